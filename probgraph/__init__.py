@@ -1,0 +1,1 @@
+"""Probabilistic modelling and scientific computing on a symbolic graph."""

@@ -1,0 +1,1 @@
+"""The symbolic graph: nodes, ops, gradients, loops, rewrites and compilation."""

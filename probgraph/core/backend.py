@@ -1,0 +1,52 @@
+"""How we drive XLA: scoped precision, and the settings that make a loop one CPU kernel."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax._src import xla_bridge  # no public call says whether the backend has started
+
+_LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
+
+# Without this, XLA hands large reductions to a library, and the loop around them is split up.
+_ONE_KERNEL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+
+
+def double_precision() -> AbstractContextManager[Any]:
+    """Turn on float64 for a block, in the calling thread alone."""
+    return jax.enable_x64(True)
+
+
+@functools.cache
+def prepare() -> None:
+    """Make the process-wide settings, once, and never over the user's own."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    needs_flag = jax.__version_info__ < (0, 12) and "xla_backend_extra_options" not in flags
+    if needs_flag and not xla_bridge.backends_are_initialized():
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_backend_extra_options={_LOOP_THRESHOLD}={10**9}"
+
+
+def compile_function(
+    function: Callable[..., Any], *example_args: Any, one_kernel: bool = False
+) -> jax.stages.Compiled:
+    """Compile `function` for arguments like `example_args`. Call it under `double_precision`.
+
+    With `one_kernel`, loops become a single piece of single-threaded machine code where XLA can
+    do so, which suits small models.
+    """
+    prepare()
+    with double_precision():
+        lowered = jax.jit(function).lower(*example_args)
+        if one_kernel and jax.default_backend() == "cpu":
+            try:
+                return lowered.compile(compiler_options=dict(_ONE_KERNEL_OPTIONS))
+            except jax.errors.JaxRuntimeError as error:
+                # Options come and go between versions; this one affects speed alone.
+                if "No such compile option" not in str(error):
+                    raise
+        return lowered.compile()

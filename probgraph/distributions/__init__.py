@@ -1,0 +1,1 @@
+"""Distributions, constraints and bijectors, written as graphs."""

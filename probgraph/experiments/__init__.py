@@ -1,0 +1,1 @@
+"""The `probgraph` command: a Hydra application."""

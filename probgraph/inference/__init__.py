@@ -1,0 +1,1 @@
+"""Samplers, and their results in the form that ArviZ takes."""

@@ -1,0 +1,1 @@
+"""Ready-made models, written on the graph."""
