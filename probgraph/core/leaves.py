@@ -1,0 +1,207 @@
+"""The nodes that a graph starts from: inputs, constants and shared variables."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import DTypeLike
+
+from probgraph import core
+from probgraph.core.node import ArrayLike, Node, Op, intern
+from probgraph.core.types import Shape, ShapeError, Type, as_dtype, shapes_agree
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    """A value to be given later. Each one is distinct.
+
+    Attributes:
+        example_shape: For a model's variables, the lengths with the present data. They answer
+            `len` and `int`, while the graph itself stays open to data of other lengths.
+    """
+
+    type: Type
+    name: str | None = None
+    example_shape: tuple[int, ...] | None = None
+    foldable = False
+
+    def infer(self, *inputs: Node) -> Type:
+        return self.type
+
+
+class Constant(Op):
+    """A fixed array. Two are equal if their dtypes, shapes and bytes are."""
+
+    def __init__(self, value: np.ndarray, weak: bool = False) -> None:
+        self.value = np.array(value, dtype=as_dtype(value.dtype), order="C")
+        self.value.flags.writeable = False
+        self.type = Type(self.value.shape, self.value.dtype, weak)
+        small = self.value.nbytes <= 64
+        self._key = self.type, self.value.tobytes() if small else hashlib.sha256(self.value).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (self.value, self.type.weak)
+
+    @property
+    def label(self) -> str:
+        return str(self.value) if self.value.ndim == 0 else "constant"
+
+    def infer(self, *inputs: Node) -> Type:
+        return self.type
+
+    def lower(self, node: Node, *args: Any) -> np.ndarray:
+        return self.value.astype(jax.dtypes.canonicalize_dtype(self.value.dtype), copy=False)
+
+    def evaluate(self, node: Node, *args: Any) -> np.ndarray:
+        return self.value
+
+
+@dataclass(eq=False)
+class Shared(Op):
+    """An input that brings its own value, and keeps it between calls."""
+
+    type: Type
+    value: Any
+    name: str | None = None
+    foldable = False
+
+    def __call__(self, *inputs: Node) -> Node:
+        return intern(self, inputs, SharedVariable)
+
+    def infer(self, *inputs: Node) -> Type:
+        return self.type
+
+
+class SharedVariable(Node):
+    """A node whose value functions read, and may update, on each call."""
+
+    __slots__ = ()
+    op: Shared
+
+    def get_value(self) -> np.ndarray:
+        """A copy of the present value."""
+        return np.array(self.op.value)
+
+    def set_value(self, value: ArrayLike) -> None:
+        """Replace the value by a copy of `value`."""
+        self.op.value = np.array(conform(value, self))
+
+
+def tensor(
+    name: str | None = None, shape: int | Sequence[int | None] = (), dtype: DTypeLike = "float64"
+) -> Node:
+    """An input of the given shape, in which None is a length that may differ between calls."""
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"An input's name must be a string, not {name!r}.")
+    return Input(Type(_declared_shape(shape), as_dtype(dtype)), name)()
+
+
+def scalar(name: str | None = None, dtype: DTypeLike = "float64") -> Node:
+    """An input with no axes."""
+    return tensor(name, (), dtype)
+
+
+def vector(
+    name: str | None = None,
+    dtype: DTypeLike = "float64",
+    *,
+    shape: int | Sequence[int | None] = (None,),
+) -> Node:
+    """An input with one axis."""
+    return tensor(name, _declared_shape(shape, ndim=1), dtype)
+
+
+def matrix(
+    name: str | None = None,
+    dtype: DTypeLike = "float64",
+    *,
+    shape: Sequence[int | None] = (None, None),
+) -> Node:
+    """An input with two axes."""
+    return tensor(name, _declared_shape(shape, ndim=2), dtype)
+
+
+def placeholder(type: Type, name: str | None = None) -> Node:
+    """A fresh input that stands in for some value of the given type."""
+    return Input(type, name)()
+
+
+def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
+    """A copy of `value` as a node. A Python number takes the dtype of what it meets."""
+    if np.ma.is_masked(value):
+        raise TypeError("A masked array would lose its mask. Fill the masked entries first.")
+    weak = dtype is None and type(value) in (int, float, complex)
+    return Constant(np.asarray(value, dtype=dtype), weak)()
+
+
+def shared(
+    value: ArrayLike, name: str | None = None, *, shape: Sequence[int | None] | None = None
+) -> SharedVariable:
+    """A variable that holds a copy of `value`. Its lengths may change unless `shape` fixes them."""
+    value = np.asarray(value)
+    declared = (None,) * value.ndim if shape is None else _declared_shape(shape)
+    variable = Shared(Type(declared, as_dtype(value.dtype)), None, name)()
+    assert isinstance(variable, SharedVariable)
+    variable.set_value(value)
+    return variable
+
+
+def as_node(value: ArrayLike) -> Node:
+    """A node for a node, a number, an array, or a nested list of these."""
+    if isinstance(value, Node):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(x, Node) for x in jax.tree.leaves(value)):
+        return core.stack(value)
+    if value is None or isinstance(value, str | dict) or callable(value):
+        raise TypeError(f"Expected a number, an array or a node, but got {value!r}.")
+    return constant(value)
+
+
+def conform(value: ArrayLike, variable: Node, allow_downcast: bool = False) -> np.ndarray:
+    """`value` as an array of the variable's type, refusing to lose precision unasked."""
+    if isinstance(value, Node) or np.ma.is_masked(value):
+        raise TypeError(f"The value for {variable} must be numbers, with none masked.")
+    array = np.asarray(value)
+    if not shapes_agree(array.shape, variable.type.shape):
+        raise ShapeError(f"The value for {variable} has shape {array.shape}.")
+    if array.dtype == variable.dtype:
+        return array
+    if array.dtype.kind not in "biufc" or (array.dtype.kind == "c" and variable.dtype.kind != "c"):
+        raise TypeError(f"The value for {variable} has dtype {array.dtype}.")
+    with np.errstate(all="ignore"):
+        converted = array.astype(variable.dtype)
+    if allow_downcast or np.can_cast(array.dtype, variable.dtype):
+        return converted
+    # Python's numbers have no precision of their own, and whole numbers need only to fit.
+    is_python = not hasattr(value, "dtype")
+    if is_python and variable.type.is_inexact:
+        if np.array_equal(np.isfinite(converted), np.isfinite(array)):
+            return converted
+    elif (is_python or array.dtype.kind in "iu") and np.array_equal(converted, array):
+        return converted
+    raise TypeError(
+        f"The value for {variable} has dtype {array.dtype}, and converting it could lose "
+        "precision. Convert it yourself, or pass allow_input_downcast=True to pg.function."
+    )
+
+
+def _declared_shape(shape: int | Sequence[int | None], ndim: int | None = None) -> Shape:
+    lengths = shape if isinstance(shape, Sequence) else (shape,)
+    result = tuple(None if n is None else operator.index(n) for n in lengths)
+    if any(n is not None and n < 0 for n in result):
+        raise ShapeError(f"A length cannot be negative, but the shape is {result}.")
+    if ndim is not None and len(result) != ndim:
+        raise ShapeError(f"Expected a shape with {ndim} entries, but got {result}.")
+    return result

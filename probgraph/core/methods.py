@@ -1,0 +1,166 @@
+"""The operators and NumPy-style methods of a node. Each forwards to a function of the core."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from probgraph import core  # still loading here, so its functions are looked up when called
+
+if TYPE_CHECKING:
+    from probgraph.core.node import Node
+    from probgraph.core.ops.indexing import Updater
+    from probgraph.core.types import Type
+
+
+def _method(name: str) -> Callable[..., Node]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Node:
+        return getattr(core, name)(self, *args, **kwargs)
+
+    method.__doc__ = f"See `probgraph.{name}`."
+    return method
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Node]:
+    return lambda self, other: getattr(core, name)(other, self)
+
+
+def _counterpart(function: Any) -> Callable[..., Any]:
+    """Our function with the name of NumPy's or SciPy's `function`."""
+    module = getattr(function, "__module__", None) or ""
+    submodule = module.split(".")[1] if module.startswith("numpy.") else ""
+    for namespace in getattr(core, submodule, core), core.special:
+        if function.__name__ in namespace.__all__:
+            return getattr(namespace, function.__name__)
+    raise TypeError(f"{function.__name__} has no counterpart in probgraph to build a graph with.")
+
+
+class ArrayMethods:
+    """What makes a node feel like an array."""
+
+    __slots__ = ()
+    __pandas_priority__ = 5000  # so that `series * node` comes to us
+
+    if TYPE_CHECKING:
+        type: Type
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """For each axis its length: an int if it is known, and otherwise a scalar node."""
+        return core.shape(self)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Node:
+        return core.transpose(self)
+
+    @property
+    def mT(self) -> Node:
+        return core.swapaxes(self, -1, -2)
+
+    @property
+    def at(self) -> Updater:
+        """`x.at[index].set(value)` and `x.at[index].add(value)` give an updated copy."""
+        return core.ops.indexing.Updater(cast("Node", self))
+
+    real = property(_method("real"))
+    imag = property(_method("imag"))
+
+    def named(self, name: str) -> Node:
+        """The same value, with a label for messages and printed graphs."""
+        return core.ops.identity.Named(name)(cast("Node", self))
+
+    def eval(self, inputs: Mapping[Node, Any] | None = None) -> np.ndarray:
+        """Compute the value, given the values of the inputs."""
+        return core.compiling.compiled.evaluate_once(cast("Node", self), inputs or {})
+
+    def reshape(self, *shape: Any) -> Node:
+        return core.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Node:
+        return core.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    all, any = _method("all"), _method("any")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    astype, clip, conj = _method("astype"), _method("clip"), _method("conj")
+    cumprod, cumsum = _method("cumprod"), _method("cumsum")
+    dot, take = _method("dot"), _method("take")
+    flatten, ravel = _method("ravel"), _method("ravel")
+    max, min = _method("max"), _method("min")
+    mean, std, var = _method("mean"), _method("std"), _method("var")
+    prod, sum = _method("prod"), _method("sum")
+    squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
+
+    __add__, __radd__ = _method("add"), _reflected("add")
+    __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _method("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _method("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _method("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _method("power"), _reflected("power")
+    __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
+    __and__, __rand__ = _method("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _method("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _method("bitwise_xor"), _reflected("bitwise_xor")
+    __neg__, __pos__ = _method("negative"), _method("asarray")
+    __abs__, __invert__ = _method("abs"), _method("invert")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __eq__: Callable[..., Any] = _method("equal")
+    __ne__: Callable[..., Any] = _method("not_equal")
+    __hash__ = object.__hash__
+
+    def __getitem__(self, key: Any) -> Node:
+        return core.ops.indexing.index(cast("Node", self), key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("A node cannot be changed. Use `x = x.at[index].set(value)`.")
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError(f"{self} is a scalar, so it has no length.")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter([self[i] for i in range(len(self))])
+
+    def __index__(self) -> int:
+        return self._now("an int", "Declare the shape, or use pg.loop or pg.arange.").__index__()
+
+    def __bool__(self) -> bool:
+        advice = "Use pg.where for `if`, & | ~ for `and`, `or`, `not`, and `is` to compare nodes."
+        return bool(self._now("True or False", advice))
+
+    def __float__(self) -> float:
+        return float(self._now("a float", "Use probgraph's functions on it, or .eval()."))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return self._now("an array", "Use probgraph's functions on it, or .eval().")
+
+    def _now(self, wanted: str, advice: str) -> np.ndarray:
+        value = core.specialise.example_size(cast("Node", self))
+        if value is None:
+            raise TypeError(f"{self} is symbolic, so it cannot be made {wanted} yet. {advice}")
+        return value
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if "out" in kwargs:
+            raise TypeError("An array cannot hold a node. Write `a = a + x`, not `a += x`.")
+        return _counterpart(ufunc)(*args, **kwargs) if method == "__call__" else NotImplemented
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _counterpart(function)(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Array operations. Each op is one record: type rule, lowering and derivative."""

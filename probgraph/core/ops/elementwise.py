@@ -1,0 +1,271 @@
+"""The table of NumPy's elementwise functions.
+
+In a derivative, `g` is the cotangent, `y` the result, and `x` or `a`, `b` the operands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from probgraph.core.graph import known_value
+from probgraph.core.leaves import as_node
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.casting import astype
+from probgraph.core.ops.pointwise import Elementwise, Kind, transcendental
+
+
+def _or_logical(numeric: Callable[..., Any], logical: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, b: logical(a, b) if a.dtype == bool else numeric(a, b)
+
+
+def _test(label: str, jax: Callable[..., Any], arity: int, kind: Kind = Kind.TEST) -> Elementwise:
+    return Elementwise(label, getattr(np, label), jax, *[None] * arity, kind=kind)
+
+
+def _steps(label: str, arity: int = 1) -> Elementwise:
+    """A function that is constant between jumps."""
+    return Elementwise(label, getattr(np, label), getattr(jnp, label), *[None] * arity)
+
+
+# Selection. `masked(live, x)` is `where(live, x, 0)`; as a cotangent it also tells the rest of
+# the backward pass that nothing flows through the other entries, not even a NaN.
+
+MASK = Elementwise(
+    "mask",
+    lambda live, x: np.where(live, x, np.zeros_like(x)),
+    lambda live, x: lax.select(live, x, lax.full_like(x, 0)),
+    None,
+    lambda g, y, live, x: masked(live, g),
+    kind=Kind.SELECT,
+)
+SELECT = Elementwise(
+    "where",
+    np.where,
+    lax.select,
+    None,
+    lambda g, y, condition, a, b: masked(condition, g),
+    lambda g, y, condition, a, b: masked(logical_not(condition), g),
+    kind=Kind.SELECT,
+)
+
+
+def masked(live: Node, x: Node) -> Node:
+    """`x` where `live` holds, and zero elsewhere."""
+    if x.op is not MASK:
+        return MASK(live, x)
+    return x if x.inputs[0] is live else MASK(live & x.inputs[0], x.inputs[1])
+
+
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Node:
+    """`x` where the condition holds, else `y`. The branch not taken adds nothing to a gradient."""
+    return SELECT(condition, x, y)
+
+
+def _winner(g: Node, loses: Node, ties: Node) -> Node:
+    return masked(logical_not(loses), g * where(ties, 0.5, 1.0))
+
+
+maximum = Elementwise(
+    "maximum",
+    np.maximum,
+    lax.max,
+    lambda g, y, a, b: _winner(g, a < b, a == b),
+    lambda g, y, a, b: _winner(g, b < a, a == b),
+)
+minimum = Elementwise(
+    "minimum",
+    np.minimum,
+    lax.min,
+    lambda g, y, a, b: _winner(g, a > b, a == b),
+    lambda g, y, a, b: _winner(g, b > a, a == b),
+)
+
+
+def clip(a: ArrayLike, min: ArrayLike = None, max: ArrayLike = None) -> Node:
+    """`a` limited to [min, max]. None is no limit."""
+    a = as_node(a) if min is None else maximum(a, min)
+    return a if max is None else minimum(a, max)
+
+
+# Arithmetic
+
+
+def _power_in_base(g: Node, y: Node, a: Node, b: Node) -> Node:
+    exponent = known_value(b)
+    if exponent is not None and exponent.all():
+        return g * b * a ** (b - 1)
+    return g * b * where((a == 0) & (b == 0), 1, a) ** (b - 1)  # not 0 * inf at 0 ** 0
+
+
+add = Elementwise(
+    "add", np.add, _or_logical(lax.add, lax.bitwise_or), lambda g, *_: g, lambda g, *_: g
+)
+subtract = Elementwise("subtract", np.subtract, lax.sub, lambda g, *_: g, lambda g, *_: -g)
+multiply = Elementwise(
+    "multiply",
+    np.multiply,
+    _or_logical(lax.mul, lax.bitwise_and),
+    lambda g, y, a, b: g * b,
+    lambda g, y, a, b: g * a,
+)
+divide = Elementwise(
+    "divide",
+    np.divide,
+    lax.div,
+    lambda g, y, a, b: g / b,
+    lambda g, y, a, b: -(g / b) * y,
+    kind=Kind.INEXACT,
+)
+power = Elementwise(
+    "power",
+    np.power,
+    jnp.power,
+    _power_in_base,
+    lambda g, y, a, b: g * y * log(where(a == 0, 1, a)),
+    costly=True,
+)
+negative = Elementwise("negative", np.negative, lax.neg, lambda g, y, x: -g)
+square = Elementwise("square", np.square, lambda x: x * x, lambda g, y, x: g * (2 * x))
+floor_divide = _steps("floor_divide", 2)
+remainder = Elementwise(
+    "remainder", np.remainder, jnp.remainder, lambda g, *_: g, lambda g, y, a, b: -g * (a // b)
+)
+sign, floor, ceil, trunc, rint = map(_steps, ["sign", "floor", "ceil", "trunc", "rint"])
+
+
+def reciprocal(x: ArrayLike) -> Node:
+    """1 / x."""
+    return divide(1, x)
+
+
+# Complex numbers. Cotangents follow JAX: they are not conjugated.
+
+REAL = Elementwise("real", np.real, lax.real, lambda g, y, x: astype(g, x.dtype), kind=Kind.REAL)
+CONJ = Elementwise("conj", np.conj, lax.conj, lambda g, y, x: conj(g))
+imag = Elementwise(
+    "imag", np.imag, jnp.imag, lambda g, y, x: g * (-1j if x.dtype.kind == "c" else 0), kind=Kind.REAL
+)
+abs = Elementwise("abs", np.abs, jnp.abs, lambda g, y, x: g * _direction(x, y), kind=Kind.REAL)
+
+
+def _direction(x: Node, magnitude: Node) -> Node:
+    return conj(x) / where(magnitude == 0, 1, magnitude) if x.dtype.kind == "c" else sign(x)
+
+
+def real(val: ArrayLike) -> Node:
+    """The real part."""
+    val = as_node(val)
+    return REAL(val) if val.dtype.kind == "c" else val
+
+
+def conj(x: ArrayLike) -> Node:
+    """The complex conjugate."""
+    x = as_node(x)
+    return CONJ(x) if x.dtype.kind == "c" else x
+
+
+# Exponentials and logarithms
+
+
+def _share(a: Node, b: Node) -> Node:
+    """exp(a) / (exp(a) + exp(b)), which is zero for a = -inf even if b is too."""
+    return where(a == -np.inf, 0, sigmoid(a - b))
+
+
+def _numpy_sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+
+
+exp = transcendental("exp", np.exp, lax.exp, lambda g, y, x: g * y)
+expm1 = transcendental("expm1", np.expm1, lax.expm1, lambda g, y, x: g * exp(x))
+log = transcendental("log", np.log, lax.log, lambda g, y, x: g / x)
+log1p = transcendental("log1p", np.log1p, lax.log1p, lambda g, y, x: g / (1 + x))
+log2 = transcendental("log2", np.log2, jnp.log2, lambda g, y, x: g / (x * math.log(2)))
+log10 = transcendental("log10", np.log10, jnp.log10, lambda g, y, x: g / (x * math.log(10)))
+sqrt = transcendental("sqrt", np.sqrt, lax.sqrt, lambda g, y, x: g / (2 * y))
+sigmoid = transcendental(
+    "sigmoid", _numpy_sigmoid, lax.logistic, lambda g, y, x: g * (y * sigmoid(-x))
+)
+logaddexp = transcendental(
+    "logaddexp",
+    np.logaddexp,
+    jnp.logaddexp,
+    lambda g, y, a, b: g * _share(a, b),
+    lambda g, y, a, b: g * _share(b, a),
+)
+
+# Trigonometry
+
+sin = transcendental("sin", np.sin, lax.sin, lambda g, y, x: g * cos(x))
+cos = transcendental("cos", np.cos, lax.cos, lambda g, y, x: -g * sin(x))
+tan = transcendental("tan", np.tan, lax.tan, lambda g, y, x: g * (1 + square(y)))
+sinh = transcendental("sinh", np.sinh, lax.sinh, lambda g, y, x: g * cosh(x))
+cosh = transcendental("cosh", np.cosh, lax.cosh, lambda g, y, x: g * sinh(x))
+tanh = transcendental("tanh", np.tanh, lax.tanh, lambda g, y, x: g * ((1 - y) * (1 + y)))
+arcsin = transcendental("arcsin", np.arcsin, lax.asin, lambda g, y, x: g / sqrt((1 - x) * (1 + x)))
+arccos = transcendental("arccos", np.arccos, lax.acos, lambda g, y, x: -g / sqrt((1 - x) * (1 + x)))
+arctan = transcendental("arctan", np.arctan, lax.atan, lambda g, y, x: g / (1 + square(x)))
+arcsinh = transcendental("arcsinh", np.arcsinh, lax.asinh, lambda g, y, x: g / hypot(x, 1))
+arccosh = transcendental(
+    "arccosh", np.arccosh, lax.acosh, lambda g, y, x: g / (sqrt(x - 1) * sqrt(x + 1))
+)
+arctanh = transcendental("arctanh", np.arctanh, lax.atanh, lambda g, y, x: g / ((1 - x) * (1 + x)))
+hypot = transcendental(
+    "hypot",
+    np.hypot,
+    jnp.hypot,
+    lambda g, y, a, b: g * (a / where(y == 0, 1, y)),
+    lambda g, y, a, b: g * (b / where(y == 0, 1, y)),
+)
+arctan2 = transcendental(
+    "arctan2",
+    np.arctan2,
+    lax.atan2,
+    lambda g, y, a, b: g * (b / hypot(a, b) / hypot(a, b)),
+    lambda g, y, a, b: -g * (a / hypot(a, b) / hypot(a, b)),
+)
+
+# Comparisons and logic
+
+equal = _test("equal", lax.eq, 2)
+not_equal = _test("not_equal", lax.ne, 2)
+less = _test("less", lax.lt, 2)
+less_equal = _test("less_equal", lax.le, 2)
+greater = _test("greater", lax.gt, 2)
+greater_equal = _test("greater_equal", lax.ge, 2)
+isnan = _test("isnan", jnp.isnan, 1)
+isinf = _test("isinf", jnp.isinf, 1)
+isfinite = _test("isfinite", jnp.isfinite, 1)
+logical_and = _test("logical_and", lax.bitwise_and, 2, Kind.LOGICAL)
+logical_or = _test("logical_or", lax.bitwise_or, 2, Kind.LOGICAL)
+logical_xor = _test("logical_xor", lax.bitwise_xor, 2, Kind.LOGICAL)
+logical_not = _test("logical_not", lax.bitwise_not, 1, Kind.LOGICAL)
+
+
+def _bitwise(label: str, logical: Elementwise) -> Callable[..., Node]:
+    """A function on integers that, on booleans, builds the logical op."""
+    on_integers = _test(label, logical.jax, len(logical.partials), Kind.SAME)
+
+    def function(*operands: ArrayLike) -> Node:
+        nodes = [as_node(x) for x in operands]
+        if any(x.type.is_inexact for x in nodes):
+            raise TypeError(
+                f"{label} takes booleans or integers, not {nodes}. "
+                "Comparisons need brackets, as in (x > 0) & (x < 1)."
+            )
+        return (logical if all(x.dtype == bool for x in nodes) else on_integers)(*nodes)
+
+    function.__name__, function.__doc__ = label, on_integers.__doc__
+    return function
+
+
+bitwise_and = _bitwise("bitwise_and", logical_and)
+bitwise_or = _bitwise("bitwise_or", logical_or)
+bitwise_xor = _bitwise("bitwise_xor", logical_xor)
+invert = _bitwise("invert", logical_not)

@@ -1,0 +1,126 @@
+"""The op behind every elementwise function. The functions themselves are rows of tables."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from probgraph.core.leaves import as_node
+from probgraph.core.node import ArrayLike, Node, Op, intern
+from probgraph.core.ops.casting import astype, promote
+from probgraph.core.types import BOOL, Type, broadcast_types
+
+# (cotangent, result, *operands) -> cotangent times the derivative in one operand
+Partial = Callable[..., Node] | None
+
+_TABLE: dict[str, Elementwise] = {}
+
+
+class Kind(enum.Enum):
+    """How an elementwise op treats dtypes."""
+
+    SAME = enum.auto()  # the common dtype, in and out
+    INEXACT = enum.auto()  # the same, but whole numbers become floats
+    REAL = enum.auto()  # complex operands give a real result
+    TEST = enum.auto()  # the result is boolean
+    LOGICAL = enum.auto()  # operands and result are boolean
+    SELECT = enum.auto()  # a boolean, then operands of a common dtype
+
+
+class Elementwise(Op):
+    """A function applied entry by entry, with broadcasting.
+
+    Args:
+        label: Its name, unique among elementwise ops.
+        numpy: The function on the host.
+        jax: The function in JAX, for operands of one shape.
+        partials: For each operand its derivative, or None where that is zero.
+        kind: How it treats dtypes.
+        costly: Whether it takes much longer than a load from memory.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        numpy: Callable[..., Any],
+        jax: Callable[..., Any],
+        *partials: Partial,
+        kind: Kind = Kind.SAME,
+        costly: bool = False,
+    ) -> None:
+        if _TABLE.setdefault(label, self) is not self:
+            raise ValueError(f"There is already an elementwise op named {label!r}.")
+        self.__name__ = label
+        self.__doc__ = f"Elementwise `{label}`, with NumPy's broadcasting."
+        self.numpy, self.jax, self.partials = numpy, jax, partials
+        self.kind, self._costly = kind, costly
+
+    @property
+    def label(self) -> str:
+        return self.__name__
+
+    @property
+    def costly(self) -> bool:
+        return self._costly
+
+    def __repr__(self) -> str:
+        return f"<elementwise op {self.label}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_label, (self.label,)
+
+    def __call__(self, *operands: ArrayLike) -> Node:
+        if len(operands) != len(self.partials):
+            raise TypeError(f"{self.label} takes {len(self.partials)} operands, not {len(operands)}.")
+        if self.kind is Kind.LOGICAL:
+            inputs = [astype(x, BOOL) for x in operands]
+        elif self.kind is Kind.SELECT:
+            inputs = [astype(operands[0], BOOL), *promote(*operands[1:])]
+        else:
+            inputs = promote(*operands, inexact=self.kind is Kind.INEXACT)
+        return intern(self, tuple(inputs))
+
+    def infer(self, *inputs: Node) -> Type:
+        shape = broadcast_types(*(x.type.shape for x in inputs))
+        if self.kind is Kind.TEST:
+            return Type(shape, BOOL)
+        values = inputs[1:] if self.kind is Kind.SELECT else inputs
+        dtype = values[0].dtype
+        if self.kind is Kind.REAL and dtype.kind == "c":
+            dtype = np.finfo(dtype).dtype
+        return Type(shape, dtype, all(x.type.weak for x in values))
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        return self.jax(*(broadcast_value(x, node.shape) for x in args))
+
+    def evaluate(self, node: Node, *args: Any) -> Any:
+        return self.numpy(*args)
+
+    def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        """The cotangents at the result's shape; the caller sums away what was broadcast."""
+        return [
+            as_node(partial(g, node, *node.inputs)) if partial and needed else None
+            for partial, needed in zip(self.partials, wanted)
+        ]
+
+
+def transcendental(
+    label: str, numpy: Callable[..., Any], jax: Callable[..., Any], *partials: Partial
+) -> Elementwise:
+    """A costly function of floats."""
+    return Elementwise(label, numpy, jax, *partials, kind=Kind.INEXACT, costly=True)
+
+
+def broadcast_value(x: Any, shape: tuple[int, ...]) -> Any:
+    """`jnp.broadcast_to` as one primitive, which traces several times faster."""
+    if x.shape == shape:
+        return x
+    return jax.lax.broadcast_in_dim(x, shape, tuple(range(len(shape) - x.ndim, len(shape))))
+
+
+def _by_label(label: str) -> Elementwise:
+    return _TABLE[label]
