@@ -1,0 +1,47 @@
+# Every target sets up its own environment. PYTHON= picks the interpreter, and ARGS= passes
+# overrides to the command or options to pytest.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The stamp is named after the interpreter, so that another one makes a new environment.
+INTERPRETER := $(shell "$(PYTHON)" -c 'import os, sys, zlib; \
+	sys.version_info < (3, 11) or \
+	print(zlib.crc32(f"{os.path.realpath(sys.executable)} {sys.version} {os.getcwd()}".encode()))')
+CREATED := $(VENV)/created-$(INTERPRETER)
+
+.PHONY: run test test-slow lint benchmark
+.DELETE_ON_ERROR:
+
+run: $(VENV)/installed
+	$(BIN)/probgraph $(ARGS)
+
+test: $(VENV)/installed-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-slow: $(VENV)/installed-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m slow $(ARGS)
+
+lint: $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/installed-benchmarks
+	$(BIN)/python -m benchmarks.nuts $(ARGS)
+
+$(CREATED):
+	$(if $(INTERPRETER),,$(error $(PYTHON) is not Python 3.11 or later; choose one with PYTHON=))
+	@test ! -e "$(VENV)" || test -f "$(VENV)/pyvenv.cfg" || test -z "$$(ls -A "$(VENV)")" || \
+		{ echo "$(VENV) is not a virtual environment, so it will not be replaced" >&2; exit 1; }
+	"$(PYTHON)" -m venv --clear $(VENV)
+	@touch $@
+
+$(VENV)/installed: pyproject.toml $(CREATED)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/installed-%: pyproject.toml $(CREATED)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
