@@ -1,0 +1,153 @@
+"""Warnings, in plain words, about draws that should not be trusted."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probgraph.inference import results
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+R_HAT_LIMIT = 1.01
+FALSE_ALARM_RATE = 0.002  # of the R-hat warning, for a whole healthy fit
+ESS_PER_CHAIN, ENOUGH_ESS = 100, 400
+SATURATED_SHARE = 0.05
+SUSPECTS = 16  # how many scalars get the full diagnostics
+BATCHES = 8  # per chain, in the search for suspects
+
+
+class SamplingWarning(UserWarning):
+    """The draws may not represent the posterior."""
+
+
+def warn_about(idata: Any, *, stacklevel: int = 2) -> list[str]:
+    """Raise a `SamplingWarning` for each of `problems(idata)`, and return their texts."""
+    found = problems(idata)
+    for text in found:
+        warnings.warn(text, SamplingWarning, stacklevel=stacklevel)
+    return found
+
+
+def problems(idata: Any) -> list[str]:
+    """What is wrong with a fit, and what to try. A healthy fit gives an empty list."""
+    posterior = results.group_arrays(idata, "posterior")
+    found = [*_sampler_problems(results.group_arrays(idata, "sample_stats"))]
+    if undefined := [name for name, each in posterior.items() if np.isnan(each.to_numpy()).any()]:
+        found.append(f"Some draws of {_listed(undefined)} are NaN.")
+    if stuck := results.stuck_chains(posterior):
+        which = f"Chain{'s' * (len(stuck) > 1)} {_listed([str(chain) for chain in stuck])}"
+        found.append(
+            f"{which} never moved, so the draws do not represent the posterior and have no "
+            "effective sample size. Look for a discontinuity or a wrong gradient near the start, "
+            "or allow a longer warm-up or a smaller step size."
+        )
+    elif posterior:
+        found.extend(_mixing_problems(posterior))
+    return found
+
+
+def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
+    if "diverging" in stats and (diverging := stats["diverging"].to_numpy()).any():
+        yield (
+            f"{diverging.sum()} of {diverging.size} draws ended in a divergence: the sampler met "
+            "curvature that it could not follow, and may have missed part of the posterior. "
+            "Raise target_accept, or reparameterise the model."
+        )
+    if "reached_max_treedepth" in stats:
+        saturated = stats["reached_max_treedepth"].to_numpy()
+        if saturated.sum() > SATURATED_SHARE * saturated.size:
+            yield (
+                f"{saturated.mean():.0%} of the draws reached the maximum tree depth, which makes "
+                "sampling slow. Look for parameters that the data cannot tell apart, or raise "
+                "max_tree_depth."
+            )
+
+
+def _mixing_problems(posterior: Mapping[str, xr.DataArray]) -> Iterator[str]:
+    names, draws, count = _suspects(posterior)
+    if not names:
+        return
+    _, chains, length = draws.shape
+    if length < 8:
+        yield f"{length} draws per chain are too few to tell whether the chains have converged."
+        return
+    r_hat = results.diagnostic("r_hat", draws)
+    ess = np.fmin(results.diagnostic("ess_bulk", draws), results.diagnostic("ess_tail", draws))
+    enough = min(ESS_PER_CHAIN * chains, ENOUGH_ESS)
+
+    high = np.flatnonzero(r_hat > _r_hat_limit(np.fmax(ess, enough), chains, count))
+    if len(high):
+        worst = [f"{names[i]} ({r_hat[i]:.3f})" for i in high[np.argsort(-r_hat[high])]]
+        yield (
+            f"The chains disagree: R-hat is high for {_listed(worst)}. They have not converged, "
+            "or have found different modes. Run for longer, and look at the trace plots."
+        )
+    low = np.flatnonzero(ess < enough)
+    if len(low):
+        worst = [f"{names[i]} ({ess[i]:.0f})" for i in low[np.argsort(ess[low])]]
+        yield (
+            f"The effective sample size is below {enough} for {_listed(worst)}, so means and "
+            "intervals are imprecise. Take more draws, or reparameterise the model."
+        )
+
+
+def _r_hat_limit(ess: np.ndarray, chains: int, count: int) -> np.ndarray:
+    """The R-hat that the worst of `count` converged scalars would rarely reach by chance.
+
+    With m half-chains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS.
+    """
+    from scipy.special import chdtri
+
+    halves = max(2 * chains, 4)
+    quantile = chdtri(halves - 1, FALSE_ALARM_RATE / count) / (halves - 1)
+    return np.maximum(R_HAT_LIMIT, np.sqrt(1 + quantile * halves / ess))
+
+
+def _suspects(posterior: Mapping[str, xr.DataArray]) -> tuple[list[str], np.ndarray, int]:
+    """The names and draws of the scalars that seem to mix worst, and how many vary at all.
+
+    ArviZ takes milliseconds for each scalar, which in a large model is longer than sampling.
+    """
+    found, count = [], 0
+    for variable in posterior.values():
+        draws = results.scalars(variable)
+        usable = np.flatnonzero(results.varies(draws)) if draws.size else np.empty(0, int)
+        count += len(usable)
+        blocks = np.array_split(usable, 1 + len(usable) // 64)
+        slowness = np.concatenate([_slowness(draws[block]) for block in blocks])
+        names = results.labels(variable)
+        for i in np.argsort(-slowness)[:SUSPECTS]:
+            found.append((slowness[i], names[usable[i]], draws[usable[i]]))
+    found = sorted(found, key=lambda each: -each[0])[:SUSPECTS]
+    return [name for _, name, _ in found], np.array([draws for *_, draws in found]), count
+
+
+def _slowness(draws: np.ndarray) -> np.ndarray:
+    """The share of the variance, in location or in spread, that lies between batches of draws.
+
+    Each is reduced to whether it is above its median, so that heavy tails hide nothing.
+    """
+    count, chains, length = draws.shape
+    batch = length // BATCHES
+    if count == 0 or batch == 0:
+        return np.zeros(count)
+    rows = draws[..., : batch * BATCHES].reshape(count, -1)
+    offset = rows - np.median(rows[:, ::7], axis=1, keepdims=True)
+    distance = np.abs(offset)
+    shares = []
+    for above in (offset > 0, distance > np.median(distance[:, ::7], axis=1, keepdims=True)):
+        means = above.reshape(count, chains * BATCHES, batch).mean(axis=2)
+        overall = means.mean(axis=1)
+        shares.append(means.var(axis=1) / np.maximum(overall * (1 - overall), 1e-12))
+    return np.maximum(*shares)
+
+
+def _listed(items: list[str], most: int = 4) -> str:
+    if len(items) > most:
+        return f"{', '.join(items[:most])} and others"
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

@@ -1,0 +1,169 @@
+"""One chain as the host sees it: where it stands, its random numbers, and its calls of the kernel.
+
+Warm-up and the driver use only its public methods and attributes, so another transition kernel
+needs only another class with those.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph.inference.mcmc import tree
+from probgraph.inference.mcmc.kernel import UNIFORMS_SHAPE, Controls, Cursor, Kernel, Summary
+from probgraph.inference.mcmc.metric import Metric
+
+CHUNK_SECONDS = 0.05  # how long progress and Ctrl-C may have to wait
+
+
+class Plan(NamedTuple):
+    """How to take a run of draws."""
+
+    max_depth: int
+    target_accept: float | None = None  # None holds the step size still
+    jitter: float = 0.0
+    keep_gradients: bool = False
+
+
+class Draws:
+    """Room for a run of draws, of which the first `count` are filled."""
+
+    def __init__(self, positions: np.ndarray, plan: Plan) -> None:
+        self.count = 0
+        self.positions = positions
+        self.gradients = np.empty(positions.shape if plan.keep_gradients else (0, 0))
+        self.table = np.empty((len(positions), len(Summary._fields)))
+        self.summary = Summary(*self.table.T)
+
+    def stats(self) -> dict[str, np.ndarray]:
+        """The filled draws' statistics, under ArviZ's names."""
+        stats = Summary(*self.table[: self.count].T)._asdict()
+        outcome = stats.pop("outcome")
+        return stats | {
+            "n_steps": stats["n_steps"].astype(np.int64),
+            "tree_depth": np.frexp(stats["n_steps"])[1].astype(np.int64),
+            "diverging": outcome == tree.DIVERGED,
+            "reached_max_treedepth": outcome == tree.FULL,
+        }
+
+
+class Chain:
+    """A NUTS chain. Between runs, its state is plain arrays, numbers and two generators."""
+
+    def __init__(self, kernel: Kernel, seed: np.random.SeedSequence) -> None:
+        self.position = np.zeros(kernel.size)
+        self.gradient = np.zeros(kernel.size)
+        self.lp = -math.inf
+        self.metric = Metric.diagonal(np.ones(kernel.size))
+        self.step_size = 1.0
+        self.reversals = 0.0  # the more there are, the more gently the step size adapts
+        self.gradient_count = 0
+        self.seconds_per_draw = math.inf
+
+        self._seconds_per_tick = math.inf
+        self._kernel = kernel
+        # Each stream is read in order and in full, whatever the lengths of the chunks.
+        self._normal_rng, self._uniform_rng = map(np.random.default_rng, seed.spawn(2))
+        self._uniforms = np.empty(UNIFORMS_SHAPE)
+        self._tick = len(self._uniforms)
+
+    def place(self, position: np.ndarray) -> bool:
+        """Move to `position` if the log density and its gradient are finite there.
+
+        From a point of log density -inf, a step of length zero is accepted unless it diverges,
+        so the kernel that samples also evaluates.
+        """
+        probe = self._probe(position, np.zeros_like(position), -math.inf, step_size=0.0)[0]
+        if not math.isfinite(probe.lp):
+            return False
+        self.position, self.gradient, self.lp = position, probe.gradient, probe.lp
+        return True
+
+    def join(self, other: Chain) -> None:
+        """Take up the position and tuning of `other`, but not its random numbers."""
+        self.position, self.gradient, self.lp = other.position, other.gradient, other.lp
+        self.metric, self.step_size, self.reversals = other.metric, other.step_size, 0.0
+
+    def guess_step_size(self) -> None:
+        """Without moving, halve the step size until a single step would mostly be accepted."""
+        for _ in range(100):
+            _, acceptance = self._probe(self.position, self.gradient, self.lp, self.step_size)
+            if acceptance > 0.8:
+                return
+            self.step_size /= 2
+
+    def _probe(
+        self, position: np.ndarray, gradient: np.ndarray, lp: float, step_size: float
+    ) -> tuple[Chain, float]:
+        """A copy of this chain after a draw of one leapfrog step, and its acceptance rate."""
+        probe, plan = copy.copy(self), Plan(max_depth=1)
+        probe.position, probe.gradient, probe.lp = position, gradient, lp
+        probe.step_size = step_size
+        draws = Draws(np.empty((1, len(position))), plan)
+        for _ in probe.run(draws, plan):
+            pass
+        self._tick, self.gradient_count = probe._tick, probe.gradient_count
+        self._seconds_per_tick = probe._seconds_per_tick
+        return probe, float(draws.summary.acceptance_rate[0])
+
+    def run(self, draws: Draws, plan: Plan) -> Iterator[int]:
+        """Fill `draws`, yielding their count after each chunk. Call it in double precision."""
+        kernel, size = self._kernel, self._kernel.size
+        packed_metric = kernel.pack(self.metric)
+        force = self.metric.whiten_gradient(self.gradient)
+        cursor = Cursor(0, self._tick, 0.0, self.reversals, 0.0)
+        state = kernel.state_at(self.position, force, self.lp, cursor)
+        momenta, block = np.empty((kernel.capacity, size)), 0
+
+        while draws.count < len(draws.positions):
+            if cursor.draw == block:
+                block = min(kernel.capacity, len(draws.positions) - draws.count)
+                self._normal_rng.standard_normal(out=momenta[:block])
+                cursor = cursor._replace(draw=0)
+            if cursor.tick == len(self._uniforms):
+                self._uniform_rng.random(out=self._uniforms)
+                cursor = cursor._replace(tick=0)
+            state.scalars[: len(cursor)] = cursor
+            controls = self._controls(plan, block, cursor.tick)
+
+            began = time.perf_counter()
+            state = kernel.run(state, controls, packed_metric, momenta, self._uniforms, kernel.data)
+            state = state._replace(scalars=np.array(state.scalars))
+            previous, cursor = cursor, Cursor(*state.scalars[: len(cursor)].tolist())
+            ticks = int(cursor.tick - previous.tick)
+            self._seconds_per_tick = (time.perf_counter() - began) / ticks
+            self.gradient_count += ticks
+
+            records = np.asarray(state.records)[int(previous.draw) : int(cursor.draw)]
+            filled = slice(draws.count, draws.count + len(records))
+            draws.positions[filled] = records[:, :size]
+            draws.table[filled] = records[:, 2 * size :]
+            if plan.keep_gradients:
+                draws.gradients[filled] = self.metric.colour_gradient(records[:, size : 2 * size])
+            draws.count = filled.stop
+            yield draws.count
+
+        self.position = draws.positions[-1].copy()
+        self.gradient = self.metric.colour_gradient(records[-1, size : 2 * size])
+        self.lp = float(draws.summary.lp[-1])
+        self.step_size *= math.exp(cursor.log_step)
+        self.seconds_per_draw = self._seconds_per_tick * draws.summary.n_steps.mean()
+        self.reversals, self._tick = cursor.reversals, int(cursor.tick)
+
+    def _controls(self, plan: Plan, draw_limit: int, tick: float) -> np.ndarray:
+        ticks = max(1, int(CHUNK_SECONDS / max(self._seconds_per_tick, 1e-9)))
+        controls = Controls(
+            draw_limit=draw_limit,
+            tick_limit=min(tick + ticks, len(self._uniforms)),
+            max_depth=plan.max_depth,
+            step_factor=self.step_size,
+            jitter=plan.jitter,
+            adapting=plan.target_accept is not None,
+            target_accept=plan.target_accept or 0.0,
+        )
+        return np.array(controls, dtype=float)

@@ -1,0 +1,135 @@
+"""A whole run: compile, find starts, warm up, sample."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probgraph.core import backend
+from probgraph.inference.mcmc.chain import Chain, Draws, Plan
+from probgraph.inference.mcmc.kernel import Kernel
+from probgraph.inference.mcmc.runner import Runner
+from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.warmup import Warmup
+from probgraph.inference.target import Target
+
+START_ATTEMPTS = 100
+
+Starts = Callable[[int, np.random.Generator, int], np.ndarray]
+
+
+class Chains(NamedTuple):
+    """The outcome of a run.
+
+    Attributes:
+        positions: (chain, draw, size).
+        stats: Arrays of shape (chain, draw), under the names of ArviZ's `sample_stats`.
+        info: Plain values that describe the run.
+    """
+
+    positions: np.ndarray
+    stats: dict[str, np.ndarray]
+    info: dict[str, Any]
+
+
+def run_nuts(
+    target: Target,
+    settings: Settings,
+    *,
+    starts: Starts | None = None,
+    on_compile: Callable[[], object] | None = None,
+    on_ready: Callable[[], object] | None = None,
+) -> Chains:
+    """Sample `target` with the No-U-Turn sampler.
+
+    Ctrl-C returns the draws that every chain has reached, with `info["interrupted"]` set. Before
+    there are any, it is raised as usual.
+
+    Args:
+        target: The log density.
+        settings: The options of the run.
+        starts: `(chain, rng, attempt) -> position`, in place of `target.propose_start`.
+        on_compile: Called just before XLA compiles, if it has to. XLA does not hold the GIL, so
+            this is the time to start slow imports on another thread.
+        on_ready: Called just before sampling starts, which is the time to wait for that thread:
+            while it runs, every call of the kernel has to queue for the GIL.
+    """
+    if target.size < 1:
+        raise ValueError("there is nothing to sample: the target has no free parameters")
+    seed = secrets.randbits(63) if settings.seed is None else settings.seed
+    began = time.perf_counter()
+    kernel = Kernel(target, settings.max_tree_depth, settings.metric, on_compile)
+    compile_seconds = time.perf_counter() - began
+    if on_ready is not None:
+        on_ready()
+
+    with backend.double_precision(), Runner(settings) as runner:
+        began = time.perf_counter()
+        seeds = np.random.SeedSequence(seed).spawn(settings.chains)
+        chains = [_start(kernel, target, starts, *numbered) for numbered in enumerate(seeds)]
+        # Asked for first, so that a request too large for memory fails before the warm-up.
+        positions = np.empty((settings.chains, settings.draws, target.size))
+        warmup = Warmup(chains, settings, runner, sum(map(np.size, target.data)))
+        runner.announce("Warming up", settings.warmup)
+        plan = warmup.run()
+        runner.announce("Sampling", settings.draws)
+        draws = _sample(runner, chains, positions, plan)
+        sampling_seconds = time.perf_counter() - began
+
+    count = min(each.count for each in draws)
+    stats = [each.stats() for each in draws]
+    metric = max((chain.metric for chain in chains), key=lambda metric: metric.rank)
+    return Chains(
+        positions[:, :count],
+        {name: np.stack([each[name][:count] for each in stats]) for name in stats[0]},
+        {
+            "sampler": "nuts",
+            "seed": seed,
+            "compile_seconds": compile_seconds,
+            "sampling_seconds": sampling_seconds,
+            "gradient_count": sum(chain.gradient_count for chain in chains),
+            "warmup_draws": warmup.count,
+            "relocated_chains": len(warmup.relocated),
+            "metric": metric.form,
+            "metric_rank": metric.rank,
+            "target_accept": warmup.target_accept,
+            "max_tree_depth": settings.max_tree_depth,
+            "interrupted": count < settings.draws,
+        },
+    )
+
+
+def _start(
+    kernel: Kernel, target: Target, starts: Starts | None, index: int, seed: np.random.SeedSequence
+) -> Chain:
+    """A chain at the first proposed position where the density and its gradient are finite."""
+    chain, rng = Chain(kernel, seed), np.random.default_rng(seed)
+    for attempt in range(START_ATTEMPTS):
+        proposed = starts(index, rng, attempt) if starts else target.propose_start(rng, attempt)
+        position = np.array(proposed, dtype=float)
+        if position.shape != (target.size,):
+            raise ValueError(
+                f"the start of chain {index} has shape {position.shape}, not {(target.size,)}"
+            )
+        if np.isfinite(position).all() and chain.place(position):
+            return chain
+        if attempt == 0:
+            first = position  # later attempts stray further from what the user meant
+    raise ValueError(
+        f"chain {index} found no start with a finite log density and gradient in "
+        f"{START_ATTEMPTS} attempts. At the first: {target.blame(first)}"
+    )
+
+
+def _sample(runner: Runner, chains: list[Chain], positions: np.ndarray, plan: Plan) -> list[Draws]:
+    draws = [Draws(rows, plan) for rows in positions]
+    try:
+        runner.fill(chains, draws, plan)
+    except KeyboardInterrupt:
+        if not all(each.count for each in draws):
+            raise
+    return draws

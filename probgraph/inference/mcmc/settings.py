@@ -1,0 +1,72 @@
+"""What a user may ask of a run."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+METRICS = ("auto", "diagonal", "low_rank", "dense", "unit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of a run, checked when they are made.
+
+    Attributes:
+        draws: Draws kept from each chain.
+        chains: The number of chains.
+        warmup: Warm-up draws per chain. `None` stops once metric and step size have settled.
+        seed: Fixes every draw. `None` takes fresh entropy, which the result records.
+        target_accept: The mean acceptance rate to aim for; higher means smaller steps.
+        max_tree_depth: A draw takes fewer than `2**max_tree_depth` leapfrog steps.
+        step_size: A number fixes the step, which is then neither adapted nor jittered.
+        metric: The form of the mass matrix. `"auto"` chooses it from the warm-up.
+        threads: The most chains to run at once. `None` uses every available core.
+        progress: Whether to show a progress bar.
+    """
+
+    draws: int = 1000
+    chains: int = 4
+    warmup: int | None = None
+    seed: int | None = None
+    target_accept: float = 0.8
+    max_tree_depth: int = 10
+    step_size: float | None = None
+    metric: str = "auto"
+    threads: int | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        self._check_integer("draws", 1)
+        self._check_integer("chains", 1)
+        self._check_integer("max_tree_depth", 1, 30)
+        for name, least in (("warmup", 0), ("seed", 0), ("threads", 1)):
+            if getattr(self, name) is not None:
+                self._check_integer(name, least)
+        self._check_positive("target_accept", below=1)
+        if self.step_size is not None:
+            self._check_positive("step_size", below=math.inf)
+        if not isinstance(self.metric, str) or self.metric not in METRICS:
+            choices = ", ".join(map(repr, METRICS))
+            raise ValueError(f"metric must be one of {choices}, not {self.metric!r}")
+        if self.progress not in (True, False):
+            raise TypeError(f"progress must be True or False, not {self.progress!r}")
+
+    def _check_integer(self, name: str, least: int, most: float = math.inf) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name} must be an integer, not {value!r}")
+        if not least <= int(value) <= most:
+            span = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise ValueError(f"{name} must be {span}, not {value}")
+        object.__setattr__(self, name, int(value))
+
+    def _check_positive(self, name: str, below: float) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} must be a number, not {value!r}")
+        if not 0 < float(value) < below:
+            span = "positive and finite" if below == math.inf else f"above 0 and below {below}"
+            raise ValueError(f"{name} must be {span}, not {value}")
+        object.__setattr__(self, name, float(value))
