@@ -80,7 +80,8 @@ class Body:
 class Scope:
     """Tells the nodes that a user's function builds from those that it takes from outside.
 
-    Open a scope, make its arguments, call the function on them, then `capture` its results.
+    Open a scope, make its arguments, call the function on them, then put `stand_ins` into
+    its results.
     """
 
     def __init__(self) -> None:
@@ -92,11 +93,10 @@ class Scope:
         self._arguments.add(node)
         return node
 
-    def capture(self, outputs: Sequence[Node]) -> tuple[list[Node], dict[Node, Node]]:
-        """Close the outputs. Returns them, and the outer node behind each new argument."""
+    def stand_ins(self, outputs: Sequence[Node]) -> dict[Node, Node]:
+        """A new argument for each outer node that the outputs use."""
         outer = [node for node in toposort(outputs, stop=self._is_outer) if self._is_outer(node)]
-        stand_ins = {node: placeholder(node.type, node.name) for node in outer}
-        return substitute(outputs, stand_ins), {new: old for old, new in stand_ins.items()}
+        return {node: placeholder(node.type, node.name) for node in outer}
 
     def _is_outer(self, node: Node) -> bool:
         if isinstance(node.op, Constant):

@@ -43,7 +43,10 @@ class Constant(Op):
         self.value.flags.writeable = False
         self.type = Type(self.value.shape, self.value.dtype, weak)
         small = self.value.nbytes <= 64
-        self._key = self.type, self.value.tobytes() if small else hashlib.sha256(self.value).digest()
+        self._key = (
+            self.type,
+            self.value.tobytes() if small else hashlib.sha256(self.value).digest(),
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._key == other._key

@@ -149,7 +149,11 @@ def reciprocal(x: ArrayLike) -> Node:
 REAL = Elementwise("real", np.real, lax.real, lambda g, y, x: astype(g, x.dtype), kind=Kind.REAL)
 CONJ = Elementwise("conj", np.conj, lax.conj, lambda g, y, x: conj(g))
 imag = Elementwise(
-    "imag", np.imag, jnp.imag, lambda g, y, x: g * (-1j if x.dtype.kind == "c" else 0), kind=Kind.REAL
+    "imag",
+    np.imag,
+    jnp.imag,
+    lambda g, y, x: g * (-1j if x.dtype.kind == "c" else 0),
+    kind=Kind.REAL,
 )
 abs = Elementwise("abs", np.abs, jnp.abs, lambda g, y, x: g * _direction(x, y), kind=Kind.REAL)
 

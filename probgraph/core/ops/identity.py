@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from probgraph.core.leaves import as_node
-from probgraph.core.node import ArrayLike, Node, Op
+from probgraph.core.node import ArrayLike, Node, Op, intern
 from probgraph.core.types import Type
 
 
@@ -41,10 +41,22 @@ class StopGradient(Identity):
 
 
 @dataclass(frozen=True)
+class Bundle(Op):
+    """Several nodes as the results of one. A rewrite puts it for an op with several results."""
+
+    def infer(self, *inputs: Node) -> Type:
+        return Type.tuple_of(x.type for x in inputs)
+
+
+@dataclass(frozen=True)
 class Output(Op):
     """One result of an op that has several."""
 
     position: int
+
+    def __call__(self, *inputs: Node) -> Node:
+        (x,) = inputs
+        return x.inputs[self.position] if isinstance(x.op, Bundle) else intern(self, inputs)
 
     def infer(self, *inputs: Node) -> Type:
         return inputs[0].type.parts[self.position]

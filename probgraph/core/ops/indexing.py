@@ -186,7 +186,9 @@ def _span_length(span: slice, length: int | None) -> int | None:
     if length is None or not all(bound.is_constant for bound in _bounds((span,))):
         return None
     bounds = span.start, span.stop, span.step
-    return len(range(length)[slice(*(known_length(n) if isinstance(n, Node) else n for n in bounds))])
+    return len(
+        range(length)[slice(*(known_length(n) if isinstance(n, Node) else n for n in bounds))]
+    )
 
 
 def _indexed_shape(shape: Shape, key: tuple[Any, ...]) -> Shape:
@@ -226,7 +228,9 @@ def _window(key: tuple[Any, ...], shape: tuple[int, ...]) -> list[tuple[int, int
     items = [item for item in key if item is not None and item is not Ellipsis]
     if not items or not all(isinstance(item, int | slice) for item in items):
         return None
-    ranges = [range(n)[i] if isinstance(i, slice) else range(i, i + 1) for i, n in zip(items, shape)]
+    ranges = [
+        range(n)[i] if isinstance(i, slice) else range(i, i + 1) for i, n in zip(items, shape)
+    ]
     if not all(r and r.step > 0 for r in ranges):
         return None
     return [(r.start, r[-1] + 1, r.step) for r in ranges]

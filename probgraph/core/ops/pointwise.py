@@ -75,7 +75,9 @@ class Elementwise(Op):
 
     def __call__(self, *operands: ArrayLike) -> Node:
         if len(operands) != len(self.partials):
-            raise TypeError(f"{self.label} takes {len(self.partials)} operands, not {len(operands)}.")
+            raise TypeError(
+                f"{self.label} takes {len(self.partials)} operands, not {len(operands)}."
+            )
         if self.kind is Kind.LOGICAL:
             inputs = [astype(x, BOOL) for x in operands]
         elif self.kind is Kind.SELECT:

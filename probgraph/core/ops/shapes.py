@@ -250,6 +250,15 @@ def sum_to(array: Node, shape: ShapeLike) -> Node:
     return SumTo()(array, *as_lengths(shape))
 
 
+def may_be_broadcast(x: Node, node: Node) -> bool:
+    """Whether the elementwise `node` could have a larger shape than its operand `x`."""
+    if x.type.shape != node.type.shape:
+        return True
+    unknown = [axis - x.ndim for axis, n in enumerate(x.type.shape) if n is None]
+    others = [other.type.shape for other in node.inputs if other is not x]
+    return any(len(shape) >= -axis and shape[axis] != 1 for axis in unknown for shape in others)
+
+
 def broadcast_shapes(*shapes: ShapeLike) -> tuple[Any, ...]:
     """The shape to which these shapes broadcast."""
     operands = [as_lengths(shape) for shape in shapes]

@@ -1,0 +1,1 @@
+"""From graphs to JAX programs and compiled functions."""

@@ -1,0 +1,74 @@
+"""Cotangents that remember which of their entries belong to a branch that was taken.
+
+In `where(x > 0, sqrt(x), 0)` the cotangent of `sqrt` is zero at x = -4, but zero times its
+derivative there is NaN. So the condition travels back with the cotangent, and is applied after
+each multiplication. Testing the cotangent for zero instead would give wrong second derivatives.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from probgraph.core.node import Node
+from probgraph.core.ops.elementwise import MASK, add, logical_not, logical_or, masked
+from probgraph.core.ops.shapes import broadcast_to, may_be_broadcast
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """A cotangent.
+
+    Attributes:
+        value: The cotangent where `live` holds.
+        live: Booleans that broadcast to the value's shape, or None if every entry is live.
+        zeroed: Whether the value is known to be zero elsewhere, so that no mask is needed.
+    """
+
+    value: Node
+    live: Node | None = None
+    zeroed: bool = True
+
+    @classmethod
+    def of(cls, g: Node) -> Flow:
+        """The flow for a node, which has dead entries if a derivative rule `masked` it."""
+        if g.op is not MASK:
+            return cls(g)
+        live, value = g.inputs
+        return cls(
+            broadcast_to(value, g.shape) if may_be_broadcast(value, g) else value, live, False
+        )
+
+    @property
+    def node(self) -> Node:
+        """The cotangent with zeros in its dead entries."""
+        return self.value if self.live is None or self.zeroed else masked(self.live, self.value)
+
+    def within(self, live: Node | None, zeroed: bool = False) -> Flow:
+        """The same flow, dead wherever `live` does not hold."""
+        if live is None:
+            return self
+        both = live if self.live is None or self.live is live else live & self.live
+        return Flow(self.value, both, zeroed and self.zeroed)
+
+
+def flows_of(cotangents: Sequence[Node | None]) -> list[Flow | None]:
+    """The flows for what a derivative rule returned."""
+    return [None if g is None else Flow.of(g) for g in cotangents]
+
+
+def total(flows: Sequence[Flow]) -> Flow:
+    """The sum of flows. An entry is live if it is live in any of them."""
+    by_mask: dict[Node | None, Flow] = {}
+    for flow in flows:
+        if (other := by_mask.get(flow.live)) is not None:
+            flow = Flow(other.value + flow.value, flow.live, other.zeroed and flow.zeroed)
+        by_mask[flow.live] = flow
+    if len(by_mask) == 1:
+        return next(iter(by_mask.values()))
+    value = functools.reduce(add, (flow.node for flow in by_mask.values()))
+    masks = [live for live in by_mask if live is not None]
+    if None in by_mask or any(m.op is logical_not and m.inputs[0] in by_mask for m in masks):
+        return Flow(value)
+    return Flow(value, functools.reduce(logical_or, masks))

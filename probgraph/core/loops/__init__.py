@@ -1,0 +1,1 @@
+"""The one loop node, its derivative, and the ways to write it."""

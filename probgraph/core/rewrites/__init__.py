@@ -1,0 +1,1 @@
+"""Rules that make a graph safer or cheaper, and the driver that applies them."""

@@ -1,0 +1,75 @@
+"""The order in which the rules run."""
+
+from __future__ import annotations
+
+import difflib
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from probgraph.core.node import Node
+from probgraph.core.rewrites import algebra, loop_cleanup, stability
+from probgraph.core.rewrites.driver import Phase, rewrite
+
+# This comes before folding, or log(1 + exp(800.0)) would be folded to infinity.
+STABILISE = Phase(
+    "stabilise",
+    (algebra.broadcast_late, algebra.small_powers, algebra.double_negation, *stability.RULES),
+)
+SIMPLIFY = Phase(
+    "simplify",
+    (
+        algebra.drop_labels,
+        *STABILISE.rules,
+        algebra.fold_constants,
+        algebra.merge_shape_changes,
+        algebra.neutral_element,
+        algebra.known_condition,
+        algebra.add_in_place,
+        loop_cleanup.drop_unused_loop_inputs,
+        loop_cleanup.inline_loop_constants,
+        loop_cleanup.merge_duplicate_loop_inputs,
+        loop_cleanup.merge_equal_loop_outputs,
+        loop_cleanup.drop_unused_loop_outputs,
+        loop_cleanup.merge_loops,
+    ),
+)
+# This comes after merging, which has to see that two bodies are the same.
+HOIST = Phase("hoist", (*SIMPLIFY.rules, loop_cleanup.hoist_loop_invariants))
+
+# These keep the graph's derivatives as well as its values.
+PHASES = [STABILISE, SIMPLIFY, HOIST]
+# These are for a graph that will not be differentiated again.
+FINAL_PHASES = [
+    STABILISE,
+    Phase("forget gradients", (algebra.drop_stop_gradient,)),
+    SIMPLIFY,
+    HOIST,
+]
+
+RULE_NAMES = tuple(dict.fromkeys(rule.name for phase in FINAL_PHASES for rule in phase.rules))
+
+
+def stabilise(outputs: Sequence[Node]) -> list[Node]:
+    """The graph with its unsafe formulas replaced."""
+    return rewrite(outputs, [STABILISE])
+
+
+def optimise(
+    outputs: Sequence[Node],
+    disabled: Collection[str] = (),
+    fired: Counter[str] | None = None,
+    *,
+    final: bool = True,
+) -> list[Node]:
+    """The graph after every phase. Unless it is `final`, it can still be differentiated."""
+    return rewrite(outputs, FINAL_PHASES if final else PHASES, disabled, fired)
+
+
+def rule_names(names: str | Collection[str], known: Sequence[str] = RULE_NAMES) -> frozenset[str]:
+    """The names that a user gave, checked. "all" stands for every rule."""
+    names = [names] if isinstance(names, str) else names
+    for name in set(names) - {*known, "all"}:
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"The rules are {', '.join(known)}."
+        raise ValueError(f"There is no rule named {name!r}. {hint}")
+    return frozenset(known if "all" in names else names)

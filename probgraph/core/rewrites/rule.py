@@ -1,0 +1,80 @@
+"""What a rewrite rule is, and the few words in which rules are written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from probgraph.core.leaves import Constant
+from probgraph.core.node import Node, Op
+from probgraph.core.ops.elementwise import add
+from probgraph.core.ops.identity import Named
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A function from a node to an equal one, or to None if it does not apply.
+
+    Attributes:
+        targets: The ops, or classes of ops, that it is tried on.
+    """
+
+    name: str
+    targets: tuple[Op | type[Op], ...]
+    apply: Callable[[Node], Node | None]
+
+    def is_for(self, op: Op) -> bool:
+        return any(isinstance(op, t) if isinstance(t, type) else op is t for t in self.targets)
+
+
+@dataclass(frozen=True)
+class GraphRule:
+    """A function from a graph's outputs to replacements, for rules that look at a node's users.
+
+    A replacement must not contain the node that it replaces.
+    """
+
+    name: str
+    apply: Callable[[Sequence[Node]], Mapping[Node, Node]]
+
+
+def rule(*targets: Op | type[Op]) -> Callable[[Callable[[Node], Node | None]], Rule]:
+    """Make a function a rule of the same name."""
+    return lambda function: Rule(function.__name__, targets, function)
+
+
+def graph_rule(function: Callable[[Sequence[Node]], Mapping[Node, Node]]) -> GraphRule:
+    """Make a function a graph rule of the same name."""
+    return GraphRule(function.__name__, function)
+
+
+def bare(node: Node) -> Node:
+    """The node behind any labels."""
+    while isinstance(node.op, Named):
+        (node,) = node.inputs
+    return node
+
+
+def operand(node: Node, op: Op) -> Node | None:
+    """x, if the node is op(x)."""
+    node = bare(node)
+    return node.inputs[0] if node.op is op else None
+
+
+def both_orders(node: Node, op: Op) -> Iterator[tuple[Node, Node]]:
+    """(a, b) and (b, a), if the node is op(a, b)."""
+    node = bare(node)
+    if node.op is op:
+        a, b = node.inputs
+        yield from [(a, b), (b, a)]
+
+
+def number(node: Node) -> complex | None:
+    """The value of a scalar constant."""
+    op = bare(node).op
+    return op.value.item() if isinstance(op, Constant) and node.ndim == 0 else None
+
+
+def one_plus(node: Node) -> Node | None:
+    """x, if the node is 1 + x."""
+    return next((x for one, x in both_orders(node, add) if number(one) == 1), None)
