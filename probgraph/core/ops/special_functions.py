@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
-import jax.scipy.special as jsp
 import numpy as np
 from jax import lax
 
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.elementwise import exp, expm1, log, log1p, negative, sigmoid, square, where
+from probgraph.core.ops.elementwise import (
+    abs,
+    exp,
+    expm1,
+    log,
+    log1p,
+    negative,
+    sigmoid,
+    square,
+    where,
+)
 from probgraph.core.ops.pointwise import Elementwise, Partial, transcendental
 
 _LOG_HALF = math.log(0.5)
+_HUGE = 1e18  # adding 1 to it changes nothing, and its square still fits in float32
 
 
 def from_scipy(label: str, jax: Callable[..., Any], *partials: Partial) -> Elementwise:
@@ -28,13 +40,52 @@ def from_scipy(label: str, jax: Callable[..., Any], *partials: Partial) -> Eleme
     return transcendental(label, on_host, jax, *partials)
 
 
-def _log1mexp(xp: Any) -> Callable[[Any], Any]:
-    return lambda x: xp.where(x > _LOG_HALF, xp.log(-xp.expm1(x)), xp.log1p(-xp.exp(x)))
+def from_math(label: str, function: Callable[[float], float], *rest: Any) -> Elementwise:
+    """A function that `math` has, which spares ordinary models the import of SciPy."""
+
+    def entry(x: float) -> float:
+        try:
+            return function(x)
+        except (ValueError, OverflowError):  # at a pole of lgamma, or past its range
+            return math.inf
+
+    return transcendental(label, np.vectorize(entry, otypes=[float]), *rest)
 
 
-def _times(function: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+def portable(label: str, kernel: Callable[..., Any], *partials: Partial) -> Elementwise:
+    """A function `kernel(xp, *operands)` that is written the same way in NumPy and JAX."""
+    return transcendental(label, partial(kernel, np), partial(kernel, jnp), *partials)
+
+
+def horner(x: Any, coefficients: Sequence[float]) -> Any:
+    """c[0] + c[1] x + c[2] x^2 + ..., for an array or a node."""
+    return reduce(lambda total, c: total * x + c, reversed(coefficients))
+
+
+def _log1mexp(xp: ModuleType, x: Any) -> Any:
+    return xp.where(x > _LOG_HALF, xp.log(-xp.expm1(x)), xp.log1p(-xp.exp(x)))
+
+
+def _logit(xp: ModuleType, x: Any) -> Any:
+    central = xp.abs(x - 0.5) < 0.25
+    return xp.where(central, xp.log1p((2 * x - 1) / (1 - x)), xp.log(x / (1 - x)))
+
+
+def _times(function: str) -> Callable[..., Any]:
     """a * function(b), but zero where a is zero and b is a number."""
-    return lambda a, b: lax.select((a == 0) & (b == b), lax.full_like(a, 0), a * function(b))
+    return lambda xp, a, b: xp.where((a == 0) & (b == b), 0, a * getattr(xp, function)(b))
+
+
+def _log1p_square(xp: ModuleType, x: Any) -> Any:
+    size = xp.abs(x)
+    huge = size > _HUGE
+    result = xp.log1p(xp.where(huge, size, x * x))
+    return xp.where(huge, 2 * result, result)
+
+
+def _log1p_square_slope(g: Node, y: Node, x: Node) -> Node:
+    huge = abs(x) > _HUGE
+    return g * (where(huge, 2, 2 * x) / where(huge, x, 1 + square(x)))
 
 
 def _ratio(a: Node, b: Node) -> Node:
@@ -50,14 +101,16 @@ softplus = transcendental(
     lambda g, y, x: g * sigmoid(x),
 )
 # log(1 - exp(x)), for x <= 0
-log1mexp = transcendental("log1mexp", _log1mexp(np), _log1mexp(jnp), lambda g, y, x: -g / expm1(-x))
-logit = from_scipy("logit", jsp.logit, lambda g, y, x: g / (x * (1 - x)))
-xlogy = from_scipy(
-    "xlogy", _times(lax.log), lambda g, y, a, b: g * log(b), lambda g, y, a, b: g * _ratio(a, b)
+log1mexp = portable("log1mexp", _log1mexp, lambda g, y, x: -g / expm1(-x))
+# log(1 + x^2), without overflow
+log1p_square = portable("log1p_square", _log1p_square, _log1p_square_slope)
+logit = portable("logit", _logit, lambda g, y, x: g / (x * (1 - x)))
+xlogy = portable(
+    "xlogy", _times("log"), lambda g, y, a, b: g * log(b), lambda g, y, a, b: g * _ratio(a, b)
 )
-xlog1py = from_scipy(
+xlog1py = portable(
     "xlog1py",
-    _times(lax.log1p),
+    _times("log1p"),
     lambda g, y, a, b: g * log1p(b),
     lambda g, y, a, b: g * _ratio(a, 1 + b),
 )
@@ -68,10 +121,12 @@ def log_expit(x: ArrayLike) -> Node:
     return -softplus(negative(x))
 
 
-gammaln = from_scipy("gammaln", lax.lgamma, lambda g, y, x: g * digamma(x))
-digamma = from_scipy("digamma", lax.digamma, lambda g, y, x: g * polygamma(1, x))
-polygamma = from_scipy("polygamma", lax.polygamma, None, lambda g, y, n, x: g * polygamma(n + 1, x))
+gammaln = from_math("gammaln", math.lgamma, lax.lgamma, lambda g, y, x: g * digamma(x))
+digamma: Elementwise = from_scipy("digamma", lax.digamma, lambda g, y, x: g * polygamma(1, x))
+polygamma: Elementwise = from_scipy(
+    "polygamma", lax.polygamma, None, lambda g, y, n, x: g * polygamma(n + 1, x)
+)
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
-erf = from_scipy("erf", lax.erf, lambda g, y, x: g * _ERF_SLOPE * exp(-square(x)))
-erfc = from_scipy("erfc", lax.erfc, lambda g, y, x: -g * _ERF_SLOPE * exp(-square(x)))
+erf = from_math("erf", math.erf, lax.erf, lambda g, y, x: g * _ERF_SLOPE * exp(-square(x)))
+erfc = from_math("erfc", math.erfc, lax.erfc, lambda g, y, x: -g * _ERF_SLOPE * exp(-square(x)))

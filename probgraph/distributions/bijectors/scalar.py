@@ -1,0 +1,88 @@
+"""Bijectors that act entry by entry."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.special_functions import log1mexp, logit, softplus
+from probgraph.distributions import constraints
+from probgraph.distributions.bijectors.bijector import Bijector
+from probgraph.distributions.distribution import Pair, as_float
+
+
+class Exp(Bijector):
+    """y = exp(x)."""
+
+    codomain = constraints.positive
+
+    def _forward(self, x: Node) -> Pair:
+        return pg.exp(x), x
+
+    def _inverse(self, y: Node) -> Node:
+        return pg.log(y)
+
+
+class Softplus(Bijector):
+    """y = log(1 + exp(x))."""
+
+    codomain = constraints.positive
+
+    def _forward(self, x: Node) -> Pair:
+        return softplus(x), -softplus(-x)
+
+    def _inverse(self, y: Node) -> Node:
+        return y + log1mexp(-y)
+
+
+class Sigmoid(Bijector):
+    """y = 1 / (1 + exp(-x))."""
+
+    codomain = constraints.unit_interval
+
+    def _forward(self, x: Node) -> Pair:
+        return pg.sigmoid(x), -softplus(x) - softplus(-x)
+
+    def _inverse(self, y: Node) -> Node:
+        return logit(y)
+
+
+class Interval(Bijector):
+    """Onto (lower, upper): by a sigmoid between two bounds, and by exp away from a single one.
+
+    A bound may be None or a node, and any of its entries may be infinite.
+    """
+
+    def __init__(self, lower: ArrayLike = None, upper: ArrayLike = None) -> None:
+        self.codomain = constraints.interval(lower, upper)
+        lower, upper = self.codomain.bounds
+        self.lower = as_float(-math.inf) if lower is None else lower
+        self.upper = as_float(math.inf) if upper is None else upper
+
+    def _by_kind(self, free: Node, above: Node, below: Node, between: Node) -> Node:
+        """For each entry, the result that suits which of its bounds are finite."""
+        has_lower, has_upper = pg.isfinite(self.lower), pg.isfinite(self.upper)
+        capped, uncapped = _choose(has_lower, between, below), _choose(has_lower, above, free)
+        return _choose(has_upper, capped, uncapped)
+
+    def _forward(self, x: Node) -> Pair:
+        lower, upper, width = self.lower, self.upper, self.upper - self.lower
+        share, log_slope = Sigmoid()._forward(x)
+        y = self._by_kind(x, lower + pg.exp(x), upper - pg.exp(-x), lower + width * share)
+        return y, self._by_kind(pg.zeros((), x.dtype), x, -x, pg.log(width) + log_slope)
+
+    def _inverse(self, y: Node) -> Node:
+        above, below = pg.log(y - self.lower), -pg.log(self.upper - y)
+        return self._by_kind(y, above, below, above + below)
+
+
+def _choose(condition: Node, x: Node, y: Node) -> Node:
+    """`where`, decided now if the condition is known and the same throughout."""
+    known = known_value(condition)
+    if known is None or np.any(known) != np.all(known):
+        return pg.where(condition, x, y)
+    return x if known.all() else y

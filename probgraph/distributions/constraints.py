@@ -1,0 +1,205 @@
+"""Sets of values: where a distribution lives, and what its parameters may be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.casting import promote
+
+Bounds = tuple[Node | None, Node | None]
+
+
+class Constraint:
+    """A set of values. Its `str` describes one of them, as in "a positive number".
+
+    Attributes:
+        event_dim: How many trailing axes make up one value.
+        is_discrete: Whether the values are whole numbers.
+    """
+
+    event_dim: int = 0
+    is_discrete: bool = False
+
+    def contains(self, value: ArrayLike) -> Node:
+        """Whether each value is in the set. The event axes are reduced, and NaN is in no set."""
+        raise NotImplementedError
+
+    @property
+    def bounds(self) -> Bounds:
+        """The lower and upper limits of an entry. None is no limit."""
+        return None, None
+
+    def __repr__(self) -> str:
+        return f"<constraint: {self}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Interval(Constraint):
+    """The finite numbers between two bounds, which belong to the set unless it is `strict`."""
+
+    lower: Node | None = None
+    upper: Node | None = None
+    strict: bool = False
+    is_discrete: bool = False
+
+    def contains(self, value: ArrayLike) -> Node:
+        (x,) = promote(value, inexact=True)
+        lower, upper = self.bounds
+        inside = pg.isfinite(x)
+        if lower is not None:
+            inside &= x > lower if self.strict else x >= lower
+        if upper is not None:
+            inside &= x < upper if self.strict else x <= upper
+        return inside & (x == pg.floor(x)) if self.is_discrete else inside
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.lower, self.upper
+
+    def __str__(self) -> str:
+        noun = "whole number" if self.is_discrete else "number"
+        lower, upper = _spell(self.lower, "lower"), _spell(self.upper, "upper")
+        if lower and upper:
+            return f"a {noun} between {lower} and {upper}"
+        if lower == "0":
+            return f"a {'positive' if self.strict else 'non-negative'} {noun}"
+        if lower:
+            return f"a {noun} {'above' if self.strict else 'of at least'} {lower}"
+        if upper:
+            return f"a {noun} {'below' if self.strict else 'of at most'} {upper}"
+        return f"a {noun}" if self.is_discrete else "a finite number"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Independent(Constraint):
+    """Arrays in which every entry along the last `ndim` batch axes is in `base`."""
+
+    base: Constraint
+    ndim: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "event_dim", self.base.event_dim + self.ndim)
+        object.__setattr__(self, "is_discrete", self.base.is_discrete)
+
+    def contains(self, value: ArrayLike) -> Node:
+        return pg.all(self.base.contains(value), last_axes(self.ndim))
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.base.bounds
+
+    def __str__(self) -> str:
+        return f"{'a vector' if self.ndim == 1 else 'an array'} in which each entry is {self.base}"
+
+
+@dataclass(frozen=True, repr=False)
+class Described(Constraint):
+    """The values that pass a test."""
+
+    description: str
+    test: Callable[[Node], Node]
+    event_dim: int = 0
+
+    def contains(self, value: ArrayLike) -> Node:
+        return self.test(*promote(value, inexact=True))
+
+    def __str__(self) -> str:
+        return self.description
+
+
+def interval(lower_bound: ArrayLike, upper_bound: ArrayLike) -> Interval:
+    """The numbers from one bound to the other. A bound may be a node, infinite or None."""
+    lower, upper = _bound(lower_bound, -math.inf), _bound(upper_bound, math.inf)
+    if lower is not None and upper is not None:
+        is_empty = known_value(lower > upper)
+        if is_empty is not None and is_empty.any():
+            raise ValueError(f"The lower bound {lower_bound} is above the upper, {upper_bound}.")
+    return Interval(lower, upper)
+
+
+def greater_than(lower_bound: ArrayLike) -> Interval:
+    """The numbers above a bound."""
+    return Interval(lower=_bound(lower_bound, -math.inf), strict=True)
+
+
+def less_than(upper_bound: ArrayLike) -> Interval:
+    """The numbers below a bound."""
+    return Interval(upper=_bound(upper_bound, math.inf), strict=True)
+
+
+def integer_interval(lower_bound: ArrayLike, upper_bound: ArrayLike) -> Interval:
+    """The whole numbers from one bound to the other, both included."""
+    return Interval(_bound(lower_bound, -math.inf), _bound(upper_bound, math.inf), is_discrete=True)
+
+
+def independent(base_constraint: Constraint, reinterpreted_batch_ndims: int) -> Constraint:
+    """`base_constraint` with that many more trailing axes counted as part of one value."""
+    if not reinterpreted_batch_ndims:
+        return base_constraint
+    return Independent(base_constraint, reinterpreted_batch_ndims)
+
+
+def last_axes(count: int) -> tuple[int, ...]:
+    return tuple(range(-count, 0))
+
+
+def tolerance(x: Node) -> float:
+    """How far rounding may take a value from an equality that it is meant to satisfy."""
+    return 1e-6 if x.dtype == np.float64 else 1e-4
+
+
+def _bound(value: ArrayLike, unlimited: float) -> Node | None:
+    if value is None:
+        return None
+    (node,) = promote(value, inexact=True)
+    known = known_value(node)
+    return None if known is not None and np.all(known == unlimited) else node
+
+
+def _spell(bound: Node | None, side: str) -> str:
+    if bound is None:
+        return ""
+    known = known_value(bound)
+    return f"its {side} bound" if known is None or known.size != 1 else f"{known.item():.15g}"
+
+
+def _is_ordered(x: Node) -> Node:
+    return pg.all(x[..., 1:] > x[..., :-1], -1) & pg.all(pg.isfinite(x), -1)
+
+
+def _is_positive_ordered(x: Node) -> Node:
+    return _is_ordered(x) & (x[..., 0] > 0)
+
+
+def _is_simplex(x: Node) -> Node:
+    return pg.all(x >= 0, -1) & (pg.abs(pg.sum(x, -1) - 1) < tolerance(x))
+
+
+def _is_number(x: Node) -> Node:
+    return ~pg.isnan(x)
+
+
+real = Interval()
+extended_real = Described("a number, which may be infinite", _is_number)
+positive = greater_than(0.0)
+nonnegative = Interval(pg.constant(0.0))
+unit_interval = Interval(pg.constant(0.0), pg.constant(1.0))
+
+integer = integer_interval(None, None)
+boolean = integer_interval(0, 1)
+nonnegative_integer = integer_interval(0, None)
+positive_integer = integer_interval(1, None)
+
+real_vector = independent(real, 1)
+ordered_vector = Described("a vector in strictly increasing order", _is_ordered, 1)
+positive_ordered_vector = Described(
+    "a positive vector in strictly increasing order", _is_positive_ordered, 1
+)
+simplex = Described("a vector of non-negative numbers that sum to 1", _is_simplex, 1)
