@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from probgraph import core
+from probgraph.core.late import core
 from probgraph.core.node import ArrayLike, Node, Op, intern
 from probgraph.core.types import Shape, ShapeError, Type, as_dtype, shapes_agree
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from probgraph import core  # still loading here, so its functions are looked up when called
+from probgraph.core.late import core
 
 if TYPE_CHECKING:
     from probgraph.core.node import Node

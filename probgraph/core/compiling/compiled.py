@@ -68,7 +68,7 @@ class Function:
         outputs = [np.array(x) for x in results[:count]]
         for variable, value in zip(self.updates, results[count:]):
             variable.op.value = value
-        return self._structure.unflatten(outputs)
+        return jax.tree.unflatten(self._structure, outputs)
 
     def __repr__(self) -> str:
         return f"<{self.name or 'function'} of {self.inputs}>"
@@ -154,7 +154,7 @@ def function(
     _report_unused(inputs, results, on_unused_input)
     return Function(
         inputs,
-        structure.unflatten(results[: len(leaves)]),
+        jax.tree.unflatten(structure, results[: len(leaves)]),
         dict(zip(new_values, results[len(leaves) :])),
         bool(allow_input_downcast),
         rule_names(disable_rules),

@@ -71,7 +71,7 @@ def grad(
             _report_disconnected(x, disconnected_inputs)
         absent = x not in reached and return_disconnected == "none"
         results.append(None if absent else zeros_like(x) if gradient is None else gradient)
-    return structure.unflatten(results)
+    return jax.tree.unflatten(structure, results)
 
 
 def pull(

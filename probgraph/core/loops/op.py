@@ -13,6 +13,7 @@ from jax import dtypes, lax
 from probgraph.core.body import Body
 from probgraph.core.graph import evaluate, known_length
 from probgraph.core.node import Node, Op, intern
+from probgraph.core.ops.identity import results
 from probgraph.core.types import INT, ShapeError, Type, common_length, shapes_agree
 
 T = TypeVar("T")
@@ -108,7 +109,7 @@ class Loop(Op):
 
     def evaluate(self, node: Node, *args: Any) -> Any:
         (_, start, stop), consts, carry, xs = self.split_inputs(args)
-        buffers = [np.zeros(y.shape, y.dtype) for y in node.type.parts[self.n_carry : -1]]
+        buffers = [np.zeros(y.shape, y.dtype) for y in results(node)[self.n_carry : -1]]
         edge = stop if self.reverse else start
         for t in range(start, stop)[:: -1 if self.reverse else 1]:
             values = map(np.asarray, (t, *consts, *carry, *(x[t] for x in xs)))

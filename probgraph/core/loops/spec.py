@@ -120,9 +120,12 @@ class LoopSpec:
         """The same loop with the given index and fresh arguments, ready to join another."""
         new = {x: placeholder(x.type) for x in self.arguments} | {self.index: index}
         spec = self.substituted(new)
-        groups = {"consts": spec.consts, "carries": spec.carries, "xs": spec.xs}
-        parts = {name: {new[x]: group[x] for x in group} for name, group in groups.items()}
-        return spec.replace(index=index, **parts)
+        return spec.replace(
+            index=index,
+            consts={new[x]: outer for x, outer in spec.consts.items()},
+            carries={new[x]: carry for x, carry in spec.carries.items()},
+            xs={new[x]: outer for x, outer in spec.xs.items()},
+        )
 
     def build(self) -> Results:
         """Make the loop node."""

@@ -31,7 +31,7 @@ def loop(
     `step` is called on symbolic values to build the body, and may use any node from outside.
 
     Args:
-        step: `(carry, x) -> (carry, y)`. Each may be a node, None, or a tuple, list or dict of them.
+        step: `(carry, x) -> (carry, y)`. Each is a node, None, or a tuple, list or dict of them.
         init: The first carry. Every step must keep its structure, shapes and dtypes.
         xs: Arrays that are read row by row, all with the same number of rows.
         length: The number of steps, an int or an integer scalar node. Needed if there are no xs.
@@ -52,7 +52,9 @@ def loop(
 
     def flat_step(_: Node, states: list[Node], rows: list[Node]) -> tuple[Any, Any, None]:
         nonlocal y_structure
-        result = step(carry_structure.unflatten(states), xs_structure.unflatten(rows))
+        result = step(
+            jax.tree.unflatten(carry_structure, states), jax.tree.unflatten(xs_structure, rows)
+        )
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"A loop's step must return a pair (carry, y), not {result!r}.")
         updates, structure = jax.tree.flatten(result[0])
@@ -66,7 +68,7 @@ def loop(
     steps = Steps.counting(sequences[0].shape[0] if length is None else length, reverse)
     first = [as_node(x) for _, x in paths]
     finals, ys, _ = trace(flat_step, steps, first, sequences, labels).build()
-    return carry_structure.unflatten(finals.values()), y_structure.unflatten(ys)
+    return jax.tree.unflatten(carry_structure, finals.values()), jax.tree.unflatten(y_structure, ys)
 
 
 def trace(

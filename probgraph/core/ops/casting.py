@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from probgraph import core
+from probgraph.core.late import core
 from probgraph.core.leaves import Constant, as_node
 from probgraph.core.node import ArrayLike, Node, Op, intern
 from probgraph.core.types import FLOAT, Type, as_dtype, promote_types

@@ -188,12 +188,12 @@ def _numpy_sigmoid(x: np.ndarray) -> np.ndarray:
 
 exp = transcendental("exp", np.exp, lax.exp, lambda g, y, x: g * y)
 expm1 = transcendental("expm1", np.expm1, lax.expm1, lambda g, y, x: g * exp(x))
-log = transcendental("log", np.log, lax.log, lambda g, y, x: g / x)
+log: Elementwise = transcendental("log", np.log, lax.log, lambda g, y, x: g / x)
 log1p = transcendental("log1p", np.log1p, lax.log1p, lambda g, y, x: g / (1 + x))
 log2 = transcendental("log2", np.log2, jnp.log2, lambda g, y, x: g / (x * math.log(2)))
 log10 = transcendental("log10", np.log10, jnp.log10, lambda g, y, x: g / (x * math.log(10)))
 sqrt = transcendental("sqrt", np.sqrt, lax.sqrt, lambda g, y, x: g / (2 * y))
-sigmoid = transcendental(
+sigmoid: Elementwise = transcendental(
     "sigmoid", _numpy_sigmoid, lax.logistic, lambda g, y, x: g * (y * sigmoid(-x))
 )
 logaddexp = transcendental(
@@ -207,10 +207,10 @@ logaddexp = transcendental(
 # Trigonometry
 
 sin = transcendental("sin", np.sin, lax.sin, lambda g, y, x: g * cos(x))
-cos = transcendental("cos", np.cos, lax.cos, lambda g, y, x: -g * sin(x))
+cos: Elementwise = transcendental("cos", np.cos, lax.cos, lambda g, y, x: -g * sin(x))
 tan = transcendental("tan", np.tan, lax.tan, lambda g, y, x: g * (1 + square(y)))
 sinh = transcendental("sinh", np.sinh, lax.sinh, lambda g, y, x: g * cosh(x))
-cosh = transcendental("cosh", np.cosh, lax.cosh, lambda g, y, x: g * sinh(x))
+cosh: Elementwise = transcendental("cosh", np.cosh, lax.cosh, lambda g, y, x: g * sinh(x))
 tanh = transcendental("tanh", np.tanh, lax.tanh, lambda g, y, x: g * ((1 - y) * (1 + y)))
 arcsin = transcendental("arcsin", np.arcsin, lax.asin, lambda g, y, x: g / sqrt((1 - x) * (1 + x)))
 arccos = transcendental("arccos", np.arccos, lax.acos, lambda g, y, x: -g / sqrt((1 - x) * (1 + x)))
@@ -220,7 +220,7 @@ arccosh = transcendental(
     "arccosh", np.arccosh, lax.acosh, lambda g, y, x: g / (sqrt(x - 1) * sqrt(x + 1))
 )
 arctanh = transcendental("arctanh", np.arctanh, lax.atanh, lambda g, y, x: g / ((1 - x) * (1 + x)))
-hypot = transcendental(
+hypot: Elementwise = transcendental(
     "hypot",
     np.hypot,
     jnp.hypot,
@@ -249,7 +249,7 @@ isfinite = _test("isfinite", jnp.isfinite, 1)
 logical_and = _test("logical_and", lax.bitwise_and, 2, Kind.LOGICAL)
 logical_or = _test("logical_or", lax.bitwise_or, 2, Kind.LOGICAL)
 logical_xor = _test("logical_xor", lax.bitwise_xor, 2, Kind.LOGICAL)
-logical_not = _test("logical_not", lax.bitwise_not, 1, Kind.LOGICAL)
+logical_not: Elementwise = _test("logical_not", lax.bitwise_not, 1, Kind.LOGICAL)
 
 
 def _bitwise(label: str, logical: Elementwise) -> Callable[..., Node]:

@@ -169,7 +169,8 @@ def argmin(a: ArrayLike, axis: int | None = None, *, keepdims: bool = False) -> 
 
 def logsumexp(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """log(sum(exp(a))), without overflow. An entry of -inf has a gradient of zero."""
-    return Logsumexp.over(*promote(a, inexact=True), axis, keepdims)
+    (a,) = promote(a, inexact=True)
+    return Logsumexp.over(a, axis, keepdims)
 
 
 def _count(a: Node, axis: Axes) -> Any:

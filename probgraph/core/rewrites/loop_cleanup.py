@@ -22,7 +22,7 @@ def drop_unused_loop_outputs(outputs: Sequence[Node]) -> Mapping[Node, Node]:
     for node in toposort(outputs):
         if isinstance(node.op, Output) and isinstance(node.inputs[0].op, Loop):
             read[node.inputs[0]][node.op.position] = node
-    replacements = {}
+    replacements: dict[Node, Node] = {}
     for node, used in read.items():
         spec = LoopSpec.of(node)
         kept = [i for i in range(len(spec.ys)) if len(spec.carries) + i in used]
