@@ -9,6 +9,7 @@ import jax
 
 from probgraph.core.body import Scope
 from probgraph.core.leaves import as_node
+from probgraph.core.loops.enclosing import at_step
 from probgraph.core.loops.op import INDEX
 from probgraph.core.loops.spec import Carry, LoopSpec, Steps
 from probgraph.core.node import ArrayLike, Node
@@ -84,7 +85,8 @@ def trace(
         index = scope.argument(INDEX, "step")
         states = [scope.argument(x.type, label) for x, label in zip(init, labels)]
         rows = [scope.argument(x.type.with_shape(x.type.shape[1:]), x.name) for x in xs]
-        updates, ys, until = step(index, states, rows)
+        with at_step(index):
+            updates, ys, until = step(index, states, rows)
         types = [_state_type(*state) for state in zip(init, updates, labels)]
         if all(x.type == wanted for x, wanted in zip(init, types)):
             break
