@@ -105,7 +105,7 @@ def summary(idata: Any, var_names: Sequence[str] | None = None) -> pd.DataFrame:
 
 
 def diagnostic(name: str, draws: np.ndarray) -> np.ndarray:
-    """ArviZ's `r_hat`, `ess_bulk`, `ess_tail`, `mcse_mean` or `mcse_sd` of (scalar, chain, draw)."""
+    """ArviZ's r_hat, ess_bulk, ess_tail, mcse_mean or mcse_sd of (scalar, chain, draw)."""
     count, chains, length = draws.shape
     if name == "r_hat" and chains == 1:  # ArviZ wants two, so compare the halves
         draws = draws[..., length % 2 :].reshape(count, 2, length // 2)

@@ -7,6 +7,7 @@ needs only another class with those.
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -36,9 +37,14 @@ class Draws:
     def __init__(self, positions: np.ndarray, plan: Plan) -> None:
         self.count = 0
         self.positions = positions
-        self.gradients = np.empty(positions.shape if plan.keep_gradients else (0, 0))
+        self.forces = np.empty(positions.shape if plan.keep_gradients else (0, 0))
+        self.metric: Metric  # under which they were drawn
         self.table = np.empty((len(positions), len(Summary._fields)))
         self.summary = Summary(*self.table.T)
+
+    @functools.cached_property
+    def gradients(self) -> np.ndarray:
+        return self.metric.colour_gradient(self.forces)
 
     def stats(self) -> dict[str, np.ndarray]:
         """The filled draws' statistics, under ArviZ's names."""
@@ -114,7 +120,7 @@ class Chain:
     def run(self, draws: Draws, plan: Plan) -> Iterator[int]:
         """Fill `draws`, yielding their count after each chunk. Call it in double precision."""
         kernel, size = self._kernel, self._kernel.size
-        packed_metric = kernel.pack(self.metric)
+        draws.metric, packed_metric = self.metric, kernel.pack(self.metric)
         force = self.metric.whiten_gradient(self.gradient)
         cursor = Cursor(0, self._tick, 0.0, self.reversals, 0.0)
         state = kernel.state_at(self.position, force, self.lp, cursor)
@@ -144,7 +150,7 @@ class Chain:
             draws.positions[filled] = records[:, :size]
             draws.table[filled] = records[:, 2 * size :]
             if plan.keep_gradients:
-                draws.gradients[filled] = self.metric.colour_gradient(records[:, size : 2 * size])
+                draws.forces[filled] = records[:, size : 2 * size]
             draws.count = filled.stop
             yield draws.count
 

@@ -96,7 +96,7 @@ def run_nuts(
             "relocated_chains": len(warmup.relocated),
             "metric": metric.form,
             "metric_rank": metric.rank,
-            "target_accept": warmup.target_accept,
+            "target_accept": settings.target_accept,
             "max_tree_depth": settings.max_tree_depth,
             "interrupted": count < settings.draws,
         },

@@ -9,14 +9,17 @@ Within a window, the kernel itself adapts each chain's step size.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from probgraph.inference.mcmc import fisher, standing
 from probgraph.inference.mcmc.chain import Chain, Draws, Plan
-from probgraph.inference.mcmc.metric import Metric, most_directions
+from probgraph.inference.mcmc.metric import MATRIX_SIZE, Metric, most_directions
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
 
@@ -31,6 +34,8 @@ SETTLED_PAIRS = 300  # the fewest on which to call a metric settled
 SETTLED_SPEEDUP = 1.25
 PATIENCE = 75  # draws before a chain that is left behind may be moved
 JITTER = 0.1
+CAUTIOUS_ACCEPT = 0.8  # a lower target asks for bold steps, and gets them
+ROUGH_ERROR, ROUGH_SHARE = 5.0, 0.0025
 LARGEST_VALUE = 1e120  # sums of squares must stay finite
 
 
@@ -40,7 +45,6 @@ class Warmup:
     Attributes:
         count: The draws that each chain has taken.
         relocated: The chains that were moved out of a region of negligible mass.
-        target_accept: The acceptance rate that the step size aims for.
     """
 
     def __init__(
@@ -48,7 +52,7 @@ class Warmup:
     ) -> None:
         self.count = 0
         self.relocated: set[int] = set()
-        self.target_accept = settings.target_accept
+        self._recent: list[Draws] = []  # the last window of the pooled chains, if none climbed
         self._chains, self._settings, self._runner = chains, settings, runner
         self._size, self._data_size = len(chains[0].position), data_size
         self._natural_step = self._size**-0.25  # about right for a unit normal
@@ -86,47 +90,61 @@ class Warmup:
 
     def _learn(self, budget: int) -> None:
         length, depth = FIRST_WINDOW, FIRST_DEPTH
-        earlier: list[Draws] = []
         while (left := budget - self.count) > 0:
             depth += 1
             window = self._window(left if left < 2 * length else length, depth)
-            climbing = [standing.is_climbing(draws) for draws in window]
-            behind = standing.left_behind(window)
-            ahead = [i for i in range(len(window)) if i not in behind]
-
-            pooled = [window[i] for i in ahead]
-            speedup = self._refit([self._chains[i] for i in ahead], earlier + pooled)
-            for i in behind:
-                patience = min(PATIENCE * (4 if climbing[i] else 1), 0.6 * budget)
-                if self.count >= patience:
-                    self._chains[i].join(self._chains[ahead[i % len(ahead)]])
-                    self.relocated.add(i)
-                else:
-                    self._refit([self._chains[i]], [window[i]])
-
-            if any(climbing[i] for i in ahead):
-                earlier, depth = [], min(depth, FIRST_DEPTH + 2)
-                continue
-            enough = sum(draws.count for draws in earlier + pooled) >= SETTLED_PAIRS
-            ready = enough and self.count >= PATIENCE and speedup < SETTLED_SPEEDUP and not behind
-            if ready and self._settings.warmup is None and standing.agree(window):
+            with _serial_blas() if self._size > MATRIX_SIZE else contextlib.nullcontext():
+                settled = self._review(window, budget)
+            if settled and self._settings.warmup is None:
                 return
-            earlier, length = pooled, int(length * WINDOW_GROWTH)
+            if self._recent:
+                length = int(length * WINDOW_GROWTH)
+            else:
+                depth = min(depth, FIRST_DEPTH + 1)
+
+    def _review(self, window: list[Draws], budget: int) -> bool:
+        """Refit the metrics and look after stragglers. Returns whether all has settled."""
+        climbing = [standing.is_climbing(draws) for draws in window]
+        behind = standing.left_behind(window)
+        ahead = [i for i in range(len(window)) if i not in behind]
+        pooled = self._recent + [window[i] for i in ahead]
+        speedup = self._refit([self._chains[i] for i in ahead], pooled)
+        self._recent = [] if any(climbing[i] for i in ahead) else [window[i] for i in ahead]
+
+        for i in behind:
+            if self.count >= min(PATIENCE * (4 if climbing[i] else 1), 0.6 * budget):
+                self._chains[i].join(self._chains[ahead[i % len(ahead)]])
+                self.relocated.add(i)
+            else:
+                self._refit([self._chains[i]], [window[i]])
+
+        return (
+            len(self._recent) == len(window)
+            and self.count >= PATIENCE
+            and sum(draws.count for draws in pooled) >= SETTLED_PAIRS
+            and speedup < SETTLED_SPEEDUP
+            and standing.agree(window)
+        )
 
     def _finish(self, length: int) -> Plan:
-        depth, fixed = self._settings.max_tree_depth, self._settings.step_size
-        if fixed is not None:
+        settings = self._settings
+        if settings.step_size is not None:
             for chain in self._chains:
-                chain.step_size = fixed
-            self._draw(length, Plan(depth))
-            return Plan(depth)
-        self._draw(length, Plan(depth, self.target_accept, JITTER))
+                chain.step_size = settings.step_size
+            self._draw(length, Plan(settings.max_tree_depth))
+            return Plan(settings.max_tree_depth)
+
+        window = self._draw(length, Plan(settings.max_tree_depth, settings.target_accept, JITTER))
         self._share_step_size(self._chains)
-        return Plan(depth, jitter=JITTER)
+        if length >= FEWEST_DRAWS and settings.target_accept >= CAUTIOUS_ACCEPT:
+            caution = _caution(self._recent + window)
+            for chain in self._chains:
+                chain.step_size *= caution
+        return Plan(settings.max_tree_depth, jitter=JITTER)
 
     def _window(self, length: int, depth: int) -> list[Draws]:
-        depth = min(depth, self._settings.max_tree_depth)
-        return self._draw(length, Plan(depth, self.target_accept, JITTER, keep_gradients=True))
+        depth, target = min(depth, self._settings.max_tree_depth), self._settings.target_accept
+        return self._draw(length, Plan(depth, target, JITTER, keep_gradients=True))
 
     def _draw(self, length: int, plan: Plan) -> list[Draws]:
         window = [Draws(np.empty((length, self._size)), plan) for _ in self._chains]
@@ -187,3 +205,28 @@ class Warmup:
         usual = np.abs(logs - np.sort(logs)[len(logs) // 2]) < math.log(3.0)
         for chain, log_step in zip(chains, np.where(usual, logs[usual].mean(), logs)):
             chain.step_size = math.exp(log_step)
+
+
+def _caution(windows: Sequence[Draws]) -> float:
+    """The factor by which to shorten the step so that divergences stay rare.
+
+    A step that suits the bulk can be unstable in a tail. Warm-up is too short to see one
+    divergence in thousands, but it does see their precursors: energy errors that a Gaussian never
+    gives. Across curved posteriors, the share of those goes as about the sixth power of the step.
+    """
+    # The first draws of a window may be spent on finding the step for a new metric.
+    errors = np.concatenate([draws.summary.max_energy_error[5:] for draws in windows])
+    share = max(float(np.mean(errors > ROUGH_ERROR)), ROUGH_SHARE)
+    return max((ROUGH_SHARE / share) ** (1 / 6), 0.55)
+
+
+def _serial_blas() -> contextlib.AbstractContextManager[Any]:
+    """On a busy machine BLAS's threads slow a fit tenfold, and their number changes its rounding."""
+    return _blas().limit(limits=1)
+
+
+@functools.cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
