@@ -1,1 +1,5 @@
-"""Ready-made models, written on the graph."""
+"""Ready-made models, each written on the graph with the public interface."""
+
+from probgraph.models.epidemics import seir, sir
+
+__all__ = ["seir", "sir"]

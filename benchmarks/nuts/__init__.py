@@ -1,0 +1,1 @@
+"""NUTS on known posteriors: `python -m benchmarks.nuts`."""

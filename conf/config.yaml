@@ -1,0 +1,29 @@
+defaults:
+  - experiment_schema
+  - task: fit
+  - model: seir
+  - data: boarding_school
+  - inference: nuts
+  - _self_
+
+seed: 0
+
+hydra:
+  job:
+    name: probgraph
+  # Microseconds keep apart runs that start in the same second.
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  # Leave out what JAX and other libraries log at the level INFO.
+  job_logging:
+    root:
+      level: WARNING
+  help:
+    header: |
+      Fit a model to data, and write the posterior, a summary and a plot into a run folder.
+
+        probgraph                                  SEIR on the 1978 boarding-school outbreak
+        probgraph model=sir inference.draws=2000   another model, more draws
+        probgraph --multirun model=sir,seir        one run for each

@@ -1,0 +1,10 @@
+# "Influenza in a boarding school", British Medical Journal 1:578, 1978.
+defaults:
+  - /counts_schema@_here_
+  - _self_
+
+title: Influenza in a boarding school, 1978
+label: Boys in bed
+population: 763
+start_date: "1978-01-22" # of the first count
+counts: [3, 8, 26, 76, 225, 298, 258, 233, 189, 128, 68, 29, 14, 4]
