@@ -1,5 +1,11 @@
 """Probabilistic modelling and scientific computing on a symbolic graph, compiled through JAX."""
 
+from probgraph import core, distributions
 from probgraph.core import *  # noqa: F403
+from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference.results import summary
+from probgraph.inference.sampling import sample
+from probgraph.ppl import Model
 
-__version__ = "0.1.0"
+__all__ = ["Model", "SamplingWarning", "distributions", "sample", "summary"]
+__all__ += core.__all__

@@ -32,7 +32,12 @@ def measure(sampler: str, posterior: str, seed: int, time_limit: float) -> Run:
         started_at = time.time()
         try:
             process = subprocess.run(
-                command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=time_limit
+                command,
+                cwd=ROOT,
+                env=environment,
+                capture_output=True,
+                text=True,
+                timeout=time_limit,
             )
         except subprocess.TimeoutExpired:
             return run | {"faults": [f"passed the limit of {time_limit:g} s"]}

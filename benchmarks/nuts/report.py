@@ -43,7 +43,9 @@ def report(runs: Sequence[Run]) -> str:
         means = (f"{geometric_mean(column):.2f}" for column in zip(*leads.values()))
         rows.append([f"Geometric mean of {len(leads)} of {len(posteriors)}", *means])
     sections = [
-        _table(["Posterior", "Sampler", "Right", *(title for title, _ in COLUMNS.values())], figures),
+        _table(
+            ["Posterior", "Sampler", "Right", *(title for title, _ in COLUMNS.values())], figures
+        ),
         _table(["Against the best peer", "Times sooner", "Times the ESS/s"], rows),
         *(
             f"Left out: {run['sampler']} on {run['posterior']}, seed {run['seed']}: "

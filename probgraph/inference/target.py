@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import numpy as np
+
+from probgraph.core.body import Body
+from probgraph.core.compiling.program import Program
+from probgraph.ppl import starts
+from probgraph.ppl.density import Density
 
 
 class Target(NamedTuple):
@@ -26,3 +33,27 @@ class Target(NamedTuple):
     data: tuple[np.ndarray, ...]
     propose_start: Callable[[np.random.Generator, int], np.ndarray]
     blame: Callable[[np.ndarray], str]
+
+
+@dataclass(frozen=True)
+class _ValueAndGrad:
+    """Equal for equal graphs, so that another fit of the same model finds its kernel compiled."""
+
+    body: Body
+
+    def __call__(
+        self, position: jax.Array, data: tuple[jax.Array, ...]
+    ) -> tuple[jax.Array, jax.Array]:
+        value, gradient = map(jax.numpy.asarray, self.body.lower(position, *data))
+        return value, gradient
+
+
+def target_of(density: Density) -> Target:
+    program = Program([density.position], density.value_and_grad())
+    return Target(
+        density.position.size,
+        _ValueAndGrad(program.body),
+        program.constants,
+        functools.partial(starts.propose, density, {}),
+        functools.partial(starts.blame, density),
+    )

@@ -1,1 +1,5 @@
-"""Models and their joint densities."""
+"""Probabilistic models: their variables, and the joint density that samplers work on."""
+
+from probgraph.ppl.model import Model
+
+__all__ = ["Model"]

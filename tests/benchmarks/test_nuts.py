@@ -28,7 +28,9 @@ def test_each_sampler_runs_in_a_fresh_process(sampler):
 
 
 def test_a_run_past_the_time_limit_does_not_count():
-    assert measure("probgraph", "sir", 1, time_limit=0.01)["faults"] == ["passed the limit of 0.01 s"]
+    assert measure("probgraph", "sir", 1, time_limit=0.01)["faults"] == [
+        "passed the limit of 0.01 s"
+    ]
 
 
 @pytest.mark.parametrize(

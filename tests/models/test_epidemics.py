@@ -107,7 +107,9 @@ def test_seir_gives_no_warning_and_matches_a_long_numpyro_run():
 
         # An adaptive solver, so that our fixed steps are checked too.
         start, days = jnp.array([762.0, 0.0, 1.0]), jnp.arange(15.0)
-        path = odeint(derivative, start, days, beta, latent, gamma, rtol=1e-7, atol=1e-7, mxstep=500)
+        path = odeint(
+            derivative, start, days, beta, latent, gamma, rtol=1e-7, atol=1e-7, mxstep=500
+        )
         numpyro.sample("counts", nd.NegativeBinomial2(path[1:, 2], 1 / phi_inv), obs=COUNTS)
 
     def chain(key):

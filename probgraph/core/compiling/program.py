@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from probgraph.core.graph import lower
+from probgraph.core.body import Body
 from probgraph.core.leaves import Constant
 from probgraph.core.node import Node, toposort
 from probgraph.core.specialise import require_static
@@ -18,6 +16,10 @@ class Program:
 
     Constants of more than `embed_up_to` entries are passed in rather than compiled in, since XLA
     is slow to compile large ones, and the executable then serves for other values too.
+
+    Attributes:
+        body: The outputs as a function of (*inputs, *constants). Programs that differ only in
+            `constants` have equal bodies, so it can key a cache of executables.
     """
 
     def __init__(
@@ -25,16 +27,13 @@ class Program:
     ) -> None:
         require_static(outputs)
         self.inputs, self.outputs = list(inputs), list(outputs)
-        self._lifted = {
+        lifted = {
             node: node.op.value
             for node in toposort(outputs)
             if isinstance(node.op, Constant) and node.size > embed_up_to
         }
-
-    @property
-    def constants(self) -> tuple[np.ndarray, ...]:
-        return tuple(self._lifted.values())
+        self.constants = tuple(lifted.values())
+        self.body = Body([*inputs, *lifted], outputs)
 
     def __call__(self, arguments: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
-        values = zip([*self.inputs, *self._lifted], [*arguments, *constants], strict=True)
-        return lower(self.outputs, dict(values))
+        return self.body.lower(*arguments, *constants)

@@ -61,9 +61,7 @@ def run_nuts(
     if target.size < 1:
         raise ValueError("there is nothing to sample: the target has no free parameters")
     seed = secrets.randbits(63) if settings.seed is None else settings.seed
-    began = time.perf_counter()
     kernel = Kernel(target, settings.max_tree_depth, settings.metric, on_compile)
-    compile_seconds = time.perf_counter() - began
     if on_ready is not None:
         on_ready()
 
@@ -89,8 +87,7 @@ def run_nuts(
         {
             "sampler": "nuts",
             "seed": seed,
-            "compile_seconds": compile_seconds,
-            "sampling_seconds": sampling_seconds,
+            "sampling_time": sampling_seconds,
             "gradient_count": sum(chain.gradient_count for chain in chains),
             "warmup_draws": warmup.count,
             "relocated_chains": len(warmup.relocated),

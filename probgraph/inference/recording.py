@@ -1,0 +1,107 @@
+"""From a sampler's positions to the model's named variables."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from probgraph.core import backend
+from probgraph.core.body import Body
+from probgraph.core.compiling.program import Program
+from probgraph.core.rewrites.phases import optimise
+from probgraph.inference import results
+from probgraph.inference.mcmc.tree import read
+from probgraph.ppl.density import Density
+from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Variable
+
+BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
+
+
+class Recorder:
+    """Computes what a result holds for each draw.
+
+    Args:
+        density: What the positions are positions of.
+        var_names: The latents and deterministics to keep. None keeps them all.
+        log_likelihood: Whether to keep each observation's log density.
+    """
+
+    def __init__(
+        self, density: Density, var_names: str | Sequence[str] | None, log_likelihood: bool
+    ) -> None:
+        self._model = model = density.model
+        kept = _chosen(model.variables(Latent, Deterministic), var_names)
+        nodes = {("posterior", x.name): x.node for x in kept}
+        if log_likelihood:
+            nodes |= {("log_likelihood", x.name): x.log_prob for x in model.variables(Observed)}
+        self._keys = list(nodes)
+        outputs = optimise(density.at_position(model.bind(list(nodes.values()))))
+        self._program = Program([density.position], outputs)
+
+    def compile(self) -> tuple[Callable[..., Any], int]:
+        """The executable, and how many positions it takes at once, whatever the run's length."""
+        return _compile_rows(self._program.body)
+
+    def to_arviz(
+        self, positions: np.ndarray, stats: dict[str, np.ndarray], attrs: dict[str, Any]
+    ) -> Any:
+        """The whole result, for positions of shape (chain, draw, size)."""
+        groups: dict[str, dict[str, np.ndarray]] = {"posterior": {}, "log_likelihood": {}}
+        for (group, name), rows in zip(self._keys, self._rows(np.concatenate(positions))):
+            groups[group][name] = rows.reshape(*positions.shape[:2], *rows.shape[1:])
+        model = self._model
+        groups["sample_stats"] = stats
+        groups["observed_data"] = {x.name: x.value.copy() for x in model.variables(Observed)}
+        groups["constant_data"] = {x.name: x.value.copy() for x in model.variables(Data)}
+        dims = {x.name: x.dims for x in model.variables(Variable)}
+        return results.to_arviz(groups, dims=dims, coords=model.coords, attrs=attrs)
+
+    def _rows(self, positions: np.ndarray) -> list[np.ndarray]:
+        run, block = self.compile()
+        columns = [np.empty((len(positions), *x.shape), x.dtype) for x in self._program.outputs]
+        with backend.double_precision():
+            constants = jax.device_put(self._program.constants)
+            for start in range(0, len(positions), block):
+                rows = positions[start : start + block]
+                padded = np.pad(rows, ((0, block - len(rows)), (0, 0)))
+                for column, values in zip(columns, run(padded, len(rows), constants)):
+                    column[start : start + block] = np.asarray(values)[: len(rows)]
+        return columns
+
+
+def _chosen(variables: list[Any], var_names: str | Sequence[str] | None) -> list[Variable]:
+    if var_names is None:
+        return variables
+    known = {x.name: x for x in variables}
+    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    if not names or not known.keys() >= set(names):
+        raise ValueError(f"var_names must be one or more of {list(known)}, not {names}.")
+    return [known[name] for name in names]
+
+
+@functools.lru_cache(maxsize=16)
+def _compile_rows(body: Body) -> tuple[Callable[..., Any], int]:
+    """A loop over rows, which unlike a vmap needs the working memory of only one."""
+    position, *constants = body.arguments
+    width = position.size + sum(x.size for x in body.outputs)
+    block = int(np.clip(BLOCK_ENTRIES // max(width, 1), 1, BLOCK_ROWS))
+
+    def over_rows(rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:
+        def fill(i: jax.Array, columns: list[jax.Array]) -> list[jax.Array]:
+            values = body.lower(read(rows, i), *constants)
+            return [
+                jax.lax.dynamic_update_index_in_dim(column, x, i, 0, allow_negative_indices=False)
+                for column, x in zip(columns, values)
+            ]
+
+        empty = [jax.lax.full((block, *x.shape), 0, x.dtype) for x in body.outputs]
+        return jax.lax.fori_loop(0, count, fill, empty)
+
+    with backend.double_precision():
+        rows = jax.ShapeDtypeStruct((block, position.size), position.dtype)
+        examples = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in constants)
+    return backend.compile_function(over_rows, rows, 0, examples, one_kernel=True), block

@@ -1,0 +1,102 @@
+"""What can be found wrong with a declaration from the data alone, before any sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from probgraph.core.graph import known_value
+from probgraph.core.leaves import Constant
+from probgraph.core.node import Node, toposort
+from probgraph.distributions import Distribution, constraints
+from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.validity import Requirement
+
+# Puts values in for some of a graph's leaves.
+Bind = Callable[[Sequence[Node]], list[Node]]
+
+
+@contextmanager
+def about(label: str) -> Iterator[None]:
+    """Errors raised in this block start by naming the variable."""
+    try:
+        yield
+    except (ValueError, TypeError, IndexError, NotImplementedError) as error:
+        if len(error.args) == 1:
+            error.args = (f"{label[0].upper()}{label[1:]}: {error}",)
+        raise
+
+
+def as_numbers(value: Any) -> np.ndarray:
+    """A read-only copy of the user's data. Masked entries and pandas' NA become NaN."""
+    if np.ma.is_masked(value):
+        value = value.astype(float).filled(np.nan)
+    array = np.array(value)
+    if array.dtype == object and hasattr(value, "to_numpy"):
+        array = np.array(value.to_numpy(dtype=object, na_value=np.nan).tolist())
+    elif array.dtype == object:
+        array = np.array(array.tolist())
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"The values must be real numbers, but their dtype is {array.dtype}.")
+    array.flags.writeable = False
+    return array
+
+
+def require_distribution(candidate: object) -> None:
+    if isinstance(candidate, type) and issubclass(candidate, Distribution):
+        raise TypeError(f"{candidate.__name__} is a family. Call it to make a distribution.")
+    if not isinstance(candidate, Distribution):
+        raise TypeError(f"Expected one of probgraph.distributions, but got {candidate!r}.")
+
+
+def refuse_nan(values: np.ndarray, what: str) -> None:
+    if values.dtype.kind == "f" and (missing := np.isnan(values)).any():
+        raise ValueError(f"{what} is NaN{_place(missing)}. Fill it in, or give it a latent.")
+
+
+def refuse_nan_arrays(graph: Node) -> None:
+    """Refuse a gap in a predictor. A lone NaN is no predictor, but a way to reject a point."""
+    for node in toposort([graph]):
+        if isinstance(node.op, Constant) and node.ndim:
+            refuse_nan(node.op.value, f"An array of shape {node.shape} that it depends on")
+
+
+def require_valid_parameters(distribution: Distribution, bind: Bind) -> None:
+    """Refuse parameters that are invalid, as far as `bind` makes them constant."""
+    for holds, rule, operands in distribution.requirements:
+        holds, *values = bind([holds, *operands.values()])
+        Requirement(holds, rule, dict(zip(operands, values))).enforce(type(distribution).__name__)
+    for part in distribution.parameters.values():
+        if isinstance(part, Distribution):
+            require_valid_parameters(part, bind)
+
+
+def require_inside(value: np.ndarray, support: Constraint, bind: Bind) -> None:
+    """Refuse values outside the support, as far as `bind` makes that constant."""
+    support = _known_part(support, bind)
+    inside = known_value(bind([support.contains(value)])[0])
+    if inside is not None and not inside.all():
+        culprit = value[tuple(np.argwhere(~inside)[0])] if inside.ndim else value
+        raise ValueError(
+            f"The value {culprit}{_place(~inside)} is outside the support: it must be {support}."
+        )
+
+
+def _known_part(support: Constraint, bind: Bind) -> Constraint:
+    """The support without those bounds that depend on latents."""
+    if not isinstance(support, constraints.Interval):
+        return support
+    bounds = [None if bound is None else bind([bound])[0] for bound in support.bounds]
+    lower, upper = (x if x is not None and x.is_constant else None for x in bounds)
+    return constraints.Interval(lower, upper, support.strict, support.is_discrete)
+
+
+def _place(wrong: np.ndarray) -> str:
+    if not wrong.ndim:
+        return ""
+    first, others = np.argwhere(wrong)[0].tolist(), int(wrong.sum()) - 1
+    index = first[0] if wrong.ndim == 1 else tuple(first)
+    return f" at index {index}" + (f" (and {others} more)" if others else "")

@@ -1,0 +1,92 @@
+"""The free coordinates of a latent: real numbers that map onto its support."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.core.types import FLOAT, ShapeError, Type
+from probgraph.distributions import bijectors, constraints
+from probgraph.distributions.bijectors import Bijector, biject_to
+from probgraph.distributions.constraints import Constraint, Interval
+from probgraph.ppl import checks
+from probgraph.ppl.model import Model
+from probgraph.ppl.variables import Latent
+
+
+class Coordinates(NamedTuple):
+    """One latent's change of variables, as bound graphs that may use earlier latents' values.
+
+    Attributes:
+        value: The leaf that stands for the latent.
+        free: The leaf that stands for its coordinates.
+        forward: The value, given `free`.
+        log_det: The sum of log |det d value / d free|, given `free`.
+        inverse: The coordinates, given `value`.
+        typical: The coordinates of the two ends of the prior's bulk, if it has one.
+    """
+
+    latent: Latent
+    value: Node
+    free: Node
+    forward: Node
+    log_det: Node
+    inverse: Node
+    typical: list[Node]
+
+
+def coordinates_of(latent: Latent, model: Model) -> Coordinates:
+    with checks.about(latent.label):
+        if latent.distribution.support.is_discrete:
+            raise ValueError(
+                "It is discrete, and NUTS needs a gradient in every latent. Sum it out of the "
+                "model with pg.logsumexp and factor, or give it a continuous prior."
+            )
+        bijector = _bijector(latent.distribution.support, latent.restriction)
+        free = placeholder(Type(bijector.inverse_shape(latent.shape), FLOAT), latent.name)
+        forward, log_det = bijector.forward_and_log_det(free)
+        ends = latent.distribution.typical_range() or ()
+        typical = [bijector.inverse(pg.broadcast_to(end, latent.shape)) for end in ends]
+        graphs = [latent.node, forward, pg.sum(log_det), bijector.inverse(latent.node), *typical]
+        value, forward, log_det, inverse, *typical = model.bind(graphs, keep=[free])
+        if forward.shape != latent.shape:
+            raise ShapeError(f"Its bounds have shape {forward.shape}, but it has {latent.shape}.")
+    return Coordinates(latent, value, free, forward, log_det, inverse, typical)
+
+
+def _bijector(own: Constraint, restriction: Constraint | None) -> Bijector:
+    """A map onto the values that are in both sets.
+
+    If there is none at hand, it is onto the restriction, and the density rules out the rest.
+    """
+    if restriction is None:
+        return biject_to(own)
+    if isinstance(own, Interval) and isinstance(restriction, Interval):
+        return biject_to(_overlap(own, restriction))
+    if restriction is constraints.positive_ordered_vector and isinstance(own, Interval):
+        own, restriction = _overlap(own, constraints.positive), constraints.ordered_vector
+    if restriction is constraints.ordered_vector and isinstance(own, Interval):
+        return _ordered_within(*own.bounds)
+    if own.event_dim > restriction.event_dim and not isinstance(own, constraints.Independent):
+        raise NotImplementedError(f"There is no map onto {own} in which each is {restriction}.")
+    return biject_to(restriction)
+
+
+def _overlap(a: Interval, b: Interval) -> Interval:
+    lowers, uppers = ([x for x in pair if x is not None] for pair in zip(a.bounds, b.bounds))
+    lower = pg.maximum(*lowers) if len(lowers) == 2 else next(iter(lowers), None)
+    upper = pg.minimum(*uppers) if len(uppers) == 2 else next(iter(uppers), None)
+    return constraints.interval(lower, upper)
+
+
+def _ordered_within(lower: Node | None, upper: Node | None) -> Bijector:
+    """An increasing map of an ordered vector is ordered, if every entry has the same bounds."""
+    bounds = [bound for bound in (lower, upper) if bound is not None]
+    if not bounds or any(bound.ndim for bound in bounds):
+        return bijectors.Ordered()
+    if upper is None and lower is not None and known_value(lower) == 0:
+        return bijectors.PositiveOrdered()
+    return bijectors.Chain([bijectors.Ordered(), bijectors.Interval(lower, upper)])

@@ -1,0 +1,90 @@
+"""Named dimensions, and how they settle the shape of a variable."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from probgraph.core.types import ShapeError
+from probgraph.ppl.variables import Dims
+
+DimsLike = str | Sequence[str | None] | None
+Coords = Mapping[str, Any]
+
+_RESERVED = ("chain", "draw")
+
+
+def check_name(name: object, what: str) -> None:
+    """Refuse a name that a result or its NetCDF file could not hold."""
+    if not isinstance(name, str):
+        raise TypeError(f"The name of a {what} comes first and must be a string, not {name!r}.")
+    if not name.strip() or "/" in name:
+        raise ValueError(f"The name of a {what} cannot be blank or contain '/', as {name!r} does.")
+    if name in _RESERVED:
+        raise ValueError(f"{name!r} is an axis of every result, so it cannot name a {what}.")
+
+
+def as_labels(dim: str, labels: Any) -> Any:
+    """A copy of the labels along a dimension, as an array or a pandas index."""
+    check_name(dim, "dimension")
+    is_index = hasattr(labels, "get_indexer")  # pandas' own keep their time zone or categories
+    result = labels if is_index else np.array(labels)
+    if result.ndim != 1:
+        raise ValueError(
+            f"coords[{dim!r}] must be a sequence of labels, such as range(8), not {labels!r}."
+        )
+    if repeated := [label for label, count in Counter(result.tolist()).items() if count > 1]:
+        raise ValueError(f"coords[{dim!r}] has the label {repeated[0]!r} more than once.")
+    return result
+
+
+def as_dims(dims: DimsLike) -> Dims | None:
+    if dims is None:
+        return None
+    result = (dims,) if isinstance(dims, str) else tuple(dims)
+    names = [dim for dim in result if dim is not None]
+    for name in names:
+        check_name(name, "dimension")
+    if len(set(names)) < len(names):
+        raise ValueError(f"dims={result} names one dimension twice. Give each axis its own name.")
+    return result
+
+
+def shape_from_dims(dims: Dims, coords: Coords, natural: tuple[int, ...]) -> tuple[int, ...]:
+    """The lengths of `dims`. One with no labels takes that of its axis in `natural`."""
+    padded = [None] * len(dims) + list(natural)
+    shape = []
+    for dim, fallback in zip(dims, padded[len(natural) :]):
+        length = len(coords[dim]) if dim in coords else fallback
+        if length is None:
+            raise ShapeError(
+                f"The length of the dimension {dim!r} is unknown. Give its labels in "
+                f"Model(coords=...), which has {list(coords)}, or pass shape=."
+            )
+        shape.append(length)
+    return tuple(shape)
+
+
+def check_dims(dims: Dims, shape: tuple[int, ...], coords: Coords) -> None:
+    """Refuse names that do not match the axes of `shape`."""
+    if len(dims) != len(shape):
+        raise ShapeError(f"dims={dims} must have an entry for each axis of the shape {shape}.")
+    for dim, length in zip(dims, shape):
+        if dim in coords and len(coords[dim]) != length:
+            raise ShapeError(
+                f"The dimension {dim!r} has length {len(coords[dim])}, but the shape is {shape}."
+            )
+
+
+def check_fits(batch: tuple[int, ...], event: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    """Refuse a shape that is not one value for each member of a batch, or more of them.
+
+    Broadcasting the other way would score each value several times.
+    """
+    rank = len(shape) - len(event)
+    repeats = all(n in (1, m) for n, m in zip(reversed(batch), reversed(shape[:rank])))
+    if rank < len(batch) or shape[rank:] != event or not repeats:
+        raise ShapeError(f"The shape {shape} does not fit a distribution of shape {batch + event}.")

@@ -1,0 +1,276 @@
+"""`Model`: named variables, checked as they are declared."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from probgraph.core.graph import evaluate, free_variables, known_value, substitute
+from probgraph.core.leaves import Input, SharedVariable, as_node, constant, placeholder
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.rewrites.phases import stabilise
+from probgraph.core.specialise import require_static
+from probgraph.core.types import FLOAT, INT, ShapeError, Type
+from probgraph.distributions import Distribution
+from probgraph.distributions.constraints import Constraint
+from probgraph.ppl import checks, dimensions
+from probgraph.ppl.dimensions import DimsLike
+from probgraph.ppl.variables import (
+    Data,
+    Deterministic,
+    Dims,
+    Factor,
+    Latent,
+    Observed,
+    Term,
+    Variable,
+)
+
+V = TypeVar("V", bound=Variable)
+
+
+class Model:
+    """A joint distribution, built by declaring its variables in order.
+
+    Each method returns a node, from which later variables are built. A declaration that is
+    refused leaves the model as it was.
+
+    Args:
+        coords: The labels along each named dimension.
+    """
+
+    def __init__(self, coords: Mapping[str, Any] | None = None) -> None:
+        self._coords = {dim: dimensions.as_labels(dim, x) for dim, x in (coords or {}).items()}
+        self._variables: dict[str, Variable] = {}
+        # The graphs stay open to data of other lengths. This is what their leaves are at present.
+        self._bindings: dict[Node, Node] = {}
+
+    @property
+    def coords(self) -> Mapping[str, Any]:
+        """The labels along each named dimension."""
+        return MappingProxyType(self._coords)
+
+    def __getitem__(self, name: str) -> Node:
+        """The node of the variable with this name."""
+        if name not in self._variables:
+            raise KeyError(f"The model has no {name!r}. It has {', '.join(self._variables)}.")
+        return self._variables[name].node
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables)
+
+    def __repr__(self) -> str:
+        rows = [f"\n  {x.label}, shape {x.shape}" for x in self._variables.values()]
+        return f"<Model{''.join(rows)}>"
+
+    def data(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
+        """A known array, such as a predictor, which is stored with the result."""
+        with self._declaring("data", name):
+            array = checks.as_numbers(value)
+            checks.refuse_nan(array, "The value")
+            axes = self._axes(dims, array.shape)
+            node = _open_input(name, array.dtype, array.shape, _resizable(axes))
+            return self._add(Data(name, node, array.shape, axes, array), constant(array))
+
+    def latent(
+        self,
+        name: str,
+        distribution: Distribution,
+        *,
+        shape: Any = None,
+        dims: DimsLike = None,
+        support: Constraint | None = None,
+    ) -> Node:
+        """An unknown, with its prior.
+
+        Args:
+            name: Its name in results.
+            distribution: Its prior, which may depend on earlier variables.
+            shape: Its shape, event axes included. The default is that of the distribution.
+            dims: The names of its axes, which can stand in for `shape`.
+            support: A set to restrict it to. The prior is not renormalised.
+        """
+        with self._declaring("latent", name):
+            batch, event = self._shapes_of(distribution)
+            named = dimensions.as_dims(dims)
+            lengths = distribution.batch_shape + distribution.event_shape
+            if shape is not None:
+                lengths = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+            elif named is not None:
+                lengths = dimensions.shape_from_dims(named, self._coords, batch + event)
+            fixed = self._lengths(lengths)
+            dimensions.check_fits(batch, event, fixed)
+            axes = self._axes(named, fixed)
+            _check_restriction(support, distribution, fixed)
+
+            dtype = INT if distribution.support.is_discrete else FLOAT
+            varies = [dim is not None or isinstance(n, Node) for dim, n in zip(axes, lengths)]
+            node = _open_input(name, dtype, fixed, varies)
+            score = distribution.log_prob_inside if support is None else distribution.log_prob
+            latent = Latent(name, node, fixed, axes, score(node), distribution, support)
+            return self._add(latent, placeholder(Type(fixed, dtype), name))
+
+    def observe(
+        self, name: str, distribution: Distribution, value: ArrayLike, *, dims: DimsLike = None
+    ) -> Node:
+        """Data that were drawn from `distribution`, whose shape must broadcast to theirs."""
+        with self._declaring("observed", name):
+            array = checks.as_numbers(self._known(value) if isinstance(value, Node) else value)
+            dimensions.check_fits(*self._shapes_of(distribution), array.shape)
+            axes = self._axes(dims, array.shape)
+            checks.require_inside(array, distribution.support, self.bind)
+            node = _open_input(name, array.dtype, array.shape, _resizable(axes))
+            log_prob = distribution.log_prob(node)
+            observed = Observed(name, node, array.shape, axes, log_prob, distribution, array)
+            return self._add(observed, constant(array))
+
+    def deterministic(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
+        """A function of other variables, which is recorded with each draw."""
+        with self._declaring("deterministic", name):
+            node = as_node(value)
+            shape = self.bind([node])[0].shape
+            return self._add(Deterministic(name, node, shape, self._axes(dims, shape)))
+
+    def factor(self, name: str, log_prob: ArrayLike) -> Node:
+        """Add the sum of `log_prob` to the joint log density."""
+        with self._declaring("factor", name):
+            node = as_node(log_prob)
+            if node.dtype.kind not in "iuf":
+                raise TypeError(
+                    f"A log density must be real numbers, not {node.dtype}. "
+                    "For a hard condition, use pg.where(condition, 0, -np.inf)."
+                )
+            shape = self.bind([node])[0].shape
+            return self._add(Factor(name, node, shape, (None,) * len(shape), node))
+
+    def log_density(self, values: Mapping[str, ArrayLike]) -> float:
+        """The joint log density at a value for each latent, with every constant and no Jacobian."""
+        given = self.checked_values(values)
+        latents = self.variables(Latent)
+        if absent := [x.name for x in latents if x.name not in values]:
+            raise ValueError(f"There is no value for the latent {absent[0]!r}.")
+        inside = [
+            support.contains(x.node)
+            for x in latents
+            for support in (x.distribution.support, x.restriction)
+            if support is not None
+        ]
+        if not all(holds.all() for holds in evaluate(self.bind(inside), given)):
+            return -np.inf
+        terms = stabilise(self.bind([x.log_prob for x in self.variables(Term)]))
+        return float(sum(term.sum() for term in evaluate(terms, given)))
+
+    # For the rest of the library
+
+    def variables(self, *kinds: type[V]) -> list[V]:
+        """The records of the variables of the given kinds, in the order of declaration."""
+        return [x for x in self._variables.values() if isinstance(x, kinds)]
+
+    def bind(self, outputs: Sequence[Node], keep: Iterable[Node] = ()) -> list[Node]:
+        """The graphs with the present data as constants, and latents of known shape.
+
+        This brings out any shapes that do not fit. The leaves in `keep` are left as they are.
+        """
+        leaves = set(free_variables(outputs)).difference(keep)
+        bound = substitute(outputs, {x: self._binding(x) for x in leaves})
+        require_static(bound)
+        return bound
+
+    def checked_values(self, values: Mapping[str, ArrayLike]) -> dict[Node, np.ndarray]:
+        """Values for some latents, by name, as full arrays for the leaves of bound graphs."""
+        result = {}
+        for name, value in values.items():
+            if not isinstance(latent := self._variables.get(name), Latent):
+                names = ", ".join(x.name for x in self.variables(Latent))
+                raise ValueError(f"The model has no latent named {name!r}. It has {names}.")
+            with checks.about(latent.label):
+                array = checks.as_numbers(value)
+                if np.isnan(array).any() or array.shape not in ((), latent.shape):
+                    raise ValueError(f"Expected numbers of shape {latent.shape}, not {value!r}.")
+                array = np.broadcast_to(array, latent.shape).astype(FLOAT)
+            result[self._bindings[latent.node]] = array
+        return result
+
+    @contextmanager
+    def _declaring(self, kind: str, name: str) -> Iterator[None]:
+        dimensions.check_name(name, "variable")
+        if name in self._variables:
+            raise ValueError(f"The name {name!r} is taken, by {self._variables[name].label}.")
+        with checks.about(f"{kind} {name!r}"):
+            yield
+
+    def _add(self, variable: Variable, binding: Node | None = None) -> Node:
+        own = {} if binding is None else {variable.node: binding}
+        if isinstance(variable, Term):
+            self.bind(substitute([variable.log_prob], own), keep=own.values())
+            checks.refuse_nan_arrays(variable.log_prob)
+        for dim in filter(None, [*self._coords, *variable.dims]):
+            namesake = variable if dim == variable.name else self._variables.get(dim)
+            if isinstance(namesake, Latent | Deterministic | Observed):
+                raise ValueError(f"{dim!r} cannot name both a variable and a dimension.")
+        for dim, length in zip(variable.dims, variable.shape):
+            if dim is not None:
+                self._coords.setdefault(dim, np.arange(length))
+        self._variables[variable.name] = variable
+        self._bindings |= own
+        return variable.node
+
+    def _binding(self, leaf: Node) -> Node:
+        if isinstance(leaf, SharedVariable):
+            return constant(leaf.get_value())
+        if leaf not in self._bindings:
+            raise ValueError(f"{leaf} is not a variable of this model.\n  Made at {leaf.origin}")
+        return self._bindings[leaf]
+
+    def _known(self, node: Node) -> np.ndarray:
+        value = known_value(self.bind([node])[0])
+        if value is None:
+            raise ValueError(
+                f"{node} depends on latents, where data are needed. To score such a value, "
+                "use factor(name, distribution.log_prob(value)), and mind the Jacobian."
+            )
+        return value
+
+    def _lengths(self, shape: Sequence[Any]) -> tuple[int, ...]:
+        lengths = [self._known(n)[()] if isinstance(n, Node) else n for n in shape]
+        if not all(isinstance(n, int | np.integer) and n >= 0 for n in lengths):
+            raise ShapeError(f"A shape must be whole numbers, none negative, not {tuple(lengths)}.")
+        return tuple(map(operator.index, lengths))
+
+    def _shapes_of(self, distribution: Distribution) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Check a distribution against the present data, and give its batch and event shapes."""
+        checks.require_distribution(distribution)
+        checks.require_valid_parameters(distribution, self.bind)
+        return self._lengths(distribution.batch_shape), self._lengths(distribution.event_shape)
+
+    def _axes(self, dims: DimsLike, shape: tuple[int, ...]) -> Dims:
+        named = dimensions.as_dims(dims)
+        axes = (None,) * len(shape) if named is None else named
+        dimensions.check_dims(axes, shape, self._coords)
+        return axes
+
+
+def _open_input(name: str, dtype: np.dtype, shape: tuple[int, ...], varies: Sequence[bool]) -> Node:
+    declared = tuple(None if open_ else n for n, open_ in zip(shape, varies))
+    return Input(Type(declared, dtype), name, example_shape=shape)()
+
+
+def _resizable(dims: Dims) -> list[bool]:
+    """New data may differ in the number of rows, and along any named dimension."""
+    return [axis == 0 or dim is not None for axis, dim in enumerate(dims)]
+
+
+def _check_restriction(support: object, distribution: Distribution, shape: tuple[int, ...]) -> None:
+    if support is None:
+        return
+    if not isinstance(support, Constraint):
+        raise TypeError(f"support must be one of distributions.constraints, not {support!r}.")
+    if support.is_discrete and not distribution.support.is_discrete:
+        raise ValueError(f"A continuous distribution cannot be restricted to {support}.")
+    if support.event_dim > len(shape):
+        raise ShapeError(f"Its shape is {shape}, so it cannot be {support}. Pass shape= or dims=.")

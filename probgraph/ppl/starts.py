@@ -1,0 +1,107 @@
+"""Where to start a search of the density, and why a start is no good. All of it runs on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from probgraph.core.graph import evaluate, substitute
+from probgraph.core.leaves import constant
+from probgraph.core.node import Node
+from probgraph.core.rewrites.phases import stabilise
+from probgraph.ppl import checks
+from probgraph.ppl.coordinates import Coordinates
+from probgraph.ppl.density import Density
+from probgraph.ppl.variables import Latent, Observed, Term
+
+Values = Mapping[Node, np.ndarray]
+
+PLAIN_ATTEMPTS = 10
+
+
+def propose(density: Density, given: Values, rng: np.random.Generator, attempt: int) -> np.ndarray:
+    """A random position, at which the latents in `given` have those values.
+
+    Each of the others starts near the middle of its prior, given the starts of earlier ones.
+    """
+    values, parts = dict(given), []
+    for block in density.blocks:
+        if block.value in given:
+            free = _given_coordinates(block, values)
+        else:
+            middle, reach = _search_box(block, values, attempt)
+            free = middle + reach * rng.uniform(-1, 1, block.free.shape)
+            (values[block.value],) = evaluate([block.forward], values | {block.free: free})
+        parts.append(np.ravel(free))
+    return np.concatenate(parts)
+
+
+def _given_coordinates(block: Coordinates, values: Values) -> np.ndarray:
+    (free,) = evaluate([block.inverse], values)
+    (back,) = evaluate([block.forward], {**values, block.free: free})
+    if not np.allclose(back, values[block.value], rtol=1e-5) or not np.isfinite(free).all():
+        support = block.latent.restriction or block.latent.distribution.support
+        raise ValueError(
+            f"The init for {block.latent.label} is {values[block.value]}, but it must be "
+            f"{support}, within its prior's support and not on the edge."
+        )
+    return free
+
+
+def _search_box(block: Coordinates, values: Values, attempt: int) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and half-width of the coordinates to try.
+
+    A vague prior says little of where the posterior is, and its bulk may well overflow the
+    likelihood, so the first attempts reach no further than 1.
+    """
+    low, high = evaluate(block.typical, values) or np.full(2, np.nan)
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    with np.errstate(invalid="ignore"):
+        # A restriction may cut off either end of the prior's bulk, or both.
+        low = np.where(has_low, low, np.where(has_high, high - 2, -1))
+        high = np.where(has_high, high, low + 2)
+    middle, spread = (low + high) / 2, np.abs(high - low) / 2
+    if attempt < PLAIN_ATTEMPTS:
+        return middle, np.minimum(spread, 1)
+    cycle, way = divmod(attempt - PLAIN_ATTEMPTS, 3)
+    growth = 1.15**cycle
+    if way == 0:
+        return middle, spread * growth
+    if way == 1:
+        return middle, np.minimum(spread, 1) / growth**2
+    return np.zeros_like(middle), np.full_like(middle, 2 * growth)
+
+
+def blame(density: Density, position: np.ndarray) -> str:
+    """Name the terms that are not finite at `position`, or else those whose gradient is not."""
+    at = {density.position: position}
+    totals = evaluate(density.at_position(stabilise(list(density.terms.values()))), at)
+    faults = [
+        f"the log density of {term.label} is {total}{_reason(density, term, position)}"
+        for term, total in zip(density.terms, totals)
+        if not np.isfinite(total)
+    ]
+    faults = faults or [
+        f"the gradient of the log density of {term.label} is not finite"
+        for term, node in density.terms.items()
+        if not np.isfinite(evaluate(density.value_and_grad([node]), at)[1]).all()
+    ]
+    return "; ".join(faults[:5] or ["the sum of the terms overflows"]) + "."
+
+
+def _reason(density: Density, term: Term, position: np.ndarray) -> str:
+    """The first check that fails once the latents are fixed, in brackets."""
+
+    def bind(outputs: list[Node]) -> list[Node]:
+        graphs = density.at_position(density.model.bind(outputs))
+        return substitute(graphs, {density.position: constant(position)})
+
+    try:
+        if isinstance(term, Latent | Observed):
+            checks.require_valid_parameters(term.distribution, bind)
+        if isinstance(term, Observed):
+            checks.require_inside(term.value, term.distribution.support, bind)
+    except ValueError as error:
+        return f" ({str(error).rstrip('.')})"
+    return ""

@@ -1,0 +1,74 @@
+"""The records that a model keeps of what was declared."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from probgraph.core.node import Node
+from probgraph.distributions import Distribution
+from probgraph.distributions.constraints import Constraint
+
+Dims = tuple[str | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """Something with a name in a model.
+
+    Attributes:
+        node: What stands for it in the model's graphs.
+        shape: Its shape with the present data.
+        dims: For each axis, the name of its dimension or None.
+    """
+
+    name: str
+    node: Node
+    shape: tuple[int, ...]
+    dims: Dims
+
+    @property
+    def label(self) -> str:
+        """Its kind and name, for messages."""
+        return f"{type(self).__name__.lower()} {self.name!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Data(Variable):
+    """A known array."""
+
+    value: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Deterministic(Variable):
+    """A function of other variables, which is recorded with the draws."""
+
+
+@dataclass(frozen=True, eq=False)
+class Term(Variable):
+    """A variable that adds the sum of `log_prob` to the joint log density."""
+
+    log_prob: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Factor(Term):
+    """A term that belongs to no distribution."""
+
+
+@dataclass(frozen=True, eq=False)
+class Latent(Term):
+    """An unknown. `restriction` is the `support=` that it was given, if any."""
+
+    distribution: Distribution
+    restriction: Constraint | None
+
+
+@dataclass(frozen=True, eq=False)
+class Observed(Term):
+    """A known array that is scored under a distribution."""
+
+    distribution: Distribution
+    value: np.ndarray
