@@ -43,7 +43,7 @@ class Moments(NamedTuple):
 SIR_MOMENTS = {
     "beta": Moments(1.7349, 0.0529),
     "gamma": Moments(0.5420, 0.0454),
-    "phi_inv": Moments(0.1365, 0.0745),
+    "phi_inv": Moments(0.1375, 0.0748),
     "r0": Moments(3.2224, 0.2759),
 }
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import xla_bridge  # no public call says whether the backend has started
 
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
@@ -29,6 +31,14 @@ def prepare() -> None:
     needs_flag = jax.__version_info__ < (0, 12) and "xla_backend_extra_options" not in flags
     if needs_flag and not xla_bridge.backends_are_initialized():
         os.environ["XLA_FLAGS"] = f"{flags} --xla_backend_extra_options={_LOOP_THRESHOLD}={10**9}"
+
+
+def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """A float64 array that XLA on a CPU reads in place, since it starts at a multiple of 64."""
+    size = math.prod(shape)
+    room = np.zeros(size + 8)
+    start = -room.ctypes.data % 64 // room.itemsize
+    return room[start : start + size].reshape(shape)
 
 
 def compile_function(

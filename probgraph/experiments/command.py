@@ -6,11 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from probgraph.experiments import schema
@@ -24,8 +25,14 @@ def main() -> None:
     """Run what the command line asks for. A failure prints one message and exits non-zero."""
     schema.register()
     sys.argv[1:] = map(_quote_prior, sys.argv[1:])
-    with _errors_as_messages():
-        hydra.main(str(config_folder()), "config", version_base="1.3")(_run)()
+    show_traceback = os.environ.get(_FULL_ERROR) == "1"
+
+    @hydra.main(str(config_folder()), "config", version_base="1.3")
+    def application(config: DictConfig) -> None:
+        _run(config, show_traceback)
+
+    with _errors_as_messages(show_traceback):
+        application()
 
 
 def config_folder() -> Path:
@@ -34,8 +41,11 @@ def config_folder() -> Path:
     return here / "conf" if (here / "conf").is_dir() else here.parents[1] / "conf"
 
 
-def _run(config: DictConfig) -> None:
-    fit(schema.load(config), Path(HydraConfig.get().runtime.output_dir))
+def _run(config: DictConfig, show_traceback: bool) -> None:
+    job = HydraConfig.get()
+    # In a sweep the error goes through Hydra, which runs the other jobs and says which one failed.
+    with _errors_as_messages(show_traceback) if job.mode == RunMode.RUN else nullcontext():
+        fit(schema.load(config), Path(job.runtime.output_dir))
 
 
 def _quote_prior(argument: str) -> str:
@@ -44,8 +54,8 @@ def _quote_prior(argument: str) -> str:
 
 
 @contextmanager
-def _errors_as_messages() -> Iterator[None]:
-    if os.environ.get(_FULL_ERROR) == "1":
+def _errors_as_messages(show_traceback: bool) -> Iterator[None]:
+    if show_traceback:
         yield
         return
     os.environ[_FULL_ERROR] = "1"  # so that Hydra raises, and does not print a traceback itself
@@ -58,4 +68,4 @@ def _errors_as_messages() -> Iterator[None]:
         print(f"probgraph: {explain(error)}", file=sys.stderr)
         sys.exit(1)
     finally:
-        del os.environ[_FULL_ERROR]
+        os.environ.pop(_FULL_ERROR, None)

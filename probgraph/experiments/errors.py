@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig
+from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 
@@ -53,12 +53,11 @@ def unknown_key(key: str, keys: Iterable[str]) -> str:
 def _explain_key(error: OmegaConfBaseException) -> str:
     key = str(error.full_key)
     if isinstance(error, ConfigAttributeError | ConfigKeyError) and error.parent_node is not None:
-        return unknown_key(key, _keys(error.parent_node._get_root()))
+        return unknown_key(key, _keys(OmegaConf.to_container(error.parent_node._get_root())))
     return str(ConfigError(key, str(error).splitlines()[0]))
 
 
 def _keys(config: object, prefix: str = "") -> Iterator[str]:
-    if isinstance(config, DictConfig):
-        for name, value in config.items_ex(resolve=False):
-            yield f"{prefix}{name!s}"
-            yield from _keys(value, f"{prefix}{name!s}.")
+    for name, value in config.items() if isinstance(config, dict) else ():
+        yield f"{prefix}{name}"
+        yield from _keys(value, f"{prefix}{name}.")

@@ -110,13 +110,13 @@ class _Outbreak:
             )
         if not (isinstance(steps_per_day, Integral) and steps_per_day >= 1):
             raise ValueError(f"steps_per_day must be a positive integer, not {steps_per_day!r}.")
-        self.counts = _checked_counts(counts, population)
-        self.start = {
+        self.counts: np.ndarray = _checked_counts(counts, population)
+        self.start: dict[str, float] = {
             "susceptible": population - initial_infectious,
             "infectious": initial_infectious,
         }
-        self.steps_per_day = int(steps_per_day)
-        self.model = Model(coords={"day": np.arange(1, len(self.counts) + 1)})
+        self.steps_per_day: int = int(steps_per_day)
+        self.model: Model = Model(coords={"day": np.arange(1, len(self.counts) + 1)})
 
     def parameters(self, defaults: Priors, priors: Priors | None) -> list[Node]:
         """A positive latent for each default, with the user's prior where one is given."""

@@ -8,6 +8,7 @@ from probgraph import core as pg
 from probgraph.core.graph import known_value
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
+from probgraph.core.rewrites.phases import optimise
 from probgraph.core.types import FLOAT, ShapeError, Type
 from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.bijectors import Bijector, biject_to
@@ -54,7 +55,7 @@ def coordinates_of(latent: Latent, model: Model) -> Coordinates:
         value, forward, log_det, inverse, *typical = model.bind(graphs, keep=[free])
         if forward.shape != latent.shape:
             raise ShapeError(f"Its bounds have shape {forward.shape}, but it has {latent.shape}.")
-    return Coordinates(latent, value, free, forward, log_det, inverse, typical)
+    return Coordinates(latent, value, free, forward, log_det, inverse, optimise(typical))
 
 
 def _bijector(own: Constraint, restriction: Constraint | None) -> Bijector:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from probgraph import core as pg
-from probgraph.core.graph import substitute
+from probgraph.core.graph import free_variables, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.rewrites.phases import optimise
@@ -23,6 +23,7 @@ class Density:
     Attributes:
         blocks: Each latent's coordinates, in the order in which the position holds them.
         position: The leaf that stands for u.
+        parents: The leaves that some block's bounds or prior depend on.
         terms: For each variable that has one, its part of the sum, given the blocks' leaves.
     """
 
@@ -38,6 +39,9 @@ class Density:
         self._values: dict[Node, Node] = {}
         for block in self.blocks:
             (self._values[block.value],) = substitute([block.forward], self._values)
+
+        uses = [x for block in self.blocks for x in (block.forward, *block.typical)]
+        self.parents = set(free_variables(uses))
 
         variables = model.variables(Term)
         sums = dict(zip(variables, map(pg.sum, model.bind([x.log_prob for x in variables]))))

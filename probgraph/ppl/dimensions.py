@@ -58,7 +58,7 @@ def shape_from_dims(dims: Dims, coords: Coords, natural: tuple[int, ...]) -> tup
     padded = [None] * len(dims) + list(natural)
     shape = []
     for dim, fallback in zip(dims, padded[len(natural) :]):
-        length = len(coords[dim]) if dim in coords else fallback
+        length = len(coords[dim]) if dim and dim in coords else fallback
         if length is None:
             raise ShapeError(
                 f"The length of the dimension {dim!r} is unknown. Give its labels in "
@@ -73,7 +73,7 @@ def check_dims(dims: Dims, shape: tuple[int, ...], coords: Coords) -> None:
     if len(dims) != len(shape):
         raise ShapeError(f"dims={dims} must have an entry for each axis of the shape {shape}.")
     for dim, length in zip(dims, shape):
-        if dim in coords and len(coords[dim]) != length:
+        if dim and dim in coords and len(coords[dim]) != length:
             raise ShapeError(
                 f"The dimension {dim!r} has length {len(coords[dim])}, but the shape is {shape}."
             )

@@ -209,10 +209,10 @@ class Model:
         if isinstance(variable, Term):
             self.bind(substitute([variable.log_prob], own), keep=own.values())
             checks.refuse_nan_arrays(variable.log_prob)
-        for dim in filter(None, [*self._coords, *variable.dims]):
-            namesake = variable if dim == variable.name else self._variables.get(dim)
+        for name in filter(None, [*self._coords, *variable.dims]):
+            namesake = variable if name == variable.name else self._variables.get(name)
             if isinstance(namesake, Latent | Deterministic | Observed):
-                raise ValueError(f"{dim!r} cannot name both a variable and a dimension.")
+                raise ValueError(f"{name!r} cannot name both a variable and a dimension.")
         for dim, length in zip(variable.dims, variable.shape):
             if dim is not None:
                 self._coords.setdefault(dim, np.arange(length))

@@ -1,8 +1,8 @@
-"""Where to start a search of the density, and why a start is no good. All of it runs on the host."""
+"""Where to start a search of the density, and why a start is no good. It compiles nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -32,7 +32,8 @@ def propose(density: Density, given: Values, rng: np.random.Generator, attempt: 
         else:
             middle, reach = _search_box(block, values, attempt)
             free = middle + reach * rng.uniform(-1, 1, block.free.shape)
-            (values[block.value],) = evaluate([block.forward], values | {block.free: free})
+            if block.value in density.parents:
+                (values[block.value],) = evaluate([block.forward], values | {block.free: free})
         parts.append(np.ravel(free))
     return np.concatenate(parts)
 
@@ -93,7 +94,7 @@ def blame(density: Density, position: np.ndarray) -> str:
 def _reason(density: Density, term: Term, position: np.ndarray) -> str:
     """The first check that fails once the latents are fixed, in brackets."""
 
-    def bind(outputs: list[Node]) -> list[Node]:
+    def bind(outputs: Sequence[Node]) -> list[Node]:
         graphs = density.at_position(density.model.bind(outputs))
         return substitute(graphs, {density.position: constant(position)})
 

@@ -74,7 +74,7 @@ def test_the_script_fits_sir_and_fills_the_run_folder(tmp_path):
         ("inference.drawz=5", "no key 'inference.drawz'. The nearest is 'inference.draws'"),
         ("draws=5", "no key 'draws'. The nearest is 'inference.draws'"),
         ("modle=sir", "no key 'modle'. The nearest is 'model'"),
-        ("infrence.chains=2", "no key 'infrence.chains'. The nearest is 'inference.chains'"),
+        ("infrence.chains=2", "no key 'infrence'. The nearest is 'inference'"),
         ("+inference.chain=2", "no key 'inference.chain'. The nearest is 'inference.chains'"),
         ("model.priors.R0=Gamma(2, 1)", "The nearest is 'model.priors.r0'"),
         ("~inference.draws", "'inference.draws'"),

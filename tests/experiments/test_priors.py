@@ -9,7 +9,7 @@ from probgraph.experiments.priors import parse_prior
 def test_text_gives_the_distribution_that_it_spells():
     prior = parse_prior(" TruncatedNormal(-log(3) + 2 * sqrt(4), scale=1 / 4, low=0)")
     assert isinstance(prior, dist.TruncatedNormal)
-    values = [float(prior.parameters[name]) for name in ("loc", "scale", "low")]
+    values = [prior.parameters[name].eval() for name in ("loc", "scale", "low")]
     assert values == pytest.approx([4 - math.log(3), 0.25, 0])
 
 

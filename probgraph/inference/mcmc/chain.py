@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.core.backend import aligned_zeros
 from probgraph.inference.mcmc import tree
 from probgraph.inference.mcmc.kernel import UNIFORMS_SHAPE, Controls, Cursor, Kernel, Summary
 from probgraph.inference.mcmc.metric import Metric
@@ -75,7 +76,8 @@ class Chain:
         self._kernel = kernel
         # Each stream is read in order and in full, whatever the lengths of the chunks.
         self._normal_rng, self._uniform_rng = map(np.random.default_rng, seed.spawn(2))
-        self._uniforms = np.empty(UNIFORMS_SHAPE)
+        self._uniforms = aligned_zeros(UNIFORMS_SHAPE)
+        self._momenta = aligned_zeros((kernel.capacity, kernel.size))
         self._tick = len(self._uniforms)
 
     def place(self, position: np.ndarray) -> bool:
@@ -115,6 +117,7 @@ class Chain:
             pass
         self._tick, self.gradient_count = probe._tick, probe.gradient_count
         self._seconds_per_tick = probe._seconds_per_tick
+        self.seconds_per_draw = min(self.seconds_per_draw, probe.seconds_per_draw)
         return probe, float(draws.summary.acceptance_rate[0])
 
     def run(self, draws: Draws, plan: Plan) -> Iterator[int]:
@@ -124,7 +127,7 @@ class Chain:
         force = self.metric.whiten_gradient(self.gradient)
         cursor = Cursor(0, self._tick, 0.0, self.reversals, 0.0)
         state = kernel.state_at(self.position, force, self.lp, cursor)
-        momenta, block = np.empty((kernel.capacity, size)), 0
+        momenta, block = self._momenta, 0
 
         while draws.count < len(draws.positions):
             if cursor.draw == block:

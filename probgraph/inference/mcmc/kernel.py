@@ -21,7 +21,7 @@ from probgraph.inference.mcmc import tree as trees
 from probgraph.inference.mcmc.tree import End, Sample, Tally, Tree, choose, read, write
 from probgraph.inference.target import Target
 
-UNIFORMS_SHAPE = (2048, 4)  # a row per tick: three for the tree, one for the step's jitter
+UNIFORMS_SHAPE = (4096, 4)  # a row per tick: three for the tree, one for the step's jitter
 USUAL_DEPTH = 12  # any limit up to this shares one executable
 KEPT_EXECUTABLES = 16
 STEP_GAIN = 2.0
@@ -85,11 +85,11 @@ class Kernel:
         self.size = size = target.size
         self.room = metrics.most_directions(size, metric_form)
         self.capacity = int(np.clip(2**15 // size, 4, 512))  # draws per chunk
-        self._stack = np.zeros((max(max_depth, USUAL_DEPTH) + 2, 3 * size))
-        self._records = np.zeros((self.capacity, 2 * size + len(Summary._fields)))
+        stack = np.zeros((max(max_depth, USUAL_DEPTH) + 2, 3 * size))
+        records = np.zeros((self.capacity, 2 * size + len(Summary._fields)))
         self._packed: tuple[metrics.Metric, Array] | None = None
         with backend.double_precision():
-            self.data = jax.device_put(tuple(target.data))
+            self.data, self._stack, self._records = jax.device_put((target.data, stack, records))
             arguments = (
                 self.state_at(np.zeros(size), np.zeros(size), 0.0, Cursor(0, 0, 0, 0, 0)),
                 np.zeros(len(Controls._fields)),
@@ -104,8 +104,7 @@ class Kernel:
         """`metric` as the chunk takes it. Chains mostly share one, so the last is remembered."""
         known = self._packed
         if known is None or known[0] is not metric:
-            packed = metrics.pack(metric, self.room)
-            known = self._packed = (metric, _resident(packed))
+            known = self._packed = (metric, _resident(metrics.pack(metric, self.room)))
         return known[1]
 
     def state_at(self, position: np.ndarray, force: np.ndarray, lp: float, cursor: Cursor) -> State:

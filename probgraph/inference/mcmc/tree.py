@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -205,7 +205,7 @@ def _merge_subtrees(stack: Array, last: Array, tally: Tally) -> tuple[Array, Arr
         turned = _turns((far, last, whole), (far, first, older + first), (near, last, near + total))
         return level + 1, turned, far, whole
 
-    start = (np.int64(0), np.False_, last, last)
+    start: tuple[Any, ...] = (np.int64(0), np.False_, last, last)
     level, turned, first, total = lax.while_loop(unfinished, merge, start)
     return write(stack, level, first, last, total), level, turned
 

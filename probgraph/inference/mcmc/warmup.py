@@ -221,7 +221,7 @@ def _caution(windows: Sequence[Draws]) -> float:
 
 
 def _serial_blas() -> contextlib.AbstractContextManager[Any]:
-    """On a busy machine BLAS's threads slow a fit tenfold, and their number changes its rounding."""
+    """BLAS's threads slow a fit tenfold on a busy machine, and their number alters its rounding."""
     return _blas().limit(limits=1)
 
 
