@@ -1,12 +1,45 @@
 """The graph: nodes, array functions, loops, derivatives and compilation."""
 
-from probgraph.core import special
-from probgraph.core.compiling.compiled import MissingInputError, function
+from probgraph.core import fft, linalg, nn, special
+from probgraph.core.batching import rules as _rules  # noqa: F401  (registers batched forms)
+from probgraph.core.batching.driver import vectorize
+from probgraph.core.branching import cond
+from probgraph.core.compiling.compiled import function, substitute
+from probgraph.core.compiling.export import to_jax
+from probgraph.core.gradients.custom import custom_gradient
+from probgraph.core.gradients.derivatives import hessian, hessian_vector_product, jacobian, jvp, vjp
 from probgraph.core.gradients.grad import DisconnectedInputError, grad
+from probgraph.core.gradients.verify import GradientError, verify_grad
+from probgraph.core.graph import MissingInputError
 from probgraph.core.leaves import constant, matrix, scalar, shared, tensor, vector
 from probgraph.core.loops import reverse as _reverse  # noqa: F401  (registers a derivative)
-from probgraph.core.loops.tracing import loop
+from probgraph.core.loops.scan import foldl, foldr, map, reduce, scan, scan_checkpoints
+from probgraph.core.loops.scanning import until
+from probgraph.core.loops.tracing import loop, while_loop
 from probgraph.core.node import Node
+from probgraph.core.ops.arranging import (
+    atleast_1d,
+    atleast_2d,
+    column_stack,
+    diag,
+    diagonal,
+    diff,
+    hstack,
+    kron,
+    meshgrid,
+    one_hot,
+    pad,
+    repeat,
+    roll,
+    segment_sum,
+    split,
+    take_along_axis,
+    tile,
+    trace,
+    tril,
+    triu,
+    vstack,
+)
 from probgraph.core.ops.casting import asarray, astype
 from probgraph.core.ops.contraction import dot, matmul, outer, tensordot
 from probgraph.core.ops.creation import (
@@ -20,6 +53,7 @@ from probgraph.core.ops.creation import (
     zeros_like,
 )
 from probgraph.core.ops.cumulative import cumprod, cumsum, prod
+from probgraph.core.ops.einsum import einsum
 from probgraph.core.ops.elementwise import (
     abs,
     add,
@@ -85,8 +119,31 @@ from probgraph.core.ops.elementwise import (
     trunc,
     where,
 )
+from probgraph.core.ops.formulas import (
+    allclose,
+    angle,
+    average,
+    cbrt,
+    count_nonzero,
+    cross,
+    deg2rad,
+    exp2,
+    identity,
+    inner,
+    isclose,
+    linspace,
+    nan_to_num,
+    nanmean,
+    nansum,
+    nonzero,
+    ptp,
+    rad2deg,
+    round,
+    trapezoid,
+)
 from probgraph.core.ops.identity import stop_gradient
 from probgraph.core.ops.indexing import flip, take
+from probgraph.core.ops.ordering import argsort, interp, median, quantile, searchsorted, sort, top_k
 from probgraph.core.ops.reductions import (
     all,
     any,
@@ -116,136 +173,38 @@ from probgraph.core.ops.shapes import (
     transpose,
 )
 from probgraph.core.ops.special_functions import softplus
+from probgraph.core.printing import debug_print, dprint, to_dot
 from probgraph.core.types import ShapeError
+from probgraph.core.wrapping import wrap_jax, wrap_numpy
 
 # NumPy's other spellings
 absolute, conjugate, mod, true_divide = abs, conj, remainder, divide
+amax, amin, around = max, min, round
 
 __all__ = [
-    "DisconnectedInputError",
-    "MissingInputError",
-    "Node",
-    "ShapeError",
-    "abs",
-    "absolute",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "argmax",
-    "argmin",
-    "asarray",
-    "astype",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-    "broadcast_arrays",
-    "broadcast_shapes",
-    "broadcast_to",
-    "ceil",
-    "clip",
-    "concatenate",
-    "conj",
-    "conjugate",
-    "constant",
-    "cos",
-    "cosh",
-    "cumprod",
-    "cumsum",
-    "divide",
-    "dot",
-    "equal",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "flip",
-    "floor",
-    "floor_divide",
-    "full",
-    "full_like",
-    "function",
-    "grad",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "imag",
-    "invert",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "loop",
-    "matmul",
-    "matrix",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "mod",
-    "moveaxis",
-    "multiply",
-    "negative",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "outer",
-    "power",
-    "prod",
-    "ravel",
-    "real",
-    "reciprocal",
-    "remainder",
-    "reshape",
-    "rint",
-    "scalar",
-    "shape",
-    "shared",
-    "sigmoid",
-    "sign",
-    "sin",
-    "sinh",
-    "softplus",
-    "special",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "swapaxes",
-    "take",
-    "tan",
-    "tanh",
-    "tensor",
-    "tensordot",
-    "transpose",
-    "true_divide",
-    "trunc",
-    "var",
-    "vector",
-    "where",
-    "zeros",
+    "DisconnectedInputError", "GradientError", "MissingInputError", "Node", "ShapeError", "abs",
+    "absolute", "add", "all", "allclose", "amax", "amin", "angle", "any", "arange", "arccos",
+    "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort",
+    "around", "asarray", "astype", "atleast_1d", "atleast_2d", "average", "bitwise_and",
+    "bitwise_or", "bitwise_xor", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "cbrt",
+    "ceil", "clip", "column_stack", "concatenate", "cond", "conj", "conjugate", "constant", "cos",
+    "cosh", "count_nonzero", "cross", "cumprod", "cumsum", "custom_gradient", "debug_print",
+    "deg2rad", "diag", "diagonal", "diff", "divide", "dot", "dprint", "einsum", "equal", "exp",
+    "exp2", "expand_dims", "expm1", "eye", "fft", "flip", "floor", "floor_divide", "foldl", "foldr",
+    "full", "full_like", "function", "grad", "greater", "greater_equal", "hessian",
+    "hessian_vector_product", "hstack", "hypot", "identity", "imag", "inner", "interp", "invert",
+    "isclose", "isfinite", "isinf", "isnan", "jacobian", "jvp", "kron", "less", "less_equal",
+    "linalg", "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "loop", "map", "matmul", "matrix",
+    "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply",
+    "nan_to_num", "nanmean", "nansum", "negative", "nn", "nonzero", "not_equal", "one_hot", "ones",
+    "ones_like", "outer", "pad", "power", "prod", "ptp", "quantile", "rad2deg", "ravel", "real",
+    "reciprocal", "reduce", "remainder", "repeat", "reshape", "rint", "roll", "round", "scalar",
+    "scan", "scan_checkpoints", "searchsorted", "segment_sum", "shape", "shared", "sigmoid", "sign",
+    "sin", "sinh", "softplus", "sort", "special", "split", "sqrt", "square", "squeeze", "stack",
+    "std", "stop_gradient", "substitute", "subtract", "sum", "swapaxes", "take", "take_along_axis",
+    "tan", "tanh", "tensor", "tensordot", "tile", "to_dot", "to_jax", "top_k", "trace", "transpose",
+    "trapezoid", "tril", "triu", "true_divide", "trunc", "until", "var", "vector", "vectorize",
+    "verify_grad", "vjp", "vstack", "where", "while_loop", "wrap_jax", "wrap_numpy", "zeros",
     "zeros_like",
-]
+]  # fmt: skip

@@ -45,17 +45,19 @@ def compile_function(
     function: Callable[..., Any],
     *example_args: Any,
     one_kernel: bool = False,
+    donate: int | tuple[int, ...] = (),
     on_compile: Callable[[], object] | None = None,
 ) -> jax.stages.Compiled:
     """Compile `function` for arguments like `example_args`. Call it under `double_precision`.
 
     With `one_kernel`, loops become a single piece of single-threaded machine code where XLA can
     do so, which suits small models. `on_compile` is called once tracing is over: XLA then works
-    without the GIL, which leaves Python free for other threads.
+    without the GIL, which leaves Python free for other threads. The results may overwrite the
+    arguments at the positions in `donate`.
     """
     prepare()
     with double_precision():
-        lowered = jax.jit(function).lower(*example_args)
+        lowered = jax.jit(function, donate_argnums=donate).lower(*example_args)
         if on_compile is not None:
             on_compile()
         if one_kernel and jax.default_backend() == "cpu":

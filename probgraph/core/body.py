@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,14 @@ class Body:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Body, (self.arguments, self.outputs)
+
+
+def every_node(outputs: Sequence[Node]) -> Iterator[Node]:
+    """The nodes of a graph, and of every body in it."""
+    for node in toposort(outputs):
+        yield node
+        for body in node.op.bodies:
+            yield from every_node(body.outputs)
 
 
 class Scope:

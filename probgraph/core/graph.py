@@ -13,6 +13,10 @@ from probgraph.core.node import Node, toposort
 from probgraph.core.origin import attributed_to
 
 
+class MissingInputError(ValueError):
+    """A graph depends on a variable that was not passed to it."""
+
+
 def rebuild(node: Node, inputs: Sequence[Node]) -> Node:
     """The node's op applied to other inputs."""
     if all(new is old for new, old in zip(inputs, node.inputs)):

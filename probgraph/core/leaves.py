@@ -83,6 +83,16 @@ class Shared(Op):
     def __call__(self, *inputs: Node) -> Node:
         return intern(self, inputs, SharedVariable)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A device array would be narrowed to 32 bits when it is loaded.
+        return vars(self) | {"value": np.array(self.value)}
+
+    def on_device(self) -> jax.Array:
+        """The value, moved to the device once. Call it in double precision."""
+        if isinstance(self.value, np.ndarray):
+            self.value = jax.device_put(self.value, may_alias=False)
+        return self.value
+
     def infer(self, *inputs: Node) -> Type:
         return self.type
 
@@ -93,11 +103,11 @@ class SharedVariable(Node):
     __slots__ = ()
     op: Shared
 
-    def get_value(self) -> np.ndarray:
-        """A copy of the present value."""
+    def get_value(self, borrow: bool = False) -> np.ndarray:
+        """A copy of the present value. Theano's `borrow` is a permission, which is not used."""
         return np.array(self.op.value)
 
-    def set_value(self, value: ArrayLike) -> None:
+    def set_value(self, value: ArrayLike, borrow: bool = False) -> None:
         """Replace the value by a copy of `value`."""
         self.op.value = np.array(conform(value, self))
 
@@ -150,7 +160,11 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
 
 
 def shared(
-    value: ArrayLike, name: str | None = None, *, shape: Sequence[int | None] | None = None
+    value: ArrayLike,
+    name: str | None = None,
+    *,
+    shape: Sequence[int | None] | None = None,
+    borrow: bool = False,
 ) -> SharedVariable:
     """A variable that holds a copy of `value`. Its lengths may change unless `shape` fixes them."""
     value = np.asarray(value)

@@ -88,6 +88,16 @@ class ArrayMethods:
         """Compute the value, given the values of the inputs."""
         return core.compiling.compiled.evaluate_once(cast("Node", self), inputs or {})
 
+    def dimshuffle(self, *pattern: Any) -> Node:
+        """Theano's reordering of axes, in which "x" is a new one and those left out have length 1."""
+        order = (
+            pattern[0] if len(pattern) == 1 and isinstance(pattern[0], list | tuple) else pattern
+        )
+        kept = [axis for axis in order if axis != "x"]
+        dropped = [axis for axis in range(self.ndim) if axis not in kept]
+        moved = core.squeeze(core.transpose(self, kept + dropped), range(len(kept), self.ndim))
+        return core.expand_dims(moved, [i for i, axis in enumerate(order) if axis == "x"])
+
     def reshape(self, *shape: Any) -> Node:
         return core.reshape(self, shape[0] if len(shape) == 1 else shape)
 
@@ -103,6 +113,9 @@ class ArrayMethods:
     max, min = _method("max"), _method("min")
     mean, std, var = _method("mean"), _method("std"), _method("var")
     prod, sum = _method("prod"), _method("sum")
+    argsort, nonzero = _method("argsort"), _method("nonzero")
+    diagonal, trace = _method("diagonal"), _method("trace")
+    repeat, round = _method("repeat"), _method("round")
     squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
 
     __add__, __radd__ = _method("add"), _reflected("add")

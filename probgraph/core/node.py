@@ -7,7 +7,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,22 @@ if TYPE_CHECKING:
 ArrayLike = Any
 
 
+class Failure(NamedTuple):
+    """A way in which an op can go wrong at run time.
+
+    Attributes:
+        happened: A boolean scalar.
+        error: What to raise.
+        message: Its text, with `{}` for each of the details.
+        details: At most two integer scalars.
+    """
+
+    happened: Node
+    error: type[Exception]
+    message: str
+    details: tuple[Node, ...] = ()
+
+
 class Op:
     """One operation: its type rule, its lowering to JAX and its derivative.
 
@@ -34,10 +50,14 @@ class Op:
     Attributes:
         foldable: Whether constant inputs make the result a constant.
         moves_entries: Whether each entry of the result is a copy or a sum of input entries.
+        repeatable: Whether it may run again, or out of turn, unnoticed.
+        calls_host: Whether it calls Python from compiled code.
     """
 
     foldable: ClassVar[bool] = True
     moves_entries: ClassVar[bool] = False
+    repeatable: ClassVar[bool] = True
+    calls_host: ClassVar[bool] = False
 
     @property
     def costly(self) -> bool:
@@ -73,6 +93,10 @@ class Op:
         `g` is a list with a node or None for each.
         """
         raise NotImplementedError(f"{self.label} has no derivative (built at {node.origin}).")
+
+    def failure(self, node: Node) -> Failure | None:
+        """What `function` should look out for while it runs. Every length is known by now."""
+        return None
 
     def size_operands(self, node: Node) -> Sequence[Node]:
         """The inputs that set a shape, whose values must be known when compiling."""
@@ -116,7 +140,7 @@ class Node(ArrayMethods):
     __slots__ = ("__weakref__", "inputs", "is_constant", "op", "origin", "serial", "type")
 
     def __init__(self, op: Op, inputs: tuple[Node, ...], type: Type, origin: Origin) -> None:
-        self.op = op
+        self.op: Any = op  # a rule reads the parameters of the kind of op that it was given
         self.inputs = inputs
         self.type = type
         self.origin = origin

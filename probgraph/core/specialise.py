@@ -8,6 +8,7 @@ import numpy as np
 
 from probgraph.core.graph import free_variables, known_value, substitute
 from probgraph.core.leaves import Input, placeholder
+from probgraph.core.loops.padded import Padded
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops.shapes import Dim
 from probgraph.core.types import ShapeError
@@ -23,6 +24,13 @@ def size_variables(outputs: Sequence[Node]) -> list[Node]:
 def require_static(outputs: Sequence[Node]) -> None:
     """Refuse a graph in which some shape still depends on a computed value."""
     for node in toposort(outputs):
+        if any(isinstance(x.op, Padded) for x in node.inputs):
+            raise ShapeError(
+                f"{node.op.label} cannot take the history of a loop whose length is found while "
+                f"it runs. Index the history, reduce it, or return it.\n  Built at {node.origin}"
+            )
+        if isinstance(node.op, Padded) and node not in set(outputs):
+            continue  # the op that takes it gets the blame
         if not node.type.is_static or not all(x.is_constant for x in node.op.size_operands(node)):
             raise ShapeError(
                 f"The size of {node.op.label} depends on values computed while running, but "

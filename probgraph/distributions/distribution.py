@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
+from probgraph.core.ops.elementwise import GUARD
 from probgraph.core.types import ShapeError
 from probgraph.distributions import constraints
 from probgraph.distributions.constraints import Constraint, last_axes
-from probgraph.distributions.validity import Requirement, guard
+from probgraph.distributions.validity import Requirement
 
 Shape = tuple[Any, ...]  # each length is an int or a scalar node
 Pair = tuple[Node, Node]
@@ -202,7 +203,7 @@ class Distribution:
         watched = [r.holds for r in self.requirements if not r.holds.is_constant]
         if not watched:
             return result
-        return guard(functools.reduce(pg.logical_and, watched), result, otherwise)
+        return GUARD(functools.reduce(pg.logical_and, watched), result, otherwise)
 
     def _lacks(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} does not define {what}.")

@@ -6,15 +6,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from jax import lax
 
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
-from probgraph.core.ops.pointwise import Elementwise, Kind
-
-# guard(valid, x, otherwise) is `where`, but its gradient goes straight through to x. A sampler
-# rejects a point whose density is -inf whatever the gradient, so a mask would be wasted work.
-guard = Elementwise("guard", np.where, lax.select, None, lambda g, *_: g, None, kind=Kind.SELECT)
 
 
 class Requirement(NamedTuple):

@@ -32,8 +32,8 @@ def about(label: str) -> Iterator[None]:
 
 def as_numbers(value: Any) -> np.ndarray:
     """A read-only copy of the user's data. Masked entries and pandas' NA become NaN."""
-    if np.ma.is_masked(value):
-        value = value.astype(float).filled(np.nan)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        value = np.ma.filled(value.astype(float), np.nan)
     array = np.array(value)
     if array.dtype == object and hasattr(value, "to_numpy"):
         array = np.array(value.to_numpy(dtype=object, na_value=np.nan).tolist())

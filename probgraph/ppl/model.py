@@ -13,6 +13,8 @@ import numpy as np
 from probgraph.core.graph import evaluate, free_variables, known_value, substitute
 from probgraph.core.leaves import Input, SharedVariable, as_node, constant, placeholder
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.noise import KeyState
+from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.core.rewrites.phases import stabilise
 from probgraph.core.specialise import require_static
 from probgraph.core.types import FLOAT, INT, ShapeError, Type
@@ -178,6 +180,7 @@ class Model:
         """
         leaves = set(free_variables(outputs)).difference(keep)
         bound = substitute(outputs, {x: self._binding(x) for x in leaves})
+        bound = resolve_padding(bound)
         require_static(bound)
         return bound
 
@@ -221,6 +224,8 @@ class Model:
         return variable.node
 
     def _binding(self, leaf: Node) -> Node:
+        if isinstance(leaf.op, KeyState):
+            raise ValueError("A random draw cannot be part of a model. Declare it as a latent.")
         if isinstance(leaf, SharedVariable):
             return constant(leaf.get_value())
         if leaf not in self._bindings:

@@ -179,7 +179,7 @@ def two_modes():
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (line, {"step_size": 0.25, "metric": "unit"}, "divergence"),
+        (line, {"step_size": 2.0, "metric": "unit"}, "divergence"),
         (line, {"step_size": 1e3, "warmup": 0}, "never moved"),
         (line, {"draws": 50}, "effective sample size is below"),
         (two_modes, {"init": [{"x": 20}, {"x": -20}] * 2}, "R-hat is high for x"),

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from probgraph.core.body import Body
+from probgraph.core.body import Body, every_node
 from probgraph.core.leaves import Constant
 from probgraph.core.node import Node, toposort
 from probgraph.core.specialise import require_static
@@ -34,6 +35,10 @@ class Program:
         }
         self.constants = tuple(lifted.values())
         self.body = Body([*inputs, *lifted], outputs)
+
+    @functools.cached_property
+    def calls_host(self) -> bool:
+        return any(node.op.calls_host for node in every_node(self.outputs))
 
     def __call__(self, arguments: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
         return self.body.lower(*arguments, *constants)

@@ -11,9 +11,12 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
+from probgraph.core.ops.creation import full
 from probgraph.core.ops.elementwise import MASK, add, logical_not, logical_or, masked
 from probgraph.core.ops.shapes import broadcast_to, may_be_broadcast
+from probgraph.core.types import BOOL, Type
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,19 @@ class Flow:
 def flows_of(cotangents: Sequence[Node | None]) -> list[Flow | None]:
     """The flows for what a derivative rule returned."""
     return [None if g is None else Flow.of(g) for g in cotangents]
+
+
+def fresh_flow(type: Type, has_mask: bool) -> Flow:
+    """Placeholders for a flow that enters a body."""
+    live = placeholder(Type(type.shape, BOOL)) if has_mask else None
+    return Flow(placeholder(Type(type.shape, type.dtype)), live)
+
+
+def live_entries(flow: Flow | None, like: Node) -> Node:
+    """The mask of a flow, or of no flow at all, in the full shape of `like`."""
+    if flow is None or flow.live is None:
+        return full(like.shape, flow is not None)
+    return broadcast_to(flow.live, like.shape)
 
 
 def total(flows: Sequence[Flow]) -> Flow:

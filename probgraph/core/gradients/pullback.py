@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from probgraph.core.gradients.custom import CustomGradient
 from probgraph.core.gradients.flow import Flow, flows_of
 from probgraph.core.node import Node, Op
 from probgraph.core.ops import reductions
@@ -54,6 +55,12 @@ def _within(cotangents: Sequence[Node | None], live: Node | None, zeroed: bool =
 @pull_back.register(Cast)
 def _(op: Op, node: Node, flow: Flow, wanted: Sequence[bool]) -> Flows:
     return _within(op.vjp(node, flow.value, wanted), flow.live, flow.zeroed)
+
+
+@pull_back.register
+def _(op: CustomGradient, node: Node, flow: Flow, wanted: Sequence[bool]) -> Flows:
+    """A user's rule may mix entries, so it gets a zeroed cotangent and no mask."""
+    return [flow, *_within(op.vjp(node, flow.node, wanted)[1:], any_live([flow]))]
 
 
 @pull_back.register

@@ -19,6 +19,7 @@ from probgraph.core.types import INT, ShapeError, Type, common_length, shapes_ag
 T = TypeVar("T")
 
 INDEX = Type((), INT, weak=True)
+UNBOUNDED = 2**31 - 1  # the bound of a while loop that was given none; it fits in any precision
 
 
 @dataclass(frozen=True)

@@ -9,23 +9,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from probgraph.core.gradients.backprop import active_nodes, backprop
-from probgraph.core.gradients.flow import Flow
+from probgraph.core.gradients.flow import Flow, fresh_flow, live_entries
 from probgraph.core.gradients.pullback import Flows, pull_back
-from probgraph.core.graph import dependents
+from probgraph.core.graph import dependents, known_length
 from probgraph.core.leaves import placeholder
-from probgraph.core.loops.op import Loop
+from probgraph.core.loops.op import UNBOUNDED, Loop
 from probgraph.core.loops.spec import Carry, LoopSpec, Results, Steps
 from probgraph.core.node import Node, toposort
-from probgraph.core.ops.creation import arange, full, zeros_like
+from probgraph.core.ops.creation import zeros_like
 from probgraph.core.ops.elementwise import maximum, minimum
 from probgraph.core.ops.identity import results
-from probgraph.core.ops.shapes import as_length, broadcast_to, expand_dims
-from probgraph.core.types import BOOL, Type
 
 
 @pull_back.register
 def _(op: Loop, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
     forward = LoopSpec.of(node)
+    if known_length(forward.steps.bound) == UNBOUNDED:
+        raise ValueError(
+            f"The gradient of a while loop stores each step, so give it max_steps=.\n"
+            f"  Built at {node.origin}"
+        )
     sources = _active_arguments(forward, wanted[3:])
     final_flows = {x: flow for x, flow in zip(forward.carries, flows) if x in sources}
     steps = _steps_back(forward, edge=results(node)[-1])
@@ -46,7 +49,7 @@ def _(op: Loop, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
         outer[x] = _final(ran, seed).within(_reaches_start(forward.steps, steps))
     for x, (value, live) in rows.items():
         flow = Flow(ran.ys[value], None if live is None else ran.ys[live])
-        outer[x] = flow.within(_visited(steps, x.ndim), zeroed=True)
+        outer[x] = flow.within(steps.visited(x.ndim), zeroed=True)
     return [None, None, None, *(outer.get(x) for x in forward.arguments[1:])]
 
 
@@ -75,7 +78,7 @@ def _body_flows(
     wrt = [x for x in spec.arguments if x in sources]
     has_mask = {x: flow.live is not None for x, flow in final_flows.items() if flow}
     while True:
-        seeds = {x: _fresh_flow(x.type, has_mask[x]) for x in spec.carries if x in has_mask}
+        seeds = {x: fresh_flow(x.type, has_mask[x]) for x in spec.carries if x in has_mask}
         flows = backprop([*y_seeds, *((spec.carries[x].update, seeds[x]) for x in seeds)], wrt)
         inner = {x: flow for x, flow in zip(wrt, flows) if flow}
         found = {
@@ -86,17 +89,6 @@ def _body_flows(
         if found.items() <= has_mask.items():
             return seeds, inner
         has_mask |= found
-
-
-def _fresh_flow(type: Type, has_mask: bool) -> Flow:
-    live = placeholder(Type(type.shape, BOOL)) if has_mask else None
-    return Flow(placeholder(Type(type.shape, type.dtype)), live)
-
-
-def _live_entries(flow: Flow | None, like: Node) -> Node:
-    if flow is None or flow.live is None:
-        return full(like.shape, flow is not None)
-    return broadcast_to(flow.live, like.shape)
 
 
 def _final(ran: Results, state: Flow) -> Flow:
@@ -112,10 +104,10 @@ class _ReverseLoop:
 
     def read(self, flow: Flow, row: Node) -> Flow:
         """Read an outer flow row by row."""
-        inner = _fresh_flow(row.type, flow.live is not None)
+        inner = fresh_flow(row.type, flow.live is not None)
         self.spec.xs[inner.value] = flow.node
         if inner.live is not None:
-            self.spec.xs[inner.live] = _live_entries(flow, flow.value)
+            self.spec.xs[inner.live] = live_entries(flow, flow.value)
         return inner
 
     def carry(self, state: Flow, init: Flow | None, update: Flow | None, like: Node) -> None:
@@ -124,12 +116,12 @@ class _ReverseLoop:
         later = zeros_like(state.value) if update is None else update.node
         self.spec.carries[state.value] = Carry(first, later)
         if state.live is not None:
-            masks = _live_entries(init, like), _live_entries(update, state.value)
+            masks = live_entries(init, like), live_entries(update, state.value)
             self.spec.carries[state.live] = Carry(*masks)
 
     def accumulate(self, flow: Flow, like: Node) -> Flow:
         """Add a flow up over the steps."""
-        state = _fresh_flow(like.type, flow.live is not None)
+        state = fresh_flow(like.type, flow.live is not None)
         live = None if state.live is None else state.live | flow.live
         self.carry(state, None, Flow(state.value + flow.node, live), like)
         return state
@@ -140,7 +132,7 @@ class _ReverseLoop:
         self.spec.ys.append(flow.node)
         if flow.live is None:
             return position, None
-        self.spec.ys.append(_live_entries(flow, flow.value))
+        self.spec.ys.append(live_entries(flow, flow.value))
         return position, position + 1
 
     def build(self) -> Results:
@@ -153,11 +145,14 @@ class _ReverseLoop:
 
     def _residuals(self) -> list[Node]:
         """The states, and the costly results that follow from them. The rest is computed again."""
-        varying = dependents(toposort(self.forward.outputs), self.forward.carries)
+        order = toposort(self.forward.outputs)
+        forward, varying = set(order), dependents(order, self.forward.carries)
 
         def is_stored(node: Node) -> bool:
-            return node in self.forward.carries or (
-                node in varying and node.op.costly and not node.type.parts
+            if node in self.forward.carries or node.type.parts:
+                return node in self.forward.carries
+            return node in forward and (
+                not node.op.repeatable or (node in varying and node.op.costly)
             )
 
         return [node for node in toposort(self.spec.outputs, stop=is_stored) if is_stored(node)]
@@ -181,11 +176,3 @@ def _reaches_start(forward: Steps, back: Steps) -> Node | None:
     if forward.truncate is None:
         return None
     return back.stop == forward.stop if forward.reverse else back.start == forward.start
-
-
-def _visited(steps: Steps, row_ndim: int) -> Node | None:
-    """Which rows of a sequence were read, or None if all were."""
-    if steps.start is as_length(0) and steps.stop is steps.bound:
-        return None
-    t = expand_dims(arange(steps.bound), range(1, row_ndim + 1))
-    return (steps.start <= t) & (t < steps.stop)

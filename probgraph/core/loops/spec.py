@@ -12,8 +12,9 @@ from probgraph.core.graph import substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.loops.op import Loop
 from probgraph.core.node import Node
+from probgraph.core.ops.creation import arange
 from probgraph.core.ops.identity import Bundle, results
-from probgraph.core.ops.shapes import as_length
+from probgraph.core.ops.shapes import as_length, expand_dims
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,18 @@ class Steps:
     def counting(cls, length: Node | int, reverse: bool = False) -> Steps:
         """All of `length` steps."""
         return cls(as_length(length), as_length(0), as_length(length), reverse)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the steps are certain to span the whole bound."""
+        return self.start is as_length(0) and self.stop is self.bound
+
+    def visited(self, row_ndim: int) -> Node | None:
+        """Which rows of a sequence the steps cover, or None if that is all of them."""
+        if self.is_full:
+            return None
+        t = expand_dims(arange(self.bound), range(1, row_ndim + 1))
+        return (self.start <= t) & (t < self.stop)
 
     @property
     def key(self) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""`loop`: a Python step function made into a loop node."""
+"""`loop` and `while_loop`: Python step functions made into loop nodes."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ import jax
 from probgraph.core.body import Scope
 from probgraph.core.leaves import as_node
 from probgraph.core.loops.enclosing import at_step
-from probgraph.core.loops.op import INDEX
+from probgraph.core.loops.op import INDEX, UNBOUNDED
 from probgraph.core.loops.spec import Carry, LoopSpec, Steps
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import Cast
-from probgraph.core.types import ShapeError, Type, promote_types, shapes_agree
+from probgraph.core.ops.casting import Cast, astype
+from probgraph.core.ops.elementwise import where
+from probgraph.core.ops.identity import require
+from probgraph.core.ops.shapes import as_length
+from probgraph.core.types import BOOL, ShapeError, Type, promote_types, shapes_agree
 
 # (index, states, rows) -> (next states, ys, stop flag or None)
 FlatStep = Callable[[Node, list[Node], list[Node]], tuple[list[Node], list[Node], Node | None]]
@@ -38,8 +41,7 @@ def loop(
         length: The number of steps, an int or an integer scalar node. Needed if there are no xs.
         reverse: Whether to go from the last row to the first. The ys keep the order of the xs.
     """
-    paths, carry_structure = jax.tree.flatten_with_path(init)
-    labels = ["carry" + jax.tree_util.keystr(path) for path, _ in paths]
+    first, carry_structure, labels = _flatten_state(init)
     leaves, xs_structure = jax.tree.flatten(xs)
     sequences = [as_node(x) for x in leaves]
     if any(x.ndim == 0 for x in sequences):
@@ -58,16 +60,10 @@ def loop(
         )
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"A loop's step must return a pair (carry, y), not {result!r}.")
-        updates, structure = jax.tree.flatten(result[0])
-        if structure != carry_structure:  # type: ignore[operator]
-            raise TypeError(
-                f"The carry starts as {carry_structure}, but a step returns {structure}."
-            )
         ys, y_structure = jax.tree.flatten(result[1])
-        return [as_node(x) for x in updates], [as_node(y) for y in ys], None
+        return _same_structure(result[0], carry_structure), [as_node(y) for y in ys], None
 
     steps = Steps.counting(sequences[0].shape[0] if length is None else length, reverse)
-    first = [as_node(x) for _, x in paths]
     finals, ys, _ = trace(flat_step, steps, first, sequences, labels).build()
     return jax.tree.unflatten(carry_structure, finals.values()), jax.tree.unflatten(y_structure, ys)
 
@@ -107,3 +103,49 @@ def _state_type(init: Node, update: Node, label: str) -> Type:
     if not before.weak and dtype != before.dtype:
         raise TypeError(f"{message} Start it as {dtype}, or convert the step's result.")
     return Type(before.shape, dtype, weak and before.weak)
+
+
+def while_loop(
+    cond_fun: Callable[[Any], ArrayLike],
+    body_fun: Callable[[Any], Any],
+    init_val: Any,
+    *,
+    max_steps: ArrayLike | None = None,
+) -> Any:
+    """`while cond_fun(state): state = body_fun(state)`, for a node or a structure of nodes.
+
+    A gradient needs `max_steps`, the most steps that it may have to store. A loop that is not
+    done by then is an error.
+    """
+    leaves, structure, labels = _flatten_state(init_val)
+
+    def goes_on(states: Sequence[Node]) -> Node:
+        condition = astype(cond_fun(jax.tree.unflatten(structure, states)), BOOL)
+        if condition.ndim:
+            raise ShapeError(f"The condition of a while loop must be a scalar, not {condition}.")
+        return condition
+
+    def flat_step(_: Node, states: list[Node], rows: list[Node]) -> tuple[Any, Any, Node]:
+        updates = _same_structure(body_fun(jax.tree.unflatten(structure, states[:-1])), structure)
+        more = goes_on(updates)
+        return [*updates, more], [], ~more
+
+    bound, begins = as_length(UNBOUNDED if max_steps is None else max_steps), goes_on(leaves)
+    steps = Steps(bound, as_length(0), where(begins, bound, 0))
+    ran = trace(flat_step, steps, [*leaves, begins], [], [*labels, "condition"]).build()
+    *finals, unfinished = ran.finals.values()
+    message = "a while loop was not done after max_steps, which is {}"
+    return jax.tree.unflatten(structure, [require(x, ~unfinished, message, bound) for x in finals])
+
+
+def _flatten_state(init: Any) -> tuple[list[Node], Any, list[str]]:
+    paths, structure = jax.tree.flatten_with_path(init)
+    labels = ["carry" + jax.tree_util.keystr(path) for path, _ in paths]
+    return [as_node(x) for _, x in paths], structure, labels
+
+
+def _same_structure(carry: Any, expected: Any) -> list[Node]:
+    leaves, structure = jax.tree.flatten(carry)
+    if structure != expected:
+        raise TypeError(f"The carry starts as {expected}, but a step returns {structure}.")
+    return [as_node(x) for x in leaves]

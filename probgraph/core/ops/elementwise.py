@@ -53,6 +53,9 @@ SELECT = Elementwise(
     lambda g, y, condition, a, b: masked(logical_not(condition), g),
     kind=Kind.SELECT,
 )
+# A `where` whose gradient goes straight through to its first branch. A sampler rejects a point
+# whose density is -inf whatever the gradient, so a mask would be wasted work.
+GUARD = Elementwise("guard", np.where, lax.select, None, lambda g, *_: g, None, kind=Kind.SELECT)
 
 
 def masked(live: Node, x: Node) -> Node:

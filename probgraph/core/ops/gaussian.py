@@ -6,6 +6,8 @@ import math
 from types import ModuleType
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -13,7 +15,7 @@ from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.elementwise import exp, square, where
 from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.special_functions import erfc, horner, portable
+from probgraph.core.ops.special_functions import erfc, from_scipy, horner, portable
 
 _SQRT_HALF, _SQRT_PI = math.sqrt(0.5), math.sqrt(math.pi)
 
@@ -55,6 +57,34 @@ def _log_ndtr_partial(g: Node, y: Node, x: Node) -> Node:
 
 
 log_ndtr = portable("log_ndtr", _log_ndtr, _log_ndtr_partial)
+
+
+def _ndtri_exp(log_p: Any) -> Any:
+    """JAX's quantile or, where p underflows, the leading asymptote; then Newton's method."""
+    is_upper = log_p > math.log(0.5)
+    log_tail = jnp.where(is_upper, jnp.log(-jnp.expm1(log_p)), log_p)
+    asymptote = -jnp.sqrt(-2 * log_tail - jnp.log(-4 * math.pi * log_tail))
+    x = jnp.where(log_tail < -60, asymptote, jax.scipy.special.ndtri(jnp.exp(log_tail)))
+    for _ in range(2):
+        ratio = _erfcx(jnp, -_SQRT_HALF * x) * math.sqrt(math.pi / 2)  # Φ(x) / φ(x)
+        miss = jnp.log(ratio) - 0.5 * x * x - math.log(2 * math.pi) / 2 - log_tail
+        x = jnp.where(log_tail < -60, x - miss * ratio, x)
+    return jnp.where(is_upper, -1, 1) * jnp.where(log_tail == -np.inf, -np.inf, x)
+
+
+ndtri = from_scipy(
+    "ndtri",
+    jax.scipy.special.ndtri,
+    lambda g, y, p: g * math.sqrt(2 * math.pi) * exp(0.5 * square(y)),
+)
+# ndtri(exp(x))
+ndtri_exp = from_scipy("ndtri_exp", _ndtri_exp, lambda g, y, x: g / _log_ndtr_slope(y))
+erfinv = from_scipy("erfinv", lax.erf_inv, lambda g, y, x: g * (_SQRT_PI / 2) * exp(square(y)))
+
+
+def erfcinv(y: ArrayLike) -> Node:
+    """The inverse of `erfc`."""
+    return -_SQRT_HALF * ndtri(0.5 * as_node(y))
 
 
 def ndtr(x: ArrayLike) -> Node:

@@ -6,8 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from jax import lax
+
+from probgraph.core.graph import known_value
 from probgraph.core.leaves import as_node
-from probgraph.core.node import ArrayLike, Node, Op, intern
+from probgraph.core.node import ArrayLike, Failure, Node, Op, intern
+from probgraph.core.origin import current_origin
 from probgraph.core.types import Type
 
 
@@ -41,6 +46,36 @@ class StopGradient(Identity):
 
 
 @dataclass(frozen=True)
+class Require(Identity):
+    """(x, condition, *details) -> x. It is checked as soon as the condition is known."""
+
+    message: str
+
+    def __call__(self, *inputs: Node) -> Node:
+        x, condition, *details = inputs
+        if (holds := known_value(condition)) is None:
+            return intern(self, inputs)
+        if not holds:
+            text = self.message.format(*map(known_value, details))
+            raise ValueError(f"{text[0].upper()}{text[1:]}.\n  Built at {current_origin()}")
+        return x
+
+    def failure(self, node: Node) -> Failure:
+        return Failure(~node.inputs[1], ValueError, self.message, node.inputs[2:])
+
+    def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        return [self(g, *node.inputs[1:])]  # a gradient alone must fail too
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        """Where no error can be raised, as in a sampler, a float becomes NaN."""
+        x, holds = args[:2]
+        return lax.select(holds, x, lax.full_like(x, np.nan)) if node.type.is_inexact else x
+
+    def evaluate(self, node: Node, *args: Any) -> Any:
+        return args[0] if args[1] or not node.type.is_inexact else np.full_like(args[0], np.nan)
+
+
+@dataclass(frozen=True)
 class Bundle(Op):
     """Several nodes as the results of one. A rewrite puts it for an op with several results."""
 
@@ -71,6 +106,11 @@ class Output(Op):
 def results(node: Node) -> list[Node]:
     """All the results of an op that has several."""
     return [Output(i)(node) for i in range(len(node.type.parts))]
+
+
+def require(x: Node, condition: ArrayLike, message: str, *details: ArrayLike) -> Node:
+    """`x`, or a ValueError unless the scalar `condition` holds. `details` fill in the message."""
+    return Require(message)(x, as_node(condition), *map(as_node, details))
 
 
 def stop_gradient(x: ArrayLike) -> Node:

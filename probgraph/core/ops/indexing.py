@@ -13,7 +13,8 @@ from jax import lax
 
 from probgraph.core.graph import known_length, known_value
 from probgraph.core.leaves import as_node, constant
-from probgraph.core.node import ArrayLike, Node, Op, PortableOp
+from probgraph.core.node import ArrayLike, Failure, Node, Op, PortableOp
+from probgraph.core.ops import reductions, windows
 from probgraph.core.ops.casting import astype, promote
 from probgraph.core.ops.creation import arange, full_like, zeros_like
 from probgraph.core.ops.elementwise import masked, where
@@ -28,6 +29,8 @@ from probgraph.core.types import (
     normalise_axis,
     shapes_agree,
 )
+
+_OUT_OF_RANGE = "index {} is out of range for an axis of length {}"
 
 
 class Slot(enum.Enum):
@@ -77,7 +80,17 @@ class InRange(PortableOp):
     def check(positions: np.ndarray, length: int) -> None:
         outside = positions[(positions < -length) | (positions >= length)]
         if outside.size:
-            raise IndexError(f"index {outside[0]} is out of range for an axis of length {length}")
+            raise IndexError(_OUT_OF_RANGE.format(outside[0], length))
+
+    def failure(self, node: Node) -> Failure | None:
+        positions, length = node.inputs
+        if node.is_constant or not positions.size:
+            return None
+        low, high = reductions.min(positions), reductions.max(positions)
+        worst = where(high >= length, high, low)
+        return Failure(
+            (high >= length) | (low < -length), IndexError, _OUT_OF_RANGE, (worst, length)
+        )
 
     def compute(self, xp: Any, node: Node, *args: Any) -> Any:
         positions, length = args
@@ -119,8 +132,10 @@ class Index(Op):
 
     def lower(self, node: Node, *args: Any) -> Any:
         key = static_key(self.pattern, node.inputs[1:], args[1:])
-        if (window := _window(key, args[0].shape)) is not None:
-            return lax.reshape(lax.slice(args[0], *zip(*window)), node.shape)
+        if (window := windows.find(key, args[0].shape)) is not None:
+            return lax.reshape(window.read(args[0]), node.shape)
+        if not args[0].size:  # any position is out of range, which JAX refuses to trace
+            return lax.full(node.shape, 0, args[0].dtype)
         return jnp.asarray(args[0]).at[key].get(**_access(node.inputs[1:]))
 
     def evaluate(self, node: Node, *args: Any) -> Any:
@@ -148,9 +163,10 @@ class Update(Op):
     def lower(self, node: Node, *args: Any) -> Any:
         x, value, *operands = args
         key = static_key(self.pattern, node.inputs[2:], operands)
-        if (window := _window(key, x.shape)) is not None and x.dtype != bool:
-            # A scatter would stop XLA from making the loop around it one kernel.
-            return _update_window(x, value, window, self.adds)
+        if (window := windows.find(key, x.shape)) is not None and x.dtype != bool:
+            return window.write(x, value, self.adds)
+        if not x.size:
+            return x
         target = jnp.asarray(x).at[key]
         return (target.add if self.adds else target.set)(value, **_access(node.inputs[2:]))
 
@@ -191,24 +207,32 @@ def _span_length(span: slice, length: int | None) -> int | None:
     )
 
 
+def array_axes(key: tuple[Any, ...]) -> range:
+    """The axes of `x[key]` that come from the key's arrays of positions.
+
+    As in NumPy, they go to the front unless the arrays stand side by side.
+    """
+    places = [i for i, item in enumerate(key) if isinstance(item, Node)]
+    if not places:
+        return range(0)
+    apart = places[-1] - places[0] >= len(places)
+    first = 0 if apart else sum(item is not Ellipsis for item in key[: places[0]])
+    return range(first, first + max(key[i].ndim for i in places))
+
+
 def _indexed_shape(shape: Shape, key: tuple[Any, ...]) -> Shape:
     lengths = iter(shape)
     kept: list[int | None] = []
-    arrays: dict[int, Shape] = {}
-    first = 0
-    for place, item in enumerate(key):
+    for item in key:
         if item is None:
             kept.append(1)
         elif isinstance(item, slice):
             kept.append(_span_length(item, next(lengths)))
         elif isinstance(item, Node):
-            first = first if arrays else len(kept)
-            arrays[place] = item.type.shape
             next(lengths)
-    # As in NumPy, the arrays' axes go to the front unless the arrays stand side by side.
-    if arrays and max(arrays) - min(arrays) >= len(arrays):
-        first = 0
-    return (*kept[:first], *broadcast_types(*arrays.values()), *kept[first:])
+    arrays = broadcast_types(*(item.type.shape for item in key if isinstance(item, Node)))
+    first = array_axes(key).start
+    return (*kept[:first], *arrays, *kept[first:])
 
 
 def static_key(pattern: Pattern, operands: Sequence[Node], args: Sequence[Any]) -> tuple[Any, ...]:
@@ -221,28 +245,6 @@ def _access(operands: Sequence[Node]) -> dict[str, Any]:
     """Constant positions were checked on the host; with others, a bad read gives NaN."""
     mode = "promise_in_bounds" if all(x.is_constant for x in operands) else "fill"
     return {"mode": mode, "wrap_negative_indices": False}
-
-
-def _window(key: tuple[Any, ...], shape: tuple[int, ...]) -> list[tuple[int, int, int]] | None:
-    """Start, limit and stride on each axis, if the key is a fixed, forward, non-empty block."""
-    items = [item for item in key if item is not None and item is not Ellipsis]
-    if not items or not all(isinstance(item, int | slice) for item in items):
-        return None
-    ranges = [
-        range(n)[i] if isinstance(i, slice) else range(i, i + 1) for i, n in zip(items, shape)
-    ]
-    if not all(r and r.step > 0 for r in ranges):
-        return None
-    return [(r.start, r[-1] + 1, r.step) for r in ranges]
-
-
-def _update_window(x: Any, value: Any, window: list[tuple[int, int, int]], adds: bool) -> Any:
-    block = lax.reshape(value, [len(range(*axis)) for axis in window])
-    padding = [(start, n - limit, step - 1) for (start, limit, step), n in zip(window, x.shape)]
-    padded = lax.pad(block, np.zeros((), x.dtype), padding)
-    if adds:
-        return lax.add(x, padded)
-    return lax.select(lax.pad(lax.full(block.shape, True), np.False_, padding), padded, x)
 
 
 def _as_positions(item: Any) -> Node:

@@ -58,6 +58,7 @@ class Elementwise(Op):
         self.__doc__ = f"Elementwise `{label}`, with NumPy's broadcasting."
         self.numpy, self.jax, self.partials = numpy, jax, partials
         self.kind, self._costly = kind, costly
+        self.recipe: tuple[Any, ...] = _by_label, (label,)  # how pickle finds it again
 
     @property
     def label(self) -> str:
@@ -71,7 +72,7 @@ class Elementwise(Op):
         return f"<elementwise op {self.label}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _by_label, (self.label,)
+        return self.recipe
 
     def __call__(self, *operands: ArrayLike) -> Node:
         if len(operands) != len(self.partials):

@@ -56,6 +56,14 @@ def _log1pmx(xp: ModuleType, r: Any) -> Any:
     return v * (v * v * horner(v * v, [2 / n for n in range(3, 19, 2)]) - r)
 
 
+def log_poisson(xp: ModuleType, k: Any, rate: Any) -> Any:
+    """log(rate^k exp(-rate) / Γ(k + 1)) on arrays, for any k above -1."""
+    a = k + 1
+    r = rate / a - 1
+    deviance = xp.where(xp.abs(r) < 0.25, _log1pmx(xp, (rate - a) / a), xp.log(rate / a) - r)
+    return 0.5 * xp.log(a) - _stirling_error(xp, a) - LOG_SQRT_2PI + a * deviance - xp.log(rate)
+
+
 stirling_error = portable("stirling_error", _stirling_error, lambda g, y, x: g * stirling_slope(x))
 stirling_slope: Elementwise = portable("stirling_slope", _stirling_slope, _stirling_curvature)
 # log(1 + r) - r, for |r| < 1/4

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
+from probgraph.core.branching import Cond
+from probgraph.core.gradients.custom import CustomGradient
 from probgraph.core.graph import known_value
 from probgraph.core.leaves import Constant
 from probgraph.core.node import Node, Op
 from probgraph.core.ops.casting import Cast
+from probgraph.core.ops.contraction import Contract, contract
 from probgraph.core.ops.creation import zeros_like
 from probgraph.core.ops.elementwise import (
+    GUARD,
     MASK,
     SELECT,
     add,
@@ -24,9 +28,10 @@ from probgraph.core.ops.elementwise import (
     square,
     subtract,
 )
-from probgraph.core.ops.identity import Named, StopGradient
+from probgraph.core.ops.identity import Bundle, Named, StopGradient
 from probgraph.core.ops.indexing import Update
 from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.ops.reductions import Sum
 from probgraph.core.ops.shapes import BroadcastTo, Reshape, broadcast_to
 from probgraph.core.rewrites.rule import bare, both_orders, number, operand, rule
 
@@ -115,12 +120,12 @@ def double_negation(node: Node) -> Node | None:
     return operand(node.inputs[0], node.op)
 
 
-@rule(SELECT, MASK, logical_and, logical_or)
+@rule(SELECT, MASK, GUARD, logical_and, logical_or)
 def known_condition(node: Node) -> Node | None:
     """where(True, x, y) -> x; True & x -> x. The condition may be an array of equal entries."""
     if not node.type.is_static:
         return None
-    if node.op in (SELECT, MASK):
+    if node.op in (SELECT, MASK, GUARD):
         condition, x, *other = node.inputs
         if (taken := _uniform_truth(condition)) is None:
             return None
@@ -135,6 +140,33 @@ def _uniform_truth(node: Node) -> bool | None:
     if not isinstance(node.op, Constant):
         return None
     return True if node.op.value.all() else None if node.op.value.any() else False
+
+
+@rule(Sum)
+def sum_into_product(node: Node) -> Node | None:
+    """sum(a[t, i] b[t, j], over t) -> one matrix product, with no array of all the terms."""
+    (x,) = node.inputs
+    if not isinstance(x.op, Contract):
+        return None
+    summed = {x.op.out[axis] for axis in node.op.axes}
+    if not summed <= set(x.op.left) & set(x.op.right):
+        return None
+    out = [label for label in x.op.out if label not in summed]
+    return contract(x.inputs[0], x.op.left, x.inputs[1], x.op.right, out)
+
+
+@rule(Cond)
+def known_branch(node: Node) -> Node | None:
+    """cond(True, f, g) -> f()."""
+    if (taken := known_value(node.inputs[0])) is None:
+        return None
+    return Bundle()(*(node.op.if_true if taken else node.op.if_false)(*node.inputs[1:]))
+
+
+@rule(CustomGradient)
+def drop_custom_gradient(node: Node) -> Node:
+    """A value with its own derivative -> the value, once nothing more will be differentiated."""
+    return node.inputs[0]
 
 
 @rule(add)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from probgraph.core.graph import dependents, substitute
-from probgraph.core.leaves import Constant, placeholder
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import Constant
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import LoopSpec, Results
 from probgraph.core.node import Node, toposort
@@ -183,23 +183,3 @@ def _merge(nodes: Sequence[Node]) -> dict[Node, Node]:
         ).bundled()
         for node, part in zip(nodes, parts)
     }
-
-
-@rule(Loop)
-def hoist_loop_invariants(node: Node) -> Node | None:
-    """Compute before the loop what is the same at every step."""
-    spec = LoopSpec.of(node)
-    order = toposort(spec.outputs)
-    varying = dependents(order, [spec.index, *spec.carries, *spec.xs])
-
-    def is_invariant(x: Node) -> bool:
-        # A broadcast is free where it is used, and would take memory outside.
-        return x not in varying and not x.type.parts and not isinstance(x.op, BroadcastTo)
-
-    frontier = toposort(spec.outputs, stop=is_invariant)
-    hoisted = [x for x in frontier if is_invariant(x) and x.inputs and not x.is_constant]
-    if not hoisted:
-        return None
-    arguments = {x: placeholder(x.type) for x in hoisted}
-    consts = spec.consts | dict(zip(arguments.values(), substitute(hoisted, spec.consts)))
-    return spec.substituted(arguments).replace(consts=consts).build().bundled()

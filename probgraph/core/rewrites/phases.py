@@ -7,13 +7,28 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from probgraph.core.node import Node
-from probgraph.core.rewrites import algebra, loop_cleanup, stability
+from probgraph.core.rewrites import (
+    algebra,
+    loop_cleanup,
+    loop_memory,
+    loop_motion,
+    matrices,
+    padding,
+    stability,
+)
 from probgraph.core.rewrites.driver import Phase, rewrite
 
 # This comes before folding, or log(1 + exp(800.0)) would be folded to infinity.
 STABILISE = Phase(
     "stabilise",
-    (algebra.broadcast_late, algebra.small_powers, algebra.double_negation, *stability.RULES),
+    (
+        padding.honour_length,
+        algebra.broadcast_late,
+        algebra.small_powers,
+        algebra.double_negation,
+        *stability.RULES,
+        *matrices.RULES,
+    ),
 )
 SIMPLIFY = Phase(
     "simplify",
@@ -24,7 +39,9 @@ SIMPLIFY = Phase(
         algebra.merge_shape_changes,
         algebra.neutral_element,
         algebra.known_condition,
+        algebra.known_branch,
         algebra.add_in_place,
+        algebra.sum_into_product,
         loop_cleanup.drop_unused_loop_inputs,
         loop_cleanup.inline_loop_constants,
         loop_cleanup.merge_duplicate_loop_inputs,
@@ -33,20 +50,35 @@ SIMPLIFY = Phase(
         loop_cleanup.merge_loops,
     ),
 )
-# This comes after merging, which has to see that two bodies are the same.
-HOIST = Phase("hoist", (*SIMPLIFY.rules, loop_cleanup.hoist_loop_invariants))
+# These come after merging, which has to see that two bodies and their steps are the same.
+TRIM = Phase(
+    "trim loops", (*SIMPLIFY.rules, loop_memory.run_needed_steps, loop_memory.keep_read_steps)
+)
+MOVE = Phase(
+    "move work out of loops",
+    (
+        *SIMPLIFY.rules,
+        loop_motion.vectorise_map,
+        loop_motion.hoist_loop_invariants,
+        loop_motion.hoist_sequence_work,
+        loop_motion.sink_accumulated_products,
+        loop_motion.sink_output_work,
+    ),
+)
+FORGET = Phase("forget gradients", (algebra.drop_stop_gradient, algebra.drop_custom_gradient))
 
-# These keep the graph's derivatives as well as its values.
-PHASES = [STABILISE, SIMPLIFY, HOIST]
+# These keep the graph's derivatives as well as its values, and leave its loops easy to merge.
+PHASES = [STABILISE, SIMPLIFY]
 # These are for a graph that will not be differentiated again.
-FINAL_PHASES = [
-    STABILISE,
-    Phase("forget gradients", (algebra.drop_stop_gradient,)),
-    SIMPLIFY,
-    HOIST,
-]
+FINAL_PHASES = [STABILISE, FORGET, SIMPLIFY, TRIM, MOVE]
 
-RULE_NAMES = tuple(dict.fromkeys(rule.name for phase in FINAL_PHASES for rule in phase.rules))
+# What each rule that can be switched off does. Without `honour_length` nothing would run.
+RULES = {
+    rule.name: " ".join((rule.apply.__doc__ or "").split("\n\n")[0].split())
+    for phase in FINAL_PHASES
+    for rule in phase.rules
+    if rule is not padding.honour_length
+}
 
 
 def stabilise(outputs: Sequence[Node]) -> list[Node]:
@@ -65,7 +97,7 @@ def optimise(
     return rewrite(outputs, FINAL_PHASES if final else PHASES, disabled, fired)
 
 
-def rule_names(names: str | Collection[str], known: Sequence[str] = RULE_NAMES) -> frozenset[str]:
+def rule_names(names: str | Collection[str], known: Collection[str]) -> frozenset[str]:
     """The names that a user gave, checked. "all" stands for every rule."""
     names = [names] if isinstance(names, str) else names
     for name in set(names) - {*known, "all"}:

@@ -40,6 +40,7 @@ _REARRANGING = Named, Index, BroadcastTo, Reshape, Transpose
 def _on_reals(rule: Rule) -> Rule:
     """These identities fail across the branch cuts of the complex plane."""
 
+    @functools.wraps(rule.apply)
     def apply(node: Node) -> Node | None:
         return rule.apply(node) if node.dtype.kind == "f" else None
 

@@ -1,0 +1,1 @@
+"""Running a graph for each row of some inputs, as one graph."""

@@ -1,0 +1,47 @@
+"""Calling Python from compiled code.
+
+XLA makes the call on a thread of its own, where our scoped float64 is off and JAX would narrow
+every array. So arrays cross in both directions as raw bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def compute_on_host(
+    function: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: np.dtype, *args: Any
+) -> jax.Array:
+    """`function(*args)`, which has no side effects and returns an array of this type."""
+    decode = _decoder(args)
+
+    def on_bytes(*raw: Any) -> np.ndarray:
+        return np.ravel(function(*decode(raw)).astype(dtype)).view(np.uint8)
+
+    size = jax.ShapeDtypeStruct((int(np.prod(shape)) * dtype.itemsize,), np.uint8)
+    raw = jax.pure_callback(on_bytes, size, *map(_bytes, args), vmap_method="sequential")
+    return raw.view(dtype).reshape(shape)
+
+
+def run_on_host(action: Callable[..., None], *args: Any) -> None:
+    """Call `action(*args)` for its effect, in the order of the program."""
+    decode = _decoder(args)
+    jax.debug.callback(lambda *raw: action(*decode(raw)), *map(_bytes, args), ordered=True)
+
+
+def _bytes(x: Any) -> jax.Array:
+    flat = jnp.ravel(x)
+    return lax.convert_element_type(flat, np.uint8) if x.dtype == bool else flat.view(np.uint8)
+
+
+def _decoder(args: Sequence[Any]) -> Callable[[Sequence[Any]], list[np.ndarray]]:
+    types = [(x.dtype, x.shape) for x in args]
+    return lambda raw: [
+        np.array(x).view(dtype).reshape(shape) for x, (dtype, shape) in zip(raw, types)
+    ]

@@ -1,0 +1,201 @@
+"""A graph as a callable on NumPy arrays, compiled for each set of shapes."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from probgraph.core.backend import compile_function, double_precision
+from probgraph.core.compiling import nan_hunt
+from probgraph.core.compiling.checks import Checks
+from probgraph.core.compiling.program import Program
+from probgraph.core.graph import MissingInputError, free_variables, substitute
+from probgraph.core.leaves import Constant, SharedVariable, conform, placeholder
+from probgraph.core.loops.padded import Padded
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.rewrites.driver import rewrite
+from probgraph.core.rewrites.phases import RULES, STABILISE, optimise
+from probgraph.core.specialise import require_static, size_variables
+from probgraph.core.types import shapes_agree
+
+DONATION = "update_in_place"
+_RULES = RULES | {DONATION: "Write a shared variable's new value over its old one."}
+_EXECUTABLES_KEPT = 128
+
+
+class Function:
+    """A compiled graph. Make one with `function`, and call it with a value for each input."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        outputs: Any,
+        updates: Mapping[Any, Node],
+        allow_input_downcast: bool,
+        disabled: frozenset[str],
+        debug: bool,
+        name: str | None,
+    ) -> None:
+        self.inputs, self.outputs, self.updates = list(inputs), outputs, dict(updates)
+        self.name, self._allow_downcast = name, allow_input_downcast
+        self._disabled, self._debug = disabled, debug
+        results, self._structure = jax.tree.flatten(outputs)
+        self._results = [*results, *updates.values()]
+        # The updated ones come last, as the arguments that can be donated.
+        read = [x for x in _shared_variables(self._results, self.inputs) if x not in updates]
+        self._shared = [*read, *updates]
+        self._variables = [*self.inputs, *self._shared]
+        sizes = set(size_variables(self._results))
+        self._sets_size = [x in sizes and (x.ndim == 0 or x.dtype == bool) for x in self._variables]
+        self._version = functools.lru_cache(_EXECUTABLES_KEPT)(self._specialise)
+        self._latest: _Version | None = None
+
+    def __call__(self, *args: ArrayLike, **kwargs: ArrayLike) -> Any:
+        with double_precision():
+            values = [*self._bind(args, kwargs), *(x.op.on_device() for x in self._shared)]
+            self._latest = self._version(self._signature(values))
+            outputs, updated = self._latest.run(values)
+        for variable, value in zip(self.updates, updated):
+            variable.op.value = value
+        return jax.tree.unflatten(self._structure, outputs)
+
+    def explain(self, *args: ArrayLike, **kwargs: ArrayLike) -> str:
+        """The rules that fired, for these arguments or else for those of the last call.
+
+        Nothing is run. Some rules need to know every length, and so need one or the other.
+        """
+        fired: Counter[str] = Counter()
+        if args or kwargs or not self.inputs:
+            values = [*self._bind(args, kwargs), *(x.op.value for x in self._shared)]
+            fired = self._version(self._signature(values)).fired
+        elif self._latest is not None:
+            fired = self._latest.fired
+        else:
+            optimise(self._results, self._disabled, fired)
+        lines = [f"{name} ({n}): {_RULES[name]}" for name, n in fired.items() if name in _RULES]
+        return "\n".join(lines or ["No rule fired."])
+
+    @property
+    def graph(self) -> list[Node]:
+        """The outputs and updates after the rewrites, as the last call ran them."""
+        if self._latest is None:
+            return optimise(self._results, self._disabled)
+        return self._latest.program.outputs
+
+    def __repr__(self) -> str:
+        return f"<{self.name or 'function'} of {self.inputs}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = self._allow_downcast, self._disabled, self._debug, self.name
+        return Function, (self.inputs, self.outputs, self.updates, *options)
+
+    def _bind(self, args: Sequence[ArrayLike], kwargs: Mapping[str, ArrayLike]) -> list[np.ndarray]:
+        names = [x.name for x in self.inputs[len(args) :]]
+        if len(args) + len(kwargs) != len(self.inputs) or set(names) != kwargs.keys():
+            named = f" and {list(kwargs)} by name" if kwargs else ""
+            raise TypeError(f"{self} takes {len(self.inputs)} values, but got {len(args)}{named}.")
+        given = [*args, *(kwargs[str(name)] for name in names)]
+        return [conform(value, x, self._allow_downcast) for value, x in zip(given, self.inputs)]
+
+    def _signature(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """For each variable its shape, or its very value if that sets a size."""
+        return tuple(
+            Constant(np.asarray(value)) if sets_size else value.shape
+            for value, sets_size in zip(values, self._sets_size)
+        )
+
+    def _specialise(self, signature: tuple[Any, ...]) -> _Version:
+        arguments, fixed = [], {}
+        for x, key in zip(self._variables, signature):
+            shape = key.type.shape if isinstance(key, Constant) else key
+            arguments.append(
+                x if x.type.is_static else placeholder(x.type.with_shape(shape), x.name)
+            )
+            fixed[x] = key() if isinstance(key, Constant) else arguments[-1]
+        results = substitute(self._results, fixed)
+        for variable, value in zip(reversed(self.updates), reversed(results)):
+            if not shapes_agree(variable.type.shape, value.type.shape):
+                raise TypeError(f"The update for {variable} has another shape: it is {value.type}.")
+        return _Version(arguments, results, len(self.updates), self._disabled, self._debug)
+
+
+class _Version:
+    """A function for one set of shapes. The last `updates` arguments and results are its state."""
+
+    def __init__(
+        self,
+        arguments: list[Node],
+        results: list[Node],
+        updates: int,
+        disabled: frozenset[str],
+        debug: bool,
+    ) -> None:
+        self.fired: Counter[str] = Counter()
+        results = rewrite(results, [STABILISE], disabled, self.fired)
+        self._count, self._state = len(results), slice(len(results) - updates, len(results))
+        outputs = results[: self._state.start]
+        self._padded = [i for i, x in enumerate(outputs) if isinstance(x.op, Padded)]
+        for i in self._padded:
+            results[i], length = results[i].inputs
+            results.append(length)
+        require_static(results)
+        self._debugged = results if debug else None
+
+        self._checks = Checks()
+        results, record = self._checks.watch(results)
+        self.program = Program(
+            arguments, optimise([*results, *(record or ())], disabled, self.fired)
+        )
+        # A call that fails has to leave the old state whole.
+        may_fail = record is not None or debug or self.program.calls_host
+        pairs = zip(arguments[len(arguments) - updates :], results[self._state])
+        same_shapes = all(old.shape == new.shape for old, new in pairs)
+        self._donated = updates if same_shapes and not may_fail and DONATION not in disabled else 0
+        if self._donated:
+            self.fired[DONATION] = self._donated
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[jax.stages.Compiled, Any]:
+        constants = jax.device_put(self.program.constants)
+        examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.program.inputs]
+
+        def run(kept: list[Any], donated: list[Any], constants: Any) -> list[Any]:
+            return self.program([*kept, *donated], constants)
+
+        return compile_function(run, *self._split(examples), constants, donate=1), constants
+
+    def run(self, values: list[Any]) -> tuple[list[np.ndarray], list[jax.Array]]:
+        """The outputs, and the new state. Call it in double precision."""
+        executable, constants = self._compiled
+        found = executable(*self._split(values), constants)
+        if self.program.calls_host:
+            jax.block_until_ready(found)
+            jax.effects_barrier()
+        extras = found[self._count :]
+        self._checks.raise_for(extras[len(self._padded) :])
+        outputs = [np.array(x) for x in found[: self._state.start]]
+        for i, length in zip(self._padded, extras):
+            outputs[i] = outputs[i][: int(length)]
+        if self._debugged and any(map(nan_hunt.has_nan, [*outputs, *found[self._state]])):
+            given = dict(zip(self.program.inputs, map(np.asarray, values)))
+            nan_hunt.raise_at_source(self._debugged, given)
+        return outputs, found[self._state]
+
+    def _split(self, values: list[Any]) -> tuple[list[Any], list[Any]]:
+        kept = len(values) - self._donated
+        return values[:kept], values[kept:]
+
+
+def _shared_variables(results: Sequence[Node], inputs: Sequence[Node]) -> list[SharedVariable]:
+    given, shared = set(inputs), []
+    for x in free_variables(results):
+        if isinstance(x, SharedVariable):
+            shared.append(x)
+        elif x not in given:
+            raise MissingInputError(f"{x} is needed, but is not an input.\n  Made at {x.origin}")
+    return shared

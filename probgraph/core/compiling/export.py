@@ -1,0 +1,100 @@
+"""`to_jax`: a graph as a function that JAX can transform."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from probgraph.core.body import Body
+from probgraph.core.compiling.primitive import Call
+from probgraph.core.graph import MissingInputError, free_variables, substitute
+from probgraph.core.leaves import Constant, SharedVariable, as_node, placeholder
+from probgraph.core.node import Node
+from probgraph.core.ops.casting import jax_dtype
+from probgraph.core.ops.noise import KeyState
+from probgraph.core.rewrites.padding import resolve_padding
+from probgraph.core.specialise import require_static, size_variables
+from probgraph.core.types import ShapeError, shapes_agree
+
+
+def to_jax(inputs: Sequence[Node], outputs: Any) -> Callable[..., Any]:
+    """A JAX function of the inputs, on which `jit`, `vmap`, `grad` and `jvp` work.
+
+    It computes at the precision that JAX is set to, and its derivatives are the graph's own.
+    Shared variables must be among the inputs. A graph that draws takes a JAX key as `key=`.
+    An input that sets a size must be a Python number, or static under `jit`.
+    """
+    if not isinstance(inputs, list | tuple) or not all(isinstance(x, Node) for x in inputs):
+        raise TypeError(f"The inputs must be a list of variables, not {inputs!r}.")
+    leaves, structure = jax.tree.flatten(outputs)
+    cuts = {x: placeholder(x.type, x.name) for x in inputs}
+    if len(cuts) < len(inputs) or any(x.is_constant for x in inputs):
+        raise ValueError(f"Each input must be a variable, and come once, but they are {inputs}.")
+    results, variables = substitute([as_node(y) for y in leaves], cuts), list(cuts.values())
+    streams = _streams(results, set(variables))
+    sizes = {x for x in size_variables(results) if x.ndim == 0}
+
+    @functools.lru_cache(maxsize=128)
+    def specialised(*signature: Any) -> Call:
+        new = {
+            x: key() if x in sizes else placeholder(x.type.with_shape(key), x.name)
+            for x, key in zip(variables, signature)
+        }
+        found = resolve_padding(substitute(results, new))
+        require_static(found)
+        return Call(Body([*(new[x] for x in variables if x not in sizes), *streams], found))
+
+    def function(*args: Any, key: jax.Array | None = None) -> Any:
+        if len(args) != len(variables):
+            raise TypeError(
+                f"The function of {inputs} takes {len(variables)} values, not {len(args)}."
+            )
+        if streams and key is None:
+            raise TypeError("The graph makes random draws, so it needs key=jax.random.key(seed).")
+        given: dict[Node, Any] = {
+            x: (_size if x in sizes else _array)(x, a) for x, a in zip(variables, args)
+        }
+        call = specialised(*(a if x in sizes else a.shape for x, a in given.items()))
+        states = jax.random.bits(key, (len(streams), 3), "uint32") if key is not None else ()
+        arrays = [a for x, a in given.items() if x not in sizes]
+        return jax.tree.unflatten(structure, call(*arrays, *states))
+
+    return function
+
+
+def _streams(results: Sequence[Node], inputs: set[Node]) -> list[Node]:
+    others = [x for x in free_variables(results) if x not in inputs]
+    for x in others:
+        if not isinstance(x.op, KeyState):
+            kind = (
+                "A JAX function has no state, so list it"
+                if isinstance(x, SharedVariable)
+                else "List it"
+            )
+            raise MissingInputError(
+                f"{x} is needed. {kind} among the inputs.\n  Made at {x.origin}"
+            )
+    return others
+
+
+def _size(variable: Node, value: Any) -> Constant:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{variable} sets a size, so it cannot be traced. Make it static, or give the "
+            "scan max_steps=."
+        )
+    return Constant(np.asarray(_array(variable, value), variable.dtype))
+
+
+def _array(variable: Node, value: Any) -> jax.Array:
+    array, dtype = jnp.asarray(value), jax_dtype(variable)
+    if not shapes_agree(array.shape, variable.type.shape):
+        raise ShapeError(f"The value for {variable} has shape {array.shape}.")
+    if jnp.result_type(array, dtype) != dtype:
+        raise TypeError(f"The value for {variable} has dtype {array.dtype}, which would not fit.")
+    return jax.lax.convert_element_type(array, dtype)

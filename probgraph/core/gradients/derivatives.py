@@ -1,0 +1,93 @@
+"""The other derivatives. Each is made of the backward pass, and so keeps its conventions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from probgraph.core.batching.driver import vectorize
+from probgraph.core.gradients.grad import grad, pull
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import as_node, placeholder
+from probgraph.core.node import Node
+from probgraph.core.ops.creation import eye, zeros, zeros_like
+from probgraph.core.ops.shapes import reshape
+from probgraph.core.rewrites.padding import resolve_padding
+from probgraph.core.types import Type
+
+
+def vjp(outputs: Any, wrt: Any, cotangents: Any) -> Any:
+    """u' J: the cotangents u of the outputs, pulled back to `wrt`.
+
+    Each argument is a node, or a tuple, list or dict of them. The result is shaped like `wrt`.
+    """
+    variables, structure = jax.tree.flatten(wrt)
+    found = pull(_paired(outputs, cotangents), variables)
+    return jax.tree.unflatten(structure, _or_zeros(found, variables))
+
+
+def jvp(outputs: Any, wrt: Any, tangents: Any) -> Any:
+    """J v: the change in the outputs as `wrt` moves along the tangents v.
+
+    u' J is linear in u, and pulling v back through that gives J v.
+    """
+    leaves, structure = jax.tree.flatten(outputs)
+    nodes = [as_node(y) for y in leaves]
+    variables, directions = zip(*_paired(wrt, tangents))
+    probes = {y: _probe(y) for y in nodes if y.type.is_inexact}
+    pulled = pull(list(probes.items()), variables)
+    seeds = [(g, v) for g, v in zip(pulled, directions) if g is not None]
+    pushed = _or_zeros(pull(seeds, list(probes.values())), list(probes))
+    found = dict(zip(probes, substitute(pushed, {u: zeros_like(y) for y, u in probes.items()})))
+    return jax.tree.unflatten(
+        structure, [found[y] if y in found else zeros(y.shape) for y in nodes]
+    )
+
+
+def jacobian(
+    expression: Any,
+    wrt: Any,
+    consider_constant: Sequence[Node] | None = None,
+    disconnected_inputs: Any = "raise",
+) -> Any:
+    """d expression / d x, of shape `expression.shape + x.shape`, for each x of `wrt`."""
+    (y,) = resolve_padding([as_node(expression)])
+    if y.dtype.kind == "c":
+        raise TypeError(f"jacobian needs a real expression, not {y}. Stack its two parts.")
+    probe = _probe(y)
+    rows = grad(None, wrt, consider_constant, disconnected_inputs, known_grads={expression: probe})
+    return vectorize(rows, {probe: reshape(eye(y.size, dtype=y.dtype), y.shape + y.shape)})
+
+
+def hessian(
+    cost: Any,
+    wrt: Any,
+    consider_constant: Sequence[Node] | None = None,
+    disconnected_inputs: Any = "raise",
+) -> Any:
+    """The second derivatives of a scalar, of shape `x.shape + x.shape`, for each x of `wrt`."""
+    gradients = grad(cost, wrt, consider_constant, disconnected_inputs)
+    return jax.tree.map(lambda g, x: jacobian(g, x, consider_constant, "ignore"), gradients, wrt)
+
+
+def hessian_vector_product(cost: Any, wrt: Any, p: Any) -> Any:
+    """H p, at the cost of a few gradients. With several `wrt`, H has their cross terms too."""
+    return vjp(grad(cost, wrt), wrt, p)
+
+
+def _paired(nodes: Any, values: Any) -> list[tuple[Node, Any]]:
+    structure: Any
+    leaves, structure = jax.tree.flatten(nodes)
+    if isinstance(nodes, list | tuple) and isinstance(values, list | tuple):
+        values = type(nodes)(values)
+    return list(zip(map(as_node, leaves), structure.flatten_up_to(values)))
+
+
+def _probe(y: Node) -> Node:
+    return placeholder(Type(y.type.shape, y.dtype))
+
+
+def _or_zeros(found: Sequence[Node | None], like: Sequence[Node]) -> list[Node]:
+    return [zeros_like(x) if g is None else g for g, x in zip(found, like)]

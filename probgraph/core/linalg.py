@@ -1,0 +1,218 @@
+"""Linear algebra on the last two axes, under NumPy's and SciPy's names.
+
+In `function`, a singular or indefinite matrix raises `numpy.linalg.LinAlgError`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+from probgraph.core.node import ArrayLike, Node, Op
+from probgraph.core.ops import matrices, reductions
+from probgraph.core.ops.arranging import tril, triu
+from probgraph.core.ops.casting import promote
+from probgraph.core.ops.creation import eye
+from probgraph.core.ops.elementwise import abs, conj, sqrt, square, where
+from probgraph.core.ops.identity import results
+from probgraph.core.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, moveaxis
+from probgraph.core.types import Axes, ShapeError, normalise_axes
+
+__all__ = [
+    "cho_solve",
+    "cholesky",
+    "det",
+    "eigh",
+    "eigvalsh",
+    "expm",
+    "inv",
+    "matrix_power",
+    "norm",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svd",
+]
+
+
+class SlogdetResult(NamedTuple):
+    sign: Node
+    logabsdet: Node
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Node
+    eigenvectors: Node
+
+
+class QRResult(NamedTuple):
+    Q: Node
+    R: Node
+
+
+class SVDResult(NamedTuple):
+    U: Node
+    S: Node
+    Vh: Node
+
+
+def _matrix(a: ArrayLike, function: str) -> Node:
+    return matrices.require_matrix(promote(a, inexact=True)[0], function)
+
+
+def cholesky(a: ArrayLike, *, upper: bool = False, lower: bool | None = None) -> Node:
+    """L with L L' = a, or with `upper` (or SciPy's `lower=False`) its transpose."""
+    if upper and lower:
+        raise ValueError("A Cholesky factor is either upper or lower.")
+    factor = matrices.Cholesky()(_matrix(a, "cholesky"))
+    return conj(factor.mT) if upper or lower is False else factor
+
+
+def solve_with(op: Op, a: ArrayLike, b: ArrayLike) -> Node:
+    """Apply a solver with NumPy's broadcasting, in which only a `b` of one axis is a vector."""
+    a, b = promote(_matrix(a, op.label), b, inexact=True)
+    if b.ndim == 1:
+        return solve_with(op, a, b[:, None])[..., 0]
+    matrices.require_matrix(b, op.label)
+    if a.ndim == 2 and b.ndim > 2:  # one factorisation serves every right-hand side
+        columns = moveaxis(b, -2, 0)
+        flat = columns.reshape(columns.shape[0], math.prod(columns.shape[1:]))
+        return moveaxis(op(a, flat).reshape(columns.shape), 0, -2)
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return op(*(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
+
+
+def solve(a: ArrayLike, b: ArrayLike) -> Node:
+    """x with a x = b."""
+    return solve_with(matrices.Solve(), a, b)
+
+
+def solve_triangular(
+    a: ArrayLike,
+    b: ArrayLike,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+) -> Node:
+    """x with a x = b, reading one triangle of `a`. `trans` "T" or "C" transposes it first."""
+    if trans not in (0, 1, 2, "N", "T", "C"):
+        raise ValueError(f"trans must be 'N', 'T' or 'C', not {trans!r}.")
+    op = matrices.SolveTriangular(bool(lower), trans not in (0, "N"), bool(unit_diagonal))
+    return solve_with(op, conj(a) if trans in (2, "C") else a, b)
+
+
+def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> Node:
+    """x with a x = b, given a Cholesky factor of `a` and whether it is the lower one."""
+    factor, lower = c_and_lower
+    (b,) = promote(b)
+    if b.ndim == 1:
+        return cho_solve(c_and_lower, b[:, None])[..., 0]
+    first, second = ("N", "C") if lower else ("C", "N")
+    return solve_triangular(factor, solve_triangular(factor, b, first, lower), second, lower)
+
+
+def inv(a: ArrayLike) -> Node:
+    """The inverse. A product with it is rewritten to a solve."""
+    return matrices.Inverse()(_matrix(a, "inv"))
+
+
+def pinv(a: ArrayLike, rtol: float = 1e-15) -> Node:
+    """The pseudo-inverse, leaving out singular values below `rtol` times the largest."""
+    u, s, vh = svd(a, full_matrices=False)
+    weights = where(s > rtol * s[..., :1], 1 / s, 0)
+    return conj((u * weights[..., None, :]) @ vh).mT
+
+
+def det(a: ArrayLike) -> Node:
+    """The determinant. Its logarithm is rewritten so that it does not overflow."""
+    return matrices.Det()(_matrix(a, "det"))
+
+
+def slogdet(a: ArrayLike) -> SlogdetResult:
+    """The sign of the determinant, and the logarithm of its absolute value."""
+    return SlogdetResult(*results(matrices.Slogdet()(_matrix(a, "slogdet"))))
+
+
+def expm(a: ArrayLike) -> Node:
+    """The matrix exponential."""
+    return matrices.Expm()(_matrix(a, "expm"))
+
+
+def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:
+    """The increasing eigenvalues, and the eigenvectors as columns, of a symmetric matrix.
+
+    Only the lower ("L") or upper ("U") triangle is read.
+    """
+    if UPLO not in ("L", "U"):
+        raise ValueError(f"UPLO must be 'L' or 'U', not {UPLO!r}.")
+    a = _matrix(a, "eigh")
+    doubled = tril(a) + tril(a, -1) if UPLO == "L" else triu(a) + triu(a, 1)
+    return EighResult(*results(matrices.Eigh()(doubled)))
+
+
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Node:
+    """The eigenvalues of `eigh`."""
+    return eigh(a, UPLO).eigenvalues
+
+
+def qr(a: ArrayLike, mode: str = "reduced") -> Any:
+    """Q and R, "reduced" or "complete"; or R alone, for the mode "r"."""
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"mode must be 'reduced', 'complete' or 'r', not {mode!r}.")
+    found = QRResult(*results(matrices.Qr(mode == "complete")(_matrix(a, "qr"))))
+    return found.R if mode == "r" else found
+
+
+def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    """U, S and Vh, or S alone. A gradient in the vectors needs `full_matrices=False`."""
+    found = matrices.Svd(full_matrices and compute_uv, compute_uv)(_matrix(a, "svd"))
+    return SVDResult(*results(found)) if compute_uv else found
+
+
+def matrix_power(a: ArrayLike, n: int) -> Node:
+    """`a` multiplied by itself `n` times, by repeated squaring."""
+    a = matrices.require_matrix(promote(a)[0], "matrix_power")
+    if operator.index(n) <= 0:
+        return (
+            matrix_power(inv(a), -n)
+            if n
+            else broadcast_to(eye(a.shape[-1], dtype=a.dtype), a.shape)
+        )
+    if n == 1:
+        return a
+    even = matrix_power(a @ a, n // 2)
+    return a @ even if n % 2 else even
+
+
+def norm(x: ArrayLike, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Node:
+    """A vector norm along one axis, or a matrix norm along two."""
+    (x,) = promote(x, inexact=True)
+    axes = normalise_axes(axis, x.ndim)
+    if ord is None or ord == ("fro" if len(axes) == 2 else 2):
+        result = sqrt(reductions.sum(square(abs(x)), axes))
+    elif len(axes) == 1 and not isinstance(ord, str):
+        result = _vector_norm(abs(x), ord, axes)
+    elif len(axes) == 2 and ord in ("nuc", 2, -2, 1, -1, math.inf, -math.inf):
+        result = _matrix_norm(moveaxis(x, axes, (-2, -1)), ord)
+    else:
+        raise ShapeError(f"There is no norm of order {ord!r} over {len(axes)} axes.")
+    return expand_dims(result, axes) if keepdims else result
+
+
+def _vector_norm(size: Node, order: float, axes: Axes) -> Node:
+    if math.isinf(order):
+        return (reductions.max if order > 0 else reductions.min)(size, axes)
+    if order == 0:
+        return reductions.sum(size != 0, axes, size.dtype)
+    return reductions.sum(size**order, axes) ** (1 / order)
+
+
+def _matrix_norm(a: Node, order: Any) -> Node:
+    if order in ("nuc", 2, -2):
+        sizes = svd(a, compute_uv=False)
+    else:
+        sizes = reductions.sum(abs(a), -1 if math.isinf(order) else -2)
+    return _vector_norm(sizes, 1 if order == "nuc" else order * math.inf, -1)

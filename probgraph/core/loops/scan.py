@@ -1,0 +1,169 @@
+"""`scan` and its relatives, with Theano's arguments."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from probgraph.core.loops.checkpoints import in_blocks
+from probgraph.core.loops.padded import Padded
+from probgraph.core.loops.scanning import Scan
+from probgraph.core.loops.spec import LoopSpec
+from probgraph.core.node import ArrayLike, Node
+
+
+def scan(
+    fn: Callable[..., Any],
+    sequences: Any = None,
+    outputs_info: Any = None,
+    non_sequences: Any = None,
+    n_steps: ArrayLike | None = None,
+    truncate_gradient: int = -1,
+    go_backwards: bool = False,
+    *,
+    name: str | None = None,
+    strict: bool = False,
+    return_list: bool = False,
+    return_updates: bool = True,
+    max_steps: ArrayLike | None = None,
+) -> Any:
+    """Run `fn` step by step, and stack what it returns.
+
+    Args:
+        fn: Takes the taps of each sequence, then those of each recurrent output, then the
+            non-sequences. Returns its outputs, and if it likes a dict of updates to shared
+            variables and an `until`.
+        sequences: Arrays read row by row, each alone or as `{"input": x, "taps": [-1, 0]}`.
+            All are cut to the shortest.
+        outputs_info: For each output: None if it is not fed back, its initial value, or
+            `{"initial": x, "taps": [-3, -1]}`, where x has a row for each past step, oldest first.
+        non_sequences: Values that are the same at each step. `fn` may also just use them.
+        n_steps: The number of steps, which may be a scalar node.
+        truncate_gradient: Gradients pass through this many of the last steps; -1 is all.
+        go_backwards: Whether to read the sequences from their ends. Outputs are in step order.
+        name: A label for the outputs.
+        strict: Whether to refuse variables that `fn` uses without their being passed.
+        return_list: Whether a single output comes in a list.
+        return_updates: Whether to return `(outputs, updates)`, or the outputs alone.
+        max_steps: A bound on `n_steps`, needed if that is computed from the values of arrays.
+            One compilation then serves every count.
+    """
+    traced = Scan(
+        fn,
+        sequences,
+        outputs_info,
+        non_sequences,
+        n_steps,
+        max_steps=max_steps,
+        truncate_gradient=truncate_gradient,
+        go_backwards=go_backwards,
+        strict=strict,
+    )
+    return _returned(*_histories(traced, traced.spec), name, return_updates, return_list)
+
+
+def scan_checkpoints(
+    fn: Callable[..., Any],
+    sequences: Any = None,
+    outputs_info: Any = None,
+    non_sequences: Any = None,
+    name: str | None = None,
+    n_steps: ArrayLike | None = None,
+    save_every_N: int = 10,
+    padding: bool = True,
+    *,
+    go_backwards: bool = False,
+    return_updates: bool = True,
+    max_steps: ArrayLike | None = None,
+) -> Any:
+    """A `scan` that keeps only the outputs of every `save_every_N`-th step, and of the last.
+
+    For T steps its gradient stores T / N + N states in place of T, and runs each step twice.
+    Any length works, so `padding` has no effect.
+    """
+    if operator.index(save_every_N) < 1:
+        raise ValueError(f"save_every_N must be at least 1, not {save_every_N}.")
+    arguments = fn, sequences, outputs_info, non_sequences, n_steps
+    traced = Scan(*arguments, go_backwards=go_backwards, max_steps=max_steps)
+    spec = in_blocks(traced.spec, operator.index(save_every_N))
+    return _returned(*_histories(traced, spec), name, return_updates)
+
+
+def map(
+    fn: Callable[..., Any],
+    sequences: Any,
+    non_sequences: Any = None,
+    truncate_gradient: int = -1,
+    go_backwards: bool = False,
+    **options: Any,
+) -> Any:
+    """A `scan` in which no output is fed back."""
+    return scan(
+        fn, sequences, None, non_sequences, None, truncate_gradient, go_backwards, **options
+    )
+
+
+def reduce(
+    fn: Callable[..., Any],
+    sequences: Any,
+    outputs_info: Any,
+    non_sequences: Any = None,
+    go_backwards: bool = False,
+    *,
+    name: str | None = None,
+    return_updates: bool = True,
+) -> Any:
+    """The last outputs of a `scan`. With no steps, a recurrent output is its initial value."""
+    traced = Scan(fn, sequences, outputs_info, non_sequences, go_backwards=go_backwards)
+    ran = traced.spec.build()
+    states = iter(ran.finals.values())
+    last = [Padded()(y, ran.edge) for y in ran.ys]
+    for i, recurrence in enumerate(traced.recurrences or [None] * len(last)):
+        if recurrence is None:
+            last[i] = last[i][-1]
+        else:
+            last[i] = recurrence.read([next(states) for _ in recurrence.init], ran.edge, -1)
+    return _returned(last, traced.updates(ran), name, return_updates)
+
+
+def foldl(
+    fn: Callable[..., Any],
+    sequences: Any,
+    outputs_info: Any,
+    non_sequences: Any = None,
+    **options: Any,
+) -> Any:
+    """`reduce`, from the first row to the last."""
+    return reduce(fn, sequences, outputs_info, non_sequences, False, **options)
+
+
+def foldr(
+    fn: Callable[..., Any],
+    sequences: Any,
+    outputs_info: Any,
+    non_sequences: Any = None,
+    **options: Any,
+) -> Any:
+    """`reduce`, from the last row to the first."""
+    return reduce(fn, sequences, outputs_info, non_sequences, True, **options)
+
+
+def _histories(traced: Scan, spec: LoopSpec) -> tuple[list[Node], dict[Node, Node]]:
+    ran = spec.build()
+    is_whole = spec.until is None and spec.steps.is_full
+    return [y if is_whole else Padded()(y, ran.edge) for y in ran.ys], traced.updates(ran)
+
+
+def _returned(
+    outputs: list[Node],
+    updates: dict[Node, Node],
+    name: str | None,
+    return_updates: bool,
+    return_list: bool = False,
+) -> Any:
+    if updates and not return_updates:
+        raise ValueError(f"The step updates {list(updates)}, so return_updates must be True.")
+    outputs = [x.named(name) for x in outputs] if name else outputs
+    result = outputs if return_list or len(outputs) > 1 else next(iter(outputs), None)
+    return (result, updates) if return_updates else result

@@ -1,0 +1,21 @@
+"""The layers and losses of neural networks, as functions on graphs."""
+
+from probgraph.core.nn.activations import elu, gelu, log_softmax, relu, silu, softmax
+from probgraph.core.nn.convolution import conv1d, conv2d, conv3d, convolve, correlate
+from probgraph.core.nn.losses import (
+    binary_crossentropy,
+    categorical_crossentropy,
+    cross_entropy,
+    h_softmax,
+)
+from probgraph.core.nn.normalisation import batch_norm_test, batch_norm_train, layer_norm
+from probgraph.core.nn.pooling import pool
+from probgraph.core.ops.elementwise import sigmoid
+from probgraph.core.ops.special_functions import softplus
+
+__all__ = [
+    "batch_norm_test", "batch_norm_train", "binary_crossentropy", "categorical_crossentropy",
+    "conv1d", "conv2d", "conv3d", "convolve", "correlate", "cross_entropy", "elu", "gelu",
+    "h_softmax", "layer_norm", "log_softmax", "pool", "relu", "sigmoid", "silu", "softmax",
+    "softplus",
+]  # fmt: skip

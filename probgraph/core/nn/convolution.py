@@ -1,0 +1,155 @@
+"""Convolution and correlation of batches of signals, images and volumes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax import lax
+
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.casting import promote
+from probgraph.core.ops.foreign import JaxOp
+from probgraph.core.ops.indexing import flip
+from probgraph.core.types import ShapeError, Type
+
+Sizes = int | Sequence[int]
+Border = str | tuple[tuple[int, int], ...]
+
+_BORDERS = ("valid", "full", "half", "same")
+
+
+@dataclass(frozen=True)
+class Correlate(JaxOp):
+    """(batch, channel, *space), (filter, channel, *window) -> (batch, filter, *space)."""
+
+    border: Border
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def infer(self, *inputs: Node) -> Type:
+        (batch, channels, *space), (count, depth, *window) = (x.type.shape for x in inputs)
+        if channels is not None and depth is not None and channels != depth * self.groups:
+            raise ShapeError(f"the filters span {depth * self.groups} channels, not {channels}")
+        if count is not None and count % self.groups:
+            raise ShapeError(f"{count} filters do not make {self.groups} equal groups")
+        lengths = [
+            None if n is None or k is None else self._length(axis, n, k)
+            for axis, (n, k) in enumerate(zip(space, window))
+        ]
+        return Type((batch, count, *lengths), inputs[0].dtype)
+
+    def apply(self, *args: Any) -> Any:
+        padding = [self._padding(axis, k) for axis, k in enumerate(args[1].shape[2:])]
+        return lax.conv_general_dilated(
+            args[0],
+            args[1],
+            self.stride,
+            padding,
+            rhs_dilation=self.dilation,
+            feature_group_count=self.groups,
+            precision=lax.Precision.HIGHEST,
+        )
+
+    def _length(self, axis: int, length: int, window: int) -> int:
+        room = length + sum(self._padding(axis, window)) - 1 - (window - 1) * self.dilation[axis]
+        if room < 0 or window < 1:
+            raise ShapeError(f"a filter of length {window} does not fit in {length} entries")
+        return room // self.stride[axis] + 1
+
+    def _padding(self, axis: int, window: int) -> tuple[int, int]:
+        if not isinstance(self.border, str):
+            return self.border[axis]
+        reach = (window - 1) * self.dilation[axis]
+        before = {"valid": 0, "full": reach}.get(self.border, (reach + 1) // 2)
+        return before, reach - before if self.border == "same" else before
+
+
+def per_axis(sizes: Sizes, ndim: int, name: str, least: int = 1) -> tuple[int, ...]:
+    """One size for each axis, checked."""
+    result = tuple(map(operator.index, sizes if isinstance(sizes, Sequence) else [sizes] * ndim))
+    if len(result) != ndim or min(result) < least:
+        raise ValueError(f"{name} must be {ndim} whole numbers of at least {least}, not {sizes}.")
+    return result
+
+
+def correlate(
+    input: ArrayLike,
+    filters: ArrayLike,
+    border_mode: Any = "valid",
+    stride: Sizes = 1,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Node:
+    """y[b, f, i] = sum over c and k of input[b, c, stride i + dilation k] filters[f, c, k].
+
+    Args:
+        input: (batch, channel, *space), with any number of space axes.
+        filters: (filter, channel, *window).
+        border_mode: The zeros put around the input. "valid" is none; "full" is the window less
+            one; "half" is half the window; "same" keeps the length even for an even window. Or
+            give a width, or a width or a (before, after) for each axis.
+        stride: The step between outputs.
+        dilation: The step between a filter's taps.
+        groups: The channels and the filters are split into this many groups, which do not mix.
+    """
+    x, w = promote(input, filters, inexact=True)
+    if x.ndim != w.ndim or x.ndim < 3:
+        raise ShapeError(
+            f"The input and the filters need a batch or filter axis, a channel axis, and equally "
+            f"many more, but they are {x} and {w}."
+        )
+    ndim = x.ndim - 2
+    steps = per_axis(stride, ndim, "stride"), per_axis(dilation, ndim, "dilation")
+    return Correlate(_border(border_mode, ndim), *steps, *per_axis(groups, 1, "groups"))(x, w)
+
+
+def convolve(
+    input: ArrayLike,
+    filters: ArrayLike,
+    border_mode: Any = "valid",
+    stride: Sizes = 1,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Node:
+    """`correlate`, with the filters flipped."""
+    (w,) = promote(filters)
+    return correlate(input, flip(w, range(2, w.ndim)), border_mode, stride, dilation, groups)
+
+
+def _border(mode: Any, ndim: int) -> Border:
+    if isinstance(mode, str) and mode in _BORDERS:
+        return mode
+    widths = mode if isinstance(mode, Sequence) else [mode] * ndim
+    if isinstance(mode, str) or len(widths) != ndim:
+        raise ValueError(f"border_mode must be one of {_BORDERS} or {ndim} widths, not {mode!r}.")
+    pairs = [per_axis(width, 2, "A border", least=0) for width in widths]
+    return tuple((before, after) for before, after in pairs)
+
+
+def _with_theanos_arguments(ndim: int) -> Callable[..., Node]:
+    def conv(
+        input: ArrayLike,
+        filters: ArrayLike,
+        *,
+        border_mode: Any = "valid",
+        subsample: Sizes = 1,
+        filter_flip: bool = True,
+        filter_dilation: Sizes = 1,
+        num_groups: int = 1,
+    ) -> Node:
+        (x,) = promote(input)
+        if x.ndim != ndim + 2:
+            raise ShapeError(f"conv{ndim}d needs an input with {ndim + 2} axes, not {x}.")
+        function = convolve if filter_flip else correlate
+        return function(x, filters, border_mode, subsample, filter_dilation, num_groups)
+
+    conv.__name__ = conv.__qualname__ = f"conv{ndim}d"
+    conv.__doc__ = f"`convolve` or `correlate` in {ndim}-D, with Theano's names for the arguments."
+    return conv
+
+
+conv1d, conv2d, conv3d = map(_with_theanos_arguments, (1, 2, 3))

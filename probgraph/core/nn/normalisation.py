@@ -1,0 +1,103 @@
+"""Batch and layer normalisation."""
+
+from __future__ import annotations
+
+import math
+
+from probgraph.core.leaves import as_node
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.elementwise import maximum, sqrt
+from probgraph.core.ops.reductions import mean as average
+from probgraph.core.ops.reductions import var as variance
+from probgraph.core.ops.shapes import expand_dims, reshape
+from probgraph.core.types import Axes, normalise_axes
+
+
+def _batch_axes(x: Node, axes: Axes | str) -> tuple[int, ...]:
+    if not isinstance(axes, str):
+        return normalise_axes(axes, x.ndim)
+    if axes not in ("per-activation", "spatial"):
+        raise ValueError(f"axes must be 'per-activation', 'spatial' or axes, not {axes!r}.")
+    return (0, *range(2, x.ndim)) if axes == "spatial" else (0,)
+
+
+def _spread(parameter: ArrayLike, x: Node, axes: tuple[int, ...]) -> Node:
+    """A parameter that lacks the normalised axes, made to broadcast along them."""
+    parameter = as_node(parameter)
+    return expand_dims(parameter, axes) if parameter.ndim == x.ndim - len(axes) else parameter
+
+
+def batch_norm_train(
+    inputs: ArrayLike,
+    gamma: ArrayLike,
+    beta: ArrayLike,
+    axes: Axes | str = "per-activation",
+    epsilon: float = 1e-4,
+    running_average_factor: float = 0.1,
+    running_mean: ArrayLike = None,
+    running_var: ArrayLike = None,
+) -> tuple[Node, ...]:
+    """gamma (x - mean) / sqrt(var + epsilon) + beta, by the batch's own moments.
+
+    The method is that of Ioffe and Szegedy (2015), and the arguments are Theano's.
+
+    Args:
+        inputs: The batch.
+        gamma: The scale. It has the axes that are not normalised, or broadcasts to the inputs.
+        beta: The shift, likewise.
+        axes: Those to normalise over. "per-activation" is the first, and "spatial" is all but
+            the second.
+        epsilon: Keeps the scale finite.
+        running_average_factor: The weight of this batch in the running moments.
+        running_mean: The mean so far, to be given along with `running_var`.
+        running_var: The variance so far. Its update is unbiased.
+
+    Returns:
+        The output, the mean and 1 / sqrt(var + epsilon); then, if the running moments are given,
+        their new values.
+    """
+    if (running_mean is None) != (running_var is None):
+        raise ValueError("Give both running_mean and running_var, or neither.")
+    x = as_node(inputs)
+    over = _batch_axes(x, axes)
+    keepdims = as_node(gamma).ndim == x.ndim
+    mean, var = average(x, over, keepdims=keepdims), variance(x, over, keepdims=keepdims)
+    found = batch_norm_test(x, gamma, beta, mean, var, over, epsilon), mean, 1 / sqrt(var + epsilon)
+    if running_mean is None:
+        return found
+    count = math.prod(x.shape[axis] for axis in over)
+    pairs = (
+        (as_node(running_mean), mean),
+        (as_node(running_var), var * count / maximum(count - 1, 1)),
+    )
+    return *found, *(
+        old + running_average_factor * (reshape(new, old.shape) - old) for old, new in pairs
+    )
+
+
+def batch_norm_test(
+    inputs: ArrayLike,
+    gamma: ArrayLike,
+    beta: ArrayLike,
+    mean: ArrayLike,
+    var: ArrayLike,
+    axes: Axes | str = "per-activation",
+    epsilon: float = 1e-4,
+) -> Node:
+    """The output of `batch_norm_train`, by given moments, as for inference."""
+    x = as_node(inputs)
+    gamma, beta, mean, var = (_spread(p, x, _batch_axes(x, axes)) for p in (gamma, beta, mean, var))
+    return (x - mean) * (gamma / sqrt(var + epsilon)) + beta
+
+
+def layer_norm(
+    x: ArrayLike,
+    gamma: ArrayLike = 1.0,
+    beta: ArrayLike = 0.0,
+    axis: Axes = -1,
+    epsilon: float = 1e-5,
+) -> Node:
+    """gamma (x - mean) / sqrt(var + epsilon) + beta, by the moments along `axis`."""
+    x = as_node(x)
+    scale = 1 / sqrt(variance(x, axis, keepdims=True) + epsilon)
+    return (x - average(x, axis, keepdims=True)) * scale * gamma + beta

@@ -1,0 +1,163 @@
+"""NumPy's functions that are a line or two of the others."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from probgraph.core.leaves import as_node
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops import reductions
+from probgraph.core.ops.arranging import along, diff
+from probgraph.core.ops.casting import asarray, promote
+from probgraph.core.ops.contraction import tensordot
+from probgraph.core.ops.creation import arange, eye
+from probgraph.core.ops.elementwise import (
+    abs,
+    arctan2,
+    imag,
+    isfinite,
+    isnan,
+    maximum,
+    power,
+    real,
+    rint,
+    sign,
+    where,
+)
+from probgraph.core.ops.identity import require
+from probgraph.core.ops.indexing import Nonzero
+from probgraph.core.ops.shapes import as_length, broadcast_to, expand_dims, stack
+from probgraph.core.types import Axes, normalise_axis
+
+
+def exp2(x: ArrayLike) -> Node:
+    """2 ** x."""
+    return power(2.0, x)
+
+
+def cbrt(x: ArrayLike) -> Node:
+    """The real cube root."""
+    return sign(x) * abs(x) ** (1 / 3)
+
+
+def deg2rad(x: ArrayLike) -> Node:
+    """Degrees as radians."""
+    return as_node(x) * (math.pi / 180)
+
+
+def rad2deg(x: ArrayLike) -> Node:
+    """Radians as degrees."""
+    return as_node(x) * (180 / math.pi)
+
+
+def angle(z: ArrayLike) -> Node:
+    """The argument of a complex number."""
+    return arctan2(imag(z), real(z))
+
+
+def round(a: ArrayLike, decimals: int = 0) -> Node:
+    """The nearest number with that many decimals. Halves go to the even side."""
+    a, scale = as_node(a), 10.0 ** np.abs(decimals).item()
+    if decimals < 0:
+        return asarray(rint(a / scale) * scale, a.dtype)
+    return rint(a * scale) / scale if a.type.is_inexact else a
+
+
+def nan_to_num(
+    x: ArrayLike, *, nan: ArrayLike = 0.0, posinf: ArrayLike = None, neginf: ArrayLike = None
+) -> Node:
+    """`x` with numbers in place of NaN and the infinities; for these, the largest by default."""
+    if not (x := as_node(x)).type.is_inexact:
+        return x
+    largest = float(np.finfo(x.dtype).max)
+    x = where(x == np.inf, largest if posinf is None else posinf, x)
+    x = where(x == -np.inf, -largest if neginf is None else neginf, x)
+    return where(isnan(x), nan, x)
+
+
+def isclose(a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8) -> Node:
+    """Whether |a - b| <= atol + rtol |b|."""
+    a, b = promote(a, b, inexact=True)
+    return (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
+
+
+def allclose(a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8) -> Node:
+    """Whether every entry `isclose`."""
+    return reductions.all(isclose(a, b, rtol, atol))
+
+
+def identity(n: ArrayLike, dtype: DTypeLike = "float64") -> Node:
+    """The n by n identity matrix."""
+    return eye(n, dtype=dtype)
+
+
+def linspace(start: ArrayLike, stop: ArrayLike, num: ArrayLike = 50, endpoint: bool = True) -> Node:
+    """`num` evenly spaced values, along a new first axis."""
+    start, stop = promote(start, stop, inexact=True)
+    share = expand_dims(arange(num) / maximum(num - endpoint, 1), range(1, (stop - start).ndim + 1))
+    return where(share == 1, stop, start + share * (stop - start))
+
+
+def nonzero(a: ArrayLike) -> tuple[Node, ...]:
+    """The positions of the entries that are not zero. They set a size, so `a` must be known."""
+    mask = asarray(a, bool)
+    return tuple(Nonzero()(mask, *map(as_length, mask.shape)))
+
+
+def count_nonzero(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """How many entries are not zero."""
+    return reductions.sum(asarray(a, bool), axis, keepdims=keepdims)
+
+
+def ptp(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The largest entry less the smallest."""
+    return reductions.max(a, axis, keepdims=keepdims) - reductions.min(a, axis, keepdims=keepdims)
+
+
+def nansum(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The sum of the entries that are not NaN."""
+    return reductions.sum(where(isnan(a), 0, a), axis, keepdims=keepdims)
+
+
+def nanmean(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The mean of the entries that are not NaN."""
+    return nansum(a, axis, keepdims=keepdims) / count_nonzero(~isnan(a), axis, keepdims=keepdims)
+
+
+def average(a: ArrayLike, axis: int | None = None, weights: ArrayLike = None) -> Node:
+    """The weighted mean. The weights have the shape of `a`, or lie along the axis."""
+    if weights is None:
+        return reductions.mean(a, axis)
+    a, weights = promote(a, weights)
+    if axis is not None and weights.ndim == 1:
+        weights = expand_dims(weights, range(1, a.ndim - normalise_axis(axis, a.ndim)))
+    return reductions.sum(a * weights, axis) / reductions.sum(broadcast_to(weights, a.shape), axis)
+
+
+def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Node:
+    """The integral along an axis, by the trapezoid rule."""
+    y = as_node(y)
+    if x is not None and (x := as_node(x)).ndim == 1:
+        dx = expand_dims(diff(x), range(1, y.ndim - normalise_axis(axis, y.ndim)))
+    elif x is not None:
+        dx = diff(x, axis=axis)
+    return (
+        reductions.sum(dx * (along(y, axis, slice(1, None)) + along(y, axis, slice(-1))), axis) / 2
+    )
+
+
+def inner(a: ArrayLike, b: ArrayLike) -> Node:
+    """Sum products over the last axis of each."""
+    a, b = promote(a, b)
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+def cross(a: ArrayLike, b: ArrayLike) -> Node:
+    """The cross product of vectors of length 3, along the last axis."""
+    a, b = (require(x, x.shape[-1] == 3, "cross needs vectors of length 3") for x in promote(a, b))
+    return stack(
+        [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], -1
+    )
