@@ -89,7 +89,7 @@ class ArrayMethods:
         return core.compiling.compiled.evaluate_once(cast("Node", self), inputs or {})
 
     def dimshuffle(self, *pattern: Any) -> Node:
-        """Theano's reordering of axes, in which "x" is a new one and those left out have length 1."""
+        """Theano's reordering of axes: "x" is a new one, and those left out must have length 1."""
         order = (
             pattern[0] if len(pattern) == 1 and isinstance(pattern[0], list | tuple) else pattern
         )

@@ -33,7 +33,8 @@ ARRAYS = {
 
 _UNARY = {
     "v": "abs negative square sign floor ceil trunc rint exp expm1 exp2 cbrt sin cos tan sinh cosh "
-    "tanh arctan arcsinh reciprocal deg2rad rad2deg isnan isinf isfinite logical_not real imag conj",
+    "tanh arctan arcsinh reciprocal deg2rad rad2deg isnan isinf isfinite logical_not real imag "
+    "conj",
     "p": "log log1p log2 log10 sqrt arcsin arccos arctanh",
     "q": "arccosh",
     "t": "sum prod mean var std max min ptp argmax argmin cumsum cumprod all any ravel transpose "

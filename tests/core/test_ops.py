@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import probgraph as pg
+from probgraph.core.graph import evaluate
 from tests.core.op_table import ARRAYS, REFERENCE, ROWS
 
 OURS = types.SimpleNamespace(
@@ -59,8 +60,6 @@ def test_value_derivatives_and_batching(row):
 
 @pytest.mark.parametrize("row", ROWS)
 def test_shape_and_value_on_the_host(row):
-    from probgraph.core.graph import evaluate
-
     values = arguments_of(row)
     y = run(row, OURS, {name: pg.constant(x) for name, x in values.items()})
     expected = np.asarray(run(row, REFERENCE, values))

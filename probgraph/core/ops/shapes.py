@@ -218,7 +218,7 @@ def reshape(a: ArrayLike, shape: ShapeLike) -> Node:
 def ravel(a: ArrayLike) -> Node:
     """All the entries as a vector."""
     a = as_node(a)
-    return reshape(a, a.size)
+    return a if a.ndim == 1 else reshape(a, a.size)
 
 
 def expand_dims(a: ArrayLike, axis: int | Sequence[int]) -> Node:

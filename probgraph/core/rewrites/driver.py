@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from probgraph.core.body import Body
@@ -46,7 +46,7 @@ class _Run:
         self._finished: set[Node] = set()  # no rule applies to these or their ancestors
 
     def graph(self, outputs: Sequence[Node]) -> list[Node]:
-        outputs = self._sweep(outputs, {})
+        outputs = _sweep(outputs, {}, self._step)
         changed = True
         while changed:
             changed = False
@@ -54,33 +54,10 @@ class _Run:
                 if replacements := rule.apply(outputs):
                     for old, new in replacements.items():
                         self._record(rule.name, old, new)
-                    outputs, changed = self._sweep(outputs, replacements), True
+                    # In two sweeps, since other rules may well lead back to a replaced node.
+                    outputs = _sweep(_sweep(outputs, replacements, rebuild), {}, self._step)
+                    changed = True
         return list(outputs)
-
-    def _sweep(self, outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-        """Rewrite from the leaves up. What a rule returns is rewritten in its turn."""
-        done: dict[Node, Node] = {}
-        becomes = dict(replacements)
-        waiting: set[Node] = set()
-        stack = list(outputs)
-        while stack:
-            node = stack[-1]
-            if node in done:
-                stack.pop()
-            elif node in becomes and becomes[node] in done:
-                done[node] = done[becomes[node]]
-            elif node in becomes:
-                if node in waiting:
-                    raise RuntimeError(f"The rules rewrite {node} without end ({node.origin}).")
-                waiting.add(node)
-                stack.append(becomes[node])
-            elif pending := [x for x in node.inputs if x not in done]:
-                stack.extend(pending)
-            elif (new := self._step(node, [done[x] for x in node.inputs])) is node:
-                done[node] = node
-            else:
-                becomes[node] = new
-        return [done[node] for node in outputs]
 
     def _step(self, node: Node, inputs: Sequence[Node]) -> Node:
         """The node after the first change that can be made to it."""
@@ -113,3 +90,33 @@ class _Run:
         if not old.type.accepts(new.type):
             raise RuntimeError(f"The rule {name} turned {old} into {new} ({old.origin}).")
         self._fired[name] += 1
+
+
+def _sweep(
+    outputs: Sequence[Node],
+    replacements: Mapping[Node, Node],
+    step: Callable[[Node, Sequence[Node]], Node],
+) -> list[Node]:
+    """Rewrite from the leaves up. What a rule returns is rewritten in its turn."""
+    done: dict[Node, Node] = {}
+    becomes = dict(replacements)
+    waiting: set[Node] = set()
+    stack = list(outputs)
+    while stack:
+        node = stack[-1]
+        if node in done:
+            stack.pop()
+        elif node in becomes and becomes[node] in done:
+            done[node] = done[becomes[node]]
+        elif node in becomes:
+            if node in waiting:
+                raise RuntimeError(f"The rules rewrite {node} without end ({node.origin}).")
+            waiting.add(node)
+            stack.append(becomes[node])
+        elif pending := [x for x in node.inputs if x not in done]:
+            stack.extend(pending)
+        elif (new := step(node, [done[x] for x in node.inputs])) is node:
+            done[node] = node
+        else:
+            becomes[node] = new
+    return [done[node] for node in outputs]

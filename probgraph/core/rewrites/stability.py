@@ -114,7 +114,7 @@ def log_of_product(node: Node) -> Node | None:
     if inner.op is square:
         return 2 * log(abs(inner.inputs[0]))
     product = bare(inner.inputs[0]) if inner.op is abs else inner
-    if not isinstance(product.op, Prod):
+    if not isinstance(product.op, Prod) or product.inputs[0].op is sign:
         return None
     (x,) = product.inputs
     size = reductions.sum(log(abs(x)), product.op.axes)
