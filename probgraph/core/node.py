@@ -29,10 +29,10 @@ class Failure(NamedTuple):
     """A way in which an op can go wrong at run time.
 
     Attributes:
-        happened: A boolean scalar.
+        happened: Booleans, of which any may be true.
         error: What to raise.
         message: Its text, with `{}` for each of the details.
-        details: At most two integer scalars.
+        details: At most two arrays of integers, which broadcast to those.
     """
 
     happened: Node

@@ -56,20 +56,9 @@ def _(op: Op, node: Node, inputs: Inputs, length: Any) -> Lanes:
     return Lanes(op(*(_aligned(x, node.ndim) for x in inputs)))
 
 
-@batch_op.register(InRange)
+@batch_op.register(InRange | Require)
 def _(op: Op, node: Node, inputs: Inputs, length: Any) -> Lanes:
-    positions, limit = inputs
-    if limit.batched:
-        return _in_a_loop(op, node, inputs, length)
-    return Lanes(op(positions.node, limit.node))
-
-
-@batch_op.register
-def _(op: Require, node: Node, inputs: Inputs, length: Any) -> Lanes:
-    _, condition, *details = inputs
-    if condition.batched or any(detail.batched for detail in details):
-        return _in_a_loop(op, node, inputs, length)
-    return Lanes(op(*(each.node for each in inputs)))
+    return Lanes(op(inputs[0].full(length), *(_aligned(x, node.ndim) for x in inputs[1:])))
 
 
 @batch_op.register

@@ -13,9 +13,11 @@ from probgraph.core.leaves import constant, placeholder
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import Carry, LoopSpec
 from probgraph.core.node import Failure, Node
+from probgraph.core.ops import reductions
 from probgraph.core.ops.casting import astype
 from probgraph.core.ops.elementwise import where
 from probgraph.core.ops.identity import Bundle
+from probgraph.core.ops.shapes import broadcast_to, ravel
 from probgraph.core.origin import Origin
 from probgraph.core.types import INT
 
@@ -70,11 +72,16 @@ class Checks:
         raise failure.error(f"{text[0].upper()}{text[1:]}.\n  Built at {origin}")
 
     def _record_for(self, node: Node) -> Record | None:
-        if (failure := node.op.failure(node)) is None:
+        if (failure := node.op.failure(node)) is None or not failure.happened.size:
             return None
         self._failures.append((failure, node.origin))
-        number = where(failure.happened, len(self._failures), 0)
-        return Record.of(number, *(*failure.details, 0, 0)[:2], -1)
+        happened = failure.happened
+        first = reductions.argmax(happened)
+        details = [
+            ravel(broadcast_to(x, happened.shape))[first] if x.ndim else x for x in failure.details
+        ]
+        number = where(reductions.any(happened), len(self._failures), 0)
+        return Record.of(number, *(*details, 0, 0)[:2], -1)
 
     def _watch_loop(self, node: Node) -> tuple[Node, Record | None]:
         spec = LoopSpec.of(node)

@@ -8,12 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from probgraph.core.body import Body
 from probgraph.core.compiling.primitive import Call
 from probgraph.core.graph import MissingInputError, free_variables, substitute
-from probgraph.core.leaves import Constant, SharedVariable, as_node, placeholder
+from probgraph.core.leaves import Constant, SharedVariable, as_node, conform, placeholder
 from probgraph.core.node import Node
 from probgraph.core.ops.casting import jax_dtype
 from probgraph.core.ops.noise import KeyState
@@ -88,7 +87,7 @@ def _size(variable: Node, value: Any) -> Constant:
             f"{variable} sets a size, so it cannot be traced. Make it static, or give the "
             "scan max_steps=."
         )
-    return Constant(np.asarray(_array(variable, value), variable.dtype))
+    return Constant(conform(value, variable))
 
 
 def _array(variable: Node, value: Any) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any
 from probgraph.core.gradients.flow import Flow, total
 from probgraph.core.gradients.pullback import pull_back
 from probgraph.core.node import Node, toposort
-from probgraph.core.ops.identity import Output
+from probgraph.core.ops.identity import Output, StopGradient
 from probgraph.core.origin import attributed_to
 
 
@@ -17,7 +17,8 @@ def active_nodes(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
     """The nodes of a sorted graph that can pass a gradient back to the sources."""
     active = {x for x in sources if x.type.is_inexact}
     for node in order:
-        if node.type.is_inexact and not active.isdisjoint(node.inputs):
+        passes = node.type.is_inexact and not isinstance(node.op, StopGradient)
+        if passes and not active.isdisjoint(node.inputs):
             active.add(node)
     return active
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from probgraph.core.graph import known_value
+from probgraph.core.late import core
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Failure, Node, Op, intern
 from probgraph.core.origin import current_origin
@@ -53,15 +54,16 @@ class Require(Identity):
 
     def __call__(self, *inputs: Node) -> Node:
         x, condition, *details = inputs
-        if (holds := known_value(condition)) is None:
+        if (holds := known_value(condition)) is None or (holds.ndim and not holds.all()):
             return intern(self, inputs)
-        if not holds:
+        if not holds.all():
             text = self.message.format(*map(known_value, details))
             raise ValueError(f"{text[0].upper()}{text[1:]}.\n  Built at {current_origin()}")
         return x
 
     def failure(self, node: Node) -> Failure:
-        return Failure(~node.inputs[1], ValueError, self.message, node.inputs[2:])
+        condition, *details = core.broadcast_arrays(*node.inputs[1:])
+        return Failure(~condition, ValueError, self.message, tuple(details))
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [self(g, *node.inputs[1:])]  # a gradient alone must fail too
@@ -69,10 +71,10 @@ class Require(Identity):
     def lower(self, node: Node, *args: Any) -> Any:
         """Where no error can be raised, as in a sampler, a float becomes NaN."""
         x, holds = args[:2]
-        return lax.select(holds, x, lax.full_like(x, np.nan)) if node.type.is_inexact else x
+        return jnp.where(holds, x, np.nan) if node.type.is_inexact else x
 
     def evaluate(self, node: Node, *args: Any) -> Any:
-        return args[0] if args[1] or not node.type.is_inexact else np.full_like(args[0], np.nan)
+        return np.where(args[1], args[0], np.nan) if node.type.is_inexact else args[0]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jax import lax
 from probgraph.core.graph import known_length, known_value
 from probgraph.core.leaves import as_node, constant
 from probgraph.core.node import ArrayLike, Failure, Node, Op, PortableOp
-from probgraph.core.ops import reductions, windows
+from probgraph.core.ops import windows
 from probgraph.core.ops.casting import astype, promote
 from probgraph.core.ops.creation import arange, full_like, zeros_like
 from probgraph.core.ops.elementwise import masked, where
@@ -71,7 +71,7 @@ class InRange(PortableOp):
     """
 
     def infer(self, *inputs: Node) -> Type:
-        length = known_length(inputs[1])
+        length = None if inputs[1].ndim else known_length(inputs[1])  # in a batch they may differ
         if length is not None and (positions := known_value(inputs[0])) is not None:
             self.check(positions, length)
         return Type(inputs[0].type.shape, INT)
@@ -84,13 +84,10 @@ class InRange(PortableOp):
 
     def failure(self, node: Node) -> Failure | None:
         positions, length = node.inputs
-        if node.is_constant or not positions.size:
+        if node.is_constant and not length.ndim:
             return None
-        low, high = reductions.min(positions), reductions.max(positions)
-        worst = where(high >= length, high, low)
-        return Failure(
-            (high >= length) | (low < -length), IndexError, _OUT_OF_RANGE, (worst, length)
-        )
+        outside = (positions >= length) | (positions < -length)
+        return Failure(outside, IndexError, _OUT_OF_RANGE, (positions, length))
 
     def compute(self, xp: Any, node: Node, *args: Any) -> Any:
         positions, length = args

@@ -10,6 +10,7 @@ from probgraph.core.leaves import Constant
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import LoopSpec, Results
 from probgraph.core.node import Node, toposort
+from probgraph.core.ops.elementwise import maximum, minimum
 from probgraph.core.ops.identity import Output
 from probgraph.core.ops.shapes import BroadcastTo, broadcast_to
 from probgraph.core.rewrites.rule import graph_rule, rule
@@ -25,6 +26,11 @@ def drop_unused_loop_outputs(outputs: Sequence[Node]) -> Mapping[Node, Node]:
     replacements: dict[Node, Node] = {}
     for node, used in read.items():
         spec = LoopSpec.of(node)
+        if spec.until is None and (edge := used.pop(len(node.type.parts) - 1, None)) is not None:
+            first, last = spec.steps.start, spec.steps.stop
+            replacements[edge] = (
+                minimum(first, last) if spec.steps.reverse else maximum(first, last)
+            )
         kept = [i for i in range(len(spec.ys)) if len(spec.carries) + i in used]
         smaller = spec.replace(ys=[spec.ys[i] for i in kept])
         states = _needed_states(smaller, [x for i, x in enumerate(spec.carries) if i in used])
@@ -182,4 +188,5 @@ def _merge(nodes: Sequence[Node]) -> dict[Node, Node]:
             {x: finals[x] for x in part.carries}, [next(stacked) for _ in part.ys], edge
         ).bundled()
         for node, part in zip(nodes, parts)
+        if node is not edge.inputs[0]  # the others added nothing to it
     }
