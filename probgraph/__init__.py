@@ -2,10 +2,11 @@
 
 from probgraph import core, distributions
 from probgraph.core import *  # noqa: F403
+from probgraph.distributions.streams import RandomStream
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.results import summary
 from probgraph.inference.sampling import sample
 from probgraph.ppl import Model
 
-__all__ = ["Model", "SamplingWarning", "distributions", "sample", "summary"]
+__all__ = ["Model", "RandomStream", "SamplingWarning", "distributions", "sample", "summary"]
 __all__ += core.__all__

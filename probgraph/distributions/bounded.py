@@ -33,6 +33,23 @@ class Uniform(Distribution):
     def _log_prob(self, x: Node) -> Node:
         return -pg.log(self.high - self.low)
 
+    def _mean(self) -> Node:
+        return (self.low + self.high) / 2
+
+    def _variance(self) -> Node:
+        return pg.square(self.high - self.low) / 12
+
+    def _entropy(self) -> Node:
+        return pg.log(self.high - self.low)
+
+    def _log_tails(self, x: Node) -> Pair:
+        width = self.high - self.low
+        return pg.log((x - self.low) / width), pg.log((self.high - x) / width)
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        width = self.high - self.low
+        return pg.where(lower < upper, self.low + lower * width, self.high - upper * width)
+
     def _typical_range(self) -> Pair:
         margin = 0.2 * (self.high - self.low)
         return self.low + margin, self.high - margin

@@ -5,16 +5,24 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.graph import known_length
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.elementwise import GUARD
-from probgraph.core.types import ShapeError
-from probgraph.distributions import constraints
+from probgraph.core.ops.identity import require
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.shapes import ShapeLike, as_lengths
+from probgraph.core.types import INT, ShapeError
+from probgraph.distributions import constraints, variates
 from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.draws import marked
+from probgraph.distributions.holders import Holder, mapped, nodes_of
 from probgraph.distributions.validity import Requirement
 
 Shape = tuple[Any, ...]  # each length is an int or a scalar node
@@ -56,7 +64,7 @@ class Parameter:
         return inspect.Parameter(self.name, kind, default=self.default)
 
 
-class Distribution:
+class Distribution(Holder):
     """A batch of probability distributions, whose methods build graphs.
 
     A family declares each `Parameter` and its `support`, and defines `_log_prob`. The methods
@@ -71,6 +79,7 @@ class Distribution:
 
     _declared: ClassVar[dict[str, Parameter]] = {}
     _signature: ClassVar[inspect.Signature]
+    _derived = ("batch_shape", "event_shape")
 
     def __init_subclass__(cls) -> None:
         own = {name: x for name, x in vars(cls).items() if isinstance(x, Parameter)}
@@ -82,13 +91,16 @@ class Distribution:
 
     def __init__(self, *args: ArrayLike, **kwargs: ArrayLike) -> None:
         self.parameters: dict[str, Any] = {**self._parts(), **self._bind(args, kwargs)}
+        self._settle()
+        for requirement in self.requirements:
+            requirement.enforce(type(self).__name__)
+
+    def _settle(self) -> None:
         try:
             self.batch_shape: Shape = pg.broadcast_shapes(*self._batch_shapes())
         except ShapeError as error:
             raise ShapeError(f"The parameters of {self!r} do not fit: {error}.") from None
         self.event_shape: Shape = self._event_shape()
-        for requirement in self.requirements:
-            requirement.enforce(type(self).__name__)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Node]:
         family = type(self).__name__
@@ -129,6 +141,37 @@ class Distribution:
     def _log_prob(self, x: Node) -> Node:
         raise self._lacks("a density")
 
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        """A draw. `shape` is the sample shape and then the batch shape, without event axes."""
+        u = variates.uniform(rng, shape, self._dtype)
+        try:
+            return self._quantile(u, 1 - u)
+        except NotImplementedError:
+            raise self._lacks("a way to draw from it") from None
+
+    def _mean(self) -> Node:
+        raise self._lacks("a mean")
+
+    def _variance(self) -> Node:
+        raise self._lacks("a variance")
+
+    def _entropy(self) -> Node:
+        raise self._lacks("an entropy in closed form")
+
+    def _log_tails(self, x: Node) -> Pair:
+        """log P(X <= x) and log P(X > x), for a family that finds the two together."""
+        raise self._lacks("a distribution function")
+
+    def _log_cdf(self, x: Node) -> Node:
+        return self._log_tails(x)[0]
+
+    def _log_sf(self, x: Node) -> Node:
+        return self._log_tails(x)[1]
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        """The value with these masses below and above it. The smaller mass is the exact one."""
+        raise self._lacks("a quantile function")
+
     def _typical_range(self) -> Pair | None:
         return None
 
@@ -156,6 +199,20 @@ class Distribution:
     def event_dim(self) -> int:
         return len(self.event_shape)
 
+    @property
+    def nodes(self) -> list[Node]:
+        """The distinct nodes that it is built on, with those of nested distributions."""
+        return nodes_of(self)
+
+    def rebuilt(self, replacements: Mapping[Node, Node]) -> Self:
+        """The same distribution, with some of its `nodes` replaced."""
+        return mapped(self, Node, lambda x: replacements.get(x, x))
+
+    @property
+    def _dtype(self) -> np.dtype:
+        """The floats that it computes in."""
+        return self._zero.dtype
+
     @functools.cached_property
     def requirements(self) -> list[Requirement]:
         """The conditions that the distribution's own parameters must meet."""
@@ -182,6 +239,68 @@ class Distribution:
         result, _ = promote(self._log_prob(x), x)
         return pg.broadcast_to(self._guarded(result, -math.inf), shape)
 
+    def sample(self, rng: Keys, shape: ShapeLike = ()) -> Node:
+        """Draws of shape `shape + batch_shape + event_shape`, from a `RandomStream`.
+
+        Continuous draws are differentiable in the parameters, and discrete ones are integers.
+        An invalid parameter is an error when the draw is computed.
+        """
+        return self._draw(rng, (*as_lengths(shape), *self.batch_shape))
+
+    def _draw(self, rng: Keys, size: ShapeLike) -> Node:
+        if not isinstance(rng, Keys):
+            raise TypeError(f"A draw needs a probgraph.RandomStream, not {rng!r}.")
+        shape = tuple(n if (m := known_length(n)) is None else m for n in as_lengths(size))
+        try:
+            pg.broadcast_to(pg.zeros(self.batch_shape), shape)
+        except ShapeError:
+            raise ShapeError(
+                f"The size {shape} does not fit {self!r}, whose batch shape is {self.batch_shape}."
+            ) from None
+        value = pg.broadcast_to(self._sample(rng, shape), shape + self.event_shape)
+        if self.support.is_discrete:
+            value = pg.astype(value, INT)
+        for holds, rule, _ in self.requirements:
+            if not holds.is_constant:
+                value = require(value, pg.all(holds), f"in {type(self).__name__}, {rule}")
+        return marked(value, self)
+
+    @property
+    def mean(self) -> Node:
+        """The mean: infinite if it diverges, and NaN if it is undefined."""
+        return self._summary(self._mean(), self.event_shape)
+
+    @property
+    def variance(self) -> Node:
+        """The variance of each entry: infinite if it diverges, and NaN if it is undefined."""
+        return self._summary(self._variance(), self.event_shape)
+
+    def entropy(self) -> Node:
+        """-E[log p(X)], in nats."""
+        return self._summary(self._entropy(), ())
+
+    def log_cdf(self, value: ArrayLike) -> Node:
+        """log P(X <= value)."""
+        return self._tail(self._log_cdf, value, -math.inf, 0.0)
+
+    def log_sf(self, value: ArrayLike) -> Node:
+        """log P(X > value)."""
+        return self._tail(self._log_sf, value, 0.0, -math.inf)
+
+    def cdf(self, value: ArrayLike) -> Node:
+        """P(X <= value)."""
+        return pg.exp(self.log_cdf(value))
+
+    def icdf(self, q: ArrayLike) -> Node:
+        """The least x in the support with P(X <= x) >= q, as a float. NaN unless 0 <= q <= 1."""
+        q, _ = promote(as_float(q), self._zero)
+        return self._checked_quantile(q, 1 - q)
+
+    def isf(self, q: ArrayLike) -> Node:
+        """`icdf(1 - q)`, but exact however small q is."""
+        q, _ = promote(as_float(q), self._zero)
+        return self._checked_quantile(1 - q, q)
+
     def typical_range(self) -> Pair | None:
         """Cheap bounds on roughly the central two thirds of the mass, or None if there are none."""
         return self._typical_range()
@@ -197,6 +316,53 @@ class Distribution:
                 f"{self.event_shape}, but this one has shape {x.type.shape}."
             )
         return x
+
+    @property
+    def _zero(self) -> Node:
+        """Zero in the parameters' common type, which is weak if all of theirs are."""
+        kinds = (pg.constant(np.zeros((), x.dtype)) for x in self.nodes if not x.type.weak)
+        return promote(0.0, *kinds)[0]
+
+    def _summary(self, result: ArrayLike, event_shape: Shape) -> Node:
+        result, _ = promote(result, self._zero)
+        result = pg.broadcast_to(result, self.batch_shape + event_shape)
+        for holds, _, _ in self.requirements:
+            if not holds.is_constant:
+                result = pg.where(
+                    pg.expand_dims(holds, last_axes(len(event_shape))), result, math.nan
+                )
+        return result
+
+    @property
+    def _ends(self) -> Pair:
+        """The least and the greatest value of a univariate distribution."""
+        if self.event_shape:
+            raise self._lacks("a distribution function or quantiles, as it is not univariate")
+        low, high = self.support.bounds
+        return as_float(-math.inf if low is None else low), as_float(
+            math.inf if high is None else high
+        )
+
+    def _tail(
+        self, inside: Callable[[Node], Node], value: ArrayLike, before: float, after: float
+    ) -> Node:
+        (low, high), (x, _) = self._ends, promote(as_float(value), self._zero)
+        is_discrete = self.support.is_discrete
+        result = inside(pg.floor(x) if is_discrete else x)
+        is_before = (x < low) | (x == -math.inf) if is_discrete else x <= low
+        result = pg.where(x >= high, after, pg.where(is_before, before, result))
+        return self._entrywise(pg.where(pg.isnan(x), math.nan, result))
+
+    def _checked_quantile(self, lower: Node, upper: Node) -> Node:
+        low, high = self._ends
+        x = self._quantile(lower, upper)
+        x = pg.where(x < low, low, pg.where(x > high, high, x))  # rounding may step outside
+        x = pg.where(lower == 0, low, pg.where(upper == 0, high, x))
+        return self._entrywise(pg.where((lower >= 0) & (upper >= 0), x, math.nan))
+
+    def _entrywise(self, result: Node) -> Node:
+        shape = pg.broadcast_shapes(self.batch_shape, result.shape)
+        return pg.broadcast_to(self._guarded(result, math.nan), shape)
 
     def _guarded(self, result: Node, otherwise: float) -> Node:
         """`result` where the parameters are valid. It has the batch's axes last."""

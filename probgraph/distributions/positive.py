@@ -6,9 +6,12 @@ import math
 
 from probgraph import core as pg
 from probgraph.core.node import Node
+from probgraph.core.ops.incomplete import log_gamma_quantile, log_gamma_tails
+from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.stirling import log_gamma_density, times_log
+from probgraph.distributions import variates
 from probgraph.distributions.constraints import nonnegative, positive, real
-from probgraph.distributions.distribution import Distribution, Pair, Parameter
+from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
 from probgraph.distributions.precision import known_moderate
 from probgraph.distributions.unbounded import Cauchy, LocationScale, Normal
 
@@ -83,6 +86,21 @@ class Gamma(Distribution):
         if not known_moderate(a, x, rate):
             return log_gamma_density(a, pg.log(rate), pg.log(x), rate * x - a)
         return times_log(a - 1, pg.log(x)) - rate * x + (a * pg.log(rate) - pg.special.gammaln(a))
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return pg.exp(variates.log_gamma(rng, self.concentration, shape, self._dtype)) / self.rate
+
+    def _mean(self) -> Node:
+        return self.concentration / self.rate
+
+    def _variance(self) -> Node:
+        return self.concentration / pg.square(self.rate)
+
+    def _log_tails(self, x: Node) -> Pair:
+        return log_gamma_tails(self.concentration, self.rate * x)
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return pg.exp(log_gamma_quantile(self.concentration, lower, upper)) / self.rate
 
     def _typical_range(self) -> Pair:
         # Below a = 1 the true quartiles soon underflow, so the range stays around the mean.

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from probgraph import core as pg
 from probgraph.core.node import Node
+from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.stirling import log_beta_density, log_choose
-from probgraph.distributions import constraints
+from probgraph.distributions import constraints, variates
 from probgraph.distributions.constraints import Constraint, extended_real, unit_interval
-from probgraph.distributions.distribution import Distribution, Pair, Parameter, exactly_one
+from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape, exactly_one
 from probgraph.distributions.precision import is_moderate
 from probgraph.distributions.validity import Requirement
 
@@ -65,6 +66,22 @@ class Bernoulli(Trials):
         if self.logits is None:
             return pg.where(x == 1, *self._log_chances)
         return -pg.special.softplus((1 - 2 * x) * self.logits)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return variates.uniform(rng, shape) < self._chances[0]
+
+    def _mean(self) -> Node:
+        return self._chances[0]
+
+    def _variance(self) -> Node:
+        return pg.multiply(*self._chances)
+
+    def _log_tails(self, x: Node) -> Pair:
+        return self._log_chances[::-1]
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        p, q = self._chances
+        return pg.astype(pg.where(lower < upper, lower > q, upper < p), lower.dtype)
 
 
 class Binomial(Trials):

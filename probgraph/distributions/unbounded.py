@@ -6,10 +6,12 @@ import math
 
 from probgraph import core as pg
 from probgraph.core.node import Node
+from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.special_functions import log1p_square
 from probgraph.core.ops.stirling import LOG_SQRT_2PI, log_rising_ratio
+from probgraph.distributions import variates
 from probgraph.distributions.constraints import positive, real
-from probgraph.distributions.distribution import Distribution, Pair, Parameter
+from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
 
 
 class Flat(Distribution):
@@ -43,6 +45,26 @@ class Normal(LocationScale):
 
     def _standard_log_prob(self, z: Node) -> Node:
         return -0.5 * pg.square(z) - LOG_SQRT_2PI
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self.loc + self.scale * variates.normal(rng, shape, self._dtype)
+
+    def _mean(self) -> Node:
+        return self.loc
+
+    def _variance(self) -> Node:
+        return pg.square(self.scale)
+
+    def _entropy(self) -> Node:
+        return 0.5 + LOG_SQRT_2PI + pg.log(self.scale)
+
+    def _log_tails(self, x: Node) -> Pair:
+        z = (x - self.loc) / self.scale
+        return pg.special.log_ndtr(z), pg.special.log_ndtr(-z)
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        z = pg.where(lower < upper, pg.special.ndtri(lower), -pg.special.ndtri(upper))
+        return self.loc + self.scale * z
 
 
 class Cauchy(LocationScale):

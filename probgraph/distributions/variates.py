@@ -1,0 +1,44 @@
+"""Standard random variables, from which the families make their draws. Each takes a fresh key."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops import noise
+from probgraph.core.ops.noise import Keys
+
+Shape = tuple[Any, ...]
+
+
+def uniform(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
+    """Strictly between 0 and 1, and such that 1 - u is exact."""
+    return noise.Uniform()(rng.next_key(), pg.zeros(shape, dtype))
+
+
+def normal(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
+    return noise.Normal()(rng.next_key(), pg.zeros(shape, dtype))
+
+
+def log_gamma(
+    rng: Keys, concentration: ArrayLike, shape: Shape, dtype: DTypeLike = "float64"
+) -> Node:
+    """The log of a Gamma(concentration, 1) draw, differentiable in the concentration."""
+    return noise.LogGamma()(rng.next_key(), pg.full(shape, concentration, dtype))
+
+
+def below(rng: Keys, limit: ArrayLike, shape: Shape) -> Node:
+    """A whole number from 0 to limit - 1."""
+    return noise.Below()(rng.next_key(), pg.full(shape, limit, "int64"))
+
+
+def binomial(rng: Keys, trials: ArrayLike, chance: ArrayLike, shape: Shape) -> Node:
+    operands = (pg.full(shape, x, "float64") for x in (trials, chance))
+    return noise.Binomial()(rng.next_key(), *operands)
+
+
+def poisson(rng: Keys, rate: ArrayLike, shape: Shape) -> Node:
+    return noise.Poisson()(rng.next_key(), pg.full(shape, rate, "float64"))
