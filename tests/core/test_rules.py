@@ -59,7 +59,7 @@ EXAMPLES = {
     "run_needed_steps": lambda: loop(decay)[1][:5],
     "keep_read_steps": lambda: loop(decay)[1][-2:],
     "vectorise_map": lambda: pg.map(lambda row: pg.sum(row * x), w)[0],
-    "hoist_loop_invariants": lambda: loop(lambda s, row: (s * pg.exp(a / 7) + row, s))[1],
+    "hoist_loop_invariants": lambda: loop(lambda s, row: (s * pg.exp(a) + row, s), a)[1],
     "hoist_sequence_work": lambda: loop(lambda s, row: (s * (row @ x), s), xs=w)[1],
     "sink_accumulated_products": rnn_gradient,
     "sink_output_work": lambda: loop(lambda s, row: (a * s + row, pg.log(s)))[1],
