@@ -12,6 +12,8 @@ from probgraph import core as pg
 from probgraph.core.graph import known_value
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
+from probgraph.core.types import ShapeError
+from probgraph.distributions.triangles import cholesky, diagonal
 
 Bounds = tuple[Node | None, Node | None]
 
@@ -114,6 +116,45 @@ class Described(Constraint):
         return self.description
 
 
+@dataclass(frozen=True, repr=False)
+class ZeroSum(Constraint):
+    """Arrays that sum to zero along each of their last `event_dim` axes."""
+
+    event_dim: int = 1
+
+    def contains(self, value: ArrayLike) -> Node:
+        (x,) = promote(value, inexact=True)
+        axes = last_axes(self.event_dim)
+        inside = pg.all(pg.isfinite(x), axes)
+        slack = tolerance(x) * pg.sum(pg.abs(x), axes, keepdims=True)
+        for axis in axes:
+            inside &= pg.all(pg.abs(pg.sum(x, axis, keepdims=True)) <= slack, axes)
+        return inside
+
+    def __str__(self) -> str:
+        if self.event_dim == 1:
+            return "a vector that sums to 0"
+        return f"an array that sums to 0 along each of its last {self.event_dim} axes"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Multinomial(Constraint):
+    """Vectors of counts with a given total."""
+
+    total: Node
+    event_dim = 1
+    is_discrete = True
+
+    def contains(self, value: ArrayLike) -> Node:
+        (x,) = promote(value, inexact=True)
+        return pg.all(nonnegative_integer.contains(x), -1) & (pg.sum(x, -1) == self.total)
+
+    def __str__(self) -> str:
+        known = known_value(self.total)
+        total = "its total" if known is None or known.size != 1 else f"{known.item():.15g}"
+        return f"a vector of counts that sum to {total}"
+
+
 def interval(lower_bound: ArrayLike, upper_bound: ArrayLike) -> Interval:
     """The numbers from one bound to the other. A bound may be a node, infinite or None."""
     lower, upper = _bound(lower_bound, -math.inf), _bound(upper_bound, math.inf)
@@ -144,6 +185,18 @@ def independent(base_constraint: Constraint, reinterpreted_batch_ndims: int) -> 
     if not reinterpreted_batch_ndims:
         return base_constraint
     return Independent(base_constraint, reinterpreted_batch_ndims)
+
+
+def zero_sum(event_dim: int = 1) -> ZeroSum:
+    """The arrays that sum to zero along each of their last `event_dim` axes."""
+    if event_dim < 1:
+        raise ValueError(f"zero_sum needs at least one axis to sum along, not {event_dim}.")
+    return ZeroSum(event_dim)
+
+
+def multinomial(upper_bound: ArrayLike) -> Multinomial:
+    """The vectors of counts that sum to `upper_bound`."""
+    return Multinomial(*promote(upper_bound, inexact=True))
 
 
 def last_axes(count: int) -> tuple[int, ...]:
@@ -182,12 +235,51 @@ def _is_simplex(x: Node) -> Node:
     return pg.all(x >= 0, -1) & (pg.abs(pg.sum(x, -1) - 1) < tolerance(x))
 
 
+def _is_logits(x: Node) -> Node:
+    return pg.all(x < math.inf, -1) & pg.any(x > -math.inf, -1)
+
+
+def _is_lower_cholesky(x: Node) -> Node:
+    is_triangle = pg.all(pg.isfinite(x) & (pg.triu(x, 1) == 0), (-2, -1))
+    return is_triangle & pg.all(diagonal(_square(x)) > 0, -1)
+
+
+def _is_corr_cholesky(x: Node) -> Node:
+    return _is_lower_cholesky(x) & _all_one(pg.sum(pg.square(x), -1))
+
+
+def _is_positive_definite(x: Node) -> Node:
+    size = pg.sqrt(diagonal(_square(x)))
+    is_symmetric = pg.abs(x - x.mT) <= tolerance(x) * size[..., None] * size[..., None, :]
+    return pg.all(is_symmetric, (-2, -1)) & pg.all(diagonal(cholesky(x)) > 0, -1)
+
+
+def _is_corr_matrix(x: Node) -> Node:
+    return _is_positive_definite(x) & _all_one(diagonal(x))
+
+
+def _square(x: Node) -> Node:
+    rows, columns = x.type.shape[-2:]
+    if None not in (rows, columns) and rows != columns:
+        raise ShapeError(f"Expected a square matrix, but its shape is {x.type.shape}.")
+    return x
+
+
+def _all_one(x: Node) -> Node:
+    return pg.all(pg.abs(x - 1) < tolerance(x), -1)
+
+
+def _is_nonzero(x: Node) -> Node:
+    return pg.isfinite(x) & (x != 0)
+
+
 def _is_number(x: Node) -> Node:
     return ~pg.isnan(x)
 
 
 real = Interval()
 extended_real = Described("a number, which may be infinite", _is_number)
+nonzero = Described("a finite number other than 0", _is_nonzero)
 positive = greater_than(0.0)
 nonnegative = Interval(pg.constant(0.0))
 unit_interval = Interval(pg.constant(0.0), pg.constant(1.0))
@@ -203,3 +295,16 @@ positive_ordered_vector = Described(
     "a positive vector in strictly increasing order", _is_positive_ordered, 1
 )
 simplex = Described("a vector of non-negative numbers that sum to 1", _is_simplex, 1)
+logit_vector = Described("a vector of finite numbers or -inf, not all -inf", _is_logits, 1)
+
+real_matrix = independent(real, 2)
+lower_cholesky = Described(
+    "a lower triangular matrix with a positive diagonal", _is_lower_cholesky, 2
+)
+corr_cholesky = Described(
+    "a lower triangular matrix with a positive diagonal and rows of length 1", _is_corr_cholesky, 2
+)
+positive_definite = Described("a symmetric positive definite matrix", _is_positive_definite, 2)
+corr_matrix = Described(
+    "a symmetric positive definite matrix with ones on its diagonal", _is_corr_matrix, 2
+)

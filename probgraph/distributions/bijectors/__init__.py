@@ -7,22 +7,55 @@ from probgraph.distributions.bijectors.bijector import (
     Independent,
     Invert,
 )
-from probgraph.distributions.bijectors.scalar import Exp, Interval, Sigmoid, Softplus
+from probgraph.distributions.bijectors.matrix import (
+    CorrCholesky,
+    CorrelationFromCholesky,
+    CovarianceFromCholesky,
+    LowerCholesky,
+)
+from probgraph.distributions.bijectors.scalar import (
+    Affine,
+    Exp,
+    Interval,
+    Power,
+    Sigmoid,
+    Softplus,
+    Tanh,
+)
+from probgraph.distributions.bijectors.spline import RationalQuadraticSpline
 from probgraph.distributions.bijectors.standard import biject_to
-from probgraph.distributions.bijectors.vector import Ordered, PositiveOrdered, StickBreaking
+from probgraph.distributions.bijectors.vector import (
+    LowerCholeskyAffine,
+    Ordered,
+    Permute,
+    PositiveOrdered,
+    StickBreaking,
+    ZeroSum,
+)
 
 __all__ = [
+    "Affine",
     "Bijector",
     "Chain",
+    "CorrCholesky",
+    "CorrelationFromCholesky",
+    "CovarianceFromCholesky",
     "Exp",
     "Identity",
     "Independent",
     "Interval",
     "Invert",
+    "LowerCholesky",
+    "LowerCholeskyAffine",
     "Ordered",
+    "Permute",
     "PositiveOrdered",
+    "Power",
+    "RationalQuadraticSpline",
     "Sigmoid",
     "Softplus",
     "StickBreaking",
+    "Tanh",
+    "ZeroSum",
     "biject_to",
 ]

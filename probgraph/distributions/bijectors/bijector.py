@@ -10,6 +10,7 @@ from probgraph.core.types import ShapeError
 from probgraph.distributions import constraints
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.distribution import Pair, Shape, as_float
+from probgraph.distributions.validity import Requirement
 
 
 class Bijector:
@@ -21,10 +22,12 @@ class Bijector:
     Attributes:
         domain: The set of inputs.
         codomain: The set of outputs.
+        parameter_shape: What the bijector's own parameters broadcast an output to.
     """
 
     domain: Constraint = constraints.real
     codomain: Constraint = constraints.real
+    parameter_shape: Shape = ()
 
     def _forward(self, x: Node) -> Pair:
         """The image of x, and log |det J| with the event axes reduced."""
@@ -58,7 +61,7 @@ class Bijector:
 
     def forward_shape(self, shape: Shape) -> Shape:
         """The shape of the output, given that of the input."""
-        return tuple(shape)
+        return pg.broadcast_shapes(shape, self.parameter_shape)
 
     def inverse_shape(self, shape: Shape) -> Shape:
         """The shape of the input, given that of the output."""
@@ -66,6 +69,13 @@ class Bijector:
 
     def __repr__(self) -> str:
         return f"<bijector {type(self).__name__}>"
+
+    def _parameter(self, name: str, value: ArrayLike, allowed: Constraint) -> Node:
+        """A parameter as a node. It is refused if it is a constant that is not allowed."""
+        x = self._operand(value, allowed)
+        rule = f"{name} must be {allowed}"
+        Requirement(allowed.contains(x), rule, {name: x}).enforce(type(self).__name__)
+        return x
 
     def _operand(self, value: ArrayLike, space: Constraint) -> Node:
         x = as_float(value)

@@ -9,7 +9,9 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph import known_value
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.casting import promote
 from probgraph.core.ops.special_functions import log1mexp, logit, softplus
+from probgraph.core.ops.stirling import times_log
 from probgraph.distributions import constraints
 from probgraph.distributions.bijectors.bijector import Bijector
 from probgraph.distributions.distribution import Pair, as_float
@@ -51,6 +53,50 @@ class Sigmoid(Bijector):
         return logit(y)
 
 
+class Tanh(Bijector):
+    """y = tanh(x)."""
+
+    codomain = constraints.interval(-1.0, 1.0)
+
+    def _forward(self, x: Node) -> Pair:
+        return pg.tanh(x), math.log(4) - softplus(2 * x) - softplus(-2 * x)
+
+    def _inverse(self, y: Node) -> Node:
+        return pg.arctanh(y)
+
+
+class Affine(Bijector):
+    """y = loc + scale x. The scale may be negative."""
+
+    def __init__(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
+        self.loc = self._parameter("loc", loc, constraints.real)
+        self.scale = self._parameter("scale", scale, constraints.nonzero)
+        self.parameter_shape = pg.broadcast_shapes(self.loc.shape, self.scale.shape)
+
+    def _forward(self, x: Node) -> Pair:
+        return self.loc + self.scale * x, pg.log(pg.abs(promote(self.scale, x)[0]))
+
+    def _inverse(self, y: Node) -> Node:
+        return (y - self.loc) / self.scale
+
+
+class Power(Bijector):
+    """y = x^exponent, for positive x. The exponent may be negative."""
+
+    domain = codomain = constraints.positive
+
+    def __init__(self, exponent: ArrayLike) -> None:
+        self.exponent = self._parameter("exponent", exponent, constraints.nonzero)
+        self.parameter_shape = self.exponent.shape
+
+    def _forward(self, x: Node) -> Pair:
+        log_slope = pg.log(pg.abs(self.exponent)) + times_log(self.exponent - 1, pg.log(x))
+        return x**self.exponent, log_slope
+
+    def _inverse(self, y: Node) -> Node:
+        return y ** (1 / self.exponent)
+
+
 class Interval(Bijector):
     """Onto (lower, upper): by a sigmoid between two bounds, and by exp away from a single one.
 
@@ -62,6 +108,7 @@ class Interval(Bijector):
         lower, upper = self.codomain.bounds
         self.lower = as_float(-math.inf) if lower is None else lower
         self.upper = as_float(math.inf) if upper is None else upper
+        self.parameter_shape = pg.broadcast_shapes(self.lower.shape, self.upper.shape)
 
     def _by_kind(self, free: Node, above: Node, below: Node, between: Node) -> Node:
         """For each entry, the result that suits which of its bounds are finite."""

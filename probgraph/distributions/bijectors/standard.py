@@ -5,15 +5,30 @@ from __future__ import annotations
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.distributions import constraints
-from probgraph.distributions.bijectors.bijector import Bijector, Identity, Independent
+from probgraph.distributions.bijectors.bijector import Bijector, Chain, Identity, Independent
+from probgraph.distributions.bijectors.matrix import (
+    CorrCholesky,
+    CorrelationFromCholesky,
+    CovarianceFromCholesky,
+    LowerCholesky,
+)
 from probgraph.distributions.bijectors.scalar import Exp, Interval, Sigmoid
-from probgraph.distributions.bijectors.vector import Ordered, PositiveOrdered, StickBreaking
+from probgraph.distributions.bijectors.vector import (
+    Ordered,
+    PositiveOrdered,
+    StickBreaking,
+    ZeroSum,
+)
 from probgraph.distributions.constraints import Constraint
 
 _FIXED: dict[Constraint, Bijector] = {
     constraints.ordered_vector: Ordered(),
     constraints.positive_ordered_vector: PositiveOrdered(),
     constraints.simplex: StickBreaking(),
+    constraints.lower_cholesky: LowerCholesky(),
+    constraints.corr_cholesky: CorrCholesky(),
+    constraints.positive_definite: Chain([LowerCholesky(), CovarianceFromCholesky()]),
+    constraints.corr_matrix: Chain([CorrCholesky(), CorrelationFromCholesky()]),
 }
 
 
@@ -25,6 +40,8 @@ def biject_to(constraint: Constraint) -> Bijector:
         return Independent(biject_to(constraint.base), constraint.ndim)
     if isinstance(constraint, constraints.Interval):
         return _onto_interval(*constraint.bounds)
+    if isinstance(constraint, constraints.ZeroSum):
+        return ZeroSum(constraint.event_dim)
     if constraint not in _FIXED:
         raise NotImplementedError(f"No bijector is known that gives {constraint}.")
     return _FIXED[constraint]

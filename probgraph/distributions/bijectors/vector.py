@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.arranging import along
+from probgraph.core.ops.identity import require
 from probgraph.core.ops.special_functions import softplus
 from probgraph.distributions import constraints
 from probgraph.distributions.bijectors.bijector import Bijector
 from probgraph.distributions.distribution import Pair, Shape
+from probgraph.distributions.triangles import log_diagonal_sum, solve_vector, times
+from probgraph.distributions.validity import Requirement
 
 
 class Ordered(Bijector):
@@ -60,6 +64,80 @@ class StickBreaking(Bijector):
 
     def inverse_shape(self, shape: Shape) -> Shape:
         return (*shape[:-1], shape[-1] - 1)
+
+
+class ZeroSum(Bijector):
+    """Onto the arrays that sum to zero along each of the last `ndim` axes, which grow by one.
+
+    Along each axis a zero is appended, and the result reflected so that the last unit vector goes
+    to the direction of (1, ..., 1). Lengths are kept, and so are volumes measured within the
+    subspace, as the density of `ZeroSumNormal` measures them: the log determinant is zero.
+    """
+
+    def __init__(self, ndim: int = 1) -> None:
+        self.codomain = constraints.zero_sum(ndim)
+        self.domain = constraints.independent(constraints.real, ndim)
+
+    def _forward(self, x: Node) -> Pair:
+        for axis in range(x.ndim - self.event_dim, x.ndim):
+            total, root = pg.sum(x, axis, keepdims=True), (x.shape[axis] + 1) ** 0.5
+            x = pg.concatenate([x - total / (root * (root + 1)), -total / root], axis)
+        return x, pg.zeros((), x.dtype)
+
+    def _inverse(self, y: Node) -> Node:
+        for axis in range(y.ndim - self.event_dim, y.ndim):
+            last, root = along(y, axis, slice(-1, None)), y.shape[axis] ** 0.5
+            y = along(y, axis, slice(-1)) - last / (root + 1)
+        return y
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        return (*shape[: -self.event_dim], *(n + 1 for n in shape[-self.event_dim :]))
+
+    def inverse_shape(self, shape: Shape) -> Shape:
+        return (*shape[: -self.event_dim], *(n - 1 for n in shape[-self.event_dim :]))
+
+
+class Permute(Bijector):
+    """y[i] = x[permutation[i]]."""
+
+    domain = codomain = constraints.real_vector
+
+    def __init__(self, permutation: ArrayLike) -> None:
+        self.permutation = order = pg.asarray(permutation)
+        if order.ndim != 1 or order.dtype.kind not in "iu":
+            raise TypeError(f"A permutation must be a vector of integers, not {permutation!r}.")
+        is_complete = pg.all(pg.sort(order) == pg.arange(order.shape[0]))
+        rule = "permutation must hold each of 0, 1, ..., n - 1 once"
+        Requirement(is_complete, rule, {"permutation": order}).enforce("Permute")
+
+    def _forward(self, x: Node) -> Pair:
+        return _reordered(x, self.permutation), pg.zeros((), x.dtype)
+
+    def _inverse(self, y: Node) -> Node:
+        return _reordered(y, pg.argsort(self.permutation))
+
+
+class LowerCholeskyAffine(Bijector):
+    """y = loc + scale_tril x, for a lower triangular matrix with a positive diagonal."""
+
+    domain = codomain = constraints.real_vector
+
+    def __init__(self, loc: ArrayLike, scale_tril: ArrayLike) -> None:
+        self.loc = self._parameter("loc", loc, constraints.real)
+        self.scale_tril = self._parameter("scale_tril", scale_tril, constraints.lower_cholesky)
+        self.parameter_shape = pg.broadcast_shapes(self.loc.shape, self.scale_tril.shape[:-1])
+
+    def _forward(self, x: Node) -> Pair:
+        return self.loc + times(pg.tril(self.scale_tril), x), log_diagonal_sum(self.scale_tril)
+
+    def _inverse(self, y: Node) -> Node:
+        return solve_vector(self.scale_tril, y - self.loc)
+
+
+def _reordered(x: Node, order: Node) -> Node:
+    lengths = order.shape[0], x.shape[-1]
+    message = "a permutation of {} entries cannot reorder {}"
+    return require(x, lengths[0] == lengths[1], message, *lengths)[..., order]
 
 
 def _log_remaining(x: Node) -> Node:
