@@ -1,0 +1,247 @@
+"""Time series with normal innovations. Time runs along the last axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.arranging import diagonal_matrix
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.stirling import LOG_SQRT_2PI
+from probgraph.core.types import ShapeError
+from probgraph.distributions import constraints, variates
+from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.elliptical import MultivariateNormal
+from probgraph.distributions.gaussian_vector import (
+    NORMAL_ENTROPY,
+    GaussianVector,
+    standard_log_prob,
+)
+from probgraph.distributions.innovations import Innovations, fill_gaps, pushed
+from probgraph.distributions.lengths import checked_length
+from probgraph.distributions.triangles import cholesky, identity_like, solve, times
+from probgraph.distributions.unbounded import Normal
+
+
+class GaussianRandomWalk(GaussianVector):
+    """x[t] = x[t - 1] + scale ε[t] for `num_steps` standard normal ε, starting from x[-1] = 0."""
+
+    scale = Parameter(constraints.positive, 1.0)
+
+    def __init__(self, scale: ArrayLike = 1.0, num_steps: Any = 1) -> None:
+        self.num_steps = checked_length(self, "num_steps", num_steps)
+        super().__init__(scale)
+
+    def _event_shape(self) -> Shape:
+        return (self.num_steps,)
+
+    @property
+    def _times(self) -> Node:
+        return pg.arange(self.num_steps) + 1
+
+    def _log_prob(self, x: Node) -> Node:
+        z = pg.diff(_between(0, x)[..., :-1]) / self.scale[..., None]
+        return pg.sum(standard_log_prob(z), -1) - self.num_steps * pg.log(self.scale)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        steps = variates.normal(rng, shape + self.event_shape, self._dtype)
+        return self.scale[..., None] * pg.cumsum(steps, -1)
+
+    def _mean(self) -> Node:
+        return self._zero
+
+    def _variance(self) -> Node:
+        return pg.square(self.scale[..., None]) * self._times
+
+    def _entropy(self) -> Node:
+        return self.num_steps * (NORMAL_ENTROPY + pg.log(self.scale))
+
+    def _typical_range(self) -> Pair:
+        # Entries start independently of each other, so a wider range would give wild steps.
+        return -self.scale[..., None], self.scale[..., None]
+
+    def _neighbours(self, observed: Node) -> Pair:
+        """For each time, the last observed one before it (or 0), and the next (or the end + 1)."""
+        end, seen = self.num_steps + 1, pg.cumsum(observed, -1)
+        times = _between(0, pg.sort(pg.where(observed, self._times, end), -1), end)
+        return _at(times, seen - observed), _at(times, seen + 1)
+
+    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
+        before, _ = self._neighbours(observed)
+        scale = self.scale[..., None] * pg.sqrt(self._times - before)
+        z = (x - _at(_between(0, x), before)) / scale
+        return pg.sum(pg.where(observed, standard_log_prob(z) - pg.log(scale), 0), -1)
+
+    def _regression(self, residual: Node, observed: Node) -> Node:
+        before, after = self._neighbours(pg.broadcast_to(observed, residual.shape))
+        left, right = (_at(_between(0, residual), t) for t in (before, after))
+        rise = (right - left) * (self._times - before) / (after - before)
+        return left + pg.where(after > self.num_steps, 0, rise)
+
+
+class AR(GaussianVector):
+    """x[t] = c + rho[0] x[t - 1] + ... + rho[p - 1] x[t - p] + sigma ε[t], under PyMC's names.
+
+    A value has p + steps entries.
+
+    Args:
+        rho: The coefficients, along the last axis.
+        sigma: The standard deviation of the innovations.
+        steps: How many entries follow the first p.
+        constant: Whether `rho` starts with c, which is otherwise zero.
+        init_dist: The distribution of each of the first p entries, or of the vector of them.
+            The default is Normal(0, 100). Only a normal one allows gaps.
+    """
+
+    rho = Parameter(constraints.real_vector)
+    sigma = Parameter(constraints.positive, 1.0)
+
+    def __init__(
+        self,
+        rho: ArrayLike,
+        sigma: ArrayLike = 1.0,
+        *,
+        steps: Any,
+        constant: bool = False,
+        init_dist: Distribution | None = None,
+    ) -> None:
+        self.init_dist = Normal(0.0, 100.0) if init_dist is None else init_dist
+        if not isinstance(self.init_dist, Distribution) or self.init_dist.support.is_discrete:
+            raise TypeError(f"In AR, init_dist must be a continuous distribution, not {init_dist}.")
+        self.steps, self.constant = checked_length(self, "steps", steps, 0), bool(constant)
+        super().__init__(rho, sigma)
+
+    def _parts(self) -> dict[str, Any]:
+        return {"init_dist": self.init_dist}
+
+    def _batch_shapes(self) -> Iterator[Shape]:
+        init = self.init_dist.batch_shape + self.init_dist.event_shape
+        yield from (self.rho.shape[:-1], self.sigma.shape, init[:-1])
+
+    def _event_shape(self) -> Shape:
+        init, p = self.init_dist, self._order
+        if not isinstance(p, int) or p < 1:
+            raise ShapeError(
+                f"In AR, rho must have a known number of lags, at least 1: {self.rho}."
+            )
+        length = (1, *init.batch_shape, *init.event_shape)[-1]
+        fits = not isinstance(length, int) or length == p or (length == 1 and not init.event_dim)
+        if init.event_dim > 1 or not fits:
+            raise ShapeError(f"In AR, init_dist must give {p} first entries, but it is {init}.")
+        return (p + self.steps,)
+
+    @property
+    def _order(self) -> int:
+        return self.rho.shape[-1] - int(self.constant)
+
+    @property
+    def _weights(self) -> Node:
+        """The coefficients of the last p entries, oldest first."""
+        return pg.flip(self.rho[..., int(self.constant) :], -1)
+
+    @property
+    def _intercept(self) -> Node:
+        return self.rho[..., :1] if self.constant else self._zero
+
+    def _over_init(self, each: Node, shape: Shape) -> Node:
+        """A quantity of init_dist, summed over the first entries if it is one for each of them."""
+        if self.init_dist.event_dim:
+            return each
+        return pg.sum(pg.broadcast_to(each, (*shape, self._order)), -1)
+
+    def _log_prob(self, x: Node) -> Node:
+        p, init = self._order, self.init_dist
+        lags = (self._weights[..., i, None] * x[..., i : i - p] for i in range(p))
+        z = (x[..., p:] - sum(lags, self._intercept)) / self.sigma[..., None]
+        is_free = init.support in (constraints.real, constraints.real_vector)
+        first = (init.log_prob_inside if is_free else init.log_prob)(x[..., :p])
+        later = pg.sum(standard_log_prob(z), -1) - self.steps * pg.log(self.sigma)
+        return self._over_init(first, first.shape[:-1]) + later
+
+    def _run(self, first: Node, shocks: Node, shape: Shape) -> Node:
+        def step(window: Node, shock: Node) -> Pair:
+            x = pg.sum(self._weights * window, -1) + shock
+            return pushed(window, x), x
+
+        first = pg.full((*shape, self._order), first, self._dtype)
+        shocks = pg.full((*shape, self.steps), self._intercept + shocks, self._dtype)
+        _, later = pg.loop(step, first, pg.moveaxis(shocks, -1, 0))
+        return pg.concatenate([first, pg.moveaxis(later, 0, -1)], -1)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        first = self.init_dist._draw(
+            rng, shape if self.init_dist.event_dim else (*shape, self._order)
+        )
+        noise = variates.normal(rng, (*shape, self.steps), self._dtype)
+        return self._run(first, self.sigma[..., None] * noise, shape)
+
+    def _mean(self) -> Node:
+        return self._run(self.init_dist.mean, self._zero, self.batch_shape)
+
+    def _variance(self) -> Node:
+        def step(covariance: Node, _: None) -> Pair:
+            cross = times(covariance, self._weights)
+            variance = pg.sum(cross * self._weights, -1) + pg.square(self.sigma)
+            rows = pushed(covariance, cross).mT
+            return pushed(rows, pushed(cross, variance)), variance
+
+        p = self._order
+        start = pg.full((*self.batch_shape, p, p), self._init_covariance, self._dtype)
+        _, later = pg.loop(step, start, length=self.steps)
+        return pg.concatenate([pg.diagonal(start, 0, -2, -1), pg.moveaxis(later, 0, -1)], -1)
+
+    @property
+    def _init_covariance(self) -> Node:
+        init = self.init_dist
+        if isinstance(init, MultivariateNormal):
+            return init._covariance
+        if init.event_dim:
+            raise self._lacks(f"variances when init_dist is a {type(init).__name__}")
+        return diagonal_matrix(init.variance * pg.ones(self._order, self._dtype))
+
+    def _entropy(self) -> Node:
+        first = self._over_init(self.init_dist.entropy(), self.batch_shape)
+        return first + self.steps * (NORMAL_ENTROPY + pg.log(self.sigma))
+
+    @property
+    def _innovations(self) -> Innovations:
+        if not isinstance(self.init_dist, Normal | MultivariateNormal):
+            raise self._lacks("gaps unless init_dist is Normal or MultivariateNormal")
+        p, batch, sigma = self._order, self.batch_shape, self.sigma[..., None]
+        factor = cholesky(self._init_covariance)
+        whitening, row = solve(factor, identity_like(factor)), pg.arange(p)[:, None]
+        column = row - p + pg.arange(p + 1)
+        first = pg.where(column >= 0, whitening[..., row, pg.maximum(column, 0)], 0)
+        later = _between(0, -self._weights, 1)[..., 1:] / sigma
+        weights = [
+            pg.broadcast_to(first, (*batch, p, p + 1)),
+            pg.broadcast_to(later[..., None, :], (*batch, self.steps, p + 1)),
+        ]
+        centre = pg.full((*batch, p), self.init_dist.mean, self._dtype)
+        targets = [
+            times(whitening, centre),
+            pg.broadcast_to(self._intercept / sigma, (*batch, self.steps)),
+        ]
+        return Innovations(pg.concatenate(weights, -2), pg.concatenate(targets, -1))
+
+    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
+        # p(observed) = p(all) / p(missing | observed), taken at the conditional mean.
+        filled, precision = fill_gaps(self._innovations, x, observed, self._zero)
+        log_peaks = pg.where(observed, 0, 0.5 * pg.log(precision) - LOG_SQRT_2PI)
+        return self._log_prob(filled) - pg.sum(log_peaks, -1)
+
+    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+        shape = pg.broadcast_shapes(self.batch_shape + self.event_shape, x.shape)
+        return fill_gaps(self._innovations, x, observed, variates.normal(rng, shape, x.dtype))[0]
+
+
+def _between(first: Any, x: Node, last: Any = 0) -> Node:
+    """x with one more entry at each end of its last axis."""
+    start, end = (pg.full((*x.shape[:-1], 1), value, x.dtype) for value in (first, last))
+    return pg.concatenate([start, x, end], -1)
+
+
+def _at(x: Node, times: Node) -> Node:
+    return pg.take_along_axis(x, times, -1)
