@@ -1,0 +1,1 @@
+"""Distributions that are made from other distributions."""

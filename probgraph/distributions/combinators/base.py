@@ -1,0 +1,96 @@
+"""What the combinators share: checks on their parts, and quantiles found from the tails."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.casting import promote
+from probgraph.core.ops.special_functions import log1mexp
+from probgraph.distributions.atoms import atoms_of
+from probgraph.distributions.distribution import Distribution, Pair, as_float
+
+
+class Combinator(Distribution):
+    """A distribution built on the public methods of its parts, so its tails hold everywhere."""
+
+    def _checked(self, part: object, name: str, univariate: bool = False) -> Distribution:
+        family = type(self).__name__
+        if not isinstance(part, Distribution):
+            raise TypeError(f"In {family}, {name} must be a distribution, not {part!r}.")
+        if univariate and part.event_dim:
+            raise ValueError(f"In {family}, {name} must be univariate, and {part!r} is not.")
+        return part
+
+    def _tail(
+        self, inside: Callable[[Node], Node], value: ArrayLike, before: float, after: float
+    ) -> Node:
+        if self.event_dim:
+            raise self._lacks("a distribution function, as it is not univariate")
+        x, _ = promote(as_float(value), self._zero)
+        return self._entrywise(pg.where(pg.isnan(x), math.nan, inside(x)))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        """By bisection on the log tails, which works however little mass a part has there."""
+        on_left, is_discrete = lower <= upper, self.support.is_discrete
+        shape = pg.broadcast_shapes(self.batch_shape, lower.shape)
+        dtype = promote(lower, self._zero)[0].dtype
+        # A step's own height must count as reached, although it went through exp and log.
+        slack = 32 * float(np.finfo(dtype).eps) * is_discrete
+
+        def reaches(x: Node) -> Node:
+            from_left = self.log_cdf(x) >= pg.log(lower) * (1 + slack)
+            return pg.where(on_left, from_left, self.log_sf(x) <= pg.log(upper) * (1 - slack))
+
+        low, high = (pg.full(shape, end, dtype) for end in self._ends)
+        high = pg.where(reaches(low), low, high)
+        x = pg.stop_gradient(_least(reaches, low, high, is_discrete))
+        if is_discrete:
+            return x
+        # This step has length zero, and the slope that the implicit function theorem gives.
+        excess = pg.where(on_left, self.cdf(x) - lower, upper - pg.exp(self.log_sf(x)))
+        step = (excess - pg.stop_gradient(excess)) * pg.stop_gradient(pg.exp(-self.log_prob(x)))
+        return x - pg.where(pg.isfinite(step) & ~atoms_of(self.support, x), step, 0)
+
+
+def balanced(below: Node, above: Node) -> Pair:
+    """Two log tails, with the larger made exact as the complement of the smaller."""
+    on_right = below > above
+    larger = log1mexp(pg.where(on_right, above, below))
+    return pg.where(on_right, larger, below), pg.where(on_right, above, larger)
+
+
+def _least(holds: Callable[[Node], Node], low: Node, high: Node, is_discrete: bool) -> Node:
+    """The least number above `low` for which a monotone condition holds, as it does at `high`."""
+
+    def probe(low: Node, high: Node) -> Node:
+        x = _between(low, high)
+        return pg.clip(pg.floor(x), low + 1, high) if is_discrete else x
+
+    def is_open(low: Node, x: Node, high: Node) -> Node:
+        return (low < x) & (x < high)
+
+    def narrow(state: tuple[Node, Node, Node]) -> tuple[Node, Node, Node]:
+        low, x, high = state
+        moves, reached = is_open(*state), holds(x)
+        low, high = pg.where(moves & ~reached, x, low), pg.where(moves & reached, x, high)
+        return low, probe(low, high), high
+
+    start = low, probe(low, high), high
+    return pg.while_loop(lambda state: pg.any(is_open(*state)), narrow, start)[2]
+
+
+def _between(low: Node, high: Node) -> Node:
+    """A point that about halves the floats between two: first their exponents, then their digits."""
+    info = np.finfo(low.dtype)
+    is_negative = high <= 0
+    near, far = pg.where(is_negative, -high, low), pg.where(is_negative, -low, high)
+    outward = pg.minimum(pg.square(near) + 2, float(info.max))
+    inward = pg.maximum(pg.minimum(pg.square(far), far) / 4, float(info.tiny))
+    middle = pg.where(far > 4 * near, pg.sqrt(near) * pg.sqrt(far), near + (far - near) / 2)
+    x = pg.where(pg.isinf(far), outward, pg.where(near == 0, inward, middle))
+    return pg.where((low < 0) & (high > 0), 0, pg.where(is_negative, -x, x))

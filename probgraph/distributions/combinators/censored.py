@@ -1,0 +1,127 @@
+"""Values that are known only to lie beyond a limit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.noise import Keys
+from probgraph.distributions import constraints
+from probgraph.distributions.atoms import WithAtoms, atoms_of, log_from
+from probgraph.distributions.combinators.base import Combinator
+from probgraph.distributions.constraints import Constraint, boolean, extended_real
+from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.monotone import ends
+from probgraph.distributions.validity import Requirement
+
+
+class Censored(Combinator):
+    """The distribution of clip(X, lower, upper): each limit has the mass of the tail beyond it.
+
+    Either limit may be None, infinite or a node. Those of a discrete base are whole numbers.
+    """
+
+    lower = Parameter(extended_real, None)
+    upper = Parameter(extended_real, None)
+
+    def __init__(
+        self, base_dist: Distribution, lower: ArrayLike = None, upper: ArrayLike = None
+    ) -> None:
+        self.base_dist = self._checked(base_dist, "base_dist", univariate=True)
+        super().__init__(lower, upper)
+
+    def _parts(self) -> dict[str, Any]:
+        return {"base_dist": self.base_dist}
+
+    @property
+    def _limits(self) -> Pair:
+        return ends((self.parameters.get("lower"), self.parameters.get("upper")))
+
+    def _clip(self, x: Node) -> Node:
+        return pg.clip(x, self.parameters.get("lower"), self.parameters.get("upper"))
+
+    @property
+    def support(self) -> Constraint:
+        whole, (lower, upper) = self.base_dist.support, self._limits
+        bounds = [
+            self.parameters.get(name) if end is None else self._clip(end)
+            for name, end in zip(("lower", "upper"), whole.bounds)
+        ]
+        if whole.is_discrete:
+            return constraints.integer_interval(*bounds)
+        return WithAtoms(
+            constraints.interval(*bounds),
+            lambda x: (x == lower) | (x == upper) | atoms_of(whole, x),
+        )
+
+    def _relations(self) -> Iterator[Requirement]:
+        lower, upper = self._limits
+        operands = {"lower": lower, "upper": upper}
+        yield Requirement(lower < upper, "lower must be below upper", operands)
+        if self.base_dist.support.is_discrete:
+            holds = (lower == pg.floor(lower)) & (upper == pg.floor(upper))
+            yield Requirement(holds, "the limits of a discrete base must be whole", operands)
+
+    def _log_prob(self, x: Node) -> Node:
+        base, result = self.base_dist, self.base_dist.log_prob(x)
+        if "lower" in self.parameters:
+            result = pg.where(x == self.lower, base.log_cdf(self.lower), result)
+        if "upper" in self.parameters:
+            result = pg.where(x == self.upper, log_from(base, self.upper), result)
+        return result
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self._clip(self.base_dist._draw(rng, shape))
+
+    def _log_tails(self, x: Node) -> Pair:
+        lower, upper = self._limits
+        return (
+            pg.where(x < lower, -math.inf, pg.where(x >= upper, 0, self.base_dist.log_cdf(x))),
+            pg.where(x < lower, 0, pg.where(x >= upper, -math.inf, self.base_dist.log_sf(x))),
+        )
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return self._clip(self.base_dist._checked_quantile(lower, upper))
+
+
+class _Flagged(Combinator):
+    """The likelihood of values of which those flagged as `censored` are only limits.
+
+    The limits of the other values are unknown, so a draw is of the base, without censoring.
+    """
+
+    censored = Parameter(boolean, False)
+
+    def __init__(self, base_dist: Distribution, censored: ArrayLike = False) -> None:
+        self.base_dist = self._checked(base_dist, "base_dist", univariate=True)
+        super().__init__(censored)
+
+    def _parts(self) -> dict[str, Any]:
+        return {"base_dist": self.base_dist}
+
+    @property
+    def support(self) -> Constraint:
+        return self.base_dist.support
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self.base_dist._draw(rng, shape)
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        raise self._lacks("a quantile function")
+
+
+class LeftCensoredDistribution(_Flagged):
+    """Scores x by P(X <= x) where `censored` is 1, and by the base elsewhere. Draws are uncensored."""
+
+    def _log_prob(self, x: Node) -> Node:
+        return pg.where(self.censored, self.base_dist.log_cdf(x), self.base_dist.log_prob(x))
+
+
+class RightCensoredDistribution(_Flagged):
+    """Scores x by P(X > x) where `censored` is 1, and by the base elsewhere. Draws are uncensored."""
+
+    def _log_prob(self, x: Node) -> Node:
+        return pg.where(self.censored, self.base_dist.log_sf(x), self.base_dist.log_prob(x))

@@ -1,0 +1,222 @@
+"""Finite mixtures, with the choice of component summed out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.node import Node
+from probgraph.core.ops.noise import Keys
+from probgraph.core.types import ShapeError, shapes_agree
+from probgraph.distributions import constraints
+from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms, heaviest
+from probgraph.distributions.combinators.base import Combinator, balanced
+from probgraph.distributions.constraints import Bounds, Constraint, last_axes
+from probgraph.distributions.distribution import Distribution, Pair, Shape, as_float
+from probgraph.distributions.monotone import ends, has_volume, hull, is_box
+from probgraph.distributions.validity import Requirement
+
+
+class _Mixture(Combinator):
+    """p(x) = Σ_k P(K = k) p_k(x). Results for all components have k as their last batch axis."""
+
+    mixing_distribution: Distribution
+
+    @property
+    def _count(self) -> Any:
+        raise NotImplementedError
+
+    def _each(self, method: Callable[..., Node], *values: Node, event_dim: int = 0) -> Node:
+        """`method(component, *values)` for every component, on an axis before `event_dim` others."""
+        raise NotImplementedError
+
+    def _set_mixing(self, mixing: Distribution) -> None:
+        self.mixing_distribution = self._checked(mixing, "mixing_distribution", univariate=True)
+        low, high = mixing.support.bounds
+        if not mixing.support.is_discrete or low is None or high is None or known_value(low) != 0:
+            raise ValueError(f"A mixing_distribution is one such as Categorical, not {mixing!r}.")
+
+    def _relations(self) -> Iterator[Requirement]:
+        weights, count = ends(self.mixing_distribution.support.bounds)[1] + 1, as_float(self._count)
+        operands = {"the number of weights": weights, "that of components": count}
+        yield Requirement(weights == count, "each component needs a weight", operands)
+
+    @property
+    def _log_weights(self) -> Node:
+        mixing = self.mixing_distribution
+        labels = pg.expand_dims(pg.arange(self._count), last_axes(len(mixing.batch_shape)))
+        return pg.moveaxis(mixing.log_prob(labels), 0, -1)
+
+    def _log_terms(self, x: Node) -> Node:
+        return self._log_weights + self._each(lambda part, x: part.log_prob(x), x)
+
+    def _log_prob(self, x: Node) -> Node:
+        terms = self._log_terms(x)
+        if has_atoms(self.support):
+            atoms = self._each(_count_atoms, x)
+            terms = pg.where(heaviest(terms, atoms), terms, -math.inf)
+        return pg.logsumexp(terms, -1)
+
+    def _log_tails(self, x: Node) -> Pair:
+        below = self._log_weights + self._each(lambda part, x: part.log_cdf(x), x)
+        above = self._log_weights + self._each(lambda part, x: part.log_sf(x), x)
+        return balanced(pg.logsumexp(below, -1), pg.logsumexp(above, -1))
+
+    def _average(self, values: Node) -> Node:
+        weights = pg.expand_dims(pg.exp(self._log_weights), last_axes(self.event_dim))
+        return pg.sum(pg.where(weights > 0, weights * values, 0), -1 - self.event_dim)
+
+    def _mean(self) -> Node:
+        return self._average(self._each(lambda part: part.mean, event_dim=self.event_dim))
+
+    def _variance(self) -> Node:
+        def spread(part: Distribution, mean: Node) -> Node:
+            return part.variance + pg.square(part.mean - mean)
+
+        return self._average(self._each(spread, self._mean(), event_dim=self.event_dim))
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        label = self.mixing_distribution._draw(rng, shape)
+        chosen = pg.expand_dims(
+            label[..., None] == pg.arange(self._count), last_axes(self.event_dim)
+        )
+        return pg.sum(pg.where(chosen, self._draw_each(rng, shape), 0), -1 - self.event_dim)
+
+    def _draw_each(self, rng: Keys, shape: Shape) -> Node:
+        raise NotImplementedError
+
+    def _union(self, supports: Sequence[Constraint], bounds: Bounds) -> Constraint:
+        is_discrete = all(x.is_discrete for x in supports)
+        is_mixed = not is_discrete and any(x.is_discrete or has_atoms(x) for x in supports)
+        if not is_mixed and not all(map(is_box, supports)):
+            if all(x == supports[0] for x in supports) and not is_discrete:
+                return supports[0]
+            if not is_discrete and not all(map(has_volume, supports)):
+                raise ValueError(f"The components lie in sets of different kinds: {supports}.")
+        entry = (constraints.integer_interval if is_discrete else constraints.interval)(*bounds)
+        box = constraints.independent(entry, self.event_dim)
+        return WithAtoms(box, self._is_atom) if is_mixed else box
+
+    def _is_atom(self, x: Node) -> Node:
+        def atoms(part: Distribution, x: Node) -> Node:
+            is_possible = pg.expand_dims(part.log_prob(x) > -math.inf, last_axes(part.event_dim))
+            return is_possible & atoms_of(part.support, x)
+
+        return pg.any(self._each(atoms, x, event_dim=self.event_dim), -1 - self.event_dim)
+
+
+class MixtureSameFamily(_Mixture):
+    """A mixture of the members along the last batch axis of `component_distribution`."""
+
+    def __init__(
+        self, mixing_distribution: Distribution, component_distribution: Distribution
+    ) -> None:
+        self._set_mixing(mixing_distribution)
+        self.component_distribution = self._checked(
+            component_distribution, "component_distribution"
+        )
+        if not component_distribution.batch_shape:
+            raise ShapeError(f"{component_distribution!r} has no batch axis of components.")
+        super().__init__()
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "mixing_distribution": self.mixing_distribution,
+            "component_distribution": self.component_distribution,
+        }
+
+    def _batch_shapes(self) -> Iterator[Shape]:
+        yield self.mixing_distribution.batch_shape
+        yield self.component_distribution.batch_shape[:-1]
+
+    def _event_shape(self) -> Shape:
+        return self.component_distribution.event_shape
+
+    @property
+    def _count(self) -> Any:
+        return self.component_distribution.batch_shape[-1]
+
+    def _each(self, method: Callable[..., Node], *values: Node, event_dim: int = 0) -> Node:
+        spread = (pg.expand_dims(x, -1 - self.event_dim) for x in values)
+        return method(self.component_distribution, *spread)
+
+    def _draw_each(self, rng: Keys, shape: Shape) -> Node:
+        return self.component_distribution._draw(rng, (*shape, self._count))
+
+    def _widest(self, low: Node | None, high: Node | None) -> Any:
+        return tuple(
+            x if x is None or x.ndim <= self.event_dim else extreme(x, -1 - self.event_dim)
+            for x, extreme in ((low, pg.min), (high, pg.max))
+        )
+
+    @property
+    def support(self) -> Constraint:
+        own = self.component_distribution.support
+        return self._union([own], self._widest(*own.bounds))
+
+    def _typical_range(self) -> Pair | None:
+        bulk = self.component_distribution.typical_range()
+        return None if bulk is None or self.event_dim else self._widest(*bulk)
+
+
+class MixtureGeneral(_Mixture):
+    """A mixture of a list of distributions, of any families but of one event shape."""
+
+    def __init__(
+        self, mixing_distribution: Distribution, component_distributions: Sequence[Distribution]
+    ) -> None:
+        self._set_mixing(mixing_distribution)
+        if not isinstance(component_distributions, Sequence) or not component_distributions:
+            raise TypeError(f"The components must be a list, not {component_distributions!r}.")
+        self.component_distributions = [
+            self._checked(part, "each component") for part in component_distributions
+        ]
+        events = [pg.zeros(part.event_shape).type.shape for part in component_distributions]
+        if not all(shapes_agree(event, events[0]) for event in events):
+            raise ShapeError(f"The components must have one event shape, but have {events}.")
+        super().__init__()
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {f"component_{k}": x for k, x in enumerate(self.component_distributions)}
+        return {"mixing_distribution": self.mixing_distribution, **parts}
+
+    def _event_shape(self) -> Shape:
+        return self.component_distributions[0].event_shape
+
+    @property
+    def _count(self) -> Any:
+        return len(self.component_distributions)
+
+    def _each(self, method: Callable[..., Node], *values: Node, event_dim: int = 0) -> Node:
+        results = [method(part, *values) for part in self.component_distributions]
+        return pg.stack(pg.broadcast_arrays(*results), -1 - event_dim)
+
+    def _draw_each(self, rng: Keys, shape: Shape) -> Node:
+        return self._each(lambda part: part._draw(rng, shape), event_dim=self.event_dim)
+
+    @property
+    def support(self) -> Constraint:
+        supports = [part.support for part in self.component_distributions]
+        return self._union(supports, hull([x.bounds for x in supports]))
+
+    def _typical_range(self) -> Pair | None:
+        bulks = [bulk for x in self.component_distributions if (bulk := x.typical_range())]
+        return ends(hull(bulks)) if bulks else None
+
+
+def Mixture(
+    mixing_distribution: Distribution,
+    component_distributions: Distribution | Sequence[Distribution],
+) -> Distribution:
+    """`MixtureSameFamily` for one batched distribution, and `MixtureGeneral` for a list."""
+    if isinstance(component_distributions, Distribution):
+        return MixtureSameFamily(mixing_distribution, component_distributions)
+    return MixtureGeneral(mixing_distribution, component_distributions)
+
+
+def _count_atoms(part: Distribution, x: Node) -> Node:
+    atoms, _ = pg.broadcast_arrays(atoms_of(part.support, x), x)
+    return pg.sum(atoms, last_axes(part.event_dim))

@@ -1,0 +1,185 @@
+"""The distribution of a bijector's output."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.node import Node
+from probgraph.core.ops.noise import Keys
+from probgraph.distributions import bijectors, constraints, monotone
+from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_from
+from probgraph.distributions.bijectors import Bijector
+from probgraph.distributions.combinators.base import Combinator
+from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.distribution import Distribution, Pair, Shape
+from probgraph.distributions.monotone import choose
+from probgraph.distributions.validity import Requirement
+
+
+class TransformedDistribution(Combinator):
+    """Y = f(X), with p(y) = p_base(x) / |det f'(x)|. A discrete base has no Jacobian.
+
+    Args:
+        base_distribution: The distribution of X.
+        transforms: A bijector, or a list of them with the first to be applied first.
+    """
+
+    def __init__(
+        self, base_distribution: Distribution, transforms: Bijector | Sequence[Bijector]
+    ) -> None:
+        self.base_dist = self._checked(base_distribution, "base_distribution")
+        self.transforms = list(_flattened(transforms))
+        support = self.base_dist.support
+        if has_atoms(support) or (support.is_discrete and not self._is_entrywise):
+            raise ValueError(
+                f"A Jacobian has no meaning for {support}. Transform first, then censor or inflate."
+            )
+        super().__init__()
+
+    def _parts(self) -> dict[str, Any]:
+        return {"base_dist": self.base_dist}
+
+    @property
+    def _is_entrywise(self) -> bool:
+        return not any(f.event_dim or f.domain.event_dim for f in self.transforms)
+
+    @property
+    def _is_affine(self) -> bool:
+        return all(isinstance(f, bijectors.Affine) for f in self.transforms)
+
+    def _forward(self, x: Node) -> Node:
+        return functools.reduce(lambda x, f: f.forward(x), self.transforms, x)
+
+    def _supports(self) -> list[Constraint]:
+        """Where the value lies before each transform, and after the last."""
+        found = [self.base_dist.support]
+        for f in self.transforms:
+            before = found[-1]
+            rank = f.event_dim + max(before.event_dim - f.domain.event_dim, 0)
+            if monotone.is_box(before) and not f.event_dim and not f.domain.event_dim:
+                after: Constraint = constraints.interval(*monotone.image(f, before.bounds))
+            elif monotone.has_volume(before) or not monotone.has_volume(f.domain):
+                after = f.codomain
+            else:
+                raise ValueError(f"{f!r} has no Jacobian on {before}, which fills no volume.")
+            found.append(constraints.independent(after, rank - after.event_dim))
+        return found
+
+    def _relations(self) -> Iterator[Requirement]:
+        for f, before in zip(self.transforms, self._supports()):
+            if monotone.is_box(before):
+                low, high = monotone.ends(before.bounds)
+                rule = f"the input of {type(f).__name__} must always be {f.domain}"
+                operands = {"its least": pg.min(low), "its greatest": pg.max(high)}
+                yield Requirement(monotone.covers(f, before.bounds), rule, operands)
+
+    @property
+    def support(self) -> Constraint:
+        inside = self._supports()[-1]
+        is_discrete = self.base_dist.support.is_discrete
+        return WithAtoms(inside, lambda x: pg.constant(True)) if is_discrete else inside
+
+    def _shapes(self) -> tuple[Shape, Shape]:
+        base = self.base_dist
+        shape = self._forward(pg.zeros(base.batch_shape + base.event_shape)).shape
+        split = len(shape) - self._supports()[-1].event_dim
+        return shape[:split], shape[split:]
+
+    def _batch_shapes(self) -> Iterator[Shape]:
+        yield self._shapes()[0]
+
+    def _event_shape(self) -> Shape:
+        return self._shapes()[1]
+
+    def _path(self, y: Node) -> list[Node]:
+        """The value before each transform, and after the last."""
+        path = [y]
+        for f in reversed(self.transforms):
+            path.insert(0, monotone.preimage(f, path[0]))
+        if self.base_dist.support.is_discrete:
+            path[0] = monotone.snap(path[0], y, self._forward(pg.rint(path[0])))
+        return path
+
+    def _log_prob(self, x: Node) -> Node:
+        path = self._path(pg.broadcast_arrays(x, pg.zeros(self.batch_shape + self.event_shape))[0])
+        rank = path[-1].ndim - self.event_dim
+
+        def summed(terms: Node) -> Node:
+            return pg.sum(terms, last_axes(terms.ndim - rank))
+
+        density = total = summed(self.base_dist.log_prob(path[0]))
+        if not self.base_dist.support.is_discrete:
+            for f, before in zip(self.transforms, path):
+                total = total - summed(f.forward_and_log_det(before)[1])
+        return pg.where(density > -math.inf, total, -math.inf)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        shape += self.event_shape
+        for f in reversed(self.transforms):
+            shape = f.inverse_shape(shape)
+        return self._forward(
+            self.base_dist._draw(rng, shape[: len(shape) - self.base_dist.event_dim])
+        )
+
+    @property
+    def _rises(self) -> Node:
+        return functools.reduce(
+            pg.equal, map(monotone.increases, self.transforms), pg.constant(True)
+        )
+
+    def _log_tails(self, x: Node) -> Pair:
+        base, rises, path = self.base_dist, self._rises, self._path(x)
+        # A point's own mass belongs to the tail that ends up on the left.
+        tails = (
+            choose(rises, base.log_cdf(path[0]), log_below(base, path[0])),
+            choose(rises, base.log_sf(path[0]), log_from(base, path[0])),
+        )
+        for f, after in zip(self.transforms, path[1:]):
+            tails = monotone.carry_tails(f, after, tails)
+        return tails
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        masses = choose(self._rises, lower, upper), choose(self._rises, upper, lower)
+        return self._forward(self.base_dist._checked_quantile(*masses))
+
+    def _scale(self, what: str) -> Node:
+        if not self._is_affine:
+            raise self._lacks(f"{what}, unless every transform is affine")
+        return math.prod((f.scale for f in self.transforms), start=pg.constant(1.0))  # type: ignore[attr-defined]
+
+    def _mean(self) -> Node:
+        self._scale("a mean")
+        return self._forward(self.base_dist.mean)
+
+    def _variance(self) -> Node:
+        return pg.square(self._scale("a variance")) * self.base_dist.variance
+
+    def _entropy(self) -> Node:
+        stretch = pg.log(pg.abs(self._scale("an entropy")))
+        if self.base_dist.support.is_discrete:
+            return self.base_dist.entropy()
+        stretch = pg.broadcast_to(stretch, self.batch_shape + self.event_shape)
+        return self.base_dist.entropy() + pg.sum(stretch, last_axes(self.event_dim))
+
+    def _typical_range(self) -> Pair | None:
+        if (bulk := self.base_dist.typical_range()) is None or not self._is_entrywise:
+            return None
+        a, b = map(self._forward, bulk)
+        return pg.minimum(a, b), pg.maximum(a, b)
+
+
+def _flattened(transforms: object) -> Iterator[Bijector]:
+    """The simple bijectors within, each of which then maps the support by itself."""
+    if isinstance(transforms, bijectors.Chain):
+        transforms = transforms.parts
+    if isinstance(transforms, Sequence) and not isinstance(transforms, str):
+        for part in transforms:
+            yield from _flattened(part)
+    elif isinstance(transforms, Bijector):
+        yield transforms
+    else:
+        raise TypeError(f"A transform must be one of distributions.bijectors, not {transforms!r}.")

@@ -1,0 +1,112 @@
+"""A distribution given that its value lies in an interval."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.distributions import constraints
+from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_difference, log_from
+from probgraph.distributions.combinators.base import Combinator, balanced
+from probgraph.distributions.constraints import Bounds, Constraint, extended_real
+from probgraph.distributions.distribution import Distribution, Pair, Parameter
+from probgraph.distributions.monotone import ends, overlap
+from probgraph.distributions.validity import Requirement
+
+
+class TruncatedDistribution(Combinator):
+    """p(x) = p_base(x) / P(low <= X <= high), for any univariate base with a log CDF.
+
+    Either bound may be None, infinite or a node. The mass comes from whichever log tail is the
+    smaller, so the interval may lie arbitrarily far out.
+    """
+
+    low = Parameter(extended_real, None)
+    high = Parameter(extended_real, None)
+
+    def __init__(
+        self, base_dist: Distribution, low: ArrayLike = None, high: ArrayLike = None
+    ) -> None:
+        self.base_dist = self._checked(base_dist, "base_dist", univariate=True)
+        super().__init__(low, high)
+
+    def _parts(self) -> dict[str, Any]:
+        return {"base_dist": self.base_dist}
+
+    @property
+    def _limits(self) -> Bounds:
+        low, high = self.parameters.get("low"), self.parameters.get("high")
+        if not self.base_dist.support.is_discrete:
+            return low, high
+        return None if low is None else pg.ceil(low), None if high is None else pg.floor(high)
+
+    @property
+    def support(self) -> Constraint:
+        whole = self.base_dist.support
+        bounds = overlap(whole.bounds, self._limits)
+        if whole.is_discrete:
+            return constraints.integer_interval(*bounds)
+        inside = constraints.interval(*bounds)
+        return WithAtoms(inside, whole.is_atom) if isinstance(whole, WithAtoms) else inside
+
+    @property
+    def _is_continuous(self) -> bool:
+        return not self.base_dist.support.is_discrete and not has_atoms(self.base_dist.support)
+
+    def _relations(self) -> Iterator[Requirement]:
+        low, high = ends(overlap(self.base_dist.support.bounds, self._limits))
+        rule = "the bounds must leave some of the base's support"
+        holds = low < high if self._is_continuous else low <= high
+        yield Requirement(holds, rule, {"the lower end": low, "the upper end": high})
+
+    def _log_mass(self, low: Node | None, high: Node | None, closed: bool = True) -> Node:
+        """log P(low <= X <= high) under the base, without `low` itself unless it is `closed`."""
+        base = self.base_dist
+        if low is None:
+            return self._zero if high is None else base.log_cdf(high)
+        onward = log_from(base, low) if closed else base.log_sf(low)
+        if high is None:
+            return onward
+        before, through = log_below(base, low) if closed else base.log_cdf(low), base.log_cdf(high)
+        on_right = onward < through
+        larger = pg.where(on_right, onward, through)
+        smaller = pg.where(on_right, base.log_sf(high), before)
+        mass = log_difference(larger, smaller)
+        if not self._is_continuous:
+            return mass
+        # Where the tails all but cancel and the density is all but flat, Simpson's rule is better.
+        reach = 3 * float(np.finfo(mass.dtype).eps) ** 0.2
+        middle = base.log_prob((low + high) / 2)
+        left, right = base.log_prob(low) - middle, base.log_prob(high) - middle
+        is_narrow = (
+            (larger - smaller < reach) & (pg.abs(left) + pg.abs(right) < reach) & (low < high)
+        )
+        simpson = middle + pg.log((high - low) * (pg.exp(left) + 4 + pg.exp(right)) / 6)
+        return pg.where(is_narrow, simpson, mass)
+
+    def _log_prob(self, x: Node) -> Node:
+        mass = self._log_mass(*self._limits)
+        return pg.where(mass == -math.inf, -math.inf, self.base_dist.log_prob(x) - mass)
+
+    def _log_tails(self, x: Node) -> Pair:
+        (low, high), (first, last) = self._limits, ends(self._limits)
+        total = self._log_mass(low, high)
+        below, above = self._log_mass(low, x) - total, self._log_mass(x, high, closed=False) - total
+        below, above = balanced(below, above)
+        return (
+            pg.where(x < first, -math.inf, pg.where(x >= last, 0, below)),
+            pg.where(x < first, 0, pg.where(x >= last, -math.inf, above)),
+        )
+
+    def _typical_range(self) -> Pair | None:
+        if (bulk := self.base_dist.typical_range()) is None:
+            return None
+        (low, high), width = ends(self.support.bounds), bulk[1] - bulk[0]
+        start = pg.maximum(low, pg.minimum(bulk[0], high - width))
+        stop = pg.minimum(high, start + width)
+        return 0.82 * start + 0.18 * stop, 0.18 * start + 0.82 * stop

@@ -1,0 +1,127 @@
+"""What an entrywise bijector does to bounds and to tails, since it is monotone."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.node import Node
+from probgraph.distributions import constraints
+from probgraph.distributions.bijectors import Affine, Bijector, biject_to
+from probgraph.distributions.constraints import Bounds, Constraint
+from probgraph.distributions.distribution import Pair, as_float
+
+
+def choose(condition: Node, x: Node, y: Node) -> Node:
+    """`where`, decided now if the condition is a known scalar."""
+    known = None if condition.ndim else known_value(condition)
+    return pg.where(condition, x, y) if known is None else x if known else y
+
+
+def ends(bounds: Bounds) -> Pair:
+    """The bounds, with infinities for None."""
+    low, high = bounds
+    return as_float(-math.inf if low is None else low), as_float(math.inf if high is None else high)
+
+
+def hull(several: Sequence[Bounds]) -> Bounds:
+    """The tightest bounds that take in all of these."""
+    lows, highs = ([x for x in side if x is not None] for side in zip(*several))
+    return (
+        functools.reduce(pg.minimum, dict.fromkeys(lows)) if len(lows) == len(several) else None,
+        functools.reduce(pg.maximum, dict.fromkeys(highs)) if len(highs) == len(several) else None,
+    )
+
+
+def overlap(a: Bounds, b: Bounds) -> Bounds:
+    """The bounds of what lies within both."""
+    lows, highs = ([x for x in side if x is not None] for side in zip(a, b))
+    return (
+        functools.reduce(pg.maximum, lows) if lows else None,
+        functools.reduce(pg.minimum, highs) if highs else None,
+    )
+
+
+def is_box(support: Constraint) -> bool:
+    """Whether the set is told by each entry's bounds."""
+    if isinstance(support, constraints.Independent):
+        return is_box(support.base)
+    return isinstance(support, constraints.Interval)
+
+
+def has_volume(support: Constraint) -> bool:
+    """Whether a density on it has as many dimensions as entries, unlike one on a simplex."""
+    if isinstance(support, constraints.Independent):
+        return has_volume(support.base)
+    ordered = constraints.ordered_vector, constraints.positive_ordered_vector
+    return is_box(support) or support in ordered
+
+
+def increases(bijector: Bijector) -> Node:
+    """Whether the map is increasing, for each entry."""
+    if isinstance(bijector, Affine):
+        return bijector.scale > 0
+    inside = biject_to(bijector.domain).forward
+    return bijector.forward(inside(0.5)) > bijector.forward(inside(-0.5))
+
+
+def covers(bijector: Bijector, bounds: Bounds) -> Node:
+    """Whether its domain takes in everything between the bounds."""
+    (low, high), (first, last) = ends(bounds), bijector.domain.bounds
+    holds = pg.constant(True) if first is None else pg.all(low >= first)
+    return holds if last is None else holds & pg.all(high <= last)
+
+
+def image(bijector: Bijector, bounds: Bounds) -> Bounds:
+    """The bounds of the output, given those of the input."""
+    low, high = bounds
+    if low is None and high is None:
+        return bijector.codomain.bounds
+    rising, limits = increases(bijector), ends(bijector.codomain.bounds)
+
+    def end(if_rising: Node | None, if_falling: Node | None, limit: Node) -> Node:
+        both = (limit if x is None else bijector.forward(x) for x in (if_rising, if_falling))
+        return choose(rising, *both)
+
+    return constraints.interval(end(low, high, limits[0]), end(high, low, limits[1])).bounds
+
+
+def in_image(bijector: Bijector, y: Node) -> Node:
+    """Whether y is within the bounds of the codomain. NaN is not."""
+    low, high = ends(bijector.codomain.bounds)
+    return (y >= low) & (y <= high)
+
+
+def carry_tails(bijector: Bijector, y: Node, tails: Pair) -> Pair:
+    """The log tails to either side of y, from those to either side of its preimage."""
+    rising, (low, high) = increases(bijector), bijector.codomain.bounds
+    below, above = choose(rising, *tails), choose(rising, *tails[::-1])
+    if low is not None:
+        below, above = pg.where(y < low, -math.inf, below), pg.where(y < low, 0, above)
+    if high is not None:
+        below, above = pg.where(y > high, 0, below), pg.where(y > high, -math.inf, above)
+    return below, above
+
+
+def preimage(bijector: Bijector, y: Node) -> Node:
+    """The inverse at y. If y was built as the image of a node, it is that node, with no rounding."""
+    if bijector.domain is constraints.real and y.inputs and y.inputs[0].type.is_inexact:
+        x = y.inputs[0]
+        if x.type.shape == y.type.shape and bijector.forward(x) is y:
+            return x
+    return bijector.inverse(y)
+
+
+def snap(x: Node, y: Node, image_of_nearest: Node) -> Node:
+    """The nearest whole number to x, the preimage of y, where only rounding parts the two."""
+    slack = 64 * float(np.finfo(y.dtype).eps)
+    nearest = pg.rint(x)
+    is_close = (pg.abs(x - nearest) <= slack) | (
+        pg.abs(image_of_nearest - y) <= slack / 8 * pg.abs(y)
+    )
+    return pg.where(is_close, nearest, x)
