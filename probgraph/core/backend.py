@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,6 +14,9 @@ import jax
 import numpy as np
 from jax._src import xla_bridge  # no public call says whether the backend has started
 
+import probgraph.core.cache as cache
+
+_WORTH_KEEPING_SECONDS = 0.03
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
 # Without this, XLA hands large reductions to a library, and the loop around them is split up.
@@ -60,11 +64,22 @@ def compile_function(
         lowered = jax.jit(function, donate_argnums=donate).lower(*example_args)
         if on_compile is not None:
             on_compile()
-        if one_kernel and jax.default_backend() == "cpu":
-            try:
-                return lowered.compile(compiler_options=dict(_ONE_KERNEL_OPTIONS))
-            except jax.errors.JaxRuntimeError as error:
-                # Options come and go between versions; this one affects speed alone.
-                if "No such compile option" not in str(error):
-                    raise
-        return lowered.compile()
+        options = _ONE_KERNEL_OPTIONS if one_kernel and jax.default_backend() == "cpu" else {}
+        entry = cache.entry_for(lowered, options)
+        if entry is not None and (compiled := cache.load(entry, lowered)) is not None:
+            return compiled
+        began = time.perf_counter()
+        compiled = _compile(lowered, options)
+        if entry is not None and time.perf_counter() - began > _WORTH_KEEPING_SECONDS:
+            cache.store(entry, compiled)
+        return compiled
+
+
+def _compile(lowered: jax.stages.Lowered, options: dict[str, str]) -> jax.stages.Compiled:
+    try:
+        return lowered.compile(compiler_options=dict(options))
+    except jax.errors.JaxRuntimeError as error:
+        # Options come and go between versions; ours affect speed alone.
+        if "No such compile option" not in str(error):
+            raise
+    return lowered.compile()

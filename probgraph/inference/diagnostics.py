@@ -51,6 +51,13 @@ def problems(idata: Any) -> list[str]:
     return found
 
 
+def least_ess(idata: Any) -> float:
+    """The smallest bulk effective sample size in the posterior, or NaN if none can be told."""
+    table = [results.scalars(x) for x in results.group_arrays(idata, "posterior").values()]
+    sizes = np.concatenate([results.diagnostic("ess_bulk", x[results.varies(x)]) for x in table])
+    return float(sizes.min()) if sizes.size else np.nan
+
+
 def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
     if "diverging" in stats and (diverging := stats["diverging"].to_numpy()).any():
         yield (

@@ -12,6 +12,8 @@ import numpy as np
 from probgraph.core import backend
 from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import tensor
 from probgraph.core.rewrites.phases import optimise
 from probgraph.inference import results
 from probgraph.inference.mcmc.tree import read
@@ -39,19 +41,37 @@ class Recorder:
         if log_likelihood:
             nodes |= {("log_likelihood", x.name): x.log_prob for x in model.variables(Observed)}
         self._keys = list(nodes)
-        outputs = optimise(density.at_position(model.bind(list(nodes.values()))))
-        self._program = Program([density.position], outputs)
+        outputs = model.bind(list(nodes.values()))
+        # A row is a position, and a uniform number for each discrete entry that is drawn again.
+        end = density.position.size
+        row = tensor("row", end + sum(x.value.size for x in density.summed))
+        for summed in density.summed:
+            start, end = end, end + summed.value.size
+            drawn = summed.draw(row[start:end].reshape(summed.value.shape))
+            outputs = substitute(outputs, {summed.value: drawn})
+        outputs = substitute(
+            density.at_position(outputs), {density.position: row[: density.position.size]}
+        )
+        self._program = Program([row, density.centring], optimise(outputs), embed_up_to=0)
 
     def compile(self) -> tuple[Callable[..., Any], int]:
         """The executable, and how many positions it takes at once, whatever the run's length."""
         return _compile_rows(self._program.body)
 
     def to_arviz(
-        self, positions: np.ndarray, stats: dict[str, np.ndarray], attrs: dict[str, Any]
+        self,
+        positions: np.ndarray,
+        centring: np.ndarray,
+        stats: dict[str, np.ndarray],
+        attrs: dict[str, Any],
     ) -> Any:
-        """The whole result, for positions of shape (chain, draw, size)."""
+        """The whole result, for positions of shape (chain, draw, size). `attrs` has the seed."""
+        chains, draws, size = positions.shape
+        if extra := self._program.inputs[0].size - size:
+            uniforms = np.random.default_rng(attrs["seed"]).random((draws, chains, extra))
+            positions = np.concatenate([positions, uniforms.swapaxes(0, 1)], 2)
         groups: dict[str, dict[str, np.ndarray]] = {"posterior": {}, "log_likelihood": {}}
-        for (group, name), rows in zip(self._keys, self._rows(np.concatenate(positions))):
+        for (group, name), rows in zip(self._keys, self._rows(np.concatenate(positions), centring)):
             groups[group][name] = rows.reshape(*positions.shape[:2], *rows.shape[1:])
         model = self._model
         groups["sample_stats"] = stats
@@ -60,11 +80,11 @@ class Recorder:
         dims = {x.name: x.dims for x in model.variables(Variable)}
         return results.to_arviz(groups, dims=dims, coords=model.coords, attrs=attrs)
 
-    def _rows(self, positions: np.ndarray) -> list[np.ndarray]:
+    def _rows(self, positions: np.ndarray, centring: np.ndarray) -> list[np.ndarray]:
         run, block = self.compile()
         columns = [np.empty((len(positions), *x.shape), x.dtype) for x in self._program.outputs]
         with backend.double_precision():
-            constants = jax.device_put(self._program.constants)
+            constants = jax.device_put((centring, *self._program.constants))
             for start in range(0, len(positions), block):
                 rows = positions[start : start + block]
                 padded = np.pad(rows, ((0, block - len(rows)), (0, 0)))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
+import math
+import secrets
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,7 @@ from probgraph.ppl.density import Density
 Init = Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
 
 SAMPLERS = ("nuts",)
+MOST_EXTENSION = 100
 
 # What PyMC, NumPyro, Stan and nutpie call our arguments.
 _OTHER_SPELLINGS = {
@@ -59,6 +63,8 @@ def sample(
     log_likelihood: bool = False,
     sampler: str = "nuts",
     threads: int | None = None,
+    target_ess: float | None = None,
+    disable_rules: str | Collection[str] = (),
     **unknown: Any,
 ) -> Any:
     """Draw from the posterior with the No-U-Turn sampler.
@@ -66,7 +72,7 @@ def sample(
     Draws that should not be trusted raise a `SamplingWarning`. Ctrl-C returns the draws so far.
 
     Args:
-        model: The model. Its latents must be continuous.
+        model: The model. Discrete latents are summed out, and drawn again afterwards.
         draws: Draws kept from each chain.
         chains: The number of chains.
         seed: Fixes every draw, however many threads run. The result records the one used.
@@ -81,6 +87,9 @@ def sample(
         log_likelihood: Whether to keep each observation's log density, as LOO needs.
         sampler: The method. There is one, "nuts".
         threads: The most chains to run at once. The default is one for each core.
+        target_ess: Go on past `draws` until every kept scalar has this bulk effective sample
+            size, or each chain has taken 100 times `draws`.
+        disable_rules: The names of rewrites to switch off, or "all". See `Model.explain`.
 
     Returns:
         An `xarray.DataTree` under ArviZ 1.x, and an `InferenceData` under ArviZ 0.23.
@@ -94,7 +103,7 @@ def sample(
         draws=draws,
         chains=chains,
         warmup=warmup,
-        seed=seed,
+        seed=secrets.randbits(63) if seed is None else seed,
         target_accept=target_accept,
         max_tree_depth=max_tree_depth,
         step_size=step_size,
@@ -102,15 +111,28 @@ def sample(
         threads=threads,
         progress=progress,
     )
+    if target_ess is not None and not (isinstance(target_ess, Real) and 0 < target_ess < math.inf):
+        raise ValueError(f"target_ess must be a positive number, not {target_ess!r}")
     began = time.perf_counter()
-    density = Density(model)
+    density = Density(model, disable_rules)
     if not density.position.size:
-        raise ValueError("There is nothing to sample: the model has no latent with any entries.")
+        raise ValueError("There is nothing to sample: the model has no continuous latent.")
     given = [model.checked_values(values) for values in _init_by_chain(init, settings.chains)]
     recorder = Recorder(density, var_names, log_likelihood)
 
     def propose(chain: int, rng: np.random.Generator, attempt: int) -> np.ndarray:
         return starts.propose(density, given[chain], rng, attempt)
+
+    def more(positions: np.ndarray, centring: np.ndarray) -> int:
+        if target_ess is None:
+            return 0
+        so_far, count = (
+            recorder.to_arviz(positions, centring, {}, {"seed": settings.seed}),
+            positions.shape[1],
+        )
+        shortfall = target_ess / diagnostics.least_ess(so_far)
+        wanted = math.ceil(count * min(1.1 * shortfall, 4)) if shortfall > 1 else count
+        return min(wanted, MOST_EXTENSION * draws) - count
 
     with ThreadPoolExecutor(1, "probgraph-import") as pool:
         preload = functools.cache(lambda: pool.submit(results.preload))
@@ -124,12 +146,20 @@ def sample(
         times: dict[str, float] = {}
         target = target_of(density)
         run = run_nuts(
-            target, settings, starts=propose, on_compile=preload, on_ready=finish_preparing
+            target,
+            settings,
+            starts=propose,
+            more=more,
+            on_compile=preload,
+            on_ready=finish_preparing,
         )
 
-    idata = recorder.to_arviz(run.positions, run.stats, run.info | times)
+    idata = recorder.to_arviz(run.positions, run.coordinates, run.stats, run.info | times)
     if run.info["interrupted"]:
         message = f"Interrupted: each chain has {run.positions.shape[1]} of {draws} draws."
+        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
+    elif target_ess is not None and not (ess := diagnostics.least_ess(idata)) >= target_ess:
+        message = f"After {run.positions.shape[1]} draws the ESS is {ess:.0f}, not {target_ess}."
         warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
     diagnostics.warn_about(idata, stacklevel=3)
     return idata

@@ -12,6 +12,7 @@ import numpy as np
 
 from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
+from probgraph.inference.recentring import Recentring
 from probgraph.ppl import starts
 from probgraph.ppl.density import Density
 
@@ -26,6 +27,7 @@ class Target(NamedTuple):
         propose_start: `(rng, attempt) -> position`: a random starting point. Later attempts
             search differently from earlier ones.
         blame: `position -> text` that names the terms that are not finite there.
+        recentring: Offers other coordinates, which the first array of the data then sets.
     """
 
     size: int
@@ -33,6 +35,7 @@ class Target(NamedTuple):
     data: tuple[np.ndarray, ...]
     propose_start: Callable[[np.random.Generator, int], np.ndarray]
     blame: Callable[[np.ndarray], str]
+    recentring: Recentring | None = None
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,12 @@ class _ValueAndGrad:
 
 
 def target_of(density: Density) -> Target:
-    program = Program([density.position], density.value_and_grad())
+    program = Program([density.position, density.centring], density.value_and_grad(), 0)
     return Target(
         density.position.size,
         _ValueAndGrad(program.body),
-        program.constants,
+        (np.ones(density.centring.shape), *program.constants),
         functools.partial(starts.propose, density, {}),
         functools.partial(starts.blame, density),
+        Recentring(density) if density.centring.size else None,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
+from probgraph.core.graph import free_variables, known_value
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.rewrites.phases import optimise
@@ -14,6 +14,7 @@ from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.bijectors import Bijector, biject_to
 from probgraph.distributions.constraints import Constraint, Interval
 from probgraph.ppl import checks
+from probgraph.ppl.centring import location_and_scale
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Latent
 
@@ -28,6 +29,7 @@ class Coordinates(NamedTuple):
         log_det: The sum of log |det d value / d free|, given `free`.
         inverse: The coordinates, given `value`.
         typical: The coordinates of the two ends of the prior's bulk, if it has one.
+        frame: The location and the scale of the coordinates, if their prior has them.
     """
 
     latent: Latent
@@ -37,15 +39,11 @@ class Coordinates(NamedTuple):
     log_det: Node
     inverse: Node
     typical: list[Node]
+    frame: list[Node]
 
 
 def coordinates_of(latent: Latent, model: Model) -> Coordinates:
     with checks.about(latent.label):
-        if latent.distribution.support.is_discrete:
-            raise ValueError(
-                "It is discrete, and NUTS needs a gradient in every latent. Sum it out of the "
-                "model with pg.logsumexp and factor, or give it a continuous prior."
-            )
         bijector = _bijector(latent.distribution.support, latent.restriction)
         free = placeholder(Type(bijector.inverse_shape(latent.shape), FLOAT), latent.name)
         forward, log_det = bijector.forward_and_log_det(free)
@@ -53,9 +51,16 @@ def coordinates_of(latent: Latent, model: Model) -> Coordinates:
         typical = [bijector.inverse(pg.broadcast_to(end, latent.shape)) for end in ends]
         graphs = [latent.node, forward, pg.sum(log_det), bijector.inverse(latent.node), *typical]
         value, forward, log_det, inverse, *typical = model.bind(graphs, keep=[free])
+        if not all(x.type.is_inexact for x in free_variables([forward])):
+            raise ValueError("Its bounds cannot depend on a discrete latent.")
+        if not all(x.type.is_inexact for x in free_variables(typical)):
+            typical = []  # a discrete latent has no start to go by
         if forward.shape != latent.shape:
             raise ShapeError(f"Its bounds have shape {forward.shape}, but it has {latent.shape}.")
-    return Coordinates(latent, value, free, forward, log_det, inverse, optimise(typical))
+    frame = model.bind(
+        location_and_scale(latent.distribution) if latent.restriction is None else []
+    )
+    return Coordinates(latent, value, free, forward, log_det, inverse, optimise(typical), frame)
 
 
 def _bijector(own: Constraint, restriction: Constraint | None) -> Bijector:

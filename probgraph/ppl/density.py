@@ -4,60 +4,160 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.graph import free_variables, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
-from probgraph.core.rewrites.phases import optimise
+from probgraph.core.rewrites import phases
+from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.types import FLOAT, Type
-from probgraph.ppl.coordinates import coordinates_of
+from probgraph.ppl import centring, checks, enumeration
+from probgraph.ppl.coordinates import Coordinates, coordinates_of
 from probgraph.ppl.model import Model
+from probgraph.ppl.rewrites import cheaper, sums
 from probgraph.ppl.variables import Latent, Term
+
+CENTRING = "choose_centring"
+_CHEAPER = Phase("cheaper forms", (*phases.SIMPLIFY.rules, *cheaper.BEFORE_GRADIENT))
+_SHARED = Phase("shared work", cheaper.AFTER_GRADIENT)
+
+# What each rule does that a user can switch off, beside those of the core.
+RULES = {
+    CENTRING: "Choose in warm-up how far to centre each latent whose scale is unknown.",
+    **sums.RULES,
+    **{rule.name: str(rule.apply.__doc__) for rule in cheaper.BEFORE_GRADIENT + _SHARED.rules},
+}
 
 
 class Density:
     """log p(x(u), data) + log |det dx/du|, where the position u holds every latent's coordinates.
 
     Attributes:
-        blocks: Each latent's coordinates, in the order in which the position holds them.
+        blocks: Each continuous latent's coordinates, in the order in which the position has them.
+        summed: The discrete latents, in the order in which they were summed out.
         position: The leaf that stands for u.
+        centring: The leaf for the c of `ppl.centring`, with an entry for each of `centred`.
+        centred: The entries of the position that have a choice of centring.
         parents: The leaves that some block's bounds or prior depend on.
-        terms: For each variable that has one, its part of the sum, given the blocks' leaves.
+        terms: For each variable that has one, its part of the sum, given the latents' values.
+        fired: How often each rule has applied.
     """
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.blocks = [coordinates_of(latent, model) for latent in model.variables(Latent)]
-        ends = [0, *itertools.accumulate(block.free.size for block in self.blocks)]
-        self.position = placeholder(Type((ends[-1],), FLOAT), "position")
-        self._slices = {
-            block.free: pg.reshape(self.position[start:end], block.free.shape)
-            for block, (start, end) in zip(self.blocks, itertools.pairwise(ends))
-        }
-        self._values: dict[Node, Node] = {}
-        for block in self.blocks:
-            (self._values[block.value],) = substitute([block.forward], self._values)
-
+    def __init__(self, model: Model, disable_rules: str | Collection[str] = ()) -> None:
+        self.model, self.fired = model, Counter[str]()
+        self.disabled = phases.rule_names(disable_rules, RULES | phases.RULES)
+        variables, latents = model.variables(Term), model.variables(Latent)
+        self.terms = dict(zip(variables, model.bind([x.log_prob for x in variables])))
+        self.summed: list[enumeration.Summed] = []
+        for latent in reversed([x for x in latents if x.distribution.support.is_discrete]):
+            with checks.about(latent.label):
+                self.terms, summed = enumeration.sum_out(latent, model, self.terms)
+            self.summed.append(summed)
+        self.blocks = [coordinates_of(x, model) for x in latents if x.node.type.is_inexact]
         uses = [x for block in self.blocks for x in (block.forward, *block.typical)]
         self.parents = set(free_variables(uses))
 
-        variables = model.variables(Term)
-        sums = dict(zip(variables, map(pg.sum, model.bind([x.log_prob for x in variables]))))
+        self.position, self._slices = _flat([block.free for block in self.blocks], "position")
+        self._frames = {} if CENTRING in self.disabled else _frames(self.blocks)
+        weights = {free: placeholder(free.type) for free in self._frames}
+        self.centring, pieces = _flat(list(weights.values()), "centring")
+        self._slices |= pieces
+        sizes = [block.free.size for block in self.blocks]
+        self.centred = np.flatnonzero(np.repeat([b.free in weights for b in self.blocks], sizes))
+        self.fired.update([CENTRING] * len(weights))
+
+        self._values: dict[Node, Node] = {}
+        self._log_dets: dict[Term, Node] = {}
         for block in self.blocks:
-            sums[block.latent] += block.log_det
-        self.terms = dict(zip(sums, substitute(list(sums.values()), self._values)))
+            self._place(block, weights.get(block.free))
 
     def at_position(self, outputs: Sequence[Node]) -> list[Node]:
-        """Bound graphs, or graphs of the blocks' leaves, as functions of the position."""
+        """Bound graphs, as functions of the position and the centring."""
         return substitute(substitute(outputs, self._values), self._slices)
 
-    def value_and_grad(self, terms: Sequence[Node] | None = None) -> list[Node]:
-        """The sum of the terms and its gradient, as optimised graphs of the position."""
-        total = functools.reduce(pg.add, self.terms.values() if terms is None else terms)
-        (total,) = optimise([pg.astype(total, FLOAT)], final=False)
+    def frames(self) -> list[Node]:
+        """The location and the log scale of each of `centred`, at the position."""
+        pairs = [
+            [pg.ravel(pg.broadcast_to(x, free.shape)) for x in (location, pg.log(scale))]
+            for free, (location, scale) in self._frames.items()
+        ]
+        return phases.optimise(self.at_position([pg.concatenate(side) for side in zip(*pairs)]))
+
+    def value_and_grad(self, term: Term | None = None) -> list[Node]:
+        """The density, or one term as it was written, and its gradient, at the position."""
+        if term is None:
+            terms = phases.optimise(
+                list(self.terms.values()), self.disabled, self.fired, final=False
+            )
+            terms = rewrite(terms, [_CHEAPER], self.disabled, self.fired)
+            total = sums.summed(terms, self.disabled, self.fired)
+            log_dets = list(self._log_dets.values())
+        else:
+            total, log_dets = pg.sum(self.terms[term]), [self._log_dets.get(term, pg.zeros(()))]
+        total = functools.reduce(pg.add, log_dets, *substitute([total], self._values))
+        (total,) = phases.optimise(
+            [pg.astype(total, FLOAT)], self.disabled, self.fired, final=False
+        )
         # Taken block by block and joined: a gradient in the position would be a sum of scatters.
-        parts = pg.grad(total, list(self._slices), disconnected_inputs="ignore")
+        parts = pg.grad(total, [block.free for block in self.blocks], disconnected_inputs="ignore")
         gradient = pg.concatenate([pg.ravel(part) for part in parts])
-        return optimise(substitute([total, gradient], self._slices))
+        outputs = phases.optimise(
+            substitute([total, gradient], self._slices), self.disabled, self.fired
+        )
+        return rewrite(outputs, [_SHARED], self.disabled, self.fired)
+
+    def explain(self) -> str:
+        """What is summed out and rewritten, one line for each."""
+        self.value_and_grad()
+        lines = [f"Summed out: {x.latent.label}, over {len(x.choices)} values" for x in self.summed]
+        lines += [
+            f"Centring is chosen for: {b.latent.label}"
+            for b in self.blocks
+            if b.free in self._frames
+        ]
+        described = RULES | phases.RULES
+        lines += [
+            f"{name} ({self.fired[name]}): {described[name]}"
+            for name in described
+            if self.fired[name]
+        ]
+        return "\n".join(lines or ["No rule fired."])
+
+    def _place(self, block: Coordinates, c: Node | None) -> None:
+        """Work out a latent's value from its coordinates and the values before it."""
+        forward, log_det = block.forward, block.log_det
+        if c is not None:
+            location, scale = self._frames[block.free]
+            deviation, stretch = centring.deviation(block.free, c, location, scale)
+            forward, log_det = substitute([forward, log_det], {block.free: location + deviation})
+            log_det += stretch
+            # The prior takes the location off again, which would round a narrow funnel away.
+            self._values[block.inverse - location] = substitute([deviation], self._values)[0]
+        self._values[block.value], self._log_dets[block.latent] = substitute(
+            [forward, log_det], self._values
+        )
+
+
+def _flat(leaves: Sequence[Node], name: str) -> tuple[Node, dict[Node, Node]]:
+    """A vector that holds all the leaves, and each of them as a part of it."""
+    ends = [0, *itertools.accumulate(leaf.size for leaf in leaves)]
+    vector = placeholder(Type((ends[-1],), FLOAT), name)
+    spans = itertools.starmap(slice, itertools.pairwise(ends))
+    return vector, {leaf: pg.reshape(vector[span], leaf.shape) for leaf, span in zip(leaves, spans)}
+
+
+def _frames(blocks: Sequence[Coordinates]) -> Mapping[Node, Sequence[Node]]:
+    """The location and scale of those coordinates whose scale depends on continuous latents."""
+    continuous = {block.value for block in blocks}
+    return {
+        block.free: block.frame
+        for block in blocks
+        if block.frame
+        and not block.frame[1].is_constant
+        and continuous >= {*free_variables(block.frame)}
+    }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -77,7 +77,7 @@ class Model:
             checks.refuse_nan(array, "The value")
             axes = self._axes(dims, array.shape)
             node = _open_input(name, array.dtype, array.shape, _resizable(axes))
-            return self._add(Data(name, node, array.shape, axes, array), constant(array))
+            return self._add(Data(name, node, array.shape, axes, array), _as_data(array))
 
     def latent(
         self,
@@ -129,7 +129,7 @@ class Model:
             node = _open_input(name, array.dtype, array.shape, _resizable(axes))
             log_prob = distribution.log_prob(node)
             observed = Observed(name, node, array.shape, axes, log_prob, distribution, array)
-            return self._add(observed, constant(array))
+            return self._add(observed, _as_data(array))
 
     def deterministic(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
         """A function of other variables, which is recorded with each draw."""
@@ -166,6 +166,12 @@ class Model:
             return -np.inf
         terms = stabilise(self.bind([x.log_prob for x in self.variables(Term)]))
         return float(sum(term.sum() for term in evaluate(terms, given)))
+
+    def explain(self, disable_rules: str | Collection[str] = ()) -> str:
+        """What `sample` would sum out and rewrite in the density, with the names of the rules."""
+        from probgraph.ppl.density import Density  # which is built on this module
+
+        return Density(self, disable_rules).explain()
 
     # For the rest of the library
 
@@ -258,6 +264,11 @@ class Model:
         axes = (None,) * len(shape) if named is None else named
         dimensions.check_dims(axes, shape, self._coords)
         return axes
+
+
+def _as_data(array: np.ndarray) -> Node:
+    """A constant that compiled code takes as an argument, as it does any array but no number."""
+    return constant(np.atleast_1d(array)).reshape(array.shape)
 
 
 def _open_input(name: str, dtype: np.dtype, shape: tuple[int, ...], varies: Sequence[bool]) -> Node:

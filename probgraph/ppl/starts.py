@@ -9,7 +9,6 @@ import numpy as np
 from probgraph.core.graph import evaluate, substitute
 from probgraph.core.leaves import constant
 from probgraph.core.node import Node
-from probgraph.core.rewrites.phases import stabilise
 from probgraph.ppl import checks
 from probgraph.ppl.coordinates import Coordinates
 from probgraph.ppl.density import Density
@@ -26,6 +25,8 @@ def propose(density: Density, given: Values, rng: np.random.Generator, attempt: 
     Each of the others starts near the middle of its prior, given the starts of earlier ones.
     """
     values, parts = dict(given), []
+    if summed := [x.latent for x in density.summed if x.value in given]:
+        raise ValueError(f"The {summed[0].label} is summed out, so it takes no init.")
     for block in density.blocks:
         if block.value in given:
             free = _given_coordinates(block, values)
@@ -76,27 +77,27 @@ def _search_box(block: Coordinates, values: Values, attempt: int) -> tuple[np.nd
 
 def blame(density: Density, position: np.ndarray) -> str:
     """Name the terms that are not finite at `position`, or else those whose gradient is not."""
-    at = {density.position: position}
-    totals = evaluate(density.at_position(stabilise(list(density.terms.values()))), at)
+    at = {density.position: position, density.centring: np.ones(density.centring.shape)}
+    found = {term: evaluate(density.value_and_grad(term), at) for term in density.terms}
     faults = [
-        f"the log density of {term.label} is {total}{_reason(density, term, position)}"
-        for term, total in zip(density.terms, totals)
+        f"the log density of {term.label} is {total}{_reason(density, term, at)}"
+        for term, (total, _) in found.items()
         if not np.isfinite(total)
     ]
     faults = faults or [
         f"the gradient of the log density of {term.label} is not finite"
-        for term, node in density.terms.items()
-        if not np.isfinite(evaluate(density.value_and_grad([node]), at)[1]).all()
+        for term, (_, gradient) in found.items()
+        if not np.isfinite(gradient).all()
     ]
     return "; ".join(faults[:5] or ["the sum of the terms overflows"]) + "."
 
 
-def _reason(density: Density, term: Term, position: np.ndarray) -> str:
+def _reason(density: Density, term: Term, at: Values) -> str:
     """The first check that fails once the latents are fixed, in brackets."""
 
     def bind(outputs: Sequence[Node]) -> list[Node]:
         graphs = density.at_position(density.model.bind(outputs))
-        return substitute(graphs, {density.position: constant(position)})
+        return substitute(graphs, {leaf: constant(value) for leaf, value in at.items()})
 
     try:
         if isinstance(term, Latent | Observed):

@@ -25,7 +25,7 @@ def every_kind_of_support():
 @pytest.mark.parametrize("seed", range(3))
 def test_the_density_is_the_models_times_the_jacobian(seed):
     m = every_kind_of_support()
-    density = Density(m)
+    density = Density(m, "choose_centring")
     values = density.at_position(m.bind([m[name] for name in list(m)[:-1]]))
     constrain = pg.function([density.position], values)
     evaluate = pg.function([density.position], density.value_and_grad())

@@ -15,7 +15,7 @@ from probgraph.core.specialise import require_static
 class Program:
     """`program(arguments, program.constants)` gives the outputs.
 
-    Constants of more than `embed_up_to` entries are passed in rather than compiled in, since XLA
+    Arrays of more than `embed_up_to` entries are passed in rather than compiled in, since XLA
     is slow to compile large ones, and the executable then serves for other values too.
 
     Attributes:
@@ -28,10 +28,15 @@ class Program:
     ) -> None:
         require_static(outputs)
         self.inputs, self.outputs = list(inputs), list(outputs)
+        order = toposort(outputs)
+        sizes = set(toposort(x for node in order for x in node.op.size_operands(node)))
         lifted = {
             node: node.op.value
-            for node in toposort(outputs)
-            if isinstance(node.op, Constant) and node.size > embed_up_to
+            for node in order
+            if isinstance(node.op, Constant)
+            and node.ndim
+            and node.size > embed_up_to
+            and node not in sizes
         }
         self.constants = tuple(lifted.values())
         self.body = Body([*inputs, *lifted], outputs)

@@ -8,7 +8,7 @@ from probgraph.core.branching import Cond
 from probgraph.core.gradients.custom import CustomGradient
 from probgraph.core.graph import known_value
 from probgraph.core.leaves import Constant
-from probgraph.core.node import Node, Op
+from probgraph.core.node import Node, Op, toposort
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract, contract
 from probgraph.core.ops.creation import zeros_like
@@ -32,7 +32,7 @@ from probgraph.core.ops.identity import Bundle, Named, StopGradient
 from probgraph.core.ops.indexing import Update
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import BroadcastTo, Reshape, broadcast_to
+from probgraph.core.ops.shapes import BroadcastTo, Reshape, broadcast_to, reshape
 from probgraph.core.rewrites.rule import bare, both_orders, number, operand, rule
 
 # Folding may make a constant this large out of smaller ones, and no larger.
@@ -48,7 +48,11 @@ def fold_constants(node: Node) -> Node | None:
     stored = sum(x.size for x in node.inputs if isinstance(x.op, Constant))
     if isinstance(node.op, BroadcastTo) or node.size > max(stored, _FOLDED_SIZE):
         return None
-    return Constant(np.asarray(known_value(node)), node.type.weak)()
+    value = np.asarray(known_value(node))
+    if node.ndim == 0 and node.dtype.kind == "f" and any(x.ndim for x in toposort([node])):
+        # A statistic of data stays an array, which compiled code can take as an argument.
+        return reshape(Constant(value[None], node.type.weak)(), ())
+    return Constant(value, node.type.weak)()
 
 
 @rule(Named)

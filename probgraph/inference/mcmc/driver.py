@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,11 +27,13 @@ class Chains(NamedTuple):
 
     Attributes:
         positions: (chain, draw, size).
+        coordinates: The first array of the target's data, which says what the positions mean.
         stats: Arrays of shape (chain, draw), under the names of ArviZ's `sample_stats`.
         info: Plain values that describe the run.
     """
 
     positions: np.ndarray
+    coordinates: np.ndarray
     stats: dict[str, np.ndarray]
     info: dict[str, Any]
 
@@ -41,6 +43,7 @@ def run_nuts(
     settings: Settings,
     *,
     starts: Starts | None = None,
+    more: Callable[[np.ndarray, np.ndarray], int] | None = None,
     on_compile: Callable[[], object] | None = None,
     on_ready: Callable[[], object] | None = None,
 ) -> Chains:
@@ -53,6 +56,7 @@ def run_nuts(
         target: The log density.
         settings: The options of the run.
         starts: `(chain, rng, attempt) -> position`, in place of `target.propose_start`.
+        more: `(positions, coordinates) -> count`: how many more draws each chain should take.
         on_compile: Called just before XLA compiles, if it has to. XLA does not hold the GIL, so
             this is the time to start slow imports on another thread.
         on_ready: Called just before sampling starts, which is the time to wait for that thread:
@@ -60,33 +64,39 @@ def run_nuts(
     """
     if target.size < 1:
         raise ValueError("there is nothing to sample: the target has no free parameters")
-    seed = secrets.randbits(63) if settings.seed is None else settings.seed
     kernel = Kernel(target, settings.max_tree_depth, settings.metric, on_compile)
     if on_ready is not None:
         on_ready()
 
     with backend.double_precision(), Runner(settings) as runner:
         began = time.perf_counter()
-        seeds = np.random.SeedSequence(seed).spawn(settings.chains)
+        seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
         chains = [_start(kernel, target, starts, *numbered) for numbered in enumerate(seeds)]
         # Asked for first, so that a request too large for memory fails before the warm-up.
         positions = np.empty((settings.chains, settings.draws, target.size))
-        warmup = Warmup(chains, settings, runner, sum(map(np.size, target.data)))
+        warmup = Warmup(chains, settings, runner, kernel, target.recentring)
         runner.announce("Warming up", settings.warmup)
         plan = warmup.run()
         runner.announce("Sampling", settings.draws)
-        draws = _sample(runner, chains, positions, plan)
+        runs = [_sample(runner, chains, positions, plan)]
+        while more is not None and runs[-1].is_complete:
+            extra = more(np.concatenate([run.positions for run in runs], 1), kernel.coordinates)
+            if not extra:
+                break
+            runner.announce("Sampling further", extra)
+            runs.append(_sample(runner, chains, np.empty((len(chains), extra, target.size)), plan))
         sampling_seconds = time.perf_counter() - began
 
-    count = min(each.count for each in draws)
-    stats = [each.stats() for each in draws]
+    if not runs[0].positions.shape[1]:
+        raise KeyboardInterrupt
     metric = max((chain.metric for chain in chains), key=lambda metric: metric.rank)
     return Chains(
-        positions[:, :count],
-        {name: np.stack([each[name][:count] for each in stats]) for name in stats[0]},
+        np.concatenate([run.positions for run in runs], 1) if runs[1:] else runs[0].positions,
+        kernel.coordinates,
+        {name: np.concatenate([run.stats[name] for run in runs], 1) for name in runs[0].stats},
         {
             "sampler": "nuts",
-            "seed": seed,
+            "seed": settings.seed,
             "sampling_time": sampling_seconds,
             "gradient_count": sum(chain.gradient_count for chain in chains),
             "warmup_draws": warmup.count,
@@ -95,7 +105,7 @@ def run_nuts(
             "metric_rank": metric.rank,
             "target_accept": settings.target_accept,
             "max_tree_depth": settings.max_tree_depth,
-            "interrupted": count < settings.draws,
+            "interrupted": not runs[-1].is_complete,
         },
     )
 
@@ -122,11 +132,17 @@ def _start(
     )
 
 
-def _sample(runner: Runner, chains: list[Chain], positions: np.ndarray, plan: Plan) -> list[Draws]:
+class _Run(NamedTuple):
+    positions: np.ndarray
+    stats: dict[str, np.ndarray]
+    is_complete: bool
+
+
+def _sample(runner: Runner, chains: list[Chain], positions: np.ndarray, plan: Plan) -> _Run:
+    """Fill `positions`, or on Ctrl-C as much of it as every chain has reached."""
     draws = [Draws(rows, plan) for rows in positions]
-    try:
+    with contextlib.suppress(KeyboardInterrupt):
         runner.fill(chains, draws, plan)
-    except KeyboardInterrupt:
-        if not all(each.count for each in draws):
-            raise
-    return draws
+    count, stats = min(each.count for each in draws), [each.stats() for each in draws]
+    joined = {name: np.stack([each[name][:count] for each in stats]) for name in stats[0]}
+    return _Run(positions[:, :count], joined, count == positions.shape[1])

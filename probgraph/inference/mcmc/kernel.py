@@ -100,6 +100,15 @@ class Kernel:
             )
         self.run = _executable(target.value_and_grad, arguments, on_compile)
 
+    @property
+    def coordinates(self) -> np.ndarray:
+        """The first array of the data. Set it in double precision."""
+        return np.asarray(self.data[0])
+
+    @coordinates.setter
+    def coordinates(self, values: np.ndarray) -> None:
+        self.data = (jax.device_put(values), *self.data[1:])
+
     def pack(self, metric: metrics.Metric) -> Array:
         """`metric` as the chunk takes it. Chains mostly share one, so the last is remembered."""
         known = self._packed

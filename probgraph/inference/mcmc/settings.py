@@ -17,7 +17,7 @@ class Settings:
         draws: Draws kept from each chain.
         chains: The number of chains.
         warmup: Warm-up draws per chain. `None` stops once metric and step size have settled.
-        seed: Fixes every draw. `None` takes fresh entropy, which the result records.
+        seed: Fixes every draw. `None` takes fresh entropy.
         target_accept: The mean acceptance rate to aim for; higher means smaller steps.
         max_tree_depth: A draw takes fewer than `2**max_tree_depth` leapfrog steps.
         step_size: A number fixes the step, which is then neither adapted nor jittered.

@@ -4,6 +4,7 @@
 2. Learn. The chains pool their draws and share a metric, until a new fit no longer beats it.
 3. Finish. The metric is frozen and the chains agree on a step size.
 
+While they learn, they may also change coordinates, for a model that offers a choice of centring.
 Within a window, the kernel itself adapts each chain's step size.
 """
 
@@ -19,9 +20,11 @@ import numpy as np
 
 from probgraph.inference.mcmc import fisher, standing
 from probgraph.inference.mcmc.chain import Chain, Draws, Plan
+from probgraph.inference.mcmc.kernel import Kernel
 from probgraph.inference.mcmc.metric import MATRIX_SIZE, Metric, most_directions
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.recentring import Recentring
 
 APPROACH_WINDOWS = (6, 8, 10)
 FIRST_WINDOW, WINDOW_GROWTH = 16, 1.5
@@ -29,6 +32,8 @@ FIRST_DEPTH = 5  # deep trees are wasted on a poor metric, so the limit rises wi
 LAST_DRAWS = 200  # for the step size, over all chains
 MOST_DRAWS = 1000  # for each chain, unless the user says otherwise
 FEWEST_DRAWS = 20  # with fewer, the metric is left alone
+
+FIRST_CENTRING, MOST_RECENTRINGS = 0.5, 4
 
 SETTLED_PAIRS = 300  # the fewest on which to call a metric settled
 SETTLED_SPEEDUP = 1.25
@@ -48,13 +53,19 @@ class Warmup:
     """
 
     def __init__(
-        self, chains: Sequence[Chain], settings: Settings, runner: Runner, data_size: int
+        self,
+        chains: Sequence[Chain],
+        settings: Settings,
+        runner: Runner,
+        kernel: Kernel,
+        recentring: Recentring | None,
     ) -> None:
         self.count = 0
         self.relocated: set[int] = set()
         self._recent: list[Draws] = []  # the last window of the pooled chains, if none climbed
         self._chains, self._settings, self._runner = chains, settings, runner
-        self._size, self._data_size = len(chains[0].position), data_size
+        self._size, self._data_size = kernel.size, sum(x.size for x in kernel.data)
+        self._kernel, self._recentring, self._recentred = kernel, recentring, 0
         self._natural_step = self._size**-0.25  # about right for a unit normal
 
     def run(self) -> Plan:
@@ -68,6 +79,8 @@ class Warmup:
             chain.step_size = self._natural_step
 
         if last < total:
+            if self._recentring is not None and settings.metric != "unit":
+                self._move_to(np.full_like(self._kernel.coordinates, FIRST_CENTRING))
             self._approach(total - last)
             self._learn(total - last)
         elif settings.step_size is None:
@@ -93,6 +106,8 @@ class Warmup:
         while (left := budget - self.count) > 0:
             depth += 1
             window = self._window(left if left < 2 * length else length, depth)
+            if self.count < 0.7 * budget and self._recentre(window):
+                continue
             with _serial_blas() if self._size > MATRIX_SIZE else contextlib.nullcontext():
                 settled = self._review(window, budget)
             if settled and self._settings.warmup is None:
@@ -125,6 +140,38 @@ class Warmup:
             and speedup < SETTLED_SPEEDUP
             and standing.agree(window)
         )
+
+    def _recentre(self, window: list[Draws]) -> bool:
+        """Change coordinates if the draws call for it. They then say little of the metric."""
+        recentring, old = self._recentring, self._kernel.coordinates
+        if (
+            recentring is None
+            or self._recentred == MOST_RECENTRINGS
+            or self._settings.metric == "unit"
+        ):
+            return False
+        behind = standing.left_behind(window)
+        pooled = self._recent + [draws for i, draws in enumerate(window) if i not in behind]
+        stride = math.ceil(sum(draws.count for draws in pooled) / 400)
+        x = np.concatenate([draws.positions[::stride] for draws in pooled])
+        g = np.concatenate([draws.gradients[::stride] for draws in pooled])
+        if (new := recentring.best(x, g, old)) is None or not self._move_to(new):
+            return False
+        stretch = np.exp(np.log(recentring.convert(x, old, new)[1]).mean(axis=0))
+        for chain in self._chains:
+            self._adopt([chain], chain.metric._replace(scale=chain.metric.scale * stretch))
+        self._recent, self._recentred = [], self._recentred + 1
+        return True
+
+    def _move_to(self, coordinates: np.ndarray) -> bool:
+        """Put the chains in other coordinates, unless one would overflow there."""
+        assert self._recentring is not None
+        old, before = self._kernel.coordinates, np.array([c.position for c in self._chains])
+        after, _ = self._recentring.convert(before, old, coordinates)
+        for self._kernel.coordinates, positions in (coordinates, after), (old, before):
+            if all(map(Chain.place, self._chains, positions)):
+                break
+        return positions is after
 
     def _finish(self, length: int) -> Plan:
         settings = self._settings

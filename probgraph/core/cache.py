@@ -1,0 +1,99 @@
+"""Compiled executables, kept on disk between processes.
+
+An entry is machine code, so the folder is used only if nobody else can write to it. Whatever goes
+wrong with the cache costs a compilation and nothing more. JAX's own cache is not used, because its
+settings are the whole process's and it never replaces a damaged entry.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+from jax.experimental import serialize_executable
+
+FOLDER_VARIABLE = "PROBGRAPH_CACHE"
+MOST_BYTES = 2**28
+_SUFFIX = ".xla"
+_DIGEST_BYTES = 32
+
+
+def folder() -> Path | None:
+    """Where entries are kept, or None if the cache is off or has no private place."""
+    chosen = os.environ.get(FOLDER_VARIABLE)
+    if chosen == "off" or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
+        return None
+    try:
+        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        path = Path(chosen) if chosen else base / "probgraph"
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = path.stat()
+    except (OSError, RuntimeError):  # a read-only home, or none at all
+        return None
+    is_private = os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+    return path if is_private else None
+
+
+def entry_for(lowered: jax.stages.Lowered, options: object) -> Path | None:
+    """The file for a program, named after everything that its machine code depends on."""
+    if (path := folder()) is None or "callback" in (text := lowered.as_text()):
+        return None  # a program that calls Python holds addresses of this process
+    device = jax.devices()[0]
+    context = (jax.__version__, jaxlib.__version__, os.environ.get("XLA_FLAGS"), _processor())
+    key = (
+        *context,
+        device.client.platform_version,
+        device.device_kind,
+        jax.device_count(),
+        options,
+    )
+    return path / (hashlib.sha256(f"{key}{lowered.in_tree}{text}".encode()).hexdigest() + _SUFFIX)
+
+
+def load(entry: Path, lowered: jax.stages.Lowered) -> jax.stages.Compiled | None:
+    try:
+        content = entry.read_bytes()
+    except OSError:
+        return None
+    digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    if hashlib.sha256(payload).digest() != digest:
+        return None
+    with contextlib.suppress(OSError):
+        entry.touch()
+    try:
+        return serialize_executable.deserialize_and_load(
+            payload, lowered.in_tree, lowered.out_tree, execution_devices=jax.devices()[:1]
+        )
+    except (jax.errors.JaxRuntimeError, ValueError):
+        return None
+
+
+def store(entry: Path, compiled: jax.stages.Compiled) -> None:
+    """Write an entry atomically, and delete the least recently used beyond the limit."""
+    with contextlib.suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+        payload, _, _ = serialize_executable.serialize(compiled)
+        # It has the suffix too, so that one left by a crash is deleted in its turn.
+        with tempfile.NamedTemporaryFile(dir=entry.parent, suffix=_SUFFIX, delete=False) as file:
+            file.write(hashlib.sha256(payload).digest() + payload)
+        os.replace(file.name, entry)
+        entries = {path: path.stat() for path in entry.parent.glob(f"*{_SUFFIX}")}
+        total = 0
+        for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
+            total += entries[path].st_size
+            if total > MOST_BYTES:
+                path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _processor() -> str:
+    """The instruction set, since a home folder may be shared between different machines."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return f"{platform.machine()} {platform.processor()} {platform.node()}"

@@ -1,0 +1,175 @@
+"""Summing discrete latents out of a density, and drawing them again afterwards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import dependents, known_value
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops.casting import Cast
+from probgraph.core.ops.contraction import Contract
+from probgraph.core.ops.identity import Identity
+from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill
+from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.ops.reductions import Reduction, Sum
+from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.ppl.model import Model
+from probgraph.ppl.variables import Latent, Term
+
+MOST_ENTRIES = 2**26  # of a term, over all the values of a latent
+
+
+class Summed(NamedTuple):
+    """A latent that was summed out.
+
+    Attributes:
+        value: The leaf that stood for it.
+        choices: The values that an entry can take.
+        logits: (choice, *shape): their log probabilities given all else, up to a constant.
+    """
+
+    latent: Latent
+    value: Node
+    choices: np.ndarray
+    logits: Node
+
+    def draw(self, uniform: Node) -> Node:
+        """The latent's value, given a uniform number for each entry."""
+        masses = pg.cumsum(pg.exp(self.logits - pg.max(self.logits, 0)), 0)
+        return int(self.choices[0]) + pg.sum(masses[:-1] <= uniform * masses[-1], 0)
+
+
+def sum_out(
+    latent: Latent, model: Model, terms: Mapping[Term, Node]
+) -> tuple[dict[Term, Node], Summed]:
+    """The bound terms, with all that depend on the latent merged into its own."""
+    (value,), choices = model.bind([latent.node]), _choices(latent, model)
+    affected = dependents(toposort(terms.values()), [value])
+    own = {term: node for term, node in terms.items() if node in affected}
+    logits, rest = [], []
+    for term, node in own.items():
+        for part in _addends(node, affected):
+            if part.size * len(choices) > MOST_ENTRIES:
+                raise _refusal(f"{term.label} is too large to compute for {len(choices)} values")
+            first, last = _owners(part, value)
+            if (first < last).any():
+                raise _refusal(f"an entry of {term.label} depends on several of its entries")
+            every = pg.broadcast_to(
+                pg.expand_dims(choices, range(1, value.ndim + 1)), (len(choices), *value.shape)
+            )
+            rows = pg.reshape(pg.vectorize(part, {value: every}), (len(choices), part.size))
+            owner = np.where(first == last, first, -1).astype(int).ravel()
+            rest.append(pg.sum(rows[0, np.flatnonzero(owner < 0)]))
+            logits.append(_by_owner(rows, owner, value.size))
+    joint = pg.reshape(functools.reduce(pg.add, logits), (len(choices), *value.shape))
+    merged = functools.reduce(pg.add, rest, pg.sum(pg.logsumexp(joint, 0)))
+    others = {term: node for term, node in terms.items() if term not in own}
+    return others | {latent: merged}, Summed(latent, value, choices, joint)
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(
+        f"It is discrete, so NUTS needs it summed out, but {reason}. Sum it out yourself with "
+        "pg.logsumexp and factor, or give it a continuous prior."
+    )
+
+
+def _choices(latent: Latent, model: Model) -> np.ndarray:
+    limits = []
+    supports = [x for x in (latent.distribution.support, latent.restriction) if x is not None]
+    for side, widest, tightest in (0, np.min, max), (1, np.max, min):
+        bounds = [bound for support in supports if (bound := support.bounds[side]) is not None]
+        known = [widest(x) for x in map(known_value, model.bind(bounds)) if x is not None]
+        limits.append(tightest(known, default=np.inf))
+    if latent.distribution.event_dim or not np.isfinite(limits).all():
+        raise _refusal("its entries do not each have a known, finite set of values")
+    if limits[1] - limits[0] >= MOST_ENTRIES:
+        raise _refusal("it has too many values")
+    return np.arange(int(np.ceil(limits[0])), int(limits[1]) + 1)
+
+
+def _addends(node: Node, affected: set[Node]) -> list[Node]:
+    """Arrays whose entries add up to those of the node, in case the user summed them already."""
+    if node in affected and isinstance(node.op, Sum):
+        return _addends(node.inputs[0], affected)
+    if node in affected and node.op is pg.add and not node.ndim:
+        return [part for x in node.inputs for part in _addends(x, affected)]
+    return [node]
+
+
+def _by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
+    """(choice, entry of the term) -> (choice, entry of the latent)."""
+    if np.array_equal(owner, np.arange(count)):
+        return rows
+    owned = np.flatnonzero(owner >= 0)
+    if count == 1:
+        return pg.sum(rows[:, owned], 1, keepdims=True)
+    return pg.zeros((rows.shape[0], count)).at[:, owner[owned]].add(rows[:, owned])
+
+
+def _owners(output: Node, leaf: Node) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry, the first and the last entry of the leaf that it may depend on."""
+    order = toposort([output])
+    affected = dependents(order, [leaf])
+    ends = []
+    for sign in 1, -1:
+        least = {leaf: sign * np.arange(leaf.size, dtype=float).reshape(leaf.shape)}
+        for node in order:
+            if node in affected and node is not leaf:
+                operands = [least.get(x, np.full(x.shape, np.inf)) for x in node.inputs]
+                least[node] = np.broadcast_to(_least_owner(node, operands), node.shape)
+        ends.append(sign * least.get(output, np.full(output.shape, np.inf)))
+    return ends[0], ends[1]
+
+
+def _least_owner(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """The least label among the entries that each entry of the node is computed from."""
+    op, overall = node.op, min(x.min(initial=np.inf) for x in operands)
+    if isinstance(op, Elementwise | Cast | InRange) or (
+        isinstance(op, Identity) and len(operands) == 1
+    ):
+        return functools.reduce(np.minimum, operands)
+    if isinstance(op, Reduction):
+        return operands[0].min(op.axes, initial=np.inf)
+    if isinstance(op, Reshape | Transpose | BroadcastTo | Concatenate):
+        return op.evaluate(node, *operands)
+    if isinstance(op, Contract):
+        return np.minimum(
+            *(_along(x, own, op.out) for x, own in zip(operands, (op.left, op.right)))
+        )
+    if isinstance(op, Update) and all(x.is_constant for x in node.inputs[2:]):
+        result = operands[0].copy()
+        np.minimum.at(
+            result, fill(op.pattern, [known_value(x) for x in node.inputs[2:]]), operands[1]
+        )
+        return result
+    if isinstance(op, Index):
+        # Where a position is not known, any entry along its axis may be read.
+        source, axes = operands[0], array_axes(key := fill(op.pattern, node.inputs[1:]))
+        items = [item for item in key if item is not None and item is not Ellipsis]
+        unknown = tuple(i for i, x in enumerate(items) if isinstance(x, Node) and not x.is_constant)
+        source = np.broadcast_to(source.min(unknown, keepdims=True), source.shape)
+        positions = [
+            known_value(x) if x.is_constant else np.zeros(x.shape, int) for x in node.inputs[1:]
+        ]
+        own = functools.reduce(np.minimum, operands[1:], np.array(np.inf))
+        return np.minimum(
+            op.evaluate(node, source, *positions),
+            own[(..., *[None] * (node.ndim - axes.stop))] if own.ndim else own,
+        )
+    return np.array(overall)
+
+
+def _along(labels: np.ndarray, own: Sequence[int], out: Sequence[int]) -> np.ndarray:
+    """An operand's labels, reduced over the summed axes and laid out like the product."""
+    kept = [label for label in own if label in out]
+    reduced = labels.min(
+        tuple(i for i, label in enumerate(own) if label not in out), initial=np.inf
+    )
+    ordered = reduced.transpose([kept.index(label) for label in out if label in kept])
+    return ordered[tuple(slice(None) if label in kept else None for label in out)]

@@ -1,0 +1,129 @@
+"""Each statistical rewrite fires, can be switched off, and changes no density or gradient."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import probgraph as pg
+from probgraph import distributions as dist
+from probgraph.core.graph import evaluate
+from probgraph.core.node import toposort
+from probgraph.inference.target import target_of
+from probgraph.ppl.density import RULES, Density
+
+MEANS = {
+    "a matrix product": lambda d, b, u, s: d["X"] @ b,
+    "a transposed product": lambda d, b, u, s: (b @ d["X"].T + 3) / 2,
+    "a sum over an axis": lambda d, b, u, s: pg.sum(d["X"] * b, axis=1),
+    "a sum of terms": lambda d, b, u, s: b[0] - d["X"][:, 1] * b[1] * s + d["X"][:, 2] / s,
+    "group effects": lambda d, b, u, s: (s * u)[d["group"]] + d["X"] @ b,
+    "varying slopes": lambda d, b, u, s: u[d["group"]] + pg.exp(u)[d["group"]] * d["X"][:, 1],
+    "crossed groups": lambda d, b, u, s: s * u[d["group"]] - u[d["other"]] + b[0] * d["X"][:, 1],
+    "a constant": lambda d, b, u, s: b[0],
+}
+REPEATED = {
+    "Bernoulli": lambda d, eta, s: (dist.Bernoulli(logits=eta), d["count"] > 1),
+    "Bernoulli by chances": lambda d, eta, s: (dist.Bernoulli(pg.sigmoid(eta)), d["count"] > 1),
+    "binomial": lambda d, eta, s: (dist.Binomial(9 + d["other"], logits=eta), d["count"]),
+    "Poisson": lambda d, eta, s: (dist.Poisson(pg.exp(eta)), d["count"]),
+    "negative binomial": lambda d, eta, s: (dist.NegativeBinomial2(pg.exp(eta), s), d["count"]),
+    "Gaussian": lambda d, eta, s: (dist.Normal(pg.tanh(eta), pg.exp(eta)), d["count"]),
+}
+
+
+def model(likelihood, rows, seed=0):
+    rng, m = np.random.default_rng(seed), pg.Model()
+    d = {
+        "X": rng.normal(size=(rows, 3)),
+        "group": rng.integers(12, size=rows),
+        "other": rng.integers(3, size=rows),
+        "count": rng.integers(4, size=rows),
+        "y": rng.normal(size=rows),
+    }
+    b, u = m.latent("b", dist.Normal(), shape=3), m.latent("u", dist.Normal(), shape=12)
+    m.observe("y", *likelihood(d, b, u, m.latent("s", dist.HalfNormal(1))))
+    return m
+
+
+def value_and_grad(m, disabled=(), position=None):
+    density = Density(m, disabled)
+    size = density.position.size
+    at = {
+        density.position: np.linspace(-0.8, 0.9, size) if position is None else position,
+        density.centring: np.ones(density.centring.shape),
+    }
+    graphs = density.value_and_grad()
+    largest = max(node.size for node in toposort(graphs))
+    return np.append(*evaluate(graphs, at)), density.fired, largest
+
+
+def check(m, name, most_entries=np.inf):
+    expected, fired, _ = value_and_grad(m, "all")
+    assert not fired
+    for disabled in (), name:
+        found, fired, largest = value_and_grad(m, disabled)
+        assert_allclose(found, expected, rtol=1e-10)
+        assert (name in fired) == (not disabled)
+        assert disabled or largest <= most_entries
+
+
+@pytest.mark.parametrize("mean", MEANS)
+@pytest.mark.parametrize("known_scale", [False, True])
+def test_a_gaussian_with_an_affine_mean_loses_its_rows(mean, known_scale):
+    def likelihood(d, b, u, s):
+        scale = s * np.exp(d["X"][:, 0]) if known_scale else s
+        return dist.Normal(MEANS[mean](d, b, u, s), scale), d["y"]
+
+    check(model(likelihood, 5000), "sufficient_statistics", 1000)
+
+
+@pytest.mark.parametrize("family", REPEATED)
+def test_repeated_rows_are_grouped(family):
+    def likelihood(d, b, u, s):
+        return REPEATED[family](d, u[d["group"]] + np.eye(3)[d["other"]] @ b, s)
+
+    check(model(likelihood, 5000), "group_rows", 1000)
+
+
+OTHERS = {
+    "split_sums": lambda d, b, u, s: (dist.Poisson(pg.exp(d["X"] @ b)), d["count"]),
+    "skip_root": lambda d, b, u, s: (dist.Normal(0, pg.sqrt(s + (d["X"] @ b) ** 2)), d["y"]),
+    "separate_known_scale": lambda d, b, u, s: (dist.Cauchy(0, s * (1.0 + d["count"])), d["y"]),
+    "share_exponentials": lambda d, b, u, s: (dist.Bernoulli(logits=d["X"] @ b), d["y"] > 0),
+}
+
+
+@pytest.mark.parametrize(
+    "name", sorted(RULES.keys() - {"sufficient_statistics", "group_rows", "choose_centring"})
+)
+def test_the_other_rules(name):
+    m = model(OTHERS[name], 200)
+    check(m, name)
+    assert f"{name} (" in m.explain()
+
+
+def test_collinear_predictors_far_from_zero_keep_their_digits():
+    rng, m = np.random.default_rng(0), pg.Model()
+    x, noise = 1e7 + rng.normal(size=2000), 1e-3 * rng.normal(size=2000)
+    line = m.latent("a", dist.Flat()) + m.latent("b", dist.Flat()) * x
+    m.observe("y", dist.Normal(line, 1e-3), x + noise)
+    (found, *_), fired, _ = value_and_grad(m, position=np.array([0.0, 1.0]))
+    assert "sufficient_statistics" in fired
+    assert found == pytest.approx(m.log_density({"a": 0, "b": 1}), abs=1e-2)
+
+
+def test_an_invalid_parameter_in_one_row_still_rules_the_point_out():
+    m = model(lambda d, b, u, s: (dist.Poisson(u[d["group"]] + 0.4), 0 * d["count"]), 500)
+    assert value_and_grad(m)[0][0] == -np.inf
+    assert np.isfinite(value_and_grad(m, position=np.zeros(16))[0]).all()
+
+
+@pytest.mark.parametrize("family", ["Poisson", "Bernoulli", "affine"])
+def test_new_data_of_the_same_shape_find_the_same_kernel(family):
+    def likelihood(d, b, u, s):
+        if family == "affine":
+            return dist.Normal(u[d["group"]] + d["X"] @ b, s), d["y"]
+        return REPEATED[family](d, u[d["group"]] + b[0] * d["other"], s)
+
+    first, second = (target_of(Density(model(likelihood, 3000, seed))) for seed in (1, 2))
+    assert first.value_and_grad == second.value_and_grad
