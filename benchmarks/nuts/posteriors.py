@@ -17,10 +17,20 @@ Draws = Mapping[str, np.ndarray]  # each of shape (chain, draw, ...)
 # A posterior is a row here, and a function of the same name in each `with_*.py`.
 POSTERIORDB = {
     "eight_schools": "eight_schools-eight_schools_noncentered",
+    "kidiq": "kidiq-kidscore_interaction",
+    "diamonds": "diamonds-diamonds",
+    "radon": "radon_all-radon_hierarchical_intercept_noncentered",
+    "irt": "irt_2pl-irt_2pl",
     "garch": "garch-garch11",
     "arma": "arma-arma11",
+    "hmm": "hmm_example-hmm_example",
+    "gauss_mix": "low_dim_gauss_mix-low_dim_gauss_mix",
+    "gp_pois": "gp_pois_regr-gp_pois_regr",
+    "lotka": "hudson_lynx_hare-lotka_volterra",
 }
 POSTERIORS = (*POSTERIORDB, "sir")
+
+LOTKA_STEPS = 8  # classical Runge-Kutta steps in a year, for every sampler
 
 # British Medical Journal 1:578, 1978.
 BOARDING_SCHOOL = {

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from probgraph.core.node import Failure, Node
-from probgraph.core.ops import reductions
+from probgraph.core.ops import reductions, small_matrices
 from probgraph.core.ops.arranging import tril, triu
 from probgraph.core.ops.creation import eye
 from probgraph.core.ops.elementwise import abs, conj, isfinite
@@ -45,6 +45,11 @@ def _side(a: Node) -> int | None:
     return common_length(a.type.shape[-2:], "the sides of a square matrix")
 
 
+def _solve(a: Any, b: Any) -> Any:
+    is_small = small_matrices.is_small(a) and b.shape[-1] <= small_matrices.LARGEST_SIDE
+    return small_matrices.solve(a, b) if is_small else jnp.linalg.solve(a, b)
+
+
 def _real(a: Node, shape: Shape) -> Type:
     return Type(shape, np.finfo(a.dtype).dtype)
 
@@ -67,6 +72,8 @@ class Cholesky(MatrixOp):
     problem = "the matrix of cholesky is not symmetric and positive definite"
 
     def apply(self, *args: Any) -> Any:
+        if small_matrices.is_small(args[0]):
+            return small_matrices.cholesky(args[0])
         return lax.linalg.cholesky(args[0], symmetrize_input=True)
 
     def evaluate(self, node: Node, *args: Any) -> Any:
@@ -103,7 +110,7 @@ class Solve(MatrixOp):
         return Type((*b.type.shape[:-2], rows, b.type.shape[-1]), b.dtype)
 
     def apply(self, *args: Any) -> Any:
-        return jnp.linalg.solve(*args)
+        return _solve(*args)
 
     def evaluate(self, node: Node, *args: Any) -> Any:
         return _by_matrix(np.linalg.solve, node.shape, *args)
@@ -125,6 +132,10 @@ class SolveTriangular(MatrixOp):
     infer = Solve.infer
 
     def apply(self, *args: Any) -> Any:
+        a, b = args
+        if small_matrices.is_small(a) and b.shape[-1] <= small_matrices.LARGEST_SIDE:
+            a, lower = (a.mT, not self.lower_half) if self.transposed else (a, self.lower_half)
+            return small_matrices.solve_triangular(a, b, lower, self.unit_diagonal)
         options = {"transpose_a": self.transposed, "unit_diagonal": self.unit_diagonal}
         return lax.linalg.triangular_solve(*args, left_side=True, lower=self.lower_half, **options)
 
@@ -153,7 +164,8 @@ class Inverse(MatrixOp):
     problem = Solve.problem
 
     def apply(self, *args: Any) -> Any:
-        return jnp.linalg.inv(args[0])
+        (a,) = args
+        return _solve(a, jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape))
 
     def evaluate(self, node: Node, *args: Any) -> Any:
         return _by_matrix(np.linalg.inv, node.shape, *args)
@@ -185,7 +197,8 @@ class Slogdet(MatrixOp):
         return Type.tuple_of([Type(batch, inputs[0].dtype), _real(inputs[0], batch)])
 
     def apply(self, *args: Any) -> Any:
-        return tuple(jnp.linalg.slogdet(args[0]))
+        library = small_matrices if small_matrices.is_small(args[0]) else jnp.linalg
+        return tuple(library.slogdet(args[0]))
 
     def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
         (a,) = node.inputs
