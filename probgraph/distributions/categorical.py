@@ -141,7 +141,7 @@ def _log_between(predictor: Node, low: Node, high: Node) -> Node:
 
 
 def _pick(table: Node, x: Node) -> Node:
-    """table[..., x], with broadcasting. An x that is out of range is left for the caller to mask."""
+    """table[..., x], with broadcasting. The caller masks an x that is out of range."""
     index = pg.astype(pg.where((x >= 0) & (x < table.shape[-1]), x, 0), "int64")
     if table.ndim == 1:
         return table[index]

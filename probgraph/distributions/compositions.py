@@ -60,7 +60,7 @@ class Dirichlet(Distribution):
 
 
 class Multinomial(Shares):
-    """P(x) = n! ∏ p[i]^x[i] / x[i]!, with n the total count and p the `probs` or softmax(logits)."""
+    """P(x) = n! ∏ p[i]^x[i] / x[i]!, with n the total count and p = probs or softmax(logits)."""
 
     total_count = Parameter(constraints.nonnegative_integer, 1)
     probs = Parameter(constraints.simplex, None)
