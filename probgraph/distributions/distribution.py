@@ -19,7 +19,7 @@ from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.shapes import ShapeLike, as_lengths
 from probgraph.core.types import INT, ShapeError
-from probgraph.distributions import constraints, variates
+from probgraph.distributions import constraints, inversion, variates
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.draws import marked
 from probgraph.distributions.holders import Holder, mapped, nodes_of
@@ -169,8 +169,16 @@ class Distribution(Holder):
         return self._log_tails(x)[1]
 
     def _quantile(self, lower: Node, upper: Node) -> Node:
-        """The value with these masses below and above it. The smaller mass is the exact one."""
-        raise self._lacks("a quantile function")
+        """The value with these masses below and above it. The smaller mass is the exact one.
+
+        Unless a family knows better, it is searched for in the tails.
+        """
+        return inversion.quantile(self, lower, upper)
+
+    def _quantile_guess(self, lower: Node, upper: Node) -> Node | None:
+        """Where the search for a quantile starts."""
+        typical = self._typical_range()
+        return None if typical is None else (typical[0] + typical[1]) / 2
 
     def _typical_range(self) -> Pair | None:
         return None
@@ -294,6 +302,8 @@ class Distribution(Holder):
     def icdf(self, q: ArrayLike) -> Node:
         """The least x in the support with P(X <= x) >= q, as a float. NaN unless 0 <= q <= 1."""
         q, _ = promote(as_float(q), self._zero)
+        if self.support.is_discrete:  # so that rounding in cdf(k) does not give k + 1
+            q = pg.where(q < 1, q * (1 - 2 * float(np.finfo(q.dtype).eps)), q)
         return self._checked_quantile(q, 1 - q)
 
     def isf(self, q: ArrayLike) -> Node:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from probgraph.core.batching.driver import Lanes, batch_op
 from probgraph.core.node import Node
-from probgraph.core.ops.identity import Identity
+from probgraph.core.ops.identity import Mark
 from probgraph.distributions.holders import mapped
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class _Slot:
 
 
 @dataclass(frozen=True, eq=False)
-class Draw(Identity):
+class Draw(Mark):
     """(value, *the nodes of its distribution) -> value.
 
     Attributes:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from probgraph import core as pg
 from probgraph.core.node import Node
+from probgraph.core.ops.incomplete import log_beta_tails
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.stirling import log_beta_density, log_choose
 from probgraph.distributions import constraints, variates
@@ -43,6 +44,11 @@ class Trials(Distribution):
             return pg.log(self.probs), pg.log1p(-self.probs)
         return pg.special.log_expit(self.logits), pg.special.log_expit(-self.logits)
 
+    @property
+    def _trial_entropy(self) -> Node:
+        (p, q), (log_p, log_q) = self._chances, self._log_chances
+        return -count_times(p, log_p) - count_times(q, log_q)
+
     def _log_sequence(self, successes: Node, failures: Node) -> Node:
         """The log probability of one sequence of outcomes."""
         if self.logits is None:
@@ -79,9 +85,8 @@ class Bernoulli(Trials):
     def _log_tails(self, x: Node) -> Pair:
         return self._log_chances[::-1]
 
-    def _quantile(self, lower: Node, upper: Node) -> Node:
-        p, q = self._chances
-        return pg.astype(pg.where(lower < upper, lower > q, upper < p), lower.dtype)
+    def _entropy(self) -> Node:
+        return self._trial_entropy
 
 
 class Binomial(Trials):
@@ -101,3 +106,18 @@ class Binomial(Trials):
         a, b = x + 1, n - x + 1
         saddle = log_beta_density(a, b, *self._log_chances, b * p - a * q) - pg.log1p(n)
         return pg.where(is_moderate(pg.minimum(x, n - x), p), textbook, saddle)
+
+    def _log_tails(self, x: Node) -> Pair:
+        n, (log_p, log_q) = self.total_count, self._log_chances
+        upper, lower = log_beta_tails(x + 1, n - x, *self._chances, (log_p, log_q))
+        # A tail of one term keeps its slope where the chance is 0 or 1.
+        return pg.where(x == 0, n * log_q, lower), pg.where(x == n - 1, n * log_p, upper)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return variates.successes(rng, self.total_count, *self._chances, shape)
+
+    def _mean(self) -> Node:
+        return self.total_count * self._chances[0]
+
+    def _variance(self) -> Node:
+        return self._mean() * self._chances[1]

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from probgraph import core as pg
 from probgraph.core.node import Node
-from probgraph.core.ops.gaussian import erfcx, ndtr
+from probgraph.core.ops.gaussian import erfcx, log_ndtr, ndtr, ndtri_exp
+from probgraph.core.ops.quadrature import reach
 from probgraph.core.ops.stirling import LOG_SQRT_2PI
 from probgraph.distributions.bounded import in_order
 from probgraph.distributions.constraints import Constraint, extended_real, interval, positive, real
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, as_float
+from probgraph.distributions.tails import from_smaller, integral
 from probgraph.distributions.validity import Requirement
 
 
@@ -80,11 +82,59 @@ class TruncatedNormal(Distribution):
         normaliser = self._log_mass(*bounds) + pg.log(self.scale)
         return self._log_drop(x, self._mode(*bounds)) - normaliser
 
+    def _log_tails(self, x: Node) -> Pair:
+        low, high = self.support.bounds
+        mode, whole = self._mode(low, high), self._log_mass(low, high)
+        lower, upper = (
+            self._log_mass(*part) + self._log_drop(self._mode(*part), mode) - whole
+            for part in ((low, x), (x, high))
+        )
+        return from_smaller(lower, upper)
+
+    def _quantile_guess(self, lower: Node, upper: Node) -> Node:
+        """The textbook formula, which loses digits only in a narrow or a far interval."""
+        a, b = ((x - self.loc) / self.scale for x in self._limits)
+        below, above = (
+            pg.logaddexp(pg.log(upper) + log_ndtr(side * a), pg.log(lower) + log_ndtr(side * b))
+            for side in (1, -1)
+        )
+        size = ndtri_exp(pg.minimum(below, above))
+        return self.loc + self.scale * pg.where(below < above, size, -size)
+
+    def _expect(self, f: Callable[[Node], Node]) -> Node:
+        """The mean of f((x - mode) / scale), by quadrature: the closed forms cancel far out."""
+        (low, high), mode = self._limits, self._mode(*self.support.bounds)
+        slope = (mode - self.loc) / self.scale
+        furthest = reach(pg.abs(pg.stop_gradient(slope)))
+        start = pg.maximum((low - mode) / self.scale, -furthest)
+        width = pg.minimum((high - mode) / self.scale, furthest) - start
+
+        def weighted(g: Callable[[Node], Node]) -> Node:
+            def height(t: Node) -> Node:
+                t = start[..., None] + t
+                return pg.exp(-t * (t / 2 + slope[..., None])) * g(t)
+
+            return integral(height, width)
+
+        return weighted(f) / weighted(pg.ones_like)
+
+    def _mean(self) -> Node:
+        return self._mode(*self.support.bounds) + self.scale * self._expect(lambda t: t)
+
+    def _variance(self) -> Node:
+        centre = self._expect(lambda t: t)[..., None]
+        return pg.square(self.scale) * self._expect(lambda t: pg.square(t - centre))
+
+    def _entropy(self) -> Node:
+        mode = self._mode(*self.support.bounds)
+        slope = ((mode - self.loc) / self.scale)[..., None]
+        return self._expect(lambda t: t * (t / 2 + slope)) - self._log_prob(mode)
+
     def _typical_range(self) -> Pair:
         mode = self._mode(*self.support.bounds)
-        reach = 1.6 * self.scale / (1 + pg.abs(mode - self.loc) / self.scale)
+        spread = 1.6 * self.scale / (1 + pg.abs(mode - self.loc) / self.scale)
         low, high = self._limits
-        low, high = pg.maximum(low, mode - reach), pg.minimum(high, mode + reach)
+        low, high = pg.maximum(low, mode - spread), pg.minimum(high, mode + spread)
         return 0.82 * low + 0.18 * high, 0.18 * low + 0.82 * high
 
 

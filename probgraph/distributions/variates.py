@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops import noise
+from probgraph.core.ops.incomplete import implicit, log_gamma_miss
 from probgraph.core.ops.noise import Keys
 
 Shape = tuple[Any, ...]
@@ -27,7 +28,9 @@ def log_gamma(
     rng: Keys, concentration: ArrayLike, shape: Shape, dtype: DTypeLike = "float64"
 ) -> Node:
     """The log of a Gamma(concentration, 1) draw, differentiable in the concentration."""
-    return noise.LogGamma()(rng.next_key(), pg.full(shape, concentration, dtype))
+    a = pg.astype(concentration, dtype)
+    draw = noise.LogGamma()(rng.next_key(), pg.broadcast_to(pg.stop_gradient(a), shape))
+    return implicit(draw, log_gamma_miss, [a])
 
 
 def below(rng: Keys, limit: ArrayLike, shape: Shape) -> Node:
@@ -42,3 +45,16 @@ def binomial(rng: Keys, trials: ArrayLike, chance: ArrayLike, shape: Shape) -> N
 
 def poisson(rng: Keys, rate: ArrayLike, shape: Shape) -> Node:
     return noise.Poisson()(rng.next_key(), pg.full(shape, rate, "float64"))
+
+
+def logit_beta(
+    rng: Keys, a: ArrayLike, b: ArrayLike, shape: Shape, dtype: DTypeLike = "float64"
+) -> Node:
+    """The logit of a Beta(a, b) draw, differentiable in both shapes."""
+    return log_gamma(rng, a, shape, dtype) - log_gamma(rng, b, shape, dtype)
+
+
+def successes(rng: Keys, trials: Node, p: Node, q: Node, shape: Shape) -> Node:
+    """A binomial draw that counts the rarer outcome, whose chance (p, or q = 1 - p) is exact."""
+    rare = binomial(rng, trials, pg.minimum(p, q), shape)
+    return pg.where(p > q, pg.astype(trials, "int64") - rare, rare)

@@ -35,8 +35,12 @@ class Identity(Op):
         return [g]
 
 
+class Mark(Identity):
+    """The base of ops that only say something about a value. Compiling drops them."""
+
+
 @dataclass(frozen=True)
-class Named(Identity):
+class Named(Mark):
     name: str
 
 

@@ -7,52 +7,51 @@ so nothing is lost at large shapes, and the smaller tail is always the one that 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
+import numpy as np
 
 from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.gradients.grad import pull
-from probgraph.core.graph import substitute
+from probgraph.core.graph import known_value, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.loops.tracing import while_loop
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops import reductions
 from probgraph.core.ops.casting import promote
-from probgraph.core.ops.creation import ones_like
-from probgraph.core.ops.elementwise import abs, exp, log, log1p, minimum, sigmoid, sqrt, where
-from probgraph.core.ops.expansions import continued_fraction, iterative, series
+from probgraph.core.ops.elementwise import (
+    abs,
+    exp,
+    isnan,
+    log,
+    log1p,
+    minimum,
+    sigmoid,
+    sqrt,
+    where,
+)
+from probgraph.core.ops.expansions import iterative
 from probgraph.core.ops.identity import stop_gradient
 from probgraph.core.ops.shapes import broadcast_arrays
 from probgraph.core.ops.special_functions import log1mexp, log_expit
 from probgraph.core.ops.stirling import log_beta_density, log_gamma_density
+from probgraph.core.ops.tail_kernels import (
+    TINY,
+    beta_expansion,
+    gamma_expansion,
+    tiny_beta,
+    tiny_gamma,
+)
 
 Pair = tuple[Node, Node]
 
 
-def _gamma_expansion(a: Any, x: Any) -> Any:
-    """P(a, x) below x = a + 1, and Q(a, x) above, over x^a exp(-x) / Γ(a) (DLMF 8.7.1, 8.9.2)."""
-    below = x < a + 1
-    near, far = jnp.where(below, x, 0), jnp.where(below, 2 * a + 100, x) - a
-
-    def terms(n: Any, shift: float) -> tuple[Any, Any]:
-        return n * (a + shift - n), far + 2 * n + 1
-
-    lower = series(lambda n: near / (a + n), x) / a
-    return jnp.where(below, lower, 1 / continued_fraction(far + 1, terms))
-
-
-def _beta_expansion(a: Any, b: Any, x: Any, y: Any) -> Any:
-    """I_x(a, b) over x^a y^b / B(a, b), with y = 1 - x (Didonato and Morris 1992)."""
-    gap = a * y - b * x + 1
-
-    def terms(m: Any, shift: float) -> tuple[Any, Any]:
-        step = m * (b + shift - m) * x / (a + 2 * m - 1)
-        above = (a + m - 1) / (a + 2 * m - 1) * (a + b + m - 1) * x * step
-        return above, m + step + (a + m) / (a + 2 * m + 1) * (gap + m * (1 + y))
-
-    return 1 / continued_fraction(a / (a + 1) * gap, terms)
+def _unless_tiny(a: Node, applies: Node, exact: Callable[[], Node], usual: Node) -> Node:
+    """The lower tail in the form for tiny shapes, where that is needed."""
+    known = known_value(a < TINY)
+    if known is not None and not known.any():
+        return usual
+    return where((a < TINY) & applies, exact(), usual)
 
 
 def _both_tails(log_tail: Node, is_lower: Node) -> Pair:
@@ -69,7 +68,8 @@ def log_gamma_tails(a: Node, x: Node, log_x: Node | None = None) -> Pair:
     """log P(a, x) and log Q(a, x). Give `log_x` where x may have underflowed."""
     a, x = promote(a, x, inexact=True)
     log_x = log(x) if log_x is None else log_x
-    tail = _gamma_slope(a, x, log_x) + log(iterative(_gamma_expansion, 2)(a, x))
+    tail = _gamma_slope(a, x, log_x) + log(iterative(gamma_expansion, 2)(a, x))
+    tail = _unless_tiny(a, x < a + 1, lambda: a * log_x + iterative(tiny_gamma, 2)(a, x), tail)
     tail = where(abs(log_x) == math.inf, -math.inf, tail)
     return _both_tails(where(a > 0, tail, math.nan), x < a + 1)
 
@@ -85,7 +85,14 @@ def log_beta_tails(a: Node, b: Node, p: Node, q: Node, logs: Pair | None = None)
     log_p, log_q = logs or (where(q < 0.5, log1p(-q), log(p)), where(p < 0.5, log1p(-p), log(q)))
     is_lower = p * (b + 1) < q * (a + 1)
     oriented = [where(is_lower, x, y) for x, y in ((a, b), (b, a), (p, q), (q, p))]
-    tail = _beta_slope(a, b, p, q, log_p, log_q) + log(iterative(_beta_expansion, 4)(*oriented))
+    tail = _beta_slope(a, b, p, q, log_p, log_q) + log(iterative(beta_expansion, 4)(*oriented))
+    own, log_x = oriented[0], where(is_lower, log_p, log_q)
+    tail = _unless_tiny(
+        minimum(a, b),
+        own < TINY,
+        lambda: own * log_x + iterative(tiny_beta, 3)(*oriented[:3]),
+        tail,
+    )
     tail = where((log_p == -math.inf) | (log_q == -math.inf), -math.inf, tail)
     return _both_tails(where((a > 0) & (b > 0), tail, math.nan), is_lower)
 
@@ -125,13 +132,38 @@ def _beta_in_logits(u: Node, a: Node, b: Node) -> tuple[Node, Node, Node]:
     return *log_beta_tails(a, b, p, q, logs), _beta_slope(a, b, p, q, *logs)
 
 
-def _invert(tails: Tails, start: Node, lower: Node, upper: Node, *given: Node) -> Node:
+def _slopes(g: Node, miss: Callable[..., Pair], root: Node, *operands: Node) -> list[Node | None]:
+    """The cotangents of the operands, for a root of `miss`, which also gives its slope there."""
+    free = [placeholder(x.type) for x in operands]
+    error, slope = miss(root, *free)
+    found = pull([(error, -g / slope)], free)
+    return [x if x is None else substitute([x], dict(zip(free, operands)))[0] for x in found]
+
+
+def implicit(root: Node, miss: Callable[..., Pair], operands: Sequence[Node]) -> Node:
+    """`root`, with the derivatives that keep `miss(root, *operands)[0]` as it is.
+
+    The second result of `miss` is the slope of the first in the root.
+    """
+    if all(x.is_constant for x in operands):
+        return root
+    return with_gradient(stop_gradient(root), operands, lambda g, *rest: _slopes(g, miss, *rest))
+
+
+def log_gamma_miss(u: Node, a: Node) -> Pair:
+    """The log of the smaller tail of a gamma variable at exp(u), and its slope in u."""
+    below, above, log_slope = _gamma_in_logs(u, a)
+    tail = where(below < above, below, above)
+    return tail, where(below < above, 1, -1) * exp(log_slope - tail)
+
+
+def _invert(tails: Tails, start: Node, lower: Node, upper: Node, *shapes: Node) -> Node:
     """The u at which the tails hold `lower` and `upper`, with its implicit derivatives.
 
     The density of u is log-concave, and so are both tails. Newton's method on the log of the
     smaller one therefore converges from any start.
     """
-    start, lower, upper, *shapes = broadcast_arrays(start, lower, upper, *given)
+    start, lower, upper, *_ = broadcast_arrays(start, lower, upper, *shapes)
     is_lower = lower < upper
     target = log(where(is_lower, lower, upper))
 
@@ -140,34 +172,24 @@ def _invert(tails: Tails, start: Node, lower: Node, upper: Node, *given: Node) -
         tail = where(is_lower, below, above)
         return tail - target, where(is_lower, 1, -1) * exp(log_slope - tail)
 
-    is_finite = target > -math.inf
     fixed = [stop_gradient(x) for x in (target, *shapes)]
-    tolerance = 1e-9 if start.dtype.itemsize > 4 else 1e-4
+    eps = float(np.finfo(start.dtype).eps)
 
     def newton(state: tuple[Node, Node, Node]) -> tuple[Node, Node, Node]:
-        u, _, count = state
+        u, going, count = state
         error, slope = miss(u, *fixed)
         # A long step up the gamma's double exponential would take many short ones to undo.
-        return (
-            u + minimum(-error / slope, 1 + abs(u) / 2),
-            is_finite & (abs(error) > tolerance),
-            count + 1,
-        )
+        step = minimum(-error / slope, 1 + abs(u) / 2)
+        # At large shapes the tails change by more than the tolerance from one float to the next.
+        can_move = abs(step) > 8 * eps * (1 + abs(u))
+        return u + where(going, step, 0), going & (abs(error) > eps**0.55) & can_move, count + 1
 
-    first = stop_gradient(start), ones_like(start, bool), 0
+    first = stop_gradient(start), target > -math.inf, 0
     root, unsettled, _ = while_loop(
         lambda state: reductions.any(state[1]) & (state[2] < 500), newton, first
     )
 
-    def implicit(g: Node, u: Node, *operands: Node) -> list[Node | None]:
-        free = [placeholder(x.type) for x in operands]
-        error, slope = miss(u, *free)
-        found = pull([(error, -g / slope)], free)
-        return [x if x is None else substitute([x], dict(zip(free, operands)))[0] for x in found]
-
-    root = with_gradient(
-        stop_gradient(where(unsettled, math.nan, root)), [target, *shapes], implicit
-    )
+    root = implicit(where(unsettled | isnan(target), math.nan, root), miss, [target, *shapes])
     return where(target == -math.inf, where(is_lower, -math.inf, math.inf), root)
 
 

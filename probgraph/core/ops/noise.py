@@ -8,8 +8,9 @@ the same numbers, replays the same noise.
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,7 +95,7 @@ class Uniform(Noise):
     """Strictly between 0 and 1, so that any quantile function is finite there."""
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
-        return jax.random.uniform(key, x.shape, x.dtype) + jnp.finfo(x.dtype).eps / 2
+        return _uniform(key, x.shape, x.dtype)
 
 
 @dataclass(frozen=True)
@@ -105,10 +106,34 @@ class Normal(Noise):
 
 @dataclass(frozen=True)
 class LogGamma(Noise):
-    """The log of a Gamma(x, 1) draw, which does not underflow, with its implicit derivative."""
+    """The log of a Gamma(x, 1) draw, which does not underflow."""
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
-        return jax.random.loggamma(key, x, x.shape, x.dtype)
+        return _log_gamma(key, x)
+
+
+@dataclass(frozen=True)
+class VonMises(Noise):
+    """An angle about zero with the concentration x (Best and Fisher 1979).
+
+    It is written in half angles, in which nothing cancels at either extreme of x.
+    """
+
+    def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
+        root = jnp.hypot(1, 2 * x)
+        spread = jnp.sqrt(2 * (1 + root))
+        # The proposal is a wrapped Cauchy with mean resultant length rho.
+        rho = 2 * x / (1 + root + spread)
+        gap = (1 + 1 / (root + 2 * x) + spread) / (1 + root + spread)  # 1 - rho
+        floor = gap * gap * (1 + root + spread) / 4  # x (1 - rho)² / (2 rho)
+
+        def propose(key: jax.Array) -> Any:
+            u, v = _uniform(key, (2, *x.shape), x.dtype)
+            half = jnp.arctan(gap / (1 + rho) * jnp.tan(np.pi * (u - 0.5)))
+            c = floor + 2 * x * jnp.sin(half) ** 2
+            return 2 * half, jnp.log(c / v) + 1 < c
+
+        return _by_rejection(key, x, propose)
 
 
 @dataclass(frozen=True)
@@ -132,7 +157,7 @@ class Binomial(Noise):
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
         n, p = (value.astype(float) for value in (x, *rest))
-        valid = (n >= 0) & (n < np.inf) & (p >= 0) & (p <= 1)
+        valid = (n >= 0) & (n < jnp.iinfo(jnp.result_type(int)).max) & (p >= 0) & (p <= 1)
         return jnp.where(valid, _binomial(key, jnp.where(valid, n, 0), p), -1).astype(int)
 
 
@@ -146,8 +171,44 @@ class Poisson(Binomial):
         first, second = jax.random.split(key)
         rate = x.astype(float)
         arrivals = jnp.ceil(rate + 10 * jnp.sqrt(rate) + 50)
-        time = jax.random.gamma(first, jnp.where(jnp.isfinite(arrivals), arrivals + 1, 1))
+        time = jnp.exp(_log_gamma(first, arrivals + 1))
         return super().draw(second, arrivals, jnp.minimum(rate / time, 1))
+
+
+def _uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype) + jnp.finfo(dtype).eps / 2
+
+
+def _by_rejection(key: jax.Array, like: jax.Array, propose: Callable[[jax.Array], Any]) -> Any:
+    """For each entry, the first proposal that is not rejected. `propose` gives both."""
+
+    def attempt(state: Sequence[Any]) -> Any:
+        key, found, waiting = state
+        key, now = jax.random.split(key)
+        proposal, rejected = propose(now)
+        return key, jnp.where(waiting, proposal, found), waiting & rejected
+
+    start = key, jnp.zeros(like.shape, like.dtype), jnp.ones(like.shape, bool)
+    return lax.while_loop(lambda state: state[2].any(), attempt, start)[1]
+
+
+def _log_gamma(key: jax.Array, a: jax.Array) -> jax.Array:
+    """Marsaglia and Tsang (2000). Below a = 1, a draw for a + 1 is scaled by u^(1 / a)."""
+    d = jnp.where(a > 0, jnp.where(a < 1, a + 1, a) - 1 / 3, np.nan)
+
+    def propose(key: jax.Array) -> Any:
+        u, v = _uniform(key, (2, *a.shape), a.dtype)
+        z = math.sqrt(2) * lax.erf_inv(2 * v - 1)
+        w = z / jnp.sqrt(9 * d)
+        # 3 d (log(1 + w) - w + w² / 2 - w³ / 3), in which the terms cancel for small w
+        remainder = jnp.where(
+            jnp.abs(w) < 1e-3, w**4 * (w / 5 - 0.25), jnp.log1p(w) - w * (1 - w * (0.5 - w / 3))
+        )
+        return jnp.log1p(w), (w <= -1) | (jnp.log(u) > 3 * d * remainder)
+
+    first, second = jax.random.split(key)
+    boost = jnp.where(a < 1, jnp.log(_uniform(second, a.shape, a.dtype)) / a, 0)
+    return jnp.log(d) + 3 * _by_rejection(first, a, propose) + boost
 
 
 _FEW = 24  # expected successes, or failures, below which inversion is the quicker
@@ -164,7 +225,8 @@ def _binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
         key, now = jax.random.split(key)
         large = is_large(state)
         rank = jnp.where(large, jnp.floor(n * p), 1)
-        u = jax.random.beta(now, rank, jnp.where(large, n + 1 - rank, 1), dtype=n.dtype)
+        logs = _log_gamma(now, jnp.stack([rank, jnp.where(large, n + 1 - rank, 1)]))
+        u = lax.logistic(logs[0] - logs[1])
         below = u <= p
         after = jnp.where(below, n - rank, rank - 1), jnp.where(below, (p - u) / (1 - u), p / u)
         return (

@@ -114,3 +114,13 @@ def log_beta_density(a: Node, b: Node, log_p: Node, log_q: Node, excess: Node) -
         + log_gamma_density(b, log_total, log_q, -excess)
         - log_peak(a + b)
     )
+
+
+def digamma_excess(a: Node) -> Node:
+    """ψ(a) - log a."""
+    return stirling_slope(a) - 0.5 / a
+
+
+def gamma_entropy(a: Node) -> Node:
+    """The entropy of Gamma(a, 1): a + log Γ(a) + (1 - a) ψ(a)."""
+    return log(a) - log_peak(a) + (1 - a) * digamma_excess(a)

@@ -28,7 +28,7 @@ from probgraph.core.ops.elementwise import (
     square,
     subtract,
 )
-from probgraph.core.ops.identity import Bundle, Named, StopGradient
+from probgraph.core.ops.identity import Bundle, Mark, StopGradient
 from probgraph.core.ops.indexing import Update
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Sum
@@ -55,7 +55,7 @@ def fold_constants(node: Node) -> Node | None:
     return Constant(value, node.type.weak)()
 
 
-@rule(Named)
+@rule(Mark)
 def drop_labels(node: Node) -> Node:
     """x.named("y") -> x."""
     return node.inputs[0]

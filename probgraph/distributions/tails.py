@@ -1,0 +1,56 @@
+"""Ways to both log tails of a distribution that keep every digit of the smaller one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from probgraph import core as pg
+from probgraph.core.node import Node
+from probgraph.core.ops.quadrature import POINTS, WEIGHTS
+from probgraph.core.ops.special_functions import horner, log1mexp
+
+Pair = tuple[Node, Node]
+
+_NEGLIGIBLE = -40.0  # the log of a number that rounding loses beside 1
+
+
+def from_smaller(log_lower: Node, log_upper: Node) -> Pair:
+    """Both log tails, from estimates of which only the one below a half need be right."""
+    is_lower = (log_lower < log_upper) | (pg.isnan(log_upper) & (log_lower < 0))
+    smaller = pg.where(is_lower, log_lower, log_upper)
+    larger = log1mexp(smaller)
+    return pg.where(is_lower, smaller, larger), pg.where(is_lower, larger, smaller)
+
+
+def from_hazard(log_hazard: Node) -> Pair:
+    """Both log tails, from the log of the cumulative hazard H = -log P(X > x)."""
+    log_upper = -pg.exp(log_hazard)
+    return pg.where(log_hazard < _NEGLIGIBLE, log_hazard, log1mexp(log_upper)), log_upper
+
+
+def log_hazard(log_lower: Node) -> Node:
+    """The inverse of `from_hazard`, from the log of the lower tail."""
+    return pg.where(log_lower < _NEGLIGIBLE, log_lower, pg.log(-log1mexp(log_lower)))
+
+
+def hazard(lower: Node, upper: Node) -> Node:
+    """-log(upper), from whichever of two masses that add up to 1 is the exact one."""
+    return -pg.where(lower < upper, pg.log1p(-lower), pg.log(upper))
+
+
+def log_ratio(x: Node, y: Node) -> Node:
+    """log(x / y), for positive numbers that may be very close or very far apart."""
+    return pg.where(pg.abs(x - y) < 0.5 * y, pg.log1p((x - y) / y), pg.log(x) - pg.log(y))
+
+
+def exprel(x: Node) -> Node:
+    """(exp(x) - 1) / x, which is smooth through zero."""
+    series = horner(x, [1 / math.factorial(n) for n in range(1, 12)])
+    return pg.where(pg.abs(x) < 0.1, series, pg.expm1(x) / x)
+
+
+def integral(f: Callable[[Node], Node], width: Node) -> Node:
+    """∫ f(t) dt from 0 to `width`, by a fixed rule. `f` gets the points along a new last axis."""
+    points, weights = (x.astype(width.dtype) for x in (POINTS, WEIGHTS))
+    return width * pg.sum(f(width[..., None] * points) * weights, -1)
