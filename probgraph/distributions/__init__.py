@@ -1,10 +1,10 @@
 """Probability distributions as graphs, under the names that NumPyro gives them."""
 
 from probgraph.distributions import bijectors, constraints
-from probgraph.distributions.bounded import Beta, Uniform
+from probgraph.distributions.bounded import Beta, Kumaraswamy, LogUniform, Uniform
 from probgraph.distributions.categorical import Categorical, OrderedLogistic
 from probgraph.distributions.compositions import Dirichlet, DirichletMultinomial, Multinomial
-from probgraph.distributions.counts import NegativeBinomial2, Poisson
+from probgraph.distributions.counts import Geometric, NegativeBinomial2, Poisson
 from probgraph.distributions.distribution import Distribution, Parameter
 from probgraph.distributions.elliptical import (
     LowRankMultivariateNormal,
@@ -12,32 +12,58 @@ from probgraph.distributions.elliptical import (
     MultivariateStudentT,
     ZeroSumNormal,
 )
-from probgraph.distributions.positive import Exponential, Gamma, HalfCauchy, HalfNormal, LogNormal
+from probgraph.distributions.extremes import GenExtreme, Gumbel, Pareto, Weibull
+from probgraph.distributions.positive import (
+    Chi2,
+    Exponential,
+    Gamma,
+    HalfCauchy,
+    HalfNormal,
+    HalfStudentT,
+    InverseGamma,
+    LogNormal,
+)
 from probgraph.distributions.random_matrices import LKJ, LKJCholesky, Wishart, WishartCholesky
 from probgraph.distributions.series import AR, GaussianRandomWalk
+from probgraph.distributions.skew_normal import SkewNormal
 from probgraph.distributions.trials import Bernoulli, Binomial
 from probgraph.distributions.truncated_normal import TruncatedNormal
-from probgraph.distributions.unbounded import Cauchy, Flat, Normal, StudentT
+from probgraph.distributions.unbounded import Cauchy, Flat, Laplace, Logistic, Normal, StudentT
+from probgraph.distributions.urns import BetaBinomial, DiscreteUniform, HyperGeometric
+from probgraph.distributions.von_mises import VonMises
 
 __all__ = [
     "AR",
     "LKJ",
     "Bernoulli",
     "Beta",
+    "BetaBinomial",
     "Binomial",
     "Categorical",
     "Cauchy",
+    "Chi2",
     "Dirichlet",
     "DirichletMultinomial",
+    "DiscreteUniform",
     "Distribution",
     "Exponential",
     "Flat",
     "Gamma",
     "GaussianRandomWalk",
+    "GenExtreme",
+    "Geometric",
+    "Gumbel",
     "HalfCauchy",
     "HalfNormal",
+    "HalfStudentT",
+    "HyperGeometric",
+    "InverseGamma",
+    "Kumaraswamy",
     "LKJCholesky",
+    "Laplace",
     "LogNormal",
+    "LogUniform",
+    "Logistic",
     "LowRankMultivariateNormal",
     "Multinomial",
     "MultivariateNormal",
@@ -46,10 +72,14 @@ __all__ = [
     "Normal",
     "OrderedLogistic",
     "Parameter",
+    "Pareto",
     "Poisson",
+    "SkewNormal",
     "StudentT",
     "TruncatedNormal",
     "Uniform",
+    "VonMises",
+    "Weibull",
     "Wishart",
     "WishartCholesky",
     "ZeroSumNormal",

@@ -59,8 +59,7 @@ class DiscreteUniform(Distribution):
         return from_smaller(pg.log(lower), pg.log(upper))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        low, high = pg.astype(self.low, "int64"), pg.astype(self.high, "int64")
-        return low + variates.below(rng, high - low + 1, shape)
+        return variates.between(rng, self.low, self.high, shape)
 
     def _mean(self) -> Node:
         return (self.low + self.high) / 2

@@ -35,7 +35,13 @@ def log_gamma(
 
 def below(rng: Keys, limit: ArrayLike, shape: Shape) -> Node:
     """A whole number from 0 to limit - 1."""
-    return noise.Below()(rng.next_key(), pg.full(shape, limit, "int64"))
+    return between(rng, 0, pg.subtract(limit, 1), shape)
+
+
+def between(rng: Keys, low: ArrayLike, high: ArrayLike, shape: Shape) -> Node:
+    """A whole number from `low` to `high`, both included."""
+    low, high = pg.full(shape, low, "int64"), pg.full(shape, high, "int64")
+    return noise.Between()(rng.next_key(), low, high)
 
 
 def binomial(rng: Keys, trials: ArrayLike, chance: ArrayLike, shape: Shape) -> Node:

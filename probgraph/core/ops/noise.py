@@ -137,11 +137,19 @@ class VonMises(Noise):
 
 
 @dataclass(frozen=True)
-class Below(Noise):
-    """A whole number from 0 to x - 1."""
+class Between(Noise):
+    """A whole number from x to the one that follows, both included, with no bias at any range."""
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
-        return jax.random.randint(key, x.shape, 0, x, x.dtype)
+        unsigned = np.dtype(f"u{x.dtype.itemsize}")
+        span = (rest[0] - x).astype(unsigned)
+        spare = lax.clz(span)
+
+        def propose(key: jax.Array) -> Any:
+            offset = lax.shift_right_logical(jax.random.bits(key, x.shape, unsigned), spare)
+            return offset, offset > span
+
+        return x + _by_rejection(key, span, propose).astype(x.dtype)
 
 
 @dataclass(frozen=True)
