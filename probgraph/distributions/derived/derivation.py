@@ -1,0 +1,197 @@
+"""The recursion over (node, value), and what it has learnt of a graph so far."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.body import every_node
+from probgraph.core.graph import known_value, substitute
+from probgraph.core.node import Node, Op, toposort
+from probgraph.core.ops.casting import Cast
+from probgraph.core.ops.foreign import Vmapped
+from probgraph.core.ops.identity import Output, require
+from probgraph.core.ops.noise import Noise
+from probgraph.core.ops.shapes import Dim
+from probgraph.distributions.constraints import Bounds, last_axes
+from probgraph.distributions.distribution import Pair, as_float
+
+
+class NotDerivableError(NotImplementedError):
+    """The density of a graph cannot be derived."""
+
+
+class Kind(enum.Enum):
+    """What a log probability is measured against."""
+
+    CONTINUOUS = enum.auto()
+    DISCRETE = enum.auto()
+    MIXED = enum.auto()  # a mass at some values, and a density at others
+    SINGULAR = enum.auto()  # a density on a set with no volume, such as a simplex
+
+    @classmethod
+    def common(cls, kinds: Iterable[Kind]) -> Kind:
+        found = set(kinds)
+        return found.pop() if len(found) == 1 else cls.SINGULAR if cls.SINGULAR in found else cls.MIXED
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """How probable a value of a node is.
+
+    Attributes:
+        terms: In the node's shape. Summed over the coupled axes, they are log probabilities.
+        atoms: Which entries are scored by a mass. It broadcasts to the node's shape.
+        bounds: The limits of the node's entries, which do not depend on the value.
+        coupled: Along how many trailing axes the entries may depend on each other.
+        tails: Gives log P(X < value) and log P(X > value) for each entry, if they can be had.
+    """
+
+    terms: Node
+    kind: Kind
+    atoms: Node
+    bounds: Bounds = (None, None)
+    coupled: int = 0
+    tails: Callable[[], Pair] | None = None
+
+    @property
+    def mass(self) -> Node:
+        """log P(X = value)."""
+        return pg.where(self.atoms, self.terms, -math.inf)
+
+
+@dataclass(eq=False)
+class Derivation:
+    """The state of one derivation.
+
+    Attributes:
+        known: The random nodes that the value has settled, each as a graph of the value.
+        spent: The draws whose probability has been counted.
+        inflows: Leaves that stand for continuous draws, which the caller will score.
+    """
+
+    known: dict[Node, Node] = field(default_factory=dict)
+    spent: set[Node] = field(default_factory=set)
+    inflows: frozenset[Node] = frozenset()
+
+    def score(self, node: Node, value: Node) -> Score:
+        """The score of a float `value` in the shape of `node`, given all that is known."""
+        if not self.is_random(node):
+            return _point_mass(self.resolved(node), value)
+        if node in self.inflows:
+            self.spend(node, [node])
+            result = Score(pg.zeros_like(value), Kind.CONTINUOUS, pg.constant(False))
+        else:
+            result = rule(node.op, node, value, self)
+        self.learn(node, value)
+        return result
+
+    def learn(self, node: Node, value: Node) -> None:
+        self.known[node] = Cast(node.dtype, node.type.weak)(value)
+
+    def spend(self, node: Node, sources: Sequence[Node]) -> None:
+        """Note that `node` accounts for these sources of chance."""
+        if not self.spent.isdisjoint(sources):
+            raise refusal(node, "the draw is used twice")
+        self.spent.update(sources)
+
+    def fork(self) -> Derivation:
+        """A copy, for a part of the graph that the value may or may not have come from."""
+        return Derivation(dict(self.known), set(self.spent), self.inflows)
+
+    def join(self, *forks: Derivation) -> None:
+        """Count the forks' draws as spent. What they supposed is not known."""
+        self.spent.update(*(fork.spent for fork in forks))
+
+    def resolved(self, node: Node) -> Node:
+        """A node that is no longer random, as a graph of the value."""
+        return substitute([node], self.known)[0]
+
+    def random_nodes(self, *outputs: Node) -> dict[Node, None]:
+        """The outputs and ancestors that are still left to chance, each after its inputs."""
+        found: dict[Node, None] = {}
+        for node in toposort(outputs, stop=self._is_settled):
+            if not self._is_settled(node) and (
+                any(x in found for x in node.inputs) or node in self.inflows or draws(node)
+            ):
+                found[node] = None
+        return found
+
+    def is_random(self, *nodes: Node) -> bool:
+        return bool(self.random_nodes(*nodes))
+
+    def _is_settled(self, node: Node) -> bool:
+        return node in self.known or isinstance(node.op, Dim)
+
+
+@functools.singledispatch
+def rule(op: Op, node: Node, value: Node, state: Derivation) -> Score:
+    """The score of a random node, by the kind of its op."""
+    raise refusal(node, "no rule leads from its value back to the draws")
+
+
+def refusal(node: Node, reason: str) -> NotDerivableError:
+    node = node.inputs[0] if isinstance(node.op, Output) else node
+    return NotDerivableError(
+        f"No density can be derived through {node.op.label}: {reason}.\n  Built at {node.origin}"
+    )
+
+
+def insist(terms: Node, holds: Node, node: Node, reason: str) -> Node:
+    """`terms`, refused now if the scalar `holds` is known to be false, and else once it is."""
+    if (known := known_value(holds)) is not None and not known:
+        raise refusal(node, reason)
+    return require(terms, holds, f"no density can be derived through {node.op.label}: {reason}")
+
+
+def same_size(x: Node, node: Node) -> Node:
+    """Whether broadcasting `x` to the shape of `node` repeats none of its entries."""
+    if x.type.shape == node.type.shape and x.type.is_static:
+        return pg.constant(True)
+    return pg.equal(x.size, node.size)
+
+
+def fitted(value: Node, x: Node, node: Node) -> Node:
+    """A value in the shape of `node` as one of its random operand `x`, which it must not repeat."""
+    value = insist(value, same_size(x, node), node, "it broadcasts one draw to several entries")
+    return value[(0,) * (value.ndim - x.ndim)] if x.ndim < value.ndim else value
+
+
+def spread(log_prob: Node, value: Node) -> Node:
+    """Log probabilities of whole events, shared equally among their entries."""
+    extra = value.ndim - log_prob.ndim
+    if extra:
+        log_prob = pg.expand_dims(log_prob, last_axes(extra)) / math.prod(value.shape[-extra:])
+    return pg.broadcast_to(log_prob, value.shape)
+
+
+def draws(node: Node) -> bool:
+    """Whether the node's own op makes noise, itself or in a body."""
+    inner = (x for body in node.op.bodies for x in every_node(body.outputs))
+    return is_noise(node.op) or any(is_noise(x.op) for x in inner)
+
+
+def is_noise(op: Op) -> bool:
+    while isinstance(op, Vmapped):
+        op = op.op
+    return isinstance(op, Noise)
+
+
+def _point_mass(point: Node, value: Node) -> Score:
+    point = as_float(point)
+    # The simulation may have rounded differently on its way to the same number.
+    slack = 8 * float(max(np.finfo(x.dtype).eps for x in (point, value)))
+    is_here = (value == point) | (pg.abs(value - point) < slack * pg.abs(point))
+
+    def tails() -> Pair:
+        below, above = (~is_here & side for side in (point < value, point > value))
+        return pg.where(below, 0.0, -math.inf), pg.where(above, 0.0, -math.inf)
+
+    terms = pg.where(is_here, pg.zeros_like(value), -math.inf)
+    return Score(terms, Kind.DISCRETE, pg.constant(True), (point, point), tails=tails)

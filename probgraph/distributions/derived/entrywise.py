@@ -1,0 +1,213 @@
+"""The scores of draws, and of what is done to them entry by entry."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.node import Node, Op, toposort
+from probgraph.core.ops.casting import Cast
+from probgraph.core.ops.elementwise import SELECT
+from probgraph.core.ops.identity import Identity
+from probgraph.core.ops.pointwise import Elementwise
+from probgraph.distributions import monotone
+from probgraph.distributions.atoms import atoms_of, has_atoms, log_below
+from probgraph.distributions.bijectors import Bijector, Power
+from probgraph.distributions.derived import switches
+from probgraph.distributions.derived.derivation import (
+    Derivation,
+    Kind,
+    Score,
+    draws,
+    fitted,
+    insist,
+    refusal,
+    rule,
+    spread,
+)
+from probgraph.distributions.derived.inverses import INVERTIBLE, RECIPROCAL
+from probgraph.distributions.distribution import Pair, as_float
+from probgraph.distributions.draws import Draw
+
+# For x compared with c, whether the result is true if x is below c, at it, and above it.
+_COMPARISONS = {
+    "less": (True, False, False),
+    "less_equal": (True, True, False),
+    "equal": (False, True, False),
+    "not_equal": (True, False, True),
+    "greater_equal": (False, True, True),
+    "greater": (False, False, True),
+}
+
+
+@rule.register
+def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
+    drawn, *parameters = node.inputs
+    if state.is_random(*parameters):
+        return switches.sum_out(node, value, state, "its parameters depend on a hidden draw")
+    given = set(parameters)
+    noise = [x for x in toposort([drawn], stop=given.__contains__) if x not in given and draws(x)]
+    # A copy of a draw with other parameters is another node, but it has the same keys.
+    state.spend(node, [node, *(x.inputs[0] for x in noise if not x.op.bodies)])
+    distribution = op.distribution(node).rebuilt({x: state.resolved(x) for x in given})
+    support = distribution.support
+    if support.is_discrete or has_atoms(support):
+        kind = Kind.DISCRETE if support.is_discrete else Kind.MIXED
+    else:
+        kind = Kind.CONTINUOUS if monotone.has_volume(support) else Kind.SINGULAR
+
+    def tails() -> Pair:
+        return log_below(distribution, value), distribution.log_sf(value)
+
+    terms = pg.where(pg.isnan(value), -math.inf, spread(distribution.log_prob(value), value))
+    rank = distribution.event_dim
+    return Score(terms, kind, atoms_of(support, value), support.bounds, rank, None if rank else tails)
+
+
+@rule.register(Elementwise | Cast | Identity)
+def _(op: Op, node: Node, value: Node, state: Derivation) -> Score:
+    random = state.random_nodes(node)
+    if op is SELECT:
+        return switches.select(node, value, state)
+    if _link(node, random, state) is not None:
+        return _chain(node, value, state)
+    places = [i for i, x in enumerate(node.inputs) if x in random]
+    if len(places) > 1:
+        return switches.sum_out(node, value, state, "both of its operands are random")
+    if op.label in ("maximum", "minimum"):
+        return _limited(node, places[0], value, state)
+    if op.label in _COMPARISONS:
+        return _compared(node, places[0], value, state)
+    raise refusal(node, "it has no inverse")
+
+
+class _Link(NamedTuple):
+    """A node that is an invertible function of one random operand."""
+
+    node: Node
+    operand: Node
+    maps: list[Bijector]
+
+
+def _link(node: Node, random: Collection[Node], state: Derivation) -> _Link | None:
+    op, places = node.op, [i for i, x in enumerate(node.inputs) if x in random]
+    if isinstance(op, Identity) and not isinstance(op, Draw):
+        return _Link(node, node.inputs[0], [])
+    if len(places) != 1 or node.dtype.kind == "c":
+        return None
+    x = node.inputs[places[0]]
+    if isinstance(op, Cast):
+        keeps_values = node.dtype.kind == "f" or x.dtype == bool or node.dtype.kind == x.dtype.kind
+        return _Link(node, x, []) if keeps_values else None
+    maps = INVERTIBLE.get((op.label, places[0])) if isinstance(op, Elementwise) else None
+    if maps is None or (node.dtype == bool and len(node.inputs) > 1):
+        return None
+    others = [as_float(state.resolved(y)) for y in node.inputs if y is not x]
+    try:
+        return _Link(node, x, maps(*others))
+    except ValueError as error:
+        raise refusal(node, f"it has no inverse ({str(error).rstrip('.')})") from None
+
+
+def _chain(node: Node, value: Node, state: Derivation) -> Score:
+    """Undo a run of invertible ops, score what it starts from, and come back up with Jacobians."""
+    random = state.random_nodes(node)
+    base, x = node, value
+    steps: list[tuple[Node, Bijector, Node, Node]] = []  # (node, map, its input, its output)
+    trial, values = state.fork(), {}
+    while (link := _link(base, random, state)) is not None:
+        values[base] = x
+        for f in reversed(link.maps):
+            before = monotone.preimage(f, x)
+            steps.append((base, f, before, x))
+            x = before
+        x = fitted(x, link.operand, base) if len(base.inputs) > 1 and link.maps else x
+        base = link.operand
+    is_whole = base.dtype.kind != "f"
+    if is_whole and steps:
+        image = functools.reduce(lambda y, step: step[1].forward(y), reversed(steps), pg.rint(x))
+        x = monotone.snap(x, pg.reshape(value, x.shape), pg.reshape(image, x.shape))
+    score = trial.score(base, x)
+    if steps and not is_whole and score.kind is not Kind.CONTINUOUS:
+        reason = "its operand has neither a density throughout nor whole values"
+        return switches.sum_out(node, value, state, reason)
+    state.known |= trial.known
+    state.join(trial)
+    for each, its_value in values.items():
+        state.learn(each, its_value)
+    for step in reversed(steps):
+        score = _mapped(score, *step)
+    return score
+
+
+def _mapped(score: Score, node: Node, f: Bijector, x: Node, y: Node) -> Score:
+    """The score of y = f(x), from that of x."""
+    is_possible = monotone.in_image(f, y) & (score.terms > -math.inf)
+    terms = score.terms
+    if score.kind is Kind.CONTINUOUS:
+        terms = terms - f.forward_and_log_det(x)[1]
+    terms = pg.where(is_possible, terms, -math.inf)
+    reason = f"it has an inverse only if its operand is always {f.domain}"
+    terms = insist(terms, monotone.covers(f, score.bounds), node, reason)
+    if f is RECIPROCAL:
+        if not known_value(monotone.covers(f := Power(-1.0), score.bounds)):
+            return replace(score, terms=terms, bounds=(None, None), tails=None)
+    inner = score.tails
+    tails = None if inner is None else lambda: monotone.carry_tails(f, y, inner())
+    return replace(score, terms=terms, bounds=monotone.image(f, score.bounds), tails=tails)
+
+
+def _with_tails(node: Node, x: Node, at: Node, state: Derivation) -> tuple[Score, Pair]:
+    """The score and tails of an operand whose own value stays hidden."""
+    fork = state.fork()
+    score = fork.score(x, fitted(at, x, node))
+    state.join(fork)
+    if score.tails is None or score.coupled:
+        raise refusal(node, "it needs the distribution function of each entry of its operand")
+    try:
+        return score, score.tails()
+    except NotImplementedError as error:
+        raise refusal(node, str(error).rstrip(".")) from None
+
+
+def _limited(node: Node, place: int, value: Node, state: Derivation) -> Score:
+    """max(x, c) or min(x, c): the limit takes the mass of the tail that it cuts off."""
+    limit = as_float(state.resolved(node.inputs[1 - place]))
+    score, tails = _with_tails(node, node.inputs[place], value, state)
+    is_floor = node.op.label == "maximum"
+    order = 1 if is_floor else -1
+    (cut, kept), (near, far) = tails[::order], score.bounds[::order]
+    is_at, is_beyond = value == limit, value < limit if is_floor else value > limit
+
+    terms = pg.where(is_at, pg.logaddexp(cut, score.mass), score.terms)
+    terms = pg.where(is_beyond, -math.inf, terms)
+    cut, kept = pg.where(is_at | is_beyond, -math.inf, cut), pg.where(is_beyond, 0, kept)
+    near, far = limit if near is None else node.op(near, limit), None if far is None else node.op(far, limit)
+    kind = Kind.common([score.kind, Kind.DISCRETE])
+    bounds, tails = ((near, far), (cut, kept)) if is_floor else ((far, near), (kept, cut))
+    return Score(terms, kind, score.atoms | is_at, bounds, tails=lambda: tails)
+
+
+def _compared(node: Node, place: int, value: Node, state: Derivation) -> Score:
+    """A comparison with a known threshold is a Bernoulli draw."""
+    threshold = pg.broadcast_to(as_float(state.resolved(node.inputs[1 - place])), value.shape)
+    score, (below, above) = _with_tails(node, node.inputs[place], threshold, state)
+    outcomes = list(zip(_COMPARISONS[node.op.label][:: -1 if place else 1], (below, score.mass, above)))
+    no, yes = (
+        functools.reduce(pg.logaddexp, [mass for outcome, mass in outcomes if outcome is wanted])
+        for wanted in (False, True)
+    )
+
+    def tails() -> Pair:
+        return (
+            pg.where(value > 1, 0, pg.where(value > 0, no, -math.inf)),
+            pg.where(value < 0, 0, pg.where(value < 1, yes, -math.inf)),
+        )
+
+    terms = pg.where(value == 1, yes, pg.where(value == 0, no, -math.inf))
+    return Score(terms, Kind.DISCRETE, pg.constant(True), (as_float(0), as_float(1)), tails=tails)
