@@ -38,7 +38,9 @@ class Kind(enum.Enum):
     @classmethod
     def common(cls, kinds: Iterable[Kind]) -> Kind:
         found = set(kinds)
-        return found.pop() if len(found) == 1 else cls.SINGULAR if cls.SINGULAR in found else cls.MIXED
+        return (
+            found.pop() if len(found) == 1 else cls.SINGULAR if cls.SINGULAR in found else cls.MIXED
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,7 +66,9 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
 
     terms = pg.where(pg.isnan(value), -math.inf, spread(distribution.log_prob(value), value))
     rank = distribution.event_dim
-    return Score(terms, kind, atoms_of(support, value), support.bounds, rank, None if rank else tails)
+    return Score(
+        terms, kind, atoms_of(support, value), support.bounds, rank, None if rank else tails
+    )
 
 
 @rule.register(Elementwise | Cast | Identity)
@@ -187,7 +189,10 @@ def _limited(node: Node, place: int, value: Node, state: Derivation) -> Score:
     terms = pg.where(is_at, pg.logaddexp(cut, score.mass), score.terms)
     terms = pg.where(is_beyond, -math.inf, terms)
     cut, kept = pg.where(is_at | is_beyond, -math.inf, cut), pg.where(is_beyond, 0, kept)
-    near, far = limit if near is None else node.op(near, limit), None if far is None else node.op(far, limit)
+    near, far = (
+        limit if near is None else node.op(near, limit),
+        None if far is None else node.op(far, limit),
+    )
     kind = Kind.common([score.kind, Kind.DISCRETE])
     bounds, tails = ((near, far), (cut, kept)) if is_floor else ((far, near), (kept, cut))
     return Score(terms, kind, score.atoms | is_at, bounds, tails=lambda: tails)
@@ -197,7 +202,9 @@ def _compared(node: Node, place: int, value: Node, state: Derivation) -> Score:
     """A comparison with a known threshold is a Bernoulli draw."""
     threshold = pg.broadcast_to(as_float(state.resolved(node.inputs[1 - place])), value.shape)
     score, (below, above) = _with_tails(node, node.inputs[place], threshold, state)
-    outcomes = list(zip(_COMPARISONS[node.op.label][:: -1 if place else 1], (below, score.mass, above)))
+    outcomes = list(
+        zip(_COMPARISONS[node.op.label][:: -1 if place else 1], (below, score.mass, above))
+    )
     no, yes = (
         functools.reduce(pg.logaddexp, [mass for outcome, mass in outcomes if outcome is wanted])
         for wanted in (False, True)

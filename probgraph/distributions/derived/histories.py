@@ -43,7 +43,9 @@ def histories(spec: LoopSpec, needed: Collection[Node]) -> Rows:
                 del left[x]
     if left:  # the loop finds these states alone, and the density is computed outside it
         others = {x: lanes for x, lanes in rows.items() if x is not spec.index and x not in left}
-        consts, xs = ({x: y.node for x, y in others.items() if y.batched is b} for b in (False, True))
+        consts, xs = (
+            {x: y.node for x, y in others.items() if y.batched is b} for b in (False, True)
+        )
         ran = spec.replace(consts=consts, carries=left, xs=xs, ys=list(left)).build()
         rows |= dict(zip(left, map(Lanes, ran.ys)))
     return rows
@@ -77,7 +79,11 @@ def _memory(x: Node, update: Node) -> int | None:
         return 1
     blanks = {}
     for node in carried - {x}:
-        arrays = len(node.inputs) if isinstance(node.op, Concatenate) else 1 + isinstance(node.op, Update)
+        arrays = (
+            len(node.inputs)
+            if isinstance(node.op, Concatenate)
+            else 1 + isinstance(node.op, Update)
+        )
         is_fixed = node.type.is_static and all(each.is_constant for each in node.inputs[arrays:])
         if not isinstance(node.op, _COPIES) or not is_fixed or not x.type.is_static:
             return None
@@ -93,8 +99,15 @@ def _memory(x: Node, update: Node) -> int | None:
 def _ring_write(x: Node, spec: LoopSpec) -> Node | None:
     """What step t writes to the row t % depth, if the state is a ring buffer as deep taps make."""
     update = spec.carries[x].update
-    if not isinstance(update.op, Update) or spec.steps.reverse or not x.ndim or x.type.shape[0] is None:
+    if (
+        not isinstance(update.op, Update)
+        or spec.steps.reverse
+        or not x.ndim
+        or x.type.shape[0] is None
+    ):
         return None
     written = update.inputs[1]
-    is_ring = len(update.inputs) == 3 and written.ndim == x.ndim - 1 and x not in set(reads([written]))
+    is_ring = (
+        len(update.inputs) == 3 and written.ndim == x.ndim - 1 and x not in set(reads([written]))
+    )
     return written if is_ring and update is x.at[spec.index % x.shape[0]].set(written) else None

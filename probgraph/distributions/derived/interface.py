@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -15,17 +14,13 @@ from probgraph.core.graph import dependents, free_variables, substitute
 from probgraph.core.leaves import as_node, placeholder
 from probgraph.core.node import ArrayLike, Node, toposort
 from probgraph.core.ops.casting import promote
-from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys, KeyState
-from probgraph.core.ops.shapes import Dim
-from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.derived.derivation import Derivation, Kind, NotDerivableError, Score
 from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.distribution import Distribution, Pair, Shape, as_float
-from probgraph.distributions.draws import Draw
 from probgraph.distributions.streams import RandomStream
 
 
@@ -104,7 +99,9 @@ class Derived(Distribution):
     def _split(self) -> int:
         """The number of batch axes. An axis of length one would broadcast a draw, so is none."""
         shape = self._template[0].type.shape
-        return min([len(shape) - self._outline[1].coupled, *(i for i, n in enumerate(shape) if n == 1)])
+        return min(
+            [len(shape) - self._outline[1].coupled, *(i for i, n in enumerate(shape) if n == 1)]
+        )
 
     @property
     def _shape(self) -> Shape:
@@ -123,10 +120,14 @@ class Derived(Distribution):
             given = self._declared_support
             return constraints.independent(given, self.event_dim - given.event_dim)
         if score.kind is Kind.SINGULAR:
-            return constraints.Described("a value with entries that fix others", self._is_possible, self.event_dim)
+            return constraints.Described(
+                "a value with entries that fix others", self._is_possible, self.event_dim
+            )
         # A bound that follows from other entries of the value is no bound on the whole.
         low, high = (
-            None if x is None or value in set(reads([x])) else self._filled(substitute([x], {value: variable})[0])
+            None
+            if x is None or value in set(reads([x]))
+            else self._filled(substitute([x], {value: variable})[0])
             for x in score.bounds
         )
         if variable.dtype.kind != "f":
@@ -168,7 +169,11 @@ class Derived(Distribution):
             return self._body(stream, *self.operands)[0]
 
         outer = shape[: len(shape) - self._split]
-        draws = pg.loop(lambda *_: (None, once()), None, length=math.prod(outer))[1] if outer else once()
+        draws = (
+            pg.loop(lambda *_: (None, once()), None, length=math.prod(outer))[1]
+            if outer
+            else once()
+        )
         return pg.reshape(draws, shape + self.event_shape)
 
 

@@ -33,7 +33,9 @@ _WHOLE, _REVERSED = Span(None, None, None), Span(None, None, -1)
 @rule.register(Reshape | BroadcastTo)
 def _(op: Op, node: Node, value: Node, state: Derivation) -> Score:
     x = node.inputs[0]
-    score = state.score(x, pg.reshape(fitted(value, x, node) if isinstance(op, BroadcastTo) else value, x.shape))
+    score = state.score(
+        x, pg.reshape(fitted(value, x, node) if isinstance(op, BroadcastTo) else value, x.shape)
+    )
     tail = x.type.shape[x.ndim - score.coupled :]
     keeps_events = not tail or (None not in tail and node.type.shape[-len(tail) :] == tail)
     coupled = score.coupled if keeps_events else node.ndim
@@ -44,7 +46,9 @@ def _(op: Op, node: Node, value: Node, state: Derivation) -> Score:
 def _(op: Transpose, node: Node, value: Node, state: Derivation) -> Score:
     places = [op.axes.index(axis) for axis in range(node.ndim)]
     score = state.score(node.inputs[0], pg.transpose(value, places))
-    return _moved(score, op, node.ndim - min(places[node.ndim - score.coupled :], default=node.ndim))
+    return _moved(
+        score, op, node.ndim - min(places[node.ndim - score.coupled :], default=node.ndim)
+    )
 
 
 @rule.register
@@ -98,10 +102,14 @@ def _(op: Concatenate, node: Node, value: Node, state: Derivation) -> Score:
     is_chained = sum(map(len, sources)) > len(set().union(*sources))
     coupled = node.ndim if is_chained else max(x.coupled for x in scores)
     sides = zip(*(monotone.ends(x.bounds) for x in scores))
-    bounds = constraints.interval(*(s[0] if len(set(s)) == 1 and not s[0].ndim else joined(s) for s in sides)).bounds
+    bounds = constraints.interval(
+        *(s[0] if len(set(s)) == 1 and not s[0].ndim else joined(s) for s in sides)
+    ).bounds
     terms, atoms = joined(x.terms for x in scores), joined(x.atoms for x in scores)
     kind = Kind.common(x.kind for x in scores)
-    return Score(terms, kind, atoms, bounds, coupled, tails if all(x.tails for x in scores) else None)
+    return Score(
+        terms, kind, atoms, bounds, coupled, tails if all(x.tails for x in scores) else None
+    )
 
 
 @rule.register
@@ -114,7 +122,9 @@ def _(op: Cumsum, node: Node, value: Node, state: Derivation) -> Score:
         raise refusal(node, "its operand lies in a set with no volume")
     lowest = known_value(pg.all(monotone.ends(score.bounds)[0] >= 0))
     coupled = max(score.coupled, node.ndim - op.axis)
-    return replace(score, bounds=(as_float(0) if lowest else None, None), coupled=coupled, tails=None)
+    return replace(
+        score, bounds=(as_float(0) if lowest else None, None), coupled=coupled, tails=None
+    )
 
 
 def _moved(score: Score, move: Any, coupled: int) -> Score:
@@ -130,4 +140,6 @@ def _moved(score: Score, move: Any, coupled: int) -> Score:
 
     low, high = (x if x is None else each(x) for x in score.bounds)
     terms = move(score.terms)
-    return Score(terms, score.kind, each(score.atoms), (low, high), coupled, tails if score.tails else None)
+    return Score(
+        terms, score.kind, each(score.atoms), (low, high), coupled, tails if score.tails else None
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from probgraph import core as pg
-from probgraph.core.batching.driver import Lanes, batch
+from probgraph.core.batching.driver import batch
 from probgraph.core.branching import Cond
 from probgraph.core.leaves import placeholder
 from probgraph.core.loops.op import INDEX, Loop
@@ -14,7 +14,15 @@ from probgraph.core.node import Node
 from probgraph.core.ops.identity import Output
 from probgraph.core.types import Type
 from probgraph.distributions.derived import switches
-from probgraph.distributions.derived.derivation import Derivation, Kind, Score, draws, refusal, rule, spread
+from probgraph.distributions.derived.derivation import (
+    Derivation,
+    Kind,
+    Score,
+    draws,
+    refusal,
+    rule,
+    spread,
+)
 from probgraph.distributions.derived.histories import histories, reads
 
 
@@ -41,7 +49,9 @@ def _history(node: Node, value: Node, state: Derivation) -> Score:
         raise refusal(loop, "its last state hides the earlier ones. Score its whole history")
     if spec.until is not None or not spec.steps.is_full:
         raise refusal(loop, "its number of steps is found while it runs")
-    if state.is_random(spec.steps.bound, *spec.consts.values(), *(x.init for x in spec.carries.values())):
+    if state.is_random(
+        spec.steps.bound, *spec.consts.values(), *(x.init for x in spec.carries.values())
+    ):
         return switches.sum_out(node, value, state, "it depends on a hidden draw from outside")
     state.spend(loop, [loop] if draws(loop) else [])
 
@@ -80,14 +90,19 @@ def _history(node: Node, value: Node, state: Derivation) -> Score:
     # A bound that moves with the state is no bound on the whole history.
     moving = {*spec.carries, *inflows, row}
     low, high = (
-        None if x is None or not moving.isdisjoint(reads([x])) else x if x.is_constant else
-        over_steps([pg.broadcast_to(x, row.shape)])[0]
+        None
+        if x is None or not moving.isdisjoint(reads([x]))
+        else x
+        if x.is_constant
+        else over_steps([pg.broadcast_to(x, row.shape)])[0]
         for x in step.bounds
     )
     return Score(terms, step.kind, atoms, (low, high), node.ndim)
 
 
-def _needed_states(loop: Node, outputs: Sequence[Node], spec: LoopSpec, inner: Derivation) -> set[Node]:
+def _needed_states(
+    loop: Node, outputs: Sequence[Node], spec: LoopSpec, inner: Derivation
+) -> set[Node]:
     """The states that the outputs depend on, now or through later steps."""
     needed: set[Node] = set()
     while new := [x for x in reads(outputs) if x in spec.carries and x not in needed]:

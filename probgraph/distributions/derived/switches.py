@@ -15,8 +15,8 @@ from probgraph.core.ops.identity import Identity
 from probgraph.core.ops.indexing import Index, InRange, Span, array_axes, fill
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import BroadcastTo
-from probgraph.core.specialise import with_example_shapes
 from probgraph.core.rewrites.phases import optimise
+from probgraph.core.specialise import with_example_shapes
 from probgraph.core.types import shapes_agree
 from probgraph.distributions import constraints, monotone
 from probgraph.distributions.atoms import heaviest
@@ -59,7 +59,9 @@ def select(node: Node, value: Node, state: Derivation) -> Score:
         return below, above
 
     ends = zip(monotone.ends(a.bounds), monotone.ends(b.bounds))
-    bounds = constraints.interval(*(x if x is y else pg.where(condition, x, y) for x, y in ends)).bounds
+    bounds = constraints.interval(
+        *(x if x is y else pg.where(condition, x, y) for x, y in ends)
+    ).bounds
     terms, atoms = pg.where(condition, a.terms, b.terms), pg.where(condition, a.atoms, b.atoms)
     return Score(terms, kind, atoms, bounds, coupled, tails if a.tails and b.tails else None)
 
@@ -99,14 +101,18 @@ def sum_out(node: Node, value: Node, state: Derivation, obstacle: str) -> Score:
     state.join(*forks)
 
     def by_component(parts: Sequence[Node]) -> Node:
-        return pg.stack([pg.sum(pg.broadcast_to(x, value.shape), last_axes(extra)) for x in parts], -1)
+        return pg.stack(
+            [pg.sum(pg.broadcast_to(x, value.shape), last_axes(extra)) for x in parts], -1
+        )
 
     kind, log_weights = _common_kind(node, scores), pg.stack(weights, -1)
     terms, atoms = log_weights + by_component([x.terms for x in scores]), scores[0].atoms
     if kind is Kind.MIXED:
         terms = pg.where(heaviest(terms, by_component([x.atoms for x in scores])), terms, -math.inf)
         counts = pg.expand_dims(terms > -math.inf, range(choice.ndim, node.ndim))
-        atoms = pg.any(counts & pg.stack([pg.broadcast_to(x.atoms, value.shape) for x in scores], -1), -1)
+        atoms = pg.any(
+            counts & pg.stack([pg.broadcast_to(x.atoms, value.shape) for x in scores], -1), -1
+        )
 
     def tails() -> Pair:
         sides = zip(*(x.tails() for x in scores if x.tails))
@@ -134,14 +140,20 @@ def _find_choice(node: Node, state: Derivation) -> tuple[Node, range, Node] | No
     keys = [
         key
         for x in random
-        for key in (x.inputs[:1] if x.op is SELECT else x.inputs[1:] if isinstance(x.op, Index) else ())
+        for key in (
+            x.inputs[:1] if x.op is SELECT else x.inputs[1:] if isinstance(x.op, Index) else ()
+        )
         if key in random
     ]
     exposed, comparisons = _exposed(keys, random), []
     for x in filter(exposed.__contains__, random):
         if isinstance(x.op, Draw):
             support = x.op.distribution(x).support
-            if support.is_discrete and not support.event_dim and (found := _outcomes(support.bounds, state)):
+            if (
+                support.is_discrete
+                and not support.event_dim
+                and (found := _outcomes(support.bounds, state))
+            ):
                 return x, *found
         elif x.dtype == bool and x.op is not SELECT:
             comparisons.append(x)
@@ -183,7 +195,10 @@ def _acts_entrywise(choice: Node, node: Node, state: Derivation) -> bool:
 def _keeps_leading_axes(x: Node, moved: Collection[Node], rank: int) -> bool:
     op, ranks = x.op, {each.ndim for each in x.inputs if each in moved}
     if isinstance(op, Draw):
-        return all(n == x.ndim - op.distribution(x).event_dim for n in _batch_ranks(op.distribution(x), moved))
+        return all(
+            n == x.ndim - op.distribution(x).event_dim
+            for n in _batch_ranks(op.distribution(x), moved)
+        )
     if isinstance(op, Index) and x.inputs[0] in moved:
         whole = Span(None, None, None)
         only_widens = all(item in (whole, None, Ellipsis) for item in op.pattern)
@@ -191,7 +206,9 @@ def _keeps_leading_axes(x: Node, moved: Collection[Node], rank: int) -> bool:
     if isinstance(op, Index):
         axes = array_axes(fill(op.pattern, x.inputs[1:]))
         return axes.start == 0 and ranks == {len(axes)}
-    return isinstance(op, Elementwise | Cast | Identity | InRange | BroadcastTo) and ranks == {x.ndim}
+    return isinstance(op, Elementwise | Cast | Identity | InRange | BroadcastTo) and ranks == {
+        x.ndim
+    }
 
 
 def _batch_ranks(distribution: Distribution, moved: Collection[Node]) -> Iterator[int]:
