@@ -6,6 +6,7 @@ from probgraph.distributions.categorical import Categorical, OrderedLogistic
 from probgraph.distributions.compositions import Dirichlet, DirichletMultinomial, Multinomial
 from probgraph.distributions.counts import Geometric, NegativeBinomial2, Poisson
 from probgraph.distributions.distribution import Distribution, Parameter
+from probgraph.distributions.divergence import kl_divergence
 from probgraph.distributions.elliptical import (
     LowRankMultivariateNormal,
     MultivariateNormal,
@@ -85,4 +86,5 @@ __all__ = [
     "ZeroSumNormal",
     "bijectors",
     "constraints",
+    "kl_divergence",
 ]

@@ -10,12 +10,17 @@ from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.special_functions import gammaln
-from probgraph.core.ops.stirling import log_gamma_density, log_peak, log_rising_ratio, times_log
+from probgraph.core.ops.stirling import (
+    digamma_excess,
+    log_gamma_density,
+    log_peak,
+    log_rising_ratio,
+    times_log,
+)
 from probgraph.distributions import constraints, variates
 from probgraph.distributions.bijectors import StickBreaking
 from probgraph.distributions.categorical import Shares, log_shares, sums_onwards
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.digammas import digamma_excess
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
 from probgraph.distributions.precision import is_moderate
 from probgraph.distributions.trials import count_times

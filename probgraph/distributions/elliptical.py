@@ -12,7 +12,7 @@ from probgraph import core as pg
 from probgraph.core.graph import known_value
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.stirling import LOG_SQRT_2PI, log_rising_ratio
+from probgraph.core.ops.stirling import LOG_SQRT_2PI, digamma_rise, log_rising_ratio
 from probgraph.distributions import constraints, variates
 from probgraph.distributions.bijectors import ZeroSum
 from probgraph.distributions.constraints import (
@@ -23,7 +23,6 @@ from probgraph.distributions.constraints import (
     positive_definite,
     real,
 )
-from probgraph.distributions.digammas import digamma_rise
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape, exactly_one
 from probgraph.distributions.gaussian_vector import (
     NORMAL_ENTROPY,

@@ -15,7 +15,13 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.arranging import diagonal_matrix
 from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.stirling import log_gamma_density, log_peak, log_rising_ratio
+from probgraph.core.ops.stirling import (
+    digamma_excess,
+    digamma_rise,
+    log_gamma_density,
+    log_peak,
+    log_rising_ratio,
+)
 from probgraph.distributions import constraints, variates
 from probgraph.distributions.bijectors import (
     CorrCholesky,
@@ -23,7 +29,6 @@ from probgraph.distributions.bijectors import (
     CovarianceFromCholesky,
 )
 from probgraph.distributions.constraints import lower_cholesky, positive, positive_definite
-from probgraph.distributions.digammas import digamma_excess, digamma_rise
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape, exactly_one
 from probgraph.distributions.gaussian_vector import NORMAL_ENTROPY, standard_log_prob
 from probgraph.distributions.lengths import checked_length

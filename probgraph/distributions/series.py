@@ -24,6 +24,8 @@ from probgraph.distributions.lengths import checked_length
 from probgraph.distributions.triangles import cholesky, identity_like, solve, times
 from probgraph.distributions.unbounded import Normal
 
+_FEW_LAGS = 16  # up to here a slice for each lag, which is cheaper to differentiate than a gather
+
 
 class GaussianRandomWalk(GaussianVector):
     """x[t] = x[t - 1] + scale ε[t] for `num_steps` standard normal ε, starting from x[-1] = 0."""
@@ -122,19 +124,16 @@ class AR(GaussianVector):
 
     def _event_shape(self) -> Shape:
         init, p = self.init_dist, self._order
-        if not isinstance(p, int) or p < 1:
-            raise ShapeError(
-                f"In AR, rho must have a known number of lags, at least 1: {self.rho}."
-            )
         length = (1, *init.batch_shape, *init.event_shape)[-1]
-        fits = not isinstance(length, int) or length == p or (length == 1 and not init.event_dim)
-        if init.event_dim > 1 or not fits:
+        is_known = isinstance(length, int) and isinstance(p, int)
+        is_shared = is_known and length == 1 and not init.event_dim
+        if init.event_dim > 1 or (is_known and length != p and not is_shared):
             raise ShapeError(f"In AR, init_dist must give {p} first entries, but it is {init}.")
         return (p + self.steps,)
 
     @property
-    def _order(self) -> int:
-        return self.rho.shape[-1] - int(self.constant)
+    def _order(self) -> Any:
+        return checked_length(self, "the number of lags", self.rho.shape[-1] - int(self.constant))
 
     @property
     def _weights(self) -> Node:
@@ -145,6 +144,14 @@ class AR(GaussianVector):
     def _intercept(self) -> Node:
         return self.rho[..., :1] if self.constant else self._zero
 
+    def _forecasts(self, x: Node) -> Node:
+        p = self._order
+        if isinstance(p, int) and p <= _FEW_LAGS:
+            lags = (self._weights[..., i, None] * x[..., i : i - p] for i in range(p))
+            return sum(lags, self._intercept)
+        windows = x[..., pg.arange(self.steps)[:, None] + pg.arange(p)]
+        return self._intercept + times(windows, self._weights)
+
     def _over_init(self, each: Node, shape: Shape) -> Node:
         """A quantity of init_dist, summed over the first entries if it is one for each of them."""
         if self.init_dist.event_dim:
@@ -153,8 +160,7 @@ class AR(GaussianVector):
 
     def _log_prob(self, x: Node) -> Node:
         p, init = self._order, self.init_dist
-        lags = (self._weights[..., i, None] * x[..., i : i - p] for i in range(p))
-        z = (x[..., p:] - sum(lags, self._intercept)) / self.sigma[..., None]
+        z = (x[..., p:] - self._forecasts(x)) / self.sigma[..., None]
         is_free = init.support in (constraints.real, constraints.real_vector)
         first = (init.log_prob_inside if is_free else init.log_prob)(x[..., :p])
         later = pg.sum(standard_log_prob(z), -1) - self.steps * pg.log(self.sigma)

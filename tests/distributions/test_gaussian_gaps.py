@@ -14,10 +14,9 @@ LOC, NOISE = np.linspace(-1, 1, N), np.linspace(0.3, 1, N)
 COV = W @ W.T + np.diag(NOISE)
 START = np.array([[1.0, 0.6], [0.6, 2.0]])
 X = np.random.default_rng(1).normal(size=(6, N))
-SEEN = np.array(
-    [[1, 0, 1, 0, 0, 1, 0], [0, 0, 1, 1, 0, 1, 1], [0, 1, 0, 0, 1, 1, 1], [1] * N, [0] * N]
-    + [[1] * N],
-    bool,
+SEEN = (
+    np.array([list(row) for row in ("x.x..x.", "..xx.xx", ".x..xxx", "x" * N, "." * N, "x" * N)])
+    == "x"
 )
 GAPPY = np.where(SEEN, X, np.nan)
 
@@ -103,6 +102,14 @@ def test_gaps_are_drawn_from_their_conditional(name):
         z = np.linalg.solve(np.linalg.cholesky(spread), offsets.T)
         assert_allclose(z.mean(1), 0, atol=4.5 / DRAWS**0.5)
         assert_allclose(z @ z.T / DRAWS, np.eye(len(z)), atol=4.5 * (2 / DRAWS) ** 0.5)
+
+
+@pytest.mark.slow
+def test_the_order_may_be_unknown_when_the_graph_is_built():
+    rho = pg.vector("rho")
+    family = dist.AR(rho, 0.7, steps=N - 2, constant=True, init_dist=dist.Normal(1.0, 2.0))
+    found = family.log_prob_observed(GAPPY, SEEN).eval({rho: [0.3, 0.6, -0.4]})
+    assert_allclose(found, marginals(*CASES["ar"][1:]), atol=1e-10)
 
 
 def test_an_explosive_series_keeps_its_digits():

@@ -147,6 +147,12 @@ CASES = {
 every_case = pytest.mark.parametrize("name", CASES)
 
 
+def quick_for(*names):
+    """Every case, with all but these left to the slow run, since each is compiled."""
+    cases = [n if n in names else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
+    return pytest.mark.parametrize("name", cases)
+
+
 def values(*nodes):
     return evaluate(nodes, {})
 
@@ -156,12 +162,10 @@ def built(name):
 
 
 def symbolic(name, dtype="float64"):
-    """The family on inputs of unknown lengths. An AR must know its order."""
+    """The family on inputs of unknown lengths."""
     case = CASES[name]
     inputs = {
-        key: pg.tensor(
-            key, shape=np.shape(x) if key == "rho" else (None,) * np.ndim(x), dtype=dtype
-        )
+        key: pg.tensor(key, shape=(None,) * np.ndim(x), dtype=dtype)
         for key, x in case.parameters.items()
     }
     return case.family(**inputs), list(inputs.values()), list(case.parameters.values())
@@ -226,12 +230,7 @@ def assert_mean(samples, expected):
     assert np.all(np.abs(samples.mean(0) - expected) <= 4.5 * error + 1e-12)
 
 
-QUICK_DRAWS = "categorical", "multinomial", "normal precision_matrix", "ar", "lkj cholesky"
-
-
-@pytest.mark.parametrize(
-    "name", [n if n in QUICK_DRAWS else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
-)
+@quick_for("categorical", "normal precision_matrix", "ar", "lkj cholesky")
 def test_draws_match_the_moments_and_entropy(name):
     family, inputs, numbers = symbolic(name)
     x = family.sample(pg.RandomStream(1), DRAWS)
@@ -252,7 +251,7 @@ def onto_parameter(family, key):
     return Identity() if allowed is constraints.logit_vector else biject_to(allowed)
 
 
-@every_case
+@quick_for("ordered", "dirichlet", "low rank", "lkj", "wishart scale_matrix")
 def test_gradients_match_finite_differences(name):
     family, case = built(name), CASES[name]
     maps = {key: onto_parameter(family, key) for key in case.parameters}

@@ -124,3 +124,8 @@ def digamma_excess(a: Node) -> Node:
 def gamma_entropy(a: Node) -> Node:
     """The entropy of Gamma(a, 1): a + log Γ(a) + (1 - a) ψ(a)."""
     return log(a) - log_peak(a) + (1 - a) * digamma_excess(a)
+
+
+def digamma_rise(a: Node, k: Node | float) -> Node:
+    """ψ(a + k) - ψ(a)."""
+    return log1p(k / a) + (digamma_excess(a + k) - digamma_excess(a))
