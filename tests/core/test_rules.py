@@ -25,6 +25,14 @@ def rnn_gradient():
     return pg.grad(last.sum(), w)
 
 
+def long_histories(reverse):
+    def step(past, row):
+        y = a * past[0] - 0.2 * past[1] + row
+        return (y, past[0]), (past[1], y, past[0])
+
+    return pg.loop(step, (a, x[0]), pg.tile(z, 1000), reverse=reverse)[1]
+
+
 EXAMPLES = {
     "broadcast_late": lambda: pg.exp(pg.broadcast_to(a, 8)),
     "small_powers": lambda: x**3,
@@ -59,9 +67,13 @@ EXAMPLES = {
     "run_needed_steps": lambda: loop(decay)[1][:5],
     "keep_read_steps": lambda: loop(decay)[1][-2:],
     "vectorise_map": lambda: pg.map(lambda row: pg.sum(row * x), w)[0],
-    "hoist_loop_invariants": lambda: loop(lambda s, row: (s * pg.exp(a) + row, s), a)[1],
+    "hoist_loop_invariants": lambda: loop(lambda s, row: (s * pg.arctan(a) + row, s), a)[1],
     "hoist_sequence_work": lambda: loop(lambda s, row: (s * (row @ x), s), xs=w)[1],
     "sink_accumulated_products": rnn_gradient,
+    "sink_accumulated_updates": lambda: pg.grad(loop(lambda s, r: (s * z[4] + z[6], s), a)[0], z),
+    "merge_slices": lambda: w[::-1, 2:][1:6:2, :-1],
+    "share_shifted_histories": lambda: pg.stack(long_histories(False) + long_histories(True)),
+    "read_sequences_in_place": lambda: loop(decay, xs=1 - pg.tile(z, 3000)[-3::-2])[1],
     "sink_output_work": lambda: loop(lambda s, row: (a * s + row, pg.log(s)))[1],
 }
 

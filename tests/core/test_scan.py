@@ -41,6 +41,9 @@ def test_stopping_early_with_a_gradient():
         "ys.sum(0)", "ys.mean()", "ys.var(0)", "ys.prod()", "(-ys).max(0)", "ys.min()",
         "ys[:, 0].argmin()", "xp.log(ys).sum()", "ys.sum(1)", "ys.cumsum(0)", "ys.shape[0] * 1.0",
         "ys @ np.ones(2)", "ys[:, 0] @ ys[:, 1]", "ys[:, 0] * ys[:, 1] + 1", "(ys > 0).all()",
+        "ys[1:] - ys[:-1]", "xp.ones_like(ys) + ys", "ys[:, 0] * xp.arange(ys.shape[0])",
+        "ys[:, 0] @ xp.arange(20.0)[2 : ys.shape[0] + 2]", "xp.concatenate([ys, np.eye(2), ys])",
+        "xp.stack([ys, 2 * ys], 1)", "ys[:, 0] * np.arange(4)",
     ],
 )  # fmt: skip
 def test_a_stopped_history_acts_as_its_true_length(use):
@@ -202,3 +205,42 @@ def test_cond_computes_one_branch_and_masks_the_other():
 def test_mistakes_are_explained(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def test_a_stopped_history_can_be_scanned_and_differentiated():
+    ys = scan(lambda x: (a * x, pg.until(x > 2.5)), x)
+    products = scan(lambda y, x, p: p * y + x, [ys, x], 1.0)
+    derivatives = [pg.grad(products[-1], a), pg.jacobian(products, a), pg.jvp(ys, a, 1.0)]
+    found = pg.function([x, a], [products, *derivatives])([1, 2, 3, 4, 5], 2)
+    assert [y.tolist() for y in found] == [[3, 14, 87], 102, [1, 10, 102], [1, 2, 3]]
+    with pytest.raises(ValueError, match="history of 3 steps meets an array of 5 rows"):
+        pg.sum(ys * x).eval({x: [1, 2, 3, 4, 5], a: 2})
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_step_can_differentiate_one_non_sequence_in_another(strict):
+    y = x**2 * x[::-1]
+    rows = scan(lambda i, y, x: pg.grad(y[i], x), pg.arange(y.shape[0]), None, [y, x], strict=strict)
+    assert_array_equal(rows.eval({x: [2, 3]}), [[12, 4], [9, 12]])
+
+
+def test_a_step_can_take_a_moving_slice():
+    sums = scan(lambda t: pg.prod(x[t : t + 2]), pg.arange(k))
+    f = pg.function([x, k], [sums, pg.grad(sums.sum(), x)])
+    assert_array_equal(np.concatenate(f([1, 2, 3, 4], 3)), [2, 6, 12, 2, 4, 6, 3])
+    with pytest.raises(ValueError, match="moving slice 3:5 must lie within"):
+        f([1, 2, 3, 4], 4)
+
+
+def test_minibatches_share_one_compilation():
+    values = np.arange(22.0).reshape(11, 2)
+    data, size = pg.shared(values), pg.scalar("size", "int32")
+    batch = data[k * size : (k + 1) * size, 1]
+    f = pg.function([k, size], [batch, pg.grad(pg.sum(batch**2) / 2, data)])
+    for i in [0, 1, 2, 3, 4, -1, -2]:
+        rows, expected = slice(3 * i, 3 * i + 3), np.zeros_like(values)
+        expected[rows, 1] = values[rows, 1]
+        found, gradient = f(i, 3)
+        assert_array_equal(found, values[rows, 1])
+        assert_array_equal(gradient, expected)
+        assert (f._version.cache_info().currsize == 1) == (i in range(3))

@@ -20,8 +20,9 @@ from probgraph.core.loops.padded import Padded
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.rewrites.driver import rewrite
 from probgraph.core.rewrites.phases import RULES, STABILISE, optimise
+from probgraph.core.rewrites.sliding import resolve_windows
 from probgraph.core.specialise import require_static, size_variables
-from probgraph.core.types import shapes_agree
+from probgraph.core.types import ShapeError, shapes_agree
 
 DONATION = "update_in_place"
 _RULES = RULES | {DONATION: "Write a shared variable's new value over its old one."}
@@ -50,19 +51,27 @@ class Function:
         read = [x for x in _shared_variables(self._results, self.inputs) if x not in updates]
         self._shared = [*read, *updates]
         self._variables = [*self.inputs, *self._shared]
-        sizes = set(size_variables(self._results))
-        self._sets_size = [x in sizes and (x.ndim == 0 or x.dtype == bool) for x in self._variables]
+        self._exact = self._usual = _Form(self._results, self._variables)
+        if any(self._exact.sets_size):
+            # One compilation serves data[i * n : (i + 1) * n] for every i but a short last batch.
+            sliding = _Form(resolve_windows(self._results), self._variables)
+            self._usual = sliding if sliding.sets_size != self._exact.sets_size else self._exact
         self._version = functools.lru_cache(_EXECUTABLES_KEPT)(self._specialise)
         self._latest: _Version | None = None
 
     def __call__(self, *args: ArrayLike, **kwargs: ArrayLike) -> Any:
+        values = self._bind(args, kwargs)
         with double_precision():
-            values = [*self._bind(args, kwargs), *(x.op.on_device() for x in self._shared)]
-            self._latest = self._version(self._signature(values))
-            outputs, updated = self._latest.run(values)
+            values += [x.op.on_device() for x in self._shared]
+            try:
+                outputs, updated = self._version_for(self._usual, values).run(values)
+            except (ValueError, IndexError):
+                if self._usual is self._exact:
+                    raise
+                outputs, updated = self._version_for(self._exact, values).run(values)
         for variable, value in zip(self.updates, updated):
             variable.op.value = value
-        return jax.tree.unflatten(self._structure, outputs)
+        return self._structure.unflatten(outputs)
 
     def explain(self, *args: ArrayLike, **kwargs: ArrayLike) -> str:
         """The rules that fired, for these arguments or else for those of the last call.
@@ -72,7 +81,7 @@ class Function:
         fired: Counter[str] = Counter()
         if args or kwargs or not self.inputs:
             values = [*self._bind(args, kwargs), *(x.op.value for x in self._shared)]
-            fired = self._version(self._signature(values)).fired
+            fired = self._version_for(self._usual, values).fired
         elif self._latest is not None:
             fired = self._latest.fired
         else:
@@ -94,34 +103,57 @@ class Function:
         options = self._allow_downcast, self._disabled, self._debug, self.name
         return Function, (self.inputs, self.outputs, self.updates, *options)
 
-    def _bind(self, args: Sequence[ArrayLike], kwargs: Mapping[str, ArrayLike]) -> list[np.ndarray]:
+    def _bind(self, args: Sequence[ArrayLike], kwargs: Mapping[str, ArrayLike]) -> list[Any]:
+        """The arguments in order, and in their inputs' dtypes. `_specialise` checks the shapes."""
+        if kwargs or len(args) != len(self.inputs):
+            args = self._in_order(args, kwargs)
+        return [
+            value
+            if type(value) is np.ndarray and value.dtype is x.type.dtype
+            else conform(value, x, self._allow_downcast)
+            for value, x in zip(args, self.inputs)
+        ]
+
+    def _in_order(self, args: Sequence[ArrayLike], kwargs: Mapping[str, ArrayLike]) -> list[Any]:
         names = [x.name for x in self.inputs[len(args) :]]
         if len(args) + len(kwargs) != len(self.inputs) or set(names) != kwargs.keys():
             named = f" and {list(kwargs)} by name" if kwargs else ""
             raise TypeError(f"{self} takes {len(self.inputs)} values, but got {len(args)}{named}.")
-        given = [*args, *(kwargs[str(name)] for name in names)]
-        return [conform(value, x, self._allow_downcast) for value, x in zip(given, self.inputs)]
+        return [*args, *(kwargs[str(name)] for name in names)]
 
-    def _signature(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        """For each variable its shape, or its very value if that sets a size."""
-        return tuple(
+    def _version_for(self, form: _Form, values: Sequence[Any]) -> _Version:
+        """It is known by each variable's shape, or by its very value if that sets a size."""
+        signature = [
             Constant(np.asarray(value)) if sets_size else value.shape
-            for value, sets_size in zip(values, self._sets_size)
-        )
+            for value, sets_size in zip(values, form.sets_size)
+        ]
+        self._latest = version = self._version(form, *signature)
+        return version
 
-    def _specialise(self, signature: tuple[Any, ...]) -> _Version:
+    def _specialise(self, form: _Form, *signature: Any) -> _Version:
         arguments, fixed = [], {}
         for x, key in zip(self._variables, signature):
             shape = key.type.shape if isinstance(key, Constant) else key
+            if not shapes_agree(shape, x.type.shape):
+                raise ShapeError(f"The value for {x} has shape {shape}.")
             arguments.append(
                 x if x.type.is_static else placeholder(x.type.with_shape(shape), x.name)
             )
             fixed[x] = key() if isinstance(key, Constant) else arguments[-1]
-        results = substitute(self._results, fixed)
+        results = substitute(form.results, fixed)
         for variable, value in zip(reversed(self.updates), reversed(results)):
             if not shapes_agree(variable.type.shape, value.type.shape):
                 raise TypeError(f"The update for {variable} has another shape: it is {value.type}.")
         return _Version(arguments, results, len(self.updates), self._disabled, self._debug)
+
+
+class _Form:
+    """One way to write a function's results, and which variables set a size in it."""
+
+    def __init__(self, results: Sequence[Node], variables: Sequence[Node]) -> None:
+        sizes = set(size_variables(results))
+        self.results = results
+        self.sets_size = [x in sizes and (x.ndim == 0 or x.dtype == bool) for x in variables]
 
 
 class _Version:
@@ -136,7 +168,7 @@ class _Version:
         debug: bool,
     ) -> None:
         self.fired: Counter[str] = Counter()
-        results = rewrite(results, [STABILISE], disabled, self.fired)
+        results = rewrite(resolve_windows(results), [STABILISE], disabled, self.fired)
         self._count, self._state = len(results), slice(len(results) - updates, len(results))
         outputs = results[: self._state.start]
         self._padded = [i for i, x in enumerate(outputs) if isinstance(x.op, Padded)]
@@ -164,31 +196,30 @@ class _Version:
         constants = jax.device_put(self.program.constants)
         examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.program.inputs]
 
-        def run(kept: list[Any], donated: list[Any], constants: Any) -> list[Any]:
-            return self.program([*kept, *donated], constants)
+        count = len(examples)
 
-        return compile_function(run, *self._split(examples), constants, donate=1), constants
+        def run(*arrays: Any) -> list[Any]:
+            return self.program(arrays[:count], arrays[count:])
+
+        donated = tuple(range(count - self._donated, count))
+        return compile_function(run, *examples, *constants, donate=donated), constants
 
     def run(self, values: list[Any]) -> tuple[list[np.ndarray], list[jax.Array]]:
         """The outputs, and the new state. Call it in double precision."""
         executable, constants = self._compiled
-        found = executable(*self._split(values), constants)
+        found = executable(*values, *constants)
         if self.program.calls_host:
             jax.block_until_ready(found)
             jax.effects_barrier()
         extras = found[self._count :]
         self._checks.raise_for(extras[len(self._padded) :])
-        outputs = [np.array(x) for x in found[: self._state.start]]
+        outputs = [np.asarray(x).copy() for x in found[: self._state.start]]
         for i, length in zip(self._padded, extras):
             outputs[i] = outputs[i][: int(length)]
         if self._debugged and any(map(nan_hunt.has_nan, [*outputs, *found[self._state]])):
             given = dict(zip(self.program.inputs, map(np.asarray, values)))
             nan_hunt.raise_at_source(self._debugged, given)
         return outputs, found[self._state]
-
-    def _split(self, values: list[Any]) -> tuple[list[Any], list[Any]]:
-        kept = len(values) - self._donated
-        return values[:kept], values[kept:]
 
 
 def _shared_variables(results: Sequence[Node], inputs: Sequence[Node]) -> list[SharedVariable]:

@@ -17,6 +17,7 @@ from probgraph.core.node import Node
 from probgraph.core.ops.casting import jax_dtype
 from probgraph.core.ops.noise import KeyState
 from probgraph.core.rewrites.padding import resolve_padding
+from probgraph.core.rewrites.sliding import resolve_windows
 from probgraph.core.specialise import require_static, size_variables
 from probgraph.core.types import ShapeError, shapes_agree
 
@@ -44,7 +45,7 @@ def to_jax(inputs: Sequence[Node], outputs: Any) -> Callable[..., Any]:
             x: key() if x in sizes else placeholder(x.type.with_shape(key), x.name)
             for x, key in zip(variables, signature)
         }
-        found = resolve_padding(substitute(results, new))
+        found = resolve_padding(resolve_windows(substitute(results, new)))
         require_static(found)
         return Call(Body([*(new[x] for x in variables if x not in sizes), *streams], found))
 

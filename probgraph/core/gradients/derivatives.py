@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from probgraph.core.batching.driver import vectorize
 from probgraph.core.gradients.grad import grad, pull
 from probgraph.core.graph import substitute
 from probgraph.core.leaves import as_node, placeholder
+from probgraph.core.loops.padded import Padded
 from probgraph.core.node import Node
 from probgraph.core.ops.creation import eye, zeros, zeros_like
 from probgraph.core.ops.shapes import reshape
@@ -34,16 +35,16 @@ def jvp(outputs: Any, wrt: Any, tangents: Any) -> Any:
     u' J is linear in u, and pulling v back through that gives J v.
     """
     leaves, structure = jax.tree.flatten(outputs)
-    nodes = [as_node(y) for y in leaves]
+    histories = [_as_buffer(as_node(y)) for y in leaves]
+    nodes = [y for y, _ in histories]
     variables, directions = zip(*_paired(wrt, tangents))
     probes = {y: _probe(y) for y in nodes if y.type.is_inexact}
     pulled = pull(list(probes.items()), variables)
     seeds = [(g, v) for g, v in zip(pulled, directions) if g is not None]
     pushed = _or_zeros(pull(seeds, list(probes.values())), list(probes))
     found = dict(zip(probes, substitute(pushed, {u: zeros_like(y) for y, u in probes.items()})))
-    return jax.tree.unflatten(
-        structure, [found[y] if y in found else zeros(y.shape) for y in nodes]
-    )
+    changes = [trim(found[y] if y in found else zeros(y.shape)) for y, trim in histories]
+    return jax.tree.unflatten(structure, changes)
 
 
 def jacobian(
@@ -53,12 +54,13 @@ def jacobian(
     disconnected_inputs: Any = "raise",
 ) -> Any:
     """d expression / d x, of shape `expression.shape + x.shape`, for each x of `wrt`."""
-    (y,) = resolve_padding([as_node(expression)])
+    y, trim = _as_buffer(as_node(expression))
     if y.dtype.kind == "c":
         raise TypeError(f"jacobian needs a real expression, not {y}. Stack its two parts.")
     probe = _probe(y)
-    rows = grad(None, wrt, consider_constant, disconnected_inputs, known_grads={expression: probe})
-    return vectorize(rows, {probe: reshape(eye(y.size, dtype=y.dtype), y.shape + y.shape)})
+    rows = grad(None, wrt, consider_constant, disconnected_inputs, known_grads={y: probe})
+    basis = reshape(eye(y.size, dtype=y.dtype), y.shape + y.shape)
+    return jax.tree.map(trim, vectorize(rows, {probe: basis}))
 
 
 def hessian(
@@ -75,6 +77,15 @@ def hessian(
 def hessian_vector_product(cost: Any, wrt: Any, p: Any) -> Any:
     """H p, at the cost of a few gradients. With several `wrt`, H has their cross terms too."""
     return vjp(grad(cost, wrt), wrt, p)
+
+
+def _as_buffer(y: Node) -> tuple[Node, Callable[[Node], Node]]:
+    """A padded history's buffer, and what cuts an array to its length. Others stay as they are."""
+    (resolved,) = resolve_padding([y])
+    if not isinstance(resolved.op, Padded):
+        return y, lambda x: x
+    buffer, length = resolved.inputs
+    return buffer, lambda x: Padded()(x, length)
 
 
 def _paired(nodes: Any, values: Any) -> list[tuple[Node, Any]]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from probgraph.core.node import Node, Op
+from probgraph.core.ops.identity import Identity
 from probgraph.core.types import ShapeError, Type
 
 
@@ -28,3 +29,8 @@ class Padded(Op):
             "A derivative can pass through the history of a loop whose length is found while it "
             f"runs only where it is indexed or reduced.\n  Built at {node.origin}"
         )
+
+
+@dataclass(frozen=True)
+class AtMost(Identity):
+    """(a length that is found while running, the rows of the buffer that holds it) -> length."""

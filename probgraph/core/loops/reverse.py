@@ -19,6 +19,7 @@ from probgraph.core.node import Node, toposort
 from probgraph.core.ops.creation import zeros_like
 from probgraph.core.ops.elementwise import maximum, minimum
 from probgraph.core.ops.identity import results
+from probgraph.core.ops.pointwise import Elementwise
 
 
 @pull_back.register
@@ -144,16 +145,23 @@ class _ReverseLoop:
         return self.spec.substituted(rows).replace(xs=xs).build()
 
     def _residuals(self) -> list[Node]:
-        """The states, and the costly results that follow from them. The rest is computed again."""
-        order = toposort(self.forward.outputs)
-        forward, varying = set(order), dependents(order, self.forward.carries)
+        """The states, and the costly results that follow from them. The rest is computed again.
+
+        A costly array that only the derivative needs, such as cos(x) for sin(x), is stored in
+        place of its operand. A scalar is not: later it is computed for all steps at once.
+        """
+        forward, order = set(toposort(self.forward.outputs)), toposort(self.spec.outputs)
+        varying = dependents(order, self.forward.carries)
+        cotangents = dependents(order, set(self.spec.arguments) - set(self.forward.arguments))
 
         def is_stored(node: Node) -> bool:
             if node in self.forward.carries or node.type.parts:
                 return node in self.forward.carries
-            return node in forward and (
-                not node.op.repeatable or (node in varying and node.op.costly)
-            )
+            is_costly = node in varying and node.op.costly
+            if node in forward:
+                return is_costly or not node.op.repeatable
+            is_entrywise = isinstance(node.op, Elementwise) and node.ndim > 0
+            return is_costly and is_entrywise and node not in cotangents
 
         return [node for node in toposort(self.spec.outputs, stop=is_stored) if is_stored(node)]
 

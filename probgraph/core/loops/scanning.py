@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from probgraph.core.graph import MissingInputError, free_variables, known_length, substitute
+from probgraph.core.graph import MissingInputError, dependents, known_length, substitute
 from probgraph.core.leaves import SharedVariable, as_node, placeholder
 from probgraph.core.loops.spec import LoopSpec, Results, Steps
 from probgraph.core.loops.taps import Recurrence, as_list, sequence_rows
 from probgraph.core.loops.tracing import trace
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.node import ArrayLike, Node, toposort
 from probgraph.core.ops.casting import astype
 from probgraph.core.ops.elementwise import clip, minimum
 from probgraph.core.ops.identity import require
@@ -89,10 +89,9 @@ class Scan:
         own = [[next(remaining) for _ in r.init] if r else [] for r in self.recurrences]
         past = [r.read(mine, t, k) for r, mine in zip(self.recurrences, own) if r for k in r.taps]
         # What is passed explicitly keeps its outer value, even if it stems from a shared variable.
-        passed = [
-            placeholder(x.type, x.name) if x.inputs and not x.is_constant else x
-            for x in self._non_sequences
-        ]
+        # The rest is passed as it is, so that a step can take a derivative of one in another.
+        moving = dependents(toposort(self._non_sequences), carried) - set(carried)
+        passed = [placeholder(x.type, x.name) if x in moving else x for x in self._non_sequences]
         outputs, updates, flag = _parse(self._fn(*rows, *past, *passed))
         if self.recurrences and len(outputs) != len(self.recurrences):
             raise ValueError(
@@ -104,9 +103,8 @@ class Scan:
             _refuse_captured([*found, *updates.values()], {t, *states, *rows, *passed})
         self._shared.extend(x for x in updates if x not in set(self._shared))
 
-        found = substitute(
-            found, dict(zip(passed, self._non_sequences)) | dict(zip(carried, remaining))
-        )
+        outer = {new: old for new, old in zip(passed, self._non_sequences) if new is not old}
+        found = substitute(found, outer | dict(zip(carried, remaining)))
         outputs, rest = found[: len(outputs)], found[len(outputs) :]
         following: list[Node] = []
         for i, (r, mine) in enumerate(zip(self.recurrences, own)):
@@ -176,6 +174,6 @@ def _is_update(pair: Any) -> bool:
 
 
 def _refuse_captured(outputs: Sequence[Node], allowed: set[Node]) -> None:
-    for x in free_variables(outputs):
-        if x not in allowed and not isinstance(x.op, KeyState):
+    for x in toposort(outputs, stop=allowed.__contains__):
+        if not (x.inputs or x.is_constant or x in allowed or isinstance(x.op, KeyState)):
             raise MissingInputError(f"The scan is strict, but {x} is not among its non_sequences.")

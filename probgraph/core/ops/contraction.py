@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,10 @@ from probgraph.core.ops.shapes import broadcast_shapes, broadcast_to, ravel
 from probgraph.core.types import ShapeError, Type, common_length, normalise_axes
 
 Labels = tuple[int, ...]
+
+# XLA hands a product of two matrices to a library. A call takes as long as this many
+# multiplications, and stops the loop around it from being one kernel.
+_MOST_INLINE_PRODUCTS = 4000
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,24 @@ class Contract(Op):
         return Type(tuple(lengths[i] for i in self.out), a.dtype, a.type.weak and b.type.weak)
 
     def lower(self, node: Node, *args: Any) -> Any:
+        lengths = dict(zip(self.left + self.right, args[0].shape + args[1].shape))
+        is_small = 0 < math.prod(lengths.values()) <= _MOST_INLINE_PRODUCTS
+        if is_small and len(self.out) > 1 and node.dtype.kind == "f":
+            return self._inline(lengths, *args)
+        return self._by_library(*args)
+
+    def _inline(self, lengths: dict[int, int], *args: Any) -> Any:
+        """As products and sums, which XLA fuses with their neighbours."""
+        labels = [*(i for i in lengths if i not in self.out), *self.out]
+        shape = [lengths[i] for i in labels]
+        factors = []
+        for x, own in zip(args, (self.left, self.right)):
+            places = [labels.index(i) for i in own]
+            ordered = lax.transpose(x, np.argsort(places).tolist())
+            factors.append(lax.broadcast_in_dim(ordered, shape, sorted(places)))
+        return lax.reduce_sum(lax.mul(*factors), range(len(labels) - len(self.out)))
+
+    def _by_library(self, *args: Any) -> Any:
         shared = [i for i in self.left if i in self.right]
         batch = [i for i in shared if i in self.out]
         summed = [i for i in shared if i not in self.out]

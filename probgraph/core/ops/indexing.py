@@ -195,13 +195,12 @@ def _bounds(key: tuple[Any, ...]) -> list[Node]:
     return [bound for span in spans for bound in span if isinstance(bound, Node)]
 
 
-def _span_length(span: slice, length: int | None) -> int | None:
+def known_range(span: slice, length: int | None) -> range | None:
+    """The positions that a slice picks from an axis, if they are known."""
     if length is None or not all(bound.is_constant for bound in _bounds((span,))):
         return None
     bounds = span.start, span.stop, span.step
-    return len(
-        range(length)[slice(*(known_length(n) if isinstance(n, Node) else n for n in bounds))]
-    )
+    return range(length)[slice(*(known_length(n) if isinstance(n, Node) else n for n in bounds))]
 
 
 def array_axes(key: tuple[Any, ...]) -> range:
@@ -224,7 +223,8 @@ def _indexed_shape(shape: Shape, key: tuple[Any, ...]) -> Shape:
         if item is None:
             kept.append(1)
         elif isinstance(item, slice):
-            kept.append(_span_length(item, next(lengths)))
+            picked = known_range(item, next(lengths))
+            kept.append(None if picked is None else len(picked))
         elif isinstance(item, Node):
             next(lengths)
     arrays = broadcast_types(*(item.type.shape for item in key if isinstance(item, Node)))

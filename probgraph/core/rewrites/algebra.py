@@ -29,7 +29,7 @@ from probgraph.core.ops.elementwise import (
     subtract,
 )
 from probgraph.core.ops.identity import Bundle, Mark, StopGradient
-from probgraph.core.ops.indexing import Update
+from probgraph.core.ops.indexing import Index, Span, Update, fill, known_range
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Sum
 from probgraph.core.ops.shapes import BroadcastTo, Reshape, broadcast_to, reshape
@@ -45,6 +45,8 @@ def fold_constants(node: Node) -> Node | None:
     """exp(0.0) -> 1.0, computed on the host."""
     if not node.is_constant or not node.inputs or node.type.parts or not node.type.is_static:
         return None
+    if isinstance(node.op, Reshape) and number(node.inputs[0]) is not None:
+        return broadcast_to(node.inputs[0], node.shape)  # other rules know a number as a scalar
     stored = sum(x.size for x in node.inputs if isinstance(x.op, Constant))
     if isinstance(node.op, BroadcastTo) or node.size > max(stored, _FOLDED_SIZE):
         return None
@@ -87,6 +89,32 @@ def merge_shape_changes(node: Node) -> Node | None:
     if isinstance(x.op, BroadcastTo) and x.inputs[0].ndim == 0 and node.type.is_static:
         return broadcast_to(x.inputs[0], node.shape)
     return None
+
+
+@rule(Index)
+def merge_slices(node: Node) -> Node | None:
+    """x[2:][:3] -> x[2:5]; a slice that takes everything -> x."""
+    (x, *_), outer = node.inputs, _ranges(node)
+    if outer is None:
+        return None
+    if all(picked == range(n) for picked, n in zip(outer, x.shape)):
+        return x
+    if (inner := _ranges(x)) is None:
+        return None
+    return x.inputs[0][tuple(_as_slice(a[_as_slice(b)]) for a, b in zip(inner, outer))]
+
+
+def _ranges(node: Node) -> list[range] | None:
+    """The positions along each axis, if the node is made by known slices and is not empty."""
+    if not isinstance(node.op, Index) or not all(isinstance(i, Span) for i in node.op.pattern):
+        return None
+    x, *operands = node.inputs
+    ranges = list(map(known_range, fill(node.op.pattern, operands), x.type.shape))
+    return list(filter(None, ranges)) if all(ranges) else None
+
+
+def _as_slice(rows: range) -> slice:
+    return slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step)
 
 
 @rule(multiply, power)

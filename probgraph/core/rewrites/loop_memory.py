@@ -16,7 +16,7 @@ from probgraph.core.node import Node, toposort
 from probgraph.core.ops.creation import zeros
 from probgraph.core.ops.elementwise import where
 from probgraph.core.ops.identity import Output, results
-from probgraph.core.ops.indexing import Index, InRange, fill
+from probgraph.core.ops.indexing import Index, InRange, fill, known_range
 from probgraph.core.ops.shapes import as_length
 from probgraph.core.rewrites.rule import graph_rule
 
@@ -114,10 +114,7 @@ def _as_read(user: Node, history: Node) -> _Read | None:
         return None
     first, length = fill(user.op.pattern, user.inputs[1:])[0], history.type.shape[0]
     if isinstance(first, slice) and user.type.is_static and length is not None:
-        bounds = (first.start, first.stop, first.step)
-        rows = range(length)[
-            slice(*(n if n is None else known_length(as_length(n)) for n in bounds))
-        ]
+        rows = known_range(first, length)
         return _Read(user, rows) if rows else None
     if not isinstance(first, Node) or first.ndim:
         return None

@@ -12,15 +12,16 @@ from probgraph.core.batching.driver import Lanes, batch, has_batch_rule
 from probgraph.core.graph import dependents, known_length, substitute, users
 from probgraph.core.leaves import placeholder
 from probgraph.core.loops.op import Loop
-from probgraph.core.loops.spec import LoopSpec, Results
+from probgraph.core.loops.spec import Carry, LoopSpec, Results
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops import reductions
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.creation import arange
+from probgraph.core.ops.creation import arange, zeros_like
 from probgraph.core.ops.elementwise import add, masked, subtract
+from probgraph.core.ops.indexing import Update
 from probgraph.core.ops.shapes import BroadcastTo, broadcast_to
-from probgraph.core.rewrites.rule import rule
+from probgraph.core.rewrites.rule import number, rule
 from probgraph.core.types import INT
 
 # An array with a row for each step may always have this many entries. A larger one may be this
@@ -111,6 +112,43 @@ def sink_accumulated_products(node: Node) -> Node | None:
 
 
 @rule(Loop)
+def sink_accumulated_updates(node: Node) -> Node | None:
+    """Add up what each step adds at a fixed index, and put it in its place afterwards.
+
+    The gradient in `w` of a step that reads `w[0]` is such a sum.
+    """
+    spec = LoopSpec.of(node)
+    if not all(x.type.is_static for x in spec.arguments):
+        return None
+    varying = dependents(toposort(spec.outputs), [spec.index, *spec.carries, *spec.xs])
+    for state, terms in _accumulators(spec).items():
+        updates = [term for term in terms if _adds_to_zeros(term)]
+        fixed = [term for term in updates if varying.isdisjoint(term.inputs[2:])]
+        if not fixed:
+            continue
+        init, sums = spec.carries[state].init, [placeholder(x.inputs[1].type) for x in fixed]
+        rest = sum((term for term in terms if term not in set(fixed)), start=state)
+        carries = spec.carries | {state: Carry(init, rest)}
+        carries |= {s: Carry(zeros_like(s), s + x.inputs[1]) for s, x in zip(sums, fixed)}
+        if rest is state:
+            del carries[state]
+        finals, ys, edge = spec.replace(carries=carries).build()
+        total = finals.get(state, init)
+        for own, update in zip(sums, fixed):
+            total = update.op(total, finals[own], *substitute(update.inputs[2:], spec.consts))
+        finals[state] = total
+        return Results({x: finals[x] for x in spec.carries}, ys, edge).bundled()
+    return None
+
+
+def _adds_to_zeros(node: Node) -> bool:
+    if not isinstance(node.op, Update) or not node.op.adds:
+        return False
+    base = node.inputs[0]
+    return number(base.inputs[0] if isinstance(base.op, BroadcastTo) else base) == 0
+
+
+@rule(Loop)
 def sink_output_work(node: Node) -> Node | None:
     """Compute after the loop, for every step, costly outputs that no state depends on."""
     spec = LoopSpec.of(node)
@@ -192,7 +230,17 @@ def _addends(total: Node) -> list[Node]:
     """The products among a sum's terms, apart, so that each can become one matrix product."""
     if total.op is add and any(isinstance(x.op, Contract) for x in total.inputs):
         return [t for x in total.inputs for t in _addends(broadcast_to(x, total.shape))]
+    if isinstance(total.op, Update) and total.op.adds and _is_scattered(total.inputs[0]):
+        earlier, *rest = total.inputs
+        return [*_addends(earlier), total.op(zeros_like(total), *rest)]
     return [total]
+
+
+def _is_scattered(node: Node) -> bool:
+    """Whether a node is zeros with values added at some indices."""
+    while isinstance(node.op, Update) and node.op.adds and not _adds_to_zeros(node):
+        node = node.inputs[0]
+    return _adds_to_zeros(node)
 
 
 def _pays_to_sink(spec: LoopSpec, outputs: Sequence[Node], inside: set[Node]) -> bool:

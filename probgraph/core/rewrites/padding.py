@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from probgraph.core.graph import known_length
-from probgraph.core.loops.padded import Padded
+from probgraph.core.loops.op import Loop
+from probgraph.core.loops.padded import AtMost, Padded
+from probgraph.core.loops.spec import LoopSpec, Results
 from probgraph.core.node import Node, Op
 from probgraph.core.ops import reductions
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.creation import arange
+from probgraph.core.ops.creation import Iota, arange
 from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.elementwise import clip, maximum, where
-from probgraph.core.ops.identity import Named, StopGradient, require
+from probgraph.core.ops.elementwise import add, clip, maximum, minimum, subtract, where
+from probgraph.core.ops.identity import Named, Output, Require, StopGradient, require
 from probgraph.core.ops.indexing import Index, array_axes, fill
 from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import BroadcastTo, Dim, Reshape, as_length, expand_dims
+from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Dim, Reshape, as_length, expand_dims
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.rule import rule
 
@@ -28,11 +32,63 @@ from probgraph.core.rewrites.rule import rule
 @rule(Op)
 def honour_length(node: Node) -> Node | None:
     """sum(history) -> sum(where(t < length, buffer, 0)), and so on."""
-    lengths = {x.inputs[1] for x in node.inputs if isinstance(x.op, Padded)}
-    if len(lengths) != 1:
-        return None
+    lengths = [x.inputs[1] for x in node.inputs if isinstance(x.op, Padded)]
+    if not lengths:
+        return None if node.type.is_static else _sized_by_history(node)
     inputs = [x.inputs[0] if isinstance(x.op, Padded) else x for x in node.inputs]
-    return _on_buffers(node.op, node, inputs, lengths.pop())
+    return _on_buffers(node.op, node, inputs, lengths[0])
+
+
+def _sized_by_history(node: Node) -> Node | None:
+    """arange(n), ones(n), x[:n] or a scan of n steps as padded, if n is a history's length."""
+    op = node.op
+    if isinstance(op, Iota) and (rows := _capacity(node.inputs[0])) is not None:
+        return Padded()(op(rows), AtMost()(as_length(maximum(node.inputs[0], 0)), rows))
+    if isinstance(op, BroadcastTo) and node.ndim:
+        x, length, *rest = node.inputs
+        if not _spans_rows(x, node) and (rows := _capacity(length)) is not None:
+            return Padded()(op(x, rows, *rest), length)
+    if isinstance(op, Index) and any(_capacity(n) is not None for n in op.size_operands(node)):
+        return _on_buffers(op, node, list(node.inputs), as_length(node.inputs[0].shape[0]))
+    return _on_loop(node) if isinstance(op, Loop) else None
+
+
+def _capacity(n: Node) -> Node | None:
+    """The most that `n` can be, if it follows from the length of a history."""
+    if isinstance(n.op, AtMost):
+        return n.inputs[1]
+    if isinstance(n.op, Output) and isinstance((loop := n.inputs[0]).op, Loop):
+        return loop.inputs[0] if n.op.position == len(loop.type.parts) - 1 else None
+    if isinstance(n.op, Cast | Require):
+        return _capacity(n.inputs[0])
+    if n.op not in (add, subtract, minimum):
+        return None
+    b, (most_a, most_b) = n.inputs[1], map(_capacity, n.inputs)
+    if n.op is minimum:
+        return most_b if most_a is None else most_a
+    if most_a is None or (n.op is subtract and most_b is not None):
+        return None
+    return as_length(maximum(n.op(most_a, b if most_b is None else most_b), 0))
+
+
+def _spans_rows(x: Node, result: Node) -> bool:
+    return x.ndim == result.ndim and x.type.shape[0] != 1
+
+
+def _resized(x: Node, rows: Any) -> Node:
+    """`x` with that many rows. What the new ones hold does not matter."""
+    if as_length(x.shape[0]) is as_length(rows):
+        return x
+    return x[minimum(arange(rows), x.shape[0] - 1)]
+
+
+def _matched(x: Node, history: Node) -> Node:
+    """An array with as many rows as a history, laid out like that history's buffer."""
+    buffer, length = history.inputs
+    own, count = x.inputs if isinstance(x.op, Padded) else (x, as_length(x.shape[0]))
+    own = _resized(own, buffer.shape[0])
+    message = "a history of {} steps meets an array of {} rows"
+    return own if count is length else require(own, count == length, message, length, count)
 
 
 def resolve_padding(outputs: Sequence[Node]) -> list[Node]:
@@ -51,11 +107,54 @@ def _(op: Dim, node: Node, inputs: list[Node], length: Node) -> Node:
 
 @_on_buffers.register(Elementwise | Cast | Named | StopGradient | Cumulative)
 def _(op: Op, node: Node, inputs: list[Node], length: Node) -> Node | None:
-    for x in node.inputs:
-        spans_rows = x.ndim == node.ndim and x.type.shape[0] != 1
-        if spans_rows != isinstance(x.op, Padded):
-            return None
+    histories = [x for x in node.inputs if isinstance(x.op, Padded)]
+    if any(x.ndim < node.ndim for x in histories):
+        return None
+    inputs = [_matched(x, histories[0]) if _spans_rows(x, node) else x for x in node.inputs]
     return Padded()(op(*inputs), length)
+
+
+@_on_buffers.register
+def _(op: Require, node: Node, inputs: list[Node], length: Node) -> Node | None:
+    return None if node.inputs[1].ndim else Padded()(op(*inputs), length)
+
+
+@_on_buffers.register
+def _(op: Concatenate, node: Node, inputs: list[Node], length: Node) -> Node:
+    if op.axis:
+        history = next(x for x in node.inputs if isinstance(x.op, Padded))
+        return Padded()(op(*(_matched(x, history) for x in node.inputs)), length)
+    joined = op(*inputs)
+    capacity = as_length(joined.shape[0])
+    rows = sources = arange(capacity)
+    end = as_length(0)
+    for x, buffer in zip(node.inputs, inputs):  # each later row skips this buffer's padding
+        count = x.inputs[1] if isinstance(x.op, Padded) else x.shape[0]
+        end = end + count
+        sources = sources + where(rows >= end, buffer.shape[0] - count, 0)
+    return Padded()(joined[minimum(sources, capacity - 1)], AtMost()(as_length(end), capacity))
+
+
+@_on_buffers.register
+def _(op: Loop, node: Node, inputs: list[Node], length: Node) -> Node | None:
+    return _on_loop(node)
+
+
+def _on_loop(node: Node) -> Node | None:
+    """A loop over a history runs over its buffer, and stops at its length."""
+    spec = LoopSpec.of(node)
+    if (rows := _capacity(count := spec.steps.bound)) is None:
+        return None
+    xs = {x: outer.inputs[0] if isinstance(outer.op, Padded) else outer for x, outer in spec.xs.items()}
+    xs = {x: _resized(outer, rows) for x, outer in xs.items()}
+    steps = dataclasses.replace(spec.steps, bound=rows)
+    finals, ys, edge = spec.replace(steps=steps, xs=xs).build()
+    return Results(finals, [Padded()(y, count) for y in ys], edge).bundled()
+
+
+@_on_buffers.register
+def _(op: Padded, node: Node, inputs: list[Node], length: Node) -> Node:
+    return op(*inputs)
 
 
 @_on_buffers.register(Reshape | BroadcastTo)
@@ -69,11 +168,10 @@ def _(op: Op, node: Node, inputs: list[Node], length: Node) -> Node | None:
 @_on_buffers.register
 def _(op: Contract, node: Node, inputs: list[Node], length: Node) -> Node | None:
     sides = list(zip(node.inputs, (op.left, op.right)))
-    rows = next(labels[0] for x, labels in sides if isinstance(x.op, Padded))
-    if any(
-        labels[0] != rows if isinstance(x.op, Padded) else rows in labels for x, labels in sides
-    ):
+    history, rows = next((x, labels[0]) for x, labels in sides if isinstance(x.op, Padded))
+    if any(labels[0] != rows for x, labels in sides if isinstance(x.op, Padded) or rows in labels):
         return None
+    inputs = [_matched(x, history) if rows in labels else x for x, labels in sides]
     if rows not in op.out:
         return op(*(_filled(x, length, 0) for x in inputs))
     return Padded()(op(*inputs), length) if op.out[0] == rows else None
@@ -95,20 +193,22 @@ def _(op: reductions.Reduction, node: Node, inputs: list[Node], length: Node) ->
 def _(op: Index, node: Node, inputs: list[Node], length: Node) -> Node | None:
     buffer, *operands = inputs
     key = fill(op.pattern, operands)
-    if not isinstance(node.inputs[0].op, Padded):
+    if any(isinstance(x.op, Padded) for x in node.inputs[1:]):
         return None
+    is_history = isinstance(node.inputs[0].op, Padded)
     if isinstance(key[0], Node):  # its positions were already set against the true length
-        return op(*inputs)
+        return op(*inputs) if is_history else None
     if not isinstance(key[0], slice) or 0 in array_axes(key):
         return None
     if key[0].start is key[0].stop is key[0].step is None:
-        return Padded()(op(*inputs), length)
+        return Padded()(op(*inputs), length) if is_history else None
     step = 1 if key[0].step is None else key[0].step
     if (stride := known_length(as_length(step))) is None:
         return None
     start, count = _slice_of(key[0], stride, length)
     rows = clip(start + stride * arange(buffer.shape[0]), 0, buffer.shape[0] - 1)
-    return Padded()(buffer[rows], as_length(count))[(slice(None), *key[1:])]
+    count = AtMost()(as_length(count), as_length(buffer.shape[0]))
+    return Padded()(buffer[rows], count)[(slice(None), *key[1:])]
 
 
 def _slice_of(span: slice, step: int, length: Node) -> tuple[Node, Node]:

@@ -10,10 +10,12 @@ from probgraph.core.node import Node
 from probgraph.core.rewrites import (
     algebra,
     loop_cleanup,
+    loop_copies,
     loop_memory,
     loop_motion,
     matrices,
     padding,
+    sliding,
     stability,
 )
 from probgraph.core.rewrites.driver import Phase, rewrite
@@ -34,9 +36,11 @@ SIMPLIFY = Phase(
     "simplify",
     (
         algebra.drop_labels,
+        sliding.slide_window,
         *STABILISE.rules,
         algebra.fold_constants,
         algebra.merge_shape_changes,
+        algebra.merge_slices,
         algebra.neutral_element,
         algebra.known_condition,
         algebra.known_branch,
@@ -61,23 +65,28 @@ MOVE = Phase(
         loop_motion.vectorise_map,
         loop_motion.hoist_loop_invariants,
         loop_motion.hoist_sequence_work,
+        loop_motion.sink_accumulated_updates,
         loop_motion.sink_accumulated_products,
         loop_motion.sink_output_work,
     ),
+)
+SPARE = Phase(
+    "spare copies",
+    (*SIMPLIFY.rules, loop_copies.share_shifted_histories, loop_copies.read_sequences_in_place),
 )
 FORGET = Phase("forget gradients", (algebra.drop_stop_gradient, algebra.drop_custom_gradient))
 
 # These keep the graph's derivatives as well as its values, and leave its loops easy to merge.
 PHASES = [STABILISE, SIMPLIFY]
 # These are for a graph that will not be differentiated again.
-FINAL_PHASES = [STABILISE, FORGET, SIMPLIFY, TRIM, MOVE]
+FINAL_PHASES = [STABILISE, FORGET, SIMPLIFY, TRIM, MOVE, SPARE]
 
-# What each rule that can be switched off does. Without `honour_length` nothing would run.
+# What each rule that can be switched off does. Without the other two, some graphs would not run.
 RULES = {
     rule.name: " ".join((rule.apply.__doc__ or "").split("\n\n")[0].split())
     for phase in FINAL_PHASES
     for rule in phase.rules
-    if rule is not padding.honour_length
+    if rule not in (padding.honour_length, sliding.slide_window)
 }
 
 

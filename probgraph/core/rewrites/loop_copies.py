@@ -1,0 +1,99 @@
+"""Rules that spare a loop the copies of arrays that it has anyway.
+
+They run last, since they hide from the other rules that an array is read or written row by row.
+"""
+
+from __future__ import annotations
+
+from probgraph.core.graph import known_length
+from probgraph.core.leaves import placeholder
+from probgraph.core.loops.op import Loop
+from probgraph.core.loops.spec import Carry, LoopSpec, Results
+from probgraph.core.node import Node
+from probgraph.core.ops.creation import zeros
+from probgraph.core.ops.elementwise import add, multiply, negative, subtract
+from probgraph.core.ops.indexing import Index, Slot, Span, Update, fill, known_range
+from probgraph.core.ops.shapes import concatenate, stack
+from probgraph.core.rewrites.rule import rule
+
+# Below this many entries a copy stays in the fastest cache, and costs next to nothing.
+_WORTH_SPARING = 2**12
+
+
+def _row(x: Node) -> tuple[object, ...]:
+    """The pattern of x[t], for a t that is known to be in range."""
+    return Slot.OPERAND, *[Span(None, None, None)] * (x.ndim - 1)
+
+
+@rule(Loop)
+def share_shifted_histories(node: Node) -> Node | None:
+    """Store y[t], y[t - 1] and so on as one array."""
+    spec = LoopSpec.of(node)
+    length = known_length(spec.steps.bound)
+    if not length or spec.until is not None or not spec.steps.is_full or not node.type.is_static:
+        return None
+    earlier, stacked = {carry.update: x for x, carry in spec.carries.items()}, set(spec.ys)
+    for newest in spec.ys:
+        chain = [newest]  # each holds what the one before it held a step ago
+        while (state := earlier.get(chain[-1])) in stacked - set(chain):
+            chain.append(state)
+        if len(chain) > 1 and length * newest.size >= _WORTH_SPARING:
+            return _with_one_history(spec, chain, length)
+    return None
+
+
+def _with_one_history(spec: LoopSpec, chain: list[Node], length: int) -> Node:
+    newest, *states = chain
+    depth, blank = len(states), zeros((length, *newest.shape), newest.dtype)
+    past = stack([spec.carries[x].init for x in states])
+    if spec.steps.reverse:
+        first, offsets = concatenate([blank, past]), range(depth + 1)
+    else:
+        first, offsets = concatenate([past[::-1], blank]), range(depth, -1, -1)
+    buffer = placeholder(first.type)
+    update = Update(_row(buffer), adds=False)(buffer, newest, spec.index + offsets[0])
+    kept = [y for y in spec.ys if y not in set(chain)]
+    finals, ys, edge = spec.replace(
+        carries=spec.carries | {buffer: Carry(first, update)}, ys=kept
+    ).build()
+    whole = finals.pop(buffer)
+    history = dict(zip(kept, ys)) | {y: whole[i : i + length] for y, i in zip(chain, offsets)}
+    return Results(finals, [history[y] for y in spec.ys], edge).bundled()
+
+
+@rule(Loop)
+def read_sequences_in_place(node: Node) -> Node | None:
+    """Read a sequence such as x[2:], x[::-1] or 2 * x from x itself."""
+    spec = LoopSpec.of(node)
+    for row, outer in spec.xs.items():
+        if not outer.type.is_static or outer.size < _WORTH_SPARING:
+            continue
+        inner = {x: placeholder(x.type) for x in outer.inputs}
+        if (rows := _rows_taken(outer)) is not None:
+            whole = inner[outer.inputs[0]]
+            new = Index(_row(whole))(whole, rows.start + rows.step * spec.index)
+            consts, xs = {whole: outer.inputs[0]}, {}
+        elif (source := _scaled(outer)) is not None:
+            inner[source] = placeholder(row.type)
+            new = outer.op(*(inner[x] for x in outer.inputs))
+            consts, xs = {inner[x]: x for x in inner if x is not source}, {inner[source]: source}
+        else:
+            continue
+        xs |= {x: other for x, other in spec.xs.items() if x is not row}
+        spec = spec.substituted({row: new}).replace(consts=spec.consts | consts, xs=xs)
+        return spec.build().bundled()
+    return None
+
+
+def _rows_taken(x: Node) -> range | None:
+    """The rows of its operand that `x` is, if it is a slice of whole rows."""
+    if not isinstance(x.op, Index) or x.op.pattern[1:] != _row(x)[1:]:
+        return None
+    first = fill(x.op.pattern, x.inputs[1:])[0]
+    return known_range(first, x.inputs[0].type.shape[0]) if isinstance(first, slice) else None
+
+
+def _scaled(x: Node) -> Node | None:
+    """The array of which `x` is a multiple or a shift by a scalar."""
+    arrays = [operand for operand in x.inputs if operand.ndim]
+    return arrays[0] if len(arrays) == 1 and x.op in (add, subtract, multiply, negative) else None
