@@ -220,7 +220,9 @@ def test_a_stopped_history_can_be_scanned_and_differentiated():
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_step_can_differentiate_one_non_sequence_in_another(strict):
     y = x**2 * x[::-1]
-    rows = scan(lambda i, y, x: pg.grad(y[i], x), pg.arange(y.shape[0]), None, [y, x], strict=strict)
+    rows = scan(
+        lambda i, y, x: pg.grad(y[i], x), pg.arange(y.shape[0]), None, [y, x], strict=strict
+    )
     assert_array_equal(rows.eval({x: [2, 3]}), [[12, 4], [9, 12]])
 
 

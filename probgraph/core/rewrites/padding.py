@@ -145,7 +145,10 @@ def _on_loop(node: Node) -> Node | None:
     spec = LoopSpec.of(node)
     if (rows := _capacity(count := spec.steps.bound)) is None:
         return None
-    xs = {x: outer.inputs[0] if isinstance(outer.op, Padded) else outer for x, outer in spec.xs.items()}
+    xs = {
+        x: outer.inputs[0] if isinstance(outer.op, Padded) else outer
+        for x, outer in spec.xs.items()
+    }
     xs = {x: _resized(outer, rows) for x, outer in xs.items()}
     steps = dataclasses.replace(spec.steps, bound=rows)
     finals, ys, edge = spec.replace(steps=steps, xs=xs).build()

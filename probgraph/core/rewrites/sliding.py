@@ -77,7 +77,9 @@ def _expand(node: Node) -> _Polynomial:
 
 
 def _is_arithmetic(node: Node) -> bool:
-    is_known_op = node.op in (add, subtract, multiply, negative) or isinstance(node.op, Cast | Named)
+    is_known_op = node.op in (add, subtract, multiply, negative) or isinstance(
+        node.op, Cast | Named
+    )
     return is_known_op and all(x.dtype.kind == "i" for x in (node, *node.inputs))
 
 
