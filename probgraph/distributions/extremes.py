@@ -164,7 +164,8 @@ class Pareto(Distribution):
         return log1mexp(log_upper), log_upper
 
     def _quantile(self, lower: Node, upper: Node) -> Node:
-        return self.scale * pg.exp(hazard(lower, upper) / self.alpha)
+        root = pg.exp(hazard(lower, upper) / self.alpha / 2)  # whose square alone may overflow
+        return self.scale * root * root
 
     def _mean(self) -> Node:
         return pg.where(self.alpha > 1, self.scale * self.alpha / (self.alpha - 1), math.inf)

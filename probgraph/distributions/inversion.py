@@ -77,7 +77,7 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
         error, slope = (pg.astype(y, x.dtype) for y in _miss(distribution, is_lower, target, x))
         newton = x - error / slope
         # A whole number whose tail is the target but for rounding has reached it.
-        reached = error >= (-32 * eps * (1 - target) if is_discrete else 0)
+        reached = error >= (-(eps**0.82) * (1 - target) if is_discrete else 0)
         low, high = pg.where(going & ~reached, x, low), pg.where(going & reached, x, high)
         if not is_discrete:
             is_close = (pg.abs(error) < eps**0.6) | ((newton == x) & pg.isfinite(slope))

@@ -209,8 +209,9 @@ def von_mises(x, loc, k):
             for a, b in pieces
         )
 
-    end = mp.mpf(float(pi))
-    return density(x), arc(-end, x), arc(x, end)
+    end = mp.mpf(float(pi))  # the support ends at the float
+    lower, upper = arc(-end, x), arc(x, end)
+    return density(x), lower / (lower + upper), upper / (lower + upper)
 
 
 def truncated_normal(x, loc, scale, low, high):

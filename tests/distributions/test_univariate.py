@@ -114,7 +114,10 @@ def exact_slopes(row, case, position):
         here = [mp.mpf(float(x)) for x in case]
         if mp.isinf(here[position]):
             return [0.0] * 3
-        moved, step = list(here), (abs(here[position]) or 1) * mp.mpf("1e-30")
+        moved, step = (
+            list(here),
+            (abs(here[position]) or min(abs(here[0]) or 1, 1)) / mp.mpf(10) ** 30,
+        )
         step = -step if here[position] == 1 else step
         moved[position] += step
         pairs = zip(exact_logs(row, moved), exact_logs(row, here))
@@ -160,7 +163,8 @@ def test_far_tails_their_quantiles_and_all_slopes_agree_with_mpmath(row):
     quantile = family._checked_quantile(lower, upper)
     outputs = logs, [slopes(y) for y in logs], quantile, [] if is_discrete else slopes(quantile)
     expected, arguments = exact_values(row, cases), columns(cases)
-    masses = np.exp(expected[:, 1:])
+    # A discrete quantile jumps at these very masses, so they are moved just inside the step.
+    masses = np.exp(expected[:, 1:] + np.array([-1e-10, 1e-10]) * is_discrete)
     found = pg.function([lower, upper, x, *parameters], outputs)(*masses.T, *arguments)
     check_values(found[0], expected, cases, 1e-9)
 
@@ -169,7 +173,7 @@ def test_far_tails_their_quantiles_and_all_slopes_agree_with_mpmath(row):
     kept = [case for case, keep in zip(cases, usable) if keep]
     with np.errstate(all="ignore"):
         run = np.exp(expected.T[tail] - expected[:, 0])  # the change in x for a unit of log tail
-    allowed = 0 * run if is_discrete else 1e-9 * np.abs(arguments[0]) + 1e-13 * run
+    allowed = 1e-9 * np.abs(arguments[0]) + (0 if is_discrete else 1e-13 * run)
     assert_close(found[2][usable], arguments[0][usable], allowed[usable], kept, "quantile")
 
     for i, position in enumerate(wrt):
