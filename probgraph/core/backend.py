@@ -20,7 +20,11 @@ _WORTH_KEEPING_SECONDS = 0.03
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
 # Without this, XLA hands large reductions to a library, and the loop around them is split up.
-_ONE_KERNEL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# The wider vectors, where the processor has them, speed up logarithms.
+_ONE_KERNEL_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 def double_precision() -> AbstractContextManager[Any]:
@@ -75,7 +79,7 @@ def compile_function(
         return compiled
 
 
-def _compile(lowered: jax.stages.Lowered, options: dict[str, str]) -> jax.stages.Compiled:
+def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
     try:
         return lowered.compile(compiler_options=dict(options))
     except jax.errors.JaxRuntimeError as error:

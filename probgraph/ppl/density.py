@@ -15,6 +15,7 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
+from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.core.types import FLOAT, Type
 from probgraph.ppl import centring, checks, enumeration
 from probgraph.ppl.coordinates import Coordinates, coordinates_of
@@ -23,7 +24,9 @@ from probgraph.ppl.rewrites import cheaper, sums
 from probgraph.ppl.variables import Latent, Term
 
 CENTRING = "choose_centring"
-_CHEAPER = Phase("cheaper forms", (*phases.SIMPLIFY.rules, *cheaper.BEFORE_GRADIENT))
+_CHEAPER = Phase(
+    "cheaper forms", (*phases.SIMPLIFY.rules, *cheaper.BEFORE_GRADIENT, hoist_loop_invariants)
+)
 _SHARED = Phase("shared work", cheaper.AFTER_GRADIENT)
 
 # What each rule does that a user can switch off, beside those of the core.

@@ -11,6 +11,7 @@ from probgraph.core.node import toposort
 from probgraph.inference.target import target_of
 from probgraph.ppl.density import RULES, Density
 
+FORWARD = "scale_forward_recursion"
 MEANS = {
     "a matrix product": lambda d, b, u, s: d["X"] @ b,
     "a transposed product": lambda d, b, u, s: (b @ d["X"].T + 3) / 2,
@@ -94,12 +95,31 @@ OTHERS = {
 
 
 @pytest.mark.parametrize(
-    "name", sorted(RULES.keys() - {"sufficient_statistics", "group_rows", "choose_centring"})
+    "name",
+    sorted(RULES.keys() - {"sufficient_statistics", "group_rows", "choose_centring", FORWARD}),
 )
 def test_the_other_rules(name):
     m = model(OTHERS[name], 200)
     check(m, name)
     assert f"{name} (" in m.explain()
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+@pytest.mark.parametrize("penalty", [1.0, 2000.0])
+def test_a_forward_recursion_is_scaled_unless_moves_are_nearly_forbidden(by_rows, penalty):
+    m = pg.Model()
+    moves = m.latent("moves", dist.Normal(), shape=(3, 3)) - penalty * (1 - np.eye(3))
+    means = 40 * m.latent("means", dist.Normal(), shape=3) + np.array([0, 50, 100])
+
+    def step(forward, y):
+        fit = dist.Normal(means, 1).log_prob(y)
+        if by_rows:
+            return pg.logsumexp(forward[:, None] + moves, 0) + fit, None
+        return pg.logsumexp(fit[:, None] + moves + forward, 1), None
+
+    y = np.repeat([20.0, 135, 80, 20], 60)
+    m.factor("y", pg.logsumexp(pg.loop(step, np.zeros(3), y)[0]))
+    check(m, FORWARD)
 
 
 def test_collinear_predictors_far_from_zero_keep_their_digits():

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops.creation import full
 from probgraph.core.ops.elementwise import MASK, add, logical_not, logical_or, masked
 from probgraph.core.ops.shapes import broadcast_to, may_be_broadcast
@@ -87,4 +87,13 @@ def total(flows: Sequence[Flow]) -> Flow:
     masks = [live for live in by_mask if live is not None]
     if None in by_mask or any(m.op is logical_not and m.inputs[0] in by_mask for m in masks):
         return Flow(value)
-    return Flow(value, functools.reduce(logical_or, masks))
+    return Flow(value, _any_of(masks))
+
+
+def _any_of(masks: Sequence[Node]) -> Node:
+    """Their union, spelled one way, so that flows with equal masks are added before masking."""
+    found = toposort(masks, stop=lambda mask: mask.op is not logical_or)
+    parts = [mask for mask in found if mask.op is not logical_or]
+    union = functools.reduce(logical_or, sorted(parts, key=lambda mask: mask.serial))
+    # A long union is sealed, or each step of a long chain would spell all of it out again.
+    return union if len(parts) < 8 else logical_not(logical_not(union))

@@ -63,10 +63,15 @@ class Affine(NamedTuple):
         """A form of one axis as a node, with its dense slots as one matrix product."""
         dense = [slot for slot in self.slots if slot.is_dense]
         terms = [pg.constant(self.offset)] * bool(self.offset.any() or not self.slots)
-        terms += [w * pg.ravel(x)[i] for x, i, w in self.slots if not Slot(x, i, w).is_dense]
+        terms += [slot.weights * _gathered(slot) for slot in self.slots if not slot.is_dense]
         if dense:
             terms.append(np.column_stack([slot.weights for slot in dense]) @ _picked(dense))
         return functools.reduce(add, terms)
+
+
+def _gathered(slot: Slot) -> Node:
+    is_whole = np.array_equal(slot.columns, np.arange(slot.source.size))
+    return pg.ravel(slot.source) if is_whole else pg.ravel(slot.source)[slot.columns]
 
 
 def _picked(slots: Sequence[Slot]) -> Node:

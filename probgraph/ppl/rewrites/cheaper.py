@@ -21,6 +21,7 @@ from probgraph.core.ops.elementwise import (
 )
 from probgraph.core.ops.special_functions import softplus
 from probgraph.core.rewrites.rule import both_orders, graph_rule, number, operand, rule
+from probgraph.ppl.rewrites.forward import scale_forward_recursion
 
 
 @rule(log, square, greater, isfinite)
@@ -80,5 +81,5 @@ def share_exponentials(outputs: Sequence[Node]) -> Mapping[Node, Node]:
     return replacements | shared if shared else {}
 
 
-BEFORE_GRADIENT = (skip_root, separate_known_scale)
+BEFORE_GRADIENT = (skip_root, separate_known_scale, scale_forward_recursion)
 AFTER_GRADIENT = (share_exponentials,)

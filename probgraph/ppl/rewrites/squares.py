@@ -79,7 +79,9 @@ def _within_groups(form: Affine) -> list[Affine] | None:
     groups = group_rows((slot.columns for slot in sparse), count, count / 2 / max(len(sparse), 1))
     if not sparse or groups is None:
         return None
-    size = bucket(len(groups.members))
+    # With one group for each effect, as is usual, the effects are read with no gather at all.
+    size = len(groups.members)
+    size = size if size == sparse[0].source.size else bucket(size)
     members = np.resize(groups.members, size)  # the padding has weights of zero
     left = [slot.weights for slot in sparse + dense] + [form.offset]
     parts = []

@@ -1,0 +1,121 @@
+"""The forward algorithm of a hidden Markov model, moved out of log space where that is safe."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from probgraph import core as pg
+from probgraph.core.branching import choose
+from probgraph.core.graph import dependents, known_length, substitute
+from probgraph.core.leaves import placeholder
+from probgraph.core.loops.op import Loop
+from probgraph.core.loops.spec import Carry, LoopSpec
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops.identity import Output, results
+from probgraph.core.ops.indexing import Index, Span
+from probgraph.core.ops.reductions import Logsumexp
+from probgraph.core.ops.shapes import Reshape
+from probgraph.core.rewrites.rule import graph_rule
+
+# If no move is this much less likely than another, in logs, then what underflows in one step is
+# below 1e-170 of what every state gets from the likeliest. Otherwise log space is kept.
+WIDEST_RANGE = 300.0
+# With fewer in all, compiling both forms takes longer than the scaled one saves.
+FEWEST_EXPONENTIALS = 2000
+
+
+@graph_rule
+def scale_forward_recursion(outputs: Sequence[Node]) -> Mapping[Node, Node]:
+    """Run a' = logsumexp(a[:, None] + moves, 0) + e as products with a running scale."""
+    replacements = {}
+    for node in toposort(outputs):
+        if (
+            isinstance(node.op, Logsumexp)
+            and not node.ndim
+            and isinstance(node.inputs[0].op, Output)
+        ):
+            (loop,) = node.inputs[0].inputs
+            is_plain = isinstance(loop.op, Loop) and (loop.op.n_carry, len(loop.type.parts)) == (
+                1,
+                2,
+            )
+            if is_plain and not loop.op.stops and (found := _scaled_or_not(loop)) is not None:
+                replacements[node] = found
+    return replacements
+
+
+def _addends(node: Node) -> list[Node]:
+    return [x for part in node.inputs for x in _addends(part)] if node.op is pg.add else [node]
+
+
+def _parts(spec: LoopSpec) -> tuple[Node, Node] | None:
+    """The log moves (from, to) and the log emissions, if the loop has that form."""
+    ((state, carry),) = spec.carries.items()
+    order = toposort([carry.update])
+    on_state, by_step = dependents(order, [state]), dependents(order, [spec.index, *spec.xs])
+    mixed = [x for x in _addends(carry.update) if x in on_state]
+    if state.ndim != 1 or len(mixed) != 1 or not isinstance(mixed[0].op, Logsumexp):
+        return None
+    (table,), (count,) = mixed[0].inputs, state.shape
+    if count**2 * (known_length(spec.steps.bound) or 0) < FEWEST_EXPONENTIALS:
+        return None
+    if table.shape != (count, count) or len(mixed[0].op.axes) != 1:
+        return None
+    by_rows = mixed[0].op.axes == (0,)
+    before = [x for x in _addends(table) if x in on_state]
+    if len(before) != 1 or not _is_spread(before[0], state, (count, 1) if by_rows else (1, count)):
+        return None
+    emissions = [x for x in _addends(carry.update) if x not in on_state]
+    moves = [pg.zeros((count, count))]
+    for x in _addends(table):
+        turned = pg.atleast_2d(x) if by_rows else pg.atleast_2d(x).T
+        if x in on_state:
+            continue
+        if x not in by_step:
+            moves.append(turned)
+        elif turned.shape[0] == 1:
+            emissions.append(turned[0])
+        else:
+            return None
+    return functools.reduce(pg.add, moves), functools.reduce(pg.add, emissions, pg.zeros(count))
+
+
+def _is_spread(x: Node, state: Node, shape: tuple[int, int]) -> bool:
+    """Whether `x` is the state with one more axis, of this shape."""
+    is_whole = isinstance(x.op, Index) and set(x.op.pattern) == {None, Span(None, None, None)}
+    if is_whole or isinstance(x.op, Reshape):
+        return x.inputs[0] is state and x.shape == shape
+    return x is state and shape[0] == 1
+
+
+def _scaled_or_not(loop: Node) -> Node | None:
+    if (outer := _parts(spec := LoopSpec.of(loop))) is None:
+        return None
+    (moves,) = substitute(outer[:1], spec.consts)
+    is_safe = pg.max(moves) - pg.min(moves) < WIDEST_RANGE
+    inner = {x: placeholder(x.type) for x in loop.inputs if x.ndim or not x.is_constant}
+    copy = loop.op(*(inner.get(x, x) for x in loop.inputs))
+    # The sum is spelled another way here, or this rule would apply to it again.
+    in_logs = pg.logsumexp(results(copy)[0][None])
+    arguments = {new: old for old, new in inner.items()}
+    return choose(is_safe, arguments, [[_scaled(LoopSpec.of(copy))], [in_logs]])[0]
+
+
+def _scaled(spec: LoopSpec) -> Node:
+    parts = _parts(spec)
+    assert parts is not None
+    moves, emissions = parts
+    ((state, carry),) = spec.carries.items()
+    total = placeholder(state.type.with_shape(()))
+    # Any shift gives the same sum, so none needs a gradient.
+    best_move, best_emission = (pg.stop_gradient(pg.max(x)) for x in (moves, emissions))
+    best_emission = pg.where(pg.isfinite(best_emission), best_emission, 0)
+    chances = pg.exp(moves - best_move)
+    weights = pg.sum(state[:, None] * chances, 0) * pg.exp(emissions - best_emission)
+    mass, start = pg.sum(weights), pg.logsumexp(carry.init)
+    carries = {
+        state: Carry(pg.exp(carry.init - start), weights / mass),
+        total: Carry(start, total + (pg.log(mass) + best_move + best_emission)),
+    }
+    return spec.replace(carries=carries).build().finals[total]
