@@ -6,13 +6,33 @@ every array. So arrays cross in both directions as raw bytes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+_failures: deque[BaseException] = deque(maxlen=16)  # XLA passes on only their text
+
+
+@contextlib.contextmanager
+def original_errors() -> Iterator[None]:
+    """Raise what a `compute_on_host` function raised, even Ctrl-C, in place of XLA's report."""
+    try:
+        yield
+    except Exception as report:
+        for failure in list(_failures):
+            if _tag(failure) in str(report):
+                raise failure from failure.__cause__
+        raise
+
+
+def _tag(failure: BaseException) -> str:
+    return f"(exception {id(failure):#x})"
 
 
 def compute_on_host(
@@ -22,7 +42,11 @@ def compute_on_host(
     decode = _decoder(args)
 
     def on_bytes(*raw: Any) -> np.ndarray:
-        return np.ravel(function(*decode(raw)).astype(dtype)).view(np.uint8)
+        try:
+            return np.ravel(function(*decode(raw)).astype(dtype)).view(np.uint8)
+        except BaseException as failure:
+            _failures.append(failure)
+            raise RuntimeError(f"{type(failure).__name__}: {failure} {_tag(failure)}") from failure
 
     size = jax.ShapeDtypeStruct((int(np.prod(shape)) * dtype.itemsize,), np.uint8)
     raw = jax.pure_callback(on_bytes, size, *map(_bytes, args), vmap_method="sequential")

@@ -18,15 +18,14 @@ import numpy as np
 
 from probgraph.core.node import ArrayLike
 from probgraph.inference import diagnostics, results
-from probgraph.inference.mcmc import Settings, run_nuts
+from probgraph.inference.mcmc import Settings, run_chains
 from probgraph.inference.recording import Recorder
-from probgraph.inference.target import target_of
+from probgraph.inference.target import Target, target_of
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import Density
 
 Init = Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
 
-SAMPLERS = ("nuts",)
 MOST_EXTENSION = 100
 
 # What PyMC, NumPyro, Stan and nutpie call our arguments.
@@ -42,6 +41,7 @@ _OTHER_SPELLINGS = {
     "metric": ("dense_mass", "low_rank_modified_mass_matrix"),
     "threads": ("cores", "parallel_chains", "chain_method"),
     "sampler": ("nuts_sampler", "step"),
+    "leapfrog_steps": ("num_steps", "n_steps", "trajectory_length", "path_length", "int_time"),
     "log_likelihood": ("idata_kwargs",),
 }
 
@@ -62,12 +62,13 @@ def sample(
     var_names: Sequence[str] | None = None,
     log_likelihood: bool = False,
     sampler: str = "nuts",
+    leapfrog_steps: int | None = None,
     threads: int | None = None,
     target_ess: float | None = None,
     disable_rules: str | Collection[str] = (),
     **unknown: Any,
 ) -> Any:
-    """Draw from the posterior with the No-U-Turn sampler.
+    """Draw from the posterior, by default with the No-U-Turn sampler.
 
     Draws that should not be trusted raise a `SamplingWarning`. Ctrl-C returns the draws so far.
 
@@ -85,7 +86,8 @@ def sample(
         metric: The mass matrix: "auto", "diagonal", "low_rank", "dense" or "unit".
         var_names: The latents and deterministics to keep. The default is all of them.
         log_likelihood: Whether to keep each observation's log density, as LOO needs.
-        sampler: The method. There is one, "nuts".
+        sampler: "nuts", "hmc" for static HMC, or "slice", which needs no gradient.
+        leapfrog_steps: For "hmc", the steps of each draw. By default they last a random time.
         threads: The most chains to run at once. The default is one for each core.
         target_ess: Go on past `draws` until every kept scalar has this bulk effective sample
             size, or each chain has taken 100 times `draws`.
@@ -97,9 +99,8 @@ def sample(
     _refuse_unknown(unknown)
     if not isinstance(model, Model):
         raise TypeError(f"model must be a probgraph.Model, not {model!r}")
-    if sampler not in SAMPLERS:
-        raise ValueError(f"sampler must be one of {SAMPLERS}, not {sampler!r}")
     settings = Settings(
+        sampler=sampler,
         draws=draws,
         chains=chains,
         warmup=warmup,
@@ -107,6 +108,7 @@ def sample(
         target_accept=target_accept,
         max_tree_depth=max_tree_depth,
         step_size=step_size,
+        leapfrog_steps=leapfrog_steps,
         metric=metric,
         threads=threads,
         progress=progress,
@@ -118,6 +120,7 @@ def sample(
     if not density.position.size:
         raise ValueError("There is nothing to sample: the model has no continuous latent.")
     given = [model.checked_values(values) for values in _init_by_chain(init, settings.chains)]
+    target = _target(density, settings)
     recorder = Recorder(density, var_names, log_likelihood)
 
     def propose(chain: int, rng: np.random.Generator, attempt: int) -> np.ndarray:
@@ -144,8 +147,7 @@ def sample(
             times["compile_time"] = time.perf_counter() - began
 
         times: dict[str, float] = {}
-        target = target_of(density)
-        run = run_nuts(
+        run = run_chains(
             target,
             settings,
             starts=propose,
@@ -163,6 +165,18 @@ def sample(
         warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
     diagnostics.warn_about(idata, stacklevel=3)
     return idata
+
+
+def _target(density: Density, settings: Settings) -> Target:
+    try:
+        return target_of(density, gradient=settings.uses_gradient)
+    except NotImplementedError as error:
+        if not settings.uses_gradient:
+            raise
+        raise NotImplementedError(
+            f'sampler="{settings.sampler}" needs a gradient, and this model has none. '
+            f'Use sampler="slice", which does not, or supply it: {error}'
+        ) from error
 
 
 def _init_by_chain(init: Init | None, chains: int) -> Sequence[Mapping[str, ArrayLike]]:

@@ -22,7 +22,8 @@ class Target(NamedTuple):
 
     Attributes:
         size: The length of a position.
-        value_and_grad: `(position, data) -> (log density, gradient)`, traceable by JAX.
+        evaluate: `(position, data) -> (log density, gradient)`, traceable by JAX. A target for a
+            gradient-free sampler leaves the gradient out.
         data: Arrays that are passed as arguments rather than compiled in.
         propose_start: `(rng, attempt) -> position`: a random starting point. Later attempts
             search differently from earlier ones.
@@ -31,7 +32,7 @@ class Target(NamedTuple):
     """
 
     size: int
-    value_and_grad: Callable[[jax.Array, tuple[jax.Array, ...]], tuple[jax.Array, jax.Array]]
+    evaluate: Callable[[jax.Array, tuple[jax.Array, ...]], tuple[jax.Array, ...]]
     data: tuple[np.ndarray, ...]
     propose_start: Callable[[np.random.Generator, int], np.ndarray]
     blame: Callable[[np.ndarray], str]
@@ -39,25 +40,23 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _ValueAndGrad:
+class _Evaluate:
     """Equal for equal graphs, so that another fit of the same model finds its kernel compiled."""
 
     body: Body
 
-    def __call__(
-        self, position: jax.Array, data: tuple[jax.Array, ...]
-    ) -> tuple[jax.Array, jax.Array]:
-        value, gradient = map(jax.numpy.asarray, self.body.lower(position, *data))
-        return value, gradient
+    def __call__(self, position: jax.Array, data: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return tuple(map(jax.numpy.asarray, self.body.lower(position, *data)))
 
 
-def target_of(density: Density) -> Target:
-    program = Program([density.position, density.centring], density.value_and_grad(), 0)
+def target_of(density: Density, gradient: bool = True) -> Target:
+    outputs = density.value_and_grad() if gradient else density.value()
+    program = Program([density.position, density.centring], outputs, 0)
     return Target(
         density.position.size,
-        _ValueAndGrad(program.body),
+        _Evaluate(program.body),
         (np.ones(density.centring.shape), *program.constants),
         functools.partial(starts.propose, density, {}),
-        functools.partial(starts.blame, density),
+        functools.partial(starts.blame, density, gradient=gradient),
         Recentring(density) if density.centring.size else None,
     )

@@ -91,8 +91,8 @@ class Density:
         ]
         return phases.optimise(self.at_position([pg.concatenate(side) for side in zip(*pairs)]))
 
-    def value_and_grad(self, term: Term | None = None) -> list[Node]:
-        """The density, or one term as it was written, and its gradient, at the position."""
+    def total(self, term: Term | None = None, jacobian: bool = True) -> Node:
+        """The density, or one term as it was written, given the blocks' free coordinates."""
         if term is None:
             terms = phases.optimise(
                 list(self.terms.values()), self.disabled, self.fired, final=False
@@ -102,16 +102,31 @@ class Density:
             log_dets = list(self._log_dets.values())
         else:
             total, log_dets = pg.sum(self.terms[term]), [self._log_dets.get(term, pg.zeros(()))]
+        log_dets = log_dets if jacobian else []
         total = functools.reduce(pg.add, log_dets, *substitute([total], self._values))
         (total,) = phases.optimise(
             [pg.astype(total, FLOAT)], self.disabled, self.fired, final=False
         )
+        return total
+
+    def value(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
+        """`total` at the position."""
+        return self.finished([self.total(term, jacobian)])
+
+    def value_and_grad(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
+        """`total` and its gradient, at the position."""
+        total = self.total(term, jacobian)
+        return self.finished([total, self.gradient(total)])
+
+    def gradient(self, total: Node) -> Node:
+        """The flat gradient of a scalar function of the blocks' free coordinates."""
         # Taken block by block and joined: a gradient in the position would be a sum of scatters.
         parts = pg.grad(total, [block.free for block in self.blocks], disconnected_inputs="ignore")
-        gradient = pg.concatenate([pg.ravel(part) for part in parts])
-        outputs = phases.optimise(
-            substitute([total, gradient], self._slices), self.disabled, self.fired
-        )
+        return pg.concatenate([pg.ravel(part) for part in parts])
+
+    def finished(self, outputs: Sequence[Node]) -> list[Node]:
+        """Functions of the blocks' free coordinates, at the position and ready to compile."""
+        outputs = phases.optimise(substitute(outputs, self._slices), self.disabled, self.fired)
         return rewrite(outputs, [_SHARED], self.disabled, self.fired)
 
     def explain(self) -> str:

@@ -75,19 +75,20 @@ def _search_box(block: Coordinates, values: Values, attempt: int) -> tuple[np.nd
     return np.zeros_like(middle), np.full_like(middle, 2 * growth)
 
 
-def blame(density: Density, position: np.ndarray) -> str:
+def blame(density: Density, position: np.ndarray, gradient: bool = True) -> str:
     """Name the terms that are not finite at `position`, or else those whose gradient is not."""
     at = {density.position: position, density.centring: np.ones(density.centring.shape)}
-    found = {term: evaluate(density.value_and_grad(term), at) for term in density.terms}
+    graphs = density.value_and_grad if gradient else density.value
+    found = {term: evaluate(graphs(term), at) for term in density.terms}
     faults = [
         f"the log density of {term.label} is {total}{_reason(density, term, at)}"
-        for term, (total, _) in found.items()
+        for term, (total, *_) in found.items()
         if not np.isfinite(total)
     ]
     faults = faults or [
         f"the gradient of the log density of {term.label} is not finite"
-        for term, (_, gradient) in found.items()
-        if not np.isfinite(gradient).all()
+        for term, (_, *slopes) in found.items()
+        if not np.isfinite(slopes).all()
     ]
     return "; ".join(faults[:5] or ["the sum of the terms overflows"]) + "."
 

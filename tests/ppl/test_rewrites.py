@@ -146,4 +146,4 @@ def test_new_data_of_the_same_shape_find_the_same_kernel(family):
         return REPEATED[family](d, u[d["group"]] + b[0] * d["other"], s)
 
     first, second = (target_of(Density(model(likelihood, 3000, seed))) for seed in (1, 2))
-    assert first.value_and_grad == second.value_and_grad
+    assert first.evaluate == second.evaluate

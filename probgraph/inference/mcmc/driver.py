@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core import backend
-from probgraph.inference.mcmc.chain import Chain, Draws, Plan
-from probgraph.inference.mcmc.kernel import Kernel
+from probgraph.core import backend, callbacks
+from probgraph.inference.mcmc.chain import Plan
+from probgraph.inference.mcmc.methods import Hamiltonian, Method, Slice
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.mcmc.warmup import Warmup
 from probgraph.inference.target import Target
 
 START_ATTEMPTS = 100
@@ -38,7 +37,7 @@ class Chains(NamedTuple):
     info: dict[str, Any]
 
 
-def run_nuts(
+def run_chains(
     target: Target,
     settings: Settings,
     *,
@@ -47,7 +46,7 @@ def run_nuts(
     on_compile: Callable[[], object] | None = None,
     on_ready: Callable[[], object] | None = None,
 ) -> Chains:
-    """Sample `target` with the No-U-Turn sampler.
+    """Sample `target` with the sampler that `settings` names.
 
     Ctrl-C returns the draws that every chain has reached, with `info["interrupted"]` set. Before
     there are any, it is raised as usual.
@@ -64,27 +63,28 @@ def run_nuts(
     """
     if target.size < 1:
         raise ValueError("there is nothing to sample: the target has no free parameters")
-    kernel = Kernel(target, settings.max_tree_depth, settings.metric, on_compile)
+    method = (Hamiltonian if settings.uses_gradient else Slice)(target, settings, on_compile)
     if on_ready is not None:
         on_ready()
 
-    with backend.double_precision(), Runner(settings) as runner:
+    with backend.double_precision(), callbacks.original_errors(), Runner(settings) as runner:
         began = time.perf_counter()
         seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-        chains = [_start(kernel, target, starts, *numbered) for numbered in enumerate(seeds)]
+        chains = [_start(method, target, starts, *numbered) for numbered in enumerate(seeds)]
         # Asked for first, so that a request too large for memory fails before the warm-up.
         positions = np.empty((settings.chains, settings.draws, target.size))
-        warmup = Warmup(chains, settings, runner, kernel, target.recentring)
         runner.announce("Warming up", settings.warmup)
-        plan = warmup.run()
+        plan = method.warm_up(chains, runner)
+        coordinates = method.kernel.coordinates
         runner.announce("Sampling", settings.draws)
-        runs = [_sample(runner, chains, positions, plan)]
+        runs = [_sample(method, runner, chains, positions, plan)]
         while more is not None and runs[-1].is_complete:
-            extra = more(np.concatenate([run.positions for run in runs], 1), kernel.coordinates)
+            extra = more(np.concatenate([run.positions for run in runs], 1), coordinates)
             if not extra:
                 break
             runner.announce("Sampling further", extra)
-            runs.append(_sample(runner, chains, np.empty((len(chains), extra, target.size)), plan))
+            positions = np.empty((len(chains), extra, target.size))
+            runs.append(_sample(method, runner, chains, positions, plan))
         sampling_seconds = time.perf_counter() - began
 
     if not runs[0].positions.shape[1]:
@@ -92,29 +92,25 @@ def run_nuts(
     metric = max((chain.metric for chain in chains), key=lambda metric: metric.rank)
     return Chains(
         np.concatenate([run.positions for run in runs], 1) if runs[1:] else runs[0].positions,
-        kernel.coordinates,
+        coordinates,
         {name: np.concatenate([run.stats[name] for run in runs], 1) for name in runs[0].stats},
         {
-            "sampler": "nuts",
+            "sampler": settings.sampler,
             "seed": settings.seed,
             "sampling_time": sampling_seconds,
-            "gradient_count": sum(chain.gradient_count for chain in chains),
-            "warmup_draws": warmup.count,
-            "relocated_chains": len(warmup.relocated),
+            **method.info(chains),
             "metric": metric.form,
             "metric_rank": metric.rank,
-            "target_accept": settings.target_accept,
-            "max_tree_depth": settings.max_tree_depth,
             "interrupted": not runs[-1].is_complete,
         },
     )
 
 
 def _start(
-    kernel: Kernel, target: Target, starts: Starts | None, index: int, seed: np.random.SeedSequence
-) -> Chain:
-    """A chain at the first proposed position where the density and its gradient are finite."""
-    chain, rng = Chain(kernel, seed), np.random.default_rng(seed)
+    method: Method, target: Target, starts: Starts | None, index: int, seed: np.random.SeedSequence
+) -> Any:
+    """A chain at the first proposed position where all that it needs is finite."""
+    chain, rng = method.chain(seed), np.random.default_rng(seed)
     for attempt in range(START_ATTEMPTS):
         proposed = starts(index, rng, attempt) if starts else target.propose_start(rng, attempt)
         position = np.array(proposed, dtype=float)
@@ -127,7 +123,7 @@ def _start(
         if attempt == 0:
             first = position  # later attempts stray further from what the user meant
     raise ValueError(
-        f"chain {index} found no start with a finite log density and gradient in "
+        f"chain {index} found no start with a finite {method.needs} in "
         f"{START_ATTEMPTS} attempts. At the first: {target.blame(first)}"
     )
 
@@ -138,10 +134,12 @@ class _Run(NamedTuple):
     is_complete: bool
 
 
-def _sample(runner: Runner, chains: list[Chain], positions: np.ndarray, plan: Plan) -> _Run:
+def _sample(
+    method: Method, runner: Runner, chains: list[Any], positions: np.ndarray, plan: Plan
+) -> _Run:
     """Fill `positions`, or on Ctrl-C as much of it as every chain has reached."""
-    draws = [Draws(rows, plan) for rows in positions]
-    with contextlib.suppress(KeyboardInterrupt):
+    draws = [method.draws(rows, plan) for rows in positions]
+    with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():
         runner.fill(chains, draws, plan)
     count, stats = min(each.count for each in draws), [each.stats() for each in draws]
     joined = {name: np.stack([each[name][:count] for each in stats]) for name in stats[0]}

@@ -80,6 +80,7 @@ class Kernel:
         max_depth: int,
         metric_form: str,
         on_compile: Callable[[], object] | None = None,
+        grow: Callable[..., tuple[Array, Tree]] = trees.grow,
     ) -> None:
         backend.prepare()  # before the data start the backend
         self.size = size = target.size
@@ -98,7 +99,7 @@ class Kernel:
                 np.zeros(UNIFORMS_SHAPE),
                 self.data,
             )
-        self.run = _executable(target.value_and_grad, arguments, on_compile)
+        self.run = executable(_chunk, (target.evaluate, grow), arguments, on_compile)
 
     @property
     def coordinates(self) -> np.ndarray:
@@ -133,14 +134,16 @@ def _resident(array: np.ndarray) -> Any:
 _executables: dict[Hashable, jax.stages.Compiled] = {}  # the most recently used is last
 
 
-def _executable(
-    value_and_grad: Callable[..., tuple[Array, Array]],
+def executable(
+    chunk: Callable[..., Any],
+    fixed: tuple[Hashable, ...],
     arguments: tuple[Any, ...],
     on_compile: Callable[[], object] | None,
 ) -> jax.stages.Compiled:
-    key = (value_and_grad, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments)))
+    """`partial(chunk, *fixed)`, compiled for arguments like these."""
+    key = (chunk, fixed, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments)))
     compiled = _executables.pop(key, None) or backend.compile_function(
-        partial(_chunk, value_and_grad), *arguments, one_kernel=True, on_compile=on_compile
+        partial(chunk, *fixed), *arguments, one_kernel=True, on_compile=on_compile
     )
     _executables[key] = compiled
     for stale in list(_executables)[:-KEPT_EXECUTABLES]:
@@ -150,6 +153,7 @@ def _executable(
 
 def _chunk(
     value_and_grad: Callable[..., tuple[Array, Array]],
+    grow: Callable[..., tuple[Array, Tree]],
     state: State,
     controls: Array,
     metric: Array,
@@ -177,7 +181,7 @@ def _chunk(
         step_size = asked.step_factor * lax.exp(cursor.log_step) * (1.0 + asked.jitter * wobble)
         tree = trees.plant(tree, read(momenta, draw), step_size)
         max_depth, tick_limit = asked.max_depth.astype(int), asked.tick_limit.astype(int)
-        tick, tree = trees.grow(tree, dynamics, max_depth, uniforms, tick, tick_limit)
+        tick, tree = grow(tree, dynamics, max_depth, uniforms, tick, tick_limit)
 
         # The record of an unfinished tree is written too, and overwritten when the tree ends.
         tally, point = tree.tally, tree.proposal

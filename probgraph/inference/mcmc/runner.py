@@ -7,14 +7,22 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from probgraph.core import backend
-from probgraph.inference.mcmc.chain import Chain, Draws, Plan
+from probgraph.inference.mcmc.chain import Draws, Plan
 from probgraph.inference.mcmc.settings import Settings
 
 REFRESH_SECONDS = 0.1
 WORTH_THREADS = 0.002  # seconds of work below which handing it over costs more than it saves
+
+
+class Runnable(Protocol):
+    """A chain of any sampler."""
+
+    seconds_per_draw: float
+
+    def run(self, draws: Draws, plan: Plan) -> Iterator[int]: ...
 
 
 class Runner:
@@ -49,7 +57,7 @@ class Runner:
             self._bar.total = draws_per_chain and draws_per_chain * self._chains
             self._bar.reset()
 
-    def fill(self, chains: Sequence[Chain], draws: Sequence[Draws], plan: Plan) -> None:
+    def fill(self, chains: Sequence[Runnable], draws: Sequence[Draws], plan: Plan) -> None:
         """Run each chain until its `draws` are full. An exception stops them all."""
         turns = deque(chain.run(each, plan) for chain, each in zip(chains, draws))
         seconds = sum(c.seconds_per_draw * len(each.positions) for c, each in zip(chains, draws))

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+SAMPLERS = ("nuts", "hmc", "slice")
 METRICS = ("auto", "diagonal", "low_rank", "dense", "unit")
 
 
@@ -14,6 +15,7 @@ class Settings:
     """The options of a run, checked when they are made.
 
     Attributes:
+        sampler: The method.
         draws: Draws kept from each chain.
         chains: The number of chains.
         warmup: Warm-up draws per chain. `None` stops once metric and step size have settled.
@@ -21,11 +23,13 @@ class Settings:
         target_accept: The mean acceptance rate to aim for; higher means smaller steps.
         max_tree_depth: A draw takes fewer than `2**max_tree_depth` leapfrog steps.
         step_size: A number fixes the step, which is then neither adapted nor jittered.
+        leapfrog_steps: The steps in a draw of static HMC. `None` takes a random number.
         metric: The form of the mass matrix. `"auto"` chooses it from the warm-up.
         threads: The most chains to run at once. `None` uses every available core.
         progress: Whether to show a progress bar.
     """
 
+    sampler: str = "nuts"
     draws: int = 1000
     chains: int = 4
     warmup: int | None = None
@@ -33,6 +37,7 @@ class Settings:
     target_accept: float = 0.8
     max_tree_depth: int = 10
     step_size: float | None = None
+    leapfrog_steps: int | None = None
     metric: str = "auto"
     threads: int | None = None
     progress: bool = True
@@ -47,11 +52,32 @@ class Settings:
         self._check_positive("target_accept", below=1)
         if self.step_size is not None:
             self._check_positive("step_size", below=math.inf)
-        if not isinstance(self.metric, str) or self.metric not in METRICS:
-            choices = ", ".join(map(repr, METRICS))
-            raise ValueError(f"metric must be one of {choices}, not {self.metric!r}")
+        if self.leapfrog_steps is not None:
+            self._check_integer("leapfrog_steps", 1, 2**self.max_tree_depth - 1)
+        self._check_choice("metric", METRICS)
+        self._check_choice("sampler", SAMPLERS)
+        self._refuse_unused()
         if self.progress not in (True, False):
             raise TypeError(f"progress must be True or False, not {self.progress!r}")
+
+    @property
+    def uses_gradient(self) -> bool:
+        return self.sampler != "slice"
+
+    def _refuse_unused(self) -> None:
+        unused = [] if self.sampler == "hmc" else ["leapfrog_steps"]
+        unused += [] if self.uses_gradient else ["target_accept", "max_tree_depth", "step_size"]
+        for name in unused:
+            if getattr(self, name) != getattr(Settings, name):
+                raise ValueError(f"{name} has no meaning for sampler={self.sampler!r}")
+        if self.metric == "low_rank" and not self.uses_gradient:
+            raise ValueError("metric='low_rank' needs gradients, which sampler='slice' lacks")
+
+    def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, str) or value not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise ValueError(f"{name} must be one of {listed}, not {value!r}")
 
     def _check_integer(self, name: str, least: int, most: float = math.inf) -> None:
         value = getattr(self, name)

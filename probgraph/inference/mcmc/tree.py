@@ -80,7 +80,7 @@ class Dynamics(NamedTuple):
 def plant(tree: Tree, momentum: Array, step_size: Array) -> Tree:
     """Start a new tree at the last one's proposal. A tree that is still growing is left alone."""
     wanted = tree.tally.outcome != GROWING
-    proposal = tree.proposal._replace(energy=_energy(tree.proposal.lp, momentum))
+    proposal = tree.proposal._replace(energy=total_energy(tree.proposal.lp, momentum))
     root = End(proposal.position, proposal.force, momentum)
     counts, sums = map(np.int64, (GROWING, 0, 0, 0)), map(np.float64, (1, 0, 0, 0))
     tally = Tally._make((*counts, step_size, proposal.energy, *sums))
@@ -140,8 +140,8 @@ def _open_half(tree: Tree, uniform: Array) -> Tree:
 def _add_point(tree: Tree, dynamics: Dynamics, max_depth: Array, uniform: Array) -> Tree:
     """Take a step. Each point of a half becomes its candidate in proportion to its weight."""
     tally = tree.tally
-    tip, lp = _leapfrog(tree.tip, tally.step, dynamics)
-    energy = _energy(lp, tip.momentum)
+    tip, lp = leapfrog(tree.tip, tally.step, dynamics)
+    energy = total_energy(lp, tip.momentum)
     error = lax.select(lax.is_finite(energy), energy - tally.first_energy, np.inf)
     diverged = error > MAX_ENERGY_ERROR
     weight = lax.exp(lax.min(-error, MAX_LOG_WEIGHT))
@@ -172,11 +172,11 @@ def _close_half(tree: Tree, doubled: Array, uniform: Array) -> Tree:
     )
 
 
-def _energy(lp: Array, momentum: Array) -> Array:
+def total_energy(lp: Array, momentum: Array) -> Array:
     return 0.5 * lax.dot(momentum, momentum) - lp
 
 
-def _leapfrog(end: End, step: Array, dynamics: Dynamics) -> tuple[End, Array]:
+def leapfrog(end: End, step: Array, dynamics: Dynamics) -> tuple[End, Array]:
     half_step = 0.5 * step
     momentum = end.momentum + half_step * end.force
     position = end.position + step * dynamics.velocity(momentum)

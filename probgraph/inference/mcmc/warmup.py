@@ -108,7 +108,7 @@ class Warmup:
             window = self._window(left if left < 2 * length else length, depth)
             if self.count < 0.7 * budget and self._recentre(window):
                 continue
-            with _serial_blas() if self._size > MATRIX_SIZE else contextlib.nullcontext():
+            with serial_blas() if self._size > MATRIX_SIZE else contextlib.nullcontext():
                 settled = self._review(window, budget)
             if settled and self._settings.warmup is None:
                 return
@@ -267,7 +267,7 @@ def _caution(windows: Sequence[Draws]) -> float:
     return max((ROUGH_SHARE / share) ** (1 / 6), 0.55)
 
 
-def _serial_blas() -> contextlib.AbstractContextManager[Any]:
+def serial_blas() -> contextlib.AbstractContextManager[Any]:
     """BLAS's threads slow a fit tenfold on a busy machine, and their number alters its rounding."""
     return _blas().limit(limits=1)
 

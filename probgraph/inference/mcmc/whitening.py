@@ -1,0 +1,68 @@
+"""Warm-up without gradients: the metric is the pooled covariance of windows that grow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from probgraph.inference.mcmc import standing
+from probgraph.inference.mcmc.chain import Draws, Plan
+from probgraph.inference.mcmc.metric import Metric, most_directions
+from probgraph.inference.mcmc.runner import Runner
+from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.slicing import SliceChain, Sweeps
+from probgraph.inference.mcmc.warmup import serial_blas
+
+FIRST_WINDOW, WINDOW_GROWTH = 8, 1.3
+FEWEST_DRAWS, MOST_DRAWS = 100, 1000  # for each chain, unless the user says otherwise
+SETTLED_DISTANCE = 1.5
+PLAN = Plan(max_depth=0)  # a slice move has nothing to plan
+
+
+def warm_up(chains: Sequence[SliceChain], settings: Settings, runner: Runner) -> int:
+    """Tune `chains` in place, and return the number of draws that each took."""
+    total = MOST_DRAWS if settings.warmup is None else settings.warmup
+    metric, size = chains[0].metric, len(chains[0].position)
+    dense = most_directions(size, settings.metric) == size
+    count, length = 0, FIRST_WINDOW
+    while left := total - count:
+        length = left if left < 2 * length else length
+        window = [Sweeps(np.empty((length, size)), PLAN) for _ in chains]
+        runner.fill(chains, window, PLAN)
+        count, old = count + length, metric
+        if settings.metric != "unit" and length >= FIRST_WINDOW:
+            with serial_blas():
+                metric = _refitted(old, window, dense)
+        for chain in chains:
+            chain.metric = metric
+        if settings.warmup is None and count >= FEWEST_DRAWS and _settled(window, old, metric):
+            break
+        length = int(length * WINDOW_GROWTH)
+    return count
+
+
+def _settled(window: Sequence[Draws], old: Metric, new: Metric) -> bool:
+    return (
+        new.distance(old) < SETTLED_DISTANCE
+        and standing.agree(window)
+        and not any(map(standing.is_climbing, window))
+    )
+
+
+def _refitted(metric: Metric, window: Sequence[Draws], dense: bool) -> Metric:
+    """The covariance, with correlations shrunk towards those that `metric` already has.
+
+    Each chain is centred alone, so that the gap between two modes is not a direction.
+    """
+    z = metric.whiten(np.concatenate([d.positions - d.positions.mean(axis=0) for d in window]))
+    count, size = z.shape
+    variance = np.mean(z**2, axis=0)
+    variance[variance == 0] = 1e-12  # every move ran out of shrinking, so the axis is far too long
+    if not dense:
+        return Metric.diagonal(metric.scale * np.sqrt(variance))
+    covariance = (z.T @ z + size * np.diag(variance)) / (count + size)
+    root = metric.colour(np.linalg.cholesky(covariance).T)
+    scale = np.linalg.norm(root, axis=0)
+    _, stretch, directions = np.linalg.svd(root / scale)
+    return Metric(scale, directions, stretch)
