@@ -2,11 +2,24 @@
 
 from probgraph import core, distributions
 from probgraph.core import *  # noqa: F403
+from probgraph.distributions.derived import NotDerivableError, logp
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference.prediction import sample_predictive, sample_prior
 from probgraph.inference.results import summary
 from probgraph.inference.sampling import sample
 from probgraph.ppl import Model
 
-__all__ = ["Model", "RandomStream", "SamplingWarning", "distributions", "sample", "summary"]
+__all__ = [
+    "Model",
+    "NotDerivableError",
+    "RandomStream",
+    "SamplingWarning",
+    "distributions",
+    "logp",
+    "sample",
+    "sample_predictive",
+    "sample_prior",
+    "summary",
+]
 __all__ += core.__all__

@@ -3,8 +3,24 @@
 from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.bounded import Beta, Kumaraswamy, LogUniform, Uniform
 from probgraph.distributions.categorical import Categorical, OrderedLogistic
+from probgraph.distributions.combinators.censored import (
+    Censored,
+    LeftCensoredDistribution,
+    RightCensoredDistribution,
+)
+from probgraph.distributions.combinators.independent import Independent
+from probgraph.distributions.combinators.mixture import Mixture, MixtureGeneral, MixtureSameFamily
+from probgraph.distributions.combinators.transformed import TransformedDistribution
+from probgraph.distributions.combinators.truncated import TruncatedDistribution
+from probgraph.distributions.combinators.zeros import (
+    HurdleDistribution,
+    ZeroInflatedDistribution,
+    ZeroInflatedNegativeBinomial2,
+    ZeroInflatedPoisson,
+)
 from probgraph.distributions.compositions import Dirichlet, DirichletMultinomial, Multinomial
 from probgraph.distributions.counts import Geometric, NegativeBinomial2, Poisson
+from probgraph.distributions.derived import Derived
 from probgraph.distributions.distribution import Distribution, Parameter
 from probgraph.distributions.divergence import kl_divergence
 from probgraph.distributions.elliptical import (
@@ -42,7 +58,9 @@ __all__ = [
     "Binomial",
     "Categorical",
     "Cauchy",
+    "Censored",
     "Chi2",
+    "Derived",
     "Dirichlet",
     "DirichletMultinomial",
     "DiscreteUniform",
@@ -57,15 +75,21 @@ __all__ = [
     "HalfCauchy",
     "HalfNormal",
     "HalfStudentT",
+    "HurdleDistribution",
     "HyperGeometric",
+    "Independent",
     "InverseGamma",
     "Kumaraswamy",
     "LKJCholesky",
     "Laplace",
+    "LeftCensoredDistribution",
     "LogNormal",
     "LogUniform",
     "Logistic",
     "LowRankMultivariateNormal",
+    "Mixture",
+    "MixtureGeneral",
+    "MixtureSameFamily",
     "Multinomial",
     "MultivariateNormal",
     "MultivariateStudentT",
@@ -75,14 +99,20 @@ __all__ = [
     "Parameter",
     "Pareto",
     "Poisson",
+    "RightCensoredDistribution",
     "SkewNormal",
     "StudentT",
+    "TransformedDistribution",
+    "TruncatedDistribution",
     "TruncatedNormal",
     "Uniform",
     "VonMises",
     "Weibull",
     "Wishart",
     "WishartCholesky",
+    "ZeroInflatedDistribution",
+    "ZeroInflatedNegativeBinomial2",
+    "ZeroInflatedPoisson",
     "ZeroSumNormal",
     "bijectors",
     "constraints",

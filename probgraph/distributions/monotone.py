@@ -109,7 +109,7 @@ def carry_tails(bijector: Bijector, y: Node, tails: Pair) -> Pair:
 
 
 def preimage(bijector: Bijector, y: Node) -> Node:
-    """The inverse at y. If y was built as the image of a node, it is that node, with no rounding."""
+    """The inverse at y. If y was built as the image of a node, it is exactly that node."""
     if bijector.domain is constraints.real and y.inputs and y.inputs[0].type.is_inexact:
         x = y.inputs[0]
         if x.type.shape == y.type.shape and bijector.forward(x) is y:

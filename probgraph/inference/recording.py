@@ -18,6 +18,7 @@ from probgraph.core.rewrites.phases import optimise
 from probgraph.inference import results
 from probgraph.inference.mcmc.tree import read
 from probgraph.ppl.density import Density
+from probgraph.ppl.missing import scored_labels
 from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Variable
 
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
@@ -78,7 +79,12 @@ class Recorder:
         groups["observed_data"] = {x.name: x.value.copy() for x in model.variables(Observed)}
         groups["constant_data"] = {x.name: x.value.copy() for x in model.variables(Data)}
         dims = {x.name: x.dims for x in model.variables(Variable)}
-        return results.to_arviz(groups, dims=dims, coords=model.coords, attrs=attrs)
+        coords = dict(model.coords)
+        for x in model.variables(Observed):
+            if x.scored is not None:  # what is missing has no likelihood, so it has no place either
+                dims[f"log_likelihood/{x.name}"] = (dim := f"{x.name}_observed",)
+                coords[dim] = scored_labels(x, model.coords)
+        return results.to_arviz(groups, dims=dims, coords=coords, attrs=attrs)
 
     def _rows(self, positions: np.ndarray, centring: np.ndarray) -> list[np.ndarray]:
         run, block = self.compile()

@@ -47,6 +47,7 @@ def to_arviz(
             chain and draw. Empty groups are left out.
         dims: For a variable, the names of its own axes from the first on. The rest, and any
             given as `None`, are called `{variable}_dim_{axis}`.
+            A key such as `log_likelihood/y` holds for one group alone.
         coords: The labels along a dimension. The default counts from 0.
         attrs: Plain values, set on the whole and on each group, in forms that NetCDF can store.
     """
@@ -164,7 +165,10 @@ def _dataset(
     variables, indexes = {}, {}
     for name, array in arrays.items():
         array = np.asarray(array)
-        own, rank = list(dims.get(name) or ()), array.ndim - len(leading)
+        own, rank = (
+            list(dims.get(f"{group}/{name}") or dims.get(name) or ()),
+            array.ndim - len(leading),
+        )
         if rank < 0:
             raise ValueError(f"{group} {name!r} has shape {array.shape}, with no chain and draw")
         # A likelihood has no event axes, so it may have fewer than its variable.

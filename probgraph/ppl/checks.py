@@ -12,6 +12,7 @@ from probgraph.core.graph import known_value
 from probgraph.core.leaves import Constant
 from probgraph.core.node import Node, toposort
 from probgraph.distributions import Distribution, constraints
+from probgraph.distributions.atoms import WithAtoms
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.validity import Requirement
 
@@ -75,9 +76,11 @@ def require_valid_parameters(distribution: Distribution, bind: Bind) -> None:
 
 
 def require_inside(value: np.ndarray, support: Constraint, bind: Bind) -> None:
-    """Refuse values outside the support, as far as `bind` makes that constant."""
+    """Refuse values outside the support, as far as `bind` makes that constant. Gaps pass."""
     support = _known_part(support, bind)
     inside = known_value(bind([support.contains(value)])[0])
+    if inside is not None:
+        inside = inside | np.isnan(value).any(tuple(range(inside.ndim, value.ndim)))
     if inside is not None and not inside.all():
         culprit = value[tuple(np.argwhere(~inside)[0])] if inside.ndim else value
         raise ValueError(
@@ -87,6 +90,10 @@ def require_inside(value: np.ndarray, support: Constraint, bind: Bind) -> None:
 
 def _known_part(support: Constraint, bind: Bind) -> Constraint:
     """The support without those bounds that depend on latents."""
+    if isinstance(support, WithAtoms):
+        return _known_part(support.hull, bind)
+    if isinstance(support, constraints.Independent):
+        return _known_part(support.base, bind)
     if not isinstance(support, constraints.Interval):
         return support
     bounds = [None if bound is None else bind([bound])[0] for bound in support.bounds]

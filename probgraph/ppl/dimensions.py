@@ -88,3 +88,8 @@ def check_fits(batch: tuple[int, ...], event: tuple[int, ...], shape: tuple[int,
     repeats = all(n in (1, m) for n, m in zip(reversed(batch), reversed(shape[:rank])))
     if rank < len(batch) or shape[rank:] != event or not repeats:
         raise ShapeError(f"The shape {shape} does not fit a distribution of shape {batch + event}.")
+
+
+def resizable(dims: Dims) -> list[bool]:
+    """New data may differ in the number of rows, and along any named dimension."""
+    return [axis == 0 or dim is not None for axis, dim in enumerate(dims)]

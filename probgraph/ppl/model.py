@@ -19,8 +19,9 @@ from probgraph.core.rewrites.phases import stabilise
 from probgraph.core.specialise import require_static
 from probgraph.core.types import FLOAT, INT, ShapeError, Type
 from probgraph.distributions import Distribution
+from probgraph.distributions.atoms import has_atoms
 from probgraph.distributions.constraints import Constraint
-from probgraph.ppl import checks, dimensions
+from probgraph.ppl import checks, dimensions, missing
 from probgraph.ppl.dimensions import DimsLike
 from probgraph.ppl.variables import (
     Data,
@@ -76,7 +77,7 @@ class Model:
             array = checks.as_numbers(value)
             checks.refuse_nan(array, "The value")
             axes = self._axes(dims, array.shape)
-            node = _open_input(name, array.dtype, array.shape, _resizable(axes))
+            node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
             return self._add(Data(name, node, array.shape, axes, array), _as_data(array))
 
     def latent(
@@ -114,22 +115,39 @@ class Model:
             varies = [dim is not None or isinstance(n, Node) for dim, n in zip(axes, lengths)]
             node = _open_input(name, dtype, fixed, varies)
             score = distribution.log_prob_inside if support is None else distribution.log_prob
-            latent = Latent(name, node, fixed, axes, score(node), distribution, support)
+            latent = Latent(name, node, fixed, axes, score(node), distribution, support, lengths)
             return self._add(latent, placeholder(Type(fixed, dtype), name))
 
     def observe(
         self, name: str, distribution: Distribution, value: ArrayLike, *, dims: DimsLike = None
     ) -> Node:
-        """Data that were drawn from `distribution`, whose shape must broadcast to theirs."""
+        """Data that were drawn from `distribution`, whose shape must broadcast to theirs.
+
+        NaN marks a gap. Gaps are summed out where that can be done exactly, and other continuous
+        ones become the latent `{name}_missing`.
+        """
         with self._declaring("observed", name):
             array = checks.as_numbers(self._known(value) if isinstance(value, Node) else value)
             dimensions.check_fits(*self._shapes_of(distribution), array.shape)
             axes = self._axes(dims, array.shape)
             checks.require_inside(array, distribution.support, self.bind)
-            node = _open_input(name, array.dtype, array.shape, _resizable(axes))
-            log_prob = distribution.log_prob(node)
-            observed = Observed(name, node, array.shape, axes, log_prob, distribution, array)
-            return self._add(observed, _as_data(array))
+            node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
+            if missing.can_sum_out(distribution, np.isnan(array)):
+                log_prob, scored = missing.summed_out(distribution, node, array)
+                observed = Observed(
+                    name, node, array.shape, axes, log_prob, distribution, array, scored
+                )
+                return self._add(observed, _as_data(array))
+            gaps, whole = missing.as_latent(f"{name}_missing", distribution, node, array)
+            self._require_free(gaps.name)
+            log_prob = distribution.log_prob(whole)
+            observed = Observed(
+                name, whole, array.shape, axes, log_prob, distribution, array, gaps=gaps
+            )
+            with self._all_or_nothing():
+                self._bindings[node] = _as_data(array)
+                self._add(gaps, placeholder(gaps.node.type, gaps.name))
+                return self._add(observed)
 
     def deterministic(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
         """A function of other variables, which is recorded with each draw."""
@@ -208,16 +226,30 @@ class Model:
     @contextmanager
     def _declaring(self, kind: str, name: str) -> Iterator[None]:
         dimensions.check_name(name, "variable")
-        if name in self._variables:
-            raise ValueError(f"The name {name!r} is taken, by {self._variables[name].label}.")
+        self._require_free(name)
         with checks.about(f"{kind} {name!r}"):
             yield
+
+    def _require_free(self, name: str) -> None:
+        if name in self._variables:
+            raise ValueError(f"The name {name!r} is taken, by {self._variables[name].label}.")
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        before = dict(self._variables), dict(self._bindings)
+        try:
+            yield
+        except BaseException:
+            self._variables, self._bindings = before
+            raise
 
     def _add(self, variable: Variable, binding: Node | None = None) -> Node:
         own = {} if binding is None else {variable.node: binding}
         if isinstance(variable, Term):
             self.bind(substitute([variable.log_prob], own), keep=own.values())
             checks.refuse_nan_arrays(variable.log_prob)
+        graph = variable.log_prob if isinstance(variable, Term) else variable.node
+        missing.refuse_as_predictors(self.variables(Observed), graph)
         for name in filter(None, [*self._coords, *variable.dims]):
             namesake = variable if name == variable.name else self._variables.get(name)
             if isinstance(namesake, Latent | Deterministic | Observed):
@@ -276,16 +308,13 @@ def _open_input(name: str, dtype: np.dtype, shape: tuple[int, ...], varies: Sequ
     return Input(Type(declared, dtype), name, example_shape=shape)()
 
 
-def _resizable(dims: Dims) -> list[bool]:
-    """New data may differ in the number of rows, and along any named dimension."""
-    return [axis == 0 or dim is not None for axis, dim in enumerate(dims)]
-
-
 def _check_restriction(support: object, distribution: Distribution, shape: tuple[int, ...]) -> None:
     if support is None:
         return
     if not isinstance(support, Constraint):
         raise TypeError(f"support must be one of distributions.constraints, not {support!r}.")
+    if has_atoms(distribution.support):
+        raise ValueError(f"It is {distribution.support}, so it cannot be given another support.")
     if support.is_discrete and not distribution.support.is_discrete:
         raise ValueError(f"A continuous distribution cannot be restricted to {support}.")
     if support.event_dim > len(shape):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -60,15 +61,30 @@ class Factor(Term):
 
 @dataclass(frozen=True, eq=False)
 class Latent(Term):
-    """An unknown. `restriction` is the `support=` that it was given, if any."""
+    """An unknown.
+
+    Attributes:
+        restriction: The `support=` that it was given, if any.
+        lengths: Its shape as it was declared, with a node for a length that follows the data.
+    """
 
     distribution: Distribution
     restriction: Constraint | None
+    lengths: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Observed(Term):
-    """A known array that is scored under a distribution."""
+    """A known array that is scored under a distribution.
+
+    Attributes:
+        value: The data, with NaN for a gap.
+        scored: If some events are missing altogether, which are not. `log_prob` is then a vector
+            with an entry for each of those.
+        gaps: The latent that stands for the missing entries, if they could not be summed out.
+    """
 
     distribution: Distribution
     value: np.ndarray
+    scored: np.ndarray | None = None
+    gaps: Latent | None = None

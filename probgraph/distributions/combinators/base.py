@@ -85,7 +85,7 @@ def _least(holds: Callable[[Node], Node], low: Node, high: Node, is_discrete: bo
 
 
 def _between(low: Node, high: Node) -> Node:
-    """A point that about halves the floats between two: first their exponents, then their digits."""
+    """A point that about halves the floats between two: their exponents first, then digits."""
     info = np.finfo(low.dtype)
     is_negative = high <= 0
     near, far = pg.where(is_negative, -high, low), pg.where(is_negative, -low, high)

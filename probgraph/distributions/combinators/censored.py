@@ -114,14 +114,14 @@ class _Flagged(Combinator):
 
 
 class LeftCensoredDistribution(_Flagged):
-    """Scores x by P(X <= x) where `censored` is 1, and by the base elsewhere. Draws are uncensored."""
+    """Scores x by P(X <= x) where `censored` is 1, and by the base elsewhere."""
 
     def _log_prob(self, x: Node) -> Node:
         return pg.where(self.censored, self.base_dist.log_cdf(x), self.base_dist.log_prob(x))
 
 
 class RightCensoredDistribution(_Flagged):
-    """Scores x by P(X > x) where `censored` is 1, and by the base elsewhere. Draws are uncensored."""
+    """Scores x by P(X > x) where `censored` is 1, and by the base elsewhere."""
 
     def _log_prob(self, x: Node) -> Node:
         return pg.where(self.censored, self.base_dist.log_sf(x), self.base_dist.log_prob(x))

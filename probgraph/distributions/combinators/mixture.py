@@ -30,7 +30,7 @@ class _Mixture(Combinator):
         raise NotImplementedError
 
     def _each(self, method: Callable[..., Node], *values: Node, event_dim: int = 0) -> Node:
-        """`method(component, *values)` for every component, on an axis before `event_dim` others."""
+        """`method(component, *values)` for each one, on an axis before `event_dim` others."""
         raise NotImplementedError
 
     def _set_mixing(self, mixing: Distribution) -> None:

@@ -14,12 +14,12 @@ from probgraph import core as pg
 from probgraph.core.body import every_node
 from probgraph.core.graph import known_value, substitute
 from probgraph.core.node import Node, Op, toposort
-from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.foreign import Vmapped
 from probgraph.core.ops.identity import Output, require
 from probgraph.core.ops.noise import Noise
 from probgraph.core.ops.shapes import Dim
 from probgraph.distributions.constraints import Bounds, last_axes
+from probgraph.distributions.derived.replay import Replay, as_value_of
 from probgraph.distributions.distribution import Pair, as_float
 
 
@@ -76,11 +76,13 @@ class Derivation:
         known: The random nodes that the value has settled, each as a graph of the value.
         spent: The draws whose probability has been counted.
         inflows: Leaves that stand for continuous draws, which the caller will score.
+        replay: What it takes to simulate the graph onward from a part of the value.
     """
 
     known: dict[Node, Node] = field(default_factory=dict)
     spent: set[Node] = field(default_factory=set)
     inflows: frozenset[Node] = frozenset()
+    replay: Replay = field(default_factory=Replay)
 
     def score(self, node: Node, value: Node) -> Score:
         """The score of a float `value` in the shape of `node`, given all that is known."""
@@ -95,7 +97,8 @@ class Derivation:
         return result
 
     def learn(self, node: Node, value: Node) -> None:
-        self.known[node] = Cast(node.dtype, node.type.weak)(value)
+        self.replay.values[node] = value
+        self.known[node] = as_value_of(node, value)
 
     def spend(self, node: Node, sources: Sequence[Node]) -> None:
         """Note that `node` accounts for these sources of chance."""
@@ -110,6 +113,14 @@ class Derivation:
     def join(self, *forks: Derivation) -> None:
         """Count the forks' draws as spent. What they supposed is not known."""
         self.spent.update(*(fork.spent for fork in forks))
+        if any(fork.replay.conditions for fork in forks):
+            self.replay.forbid()
+
+    def adopt(self, fork: Derivation) -> None:
+        """Take on all that a fork has learnt, now that the value did come that way."""
+        self.known |= fork.known
+        self.spent |= fork.spent
+        self.replay.include(fork.replay)
 
     def resolved(self, node: Node) -> Node:
         """A node that is no longer random, as a graph of the value."""

@@ -18,6 +18,7 @@ from probgraph.core.ops.pointwise import Elementwise
 from probgraph.distributions import monotone
 from probgraph.distributions.atoms import atoms_of, has_atoms, log_below
 from probgraph.distributions.bijectors import Bijector, Power
+from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived import switches
 from probgraph.distributions.derived.derivation import (
     Derivation,
@@ -65,7 +66,8 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
         return log_below(distribution, value), distribution.log_sf(value)
 
     terms = pg.where(pg.isnan(value), -math.inf, spread(distribution.log_prob(value), value))
-    rank = distribution.event_dim
+    if rank := distribution.event_dim:
+        state.replay.need_whole(value, last_axes(rank))
     return Score(
         terms, kind, atoms_of(support, value), support.bounds, rank, None if rank else tails
     )
@@ -138,8 +140,7 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
     if steps and not is_whole and score.kind is not Kind.CONTINUOUS:
         reason = "its operand has neither a density throughout nor whole values"
         return switches.sum_out(node, value, state, reason)
-    state.known |= trial.known
-    state.join(trial)
+    state.adopt(trial)
     for each, its_value in values.items():
         state.learn(each, its_value)
     for step in reversed(steps):
@@ -157,7 +158,8 @@ def _mapped(score: Score, node: Node, f: Bijector, x: Node, y: Node) -> Score:
     reason = f"it has an inverse only if its operand is always {f.domain}"
     terms = insist(terms, monotone.covers(f, score.bounds), node, reason)
     if f is RECIPROCAL:
-        if not known_value(monotone.covers(f := Power(-1.0), score.bounds)):
+        f = Power(-1.0)  # the same map on positive numbers, where it is monotone
+        if not known_value(monotone.covers(f, score.bounds)):
             return replace(score, terms=terms, bounds=(None, None), tails=None)
     inner = score.tails
     tails = None if inner is None else lambda: monotone.carry_tails(f, y, inner())

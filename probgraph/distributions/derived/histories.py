@@ -42,7 +42,8 @@ def histories(spec: LoopSpec, needed: Collection[Node]) -> Rows:
                 rows[x], progress = Lanes(history), True
                 del left[x]
     if left:  # the loop finds these states alone, and the density is computed outside it
-        others = {x: lanes for x, lanes in rows.items() if x is not spec.index and x not in left}
+        used = set(toposort(carry.update for carry in left.values())) - {spec.index, *left}
+        others = {x: lanes for x, lanes in rows.items() if x in used}
         consts, xs = (
             {x: y.node for x, y in others.items() if y.batched is b} for b in (False, True)
         )

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.body import Body
 from probgraph.core.graph import dependents, free_variables, substitute
-from probgraph.core.leaves import as_node, placeholder
+from probgraph.core.leaves import Input, as_node, placeholder
 from probgraph.core.node import ArrayLike, Node, toposort
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.noise import Keys, KeyState
+from probgraph.core.specialise import with_example_shapes
 from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms
 from probgraph.distributions.constraints import Constraint, last_axes
@@ -81,9 +83,10 @@ class Derived(Distribution):
     @functools.cached_property
     def _template(self) -> tuple[Node, dict[Node, Node]]:
         """The variable on stand-ins for the parameters, and what each of those stands for."""
-        stand_ins = [x if x.is_constant else placeholder(x.type, x.name) for x in self.operands]
-        (variable,) = self._body(_NO_STREAM, *stand_ins)
-        return variable, dict(zip(stand_ins, self.operands))
+        operands = [pg.constant(np.zeros(3, "uint32")), *self.operands]  # only shapes need a stream
+        stream, *rest = operands
+        stand_ins = [placeholder(stream.type), *map(_stand_in, rest)]
+        return self._body(*stand_ins)[0], dict(zip(stand_ins, operands))
 
     def _filled(self, node: Node) -> Node:
         return substitute([node], self._template[1])[0]
@@ -164,20 +167,39 @@ class Derived(Distribution):
         return self._each(lambda score: _tails(score)[1], x)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        def once() -> Node:
-            stream = pg.concatenate([rng.next_key(), np.zeros(1, "uint32")])
-            return self._body(stream, *self.operands)[0]
+        def once(*_: Any) -> tuple[None, Node]:
+            return None, self._body(_stream(rng), *self.operands)[0]
 
         outer = shape[: len(shape) - self._split]
-        draws = (
-            pg.loop(lambda *_: (None, once()), None, length=math.prod(outer))[1]
-            if outer
-            else once()
-        )
+        _, draws = pg.loop(once, None, length=math.prod(outer)) if outer else once()
         return pg.reshape(draws, shape + self.event_shape)
 
+    def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
+        """`value`, simulated onward from the `observed` entries, which must be its first steps."""
+        (variable, operands), x = self._template, pg.where(observed, as_float(value), math.nan)
 
-_NO_STREAM = pg.constant(np.zeros(3, "uint32"))
+        def once(_: None, row: Node) -> tuple[None, Node]:
+            state, given = Derivation(), placeholder(row.type)
+            state.score(variable, given)
+            fresh = {next(iter(operands)): _stream(rng), given: row}
+            return None, substitute([state.replay.completed(variable)], operands | fresh)[0]
+
+        if x.ndim == variable.ndim:
+            return once(None, x)[1]
+        rows = pg.reshape(x, (math.prod(x.shape[: x.ndim - variable.ndim]), *self._shape))
+        return pg.reshape(pg.loop(once, None, rows)[1], x.shape)
+
+
+def _stream(rng: Keys) -> Node:
+    """The state of a new stream, split off from `rng`."""
+    return pg.concatenate([rng.next_key(), np.zeros(1, "uint32")])
+
+
+def _stand_in(x: Node) -> Node:
+    if x.is_constant:
+        return x
+    example = with_example_shapes([x])[0].type
+    return Input(x.type, x.name, example.shape if example.is_static else None)()  # type: ignore[arg-type]
 
 
 def _tails(score: Score) -> Pair:

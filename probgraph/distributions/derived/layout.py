@@ -84,11 +84,12 @@ def _(op: Concatenate, node: Node, value: Node, state: Derivation) -> Score:
     edges = list(itertools.accumulate((x.shape[op.axis] for x in parts), initial=0))
     random = [state.random_nodes(x) for x in parts]
     sources = [{x for x in nodes if draws(x) or x in state.inflows} for nodes in random]
+    values = [value[(*before, slice(*span))] for span in itertools.pairwise(edges)]
     found = {}
     for i in sorted(range(len(parts)), key=lambda i: len(sources[i])):
         if random[i] and not state.is_random(parts[i]):
             raise refusal(node, "one draw is used twice")
-        found[i] = state.score(parts[i], value[(*before, slice(edges[i], edges[i + 1]))])
+        found[i] = state.score(parts[i], values[i])
     scores = [found[i] for i in range(len(parts))]
 
     def joined(pieces: Any) -> Node:
@@ -100,6 +101,9 @@ def _(op: Concatenate, node: Node, value: Node, state: Derivation) -> Score:
         return below, above
 
     is_chained = sum(map(len, sources)) > len(set().union(*sources))
+    if is_chained:
+        order = [pg.ravel(values[i]) for i in found]
+        state.replay.need_prefix(pg.concatenate(order), 0)
     coupled = node.ndim if is_chained else max(x.coupled for x in scores)
     sides = zip(*(monotone.ends(x.bounds) for x in scores))
     bounds = constraints.interval(
@@ -118,6 +122,7 @@ def _(op: Cumsum, node: Node, value: Node, state: Derivation) -> Score:
     (x,), before = node.inputs, (slice(None),) * op.axis
     steps = pg.concatenate([value[(*before, slice(1))], pg.diff(value, axis=op.axis)], op.axis)
     score = state.score(x, steps)
+    state.replay.need_prefix(value, op.axis)
     if score.kind is Kind.SINGULAR:
         raise refusal(node, "its operand lies in a set with no volume")
     lowest = known_value(pg.all(monotone.ends(score.bounds)[0] >= 0))

@@ -24,6 +24,7 @@ from probgraph.distributions.derived.derivation import (
     spread,
 )
 from probgraph.distributions.derived.histories import histories, reads
+from probgraph.distributions.derived.replay import Rerun
 
 
 @rule.register
@@ -86,6 +87,12 @@ def _history(node: Node, value: Node, state: Derivation) -> Score:
         if score.kind is not Kind.CONTINUOUS:
             raise refusal(loop, "a draw that it takes as a sequence must be continuous")
         terms += spread(pg.sum(score.terms, range(1, rows.ndim)), value)
+
+    state.replay.need_whole(value, range(1, value.ndim))
+    state.replay.need_prefix(pg.flip(value, 0) if spec.steps.reverse else value, 0)
+    state.replay.loops[node] = Rerun(
+        spec.replace(xs=spec.xs | {row: value}), position, inner.replay
+    )
 
     # A bound that moves with the state is no bound on the whole history.
     moving = {*spec.carries, *inflows, row}

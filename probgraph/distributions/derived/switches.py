@@ -99,6 +99,8 @@ def sum_out(node: Node, value: Node, state: Derivation, obstacle: str) -> Score:
         if chance.coupled or score.coupled > extra:
             raise refusal(node, "its choices, or the entries that they choose, are not independent")
     state.join(*forks)
+    if extra:
+        state.replay.need_whole(value, last_axes(extra))
 
     def by_component(parts: Sequence[Node]) -> Node:
         return pg.stack(
@@ -139,7 +141,7 @@ def _find_choice(node: Node, state: Derivation) -> tuple[Node, range, Node] | No
     random = state.random_nodes(node)
     keys = [
         key
-        for x in random
+        for x in _exposed([node], random)
         for key in (
             x.inputs[:1] if x.op is SELECT else x.inputs[1:] if isinstance(x.op, Index) else ()
         )
@@ -166,7 +168,7 @@ def _exposed(outputs: Sequence[Node], random: Collection[Node]) -> set[Node]:
     for x in reversed(list(random)):
         if x in found:
             found.update(x.inputs[isinstance(x.op, Draw) :])
-    return found
+    return {x for x in found if x in random}
 
 
 def _outcomes(bounds: Bounds, state: Derivation) -> tuple[range, Node] | None:

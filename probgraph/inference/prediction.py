@@ -1,0 +1,219 @@
+"""`sample_prior` and `sample_predictive`: simulations of a model, in the form that ArviZ takes."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import free_variables
+from probgraph.core.node import ArrayLike, Node
+from probgraph.distributions.holders import nodes_of
+from probgraph.distributions.streams import RandomStream
+from probgraph.inference import results
+from probgraph.ppl import Model, restricted
+from probgraph.ppl.setting import Setting
+from probgraph.ppl.simulation import Simulation
+from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Variable
+
+Names = str | Sequence[str] | None
+
+
+def sample_prior(
+    model: Model, draws: int = 500, *, seed: int | None = None, var_names: Names = None
+) -> Any:
+    """Draw each variable in turn from its distribution, without regard to the observed values.
+
+    Args:
+        model: The model. Its latents may be discrete, but their priors must be proper.
+        draws: The number of draws, which make one chain.
+        seed: Fixes every draw. The result records the one used.
+        var_names: The variables to keep. The default is all of them.
+
+    Returns:
+        Latents and deterministics in the group `prior`, and simulated data in `prior_predictive`.
+    """
+    _require_model(model)
+    if not isinstance(draws, numbers.Integral) or isinstance(draws, bool) or draws < 1:
+        raise ValueError(f"draws must be a positive whole number, not {draws!r}.")
+    setting, seed = Setting(model, None, None), _seed(seed)
+    arrays, _ = _simulate(setting, None, (1, int(draws)), seed, var_names, lambda x: list(x.values))
+    _warn_of_weights(model)
+    observed = {x.name for x in model.variables(Observed)}
+    groups = {
+        "prior": {name: x for name, x in arrays.items() if name not in observed},
+        "prior_predictive": {name: x for name, x in arrays.items() if name in observed},
+    }
+    return _to_arviz(setting, groups, {}, {"seed": seed})
+
+
+def sample_predictive(
+    model: Model,
+    idata: Any,
+    *,
+    data: Mapping[str, ArrayLike] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    var_names: Names = None,
+) -> Any:
+    """Simulate the observed variables once for each posterior draw, on the same data or on new.
+
+    A latent keeps its posterior values wherever they still apply. Its entries for new labels or
+    later steps are drawn given those. It is drawn afresh if its prior depends on data that changed.
+
+    Args:
+        model: The model that was fitted. Neither it nor `idata` is changed.
+        idata: A result with a `posterior` group.
+        data: New values for some of the model's data, by name.
+        coords: New labels along some dimensions, which are matched with the old ones.
+        seed: Fixes every draw. The result records the one used.
+        var_names: The variables to keep. The default is the observed ones, and with new data or
+            labels also the deterministics and the latents that were not simply reused.
+
+    Returns:
+        A new result with the group `posterior_predictive`. Its attributes `reused`, `extended` and
+        `drawn` name the variables that were treated in each way.
+    """
+    _require_model(model)
+    posterior = _posterior_of(model, idata)
+    setting, seed = Setting(model, data, coords), _seed(seed)
+    observed = {x.name for x in model.variables(Observed)}
+
+    def default(simulation: Simulation) -> list[str]:
+        wanted = set(simulation.values) - set(simulation.reused) if data or coords else observed
+        return [name for name in simulation.values if name in (wanted or simulation.values)]
+
+    labels = {dim: idata["posterior"][dim].to_numpy() for dim in results.SAMPLE_DIMS}
+    size = tuple(map(len, labels.values()))
+    arrays, simulation = _simulate(setting, posterior, size, seed, var_names, default)
+    attrs = {way: getattr(simulation, way) for way in ("reused", "extended", "drawn")}
+    return _to_arviz(setting, {"posterior_predictive": arrays}, labels, attrs | {"seed": seed})
+
+
+def _simulate(
+    setting: Setting,
+    posterior: Mapping[str, np.ndarray] | None,
+    size: tuple[int, ...],
+    seed: int,
+    var_names: Names,
+    default: Callable[[Simulation], list[str]],
+) -> tuple[dict[str, np.ndarray], Simulation]:
+    """The chosen variables with the axes (chain, draw) in front, and how they were made."""
+    rng, count = RandomStream(seed), int(np.prod(size))
+    latents = [] if posterior is None else setting.model.variables(Latent)
+    inputs = {x.name: pg.tensor(x.name, (count, *x.shape), x.node.dtype) for x in latents}
+    made: list[tuple[Simulation, list[str]]] = []
+
+    def step(_: None, fitted: dict[str, Node]) -> tuple[None, list[Node]]:
+        simulation = Simulation(setting, rng, None if posterior is None else fitted)
+        names = default(simulation) if var_names is None else _chosen(var_names, simulation)
+        outputs = [simulation.values[name] for name in names]
+        used = set(free_variables(outputs))
+        if absent := [
+            name for name, x in fitted.items() if x in used and name not in (posterior or ())
+        ]:
+            raise ValueError(
+                f"The posterior has no {absent[0]!r}, which the prediction needs. Sample this "
+                "model, and keep every latent in var_names."
+            )
+        made.append((simulation, names))
+        return None, outputs
+
+    _, stacked = pg.loop(step, None, inputs, length=count)
+    given = [
+        (posterior or {}).get(name, np.broadcast_to(np.zeros((), x.dtype), x.shape))
+        for name, x in inputs.items()
+    ]
+    columns = pg.function(list(inputs.values()), stacked)(*given)
+    simulation, names = made[-1]
+    return {name: x.reshape(size + x.shape[1:]) for name, x in zip(names, columns)}, simulation
+
+
+def _chosen(var_names: str | Sequence[str], simulation: Simulation) -> list[str]:
+    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    if not names or not simulation.values.keys() >= set(names):
+        raise ValueError(
+            f"var_names must be one or more of {list(simulation.values)}, not {names}."
+        )
+    return names
+
+
+def _posterior_of(model: Model, idata: Any) -> dict[str, np.ndarray]:
+    """The latents' draws as rows, with their entries in the order of the model's labels."""
+    stored = results.group_arrays(idata, "posterior") if hasattr(idata, "attrs") else {}
+    if not stored:
+        raise ValueError(
+            "idata must be a result with a posterior group, such as pg.sample returns."
+        )
+    rows = {}
+    for x in model.variables(Latent):
+        if x.name not in stored:
+            continue
+        array = stored[x.name].transpose(*results.SAMPLE_DIMS, ...)
+        if array.shape[2:] != x.shape:
+            raise ValueError(
+                f"The posterior of {x.name!r} has shape {array.shape[2:]}, but the model's is "
+                f"{x.shape}. Pass the model that was fitted, and the new data in data=."
+            )
+        labels = {dim: model.coords[dim] for dim in x.dims if dim and dim in array.coords}
+        try:
+            array = array.sel(labels)
+        except KeyError:
+            raise ValueError(
+                f"The posterior of {x.name!r} has other labels than the model."
+            ) from None
+        rows[x.name] = array.to_numpy().reshape(array.shape[0] * array.shape[1], *x.shape)
+    return rows
+
+
+def _to_arviz(
+    setting: Setting, groups: dict[str, Any], labels: Mapping[str, Any], attrs: dict[str, Any]
+) -> Any:
+    model = setting.model
+    is_as_fitted = not setting.given and not setting.labelled
+    observed = {
+        x.name: setting.given.get(x.name, x.value).copy()
+        for x in model.variables(Observed)
+        if is_as_fitted or x.name in setting.given
+    }
+    known = {name: x.copy() for name, x in setting.data.items()}
+    return results.to_arviz(
+        groups | {"observed_data": observed, "constant_data": known},
+        dims={x.name: x.dims for x in model.variables(Variable)},
+        coords={**model.coords, **setting.coords, **labels},
+        attrs=attrs,
+    )
+
+
+def _warn_of_weights(model: Model) -> None:
+    """Say which parts of the joint density drawing in turn leaves out."""
+    latents = {x.node for x in model.variables(Latent)}
+    gaps = {x.gaps for x in model.variables(Observed)}
+    ignored = [x.label for x in model.variables(Factor)]
+    for x in model.variables(Latent):
+        prior, rest = restricted.narrowed(x.distribution, x.restriction)
+        is_even = prior is x.distribution and (
+            rest is None or restricted.is_sorted_draw(prior, rest)
+        )
+        nodes = nodes_of([x.distribution, x.restriction])
+        if not is_even and x not in gaps and not latents.isdisjoint(free_variables(nodes)):
+            ignored.append(f"the pull of the support= of {x.label} on earlier latents")
+    if ignored:
+        warnings.warn(
+            f"Draws from the prior take no account of {', '.join(ignored)}.", stacklevel=3
+        )
+
+
+def _require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a probgraph.Model, not {model!r}.")
+    if not model.variables(Latent, Observed, Deterministic):
+        raise ValueError("There is nothing to simulate: the model has no variables.")
+
+
+def _seed(seed: int | None) -> int:
+    return int(np.random.default_rng().integers(2**63)) if seed is None else seed

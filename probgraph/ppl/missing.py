@@ -1,0 +1,133 @@
+"""Gaps in observed data: summed out, made latent, or drawn given the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.core.ops.noise import Keys
+from probgraph.core.types import FLOAT, Type
+from probgraph.distributions import Distribution, Flat, Independent, Parameter, constraints
+from probgraph.distributions.constraints import last_axes
+from probgraph.distributions.derived.histories import reads
+from probgraph.distributions.distribution import Pair
+from probgraph.distributions.monotone import is_box
+from probgraph.ppl.variables import Latent, Observed
+
+
+class _Gaps(Flat):
+    """No prior of their own, since the observed variable scores them. Searches start nearby."""
+
+    near = Parameter(constraints.real)
+    reach = Parameter(constraints.nonnegative)
+
+    def _typical_range(self) -> Pair:
+        return self.near - self.reach, self.near + self.reach
+
+
+def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
+    """Whether the density of the other entries is at hand."""
+    finest = _finest(distribution)
+    return not _splits_events(finest, gaps) or hasattr(finest, "log_prob_observed")
+
+
+def summed_out(
+    distribution: Distribution, node: Node, value: np.ndarray
+) -> tuple[Node, np.ndarray | None]:
+    """The log density of what is present, and which events are, unless that is all of them."""
+    gaps, finest = np.isnan(value), _finest(distribution)
+    if not gaps.any():
+        return distribution.log_prob(node), None
+    present = ~pg.isnan(node)
+    if _splits_events(finest, gaps):
+        terms = finest.log_prob_observed(node, present)  # type: ignore[attr-defined]
+    else:
+        # Another event stands in for a missing one, so that only ordinary numbers are scored.
+        events = value[~gaps.any(last_axes(finest.event_dim))]
+        terms = finest.log_prob(pg.where(present, node, events[0] if len(events) else 0))
+    terms = pg.where(pg.any(present, last_axes(finest.event_dim)), terms, 0)
+    terms = pg.sum(terms, last_axes(distribution.event_dim - finest.event_dim))
+    scored = np.asarray(~gaps.all(last_axes(distribution.event_dim)))
+    return (terms, None) if scored.all() else (pg.ravel(terms)[np.flatnonzero(scored)], scored)
+
+
+def scored_labels(observed: Observed, coords: Mapping[str, Any]) -> Any:
+    """The labels of the events that are present, or else their positions in the flat array."""
+    assert observed.scored is not None
+    places = np.flatnonzero(observed.scored)
+    dim = observed.dims[0] if observed.scored.ndim == 1 else None
+    return places if dim is None else coords[dim][places]
+
+
+def as_latent(
+    name: str, distribution: Distribution, node: Node, value: np.ndarray
+) -> tuple[Latent, Node]:
+    """A latent for the gaps, and the data with that latent put in them."""
+    support, gaps = distribution.support, np.isnan(value)
+    if support.is_discrete or not is_box(support):
+        raise ValueError(
+            f"It has a gap at index {np.argwhere(gaps)[0].tolist()}, within a value of "
+            f"{type(distribution).__name__}. Such a gap cannot be summed out, and cannot become a "
+            f"latent, since the value is {support}. Mark the whole value as missing, or fill it in."
+        )
+    places = np.nonzero(gaps)
+    low, high = (
+        x if x is None or not x.ndim else pg.broadcast_to(x, value.shape)[places]
+        for x in support.bounds
+    )
+    near = np.interp(np.flatnonzero(gaps), np.flatnonzero(~gaps), value[~gaps])
+    leaf = placeholder(Type(near.shape, FLOAT), name)
+    prior, within = _Gaps(near, 0.1 * np.nanstd(value)), constraints.interval(low, high)
+    latent = Latent(name, leaf, near.shape, (None,), prior.log_prob_inside(leaf), prior, within)
+    return latent, node.at[places].set(leaf)
+
+
+def refuse_as_predictors(observed: Sequence[Observed], graph: Node) -> None:
+    """Refuse a graph that reads data whose gaps have no values."""
+    holed = {x.node: x for x in observed if x.gaps is None and np.isnan(x.value).any()}
+    if holed and (used := [holed[x] for x in reads([graph]) if x in holed]):
+        raise ValueError(
+            f"It depends on {used[0].label}, which has gaps, and a predictor cannot. Declare a "
+            "latent for the gaps, put it in with x.at[gaps].set(latent), and use that."
+        )
+
+
+def can_fill(distribution: Distribution, gaps: np.ndarray) -> bool:
+    """Whether the gaps can be drawn given the other entries."""
+    finest = _finest(distribution)
+    return not _splits_events(finest, gaps) or hasattr(finest, "sample_missing")
+
+
+def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray) -> Node:
+    """`value`, with its gaps drawn given the other entries."""
+    finest = _finest(distribution)
+    if not gaps.any():
+        return value
+    if not can_fill(finest, gaps):
+        raise NotImplementedError(
+            f"Part of a value of {type(finest).__name__} cannot be drawn given the rest."
+        )
+    if _splits_events(finest, gaps):
+        return finest.sample_missing(rng, value, ~gaps)  # type: ignore[attr-defined]
+    return pg.where(gaps, finest._draw(rng, gaps.shape[: gaps.ndim - finest.event_dim]), value)
+
+
+def has_independent_entries(distribution: Distribution) -> bool:
+    return not _finest(distribution).event_dim
+
+
+def _finest(distribution: Distribution) -> Distribution:
+    """The same distribution with the smallest events."""
+    while isinstance(distribution, Independent):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def _splits_events(distribution: Distribution, gaps: np.ndarray) -> bool:
+    axes = last_axes(distribution.event_dim)
+    return bool((gaps.any(axes) != gaps.all(axes)).any())

@@ -1,0 +1,149 @@
+"""A model's data and labels as a prediction changes them, and how new entries match old ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.specialise import size_variables
+from probgraph.core.types import ShapeError
+from probgraph.ppl import checks, dimensions
+from probgraph.ppl.model import Model
+from probgraph.ppl.variables import Data, Latent, Observed, Term, Variable
+
+
+class Setting:
+    """New values for some of a model's data, and new labels for some of its dimensions.
+
+    Attributes:
+        coords: The labels along each dimension whose length is settled so far.
+        labelled: The dimensions that were given new labels. Along others, entries go by position.
+        given: The new arrays, by name.
+        data: Every array of data, new or not, by name.
+        changed: The data that do not merely extend, cut or reorder what was fitted.
+    """
+
+    def __init__(
+        self, model: Model, data: Mapping[str, ArrayLike] | None, coords: Mapping[str, Any] | None
+    ) -> None:
+        self.model = model
+        self.coords = {dim: dimensions.as_labels(dim, x) for dim, x in (coords or {}).items()}
+        self.labelled = set(self.coords)
+        if unknown := self.labelled - model.coords.keys():
+            raise ValueError(
+                f"The model has no dimension {min(unknown)!r}. It has {list(model.coords)}."
+            )
+        arrays: dict[str, Any] = {x.name: x for x in model.variables(Data, Observed)}
+        if unknown := set(data or ()) - arrays.keys():
+            raise ValueError(
+                f"The model has no data named {min(unknown)!r}. It has {list(arrays)}."
+            )
+        self.given = {name: self._checked(arrays[name], x) for name, x in (data or {}).items()}
+        self.data = {x.name: self._value_of(x) for x in model.variables(Data)}
+        counts = self._counts()
+        self.changed = [
+            x for x in model.variables(Data) if x.node not in counts and not self._agrees(x)
+        ]
+
+    def settle(self, variable: Variable, shape: tuple[int, ...]) -> None:
+        """Fix the lengths of the variable's dimensions, or check them against those fixed."""
+        for dim, length in zip(variable.dims, shape):
+            if dim is not None and dim not in self.coords:
+                old = self.model.coords[dim]
+                if len(old) != length and not np.array_equal(old, np.arange(len(old))):
+                    raise ShapeError(
+                        f"The dimension {dim!r} has {len(old)} labels, but its length is now "
+                        f"{length}. Pass its new labels in coords=."
+                    )
+                self.coords[dim] = old if len(old) == length else np.arange(length)
+        dimensions.check_dims(variable.dims, shape, self.coords)
+
+    def places(self, variable: Variable, shape: tuple[int, ...]) -> list[np.ndarray]:
+        """Along each axis of the new shape, the old position of each entry, or -1 for a new one."""
+        found = []
+        for dim, old, new in zip(variable.dims, variable.shape, shape):
+            if dim is not None and dim in self.labelled:
+                found.append(_positions(self.model.coords[dim], self.coords[dim]))
+            else:
+                found.append(np.where(np.arange(new) < old, np.arange(new), -1))
+        return found
+
+    def _checked(self, variable: Data | Observed, value: ArrayLike) -> np.ndarray:
+        with checks.about(variable.label):
+            array, old = checks.as_numbers(value), variable.value
+            is_open = dimensions.resizable(variable.dims)
+            if array.ndim != old.ndim or any(
+                m != n for m, n, o in zip(array.shape, old.shape, is_open) if not o
+            ):
+                raise ShapeError(
+                    f"Its shape was {old.shape}, and cannot become {array.shape}. Only the first "
+                    "axis and named ones may change."
+                )
+            self.settle(variable, array.shape)
+            if isinstance(variable, Observed):
+                return array
+            checks.refuse_nan(array, "The new value")
+            if old.dtype.kind == "f":
+                return array.astype(old.dtype)
+            # Whole numbers may be used as positions or counts; fractions simply replace them.
+            return array.astype(old.dtype) if (array.astype(old.dtype) == array).all() else array
+
+    def _value_of(self, variable: Data) -> np.ndarray:
+        """The new value. Data that were not given follow their labels."""
+        if variable.name in self.given:
+            return self.given[variable.name]
+        lengths = zip(variable.dims, variable.shape)
+        shape = tuple(len(self.coords[dim]) if dim in self.coords else n for dim, n in lengths)
+        places = self.places(variable, shape)
+        is_cut = any(
+            m != n and dim not in self.labelled
+            for dim, m, n in zip(variable.dims, shape, variable.shape)
+        )
+        if is_cut or gaps_among(places).any():
+            raise ValueError(
+                f"Data {variable.name!r} has the dimensions {variable.dims}, which have new "
+                "entries, so it needs a new value in data=."
+            )
+        return gathered(variable.value, places)
+
+    def _counts(self) -> set[Node]:
+        """The scalars that set a length. A longer horizon leaves the earlier steps as they were."""
+        graphs = [x.log_prob for x in self.model.variables(Term)]
+        lengths = [
+            n for x in self.model.variables(Latent) for n in x.lengths if isinstance(n, Node)
+        ]
+        sizes = size_variables([*graphs, *map(pg.zeros, lengths)])
+        return {x for x in sizes if not x.ndim}
+
+    def _agrees(self, variable: Data) -> bool:
+        new = self.data[variable.name]
+        places = self.places(variable, new.shape)
+        return bool((gaps_among(places) | (gathered(variable.value, places) == new)).all())
+
+
+def gathered(old: Any, places: Sequence[np.ndarray]) -> Any:
+    """An array or a node, with its entries in their new places. A new entry gets any old one."""
+    for axis, positions in enumerate(places):
+        if not old.shape[axis]:
+            return np.zeros([len(each) for each in places], old.dtype)
+        if not np.array_equal(positions, np.arange(old.shape[axis])):
+            old = old[(slice(None),) * axis + (np.maximum(positions, 0),)]
+    return old
+
+
+def gaps_among(places: Sequence[np.ndarray]) -> np.ndarray:
+    """Which entries are new."""
+    gaps = np.zeros([len(each) for each in places], bool)
+    for positions in np.ix_(*places):
+        gaps |= positions < 0
+    return gaps
+
+
+def _positions(old: Any, new: Any) -> np.ndarray:
+    import pandas as pd  # it matches dates of different units, as plain equality would not
+
+    return pd.Index(old).get_indexer(pd.Index(new))

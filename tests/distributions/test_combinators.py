@@ -1,0 +1,247 @@
+"""Combinators against SciPy, mpmath and quadrature."""
+
+import mpmath
+import numpy as np
+import pytest
+from scipy import integrate, special, stats
+
+import probgraph as pg
+from probgraph import distributions as dist
+from probgraph.core.graph import evaluate
+from probgraph.distributions import bijectors
+
+X = np.array([-3.0, -1.0, -0.5, 0.0, 0.3, 1.0, 1.5, 2.0, 3.0, 4.0, 7.0])
+W = np.array([0.3, 0.7])
+
+
+def value(node):
+    return evaluate([node], {})[0]
+
+
+def truncated(base, low, high):
+    is_discrete = hasattr(base, "pmf")
+    before = base.cdf(np.ceil(low) - 1 if is_discrete else low)
+    mass, density = base.cdf(high) - before, base.pmf if is_discrete else base.pdf
+    return (
+        lambda x: density(x) * ((x >= low) & (x <= high)) / mass,
+        lambda x: np.clip((base.cdf(x) - before) / mass, 0, 1),
+    )
+
+
+def mixed(*parts):
+    return tuple(lambda x, i=i: sum(w * part[i](x) for w, part in parts) for i in (0, 1))
+
+
+def plain(base):
+    return base.pmf if hasattr(base, "pmf") else base.pdf, base.cdf
+
+
+ZERO = plain(stats.randint(0, 1))
+NORMAL, POISSON, GAMMA = stats.norm(0.5, 2), stats.poisson(2.5), stats.gamma(3, scale=0.5)
+
+# Each has the density or mass, and the CDF, that it should have.
+CASES = {
+    "truncated": (dist.TruncatedDistribution(dist.Normal(0.5, 2), -1, 3), truncated(NORMAL, -1, 3)),
+    "truncated above": (
+        dist.TruncatedDistribution(dist.Gamma(3, 2), high=2),
+        truncated(GAMMA, 0, 2),
+    ),
+    "truncated count": (
+        dist.TruncatedDistribution(dist.Poisson(2.5), 0.5, 4),
+        truncated(POISSON, 1, 4),
+    ),
+    "censored": (
+        dist.Censored(dist.Normal(0.5, 2), -1, 3),
+        (
+            lambda x: np.select(
+                [x == -1, x == 3, abs(x - 1) < 2], [NORMAL.cdf(-1), NORMAL.sf(3), NORMAL.pdf(x)]
+            ),
+            lambda x: np.select([x >= 3, x >= -1], [1, NORMAL.cdf(x)]),
+        ),
+    ),
+    "censored count": (
+        dist.Censored(dist.Poisson(2.5), upper=3),
+        (
+            lambda x: np.select([x == 3, x < 3], [POISSON.sf(2), POISSON.pmf(x)]),
+            lambda x: np.where(x >= 3, 1, POISSON.cdf(x)),
+        ),
+    ),
+    "same family": (
+        dist.Mixture(dist.Categorical(W), dist.Uniform([-2, 0.5], [1.2, 5])),
+        mixed((0.3, plain(stats.uniform(-2, 3.2))), (0.7, plain(stats.uniform(0.5, 4.5)))),
+    ),
+    "general": (
+        dist.Mixture(dist.Categorical(W), [dist.Normal(0.5, 2), dist.Gamma(3, 2)]),
+        mixed((0.3, plain(NORMAL)), (0.7, plain(GAMMA))),
+    ),
+    "masses beside a density": (
+        dist.Mixture(dist.Categorical(W), [dist.Poisson(2.5), dist.Normal(0.5, 2)]),
+        (
+            lambda x: np.where(POISSON.pmf(x) > 0, 0.3 * POISSON.pmf(x), 0.7 * NORMAL.pdf(x)),
+            mixed((0.3, plain(POISSON)), (0.7, plain(NORMAL)))[1],
+        ),
+    ),
+    "inflated": (dist.ZeroInflatedPoisson(0.3, 2.5), mixed((0.3, ZERO), (0.7, plain(POISSON)))),
+    "inflated density": (
+        dist.ZeroInflatedDistribution(dist.Normal(0.5, 2), gate_logits=special.logit(0.3)),
+        (
+            lambda x: np.where(x == 0, 0.3, 0.7 * NORMAL.pdf(x)),
+            mixed((0.3, ZERO), (0.7, plain(NORMAL)))[1],
+        ),
+    ),
+    "hurdle": (
+        dist.HurdleDistribution(dist.Poisson(2.5), gate=0.3),
+        mixed((0.3, ZERO), (0.7, truncated(POISSON, 1, np.inf))),
+    ),
+    "transformed": (
+        dist.TransformedDistribution(
+            dist.Normal(0, 0.5), [bijectors.Exp(), bijectors.Affine(2.5, -2)]
+        ),
+        (
+            lambda x: stats.lognorm(0.5, scale=2).pdf(2.5 - x),
+            lambda x: stats.lognorm(0.5, scale=2).sf(2.5 - x),
+        ),
+    ),
+    "transformed count": (
+        dist.TransformedDistribution(dist.Poisson(2.5), bijectors.Affine(2, -0.5)),
+        (lambda x: POISSON.pmf(4 - 2 * x), lambda x: POISSON.sf(np.ceil(4 - 2 * x) - 1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_density_and_tails(name):
+    d, (density, cdf) = CASES[name]
+    np.testing.assert_allclose(np.exp(value(d.log_prob(X))), density(X), rtol=1e-11)
+    np.testing.assert_allclose(value(d.cdf(X)), cdf(X), rtol=1e-11)
+    np.testing.assert_allclose(np.exp(value(d.log_sf(X))), 1 - cdf(X), atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name == "truncated" else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
+)
+def test_draws_and_quantiles(name):
+    d, (_, cdf) = CASES[name]
+    q = np.array([1e-6, 0.1, 0.45, 0.8, 0.999])
+    draws, x = pg.function([], [d.sample(pg.RandomStream(1), 20_000), d.icdf(q)])()
+    # Kolmogorov's statistic exceeds 2 / √n with a chance below 0.001.
+    assert np.abs((draws[:, None] <= X).mean(0) - cdf(X)).max() < 2 / np.sqrt(len(draws))
+    assert (cdf(x) >= q * (1 - 1e-8)).all()
+    assert (cdf(x - 1e-7) < q).all()
+
+
+@pytest.mark.parametrize("name", ["same family", "general", "inflated", "hurdle"])
+def test_moments(name):
+    d, (density, _) = CASES[name]
+
+    def moment(k):
+        if d.support.is_discrete:
+            return np.sum(np.arange(60) ** k * density(np.arange(60)))
+        return integrate.quad(lambda x: x**k * density(x), -30, 30, points=[-2, 0, 0.5, 1.2, 5])[0]
+
+    assert value(d.mean) == pytest.approx(moment(1))
+    assert value(d.variance) == pytest.approx(moment(2) - moment(1) ** 2)
+
+
+def test_truncation_far_in_the_tail():
+    mu = pg.scalar("mu")
+    d = dist.TruncatedDistribution(dist.Normal(mu, 1), 40, 42)
+    draws = d.sample(pg.RandomStream(0), 4000)
+    outputs = [d.log_prob(40.5), pg.grad(d.log_prob(40.5), mu), draws, pg.grad(d.icdf(0.5), mu)]
+    log_prob, slope, draws, median_slope = pg.function([mu], outputs)(0.0)
+    assert log_prob == pytest.approx(-16.435496519451, rel=1e-11)
+    assert slope == pytest.approx(0.47503115279274, rel=1e-9)
+    assert draws.mean() == pytest.approx(40.024968847, abs=4 * 0.025 / np.sqrt(4000))
+    up, down = (stats.truncnorm(40 - h, 42 - h, h).median() for h in (1e-3, -1e-3))
+    assert median_slope == pytest.approx((up - down) / 2e-3, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("low", "high"), [(900, np.inf), (1e-40, 1e-30), (2, 2 + 1e-9), (2, 2.002), (2, 2.02)]
+)
+def test_truncated_gamma_against_mpmath(low, high):
+    with mpmath.workdps(150):
+        x = mpmath.mpf(low)
+        expected = mpmath.log(x**2 * mpmath.exp(-x) / mpmath.gammainc(3, low, high))
+    d = dist.TruncatedDistribution(dist.Gamma(3, 1), low, high)
+    assert value(d.log_prob(low)) == pytest.approx(float(expected), rel=1e-11, abs=1e-11)
+
+
+def test_truncated_count_far_in_the_tail():
+    k = np.arange(500, 520)
+    expected = special.log_softmax(stats.poisson(2).logpmf(k))
+    np.testing.assert_allclose(
+        value(dist.TruncatedDistribution(dist.Poisson(2), 500, 519).log_prob(k)),
+        expected,
+        atol=1e-10,
+    )
+
+
+def test_flagged_censoring():
+    x, flags = np.array([0.5, 2.0]), [0, 1]
+    right = dist.RightCensoredDistribution(dist.Gamma(3, 2), flags)
+    left = dist.LeftCensoredDistribution(dist.Gamma(3, 2), flags)
+    np.testing.assert_allclose(value(right.log_prob(x)), [GAMMA.logpdf(0.5), GAMMA.logsf(2)])
+    np.testing.assert_allclose(value(left.log_prob(x)), [GAMMA.logpdf(0.5), GAMMA.logcdf(2)])
+
+
+def test_events_of_several_entries():
+    means, x = np.array([[0.0, 1, 2], [3, 1, -1]]), np.random.default_rng(0).normal(size=(4, 3))
+    d = dist.MixtureSameFamily(dist.Categorical(W), dist.Independent(dist.Normal(means, 1), 1))
+    assert (d.batch_shape, d.event_shape) == ((), (3,))
+    expected = sum(w * stats.multivariate_normal(mean).pdf(x) for w, mean in zip(W, means))
+    np.testing.assert_allclose(value(d.log_prob(x)), np.log(expected))
+    np.testing.assert_allclose(value(d.mean), W @ means)
+    assert d.sample(pg.RandomStream(0), 5).shape == (5, 3)
+
+    ordered = dist.TransformedDistribution(dist.Normal(np.zeros(3), 1), bijectors.Ordered())
+    free = np.array([-1, 0.2, 0.5])
+    y = np.cumsum([-1, *np.exp(free[1:])])
+    assert value(ordered.log_prob(y)) == pytest.approx(stats.norm.logpdf(free).sum() - 0.7)
+    assert value(ordered.log_prob(y[::-1])) == -np.inf
+
+
+def test_a_saturated_tanh_is_scored_from_the_value_before_it():
+    d = dist.TransformedDistribution(dist.Normal(24, 1), bijectors.Tanh())
+    assert value(d.log_prob(pg.tanh(25.0))) == pytest.approx(47.194767105675, rel=1e-12)
+
+
+def test_bounds_that_are_latents():
+    m = pg.Model()
+    low = m.latent("low", dist.Normal())
+    m.observe("y", dist.TruncatedDistribution(dist.Normal(0.5, 2), low), [1.0, 2.0])
+    expected = stats.norm.logpdf(0.2) + np.sum(NORMAL.logpdf([1, 2]) - NORMAL.logsf(0.2))
+    assert m.log_density({"low": 0.2}) == pytest.approx(expected)
+    assert m.log_density({"low": 1.5}) == -np.inf
+
+
+def test_a_latent_with_atoms_is_not_given_to_nuts():
+    m = pg.Model()
+    m.latent("x", dist.Censored(dist.Normal(), 0))
+    with pytest.raises(NotImplementedError, match=r"Latent 'x'.*mass on single points"):
+        pg.sample(m)
+
+
+REFUSED = {
+    "leave some of the base's support": lambda: dist.TruncatedDistribution(
+        dist.Gamma(2, 1), -2, -1
+    ),
+    "must be univariate": lambda: dist.Censored(dist.Dirichlet(np.ones(3)), 0),
+    "must be whole": lambda: dist.Censored(dist.Poisson(1), upper=2.5),
+    "each component needs a weight": lambda: dist.Mixture(dist.Categorical(W), [dist.Normal()] * 3),
+    "exactly one of": lambda: dist.ZeroInflatedDistribution(dist.Poisson(1)),
+    "must be a distribution": lambda: dist.Independent(dist.Normal, 1),
+    "must always be a positive": lambda: dist.TransformedDistribution(
+        dist.Normal(), bijectors.Power(2)
+    ),
+    "fills no volume": lambda: dist.TransformedDistribution(
+        dist.Dirichlet(np.ones(3)), bijectors.Exp()
+    ),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals(message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        REFUSED[message]()
