@@ -6,83 +6,77 @@ import argparse
 import compileall
 import itertools
 import json
-import os
-import subprocess
 import sys
-import tempfile
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.nuts import posteriors
-from benchmarks.nuts.report import OURS, Run, report
+from benchmarks.nuts.report import OURS, leads, report
+from benchmarks.nuts.runs import ROOT, is_complete, measure, missing_packages, read_record
 from benchmarks.nuts.worker import SAMPLERS
 
-ROOT = Path(__file__).resolve().parents[2]
 
-
-def measure(sampler: str, posterior: str, seed: int, time_limit: float) -> Run:
-    """One run's figures, and under `faults` any reasons why it does not count."""
-    run = {"sampler": sampler, "posterior": posterior, "seed": seed}
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_PLATFORMS": "cpu"}
-    with tempfile.TemporaryDirectory() as folder:
-        output = f"{folder}/draws.npz"
-        command = [sys.executable, "-m", "benchmarks.nuts.worker", *map(str, run.values()), output]
-        started_at = time.time()
-        try:
-            process = subprocess.run(
-                command,
-                cwd=ROOT,
-                env=environment,
-                capture_output=True,
-                text=True,
-                timeout=time_limit,
-            )
-        except subprocess.TimeoutExpired:
-            return run | {"faults": [f"passed the limit of {time_limit:g} s"]}
-        if process.returncode:
-            print(process.stderr, file=sys.stderr)
-            return run | {"faults": [f"exited with status {process.returncode}"]}
-        with np.load(output) as draws:
-            faults = posteriors.faults(draws, posteriors.reference(posterior))
-    figures = json.loads(process.stdout.splitlines()[-1])
-    figures["total_time"] = figures.pop("finished_at") - started_at
-    figures["ess_per_second"] = figures["ess_bulk"] / figures["sampling_time"]
-    return run | figures | {"faults": faults}
-
-
-def main() -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.nuts", description=__doc__)
+    add = parser.add_argument
     for option, names in ("--posteriors", posteriors.POSTERIORS), ("--samplers", list(SAMPLERS)):
-        parser.add_argument(option, nargs="+", choices=names, default=names)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--time-limit", type=float, default=300, help="seconds for one run")
-    parser.add_argument("--record", type=Path, help="add the runs to this file, and report it all")
-    args = parser.parse_args()
-    try:
-        for posterior in args.posteriors:
-            posteriors.load_data(posterior)
-    except FileNotFoundError as error:
-        parser.error(str(error))
+        add(option, nargs="+", choices=names, default=names)
+    add("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    add("--cold-only", action="store_true", help="leave out the runs with a warm cache")
+    add("--second-run", action="store_true", help="run numpyro-mcmc twice, for its sampling time")
+    add("--time-limit", type=float, default=300, help="seconds for one process")
+    add("--record", type=Path, help="skip the runs in this file, add the rest, and report them all")
+    add("--report-only", action="store_true", help="report the record, and run nothing")
+    add("--chart", type=Path, help="draw our lead in this file, such as lead.svg")
+    return parser
 
-    # Installed packages come with their bytecode, and a checkout may not.
-    for package in "probgraph", "benchmarks":
-        compileall.compile_dir(ROOT / package, quiet=1)
 
-    runs = []
-    if args.record and args.record.exists():
-        runs = [json.loads(line) for line in args.record.read_text().splitlines()]
-    # Samplers take turns, so that a slow spell on the machine falls on all of them.
-    for seed, posterior, sampler in itertools.product(args.seeds, args.posteriors, args.samplers):
-        print(f"seed {seed}: {posterior} with {sampler}", file=sys.stderr)
-        runs.append(measure(sampler, posterior, seed, args.time_limit))
-        if args.record:
-            with args.record.open("a") as file:
-                print(json.dumps(runs[-1]), file=file)
-    print(report(runs))
-    sys.exit(any(run["faults"] for run in runs if run["sampler"] == OURS))
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The status is 1 if any of our own runs was wrong."""
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    if args.report_only and not (args.record and args.record.exists()):
+        parser.error("--report-only needs --record, with a file of runs.")
+    absent = {name: missing for name in args.samplers if (missing := missing_packages(name))}
+    samplers = [name for name in args.samplers if name not in absent]
+    runs = read_record(args.record) if args.record else {}
+    options = {"warm": not args.cold_only, "second_run": args.second_run}
+
+    if not args.report_only:
+        try:
+            for posterior in args.posteriors:
+                posteriors.load_data(posterior)
+        except FileNotFoundError as error:
+            parser.error(str(error))
+        # Installed packages come with their bytecode, and a checkout may not.
+        for package in "probgraph", "benchmarks":
+            compileall.compile_dir(ROOT / package, quiet=1)
+        # Samplers take turns, so that a slow spell on the machine falls on all of them.
+        for seed, posterior, sampler in itertools.product(args.seeds, args.posteriors, samplers):
+            key = sampler, posterior, seed
+            if key in runs and is_complete(runs[key], **options):
+                continue
+            if len(posteriors.reference(posterior)) > SAMPLERS[sampler].most_scalars:
+                continue
+            print(f"seed {seed}: {posterior} with {sampler}", file=sys.stderr)
+            runs[key] = measure(key, args.time_limit, **options)
+            if args.record:
+                with args.record.open("a") as file:
+                    print(json.dumps(runs[key]), file=file)
+
+    results = list(runs.values())
+    print(report(results))
+    for sampler, missing in absent.items():
+        if all(run["sampler"] != sampler for run in results):
+            print(f"\nNot installed: {sampler}, which needs {' and '.join(missing)}.")
+    if args.chart:
+        from benchmarks.nuts.chart import draw
+
+        if not (ratios := leads(results)):
+            parser.error("There is nothing to chart: no posterior has right runs on both sides.")
+        draw(ratios, args.chart)
+    return int(any(run["faults"] for run in results if run["sampler"] == OURS))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

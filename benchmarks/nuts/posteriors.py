@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,6 +59,15 @@ SIR_MOMENTS = {
 }
 
 
+def runge_kutta_step(derivative: Callable[..., Any], state: Any, h: float) -> tuple[Any, ...]:
+    """One classical step on a tuple of scalars, of any peer's kind."""
+    k1 = derivative(*state)
+    k2 = derivative(*(y + h / 2 * k for y, k in zip(state, k1)))
+    k3 = derivative(*(y + h / 2 * k for y, k in zip(state, k2)))
+    k4 = derivative(*(y + h * k for y, k in zip(state, k3)))
+    return tuple(y + h / 6 * (a + 2 * (b + c) + d) for y, a, b, c, d in zip(state, k1, k2, k3, k4))
+
+
 def load_data(posterior: str) -> Data:
     if posterior == "sir":
         return BOARDING_SCHOOL
@@ -65,10 +75,15 @@ def load_data(posterior: str) -> Data:
     return {name: np.array(x) if isinstance(x, list) else x for name, x in fields.items()}
 
 
+@functools.cache
 def reference(posterior: str) -> dict[str, Moments]:
     """The right moments, under 1-based names such as `theta[1]`."""
     if posterior == "sir":
         return SIR_MOMENTS
+    from benchmarks.nuts import long_runs  # which is built on this module
+
+    if posterior in long_runs.TARGET_ACCEPT:
+        return {name: moments(x) for name, x in scalars(long_runs.load(posterior)).items()}
     chains = _read("reference_posteriors/draws/draws", POSTERIORDB[posterior])
     return {name: moments(np.array([chain[name] for chain in chains])) for name in chains[0]}
 

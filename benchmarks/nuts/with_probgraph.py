@@ -6,7 +6,7 @@ from typing import Any
 
 import probgraph as pg
 from benchmarks.nuts.posteriors import LOTKA_STEPS, SIR_MOMENTS, Data
-from benchmarks.nuts.worker import CHAINS, DRAWS, Fit
+from benchmarks.nuts.worker import CHAINS, DRAWS, Cost, Fit
 from probgraph import distributions as dist
 from probgraph import models
 from probgraph.models import runge_kutta
@@ -171,4 +171,4 @@ def fit(posterior: str, data: Data, seed: int) -> Fit:
         var_names=list(SIR_MOMENTS) if posterior == "sir" else None,  # as the peers record
     )
     times = idata["sample_stats"].attrs
-    return Fit(idata, float(times["compile_time"]), float(times["sampling_time"]))
+    return Fit(idata, lambda: Cost(float(times["compile_time"]), float(times["sampling_time"])))

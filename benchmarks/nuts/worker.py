@@ -1,53 +1,98 @@
-"""One fit, timed in a process of its own: `worker SAMPLER POSTERIOR SEED OUTPUT.npz`."""
+"""One fit, timed in a process of its own: `worker SAMPLER POSTERIOR SEED OUTPUT.npz [--cost]`."""
 
 from __future__ import annotations
 
 import importlib
 import json
+import re
+import resource
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.nuts import posteriors
+from benchmarks.nuts.diagnostics import diagnose
 
 CHAINS = 4
 DRAWS = 1000
 
-# A sampler is a row here: a module with `fit`, and options for it. The first row is ours.
-SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "probgraph": ("with_probgraph", {}),
-    "numpyro-diagonal": ("with_numpyro", {"dense_mass": False}),
-    "numpyro-dense": ("with_numpyro", {"dense_mass": True}),
+
+class Sampler(NamedTuple):
+    """A module with `fit`, options for it, and the packages that it needs."""
+
+    module: str
+    options: dict[str, Any]
+    packages: tuple[str, ...] = ()
+    most_scalars: float = float("inf")  # it is not tried on larger posteriors
+    cost_takes_a_run: bool = False
+
+
+# The first row is ours.
+SAMPLERS = {
+    "probgraph": Sampler("with_probgraph", {}),
+    "numpyro-diagonal": Sampler("with_numpyro", {"dense_mass": False}, ("numpyro",)),
+    "numpyro-dense": Sampler("with_numpyro", {"dense_mass": True}, ("numpyro",), most_scalars=100),
+    "numpyro-mcmc": Sampler(
+        "with_numpyro", {"dense_mass": False, "ahead": False}, ("numpyro",), cost_takes_a_run=True
+    ),
+    "nutpie-diagonal": Sampler("with_nutpie", {"adaptation": "diag"}, ("pymc", "nutpie")),
+    "nutpie-low-rank": Sampler("with_nutpie", {"adaptation": "low_rank"}, ("pymc", "nutpie")),
 }
 
 
-class Fit(NamedTuple):
-    """What each `fit` returns. Times are in seconds, and sampling includes warm-up."""
+class Cost(NamedTuple):
+    """Seconds. Sampling includes warm-up."""
 
-    idata: Any
     compile_time: float
     sampling_time: float
 
 
-def main(sampler: str, posterior: str, seed: str, output: str) -> None:
-    module, options = SAMPLERS[sampler]
-    library = importlib.import_module(f"benchmarks.nuts.{module}")
-    fit = library.fit(posterior, posteriors.load_data(posterior), int(seed), **options)
-    draws = {name: x.values for name, x in fit.idata["posterior"].data_vars.items()}
-    columns = posteriors.scalars(draws).values()
+class Fit(NamedTuple):
+    """What each `fit` returns. `cost` is called after the clock stops, so it may take long."""
+
+    idata: Any
+    cost: Callable[[], Cost]
+
+    @property
+    def draws(self) -> posteriors.Draws:
+        return {name: x.values for name, x in self.idata["posterior"].data_vars.items()}
+
+
+def main(sampler: str, posterior: str, seed: str, output: str, *flags: str) -> None:
+    library = importlib.import_module(f"benchmarks.nuts.{SAMPLERS[sampler].module}")
+    data = posteriors.load_data(posterior)
+    fit = library.fit(posterior, data, int(seed), **SAMPLERS[sampler].options)
+    diagnostics = diagnose(np.stack([*posteriors.scalars(fit.draws).values()]))
     figures = {
-        "ess_bulk": min(posteriors.diagnostic("ess", "bulk", x) for x in columns),
-        "ess_tail": min(posteriors.diagnostic("ess", "tail", x) for x in columns),
-        "r_hat": max(posteriors.diagnostic("rhat", "rank", x) for x in columns),
-        "divergences": int(fit.idata["sample_stats"]["diverging"].sum()),
-        "compile_time": fit.compile_time,
-        "sampling_time": fit.sampling_time,
+        "ess_bulk": diagnostics["ess_bulk"].min(),
+        "ess_tail": diagnostics["ess_tail"].min(),
+        "r_hat": diagnostics["r_hat"].max(),
+        "divergences": int(fit.idata["sample_stats"]["diverging"].values.sum()),
+        # Of the kept draws alone, since NumPyro's fastest form keeps no record of its warm-up.
+        "gradients": int(fit.idata["sample_stats"]["n_steps"].values.sum()),
         "finished_at": time.time(),
+        "peak_megabytes": _peak_bytes() / 1e6,
     }
-    np.savez(output, **draws)
+    if "--cost" in flags:
+        cost = fit.cost()
+        figures |= cost._asdict()
+        for kind in "bulk", "tail":
+            figures[f"{kind}_per_second"] = figures[f"ess_{kind}"] / cost.sampling_time
+    np.savez(output, **fit.draws)
     print(json.dumps(figures))
+
+
+def _peak_bytes() -> int:
+    """Linux starts a child's `ru_maxrss` at its parent's size, so its own record comes first."""
+    status = Path("/proc/self/status")
+    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
+        return 1024 * int(found[1])
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 if __name__ == "__main__":

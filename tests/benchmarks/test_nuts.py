@@ -1,36 +1,99 @@
+import json
 import os
 
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 
-from benchmarks.nuts import posteriors, with_probgraph
-from benchmarks.nuts.__main__ import measure
+from benchmarks.nuts import __main__ as command
+from benchmarks.nuts import long_runs, posteriors, with_probgraph
+from benchmarks.nuts.diagnostics import diagnose
 from benchmarks.nuts.posteriors import Moments, faults
-from benchmarks.nuts.report import COLUMNS, report
+from benchmarks.nuts.report import report
+from benchmarks.nuts.runs import measure, missing_packages
 from benchmarks.nuts.worker import SAMPLERS
 
+needs_data = pytest.mark.skipif(not os.environ.get("POSTERIORDB"), reason="POSTERIORDB is not set")
+
+
+def fake_run(posterior, sampler, seconds, rate, faults=(), **more):
+    names = {"posterior": posterior, "sampler": sampler, "seed": 1, "faults": faults}
+    return names | {"total_time": seconds, "bulk_per_second": rate} | more
+
 
 @pytest.mark.slow
-@pytest.mark.skipif(not os.environ.get("POSTERIORDB"), reason="POSTERIORDB is not set")
-@pytest.mark.parametrize("posterior", sorted(posteriors.POSTERIORDB.keys() - {"radon", "irt"}))
+@needs_data
+@pytest.mark.parametrize("posterior", posteriors.POSTERIORDB)
 def test_posterior_matches_the_reference_draws(posterior):
-    idata = with_probgraph.fit(posterior, posteriors.load_data(posterior), seed=1).idata
-    draws = {name: x.values for name, x in idata["posterior"].data_vars.items()}
-    assert faults(draws, posteriors.reference(posterior)) == []
+    if posterior in long_runs.TARGET_ACCEPT and not long_runs.path(posterior).exists():
+        pytest.skip(f"make the reference with `python -m benchmarks.nuts.long_runs {posterior}`")
+    fit = with_probgraph.fit(posterior, posteriors.load_data(posterior), seed=1)
+    assert faults(fit.draws, posteriors.reference(posterior)) == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sampler", SAMPLERS)
-def test_each_sampler_runs_in_a_fresh_process(sampler):
-    run = measure(sampler, "sir", seed=1, time_limit=600)
+@needs_data
+@pytest.mark.parametrize("posterior", posteriors.POSTERIORS)
+def test_numpyro_is_given_the_same_density(posterior):
+    numpyro = pytest.importorskip("numpyro")
+    import jax
+
+    from benchmarks.nuts import with_numpyro
+
+    data = posteriors.load_data(posterior)
+    ours, theirs = getattr(with_probgraph, posterior)(data), getattr(with_numpyro, posterior)
+
+    @jax.jit
+    def point_and_density(key):
+        strategy = numpyro.infer.init_to_median(num_samples=15)
+        seeded = numpyro.handlers.seed(theirs, key)
+        sites = numpyro.handlers.trace(numpyro.handlers.substitute(seeded, substitute_fn=strategy))
+        point = {
+            name: site["value"]
+            for name, site in sites.get_trace(data).items()
+            if site["type"] == "sample" and not site["is_observed"]
+        }
+        return point, numpyro.infer.util.log_density(theirs, (data,), {}, point)[0]
+
+    # On diamonds, we restrict a Student's t to be positive and leave its mass at a half.
+    offset = np.log(2) if posterior == "diamonds" else 0
+    for seed in range(2):
+        with jax.enable_x64(True):
+            point, density = jax.device_get(point_and_density(jax.random.key(seed)))
+        assert np.isfinite(density)
+        assert ours.log_density(point) + offset == pytest.approx(density, rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sampler", ["probgraph", "numpyro-dense", "numpyro-mcmc", "nutpie-diagonal"]
+)
+def test_each_way_to_fit_runs_in_a_fresh_process(sampler):
+    if missing := missing_packages(sampler):
+        pytest.skip(f"{missing[0]} is not installed")
+    warm = sampler == "probgraph"
+    run = measure((sampler, "sir", 1), time_limit=600, warm=warm, second_run=True)
     assert run["faults"] == []
     assert 0 < run["compile_time"] + run["sampling_time"] < run["total_time"]
+    assert run["gradients"] >= 4000
+    assert ("warm_time" in run) == warm
 
 
 def test_a_run_past_the_time_limit_does_not_count():
-    assert measure("probgraph", "sir", 1, time_limit=0.01)["faults"] == [
-        "passed the limit of 0.01 s"
-    ]
+    run = measure(("probgraph", "sir", 1), time_limit=0.01, warm=True)
+    assert run["faults"] == ["passed the limit of 0.01 s"]
+
+
+def test_the_diagnostics_are_those_of_arviz():
+    noise = np.random.default_rng(0).normal(size=(4, 1000))
+    series = [lfilter([1], [1, -memory], noise) for memory in (-0.7, 0, 0.6, 0.98)]
+    repeated, apart = noise[:, :500].repeat(2, axis=1), noise + np.arange(4)[:, None]
+    draws = np.stack([*series, repeated, apart])
+    found = diagnose(draws)
+    methods = {"ess_bulk": ("ess", "bulk"), "ess_tail": ("ess", "tail"), "r_hat": ("rhat", "rank")}
+    for name, method in methods.items():
+        expected = [posteriors.diagnostic(*method, x) for x in draws]
+        np.testing.assert_allclose(found[name], expected, rtol=1e-9, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -52,23 +115,46 @@ def test_the_rule_tells_right_from_wrong(spoil, fault):
 
 
 def test_the_report_compares_right_runs_with_the_best_peer_on_each_measure():
-    def run(posterior, sampler, seconds, rate, faults=()):
-        names = {"posterior": posterior, "sampler": sampler, "seed": 1, "faults": faults}
-        return dict.fromkeys(COLUMNS, 1) | names | {"total_time": seconds, "ess_per_second": rate}
-
     text = report(
         [
-            run("a", "probgraph", 1, 900),
-            run("a", "numpyro-diagonal", 2, 10),
-            run("a", "numpyro-dense", 5, 100),
-            run("b", "probgraph", 1, 100),
-            run("b", "numpyro-diagonal", 8, 100),
-            run("b", "numpyro-dense", 0.1, 1e6, ["x has R-hat 1.5"]),
-            run("c", "probgraph", 1, 1, ["x has mean 3"]),
-            run("c", "numpyro-dense", 1, 1),
+            fake_run("a", "probgraph", 1, 900, warm_time=0.5),
+            fake_run("a", "numpyro-diagonal", 2, 10, warm_time=2),
+            fake_run("a", "numpyro-dense", 5, 100, warm_time=0.25),
+            fake_run("b", "probgraph", 1, 100),
+            fake_run("b", "numpyro-diagonal", 8, 100),
+            fake_run("b", "numpyro-dense", 0.1, 1e6, ["x has R-hat 1.5"]),
+            fake_run("c", "probgraph", 1, 1, ["x has mean 3"]),
+            fake_run("c", "numpyro-dense", 1, 1),
         ]
     )
-    assert "| a | 2.00 | 9.00 |" in text
-    assert "| b | 8.00 | 1.00 |" in text
-    assert "| Geometric mean of 2 of 3 | 4.00 | 3.00 |" in text
+    assert "| a | 2.00 (numpyro-diagonal) | 0.50 (numpyro-dense) | 9.00 (numpyro-dense) |" in text
+    assert "| b | 8.00 (numpyro-diagonal) | - | 1.00 (numpyro-diagonal) |" in text
+    assert "| Geometric mean | 4.00 (2 of 3) | 0.50 (1 of 3) | 3.00 (2 of 3) |" in text
     assert "Left out: probgraph on c, seed 1: x has mean 3" in text
+
+
+def test_a_recorded_run_resumes_and_an_absent_peer_is_named(tmp_path, monkeypatch, capsys):
+    measured = []
+
+    def pretend(key, time_limit, warm, second_run):
+        measured.append(key[0])
+        seconds = 1 if key[0] == "probgraph" else 7
+        return fake_run("sir", key[0], seconds, 1, **({"warm_time": 1} if warm else {}))
+
+    monkeypatch.setattr(command, "measure", pretend)
+    monkeypatch.setattr(command.compileall, "compile_dir", lambda *_, **__: None)
+    for sampler, packages in ("numpyro-dense", ()), ("nutpie-diagonal", ("no_such_package",)):
+        monkeypatch.setitem(SAMPLERS, sampler, SAMPLERS[sampler]._replace(packages=packages))
+    record, chart = tmp_path / "runs.jsonl", tmp_path / "lead.svg"
+    common = ["--posteriors", "sir", "--seeds", "1", "--record", str(record), "--samplers"]
+    every = [*common, "probgraph", "numpyro-dense", "nutpie-diagonal"]
+
+    assert command.main([*common, "probgraph", "--cold-only"]) == 0
+    assert command.main([*every, "--cold-only"]) == 0
+    assert measured == ["probgraph", "numpyro-dense"]
+    assert "Not installed: nutpie-diagonal, which needs no_such_package." in capsys.readouterr().out
+    command.main(every)
+    command.main([*every, "--chart", str(chart)])
+    assert measured == ["probgraph", "numpyro-dense"] * 2
+    assert json.loads(record.read_text().splitlines()[-1])["warm_time"] == 1
+    assert "7.0\N{MULTIPLICATION SIGN}" in chart.read_text(encoding="utf-8")

@@ -1,0 +1,69 @@
+"""R-hat and ESS of all scalars at once, so that they add little to any sampler's time.
+
+The definitions are ArviZ's (Vehtari et al. 2021), which it computes one scalar at a time.
+Arrays have shape (scalar, chain, draw), with an even number of draws.
+"""
+
+from __future__ import annotations
+
+from statistics import NormalDist
+
+import numpy as np
+
+TAILS = (0.05, 0.95)
+
+
+def diagnose(draws: np.ndarray) -> dict[str, np.ndarray]:
+    """The bulk ESS, tail ESS and rank-normalised split R-hat of each scalar."""
+    halves = draws.reshape(len(draws), 2 * draws.shape[1], -1)
+    low, median, high = np.quantile(halves, [TAILS[0], 0.5, TAILS[1]], (1, 2), keepdims=True)
+    scores = _normal_scores(halves)
+    return {
+        "ess_bulk": _ess(scores),
+        "ess_tail": np.minimum(_ess(halves <= low), _ess(halves <= high)),
+        "r_hat": np.maximum(_r_hat(scores), _r_hat(_normal_scores(np.abs(halves - median)))),
+    }
+
+
+def _normal_scores(x: np.ndarray) -> np.ndarray:
+    """Blom's normal quantile of each draw's rank, with ties given their mean rank."""
+    rows = x.reshape(len(x), -1)
+    size = rows.shape[1]
+    order = rows.argsort(axis=1)
+    tied = np.diff(np.take_along_axis(rows, order, 1), axis=1) == 0
+    edge, places = np.zeros((len(x), 1), bool), np.arange(size)
+    first = np.maximum.accumulate(np.where(np.hstack([edge, tied]), 0, places), axis=1)
+    last = np.minimum.accumulate(np.where(np.hstack([tied, edge]), size, places)[:, ::-1], axis=1)
+    ranks = 1 + np.arange(2 * size - 1) / 2
+    table = np.array([*map(NormalDist().inv_cdf, ((ranks - 3 / 8) / (size + 1 / 4)).tolist())])
+    scores = np.empty(rows.shape)
+    np.put_along_axis(scores, order, table[first + last[:, ::-1]], 1)
+    return scores.reshape(x.shape)
+
+
+def _variances(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The variance within chains, and that of the posterior as all the chains estimate it."""
+    within = x.var(axis=2, ddof=1).mean(axis=1)
+    return within, within * (1 - 1 / x.shape[2]) + x.mean(axis=2).var(axis=1, ddof=1)
+
+
+def _r_hat(x: np.ndarray) -> np.ndarray:
+    within, pooled = _variances(x)
+    return np.sqrt(pooled / within)
+
+
+def _ess(x: np.ndarray) -> np.ndarray:
+    """Draws over the autocorrelation time, summed by Geyer's initial monotone sequence."""
+    count, chains, length = x.shape
+    spectrum = np.fft.rfft(x - x.mean(axis=2, keepdims=True), 2 * length)
+    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
+    covariance = np.fft.irfft(power)[:, : 2 * ((length - 1) // 2)] / length
+    within, pooled = _variances(x)
+    correlation = 1 - (within[:, None] - covariance) / pooled[:, None]
+    correlation[:, 0] = 1
+    pairs = correlation[:, ::2] + correlation[:, 1::2]
+    kept = np.logical_and.accumulate(pairs[:, :-1] > 0, axis=1)
+    total = (np.minimum.accumulate(pairs[:, :-1], axis=1) * kept).sum(axis=1)
+    next_even = correlation[np.arange(count), 2 * kept.sum(axis=1)]
+    time = 2 * total - 1 + np.maximum(next_even, 0)
+    return chains * length / np.maximum(time, 1 / np.log10(chains * length))
