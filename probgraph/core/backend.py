@@ -20,11 +20,7 @@ _WORTH_KEEPING_SECONDS = 0.03
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
 # Without this, XLA hands large reductions to a library, and the loop around them is split up.
-# The wider vectors, where the processor has them, speed up logarithms.
-_ONE_KERNEL_OPTIONS = {
-    "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_cpu_prefer_vector_width": 512,
-}
+_ONE_KERNEL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def double_precision() -> AbstractContextManager[Any]:

@@ -217,6 +217,8 @@ def _accumulators(spec: LoopSpec) -> dict[Node, list[Node]]:
             first, last = total.inputs[0], total.inputs[-1]
             if total.op is not add and not (total.op is subtract and first is node):
                 break
+            if total.shape != state.shape:
+                break
             term = last if first is node else first
             terms += _addends(broadcast_to(term if total.op is add else -term, state.shape))
             node = total
