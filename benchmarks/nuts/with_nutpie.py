@@ -192,7 +192,6 @@ def fit(posterior: str, data: Data, seed: int, adaptation: str) -> Fit:
         progress_bar=False,
         blocking=False,
     )
-    while not sampler.is_finished:  # `wait` would add the making of the result to the time
-        time.sleep(0.002)
+    sampler._sampler.wait(None)  # the public `wait` also makes the result, which is not sampling
     cost = Cost(compiled - started, time.perf_counter() - compiled)
     return Fit(sampler.wait(), lambda: cost)
