@@ -325,6 +325,9 @@ class Distribution(Holder):
                 f"A value of {type(self).__name__} must end in the event shape "
                 f"{self.event_shape}, but this one has shape {x.type.shape}."
             )
+        for m, n in zip(x.shape[x.ndim - self.event_dim :], self.event_shape):
+            if m is not n:  # either may be known only at call time
+                x = require(x, m == n, "a value has {} entries along an event axis of {}", m, n)
         return x
 
     @property

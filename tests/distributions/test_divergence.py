@@ -10,6 +10,7 @@ from scipy import integrate, special, stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.graph import evaluate
+from probgraph.distributions.combinators.independent import Independent
 
 # Each entry is a distribution and SciPy's twin. Every ordered pair within a group is tried.
 CONTINUOUS = [
@@ -78,7 +79,7 @@ def test_normal_vectors_in_every_form():
         dist.MultivariateNormal(m[1], precision_matrix=np.linalg.inv(covariances[1])),
         dist.MultivariateNormal(m[2], scale_tril=np.linalg.cholesky(covariances[2])),
         *(dist.LowRankMultivariateNormal(m[i], w[i], d[i]) for i in (3, 4)),
-        dist.Independent(dist.Normal(m[5], np.sqrt(d[5])), 1),
+        Independent(dist.Normal(m[5], np.sqrt(d[5])), 1),
     ]
     twins = [stats.multivariate_normal(*moments) for moments in zip(m, covariances)]
     for (p, p_twin), (q, q_twin) in itertools.product(zip(families, twins), repeat=2):

@@ -58,6 +58,7 @@ CASES = {
         *ar_moments(START),
     ),
 }
+QUICK = "covariance", "low rank", "walk", "ar"
 
 
 def marginals(mean, covariance):
@@ -69,7 +70,9 @@ def marginals(mean, covariance):
     )
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
+)
 def test_marginal_density_and_its_gradient(name):
     build, mean, covariance = CASES[name]
     scale = pg.scalar("scale")
@@ -83,7 +86,7 @@ def test_marginal_density_and_its_gradient(name):
 
 
 @pytest.mark.parametrize(
-    "name", [n if n == "ar" else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
+    "name", [n if n == "walk" else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
 )
 def test_gaps_are_drawn_from_their_conditional(name):
     build, mean, covariance = CASES[name]

@@ -230,7 +230,7 @@ def assert_mean(samples, expected):
     assert np.all(np.abs(samples.mean(0) - expected) <= 4.5 * error + 1e-12)
 
 
-@quick_for("categorical", "normal precision_matrix", "ar", "lkj cholesky")
+@quick_for("categorical", "normal precision_matrix", "ar")
 def test_draws_match_the_moments_and_entropy(name):
     family, inputs, numbers = symbolic(name)
     x = family.sample(pg.RandomStream(1), DRAWS)
@@ -251,7 +251,7 @@ def onto_parameter(family, key):
     return Identity() if allowed is constraints.logit_vector else biject_to(allowed)
 
 
-@quick_for("ordered", "dirichlet", "low rank", "lkj", "wishart scale_matrix")
+@quick_for("ordered", "dirichlet", "low rank", "lkj cholesky")
 def test_gradients_match_finite_differences(name):
     family, case = built(name), CASES[name]
     maps = {key: onto_parameter(family, key) for key in case.parameters}
@@ -358,6 +358,13 @@ def test_tails_and_quantiles(name, reference):
     assert_allclose(quantiles, reference.ppf(q))
 
 
+def test_a_value_of_the_wrong_length_is_refused_at_call_time():
+    x = pg.vector("x")
+    with pytest.raises(ValueError, match="2 entries along an event axis of 3"):
+        dist.GaussianRandomWalk(1.0, 3).log_prob(x).eval({x: LOC})
+
+
+@pytest.mark.slow
 def test_lengths_may_be_inputs():
     n, rng = pg.scalar("n", dtype="int64"), pg.RandomStream(0)
 
