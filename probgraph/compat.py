@@ -6,20 +6,34 @@ every array function of probgraph.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.indexing import Index, fill
+from probgraph.core.graph import substitute
+from probgraph.core.loops.enclosing import enclosing_steps
+from probgraph.core.node import ArrayLike, Node, toposort
+from probgraph.core.ops.identity import require
+from probgraph.core.ops.indexing import Index, Nonzero, fill
+from probgraph.core.types import shapes_agree
 
 as_tensor, cast, switch = pg.asarray, pg.astype, pg.where
 eq, neq = pg.equal, pg.not_equal
 lt, le, gt, ge = pg.less, pg.less_equal, pg.greater, pg.greater_equal
 and_, or_, xor = pg.bitwise_and, pg.bitwise_or, pg.bitwise_xor
 sqr, sgn, neg, pow = pg.square, pg.sign, pg.negative, pg.power
+mul, sub, true_div, int_div, floor_div = pg.multiply, pg.subtract, pg.divide, *[pg.floor_divide] * 2
+log1pexp, empty, empty_like = pg.softplus, pg.zeros, pg.zeros_like
+zero_grad = disconnected_grad = pg.stop_gradient
+clone_replace = graph_replace = pg.substitute
+Rop, Lop = pg.jvp, pg.vjp
+nlinalg = slinalg = pg.linalg
+nnet, TensorVariable = pg.nn, Node
+pi, e, inf, nan, newaxis = math.pi, math.e, math.inf, math.nan, None
 
 _DTYPES = {
     "": "float64",
@@ -67,6 +81,76 @@ def dimshuffle(x: ArrayLike, *pattern: Any) -> Node:
     return pg.asarray(x).dimshuffle(*pattern)
 
 
+def shape_padleft(t: ArrayLike, n_ones: int = 1) -> Node:
+    """New axes of length 1 in front."""
+    return pg.expand_dims(t, range(n_ones))
+
+
+def shape_padright(t: ArrayLike, n_ones: int = 1) -> Node:
+    """New axes of length 1 at the end."""
+    return pg.expand_dims(t, range(-n_ones, 0))
+
+
+def shape_padaxis(t: ArrayLike, axis: int) -> Node:
+    """A new axis of length 1."""
+    return pg.expand_dims(t, axis)
+
+
+def specify_shape(x: ArrayLike, shape: Any) -> Node:
+    """`x`, checked to have these lengths. None is any length."""
+    x, lengths = pg.asarray(x), shape if isinstance(shape, list | tuple) else [shape]
+    if len(lengths) != x.ndim:
+        raise pg.ShapeError(f"{x} cannot have the shape {shape}.")
+    for found, wanted in zip(x.shape, lengths):
+        if wanted is not None:
+            x = require(x, found == wanted, "an axis has length {}, not {}", found, wanted)
+    return pg.reshape(x, [m if n is None else n for m, n in zip(x.shape, lengths)])
+
+
+def flatten(x: ArrayLike, ndim: int = 1) -> Node:
+    """`x` with `ndim` axes, the last of which takes in all later ones."""
+    x = pg.asarray(x)
+    if not 1 <= ndim <= max(x.ndim, 1):
+        raise pg.ShapeError(f"{x} cannot be flattened to {ndim} axes.")
+    return pg.reshape(x, (*x.shape[: ndim - 1], math.prod(x.shape[ndim - 1 :])))
+
+
+def join(axis: int, *tensors: ArrayLike) -> Node:
+    """`concatenate`, with the axis first."""
+    return pg.concatenate(tensors, axis)
+
+
+def batched_dot(a: ArrayLike, b: ArrayLike) -> Node:
+    """dot(a[i], b[i]) for each i."""
+    a, b = pg.asarray(a), pg.asarray(b)
+    rows = [pg.tensor(None, x.type.shape[1:], x.dtype) for x in (a, b)]
+    return pg.vectorize(pg.dot(*rows), dict(zip(rows, (a, b))))
+
+
+def ifelse(condition: ArrayLike, then_branch: Any, else_branch: Any) -> Any:
+    """One of two nodes, or lists of nodes. Only what the chosen one needs is computed."""
+    leaves, structure = jax.tree.flatten([then_branch, else_branch])
+    branches = [pg.asarray(x) for x in leaves]
+    half, before = len(branches) // 2, max((t.serial for t in enclosing_steps()), default=0)
+    common = set(toposort(branches[:half])).intersection(toposort(branches[half:]))
+    common.update(toposort([pg.asarray(condition)]))
+
+    def stays_outside(x: Node) -> bool:
+        is_needed_anyway = x in common or x.serial < before or not x.inputs
+        return is_needed_anyway and not x.is_constant and not x.type.parts
+
+    # The rest is built anew inside `cond`, which makes it lazy.
+    variables = list(filter(stays_outside, toposort(branches, stop=stays_outside)))
+
+    def branch(position: int) -> Callable[..., Any]:
+        def rebuilt(*inner: Node) -> Any:
+            return structure.unflatten(substitute(branches, dict(zip(variables, inner))))[position]
+
+        return rebuilt
+
+    return pg.cond(condition, branch(0), branch(1), *variables)
+
+
 def set_subtensor(x: Node, y: ArrayLike) -> Node:
     """For x = a[key], a copy of `a` with `y` at the key."""
     return _at(x).set(y)
@@ -81,6 +165,10 @@ def _at(x: Node) -> Any:
     if not isinstance(x.op, Index):
         raise TypeError(f"Expected an indexed array such as a[1:], not {x}. For a[:], use a.at[:].")
     whole, *operands = x.inputs
+    masks = {node.inputs[0] for node in toposort(operands) if isinstance(node.op, Nonzero)}
+    for mask in masks:  # as a mask, it may be computed: the size of x then does not matter
+        if shapes_agree(mask.type.shape, whole.type.shape[: mask.ndim]) and whole[mask] is x:
+            return whole.at[mask]
     return whole.at[fill(x.op.pattern, operands)]
 
 

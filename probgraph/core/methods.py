@@ -15,6 +15,16 @@ if TYPE_CHECKING:
     from probgraph.core.ops.indexing import Updater
     from probgraph.core.types import Type
 
+_UFUNC_METHODS = {
+    "add.reduce": "sum",
+    "add.accumulate": "cumsum",
+    "multiply.reduce": "prod",
+    "multiply.accumulate": "cumprod",
+    "maximum.reduce": "max",
+    "minimum.reduce": "min",
+    "logaddexp.reduce": "logsumexp",
+}
+
 
 def _method(name: str) -> Callable[..., Node]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Node:
@@ -137,6 +147,9 @@ class ArrayMethods:
     __ne__: Callable[..., Any] = _method("not_equal")
     __hash__ = object.__hash__
 
+    def __divmod__(self, other: Any) -> tuple[Node, Node]:
+        return self // other, self % other
+
     def __getitem__(self, key: Any) -> Node:
         return core.ops.indexing.index(cast("Node", self), key)
 
@@ -173,7 +186,16 @@ class ArrayMethods:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if "out" in kwargs:
             raise TypeError("An array cannot hold a node. Write `a = a + x`, not `a += x`.")
-        return _counterpart(ufunc)(*args, **kwargs) if method == "__call__" else NotImplemented
+        if method == "__call__":
+            return _counterpart(ufunc)(*args, **kwargs)
+        if method == "outer":
+            first, second = map(core.asarray, args)
+            return _counterpart(ufunc)(first[(..., *[None] * second.ndim)], second, **kwargs)
+        if (name := _UFUNC_METHODS.get(f"{ufunc.__name__}.{method}")) is None:
+            return NotImplemented
+        return getattr(core, name)(*args, **{"axis": 0} | kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in (np.ndim, np.size) and len(args) == 1 and not kwargs:
+            return getattr(self, function.__name__)
         return _counterpart(function)(*args, **kwargs)

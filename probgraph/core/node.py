@@ -135,9 +135,10 @@ class Node(ArrayMethods):
         origin: The user's line that first built it.
         serial: Its place in the order of creation, which is after all of its inputs.
         is_constant: Whether it depends on constants alone.
+        facts: What analyses have found out about it, so that they walk a graph only once.
     """
 
-    __slots__ = ("__weakref__", "inputs", "is_constant", "op", "origin", "serial", "type")
+    __slots__ = ("__weakref__", "facts", "inputs", "is_constant", "op", "origin", "serial", "type")
 
     def __init__(self, op: Op, inputs: tuple[Node, ...], type: Type, origin: Origin) -> None:
         self.op: Any = op  # a rule reads the parameters of the kind of op that it was given
@@ -145,6 +146,7 @@ class Node(ArrayMethods):
         self.type = type
         self.origin = origin
         self.serial = next_serial()
+        self.facts: dict[str, Any] = {}
         self.is_constant: bool = op.foldable and all(x.is_constant for x in inputs)
 
     @property

@@ -62,6 +62,13 @@ _FOURIER = "fft ifft rfft irfft"
 ROWS = [
     *(f"xp.{f}({x})" for x, names in _UNARY.items() for f in names.split()),
     *(f"xp.{f}(m, v)" for f in _BINARY.split()),
+    *(f"xp.{f}(m, v)" for f in ["append", "heaviside", "vecdot"]),
+    *(f"xp.{f}(xp.where(m > 1, np.nan, m), 1)" for f in ["nanmax", "nanmin"]),
+    *(f"xp.convolve({pair}, {mode!r})" for pair, mode in
+      [("v, w[1:]", "full"), ("v[2:], w", "same"), ("v, w[2:]", "valid")]),
+    "xp.cov(m)", "xp.corrcoef(n, rowvar=False)", "xp.vdot(1j * v, w)", "xp.isin(i, j)",
+    "xp.select([v > 0, w > 0], [v, w], s)", "xp.bincount(i + 1, v, 5)", "xp.percentile(m, 30, 1)",
+    "xp.polyval([s, 2, -s], v)",
     *(f"xp.special.{f}({x})" for x, names in _SPECIAL.items() for f in names.split()),
     *(f"xp.{f}(t, axis=(0, -1), keepdims=True)" for f in _ALONG_AXES.split()),
     *(f"xp.{f}(t, axis=1)" for f in ["argmax", "cumsum", "cumprod", "sort", "argsort", "median"]),

@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import probgraph as pg
-from probgraph.core.rewrites.phases import RULES
+from probgraph.core.rewrites import stability
+from probgraph.core.rewrites.phases import RULES, optimise
 
 x, z, w, a = pg.vector("x"), pg.vector("z"), pg.matrix("w"), pg.scalar("a")
 rng = np.random.default_rng(0)
@@ -71,6 +72,7 @@ EXAMPLES = {
     "hoist_sequence_work": lambda: loop(lambda s, row: (s * (row @ x), s), xs=w)[1],
     "sink_accumulated_products": rnn_gradient,
     "sink_accumulated_updates": lambda: pg.grad(loop(lambda s, r: (s * z[4] + z[6], s), a)[0], z),
+    "add_state_last": lambda: loop(lambda s, r: (r - (a - s * a + r * r) - 1 + (r - 2), s))[1],
     "merge_slices": lambda: w[::-1, 2:][1:6:2, :-1],
     "share_shifted_histories": lambda: pg.stack(long_histories(False) + long_histories(True)),
     "read_sequences_in_place": lambda: loop(decay, xs=1 - pg.tile(z, 3000)[-3::-2])[1],
@@ -157,3 +159,25 @@ def test_a_long_chain_needs_no_recursion():
         y = pg.sin(y)
     f = pickle.loads(pickle.dumps(pg.function([a], pg.grad(y, a))))
     assert len(pg.dprint(f, "str").splitlines()) >= 15_000
+
+
+def test_a_compensated_sum_is_not_reordered():
+    def step(state, row):
+        total, lost = state
+        new = total + (row - lost)
+        return (new, (new - total) - (row - lost)), None
+
+    (total, _), _ = loop(step, (1.0, 0.0))
+    assert total.eval({x: np.full(1000, 1e-17)}) == 1 + 1e-14
+
+
+def test_stabilising_a_chain_looks_at_each_node_a_few_times(monkeypatch):
+    seen, look = [], stability._combine_logs
+    monkeypatch.setattr(stability, "_combine_logs", lambda node: seen.append(1) or look(node))
+    y = total = a
+    for _ in range(200):
+        y = pg.log(pg.exp(y) + a)
+        total = total + pg.exp(y)
+        y = y + pg.log(total)
+    optimise([pg.grad(y, a)])
+    assert 200 < len(seen) < 200 * 100

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from probgraph.core.body import Body
+from probgraph.core.body import Body, every_node
 from probgraph.core.graph import rebuild
 from probgraph.core.node import Node, Op
 from probgraph.core.origin import attributed_to
@@ -15,10 +15,14 @@ from probgraph.core.rewrites.rule import GraphRule, Rule
 
 @dataclass(frozen=True)
 class Phase:
-    """Rules that run together. At each node they are tried in order."""
+    """Rules that run together. At each node they are tried in order.
+
+    A graph with no op of the class that the phase `needs` skips it.
+    """
 
     name: str
     rules: tuple[Rule | GraphRule, ...]
+    needs: type[Op] = Op
 
 
 def rewrite(
@@ -30,7 +34,9 @@ def rewrite(
     """Run the phases in order, counting in `fired` how often each rule applied."""
     fired = Counter() if fired is None else fired
     for phase in phases:
-        outputs = _Run([r for r in phase.rules if r.name not in disabled], fired).graph(outputs)
+        if phase.needs is Op or any(isinstance(x.op, phase.needs) for x in every_node(outputs)):
+            rules = [r for r in phase.rules if r.name not in disabled]
+            outputs = _Run(rules, fired).graph(outputs)
     return list(outputs)
 
 

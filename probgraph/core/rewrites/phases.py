@@ -6,11 +6,13 @@ import difflib
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from probgraph.core.loops.op import Loop
 from probgraph.core.node import Node
 from probgraph.core.rewrites import (
     algebra,
     loop_cleanup,
     loop_copies,
+    loop_latency,
     loop_memory,
     loop_motion,
     matrices,
@@ -56,7 +58,9 @@ SIMPLIFY = Phase(
 )
 # These come after merging, which has to see that two bodies and their steps are the same.
 TRIM = Phase(
-    "trim loops", (*SIMPLIFY.rules, loop_memory.run_needed_steps, loop_memory.keep_read_steps)
+    "trim loops",
+    (*SIMPLIFY.rules, loop_memory.run_needed_steps, loop_memory.keep_read_steps),
+    needs=Loop,
 )
 MOVE = Phase(
     "move work out of loops",
@@ -69,17 +73,24 @@ MOVE = Phase(
         loop_motion.sink_accumulated_products,
         loop_motion.sink_output_work,
     ),
+    needs=Loop,
 )
-SPARE = Phase(
-    "spare copies",
-    (*SIMPLIFY.rules, loop_copies.share_shifted_histories, loop_copies.read_sequences_in_place),
+TUNE = Phase(
+    "tune loops",
+    (
+        *SIMPLIFY.rules,
+        loop_copies.share_shifted_histories,
+        loop_copies.read_sequences_in_place,
+        loop_latency.add_state_last,
+    ),
+    needs=Loop,
 )
 FORGET = Phase("forget gradients", (algebra.drop_stop_gradient, algebra.drop_custom_gradient))
 
 # These keep the graph's derivatives as well as its values, and leave its loops easy to merge.
 PHASES = [STABILISE, SIMPLIFY]
 # These are for a graph that will not be differentiated again.
-FINAL_PHASES = [STABILISE, FORGET, SIMPLIFY, TRIM, MOVE, SPARE]
+FINAL_PHASES = [STABILISE, FORGET, SIMPLIFY, TRIM, MOVE, TUNE]
 
 # What each rule that can be switched off does. Without the other two, some graphs would not run.
 RULES = {

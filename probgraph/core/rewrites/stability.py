@@ -156,17 +156,25 @@ def _is_weight(x: Node) -> bool:
 
 def _in_log_space(x: Node) -> Node | None:
     """log(x) with no exponential in it, if `x` is made of exponentials and positive constants."""
-    logs: dict[Node, Node] = {}
-    for node in toposort([x], stop=lambda node: _combine_logs(node) is None):
-        if node.op is exp and node.dtype.kind == "f":
-            logs[node] = node.inputs[0]
-        elif node.op is sigmoid:
-            logs[node] = log_expit(node.inputs[0])
-        elif (combine := _combine_logs(node)) is not None:
-            terms = node.inputs[:1] if isinstance(node.op, _REARRANGING) else node.inputs
-            if any(t in logs for t in terms) and all(t in logs or _is_weight(t) for t in terms):
-                logs[node] = combine([logs[t] if t in logs else log(t) for t in terms])
-    return logs.get(x)
+    for node in toposort([x], stop=lambda node: "log" in node.facts or not _combine_logs(node)):
+        if "log" not in node.facts:
+            node.facts["log"] = _log_from_terms(node)
+    return x.facts["log"]
+
+
+def _log_from_terms(node: Node) -> Node | None:
+    if node.op is exp and node.dtype.kind == "f":
+        return node.inputs[0]
+    if node.op is sigmoid:
+        return log_expit(node.inputs[0])
+    if (combine := _combine_logs(node)) is None:
+        return None
+    terms = node.inputs[:1] if isinstance(node.op, _REARRANGING) else node.inputs
+    logs = [term.facts["log"] for term in terms]
+    others = [term for term, known in zip(terms, logs) if known is None]
+    if len(others) == len(terms) or not all(map(_is_weight, others)):
+        return None
+    return combine([log(term) if known is None else known for term, known in zip(terms, logs)])
 
 
 _LOG_OF: dict[object, Callable[..., Node]] = {

@@ -1,0 +1,131 @@
+"""More of NumPy's everyday functions: selecting, counting, signals and statistics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from probgraph.core.late import core
+from probgraph.core.leaves import as_node
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops import reductions
+from probgraph.core.ops.arranging import atleast_2d, diagonal, segment_sum
+from probgraph.core.ops.casting import astype, promote
+from probgraph.core.ops.creation import ones_like, zeros_like
+from probgraph.core.ops.elementwise import conj, isnan, maximum, minimum, real, sqrt, where
+from probgraph.core.ops.identity import require
+from probgraph.core.ops.ordering import quantile
+from probgraph.core.ops.shapes import concatenate, ravel, reshape
+from probgraph.core.types import Axes, ShapeError
+
+
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Node:
+    """`values` joined to the end of an axis, or of the flattened array."""
+    parts = [arr, values]
+    return concatenate([ravel(x) for x in parts]) if axis is None else concatenate(parts, axis)
+
+
+def select(
+    condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0
+) -> Node:
+    """The choice of the first condition that holds, and the default where none does."""
+    result = as_node(default)
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        result = where(condition, choice, result)
+    return result
+
+
+def heaviside(x1: ArrayLike, x2: ArrayLike) -> Node:
+    """0 where x1 is negative, 1 where it is positive, and x2 where it is zero."""
+    x1, x2 = promote(x1, x2, inexact=True)
+    return select([x1 == 0, isnan(x1)], [x2, x1], astype(x1 > 0, x1.dtype))
+
+
+def isin(element: ArrayLike, test_elements: ArrayLike) -> Node:
+    """Whether each entry is among the test elements. Every pair is compared."""
+    return reductions.any(as_node(element)[..., None] == ravel(test_elements), -1)
+
+
+def bincount(x: ArrayLike, weights: ArrayLike = None, minlength: ArrayLike = 0) -> Node:
+    """The count, or the total weight, of each whole number.
+
+    Unless `x` is constant the result has `minlength` entries, and a larger number is an error.
+    """
+    x = as_node(x)
+    if x.is_constant and x.size:
+        minlength = maximum(minlength, reductions.max(x) + 1)
+    return segment_sum(ones_like(x, "int64") if weights is None else weights, x, minlength)
+
+
+def nanmax(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The largest entry that is not NaN."""
+    (a,) = promote(a, inexact=True)
+    largest = reductions.max(where(isnan(a), -math.inf, a), axis, keepdims=keepdims)
+    return where(reductions.all(isnan(a), axis, keepdims=keepdims), math.nan, largest)
+
+
+def nanmin(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The smallest entry that is not NaN."""
+    return -nanmax(-promote(a, inexact=True)[0], axis, keepdims=keepdims)
+
+
+def percentile(a: ArrayLike, q: ArrayLike, axis: int | None = None) -> Node:
+    """`quantile`, for q from 0 to 100."""
+    return quantile(a, as_node(q) / 100, axis)
+
+
+def vdot(a: ArrayLike, b: ArrayLike) -> Node:
+    """The sum of conj(a) b over the flattened arrays."""
+    return conj(ravel(a)) @ ravel(b)
+
+
+def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1) -> Node:
+    """The sum of conj(x1) x2 along an axis."""
+    return reductions.sum(conj(x1) * x2, axis)
+
+
+def polyval(p: Any, x: ArrayLike) -> Node:
+    """The polynomial with the coefficients `p`, highest first, whose number must be known."""
+    result = zeros_like(x, promote(x, p)[0].dtype)
+    for coefficient in as_node(p):
+        result = result * x + coefficient
+    return result
+
+
+def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Node:
+    """y[n] = sum of a[n - k] v[k], for vectors. The mode is "full", "same" or "valid"."""
+    a, v = promote(a, v)
+    if a.ndim != 1 or v.ndim != 1:
+        raise ShapeError(f"convolve takes two vectors, not {a} and {v}. See pg.nn.convolve.")
+    n, m = a.shape[0], v.shape[0]
+    a = require(a, minimum(n, m) > 0, "convolve needs vectors that are not empty")
+    shorter, longer = minimum(n, m), maximum(n, m)
+    spans = {
+        "full": (0, n + m - 1),
+        "same": ((shorter - 1) // 2, longer),
+        "valid": (shorter - 1, longer - shorter + 1),
+    }
+    if mode not in spans:
+        raise ValueError(f"mode must be one of {tuple(spans)}, not {mode!r}.")
+    start, count = spans[mode]
+    whole = core.nn.convolve(reshape(a, (1, 1, n)), reshape(v, (1, 1, m)), "full")
+    return astype(whole[0, 0, start : start + count], a.dtype)
+
+
+def cov(m: ArrayLike, *, rowvar: bool = True, ddof: int = 1) -> Node:
+    """The covariances of the rows of a matrix, or of its columns; for a vector, its variance."""
+    (m,) = promote(m, inexact=True)
+    if m.ndim not in (1, 2):
+        raise ShapeError(f"cov takes a vector or a matrix, not {m}.")
+    rows = atleast_2d(m if rowvar else m.T)
+    centred = rows - reductions.mean(rows, 1, keepdims=True)
+    result = centred @ conj(centred).T / (rows.shape[1] - ddof)
+    return result[0, 0] if m.ndim == 1 else result
+
+
+def corrcoef(x: ArrayLike, *, rowvar: bool = True) -> Node:
+    """The correlations of the rows of a matrix, or of its columns."""
+    covariance = atleast_2d(cov(x, rowvar=rowvar))
+    spread = sqrt(real(diagonal(covariance)))
+    return covariance / spread / spread[:, None]
