@@ -6,6 +6,7 @@ from probgraph.distributions.derived import NotDerivableError, logp
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.prediction import sample_predictive, sample_prior
+from probgraph.inference.modes import ModeError, find_map, laplace
 from probgraph.inference.results import summary
 from probgraph.inference.sampling import sample
 from probgraph.ppl import Model
@@ -22,4 +23,5 @@ __all__ = [
     "sample_prior",
     "summary",
 ]
+__all__ += ["ModeError", "find_map", "laplace"]
 __all__ += core.__all__

@@ -37,7 +37,7 @@ class Recorder:
         self, density: Density, var_names: str | Sequence[str] | None, log_likelihood: bool
     ) -> None:
         self._model = model = density.model
-        kept = _chosen(model.variables(Latent, Deterministic), var_names)
+        kept = chosen(model.variables(Latent, Deterministic), var_names)
         nodes = {("posterior", x.name): x.node for x in kept}
         if log_likelihood:
             nodes |= {("log_likelihood", x.name): x.log_prob for x in model.variables(Observed)}
@@ -99,7 +99,7 @@ class Recorder:
         return columns
 
 
-def _chosen(variables: list[Any], var_names: str | Sequence[str] | None) -> list[Variable]:
+def chosen(variables: list[Any], var_names: str | Sequence[str] | None) -> list[Variable]:
     if var_names is None:
         return variables
     known = {x.name: x for x in variables}

@@ -1,0 +1,170 @@
+"""`find_map` and `laplace`."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from probgraph.core.graph import evaluate, free_variables
+from probgraph.core.node import ArrayLike
+from probgraph.inference.mcmc.driver import START_ATTEMPTS
+from probgraph.inference.modes.search import FLAT_CURVATURE, Curvature, ModeError, find_mode
+from probgraph.inference.modes.surface import Surface
+from probgraph.inference.recording import Recorder, chosen
+from probgraph.ppl import Model
+from probgraph.ppl.density import CENTRING, Density
+from probgraph.ppl.starts import blame, propose
+from probgraph.ppl.variables import Deterministic, Latent
+
+LAPLACE_SIZE = 5000  # the Hessian then takes 200 MB
+
+Init = Mapping[str, ArrayLike] | None
+
+
+def find_map(
+    model: Model,
+    *,
+    init: Init = None,
+    starts: int = 4,
+    seed: int = 0,
+    gradient: bool = True,
+    max_iterations: int = 10_000,
+    var_names: Sequence[str] | None = None,
+) -> dict[str, np.ndarray]:
+    """The mode of the posterior density of the latents as they are declared, with no Jacobian.
+
+    Args:
+        model: The model. Discrete latents are summed out.
+        init: Starting values for some latents, by name. The others start at random.
+        starts: How many searches to make. The highest result is kept.
+        seed: Fixes the starting points.
+        gradient: Whether to use L-BFGS and Newton's method. Otherwise Nelder-Mead, which suits a
+            few latents with no gradient, or with a kink at the mode.
+        max_iterations: The limit for each search.
+        var_names: The latents and deterministics to return. The default is the continuous
+            latents, so that the result can be an `init`.
+
+    Raises:
+        ModeError: The search did not converge, or there is no single finite mode.
+    """
+    density = _density(model, starts=starts, seed=seed, max_iterations=max_iterations)
+    kept: Sequence[Any] = [block.latent for block in density.blocks]
+    if var_names is not None:
+        kept = chosen(model.variables(Latent, Deterministic), var_names)
+    graphs = density.at_position(model.bind([x.node for x in kept]))
+    for variable, graph in zip(kept, graphs):
+        if not {density.position} >= set(free_variables([graph])):
+            raise ValueError(f"The {variable.label} has no mode: discrete latents are summed out.")
+    try:
+        surface = Surface(density, jacobian=False, gradient=gradient)
+    except NotImplementedError as error:
+        if not gradient:
+            raise
+        message = f"This model has no gradient. Use gradient=False, or supply it: {error}"
+        raise NotImplementedError(message) from error
+    rng = np.random.default_rng(seed)
+    mode = find_mode(surface, _starts(surface, init, starts, rng), max_iterations)
+    values = evaluate(graphs, {density.position: mode})
+    return {variable.name: np.array(value) for variable, value in zip(kept, values)}
+
+
+def laplace(
+    model: Model,
+    draws: int = 4000,
+    *,
+    seed: int | None = None,
+    init: Init = None,
+    starts: int = 4,
+    max_iterations: int = 10_000,
+    var_names: Sequence[str] | None = None,
+    log_likelihood: bool = False,
+) -> Any:
+    """Independent draws from a normal approximation to the posterior, in free coordinates.
+
+    With f the log joint density of those d coordinates, Jacobians included, u its mode and H its
+    Hessian there, the approximation is Normal(u, (-H)^-1), and
+
+        log evidence = f(u) + (d / 2) log(2 pi) - log det(-H) / 2.
+
+    The arguments are as in `sample` and `find_map`.
+
+    Returns:
+        One chain, in the form that `sample` returns, with `attrs["log_evidence"]`.
+
+    Raises:
+        ModeError: No mode was found, or the Hessian there is not negative definite.
+    """
+    seed = secrets.randbits(63) if seed is None else seed
+    density = _density(model, draws=draws, starts=starts, seed=seed, max_iterations=max_iterations)
+    if (size := density.position.size) > LAPLACE_SIZE:
+        raise ValueError(f"laplace takes at most {LAPLACE_SIZE} free coordinates, not {size}.")
+    recorder, rng = Recorder(density, var_names, log_likelihood), np.random.default_rng(seed)
+    try:
+        surface = Surface(density, jacobian=True, gradient=True)
+        mode = find_mode(surface, _starts(surface, init, starts, rng), max_iterations)
+        scale, values, vectors = _curvature_at(surface, mode)
+    except NotImplementedError as error:
+        message = f"laplace needs second derivatives, and this model has none: {error}"
+        raise NotImplementedError(message) from error
+
+    positions = mode + (rng.standard_normal((1, draws, size)) / np.sqrt(values)) @ vectors.T * scale
+    log_volume = np.log(scale * np.sqrt(2 * math.pi / values)).sum()
+    attrs = {"sampler": "laplace", "seed": seed, "log_evidence": surface.height(mode) + log_volume}
+    return recorder.to_arviz(positions, np.ones(0), {}, attrs)
+
+
+def _curvature_at(surface: Surface, mode: np.ndarray) -> Curvature:
+    hessian = surface.hessian(mode)
+    worst = ~np.isfinite(hessian).all(axis=0)
+    if not worst.any():
+        curvature = Curvature.of(hessian)
+        worst = curvature.vectors[:, 0]
+        if curvature.values[0] > FLAT_CURVATURE * surface.size:
+            # Where the true curvature is zero, that found a hair from the mode is not. The normal
+            # is then absurdly wide, and the curvature changes within a sliver of its width.
+            step = 1e-4 * curvature.scale[:, None] * curvature.vectors / np.sqrt(curvature.values)
+            slopes = [surface(mode + x)[1] - surface(mode - x)[1] for x in step.T]
+            errors = np.abs(np.einsum("ij,ji->i", slopes, step) / 2e-8 + 1)
+            if np.all(errors < 0.5):
+                return curvature
+            worst = curvature.vectors[:, np.argmax(errors)]
+    raise ModeError(
+        f"The Hessian at the mode is not negative definite in the {surface.blamed(worst)}, so "
+        "there is no normal approximation. Sample the posterior instead."
+    )
+
+
+def _density(model: Model, **counts: int) -> Density:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a probgraph.Model, not {model!r}")
+    for name, value in counts.items():
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name} must be an integer, not {value!r}")
+        if value < (least := int(name != "seed")):
+            raise ValueError(f"{name} must be at least {least}, not {value}")
+    density = Density(model, [CENTRING])
+    if not density.position.size:
+        raise ValueError("There is nothing to estimate: the model has no continuous latent.")
+    return density
+
+
+def _starts(surface: Surface, init: Init, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    if not isinstance(init, Mapping | None):
+        raise TypeError(f"init must be a dict of values by name, not {init!r}")
+    density = surface.density
+    given = density.model.checked_values(init or {})
+
+    def start() -> np.ndarray:
+        for attempt in range(START_ATTEMPTS):
+            position = propose(density, given, rng, attempt)
+            if all(np.isfinite(x).all() for x in surface(position)):
+                return position
+        fault = blame(density, propose(density, given, rng, 0), surface.uses_gradient)
+        raise ValueError(f"There was no usable start in {START_ATTEMPTS} attempts. At one: {fault}")
+
+    return [start() for _ in range(1 if len(given) == len(density.blocks) else count)]

@@ -1,0 +1,209 @@
+"""Climbing to a mode, and making sure that it is one.
+
+An optimiser's own verdict is worth little: it reports success on a plateau that rises for ever, and
+failure at a mode found to the last bit. So its answer is judged by the shape of the density there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph.inference.modes.surface import Surface
+
+HESSIAN_SIZE = 1000  # up to this size, Newton's method finishes the climb
+MOST_ROUNDS, MOST_NEWTON_STEPS = 20, 50
+TOLERANCE = 1e-7  # on the log density, so about 0.0004 standard deviations
+FLAT_CURVATURE = 1e-13  # as a share of the curvature along the axes
+REACHES = 4.0 ** np.arange(13)
+OVERFLOW = 1e290
+
+
+class ModeError(RuntimeError):
+    """No mode was found, or the density is not shaped like a normal one there."""
+
+
+class Curvature(NamedTuple):
+    """-H = D^-1 V diag(values) V' D^-1, where D = diag(scale) takes out the latents' units."""
+
+    scale: np.ndarray
+    values: np.ndarray  # ascending
+    vectors: np.ndarray  # as columns
+
+    @classmethod
+    def of(cls, hessian: np.ndarray) -> Curvature:
+        diagonal = np.abs(np.diag(hessian))
+        scale = np.where(diagonal > 1 / OVERFLOW, diagonal, 1.0) ** -0.5
+        return cls(scale, *np.linalg.eigh(-hessian * scale * scale[:, None]))
+
+    def newton_step(self, gradient: np.ndarray) -> np.ndarray:
+        """Uphill even at a saddle, since it takes each curvature's absolute value."""
+        along = (self.scale * gradient) @ self.vectors
+        return self.scale * (self.vectors @ (along / np.maximum(abs(self.values), FLAT_CURVATURE)))
+
+
+def find_mode(surface: Surface, starts: Sequence[np.ndarray], max_iterations: int) -> np.ndarray:
+    """The highest point that is reached from any of `starts`, if it is a mode."""
+    with np.errstate(all="ignore"):
+        best = max((_climb(surface, x, max_iterations) for x in starts), key=surface.height)
+        for _ in range(MOST_ROUNDS):
+            position, curvature = _polish(surface, best)
+            _refuse_overflow(surface, position)
+            higher = _look_around(surface, position, curvature)
+            if higher is None:
+                _require_stationary(surface, position, curvature)
+                return position
+            best = _climb(surface, higher, max_iterations)
+    raise _unbounded(surface, best - position)
+
+
+def _climb(surface: Surface, position: np.ndarray, max_iterations: int) -> np.ndarray:
+    """Run SciPy's optimiser afresh from where it stopped, until that gains nothing."""
+    from scipy.optimize import minimize
+
+    height = surface.height(position)
+
+    def loss(x: np.ndarray) -> tuple[float, np.ndarray] | float:
+        value, *gradient = surface(x)
+        if value == math.inf:
+            raise _unbounded(surface, x)
+        if not (np.isfinite(value) and np.isfinite(gradient).all()):
+            # A line search backs away from a finite wall, but gives up at an infinite one.
+            value, gradient = np.array(height - abs(height) - 1), [np.zeros_like(x)]
+        return (-float(value), -gradient[0]) if surface.uses_gradient else -float(value)
+
+    if surface.uses_gradient:
+        method, options = "L-BFGS-B", {"ftol": 1e-15, "gtol": 0, "maxcor": 20, "maxfun": math.inf}
+    else:
+        method, options = "Nelder-Mead", {"xatol": 1e-9, "fatol": _slack(height) / 100}
+        options["adaptive"] = surface.size > 2
+    left = max_iterations
+    for _ in range(MOST_ROUNDS):
+        if not surface.uses_gradient:  # the default simplex collapses near zero
+            options["initial_simplex"] = position + 0.5 * np.eye(surface.size + 1, surface.size, -1)
+        found = minimize(
+            loss,
+            position,
+            method=method,
+            jac=surface.uses_gradient or None,
+            options=options | {"maxiter": left},
+        )
+        gain, left = surface.height(found.x) - height, left - max(found.nit, 1)
+        if gain > 0:
+            position, height = found.x, height + gain
+        if not gain > _slack(height):
+            break
+        if left <= 0:
+            raise ModeError(
+                f"The search for a mode did not converge in {max_iterations} iterations. Raise "
+                "max_iterations, give a better init, or check that the density has a maximum."
+            )
+    return position
+
+
+def _polish(surface: Surface, position: np.ndarray) -> tuple[np.ndarray, Curvature | None]:
+    """Newton's method, which unlike L-BFGS is blind to scales and correlations."""
+    curvature = None
+    if not surface.uses_gradient or surface.size > HESSIAN_SIZE:
+        return position, None
+    with contextlib.suppress(NotImplementedError):  # a user's vjp has no derivative of its own
+        for _ in range(MOST_NEWTON_STEPS):
+            if not np.isfinite(hessian := surface.hessian(position)).all():
+                return position, None
+            curvature, (height, gradient) = Curvature.of(hessian), surface(position)
+            step = curvature.newton_step(gradient)
+            trials = (position + step / 2**halvings for halvings in range(30))
+            better = next((x for x in trials if height < surface.height(x) < math.inf), None)
+            if better is None:
+                break
+            position = better
+    return position, curvature
+
+
+def _look_around(
+    surface: Surface, position: np.ndarray, curvature: Curvature | None
+) -> np.ndarray | None:
+    """A higher point far along some line, if there is one. The density must fall along the rest.
+
+    It may stay level only while a latent approaches a bound, where the mode then lies.
+    """
+    height, level = surface.height(position), None
+    for line in _lines(position, curvature):
+        for direction in (line, -line):
+            last = None
+            for reach in REACHES:
+                point = position + reach * direction
+                rise = surface.height(point) - height
+                if rise == math.inf:
+                    raise _unbounded(surface, direction)
+                if rise > _slack(height):
+                    return point
+                if not abs(rise) <= _slack(height):
+                    break
+                last = point
+            has_fallen = -math.inf < rise < -_slack(height)
+            if last is not None and not has_fallen:
+                here, there = surface.values(position), surface.values(last)
+                level = level if np.allclose(here, there, 1e-5, 1e-5) else direction
+    if level is not None:
+        raise ModeError(
+            f"There is no single finite mode: the density does not fall as the "
+            f"{surface.blamed(level)} moves. Give it a proper prior that is not flat, or look "
+            "for parameters that the data cannot tell apart."
+        )
+    return None
+
+
+def _lines(position: np.ndarray, curvature: Curvature | None) -> Iterator[np.ndarray]:
+    """The axes, the ray from the origin, and the direction of least curvature."""
+    for i, x in enumerate(position):
+        yield max(1.0, abs(x)) * np.eye(1, len(position), i)[0]
+    if np.abs(position).max() > 1:
+        yield position
+    if curvature is not None:
+        line = curvature.scale * curvature.vectors[:, 0]
+        yield line / np.abs(line).max()
+
+
+def _require_stationary(
+    surface: Surface, position: np.ndarray, curvature: Curvature | None
+) -> None:
+    if not surface.uses_gradient:
+        return
+    height, gradient = surface(position)
+    # With no Hessian, suppose the curvature that is usual for a log density of this size.
+    step = curvature.newton_step(gradient) if curvature else gradient / (1 + abs(height))
+    if not gradient @ step <= 100 * _slack(float(height)):
+        raise ModeError(
+            f"The search for a mode did not converge: it stalled where the density still has a "
+            f"slope in the {surface.blamed(gradient * step)}. The density may grow without bound, "
+            "as when a hierarchical scale shrinks to zero. If instead it has a kink or a wall at "
+            "its mode, use find_map with gradient=False."
+        )
+
+
+def _refuse_overflow(surface: Surface, position: np.ndarray) -> None:
+    """Beyond a coordinate whose exponential overflows, a rising density only seems to stop."""
+    for i in np.flatnonzero(np.abs(position) > math.log(OVERFLOW)):
+        axis = np.sign(position[i]) * np.eye(1, len(position), i)[0]
+        nearer = surface.height(position - 50 * axis)
+        beyond = surface.height(position + 50 * axis)
+        if not math.isfinite(beyond) and surface.height(position) - nearer > 1:
+            raise _unbounded(surface, axis)
+
+
+def _unbounded(surface: Surface, direction: np.ndarray) -> ModeError:
+    return ModeError(
+        "There is no finite mode: the density grows without bound as the "
+        f"{surface.blamed(direction)} moves. Sample the posterior instead, or use a prior that "
+        "keeps it from there."
+    )
+
+
+def _slack(height: float) -> float:
+    """The change in log density that counts as none, allowing for rounding in a large sum."""
+    return TOLERANCE + 1e-13 * abs(height)

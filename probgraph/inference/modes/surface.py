@@ -1,0 +1,80 @@
+"""A model's log density and its derivatives, as functions on NumPy vectors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core import backend, callbacks
+from probgraph.core.body import Body
+from probgraph.core.compiling.program import Program
+from probgraph.core.graph import evaluate
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.inference.mcmc.kernel import executable
+from probgraph.ppl.density import Density
+from probgraph.ppl.variables import Latent
+
+
+class Surface:
+    """The log density over the free coordinates of a `Density` that has no centring.
+
+    Attributes:
+        uses_gradient: Whether calls return a gradient after the value.
+        owners: The latent that each coordinate belongs to.
+    """
+
+    def __init__(self, density: Density, *, jacobian: bool, gradient: bool) -> None:
+        self.density, self.size, self.uses_gradient = density, density.position.size, gradient
+        self.owners: list[Latent] = [b.latent for b in density.blocks for _ in range(b.free.size)]
+        total = density.total(jacobian=jacobian)
+        self._gradient = [density.gradient(total)] if gradient else []
+        self._first = _compiled([density.position], density.finished([total, *self._gradient]))
+        self._values = density.at_position([block.value for block in density.blocks])
+
+    def __call__(self, position: np.ndarray) -> list[np.ndarray]:
+        return self._first(position)
+
+    def height(self, position: np.ndarray) -> float:
+        return float(self(position)[0])
+
+    def hessian(self, position: np.ndarray) -> np.ndarray:
+        """Exact, and a column at a time, which needs the working memory of only one."""
+        columns = np.array([self._product(position, axis)[0] for axis in np.eye(self.size)])
+        return (columns + columns.T) / 2
+
+    def values(self, position: np.ndarray) -> np.ndarray:
+        """The entries of every latent, on its own scale, in one vector."""
+        found = evaluate(self._values, {self.density.position: position})
+        return np.concatenate([np.ravel(x) for x in found])
+
+    def blamed(self, direction: np.ndarray) -> str:
+        """The latent that moves most along `direction`."""
+        return self.owners[int(np.argmax(np.abs(direction)))].label
+
+    @functools.cached_property
+    def _product(self) -> Callable[..., list[np.ndarray]]:
+        density, vector = self.density, placeholder(self.density.position.type)
+        product = density.gradient(pg.sum(self._gradient[0] * vector))
+        return _compiled([density.position, vector], density.finished([product]))
+
+
+def _compiled(inputs: Sequence[Node], outputs: Sequence[Node]) -> Callable[..., list[np.ndarray]]:
+    program = Program(inputs, outputs, 0)
+    backend.prepare()  # before the data start the backend
+    with backend.double_precision():
+        constants = jax.device_put(program.constants)
+    run = executable(
+        Body.lower, (program.body,), (*(np.zeros(x.shape) for x in inputs), *constants), None
+    )
+
+    def call(*vectors: Any) -> list[np.ndarray]:
+        with backend.double_precision(), callbacks.original_errors():
+            return [np.array(x) for x in run(*vectors, *constants)]
+
+    return call
