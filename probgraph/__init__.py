@@ -5,8 +5,8 @@ from probgraph.core import *  # noqa: F403
 from probgraph.distributions.derived import NotDerivableError, logp
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.diagnostics import SamplingWarning
-from probgraph.inference.prediction import sample_predictive, sample_prior
 from probgraph.inference.modes import ModeError, find_map, laplace
+from probgraph.inference.prediction import sample_predictive, sample_prior
 from probgraph.inference.results import summary
 from probgraph.inference.sampling import sample
 from probgraph.ppl import Model
