@@ -19,8 +19,6 @@ STATE = 100  # the entries of a loop's state
 CHAINS: dict[str, tuple[Callable[[Any, Any], Any], int]] = {
     "sin(y) * x": (lambda y, x: pg.sin(y) * x, 2),
     "log(exp(y) + x)": (lambda y, x: pg.log(pg.exp(y) + x), 3),
-    "log(exp(y) + exp(x))": (lambda y, x: pg.log(pg.exp(y) + pg.exp(x)), 3),
-    "y / (y + x)": (lambda y, x: y / (y + x), 2),
 }
 
 

@@ -31,7 +31,7 @@ def long_histories(reverse):
         y = a * past[0] - 0.2 * past[1] + row
         return (y, past[0]), (past[1], y, past[0])
 
-    return pg.loop(step, (a, x[0]), pg.tile(z, 1000), reverse=reverse)[1]
+    return pg.loop(step, (x, z), pg.tile(w, (70, 1)), reverse=reverse)[1]
 
 
 EXAMPLES = {
@@ -75,7 +75,7 @@ EXAMPLES = {
     "add_state_last": lambda: loop(lambda s, r: (r - (a - s * a + r * r) - 1 + (r - 2), s))[1],
     "merge_slices": lambda: w[::-1, 2:][1:6:2, :-1],
     "share_shifted_histories": lambda: pg.stack(long_histories(False) + long_histories(True)),
-    "read_sequences_in_place": lambda: loop(decay, xs=1 - pg.tile(z, 3000)[-3::-2])[1],
+    "read_sequences_in_place": lambda: loop(decay, x, 1 - pg.tile(w, (150, 1))[-3::-2])[1],
     "sink_output_work": lambda: loop(lambda s, row: (a * s + row, pg.log(s)))[1],
 }
 

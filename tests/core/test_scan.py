@@ -246,3 +246,8 @@ def test_minibatches_share_one_compilation():
         assert_array_equal(found, values[rows, 1])
         assert_array_equal(gradient, expected)
         assert (f._version.cache_info().currsize == 1) == (i in range(3))
+
+
+def test_a_length_that_sums_many_others_needs_no_recursion():
+    joined = pg.concatenate([x] * 1200)
+    assert pg.grad(pg.grad(pg.sum(joined**2), x).sum(), x).ndim == 1

@@ -16,8 +16,10 @@ from probgraph.core.ops.indexing import Index, Slot, Span, Update, fill, known_r
 from probgraph.core.ops.shapes import concatenate, stack
 from probgraph.core.rewrites.rule import rule
 
-# Below this many entries a copy stays in the fastest cache, and costs next to nothing.
-_WORTH_SPARING = 2**12
+
+def _is_worth_sparing(length: int, row: Node) -> bool:
+    """A small copy stays in the fastest cache, and finding a short row costs more than its copy."""
+    return row.size >= 8 and length * row.size >= 2**12
 
 
 def _row(x: Node) -> tuple[object, ...]:
@@ -37,7 +39,7 @@ def share_shifted_histories(node: Node) -> Node | None:
         chain = [newest]  # each holds what the one before it held a step ago
         while (state := earlier.get(chain[-1])) in stacked - set(chain):
             chain.append(state)
-        if len(chain) > 1 and length * newest.size >= _WORTH_SPARING:
+        if len(chain) > 1 and _is_worth_sparing(length, newest):
             return _with_one_history(spec, chain, length)
     return None
 
@@ -66,7 +68,7 @@ def read_sequences_in_place(node: Node) -> Node | None:
     """Read a sequence such as x[2:], x[::-1] or 2 * x from x itself."""
     spec = LoopSpec.of(node)
     for row, outer in spec.xs.items():
-        if not outer.type.is_static or outer.size < _WORTH_SPARING:
+        if not outer.type.is_static or not _is_worth_sparing(outer.shape[0], row):
             continue
         inner = {x: placeholder(x.type) for x in outer.inputs}
         if (rows := _rows_taken(outer)) is not None:

@@ -1,10 +1,10 @@
-"""A scalar loop runs as fast as one step can hand its state to the next. This shortens that path."""
+"""Shortening the path from one step's state to the next, which sets a scalar loop's speed."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from probgraph.core.graph import dependents
+from probgraph.core.graph import dependents, transform
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import LoopSpec
 from probgraph.core.node import Node, toposort
@@ -22,32 +22,35 @@ def add_state_last(node: Node) -> Node | None:
     compensated sums are left alone.
     """
     spec = LoopSpec.of(node)
-    order = toposort(carry.update for carry in spec.carries.values())
-    lateness = _lateness(spec, order)
-    for total in order:
-        if total.type.shape or total.dtype.kind != "f":
-            continue
-        for (sign, inner), last in _splits(total):
-            for (own, product), first in _splits(inner):
-                others = max(lateness[first[1]], lateness[last[1]])
-                if product.op is multiply and lateness[product] > others:
-                    early = _joined((sign * first[0], first[1]), last)
-                    direction, reordered = _joined(early, (sign * own, product))
-                    new = reordered if direction > 0 else -reordered
-                    return spec.substituted({total: new}).build().bundled()
-    return None
-
-
-def _lateness(spec: LoopSpec, order: list[Node]) -> dict[Node, int]:
-    """2 for what waits for the last step, 1 for what waits for an earlier one, and otherwise 0."""
-    stateful = dependents(order, spec.carries)
-    found = {
+    updates = [carry.update for carry in spec.carries.values()]
+    stateful = dependents(toposort(updates), spec.carries)
+    # 2 waits for the last step, 1 for an earlier one, and 0 for none.
+    lateness = {
         x: 0 if carry.update not in stateful else 1 if carry.update in spec.carries else 2
         for x, carry in spec.carries.items()
     }
-    for x in order:
-        found.setdefault(x, max((found[operand] for operand in x.inputs), default=0))
-    return found
+
+    def reorder(_: Node, total: Node) -> Node:
+        result = _reordered(total, lateness) if total.dtype.kind == "f" else total
+        for x in toposort([result], stop=lateness.__contains__):
+            lateness.setdefault(x, max((lateness.get(y, 0) for y in x.inputs), default=0))
+        return result
+
+    recurrence = toposort(updates)  # each of these may also feed an output
+    pairs = zip(recurrence, transform(recurrence, reorder))
+    changed = {old: new for old, new in pairs if new is not old}
+    return spec.substituted(changed).build().bundled() if changed else None
+
+
+def _reordered(total: Node, lateness: dict[Node, int]) -> Node:
+    for (sign, inner), last in () if total.ndim else _splits(total):
+        for (own, product), first in _splits(inner):
+            others = max(lateness[first[1]], lateness[last[1]])
+            if product.op is multiply and lateness[product] > others:
+                early = _joined((sign * first[0], first[1]), last)
+                direction, result = _joined(early, (sign * own, product))
+                return result if direction > 0 else -result
+    return total
 
 
 def _splits(node: Node) -> Iterator[tuple[_Term, _Term]]:

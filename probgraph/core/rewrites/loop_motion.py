@@ -229,20 +229,14 @@ def _accumulators(spec: LoopSpec) -> dict[Node, list[Node]]:
 
 
 def _addends(total: Node) -> list[Node]:
-    """The products among a sum's terms, apart, so that each can become one matrix product."""
+    """A sum's products and updates at an index, apart, so that each can leave the loop."""
     if total.op is add and any(isinstance(x.op, Contract) for x in total.inputs):
         return [t for x in total.inputs for t in _addends(broadcast_to(x, total.shape))]
-    if isinstance(total.op, Update) and total.op.adds and _is_scattered(total.inputs[0]):
-        earlier, *rest = total.inputs
-        return [*_addends(earlier), total.op(zeros_like(total), *rest)]
-    return [total]
-
-
-def _is_scattered(node: Node) -> bool:
-    """Whether a node is zeros with values added at some indices."""
-    while isinstance(node.op, Update) and node.op.adds and not _adds_to_zeros(node):
-        node = node.inputs[0]
-    return _adds_to_zeros(node)
+    updates = []
+    while isinstance(total.op, Update) and total.op.adds and not _adds_to_zeros(total):
+        updates.append(total.op(zeros_like(total), *total.inputs[1:]))
+        total = total.inputs[0]
+    return [total, *updates]
 
 
 def _pays_to_sink(spec: LoopSpec, outputs: Sequence[Node], inside: set[Node]) -> bool:

@@ -14,7 +14,7 @@ from probgraph.core.graph import known_length
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.padded import AtMost, Padded
 from probgraph.core.loops.spec import LoopSpec, Results
-from probgraph.core.node import Node, Op
+from probgraph.core.node import Node, Op, toposort
 from probgraph.core.ops import reductions
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
@@ -55,20 +55,31 @@ def _sized_by_history(node: Node) -> Node | None:
 
 def _capacity(n: Node) -> Node | None:
     """The most that `n` can be, if it follows from the length of a history."""
+    for x in toposort([n], stop=lambda x: "capacity" in x.facts or not _is_built_on_lengths(x)):
+        if "capacity" not in x.facts:
+            x.facts["capacity"] = _capacity_from_operands(x)
+    return n.facts["capacity"]
+
+
+def _is_built_on_lengths(n: Node) -> bool:
+    return isinstance(n.op, Cast | Require) or n.op in (add, subtract, minimum)
+
+
+def _capacity_from_operands(n: Node) -> Node | None:
     if isinstance(n.op, AtMost):
         return n.inputs[1]
     if isinstance(n.op, Output) and isinstance((loop := n.inputs[0]).op, Loop):
         return loop.inputs[0] if n.op.position == len(loop.type.parts) - 1 else None
+    if not _is_built_on_lengths(n):
+        return None
+    first, last = n.inputs[0].facts["capacity"], n.inputs[-1].facts["capacity"]
     if isinstance(n.op, Cast | Require):
-        return _capacity(n.inputs[0])
-    if n.op not in (add, subtract, minimum):
-        return None
-    b, (most_a, most_b) = n.inputs[1], map(_capacity, n.inputs)
+        return first
     if n.op is minimum:
-        return most_b if most_a is None else most_a
-    if most_a is None or (n.op is subtract and most_b is not None):
+        return last if first is None else first
+    if first is None or (n.op is subtract and last is not None):
         return None
-    return as_length(maximum(n.op(most_a, b if most_b is None else most_b), 0))
+    return as_length(maximum(n.op(first, n.inputs[1] if last is None else last), 0))
 
 
 def _spans_rows(x: Node, result: Node) -> bool:

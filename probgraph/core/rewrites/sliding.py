@@ -55,13 +55,15 @@ def _steady_width(span: object) -> Node | None:
         return None
     if not isinstance(span.start, Node) or not isinstance(span.stop, Node):
         return None
+    if not (moving := _variables(span.start)):
+        return None
     terms = _expand(span.stop)
     terms.subtract(_expand(span.start))
     width = as_length(0)
     for factors, coefficient in terms.items():
         if coefficient:
             width = width + math.prod(factors, start=as_length(coefficient))
-    return maximum(width, 0) if _variables(span.start) - _variables(width) else None
+    return maximum(width, 0) if moving - _variables(width) else None
 
 
 def _expand(node: Node) -> _Polynomial:
