@@ -143,4 +143,5 @@ def _sample(
         runner.fill(chains, draws, plan)
     count, stats = min(each.count for each in draws), [each.stats() for each in draws]
     joined = {name: np.stack([each[name][:count] for each in stats]) for name in stats[0]}
+    method.restore(positions[:, :count], joined)
     return _Run(positions[:, :count], joined, count == positions.shape[1])

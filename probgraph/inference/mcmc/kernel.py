@@ -18,7 +18,9 @@ from jax import Array, lax
 from probgraph.core import backend
 from probgraph.inference.mcmc import metric as metrics
 from probgraph.inference.mcmc import tree as trees
+from probgraph.inference.mcmc import warp as warps
 from probgraph.inference.mcmc.tree import End, Sample, Tally, Tree, choose, read, write
+from probgraph.inference.mcmc.warp import Warp
 from probgraph.inference.target import Target
 
 UNIFORMS_SHAPE = (4096, 4)  # a row per tick: three for the tree, one for the step's jitter
@@ -89,8 +91,13 @@ class Kernel:
         stack = np.zeros((max(max_depth, USUAL_DEPTH) + 2, 3 * size))
         records = np.zeros((self.capacity, 2 * size + len(Summary._fields)))
         self._packed: tuple[metrics.Metric, Array] | None = None
+        evaluate, data = target.evaluate, target.data
+        self.warp: Warp | None = None
+        self.may_warp = metric_form == "auto" and size <= warps.LARGEST_SIZE
+        if self.may_warp:
+            evaluate, data = warps.Warped(evaluate), (*data, np.array(Warp.identity(size)))
         with backend.double_precision():
-            self.data, self._stack, self._records = jax.device_put((target.data, stack, records))
+            self.data, self._stack, self._records = jax.device_put((data, stack, records))
             arguments = (
                 self.state_at(np.zeros(size), np.zeros(size), 0.0, Cursor(0, 0, 0, 0, 0)),
                 np.zeros(len(Controls._fields)),
@@ -99,7 +106,7 @@ class Kernel:
                 np.zeros(UNIFORMS_SHAPE),
                 self.data,
             )
-        self.run = executable(_chunk, (target.evaluate, grow), arguments, on_compile)
+        self.run = executable(_chunk, (evaluate, grow), arguments, on_compile)
 
     @property
     def coordinates(self) -> np.ndarray:
@@ -109,6 +116,10 @@ class Kernel:
     @coordinates.setter
     def coordinates(self, values: np.ndarray) -> None:
         self.data = (jax.device_put(values), *self.data[1:])
+
+    def adopt(self, warp: Warp) -> None:
+        """From now on, positions are the y of `warp`. Call it in double precision."""
+        self.warp, self.data = warp, (*self.data[:-1], jax.device_put(np.array(warp)))
 
     def pack(self, metric: metrics.Metric) -> Array:
         """`metric` as the chunk takes it. Chains mostly share one, so the last is remembered."""

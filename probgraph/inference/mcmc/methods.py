@@ -15,6 +15,7 @@ from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.slicing import SliceChain, SliceKernel, Sweeps
 from probgraph.inference.mcmc.static import StaticTrajectory
 from probgraph.inference.mcmc.warmup import Warmup
+from probgraph.inference.mcmc.warp import Warp
 from probgraph.inference.target import Target
 
 OnCompile = Callable[[], object] | None
@@ -40,6 +41,14 @@ class Hamiltonian:
     def warm_up(self, chains: Sequence[Any], runner: Runner) -> Plan:
         self._warmup = Warmup(chains, self._settings, runner, self.kernel, self._recentring)
         return self._warmup.run()
+
+    def restore(self, positions: np.ndarray, stats: dict[str, np.ndarray]) -> None:
+        """Put draws into the target's own coordinates, in place."""
+        if self.kernel.warp is not None:
+            moved = np.flatnonzero(self.kernel.warp.skew)
+            warp = Warp(*np.array(self.kernel.warp)[:, moved])
+            positions[..., moved], _, log_slope, _ = warp.forward(positions[..., moved])
+            stats["lp"] -= log_slope.sum(axis=-1)
 
     def info(self, chains: Sequence[Any]) -> dict[str, Any]:
         return {
@@ -74,6 +83,9 @@ class Slice:
     def warm_up(self, chains: Sequence[Any], runner: Runner) -> Plan:
         self._warmup_draws = whitening.warm_up(chains, self._settings, runner)
         return whitening.PLAN
+
+    def restore(self, positions: np.ndarray, stats: dict[str, np.ndarray]) -> None:
+        """Its draws are in the target's own coordinates already."""
 
     def info(self, chains: Sequence[Any]) -> dict[str, Any]:
         count = sum(chain.evaluations for chain in chains)

@@ -2,7 +2,7 @@
 
 1. Approach. Far from the posterior each chain meets its own geometry, so it has its own metric.
 2. Learn. The chains pool their draws and share a metric, until a new fit no longer beats it.
-3. Finish. The metric is frozen and the chains agree on a step size.
+3. Finish. Skewed coordinates are warped, the metric is frozen and the chains agree on a step size.
 
 While they learn, they may also change coordinates, for a model that offers a choice of centring.
 Within a window, the kernel itself adapts each chain's step size.
@@ -24,6 +24,7 @@ from probgraph.inference.mcmc.kernel import Kernel
 from probgraph.inference.mcmc.metric import MATRIX_SIZE, Metric, most_directions
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.warp import fit_warp
 from probgraph.inference.recentring import Recentring
 
 APPROACH_WINDOWS = (6, 8, 10)
@@ -83,6 +84,8 @@ class Warmup:
                 self._move_to(np.full_like(self._kernel.coordinates, FIRST_CENTRING))
             self._approach(total - last)
             self._learn(total - last)
+            if self._kernel.may_warp and self._recent and settings.step_size is None:
+                self._unskew()
         elif settings.step_size is None:
             for chain in self._chains:
                 chain.guess_step_size()
@@ -172,6 +175,25 @@ class Warmup:
             if all(map(Chain.place, self._chains, positions)):
                 break
         return positions is after
+
+    def _unskew(self) -> None:
+        """Warp the coordinates that are skewed, and fit the metric again to the same draws."""
+        x, g = (
+            np.array([getattr(d, name) for d in self._recent])
+            for name in ("positions", "gradients")
+        )
+        if (warp := fit_warp(fisher.Pairs(np.concatenate(x), np.concatenate(g)))) is None:
+            return
+        self._kernel.adopt(warp)
+        for chain in self._chains:
+            (chain.position, chain.gradient), change = warp.pull_back(
+                fisher.Pairs(chain.position, chain.gradient)
+            )
+            chain.lp += float(change)
+        for draws, y, gradient in zip(self._recent, *warp.pull_back(fisher.Pairs(x, g))[0]):
+            draws.positions, draws.gradients = y, gradient
+        self._refit(self._chains, self._recent)
+        self._recent = []
 
     def _finish(self, length: int) -> Plan:
         settings = self._settings
