@@ -113,7 +113,7 @@ def _wrapped(angle: Node) -> Node:
 
 
 def _reach(angle: Node, k: Node) -> Node:
-    """How far beyond `angle` from the mode the log density has fallen by `DROP`, if it ever does."""
+    """How far beyond `angle` from the mode the log density falls by `DROP`, if it ever does."""
     angle = pg.clip(angle, 0, math.pi)
     goal, slope = pg.square(pg.sin(angle / 2)) + DROP / (2 * k), k * pg.sin(angle)
     exact = pg.where(goal < 1, 2 * pg.arcsin(pg.sqrt(goal)) - angle, math.inf)

@@ -4,6 +4,8 @@ A function takes the value and then the parameters. It gives the log density, an
 below the value and above it. A mass of None is the complement of the other.
 """
 
+from itertools import pairwise
+
 import mpmath as mp
 from mpmath import exp, expm1, log, log1p, loggamma, ncdf, pi, sqrt
 
@@ -26,7 +28,7 @@ def area(log_density, start, end, step):
     while edges[-1] != end and log_density(edges[-1]) > top - 90:
         edge = edges[-1] + step * 2 ** min(len(edges) - 1, 5)
         edges.append(min(edge, end) if step > 0 else max(edge, end))
-    panels = zip(edges, edges[1:])
+    panels = pairwise(edges)
     return exp(top) * mp.fsum(
         abs(b - a) / 2 * weight * exp(log_density((a + b + (b - a) * point) / 2) - top)
         for a, b in panels
@@ -203,7 +205,7 @@ def von_mises(x, loc, k):
     def arc(start, stop):
         turns = [loc + j * pi for j in range(-9, 10)]
         edges = [start, *(t for t in turns if start < t < stop), stop]
-        pieces = [sorted(piece, key=density, reverse=True) for piece in zip(edges, edges[1:])]
+        pieces = [sorted(piece, key=density, reverse=True) for piece in pairwise(edges)]
         return sum(
             area(density, a, b, mp.sign(b - a) / (1 + sqrt(abs(k)) + abs(k * mp.sin(a - loc))))
             for a, b in pieces
