@@ -97,6 +97,7 @@ def _climb(surface: Surface, position: np.ndarray, max_iterations: int) -> np.nd
             position, height = found.x, height + gain
         if not gain > _slack(height):
             break
+        _refuse_overflow(surface, position)
         if left <= 0:
             raise ModeError(
                 f"The search for a mode did not converge in {max_iterations} iterations. Raise "
@@ -187,12 +188,14 @@ def _require_stationary(
 
 
 def _refuse_overflow(surface: Surface, position: np.ndarray) -> None:
-    """Beyond a coordinate whose exponential overflows, a rising density only seems to stop."""
+    """Refuse a density that is still rising where a latent reaches the limits of floats."""
     for i in np.flatnonzero(np.abs(position) > math.log(OVERFLOW)):
         axis = np.sign(position[i]) * np.eye(1, len(position), i)[0]
-        nearer = surface.height(position - 50 * axis)
-        beyond = surface.height(position + 50 * axis)
-        if not math.isfinite(beyond) and surface.height(position) - nearer > 1:
+        step = 0.2 * abs(position[i]) * axis
+        at_limit = not math.isfinite(surface.height(position + step)) or np.array_equal(
+            surface.values(position), surface.values(position + step)
+        )
+        if at_limit and surface.height(position) - surface.height(position - step) > 1:
             raise _unbounded(surface, axis)
 
 
