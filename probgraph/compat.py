@@ -144,7 +144,8 @@ def ifelse(condition: ArrayLike, then_branch: Any, else_branch: Any) -> Any:
 
     def branch(position: int) -> Callable[..., Any]:
         def rebuilt(*inner: Node) -> Any:
-            return structure.unflatten(substitute(branches, dict(zip(variables, inner))))[position]
+            both = substitute(branches, dict(zip(variables, inner)))
+            return jax.tree.unflatten(structure, both)[position]
 
         return rebuilt
 

@@ -71,7 +71,7 @@ class Function:
                 outputs, updated = self._version_for(self._exact, values).run(values)
         for variable, value in zip(self.updates, updated):
             variable.op.value = value
-        return self._structure.unflatten(outputs)
+        return jax.tree.unflatten(self._structure, outputs)
 
     def explain(self, *args: ArrayLike, **kwargs: ArrayLike) -> str:
         """The rules that fired, for these arguments or else for those of the last call.
