@@ -117,10 +117,8 @@ def test_density_and_tails(name):
     np.testing.assert_allclose(np.exp(value(d.log_sf(X))), 1 - cdf(X), atol=1e-13)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [name if name == "truncated" else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_draws_and_quantiles(name):
     d, (_, cdf) = CASES[name]
     q = np.array([1e-6, 0.1, 0.45, 0.8, 0.999])

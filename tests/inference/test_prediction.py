@@ -73,6 +73,7 @@ def test_groups_are_matched_by_label(tmp_path):
     result.to_netcdf(str(tmp_path / "result.nc"))
 
 
+@pytest.mark.slow
 def test_a_latent_whose_prior_has_changed_is_drawn_afresh():
     m = pg.Model()
     x = m.data("x", [1.0, 2, 3])
@@ -100,7 +101,9 @@ WALKS = {
 }
 
 
-@pytest.mark.parametrize("name", WALKS)
+@pytest.mark.parametrize(
+    "name", ["loop", *(pytest.param(x, marks=pytest.mark.slow) for x in ("family", "cumsum"))]
+)
 def test_a_longer_horizon_goes_on_from_the_fitted_path(name):
     m = pg.Model()
     steps = m.data("steps", 3)
@@ -113,6 +116,7 @@ def test_a_longer_horizon_goes_on_from_the_fitted_path(name):
     assert result.attrs["extended"] == ["level", "y"]
 
 
+@pytest.mark.slow
 def test_gaps_in_a_gaussian_vector_are_drawn_given_the_rest():
     m = pg.Model()
     mean = m.latent("mu", dist.Normal()) * np.ones(2)

@@ -78,7 +78,7 @@ def _memory(x: Node, update: Node) -> int | None:
     carried = dependents([node for node in order if not isinstance(node.op, Dim)], [x])
     if update not in carried:
         return 1
-    blanks = {}
+    blanks: dict[Node, np.ndarray] = {}
     for node in carried - {x}:
         arrays = (
             len(node.inputs)

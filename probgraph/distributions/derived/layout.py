@@ -123,8 +123,8 @@ def _(op: Cumsum, node: Node, value: Node, state: Derivation) -> Score:
     steps = pg.concatenate([value[(*before, slice(1))], pg.diff(value, axis=op.axis)], op.axis)
     score = state.score(x, steps)
     state.replay.need_prefix(value, op.axis)
-    if score.kind is Kind.SINGULAR:
-        raise refusal(node, "its operand lies in a set with no volume")
+    if score.kind is not Kind.CONTINUOUS and x.dtype.kind == "f":  # rounding would hide an atom
+        raise refusal(node, "its operand has neither a density throughout nor an integer dtype")
     lowest = known_value(pg.all(monotone.ends(score.bounds)[0] >= 0))
     coupled = max(score.coupled, node.ndim - op.axis)
     return replace(

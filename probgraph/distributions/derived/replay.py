@@ -92,5 +92,5 @@ class Replay:
 def as_value_of(node: Node, value: Node) -> Node:
     """Floats as values of the node's type. No whole number stands for NaN, so zero does."""
     if node.dtype.kind != "f":
-        value = pg.where(pg.isnan(value), 0, value)
+        value = pg.where(pg.isnan(value), 0, pg.rint(value))
     return Cast(node.dtype, node.type.weak)(value)

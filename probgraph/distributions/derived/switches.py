@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -25,6 +26,7 @@ from probgraph.distributions.derived.derivation import (
     Derivation,
     Kind,
     Score,
+    draws,
     fitted,
     insist,
     refusal,
@@ -34,6 +36,8 @@ from probgraph.distributions.distribution import Distribution, Pair
 from probgraph.distributions.draws import Draw
 
 MOST_COMPONENTS = 256
+
+_SHARED = "one draw may end up in several of its entries"
 
 
 def select(node: Node, value: Node, state: Derivation) -> Score:
@@ -50,7 +54,7 @@ def select(node: Node, value: Node, state: Derivation) -> Score:
     coupled = max(a.coupled, b.coupled)
     if any(n != 1 for n in condition.type.shape[max(condition.ndim - coupled, 0) :]):
         raise refusal(node, "it takes only some of the entries of a joint draw")
-    kind = _common_kind(node, [a, b])
+    kind, is_apart = _common_kind(node, [a, b]), _keeps_entries_apart(node, condition, state)
 
     def tails() -> Pair:
         assert a.tails is not None
@@ -63,6 +67,7 @@ def select(node: Node, value: Node, state: Derivation) -> Score:
         *(x if x is y else pg.where(condition, x, y) for x, y in ends)
     ).bounds
     terms, atoms = pg.where(condition, a.terms, b.terms), pg.where(condition, a.atoms, b.atoms)
+    terms = insist(terms, is_apart, node, _SHARED)
     return Score(terms, kind, atoms, bounds, coupled, tails if a.tails and b.tails else None)
 
 
@@ -90,6 +95,7 @@ def sum_out(node: Node, value: Node, state: Derivation, obstacle: str) -> Score:
     if choice.ndim and not _acts_entrywise(choice, node, state):
         raise refusal(node, "an entry of a random choice bears on more than its own result")
 
+    is_apart = _keeps_entries_apart(node, choice, state)
     forks, scores, weights = [], [], []
     for k in outcomes:
         forks.append(fork := state.fork())
@@ -123,6 +129,7 @@ def sum_out(node: Node, value: Node, state: Derivation, obstacle: str) -> Score:
 
     fits = pg.equal(choice.size, math.prod(node.shape[: choice.ndim]))
     terms = insist(terms, fits, node, "it broadcasts one choice to several entries")
+    terms = insist(terms, is_apart, node, _SHARED)
     total = insist(pg.logsumexp(terms, -1), is_complete, node, "the number of outcomes has changed")
     has_tails = not extra and all(x.tails for x in scores)
     bounds = monotone.hull([x.bounds for x in scores])
@@ -180,6 +187,38 @@ def _outcomes(bounds: Bounds, state: Derivation) -> tuple[range, Node] | None:
     if first is None or last is None or not last - first < MOST_COMPONENTS:
         return None
     return range(int(first), int(last) + 1), (low >= int(first)) & (high <= int(last))
+
+
+def _keeps_entries_apart(node: Node, choice: Node, state: Derivation) -> Node:
+    """Whether no entry of a draw can reach two entries of `node`, whatever each of them chooses."""
+    holds = pg.constant(True)
+    if not choice.ndim:
+        return holds
+    random, chosen = state.random_nodes(node), state.random_nodes(choice)
+    reached, seen = {node}, set[Node]()
+    for x in reversed(list(random)):
+        if x not in reached or x in chosen:
+            continue
+        if isinstance(x.op, Elementwise | Cast | Identity) and not isinstance(x.op, Draw):
+            reached.update(x.inputs)
+            continue
+        # Here entries may move, so this must be the only way to the draws behind it.
+        sources = {
+            y for y in state.random_nodes(x) if y not in chosen and (draws(y) or y in state.inflows)
+        }
+        holds &= seen.isdisjoint(sources)
+        seen |= sources
+        if isinstance(x.op, Index) and sources and state.is_random(*x.inputs[1:]):
+            fixed = [state.resolved(y) for y in x.inputs[1:] if y not in random]
+            holds &= functools.reduce(
+                pg.logical_or, (_tells_apart(y, choice) for y in fixed), pg.constant(False)
+            )
+    return holds
+
+
+def _tells_apart(positions: Node, choice: Node) -> Node:
+    """Whether each entry of the choice has a position of its own."""
+    return pg.equal(positions.size, choice.size) & pg.all(pg.diff(pg.sort(pg.ravel(positions))) > 0)
 
 
 def _acts_entrywise(choice: Node, node: Node, state: Derivation) -> bool:
