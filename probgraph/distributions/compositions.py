@@ -143,7 +143,12 @@ def _spread(p: Node) -> Node:
 
 
 def _log_orderings(n: Node, x: Node) -> Node:
-    return gammaln(n + 1) - pg.sum(gammaln(x + 1), -1)
+    return _log_factorial(n) - pg.sum(_log_factorial(x), -1)
+
+
+def _log_factorial(k: Node) -> Node:
+    """Exact at 0 and 1, where XLA's error would add up over the many empty categories."""
+    return pg.where(k < 2, 0, gammaln(k + 1))
 
 
 def _dirichlet_saddle(a: Node, x: Node) -> Node:
