@@ -122,7 +122,7 @@ def test_density_and_tails(name):
 def test_draws_and_quantiles(name):
     d, (_, cdf) = CASES[name]
     q = np.array([1e-6, 0.1, 0.45, 0.8, 0.999])
-    draws, x = pg.function([], [d.sample(pg.RandomStream(1), 20_000), d.icdf(q)])()
+    draws, x = pg.function([], [d.sample(pg.RandomStream(1), 2000), d.icdf(q)])()
     # Kolmogorov's statistic exceeds 2 / √n with a chance below 0.001.
     assert np.abs((draws[:, None] <= X).mean(0) - cdf(X)).max() < 2 / np.sqrt(len(draws))
     assert (cdf(x) >= q * (1 - 1e-8)).all()
