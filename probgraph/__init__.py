@@ -12,16 +12,18 @@ from probgraph.inference.sampling import sample
 from probgraph.ppl import Model
 
 __all__ = [
+    "ModeError",
     "Model",
     "NotDerivableError",
     "RandomStream",
     "SamplingWarning",
     "distributions",
+    "find_map",
+    "laplace",
     "logp",
     "sample",
     "sample_predictive",
     "sample_prior",
     "summary",
 ]
-__all__ += ["ModeError", "find_map", "laplace"]
 __all__ += core.__all__

@@ -15,6 +15,15 @@ from probgraph.core.ops.casting import promote
 from probgraph.core.types import ShapeError
 from probgraph.distributions.triangles import cholesky, diagonal
 
+__all__ = [
+    "Constraint", "boolean", "corr_cholesky", "corr_matrix", "extended_real", "greater_than",
+    "independent", "integer", "integer_interval", "interval", "less_than", "logit_vector",
+    "lower_cholesky", "multinomial", "nonnegative", "nonnegative_integer", "nonzero",
+    "ordered_vector", "positive", "positive_definite", "positive_integer",
+    "positive_ordered_vector", "real", "real_matrix", "real_vector", "simplex", "unit_interval",
+    "zero_sum",
+]  # fmt: skip
+
 Bounds = tuple[Node | None, Node | None]
 
 

@@ -72,7 +72,7 @@ def _eliminate(rows: Any) -> tuple[Any, Any]:
 
 def solve(a: Any, b: Any) -> Any:
     rows, _ = _eliminate(jnp.concatenate([a, b], -1))
-    return solve_triangular(*jnp.split(rows, [a.shape[-1]], -1), lower=False)
+    return solve_triangular(rows[..., : a.shape[-1]], rows[..., a.shape[-1] :], lower=False)
 
 
 def slogdet(a: Any) -> tuple[Any, Any]:

@@ -94,7 +94,7 @@ def fit_warp(pairs: Pairs) -> Warp | None:
 
 
 def _variance_given_others(trials: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """(trial, draw, size) -> (trial, size): each column's residual on the other columns of `rows`."""
+    """(trial, draw, size) -> (trial, size): each column's residual on the others of `rows`."""
     trials, rows = trials - trials.mean(axis=1, keepdims=True), rows - rows.mean(axis=0)
     scale = np.sqrt(np.einsum("ij,ij->j", rows, rows))
     unit = rows / scale
