@@ -17,7 +17,7 @@ from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.core.types import FLOAT, Type
-from probgraph.ppl import centring, checks, enumeration
+from probgraph.ppl import centring, enumeration
 from probgraph.ppl.coordinates import Coordinates, coordinates_of
 from probgraph.ppl.model import Model
 from probgraph.ppl.rewrites import cheaper, sums
@@ -55,12 +55,8 @@ class Density:
         self.model, self.fired = model, Counter[str]()
         self.disabled = phases.rule_names(disable_rules, RULES | phases.RULES)
         variables, latents = model.variables(Term), model.variables(Latent)
-        self.terms = dict(zip(variables, model.bind([x.log_prob for x in variables])))
-        self.summed: list[enumeration.Summed] = []
-        for latent in reversed([x for x in latents if x.distribution.support.is_discrete]):
-            with checks.about(latent.label):
-                self.terms, summed = enumeration.sum_out(latent, model, self.terms)
-            self.summed.append(summed)
+        terms = dict(zip(variables, model.bind([x.log_prob for x in variables])))
+        self.terms, self.summed = enumeration.sum_out_all(model, terms)
         self.blocks = [coordinates_of(x, model) for x in latents if x.node.type.is_inexact]
         uses = [x for block in self.blocks for x in (block.forward, *block.typical)]
         self.parents = set(free_variables(uses))
@@ -122,7 +118,7 @@ class Density:
         """The flat gradient of a scalar function of the blocks' free coordinates."""
         # Taken block by block and joined: a gradient in the position would be a sum of scatters.
         parts = pg.grad(total, [block.free for block in self.blocks], disconnected_inputs="ignore")
-        return pg.concatenate([pg.ravel(part) for part in parts])
+        return pg.concatenate([pg.ravel(part) for part in parts] or [pg.zeros(0)])
 
     def finished(self, outputs: Sequence[Node]) -> list[Node]:
         """Functions of the blocks' free coordinates, at the position and ready to compile."""

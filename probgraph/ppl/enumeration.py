@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction, Sum
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.distributions.constraints import Constraint
+from probgraph.ppl import checks
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Latent, Term
 
@@ -44,7 +47,35 @@ class Summed(NamedTuple):
         return int(self.choices[0]) + pg.sum(masses[:-1] <= uniform * masses[-1], 0)
 
 
-def sum_out(
+def sum_out_all(model: Model, terms: Mapping[Term, Node]) -> tuple[dict[Term, Node], list[Summed]]:
+    """The bound terms with no discrete latent in them, and those latents in the order taken."""
+    latents = [x for x in model.variables(Latent) if x.distribution.support.is_discrete]
+    terms, summed = dict(terms), []
+    for latent in latents:
+        with checks.about(latent.label):
+            terms[latent] = pg.where(_is_allowed(latent, model), terms[latent], -np.inf)
+    # Summing out a scalar ties together the entries of every array that it shares a term with.
+    for latent in sorted(latents[::-1], key=lambda x: -math.prod(x.shape)):
+        with checks.about(latent.label):
+            terms, record = _sum_out(latent, model, terms)
+        summed.append(record)
+    return terms, summed
+
+
+def _supports(latent: Latent) -> list[Constraint]:
+    supports = [x for x in (latent.distribution.support, latent.restriction) if x is not None]
+    if any(support.event_dim for support in supports):
+        raise _refusal("its support ties its entries together")
+    return supports
+
+
+def _is_allowed(latent: Latent, model: Model) -> Node:
+    """Entries may differ in their support, while all are tried on the same values."""
+    inside = model.bind([support.contains(latent.node) for support in _supports(latent)])
+    return functools.reduce(pg.logical_and, inside)
+
+
+def _sum_out(
     latent: Latent, model: Model, terms: Mapping[Term, Node]
 ) -> tuple[dict[Term, Node], Summed]:
     """The bound terms, with all that depend on the latent merged into its own."""
@@ -66,7 +97,10 @@ def sum_out(
             owner = np.where(first == last, first, -1).astype(int).ravel()
             rest.append(pg.sum(rows[0, np.flatnonzero(owner < 0)]))
             logits.append(_by_owner(rows, owner, value.size))
-    joint = pg.reshape(functools.reduce(pg.add, logits), (len(choices), *value.shape))
+    # At a value that one term rules out, the others need not be numbers.
+    is_ruled_out = functools.reduce(pg.logical_or, [x == -np.inf for x in logits])
+    joint = pg.where(is_ruled_out, -np.inf, functools.reduce(pg.add, logits))
+    joint = pg.reshape(joint, (len(choices), *value.shape))
     merged = functools.reduce(pg.add, rest, pg.sum(pg.logsumexp(joint, 0)))
     others = {term: node for term, node in terms.items() if term not in own}
     return others | {latent: merged}, Summed(latent, value, choices, joint)
@@ -80,17 +114,18 @@ def _refusal(reason: str) -> ValueError:
 
 
 def _choices(latent: Latent, model: Model) -> np.ndarray:
-    limits = []
-    supports = [x for x in (latent.distribution.support, latent.restriction) if x is not None]
-    for side, widest, tightest in (0, np.min, max), (1, np.max, min):
-        bounds = [bound for support in supports if (bound := support.bounds[side]) is not None]
-        known = [widest(x) for x in map(known_value, model.bind(bounds)) if x is not None]
-        limits.append(tightest(known, default=np.inf))
-    if latent.distribution.event_dim or not np.isfinite(limits).all():
+    """The whole numbers that some entry may take."""
+    low, high = -math.inf, math.inf
+    for support in _supports(latent):
+        lower, upper = (x if x is None else known_value(*model.bind([x])) for x in support.bounds)
+        is_strict = getattr(support, "strict", False)
+        if lower is not None:
+            low = max(low, np.floor(lower.min()) + 1 if is_strict else np.ceil(lower.min()))
+        if upper is not None:
+            high = min(high, np.ceil(upper.max()) - 1 if is_strict else np.floor(upper.max()))
+    if not 0 <= high - low < MOST_ENTRIES:
         raise _refusal("its entries do not each have a known, finite set of values")
-    if limits[1] - limits[0] >= MOST_ENTRIES:
-        raise _refusal("it has too many values")
-    return np.arange(int(np.ceil(limits[0])), int(limits[1]) + 1)
+    return np.arange(int(low), int(high) + 1)
 
 
 def _addends(node: Node, affected: set[Node]) -> list[Node]:

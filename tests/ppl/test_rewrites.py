@@ -1,5 +1,7 @@
 """Each statistical rewrite fires, can be switched off, and changes no density or gradient."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -120,6 +122,63 @@ def test_a_forward_recursion_is_scaled_unless_moves_are_nearly_forbidden(by_rows
     y = np.repeat([20.0, 135, 80, 20], 60)
     m.factor("y", pg.logsumexp(pg.loop(step, np.zeros(3), y)[0]))
     check(m, FORWARD)
+
+
+AWKWARD = {
+    "centred effects": lambda d, b, u, s: (
+        dist.Bernoulli(logits=u[d["count"] // 3] - pg.mean(u[d["count"] // 3])),
+        d["y"] > 0,
+    ),
+    "shares": lambda d, b, u, s: (
+        dist.Poisson(100 * pg.exp(u[d["group"]]) / pg.sum(pg.exp(u[d["group"]]))),
+        d["count"],
+    ),
+    "a sum in a predictor": lambda d, b, u, s: (
+        dist.Poisson(pg.exp(d["X"] @ b + pg.sum(u))),
+        d["count"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_scalars_that_are_made_from_the_rows(name):
+    check(model(AWKWARD[name], 300), "split_sums")
+
+
+def test_rows_that_are_masked_or_missing_are_left_out():
+    m = model(
+        lambda d, b, u, s: (dist.Normal(u[d["group"]], s), np.where(d["count"], d["y"], np.nan)),
+        2000,
+    )
+    check(m, "sufficient_statistics", 500)
+    group = np.arange(600) % 12  # the first half of u is negative at the point that is checked
+    m.factor("f", pg.where(group > 6, dist.Normal(pg.log(m["u"])[group], 1).log_prob(group), 0))
+    check(m, "sufficient_statistics")
+
+
+DISCRETE = {
+    "a flat prior": lambda mu: (dist.DiscreteUniform(0, 3), None),
+    "bounds by entry": lambda mu: (dist.DiscreteUniform(0, np.array([1, 3])), None),
+    "counts by entry": lambda mu: (dist.Binomial(np.array([1, 3]), logits=mu), None),
+    "an open end": lambda mu: (dist.Poisson(2.0), dist.constraints.less_than(3)),
+    "a restriction": lambda mu: (dist.Binomial(3, 0.3), dist.constraints.positive),
+}
+
+
+@pytest.mark.parametrize("name", DISCRETE)
+def test_summing_out_equals_brute_force(name):
+    m = pg.Model()
+    mu = m.latent("mu", dist.Normal())
+    prior, support = DISCRETE[name](mu)
+    z = m.latent("z", prior, shape=2, support=support)
+    m.observe("y", dist.Normal(mu * z + m.latent("a", dist.Bernoulli(0.4)), 1), [0.5, 2.0])
+
+    def by_hand(mu):
+        cases = itertools.product(range(4), range(4), range(2))
+        return np.logaddexp.reduce([m.log_density({"mu": mu, "z": z, "a": a}) for *z, a in cases])
+
+    expected = by_hand(0.7), (by_hand(0.7 + 1e-6) - by_hand(0.7 - 1e-6)) / 2e-6
+    assert_allclose(value_and_grad(m, position=np.array([0.7]))[0], expected, rtol=1e-7)
 
 
 def test_collinear_predictors_far_from_zero_keep_their_digits():

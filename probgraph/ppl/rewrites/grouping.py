@@ -78,7 +78,8 @@ def distinct_entries(node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray]
     totals = np.bincount(groups.of_row, weights[live]) / np.bincount(kept)
     rows = groups.members[kept]
     shorter = {x: _entries(x, form, node, live, rows) for x, form in forms.items()}
-    return substitute([node], shorter)[0], totals[kept]
+    # A scalar stays as it is, even if it is a sum over one of the arrays.
+    return substitute([node], {x: x for x in operands} | shorter)[0], totals[kept]
 
 
 def _entries(x: Node, form: Affine, whole: Node, live: np.ndarray, rows: np.ndarray) -> Node:

@@ -22,7 +22,8 @@ def sum_of_squares(residual: Node, weights: np.ndarray) -> Node | None:
     """sum(weights * residual²), at a cost that does not grow with the rows, if that is cheaper."""
     if (form := affine_form(residual, residual.size // 2)) is None:
         return None
-    form = form.times(np.sqrt(weights)).moved(np.ravel)
+    live = np.flatnonzero(np.broadcast_to(weights, residual.shape))
+    form = form.times(np.sqrt(weights)).moved(lambda array: array.ravel()[live])
     if not all(np.isfinite(x).all() for x in (form.offset, *(slot.weights for slot in form.slots))):
         return None
     parts = _within_groups(form) or [form]

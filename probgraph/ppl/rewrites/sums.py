@@ -135,7 +135,9 @@ class _WeightedSum:
                 np.expand_dims(_full(weights, node), op.axes) if weights.ndim else weights,
                 factor,
             )
-        elif isinstance(op, Index) and first.size <= node.size and all(x.is_constant for x in rest):
+        elif isinstance(op, Index) and all(x.is_constant for x in rest):
+            if first.size > 4 * node.size:
+                return False
             totals = np.zeros(first.shape)
             np.add.at(totals, fill(op.pattern, [known_value(x) for x in rest]), weights)
             self.add(first, totals, factor)
@@ -190,7 +192,7 @@ class _WeightedSum:
 
 
 def _full(weights: np.ndarray, node: Node) -> np.ndarray:
-    return np.broadcast_to(weights, node.shape)
+    return np.broadcast_to(weights, node.shape or 1).reshape(node.shape)
 
 
 def _sum_to(weights: np.ndarray, shape: Sequence[int], target: Sequence[int]) -> np.ndarray:
