@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 import jax
-import jaxlib
+import jaxlib.version
 from jax.experimental import serialize_executable
 
 FOLDER_VARIABLE = "PROBGRAPH_CACHE"
@@ -46,7 +46,12 @@ def entry_for(lowered: jax.stages.Lowered, options: object) -> Path | None:
     if (path := folder()) is None or "callback" in (text := lowered.as_text()):
         return None  # a program that calls Python holds addresses of this process
     device = jax.devices()[0]
-    context = (jax.__version__, jaxlib.__version__, os.environ.get("XLA_FLAGS"), _processor())
+    context = (
+        jax.__version__,
+        jaxlib.version.__version__,
+        os.environ.get("XLA_FLAGS"),
+        _processor(),
+    )
     key = (
         *context,
         device.client.platform_version,

@@ -55,7 +55,7 @@ def sum_out_all(model: Model, terms: Mapping[Term, Node]) -> tuple[dict[Term, No
         with checks.about(latent.label):
             terms[latent] = pg.where(_is_allowed(latent, model), terms[latent], -np.inf)
     # Summing out a scalar ties together the entries of every array that it shares a term with.
-    for latent in sorted(latents[::-1], key=lambda x: -math.prod(x.shape)):
+    for latent in sorted(latents, key=lambda x: math.prod(x.shape))[::-1]:
         with checks.about(latent.label):
             terms, record = _sum_out(latent, model, terms)
         summed.append(record)

@@ -65,7 +65,7 @@ class Warp(NamedTuple):
 class Warped:
     """A log density and its gradient in y. The last array of the data is the warp."""
 
-    value_and_grad: Callable[..., tuple[Any, Any]]
+    value_and_grad: Callable[..., tuple[Any, ...]]
 
     def __call__(self, y: Any, data: tuple[Any, ...]) -> tuple[Any, Any]:
         x, slope, log_slope, bend = Warp(*data[-1]).forward(y, jnp)

@@ -12,6 +12,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -144,9 +145,8 @@ class _WeightedSum:
         elif isinstance(op, Contract) and (first.is_constant or rest[0].is_constant):
             sides = (first, op.left), (rest[0], op.right)
             (data, own), (x, labels) = sides if first.is_constant else sides[::-1]
-            self.add(
-                x, np.einsum(_full(weights, node), op.out, known_value(data), own, labels), factor
-            )
+            operands: list[Any] = [_full(weights, node), op.out, known_value(data), own, labels]
+            self.add(x, np.einsum(*operands), factor)
         else:
             return False
         return True
