@@ -316,19 +316,7 @@ class Distribution(Holder):
         return self._typical_range()
 
     def _as_value(self, value: ArrayLike) -> Node:
-        x = as_float(value)
-        given = x.type.shape[max(x.ndim - self.event_dim, 0) :]
-        if len(given) < self.event_dim or any(
-            isinstance(n, int) and m not in (None, n) for m, n in zip(given, self.event_shape)
-        ):
-            raise ShapeError(
-                f"A value of {type(self).__name__} must end in the event shape "
-                f"{self.event_shape}, but this one has shape {x.type.shape}."
-            )
-        for m, n in zip(x.shape[x.ndim - self.event_dim :], self.event_shape):
-            if m is not n:  # either may be known only at call time
-                x = require(x, m == n, "a value has {} entries along an event axis of {}", m, n)
-        return x
+        return as_events(value, self.event_shape, type(self).__name__)
 
     @property
     def _zero(self) -> Node:
@@ -393,6 +381,23 @@ def as_float(value: ArrayLike) -> Node:
     (x,) = promote(value, inexact=True)
     if x.dtype.kind == "c":
         raise TypeError(f"A distribution takes real numbers, not {x}.")
+    return x
+
+
+def as_events(value: ArrayLike, event_shape: Shape, owner: str) -> Node:
+    """A node of floats that ends in the event shape, along which nothing may broadcast."""
+    x, rank = as_float(value), len(event_shape)
+    given = x.type.shape[max(x.ndim - rank, 0) :]
+    if len(given) < rank or any(
+        isinstance(n, int) and m not in (None, n) for m, n in zip(given, event_shape)
+    ):
+        raise ShapeError(
+            f"A value of {owner} must end in the event shape {event_shape}, "
+            f"but this one has shape {x.type.shape}."
+        )
+    for m, n in zip(x.shape[x.ndim - rank :], event_shape):
+        if m is not n:  # either may be known only at call time
+            x = require(x, m == n, "a value has {} entries along an event axis of {}", m, n)
     return x
 
 

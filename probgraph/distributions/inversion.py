@@ -67,7 +67,7 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
     eps = float(np.finfo(target.dtype).eps)
 
     def inside_or_halved(x: Node | None, low: Node, high: Node) -> Node:
-        middle = _middle(low, high, is_discrete)
+        middle = midway(low, high, is_discrete)
         if x is None or is_discrete:
             return middle
         return pg.where((low < x) & (x < high), pg.astype(x, target.dtype), middle)
@@ -92,7 +92,7 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
     return pg.while_loop(lambda state: pg.any(state[3]), step, start)[1]
 
 
-def _middle(low: Node, high: Node, is_discrete: bool) -> Node:
+def midway(low: Node, high: Node, is_discrete: bool) -> Node:
     """A point between two others, which halves the exponent while they differ much in size."""
     limits = np.finfo(low.dtype)
     is_negative = high <= 0

@@ -94,7 +94,7 @@ class AR(GaussianVector):
         steps: How many entries follow the first p.
         constant: Whether `rho` starts with c, which is otherwise zero.
         init_dist: The distribution of each of the first p entries, or of the vector of them.
-            The default is Normal(0, 100). Only a normal one allows gaps.
+            The default is Normal(0, 100). Only with a normal one are gaps summed out.
     """
 
     rho = Parameter(constraints.real_vector)
@@ -212,8 +212,12 @@ class AR(GaussianVector):
         return first + self.steps * (NORMAL_ENTROPY + pg.log(self.sigma))
 
     @property
+    def is_gaussian(self) -> bool:
+        return isinstance(self.init_dist, Normal | MultivariateNormal)
+
+    @property
     def _innovations(self) -> Innovations:
-        if not isinstance(self.init_dist, Normal | MultivariateNormal):
+        if not self.is_gaussian:
             raise self._lacks("gaps unless init_dist is Normal or MultivariateNormal")
         p, batch, sigma = self._order, self.batch_shape, self.sigma[..., None]
         factor = cholesky(self._init_covariance)

@@ -15,7 +15,7 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference import results
-from probgraph.ppl import Model, restricted
+from probgraph.ppl import Model, checks, restricted
 from probgraph.ppl.setting import Setting
 from probgraph.ppl.simulation import Simulation
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Variable
@@ -111,6 +111,10 @@ def _simulate(
     def step(_: None, fitted: dict[str, Node]) -> tuple[None, list[Node]]:
         simulation = Simulation(setting, rng, None if posterior is None else fitted)
         names = default(simulation) if var_names is None else _chosen(var_names, simulation)
+        for x in setting.model.variables(Latent, Observed, Deterministic):
+            if x.name in names and x.name not in simulation.reused:
+                with checks.about(x.label):
+                    setting.refuse_old_positions(x)
         outputs = [simulation.values[name] for name in names]
         used = set(free_variables(outputs))
         if absent := [

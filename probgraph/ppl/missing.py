@@ -33,7 +33,8 @@ class _Gaps(Flat):
 def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the density of the other entries is at hand."""
     finest = _finest(distribution)
-    return not _splits_events(finest, gaps) or hasattr(finest, "log_prob_observed")
+    has_marginals = hasattr(finest, "log_prob_observed") and getattr(finest, "is_gaussian", True)
+    return has_marginals or not _splits_events(finest, gaps)
 
 
 def summed_out(

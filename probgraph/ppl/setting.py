@@ -9,8 +9,10 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.indexing import Index, fill
 from probgraph.core.specialise import size_variables
 from probgraph.core.types import ShapeError
+from probgraph.distributions.derived.histories import reads
 from probgraph.ppl import checks, dimensions
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Data, Latent, Observed, Term, Variable
@@ -71,6 +73,39 @@ class Setting:
             else:
                 found.append(np.where(np.arange(new) < old, np.arange(new), -1))
         return found
+
+    def refuse_old_positions(self, variable: Variable) -> None:
+        """Refuse an unchanged array of positions along a dimension whose labels have moved."""
+        variables = self.model.variables(Data, Latent, Observed)
+        renewed = {x.node for x in variables if x.name in self.given or not isinstance(x, Data)}
+        graphs = (
+            variable.distribution.nodes
+            if isinstance(variable, Latent | Observed)
+            else [variable.node]
+        )
+        for dim in filter(self._has_moved, sorted(self.labelled)):
+            along = {x.node for x in variables if dim in x.dims}
+            for node in reads(graphs):
+                if not isinstance(node.op, Index) or along.isdisjoint(reads(node.inputs[:1])):
+                    continue
+                key = fill(node.op.pattern, node.inputs[1:])
+                axes = (x for x in key if x is not None and x is not Ellipsis)
+                if any(
+                    isinstance(x, Node)
+                    and x.ndim
+                    and length == len(self.model.coords[dim])
+                    and renewed.isdisjoint(reads([x]))
+                    for x, length in zip(axes, self.model.bind(node.inputs[:1])[0].shape)
+                ):
+                    raise ValueError(
+                        f"It picks entries of {dim!r} by position, and the labels have moved. "
+                        "Pass the new positions in data=, or keep the fitted labels first."
+                    )
+
+    def _has_moved(self, dim: str) -> bool:
+        """Whether a label that was fitted now stands at another position."""
+        places = _positions(self.model.coords[dim], self.coords[dim])
+        return bool(((places >= 0) & (places != np.arange(len(places)))).any())
 
     def _checked(self, variable: Data | Observed, value: ArrayLike) -> np.ndarray:
         with checks.about(variable.label):

@@ -184,6 +184,36 @@ def test_flagged_censoring():
     np.testing.assert_allclose(value(left.log_prob(x)), [GAMMA.logpdf(0.5), GAMMA.logcdf(2)])
 
 
+def test_a_limit_may_lie_outside_the_support():
+    m = pg.Model()
+    least = m.latent("least", dist.Flat())
+    m.observe("t", dist.RightCensoredDistribution(dist.Pareto(least, 2), [1, 0]), [0.5, 3.0])
+    m.observe("u", dist.LeftCensoredDistribution(dist.Uniform(0, least), [1, 0]), [4.0, 1.0])
+    m.observe("v", dist.RightCensoredDistribution(dist.LogNormal(), 1), 0.0)
+    expected = stats.pareto.logpdf(3, 2, scale=2) - np.log(2)
+    assert m.log_density({"least": 2}) == pytest.approx(expected)
+    assert m.log_density({"least": 3.5}) == -np.inf
+
+
+def test_narrow_truncation_across_a_kink():
+    half = np.array([5e-4, 1e-5, 1e-12])
+    d = dist.TruncatedDistribution(dist.Laplace(), -half, half)
+    np.testing.assert_allclose(value(d.log_prob(0)), -np.log(-2 * np.expm1(-half)), rtol=1e-11)
+
+
+def test_an_inverted_chain_keeps_its_bounds():
+    f = bijectors.Invert(bijectors.Chain([bijectors.Exp(), bijectors.Affine(1)]))
+    d = dist.TransformedDistribution(dist.Uniform(1, 3), f)
+    assert value(d.log_prob(-1.0)) == pytest.approx(-1 - np.log(2))
+    with pytest.raises(ValueError, match="must always be a positive"):
+        dist.TransformedDistribution(dist.Normal(), f)
+
+
+def test_a_reflected_count_has_its_quantiles_at_the_jumps():
+    d = dist.TransformedDistribution(dist.Categorical([0.25, 0.25, 0.5]), bijectors.Affine(0, -1))
+    np.testing.assert_array_equal(value(d.icdf([0, 0.5, 0.6, 0.75, 1])), [-2, -2, -1, -1, 0])
+
+
 def test_events_of_several_entries():
     means, x = np.array([[0.0, 1, 2], [3, 1, -1]]), np.random.default_rng(0).normal(size=(4, 3))
     d = dist.MixtureSameFamily(dist.Categorical(W), dist.Independent(dist.Normal(means, 1), 1))
@@ -232,6 +262,21 @@ REFUSED = {
     "must be a distribution": lambda: dist.Independent(dist.Normal, 1),
     "must always be a positive": lambda: dist.TransformedDistribution(
         dist.Normal(), bijectors.Power(2)
+    ),
+    "input of Power must always": lambda: dist.TransformedDistribution(
+        dist.Normal(np.zeros(2)), [bijectors.Ordered(), bijectors.Power(2)]
+    ),
+    "must always be a vector in strictly": lambda: dist.TransformedDistribution(
+        dist.Normal(np.zeros(2)), bijectors.Invert(bijectors.Ordered())
+    ),
+    "but it is .* rows of length 1": lambda: dist.TransformedDistribution(
+        dist.LKJCholesky(2, 1), bijectors.CovarianceFromCholesky()
+    ),
+    "Transform first": lambda: dist.TransformedDistribution(
+        dist.RightCensoredDistribution(dist.Normal(), 1), bijectors.Exp()
+    ),
+    "Add them first": lambda: dist.ZeroInflatedDistribution(
+        dist.LeftCensoredDistribution(dist.Poisson(1), 1), gate=0.5
     ),
     "fills no volume": lambda: dist.TransformedDistribution(
         dist.Dirichlet(np.ones(3)), bijectors.Exp()

@@ -319,6 +319,12 @@ def test_refusals(message):
         logp(REFUSED[message], 1.0)
 
 
+@pytest.mark.parametrize("x", [1.0, Y[:1], Y[:3, None]])
+def test_a_value_is_not_stretched_along_a_series(x):
+    with pytest.raises(pg.ShapeError, match="must end in the event shape"):
+        logp(lambda r: pg.cumsum(r.normal(size=3)), x)
+
+
 def test_a_broadcast_that_shows_only_at_call_time():
     shift = pg.vector()
     f = pg.function([shift], pg.logp(pg.RandomStream(0).normal() + shift, 0.0))

@@ -123,3 +123,10 @@ def test_a_latent_gap_is_sampled_and_predicted():
     assert gap.mean() == pytest.approx(101.5, abs=4 * np.sqrt(0.5 / 500))
     predicted = pg.sample_predictive(m, idata, seed=1)["posterior_predictive"]["y"]
     np.testing.assert_array_equal(predicted[..., 1], gap)
+
+
+def test_a_gap_in_an_autoregression_with_a_heavy_tailed_start_is_a_latent():
+    m = pg.Model()
+    m.observe("y", dist.AR([0.5], steps=2, init_dist=dist.Cauchy()), [1.0, np.nan, 2.0])
+    expected = stats.cauchy.logpdf(1) + stats.norm.logpdf([0.4, 2], [0.5, 0.2]).sum()
+    assert m.log_density({"y_missing": 0.4}) == pytest.approx(expected)

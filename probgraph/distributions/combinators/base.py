@@ -10,9 +10,9 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
-from probgraph.core.ops.special_functions import log1mexp
 from probgraph.distributions.atoms import atoms_of
-from probgraph.distributions.distribution import Distribution, Pair, as_float
+from probgraph.distributions.distribution import Distribution, as_float
+from probgraph.distributions.inversion import midway
 
 
 class Combinator(Distribution):
@@ -57,19 +57,8 @@ class Combinator(Distribution):
         return x - pg.where(pg.isfinite(step) & ~atoms_of(self.support, x), step, 0)
 
 
-def balanced(below: Node, above: Node) -> Pair:
-    """Two log tails, with the larger made exact as the complement of the smaller."""
-    on_right = below > above
-    larger = log1mexp(pg.where(on_right, above, below))
-    return pg.where(on_right, larger, below), pg.where(on_right, above, larger)
-
-
 def _least(holds: Callable[[Node], Node], low: Node, high: Node, is_discrete: bool) -> Node:
     """The least number above `low` for which a monotone condition holds, as it does at `high`."""
-
-    def probe(low: Node, high: Node) -> Node:
-        x = _between(low, high)
-        return pg.clip(pg.floor(x), low + 1, high) if is_discrete else x
 
     def is_open(low: Node, x: Node, high: Node) -> Node:
         return (low < x) & (x < high)
@@ -78,19 +67,7 @@ def _least(holds: Callable[[Node], Node], low: Node, high: Node, is_discrete: bo
         low, x, high = state
         moves, reached = is_open(*state), holds(x)
         low, high = pg.where(moves & ~reached, x, low), pg.where(moves & reached, x, high)
-        return low, probe(low, high), high
+        return low, midway(low, high, is_discrete), high
 
-    start = low, probe(low, high), high
+    start = low, midway(low, high, is_discrete), high
     return pg.while_loop(lambda state: pg.any(is_open(*state)), narrow, start)[2]
-
-
-def _between(low: Node, high: Node) -> Node:
-    """A point that about halves the floats between two: their exponents first, then digits."""
-    info = np.finfo(low.dtype)
-    is_negative = high <= 0
-    near, far = pg.where(is_negative, -high, low), pg.where(is_negative, -low, high)
-    outward = pg.minimum(pg.square(near) + 2, float(info.max))
-    inward = pg.maximum(pg.minimum(pg.square(far), far) / 4, float(info.tiny))
-    middle = pg.where(far > 4 * near, pg.sqrt(near) * pg.sqrt(far), near + (far - near) / 2)
-    x = pg.where(pg.isinf(far), outward, pg.where(near == 0, inward, middle))
-    return pg.where((low < 0) & (high > 0), 0, pg.where(is_negative, -x, x))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
@@ -87,13 +88,14 @@ class Censored(Combinator):
         return self._clip(self.base_dist._checked_quantile(lower, upper))
 
 
-class _Flagged(Combinator):
+class Flagged(Combinator):
     """The likelihood of values of which those flagged as `censored` are only limits.
 
     The limits of the other values are unknown, so a draw is of the base, without censoring.
     """
 
     censored = Parameter(boolean, False)
+    _open_end: ClassVar[tuple[str, float]]  # the bound that a limit may pass, having all the mass
 
     def __init__(self, base_dist: Distribution, censored: ArrayLike = False) -> None:
         self.base_dist = self._checked(base_dist, "base_dist", univariate=True)
@@ -104,7 +106,13 @@ class _Flagged(Combinator):
 
     @property
     def support(self) -> Constraint:
-        return self.base_dist.support
+        whole, is_limit, (side, beyond) = self.base_dist.support, self.censored == 1, self._open_end
+        inside: Any = whole.hull if isinstance(whole, WithAtoms) else whole
+        if (bound := getattr(inside, side, None)) is not None:
+            inside = replace(inside, **{side: pg.where(is_limit, beyond, bound)})
+        if whole.is_discrete:
+            return inside
+        return WithAtoms(inside, lambda x: is_limit | atoms_of(whole, x))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         return self.base_dist._draw(rng, shape)
@@ -113,15 +121,19 @@ class _Flagged(Combinator):
         raise self._lacks("a quantile function")
 
 
-class LeftCensoredDistribution(_Flagged):
+class LeftCensoredDistribution(Flagged):
     """Scores x by P(X <= x) where `censored` is 1, and by the base elsewhere."""
+
+    _open_end = "upper", math.inf
 
     def _log_prob(self, x: Node) -> Node:
         return pg.where(self.censored, self.base_dist.log_cdf(x), self.base_dist.log_prob(x))
 
 
-class RightCensoredDistribution(_Flagged):
+class RightCensoredDistribution(Flagged):
     """Scores x by P(X > x) where `censored` is 1, and by the base elsewhere."""
+
+    _open_end = "lower", -math.inf
 
     def _log_prob(self, x: Node) -> Node:
         return pg.where(self.censored, self.base_dist.log_sf(x), self.base_dist.log_prob(x))

@@ -13,10 +13,11 @@ from probgraph.core.ops.noise import Keys
 from probgraph.core.types import ShapeError, shapes_agree
 from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms, heaviest
-from probgraph.distributions.combinators.base import Combinator, balanced
+from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
 from probgraph.distributions.distribution import Distribution, Pair, Shape, as_float
 from probgraph.distributions.monotone import ends, has_volume, hull, is_box
+from probgraph.distributions.tails import from_smaller
 from probgraph.distributions.validity import Requirement
 
 
@@ -63,7 +64,7 @@ class _Mixture(Combinator):
     def _log_tails(self, x: Node) -> Pair:
         below = self._log_weights + self._each(lambda part, x: part.log_cdf(x), x)
         above = self._log_weights + self._each(lambda part, x: part.log_sf(x), x)
-        return balanced(pg.logsumexp(below, -1), pg.logsumexp(above, -1))
+        return from_smaller(pg.logsumexp(below, -1), pg.logsumexp(above, -1))
 
     def _average(self, values: Node) -> Node:
         weights = pg.expand_dims(pg.exp(self._log_weights), last_axes(self.event_dim))

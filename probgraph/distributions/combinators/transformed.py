@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
@@ -60,22 +62,22 @@ class TransformedDistribution(Combinator):
         for f in self.transforms:
             before = found[-1]
             rank = f.event_dim + max(before.event_dim - f.domain.event_dim, 0)
+            _require_same_space(f, before)
+            after = f.codomain
             if monotone.is_box(before) and not f.event_dim and not f.domain.event_dim:
-                after: Constraint = constraints.interval(*monotone.image(f, before.bounds))
-            elif monotone.has_volume(before) or not monotone.has_volume(f.domain):
-                after = f.codomain
-            else:
-                raise ValueError(f"{f!r} has no Jacobian on {before}, which fills no volume.")
+                after = constraints.interval(*monotone.image(f, before.bounds))
             found.append(constraints.independent(after, rank - after.event_dim))
         return found
 
     def _relations(self) -> Iterator[Requirement]:
         for f, before in zip(self.transforms, self._supports()):
-            if monotone.is_box(before):
-                low, high = monotone.ends(before.bounds)
+            if monotone.is_box(f.domain):
+                is_positive = _innermost(before) is constraints.positive_ordered_vector
+                bounds = (constraints.positive if is_positive else before).bounds
+                low, high = monotone.ends(bounds)
                 rule = f"the input of {type(f).__name__} must always be {f.domain}"
                 operands = {"its least": pg.min(low), "its greatest": pg.max(high)}
-                yield Requirement(monotone.covers(f, before.bounds), rule, operands)
+                yield Requirement(monotone.covers(f, bounds), rule, operands)
 
     @property
     def support(self) -> Constraint:
@@ -143,7 +145,12 @@ class TransformedDistribution(Combinator):
         return tails
 
     def _quantile(self, lower: Node, upper: Node) -> Node:
-        masses = choose(self._rises, lower, upper), choose(self._rises, upper, lower)
+        # Seen from the other end, a step whose height is just the mass belongs to the next value.
+        nudge = float(np.finfo(lower.dtype).eps) ** 0.7 * self.base_dist.support.is_discrete
+        masses = (
+            choose(self._rises, lower, upper * (1 + nudge)),
+            choose(self._rises, upper, lower * (1 - nudge)),
+        )
         return self._forward(self.base_dist._checked_quantile(*masses))
 
     def _scale(self, what: str) -> Node:
@@ -172,10 +179,29 @@ class TransformedDistribution(Combinator):
         return pg.minimum(a, b), pg.maximum(a, b)
 
 
+def _require_same_space(f: Bijector, support: Constraint) -> None:
+    """Refuse a bijector whose domain is another kind of set. Bounds are checked apart."""
+    inner, domain = _innermost(support), _innermost(f.domain)
+    if monotone.is_box(domain):
+        if not monotone.has_volume(support):
+            raise ValueError(f"{f!r} has no Jacobian on {support}, which fills no volume.")
+    elif inner != domain and not (
+        monotone.has_volume(domain) and inner is constraints.positive_ordered_vector
+    ):
+        raise ValueError(f"The input of {f!r} must always be {f.domain}, but it is {support}.")
+
+
+def _innermost(support: Constraint) -> Constraint:
+    return _innermost(support.base) if isinstance(support, constraints.Independent) else support
+
+
 def _flattened(transforms: object) -> Iterator[Bijector]:
     """The simple bijectors within, each of which then maps the support by itself."""
     if isinstance(transforms, bijectors.Chain):
         transforms = transforms.parts
+    elif isinstance(transforms, bijectors.Invert):
+        yield from map(bijectors.Invert, reversed(list(_flattened(transforms.base))))
+        return
     if isinstance(transforms, Sequence) and not isinstance(transforms, str):
         for part in transforms:
             yield from _flattened(part)

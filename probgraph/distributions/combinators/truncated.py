@@ -12,10 +12,11 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_difference, log_from
-from probgraph.distributions.combinators.base import Combinator, balanced
+from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Bounds, Constraint, extended_real
 from probgraph.distributions.distribution import Distribution, Pair, Parameter
 from probgraph.distributions.monotone import ends, overlap
+from probgraph.distributions.tails import from_smaller
 from probgraph.distributions.validity import Requirement
 
 
@@ -80,14 +81,17 @@ class TruncatedDistribution(Combinator):
         if not self._is_continuous:
             return mass
         # Where the tails all but cancel and the density is all but flat, Simpson's rule is better.
-        reach = 3 * float(np.finfo(mass.dtype).eps) ** 0.2
+        eps = float(np.finfo(mass.dtype).eps)
+        reach = 3 * eps**0.2
         middle = base.log_prob((low + high) / 2)
         left, right = base.log_prob(low) - middle, base.log_prob(high) - middle
         is_narrow = (
             (larger - smaller < reach) & (pg.abs(left) + pg.abs(right) < reach) & (low < high)
         )
         simpson = middle + pg.log((high - low) * (pg.exp(left) + 4 + pg.exp(right)) / 6)
-        return pg.where(is_narrow, simpson, mass)
+        # It is not across a kink, which shows as a gap that the tails' rounding cannot explain.
+        is_off = pg.abs(simpson - mass) * (larger - smaller) > 1000 * eps * (1 - larger)
+        return pg.where(is_narrow & ~(is_off & (larger > smaller)), simpson, mass)
 
     def _log_prob(self, x: Node) -> Node:
         mass = self._log_mass(*self._limits)
@@ -97,7 +101,7 @@ class TruncatedDistribution(Combinator):
         (low, high), (first, last) = self._limits, ends(self._limits)
         total = self._log_mass(low, high)
         below, above = self._log_mass(low, x) - total, self._log_mass(x, high, closed=False) - total
-        below, above = balanced(below, above)
+        below, above = from_smaller(below, above)
         return (
             pg.where(x < first, -math.inf, pg.where(x >= last, 0, below)),
             pg.where(x < first, 0, pg.where(x >= last, -math.inf, above)),

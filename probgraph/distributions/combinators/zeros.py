@@ -12,6 +12,7 @@ from probgraph.core.ops.noise import Keys
 from probgraph.distributions import constraints, variates
 from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms
 from probgraph.distributions.combinators.base import Combinator
+from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.combinators.truncated import TruncatedDistribution
 from probgraph.distributions.constraints import Constraint, extended_real, unit_interval
 from probgraph.distributions.counts import NegativeBinomial2, Poisson
@@ -30,6 +31,8 @@ class ZeroInflatedDistribution(Combinator):
         self, base_dist: Distribution, *, gate: ArrayLike = None, gate_logits: ArrayLike = None
     ) -> None:
         self.base_dist = self._checked(base_dist, "base_dist", univariate=True)
+        if isinstance(base_dist, Flagged):
+            raise ValueError("The zeros would escape the censoring. Add them first, then censor.")
         super().__init__(gate=gate, gate_logits=gate_logits)
         exactly_one(self, "gate", "gate_logits")
 

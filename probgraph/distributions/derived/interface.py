@@ -22,7 +22,7 @@ from probgraph.distributions.atoms import WithAtoms
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.derived.derivation import Derivation, Kind, NotDerivableError, Score
 from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.distribution import Distribution, Pair, Shape, as_float
+from probgraph.distributions.distribution import Distribution, Pair, Shape, as_events, as_float
 from probgraph.distributions.streams import RandomStream
 
 
@@ -31,7 +31,7 @@ def logp(variable: Node, value: ArrayLike) -> Node:
 
     As with `log_prob`, the result has an entry for each independent part of the variable: trailing
     axes along which its entries depend on each other, as in a time series, are summed. The value
-    broadcasts to the variable's shape, and may have more axes in front.
+    must have those in full. Along the others it broadcasts, and it may have more axes in front.
 
     Raises:
         NotDerivableError: If there is no rule for the graph. The message names the op.
@@ -41,9 +41,13 @@ def logp(variable: Node, value: ArrayLike) -> Node:
 
     def log_prob(x: Node) -> Node:
         score = _score(variable, x)
-        return pg.sum(pg.where(pg.isnan(x), math.nan, score.terms), last_axes(score.coupled))
+        return pg.sum(score.terms, last_axes(score.coupled))
 
-    return _for_each(log_prob, variable, as_float(value))
+    x = as_float(value)
+    result = _for_each(log_prob, variable, x)
+    rank = max(x.ndim, variable.ndim) - result.ndim
+    x = as_events(x, variable.shape[variable.ndim - rank :], "this variable")
+    return pg.where(pg.any(pg.isnan(x), last_axes(rank)), math.nan, result)
 
 
 class Derived(Distribution):
