@@ -8,4 +8,4 @@ priors:
   infectious_period: LogNormal(log(2.5), 0.5) # days
   phi_inv: Exponential(5) # the counts have variance I + phi_inv * I^2
 initial_infectious: 1
-steps_per_day: 8
+steps_per_day: 16

@@ -17,7 +17,8 @@ from probgraph.ppl import Model
 
 Priors = Mapping[str, dist.Distribution]
 
-STEPS_PER_DAY = 8
+# SEIR needs more, since a plausible latent period may be as short as a few hours.
+SIR_STEPS, SEIR_STEPS = 8, 16
 
 
 def sir(
@@ -26,7 +27,7 @@ def sir(
     population: float,
     priors: Priors | None = None,
     initial_infectious: float = 1,
-    steps_per_day: int = STEPS_PER_DAY,
+    steps_per_day: int = SIR_STEPS,
 ) -> Model:
     """The SIR model of an outbreak in a closed population of size N.
 
@@ -65,7 +66,7 @@ def seir(
     population: float,
     priors: Priors | None = None,
     initial_infectious: float = 1,
-    steps_per_day: int = STEPS_PER_DAY,
+    steps_per_day: int = SEIR_STEPS,
 ) -> Model:
     """The SEIR model: `sir`, with a latent period between infection and infectiousness.
 

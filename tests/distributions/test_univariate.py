@@ -110,7 +110,9 @@ def exact_values(row, cases):
 
 def exact_slopes(row, case, position):
     """The slopes of the three logs in one argument, by a difference that stays in its range."""
-    with mp.workdps(70):
+    # From zero the step is a share of the value, and the digits must resolve however small a one.
+    is_tiny = case[position] == 0 and 0 < abs(case[0]) < 1
+    with mp.workdps(70 - int(np.log10(abs(case[0]))) if is_tiny else 70):
         here = [mp.mpf(float(x)) for x in case]
         if mp.isinf(here[position]):
             return [0.0] * 3
