@@ -5,7 +5,7 @@ from scipy.integrate import solve_ivp
 import probgraph as pg
 from probgraph.models import runge_kutta
 from probgraph.models.compartments import Flow, integrate
-from probgraph.models.epidemics import STEPS_PER_DAY
+from probgraph.models.epidemics import SIR_STEPS
 
 DAYS, START = 14, {"s": 762.0, "e": 0.0, "i": 1.0, "r": 0.0}
 
@@ -31,7 +31,7 @@ def our_seir():
         Flow("e", "i", rho),
         Flow("i", "r", gamma),
     ]
-    sizes = integrate(flows, START, days=DAYS, steps_per_day=STEPS_PER_DAY)
+    sizes = integrate(flows, START, days=DAYS, steps_per_day=SIR_STEPS)
     gradient = pg.grad(pg.sum(sizes["i"] ** 2), rates)
     return pg.function([rates], [pg.stack(list(sizes.values())), gradient])
 
