@@ -168,10 +168,15 @@ def _is_movable(spec: LoopSpec) -> bool:
     return bool(known_length(spec.steps.bound)) and all(x.type.is_static for x in spec.arguments)
 
 
+def _widest_row(spec: LoopSpec) -> int:
+    """The most entries that may be held for each step."""
+    held = sum(x.size for x in [*spec.xs, *spec.ys])
+    return max(_SMALL // (known_length(spec.steps.bound) or 1), _GROWTH * held)
+
+
 def _stuck(spec: LoopSpec, order: Iterable[Node]) -> list[Node]:
     """The nodes of a sorted body that cannot, or should not, be computed for all steps at once."""
-    held = sum(x.size for x in [*spec.xs, *spec.ys])
-    widest = max(_SMALL // (known_length(spec.steps.bound) or 1), _GROWTH * held)
+    widest = _widest_row(spec)
     order = list(order)
     varying = dependents(order, [spec.index, *spec.carries, *spec.xs])
     return [
@@ -247,8 +252,7 @@ def _pays_to_sink(spec: LoopSpec, outputs: Sequence[Node], inside: set[Node]) ->
     # A product that is summed at once is never held for all steps.
     summed = {x for x in outputs if isinstance(x.op, Contract) and x not in set(spec.ys)}
     stored = sum(x.size for x in order if x in inside)
-    held = sum(x.size for x in [*spec.xs, *spec.ys])
-    if stored > max(_SMALL // (known_length(spec.steps.bound) or 1), _GROWTH * held):
+    if stored > _widest_row(spec):
         return False
     stuck = set(_stuck(spec, toposort(outputs))).intersection(order) - inside
     return all(x in summed and dependents(order, inside | {*spec.xs}) >= {*x.inputs} for x in stuck)
