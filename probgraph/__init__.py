@@ -1,29 +1,63 @@
 """Probabilistic modelling and scientific computing on a symbolic graph, compiled through JAX."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from probgraph import core, distributions
 from probgraph.core import *  # noqa: F403
 from probgraph.distributions.derived import NotDerivableError, logp
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.diagnostics import SamplingWarning
-from probgraph.inference.modes import ModeError, find_map, laplace
-from probgraph.inference.prediction import sample_predictive, sample_prior
 from probgraph.inference.results import summary
 from probgraph.inference.sampling import sample
 from probgraph.ppl import Model
 
+if TYPE_CHECKING:
+    from probgraph.inference.calibration import calibrate
+    from probgraph.inference.modes import ModeError, find_map, laplace
+    from probgraph.inference.nested import NestedResult, compare_evidence, nested_sample
+    from probgraph.inference.particles import particle_filter, particle_mcmc
+    from probgraph.inference.prediction import sample_predictive, sample_prior
+
+# Each of these is imported at its first use, so that a program waits only for what it runs.
+_LAZY = {
+    "calibration": ("calibrate",),
+    "modes": ("ModeError", "find_map", "laplace"),
+    "nested": ("NestedResult", "compare_evidence", "nested_sample"),
+    "particles": ("particle_filter", "particle_mcmc"),
+    "prediction": ("sample_predictive", "sample_prior"),
+}
+
 __all__ = [
     "ModeError",
     "Model",
+    "NestedResult",
     "NotDerivableError",
     "RandomStream",
     "SamplingWarning",
+    "calibrate",
+    "compare_evidence",
     "distributions",
     "find_map",
     "laplace",
     "logp",
+    "nested_sample",
+    "particle_filter",
+    "particle_mcmc",
     "sample",
     "sample_predictive",
     "sample_prior",
     "summary",
 ]
 __all__ += core.__all__
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"probgraph.inference.{module}"), name)
+    raise AttributeError(f"module 'probgraph' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
