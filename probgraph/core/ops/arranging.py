@@ -249,13 +249,13 @@ def one_hot(x: ArrayLike, num_classes: ArrayLike, dtype: DTypeLike = "float64") 
     return astype(labels[..., None] == arange(num_classes), dtype)
 
 
-def checked_labels(x: ArrayLike, count: ArrayLike) -> Node:
+def checked_labels(x: ArrayLike, count: ArrayLike, noun: str = "label") -> Node:
     """Integers that must lie from 0 to `count` - 1. Unlike an index, a negative one is an error."""
     labels = as_node(x)
     if labels.dtype.kind not in "iu":
-        raise TypeError(f"Labels must be integers, not {labels}.")
+        raise TypeError(f"{noun.capitalize()}s must be integers, not {labels}.")
     inside = reductions.all((labels >= 0) & (labels < count))
-    return require(labels, inside, "a label is outside the range from 0 to {}", count - 1)
+    return require(labels, inside, f"a {noun} is outside the range from 0 to {{}}", count - 1)
 
 
 def segment_sum(data: ArrayLike, segment_ids: ArrayLike, num_segments: ArrayLike) -> Node:

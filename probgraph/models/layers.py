@@ -1,0 +1,144 @@
+"""The layers that networks are built from.
+
+A layer is a frozen dataclass of sizes. `init(seed)` makes its parameters, a nested dict of float32
+NumPy arrays, and calling it with those, as arrays or as nodes, builds a graph.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.arranging import checked_labels
+from probgraph.distributions import variates
+from probgraph.distributions.streams import RandomStream
+
+__all__ = ["Dense", "Embedding", "LayerNorm", "dropout"]
+
+Params = dict[str, Any]
+# A network hands one generator to its layers in turn, so that each gets its own numbers.
+Seed = int | np.random.Generator | None
+
+
+@dataclass(frozen=True)
+class Dense:
+    """x @ weight + bias, along the last axis. The weights start as Normal(0, gain² / inputs)."""
+
+    inputs: int
+    outputs: int
+    gain: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "inputs", "outputs")
+
+    def init(self, seed: Seed = None) -> Params:
+        weight = normal(seed, (self.inputs, self.outputs), self.gain / math.sqrt(self.inputs))
+        return {"weight": weight, "bias": np.zeros(self.outputs, np.float32)}
+
+    def __call__(self, params: Params, x: ArrayLike) -> Node:
+        weight = parameter(params, "weight", (self.inputs, self.outputs))
+        return features(x, self.inputs, self) @ weight + parameter(params, "bias", (self.outputs,))
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """scale (x - mean) / sqrt(variance + epsilon) + bias, along the last axis."""
+
+    width: int
+    epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "width")
+
+    def init(self, seed: Seed = None) -> Params:
+        return {"scale": np.ones(self.width, np.float32), "bias": np.zeros(self.width, np.float32)}
+
+    def __call__(self, params: Params, x: ArrayLike) -> Node:
+        scale, bias = (parameter(params, name, (self.width,)) for name in ("scale", "bias"))
+        return pg.nn.layer_norm(features(x, self.width, self), scale, bias, epsilon=self.epsilon)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """A vector for each id from 0 to `count` - 1. The entries start as Normal(0, scale²)."""
+
+    count: int
+    width: int
+    scale: float = 0.02
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "count", "width")
+
+    def init(self, seed: Seed = None) -> Params:
+        return {"table": normal(seed, (self.count, self.width), self.scale)}
+
+    def __call__(self, params: Params, ids: ArrayLike) -> Node:
+        ids = pg.astype(checked_labels(ids, self.count, "token id"), "int64")
+        # Where no error can be raised, a negative id must read NaN and not count from the end.
+        return self.table(params)[pg.where(ids < 0, self.count, ids)]
+
+    def table(self, params: Params) -> Node:
+        """All the vectors, (count, width)."""
+        return parameter(params, "table", (self.count, self.width))
+
+
+def dropout(x: ArrayLike, rate: float, rng: RandomStream | None) -> Node:
+    """Each entry is 0 with the chance `rate`, and otherwise x / (1 - rate).
+
+    Without `rng`, as in evaluation, it is `x` itself.
+    """
+    check_rate(rate)
+    x = pg.asarray(x)
+    if rng is None or rate == 0:
+        return x
+    return pg.where(variates.uniform(rng, x.shape, "float32") < rate, 0, x / (1 - rate))
+
+
+def normal(seed: Seed, shape: tuple[int, ...], scale: float) -> np.ndarray:
+    """Starting weights."""
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def init_parts(parts: Mapping[str, Any], seed: Seed) -> Params:
+    """The parameters of several layers, under their names."""
+    generator = np.random.default_rng(seed)
+    return {name: part.init(generator) for name, part in parts.items()}
+
+
+def parameter(params: Params, name: str, shape: tuple[int, ...]) -> Node:
+    """A parameter as a node whose lengths are known, even if it is a shared variable."""
+    if name not in params:
+        raise ValueError(f"The parameter {name!r} is missing from {list(params)}.")
+    x = pg.asarray(params[name])
+    if x.ndim != len(shape) or any(m not in (None, n) for m, n in zip(x.type.shape, shape)):
+        raise pg.ShapeError(f"The parameter {name!r} must have the shape {shape}, but is {x}.")
+    return pg.broadcast_to(x, shape)
+
+
+def features(x: ArrayLike, width: int, layer: object) -> Node:
+    """`x`, whose last axis must have the length `width`."""
+    x = pg.asarray(x)
+    if not x.ndim or x.type.shape[-1] not in (None, width):
+        raise pg.ShapeError(f"{layer} needs a last axis of length {width}, but got {x}.")
+    return x
+
+
+def check_sizes(layer: object, *names: str) -> None:
+    """Refuse a field that is not a positive whole number."""
+    for name in names:
+        size = getattr(layer, name)
+        if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
+            kind = type(layer).__name__
+            raise ValueError(f"In {kind}, {name} must be a positive whole number, not {size!r}.")
+
+
+def check_rate(rate: float) -> None:
+    if not 0 <= rate < 1:
+        raise ValueError(f"A dropout rate must be at least 0 and below 1, not {rate!r}.")
