@@ -1,0 +1,73 @@
+"""Default priors in natural units, each of which can be replaced or fixed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from probgraph import distributions as dist
+from probgraph.core.graph import known_value
+from probgraph.core.node import Node
+from probgraph.ppl import Model
+
+# A distribution for a parameter that is estimated, or a number for one that is known.
+Prior = dist.Distribution | ArrayLike
+Priors = Mapping[str, Prior]
+
+
+def around(median: float, log_sd: float) -> dist.Distribution:
+    """The log-normal distribution with this median."""
+    return dist.LogNormal(math.log(median), log_sd)
+
+
+SEIR_PRIORS: Priors = {
+    "r0": around(3.0, 0.75),
+    "latent_period": around(1.5, 0.5),
+    "infectious_period": around(2.5, 0.5),
+}
+
+
+def declare(model: Model, defaults: Priors, priors: Priors | None) -> dict[str, Node]:
+    """A variable for each default: a latent for a distribution, and data for a number.
+
+    `priors` replaces defaults by name. Every parameter is positive, and one whose default is a
+    Beta is a fraction. If the model has the dimension `group`, a parameter may differ along it.
+    """
+    if unknown := [name for name in priors or {} if name not in defaults]:
+        raise ValueError(f"priors has no {unknown[0]!r}. The names are {', '.join(defaults)}.")
+    return {
+        name: parameter(model, name, prior, fraction=isinstance(defaults[name], dist.Beta))
+        for name, prior in {**defaults, **(priors or {})}.items()
+    }
+
+
+def parameter(model: Model, name: str, prior: Prior, *, fraction: bool = False) -> Node:
+    """One variable that is never negative, and at most 1 if it is a fraction."""
+    least, most, shape = _extent(name, prior)
+    groups = model.coords.get("group")
+    if shape and (groups is None or shape != (len(groups),)):
+        each = "" if groups is None else f", or one for each of the {len(groups)} groups"
+        raise ValueError(f"priors[{name!r}] must be over a single number{each}, not {shape}.")
+    if not (least >= 0 and (most <= 1 or not fraction)):
+        wanted = "from 0 to 1. Try Beta" if fraction else "that are positive. Try LogNormal, Gamma"
+        raise ValueError(f"priors[{name!r}] must be over numbers {wanted} or Uniform.")
+    dims = "group" if shape else None
+    if isinstance(prior, dist.Distribution):
+        return model.latent(name, prior, dims=dims)
+    return model.data(name, np.asarray(prior, float), dims=dims)
+
+
+def _extent(name: str, prior: Prior) -> tuple[float, float, tuple[object, ...]]:
+    """The least and the most that a parameter can be, and its shape."""
+    if isinstance(prior, dist.Distribution):
+        low, high = (None if x is None else known_value(x) for x in prior.support.bounds)
+        least = -math.inf if low is None else float(low.min())
+        most = math.inf if high is None else float(high.max())
+        return least, most, prior.batch_shape + prior.event_shape
+    value = np.asarray(prior)
+    if value.dtype.kind not in "iuf" or not value.size or not np.isfinite(value).all():
+        raise TypeError(f"priors[{name!r}] must be a distribution or a number, not {prior!r}.")
+    return float(value.min()), float(value.max()), value.shape
