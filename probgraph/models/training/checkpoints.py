@@ -1,0 +1,98 @@
+"""A run as a file, from which it goes on exactly."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from probgraph.inference import archive
+from probgraph.inference.archive import ArchiveError, PathLike
+from probgraph.models.training.history import History, Table
+from probgraph.models.training.trees import as_arrays, first_difference, named_leaves
+
+_KIND, _VERSION = "training checkpoint", 1
+_TREES = ("params", "state", "optimizer")
+
+
+class Position(NamedTuple):
+    """All that the next step depends on. It is replaced whole, so Ctrl-C cannot split it."""
+
+    seed: int
+    step: int
+    params: Any
+    state: Any
+    optimizer: Any
+
+
+def save(path: PathLike, position: Position, history: History, about: Mapping[str, Any]) -> None:
+    """Write a checkpoint, over nothing but another."""
+    archive.check_replaceable(path, kind=_KIND, version=_VERSION)
+    arrays = {}
+    for root in _TREES:
+        arrays |= _stored(getattr(position, root), root)
+    for split, table in history.tables.items():
+        arrays |= {f"{split}/{name}": x for name, x in table.to_arrays().items()}
+    metadata = {"seed": position.seed, "step": position.step, "about": about}
+    archive.save(path, arrays, kind=_KIND, version=_VERSION, metadata=metadata)
+
+
+def load(
+    path: PathLike, like: Position, seed: int | None, about: Mapping[str, Any]
+) -> tuple[Position, History]:
+    """Read a checkpoint of a run with the same arrays as `like`, `about`, and `seed` if given."""
+    arrays, metadata, _ = archive.load(path, kind=_KIND, version=_VERSION)
+    try:
+        saved = {**metadata["about"], "seed": int(metadata["seed"])}
+        step = int(metadata["step"])
+        history = History(*(Table(_within(arrays, split)) for split in History().tables))
+    except (LookupError, TypeError, ValueError) as error:
+        raise ArchiveError(f"{path} is a damaged {_KIND}: {error!r}") from error
+    wanted = json.loads(json.dumps(about)) | {"seed": saved["seed"] if seed is None else seed}
+    for name in saved | wanted:
+        if saved.get(name) != wanted.get(name):
+            raise ArchiveError(
+                f"{path} belongs to another run: its {name} is {saved.get(name)!r}, "
+                f"not {wanted.get(name)!r}."
+            )
+    trees = [_restored(path, arrays, getattr(like, root), root) for root in _TREES]
+    return Position(saved["seed"], step, *trees), history
+
+
+def load_params(path: PathLike, like: Any) -> Any:
+    """The params in a checkpoint, as NumPy arrays. `like` has their form: `network.init(0)`."""
+    arrays = archive.load(path, kind=_KIND, version=_VERSION).arrays
+    return _restored(path, arrays, as_arrays(like, "params"), "params")
+
+
+def _is_key(x: Any) -> bool:
+    """Some optimisers hold a random key, which NumPy can take only as its words."""
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _stored(tree: Any, root: str) -> dict[str, np.ndarray]:
+    return {
+        name: np.asarray(jax.random.key_data(x) if _is_key(x) else x)
+        for name, x in named_leaves(tree, root).items()
+    }
+
+
+def _within(arrays: Mapping[str, np.ndarray], root: str) -> dict[str, np.ndarray]:
+    start = f"{root}/"
+    return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
+
+
+def _restored(path: PathLike, arrays: Mapping[str, np.ndarray], like: Any, root: str) -> Any:
+    found = {name: x for name, x in arrays.items() if name.partition("/")[0] == root}
+    if difference := first_difference(found, _stored(like, root)):
+        raise ArchiveError(f"{path} belongs to another model or optimizer: in it, {difference}.")
+    leaves = [
+        jax.random.wrap_key_data(found[name], impl=jax.random.key_impl(x))
+        if _is_key(x)
+        else found[name]
+        for name, x in named_leaves(like, root).items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)

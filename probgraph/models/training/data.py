@@ -1,0 +1,70 @@
+"""Batches from arrays in memory. Each is a function of the step, so a run can resume anywhere."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+
+from probgraph.models.training.trees import as_arrays, named_leaves
+
+Batches = Callable[[np.random.Generator, int], Any]
+
+
+def epochs(data: Any, batch_size: int, *, seed: int = 0) -> Batches:
+    """Training batches that visit every row once, in a new order, before any row comes again.
+
+    All are full: a batch that reaches the end of one epoch goes on into the next.
+
+    Args:
+        data: An array, or a tuple or dict of arrays, with a row for each example.
+        batch_size: The rows in a batch.
+        seed: Fixes the orders.
+    """
+    check_counts(batch_size=batch_size)
+    data, count = _rows(data)
+
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch]).permutation(count)
+
+    def batch(rng: np.random.Generator, step: int) -> Any:
+        epoch, place = np.divmod(step * batch_size + np.arange(batch_size), count)
+        rows = np.concatenate([order(e)[place[epoch == e]] for e in range(epoch[0], epoch[-1] + 1)])
+        return jax.tree.map(lambda x: x[rows], data)
+
+    return batch
+
+
+def in_batches(data: Any, batch_size: int) -> list[Any]:
+    """Every row once and in order, for evaluation. The last batch may be shorter."""
+    check_counts(batch_size=batch_size)
+    data, count = _rows(data)
+
+    def batch(start: int) -> Any:
+        return jax.tree.map(lambda x: x[start : start + batch_size], data)
+
+    return [batch(start) for start in range(0, count, batch_size)]
+
+
+def _rows(data: Any) -> tuple[Any, int]:
+    data = as_arrays(data, "data")
+    shapes = {name: x.shape for name, x in named_leaves(data, "data").items()}
+    counts = {shape[0] if shape else 0 for shape in shapes.values()}
+    if len(counts) != 1 or 0 in counts:
+        raise ValueError(
+            f"The arrays need equally many rows, and at least one, but their shapes are {shapes}. "
+            "A list is taken as several arrays: make a list of numbers an array."
+        )
+    return data, counts.pop()
+
+
+def check_counts(least: int = 1, **counts: Any) -> None:
+    """Refuse an argument that is not a whole number of at least `least`."""
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}.")

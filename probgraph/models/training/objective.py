@@ -1,0 +1,158 @@
+"""What a loss function is given and returns, and its graph as a function that JAX can trace."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probgraph import core as pg
+from probgraph.core.compiling.checks import Checks
+from probgraph.core.compiling.program import Program
+from probgraph.core.graph import free_variables
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.noise import KeyState
+from probgraph.core.rewrites.phases import optimise, stabilise
+from probgraph.core.rewrites.sliding import resolve_windows
+from probgraph.distributions.streams import RandomStream
+from probgraph.models.training.trees import first_difference, named_leaves
+
+
+@dataclass(frozen=True)
+class Context:
+    """The third argument of a loss function.
+
+    Attributes:
+        rng: A stream whose draws follow from the trainer's seed and the step alone.
+        training: False in an evaluation round, where dropout should be off.
+        state: The non-trainable state, as nodes.
+        step: The number of steps taken so far, as an integer node.
+    """
+
+    rng: RandomStream
+    training: bool
+    state: Any
+    step: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """What a loss function returns, if a scalar alone is not enough.
+
+    Attributes:
+        value: The scalar to minimise, a mean over the batch.
+        weight: How many things it is the mean of, such as the tokens that are not padding. By
+            default, the length of the first axis of the batch's first array.
+        metrics: More scalars to record, by name. Each is a mean with the same weight, or a pair
+            (mean, weight).
+        state: The next non-trainable state. None keeps it. Evaluation never changes it.
+    """
+
+    value: ArrayLike
+    weight: ArrayLike = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    state: Any = None
+
+
+LossFunction = Callable[[Any, Any, Context], Any]
+
+
+class Outcome(NamedTuple):
+    """The results for one batch. Evaluation has neither gradients nor a state."""
+
+    metrics: dict[str, tuple[Any, Any]]  # (mean, weight), with the loss under "loss"
+    gradients: Any = None
+    state: Any = None
+
+
+class Objective:
+    """A loss function's graph, built and checked for arguments of these shapes."""
+
+    def __init__(self, loss: LossFunction, params: Any, state: Any, batch: Any, training: bool):
+        params, state = _inputs(params, "params"), _inputs(state, "state")
+        batch, step = _inputs(batch, "batch"), pg.scalar("step", "int64")
+        found = loss(params, batch, Context(RandomStream(0), training, state, step))
+        if not isinstance(found, Loss | Node):
+            raise TypeError(f"The loss function must return a node or a Loss, not {found!r}.")
+        found = found if isinstance(found, Loss) else Loss(found)
+        outcome = Outcome(_metrics(found, batch))
+        if training:
+            gradients = _gradients(pg.asarray(found.value), params)
+            outcome = Outcome(outcome.metrics, gradients, _next_state(found.state, state))
+
+        results, self._structure = jax.tree.flatten(outcome)
+        inputs = jax.tree.leaves((params, state, batch, step))
+        self._streams = _streams(results, set(inputs))
+        self.checks = Checks()
+        results, record = self.checks.watch(stabilise(resolve_windows(results)))
+        self._program = Program([*inputs, *self._streams], optimise([*results, *(record or ())]))
+        self.constants = self._program.constants
+
+    def __call__(
+        self, params: Any, state: Any, batch: Any, step: Any, key: Any, constants: Sequence[Any]
+    ) -> tuple[Outcome, list[Any]]:
+        """The outcome, and the values for `checks.raise_for`. `key` is two 32-bit words."""
+        # The third word, which counts a stream's calls, here tells the streams apart.
+        streams = [jnp.append(key, jnp.uint32(i)) for i in range(len(self._streams))]
+        found = self._program([*jax.tree.leaves((params, state, batch, step)), *streams], constants)
+        count = self._structure.num_leaves
+        return jax.tree.unflatten(self._structure, found[:count]), found[count:]
+
+
+def _inputs(tree: Any, root: str) -> Any:
+    nodes = [pg.tensor(name, x.shape, x.dtype) for name, x in named_leaves(tree, root).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), nodes)
+
+
+def _metrics(loss: Loss, batch: Any) -> dict[str, tuple[Node, Node]]:
+    if taken := {"loss", "gradient_norm", "step"} & loss.metrics.keys():
+        raise ValueError(f"The trainer records {taken.pop()!r} itself. Rename that metric.")
+    rows = next((x.shape[0] for x in jax.tree.leaves(batch) if x.ndim), 1)
+    usual = rows if loss.weight is None else loss.weight
+    metrics = {}
+    for name, metric in {"loss": loss.value, **loss.metrics}.items():
+        mean, weight = metric if isinstance(metric, tuple) else (metric, usual)
+        metrics[name] = _scalar(mean, f"The {name}"), _scalar(weight, f"The weight of the {name}")
+    return metrics
+
+
+def _scalar(value: ArrayLike, role: str) -> Node:
+    x = pg.asarray(value)
+    if x.ndim:
+        raise pg.ShapeError(f"{role} must be a scalar, but it is {x.type}.")
+    return pg.astype(x, "float64")
+
+
+def _gradients(value: Node, params: Any) -> Any:
+    leaves, structure = jax.tree.flatten(params)
+    used = set(free_variables([value]))
+    if unused := [str(x.name) for x in leaves if x not in used]:
+        message = f"The loss does not depend on {', '.join(unused)}"
+        if len(unused) == len(leaves):
+            raise ValueError(f"{message}, so there is nothing to train.")
+        warnings.warn(f"{message}.", stacklevel=2)
+    return jax.tree.unflatten(structure, pg.grad(value, leaves, disconnected_inputs="ignore"))
+
+
+def _next_state(new: Any, old: Any) -> Any:
+    if new is None:
+        return old
+    found = {name: pg.asarray(x) for name, x in named_leaves(new, "state").items()}
+    expected = named_leaves(old, "state")
+    if difference := first_difference(found, expected):
+        raise TypeError(f"A step must keep the form of the state, but after it {difference}.")
+    return jax.tree.unflatten(jax.tree.structure(old), [found[name] for name in expected])
+
+
+def _streams(results: Sequence[Node], inputs: set[Node]) -> list[Node]:
+    others = [x for x in free_variables(results) if x not in inputs]
+    if strays := [x for x in others if not isinstance(x.op, KeyState)]:
+        raise pg.MissingInputError(
+            f"The loss depends on {strays[0]}, which a checkpoint could not restore. Put it in "
+            f"the params, the state or the batch.\n  Made at {strays[0].origin}"
+        )
+    return others

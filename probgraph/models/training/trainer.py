@@ -1,0 +1,243 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from probgraph.inference.archive import PathLike
+from probgraph.models.training import checkpoints
+from probgraph.models.training.checkpoints import Position
+from probgraph.models.training.data import Batches, check_counts
+from probgraph.models.training.history import History, pooled
+from probgraph.models.training.objective import LossFunction
+from probgraph.models.training.steps import Metrics, Steps
+from probgraph.models.training.trees import as_arrays, named_leaves
+
+# Each use of randomness has its own branch of the seed, and within it one for each step or batch.
+_DATA, _TRAINING, _EVALUATION = range(3)
+
+
+class Trainer:
+    """Minimises a loss that is written on the graph, with an Optax optimiser.
+
+    The loss's graph is built at once, so wrong shapes are found before anything is compiled.
+
+    Args:
+        loss: `(params, batch, context) -> scalar or Loss`, called on nodes. See `Context`.
+        params: The initial values of what is trained: float arrays, in nested dicts or tuples.
+        optimizer: An Optax optimiser, such as `optax.adam(1e-3)`.
+        batches: `(rng, step) -> batch`, where `rng` is a NumPy generator for that step alone,
+            and a batch is arrays in nested dicts or tuples. It must keep no state of its own.
+            Without it, the batch is None.
+        state: The initial values of what changes without being trained. See `Loss.state`.
+        evaluation: The batches of an evaluation round, as a list.
+        checkpoint: A file that `run` saves to. If it exists, the trainer resumes from it.
+        about: Facts that JSON can hold, such as a vocabulary. A checkpoint stores them, and one
+            with other facts is refused.
+        seed: Fixes every batch and draw. None takes the checkpoint's, or else fresh entropy.
+
+    Attributes:
+        history: The metrics so far.
+        interrupted: Whether Ctrl-C ended the last `run`.
+    """
+
+    def __init__(
+        self,
+        loss: LossFunction,
+        params: Any,
+        optimizer: Any,
+        batches: Batches | None = None,
+        *,
+        state: Any = None,
+        evaluation: Iterable[Any] = (),
+        checkpoint: PathLike | None = None,
+        about: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        _check_arguments(optimizer, batches, evaluation)
+        if seed is not None:
+            check_counts(seed=seed, least=0)
+        params, state = jax.tree.map(np.array, (_trainable(params), as_arrays(state, "state")))
+        self._batches, self._evaluation, self._checkpoint = batches, list(evaluation), checkpoint
+        self._about = json.loads(json.dumps(dict(about or {})))
+        self._steps = Steps(loss, optimizer, params, state)
+        self._at = Position(int(np.random.SeedSequence(seed).entropy), 0, params, state, None)  # type: ignore[arg-type]
+        self.history, self.interrupted = History(), False
+
+        self._steps.check(self._batch(), training=True)
+        for batch in self._evaluation[:1]:
+            self._steps.check(batch, training=False)
+        self._at = self._at._replace(optimizer=self._steps.initial_optimizer_state(params))
+        if checkpoint is not None and os.path.exists(checkpoint):
+            self._at, self.history = checkpoints.load(checkpoint, self._at, seed, self._about)
+
+    @property
+    def params(self) -> Any:
+        """A copy of the present params, as NumPy arrays."""
+        return jax.tree.map(np.array, self._at.params)
+
+    @property
+    def state(self) -> Any:
+        """A copy of the present non-trainable state, as NumPy arrays."""
+        return jax.tree.map(np.array, self._at.state)
+
+    @property
+    def step(self) -> int:
+        """The number of steps taken."""
+        return self._at.step
+
+    @property
+    def seed(self) -> int:
+        """The seed that repeats this run."""
+        return self._at.seed
+
+    def run(
+        self,
+        steps: int,
+        *,
+        evaluate_every: int = 100,
+        checkpoint_every: int = 1000,
+        until: Callable[[dict[str, float]], bool] | None = None,
+        progress: bool = True,
+    ) -> History:
+        """Train until `steps` have been taken in all, counting those of earlier runs.
+
+        Ctrl-C returns early with a warning, and a later call goes on as if it had not come.
+        However the run ends, the checkpoint holds its last good step.
+
+        Args:
+            steps: The step to stop at.
+            evaluate_every: The steps between evaluation rounds. The last step has one too.
+            checkpoint_every: The steps between checkpoints.
+            until: Given the metrics of an evaluation round, whether to stop there.
+            progress: Whether to show a progress bar.
+
+        Raises:
+            NonFiniteError: A loss, a gradient or a new parameter is NaN or infinite.
+        """
+        from tqdm import tqdm
+
+        check_counts(steps=steps, least=0)
+        check_counts(evaluate_every=evaluate_every, checkpoint_every=checkpoint_every)
+        if until is not None and not self._evaluation:
+            raise ValueError("until= needs evaluation rounds. Give the trainer evaluation=.")
+        self.interrupted = False
+        self._save()  # a path that cannot be written fails before any work is done
+        bar = tqdm(
+            desc="Training",
+            total=steps,
+            initial=self.step,
+            unit=" steps",
+            disable=not progress,
+            dynamic_ncols=True,
+        )
+        try:
+            while True:
+                is_last = self.step >= steps
+                if self._evaluation and (is_last or self.step % evaluate_every == 0):
+                    metrics = self._evaluate_once()
+                    bar.set_postfix(metrics, refresh=False)
+                    is_last |= until is not None and bool(until(metrics))
+                if is_last:
+                    break
+                self._advance()
+                if not self._evaluation:
+                    bar.set_postfix(self.history.training.at(self.step), refresh=False)
+                bar.update()
+                if self.step % checkpoint_every == 0:
+                    self._save()
+        except KeyboardInterrupt:
+            self.interrupted = True
+        finally:
+            self.history.training.forget(self.step + 1)
+            self._save()
+            bar.close()
+        if self.interrupted:
+            warnings.warn(f"Training was interrupted after step {self.step}.", stacklevel=2)
+        return self.history
+
+    def evaluate(self, batches: Iterable[Any] | None = None) -> dict[str, float]:
+        """The loss and each metric over these batches, or the trainer's own, by their weights."""
+        found = self._measure(self._evaluation if batches is None else batches)
+        return {name: mean for name, (mean, _) in found.items()}
+
+    def save(self, path: PathLike) -> None:
+        """Write a checkpoint, atomically. A file that is not a checkpoint is never replaced."""
+        checkpoints.save(path, self._at, self.history, self._about)
+
+    def _advance(self) -> None:
+        moved, metrics = self._steps.train(self._at, self._batch(), self._key(_TRAINING, self.step))
+        self.history.training.record(moved.step, metrics)
+        self._at = moved
+
+    def _evaluate_once(self) -> dict[str, float]:
+        """The round at this step, which an earlier run may have made."""
+        if self.history.evaluation.at(self.step) is None:
+            metrics = self._measure(self._evaluation)
+            self.history.evaluation.record(self.step, metrics)
+            if not math.isfinite(loss := metrics["loss"][0]) and metrics["loss"][1]:
+                warnings.warn(f"The evaluation loss at step {self.step} is {loss}.", stacklevel=3)
+        return self.history.evaluation.at(self.step) or {}
+
+    def _measure(self, batches: Iterable[Any]) -> Metrics:
+        # Every round makes the same draws, so that rounds differ by the params alone.
+        found = [
+            self._steps.measure(self._at, batch, self._key(_EVALUATION, number))
+            for number, batch in enumerate(batches)
+        ]
+        if not found:
+            raise ValueError("There are no batches to evaluate.")
+        names = dict.fromkeys(name for each in found for name in each)
+        return {name: pooled([each[name] for each in found if name in each]) for name in names}
+
+    def _save(self) -> None:
+        if self._checkpoint is not None:
+            self.save(self._checkpoint)
+
+    def _branch(self, use: int, number: int) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.seed, spawn_key=(use, number))
+
+    def _key(self, use: int, number: int) -> np.ndarray:
+        return self._branch(use, number).generate_state(2)
+
+    def _batch(self) -> Any:
+        if self._batches is None:
+            return None
+        return self._batches(np.random.default_rng(self._branch(_DATA, self.step)), self.step)
+
+
+def _check_arguments(optimizer: Any, batches: Any, evaluation: Any) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"The optimizer must be like optax.adam(1e-3), not {optimizer!r}.")
+    if batches is not None and not callable(batches):
+        raise TypeError(
+            "batches must be a function (rng, step) -> batch, so that a run can resume at any "
+            f"step, not a {type(batches).__name__}. For arrays, use epochs(data, batch_size)."
+        )
+    if isinstance(evaluation, Mapping | np.ndarray | jax.Array) or (
+        evaluation and isinstance(evaluation, tuple)
+    ):
+        raise TypeError(
+            f"evaluation must be a list of batches, not a {type(evaluation).__name__}. For "
+            "arrays, use in_batches(data, batch_size)."
+        )
+
+
+def _trainable(params: Any) -> Any:
+    params = as_arrays(params, "params")
+    if not (leaves := named_leaves(params, "params")):
+        raise ValueError("There are no params to train.")
+    for name, x in leaves.items():
+        if x.dtype.kind != "f":
+            raise TypeError(f"{name} is {x.dtype}, but only floats train. Put it in state=.")
+        if not np.isfinite(x).all():
+            raise ValueError(f"{name} starts with values that are not finite.")
+    return params
