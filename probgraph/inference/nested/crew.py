@@ -1,0 +1,168 @@
+"""Calling the likelihood from several threads, within a budget and under a progress bar."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from probgraph.core import backend, callbacks
+from probgraph.inference.mcmc.chain import CHUNK_SECONDS
+from probgraph.inference.mcmc.runner import REFRESH_SECONDS, available_cores
+from probgraph.inference.nested.kernel import Controls, Kernel, Tally, direction_count
+from probgraph.inference.nested.points import ABOVE_ZERO
+from probgraph.inference.nested.settings import FEWEST_PER_RUN, Settings
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Crew:
+    """Does rounds of tasks that share nothing, so that threads change no result.
+
+    Attributes:
+        tally: The calls of all finished rounds.
+        stopped: Why no more calls may be made. Empty while they may.
+    """
+
+    def __init__(self, kernel: Kernel, settings: Settings, began: float) -> None:
+        self.kernel, self.tally, self.stopped = kernel, Tally(0, 0, None), ""
+        self.deadline = began + (settings.max_seconds or math.inf)
+        self._max_calls = settings.max_calls or 2**53
+        self._pool = ThreadPoolExecutor(settings.threads or available_cores(), "probgraph-nested")
+        self._bar: Any = None
+        if settings.progress:
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                desc="Starting",
+                total=settings.max_calls,
+                unit=" calls",
+                unit_scale=True,
+                dynamic_ncols=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stopped = self.stopped or "interrupted"  # for any task that an error left running
+        self._pool.shutdown()
+        if self._bar is not None:
+            self._bar.close()
+
+    @property
+    def calls_left(self) -> int:
+        return self._max_calls - self.tally.calls
+
+    def announce(self, stage: str, status: str = "") -> None:
+        if self._bar is not None:
+            self._bar.set_description(stage, refresh=False)
+            self._bar.set_postfix_str(status, refresh=False)
+
+    def map(self, task: Callable[[Item, Meter], Result], items: Sequence[Item]) -> list[Result]:
+        """`task` on each item, with an equal share of the calls that are left.
+
+        A budget or Ctrl-C makes the meters give short answers, and the tasks end in good order.
+        """
+        meters = [Meter(self, self.calls_left // len(items)) for _ in items]
+        futures = [self._pool.submit(_work, task, *each) for each in zip(items, meters)]
+        try:
+            while wait(futures, REFRESH_SECONDS).not_done:
+                self._show(meters)
+        except KeyboardInterrupt:
+            self.stopped = "interrupted"
+        results = [future.result() for future in futures]
+        self._show(meters)
+        for meter in meters:
+            self.tally = _added(self.tally, meter.tally)
+            if meter.is_cut_short and not self.stopped:
+                self.stopped = "max_calls"
+        return results
+
+    def _show(self, meters: list[Meter]) -> None:
+        if self._bar is not None:
+            calls = self.tally.calls + sum(meter.tally.calls for meter in meters)
+            self._bar.update(calls - self._bar.n)
+
+
+class Meter:
+    """One task's use of the likelihood. Past the budget, it answers only the first rows asked."""
+
+    def __init__(self, crew: Crew, allowance: int) -> None:
+        self.tally, self.is_cut_short = Tally(0, 0, None), False
+        self._crew, self._allowance = crew, allowance
+        size = crew.kernel.size
+        self._table = backend.aligned_zeros((crew.kernel.capacity, size + 1))
+        self._directions = backend.aligned_zeros((direction_count(size), size + 1))
+
+    def evaluate(self, positions: np.ndarray) -> np.ndarray:
+        """The log likelihoods, with minus infinity for NaN and for a point outside the cube."""
+        rows = np.column_stack([positions, np.zeros(len(positions))])
+        values = self._run(rows, 0, -np.inf, 0)[:, -1]
+        return np.where(values > ABOVE_ZERO, values, -np.inf)
+
+    def walk(
+        self, rows: np.ndarray, directions: np.ndarray, moves: int, contour: float, seed: int
+    ) -> np.ndarray:
+        """Each row, a position and its log likelihood, after `moves` moves above `contour`."""
+        self._directions[:] = directions
+        return self._run(rows, moves, contour, seed)
+
+    def _run(self, rows: np.ndarray, moves: int, contour: float, seed: int) -> np.ndarray:
+        kernel, done = self._crew.kernel, 0
+        while done < len(rows) and self._may_go_on():
+            fitting = CHUNK_SECONDS / (kernel.seconds_per_call * max(4 * moves, 1))
+            count = min(max(int(fitting), 1), kernel.capacity, len(rows) - done)
+            self._table[:count] = rows[done : done + count]
+            allowance = self._allowance - self.tally.calls
+            try:
+                moved = self._chunk(Controls(count, moves, contour, allowance, seed + done))
+            except KeyboardInterrupt:  # raised inside a likelihood in Python
+                self._crew.stopped = "interrupted"
+                continue
+            rows[done : done + len(moved)] = moved
+            done += len(moved)
+        if (infinite := rows[:done, -1] == np.inf).any():
+            raise ValueError(
+                "the log likelihood is plus infinity, so there is no evidence to find. In the "
+                f"unit cube, one such point is {rows[np.argmax(infinite), :-1].tolist()}"
+            )
+        return rows[:done]
+
+    def _chunk(self, controls: Controls) -> np.ndarray:
+        kernel, began = self._crew.kernel, time.perf_counter()
+        with callbacks.original_errors():
+            table, done, found = kernel.run(
+                self._table, self._directions, np.array(controls, float), kernel.data
+            )
+            moved = np.asarray(table)[: int(np.asarray(done))]
+            calls, nans = int(np.asarray(found.calls)), int(np.asarray(found.nans))
+        kernel.seconds_per_call = max(time.perf_counter() - began, 1e-6) / max(calls, 1)
+        tally = Tally(calls, nans, np.array(found.nan_position) if nans else None)
+        self.tally = _added(self.tally, tally)
+        return moved
+
+    def _may_go_on(self) -> bool:
+        crew = self._crew
+        # However long compiling took, each run gets a few points to report.
+        has_begun = crew.tally.calls + self.tally.calls >= FEWEST_PER_RUN
+        if not crew.stopped and time.perf_counter() > crew.deadline:
+            crew.stopped = "max_seconds"
+        is_halted = bool(crew.stopped) and (has_begun or crew.stopped != "max_seconds")
+        self.is_cut_short = is_halted or self.tally.calls >= self._allowance
+        return not self.is_cut_short
+
+
+def _work(task: Callable[[Item, Meter], Result], item: Item, meter: Meter) -> Result:
+    with backend.double_precision():
+        return task(item, meter)
+
+
+def _added(first: Tally, second: Tally) -> Tally:
+    position = first.nan_position if first.nans else second.nan_position
+    return Tally(first.calls + second.calls, first.nans + second.nans, position)

@@ -1,0 +1,102 @@
+"""The shape of a cloud of points, and where to cut it in two."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+_THINNEST = 1e-15  # the least eigenvalue of a correlation matrix that is not rounding
+_CLEAR_GAP = 20.0  # within one mode, a gap scores about 1.5 times a standard exponential
+
+
+class Shape(NamedTuple):
+    """The affine map x = centre + y @ axes.
+
+    Attributes:
+        centre: (size,).
+        axes: (size, size). Its rows lie as near to the coordinate axes as correlation lets them.
+        inverse: Of the axes.
+        log_det: Of the axes.
+    """
+
+    centre: np.ndarray
+    axes: np.ndarray
+    inverse: np.ndarray
+    log_det: float
+
+    def distances(self, points: np.ndarray) -> np.ndarray:
+        """The squared length of each point's y."""
+        whitened = (points - self.centre) @ self.inverse
+        return np.einsum("ij,ij->i", whitened, whitened)
+
+    def scaled(self, factor: float) -> Shape:
+        log_det = self.log_det + len(self.centre) * np.log(factor)
+        return Shape(self.centre, self.axes * factor, self.inverse / factor, log_det)
+
+
+def shape_of(points: np.ndarray) -> Shape:
+    """The map that whitens `points`. Too few to show correlation are taken to have none."""
+    centre = points.mean(0)
+    offsets = points - centre
+    covariance = offsets.T @ offsets / len(points)
+    is_few = len(points) < points.shape[1] + 3
+    return shape_from(centre, np.diag(np.diag(covariance)) if is_few else covariance)
+
+
+def shape_from(centre: np.ndarray, covariance: np.ndarray) -> Shape:
+    spread = np.maximum(np.sqrt(np.diag(covariance)), 1e-16 * np.abs(centre) + 1e-150)
+    correlation = covariance / spread / spread[:, None]
+    np.fill_diagonal(correlation, 1.0)
+    variances, vectors = np.linalg.eigh(correlation)
+    roots = np.sqrt(np.maximum(variances, _THINNEST))
+    axes, inverse = (vectors * roots) @ vectors.T, (vectors / roots) @ vectors.T
+    return Shape(centre, axes * spread, inverse / spread[:, None], np.log(roots * spread).sum())
+
+
+def seam_of(points: np.ndarray, periodic: tuple[bool, ...]) -> np.ndarray:
+    """Where to open each periodic coordinate: in the widest gap. Other coordinates get 0."""
+    seam = np.zeros(points.shape[1])
+    for axis in np.flatnonzero(periodic):
+        values = np.sort(points[:, axis])
+        gaps = np.diff(values, append=values[0] + 1)
+        seam[axis] = (values[gaps.argmax()] + gaps.max() / 2) % 1
+    return seam
+
+
+def turned(points: np.ndarray, by: np.ndarray) -> np.ndarray:
+    """Points of the cube, moved round their periodic coordinates."""
+    return np.where(by == 0, points, (points + by) % 1) if by.any() else points
+
+
+def cut(points: np.ndarray) -> tuple[np.ndarray, bool]:
+    """A mask that parts the points across a coordinate or a principal axis, and if at a clear gap.
+
+    With no clear gap, it is the cut that explains most of its direction's variance (Otsu 1979).
+    """
+    n = len(points)
+    scores = points - points.mean(0)
+    scores /= np.maximum(np.sqrt(np.einsum("ij,ij->j", scores, scores) / n), 1e-150)
+    variances, vectors = np.linalg.eigh(scores.T @ scores / n)
+    principal = scores @ (vectors[:, -2:] / np.sqrt(np.maximum(variances[-2:], _THINNEST)))
+    views = np.concatenate([scores.T, principal.T])
+    ordered = np.sort(views)
+    balance = np.sqrt(np.arange(1.0, n) * np.arange(n - 1.0, 0, -1))
+    gaps = np.diff(ordered) * balance
+    is_clear = bool(gaps.max() > _CLEAR_GAP)
+    merit = gaps if is_clear else np.where(gaps > 0, -np.cumsum(ordered[:, :-1], 1) / balance, -1)
+    view, place = divmod(int(merit.argmax()), n - 1)
+    return views[view] <= ordered[view, place], is_clear
+
+
+def islands(points: np.ndarray, fewest: int) -> list[np.ndarray]:
+    """The points in groups that clear gaps divide. A group of under `fewest` is not cut further."""
+    found, waiting = [], [points]
+    while waiting:
+        group = waiting.pop()
+        side, is_clear = cut(group) if len(group) >= fewest else (None, False)
+        if side is not None and is_clear:
+            waiting += [group[side], group[~side]]
+        else:
+            found.append(group)
+    return found

@@ -1,0 +1,152 @@
+"""The proposal of the importance stage: Student t components in logit coordinates.
+
+There the cube has no faces and the posterior's tails are at most exponential. So with one
+component as wide as the prior, the weights are bounded if the likelihood is.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph.inference.nested import geometry
+from probgraph.inference.nested.geometry import Shape
+
+MOST_COMPONENTS = 48
+EM_STEPS = 5
+WIDE_SHARE, PRIOR_SHARE = 0.02, 0.005  # of the draws, for the two defensive components
+_BLOCK = 4096  # points whose densities are worked out together, within the cache
+
+
+class Mixture(NamedTuple):
+    """A density on the cube.
+
+    Attributes:
+        shapes: The location and scale of each component.
+        shares: Their weights.
+        seam: Where the periodic coordinates are opened.
+    """
+
+    shapes: tuple[Shape, ...]
+    shares: np.ndarray
+    seam: np.ndarray
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Independent points of the cube, grouped by component."""
+        size, freedom = len(self.seam), _freedom(len(self.seam))
+        noise = rng.standard_normal((count, size))
+        noise *= np.sqrt(freedom / rng.chisquare(freedom, count))[:, None]
+        groups = np.split(noise, np.cumsum(rng.multinomial(count, self.shares))[:-1])
+        logits = np.concatenate([s.centre + y @ s.axes for s, y in zip(self.shapes, groups)])
+        return geometry.turned(from_logit(logits), self.seam)
+
+    def log_density(self, positions: np.ndarray) -> np.ndarray:
+        blocks = np.split(positions, range(_BLOCK, len(positions), _BLOCK))
+        return np.concatenate([self._log_density(block) for block in blocks])
+
+    def _log_density(self, positions: np.ndarray) -> np.ndarray:
+        inside = _inside(geometry.turned(positions, -self.seam))
+        low, high = np.log(inside), np.log(1 - inside)
+        terms = _log_terms(self.shapes, self.shares, low - high)
+        top = terms.max(0)
+        return top + np.log(np.exp(terms - top).sum(0)) - (low + high).sum(1)
+
+
+def fit(positions: np.ndarray, levels: np.ndarray, periodic: tuple[bool, ...]) -> Mixture:
+    """A mixture over a sample, with as many components as the sample can pay for.
+
+    Args:
+        positions: (n, size), equally weighted.
+        levels: (n,). Their log likelihoods, which tell apart modes that share a centre.
+        periodic: Which coordinates wrap round.
+    """
+    (n, size), seam = positions.shape, geometry.seam_of(positions, periodic)
+    logits = to_logit(geometry.turned(positions, -seam))
+    parameters = (size + 1) * (size + 2) // 2
+    groups = _groups(logits, levels, int(np.clip(n / (3 * parameters), 1, MOST_COMPONENTS)))
+    shapes = [geometry.shape_of(logits[group]) for group in groups]
+    shares = np.array([len(group) for group in groups]) / n
+    for _ in range(EM_STEPS if len(shapes) > 1 else 0):
+        shapes, shares = _improved(shapes, shares, logits)
+    wide = geometry.shape_of(logits).scaled(1 + 1 / math.sqrt(size))
+    prior = geometry.shape_from(np.zeros(size), 2.5 * np.eye(size))
+    shares = np.r_[shares * (1 - WIDE_SHARE - PRIOR_SHARE), WIDE_SHARE, PRIOR_SHARE]
+    return Mixture((*shapes, wide, prior), shares, seam)
+
+
+def to_logit(positions: np.ndarray) -> np.ndarray:
+    inside = _inside(positions)
+    return np.log(inside / (1 - inside))
+
+
+def from_logit(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-logits))
+
+
+def _inside(positions: np.ndarray) -> np.ndarray:
+    return np.clip(positions, np.finfo(float).tiny, 1 - 2.0**-53)
+
+
+def _freedom(size: int) -> float:
+    """Heavy tails waste more draws in more dimensions."""
+    return 5 + size / 3
+
+
+def _log_terms(shapes: Sequence[Shape], shares: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """(component, point): the log of each share times its density."""
+    size = logits.shape[1]
+    freedom = _freedom(size)
+    power = (freedom + size) / 2
+    scale = math.lgamma(power) - math.lgamma(freedom / 2) - size / 2 * math.log(freedom * math.pi)
+    heights = scale + np.log(shares) - np.array([shape.log_det for shape in shapes])
+    distances = np.array([shape.distances(logits) for shape in shapes])
+    return heights[:, None] - power * np.log(1 + distances / freedom)
+
+
+def _groups(logits: np.ndarray, levels: np.ndarray, most: int) -> list[np.ndarray]:
+    """Rows in groups, made by cutting whichever group that shrinks most, again and again."""
+    fewest, serial = 2 * logits.shape[1] + 5, itertools.count()
+
+    def spread(rows: np.ndarray) -> float:
+        return len(rows) * geometry.shape_of(logits[rows]).log_det
+
+    def offer(rows: np.ndarray) -> tuple[float, int, list[np.ndarray]]:
+        """The change in spread from the best cut, and the parts that it leaves."""
+        sides = [geometry.cut(logits[rows])[0]] if len(rows) >= 2 * fewest else []
+        sides += [geometry.cut(levels[rows, None])[0]] if sides else []
+        cuts = [[rows[s], rows[~s]] for s in sides if fewest <= s.sum() <= len(rows) - fewest]
+        if not cuts:
+            return math.inf, next(serial), [rows]
+        spreads = [sum(map(spread, parts)) for parts in cuts]
+        return min(spreads) - spread(rows), next(serial), cuts[int(np.argmin(spreads))]
+
+    offers = [offer(np.arange(len(logits)))]
+    while len(offers) < most and offers[0][0] < math.inf:
+        for part in heapq.heappop(offers)[2]:
+            heapq.heappush(offers, offer(part))
+    return [np.concatenate(parts) for _, _, parts in offers]
+
+
+def _improved(
+    shapes: list[Shape], shares: np.ndarray, logits: np.ndarray
+) -> tuple[list[Shape], np.ndarray]:
+    """A step of EM. A component's old shape counts as a few points, so none collapses."""
+    terms = _log_terms(shapes, shares, logits)
+    claims = np.exp(terms - terms.max(0))
+    claims /= claims.sum(0)
+    inertia, moved = logits.shape[1] + 2.0, []
+    for shape, claim in zip(shapes, claims):
+        rows = np.flatnonzero(claim > 0.01)
+        offsets, total = logits[rows] - shape.centre, claim[rows].sum() + inertia
+        shift = claim[rows] @ offsets / total
+        scatter = (offsets.T * claim[rows]) @ offsets + inertia * shape.axes.T @ shape.axes
+        covariance = scatter / total - np.outer(shift, shift)
+        moved.append(geometry.shape_from(shape.centre + shift, covariance))
+    totals = claims.sum(1) + 1
+    return moved, totals / totals.sum()

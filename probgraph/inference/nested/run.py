@@ -1,0 +1,172 @@
+"""One run: its state, and the step that refills its live points and lets the lower half die."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph.inference.nested import regions, shrinkage
+from probgraph.inference.nested.crew import Meter
+from probgraph.inference.nested.directions import directions
+from probgraph.inference.nested.points import ABOVE_ZERO, Points, join
+from probgraph.inference.nested.regions import Region
+from probgraph.inference.nested.tactics import Tactics
+
+REMAINDER = 0.01  # a run ends when the live points cannot hold more of the evidence than this
+AS_GOOD_AS_ZERO = -1e25  # users write such log likelihoods for minus infinity
+_MOST_TRIES = 2**21  # numbers in one batch of a region's draws
+
+
+class Run(NamedTuple):
+    """A run between steps.
+
+    Attributes:
+        number: Which of the independent runs it is, or adds to.
+        count: The live points that it refills to.
+        live: Uniform draws of the prior above the contour.
+        dead: The points that died, step by step.
+        contour: The log likelihood of the last death, as a birth contour.
+        log_volume: The prior mass above the contour.
+        log_evidence: That of the dead points.
+        guides: Positions that show the contour's shape. The latest dead do so without depending
+            on the live points, which slice moves start from and so must not be steered by.
+        region: It holds the contour, or an earlier one and so this one too.
+        next_fit: The log volume below which to fit a region again.
+        is_level: Whether nothing was found above the plateau that the live points stand on.
+        rng: Its random numbers.
+    """
+
+    number: int
+    count: int  # type: ignore[assignment]
+    live: Points
+    dead: tuple[Points, ...]
+    contour: float
+    log_volume: float
+    log_evidence: float
+    guides: np.ndarray
+    region: Region
+    next_fit: float
+    is_level: bool
+    rng: np.random.Generator
+
+    @property
+    def best(self) -> float:
+        return float(self.live.log_likelihood.max(initial=-np.inf))
+
+    def is_finished(self, peak: float) -> bool:
+        """Whether it may stop, if no log likelihood is above `peak` or its own best."""
+        left = max(peak, self.best) + self.log_volume
+        return self.is_level or left < self.log_evidence + math.log(REMAINDER)
+
+
+def begin(number: int, count: int, tactics: Tactics, rng: np.random.Generator) -> Run:
+    """A run that has yet to draw from the prior."""
+    nowhere = np.empty((0, tactics.size))
+    live = Points(nowhere, np.empty(0), np.empty(0), np.empty(0, int))
+    cube, next_fit = regions.whole_cube(tactics.size), -tactics.first_fit
+    return Run(number, count, live, (), -np.inf, 0.0, -np.inf, nowhere, cube, next_fit, False, rng)
+
+
+def step(tactics: Tactics, run: Run, meter: Meter) -> Run:
+    """Refill, and raise the contour to leave half of the live points above it.
+
+    Tied points die together. If that would leave few, more are drawn first, to measure the top of
+    the plateau or to find that nothing stands above it.
+    """
+    run = refitted(tactics, run)
+    keep, wanted = run.count // 2, run.count
+    while True:
+        new = newborn(tactics, run, wanted - len(run.live.birth), meter)
+        run = run._replace(live=join([run.live, new]))
+        if meter.is_cut_short:
+            return run
+        values = run.live.log_likelihood
+        contour = float(values[-keep - 1])
+        survivors = int(np.sum(values > contour))
+        is_barren = run.contour == -np.inf and contour < AS_GOOD_AS_ZERO
+        most = max(tactics.most_on_plateau * run.count, is_barren * tactics.most_prior_draws)
+        if 2 * survivors >= keep or len(values) >= most:
+            return _culled(run, contour, survivors) if survivors else run._replace(is_level=True)
+        wanted = min(2 * len(values), most)
+
+
+def refitted(tactics: Tactics, run: Run) -> Run:
+    """The run with a tighter region, if it is time for one. A useless fit puts off the next."""
+    if run.log_volume > run.next_fit or len(run.live.birth) < regions.fewest_points(tactics.size):
+        return run
+    fresh = regions.fit(run.live.position, run.log_volume, tactics.periodic, run.rng)
+    region = min(fresh, run.region, key=lambda each: _log_cost(tactics, each, run.log_volume))
+    shortfall = _log_cost(tactics, fresh, run.log_volume) - math.log(tactics.calls_per_walk)
+    pause = tactics.between_fits + float(np.clip(shortfall, 0, 8))
+    return run._replace(region=region, next_fit=run.log_volume - pause)
+
+
+def newborn(tactics: Tactics, run: Run, count: int, meter: Meter) -> Points:
+    """At least `count` draws above the contour, by whichever way is cheaper."""
+    if run.contour == -np.inf:
+        rows = _evaluated(run.rng.random((count, tactics.size)), meter)
+    else:
+        rows = _from_region(tactics, run, count, meter)
+        if len(rows) < count and not meter.is_cut_short:
+            rows = np.concatenate([rows, _by_walking(tactics, run, count - len(rows), meter)])
+    n = len(rows)
+    return Points(rows[:, :-1], rows[:, -1], np.full(n, run.contour), np.full(n, run.number))
+
+
+def _from_region(tactics: Tactics, run: Run, count: int, meter: Meter) -> np.ndarray:
+    """Rejection sampling, which gives up when it looks dearer than walking."""
+    rows, tries = np.empty((0, tactics.size + 1)), 0
+    if _log_cost(tactics, run.region, run.log_volume) > math.log(tactics.calls_per_walk):
+        return rows
+    # The expected tries for each point count as a few points' experience.
+    expected = 4 * math.exp(max(run.region.log_volume - run.log_volume, 0.0))
+    cost_of_try = run.region.kept + tactics.cost_of_try
+    while len(rows) < count and not meter.is_cut_short:
+        tries_each = (expected + tries) / (4 + len(rows))
+        if tries_each * cost_of_try > 2 * tactics.calls_per_walk:
+            break
+        batch = math.ceil(min((count - len(rows) + 2) * tries_each, _MOST_TRIES / tactics.size))
+        drawn = _evaluated(regions.draw(run.region, batch, run.rng), meter)
+        rows, tries = np.concatenate([rows, drawn[drawn[:, -1] > run.contour]]), tries + batch
+    return rows
+
+
+def _by_walking(tactics: Tactics, run: Run, count: int, meter: Meter) -> np.ndarray:
+    """Slice moves from copies of the live points, each used as seldom as may be."""
+    starts = np.resize(run.rng.permutation(len(run.live.birth)), count)
+    rows = np.column_stack([run.live.position[starts], run.live.log_likelihood[starts]])
+    table = directions(run.guides, tactics.periodic, run.rng)
+    # Many walkers from few starts need longer to forget them.
+    moves = tactics.moves * (1 + int(math.log2(max(count / len(run.live.birth), 1))))
+    return meter.walk(rows, table, moves, run.contour, int(run.rng.integers(2**52)))
+
+
+def _evaluated(positions: np.ndarray, meter: Meter) -> np.ndarray:
+    values = meter.evaluate(positions)
+    return np.column_stack([positions[: len(values)], values])
+
+
+def _log_cost(tactics: Tactics, region: Region, log_volume: float) -> float:
+    """The log of the calls that a new point would take, with the sampler's own work as calls."""
+    return region.log_volume + math.log(region.kept + tactics.cost_of_try) - log_volume
+
+
+def _culled(run: Run, contour: float, survivors: int) -> Run:
+    n = len(run.live.birth)
+    dead, live = run.live.take(slice(n - survivors)), run.live.take(slice(n - survivors, n))
+    log_volumes = -np.cumsum(1 / np.arange(n, 0, -1))
+    widths = shrinkage.log_widths(run.live.log_likelihood, log_volumes)[: n - survivors]
+    gained = run.log_volume + shrinkage.log_sum_exp(dead.log_likelihood + widths)
+    # The dead of a plateau lie anywhere on it, and say nothing of what stands above.
+    is_plateau = survivors < run.count // 4 or contour < AS_GOOD_AS_ZERO
+    few = max(survivors, regions.fewest_points(live.position.shape[1]))
+    return run._replace(
+        live=live,
+        dead=(*run.dead, dead),
+        contour=max(contour, ABOVE_ZERO),
+        log_volume=run.log_volume + log_volumes[n - survivors - 1],
+        log_evidence=float(np.logaddexp(run.log_evidence, gained)),
+        guides=run.live.position[-few:] if is_plateau else dead.position[-run.count :],
+    )

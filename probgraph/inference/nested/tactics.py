@@ -1,0 +1,77 @@
+"""How much effort goes where. It depends on the problem and never on a clock, so seeds repeat."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from probgraph.inference.nested.problem import Problem
+
+
+class Tactics(NamedTuple):
+    """The sampler's own settings.
+
+    Attributes:
+        size: The dimension.
+        periodic: Which coordinates wrap round.
+        live_points: In all, if the user does not say.
+        moves: Slice moves for each new point.
+        calls_per_walk: A region is used while a new point from it costs fewer calls than this.
+        cost_of_try: A draw from a region, before any call, in calls.
+        first_fit: The nats of prior volume for which draws come from the whole cube. A loose
+            region keeps finding small modes that no live point is in.
+        between_fits: The nats between fits of a region.
+        most_on_plateau: The most draws to make on a plateau, for each live point.
+        most_prior_draws: The most that a run makes in search of a likelihood above zero.
+        climbs: The climbs that start from each run.
+        importance_draws: The fewest and the most, unless a target asks for more.
+        importance_error: The error that the importance stage aims for within those.
+    """
+
+    size: int
+    periodic: tuple[bool, ...]
+    live_points: int
+    moves: int
+    calls_per_walk: float
+    cost_of_try: float
+    first_fit: float
+    between_fits: float
+    most_on_plateau: int
+    most_prior_draws: int
+    climbs: int
+    importance_draws: tuple[int, int]
+    importance_error: float
+
+
+def tactics_for(problem: Problem) -> Tactics:
+    size, moves = problem.size, 4 * problem.size + 4
+    if problem.is_costly:
+        return Tactics(
+            size,
+            problem.periodic,
+            live_points=max(500, 40 * size),
+            moves=moves,
+            calls_per_walk=3 * moves,
+            cost_of_try=0.01,
+            first_fit=1.0,
+            between_fits=0.5,
+            most_on_plateau=4,
+            most_prior_draws=2**13,
+            climbs=1,
+            importance_draws=(2**11, 2**14),
+            importance_error=0.02,
+        )
+    return Tactics(
+        size,
+        problem.periodic,
+        live_points=2000 if size <= 4 else max(1000, 40 * size),
+        moves=moves,
+        calls_per_walk=max(100, 3 * moves),
+        cost_of_try=0.5,
+        first_fit=3.3,
+        between_fits=2.0,
+        most_on_plateau=8,
+        most_prior_draws=min(2**18, 2**22 // size),
+        climbs=2,
+        importance_draws=(2**14, 2**17),
+        importance_error=0.01,
+    )
