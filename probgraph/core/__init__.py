@@ -190,6 +190,8 @@ from probgraph.core.ops.shapes import (
 )
 from probgraph.core.ops.special_functions import softplus
 from probgraph.core.printing import debug_print, dprint, to_dot
+from probgraph.core.solvers.fixed_point import fixed_point
+from probgraph.core.solvers.ode import odeint
 from probgraph.core.types import ShapeError
 from probgraph.core.wrapping import wrap_jax, wrap_numpy
 
@@ -207,21 +209,22 @@ __all__ = [
     "conjugate", "constant", "convolve", "corrcoef", "cos", "cosh", "count_nonzero", "cov", "cross",
     "cumprod", "cumsum", "custom_gradient", "debug_print", "deg2rad", "diag", "diagonal", "diff",
     "divide", "dot", "dprint", "einsum", "equal", "exp", "exp2", "expand_dims", "expm1", "eye",
-    "fft", "flip", "floor", "floor_divide", "foldl", "foldr", "full", "full_like", "function",
-    "grad", "greater", "greater_equal", "heaviside", "hessian", "hessian_vector_product", "hstack",
-    "hypot", "identity", "imag", "inner", "interp", "invert", "isclose", "isfinite", "isin",
-    "isinf", "isnan", "jacobian", "jvp", "kron", "less", "less_equal", "linalg", "linspace", "log",
-    "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "loop", "map", "matmul", "matrix", "max", "maximum", "mean",
-    "median", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply", "nan_to_num", "nanmax",
-    "nanmean", "nanmin", "nansum", "negative", "nn", "nonzero", "not_equal", "one_hot", "ones",
-    "ones_like", "outer", "pad", "percentile", "polyval", "power", "prod", "ptp", "quantile",
-    "rad2deg", "ravel", "real", "reciprocal", "reduce", "remainder", "repeat", "reshape", "rint",
-    "roll", "round", "scalar", "scan", "scan_checkpoints", "searchsorted", "segment_sum", "select",
-    "shape", "shared", "sigmoid", "sign", "sin", "sinh", "softplus", "sort", "special", "split",
-    "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "substitute", "subtract", "sum",
-    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensor", "tensordot", "tile", "to_dot",
-    "to_jax", "top_k", "trace", "transpose", "trapezoid", "tril", "triu", "true_divide", "trunc",
-    "until", "var", "vdot", "vecdot", "vector", "vectorize", "verify_grad", "vjp", "vstack",
-    "where", "while_loop", "wrap_jax", "wrap_numpy", "zeros", "zeros_like",
+    "fft", "fixed_point", "flip", "floor", "floor_divide", "foldl", "foldr", "full", "full_like",
+    "function", "grad", "greater", "greater_equal", "heaviside", "hessian",
+    "hessian_vector_product", "hstack", "hypot", "identity", "imag", "inner", "interp", "invert",
+    "isclose", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "kron", "less",
+    "less_equal", "linalg", "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "loop", "map", "matmul", "matrix",
+    "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply",
+    "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum", "negative", "nn", "nonzero", "not_equal",
+    "odeint", "one_hot", "ones", "ones_like", "outer", "pad", "percentile", "polyval", "power",
+    "prod", "ptp", "quantile", "rad2deg", "ravel", "real", "reciprocal", "reduce", "remainder",
+    "repeat", "reshape", "rint", "roll", "round", "scalar", "scan", "scan_checkpoints",
+    "searchsorted", "segment_sum", "select", "shape", "shared", "sigmoid", "sign", "sin", "sinh",
+    "softplus", "sort", "special", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "stop_gradient", "substitute", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan",
+    "tanh", "tensor", "tensordot", "tile", "to_dot", "to_jax", "top_k", "trace", "transpose",
+    "trapezoid", "tril", "triu", "true_divide", "trunc", "until", "var", "vdot", "vecdot", "vector",
+    "vectorize", "verify_grad", "vjp", "vstack", "where", "while_loop", "wrap_jax", "wrap_numpy",
+    "zeros", "zeros_like",
 ]  # fmt: skip

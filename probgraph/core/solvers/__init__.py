@@ -1,0 +1,1 @@
+"""Differential equations and fixed points, written on the graph's own loops."""

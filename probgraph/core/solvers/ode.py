@@ -1,0 +1,119 @@
+"""`odeint`: ordinary differential equations, with SciPy's order of arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from probgraph.core.graph import known_value
+from probgraph.core.leaves import as_node
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops import reductions
+from probgraph.core.ops.arranging import diff
+from probgraph.core.ops.casting import astype
+from probgraph.core.ops.elementwise import isfinite
+from probgraph.core.ops.identity import require
+from probgraph.core.ops.shapes import concatenate
+from probgraph.core.solvers import dormand_prince, runge_kutta, states, stiff
+from probgraph.core.solvers.problem import Problem
+from probgraph.core.solvers.states import Check, Outcome, State
+from probgraph.core.types import ShapeError
+
+# Each method, with its default rtol and atol.
+_METHODS = {
+    "dopri5": (dormand_prince.solve, (1e-6, 1e-9)),
+    "rk4": (runge_kutta.solve, (runge_kutta.TOLERANCE, runge_kutta.TOLERANCE)),
+    "kvaerno5": (stiff.solve, (1e-6, 1e-9)),
+}
+
+
+def odeint(
+    func: Callable[..., State],
+    y0: State,
+    t: ArrayLike,
+    args: tuple[Any, ...] = (),
+    *,
+    method: str = "dopri5",
+    forcing: Any = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    substeps: int = 1,
+    max_steps: int = 4096,
+    full_output: bool = False,
+) -> Any:
+    """The solution of dy/dt = func(y, t, *args) at the times `t`, where y = y0 at t[0].
+
+    It is differentiable in `y0`, in `t`, and in any node that `func` uses. A solve that fails is a
+    `ValueError` under `function`, and NaN in a sampler, which rejects the point.
+
+    Args:
+        func: Builds dy/dt, in the structure of `y0`. It may use any node from outside.
+        y0: A node, or a tuple, list or dict of them. Separate scalars are faster than a vector.
+        t: The times, in increasing or decreasing order.
+        args: Further arguments for `func`.
+        method: "dopri5" is adaptive, "rk4" takes fixed steps, and "kvaerno5" is for stiff
+            problems and needs Diffrax.
+        forcing: Arrays whose row i holds from t[i] to t[i + 1]. If they are given, the call is
+            `func(y, t, row, *args)`.
+        rtol: Each step's estimated error must be within `atol + rtol * abs(y)`. The default is
+            1e-6. "rk4" cannot shorten a step, so it fails instead, and its default is 3e-3.
+        atol: The default is 1e-9, or 3e-3 for "rk4".
+        substeps: The steps from each time to the next: exactly for "rk4", and otherwise at least.
+        max_steps: The most steps that an adaptive method may try beyond those.
+        full_output: Return `(y, info)` with the nodes `info.success` and `info.steps`. A failure
+            then gives NaN and no error.
+
+    Returns:
+        The state, with a leading axis of times on each part. The first row is `y0`.
+    """
+    if method not in _METHODS:
+        raise ValueError(f"method must be one of {list(_METHODS)}, not {method!r}.")
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple, such as (rate,), not {args!r}.")
+    states.require_count("substeps", substeps)
+    states.require_count("max_steps", max_steps)
+    solve, defaults = _METHODS[method]
+    start, structure = states.flatten_start(y0, "y0")
+    times, in_order = _times(t, np.finfo(start[0].dtype).dtype)
+    inputs, layout = jax.tree.flatten(forcing)
+
+    def slope(y: list[Node], time: Node, rows: list[Node]) -> list[Node]:
+        row = () if forcing is None else (jax.tree.unflatten(layout, rows),)
+        result = func(jax.tree.unflatten(structure, y), time, *row, *args)
+        return states.flatten_like(result, structure, y)
+
+    inputs = [_with_rows(as_node(x), times.shape[0] - 1) for x in inputs]
+    limits = *states.tolerances(rtol, atol, defaults), int(substeps), int(max_steps)
+    later, steps, checks = solve(Problem(slope, start, times, inputs, *limits))
+    paths = [concatenate([first[None], rest]) for first, rest in zip(start, later)]
+    outcome = Outcome(paths, steps, [in_order, *checks])
+    y = jax.tree.unflatten(structure, outcome.guarded(raises=not full_output))
+    return (y, outcome.info) if full_output else y
+
+
+def _times(t: ArrayLike, dtype: np.dtype) -> tuple[Node, Check]:
+    """The times, and the check of their order, which is made at once if they are known."""
+    times = astype(t, dtype)
+    if times.ndim != 1 or times.type.shape == (0,):
+        raise ShapeError(f"t must be a vector that starts with the time of y0, not {times}.")
+    gaps = diff(times)
+    holds = reductions.all(isfinite(times)) & (
+        reductions.all(gaps >= 0) | reductions.all(gaps <= 0)
+    )
+    message = "the times of odeint must be finite, and in increasing or decreasing order"
+    if known_value(holds) is not None:
+        require(times, holds, message)
+    return times, Check(holds, message)
+
+
+def _with_rows(x: Node, count: Any) -> Node:
+    if not x.ndim:
+        raise ShapeError(
+            f"Each array of forcing needs a row for each interval, but one is {x}. A list is "
+            "taken as several arrays: make a list of numbers an array."
+        )
+    message = "forcing needs a row for each of the {} intervals between the times, but has {}"
+    return require(x, x.shape[0] == count, message, count, x.shape[0])

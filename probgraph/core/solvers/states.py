@@ -1,0 +1,116 @@
+"""What the solvers share: states that are pytrees, and what becomes of a solve that fails."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from probgraph.core.body import Body, Scope
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import as_node, constant
+from probgraph.core.node import Node
+from probgraph.core.ops.casting import astype, promote
+from probgraph.core.ops.elementwise import logical_and, where
+from probgraph.core.ops.identity import require
+from probgraph.core.ops.shapes import broadcast_to
+from probgraph.core.types import ShapeError, shapes_agree
+
+# A node, or a tuple, list or dict of states.
+State = Any
+
+
+class SolverInfo(NamedTuple):
+    """How a solve went: whether it converged, and the steps that it tried. Both are nodes."""
+
+    success: Node
+    steps: Node
+
+
+class Check(NamedTuple):
+    """What must hold of a solve. The message has `{}` for each detail, which is an integer."""
+
+    holds: Node
+    message: str
+    details: tuple[Any, ...] = ()
+
+
+class Outcome(NamedTuple):
+    """A solver's values, which mean nothing unless every check holds."""
+
+    values: list[Node]
+    steps: Node
+    checks: list[Check]
+
+    def guarded(self, raises: bool) -> list[Node]:
+        """The values, which after a failure are an error, or NaN where none is raised."""
+        if not raises:
+            return [x * where(self.info.success, 1.0, np.nan) for x in self.values]
+        values = self.values
+        for holds, message, details in self.checks:
+            values = [require(x, holds, message, *details) for x in values]
+        return values
+
+    @property
+    def info(self) -> SolverInfo:
+        return SolverInfo(every([check.holds for check in self.checks]), self.steps)
+
+
+def every(conditions: Sequence[Node]) -> Node:
+    return functools.reduce(logical_and, conditions, constant(True))
+
+
+def flatten_start(start: State, name: str) -> tuple[list[Node], Any]:
+    """The parts of a first state in their common floating dtype, and its structure."""
+    leaves, structure = jax.tree.flatten(start)
+    if not leaves:
+        raise ValueError(f"{name} must hold at least one number, not {start!r}.")
+    return [astype(x, x.dtype) for x in promote(*leaves, inexact=True)], structure
+
+
+def flatten_like(result: State, structure: Any, parts: Sequence[Node]) -> list[Node]:
+    """The parts of what a user's function returned, which must match those of the state."""
+    like = jax.tree.unflatten(structure, parts)
+    if type(like) in (list, tuple) and isinstance(result, list | tuple):
+        result = type(like)(result)
+    try:
+        found = [as_node(x) for x in structure.flatten_up_to(result)]
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"The state is {like}, but func returns {result}.") from error
+    for x, part in zip(found, parts):
+        if x.ndim and not shapes_agree(x.type.shape, part.type.shape):
+            raise ShapeError(f"The state holds {part.type}, but func returns {x.type} for it.")
+        if promote(x, part)[0].dtype != part.dtype:
+            raise TypeError(f"The state is {part.dtype}, but func returns {x.dtype}. Convert one.")
+    return [broadcast_to(astype(x, part.dtype), part.shape) for x, part in zip(found, parts)]
+
+
+def closed(
+    function: Callable[[list[Node]], list[Node]], examples: Sequence[Node]
+) -> tuple[Body, list[Node]]:
+    """`function` as a body that also takes the outer nodes that it uses, and those nodes."""
+    scope = Scope()
+    arguments = [scope.argument(x.type) for x in examples]
+    outputs = function(arguments)
+    stand_ins = scope.stand_ins(outputs)
+    return Body([*arguments, *stand_ins.values()], substitute(outputs, stand_ins)), [*stand_ins]
+
+
+def require_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
+
+
+def tolerances(rtol: Any, atol: Any, defaults: tuple[float, float]) -> tuple[float, float]:
+    """The tolerances that a user gave, checked, with the defaults for None."""
+    rtol, atol = (own if x is None else x for x, own in zip((rtol, atol), defaults))
+    if not all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in (rtol, atol)):
+        raise ValueError(f"rtol and atol must be numbers, none negative, not {rtol!r}, {atol!r}.")
+    if not rtol and not atol:
+        raise ValueError("rtol and atol cannot both be zero.")
+    return float(rtol), float(atol)

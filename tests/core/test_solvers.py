@@ -1,0 +1,260 @@
+"""`odeint` and `fixed_point`, against SciPy and closed forms."""
+
+import importlib.util
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+from scipy import integrate, linalg, optimize, special
+
+import probgraph as pg
+from probgraph import distributions as dist
+
+TIMES = np.array([0.0, 0.3, 0.3, 1.0, 2.5, 6.0])
+THETA, START = np.array([1.5, 1.0, 3.0, 0.8]), np.array([2.0, 1.0])
+TIGHT = {
+    "dopri5": {"rtol": 1e-11, "atol": 1e-11},
+    "rk4": {"substeps": 2000},
+    "kvaerno5": {"rtol": 1e-11, "atol": 1e-11},
+}
+needs_diffrax = pytest.mark.skipif(not importlib.util.find_spec("diffrax"), reason="needs Diffrax")
+STIFF = pytest.param("kvaerno5", marks=[needs_diffrax, pytest.mark.slow])
+METHODS = ["dopri5", "rk4", STIFF]
+
+
+def predation(y, t, theta):
+    prey, hunters = y[0], y[1]
+    return [
+        prey * (theta[0] - theta[1] * hunters) + 0.3 * np.sin(t),
+        hunters * (theta[3] * prey - theta[2]),
+    ]
+
+
+def by_scipy(func, y0, times, *args, method="DOP853"):
+    span, tight = (times[0], times[-1]), {"rtol": 1e-13, "atol": 1e-13, "dense_output": True}
+    found = integrate.solve_ivp(lambda t, y: func(y, t, *args), span, y0, method, **tight)
+    return found.sol(times).T
+
+
+def differences(f, x, h=1e-5):
+    return np.array([(f(x + h * e) - f(x - h * e)) / (2 * h) for e in np.eye(len(x))])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_values_and_gradients_agree_with_scipy(method):
+    theta, y0, t = pg.vector("theta"), pg.vector("y0"), pg.vector("t")
+    y = pg.odeint(predation, y0, t, (theta,), method=method, **TIGHT[method])
+    f = pg.function([theta, y0, t], [y, *pg.grad(pg.sum(y**2), [theta, y0, t])])
+
+    def cost(theta=THETA, y0=START, t=TIMES):
+        return np.sum(by_scipy(predation, y0, t, theta) ** 2)
+
+    found, *slopes = f(THETA, START, TIMES)
+    np.testing.assert_allclose(found, by_scipy(predation, START, TIMES, THETA), rtol=1e-8)
+    for slope, (name, x) in zip(slopes, {"theta": THETA, "y0": START, "t": TIMES}.items()):
+        expected = differences(lambda x, name=name: cost(**{name: x}), x)
+        np.testing.assert_allclose(slope, expected, rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(f(THETA, found[-1], TIMES[::-1])[0], found[::-1], rtol=1e-7)
+
+
+def test_the_adaptive_method_takes_about_as_many_steps_as_scipy():
+    _, info = pg.odeint(predation, START, [0.0, 20.0], (THETA,), full_output=True)
+    theirs = integrate.solve_ivp(
+        lambda t, y: predation(y, t, THETA), (0, 20), START, rtol=1e-6, atol=1e-9
+    )
+    assert info.steps.eval() == pytest.approx(theirs.nfev / 6, rel=0.1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_pytrees_and_forcing(method):
+    rates, times = pg.vector("rates"), np.array([0.0, 1.0, 1.5, 3.5])
+
+    def decay(y, t, row):
+        return {"mass": -row["rate"] * y["mass"], "clock": (1, 2 * t)}
+
+    y0 = {"mass": np.array([1, 2]), "clock": (0, 0.0)}
+    y = pg.odeint(decay, y0, times, forcing={"rate": rates}, method=method, substeps=100)
+    f = pg.function([rates], [y["mass"], *y["clock"], pg.grad(pg.log(y["mass"][-1, 0]), rates)])
+    mass, clock, square, slope = f([1.0, -2.0, 0.5])
+    np.testing.assert_allclose(mass, np.exp([0, -1, 0, -1])[:, None] * [1, 2], rtol=1e-8)
+    np.testing.assert_allclose([clock, square], [times, times**2], rtol=1e-10)
+    np.testing.assert_allclose(slope, -np.diff(times), rtol=1e-7)
+    with pytest.raises(ValueError, match="each of the 3 intervals between the times, but has 4"):
+        f(np.ones(4))
+
+
+@pytest.mark.parametrize("method", ["dopri5", "rk4"])
+def test_batches_and_second_derivatives(method):
+    k, ks = pg.scalar("k"), np.array([0.1, 1.0, 3.0])
+    end = pg.odeint(lambda y, t: -k * y, 1.0, [0.0, 2.0], method=method, **TIGHT[method])[-1]
+    batch = pg.vector("batch")
+    values, curvatures = pg.vectorize([end, pg.hessian(end, k)], {k: batch})
+    found = pg.function([batch], [values, pg.grad(values.sum(), batch), curvatures])(ks)
+    np.testing.assert_allclose(found, np.exp(-2 * ks) * [[1], [-2], [4]], rtol=1e-7)
+
+
+@pytest.mark.parametrize("method", ["dopri5", "rk4"])
+@pytest.mark.parametrize(("dtype", "rate"), [("float32", -1.0), ("complex128", 2j)])
+def test_the_dtype_is_that_of_the_state(method, dtype, rate):
+    y = pg.odeint(lambda y, t: rate * y, np.ones(1, dtype), TIMES, method=method, substeps=200)
+    found = y.eval()
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found[:, 0], np.exp(rate * TIMES), rtol=2e-5)
+
+
+@pytest.mark.parametrize("method", ["dopri5", "rk4"])
+def test_one_time_gives_the_start(method):
+    assert pg.odeint(lambda y, t: y, 3.0, [1.0], method=method).eval().tolist() == [3]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_failure_is_a_flag_and_nan(method):
+    """dy/dt = a y^2 has the solution 1 / (1 - a t), which blows up at t = 1 / a."""
+    a = pg.scalar("a")
+    y, info = pg.odeint(
+        lambda y, t: a * y**2, 1.0, [0, 1, 2], method=method, substeps=20, full_output=True
+    )
+    f = pg.function([a], [y, pg.grad(y[1], a), info.success])
+    found, slope, success = f(0.25)
+    assert success
+    np.testing.assert_allclose([*found, slope], [1, 4 / 3, 2, 16 / 9], rtol=1e-5)
+    for bad in (0.7, 1e300, np.inf, np.nan):
+        found, slope, success = f(bad)
+        assert not success
+        assert np.isnan(found).all()
+        assert not abs(slope) > 0  # NaN, or zero if not one step was taken
+
+
+def test_a_failure_is_an_error_that_says_why():
+    a, t = pg.scalar("a"), pg.vector("t")
+    f = pg.function([a, t], pg.odeint(lambda y, t: a * (y**2 - 1), 2.0, t, max_steps=1000))
+    with pytest.raises(ValueError, match=r"past t\[1\].*blows up"):
+        f(0.4, [0, 1, 2])
+    with pytest.raises(ValueError, match=r"only t\[0\] after max_steps, which is 1000.*stiff"):
+        f(-1e6, [0, 1, 2])
+    with pytest.raises(ValueError, match="increasing or decreasing"):
+        f(-1.0, [0, 2, 1])
+    with pytest.raises(ValueError, match="Raise substeps, which is 2"):
+        pg.odeint(lambda y, t: -5 * y, 1.0, [0, 1], method="rk4", substeps=2).eval()
+
+
+def test_a_rejected_step_that_is_nan_leaves_the_gradient_alone():
+    """A long step takes the tank below empty, where the root is NaN."""
+    k = pg.scalar("k")
+    level = pg.odeint(lambda y, t: -k * pg.sqrt(y), 1.0, [0.0, 1.99], rtol=1e-9, atol=1e-12)[-1]
+    found = pg.function([k], [level, pg.grad(level, k)])(1.0)
+    np.testing.assert_allclose(found, [0.005**2, -1.99 * 0.005], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"method": "euler"}, ValueError, "method must be one of"),
+        ({"t": [0, 2, 1]}, ValueError, "increasing or decreasing"),
+        ({"t": [0, np.nan]}, ValueError, "must be finite"),
+        ({"t": 3.0}, pg.ShapeError, "t must be a vector"),
+        ({"y0": {}}, ValueError, "at least one number"),
+        ({"func": lambda y, t: pg.ones(3)}, pg.ShapeError, "but func returns"),
+        ({"func": lambda y, t: {"y": y}}, TypeError, "but func returns"),
+        ({"func": lambda y, t: 1j * y}, TypeError, "returns complex128"),
+        ({"args": 1.0}, TypeError, "args must be a tuple"),
+        ({"rtol": -1}, ValueError, "none negative"),
+        ({"substeps": 0}, ValueError, "substeps must be a positive"),
+        ({"forcing": np.ones(2)}, ValueError, "each of the 1 intervals"),
+    ],
+)
+def test_bad_arguments_are_refused(change, error, message):
+    with pytest.raises(error, match=message):
+        pg.odeint(**{"func": lambda y, t: y, "y0": np.ones(2), "t": [0, 1]} | change)
+
+
+@needs_diffrax
+@pytest.mark.slow
+def test_a_stiff_problem_agrees_with_scipy():
+    def robertson(y, t, k):
+        slow, fast = 0.04 * y[0] - 1e4 * y[1] * y[2], k * y[1] ** 2
+        return [-slow, slow - fast, fast]
+
+    k, y0, times = pg.scalar("k"), np.array([1.0, 0, 0]), np.array([0, 0.1, 10, 1e3])
+    y = pg.odeint(robertson, y0, times, (k,), method="kvaerno5", rtol=1e-9, atol=1e-13)
+    expected = by_scipy(robertson, y0, times, 3e7, method="LSODA")
+    np.testing.assert_allclose(y.eval({k: 3e7}), expected, rtol=1e-6)
+
+
+def growth_path(a, method):
+    if method == "fixed_point":  # x = 1 + a t x, which diverges once a t > 1
+        return pg.fixed_point(lambda x: 1 + a * np.arange(3.0) * x, np.zeros(3))
+    return pg.odeint(lambda y, t: a * y**2, 1.0, np.arange(3.0), method=method, substeps=20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [*METHODS, "fixed_point"])
+def test_nuts_rejects_failed_solves(method):
+    """Over a third of the prior blows up before the last time."""
+    m, y = pg.Model(), np.array([1.0, 1.4, 2.1])
+    a = m.latent("a", dist.Uniform(0, 0.8))
+    m.observe("y", dist.Normal(growth_path(a, method), 0.5), y)
+    with warnings.catch_warnings(action="ignore", category=pg.SamplingWarning):
+        idata = pg.sample(m, 500, chains=2, seed=1, progress=False)
+    grid = np.linspace(0, 0.499, 2000)
+    weights = special.softmax(-2 * np.sum((1 / (1 - np.outer(grid, range(3))) - y) ** 2, 1))
+    draws = idata["posterior"]["a"].values
+    assert draws.max() < 0.5
+    assert abs(draws.mean() - weights @ grid) < 4 * pg.summary(idata)["mcse_mean"]["a"]
+
+
+def test_a_fixed_point_has_implicit_derivatives_of_any_order():
+    """The final size z = 1 - exp(-r z) of an epidemic."""
+    r, rs = pg.scalar("r"), np.array([1.3, 2.0, 4.0])
+    z = pg.fixed_point(lambda z, r: -pg.expm1(-r * z), 1.0, (r,))
+    outputs = [z, pg.grad(1e-30 * z, r) * 1e30, pg.jvp(z, r, 1.0), pg.hessian(z, r)]
+    batch = pg.vector("batch")
+    zs = pg.vectorize(z, {r: batch})
+    f = pg.function([batch], [*pg.vectorize(outputs, {r: batch}), pg.grad(zs.sum(), batch)])
+
+    def exact(r):
+        z = optimize.brentq(lambda z: z + np.expm1(-r * z), 0.01, 1, xtol=1e-15)
+        return z, z * (1 - z) / (1 - r * (1 - z))
+
+    value, slope = np.transpose([exact(r) for r in rs])
+    curvature = [(exact(r + 1e-5)[1] - exact(r - 1e-5)[1]) / 2e-5 for r in rs]
+    expected = [value, slope, slope, curvature, slope]
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(f))(rs), expected, rtol=1e-7)
+
+
+def test_a_fixed_point_may_be_a_pytree_of_any_lengths():
+    a = pg.matrix("a")
+    eye = pg.eye(a.shape[0])
+
+    def update(x):
+        return {"cov": a @ x["cov"] @ a.T + eye, "trace": pg.trace(x["cov"])}
+
+    x = pg.fixed_point(update, {"cov": eye, "trace": 0})
+    value = np.array([[0.5, 0.3], [-0.2, 0.6]])
+    cov, slope = pg.function([a], [x["cov"], pg.grad(x["trace"], a)])(value)
+
+    def exact(a):
+        return linalg.solve_discrete_lyapunov(a.reshape(2, 2), np.eye(2))
+
+    np.testing.assert_allclose(cov, exact(value), rtol=1e-9)
+    expected = differences(lambda a: np.trace(exact(a)), value.ravel())
+    np.testing.assert_allclose(slope.ravel(), expected, rtol=1e-7)
+
+
+def test_a_fixed_point_that_is_not_found_is_a_flag_or_an_error():
+    a = pg.scalar("a")
+    x, info = pg.fixed_point(lambda x: 1 + a * x, 0.0, max_steps=100, full_output=True)
+    f = pg.function([a], [x, pg.grad(x, a), info.success, info.steps])
+    np.testing.assert_allclose(f(0.5)[:3], [2, 4, True])
+    np.testing.assert_equal(f(-1.0), [np.nan, np.nan, False, 100])
+    np.testing.assert_equal(f(np.nan), [np.nan, np.nan, False, 1])
+
+    x = pg.fixed_point(lambda x: 1 + a * x, -1.0, max_steps=100)
+    f = pg.function([a], [x, pg.grad(x, a)])
+    with pytest.raises(
+        ValueError, match=r"iteration of fixed_point had not converged after max_steps"
+    ):
+        f(-1.0)
+    with pytest.raises(ValueError, match="derivative of fixed_point had not converged"):
+        f(2.0)  # it starts at the fixed point, which repels
