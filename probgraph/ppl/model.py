@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -207,6 +209,18 @@ class Model:
         bound = resolve_padding(bound)
         require_static(bound)
         return bound
+
+    def with_observed(self, values: Mapping[str, np.ndarray | Node]) -> Model:
+        """A copy with other observed data, or leaves for them, of the same shapes and gaps."""
+        other = copy.copy(self)
+        vars(other).update({name: copy.copy(x) for name, x in vars(self).items()})
+        for x in self.variables(Observed):
+            leaf = next(y for y in free_variables([x.node]) if y.name == x.name)
+            other._bindings[leaf] = value = values[x.name]
+            if not isinstance(value, Node):
+                other._bindings[leaf] = _as_data(value)
+                other._variables[x.name] = dataclasses.replace(x, value=value)
+        return other
 
     def checked_values(self, values: Mapping[str, ArrayLike]) -> dict[Node, np.ndarray]:
         """Values for some latents, by name, as full arrays for the leaves of bound graphs."""

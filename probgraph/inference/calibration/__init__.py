@@ -1,0 +1,6 @@
+"""Simulation-based calibration. See docs/calibration.md for the method."""
+
+from probgraph.inference.calibration.result import Calibration
+from probgraph.inference.calibration.run import calibrate
+
+__all__ = ["Calibration", "calibrate"]

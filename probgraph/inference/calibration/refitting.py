@@ -1,0 +1,195 @@
+"""One model, compiled once for any observed data of its shapes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.compiling.program import Program
+from probgraph.core.graph import substitute
+from probgraph.core.node import Node
+from probgraph.core.types import FLOAT, INT
+from probgraph.distributions.streams import RandomStream
+from probgraph.inference.calibration.ranking import Arrays, Posterior
+from probgraph.inference.mcmc import Settings, run_chains
+from probgraph.inference.recentring import Recentring
+from probgraph.inference.recording import chosen
+from probgraph.inference.target import Target
+from probgraph.ppl import Model, starts
+from probgraph.ppl.density import Density
+from probgraph.ppl.setting import Setting
+from probgraph.ppl.simulation import Simulation
+from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed
+
+LOG_LIKELIHOOD = "log likelihood"
+BLOCK_ROWS = 128
+
+
+class OpenModel:
+    """A model whose observed values are inputs, so that no rewrite can depend on them.
+
+    Attributes:
+        original: The model as it was declared.
+        model: The same, with `inputs` in place of the data.
+        inputs: The leaf for each observed variable, by name.
+    """
+
+    def __init__(self, model: Model, var_names: str | Sequence[str] | None) -> None:
+        self.original, self._observed = model, model.variables(Observed)
+        self.inputs = {x.name: pg.tensor(x.name, x.shape, _dtype_for(x)) for x in self._observed}
+        self.model = model.with_observed(self.inputs)
+        self.latents = model.variables(Latent)
+        if not self.latents:
+            raise ValueError("There is nothing to calibrate: the model has no latent.")
+        candidates = model.variables(Latent, Deterministic)
+        tested = self.latents if var_names is None else chosen(candidates, var_names)
+        outputs = {x.name: x.node for x in tested}
+        if self._observed:
+            outputs[LOG_LIKELIHOOD] = sum(pg.sum(x.log_prob) for x in self._observed)
+        self._quantities = _over_rows(
+            dict(zip(outputs, self.model.bind(list(outputs.values())))),
+            self.model.bind([x.node for x in self.latents]),
+            list(self.inputs.values()),
+        )
+
+    def conformed(self, truth: Arrays, data: Arrays) -> tuple[Arrays, Arrays]:
+        """A simulation in the model's types, with gaps where the model's own data have them."""
+        truth, whole, holed = dict(truth), {}, {}
+        for x in self._observed:
+            whole[x.name] = value = _entry(data, x, "observed")
+            if (gaps := np.isnan(x.value)).any():
+                value = np.where(gaps, np.nan, value)
+            holed[x.name] = value.astype(self.inputs[x.name].dtype)
+            if x.gaps is not None:
+                truth[x.gaps.name] = whole[x.name][gaps]
+            if np.isnan(whole[x.name][~gaps]).any():
+                raise ValueError(f"the simulated {x.name!r} is NaN")
+        return {x.name: _entry(truth, x, "true") for x in self.latents}, holed
+
+    def quantities(self, latents: Arrays, data: Arrays) -> Arrays:
+        """What is ranked, for values of the latents with the axes (chain, draw) in front."""
+        if absent := [x.name for x in self.latents if x.name not in latents]:
+            raise TypeError(f"fit must return draws of every latent, but has no {absent[0]!r}.")
+        values = [latents[x.name].astype(x.node.dtype) for x in self.latents]
+        return self._quantities(values, list(data.values()))
+
+    def with_data(self, data: Arrays) -> Model:
+        return self.original.with_observed(data)
+
+
+class Sampler:
+    """`pg.sample` for an open model. Only the first call compiles."""
+
+    def __init__(
+        self, model: OpenModel, disable_rules: str | Collection[str] = (), **options: Any
+    ) -> None:
+        self._model, self._options = model, {"chains": 1, **options, "progress": False}
+        self._gradient = Settings(**self._options).uses_gradient
+        self._density = density = Density(model.model, disable_rules)
+        if not density.position.size:
+            raise ValueError("There is nothing to sample: the model has no continuous latent.")
+        inputs = [density.centring, *model.inputs.values()]
+        outputs = density.value_and_grad() if self._gradient else density.value()
+        self._program = Program([density.position, *inputs], outputs, 0)
+        self._recentring = Recentring(density) if density.centring.size else None
+
+        # Each discrete entry that was summed out is drawn again, from a uniform number.
+        values = model.model.bind([x.node for x in model.latents])
+        self._uniforms = [pg.tensor(None, x.value.shape) for x in density.summed]
+        for summed, uniform in zip(density.summed, self._uniforms):
+            values = substitute(values, {summed.value: summed.draw(uniform)})
+        named = {x.name: value for x, value in zip(model.latents, density.at_position(values))}
+        self._latents = _over_rows(named, [density.position, *self._uniforms], inputs)
+
+    def __call__(self, data: Arrays, draws: int, seed: int) -> Posterior:
+        density, given = self._density, dict(zip(self._model.inputs.values(), data.values()))
+        target = Target(
+            density.position.size,
+            self._evaluate,
+            (np.ones(density.centring.shape), *data.values(), *self._program.constants),
+            functools.partial(starts.propose, density, given),
+            lambda at: starts.blame(Density(self._model.with_data(data)), at, self._gradient),
+            self._recentring,
+        )
+        run = run_chains(target, Settings(**self._options, draws=draws, seed=seed))
+        if run.info["interrupted"]:
+            raise KeyboardInterrupt
+        rng = np.random.default_rng(seed)
+        uniforms = [rng.random(run.positions.shape[:2] + x.shape) for x in self._uniforms]
+        latents = self._latents([run.positions, *uniforms], [run.coordinates, *data.values()])
+        return Posterior(latents, doubts_from(run.stats))
+
+    def _evaluate(self, position: jax.Array, data: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return tuple(map(jax.numpy.asarray, self._program.body.lower(position, *data)))
+
+
+def doubts_from(stats: Mapping[str, Any]) -> tuple[str, ...]:
+    return ("it had divergences",) if np.any(stats.get("diverging", False)) else ()
+
+
+def prior_of(model: Model) -> Callable[[np.random.Generator], tuple[Arrays, Arrays]]:
+    """A compiled function that draws every latent, and then the data."""
+    if factors := model.variables(Factor):
+        raise ValueError(
+            f"Draws from the prior would take no account of {factors[0].label}. Pass simulate=, "
+            "a function that draws the latents and the data."
+        )
+    stream = RandomStream(0)
+    values = Simulation(Setting(model, None, None), stream, None).values
+    groups = (model.variables(kind) for kind in (Latent, Observed))
+    draw = pg.function(
+        [], tuple({x.name: values[x.name] for x in group if x.name in values} for group in groups)
+    )
+
+    def simulate(rng: np.random.Generator) -> tuple[Arrays, Arrays]:
+        stream.seed(int(rng.integers(2**63)))
+        return draw()
+
+    return simulate
+
+
+def _dtype_for(x: Observed) -> np.dtype:
+    """The data may happen to be whole numbers, or small ones, where simulations are not."""
+    if x.value.dtype.kind == "f":
+        return x.value.dtype
+    return INT if x.distribution.support.is_discrete else FLOAT
+
+
+def _entry(values: Arrays, x: Latent | Observed, kind: str) -> np.ndarray:
+    if x.name not in values or np.shape(values[x.name]) != x.shape:
+        found = {name: np.shape(value) for name, value in values.items()}
+        raise TypeError(
+            f"simulate must give the {kind} {x.name!r} in the shape {x.shape}, but gives {found}."
+        )
+    return np.asarray(values[x.name])
+
+
+def _over_rows(
+    outputs: dict[str, Node], varying: Sequence[Node], shared: Sequence[Node]
+) -> Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], Arrays]:
+    """The outputs for arrays (chain, draw, ...) of `varying`, in blocks of one compiled size."""
+    blocks = [pg.tensor(None, (BLOCK_ROWS, *x.shape), x.dtype) for x in varying]
+    _, stacked = pg.loop(
+        lambda _, rows: (None, substitute(list(outputs.values()), dict(zip(varying, rows)))),
+        None,
+        blocks,
+    )
+    compute = pg.function([*blocks, *shared], stacked)
+
+    def run(arrays: Sequence[np.ndarray], constants: Sequence[np.ndarray]) -> Arrays:
+        chains, draws = arrays[0].shape[:2]
+        rows = [x.reshape(chains * draws, *x.shape[2:]) for x in arrays]
+        # The last block is filled up with copies of the last row.
+        picks = np.minimum(np.arange(chains * draws + -(chains * draws) % BLOCK_ROWS), len(rows[0]) - 1)
+        parts = [compute(*(x[i] for x in rows), *constants) for i in picks.reshape(-1, BLOCK_ROWS)]
+        return {
+            name: np.concatenate(column)[: chains * draws].reshape(chains, draws, *x.shape)
+            for (name, x), column in zip(outputs.items(), zip(*parts))
+        }
+
+    return run

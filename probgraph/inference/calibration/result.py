@@ -1,0 +1,131 @@
+"""What a calibration found: ranks, a verdict and a plot."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from probgraph.inference.calibration.uniformity import TESTS, Uniformity
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_PANELS, MOST_LINES = 12, 5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """The result of `calibrate`. Printing it gives the verdict and its reasons.
+
+    Attributes:
+        ranks: For each scalar quantity, the rank of its true value in each fit that worked.
+        draws: How many draws each true value was ranked among.
+        simulations: How many simulations were run, the failed ones included.
+        failures: Why a simulation has no ranks, by its number.
+        doubts: Why a fit that has ranks may be poor, by the simulation's number.
+        level: The most chance that exact inference fails the test.
+        seed: The seed that repeats the run.
+    """
+
+    ranks: dict[str, np.ndarray]
+    draws: int
+    simulations: int
+    failures: dict[int, str]
+    doubts: dict[int, str]
+    level: float
+    seed: int
+
+    @functools.cached_property
+    def p_values(self) -> dict[str, float]:
+        """For each quantity by itself, the chance of ranks as far from uniform as these."""
+        return {name: self._uniformity.p_value(ranks) for name, ranks in self.ranks.items()}
+
+    @property
+    def p_value(self) -> float:
+        """The same for all the quantities together, by Bonferroni's bound."""
+        return min(len(self.ranks) * min(self.p_values.values()), 1.0)
+
+    @property
+    def verdict(self) -> str:
+        """Either "failed", or "inconclusive" if some simulations have no ranks, or "passed"."""
+        if self.p_value <= self.level:
+            return "failed"
+        return "inconclusive" if self.failures else "passed"
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "passed"
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Calibration {self.verdict}: p = {self.p_value:.2g} at level {self.level:g}, for "
+            f"{len(self.ranks)} quantities in {self._count} fits of {self.draws} draws."
+        ]
+        for name in self._worst_first()[:MOST_LINES]:
+            if (p := len(self.ranks) * self.p_values[name]) <= self.level:
+                lines.append(f"  {name}: {_fault(self.ranks[name], self.draws)} (p = {p:.2g})")
+        lines += self._counted(self.failures, "failed, and have no ranks")
+        lines += self._counted(self.doubts, "are in doubt")
+        return "\n".join(lines)
+
+    def plot(self, names: Sequence[str] | None = None) -> Figure:
+        """The ranks' distribution function less the uniform one, with the band that it may be in.
+
+        Args:
+            names: Some keys of `ranks`. The default is the twelve least uniform.
+        """
+        import matplotlib.pyplot as plt
+
+        names = [names] if isinstance(names, str) else names or self._worst_first()[:MOST_PANELS]
+        if unknown := [name for name in names if name not in self.ranks]:
+            raise ValueError(f"There is no quantity {unknown[0]!r}. They are {list(self.ranks)}.")
+        columns = min(len(names), 3)
+        rows = math.ceil(len(names) / columns)
+        figure = plt.figure(figsize=(3.2 * columns + 0.5, 2.3 * rows + 0.6), layout="constrained")
+        uniform = np.arange(1, self.draws + 1) / (self.draws + 1)
+        band = self._uniformity.plain.band(self.level / (TESTS * len(self.ranks)))
+        for i, name in enumerate(names, 1):
+            axes = figure.add_subplot(rows, columns, i)
+            totals = np.cumsum(np.bincount(self.ranks[name], minlength=self.draws + 1))[:-1]
+            p = min(len(self.ranks) * self.p_values[name], 1.0)
+            axes.fill_between(uniform, *(band / self._count - uniform), color="0.88")
+            axes.plot(uniform, totals / self._count - uniform, "C3" if p <= self.level else "C0")
+            axes.set_title(f"{name}   p = {p:.2g}", fontsize="medium", parse_math=False)
+            axes.set_xlim(0, 1)
+        figure.supxlabel("Rank of the true value, as a fraction")
+        figure.supylabel("ECDF less uniform")
+        return figure
+
+    @property
+    def _count(self) -> int:
+        return self.simulations - len(self.failures)
+
+    @functools.cached_property
+    def _uniformity(self) -> Uniformity:
+        return Uniformity(self.draws, self._count)
+
+    def _worst_first(self) -> list[str]:
+        return sorted(self.ranks, key=self.p_values.__getitem__)
+
+    def _counted(self, reasons: dict[int, str], what: str) -> Iterator[str]:
+        if reasons:
+            yield f"{len(reasons)} of {self.simulations} simulations {what}:"
+        for reason, count in Counter(reasons.values()).most_common(MOST_LINES):
+            yield f"  {count} times: {reason.splitlines()[0]}"
+
+
+def _fault(ranks: np.ndarray, draws: int) -> str:
+    """Whichever of the ranks' location and spread is further from that of uniform ones."""
+    offsets, uniform = ranks - draws / 2, np.arange(draws + 1) - draws / 2
+    shift = offsets.mean() / uniform.std()
+    spread = (np.abs(offsets).mean() - np.abs(uniform).mean()) / (np.abs(uniform).std() or 1)
+    # Ranks that crowd at one end are spread widely too, by up to the square of their shift.
+    if abs(shift) + shift**2 > abs(spread):
+        return f"the posterior is too {'low' if shift > 0 else 'high'}"
+    return f"the posterior is too {'narrow' if spread > 0 else 'wide'}"

@@ -1,0 +1,195 @@
+"""`calibrate`: simulate, fit, and rank the truth among the draws, many times over."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from probgraph.inference import results
+from probgraph.inference.calibration.ranking import Arrays, Posterior, ranked
+from probgraph.inference.calibration.refitting import OpenModel, Sampler, doubts_from, prior_of
+from probgraph.inference.calibration.result import Calibration
+from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.ppl import Model
+from probgraph.ppl.variables import Variable
+
+Simulate = Callable[[np.random.Generator], tuple[Arrays, Any]]
+
+# What bad luck can raise. Any other error is a mistake in the set-up, and ends the run.
+_MISHAPS = (ArithmeticError, RuntimeError, ValueError)
+_PATIENCE = 20  # if this many fail and none works, it is not bad luck either
+_OPTIONS = (
+    "chains", "disable_rules", "leapfrog_steps", "max_tree_depth", "metric", "sampler",
+    "step_size", "target_accept", "threads", "warmup",
+)  # fmt: skip
+
+
+def calibrate(
+    model: Model | None = None,
+    simulations: int = 200,
+    *,
+    draws: int = 63,
+    seed: int | None = None,
+    progress: bool = True,
+    var_names: str | Sequence[str] | None = None,
+    level: float = 0.01,
+    simulate: Model | Simulate | None = None,
+    fit: Callable[..., Any] | None = None,
+    **options: Any,
+) -> Calibration:
+    """Check a model and its inference by simulation-based calibration (Talts et al. 2018).
+
+    Draw latents from the prior and data given them, and fit those data. If the fit is exact, the
+    rank of each true value among independent draws is uniform. So is that of the log likelihood,
+    which also shows a fit that ignores the data (Modrák et al. 2023). Only the first fit compiles.
+    Ctrl-C returns the simulations so far.
+
+    Args:
+        model: The model. Only the shapes and the gaps of its observed data matter. It may be left
+            out if `simulate` is a function and `fit` is given.
+        simulations: How many data sets to fit.
+        draws: How many draws each true value is ranked among. Chains are made long enough for
+            this effective sample size, and then thinned.
+        seed: Fixes every simulation and fit. The result records the one used.
+        progress: Whether to show a progress bar.
+        var_names: The latents and deterministics to rank. The default is every latent.
+        level: The most chance that exact inference fails.
+        simulate: Where the truth and the data come from, in place of the model's own prior:
+            another model, or `simulate(rng) -> (truth, data)` for a NumPy generator. The truth is
+            a dict by name, and so are the data if there is a model.
+        fit: `fit(problem, draws=, seed=)`, in place of `sample`. The problem is the model with
+            the simulated data, or the data if there is no model. It returns a result with a
+            posterior, or a dict of arrays of shape (chain, draw, ...).
+        **options: Passed on to `fit`. Without one, they are `sample`'s, and `chains` is 1.
+    """
+    for name, count in {"simulations": simulations, "draws": draws}.items():
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+            raise ValueError(f"{name} must be a positive whole number, not {count!r}.")
+    if not (isinstance(level, Real) and 0 < level < 1):
+        raise ValueError(f"level must be between 0 and 1, not {level!r}.")
+    seed = secrets.randbits(63) if seed is None else seed
+    generators = np.random.default_rng(seed).spawn(simulations)
+    trial = _Trial(model, simulate, fit, var_names, options)
+
+    from tqdm import tqdm
+
+    rows: list[np.ndarray] = []
+    failures: dict[int, str] = {}
+    doubts: dict[int, str] = {}
+    try:
+        for number, rng in enumerate(tqdm(generators, "Calibrating", disable=not progress)):
+            try:
+                ranks, reasons = trial.run(draws, rng)
+            except _MISHAPS as error:
+                failures[number] = f"{type(error).__name__}: {error}"
+                if len(failures) == number + 1 == min(_PATIENCE, simulations):
+                    raise ValueError(f"Every simulation failed. The last: {error}") from error
+                continue
+            rows.append(ranks)
+            doubts |= {number: " and ".join(reasons)} if reasons else {}
+    except KeyboardInterrupt:
+        if not rows:
+            raise
+        _warn(f"Interrupted after {len(rows) + len(failures)} of {simulations} simulations.")
+    done = len(rows) + len(failures)
+    if failures:
+        _warn(f"{len(failures)} of {done} simulations failed. The result's `failures` says why.")
+    by_name = dict(zip(trial.labels, np.transpose(rows), strict=True))
+    return Calibration(by_name, int(draws), done, failures, doubts, float(level), seed)
+
+
+class _Trial:
+    """One simulation and its fit.
+
+    Attributes:
+        labels: The name of each scalar that is ranked, once a trial has run.
+    """
+
+    def __init__(
+        self,
+        model: Model | None,
+        simulate: Model | Simulate | None,
+        fit: Callable[..., Any] | None,
+        var_names: str | Sequence[str] | None,
+        options: dict[str, Any],
+    ) -> None:
+        if not isinstance(model, Model) and not (model is None and callable(simulate) and fit):
+            raise TypeError(
+                f"model must be a probgraph.Model, not {model!r}, unless simulate= and fit= are "
+                "both functions."
+            )
+        if fit is None and (unknown := options.keys() - set(_OPTIONS)):
+            raise TypeError(f"calibrate() has no argument {min(unknown)!r}. It passes on {_OPTIONS}.")
+        source = model if simulate is None else simulate
+        self._simulate: Any = prior_of(source) if isinstance(source, Model) else source
+        self._model = None if model is None else OpenModel(model, var_names)
+        self._fit, self._options = fit, options
+        self._sampler = Sampler(self._model, **options) if self._model and not fit else None
+        self._names = [var_names] if isinstance(var_names, str) else var_names
+        self.labels: list[str] = []
+
+    def run(self, draws: int, rng: np.random.Generator) -> tuple[np.ndarray, tuple[str, ...]]:
+        simulated = self._simulate(rng)
+        if not (isinstance(simulated, tuple) and len(simulated) == 2):
+            raise TypeError(f"simulate must return a pair (truth, data), not {simulated!r}.")
+        (truth, data), model = simulated, self._model
+        if model is not None:
+            latents, data = model.conformed(truth, data)
+            found = model.quantities({name: x[None, None] for name, x in latents.items()}, data)
+            truth = {name: x[0, 0] for name, x in found.items()}
+        truth = {name: np.asarray(truth[name]) for name in (model is None and self._names) or truth}
+        self.labels = self.labels or [x for name in truth for x in self._labels(name, truth[name])]
+
+        def fit(length: int) -> Posterior:
+            found, doubts = self._posterior(data, length, int(rng.integers(2**32)))
+            found = found if model is None else model.quantities(found, data)
+            _check_shapes(found, truth)
+            return Posterior(found, doubts)
+
+        return ranked(truth, fit, draws, rng)
+
+    def _posterior(self, data: Any, draws: int, seed: int) -> Posterior:
+        if self._sampler is not None:
+            return self._sampler(data, draws, seed)
+        assert self._fit is not None
+        problem = data if self._model is None else self._model.with_data(data)
+        # Mixing is judged here, by how many draws the ranks need.
+        with warnings.catch_warnings(action="ignore", category=SamplingWarning):
+            found = self._fit(problem, draws=draws, seed=seed, **self._options)
+        if not hasattr(found, "attrs"):
+            return Posterior({name: np.asarray(x) for name, x in found.items()})
+        if found.attrs.get("interrupted"):
+            raise KeyboardInterrupt
+        posterior = results.group_arrays(found, "posterior")
+        arrays = {name: x.transpose(*results.SAMPLE_DIMS, ...) for name, x in posterior.items()}
+        doubts = doubts_from(results.group_arrays(found, "sample_stats"))
+        return Posterior({name: x.to_numpy() for name, x in arrays.items()}, doubts)
+
+    def _labels(self, name: str, value: np.ndarray) -> list[str]:
+        axes: list[Any] = [range(n) for n in value.shape]
+        if self._model is not None:
+            model = self._model.original
+            dims = next((x.dims for x in model.variables(Variable) if x.name == name), ())
+            axes = [model.coords[dim] if dim else axis for dim, axis in zip(dims, axes)]
+        indices = (", ".join(map(str, index)) for index in itertools.product(*axes))
+        return [f"{name}[{index}]" for index in indices] if axes else [name]
+
+
+def _check_shapes(draws: Mapping[str, np.ndarray], truth: Arrays) -> None:
+    for name, true in truth.items():
+        shape = draws[name].shape if name in draws else None
+        if shape is None or len(shape) < 2 or shape[2:] != true.shape or shape[1] < 4:
+            raise TypeError(
+                f"fit must return {name!r} in the shape (chain, draw, *{true.shape}), with at "
+                f"least 4 draws, but gives {shape}."
+            )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SamplingWarning, stacklevel=3)
