@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from probgraph import core as pg
@@ -61,6 +63,14 @@ def coordinates_of(latent: Latent, model: Model) -> Coordinates:
         location_and_scale(latent.distribution) if latent.restriction is None else []
     )
     return Coordinates(latent, value, free, forward, log_det, inverse, optimise(typical), frame)
+
+
+def flat(leaves: Sequence[Node], name: str) -> tuple[Node, dict[Node, Node]]:
+    """A vector that holds all the leaves, and each of them as a part of it."""
+    ends = [0, *itertools.accumulate(leaf.size for leaf in leaves)]
+    vector = placeholder(Type((ends[-1],), FLOAT), name)
+    spans = itertools.starmap(slice, itertools.pairwise(ends))
+    return vector, {leaf: pg.reshape(vector[span], leaf.shape) for leaf, span in zip(leaves, spans)}
 
 
 def _bijector(own: Constraint, restriction: Constraint | None) -> Bijector:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
@@ -16,12 +15,14 @@ from probgraph.core.node import Node
 from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
-from probgraph.core.types import FLOAT, Type
+from probgraph.core.types import FLOAT
 from probgraph.ppl import centring, enumeration
-from probgraph.ppl.coordinates import Coordinates, coordinates_of
+from probgraph.ppl.coordinates import Coordinates, coordinates_of, flat
 from probgraph.ppl.model import Model
 from probgraph.ppl.rewrites import cheaper, sums
 from probgraph.ppl.variables import Latent, Term
+
+Parts = tuple[dict[Term, Node], list[enumeration.Summed], list[Coordinates]]
 
 CENTRING = "choose_centring"
 _CHEAPER = Phase(
@@ -54,17 +55,14 @@ class Density:
     def __init__(self, model: Model, disable_rules: str | Collection[str] = ()) -> None:
         self.model, self.fired = model, Counter[str]()
         self.disabled = phases.rule_names(disable_rules, RULES | phases.RULES)
-        variables, latents = model.variables(Term), model.variables(Latent)
-        terms = dict(zip(variables, model.bind([x.log_prob for x in variables])))
-        self.terms, self.summed = enumeration.sum_out_all(model, terms)
-        self.blocks = [coordinates_of(x, model) for x in latents if x.node.type.is_inexact]
+        self.terms, self.summed, self.blocks = self._parts()
         uses = [x for block in self.blocks for x in (block.forward, *block.typical)]
         self.parents = set(free_variables(uses))
 
-        self.position, self._slices = _flat([block.free for block in self.blocks], "position")
+        self.position, self._slices = flat([block.free for block in self.blocks], "position")
         self._frames = {} if CENTRING in self.disabled else _frames(self.blocks)
         weights = {free: placeholder(free.type) for free in self._frames}
-        self.centring, pieces = _flat(list(weights.values()), "centring")
+        self.centring, pieces = flat(list(weights.values()), "centring")
         self._slices |= pieces
         sizes = [block.free.size for block in self.blocks]
         self.centred = np.flatnonzero(np.repeat([b.free in weights for b in self.blocks], sizes))
@@ -90,20 +88,11 @@ class Density:
     def total(self, term: Term | None = None, jacobian: bool = True) -> Node:
         """The density, or one term as it was written, given the blocks' free coordinates."""
         if term is None:
-            terms = phases.optimise(
-                list(self.terms.values()), self.disabled, self.fired, final=False
-            )
-            terms = rewrite(terms, [_CHEAPER], self.disabled, self.fired)
-            total = sums.summed(terms, self.disabled, self.fired)
-            log_dets = list(self._log_dets.values())
+            total, log_dets = self._sum_of(list(self.terms.values())), [*self._log_dets.values()]
         else:
-            total, log_dets = pg.sum(self.terms[term]), [self._log_dets.get(term, pg.zeros(()))]
-        log_dets = log_dets if jacobian else []
-        total = functools.reduce(pg.add, log_dets, *substitute([total], self._values))
-        (total,) = phases.optimise(
-            [pg.astype(total, FLOAT)], self.disabled, self.fired, final=False
-        )
-        return total
+            (total,) = substitute([pg.sum(self.terms[term])], self._values)
+            log_dets = [self._log_dets.get(term, pg.zeros(()))]
+        return self._simplified(functools.reduce(pg.add, log_dets if jacobian else [], total))
 
     def value(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
         """`total` at the position."""
@@ -142,6 +131,23 @@ class Density:
         ]
         return "\n".join(lines or ["No rule fired."])
 
+    def _parts(self) -> Parts:
+        """The terms, the latents that were summed out of them, and the coordinates of the rest."""
+        variables, latents = self.model.variables(Term), self.model.variables(Latent)
+        terms = dict(zip(variables, self.model.bind([x.log_prob for x in variables])))
+        terms, summed = enumeration.sum_out_all(self.model, terms)
+        blocks = [coordinates_of(x, self.model) for x in latents if x.node.type.is_inexact]
+        return terms, summed, blocks
+
+    def _sum_of(self, terms: Sequence[Node]) -> Node:
+        """The sum of some bound arrays, rewritten, given the blocks' free coordinates."""
+        terms = phases.optimise(terms or [pg.zeros(())], self.disabled, self.fired, final=False)
+        terms = rewrite(terms, [_CHEAPER], self.disabled, self.fired)
+        return substitute([sums.summed(terms, self.disabled, self.fired)], self._values)[0]
+
+    def _simplified(self, total: Node) -> Node:
+        return phases.optimise([pg.astype(total, FLOAT)], self.disabled, self.fired, final=False)[0]
+
     def _place(self, block: Coordinates, c: Node | None) -> None:
         """Work out a latent's value from its coordinates and the values before it."""
         forward, log_det = block.forward, block.log_det
@@ -155,14 +161,6 @@ class Density:
         self._values[block.value], self._log_dets[block.latent] = substitute(
             [forward, log_det], self._values
         )
-
-
-def _flat(leaves: Sequence[Node], name: str) -> tuple[Node, dict[Node, Node]]:
-    """A vector that holds all the leaves, and each of them as a part of it."""
-    ends = [0, *itertools.accumulate(leaf.size for leaf in leaves)]
-    vector = placeholder(Type((ends[-1],), FLOAT), name)
-    spans = itertools.starmap(slice, itertools.pairwise(ends))
-    return vector, {leaf: pg.reshape(vector[span], leaf.shape) for leaf, span in zip(leaves, spans)}
 
 
 def _frames(blocks: Sequence[Coordinates]) -> Mapping[Node, Sequence[Node]]:

@@ -27,6 +27,10 @@ from probgraph.ppl.variables import Latent, Term
 MOST_ENTRIES = 2**26  # of a term, over all the values of a latent
 
 
+class NotSummableError(ValueError):
+    """A discrete latent cannot be summed out."""
+
+
 class Summed(NamedTuple):
     """A latent that was summed out.
 
@@ -47,9 +51,11 @@ class Summed(NamedTuple):
         return int(self.choices[0]) + pg.sum(masses[:-1] <= uniform * masses[-1], 0)
 
 
-def sum_out_all(model: Model, terms: Mapping[Term, Node]) -> tuple[dict[Term, Node], list[Summed]]:
-    """The bound terms with no discrete latent in them, and those latents in the order taken."""
-    latents = [x for x in model.variables(Latent) if x.distribution.support.is_discrete]
+def sum_out_all(
+    model: Model, terms: Mapping[Term, Node], most_choices: int = MOST_ENTRIES
+) -> tuple[dict[Term, Node], list[Summed]]:
+    """Sum out each discrete latent that has a bound term. They are given in the order taken."""
+    latents = [x for x in terms if isinstance(x, Latent) and x.distribution.support.is_discrete]
     terms, summed = dict(terms), []
     for latent in latents:
         with checks.about(latent.label):
@@ -57,7 +63,7 @@ def sum_out_all(model: Model, terms: Mapping[Term, Node]) -> tuple[dict[Term, No
     # Summing out a scalar ties together the entries of every array that it shares a term with.
     for latent in sorted(latents, key=lambda x: math.prod(x.shape))[::-1]:
         with checks.about(latent.label):
-            terms, record = _sum_out(latent, model, terms)
+            terms, record = _sum_out(latent, model, terms, most_choices)
         summed.append(record)
     return terms, summed
 
@@ -76,10 +82,10 @@ def _is_allowed(latent: Latent, model: Model) -> Node:
 
 
 def _sum_out(
-    latent: Latent, model: Model, terms: Mapping[Term, Node]
+    latent: Latent, model: Model, terms: Mapping[Term, Node], most_choices: int
 ) -> tuple[dict[Term, Node], Summed]:
     """The bound terms, with all that depend on the latent merged into its own."""
-    (value,), choices = model.bind([latent.node]), _choices(latent, model)
+    (value,), choices = model.bind([latent.node]), _choices(latent, model, most_choices)
     affected = dependents(toposort(terms.values()), [value])
     own = {term: node for term, node in terms.items() if node in affected}
     logits, rest = [], []
@@ -106,14 +112,14 @@ def _sum_out(
     return others | {latent: merged}, Summed(latent, value, choices, joint)
 
 
-def _refusal(reason: str) -> ValueError:
-    return ValueError(
+def _refusal(reason: str) -> NotSummableError:
+    return NotSummableError(
         f"It is discrete, so NUTS needs it summed out, but {reason}. Sum it out yourself with "
         "pg.logsumexp and factor, or give it a continuous prior."
     )
 
 
-def _choices(latent: Latent, model: Model) -> np.ndarray:
+def _choices(latent: Latent, model: Model, most: int) -> np.ndarray:
     """The whole numbers that some entry may take."""
     low, high = -math.inf, math.inf
     for support in _supports(latent):
@@ -123,7 +129,7 @@ def _choices(latent: Latent, model: Model) -> np.ndarray:
             low = max(low, np.floor(lower.min()) + 1 if is_strict else np.ceil(lower.min()))
         if upper is not None:
             high = min(high, np.ceil(upper.max()) - 1 if is_strict else np.floor(upper.max()))
-    if not 0 <= high - low < MOST_ENTRIES:
+    if not 0 <= high - low < most:
         raise _refusal("its entries do not each have a known, finite set of values")
     return np.arange(int(low), int(high) + 1)
 

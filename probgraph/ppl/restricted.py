@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from probgraph import core as pg
+from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.distributions import Distribution, Flat, TruncatedDistribution, Uniform, constraints
-from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.atoms import has_atoms
+from probgraph.distributions.constraints import Bounds, Constraint, last_axes
 from probgraph.distributions.monotone import is_box
 
 MOST_TRIES = 10_000
@@ -19,14 +21,24 @@ def narrowed(
     """The prior truncated to as much of the support as bounds can say, and the rest of it."""
     if support is None or prior.event_dim:
         return prior, support
-    if support is constraints.positive_ordered_vector:
+    if support == constraints.positive_ordered_vector:
         return narrowed(prior, constraints.positive)[0], constraints.ordered_vector
     if not is_box(support):
         return prior, support
-    low, high = support.bounds
+    low, high = closed_bounds(prior, support)
     if not isinstance(prior, Flat):
         return TruncatedDistribution(prior, low, high), None
     return (prior if low is None or high is None else Uniform(low, high)), None
+
+
+def closed_bounds(prior: Distribution, support: Constraint) -> Bounds:
+    """The bounds of a box. For a discrete prior, a strict one moves in to a whole number."""
+    while isinstance(support, constraints.Independent):
+        support = support.base
+    low, high = support.bounds
+    if not (prior.support.is_discrete and getattr(support, "strict", False)):
+        return low, high
+    return None if low is None else pg.floor(low) + 1, None if high is None else pg.ceil(high) - 1
 
 
 def draw(
@@ -61,6 +73,18 @@ def draw(
 
 
 def is_sorted_draw(prior: Distribution, support: Constraint) -> bool:
-    """Whether the entries are alike and independent, and only their order is restricted."""
-    alike = not prior.event_dim and pg.zeros(prior.batch_shape).type.shape[-1:] in ((), (1,))
-    return alike and support is constraints.ordered_vector
+    """Whether the entries are alike, independent and never tied, and only need to be in order."""
+    may_tie = prior.support.is_discrete or has_atoms(prior.support)
+    if support != constraints.ordered_vector or prior.event_dim or may_tie:
+        return False
+    return pg.zeros(prior.batch_shape).type.shape[-1:] in ((), (1,)) or all(
+        isinstance(x, Node) and not prior._declared[name].constraint.event_dim and _is_level(x)
+        for name, x in prior.parameters.items()
+    )
+
+
+def _is_level(x: Node) -> bool:
+    """Whether an array is known to be the same all along its last axis."""
+    if x.type.shape[-1:] in ((), (1,)):
+        return True
+    return (known := known_value(x)) is not None and bool((known == known[..., :1]).all())
