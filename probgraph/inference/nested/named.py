@@ -1,0 +1,66 @@
+"""What a result keeps of its model: names, labels and data, and the variables at each point."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+
+class Layout(NamedTuple):
+    """What is known of a model without computing anything.
+
+    Attributes:
+        observed: The observations, by name.
+        data: The other known arrays, by name.
+        dims: For each variable, the name or None of each axis.
+        coords: The labels along each named dimension.
+        periodic: For each coordinate of the cube, whether its ends meet.
+    """
+
+    observed: Arrays
+    data: Arrays
+    dims: dict[str, Sequence[str | None]]
+    coords: dict[str, Any]
+    periodic: Sequence[bool]
+
+
+class Values(Protocol):
+    """What has to be computed from the model, and so may be put off until it is asked for."""
+
+    @property
+    def samples(self) -> Arrays:
+        """Each kept variable, with a row for each point."""
+
+    @property
+    def signature(self) -> np.ndarray:
+        """The log likelihood and some variables at fixed points, which tell models apart."""
+
+
+class StoredValues(NamedTuple):
+    samples: Arrays
+    signature: np.ndarray
+
+
+def scalar_columns(
+    samples: Arrays, layout: Layout, var_names: str | Sequence[str] | None
+) -> Arrays:
+    """A vector of floats for each scalar, under a name such as `theta[Choate]`."""
+    names = [var_names] if isinstance(var_names, str) else var_names
+    if unknown := [name for name in names or () if name not in samples]:
+        raise ValueError(f"The result has no {unknown[0]!r}. It has {', '.join(samples)}.")
+    columns = {}
+    for name in samples if names is None else names:
+        values = samples[name]
+        axes = [_labels(layout.coords, *axis) for axis in zip(layout.dims[name], values.shape[1:])]
+        for index, column in zip(itertools.product(*axes), values.reshape(len(values), -1).T):
+            columns[f"{name}[{', '.join(index)}]" if index else name] = column.astype(float)
+    return columns
+
+
+def _labels(coords: Mapping[str, Any], dim: str | None, length: int) -> list[str]:
+    return [str(label) for label in (range(length) if dim is None else coords[dim])]

@@ -1,0 +1,252 @@
+"""What nested sampling found: the evidence, the weighted points, and what follows from them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probgraph.inference import results
+from probgraph.inference.archive import PathLike
+from probgraph.inference.nested import checks, expectations, merging, shrinkage, storage
+from probgraph.inference.nested.expectations import Estimate
+from probgraph.inference.nested.modes import Mode, mode_labels
+from probgraph.inference.nested.named import Arrays, Layout, Values, scalar_columns
+from probgraph.inference.nested.outcome import Outcome
+from probgraph.inference.nested.points import live_counts
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+Names = str | Sequence[str] | None
+
+
+class NestedResult:
+    """The result of `nested_sample`. Arrays have a row for each point, by rising likelihood.
+
+    Attributes:
+        log_evidence: log Z: the importance estimate if that passed its check, else the plain one.
+        log_evidence_error: Its standard error.
+        importance: The importance stage's estimate and check, or None if there was none.
+        disagreement: Each run's own plain estimate, and the test of their scatter.
+        information: H, the divergence of the posterior from the prior, in nats.
+        ess: Kish's effective sample size of the weights.
+        n_calls: Evaluations of the likelihood.
+        n_nans: How many of them gave NaN, which was taken as a likelihood of zero.
+        efficiency: Points for each call.
+        stopped: "converged", "max_calls", "max_seconds" or "interrupted".
+        warnings: The text of each warning that was raised.
+        seeds: The seed, or one for each result that was merged.
+        log_likelihood: log L of each point.
+        birth_contour: The log L that it was drawn above. Minus infinity is the whole prior.
+        log_volume: The log of the prior mass above it.
+        live_count: How many points were alive as it died.
+        weights: Its share of the posterior.
+        run: The independent run that it belongs to.
+    """
+
+    def __init__(
+        self,
+        outcome: Outcome,
+        layout: Layout,
+        values: Values,
+        seeds: Sequence[int],
+        warnings: Sequence[str],
+    ) -> None:
+        self._outcome, self._layout, self._values = outcome, layout, values
+        self._points = points = outcome.points
+        integral = shrinkage.integrate(points)
+        self.log_evidence = float(outcome.log_evidence)
+        self.log_evidence_error = float(outcome.error)
+        self.importance, self.disagreement = outcome.importance, outcome.disagreement
+        self.information, self.ess = integral.information, integral.ess
+        self.n_calls, self.n_nans = int(outcome.calls), int(outcome.nans)
+        self.efficiency = len(points.run) / self.n_calls
+        self.stopped, self.warnings, self.seeds = outcome.stopped, tuple(warnings), tuple(seeds)
+        self.log_likelihood, self.birth_contour = points.log_likelihood, points.birth
+        self.log_volume, self.weights = integral.log_volume, np.exp(integral.log_weight)
+        self.live_count, self.run = live_counts(points), points.run
+
+    def __repr__(self) -> str:
+        return (
+            f"<NestedResult: log evidence {self.log_evidence:.4f} ± {self.log_evidence_error:.4f}, "
+            f"ESS {self.ess:,.0f}, {self.n_calls:,} calls, {self.stopped}>"
+        )
+
+    def __str__(self) -> str:
+        plain, stage = self.plain_log_evidence, "none"
+        if (found := self.importance) is not None:
+            stage = f"not used, as {found.failure}" if found.failure else "used"
+            stage += f" (Pareto k {found.pareto_k:.2f})"
+        rows = {
+            "log evidence": f"{self.log_evidence:.4f} ± {self.log_evidence_error:.4f}",
+            "plain estimate": f"{plain.value:.4f} ± {plain.error:.4f}",
+            "importance stage": stage,
+            "information": f"{self.information:.2f} ± {self.information_error:.2f} nats",
+            "ESS": f"{self.ess:,.0f} ± {self.ess_error:,.0f} of {len(self.weights):,} points",
+            "calls": f"{self.n_calls:,}, of which {self.n_nans:,} gave NaN",
+            "efficiency": f"{self.efficiency:.1%}",
+            "agreement of runs": f"p = {self.disagreement.p_value:.2g}",
+            "insertion ranks": f"p = {self.insertion_p_value:.2g}",
+            "stopped": self.stopped,
+        }
+        return "\n".join(f"{name:<18} {text}" for name, text in rows.items())
+
+    @property
+    def samples(self) -> Mapping[str, np.ndarray]:
+        """Each latent and deterministic at each point. They are not draws: mind the `weights`."""
+        return self._values.samples
+
+    @property
+    def plain_log_evidence(self) -> Estimate:
+        """The estimate from the shrinkage of the contours alone."""
+        value = shrinkage.integrate(self._points).log_evidence
+        return Estimate(value, shrinkage.evidence_error(self._points))
+
+    @property
+    def information_error(self) -> float:
+        """The standard error of `information`, from simulated shrinkages."""
+        return float(self._scatter[0])
+
+    @property
+    def ess_error(self) -> float:
+        """The standard error of `ess`, from simulated shrinkages."""
+        return float(self._scatter[1])
+
+    @functools.cached_property
+    def _scatter(self) -> np.ndarray:
+        found = shrinkage.simulate(self._points, expectations.SIMULATIONS, np.random.default_rng(0))
+        return np.std([(x.information, x.ess) for x in found], axis=0, ddof=1)
+
+    @functools.cached_property
+    def insertion_ranks(self) -> np.ndarray:
+        """Each new point's rank among the live ones, from 0 to 1. They should be uniform."""
+        return checks.insertion_ranks(self._points)
+
+    @functools.cached_property
+    def insertion_p_value(self) -> float:
+        """The p-value of a Kolmogorov-Smirnov test that the `insertion_ranks` are uniform."""
+        return checks.insertion_p_value(self._points)
+
+    def expectation(self, function: str | Callable[[Arrays], Any]) -> Estimate:
+        """The posterior mean of a variable or a function, and its error.
+
+        A function takes `samples` and gives an array with a row for each point, as in
+        `lambda s: s["theta"][:, 0] > s["mu"]`.
+        """
+        if isinstance(function, str) and function not in self.samples:
+            raise ValueError(f"The result has no {function!r}. It has {', '.join(self.samples)}.")
+        with np.errstate(all="ignore"):  # points of no weight may be anywhere
+            found = (
+                self.samples[function] if isinstance(function, str) else function({**self.samples})
+            )
+        values = np.asarray(found)
+        if values.dtype.kind not in "biuf" or values.shape[:1] != self.weights.shape:
+            raise ValueError(
+                f"The function must give real numbers with a row for each of the "
+                f"{len(self.weights)} points, not {values.dtype} of shape {values.shape}."
+            )
+        if not np.isfinite(values[self.weights > 0]).all():
+            raise ValueError("The function is not finite at some points that have weight.")
+        return expectations.expectation(self._points, values)
+
+    def modes(self) -> list[Mode]:
+        """The separate peaks of the posterior with their masses, the heaviest first."""
+        labels = mode_labels(self._points, self.weights, self._layout.periodic)
+        members = labels[:, None] == np.arange(labels.max() + 1)
+        masses, errors = expectations.expectation(self._points, members)
+        found = []
+        for k in np.argsort(-masses):
+            top = np.flatnonzero(members[:, k])[-1]
+            peak = {name: x[top] for name, x in self.samples.items()}
+            height = float(self.log_likelihood[top])
+            found.append(Mode(float(masses[k]), float(errors[k]), height, peak, members[:, k]))
+        return found
+
+    def summary(self, var_names: Names = None) -> pd.DataFrame:
+        """A row for each scalar: its weighted mean, spread and quantiles, and the mean's error."""
+        import pandas as pd
+
+        columns, weights = self._columns(var_names), self.weights
+        table = np.array([*columns.values()]).reshape(len(columns), len(weights))
+        table = np.where(weights > 0, table, 0.0)
+        mean, error = expectations.expectation(self._points, table.T)
+        sd = np.sqrt((table - mean[:, None]) ** 2 @ weights)
+        levels = results.TAIL, 0.5, 1 - results.TAIL
+        cuts = np.reshape([expectations.quantiles(x, weights, levels) for x in table], (-1, 3))
+        names = ["mean", "sd", "q5", "median", "q95", "mcse_mean"]
+        return pd.DataFrame(np.column_stack([mean, sd, cuts, error]), list(columns), names)
+
+    def to_arviz(self, draws: int | None = None, *, seed: int | None = None) -> Any:
+        """Equally weighted draws as one chain, in the form that `sample` returns.
+
+        Args:
+            draws: How many to resample. The default is `ess`; more will repeat points.
+            seed: Fixes which. The default is the seed of the run.
+        """
+        count = max(round(self.ess), 1) if draws is None else draws
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+            raise ValueError(f"draws must be a positive integer, not {draws!r}")
+        rng = np.random.default_rng(self.seeds if seed is None else seed)
+        chosen, layout = expectations.resampled(self.weights, count, rng)[None], self._layout
+        groups = {
+            "posterior": {name: x[chosen] for name, x in self.samples.items()},
+            "sample_stats": {"total_log_likelihood": self.log_likelihood[chosen]},
+            "observed_data": {name: x.copy() for name, x in layout.observed.items()},
+            "constant_data": {name: x.copy() for name, x in layout.data.items()},
+        }
+        kept = "log_evidence", "log_evidence_error", "information", "ess", "n_calls", "stopped"
+        attrs = {"sampler": "nested", "seed": self.seeds[0]} | {x: getattr(self, x) for x in kept}
+        return results.to_arviz(groups, dims=layout.dims, coords=layout.coords, attrs=attrs)
+
+    def merge(self, *others: NestedResult) -> NestedResult:
+        """This and other results for the same model, from other seeds, as one."""
+        for other in others:
+            if not isinstance(other, NestedResult):
+                raise TypeError(f"merge takes results of nested_sample, not {other!r}")
+        return (
+            NestedResult(*merging.merged([x._parts for x in (self, *others)])) if others else self
+        )
+
+    def save(self, path: PathLike) -> None:
+        """Write the whole result to one file, which `load` reads without the model."""
+        storage.save(path, self._parts)
+
+    @classmethod
+    def load(cls, path: PathLike) -> NestedResult:
+        """Read what `save` wrote."""
+        return cls(*storage.load(path))
+
+    def write_dead_birth(self, root: PathLike, var_names: Names = None) -> Path:
+        """Write the table that `anesthetic.read_chains(root)` reads, and give its path."""
+        return storage.write_dead_birth(root, self._columns(var_names), self._points)
+
+    def plot_run(self, *, figure: Figure | None = None) -> Figure:
+        """Live points, likelihood, posterior weight and evidence against the log prior volume."""
+        return _plots().run(self, figure)
+
+    def plot_trace(self, var_names: Names = None, *, figure: Figure | None = None) -> Figure:
+        """Each scalar as the contours shrink, and beside it its posterior."""
+        return _plots().trace(self, self._columns(var_names), figure)
+
+    def plot_corner(self, var_names: Names = None, *, figure: Figure | None = None) -> Figure:
+        """The posterior of each scalar and of each pair."""
+        return _plots().corner(self, self._columns(var_names), figure)
+
+    def _columns(self, var_names: Names) -> Arrays:
+        return scalar_columns(self._values.samples, self._layout, var_names)
+
+    @property
+    def _parts(self) -> storage.Parts:
+        return storage.Parts(self._outcome, self._layout, self._values, self.seeds, self.warnings)
+
+
+def _plots() -> Any:
+    from probgraph.inference.nested import plots  # and so matplotlib
+
+    return plots

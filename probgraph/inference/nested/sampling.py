@@ -1,0 +1,111 @@
+"""`nested_sample`: from a model to its evidence."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import secrets
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from probgraph.core import callbacks
+from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference.nested import cautions
+from probgraph.inference.nested.driver import run_nested
+from probgraph.inference.nested.from_model import ModelValues, kept_names, layout_of, problem_of
+from probgraph.inference.nested.result import NestedResult
+from probgraph.inference.nested.settings import Settings
+from probgraph.ppl import Model
+from probgraph.ppl.cube import CubeLikelihood
+
+# What dynesty, jaxns, nautilus, UltraNest, MultiNest and `sample` call our arguments.
+_OTHER_SPELLINGS = {
+    "live_points": ("nlive", "nlive_init", "n_live", "num_live_points", "min_num_live_points"),
+    "runs": ("chains", "num_chains"),
+    "target_error": ("dlogz", "dlogz_init", "dlogZ", "evidence_tolerance", "f_live", "frac_remain"),
+    "target_ess": ("n_effective", "n_eff", "min_ess", "ess", "draws", "num_samples"),
+    "max_calls": ("maxcall", "max_ncalls", "n_like_max", "maxiter", "max_iter", "max_samples"),
+    "max_seconds": ("timeout", "time_limit"),
+    "importance": ("importance_nested_sampling",),
+    "periodic": ("wrapped_params",),
+    "seed": ("random_seed", "rng_key", "key", "rng", "random_state", "rstate"),
+    "progress": ("print_progress", "verbose", "show_status", "progressbar", "progress_bar"),
+    "threads": ("pool", "queue_size", "cores", "n_jobs"),
+}
+
+
+def nested_sample(
+    model: Model,
+    *,
+    live_points: int | None = None,
+    runs: int = 4,
+    target_error: float | None = None,
+    target_ess: float | None = None,
+    max_calls: int | None = None,
+    max_seconds: float | None = None,
+    importance: bool = True,
+    periodic: str | Collection[str] = (),
+    seed: int | None = None,
+    progress: bool = True,
+    threads: int | None = None,
+    var_names: Sequence[str] | None = None,
+    disable_rules: str | Collection[str] = (),
+    **unknown: Any,
+) -> NestedResult:
+    """The evidence of a model, log ∫ p(data | x) p(x) dx, with its error and the posterior.
+
+    A result that should not be trusted raises a `SamplingWarning`. Ctrl-C returns what there is.
+
+    Args:
+        model: The model. Its latents are the prior, which must be proper, and its observations
+            and factors are the likelihood.
+        live_points: Live points in all, shared among the runs. The default follows the dimension.
+        runs: The number of independent runs, which are compared and then merged.
+        target_error: Go on until the error of the log evidence is no more than this.
+        target_ess: Go on until the weighted points have at least this effective sample size.
+        max_calls: Stop rather than call the likelihood more often than this.
+        max_seconds: Stop after about this long.
+        importance: Whether to sharpen the evidence with a last, checked importance stage.
+        periodic: The latents whose two bounds are the same point, such as a uniform phase.
+        seed: Fixes every point, however many threads run. The result records the one used.
+        progress: Whether to show a progress bar.
+        threads: The most runs to advance at once. The default is one for each core.
+        var_names: The latents and deterministics to keep. The default is all of them.
+        disable_rules: The names of rewrites to switch off, or "all". See `Model.explain`.
+    """
+    _refuse_unknown(unknown)
+    if not isinstance(model, Model):
+        advice = " Put a log likelihood in one with Model.factor." if callable(model) else ""
+        raise TypeError(f"model must be a probgraph.Model, not {model!r}.{advice}")
+    settings = Settings(
+        live_points=live_points,
+        runs=runs,
+        target_error=target_error,
+        target_ess=target_ess,
+        max_calls=max_calls,
+        max_seconds=max_seconds,
+        importance=importance,
+        seed=secrets.randbits(63) if seed is None else seed,
+        threads=threads,
+        progress=progress,
+    )
+    assert settings.seed is not None
+    kept_names(model, var_names)  # a wrong name is refused now, and not after the run
+    likelihood = CubeLikelihood(model, disable_rules)
+    problem = problem_of(likelihood, [periodic] if isinstance(periodic, str) else periodic)
+    with callbacks.original_errors():
+        outcome = run_nested(problem, settings)
+    texts = cautions.about_run(outcome, likelihood)
+    for text in texts:
+        warnings.warn(text, SamplingWarning, stacklevel=2)
+    values = ModelValues(likelihood, problem, outcome.points.position, var_names, settings.seed)
+    return NestedResult(outcome, layout_of(model, problem), values, [settings.seed], texts)
+
+
+def _refuse_unknown(arguments: Mapping[str, Any]) -> None:
+    for name in arguments:
+        ours = [right for right, others in _OTHER_SPELLINGS.items() if name in others]
+        ours += difflib.get_close_matches(name, inspect.signature(nested_sample).parameters, n=1)
+        hint = f" Use {ours[0]}= instead." if ours else ""
+        raise TypeError(f"nested_sample() has no argument {name!r}.{hint}")
