@@ -26,4 +26,5 @@ hydra:
 
         probgraph                                  SEIR on the 1978 boarding-school outbreak
         probgraph model=sir inference.draws=2000   another model, more draws
+        probgraph model=sir inference=nested       its evidence, by nested sampling
         probgraph --multirun model=sir,seir        one run for each

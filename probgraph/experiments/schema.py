@@ -98,6 +98,24 @@ class Nuts:
 
 
 @dataclass
+class Nested:
+    """The arguments of `pg.nested_sample`."""
+
+    live_points: int | None
+    runs: int
+    target_error: float | None
+    target_ess: float | None
+    max_calls: int | None
+    max_seconds: float | None
+    importance: bool
+    progress: bool
+
+    def run(self, model: pg.Model, seed: int) -> pg.NestedResult:
+        with _blaming_arguments(_keys_of("inference", self) | {"seed": "seed"}):
+            return pg.nested_sample(model, seed=seed, **dataclasses.asdict(self))
+
+
+@dataclass
 class Fit:
     """Sample the posterior, then summarise and plot it."""
 
@@ -121,7 +139,7 @@ class Experiment:
 
 def register() -> None:
     """Offer each type to the files in `conf/`, as `<name>_schema`."""
-    for schema in Experiment, Fit, Sir, Seir, Counts, Nuts:
+    for schema in Experiment, Fit, Sir, Seir, Counts, Nuts, Nested:
         ConfigStore.instance().store(f"{schema.__name__.lower()}_schema", schema)
 
 

@@ -17,6 +17,7 @@ from probgraph.experiments.command import main
 from probgraph.experiments.plots import replicate_counts
 
 ROOT = Path(__file__).parents[2]
+NESTED = "model=sir", "inference=nested"
 
 
 @pytest.fixture
@@ -83,6 +84,7 @@ def test_the_script_fits_sir_and_fills_the_run_folder(tmp_path):
         ("seed=-1", "'seed': must be at least 0"),
         ("inference.draws=many", "'inference.draws'"),
         ("inference.draws=0", "'inference.draws': must be at least 1"),
+        ("inference=nest", "no inference 'nest'. Set 'inference' to nested or nuts"),
         ("task.interval=90", "'task.interval'"),
         ("model.steps_per_day=0", "'model.steps_per_day'"),
         ("model.priors.r0=Lognormal(1, 1)", "'model.priors.r0': There is no distribution"),
@@ -98,6 +100,25 @@ def test_a_mistake_gets_one_line_that_names_the_key(command, override, message):
     assert status == 1
     assert message in errors
     assert errors.count("\n") == 1
+
+
+def test_nested_sampling_blames_its_own_keys(command):
+    assert "'inference.runs': must be at least 1" in command(*NESTED, "inference.runs=0")[2]
+    assert "nearest is 'inference.live_points'" in command(*NESTED, "inference.live=9")[2]
+
+
+@pytest.mark.slow
+def test_nested_sampling_gives_the_evidence_of_sir(command, tmp_path):
+    status, output, errors = command(*NESTED, "hydra.run.dir=run")
+    assert status == 0, errors
+    result = pg.NestedResult.load(tmp_path / "run" / "nested.npz")
+    assert abs(result.log_evidence + 67.2398) < 4 * result.log_evidence_error < 0.5
+    assert f"{result.log_evidence:.4f} ± {result.log_evidence_error:.4f}" in output
+    table = pd.read_csv(tmp_path / "run" / "summary.csv", index_col="variable")
+    draws = posterior(tmp_path / "run")["beta"]
+    assert abs(draws.mean() - table.loc["beta", "mean"]) < 4 * draws.std() / draws.size**0.5
+    for name in "fit", "run", "corner":
+        assert imread(tmp_path / "run" / f"{name}.png").std() > 0.05
 
 
 def test_the_traceback_can_be_asked_for(command, monkeypatch):
