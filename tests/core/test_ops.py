@@ -87,3 +87,9 @@ def test_the_table_names_every_array_function():
     named = set(re.findall(r"\w+", " ".join([*ROWS, others])))
     for module in pg.core, pg.special, pg.linalg, pg.fft:
         assert [name for name in module.__all__ if name.islower() and name not in named] == []
+
+
+def test_booleans_add_at_an_index_as_in_numpy():
+    x, at = pg.vector("x", "bool"), np.array([0, 0, 1, 2])
+    added = x.at[at].add(np.array([True, True, False, False]))
+    assert added.eval({x: [False, True, False]}).tolist() == [True, True, False]

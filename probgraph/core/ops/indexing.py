@@ -165,7 +165,8 @@ class Update(Op):
         if not x.size:
             return x
         target = jnp.asarray(x).at[key]
-        return (target.add if self.adds else target.set)(value, **_access(node.inputs[2:]))
+        add = target.max if x.dtype == bool else target.add  # booleans add as in NumPy, by "or"
+        return (add if self.adds else target.set)(value, **_access(node.inputs[2:]))
 
     def evaluate(self, node: Node, *args: Any) -> Any:
         result, key = args[0].copy(), fill(self.pattern, args[2:])
