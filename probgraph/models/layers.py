@@ -7,7 +7,7 @@ NumPy arrays, and calling it with those, as arrays or as nodes, builds a graph.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.nn.dropout import dropout
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.arranging import checked_labels
-from probgraph.distributions import variates
-from probgraph.distributions.streams import RandomStream
 
 __all__ = ["Dense", "Embedding", "LayerNorm", "dropout"]
 
@@ -89,18 +88,6 @@ class Embedding:
         return parameter(params, "table", (self.count, self.width))
 
 
-def dropout(x: ArrayLike, rate: float, rng: RandomStream | None) -> Node:
-    """Each entry is 0 with the chance `rate`, and otherwise x / (1 - rate).
-
-    Without `rng`, as in evaluation, it is `x` itself.
-    """
-    check_rate(rate)
-    x = pg.asarray(x)
-    if rng is None or rate == 0:
-        return x
-    return pg.where(variates.uniform(rng, x.shape, "float32") < rate, 0, x / (1 - rate))
-
-
 def normal(seed: Seed, shape: tuple[int, ...], scale: float) -> np.ndarray:
     """Starting weights."""
     return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
@@ -130,15 +117,19 @@ def features(x: ArrayLike, width: int, layer: object) -> Node:
     return x
 
 
-def check_sizes(layer: object, *names: str) -> None:
-    """Refuse a field that is not a positive whole number."""
-    for name in names:
-        size = getattr(layer, name)
-        if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
-            kind = type(layer).__name__
-            raise ValueError(f"In {kind}, {name} must be a positive whole number, not {size!r}.")
+def check_names(params: Params, names: Collection[str], layer: object) -> None:
+    if not isinstance(params, Mapping) or params.keys() != set(names):
+        found = list(params) if isinstance(params, Mapping) else f"a {type(params).__name__}"
+        kind = type(layer).__name__
+        raise ValueError(f"This {kind} needs the parameters {list(names)}, but got {found}.")
 
 
-def check_rate(rate: float) -> None:
-    if not 0 <= rate < 1:
-        raise ValueError(f"A dropout rate must be at least 0 and below 1, not {rate!r}.")
+def check_sizes(layer: object, *names: str, optional: Sequence[str] = ()) -> None:
+    """Refuse a field that is not a positive whole number. The `optional` ones may be None."""
+    for name in [*names, *(name for name in optional if getattr(layer, name) is not None)]:
+        check_count(getattr(layer, name), f"In {type(layer).__name__}, {name}")
+
+
+def check_count(count: object, name: str) -> None:
+    if not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 1:
+        raise ValueError(f"{name} must be a positive whole number, not {count!r}.")

@@ -14,7 +14,7 @@ from probgraph.core.late import core
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Failure, Node, Op, intern
 from probgraph.core.origin import current_origin
-from probgraph.core.types import Type
+from probgraph.core.types import ShapeError, Type
 
 
 class Identity(Op):
@@ -117,6 +117,14 @@ def results(node: Node) -> list[Node]:
 def require(x: Node, condition: ArrayLike, message: str, *details: ArrayLike) -> Node:
     """`x`, or a ValueError unless the scalar `condition` holds. `details` fill in the message."""
     return Require(message)(x, as_node(condition), *map(as_node, details))
+
+
+def require_lengths(x: Node, condition: ArrayLike, message: str, *lengths: ArrayLike) -> Node:
+    """`require` for a condition on lengths, which is a ShapeError if they are known already."""
+    if condition is False:
+        text = message.format(*lengths)
+        raise ShapeError(f"{text[0].upper()}{text[1:]}.\n  Built at {current_origin()}")
+    return require(x, condition, message, *lengths)
 
 
 def stop_gradient(x: ArrayLike) -> Node:

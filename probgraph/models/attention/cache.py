@@ -1,0 +1,88 @@
+"""The keys and values of the positions so far, kept from one step of decoding to the next."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.identity import require, require_lengths
+from probgraph.models.attention.masks import alike, integers, lengths_to_paddings
+
+
+class KeyValueCache(NamedTuple):
+    """A buffer of a fixed size, so that it can be the carry of a loop.
+
+    Attributes:
+        keys: (batch, heads, capacity, depth).
+        values: The same.
+        lengths: (batch,), how many positions each row holds. What lies beyond them has no effect,
+            so a row is emptied by setting its length to 0.
+    """
+
+    keys: ArrayLike
+    values: ArrayLike
+    lengths: ArrayLike
+
+    def extended(self, key: Node, value: Node, slots: Slots) -> KeyValueCache:
+        """With new entries, (batch, length, heads, depth)."""
+        keys, values = pg.asarray(self.keys), pg.asarray(self.values)
+        # With an array for each leading axis, XLA writes in place and transposes nothing.
+        where = slots.rows[..., None], pg.arange(keys.shape[1]), slots.places[..., None]
+        kept = slots.kept[..., None, None]
+        keys, values = (
+            old.at[where].set(slots.checked(pg.where(kept, new, old[where])))
+            for old, new in ((keys, key), (values, value))
+        )
+        return KeyValueCache(keys, values, slots.checked(slots.lengths))
+
+
+class Slots(NamedTuple):
+    """Where new positions go in a cache.
+
+    Attributes:
+        places: (batch, length). Padding may wrap round, and leaves what is there unchanged.
+        kept: (batch, length), false for padding.
+        lengths: (batch,), how many positions each row then holds.
+        capacity: How many it can hold.
+    """
+
+    places: Node
+    kept: Node
+    lengths: Node
+    capacity: ArrayLike
+
+    @classmethod
+    def following(cls, cache: KeyValueCache, x: Node, lengths: ArrayLike) -> Slots:
+        """Those for `x`, in each row of which the first `lengths` positions are not padding."""
+        held, capacity, width = pg.asarray(cache.lengths), pg.shape(cache.keys)[2], x.shape[1]
+        for holds, message, *sizes in [
+            (held.shape[0] == x.shape[0], "the cache has {} rows, not {}", *held.shape, x.shape[0]),
+            (width <= capacity, _FULL, width, capacity),
+        ]:
+            held = require_lengths(held, holds, message, *sizes)
+        counts = as_counts(lengths, x)
+        places = (held[:, None] + pg.arange(width)) % capacity
+        return cls(places, ~lengths_to_paddings(counts, width), held + counts, capacity)
+
+    @property
+    def rows(self) -> Node:
+        return pg.arange(self.places.shape[0])[:, None]
+
+    def checked(self, x: Node) -> Node:
+        """`x`, if the new positions fit. Where no error can be raised, floats become NaN."""
+        needed = pg.max(self.lengths)
+        return require(x, needed <= self.capacity, _FULL, needed, self.capacity)
+
+
+_FULL = "the cache is full: {} positions are needed, and it has room for {}"
+
+
+def as_counts(lengths: ArrayLike, x: Node) -> Node:
+    """How many of each row's positions in `x` are real: all, unless `lengths` says otherwise."""
+    if lengths is None:
+        return pg.full(x.shape[:1], x.shape[1], "int64")
+    counts = integers(lengths, "lengths")
+    if counts.ndim != 1:
+        raise pg.ShapeError(f"The lengths need one entry for each row, but are {counts}.")
+    return alike(counts, x, "lengths")

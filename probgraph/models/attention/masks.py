@@ -1,0 +1,87 @@
+"""Masks, which are true where a query may see a key, and combine with `&`.
+
+Each broadcasts to (batch, heads, queries, keys). Paddings are (batch, length), and are true, or 1,
+where a position holds nothing.
+"""
+
+from __future__ import annotations
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.identity import require, require_lengths
+
+
+def lengths_to_paddings(lengths: ArrayLike, max_length: ArrayLike) -> Node:
+    """The paddings of sequences that start at the left, with a new last axis of `max_length`."""
+    lengths = integers(lengths, "lengths")
+    fit = pg.all((lengths >= 0) & (lengths <= max_length))
+    lengths = require(lengths, fit, "lengths must lie from 0 to {}", max_length)
+    return pg.arange(max_length) >= lengths[..., None]
+
+
+def padding_mask(paddings: ArrayLike, query_paddings: ArrayLike = None) -> Node:
+    """Hides the padded keys. With `query_paddings`, a padded query sees nothing."""
+    mask = ~as_paddings(paddings)[:, None, None, :]
+    if query_paddings is None:
+        return mask
+    return mask & ~as_paddings(query_paddings)[:, None, :, None]
+
+
+def segment_mask(segment_ids: ArrayLike, key_segment_ids: ArrayLike = None) -> Node:
+    """For sequences that are packed into one row: a query sees the keys that have its own id."""
+    queries = as_ids(segment_ids, "segment_ids")
+    keys = queries if key_segment_ids is None else as_ids(key_segment_ids, "key_segment_ids")
+    return queries[:, None, :, None] == keys[:, None, None, :]
+
+
+def segment_positions(segment_ids: ArrayLike, paddings: ArrayLike = None) -> Node:
+    """Each position's number within its run of equal ids. Padded ones are 0, and not counted."""
+    ids = as_ids(segment_ids, "segment_ids")
+    real = pg.ones(ids.shape, bool) if paddings is None else ~as_paddings(paddings)
+    runs = segment_numbers(ids)
+    sizes = sum_by_segment(pg.astype(alike(real, ids, "paddings"), "int64"), runs)
+    before = pg.take_along_axis(pg.cumsum(sizes, 1) - sizes, runs, 1)
+    return pg.where(real, pg.cumsum(real, 1) - 1 - before, 0)
+
+
+def segment_numbers(ids: Node) -> Node:
+    """Along each row, the runs of equal ids numbered from 0."""
+    return pg.cumsum(ids != pg.concatenate([ids[:, :1], ids[:, :-1]], 1), 1)
+
+
+def sum_by_segment(x: Node, numbers: Node) -> Node:
+    """In column s, the sum of each row's entries that have the number s."""
+    return pg.zeros_like(x).at[pg.arange(x.shape[0])[:, None], numbers].add(x)
+
+
+def as_paddings(paddings: ArrayLike) -> Node:
+    x = by_position(paddings, "paddings")
+    if x.dtype != bool:
+        x = require(x, pg.all((x == 0) | (x == 1)), "paddings must be booleans, or 0 and 1")
+    return pg.astype(x, bool)
+
+
+def as_ids(x: ArrayLike, name: str) -> Node:
+    return by_position(integers(x, name), name)
+
+
+def integers(x: ArrayLike, name: str) -> Node:
+    x = pg.asarray(x)
+    if x.dtype.kind not in "iu":
+        raise TypeError(f"The {name} must be integers, not {x}.")
+    return pg.astype(x, "int64")
+
+
+def by_position(x: ArrayLike, name: str) -> Node:
+    x = pg.asarray(x)
+    if x.ndim != 2:
+        raise pg.ShapeError(f"The {name} need the axes (batch, length), but are {x}.")
+    return x
+
+
+def alike(x: Node, other: Node, name: str) -> Node:
+    """`x`, whose axes must be as long as the first ones of `other`."""
+    for axis, (m, n) in enumerate(zip(x.shape, other.shape)):
+        message = f"axis {axis} of the {name} must have the length {{}}, not {{}}"
+        x = require_lengths(x, m == n, message, n, m)
+    return x

@@ -1,0 +1,172 @@
+"""Multi-head attention (Vaswani et al. 2017)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from probgraph import core as pg
+from probgraph.core.nn.attention import check_block_size
+from probgraph.core.nn.dropout import check_rate
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.types import normalise_axes
+from probgraph.distributions.streams import RandomStream
+from probgraph.models.attention.cache import KeyValueCache, Slots
+from probgraph.models.attention.masks import alike, padding_mask
+from probgraph.models.layers import Dense, Params, Seed, check_sizes, init_parts
+
+
+@dataclass(frozen=True)
+class MultiHeadAttention:
+    """output(concat over heads of attention(query(x), key(memory), value(memory))).
+
+    Attributes:
+        width: That of the input and the output. Each head has the depth `width // heads`.
+        heads: Their number.
+        memory_width: That of the memory in cross attention, if it is not `width`.
+        dropout: The chance that an attention weight is dropped, in a call with `rng=`.
+        block_size: If given, attention is blockwise, in memory that is linear in the length.
+        gain: The size of the output layer's first weights.
+    """
+
+    width: int
+    heads: int
+    _: KW_ONLY
+    memory_width: int | None = None
+    dropout: float = 0.0
+    block_size: int | None = None
+    gain: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "width", "heads", optional=["memory_width"])
+        check_rate(self.dropout)
+        check_block_size(self.block_size)
+        if self.width % self.heads:
+            raise ValueError(f"The width {self.width} does not divide into {self.heads} heads.")
+
+    @property
+    def _parts(self) -> dict[str, Dense]:
+        from_memory = Dense(self.memory_width or self.width, self.width)
+        return {
+            "query": Dense(self.width, self.width),
+            "key": from_memory,
+            "value": from_memory,
+            "output": Dense(self.width, self.width, self.gain),
+        }
+
+    def init(self, seed: Seed = None) -> Params:
+        return init_parts(self._parts, seed)
+
+    def __call__(
+        self,
+        params: Params,
+        x: ArrayLike,
+        memory: ArrayLike = None,
+        *,
+        paddings: ArrayLike = None,
+        mask: ArrayLike = None,
+        bias: ArrayLike = None,
+        causal: bool = False,
+        axes: int | Sequence[int] | None = None,
+        rng: RandomStream | None = None,
+    ) -> Node:
+        """An array of the shape of `x`.
+
+        Args:
+            params: As from `init`.
+            x: (batch, length, width).
+            memory: What is attended to, (batch, memory length, memory width). By default, `x`.
+            paddings: True where the memory holds nothing, in its shape without the last axis.
+            mask: As for `pg.nn.dot_product_attention`, and so are `bias` and `causal`.
+            axes: For inputs of any rank, the axes that make up the sequence, in row-major order.
+                The others, but for the last, make up the batch.
+            rng: Turns dropout on.
+        """
+        x = pg.asarray(x)
+        source = x if memory is None else pg.asarray(memory)
+        over = _sequence_axes(x, source, axes)
+        if paddings is not None:
+            paddings = pg.asarray(paddings)
+            if paddings.ndim != source.ndim - 1:
+                raise pg.ShapeError(f"{paddings} needs the axes of {source} but for the last.")
+            flat = _folded(alike(paddings, source, "paddings")[..., None], over)[..., 0]
+            real = padding_mask(flat, flat if memory is None else None)
+            mask = real if mask is None else real & mask
+        query, key, value = self._project(params, _folded(x, over), _folded(source, over))
+        y = self._attend(params, query, key, value, mask=mask, bias=bias, causal=causal, rng=rng)
+        return _unfolded(y, x, over)
+
+    def init_cache(
+        self, batch: ArrayLike, capacity: ArrayLike, dtype: DTypeLike = "float32"
+    ) -> KeyValueCache:
+        """An empty cache, as nodes, with room for `capacity` positions in each row."""
+        empty = pg.zeros((batch, self.heads, capacity, self.width // self.heads), dtype)
+        return KeyValueCache(empty, empty, pg.zeros((batch,), "int64"))
+
+    def decode(
+        self, params: Params, x: ArrayLike, cache: KeyValueCache, *, lengths: ArrayLike = None
+    ) -> tuple[Node, KeyValueCache]:
+        """Causal self attention for the positions `x` that follow those in the cache.
+
+        `x` is (batch, length, width), and `lengths` says how many of each row's positions are not
+        padding. Returns the output at the new positions, and the cache with them in it.
+        """
+        x = pg.asarray(x)
+        _sequence_axes(x, x, None)
+        slots, (query, key, value) = Slots.following(cache, x, lengths), self._project(params, x, x)
+        new = cache.extended(key, value, slots)
+        positions = pg.where(slots.kept, slots.places, -1)
+        mask = pg.arange(new.keys.shape[2]) <= positions[:, None, :, None]
+        key, value = (pg.swapaxes(held, 1, 2) for held in (new.keys, new.values))
+        return self._attend(params, query, key, value, mask=mask), new
+
+    def _project(self, params: Params, x: Node, memory: Node) -> list[Node]:
+        by_head = self.heads, self.width // self.heads
+        return [
+            pg.reshape(self._parts[name](params[name], source), (*source.shape[:2], *by_head))
+            for name, source in (("query", x), ("key", memory), ("value", memory))
+        ]
+
+    def _attend(self, params: Params, *operands: Node, **options: Any) -> Node:
+        options |= {"dropout": self.dropout, "block_size": self.block_size}
+        y = pg.nn.dot_product_attention(*operands, **options)
+        return self._parts["output"](params["output"], pg.reshape(y, (*y.shape[:2], self.width)))
+
+
+def _sequence_axes(x: Node, memory: Node, axes: int | Sequence[int] | None) -> tuple[int, ...]:
+    if axes is None and x.ndim != 3:
+        raise pg.ShapeError(
+            f"Attention needs the axes (batch, length, width), but got {x}. For another rank, say "
+            "which axes= to attend over."
+        )
+    if memory.ndim != x.ndim:
+        raise pg.ShapeError(f"The memory must have as many axes as {x}, but is {memory}.")
+    over = normalise_axes(1 if axes is None else axes, x.ndim)
+    if not over or x.ndim - 1 in over:
+        raise pg.ShapeError(f"axes must name some axes of {x} other than the last, not {axes}.")
+    return over
+
+
+def _places(x: Node, over: tuple[int, ...]) -> range:
+    """Those just before the last axis."""
+    return range(x.ndim - 1 - len(over), x.ndim - 1)
+
+
+def _folded(x: Node, over: tuple[int, ...]) -> Node:
+    """(batch, length, width), with the axes `over` as the length."""
+    if x.ndim == 3 and over == (1,):
+        return x
+    places = _places(x, over)
+    x = pg.moveaxis(x, over, places)
+    lengths = x.shape[: places.start], x.shape[places.start : -1], x.shape[-1:]
+    return pg.reshape(x, [math.prod(group) for group in lengths])
+
+
+def _unfolded(y: Node, like: Node, over: tuple[int, ...]) -> Node:
+    places = _places(like, over)
+    shape = pg.moveaxis(like, over, places).shape[:-1]
+    return pg.moveaxis(pg.reshape(y, (*shape, y.shape[-1])), places, over)
