@@ -1,0 +1,180 @@
+"""The encoder, and the causal and masked language models.
+
+Tokens are integers, (batch, length). `paddings`, `segment_ids` and `weights` have the same shape.
+Each run of equal segment ids is a sequence of its own, and what stands at a padded position is
+never read. `rng=` turns dropout on.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.distributions import variates
+from probgraph.distributions.streams import RandomStream
+from probgraph.models.attention import masks
+from probgraph.models.layers import Params
+from probgraph.models.transformers.base import TokenModel
+from probgraph.models.transformers.decoding import Decoder, DecoderCache
+from probgraph.models.transformers.losses import TokenLoss, next_token_loss, token_loss
+from probgraph.models.transformers.sampling import Generated
+from probgraph.models.transformers.tokens import Tokens
+
+
+class Encoder(TokenModel):
+    """A vector for each token, in the light of its whole sequence."""
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "embedding": self._embedding(self.vocab_size),
+            "transformer": self._stack(self.layers),
+        }
+
+    def __call__(
+        self,
+        params: Params,
+        tokens: ArrayLike,
+        *,
+        paddings: ArrayLike = None,
+        segment_ids: ArrayLike = None,
+        rng: RandomStream | None = None,
+    ) -> Node:
+        """(batch, length, width)."""
+        return self._vectors(params, Tokens.of(tokens, paddings, segment_ids), rng)
+
+
+class CausalLanguageModel(Decoder):
+    """The distribution of each token given those before it, as in GPT-2."""
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "embedding": self._embedding(self.vocab_size),
+            "transformer": self._stack(self.layers),
+            **self._softmax(self.vocab_size),
+        }
+
+    def __call__(
+        self,
+        params: Params,
+        tokens: ArrayLike,
+        *,
+        paddings: ArrayLike = None,
+        segment_ids: ArrayLike = None,
+        rng: RandomStream | None = None,
+    ) -> Node:
+        """(batch, length, vocab_size): at each position, the logits of the token that follows."""
+        given = Tokens.of(tokens, paddings, segment_ids)
+        return self._logits(params, self._vectors(params, given, rng, causal=True))
+
+    def loss(
+        self,
+        params: Params,
+        tokens: ArrayLike,
+        *,
+        paddings: ArrayLike = None,
+        segment_ids: ArrayLike = None,
+        weights: ArrayLike = None,
+        rng: RandomStream | None = None,
+    ) -> TokenLoss:
+        """The loss of each token but a sequence's first. A row may be `max_length` + 1 long."""
+        given = Tokens.of(tokens, paddings, segment_ids)
+        vectors = self._vectors(params, given.without_last(), rng, causal=True)
+        return next_token_loss(self._logits(params, vectors), given, weights)
+
+    def decode(
+        self, params: Params, tokens: ArrayLike, cache: DecoderCache, *, lengths: ArrayLike = None
+    ) -> tuple[Node, DecoderCache]:
+        """The logits at tokens that follow those in the cache, and the cache with them in it.
+
+        `lengths`, (batch,), says how many of each row's new tokens are not padding.
+        """
+        vectors, cache = self._advance(params, tokens, cache, lengths)
+        return self._logits(params, vectors), cache
+
+    def generate(
+        self,
+        params: Params,
+        prompts: ArrayLike,
+        steps: int,
+        *,
+        lengths: ArrayLike = None,
+        temperature: ArrayLike = 0.0,
+        top_k: int | None = None,
+        end_token: int | None = None,
+        rng: RandomStream | None = None,
+    ) -> Generated:
+        """Up to `steps` tokens after each prompt, as a graph with one loop over the cache.
+
+        Args:
+            params: As from `init`.
+            prompts: (batch, length), padded on the right.
+            steps: The most new tokens for each row.
+            lengths: (batch,), those of the prompts, if they differ.
+            temperature: As for `sample_tokens`, and so are `top_k` and `rng`. 0 is greedy.
+            end_token: It ends a row, and the loop stops when all have ended.
+        """
+        choice = {"temperature": temperature, "top_k": top_k, "end_token": end_token, "rng": rng}
+        return self._generate(params, prompts, lengths, steps, {}, **choice)
+
+
+class MaskedLanguageModel(TokenModel):
+    """The distribution of hidden tokens given the rest, as in BERT (Devlin et al. 2019)."""
+
+    @property
+    def mask_token(self) -> int:
+        """The id that hides a token. It comes after the vocabulary, and is never predicted."""
+        return self.vocab_size
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "embedding": self._embedding(self.vocab_size + 1),
+            "transformer": self._stack(self.layers),
+            **self._softmax(self.vocab_size),
+        }
+
+    def __call__(
+        self,
+        params: Params,
+        tokens: ArrayLike,
+        *,
+        paddings: ArrayLike = None,
+        segment_ids: ArrayLike = None,
+        rng: RandomStream | None = None,
+    ) -> Node:
+        """(batch, length, vocab_size): at each position, the logits of the token that was there."""
+        vectors = self._vectors(params, Tokens.of(tokens, paddings, segment_ids), rng)
+        return self._logits(params, vectors)[..., : self.vocab_size]
+
+    def corrupt(
+        self, tokens: ArrayLike, rng: RandomStream, rate: float = 0.15
+    ) -> tuple[Node, Node]:
+        """Inputs to learn from, and booleans for the tokens chosen, each with the chance `rate`.
+
+        Of those, 80% become the mask token, 10% become a random one, and 10% stay.
+        """
+        if not 0 < rate <= 1:
+            raise ValueError(f"rate must be above 0 and at most 1, not {rate!r}.")
+        ids = masks.as_ids(tokens, "tokens")
+        u = variates.uniform(rng, ids.shape, "float32") / rate
+        swapped = pg.where(u < 0.9, variates.below(rng, self.vocab_size, ids.shape), ids)
+        return pg.where(u < 0.8, self.mask_token, swapped), u < 1
+
+    def loss(
+        self,
+        params: Params,
+        tokens: ArrayLike,
+        inputs: ArrayLike,
+        chosen: ArrayLike,
+        *,
+        paddings: ArrayLike = None,
+        segment_ids: ArrayLike = None,
+        weights: ArrayLike = None,
+        rng: RandomStream | None = None,
+    ) -> TokenLoss:
+        """The loss of the `chosen` tokens given the `inputs`, which `corrupt` makes both of."""
+        logits = self(params, inputs, paddings=paddings, segment_ids=segment_ids, rng=rng)
+        scored = masks.alike(masks.by_position(chosen, "chosen tokens"), logits, "chosen tokens")
+        if scored.dtype != bool:
+            raise TypeError(f"chosen must be booleans, not {scored}. Pass numbers as weights=.")
+        return token_loss(logits, Tokens.of(tokens, paddings, segment_ids), weights, scored)

@@ -1,0 +1,165 @@
+"""The transformer proper: a stack of blocks on sequences of vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.distributions.streams import RandomStream
+from probgraph.models.attention import KeyValueCache, MultiHeadAttention
+from probgraph.models.layers import (
+    Dense,
+    LayerNorm,
+    Params,
+    Seed,
+    check_names,
+    check_sizes,
+    dropout,
+    init_parts,
+)
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """Blocks of x += attention(norm(x)) and x += feed_forward(norm(x)), and then a last norm.
+
+    This is the arrangement of GPT-2 (Radford et al. 2019). It knows nothing of positions: add
+    their embeddings to its input.
+
+    Attributes:
+        width: That of each vector.
+        heads: They must divide the width.
+        layers: The number of blocks.
+        hidden: The width inside the feed-forward layers, 4 `width` by default.
+        cross_attention: Whether each block also attends to a memory of the same width.
+        dropout: The rate for attention weights and for each branch, in a call with `rng=`.
+        block_size: If given, attention is blockwise, in memory that is linear in the length.
+        epsilon: That of the layer norms.
+    """
+
+    width: int
+    heads: int
+    layers: int
+    _: KW_ONLY
+    hidden: int | None = None
+    cross_attention: bool = False
+    dropout: float = 0.0
+    block_size: int | None = None
+    epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "width", "heads", "layers", optional=["hidden"])
+        self._parts()  # each checks its own sizes
+
+    def _parts(self) -> dict[str, Any]:
+        """The layers of one block. All the branches together start at a size of 1."""
+        gain = ((2 + self.cross_attention) * self.layers) ** -0.5
+        norm, hidden = self._norm, self.hidden or 4 * self.width
+        attention = MultiHeadAttention(
+            self.width, self.heads, dropout=self.dropout, block_size=self.block_size, gain=gain
+        )
+        cross = {"cross_norm": norm, "cross_attention": attention} if self.cross_attention else {}
+        return {
+            "attention_norm": norm,
+            "attention": attention,
+            **cross,
+            "feed_forward_norm": norm,
+            "expand": Dense(self.width, hidden),
+            "contract": Dense(hidden, self.width, gain),
+        }
+
+    @property
+    def _norm(self) -> LayerNorm:
+        return LayerNorm(self.width, self.epsilon)
+
+    def init(self, seed: Seed = None) -> Params:
+        generator = np.random.default_rng(seed)
+        blocks = {f"block_{i}": init_parts(self._parts(), generator) for i in range(self.layers)}
+        return blocks | {"norm": self._norm.init()}
+
+    def __call__(
+        self,
+        params: Params,
+        x: ArrayLike,
+        memory: ArrayLike = None,
+        *,
+        mask: ArrayLike = None,
+        bias: ArrayLike = None,
+        causal: bool = False,
+        memory_mask: ArrayLike = None,
+        rng: RandomStream | None = None,
+    ) -> Node:
+        """(batch, length, width), in and out. `mask`, `bias` and `causal` apply within `x`."""
+        attention = self._parts()["attention"]
+
+        def attend(_: int, own: Params, h: Node) -> Node:
+            return attention(own, h, mask=mask, bias=bias, causal=causal, rng=rng)
+
+        return self._run(params, x, attend, memory, memory_mask, rng)
+
+    def init_cache(
+        self, batch: ArrayLike, capacity: ArrayLike, dtype: DTypeLike = "float32"
+    ) -> tuple[KeyValueCache, ...]:
+        """An empty cache for each block."""
+        return (self._parts()["attention"].init_cache(batch, capacity, dtype),) * self.layers
+
+    def decode(
+        self,
+        params: Params,
+        x: ArrayLike,
+        cache: Sequence[KeyValueCache],
+        memory: ArrayLike = None,
+        *,
+        lengths: ArrayLike = None,
+        memory_mask: ArrayLike = None,
+    ) -> tuple[Node, tuple[KeyValueCache, ...]]:
+        """The causal pass for new positions alone, as in `MultiHeadAttention.decode`."""
+        if len(cache) != self.layers:
+            raise ValueError(f"The cache is for {len(cache)} layers, not for {self.layers}.")
+        attention, caches = self._parts()["attention"], list(cache)
+
+        def attend(i: int, own: Params, h: Node) -> Node:
+            y, caches[i] = attention.decode(own, h, caches[i], lengths=lengths)
+            return y
+
+        return self._run(params, x, attend, memory, memory_mask, None), tuple(caches)
+
+    def _run(
+        self,
+        params: Params,
+        x: ArrayLike,
+        attend: Callable[[int, Params, Node], Node],
+        memory: ArrayLike,
+        memory_mask: ArrayLike,
+        rng: RandomStream | None,
+    ) -> Node:
+        x, parts = pg.asarray(x), self._parts()
+        if x.ndim != 3:
+            raise pg.ShapeError(f"A transformer needs the axes (batch, length, width), not {x}.")
+        if self.cross_attention != (memory is not None):
+            raise ValueError(
+                "A transformer takes a memory if, and only if, it has cross_attention."
+            )
+        check_names(params, [*(f"block_{i}" for i in range(self.layers)), "norm"], self)
+
+        def apply(name: str, *inputs: ArrayLike, **options: Any) -> Node:
+            return parts[name](block[name], *inputs, **options)
+
+        for i in range(self.layers):
+            block = params[f"block_{i}"]
+            check_names(block, parts, self)
+            y = attend(i, block["attention"], apply("attention_norm", x))
+            x = x + dropout(y, self.dropout, rng)
+            if self.cross_attention:
+                h = apply("cross_norm", x)
+                y = apply("cross_attention", h, memory, mask=memory_mask, rng=rng)
+                x = x + dropout(y, self.dropout, rng)
+            y = apply("contract", pg.nn.gelu(apply("expand", apply("feed_forward_norm", x))))
+            x = x + dropout(y, self.dropout, rng)
+        return self._norm(params["norm"], x)

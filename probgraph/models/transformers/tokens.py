@@ -1,0 +1,123 @@
+"""Rows of tokens, padded or packed, and their embedding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.identity import require
+from probgraph.models.attention import masks
+from probgraph.models.layers import Embedding, Params, Seed, init_parts
+
+
+class Tokens(NamedTuple):
+    """Arrays of the shape (batch, length). Padding has the id 0, whatever it was given as.
+
+    Attributes:
+        segments: In each row, the sequences numbered from 0; or None if nothing is packed.
+    """
+
+    ids: Node
+    paddings: Node | None
+    segments: Node | None
+
+    @classmethod
+    def of(cls, tokens: ArrayLike, paddings: ArrayLike, segment_ids: ArrayLike = None) -> Tokens:
+        ids, segments = masks.as_ids(tokens, "tokens"), None
+        if paddings is not None:
+            paddings = masks.alike(masks.as_paddings(paddings), ids, "paddings")
+            ids = pg.where(paddings, 0, ids)
+        if segment_ids is not None:
+            given = masks.as_ids(segment_ids, "segment_ids")
+            segments = masks.segment_numbers(masks.alike(given, ids, "segment_ids"))
+        return cls(ids, paddings, segments)
+
+    def without_last(self) -> Tokens:
+        return Tokens._make(x if x is None else x[:, :-1] for x in self)
+
+    @property
+    def positions(self) -> Node:
+        """Each token's number within its sequence. It broadcasts to (batch, length)."""
+        if self.paddings is None and self.segments is None:
+            return pg.arange(self.ids.shape[1])
+        segments = pg.zeros_like(self.ids) if self.segments is None else self.segments
+        return masks.segment_positions(segments, self.paddings)
+
+    @property
+    def mask(self) -> Node | None:
+        packed = None if self.segments is None else masks.segment_mask(self.segments)
+        return without_padding(packed, self.paddings)
+
+    def earlier(self, steps: int) -> Node:
+        """The id that stands `steps` to the left of each token."""
+        return self.ids[:, pg.maximum(pg.arange(self.ids.shape[1]) - steps, 0)]
+
+
+def without_padding(mask: Node | None, paddings: ArrayLike) -> Node | None:
+    if paddings is None:
+        return mask
+    return masks.padding_mask(paddings) if mask is None else mask & masks.padding_mask(paddings)
+
+
+@dataclass(frozen=True)
+class TokenEmbedding:
+    """The sum of a token's vector, its position's, and those of the n-grams that end with it."""
+
+    count: int
+    width: int
+    max_length: int
+    positions: str
+    ngram_buckets: int | None
+    ngram_order: int
+
+    def table(self, count: int) -> Embedding:
+        return Embedding(count, self.width, self.width**-0.5)
+
+    @property
+    def tables(self) -> dict[str, Embedding]:
+        learned = self.max_length if self.positions == "learned" else None
+        counts = {"tokens": self.count, "positions": learned, "ngrams": self.ngram_buckets}
+        return {name: self.table(count) for name, count in counts.items() if count}
+
+    def init(self, seed: Seed = None) -> Params:
+        return init_parts(self.tables, seed)
+
+    def __call__(
+        self, params: Params, ids: Node, positions: Node, earlier: Callable[[int], Node]
+    ) -> Node:
+        x = self.tables["tokens"](params["tokens"], ids)
+        if self.positions == "learned":
+            needed = pg.max(positions) + 1
+            message = "a sequence of {} tokens is longer than the model's max_length of {}"
+            within = require(positions, needed <= self.max_length, message, needed, self.max_length)
+            x = x + self.tables["positions"](params["positions"], within)
+        else:
+            x = x + sinusoids(positions, self.width, x.dtype)
+        if self.ngram_buckets:
+            digest = _mixed(pg.astype(ids, "uint32") + np.uint32(1))
+            for steps in range(1, self.ngram_order):
+                # 0 stands for what lies before the start of the sequence.
+                before = pg.where(positions < steps, 0, earlier(steps) + 1)
+                digest = _mixed(digest + pg.astype(before, "uint32"))
+                buckets = digest % np.uint32(self.ngram_buckets)
+                x = x + self.tables["ngrams"](params["ngrams"], buckets)
+        return x
+
+
+def sinusoids(positions: Node, width: int, dtype: np.dtype) -> Node:
+    """Entry 2i is sin(p / 10000^(2i / width)), and the next its cosine, scaled to a length of 1."""
+    entries = np.arange(width)
+    angles = positions[..., None] * 10000.0 ** (-(entries - entries % 2) / width)
+    return pg.astype(pg.sin(angles + entries % 2 * math.pi / 2) * math.sqrt(2 / width), dtype)
+
+
+def _mixed(word: Node) -> Node:
+    """A multiplicative hash. It is in 32 bits, so that JAX's precision makes no difference."""
+    word = word * np.uint32(0x9E3779B1)  # a prime near 2³² over the golden ratio
+    return word ^ (word // np.uint32(2**16))

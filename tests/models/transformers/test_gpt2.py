@@ -1,0 +1,159 @@
+import functools
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import probgraph as pg
+from probgraph.core.graph import known_value
+from probgraph.models.transformers import generate, load_gpt2
+
+safetensors = pytest.importorskip("safetensors.numpy")
+
+NAME, PROMPTS = "distilbert/distilgpt2", ["The capital of France is", "In probability theory, a"]
+
+
+def reference_logits(tensors, heads, tokens):
+    """GPT-2 for one sequence (Radford et al. 2019), straight from a checkpoint's arrays."""
+    w = {name.removeprefix("transformer."): x for name, x in tensors.items()}
+
+    def norm(name, x):
+        x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+        return x * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    def linear(name, x):
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    x = w["wte.weight"][tokens] + w["wpe.weight"][: len(tokens)]
+    future = np.triu(np.full((len(tokens),) * 2, -np.inf, x.dtype), 1)
+    for h in (f"h.{i}" for i in range(sum(name.endswith("ln_1.bias") for name in w))):
+        parts = np.hsplit(linear(f"{h}.attn.c_attn", norm(f"{h}.ln_1", x)), 3 * heads)
+        triples = (parts[i::heads] for i in range(heads))
+        mixed = [softmax(q @ k.T / q.shape[1] ** 0.5 + future, 1) @ v for q, k, v in triples]
+        x = x + linear(f"{h}.attn.c_proj", np.hstack(mixed))
+        u = linear(f"{h}.mlp.c_fc", norm(f"{h}.ln_2", x))
+        u = u / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (u + 0.044715 * u**3)))
+        x = x + linear(f"{h}.mlp.c_proj", u)
+    return norm("ln_f", x) @ w.get("lm_head.weight", w["wte.weight"]).T
+
+
+def tiny_tensors():
+    rng, shapes = np.random.default_rng(0), {"wte.weight": (13, 8), "wpe.weight": (6, 8)}
+    layers = {"attn.c_attn": (8, 24), "attn.c_proj": (8, 8), "mlp.c_fc": (8, 12)}
+    layers |= {"mlp.c_proj": (12, 8), "ln_1": (8,), "ln_2": (8,)}
+    named = {f"h.{i}.{name}": shape for i in range(2) for name, shape in layers.items()}
+    for name, shape in (named | {"ln_f": (8,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    return {name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()}
+
+
+def save(folder, tensors, **config):
+    safetensors.save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"n_head": 2} | config))
+    return folder
+
+
+def assert_matches(loaded, tensors):
+    (model, params), tokens = loaded, [3, 12, 0, 7, 7]
+    logits = known_value(model(params, [tokens]))[0]
+    assert logits.dtype == np.float32
+    np.testing.assert_allclose(logits, reference_logits(tensors, 2, tokens), atol=1e-4)
+
+
+def test_a_folder_and_a_file_load(tmp_path):
+    tensors = {f"transformer.{name}": x for name, x in tiny_tensors().items()}
+    assert_matches(load_gpt2(save(tmp_path, tensors)), tensors)
+    (tmp_path / "config.json").unlink()
+    assert_matches(load_gpt2(str(tmp_path / "model.safetensors"), heads=2), tensors)
+    with pytest.raises(ValueError, match="Give heads="):
+        load_gpt2(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_shards_of_half_precision_with_their_own_softmax_load(tmp_path, dtype):
+    tensors = tiny_tensors()
+    tensors["lm_head.weight"] = tensors["wte.weight"][::-1]
+    tensors = {name: x.astype(dtype, order="C") for name, x in tensors.items()}
+    files = {name: f"{i % 2}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        safetensors.save_file(
+            {k: x for k, x in tensors.items() if files[k] == file}, tmp_path / file
+        )
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    widened = {name: x.astype(np.float32) for name, x in tensors.items()}
+    assert_matches(load_gpt2(tmp_path, heads=2), widened)
+
+
+@pytest.mark.parametrize(
+    ("changes", "config", "message"),
+    [
+        ({}, {"activation_function": "relu"}, "activation_function='relu'"),
+        ({}, {"model_type": "bert"}, "model_type='bert'"),
+        ({}, {"n_layer": 3}, "has 2 layers, but its config.json says 3"),
+        ({}, {"tie_word_embeddings": False}, "has no lm_head.weight"),
+        ({"h.1.ln_2.bias": None}, {}, "is not GPT-2: it has no h.1.ln_2.bias"),
+        ({"ln_f.bias": np.zeros(9, np.float32)}, {}, r"ln_f.bias has the shape \(9,\)"),
+        ({"ln_f.bias": np.zeros(8, np.int8)}, {}, "Quantised"),
+    ],
+)
+def test_another_kind_of_model_is_refused(tmp_path, changes, config, message):
+    tensors = {name: x for name, x in (tiny_tensors() | changes).items() if x is not None}
+    with pytest.raises(ValueError, match=message):
+        load_gpt2(save(tmp_path, tensors, **config))
+
+
+def test_what_is_missing_or_damaged_is_named(tmp_path, monkeypatch):
+    for absent in (tmp_path, tmp_path / "absent", "absent.safetensors", "./absent"):
+        with pytest.raises(FileNotFoundError, match=r"absent|neither"):
+            load_gpt2(absent)
+    file = save(tmp_path, tiny_tensors()) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(ValueError, match=r"model\.safetensors is not a whole safetensors file"):
+        load_gpt2(tmp_path)
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(ImportError, match=r"probgraph\[gpt2\]"):
+        load_gpt2(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def real():
+    """The weights' file, the prompts as tokens, and our logits and 12 greedy tokens for each."""
+    hub, tokenizers = map(pytest.importorskip, ("huggingface_hub", "tokenizers"))
+    try:
+        weights, vocabulary = (
+            hub.hf_hub_download(NAME, x) for x in ("model.safetensors", "tokenizer.json")
+        )
+    except OSError as error:
+        pytest.skip(f"{NAME} could not be fetched from the Hugging Face hub: {error}")
+    prompts = [tokenizers.Tokenizer.from_file(vocabulary).encode(text).ids for text in PROMPTS]
+    model, params = load_gpt2(NAME)
+    texts = [[*a, *b.tolist()] for a, b in zip(prompts, generate(model, params, prompts, 12))]
+    tokens = pg.matrix("tokens", "int64")
+    logits = pg.function([tokens], model(jax.tree.map(pg.shared, params), tokens))
+    return weights, [(len(a), text, logits([text])[0]) for a, text in zip(prompts, texts)]
+
+
+def assert_agrees(reference, results):
+    for start, text, logits in results:
+        expected = reference(text)
+        print(np.abs(logits - expected).max())
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
+        # By induction, greedy decoding with the reference gives the same text.
+        assert expected[start - 1 : -1].argmax(1).tolist() == text[start:]
+
+
+@pytest.mark.slow
+def test_distilgpt2_agrees_with_numpy(real):
+    weights, results = real
+    assert_agrees(functools.partial(reference_logits, safetensors.load_file(weights), 12), results)
+
+
+@pytest.mark.slow
+def test_distilgpt2_agrees_with_transformers(real):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(NAME).eval()
+    assert_agrees(lambda text: theirs(torch.tensor([text])).logits[0].detach().numpy(), real[1])
