@@ -30,6 +30,8 @@ from probgraph.distributions.elliptical import (
     ZeroSumNormal,
 )
 from probgraph.distributions.extremes import GenExtreme, Gumbel, Pareto, Weibull
+from probgraph.distributions.hidden_markov import HiddenMarkovModel
+from probgraph.distributions.linear_gaussian import LinearGaussianStateSpace
 from probgraph.distributions.positive import (
     Chi2,
     Exponential,
@@ -75,6 +77,7 @@ __all__ = [
     "HalfCauchy",
     "HalfNormal",
     "HalfStudentT",
+    "HiddenMarkovModel",
     "HurdleDistribution",
     "HyperGeometric",
     "Independent",
@@ -83,6 +86,7 @@ __all__ = [
     "LKJCholesky",
     "Laplace",
     "LeftCensoredDistribution",
+    "LinearGaussianStateSpace",
     "LogNormal",
     "LogUniform",
     "Logistic",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.graph import substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
@@ -17,6 +18,7 @@ from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.distribution import Pair
 from probgraph.distributions.monotone import is_box
+from probgraph.distributions.state_space import without_gaps
 from probgraph.ppl.variables import Latent, Observed
 
 
@@ -34,7 +36,7 @@ def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the density of the other entries is at hand."""
     finest = _finest(distribution)
     has_marginals = hasattr(finest, "log_prob_observed") and getattr(finest, "is_gaussian", True)
-    return has_marginals or not _splits_events(finest, gaps)
+    return not _splits(gaps, getattr(finest, "gap_rank", 0) if has_marginals else finest.event_dim)
 
 
 def summed_out(
@@ -91,7 +93,11 @@ def as_latent(
 def refuse_as_predictors(observed: Sequence[Observed], graph: Node) -> None:
     """Refuse a graph that reads data whose gaps have no values."""
     holed = {x.node: x for x in observed if x.gaps is None and np.isnan(x.value).any()}
-    if holed and (used := [holed[x] for x in reads([graph]) if x in holed]):
+    if not holed:
+        return
+    # A filter or a smoother knows of the gaps, and reads only these.
+    aware = {x: placeholder(x.type) for node in holed for x in without_gaps(node)}
+    if used := [holed[x] for x in reads(substitute([graph], aware)) if x in holed]:
         raise ValueError(
             f"It depends on {used[0].label}, which has gaps, and a predictor cannot. Declare a "
             "latent for the gaps, put it in with x.at[gaps].set(latent), and use that."
@@ -130,5 +136,10 @@ def _finest(distribution: Distribution) -> Distribution:
 
 
 def _splits_events(distribution: Distribution, gaps: np.ndarray) -> bool:
-    axes = last_axes(distribution.event_dim)
+    return _splits(gaps, distribution.event_dim)
+
+
+def _splits(gaps: np.ndarray, rank: int) -> bool:
+    """Whether some block of the last `rank` axes is missing only in part."""
+    axes = last_axes(rank)
     return bool((gaps.any(axes) != gaps.all(axes)).any())

@@ -185,7 +185,9 @@ def _over_rows(
         chains, draws = arrays[0].shape[:2]
         rows = [x.reshape(chains * draws, *x.shape[2:]) for x in arrays]
         # The last block is filled up with copies of the last row.
-        picks = np.minimum(np.arange(chains * draws + -(chains * draws) % BLOCK_ROWS), len(rows[0]) - 1)
+        picks = np.minimum(
+            np.arange(chains * draws + -(chains * draws) % BLOCK_ROWS), len(rows[0]) - 1
+        )
         parts = [compute(*(x[i] for x in rows), *constants) for i in picks.reshape(-1, BLOCK_ROWS)]
         return {
             name: np.concatenate(column)[: chains * draws].reshape(chains, draws, *x.shape)

@@ -125,7 +125,9 @@ class _Trial:
                 "both functions."
             )
         if fit is None and (unknown := options.keys() - set(_OPTIONS)):
-            raise TypeError(f"calibrate() has no argument {min(unknown)!r}. It passes on {_OPTIONS}.")
+            raise TypeError(
+                f"calibrate() has no argument {min(unknown)!r}. It passes on {_OPTIONS}."
+            )
         source = model if simulate is None else simulate
         self._simulate: Any = prior_of(source) if isinstance(source, Model) else source
         self._model = None if model is None else OpenModel(model, var_names)
