@@ -101,7 +101,7 @@ class Uniform(Noise):
 @dataclass(frozen=True)
 class Normal(Noise):
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
-        return jax.random.normal(key, x.shape, x.dtype)
+        return _flat(jax.random.normal, key, x.shape, x.dtype)
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,12 @@ class Poisson(Binomial):
 
 
 def _uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return jax.random.uniform(key, shape, dtype) + jnp.finfo(dtype).eps / 2
+    return _flat(jax.random.uniform, key, shape, dtype) + jnp.finfo(dtype).eps / 2
+
+
+def _flat(draw: Callable[..., Any], key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Any:
+    """The same numbers, drawn as a vector. XLA takes seconds to unroll a draw's short axes."""
+    return draw(key, (math.prod(shape),) if shape else (), dtype).reshape(shape)
 
 
 def _by_rejection(key: jax.Array, like: jax.Array, propose: Callable[[jax.Array], Any]) -> Any:
