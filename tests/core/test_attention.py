@@ -6,6 +6,7 @@ import pytest
 
 import probgraph as pg
 from probgraph.core.body import every_node
+from tests.host import on_host
 
 attention = pg.nn.dot_product_attention
 both_forms = pytest.mark.parametrize("block_size", [None, 3])
@@ -82,12 +83,12 @@ def test_a_huge_finite_bias_keeps_the_gradient_right(block_size):
 
 @pytest.mark.parametrize("block_size", [None, 2])
 def test_one_query_and_three_keys_with_equal_scores(block_size):
-    operands = open_inputs(3)
+    operands = [pg.tensor(None, (1, length, 1, 1)) for length in (1, 3, 3)]
     hidden = attention(*operands, mask=np.zeros(3, bool), block_size=block_size)
     newest = attention(*operands, causal=True, block_size=block_size)
-    f = pg.function(operands, [newest, hidden, *pg.grad(pg.sum(hidden), operands)])
-    values = np.reshape([1.0, 2.0, 6.0], (1, 3, 1, 1))
-    newest, *zeros = f(np.ones((1, 1, 1, 1)), np.ones((1, 3, 1, 1)), values)
+    outputs = [newest, hidden, *pg.grad(pg.sum(hidden), operands)]
+    values = (np.reshape(x, (1, -1, 1, 1)) for x in ([1.0], [1.0, 1.0, 1.0], [1.0, 2.0, 6.0]))
+    newest, *zeros = on_host(outputs, dict(zip(operands, values)))
     assert newest.item() == 3
     assert not any(x.any() for x in zeros)
 
@@ -96,7 +97,7 @@ def test_one_query_and_three_keys_with_equal_scores(block_size):
 @pytest.mark.parametrize(("queries", "keys"), [(4, 8), (8, 4)])
 def test_causal_puts_the_last_query_level_with_the_last_key(block_size, queries, keys):
     query, key, value = normal((1, queries, 1, 2), (1, keys, 1, 2), (1, keys, 1, 3))
-    y = attention(query, key, value, causal=True, scale=0.3, block_size=block_size).eval()
+    y = on_host(attention(query, key, value, causal=True, scale=0.3, block_size=block_size))
     for i in range(queries):
         seen = max(i + 1 + keys - queries, 0)
         weights = np.exp(0.3 * key[0, :seen, 0] @ query[0, i, 0])
@@ -115,7 +116,8 @@ def formula_graph(length, block_size):
 
 def test_formulas_for_mask_and_bias_give_the_same_in_blocks():
     values = *normal((1, 10, 2, 8), 2, dtype="float32"), np.arange(10) // 4
-    for whole, blocks in zip(*(formula_graph(10, size)(*values) for size in (None, 3))):
+    forms = (formula_graph(10, size) for size in (None, 3))
+    for whole, blocks in zip(*(on_host(f.outputs, dict(zip(f.inputs, values))) for f in forms)):
         assert whole.dtype == blocks.dtype == np.float32
         np.testing.assert_allclose(whole, blocks, rtol=1e-4, atol=1e-5)
 
@@ -143,7 +145,7 @@ def test_dropout_drops_weights_and_the_gradient_sees_the_same(block_size):
     value, flat = pg.tensor("value", (1, 32, 1, 32)), np.zeros((1, 32, 1, 1))
     y = attention(flat, flat, value, dropout=0.25, rng=pg.RandomStream(0), block_size=block_size)
     identity = np.eye(32)[None, :, None]
-    weights, pulled = pg.function([value], [y, pg.vjp(y, value, identity)])(identity)
+    weights, pulled = on_host([y, pg.vjp(y, value, identity)], {value: identity})
     weights = weights[0, :, 0]
     np.testing.assert_allclose(np.unique(weights), [0, 1 / 32 / 0.75])
     assert abs(np.mean(weights == 0) - 0.25) < 4 * np.sqrt(0.25 * 0.75 / weights.size)

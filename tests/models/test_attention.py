@@ -8,6 +8,7 @@ from scipy.special import softmax
 import probgraph as pg
 from probgraph.models import attention
 from probgraph.models.attention import KeyValueCache, MultiHeadAttention
+from tests.host import on_host
 
 LAYER = MultiHeadAttention(6, 2)
 
@@ -74,12 +75,14 @@ def test_several_axes_make_one_sequence_and_the_others_a_batch():
 
 @pytest.mark.parametrize("block_size", [None, 2])
 def test_nan_in_the_padding_reaches_no_weight(block_size):
-    x, params = pg.tensor("x", (2, 3, 6), "float32"), jax.tree.map(pg.shared, PARAMS)
+    x = pg.tensor("x", (2, 3, 6), "float32")
+    params = jax.tree.map(lambda value: pg.shared(value, shape=value.shape), PARAMS)
     paddings = np.array([[0, 0, 1], [0, 0, 0]], bool)
     y = MultiHeadAttention(6, 2, block_size=block_size)(params, x, paddings=paddings)
-    f = pg.function([x], jax.tree.leaves([y, pg.grad(pg.sum(y**2), [x, params])]))
+    outputs = jax.tree.leaves([y, pg.grad(pg.sum(y**2), [x, params])])
     clean = normal(2, 3, 6)
-    for a, b in zip(f(clean), f(np.where(paddings[..., None], np.nan, clean))):
+    dirty = np.where(paddings[..., None], np.nan, clean)
+    for a, b in zip(on_host(outputs, {x: clean}), on_host(outputs, {x: dirty})):
         assert np.isfinite(b).all()
         np.testing.assert_array_equal(a, b)
 

@@ -9,8 +9,8 @@ import pytest
 from scipy.special import softmax
 
 import probgraph as pg
-from probgraph.core.graph import known_value
 from probgraph.models.transformers import generate, load_gpt2
+from tests.host import on_host
 
 safetensors = pytest.importorskip("safetensors.numpy")
 
@@ -59,7 +59,7 @@ def save(folder, tensors, **config):
 
 def assert_matches(loaded, tensors):
     (model, params), tokens = loaded, [3, 12, 0, 7, 7]
-    logits = known_value(model(params, [tokens]))[0]
+    logits = on_host(model(params, [tokens]))[0]
     assert logits.dtype == np.float32
     np.testing.assert_allclose(logits, reference_logits(tensors, 2, tokens), atol=1e-4)
 

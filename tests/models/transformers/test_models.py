@@ -8,7 +8,8 @@ from scipy.special import log_softmax
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
+from probgraph.core.node import toposort
+from probgraph.core.ops.noise import Noise
 from probgraph.models.transformers import (
     CausalLanguageModel,
     Encoder,
@@ -16,6 +17,7 @@ from probgraph.models.transformers import (
     MaskedLanguageModel,
     Transformer,
 )
+from tests.host import on_host
 
 SIZES = {"width": 8, "heads": 2, "layers": 2, "max_length": 6}
 EXTRAS = {
@@ -33,12 +35,6 @@ SPANS = [(0, slice(1, 4)), (0, slice(4, 6)), (1, slice(0, 2)), (1, slice(2, 3)),
 PACKING = {"paddings": PADDINGS, "segment_ids": SEGMENTS}
 
 
-def value(outputs):
-    """Computed on the host, which spares these tests a compilation each."""
-    leaves, structure = jax.tree.flatten(outputs)
-    return jax.tree.unflatten(structure, evaluate(leaves, {}))
-
-
 @pytest.mark.parametrize(
     "model",
     [
@@ -51,36 +47,38 @@ def value(outputs):
 )
 def test_packed_sequences_equal_separate_ones(model):
     params = model.init(0)
-    packed = value(model(params, np.where(PADDINGS, -1, TOKENS), **PACKING))
+    packed = on_host(model(params, np.where(PADDINGS, -1, TOKENS), **PACKING))
     assert packed.dtype == np.float32
     assert packed.shape == (2, 6, 8 if isinstance(model, Encoder) else 11)
     for span in SPANS:
-        np.testing.assert_allclose(packed[span], value(model(params, [TOKENS[span]]))[0], atol=1e-5)
+        np.testing.assert_allclose(
+            packed[span], on_host(model(params, [TOKENS[span]]))[0], atol=1e-5
+        )
 
 
 def test_the_loss_is_that_of_the_separate_sequences():
     params, weights = CAUSAL.init(0), np.random.default_rng(1).random((2, 6))
-    loss = value(CAUSAL.loss(params, TOKENS, weights=weights, **PACKING))
+    loss = on_host(CAUSAL.loss(params, TOKENS, weights=weights, **PACKING))
     totals, weight = np.zeros((2, 6)), 0
     for span, number in zip(SPANS, [0, 1, 0, 1, 2]):
         tokens, own = TOKENS[span], weights[span][1:]
-        log_p = log_softmax(value(CAUSAL(params, [tokens]))[0], -1)
+        log_p = log_softmax(on_host(CAUSAL(params, [tokens]))[0], -1)
         terms = -own * log_p[np.arange(len(own)), tokens[1:]]
         np.testing.assert_allclose(loss.per_token[span], [0, *terms], atol=1e-5)
         totals[span[0], number], weight = terms.sum(), weight + own.sum()
     np.testing.assert_allclose(loss.per_sequence, totals, atol=1e-5)
     np.testing.assert_allclose([loss.mean, loss.weight], [totals.sum() / weight, weight], 1e-5)
     assert {x.dtype for x in loss} == {np.dtype("float32")}
-    plain = value(CAUSAL.loss(params, TOKENS))
+    plain = on_host(CAUSAL.loss(params, TOKENS))
     np.testing.assert_allclose(plain.per_sequence, plain.per_token.sum(1), 1e-6)
     assert plain.weight == 10
-    assert value(CAUSAL.loss(params, TOKENS, weights=0 * weights).mean) == 0
+    assert on_host(CAUSAL.loss(params, TOKENS, weights=0 * weights).mean) == 0
 
 
 def test_only_the_causal_model_ignores_later_tokens():
     changed = np.concatenate([TOKENS[:, :-1], (TOKENS[:, -1:] + 1) % 11], 1)
     for model, ignores in [(CAUSAL, True), (MaskedLanguageModel(11, **SIZES), False)]:
-        before, after = (value(model(model.init(0), x))[:, :-1] for x in (TOKENS, changed))
+        before, after = (on_host(model(model.init(0), x))[:, :-1] for x in (TOKENS, changed))
         assert np.array_equal(before, after) == ignores
 
 
@@ -94,13 +92,13 @@ def test_cached_decoding_equals_the_full_pass():
         return cache, logits[:, 0]
 
     cache, later = pg.loop(step, cache, length=3)
-    first, later, cache = pg.function([tokens], (first, later, cache))(TOKENS)
-    full = value(CAUSAL(params, TOKENS))
+    first, later, cache = on_host((first, later, cache), {tokens: TOKENS})
+    full = on_host(CAUSAL(params, TOKENS))
     for row, n in enumerate(lengths):
         np.testing.assert_allclose([*first[row, :n], *later[:, row]], full[row, : n + 3], atol=1e-5)
 
     again, _ = CAUSAL.decode(params, [TOKENS[1, :2], TOKENS[1, 4:]], cache.reset([True, False]))
-    np.testing.assert_allclose(value(again), [full[1, :2], full[1, 4:]], atol=1e-5)
+    np.testing.assert_allclose(on_host(again), [full[1, :2], full[1, 4:]], atol=1e-5)
     with pytest.raises(ValueError, match="cache is full: 7 positions"):
         CAUSAL.decode(params, TOKENS[:, :1], cache)
 
@@ -110,17 +108,17 @@ def test_the_encoder_decoder_packs_and_decodes():
     params, source = model.init(0), np.array([[19, 3, 15, 4, 12, -1]])
     ids = {"source_segment_ids": [[8, 8, 5, 5, 5, 5]], "segment_ids": [[5, 5, 8, 8, 8, 8]]}
     options = {"source_paddings": source < 0, **ids}
-    packed = value(model(params, source, TOKENS[:1], **options))
-    losses = value(model.loss(params, source, TOKENS[:1], **options).per_sequence)
+    packed = on_host(model(params, source, TOKENS[:1], **options))
+    losses = on_host(model.loss(params, source, TOKENS[:1], **options).per_sequence)
     pairs = [(source[:, 2:5], slice(0, 2)), (source[:, :2], slice(2, 6))]
     for number, (own, span) in enumerate(pairs):
         target = TOKENS[:1, span]
-        np.testing.assert_allclose(packed[:, span], value(model(params, own, target)), atol=1e-5)
-        alone = value(model.loss(params, own, target).per_sequence)
+        np.testing.assert_allclose(packed[:, span], on_host(model(params, own, target)), atol=1e-5)
+        alone = on_host(model.loss(params, own, target).per_sequence)
         np.testing.assert_allclose(losses[:, number], alone, atol=1e-5)
-        memory = value(model.encode(params, own))
-        cache = value(model.decode(params, memory, target[:, :-1], model.init_cache(1))[1])
-        last = value(model.decode(params, memory, target[:, -1:], cache)[0])
+        memory = on_host(model.encode(params, own))
+        cache = on_host(model.decode(params, memory, target[:, :-1], model.init_cache(1))[1])
+        last = on_host(model.decode(params, memory, target[:, -1:], cache)[0])
         np.testing.assert_allclose(last[:, 0], packed[:, span.stop - 1], atol=1e-5)
 
 
@@ -134,9 +132,9 @@ def test_the_masked_model_corrupts_as_bert_does_and_scores_the_chosen():
 
     params, chosen = model.init(0), TOKENS % 2 == 0
     inputs = np.where(chosen, model.mask_token, TOKENS)
-    log_p = log_softmax(value(model(params, inputs)), -1)
+    log_p = log_softmax(on_host(model(params, inputs)), -1)
     expected = -log_p[chosen, TOKENS[chosen]].mean()
-    assert value(model.loss(params, TOKENS, inputs, chosen).mean) == pytest.approx(expected, 1e-5)
+    assert on_host(model.loss(params, TOKENS, inputs, chosen).mean) == pytest.approx(expected, 1e-5)
 
 
 def test_ngrams_spread_over_the_buckets_and_sinusoids_follow_their_formula():
@@ -146,18 +144,18 @@ def test_ngrams_spread_over_the_buckets_and_sinusoids_follow_their_formula():
     vectors = functools.partial(embedding, params, second, pg.constant([3]), lambda _: first)
     angles = 3 / 10000 ** (np.arange(4) / 4)
     waves = np.stack([np.sin(angles), np.cos(angles)], 1).ravel() / 2
-    np.testing.assert_allclose(value(vectors())[0, 0], waves, atol=1e-6)
+    np.testing.assert_allclose(on_host(vectors())[0, 0], waves, atol=1e-6)
     params["ngrams"]["table"][:, 0] = np.arange(4096)
-    assert len(np.unique(value(vectors())[..., 0])) >= 121 - 7  # 1.8 collisions are expected
+    assert len(np.unique(on_host(vectors())[..., 0])) >= 121 - 7  # 1.8 collisions are expected
 
 
 def test_dropout_is_on_only_with_a_stream():
     model = CausalLanguageModel(11, **SIZES | {"layers": 1}, dropout=0.5)
     params = model.init(0)
-    plain = value(dataclasses.replace(model, dropout=0.0)(params, TOKENS))
-    np.testing.assert_array_equal(value(model(params, TOKENS)), plain)
-    f = pg.function([], model(params, TOKENS, rng=pg.RandomStream(0)))
-    assert not np.allclose(f(), f())
+    plain = on_host(dataclasses.replace(model, dropout=0.0)(params, TOKENS))
+    np.testing.assert_array_equal(on_host(model(params, TOKENS)), plain)
+    noisy = model(params, TOKENS, rng=pg.RandomStream(0))
+    assert sum(isinstance(x.op, Noise) for x in toposort([noisy])) == 4  # input, weights, branches
 
 
 @pytest.mark.slow
@@ -171,7 +169,7 @@ def test_gradients_agree_with_finite_differences_and_pass_through_jax():
 
     x, direction = pg.matrix("table"), np.random.default_rng(0).normal(size=table.shape)
     gradient = pg.grad(loss(x), x).eval({x: table})
-    ahead, behind = (value(loss(table + h * direction)) for h in (1e-6, -1e-6))
+    ahead, behind = (on_host(loss(table + h * direction)) for h in (1e-6, -1e-6))
     assert np.sum(gradient * direction) == pytest.approx((ahead - behind) / 2e-6, 1e-6)
     in_float32 = jax.jit(jax.grad(pg.to_jax([x], loss(x))))(table)
     np.testing.assert_allclose(in_float32, gradient, atol=1e-5)
@@ -184,7 +182,7 @@ def test_a_model_can_learn_about_a_transformers_input():
     m = pg.Model()
     slope = m.latent("slope", dist.Normal(0, 1))
     distance = np.abs(np.arange(5)[:, None] - np.arange(5))
-    y = value(stack(params, x, bias=-0.4 * distance))
+    y = on_host(stack(params, x, bias=-0.4 * distance))
     m.observe("y", dist.Normal(stack(params, m.data("x", x), bias=-slope * distance), 1e-3), y)
     assert pg.find_map(m, seed=0)["slope"] == pytest.approx(0.4, abs=1e-3)
 
