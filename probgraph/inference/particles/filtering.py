@@ -1,0 +1,162 @@
+"""`particle_filter`: the likelihood of given parameters, and the states that go with them."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core import backend, callbacks
+from probgraph.core.graph import evaluate, free_variables
+from probgraph.core.node import ArrayLike
+from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference.particles.noise import KEY
+from probgraph.inference.particles.sweep import Kernel, Run, Sweep
+from probgraph.ppl import Model
+from probgraph.ppl.variables import Latent
+
+MOST_SPREAD = 2.0  # the sd of the log estimates, past which a few rare runs make up their mean
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FilterResult:
+    """Independent runs of a particle filter.
+
+    Attributes:
+        log_likelihoods: (runs,): logs of unbiased estimates; -inf where every particle died.
+        effective_particles: (runs, steps): 1 / sum of the squared weights, before resampling.
+        paths: (runs, steps, *state): one smoothed path from each run, or NaN from one that died.
+            Weighted by the runs' likelihoods, they are draws given all the observations.
+        filtered_mean: (steps, *state): the mean state given the observations up to each step. It
+            is None under a guide that has `cues` or a `lookahead`, which may use later ones.
+    """
+
+    log_likelihoods: np.ndarray
+    effective_particles: np.ndarray
+    paths: np.ndarray
+    filtered_mean: np.ndarray | None
+
+    @property
+    def log_likelihood(self) -> float:
+        """The log of the mean of the estimates."""
+        logs = self.log_likelihoods
+        return float(np.logaddexp.reduce(logs) - math.log(len(logs)))
+
+    @property
+    def log_likelihood_error(self) -> float:
+        """The Monte Carlo standard error of that. NaN for one run, or if every run died."""
+        if len(self.log_likelihoods) < 2 or self.log_likelihood == -np.inf:
+            return math.nan
+        ratios = np.exp(self.log_likelihoods - self.log_likelihood)
+        return float(ratios.std(ddof=1) / math.sqrt(len(ratios)))
+
+    @property
+    def died_at(self) -> np.ndarray:
+        """(runs,): the step, from 0, at which every particle died, or -1 if there was none."""
+        is_dead = self.effective_particles == 0
+        return np.where(is_dead.any(1), is_dead.argmax(1), -1)
+
+    def __repr__(self) -> str:
+        return (
+            f"<FilterResult: log likelihood {self.log_likelihood:.3f} ± "
+            f"{self.log_likelihood_error:.3f} from {len(self.log_likelihoods)} runs>"
+        )
+
+
+def particle_filter(
+    model: Model,
+    values: Mapping[str, ArrayLike] | None = None,
+    *,
+    particles: int = 1000,
+    runs: int = 20,
+    seed: int | None = None,
+) -> FilterResult:
+    """Estimate the likelihood of the observations that read a model's `MarkovProcess`.
+
+    The estimate is the product over the steps of the particles' mean weight, which is unbiased
+    (Del Moral 2004). Factors that read the path are part of it; priors and other terms are not.
+    Runs in which every particle dies, or that disagree widely, raise a `SamplingWarning`.
+
+    Args:
+        model: A model with one latent that is a `MarkovProcess`.
+        values: The value of each latent that the process or those observations use, by name.
+        particles: The number of particles.
+        runs: Independent runs, which give the error of the estimate and a smoothed path each.
+        seed: Fixes every draw.
+    """
+    if isinstance(runs, bool) or not isinstance(runs, Integral) or runs < 1:
+        raise ValueError(f"runs must be a positive whole number, not {runs!r}.")
+    sweep = Sweep(model)
+    graphs = sweep.run(particles)
+    given = _given(sweep, graphs, values or {})
+    kernel = Kernel([sweep.key, *given], graphs)
+    keys = np.random.default_rng(seed).integers(2**32, size=(runs, 2), dtype=KEY.dtype)
+    with backend.double_precision(), callbacks.original_errors():
+        each = [[np.asarray(x) for x in kernel(key, *given.values())] for key in keys]
+    found = Run(*map(np.stack, zip(*each)))
+    if (is_broken := ~(found.increments < np.inf)).any():
+        raise ValueError(
+            f"At step {is_broken.any(0).argmax()} the weight of a particle is NaN or infinite. "
+            "Look for an invalid parameter or an overflow in the step, or in the guide."
+        )
+    log_likelihoods, guide = found.increments.sum(1), sweep.process.guide
+    paths = found.path.astype(float)
+    paths[log_likelihoods == -np.inf] = np.nan
+    looks_ahead = guide is not None and (guide.cues or guide.lookahead)
+    mean = None if looks_ahead else _pooled_mean(found)
+    result = FilterResult(log_likelihoods, found.effective, paths, mean)
+    _warn_about(result)
+    return result
+
+
+def _given(sweep: Sweep, graphs: Run, values: Mapping[str, ArrayLike]) -> dict[pg.Node, np.ndarray]:
+    """The values for the leaves that the graphs use, checked against their supports."""
+    model, used = sweep.model, set(free_variables(graphs))
+    if sweep.latent.name in values:
+        raise ValueError(f"The {sweep.latent.label} is what the filter finds: it takes no value.")
+    checked, given = model.checked_values(values), {}
+    for x in model.variables(Latent):
+        if (leaf := model.bind([x.node])[0]) not in used:
+            continue
+        if leaf not in checked:
+            raise ValueError(f"The filter needs a value for the {x.label}.")
+        for support in filter(None, (x.distribution.support, x.restriction)):
+            inside = model.bind([support.contains(x.node)])
+            if (
+                checked.keys() >= {*free_variables(inside)}
+                and not evaluate(inside, checked)[0].all()
+            ):
+                raise ValueError(f"The {x.label} must be {support}, not {values[x.name]}.")
+        given[leaf] = checked[leaf].astype(leaf.dtype)
+    return given
+
+
+def _pooled_mean(found: Run) -> np.ndarray:
+    """The runs' means, each weighted by its likelihood so far. NaN once all have died."""
+    so_far = np.cumsum(found.increments, 1)
+    with np.errstate(invalid="ignore"):
+        shares = np.exp(so_far - np.logaddexp.reduce(so_far, 0))
+    return np.einsum("rt,rt...->t...", shares, found.mean)
+
+
+def _warn_about(result: FilterResult) -> None:
+    logs, deaths = result.log_likelihoods, result.died_at[result.died_at >= 0]
+    if deaths.size:
+        text = (
+            f"Every particle died in {deaths.size} of {len(logs)} runs, at step {deaths.max()} "
+            "at the latest, so those estimate a likelihood of 0. Either the data are impossible "
+            "at these values, or the filter needs more particles or a guide."
+        )
+    elif logs.std() > MOST_SPREAD:
+        text = (
+            f"The runs' log likelihoods have an sd of {logs.std():.1f}, so their mean is likely "
+            "too low and its error is not reliable. Use more particles, or a guide."
+        )
+    else:
+        return
+    warnings.warn(text, SamplingWarning, stacklevel=3)

@@ -1,0 +1,181 @@
+"""Particle marginal Metropolis-Hastings (Andrieu, Doucet and Holenstein 2010).
+
+A chain keeps the estimate of the likelihood with which it accepted its position, and for that
+reason has the exact posterior whatever the number of particles.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph.inference.particles.target import Estimate
+
+Estimates = Callable[[np.ndarray, np.random.Generator], Estimate]
+
+DEGREES = 5  # of the t distribution, whose tails should be heavier than the posterior's
+WALK_ACCEPTANCE = 0.15  # lower than the usual 0.234, since noise rejects proposals too
+PATIENCE = 10  # rejections in a row after which the early warm-up distrusts its estimate
+CHUNK_SECONDS = 0.05
+
+
+class Proposal(NamedTuple):
+    """A mixture of a random walk, and of draws from a t distribution fitted to the posterior.
+
+    Attributes:
+        centre: The posterior mean, as far as it is known.
+        factor: The Cholesky factor of its covariance.
+        share: The chance of a draw from the t distribution.
+    """
+
+    centre: np.ndarray
+    factor: np.ndarray
+    share: float
+
+    def whitened(self, offset: np.ndarray) -> np.ndarray:
+        return np.linalg.solve(self.factor, offset)
+
+    def log_density(self, position: np.ndarray) -> float:
+        """That of the t distribution, up to a constant."""
+        z = self.whitened(position - self.centre)
+        return -(DEGREES + z.size) / 2 * math.log1p(z @ z / DEGREES)
+
+
+class Plan(NamedTuple):
+    """How to make draws.
+
+    Attributes:
+        estimate: The filter.
+        proposal: Where to move.
+        thin: The iterations in a draw.
+        adapts: Whether the length of the walk's steps is tuned.
+        forgets: Whether a lucky estimate is replaced, which frees a chain but is not exact.
+    """
+
+    estimate: Estimates
+    proposal: Proposal
+    thin: int = 1
+    adapts: bool = False
+    forgets: bool = False
+
+
+class State(NamedTuple):
+    """All that a chain is, as plain numbers and arrays.
+
+    Attributes:
+        key: With `iteration`, it fixes the next random numbers.
+        iteration: The count so far.
+        position: The parameters' free coordinates.
+        estimate: The filter's run there.
+        log_scale: The walk's steps, relative to those that suit a normal posterior.
+        rejections: The proposals since the last one that was accepted.
+    """
+
+    key: np.ndarray
+    iteration: int
+    position: np.ndarray
+    estimate: Estimate
+    log_scale: float = 0.0
+    rejections: int = 0
+
+    def rng(self) -> np.random.Generator:
+        counter = np.array([0, 0, 0, self.iteration], np.uint64)
+        return np.random.Generator(np.random.Philox(counter=counter, key=self.key))
+
+
+class Outcome(NamedTuple):
+    """One iteration's proposal.
+
+    Attributes:
+        acceptance: The chance that it had.
+        is_independent: Whether it came from the t distribution.
+        jump: Its squared length for each coordinate, in posterior sds, times that chance.
+        is_broken: Whether the filter gave NaN.
+    """
+
+    acceptance: float
+    is_independent: bool
+    jump: float
+    is_broken: bool
+
+
+def walk_scale(size: int) -> float:
+    return 2.38 / math.sqrt(max(size, 1))
+
+
+def step(state: State, plan: Plan) -> tuple[State, Outcome]:
+    rng, proposal, here = state.rng(), plan.proposal, state.position
+    is_independent = rng.random() < proposal.share
+    offset, log_ratio = proposal.factor @ rng.standard_normal(here.size), 0.0
+    if is_independent:
+        there = proposal.centre + offset * math.sqrt(DEGREES / rng.chisquare(DEGREES))
+        log_ratio = proposal.log_density(here) - proposal.log_density(there)
+    else:
+        there = here + offset * walk_scale(here.size) * math.exp(state.log_scale)
+    estimate = plan.estimate(there, rng)
+    log_ratio += estimate.log_density - state.estimate.log_density
+    chance, z = math.exp(min(log_ratio, 0)), proposal.whitened(there - here)
+
+    log_scale = state.log_scale
+    if plan.adapts and not is_independent:
+        log_scale += (0.3 if plan.forgets else 0.1) * (chance - WALK_ACCEPTANCE)
+    state = state._replace(iteration=state.iteration + 1, log_scale=log_scale)
+    if rng.random() < chance:
+        state = state._replace(position=there, estimate=estimate, rejections=0)
+    elif plan.forgets and state.rejections >= PATIENCE:
+        state = refreshed(state, plan.estimate)
+    else:
+        state = state._replace(rejections=state.rejections + 1)
+    jump = chance * (z @ z / z.size if z.size else 2)
+    return state, Outcome(chance, is_independent, jump, math.isnan(estimate.log_likelihood))
+
+
+def refreshed(state: State, estimate: Estimates) -> State:
+    """The state with a new estimate at the same position, unless every particle dies in it."""
+    new = estimate(state.position, state.rng())
+    kept = new if new.log_density > -np.inf else state.estimate
+    return state._replace(iteration=state.iteration + 1, estimate=kept, rejections=0)
+
+
+class Record:
+    """Room for a chain's draws.
+
+    Attributes:
+        positions: A row for each: the position, and then the path if there is room for it.
+        logs: The log prior and the log likelihood.
+        outcomes: The mean over a draw's iterations of each field of `Outcome`.
+        count: How many are filled.
+    """
+
+    def __init__(self, positions: np.ndarray) -> None:
+        self.positions, self.count = positions, 0
+        self.logs = np.empty((len(positions), 2))
+        self.outcomes = np.zeros((len(positions), len(Outcome._fields)))
+
+
+class Chain:
+    """A state that `Runner` can take through runs of draws."""
+
+    seconds_per_draw = CHUNK_SECONDS  # a filter is always worth a thread
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+
+    def run(self, record: Record, plan: Plan) -> Iterator[int]:
+        """Fill the record, pausing often enough for progress and Ctrl-C."""
+        pause = time.perf_counter() + CHUNK_SECONDS
+        for i, row in enumerate(record.positions):
+            for _ in range(plan.thin):
+                self.state, outcome = step(self.state, plan)
+                record.outcomes[i] += np.divide(outcome, plan.thin)
+                if time.perf_counter() > pause:
+                    yield i
+                    pause = time.perf_counter() + CHUNK_SECONDS
+            position, estimate = self.state.position, self.state.estimate
+            row[: position.size] = position
+            row[position.size :] = estimate.path.ravel()[: len(row) - position.size]
+            record.logs[i], record.count = estimate[:2], i + 1

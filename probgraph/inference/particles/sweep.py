@@ -1,0 +1,228 @@
+"""One run of a particle filter through a model's data, as a graph."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core import backend
+from probgraph.core.batching.driver import Lanes, batch
+from probgraph.core.body import Body
+from probgraph.core.compiling.program import Program
+from probgraph.core.graph import free_variables
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.core.ops.identity import results
+from probgraph.core.rewrites.phases import optimise
+from probgraph.core.types import FLOAT, Type
+from probgraph.distributions import variates
+from probgraph.inference.particles.cloud import Lineage, Resample
+from probgraph.inference.particles.noise import KEY, KeyedStream, QuickFold, quickened
+from probgraph.inference.particles.process import MarkovProcess, like
+from probgraph.inference.particles.rows import Rows
+from probgraph.ppl import Model, checks
+from probgraph.ppl.variables import Latent, Observed, Term
+
+MOST_BYTES = 2**31  # of the history that one run keeps
+_MOST_COLUMNS = 64
+# It would store more arrays of (steps, particles), to vectorise what is vectorised already.
+_STORING_RULES = ("sink_output_work",)
+
+
+class Run(NamedTuple):
+    """What a run of the filter gives.
+
+    Attributes:
+        increments: (steps,): logs of the factors whose product estimates the likelihood.
+        effective: (steps,): the effective number of particles, before each resampling.
+        path: (steps, *state): the path of one particle, drawn by its final weight.
+        mean: (steps, *state): the weighted mean of the particles.
+    """
+
+    increments: Any
+    effective: Any
+    path: Any
+    mean: Any
+
+
+class Sweep:
+    """A model, read as a process and a weight for each of its steps.
+
+    Attributes:
+        latent: The path.
+        process: Its distribution.
+        path: Its leaf in bound graphs.
+        terms: The observations and factors that read it.
+        key: The leaf that a run's draws are functions of.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.key = model, placeholder(KEY, "key")
+        self.latent, self.process = _path_of(model)
+        (self.path,) = model.bind([self.latent.node])
+        self.terms = [
+            x
+            for x in model.variables(Term)
+            if x is not self.latent and self.path in set(free_variables(model.bind([x.log_prob])))
+        ]
+        if later := [x for x in self.terms if isinstance(x, Latent)]:
+            raise ValueError(
+                f"The {later[0].label} depends on the path {self.latent.name!r}, which a filter "
+                "does not allow. Make it a part of the state."
+            )
+        self._rng = KeyedStream()
+        self._state = placeholder(Type(self.path.shape[1:], self.path.dtype), "state")
+        self._rows = Rows(self.path, self._state)
+        self._first = quickened(self._bind([self.process.start(self._rng)]))
+        self._next = quickened(self._one_step())
+
+    @property
+    def most_particles(self) -> int:
+        return MOST_BYTES // (8 * self.path.size + 4 * self.path.shape[0])
+
+    def run(self, particles: int) -> Run:
+        """The graphs of a run, as functions of `key` and of the other latents."""
+        if isinstance(particles, bool) or not isinstance(particles, Integral) or particles < 1:
+            raise ValueError(f"particles must be a positive whole number, not {particles!r}.")
+        if (count := int(particles)) > self.most_particles:
+            raise ValueError(
+                f"{count} paths of shape {self.path.shape} would take over {MOST_BYTES >> 30} GiB. "
+                f"Use at most {self.most_particles} particles."
+            )
+        rng, steps, leaves = KeyedStream(self.key), self.path.shape[0], list(self._rows.series)
+
+        def for_each(graphs: Sequence[Node], rng: KeyedStream, given: Any) -> list[Node]:
+            # Each particle has a key of its own, for draws that cannot be made for all at once.
+            lane = pg.scalar(dtype="int64")
+            own = QuickFold()(rng.next_key(), lane)
+            (keys,) = batch([own], {lane: Lanes(pg.arange(count))}, count)
+            return [x.full(count) for x in batch(graphs, given | {self._rng.key: keys}, count)]
+
+        def step(carry: Any, xs: Any) -> tuple[Any, Any]:
+            (key, before, columns), (is_last, rows) = carry, xs
+            rng, given = KeyedStream(key), {x: Lanes(row, False) for x, row in zip(leaves, rows)}
+            given[self._state] = Lanes(self._joined(columns))
+            state, weight, ahead = for_each(self._next, rng, given)
+            ahead = pg.where(is_last, 0.0, ahead)
+            # What a dead particle computes need not be a number.
+            is_dead = (before == -np.inf) | (weight == -np.inf)
+            weights = pg.where(is_dead, -np.inf, before + weight + ahead)
+            u, columns = variates.uniform(rng, ()), self._columns(state)
+            total, effective, parents, after, ahead, *chosen = results(
+                Resample()(weights, u, ahead, *columns)
+            )
+            shares = pg.expand_dims(pg.exp(weights - total), range(1, state.ndim))
+            mean = pg.sum(pg.where(shares > 0, shares * state, 0), 0)
+            after = pg.where(after == -np.inf, after, after - ahead)
+            return (rng.next_key(), after, chosen), (total, effective, mean, parents, columns)
+
+        (first,) = for_each(self._first, rng, {})
+        # The key is carried, or the draws of all steps would be made, and stored, before the loop.
+        start = rng.next_key(), pg.full(count, -math.log(count), FLOAT), self._columns(first)
+        xs = pg.arange(steps) == steps - 1, list(self._rows.series.values())
+        (_, weights, _), (totals, effective, mean, *history) = pg.loop(step, start, xs)
+        line = Lineage()(weights, variates.uniform(rng, ()), history[0], *history[1])
+        return Run(*quickened([totals, effective, self._joined(results(line)), mean]))
+
+    def _one_step(self) -> list[Node]:
+        """One particle's next state, the log of its weight for the step, and its lookahead."""
+        guide, rng, before = self.process.guide, self._rng, self._state
+        x, ahead = self._read(self.process.inputs), pg.zeros(())
+        observed = {each.name: each.node for each in self.terms if isinstance(each, Observed)}
+        with checks.about(self.latent.label):
+            if guide is None:
+                state, weight = self.process.advance(rng, before, x), pg.zeros(())
+            else:
+                if absent := set(guide.scores) - observed.keys():
+                    raise ValueError(f"Its guide scores {min(absent)!r}, which is not observed.")
+                cue = self._read(guide.cues(observed) if guide.cues else observed)
+                state, weight = _pair(guide.propose(rng, before, x, cue))
+                state = like(before, state, "guide")
+                ahead = pg.sum(guide.lookahead(state, cue)) if guide.lookahead else ahead
+            state, weight, ahead = self._bind([state, pg.sum(weight), ahead])
+            like(before, state, "step")
+        for term in self.terms:
+            if guide is None or term.name not in guide.scores:
+                with checks.about(term.label):
+                    weight += pg.substitute(self._weight(term), {before: state})
+        return [state, pg.astype(weight, FLOAT), pg.astype(ahead, FLOAT)]
+
+    def _weight(self, term: Term) -> Node:
+        if not isinstance(term, Observed):
+            return pg.sum(self._rows.of(self.model.bind([term.log_prob])[0]))
+        nodes = term.distribution.nodes
+        value, *bound = self.model.bind([term.node, *nodes])
+        gaps = np.isnan(term.value) & (term.gaps is None)
+        return self._rows.log_prob(term.distribution.rebuilt(dict(zip(nodes, bound))), value, gaps)
+
+    def _read(self, series: Any) -> Any:
+        leaves, structure = jax.tree.flatten(series)
+        bound = self.model.bind([pg.asarray(x) for x in leaves])
+        return structure.unflatten(map(self._rows.read, bound))
+
+    def _bind(self, graphs: Sequence[Node]) -> list[Node]:
+        return self.model.bind(graphs, keep=[self._rng.key, self._state, *self._rows.series])
+
+    @property
+    def _is_split(self) -> bool:
+        """Whether each entry of the state has its own array, which lets XLA vectorise a step."""
+        return bool(self._state.ndim) and 0 < self._state.shape[0] <= _MOST_COLUMNS
+
+    def _columns(self, states: Node) -> list[Node]:
+        return [states[:, k] for k in range(states.shape[1])] if self._is_split else [states]
+
+    def _joined(self, columns: Sequence[Node]) -> Node:
+        return pg.stack(list(columns), 1) if self._is_split else columns[0]
+
+
+class Kernel:
+    """Bound graphs as one piece of machine code. Call it on arrays, under `double_precision`."""
+
+    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        program = Program(inputs, optimise(outputs, _STORING_RULES), embed_up_to=0)
+        self.executable = _compile(program.body, len(inputs))
+        with backend.double_precision():
+            self._constants = jax.device_put(program.constants)
+
+    def __call__(self, *values: Any) -> Sequence[jax.Array]:
+        return self.executable(values, self._constants)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(body: Body, count: int) -> jax.stages.Compiled:
+    def particle_filter(values: Any, constants: Any) -> list[jax.Array]:
+        return [jax.numpy.asarray(x) for x in body.lower(*values, *constants)]
+
+    with backend.double_precision():
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in body.arguments)
+    examples = shapes[:count], shapes[count:]
+    return backend.compile_function(particle_filter, *examples, one_kernel=True)
+
+
+def _path_of(model: Model) -> tuple[Latent, MarkovProcess]:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a probgraph.Model, not {model!r}.")
+    latents = model.variables(Latent)
+    paths = [(x, x.distribution) for x in latents if isinstance(x.distribution, MarkovProcess)]
+    if len(paths) != 1:
+        raise ValueError(
+            f"A particle method needs exactly one latent that is a MarkovProcess, but the model has "
+            f"{len(paths)}. Stack several processes into one state, or with none use pg.sample."
+        )
+    latent, process = paths[0]
+    if len(latent.shape) != process.event_dim or latent.restriction is not None:
+        raise ValueError(f"The {latent.label} must be a single path, with no support=.")
+    return latent, process
+
+
+def _pair(proposed: Any) -> tuple[Any, Any]:
+    if not isinstance(proposed, tuple) or len(proposed) != 2:
+        raise TypeError(f"A guide must return (state, log p - log q), not {proposed!r}.")
+    return proposed

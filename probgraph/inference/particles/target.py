@@ -1,0 +1,117 @@
+"""A model as particle MCMC sees it: a density of the parameters that is known only with noise."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import free_variables, substitute
+from probgraph.core.node import Node
+from probgraph.inference.particles.noise import KEY
+from probgraph.inference.particles.sweep import Kernel, Sweep
+from probgraph.ppl import Model
+from probgraph.ppl.density import CENTRING, Density
+from probgraph.ppl.variables import Variable
+
+V = TypeVar("V", bound=Variable)
+
+
+class Estimate(NamedTuple):
+    """One run of the filter at a position.
+
+    Attributes:
+        log_prior: The terms that are known exactly, with the Jacobian.
+        log_likelihood: The log of an unbiased estimate of the rest.
+        path: A path that is a posterior draw if this estimate is accepted.
+        steps: How many steps the filter got through.
+    """
+
+    log_prior: float
+    log_likelihood: float
+    path: np.ndarray
+    steps: int
+
+    @property
+    def log_density(self) -> float:
+        """NaN counts as impossible."""
+        total = self.log_prior + self.log_likelihood
+        return total if total < np.inf else -np.inf
+
+
+class _Without(Model):
+    """A view of a model that does not list some of its variables."""
+
+    def __init__(self, model: Model, hidden: Collection[Variable]) -> None:
+        vars(self).update(vars(model))
+        self._hidden = hidden
+
+    def variables(self, *kinds: type[V]) -> list[V]:
+        return [x for x in super().variables(*kinds) if x not in self._hidden]
+
+
+class NoisyTarget:
+    """The posterior of a model's parameters, with its path left to a filter.
+
+    Attributes:
+        sweep: The filter.
+        density: The terms that do not read the path, over the parameters' free coordinates.
+        size: The length of a position.
+        data: Values for the leaves that the model has in place of observed data, if it has any.
+            They may be replaced with no new compilation.
+    """
+
+    def __init__(self, model: Model, data: Mapping[Node, np.ndarray] | None = None) -> None:
+        self.data = dict(data or {})
+        self.sweep = sweep = Sweep(model)
+        self.density = Density(_Without(model, [sweep.latent, *sweep.terms]), CENTRING)
+        self.size = self.density.position.size
+        used = set(free_variables(model.bind([x.log_prob for x in (sweep.latent, *sweep.terms)])))
+        if discrete := [x.latent for x in self.density.summed if x.value in used]:
+            raise ValueError(
+                f"The filter depends on the discrete {discrete[0].label}, which cannot be summed "
+                "out of it. Draw it as a part of the initial state."
+            )
+        self._estimators: dict[int, Estimator] = {}
+
+    def estimator(self, particles: int) -> Estimator:
+        if particles not in self._estimators:
+            self._estimators[particles] = Estimator(self, particles)
+        return self._estimators[particles]
+
+    def with_path(self) -> Density:
+        """The whole model, at positions that are followed by the entries of a path."""
+        density, path, size = self.density, self.sweep.path, self.size
+        joint: Any = copy.copy(density)
+        joint.model, joint.position = self.sweep.model, pg.tensor("row", size + path.size)
+        parts = {
+            density.position: joint.position[:size],
+            path: pg.astype(joint.position[size:].reshape(path.shape), path.dtype),
+        }
+
+        def at_position(outputs: Sequence[Node]) -> list[Node]:
+            return substitute(density.at_position(outputs), parts)
+
+        joint.at_position = at_position
+        return joint
+
+
+class Estimator:
+    """A compiled filter. Call it under `double_precision`."""
+
+    def __init__(self, target: NoisyTarget, particles: int) -> None:
+        run, density = target.sweep.run(particles), target.density
+        numbers = [pg.sum(run.increments), pg.sum(run.increments > -np.inf)]
+        *numbers, path = density.at_position([*numbers, run.path])
+        outputs = [pg.stack([*density.value(), *numbers]), path]
+        self._kernel = Kernel([density.position, target.sweep.key, *target.data], outputs)
+        self._data = target.data
+
+    def __call__(self, position: np.ndarray, rng: np.random.Generator) -> Estimate:
+        key = rng.bit_generator.random_raw(1).view(KEY.dtype)
+        numbers, path = self._kernel(position, key, *self._data.values())
+        log_prior, log_likelihood, steps = np.asarray(numbers).tolist()
+        return Estimate(log_prior, log_likelihood, np.asarray(path), int(steps))

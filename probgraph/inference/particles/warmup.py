@@ -1,0 +1,147 @@
+"""Starting the chains, and tuning the proposal, the number of particles and the thinning."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from probgraph.core.node import Node
+from probgraph.inference.mcmc.runner import Runner
+from probgraph.inference.particles import metropolis
+from probgraph.inference.particles.metropolis import (
+    Chain,
+    Estimates,
+    Outcome,
+    Plan,
+    Proposal,
+    Record,
+    State,
+)
+from probgraph.inference.particles.target import NoisyTarget
+from probgraph.ppl import starts
+
+FIRST_PARTICLES, MOST_PARTICLES = 64, 16384
+START_CANDIDATES, START_ATTEMPTS = 8, 100
+MOST_THINNING = 16
+
+_WINDOW_ENDS = (0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # as shares of the warm-up
+_WALKING, _FORGETTING = 2, 4  # the first windows only walk, and more of them forget lucky runs
+_COUNTING = (1, 2, 3)  # the windows after which the number of particles is chosen
+_REPEATS = 48  # runs of the filter, in all, that measure its variance
+# Doucet et al. (2015) and Sherlock et al. (2015) find variances of 1 to 3 the most efficient.
+_MOST_VARIANCE = 1.3
+
+
+def default_length(size: int) -> int:
+    return max(500, 100 * size)
+
+
+def start(
+    target: NoisyTarget,
+    estimate: Estimates,
+    given: Mapping[Node, np.ndarray],
+    seed: np.random.SeedSequence,
+) -> Chain:
+    """A chain at the best of a few random positions at which the filter survives."""
+    rng, tried, found = np.random.default_rng(seed), [], []
+    for attempt in range(START_ATTEMPTS):
+        position = starts.propose(target.density, given, rng, attempt) if target.size else []
+        position = np.asarray(position, float)
+        tried.append((position, estimate(position, rng)))
+        found = [each for each in tried if each[1].log_density > -np.inf]
+        if len(found) == START_CANDIDATES:
+            break
+    if found:
+        best = max(found, key=lambda each: each[1].log_density)
+        return Chain(State(seed.generate_state(2, np.uint64), 0, *best))
+    if not any(np.isfinite(each.log_prior) for _, each in tried):
+        reason = starts.blame(target.density, tried[0][0], gradient=False)
+    else:
+        reason = (
+            f"the filter never got past step {max(each.steps for _, each in tried)}, where every "
+            "particle died or a weight was NaN. Check that the data are possible there, or pass "
+            "init=, more particles= or a guide."
+        )
+    raise ValueError(f"A chain found no start in {START_ATTEMPTS} attempts: {reason}")
+
+
+def warm_up(
+    chains: list[Any],
+    runner: Runner,
+    length: int,
+    estimator: Callable[[int], Estimates],
+    particles: int,
+    most_particles: int,
+) -> tuple[Plan, int]:
+    """The plan to sample by, and its number of particles. All chains share what they learn."""
+    positions = np.array([chain.state.position for chain in chains])
+    size = positions.shape[1]
+    plan = Plan(estimator(particles), Proposal(positions.mean(0), 0.1 * np.eye(size), 0.0))
+    history, thin = np.empty((len(chains), length, size)), 1
+    ends = [0, *(round(share * length) for share in _WINDOW_ENDS)]
+    for window, (begin, end) in enumerate(itertools.pairwise(ends)):
+        if begin == end:
+            continue
+        records: list[Any] = [Record(rows) for rows in history[:, begin:end]]
+        tuning: Any = plan._replace(adapts=True, forgets=window < _FORGETTING)
+        runner.fill(chains, records, tuning)
+        outcomes = Outcome(*np.concatenate([record.outcomes for record in records]).T)
+        log_scale = float(np.median([chain.state.log_scale for chain in chains]))
+        proposal = _fitted(history[:, end // 2 : end], plan.proposal, log_scale)
+        share, jump = _mixture(outcomes) if window >= _WALKING else (0.5 * window, 0.0)
+        plan = plan._replace(proposal=proposal._replace(share=share))
+        # The autocorrelation time is about 4 / jump iterations. This makes it 3 draws.
+        thin = math.ceil(4 / 3 / max(jump, 4 / 3 / MOST_THINNING))
+        for chain in chains:
+            chain.state = chain.state._replace(log_scale=min(log_scale, 0) * (end == length))
+        if window in _COUNTING and particles < most_particles:
+            excess = variance(chains, plan.estimate) / _MOST_VARIANCE
+            if excess > 1:
+                growth = 2 ** math.ceil(math.log2(min(excess, 8)))
+                particles = min(particles * growth, most_particles)
+                plan = plan._replace(estimate=estimator(particles))
+                for chain in chains:
+                    chain.state = metropolis.refreshed(chain.state, plan.estimate)
+    return plan._replace(thin=thin), particles
+
+
+def variance(chains: list[Chain], estimate: Estimates) -> float:
+    """The variance of the log likelihood at the chains' positions: the median over the chains.
+
+    A run in which every particle dies has no log. It counts as lying 3 from the others' mean.
+    """
+    each = []
+    for chain in chains:
+        state, rng = chain.state, chain.state.rng()
+        chain.state = state._replace(iteration=state.iteration + 1)
+        repeats = range(max(_REPEATS // len(chains), 8))
+        logs = np.array([estimate(state.position, rng).log_density for _ in repeats])
+        alive = logs[logs > -np.inf]
+        squares = len(alive) * alive.var() if len(alive) else 0
+        each.append((squares + 9 * (len(logs) - len(alive))) / (len(logs) - 1))
+    return float(np.median(each))
+
+
+def _fitted(draws: np.ndarray, before: Proposal, log_scale: float) -> Proposal:
+    """The moments of (chain, draw, size), drawn toward the last proposal while moves are few."""
+    chains, length, size = draws.shape
+    rows, moves = draws.reshape(chains * length, size), np.diff(draws, axis=1).any(2).sum()
+    centre, weight = rows.mean(0), moves / (moves + size + 1)
+    old, offsets = before.factor * math.exp(min(log_scale, 1)), rows - centre
+    covariance = weight * offsets.T @ offsets / len(rows) + (1 - weight) * old @ old.T
+    covariance += 1e-10 * np.diag(np.diag(covariance))
+    return Proposal(centre, np.linalg.cholesky(covariance), before.share)
+
+
+def _mixture(outcomes: Any) -> tuple[float, float]:
+    """The share of independent proposals, which favours the better kind, and the mean jump."""
+    is_independent = outcomes.is_independent > 0
+    far, near = (
+        outcomes.jump[kind].sum() / max(kind.sum(), 1) for kind in (is_independent, ~is_independent)
+    )
+    share = 0.8 if far > near else 0.3
+    return share, share * far + (1 - share) * near
