@@ -1,7 +1,15 @@
 import os
 import signal
 
+import pytest
+
 # Tests neither read nor fill the user's cache of executables. Those of the cache set their own.
 os.environ["PROBGRAPH_CACHE"] = "off"
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def shared_executables(monkeypatch, tmp_path_factory):
+    """A cache that lasts for the session, for tests that would compile one program many times."""
+    monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path_factory.getbasetemp() / "executables"))

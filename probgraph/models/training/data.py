@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import jax
 import numpy as np
 
+from probgraph.models.layers import check_count
 from probgraph.models.training.trees import as_arrays, named_leaves
 
 Batches = Callable[[np.random.Generator, int], Any]
@@ -25,7 +25,7 @@ def epochs(data: Any, batch_size: int, *, seed: int = 0) -> Batches:
         batch_size: The rows in a batch.
         seed: Fixes the orders.
     """
-    check_counts(batch_size=batch_size)
+    check_count(batch_size, "batch_size")
     data, count = _rows(data)
 
     @functools.lru_cache(maxsize=2)
@@ -42,7 +42,7 @@ def epochs(data: Any, batch_size: int, *, seed: int = 0) -> Batches:
 
 def in_batches(data: Any, batch_size: int) -> list[Any]:
     """Every row once and in order, for evaluation. The last batch may be shorter."""
-    check_counts(batch_size=batch_size)
+    check_count(batch_size, "batch_size")
     data, count = _rows(data)
 
     def batch(start: int) -> Any:
@@ -61,10 +61,3 @@ def _rows(data: Any) -> tuple[Any, int]:
             "A list is taken as several arrays: make a list of numbers an array."
         )
     return data, counts.pop()
-
-
-def check_counts(least: int = 1, **counts: Any) -> None:
-    """Refuse an argument that is not a whole number of at least `least`."""
-    for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}.")

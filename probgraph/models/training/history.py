@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import math
+from array import array
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,59 +14,68 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+Metrics = Mapping[str, tuple[float, ...]]  # (mean, weight)
+
+_UNMEASURED = math.nan, 0.0
 _MOST_POINTS = 200  # on a plotted curve
 _COLUMNS = 3
 
 
 class Table(Mapping[str, np.ndarray]):
-    """Columns by name: "step", and the mean of each metric there. NaN means that it had none."""
+    """Columns by name: "step", and the mean of each metric there, which is NaN if it had none."""
 
-    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
-        """`values` has the column "step", and rows of (mean, weight) for each metric."""
-        columns = {name: np.asarray(x).tolist() for name, x in (values or {"step": []}).items()}
-        steps = columns.pop("step")
-        self._rows: dict[int, Mapping[str, Any]] = {
-            step: {name: column[i] for name, column in columns.items()}
-            for i, step in enumerate(steps)
+    def __init__(self, arrays: Mapping[str, np.ndarray] | None = None) -> None:
+        """`arrays` has the column "step", and rows of (mean, weight) for each metric."""
+        columns = {"step": np.empty(0)} if arrays is None else dict(arrays)
+        self._steps = array("q", columns.pop("step").astype(np.int64).tobytes())
+        self._pairs = {
+            name: array("d", x.astype(float).reshape(len(self._steps), 2).tobytes())
+            for name, x in columns.items()
         }
 
-    def record(self, step: int, metrics: Mapping[str, Any]) -> None:
-        self._rows[step] = metrics
+    def record(self, step: int, metrics: Metrics) -> None:
+        """Add a row. It counts once its step is in, so Ctrl-C cannot leave half of one."""
+        count = len(self._steps)
+        for name in metrics:
+            if name not in self._pairs:
+                self._pairs[name] = array("d", _UNMEASURED * count)
+        for name, pairs in self._pairs.items():
+            mean, weight = metrics.get(name, _UNMEASURED)
+            pairs[2 * count :] = array("d", (mean, weight) if weight else _UNMEASURED)
+        self._steps.append(step)
 
-    def forget(self, step: int) -> None:
-        self._rows.pop(step, None)
+    def forget_after(self, step: int) -> None:
+        del self._steps[bisect.bisect_right(self._steps, step) :]
 
-    def at(self, step: int) -> dict[str, float] | None:
+    def at(self, step: int) -> dict[str, float]:
         """The means that were recorded at a step, if any were."""
-        row = self._rows.get(step)
-        return None if row is None else {name: mean for name, (mean, _) in row.items()}
+        row = bisect.bisect_left(self._steps, step)
+        is_there = step in self._steps[row : row + 1]
+        return {name: x[2 * row] for name, x in self._pairs.items()} if is_there else {}
 
     def pairs(self, name: str) -> np.ndarray:
         """A metric's (mean, weight) at each step."""
-        return np.array([row.get(name, (math.nan, 0.0)) for row in self._rows.values()])
+        return np.array(self._pairs[name]).reshape(-1, 2)[: len(self._steps)]
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The argument that makes this table again."""
-        return {name: self[name] if name == "step" else self.pairs(name) for name in self}
+        return {"step": self["step"]} | {name: self.pairs(name) for name in self._pairs}
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name == "step":
-            return np.array(list(self._rows), np.int64)
-        if name not in self._names():
-            raise KeyError(f"There is no metric named {name!r} among {self._names()}.")
+            return np.array(self._steps, np.int64)
+        if name not in self._pairs:
+            raise KeyError(f"There is no metric named {name!r} among {list(self._pairs)}.")
         return self.pairs(name)[:, 0]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(["step", *self._names()])
+        return iter(["step", *self._pairs])
 
     def __len__(self) -> int:
-        return 1 + len(self._names())
+        return 1 + len(self._pairs)
 
     def __repr__(self) -> str:
-        return f"<{len(self._rows)} rows of {', '.join(self)}>"
-
-    def _names(self) -> list[str]:
-        return sorted(set().union(*self._rows.values()), key=lambda name: (name != "loss", name))
+        return f"<{len(self._steps)} rows of {', '.join(self)}>"
 
 
 def pooled(pairs: Any) -> tuple[float, float]:

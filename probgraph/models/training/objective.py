@@ -44,7 +44,8 @@ class Loss:
     """What a loss function returns, if a scalar alone is not enough.
 
     Attributes:
-        value: The scalar to minimise, a mean over the batch.
+        value: The scalar to minimise, a mean over the batch. An evaluation that has metrics
+            alone may give None.
         weight: How many things it is the mean of, such as the tokens that are not padding. By
             default, the length of the first axis of the batch's first array.
         metrics: More scalars to record, by name. Each is a mean with the same weight, or a pair
@@ -75,30 +76,32 @@ class Objective:
     def __init__(self, loss: LossFunction, params: Any, state: Any, batch: Any, training: bool):
         params, state = _inputs(params, "params"), _inputs(state, "state")
         batch, step = _inputs(batch, "batch"), pg.scalar("step", "int64")
-        found = loss(params, batch, Context(RandomStream(0), training, state, step))
+        rng = RandomStream(0)
+        (stream,) = free_variables([rng.next_key()])
+        found = loss(params, batch, Context(rng, training, state, step))
         if not isinstance(found, Loss | Node):
             raise TypeError(f"The loss function must return a node or a Loss, not {found!r}.")
         found = found if isinstance(found, Loss) else Loss(found)
-        outcome = Outcome(_metrics(found, batch))
+        outcome = Outcome(_metrics(found, batch, training))
+        self.training, self.names = training, list(outcome.metrics)
         if training:
             gradients = _gradients(pg.asarray(found.value), params)
             outcome = Outcome(outcome.metrics, gradients, _next_state(found.state, state))
 
         results, self._structure = jax.tree.flatten(outcome)
-        inputs = jax.tree.leaves((params, state, batch, step))
-        self._streams = _streams(results, set(inputs))
+        inputs = jax.tree.leaves((params, state, batch, step, stream))
+        _refuse_strays(results, set(inputs))
         self.checks = Checks()
         results, record = self.checks.watch(stabilise(resolve_windows(results)))
-        self._program = Program([*inputs, *self._streams], optimise([*results, *(record or ())]))
+        self._program = Program(inputs, optimise([*results, *(record or ())]))
         self.constants = self._program.constants
 
     def __call__(
         self, params: Any, state: Any, batch: Any, step: Any, key: Any, constants: Sequence[Any]
     ) -> tuple[Outcome, list[Any]]:
         """The outcome, and the values for `checks.raise_for`. `key` is two 32-bit words."""
-        # The third word, which counts a stream's calls, here tells the streams apart.
-        streams = [jnp.append(key, jnp.uint32(i)) for i in range(len(self._streams))]
-        found = self._program([*jax.tree.leaves((params, state, batch, step)), *streams], constants)
+        stream = jnp.append(key, jnp.uint32(0))  # its count of calls: the key is new for each
+        found = self._program(jax.tree.leaves((params, state, batch, step, stream)), constants)
         count = self._structure.num_leaves
         return jax.tree.unflatten(self._structure, found[:count]), found[count:]
 
@@ -108,13 +111,16 @@ def _inputs(tree: Any, root: str) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), nodes)
 
 
-def _metrics(loss: Loss, batch: Any) -> dict[str, tuple[Node, Node]]:
+def _metrics(loss: Loss, batch: Any, training: bool) -> dict[str, tuple[Node, Node]]:
     if taken := {"loss", "gradient_norm", "step"} & loss.metrics.keys():
         raise ValueError(f"The trainer records {taken.pop()!r} itself. Rename that metric.")
     rows = next((x.shape[0] for x in jax.tree.leaves(batch) if x.ndim), 1)
     usual = rows if loss.weight is None else loss.weight
+    own = {} if loss.value is None else {"loss": loss.value}
+    if not own and (training or not loss.metrics):
+        raise ValueError("A Loss needs a value, unless it is an evaluation's and has metrics.")
     metrics = {}
-    for name, metric in {"loss": loss.value, **loss.metrics}.items():
+    for name, metric in {**own, **loss.metrics}.items():
         mean, weight = metric if isinstance(metric, tuple) else (metric, usual)
         metrics[name] = _scalar(mean, f"The {name}"), _scalar(weight, f"The weight of the {name}")
     return metrics
@@ -148,11 +154,13 @@ def _next_state(new: Any, old: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(old), [found[name] for name in expected])
 
 
-def _streams(results: Sequence[Node], inputs: set[Node]) -> list[Node]:
-    others = [x for x in free_variables(results) if x not in inputs]
-    if strays := [x for x in others if not isinstance(x.op, KeyState)]:
-        raise pg.MissingInputError(
-            f"The loss depends on {strays[0]}, which a checkpoint could not restore. Put it in "
-            f"the params, the state or the batch.\n  Made at {strays[0].origin}"
-        )
-    return others
+def _refuse_strays(results: Sequence[Node], inputs: set[Node]) -> None:
+    """Refuse whatever a checkpoint could not restore."""
+    for x in free_variables(results):
+        if isinstance(x.op, KeyState) and x not in inputs:
+            raise ValueError("The loss draws from a stream of its own. Draw from context.rng.")
+        if x not in inputs:
+            raise pg.MissingInputError(
+                f"The loss depends on {x}, which a checkpoint could not restore. Put it in the "
+                f"params, the state or the batch.\n  Made at {x.origin}"
+            )

@@ -5,24 +5,27 @@ from __future__ import annotations
 import json
 import math
 import os
+import secrets
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 import jax
 import numpy as np
 
 from probgraph.inference.archive import PathLike
+from probgraph.models.layers import check_count
 from probgraph.models.training import checkpoints
 from probgraph.models.training.checkpoints import Position
-from probgraph.models.training.data import Batches, check_counts
-from probgraph.models.training.history import History, pooled
+from probgraph.models.training.data import Batches
+from probgraph.models.training.history import History, Metrics, pooled
 from probgraph.models.training.objective import LossFunction
-from probgraph.models.training.steps import Metrics, Steps
+from probgraph.models.training.steps import Steps
 from probgraph.models.training.trees import as_arrays, named_leaves
 
 # Each use of randomness has its own branch of the seed, and within it one for each step or batch.
-_DATA, _TRAINING, _EVALUATION = range(3)
+_DATA, _TRAINING, _EVALUATION, _PARAMS = range(4)
 
 
 class Trainer:
@@ -33,6 +36,7 @@ class Trainer:
     Args:
         loss: `(params, batch, context) -> scalar or Loss`, called on nodes. See `Context`.
         params: The initial values of what is trained: float arrays, in nested dicts or tuples.
+            Or a function from a seed to those, such as `network.init`.
         optimizer: An Optax optimiser, such as `optax.adam(1e-3)`.
         batches: `(rng, step) -> batch`, where `rng` is a NumPy generator for that step alone,
             and a batch is arrays in nested dicts or tuples. It must keep no state of its own.
@@ -62,14 +66,15 @@ class Trainer:
         about: Mapping[str, Any] | None = None,
         seed: int | None = None,
     ) -> None:
-        _check_arguments(optimizer, batches, evaluation)
-        if seed is not None:
-            check_counts(seed=seed, least=0)
+        _check_arguments(optimizer, batches, evaluation, seed)
+        entropy = secrets.randbits(63) if seed is None else int(seed)
+        if callable(params):
+            params = params(int(_branch(entropy, _PARAMS, 0).generate_state(1)[0]))
         params, state = jax.tree.map(np.array, (_trainable(params), as_arrays(state, "state")))
         self._batches, self._evaluation, self._checkpoint = batches, list(evaluation), checkpoint
         self._about = json.loads(json.dumps(dict(about or {})))
         self._steps = Steps(loss, optimizer, params, state)
-        self._at = Position(int(np.random.SeedSequence(seed).entropy), 0, params, state, None)  # type: ignore[arg-type]
+        self._at = Position(entropy, 0, params, state, None)
         self.history, self.interrupted = History(), False
 
         self._steps.check(self._batch(), training=True)
@@ -125,8 +130,9 @@ class Trainer:
         """
         from tqdm import tqdm
 
-        check_counts(steps=steps, least=0)
-        check_counts(evaluate_every=evaluate_every, checkpoint_every=checkpoint_every)
+        check_count(steps, "steps")
+        check_count(evaluate_every, "evaluate_every")
+        check_count(checkpoint_every, "checkpoint_every")
         if until is not None and not self._evaluation:
             raise ValueError("until= needs evaluation rounds. Give the trainer evaluation=.")
         self.interrupted = False
@@ -152,14 +158,14 @@ class Trainer:
                 if not self._evaluation:
                     bar.set_postfix(self.history.training.at(self.step), refresh=False)
                 bar.update()
-                if self.step % checkpoint_every == 0:
+                if self.step % checkpoint_every == 0 and self.step < steps:
                     self._save()
         except KeyboardInterrupt:
             self.interrupted = True
         finally:
-            self.history.training.forget(self.step + 1)
-            self._save()
+            self.history.training.forget_after(self.step)
             bar.close()
+            self._save()
         if self.interrupted:
             warnings.warn(f"Training was interrupted after step {self.step}.", stacklevel=2)
         return self.history
@@ -180,12 +186,13 @@ class Trainer:
 
     def _evaluate_once(self) -> dict[str, float]:
         """The round at this step, which an earlier run may have made."""
-        if self.history.evaluation.at(self.step) is None:
+        if not self.history.evaluation.at(self.step):
             metrics = self._measure(self._evaluation)
             self.history.evaluation.record(self.step, metrics)
-            if not math.isfinite(loss := metrics["loss"][0]) and metrics["loss"][1]:
+            loss, weight = metrics.get("loss", (0.0, 0.0))
+            if weight and not math.isfinite(loss):
                 warnings.warn(f"The evaluation loss at step {self.step} is {loss}.", stacklevel=3)
-        return self.history.evaluation.at(self.step) or {}
+        return self.history.evaluation.at(self.step)
 
     def _measure(self, batches: Iterable[Any]) -> Metrics:
         # Every round makes the same draws, so that rounds differ by the params alone.
@@ -202,19 +209,22 @@ class Trainer:
         if self._checkpoint is not None:
             self.save(self._checkpoint)
 
-    def _branch(self, use: int, number: int) -> np.random.SeedSequence:
-        return np.random.SeedSequence(self.seed, spawn_key=(use, number))
-
     def _key(self, use: int, number: int) -> np.ndarray:
-        return self._branch(use, number).generate_state(2)
+        return _branch(self.seed, use, number).generate_state(2)
 
     def _batch(self) -> Any:
         if self._batches is None:
             return None
-        return self._batches(np.random.default_rng(self._branch(_DATA, self.step)), self.step)
+        return self._batches(np.random.default_rng(_branch(self.seed, _DATA, self.step)), self.step)
 
 
-def _check_arguments(optimizer: Any, batches: Any, evaluation: Any) -> None:
+def _branch(seed: int, use: int, number: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(use, number))
+
+
+def _check_arguments(optimizer: Any, batches: Any, evaluation: Any, seed: Any) -> None:
+    if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
+        raise ValueError(f"seed must be None or a whole number of at least 0, not {seed!r}.")
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"The optimizer must be like optax.adam(1e-3), not {optimizer!r}.")
     if batches is not None and not callable(batches):

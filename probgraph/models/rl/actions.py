@@ -1,0 +1,63 @@
+"""Softmax policies over actions, some of which may be ruled out.
+
+An action is ruled out where `action_mask` is false or its logit is -inf. Its logit then has no
+effect, whatever it is, and a derivative of zero.
+"""
+
+from __future__ import annotations
+
+import math
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.arranging import checked_labels
+from probgraph.core.ops.casting import promote
+from probgraph.core.ops.identity import require
+from probgraph.distributions import variates
+from probgraph.distributions.streams import RandomStream
+from probgraph.models.rl import shapes
+
+
+def policy_entropy(logits: ArrayLike, action_mask: ArrayLike = None) -> Node:
+    """-sum(p log p) over the last axis. It is zero where every action is ruled out."""
+    log_p, allowed = log_policy(logits, action_mask)
+    return -pg.sum(pg.where(allowed, pg.exp(log_p) * log_p, 0), -1)
+
+
+def sample_actions(
+    rng: RandomStream, logits: ArrayLike, action_mask: ArrayLike = None
+) -> tuple[Node, Node]:
+    """An action for each row of logits, (..., actions), and its log probability."""
+    log_p, allowed = log_policy(logits, action_mask)
+    gumbel = -pg.log(-pg.log(variates.uniform(rng, log_p.shape, log_p.dtype)))
+    message = "an action is wanted in a state where every action is ruled out"
+    log_p = require(log_p, pg.all(pg.any(allowed, -1)), message)
+    actions = pg.argmax(log_p + gumbel, -1)
+    return actions, picked(log_p, actions)
+
+
+def allowed_actions(scores: Node, name: str, action_mask: ArrayLike) -> Node:
+    allowed = scores != -math.inf
+    if action_mask is None:
+        return allowed
+    return allowed & shapes.flags_like(action_mask, "action_mask", scores, name)
+
+
+def log_policy(logits: ArrayLike, action_mask: ArrayLike) -> tuple[Node, Node]:
+    """log softmax over the allowed actions, and which those are. A row with none is uniform."""
+    (logits,) = promote(shapes.with_axes(logits, "logits", "actions"), inexact=True)
+    allowed = allowed_actions(logits, "logits", action_mask)
+    filler = pg.where(pg.any(allowed, -1, keepdims=True), -math.inf, 0.0)
+    return pg.nn.log_softmax(pg.where(allowed, logits, pg.astype(filler, logits.dtype))), allowed
+
+
+def at_actions(scores: Node, actions: Node) -> Node:
+    """scores[..., action]. Where no error can be raised, an action out of range reads NaN."""
+    count = scores.shape[-1]
+    actions = checked_labels(actions, count, "chosen action")
+    return pg.where((actions >= 0) & (actions < count), picked(scores, actions), math.nan)
+
+
+def picked(scores: Node, places: Node) -> Node:
+    """scores[..., place], for places that are known to be in range. No check is compiled."""
+    return pg.sum(pg.where(places[..., None] == pg.arange(scores.shape[-1]), scores, 0), -1)

@@ -1,0 +1,52 @@
+"""Balancing a pole on a cart (Barto, Sutton and Anderson 1983)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from probgraph import core as pg
+from probgraph.core.node import Node
+from probgraph.core.ops.arranging import checked_labels
+from probgraph.distributions import variates
+from probgraph.distributions.streams import RandomStream
+from probgraph.models.layers import check_sizes, features
+
+_GRAVITY, _FORCE, _SECONDS = 9.8, 10.0, 0.02
+_POLE_MASS, _TOTAL_MASS, _HALF_LENGTH = 0.1, 1.1, 0.5
+_TRACK, _TILT = 2.4, math.radians(12)
+
+
+@dataclass(frozen=True)
+class CartPole:
+    """An `Environment` with the constants and Euler steps of Gymnasium's CartPole-v1.
+
+    The state and the observation are (count, 4) in float32: position, velocity, angle and angular
+    velocity. Action 0 pushes left and 1 right. Each step earns 1, until the cart is 2.4 from the
+    centre or the pole 12 degrees from upright.
+    """
+
+    time_limit: int = 500
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "time_limit")
+
+    def reset(self, rng: RandomStream, count: int) -> Node:
+        return 0.1 * variates.uniform(rng, (count, 4), "float32") - 0.05
+
+    def observe(self, state: Node) -> Node:
+        return state
+
+    def step(self, rng: RandomStream, state: Node, action: Node) -> tuple[Node, Node, Node]:
+        state = features(state, 4, self)
+        velocity, angle, spin = (state[..., i] for i in (1, 2, 3))
+        action = checked_labels(action, 2, "cart-pole action")
+        force = _FORCE * (2 * pg.astype(action, state.dtype) - 1)
+        sin, cos, moment = pg.sin(angle), pg.cos(angle), _POLE_MASS * _HALF_LENGTH
+        push = (force + moment * spin**2 * sin) / _TOTAL_MASS
+        inertia = _HALF_LENGTH * 4 / 3 - moment * cos**2 / _TOTAL_MASS
+        swing = (_GRAVITY * sin - cos * push) / inertia
+        acceleration = push - moment * swing * cos / _TOTAL_MASS
+        state = state + _SECONDS * pg.stack([velocity, acceleration, spin, swing], -1)
+        fell = (pg.abs(state[..., 0]) > _TRACK) | (pg.abs(state[..., 2]) > _TILT)
+        return state, pg.ones_like(angle), fell

@@ -1,0 +1,175 @@
+"""V-trace: returns of one policy, estimated from the actions of another.
+
+Row t of each array describes one transition. As in RLax, `_tm1` marks what belongs to the state
+that it leaves, and `_t` what comes with the state that it reaches.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from probgraph import core as pg
+from probgraph.core.gradients.custom import with_gradient
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.casting import promote
+from probgraph.models.rl import shapes
+
+
+class Targets(NamedTuple):
+    """What the critic and the actor learn from. Both are constants to every derivative."""
+
+    targets: Node
+    advantages: Node
+
+
+def vtrace(
+    v_tm1: ArrayLike,
+    v_t: ArrayLike,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    rho_tm1: ArrayLike,
+    lambda_: ArrayLike = 1.0,
+    clip_rho_threshold: ArrayLike = 1.0,
+    stop_target_gradients: bool = True,
+) -> Node:
+    """The V-trace errors, target - `v_tm1` (Espeholt et al. 2018).
+
+        e[t] = min(clip, rho[t]) (r[t] + discount[t] v_t[t] - v_tm1[t])
+               + discount[t] lambda[t] min(1, rho[t]) e[t + 1]
+
+    Args:
+        v_tm1: The values of the states left, (time, *batch).
+        v_t: The values of the states reached, likewise.
+        r_t: The rewards, likewise.
+        discount_t: The discounts, likewise or a scalar. Zero marks the end of an episode.
+        rho_tm1: Each action's probability under the target policy over that under the behaviour
+            policy, (time, *batch).
+        lambda_: The decay of the trace: a scalar, (time,) or (time, *batch).
+        clip_rho_threshold: The largest weight of a step's own error.
+        stop_target_gradients: Whether the targets are constants to every derivative.
+    """
+    arrays = v_tm1, v_t, r_t, discount_t, rho_tm1
+    return leaky_vtrace(*arrays, 1.0, lambda_, clip_rho_threshold, stop_target_gradients)
+
+
+def leaky_vtrace(
+    v_tm1: ArrayLike,
+    v_t: ArrayLike,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    rho_tm1: ArrayLike,
+    alpha_: ArrayLike = 1.0,
+    lambda_: ArrayLike = 1.0,
+    clip_rho_threshold: ArrayLike = 1.0,
+    stop_target_gradients: bool = True,
+) -> Node:
+    """`vtrace`, with alpha min(clip, rho) + (1 - alpha) rho for each clipped ratio.
+
+    The scalar `alpha_` goes from importance sampling at 0 to V-trace at 1 (Zahavy et al. 2020).
+    """
+    steps = _Steps.of(v_tm1, v_t, r_t, discount_t, rho_tm1, lambda_)
+    errors = _errors(steps, alpha_, clip_rho_threshold)
+    if not stop_target_gradients:
+        return errors
+    # stop_gradient(errors + v) - v has this derivative too, but loses the digits of a small error.
+    return with_gradient(pg.stop_gradient(errors), [steps.v_tm1], lambda g, *_: -g)
+
+
+def vtrace_targets(
+    v_tm1: ArrayLike,
+    v_t: ArrayLike,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    rho_tm1: ArrayLike,
+    *,
+    terminated: ArrayLike = None,
+    truncated: ArrayLike = None,
+    alpha_: ArrayLike = 1.0,
+    lambda_: ArrayLike = 1.0,
+    clip_rho_threshold: ArrayLike = 1.0,
+    clip_pg_rho_threshold: ArrayLike = 1.0,
+) -> Targets:
+    """Value targets and policy-gradient advantages, for rows that may span several episodes.
+
+        target[t] = v_tm1[t] + e[t], with the errors e of `leaky_vtrace`
+        advantage[t] = min(clip_pg, rho[t])
+                       (r[t] + discount[t] (v_t[t] + lambda[t] e[t + 1]) - v_tm1[t])
+
+    At the end of an episode e[t + 1] is left out, so nothing of the next one leaks in.
+
+    Args:
+        terminated: (time, *batch), true where an episode truly ended. `v_t` is not read there.
+        truncated: Likewise, where it was only cut short, as by a time limit. There `v_t` must be
+            the value of its last observation, and not that of the next episode's first.
+        clip_pg_rho_threshold: The largest weight of an advantage.
+
+    The other arguments are those of `leaky_vtrace`.
+    """
+    steps = _Steps.of(v_tm1, v_t, r_t, discount_t, rho_tm1, lambda_)
+    terminated = shapes.flags_like(terminated, "terminated", steps.v_tm1, "v_tm1")
+    ended = terminated | shapes.flags_like(truncated, "truncated", steps.v_tm1, "v_tm1")
+    steps = steps._replace(v_t=pg.where(terminated, 0, steps.v_t))
+    errors = _errors(steps, alpha_, clip_rho_threshold, ended)
+    later = pg.where(ended, 0, pg.concatenate([errors[1:], pg.zeros_like(errors[:1])]))
+    weight = _clipped(
+        steps.rho, shapes.scalar(clip_pg_rho_threshold, "clip_pg_rho_threshold"), alpha_
+    )
+    advantages = weight * (steps.one_step_errors + steps.discount * steps.lambda_ * later)
+    return Targets(pg.stop_gradient(steps.v_tm1 + errors), pg.stop_gradient(advantages))
+
+
+class _Steps(NamedTuple):
+    """Arrays of one float dtype. The discount and lambda broadcast to the others."""
+
+    v_tm1: Node
+    v_t: Node
+    reward: Node
+    discount: Node
+    rho: Node
+    lambda_: Node
+
+    @classmethod
+    def of(cls, *values: ArrayLike) -> _Steps:
+        v_tm1, v_t, reward, discount, rho, lambda_ = promote(*values, inexact=True)
+        like = shapes.with_axes(v_tm1, "v_tm1", "time"), "v_tm1"
+        if lambda_.ndim == 1:
+            times = pg.zeros(v_tm1.shape[:1]), "the time axis"
+            lambda_ = shapes.along_leading_axes(
+                shapes.shaped_like(lambda_, "lambda_", *times), v_tm1
+            )
+        else:
+            lambda_ = shapes.scalar_or_shaped_like(lambda_, "lambda_", *like)
+        return cls(
+            v_tm1,
+            shapes.shaped_like(v_t, "v_t", *like),
+            shapes.shaped_like(reward, "r_t", *like),
+            shapes.scalar_or_shaped_like(discount, "discount_t", *like),
+            shapes.shaped_like(rho, "rho_tm1", *like),
+            lambda_,
+        )
+
+    @property
+    def one_step_errors(self) -> Node:
+        return self.reward + self.discount * self.v_t - self.v_tm1
+
+
+def _clipped(rho: Node, threshold: ArrayLike, alpha: ArrayLike) -> Node:
+    clipped = pg.minimum(threshold, rho)
+    if isinstance(alpha, int | float) and alpha == 1:  # an infinite ratio is then clipped too
+        return clipped
+    return clipped + (1 - shapes.scalar(alpha, "alpha_")) * (rho - clipped)
+
+
+def _errors(
+    steps: _Steps, alpha: ArrayLike, threshold: ArrayLike, ended: Node | None = None
+) -> Node:
+    threshold = shapes.scalar(threshold, "clip_rho_threshold")
+    own = _clipped(steps.rho, threshold, alpha) * steps.one_step_errors
+    decay = steps.discount * steps.lambda_ * _clipped(steps.rho, 1, alpha)
+
+    def step(later: Node, row: tuple[Node, Node, Node | None]) -> tuple[Node, Node]:
+        own, decay, ended = row
+        error = own + decay * (later if ended is None else pg.where(ended, 0, later))
+        return error, error
+
+    return pg.loop(step, pg.zeros(own.shape[1:], own.dtype), (own, decay, ended), reverse=True)[1]

@@ -1,0 +1,210 @@
+"""An environment whose next observation is sampled, token by token, from a sequence model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.arranging import checked_labels
+from probgraph.core.ops.identity import require
+from probgraph.core.types import shapes_agree
+from probgraph.distributions.streams import RandomStream
+from probgraph.models.layers import check_sizes, features
+from probgraph.models.rl import shapes
+from probgraph.models.rl.actions import picked, sample_actions
+from probgraph.models.rl.environments import Trajectory, select
+
+_MOST_CELLS = 2**22  # float32 tells the centres of no more apart
+
+
+@dataclass(frozen=True)
+class Serialiser:
+    """Writes experience as tokens: observation, action, observation, ..., observation.
+
+    Each entry of an observation is the number of its cell between `low` and `high`, as `digits`
+    tokens in base `bins`, the coarsest first. Action a is the token `bins + a`.
+
+    Attributes:
+        low: The least value of each entry.
+        high: The greatest.
+        actions: The number of actions.
+        bins: The values of a digit.
+        digits: The tokens of an entry.
+        memory: The transitions in a sequence, and so the most steps that the model looks back.
+    """
+
+    low: Sequence[float]
+    high: Sequence[float]
+    actions: int
+    _: KW_ONLY
+    bins: int = 16
+    digits: int = 1
+    memory: int = 1
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "actions", "bins", "digits", "memory")
+        low, high = np.asarray(self.low, float), np.asarray(self.high, float)
+        is_vector = low.ndim == 1 and low.size and low.shape == high.shape
+        if not (is_vector and np.isfinite([low, high]).all() and (low < high).all()):
+            raise ValueError(f"low and high must be finite vectors with low < high: {low}, {high}.")
+        if self._cells > _MOST_CELLS:
+            raise ValueError(f"bins ** digits must be at most {_MOST_CELLS}, not {self._cells}.")
+        object.__setattr__(self, "low", tuple(low.tolist()))
+        object.__setattr__(self, "high", tuple(high.tolist()))
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of distinct tokens."""
+        return self.bins + self.actions
+
+    @property
+    def width(self) -> int:
+        """The tokens of an observation."""
+        return len(self.low) * self.digits
+
+    @property
+    def length(self) -> int:
+        """The tokens of a sequence."""
+        return self.width + self.memory * (1 + self.width)
+
+    def encode(self, observations: ArrayLike) -> Node:
+        """(..., entries) -> (..., width). A value out of bounds is an error."""
+        x = features(observations, len(self.low), self)
+        x = x if x.type.is_inexact else pg.astype(x, "float64")
+        low, high = np.array([self.low, self.high], x.dtype)
+        inside = pg.all((x >= low) & (x <= high))
+        x = require(x, inside, "an observation is not between the serialiser's low and high")
+        cell = pg.astype((x - low) / (high - low) * self._cells, "int32")
+        digits = pg.minimum(cell, self._cells - 1)[..., None] // self._places % self.bins
+        return pg.reshape(digits, (*x.shape[:-1], self.width))
+
+    def decode(self, tokens: ArrayLike) -> Node:
+        """(..., width) -> (..., entries): the centres of the cells, in float32."""
+        tokens = checked_labels(features(tokens, self.width, self), self.bins, "digit")
+        digits = pg.reshape(tokens, (*tokens.shape[:-1], len(self.low), self.digits))
+        cell = pg.astype(pg.sum(digits * self._places, -1), "float32")
+        size = np.subtract(self.high, self.low) / self._cells
+        return np.array(self.low, np.float32) + (cell + 0.5) * size.astype(np.float32)
+
+    def action_tokens(self, actions: ArrayLike) -> Node:
+        return self.bins + pg.astype(
+            checked_labels(actions, self.actions, "chosen action"), "int32"
+        )
+
+    def sequences(self, played: Trajectory) -> tuple[Node, Node]:
+        """Training data: a sequence from each step on, and the weight of each token as a target.
+
+        Both are (sequences, length). The weight is 1 for an observation that follows from those
+        before it, and 0 for the first, for actions, and past the end of the episode or the data.
+        """
+        actions = shapes.with_axes(played.actions, "actions", "time")
+        steps = pg.concatenate(
+            [self.action_tokens(actions)[..., None], self.encode(played.next_observations)], -1
+        )
+        goes_on = ~pg.logical_or(played.terminated, played.truncated)
+        tokens = [self.encode(played.observations)]
+        weights, counts = [pg.zeros(tokens[0].shape, bool)], pg.ones(actions.shape, bool)
+        for _ in range(self.memory):
+            tokens.append(steps)
+            weights.append(counts[..., None] & (np.arange(1 + self.width) > 0))
+            steps, counts = _advanced(steps), goes_on & _advanced(counts)
+        flat = [pg.reshape(pg.concatenate(x, -1), (-1, self.length)) for x in (tokens, weights)]
+        return flat[0], pg.astype(flat[1], "float32")
+
+    @property
+    def _cells(self) -> int:
+        return int(self.bins) ** int(self.digits)
+
+    @property
+    def _places(self) -> np.ndarray:
+        return (self.bins ** np.arange(self.digits)[::-1]).astype(np.int32)
+
+
+def _advanced(x: Node) -> Node:
+    """Each row a step earlier, and zeros for the last."""
+    return pg.concatenate([x[1:], pg.zeros_like(x[:1])])
+
+
+class _Past(NamedTuple):
+    """What each episode shows, its latest tokens from the left, and the transitions among them."""
+
+    observation: Node
+    tokens: Node
+    transitions: Node
+
+
+@dataclass(frozen=True)
+class LearnedSimulator:
+    """An `Environment` that continues each episode's tokens with a causal sequence model.
+
+    A step costs one pass of the model for each token of an observation.
+
+    Attributes:
+        model: Tokens (count, length - 1) -> logits of the next, (count, length - 1, vocabulary).
+        serialiser: The one that wrote the model's training data.
+        start: `(rng, count) -> observations` with which episodes begin.
+        reward: `(observations, actions, next_observations) -> rewards`.
+        terminated: `next_observations -> booleans`. Without it, only the time limit ends episodes.
+        time_limit: The steps after which an episode is cut short.
+    """
+
+    model: Callable[[Node], Node]
+    serialiser: Serialiser
+    _: KW_ONLY
+    start: Callable[[RandomStream, int], ArrayLike]
+    reward: Callable[[Node, Node, Node], ArrayLike]
+    terminated: Callable[[Node], ArrayLike] | None = None
+    time_limit: int = 500
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "time_limit")
+
+    def reset(self, rng: RandomStream, count: int) -> _Past:
+        first = self.serialiser.encode(self.start(rng, count))
+        if not shapes_agree(first.type.shape, (count, self.serialiser.width)):
+            raise pg.ShapeError(f"start must give a row for each of {count} episodes.")
+        rest = pg.zeros((count, self.serialiser.length - self.serialiser.width), first.dtype)
+        tokens = pg.concatenate([first, rest], 1)
+        return _Past(self.serialiser.decode(first), tokens, pg.zeros(count, "int32"))
+
+    def observe(self, state: _Past) -> Node:
+        return state.observation
+
+    def step(self, rng: RandomStream, state: _Past, action: Node) -> tuple[_Past, Node, Node]:
+        serialiser, (seen, tokens, transitions) = self.serialiser, map(pg.asarray, state)
+        action = shapes.shaped_like(action, "action", transitions, "the batch of environments")
+        stride, is_full = serialiser.width + 1, transitions == serialiser.memory
+        tokens = select(is_full, pg.pad(tokens[:, stride:], ((0, 0), (0, stride))), tokens)
+        transitions = pg.minimum(transitions + 1, serialiser.memory)
+        first = transitions * stride  # the place of the new observation
+
+        def extend(tokens: Node, offset: Node) -> tuple[Node, Node]:
+            logits = pg.swapaxes(self._logits(tokens)[..., : serialiser.bins], 1, 2)
+            digit, _ = sample_actions(rng, picked(logits, first[:, None] + offset - 1))
+            return _put(tokens, first + offset, digit), digit
+
+        tokens = _put(tokens, first - 1, serialiser.action_tokens(action))
+        tokens, digits = pg.loop(extend, tokens, np.arange(serialiser.width))
+        reached = serialiser.decode(digits.T)
+        reward = pg.asarray(self.reward(seen, action, reached))
+        ended = None if self.terminated is None else self.terminated(reached)
+        ended = shapes.flags_like(ended, "terminated", action, "the batch of environments")
+        return _Past(reached, tokens, transitions), reward, ended
+
+    def _logits(self, tokens: Node) -> Node:
+        logits = pg.asarray(self.model(tokens[:, :-1]))
+        wanted = *tokens[:, :-1].type.shape, self.serialiser.vocabulary
+        if not shapes_agree(logits.type.shape, wanted):
+            raise pg.ShapeError(f"The model must give logits of shape {wanted}, not {logits.type}.")
+        return logits
+
+
+def _put(tokens: Node, places: Node, values: Node) -> Node:
+    """In each row, a value at a place."""
+    here = places[:, None] == pg.arange(tokens.shape[1])
+    return pg.where(here, pg.astype(values, tokens.dtype)[:, None], tokens)
