@@ -181,7 +181,7 @@ def test_the_death_of_every_particle_is_reported(doomed):
 
 @pytest.mark.slow
 def test_a_chain_that_finds_no_start_says_where_the_filter_died(doomed):
-    with pytest.raises(ValueError, match="no start.*never got past step 2"):
+    with pytest.raises(ValueError, match=r"no start.*never got past step 2"):
         pg.particle_mcmc(doomed, progress=False)
 
 
@@ -225,7 +225,7 @@ def walk(**options):
 def test_observations_that_mix_the_steps_are_refused(mean):
     m, x = walk()
     m.observe("y", dist.Normal(mean(x), 1), np.zeros(4))
-    with pytest.raises(ValueError, match="Observed 'y'.*that step's state alone"):
+    with pytest.raises(ValueError, match=r"Observed 'y'.*that step's state alone"):
         Sweep(m)
 
 
@@ -239,7 +239,7 @@ def test_other_mistakes_are_named():
     with pytest.raises(TypeError, match="A guide must return"):
         Sweep(walk(guide=lambda rng, x, *_: x)[0])
     m, x = walk()
-    with pytest.raises(ValueError, match="fitted by pg.particle_mcmc"):
+    with pytest.raises(ValueError, match=r"fitted by pg\.particle_mcmc"):
         pg.sample(m, progress=False)
     m.latent("z", dist.Normal(x[0, 0], 1))
     with pytest.raises(ValueError, match="'z' depends on the path"):

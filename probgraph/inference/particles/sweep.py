@@ -213,7 +213,7 @@ def _path_of(model: Model) -> tuple[Latent, MarkovProcess]:
     paths = [(x, x.distribution) for x in latents if isinstance(x.distribution, MarkovProcess)]
     if len(paths) != 1:
         raise ValueError(
-            f"A particle method needs exactly one latent that is a MarkovProcess, but the model has "
+            "A particle method needs exactly one latent that is a MarkovProcess, but there are "
             f"{len(paths)}. Stack several processes into one state, or with none use pg.sample."
         )
     latent, process = paths[0]
