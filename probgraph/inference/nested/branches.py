@@ -11,6 +11,7 @@ from probgraph.inference.nested import run as runs
 from probgraph.inference.nested import shrinkage
 from probgraph.inference.nested.crew import Meter
 from probgraph.inference.nested.points import ABOVE_ZERO, Points, join, live_counts
+from probgraph.inference.nested.regions import fewest_points
 from probgraph.inference.nested.run import Run
 from probgraph.inference.nested.tactics import Tactics
 
@@ -57,10 +58,11 @@ def sprout(tactics: Tactics, points: Points, stretch: Stretch, fresh: Run, meter
     own = points.take(points.run == fresh.number)
     contour = stretch.contour
     parents = own.take((own.birth <= contour) & (own.log_likelihood > contour))
-    if contour == -math.inf or len(parents.birth) < fresh.count / 8:
+    if contour == -math.inf or len(parents.birth) < fewest_points(tactics.size):
         return fresh
     host = fresh._replace(
         live=parents, contour=contour, log_volume=stretch.log_volume, guides=parents.position
     )
     host = runs.refitted(tactics, host)
-    return host._replace(live=join([runs.newborn(tactics, host, fresh.count, meter)]))
+    host, new = runs.newborn(tactics, host, fresh.refill, meter)
+    return host._replace(live=join([new]))

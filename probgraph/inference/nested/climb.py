@@ -13,7 +13,7 @@ import numpy as np
 from probgraph.inference.nested.crew import Meter
 from probgraph.inference.nested.mixture import from_logit, to_logit
 
-ENOUGH = 1e-3  # the gain in log likelihood below which a climb ends
+ENOUGH = 1e-9  # a gain that ends a climb: tiny, since a spike may stand on the very top
 _LENGTHS = np.array([8.0, 2.5, 1.0, 0.4, 0.1, 0.01, 1e-3, 1e-5])
 _EDGE = 30.0
 
@@ -55,7 +55,7 @@ def climb(start: Peak, neighbours: np.ndarray, meter: Meter) -> Peak:
 
 def _updated(inverse: np.ndarray, moved: np.ndarray, change: np.ndarray) -> np.ndarray:
     """The BFGS update, where the step met a downward curve."""
-    if (curve := moved @ change) <= 1e-12:
+    if (curve := moved @ change) <= 1e-18:
         return inverse
     projection = np.eye(len(moved)) - np.outer(moved, change) / curve
     return projection @ inverse @ projection.T + np.outer(moved, moved) / curve

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from probgraph.inference.nested import geometry
+from probgraph.inference.nested import geometry, shrinkage
 from probgraph.inference.nested.climb import Peak
+from probgraph.inference.nested.importance import MOST_APART
+from probgraph.inference.nested.outcome import Importance
+from probgraph.inference.nested.points import Points
 from probgraph.inference.nested.run import Run
 from probgraph.inference.nested.tactics import Tactics
 
@@ -19,6 +23,17 @@ def about_peak(peak: Peak, runs: Sequence[Run], tactics: Tactics) -> Iterator[st
         yield (
             f"A climb found a log likelihood {gap:.3g} above that of any live point, and away "
             "from them all, so a mode may have been lost. Use more live points."
+        )
+
+
+def about_importance(found: Importance | None, points: Points, error: float) -> Iterator[str]:
+    """A proposal that misses something errs low, so an estimate that is too high means more."""
+    plain = shrinkage.integrate(points).log_evidence
+    if found and found.log_evidence - plain > MOST_APART * math.hypot(found.error, error):
+        yield (
+            f"The importance stage found a log evidence of {found.log_evidence:.3f} ± "
+            f"{found.error:.3f}, well above the plain {plain:.3f} ± {error:.3f} that is reported. "
+            "The runs may have lost a mode. Use more live points."
         )
 
 

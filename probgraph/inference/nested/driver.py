@@ -80,6 +80,7 @@ class _Campaign:
         if self.settings.importance and error > 0 and not self.crew.stopped:
             self.crew.announce("Sharpening")
             self.importance = sharpen(points, error, target, self.tactics, self.crew, self.rng)
+            self.concerns += concerns.about_importance(self.importance, points, error)
         found = self.importance
         if target is not None and not (found and found.passed and found.error <= target):
             self._extend("target_error", self._error_shortfall)

@@ -69,24 +69,28 @@ def turned(points: np.ndarray, by: np.ndarray) -> np.ndarray:
     return np.where(by == 0, points, (points + by) % 1) if by.any() else points
 
 
-def cut(points: np.ndarray) -> tuple[np.ndarray, bool]:
-    """A mask that parts the points across a coordinate or a principal axis, and if at a clear gap.
+def standard_scores(points: np.ndarray) -> np.ndarray:
+    """(size, n): each coordinate with mean 0 and variance 1."""
+    n, rows = len(points), np.ascontiguousarray(points.T)
+    rows = rows - rows.sum(1, keepdims=True) / n
+    return rows / np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows) / n), 1e-150)[:, None]
 
-    With no clear gap, it is the cut that explains most of its direction's variance (Otsu 1979).
-    """
-    n = len(points)
-    scores = points - points.mean(0)
-    scores /= np.maximum(np.sqrt(np.einsum("ij,ij->j", scores, scores) / n), 1e-150)
-    variances, vectors = np.linalg.eigh(scores.T @ scores / n)
-    principal = scores @ (vectors[:, -2:] / np.sqrt(np.maximum(variances[-2:], _THINNEST)))
-    views = np.concatenate([scores.T, principal.T])
-    ordered = np.sort(views)
-    balance = np.sqrt(np.arange(1.0, n) * np.arange(n - 1.0, 0, -1))
+
+def cut_at_gap(points: np.ndarray) -> np.ndarray | None:
+    """A mask of the points on one side of a clear gap, if there is one."""
+    views, ordered, balance = _views(points)
     gaps = np.diff(ordered) * balance
-    is_clear = bool(gaps.max() > _CLEAR_GAP)
-    merit = gaps if is_clear else np.where(gaps > 0, -np.cumsum(ordered[:, :-1], 1) / balance, -1)
-    view, place = divmod(int(merit.argmax()), n - 1)
-    return views[view] <= ordered[view, place], is_clear
+    return _side(views, ordered, gaps) if gaps.max() > _CLEAR_GAP else None
+
+
+def cut_in_two(points: np.ndarray, fewest: int) -> np.ndarray | None:
+    """The cut that explains most of its direction's variance (Otsu 1979), if any leaves enough."""
+    if len(points) < 2 * fewest:
+        return None
+    views, ordered, balance = _views(points)
+    merit = -np.cumsum(ordered[:, :-1], 1) / balance * (np.diff(ordered) > 0)
+    merit[:, : fewest - 1] = merit[:, len(points) - fewest :] = 0
+    return _side(views, ordered, merit) if merit.max() > 0 else None
 
 
 def islands(points: np.ndarray, fewest: int) -> list[np.ndarray]:
@@ -94,9 +98,25 @@ def islands(points: np.ndarray, fewest: int) -> list[np.ndarray]:
     found, waiting = [], [points]
     while waiting:
         group = waiting.pop()
-        side, is_clear = cut(group) if len(group) >= fewest else (None, False)
-        if side is not None and is_clear:
+        if len(group) >= fewest and (side := cut_at_gap(group)) is not None:
             waiting += [group[side], group[~side]]
         else:
             found.append(group)
     return found
+
+
+def _views(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Standard scores along each coordinate and the two main axes, by row, and the same sorted.
+
+    The third array holds sqrt(left * right) for the counts on either side of each place to cut.
+    """
+    n, scores = len(points), standard_scores(points)
+    variances, vectors = np.linalg.eigh(scores @ scores.T / n)
+    principal = (vectors[:, -2:] / np.sqrt(np.maximum(variances[-2:], _THINNEST))).T @ scores
+    views, left = np.concatenate([scores, principal]), np.arange(1.0, n)
+    return views, np.sort(views), np.sqrt(left * (n - left))
+
+
+def _side(views: np.ndarray, ordered: np.ndarray, merit: np.ndarray) -> np.ndarray:
+    view, place = divmod(int(merit.argmax()), merit.shape[1])
+    return views[view] <= ordered[view, place]

@@ -12,13 +12,14 @@ import math
 
 import numpy as np
 
-from probgraph.inference.nested import mixture, shrinkage
+from probgraph.inference.nested import mixture, scouts, shrinkage
 from probgraph.inference.nested.crew import Crew, Meter
 from probgraph.inference.nested.mixture import Mixture
 from probgraph.inference.nested.outcome import Importance
 from probgraph.inference.nested.points import Points
 from probgraph.inference.nested.tactics import Tactics
 
+TEMPERING = 0.7  # the proposal is fitted to the dead points' weights to this power
 MOST_PARETO_K = 0.7
 MOST_APART = 4.0  # from the plain estimate, in their joint error
 MOST_MISSED = 0.05  # of the posterior
@@ -39,10 +40,7 @@ def sharpen(
     plain, (count, most) = shrinkage.integrate(points), tactics.importance_draws
     if crew.calls_left < FEWEST_DRAWS:
         return None
-    sample = points.take(_thinned(plain.log_weight / 2, max(3000, 250 * tactics.size), rng))
-    proposal = mixture.fit(sample.position, sample.log_likelihood, tactics.periodic)
-    witnesses, masses = np.unique(_resampled(plain.log_weight, 4096, rng), return_counts=True)
-    witnessed = points.log_likelihood[witnesses] - proposal.log_density(points.position[witnesses])
+    proposal, witnessed = _proposal(points, plain.log_weight, tactics, crew, rng)
 
     found, log_weights = None, np.empty(0)
     while not crew.stopped and (each := min(count, crew.calls_left, 2**20) // _TASKS) > 0:
@@ -50,7 +48,7 @@ def sharpen(
         log_weights = np.concatenate([log_weights, *batches])
         if (n := len(log_weights)) < FEWEST_DRAWS:
             break
-        missed = masses[witnessed > log_weights.max()].sum() / masses.sum()
+        missed = float(np.mean(witnessed > log_weights.max()))
         found = _checked(log_weights, missed, plain.log_evidence, plain_error)
         crew.announce("Sharpening", f"log Z = {found.log_evidence:.3f} ± {found.error:.3f}")
         wanted = min(n * (found.error / tactics.importance_error) ** 2, most)
@@ -85,6 +83,21 @@ def pareto_k(log_weights: np.ndarray) -> float:
     return float((n * np.log1p(-rate * tail).mean() + 5) / (n + 10))
 
 
+def _proposal(
+    points: Points, log_weight: np.ndarray, tactics: Tactics, crew: Crew, rng: np.random.Generator
+) -> tuple[Mixture, np.ndarray]:
+    """The frozen proposal, and log(L / q) at an equally weighted sample of the dead points."""
+    rows = np.unique(_resampled(TEMPERING * log_weight, max(3000, 400 * tactics.size), rng))
+    proposal = mixture.fit(points.position[rows], points.log_likelihood[rows], tactics.periodic)
+    dead = points.take(_resampled(log_weight, 2048, rng))
+    trial = proposal.draw(min(tactics.importance_draws[0], crew.calls_left) // 4, rng)
+    (values,) = crew.map(lambda positions, meter: meter.evaluate(positions), [trial])
+    draws = scouts.weighed(proposal, trial[: len(values)], values)
+    posterior = scouts.weighed(proposal, dead.position, dead.log_likelihood)
+    proposal = scouts.extended(proposal, posterior, draws, tactics, crew, rng)
+    return proposal, scouts.weighed(proposal, dead.position, dead.log_likelihood).log_weight
+
+
 def _log_weights(
     proposal: Mixture, count: int, rng: np.random.Generator, meter: Meter
 ) -> np.ndarray:
@@ -117,11 +130,6 @@ def _checked(
     }
     failure = " and ".join(text for text, is_so in faults.items() if is_so)
     return Importance(estimate, error, k, ess, n, failure)
-
-
-def _thinned(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """The distinct rows of a weighted sample of `count`."""
-    return np.unique(_resampled(log_weights, count, rng))
 
 
 def _resampled(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

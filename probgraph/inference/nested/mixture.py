@@ -17,9 +17,11 @@ import numpy as np
 from probgraph.inference.nested import geometry
 from probgraph.inference.nested.geometry import Shape
 
-MOST_COMPONENTS = 48
-EM_STEPS = 5
+MOST_COMPONENTS = 32
+EM_STEPS = 3
 WIDE_SHARE, PRIOR_SHARE = 0.02, 0.005  # of the draws, for the two defensive components
+JOINED_SHARE = 0.03
+_DEFENSIVE = 2  # they come first
 _BLOCK = 4096  # points whose densities are worked out together, within the cache
 
 
@@ -49,10 +51,29 @@ class Mixture(NamedTuple):
         blocks = np.split(positions, range(_BLOCK, len(positions), _BLOCK))
         return np.concatenate([self._log_density(block) for block in blocks])
 
+    def owners(self, positions: np.ndarray) -> np.ndarray:
+        """The fitted component that is most likely to have drawn each point."""
+        terms, _ = _log_terms(self.shapes, self.shares, self._logits(positions))
+        return terms[_DEFENSIVE:].argmax(0) + _DEFENSIVE
+
+    def part(self, index: int) -> Mixture:
+        return Mixture((self.shapes[index],), np.ones(1), self.seam)
+
+    def shape_of(self, positions: np.ndarray) -> Shape:
+        return geometry.shape_of(self._logits(positions))
+
+    def joined(self, shapes: Sequence[Shape]) -> Mixture:
+        """The mixture with a few more components."""
+        shares = np.r_[self.shares, np.full(len(shapes), JOINED_SHARE)]
+        return Mixture((*self.shapes, *shapes), shares / shares.sum(), self.seam)
+
+    def _logits(self, positions: np.ndarray) -> np.ndarray:
+        return to_logit(geometry.turned(positions, -self.seam))
+
     def _log_density(self, positions: np.ndarray) -> np.ndarray:
         inside = _inside(geometry.turned(positions, -self.seam))
         low, high = np.log(inside), np.log(1 - inside)
-        terms = _log_terms(self.shapes, self.shares, low - high)
+        terms, _ = _log_terms(self.shapes, self.shares, low - high)
         top = terms.max(0)
         return top + np.log(np.exp(terms - top).sum(0)) - (low + high).sum(1)
 
@@ -75,8 +96,8 @@ def fit(positions: np.ndarray, levels: np.ndarray, periodic: tuple[bool, ...]) -
         shapes, shares = _improved(shapes, shares, logits)
     wide = geometry.shape_of(logits).scaled(1 + 1 / math.sqrt(size))
     prior = geometry.shape_from(np.zeros(size), 2.5 * np.eye(size))
-    shares = np.r_[shares * (1 - WIDE_SHARE - PRIOR_SHARE), WIDE_SHARE, PRIOR_SHARE]
-    return Mixture((*shapes, wide, prior), shares, seam)
+    shares = np.r_[WIDE_SHARE, PRIOR_SHARE, shares * (1 - WIDE_SHARE - PRIOR_SHARE)]
+    return Mixture((wide, prior, *shapes), shares, seam)
 
 
 def to_logit(positions: np.ndarray) -> np.ndarray:
@@ -98,15 +119,17 @@ def _freedom(size: int) -> float:
     return 5 + size / 3
 
 
-def _log_terms(shapes: Sequence[Shape], shares: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    """(component, point): the log of each share times its density."""
+def _log_terms(
+    shapes: Sequence[Shape], shares: np.ndarray, logits: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """By component and point: the log of share times density, and 1 + distance^2 / freedom."""
     size = logits.shape[1]
     freedom = _freedom(size)
     power = (freedom + size) / 2
     scale = math.lgamma(power) - math.lgamma(freedom / 2) - size / 2 * math.log(freedom * math.pi)
     heights = scale + np.log(shares) - np.array([shape.log_det for shape in shapes])
-    distances = np.array([shape.distances(logits) for shape in shapes])
-    return heights[:, None] - power * np.log(1 + distances / freedom)
+    remoteness = 1 + np.array([shape.distances(logits) for shape in shapes]) / freedom
+    return heights[:, None] - power * np.log(remoteness), remoteness
 
 
 def _groups(logits: np.ndarray, levels: np.ndarray, most: int) -> list[np.ndarray]:
@@ -118,9 +141,8 @@ def _groups(logits: np.ndarray, levels: np.ndarray, most: int) -> list[np.ndarra
 
     def offer(rows: np.ndarray) -> tuple[float, int, list[np.ndarray]]:
         """The change in spread from the best cut, and the parts that it leaves."""
-        sides = [geometry.cut(logits[rows])[0]] if len(rows) >= 2 * fewest else []
-        sides += [geometry.cut(levels[rows, None])[0]] if sides else []
-        cuts = [[rows[s], rows[~s]] for s in sides if fewest <= s.sum() <= len(rows) - fewest]
+        sides = (geometry.cut_in_two(x, fewest) for x in (logits[rows], levels[rows, None]))
+        cuts = [[rows[side], rows[~side]] for side in sides if side is not None]
         if not cuts:
             return math.inf, next(serial), [rows]
         spreads = [sum(map(spread, parts)) for parts in cuts]
@@ -137,12 +159,13 @@ def _improved(
     shapes: list[Shape], shares: np.ndarray, logits: np.ndarray
 ) -> tuple[list[Shape], np.ndarray]:
     """A step of EM. A component's old shape counts as a few points, so none collapses."""
-    terms = _log_terms(shapes, shares, logits)
+    terms, remoteness = _log_terms(shapes, shares, logits)
     claims = np.exp(terms - terms.max(0))
     claims /= claims.sum(0)
     inertia, moved = logits.shape[1] + 2.0, []
-    for shape, claim in zip(shapes, claims):
-        rows = np.flatnonzero(claim > 0.01)
+    pulls = claims / remoteness * (1 + logits.shape[1] / _freedom(logits.shape[1]))
+    for shape, claim in zip(shapes, pulls):
+        rows = np.flatnonzero(claim > 0.002)
         offsets, total = logits[rows] - shape.centre, claim[rows].sum() + inertia
         shift = claim[rows] @ offsets / total
         scatter = (offsets.T * claim[rows]) @ offsets + inertia * shape.axes.T @ shape.axes

@@ -14,6 +14,7 @@ import numpy as np
 from probgraph.inference.nested import geometry
 from probgraph.inference.nested.geometry import Shape
 from probgraph.inference.nested.shrinkage import log_sum_exp
+from probgraph.inference.nested.tactics import Tactics
 
 MARGIN = 2.0  # in volume
 SMALL_SAMPLE = 30.0  # an ellipsoid on this many points gets that margin again
@@ -41,11 +42,11 @@ def whole_cube(size: int) -> Region:
 
 
 def fit(
-    points: np.ndarray, log_volume: float, periodic: tuple[bool, ...], rng: np.random.Generator
+    points: np.ndarray, log_volume: float, tactics: Tactics, rng: np.random.Generator
 ) -> Region:
     """A region round `points`, which are uniform in a contour of about this volume."""
-    seam = geometry.seam_of(points, periodic)
-    ellipsoids = _cover(geometry.turned(points, -seam), log_volume - math.log(len(points)))
+    seam, log_cell = geometry.seam_of(points, tactics.periodic), log_volume - math.log(len(points))
+    ellipsoids = _cover(geometry.turned(points, -seam), log_cell, tactics.cuts_anywhere)
     region = Region(tuple(ellipsoids), seam, _log_volume(ellipsoids))
     return region._replace(kept=(len(draw(region, _TRIAL_DRAWS, rng)) + 0.1) / _TRIAL_DRAWS)
 
@@ -75,21 +76,25 @@ def fewest_points(size: int) -> int:
     return 2 * size + 5
 
 
-def _cover(points: np.ndarray, log_cell: float) -> list[Shape]:
+def _cover(points: np.ndarray, log_cell: float, anywhere: bool) -> list[Shape]:
     """One ellipsoid, or those of two halves if they are much smaller. A point fills a cell."""
     n, size = points.shape
     whole, excess = _ellipsoid(points, log_cell)
     if n <= fewest_points(size):
         return [whole]
-    side, is_clear = geometry.cut(points)
-    fewer, more = sorted((points[side], points[~side]), key=len)
-    if len(more) < fewest_points(size) or not len(fewer) or (excess < 1 and not is_clear):
+    side = geometry.cut_at_gap(points)
+    if side is None and anywhere and excess > 1:
+        side = geometry.cut_in_two(points, fewest_points(size))
+    if side is None:
         return [whole]
-    parts = _cover(more, log_cell)
+    fewer, more = sorted((points[side], points[~side]), key=len)
+    if len(more) < fewest_points(size):
+        return [whole]
+    parts = _cover(more, log_cell, anywhere)
     if len(fewer) < fewest_points(size):
         parts += _copies(max(parts, key=lambda each: each.log_det), fewer)
     else:
-        parts += _cover(fewer, log_cell)
+        parts += _cover(fewer, log_cell, anywhere)
     return parts if _log_volume(parts) < _log_volume([whole]) - math.log(1.5) else [whole]
 
 

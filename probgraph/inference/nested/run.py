@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probgraph.inference.nested import regions, shrinkage
+from probgraph.inference.nested import geometry, regions, shrinkage
 from probgraph.inference.nested.crew import Meter
 from probgraph.inference.nested.directions import directions
 from probgraph.inference.nested.points import ABOVE_ZERO, Points, join
@@ -15,6 +15,7 @@ from probgraph.inference.nested.regions import Region
 from probgraph.inference.nested.tactics import Tactics
 
 REMAINDER = 0.01  # a run ends when the live points cannot hold more of the evidence than this
+MEMORY = 0.45  # the correlation with their starts that walks may keep, noise included
 AS_GOOD_AS_ZERO = -1e25  # users write such log likelihoods for minus infinity
 _MOST_TRIES = 2**21  # numbers in one batch of a region's draws
 
@@ -24,7 +25,8 @@ class Run(NamedTuple):
 
     Attributes:
         number: Which of the independent runs it is, or adds to.
-        count: The live points that it refills to.
+        refill: The number of live points that it refills to.
+        rng: Its random numbers.
         live: Uniform draws of the prior above the contour.
         dead: The points that died, step by step.
         contour: The log likelihood of the last death, as a birth contour.
@@ -34,22 +36,27 @@ class Run(NamedTuple):
             on the live points, which slice moves start from and so must not be steered by.
         region: It holds the contour, or an earlier one and so this one too.
         next_fit: The log volume below which to fit a region again.
+        moves: How many slice moves make a new point.
+        directions: The table for slice moves, while they are in use.
+        next_directions: The log volume below which to make that again.
         is_level: Whether nothing was found above the plateau that the live points stand on.
-        rng: Its random numbers.
     """
 
     number: int
-    count: int  # type: ignore[assignment]
+    refill: int
+    rng: np.random.Generator
     live: Points
-    dead: tuple[Points, ...]
-    contour: float
-    log_volume: float
-    log_evidence: float
     guides: np.ndarray
     region: Region
     next_fit: float
-    is_level: bool
-    rng: np.random.Generator
+    moves: int
+    directions: np.ndarray | None = None
+    next_directions: float = 0.0
+    dead: tuple[Points, ...] = ()
+    contour: float = -math.inf
+    log_volume: float = 0.0
+    log_evidence: float = -math.inf
+    is_level: bool = False
 
     @property
     def best(self) -> float:
@@ -65,8 +72,8 @@ def begin(number: int, count: int, tactics: Tactics, rng: np.random.Generator) -
     """A run that has yet to draw from the prior."""
     nowhere = np.empty((0, tactics.size))
     live = Points(nowhere, np.empty(0), np.empty(0), np.empty(0, int))
-    cube, next_fit = regions.whole_cube(tactics.size), -tactics.first_fit
-    return Run(number, count, live, (), -np.inf, 0.0, -np.inf, nowhere, cube, next_fit, False, rng)
+    cube = regions.whole_cube(tactics.size)
+    return Run(number, count, rng, live, nowhere, cube, -tactics.first_fit, tactics.moves)
 
 
 def step(tactics: Tactics, run: Run, meter: Meter) -> Run:
@@ -76,9 +83,9 @@ def step(tactics: Tactics, run: Run, meter: Meter) -> Run:
     the plateau or to find that nothing stands above it.
     """
     run = refitted(tactics, run)
-    keep, wanted = run.count // 2, run.count
+    keep, wanted = run.refill // 2, run.refill
     while True:
-        new = newborn(tactics, run, wanted - len(run.live.birth), meter)
+        run, new = newborn(tactics, run, wanted - len(run.live.birth), meter)
         run = run._replace(live=join([run.live, new]))
         if meter.is_cut_short:
             return run
@@ -86,39 +93,53 @@ def step(tactics: Tactics, run: Run, meter: Meter) -> Run:
         contour = float(values[-keep - 1])
         survivors = int(np.sum(values > contour))
         is_barren = run.contour == -np.inf and contour < AS_GOOD_AS_ZERO
-        most = max(tactics.most_on_plateau * run.count, is_barren * tactics.most_prior_draws)
+        most = max(tactics.most_on_plateau * run.refill, is_barren * tactics.most_prior_draws)
         if 2 * survivors >= keep or len(values) >= most:
             return _culled(run, contour, survivors) if survivors else run._replace(is_level=True)
         wanted = min(2 * len(values), most)
 
 
 def refitted(tactics: Tactics, run: Run) -> Run:
-    """The run with a tighter region, if it is time for one. A useless fit puts off the next."""
+    """The run with a tighter region and newer directions, where it is time for them."""
+    run = _with_region(tactics, run)
+    if _prefers_region(tactics, run):
+        return run._replace(directions=None, next_directions=0.0)
+    if run.log_volume > run.next_directions:
+        return run
+    return run._replace(
+        directions=directions(run.guides, tactics.periodic, run.rng),
+        next_directions=run.log_volume - min(tactics.size / 6, tactics.between_fits),
+    )
+
+
+def _with_region(tactics: Tactics, run: Run) -> Run:
+    """A useless fit puts off the next."""
     if run.log_volume > run.next_fit or len(run.live.birth) < regions.fewest_points(tactics.size):
         return run
-    fresh = regions.fit(run.live.position, run.log_volume, tactics.periodic, run.rng)
+    fresh = regions.fit(run.live.position, run.log_volume, tactics, run.rng)
     region = min(fresh, run.region, key=lambda each: _log_cost(tactics, each, run.log_volume))
     shortfall = _log_cost(tactics, fresh, run.log_volume) - math.log(tactics.calls_per_walk)
     pause = tactics.between_fits + float(np.clip(shortfall, 0, 8))
     return run._replace(region=region, next_fit=run.log_volume - pause)
 
 
-def newborn(tactics: Tactics, run: Run, count: int, meter: Meter) -> Points:
-    """At least `count` draws above the contour, by whichever way is cheaper."""
+def newborn(tactics: Tactics, run: Run, count: int, meter: Meter) -> tuple[Run, Points]:
+    """At least `count` draws above the contour, by the cheaper way, and the run that made them."""
     if run.contour == -np.inf:
         rows = _evaluated(run.rng.random((count, tactics.size)), meter)
     else:
         rows = _from_region(tactics, run, count, meter)
         if len(rows) < count and not meter.is_cut_short:
-            rows = np.concatenate([rows, _by_walking(tactics, run, count - len(rows), meter)])
+            run, walked = _by_walking(tactics, run, count - len(rows), meter)
+            rows = np.concatenate([rows, walked])
     n = len(rows)
-    return Points(rows[:, :-1], rows[:, -1], np.full(n, run.contour), np.full(n, run.number))
+    return run, Points(rows[:, :-1], rows[:, -1], np.full(n, run.contour), np.full(n, run.number))
 
 
 def _from_region(tactics: Tactics, run: Run, count: int, meter: Meter) -> np.ndarray:
     """Rejection sampling, which gives up when it looks dearer than walking."""
     rows, tries = np.empty((0, tactics.size + 1)), 0
-    if _log_cost(tactics, run.region, run.log_volume) > math.log(tactics.calls_per_walk):
+    if not _prefers_region(tactics, run):
         return rows
     # The expected tries for each point count as a few points' experience.
     expected = 4 * math.exp(max(run.region.log_volume - run.log_volume, 0.0))
@@ -133,19 +154,38 @@ def _from_region(tactics: Tactics, run: Run, count: int, meter: Meter) -> np.nda
     return rows
 
 
-def _by_walking(tactics: Tactics, run: Run, count: int, meter: Meter) -> np.ndarray:
-    """Slice moves from copies of the live points, each used as seldom as may be."""
+def _by_walking(tactics: Tactics, run: Run, count: int, meter: Meter) -> tuple[Run, np.ndarray]:
+    """Slice moves from copies of the live points. The next walks are as long as these needed."""
     starts = np.resize(run.rng.permutation(len(run.live.birth)), count)
     rows = np.column_stack([run.live.position[starts], run.live.log_likelihood[starts]])
-    table = directions(run.guides, tactics.periodic, run.rng)
+    if (table := run.directions) is None:
+        table = directions(run.guides, tactics.periodic, run.rng)
     # Many walkers from few starts need longer to forget them.
-    moves = tactics.moves * (1 + int(math.log2(max(count / len(run.live.birth), 1))))
-    return meter.walk(rows, table, moves, run.contour, int(run.rng.integers(2**52)))
+    moves = run.moves * (1 + int(math.log2(max(count / len(run.live.birth), 1))))
+    rows = meter.walk(rows, table, moves, run.contour, int(run.rng.integers(2**52)))
+    if len(rows) == count >= 10:
+        memory = _memory(run.live.position[starts], rows[:, :-1], tactics.periodic)
+        factor = np.clip(math.log(MEMORY) / math.log(np.clip(memory, 0.01, 0.99)), 0.8, 1.5)
+        run = run._replace(
+            moves=int(np.clip(run.moves * factor, tactics.moves, tactics.most_moves))
+        )
+    return run, rows
+
+
+def _memory(starts: np.ndarray, ends: np.ndarray, periodic: tuple[bool, ...]) -> float:
+    """The largest correlation, in any coordinate, between where walkers began and ended."""
+    seam = geometry.seam_of(starts, periodic)
+    first, last = (geometry.standard_scores(geometry.turned(x, -seam)) for x in (starts, ends))
+    return float((first * last).mean(1).max())
 
 
 def _evaluated(positions: np.ndarray, meter: Meter) -> np.ndarray:
     values = meter.evaluate(positions)
     return np.column_stack([positions[: len(values)], values])
+
+
+def _prefers_region(tactics: Tactics, run: Run) -> bool:
+    return _log_cost(tactics, run.region, run.log_volume) <= math.log(tactics.calls_per_walk)
 
 
 def _log_cost(tactics: Tactics, region: Region, log_volume: float) -> float:
@@ -160,7 +200,7 @@ def _culled(run: Run, contour: float, survivors: int) -> Run:
     widths = shrinkage.log_widths(run.live.log_likelihood, log_volumes)[: n - survivors]
     gained = run.log_volume + shrinkage.log_sum_exp(dead.log_likelihood + widths)
     # The dead of a plateau lie anywhere on it, and say nothing of what stands above.
-    is_plateau = survivors < run.count // 4 or contour < AS_GOOD_AS_ZERO
+    is_plateau = survivors < run.refill // 4 or contour < AS_GOOD_AS_ZERO
     few = max(survivors, regions.fewest_points(live.position.shape[1]))
     return run._replace(
         live=live,
@@ -168,5 +208,5 @@ def _culled(run: Run, contour: float, survivors: int) -> Run:
         contour=max(contour, ABOVE_ZERO),
         log_volume=run.log_volume + log_volumes[n - survivors - 1],
         log_evidence=float(np.logaddexp(run.log_evidence, gained)),
-        guides=run.live.position[-few:] if is_plateau else dead.position[-run.count :],
+        guides=run.live.position[-few:] if is_plateau else dead.position[-run.refill :],
     )

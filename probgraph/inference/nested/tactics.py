@@ -14,12 +14,14 @@ class Tactics(NamedTuple):
         size: The dimension.
         periodic: Which coordinates wrap round.
         live_points: In all, if the user does not say.
-        moves: Slice moves for each new point.
+        moves: The fewest slice moves for a new point.
+        most_moves: The most, however slowly walkers forget their starts.
         calls_per_walk: A region is used while a new point from it costs fewer calls than this.
         cost_of_try: A draw from a region, before any call, in calls.
         first_fit: The nats of prior volume for which draws come from the whole cube. A loose
             region keeps finding small modes that no live point is in.
         between_fits: The nats between fits of a region.
+        cuts_anywhere: Whether a region may be cut where there is no gap, as across a curved mode.
         most_on_plateau: The most draws to make on a plateau, for each live point.
         most_prior_draws: The most that a run makes in search of a likelihood above zero.
         climbs: The climbs that start from each run.
@@ -31,10 +33,12 @@ class Tactics(NamedTuple):
     periodic: tuple[bool, ...]
     live_points: int
     moves: int
+    most_moves: int
     calls_per_walk: float
     cost_of_try: float
     first_fit: float
     between_fits: float
+    cuts_anywhere: bool
     most_on_plateau: int
     most_prior_draws: int
     climbs: int
@@ -50,10 +54,12 @@ def tactics_for(problem: Problem) -> Tactics:
             problem.periodic,
             live_points=max(500, 40 * size),
             moves=moves,
+            most_moves=3 * moves,
             calls_per_walk=3 * moves,
             cost_of_try=0.01,
             first_fit=1.0,
             between_fits=0.5,
+            cuts_anywhere=True,
             most_on_plateau=4,
             most_prior_draws=2**13,
             climbs=1,
@@ -65,10 +71,12 @@ def tactics_for(problem: Problem) -> Tactics:
         problem.periodic,
         live_points=2000 if size <= 4 else max(1000, 40 * size),
         moves=moves,
-        calls_per_walk=max(100, 3 * moves),
+        most_moves=6 * moves,
+        calls_per_walk=max(120, 3 * moves),
         cost_of_try=0.5,
-        first_fit=3.3,
+        first_fit=4.5,
         between_fits=2.0,
+        cuts_anywhere=False,
         most_on_plateau=8,
         most_prior_draws=min(2**18, 2**22 // size),
         climbs=2,

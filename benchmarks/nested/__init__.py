@@ -1,0 +1,1 @@
+"""Nested sampling on problems with known evidence: `python -m benchmarks.nested`."""
