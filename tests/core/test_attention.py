@@ -128,7 +128,6 @@ def test_blockwise_holds_no_array_that_is_quadratic_in_the_length():
     assert largest <= 32 * length
 
 
-@pytest.mark.slow
 def test_second_and_forward_derivatives_pass_through_the_blocks():
     x = pg.tensor("x", (1, 5, 1, 2))
     point, direction = normal(x.shape, x.shape)
@@ -136,7 +135,7 @@ def test_second_and_forward_derivatives_pass_through_the_blocks():
     for size in (None, 2):
         y = attention(x, pg.sin(x), x * x, causal=True, block_size=size)
         curvature = pg.hessian_vector_product(pg.sum(pg.exp(y)), x, direction)
-        found.append(pg.function([x], [curvature, pg.jvp(y, x, direction)])(point))
+        found.append(on_host([curvature, pg.jvp(y, x, direction)], {x: point}))
     np.testing.assert_allclose(*found, atol=1e-10)
 
 

@@ -18,15 +18,14 @@ from probgraph.core.graph import known_length, substitute
 from probgraph.core.leaves import as_node
 from probgraph.core.loops.spec import Steps
 from probgraph.core.loops.tracing import trace
-from probgraph.core.nn.scoring import Scoring, with_four_axes
+from probgraph.core.nn.scoring import Scoring, exp_below, with_four_axes
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops import reductions
 from probgraph.core.ops.arranging import with_length
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import contract
 from probgraph.core.ops.creation import full, ones, zeros, zeros_like
-from probgraph.core.ops.elementwise import clip, exp, masked, maximum, minimum
-from probgraph.core.ops.identity import stop_gradient
+from probgraph.core.ops.elementwise import clip, masked, maximum, minimum
 from probgraph.core.ops.noise import FoldIn
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import as_length, broadcast_to, concatenate, moveaxis, reshape
@@ -107,26 +106,25 @@ class Blockwise:
             block = self._block(_pick(tiles, i, j), i, j)
             scores = block.scores(query[i], key[j])
             new_top = maximum(top[i], reductions.max(scores, 3, keepdims=True))
-            shrink = exp(top[i] - new_top)
-            terms = block.weigh(exp(scores - new_top), value[j])
+            shrink = exp_below(top[i], new_top)
+            terms = block.weigh(exp_below(scores, new_top), value[j])
             sums = [x.at[i].set(shrink * x[i] + y) for x, y in zip((weighted, total), terms)]
             return [*sums, top.at[i].set(new_top)]
 
         shape, dtype = query.shape[:-1], query.dtype
         starts = [zeros((*shape, depth), dtype) for depth in (value.shape[-1], 1)]
-        lowest = full((*shape, 1), np.finfo(dtype).min, dtype)
+        lowest = full((*shape, 1), -np.inf, dtype)
         return concatenate(self._sweep(step, [*starts, lowest]), -1)
 
     def _backward(
         self, g: Node, found: Node, query: Node, key: Node, value: Node, *tiles: Node
     ) -> list[Node]:
-        # The ratio of the sums does not depend on the top score, so that counts as a constant.
-        g_weighted, g_total, top = g[..., :-2], g[..., -2:-1], stop_gradient(found[..., -1:])
+        g_weighted, g_total, top = g[..., :-2], g[..., -2:-1], found[..., -1:]
 
         def step(i: Node, j: Node, g_query: Node, g_key: Node, g_value: Node, *rest: Node) -> Any:
             parts = _pick(tiles, i, j)
             block = self._block(parts, i, j)
-            weights = exp(block.scores(query[i], key[j]) - top[i])
+            weights = exp_below(block.scores(query[i], key[j]), top[i])
             g_weights = block.dropped(contract(g_weighted[i], "bhqd", value[j], "bhkd", "bhqk"))
             g_scores = weights * (g_weights + g_total[i])
             by_value = contract(block.dropped(weights), "bhqk", g_weighted[i], "bhqd", "bhkd")

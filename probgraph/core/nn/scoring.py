@@ -12,7 +12,7 @@ from probgraph.core.nn.dropout import dropped
 from probgraph.core.node import Node
 from probgraph.core.ops import reductions
 from probgraph.core.ops.contraction import contract
-from probgraph.core.ops.elementwise import GUARD, exp, logical_and, masked, maximum
+from probgraph.core.ops.elementwise import GUARD, exp, logical_and, masked, where
 from probgraph.core.ops.identity import stop_gradient
 from probgraph.core.ops.shapes import expand_dims
 
@@ -65,8 +65,13 @@ class Scoring(NamedTuple):
     def sums(self, query: Node, key: Node, value: Node) -> tuple[Node, Node]:
         """Two sums whose ratio is the attention. Dividing last spares a pass over the scores."""
         scores = self.scores(query, key)
-        top = maximum(reductions.max(scores, 3, keepdims=True), np.finfo(scores.dtype).min)
-        return self.weigh(exp(scores - stop_gradient(top)), value)
+        return self.weigh(exp_below(scores, reductions.max(scores, 3, keepdims=True)), value)
+
+
+def exp_below(scores: Node, top: Node) -> Node:
+    """exp(scores - top), and 0 if both are -inf. `top` cancels in a ratio, so it is a constant."""
+    top = stop_gradient(top)
+    return exp(scores - where(top == -np.inf, 0, top))
 
 
 def with_four_axes(x: Node) -> Node:

@@ -20,7 +20,7 @@ class EncoderDecoder(Decoder):
     """A causal language model of target tokens that also attends to a source.
 
     A target starts with a token of your choice that is not predicted. In packed rows, a target
-    attends to the source that has its segment id.
+    attends to the source that has its segment id. The sizes are those of `TokenModel`, and these.
 
     Attributes:
         source_vocab_size: If given, the source has its own vocabulary and embedding.

@@ -138,7 +138,11 @@ def _local_path(source: str | os.PathLike[str], revision: str | None) -> Path:
     if not is_name or path.suffix == ".safetensors":
         raise FileNotFoundError(f"There is no file or folder {source}.")
     hub = _extra("huggingface_hub")
-    folder = Path(hub.hf_hub_download(source, _CONFIG, revision=revision)).parent
+    try:
+        folder = Path(hub.hf_hub_download(source, _CONFIG, revision=revision)).parent
+    except OSError as error:
+        error.add_note(f"There is no file or folder {source}, so it was sought on the hub.")
+        raise
     _config(folder)  # refuse another kind of model before its weights are fetched
     try:
         hub.hf_hub_download(source, _WEIGHTS, revision=revision)

@@ -23,7 +23,7 @@ from probgraph.models.transformers.tokens import Tokens
 
 
 class Encoder(TokenModel):
-    """A vector for each token, in the light of its whole sequence."""
+    """A vector for each token, in the light of its whole sequence. See `TokenModel` for sizes."""
 
     def _parts(self) -> dict[str, Any]:
         return {
@@ -45,7 +45,7 @@ class Encoder(TokenModel):
 
 
 class CausalLanguageModel(Decoder):
-    """The distribution of each token given those before it, as in GPT-2."""
+    """The distribution of each token given those before it, as in GPT-2. See `TokenModel`."""
 
     def _parts(self) -> dict[str, Any]:
         return {
@@ -119,7 +119,7 @@ class CausalLanguageModel(Decoder):
 
 
 class MaskedLanguageModel(TokenModel):
-    """The distribution of hidden tokens given the rest, as in BERT (Devlin et al. 2019)."""
+    """The distribution of hidden tokens given the rest, as in BERT. See `TokenModel`."""
 
     @property
     def mask_token(self) -> int:
@@ -151,7 +151,7 @@ class MaskedLanguageModel(TokenModel):
     ) -> tuple[Node, Node]:
         """Inputs to learn from, and booleans for the tokens chosen, each with the chance `rate`.
 
-        Of those, 80% become the mask token, 10% become a random one, and 10% stay.
+        Of those, 80% become the mask token, 10% a random one, and 10% stay (Devlin et al. 2019).
         """
         if not 0 < rate <= 1:
             raise ValueError(f"rate must be above 0 and at most 1, not {rate!r}.")

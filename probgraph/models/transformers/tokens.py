@@ -11,7 +11,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
+from probgraph.core.ops.identity import require, require_lengths
 from probgraph.models.attention import masks
 from probgraph.models.layers import Embedding, Params, Seed, init_parts
 
@@ -39,7 +39,10 @@ class Tokens(NamedTuple):
         return cls(ids, paddings, segments)
 
     def without_last(self) -> Tokens:
-        return Tokens._make(x if x is None else x[:, :-1] for x in self)
+        """Those from which a next one is predicted."""
+        length, message = self.ids.shape[1], "a row needs at least 2 tokens for a loss, not {}"
+        whole = self._replace(ids=require_lengths(self.ids, length > 1, message, length))
+        return Tokens._make(x if x is None else x[:, :-1] for x in whole)
 
     @property
     def positions(self) -> Node:

@@ -119,6 +119,26 @@ def test_what_is_missing_or_damaged_is_named(tmp_path, monkeypatch):
         load_gpt2(tmp_path)
 
 
+def test_a_name_fetches_only_the_files_that_are_needed(tmp_path, monkeypatch):
+    hub, tensors, fetched = pytest.importorskip("huggingface_hub"), tiny_tensors(), []
+    errors = pytest.importorskip("huggingface_hub.errors")
+    (save(tmp_path, tensors) / "model.safetensors").rename(tmp_path / "shard")
+    index = {"weight_map": dict.fromkeys(tensors, "shard")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    def download(name, file, revision):
+        if (name, revision) != ("some/model", "v1") or not (tmp_path / file).exists():
+            raise errors.LocalEntryNotFoundError(file)
+        fetched.append(file)
+        return tmp_path / file
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert_matches(load_gpt2("some/model", revision="v1"), tensors)
+    assert fetched == ["config.json", "model.safetensors.index.json", "shard"]
+    with pytest.raises(OSError, match="no file or folder other/model, so it was sought on the hub"):
+        load_gpt2("other/model")
+
+
 @pytest.fixture(scope="module")
 def real():
     """The weights' file, the prompts as tokens, and our logits and 12 greedy tokens for each."""
@@ -132,15 +152,16 @@ def real():
     prompts = [tokenizers.Tokenizer.from_file(vocabulary).encode(text).ids for text in PROMPTS]
     model, params = load_gpt2(NAME)
     texts = [[*a, *b.tolist()] for a, b in zip(prompts, generate(model, params, prompts, 12))]
-    tokens = pg.matrix("tokens", "int64")
-    logits = pg.function([tokens], model(jax.tree.map(pg.shared, params), tokens))
-    return weights, [(len(a), text, logits([text])[0]) for a, text in zip(prompts, texts)]
+    tokens, longest = pg.matrix("tokens", "int64"), max(map(len, texts))
+    function = pg.function([tokens], model(jax.tree.map(pg.shared, params), tokens))
+    logits = function([text + [0] * (longest - len(text)) for text in texts])
+    return weights, [(len(a), text, x[: len(text)]) for a, text, x in zip(prompts, texts, logits)]
 
 
 def assert_agrees(reference, results):
     for start, text, logits in results:
         expected = reference(text)
-        print(np.abs(logits - expected).max())
+        print(f"largest difference {np.abs(logits - expected).max():.1e}")
         np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
         # By induction, greedy decoding with the reference gives the same text.
         assert expected[start - 1 : -1].argmax(1).tolist() == text[start:]

@@ -30,9 +30,9 @@ def test_the_language_model_beats_bigrams_on_held_out_text():
         found = model.loss(params, **batch)
         return Loss(found.mean, found.weight)
 
-    trainer = train(loss, model, lambda _, step: {"tokens": corpus.batch(step, 32, 16)}, 400, 1e-2)
+    trainer = train(loss, model, lambda _, step: {"tokens": corpus.batch(step, 32, 16)}, 300, 1e-2)
     held_out = trainer.evaluate(list(corpus.held_out_batches(32, 16)))["loss"]
-    print(held_out, corpus.bigram_loss())
+    print(f"held out {held_out:.3f}, bigrams {corpus.bigram_loss():.3f}")
     assert held_out < corpus.bigram_loss()
 
 
@@ -53,9 +53,9 @@ def test_the_encoder_decoder_learns_to_reverse_sequences():
         source, target = batch
         return model.loss(params, *batch, source_paddings=source < 0, paddings=target < 0).mean
 
-    params = train(loss, model, batch, 800, 1e-2).params
+    params = train(loss, model, batch, 400, 1e-2).params
     source = sequences(np.random.default_rng(1), 200)
     found = generate(model, params, [[start]] * 200, longest + 1, source=source, end_token=end)
     right = np.mean([x.tolist() == [*row[::-1], end] for x, row in zip(found, source)])
-    print(right)
+    print(f"{right:.1%} reversed")
     assert right >= 0.98

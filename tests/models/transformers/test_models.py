@@ -198,6 +198,7 @@ def call(model, *args, **options):
         (lambda: Encoder(5, positions="rotary"), ValueError, "'learned' or 'sinusoidal'"),
         (lambda: Encoder(5, layers=0), ValueError, "In Encoder, layers must be"),
         (lambda: call(CAUSAL, [1, 2]), pg.ShapeError, r"tokens need the axes \(batch, length\)"),
+        (lambda: CAUSAL.loss(CAUSAL.init(0), [[1]]), ValueError, "at least 2 tokens"),
         (lambda: call(CAUSAL, [[1.0]]), TypeError, "tokens must be integers"),
         (lambda: call(CAUSAL, [[11]]), ValueError, "token id is outside the range from 0 to 10"),
         (lambda: CAUSAL.loss(CAUSAL.init(0), [[1, -1]]), ValueError, "token id is outside"),
