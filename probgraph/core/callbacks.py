@@ -1,7 +1,8 @@
 """Calling Python from compiled code.
 
 XLA makes the call on a thread of its own, where our scoped float64 is off and JAX would narrow
-every array. So arrays cross in both directions as raw bytes.
+every array. So arrays cross in both directions as raw bytes, except on a CPU, where a function can
+be handed XLA's own buffers. That is also many times quicker, as no JAX array is made.
 """
 
 from __future__ import annotations
@@ -39,18 +40,37 @@ def compute_on_host(
     function: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: np.dtype, *args: Any
 ) -> jax.Array:
     """`function(*args)`, which has no side effects and returns an array of this type."""
-    decode = _decoder(args)
 
-    def on_bytes(*raw: Any) -> np.ndarray:
+    def computed(*arrays: np.ndarray) -> np.ndarray:
         try:
-            return np.ravel(function(*decode(raw)).astype(dtype)).view(np.uint8)
+            return function(*arrays).astype(dtype)
         except BaseException as failure:
             _failures.append(failure)
             raise RuntimeError(f"{type(failure).__name__}: {failure} {_tag(failure)}") from failure
 
+    def in_place(_: Any, result: Any, *buffers: Any) -> None:
+        np.asarray(result)[...] = computed(*(np.asarray(x).copy() for x in buffers))
+
+    if jax.default_backend() == "cpu" and (wrap := _buffer_callback()) is not None:
+        return wrap(in_place, jax.ShapeDtypeStruct(shape, dtype), vmap_method="sequential")(*args)
+
+    decode = _decoder(args)
+
+    def on_bytes(*raw: Any) -> np.ndarray:
+        return np.ravel(computed(*decode(raw))).view(np.uint8)
+
     size = jax.ShapeDtypeStruct((int(np.prod(shape)) * dtype.itemsize,), np.uint8)
     raw = jax.pure_callback(on_bytes, size, *map(_bytes, args), vmap_method="sequential")
     return raw.view(dtype).reshape(shape)
+
+
+def _buffer_callback() -> Any:
+    """JAX's callback on XLA's own memory. It is experimental, so it may go."""
+    try:
+        from jax.experimental.buffer_callback import buffer_callback
+    except ImportError:
+        return None
+    return buffer_callback
 
 
 def run_on_host(action: Callable[..., None], *args: Any) -> None:
