@@ -48,7 +48,7 @@ def _report_evidence(
 ) -> list[str]:
     result.save(folder / "nested.npz")
     print(f"\n{result}", flush=True)
-    if result.n_nans:
+    if result.n_nans and result.warnings:
         texts.append(
             _TOO_FAST % experiment.model.steps_per_day + "NaN. "
             "If the posterior comes near them, take more steps."

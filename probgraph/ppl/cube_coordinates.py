@@ -46,7 +46,9 @@ def exact_or_by_reference(latent: Latent, model: Model, prior: Proper) -> CubeMa
         return by_reference(latent, model, distribution)
     # Invalid parameters take mass from the joint prior. As NaN, that is counted and reported.
     valid = [pg.all(x.holds) for part in parts_of(distribution) for x in part.requirements]
-    watched = functools.reduce(pg.logical_and, [x for x in valid if not x.is_constant], True)
+    watched = functools.reduce(
+        pg.logical_and, [x for x in valid if not x.is_constant], pg.constant(True)
+    )
     return _joined(latent, model, cube, value, pg.where(watched, 0.0, math.nan))
 
 
@@ -60,8 +62,8 @@ def by_reference(latent: Latent, model: Model, prior: Distribution | None) -> Cu
         low, high = prior.support.bounds
         if low is None or high is None or not is_box(prior.support):
             raise ValueError("Its prior has no map from the unit cube. Define its _log_tails.")
-        value = from_cube(reference := dist.DiscreteUniform(low, high), cube, latent.shape)
-        ratio = pg.sum(prior.log_prob(value)) - pg.sum(reference.log_prob_inside(value))
+        value = from_cube(even := dist.DiscreteUniform(low, high), cube, latent.shape)
+        ratio = pg.sum(prior.log_prob(value)) - pg.sum(even.log_prob_inside(value))
         return _joined(latent, model, cube, value, ratio)
 
     block = coordinates_of(latent, model)

@@ -111,6 +111,7 @@ def test_nested_sampling_blames_its_own_keys(command):
 def test_nested_sampling_gives_the_evidence_of_sir(command, tmp_path):
     status, output, errors = command(*NESTED, "hydra.run.dir=run")
     assert status == 0, errors
+    assert "WARNING" not in output + errors
     result = pg.NestedResult.load(tmp_path / "run" / "nested.npz")
     assert abs(result.log_evidence + 67.2398) < 4 * result.log_evidence_error < 0.5
     assert f"{result.log_evidence:.4f} ± {result.log_evidence_error:.4f}" in output

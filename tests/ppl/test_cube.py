@@ -140,18 +140,18 @@ UNIVARIATE = [
     WithDraws(2.0),
 ]
 ARRAYS = [
-    (dist.MultivariateNormal([1.0, 2.0, 3.0], COVARIANCE), whole),
+    (dist.MultivariateNormal([[1.0, 2, 3], [0, 0, 0]], COVARIANCE), whole),
     (dist.MultivariateNormal(0.0, precision_matrix=COVARIANCE), whole),
     (dist.LowRankMultivariateNormal(1.0, TRIL[:, :2], [0.5, 1.0, 2.0]), whole),
     (dist.MultivariateStudentT(3.0, 1.0, TRIL), whole),
-    (dist.GaussianRandomWalk(0.5, 4), whole),
+    (dist.GaussianRandomWalk([0.5, 2.0], 4), whole),
     (dist.AR([0.3, 0.5, -0.2], 0.7, steps=3, constant=True, init_dist=dist.Laplace()), whole),
     (dist.Independent(dist.Gumbel([0.0, 5.0]), 1), whole),
     (dist.TransformedDistribution(dist.Normal(np.zeros(3)), bijectors.Ordered()), whole),
     (dist.Derived(volatile_walk), whole),
-    (dist.Dirichlet([0.5, 2.0, 3.0, 1.0]), all_but_last),
+    (dist.Dirichlet([[0.5, 2.0, 3.0], [2.0, 1.0, 1.0]]), all_but_last),
     (dist.Dirichlet(np.ones(3)), all_but_last),
-    (dist.LKJ(4, 2.0), triangle(-1)),
+    (dist.LKJ(3, 2.0), triangle(-1)),
     (dist.LKJCholesky(4, 0.8), triangle(-1)),
     (dist.Wishart(4.0, COVARIANCE), triangle(0)),
     (dist.WishartCholesky(3.5, rate_matrix=COVARIANCE), triangle(0)),
@@ -162,8 +162,9 @@ DISCRETE = [
     dist.BetaBinomial(2.0, 3.0, 7),
     dist.Binomial(9, 0.4),
     dist.Categorical([0.2, 0.0, 0.8]),
-    dist.DiscreteUniform(-2, 400),
+    dist.DiscreteUniform(-2, 1500),
     dist.Geometric(0.3),
+    dist.Geometric(0.01),
     dist.HyperGeometric(20, 7, 5),
     dist.NegativeBinomial2(4.0, 2.0),
     dist.OrderedLogistic(0.3, [-1.0, 1.0]),
@@ -174,14 +175,27 @@ DISCRETE = [
 ]
 
 
+def marked(prior, *rest):
+    """Gamma and beta tails are compiled for each shape, even on the host."""
+    is_slow = any(x in family(prior) for x in ("StudentT", "Dirichlet", "LKJ", "Wishart", "nomial"))
+    return pytest.param(prior, *rest, marks=[pytest.mark.slow] * is_slow)
+
+
 def family(case):
     return type(case).__name__ if isinstance(case, dist.Distribution) else ""
 
 
-@pytest.mark.parametrize(("prior", "free"), [(x, whole) for x in UNIVARIATE] + ARRAYS, ids=family)
+@pytest.mark.parametrize("prior", UNIVARIATE, ids=family)
+def test_the_image_of_the_interval_has_the_priors_density(prior):
+    h, u = 1e-6, np.array([0.02, 0.4, 0.9])
+    x, ahead, behind = images(prior, 9, lambda _: np.r_[u, u + h, u - h]).reshape(3, 3)
+    (expected,) = evaluate([prior.log_prob(x)], {})
+    np.testing.assert_allclose(-np.log(np.abs(ahead - behind) / (2 * h)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("prior", "free"), [marked(*x) for x in ARRAYS], ids=family)
 def test_the_image_of_the_cube_has_the_priors_density(prior, free):
-    model = one_latent(prior, shape=(2, *prior.batch_shape, *prior.event_shape))
-    (x,), found = log_density_of_image(model, free)
+    (x,), found = log_density_of_image(model := one_latent(prior), free)
     assert found == pytest.approx(model.log_density({"x": x}), abs=1e-5)
 
 
@@ -251,16 +265,19 @@ def test_a_restriction_may_depend_on_latents_if_its_mass_does_not():
     [
         (dist.Normal(), stats.norm()),
         (dist.Gamma(2.5), stats.gamma(2.5)),
+        (dist.Poisson(300.0), stats.poisson(300)),
         (dist.HalfCauchy(), stats.halfcauchy()),
         (dist.TruncatedNormal(1.0, 1.0, high=2.0), stats.truncnorm(-np.inf, 1, 1)),
     ],
     ids=family,
 )
 def test_the_far_ends_of_the_cube(prior, oracle):
-    x, _ = mapped(one_latent(prior), [[1e-100], [1e-12], [1 - 2.0**-52]])
+    x = images(prior, 9, lambda _: np.tile([1e-100, 1e-12, 1 - 2.0**-52], 3))[:3]
     ends = [oracle.ppf(1e-100), oracle.ppf(1e-12), oracle.isf(2.0**-52)]
     if isinstance(prior, dist.HalfCauchy):  # SciPy's loses the small end
         ends[:2] = np.pi / 2 * np.array([1e-100, 1e-12])
+    if isinstance(prior, dist.Poisson):  # and there the large one
+        ends[2] = np.argmax(oracle.sf(np.arange(1000)) <= 2.0**-52)
     np.testing.assert_allclose(x, ends, rtol=1e-9)
 
 
@@ -292,10 +309,12 @@ def agrees(values, expected):
 @pytest.mark.parametrize(
     "prior",
     [
-        dist.Multinomial(6, [0.2, 0.5, 0.3]),
-        dist.DirichletMultinomial([1.0, 2.0, 0.5], 5),
+        marked(dist.Multinomial(6, [0.2, 0.5, 0.3])),
+        marked(dist.DirichletMultinomial([1.0, 2.0, 0.5], 5)),
         dist.Mixture(HALVES, dist.MultivariateNormal([[0.0, 1, 2], [4, 4, 4]], COVARIANCE)),
         dist.ZeroInflatedDistribution(dist.Normal(1.0), gate=0.3),
+        dist.HiddenMarkovModel([0.2, 0.8], [[0.9, 0.1], [0.4, 0.6]], dist.Normal([0.0, 3.0]), 3),
+        dist.LinearGaussianStateSpace([[0.8]], [[0.5]], [[2.0]], [[0.3]], 1.0, [[1.0]], 3),
     ],
     ids=family,
 )
@@ -314,6 +333,7 @@ def test_a_censored_prior_has_its_atom():
 def test_every_family_is_in_a_table():
     tried = {type(x).__name__ for x in [*UNIVARIATE, *DISCRETE, *(x for x, _ in ARRAYS)]}
     tried |= {"Multinomial", "DirichletMultinomial", "Censored", "ZeroInflatedDistribution"}
+    tried |= {"HiddenMarkovModel", "LinearGaussianStateSpace"}
     members = {name: getattr(dist, name) for name in dist.__all__}
     families = {name for name, x in members.items() if hasattr(x, "log_prob")}
     improper = {"Distribution", "Flat", "LeftCensoredDistribution", "RightCensoredDistribution"}
@@ -343,6 +363,24 @@ def test_a_prior_that_is_only_a_density_has_the_same_evidence():
     assert found[0] == pytest.approx(found[1], abs=1e-5)
 
 
+class Loaded(dist.Distribution):
+    """Only a mass function: 1 or 2, with the chance `p` of 2."""
+
+    p = dist.Parameter(constraints.unit_interval)
+    support = constraints.integer_interval(1, 2)
+
+    def _log_prob(self, x):
+        return pg.log(pg.where(x == 2, self.p, 1 - self.p))
+
+
+def test_a_discrete_prior_that_is_only_a_mass_function():
+    model = pg.Model()
+    dice = model.latent("dice", Loaded(model.latent("p", dist.Uniform(0.0, 0.5))), shape=2)
+    model.factor("doubles", pg.where(dice[0] == dice[1], 0, -np.inf))
+    found = mapped(model, np.c_[np.full(4, 0.5), grid(2, 2)])[-1]
+    assert np.exp(found).mean() == pytest.approx(0.25**2 + 0.75**2)
+
+
 def test_gaps_are_integrated_out():
     model = pg.Model()
     model.observe("t", dist.MultivariateStudentT(4.0, 0.0, TRIL), [0.5, np.nan, -1.0])
@@ -355,7 +393,9 @@ def test_small_discrete_latents_are_summed_out_with_their_normalised_priors():
     model, y = pg.Model(), np.array([-1.0, 0.3, 2.0])
     share = model.latent("share", dist.Uniform())
     labels = model.latent("labels", dist.Bernoulli(share), shape=3)
-    count = model.latent("count", dist.Binomial(3, 0.5), support=constraints.positive)
+    count = model.latent(
+        "count", dist.Categorical([1 / 8, 3 / 8, 3 / 8, 1 / 8]), support=constraints.positive
+    )
     model.observe("y", dist.Normal(2 * labels), y)
     model.observe("z", dist.Poisson(count), 2)
     assert CubeLikelihood(model).owners == ["share"]

@@ -21,7 +21,7 @@ from probgraph.core.ops import noise
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.incomplete import log_gamma_quantile
 from probgraph.core.types import FLOAT, Type
-from probgraph.distributions.cube.quantiles import quantile
+from probgraph.distributions.cube.quantiles import quantile, tabulated
 from probgraph.distributions.derived.derivation import is_noise
 from probgraph.distributions.distribution import Distribution, Shape
 from probgraph.distributions.draws import Draw
@@ -84,6 +84,8 @@ def mapping(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
     if distribution.event_dim:
         return _simulated(distribution, cube, shape)
     u = cube.take(shape, periodic=isinstance(distribution, dist.VonMises))
+    if (from_table := tabulated(distribution, u)) is not None:
+        return from_table
     try:
         return quantile(distribution, u, 1 - u)
     except NotImplementedError:

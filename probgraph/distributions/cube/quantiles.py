@@ -12,12 +12,13 @@ from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.distributions import inversion
 from probgraph.distributions.atoms import has_atoms
-from probgraph.distributions.constraints import Bounds
+from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.distribution import Distribution
 
 # The closed form of a truncated quantile is off by the rounding of 1, over the interval's mass.
 _LEAST_MASS = 1e-3
 _ROOT_EPS = 1e-8
+_TABLE_ROWS, _NEGLIGIBLE = 1024, 1e-20
 
 
 @functools.singledispatch
@@ -51,6 +52,20 @@ def _(distribution: dist.TruncatedDistribution, lower: Node, upper: Node) -> Nod
     return _by_newton(distribution, lower, upper) if closed is None else closed
 
 
+def tabulated(distribution: Distribution, u: Node) -> Node | None:
+    """The quantile of a fixed discrete distribution, if a short table holds all of its mass."""
+    low, _ = distribution.support.bounds
+    is_fixed = all(x.is_constant for x in distribution.nodes)
+    if not (distribution.support.is_discrete and is_fixed) or low is None:
+        return None
+    steps = pg.expand_dims(np.arange(_TABLE_ROWS), last_axes(len(distribution.batch_shape)))
+    masses = np.moveaxis(np.exp(_known(distribution.log_prob(pg.ceil(low) + steps))), 0, -1)
+    rows = np.flatnonzero((masses > _NEGLIGIBLE).reshape(-1, _TABLE_ROWS).any(0)).max(initial=0) + 1
+    if rows == _TABLE_ROWS or not np.allclose(masses.sum(-1), 1, 0, 1e-12):
+        return None
+    return pg.ceil(low) + dist.Categorical(masses[..., :rows])._quantile(u, 1 - u)
+
+
 def _between(base: Distribution, bounds: Bounds, lower: Node, upper: Node) -> Node | None:
     """F⁻¹(F(low) + lower mass), if the mass between the bounds is known and not small."""
     low, high = bounds
@@ -61,7 +76,7 @@ def _between(base: Distribution, bounds: Bounds, lower: Node, upper: Node) -> No
     mass = 1 - below - above
     if not np.all(mass > _LEAST_MASS):
         return None
-    x = quantile(base, below + lower * mass, above + upper * mass)
+    x = quantile(base, lower * mass + below, upper * mass + above)
     # Just inside a bound the sum above has lost the small mass, and a straight line has not.
     for end, side, inside, outside in (low, 1, lower, below), (high, -1, upper, above):
         if end is not None:

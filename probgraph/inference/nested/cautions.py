@@ -7,13 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from probgraph.core.graph import evaluate
-from probgraph.inference.nested import shrinkage
+from probgraph.inference.nested import checks, shrinkage
 from probgraph.inference.nested.checks import Disagreement
 from probgraph.inference.nested.outcome import Outcome
 from probgraph.ppl.cube import CubeLikelihood
 
-# Floats below 1 are 1e-16 apart, so the cube cannot follow a posterior far beyond this.
-_EDGE, _EDGE_MASS = 1 - 1e-14, 0.01
+_FEW_FLOATS, _EDGE_MASS = 16, 0.01
+_UNLIKELY_RANKS = 1e-4
+_RARE, _NEAREST, _NO_MASS = 1e-4, 10, 1e-9
 _REASONS = {
     "max_calls": "it reached max_calls",
     "max_seconds": "it reached max_seconds",
@@ -27,7 +28,8 @@ def about_run(outcome: Outcome, likelihood: CubeLikelihood) -> list[str]:
         *_about_stop(outcome),
         *about_disagreement(outcome.disagreement),
         *_about_nans(outcome, likelihood),
-        *_about_edge(outcome, likelihood),
+        *_about_resolution(outcome, likelihood),
+        *_about_ranks(outcome),
         *outcome.concerns,
     ]
 
@@ -53,7 +55,7 @@ def _about_stop(outcome: Outcome) -> Iterator[str]:
 
 
 def _about_nans(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
-    if not outcome.nans:
+    if not outcome.nans or _are_harmless(outcome):
         return
     example = ""
     if outcome.nan_position is not None and likelihood.blocks:
@@ -70,11 +72,39 @@ def _about_nans(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
     )
 
 
-def _about_edge(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
-    weights = np.exp(shrinkage.integrate(outcome.points).log_weight)
-    masses = weights @ (outcome.points.position > _EDGE)
-    if names := [name for name, mass in zip(likelihood.owners, masses) if mass > _EDGE_MASS]:
+def _are_harmless(outcome: Outcome) -> bool:
+    """Whether NaNs are too rare to hide any of the posterior, and the one at hand is far from it.
+
+    A large share of the calls are made within the posterior, so they would have met more there.
+    """
+    if outcome.nans > _RARE * outcome.calls or outcome.nan_position is None:
+        return False
+    distances = np.linalg.norm(outcome.points.position - outcome.nan_position, axis=1)
+    log_weights = shrinkage.integrate(outcome.points).log_weight[np.argsort(distances)[:_NEAREST]]
+    return bool(np.exp(log_weights).sum() < _NO_MASS)
+
+
+def _about_resolution(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
+    if outcome.stopped != "converged":  # the weight may then be all on one point
+        return
+    u, weights = outcome.points.position, np.exp(shrinkage.integrate(outcome.points).log_weight)
+    heaviest = u[np.argmax(weights)]
+    is_crowded = weights @ (np.abs(u - heaviest) < _FEW_FLOATS * np.spacing(heaviest)) > 0.5
+    is_pressed = weights @ (1 - u < _FEW_FLOATS * np.spacing(0.5)) > _EDGE_MASS
+    if names := [name for name, bad in zip(likelihood.owners, is_crowded | is_pressed) if bad]:
         yield (
-            f"The posterior of {names[0]!r} lies in the top 1e-14 of its prior, further out than "
-            "the unit cube can resolve, so the evidence is probably too low. Widen that prior."
+            f"The posterior of {names[0]!r} is too narrow beside its prior, or too far into the "
+            "prior's upper tail, for the floats of the unit cube to resolve. The evidence may be "
+            "far too low. Give it a prior that is nearer the data."
+        )
+
+
+def _about_ranks(outcome: Outcome) -> Iterator[str]:
+    """An importance estimate that passed its own check does not rest on the ranks."""
+    is_plain = outcome.importance is None or not outcome.importance.passed
+    if is_plain and (p := checks.insertion_p_value(outcome.points)) < _UNLIKELY_RANKS:
+        yield (
+            f"New points do not rank uniformly among the live ones (p = {p:.1g}), so they were not "
+            "drawn evenly from within their contours, and the evidence may be biased. Raise "
+            "live_points."
         )

@@ -81,7 +81,7 @@ def corner(result: NestedResult, columns: Arrays, figure: Figure | None) -> Figu
     grid = figure.add_gridspec(n, n)
     names, values = list(columns), list(columns.values())
     edges = [_edges(x, weights) for x in values]
-    for row, column in zip(*np.tril_indices(n)):
+    for row, column in np.transpose(np.tril_indices(n)).tolist():
         axes = figure.add_subplot(grid[row, column])
         if row == column:
             _marginal(axes, values[row], weights, edges[row])
@@ -103,7 +103,7 @@ def _marginal(axes: Axes, x: np.ndarray, weights: np.ndarray, edges: np.ndarray)
     digits = int(np.clip(3 + np.log10(abs(median) / (high - low) + 1), 3, 12)) if high > low else 4
     axes.set_title(f"{median:.{digits}g} ({low:.{digits}g}, {high:.{digits}g})", fontsize="medium")
     axes.set(xlim=edges[[0, -1]], yticks=[])
-    axes.xaxis.set_major_locator(MaxNLocator(3))
+    axes.xaxis.set_major_locator(_ticks(edges))
     axes.spines["left"].set_visible(False)
 
 
@@ -117,8 +117,7 @@ def _joint(
 ) -> None:
     """The regions that hold 50%, 90% and 99% of the mass."""
     mass = np.histogram2d(y, x, (up, across), weights=weights)[0]
-    is_smooth = [len(edges) == _BINS + 1 for edges in (up, across)]
-    if all(is_smooth):
+    if not (_is_discrete(across) or _is_discrete(up)):
         mass = gaussian_filter(mass, 1.0)
         falling = np.sort(mass, None)[::-1]
         cuts = np.searchsorted(np.cumsum(falling), np.array([0.99, 0.9, 0.5]) * falling.sum())
@@ -128,8 +127,16 @@ def _joint(
     else:
         axes.pcolormesh(across, up, np.ma.masked_equal(mass, 0), cmap="Blues", vmin=0)
     axes.set(xlim=across[[0, -1]], ylim=up[[0, -1]])
-    for axis in axes.xaxis, axes.yaxis:
-        axis.set_major_locator(MaxNLocator(3))
+    axes.xaxis.set_major_locator(_ticks(across))
+    axes.yaxis.set_major_locator(_ticks(up))
+
+
+def _ticks(edges: np.ndarray) -> MaxNLocator:
+    return MaxNLocator(3, integer=_is_discrete(edges))
+
+
+def _is_discrete(edges: np.ndarray) -> bool:
+    return len(edges) <= _BINS
 
 
 def _edges(x: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -73,16 +73,17 @@ class NestedResult:
         self.live_count, self.run = live_counts(points), points.run
 
     def __repr__(self) -> str:
+        nans = f" ({self.n_nans:,} NaN)" if self.n_nans else ""
         return (
             f"<NestedResult: log evidence {self.log_evidence:.4f} ± {self.log_evidence_error:.4f}, "
-            f"ESS {self.ess:,.0f}, {self.n_calls:,} calls, {self.stopped}>"
+            f"ESS {self.ess:,.0f}, {self.n_calls:,} calls{nans}, {self.stopped}>"
         )
 
     def __str__(self) -> str:
         plain, stage = self.plain_log_evidence, "none"
         if (found := self.importance) is not None:
-            stage = f"not used, as {found.failure}" if found.failure else "used"
-            stage += f" (Pareto k {found.pareto_k:.2f})"
+            used = f"used (Pareto k {found.pareto_k:.2f})"
+            stage = used if found.passed else f"not used, as {found.failure}"
         rows = {
             "log evidence": f"{self.log_evidence:.4f} ± {self.log_evidence_error:.4f}",
             "plain estimate": f"{plain.value:.4f} ± {plain.error:.4f}",

@@ -109,7 +109,7 @@ SLOW += mixture_with_a_gap, in_jax, no_latents
 def test_the_evidence_is_within_four_errors(build):
     model = pg.Model()
     exact = build(model)
-    result = pg.nested_sample(model, seed=1, progress=False)
+    result = pg.nested_sample(model, live_points=200, seed=1, progress=False)
     assert abs(result.log_evidence - exact) < 4 * result.log_evidence_error + 1e-9 < 0.5
 
 

@@ -29,7 +29,7 @@ def two_peaks(shares=SHARES, y=0.0, floor=-4.0):
 
 
 def run(model, seed, **options):
-    return pg.nested_sample(model, seed=seed, progress=False, **options)
+    return pg.nested_sample(model, live_points=600, seed=seed, progress=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +98,7 @@ def perfect_run(rng, draw, depth, live=50):
     return join([Points(position[kept], height[kept], birth[kept], np.zeros(kept.sum(), int))])
 
 
+@pytest.mark.slow
 def test_the_error_of_an_expectation_matches_its_scatter(monkeypatch):
     monkeypatch.setattr(expectations, "SIMULATIONS", 30)
     rng = np.random.default_rng(0)
@@ -241,14 +242,26 @@ def test_a_budget_stops_it_with_a_warning():
         pg.compare_evidence({"short": short})
 
 
-def test_nans_and_the_edge_of_the_cube_are_reported(result):
+def test_what_is_warned_of(result):
     points = result._points
     edge = points._replace(position=points.position * [1, 0] + [0, 1 - 1e-15])
-    outcome = result._outcome._replace(points=edge, nans=3, nan_position=np.array([0.1, 0.5]))
-    nans, far = cautions.about_run(outcome, CubeLikelihood(two_peaks()))
-    assert "NaN in 3 of" in nans
-    assert "such as at x=[-4.,  0.]" in nans
-    assert "posterior of 'x' lies in the top" in far
+
+    def said(**changes):
+        outcome = result._outcome._replace(**changes)
+        return "".join(cautions.about_run(outcome, CubeLikelihood(two_peaks())))
+
+    assert "posterior of 'x' is too narrow" in said(points=edge)
+    assert said(importance=None) == ""
+    late = np.where(
+        points.birth > -1e300, np.maximum(points.birth, points.log_likelihood - 1), -np.inf
+    )
+    assert "do not rank uniformly" in said(
+        importance=None, points=points._replace(birth=late.round(1) - 0.1)
+    )
+    far, peak = np.array([0.9, 0.9]), np.array([0.3, 0.6])
+    assert said(nans=1, nan_position=far) == ""
+    assert "NaN in 100 of" in said(nans=100, nan_position=far)
+    assert "such as at x=[-2.,  1.]" in said(nans=1, nan_position=peak)
 
 
 def test_anesthetic_reads_the_dead_birth_table(result, tmp_path):
