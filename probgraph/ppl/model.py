@@ -199,6 +199,14 @@ class Model:
         """The records of the variables of the given kinds, in the order of declaration."""
         return [x for x in self._variables.values() if isinstance(x, kinds)]
 
+    def simulation_forms(self) -> dict[Node, Node]:
+        """For some nodes, the graphs that a simulation computes in their place.
+
+        A sampler needs a fast gradient, and may reject a point at which a solver gives up. A
+        simulation needs no gradient, and cannot reject. The two must agree where both are finite.
+        """
+        return {}
+
     def bind(self, outputs: Sequence[Node], keep: Iterable[Node] = ()) -> list[Node]:
         """The graphs with the present data as constants, and latents of known shape.
 

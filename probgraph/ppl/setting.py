@@ -102,6 +102,11 @@ class Setting:
                         "Pass the new positions in data=, or keep the fitted labels first."
                     )
 
+    def keeps_its_rows(self, data: Data) -> bool:
+        """Whether labels show that its fitted rows stand where they did, whatever they now hold."""
+        dim = data.dims[0] if data.dims else None
+        return dim is not None and dim in self.labelled and not self._has_moved(dim)
+
     def _has_moved(self, dim: str) -> bool:
         """Whether a label that was fitted now stands at another position."""
         places = _positions(self.model.coords[dim], self.coords[dim])

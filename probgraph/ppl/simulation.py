@@ -10,7 +10,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph import free_variables, known_length, substitute
 from probgraph.core.leaves import SharedVariable
-from probgraph.core.node import Node
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops.noise import Keys, KeyState
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.distributions import Distribution
@@ -39,6 +39,7 @@ class Simulation:
     def __init__(self, setting: Setting, rng: Keys, fitted: Mapping[str, Node] | None) -> None:
         self._setting, self._model, self._rng, self._fitted = setting, setting.model, rng, fitted
         self._new = {x.node: pg.constant(setting.data[x.name]) for x in self._model.variables(Data)}
+        self._forms = dict(self._model.simulation_forms())
         # What the posterior was not conditioned on. Whatever follows from these is drawn afresh.
         self._stale = {x.node for x in setting.changed}
         self.values: dict[str, Node] = {}
@@ -123,6 +124,7 @@ class Simulation:
         return bool(resized) and any(
             data.node in sources or (resized - {None}) & set(data.dims)
             for data in self._setting.changed
+            if not self._setting.keeps_its_rows(data)
         )
 
     def _shape_of(self, x: Latent | Observed, distribution: Distribution) -> tuple[int, ...]:
@@ -149,7 +151,7 @@ class Simulation:
         return now if before == old else old
 
     def _bind(self, nodes: Sequence[Node]) -> list[Node]:
-        bound = substitute(nodes, self._new)
+        bound = _remembering(_remembering(nodes, self._forms), self._new)
         shared = [
             x
             for x in free_variables(bound)
@@ -161,6 +163,17 @@ class Simulation:
         """A distribution or a constraint, on this draw's values."""
         nodes = nodes_of(holder)
         return mapped(holder, Node, dict(zip(nodes, self._bind(nodes))).__getitem__)
+
+
+def _remembering(nodes: Sequence[Node], known: dict[Node, Node]) -> list[Node]:
+    """`substitute`, which adds what it rebuilds to `known`.
+
+    A loop gets a new body each time that its shapes are settled, so without this every variable
+    that reads it would compile and run a copy of its own.
+    """
+    inner = [x for x in toposort(nodes, stop=known.__contains__) if x.inputs]
+    known.update(zip(inner, substitute(inner, known)))
+    return [known.get(x, x) for x in nodes]
 
 
 def _static(lengths: Sequence[Any]) -> tuple[Any, ...]:
