@@ -9,7 +9,6 @@ from benchmarks.nuts.posteriors import LOTKA_STEPS, SIR_MOMENTS, Data
 from benchmarks.nuts.worker import CHAINS, DRAWS, Cost, Fit
 from probgraph import distributions as dist
 from probgraph import models
-from probgraph.models import runge_kutta
 
 
 def eight_schools(data: Data) -> pg.Model:
@@ -145,14 +144,14 @@ def lotka(data: Data) -> pg.Model:
     z_init = m.latent("z_init", dist.LogNormal(pg.log(10), 1), shape=2)
     sigma = m.latent("sigma", dist.LogNormal(-1, 1), shape=2)
 
-    def derivative(y: Any) -> Any:
-        u, v = y["u"], y["v"]
-        return {"u": (theta[0] - theta[1] * v) * u, "v": (theta[3] * u - theta[2]) * v}
+    def derivative(y: Any, t: Any) -> Any:
+        u, v = y
+        return (theta[0] - theta[1] * v) * u, (theta[3] * u - theta[2]) * v
 
-    start = {"u": z_init[0], "v": z_init[1]}
-    path = runge_kutta.solve(derivative, start, days=data["N"], steps_per_day=LOTKA_STEPS)
+    start, years = (z_init[0], z_init[1]), pg.arange(data["N"] + 1)
+    path = pg.odeint(derivative, start, years, method="rk4", substeps=LOTKA_STEPS)
     m.observe("y_init", dist.LogNormal(pg.log(z_init), sigma), data["y_init"])
-    z = pg.stack([path["u"], path["v"]], 1)
+    z = pg.stack(path, 1)[1:]
     m.observe("y", dist.LogNormal(pg.log(z), sigma), data["y"])
     return m
 

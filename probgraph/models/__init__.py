@@ -1,5 +1,30 @@
 """Ready-made models, each written on the graph with the public interface."""
 
-from probgraph.models.epidemics import seir, sir
+from probgraph.models.epidemics.compartments import SEIR, SEIRD, SIR, Compartments, Flow, Infection
+from probgraph.models.epidemics.counts import Counts
+from probgraph.models.epidemics.deterministic import integrate
+from probgraph.models.epidemics.forecasts import Forecast, forecast
+from probgraph.models.epidemics.outbreaks import epidemic, seir, seird, sir
+from probgraph.models.epidemics.reproduction import reproduction_number
+from probgraph.models.epidemics.transmission import Changes, Decay, RandomWalk
 
-__all__ = ["seir", "sir"]
+__all__ = [
+    "SEIR",
+    "SEIRD",
+    "SIR",
+    "Changes",
+    "Compartments",
+    "Counts",
+    "Decay",
+    "Flow",
+    "Forecast",
+    "Infection",
+    "RandomWalk",
+    "epidemic",
+    "forecast",
+    "integrate",
+    "reproduction_number",
+    "seir",
+    "seird",
+    "sir",
+]

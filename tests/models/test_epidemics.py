@@ -1,6 +1,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from scipy.integrate import solve_ivp
@@ -9,6 +10,8 @@ import probgraph as pg
 from benchmarks.nuts.posteriors import BOARDING_SCHOOL, SIR_MOMENTS, Moments, faults, moments
 from probgraph import distributions as dist
 from probgraph import models
+from probgraph.models import Flow, Infection
+from probgraph.models.epidemics.observation import delay_chances
 
 COUNTS = BOARDING_SCHOOL["counts"]
 
@@ -19,30 +22,156 @@ def sample_without_warnings(model, **options):
     return {name: x.values for name, x in idata["posterior"].data_vars.items()}
 
 
-@pytest.mark.parametrize("factory", [models.sir, models.seir])
+def dated(*dates, **options):
+    return models.Counts([1] * len(dates), dates=dates, **options)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"counts": [3, -1]}, "counts .* day 2 has -1"),
-        ({"counts": [3, 4, 1.5]}, "counts .* day 3 has 1.5"),
-        ({"counts": [np.nan]}, "counts .* day 1 has nan"),
+        ({"counts": [3, 4, 1.5], "start_date": "2020-02-28"}, "counts .* 2020-03-01 has 1.5"),
+        ({"counts": [np.nan, None]}, "all missing"),
         ({"counts": [800]}, "population of 763, but day 1 has 800"),
         ({"counts": []}, "counts must be one number for each day"),
         ({"counts": [[1, 2]]}, "counts must be one number for each day"),
+        ({"counts": ["a"]}, "counts must be numbers"),
+        ({"counts": {"cases": [1]}}, "cannot be of 'cases'.* onsets"),
+        ({"counts": {"onsets": [1]}, "kind": "prevalence"}, "are incidence"),
+        ({"counts": dated("2020-01-01", "2020-01-01")}, "2020-01-01 more than once"),
+        ({"counts": dated("1/2/2020")}, "is not a date"),
+        ({"counts": dated("2020-01-01", "3020-01-01")}, "the limit is"),
+        ({"counts": dated("2020-01-01"), "start_date": "2020-01-02"}, "cannot begin before"),
+        ({"counts": dated("2020-01-01", "2020-01-09", every=7)}, "multiples"),
+        ({"counts": models.Counts([1], every=7)}, "prevalence, which has no totals"),
+        ({"counts": models.Counts([1], reporting=1.5)}, "from 0 to 1"),
+        ({"counts": models.Counts([1], delay=[0.5, 0.4])}, "sum to 1"),
+        ({"counts": models.Counts([1], delay=[0, 1])}, "before the shortest delay"),
+        ({"counts": models.Counts([1], delay=dist.Normal(3, 2))}, "delay must lie from 0"),
+        ({"kind": "cumulative"}, "kind must be"),
         ({"population": 0}, "population must be"),
+        ({"population": [700, 63]}, "contacts is needed"),
+        ({"population": [700, 63], "contacts": np.eye(3)}, "contacts must have the shape"),
         ({"initial_infectious": 0}, "initial_infectious must be"),
         ({"initial_infectious": 764}, "initial_infectious must be"),
         ({"steps_per_day": 2.5}, "steps_per_day must be"),
+        ({"transmission": models.RandomWalk}, "transmission must be"),
+        ({"transmission": models.Decay("2020-01-01")}, "no dates"),
+        ({"transmission": models.Decay(15)}, "not among the 14 fitted days"),
+        ({"transmission": models.Changes(5, 3)}, "in order"),
         ({"priors": {"phi": dist.Exponential(1)}}, "no 'phi'. The names are .*phi_inv"),
-        ({"priors": {"phi_inv": 0.1}}, "'phi_inv'.* must be a distribution"),
+        ({"priors": {"r0": 2, "beta": 1}}, "both 'r0' and 'beta'"),
+        ({"priors": {"phi_inv": "small"}}, "'phi_inv'.* must be a distribution"),
         ({"priors": {"phi_inv": dist.Normal(1, 1)}}, "'phi_inv'.* positive"),
         ({"priors": {"phi_inv": dist.Uniform(-1, 1)}}, "'phi_inv'.* positive"),
         ({"priors": {"phi_inv": dist.Exponential([1, 2])}}, "'phi_inv'.* single"),
+        ({"priors": {"latent_period": 0}}, "'latent_period'.* above 0"),
     ],
 )
-def test_bad_arguments_are_named(factory, arguments, message):
+def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        factory(**{"counts": COUNTS, "population": 763, **arguments})
+        models.seir(**{"counts": COUNTS, "population": 763, **arguments})
+
+
+def test_the_density_of_two_reported_series_is_what_scipy_gives():
+    days, start = 28, "2021-03-03"  # a Wednesday
+    cases = pd.Series(np.arange(days) % 9 + 1.0, pd.date_range(start, periods=days))
+    kept = cases.drop(cases.index[[4, 11]]).iloc[::-1].mask(lambda x: x == 9)
+    weekly, delay = [1, None, 6, 9], [0.2, 0.5, 0.3]
+    model = models.seird(
+        {
+            "onsets": models.Counts(kept, reporting=dist.Beta(2, 2), delay=delay, weekday=True),
+            "deaths": models.Counts(weekly, every=7, noise="poisson"),
+        },
+        population=5000,
+        start_date=start,
+        transmission=models.Changes("2021-03-13", 20),
+        priors={"latent_period": 2, "infectious_period": 3, "initial_recovered": 500},
+    )
+    shares = np.array([3, 2, 2, 2, 2, 1, 2]) / 14
+    at = {"r0": 2.1, "fatality": 0.1, "change_1": 0.5, "change_2": 1.4, "initial_infectious": 8}
+    at |= {"reporting_onsets": 0.4, "phi_inv_onsets": 0.2, "weekday_share_onsets": shares}
+
+    def derivative(t, y, beta):
+        new = beta * y[0] * y[2] / 5000
+        return [-new, new - y[1] / 2, y[1] / 2 - y[2] / 3, y[1] / 2, 0.1 * y[2] / 3]
+
+    y, flows = [4484, 8, 8], []
+    for beta in np.repeat([0.7, 0.35, 0.49], [10, 9, 9]):
+        y = solve_ivp(derivative, (0, 1), [*y[:3], 0, 0], args=[beta], rtol=1e-10).y[:, -1]
+        flows.append(y[3:])
+    onsets, deaths = np.transpose(flows)
+    mean = 0.4 * np.convolve(onsets, delay)[:days] * 7 * shares[cases.index.weekday]
+    expected = [
+        np.nansum(stats.nbinom.logpmf(kept.reindex(cases.index), 5, 5 / (5 + mean))),
+        stats.poisson.logpmf([1, 6, 9], deaths.reshape(4, 7).sum(1)[[0, 2, 3]]).sum(),
+        stats.lognorm.logpdf([2.1, 0.5, 1.4], [0.75, 1, 1], scale=[3, 1, 1]).sum(),
+        stats.loguniform.logpdf(8, 0.1, 1250),
+        stats.beta.logpdf(0.4, 2, 2),
+        stats.expon.logpdf(0.2, scale=0.2),
+        stats.dirichlet.logpdf(shares, [5] * 7),
+    ]
+    assert model.log_density(at) == pytest.approx(sum(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize("delay", [dist.Gamma(3, 0.5), dist.Exponential(2), dist.Poisson(4)])
+def test_a_delay_in_whole_days_keeps_its_mean(delay):
+    chances = delay_chances(delay)
+    assert chances @ np.arange(len(chances)) == pytest.approx(delay.mean.eval(), abs=3e-3)
+
+
+def test_outcomes_of_groups_meet_the_final_size_equation():
+    sizes = pd.Series({"young": 2000.0, "old": 6000.0})
+    contacts = pd.DataFrame([[2.0, 1.0], [3.0, 6.0]], ["old", "young"], ["old", "young"])
+    model = models.seir(
+        np.zeros(250),
+        population=sizes,
+        contacts=contacts,
+        stages={"exposed": 2, "infectious": 3},
+        initial_infectious=[2, 0],
+        priors={"latent_period": 2, "infectious_period": 3, "r0": dist.Uniform(2, 3)},
+    )
+    names = ["r0", "r_t", "susceptible", "infectious", "peak", "peak_day", "final_size"]
+    prior = pg.sample_prior(model, 3, seed=1, var_names=names)["prior"]
+    matrix, sizes = np.array([[6.0, 3.0], [1.0, 2.0]]), sizes.to_numpy()
+    for k in range(3):
+        draw = {name: x.values[0, k] for name, x in prior.data_vars.items()}
+        mixing = draw["r0"] * matrix / max(np.linalg.eigvals(matrix))
+        left = np.zeros(2)
+        for _ in range(200):
+            left = (sizes - [2, 0]) * np.exp(-mixing @ (1 - left / sizes))
+        assert draw["final_size"] == pytest.approx(8000 - left.sum(), rel=1e-6)
+        by_day = (draw["susceptible"] / sizes)[:, :, None] * mixing
+        np.testing.assert_allclose(draw["r_t"], np.linalg.eigvals(by_day).max(1), rtol=1e-9)
+        assert draw["peak"] == pytest.approx(draw["infectious"][draw["peak_day"] - 1].sum())
+        assert draw["peak"] == pytest.approx(draw["infectious"].sum(1).max())
+
+
+def test_a_declaration_of_ones_own_peaks_where_theory_says():
+    flows = {"cases": Flow("well", "ill", Infection(ill=1)), "cures": Flow("ill", "immune", "cure")}
+    own, options = models.Compartments(flows), {"population": 1e6, "initial_infectious": 1000}
+    with pytest.raises(ValueError, match="priors needs 'cure'"):
+        models.epidemic(own, [1], **options)
+    model = models.epidemic(own, np.zeros(400), priors={"r0": 2, "cure": 0.05}, **options)
+    prior = pg.sample_prior(model, 1, seed=1, var_names=["peak", "beta"])["prior"]
+    assert prior["beta"].item() == pytest.approx(0.1)
+    assert prior["peak"].item() == pytest.approx(1e6 * (1 - (1 + np.log(1.998)) / 2), rel=2e-4)
+
+
+def test_the_prior_of_a_random_walk_is_one_and_every_draw_is_solved():
+    # A rate of 40 a day is far too fast for 8 fixed steps.
+    walk, priors = models.RandomWalk(every=2), {"volatility": 0.3, "beta": 40, "gamma": 0.5}
+    model = models.sir(np.ones(61), population=1e4, transmission=walk, priors=priors)
+    names = [*models.SIR.names, "infections", "transmission"]
+    prior = pg.sample_prior(model, 1000, seed=1, var_names=names)["prior"].isel(chain=0)
+    total = prior["susceptible"] + prior["infectious"] + prior["recovered"]
+    np.testing.assert_allclose(total, 1e4, rtol=1e-11)
+    assert (prior["susceptible"] >= 0).all()
+
+    levels = np.log(prior["transmission"].values)
+    np.testing.assert_array_equal(levels[:, 1::2], levels[:, :-1:2])
+    steps = np.diff(levels[:, ::2]) / (0.3 * 2**0.5)
+    assert np.abs(steps.T @ steps / 1000 - np.eye(30)).max() < 4.5 * (2 / 1000) ** 0.5
 
 
 @pytest.mark.slow

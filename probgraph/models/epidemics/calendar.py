@@ -11,6 +11,9 @@ import numpy as np
 # A date, as ISO text or any date object, or the number of a day, the first being 1.
 Day = str | datetime.date | np.datetime64 | int
 
+DAY = np.timedelta64(1, "D")
+WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+
 
 def as_date(value: Any) -> np.datetime64:
     """The calendar day of a date or a time, in its own time zone."""
@@ -44,7 +47,16 @@ class Calendar(NamedTuple):
         """The dates, or the numbers from 1."""
         if self.start is None:
             return np.arange(1, self.days + 1)
-        return (self.start + np.arange(self.days)).astype("datetime64[ns]")
+        return (self.start + DAY * np.arange(self.days)).astype("datetime64[ns]")
+
+    @property
+    def weekdays(self) -> list[str] | list[int]:
+        """The weekdays from Monday, or without dates the numbers of the first seven days."""
+        return [*range(1, 8)] if self.start is None else [*WEEKDAYS]
+
+    def name(self, position: int) -> str:
+        """A day, as a message calls it."""
+        return f"day {position + 1}" if self.start is None else str(self.start + DAY * position)
 
     def position(self, day: Day) -> int:
         """How many days after the first this one is. It may lie outside the calendar."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -38,6 +39,11 @@ class Flow(NamedTuple):
     source: str
     target: str
     rate: Rate
+
+    @property
+    def weights(self) -> Mapping[str, Rate]:
+        """How infectious each compartment is, if this is a flow of new infections."""
+        return self.rate.weights if isinstance(self.rate, Infection) else {}
 
 
 class Infection:
@@ -96,7 +102,7 @@ class Compartments:
         for name, flow in self.flows.items():
             if name in self.names:
                 raise ValueError(f"{name!r} cannot name both a flow and a compartment.")
-            if isinstance(flow.rate, Infection) and (odd := flow.rate.weights.keys() - self.names):
+            if odd := flow.weights.keys() - self.names:
                 raise ValueError(f"{name!r} is driven by {min(odd)!r}, which is no compartment.")
         timed = {x.source for x in self.flows.values()} - {x.source for x in self.infections}
         for name, count in self.stages.items():
@@ -113,7 +119,28 @@ class Compartments:
     @property
     def infections(self) -> list[Flow]:
         """The flows that are new infections."""
-        return [flow for flow in self.flows.values() if isinstance(flow.rate, Infection)]
+        return [flow for flow in self.flows.values() if flow.weights]
+
+    @property
+    def infectious(self) -> list[str]:
+        """The compartments that infect."""
+        return list(dict.fromkeys(name for flow in self.infections for name in flow.weights))
+
+    @property
+    def infected(self) -> list[str]:
+        """Those, and the compartments that lead to them without a new infection."""
+        found, susceptible = set(self.infectious), {flow.source for flow in self.infections}
+        for _ in self.flows:
+            found |= {x.source for x in self.flows.values() if x.target in found} - susceptible
+        return [name for name in self.names if name in found]
+
+    def parameters(self, groups: tuple[int, ...] = ()) -> list[str]:
+        """The names that the rates read, where a compartment's size has the shape `groups`."""
+        read: dict[str, Node] = defaultdict(lambda: pg.ones(groups))
+        if groups:
+            read["contacts"] = pg.ones(groups * 2)
+        self.rates(dict.fromkeys(self.names, pg.ones(groups)), read, pg.zeros(()))
+        return list(read)
 
     def with_stages(self, **stages: int) -> Compartments:
         """The same flows with Erlang stages, as in `SEIR.with_stages(exposed=2)`."""

@@ -17,6 +17,8 @@ from probgraph.ppl import Model
 Prior = dist.Distribution | ArrayLike
 Priors = Mapping[str, Prior]
 
+DIVISORS = ("latent_period", "infectious_period", "gamma", "half_life", "volatility", "phi_inv")
+
 
 def around(median: float, log_sd: float) -> dist.Distribution:
     """The log-normal distribution with this median."""
@@ -48,16 +50,22 @@ def parameter(model: Model, name: str, prior: Prior, *, fraction: bool = False) 
     """One variable that is never negative, and at most 1 if it is a fraction."""
     least, most, shape = _extent(name, prior)
     groups = model.coords.get("group")
-    if shape and (groups is None or shape != (len(groups),)):
+    if shape and (groups is None or shape not in ((1,), (len(groups),))):
         each = "" if groups is None else f", or one for each of the {len(groups)} groups"
-        raise ValueError(f"priors[{name!r}] must be over a single number{each}, not {shape}.")
+        raise ValueError(f"priors[{name!r}] must be over single numbers{each}, not {shape}.")
     if not (least >= 0 and (most <= 1 or not fraction)):
-        wanted = "from 0 to 1. Try Beta" if fraction else "that are positive. Try LogNormal, Gamma"
-        raise ValueError(f"priors[{name!r}] must be over numbers {wanted} or Uniform.")
+        wanted = "numbers from 0 to 1" if fraction else "positive numbers"
+        raise ValueError(
+            f"priors[{name!r}] must be over single {wanted}, but reaches from {least:g} to "
+            f"{most:g}. Try {'Beta' if fraction else 'LogNormal, Gamma'} or Uniform."
+        )
+    if least == 0 and not isinstance(prior, dist.Distribution) and name.startswith(DIVISORS):
+        raise ValueError(f"priors[{name!r}] must be above 0.")
     dims = "group" if shape else None
     if isinstance(prior, dist.Distribution):
         return model.latent(name, prior, dims=dims)
-    return model.data(name, np.asarray(prior, float), dims=dims)
+    value = np.asarray(prior, float)
+    return model.data(name, np.resize(value, len(model.coords[dims])) if dims else value, dims=dims)
 
 
 def _extent(name: str, prior: Prior) -> tuple[float, float, tuple[object, ...]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from numbers import Integral
 
+import numpy as np
+
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.node import Node
@@ -13,6 +15,8 @@ from probgraph.models.epidemics.priors import Priors, around
 from probgraph.ppl import Model
 
 Parameters = Mapping[str, Node]
+
+BLOCK_DAYS = 20
 
 
 class Transmission:
@@ -82,10 +86,14 @@ class Decay(Transmission):
 class RandomWalk(Transmission):
     """The logarithm of transmission takes a normal step once in `every` days.
 
-        log factor[k] = volatility * sqrt(every) * (z[1] + ... + z[k // every]),   z ~ N(0, 1)
+        log factor[k] = step[1] + ... + step[k // every],   step ~ N(0, volatility * sqrt(every))
 
     So `volatility` is the sd of one day's change, whatever `every` is. Its default prior is
-    HalfNormal(0.1). The latent `walk_steps` holds z.
+    HalfNormal(0.1).
+
+    The latent `walk` holds the steps in an orthonormal basis: a row of cosine modes for each block
+    of steps. That leaves the prior as it is. The data pin down the slow modes and say nothing of
+    the fast ones, so a sampler can centre the first and not the second, and meets no funnel.
     """
 
     def __init__(self, every: int = 1) -> None:
@@ -98,10 +106,18 @@ class RandomWalk(Transmission):
         return {"volatility": dist.HalfNormal(0.1)}
 
     def factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
-        count = (day.shape[0] - 1) // self.every
-        steps = model.latent("walk_steps", dist.Normal(0.0, 1.0), shape=count, dims="walk_step")
-        walk = pg.concatenate([pg.zeros(1), pg.cumsum(steps)])
-        return pg.exp(p["volatility"] * self.every**0.5 * walk)[day // self.every]
+        size = max(BLOCK_DAYS // self.every, 1)
+        blocks = pg.maximum(((day.shape[0] - 1) // self.every + size - 1) // size, 1)
+        prior = dist.Normal(0.0, p["volatility"] * self.every**0.5)
+        modes = model.latent("walk", prior, shape=(blocks, size), dims=("walk_block", "walk_mode"))
+        steps = pg.ravel(modes @ _cosine_basis(size))
+        return pg.exp(pg.concatenate([pg.zeros(1), pg.cumsum(steps)]))[day // self.every]
+
+
+def _cosine_basis(size: int) -> np.ndarray:
+    """Orthonormal rows, from the slowest to the fastest."""
+    waves = np.cos(np.pi * np.outer(np.arange(size), np.arange(size) + 0.5) / size)
+    return waves / np.linalg.norm(waves, axis=1, keepdims=True)
 
 
 def _position(calendar: Calendar, day: Day) -> int:

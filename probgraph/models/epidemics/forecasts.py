@@ -1,0 +1,214 @@
+"""Forecasts and scenarios: the fitted model, run on for more days."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from probgraph.inference import results
+from probgraph.inference.prediction import sample_predictive
+from probgraph.models.epidemics.calendar import Calendar, Day
+from probgraph.models.epidemics.counts import MOST_DAYS, Counts
+from probgraph.models.epidemics.fan_chart import fan_chart
+from probgraph.models.epidemics.observation import Series
+from probgraph.models.epidemics.outbreaks import Epidemic, Reported, by_name
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+    from matplotlib.axes import Axes
+
+QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+
+
+def forecast(
+    model: Epidemic,
+    idata: Any,
+    days: int,
+    *,
+    scenario: ArrayLike | Mapping[Day, ArrayLike] = 1.0,
+    seed: int | None = None,
+) -> Forecast:
+    """Run each posterior draw from the start to `days` past the last fitted day, with new noise.
+
+    A random walk goes on from its fitted end. The other forms of transmission follow their formula.
+
+    Args:
+        model: What `sir`, `seir`, `seird` or `epidemic` returned.
+        idata: Its posterior.
+        days: The horizon. With 0, the result is a predictive check of the fit.
+        scenario: A factor on transmission: one for all the new days, or by date the factor from
+            that day on, as in {"2020-03-23": 0.4}. A fitted day gives a counterfactual. A factor
+            may have an entry for each group, which scales the risk to that group.
+        seed: Fixes every draw. Scenarios with the same seed share their random walks.
+    """
+    if not isinstance(model, Epidemic):
+        raise TypeError("model must come from sir, seir, seird or epidemic.")
+    fitted = model.calendar.days
+    if not (isinstance(days, Integral) and 0 <= days <= MOST_DAYS):
+        raise ValueError(f"days must be a whole number from 0 to {MOST_DAYS:,}, not {days!r}.")
+    calendar = model.calendar._replace(days=fitted + int(days))
+    factors = _factors(scenario, calendar, fitted, model.population.sizes.shape)
+    options: dict[str, Any] = {"data": {"scenario": factors}, "coords": {"day": calendar.labels}}
+    return Forecast(model, calendar, sample_predictive(model, idata, seed=seed, **options))
+
+
+@dataclass(frozen=True, repr=False)
+class Forecast:
+    """Draws of the counts, compartments, flows and outcomes, over the fitted and the new days.
+
+    `forecast["r_t"]` gives one variable's draws. Where a method takes a `name`, the default is the
+    first series of counts. Totals over several days are given on the days on which they fall due.
+
+    Attributes:
+        model: The fitted model.
+        calendar: The fitted and the new days.
+        idata: What `sample_predictive` returned, whose attributes say what was reused.
+    """
+
+    model: Epidemic
+    calendar: Calendar
+    idata: Any
+
+    def __getitem__(self, name: str) -> xr.DataArray:
+        arrays = results.group_arrays(self.idata, "posterior_predictive")
+        if name not in arrays:
+            raise KeyError(f"The forecast has no {name!r}. It has {', '.join(arrays)}.")
+        for series in self.model.series:
+            if name in (series.name, series.own("expected")):
+                every = series.counts.every
+                return arrays[name].isel(day=slice(series.last % every, None, every))
+        return arrays[name]
+
+    def __repr__(self) -> str:
+        return f"<Forecast of {self.model.series[0].name}\n{self.quantiles()}>"
+
+    def quantiles(
+        self, name: str | None = None, q: Sequence[float] = QUANTILES, *, fitted: bool = False
+    ) -> pd.DataFrame:
+        """A column for each q, and a row for each new day and group. `fitted` adds the old days."""
+        draws = self._by_day(name)
+        if not fitted:
+            draws = draws.isel(day=draws["day"].values > self.model.calendar.labels[-1])
+        table = draws.quantile(list(q), results.SAMPLE_DIMS).transpose(..., "quantile")
+        return table.to_series().unstack("quantile", sort=False)
+
+    def score(self, held_out: Reported, levels: Sequence[float] = (0.5, 0.9)) -> pd.DataFrame:
+        """How well the forecast met counts that the model never saw, with a row for each series.
+
+        Args:
+            held_out: Counts in the form in which the model took them. Those that have no dates
+                follow straight on from the fitted ones.
+            levels: The probabilities of the central intervals whose coverage is wanted.
+
+        Returns:
+            The number `n` of counts, their mean `crps`, and as `coverage_50` and so on the share
+            within each interval. Its ends are included, so small counts are covered more often.
+        """
+        import pandas as pd
+
+        known, rows = {x.key: x for x in self.model.series}, {}
+        for key, counts in by_name(held_out, self.model.population).items():
+            if key not in known and (key is not None or len(known) > 1):
+                raise ValueError(f"held_out has the series {key!r}, but the model {list(known)}.")
+            series = known.get(key, self.model.series[0])
+            observed = self._placed(series, counts)
+            seen = ~np.isnan(observed)
+            draws = np.concatenate(self.idata["posterior_predictive"][series.name].values)[:, seen]
+            row = {"n": int(seen.sum()), "crps": crps(draws, observed[seen]).mean()}
+            for level in levels:
+                row[f"coverage_{100 * level:g}"] = covers(draws, observed[seen], level).mean()
+            rows[series.name] = row
+        return pd.DataFrame.from_dict(rows, orient="index")
+
+    def plot(
+        self,
+        name: str | None = None,
+        *,
+        group: Any = None,
+        held_out: ArrayLike | Counts | None = None,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """A fan chart of a variable by day, with its counts if it is a series.
+
+        Args:
+            name: Any variable by day.
+            group: The label of one group. The default is the sum over them.
+            held_out: Later counts of that series, to show as well.
+            ax: The axes to draw on. The default is a new figure.
+        """
+        draws, points = self._by_day(name), {}
+        for series in self.model.series:
+            if series.name == draws.name:
+                points["Fitted"] = series.daily
+                if held_out is not None:
+                    points["Held out"] = self._placed(series, held_out)
+        if held_out is not None and not points:
+            raise ValueError(f"held_out needs a series of counts, which {name!r} is not.")
+        if group is not None or "group" in draws.dims:
+            labels = draws["group"].values.tolist() if "group" in draws.dims else []
+            if group is not None and group not in labels:
+                raise ValueError(f"{draws.name!r} has no group {group!r}. It has {labels}.")
+            columns = [k for k, label in enumerate(labels) if group in (None, label)]
+            draws = draws.isel(group=columns).sum("group", skipna=False)
+            points = {label: x[:, columns].sum(1) for label, x in points.items()}
+        labels = self.calendar.labels
+        marks = {label: (labels[: len(x)], x) for label, x in points.items()}
+        return fan_chart(draws, marks, self.model.calendar.labels[-1], ax)
+
+    def _by_day(self, name: str | None) -> xr.DataArray:
+        draws = self[name or self.model.series[0].name]
+        if "day" not in draws.dims:
+            raise ValueError(f"{name!r} does not vary by day. Its draws are forecast[{name!r}].")
+        return draws
+
+    def _placed(self, series: Series, held_out: Any) -> np.ndarray:
+        """Held-out counts with a row for each day, and NaN where there is none."""
+        given = held_out if isinstance(held_out, Counts) else Counts(held_out)
+        counts = Counts(given.values, dates=given.dates, every=series.counts.every)
+        (sizes, groups, _), first = self.model.population, series.last + 1
+        daily = counts.by_day(self.calendar, sizes, groups, first).astype(float)
+        if daily.ndim != series.daily.ndim:
+            raise ValueError(f"held_out must have groups if, and only if, {series.name} has them.")
+        return daily
+
+
+def crps(draws: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """The continuous ranked probability score E|X - y| - E|X - X'| / 2, over the first axis.
+
+    It is in the units of y, and lower is better. The second term is found by sorting.
+    """
+    count = len(draws)
+    weights = (2 * np.arange(count) + 1 - count) / count**2
+    return np.abs(draws - observed).mean(axis=0) - weights @ np.sort(draws, axis=0)
+
+
+def covers(draws: np.ndarray, observed: np.ndarray, level: float) -> np.ndarray:
+    """Whether each value lies in the central interval of its draws with this probability."""
+    if not 0 < level < 1:
+        raise ValueError(f"levels must be between 0 and 1, not {level!r}.")
+    low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
+    return (low <= observed) & (observed <= high)
+
+
+def _factors(scenario: Any, calendar: Calendar, fitted: int, groups: tuple[int, ...]) -> np.ndarray:
+    """The scenario's factor for each day and group."""
+    changes = scenario.items() if hasattr(scenario, "items") else [(fitted + 1, scenario)]
+    factors = np.ones((calendar.days, *groups))
+    for position, day, factor in sorted(
+        ((calendar.position(day), day, np.asarray(x, float)) for day, x in changes),
+        key=lambda change: change[0],
+    ):
+        if hasattr(scenario, "items") and not 0 <= position < calendar.days:
+            first, last = calendar.name(0), calendar.name(calendar.days - 1)
+            raise ValueError(f"scenario has the day {day}, which is not from {first} to {last}.")
+        if factor.shape not in ((), groups) or not (np.isfinite(factor) & (factor >= 0)).all():
+            each = ", or one for each group" if groups else ""
+            raise ValueError(f"scenario needs a factor of 0 or more{each}, not {factor}.")
+        factors[position:] = factor
+    return factors

@@ -1,0 +1,113 @@
+"""Who is at risk, how their groups mix, and where they start."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from probgraph import core as pg
+from probgraph import distributions as dist
+from probgraph.core.graph import known_value
+from probgraph.core.node import Node
+from probgraph.models.epidemics.compartments import Compartments, Values
+from probgraph.models.epidemics.priors import Priors
+from probgraph.ppl import Model
+
+
+class Population(NamedTuple):
+    """A closed population: one size, or the sizes of labelled groups and their contact matrix."""
+
+    sizes: np.ndarray
+    groups: np.ndarray | None = None
+    contacts: np.ndarray | None = None
+
+    @classmethod
+    def checked(cls, population: Any, contacts: ArrayLike | None) -> Population:
+        """From a number, a sequence, or a mapping or pandas Series of sizes by label."""
+        labelled = dict(population.items()) if hasattr(population, "items") else None
+        sizes = np.asarray(population if labelled is None else list(labelled.values()))
+        is_numbers = sizes.dtype.kind in "iuf" and sizes.ndim <= 1 and sizes.size
+        if not (is_numbers and (sizes >= 1).all() and np.isfinite(sizes).all()):
+            raise ValueError(
+                f"population must be a number of at least 1, or one for each group, "
+                f"not {population!r}."
+            )
+        if (contacts is None) != (sizes.ndim == 0):
+            raise ValueError("contacts is needed if, and only if, the population has groups.")
+        if contacts is None:
+            return cls(sizes.astype(float))
+        groups = np.arange(len(sizes)) if labelled is None else np.array(list(labelled))
+        return cls(sizes.astype(float), groups, _checked_contacts(contacts, groups))
+
+    @property
+    def coords(self) -> dict[str, np.ndarray]:
+        return {} if self.groups is None else {"group": self.groups, "contact_group": self.groups}
+
+    @property
+    def values(self) -> dict[str, Node]:
+        """The parameters that `Infection` reads, as constants."""
+        arrays = {"population": self.sizes, "contacts": self.contacts}
+        return {name: pg.constant(x) for name, x in arrays.items() if x is not None}
+
+    def declare(self, model: Model) -> dict[str, Node]:
+        """The same as the model's data, which a prediction may replace."""
+        dims = tuple(self.coords)
+        return {
+            name: model.data(name, known_value(x), dims=dims[: x.ndim])
+            for name, x in self.values.items()
+        }
+
+
+def initial_priors(
+    compartments: Compartments, population: Population, given: Priors, estimated: bool
+) -> Priors:
+    """Defaults for the initial sizes that are parameters: the infectious, and any given."""
+    unknown = dist.LogUniform(0.1, population.sizes.sum() / 4)
+    others = [name for name in compartments.names if name != compartments.infections[0].source]
+    return {f"initial_{compartments.infectious[0]}": unknown if estimated else 1.0} | {
+        f"initial_{name}": 0.0
+        for name in others
+        if f"initial_{name}" in given and name != compartments.infectious[0]
+    }
+
+
+def initial_sizes(model: Model, compartments: Compartments, p: Values) -> dict[str, Node]:
+    """Each compartment's size at t = 0. Whoever is placed nowhere else is susceptible.
+
+    One number is shared among the groups in proportion to their sizes. If the number infectious is
+    estimated, the outbreak is under way, and by default as many again are newly infected.
+    """
+    (susceptible, entry, _), everyone = compartments.infections[0], p["population"]
+    sizes = {name: p[f"initial_{name}"] for name in compartments.names if f"initial_{name}" in p}
+    seed = sizes[compartments.infectious[0]]
+    if _known(model, seed) is None:
+        sizes.setdefault(entry, seed)
+    if everyone.ndim:
+        sizes = {k: x if x.ndim else x * everyone / pg.sum(everyone) for k, x in sizes.items()}
+
+    label = f"initial_{compartments.infectious[0]}"
+    fixed = {name: x for name, node in sizes.items() if (x := _known(model, node)) is not None}
+    if np.any(sum(fixed.values()) > _known(model, everyone)):
+        raise ValueError(f"{label} must be at most the population, with the other initial sizes.")
+    if not any(np.any(fixed.get(name, 1)) for name in compartments.infected if name in sizes):
+        raise ValueError(f"{label} must be above 0, since nobody else is infected at the start.")
+    return {susceptible: everyone - sum(sizes.values())} | sizes
+
+
+def _known(model: Model, node: Node) -> Any:
+    return known_value(model.bind([node])[0])
+
+
+def _checked_contacts(contacts: Any, groups: np.ndarray) -> np.ndarray:
+    if hasattr(contacts, "columns"):
+        if not set(contacts.index) == set(contacts.columns) == set(groups):
+            raise ValueError(f"contacts must have the groups {groups.tolist()} on both axes.")
+        contacts = contacts.loc[groups, groups]
+    matrix = np.asarray(contacts, float)
+    if matrix.shape != (len(groups),) * 2:
+        raise ValueError(f"contacts must have the shape {(len(groups),) * 2}, not {matrix.shape}.")
+    if not (np.isfinite(matrix).all() and (matrix >= 0).all() and matrix.any()):
+        raise ValueError("contacts must be finite, never negative, and not all zero.")
+    return matrix
