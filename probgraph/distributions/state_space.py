@@ -65,10 +65,8 @@ class StateSpace(Distribution):
     @functools.cached_property
     def requirements(self) -> list[Requirement]:
         """A condition on a parameter that varies must hold at every step."""
-        return [
-            x if x.operands.keys().isdisjoint(self.time_varying) else _at_all_times(x)
-            for x in Distribution.requirements.func(self)
-        ]
+        each = super().requirements
+        return [_at_all_times(x) if x.operands.keys() & self.time_varying else x for x in each]
 
     def _fitted(self, name: str, x: Node, shape: Shape, own: Shape) -> Node:
         """`x`, once `shape` is known to end in `own`, after the axis of time if `name` has one."""

@@ -224,8 +224,9 @@ class Model:
         vars(other).update({name: copy.copy(x) for name, x in vars(self).items()})
         for x in self.variables(Observed):
             leaf = next(y for y in free_variables([x.node]) if y.name == x.name)
-            other._bindings[leaf] = value = values[x.name]
-            if not isinstance(value, Node):
+            if isinstance(value := values[x.name], Node):
+                other._bindings[leaf] = value
+            else:
                 other._bindings[leaf] = _as_data(value)
                 other._variables[x.name] = dataclasses.replace(x, value=value)
         return other

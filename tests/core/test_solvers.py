@@ -186,7 +186,7 @@ def test_a_stiff_problem_agrees_with_scipy_or_fails_by_name():
     np.testing.assert_allclose(found, exact([3.0]), rtol=1e-6)
     expected = differences(lambda k: exact(k)[-1, 0], np.array([3.0]), 1e-3)
     np.testing.assert_allclose(slopes.sum(), expected, rtol=1e-5)
-    with pytest.raises(ValueError, match=r"(past|only) t\[2\]"):
+    with pytest.raises(ValueError, match=r"past t\[2\]"):
         f([3, 3, np.nan, 3])
 
 

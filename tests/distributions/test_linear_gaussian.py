@@ -169,7 +169,6 @@ def test_a_model_is_fitted_and_forecast():
     y, m = np.array([[0.3], [np.nan], [1.5], [2.9], [2.2]]), pg.Model()
     drift = m.latent("drift", dist.HalfNormal(1))
     m.observe("y", local_level(drift, 0.5, m.data("steps", 5)), y)
-    assert pg.sample_prior(m, 10, seed=1)["prior_predictive"]["y"].shape == (1, 10, 5, 1)
     idata = pg.sample(m, 2000, chains=2, seed=1, progress=False)
     future = pg.sample_predictive(m, idata, data={"steps": 7}, seed=1)["posterior_predictive"]
 

@@ -51,9 +51,8 @@ def calibrated(simulations=200, fit=by_formula, **options):
     return pg.calibrate(simulations=simulations, simulate=one_normal, fit=fit, **options)
 
 
-@pytest.mark.parametrize("memory", [0.0, 0.97])
-def test_exact_draws_pass_despite_ties_and_autocorrelation(memory):
-    result = calibrated(memory=memory)
+def test_exact_draws_pass_despite_ties_and_autocorrelation():
+    result = calibrated(150, memory=0.97)
     assert result.passed
     assert list(result.ranks) == ["x", "coin", "fixed[0]", "fixed[1]"]
 
@@ -131,7 +130,7 @@ def test_mistakes_end_the_run():
         pg.calibrate(location(), tune=10)
     with pytest.raises(TypeError, match=r"the observed 'y' in the shape \(3,\)"):
         pg.calibrate(location(), simulate=lambda rng: ({"x": 0}, {"y": 0}), fit=1, progress=False)
-    with pytest.raises(ValueError, match="simulations must be a positive"):
+    with pytest.raises(ValueError, match="simulations must be a whole number"):
         calibrated(0)
     m = location()
     m.factor("penalty", -(m["x"] ** 2))

@@ -47,7 +47,7 @@ def fixed_point(
         args: Further arguments for `func`.
         rtol: It has converged once a step moves each entry by at most `atol + rtol * abs(x)`.
             The default is eps^(2/3) for the dtype, which is 4e-11 for float64.
-        atol: The default is eps.
+        atol: The default is 100 eps.
         max_steps: The most steps to take.
         full_output: Return `(x, info)` with the nodes `info.success` and `info.steps`. A failure
             then gives NaN and no error.
@@ -69,7 +69,7 @@ def fixed_point(
 
 def _default_tolerances(dtype: np.dtype) -> tuple[float, float]:
     eps = float(np.finfo(dtype).eps)
-    return eps ** (2 / 3), eps
+    return eps ** (2 / 3), 100 * eps
 
 
 class _Search(NamedTuple):

@@ -62,4 +62,4 @@ def _least_ess(table: np.ndarray) -> float:
     moving = table[results.varies(table)]
     if not len(moving):  # every draw is the same, which the ranks will show if it is wrong
         return math.inf
-    return min(np.nanmin(results.diagnostic(kind, moving)) for kind in ("ess_bulk", "ess_tail"))
+    return np.fmin(*(results.diagnostic(kind, moving) for kind in ("ess_bulk", "ess_tail"))).min()

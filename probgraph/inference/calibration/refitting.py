@@ -50,7 +50,7 @@ class OpenModel:
         tested = self.latents if var_names is None else chosen(candidates, var_names)
         outputs = {x.name: x.node for x in tested}
         if self._observed:
-            outputs[LOG_LIKELIHOOD] = sum(pg.sum(x.log_prob) for x in self._observed)
+            outputs[LOG_LIKELIHOOD] = pg.sum([pg.sum(x.log_prob) for x in self._observed])
         self._quantities = _over_rows(
             dict(zip(outputs, self.model.bind(list(outputs.values())))),
             self.model.bind([x.node for x in self.latents]),
@@ -59,16 +59,17 @@ class OpenModel:
 
     def conformed(self, truth: Arrays, data: Arrays) -> tuple[Arrays, Arrays]:
         """A simulation in the model's types, with gaps where the model's own data have them."""
-        truth, whole, holed = dict(truth), {}, {}
+        truth, holed = dict(truth), {}
         for x in self._observed:
-            whole[x.name] = value = _entry(data, x, "observed")
-            if (gaps := np.isnan(x.value)).any():
-                value = np.where(gaps, np.nan, value)
-            holed[x.name] = value.astype(self.inputs[x.name].dtype)
-            if x.gaps is not None:
-                truth[x.gaps.name] = whole[x.name][gaps]
-            if np.isnan(whole[x.name][~gaps]).any():
+            value, gaps = _entry(data, x, "observed"), np.isnan(x.value)
+            if np.isnan(value).any(where=~gaps):
                 raise ValueError(f"the simulated {x.name!r} is NaN")
+            if x.gaps is not None:
+                truth[x.gaps.name] = value[gaps]
+            dtype = self.inputs[x.name].dtype
+            if dtype == INT and (value != np.round(value)).any():
+                raise TypeError(f"simulate must give whole numbers for {x.name!r}.")
+            holed[x.name] = (np.where(gaps, np.nan, value) if gaps.any() else value).astype(dtype)
         return {x.name: _entry(truth, x, "true") for x in self.latents}, holed
 
     def quantities(self, latents: Arrays, data: Arrays) -> Arrays:
@@ -183,14 +184,13 @@ def _over_rows(
 
     def run(arrays: Sequence[np.ndarray], constants: Sequence[np.ndarray]) -> Arrays:
         chains, draws = arrays[0].shape[:2]
-        rows = [x.reshape(chains * draws, *x.shape[2:]) for x in arrays]
+        count = chains * draws
+        rows = [x.reshape(count, *x.shape[2:]) for x in arrays]
         # The last block is filled up with copies of the last row.
-        picks = np.minimum(
-            np.arange(chains * draws + -(chains * draws) % BLOCK_ROWS), len(rows[0]) - 1
-        )
+        picks = np.minimum(np.arange(count + -count % BLOCK_ROWS), count - 1)
         parts = [compute(*(x[i] for x in rows), *constants) for i in picks.reshape(-1, BLOCK_ROWS)]
         return {
-            name: np.concatenate(column)[: chains * draws].reshape(chains, draws, *x.shape)
+            name: np.concatenate(column)[:count].reshape(chains, draws, *x.shape)
             for (name, x), column in zip(outputs.items(), zip(*parts))
         }
 

@@ -69,8 +69,8 @@ def calibrate(
         **options: Passed on to `fit`. Without one, they are `sample`'s, and `chains` is 1.
     """
     for name, count in {"simulations": simulations, "draws": draws}.items():
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"{name} must be a positive whole number, not {count!r}.")
+        if not isinstance(count, Integral) or count < 2:
+            raise ValueError(f"{name} must be a whole number of at least 2, not {count!r}.")
     if not (isinstance(level, Real) and 0 < level < 1):
         raise ValueError(f"level must be between 0 and 1, not {level!r}.")
     seed = secrets.randbits(63) if seed is None else seed
