@@ -18,7 +18,7 @@ from probgraph.models import rl
 SHAPES = [(20, 32), (100, 256), (1000, 1024), (10_000, 1)]
 # Whether the targets are stopped, and how many arguments are differentiated.
 TASKS = {"errors": (True, 0), "loss and gradient": (True, 1), "through the targets": (False, 5)}
-ROUNDS, ROUND_SECONDS = 15, 0.02
+ROUNDS, ROUND_SECONDS = 11, 0.01
 
 
 def with_probgraph(stop):

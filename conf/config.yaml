@@ -1,9 +1,9 @@
 defaults:
   - experiment_schema
-  - task: fit
   - model: seir
   - data: boarding_school
   - inference: nuts
+  - task: fit # last, so that a task can change the defaults above
   - _self_
 
 seed: 0
@@ -22,9 +22,11 @@ hydra:
       level: WARNING
   help:
     header: |
-      Fit a model to data, and write the posterior, a summary and a plot into a run folder.
+      Fit a model to data or train a network, and write the results into a run folder.
 
         probgraph                                  SEIR on the 1978 boarding-school outbreak
         probgraph model=sir inference.draws=2000   another model, more draws
         probgraph model=sir inference=nested       its evidence, by nested sampling
         probgraph --multirun model=sir,seir        one run for each
+        probgraph task=train                       learn to balance a pole on a cart
+        probgraph task=train model=characters model.text=book.txt   a language model

@@ -45,7 +45,14 @@ def _run(config: DictConfig, show_traceback: bool) -> None:
     job = HydraConfig.get()
     # In a sweep the error goes through Hydra, which runs the other jobs and says which one failed.
     with _errors_as_messages(show_traceback) if job.mode == RunMode.RUN else nullcontext():
-        fit(schema.load(config), Path(job.runtime.output_dir))
+        experiment, folder = schema.load(config), Path(job.runtime.output_dir)
+        if isinstance(experiment.task, schema.Fit):
+            fit(experiment, folder)
+        else:
+            # Imported only now, so that help and mistakes in the config are answered at once.
+            from probgraph.experiments.train import train
+
+            train(experiment, folder)
 
 
 def _quote_prior(argument: str) -> str:

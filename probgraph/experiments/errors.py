@@ -41,7 +41,7 @@ def explain(error: BaseException) -> str:
         return f"There is no {group} '{choice}'. Set '{group}' to {' or '.join(error.options)}."
     if isinstance(error, OverrideParseException):
         return f"Cannot read the override '{error.override}': {error.message.splitlines()[0]}"
-    if isinstance(error, HydraException | ValueError | TypeError | OSError):
+    if isinstance(error, HydraException | ValueError | TypeError | OSError | FloatingPointError):
         return str(error).strip()
     return f"{type(error).__name__}: {error}\nSet HYDRA_FULL_ERROR=1 to see the traceback."
 

@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 import probgraph as pg
 from probgraph import models
 from probgraph.experiments.errors import ConfigError, unknown_key
+from probgraph.experiments.learners import Cartpole, Characters, Train
 from probgraph.experiments.priors import parse_prior
 
 
@@ -126,20 +127,28 @@ class Fit:
             raise ConfigError("task.interval", f"must be between 0 and 1, not {self.interval}.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Experiment:
     """A whole config. Each group's choice brings its own type."""
 
     task: Any
     model: Any
-    data: Any
-    inference: Any
+    data: Any = None
+    inference: Any = None
     seed: int
+
+    def __post_init__(self) -> None:
+        is_fit = isinstance(self.task, Fit)
+        if isinstance(self.model, Cartpole | Characters) == is_fit:
+            raise ConfigError("model", f"this one needs task={'train' if is_fit else 'fit'}.")
+        for group in "data", "inference":
+            if (getattr(self, group) is None) == is_fit:
+                raise ConfigError(group, "task=fit needs it, and task=train takes none.")
 
 
 def register() -> None:
     """Offer each type to the files in `conf/`, as `<name>_schema`."""
-    for schema in Experiment, Fit, Sir, Seir, Counts, Nuts, Nested:
+    for schema in Experiment, Fit, Sir, Seir, Counts, Nuts, Nested, Train, Cartpole, Characters:
         ConfigStore.instance().store(f"{schema.__name__.lower()}_schema", schema)
 
 

@@ -1,4 +1,3 @@
-import logging
 import os
 import subprocess
 import sys
@@ -13,30 +12,10 @@ from matplotlib.image import imread
 import probgraph as pg
 from benchmarks.nuts.posteriors import BOARDING_SCHOOL, SIR_MOMENTS, faults
 from probgraph import models
-from probgraph.experiments.command import main
 from probgraph.experiments.plots import replicate_counts
 
 ROOT = Path(__file__).parents[2]
 NESTED = "model=sir", "inference=nested"
-
-
-@pytest.fixture
-def command(monkeypatch, tmp_path, capsys):
-    """Run the command in this process and a scratch folder, for its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
-    monkeypatch.setattr(logging.root, "handlers", [])  # Hydra sets its own
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["probgraph", *arguments])
-        try:
-            main()
-            status = 0
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def posterior(folder):
@@ -79,7 +58,7 @@ def test_the_script_fits_sir_and_fills_the_run_folder(tmp_path):
         ("+inference.chain=2", "no key 'inference.chain'. The nearest is 'inference.chains'"),
         ("model.priors.R0=Gamma(2, 1)", "The nearest is 'model.priors.r0'"),
         ("~inference.draws", "'inference.draws'"),
-        ("model=sri", "no model 'sri'. Set 'model' to seir or sir"),
+        ("model=sri", "no model 'sri'. Set 'model' to cartpole or characters or seir or sir"),
         ("seed", "'seed'"),
         ("seed=-1", "'seed': must be at least 0"),
         ("inference.draws=many", "'inference.draws'"),
@@ -131,7 +110,7 @@ def test_the_traceback_can_be_asked_for(command, monkeypatch):
 def test_help_lists_the_choices(command):
     status, output, _ = command("--help")
     assert status == 0
-    assert "model: seir, sir" in output
+    assert "model: cartpole, characters, seir, sir" in output
 
 
 def test_replicated_counts_have_the_models_mean_and_variance():

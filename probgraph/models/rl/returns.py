@@ -164,12 +164,15 @@ def _errors(
     steps: _Steps, alpha: ArrayLike, threshold: ArrayLike, ended: Node | None = None
 ) -> Node:
     threshold = shapes.scalar(threshold, "clip_rho_threshold")
-    own = _clipped(steps.rho, threshold, alpha) * steps.one_step_errors
-    decay = steps.discount * steps.lambda_ * _clipped(steps.rho, 1, alpha)
+    dtype = (_clipped(steps.rho, threshold, alpha) * steps.one_step_errors).dtype
 
-    def step(later: Node, row: tuple[Node, Node, Node | None]) -> tuple[Node, Node]:
-        own, decay, ended = row
-        error = own + decay * (later if ended is None else pg.where(ended, 0, later))
+    # All the arithmetic is in the loop, which then reads each array once and stores nothing else.
+    def step(later: Node, rows: tuple[dict[str, Node], Node | None]) -> tuple[Node, Node]:
+        now, is_last = steps._replace(**rows[0]), rows[1]
+        later = later if is_last is None else pg.where(is_last, 0, later)
+        decay = now.discount * now.lambda_ * _clipped(now.rho, 1, alpha)
+        error = _clipped(now.rho, threshold, alpha) * now.one_step_errors + decay * later
         return error, error
 
-    return pg.loop(step, pg.zeros(own.shape[1:], own.dtype), (own, decay, ended), reverse=True)[1]
+    sequences = {name: x for name, x in steps._asdict().items() if x.ndim}
+    return pg.loop(step, pg.zeros(steps.rho.shape[1:], dtype), (sequences, ended), reverse=True)[1]

@@ -1,0 +1,78 @@
+"""The types of the config keys of `task=train`. The values are in `conf/`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from probgraph.experiments.errors import ConfigError
+
+
+@dataclass
+class Train:
+    """Train a network, then record and plot its history."""
+
+    steps: int
+    learning_rate: float
+    evaluate_every: int
+    checkpoint_every: int
+    progress: bool
+
+    def __post_init__(self) -> None:
+        _check_numbers("task", self, positive=["learning_rate"])
+
+
+@dataclass
+class Cartpole:
+    """The arguments of an actor-learner on the cart-pole."""
+
+    goal: float
+    frames: int
+    width: int
+    actors: int
+    unroll: int
+    lag: int
+    discount: float
+    reward_scale: float
+    entropy_cost: float
+
+    def __post_init__(self) -> None:
+        _check_numbers("model", self, positive=["reward_scale"], shares=["discount"])
+
+
+@dataclass
+class Characters:
+    """The arguments of a character-level language model, and its text."""
+
+    text: str | None
+    held_out: float
+    most_held_out: int
+    patience: int
+    context: int
+    batch_size: int
+    width: int
+    heads: int
+    layers: int
+    dropout: float
+
+    def __post_init__(self) -> None:
+        _check_numbers("model", self, positive=["held_out"], shares=["held_out", "dropout"])
+        if self.width % self.heads:
+            raise ConfigError("model.heads", f"must divide model.width, which is {self.width}.")
+
+
+def _check_numbers(
+    group: str, config: Any, positive: Sequence[str], shares: Sequence[str] = ()
+) -> None:
+    """Every integer is a count, and every float is finite and at least 0. A share is below 1."""
+    for name, value in dataclasses.asdict(config).items():
+        if type(value) is int and value < 1:
+            raise ConfigError(f"{group}.{name}", f"must be at least 1, not {value}.")
+        if type(value) is float:
+            least = "above 0" if name in positive else "at least 0"
+            limit, most = (1, "below 1") if name in shares else (math.inf, "finite")
+            if not 0 <= value < limit or (value == 0 and name in positive):
+                raise ConfigError(f"{group}.{name}", f"must be {least} and {most}, not {value}.")

@@ -1,0 +1,11 @@
+"""Train a network: `python scripts/train.py seed=1` is `probgraph task=train seed=1`."""
+
+import sys
+
+from probgraph.experiments.command import main
+
+if __name__ == "__main__":
+    # Hydra takes the overrides as one run, with its flags before or after them.
+    first = next((i for i, word in enumerate(sys.argv) if "=" in word and word[0] != "-"), None)
+    sys.argv.insert(len(sys.argv) if first is None else first, "task=train")
+    main()
