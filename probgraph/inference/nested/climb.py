@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph.inference.nested.crew import Meter
-from probgraph.inference.nested.mixture import from_logit, to_logit
+from probgraph.inference.nested.links import LOGIT
 
 ENOUGH = 1e-9  # a gain that ends a climb: tiny, since a spike may stand on the very top
 _LENGTHS = np.array([8.0, 2.5, 1.0, 0.4, 0.1, 0.01, 1e-3, 1e-5])
@@ -25,12 +25,12 @@ class Peak(NamedTuple):
 
 def climb(start: Peak, neighbours: np.ndarray, meter: Meter) -> Peak:
     """Go up from `start`. The spread of its `neighbours` sets the first steps."""
-    size, here, height = len(start.position), to_logit(start.position), start.log_likelihood
-    spread = np.maximum(to_logit(neighbours).std(0), 1e-12)
+    size, here, height = len(start.position), LOGIT.to_line(start.position), start.log_likelihood
+    spread = np.maximum(LOGIT.to_line(neighbours).std(0), 1e-12)
     inverse_hessian, slope, moved, idle = np.diag(spread**2), np.zeros(size), None, 0
 
     def heights(points: np.ndarray) -> np.ndarray:
-        found = meter.evaluate(from_logit(np.clip(points, -_EDGE, _EDGE)))
+        found = meter.evaluate(LOGIT.to_cube(np.clip(points, -_EDGE, _EDGE)))
         return np.pad(found, (0, len(points) - len(found)), constant_values=-np.inf)
 
     for _ in range(50 + 5 * size):
@@ -50,7 +50,7 @@ def climb(start: Peak, neighbours: np.ndarray, meter: Meter) -> Peak:
         moved, here, height = trials[found.argmax()] - here, trials[found.argmax()], found.max()
         if (idle := idle + 1 if gain < ENOUGH else 0) == 2:
             break
-    return Peak(float(height), from_logit(here))
+    return Peak(float(height), LOGIT.to_cube(here))
 
 
 def _updated(inverse: np.ndarray, moved: np.ndarray, change: np.ndarray) -> np.ndarray:

@@ -103,17 +103,25 @@ class Meter:
     def evaluate(self, positions: np.ndarray) -> np.ndarray:
         """The log likelihoods, with minus infinity for NaN and for a point outside the cube."""
         rows = np.column_stack([positions, np.zeros(len(positions))])
-        values = self._run(rows, 0, -np.inf, 0)[:, -1]
+        values = self._run(self._crew.kernel.run, rows, 0, -np.inf, 0)[:, -1]
         return np.where(values > ABOVE_ZERO, values, -np.inf)
 
     def walk(
-        self, rows: np.ndarray, directions: np.ndarray, moves: int, contour: float, seed: int
+        self,
+        rows: np.ndarray,
+        directions: np.ndarray,
+        moves: int,
+        contour: float,
+        seed: int,
+        in_probit: bool,
     ) -> np.ndarray:
         """Each row, a position and its log likelihood, after `moves` moves above `contour`."""
-        self._directions[:] = directions
-        return self._run(rows, moves, contour, seed)
+        self._directions[:], kernel = directions, self._crew.kernel
+        return self._run(
+            kernel.in_probit() if in_probit else kernel.run, rows, moves, contour, seed
+        )
 
-    def _run(self, rows: np.ndarray, moves: int, contour: float, seed: int) -> np.ndarray:
+    def _run(self, run: Any, rows: np.ndarray, moves: int, contour: float, seed: int) -> np.ndarray:
         kernel, done = self._crew.kernel, 0
         while done < len(rows) and self._may_go_on():
             fitting = CHUNK_SECONDS / (kernel.seconds_per_call * max(4 * moves, 1))
@@ -121,23 +129,23 @@ class Meter:
             self._table[:count] = rows[done : done + count]
             allowance = self._allowance - self.tally.calls
             try:
-                moved = self._chunk(Controls(count, moves, contour, allowance, seed + done))
+                moved = self._chunk(run, Controls(count, moves, contour, allowance, seed + done))
             except KeyboardInterrupt:  # raised inside a likelihood in Python
                 self._crew.stopped = "interrupted"
                 continue
             rows[done : done + len(moved)] = moved
             done += len(moved)
-        if (infinite := rows[:done, -1] == np.inf).any():
+        if (rows[:done, -1] == np.inf).any():
             raise ValueError(
-                "the log likelihood is plus infinity, so there is no evidence to find. In the "
-                f"unit cube, one such point is {rows[np.argmax(infinite), :-1].tolist()}"
+                "the log likelihood is plus infinity at some points, so there is no evidence to "
+                "find. Look for a scale that can reach zero, or for an overflow."
             )
         return rows[:done]
 
-    def _chunk(self, controls: Controls) -> np.ndarray:
+    def _chunk(self, run: Any, controls: Controls) -> np.ndarray:
         kernel, began = self._crew.kernel, time.perf_counter()
         with callbacks.original_errors():
-            table, done, found = kernel.run(
+            table, done, found = run(
                 self._table, self._directions, np.array(controls, float), kernel.data
             )
             moved = np.asarray(table)[: int(np.asarray(done))]

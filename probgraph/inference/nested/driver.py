@@ -15,6 +15,7 @@ from probgraph.inference.nested.climb import Peak, climb
 from probgraph.inference.nested.crew import Crew
 from probgraph.inference.nested.importance import sharpen
 from probgraph.inference.nested.kernel import Kernel
+from probgraph.inference.nested.links import LOGIT, PROBIT
 from probgraph.inference.nested.outcome import Importance, Outcome
 from probgraph.inference.nested.points import Points, join
 from probgraph.inference.nested.problem import Problem
@@ -79,7 +80,10 @@ class _Campaign:
         error = _plain_error(points, checks.disagreement(points))
         if self.settings.importance and error > 0 and not self.crew.stopped:
             self.crew.announce("Sharpening")
-            self.importance = sharpen(points, error, target, self.tactics, self.crew, self.rng)
+            link = PROBIT if any(run.gait.in_probit for run in self.runs) else LOGIT
+            self.importance = sharpen(
+                points, error, target, link, self.tactics, self.crew, self.rng
+            )
             self.concerns += concerns.about_importance(self.importance, points, error)
         found = self.importance
         if target is not None and not (found and found.passed and found.error <= target):

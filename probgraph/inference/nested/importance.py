@@ -14,6 +14,7 @@ import numpy as np
 
 from probgraph.inference.nested import mixture, scouts, shrinkage
 from probgraph.inference.nested.crew import Crew, Meter
+from probgraph.inference.nested.links import Link
 from probgraph.inference.nested.mixture import Mixture
 from probgraph.inference.nested.outcome import Importance
 from probgraph.inference.nested.points import Points
@@ -32,6 +33,7 @@ def sharpen(
     points: Points,
     plain_error: float,
     target_error: float | None,
+    link: Link,
     tactics: Tactics,
     crew: Crew,
     rng: np.random.Generator,
@@ -40,7 +42,7 @@ def sharpen(
     plain, (count, most) = shrinkage.integrate(points), tactics.importance_draws
     if crew.calls_left < FEWEST_DRAWS:
         return None
-    proposal, witnessed = _proposal(points, plain.log_weight, tactics, crew, rng)
+    proposal, witnessed = _proposal(points, plain.log_weight, link, tactics, crew, rng)
 
     found, log_weights = None, np.empty(0)
     while not crew.stopped and (each := min(count, crew.calls_left, 2**20) // _TASKS) > 0:
@@ -84,11 +86,18 @@ def pareto_k(log_weights: np.ndarray) -> float:
 
 
 def _proposal(
-    points: Points, log_weight: np.ndarray, tactics: Tactics, crew: Crew, rng: np.random.Generator
+    points: Points,
+    log_weight: np.ndarray,
+    link: Link,
+    tactics: Tactics,
+    crew: Crew,
+    rng: np.random.Generator,
 ) -> tuple[Mixture, np.ndarray]:
     """The frozen proposal, and log(L / q) at an equally weighted sample of the dead points."""
     rows = np.unique(_resampled(TEMPERING * log_weight, max(3000, 400 * tactics.size), rng))
-    proposal = mixture.fit(points.position[rows], points.log_likelihood[rows], tactics.periodic)
+    proposal = mixture.fit(
+        points.position[rows], points.log_likelihood[rows], tactics.periodic, link
+    )
     dead = points.take(_resampled(log_weight, 2048, rng))
     trial = proposal.draw(min(tactics.importance_draws[0], crew.calls_left) // 4, rng)
     (values,) = crew.map(lambda positions, meter: meter.evaluate(positions), [trial])

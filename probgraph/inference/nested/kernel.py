@@ -8,6 +8,7 @@ chunks has no effect on the result.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,9 +60,15 @@ class Kernel:
             self.data = jax.device_put(tuple(problem.data))
         table = np.zeros((self.capacity, size + 1))
         directions = np.zeros((direction_count(size), size + 1))
-        arguments = (table, directions, np.zeros(len(Controls._fields)), self.data)
-        fixed = (problem.log_likelihood, tuple(map(bool, problem.periodic)))
-        self.run = executable(_walk, fixed, arguments, on_compile)
+        self._arguments = (table, directions, np.zeros(len(Controls._fields)), self.data)
+        self._fixed = (problem.log_likelihood, tuple(map(bool, problem.periodic)))
+        self._lock = threading.Lock()
+        self.run = executable(_walk, (*self._fixed, False), self._arguments, on_compile)
+
+    def in_probit(self) -> jax.stages.Compiled:
+        """`run` for rows and directions in probit coordinates. Few problems need it compiled."""
+        with self._lock:
+            return executable(_walk, (*self._fixed, True), self._arguments, None)
 
 
 def direction_count(size: int) -> int:
@@ -71,6 +78,7 @@ def direction_count(size: int) -> int:
 def _walk(
     log_likelihood: Callable[[Array, Data], Array],
     periodic: tuple[bool, ...],
+    in_probit: bool,
     table: Array,
     directions: Array,
     controls: Array,
@@ -79,13 +87,18 @@ def _walk(
     """Slice moves are Neal's (2003), with a bracket that is placed at random and only shrinks.
 
     A jump goes one whole vector forwards or backwards, if that is above the contour. A walker
-    takes the directions in order, from a random row.
+    takes the directions in order, from a random row. In probit coordinates the prior is normal,
+    and a slice is also cut by that.
     """
     asked = Controls(*(controls[i] for i in range(len(controls))))
     only_evaluates = asked.moves == 0.0
 
-    def evaluate(position: Array, tally: Tally) -> tuple[Array, Tally]:
-        is_inside = lax.reduce_and((position > 0.0) & (position < 1.0), (0,))
+    def evaluate(position: Array, reach: Array | None, tally: Tally) -> tuple[Array, Tally]:
+        """`reach` is the squared radius of the normal prior's slice."""
+        is_inside = True if reach is None else jnp.sum(position**2) <= reach
+        if in_probit:
+            position = 0.5 * lax.erfc(position * -math.sqrt(0.5))
+        is_inside &= lax.reduce_and((position > 0.0) & (position < 1.0), (0,))
         value = lax.cond(
             is_inside,
             lambda: jnp.asarray(log_likelihood(position, data), float).reshape(()),
@@ -93,13 +106,17 @@ def _walk(
         )
         is_nan = value != value
         return value, Tally(
-            tally.calls + is_inside.astype(float),
+            tally.calls + lax.convert_element_type(is_inside, float),
             tally.nans + is_nan.astype(float),
             lax.select(is_nan, position, tally.nan_position),
         )
 
-    def move(row: Array, direction: Array, key: Array, tally: Tally) -> tuple[Array, Tally, Array]:
+    def move(row: Array, direction: Array, key: Array, tally: Tally) -> tuple[Any, ...]:
         is_jump = only_evaluates | (direction[-1] == 1.0)
+        reach = None
+        if in_probit:
+            key += _GOLDEN
+            reach = jnp.sum(row[:-1] ** 2) - 2 * lax.log1p(-_uniform(key))
         most_tries = lax.select(is_jump, 1.0, float(MOST_TRIES))
 
         def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -111,7 +128,7 @@ def _walk(
             position = row[:-1] + length * direction[:-1]
             if any(periodic):
                 position -= lax.floor(position) * np.array(periodic, float)
-            value, tally = evaluate(position, tally)
+            value, tally = evaluate(position, reach, tally)
             is_taken = only_evaluates | (value > asked.contour)
             return (
                 lax.select(is_taken, lax.concatenate([position, value.reshape(1)], 0), row),
@@ -128,7 +145,7 @@ def _walk(
             attempt,
             (row, right - 1.0, right, most_tries, key + _GOLDEN, tally),
         )
-        return row, tally, (tries == 0.0, key)
+        return row, key, tally, tries == 0.0
 
     def walker(state: tuple[Array, Array, Tally]) -> tuple[Array, Array, Tally]:
         table, index, tally = state
@@ -139,7 +156,7 @@ def _walk(
         def next_move(state: tuple[Any, ...]) -> tuple[Any, ...]:
             row, turn, key, tally = state
             direction = _row(directions, lax.rem(turn.astype(int), len(directions)))
-            row, tally, (is_done, key) = move(row, direction, key, tally)
+            row, key, tally, is_done = move(row, direction, key, tally)
             return row, turn + is_done.astype(float), key, tally
 
         row, turn, _, tally = lax.while_loop(

@@ -1,4 +1,4 @@
-"""The proposal of the importance stage: Student t components in logit coordinates.
+"""The proposal of the importance stage: Student t components in logit or probit coordinates.
 
 There the cube has no faces and the posterior's tails are at most exponential. So with one
 component as wide as the prior, the weights are bounded if the likelihood is.
@@ -16,6 +16,7 @@ import numpy as np
 
 from probgraph.inference.nested import geometry
 from probgraph.inference.nested.geometry import Shape
+from probgraph.inference.nested.links import Link
 
 MOST_COMPONENTS = 32
 EM_STEPS = 3
@@ -32,11 +33,13 @@ class Mixture(NamedTuple):
         shapes: The location and scale of each component.
         shares: Their weights.
         seam: Where the periodic coordinates are opened.
+        link: The map of each coordinate to the line, where the components lie.
     """
 
     shapes: tuple[Shape, ...]
     shares: np.ndarray
     seam: np.ndarray
+    link: Link
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Independent points of the cube, grouped by component."""
@@ -44,8 +47,8 @@ class Mixture(NamedTuple):
         noise = rng.standard_normal((count, size))
         noise *= np.sqrt(freedom / rng.chisquare(freedom, count))[:, None]
         groups = np.split(noise, np.cumsum(rng.multinomial(count, self.shares))[:-1])
-        logits = np.concatenate([s.centre + y @ s.axes for s, y in zip(self.shapes, groups)])
-        return geometry.turned(from_logit(logits), self.seam)
+        z = np.concatenate([s.centre + y @ s.axes for s, y in zip(self.shapes, groups)])
+        return geometry.turned(self.link.to_cube(z), self.seam)
 
     def log_density(self, positions: np.ndarray) -> np.ndarray:
         blocks = np.split(positions, range(_BLOCK, len(positions), _BLOCK))
@@ -53,65 +56,53 @@ class Mixture(NamedTuple):
 
     def owners(self, positions: np.ndarray) -> np.ndarray:
         """The fitted component that is most likely to have drawn each point."""
-        terms, _ = _log_terms(self.shapes, self.shares, self._logits(positions))
+        terms, _ = _log_terms(self.shapes, self.shares, self._on_line(positions))
         return terms[_DEFENSIVE:].argmax(0) + _DEFENSIVE
 
     def part(self, index: int) -> Mixture:
-        return Mixture((self.shapes[index],), np.ones(1), self.seam)
+        return self._replace(shapes=(self.shapes[index],), shares=np.ones(1))
 
     def shape_of(self, positions: np.ndarray) -> Shape:
-        return geometry.shape_of(self._logits(positions))
+        return geometry.shape_of(self._on_line(positions))
 
     def joined(self, shapes: Sequence[Shape]) -> Mixture:
         """The mixture with a few more components."""
         shares = np.r_[self.shares, np.full(len(shapes), JOINED_SHARE)]
-        return Mixture((*self.shapes, *shapes), shares / shares.sum(), self.seam)
+        return self._replace(shapes=(*self.shapes, *shapes), shares=shares / shares.sum())
 
-    def _logits(self, positions: np.ndarray) -> np.ndarray:
-        return to_logit(geometry.turned(positions, -self.seam))
+    def _on_line(self, positions: np.ndarray) -> np.ndarray:
+        return self.link.to_line(geometry.turned(positions, -self.seam))
 
     def _log_density(self, positions: np.ndarray) -> np.ndarray:
-        inside = _inside(geometry.turned(positions, -self.seam))
-        low, high = np.log(inside), np.log(1 - inside)
-        terms, _ = _log_terms(self.shapes, self.shares, low - high)
+        z = self._on_line(positions)
+        terms, _ = _log_terms(self.shapes, self.shares, z)
         top = terms.max(0)
-        return top + np.log(np.exp(terms - top).sum(0)) - (low + high).sum(1)
+        return top + np.log(np.exp(terms - top).sum(0)) - self.link.log_slope(z).sum(1)
 
 
-def fit(positions: np.ndarray, levels: np.ndarray, periodic: tuple[bool, ...]) -> Mixture:
+def fit(
+    positions: np.ndarray, levels: np.ndarray, periodic: tuple[bool, ...], link: Link
+) -> Mixture:
     """A mixture over a sample, with as many components as the sample can pay for.
 
     Args:
         positions: (n, size), equally weighted.
         levels: (n,). Their log likelihoods, which tell apart modes that share a centre.
         periodic: Which coordinates wrap round.
+        link: The coordinates to fit in.
     """
     (n, size), seam = positions.shape, geometry.seam_of(positions, periodic)
-    logits = to_logit(geometry.turned(positions, -seam))
+    z = link.to_line(geometry.turned(positions, -seam))
     parameters = (size + 1) * (size + 2) // 2
-    groups = _groups(logits, levels, int(np.clip(n / (3 * parameters), 1, MOST_COMPONENTS)))
-    shapes = [geometry.shape_of(logits[group]) for group in groups]
+    groups = _groups(z, levels, int(np.clip(n / (3 * parameters), 1, MOST_COMPONENTS)))
+    shapes = [geometry.shape_of(z[group]) for group in groups]
     shares = np.array([len(group) for group in groups]) / n
     for _ in range(EM_STEPS if len(shapes) > 1 else 0):
-        shapes, shares = _improved(shapes, shares, logits)
-    wide = geometry.shape_of(logits).scaled(1 + 1 / math.sqrt(size))
-    prior = geometry.shape_from(np.zeros(size), 2.5 * np.eye(size))
+        shapes, shares = _improved(shapes, shares, z)
+    wide = geometry.shape_of(z).scaled(1 + 1 / math.sqrt(size))
+    prior = geometry.shape_from(np.zeros(size), link.variance * np.eye(size))
     shares = np.r_[WIDE_SHARE, PRIOR_SHARE, shares * (1 - WIDE_SHARE - PRIOR_SHARE)]
-    return Mixture((wide, prior, *shapes), shares, seam)
-
-
-def to_logit(positions: np.ndarray) -> np.ndarray:
-    inside = _inside(positions)
-    return np.log(inside / (1 - inside))
-
-
-def from_logit(logits: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-logits))
-
-
-def _inside(positions: np.ndarray) -> np.ndarray:
-    return np.clip(positions, np.finfo(float).tiny, 1 - 2.0**-53)
+    return Mixture((wide, prior, *shapes), shares, seam, link)
 
 
 def _freedom(size: int) -> float:
@@ -120,35 +111,35 @@ def _freedom(size: int) -> float:
 
 
 def _log_terms(
-    shapes: Sequence[Shape], shares: np.ndarray, logits: np.ndarray
+    shapes: Sequence[Shape], shares: np.ndarray, z: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """By component and point: the log of share times density, and 1 + distance^2 / freedom."""
-    size = logits.shape[1]
+    size = z.shape[1]
     freedom = _freedom(size)
     power = (freedom + size) / 2
     scale = math.lgamma(power) - math.lgamma(freedom / 2) - size / 2 * math.log(freedom * math.pi)
     heights = scale + np.log(shares) - np.array([shape.log_det for shape in shapes])
-    remoteness = 1 + np.array([shape.distances(logits) for shape in shapes]) / freedom
+    remoteness = 1 + np.array([shape.distances(z) for shape in shapes]) / freedom
     return heights[:, None] - power * np.log(remoteness), remoteness
 
 
-def _groups(logits: np.ndarray, levels: np.ndarray, most: int) -> list[np.ndarray]:
+def _groups(z: np.ndarray, levels: np.ndarray, most: int) -> list[np.ndarray]:
     """Rows in groups, made by cutting whichever group that shrinks most, again and again."""
-    fewest, serial = 2 * logits.shape[1] + 5, itertools.count()
+    fewest, serial = 2 * z.shape[1] + 5, itertools.count()
 
     def spread(rows: np.ndarray) -> float:
-        return len(rows) * geometry.shape_of(logits[rows]).log_det
+        return len(rows) * geometry.shape_of(z[rows]).log_det
 
     def offer(rows: np.ndarray) -> tuple[float, int, list[np.ndarray]]:
         """The change in spread from the best cut, and the parts that it leaves."""
-        sides = (geometry.cut_in_two(x, fewest) for x in (logits[rows], levels[rows, None]))
+        sides = (geometry.cut_in_two(x, fewest) for x in (z[rows], levels[rows, None]))
         cuts = [[rows[side], rows[~side]] for side in sides if side is not None]
         if not cuts:
             return math.inf, next(serial), [rows]
         spreads = [sum(map(spread, parts)) for parts in cuts]
         return min(spreads) - spread(rows), next(serial), cuts[int(np.argmin(spreads))]
 
-    offers = [offer(np.arange(len(logits)))]
+    offers = [offer(np.arange(len(z)))]
     while len(offers) < most and offers[0][0] < math.inf:
         for part in heapq.heappop(offers)[2]:
             heapq.heappush(offers, offer(part))
@@ -156,17 +147,17 @@ def _groups(logits: np.ndarray, levels: np.ndarray, most: int) -> list[np.ndarra
 
 
 def _improved(
-    shapes: list[Shape], shares: np.ndarray, logits: np.ndarray
+    shapes: list[Shape], shares: np.ndarray, z: np.ndarray
 ) -> tuple[list[Shape], np.ndarray]:
     """A step of EM. A component's old shape counts as a few points, so none collapses."""
-    terms, remoteness = _log_terms(shapes, shares, logits)
+    terms, remoteness = _log_terms(shapes, shares, z)
     claims = np.exp(terms - terms.max(0))
     claims /= claims.sum(0)
-    inertia, moved = logits.shape[1] + 2.0, []
-    pulls = claims / remoteness * (1 + logits.shape[1] / _freedom(logits.shape[1]))
+    inertia, moved = z.shape[1] + 2.0, []
+    pulls = claims / remoteness * (1 + z.shape[1] / _freedom(z.shape[1]))
     for shape, claim in zip(shapes, pulls):
         rows = np.flatnonzero(claim > 0.002)
-        offsets, total = logits[rows] - shape.centre, claim[rows].sum() + inertia
+        offsets, total = z[rows] - shape.centre, claim[rows].sum() + inertia
         shift = claim[rows] @ offsets / total
         scatter = (offsets.T * claim[rows]) @ offsets + inertia * shape.axes.T @ shape.axes
         covariance = scatter / total - np.outer(shift, shift)

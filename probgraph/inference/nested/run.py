@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probgraph.inference.nested import geometry, regions, shrinkage
+from probgraph.inference.nested import regions, shrinkage, walks
 from probgraph.inference.nested.crew import Meter
-from probgraph.inference.nested.directions import directions
 from probgraph.inference.nested.points import ABOVE_ZERO, Points, join
 from probgraph.inference.nested.regions import Region
 from probgraph.inference.nested.tactics import Tactics
+from probgraph.inference.nested.walks import Gait
 
 REMAINDER = 0.01  # a run ends when the live points cannot hold more of the evidence than this
-MEMORY = 0.45  # the correlation with their starts that walks may keep, noise included
 AS_GOOD_AS_ZERO = -1e25  # users write such log likelihoods for minus infinity
 _MOST_TRIES = 2**21  # numbers in one batch of a region's draws
 
@@ -36,9 +35,8 @@ class Run(NamedTuple):
             on the live points, which slice moves start from and so must not be steered by.
         region: It holds the contour, or an earlier one and so this one too.
         next_fit: The log volume below which to fit a region again.
-        moves: How many slice moves make a new point.
-        directions: The table for slice moves, while they are in use.
-        next_directions: The log volume below which to make that again.
+        gait: How it walks.
+        next_directions: The log volume below which to give the gait new directions.
         is_level: Whether nothing was found above the plateau that the live points stand on.
     """
 
@@ -49,8 +47,7 @@ class Run(NamedTuple):
     guides: np.ndarray
     region: Region
     next_fit: float
-    moves: int
-    directions: np.ndarray | None = None
+    gait: Gait
     next_directions: float = 0.0
     dead: tuple[Points, ...] = ()
     contour: float = -math.inf
@@ -73,7 +70,7 @@ def begin(number: int, count: int, tactics: Tactics, rng: np.random.Generator) -
     nowhere = np.empty((0, tactics.size))
     live = Points(nowhere, np.empty(0), np.empty(0), np.empty(0, int))
     cube = regions.whole_cube(tactics.size)
-    return Run(number, count, rng, live, nowhere, cube, -tactics.first_fit, tactics.moves)
+    return Run(number, count, rng, live, nowhere, cube, -tactics.first_fit, Gait(tactics.moves))
 
 
 def step(tactics: Tactics, run: Run, meter: Meter) -> Run:
@@ -103,11 +100,11 @@ def refitted(tactics: Tactics, run: Run) -> Run:
     """The run with a tighter region and newer directions, where it is time for them."""
     run = _with_region(tactics, run)
     if _prefers_region(tactics, run):
-        return run._replace(directions=None, next_directions=0.0)
+        return run._replace(gait=run.gait._replace(directions=None), next_directions=0.0)
     if run.log_volume > run.next_directions:
         return run
     return run._replace(
-        directions=directions(run.guides, tactics.periodic, run.rng),
+        gait=walks.steered(run.gait, run.guides, tactics, run.rng),
         next_directions=run.log_volume - min(tactics.size / 6, tactics.between_fits),
     )
 
@@ -118,7 +115,7 @@ def _with_region(tactics: Tactics, run: Run) -> Run:
         return run
     fresh = regions.fit(run.live.position, run.log_volume, tactics, run.rng)
     region = min(fresh, run.region, key=lambda each: _log_cost(tactics, each, run.log_volume))
-    shortfall = _log_cost(tactics, fresh, run.log_volume) - math.log(tactics.calls_per_walk)
+    shortfall = _log_cost(tactics, fresh, run.log_volume) - math.log(_calls_per_walk(tactics, run))
     pause = tactics.between_fits + float(np.clip(shortfall, 0, 8))
     return run._replace(region=region, next_fit=run.log_volume - pause)
 
@@ -146,7 +143,7 @@ def _from_region(tactics: Tactics, run: Run, count: int, meter: Meter) -> np.nda
     cost_of_try = run.region.kept + tactics.cost_of_try
     while len(rows) < count and not meter.is_cut_short:
         tries_each = (expected + tries) / (4 + len(rows))
-        if tries_each * cost_of_try > 2 * tactics.calls_per_walk:
+        if tries_each * cost_of_try > 2 * _calls_per_walk(tactics, run):
             break
         batch = math.ceil(min((count - len(rows) + 2) * tries_each, _MOST_TRIES / tactics.size))
         drawn = _evaluated(regions.draw(run.region, batch, run.rng), meter)
@@ -156,27 +153,16 @@ def _from_region(tactics: Tactics, run: Run, count: int, meter: Meter) -> np.nda
 
 def _by_walking(tactics: Tactics, run: Run, count: int, meter: Meter) -> tuple[Run, np.ndarray]:
     """Slice moves from copies of the live points. The next walks are as long as these needed."""
-    starts = np.resize(run.rng.permutation(len(run.live.birth)), count)
-    rows = np.column_stack([run.live.position[starts], run.live.log_likelihood[starts]])
-    if (table := run.directions) is None:
-        table = directions(run.guides, tactics.periodic, run.rng)
+    gait, live = run.gait, len(run.live.birth)
+    if gait.directions is None:
+        gait = walks.steered(gait, run.guides, tactics, run.rng)
+    starts = run.live.take(np.resize(run.rng.permutation(live), count))
     # Many walkers from few starts need longer to forget them.
-    moves = run.moves * (1 + int(math.log2(max(count / len(run.live.birth), 1))))
-    rows = meter.walk(rows, table, moves, run.contour, int(run.rng.integers(2**52)))
+    longer = gait._replace(moves=gait.moves * (1 + int(math.log2(max(count / live, 1)))))
+    rows = walks.walk(longer, starts.position, starts.log_likelihood, run.contour, run.rng, meter)
     if len(rows) == count >= 10:
-        memory = _memory(run.live.position[starts], rows[:, :-1], tactics.periodic)
-        factor = np.clip(math.log(MEMORY) / math.log(np.clip(memory, 0.01, 0.99)), 0.8, 1.5)
-        run = run._replace(
-            moves=int(np.clip(run.moves * factor, tactics.moves, tactics.most_moves))
-        )
-    return run, rows
-
-
-def _memory(starts: np.ndarray, ends: np.ndarray, periodic: tuple[bool, ...]) -> float:
-    """The largest correlation, in any coordinate, between where walkers began and ended."""
-    seam = geometry.seam_of(starts, periodic)
-    first, last = (geometry.standard_scores(geometry.turned(x, -seam)) for x in (starts, ends))
-    return float((first * last).mean(1).max())
+        gait = walks.paced(gait, starts.position, rows[:, :-1], tactics)
+    return run._replace(gait=gait), rows
 
 
 def _evaluated(positions: np.ndarray, meter: Meter) -> np.ndarray:
@@ -184,8 +170,12 @@ def _evaluated(positions: np.ndarray, meter: Meter) -> np.ndarray:
     return np.column_stack([positions[: len(values)], values])
 
 
+def _calls_per_walk(tactics: Tactics, run: Run) -> float:
+    return max(3 * run.gait.moves, tactics.calls_per_walk)
+
+
 def _prefers_region(tactics: Tactics, run: Run) -> bool:
-    return _log_cost(tactics, run.region, run.log_volume) <= math.log(tactics.calls_per_walk)
+    return _log_cost(tactics, run.region, run.log_volume) <= math.log(_calls_per_walk(tactics, run))
 
 
 def _log_cost(tactics: Tactics, region: Region, log_volume: float) -> float:

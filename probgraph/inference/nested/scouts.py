@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.inference.nested import walks
 from probgraph.inference.nested.crew import Crew, Meter
-from probgraph.inference.nested.directions import directions
 from probgraph.inference.nested.geometry import Shape
+from probgraph.inference.nested.links import PROBIT
 from probgraph.inference.nested.mixture import Mixture
 from probgraph.inference.nested.tactics import Tactics
 
@@ -79,9 +80,8 @@ def _scout(
     guides, found = local.draw(party, rng), []
     for _ in range(MOST_LEGS):
         starts = front.take(np.arange(party) % len(front.position))
-        rows = np.column_stack([starts.position, starts.log_likelihood])
-        table = directions(guides, tactics.periodic, rng)
-        rows = meter.walk(rows, table, tactics.moves, contour, int(rng.integers(2**52)))
+        gait = walks.Gait(tactics.moves, proposal.link is PROBIT).along(guides, tactics, rng)
+        rows = walks.walk(gait, starts.position, starts.log_likelihood, contour, rng, meter)
         if len(rows) < party:
             break
         guides = rows[:, :-1]

@@ -16,7 +16,8 @@ class Tactics(NamedTuple):
         live_points: In all, if the user does not say.
         moves: The fewest slice moves for a new point.
         most_moves: The most, however slowly walkers forget their starts.
-        calls_per_walk: A region is used while a new point from it costs fewer calls than this.
+        calls_per_walk: A region is used while a new point from it costs fewer calls than this,
+            or than walks have come to cost.
         cost_of_try: A draw from a region, before any call, in calls.
         first_fit: The nats of prior volume for which draws come from the whole cube. A loose
             region keeps finding small modes that no live point is in.
@@ -54,7 +55,7 @@ def tactics_for(problem: Problem) -> Tactics:
             problem.periodic,
             live_points=max(500, 40 * size),
             moves=moves,
-            most_moves=3 * moves,
+            most_moves=2 * moves,
             calls_per_walk=3 * moves,
             cost_of_try=0.01,
             first_fit=1.0,

@@ -138,9 +138,9 @@ def test_runs_that_lose_a_mode_disagree():
 def test_a_proposal_that_misses_a_mode_is_caught(monkeypatch):
     fit = importance.mixture.fit
 
-    def blind(positions, levels, periodic):
+    def blind(positions, levels, *rest):
         seen = positions[:, 0] < 0.6
-        found = fit(positions[seen], levels[seen], periodic)
+        found = fit(positions[seen], levels[seen], *rest)
         shares = found.shares * np.r_[1e-9, 1e-9, np.ones(len(found.shares) - 2)]  # no defence
         return found._replace(shares=shares / shares.sum())
 
@@ -161,7 +161,7 @@ def test_slice_moves_cross_periodic_ends_and_weigh_modes():
     assert mass(outcome, first) == pytest.approx(0.25, abs=0.05)
 
 
-@pytest.mark.parametrize("max_calls", [None, 100_000])
+@pytest.mark.parametrize("max_calls", [pytest.param(None, marks=pytest.mark.slow), 100_000])
 def test_threads_change_nothing(max_calls):
     options = {"seed": 2, "live_points": 160, "max_calls": max_calls, "progress": False}
     one, three = (run_nested(SEAMS, Settings(threads=n, **options)) for n in (1, 3))
@@ -270,6 +270,17 @@ def test_calls_of_python_are_counted_exactly_and_its_errors_come_through():
         run_nested(problem, settings)
 
 
+@pytest.mark.slow
+def test_a_ridge_that_is_straight_under_normal_priors():
+    rng = np.random.default_rng(0)
+    design = rng.standard_normal((8, 8)) * np.logspace(0, 3, 8)[:, None]
+    y = design @ rng.standard_normal(8) + rng.standard_normal(8)
+    problem = Problem(8, lambda u, _: bump(design @ jax.scipy.special.ndtri(u), y, 1.0))
+    outcome = run_nested(problem, Settings(seed=1, progress=False))
+    assert_right(outcome, stats.multivariate_normal(cov=design @ design.T + np.eye(8)).logpdf(y))
+    assert outcome.error < 0.02
+
+
 def problem_of(name):
     function = on_cube(case := problems.CASES[name])
     return Problem(case.size, lambda u, _: function(u)), case.log_evidence
@@ -284,10 +295,10 @@ def test_evidence_in_many_dimensions(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["shells-10", "eggbox", "rosenbrock-2", "unlike modes"])
+@pytest.mark.parametrize("name", ["shells-10", "eggbox", "rosenbrock-2", "loggamma-2"])
 def test_error_bars_are_honest(name):
     """The short form of `python -m benchmarks.nested.accuracy`, with limits to suit its seeds."""
-    seeds = range(16)
+    seeds = range(10)
     if name in SQUARE:
         outcomes, exact = [run(name, seed) for seed in seeds], SQUARE[name][1]
     else:

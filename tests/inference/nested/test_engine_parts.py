@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from probgraph.inference.nested import geometry, importance, mixture, regions
+from probgraph.inference.nested import geometry, importance, links, mixture, regions
 from probgraph.inference.nested.problem import Problem
 from probgraph.inference.nested.settings import Settings
 from probgraph.inference.nested.tactics import tactics_for
@@ -63,10 +63,11 @@ def test_islands_are_found_only_where_there_are_gaps():
     assert sorted(map(len, geometry.islands(cloud, 12))) == [70, 130]
 
 
-def test_the_proposal_has_the_density_that_it_claims():
+@pytest.mark.parametrize("link", [links.LOGIT, links.PROBIT])
+def test_the_proposal_has_the_density_that_it_claims(link):
     rng = np.random.default_rng(4)
     sample = in_discs(rng, 2000)
-    proposal = mixture.fit(sample, -distances(sample).min(1), PERIODIC)
+    proposal = mixture.fit(sample, -distances(sample).min(1), PERIODIC, link)
     drawn = proposal.draw(count := 40_000, rng)
     volumes = np.exp(-proposal.log_density(drawn))
     for where, area in ((distances(drawn).min(1) < 1, 3 * np.pi * RADIUS**2), (True, 1.0)):
