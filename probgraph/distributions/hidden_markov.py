@@ -213,6 +213,7 @@ class HiddenMarkovModel(StateSpace):
             terms = pg.where(whole, entries.log_prob(x), 0)
             terms = require(terms, pg.all(whole == some), rule) if entries.event_dim else terms
         terms = pg.sum(terms, tuple(range(rank + 2, terms.ndim)))
+        terms = pg.where(terms == -math.inf, -math.inf, terms)  # which cuts off an infinite slope
         return pg.moveaxis(terms + self._zero, self._time_axis(rank), 0)
 
     def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
@@ -237,7 +238,8 @@ class HiddenMarkovModel(StateSpace):
 
     def _moment(self, name: str) -> Node:
         rank = len(self.batch_shape)
-        scores = self._forward(pg.zeros((self.num_steps, *self.batch_shape, self._count)))
+        shape = self.num_steps, *self.batch_shape, self._count
+        scores = self._forward(pg.zeros(shape, self._dtype))
         each = self._mixture(pg.moveaxis(pg.exp(scores), 0, self._time_axis(rank)))
         return pg.moveaxis(getattr(each, name), self._time_axis(rank), rank)
 

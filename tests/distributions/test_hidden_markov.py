@@ -9,6 +9,7 @@ from scipy import special, stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.graph import evaluate
+from probgraph.ppl.density import Density
 
 START = np.array([0.6, 0.4, 0.0])
 MOVES = np.array([[0.7, 0.3, 0.0], [0.1, 0.5, 0.4], [0.2, 0.0, 0.8]])
@@ -149,11 +150,22 @@ def test_a_gap_that_cannot_be_summed_out_is_refused():
         pg.Model().observe("y", hmm, [[1, 0], [np.nan, 1]])
 
 
-def test_a_long_series_is_moved_out_of_logs():
-    m, y = pg.Model(), np.where(np.arange(300) % 7, np.sin(np.arange(300)), np.nan)
+def test_a_long_series_is_moved_out_of_logs_even_if_a_state_cannot_give_a_symbol():
+    m, y = pg.Model(), np.where(np.arange(250) % 7, np.arange(250) % 3, np.nan)
     moves = m.latent("moves", dist.Dirichlet(np.ones(3)), shape=(3, 3))
-    m.observe("y", family(m.latent("locs", dist.Normal(), shape=3), moves, 300), y)
-    assert "scale_forward_recursion" in m.explain()
+    weights = m.latent("weights", dist.LogNormal(), shape=(3, 3)) * (1 - np.eye(3))
+    symbols = dist.Categorical(weights / weights.sum(1, keepdims=True))
+    m.observe("y", dist.HiddenMarkovModel(START, moves, symbols, 250), y)
+
+    def at_a_point(*disabled):
+        density = Density(m, disabled)
+        found = evaluate(density.value_and_grad(), {density.position: np.sin(np.arange(15.0))})
+        assert density.fired["scale_forward_recursion"] == (not disabled)
+        return np.append(*found)
+
+    scaled = at_a_point()
+    assert np.isfinite(scaled).all()
+    np.testing.assert_allclose(scaled, at_a_point("scale_forward_recursion"), rtol=1e-10)
 
 
 @pytest.mark.parametrize(
