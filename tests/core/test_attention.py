@@ -105,6 +105,14 @@ def test_causal_puts_the_last_query_level_with_the_last_key(block_size, queries,
         np.testing.assert_allclose(y[0, i, 0], expected, atol=1e-12)
 
 
+@both_forms
+def test_queries_before_the_first_key_have_no_effect(block_size):
+    query, key = normal((1, 4, 1, 2), (1, 2, 1, 2))
+    query[:, :2], x = np.nan, pg.tensor("key", key.shape)
+    y = attention(query, x, x, causal=True, block_size=block_size)
+    assert np.isfinite(on_host(pg.grad(pg.sum(y**2), x), {x: key})).all()
+
+
 def formula_graph(length, block_size):
     """A packed mask, and a learned bias for distance, each written as an outer formula."""
     x, slope = pg.tensor("x", (1, length, 2, 8), "float32"), pg.vector("slope", "float32", shape=2)

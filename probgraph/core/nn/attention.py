@@ -58,8 +58,9 @@ def dot_product_attention(
         (batch, queries, heads, value depth).
     """
     query, key, value = _heads_first(query, key, value)
-    sizes = (*query.shape[:3], key.shape[2])
-    conditions = [causal_mask(*sizes[2:])] if causal else []
+    queries, keys = query.shape[2], key.shape[2]
+    sizes = *query.shape[:2], queries, keys
+    conditions = [causal_mask(queries, keys)] if causal else []
     if mask is not None:
         mask = as_node(mask)
         if mask.dtype != bool:
@@ -76,11 +77,15 @@ def dot_product_attention(
 
     scoring = Scoring.of(conditions, bias, dropout, dropout_key(dropout, rng))
     check_block_size(block_size)
-    method = scoring if block_size is None else Blockwise(scoring, *sizes[2:], block_size, causal)
+    method = (
+        scoring if block_size is None else Blockwise(scoring, queries, keys, block_size, causal)
+    )
     if mask is not None or bias is not None:
         # A weight of zero would not be enough, since zero times NaN is NaN.
         sees, is_seen = method.in_use()
         query, key, value = where(sees, query, 0), where(is_seen, key, 0), where(is_seen, value, 0)
+    elif causal and (queries <= keys) is not True:
+        query = where(arange(queries)[:, None] >= queries - keys, query, 0)
     weighted, total = method.sums(query * _scale(scale, query), key, value)
     return swapaxes(weighted / (total + (total == 0)), 1, 2)
 

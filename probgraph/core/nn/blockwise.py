@@ -165,7 +165,7 @@ class Blockwise:
 def _repeat(
     step: Callable[..., list[Node]], states: Sequence[Node], stop: Node, bound: Node
 ) -> list[Node]:
-    steps = Steps(*map(as_length, (bound, 0, stop)))
+    steps = Steps(as_length(bound), as_length(0), as_length(stop))
     labels = ["sum"] * len(states)
     spec = trace(lambda t, now, _: (step(t, *now), [], None), steps, states, [], labels)
     return list(spec.build().finals.values())

@@ -17,7 +17,7 @@ from probgraph.models.transformers.language import CausalLanguageModel
 _WEIGHTS, _INDEX, _CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 _RELEASED_HEADS = {768: 12, 1024: 16, 1280: 20, 1600: 25}  # by width
 # The settings that change the arithmetic, with the values that give ours.
-_SUPPORTED = {
+_SUPPORTED: dict[str, list[Any]] = {
     "model_type": ["gpt2"],
     "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
     "scale_attn_weights": [True],
@@ -92,7 +92,8 @@ class _Tensors:
     """The arrays of a checkpoint, checked as they are taken out."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.arrays = path, {}
+        self.path = path
+        self.arrays: dict[str, np.ndarray] = {}
         safetensors, reader = _extra("safetensors"), _extra("safetensors.numpy")
         for file in _weight_files(path):
             try:

@@ -14,7 +14,9 @@ from tests.host import on_host
 
 safetensors = pytest.importorskip("safetensors.numpy")
 
-NAME, PROMPTS = "distilbert/distilgpt2", ["The capital of France is", "In probability theory, a"]
+NAME = "distilbert/distilgpt2"
+# "The capital of France is", and "In probability"
+PROMPTS = [[464, 3139, 286, 4881, 318], [818, 12867]]
 
 
 def reference_logits(tensors, heads, tokens):
@@ -141,21 +143,17 @@ def test_a_name_fetches_only_the_files_that_are_needed(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def real():
-    """The weights' file, the prompts as tokens, and our logits and 12 greedy tokens for each."""
-    hub, tokenizers = map(pytest.importorskip, ("huggingface_hub", "tokenizers"))
+    """The weights' file; and each prompt's length, its text with 12 greedy tokens, and logits."""
     try:
-        weights, vocabulary = (
-            hub.hf_hub_download(NAME, x) for x in ("model.safetensors", "tokenizer.json")
-        )
+        weights = pytest.importorskip("huggingface_hub").hf_hub_download(NAME, "model.safetensors")
     except OSError as error:
         pytest.skip(f"{NAME} could not be fetched from the Hugging Face hub: {error}")
-    prompts = [tokenizers.Tokenizer.from_file(vocabulary).encode(text).ids for text in PROMPTS]
     model, params = load_gpt2(NAME)
-    texts = [[*a, *b.tolist()] for a, b in zip(prompts, generate(model, params, prompts, 12))]
+    texts = [[*a, *b.tolist()] for a, b in zip(PROMPTS, generate(model, params, PROMPTS, 12))]
     tokens, longest = pg.matrix("tokens", "int64"), max(map(len, texts))
     function = pg.function([tokens], model(jax.tree.map(pg.shared, params), tokens))
     logits = function([text + [0] * (longest - len(text)) for text in texts])
-    return weights, [(len(a), text, x[: len(text)]) for a, text, x in zip(prompts, texts, logits)]
+    return weights, [(len(a), text, x[: len(text)]) for a, text, x in zip(PROMPTS, texts, logits)]
 
 
 def assert_agrees(reference, results):
