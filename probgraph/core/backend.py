@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,12 +16,16 @@ import numpy as np
 from jax._src import xla_bridge  # no public call says whether the backend has started
 
 import probgraph.core.cache as cache
+from probgraph.core.fingerprint import fingerprint
 
 _WORTH_KEEPING_SECONDS = 0.03
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
 # Without this, XLA hands large reductions to a library, and the loop around them is split up.
 _ONE_KERNEL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# Summing by a tree stores every summand first, which costs a third of the time to compile and run.
+# Only float32 needs it for accuracy.
+_PLAIN_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 
 def double_precision() -> AbstractContextManager[Any]:
@@ -61,13 +66,21 @@ def compile_function(
     """
     prepare()
     with double_precision():
+        options = _one_kernel_options(example_args) if one_kernel else {}
+        entry = _entry_without_tracing(function, example_args, donate, options)
+        if (compiled := cache.load(entry)) is not None:
+            return compiled
         lowered = jax.jit(function, donate_argnums=donate).lower(*example_args)
         if on_compile is not None:
             on_compile()
-        options = _ONE_KERNEL_OPTIONS if one_kernel and jax.default_backend() == "cpu" else {}
-        entry = cache.entry_for(lowered, options)
-        if entry is not None and (compiled := cache.load(entry, lowered)) is not None:
-            return compiled
+        text = lowered.as_text() if cache.folder() else ""
+        # It is lowering that loads the library behind a custom call, so that cannot be skipped.
+        if entry is None or "custom_call" in text:
+            calls_python = "callback" in text  # and so holds addresses of this process
+            program = f"{lowered.in_tree}{lowered.out_tree}{text}"
+            entry = None if calls_python else cache.entry_for(program, options)
+            if (compiled := cache.load(entry)) is not None:
+                return compiled
         began = time.perf_counter()
         compiled = _compile(lowered, options)
         if entry is not None and time.perf_counter() - began > _WORTH_KEEPING_SECONDS:
@@ -75,11 +88,30 @@ def compile_function(
         return compiled
 
 
+def _one_kernel_options(example_args: Any) -> dict[str, str]:
+    if jax.default_backend() != "cpu":
+        return {}
+    is_single = any(jax.typeof(x).dtype == np.float32 for x in jax.tree.leaves(example_args))
+    is_users = "xla_disable_hlo_passes" in os.environ.get("XLA_FLAGS", "")
+    return _ONE_KERNEL_OPTIONS | ({} if is_single or is_users else _PLAIN_SUMS)
+
+
+def _entry_without_tracing(
+    function: Callable[..., Any], example_args: Any, *options: object
+) -> Path | None:
+    """Tracing takes longer than loading, so our own functions are known by their fingerprint."""
+    if cache.folder() is None or (name := fingerprint(function)) is None:
+        return None
+    leaves, structure = jax.tree.flatten(example_args)
+    return cache.entry_for(f"{name}{structure}{[*map(jax.typeof, leaves)]}", options)
+
+
 def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
     try:
         return lowered.compile(compiler_options=dict(options))
     except jax.errors.JaxRuntimeError as error:
         # Options come and go between versions; ours affect speed alone.
-        if "No such compile option" not in str(error):
+        known = {name: value for name, value in options.items() if name not in str(error)}
+        if "No such compile option" not in str(error) or known == options:
             raise
-    return lowered.compile()
+    return _compile(lowered, known)

@@ -76,6 +76,12 @@ class Body:
     def __reduce__(self) -> tuple[Any, ...]:
         return Body, (self.arguments, self.outputs)
 
+    def essence(self) -> tuple[Any, ...]:
+        """What it computes, without where it was built, for `fingerprint`."""
+        place = {node: i for i, node in enumerate(toposort(self.arguments + self.outputs))}
+        steps = [(node.op, [place[x] for x in node.inputs]) for node in place]
+        return steps, [place[x] for x in self.outputs]
+
 
 def every_node(outputs: Sequence[Node]) -> Iterator[Node]:
     """The nodes of a graph, and of every body in it."""

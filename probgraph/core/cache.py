@@ -11,18 +11,24 @@ import contextlib
 import functools
 import hashlib
 import os
+import pickle
 import platform
 import tempfile
 from pathlib import Path
 
 import jax
 import jaxlib.version
+import numpy as np
 from jax.experimental import serialize_executable
 
 FOLDER_VARIABLE = "PROBGRAPH_CACHE"
 MOST_BYTES = 2**28
 _SUFFIX = ".xla"
 _DIGEST_BYTES = 32
+_FAILURES = (
+    *(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError),
+    *(pickle.PickleError, AttributeError, ImportError, TypeError),  # of a user's own containers
+)
 
 
 def folder() -> Path | None:
@@ -41,14 +47,16 @@ def folder() -> Path | None:
     return path if is_private else None
 
 
-def entry_for(lowered: jax.stages.Lowered, options: object) -> Path | None:
+def entry_for(program: str, options: object) -> Path | None:
     """The file for a program, named after everything that its machine code depends on."""
-    if (path := folder()) is None or "callback" in (text := lowered.as_text()):
-        return None  # a program that calls Python holds addresses of this process
+    if (path := folder()) is None:
+        return None
     device = jax.devices()[0]
     context = (
         jax.__version__,
         jaxlib.version.__version__,
+        np.__version__,
+        sorted(jax.config.values.items()),
         os.environ.get("XLA_FLAGS"),
         _processor(),
     )
@@ -59,10 +67,12 @@ def entry_for(lowered: jax.stages.Lowered, options: object) -> Path | None:
         jax.device_count(),
         options,
     )
-    return path / (hashlib.sha256(f"{key}{lowered.in_tree}{text}".encode()).hexdigest() + _SUFFIX)
+    return path / (hashlib.sha256(f"{key}{program}".encode()).hexdigest() + _SUFFIX)
 
 
-def load(entry: Path, lowered: jax.stages.Lowered) -> jax.stages.Compiled | None:
+def load(entry: Path | None) -> jax.stages.Compiled | None:
+    if entry is None:
+        return None
     try:
         content = entry.read_bytes()
     except OSError:
@@ -74,16 +84,16 @@ def load(entry: Path, lowered: jax.stages.Lowered) -> jax.stages.Compiled | None
         entry.touch()
     try:
         return serialize_executable.deserialize_and_load(
-            payload, lowered.in_tree, lowered.out_tree, execution_devices=jax.devices()[:1]
+            *pickle.loads(payload), execution_devices=jax.devices()[:1]
         )
-    except (jax.errors.JaxRuntimeError, ValueError):
+    except _FAILURES:
         return None
 
 
 def store(entry: Path, compiled: jax.stages.Compiled) -> None:
     """Write an entry atomically, and delete the least recently used beyond the limit."""
-    with contextlib.suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
-        payload, _, _ = serialize_executable.serialize(compiled)
+    with contextlib.suppress(*_FAILURES):
+        payload = pickle.dumps(serialize_executable.serialize(compiled))
         # It has the suffix too, so that one left by a crash is deleted in its turn.
         with tempfile.NamedTemporaryFile(dir=entry.parent, suffix=_SUFFIX, delete=False) as file:
             file.write(hashlib.sha256(payload).digest() + payload)

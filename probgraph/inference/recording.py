@@ -111,23 +111,25 @@ def chosen(variables: list[Any], var_names: str | Sequence[str] | None) -> list[
 
 @functools.lru_cache(maxsize=16)
 def _compile_rows(body: Body) -> tuple[Callable[..., Any], int]:
-    """A loop over rows, which unlike a vmap needs the working memory of only one."""
     position, *constants = body.arguments
     width = position.size + sum(x.size for x in body.outputs)
     block = int(np.clip(BLOCK_ENTRIES // max(width, 1), 1, BLOCK_ROWS))
-
-    def over_rows(rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:
-        def fill(i: jax.Array, columns: list[jax.Array]) -> list[jax.Array]:
-            values = body.lower(read(rows, i), *constants)
-            return [
-                jax.lax.dynamic_update_index_in_dim(column, x, i, 0, allow_negative_indices=False)
-                for column, x in zip(columns, values)
-            ]
-
-        empty = [jax.lax.full((block, *x.shape), 0, x.dtype) for x in body.outputs]
-        return jax.lax.fori_loop(0, count, fill, empty)
-
     with backend.double_precision():
         rows = jax.ShapeDtypeStruct((block, position.size), position.dtype)
         examples = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in constants)
+    over_rows = functools.partial(_over_rows, body)
     return backend.compile_function(over_rows, rows, 0, examples, one_kernel=True), block
+
+
+def _over_rows(body: Body, rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:
+    """A loop over rows, which unlike a vmap needs the working memory of only one."""
+
+    def fill(i: jax.Array, columns: list[jax.Array]) -> list[jax.Array]:
+        values = body.lower(read(rows, i), *constants)
+        return [
+            jax.lax.dynamic_update_index_in_dim(column, x, i, 0, allow_negative_indices=False)
+            for column, x in zip(columns, values)
+        ]
+
+    empty = [jax.lax.full((len(rows), *x.shape), 0, x.dtype) for x in body.outputs]
+    return jax.lax.fori_loop(0, count, fill, empty)

@@ -1,9 +1,15 @@
 import itertools
+import operator
+import subprocess
+import sys
 
+import jax.numpy as jnp
 import pytest
 
 import probgraph as pg
 from probgraph.core import backend, cache
+from probgraph.core.body import Body
+from probgraph.core.fingerprint import fingerprint
 
 a = pg.scalar("a")
 
@@ -55,3 +61,49 @@ def test_the_oldest_entries_go_and_other_files_stay(folder, compilations, monkey
     (folder / "notes.txt").write_text("mine")
     assert [compilations(factor) for factor in (3.0, 2.0, 5.0, 2.0, 3.0)] == [1, 0, 1, 0, 1]
     assert len(list(folder.iterdir())) == 3
+
+
+FIT = """
+import sys, numpy as np, jax, probgraph as pg
+from probgraph import distributions as dist
+from probgraph.core import backend
+backend._WORTH_KEEPING_SECONDS = 0
+m = pg.Model()
+m.observe("y", dist.Poisson(pg.exp(m.latent("x", dist.Normal(0, 2)))), [3, 1, 4])
+if sys.argv[1] == "warm":
+    jax.jit = None
+print(float(pg.sample(m, 500, seed=1, progress=False)["posterior"]["x"].mean()))
+print("arviz_stats" in sys.modules)
+"""
+
+
+def test_another_process_gets_the_same_draws_without_tracing(folder):
+    cold, warm = (
+        subprocess.run([sys.executable, "-c", FIT, how], capture_output=True, text=True, check=True)
+        for how in ("cold", "warm")
+    )
+    assert cold.stdout == warm.stdout
+    assert warm.stdout.split()[1] == "False"
+
+
+def test_a_fingerprint_tells_graphs_apart_but_not_the_lines_that_built_them():
+    def looped(step, dtype="float64", **options):
+        x = pg.tensor("x", (3,), dtype)
+        return fingerprint(Body([x], [pg.loop(step, x[0], x, **options)[0]]))
+
+    found = [
+        looped(lambda c, x: (c - x, None)),
+        looped(lambda c, x: (x - c, None)),
+        looped(lambda c, x: (c + x, None)),
+        looped(lambda c, x: (c - x, None), reverse=True),
+        looped(lambda c, x: (c - x, None), "float32"),
+        looped(lambda c, x: (c - 2 * x, None)),
+        looped(lambda c, x: (c - 3 * x, None)),
+    ]
+    assert len({*found} - {None}) == len(found)
+    assert looped(lambda carry, row: (carry - row, None)) == found[0]
+
+
+@pytest.mark.parametrize("function", [lambda x: x + 1, jnp.sin, operator.neg])
+def test_code_that_is_not_ours_has_no_fingerprint(function):
+    assert fingerprint(Body([a], [pg.wrap_jax(function)(a)])) is None
