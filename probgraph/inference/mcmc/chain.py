@@ -137,11 +137,11 @@ class Chain:
             if cursor.tick == len(self._uniforms):
                 self._uniform_rng.random(out=self._uniforms)
                 cursor = cursor._replace(tick=0)
-            state.scalars[: len(cursor)] = cursor
-            controls = self._controls(plan, block, cursor.tick)
+            orders = (*cursor, *self._controls(plan, block, cursor.tick))
+            state.scalars[: len(orders)] = orders
 
             began = time.perf_counter()
-            state = kernel.run(state, controls, packed_metric, momenta, self._uniforms, kernel.data)
+            state = kernel.run(state, packed_metric, momenta, self._uniforms, kernel.data)
             state = state._replace(scalars=np.array(state.scalars))
             previous, cursor = cursor, Cursor(*state.scalars[: len(cursor)].tolist())
             ticks = int(cursor.tick - previous.tick)
@@ -164,9 +164,9 @@ class Chain:
         self.seconds_per_draw = self._seconds_per_tick * draws.summary.n_steps.mean()
         self.reversals, self._tick = cursor.reversals, int(cursor.tick)
 
-    def _controls(self, plan: Plan, draw_limit: int, tick: float) -> np.ndarray:
+    def _controls(self, plan: Plan, draw_limit: int, tick: float) -> Controls:
         ticks = max(1, int(CHUNK_SECONDS / max(self._seconds_per_tick, 1e-9)))
-        controls = Controls(
+        return Controls(
             draw_limit=draw_limit,
             tick_limit=min(tick + ticks, len(self._uniforms)),
             max_depth=plan.max_depth,
@@ -175,4 +175,3 @@ class Chain:
             adapting=plan.target_accept is not None,
             target_accept=plan.target_accept or 0.0,
         )
-        return np.array(controls, dtype=float)

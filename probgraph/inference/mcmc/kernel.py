@@ -6,7 +6,7 @@ on from there, so where a run is cut into chunks has no effect on its draws.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -67,7 +67,9 @@ class Summary(NamedTuple):
 class State(NamedTuple):
     """All that one chunk hands to the next. Few arrays make for a cheap call."""
 
-    scalars: Any  # a Cursor, lp and energy of the proposal and of the candidate, then a Tally
+    # A Cursor, Controls, lp and energy of the proposal and of the candidate, then a Tally. Unpacked
+    # outside the loop, the controls would be so many steps that XLA gave them to a pool of threads.
+    scalars: Any
     vectors: Any  # (10, size): those of the proposal, the candidate, the tip and the tail
     stack: Any
     records: Any  # (capacity, 2 size + len(Summary))
@@ -100,7 +102,6 @@ class Kernel:
             self.data, self._stack, self._records = jax.device_put((data, stack, records))
             arguments = (
                 self.state_at(np.zeros(size), np.zeros(size), 0.0, Cursor(0, 0, 0, 0, 0)),
-                np.zeros(len(Controls._fields)),
                 self.pack(metrics.Metric.diagonal(np.ones(size))),
                 np.zeros((self.capacity, size)),
                 np.zeros(UNIFORMS_SHAPE),
@@ -130,8 +131,9 @@ class Kernel:
 
     def state_at(self, position: np.ndarray, force: np.ndarray, lp: float, cursor: Cursor) -> State:
         """The state of a chain that stands between two draws."""
-        scalars = np.zeros(len(cursor) + 4 + len(Tally._fields))  # an unplanted tree
-        scalars[: len(cursor) + 1] = *cursor, lp
+        tree = np.zeros(4 + len(Tally._fields))  # unplanted
+        tree[0] = lp
+        scalars = np.concatenate([cursor, np.zeros(len(Controls._fields)), tree])
         vectors = np.zeros((10, self.size))
         vectors[:2] = position, force
         return State(scalars, vectors, self._stack, self._records)
@@ -166,7 +168,6 @@ def _chunk(
     value_and_grad: Callable[..., tuple[Array, Array]],
     grow: Callable[..., tuple[Array, Tree]],
     state: State,
-    controls: Array,
     metric: Array,
     momenta: Array,
     uniforms: Array,
@@ -179,14 +180,13 @@ def _chunk(
         return lp.astype(float), metrics.multiply(metric, gradient.astype(float), transpose=True)
 
     dynamics = trees.Dynamics(partial(metrics.multiply, metric), lp_and_force)
-    asked = Controls(*_split(controls))
 
     def has_room(state: State) -> Array:
-        cursor = Cursor(*_split(state.scalars, len(Cursor._fields)))
+        cursor, asked = _orders(iter(_split(state.scalars)))
         return (cursor.draw < asked.draw_limit) & (cursor.tick < asked.tick_limit)
 
     def one_draw(state: State) -> State:
-        cursor, tree = _unpack(state)
+        cursor, asked, tree = _unpack(state)
         draw, tick = cursor.draw.astype(int), cursor.tick.astype(int)
         wobble = 2.0 * _split(read(uniforms, tick))[trees.FOR_JITTER] - 1.0
         step_size = asked.step_factor * lax.exp(cursor.log_step) * (1.0 + asked.jitter * wobble)
@@ -209,7 +209,7 @@ def _chunk(
         records = write(state.records, draw, point.position, point.force, _join(summary))
         following = _next_draw(cursor, acceptance_rate, asked)
         cursor = choose(tally.outcome == trees.GROWING, cursor, following)
-        return _pack(cursor._replace(tick=tick), tree, records)
+        return _pack(cursor._replace(tick=tick), asked, tree, records)
 
     return lax.while_loop(has_room, one_draw, state)
 
@@ -226,24 +226,30 @@ def _next_draw(cursor: Cursor, acceptance_rate: Array, asked: Controls) -> Curso
     return Cursor(cursor.draw + 1.0, cursor.tick, log_step, reversals, miss)
 
 
-def _pack(cursor: Cursor, tree: Tree, records: Array) -> State:
-    scalars = _join((*cursor, *tree.proposal[2:], *tree.candidate[2:], *tree.tally))
+def _pack(cursor: Cursor, asked: Controls, tree: Tree, records: Array) -> State:
+    scalars = _join((*cursor, *asked, *tree.proposal[2:], *tree.candidate[2:], *tree.tally))
     vectors = (*tree.proposal[:2], *tree.candidate[:2], *tree.tip, *tree.tail)
     rows = lax.concatenate([lax.reshape(v, (1, len(v))) for v in vectors], 0)
     return State(scalars, rows, tree.stack, records)
 
 
-def _unpack(state: State) -> tuple[Cursor, Tree]:
-    scalars, vectors = iter(_split(state.scalars)), iter(_split(state.vectors))
+def _orders(scalars: Iterator[Array]) -> tuple[Cursor, Controls]:
     cursor = Cursor(*islice(scalars, len(Cursor._fields)))
+    return cursor, Controls(*islice(scalars, len(Controls._fields)))
+
+
+def _unpack(state: State) -> tuple[Cursor, Controls, Tree]:
+    scalars, vectors = iter(_split(state.scalars)), iter(_split(state.vectors))
+    cursor, asked = _orders(scalars)
     proposal, candidate = (Sample(*islice(vectors, 2), *islice(scalars, 2)) for _ in range(2))
     tip, tail = (End(*islice(vectors, 3)) for _ in range(2))
     counts = [x.astype(int) for x in islice(scalars, 4)]
-    return cursor, Tree(proposal, candidate, tip, tail, Tally(*counts, *scalars), state.stack)
+    tally = Tally(*counts, *scalars)
+    return cursor, asked, Tree(proposal, candidate, tip, tail, tally, state.stack)
 
 
-def _split(array: Array, count: int | None = None) -> list[Array]:
-    return [lax.index_in_dim(array, i, keepdims=False) for i in range(count or len(array))]
+def _split(array: Array) -> list[Array]:
+    return [lax.index_in_dim(array, i, keepdims=False) for i in range(len(array))]
 
 
 def _join(scalars: tuple[Array, ...]) -> Array:
