@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.nuts import posteriors
-from benchmarks.nuts.report import OURS, leads, report
+from benchmarks.nuts.report import OURS, contenders, leads, report
 from benchmarks.nuts.runs import ROOT, is_complete, measure, missing_packages, read_record
 from benchmarks.nuts.worker import SAMPLERS
 
@@ -24,6 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seeds", nargs="+", type=int, default=[1, 2, 3])
     add("--cold-only", action="store_true", help="leave out the runs with a warm cache")
     add("--second-run", action="store_true", help="run numpyro-mcmc twice, for its sampling time")
+    add("--contenders", action="store_true", help="after the first seed, run only the best peers")
     add("--time-limit", type=float, default=300, help="seconds for one process")
     add("--record", type=Path, help="skip the runs in this file, add the rest, and report them all")
     add("--report-only", action="store_true", help="report the record, and run nothing")
@@ -57,6 +58,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if key in runs and is_complete(runs[key], **options):
                 continue
             if len(posteriors.reference(posterior)) > SAMPLERS[sampler].most_scalars:
+                continue
+            first = [run for run in runs.values() if run["seed"] == args.seeds[0]]
+            is_later = args.contenders and seed != args.seeds[0]
+            if is_later and sampler not in contenders(first, posterior):
                 continue
             print(f"seed {seed}: {posterior} with {sampler}", file=sys.stderr)
             runs[key] = measure(key, args.time_limit, **options)

@@ -33,6 +33,12 @@ POSTERIORS = (*POSTERIORDB, "sir")
 
 LOTKA_STEPS = 8  # classical Runge-Kutta steps in a year, for every sampler
 
+# From their own starts, the peers' chains often end in minor modes here, so they are given these.
+PEER_STARTS = {
+    "lotka": {"theta": [0.55, 0.028, 0.8, 0.024], "z_init": [34.0, 6.0], "sigma": [0.25, 0.25]},
+    "hmm": {"theta1": [0.5, 0.5], "theta2": [0.5, 0.5], "mu": [3.0, 10.0]},
+}
+
 # British Medical Journal 1:578, 1978.
 BOARDING_SCHOOL = {
     "counts": np.array([3, 8, 26, 76, 225, 298, 258, 233, 189, 128, 68, 29, 14, 4]),

@@ -66,6 +66,16 @@ def leads(runs: Sequence[Run]) -> Leads:
     return {key: found[key] for key in MEASURES if key in found}
 
 
+def contenders(runs: Sequence[Run], posterior: str) -> set[str]:
+    """We, and the peers within a tenth of the best on some measure; all, if no peer was right."""
+    medians = {peer: _medians(_select(runs, posterior, peer)) for peer in PEERS}
+    found = set()
+    for key, (_, power) in MEASURES.items():
+        scores = {peer: own[key] ** power for peer, own in medians.items() if key in own}
+        found |= {peer for peer, score in scores.items() if 1.1 * score >= max(scores.values())}
+    return {OURS, *(found or PEERS)}
+
+
 def mean_lead(column: dict[str, Lead]) -> float:
     return geometric_mean(lead.ratio for lead in column.values())
 

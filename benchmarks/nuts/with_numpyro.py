@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS, init_to_median
+from numpyro.infer import MCMC, NUTS, init_to_median, init_to_value
 
-from benchmarks.nuts.posteriors import LOTKA_STEPS, Data, Draws, runge_kutta_step
+from benchmarks.nuts.posteriors import LOTKA_STEPS, PEER_STARTS, Data, Draws, runge_kutta_step
 from benchmarks.nuts.worker import CHAINS, DRAWS, Cost, Fit
 
 WARMUP = 500
@@ -174,8 +174,10 @@ def _solve(derivative: Callable[..., Any], start: Any, periods: int, steps: int)
 def fit(posterior: str, data: Data, seed: int, dense_mass: bool, ahead: bool = True) -> Fit:
     """With `ahead`, NumPyro at its fastest; without, as its documentation shows it."""
     _set_up()
+    start = {name: np.array(x) for name, x in PEER_STARTS.get(posterior, {}).items()}
+    strategy = init_to_value(values=start) if start else init_to_median
     kernel = functools.partial(
-        NUTS, globals()[posterior], dense_mass=dense_mass, init_strategy=init_to_median
+        NUTS, globals()[posterior], dense_mass=dense_mass, init_strategy=strategy
     )
     return (_fit_compiled_ahead if ahead else _fit_as_documented)(kernel, data, seed)
 

@@ -13,7 +13,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.transforms import Ordered
 
-from benchmarks.nuts.posteriors import LOTKA_STEPS, Data, runge_kutta_step
+from benchmarks.nuts.posteriors import LOTKA_STEPS, PEER_STARTS, Data, runge_kutta_step
 from benchmarks.nuts.worker import CHAINS, DRAWS, Cost, Fit
 
 
@@ -179,7 +179,9 @@ def fit(posterior: str, data: Data, seed: int, adaptation: str) -> Fit:
         globals()[posterior](data)
     started = time.perf_counter()
     names = [variable.name for variable in model.unobserved_RVs]
-    program = nutpie.compile_pymc_model(model, var_names=names)
+    start = {name: np.array(x) for name, x in PEER_STARTS.get(posterior, {}).items()}
+    fixed = {"initial_points": start, "jitter_rvs": set()} if start else {}
+    program = nutpie.compile_pymc_model(model, var_names=names, **fixed)
     program.initial_point_func(seed)  # compiled at its first call, which is no part of sampling
     compiled = time.perf_counter()
     sampler = nutpie.sample(
