@@ -3,14 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from probgraph import core, distributions
-from probgraph.core import *  # noqa: F403
-from probgraph.distributions.derived import NotDerivableError, logp
-from probgraph.distributions.streams import RandomStream
-from probgraph.inference.diagnostics import SamplingWarning
-from probgraph.inference.results import summary
-from probgraph.inference.sampling import sample
-from probgraph.ppl import Model
+from probgraph.imports import uncollected as _uncollected
+
+with _uncollected():
+    from probgraph import core, distributions
+    from probgraph.core import *  # noqa: F403
+    from probgraph.distributions.derived import NotDerivableError, logp
+    from probgraph.distributions.streams import RandomStream
+    from probgraph.inference.diagnostics import SamplingWarning
+    from probgraph.inference.results import summary
+    from probgraph.inference.sampling import sample
+    from probgraph.ppl import Model
 
 if TYPE_CHECKING:
     from probgraph.inference.calibration import calibrate

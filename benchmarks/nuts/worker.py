@@ -6,6 +6,7 @@ import importlib
 import json
 import re
 import resource
+import runpy
 import sys
 import time
 from collections.abc import Callable
@@ -15,10 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.nuts import posteriors
-from benchmarks.nuts.diagnostics import diagnose
 
 CHAINS = 4
 DRAWS = 1000
+
+# Every sampler gets the same quick diagnostics. Importing the package would charge JAX to nutpie.
+_CONVERGENCE = Path(__file__).resolve().parents[2] / "probgraph/inference/convergence.py"
 
 
 class Sampler(NamedTuple):
@@ -66,6 +69,7 @@ def main(sampler: str, posterior: str, seed: str, output: str, *flags: str) -> N
     library = importlib.import_module(f"benchmarks.nuts.{SAMPLERS[sampler].module}")
     data = posteriors.load_data(posterior)
     fit = library.fit(posterior, data, int(seed), **SAMPLERS[sampler].options)
+    diagnose = runpy.run_path(str(_CONVERGENCE))["diagnose"]
     diagnostics = diagnose(np.stack([*posteriors.scalars(fit.draws).values()]))
     figures = {
         "ess_bulk": diagnostics["ess_bulk"].min(),

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
+from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.inference import results
+from probgraph.inference import convergence, results
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -18,6 +19,7 @@ FALSE_ALARM_RATE = 0.002  # of the R-hat warning, for a whole healthy fit
 ESS_PER_CHAIN, ENOUGH_ESS = 100, 400
 SATURATED_SHARE = 0.05
 SUSPECTS = 16  # how many scalars get the full diagnostics
+BLOCK = 64  # scalars at a time, which bounds the working memory
 BATCHES = 8  # per chain, in the search for suspects
 
 
@@ -54,8 +56,9 @@ def problems(idata: Any) -> list[str]:
 def least_ess(idata: Any) -> float:
     """The smallest bulk effective sample size in the posterior, or NaN if none can be told."""
     table = [results.scalars(x) for x in results.group_arrays(idata, "posterior").values()]
-    sizes = np.concatenate([results.diagnostic("ess_bulk", x[results.varies(x)]) for x in table])
-    return float(sizes.min()) if sizes.size else np.nan
+    varying = [x[results.varies(x)] for x in table if x.size and x.shape[-1] >= 4]
+    blocks = (x[start : start + BLOCK] for x in varying for start in range(0, len(x), BLOCK))
+    return min((float(convergence.bulk_ess(x).min()) for x in blocks), default=np.nan)
 
 
 def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
@@ -83,8 +86,8 @@ def _mixing_problems(posterior: Mapping[str, xr.DataArray]) -> Iterator[str]:
     if length < 8:
         yield f"{length} draws per chain are too few to tell whether the chains have converged."
         return
-    r_hat = results.diagnostic("r_hat", draws)
-    ess = np.fmin(results.diagnostic("ess_bulk", draws), results.diagnostic("ess_tail", draws))
+    found = convergence.diagnose(draws)
+    r_hat, ess = found["r_hat"], np.fmin(found["ess_bulk"], found["ess_tail"])
     enough = min(ESS_PER_CHAIN * chains, ENOUGH_ESS)
 
     high = np.flatnonzero(r_hat > _r_hat_limit(np.fmax(ess, enough), chains, count))
@@ -106,26 +109,26 @@ def _mixing_problems(posterior: Mapping[str, xr.DataArray]) -> Iterator[str]:
 def _r_hat_limit(ess: np.ndarray, chains: int, count: int) -> np.ndarray:
     """The R-hat that the worst of `count` converged scalars would rarely reach by chance.
 
-    With m half-chains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS.
+    With m half-chains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS. The cube root of
+    that ratio is nearly normal (Wilson and Hilferty 1931).
     """
-    from scipy.special import chdtri
-
-    halves = max(2 * chains, 4)
-    quantile = chdtri(halves - 1, FALSE_ALARM_RATE / count) / (halves - 1)
+    halves = 2 * chains
+    variance, score = 2 / (9 * (halves - 1)), -NormalDist().inv_cdf(FALSE_ALARM_RATE / count)
+    quantile = (1 - variance + score * variance**0.5) ** 3
     return np.maximum(R_HAT_LIMIT, np.sqrt(1 + quantile * halves / ess))
 
 
 def _suspects(posterior: Mapping[str, xr.DataArray]) -> tuple[list[str], np.ndarray, int]:
     """The names and draws of the scalars that seem to mix worst, and how many vary at all.
 
-    ArviZ takes milliseconds for each scalar, which in a large model is longer than sampling.
+    The full diagnostics take a millisecond a scalar, which can be longer than sampling.
     """
     found, count = [], 0
     for variable in posterior.values():
         draws = results.scalars(variable)
         usable = np.flatnonzero(results.varies(draws)) if draws.size else np.empty(0, int)
         count += len(usable)
-        blocks = np.array_split(usable, 1 + len(usable) // 64)
+        blocks = np.array_split(usable, 1 + len(usable) // BLOCK)
         slowness = np.concatenate([_slowness(draws[block]) for block in blocks])
         names = results.labels(variable)
         for i in np.argsort(-slowness)[:SUSPECTS]:

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.imports import uncollected
+
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
@@ -26,11 +28,14 @@ DATA_GROUPS = ("observed_data", "constant_data", "predictions_constant_data")  #
 TAIL = 0.05  # the quantile, at either end, of the tail ESS and of the summary's interval
 
 
+@functools.cache
 def preload() -> None:
     """Do the slow imports now. Call it on a thread while XLA compiles."""
-    import xarray  # noqa: F401
+    with uncollected():
+        import xarray  # noqa: F401
 
-    _arviz()
+        if _is_legacy():
+            _arviz()
 
 
 def to_arviz(

@@ -10,7 +10,7 @@ import secrets
 import time
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any
 
@@ -137,13 +137,12 @@ def sample(
         wanted = math.ceil(count * min(1.1 * shortfall, 4)) if shortfall > 1 else count
         return min(wanted, MOST_EXTENSION * draws) - count
 
-    with ThreadPoolExecutor(1, "probgraph-import") as pool:
-        preload = functools.cache(lambda: pool.submit(results.preload))
+    with ThreadPoolExecutor(1, "probgraph-prepare") as pool:
+        preload = functools.cache(lambda: [*map(pool.submit, (results.preload, recorder.compile))])
 
         def finish_preparing() -> None:
-            imports: Future[None] = preload()
-            recorder.compile()
-            imports.result()
+            for job in preload():
+                job.result()
             times["compile_time"] = time.perf_counter() - began
 
         times: dict[str, float] = {}

@@ -25,8 +25,6 @@ class Target(NamedTuple):
         evaluate: `(position, data) -> (log density, gradient)`, traceable by JAX. A target for a
             gradient-free sampler leaves the gradient out.
         data: Arrays that are passed as arguments rather than compiled in.
-        propose_start: `(rng, attempt) -> position`: a random starting point. Later attempts
-            search differently from earlier ones.
         blame: `position -> text` that names the terms that are not finite there.
         recentring: Offers other coordinates, which the first array of the data then sets.
     """
@@ -34,7 +32,6 @@ class Target(NamedTuple):
     size: int
     evaluate: Callable[[jax.Array, tuple[jax.Array, ...]], tuple[jax.Array, ...]]
     data: tuple[np.ndarray, ...]
-    propose_start: Callable[[np.random.Generator, int], np.ndarray]
     blame: Callable[[np.ndarray], str]
     recentring: Recentring | None = None
 
@@ -56,7 +53,6 @@ def target_of(density: Density, gradient: bool = True) -> Target:
         density.position.size,
         _Evaluate(program.body),
         (np.ones(density.centring.shape), *program.constants),
-        functools.partial(starts.propose, density, {}),
         functools.partial(starts.blame, density, gradient=gradient),
         Recentring(density) if density.centring.size else None,
     )

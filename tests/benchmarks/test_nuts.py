@@ -3,13 +3,11 @@ import os
 
 import numpy as np
 import pytest
-from scipy.signal import lfilter
 
 from benchmarks.nuts import __main__ as command
 from benchmarks.nuts import long_runs, posteriors, with_probgraph
-from benchmarks.nuts.diagnostics import diagnose
 from benchmarks.nuts.posteriors import Moments, faults
-from benchmarks.nuts.report import report
+from benchmarks.nuts.report import contenders, report
 from benchmarks.nuts.runs import measure, missing_packages
 from benchmarks.nuts.worker import SAMPLERS
 
@@ -84,18 +82,6 @@ def test_a_run_past_the_time_limit_does_not_count():
     assert run["faults"] == ["passed the limit of 0.01 s"]
 
 
-def test_the_diagnostics_are_those_of_arviz():
-    noise = np.random.default_rng(0).normal(size=(4, 1000))
-    series = [lfilter([1], [1, -memory], noise) for memory in (-0.7, 0, 0.6, 0.98)]
-    repeated, apart = noise[:, :500].repeat(2, axis=1), noise + np.arange(4)[:, None]
-    draws = np.stack([*series, repeated, apart])
-    found = diagnose(draws)
-    methods = {"ess_bulk": ("ess", "bulk"), "ess_tail": ("ess", "tail"), "r_hat": ("rhat", "rank")}
-    for name, method in methods.items():
-        expected = [posteriors.diagnostic(*method, x) for x in draws]
-        np.testing.assert_allclose(found[name], expected, rtol=1e-9, err_msg=name)
-
-
 @pytest.mark.parametrize(
     ("spoil", "fault"),
     [
@@ -131,6 +117,17 @@ def test_the_report_compares_right_runs_with_the_best_peer_on_each_measure():
     assert "| b | 8.00 (numpyro-diagonal) | - | 1.00 (numpyro-diagonal) |" in text
     assert "| Geometric mean | 4.00 (2 of 3) | 0.50 (1 of 3) | 3.00 (2 of 3) |" in text
     assert "Left out: probgraph on c, seed 1: x has mean 3" in text
+
+
+def test_the_contenders_are_the_peers_near_the_best_on_any_measure():
+    runs = [
+        fake_run("a", "numpyro-diagonal", 2, 10),
+        fake_run("a", "numpyro-dense", 2.1, 10),
+        fake_run("a", "nutpie-diagonal", 3, 50),
+        fake_run("a", "nutpie-low-rank", 9, 100),
+    ]
+    assert contenders(runs, "a") == {*SAMPLERS} - {"nutpie-diagonal", "numpyro-mcmc"}
+    assert contenders(runs, "b") == {*SAMPLERS}
 
 
 def test_a_recorded_run_resumes_and_an_absent_peer_is_named(tmp_path, monkeypatch, capsys):

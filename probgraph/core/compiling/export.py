@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from probgraph.core.body import Body
-from probgraph.core.compiling.primitive import Call
 from probgraph.core.graph import MissingInputError, free_variables, substitute
 from probgraph.core.leaves import Constant, SharedVariable, as_node, conform, placeholder
 from probgraph.core.node import Node
@@ -21,6 +20,9 @@ from probgraph.core.rewrites.sliding import resolve_windows
 from probgraph.core.specialise import require_static, size_variables
 from probgraph.core.types import ShapeError, shapes_agree
 
+if TYPE_CHECKING:
+    from probgraph.core.compiling.primitive import Call
+
 
 def to_jax(inputs: Sequence[Node], outputs: Any) -> Callable[..., Any]:
     """A JAX function of the inputs, on which `jit`, `vmap`, `grad` and `jvp` work.
@@ -29,6 +31,8 @@ def to_jax(inputs: Sequence[Node], outputs: Any) -> Callable[..., Any]:
     Shared variables must be among the inputs. A graph that draws takes a JAX key as `key=`.
     An input that sets a size must be a Python number, or static under `jit`.
     """
+    from probgraph.core.compiling.primitive import Call  # jax.extend is slow to import
+
     if not isinstance(inputs, list | tuple) or not all(isinstance(x, Node) for x in inputs):
         raise TypeError(f"The inputs must be a list of variables, not {inputs!r}.")
     leaves, structure = jax.tree.flatten(outputs)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probgraph.inference import results
+from probgraph.inference import convergence, results
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -62,4 +62,7 @@ def _least_ess(table: np.ndarray) -> float:
     moving = table[results.varies(table)]
     if not len(moving):  # every draw is the same, which the ranks will show if it is wrong
         return math.inf
-    return np.fmin(*(results.diagnostic(kind, moving) for kind in ("ess_bulk", "ess_tail"))).min()
+    if table.shape[-1] < 4:
+        return math.nan
+    found = convergence.diagnose(moving)
+    return np.fmin(found["ess_bulk"], found["ess_tail"]).min()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -113,11 +112,14 @@ class Sampler:
             density.position.size,
             self._evaluate,
             (np.ones(density.centring.shape), *data.values(), *self._program.constants),
-            functools.partial(starts.propose, density, given),
             lambda at: starts.blame(Density(self._model.with_data(data)), at, self._gradient),
             self._recentring,
         )
-        run = run_chains(target, Settings(**self._options, draws=draws, seed=seed))
+        run = run_chains(
+            target,
+            Settings(**self._options, draws=draws, seed=seed),
+            starts=lambda _, rng, attempt: starts.propose(density, given, rng, attempt),
+        )
         if run.info["interrupted"]:
             raise KeyboardInterrupt
         rng = np.random.default_rng(seed)

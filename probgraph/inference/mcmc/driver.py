@@ -41,7 +41,7 @@ def run_chains(
     target: Target,
     settings: Settings,
     *,
-    starts: Starts | None = None,
+    starts: Starts,
     more: Callable[[np.ndarray, np.ndarray], int] | None = None,
     on_compile: Callable[[], object] | None = None,
     on_ready: Callable[[], object] | None = None,
@@ -54,7 +54,7 @@ def run_chains(
     Args:
         target: The log density.
         settings: The options of the run.
-        starts: `(chain, rng, attempt) -> position`, in place of `target.propose_start`.
+        starts: `(chain, rng, attempt) -> position`. Later attempts should search more widely.
         more: `(positions, coordinates) -> count`: how many more draws each chain should take.
         on_compile: Called just before XLA compiles, if it has to. XLA does not hold the GIL, so
             this is the time to start slow imports on another thread.
@@ -107,13 +107,12 @@ def run_chains(
 
 
 def _start(
-    method: Method, target: Target, starts: Starts | None, index: int, seed: np.random.SeedSequence
+    method: Method, target: Target, starts: Starts, index: int, seed: np.random.SeedSequence
 ) -> Any:
     """A chain at the first proposed position where all that it needs is finite."""
     chain, rng = method.chain(seed), np.random.default_rng(seed)
     for attempt in range(START_ATTEMPTS):
-        proposed = starts(index, rng, attempt) if starts else target.propose_start(rng, attempt)
-        position = np.array(proposed, dtype=float)
+        position = np.array(starts(index, rng, attempt), dtype=float)
         if position.shape != (target.size,):
             raise ValueError(
                 f"the start of chain {index} has shape {position.shape}, not {(target.size,)}"

@@ -1,11 +1,13 @@
-"""R-hat and ESS of all scalars at once, so that they add little to any sampler's time.
+"""R-hat and effective sample size, for the checks that every fit makes.
 
-The definitions are ArviZ's (Vehtari et al. 2021), which it computes one scalar at a time.
-Arrays have shape (scalar, chain, draw), with an even number of draws.
+They are those of Vehtari et al. (2021), and are tested to equal ArviZ's, whose import alone takes
+longer than a small fit. Arrays have shape (scalar, chain, draw), with at least 4 draws. This file
+needs nothing but NumPy, so that the benchmark can give it to other samplers too.
 """
 
 from __future__ import annotations
 
+import functools
 from statistics import NormalDist
 
 import numpy as np
@@ -15,14 +17,27 @@ TAILS = (0.05, 0.95)
 
 def diagnose(draws: np.ndarray) -> dict[str, np.ndarray]:
     """The bulk ESS, tail ESS and rank-normalised split R-hat of each scalar."""
-    halves = draws.reshape(len(draws), 2 * draws.shape[1], -1)
-    low, median, high = np.quantile(halves, [TAILS[0], 0.5, TAILS[1]], (1, 2), keepdims=True)
+    halves = _halves(draws)
+    low, high = np.quantile(draws, TAILS, (1, 2), keepdims=True)
     scores = _normal_scores(halves)
-    return {
-        "ess_bulk": _ess(scores),
-        "ess_tail": np.minimum(_ess(halves <= low), _ess(halves <= high)),
-        "r_hat": np.maximum(_r_hat(scores), _r_hat(_normal_scores(np.abs(halves - median)))),
-    }
+    folded = _normal_scores(np.abs(halves - np.median(halves, (1, 2), keepdims=True)))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return {
+            "ess_bulk": _ess(scores),
+            "ess_tail": np.minimum(_ess(halves <= low), _ess(halves <= high)),
+            "r_hat": np.fmax(_r_hat(scores), _r_hat(folded)),
+        }
+
+
+def bulk_ess(draws: np.ndarray) -> np.ndarray:
+    """That part of `diagnose` alone."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return _ess(_normal_scores(_halves(draws)))
+
+
+def _halves(draws: np.ndarray) -> np.ndarray:
+    half = draws.shape[2] // 2
+    return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)
 
 
 def _normal_scores(x: np.ndarray) -> np.ndarray:
@@ -34,11 +49,16 @@ def _normal_scores(x: np.ndarray) -> np.ndarray:
     edge, places = np.zeros((len(x), 1), bool), np.arange(size)
     first = np.maximum.accumulate(np.where(np.hstack([edge, tied]), 0, places), axis=1)
     last = np.minimum.accumulate(np.where(np.hstack([tied, edge]), size, places)[:, ::-1], axis=1)
-    ranks = 1 + np.arange(2 * size - 1) / 2
-    table = np.array([*map(NormalDist().inv_cdf, ((ranks - 3 / 8) / (size + 1 / 4)).tolist())])
     scores = np.empty(rows.shape)
-    np.put_along_axis(scores, order, table[first + last[:, ::-1]], 1)
+    np.put_along_axis(scores, order, _score_table(size)[first + last[:, ::-1]], 1)
     return scores.reshape(x.shape)
+
+
+@functools.lru_cache(1)
+def _score_table(size: int) -> np.ndarray:
+    """The score of each rank from 1 to `size`, in steps of a half."""
+    ranks = 1 + np.arange(2 * size - 1) / 2
+    return np.array([*map(NormalDist().inv_cdf, ((ranks - 3 / 8) / (size + 1 / 4)).tolist())])
 
 
 def _variances(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -57,7 +77,7 @@ def _ess(x: np.ndarray) -> np.ndarray:
     count, chains, length = x.shape
     spectrum = np.fft.rfft(x - x.mean(axis=2, keepdims=True), 2 * length)
     power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
-    covariance = np.fft.irfft(power)[:, : 2 * ((length - 1) // 2)] / length
+    covariance = np.fft.irfft(power)[:, : 2 * max((length - 1) // 2, 1)] / length
     within, pooled = _variances(x)
     correlation = 1 - (within[:, None] - covariance) / pooled[:, None]
     correlation[:, 0] = 1
@@ -66,4 +86,5 @@ def _ess(x: np.ndarray) -> np.ndarray:
     total = (np.minimum.accumulate(pairs[:, :-1], axis=1) * kept).sum(axis=1)
     next_even = correlation[np.arange(count), 2 * kept.sum(axis=1)]
     time = 2 * total - 1 + np.maximum(next_even, 0)
-    return chains * length / np.maximum(time, 1 / np.log10(chains * length))
+    time = np.where(pooled > 0, np.maximum(time, 1 / np.log10(chains * length)), 1)
+    return chains * length / time
