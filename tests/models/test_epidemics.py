@@ -255,3 +255,13 @@ def test_seir_gives_no_warning_and_matches_a_long_numpyro_run():
     assert len(expected) == 6
     assert all(each.mcse_mean < 0.02 * each.sd for each in expected.values())
     assert faults(sample_without_warnings(models.seir(COUNTS, population=763)), expected) == []
+
+
+@pytest.mark.slow
+def test_seir_is_calibrated():
+    counts = models.Counts([*[0] * 9, None, *[0] * 10], reporting=0.5)
+    priors = {"r0": dist.LogNormal(1, 0.3), "initial_infectious": dist.LogNormal(1.5, 0.5)}
+    model = models.seir(counts, population=2000, kind="incidence", priors=priors, steps_per_day=8)
+    result = pg.calibrate(model, 100, draws=31, seed=1, progress=False)
+    print(result)
+    assert result.passed, result

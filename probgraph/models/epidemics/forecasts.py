@@ -145,7 +145,7 @@ class Forecast:
         draws, points = self._by_day(name), {}
         for series in self.model.series:
             if series.name == draws.name:
-                points["Fitted"] = series.daily
+                points["Observed"] = series.daily
                 if held_out is not None:
                     points["Held out"] = self._placed(series, held_out)
         if held_out is not None and not points:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 
 import numpy as np
@@ -91,9 +91,10 @@ class RandomWalk(Transmission):
     So `volatility` is the sd of one day's change, whatever `every` is. Its default prior is
     HalfNormal(0.1).
 
-    The latent `walk` holds the steps in an orthonormal basis: a row of cosine modes for each block
-    of steps. That leaves the prior as it is. The data pin down the slow modes and say nothing of
-    the fast ones, so a sampler can centre the first and not the second, and meets no funnel.
+    The latent `walk` has a row for each block of steps: their coordinates along orthonormal
+    polynomials, which leave the prior as it is. Only the first two move transmission and incidence
+    after the block, so the data pin those down, and they are kept as they are. The rest follow
+    their prior, and are kept in units of the sd. A sampler then meets no funnel.
     """
 
     def __init__(self, every: int = 1) -> None:
@@ -108,16 +109,34 @@ class RandomWalk(Transmission):
     def factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
         size = max(BLOCK_DAYS // self.every, 1)
         blocks = pg.maximum(((day.shape[0] - 1) // self.every + size - 1) // size, 1)
-        prior = dist.Normal(0.0, p["volatility"] * self.every**0.5)
+        sd, lasting = p["volatility"] * self.every**0.5, np.arange(size) < 2
+
+        def start() -> Node:
+            """R falls to 1 and stays. From a walk that infects everyone, a search cannot return."""
+            first = (pg.arange(blocks)[:, None] == 0) & (np.arange(size) == 0)
+            return first * -pg.log(pg.max(p.get("r0", 1.0))) / size**0.5
+
+        prior = dist.Independent(_Modes(pg.where(lasting, sd, 1.0), start), 1)
         modes = model.latent("walk", prior, shape=(blocks, size), dims=("walk_block", "walk_mode"))
-        steps = pg.ravel(modes @ _cosine_basis(size))
+        steps = pg.ravel((modes * pg.where(lasting, 1.0, sd)) @ _polynomials(size))
         return pg.exp(pg.concatenate([pg.zeros(1), pg.cumsum(steps)]))[day // self.every]
 
 
-def _cosine_basis(size: int) -> np.ndarray:
-    """Orthonormal rows, from the slowest to the fastest."""
-    waves = np.cos(np.pi * np.outer(np.arange(size), np.arange(size) + 0.5) / size)
-    return waves / np.linalg.norm(waves, axis=1, keepdims=True)
+class _Modes(dist.Normal):
+    """Normal about zero. Searches begin close to `start()`, which is no part of the density."""
+
+    def __init__(self, scale: Node, start: Callable[[], Node]) -> None:
+        super().__init__(0.0, scale)
+        self.start = start
+
+    def _typical_range(self) -> tuple[Node, Node]:
+        return self.start() - 0.1 * self.scale, self.start() + 0.1 * self.scale
+
+
+def _polynomials(size: int) -> np.ndarray:
+    """Orthonormal rows of rising degree, the first of which is positive."""
+    q, r = np.linalg.qr(np.polynomial.legendre.legvander(np.linspace(-1, 1, size), size - 1))
+    return (q * np.sign(np.diag(r))).T
 
 
 def _position(calendar: Calendar, day: Day) -> int:

@@ -1,0 +1,1 @@
+"""SEIR with a random walk in transmission, beside NumPyro."""
