@@ -6,6 +6,6 @@ from probgraph.experiments.command import main
 
 if __name__ == "__main__":
     # Hydra takes the overrides as one run, with its flags before or after them.
-    first = next((i for i, word in enumerate(sys.argv) if "=" in word and word[0] != "-"), None)
-    sys.argv.insert(len(sys.argv) if first is None else first, "task=train")
+    overrides = (i for i, word in enumerate(sys.argv[1:], 1) if "=" in word and word[0] != "-")
+    sys.argv.insert(next(overrides, len(sys.argv)), "task=train")
     main()

@@ -89,7 +89,7 @@ class Serialiser:
         digits = pg.reshape(tokens, (*tokens.shape[:-1], len(self.low), self.digits))
         cell = pg.astype(pg.sum(digits * self._places, -1), "float32")
         size = np.subtract(self.high, self.low) / self._cells
-        return np.array(self.low, np.float32) + (cell + 0.5) * size.astype(np.float32)
+        return (cell + 0.5) * size.astype(np.float32) + np.array(self.low, np.float32)
 
     def action_tokens(self, actions: ArrayLike) -> Node:
         return self.bins + pg.astype(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from probgraph.inference import archive
@@ -31,7 +32,7 @@ class Position(NamedTuple):
 def save(path: PathLike, position: Position, history: History, about: Mapping[str, Any]) -> None:
     """Write a checkpoint, over nothing but another."""
     archive.check_replaceable(path, kind=_KIND, version=_VERSION)
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for root in _TREES:
         arrays |= _stored(getattr(position, root), root)
     for split, table in history.tables.items():
@@ -70,7 +71,7 @@ def load_params(path: PathLike, like: Any) -> Any:
 
 def _is_key(x: Any) -> bool:
     """Some optimisers hold a random key, which NumPy can take only as its words."""
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _stored(tree: Any, root: str) -> dict[str, np.ndarray]:
@@ -86,7 +87,9 @@ def _within(arrays: Mapping[str, np.ndarray], root: str) -> dict[str, np.ndarray
 
 
 def _restored(path: PathLike, arrays: Mapping[str, np.ndarray], like: Any, root: str) -> Any:
-    found = {name: x for name, x in arrays.items() if name.partition("/")[0] == root}
+    found: dict[str, Any] = {
+        name: x for name, x in arrays.items() if name.partition("/")[0] == root
+    }
     if difference := first_difference(found, _stored(like, root)):
         raise ArchiveError(f"{path} belongs to another model or optimizer: in it, {difference}.")
     leaves = [

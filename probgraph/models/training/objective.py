@@ -91,7 +91,7 @@ class Objective:
         results, self._structure = jax.tree.flatten(outcome)
         inputs = jax.tree.leaves((params, state, batch, step, stream))
         _refuse_strays(results, set(inputs))
-        self.checks = Checks()
+        self._count, self.checks = len(results), Checks()
         results, record = self.checks.watch(stabilise(resolve_windows(results)))
         self._program = Program(inputs, optimise([*results, *(record or ())]))
         self.constants = self._program.constants
@@ -102,8 +102,7 @@ class Objective:
         """The outcome, and the values for `checks.raise_for`. `key` is two 32-bit words."""
         stream = jnp.append(key, jnp.uint32(0))  # its count of calls: the key is new for each
         found = self._program(jax.tree.leaves((params, state, batch, step, stream)), constants)
-        count = self._structure.num_leaves
-        return jax.tree.unflatten(self._structure, found[:count]), found[count:]
+        return jax.tree.unflatten(self._structure, found[: self._count]), found[self._count :]
 
 
 def _inputs(tree: Any, root: str) -> Any:

@@ -129,7 +129,8 @@ class Lookup:
 
 
 @pytest.mark.slow
-def test_the_actors_lag_and_a_time_limit_is_no_true_end():
+@pytest.mark.usefixtures("shared_executables")
+def test_the_actors_lag_and_a_time_limit_is_no_true_end(tmp_path):
     learner = rl.ActorLearner(Bandit(), Lookup(), actors=16, unroll=4, lag=3, discount=0.8)
     trainer = learner.trainer(optax.sgd(1.0), seed=0)
     past = [trainer.params]
@@ -138,7 +139,11 @@ def test_the_actors_lag_and_a_time_limit_is_no_true_end():
         past.append(trainer.params)
         stale = past[max(step // 3 * 3 - 1, 0)]
         np.testing.assert_array_equal(trainer.state["weights"]["logits"], stale["logits"])
+    trainer.save(tmp_path / "run.npz")  # in the middle of episodes, and between two copies
     history = trainer.run(400, progress=False)
+    resumed = learner.trainer(optax.sgd(1.0), checkpoint=tmp_path / "run.npz")
+    losses = resumed.run(30, progress=False).training["loss"]
+    np.testing.assert_array_equal(losses, history.training["loss"][:30])
     # Were the time limit an end, the value could not pass 1 + 0.8 + 0.64.
     assert trainer.params["slope"] == pytest.approx(1 / (1 - 0.8), rel=0.05)
     assert history.evaluation["return"][-1] == pytest.approx((1 + 3) / 2, abs=0.1)

@@ -124,6 +124,13 @@ def test_a_transformer_learns_a_slippery_ring_and_is_played():
     assert np.mean(moves[actions == 1] == 1) == pytest.approx(0.8, abs=0.045)
 
 
+def test_an_actor_learner_can_be_built_on_it():
+    environment = rl.FrameStack(simulator(rule), 2)
+    learner = rl.ActorLearner(environment, rl.FrameStackMLP(2, 2, frames=2, depth=1), actors=5)
+    past, frames = learner.trainer(optax.sgd(1)).state["episodes"].state
+    assert (past.tokens.shape, frames.shape) == ((5, PAIRS.length), (5, 2, 2))
+
+
 def test_a_model_of_another_vocabulary_is_refused():
     environment, rng = simulator(lambda tokens: rule(tokens)[..., :6]), pg.RandomStream(0)
     with pytest.raises(pg.ShapeError, match=r"logits of shape \(3, 7, 7\)"):
