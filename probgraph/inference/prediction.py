@@ -57,6 +57,7 @@ def sample_predictive(
     *,
     data: Mapping[str, ArrayLike] | None = None,
     coords: Mapping[str, Any] | None = None,
+    redraw: str | Sequence[str] = (),
     seed: int | None = None,
     var_names: Names = None,
 ) -> Any:
@@ -70,9 +71,10 @@ def sample_predictive(
         idata: A result with a `posterior` group.
         data: New values for some of the model's data, by name.
         coords: New labels along some dimensions, which are matched with the old ones.
+        redraw: Latents to draw afresh from their priors, as are those that depend on them.
         seed: Fixes every draw. The result records the one used.
-        var_names: The variables to keep. The default is the observed ones, and with new data or
-            labels also the deterministics and the latents that were not simply reused.
+        var_names: The variables to keep. The default is the observed ones, and with `data`,
+            `coords` or `redraw` also the deterministics and the latents that were not reused.
 
     Returns:
         A new result with the group `posterior_predictive`. Its attributes `reused`, `extended` and
@@ -80,11 +82,12 @@ def sample_predictive(
     """
     _require_model(model)
     posterior = _posterior_of(model, idata)
-    setting, seed = Setting(model, data, coords), _seed(seed)
+    setting, seed = Setting(model, data, coords, redraw), _seed(seed)
     observed = {x.name for x in model.variables(Observed)}
 
     def default(simulation: Simulation) -> list[str]:
-        wanted = set(simulation.values) - set(simulation.reused) if data or coords else observed
+        is_new = data or coords or redraw
+        wanted = set(simulation.values) - set(simulation.reused) if is_new else observed
         return [name for name in simulation.values if name in (wanted or simulation.values)]
 
     labels = {dim: idata["posterior"][dim].to_numpy() for dim in results.SAMPLE_DIMS}

@@ -27,12 +27,22 @@ class Setting:
         given: The new arrays, by name.
         data: Every array of data, new or not, by name.
         changed: The data that do not merely extend, cut or reorder what was fitted.
+        redrawn: The names of the latents that are not to keep their fitted values.
     """
 
     def __init__(
-        self, model: Model, data: Mapping[str, ArrayLike] | None, coords: Mapping[str, Any] | None
+        self,
+        model: Model,
+        data: Mapping[str, ArrayLike] | None,
+        coords: Mapping[str, Any] | None,
+        redraw: str | Sequence[str] = (),
     ) -> None:
         self.model = model
+        self.redrawn = {redraw} if isinstance(redraw, str) else set(redraw)
+        gaps = {x.gaps for x in model.variables(Observed)}
+        latents = [x.name for x in model.variables(Latent) if x not in gaps]
+        if unknown := self.redrawn.difference(latents):
+            raise ValueError(f"redraw has {min(unknown)!r}, but the latents are {latents}.")
         self.coords = {dim: dimensions.as_labels(dim, x) for dim, x in (coords or {}).items()}
         self.labelled = set(self.coords)
         if unknown := self.labelled - model.coords.keys():

@@ -113,7 +113,7 @@ class Simulation:
         """Whether its old entries belong to other data than its new ones do."""
         restriction = getattr(x, "restriction", None)
         parameters = [*x.distribution.nodes, *nodes_of(restriction)]
-        if not self._stale.isdisjoint(reads(parameters)):
+        if x.name in self._setting.redrawn or not self._stale.isdisjoint(reads(parameters)):
             return True
         # Rows with no labels keep their places only while the data that count them do.
         resized = {

@@ -181,3 +181,11 @@ def test_old_positions_are_not_read_along_labels_that_moved():
     for labels, data in [(["b", "a"], {"index": [1, 0, 0]}), (["a", "b", "c"], None)]:
         new = pg.sample_predictive(m, idata, data=data, coords={"group": labels}, seed=0)
         np.testing.assert_allclose(new["posterior_predictive"]["y"][0, 0], [-5, 5, 5], atol=1e-4)
+
+
+def test_a_latent_can_be_redrawn_on_the_same_data():
+    drawn, result = predict(schools(), posterior(mu=FITTED["mu"]), redraw="theta")
+    assert_follows((drawn["theta"] - FITTED["mu"][..., None]) / 2)
+    assert (result.attrs["reused"], result.attrs["drawn"]) == (["mu"], ["theta", "y"])
+    with pytest.raises(ValueError, match="redraw has 'y', but the latents are"):
+        predict(schools(), posterior(**FITTED), redraw="y")

@@ -1,4 +1,4 @@
-"""Random numbers for a cloud of particles.
+"""Random numbers for a process, and for a cloud of its particles.
 
 A filter is little else than draws, and on a CPU JAX's Threefry costs more than all the rest. So
 the same samplers are fed from SplitMix64 (Steele, Lea and Flood 2014), which takes two
@@ -101,6 +101,8 @@ class QuickNoise(JaxOp):
         return self.op.infer(*inputs)
 
     def apply(self, *args: Any) -> Any:
+        if not jax.config.read("jax_enable_x64"):
+            raise TypeError("A MarkovProcess draws in 64 bits. Turn on jax_enable_x64.")
         draw = binomial if type(self.op) is Binomial else self.op.draw
         return draw(jax.random.wrap_key_data(args[0], impl=_SPLITMIX), *args[1:])
 

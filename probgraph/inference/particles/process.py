@@ -22,7 +22,7 @@ from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.distribution import Shape
 from probgraph.distributions.lengths import checked_length
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.particles.noise import KEY, KeyedStream
+from probgraph.inference.particles.noise import KEY, KeyedStream, quickened
 
 Step = Callable[[RandomStream, Node, Any], ArrayLike]
 Propose = Callable[[RandomStream, Node, Any, Any], tuple[ArrayLike, ArrayLike]]
@@ -199,4 +199,5 @@ def _closed(arguments: Sequence[Node], output: Node) -> tuple[Body, list[Node]]:
     inner = dependents(order, arguments)
     used = [output, *(x for node in order if node in inner for x in node.inputs)]
     operands = [x for x in dict.fromkeys(used) if x not in inner and not x.is_constant]
-    return Body([*arguments, *operands], [output]), operands
+    body = Body([*arguments, *operands], [output])
+    return Body(body.arguments, quickened(body.outputs)), operands

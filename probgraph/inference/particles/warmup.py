@@ -94,8 +94,8 @@ def warm_up(
         proposal = _fitted(history[:, end // 2 : end], plan.proposal, log_scale)
         share, jump = _mixture(outcomes) if window >= _WALKING else (0.5 * window, 0.0)
         plan = plan._replace(proposal=proposal._replace(share=share))
-        # The autocorrelation time is about 4 / jump iterations. This makes it 3 draws.
-        thin = math.ceil(4 / 3 / max(jump, 4 / 3 / MOST_THINNING))
+        # The autocorrelation time is about 4 / jump iterations. This makes it 2 draws.
+        thin = math.ceil(2 / max(jump, 2 / MOST_THINNING))
         for chain in chains:
             chain.state = chain.state._replace(log_scale=min(log_scale, 0) * (end == length))
         if window in _COUNTING and particles < most_particles:

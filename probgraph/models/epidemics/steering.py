@@ -1,0 +1,274 @@
+"""The guide of a chain-binomial model, which proposes only days that fit the counts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from probgraph import core as pg
+from probgraph.core.node import Node
+from probgraph.core.ops.pointwise import transcendental
+from probgraph.core.ops.special_functions import gammaln
+from probgraph.core.ops.stirling import stirling_error
+from probgraph.distributions.streams import RandomStream
+from probgraph.inference.particles import Guide
+from probgraph.models.epidemics.chain_binomial import Chain, split
+from probgraph.models.epidemics.compartments import Infection, Values
+from probgraph.models.epidemics.foresight import Day, Foresight, foresight
+from probgraph.models.epidemics.observation import Series
+from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.tallies import Tally, lag_weights
+
+MOST_TILT = 4.0  # the most that later counts may change a move's odds by
+_FEW_FACTORS = 18  # whose product is finite for any population
+
+
+class Cue(NamedTuple):
+    """What a day's proposal knows of the counts.
+
+    Attributes:
+        tallies: For each tallied move, the count and the chance of being counted. Both are 0 on a
+            day that was not recorded.
+        needs: For each of `Steering.pools`, how many it must hold at the end of the day.
+        goes_on: For each series, whether it counts anyone later.
+        ahead: The approximate likelihood of the later counts.
+    """
+
+    tallies: dict[str, tuple[Node, Node]]
+    needs: list[Node]
+    goes_on: list[Node]
+    ahead: Foresight
+
+
+class Steering:
+    """Builds the guide of an epidemic, in four parts.
+
+    1. A move that is tallied takes the tally, and then draws those who were not counted.
+    2. Where the next days' tallies need more people than are in line for them, as many are moved
+       up as it takes.
+    3. A particle whose outbreak is over dies at once if anyone is counted later.
+    4. The other draws lean toward the later counts, and so does resampling: see `foresight`.
+
+    Attributes:
+        series: The series that count each day's own events. Others are left to the filter.
+        tallied: By move, the series that tallies it group by group.
+        pools: (stages, moves, days): only those in the stages can make the moves within the days.
+    """
+
+    def __init__(self, model: Epidemic, chain: Chain, p: Values, initial: Values, inputs: Any):
+        self.model, self.chain, self.p, self.initial, self.inputs = model, chain, p, initial, inputs
+        self.groups = model.population.sizes.shape
+        self.width = math.prod(self.groups)
+        self.series = [x for x in model.series if len(lag_weights(x)) == 1 and not x.counts.weekday]
+        self.tallied = {
+            x.of: x
+            for x in self.series
+            if isinstance(x.counts, Tally)
+            and x.of in chain.moves
+            and x.daily.shape[1:] == self.groups
+        }
+        self.pools = list(self._pools())
+
+    @property
+    def guide(self) -> Guide:
+        return Guide(
+            self.propose, self.cues, self.lookahead, [x.name for x in self.tallied.values()]
+        )
+
+    def cues(self, observed: Mapping[str, Node]) -> Cue:
+        seen = {}
+        for x in self.series:
+            y = pg.broadcast_to(pg.astype(observed[x.name], float), x.daily.shape)
+            seen[x.name] = pg.where(pg.isnan(y), 0.0, y), ~pg.isnan(y)
+        tallies = {
+            move: (seen[x.name][0], seen[x.name][1] * self.model[x.own("reporting")])
+            for move, x in self.tallied.items()
+        }
+        needs = [_next(sum(tallies[k][0] for k in moves), days) for _, moves, days in self.pools]
+        days = self.model.calendar.days
+        goes_on = [_next(seen[x.name][0], days).reshape(days, -1).sum(1) > 0 for x in self.series]
+        return Cue(tallies, needs, goes_on, self._foresight(seen, tallies))
+
+    def propose(self, rng: RandomStream, state: Node, x: Any, cue: Cue) -> tuple[Node, Node]:
+        """The day's moves, and the log of p(moves, tallies) / q(moves).
+
+        Of n people, y[j] are tallied on move j and f[j] more are forced to it. With h the chances
+        of an untallied move, the rest are drawn with the odds h[j] t[j] and give e[j] more. Then
+
+            p / q = n! / rest! Z^rest prod (p r)^y / y! h^f e! / (e + f)! t^-e,   Z = stay + sum h t
+        """
+        chain, sizes = self.chain, self.chain.sizes(state)
+        chances, stays = chain.chances(sizes, {**self.p, **x[1]}, x[0])
+        pulls = self._times(cue.ahead.pull_slope, self._offsets(sizes, cue.ahead.before))
+        pulls = dict(zip(chain.moves, map(pg.add, self._blocks(cue.ahead.pull), pulls)))
+        counts: dict[str, Node] = {}
+        terms, is_possible = [], pg.asarray(True)
+        for source, names in reversed(chain.exits.items()):  # so that a pool's exits are known
+            size, least, odds, tilts, forced = sizes[source], [], [], [], []
+            for name in names:
+                tally, share = cue.tallies.get(name, (0.0, 0.0))
+                hidden, short = (
+                    chances[name] * (1 - share),
+                    self._shortfall(name, sizes, counts, cue),
+                )
+                tilt, push = pg.clip(1 + pulls[name], 1 / MOST_TILT, MOST_TILT), 0.0
+                if name in cue.tallies:
+                    terms += [pg.special.xlogy(tally, chances[name] * share), -gammaln(tally + 1)]
+                if short is not None:
+                    # Given at least f moves, the mean m of the further ones shrinks about so.
+                    push = pg.maximum(short - tally, 0)
+                    tilt *= (1 + size * hidden) / (1 + size * hidden + push)
+                    terms.append(pg.special.xlogy(push, hidden))
+                least.append(tally + push)
+                odds.append(hidden * tilt)
+                tilts.append(tilt)
+                forced.append(None if short is None else push)
+            taken = pg.minimum(sum(least), size)
+            is_possible &= pg.all(sum(least) <= size)
+            terms += [
+                log_falling(size, taken),
+                pg.special.xlogy(size - taken, sum(odds, stays[source])),
+            ]
+            extras = split(rng, size - taken, odds, stays[source])
+            for name, extra, floor, tilt, push in zip(names, extras, least, tilts, forced):
+                counts[name] = floor + extra
+                terms.append(-extra * pg.log(tilt))
+                terms += [] if push is None else [-log_falling(extra + push, push)]
+        after = chain.moved(sizes, counts)
+        for series, goes_on in zip(self.series, cue.goes_on):
+            is_possible &= ~goes_on | pg.any(sum(after[k] for k in self._sources(series)) > 0)
+        weight = sum(pg.sum(pg.broadcast_to(term, self.groups)) for term in terms)
+        return chain.after(state, counts), pg.where(is_possible, weight, -np.inf)
+
+    def lookahead(self, state: Node, cue: Cue) -> Node:
+        d = self._offsets(self.chain.sizes(state), cue.ahead.centre)
+        parts = zip(d, self._blocks(cue.ahead.slope), self._times(cue.ahead.curvature, d))
+        return pg.sum(sum(x * (slope - bend / 2) for x, slope, bend in parts))
+
+    def _pools(self) -> Iterator[tuple[set[str], list[str], int]]:
+        ends = self.chain.moves
+        for source, names in self.chain.exits.items():
+            moves, pool, days = [name for name in names if name in self.tallied], {source}, 1
+            # Once a pool takes in where the moves lead, one person could make them twice.
+            while moves and pool.isdisjoint(ends[name][1] for name in moves):
+                wider = pool | {a for a, b in ends.values() if b in pool}
+                if wider == pool:
+                    break
+                yield pool, moves, days
+                pool, days = wider, days + 1
+
+    def _shortfall(self, name: str, sizes: Values, counts: Values, cue: Cue) -> Node | None:
+        """The least count of a move, if it is the last that can fill some pool today."""
+        after, shortfalls = self.chain.moved(sizes, counts), []
+        for (pool, _, _), need in zip(self.pools, cue.needs):
+            into = {k for k, (a, b) in self.chain.moves.items() if a not in pool and b in pool}
+            if into - counts.keys() == {name}:
+                shortfalls.append(need - sum(after[k] for k in self.chain.stages if k in pool))
+        return pg.max(pg.stack(shortfalls), 0) if shortfalls else None
+
+    def _sources(self, series: Series) -> list[str]:
+        """The stages that are all empty only once the series can count nobody any more."""
+        chain, flows = self.chain, self.chain.compartments.flows
+        # A subclass may add infections from elsewhere, which need nobody here to be infectious.
+        caused = {name for name, flow in flows.items() if type(flow.rate) is Infection}
+        found = {stage for name in caused for k in flows[name].weights for stage in chain.parts(k)}
+        if series.of not in flows:
+            found |= set(chain.parts(series.of))
+        elif series.of not in caused:
+            found.add(chain.moves[series.of][0])
+        for _ in chain.moves:
+            found |= {a for k, (a, b) in chain.moves.items() if b in found and k not in caused}
+        return [stage for stage in chain.stages if stage in found]
+
+    def _foresight(self, seen: Mapping[str, Any], tallies: Mapping[str, Any]) -> Foresight:
+        chain, days = self.chain, self.model.calendar.days
+
+        def moments(flat: Node, x: Any) -> tuple[Node, Node]:
+            sizes = dict(zip(chain.stages, self._blocks(flat)))
+            chances, _ = chain.chances(sizes, {**self.p, **x[1]}, x[0])
+            means = {
+                name: sizes[source] * chances[name] for name, (source, _) in chain.moves.items()
+            }
+            return self._flat(means.values()), self._flat(
+                [x * (1 - chances[k]) for k, x in means.items()]
+            )
+
+        def by_move(part: int) -> Node:
+            arrays = [tallies[k][part] if k in tallies else 0.0 for k in chain.moves]
+            return pg.stack([pg.broadcast_to(x, (days, *self.groups)) for x in arrays], 1).reshape(
+                days, -1
+            )
+
+        entries = [*chain.stages, *chain.moves]
+        reads, counts = [pg.zeros((days, 0, len(entries) * self.width))], [pg.zeros((days, 0))]
+        dispersions = list(counts)
+        for x in self.series:
+            if self.tallied.get(x.of) is not x:
+                y, is_seen = (each.reshape(days, -1) for each in seen[x.name])
+                picks = np.eye(self.width) if x.daily.ndim == 2 else np.ones((1, self.width))
+                picks = picks * pg.broadcast_to(self.model[x.own("reporting")], (self.width,))
+                row = pg.concatenate([picks * float(k in chain.parts(x.of)) for k in entries], 1)
+                reads.append(is_seen[..., None] * row)
+                counts.append(y)
+                dispersions.append(pg.broadcast_to(self.p.get(x.own("phi_inv"), 0.0), y.shape))
+        others = (pg.concatenate(arrays, 1) for arrays in (reads, counts, dispersions))
+        effect = [[(k == b) - (k == a) for a, b in chain.moves.values()] for k in chain.stages]
+        start = self._flat(chain.compartments.start(self.initial).values())
+        data = Day(self.inputs, by_move(1), by_move(0), *others)
+        return foresight(moments, np.kron(effect, np.eye(self.width)), start, data)
+
+    def _flat(self, blocks: Collection[Any]) -> Node:
+        return pg.ravel(pg.stack([pg.full(self.groups, x, float) for x in blocks]))
+
+    def _blocks(self, flat: Node) -> list[Node]:
+        """A flat array's part for each stage or move."""
+        blocks = flat.reshape(-1, *self.groups, *flat.shape[1:])
+        return [blocks[k] for k in range(blocks.shape[0])]
+
+    def _offsets(self, sizes: Values, centre: Node) -> list[Node]:
+        return [x - at for x, at in zip(sizes.values(), self._blocks(centre))]
+
+    def _times(self, matrix: Node, vector: list[Node]) -> list[Node]:
+        """A product by blocks, so that each stage stays an array of its own over particles."""
+        width, rows = self.width, []
+        for row in self._blocks(matrix):
+            parts = (row[..., k * width : (k + 1) * width] * x for k, x in enumerate(vector))
+            rows.append(pg.sum(sum(parts), -1))
+        return rows
+
+
+def _next(counts: Node, days: int) -> Node:
+    """For each day, the total over the `days` that follow it."""
+    totals = pg.cumsum(counts, 0)
+    return totals[np.minimum(np.arange(counts.shape[0]) + days, counts.shape[0] - 1)] - totals
+
+
+def _log_falling(n: jax.Array, k: jax.Array) -> jax.Array:
+    """On most days k is small for every particle, and then one logarithm will do."""
+
+    def multiplied() -> jax.Array:
+        def times(j: jax.Array, product: jax.Array) -> jax.Array:
+            return product * jnp.where(j < k, n - j, 1)
+
+        return jnp.log(lax.fori_loop(0, most.astype(int), times, jnp.ones_like(n)))
+
+    most = jnp.max(k)
+    return lax.cond(most <= _FEW_FACTORS, multiplied, lambda: _by_stirling(jnp, n, k))
+
+
+def _by_stirling(xp: ModuleType, n: Any, k: Any) -> Any:
+    """XLA's log gamma would keep the filter's loop from becoming one kernel."""
+    error, rest = getattr(stirling_error, "numpy" if xp is np else "jax"), n - k + 1
+    return (rest - 0.5) * xp.log1p(k / rest) + k * (xp.log(n + 1) - 1) + error(n + 1) - error(rest)
+
+
+# log(n! / (n - k)!)
+log_falling = transcendental("log_falling", partial(_by_stirling, np), _log_falling, None, None)
