@@ -14,7 +14,7 @@ import pandas as pd
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph import models
-from probgraph.models.epidemics.stochastic import Tally, stochastic_seir
+from probgraph.models import Tally, stochastic_seir
 
 POPULATION, CASES, CONTROL = 5_364_500, 316, "1995-05-09"
 SHOWN = ["r0", "latent_period", "infectious_period", "half_life"]

@@ -16,22 +16,32 @@ with _uncollected():
     from probgraph.ppl import Model
 
 if TYPE_CHECKING:
-    from probgraph.inference.calibration import calibrate
+    from probgraph.inference.calibration import Calibration, calibrate
     from probgraph.inference.modes import ModeError, find_map, laplace
     from probgraph.inference.nested import NestedResult, compare_evidence, nested_sample
-    from probgraph.inference.particles import particle_filter, particle_mcmc
+    from probgraph.inference.particles import (
+        FilterResult,
+        Guide,
+        MarkovProcess,
+        particle_filter,
+        particle_mcmc,
+    )
     from probgraph.inference.prediction import sample_predictive, sample_prior
 
 # Each of these is imported at its first use, so that a program waits only for what it runs.
 _LAZY = {
-    "calibration": ("calibrate",),
+    "calibration": ("Calibration", "calibrate"),
     "modes": ("ModeError", "find_map", "laplace"),
     "nested": ("NestedResult", "compare_evidence", "nested_sample"),
-    "particles": ("particle_filter", "particle_mcmc"),
+    "particles": ("FilterResult", "Guide", "MarkovProcess", "particle_filter", "particle_mcmc"),
     "prediction": ("sample_predictive", "sample_prior"),
 }
 
 __all__ = [
+    "Calibration",
+    "FilterResult",
+    "Guide",
+    "MarkovProcess",
     "ModeError",
     "Model",
     "NestedResult",

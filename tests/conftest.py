@@ -5,6 +5,9 @@ import pytest
 
 # Tests neither read nor fill the user's cache of executables. Those of the cache set their own.
 os.environ["PROBGRAPH_CACHE"] = "off"
+# The workers fill every core already, so BLAS threads would only spin against each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

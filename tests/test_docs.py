@@ -1,16 +1,26 @@
+import importlib
 import re
 import types
 from pathlib import Path
 
 import pytest
 
-import probgraph as pg
-from probgraph import models
 from probgraph.core.rewrites import phases
 from probgraph.ppl import density
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = [
+    "attention",
+    "layers",
+    "lorenz",
+    "regression",
+    "rl",
+    "state_space",
+    "training",
+    "transformers",
+]
+PUBLIC_MODULES = ["probgraph", "probgraph.models", *(f"probgraph.models.{x}" for x in MODELS)]
 
 
 @pytest.mark.slow
@@ -39,8 +49,9 @@ def test_the_reference_lists_exactly_the_public_names():
     text = (ROOT / "docs" / "reference.md").read_text()
     sections = dict(re.findall(r"^## `(\S+)`\n(.*?)(?=^## |\Z)", text, re.DOTALL | re.MULTILINE))
     expected = [
-        *reference_sections(pg, "probgraph"),
-        *reference_sections(models, "probgraph.models"),
+        section
+        for name in PUBLIC_MODULES
+        for section in reference_sections(importlib.import_module(name), name)
     ]
     assert {name: sorted(re.findall(r"`(\w+)`", body)) for name, body in sections.items()} == dict(
         expected

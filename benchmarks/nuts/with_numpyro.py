@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS, init_to_median, init_to_value
+from numpyro.infer import MCMC, NUTS, init_to_median, init_to_uniform, init_to_value
 
 from benchmarks.nuts.posteriors import LOTKA_STEPS, PEER_STARTS, Data, Draws, runge_kutta_step
 from benchmarks.nuts.worker import CHAINS, DRAWS, Cost, Fit
@@ -175,7 +175,8 @@ def fit(posterior: str, data: Data, seed: int, dense_mass: bool, ahead: bool = T
     """With `ahead`, NumPyro at its fastest; without, as its documentation shows it."""
     _set_up()
     start = {name: np.array(x) for name, x in PEER_STARTS.get(posterior, {}).items()}
-    strategy = init_to_value(values=start) if start else init_to_median
+    # Starts that are drawn from the priors take seconds longer to compile.
+    strategy = init_to_value(values=start) if start else init_to_uniform(radius=0.5)
     kernel = functools.partial(
         NUTS, globals()[posterior], dense_mass=dense_mass, init_strategy=strategy
     )

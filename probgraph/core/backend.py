@@ -66,6 +66,7 @@ def compile_function(
     """
     prepare()
     with double_precision():
+        example_args = jax.tree.map(_outline, example_args)
         options = _one_kernel_options(example_args) if one_kernel else {}
         entry = _entry_without_tracing(function, example_args, donate, options)
         if (compiled := cache.load(entry)) is not None:
@@ -88,10 +89,16 @@ def compile_function(
         return compiled
 
 
+def _outline(array: Any) -> jax.ShapeDtypeStruct:
+    """An array from a cached executable has a layout in its type, which can break `lax.cond`."""
+    kind = jax.typeof(array)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+
 def _one_kernel_options(example_args: Any) -> dict[str, str]:
     if jax.default_backend() != "cpu":
         return {}
-    is_single = any(jax.typeof(x).dtype == np.float32 for x in jax.tree.leaves(example_args))
+    is_single = any(x.dtype == np.float32 for x in jax.tree.leaves(example_args))
     is_users = "xla_disable_hlo_passes" in os.environ.get("XLA_FLAGS", "")
     return _ONE_KERNEL_OPTIONS | ({} if is_single or is_users else _PLAIN_SUMS)
 
@@ -103,7 +110,7 @@ def _entry_without_tracing(
     if cache.folder() is None or (name := fingerprint(function)) is None:
         return None
     leaves, structure = jax.tree.flatten(example_args)
-    return cache.entry_for(f"{name}{structure}{[*map(jax.typeof, leaves)]}", options)
+    return cache.entry_for(f"{name}{structure}{leaves}", options)
 
 
 def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
