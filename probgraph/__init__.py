@@ -30,11 +30,21 @@ if TYPE_CHECKING:
 
 # Each of these is imported at its first use, so that a program waits only for what it runs.
 _LAZY = {
-    "calibration": ("Calibration", "calibrate"),
-    "modes": ("ModeError", "find_map", "laplace"),
-    "nested": ("NestedResult", "compare_evidence", "nested_sample"),
-    "particles": ("FilterResult", "Guide", "MarkovProcess", "particle_filter", "particle_mcmc"),
-    "prediction": ("sample_predictive", "sample_prior"),
+    "inference.bridge": ("fit_variational", "from_numpyro", "to_numpyro"),
+    "experiments.report": ("write_report",),
+    "experiments.tables": ("read_counts",),
+    "inference.checkpoints": ("CheckpointError",),
+    "inference.calibration": ("Calibration", "calibrate"),
+    "inference.modes": ("ModeError", "find_map", "laplace"),
+    "inference.nested": ("NestedResult", "compare_evidence", "nested_sample"),
+    "inference.particles": (
+        "FilterResult",
+        "Guide",
+        "MarkovProcess",
+        "particle_filter",
+        "particle_mcmc",
+    ),
+    "inference.prediction": ("sample_predictive", "sample_prior"),
 }
 
 __all__ = [
@@ -68,7 +78,7 @@ __all__ += core.__all__
 def __getattr__(name: str) -> Any:
     for module, names in _LAZY.items():
         if name in names:
-            return getattr(importlib.import_module(f"probgraph.inference.{module}"), name)
+            return getattr(importlib.import_module(f"probgraph.{module}"), name)
     raise AttributeError(f"module 'probgraph' has no attribute {name!r}")
 
 
