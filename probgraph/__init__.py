@@ -16,6 +16,7 @@ with _uncollected():
     from probgraph.ppl import Model
 
 if TYPE_CHECKING:
+    from probgraph.experiments.tables import TableError, read_counts
     from probgraph.inference.calibration import Calibration, calibrate
     from probgraph.inference.modes import ModeError, find_map, laplace
     from probgraph.inference.nested import NestedResult, compare_evidence, nested_sample
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "inference.bridge": ("fit_variational", "from_numpyro", "to_numpyro"),
     "experiments.report": ("write_report",),
-    "experiments.tables": ("read_counts",),
+    "experiments.tables": ("TableError", "read_counts"),
     "inference.checkpoints": ("CheckpointError",),
     "inference.calibration": ("Calibration", "calibrate"),
     "inference.modes": ("ModeError", "find_map", "laplace"),
@@ -58,6 +59,7 @@ __all__ = [
     "NotDerivableError",
     "RandomStream",
     "SamplingWarning",
+    "TableError",
     "calibrate",
     "compare_evidence",
     "distributions",
@@ -67,6 +69,7 @@ __all__ = [
     "nested_sample",
     "particle_filter",
     "particle_mcmc",
+    "read_counts",
     "sample",
     "sample_predictive",
     "sample_prior",

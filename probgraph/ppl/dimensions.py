@@ -30,8 +30,7 @@ def check_name(name: object, what: str) -> None:
 def as_labels(dim: str, labels: Any) -> Any:
     """A copy of the labels along a dimension, as an array or a pandas index."""
     check_name(dim, "dimension")
-    is_index = hasattr(labels, "get_indexer")  # pandas' own keep their time zone or categories
-    result = labels if is_index else np.array(labels)
+    result = storable(labels) if hasattr(labels, "get_indexer") else np.array(labels)
     if result.ndim != 1:
         raise ValueError(
             f"coords[{dim!r}] must be a sequence of labels, such as range(8), not {labels!r}."
@@ -39,6 +38,18 @@ def as_labels(dim: str, labels: Any) -> Any:
     if repeated := [label for label, count in Counter(result.tolist()).items() if count > 1]:
         raise ValueError(f"coords[{dim!r}] has the label {repeated[0]!r} more than once.")
     return result
+
+
+def storable(index: Any) -> Any:
+    """A pandas index of a kind that NetCDF holds. A period becomes its start, and a pair text."""
+    if hasattr(index, "categories"):
+        index = index.astype(index.categories.dtype)
+    if hasattr(index, "to_timestamp"):
+        return index.to_timestamp()
+    if index.nlevels > 1:
+        return index.to_flat_index().map(lambda parts: ", ".join(map(str, parts)))
+    is_mixed = index.inferred_type in ("interval", "mixed", "mixed-integer")
+    return index.astype(str) if is_mixed else index
 
 
 def as_dims(dims: DimsLike) -> Dims | None:

@@ -23,7 +23,7 @@ from probgraph.core.types import FLOAT, INT, ShapeError, Type
 from probgraph.distributions import Distribution
 from probgraph.distributions.atoms import has_atoms
 from probgraph.distributions.constraints import Constraint
-from probgraph.ppl import checks, dimensions, missing
+from probgraph.ppl import checks, dimensions, labels, missing
 from probgraph.ppl.dimensions import DimsLike
 from probgraph.ppl.variables import (
     Data,
@@ -74,11 +74,15 @@ class Model:
         return f"<Model{''.join(rows)}>"
 
     def data(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
-        """A known array, such as a predictor, which is stored with the result."""
+        """A known array, such as a predictor, which is stored with the result.
+
+        A pandas or xarray object brings its dimensions and labels, and is matched by label along
+        a dimension that has some already.
+        """
         with self._declaring("data", name):
-            array = checks.as_numbers(value)
+            array, axes, *_ = self._labelled(name, value, dims)
             checks.refuse_nan(array, "The value")
-            axes = self._axes(dims, array.shape)
+            axes = self._axes(axes, array.shape)
             node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
             return self._add(Data(name, node, array.shape, axes, array), _as_data(array))
 
@@ -126,12 +130,14 @@ class Model:
         """Data that were drawn from `distribution`, whose shape must broadcast to theirs.
 
         NaN marks a gap. Gaps are summed out where that can be done exactly, and other continuous
-        ones become the latent `{name}_missing`.
+        ones become the latent `{name}_missing`. Labels are treated as in `data`.
         """
         with self._declaring("observed", name):
-            array = checks.as_numbers(self._known(value) if isinstance(value, Node) else value)
+            value = self._known(value) if isinstance(value, Node) else value
+            array, axes, *_ = labelled = self._labelled(name, value, dims)
             dimensions.check_fits(*self._shapes_of(distribution), array.shape)
-            axes = self._axes(dims, array.shape)
+            axes = self._axes(axes, array.shape)
+            labels.warn_of_plain_arrays(name, labelled, list(distribution.nodes))
             checks.require_inside(array, distribution.support, self.bind)
             node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
             if missing.can_sum_out(distribution, np.isnan(array)):
@@ -146,10 +152,9 @@ class Model:
             observed = Observed(
                 name, whole, array.shape, axes, log_prob, distribution, array, gaps=gaps
             )
-            with self._all_or_nothing():
-                self._bindings[node] = _as_data(array)
-                self._add(gaps, placeholder(gaps.node.type, gaps.name))
-                return self._add(observed)
+            self._bindings[node] = _as_data(array)
+            self._add(gaps, placeholder(gaps.node.type, gaps.name))
+            return self._add(observed)
 
     def deterministic(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
         """A function of other variables, which is recorded with each draw."""
@@ -250,7 +255,7 @@ class Model:
     def _declaring(self, kind: str, name: str) -> Iterator[None]:
         dimensions.check_name(name, "variable")
         self._require_free(name)
-        with checks.about(f"{kind} {name!r}"):
+        with checks.about(f"{kind} {name!r}"), self._all_or_nothing():
             yield
 
     def _require_free(self, name: str) -> None:
@@ -259,12 +264,21 @@ class Model:
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        before = dict(self._variables), dict(self._bindings)
+        """A declaration only adds entries, so a failed one is undone by dropping the newest."""
+        tables: list[dict[Any, Any]] = [self._variables, self._bindings, self._coords]
+        lengths = [len(table) for table in tables]
         try:
             yield
         except BaseException:
-            self._variables, self._bindings = before
+            for table, length in zip(tables, lengths):
+                while len(table) > length:
+                    table.popitem()
             raise
+
+    def _labelled(self, name: str, value: ArrayLike, dims: DimsLike) -> labels.Labelled:
+        found = labels.read(name, value, dimensions.as_dims(dims), self._coords)
+        self._coords |= found.coords
+        return found
 
     def _add(self, variable: Variable, binding: Node | None = None) -> Node:
         own = {} if binding is None else {variable.node: binding}

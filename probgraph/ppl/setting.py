@@ -13,7 +13,7 @@ from probgraph.core.ops.indexing import Index, fill
 from probgraph.core.specialise import size_variables
 from probgraph.core.types import ShapeError
 from probgraph.distributions.derived.histories import reads
-from probgraph.ppl import checks, dimensions
+from probgraph.ppl import checks, dimensions, labels
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Data, Latent, Observed, Term, Variable
 
@@ -54,7 +54,8 @@ class Setting:
             raise ValueError(
                 f"The model has no data named {min(unknown)!r}. It has {list(arrays)}."
             )
-        self.given = {name: self._checked(arrays[name], x) for name, x in (data or {}).items()}
+        values = {name: self._labelled(arrays[name], x) for name, x in (data or {}).items()}
+        self.given = {name: self._checked(arrays[name], x) for name, x in values.items()}
         self.data = {x.name: self._value_of(x) for x in model.variables(Data)}
         counts = self._counts()
         self.changed = [
@@ -66,7 +67,8 @@ class Setting:
         for dim, length in zip(variable.dims, shape):
             if dim is not None and dim not in self.coords:
                 old = self.model.coords[dim]
-                if len(old) != length and not np.array_equal(old, np.arange(len(old))):
+                is_matched = any(dim in x.dims for x in self.model.variables(Latent))
+                if len(old) != length and is_matched and not labels.are_numbered(old):
                     raise ShapeError(
                         f"The dimension {dim!r} has {len(old)} labels, but its length is now "
                         f"{length}. Pass its new labels in coords=."
@@ -122,9 +124,19 @@ class Setting:
         places = _positions(self.model.coords[dim], self.coords[dim])
         return bool(((places >= 0) & (places != np.arange(len(places)))).any())
 
-    def _checked(self, variable: Data | Observed, value: ArrayLike) -> np.ndarray:
+    def _labelled(self, variable: Data | Observed, value: ArrayLike) -> np.ndarray:
+        """A pandas or xarray object's labels serve as `coords`, where the fit had labels too."""
         with checks.about(variable.label):
-            array, old = checks.as_numbers(value), variable.value
+            found = labels.read(variable.name, value, variable.dims, self.coords)
+        for dim, new in found.coords.items():
+            if not labels.are_numbered(self.model.coords[dim]):
+                self.coords[dim] = new
+                self.labelled.add(dim)
+        return found.array
+
+    def _checked(self, variable: Data | Observed, array: np.ndarray) -> np.ndarray:
+        with checks.about(variable.label):
+            old = variable.value
             is_open = dimensions.resizable(variable.dims)
             if array.ndim != old.ndim or any(
                 m != n for m, n, o in zip(array.shape, old.shape, is_open) if not o

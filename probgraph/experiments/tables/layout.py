@@ -1,0 +1,145 @@
+"""Finding the table among a file's rows: its header, its two columns and the rows of data."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from probgraph.experiments.tables.dates import is_date
+from probgraph.experiments.tables.errors import TableError, either, quoted
+from probgraph.experiments.tables.grids import Row
+from probgraph.experiments.tables.numbers import is_missing, is_number
+
+Column = str | int | None  # a name, or a number from 1
+
+_SAMPLE = 200  # the rows that settle where the dates are
+_NOT_A_COUNT = re.compile(r"#|id|index|no\.?|row|day|(epi ?)?week|month|year|population|unnamed: 0")
+_NOTE = re.compile(r"[#*]|((grand )?totale?s?|sum(me)?|gesamt|sources?|notes?)\b|\D+:", re.I)
+
+
+class Table(NamedTuple):
+    """The text of the two columns, by row number."""
+
+    name: str
+    dates: dict[int, str]
+    counts: dict[int, str]
+
+
+def find_table(rows: Sequence[Row], date_column: Column, count_column: Column) -> Table:
+    """Titles, notes and totals are left out, but never a row that may hold a day's count."""
+    if not rows:
+        raise TableError("It is empty.")
+    header, body = _split(rows)
+    dated = [row for row in body if any(map(is_date, row.cells))]
+    _refuse_extra_cells(header, dated)
+    names = _Names(header.cells if header else [], max(len(row.cells) for row in dated))
+    when = names.choose(date_column, "date", _date_columns(dated))
+    what = names.choose(count_column, "count", _count_columns(dated, names, when))
+    if when == what:
+        raise TableError(f"The column {names.label(when)} cannot hold both dates and counts.")
+    data = [row for row in body if not _is_aside(row, header, when, what)]
+    return Table(
+        names.at(what) or "counts",
+        {row.number: row.at(when) for row in data},
+        {row.number: row.at(what) for row in data},
+    )
+
+
+class _Names(NamedTuple):
+    """The header's cells, if there is one, over this many columns."""
+
+    cells: Sequence[str]
+    width: int
+
+    def at(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+    def label(self, column: int) -> str:
+        name = self.at(column)
+        return quoted(name) if len(self.matching(name)) == 1 else str(column + 1)
+
+    def matching(self, name: str) -> list[int]:
+        key = " ".join(name.casefold().split())
+        return [n for n, cell in enumerate(self.cells) if cell and cell.casefold() == key]
+
+    def choose(self, given: Column, kind: str, candidates: Sequence[int]) -> int:
+        found = candidates if given is None else self.matching(str(given))
+        if not found and str(given).isdecimal() and 1 <= int(str(given)) <= self.width:
+            found = [int(str(given)) - 1]
+        if len(found) == 1:
+            return found[0]
+        if given is None:
+            problem = f"{'Several columns could hold' if found else 'No column holds'} the {kind}s."
+        else:
+            problem = f"{'Several columns are' if found else 'No column is'} named {given!r}."
+        choices = found or candidates or range(self.width)
+        raise TableError(problem, f"{kind}_column", either(map(self.label, choices)))
+
+
+def _split(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
+    """The header is the wordiest row above the first date with a number, or the last of such."""
+    columns = _date_columns(rows)
+    dated = (n for n, row in enumerate(rows) if any(is_date(row.at(c)) for c in columns))
+    numbered = (n for n in dated if any(is_number(x) and not is_date(x) for x in rows[n].cells))
+    if (first := next(numbered, None)) is None:
+        raise TableError(
+            "No row has both a date, such as 2024-03-31, and a count. Dates must run down a column "
+            "and have a year, and cells must be separated by commas, semicolons or tabs. "
+            f"Row {rows[:2][-1].number} begins with {quoted(rows[:2][-1].cells[0])}."
+        )
+    width = len(rows[first].cells)
+
+    def words(place: int) -> tuple[int, int]:
+        cells = rows[place].cells[:width]
+        is_data = any(map(is_date, cells)) or any(rows[place].at(c)[:1].isdigit() for c in columns)
+        return 0 if is_data else sum(not (is_missing(x) or is_number(x)) for x in cells), place
+
+    count, place = max(map(words, range(first)), default=(0, 0))
+    if not count:
+        return None, rows
+    # Without a header, a title is the wordiest row.
+    is_title = width > 1 and bool(rows[place].at(0)) and not any(rows[place].cells[1:])
+    return None if is_title else rows[place], rows[place + 1 :]
+
+
+def _date_columns(rows: Sequence[Row]) -> list[int]:
+    sample = [*rows[:_SAMPLE], *rows[_SAMPLE:][-_SAMPLE:]]
+    dates = Counter(n for row in sample for n, cell in enumerate(row.cells) if is_date(cell))
+    return sorted(n for n, count in dates.items() if 2 * count > max(dates.values()))
+
+
+def _count_columns(rows: Sequence[Row], names: _Names, when: int) -> list[int]:
+    """The columns with a number, but for dates, row numbers and the parts of a date."""
+    found: set[int] = set()
+    for row in rows:
+        found.update(n for n, cell in enumerate(row.cells) if n not in found and is_number(cell))
+    found -= {when, *_date_columns(rows)}
+    if len(found) > 1 and names.cells and not names.at(0):
+        found.discard(0)  # the row numbers that pandas and R write
+    return sorted(n for n in found if not _NOT_A_COUNT.fullmatch(names.at(n).casefold()))
+
+
+def _refuse_extra_cells(header: Row | None, rows: Sequence[Row]) -> None:
+    """An unquoted 1,234 among commas is two cells, of which the first would pass for the count."""
+    usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    width = len(header.cells) if header else usual
+    for row in rows:
+        extra = row.cells[width:]
+        if any(map(is_number, extra)) or (
+            len(row.cells) > max(width, usual) and any(re.fullmatch(r"\d{3}", x) for x in row.cells)
+        ):
+            raise TableError(
+                f"Row {row.number} has {len(row.cells)} cells, but the table has {width} columns. "
+                "A number with a comma in it needs quotation marks."
+            )
+
+
+def _is_aside(row: Row, header: Row | None, when: int, what: int) -> bool:
+    """Whether the row is a note, a total or the header again."""
+    label = row.at(when)
+    if is_date(label) or label[:1].isdigit():
+        return False
+    is_note = bool(_NOTE.match(label or next(filter(None, row.cells))))
+    return is_note or not is_number(row.at(what)) or (header is not None and row[1] == header[1])

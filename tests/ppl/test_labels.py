@@ -1,0 +1,113 @@
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from scipy import stats
+
+import probgraph as pg
+from probgraph import distributions as dist
+from probgraph.inference import results
+from probgraph.ppl.setting import Setting
+from probgraph.ppl.variables import Data, Observed
+
+TOWNS = pd.Index(["Ely", "Rye", "Hay"], name="town")
+X, Y = pd.Series([1.0, 2.0, 4.0], TOWNS), pd.Series([0.5, 2.5, 3.0], TOWNS)
+
+
+def regression(x, y, **coords):
+    m = pg.Model(coords)
+    slope = m.latent("slope", dist.Flat())
+    m.observe("y", dist.Normal(slope * m.data("x", x), 1), y)
+    return m
+
+
+def only(model, kind):
+    (variable,) = model.variables(kind)
+    return variable
+
+
+@pytest.mark.parametrize(
+    "form", [lambda s: s, xr.DataArray, lambda s: s.rename_axis(None), lambda s: s.convert_dtypes()]
+)
+def test_entries_are_matched_by_label(form):
+    m = regression(form(X), form(Y[::-1]))
+    assert m.log_density({"slope": 0.7}) == pytest.approx(stats.norm(0.7 * X).logpdf(Y).sum())
+    (dim,) = only(m, Observed).dims
+    assert list(m.coords[dim]) == list(TOWNS)
+
+
+def test_the_labels_reach_the_result_and_new_data_bring_their_own():
+    m = pg.Model()
+    x = m.data("x", X)
+    m.observe("y", dist.Normal(x + m.latent("effect", dist.Normal(0, 1), dims="town"), 1e-9), Y)
+    posterior = {"effect": np.array([[[10.0, 20, 30]]])}
+    fit = results.to_arviz({"posterior": posterior}, dims={"effect": ["town"]}, coords=m.coords)
+    new = pg.sample_predictive(m, fit, data={"x": pd.Series({"Hay": 5.0, "Ely": 6.0})}, seed=1)
+    drawn = new["posterior_predictive"]["y"].squeeze().to_series()
+    assert drawn.to_dict() == pytest.approx({"Hay": 35, "Ely": 16})
+
+
+def test_labels_that_no_latent_has_do_not_bind_new_data():
+    assert len(Setting(regression(X, Y), {"x": np.ones(5)}, None).coords["town"]) == 5
+
+
+def test_tables_are_matched_along_both_axes():
+    table = xr.DataArray([[1, 2], [3, 4], [5, 6]], {"town": TOWNS, "year": [2020, 2021]})
+    for value in table.T, table.to_pandas():
+        m = pg.Model({"town": ["Hay", "Ely", "Rye"], "year": [2021, 2020]})
+        m.data("x", value, dims=("town", "year"))
+        assert only(m, Data).value.tolist() == [[6, 5], [2, 1], [4, 3]]
+
+
+def test_row_numbers_and_repeats_go_by_position():
+    for index in [2, 0, 1], [7, 3, 5], pd.Index(["a", "a", "b"], name="group"):
+        for coords in {}, {"row": range(3)}:
+            m = pg.Model(coords)
+            m.data("x", pd.Series([1, 2, 3], index), dims="row")
+            assert only(m, Data).value.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("towns", "message"),
+    [
+        ("Ely Rye", "lacks 'Hay'"),
+        ("Ely Rye Hay Usk", "also has 'Usk'"),
+        ("Ely Ely", "has 'Ely' more"),
+    ],
+)
+def test_other_labels_are_refused(towns, message):
+    with pytest.raises(ValueError, match=f"Observed 'y'.*'town': it {message}"):
+        regression(X, pd.Series(1.0, pd.Index(towns.split(), name="town")))
+
+
+def test_a_refused_declaration_leaves_no_labels():
+    m = pg.Model()
+    with pytest.raises(ValueError, match="outside the support"):
+        m.observe("y", dist.Exponential(1), -Y)
+    assert not m.coords
+
+
+def test_a_plain_array_beside_reordered_values_raises_a_warning():
+    with pytest.warns(UserWarning, match="reads a plain array"):
+        pg.Model({"town": TOWNS}).observe("y", dist.Normal(X[::-1], 1), Y[::-1])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.date_range("2024-01-01", periods=2),
+        pd.period_range("2024-01", periods=2, freq="M"),
+        pd.CategoricalIndex(["b", "a"]),
+        pd.MultiIndex.from_tuples([("a", 1), ("a", 2)]),
+        pd.IntervalIndex.from_breaks([0, 5, 10]),
+        pd.Index(["a", 1]),
+    ],
+    ids=lambda index: type(index).__name__,
+)
+def test_any_index_can_be_saved(index, tmp_path):
+    m = pg.Model({"row": index})
+    m.data("x", pd.Series([1, 2], index)[::-1], dims="row")
+    data = {"constant_data": {"x": only(m, Data).value}}
+    results.to_arviz(data, dims={"x": ["row"]}, coords=m.coords).to_netcdf(tmp_path / "x.nc")
+    with xr.open_dataset(tmp_path / "x.nc", group="constant_data") as saved:
+        assert saved["x"].to_series().to_dict() == dict(zip(m.coords["row"], [1, 2]))
