@@ -1,0 +1,10 @@
+"""NumPyro both ways: its models as ours, and ours under its samplers."""
+
+from probgraph.imports import uncollected
+
+with uncollected():
+    from probgraph.inference.bridge.exporting.model import to_numpyro
+    from probgraph.inference.bridge.exporting.nuts import sample_with_numpyro
+    from probgraph.inference.bridge.exporting.variational import fit_variational
+
+__all__ = ["fit_variational", "sample_with_numpyro", "to_numpyro"]

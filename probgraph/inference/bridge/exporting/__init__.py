@@ -1,0 +1,1 @@
+"""A `Model` as a NumPyro model, and the fits that NumPyro makes of it."""

@@ -1,0 +1,174 @@
+"""A second opinion: NumPyro's NUTS, with its own transforms and warm-up."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import time
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.infer import NUTS
+from tqdm import tqdm
+
+from probgraph.core import backend
+from probgraph.inference import diagnostics
+from probgraph.inference.bridge.exporting.posterior import Posterior
+from probgraph.inference.mcmc import Settings
+from probgraph.inference.sampling import Init, _init_by_chain
+from probgraph.ppl import Model
+
+WARMUP = 1000
+CHUNK = 50  # draws from one call of compiled code, after which Ctrl-C is heard
+
+Columns = dict[str, np.ndarray]
+
+
+def sample_with_numpyro(
+    model: Model,
+    draws: int = 1000,
+    *,
+    chains: int = 4,
+    seed: int | None = None,
+    progress: bool = True,
+    warmup: int | None = None,
+    init: Init | None = None,
+    target_accept: float = 0.8,
+    max_tree_depth: int = 10,
+    step_size: float | None = None,
+    metric: str = "auto",
+    var_names: Sequence[str] | None = None,
+    log_likelihood: bool = False,
+    leapfrog_steps: int | None = None,
+    threads: int | None = None,
+    target_ess: float | None = None,
+    disable_rules: str | Collection[str] = (),
+    checkpoint: object = None,
+) -> Any:
+    """What `sample(model, sampler="numpyro")` runs. It has the same result and warnings.
+
+    The warm-up is 1,000 draws by default, and the metric "auto" is diagonal. `leapfrog_steps`,
+    `target_ess`, `disable_rules`, `checkpoint` and the metric "low_rank" are refused.
+    """
+    unused = {
+        "leapfrog_steps": leapfrog_steps is not None,
+        "target_ess": target_ess is not None,
+        "disable_rules": bool(disable_rules),
+        "checkpoint": checkpoint is not None,
+        "metric='low_rank'": metric == "low_rank",
+    }
+    if given := [name for name in unused if unused[name]]:
+        raise ValueError(f"{given[0]} has no meaning for sampler='numpyro'")
+    warmup, seed = (
+        WARMUP if warmup is None else warmup,
+        secrets.randbits(63) if seed is None else seed,
+    )
+    settings = Settings(
+        draws=draws,
+        chains=chains,
+        seed=seed,
+        progress=progress,
+        warmup=warmup,
+        target_accept=target_accept,
+        max_tree_depth=max_tree_depth,
+        step_size=step_size,
+        metric="diagonal" if metric == "auto" else metric,
+        threads=threads,
+    )
+    began = time.perf_counter()
+    with backend.double_precision():
+        posterior = Posterior(model, var_names, log_likelihood)
+        advance, states = _prepared(posterior, settings, init)
+    ready = time.perf_counter()
+    stats = _run(advance, states, settings, warmup)
+    rows = stats.pop("rows")
+    attrs = {
+        "sampler": "numpyro",
+        "seed": settings.seed,
+        "compile_time": ready - began,
+        "sampling_time": time.perf_counter() - ready,
+        "warmup_draws": settings.warmup,
+        "target_accept": settings.target_accept,
+        "max_tree_depth": settings.max_tree_depth,
+        "metric": settings.metric,
+        "interrupted": rows.shape[1] < draws,
+    }
+    stats["tree_depth"] = np.frexp(stats["n_steps"])[1].astype(np.int64)
+    stats["reached_max_treedepth"] = stats["n_steps"] == 2**max_tree_depth - 1
+    idata = posterior.to_arviz(rows, stats, attrs)
+    if attrs["interrupted"]:
+        message = f"Interrupted: each chain has {rows.shape[1]} of {draws} draws."
+        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=3)
+    diagnostics.warn_about(idata, stacklevel=4)
+    return idata
+
+
+def _prepared(
+    posterior: Posterior, settings: Settings, init: Init | None
+) -> tuple[Callable[[Any], Any], list[Any]]:
+    """The compiled function from a state to the next and a chunk of draws, and the first states."""
+    kernel = NUTS(
+        potential_fn=posterior.potential,
+        step_size=settings.step_size or 1.0,
+        adapt_step_size=settings.step_size is None,
+        adapt_mass_matrix=settings.metric != "unit",
+        dense_mass=settings.metric == "dense",
+        target_accept_prob=settings.target_accept,
+        max_tree_depth=settings.max_tree_depth,
+    )
+    states = []
+    seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
+    for rng, given in zip(map(np.random.default_rng, seeds), _init_by_chain(init, settings.chains)):
+        key = jax.random.PRNGKey(int(rng.integers(2**63)))
+        states.append(kernel.init(key, settings.warmup, posterior.start(given, rng)))
+
+    def step(state: Any, _: None) -> tuple[Any, dict[str, Any]]:
+        state = kernel.sample(state, (), {})
+        return state, {
+            "rows": posterior.row(state.z),
+            "lp": -state.potential_energy,
+            "energy": state.energy,
+            "acceptance_rate": state.accept_prob,
+            "step_size": state.adapt_state.step_size,
+            "n_steps": state.num_steps,
+            "diverging": state.diverging,
+        }
+
+    def advance(state: Any) -> Any:
+        return jax.lax.scan(step, state, length=CHUNK)
+
+    return backend.compile_function(advance, states[0], one_kernel=True), states
+
+
+def _run(
+    advance: Callable[[Any], Any], states: Sequence[Any], settings: Settings, warmup: int
+) -> Columns:
+    """Arrays of shape (chain, draw, ...), which Ctrl-C leaves shorter than was asked for."""
+
+    def chunk(state: Any) -> tuple[Any, Columns]:
+        with backend.double_precision():
+            state, columns = advance(state)
+            return state, jax.device_get(columns)
+
+    total, kept = warmup + settings.draws, []
+    with (
+        ThreadPoolExecutor(settings.threads or os.cpu_count(), "probgraph-numpyro") as pool,
+        tqdm(total=total, desc="NumPyro", unit=" draws", disable=not settings.progress) as bar,
+    ):
+        try:
+            for done in range(0, total, CHUNK):
+                states, found = zip(*pool.map(chunk, states))
+                if done + CHUNK > warmup:
+                    span = slice(max(warmup - done, 0), total - done)
+                    kept.append(
+                        {name: np.stack([x[name][span] for x in found]) for name in found[0]}
+                    )
+                bar.update(min(CHUNK, total - done))
+        except KeyboardInterrupt:
+            if not kept:
+                raise
+    return {name: np.concatenate([each[name] for each in kept], 1) for name in kept[0]}

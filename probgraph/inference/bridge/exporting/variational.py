@@ -1,0 +1,231 @@
+"""`fit_variational`: NumPyro's SVI, run until the ELBO and the guide have settled."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import secrets
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax.flatten_util import ravel_pytree
+from numpyro.distributions import ImproperUniform, constraints
+from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
+from tqdm import tqdm
+
+from probgraph.core import backend
+from probgraph.core.node import ArrayLike
+from probgraph.inference import results
+from probgraph.inference.bridge.exporting.posterior import Point, Posterior
+from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.ppl import Model
+
+GUIDES = {
+    "normal": autoguide.AutoNormal,
+    "multivariate_normal": autoguide.AutoMultivariateNormal,
+    "low_rank": autoguide.AutoLowRankMultivariateNormal,
+}
+ROUND = 500  # steps at one learning rate, whose losses are averaged
+CUT, FEWEST_CUTS = 0.3, 3
+SMALL_GAIN = 0.02  # nats
+MOMENTUM = 0.9
+SKIPPED_SHARE = 0.01
+
+
+def fit_variational(
+    model: Model,
+    draws: int = 4000,
+    *,
+    guide: str | Callable[..., Any] = "normal",
+    steps: int = 50_000,
+    learning_rate: float = 0.05,
+    particles: int = 8,
+    seed: int | None = None,
+    progress: bool = True,
+    init: Mapping[str, ArrayLike] | None = None,
+    var_names: Sequence[str] | None = None,
+    log_likelihood: bool = False,
+) -> Any:
+    """Independent draws from the guide q that maximises ELBO = E_q[log p(x, data) - log q(x)].
+
+    The guide is over the latents' free coordinates. Adam's learning rate is cut whenever neither
+    the loss nor any parameter is still moving, until a cut gains nothing. A fit that does not get
+    there, or that meets NaN, raises a `SamplingWarning`.
+
+    Args:
+        model: The model. Discrete latents are summed out, and drawn again afterwards.
+        draws: The number of draws, which make one chain.
+        guide: "normal" for independent normals, "multivariate_normal", "low_rank", or a class
+            from `numpyro.infer.autoguide`, which is called as `guide(model, init_loc_fn=...)`.
+        steps: The most steps to take.
+        learning_rate: Adam's learning rate at the start.
+        particles: The draws from the guide in each step.
+        seed: Fixes every draw. The result records the one used.
+        progress: Whether to show a progress bar.
+        init: Where to centre the guide at first, for some latents by name.
+        var_names: The latents and deterministics to keep. The default is all of them.
+        log_likelihood: Whether to keep each observation's log density.
+
+    Returns:
+        What `sample` returns, with the attributes `elbo`, `converged` and `steps`.
+    """
+    seed = secrets.randbits(63) if seed is None else seed
+    _check(guide, learning_rate, init, draws=draws, steps=steps, particles=particles, seed=seed)
+    rng = np.random.default_rng(seed)
+    with backend.double_precision():
+        posterior = Posterior(model, var_names, log_likelihood)
+        start = posterior.start(init or {}, rng).z
+        target = functools.partial(_in_free_coordinates, posterior, start)
+        family = GUIDES[guide] if isinstance(guide, str) else guide
+        fitted = family(target, init_loc_fn=init_to_value(values=start))
+        svi = SVI(target, fitted, _adam(learning_rate), Trace_ELBO(particles))
+        first, second = (jax.random.PRNGKey(int(word)) for word in rng.integers(2**63, size=2))
+        fit = _optimise(svi, svi.init(first), learning_rate, steps, progress)
+
+        def rows(parameters: Any) -> jax.Array:
+            points = fitted.sample_posterior(second, parameters, sample_shape=(draws,))
+            return jax.vmap(posterior.row)({name: points[name] for name in start})
+
+        found = np.asarray(jax.jit(rows)(svi.get_params(fit.state)))
+    attrs = {
+        "sampler": "variational",
+        "guide": type(fitted).__name__,
+        "seed": seed,
+        "elbo": -fit.last.loss,
+        "converged": fit.converged,
+        "steps": fit.steps,
+    }
+    idata = posterior.to_arviz(found[None], {}, attrs)
+    for problem in _problems(fit, idata):
+        warnings.warn(problem, SamplingWarning, stacklevel=2)
+    return idata
+
+
+class _Round(NamedTuple):
+    """Some steps at one learning rate.
+
+    Attributes:
+        loss: The mean of the finite losses.
+        error: Its standard error.
+        skipped: How many steps had no finite loss or gradient, and changed nothing.
+        is_drifting: Whether some parameter went further than a random walk would.
+    """
+
+    loss: float
+    error: float
+    skipped: int
+    is_drifting: bool
+
+    def improves_on(self, other: _Round) -> bool:
+        return other.loss - self.loss > SMALL_GAIN + 2 * min(self.error, other.error) * math.sqrt(2)
+
+
+class _Fit(NamedTuple):
+    state: Any
+    last: _Round
+    steps: int
+    skipped: int
+    converged: bool
+
+
+def _optimise(svi: SVI, state: Any, rate: float, most: int, progress: bool) -> _Fit:
+    run = jax.jit(functools.partial(_steps, svi))
+    previous = plateau = last = _Round(math.inf, 0.0, 0, True)
+    done = skipped = cuts = 0
+    with tqdm(desc="Fitting", unit=" steps", disable=not progress) as bar:
+        while done < most:
+            count = min(ROUND, most - done)
+            state, losses, drift = run(state, rate, count)
+            previous, last = last, _summary(np.asarray(losses)[:count], np.asarray(drift))
+            done, skipped = done + count, skipped + last.skipped
+            bar.set_postfix(elbo=f"{-last.loss:.2f}", refresh=False)
+            bar.update(count)
+            if last.skipped == count:
+                break
+            if last.is_drifting or last.improves_on(previous) or count < ROUND:
+                continue
+            if cuts >= FEWEST_CUTS and not last.improves_on(plateau):
+                return _Fit(state, last, done, skipped, True)
+            plateau, rate, cuts = last, rate * CUT, cuts + 1
+    return _Fit(state, last, done, skipped, False)
+
+
+def _steps(svi: SVI, state: Any, rate: jax.Array, count: jax.Array) -> tuple[Any, Any, Any]:
+    """The new state, the losses, and each parameter's move in standard errors of a random walk."""
+    svi = copy.copy(svi)
+    svi.optim = _adam(rate)
+
+    def flat(state: Any) -> jax.Array:
+        return ravel_pytree(svi.optim.get_params(state.optim_state))[0]
+
+    def step(i: jax.Array, carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        before, losses, squares = carry
+        after, loss = svi.stable_update(before)
+        return after, losses.at[i].set(loss), squares + (flat(after) - flat(before)) ** 2
+
+    start = state, jnp.zeros(ROUND), jnp.zeros_like(flat(state))
+    end, losses, squares = jax.lax.fori_loop(0, count, step, start)
+    # Momentum correlates the steps, which widens the walk.
+    spread = jnp.sqrt(squares * (1 + MOMENTUM) / (1 - MOMENTUM))
+    return end, losses, jnp.where(spread > 0, jnp.abs(flat(end) - flat(state)) / spread, 0)
+
+
+def _summary(losses: np.ndarray, drift: np.ndarray) -> _Round:
+    finite = losses[np.isfinite(losses)]
+    if not len(finite):
+        return _Round(math.nan, math.nan, len(losses), False)
+    # The largest of n normal numbers is near sqrt(2 log 2n).
+    is_drifting = bool(drift.max() > math.sqrt(2 * math.log(2 * drift.size)))
+    error = finite.std() / math.sqrt(len(finite))
+    return _Round(float(finite.mean()), float(error), len(losses) - len(finite), is_drifting)
+
+
+def _adam(rate: Any) -> Any:
+    # A short memory for the scale, or the huge gradients at a poor start would stall the rest.
+    return numpyro.optim.Adam(rate, b1=MOMENTUM, b2=0.99)
+
+
+def _in_free_coordinates(posterior: Posterior, like: Point) -> None:
+    """An autoguide fixes each site's bounds at its start, although they may depend on latents."""
+    point = {
+        name: numpyro.sample(name, ImproperUniform(constraints.real, (), x.shape))
+        for name, x in like.items()
+    }
+    numpyro.factor("/density", -posterior.potential(point))  # no variable has such a name
+
+
+def _problems(fit: _Fit, idata: Any) -> Iterator[str]:
+    if fit.last.skipped or fit.skipped > SKIPPED_SHARE * fit.steps:
+        yield (
+            f"In {fit.skipped} of {fit.steps} steps the loss or its gradient was NaN or infinite, "
+            "and the step was skipped. The guide reaches values that the model rules out, so the "
+            "fit is biased. Give those latents a support, or use sample."
+        )
+    if not fit.converged:
+        yield (
+            f"The variational fit has not converged after {fit.steps} steps. Allow more steps, "
+            "give an init, or bring the latents to scales near 1."
+        )
+    posterior = results.group_arrays(idata, "posterior")
+    if undefined := [name for name, x in posterior.items() if np.isnan(x.to_numpy()).any()]:
+        yield f"Some draws of {', '.join(undefined)} are NaN."
+
+
+def _check(guide: object, learning_rate: object, init: object, **counts: object) -> None:
+    if not (guide in GUIDES if isinstance(guide, str) else callable(guide)):
+        raise ValueError(f"guide must be one of {list(GUIDES)} or an autoguide, not {guide!r}")
+    if not (isinstance(learning_rate, Real) and 0 < float(learning_rate) < math.inf):
+        raise ValueError(f"learning_rate must be a positive number, not {learning_rate!r}")
+    if not isinstance(init, Mapping | None):
+        raise TypeError(f"init must be a dict of values by name, not {init!r}")
+    for name, value in counts.items():
+        least = int(name != "seed")
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
