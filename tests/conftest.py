@@ -12,6 +12,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Quick tests mostly wait for LLVM, so it optimises only for the slow ones, as for users."""
+    import jax
+
+    is_quick = item.get_closest_marker("slow") is None
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # for the processes they start
+
+
 @pytest.fixture
 def shared_executables(monkeypatch, tmp_path_factory):
     """A cache that lasts for the session, for tests that would compile one program many times."""

@@ -155,7 +155,7 @@ REFUSALS = [
     ("2024-01-01,3|,4|2024-01-03,5", "Row 3: it has no date"),
     ("2024-01-01,3|2024-01-02;4|2024-01-03,5", "Row 3.*not a date"),
     ('2024-01-01,3|2024-01-02,"4|2024-01-03,5', "Row 3 has a quotation mark"),
-    ("45292,3|45293,4", "No row has both a date.*Row 2 begins with '45292'"),
+    ("45292,3|45293,4", "No cell holds a date.*Row 2 begins with '45292'"),
     ("2024-01-01,|2024-01-02,NA", "No row has both a date"),
 ]
 

@@ -83,12 +83,14 @@ def _split(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
     columns = _date_columns(rows)
     dated = (n for n, row in enumerate(rows) if any(is_date(row.at(c)) for c in columns))
     numbered = (n for n in dated if any(is_number(x) and not is_date(x) for x in rows[n].cells))
-    if (first := next(numbered, None)) is None:
+    if not columns:
         raise TableError(
-            "No row has both a date, such as 2024-03-31, and a count. Dates must run down a column "
-            "and have a year, and cells must be separated by commas, semicolons or tabs. "
+            "No cell holds a date, such as 2024-03-31. Dates must have a year, and cells must be "
+            "separated by commas, semicolons or tabs. "
             f"Row {rows[:2][-1].number} begins with {quoted(rows[:2][-1].cells[0])}."
         )
+    if (first := next(numbered, None)) is None:
+        raise TableError("No row has both a date and a count. Dates must run down a column.")
     width = len(rows[first].cells)
 
     def words(place: int) -> tuple[int, int]:
