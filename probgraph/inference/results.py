@@ -1,4 +1,4 @@
-"""Results in the form that the installed ArviZ takes. Only this module knows which one that is.
+"""Results in the form that the installed ArviZ takes. Only this module asks which one that is.
 
 ArviZ 1.x works on an `xarray.DataTree`, and its statistics can be imported without its plots.
 ArviZ 0.23 has its own `InferenceData`. Either gives `idata["posterior"]["mu"]`.
@@ -34,7 +34,7 @@ def preload() -> None:
     with uncollected():
         import xarray  # noqa: F401
 
-        if _is_legacy():
+        if is_legacy():
             _arviz()
 
 
@@ -69,7 +69,7 @@ def to_arviz(
     }
     for dataset in datasets.values():
         dataset.attrs.update(stored)
-    if _is_legacy():
+    if is_legacy():
         return _arviz().InferenceData(attrs=stored, **datasets)
     import xarray as xr
 
@@ -121,7 +121,7 @@ def diagnostic(name: str, draws: np.ndarray) -> np.ndarray:
     options = {"prob": (TAIL, 1 - TAIL)} if method == "tail" else {}
     compute = functools.partial(getattr(_arviz(), function), method=method, **options)
     with np.errstate(all="ignore"):
-        values = [compute(each) for each in draws] if _is_legacy() else compute(draws)
+        values = [compute(each) for each in draws] if is_legacy() else compute(draws)
     return np.asarray(values, dtype=float).reshape(count)
 
 
@@ -205,14 +205,20 @@ def _storable(value: Any) -> Any:
 
 
 @functools.cache
-def _is_legacy() -> bool:
+def is_legacy() -> bool:
+    """Whether ArviZ is of the 0.x line."""
     return importlib.metadata.version("arviz").startswith("0.")
+
+
+def plotting() -> Any:
+    """The module with ArviZ's plots, whose arguments differ between the two lines."""
+    return _arviz() if is_legacy() else importlib.import_module("arviz_plots")
 
 
 @functools.cache
 def _arviz() -> Any:
     """The lightest object with ArviZ's `ess`, `rhat` and `mcse`."""
-    if not _is_legacy():
+    if not is_legacy():
         from arviz_stats.base import array_stats
 
         return array_stats

@@ -1,0 +1,115 @@
+"""The page's HTML. All text enters it here, and is escaped."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+from importlib import resources
+from typing import NamedTuple
+
+from probgraph.experiments.report import words
+from probgraph.experiments.report.verdict import Verdict
+
+# Whatever the page holds, a browser runs no script in it and fetches nothing for it.
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+class Picture(NamedTuple):
+    """A PNG, its size on the page, its caption, and what it shows for those who cannot see it."""
+
+    png: bytes
+    size: tuple[int, int]
+    caption: str
+    description: str
+
+
+class Section:
+    """A part of the page, built up in reading order."""
+
+    def __init__(self, title: str) -> None:
+        self.title, self.anchor = title, title.lower().replace(" ", "-")
+        self._parts = [_tag("h2", title)]
+
+    def heading(self, text: str) -> None:
+        self._parts.append(_tag("h3", text))
+
+    def say(self, text: str) -> None:
+        self._parts.append(_tag("p", text))
+
+    def omit(self, *texts: str) -> None:
+        """Say what is left out, and why."""
+        self._parts += [f'<p class="omitted"><b>Left out.</b> {escape(x)}</p>' for x in texts]
+
+    @contextlib.contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """A part that fails is reported in its place, and does not cost the rest of the page."""
+        try:
+            yield
+        except Exception as error:
+            self.omit(f"{what}, which failed: {words.cause(error)}")
+
+    def table(
+        self, header: Sequence[str], rows: Iterable[Sequence[str]], marked: Sequence[bool] = ()
+    ) -> None:
+        """The first cell of a row is its name. `marked` says which rows stand out."""
+        lines = ["".join(_tag("th", x, ' scope="col"') for x in header)]
+        for name, *cells in rows:
+            lines.append(_tag("th", name, ' scope="row"') + "".join(_tag("td", x) for x in cells))
+        flags = [False, *marked, *[False] * len(lines)]
+        starts = ['<tr class="marked">' if flag else "<tr>" for flag in flags]
+        body = "\n".join(f"{start}{line}</tr>" for start, line in zip(starts, lines))
+        self._parts.append(f'<div class="table" tabindex="0"><table>{body}</table></div>')
+
+    def gallery(self, pictures: Iterable[Picture], *, wide: bool = False) -> None:
+        """Pictures side by side, or on a narrow screen one above another."""
+        figures = "\n".join(map(_figure, pictures))
+        self._parts.append(f'<div class="gallery{" wide" * wide}">{figures}</div>')
+
+    def html(self) -> str:
+        return "\n".join([f'<section id="{escape(self.anchor)}">', *self._parts, "</section>"])
+
+
+def render(
+    title: str, facts: Mapping[str, str], verdict: Verdict, sections: Sequence[Section]
+) -> str:
+    """The whole page."""
+    style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    pairs = (f"<div>{_tag('dt', label)}{_tag('dd', text)}</div>" for label, text in facts.items())
+    links = (_tag("a", x.title, f' href="#{escape(x.anchor)}"') for x in sections)
+    return "\n".join(
+        [
+            '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            _tag("title", title),
+            f"<style>\n{style}</style>\n</head>\n<body>\n<main>",
+            _tag("h1", title),
+            f"<dl>{''.join(pairs)}</dl>",
+            _verdict(verdict),
+            f"<nav>{' '.join(links)}</nav>",
+            *(x.html() for x in sections),
+            "</main>\n</body>\n</html>\n",
+        ]
+    )
+
+
+def _verdict(verdict: Verdict) -> str:
+    mood = "bad" if verdict.findings else "good" if verdict.passed and verdict.fits else "unsure"
+    parts = [_tag("h2", verdict.headline)]
+    for heading, texts in verdict.lists.items():
+        parts += [_tag("h3", heading), "<ul>", *(_tag("li", text) for text in texts), "</ul>"]
+    return "\n".join([f'<section id="verdict" class="{mood}">', *parts, "</section>"])
+
+
+def _figure(picture: Picture) -> str:
+    (width, height), data = picture.size, base64.b64encode(picture.png).decode()
+    return (
+        f'<figure>{_tag("figcaption", picture.caption)}<img alt="{escape(picture.description)}" '
+        f'width="{width}" height="{height}" src="data:image/png;base64,{data}"></figure>'
+    )
+
+
+def _tag(name: str, text: str, attributes: str = "") -> str:
+    return f"<{name}{attributes}>{escape(text)}</{name}>"

@@ -1,0 +1,160 @@
+"""How the sampler moved: trace, rank, pair and energy plots, or the course of a nested run."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from probgraph.experiments.report import canvas, from_arviz, words
+from probgraph.experiments.report.page import Picture, Section
+from probgraph.experiments.report.subject import Subject, spaced
+from probgraph.experiments.report.verdict import LEAST_BFMI, bfmi
+from probgraph.inference import results
+from probgraph.inference.nested import NestedResult
+
+MOST_CHAINS, MOST_DRAWS, FEWEST_DRAWS = len(canvas.CHAIN_COLOURS), 1000, 8
+MOST_PAIRS, MOST_PAIRED, MOST_DOTS = 6, 200, 2000
+
+
+def sampler_section(subject: Subject) -> Section:
+    section = Section("Sampling")
+    if subject.nested is not None:
+        with section.attempt("The course of the run"):
+            _nested_run(section, subject.nested)
+    if not subject.has_chains:
+        section.omit("Trace, rank and energy plots: these draws do not come from Markov chains.")
+    elif not subject.plotted or subject.draws < FEWEST_DRAWS:
+        section.omit("Trace, rank and energy plots: there are too few draws that differ.")
+    else:
+        if rest := len(subject.parameters) - len(subject.plotted):
+            section.omit(
+                f"Plots of {words.counted(rest, 'more parameter')}: the first few and the slowest "
+                "are shown. The verdict covers them all."
+            )
+        if subject.chains > MOST_CHAINS or subject.draws > MOST_DRAWS:
+            section.omit(
+                f"Some draws, in the trace and rank plots: they show up to {MOST_CHAINS} chains, "
+                f"each thinned to {MOST_DRAWS:,} draws."
+            )
+        for what, part in {"Trace": _traces, "Rank": _ranks, "Energy": _energy}.items():
+            section.heading(what)
+            with section.attempt(f"The {what.lower()} plot"):
+                part(section, subject)
+    section.heading("Pairs")
+    with section.attempt("The pair plot"):
+        _pairs(section, subject)
+    return section
+
+
+def _nested_run(section: Section, result: NestedResult) -> None:
+    section.say(
+        "The contours shrink from left to right. The posterior mass should rise and fall well "
+        "before the end, and the log evidence should level off."
+    )
+    figure = result.plot_run(figure=Figure())
+    figure.set_size_inches(5, 5.5)
+    description = "Live points, likelihood, posterior mass and log evidence by prior volume."
+    section.gallery([canvas.picture(figure, "The nested run", description)], wide=True)
+
+
+def _shown(subject: Subject) -> tuple[np.ndarray, np.ndarray]:
+    """The plotted scalars' draws, thinned, and whether any that each stands for diverged."""
+    kept = spaced(subject.draws, min(subject.draws, MOST_DRAWS))
+    draws = np.array([x[:MOST_CHAINS, kept] for x in subject.plotted.values()])
+    return draws, np.logical_or.reduceat(_diverging(subject)[:MOST_CHAINS], kept, axis=1)
+
+
+def _diverging(subject: Subject) -> np.ndarray:
+    if "diverging" not in subject.stats:
+        return np.zeros((subject.chains, subject.draws), bool)
+    return subject.stats["diverging"].transpose(*results.SAMPLE_DIMS).to_numpy().astype(bool)
+
+
+def _traces(section: Section, subject: Subject) -> None:
+    section.say(
+        "Each colour is a chain. They should overlap in one level band, with no drift and no flat "
+        "stretch. Black ticks mark any divergences."
+    )
+    panels = [canvas.panel() for _ in subject.plotted]
+    from_arviz.trace(*_shown(subject), panels)
+    pictures = []
+    for axes, (name, x) in zip(panels, subject.plotted.items()):
+        axes.set_title("")
+        axes.tick_params(labelsize=9)
+        canvas.label(axes, "Draw" if subject.draws <= MOST_DRAWS else "Thinned draw")
+        means = words.span(x.mean(axis=1).min(), x.mean(axis=1).max())
+        pictures.append(
+            canvas.picture(axes, name, f"Trace of {name}. Chain means run from {means}.")
+        )
+    section.gallery(pictures)
+
+
+def _ranks(section: Section, subject: Subject) -> None:
+    draws, _ = _shown(subject)
+    section.say(f"The draws are ranked all together. If the chains agree, {from_arviz.RANK_GUIDE}.")
+    if subject.chains == 1:
+        section.say("The two halves of the one chain stand in for chains.")
+        draws = draws[..., draws.shape[-1] % 2 :].reshape(len(draws), 2, -1)
+    panels = [canvas.panel() for _ in subject.plotted]
+    from_arviz.rank(draws, panels)
+    for axes in panels:
+        axes.set_title("")
+        canvas.label(axes, "Rank among all draws")
+    section.gallery(
+        canvas.picture(axes, name, f"The ranks of each chain's draws of {name}.")
+        for axes, name in zip(panels, subject.plotted)
+    )
+
+
+def _energy(section: Section, subject: Subject) -> None:
+    if "energy" not in subject.stats:
+        section.omit("The energy plot: the result has no energies, which only NUTS and HMC give.")
+        return
+    energy = subject.stats["energy"].transpose(*results.SAMPLE_DIMS).to_numpy()
+    section.say(
+        "Blue is the spread of the energy, and orange that of its change from draw to draw. If "
+        f"orange is much narrower, and BFMI is under {LEAST_BFMI}, the tails are reached slowly."
+    )
+    from_arviz.energy(energy, axes := canvas.panel())
+    canvas.label(axes, "Energy, less its mean")
+    caption = f"Least BFMI of a chain: {bfmi(energy).min():.2f}"
+    section.gallery([canvas.picture(axes, caption, "Densities of the energy and of its changes.")])
+
+
+def _pairs(section: Section, subject: Subject) -> None:
+    names = list({**subject.plotted, **subject.parameters})[:MOST_PAIRED]
+    if len(names) < 2:
+        section.omit("The pair plot: fewer than two parameters vary.")
+        return
+    diverging = _diverging(subject).ravel()
+    kept = spaced(diverging.size, min(diverging.size, MOST_DOTS))
+    draws = np.array([subject.parameters[name].ravel() for name in names])
+    ranks = np.array([np.sort(x).searchsorted(x) for x in draws[:, kept]])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        correlation = np.nan_to_num(np.corrcoef(ranks))
+    pairs = sorted(itertools.combinations(range(len(names)), 2), key=lambda x: -abs(correlation[x]))
+    section.say(
+        "A thin ridge means that the data fix only a combination of the two. "
+        + "Orange draws diverged: where they gather, the sampler could not follow."
+        * bool(diverging.any())
+    )
+    section.gallery(
+        _pair([names[i], names[j]], draws[[i, j]], kept, diverging, correlation[i, j])
+        for i, j in pairs[:MOST_PAIRS]
+    )
+    if len(pairs) > MOST_PAIRS:
+        among = f" among {len(names)} parameters" * (len(names) < len(subject.parameters))
+        section.omit(f"The other pairs: these {MOST_PAIRS} are the most correlated{among}.")
+
+
+def _pair(
+    names: list[str], draws: np.ndarray, kept: np.ndarray, diverging: np.ndarray, correlation: float
+) -> Picture:
+    axes = canvas.panel()
+    axes.plot(*draws[:, kept], ".", color=canvas.BLUE, markersize=3.5, alpha=0.3, mew=0)
+    axes.plot(*draws[:, diverging], ".", color=canvas.ORANGE, markersize=5, mew=0)
+    canvas.label(axes, *names)
+    caption = f"{names[1]} against {names[0]}"
+    return canvas.picture(axes, caption, f"{caption}, with rank correlation {correlation:.2f}.")

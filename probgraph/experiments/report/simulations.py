@@ -1,0 +1,169 @@
+"""The report's own draws: from the prior, of replicated data, and of an epidemic's future."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from probgraph.core.graph import free_variables
+from probgraph.distributions.holders import nodes_of
+from probgraph.distributions.streams import RandomStream
+from probgraph.experiments.report import words
+from probgraph.experiments.report.subject import Subject, spaced
+from probgraph.inference import results
+from probgraph.inference.prediction import sample_predictive, sample_prior
+from probgraph.models import Forecast, forecast
+from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.ppl import Model, restricted
+from probgraph.ppl.variables import Data, Factor, Latent, Observed
+
+PRIOR_DRAWS, REPLICATES = 4000, 1000
+# Large models get fewer draws, so that no simulation holds more than this many numbers.
+MOST_NUMBERS, FEWEST_DRAWS = 20_000_000, 200
+SHORTEST_HORIZON, LONGEST_HORIZON = 7, 28
+
+
+@dataclass
+class Draws:
+    """Simulated values with a row for each draw, by name, and why any others are left out."""
+
+    values: dict[str, np.ndarray] = field(default_factory=dict)
+    omissions: list[str] = field(default_factory=list)
+
+    def omit(self, what: str, reasons: dict[str, str]) -> None:
+        """Note a reason for each of some variables, in one sentence for each reason."""
+        for reason in dict.fromkeys(reasons.values()):
+            names = words.listed(name for name in reasons if reasons[name] == reason)
+            self.omissions.append(f"{what} {names}: {reason}")
+
+
+def prior(subject: Subject, seed: int) -> Draws:
+    """Draws of each latent whose prior, and the priors that it rests on, can be drawn from."""
+    model, found = subject.model, Draws()
+    reasons = _undrawable(model, model.variables(Latent, Observed))
+    latents = [x for x in model.variables(Latent) if x.name in subject.latents]
+    wanted, count = _affordable([x for x in latents if x.name not in reasons], PRIOR_DRAWS, reasons)
+    reasons |= {
+        x.name: "the result did not keep it." for x in model.variables(Latent) if x not in latents
+    }
+    if wanted:
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                part = _part(model, _sources(model, wanted))
+                drawn = sample_prior(part, count, seed=seed, var_names=wanted)
+            found.values = _rows(drawn, "prior")
+            found.omissions += [str(x.message) for x in caught or () if x.category is UserWarning]
+        except Exception as error:  # a model may hold any code, and the report is still wanted
+            reasons |= dict.fromkeys(wanted, words.cause(error))
+    names = {x.name for x in model.variables(Latent)}
+    found.omit("The prior of", {name: why for name, why in reasons.items() if name in names})
+    if found.values and (factors := [x.name for x in model.variables(Factor)]):
+        found.omissions.append(
+            f"The factor {words.listed(factors)}, in the prior: a factor counts as likelihood."
+        )
+    return found
+
+
+def replicates(subject: Subject, ahead: Forecast | None, seed: int) -> Draws:
+    """Data as the fitted model would make them. A forecast has these in its fitted days."""
+    model, found = subject.model, Draws()
+    observed = model.variables(Observed)
+    if ahead is not None and _replays_the_fit(ahead, [x.name for x in observed]):
+        rows = _rows(ahead.idata, "posterior_predictive")
+        chosen = spaced(len(rows[observed[0].name]), REPLICATES)
+        return Draws({x.name: rows[x.name][chosen, : len(x.value)] for x in observed})
+    reasons = _undrawable(model, observed)
+    reasons |= {x.name: "it has no values." for x in observed if np.isnan(x.value).all()}
+    wanted, count = _affordable([x for x in observed if x.name not in reasons], REPLICATES, reasons)
+    if wanted:
+        try:
+            part = _part(model, _sources(model, wanted))
+            drawn = sample_predictive(part, subject.thinned(count), seed=seed, var_names=wanted)
+            found.values = _rows(drawn, "posterior_predictive")
+        except Exception as error:
+            reasons |= dict.fromkeys(wanted, words.cause(error))
+    found.omit("The predictive check of", reasons)
+    return found
+
+
+def short_forecast(subject: Subject, model: Epidemic, seed: int) -> Forecast:
+    """A quarter as many days as were fitted, within bounds, and at least two reports."""
+    days = min(max(model.calendar.days // 4, SHORTEST_HORIZON), LONGEST_HORIZON)
+    days = max(days, *(2 * x.counts.every for x in model.series))
+    return forecast(model, subject.thinned(REPLICATES), days, seed=seed)
+
+
+def scenario_of(ahead: Forecast) -> np.ndarray:
+    """The factor on transmission, with a row for each day."""
+    return np.asarray(ahead.idata["constant_data"]["scenario"])
+
+
+def _replays_the_fit(ahead: Forecast, names: Collection[str]) -> bool:
+    sizes = ahead.idata["posterior_predictive"].sizes
+    return (
+        sizes["chain"] * sizes["draw"] >= REPLICATES
+        and set(names) == {x.name for x in ahead.model.series}
+        and bool((scenario_of(ahead)[: ahead.model.calendar.days] == 1).all())
+    )
+
+
+def _undrawable(model: Model, drawn: list[Any]) -> dict[str, str]:
+    """Why each of these variables cannot be drawn, for those that cannot."""
+    reasons: dict[str, str] = {}
+    gaps = {x.gaps for x in model.variables(Observed)}
+    for x in drawn:
+        if x in gaps:
+            reasons[x.name] = "it stands for missing data."
+        elif reasons and (blocked := sorted(_sources(model, [x.name]) & reasons.keys())):
+            reasons[x.name] = f"it depends on {blocked[0]}, which cannot be drawn."
+        else:
+            try:
+                narrowed = restricted.narrowed(x.distribution, getattr(x, "restriction", None))
+                restricted.draw(*narrowed, RandomStream(0), x.shape)  # only builds a graph
+            except (ValueError, NotImplementedError) as error:
+                reasons[x.name] = words.cause(error)
+    return reasons
+
+
+def _affordable(variables: list[Any], most: int, reasons: dict[str, str]) -> tuple[list[str], int]:
+    """The names of those that fit in memory, and how many draws. Others are put in `reasons`."""
+    names, total = [], 0
+    for x in sorted(variables, key=lambda x: math.prod(x.shape)):
+        if (total + (size := math.prod(x.shape))) * FEWEST_DRAWS > MOST_NUMBERS:
+            reasons[x.name] = f"a report simulates at most {MOST_NUMBERS // FEWEST_DRAWS:,} values."
+        elif size:
+            names.append(x.name)
+            total += size
+    return [x.name for x in variables if x.name in names], min(most, MOST_NUMBERS // max(total, 1))
+
+
+def _sources(model: Model, names: Collection[str]) -> set[str]:
+    """These variables, and the latent and observed ones that their distributions rest on."""
+    needed, leaves = set(), set()
+    variables: list[Any] = model.variables(Latent, Observed)
+    for x in reversed(variables):
+        if x.name in names or not leaves.isdisjoint(free_variables([x.node])):
+            needed.add(x.name)
+            parts = nodes_of([x.distribution, getattr(x, "restriction", None)])
+            leaves.update(free_variables([x.node, *parts]))  # its own node holds any gaps
+    return needed
+
+
+def _part(model: Model, names: Collection[str]) -> Model:
+    """The model with its data and only these variables, so that no other can stop a simulation."""
+    part = copy.copy(model)
+    part._variables = {
+        name: x for name, x in model._variables.items() if name in names or isinstance(x, Data)
+    }
+    return part
+
+
+def _rows(idata: Any, group: str) -> dict[str, np.ndarray]:
+    arrays = results.group_arrays(idata, group)
+    return {name: x.to_numpy().reshape(-1, *x.shape[2:]) for name, x in arrays.items() if x.size}

@@ -1,0 +1,150 @@
+"""The checks behind a verdict, on exact posteriors, so that nothing has to be compiled."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import probgraph as pg
+from probgraph import distributions as dist
+from probgraph.experiments.report import conflict, misfit, words
+from probgraph.experiments.report.subject import Subject
+from probgraph.experiments.report.verdict import judge
+from probgraph.inference.results import to_arviz
+
+X = np.random.default_rng(0).uniform(-2, 2, 80)
+
+
+def missed(y, replicates, x=None, likelihood=None):
+    m = pg.Model()
+    if x is not None:
+        m.data("x", x)
+    m.observe("y", likelihood or dist.Normal(0, 1), y)
+    (check,), omissions = misfit.check_all(m, {"y": replicates}, 0)
+    assert not omissions
+    return {feature.name for feature in check.missed}
+
+
+def line_replicates(rng, x, y, count=1000):
+    """From the exact posterior of a straight line, under the prior 1 / sigma."""
+    design = np.column_stack([np.ones_like(x), x])
+    best, (squares,), *_ = np.linalg.lstsq(design, y)
+    sigma = np.sqrt(squares / rng.chisquare(len(y) - 2, (count, 1)))
+    spread = rng.multivariate_normal([0, 0], np.linalg.inv(design.T @ design), count)
+    return (best + sigma * spread) @ design.T + sigma * rng.normal(size=(count, len(y)))
+
+
+def test_a_true_model_is_seldom_blamed():
+    rng, trials = np.random.default_rng(1), 100
+    data = 1 + X + rng.normal(size=(trials, len(X)))
+    alarms = sum(bool(missed(y, line_replicates(rng, X, y), X)) for y in data)
+    assert alarms <= stats.binom.ppf(0.999, trials, 0.01)
+
+
+def test_a_parameter_for_each_datum_is_not_blamed_for_fitting_closely():
+    rng = np.random.default_rng(2)
+    y = rng.normal(0, np.sqrt(10), 500)  # theta ~ N(0, 3) and y ~ N(theta, 1)
+    assert not missed(y, rng.normal(0.9 * y, np.sqrt(1.9), (1000, 500)))
+
+
+def test_sorted_data_are_not_taken_for_a_trend():
+    rng = np.random.default_rng(3)
+    assert not missed(np.sort(rng.normal(size=80)), rng.normal(size=(1000, 80)))
+
+
+@pytest.mark.parametrize(
+    ("x", "truth", "feature"),
+    [
+        (X, X**2, "residual correlation along x"),
+        (np.sort(X), np.sort(X) ** 2, "residual correlation from row to row"),
+        (X, 8.0 * (np.arange(80) == 7), "greatest value"),
+        (X, 3.0 * (np.arange(80) % 2), "departure in shape"),
+    ],
+    ids=["curve", "trend", "outlier", "two groups"],
+)
+def test_what_a_line_misses_is_named(x, truth, feature):
+    rng = np.random.default_rng(4)
+    y = truth + rng.normal(0, 0.3, len(x))
+    assert feature in missed(y, line_replicates(rng, x, y), x)
+
+
+def test_counts_with_gaps_that_vary_too_much_or_have_too_many_zeros():
+    rng = np.random.default_rng(5)
+    y = rng.poisson(5, (30, 3)) * (rng.random((30, 3)) < 0.7) * 1.0
+    y[::4], y[1, 1] = np.nan, np.nan
+    found = missed(y, rng.poisson(np.nanmean(y), (1000, 30, 3)), likelihood=dist.Poisson(1))
+    assert {"standard deviation", "number of zeros", "residual spread"} <= found
+
+
+@pytest.mark.parametrize(
+    ("replicate", "reason"), [(1.0, "equals the data"), (np.inf, "not finite")]
+)
+def test_a_check_that_means_nothing_is_left_out(replicate, reason):
+    m = pg.Model()
+    m.observe("y", dist.Normal(0, 1), np.ones(3))
+    checks, (omission,) = misfit.check_all(m, {"y": np.full((50, 3), replicate)}, 0)
+    assert not checks
+    assert reason in omission
+
+
+def subject_of(draws, stats=None, **attrs):
+    m = pg.Model()
+    m.latent("x", dist.Normal(0, 1), shape=draws.shape[2:])
+    return Subject(m, to_arviz({"posterior": {"x": draws}, "sample_stats": stats}, attrs=attrs))
+
+
+@pytest.mark.parametrize(
+    ("prior", "median", "is_far"),
+    [
+        (stats.norm(), 2.0, False),
+        (stats.norm(), -3.5, True),
+        (stats.halfnorm(scale=100), 0.01, False),  # its density is greatest there
+        (stats.halfnorm(), 4.0, True),
+        (stats.lognorm(0.5), 0.1, True),
+        (stats.beta(1, 1), 0.9999, False),
+        (stats.uniform(0, 10), 9.999, True),  # pressed against a bound that was made up
+        (stats.cauchy(), 30.0, False),
+        (stats.norm(), np.r_[np.zeros(99), 3.3], False),  # one of so many may be
+        (stats.norm(), np.r_[np.zeros(99), 9.0], True),
+        (stats.norm(), np.r_[np.zeros(60), np.full(40, 3.3)], True),
+    ],
+)
+def test_a_posterior_far_out_in_its_prior(prior, median, is_far):
+    rng, shape = np.random.default_rng(6), np.shape(median)
+    subject = subject_of(median + 1e-5 * rng.normal(size=(1, 50, *shape)))
+    assert bool(conflict.conflicts(subject, {"x": prior.rvs((4000, *shape), rng)})) == is_far
+
+
+def test_the_verdict_on_each_kind_of_run():
+    rng = np.random.default_rng(7)
+    good = rng.normal(size=(4, 500))
+
+    def verdict(draws, stats=None, **attrs):
+        return judge(subject_of(draws, stats, **attrs), [], None, [])
+
+    assert verdict(good, {"energy": good}).passed
+    assert "not checked" in verdict(good).headline
+    for found, word in [
+        (verdict(good + np.arange(4)[:, None]), "R-hat"),
+        (verdict(good, {"diverging": good == good.max()}), "divergence"),
+        (verdict(good, {"energy": good.cumsum(axis=1)}), "BFMI"),
+        (verdict(good, interrupted=True), "interrupted"),
+        (verdict(good[:1], sampler="nested", stopped="max_calls"), "max_calls"),
+    ]:
+        assert found.converged is False
+        assert not found.passed
+        assert word in str(found)
+    approximate = verdict(good[:1], sampler="laplace")
+    assert approximate.converged is None
+    assert "pg.sample" in approximate.advice[0]
+
+
+def test_the_slowest_of_many_parameters_is_plotted():
+    draws = np.random.default_rng(8).normal(size=(2, 100, 500))
+    draws[0, :, 321] += 3
+    assert "x[321]" in subject_of(draws).plotted
+
+
+def test_numbers_keep_their_digits():
+    values = [0, 3, 0.012345, 12.345, 1234.5678, 2.5e-7, -np.inf]
+    texts = ["0", "3", "0.0123", "12.3", "1,235", "2.5e-07", "-inf"]
+    assert list(map(words.number, values)) == texts
