@@ -77,9 +77,7 @@ def compile_function(
         text = lowered.as_text() if cache.folder() else ""
         # It is lowering that loads the library behind a custom call, so that cannot be skipped.
         if entry is None or "custom_call" in text:
-            calls_python = "callback" in text  # and so holds addresses of this process
-            program = f"{lowered.in_tree}{lowered.out_tree}{text}"
-            entry = None if calls_python else cache.entry_for(program, options)
+            entry = _entry_of_traced(lowered, text, options)
             if (compiled := cache.load(entry)) is not None:
                 return compiled
         began = time.perf_counter()
@@ -111,6 +109,18 @@ def _entry_without_tracing(
         return None
     leaves, structure = jax.tree.flatten(example_args)
     return cache.entry_for(f"{name}{structure}{leaves}", options)
+
+
+def _entry_of_traced(lowered: jax.stages.Lowered, text: str, options: object) -> Path | None:
+    """The text leaves out the larger arrays that a function closes over, but the entry has them."""
+    if not text or "callback" in text:  # a call of Python holds addresses of this process
+        return None
+    try:
+        captured = fingerprint([*map(np.asarray, lowered._lowering.const_args)])
+    except (AttributeError, TypeError):  # no public call lists them, and keys are no NumPy arrays
+        return None
+    program = f"{lowered.in_tree}{lowered.out_tree}{captured}{text}"
+    return None if captured is None else cache.entry_for(program, options)
 
 
 def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:

@@ -25,10 +25,6 @@ FOLDER_VARIABLE = "PROBGRAPH_CACHE"
 MOST_BYTES = 2**28
 _SUFFIX = ".xla"
 _DIGEST_BYTES = 32
-_FAILURES = (
-    *(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError),
-    *(pickle.PickleError, AttributeError, ImportError, TypeError),  # of a user's own containers
-)
 
 
 def folder() -> Path | None:
@@ -38,7 +34,7 @@ def folder() -> Path | None:
         return None
     try:
         base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        path = Path(chosen) if chosen else base / "probgraph"
+        path = Path(chosen).expanduser() if chosen else base / "probgraph"
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = path.stat()
     except (OSError, RuntimeError):  # a read-only home, or none at all
@@ -86,14 +82,16 @@ def load(entry: Path | None) -> jax.stages.Compiled | None:
         return serialize_executable.deserialize_and_load(
             *pickle.loads(payload), execution_devices=jax.devices()[:1]
         )
-    except _FAILURES:
+    except Exception:  # unpickling can raise anything
         return None
 
 
 def store(entry: Path, compiled: jax.stages.Compiled) -> None:
     """Write an entry atomically, and delete the least recently used beyond the limit."""
-    with contextlib.suppress(*_FAILURES):
+    with contextlib.suppress(Exception):  # a full disk, say, or a container that cannot be pickled
         payload = pickle.dumps(serialize_executable.serialize(compiled))
+        if len(payload) > MOST_BYTES / 2:  # it would push out the rest
+            return
         # It has the suffix too, so that one left by a crash is deleted in its turn.
         with tempfile.NamedTemporaryFile(dir=entry.parent, suffix=_SUFFIX, delete=False) as file:
             file.write(hashlib.sha256(payload).digest() + payload)

@@ -20,7 +20,7 @@ _PLAIN_CLASSES = (functools.partial, slice, range)
 
 
 def _digest_of_source() -> bytes:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    files = sorted(filter(Path.is_file, Path(__file__).parents[1].rglob("*.py")))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest() if files else b""
 
 
@@ -55,7 +55,9 @@ class _OwnCodePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
         owner = value if is_code else type(value)
-        is_own = str(owner.__module__).partition(".")[0] == "probgraph"
+        # An instance that is pickled by name says where it was defined, as a function does.
+        modules = owner.__module__, getattr(value, "__module__", None)
+        is_own = all(str(name).partition(".")[0] == "probgraph" for name in modules)
         if not (is_own or owner in _PLAIN_CLASSES or owner is types.EllipsisType):
             raise pickle.PicklingError
         return NotImplemented

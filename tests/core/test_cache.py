@@ -4,12 +4,14 @@ import subprocess
 import sys
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import probgraph as pg
 from probgraph.core import backend, cache
 from probgraph.core.body import Body
 from probgraph.core.fingerprint import fingerprint
+from probgraph.core.ops.pointwise import transcendental
 
 a = pg.scalar("a")
 
@@ -63,6 +65,25 @@ def test_the_oldest_entries_go_and_other_files_stay(folder, compilations, monkey
     assert len(list(folder.iterdir())) == 3
 
 
+@pytest.mark.parametrize("size", [3, 1000])
+def test_the_arrays_that_a_jax_function_captures_are_part_of_the_key(folder, size):
+    for last in 1.0, 2.0, 1.0:
+        table = np.append(np.zeros(size), last)
+        assert pg.function([a], pg.wrap_jax(lambda x, t=table: jnp.sum(x * t))(a))(3.0) == 3 * last
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_an_entry_that_cannot_be_loaded_or_is_too_large_costs_a_compilation(
+    folder, compilations, monkeypatch
+):
+    compilations()
+    (first,) = folder.iterdir()
+    monkeypatch.setattr(cache.serialize_executable, "deserialize_and_load", lambda *_, **__: {}[1])
+    monkeypatch.setattr(cache, "MOST_BYTES", 100)
+    assert [compilations(), compilations(3.0)] == [1, 1]
+    assert list(folder.iterdir()) == [first]
+
+
 FIT = """
 import sys, numpy as np, jax, probgraph as pg
 from probgraph import distributions as dist
@@ -107,3 +128,8 @@ def test_a_fingerprint_tells_graphs_apart_but_not_the_lines_that_built_them():
 @pytest.mark.parametrize("function", [lambda x: x + 1, jnp.sin, operator.neg])
 def test_code_that_is_not_ours_has_no_fingerprint(function):
     assert fingerprint(Body([a], [pg.wrap_jax(function)(a)])) is None
+
+
+def test_an_elementwise_op_from_outside_the_package_has_no_fingerprint():
+    assert fingerprint(Body([a], [pg.sin(a)])) is not None
+    assert fingerprint(Body([a], [transcendental("users_sin", np.sin, jnp.sin, None)(a)])) is None

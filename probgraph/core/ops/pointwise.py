@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,7 +55,7 @@ class Elementwise(Op):
     ) -> None:
         if _TABLE.setdefault(label, self) is not self:
             raise ValueError(f"There is already an elementwise op named {label!r}.")
-        self.__name__ = label
+        self.__name__, self.__module__ = label, _calling_module()
         self.__doc__ = f"Elementwise `{label}`, with NumPy's broadcasting."
         self.numpy, self.jax, self.partials = numpy, jax, partials
         self.kind, self._costly = kind, costly
@@ -123,6 +124,13 @@ def broadcast_value(x: Any, shape: tuple[int, ...]) -> Any:
     if x.shape == shape:
         return x
     return jax.lax.broadcast_in_dim(x, shape, tuple(range(len(shape) - x.ndim, len(shape))))
+
+
+def _calling_module() -> str:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
 
 
 def _by_label(label: str) -> Elementwise:
