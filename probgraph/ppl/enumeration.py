@@ -19,6 +19,7 @@ from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction, Sum
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.rewrites.rule import addends
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl import checks
 from probgraph.ppl.model import Model
@@ -90,9 +91,13 @@ def _sum_out(
     (value,), choices = model.bind([latent.node]), _choices(latent, model, most_choices)
     affected = dependents(toposort(terms.values()), [value])
     own = {term: node for term, node in terms.items() if node in affected}
+
+    def is_summed_already(x: Node) -> bool:
+        return x in affected and (isinstance(x.op, Sum) or (x.op is pg.add and not x.ndim))
+
     logits, rest = [], []
     for term, node in own.items():
-        for part in _addends(node, affected):
+        for part in addends(node, is_summed_already):
             if part.size * len(choices) > MOST_ENTRIES:
                 raise _refusal(f"{term.label} is too large to compute for {len(choices)} values")
             first, last = _owners(part, value)
@@ -114,10 +119,12 @@ def _sum_out(
     return others | {latent: merged}, Summed(latent, value, choices, joint)
 
 
-def _refusal(reason: str) -> NotSummableError:
+def _refusal(
+    reason: str, advice: str = "Sum it out yourself with pg.logsumexp and factor"
+) -> NotSummableError:
     return NotSummableError(
-        f"It is discrete, so NUTS needs it summed out, but {reason}. Sum it out yourself with "
-        "pg.logsumexp and factor, or give it a continuous prior."
+        f"It is discrete, so it must be summed out, but {reason}. {advice}, or give it a "
+        "continuous prior."
     )
 
 
@@ -132,17 +139,11 @@ def _choices(latent: Latent, model: Model, most: int) -> np.ndarray:
         if upper is not None:
             high = min(high, np.ceil(upper.max()) - 1 if is_strict else np.floor(upper.max()))
     if not 0 <= high - low < most:
-        raise _refusal("its entries do not each have a known, finite set of values")
+        raise _refusal(
+            "its entries do not each have a known, finite set of values",
+            "Bound it, as with support=constraints.integer_interval(0, 100)",
+        )
     return np.arange(int(low), int(high) + 1)
-
-
-def _addends(node: Node, affected: set[Node]) -> list[Node]:
-    """Arrays whose entries add up to those of the node, in case the user summed them already."""
-    if node in affected and isinstance(node.op, Sum):
-        return _addends(node.inputs[0], affected)
-    if node in affected and node.op is pg.add and not node.ndim:
-        return [part for x in node.inputs for part in _addends(x, affected)]
-    return [node]
 
 
 def _by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:

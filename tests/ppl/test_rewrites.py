@@ -10,8 +10,10 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.graph import evaluate
 from probgraph.core.node import toposort
+from probgraph.core.ops.indexing import Index
 from probgraph.inference.target import target_of
 from probgraph.ppl.density import RULES, Density
+from probgraph.ppl.rewrites import squares
 
 FORWARD = "scale_forward_recursion"
 MEANS = {
@@ -23,6 +25,19 @@ MEANS = {
     "varying slopes": lambda d, b, u, s: u[d["group"]] + pg.exp(u)[d["group"]] * d["X"][:, 1],
     "crossed groups": lambda d, b, u, s: s * u[d["group"]] - u[d["other"]] + b[0] * d["X"][:, 1],
     "a constant": lambda d, b, u, s: b[0],
+    "rows of effects": lambda d, b, u, s: pg.sum(u.reshape((4, 3))[d["count"]] * d["X"], 1),
+    "a condition": lambda d, b, u, s: pg.where(d["group"] > 6, pg.sqrt(u)[d["group"]], d["X"] @ b),
+    "pieces": lambda d, b, u, s: pg.concatenate([d["X"][:900] @ b, s * u[d["group"][900:]]]),
+    "a stack": lambda d, b, u, s: pg.stack([u[d["group"]], s * d["X"][:, 0]], 1) @ [2.0, 3.0],
+}
+SCALES = {
+    "a root": lambda d, b, u, s: pg.sqrt(s),
+    "data times a latent": lambda d, b, u, s: s * np.exp(d["X"][:, 0]),
+    "a latent over data": lambda d, b, u, s: s / np.sqrt(1 + d["count"]),
+    "a weighted variance": lambda d, b, u, s: pg.sqrt(s / np.exp(d["X"][:, 0])),
+    "a weighted precision": lambda d, b, u, s: (s * np.exp(d["X"][:, 0])) ** -0.5,
+    "one for each group": lambda d, b, u, s: pg.exp(b)[d["other"]],
+    "a regression on groups": lambda d, b, u, s: pg.exp(u[d["group"]] + s * (d["other"] > 0)),
 }
 REPEATED = {
     "Bernoulli": lambda d, eta, s: (dist.Bernoulli(logits=eta), d["count"] > 1),
@@ -70,14 +85,42 @@ def check(m, name, most_entries=np.inf):
         assert disabled or largest <= most_entries
 
 
-@pytest.mark.parametrize("mean", MEANS)
-@pytest.mark.parametrize("known_scale", [False, True])
-def test_a_gaussian_with_an_affine_mean_loses_its_rows(mean, known_scale):
-    def likelihood(d, b, u, s):
-        scale = s * np.exp(d["X"][:, 0]) if known_scale else s
-        return dist.Normal(MEANS[mean](d, b, u, s), scale), d["y"]
+@pytest.mark.parametrize(
+    ("mean", "scale"),
+    [*((x, "data times a latent") for x in MEANS), *(("group effects", x) for x in SCALES)],
+)
+def test_a_gaussian_with_an_affine_mean_loses_its_rows(mean, scale):
+    def likelihood(d, *latents):
+        return dist.Normal(MEANS[mean](d, *latents), SCALES[scale](d, *latents)), d["y"]
 
     check(model(likelihood, 5000), "sufficient_statistics", 1000)
+
+
+@pytest.mark.parametrize("total", [lambda r: pg.sum(r**2), lambda r: r @ r])
+def test_a_likelihood_written_by_hand_loses_its_rows(total):
+    m, (x, y) = pg.Model(), np.random.default_rng(0).normal(size=(2, 500))
+    a, s = m.latent("a", dist.Normal()), m.latent("s", dist.HalfNormal(1))
+    m.factor("y", -500 * pg.log(s) - 0.5 * total(y - a * x) / s**2)
+    check(m, "sufficient_statistics", 10)
+
+
+def test_repeated_measures_lose_their_rows():
+    m = model(lambda d, b, u, s: (dist.Normal((d["X"] @ b)[:, None], s), d["X"] ** 2), 500)
+    check(m, "sufficient_statistics", 100)
+
+
+def test_many_predictors_are_reduced_however_many_rows_there_are(monkeypatch):
+    monkeypatch.setattr(squares, "MOST_WORK", 0)
+    m = model(lambda d, b, u, s: (dist.Normal(d["X"] @ b, s), d["y"]), 500)
+    check(m, "sufficient_statistics", 100)
+
+
+def test_several_responses_need_one_gather_for_each_predictor():
+    m, rng = pg.Model(), np.random.default_rng(0)
+    mean = rng.normal(size=(400, 20)) @ m.latent("B", dist.Normal(), shape=(20, 12))
+    m.observe("y", dist.Normal(mean, 1), rng.normal(size=(400, 12)))
+    check(m, "sufficient_statistics", 400)
+    assert sum(isinstance(x.op, Index) for x in toposort(Density(m).value())) < 30
 
 
 @pytest.mark.parametrize("family", REPEATED)
@@ -92,6 +135,10 @@ OTHERS = {
     "split_sums": lambda d, b, u, s: (dist.Poisson(pg.exp(d["X"] @ b)), d["count"]),
     "skip_root": lambda d, b, u, s: (dist.Normal(0, pg.sqrt(s + (d["X"] @ b) ** 2)), d["y"]),
     "separate_known_scale": lambda d, b, u, s: (dist.Cauchy(0, s * (1.0 + d["count"])), d["y"]),
+    "precompute_data": lambda d, b, u, s: (
+        dist.Cauchy(b[0] * pg.loop(lambda c, x: (c / 2 + x, c), 0.0, d["X"][:, 0])[1], s),
+        d["y"],
+    ),
     "share_exponentials": lambda d, b, u, s: (dist.Bernoulli(logits=d["X"] @ b), d["y"] > 0),
 }
 
@@ -104,6 +151,27 @@ def test_the_other_rules(name):
     m = model(OTHERS[name], 200)
     check(m, name)
     assert f"{name} (" in m.explain()
+
+
+def test_a_large_basis_is_computed_once():
+    def likelihood(d, b, u, s):
+        basis = pg.exp(-((pg.constant(d["X"][:, :1]) - np.linspace(-2, 2, 12)) ** 2))
+        return dist.Bernoulli(logits=basis @ u), d["y"] > 0
+
+    check(m := model(likelihood, 6000), "precompute_data")
+    graph = toposort(Density(m).value_and_grad())
+    assert not any(x.is_constant and x.inputs and x.size >= 6000 * 12 for x in graph)
+
+
+def test_an_impossible_series_has_no_likelihood_in_either_form():
+    m = pg.Model()
+    moves = m.latent("moves", dist.Normal(), shape=(3, 3))
+    fits = np.where(np.arange(300)[:, None] == 7, -np.inf, np.zeros(3))
+    last, _ = pg.loop(lambda a, e: (pg.logsumexp(a[:, None] + moves, 0) + e, None), fits[0], fits)
+    m.factor("y", pg.logsumexp(last))
+    (found, *_), fired, _ = value_and_grad(m)
+    assert FORWARD in fired
+    assert found == -np.inf
 
 
 @pytest.mark.parametrize("by_rows", [False, True])
@@ -156,6 +224,33 @@ def test_rows_that_are_masked_or_missing_are_left_out():
     check(m, "sufficient_statistics")
 
 
+DOSED = np.arange(600) % 12 > 6  # the rows at which u is positive, at the point that is checked
+LOG_DOSE = np.where(DOSED, np.arange(600) % 5, -np.inf)
+UNUSABLE_ROWS = {
+    "in a product": lambda u: np.c_[LOG_DOSE, DOSED] @ u[:2],
+    "in a square": lambda u: (1 - u[0] * LOG_DOSE) ** 2,
+    "of a root": lambda u: (LOG_DOSE - pg.sqrt(u)[np.arange(600) % 12]) ** 2,
+    "of a scaled log": lambda u: pg.cos(LOG_DOSE - u[0] * pg.log(u)[np.arange(600) % 12]),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", UNUSABLE_ROWS)
+def test_masked_rows_may_hold_anything(name):
+    m = pg.Model()
+    m.factor("f", pg.where(DOSED, UNUSABLE_ROWS[name](m.latent("u", dist.Normal(), shape=12)), 0))
+    assert np.isfinite(value_and_grad(m)[0]).all()
+    check(m, "split_sums")
+
+
+def test_an_infinite_predictor_keeps_its_limit():
+    m = pg.Model()
+    chance = 0.1 + 0.8 * pg.sigmoid(m.latent("slope", dist.HalfNormal(1)) * LOG_DOSE)
+    m.observe("y", dist.Bernoulli(chance), DOSED)
+    expected = m.log_density({"slope": 1.0})
+    assert value_and_grad(m, position=np.zeros(1))[0][0] == pytest.approx(expected)
+
+
 DISCRETE = {
     "a flat prior": lambda mu: (dist.DiscreteUniform(0, 3), None),
     "bounds by entry": lambda mu: (dist.DiscreteUniform(0, np.array([1, 3])), None),
@@ -181,6 +276,13 @@ def test_summing_out_equals_brute_force(name):
     assert_allclose(value_and_grad(m, position=np.array([0.7]))[0], expected, rtol=1e-7)
 
 
+def test_a_latent_with_no_bound_is_told_how_to_get_one():
+    m = pg.Model()
+    m.observe("y", dist.Binomial(m.latent("n", dist.Poisson(5.0)), 0.5), [1, 3])
+    with pytest.raises(ValueError, match=r"'n'.*support=constraints.integer_interval"):
+        m.explain()
+
+
 def test_collinear_predictors_far_from_zero_keep_their_digits():
     rng, m = np.random.default_rng(0), pg.Model()
     x, noise = 1e7 + rng.normal(size=2000), 1e-3 * rng.normal(size=2000)
@@ -197,11 +299,13 @@ def test_an_invalid_parameter_in_one_row_still_rules_the_point_out():
     assert np.isfinite(value_and_grad(m, position=np.zeros(16))[0]).all()
 
 
-@pytest.mark.parametrize("family", ["Poisson", "Bernoulli", "affine"])
+@pytest.mark.parametrize("family", ["Poisson", "Bernoulli", "affine", "scalar"])
 def test_new_data_of_the_same_shape_find_the_same_kernel(family):
     def likelihood(d, b, u, s):
         if family == "affine":
             return dist.Normal(u[d["group"]] + d["X"] @ b, s), d["y"]
+        if family == "scalar":
+            return dist.Poisson(pg.std(pg.constant(d["y"])) * pg.exp(d["X"] @ b)), d["count"]
         return REPEATED[family](d, u[d["group"]] + b[0] * d["other"], s)
 
     first, second = (target_of(Density(model(likelihood, 3000, seed))) for seed in (1, 2))

@@ -225,7 +225,7 @@ def _accumulators(spec: LoopSpec) -> dict[Node, list[Node]]:
             if total.shape != state.shape:
                 break
             term = last if first is node else first
-            terms += _addends(broadcast_to(term if total.op is add else -term, state.shape))
+            terms += _movable_terms(broadcast_to(term if total.op is add else -term, state.shape))
             node = total
         is_private = not used_by[node] and outputs.count(id(node)) == 1
         if terms and node is carry.update and is_private and state.type.is_inexact:
@@ -233,10 +233,10 @@ def _accumulators(spec: LoopSpec) -> dict[Node, list[Node]]:
     return found
 
 
-def _addends(total: Node) -> list[Node]:
+def _movable_terms(total: Node) -> list[Node]:
     """A sum's products and updates at an index, apart, so that each can leave the loop."""
     if total.op is add and any(isinstance(x.op, Contract) for x in total.inputs):
-        return [t for x in total.inputs for t in _addends(broadcast_to(x, total.shape))]
+        return [t for x in total.inputs for t in _movable_terms(broadcast_to(x, total.shape))]
     updates = []
     while isinstance(total.op, Update) and total.op.adds and not _adds_to_zeros(total):
         updates.append(total.op(zeros_like(total), *total.inputs[1:]))

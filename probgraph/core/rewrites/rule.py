@@ -69,6 +69,17 @@ def both_orders(node: Node, op: Op) -> Iterator[tuple[Node, Node]]:
         yield from [(a, b), (b, a)]
 
 
+def addends(node: Node, is_sum: Callable[[Node], bool] = lambda x: x.op is add) -> list[Node]:
+    """The operands, from left to right, of the nest of sums that ends in the node."""
+    found, stack = [], [node]
+    while stack:
+        if is_sum(x := stack.pop()):
+            stack.extend(reversed(x.inputs))
+        else:
+            found.append(x)
+    return found
+
+
 def number(node: Node) -> complex | None:
     """The value of a scalar constant."""
     op = bare(node).op

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,12 +14,16 @@ from probgraph import core as pg
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.elementwise import add, divide, multiply, negative, subtract
+from probgraph.core.ops.elementwise import SELECT, add, divide, multiply, negative, subtract
 from probgraph.core.ops.indexing import Index
 from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import BroadcastTo, Reshape, Transpose
+from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 
 MOST_SLOTS = 2048
+SMALL_SOURCE = 128
+# The coefficients that a form may hold: this many, or else this many times the size of its data.
+MOST_ENTRIES, MOST_GROWTH = 2**25, 8
+UNREAD = -1  # the column of an entry that takes nothing from the source, not even a NaN
 
 
 class Slot(NamedTuple):
@@ -59,19 +64,55 @@ class Affine(NamedTuple):
         slots = [slot._replace(weights=slot.weights * factor) for slot in self.slots]
         return Affine(self.offset * factor, slots)
 
+    def rows(self, places: np.ndarray) -> Affine | None:
+        """The entries at some flat places, with no column left `UNREAD`.
+
+        None if infinite data have spoilt a coefficient, as in b log(dose) with a dose of zero.
+        """
+        offset, slots = self.moved(lambda array: array.ravel()[places])
+        slots = [_filled(slot) for slot in slots if slot.columns.max(initial=UNREAD) != UNREAD]
+        if slots and (np.isnan(offset).any() or not all(np.isfinite(w).all() for *_, w in slots)):
+            return None
+        return Affine(offset, _without_unread_entries(slots))
+
     def graph(self) -> Node:
-        """A form of one axis as a node, with its dense slots as one matrix product."""
-        dense = [slot for slot in self.slots if slot.is_dense]
+        """A form from `rows` as a node: a matrix product, and a gather from each sparse source."""
+        dense: list[Slot] = []
+        sparse: dict[Node, list[Slot]] = {}
+        for slot in self.slots:
+            (dense if slot.is_dense else sparse.setdefault(slot.source, [])).append(slot)
         terms = [pg.constant(self.offset)] * bool(self.offset.any() or not self.slots)
-        terms += [slot.weights * _gathered(slot) for slot in self.slots if not slot.is_dense]
+        terms += map(_gathered, sparse.values())
         if dense:
             terms.append(np.column_stack([slot.weights for slot in dense]) @ _picked(dense))
         return functools.reduce(add, terms)
 
 
-def _gathered(slot: Slot) -> Node:
-    is_whole = np.array_equal(slot.columns, np.arange(slot.source.size))
-    return pg.ravel(slot.source) if is_whole else pg.ravel(slot.source)[slot.columns]
+def _filled(slot: Slot) -> Slot:
+    source, columns, weights = slot
+    if (unread := columns == UNREAD).any():
+        return Slot(source, np.where(unread, columns.max(), columns), np.where(unread, 0, weights))
+    return slot
+
+
+def _without_unread_entries(slots: list[Slot]) -> list[Slot]:
+    """Mask what no row reads of a computed source, whose gradient might be zero times NaN."""
+    read: dict[Node, np.ndarray] = {}
+    for source, columns, _ in slots:
+        if source.inputs:
+            read.setdefault(source, np.zeros(source.size, bool))[columns] = True
+    safe = {x: pg.where(mask.reshape(x.shape), x, 0) for x, mask in read.items() if not mask.all()}
+    return [slot._replace(source=safe.get(slot.source, slot.source)) for slot in slots]
+
+
+def _gathered(slots: Sequence[Slot]) -> Node:
+    """The sum of slots that have one source."""
+    (source, *others), columns, weights = zip(*slots)
+    entries = pg.ravel(source)
+    if others:
+        return pg.sum(np.stack(weights) * entries[np.stack(columns)], 0)
+    is_whole = np.array_equal(columns[0], np.arange(source.size))
+    return weights[0] * (entries if is_whole else entries[columns[0]])
 
 
 def _picked(slots: Sequence[Slot]) -> Node:
@@ -86,8 +127,11 @@ def _picked(slots: Sequence[Slot]) -> Node:
     return pg.concatenate([pg.ravel(source)[run.start : run.stop] for source, run in runs])
 
 
-def affine_form(node: Node, largest_source: int) -> Affine | None:
-    """The node as an affine function of nodes with at most that many entries, if it is one."""
+def affine_form(node: Node, largest_source: int, deep: bool = False) -> Affine | None:
+    """The node as an affine function of nodes with at most that many entries, if it is one.
+
+    With `deep`, a source gives way to others of half its size, if it is affine in those.
+    """
 
     def is_source(x: Node) -> bool:
         return x.is_constant or (x.size <= largest_source and x.dtype.kind == "f")
@@ -95,20 +139,34 @@ def affine_form(node: Node, largest_source: int) -> Affine | None:
     order = toposort([node], stop=lambda x: is_source(x) or not _may_be_affine(x))
     if not all(is_source(x) or _may_be_affine(x) for x in order):
         return None
+    budget = max(MOST_ENTRIES, MOST_GROWTH * sum(x.size for x in order if x.is_constant))
     forms: dict[Node, Affine] = {}
     for x in order:
-        form = Affine.of(x) if is_source(x) else _combined(x, [forms[y] for y in x.inputs])
-        if form is None or len(form.slots) > MOST_SLOTS:
+        if is_source(x):
+            is_opened = deep and x.size > SMALL_SOURCE and not x.is_constant
+            forms[x] = (is_opened and affine_form(x, x.size // 2, deep)) or Affine.of(x)
+            continue
+        operands = [forms[y] for y in x.inputs]
+        if _extent(x) * sum(len(form.slots) for form in operands) > budget:
+            return None
+        if (form := _combined(x, operands)) is None or len(form.slots) > MOST_SLOTS:
             return None
         forms[x] = form
     return forms[node]
 
 
 def _may_be_affine(x: Node) -> bool:
-    is_linear = isinstance(x.op, Index | Reshape | Transpose | BroadcastTo | Contract | Sum)
-    return x.dtype.kind == "f" and (
-        is_linear or x.op in (add, subtract, negative, multiply, divide)
-    )
+    moves = isinstance(x.op, Index | Reshape | Transpose | BroadcastTo | Concatenate)
+    sums = isinstance(x.op, Contract | Sum) or x.op in (add, subtract, negative)
+    return x.dtype.kind == "f" and (moves or sums or x.op in (multiply, divide, SELECT))
+
+
+def _extent(x: Node) -> int:
+    """The entries of a node, or for a product those of its terms before they are summed."""
+    if not isinstance(x.op, Contract):
+        return x.size
+    a, b = x.inputs
+    return math.prod(dict(zip(x.op.left + x.op.right, a.shape + b.shape)).values())
 
 
 def _combined(node: Node, forms: list[Affine]) -> Affine | None:
@@ -120,6 +178,11 @@ def _combined(node: Node, forms: list[Affine]) -> Affine | None:
         return _summed(first, op.axes)
     if isinstance(op, Contract):
         return _contracted(op, *forms)
+    if isinstance(op, Concatenate):
+        return _joined(forms, op.axis)
+    if op is SELECT:  # its condition is data, or it would have no form
+        condition, a, b = (form.broadcast(node.shape) for form in forms)
+        return _total([_masked(a, condition.offset != 0), _masked(b, condition.offset == 0)])
     if op is negative:
         return first.times(-1)
     a, b = (form.broadcast(node.shape) for form in forms)
@@ -140,10 +203,30 @@ def _total(forms: Sequence[Affine]) -> Affine:
     slots: dict[object, Slot] = {}
     for slot in (slot for form in forms for slot in form.slots):
         key = (id(slot.source), slot.columns.flat[0]) if slot.is_dense else len(slots)
+        if key == (id(slot.source), UNREAD):
+            continue
         slots[key] = (
             slot._replace(weights=slot.weights + slots[key].weights) if key in slots else slot
         )
     return Affine(functools.reduce(np.add, (form.offset for form in forms)), list(slots.values()))
+
+
+def _masked(form: Affine, live: np.ndarray) -> Affine:
+    slots = [slot._replace(columns=np.where(live, slot.columns, UNREAD)) for slot in form.slots]
+    return Affine(np.where(live, form.offset, 0), slots)
+
+
+def _joined(forms: Sequence[Affine], axis: int) -> Affine:
+    offset = np.concatenate([form.offset for form in forms], axis)
+    ends = [0, *itertools.accumulate(form.offset.shape[axis] for form in forms)]
+    slots = []
+    for form, start, stop in zip(forms, ends, ends[1:]):
+        room = [(start, ends[-1] - stop) if i == axis else (0, 0) for i in range(offset.ndim)]
+        slots += [
+            Slot(source, np.pad(columns, room, constant_values=UNREAD), np.pad(weights, room))
+            for source, columns, weights in form.slots
+        ]
+    return Affine(offset, slots)
 
 
 def _scaled(form: Affine, scalar: Node) -> Affine:

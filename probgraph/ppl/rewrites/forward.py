@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 from probgraph import core as pg
@@ -16,7 +17,7 @@ from probgraph.core.ops.identity import Output, results
 from probgraph.core.ops.indexing import Index, Span
 from probgraph.core.ops.reductions import Logsumexp
 from probgraph.core.ops.shapes import Reshape
-from probgraph.core.rewrites.rule import graph_rule
+from probgraph.core.rewrites.rule import addends, graph_rule
 
 # If no move is this much less likely than another, in logs, then what underflows in one step is
 # below 1e-170 of what every state gets from the likeliest. Otherwise log space is kept.
@@ -45,16 +46,12 @@ def scale_forward_recursion(outputs: Sequence[Node]) -> Mapping[Node, Node]:
     return replacements
 
 
-def _addends(node: Node) -> list[Node]:
-    return [x for part in node.inputs for x in _addends(part)] if node.op is pg.add else [node]
-
-
 def _parts(spec: LoopSpec) -> tuple[Node, Node] | None:
     """The log moves (from, to) and the log emissions, if the loop has that form."""
     ((state, carry),) = spec.carries.items()
     order = toposort([carry.update])
     on_state, by_step = dependents(order, [state]), dependents(order, [spec.index, *spec.xs])
-    mixed = [x for x in _addends(carry.update) if x in on_state]
+    mixed = [x for x in addends(carry.update) if x in on_state]
     if state.ndim != 1 or len(mixed) != 1 or not isinstance(mixed[0].op, Logsumexp):
         return None
     (table,), (count,) = mixed[0].inputs, state.shape
@@ -63,12 +60,12 @@ def _parts(spec: LoopSpec) -> tuple[Node, Node] | None:
     if table.shape != (count, count) or len(mixed[0].op.axes) != 1:
         return None
     by_rows = mixed[0].op.axes == (0,)
-    before = [x for x in _addends(table) if x in on_state]
+    before = [x for x in addends(table) if x in on_state]
     if len(before) != 1 or not _is_spread(before[0], state, (count, 1) if by_rows else (1, count)):
         return None
-    emissions = [x for x in _addends(carry.update) if x not in on_state]
+    emissions = [x for x in addends(carry.update) if x not in on_state]
     moves = [pg.zeros((count, count))]
-    for x in _addends(table):
+    for x in addends(table):
         turned = pg.atleast_2d(x) if by_rows else pg.atleast_2d(x).T
         if x in on_state:
             continue
@@ -114,8 +111,10 @@ def _scaled(spec: LoopSpec) -> Node:
     chances = pg.exp(moves - best_move)
     weights = pg.sum(state[:, None] * chances, 0) * pg.exp(emissions - best_emission)
     mass, start = pg.sum(weights), pg.logsumexp(carry.init)
+    # A series that is impossible has a log likelihood of -inf, and not NaN.
+    first = pg.exp(carry.init - pg.where(start == -math.inf, 0, start))
     carries = {
-        state: Carry(pg.exp(carry.init - start), weights / mass),
+        state: Carry(first, weights / pg.where(mass == 0, 1, mass)),
         total: Carry(start, total + (pg.log(mass) + best_move + best_emission)),
     }
     return spec.replace(carries=carries).build().finals[total]

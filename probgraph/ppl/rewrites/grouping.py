@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -52,37 +52,62 @@ def bucket(count: int) -> int:
     return -(-count // step) * step
 
 
+class Entries(NamedTuple):
+    """Some entries of an array, as an entrywise function of affine forms.
+
+    Attributes:
+        places: Their positions in the flat array.
+        forms: The operands that have axes, each with a row for each place.
+        scalars: The other operands.
+    """
+
+    node: Node
+    places: np.ndarray
+    forms: dict[Node, Affine]
+    scalars: list[Node]
+
+    @classmethod
+    def of(cls, node: Node, places: np.ndarray) -> Entries | None:
+        def is_operand(x: Node) -> bool:
+            is_entrywise = isinstance(x.op, Elementwise | Cast) and x.shape == node.shape
+            return x.is_constant or not is_entrywise
+
+        operands = [*filter(is_operand, toposort([node], stop=is_operand))]
+        forms = {}
+        for x in filter(lambda x: x.ndim, operands):
+            form = affine_form(x, node.size // 2)
+            if form is None or (rows := form.broadcast(node.shape).rows(places)) is None:
+                return None
+            forms[x] = rows
+        return cls(node, places, forms, [x for x in operands if not x.ndim])
+
+    def keys(self) -> Iterator[np.ndarray]:
+        """Rows that agree in all of these are the same function of the latents."""
+        for offset, slots in self.forms.values():
+            yield offset
+            yield from (key for slot in slots for key in slot[1:])
+
+    def graph(self, rows: np.ndarray) -> Node:
+        """A vector of those rows alone."""
+        shorter = {x: self._operand(x, rows) for x in self.forms}
+        # A scalar stays as it is, even if it is a sum over one of the arrays.
+        return substitute([self.node], {x: x for x in self.scalars} | shorter)[0]
+
+    def _operand(self, x: Node, rows: np.ndarray) -> Node:
+        if (value := known_value(x)) is not None:  # its own values, which need not be floats
+            return pg.constant(np.broadcast_to(value, self.node.shape).ravel()[self.places[rows]])
+        return pg.astype(self.forms[x].moved(lambda array: array[rows]).graph(), x.dtype)
+
+
 def distinct_entries(node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray] | None:
     """A shorter vector and its weights, with the same weighted sum. Weights of zero are dropped."""
-
-    def is_entrywise(x: Node) -> bool:
-        return isinstance(x.op, Elementwise | Cast) and x.shape == node.shape and not x.is_constant
-
     weights = np.broadcast_to(weights, node.shape).ravel()
     live = np.flatnonzero(weights)
-    operands = [
-        x for x in toposort([node], stop=lambda x: not is_entrywise(x)) if not is_entrywise(x)
-    ]
-    forms: dict[Node, Affine] = {}
-    for x in operands:
-        if x.ndim:
-            if (form := affine_form(x, node.size // 2)) is None:
-                return None
-            forms[x] = form.broadcast(node.shape).moved(lambda array: array.ravel()[live])
-    keys = (key for f in forms.values() for key in (f.offset, *(k for s in f.slots for k in s[1:])))
-    if not len(live) or (groups := group_rows(keys, len(live), node.size / 2)) is None:
+    if not len(live) or (entries := Entries.of(node, live)) is None:
         return None
-
+    if (groups := group_rows(entries.keys(), len(live), node.size / 2)) is None:
+        return None
     # The padding repeats groups, and shares their weight.
     kept = np.arange(bucket(len(groups.members))) % len(groups.members)
     totals = np.bincount(groups.of_row, weights[live]) / np.bincount(kept)
-    rows = groups.members[kept]
-    shorter = {x: _entries(x, form, node, live, rows) for x, form in forms.items()}
-    # A scalar stays as it is, even if it is a sum over one of the arrays.
-    return substitute([node], {x: x for x in operands} | shorter)[0], totals[kept]
-
-
-def _entries(x: Node, form: Affine, whole: Node, live: np.ndarray, rows: np.ndarray) -> Node:
-    if (value := known_value(x)) is not None:  # its own values, which need not be floats
-        return pg.constant(np.broadcast_to(value, whole.shape).ravel()[live[rows]])
-    return pg.astype(form.moved(lambda array: array[rows]).graph(), x.dtype)
+    return entries.graph(groups.members[kept]), totals[kept]

@@ -6,38 +6,72 @@ the normal equations, this loses nothing when the predictors are nearly collinea
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.node import Node
+from probgraph.core.ops.elementwise import divide
 from probgraph.ppl.rewrites.affine import Affine, Slot, affine_form
-from probgraph.ppl.rewrites.grouping import bucket, group_rows
+from probgraph.ppl.rewrites.grouping import Entries, Groups, bucket, group_rows
 
 GATHER_COST = 8  # of reading a group effect and adding to its gradient, in multiply-adds
-MOST_WORK = 2e10  # multiply-adds, for one factorisation
+# One factorisation may take this many multiply-adds, or else as many as this many gradients.
+MOST_WORK, MOST_GRADIENTS = 2e10, 4000
+MOST_SWEEPS = 100  # over all the rows, by Gram-Schmidt
 BLOCK_ROWS = 8192
 
 
 def sum_of_squares(residual: Node, weights: np.ndarray) -> Node | None:
     """sum(weights * residual²), at a cost that does not grow with the rows, if that is cheaper."""
-    if (form := affine_form(residual, residual.size // 2)) is None:
-        return None
-    live = np.flatnonzero(np.broadcast_to(weights, residual.shape))
-    form = form.times(np.sqrt(weights)).moved(lambda array: array.ravel()[live])
-    if not all(np.isfinite(x).all() for x in (form.offset, *(slot.weights for slot in form.slots))):
-        return None
+    weights = np.broadcast_to(weights, residual.shape)
+    if (form := _weighted_rows(residual, weights)) is None:
+        return _with_unknown_scales(*residual.inputs, weights) if residual.op is divide else None
     parts = _within_groups(form) or [form]
     width = sum(len(columns) for columns in _columns(parts).values()) + 1
     rows = sum(len(part.offset) for part in parts)
-    if width**2 < sum(map(_cost, parts)) and rows * width**2 < MOST_WORK:
+    cost = _cost(parts)
+    if width**2 < cost and rows * width**2 < max(MOST_WORK, MOST_GRADIENTS * cost):
         parts = [_triangular(parts)]
-    if sum(map(_cost, parts)) > _cost(form) / 2:
+    if _cost(parts) > _cost([form]) / 2:
         return None
     return pg.sum(pg.stack([pg.sum(pg.square(part.graph())) for part in parts]))
 
 
-def _cost(form: Affine) -> int:
-    return len(form.offset) * (1 + sum(1 if slot.is_dense else GATHER_COST for slot in form.slots))
+def _weighted_rows(node: Node, weights: np.ndarray) -> Affine | None:
+    """sqrt(weights) * node, where that has any weight, if it is affine and finite."""
+    largest = weights.size // 2
+    if (form := affine_form(node, largest, deep=True) or affine_form(node, largest)) is not None:
+        form = form.broadcast(weights.shape).times(np.sqrt(weights)).rows(np.flatnonzero(weights))
+    return form if form is not None and np.isfinite(form.offset).all() else None
+
+
+def _with_unknown_scales(error: Node, scale: Node, weights: np.ndarray) -> Node | None:
+    """sum(weights * (error / scale)²), by a triangle for each set of rows that share a scale."""
+    scales = Entries.of(pg.broadcast_to(scale, weights.shape), np.flatnonzero(weights))
+    if scales is None or (form := _weighted_rows(error, weights)) is None:
+        return None
+    count, sweeps = len(form.offset), len(form.slots)
+    keys = itertools.chain(scales.keys(), (slot.columns for slot in form.slots))
+    if (
+        sweeps > MOST_SWEEPS
+        or (groups := group_rows(keys, count, count / 2 / (sweeps + 1))) is None
+    ):
+        return None
+    members = np.resize(groups.members, bucket(len(groups.members)))
+    parts, rest = _swept(form, sweeps, groups, members)
+    parts.append(Affine(np.sqrt(np.bincount(groups.of_row, rest.offset**2, len(members))), []))
+    if _cost(parts) > _cost([form]) / 2:
+        return None
+    return pg.sum(pg.square(pg.stack([part.graph() for part in parts]) / scales.graph(members)))
+
+
+def _cost(parts: list[Affine]) -> int:
+    return sum(
+        len(offset) * (1 + sum(1 if slot.is_dense else GATHER_COST for slot in slots))
+        for offset, slots in parts
+    )
 
 
 def _columns(parts: list[Affine]) -> dict[Node, np.ndarray]:
@@ -71,29 +105,39 @@ def _triangular(parts: list[Affine]) -> Affine:
 def _within_groups(form: Affine) -> list[Affine] | None:
     """A row for each group and group effect, and a triangle for what is left of the predictors.
 
-    This is the QR factorisation by modified Gram-Schmidt, for all groups at once. It keeps the
-    sparsity that one triangle over a thousand group effects would lose.
+    This keeps the sparsity that one triangle over a thousand group effects would lose.
     """
     sparse = [slot for slot in form.slots if not slot.is_dense]
     dense = [slot for slot in form.slots if slot.is_dense]
     count = len(form.offset)
-    groups = group_rows((slot.columns for slot in sparse), count, count / 2 / max(len(sparse), 1))
-    if not sparse or groups is None:
+    if not 0 < len(sparse) <= MOST_SWEEPS:
+        return None
+    groups = group_rows((slot.columns for slot in sparse), count, count / 2 / len(sparse))
+    if groups is None:
         return None
     # With one group for each effect, as is usual, the effects are read with no gather at all.
     size = len(groups.members)
-    size = size if size == sparse[0].source.size else bucket(size)
-    members = np.resize(groups.members, size)  # the padding has weights of zero
-    left = [slot.weights for slot in sparse + dense] + [form.offset]
-    parts = []
-    for first in range(len(sparse)):
-        norms = np.sqrt(np.bincount(groups.of_row, left[0] ** 2))[groups.of_row]
-        unit = np.divide(left[0], norms, out=np.zeros(count), where=norms > 0)
-        *weights, offset = along = [np.bincount(groups.of_row, unit * x, size) for x in left]
-        slots = [
-            Slot(s.source, s.columns[members], w) for s, w in zip(sparse[first:] + dense, weights)
-        ]
-        parts.append(Affine(offset, slots))
-        left = [x - unit * share[groups.of_row] for x, share in zip(left[1:], along[1:])]
-    rest = Affine(left[-1], [slot._replace(weights=w) for slot, w in zip(dense, left)])
+    members = np.resize(groups.members, size if size == sparse[0].source.size else bucket(size))
+    parts, rest = _swept(Affine(form.offset, sparse + dense), len(sparse), groups, members)
     return [*parts, _triangular([rest])]
+
+
+def _swept(
+    form: Affine, sweeps: int, groups: Groups, members: np.ndarray
+) -> tuple[list[Affine], Affine]:
+    """Modified Gram-Schmidt on the first `sweeps` slots, within all the groups at once.
+
+    Returns each slot's row of the groups' triangles, and what is left of the other slots.
+    `members` may be padded, and the padding gets weights of zero.
+    """
+    left = [slot.weights for slot in form.slots] + [form.offset]
+    parts = []
+    for first in range(sweeps):
+        norms = np.sqrt(np.bincount(groups.of_row, left[0] ** 2))[groups.of_row]
+        unit = np.divide(left[0], norms, out=np.zeros(len(norms)), where=norms > 0)
+        along = [np.bincount(groups.of_row, unit * x, len(members)) for x in left]
+        slots = [Slot(s.source, s.columns[members], w) for s, w in zip(form.slots[first:], along)]
+        parts.append(Affine(along[-1], slots))
+        left = [x - unit * share[groups.of_row] for x, share in zip(left[1:], along[1:])]
+    slots = [slot._replace(weights=w) for slot, w in zip(form.slots[sweeps:], left)]
+    return parts, Affine(left[-1], slots)

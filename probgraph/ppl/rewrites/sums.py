@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import heapq
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -18,7 +19,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.graph import known_value
-from probgraph.core.node import Node
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops.contraction import Contract
 from probgraph.core.ops.elementwise import (
     GUARD,
@@ -49,10 +50,27 @@ def summed(terms: Sequence[Node], disabled: Collection[str], fired: Counter[str]
     """The sum of all entries of the terms, which are bound and simplified."""
     if "split_sums" in disabled:
         return functools.reduce(add, map(pg.sum, terms))
-    total = _WeightedSum(disabled, fired)
+    total = _WeightedSum(_sums_of_rows(terms), disabled, fired)
     for term in terms:
         total.add(term, np.ones(()), pg.constant(1.0))
-    return total.finish()
+    with np.errstate(all="ignore"):  # rows that are left out may hold anything
+        return total.finish()
+
+
+def _is_large(node: Node) -> bool:
+    return node.size >= FEWEST_ENTRIES and not node.is_constant
+
+
+def _sums_of_rows(terms: Sequence[Node]) -> set[Node]:
+    """The sums over large arrays and the arithmetic on them, as in -sum(r ** 2) / 2."""
+    found: set[Node] = set()
+    for node in toposort(terms):
+        is_sum = isinstance(node.op, Sum | Contract)
+        if (is_sum or node.op in (add, subtract, negative, multiply, divide)) and any(
+            x in found or (is_sum and _is_large(x)) for x in node.inputs
+        ):
+            found.add(node)
+    return found
 
 
 class _WeightedSum:
@@ -62,8 +80,8 @@ class _WeightedSum:
     entry of weight zero is left out, even if it is not finite.
     """
 
-    def __init__(self, disabled: Collection[str], fired: Counter[str]) -> None:
-        self._disabled, self._fired = disabled, fired
+    def __init__(self, sums: set[Node], disabled: Collection[str], fired: Counter[str]) -> None:
+        self._sums, self._disabled, self._fired = sums, disabled, fired
         self._pending: dict[Node, dict[Node, np.ndarray]] = {}
         self._queue: list[tuple[int, Node]] = []
         # By factor and shape, so that the parts that stay long share one pass.
@@ -85,10 +103,11 @@ class _WeightedSum:
         while self._queue:
             _, node = heapq.heappop(self._queue)
             for factor, weights in self._pending.pop(node).items():
-                is_large = node.size >= FEWEST_ENTRIES and not node.is_constant
                 if not weights.any():
                     continue
-                if (is_large or isinstance(node.op, Sum)) and self._split(node, weights, factor):
+                is_large = _is_large(node)
+                may_split = is_large or isinstance(node.op, Sum) or node in self._sums
+                if may_split and self._split(node, weights, factor):
                     self._fired["split_sums"] += 1
                 else:
                     self._keep(
@@ -142,11 +161,8 @@ class _WeightedSum:
             totals = np.zeros(first.shape)
             np.add.at(totals, fill(op.pattern, [known_value(x) for x in rest]), weights)
             self.add(first, totals, factor)
-        elif isinstance(op, Contract) and (first.is_constant or rest[0].is_constant):
-            sides = (first, op.left), (rest[0], op.right)
-            (data, own), (x, labels) = sides if first.is_constant else sides[::-1]
-            operands: list[Any] = [_full(weights, node), op.out, known_value(data), own, labels]
-            self.add(x, np.einsum(*operands), factor)
+        elif isinstance(op, Contract):
+            return self._split_contraction(node, weights, factor)
         else:
             return False
         return True
@@ -155,10 +171,24 @@ class _WeightedSum:
         for x, other in [node.inputs, node.inputs[::-1]][: 2 if node.op is multiply else 1]:
             scale = other if node.op is multiply else 1 / other
             if (value := known_value(scale)) is not None and np.isfinite(value).all():
+                # A scalar that is data gets an axis, or other data would need another kernel.
+                value = np.atleast_1d(value) if number(other) is None else value
                 self.add(x, weights * value, factor, node.shape)
                 return True
-            if not other.ndim:
+            if not other.ndim and (x.ndim or x in self._sums):
                 self.add(x, weights, factor * scale, node.shape)
+                return True
+        return False
+
+    def _split_contraction(self, node: Node, weights: np.ndarray, factor: Node) -> bool:
+        op, (a, b) = node.op, node.inputs
+        if a is b and op.left == op.right and not op.out:
+            self.add(square(a), weights, factor)
+            return True
+        for (data, own), (x, labels) in itertools.permutations([(a, op.left), (b, op.right)]):
+            if (value := known_value(data)) is not None and np.isfinite(value).all():
+                operands: list[Any] = [_full(weights, node), op.out, value, own, labels]
+                self.add(x, np.einsum(*operands), factor)
                 return True
         return False
 
