@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +24,10 @@ from probgraph.core.ops.foreign import JaxOp
 from probgraph.core.ops.identity import results, stop_gradient
 from probgraph.core.specialise import with_example_shapes
 from probgraph.core.types import ShapeError, Type, as_dtype
+
+# Samplers run on several threads, and much scientific code first sets the parameters of a shared
+# object and then evaluates it. One lock serves all functions, since several may share the object.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +122,7 @@ class OnHost(Op):
     """(an array of the result's type, *operands) -> a user's NumPy function of the operands."""
 
     function: Callable[..., Any]
+    is_thread_safe: bool
     foldable = False
     costly = True
     calls_host = True
@@ -140,7 +147,8 @@ class OnHost(Op):
         )
 
     def _checked(self, shape: tuple[int, ...], dtype: np.dtype, *args: np.ndarray) -> np.ndarray:
-        result = np.asarray(self.function(*map(np.array, args)))
+        with contextlib.nullcontext() if self.is_thread_safe else _ONE_AT_A_TIME:
+            result = np.array(self.function(*map(np.array, args)))  # it may reuse its array
         if result.shape != shape or not np.can_cast(result.dtype, dtype, "same_kind"):
             raise TypeError(
                 f"{self.label} returned {result.dtype} of shape {result.shape}, but wrap_numpy "
@@ -154,22 +162,28 @@ def wrap_numpy(
     shape: Any = (),
     dtype: DTypeLike = "float64",
     vjp: VjpRule | None = None,
+    *,
+    thread_safe: bool = False,
 ) -> Callable[..., Node]:
     """A function on NumPy arrays, which JAX cannot trace, as one that builds graphs.
 
     Args:
-        function: Takes arrays and returns one. It must have no side effects.
+        function: Takes arrays and returns one. That must depend on its arguments alone.
         shape: The shape of the result, or a function that gives it from the argument nodes.
         dtype: The dtype of the result.
         vjp: Its derivative, on NumPy arrays too: `vjp(g, y, *arguments)` gives, from the cotangent
             `g` of the result `y`, the cotangent of each argument.
+        thread_safe: Whether a sampler's threads may call it at the same time. That is quicker if
+            it releases the GIL, and wrong if it keeps working state in a shared object.
     """
-    op, dtype = OnHost(function), as_dtype(dtype)
+    op, dtype = OnHost(function, thread_safe), as_dtype(dtype)
 
     def pull_back(*nodes: Node) -> list[Node | None]:
         assert vjp is not None
         return [
-            OnHost(_Part(vjp, i))(zeros(x.shape, x.dtype), *nodes) if x.type.is_inexact else None
+            OnHost(_Part(vjp, i), thread_safe)(zeros(x.shape, x.dtype), *nodes)
+            if x.type.is_inexact
+            else None
             for i, x in enumerate(nodes[2:])
         ]
 

@@ -1,3 +1,6 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,6 +76,23 @@ def test_wrap_numpy_keeps_double_precision_in_loops_and_gradients(has_buffers, m
     value, gradient = pg.function([x], [ys, pg.grad(ys.sum(), x)])(X + 0.1)
     assert_allclose(value, 2 * scipy.special.j0(X + 0.1), rtol=1e-15)
     assert_allclose(gradient, -2 * scipy.special.j1(X + 0.1), rtol=1e-15)
+
+
+def in_two_threads(output):
+    compiled = pg.function([a], output)
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(compiled, np.arange(8.0)))
+
+
+def test_wrap_numpy_lets_threads_into_a_function_one_at_a_time():
+    state = np.zeros(())
+
+    def set_then_read(value):
+        state[...] = value
+        time.sleep(0.002)
+        return state
+
+    assert_allclose(in_two_threads(pg.wrap_numpy(set_then_read)(a)), np.arange(8))
 
 
 def test_wrap_numpy_reports_mistakes():
