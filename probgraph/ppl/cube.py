@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from probgraph.core.graph import evaluate, free_variables, substitute
 from probgraph.core.node import Node
 from probgraph.ppl import checks, enumeration
 from probgraph.ppl.cube_coordinates import CubeMap, by_reference, exact_or_by_reference
+from probgraph.ppl.cube_faults import invalid_prior, undefined_parameters
 from probgraph.ppl.density import Density, Parts
 from probgraph.ppl.model import Model
-from probgraph.ppl.proper import Proper, parts_of, proper_prior
+from probgraph.ppl.proper import Proper, proper_prior
 from probgraph.ppl.variables import Factor, Latent, Observed, Term
 
 MOST_CHOICES = 256  # a discrete latent with more values is quicker to sample than to sum out
@@ -35,6 +36,7 @@ class CubeLikelihood(Density):
 
     def __init__(self, model: Model, disable_rules: str | Collection[str] = ()) -> None:
         self._maps: list[CubeMap] = []
+        self._priors: dict[Latent, Proper] = {}
         super().__init__(model, disable_rules)
         self.periodic = [flag for each in self._maps for flag in each.periodic]
         self.owners = [b.latent.name for b in self.blocks for _ in range(b.free.size)]
@@ -44,7 +46,7 @@ class CubeLikelihood(Density):
                     self._require_unit_mass(each)
 
     def _parts(self) -> Parts:
-        model, priors = self.model, {}
+        model, priors = self.model, self._priors
         gaps = {x.gaps for x in model.variables(Observed)}
         for latent in model.variables(Latent):
             if latent not in gaps:
@@ -63,28 +65,25 @@ class CubeLikelihood(Density):
         """The log likelihood, or one term of it, given the blocks' coordinates."""
         if term is not None:
             return super().total(term, jacobian)
-        total = super().total(jacobian=False)
-        if undefined := list(self._undefined_parameters()):
-            total = pg.where(total == -math.inf, total + self._sum_of(undefined), total)
+        total = self._with_faults(super().total(jacobian=False))
         weights = [x for x in self._log_dets.values() if not x.is_constant]
         if not (jacobian and weights):
             return self._simplified(total)
         weight = functools.reduce(pg.add, weights)
         return self._simplified(pg.where(weight == -math.inf, weight, total + weight))
 
-    def _undefined_parameters(self) -> Iterator[Node]:
-        """NaN where a parameter is NaN, which a density would pass off as minus infinity."""
-        known = {block.value for block in self.blocks}
-        watched = [
-            x
-            for observed in self.model.variables(Observed)
-            for part in parts_of(observed.distribution)
-            for requirement in part.requirements
-            for x in requirement.operands.values()
-        ]
-        for x in dict.fromkeys(self.model.bind(watched)):
-            if x.inputs and not x.is_constant and known.issuperset(free_variables([x])):
-                yield pg.where(pg.isnan(x), math.nan, 0.0)
+    def _with_faults(self, total: Node) -> Node:
+        """The total, or NaN where a parameter is NaN, or one of a summed prior is invalid."""
+        model, summed = self.model, frozenset(x.value for x in self.summed)
+        holed = [x for x in model.variables(Observed) if np.isnan(x.value).any()]
+        whole = [x for x in model.variables(Observed) if x not in holed]
+        # At a gap in the data a parameter may well be NaN, and then does no harm.
+        if faults := undefined_parameters(model, holed, summed):
+            total = pg.where(total == -math.inf, total + self._sum_of(faults), total)
+        faults = undefined_parameters(model, whole, summed)
+        faults += [invalid_prior(self._priors[x.latent].distribution, summed) for x in self.summed]
+        faults = [x for x in faults if not x.is_constant]
+        return total + self._sum_of(faults) if faults else total
 
     def _require_unit_mass(self, each: CubeMap) -> None:
         """Integrate a prior that is only a density, with earlier latents in mid-cube."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -15,8 +14,9 @@ from probgraph.distributions.atoms import has_atoms
 from probgraph.distributions.cube import Cube, from_cube, ordered_from_cube
 from probgraph.distributions.monotone import is_box
 from probgraph.ppl.coordinates import Coordinates, coordinates_of, flat
+from probgraph.ppl.cube_faults import invalid_prior
 from probgraph.ppl.model import Model
-from probgraph.ppl.proper import Proper, parts_of
+from probgraph.ppl.proper import Proper
 from probgraph.ppl.variables import Latent
 
 
@@ -44,12 +44,7 @@ def exact_or_by_reference(latent: Latent, model: Model, prior: Proper) -> CubeMa
         if prior.is_sorted or has_atoms(distribution.support):
             raise ValueError(f"Its prior has no map from the unit cube. {error}") from None
         return by_reference(latent, model, distribution)
-    # Invalid parameters take mass from the joint prior. As NaN, that is counted and reported.
-    valid = [pg.all(x.holds) for part in parts_of(distribution) for x in part.requirements]
-    watched = functools.reduce(
-        pg.logical_and, [x for x in valid if not x.is_constant], pg.constant(True)
-    )
-    return _joined(latent, model, cube, value, pg.where(watched, 0.0, math.nan))
+    return _joined(latent, model, cube, value, invalid_prior(distribution))
 
 
 def by_reference(latent: Latent, model: Model, prior: Distribution | None) -> CubeMap:

@@ -427,20 +427,6 @@ def test_the_likelihood_has_the_rewrites_of_nuts():
     assert found == pytest.approx(stats.norm.logpdf(y, x @ b[0], noise[0]).sum())
 
 
-def test_an_undefined_parameter_gives_nan_and_an_invalid_one_minus_infinity():
-    model = pg.Model()
-    x = model.latent("x", dist.Uniform(-1.0, 3.0))
-    model.observe("y", dist.Poisson(pg.sqrt(x) - 1), 1)
-    found = mapped(model, [[0.1], [0.4], [0.9]])[-1]
-    np.testing.assert_allclose(found, [np.nan, -np.inf, stats.poisson.logpmf(1, 2.6**0.5 - 1)])
-
-
-def test_a_prior_with_invalid_parameters_gives_nan():
-    model = pg.Model()
-    model.latent("x", dist.Normal(0.0, model.latent("scale", dist.Normal())))
-    np.testing.assert_array_equal(mapped(model, [[0.2, 0.3], [0.8, 0.3]])[-1], [np.nan, 0])
-
-
 @pytest.mark.parametrize(
     ("prior", "options", "reason"),
     [

@@ -14,7 +14,7 @@ from probgraph.ppl.cube import CubeLikelihood
 
 _FEW_FLOATS, _EDGE_MASS = 16, 0.01
 _UNLIKELY_RANKS = 1e-4
-_RARE, _NEAREST, _NO_MASS = 1e-4, 10, 1e-9
+_STAND_IN = -1e9
 _REASONS = {
     "max_calls": "it reached max_calls",
     "max_seconds": "it reached max_seconds",
@@ -28,6 +28,7 @@ def about_run(outcome: Outcome, likelihood: CubeLikelihood) -> list[str]:
         *_about_stop(outcome),
         *about_disagreement(outcome.disagreement),
         *_about_nans(outcome, likelihood),
+        *_about_stand_ins(outcome),
         *_about_resolution(outcome, likelihood),
         *_about_ranks(outcome),
         *outcome.concerns,
@@ -55,7 +56,7 @@ def _about_stop(outcome: Outcome) -> Iterator[str]:
 
 
 def _about_nans(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
-    if not outcome.nans or _are_harmless(outcome):
+    if not outcome.nans:
         return
     example = ""
     if outcome.nan_position is not None and likelihood.blocks:
@@ -72,16 +73,15 @@ def _about_nans(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
     )
 
 
-def _are_harmless(outcome: Outcome) -> bool:
-    """Whether NaNs are too rare to hide any of the posterior, and the one at hand is far from it.
-
-    A large share of the calls are made within the posterior, so they would have met more there.
-    """
-    if outcome.nans > _RARE * outcome.calls or outcome.nan_position is None:
-        return False
-    distances = np.linalg.norm(outcome.points.position - outcome.nan_position, axis=1)
-    log_weights = shrinkage.integrate(outcome.points).log_weight[np.argsort(distances)[:_NEAREST]]
-    return bool(np.exp(log_weights).sum() < _NO_MASS)
+def _about_stand_ins(outcome: Outcome) -> Iterator[str]:
+    """A number such as -1e30 often stands for minus infinity, which would have been refused."""
+    values = outcome.points.log_likelihood
+    if values[-1] <= _STAND_IN and values[-1] == values[values > -np.inf][0]:
+        yield (
+            f"The log likelihood was {values[-1]:.3g} at best, in all {outcome.calls:,} calls. If "
+            "that stands for minus infinity, no allowed point was found and the evidence means "
+            "nothing. Narrow the priors to where the likelihood is positive."
+        )
 
 
 def _about_resolution(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:

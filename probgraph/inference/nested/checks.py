@@ -11,6 +11,7 @@ from probgraph.inference.nested import shrinkage
 from probgraph.inference.nested.points import Points, split
 
 SIGNIFICANCE = 0.003  # about three standard deviations
+DOUBTFUL = 0.05  # below this p-value, the runs' scatter widens the plain error
 _BLOCK = 128
 
 
@@ -32,6 +33,11 @@ class Disagreement(NamedTuple):
     @property
     def is_significant(self) -> bool:
         return self.p_value < SIGNIFICANCE
+
+    @property
+    def widening(self) -> float:
+        """The factor for the error of the runs' joint estimate."""
+        return self.ratio if self.p_value < DOUBTFUL else 1.0
 
 
 def disagreement(points: Points) -> Disagreement:

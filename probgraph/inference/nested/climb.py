@@ -23,8 +23,8 @@ class Peak(NamedTuple):
     position: np.ndarray
 
 
-def climb(start: Peak, neighbours: np.ndarray, meter: Meter) -> Peak:
-    """Go up from `start`. The spread of its `neighbours` sets the first steps."""
+def climb(start: Peak, neighbours: np.ndarray, meter: Meter, enough: float = ENOUGH) -> Peak:
+    """Go up from `start` while steps gain `enough`. The spread of `neighbours` sets the first."""
     size, here, height = len(start.position), LOGIT.to_line(start.position), start.log_likelihood
     spread = np.maximum(LOGIT.to_line(neighbours).std(0), 1e-12)
     inverse_hessian, slope, moved, idle = np.diag(spread**2), np.zeros(size), None, 0
@@ -48,7 +48,7 @@ def climb(start: Peak, neighbours: np.ndarray, meter: Meter) -> Peak:
         if (gain := found.max() - height) <= 0:
             break
         moved, here, height = trials[found.argmax()] - here, trials[found.argmax()], found.max()
-        if (idle := idle + 1 if gain < ENOUGH else 0) == 2:
+        if (idle := idle + 1 if gain < enough else 0) == 2:
             break
     return Peak(float(height), LOGIT.to_cube(here))
 

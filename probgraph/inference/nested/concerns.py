@@ -9,7 +9,7 @@ import numpy as np
 
 from probgraph.inference.nested import geometry, shrinkage
 from probgraph.inference.nested.climb import Peak
-from probgraph.inference.nested.importance import MOST_APART
+from probgraph.inference.nested.importance import MOST_APART, MOST_MISSED
 from probgraph.inference.nested.outcome import Importance
 from probgraph.inference.nested.points import Points
 from probgraph.inference.nested.run import Run
@@ -28,8 +28,18 @@ def about_peak(peak: Peak, runs: Sequence[Run], tactics: Tactics) -> Iterator[st
 
 def about_importance(found: Importance | None, points: Points, error: float) -> Iterator[str]:
     """A proposal that misses something errs low, so an estimate that is too high means more."""
+    if found is None:
+        return
     plain = shrinkage.integrate(points).log_evidence
-    if found and found.log_evidence - plain > MOST_APART * math.hypot(found.error, error):
+    if found.lost > MOST_MISSED:
+        lacking = "though the evidence includes it" if found.passed else "and so does the evidence"
+        yield (
+            f"Every run lost a narrow mode that holds about {found.lost:.0%} of the posterior. "
+            f"The samples lack it, {lacking}. Use many more live points, or narrower priors."
+        )
+    elif not found.passed and found.log_evidence - plain > MOST_APART * math.hypot(
+        found.error, error
+    ):
         yield (
             f"The importance stage found a log evidence of {found.log_evidence:.3f} ± "
             f"{found.error:.3f}, well above the plain {plain:.3f} ± {error:.3f} that is reported. "

@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from probgraph.inference.nested import mixture, scouts, shrinkage
+from probgraph.inference.nested import mixture, scouts, shrinkage, strays
 from probgraph.inference.nested.crew import Crew, Meter
 from probgraph.inference.nested.links import Link
 from probgraph.inference.nested.mixture import Mixture
@@ -42,7 +42,8 @@ def sharpen(
     plain, (count, most) = shrinkage.integrate(points), tactics.importance_draws
     if crew.calls_left < FEWEST_DRAWS:
         return None
-    proposal, witnessed = _proposal(points, plain.log_weight, link, tactics, crew, rng)
+    proposal, witnessed, lost = _proposal(points, plain, link, tactics, crew, rng)
+    expected = float(np.logaddexp(plain.log_evidence, lost))
 
     found, log_weights = None, np.empty(0)
     while not crew.stopped and (each := min(count, crew.calls_left, 2**20) // _TASKS) > 0:
@@ -51,7 +52,8 @@ def sharpen(
         if (n := len(log_weights)) < FEWEST_DRAWS:
             break
         missed = float(np.mean(witnessed > log_weights.max()))
-        found = _checked(log_weights, missed, plain.log_evidence, plain_error)
+        found = _checked(log_weights, missed, expected, plain_error)
+        found = found._replace(lost=math.exp(lost - expected))
         crew.announce("Sharpening", f"log Z = {found.log_evidence:.3f} ± {found.error:.3f}")
         wanted = min(n * (found.error / tactics.importance_error) ** 2, most)
         if not found.passed:
@@ -87,13 +89,14 @@ def pareto_k(log_weights: np.ndarray) -> float:
 
 def _proposal(
     points: Points,
-    log_weight: np.ndarray,
+    plain: shrinkage.Integral,
     link: Link,
     tactics: Tactics,
     crew: Crew,
     rng: np.random.Generator,
-) -> tuple[Mixture, np.ndarray]:
-    """The frozen proposal, and log(L / q) at an equally weighted sample of the dead points."""
+) -> tuple[Mixture, np.ndarray, float]:
+    """The frozen proposal, log(L / q) at a sample of the posterior, and the log evidence lost."""
+    log_weight = plain.log_weight
     rows = np.unique(_resampled(TEMPERING * log_weight, max(3000, 400 * tactics.size), rng))
     proposal = mixture.fit(
         points.position[rows], points.log_likelihood[rows], tactics.periodic, link
@@ -104,7 +107,11 @@ def _proposal(
     draws = scouts.weighed(proposal, trial[: len(values)], values)
     posterior = scouts.weighed(proposal, dead.position, dead.log_likelihood)
     proposal = scouts.extended(proposal, posterior, draws, tactics, crew, rng)
-    return proposal, scouts.weighed(proposal, dead.position, dead.log_likelihood).log_weight
+    search = functools.partial(
+        strays.recovered, proposal, points, posterior, plain.log_evidence, tactics
+    )
+    ((proposal, lost),) = crew.map(search, [rng])
+    return proposal, scouts.weighed(proposal, dead.position, dead.log_likelihood).log_weight, lost
 
 
 def _log_weights(

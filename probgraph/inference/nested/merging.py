@@ -9,11 +9,10 @@ import numpy as np
 
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.nested import cautions, checks, points, shrinkage
+from probgraph.inference.nested.importance import MOST_APART
 from probgraph.inference.nested.named import StoredValues
 from probgraph.inference.nested.outcome import Importance, Outcome
 from probgraph.inference.nested.storage import Parts
-
-_MOST_ERRORS = 4.0  # by which an importance estimate may miss the pooled one
 
 
 def merged(results: Sequence[Parts]) -> Parts:
@@ -61,7 +60,7 @@ def _pooled(outcomes: Sequence[Outcome]) -> Outcome:
     record = points.merge([x.points for x in outcomes])
     agreement = checks.disagreement(record)
     plain, error = shrinkage.integrate(record).log_evidence, shrinkage.evidence_error(record)
-    error *= agreement.ratio if agreement.is_significant else 1
+    error *= agreement.widening
     stages = [x.importance for x in outcomes if x.importance is not None and x.importance.passed]
     stage = _pooled_importance(stages, plain, error) if stages else None
     if stage is not None and agreement.is_significant and len(stages) < len(outcomes):
@@ -90,7 +89,7 @@ def _pooled_importance(stages: Sequence[Importance], plain: float, error: float)
     errors = np.maximum([x.error for x in stages] + [error], 1e-9)
     precision = errors[:-1] ** -2
     mean, spread = np.average(values[:-1], weights=precision), precision.sum() ** -0.5
-    agree = (np.abs(values - mean) <= _MOST_ERRORS * np.hypot(errors, spread)).all()
+    agree = (np.abs(values - mean) <= MOST_APART * np.hypot(errors, spread)).all()
     return Importance(
         log_evidence=float(mean),
         error=float(spread),
@@ -98,4 +97,5 @@ def _pooled_importance(stages: Sequence[Importance], plain: float, error: float)
         ess=sum(x.ess for x in stages),
         draws=sum(x.draws for x in stages),
         failure="" if agree else "the importance estimates disagree with it or with each other",
+        lost=max(x.lost for x in stages),
     )

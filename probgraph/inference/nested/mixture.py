@@ -65,9 +65,9 @@ class Mixture(NamedTuple):
     def shape_of(self, positions: np.ndarray) -> Shape:
         return geometry.shape_of(self._on_line(positions))
 
-    def joined(self, shapes: Sequence[Shape]) -> Mixture:
-        """The mixture with a few more components."""
-        shares = np.r_[self.shares, np.full(len(shapes), JOINED_SHARE)]
+    def joined(self, shapes: Sequence[Shape], share: float = JOINED_SHARE) -> Mixture:
+        """The mixture with a few more components, each with `share` beside 1 for the old ones."""
+        shares = np.r_[self.shares, np.full(len(shapes), share)]
         return self._replace(shapes=(*self.shapes, *shapes), shares=shares / shares.sum())
 
     def _on_line(self, positions: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ class Importance(NamedTuple):
         ess: Kish's effective sample size of the weights.
         draws: How many draws it rests on.
         failure: Why the check failed, as a clause. Empty if it passed.
+        lost: About what share of the posterior lies in modes that it found and the runs did not.
     """
 
     log_evidence: float
@@ -28,6 +29,7 @@ class Importance(NamedTuple):
     ess: float
     draws: int
     failure: str
+    lost: float = 0.0
 
     @property
     def passed(self) -> bool:

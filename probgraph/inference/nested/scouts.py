@@ -40,6 +40,11 @@ def weighed(proposal: Mixture, position: np.ndarray, log_likelihood: np.ndarray)
     return Sample(position, log_likelihood, log_likelihood - proposal.log_density(position))
 
 
+def party_size(tactics: Tactics) -> int:
+    """Enough walkers to show a shape."""
+    return 6 * tactics.size + 20
+
+
 def extended(
     proposal: Mixture,
     posterior: Sample,
@@ -49,7 +54,7 @@ def extended(
     rng: np.random.Generator,
 ) -> Mixture:
     """The proposal with what its scouts found. They start from the heaviest of both samples."""
-    party = 6 * tactics.size + 20
+    party = party_size(tactics)
     count = min(int(EFFORT * crew.tally.calls / (party * tactics.calls_per_walk)), MOST_PARTIES)
     contour = np.nextafter(np.quantile(posterior.log_likelihood, 0.1, method="lower"), -np.inf)
     usual = np.quantile(posterior.log_weight, 1 - FRONT)

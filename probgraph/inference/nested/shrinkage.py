@@ -80,11 +80,11 @@ def _integral(log_likelihood: np.ndarray, log_shrinkage: np.ndarray) -> Integral
     if not len(log_likelihood) or log_likelihood[-1] == -np.inf:
         raise ValueError("no point has a likelihood above zero, so there is no posterior")
     log_volume = np.cumsum(log_shrinkage)
-    log_mass = log_likelihood + log_widths(log_likelihood, log_volume)
-    log_evidence = log_sum_exp(log_mass)
-    weight = np.exp(log_mass - log_evidence)
-    information = np.sum(weight * np.where(weight > 0, log_likelihood - log_evidence, 0.0))
-    ess = 1 / np.sum(weight**2)
-    return Integral(
-        log_evidence, log_volume, log_mass - log_evidence, max(float(information), 0.0), float(ess)
-    )
+    top = float(log_likelihood[-1])
+    height = log_likelihood - top  # or a huge log likelihood would round the widths away
+    log_mass = height + log_widths(log_likelihood, log_volume)
+    total = log_sum_exp(log_mass)
+    weight = np.exp(log_mass - total)
+    information = max(float(weight @ np.where(weight > 0, height - total, 0.0)), 0.0)
+    ess = float(1 / np.sum(weight**2))
+    return Integral(top + total, log_volume, log_mass - total, information, ess)

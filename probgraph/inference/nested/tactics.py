@@ -26,6 +26,7 @@ class Tactics(NamedTuple):
         most_on_plateau: The most draws to make on a plateau, for each live point.
         most_prior_draws: The most that a run makes in search of a likelihood above zero.
         climbs: The climbs that start from each run.
+        searched: How many of the first dead points are searched for the basin of a lost mode.
         importance_draws: The fewest and the most, unless a target asks for more.
         importance_error: The error that the importance stage aims for within those.
     """
@@ -43,6 +44,7 @@ class Tactics(NamedTuple):
     most_on_plateau: int
     most_prior_draws: int
     climbs: int
+    searched: int
     importance_draws: tuple[int, int]
     importance_error: float
 
@@ -64,6 +66,7 @@ def tactics_for(problem: Problem) -> Tactics:
             most_on_plateau=4,
             most_prior_draws=2**13,
             climbs=1,
+            searched=2**10,
             importance_draws=(2**11, 2**14),
             importance_error=0.02,
         )
@@ -81,6 +84,7 @@ def tactics_for(problem: Problem) -> Tactics:
         most_on_plateau=8,
         most_prior_draws=min(2**18, 2**22 // size),
         climbs=2,
+        searched=2**13,
         importance_draws=(2**14, 2**17),
         importance_error=0.01,
     )

@@ -135,6 +135,29 @@ def test_runs_that_lose_a_mode_disagree():
     assert outcome.error > 1.4 * shrinkage.evidence_error(outcome.points)
 
 
+def wide_and_narrow(u, data):
+    """The narrow mode has 2e-4 of a contour, and a basin with 0.5% of the prior."""
+    share = data[0]
+    return jnp.logaddexp(
+        bump(u, 0.3, 0.05) + jnp.log1p(-share), bump(u, 0.8, 0.017) + jnp.log(share)
+    )
+
+
+@pytest.mark.parametrize("share", [0.2, pytest.param(0.01, marks=pytest.mark.slow)])
+def test_a_mode_that_every_run_loses_is_counted_and_warned_of(share):
+    problem = Problem(8, wide_and_narrow, (np.array(share),))
+    outcome = run_nested(problem, Settings(seed=1, progress=False))
+    assert mass(outcome, outcome.points.position.mean(1) > 0.7) < 1e-6
+    assert outcome.log_evidence == pytest.approx(0, abs=4 * outcome.error)
+    assert outcome.error < 0.02
+    # The share rests on the plain estimate, so its logit has that error.
+    error = np.hypot(shrinkage.evidence_error(outcome.points), 0.1)
+    assert special.logit(outcome.importance.lost) == pytest.approx(
+        special.logit(share), abs=4 * error
+    )
+    assert ("Every run lost a narrow mode" in "".join(outcome.concerns)) == (share > 0.05)
+
+
 def test_a_proposal_that_misses_a_mode_is_caught(monkeypatch):
     fit = importance.mixture.fit
 
@@ -145,6 +168,7 @@ def test_a_proposal_that_misses_a_mode_is_caught(monkeypatch):
         return found._replace(shares=shares / shares.sum())
 
     monkeypatch.setattr(importance.scouts, "extended", lambda proposal, *_: proposal)
+    monkeypatch.setattr(importance.strays, "recovered", lambda proposal, *_: (proposal, -np.inf))
     monkeypatch.setattr(importance.mixture, "fit", blind)
     outcome = run("unlike modes")
     assert not outcome.importance.passed

@@ -258,10 +258,12 @@ def test_what_is_warned_of(result):
     assert "do not rank uniformly" in said(
         importance=None, points=points._replace(birth=late.round(1) - 0.1)
     )
-    far, peak = np.array([0.9, 0.9]), np.array([0.3, 0.6])
-    assert said(nans=1, nan_position=far) == ""
-    assert "NaN in 100 of" in said(nans=100, nan_position=far)
-    assert "such as at x=[-2.,  1.]" in said(nans=1, nan_position=peak)
+    assert "NaN in 1 of" in said(nans=1, nan_position=np.array([0.9, 0.9]))
+    assert "such as at x=[-2.,  1.]" in said(nans=1, nan_position=np.array([0.3, 0.6]))
+    level = np.full(len(late), -1e30)
+    nowhere = points._replace(log_likelihood=level, birth=level - np.inf)
+    assert "If that stands for minus infinity" in said(points=nowhere)
+    assert said(points=nowhere._replace(log_likelihood=np.full(len(late), -3.0))) == ""
 
 
 def test_anesthetic_reads_the_dead_birth_table(result, tmp_path):
