@@ -108,8 +108,7 @@ class HiddenMarkovModel(StateSpace):
 
     def _sample_states(self, rng: Keys, x: Node, observed: Node) -> Node:
         filtered = self._forward(self._evidence(x, observed))
-        gumbel = -pg.log(-pg.log(variates.uniform(rng, filtered.shape, filtered.dtype)))
-        return self._backtrack(filtered, gumbel)
+        return self._backtrack(filtered, variates.gumbel(rng, filtered.shape, filtered.dtype))
 
     # The recursions
 

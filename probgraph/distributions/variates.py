@@ -24,6 +24,11 @@ def normal(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
     return noise.Normal()(rng.next_key(), pg.zeros(shape, dtype))
 
 
+def gumbel(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
+    """Added to log weights, it makes their argmax a draw by those weights."""
+    return -pg.log(-pg.log(uniform(rng, shape, dtype)))
+
+
 def log_gamma(
     rng: Keys, concentration: ArrayLike, shape: Shape, dtype: DTypeLike = "float64"
 ) -> Node:

@@ -18,6 +18,8 @@ from probgraph import core as pg
 from probgraph.core.nn.dropout import dropout
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.arranging import checked_labels
+from probgraph.core.ops.identity import require
+from probgraph.core.types import shapes_agree
 
 __all__ = ["Dense", "Embedding", "LayerNorm", "dropout"]
 
@@ -79,9 +81,7 @@ class Embedding:
         return {"table": normal(seed, (self.count, self.width), self.scale)}
 
     def __call__(self, params: Params, ids: ArrayLike) -> Node:
-        ids = pg.astype(checked_labels(ids, self.count, "token id"), "int64")
-        # Where no error can be raised, a negative id must read NaN and not count from the end.
-        return self.table(params)[pg.where(ids < 0, self.count, ids)]
+        return self.table(params)[checked_ids(ids, self.count, "token id")]
 
     def table(self, params: Params) -> Node:
         """All the vectors, (count, width)."""
@@ -104,17 +104,35 @@ def parameter(params: Params, name: str, shape: tuple[int, ...]) -> Node:
     if name not in params:
         raise ValueError(f"The parameter {name!r} is missing from {list(params)}.")
     x = pg.asarray(params[name])
-    if x.ndim != len(shape) or any(m not in (None, n) for m, n in zip(x.type.shape, shape)):
-        raise pg.ShapeError(f"The parameter {name!r} must have the shape {shape}, but is {x}.")
-    return pg.broadcast_to(x, shape)
+    rule = f"The parameter {name!r} must have the shape {shape}"
+    if x.ndim != len(shape):
+        raise pg.ShapeError(f"{rule}, but got {x}.")
+    return pg.broadcast_to(ending_in(x, shape, rule), shape)
 
 
 def features(x: ArrayLike, width: int, layer: object) -> Node:
     """`x`, whose last axis must have the length `width`."""
+    return ending_in(x, (width,), f"{layer} needs a last axis of length {width}")
+
+
+def ending_in(x: ArrayLike, shape: tuple[int, ...], rule: str) -> Node:
+    """`x`, whose last axes must have this shape. Open lengths are compared at the call."""
     x = pg.asarray(x)
-    if not x.ndim or x.type.shape[-1] not in (None, width):
-        raise pg.ShapeError(f"{layer} needs a last axis of length {width}, but got {x}.")
+    if not shapes_agree(x.type.shape[-len(shape) :], shape):
+        raise pg.ShapeError(f"{rule}, but got {x}.")
+    for axis, (found, wanted) in enumerate(zip(x.shape[-len(shape) :], shape), -len(shape)):
+        x = require(x, found == wanted, f"{rule}, but axis {axis} has the length {{}}", found)
     return x
+
+
+def checked_ids(ids: ArrayLike, count: ArrayLike, noun: str) -> Node:
+    """Integers from 0 to `count` - 1.
+
+    Where no error can be raised, any other becomes `count`, which reads NaN from a table. A
+    negative one would count from its end.
+    """
+    ids = checked_labels(ids, count, noun)
+    return pg.where((ids >= 0) & (ids < count), ids, count)
 
 
 def check_names(params: Params, names: Collection[str], layer: object) -> None:

@@ -113,6 +113,15 @@ def test_queries_before_the_first_key_have_no_effect(block_size):
     assert np.isfinite(on_host(pg.grad(pg.sum(y**2), x), {x: key})).all()
 
 
+@pytest.mark.parametrize("block_size", [None, 200])
+def test_float16_is_summed_in_float32(block_size):
+    """The scores and the sum of the values both pass 65,504."""
+    query, key = (np.full((1, length, 1, 4), 300, np.float16) for length in (1, 400))
+    bias = np.zeros(400, np.float16)
+    y = on_host(attention(query, key, key, bias=bias, block_size=block_size))
+    np.testing.assert_array_equal(y, query, strict=True)
+
+
 def formula_graph(length, block_size):
     """A packed mask, and a learned bias for distance, each written as an outer formula."""
     x, slope = pg.tensor("x", (1, length, 2, 8), "float32"), pg.vector("slope", "float32", shape=2)

@@ -51,6 +51,8 @@ def test_masks():
     assert attention.segment_positions(ids).eval().tolist() == [[0, 1, 2, 0, 1, 0]]
     padded = attention.segment_positions(ids, [[1, 0, 0, 0, 0, 1]])
     assert padded.eval().tolist() == [[0, 0, 1, 0, 1, 0]]
+    across_a_gap = attention.segment_positions([[5, 5, 0, 5, 9]], [[0, 0, 1, 0, 0]])
+    assert on_host(across_a_gap).tolist() == [[0, 1, 0, 2, 0]]
 
 
 def test_cross_attention_to_a_padded_memory_of_another_width():
@@ -123,6 +125,23 @@ def test_a_full_cache_is_an_error_or_nan():
     assert np.isnan(pg.to_jax([held], y)(np.array([2], np.int32))).all()
 
 
+def test_impossible_lengths_are_nan_where_nothing_can_be_raised():
+    held, lengths = pg.vector("held", "int32"), pg.vector("lengths", "int32")
+    cache = LAYER.init_cache(1, 4)._replace(lengths=held)
+    y, _ = LAYER.decode(PARAMS, normal(1, 1, 6), cache, lengths=lengths)
+    run = jax.jit(pg.to_jax([held, lengths], y))
+    for values in (0, 1), (-1, 1), (0, 2), (1, -1):
+        assert np.isnan(run(*np.int32(values)[:, None])).all() == (values != (0, 1))
+
+
+def test_a_reset_takes_a_boolean_for_each_row():
+    assert on_host(stale_cache(2, 3).reset([False, True]).lengths).tolist() == [2, 0]
+    with pytest.raises(TypeError, match="a boolean for each row"):
+        stale_cache(2, 3).reset([1])
+    with pytest.raises(pg.ShapeError, match="rows must have the length 2, not 1"):
+        stale_cache(2, 3).reset([True])
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -133,6 +152,13 @@ def test_a_full_cache_is_an_error_or_nan():
         (lambda: LAYER(PARAMS, normal(1, 3, 5)), "last axis of length 6"),
         (lambda: LAYER(PARAMS, normal(1, 3, 6), paddings=[[0, 1]]), "axis 1 of the paddings"),
         (lambda: LAYER.decode(PARAMS, normal(1, 3, 6), LAYER.init_cache(2, 4)), "has 2 rows"),
+        (lambda: LAYER(PARAMS, normal(2, 3, 4, 6), normal(3, 2, 4, 6), axes=2), "batch axis 0"),
+        (
+            lambda: LAYER.decode(
+                PARAMS, normal(1, 1, 6), MultiHeadAttention(6, 3).init_cache(1, 4)
+            ),
+            "made for heads=3, not 2",
+        ),
         (lambda: attention.lengths_to_paddings([4], 3), "from 0 to 3"),
         (lambda: attention.padding_mask([[0, 2]]), "booleans, or 0 and 1"),
         (lambda: attention.segment_mask([1, 2]), r"need the axes \(batch, length\)"),

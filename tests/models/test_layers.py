@@ -4,6 +4,7 @@ import pytest
 
 import probgraph as pg
 from probgraph.models.layers import Dense, Embedding, LayerNorm, dropout
+from tests.host import on_host
 
 
 def test_dense_and_layer_norm_follow_their_formulas():
@@ -30,6 +31,21 @@ def test_an_id_out_of_range_is_an_error_or_nan():
         with pytest.raises(ValueError, match="token id is outside the range from 0 to 2"):
             vectors.eval({ids: [0, bad]})
     assert np.isnan(pg.to_jax([ids], vectors)(np.array([3, -1], np.int32))).all()
+
+
+def test_bytes_can_be_ids_and_labels():
+    layer, ids = Embedding(256, 256), np.uint8([0, 255])
+    table = layer.init(0)["table"]
+    np.testing.assert_array_equal(on_host(layer({"table": table}, ids)), table[ids])
+    np.testing.assert_allclose(on_host(pg.nn.cross_entropy(np.zeros((2, 256)), ids)), np.log(256))
+
+
+def test_lengths_that_are_known_late_do_not_broadcast():
+    x, layer = pg.matrix("x"), LayerNorm(3)
+    with pytest.raises(ValueError, match="last axis of length 3, but axis -1 has the length 1"):
+        layer(layer.init(), x).eval({x: np.ones((2, 1))})
+    with pytest.raises(ValueError, match=r"shape \(3, 2\), but axis -2 has the length 1"):
+        Dense(3, 2)({"weight": x, "bias": np.zeros(2)}, np.ones(3)).eval({x: np.ones((1, 2))})
 
 
 def test_dropout_keeps_the_mean_and_needs_a_stream():

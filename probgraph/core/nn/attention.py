@@ -72,8 +72,10 @@ def dot_product_attention(
         if bias.dtype == bool:
             raise TypeError(f"A bias is numbers, not {bias}. Pass booleans as mask=.")
         query, key, value, bias = promote(query, key, value, bias)
-        query = _fitting(query, bias, "bias", sizes)
+        query, bias = _fitting(query, bias, "bias", sizes), _widened(bias)
         conditions.append(bias != -np.inf)
+    is_half = query.dtype == np.float16
+    query, key, value = map(_widened, (query, key, value))
 
     scoring = Scoring.of(conditions, bias, dropout, dropout_key(dropout, rng))
     check_block_size(block_size)
@@ -87,7 +89,8 @@ def dot_product_attention(
     elif causal and (queries <= keys) is not True:
         query = where(arange(queries)[:, None] >= queries - keys, query, 0)
     weighted, total = method.sums(query * _scale(scale, query), key, value)
-    return swapaxes(weighted / (total + (total == 0)), 1, 2)
+    y = swapaxes(weighted / (total + (total == 0)), 1, 2)
+    return astype(y, np.float16) if is_half else y
 
 
 def causal_mask(queries: ArrayLike, keys: ArrayLike = None) -> Node:
@@ -144,6 +147,11 @@ def _fitting(query: Node, x: Node, name: str, sizes: tuple[Any, ...]) -> Node:
         )
         query = require_lengths(query, (m == 1) | (m == n), message, m, n)
     return query
+
+
+def _widened(x: Node) -> Node:
+    """The scores and the sums would overflow float16 long before the result does."""
+    return astype(x, np.float32) if x.dtype == np.float16 else x
 
 
 def _scale(scale: ArrayLike, query: Node) -> Node:

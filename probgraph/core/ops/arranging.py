@@ -254,6 +254,7 @@ def checked_labels(x: ArrayLike, count: ArrayLike, noun: str = "label") -> Node:
     labels = as_node(x)
     if labels.dtype.kind not in "iu":
         raise TypeError(f"{noun.capitalize()}s must be integers, not {labels}.")
+    labels = astype(labels, "int64")  # a count of 256 does not fit the dtype of bytes
     inside = reductions.all((labels >= 0) & (labels < count))
     return require(labels, inside, f"a {noun} is outside the range from 0 to {{}}", count - 1)
 

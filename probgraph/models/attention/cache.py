@@ -16,17 +16,30 @@ class KeyValueCache(NamedTuple):
     Attributes:
         keys: (batch, heads, capacity, depth).
         values: The same.
-        lengths: (batch,), how many positions each row holds. What lies beyond them has no effect,
-            so a row is emptied by setting its length to 0.
+        lengths: (batch,), how many positions each row holds. What lies beyond them has no effect.
     """
 
     keys: ArrayLike
     values: ArrayLike
     lengths: ArrayLike
 
+    def reset(self, rows: ArrayLike) -> KeyValueCache:
+        """The cache with the rows emptied for which `rows`, booleans of shape (batch,), is true."""
+        rows, lengths = pg.asarray(rows), pg.asarray(self.lengths)
+        if rows.dtype != bool or rows.ndim != 1:
+            raise TypeError(f"rows must be a boolean for each row of the cache, not {rows}.")
+        return self._replace(lengths=pg.where(alike(rows, lengths, "rows"), 0, lengths))
+
     def extended(self, key: Node, value: Node, slots: Slots) -> KeyValueCache:
         """With new entries, (batch, length, heads, depth)."""
         keys, values = pg.asarray(self.keys), pg.asarray(self.values)
+        for what, m, n in (
+            ("heads", keys.shape[1], key.shape[2]),
+            ("depth", keys.shape[3], key.shape[3]),
+        ):
+            key = require_lengths(
+                key, m == n, f"the cache was made for {what}={{}}, not {{}}", m, n
+            )
         # With an array for each leading axis, XLA writes in place and transposes nothing.
         where = slots.rows[..., None], pg.arange(keys.shape[1]), slots.places[..., None]
         kept = slots.kept[..., None, None]
@@ -45,12 +58,14 @@ class Slots(NamedTuple):
         kept: (batch, length), false for padding.
         lengths: (batch,), how many positions each row then holds.
         capacity: How many it can hold.
+        possible: Whether the lengths that were given make sense.
     """
 
     places: Node
     kept: Node
     lengths: Node
     capacity: ArrayLike
+    possible: Node
 
     @classmethod
     def following(cls, cache: KeyValueCache, x: Node, lengths: ArrayLike) -> Slots:
@@ -63,7 +78,8 @@ class Slots(NamedTuple):
             held = require_lengths(held, holds, message, *sizes)
         counts = as_counts(lengths, x)
         places = (held[:, None] + pg.arange(width)) % capacity
-        return cls(places, ~lengths_to_paddings(counts, width), held + counts, capacity)
+        possible = pg.all((held >= 0) & (counts >= 0) & (counts <= width))
+        return cls(places, ~lengths_to_paddings(counts, width), held + counts, capacity, possible)
 
     @property
     def rows(self) -> Node:
@@ -71,6 +87,7 @@ class Slots(NamedTuple):
 
     def checked(self, x: Node) -> Node:
         """`x`, if the new positions fit. Where no error can be raised, floats become NaN."""
+        x = require(x, self.possible, "lengths must not be negative, or exceed the positions given")
         needed = pg.max(self.lengths)
         return require(x, needed <= self.capacity, _FULL, needed, self.capacity)
 

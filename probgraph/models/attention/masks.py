@@ -35,13 +35,32 @@ def segment_mask(segment_ids: ArrayLike, key_segment_ids: ArrayLike = None) -> N
 
 
 def segment_positions(segment_ids: ArrayLike, paddings: ArrayLike = None) -> Node:
-    """Each position's number within its run of equal ids. Padded ones are 0, and not counted."""
+    """Each position's number within its run of equal ids. Padding is 0, and is passed over."""
     ids = as_ids(segment_ids, "segment_ids")
-    real = pg.ones(ids.shape, bool) if paddings is None else ~as_paddings(paddings)
-    runs = segment_numbers(ids)
-    sizes = sum_by_segment(pg.astype(alike(real, ids, "paddings"), "int64"), runs)
-    before = pg.take_along_axis(pg.cumsum(sizes, 1) - sizes, runs, 1)
+    paddings = None if paddings is None else alike(as_paddings(paddings), ids, "paddings")
+    return positions_within(segment_numbers(filled(ids, paddings)), paddings)
+
+
+def positions_within(numbers: Node, paddings: Node | None) -> Node:
+    """`segment_positions`, for runs that are numbered from 0."""
+    real = pg.ones(numbers.shape, bool) if paddings is None else ~paddings
+    sizes = sum_by_segment(pg.astype(real, "int64"), numbers)
+    before = pg.take_along_axis(pg.cumsum(sizes, 1) - sizes, numbers, 1)
     return pg.where(real, pg.cumsum(real, 1) - 1 - before, 0)
+
+
+def filled(x: Node, paddings: Node | None, lag: int = 0) -> Node:
+    """At each position, the latest real entry of its row, or the one `lag` real entries earlier.
+
+    Where there is none so early, it is the row's first real entry.
+    """
+    places = pg.arange(x.shape[1])
+    if paddings is None:
+        return x[:, pg.maximum(places - lag, 0)] if lag else x
+    rank = pg.maximum(pg.cumsum(~paddings, 1) - 1, 0)
+    by_rank = sum_by_segment(pg.where(paddings, 0, places), rank)
+    rows = pg.arange(x.shape[0])[:, None]
+    return x[rows, by_rank[rows, pg.maximum(rank - lag, 0)]]
 
 
 def segment_numbers(ids: Node) -> Node:

@@ -13,6 +13,7 @@ from probgraph import core as pg
 from probgraph.core.nn.attention import check_block_size
 from probgraph.core.nn.dropout import check_rate
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.identity import require_lengths
 from probgraph.core.types import normalise_axes
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.cache import KeyValueCache, Slots
@@ -89,6 +90,11 @@ class MultiHeadAttention:
         x = pg.asarray(x)
         source = x if memory is None else pg.asarray(memory)
         over = _sequence_axes(x, source, axes)
+        # Once they are folded into one, only the product of the batch axes could be compared.
+        for axis in () if memory is None else sorted(set(range(x.ndim - 1)) - set(over)):
+            m, n = x.shape[axis], source.shape[axis]
+            message = f"batch axis {axis} has the length {{}} in x, but {{}} in the memory"
+            source = require_lengths(source, m == n, message, m, n)
         if paddings is not None:
             paddings = pg.asarray(paddings)
             if paddings.ndim != source.ndim - 1:
@@ -122,7 +128,7 @@ class MultiHeadAttention:
         positions = pg.where(slots.kept, slots.places, -1)
         mask = pg.arange(new.keys.shape[2]) <= positions[:, None, :, None]
         key, value = (pg.swapaxes(held, 1, 2) for held in (new.keys, new.values))
-        return self._attend(params, query, key, value, mask=mask), new
+        return slots.checked(self._attend(params, query, key, value, mask=mask)), new
 
     def _project(self, params: Params, x: Node, memory: Node) -> list[Node]:
         by_head = self.heads, self.width // self.heads

@@ -10,11 +10,11 @@ import math
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.arranging import checked_labels
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require
 from probgraph.distributions import variates
 from probgraph.distributions.streams import RandomStream
+from probgraph.models.layers import checked_ids
 from probgraph.models.rl import shapes
 
 
@@ -27,13 +27,17 @@ def policy_entropy(logits: ArrayLike, action_mask: ArrayLike = None) -> Node:
 def sample_actions(
     rng: RandomStream, logits: ArrayLike, action_mask: ArrayLike = None
 ) -> tuple[Node, Node]:
-    """An action for each row of logits, (..., actions), and its log probability."""
+    """An action for each row of logits, (..., actions), and its log probability.
+
+    If a row has no action to draw, that is an error, or -1 and NaN where none can be raised.
+    """
     log_p, allowed = log_policy(logits, action_mask)
-    gumbel = -pg.log(-pg.log(variates.uniform(rng, log_p.shape, log_p.dtype)))
+    has_choice, is_number = pg.all(pg.any(allowed, -1)), ~pg.any(pg.isnan(log_p))
     message = "an action is wanted in a state where every action is ruled out"
-    log_p = require(log_p, pg.all(pg.any(allowed, -1)), message)
-    actions = pg.argmax(log_p + gumbel, -1)
-    return actions, picked(log_p, actions)
+    log_p = require(log_p, has_choice, message)
+    log_p = require(log_p, is_number, "nothing can be drawn from logits that are NaN or +inf")
+    actions = pg.argmax(log_p + variates.gumbel(rng, log_p.shape, log_p.dtype), -1)
+    return pg.where(has_choice & is_number, actions, -1), picked(log_p, actions)
 
 
 def allowed_actions(scores: Node, name: str, action_mask: ArrayLike) -> Node:
@@ -54,8 +58,8 @@ def log_policy(logits: ArrayLike, action_mask: ArrayLike) -> tuple[Node, Node]:
 def at_actions(scores: Node, actions: Node) -> Node:
     """scores[..., action]. Where no error can be raised, an action out of range reads NaN."""
     count = scores.shape[-1]
-    actions = checked_labels(actions, count, "chosen action")
-    return pg.where((actions >= 0) & (actions < count), picked(scores, actions), math.nan)
+    actions = checked_ids(actions, count, "chosen action")
+    return pg.where(actions < count, picked(scores, actions), math.nan)
 
 
 def picked(scores: Node, places: Node) -> Node:

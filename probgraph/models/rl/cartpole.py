@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from probgraph import core as pg
 from probgraph.core.node import Node
-from probgraph.core.ops.arranging import checked_labels
 from probgraph.distributions import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.layers import check_sizes, features
+from probgraph.models.rl import shapes
+from probgraph.models.rl.actions import at_actions
 
 _GRAVITY, _FORCE, _SECONDS = 9.8, 10.0, 0.02
 _POLE_MASS, _TOTAL_MASS, _HALF_LENGTH = 0.1, 1.1, 0.5
@@ -40,8 +41,8 @@ class CartPole:
     def step(self, rng: RandomStream, state: Node, action: Node) -> tuple[Node, Node, Node]:
         state = features(state, 4, self)
         velocity, angle, spin = (state[..., i] for i in (1, 2, 3))
-        action = checked_labels(action, 2, "cart-pole action")
-        force = _FORCE * (2 * pg.astype(action, state.dtype) - 1)
+        action = shapes.shaped_like(action, "action", angle, "the batch of environments")
+        force = _FORCE * at_actions(pg.astype([-1, 1], state.dtype), action)
         sin, cos, moment = pg.sin(angle), pg.cos(angle), _POLE_MASS * _HALF_LENGTH
         push = (force + moment * spin**2 * sin) / _TOTAL_MASS
         inertia = _HALF_LENGTH * 4 / 3 - moment * cos**2 / _TOTAL_MASS

@@ -13,6 +13,8 @@ from probgraph.models.rl import shapes
 from probgraph.models.rl.actions import allowed_actions, at_actions, log_policy, policy_entropy
 from probgraph.models.rl.returns import vtrace_targets
 
+_ROUNDING = 1e-3  # of a log probability near 0, even in float16
+
 
 class ImpalaLoss(NamedTuple):
     """Scalars: total = policy + value_cost value - entropy_cost entropy."""
@@ -65,6 +67,8 @@ def impala_loss(
     taken = pg.where(chose, at_actions(log_p, actions), 0)
     taken = require(taken, pg.all(taken != -math.inf), "an action was taken that is ruled out")
 
+    message = "behaviour_log_prob_tm1 is positive: give log probabilities, not probabilities"
+    behaviour = require(behaviour, ~pg.any(chose & (behaviour > _ROUNDING)), message)
     rho = pg.where(chose, pg.exp(taken - behaviour), 1)
     targets, advantages = vtrace_targets(v_tm1, v_t, r_t, discount_t, rho, **options)
     policy, value = -pg.mean(advantages * taken), pg.mean(pg.square(targets - v_tm1)) / 2

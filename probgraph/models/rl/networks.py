@@ -10,8 +10,16 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.types import shapes_agree
-from probgraph.models.layers import Dense, Params, Seed, check_sizes, init_parts, normal, parameter
+from probgraph.models.layers import (
+    Dense,
+    Params,
+    Seed,
+    check_sizes,
+    ending_in,
+    init_parts,
+    normal,
+    parameter,
+)
 
 _RELU_GAIN = math.sqrt(2)
 _POLICY_GAIN = 0.01  # so that the first policy is all but uniform
@@ -143,10 +151,8 @@ class _Convolution:
 
 
 def _frames(observations: ArrayLike, shape: tuple[int, ...], network: object) -> Node:
-    x = pg.asarray(observations)
-    if not shapes_agree(x.type.shape[-len(shape) :], shape):
-        raise pg.ShapeError(
-            f"{network} needs observations whose last axes are {shape}, the frames first, but "
-            f"their shape is {x.type.shape}. FrameStack and stack_frames add the axis of frames."
-        )
-    return x
+    rule = (
+        f"{network} needs observations whose last axes are {shape}, with the frames first as "
+        "FrameStack and stack_frames put them"
+    )
+    return ending_in(observations, shape, rule)

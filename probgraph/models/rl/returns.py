@@ -12,6 +12,7 @@ from probgraph import core as pg
 from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
+from probgraph.core.ops.identity import require
 from probgraph.models.rl import shapes
 
 
@@ -108,7 +109,8 @@ def vtrace_targets(
     steps = _Steps.of(v_tm1, v_t, r_t, discount_t, rho_tm1, lambda_)
     terminated = shapes.flags_like(terminated, "terminated", steps.v_tm1, "v_tm1")
     ended = terminated | shapes.flags_like(truncated, "truncated", steps.v_tm1, "v_tm1")
-    steps = steps._replace(v_t=pg.where(terminated, 0, steps.v_t))
+    rho = require(steps.rho, ~pg.any(steps.rho < 0), "rho_tm1 is negative: give ratios, not logs")
+    steps = steps._replace(v_t=pg.where(terminated, 0, steps.v_t), rho=rho)
     errors = _errors(steps, alpha_, clip_rho_threshold, ended)
     later = pg.where(ended, 0, pg.concatenate([errors[1:], pg.zeros_like(errors[:1])]))
     weight = _clipped(

@@ -10,11 +10,10 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.arranging import checked_labels
 from probgraph.core.ops.identity import require
 from probgraph.core.types import shapes_agree
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.layers import check_sizes, features
+from probgraph.models.layers import check_sizes, checked_ids, features
 from probgraph.models.rl import shapes
 from probgraph.models.rl.actions import picked, sample_actions
 from probgraph.models.rl.environments import Trajectory, select
@@ -81,20 +80,20 @@ class Serialiser:
         x = require(x, inside, "an observation is not between the serialiser's low and high")
         cell = pg.astype((x - low) / (high - low) * self._cells, "int32")
         digits = pg.minimum(cell, self._cells - 1)[..., None] // self._places % self.bins
-        return pg.reshape(digits, (*x.shape[:-1], self.width))
+        # Where no error can be raised, no model and no `decode` takes -1 for a token.
+        return pg.reshape(pg.where(inside, digits, -1), (*x.shape[:-1], self.width))
 
     def decode(self, tokens: ArrayLike) -> Node:
         """(..., width) -> (..., entries): the centres of the cells, in float32."""
-        tokens = checked_labels(features(tokens, self.width, self), self.bins, "digit")
+        tokens = checked_ids(features(tokens, self.width, self), self.bins, "digit")
         digits = pg.reshape(tokens, (*tokens.shape[:-1], len(self.low), self.digits))
         cell = pg.astype(pg.sum(digits * self._places, -1), "float32")
+        cell = pg.where(pg.all(digits < self.bins, -1), cell, np.nan)
         size = np.subtract(self.high, self.low) / self._cells
         return (cell + 0.5) * size.astype(np.float32) + np.array(self.low, np.float32)
 
     def action_tokens(self, actions: ArrayLike) -> Node:
-        return self.bins + pg.astype(
-            checked_labels(actions, self.actions, "chosen action"), "int32"
-        )
+        return self.bins + pg.astype(checked_ids(actions, self.actions, "chosen action"), "int32")
 
     def sequences(self, played: Trajectory) -> tuple[Node, Node]:
         """Training data: a sequence from each step on, and the weight of each token as a target.

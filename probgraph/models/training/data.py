@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from probgraph.models.training.trees import as_arrays, named_leaves
 Batches = Callable[[np.random.Generator, int], Any]
 
 
-def epochs(data: Any, batch_size: int, *, seed: int = 0) -> Batches:
+def epochs(data: Any, batch_size: int, *, seed: int | None = None) -> Batches:
     """Training batches that visit every row once, in a new order, before any row comes again.
 
     All are full: a batch that reaches the end of one epoch goes on into the next.
@@ -23,18 +23,20 @@ def epochs(data: Any, batch_size: int, *, seed: int = 0) -> Batches:
     Args:
         data: An array, or a tuple or dict of arrays, with a row for each example.
         batch_size: The rows in a batch.
-        seed: Fixes the orders.
+        seed: Fixes the orders. By default the trainer's seed does.
     """
     check_count(batch_size, "batch_size")
     data, count = _rows(data)
 
     @functools.lru_cache(maxsize=2)
-    def order(epoch: int) -> np.ndarray:
-        return np.random.default_rng([seed, epoch]).permutation(count)
+    def order(root: int, epoch: int) -> np.ndarray:
+        return np.random.default_rng([root, epoch]).permutation(count)
 
     def batch(rng: np.random.Generator, step: int) -> Any:
+        # An order spans many steps, so it comes from the seed that all their generators share.
+        root = cast(Any, rng.bit_generator.seed_seq).entropy if seed is None else seed
         epoch, place = np.divmod(step * batch_size + np.arange(batch_size), count)
-        rows = np.concatenate([order(e)[place[epoch == e]] for e in range(epoch[0], epoch[-1] + 1)])
+        rows = np.concatenate([order(root, e)[place[epoch == e]] for e in np.unique(epoch)])
         return jax.tree.map(lambda x: x[rows], data)
 
     return batch

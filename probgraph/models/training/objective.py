@@ -78,10 +78,7 @@ class Objective:
         batch, step = _inputs(batch, "batch"), pg.scalar("step", "int64")
         rng = RandomStream(0)
         (stream,) = free_variables([rng.next_key()])
-        found = loss(params, batch, Context(rng, training, state, step))
-        if not isinstance(found, Loss | Node):
-            raise TypeError(f"The loss function must return a node or a Loss, not {found!r}.")
-        found = found if isinstance(found, Loss) else Loss(found)
+        found = _as_loss(loss(params, batch, Context(rng, training, state, step)))
         outcome = Outcome(_metrics(found, batch, training))
         self.training, self.names = training, list(outcome.metrics)
         if training:
@@ -110,11 +107,32 @@ def _inputs(tree: Any, root: str) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), nodes)
 
 
+def _as_loss(found: Any) -> Loss:
+    if isinstance(found, Loss):
+        return found
+    if isinstance(found, Node):
+        return Loss(found)
+    if hasattr(found, "mean") and hasattr(found, "weight"):  # such as a `TokenLoss`
+        return Loss(found.mean, found.weight)
+    raise TypeError(f"The loss function must return a node or a Loss, not {found!r}.")
+
+
+def _rows(batch: Any, training: bool) -> int:
+    """The weight of a loss that states none."""
+    rows = {name: x.shape[0] for name, x in named_leaves(batch, "batch").items() if x.ndim}
+    if not training and len(set(rows.values())) > 1:
+        warnings.warn(
+            f"The arrays of a batch have unequal numbers of rows, {rows}, and evaluation weighs it "
+            "by the first. Return Loss(value, weight) to say what it is a mean of.",
+            stacklevel=2,
+        )
+    return next(iter(rows.values()), 1)
+
+
 def _metrics(loss: Loss, batch: Any, training: bool) -> dict[str, tuple[Node, Node]]:
-    if taken := {"loss", "gradient_norm", "step"} & loss.metrics.keys():
+    if taken := {"loss", "gradient_norm", "step", "split"} & loss.metrics.keys():
         raise ValueError(f"The trainer records {taken.pop()!r} itself. Rename that metric.")
-    rows = next((x.shape[0] for x in jax.tree.leaves(batch) if x.ndim), 1)
-    usual = rows if loss.weight is None else loss.weight
+    usual = _rows(batch, training) if loss.weight is None else loss.weight
     own = {} if loss.value is None else {"loss": loss.value}
     if not own and (training or not loss.metrics):
         raise ValueError("A Loss needs a value, unless it is an evaluation's and has metrics.")

@@ -48,11 +48,11 @@ class Steps:
                 f"Step {at.step + 1} was not taken, since {self._blame(loss, finite)}. Look for "
                 "NaN in the batch, or lower the learning rate, or clip the gradients."
             )
-        return Position(at.seed, at.step + 1, *moved), metrics
+        return Position(at.seed, at.step + 1, *moved), _well_weighted(metrics)
 
     def measure(self, at: Position, batch: Any, key: np.ndarray) -> Metrics:
         batch = as_arrays(batch, "batch")
-        return self._version_for(batch, False)(at, batch, key)[0]
+        return _well_weighted(self._version_for(batch, False)(at, batch, key)[0])
 
     def _version_for(self, batch: Any, training: bool) -> _Version:
         leaves, structure = jax.tree.flatten(batch)
@@ -70,6 +70,7 @@ class Steps:
         labels = [
             f"{what} of {name}" for what in ("gradient's norm", "new value") for name in names
         ]
+        labels += [f"new value of {name}" for name in named_leaves(self._state, "state")]
         return f"the {labels[np.argmin(np.asarray(finite))]} is not finite"
 
 
@@ -94,15 +95,16 @@ class _Version:
             self._objective.checks.raise_for(np.asarray(failure).tolist())
             return dict(zip(self._names, map(tuple, np.asarray(pairs).tolist()))), moved
 
-    def _work(self, optimizer_state: Any, params: Any, *others: Any) -> tuple[Any, Any, Any]:
-        outcome, failure = self._objective(params, *others)
+    def _work(self, optimizer_state: Any, params: Any, state: Any, *others: Any) -> tuple[Any, ...]:
+        outcome, failure = self._objective(params, state, *others)
         pairs, moved = [outcome.metrics[name] for name in self._objective.names], None
         if self._objective.training:
             params, optimizer_state = self._update(params, optimizer_state, outcome)
             squares = jnp.stack([_sum_of_squares(x) for x in jax.tree.leaves(outcome.gradients)])
             pairs.append((jnp.sqrt(squares.sum()), 1.0))
-            are_finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(params)])
-            finite = jnp.append(jnp.isfinite(squares), are_finite)
+            sound = [jnp.isfinite(x).all() for x in jax.tree.leaves(params)]
+            sound += jax.tree.leaves(jax.tree.map(_has_no_new_nan, outcome.state, state))
+            finite = jnp.append(jnp.isfinite(squares), jnp.stack(sound))
             moved = params, outcome.state, optimizer_state, finite
         return jnp.array(pairs), jnp.array(failure), moved
 
@@ -114,6 +116,18 @@ class _Version:
         # With float64 on, some of Optax's arithmetic widens its state.
         new = jax.tree.map(lambda x, y: x if x.dtype == y.dtype else x.astype(y.dtype), new, old)
         return optax.apply_updates(params, changes), new
+
+
+def _has_no_new_nan(new: Any, old: Any) -> Any:
+    """A state may hold infinities, as a running minimum does, or start as NaN for "not yet"."""
+    return ~jnp.any(jnp.isnan(new) & ~jnp.isnan(old))
+
+
+def _well_weighted(metrics: Metrics) -> Metrics:
+    for name, (_, weight) in metrics.items():
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"The weight of the {name} must be finite and at least 0: {weight}.")
+    return metrics
 
 
 def _type(x: Any) -> jax.ShapeDtypeStruct:

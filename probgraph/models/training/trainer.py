@@ -34,7 +34,8 @@ class Trainer:
     The loss's graph is built at once, so wrong shapes are found before anything is compiled.
 
     Args:
-        loss: `(params, batch, context) -> scalar or Loss`, called on nodes. See `Context`.
+        loss: `(params, batch, context) -> scalar, Loss or TokenLoss`, called on nodes. See
+            `Context`.
         params: The initial values of what is trained: float arrays, in nested dicts or tuples.
             Or a function from a seed to those, such as `network.init`.
         optimizer: An Optax optimiser, such as `optax.adam(1e-3)`.
@@ -66,7 +67,8 @@ class Trainer:
         about: Mapping[str, Any] | None = None,
         seed: int | None = None,
     ) -> None:
-        _check_arguments(optimizer, batches, evaluation, seed)
+        _check_arguments(optimizer, batches, seed)
+        _check_evaluation(evaluation)
         entropy = secrets.randbits(63) if seed is None else int(seed)
         if callable(params):
             params = params(int(_branch(entropy, _PARAMS, 0).generate_state(1)[0]))
@@ -126,7 +128,8 @@ class Trainer:
             progress: Whether to show a progress bar.
 
         Raises:
-            NonFiniteError: A loss, a gradient or a new parameter is NaN or infinite.
+            NonFiniteError: A loss, a gradient or a new parameter is NaN or infinite, or the state
+                has become NaN.
         """
         from tqdm import tqdm
 
@@ -172,6 +175,7 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[Any] | None = None) -> dict[str, float]:
         """The loss and each metric over these batches, or the trainer's own, by their weights."""
+        _check_evaluation(batches)
         found = self._measure(self._evaluation if batches is None else batches)
         return {name: mean for name, (mean, _) in found.items()}
 
@@ -222,7 +226,7 @@ def _branch(seed: int, use: int, number: int) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(use, number))
 
 
-def _check_arguments(optimizer: Any, batches: Any, evaluation: Any, seed: Any) -> None:
+def _check_arguments(optimizer: Any, batches: Any, seed: Any) -> None:
     if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
         raise ValueError(f"seed must be None or a whole number of at least 0, not {seed!r}.")
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
@@ -232,11 +236,15 @@ def _check_arguments(optimizer: Any, batches: Any, evaluation: Any, seed: Any) -
             "batches must be a function (rng, step) -> batch, so that a run can resume at any "
             f"step, not a {type(batches).__name__}. For arrays, use epochs(data, batch_size)."
         )
-    if isinstance(evaluation, Mapping | np.ndarray | jax.Array) or (
-        evaluation and isinstance(evaluation, tuple)
+
+
+def _check_evaluation(batches: Any) -> None:
+    """Refuse a single batch, whose arrays or rows would each be taken for one."""
+    if isinstance(batches, Mapping | np.ndarray | jax.Array) or (
+        isinstance(batches, tuple) and batches
     ):
         raise TypeError(
-            f"evaluation must be a list of batches, not a {type(evaluation).__name__}. For "
+            f"An evaluation takes a list of batches, not a {type(batches).__name__}. For "
             "arrays, use in_batches(data, batch_size)."
         )
 

@@ -106,7 +106,9 @@ class TokenModel:
         embedding, stack = (self._parts()[name] for name in names)
         x = embedding(params[names[0]], tokens.ids, tokens.positions, tokens.earlier)
         x = dropout(x, self.dropout, rng)
-        return stack(params[names[1]], x, mask=tokens.mask, rng=rng, **options)
+        return stack(
+            params[names[1]], x, paddings=tokens.paddings, mask=tokens.mask, rng=rng, **options
+        )
 
     def _logits(self, params: Params, x: Node) -> Node:
         if self.shared_embedding:

@@ -11,11 +11,14 @@ from numpy.typing import DTypeLike
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
+from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import KeyValueCache, masks
 from probgraph.models.attention.cache import Slots, as_counts
 from probgraph.models.layers import Params, check_count
 from probgraph.models.transformers.base import TokenModel
+from probgraph.models.transformers.losses import TokenLoss, next_token_loss
 from probgraph.models.transformers.sampling import Generated, generate_from
+from probgraph.models.transformers.tokens import Tokens
 
 
 class DecoderCache(NamedTuple):
@@ -35,9 +38,8 @@ class DecoderCache(NamedTuple):
         return self.layers[0].lengths
 
     def reset(self, rows: ArrayLike) -> DecoderCache:
-        """The cache with the rows emptied for which the booleans `rows` are true."""
-        lengths = pg.where(rows, 0, self.lengths)
-        return self._replace(layers=tuple(x._replace(lengths=lengths) for x in self.layers))
+        """As `KeyValueCache.reset`, for every layer."""
+        return self._replace(layers=tuple(layer.reset(rows) for layer in self.layers))
 
 
 class Decoder(TokenModel):
@@ -50,6 +52,15 @@ class Decoder(TokenModel):
         capacity = self.max_length if capacity is None else capacity
         layers = self._parts()["transformer"].init_cache(batch, capacity, dtype)
         return DecoderCache(layers, pg.zeros((batch, capacity), "int64"))
+
+    def _loss(
+        self, params: Params, given: Tokens, weights: Any, rng: RandomStream | None, **memory: Any
+    ) -> TokenLoss:
+        inputs = given.without_last()
+        vectors = self._vectors(params, inputs, rng, causal=True, **memory)
+        # A token that follows padding is predicted from the last one before that.
+        logits = self._logits(params, masks.filled(vectors, inputs.paddings))
+        return next_token_loss(logits, given, weights)
 
     def _advance(
         self, params: Params, tokens: ArrayLike, cache: DecoderCache, lengths: Any, **memory: Any
@@ -82,7 +93,6 @@ class Decoder(TokenModel):
         check_count(steps, "steps")
         prompts = masks.as_ids(prompts, "prompts")
         counts = as_counts(lengths, prompts)
-        counts = require(counts, pg.all(counts > 0), "each prompt needs at least one token")
         if self.positions == "learned":
             needed = pg.max(counts) + steps - 1  # the last token is never read
             message = "a prompt and the steps need {} positions, but the model's max_length is {}"
@@ -91,6 +101,7 @@ class Decoder(TokenModel):
         cache = self.init_cache(prompts.shape[0], prompts.shape[1] + steps - 1, dtype)
         vectors, cache = self._advance(params, prompts, cache, counts, **memory)
         last = vectors[pg.arange(prompts.shape[0]), counts - 1]
+        last = require(last, pg.all(counts > 0), "each prompt needs at least one token")
 
         def step(tokens: Node, cache: DecoderCache) -> tuple[Node, DecoderCache]:
             vectors, cache = self._advance(params, tokens[:, None], cache, None, **memory)

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.identity import require
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import masks
 from probgraph.models.layers import Params, check_sizes
 from probgraph.models.transformers.decoding import Decoder, DecoderCache
-from probgraph.models.transformers.losses import TokenLoss, next_token_loss
+from probgraph.models.transformers.losses import TokenLoss
 from probgraph.models.transformers.sampling import Generated
-from probgraph.models.transformers.tokens import Tokens, without_padding
+from probgraph.models.transformers.tokens import Tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +22,8 @@ class EncoderDecoder(Decoder):
     """A causal language model of target tokens that also attends to a source.
 
     A target starts with a token of your choice that is not predicted. In packed rows, a target
-    attends to the source that has its segment id. The sizes are those of `TokenModel`, and these.
+    attends to the source that has its segment id, which no other source of that row may have. The
+    sizes are those of `TokenModel`, and these.
 
     Attributes:
         source_vocab_size: If given, the source has its own vocabulary and embedding.
@@ -91,8 +94,7 @@ class EncoderDecoder(Decoder):
         given = Tokens.of(tokens, paddings, segment_ids)
         ids = None if segment_ids is None else masks.as_ids(segment_ids, "segment_ids")[:, :-1]
         memory = self._memory(params, source, source_paddings, source_segment_ids, ids, rng)
-        vectors = self._vectors(params, given.without_last(), rng, causal=True, **memory)
-        return next_token_loss(self._logits(params, vectors), given, weights)
+        return self._loss(params, given, weights, rng, **memory)
 
     def decode(
         self,
@@ -105,7 +107,7 @@ class EncoderDecoder(Decoder):
         source_paddings: ArrayLike = None,
     ) -> tuple[Node, DecoderCache]:
         """As `CausalLanguageModel.decode`, given the memory from `encode`."""
-        seen = {"memory": memory, "memory_mask": without_padding(None, source_paddings)}
+        seen = {"memory": memory, "memory_paddings": source_paddings}
         vectors, cache = self._advance(params, tokens, cache, lengths, **seen)
         return self._logits(params, vectors), cache
 
@@ -139,6 +141,17 @@ class EncoderDecoder(Decoder):
     ) -> dict[str, Any]:
         if (source_ids is None) != (target_ids is None):
             raise ValueError("Give both segment_ids and source_segment_ids, or neither.")
-        packed = None if source_ids is None else masks.segment_mask(target_ids, source_ids)
         memory = self.encode(params, source, paddings=paddings, segment_ids=source_ids, rng=rng)
-        return {"memory": memory, "memory_mask": without_padding(packed, paddings)}
+        packed = None
+        if source_ids is not None:
+            packed = masks.segment_mask(target_ids, source_ids)
+            message = "two sources in a row have one segment id, so a target would attend to both"
+            memory = require(memory, _are_distinct(source_ids, paddings), message)
+        return {"memory": memory, "memory_paddings": paddings, "memory_mask": packed}
+
+
+def _are_distinct(segment_ids: ArrayLike, paddings: ArrayLike) -> Node:
+    """Whether no id has two runs in a row. If one has, sorting leaves fewer runs."""
+    paddings = None if paddings is None else masks.as_paddings(paddings)
+    ids = masks.filled(masks.as_ids(segment_ids, "source_segment_ids"), paddings)
+    return pg.all(masks.segment_numbers(ids)[:, -1] == masks.segment_numbers(pg.sort(ids))[:, -1])

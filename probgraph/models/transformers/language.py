@@ -1,8 +1,8 @@
 """The encoder, and the causal and masked language models.
 
 Tokens are integers, (batch, length). `paddings`, `segment_ids` and `weights` have the same shape.
-Each run of equal segment ids is a sequence of its own, and what stands at a padded position is
-never read. `rng=` turns dropout on.
+Each run of equal segment ids is a sequence of its own. Padding may stand anywhere, and neither its
+token nor its segment id is read. `rng=` turns dropout on.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from probgraph.models.attention import masks
 from probgraph.models.layers import Params
 from probgraph.models.transformers.base import TokenModel
 from probgraph.models.transformers.decoding import Decoder, DecoderCache
-from probgraph.models.transformers.losses import TokenLoss, next_token_loss, token_loss
+from probgraph.models.transformers.losses import TokenLoss, token_loss
 from probgraph.models.transformers.sampling import Generated
 from probgraph.models.transformers.tokens import Tokens
 
@@ -78,9 +78,7 @@ class CausalLanguageModel(Decoder):
         rng: RandomStream | None = None,
     ) -> TokenLoss:
         """The loss of each token but a sequence's first. A row may be `max_length` + 1 long."""
-        given = Tokens.of(tokens, paddings, segment_ids)
-        vectors = self._vectors(params, given.without_last(), rng, causal=True)
-        return next_token_loss(self._logits(params, vectors), given, weights)
+        return self._loss(params, Tokens.of(tokens, paddings, segment_ids), weights, rng)
 
     def decode(
         self, params: Params, tokens: ArrayLike, cache: DecoderCache, *, lengths: ArrayLike = None

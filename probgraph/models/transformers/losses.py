@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.arranging import checked_labels
 from probgraph.core.ops.identity import require
 from probgraph.models.attention import masks
+from probgraph.models.layers import checked_ids
 from probgraph.models.transformers.tokens import Tokens
 
 
@@ -42,9 +42,8 @@ def next_token_loss(logits: Node, targets: Tokens, weights: ArrayLike) -> TokenL
 
 
 def _surprise(logits: Node, ids: Node) -> Node:
-    ids = checked_labels(masks.alike(ids, logits, "targets"), logits.shape[-1], "token id")
-    # Where no error can be raised, a negative id must give NaN and not count from the end.
-    return pg.nn.cross_entropy(logits, pg.where(ids < 0, logits.shape[-1], ids))
+    ids = checked_ids(masks.alike(ids, logits, "targets"), logits.shape[-1], "token id")
+    return pg.nn.cross_entropy(logits, ids)
 
 
 def _summed(losses: Node, targets: Tokens, weights: ArrayLike, scored: Node) -> TokenLoss:

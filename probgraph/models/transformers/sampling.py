@@ -38,7 +38,8 @@ def sample_tokens(
     """A draw from softmax(logits / temperature) over the `top_k` likeliest, along the last axis.
 
     It is argmax(logits + temperature g) for Gumbel noise g, so a temperature of 0 is the greedy
-    choice, which needs no `rng`.
+    choice, which needs no `rng`. Logits that are NaN are an error, or give -1 where none can be
+    raised.
     """
     (logits,) = promote(logits, inexact=True)
     temperature = pg.astype(temperature, logits.dtype)
@@ -53,13 +54,13 @@ def sample_tokens(
         count, message = logits.shape[-1], "there is no top_k of {} among {} tokens"
         logits = require_lengths(logits, top_k <= count, message, top_k, count)
     if known_value(temperature) == 0:
-        return pg.argmax(logits, -1)
+        return pg.where(usable, pg.argmax(logits, -1), -1)
     if rng is None:
         raise ValueError("A temperature other than 0 needs rng=, a pg.RandomStream.")
     logits, ids = (logits, None) if top_k is None else pg.top_k(logits, top_k)
-    gumbel = -pg.log(-pg.log(variates.uniform(rng, logits.shape, logits.dtype)))
-    best = pg.argmax(logits + temperature * gumbel, -1)
-    return best if ids is None else pg.take_along_axis(ids, best[..., None], -1)[..., 0]
+    best = pg.argmax(logits + temperature * variates.gumbel(rng, logits.shape, logits.dtype), -1)
+    best = best if ids is None else pg.take_along_axis(ids, best[..., None], -1)[..., 0]
+    return pg.where(usable & valid, best, -1)
 
 
 def generate_from(

@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.attention import KeyValueCache, MultiHeadAttention
+from probgraph.models.attention import KeyValueCache, MultiHeadAttention, masks
+from probgraph.models.attention.cache import as_counts
 from probgraph.models.layers import (
     Dense,
     LayerNorm,
@@ -89,19 +90,27 @@ class Transformer:
         x: ArrayLike,
         memory: ArrayLike = None,
         *,
+        paddings: ArrayLike = None,
         mask: ArrayLike = None,
         bias: ArrayLike = None,
         causal: bool = False,
+        memory_paddings: ArrayLike = None,
         memory_mask: ArrayLike = None,
         rng: RandomStream | None = None,
     ) -> Node:
-        """(batch, length, width), in and out. `mask`, `bias` and `causal` apply within `x`."""
+        """(batch, length, width), in and out.
+
+        `paddings`, `mask`, `bias` and `causal` apply within `x`. Nothing at a padded position of
+        `x` or of the memory has any effect, not even a NaN.
+        """
         attention = self._parts()["attention"]
+        within = {"paddings": paddings, "mask": mask, "bias": bias, "causal": causal}
 
         def attend(_: int, own: Params, h: Node) -> Node:
-            return attention(own, h, mask=mask, bias=bias, causal=causal, rng=rng)
+            return attention(own, h, rng=rng, **within)
 
-        return self._run(params, x, attend, memory, memory_mask, rng)
+        x = _cleared(_sequences(x), paddings)
+        return self._run(params, x, attend, memory, memory_paddings, memory_mask, rng)
 
     def init_cache(
         self, batch: ArrayLike, capacity: ArrayLike, dtype: DTypeLike = "float32"
@@ -117,35 +126,40 @@ class Transformer:
         memory: ArrayLike = None,
         *,
         lengths: ArrayLike = None,
+        memory_paddings: ArrayLike = None,
         memory_mask: ArrayLike = None,
     ) -> tuple[Node, tuple[KeyValueCache, ...]]:
         """The causal pass for new positions alone, as in `MultiHeadAttention.decode`."""
         if len(cache) != self.layers:
             raise ValueError(f"The cache is for {len(cache)} layers, not for {self.layers}.")
-        attention, caches = self._parts()["attention"], list(cache)
+        attention, caches, x = self._parts()["attention"], list(cache), _sequences(x)
+        if lengths is not None:
+            x = _cleared(x, masks.lengths_to_paddings(as_counts(lengths, x), x.shape[1]))
 
         def attend(i: int, own: Params, h: Node) -> Node:
             y, caches[i] = attention.decode(own, h, caches[i], lengths=lengths)
             return y
 
-        return self._run(params, x, attend, memory, memory_mask, None), tuple(caches)
+        y = self._run(params, x, attend, memory, memory_paddings, memory_mask, None)
+        return y, tuple(caches)
 
     def _run(
         self,
         params: Params,
-        x: ArrayLike,
+        x: Node,
         attend: Callable[[int, Params, Node], Node],
         memory: ArrayLike,
+        memory_paddings: ArrayLike,
         memory_mask: ArrayLike,
         rng: RandomStream | None,
     ) -> Node:
-        x, parts = pg.asarray(x), self._parts()
-        if x.ndim != 3:
-            raise pg.ShapeError(f"A transformer needs the axes (batch, length, width), not {x}.")
+        parts, across = self._parts(), {"paddings": memory_paddings, "mask": memory_mask}
         if self.cross_attention != (memory is not None):
             raise ValueError(
                 "A transformer takes a memory if, and only if, it has cross_attention."
             )
+        if memory is None and any(given is not None for given in across.values()):
+            raise ValueError("memory_paddings and memory_mask need a memory.")
         check_names(params, [*(f"block_{i}" for i in range(self.layers)), "norm"], self)
 
         def apply(name: str, *inputs: ArrayLike, **options: Any) -> Node:
@@ -158,8 +172,22 @@ class Transformer:
             x = x + dropout(y, self.dropout, rng)
             if self.cross_attention:
                 h = apply("cross_norm", x)
-                y = apply("cross_attention", h, memory, mask=memory_mask, rng=rng)
+                y = apply("cross_attention", h, memory, rng=rng, **across)
                 x = x + dropout(y, self.dropout, rng)
             y = apply("contract", pg.nn.gelu(apply("expand", apply("feed_forward_norm", x))))
             x = x + dropout(y, self.dropout, rng)
         return self._norm(params["norm"], x)
+
+
+def _sequences(x: ArrayLike) -> Node:
+    x = pg.asarray(x)
+    if x.ndim != 3:
+        raise pg.ShapeError(f"A transformer needs the axes (batch, length, width), not {x}.")
+    return x
+
+
+def _cleared(x: Node, paddings: ArrayLike) -> Node:
+    """Attention hides padding, but the norms and the feed-forward layers would still read it."""
+    if paddings is None:
+        return x
+    return pg.where(masks.alike(masks.as_paddings(paddings), x, "paddings")[..., None], 0, x)

@@ -21,6 +21,7 @@ class Tokens(NamedTuple):
 
     Attributes:
         segments: In each row, the sequences numbered from 0; or None if nothing is packed.
+            Padding neither begins a sequence nor ends one.
     """
 
     ids: Node
@@ -34,8 +35,8 @@ class Tokens(NamedTuple):
             paddings = masks.alike(masks.as_paddings(paddings), ids, "paddings")
             ids = pg.where(paddings, 0, ids)
         if segment_ids is not None:
-            given = masks.as_ids(segment_ids, "segment_ids")
-            segments = masks.segment_numbers(masks.alike(given, ids, "segment_ids"))
+            given = masks.alike(masks.as_ids(segment_ids, "segment_ids"), ids, "segment_ids")
+            segments = masks.segment_numbers(masks.filled(given, paddings))
         return cls(ids, paddings, segments)
 
     def without_last(self) -> Tokens:
@@ -50,22 +51,16 @@ class Tokens(NamedTuple):
         if self.paddings is None and self.segments is None:
             return pg.arange(self.ids.shape[1])
         segments = pg.zeros_like(self.ids) if self.segments is None else self.segments
-        return masks.segment_positions(segments, self.paddings)
+        return masks.positions_within(segments, self.paddings)
 
     @property
     def mask(self) -> Node | None:
-        packed = None if self.segments is None else masks.segment_mask(self.segments)
-        return without_padding(packed, self.paddings)
+        """What keeps the sequences of a row apart."""
+        return None if self.segments is None else masks.segment_mask(self.segments)
 
     def earlier(self, steps: int) -> Node:
-        """The id that stands `steps` to the left of each token."""
-        return self.ids[:, pg.maximum(pg.arange(self.ids.shape[1]) - steps, 0)]
-
-
-def without_padding(mask: Node | None, paddings: ArrayLike) -> Node | None:
-    if paddings is None:
-        return mask
-    return masks.padding_mask(paddings) if mask is None else mask & masks.padding_mask(paddings)
+        """The id of the token that comes `steps` before each."""
+        return masks.filled(self.ids, self.paddings, steps)
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,34 @@ def test_the_convolution_net_equals_numpy():
         rl.AtariNet(6, height=19)
 
 
+@pytest.mark.slow
+def test_the_convolution_nets_gradient_equals_that_of_jax():
+    network = rl.AtariNet(3, frames=2, height=29, width=22, hidden=7)  # the strides leave a rim
+    params = jittered(network.init(0))
+    pixels = np.random.default_rng(0).integers(256, size=(3, 2, 29, 22), dtype=np.uint8)
+
+    def by_jax(params):
+        x = pixels / np.float32(255)
+        for layer, stride in (params["first"], 4), (params["second"], 2):
+            x = jax.lax.conv(x, layer["weight"], (stride, stride), "VALID")
+            x = jax.nn.relu(x + layer["bias"][:, None, None])
+        x = jax.nn.relu(dense(params["hidden"], x.reshape(3, -1)))
+        return sum((dense(params[head], x) ** 2).sum() for head in ("policy", "value"))
+
+    nodes = jax.tree.map(pg.shared, params)
+    cost = sum(pg.sum(y**2) for y in network(nodes, pixels))
+    found = pg.function([], pg.grad(cost, nodes))(), jax.jit(jax.grad(by_jax))(params)
+    for ours, theirs in zip(*map(jax.tree.leaves, found), strict=True):
+        assert ours.any()
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_frames_that_come_last_are_refused_even_if_that_is_seen_late():
+    network, seen = rl.FrameStackMLP(4, 2, frames=2), pg.tensor("seen", (None,) * 3, "float32")
+    with pytest.raises(ValueError, match="axis -2 has the length 4"):
+        network(network.init(0), seen)[0].eval({seen: np.ones((1, 4, 2), np.float32)})
+
+
 @dataclass
 class Bandit:
     """Action 1 earns 1. Odd members fall at once, and even ones last until the time limit."""

@@ -81,6 +81,26 @@ def test_an_impossible_action_is_an_error(impala, played):
         impala(**played)
 
 
+def test_probabilities_are_not_taken_for_their_logs_nor_logs_for_ratios(impala, played):
+    with pytest.raises(ValueError, match="give log probabilities"):
+        impala(**played | {"behaviour": np.exp(played["behaviour"])})
+    with pytest.raises(ValueError, match="give ratios, not logs"):
+        rl.vtrace_targets([0.0], [0.0], [1.0], 0.9, np.log([0.5]))
+
+
+def test_no_action_is_made_up_from_nan():
+    logits = pg.vector("logits", "float32")
+    drawn = rl.sample_actions(pg.RandomStream(0), logits)
+    action, log_prob = jax.jit(pg.to_jax([logits], drawn))(
+        np.float32([0, np.nan]), key=jax.random.key(0)
+    )
+    assert action == -1
+    assert np.isnan(log_prob)
+    for bad in np.nan, np.inf:
+        with pytest.raises(ValueError, match="logits that are NaN or"):
+            rl.sample_actions(pg.RandomStream(0), [0, bad])
+
+
 def test_the_entropy_with_an_action_ruled_out():
     logits = pg.vector("logits")
     entropy = rl.policy_entropy(logits)

@@ -33,6 +33,18 @@ def test_a_value_comes_back_to_within_half_a_cell():
         rl.Serialiser([0, 1], [1, 1], actions=2)
 
 
+def test_what_is_out_of_range_is_nan_where_nothing_can_be_raised():
+    x, action = pg.matrix("x", "float32"), pg.vector("action", "int32")
+    cart = rl.CartPole().step(None, pg.zeros((1, 4), "float32"), action)[0]
+    outputs = PAIRS.decode(PAIRS.encode(x)), cart[0, 1], PAIRS.action_tokens(action)
+    back, velocity, token = jax.jit(pg.to_jax([x, action], outputs))(
+        np.float32([[1, 9]]), np.int32([-1])
+    )
+    assert np.isnan(back).all()
+    assert np.isnan(velocity)
+    assert token == PAIRS.vocabulary
+
+
 def test_training_sequences_stop_at_the_end_of_an_episode():
     seen = np.array([[0, 1], [1, 2], [4, 4], [3, 3]])
     reached = np.array([[1, 2], [2, 3], [3, 3], [2, 2]])
@@ -107,7 +119,7 @@ def test_a_transformer_learns_a_slippery_ring_and_is_played():
 
     data = pg.function([], serialiser.sequences(played))()
     optimizer = optax.adam(optax.cosine_decay_schedule(0.01, 400))
-    trainer = Trainer(loss, model.init, optimizer, epochs(data, 128), seed=0)
+    trainer = Trainer(loss, model.init, optimizer, epochs(data, 128, seed=0), seed=0)
     trainer.run(400, progress=False)
     environment = rl.LearnedSimulator(
         functools.partial(model, trainer.params),

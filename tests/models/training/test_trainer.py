@@ -19,6 +19,7 @@ from probgraph.models.training import (
     in_batches,
     load_params,
 )
+from probgraph.models.transformers import TokenLoss
 
 pytestmark = pytest.mark.usefixtures("shared_executables")
 
@@ -41,7 +42,7 @@ def noisy(params, batch, context):
 
 
 def noisy_trainer(batches=None, **options):
-    ordered = epochs(DATA, 4)
+    ordered = epochs(DATA, 4, seed=0)
 
     def jittered(rng, step):
         batch = ordered(rng, step)
@@ -195,6 +196,45 @@ def test_a_step_that_is_not_finite_is_reported_and_not_taken(tmp_path, bad, caus
     assert load_params(path, start) == trainer.params == start
 
 
+def test_a_state_that_becomes_nan_is_reported_at_that_step():
+    def loss(params, batch, context):
+        return Loss(params**2, state=context.state | {"mean": context.state["mean"] + batch})
+
+    state = {"best": np.inf, "mean": 0.0, "unset": np.nan}
+    trainer = Trainer(loss, 1.0, optax.sgd(0.1), lambda _, i: [1.0, np.nan][i], state=state)
+    with pytest.raises(NonFiniteError, match=r"Step 2 was not taken.*state/mean"):
+        trainer.run(2, **QUIET)
+    assert trainer.state["mean"] == 1
+
+
+def test_evaluation_takes_no_weight_on_trust():
+    def loss(params, batch, context):
+        return TokenLoss(params * batch, batch, None, None)
+
+    trainer = Trainer(loss, 1.0, optax.sgd(1), lambda rng, step: 1.0)
+    assert trainer.evaluate([1.0, 3.0]) == {"loss": (1 + 9) / 4}
+    for weight in -1.0, np.nan:
+        with pytest.raises(ValueError, match="weight of the loss must be finite and at least 0"):
+            trainer.evaluate([weight])
+    with pytest.raises(TypeError, match="in_batches"):
+        trainer.evaluate(np.ones(3))
+    with pytest.warns(UserWarning, match="unequal numbers of rows"):
+        Trainer(squares, START, optax.sgd(1), epochs(DATA, 4), evaluation=[DATA | {"a": X[0]}])
+
+
+def test_the_order_of_an_epoch_follows_the_trainers_seed():
+    def rows(seed):
+        def loss(params, row, context):
+            return Loss(params**2, metrics={"row": row[0]})
+
+        trainer = Trainer(loss, 1.0, optax.sgd(0.1), epochs(np.arange(10), 1), seed=seed)
+        return trainer.run(10, **QUIET).training["row"].tolist()
+
+    first, again, other = map(rows, (1, 1, 2))
+    assert first == again != other
+    assert sorted(first) == sorted(other) == list(range(10))
+
+
 def test_a_batch_of_no_weight_is_no_fault_but_a_bad_evaluation_is_reported():
     def loss(params, batch, context):
         return Loss(params * batch, weight=batch != 0)
@@ -221,6 +261,7 @@ def test_an_index_out_of_range_is_an_error():
         ({"loss": lambda p, b, c: p["w"][0] * pg.shared(1.0, "s")}, pg.MissingInputError, "s"),
         ({"loss": lambda p, b, c: p["w"][0] * pg.RandomStream().normal()}, ValueError, "context"),
         ({"loss": lambda p, b, c: Loss(p["w"][0], metrics={"step": 1})}, ValueError, "Rename"),
+        ({"loss": lambda p, b, c: Loss(p["w"][0], metrics={"split": 1})}, ValueError, "Rename"),
         (
             {"loss": lambda p, b, c: Loss(p["w"][0], state=p["w"]), "state": np.ones(2, "f")},
             TypeError,

@@ -64,6 +64,14 @@ def test_top_k_draws_from_the_likeliest_alone():
     assert stats.chisquare(found[[1, 3, 4]], expected).pvalue > 1e-4
 
 
+def test_no_token_is_made_up_where_nothing_can_be_raised():
+    logits = pg.vector("logits", "float32")
+    tokens = [sample_tokens(logits, pg.RandomStream(0), temperature=t, top_k=1) for t in (0, 1)]
+    run = functools.partial(jax.jit(pg.to_jax([logits], tokens)), key=jax.random.key(0))
+    assert run(np.float32([0, 1])) == [1, 1]
+    assert run(np.float32([0, np.nan])) == [-1, -1]
+
+
 @pytest.mark.slow
 def test_the_graph_runs_under_jax():
     prompts = pg.matrix("prompts", "int32")

@@ -75,6 +75,37 @@ def test_the_loss_is_that_of_the_separate_sequences():
     assert on_host(CAUSAL.loss(params, TOKENS, weights=0 * weights).mean) == 0
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_padding_may_stand_anywhere_and_its_segment_id_is_not_read(packed):
+    params, tokens = CAUSAL.init(0), np.array([[-1, 3, 1, -1, -1, 4, 1, -1, 5, 9, -1]])
+    ids, real = np.array([[0, 1, 1, 0, 0, 1, 1, 0, 2, 2, 0]]), tokens[0] >= 0
+    gaps = {"paddings": tokens < 0, "segment_ids": ids if packed else None}
+    whole = {"segment_ids": ids[:, real] if packed else None}
+    found = on_host(CAUSAL.loss(params, tokens, **gaps))
+    expected = on_host(CAUSAL.loss(params, tokens[:, real], **whole))
+    np.testing.assert_allclose(found.per_token[:, real], expected.per_token, atol=1e-5)
+    np.testing.assert_allclose(found.mean, expected.mean, atol=1e-5)
+    np.testing.assert_allclose(found.per_sequence[..., :6], expected.per_sequence, atol=1e-5)
+
+
+def test_nan_in_the_padding_of_vectors_reaches_no_weight():
+    stack, paddings = Transformer(4, 2, 1, cross_attention=True), np.array([[0, 0, 1]], bool)
+    params = jax.tree.map(lambda value: pg.shared(value, shape=value.shape), stack.init(0))
+    x, memory = np.random.default_rng(0).normal(size=(2, 1, 3, 4))
+    x[paddings] = memory[paddings] = np.nan
+
+    def results(y):
+        return jax.tree.leaves(on_host([y[:, :2], pg.grad(pg.sum(y[:, :2] ** 3), params)]))
+
+    expected = results(stack(params, x[:, :2], memory[:, :2], causal=True))
+    whole = stack(params, x, memory, causal=True, paddings=paddings, memory_paddings=paddings)
+    cache = stack.init_cache(1, 3, "float64")
+    cached, _ = stack.decode(params, x, cache, memory, lengths=[2], memory_paddings=paddings)
+    for y in whole, cached:
+        for a, b in zip(results(y), expected, strict=True):
+            np.testing.assert_allclose(a, b, atol=1e-5, equal_nan=False)
+
+
 def test_only_the_causal_model_ignores_later_tokens():
     changed = np.concatenate([TOKENS[:, :-1], (TOKENS[:, -1:] + 1) % 11], 1)
     for model, ignores in [(CAUSAL, True), (MaskedLanguageModel(11, **SIZES), False)]:
@@ -210,6 +241,22 @@ def call(model, *args, **options):
         (lambda: Encoder(5)(Encoder(5, layers=3).init(0), [[0]]), ValueError, "got .*block_2"),
         (lambda: Encoder(11, **SIZES)(CAUSAL.init(0), [[0]]), ValueError, "parameters"),
         (lambda: call(EncoderDecoder(5), [[0]], [[0]], segment_ids=[[0]]), ValueError, "Give both"),
+        (
+            lambda: call(
+                EncoderDecoder(5, **SIZES),
+                [[1, 2, 3]],
+                [[0]],
+                segment_ids=[[7]],
+                source_segment_ids=[[7, 8, 7]],
+            ),
+            ValueError,
+            "sources in a row have one segment id",
+        ),
+        (
+            lambda: call(Transformer(4, 2, 1), np.ones((1, 1, 4)), memory_mask=[True]),
+            ValueError,
+            "need a memory",
+        ),
     ],
 )
 def test_bad_arguments_are_named(build, error, message):
