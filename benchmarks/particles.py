@@ -13,7 +13,7 @@ import probgraph as pg
 from probgraph import models
 from probgraph.core import backend
 from probgraph.inference.particles import sweep
-from probgraph.models.epidemics.stochastic import Tally, chain_binomial, stochastic_epidemic
+from probgraph.models import Tally, chain_binomial, stochastic_epidemic
 
 SIZES = [(200, 200), (2000, 200), (200, 2000), (2000, 2000)]
 POPULATION, REPORTING = 2000, 0.8

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import numbers
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph import free_variables
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.solvers.states import require_count
 from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference import results
@@ -20,11 +21,12 @@ from probgraph.ppl.setting import Setting
 from probgraph.ppl.simulation import Simulation
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Variable
 
-Names = str | Sequence[str] | None
+Names = str | Sequence[str]
+Choose = Callable[[Simulation], list[str]]
 
 
 def sample_prior(
-    model: Model, draws: int = 500, *, seed: int | None = None, var_names: Names = None
+    model: Model, draws: int = 500, *, seed: int | None = None, var_names: Names | None = None
 ) -> Any:
     """Draw each variable in turn from its distribution, without regard to the observed values.
 
@@ -38,10 +40,10 @@ def sample_prior(
         Latents and deterministics in the group `prior`, and simulated data in `prior_predictive`.
     """
     _require_model(model)
-    if not isinstance(draws, numbers.Integral) or isinstance(draws, bool) or draws < 1:
-        raise ValueError(f"draws must be a positive whole number, not {draws!r}.")
+    require_count("draws", draws)
     setting, seed = Setting(model, None, None), _seed(seed)
-    arrays, _ = _simulate(setting, None, (1, int(draws)), seed, var_names, lambda x: list(x.values))
+    choose = _chooser(var_names, lambda simulation: list(simulation.values))
+    arrays, _ = _simulate(setting, None, (1, int(draws)), seed, choose)
     _warn_of_weights(model)
     observed = {x.name for x in model.variables(Observed)}
     groups = {
@@ -57,9 +59,9 @@ def sample_predictive(
     *,
     data: Mapping[str, ArrayLike] | None = None,
     coords: Mapping[str, Any] | None = None,
-    redraw: str | Sequence[str] = (),
+    redraw: Names = (),
     seed: int | None = None,
-    var_names: Names = None,
+    var_names: Names | None = None,
 ) -> Any:
     """Simulate the observed variables once for each posterior draw, on the same data or on new.
 
@@ -81,8 +83,6 @@ def sample_predictive(
         `drawn` name the variables that were treated in each way.
     """
     _require_model(model)
-    posterior = _posterior_of(model, idata)
-    setting, seed = Setting(model, data, coords, redraw), _seed(seed)
     observed = {x.name for x in model.variables(Observed)}
 
     def default(simulation: Simulation) -> list[str]:
@@ -90,9 +90,15 @@ def sample_predictive(
         wanted = set(simulation.values) - set(simulation.reused) if is_new else observed
         return [name for name in simulation.values if name in (wanted or simulation.values)]
 
+    return predict(Setting(model, data, coords, redraw), idata, seed, _chooser(var_names, default))
+
+
+def predict(setting: Setting, idata: Any, seed: int | None, choose: Choose) -> Any:
+    """`sample_predictive` in any setting, of the variables that `choose` names."""
+    posterior, seed = _posterior_of(setting.model, idata), _seed(seed)
     labels = {dim: idata["posterior"][dim].to_numpy() for dim in results.SAMPLE_DIMS}
     size = tuple(map(len, labels.values()))
-    arrays, simulation = _simulate(setting, posterior, size, seed, var_names, default)
+    arrays, simulation = _simulate(setting, posterior, size, seed, choose)
     attrs = {way: getattr(simulation, way) for way in ("reused", "extended", "drawn")}
     return _to_arviz(setting, {"posterior_predictive": arrays}, labels, attrs | {"seed": seed})
 
@@ -102,8 +108,7 @@ def _simulate(
     posterior: Mapping[str, np.ndarray] | None,
     size: tuple[int, ...],
     seed: int,
-    var_names: Names,
-    default: Callable[[Simulation], list[str]],
+    choose: Choose,
 ) -> tuple[dict[str, np.ndarray], Simulation]:
     """The chosen variables with the axes (chain, draw) in front, and how they were made."""
     rng, count = RandomStream(seed), int(np.prod(size))
@@ -113,7 +118,7 @@ def _simulate(
 
     def step(_: None, fitted: dict[str, Node]) -> tuple[None, list[Node]]:
         simulation = Simulation(setting, rng, None if posterior is None else fitted)
-        names = default(simulation) if var_names is None else _chosen(var_names, simulation)
+        names = choose(simulation)
         for x in setting.model.variables(Latent, Observed, Deterministic):
             if x.name in names and x.name not in simulation.reused:
                 with checks.about(x.label):
@@ -140,7 +145,11 @@ def _simulate(
     return {name: x.reshape(size + x.shape[1:]) for name, x in zip(names, columns)}, simulation
 
 
-def _chosen(var_names: str | Sequence[str], simulation: Simulation) -> list[str]:
+def _chooser(var_names: Names | None, default: Choose) -> Choose:
+    return default if var_names is None else functools.partial(_chosen, var_names)
+
+
+def _chosen(var_names: Names, simulation: Simulation) -> list[str]:
     names = [var_names] if isinstance(var_names, str) else list(var_names)
     if not names or not simulation.values.keys() >= set(names):
         raise ValueError(

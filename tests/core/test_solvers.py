@@ -124,6 +124,15 @@ def test_a_failure_is_a_flag_and_nan(method):
         np.testing.assert_equal(f(bad), [np.full(3, np.nan), False])
 
 
+def test_a_fixed_step_that_is_too_long_fails_in_any_units():
+    start, rate = pg.scalar("start"), pg.scalar("rate")
+    _, info = pg.odeint(lambda y, t: -rate * y, start, range(5), method="rk4", full_output=True)
+    succeeds = pg.function([start, rate], info.success)
+    for size in 1e-12, 1e-6, 1.0, 1e6:
+        assert (succeeds(size, 0.5), succeeds(size, 3.0)) == (True, False)
+    assert succeeds(0.0, 3.0)
+
+
 def test_a_failure_is_an_error_that_says_why():
     a, t = pg.scalar("a"), pg.vector("t")
     f = pg.function([a, t], pg.odeint(lambda y, t: a * (y**2 - 1), 2.0, t, max_steps=1000))

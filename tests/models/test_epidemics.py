@@ -11,7 +11,7 @@ from benchmarks.nuts.posteriors import BOARDING_SCHOOL, SIR_MOMENTS, Moments, fa
 from probgraph import distributions as dist
 from probgraph import models
 from probgraph.models import Flow, Infection
-from probgraph.models.epidemics.observation import delay_chances
+from probgraph.models.epidemics.delays import delay_chances
 
 COUNTS = BOARDING_SCHOOL["counts"]
 
@@ -42,7 +42,7 @@ def dated(*dates, **options):
         ({"counts": dated("1/2/2020")}, "is not a date"),
         ({"counts": dated("2020-01-01", "3020-01-01")}, "the limit is"),
         ({"counts": dated("2020-01-01"), "start_date": "2020-01-02"}, "cannot begin before"),
-        ({"counts": dated("2020-01-01", "2020-01-09", every=7)}, "multiples"),
+        ({"counts": dated("2020-01-01", "2020-01-09", every=7, of="onsets")}, "multiples"),
         ({"counts": models.Counts([1], every=7)}, "prevalence, which has no totals"),
         ({"counts": models.Counts([1], reporting=1.5)}, "from 0 to 1"),
         ({"counts": models.Counts([1], delay=[0.5, 0.4])}, "sum to 1"),

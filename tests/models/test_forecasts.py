@@ -78,6 +78,10 @@ def test_quantiles_are_by_date_and_totals_fall_due_weekly(ahead):
     np.testing.assert_allclose(ahead["expected_removals"], weekly)
 
 
+def test_a_forecast_also_has_the_parameters(fit, ahead):
+    np.testing.assert_array_equal(ahead["r0"], fit[1]["posterior"]["r0"])
+
+
 def test_scores_match_their_definitions(ahead):
     draws = ahead["reported_onsets"].values[0, :, DAYS:]
     held_out = np.median(draws, axis=0).round()
@@ -110,6 +114,7 @@ def test_the_fan_chart_shows_the_median_and_the_counts(ahead):
         (lambda _, x: x.score({"onsets": [1] * 22}), "past 2021-04-18"),
         (lambda _, x: x.score({"onsets": pd.Series(1, DATES)}), "cannot begin before 2021-03-29"),
         (lambda _, x: x.quantiles("peak"), "does not vary by day"),
+        (lambda _, x: x.score({"onsets": models.Counts([9], every=7)}), "every=7, but"),
     ],
 )
 def test_refusals(fit, ahead, call, message):
@@ -140,6 +145,25 @@ def test_a_shorter_span_and_a_new_group_reuse_the_fit():
         ["r0", "phi_inv"],
         ["reporting"],
     )
+
+
+@pytest.mark.slow
+def test_groups_keep_their_labels_in_scenarios_charts_and_predictions():
+    priors = {"r0": PRIORS["r0"], "infectious_period": [2, 6]}
+    options = {"contacts": [[6, 3], [1, 2]], "priors": priors, "start_date": "1666-06-18"}
+    model = models.sir(np.ones(4), population={"a": 100, "b": 300}, steps_per_day=2, **options)
+    idata = as_posterior(model, 3, "beta")
+    beta = idata["posterior"]["beta"].values[0]
+
+    ahead = models.forecast(model, idata, 2, scenario=pd.Series({"b": 0.5, "a": 1.0}), seed=1)
+    np.testing.assert_allclose(ahead["transmission"][0, :, -1], beta[:, None] * [1, 0.5])
+    assert [x.year for x in ahead.quantiles().index] == [1666, 1666]
+    median = ahead.plot("transmission", ax=Figure().subplots()).lines[0].get_ydata()
+    np.testing.assert_allclose(median, np.median(beta) * np.repeat([1, 0.75], [4, 2]))
+
+    turned = dict.fromkeys(["group", "contact_group"], ("b", "a"))
+    new = pg.sample_predictive(model, idata, coords=turned, var_names="beta")
+    np.testing.assert_allclose(new["posterior_predictive"]["beta"][0], beta)
 
 
 @pytest.mark.slow

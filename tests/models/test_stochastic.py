@@ -1,24 +1,20 @@
 import itertools
 import math
 import os
-import runpy
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import probgraph as pg
+from examples import ebola_stochastic as ebola
 from probgraph import distributions as dist
 from probgraph import models
 from probgraph.core.graph import known_value
 from probgraph.inference import results
-from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.particles.sampling import run_chains
-from probgraph.inference.particles.target import NoisyTarget
-from probgraph.models import Counts
-from probgraph.models.epidemics.stochastic import (
+from probgraph.models import (
+    Counts,
     Tally,
     chain_binomial,
     chain_binomial_log_prob,
@@ -167,6 +163,29 @@ def test_forecasts_go_on_from_smoothed_paths(small):
     waiting, onsets = int(ahead["exposed"][..., 7].sum()), int(ahead["onsets"][..., 8].sum())
     assert stats.binomtest(onsets, waiting, -math.expm1(-0.5)).pvalue > 1e-3
 
+    # What was seen before an earlier intervention stays as it was.
+    earlier = models.forecast(small, idata, days=0, scenario={5: 0.0}, seed=1)
+    np.testing.assert_array_equal(earlier["state"][0, :, :4], paths[:, :4])
+    assert not earlier["infections"][..., 4:].any()
+
+
+def test_r0_is_1_at_the_threshold_of_the_chain():
+    priors = {"r0": 1, "latent_period": 2, "infectious_period": 2.5}
+    model = stochastic_seir([1], population=99, stages={"infectious": 2}, priors=priors)
+    beta = known_value(model.bind([model["beta"]])[0])
+    onset, onward = -math.expm1(-1 / 2), -math.expm1(-2 / 2.5)
+    day = [[1 - onset, beta, beta], [onset, 1 - onward, 0], [0, onward, 1 - onward]]  # of the means
+    assert max(abs(np.linalg.eigvals(day))) == pytest.approx(1, abs=1e-12)
+
+
+def test_the_final_size_counts_the_first_cases_as_they_were_rounded():
+    model = stochastic_seir([1], population=9, initial_infectious=1.5)
+    day = {"susceptible": 4, "exposed": 3, "infectious": 1, "recovered": 1}
+    day |= {"infections": 3, "onsets": 0, "removals": 1}
+    path = np.array([[day[name] for name in model.coords["entry"]]])
+    size = pg.substitute(model["final_size"], {model["state"]: path})
+    assert known_value(model.bind([size])[0]) == 5
+
 
 @pytest.mark.slow
 def test_stages_competing_flows_thinning_and_gaps_equal_enumeration():
@@ -250,37 +269,16 @@ def test_calibration_on_a_small_population():
             "infectious_period": dist.LogNormal(1, 0.4),
         },
     )
-    names, series = ["r0", "latent_period", "infectious_period"], model.series
-    leaves = {x.name: pg.tensor(x.name, days) for x in series}
-    target = NoisyTarget(model.with_observed(leaves), dict.fromkeys(leaves.values()))
-    prior, numbers = pg.sample_prior(model, 40, seed=1), itertools.count()
-    shown = {"exposed on day 2": (1, 1), "susceptible at the end": (-1, 0)}
-
-    def simulate(_):
-        k = next(numbers)
-        state = prior["prior"]["state"].values[0, k]
-        truth = {name: np.log(prior["prior"][name].values[0, k]) for name in names}
-        data = [prior["prior_predictive"][x.name].values[0, k] + 0 * x.daily for x in series]
-        return truth | {name: state[at] for name, at in shown.items()}, data
-
-    def fit(data, draws, seed):
-        target.data.update(zip(leaves.values(), (x.astype(float) for x in data)))
-        settings = Settings(draws=draws, chains=1, warmup=100, seed=seed, progress=False)
-        rows = run_chains(target, settings, [{}], particles=32, thin=3).rows
-        paths = rows[..., 3:].reshape(1, draws, days, -1)
-        free = {name: rows[..., k] for k, name in enumerate(names)}
-        return free | {name: paths[(..., *at)] for name, at in shown.items()}
-
-    assert [block.latent.name for block in target.density.blocks] == names
-    result = pg.calibrate(None, 40, draws=19, simulate=simulate, fit=fit, seed=1, progress=False)
+    names = ["r0", "latent_period", "infectious_period", "exposed", "final_size"]
+    options = {"warmup": 100, "particles": 32, "thin": 3, "progress": False}
+    result = pg.calibrate(model, 40, draws=19, var_names=names, seed=1, **options)
     assert result.passed, result
 
 
 @pytest.mark.slow
 @pytest.mark.skipif("EPIDEMICS" not in os.environ, reason="EPIDEMICS does not name the data")
 def test_the_kikwit_outbreak_survives_its_unrecorded_days():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ebola_stochastic.py"))
-    model = example["build"](example["read"](os.environ["EPIDEMICS"]))
+    model = ebola.build(ebola.read(os.environ["EPIDEMICS"]))
     values = {"r0": 1.6, "latent_period": 9.0, "infectious_period": 7.0, "half_life": 5.0}
     values |= {"reporting_onsets": 0.96, "reporting_deaths": 0.78}
     found = pg.particle_filter(model, values, particles=128, runs=50, seed=1)
@@ -289,6 +287,18 @@ def test_the_kikwit_outbreak_survives_its_unrecorded_days():
     with pytest.warns(pg.SamplingWarning, match="have an sd"):
         unlikely = pg.particle_filter(model, values | {"r0": 0.3}, particles=128, seed=1)
     assert (unlikely.died_at == -1).all()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("EPIDEMICS" not in os.environ, reason="EPIDEMICS does not name the data")
+def test_kikwit_converges_and_new_outbreaks_look_like_the_data():
+    model = ebola.build(ebola.read(os.environ["EPIDEMICS"]))
+    idata = pg.particle_mcmc(model, seed=1, progress=False)
+    assert pg.summary(idata, ebola.SHOWN)["r_hat"].max() < 1.02
+    table = ebola.checks(model, idata)
+    assert table["observed"].between(table["5%"], table["95%"]).all(), table
+    # Three standard errors below 90%, for 138 days.
+    assert (ebola.next_day_coverage(model, idata) > 0.82).all()
 
 
 @pytest.mark.parametrize(

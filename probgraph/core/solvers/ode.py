@@ -60,7 +60,7 @@ def odeint(
             `func(y, t, row, *args)`.
         rtol: Each step's estimated error must be within `atol + rtol * abs(y)`. The default is
             1e-6. "rk4" cannot shorten a step, so it fails instead, and its default is 3e-3.
-        atol: The default is 1e-9, or 3e-3 for "rk4".
+        atol: The default is 1e-9. For "rk4" it is 3e-3, and less if the solution stays below 1.
         substeps: The steps from each time to the next: exactly for "rk4", and otherwise at least.
         max_steps: The most steps that an adaptive method may try beyond those.
         full_output: Return `(y, info)` with the nodes `info.success` and `info.steps`. A failure

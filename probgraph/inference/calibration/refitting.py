@@ -85,6 +85,11 @@ class OpenModel:
 class Sampler:
     """`pg.sample` for an open model. Only the first call compiles."""
 
+    options = (
+        "chains", "disable_rules", "leapfrog_steps", "max_tree_depth", "metric", "sampler",
+        "step_size", "target_accept", "threads", "warmup",
+    )  # fmt: skip
+
     def __init__(
         self, model: OpenModel, disable_rules: str | Collection[str] = (), **options: Any
     ) -> None:
@@ -97,14 +102,7 @@ class Sampler:
         outputs = density.value_and_grad() if self._gradient else density.value()
         self._program = Program([density.position, *inputs], outputs, 0)
         self._recentring = Recentring(density) if density.centring.size else None
-
-        # Each discrete entry that was summed out is drawn again, from a uniform number.
-        values = model.model.bind([x.node for x in model.latents])
-        self._uniforms = [pg.tensor(None, x.value.shape) for x in density.summed]
-        for summed, uniform in zip(density.summed, self._uniforms):
-            values = substitute(values, {summed.value: summed.draw(uniform)})
-        named = {x.name: value for x, value in zip(model.latents, density.at_position(values))}
-        self._latents = _over_rows(named, [density.position, *self._uniforms], inputs)
+        self._latents = latents_at(model, density, inputs)
 
     def __call__(self, data: Arrays, draws: int, seed: int) -> Posterior:
         density, given = self._density, dict(zip(self._model.inputs.values(), data.values()))
@@ -122,13 +120,31 @@ class Sampler:
         )
         if run.info["interrupted"]:
             raise KeyboardInterrupt
-        rng = np.random.default_rng(seed)
-        uniforms = [rng.random(run.positions.shape[:2] + x.shape) for x in self._uniforms]
-        latents = self._latents([run.positions, *uniforms], [run.coordinates, *data.values()])
+        latents = self._latents(run.positions, [run.coordinates, *data.values()], seed)
         return Posterior(latents, doubts_from(run.stats))
 
     def _evaluate(self, position: jax.Array, data: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return tuple(map(jax.numpy.asarray, self._program.body.lower(position, *data)))
+
+
+def latents_at(
+    model: OpenModel, density: Density, inputs: Sequence[Node]
+) -> Callable[[np.ndarray, Sequence[np.ndarray], int], Arrays]:
+    """`(positions, values of the inputs, seed) -> each latent`, with (chain, draw) in front."""
+    # Each discrete entry that was summed out is drawn again, from a uniform number.
+    values = model.model.bind([x.node for x in model.latents])
+    uniforms = [pg.tensor(None, x.value.shape) for x in density.summed]
+    for summed, uniform in zip(density.summed, uniforms):
+        values = substitute(values, {summed.value: summed.draw(uniform)})
+    named = {x.name: value for x, value in zip(model.latents, density.at_position(values))}
+    compute = _over_rows(named, [density.position, *uniforms], inputs)
+
+    def latents(positions: np.ndarray, given: Sequence[np.ndarray], seed: int) -> Arrays:
+        rng = np.random.default_rng(seed)
+        drawn = [rng.random(positions.shape[:2] + x.shape) for x in uniforms]
+        return compute([positions, *drawn], given)
+
+    return latents
 
 
 def doubts_from(stats: Mapping[str, Any]) -> tuple[str, ...]:

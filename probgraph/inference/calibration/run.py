@@ -12,22 +12,20 @@ from typing import Any
 import numpy as np
 
 from probgraph.inference import results
+from probgraph.inference.calibration.particles import ParticleSampler
 from probgraph.inference.calibration.ranking import Arrays, Posterior, ranked
 from probgraph.inference.calibration.refitting import OpenModel, Sampler, doubts_from, prior_of
 from probgraph.inference.calibration.result import Calibration
 from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference.particles import MarkovProcess
 from probgraph.ppl import Model
-from probgraph.ppl.variables import Variable
+from probgraph.ppl.variables import Latent, Variable
 
 Simulate = Callable[[np.random.Generator], tuple[Arrays, Any]]
 
 # What bad luck can raise. Any other error is a mistake in the set-up, and ends the run.
 _MISHAPS = (ArithmeticError, RuntimeError, ValueError)
 _PATIENCE = 20  # if this many fail and none works, it is not bad luck either
-_OPTIONS = (
-    "chains", "disable_rules", "leapfrog_steps", "max_tree_depth", "metric", "sampler",
-    "step_size", "target_accept", "threads", "warmup",
-)  # fmt: skip
 
 
 def calibrate(
@@ -66,7 +64,8 @@ def calibrate(
         fit: `fit(problem, draws=, seed=)`, in place of `sample`. The problem is the model with
             the simulated data, or the data if there is no model. It returns a result with a
             posterior, or a dict of arrays of shape (chain, draw, ...).
-        **options: Passed on to `fit`. Without one, they are `sample`'s, and `chains` is 1.
+        **options: Passed on to `fit`. Without one, they are `sample`'s, or `particle_mcmc`'s for
+            a model with a `MarkovProcess`, and `chains` is 1.
     """
     for name, count in {"simulations": simulations, "draws": draws}.items():
         if not isinstance(count, Integral) or count < 2:
@@ -124,15 +123,17 @@ class _Trial:
                 f"model must be a probgraph.Model, not {model!r}, unless simulate= and fit= are "
                 "both functions."
             )
-        if fit is None and (unknown := options.keys() - set(_OPTIONS)):
+        priors = [] if model is None else [x.distribution for x in model.variables(Latent)]
+        sampler = ParticleSampler if any(isinstance(x, MarkovProcess) for x in priors) else Sampler
+        if fit is None and (unknown := options.keys() - set(sampler.options)):
             raise TypeError(
-                f"calibrate() has no argument {min(unknown)!r}. It passes on {_OPTIONS}."
+                f"calibrate() has no argument {min(unknown)!r}. It passes on {sampler.options}."
             )
         source = model if simulate is None else simulate
         self._simulate: Any = prior_of(source) if isinstance(source, Model) else source
         self._model = None if model is None else OpenModel(model, var_names)
         self._fit, self._options = fit, options
-        self._sampler = Sampler(self._model, **options) if self._model and not fit else None
+        self._sampler = sampler(self._model, **options) if self._model and not fit else None
         self._names = [var_names] if isinstance(var_names, str) else var_names
         self.labels: list[str] = []
 

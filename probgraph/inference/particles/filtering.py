@@ -6,7 +6,6 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from probgraph import core as pg
 from probgraph.core import backend, callbacks
 from probgraph.core.graph import evaluate, free_variables
 from probgraph.core.node import ArrayLike
+from probgraph.core.solvers.states import require_count
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.particles.noise import KEY
 from probgraph.inference.particles.sweep import Kernel, Run, Sweep
@@ -89,8 +89,7 @@ def particle_filter(
         runs: Independent runs, which give the error of the estimate and a smoothed path each.
         seed: Fixes every draw.
     """
-    if isinstance(runs, bool) or not isinstance(runs, Integral) or runs < 1:
-        raise ValueError(f"runs must be a positive whole number, not {runs!r}.")
+    require_count("runs", runs)
     sweep = Sweep(model)
     graphs = sweep.run(particles)
     given = _given(sweep, graphs, values or {})

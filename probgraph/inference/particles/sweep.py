@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +20,7 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import results
 from probgraph.core.rewrites.phases import optimise
+from probgraph.core.solvers.states import require_count
 from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import variates
 from probgraph.inference.particles.cloud import Lineage, Resample
@@ -89,8 +89,7 @@ class Sweep:
 
     def run(self, particles: int) -> Run:
         """The graphs of a run, as functions of `key` and of the other latents."""
-        if isinstance(particles, bool) or not isinstance(particles, Integral) or particles < 1:
-            raise ValueError(f"particles must be a positive whole number, not {particles!r}.")
+        require_count("particles", particles)
         if (count := int(particles)) > self.most_particles:
             raise ValueError(
                 f"{count} paths of shape {self.path.shape} would take over {MOST_BYTES >> 30} GiB. "

@@ -16,8 +16,9 @@ WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
 def as_date(value: Any) -> np.datetime64:
-    """The calendar day of a date or a time, in its own time zone."""
+    """The calendar day of a date or a time, in its own time zone. A pandas period's is its last."""
     try:
+        value = getattr(value, "end_time", value)
         if isinstance(value, str):
             value = datetime.datetime.fromisoformat(value)
         if isinstance(value, datetime.datetime):
@@ -47,7 +48,9 @@ class Calendar(NamedTuple):
         """The dates, or the numbers from 1."""
         if self.start is None:
             return np.arange(1, self.days + 1)
-        return (self.start + DAY * np.arange(self.days)).astype("datetime64[ns]")
+        # Nanoseconds are what xarray and NetCDF know best, but they wrap round outside these years.
+        unit = "ns" if np.datetime64("1678") <= self.start < np.datetime64("2060") else "s"
+        return (self.start + DAY * np.arange(self.days)).astype(f"datetime64[{unit}]")
 
     @property
     def weekdays(self) -> list[str] | list[int]:

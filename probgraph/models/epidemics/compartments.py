@@ -134,6 +134,16 @@ class Compartments:
             found |= {x.source for x in self.flows.values() if x.target in found} - susceptible
         return [name for name in self.names if name in found]
 
+    @property
+    def new_cases(self) -> list[str]:
+        """The flows of infection, and those that bring infections in from elsewhere."""
+        infected = self.infected
+        return [
+            name
+            for name, flow in self.flows.items()
+            if flow.weights or (flow.target in infected and flow.source not in infected)
+        ]
+
     def parameters(self, groups: tuple[int, ...] = ()) -> list[str]:
         """The names that the rates read, where a compartment's size has the shape `groups`."""
         read: dict[str, Node] = defaultdict(lambda: pg.ones(groups))

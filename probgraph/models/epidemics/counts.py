@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from probgraph.distributions import Distribution
 from probgraph.models.epidemics.calendar import DAY, Calendar, Day, as_date
+from probgraph.models.epidemics.delays import Delay
 from probgraph.models.epidemics.priors import Prior
 from probgraph.ppl.checks import as_numbers
 
@@ -27,15 +28,17 @@ class Counts:
 
     Attributes:
         values: A count for each day, or a row with one for each group. NaN or None is missing.
-        dates: The date of each row, in any order. A date that is left out is missing. The default
-            is the index of a pandas object, if that holds dates.
+        dates: The date of each row, or the number of its day, in any order. A day that is left out
+            is missing. The default is the index of a pandas object, if that holds dates or periods.
         of: The compartment (prevalence) or the flow (incidence) that is counted.
         reporting: The fraction that is counted: a number, or a prior such as `Beta(8, 2)`.
-        delay: The days from an event to its report: the chances of 0, 1, 2, ... days, or a
-            distribution with known parameters. Nothing happened before the first modelled day.
+        delay: The days from an event to its report: the chances of 0, 1, 2, ... days, in order or
+            by day, or a distribution with known parameters. Nothing happened before the first
+            modelled day.
         weekday: Whether each weekday takes its own share of a week's reports. The prior of the
             seven shares is Dirichlet(5, ..., 5), unless another is given here.
-        every: The days that each count totals, ending on its date. Weekly totals have 7.
+        every: The days that each count totals, ending on its date. Weekly totals have 7. The
+            default is the length of a pandas period, or 1. Incidence on scattered days must say.
         noise: "negative_binomial", with variance mean + phi_inv mean^2, or "poisson".
     """
 
@@ -44,50 +47,97 @@ class Counts:
     dates: Sequence[Day] | None = None
     of: str | None = None
     reporting: Prior = 1.0
-    delay: ArrayLike | Distribution | None = None
+    delay: Delay = None
     weekday: bool | Distribution = False
-    every: int = 1
+    every: int | None = None
     noise: str = "negative_binomial"
 
     def __post_init__(self) -> None:
         if self.noise not in NOISES:
             raise ValueError(f"noise must be one of {NOISES}, not {self.noise!r}.")
-        if not (isinstance(self.every, Integral) and self.every >= 1):
+        if not (self.every is None or (isinstance(self.every, Integral) and self.every >= 1)):
             raise ValueError(f"every must be a positive number of days, not {self.every!r}.")
         if not isinstance(self.weekday, bool | Distribution):
             raise TypeError(f"weekday must be True, False or a prior, not {self.weekday!r}.")
-        if self.weekday and self.every > 1:
+        if self.weekday and self.span > 1:
             raise ValueError(f"weekday effects need daily counts, not totals of {self.every} days.")
+        if hasattr(self.values, "indexes"):  # an xarray, whose labels count as pandas' do
+            object.__setattr__(self, "values", self.values.to_pandas())  # type: ignore[union-attr]
+
+    @property
+    def span(self) -> int:
+        """The days in each count, once that is `settled`."""
+        return self.every or 1
+
+    def settled(self, is_incidence: bool) -> Counts:
+        """The same with a number for `every`. A week's total must not pass for one day's count."""
+        labels, dates, rows = self._labels(), self.dated(), len(self.rows())
+        if dates is not None and len(dates) != rows:
+            raise ValueError(f"counts has {rows} rows, but {len(dates)} dates.")
+        if not is_incidence:
+            if self.span > 1:
+                raise ValueError(
+                    "counts are prevalence, which has no totals over days. For new cases, pass "
+                    "kind='incidence'."
+                )
+            return replace(self, every=1)
+        periods = [x for x in labels or () if hasattr(x, "start_time")]
+        lengths = {int((as_date(x) - as_date(x.start_time)) / DAY) + 1 for x in periods}
+        lengths = lengths if self.every is None else lengths | {self.every}
+        if len(lengths) > 1:
+            raise ValueError(
+                f"counts must all total the same number of days, but their periods and every= "
+                f"give {sorted(lengths)}."
+            )
+        if not lengths and dates is not None and rows > 1:
+            gap = np.diff(np.sort(dates)).astype(int).min()
+            if gap > 1:
+                raise ValueError(
+                    f"counts are {gap} or more days apart. Give them as Counts(..., every={gap}) "
+                    f"if each totals the {gap} days up to its date, or every=1 if it is one day's."
+                )
+        return replace(self, every=min(lengths, default=1))
 
     def dated(self) -> np.ndarray | None:
-        """The date of each row, if the rows have dates."""
-        labels = self.dates
-        if labels is None:
-            index = getattr(self.values, "index", None)
-            if not hasattr(index, "dtype") or index.dtype.kind in "iuf":  # type: ignore[union-attr]
-                return None
-            labels = index.end_time if hasattr(index, "end_time") else index  # type: ignore[union-attr]
-        dates = np.array([as_date(label) for label in labels], "datetime64[D]")
+        """The date of each row, or the number of its day, if the rows have either."""
+        if (labels := self._labels()) is None:
+            return None
+        is_numbered = all(isinstance(label, Integral) for label in labels)
+        dates = np.array(labels if is_numbered else [as_date(label) for label in labels])
         unique, repeats = np.unique(dates, return_counts=True)
         if (repeats > 1).any():
             raise ValueError(f"counts has the date {unique[repeats.argmax()]} more than once.")
-        return dates
+        return dates if dates.dtype.kind == "M" else dates.astype(int)
+
+    def _labels(self) -> list[Any] | None:
+        index: Any = getattr(self.values, "index", None)
+        if self.dates is not None or not hasattr(index, "dtype"):
+            return None if self.dates is None else list(self.dates)
+        if index.dtype.kind not in "iuf":
+            return list(index)
+        # Evenly spaced numbers with no name are what is left of a larger table's rows.
+        steps = set(np.diff(index.to_numpy(float)).tolist())
+        if len(steps) > 1 or (index.name is not None and not steps <= {1, self.span}):
+            raise ValueError(
+                "counts has an index of numbers that skip or are out of order. Pass the rows' days "
+                "as Counts(..., dates=), or use .to_numpy() if no day is left out."
+            )
+        return None
 
     def positions(self, start: np.datetime64 | None, first: int = 0) -> np.ndarray:
         """The day on which each row ends. Rows with no dates begin on the day `first`."""
-        rows, dates = len(self.rows()), self.dated()
-        if dates is None:
-            return first + self.every * np.arange(1, rows + 1) - 1
-        if len(dates) != rows:
-            raise ValueError(f"counts has {rows} rows, but {len(dates)} dates.")
-        if start is None:
+        if (dates := self.dated()) is None:
+            return first + self.span * np.arange(1, len(self.rows()) + 1) - 1
+        is_numbered = dates.dtype.kind != "M"
+        if start is None and not is_numbered:
             raise ValueError("counts has dates, but the model has none.")
-        positions = (dates - start).astype(int)
-        if positions.min() + 1 - self.every < first:
-            raise ValueError(f"counts cannot begin before {start + DAY * first}, but they do.")
-        if (odd := (positions - positions.min()) % self.every).any():
+        positions = (dates - (1 if is_numbered else start)).astype(int)
+        if positions.min() + 1 - self.span < first:
+            day = Calendar(0, None if is_numbered else start).name(first)
+            raise ValueError(f"counts cannot begin before {day}, but they do.")
+        if (odd := (positions - positions.min()) % self.span).any():
             raise ValueError(
-                f"counts are totals of {self.every} days, so their dates must be multiples of that "
+                f"counts are totals of {self.span} days, so their dates must be multiples of that "
                 f"apart. {dates.min()} and {dates[odd.argmax()]} are not."
             )
         return positions
@@ -142,8 +192,11 @@ class Counts:
 def calendar_of(series: Sequence[Counts], start_date: Day | None) -> Calendar:
     """The days from `start_date`, or else from the first that is counted, to the last counted."""
     start = None if start_date is None else as_date(start_date)
-    dated = [(x.dated(), x.every) for x in series if len(x.rows())]
-    firsts = [dates.min() - DAY * (every - 1) for dates, every in dated if dates is not None]
+    firsts = [
+        dates.min() - DAY * (x.span - 1)
+        for x in series
+        if (dates := x.dated()) is not None and dates.dtype.kind == "M"
+    ]
     if start is None and firsts:
         if len(firsts) < len(series):
             raise ValueError("counts has series with dates and without, which need start_date=.")

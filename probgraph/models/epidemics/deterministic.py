@@ -7,6 +7,7 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
+import jax
 import numpy as np
 
 from probgraph import core as pg
@@ -16,7 +17,7 @@ from probgraph.core.solvers.states import every
 from probgraph.models.epidemics.compartments import Compartments, Values
 
 State = dict[str, Node]
-# (state, today's parameters, t, h) -> (next state, each flow's total, whether the step is good)
+# (state, today's parameters, t, h, tolerance) -> (next state, each flow's total, is it good)
 Step = Callable[..., tuple[State, State, Node]]
 
 REFINED_TOLERANCE, MOST_TRIES = 1e-5, 100_000  # the tries are for each day
@@ -67,7 +68,7 @@ def integrate(
 
 
 def _step(
-    compartments: Compartments, p: Values, state: State, today: Values, t: Any, h: Any, *tols: float
+    compartments: Compartments, p: Values, state: State, today: Values, t: Any, h: Any, tol: float
 ) -> tuple[State, State, Node]:
     def slope(y: State, t: Node) -> State:
         change: dict[Any, Any] = dict.fromkeys(state, 0.0)
@@ -79,7 +80,8 @@ def _step(
 
     # Each step counts its flows from zero, since differences of running totals would lose the
     # small ones. Its error is judged on the sizes alone. The two calls share all their nodes.
-    _, accurate = runge_kutta.step(slope, state, t, h, *tols)
+    _, errors = runge_kutta.step(slope, state, t, h)
+    accurate = every([pg.all(errors[name] <= tol * (1 + pg.abs(x))) for name, x in state.items()])
     counters = dict.fromkeys(compartments.flows, pg.zeros_like(next(iter(state.values()))))
     after, _ = runge_kutta.step(slope, state | counters, t, h)
     state, totals = ({name: after[name] for name in names} for names in (state, counters))
@@ -90,7 +92,7 @@ def _fixed(step: Step, start: State, rows: State, days: Any, n: int) -> tuple[St
     """n equal steps a day, in one flat loop, whose gradient repeats no step."""
 
     def advance(carry: tuple[State, Node], row: tuple[State, Node]) -> tuple[Any, Any]:
-        state, totals, good = step(carry[0], *row, 1 / n)
+        state, totals, good = step(carry[0], *row, 1 / n, runge_kutta.TOLERANCE)
         return (state, carry[1] & good), (state, totals)
 
     each = {name: pg.repeat(x, n, axis=0) for name, x in rows.items()}, pg.arange(days * n) / n
@@ -109,7 +111,7 @@ def _adaptive(step: Step, start: State, rows: State, days: Any) -> tuple[State, 
         def attempt(progress: tuple[Any, ...]) -> tuple[Any, ...]:
             state, totals, left, h, tries = progress
             h = pg.minimum(h, left)
-            new, moved, good = step(state, today, day + 1 - left, h, *[REFINED_TOLERANCE] * 2)
+            new, moved, good = step(state, today, day + 1 - left, h, REFINED_TOLERANCE)
             state = {name: pg.where(good, new[name], x) for name, x in state.items()}
             totals = {name: pg.where(good, x + moved[name], x) for name, x in totals.items()}
             return state, totals, left - good * h, h * pg.where(good, 1.2, 0.5), tries + 1
@@ -118,7 +120,7 @@ def _adaptive(step: Step, start: State, rows: State, days: Any) -> tuple[State, 
             *_, left, h, tries = progress
             return trusted & (left > 0) & (h > 0) & (tries < MOST_TRIES)
 
-        totals = {name: pg.zeros_like(x) for name, x in step(state, today, day, 0.0)[1].items()}
+        totals = jax.tree.map(pg.zeros_like, step(state, today, day, 0.0, 0.0)[1])
         state, totals, left, *_ = pg.while_loop(goes_on, attempt, (state, totals, 1.0, 1.0, 0))
         return (state, trusted & (left == 0)), (state, totals)
 

@@ -11,12 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph.inference import results
-from probgraph.inference.prediction import sample_predictive
+from probgraph.inference.prediction import predict
 from probgraph.models.epidemics.calendar import Calendar, Day
 from probgraph.models.epidemics.counts import MOST_DAYS, Counts
 from probgraph.models.epidemics.fan_chart import fan_chart
-from probgraph.models.epidemics.observation import Series
-from probgraph.models.epidemics.outbreaks import Epidemic, Reported, by_name
+from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.priors import by_group
+from probgraph.models.epidemics.series import Reported, Series, about, by_name
+from probgraph.ppl.setting import Setting
+from probgraph.ppl.variables import Variable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,25 +40,39 @@ def forecast(
     """Run each posterior draw from the start to `days` past the last fitted day, with new noise.
 
     A random walk goes on from its fitted end. The other forms of transmission follow their formula.
+    A stochastic epidemic keeps its smoothed path up to the first day that is new or changed.
 
     Args:
-        model: What `sir`, `seir`, `seird` or `epidemic` returned.
+        model: What `sir`, `seir`, `seird`, `epidemic` or their stochastic forms returned.
         idata: Its posterior.
         days: The horizon. With 0, the result is a predictive check of the fit.
         scenario: A factor on transmission: one for all the new days, or by date the factor from
             that day on, as in {"2020-03-23": 0.4}. A fitted day gives a counterfactual. A factor
-            may have an entry for each group, which scales the risk to that group.
+            may have an entry for each group, in order or by label, which scales the risk to it.
         seed: Fixes every draw. Scenarios with the same seed share their random walks.
     """
     if not isinstance(model, Epidemic):
-        raise TypeError("model must come from sir, seir, seird or epidemic.")
+        raise TypeError("model must come from sir, seir, seird, epidemic or a stochastic form.")
     fitted = model.calendar.days
     if not (isinstance(days, Integral) and 0 <= days <= MOST_DAYS):
         raise ValueError(f"days must be a whole number from 0 to {MOST_DAYS:,}, not {days!r}.")
     calendar = model.calendar._replace(days=fitted + int(days))
-    factors = _factors(scenario, calendar, fitted, model.population.sizes.shape)
-    options: dict[str, Any] = {"data": {"scenario": factors}, "coords": {"day": calendar.labels}}
-    return Forecast(model, calendar, sample_predictive(model, idata, seed=seed, **options))
+    setting = _Branch(model, calendar, _factors(scenario, calendar, model))
+    return Forecast(model, calendar, predict(setting, idata, seed, lambda x: list(x.values)))
+
+
+class _Branch(Setting):
+    """A scenario, in which the days from its first change on are new, as the later ones are."""
+
+    def __init__(self, model: Epidemic, calendar: Calendar, factors: np.ndarray) -> None:
+        self._is_changed = np.cumsum((factors != 1).reshape(calendar.days, -1).any(1)) > 0
+        super().__init__(model, {"scenario": factors}, {"day": calendar.labels})
+
+    def places(self, variable: Variable, shape: tuple[int, ...]) -> list[np.ndarray]:
+        found = super().places(variable, shape)
+        if variable.name in ("scenario", "state") and variable.dims[:1] == ("day",):
+            found[0] = np.where(self._is_changed, -1, found[0])
+        return found
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +85,7 @@ class Forecast:
     Attributes:
         model: The fitted model.
         calendar: The fitted and the new days.
-        idata: What `sample_predictive` returned, whose attributes say what was reused.
+        idata: The draws as `sample_predictive` gives them, with attributes on what was reused.
     """
 
     model: Epidemic
@@ -81,7 +98,7 @@ class Forecast:
             raise KeyError(f"The forecast has no {name!r}. It has {', '.join(arrays)}.")
         for series in self.model.series:
             if name in (series.name, series.own("expected")):
-                every = series.counts.every
+                every = series.counts.span
                 return arrays[name].isel(day=slice(series.last % every, None, every))
         return arrays[name]
 
@@ -91,12 +108,17 @@ class Forecast:
     def quantiles(
         self, name: str | None = None, q: Sequence[float] = QUANTILES, *, fitted: bool = False
     ) -> pd.DataFrame:
-        """A column for each q, and a row for each new day and group. `fitted` adds the old days."""
+        """A column for each q, and a row for each new day and group.
+
+        `fitted` adds the old days, which are also what a forecast of no days gives.
+        """
         draws = self._by_day(name)
-        if not fitted:
+        if not fitted and self.calendar.days > self.model.calendar.days:
             draws = draws.isel(day=draws["day"].values > self.model.calendar.labels[-1])
-        table = draws.quantile(list(q), results.SAMPLE_DIMS).transpose(..., "quantile")
-        return table.to_series().unstack("quantile", sort=False)
+        if not draws.sizes["day"]:
+            raise ValueError(f"No total of {draws.name} falls due on the new days. Forecast more.")
+        table = draws.quantile(np.atleast_1d(q), results.SAMPLE_DIMS, skipna=False)
+        return table.transpose(..., "quantile").to_series().unstack("quantile", sort=False)
 
     def score(self, held_out: Reported, levels: Sequence[float] = (0.5, 0.9)) -> pd.DataFrame:
         """How well the forecast met counts that the model never saw, with a row for each series.
@@ -117,7 +139,8 @@ class Forecast:
             if key not in known and (key is not None or len(known) > 1):
                 raise ValueError(f"held_out has the series {key!r}, but the model {list(known)}.")
             series = known.get(key, self.model.series[0])
-            observed = self._placed(series, counts)
+            with about(key):
+                observed = self._placed(series, counts)
             seen = ~np.isnan(observed)
             draws = np.concatenate(self.idata["posterior_predictive"][series.name].values)[:, seen]
             row = {"n": int(seen.sum()), "crps": crps(draws, observed[seen]).mean()}
@@ -138,7 +161,7 @@ class Forecast:
 
         Args:
             name: Any variable by day.
-            group: The label of one group. The default is the sum over them.
+            group: The label of one group. The default is their sum, or for `transmission` the mean.
             held_out: Later counts of that series, to show as well.
             ax: The axes to draw on. The default is a new figure.
         """
@@ -155,7 +178,8 @@ class Forecast:
             if group is not None and group not in labels:
                 raise ValueError(f"{draws.name!r} has no group {group!r}. It has {labels}.")
             columns = [k for k, label in enumerate(labels) if group in (None, label)]
-            draws = draws.isel(group=columns).sum("group", skipna=False)
+            chosen = draws.isel(group=columns)
+            draws = (chosen.mean if name == "transmission" else chosen.sum)("group", skipna=False)
             points = {label: x[:, columns].sum(1) for label, x in points.items()}
         labels = self.calendar.labels
         marks = {label: (labels[: len(x)], x) for label, x in points.items()}
@@ -170,7 +194,10 @@ class Forecast:
     def _placed(self, series: Series, held_out: Any) -> np.ndarray:
         """Held-out counts with a row for each day, and NaN where there is none."""
         given = held_out if isinstance(held_out, Counts) else Counts(held_out)
-        counts = Counts(given.values, dates=given.dates, every=series.counts.every)
+        if given.every not in (None, every := series.counts.span):
+            raise ValueError(f"held_out has every={given.every}, but {series.name} has {every}.")
+        counts = Counts(given.values, dates=given.dates, every=every)
+        counts = counts.settled(series.of in self.model.compartments.flows)
         (sizes, groups, _), first = self.model.population, series.last + 1
         daily = counts.by_day(self.calendar, sizes, groups, first).astype(float)
         if daily.ndim != series.daily.ndim:
@@ -196,19 +223,21 @@ def covers(draws: np.ndarray, observed: np.ndarray, level: float) -> np.ndarray:
     return (low <= observed) & (observed <= high)
 
 
-def _factors(scenario: Any, calendar: Calendar, fitted: int, groups: tuple[int, ...]) -> np.ndarray:
+def _factors(scenario: Any, calendar: Calendar, model: Epidemic) -> np.ndarray:
     """The scenario's factor for each day and group."""
-    changes = scenario.items() if hasattr(scenario, "items") else [(fitted + 1, scenario)]
-    factors = np.ones((calendar.days, *groups))
-    for position, day, factor in sorted(
-        ((calendar.position(day), day, np.asarray(x, float)) for day, x in changes),
-        key=lambda change: change[0],
-    ):
-        if hasattr(scenario, "items") and not 0 <= position < calendar.days:
+    shape, groups = model.population.sizes.shape, model.population.groups
+    keys = set(scenario.keys()) if hasattr(scenario, "items") else None
+    by_date = keys is not None and (groups is None or keys != set(groups.tolist()))
+    changes = scenario.items() if by_date else [(model.calendar.days + 1, scenario)]
+    factors = np.ones((calendar.days, *shape))
+    for day, given in sorted(changes, key=lambda change: calendar.position(change[0])):
+        position = calendar.position(day)
+        factor = np.asarray(by_group(given, groups, "scenario"), float)
+        if by_date and not 0 <= position < calendar.days:
             first, last = calendar.name(0), calendar.name(calendar.days - 1)
             raise ValueError(f"scenario has the day {day}, which is not from {first} to {last}.")
-        if factor.shape not in ((), groups) or not (np.isfinite(factor) & (factor >= 0)).all():
-            each = ", or one for each group" if groups else ""
+        if factor.shape not in ((), shape) or not (np.isfinite(factor) & (factor >= 0)).all():
+            each = ", or one for each group" if shape else ""
             raise ValueError(f"scenario needs a factor of 0 or more{each}, not {factor}.")
         factors[position:] = factor
     return factors

@@ -51,11 +51,11 @@ class Population(NamedTuple):
         arrays = {"population": self.sizes, "contacts": self.contacts}
         return {name: pg.constant(x) for name, x in arrays.items() if x is not None}
 
-    def declare(self, model: Model) -> dict[str, Node]:
+    def declare(self, model: Model, prefix: str = "") -> dict[str, Node]:
         """The same as the model's data, which a prediction may replace."""
         dims = tuple(self.coords)
         return {
-            name: model.data(name, known_value(x), dims=dims[: x.ndim])
+            name: model.data(prefix + name, known_value(x), dims=dims[: x.ndim])
             for name, x in self.values.items()
         }
 

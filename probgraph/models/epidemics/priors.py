@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,8 +14,8 @@ from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.ppl import Model
 
-# A distribution for a parameter that is estimated, or a number for one that is known.
-Prior = dist.Distribution | ArrayLike
+# A distribution for a parameter that is estimated, or numbers for one that is known.
+Prior = dist.Distribution | ArrayLike | Mapping[Any, float]
 Priors = Mapping[str, Prior]
 
 DIVISORS = ("latent_period", "infectious_period", "gamma", "half_life", "volatility", "phi_inv")
@@ -25,31 +26,24 @@ def around(median: float, log_sd: float) -> dist.Distribution:
     return dist.LogNormal(math.log(median), log_sd)
 
 
-SEIR_PRIORS: Priors = {
-    "r0": around(3.0, 0.75),
-    "latent_period": around(1.5, 0.5),
-    "infectious_period": around(2.5, 0.5),
-}
-
-
-def declare(model: Model, defaults: Priors, priors: Priors | None) -> dict[str, Node]:
-    """A variable for each default: a latent for a distribution, and data for a number.
-
-    `priors` replaces defaults by name. Every parameter is positive, and one whose default is a
-    Beta is a fraction. If the model has the dimension `group`, a parameter may differ along it.
-    """
-    if unknown := [name for name in priors or {} if name not in defaults]:
-        raise ValueError(f"priors has no {unknown[0]!r}. The names are {', '.join(defaults)}.")
-    return {
-        name: parameter(model, name, prior, fraction=isinstance(defaults[name], dist.Beta))
-        for name, prior in {**defaults, **(priors or {})}.items()
-    }
+def by_group(value: Any, groups: Any, what: str) -> Any:
+    """A mapping or a pandas Series as a list in the order of the groups. Anything else as it is."""
+    if not hasattr(value, "items"):
+        return value
+    labelled, labels = dict(value.items()), [] if groups is None else groups.tolist()
+    if len(value) != len(labels) or labelled.keys() != set(labels):
+        raise ValueError(f"{what} has the labels {list(labelled)}, but the groups are {labels}.")
+    return [labelled[label] for label in labels]
 
 
 def parameter(model: Model, name: str, prior: Prior, *, fraction: bool = False) -> Node:
-    """One variable that is never negative, and at most 1 if it is a fraction."""
-    least, most, shape = _extent(name, prior)
+    """A latent for a distribution, and data for numbers, which may differ along `group`.
+
+    It is never negative, and at most 1 if it is a fraction.
+    """
     groups = model.coords.get("group")
+    prior = by_group(prior, groups, f"priors[{name!r}]")
+    least, most, shape = _extent(name, prior)
     if shape and (groups is None or shape not in ((1,), (len(groups),))):
         each = "" if groups is None else f", or one for each of the {len(groups)} groups"
         raise ValueError(f"priors[{name!r}] must be over single numbers{each}, not {shape}.")

@@ -11,7 +11,9 @@ from probgraph.models.epidemics.compartments import Compartments, Values, value_
 SQUARINGS = 24  # a radius is off by under 2^-24 of the matrix's norm, and usually by rounding alone
 
 
-def reproduction_number(compartments: Compartments, y: Values, p: Values, t: Any = 0.0) -> Node:
+def reproduction_number(
+    compartments: Compartments, y: Values, p: Values, t: Any = 0.0, *, in_daily_steps: bool = False
+) -> Node:
     """The infections that one case causes, if the sizes `y` and every rate stay as they are.
 
     It is the spectral radius of the next-generation matrix. One case in group j causes
@@ -19,9 +21,12 @@ def reproduction_number(compartments: Compartments, y: Values, p: Values, t: Any
         K[i, j] = beta * susceptible[i] * contacts[i, j] * duration[j] / population[j]
 
     infections in group i, where `duration` is the expected time spent infectious, weighted by how
-    infectious. K has such a block for each pair of flows of infection.
+    infectious. K has such a block for each pair of flows of infection. With `in_daily_steps` the
+    durations are those of `chain_binomial`, which are longer.
     """
     rates, infections = compartments.rates(y, p, t), compartments.infections
+    if in_daily_steps:
+        rates = _by_whole_days(compartments, rates)
     blocks = []
     for caused in infections:
         weights = {name: value_of(w, y, p, t) for name, w in caused.weights.items()}
@@ -52,6 +57,16 @@ def spectral_radius(matrix: Node) -> Node:
     shifted = matrix / pg.where(norm > 0, norm, 1.0) + pg.eye(matrix.shape[0])
     power, _ = pg.loop(square, shifted, None, length=SQUARINGS)
     return pg.sum(matrix * power.T)
+
+
+def _by_whole_days(compartments: Compartments, rates: Values) -> dict[str, Any]:
+    """The rates that give the same mean stays: a stage left at rate r lasts 1 / (1 - exp(-r))."""
+    slowed, flows = {}, compartments.flows
+    for name, flow in flows.items():
+        total = sum(rates[k] for k in flows if flows[k].source == flow.source)
+        total = pg.asarray(total * compartments.stages.get(flow.source, 1), float)
+        slowed[name] = rates[name] * pg.where(total > 0, -pg.expm1(-total) / total, 1.0)
+    return slowed
 
 
 def _duration(compartments: Compartments, start: str, weights: Values, rates: Values) -> Any:

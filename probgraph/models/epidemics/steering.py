@@ -23,9 +23,9 @@ from probgraph.inference.particles import Guide
 from probgraph.models.epidemics.chain_binomial import Chain, split
 from probgraph.models.epidemics.compartments import Infection, Values
 from probgraph.models.epidemics.foresight import Day, Foresight, foresight
-from probgraph.models.epidemics.observation import Series
 from probgraph.models.epidemics.outbreaks import Epidemic
-from probgraph.models.epidemics.tallies import Tally, lag_weights
+from probgraph.models.epidemics.series import Series
+from probgraph.models.epidemics.tallies import Tally
 
 MOST_TILT = 4.0  # the most that later counts may change a move's odds by
 _FEW_FACTORS = 18  # whose product is finite for any population
@@ -67,7 +67,7 @@ class Steering:
         self.model, self.chain, self.p, self.initial, self.inputs = model, chain, p, initial, inputs
         self.groups = model.population.sizes.shape
         self.width = math.prod(self.groups)
-        self.series = [x for x in model.series if len(lag_weights(x)) == 1 and not x.counts.weekday]
+        self.series = [x for x in model.series if len(x.lags) == 1 and not x.counts.weekday]
         self.tallied = {
             x.of: x
             for x in self.series
@@ -89,7 +89,7 @@ class Steering:
             y = pg.broadcast_to(pg.astype(observed[x.name], float), x.daily.shape)
             seen[x.name] = pg.where(pg.isnan(y), 0.0, y), ~pg.isnan(y)
         tallies = {
-            move: (seen[x.name][0], seen[x.name][1] * self.model[x.own("reporting")])
+            move: (seen[x.name][0], seen[x.name][1] * self.p[x.own("reporting")])
             for move, x in self.tallied.items()
         }
         needs = [_next(sum(tallies[k][0] for k in moves), days) for _, moves, days in self.pools]
@@ -214,7 +214,7 @@ class Steering:
             if self.tallied.get(x.of) is not x:
                 y, is_seen = (each.reshape(days, -1) for each in seen[x.name])
                 picks = np.eye(self.width) if x.daily.ndim == 2 else np.ones((1, self.width))
-                picks = picks * pg.broadcast_to(self.model[x.own("reporting")], (self.width,))
+                picks = picks * pg.broadcast_to(self.p[x.own("reporting")], (self.width,))
                 row = pg.concatenate([picks * float(k in chain.parts(x.of)) for k in entries], 1)
                 reads.append(is_seen[..., None] * row)
                 counts.append(y)

@@ -9,37 +9,28 @@ from numpy.typing import ArrayLike
 
 from probgraph import core as pg
 from probgraph.core.node import Node
-from probgraph.models.epidemics import outbreaks
 from probgraph.models.epidemics.calendar import Day
-from probgraph.models.epidemics.chain_binomial import Chain, chain_binomial, chain_binomial_log_prob
-from probgraph.models.epidemics.compartments import SEIR, Compartments
-from probgraph.models.epidemics.outbreaks import Epidemic, Reported, Stages
-from probgraph.models.epidemics.population import Population, initial_sizes
+from probgraph.models.epidemics.chain_binomial import Chain
+from probgraph.models.epidemics.compartments import SEIR, Compartments, Values
+from probgraph.models.epidemics.outbreaks import Epidemic, Stages
+from probgraph.models.epidemics.population import Population
 from probgraph.models.epidemics.priors import Prior, Priors
+from probgraph.models.epidemics.series import Reported
 from probgraph.models.epidemics.steering import Steering
-from probgraph.models.epidemics.tallies import Tally, lag_weights, observe_path
+from probgraph.models.epidemics.tallies import observe_path
 from probgraph.models.epidemics.transmission import Transmission
-
-__all__ = [
-    "Tally",
-    "chain_binomial",
-    "chain_binomial_log_prob",
-    "stochastic_epidemic",
-    "stochastic_seir",
-]
 
 
 class _Stochastic(Epidemic):
     """An epidemic whose state remembers as many earlier days as its counts reach back to."""
 
-    def __init__(self, empty: Epidemic, compartments: Compartments) -> None:
-        super().__init__(empty.calendar, empty.population, empty.series)
-        reaches = sorted((len(lag_weights(x)) - 1, x.of) for x in self.series)
-        self.chain = Chain(compartments, {name: days for days, name in reaches if days})
-        self._coords["entry"] = np.array(self.chain.entries)
+    in_daily_steps = True
 
-    def simulation_forms(self) -> dict[Node, Node]:
-        return {}  # no solver can fail
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        reaches = sorted((len(x.lags) - 1, x.of) for x in self.series)
+        self.chain = Chain(self.compartments, {name: days for days, name in reaches if days})
+        self._coords["entry"] = np.array(self.chain.entries)
 
 
 def stochastic_seir(
@@ -72,36 +63,28 @@ def stochastic_epidemic(
     """`epidemic`, with the steps of `chain_binomial` in place of differential equations.
 
     It has the same arguments, priors and outputs, and one more latent: `state`, the whole path. Fit
-    it with `particle_mcmc`. Counts that are exact, or only thinned, are given as a `Tally`.
+    it with `particle_mcmc`. Counts that are exact, or only thinned, are given as a `Tally`. Stays
+    last whole days, and `r0` and `r_t` allow for that: in SEIR, r0 = beta / (1 - exp(-gamma)).
     """
-    if not isinstance(compartments, Compartments) or not compartments.infections:
-        raise TypeError("compartments must be Compartments with an Infection among their rates.")
-    if not isinstance(transmission, Transmission | None):
-        raise TypeError(f"transmission must be such as RandomWalk(), not {transmission!r}.")
-    transmission, people = transmission or Transmission(), Population.checked(population, contacts)
+    people = Population.checked(population, contacts)
     if (people.sizes % 1).any():
         raise ValueError(f"population must be a whole number of people, not {population!r}.")
-    model = _Stochastic(
-        outbreaks._with_counts(compartments, counts, kind, people, start_date), compartments
-    )
-    p = outbreaks._parameters(
-        model, compartments, transmission, dict(priors or {}), initial_infectious
-    )
-    dims = ("day", "group")[: 1 + people.sizes.ndim]
-
-    scale = model.data("scenario", np.ones((model.calendar.days, *people.sizes.shape)), dims=dims)
-    factor = transmission.factor(model, p, model.calendar, pg.arange(scale.shape[0]))
-    beta = p["beta"] * (scale * (factor if scale.ndim == 1 else factor[:, None]))
-    model.deterministic("transmission", beta, dims=dims)
-    initial = initial_sizes(model, compartments, p)
-
+    model = _Stochastic(compartments, counts, kind, people, start_date)
+    p, beta, initial = model.declare(transmission, priors, initial_infectious)
     chain, inputs = model.chain, (pg.arange(beta.shape[0]), {"beta": beta})
     process = chain.process(initial, p, inputs, Steering(model, chain, p, initial, inputs).guide)
-    state = model.latent("state", process, dims=("day", "entry", *dims[1:]))
+    state = model.latent("state", process, dims=("day", "entry", *model.dims[1:]))
     path = {name: chain.total(state, name) for name in [*compartments.names, *compartments.flows]}
-    for name, values in path.items():
-        model.deterministic(name, values, dims=dims)
-    outbreaks._record_outcomes(model, compartments, p, beta, initial, path)
+    model.record(path, p, beta, _drawn_start(compartments, path))
     for series in model.series:
-        observe_path(model, series, chain, state, p, model.calendar)
+        observe_path(model, series, chain, state, p)
     return model
+
+
+def _drawn_start(compartments: Compartments, path: Values) -> dict[str, Node]:
+    """The initial sizes as they were rounded: the first day's, with its moves undone."""
+    sizes = {name: path[name][0] for name in compartments.names}
+    for name, (source, target, _) in compartments.flows.items():
+        sizes[source] += path[name][0]
+        sizes[target] -= path[name][0]
+    return sizes

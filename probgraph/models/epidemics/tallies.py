@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.node import Node
-from probgraph.models.epidemics.calendar import Calendar
 from probgraph.models.epidemics.chain_binomial import Chain
 from probgraph.models.epidemics.compartments import Values
 from probgraph.models.epidemics.counts import Counts
-from probgraph.models.epidemics.observation import Series, delay_chances, observe
-from probgraph.models.epidemics.priors import parameter
-from probgraph.ppl import Model
+from probgraph.models.epidemics.observation import observe
+from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.series import Series
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,25 +35,17 @@ class Tally(Counts):
             raise ValueError("A Tally has no delay and no weekday effect. Use Counts for those.")
 
 
-def lag_weights(series: Series) -> np.ndarray:
-    """The weight in a count of what happened 0, 1, 2, ... days before it."""
-    return np.convolve(delay_chances(series.counts.delay), np.ones(series.counts.every))
-
-
-def observe_path(
-    model: Model, series: Series, chain: Chain, path: Node, p: Values, calendar: Calendar
-) -> None:
+def observe_path(model: Epidemic, series: Series, chain: Chain, path: Node, p: Values) -> None:
     """Tie a series to the path row by row, as a filter needs: earlier days are in the state."""
-    counts, weights = series.counts, lag_weights(series).tolist()
+    weights = series.lags.tolist()
     names = [series.of, *(f"{series.of}-{k}" for k in range(1, len(weights)))]
     first, *rest = (w * chain.total(path, name) for w, name in zip(weights, names) if w)
     truth = sum(rest, first)
-    if not isinstance(counts, Tally):
-        prompt = series._replace(counts=replace(counts, delay=None, every=1))
-        observe(model, prompt, truth, p, calendar)
+    if not isinstance(series.counts, Tally):
+        observe(model, series._replace(lags=np.ones(1)), truth, p, model.calendar)
         return
     dims = ("day", "group")[: series.daily.ndim]
-    reporting = parameter(model, series.own("reporting"), counts.reporting, fraction=True)
+    reporting = p[series.own("reporting")]
     if reporting.ndim >= len(dims):
         raise ValueError(f"{series.name} is a total over the groups, so it has one reporting.")
     truth = truth if truth.ndim == len(dims) else pg.sum(truth, -1)

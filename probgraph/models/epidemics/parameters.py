@@ -1,0 +1,104 @@
+"""An epidemic's parameters: those with a prior, and those that follow from them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probgraph import distributions as dist
+from probgraph.core.node import Node
+from probgraph.models.epidemics.compartments import Values
+from probgraph.models.epidemics.population import initial_priors
+from probgraph.models.epidemics.priors import Prior, Priors, around, parameter
+from probgraph.models.epidemics.series import UNDER_WAY
+from probgraph.models.epidemics.transmission import Transmission
+from probgraph.models.priors import replaced
+
+if TYPE_CHECKING:
+    from probgraph.models.epidemics.outbreaks import Epidemic
+
+DEFAULT_PRIORS: Priors = {
+    "r0": around(3.0, 0.75),
+    "latent_period": around(1.5, 0.5),
+    "infectious_period": around(2.5, 0.5),
+    "fatality": dist.Beta(1.0, 1.0),
+}
+# A rate per day that may be given a prior in place of a parameter in natural units.
+RATES = {"r0": "beta", "infectious_period": "gamma"}
+
+
+def declare(
+    model: Epidemic,
+    transmission: Transmission,
+    priors: Priors,
+    initial_infectious: Prior | str | None,
+) -> dict[str, Node]:
+    """Declare every parameter, and derive the rates from the natural units or the reverse."""
+    people = model.population
+    read = [x for x in model.compartments.parameters(people.sizes.shape) if x not in people.values]
+    priors, estimated = _with_first_cases(model, priors, initial_infectious)
+    defaults = _rate_priors(read, priors)
+    for part in transmission, *model.series:
+        defaults |= part.priors
+    defaults |= initial_priors(model.compartments, people, priors, estimated)
+
+    p, fractions = people.declare(model), ["fatality", *(x.own("reporting") for x in model.series)]
+    for name, prior in replaced(defaults, priors).items():
+        p[name] = parameter(model, name, prior, fraction=name in fractions)
+        if p[name].ndim and name in ("r0", *transmission.priors):
+            instead = " For each group, give 'beta'." if name == "r0" else ""
+            raise ValueError(f"priors[{name!r}] must be over single numbers.{instead}")
+
+    def derive(name: str, value: Node) -> None:
+        p[name] = model.deterministic(name, value, dims=("group",)[: value.ndim])
+
+    if "infectious_period" in read and "gamma" not in read:
+        known, other = ("gamma", "infectious_period")[:: 1 if "gamma" in p else -1]
+        derive(other, 1 / p[known])
+    if "beta" in p:
+        derive("r0", _r0(model, p["beta"], p))
+        return p
+    # The fitted contacts fix beta, so that other contacts in a prediction give another R. Beside
+    # rates that differ by group they are data, and so follow the groups' labels as those do.
+    differ = any(p[name].ndim for name in read if name != "beta")
+    fitted = people.declare(model, "fitted_") if differ else people.values
+    derive("beta", p["r0"] / _r0(model, 1.0, p | fitted))
+    return p
+
+
+def _r0(model: Epidemic, beta: Any, p: Values) -> Node:
+    sizes = dict.fromkeys(model.compartments.names, 0.0 * p["population"])
+    sizes[model.compartments.infections[0].source] = p["population"]
+    return model.reproduction_number(sizes, {**p, "beta": beta})
+
+
+def _rate_priors(read: list[str], given: Priors) -> dict[str, Prior]:
+    """A prior for each name that the rates read, under the name that the user chose for it."""
+    found = {}
+    for name in ["r0", *(x for x in read if x != "beta")]:
+        if (rate := RATES.get(name)) in given and (name == "r0" or rate not in read):
+            if name in given:
+                raise ValueError(f"priors has both {name!r} and {rate!r}, which fix each other.")
+            name = rate
+        if name not in given and name not in DEFAULT_PRIORS:
+            raise ValueError(f"priors needs {name!r}, which a rate reads and which has no default.")
+        found[name] = given[name] if name in given else DEFAULT_PRIORS[name]
+    return found
+
+
+def _with_first_cases(
+    model: Epidemic, priors: Priors, initial_infectious: Prior | str | None
+) -> tuple[Priors, bool]:
+    """The priors with that of the first cases, and whether those are by default estimated."""
+    seed = f"initial_{model.compartments.infectious[0]}"
+    if initial_infectious is None:
+        return priors, any(
+            x.of in model.compartments.flows or np.nansum(x.daily[0]) > UNDER_WAY
+            for x in model.series
+        )
+    if seed in priors:
+        raise ValueError(f"initial_infectious is given twice: also as priors[{seed!r}].")
+    if isinstance(initial_infectious, str) and initial_infectious == "estimate":
+        return priors, True
+    return {**priors, seed: initial_infectious}, False

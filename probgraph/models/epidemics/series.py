@@ -1,0 +1,133 @@
+"""A model's series of counts: what each one counts, and on which of the model's days."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from probgraph import distributions as dist
+from probgraph.models.epidemics.calendar import Calendar, Day
+from probgraph.models.epidemics.compartments import Compartments
+from probgraph.models.epidemics.counts import Counts, calendar_of
+from probgraph.models.epidemics.delays import delay_chances
+from probgraph.models.epidemics.population import Population
+from probgraph.models.epidemics.priors import Priors
+from probgraph.ppl import checks
+
+Reported = ArrayLike | Counts | Mapping[str, ArrayLike | Counts]
+
+KINDS = ("prevalence", "incidence")
+UNDER_WAY = 10  # more early counts than this do not come from an outbreak's first case
+
+
+class Series(NamedTuple):
+    """One of a model's series of counts.
+
+    Attributes:
+        key: The name that it was given under, or None if it is the only one and has none.
+        counts: How it was reported.
+        of: The compartment or flow that it counts.
+        daily: Its values, with a row for each fitted day.
+        last: The position of the day on which its last row ends.
+        lags: The weight in a count of what happened 0, 1, 2, ... days before it.
+    """
+
+    key: str | None
+    counts: Counts
+    of: str
+    daily: np.ndarray
+    last: int
+    lags: np.ndarray
+
+    @property
+    def name(self) -> str:
+        """The name of its observed variable."""
+        return "counts" if self.key is None else f"reported_{self.key}"
+
+    def own(self, name: str) -> str:
+        """The name of a variable of which each series has its own."""
+        return name if self.key is None else f"{name}_{self.key}"
+
+    @property
+    def priors(self) -> Priors:
+        has_dispersion = self.counts.noise == "negative_binomial"
+        dispersion = {self.own("phi_inv"): dist.Exponential(5.0)} if has_dispersion else {}
+        return dispersion | {self.own("reporting"): self.counts.reporting}
+
+
+def by_name(counts: Any, people: Population) -> dict[str | None, Counts]:
+    """Each series by its name. Without groups, a table's columns are series."""
+    is_several = isinstance(counts, Mapping) or (hasattr(counts, "columns") and not people.coords)
+    named = dict(counts.items()) if is_several else {None: counts}
+    if not named:
+        raise ValueError("counts has no series.")
+    return {key: x if isinstance(x, Counts) else Counts(x) for key, x in named.items()}
+
+
+def placed(
+    compartments: Compartments, counts: Any, kind: str | None, people: Population, start: Day | None
+) -> tuple[Calendar, list[Series]]:
+    """The days that the counts span, and each series on them."""
+    if kind not in (None, *KINDS):
+        raise ValueError(f"kind must be one of {KINDS}, not {kind!r}.")
+    named, counted, series = by_name(counts, people), {}, []
+    for key, each in named.items():
+        counted[key] = _counted(compartments, each.of or key, kind)
+        with about(key):
+            named[key] = each.settled(counted[key] in compartments.flows)
+    calendar = calendar_of(list(named.values()), start)
+    for key, each in named.items():
+        with about(key):
+            daily = each.by_day(calendar, people.sizes, people.groups)
+            lags = np.convolve(delay_chances(each.delay), np.ones(each.span))
+        last = int(each.positions(calendar.start).max())
+        series.append(Series(key, each, counted[key], daily, last, lags))
+        _check_first_days(series[-1], calendar)
+    return calendar, series
+
+
+def about(key: str | None) -> contextlib.AbstractContextManager[None]:
+    """Errors in this block name the series, if it has a name."""
+    return contextlib.nullcontext() if key is None else checks.about(f"series {key!r}")
+
+
+def _counted(compartments: Compartments, of: str | None, kind: str | None) -> str:
+    """What a series counts: by default the infectious, or for incidence the flow into them."""
+    if of is None:
+        names = infectious = compartments.infectious
+        if kind == "incidence":
+            flows = compartments.flows.items()
+            names = [k for k, x in flows if x.target in infectious and x.source not in infectious]
+        if len(names) != 1:
+            raise ValueError(
+                f"counts could be of any of {names}. Say which, as in {{name: counts}}."
+            )
+        return names[0]
+    is_flow = of in compartments.flows
+    if not is_flow and of not in compartments.names:
+        known = ", ".join([*compartments.names, *compartments.flows])
+        raise ValueError(f"counts cannot be of {of!r}. The compartments and flows are {known}.")
+    if kind not in (None, KINDS[is_flow]):
+        raise ValueError(f"kind is {kind!r}, but counts of {of!r} are {KINDS[is_flow]}.")
+    return of
+
+
+def _check_first_days(series: Series, calendar: Calendar) -> None:
+    """Nothing happens before the first day, so under a delay its reports can only trickle in."""
+    arrived = np.cumsum(series.lags)[: calendar.days] / series.lags.sum()
+    first = np.nan_to_num(series.daily[: len(arrived)])
+    advice = "Pass dated counts and an earlier start_date=, or put missing days first."
+    if first[arrived == 0].any():
+        raise ValueError(f"{series.name} begins before the shortest delay has passed. {advice}")
+    if (early := first[arrived < 0.5].sum()) > UNDER_WAY:
+        warnings.warn(
+            f"{series.name} has {early:.0f} reports by {calendar.name(np.sum(arrived < 0.5) - 1)}, "
+            "when under its delay most reports are of events before the first modelled day. The "
+            f"model has none of those, so its fit will be biased. {advice}",
+            stacklevel=2,
+        )

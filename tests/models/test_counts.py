@@ -1,0 +1,123 @@
+"""Data as they come from a table: each must land on the right day and group, or be refused."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+from probgraph import distributions as dist
+from probgraph import models
+from probgraph.core.graph import known_value
+from probgraph.models import Counts
+from probgraph.ppl.variables import Latent
+
+NAN = np.nan
+SUNDAYS = pd.date_range("2024-01-07", periods=3, freq="7D")
+GROUPS = {"population": {"young": 2000, "old": 6000}, "contacts": [[6, 3], [1, 2]]}
+
+
+def incidence(counts, build=models.seir, **options):
+    return build(counts, **{"population": 1e4, "kind": "incidence", **options})
+
+
+def value(model, name):
+    return known_value(model.bind([model[name]])[0])
+
+
+def test_weekly_periods_are_weekly_totals():
+    model = incidence(pd.Series([7, 14, 21], SUNDAYS.to_period("W")))
+    (series,) = model.series
+    assert (model.calendar.name(0), model.calendar.days) == ("2024-01-01", 21)
+    assert (series.daily[6::7].tolist(), series.lags.tolist()) == ([7, 14, 21], [1] * 7)
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        (pd.Series([7, 14, 21], SUNDAYS), r"7 or more days apart.*every=7"),
+        (Counts(pd.Series(1, SUNDAYS.to_period("W")), every=1), r"same number.*\[1, 7\]"),
+        (pd.Series(1, pd.period_range("2024-01", periods=2, freq="M")), r"\[29, 31\]"),
+        (Counts(pd.Series(1, SUNDAYS.to_period("W")), weekday=True), "need daily counts"),
+        (pd.Series([1, 2, None, 4]).dropna(), "skip or are out of order"),
+        (pd.Series(1, pd.Index([7, 14, 21], name="day")), "skip or are out of order"),
+        (Counts([1, 2], dates=[0, 1]), "cannot begin before day 1"),
+        ({"onsets": [1, 2], "removals": [1, -2]}, "Series 'removals': .* day 2 has -2"),
+    ],
+)
+def test_rows_that_could_be_misread_are_refused(counts, message):
+    with pytest.raises(ValueError, match=message):
+        incidence(counts)
+
+
+@pytest.mark.parametrize(
+    ("counts", "daily"),
+    [
+        (Counts([5, 1, 2], dates=[4, 1, 2]), [1, 2, NAN, 5]),
+        (Counts([1, 2], dates=[1, 3], every=1), [1, NAN, 2]),
+        (pd.Series([1, 9, 2, 9, 3])[::2], [1, 2, 3]),
+        (xr.DataArray([3, 1, 2], [SUNDAYS[0] + pd.to_timedelta([3, 0, 1], "D")]), [1, 2, NAN, 3]),
+    ],
+)
+def test_rows_land_on_their_days(counts, daily):
+    np.testing.assert_array_equal(incidence(counts).series[0].daily, daily)
+
+
+def test_the_plague_of_eyam_stays_in_its_century():
+    model = models.sir([7, 14], population=261, start_date="1666-06-18")
+    assert np.datetime_as_string(model.coords["day"], "D").tolist() == ["1666-06-18", "1666-06-19"]
+
+
+def test_a_delay_is_placed_by_its_labels():
+    delay = pd.Series([3, 3, 3, 1]).value_counts(normalize=True)
+    assert incidence(Counts([0, 1], delay=delay)).series[0].lags.tolist() == [0, 0.25, 0, 0.75]
+
+
+@pytest.mark.parametrize("build", [models.seir, models.stochastic_seir])
+def test_reports_of_events_before_the_first_day_are_pointed_out(build):
+    counts = Counts(pd.Series(20, pd.date_range("2024-02-01", periods=9)), delay=[0.2] * 5)
+    with pytest.warns(UserWarning, match="40 reports by 2024-02-02.*earlier start_date"):
+        incidence(counts, build)
+    with warnings.catch_warnings(action="error"):
+        incidence(counts, build, start_date="2024-01-25")
+    with pytest.raises(ValueError, match="before the shortest delay"):
+        incidence(Counts([1], delay=[0, 1]), build)
+
+
+def test_prevalence_that_is_under_way_does_not_start_from_one_case():
+    for counts, is_estimated in ([3, 8], False), ([NAN, 900], False), ([800, 900], True):
+        latents = [x.name for x in models.sir(counts, population=1e5).variables(Latent)]
+        assert ("initial_infectious" in latents) == is_estimated
+
+
+def test_values_for_groups_are_matched_by_label():
+    model = models.seird(
+        Counts([[1, 2]], reporting={"old": 0.9, "young": 0.3}),
+        priors={"fatality": pd.Series({"old": 0.1, "young": 0.01})},
+        initial_infectious={"old": 0, "young": 2},
+        **GROUPS,
+    )
+    found = [value(model, x).tolist() for x in ("reporting", "fatality", "initial_infectious")]
+    assert found == [[0.3, 0.9], [0.01, 0.1], [2, 0]]
+    with pytest.raises(ValueError, match=r"labels \['old'\], but the groups"):
+        models.seird([1], priors={"fatality": {"old": 0.1}}, **GROUPS)
+    with pytest.raises(ValueError, match=r"'half_life'.* single numbers"):
+        models.seir([1, 2], transmission=models.Decay(1), priors={"half_life": [3, 4]}, **GROUPS)
+
+
+def test_reporting_is_a_prior_like_any_other():
+    model = incidence([1, 2], priors={"reporting": dist.Beta(8, 2)})
+    assert "reporting" in [x.name for x in model.variables(Latent)]
+
+
+def test_sir_with_groups_has_a_prior_that_ignores_the_scale_of_contacts():
+    latents = [x.name for x in models.sir([1, 2], **GROUPS).variables(Latent)]
+    assert latents == ["r0", "gamma", "phi_inv"]
+
+
+def test_imported_infections_are_cases():
+    imports = models.Flow("susceptible", "exposed", 1e-5)
+    waning = models.Flow("recovered", "susceptible", 0.01)
+    own = models.Compartments({**models.SEIR.flows, "imports": imports, "waning": waning})
+    assert own.new_cases == ["infections", "imports"]
