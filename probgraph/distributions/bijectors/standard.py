@@ -33,7 +33,7 @@ _FIXED: dict[Constraint, Bijector] = {
 
 
 def biject_to(constraint: Constraint) -> Bijector:
-    """A bijector from unconstrained real numbers onto the set."""
+    """A bijector from unconstrained real numbers onto the set, which may bring its own."""
     if constraint.is_discrete:
         raise ValueError(f"No smooth map leads onto a discrete set ({constraint}).")
     if isinstance(constraint, constraints.Independent):
@@ -42,6 +42,8 @@ def biject_to(constraint: Constraint) -> Bijector:
         return _onto_interval(*constraint.bounds)
     if isinstance(constraint, constraints.ZeroSum):
         return ZeroSum(constraint.event_dim)
+    if isinstance(own := getattr(constraint, "bijector", None), Bijector):
+        return own
     if constraint not in _FIXED:
         raise NotImplementedError(f"No bijector is known that gives {constraint}.")
     return _FIXED[constraint]

@@ -6,5 +6,6 @@ with uncollected():
     from probgraph.inference.bridge.exporting.model import to_numpyro
     from probgraph.inference.bridge.exporting.nuts import sample_with_numpyro
     from probgraph.inference.bridge.exporting.variational import fit_variational
+    from probgraph.inference.bridge.importing.model import from_numpyro
 
-__all__ = ["fit_variational", "sample_with_numpyro", "to_numpyro"]
+__all__ = ["fit_variational", "from_numpyro", "sample_with_numpyro", "to_numpyro"]

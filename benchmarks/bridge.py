@@ -1,0 +1,135 @@
+"""NumPyro's benchmark models, imported and sampled here, beside NumPyro at its fastest."""
+
+from __future__ import annotations
+
+import argparse
+import compileall
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+
+from benchmarks.nuts import posteriors, runs
+from benchmarks.nuts.report import _table
+from benchmarks.nuts.worker import CHAINS, DRAWS
+
+IMPORTED = "imported"
+DENSE = ("kidiq", "diamonds", "garch", "lotka")  # few parameters, which are strongly correlated
+
+
+def fit(posterior: str, seed: int, output: str) -> None:
+    """One imported fit, measured as `benchmarks.nuts.worker` measures the others."""
+    import probgraph as pg
+    from benchmarks.nuts import with_numpyro
+    from probgraph.inference.convergence import diagnose
+
+    data, from_numpyro = posteriors.load_data(posterior), pg.from_numpyro
+    began = time.perf_counter()
+    model = from_numpyro(getattr(with_numpyro, posterior), data)
+    import_time = time.perf_counter() - began
+    idata = pg.sample(model, DRAWS, chains=CHAINS, seed=seed, progress=False)
+    draws = {name: x.values for name, x in idata["posterior"].data_vars.items()}
+    ess = diagnose(np.stack([*posteriors.scalars(draws).values()]))["ess_bulk"].min()
+    rate = ess / idata["sample_stats"].attrs["sampling_time"]
+    figures = {"finished_at": time.time(), "import_time": import_time, "bulk_per_second": rate}
+    np.savez(output, **draws)
+    print(json.dumps(figures))
+
+
+def measure(key: runs.Key, time_limit: float) -> runs.Run:
+    sampler, posterior, seed = key
+    if sampler != IMPORTED:
+        return runs.measure(key, time_limit)
+    run = {"sampler": sampler, "posterior": posterior, "seed": seed}
+    with tempfile.TemporaryDirectory() as folder:
+        output, began = f"{folder}/draws.npz", time.time()
+        code = f"from benchmarks.bridge import fit; fit({posterior!r}, {seed}, {output!r})"
+        try:
+            printed = subprocess.check_output(
+                [sys.executable, "-c", code],
+                cwd=runs.ROOT,
+                env=runs._environment("probgraph", folder),
+                timeout=time_limit,
+            )
+        except subprocess.TimeoutExpired:
+            return run | {"faults": [f"passed the limit of {time_limit:g} s"]}
+        except subprocess.CalledProcessError as error:
+            return run | {"faults": [f"exited with status {error.returncode}"]}
+        run |= json.loads(printed.splitlines()[-1])
+        run["total_time"] = run.pop("finished_at") - began
+        with np.load(output) as draws:
+            return run | {"faults": posteriors.faults(draws, posteriors.reference(posterior))}
+
+
+def report(pairs: Sequence[tuple[runs.Run, runs.Run]]) -> str:
+    """A row for each posterior. There is a ratio only where both fits are right."""
+
+    def cell(run: runs.Run, key: str, form: str) -> str:
+        return format(run[key], form) + "*" * bool(run["faults"]) if key in run else "-"
+
+    rows, leads = [], []
+    for ours, theirs in pairs:
+        ratios = ["-", "-"]
+        if not (ours["faults"] or theirs["faults"]):
+            cold = theirs["total_time"] / ours["total_time"]
+            leads.append((cold, ours["bulk_per_second"] / theirs["bulk_per_second"]))
+            ratios = [f"{x:.2f}" for x in leads[-1]]
+        times = [cell(run, "total_time", ".1f") for run in (ours, theirs)]
+        rates = [cell(run, "bulk_per_second", ",.0f") for run in (ours, theirs)]
+        name = f"{ours['posterior']} ({theirs['sampler'].removeprefix('numpyro-')})"
+        rows.append([name, cell(ours, "import_time", ".2f"), *times, ratios[0], *rates, ratios[1]])
+    if leads:
+        cold, rate = (f"{geometric_mean(column):.2f}" for column in zip(*leads))
+        rows.append([f"Geometric mean of {len(leads)}", "", "", "", cold, "", "", rate])
+    header = ["Posterior (NumPyro's metric)", "Import, s", "Cold here, s", "Cold there, s", "Ratio"]
+    notes = [
+        f"* {run['sampler']} on {run['posterior']}: {run['faults'][0]}"
+        for pair in pairs
+        for run in pair
+        if run["faults"]
+    ]
+    return "\n\n".join([_table([*header, "ESS/s here", "ESS/s there", "Ratio"], rows), *notes])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The status is 1 if any imported fit was wrong."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.bridge", description=__doc__)
+    add, names = parser.add_argument, list(posteriors.POSTERIORDB)
+    add("--posteriors", nargs="+", choices=names, default=names)
+    add("--seed", type=int, default=1)
+    add("--time-limit", type=float, default=300, help="seconds for one process")
+    add("--record", type=Path, help="skip the runs in this file, and add the rest to it")
+    args = parser.parse_args(arguments)
+    try:
+        posteriors.load_data(args.posteriors[0])
+    except FileNotFoundError as error:
+        parser.error(str(error))
+    for package in "probgraph", "benchmarks":  # NumPyro comes with its bytecode
+        compileall.compile_dir(runs.ROOT / package, quiet=1)
+    done = runs.read_record(args.record) if args.record else {}
+
+    def result(sampler: str, posterior: str) -> runs.Run:
+        if (key := (sampler, posterior, args.seed)) not in done:
+            print(f"{posterior} with {sampler}", file=sys.stderr)
+            done[key] = measure(key, args.time_limit)
+            if args.record:
+                with args.record.open("a") as file:
+                    print(json.dumps(done[key]), file=file)
+        return done[key]
+
+    pairs = [
+        (result(IMPORTED, x), result("numpyro-dense" if x in DENSE else "numpyro-diagonal", x))
+        for x in args.posteriors
+    ]
+    print(report(pairs))
+    return int(any(ours["faults"] for ours, _ in pairs))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

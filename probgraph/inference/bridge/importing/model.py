@@ -1,0 +1,121 @@
+"""`from_numpyro`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from probgraph.core.backend import double_precision
+from probgraph.core.leaves import placeholder
+from probgraph.distributions.holders import mapped
+from probgraph.inference.bridge.importing import checking, series, tracing
+from probgraph.inference.bridge.importing.declaring import Declarer
+from probgraph.inference.bridge.importing.idle import idle_latents
+from probgraph.inference.bridge.importing.plans import filled, positions
+from probgraph.inference.bridge.importing.sites import Site
+from probgraph.inference.bridge.jaxprs import Translator
+from probgraph.inference.bridge.jaxprs.values import type_of
+from probgraph.ppl import Model
+
+
+class _Differs(Exception):
+    """These sites have one of our families, but not as this model uses it."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+
+def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
+    """A NumPyro model, called with these arguments, as a `Model` with a variable for each site.
+
+    The model is traced in float64, and the result is checked against NumPyro's own log density.
+    Plates name the dimensions. A `numpyro.param` keeps its first value, as in NumPyro's MCMC.
+
+    Raises:
+        ValueError: Some site cannot be imported exactly. The message names it.
+    """
+    if isinstance(model, Model) or not callable(model):
+        raise TypeError(f"model must be a function with NumPyro's sites in it, not {model!r}")
+    with double_precision():
+        program = functools.partial(
+            model, *map(_widened, args), **{k: _widened(x) for k, x in kwargs.items()}
+        )
+        latents, as_foreign = _latents(program), set[str]()
+        while True:
+            try:
+                return _imported(program, latents, as_foreign)
+            except _Differs as found:
+                as_foreign |= found.names
+
+
+def _widened(argument: Any) -> Any:
+    """With float64 for narrower floats, which are what `jax.numpy` makes by default."""
+    narrow = []
+
+    def widen(x: Any) -> Any:
+        if not (jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 8):
+            return x
+        narrow.append(x)
+        return jax.device_put(np.asarray(x, float)) if isinstance(x, jax.Array) else x.astype(float)
+
+    wide = mapped(argument, jax.Array | np.ndarray | np.generic, widen)  # type: ignore[arg-type]
+    return wide if narrow else argument
+
+
+def _latents(program: tracing.Program) -> tracing.Examples:
+    try:
+        return tracing.latents_of(program)
+    except jax.errors.ConcretizationTypeError as error:
+        error.add_note("from_numpyro traces the model, so Python cannot branch on a latent.")
+        raise
+    except TypeError as error:
+        if "float32" in str(error):
+            error.add_note(
+                "from_numpyro traces in float64. Pass the model its float32 arrays as arguments, "
+                "which are widened, or make them NumPy's float64."
+            )
+        raise
+
+
+def _imported(program: tracing.Program, latents: tracing.Examples, as_foreign: set[str]) -> Model:
+    trace = tracing.trace(program, latents, as_foreign)
+    if not trace.sites:
+        raise ValueError("The function ran no NumPyro site, so there is no model to import.")
+    leaves = {name: placeholder(type_of(x), name) for name, x in latents.items()}
+    slots = positions(trace.sites)
+    nodes = Translator()(trace.closed, list(leaves.values()), wanted=slots)
+    sites: list[Site] = filled(trace.sites, dict(zip(slots, nodes)))
+    native = {site.name for site in sites if site.is_native}
+    simulator = functools.partial(series.simulator, program, latents, as_foreign)
+
+    declarer = Declarer(sites, leaves, simulator)
+    try:
+        model = declarer.declare()
+    except ValueError as error:
+        # NumPyro may score what our family refuses. If it does not, the error comes again.
+        if declarer.current is None or declarer.current.name not in native:
+            raise
+        raise _Differs({declarer.current.name}) from error
+    _verify(declarer, checking.compare(model, trace, latents, declarer.groups), native)
+    idle = idle_latents(model, sites)
+    return Declarer(sites, leaves, simulator, idle).declare() if idle else model
+
+
+def _verify(declarer: Declarer, found: list[list[checking.Finding]], native: set[str]) -> None:
+    wrong = {}
+    for names, findings in zip(declarer.groups, found):
+        if declarer.with_nan.intersection(names) and all(x.is_nan for x in findings):
+            raise ValueError(f"The log density of {names[0]!r} is NaN, as are some of its data.")
+        wrong |= {name: x for name in names for x in findings if x.agrees is False}
+    if differing := native.intersection(wrong):
+        raise _Differs(differing)
+    for name, finding in wrong.items():
+        raise ValueError(
+            f"The site {name!r} cannot be imported exactly: at a test point it comes to "
+            f"{finding.ours:.10g}, where NumPyro has {finding.theirs:.10g}."
+        )

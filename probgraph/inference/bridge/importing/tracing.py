@@ -1,0 +1,125 @@
+"""Running a NumPyro model on abstract values of its latents."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from numpyro import handlers
+from numpyro.primitives import Messenger
+
+from probgraph.inference.bridge.importing.plans import emptied
+from probgraph.inference.bridge.importing.sites import (
+    Message,
+    Reference,
+    Site,
+    deterministic_sites,
+    is_latent,
+    own_name,
+    sample_site,
+)
+from probgraph.ppl import checks
+
+Program = Callable[[], Any]  # the model, with its arguments given
+Examples = dict[str, jax.ShapeDtypeStruct]  # for each latent, by our name for it
+
+
+class Trace(NamedTuple):
+    """A model as one jaxpr of its latents, whose outputs fill the slots in the rest."""
+
+    closed: Any
+    sites: list[Site]
+    references: dict[str, Reference]
+
+
+class _AsInMcmc(Messenger):
+    """Treats what is not a site as NumPyro's MCMC does."""
+
+    _is_reversed = False
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        if message["type"] == "prng_key" and message["value"] is None:
+            message["value"] = jax.random.key(0)
+        elif message["type"] == "plate" and message["args"][1] not in (None, message["args"][0]):
+            raise ValueError(
+                f"The plate {message['name']!r} takes a subsample, so the model has no fixed "
+                "density. Leave out subsample_size."
+            )
+        elif message["type"] == "control_flow":
+            is_scan = message["fn"].__name__ == "scan_wrapper"
+            self._is_reversed = is_scan and message["args"][4]
+        elif self._is_reversed and message.get("_control_flow_done") and is_latent(message):
+            # A reversed scan reads a latent in the order of its steps, and stacks it the other way.
+            for key in "fn", "value":
+                message[key] = jax.tree.map(lambda x: x[::-1] if jnp.ndim(x) else x, message[key])
+
+
+def run(program: Program, value_of: Callable[[Message], Any]) -> dict[str, Message]:
+    """The sample and deterministic sites. `value_of` sees each sample site, and sets a latent."""
+
+    def choose(message: Message) -> Any:
+        return value_of(message) if message["type"] == "sample" else None
+
+    with handlers.trace() as found, _AsInMcmc(), handlers.substitute(substitute_fn=choose):
+        program()
+    kept = [x for x in found.values() if x["type"] in ("sample", "deterministic")]
+    return {x["name"]: x for x in kept}
+
+
+def example_of(message: Message) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of a latent, which within a scan are those of one step."""
+    d = message["fn"]
+    is_discrete = getattr(d.support, "is_discrete", False)
+    return jax.ShapeDtypeStruct(
+        d.shape(message["kwargs"]["sample_shape"]), int if is_discrete else float
+    )
+
+
+def latents_of(program: Program) -> Examples:
+    found: Examples = {}
+
+    def look(unknown: jax.Array) -> None:
+        def stand_in(message: Message) -> Any:
+            if not is_latent(message):
+                return None
+            example = example_of(message)
+            return jnp.broadcast_to(unknown, example.shape).astype(example.dtype)
+
+        for name, message in run(program, stand_in).items():
+            if is_latent(message):
+                value = message["value"]
+                found[own_name(name)] = jax.ShapeDtypeStruct(value.shape, value.dtype)
+
+    jax.eval_shape(look, jax.ShapeDtypeStruct((), float))
+    return found
+
+
+def trace(program: Program, latents: Examples, as_foreign: Collection[str]) -> Trace:
+    """`as_foreign` names the sites that are to use their own methods, whatever their family."""
+    described: list[Any] = []
+
+    def describe(*values: jax.Array) -> Sequence[jax.Array]:
+        steps: dict[str, Any] = {}
+        messages = run(program, functools.partial(_given, dict(zip(latents, values)), steps))
+        found: list[tuple[Site, Reference]] = []
+        for name, message in messages.items():
+            with checks.about(f"site {name!r}"):
+                if message["type"] == "deterministic":
+                    found += deterministic_sites(message)
+                else:
+                    found.append(
+                        sample_site(message, own_name(name) in as_foreign, steps.get(name))
+                    )
+        described[:], arrays = emptied([[x for x, _ in found], {x.name: y for x, y in found}])
+        return arrays
+
+    return Trace(jax.make_jaxpr(describe)(*latents.values()), *described)
+
+
+def _given(values: Mapping[str, jax.Array], steps: dict[str, Any], message: Message) -> Any:
+    if message["infer"].get("_scan_current_index") is not None:
+        steps[message["name"]] = message["fn"]
+    return values[own_name(message["name"])] if is_latent(message) else None

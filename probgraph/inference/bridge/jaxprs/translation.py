@@ -1,0 +1,175 @@
+"""The walk over a jaxpr, and the primitives that hold other jaxprs."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Literal, jaxprs_in_params
+
+from probgraph import core as pg
+from probgraph.core.backend import double_precision
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.core.ops.identity import results
+from probgraph.inference.bridge.jaxprs import loops
+from probgraph.inference.bridge.jaxprs.primitives import RULES, Rule
+from probgraph.inference.bridge.jaxprs.values import (
+    Equation,
+    Opaque,
+    as_operand,
+    folded,
+    is_key,
+    type_of,
+)
+
+Jaxpr = Any  # with its constants
+
+_CALLS = ("jit", "pjit")
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+# Functions of JAX's own that have a custom derivative, and are each one op of ours, with the same
+# derivative. Any other such call is opaque, since its derivative need not be that of its body.
+_LIBRARY: dict[str, Callable[..., Node]] = {
+    "logaddexp": pg.logaddexp,
+    "relu": lambda x: pg.where(x <= 0, 0, x),
+    "xlog1py": pg.special.xlog1py,
+    "xlogy": pg.special.xlogy,
+}
+
+
+class Translator:
+    """Builds the graph of a jaxpr.
+
+    Args:
+        draws: Rules for primitives that make random draws, by name.
+    """
+
+    def __init__(self, draws: Mapping[str, Rule] | None = None) -> None:
+        self._loop = loops.whole_loop if draws else loops.least_loop
+        self._rules: dict[str, Rule] = {
+            **RULES,
+            **dict.fromkeys(_CALLS, self._call),
+            "cond": self._cond,
+            "custom_jvp_call": _library_function,
+            "scan": self._scan,
+            **(draws or {}),
+        }
+
+    def __call__(
+        self,
+        closed: Jaxpr,
+        args: Sequence[Node],
+        consts: Sequence[Any] | None = None,
+        wanted: Sequence[int] | None = None,
+    ) -> list[Node]:
+        """The outputs, or those at the `wanted` places. `consts` replace the jaxpr's own."""
+        jaxpr = closed.jaxpr
+        given = [*(closed.consts if consts is None else consts), *args]
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+        outputs = jaxpr.outvars if wanted is None else [jaxpr.outvars[i] for i in wanted]
+
+        def read(var: Any) -> Node:
+            if isinstance(var, Literal):
+                return as_operand(var.val, var.aval)
+            values[var] = as_operand(values[var], var.aval)
+            return values[var]
+
+        with double_precision():
+            for equation in _needed(jaxpr.eqns, outputs):
+                found = self._apply(equation, [read(var) for var in equation.invars])
+                values.update(zip(equation.outvars, found, strict=True))
+            return [read(var) for var in outputs]
+
+    def _apply(self, equation: Equation, operands: list[Node]) -> list[Node]:
+        name, variables = equation.primitive.name, [*equation.invars, *equation.outvars]
+        is_plain = name not in RULES or not any(
+            is_key(var.aval) or var.aval.dtype.kind == "c" for var in variables
+        )
+        found = self._rules[name](equation, *operands) if name in self._rules and is_plain else None
+        if found is None:
+            found = results(Opaque(equation)(*operands))
+        nodes = [found] if isinstance(found, Node) else found
+        types = [type_of(var.aval) for var in equation.outvars]
+        return [
+            folded(pg.broadcast_to(pg.astype(x, t.dtype), t.shape)) for x, t in zip(nodes, types)
+        ]
+
+    def _call(self, equation: Equation, *args: Node) -> list[Node] | None:
+        """A call that holds a while loop is some solver, and stays whole."""
+        return None if "while" in _primitives(equation) else self(equation.params["jaxpr"], args)
+
+    def _scan(self, equation: Equation, *args: Node) -> list[Node] | None:
+        body = functools.partial(self, equation.params["jaxpr"])
+        return self._loop(body, equation, *args) if equation.params["length"] else None
+
+    def _cond(self, equation: Equation, index: Node, *args: Node) -> list[Node]:
+        """Branches of plain arithmetic are both computed, which the rewrites can see through."""
+        is_plain = {*RULES, *_CALLS, "cond"}.issuperset(_primitives(equation))
+        branches = equation.params["branches"]
+
+        def from_branch(i: int) -> list[Node]:
+            here, later = functools.partial(self, branches[i], args), lambda: from_branch(i + 1)
+            if i == len(branches) - 1:
+                return here()
+            if is_plain:
+                return [pg.where(index <= i, a, b) for a, b in zip(here(), later())]
+            return pg.cond(index <= i, here, later)
+
+        return from_branch(0)
+
+
+class Traced(NamedTuple):
+    """A function that was traced within a model, with what it took from there as `consts`."""
+
+    closed: Jaxpr
+    consts: list[Any]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *examples: Any) -> Traced:
+        closed = jax.make_jaxpr(function)(*examples)
+        return cls(closed, list(closed.consts))
+
+    def __call__(self, x: Node) -> list[Node]:
+        """The graph of a function of one array, which may now have more axes in front."""
+        own = type_of(self.closed.in_avals[0])
+        extra = x.shape[: max(x.ndim - len(own.shape), 0)]
+        x = pg.broadcast_to(pg.astype(x, own.dtype), extra + own.shape)
+        leaf = placeholder(own) if extra else x
+        found = Translator()(self.closed, [leaf], self.consts)
+        return pg.vectorize(found, {leaf: x}) if extra else found
+
+
+def _needed(equations: Sequence[Equation], outputs: Sequence[Any]) -> list[Equation]:
+    live, kept = {id(var) for var in outputs}, []
+    for equation in reversed(equations):
+        if any(id(var) in live for var in equation.outvars):
+            live.update(map(id, equation.invars))
+            kept.append(equation)
+    return kept[::-1]
+
+
+def _primitives(equation: Equation) -> Iterator[str]:
+    """The names of all those within an equation."""
+    for jaxpr in jaxprs_in_params(equation.params):
+        for inner in jaxpr.eqns:
+            yield inner.primitive.name
+            yield from _primitives(inner)
+
+
+def _library_function(equation: Equation, *args: Node) -> Node | None:
+    body = equation.params["call_jaxpr"].jaxpr
+    name, _, place = (body.debug_info.func_src_info or "").partition(" at ")
+    is_real = all(var.aval.dtype.kind == "f" for var in [*equation.invars, *equation.outvars])
+    if not (place.startswith(_JAX_FOLDER) and is_real and len(equation.outvars) == 1):
+        return None
+    if name == "_logsumexp_impl" and len(args) == 1 and "mul" not in _primitives(equation):
+        sums = [x.params["axes"] for x in body.eqns if x.primitive.name == "reduce_sum"]
+        is_masked = any(x.primitive.name in _CALLS for x in body.eqns)
+        if len(sums) == 1 and not is_masked:
+            return pg.reshape(pg.logsumexp(args[0], sums[0]), equation.outvars[0].aval.shape)
+    if name in _LIBRARY and len(args) == (1 if name == "relu" else 2):
+        return _LIBRARY[name](*args)
+    return None

@@ -1,0 +1,88 @@
+"""JAX's values and equations as nodes, with no knowledge of what they mean."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.body import every_node
+from probgraph.core.graph import evaluate, known_length
+from probgraph.core.loops.op import Loop
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops.foreign import JaxOp
+from probgraph.core.rewrites.algebra import fold_constants
+from probgraph.core.types import Type
+
+Equation = Any  # a JaxprEqn
+
+MOST_HOST_STEPS = 50_000  # ops in loops, beyond which compiling is quicker than NumPy
+
+
+def is_key(aval: Any) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def type_of(aval: Any) -> Type:
+    """A graph holds a random key as its words."""
+    aval = jax.eval_shape(jax.random.key_data, aval) if is_key(aval) else aval
+    return Type(tuple(aval.shape), np.dtype(aval.dtype))
+
+
+def as_operand(value: Any, aval: Any) -> Node:
+    """A node of exactly that dtype, for a node or for a constant of JAX's."""
+    dtype = type_of(aval).dtype
+    if isinstance(value, Node):
+        return pg.astype(value, dtype)
+    if is_key(aval):
+        with jax.ensure_compile_time_eval():
+            value = jax.random.key_data(value)
+    return pg.constant(np.asarray(value, dtype))
+
+
+def folded(node: Node) -> Node:
+    """Data are worked out at once, so that later steps can tell which entries they pick."""
+    found = fold_constants.apply(node)
+    return node if found is None else found
+
+
+def computed(outputs: Sequence[Node], values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
+    """`evaluate`, unless there are loops long enough to be worth compiling."""
+    steps = sum(
+        (known_length(x.inputs[0]) or 0) * len(toposort(x.op.body.outputs))
+        for x in every_node(outputs)
+        if isinstance(x.op, Loop)
+    )
+    if steps <= MOST_HOST_STEPS:
+        return evaluate(outputs, values)
+    return pg.function(list(values), list(outputs), on_unused_input="ignore")(*values.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque(JaxOp):
+    """One equation, which JAX computes and differentiates by its own rules."""
+
+    equation: Equation
+
+    @property
+    def label(self) -> str:
+        return f"JAX's {self.equation.params.get('name') or self.equation.primitive.name}"
+
+    def infer(self, *inputs: Node) -> Type:
+        return Type.tuple_of(type_of(var.aval) for var in self.equation.outvars)
+
+    def apply(self, *args: Any) -> Any:
+        equation, primitive = self.equation, self.equation.primitive
+        operands = [
+            jax.random.wrap_key_data(x) if is_key(var.aval) else jnp.asarray(x)
+            for x, var in zip(args, equation.invars)
+        ]
+        with equation.ctx.manager:
+            found = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+        found = found if primitive.multiple_results else [found]
+        return [jax.random.key_data(y) if is_key(jax.typeof(y)) else jnp.asarray(y) for y in found]
