@@ -69,6 +69,10 @@ def test_a_mode_may_lie_on_a_bound(prior, edge):
     assert pg.find_map(one(prior))["x"] == pytest.approx(edge, abs=1e-6)
 
 
+def test_a_large_mode_is_not_taken_for_an_overflow():
+    assert pg.find_map(one(dist.Gumbel(-2000, 0.1)))["x"] == pytest.approx(-2000, abs=1e-5)
+
+
 def test_the_highest_of_several_modes_is_kept():
     m = one(dist.Flat(), lambda x: 0.1 * x - 50 * (x**2 - 0.04) ** 2)
     low, _, high = np.sort(np.roots([-200, 0, 8, 0.1]))

@@ -195,8 +195,12 @@ def _refuse_overflow(surface: Surface, position: np.ndarray) -> None:
         at_limit = not math.isfinite(surface.height(position + step)) or np.array_equal(
             surface.values(position), surface.values(position + step)
         )
-        if at_limit and surface.height(position) - surface.height(position - step) > 1:
-            raise _unbounded(surface, axis)
+        height = surface.height(position)
+        if at_limit and height - surface.height(position - step) > 1:
+            # Past a true mode that is merely large, such as a year, it falls before it overflows.
+            ahead = (surface.height(position + step / reach) for reach in REACHES)
+            if not any(-math.inf < x < height - _slack(height) for x in ahead):
+                raise _unbounded(surface, axis)
 
 
 def _unbounded(surface: Surface, direction: np.ndarray) -> ModeError:
