@@ -16,6 +16,7 @@ from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
 from probgraph.core.ops.identity import Identity
 from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill
+from probgraph.core.ops.matrices import MatrixOp, Solve, SolveTriangular
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction, Sum
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
@@ -108,7 +109,8 @@ def _sum_out(
             )
             rows = pg.reshape(pg.vectorize(part, {value: every}), (len(choices), part.size))
             owner = np.where(first == last, first, -1).astype(int).ravel()
-            rest.append(pg.sum(rows[0, np.flatnonzero(owner < 0)]))
+            if (owner < 0).any():  # by `where`, which keeps ruled-out values out of the gradient
+                rest.append(pg.sum(pg.where(owner < 0, rows[0], 0)))
             logits.append(_by_owner(rows, owner, value.size))
     # At a value that one term rules out, the others need not be numbers.
     is_ruled_out = functools.reduce(pg.logical_or, [x == -np.inf for x in logits])
@@ -186,6 +188,13 @@ def _least_owner(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
         return np.minimum(
             *(_along(x, own, op.out) for x, own in zip(operands, (op.left, op.right)))
         )
+    if isinstance(op, MatrixOp) and not node.type.parts:
+        # The matrices of a batch are apart, and so are the columns of a right-hand side.
+        batch = operands[0].min((-2, -1), initial=np.inf)
+        whole = np.expand_dims(batch, tuple(range(batch.ndim, node.ndim)))
+        if isinstance(op, Solve | SolveTriangular):
+            return np.minimum(whole, operands[1].min(-2, keepdims=True, initial=np.inf))
+        return whole
     if isinstance(op, Update) and all(x.is_constant for x in node.inputs[2:]):
         result = operands[0].copy()
         np.minimum.at(

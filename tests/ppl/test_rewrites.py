@@ -276,6 +276,40 @@ def test_summing_out_equals_brute_force(name):
     assert_allclose(value_and_grad(m, position=np.array([0.7]))[0], expected, rtol=1e-7)
 
 
+POINTS = np.array([[0.3, 1.9], [-0.4, 1.0], [2.0, 0.1]])
+LABELLED = {
+    "means": lambda mu, z: (dist.MultivariateNormal(mu * z[:, None], np.eye(2) + 0.5), POINTS),
+    "covariances": lambda mu, z: (
+        dist.MultivariateNormal(mu, pg.stack([np.eye(2), np.eye(2) + mu**2])[z]),
+        POINTS,
+    ),
+    "an impossible label": lambda mu, z: (dist.Normal(mu, z * mu), POINTS[:, 0]),
+    "and a gap": lambda mu, z: (dist.Normal(mu, (z * mu).at[0].set(1)), [0.3, np.nan, 2.0]),
+}
+
+
+@pytest.mark.parametrize("name", LABELLED)
+def test_mixture_labels_are_summed_out(name):
+    m = pg.Model()
+    mu = m.latent("mu", dist.Normal())
+    m.observe("y", *LABELLED[name](mu, m.latent("z", dist.Bernoulli(0.4), shape=3)))
+
+    def by_hand(mu):
+        cases = itertools.product(range(2), repeat=3)
+        return np.logaddexp.reduce([m.log_density({"mu": mu, "z": z}) for z in cases])
+
+    expected = by_hand(0.7), (by_hand(0.7 + 1e-6) - by_hand(0.7 - 1e-6)) / 2e-6
+    assert_allclose(value_and_grad(m, position=np.array([0.7]))[0], expected, rtol=1e-7)
+
+
+def test_labels_that_a_covariance_ties_together_are_refused():
+    m = pg.Model()
+    z = m.latent("z", dist.Bernoulli(0.4), shape=2)
+    m.observe("y", dist.MultivariateNormal(z, np.eye(2) + 0.5), POINTS)
+    with pytest.raises(ValueError, match="depends on several"):
+        m.explain()
+
+
 def test_a_latent_with_no_bound_is_told_how_to_get_one():
     m = pg.Model()
     m.observe("y", dist.Binomial(m.latent("n", dist.Poisson(5.0)), 0.5), [1, 3])
