@@ -7,6 +7,7 @@ The file is an uncompressed zip, which `numpy.load` can open: `NAME.npy` for eac
 from __future__ import annotations
 
 import contextlib
+import glob
 import io
 import json
 import os
@@ -48,6 +49,16 @@ def written_atomically(path: PathLike) -> Iterator[BinaryIO]:
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def discard_drafts(path: PathLike) -> None:
+    """Delete what killed writers left beside `path`. Nothing else may be writing it."""
+    target = Path(path).resolve()
+    # The whole name, so that the drafts of a long one are never taken for another's.
+    pattern = f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.part"
+    with contextlib.suppress(OSError):
+        for draft in target.parent.glob(pattern):
+            draft.unlink()
 
 
 def save(

@@ -15,13 +15,17 @@ from probgraph.core.compiling.program import Program
 from probgraph.core.graph import substitute
 from probgraph.core.leaves import tensor
 from probgraph.core.rewrites.phases import optimise
-from probgraph.inference import results
+from probgraph.inference import memory, results
 from probgraph.inference.mcmc.tree import read
 from probgraph.ppl.density import Density
 from probgraph.ppl.missing import scored_labels
 from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Variable
 
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
+# Bytes for each draw: the sampler's statistics with their copies, and the work of checking one
+# scalar, of which the diagnostics take several at a time.
+_STATISTICS_BYTES, _CHECKING_BYTES, _CHECKED_AT_ONCE = 300, 110, 16
+_CHAIN_BYTES = 2**19  # its buffers of random numbers
 
 
 class Recorder:
@@ -39,6 +43,7 @@ class Recorder:
         self._model = model = density.model
         kept = chosen(model.variables(Latent, Deterministic), var_names)
         nodes = {("posterior", x.name): x.node for x in kept}
+        self._posterior_count = len(nodes)
         if log_likelihood:
             nodes |= {("log_likelihood", x.name): x.log_prob for x in model.variables(Observed)}
         self._keys = list(nodes)
@@ -59,6 +64,32 @@ class Recorder:
         """The executable, and how many positions it takes at once, whatever the run's length."""
         return _compile_rows(self._program.body)
 
+    def bytes_for(self, draws: int) -> int:
+        """About the most memory that so many draws take, from the sampler to the checked result."""
+        outputs, row = self._program.outputs, self._program.inputs[0]
+        kept = sum(x.size * x.dtype.itemsize for x in outputs)
+        scalars = sum(x.size for x in outputs[: self._posterior_count])
+        checking = _CHECKING_BYTES * min(scalars, _CHECKED_AT_ONCE) + scalars
+        # The positions are copied when a run is extended or resumed, before anything is kept.
+        return draws * (8 * row.size + max(8 * row.size, kept + checking) + _STATISTICS_BYTES)
+
+    def require_memory(self, chains: int, draws: int, tuning: int = 0) -> None:
+        """Raise `MemoryError` unless there is room for the `tuning` bytes and for the result."""
+        outputs = self._program.outputs
+        largest = max(range(len(outputs)), key=lambda i: outputs[i].size)
+        group, name = self._keys[largest]
+        memory.require(
+            max(self.bytes_for(chains * draws), tuning) + chains * _CHAIN_BYTES,
+            f"{chains} chain{'s' * (chains > 1)} of {draws:,} draws",
+            f"The largest part of a draw is the {group.replace('_', ' ')} of {name!r}, of size "
+            f"{outputs[largest].size:,}. Take fewer draws, or keep less of each with "
+            f"{'var_names' if group == 'posterior' else 'log_likelihood=False'}.",
+        )
+
+    def posterior(self, positions: np.ndarray, centring: np.ndarray, seed: int) -> list[np.ndarray]:
+        """The kept variables alone, each of shape (chain, draw, ...)."""
+        return self._values(positions, centring, seed, self._posterior_count)
+
     def to_arviz(
         self,
         positions: np.ndarray,
@@ -67,13 +98,9 @@ class Recorder:
         attrs: dict[str, Any],
     ) -> Any:
         """The whole result, for positions of shape (chain, draw, size). `attrs` has the seed."""
-        chains, draws, size = positions.shape
-        if extra := self._program.inputs[0].size - size:
-            uniforms = np.random.default_rng(attrs["seed"]).random((draws, chains, extra))
-            positions = np.concatenate([positions, uniforms.swapaxes(0, 1)], 2)
         groups: dict[str, dict[str, np.ndarray]] = {"posterior": {}, "log_likelihood": {}}
-        for (group, name), rows in zip(self._keys, self._rows(np.concatenate(positions), centring)):
-            groups[group][name] = rows.reshape(*positions.shape[:2], *rows.shape[1:])
+        for (group, name), x in zip(self._keys, self._values(positions, centring, attrs["seed"])):
+            groups[group][name] = x
         model = self._model
         groups["sample_stats"] = stats
         groups["observed_data"] = {x.name: x.value.copy() for x in model.variables(Observed)}
@@ -86,9 +113,23 @@ class Recorder:
                 coords[dim] = scored_labels(x, model.coords)
         return results.to_arviz(groups, dims=dims, coords=coords, attrs=attrs)
 
-    def _rows(self, positions: np.ndarray, centring: np.ndarray) -> list[np.ndarray]:
+    def _values(
+        self, positions: np.ndarray, centring: np.ndarray, seed: int, count: int | None = None
+    ) -> list[np.ndarray]:
+        chains, draws, size = positions.shape
+        if extra := self._program.inputs[0].size - size:
+            uniforms = np.random.default_rng(seed).random((draws, chains, extra))
+            positions = np.concatenate([positions, uniforms.swapaxes(0, 1)], 2)
+        columns = self._rows(positions.reshape(chains * draws, size + extra), centring, count)
+        return [rows.reshape(chains, draws, *rows.shape[1:]) for rows in columns]
+
+    def _rows(
+        self, positions: np.ndarray, centring: np.ndarray, count: int | None = None
+    ) -> list[np.ndarray]:
+        """The first `count` outputs, or all of them, at each of the positions."""
         run, block = self.compile()
-        columns = [np.empty((len(positions), *x.shape), x.dtype) for x in self._program.outputs]
+        outputs = self._program.outputs[:count]
+        columns = [np.empty((len(positions), *x.shape), x.dtype) for x in outputs]
         with backend.double_precision():
             constants = jax.device_put((centring, *self._program.constants))
             for start in range(0, len(positions), block):

@@ -2,48 +2,32 @@
 
 from __future__ import annotations
 
-import difflib
+import dataclasses
 import functools
-import inspect
-import math
-import secrets
 import time
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.core.node import ArrayLike
-from probgraph.inference import diagnostics, results
-from probgraph.inference.mcmc import Settings, run_chains
+from probgraph.core.node import Node
+from probgraph.inference import arguments, diagnostics, results, stopping
+from probgraph.inference.arguments import Init
+from probgraph.inference.mcmc import Chains, Settings, run_chains
+from probgraph.inference.mcmc.settings import SAMPLERS
 from probgraph.inference.recording import Recorder
 from probgraph.inference.target import Target, target_of
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import Density
 
-Init = Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
+if TYPE_CHECKING:
+    from probgraph.inference.archive import PathLike
+    from probgraph.inference.checkpoints import Checkpoint
 
-MOST_EXTENSION = 100
-
-# What PyMC, NumPyro, Stan and nutpie call our arguments.
-_OTHER_SPELLINGS = {
-    "draws": ("num_samples", "iter_sampling", "n_samples", "samples"),
-    "chains": ("num_chains", "n_chains"),
-    "warmup": ("tune", "num_warmup", "iter_warmup", "burn_in", "burnin"),
-    "seed": ("random_seed", "rng_key", "key", "rng", "random_state"),
-    "progress": ("progressbar", "progress_bar", "show_progress"),
-    "init": ("initvals", "init_params", "inits", "start", "init_strategy"),
-    "target_accept": ("target_accept_prob", "adapt_delta"),
-    "max_tree_depth": ("max_treedepth", "maxdepth"),
-    "metric": ("dense_mass", "low_rank_modified_mass_matrix"),
-    "threads": ("cores", "parallel_chains", "chain_method"),
-    "sampler": ("nuts_sampler", "step"),
-    "leapfrog_steps": ("num_steps", "n_steps", "trajectory_length", "path_length", "int_time"),
-    "log_likelihood": ("idata_kwargs",),
-}
+_SAMPLERS = (*SAMPLERS, "numpyro")
+_init_by_chain = arguments.init_by_chain  # the NumPyro bridge imports it by this name
 
 
 def sample(
@@ -66,6 +50,7 @@ def sample(
     threads: int | None = None,
     target_ess: float | None = None,
     disable_rules: str | Collection[str] = (),
+    checkpoint: PathLike | None = None,
     **unknown: Any,
 ) -> Any:
     """Draw from the posterior, by default with the No-U-Turn sampler.
@@ -86,84 +71,122 @@ def sample(
         metric: The mass matrix: "auto", "diagonal", "low_rank", "dense" or "unit".
         var_names: The latents and deterministics to keep. The default is all of them.
         log_likelihood: Whether to keep each observation's log density, as LOO needs.
-        sampler: "nuts", "hmc" for static HMC, or "slice", which needs no gradient.
+        sampler: "nuts", "hmc" for static HMC, "slice", which needs no gradient, or "numpyro"
+            for a second opinion from its NUTS.
         leapfrog_steps: For "hmc", the steps of each draw. By default they last a random time.
         threads: The most chains to run at once. The default is one for each core.
         target_ess: Go on past `draws` until every kept scalar has this bulk effective sample
             size, or each chain has taken 100 times `draws`.
         disable_rules: The names of rewrites to switch off, or "all". See `Model.explain`.
+        checkpoint: A file that keeps the run as it goes. If it exists, the run goes on from it to
+            the draws of an unbroken one, and more `draws` extend a run that has finished.
 
     Returns:
         An `xarray.DataTree` under ArviZ 1.x, and an `InferenceData` under ArviZ 0.23.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, in use, or from another model, data or settings.
+        MemoryError: The result would not fit. This is raised before sampling.
     """
-    _refuse_unknown(unknown)
+    arguments.refuse_unknown(sample, unknown, arguments.MCMC_SPELLINGS)
     if not isinstance(model, Model):
         raise TypeError(f"model must be a probgraph.Model, not {model!r}")
-    settings = Settings(
-        sampler=sampler,
-        draws=draws,
-        chains=chains,
-        warmup=warmup,
-        seed=secrets.randbits(63) if seed is None else seed,
-        target_accept=target_accept,
-        max_tree_depth=max_tree_depth,
-        step_size=step_size,
-        leapfrog_steps=leapfrog_steps,
-        metric=metric,
-        threads=threads,
-        progress=progress,
-    )
-    if target_ess is not None and not (isinstance(target_ess, Real) and 0 < target_ess < math.inf):
-        raise ValueError(f"target_ess must be a positive number, not {target_ess!r}")
+    options: dict[str, Any] = {
+        "draws": draws,
+        "chains": chains,
+        "warmup": warmup,
+        "seed": seed,
+        "target_accept": target_accept,
+        "max_tree_depth": max_tree_depth,
+        "step_size": step_size,
+        "leapfrog_steps": leapfrog_steps,
+        "metric": metric,
+        "threads": threads,
+        "progress": progress,
+    }
+    if sampler not in _SAMPLERS:
+        raise ValueError(f"sampler must be one of {str(_SAMPLERS)[1:-1]}, not {sampler!r}")
+    if sampler == "numpyro":
+        from probgraph.inference.bridge import sample_with_numpyro
+
+        return sample_with_numpyro(
+            model,
+            **options,
+            init=init,
+            var_names=var_names,
+            log_likelihood=log_likelihood,
+            target_ess=target_ess,
+            disable_rules=disable_rules,
+            checkpoint=checkpoint,
+        )
+    settings = Settings(sampler=sampler, **options)
+    stopping.check_target(target_ess)
     began = time.perf_counter()
     density = Density(model, disable_rules)
     if not density.position.size:
         raise ValueError("There is nothing to sample: the model has no continuous latent.")
-    given = [model.checked_values(values) for values in _init_by_chain(init, settings.chains)]
-    target = _target(density, settings)
     recorder = Recorder(density, var_names, log_likelihood)
+    recorder.require_memory(settings.chains, settings.draws, _tuning_bytes(density, settings))
+    given = [model.checked_values(x) for x in arguments.init_by_chain(init, settings.chains)]
+    target = _target(density, settings)
 
-    def propose(chain: int, rng: np.random.Generator, attempt: int) -> np.ndarray:
-        return starts.propose(density, given[chain], rng, attempt)
-
-    def more(positions: np.ndarray, centring: np.ndarray) -> int:
-        if target_ess is None:
-            return 0
-        so_far, count = (
-            recorder.to_arviz(positions, centring, {}, {"seed": settings.seed}),
-            positions.shape[1],
+    fixed = settings.fixed() | {"init": arguments.by_name(given)}
+    fixed["disable_rules"] = arguments.listed(disable_rules)
+    with arguments.opened(checkpoint, model, **fixed) as (seed, kept):
+        settings = dataclasses.replace(settings, seed=seed)
+        more = (
+            stopping.EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
         )
-        shortfall = target_ess / diagnostics.least_ess(so_far)
-        wanted = math.ceil(count * min(1.1 * shortfall, 4)) if shortfall > 1 else count
-        return min(wanted, MOST_EXTENSION * draws) - count
+        run, ready = _run(density, target, settings, given, recorder, more, kept)
 
+    info = run.info | {"compile_time": ready - began}
+    idata = recorder.to_arviz(run.positions, run.coordinates, run.stats, info)
+    count = run.positions.shape[1]
+    if run.info["interrupted"]:
+        message = f"Interrupted: each chain has {count} of {draws} draws."
+        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
+    elif more is not None and (message := more.shortfall(count)):
+        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
+    diagnostics.warn_about(idata, stacklevel=3)
+    return idata
+
+
+def _run(
+    density: Density,
+    target: Target,
+    settings: Settings,
+    given: Sequence[Mapping[Node, np.ndarray]],
+    recorder: Recorder,
+    more: stopping.EssTarget | None,
+    checkpoint: Checkpoint | None,
+) -> tuple[Chains, float]:
+    """The chains, and the time at which all was compiled."""
+    ready = 0.0
     with ThreadPoolExecutor(1, "probgraph-prepare") as pool:
         preload = functools.cache(lambda: [*map(pool.submit, (results.preload, recorder.compile))])
 
         def finish_preparing() -> None:
+            nonlocal ready
             for job in preload():
                 job.result()
-            times["compile_time"] = time.perf_counter() - began
+            ready = time.perf_counter()
 
-        times: dict[str, float] = {}
         run = run_chains(
             target,
             settings,
-            starts=propose,
+            starts=lambda chain, rng, attempt: starts.propose(density, given[chain], rng, attempt),
             more=more,
+            checkpoint=checkpoint,
             on_compile=preload,
             on_ready=finish_preparing,
         )
+    return run, ready
 
-    idata = recorder.to_arviz(run.positions, run.coordinates, run.stats, run.info | times)
-    if run.info["interrupted"]:
-        message = f"Interrupted: each chain has {run.positions.shape[1]} of {draws} draws."
-        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
-    elif target_ess is not None and not (ess := diagnostics.least_ess(idata)) >= target_ess:
-        message = f"After {run.positions.shape[1]} draws the ESS is {ess:.0f}, not {target_ess}."
-        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
-    diagnostics.warn_about(idata, stacklevel=3)
-    return idata
+
+def _tuning_bytes(density: Density, settings: Settings) -> int:
+    """Warm-up holds windows of draws and gradients, and fits a dense metric from many matrices."""
+    size, window = density.position.size, min(50, settings.warmup or 50)
+    return 8 * size * (4 * settings.chains * window + 8 * size * (settings.metric == "dense"))
 
 
 def _target(density: Density, settings: Settings) -> Target:
@@ -176,21 +199,3 @@ def _target(density: Density, settings: Settings) -> Target:
             f'sampler="{settings.sampler}" needs a gradient, and this model has none. '
             f'Use sampler="slice", which does not, or supply it: {error}'
         ) from error
-
-
-def _init_by_chain(init: Init | None, chains: int) -> Sequence[Mapping[str, ArrayLike]]:
-    if init is None or isinstance(init, Mapping):
-        return [init or {}] * chains
-    if not isinstance(init, Sequence) or not all(isinstance(each, Mapping) for each in init):
-        raise TypeError(f"init must be a dict of values by name, or a list of such, not {init!r}")
-    if len(init) != chains:
-        raise ValueError(f"init has {len(init)} starts, but there are {chains} chains")
-    return init
-
-
-def _refuse_unknown(arguments: Mapping[str, Any]) -> None:
-    for name in arguments:
-        ours = [right for right, others in _OTHER_SPELLINGS.items() if name in others]
-        ours += difflib.get_close_matches(name, inspect.signature(sample).parameters, n=1)
-        hint = f" Use {ours[0]}= instead." if ours else ""
-        raise TypeError(f"sample() has no argument {name!r}.{hint}")

@@ -161,7 +161,8 @@ def discrete():
         (line, {"num_samples": 5}, "draws="),
         (line, {"chians": 5}, "chains="),
         (line, {"target_accept": 1}, "target_accept"),
-        (line, {"sampler": "gibbs"}, "sampler"),
+        (line, {"sampler": "gibbs"}, "sampler must be one of .*numpyro"),
+        (line, {"sampler": "numpyro", "checkpoint": "run.npz"}, "checkpoint has no meaning"),
     ],
 )
 def test_what_cannot_be_sampled_is_refused_with_the_reason(model, options, message):

@@ -11,7 +11,7 @@ import functools
 import math
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from probgraph.core.backend import aligned_zeros
 from probgraph.inference.mcmc import tree
 from probgraph.inference.mcmc.kernel import UNIFORMS_SHAPE, Controls, Cursor, Kernel, Summary
 from probgraph.inference.mcmc.metric import Metric
+from probgraph.inference.mcmc.rooms import Room
 
 CHUNK_SECONDS = 0.05  # how long progress and Ctrl-C may have to wait
 
@@ -32,20 +33,35 @@ class Plan(NamedTuple):
     keep_gradients: bool = False
 
 
-class Draws:
-    """Room for a run of draws, of which the first `count` are filled."""
+class Mark(NamedTuple):
+    """A chain between two draws of a run. It holds nothing of the kernel's layout."""
+
+    count: int  # type: ignore[assignment]
+    position: np.ndarray
+    force: np.ndarray
+    lp: float
+    metric: Metric
+    step_size: float  # at the start of the run
+    log_step: float  # the change since then
+    reversals: float
+    last_miss: float
+    ticks: int  # the gradients so far, each of which took a row of uniforms
+    normals: Any  # a state of that generator
+    momenta: int  # the rows that were taken from it since that state
+
+
+class Draws(Room):
+    """Room for positions, their `Summary`, and if the plan asks, their forces."""
 
     def __init__(self, positions: np.ndarray, plan: Plan) -> None:
-        self.count = 0
-        self.positions = positions
         self.forces = np.empty(positions.shape if plan.keep_gradients else (0, 0))
-        self.metric: Metric  # under which they were drawn
-        self.table = np.empty((len(positions), len(Summary._fields)))
+        self.table = np.zeros((len(positions), len(Summary._fields)))
         self.summary = Summary(*self.table.T)
+        super().__init__(positions, forces=self.forces, table=self.table)
 
     @functools.cached_property
     def gradients(self) -> np.ndarray:
-        return self.metric.colour_gradient(self.forces)
+        return self.mark.metric.colour_gradient(self.forces)
 
     def stats(self) -> dict[str, np.ndarray]:
         """The filled draws' statistics, under ArviZ's names."""
@@ -92,6 +108,21 @@ class Chain:
         self.position, self.gradient, self.lp = position, probe.gradient, probe.lp
         return True
 
+    def mark(self) -> Mark:
+        """The chain as it would start a run."""
+        point = self.position, self.metric.whiten_gradient(self.gradient), self.lp
+        tuning = self.metric, self.step_size, 0.0, self.reversals, 0.0
+        return Mark(
+            0, *point, *tuning, self.gradient_count, self._normal_rng.bit_generator.state, 0
+        )
+
+    def resume(self, mark: Mark) -> None:
+        """Make a new chain, with the seed of the one that left `mark`, ready to go on from it."""
+        self.metric, self.gradient_count = mark.metric, mark.ticks
+        self._uniform_rng.bit_generator.advance(mark.ticks * UNIFORMS_SHAPE[1])  # type: ignore[attr-defined]
+        self._normal_rng.bit_generator.state = mark.normals
+        self._normal_rng.standard_normal((mark.momenta, self._kernel.size))
+
     def join(self, other: Chain) -> None:
         """Take up the position and tuning of `other`, but not its random numbers."""
         self.position, self.gradient, self.lp = other.position, other.gradient, other.lp
@@ -121,17 +152,21 @@ class Chain:
         return probe, float(draws.summary.acceptance_rate[0])
 
     def run(self, draws: Draws, plan: Plan) -> Iterator[int]:
-        """Fill `draws`, yielding their count after each chunk. Call it in double precision."""
-        kernel, size = self._kernel, self._kernel.size
-        draws.metric, packed_metric = self.metric, kernel.pack(self.metric)
-        force = self.metric.whiten_gradient(self.gradient)
-        cursor = Cursor(0, self._tick, 0.0, self.reversals, 0.0)
-        state = kernel.state_at(self.position, force, self.lp, cursor)
+        """Fill the rest of `draws`, yielding their count after each chunk.
+
+        Call it in double precision.
+        """
+        kernel = self._kernel
+        mark = draws.mark = draws.mark or self.mark()
+        self.step_size, packed_metric = mark.step_size, kernel.pack(self.metric)
+        cursor = Cursor(0, self._tick, mark.log_step, mark.reversals, mark.last_miss)
+        state = kernel.state_at(mark.position, mark.force, mark.lp, cursor)
         momenta, block = self._momenta, 0
 
         while draws.count < len(draws.positions):
             if cursor.draw == block:
                 block = min(kernel.capacity, len(draws.positions) - draws.count)
+                normals = self._normal_rng.bit_generator.state
                 self._normal_rng.standard_normal(out=momenta[:block])
                 cursor = cursor._replace(draw=0)
             if cursor.tick == len(self._uniforms):
@@ -148,21 +183,16 @@ class Chain:
             self._seconds_per_tick = (time.perf_counter() - began) / ticks
             self.gradient_count += ticks
 
-            records = np.asarray(state.records)[int(previous.draw) : int(cursor.draw)]
-            filled = slice(draws.count, draws.count + len(records))
-            draws.positions[filled] = records[:, :size]
-            draws.table[filled] = records[:, 2 * size :]
-            if plan.keep_gradients:
-                draws.forces[filled] = records[:, size : 2 * size]
-            draws.count = filled.stop
+            if cursor.draw > previous.draw:
+                records = np.asarray(state.records)[int(previous.draw) : int(cursor.draw)]
+                mark = draws.mark = _recorded(draws, records, cursor, normals)
             yield draws.count
 
-        self.position = draws.positions[-1].copy()
-        self.gradient = self.metric.colour_gradient(records[-1, size : 2 * size])
-        self.lp = float(draws.summary.lp[-1])
-        self.step_size *= math.exp(cursor.log_step)
+        self.position, self.lp = mark.position.copy(), mark.lp
+        self.gradient = self.metric.colour_gradient(mark.force)
+        self.step_size *= math.exp(mark.log_step)
         self.seconds_per_draw = self._seconds_per_tick * draws.summary.n_steps.mean()
-        self.reversals, self._tick = cursor.reversals, int(cursor.tick)
+        self.reversals, self._tick = mark.reversals, int(cursor.tick)
 
     def _controls(self, plan: Plan, draw_limit: int, tick: float) -> Controls:
         ticks = max(1, int(CHUNK_SECONDS / max(self._seconds_per_tick, 1e-9)))
@@ -175,3 +205,18 @@ class Chain:
             adapting=plan.target_accept is not None,
             target_accept=plan.target_accept or 0.0,
         )
+
+
+def _recorded(draws: Draws, records: np.ndarray, cursor: Cursor, normals: Any) -> Mark:
+    """Copy in a chunk's draws, and mark the last. A tree that is half built changes no mark."""
+    size, before = draws.positions.shape[1], draws.mark
+    filled = slice(draws.count, draws.count + len(records))
+    draws.positions[filled] = records[:, :size]
+    draws.table[filled] = records[:, 2 * size :]
+    if len(draws.forces):
+        draws.forces[filled] = records[:, size : 2 * size]
+    draws.count, last = filled.stop, records[-1]
+    point = last[:size], last[size : 2 * size], float(last[2 * size])
+    tuning = before.metric, before.step_size, cursor.log_step, cursor.reversals, cursor.last_miss
+    ticks = before.ticks + int(draws.summary.n_steps[filled].sum())
+    return Mark(draws.count, *point, *tuning, ticks, normals, int(cursor.draw))

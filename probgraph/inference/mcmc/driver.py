@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import time
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from probgraph.core import backend, callbacks
-from probgraph.inference.mcmc.chain import Plan
+from probgraph.inference.mcmc.chain import Draws, Plan
 from probgraph.inference.mcmc.methods import Hamiltonian, Method, Slice
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.target import Target
 
+if TYPE_CHECKING:
+    from probgraph.inference.checkpoints import Checkpoint
+
 START_ATTEMPTS = 100
 
 Starts = Callable[[int, np.random.Generator, int], np.ndarray]
+More = Callable[[np.ndarray, np.ndarray], int]
 
 
 class Chains(NamedTuple):
@@ -42,7 +46,8 @@ def run_chains(
     settings: Settings,
     *,
     starts: Starts,
-    more: Callable[[np.ndarray, np.ndarray], int] | None = None,
+    more: More | None = None,
+    checkpoint: Checkpoint | None = None,
     on_compile: Callable[[], object] | None = None,
     on_ready: Callable[[], object] | None = None,
 ) -> Chains:
@@ -56,6 +61,7 @@ def run_chains(
         settings: The options of the run.
         starts: `(chain, rng, attempt) -> position`. Later attempts should search more widely.
         more: `(positions, coordinates) -> count`: how many more draws each chain should take.
+        checkpoint: What to go on from, and to keep up to date.
         on_compile: Called just before XLA compiles, if it has to. XLA does not hold the GIL, so
             this is the time to start slow imports on another thread.
         on_ready: Called just before sampling starts, which is the time to wait for that thread:
@@ -67,33 +73,42 @@ def run_chains(
     if on_ready is not None:
         on_ready()
 
-    with backend.double_precision(), callbacks.original_errors(), Runner(settings) as runner:
-        began = time.perf_counter()
-        seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-        chains = [_start(method, target, starts, *numbered) for numbered in enumerate(seeds)]
-        # Asked for first, so that a request too large for memory fails before the warm-up.
-        positions = np.empty((settings.chains, settings.draws, target.size))
-        runner.announce("Warming up", settings.warmup)
-        plan = method.warm_up(chains, runner)
-        coordinates = method.kernel.coordinates
-        runner.announce("Sampling", settings.draws)
-        runs = [_sample(method, runner, chains, positions, plan)]
-        while more is not None and runs[-1].is_complete:
-            extra = more(np.concatenate([run.positions for run in runs], 1), coordinates)
-            if not extra:
-                break
-            runner.announce("Sampling further", extra)
-            positions = np.empty((len(chains), extra, target.size))
-            runs.append(_sample(method, runner, chains, positions, plan))
-        sampling_seconds = time.perf_counter() - began
+    def witness(name: str, positions: np.ndarray) -> None:
+        if checkpoint is not None:
+            checkpoint.witness(name, method.restored(positions)[0], method.kernel.coordinates)
 
-    if not runs[0].positions.shape[1]:
+    runner = Runner(settings, checkpoint)
+    with backend.double_precision(), callbacks.original_errors(), runner:
+        if checkpoint is not None:
+            checkpoint.verify(method.evaluate, target.size, centred=len(method.kernel.coordinates))
+        seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
+        tuning, marks = runner.resume(*method.saved_as)
+        if marks:
+            chains: list[Any] = [method.chain(seed) for seed in seeds]
+            for chain, mark in zip(chains, marks):
+                chain.resume(mark)
+        else:
+            chains = [_start(method, target, starts, *numbered) for numbered in enumerate(seeds)]
+            witness("starts", np.array([chain.position for chain in chains]))
+        runner.announce("Warming up", settings.warmup, tuning.draws if tuning else 0)
+        plan = method.warm_up(chains, runner, tuning)
+        witness("tuned", np.array([chain.position for chain in chains]))
+        positions, draws, is_complete = _sample(method, runner, chains, plan, settings.draws, more)
+        if is_complete:
+            witness("draws", positions[0])
+        sampling_seconds = runner.seconds
+
+    if not (count := positions.shape[1]):
         raise KeyboardInterrupt
+    by_chain = [each.stats() for each in draws]
+    stats = {name: np.stack([each[name][:count] for each in by_chain]) for name in by_chain[0]}
+    positions, excess = method.restored(positions)
+    stats["lp"] -= excess
     metric = max((chain.metric for chain in chains), key=lambda metric: metric.rank)
     return Chains(
-        np.concatenate([run.positions for run in runs], 1) if runs[1:] else runs[0].positions,
-        coordinates,
-        {name: np.concatenate([run.stats[name] for run in runs], 1) for name in runs[0].stats},
+        positions,
+        method.kernel.coordinates,
+        stats,
         {
             "sampler": settings.sampler,
             "seed": settings.seed,
@@ -101,7 +116,7 @@ def run_chains(
             **method.info(chains),
             "metric": metric.form,
             "metric_rank": metric.rank,
-            "interrupted": not runs[-1].is_complete,
+            "interrupted": not is_complete,
         },
     )
 
@@ -127,20 +142,23 @@ def _start(
     )
 
 
-class _Run(NamedTuple):
-    positions: np.ndarray
-    stats: dict[str, np.ndarray]
-    is_complete: bool
-
-
 def _sample(
-    method: Method, runner: Runner, chains: list[Any], positions: np.ndarray, plan: Plan
-) -> _Run:
-    """Fill `positions`, or on Ctrl-C as much of it as every chain has reached."""
-    draws = [method.draws(rows, plan) for rows in positions]
+    method: Method, runner: Runner, chains: list[Any], plan: Plan, count: int, more: More | None
+) -> tuple[np.ndarray, list[Draws], bool]:
+    """The positions that every chain has reached, their rooms, and whether those are all.
+
+    Further draws go on from the same marks, so they are those of a run that asked for them at once.
+    """
+    make = functools.partial(method.draws, plan=plan)
+    positions, draws = runner.rooms(make, count, method.kernel.size)
+    runner.announce("Sampling", count)
     with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():
-        runner.fill(chains, draws, plan)
-    count, stats = min(each.count for each in draws), [each.stats() for each in draws]
-    joined = {name: np.stack([each[name][:count] for each in stats]) for name in stats[0]}
-    method.restore(positions[:, :count], joined)
-    return _Run(positions[:, :count], joined, count == positions.shape[1])
+        while True:
+            runner.fill(chains, draws, plan, method.tuning)
+            extra = more(method.restored(positions)[0], method.kernel.coordinates) if more else 0
+            if not extra:
+                return positions, draws, True
+            count += extra
+            runner.announce("Sampling further", count)
+            positions, draws = runner.rooms(make, count, method.kernel.size, after=draws)
+    return positions[:, : min(each.count for each in draws)], draws, False

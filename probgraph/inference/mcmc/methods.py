@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from probgraph.inference.mcmc import tree, whitening
-from probgraph.inference.mcmc.chain import Chain, Draws, Plan
+from probgraph.inference.mcmc.chain import Chain, Draws, Mark, Plan
 from probgraph.inference.mcmc.kernel import Kernel
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.mcmc.slicing import SliceChain, SliceKernel, Sweeps
+from probgraph.inference.mcmc.slicing import SliceChain, SliceKernel, SliceMark, Sweeps
 from probgraph.inference.mcmc.static import StaticTrajectory
+from probgraph.inference.mcmc.tuning import Tuning
 from probgraph.inference.mcmc.warmup import Warmup
 from probgraph.inference.mcmc.warp import Warp
+from probgraph.inference.mcmc.whitening import SliceTuning
 from probgraph.inference.target import Target
 
 OnCompile = Callable[[], object] | None
@@ -25,12 +28,14 @@ class Hamiltonian:
     """NUTS or static HMC. Making one compiles its kernel."""
 
     needs = "log density and gradient"
+    saved_as = Tuning, Mark
 
     def __init__(self, target: Target, settings: Settings, on_compile: OnCompile) -> None:
         self._settings, self._recentring = settings, target.recentring
         self._is_static = settings.sampler == "hmc"
         grow = StaticTrajectory(settings.leapfrog_steps) if self._is_static else tree.grow
         self.kernel = Kernel(target, settings.max_tree_depth, settings.metric, on_compile, grow)
+        self._unwarped = copy.copy(self.kernel)
 
     def chain(self, seed: np.random.SeedSequence) -> Chain:
         return Chain(self.kernel, seed)
@@ -38,23 +43,37 @@ class Hamiltonian:
     def draws(self, positions: np.ndarray, plan: Plan) -> Draws:
         return (_StaticDraws if self._is_static else Draws)(positions, plan)
 
-    def warm_up(self, chains: Sequence[Any], runner: Runner) -> Plan:
-        self._warmup = Warmup(chains, self._settings, runner, self.kernel, self._recentring)
-        return self._warmup.run()
+    def warm_up(self, chains: Sequence[Any], runner: Runner, start: Any) -> Plan:
+        parts = chains, self._settings, runner, self.kernel, self._recentring
+        warmup = Warmup(*parts, start or Tuning())
+        plan = warmup.run()
+        self.tuning = warmup.tuning
+        return plan
 
-    def restore(self, positions: np.ndarray, stats: dict[str, np.ndarray]) -> None:
-        """Put draws into the target's own coordinates, in place."""
-        if self.kernel.warp is not None:
-            moved = np.flatnonzero(self.kernel.warp.skew)
-            warp = Warp(*np.array(self.kernel.warp)[:, moved])
-            positions[..., moved], _, log_slope, _ = warp.forward(positions[..., moved])
-            stats["lp"] -= log_slope.sum(axis=-1)
+    def restored(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
+        """Draws in the target's own coordinates, and what to take from their log densities."""
+        if self.kernel.warp is None:
+            return positions, 0.0
+        moved, positions = np.flatnonzero(self.kernel.warp.skew), positions.copy()
+        warp = Warp(*np.array(self.kernel.warp)[:, moved])
+        positions[..., moved], _, log_slope, _ = warp.forward(positions[..., moved])
+        return positions, log_slope.sum(axis=-1)
+
+    def evaluate(self, points: np.ndarray, centring: np.ndarray) -> np.ndarray:
+        """A row of the log density and its gradient for each point, or NaN if not all is finite."""
+        self._unwarped.coordinates = centring
+        chain = Chain(self._unwarped, np.random.SeedSequence(0))
+        values = np.full((len(points), 1 + self.kernel.size), np.nan)
+        for row, point in zip(values, points):
+            if chain.place(point):
+                row[0], row[1:] = chain.lp, chain.gradient
+        return values
 
     def info(self, chains: Sequence[Any]) -> dict[str, Any]:
         return {
             "gradient_count": sum(chain.gradient_count for chain in chains),
-            "warmup_draws": self._warmup.count,
-            "relocated_chains": len(self._warmup.relocated),
+            "warmup_draws": self.tuning.draws,
+            "relocated_chains": len(self.tuning.relocated),
             "target_accept": self._settings.target_accept,
             "max_tree_depth": self._settings.max_tree_depth,
         }
@@ -69,6 +88,7 @@ class Slice:
     """Slice sampling. Making one compiles its kernel."""
 
     needs = "log density"
+    saved_as = SliceTuning, SliceMark
 
     def __init__(self, target: Target, settings: Settings, on_compile: OnCompile) -> None:
         self._settings = settings
@@ -80,16 +100,22 @@ class Slice:
     def draws(self, positions: np.ndarray, plan: Plan) -> Draws:
         return Sweeps(positions, plan)
 
-    def warm_up(self, chains: Sequence[Any], runner: Runner) -> Plan:
-        self._warmup_draws = whitening.warm_up(chains, self._settings, runner)
+    def warm_up(self, chains: Sequence[Any], runner: Runner, start: Any) -> Plan:
+        self.tuning = whitening.warm_up(chains, self._settings, runner, start or SliceTuning())
         return whitening.PLAN
 
-    def restore(self, positions: np.ndarray, stats: dict[str, np.ndarray]) -> None:
+    def restored(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
         """Its draws are in the target's own coordinates already."""
+        return positions, 0.0
+
+    def evaluate(self, points: np.ndarray, centring: np.ndarray) -> np.ndarray:
+        """A row with the log density for each point. The centring never changes."""
+        chain = self.chain(np.random.SeedSequence(0))
+        return np.array([[chain.lp if chain.place(point) else np.nan] for point in points])
 
     def info(self, chains: Sequence[Any]) -> dict[str, Any]:
         count = sum(chain.evaluations for chain in chains)
-        return {"evaluation_count": count, "warmup_draws": self._warmup_draws}
+        return {"evaluation_count": count, "warmup_draws": self.tuning.draws}
 
 
 Method = Hamiltonian | Slice

@@ -1,17 +1,26 @@
-"""Running chains side by side on threads, under a progress bar."""
+"""Running chains side by side on threads, under a progress bar and with a checkpoint."""
 
 from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
 
 from probgraph.core import backend
-from probgraph.inference.mcmc.chain import Draws, Plan
+from probgraph.inference.mcmc.rooms import Filled, Room
 from probgraph.inference.mcmc.settings import Settings
+
+if TYPE_CHECKING:
+    from probgraph.inference.checkpoints import Checkpoint
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Room)
 
 REFRESH_SECONDS = 0.1
 WORTH_THREADS = 0.002  # seconds of work below which handing it over costs more than it saves
@@ -22,7 +31,17 @@ class Runnable(Protocol):
 
     seconds_per_draw: float
 
-    def run(self, draws: Draws, plan: Plan) -> Iterator[int]: ...
+    def mark(self) -> Any: ...
+
+    def run(self, room: Any, plan: Any, /) -> Iterator[int]: ...
+
+
+class Saved(NamedTuple):
+    """What a checkpoint holds of chains: the tuning before a run of draws, and that run so far."""
+
+    tuning: Any
+    chains: list[Filled]
+    seconds: float
 
 
 class Runner:
@@ -31,8 +50,10 @@ class Runner:
     Chains take turns chunk by chunk, so that an interruption finds them about equally far on.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._chains = settings.chains
+    def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
+        self._chains, self._checkpoint = settings.chains, checkpoint
+        self._began = time.perf_counter()
+        self._resumed: Sequence[Filled] = ()
         self._threads = min(settings.threads or available_cores(), settings.chains)
         self._pool = ThreadPoolExecutor(self._threads, "probgraph-chain")
         self._stop = threading.Event()
@@ -50,26 +71,68 @@ class Runner:
         if self._bar is not None:
             self._bar.close()
 
-    def announce(self, stage: str, draws_per_chain: int | None) -> None:
-        """Begin a new stage on the progress bar."""
+    @property
+    def seconds(self) -> float:
+        """The time so far, in this process and in those that it goes on from."""
+        return time.perf_counter() - self._began
+
+    def resume(self, tuning: type[T], mark: type) -> tuple[T | None, list[Any]]:
+        """The checkpoint's tuning and marks, if it has any. Its draws go in the next `rooms`."""
+        if (checkpoint := self._checkpoint) is None or (saved := checkpoint.stored(Saved)) is None:
+            return None, []
+        marks: list[Any] = [checkpoint.typed(mark, each.mark) for each in saved.chains]
+        self._resumed = [each._replace(mark=own) for each, own in zip(saved.chains, marks)]
+        self._began -= saved.seconds
+        return checkpoint.typed(tuning, saved.tuning), marks
+
+    def announce(self, stage: str, draws_per_chain: int | None, done: int = 0) -> None:
+        """Begin a new stage on the progress bar, of which each chain has `done` some."""
         if self._bar is not None:
             self._bar.set_description(stage, refresh=False)
             self._bar.total = draws_per_chain and draws_per_chain * self._chains
             self._bar.reset()
+            self._bar.update(done * self._chains)
 
-    def fill(self, chains: Sequence[Runnable], draws: Sequence[Draws], plan: Plan) -> None:
-        """Run each chain until its `draws` are full. An exception stops them all."""
-        turns = deque(chain.run(each, plan) for chain, each in zip(chains, draws))
-        seconds = sum(c.seconds_per_draw * len(each.positions) for c, each in zip(chains, draws))
+    def rooms(
+        self, make: Callable[[np.ndarray], R], count: int, size: int, after: Sequence[Room] = ()
+    ) -> tuple[np.ndarray, list[R]]:
+        """An array of (chain, `count`, `size`), and a room in it for each chain.
+
+        They begin with the draws in `after` or in the checkpoint, and keep any beyond `count`.
+        """
+        earlier, self._resumed = self._resumed or [room.filled() for room in after], ()
+        lengths = [max(count, each.mark.count) for each in earlier] or [count] * self._chains
+        positions = np.empty((self._chains, max(lengths), size))
+        rooms = [make(rows[:length]) for rows, length in zip(positions, lengths)]
+        for room, filled in zip(rooms, earlier):
+            room.take_up(filled)
+        return positions[:, :count], rooms
+
+    def fill(
+        self, chains: Sequence[Runnable], rooms: Sequence[Room], plan: object, tuning: object
+    ) -> None:
+        """Run each chain until its room is full. An exception stops them all.
+
+        `tuning` is the rest of the sampler's state, from which it would come straight back here.
+        """
+        checkpoint = self._checkpoint
+        if checkpoint is not None and any(room.count < len(room.positions) for room in rooms):
+            for chain, room in zip(chains, rooms):
+                room.mark = room.mark or chain.mark()
+            checkpoint.hold(lambda: Saved(tuning, [room.filled() for room in rooms], self.seconds))
+        turns = deque(chain.run(room, plan) for chain, room in zip(chains, rooms))
+        seconds = sum(c.seconds_per_draw * len(room.positions) for c, room in zip(chains, rooms))
         shown = self._bar.n if self._bar is not None else 0
 
-        def show() -> None:
+        def report() -> None:
             if self._bar is not None:
-                self._bar.update(shown + sum(each.count for each in draws) - self._bar.n)
+                self._bar.update(shown + sum(room.count for room in rooms) - self._bar.n)
+            if checkpoint is not None:
+                checkpoint.offer()
 
         if self._threads == 1 or seconds < WORTH_THREADS:
             while _take_turn(turns):
-                show()
+                report()
             return
         try:
             pending = {self._pool.submit(self._work, turns) for _ in range(self._threads)}
@@ -77,7 +140,7 @@ class Runner:
                 done, pending = wait(pending, REFRESH_SECONDS, "FIRST_EXCEPTION")
                 for future in done:
                     future.result()
-                show()
+                report()
         except BaseException:
             self._stop.set()
             self._pool.shutdown()

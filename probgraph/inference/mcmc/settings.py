@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 SAMPLERS = ("nuts", "hmc", "slice")
 METRICS = ("auto", "diagonal", "low_rank", "dense", "unit")
+_FREE = ("draws", "threads", "progress")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,10 @@ class Settings:
     @property
     def uses_gradient(self) -> bool:
         return self.sampler != "slice"
+
+    def fixed(self) -> dict[str, Any]:
+        """The options that decide each draw, which a resumed run may not change."""
+        return {name: x for name, x in vars(self).items() if name not in _FREE}
 
     def _refuse_unused(self) -> None:
         unused = [] if self.sampler == "hmc" else ["leapfrog_steps"]

@@ -32,6 +32,17 @@ UNIFORMS = 64
 FOR_LEVEL, FOR_PLACE, FOR_STEPS, FOR_SHRINKING = range(4)  # the last is the first of many
 
 
+class SliceMark(NamedTuple):
+    """A chain between two draws of a run."""
+
+    count: int  # type: ignore[assignment]
+    position: np.ndarray
+    lp: float
+    metric: Metric
+    evaluations: int
+    moves: int  # so far, each of which took a row of uniforms
+
+
 class Sweeps(Draws):
     """Draws whose `n_steps` counts evaluations of the density."""
 
@@ -64,7 +75,7 @@ class SliceChain:
     def __init__(self, kernel: SliceKernel, seed: np.random.SeedSequence) -> None:
         self.position, self.lp = np.zeros(kernel.size), -math.inf
         self.metric = Metric.diagonal(np.ones(kernel.size))
-        self.evaluations = 0
+        self.evaluations = self._moves_made = 0
         self.seconds_per_draw = math.inf
         self._kernel, self._rng = kernel, np.random.default_rng(seed.spawn(1)[0])
         self._uniforms = backend.aligned_zeros((kernel.capacity, UNIFORMS))
@@ -80,12 +91,24 @@ class SliceChain:
         self.position, self.lp = position, float(record[-2])
         return math.isfinite(self.lp)
 
+    def mark(self) -> SliceMark:
+        """The chain as it would start a run."""
+        return SliceMark(0, self.position, self.lp, self.metric, self.evaluations, self._moves_made)
+
+    def resume(self, mark: SliceMark) -> None:
+        """Make a new chain, with the seed of the one that left `mark`, ready to go on from it."""
+        _, self.position, self.lp, self.metric, self.evaluations, self._moves_made = mark
+        self._rng.bit_generator.advance(mark.moves * UNIFORMS)  # type: ignore[attr-defined]
+
     def run(self, draws: Draws, plan: Plan) -> Iterator[int]:
-        """Fill `draws`, yielding their count after each chunk. Call it in double precision."""
+        """Fill the rest of `draws`, yielding their count after each chunk.
+
+        Call it in double precision.
+        """
         kernel, size = self._kernel, self._kernel.size
         packed = jax.device_put(metrics.pack(self.metric, kernel.room))
-        point, done = np.append(self.position, self.lp), 0
-        draws.summary.n_steps[:] = 0
+        mark = draws.mark = draws.mark or self.mark()
+        point, done = np.append(mark.position, mark.lp), size * draws.count
         while left := size * len(draws.positions) - done:
             affordable = max(1, int(size * CHUNK_SECONDS / self.seconds_per_draw))
             count = min(left, affordable, kernel.capacity)
@@ -100,9 +123,18 @@ class SliceChain:
             draws.positions[draw[ends]] = records[ends, :size]
             draws.summary.lp[draw[ends]] = records[ends, size]
             point, done = records[-1, :-1], done + count
-            draws.count = done // size
+            if (last := done // size - 1) >= draws.count:
+                evaluations = int(draws.summary.n_steps[draws.count : last + 1].sum())
+                mark = draws.mark = mark._replace(
+                    count=last + 1,
+                    position=draws.positions[last],
+                    lp=float(draws.summary.lp[last]),
+                    evaluations=mark.evaluations + evaluations,
+                    moves=mark.moves + size * (last + 1 - draws.count),
+                )
+                draws.count = mark.count
             yield draws.count
-        self.position, self.lp = point[:-1].copy(), float(point[-1])
+        self.position, self.lp, self._moves_made = mark.position.copy(), mark.lp, mark.moves
 
     def _moves(self, point: np.ndarray, axis: int, count: int, packed: Any) -> np.ndarray:
         span = np.array([axis, count], np.int64)

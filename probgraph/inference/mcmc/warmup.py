@@ -11,25 +11,25 @@ Within a window, the kernel itself adapts each chain's step size.
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from probgraph.inference.blas import serial_blas
 from probgraph.inference.mcmc import fisher, standing
 from probgraph.inference.mcmc.chain import Chain, Draws, Plan
 from probgraph.inference.mcmc.kernel import Kernel
 from probgraph.inference.mcmc.metric import MATRIX_SIZE, Metric, most_directions
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.tuning import FIRST_DEPTH, Tuning, Window
 from probgraph.inference.mcmc.warp import fit_warp
 from probgraph.inference.recentring import Recentring
 
 APPROACH_WINDOWS = (6, 8, 10)
-FIRST_WINDOW, WINDOW_GROWTH = 16, 1.5
-FIRST_DEPTH = 5  # deep trees are wasted on a poor metric, so the limit rises window by window
+WINDOW_GROWTH = 1.5
 LAST_DRAWS = 200  # for the step size, over all chains
 MOST_DRAWS = 1000  # for each chain, unless the user says otherwise
 FEWEST_DRAWS = 20  # with fewer, the metric is left alone
@@ -46,12 +46,7 @@ LARGEST_VALUE = 1e120  # sums of squares must stay finite
 
 
 class Warmup:
-    """Tunes `chains` in place.
-
-    Attributes:
-        count: The draws that each chain has taken.
-        relocated: The chains that were moved out of a region of negligible mass.
-    """
+    """Tunes `chains` in place, from `start` on. See `Tuning` for its state."""
 
     def __init__(
         self,
@@ -60,14 +55,30 @@ class Warmup:
         runner: Runner,
         kernel: Kernel,
         recentring: Recentring | None,
+        start: Tuning,
     ) -> None:
-        self.count = 0
-        self.relocated: set[int] = set()
-        self._recent: list[Draws] = []  # the last window of the pooled chains, if none climbed
         self._chains, self._settings, self._runner = chains, settings, runner
         self._size, self._data_size = kernel.size, sum(x.size for x in kernel.data)
-        self._kernel, self._recentring, self._recentred = kernel, recentring, 0
+        self._kernel, self._recentring = kernel, recentring
         self._natural_step = self._size**-0.25  # about right for a unit normal
+
+        self._phase, self._count, self._length, self._depth, self._recentred = start[:5]
+        self._relocated = set(start.relocated)
+        self._recent = [window.draws() for window in start.recent]
+        if start.centring is not None:
+            kernel.coordinates = start.centring
+        if start.warp is not None:
+            kernel.adopt(start.warp)
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(
+            *(self._phase, self._count, self._length, self._depth, self._recentred),
+            relocated=tuple(sorted(self._relocated)),
+            recent=tuple(map(Window.of, self._recent)),
+            centring=None if self._recentring is None else self._kernel.coordinates,
+            warp=self._kernel.warp,
+        )
 
     def run(self) -> Plan:
         """Warm up, and return the plan for the draws that follow."""
@@ -76,49 +87,59 @@ class Warmup:
         last = max(LAST_DRAWS // len(self._chains), 40)
         if settings.warmup is not None:
             last = total if total < FEWEST_DRAWS else max(min(last, total // 3), total // 7)
-        for chain in self._chains:
-            chain.step_size = self._natural_step
 
-        if last < total:
-            if self._recentring is not None and settings.metric != "unit":
-                self._move_to(np.full_like(self._kernel.coordinates, FIRST_CENTRING))
+        if self._phase == "start":
+            self._start(learns=last < total)
+            self._phase = "approach" if last < total else "finish"
+        if self._phase == "approach":
             self._approach(total - last)
+            self._phase = "learn"
+        if self._phase == "learn":
             self._learn(total - last)
             if self._kernel.may_warp and self._recent and settings.step_size is None:
                 self._unskew()
-        elif settings.step_size is None:
+            self._phase = "finish"
+        if self._phase == "finish":
+            self._finish(last)
+            self._phase, self._recent = "done", []
+        return Plan(settings.max_tree_depth, jitter=JITTER if settings.step_size is None else 0.0)
+
+    def _start(self, learns: bool) -> None:
+        for chain in self._chains:
+            chain.step_size = self._natural_step
+        if learns and self._settings.metric != "unit":
+            if self._recentring is not None:
+                self._move_to(np.full_like(self._kernel.coordinates, FIRST_CENTRING))
+            for chain in self._chains:
+                chain.metric = Metric.diagonal((1.0 + np.abs(chain.gradient)) ** -0.5)
+        elif not learns and self._settings.step_size is None:
             for chain in self._chains:
                 chain.guess_step_size()
-        return self._finish(last)
 
     def _approach(self, budget: int) -> None:
         if self._settings.metric == "unit":
             return
-        for chain in self._chains:
-            chain.metric = Metric.diagonal((1.0 + np.abs(chain.gradient)) ** -0.5)
-        for length in APPROACH_WINDOWS:
-            if self.count + length > budget:
-                return
-            for chain, draws in zip(self._chains, self._window(length, FIRST_DEPTH)):
-                if standing.moves(draws) >= 2:
-                    pairs = self._pairs([draws])
-                    self._adopt([chain], fisher.fit_diagonal(pairs, chain.metric.scale))
+        for end in itertools.accumulate(APPROACH_WINDOWS):
+            if self._count < end <= budget:
+                for chain, draws in zip(self._chains, self._window(end - self._count, FIRST_DEPTH)):
+                    if standing.moves(draws) >= 2:
+                        pairs = self._pairs([draws])
+                        self._adopt([chain], fisher.fit_diagonal(pairs, chain.metric.scale))
 
     def _learn(self, budget: int) -> None:
-        length, depth = FIRST_WINDOW, FIRST_DEPTH
-        while (left := budget - self.count) > 0:
-            depth += 1
-            window = self._window(left if left < 2 * length else length, depth)
-            if self.count < 0.7 * budget and self._recentre(window):
+        while (left := budget - self._count) > 0:
+            window = self._window(left if left < 2 * self._length else self._length, self._depth)
+            self._depth += 1
+            if self._count < 0.7 * budget and self._recentre(window):
                 continue
             with serial_blas() if self._size > MATRIX_SIZE else contextlib.nullcontext():
                 settled = self._review(window, budget)
             if settled and self._settings.warmup is None:
                 return
             if self._recent:
-                length = int(length * WINDOW_GROWTH)
+                self._length = int(self._length * WINDOW_GROWTH)
             else:
-                depth = min(depth, FIRST_DEPTH + 1)
+                self._depth = min(self._depth, FIRST_DEPTH + 2)
 
     def _review(self, window: list[Draws], budget: int) -> bool:
         """Refit the metrics and look after stragglers. Returns whether all has settled."""
@@ -130,15 +151,15 @@ class Warmup:
         self._recent = [] if any(climbing[i] for i in ahead) else [window[i] for i in ahead]
 
         for i in behind:
-            if self.count >= min(PATIENCE * (4 if climbing[i] else 1), 0.6 * budget):
+            if self._count >= min(PATIENCE * (4 if climbing[i] else 1), 0.6 * budget):
                 self._chains[i].join(self._chains[ahead[i % len(ahead)]])
-                self.relocated.add(i)
+                self._relocated.add(i)
             else:
                 self._refit([self._chains[i]], [window[i]])
 
         return (
             len(self._recent) == len(window)
-            and self.count >= PATIENCE
+            and self._count >= PATIENCE
             and sum(draws.count for draws in pooled) >= SETTLED_PAIRS
             and speedup < SETTLED_SPEEDUP
             and standing.agree(window)
@@ -195,13 +216,13 @@ class Warmup:
         self._refit(self._chains, self._recent)
         self._recent = []
 
-    def _finish(self, length: int) -> Plan:
+    def _finish(self, length: int) -> None:
         settings = self._settings
         if settings.step_size is not None:
             for chain in self._chains:
                 chain.step_size = settings.step_size
             self._draw(length, Plan(settings.max_tree_depth))
-            return Plan(settings.max_tree_depth)
+            return
 
         window = self._draw(length, Plan(settings.max_tree_depth, settings.target_accept, JITTER))
         self._share_step_size(self._chains)
@@ -209,17 +230,16 @@ class Warmup:
             caution = _caution(self._recent + window)
             for chain in self._chains:
                 chain.step_size *= caution
-        return Plan(settings.max_tree_depth, jitter=JITTER)
 
     def _window(self, length: int, depth: int) -> list[Draws]:
         depth, target = min(depth, self._settings.max_tree_depth), self._settings.target_accept
         return self._draw(length, Plan(depth, target, JITTER, keep_gradients=True))
 
     def _draw(self, length: int, plan: Plan) -> list[Draws]:
-        window = [Draws(np.empty((length, self._size)), plan) for _ in self._chains]
+        _, window = self._runner.rooms(lambda rows: Draws(rows, plan), length, self._size)
         if length:
-            self._runner.fill(self._chains, window, plan)
-        self.count += length
+            self._runner.fill(self._chains, window, plan, self.tuning)
+        self._count += length
         if not all(np.abs(chain.position).max() < LARGEST_VALUE for chain in self._chains):
             raise ValueError(
                 f"a chain ran beyond {LARGEST_VALUE:g} in warm-up, so the posterior is probably "
@@ -287,15 +307,3 @@ def _caution(windows: Sequence[Draws]) -> float:
     errors = np.concatenate([draws.summary.max_energy_error[5:] for draws in windows])
     share = max(float(np.mean(errors > ROUGH_ERROR)), ROUGH_SHARE)
     return max((ROUGH_SHARE / share) ** (1 / 6), 0.55)
-
-
-def serial_blas() -> contextlib.AbstractContextManager[Any]:
-    """BLAS's threads slow a fit tenfold on a busy machine, and their number alters its rounding."""
-    return _blas().limit(limits=1)
-
-
-@functools.cache
-def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.inference.blas import serial_blas
 from probgraph.inference.mcmc import standing
 from probgraph.inference.mcmc.chain import Draws, Plan
 from probgraph.inference.mcmc.metric import Metric, most_directions
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.slicing import SliceChain, Sweeps
-from probgraph.inference.mcmc.warmup import serial_blas
 
 FIRST_WINDOW, WINDOW_GROWTH = 8, 1.3
 FEWEST_DRAWS, MOST_DRAWS = 100, 1000  # for each chain, unless the user says otherwise
@@ -20,16 +21,25 @@ SETTLED_DISTANCE = 1.5
 PLAN = Plan(max_depth=0)  # a slice move has nothing to plan
 
 
-def warm_up(chains: Sequence[SliceChain], settings: Settings, runner: Runner) -> int:
-    """Tune `chains` in place, and return the number of draws that each took."""
+class SliceTuning(NamedTuple):
+    """A warm-up between windows. The chains hold the metric."""
+
+    draws: int = 0  # that each chain has taken
+    length: int = FIRST_WINDOW  # of the next window, or 0 once it is over
+
+
+def warm_up(
+    chains: Sequence[SliceChain], settings: Settings, runner: Runner, tuning: SliceTuning
+) -> SliceTuning:
+    """Tune `chains` in place, from `tuning` on."""
     total = MOST_DRAWS if settings.warmup is None else settings.warmup
     metric, size = chains[0].metric, len(chains[0].position)
     dense = most_directions(size, settings.metric) == size
-    count, length = 0, FIRST_WINDOW
-    while left := total - count:
+    count, length = tuning
+    while length and (left := total - count):
         length = left if left < 2 * length else length
-        window = [Sweeps(np.empty((length, size)), PLAN) for _ in chains]
-        runner.fill(chains, window, PLAN)
+        _, window = runner.rooms(lambda rows: Sweeps(rows, PLAN), length, size)
+        runner.fill(chains, window, PLAN, SliceTuning(count, length))
         count, old = count + length, metric
         if settings.metric != "unit" and length >= FIRST_WINDOW:
             with serial_blas():
@@ -39,7 +49,7 @@ def warm_up(chains: Sequence[SliceChain], settings: Settings, runner: Runner) ->
         if settings.warmup is None and count >= FEWEST_DRAWS and _settled(window, old, metric):
             break
         length = int(length * WINDOW_GROWTH)
-    return count
+    return SliceTuning(count, 0)
 
 
 def _settled(window: Sequence[Draws], old: Metric, new: Metric) -> bool:

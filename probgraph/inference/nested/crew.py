@@ -13,6 +13,7 @@ import numpy as np
 from probgraph.core import backend, callbacks
 from probgraph.inference.mcmc.chain import CHUNK_SECONDS
 from probgraph.inference.mcmc.runner import REFRESH_SECONDS, available_cores
+from probgraph.inference.nested.answers import Answers
 from probgraph.inference.nested.kernel import Controls, Kernel, Tally, direction_count
 from probgraph.inference.nested.points import ABOVE_ZERO
 from probgraph.inference.nested.settings import FEWEST_PER_RUN, Settings
@@ -27,6 +28,8 @@ class Crew:
     Attributes:
         tally: The calls of all finished rounds.
         stopped: Why no more calls may be made. Empty while they may.
+        answers: Where the meters note what the likelihood gave, if there is a checkpoint.
+        on_progress: Called often, on the thread that calls `map`.
     """
 
     def __init__(self, kernel: Kernel, settings: Settings, began: float) -> None:
@@ -34,6 +37,8 @@ class Crew:
         self.deadline = began + (settings.max_seconds or math.inf)
         self._max_calls = settings.max_calls or 2**53
         self._pool = ThreadPoolExecutor(settings.threads or available_cores(), "probgraph-nested")
+        self.answers: Answers | None = None
+        self.on_progress: Callable[[], None] = lambda: None
         self._bar: Any = None
         if settings.progress:
             from tqdm import tqdm
@@ -74,6 +79,7 @@ class Crew:
         try:
             while wait(futures, REFRESH_SECONDS).not_done:
                 self._show(meters)
+                self.on_progress()
         except KeyboardInterrupt:
             self.stopped = "interrupted"
         results = [future.result() for future in futures]
@@ -83,6 +89,11 @@ class Crew:
             if meter.is_cut_short and not self.stopped:
                 self.stopped = "max_calls"
         return results
+
+    def probe(self, positions: np.ndarray) -> np.ndarray:
+        """The log likelihoods of a few positions, which are not counted and obey no budget."""
+        with backend.double_precision():
+            return Meter(self, 0).probe(positions)
 
     def _show(self, meters: list[Meter]) -> None:
         if self._bar is not None:
@@ -121,20 +132,37 @@ class Meter:
             kernel.in_probit() if in_probit else kernel.run, rows, moves, contour, seed
         )
 
+    def probe(self, positions: np.ndarray) -> np.ndarray:
+        self._table[: len(positions), :-1] = positions
+        controls = Controls(len(positions), 0, -np.inf, len(positions), 0)
+        return self._chunk(self._crew.kernel.run, controls)[0][:, -1]
+
     def _run(self, run: Any, rows: np.ndarray, moves: int, contour: float, seed: int) -> np.ndarray:
-        kernel, done = self._crew.kernel, 0
+        kernel, answers, before = self._crew.kernel, self._crew.answers, self.tally
+        key, done, spent = None, 0, Tally(0, 0, None)
+        results = rows if moves else rows[:, -1:]
+        if answers is not None and answers.are_worth_keeping(kernel.seconds_per_call):
+            walk = (self._directions, [moves, contour, seed, run is kernel.run]) if moves else ()
+            key = answers.key(rows, *walk)
+            done, spent = answers.recall(key, results, self._allowance - before.calls)
+            self.tally = _added(before, spent)
         while done < len(rows) and self._may_go_on():
             fitting = CHUNK_SECONDS / (kernel.seconds_per_call * max(4 * moves, 1))
             count = min(max(int(fitting), 1), kernel.capacity, len(rows) - done)
             self._table[:count] = rows[done : done + count]
             allowance = self._allowance - self.tally.calls
             try:
-                moved = self._chunk(run, Controls(count, moves, contour, allowance, seed + done))
+                controls = Controls(count, moves, contour, allowance, seed + done)
+                moved, tally = self._chunk(run, controls)
             except KeyboardInterrupt:  # raised inside a likelihood in Python
                 self._crew.stopped = "interrupted"
                 continue
             rows[done : done + len(moved)] = moved
-            done += len(moved)
+            done, spent = done + len(moved), _added(spent, tally)
+            self.tally = _added(before, spent)
+            # The calls of a walk that the budget cut short would be counted twice.
+            if answers is not None and key is not None and tally.calls < allowance:
+                answers.note(key, results[:done], spent)
         if (rows[:done, -1] == np.inf).any():
             raise ValueError(
                 "the log likelihood is plus infinity at some points, so there is no evidence to "
@@ -142,7 +170,7 @@ class Meter:
             )
         return rows[:done]
 
-    def _chunk(self, run: Any, controls: Controls) -> np.ndarray:
+    def _chunk(self, run: Any, controls: Controls) -> tuple[np.ndarray, Tally]:
         kernel, began = self._crew.kernel, time.perf_counter()
         with callbacks.original_errors():
             table, done, found = run(
@@ -151,9 +179,7 @@ class Meter:
             moved = np.asarray(table)[: int(np.asarray(done))]
             calls, nans = int(np.asarray(found.calls)), int(np.asarray(found.nans))
         kernel.seconds_per_call = max(time.perf_counter() - began, 1e-6) / max(calls, 1)
-        tally = Tally(calls, nans, np.array(found.nan_position) if nans else None)
-        self.tally = _added(self.tally, tally)
-        return moved
+        return moved, Tally(calls, nans, np.array(found.nan_position) if nans else None)
 
     def _may_go_on(self) -> bool:
         crew = self._crew

@@ -6,29 +6,38 @@ import functools
 import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probgraph.inference.mcmc.warmup import serial_blas
+from probgraph.inference.blas import serial_blas
 from probgraph.inference.nested import branches, checks, concerns, shrinkage
 from probgraph.inference.nested.climb import Peak, climb
 from probgraph.inference.nested.crew import Crew
-from probgraph.inference.nested.importance import sharpen
+from probgraph.inference.nested.importance import FEWEST_DRAWS, sharpen
 from probgraph.inference.nested.kernel import Kernel
 from probgraph.inference.nested.links import LOGIT, PROBIT
 from probgraph.inference.nested.outcome import Importance, Outcome
 from probgraph.inference.nested.points import Points, join
 from probgraph.inference.nested.problem import Problem
+from probgraph.inference.nested.resuming import Keeper, Progress
 from probgraph.inference.nested.run import Run, begin, step
 from probgraph.inference.nested.settings import Settings
 from probgraph.inference.nested.tactics import tactics_for
+
+if TYPE_CHECKING:
+    from probgraph.inference.checkpoints import Checkpoint
 
 MOST_NUMBERS = 2**26  # a target is given up if its points would take more floats than this
 DOUBTFUL = 0.05  # below this p-value, the runs' scatter widens the plain error
 
 
 def run_nested(
-    problem: Problem, settings: Settings, *, on_compile: Callable[[], object] | None = None
+    problem: Problem,
+    settings: Settings,
+    *,
+    checkpoint: Checkpoint | None = None,
+    on_compile: Callable[[], object] | None = None,
 ) -> Outcome:
     """Integrate the likelihood of `problem` over the unit cube.
 
@@ -37,6 +46,7 @@ def run_nested(
     Args:
         problem: The likelihood.
         settings: The options.
+        checkpoint: What to go on from, and to keep up to date.
         on_compile: Called just before XLA first compiles, if it has to.
 
     Raises:
@@ -48,46 +58,47 @@ def run_nested(
         raise ValueError(f"periodic has {len(problem.periodic)} entries, not {problem.size}")
     began = time.perf_counter()
     with Crew(Kernel(problem, on_compile), settings, began) as crew, serial_blas():
-        campaign = _Campaign(problem, settings, crew)
+        keeper = Keeper(checkpoint, settings, crew, began)
+        campaign = _Campaign(problem, settings, crew, keeper)
         try:
             campaign.carry_out()
         except KeyboardInterrupt:
             crew.stopped = "interrupted"
-        return campaign.outcome(time.perf_counter() - began)
+        return campaign.outcome(keeper.seconds)
+
+
+def live_points_for(problem: Problem, settings: Settings) -> int:
+    usual = tactics_for(problem).live_points
+    return settings.live_points or max(usual, settings.runs * usual // 8)
 
 
 class _Campaign:
-    """All the runs. Between rounds, what it holds makes a valid result."""
+    """All the runs. Between rounds, what it holds makes a valid result.
 
-    def __init__(self, problem: Problem, settings: Settings, crew: Crew) -> None:
+    Each stage may be entered again with any state that it gave the keeper, and goes on from there.
+    """
+
+    def __init__(self, problem: Problem, settings: Settings, crew: Crew, keeper: Keeper) -> None:
         self.settings, self.crew, self.tactics = settings, crew, tactics_for(problem)
-        self.rng = np.random.default_rng(settings.seed)
-        usual = max(self.tactics.live_points, settings.runs * self.tactics.live_points // 8)
-        self.live_points = settings.live_points or usual
-        self.runs = self._begun(self.live_points)  # and later the branches that were added to them
-        self.peak = Peak(-math.inf, np.zeros(problem.size))
-        self.importance: Importance | None = None
-        self.concerns: list[str] = []
+        self.keeper = keeper
+        self.now = keeper.resumed() or self._unstarted(live_points_for(problem, settings))
 
     def carry_out(self) -> None:
-        self._explore()
-        if self.crew.stopped or max(run.best for run in self.runs) == -math.inf:
-            return
-        self.concerns += concerns.about_peak(self.peak, self.runs, self.tactics)
-        if self.settings.target_ess is not None:
-            self._extend("target_ess", self._ess_shortfall)
-        points, target = self._points(), self.settings.target_error
-        error = _plain_error(points, checks.disagreement(points))
-        if self.settings.importance and error > 0 and not self.crew.stopped:
-            self.crew.announce("Sharpening")
-            link = PROBIT if any(run.gait.in_probit for run in self.runs) else LOGIT
-            self.importance = sharpen(
-                points, error, target, link, self.tactics, self.crew, self.rng
-            )
-            self.concerns += concerns.about_importance(self.importance, points, error)
-        found = self.importance
-        if target is not None and not (found and found.passed and found.error <= target):
-            self._extend("target_error", self._error_shortfall)
+        now = self.now
+        stages = {
+            "explore": (self._explore, "ess"),
+            "ess": (self._reach_ess, "sharpen"),
+            "sharpen": (self._sharpen, "error"),
+            "error": (self._reach_error, "done"),
+        }
+        while now.stage != "done" and not self.crew.stopped:
+            self.keeper.keep(now)
+            work, following = stages[now.stage]
+            work()
+            if self.crew.stopped or max(run.best for run in now.runs) == -math.inf:
+                break
+            now.stage = following
+        self.keeper.finish(now)
 
     def outcome(self, seconds: float) -> Outcome:
         points, tally, stopped = self._points(), self.crew.tally, self.crew.stopped
@@ -100,7 +111,7 @@ class _Campaign:
                 f"the likelihood is above zero at none of {tally.calls:,} draws of the prior"
                 f"{nans}. {advice}."
             )
-        disagreement, found = checks.disagreement(points), self.importance
+        disagreement, found = checks.disagreement(points), self.now.importance
         estimate = shrinkage.integrate(points).log_evidence, _plain_error(points, disagreement)
         if found is not None and found.passed:
             estimate = found.log_evidence, found.error
@@ -112,59 +123,102 @@ class _Campaign:
             *tally,
             stopped or "converged",
             disagreement,
-            tuple(self.concerns),
-            self.live_points,
+            tuple(text for texts in self.now.concerns.values() for text in texts),
+            self.now.live_points,
             seconds,
         )
 
     def _explore(self) -> None:
         """Advance the runs until no peak that a climb can find leaves them unfinished."""
+        now = self.now
         while True:
-            self._advance("Sampling", 0, lambda run: run.is_finished(self.peak.log_likelihood))
+            self._advance("Sampling", lambda run: run.is_finished(now.peak.log_likelihood))
+            if self.crew.stopped or (best := max(run.best for run in now.runs)) == -math.inf:
+                return
             # A climb ends near the top, and the live points may pass it by a little.
-            if self.crew.stopped or max(r.best for r in self.runs) <= self.peak.log_likelihood + 1:
+            if best <= now.peak.log_likelihood + 1:
+                now.concerns["peak"] = [*concerns.about_peak(now.peak, now.runs, self.tactics)]
                 return
             self.crew.announce("Climbing")
             starts = [
                 (Peak(run.live.log_likelihood[i], run.live.position[i]), run.live.position)
-                for run in self.runs
+                for run in now.runs
                 for i in (-1, len(run.live.birth) // 2)[: self.tactics.climbs]
                 if run.live.log_likelihood[i] > -np.inf
             ]
             peaks = self.crew.map(lambda start, meter: climb(*start, meter), starts)
-            self.peak = max(peaks, key=lambda peak: peak.log_likelihood)
+            now.peak = max(peaks, key=lambda peak: peak.log_likelihood)
 
-    def _advance(self, stage: str, first: int, is_done: Callable[[Run], bool]) -> None:
-        """Step the runs from number `first` on, in rounds, so that a stop finds them level."""
+    def _reach_ess(self) -> None:
+        if self.settings.target_ess is not None:
+            self._extend("target_ess", self._ess_shortfall)
+
+    def _sharpen(self) -> None:
+        now, crew, target = self.now, self.crew, self.settings.target_error
+        if not self.settings.importance or (now.importance and (not target or self._is_sharp())):
+            return
+        points = self._points()
+        if not (error := _plain_error(points, checks.disagreement(points))) > 0:
+            return
+        crew.announce("Sharpening")
+        link = PROBIT if any(run.gait.in_probit for run in now.runs) else LOGIT
+        found = sharpen(points, error, target, link, self.tactics, crew, now.rng)
+        is_cut_short = bool(crew.stopped) or crew.calls_left < FEWEST_DRAWS
+        if is_cut_short:
+            self.keeper.fall_behind()
+        # A finished estimate, from before the target was tightened, may beat one that is not.
+        if not (is_cut_short and _error_of(now.importance) < _error_of(found)):
+            now.importance = found
+            now.concerns["importance"] = [*concerns.about_importance(found, points, error)]
+
+    def _reach_error(self) -> None:
+        self.now.concerns.pop("target_error", None)
+        if self.settings.target_error is not None and not self._is_sharp():
+            self._extend("target_error", self._error_shortfall)
+
+    def _is_sharp(self) -> bool:
+        assert self.settings.target_error is not None
+        return _error_of(self.now.importance) <= self.settings.target_error
+
+    def _advance(self, stage: str, is_done: Callable[[Run], bool]) -> None:
+        """Step the newest runs, in rounds, so that a stop finds them level."""
+        runs = self.now.runs
+        first = len(runs) - self.settings.runs
         while not self.crew.stopped:
-            active = [i for i in range(first, len(self.runs)) if not is_done(self.runs[i])]
+            self.keeper.keep(self.now)
+            active = [i for i in range(first, len(runs)) if not is_done(runs[i])]
             if not active:
                 return
-            run = self.runs[active[0]]
+            run = runs[active[0]]
             so_far = "" if first else f", log Z > {run.log_evidence:.5g}"
             self.crew.announce(stage, f"log X = {run.log_volume:.1f}{so_far}")
             task = functools.partial(step, self.tactics)
-            for i, run in zip(active, self.crew.map(task, [self.runs[i] for i in active])):
-                self.runs[i] = run
+            for i, run in zip(active, self.crew.map(task, [runs[i] for i in active])):
+                runs[i] = run
 
     def _extend(self, target: str, shortfall: Callable[[Points], tuple[float, np.ndarray]]) -> None:
         """Add live points until a variance is small enough, at most tripling them each time."""
-        while not self.crew.stopped:
-            points = self._points()
+        now = self.now
+        now.concerns.pop(target, None)
+        while True:
+            if now.stretch is not None:
+                self._advance("Adding live points", now.stretch.is_covered_by)
+            if self.crew.stopped:
+                return
+            now.stretch, points = None, self._points()
             factor, variances = shortfall(points)
             if factor <= 1:
                 return
             if factor * len(points.birth) * (self.tactics.size + 3) > MOST_NUMBERS:
-                self.concerns.append(
+                now.concerns[target] = [
                     f"{target} was not reached, since that would take about "
                     f"{factor * len(points.birth):.2g} points, which is too many to keep."
-                )
+                ]
                 return
-            stretch, first = branches.stretch_of(points, variances), len(self.runs)
-            added = max(stretch.live_points * min(1.1 * factor - 1, 2), self.live_points / 2)
+            now.stretch = stretch = branches.stretch_of(points, variances)
+            added = max(stretch.live_points * min(1.1 * factor - 1, 2), now.live_points / 2)
             sprout = functools.partial(branches.sprout, self.tactics, points, stretch)
-            self.runs += self.crew.map(sprout, self._begun(math.ceil(added)))
-            self._advance("Adding live points", first, stretch.is_covered_by)
+            now.runs += self.crew.map(sprout, self._begun(math.ceil(added), now.rng))
 
     def _ess_shortfall(self, points: Points) -> tuple[float, np.ndarray]:
         assert self.settings.target_ess is not None
@@ -179,15 +233,23 @@ class _Campaign:
         error = _plain_error(points, None if is_hopeless else disagreement)
         return (error / self.settings.target_error) ** 2, shrinkage.variance_shares(points)
 
-    def _begun(self, live_points: int) -> list[Run]:
+    def _unstarted(self, live_points: int) -> Progress:
+        rng, nowhere = np.random.default_rng(self.settings.seed), np.zeros(self.tactics.size)
+        return Progress(live_points, self._begun(live_points, rng), rng, Peak(-math.inf, nowhere))
+
+    def _begun(self, live_points: int, rng: np.random.Generator) -> list[Run]:
         count = self.settings.runs
         return [
-            begin(number, (live_points + number) // count, self.tactics, rng)
-            for number, rng in enumerate(self.rng.spawn(count))
+            begin(number, (live_points + number) // count, self.tactics, own)
+            for number, own in enumerate(rng.spawn(count))
         ]
 
     def _points(self) -> Points:
-        return join([part for run in self.runs for part in (*run.dead, run.live)])
+        return join([part for run in self.now.runs for part in (*run.dead, run.live)])
+
+
+def _error_of(found: Importance | None) -> float:
+    return found.error if found is not None and found.passed else math.inf
 
 
 def _plain_error(points: Points, disagreement: checks.Disagreement | None) -> float:

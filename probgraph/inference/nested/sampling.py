@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import difflib
-import inspect
-import secrets
+import dataclasses
+import math
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
 from probgraph.core import callbacks
+from probgraph.inference import arguments, memory
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.nested import cautions
-from probgraph.inference.nested.driver import run_nested
+from probgraph.inference.nested.driver import live_points_for, run_nested
 from probgraph.inference.nested.from_model import ModelValues, kept_names, layout_of, problem_of
+from probgraph.inference.nested.problem import Problem
 from probgraph.inference.nested.result import NestedResult
 from probgraph.inference.nested.settings import Settings
-from probgraph.ppl import Model
+from probgraph.ppl import Model, variables
 from probgraph.ppl.cube import CubeLikelihood
+
+if TYPE_CHECKING:
+    from probgraph.inference.archive import PathLike
+
+_POINTS_PER_LIVE_POINT = 4  # the fewest that a run can end with
+_COPIES = 4  # of their positions, while they are merged and sorted
 
 # What dynesty, jaxns, nautilus, UltraNest, MultiNest and `sample` call our arguments.
 _OTHER_SPELLINGS = {
@@ -32,6 +39,7 @@ _OTHER_SPELLINGS = {
     "seed": ("random_seed", "rng_key", "key", "rng", "random_state", "rstate"),
     "progress": ("print_progress", "verbose", "show_status", "progressbar", "progress_bar"),
     "threads": ("pool", "queue_size", "cores", "n_jobs"),
+    "checkpoint": ("resume", "filepath", "log_dir", "outputfiles_basename"),
 }
 
 
@@ -51,6 +59,7 @@ def nested_sample(
     threads: int | None = None,
     var_names: Sequence[str] | None = None,
     disable_rules: str | Collection[str] = (),
+    checkpoint: PathLike | None = None,
     **unknown: Any,
 ) -> NestedResult:
     """The evidence of a model, log ∫ p(data | x) p(x) dx, with its error and the posterior.
@@ -73,8 +82,15 @@ def nested_sample(
         threads: The most runs to advance at once. The default is one for each core.
         var_names: The latents and deterministics to keep. The default is all of them.
         disable_rules: The names of rewrites to switch off, or "all". See `Model.explain`.
+        checkpoint: A file that keeps the run as it goes. If it exists, the run goes on from it to
+            the result of an unbroken one. A stricter target or a larger budget extends a run that
+            has finished. Budgets count all the work in the file.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, in use, or from another model, data or settings.
+        MemoryError: The points would not fit. This is raised before sampling.
     """
-    _refuse_unknown(unknown)
+    arguments.refuse_unknown(nested_sample, unknown, _OTHER_SPELLINGS)
     if not isinstance(model, Model):
         advice = " Put a log likelihood in one with Model.factor." if callable(model) else ""
         raise TypeError(f"model must be a probgraph.Model, not {model!r}.{advice}")
@@ -86,26 +102,43 @@ def nested_sample(
         max_calls=max_calls,
         max_seconds=max_seconds,
         importance=importance,
-        seed=secrets.randbits(63) if seed is None else seed,
+        seed=seed,
         threads=threads,
         progress=progress,
     )
-    assert settings.seed is not None
-    kept_names(model, var_names)  # a wrong name is refused now, and not after the run
+    names = kept_names(model, var_names)  # a wrong name is refused now, and not after the run
     likelihood = CubeLikelihood(model, disable_rules)
-    problem = problem_of(likelihood, [periodic] if isinstance(periodic, str) else periodic)
-    with callbacks.original_errors():
-        outcome = run_nested(problem, settings)
+    problem = problem_of(likelihood, arguments.listed(periodic))
+    _require_memory(model, names, problem, settings)
+    with (
+        arguments.opened(
+            checkpoint,
+            model,
+            settings.seed,
+            sampler="nested",
+            live_points=settings.live_points,
+            runs=settings.runs,
+            importance=settings.importance,
+            periodic=arguments.listed(periodic),
+            disable_rules=arguments.listed(disable_rules),
+        ) as (seed, kept),
+        callbacks.original_errors(),
+    ):
+        outcome = run_nested(problem, dataclasses.replace(settings, seed=seed), checkpoint=kept)
     texts = cautions.about_run(outcome, likelihood)
     for text in texts:
         warnings.warn(text, SamplingWarning, stacklevel=2)
-    values = ModelValues(likelihood, problem, outcome.points.position, var_names, settings.seed)
-    return NestedResult(outcome, layout_of(model, problem), values, [settings.seed], texts)
+    values = ModelValues(likelihood, problem, outcome.points.position, var_names, seed)
+    return NestedResult(outcome, layout_of(model, problem), values, [seed], texts)
 
 
-def _refuse_unknown(arguments: Mapping[str, Any]) -> None:
-    for name in arguments:
-        ours = [right for right, others in _OTHER_SPELLINGS.items() if name in others]
-        ours += difflib.get_close_matches(name, inspect.signature(nested_sample).parameters, n=1)
-        hint = f" Use {ours[0]}= instead." if ours else ""
-        raise TypeError(f"nested_sample() has no argument {name!r}.{hint}")
+def _require_memory(model: Model, names: list[str], problem: Problem, settings: Settings) -> None:
+    """How long a run will be is not known before it, so this refuses only what cannot fit."""
+    live_points = live_points_for(problem, settings)
+    points = min(_POINTS_PER_LIVE_POINT * live_points, settings.max_calls or math.inf)
+    kept = sum(math.prod(x.shape) for x in model.variables(variables.Variable) if x.name in names)
+    memory.require(
+        8 * (points * kept + _COPIES * max(points, live_points) * (problem.size + 3)),
+        f"The shortest run with {live_points:,} live points",
+        f"Each point keeps {kept:,} numbers. Use fewer live_points, or keep less with var_names.",
+    )

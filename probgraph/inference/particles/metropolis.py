@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.inference.mcmc.rooms import Room
 from probgraph.inference.particles.target import Estimate
 
 Estimates = Callable[[np.ndarray, np.random.Generator], Estimate]
@@ -141,20 +142,26 @@ def refreshed(state: State, estimate: Estimates) -> State:
     return state._replace(iteration=state.iteration + 1, estimate=kept, rejections=0)
 
 
-class Record:
+class Mark(NamedTuple):
+    """A chain between two draws of a run."""
+
+    count: int  # type: ignore[assignment]
+    state: State
+
+
+class Record(Room):
     """Room for a chain's draws.
 
     Attributes:
         positions: A row for each: the position, and then the path if there is room for it.
         logs: The log prior and the log likelihood.
         outcomes: The mean over a draw's iterations of each field of `Outcome`.
-        count: How many are filled.
     """
 
     def __init__(self, positions: np.ndarray) -> None:
-        self.positions, self.count = positions, 0
         self.logs = np.empty((len(positions), 2))
         self.outcomes = np.zeros((len(positions), len(Outcome._fields)))
+        super().__init__(positions, logs=self.logs, outcomes=self.outcomes)
 
 
 class Chain:
@@ -165,10 +172,13 @@ class Chain:
     def __init__(self, state: State) -> None:
         self.state = state
 
+    def mark(self) -> Mark:
+        return Mark(0, self.state)
+
     def run(self, record: Record, plan: Plan) -> Iterator[int]:
-        """Fill the record, pausing often enough for progress and Ctrl-C."""
+        """Fill the rest of the record, pausing often enough for progress and Ctrl-C."""
         pause = time.perf_counter() + CHUNK_SECONDS
-        for i, row in enumerate(record.positions):
+        for i, row in enumerate(record.positions[record.count :], record.count):
             for _ in range(plan.thin):
                 self.state, outcome = step(self.state, plan)
                 record.outcomes[i] += np.divide(outcome, plan.thin)
@@ -179,3 +189,4 @@ class Chain:
             row[: position.size] = position
             row[position.size :] = estimate.path.ravel()[: len(row) - position.size]
             record.logs[i], record.count = estimate[:2], i + 1
+            record.mark = Mark(record.count, self.state)

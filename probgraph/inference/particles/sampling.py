@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import secrets
-import time
+import dataclasses
+import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from probgraph.core import backend, callbacks
 from probgraph.core.node import Node
-from probgraph.inference import diagnostics
+from probgraph.inference import arguments, diagnostics
+from probgraph.inference.arguments import Init
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.particles import warmup as tuning
+from probgraph.inference.particles import warmup as warming
 from probgraph.inference.particles.filtering import MOST_SPREAD
-from probgraph.inference.particles.metropolis import Outcome, Record
+from probgraph.inference.particles.metropolis import Chain, Estimates, Mark, Outcome, Plan, Record
 from probgraph.inference.particles.target import NoisyTarget
 from probgraph.inference.recording import Recorder
-from probgraph.inference.sampling import Init, _init_by_chain
 from probgraph.ppl import Model
+
+if TYPE_CHECKING:
+    from probgraph.inference.archive import PathLike
+    from probgraph.inference.checkpoints import Checkpoint
+
+_REPEATS = 4  # runs of the filter at each point by which a checkpoint knows its model
 
 
 class Chains(NamedTuple):
@@ -54,6 +59,8 @@ def particle_mcmc(
     thin: int | None = None,
     var_names: Sequence[str] | None = None,
     threads: int | None = None,
+    checkpoint: PathLike | None = None,
+    **unknown: Any,
 ) -> Any:
     """Draw the parameters and the path of a model that has a `MarkovProcess`.
 
@@ -73,27 +80,42 @@ def particle_mcmc(
         thin: The iterations in a draw. By default, enough for draws to be only mildly correlated.
         var_names: The latents and deterministics to keep. The default is all of them.
         threads: The most chains to run at once. The default is one for each core.
+        checkpoint: A file that keeps the run as it goes. If it exists, the run goes on from it to
+            the draws of an unbroken one, and more `draws` extend a run that has finished.
 
     Returns:
         The same kind of result as `sample` does. Its attributes record `particles`, `thin` and
         `log_likelihood_sd`.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, in use, or from another model, data or settings.
+        MemoryError: The result would not fit. This is raised before sampling.
     """
+    arguments.refuse_unknown(particle_mcmc, unknown, arguments.MCMC_SPELLINGS)
     settings = Settings(
-        draws=draws,
-        chains=chains,
-        warmup=warmup,
-        seed=secrets.randbits(63) if seed is None else seed,
-        threads=threads,
-        progress=progress,
+        draws=draws, chains=chains, warmup=warmup, seed=seed, threads=threads, progress=progress
     )
     if thin is not None and (isinstance(thin, bool) or not isinstance(thin, Integral) or thin < 1):
         raise ValueError(f"thin must be a positive whole number, not {thin!r}.")
     target = NoisyTarget(model)
-    given = [model.checked_values(values) for values in _init_by_chain(init, settings.chains)]
+    given = [model.checked_values(x) for x in arguments.init_by_chain(init, settings.chains)]
     if any(target.sweep.path in values for values in given):
         raise ValueError(f"The {target.sweep.latent.label} is filtered, so it takes no init.")
     recorder = Recorder(target.with_path(), var_names, log_likelihood=False)
-    run = run_chains(target, settings, given, particles, thin)
+    recorder.require_memory(settings.chains, settings.draws)
+    with arguments.opened(
+        checkpoint,
+        model,
+        settings.seed,
+        sampler="particle_mcmc",
+        chains=settings.chains,
+        warmup=settings.warmup,
+        init=arguments.by_name(given),
+        particles=particles,
+        thin=thin,
+    ) as (seed, kept):
+        settings = dataclasses.replace(settings, seed=seed)
+        run = run_chains(target, settings, given, particles, thin, kept)
     idata = recorder.to_arviz(run.rows, np.zeros(0), run.stats, run.info)
     for text in _problems(run, settings):
         warnings.warn(text, diagnostics.SamplingWarning, stacklevel=2)
@@ -107,29 +129,40 @@ def run_chains(
     given: Sequence[Mapping[Node, np.ndarray]],
     particles: int | None = None,
     thin: int | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Chains:
     """Start, warm up and sample. Ctrl-C is raised as usual until every chain has a draw."""
-    most = min(tuning.MOST_PARTICLES, target.sweep.most_particles)
-    first = min(tuning.FIRST_PARTICLES, max(most, 1))
+    most = min(warming.MOST_PARTICLES, target.sweep.most_particles)
+    first = min(warming.FIRST_PARTICLES, max(most, 1))
     count, most = (first, most) if particles is None else (particles, particles)
     estimate = target.estimator(count)
-    length = tuning.default_length(target.size) if settings.warmup is None else settings.warmup
-    # Asked for first, so that a request too large for memory fails before the warm-up.
-    rows = np.empty((settings.chains, settings.draws, target.size + target.sweep.path.size))
-    records: list[Any] = [Record(each) for each in rows]
-    with backend.double_precision(), callbacks.original_errors(), Runner(settings) as runner:
-        began = time.perf_counter()
-        seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-        chains: list[Any] = [tuning.start(target, estimate, *each) for each in zip(given, seeds)]
-        runner.announce("Warming up", length)
-        plan: Any
-        plan, count = tuning.warm_up(chains, runner, length, target.estimator, count, most)
-        plan = plan if thin is None else plan._replace(thin=int(thin))
-        spread = math.sqrt(tuning.variance(chains, plan.estimate))
+    length = warming.default_length(target.size) if settings.warmup is None else settings.warmup
+
+    def witness(name: str) -> None:
+        if checkpoint is not None:
+            checkpoint.witness(name, np.array([chain.state.position for chain in chains]))
+
+    runner = Runner(settings, checkpoint)
+    with backend.double_precision(), callbacks.original_errors(), runner:
+        if checkpoint is not None:
+            evaluate = functools.partial(_evaluated, estimate)
+            checkpoint.verify(evaluate, target.size, repeats=_REPEATS)
+        tuning, marks = runner.resume(warming.Tuning, Mark)
+        chains = [Chain(mark.state) for mark in marks]
+        if tuning is None:
+            seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
+            chains = [warming.start(target, estimate, *each) for each in zip(given, seeds)]
+            tuning = warming.untuned(chains, count)
+            witness("starts")
+        runner.announce("Warming up", length, tuning.history.shape[1])
+        tuning = warming.warm_up(chains, runner, length, target.estimator, most, tuning)
+        witness("tuned")
+        plan = Plan(target.estimator(tuning.particles), tuning.proposal, int(thin or tuning.thin))
+        rows, records = runner.rooms(Record, settings.draws, target.size + target.sweep.path.size)
         runner.announce("Sampling", settings.draws)
-        with contextlib.suppress(KeyboardInterrupt):
-            runner.fill(chains, records, plan)
-    if not (done := min(record.count for record in records)):
+        with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():
+            runner.fill(chains, records, plan, tuning)
+    if not (done := min(settings.draws, *(record.count for record in records))):
         raise KeyboardInterrupt
 
     logs = np.stack([record.logs[:done] for record in records])
@@ -142,15 +175,22 @@ def run_chains(
     info = {
         "sampler": "particle_mcmc",
         "seed": settings.seed,
-        "sampling_time": time.perf_counter() - began,
+        "sampling_time": runner.seconds,
         "warmup": length,
-        "particles": int(count),
+        "particles": int(tuning.particles),
         "thin": plan.thin,
-        "log_likelihood_sd": spread,
+        "log_likelihood_sd": tuning.spread,
         "nan_proposals": round(outcomes.is_broken.sum() * plan.thin),
         "interrupted": done < settings.draws,
     }
     return Chains(rows[:, :done], stats, info)
+
+
+def _evaluated(estimate: Estimates, points: np.ndarray, _: np.ndarray) -> np.ndarray:
+    """A row for each point: the log prior, and a few runs' log likelihoods, with fixed keys."""
+    rng = np.random.Generator(np.random.PCG64(0))
+    runs = [[estimate(point, rng) for _ in range(_REPEATS)] for point in points]
+    return np.array([[own[0].log_prior, *(run.log_likelihood for run in own)] for own in runs])
 
 
 def _problems(run: Chains, settings: Settings) -> Iterator[str]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +33,26 @@ _COUNTING = (1, 2, 3)  # the windows after which the number of particles is chos
 _REPEATS = 48  # runs of the filter, in all, that measure its variance
 # Doucet et al. (2015) and Sherlock et al. (2015) find variances of 1 to 3 the most efficient.
 _MOST_VARIANCE = 1.3
+
+
+class Tuning(NamedTuple):
+    """All of the warm-up that the chains do not hold, between two of its windows.
+
+    Attributes:
+        history: (chain, iteration, size): the positions so far. Only its length outlasts warm-up.
+        proposal: Where to move.
+        particles: The number in the filter.
+        window: The next window's number.
+        thin: The iterations in a draw.
+        spread: The sd of the log likelihood, which is measured once the windows are over.
+    """
+
+    history: np.ndarray
+    proposal: Proposal
+    particles: int
+    window: int = 0
+    thin: int = 1
+    spread: float | None = None
 
 
 def default_length(size: int) -> int:
@@ -69,44 +88,60 @@ def start(
     raise ValueError(f"A chain found no start in {START_ATTEMPTS} attempts: {reason}")
 
 
+def untuned(chains: list[Chain], particles: int) -> Tuning:
+    positions = np.array([chain.state.position for chain in chains])
+    size = positions.shape[1]
+    proposal = Proposal(positions.mean(0), 0.1 * np.eye(size), 0.0)
+    return Tuning(np.empty((len(chains), 0, size)), proposal, particles)
+
+
 def warm_up(
-    chains: list[Any],
+    chains: list[Chain],
     runner: Runner,
     length: int,
     estimator: Callable[[int], Estimates],
-    particles: int,
     most_particles: int,
-) -> tuple[Plan, int]:
-    """The plan to sample by, and its number of particles. All chains share what they learn."""
-    positions = np.array([chain.state.position for chain in chains])
-    size = positions.shape[1]
-    plan = Plan(estimator(particles), Proposal(positions.mean(0), 0.1 * np.eye(size), 0.0))
-    history, thin = np.empty((len(chains), length, size)), 1
-    ends = [0, *(round(share * length) for share in _WINDOW_ENDS)]
-    for window, (begin, end) in enumerate(itertools.pairwise(ends)):
-        if begin == end:
+    tuning: Tuning,
+) -> Tuning:
+    """Go on from `tuning` to the end. All chains share what they learn."""
+    if tuning.spread is not None:
+        return tuning
+    for window in range(tuning.window, len(_WINDOW_ENDS)):
+        end, (_, begin, size) = round(_WINDOW_ENDS[window] * length), tuning.history.shape
+        if begin >= end:
             continue
-        records: list[Any] = [Record(rows) for rows in history[:, begin:end]]
-        tuning: Any = plan._replace(adapts=True, forgets=window < _FORGETTING)
-        runner.fill(chains, records, tuning)
+        positions, records = runner.rooms(Record, end - begin, size)
+        forgets = window < _FORGETTING
+        plan = Plan(estimator(tuning.particles), tuning.proposal, adapts=True, forgets=forgets)
+        runner.fill(chains, records, plan, tuning._replace(window=window))
+
+        history = np.concatenate([tuning.history, positions], 1)
         outcomes = Outcome(*np.concatenate([record.outcomes for record in records]).T)
         log_scale = float(np.median([chain.state.log_scale for chain in chains]))
-        proposal = _fitted(history[:, end // 2 : end], plan.proposal, log_scale)
+        proposal = _fitted(history[:, end // 2 :], plan.proposal, log_scale)
         share, jump = _mixture(outcomes) if window >= _WALKING else (0.5 * window, 0.0)
-        plan = plan._replace(proposal=proposal._replace(share=share))
         # The autocorrelation time is about 4 / jump iterations. This makes it 2 draws.
         thin = math.ceil(2 / max(jump, 2 / MOST_THINNING))
         for chain in chains:
             chain.state = chain.state._replace(log_scale=min(log_scale, 0) * (end == length))
+        particles = tuning.particles
         if window in _COUNTING and particles < most_particles:
-            excess = variance(chains, plan.estimate) / _MOST_VARIANCE
-            if excess > 1:
-                growth = 2 ** math.ceil(math.log2(min(excess, 8)))
-                particles = min(particles * growth, most_particles)
-                plan = plan._replace(estimate=estimator(particles))
-                for chain in chains:
-                    chain.state = metropolis.refreshed(chain.state, plan.estimate)
-    return plan._replace(thin=thin), particles
+            particles = _enough_particles(chains, estimator, particles, most_particles)
+        tuning = Tuning(history, proposal._replace(share=share), particles, window + 1, thin)
+    spread = math.sqrt(variance(chains, estimator(tuning.particles)))
+    return tuning._replace(history=tuning.history[..., :0].copy(), spread=spread)
+
+
+def _enough_particles(
+    chains: list[Chain], estimator: Callable[[int], Estimates], particles: int, most: int
+) -> int:
+    """The number to go on with. If it rises, the chains get estimates that were made with it."""
+    excess = variance(chains, estimator(particles)) / _MOST_VARIANCE
+    if excess > 1:
+        particles = min(particles * 2 ** math.ceil(math.log2(min(excess, 8))), most)
+        for chain in chains:
+            chain.state = metropolis.refreshed(chain.state, estimator(particles))
+    return particles
 
 
 def variance(chains: list[Chain], estimate: Estimates) -> float:

@@ -1,0 +1,5 @@
+"""A sampler's state in a file, from which another process goes on. See docs/checkpoints.md."""
+
+from probgraph.inference.checkpoints.checkpoint import Checkpoint, CheckpointError
+
+__all__ = ["Checkpoint", "CheckpointError"]

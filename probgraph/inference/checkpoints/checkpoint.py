@@ -1,0 +1,236 @@
+"""One run's checkpoint: refusing a file that is not its own, and writing it from time to time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn, Self, TypeVar
+
+import numpy as np
+
+from probgraph.inference import archive
+from probgraph.inference.archive import ArchiveError, PathLike
+from probgraph.inference.checkpoints import identity, locking, trees
+from probgraph.inference.checkpoints.identity import Origin, Witness
+from probgraph.ppl import Model
+
+T = TypeVar("T")
+Evaluate = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+KIND, VERSION = "sampler checkpoint", 1
+
+# The pause between writes is a share of the time so far, within these bounds.
+SHORTEST_PAUSE, LONGEST_PAUSE, PAUSE_SHARE = 1.0, 60.0, 0.1
+# It is also this many times the last write, so that a file that grows costs a fixed share.
+PAUSE_PER_WRITE = 50.0
+
+_ADVICE = "The file is unchanged. To start afresh, delete it or choose another path."
+_NO_CENTRING = np.zeros(0)
+
+
+class CheckpointError(ArchiveError):
+    """A checkpoint is damaged, is in use, or belongs to another model, data or settings."""
+
+
+class Checkpoint:
+    """The file of a run. Entering locks and reads it, and leaving writes it, however that comes.
+
+    A sampler calls `verify`, then `stored`. From then on it calls `hold` whenever it has a new
+    state, and `offer` as often as it likes.
+
+    Args:
+        path: The file.
+        model: What is sampled.
+        settings: All that the draws depend on, as JSON can hold it or as arrays. A `seed` of None
+            stands for the file's, or for a fresh one.
+    """
+
+    def __init__(self, path: PathLike, model: Model, settings: Mapping[str, Any]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
+        self._path = Path(os.path.realpath(Path(path).expanduser()))
+        self._model, self._origin = identity.described(model), Origin.here()
+        self._settings = {name: _plain(value) for name, value in settings.items()}
+        self._witnesses: dict[str, Witness] = {}
+        self._stored: Any = None
+        self._state: Callable[[], object] | None = None
+        self._began, self._due, self._is_failing = time.perf_counter(), 0.0, False
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            try:
+                is_alone = stack.enter_context(locking.locked(self._path))
+            except locking.BusyError:
+                raise CheckpointError(f"{self._path} is in use by another run.") from None
+            self._read()
+            if is_alone:
+                archive.discard_drafts(self._path)
+            self._lock = stack.pop_all()
+        if self._settings["seed"] is None:
+            self._settings["seed"] = secrets.randbits(63)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            try:
+                self._write()
+            except KeyboardInterrupt:  # impatience should not cost the draws in memory
+                _warn(f"Interrupted while writing {self._path}, which may hold an earlier state.")
+            self._state = None
+
+    @property
+    def seed(self) -> int:
+        return int(self._settings["seed"])
+
+    def verify(self, evaluate: Evaluate, size: int, *, centred: int = 0, repeats: int = 0) -> None:
+        """Refuse the file unless the model computes what it did when the file was written.
+
+        Args:
+            evaluate: `(points, centring) -> values`, by the sampler's own compiled code. Each
+                point has a row, which begins with a log density.
+            size: The length of a point.
+            centred: The length of a centring.
+            repeats: How many of the last columns are simulated estimates of one number.
+        """
+        self._evaluate, is_exact = evaluate, True
+        for name, (points, centring, then) in self._witnesses.items():
+            if (points.shape[1], len(centring)) != (size, centred):
+                self._refuse("another model, whose latents have other coordinates")
+            now = evaluate(points, centring)
+            is_exact &= bool(identity.agree(then, now, identity.ROUNDING).all())
+            if len(wrong := np.flatnonzero(~self._agreement(then, now, repeats))):
+                self._refuse(
+                    f"another model or other data: at one point {_contrast(then, now, wrong[0])}. "
+                    "A prior, a likelihood, a constant or a wrapped function has changed"
+                )
+            self._witnesses[name] = Witness(points, centring, now)
+        if not is_exact:
+            _warn(
+                f"{self._path} comes from another machine or release, where the model gave "
+                "slightly different numbers. New draws will not be those of an unbroken run."
+            )
+
+    def witness(self, name: str, points: np.ndarray, centring: np.ndarray = _NO_CENTRING) -> None:
+        """Note what the model computes at a few of these points, once for each name.
+
+        The "starts" may be round numbers, at which models agree, so they get neighbours.
+        """
+        if name not in self._witnesses:
+            few = identity.with_neighbours(points) if name == "starts" else identity.telling(points)
+            self._witnesses[name] = Witness(few, centring, self._evaluate(few, centring))
+
+    def stored(self, kind: type[T]) -> T | None:
+        """The file's state, or None for a new run. It is given once, to free its memory."""
+        stored, self._stored = self._stored, None
+        return None if stored is None else self.typed(kind, stored)
+
+    def typed(self, kind: type[T], part: Any) -> T:
+        """A part of the stored state whose annotation was `Any`."""
+        with self._parsing():
+            return trees.typed(kind, part)
+
+    def hold(self, state: Callable[[], object]) -> None:
+        """Write `state()` from now on. Whenever it is called, a run must be able to go on there."""
+        self._state = state
+        self.offer()
+
+    def offer(self) -> None:
+        """Write the state if it is time to."""
+        if time.perf_counter() >= self._due:
+            self._write()
+
+    def _read(self) -> None:
+        path = self._path
+        if not os.path.exists(path):
+            return
+        if not path.is_file():
+            raise CheckpointError(f"{path} is not a regular file, so it cannot be a checkpoint.")
+        with self._parsing():
+            arrays, header, _ = archive.load(path, kind=KIND, version=VERSION)
+            self._compare(header["settings"], header["model"])
+            self._stored_origin = trees.typed(Origin, header["origin"])
+            witnesses, self._stored = trees.joined([header["witnesses"], header["state"]], arrays)
+            self._witnesses = trees.typed(dict[str, Witness], witnesses)
+        self._due = time.perf_counter() + SHORTEST_PAUSE
+
+    def _compare(self, settings: Mapping[str, Any], model: Mapping[str, Any]) -> None:
+        if self._settings["seed"] is None:
+            self._settings["seed"] = settings["seed"]
+        if (sampler := settings["sampler"]) != self._settings["sampler"]:
+            self._refuse(f"a run of {sampler!r}, and this is one of {self._settings['sampler']!r}")
+        for change in identity.changes(model, self._model):
+            self._refuse(change)
+        for name, now in self._settings.items():
+            if (then := settings.get(name, now)) != now:  # a later release may have more
+                how = "has changed" if name == "init" else f"was {then!r}, and is now {now!r}"
+                self._refuse(f"other settings: {name} {how}")
+
+    def _agreement(self, then: np.ndarray, now: np.ndarray, repeats: int) -> np.ndarray:
+        if self._stored_origin == self._origin:
+            return identity.agree(then, now, identity.ROUNDING)
+        if repeats and self._stored_origin.software != self._origin.software:
+            return identity.agree_within_noise(then, now, repeats)
+        return identity.agree(then, now, identity.DRIFT)
+
+    def _write(self) -> None:
+        if self._state is None:
+            return
+        began = time.perf_counter()
+        about = {"settings": self._settings, "model": self._model, "origin": self._origin._asdict()}
+        try:
+            parts, arrays = trees.flattened({"witnesses": self._witnesses, "state": self._state()})
+            archive.save(self._path, arrays, kind=KIND, version=VERSION, metadata=about | parts)
+            self._is_failing = False
+        except (OSError, MemoryError) as error:
+            was_failing, self._is_failing = self._is_failing, True
+            if not was_failing:
+                _warn(
+                    f"The checkpoint {self._path} cannot be written: {error!r}. The draws in "
+                    "memory are safe, and so is any earlier state in the file."
+                )
+        now = time.perf_counter()
+        pause = min(max(PAUSE_SHARE * (now - self._began), SHORTEST_PAUSE), LONGEST_PAUSE)
+        self._due = now + max(pause, PAUSE_PER_WRITE * (now - began))
+
+    def _refuse(self, source: str) -> NoReturn:
+        raise CheckpointError(f"{self._path} was made from {source}. {_ADVICE}")
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except ArchiveError as error:
+            raise CheckpointError(f"{str(error).rstrip('.')}. {_ADVICE}") from error
+        except OSError as error:
+            raise CheckpointError(f"{self._path} cannot be read: {error!r}. {_ADVICE}") from error
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise CheckpointError(f"{self._path} is damaged: {error!r}. {_ADVICE}") from error
+
+
+def _plain(setting: Any) -> Any:
+    """A setting as it comes back from JSON, with digests for arrays."""
+    if isinstance(setting, np.ndarray):
+        return identity.digest(setting)
+    if isinstance(setting, Mapping):
+        return {name: _plain(x) for name, x in setting.items()}
+    if isinstance(setting, list | tuple):
+        return [_plain(x) for x in setting]
+    return setting.item() if isinstance(setting, np.generic) else setting
+
+
+def _contrast(then: np.ndarray, now: np.ndarray, row: int) -> str:
+    old, new = then[row, 0], now[row, 0]
+    if np.isclose(old, new, identity.ROUNDING, 0, equal_nan=True):
+        return "its gradient or its filter gives other numbers"
+    return f"a log density was {old:.13g}, and is now {new:.13g}"
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RuntimeWarning, stacklevel=2)

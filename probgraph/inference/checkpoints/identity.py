@@ -1,0 +1,108 @@
+"""Telling whether a checkpoint belongs to a model, in any process and any release.
+
+Code has no lasting name: a graph changes with the library, and a function with its file. So a
+model is known by its variables, by its data, and by what it computes at some stored points.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from probgraph.core.fingerprint import fingerprint
+from probgraph.ppl import Model
+from probgraph.ppl.variables import Data, Observed, Term
+
+ROUNDING = 1e-11  # the relative difference that counts as none
+DRIFT = 1e-5  # what another machine or release may add to that, as in an adaptive solver
+_NOISE_SDS = 8.0
+_NUDGE = 0.1
+
+
+class Witness(NamedTuple):
+    """What a model computed at some points."""
+
+    points: np.ndarray
+    centring: np.ndarray
+    values: np.ndarray
+
+
+class Origin(NamedTuple):
+    """Digests of what the rounding depends on. They never refuse a file, but only set tolerance."""
+
+    software: str
+    host: str
+
+    @classmethod
+    def here(cls) -> Origin:
+        software = fingerprint(()), jax.__version__, np.__version__
+        return cls(digest(str(software)), digest(platform.node()))
+
+
+def digest(value: str | np.ndarray) -> str:
+    """Equal for equal text or numbers, whatever their dtype, byte order or kind of NaN."""
+    if isinstance(value, str):
+        return hashlib.sha256(value.encode()).hexdigest()[:32]
+    numbers = np.where(np.isnan(value), np.nan, value + 0.0).astype("<f8", order="C")
+    return hashlib.sha256(numbers.reshape(-1).data).hexdigest()[:32]
+
+
+def described(model: Model) -> dict[str, Any]:
+    """The shape and data of all that the density may read. Deterministics change no draw."""
+    return {
+        x.label: {
+            "shape": list(x.shape),
+            "values": digest(x.value) if isinstance(x, Data | Observed) else None,
+        }
+        for x in model.variables(Term, Data)  # type: ignore[type-var, attr-defined]
+    }
+
+
+def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """How two results of `described` differ, as what follows "it was made from"."""
+    for label in then | now:
+        if label not in then or label not in now:
+            yield f"another model, {'with' if label in then else 'without'} the {label}"
+        elif (old := then[label]["shape"]) != (new := now[label]["shape"]):
+            what = "other data" if then[label]["values"] else "another model"
+            yield f"{what}: the {label} had shape {tuple(old)}, and now has {tuple(new)}"
+        elif then[label]["values"] != now[label]["values"]:
+            yield f"other data: the values of the {label} have changed"
+
+
+def telling(points: np.ndarray) -> np.ndarray:
+    """At most 16 of the points: those furthest out along some axes, and some from first to last."""
+    count, size = points.shape
+    axes = np.linspace(0, size - 1, min(size, 6)).astype(int)
+    ends = [end(points[:, axis]) for axis in axes for end in (np.argmin, np.argmax)]
+    return points[np.unique([*ends, *np.linspace(0, count - 1, 4).astype(int)])]
+
+
+def with_neighbours(starts: np.ndarray) -> np.ndarray:
+    """The first few points, and one near each of them."""
+    starts = starts[:4]
+    offsets = np.sin(np.arange(1, starts.size + 1)).reshape(starts.shape)
+    return np.concatenate([starts, starts + _NUDGE * offsets])
+
+
+def agree(then: np.ndarray, now: np.ndarray, tolerance: float) -> np.ndarray:
+    """For each row, whether the values are equal to within a share of the row's largest."""
+    scale = 1 + np.abs(then).max(axis=1, keepdims=True, where=np.isfinite(then), initial=0)
+    with np.errstate(invalid="ignore"):
+        is_near = np.abs(then - now) <= tolerance * scale
+    return (is_near | ~(np.isfinite(then) | np.isfinite(now))).all(axis=1)
+
+
+def agree_within_noise(then: np.ndarray, now: np.ndarray, repeats: int) -> np.ndarray:
+    """`agree`, where the last columns were simulated with other random numbers."""
+    old, new = then[:, -repeats:], now[:, -repeats:]
+    with np.errstate(invalid="ignore"):
+        spread = np.sqrt((old.var(axis=1, ddof=1) + new.var(axis=1, ddof=1)) / 2)
+        allowed = _NOISE_SDS * spread + DRIFT * (1 + np.abs(old.mean(axis=1)))
+        is_apart = np.abs(old.mean(axis=1) - new.mean(axis=1)) > allowed
+    return agree(then[:, :-repeats], now[:, :-repeats], DRIFT) & ~is_apart

@@ -1,0 +1,123 @@
+"""A tiny run of each sampler. As a script, it makes one of them for a test to kill."""
+
+import itertools
+import sys
+import time
+import warnings
+
+import numpy as np
+import pytest
+
+import probgraph as pg
+from probgraph import distributions as dist
+from probgraph.inference.checkpoints import checkpoint
+from probgraph.inference.mcmc import chain, runner, slicing
+from probgraph.inference.nested import crew
+from probgraph.inference.particles import metropolis
+
+Y = (2.8, 0.8, -0.3, 0.7)
+
+
+def groups(y=Y, prior=2.0):
+    """Its warm-up changes the centring and finds a skew."""
+    m = pg.Model()
+    effects = m.latent("effects", dist.Normal(0, m.latent("tau", dist.HalfNormal(prior))), shape=4)
+    m.observe("y", dist.Normal(effects, 1.5), y)
+    return m
+
+
+def pair(y=Y, prior=2.0):
+    m = pg.Model()
+    means = m.latent("means", dist.Normal(0, prior), shape=2)
+    m.observe("y", dist.Normal(means, 0.5), np.reshape(y, (2, 2)))
+    return m
+
+
+def walk(y=Y, prior=2.0, shock=1.0, noise=0.6):
+    m = pg.Model()
+    drift = m.latent("drift", dist.Normal(0, prior))
+    process = pg.MarkovProcess(0.0, lambda rng, x, _: rng.normal(x + drift, shock), steps=4)
+    m.observe("y", dist.Normal(m.latent("x", process), noise), y)
+    return m
+
+
+CASES = {
+    "nuts": (pg.sample, groups, {"draws": 150, "chains": 3}),
+    "hmc": (pg.sample, groups, {"draws": 150, "chains": 3, "sampler": "hmc"}),
+    "slice": (pg.sample, pair, {"draws": 60, "chains": 2, "sampler": "slice", "warmup": 60}),
+    "nested": (pg.nested_sample, pair, {"live_points": 80, "target_ess": 600}),
+    "particles": (pg.particle_mcmc, walk, {"draws": 30, "chains": 2, "warmup": 60, "thin": 2}),
+}
+
+
+def run(name, model=None, **options):
+    sampler, usual, own = CASES[name]
+    with warnings.catch_warnings(action="ignore", category=pg.SamplingWarning):
+        return sampler(model or usual(), **{"seed": 1, "progress": False} | own | options)
+
+
+def numbers(result):
+    """All of a result but its timings."""
+    if isinstance(result, pg.NestedResult):
+        names = "log_evidence", "log_evidence_error", "n_calls", "weights"
+        return {name: getattr(result, name) for name in names} | dict(result.samples)
+    found = {
+        name: x.values
+        for group in ("posterior", "sample_stats")
+        for name, x in result[group].data_vars.items()
+    }
+    return found | {k: x for k, x in result.attrs.items() if not k.endswith(("_time", "_at"))}
+
+
+def assert_same(result, expected):
+    np.testing.assert_equal(numbers(result), numbers(expected))
+
+
+def watch(patch, before=lambda count: None):
+    """Cut the work into pieces that no clock sets, and count them. `before` is called on each."""
+    counter = itertools.count()
+
+    def watched(function):
+        def piece(*args):
+            before(next(counter))
+            return function(*args)
+
+        return piece
+
+    def controls(self, plan, draws, tick, usual=chain.Chain._controls):
+        if plan.max_depth > 1:  # and not the evaluation of a single point
+            before(next(counter))
+        limit = min(tick + 59, len(self._uniforms))  # mostly within a tree
+        return usual(self, plan, draws, tick)._replace(tick_limit=limit)
+
+    patch.setattr(chain.Chain, "_controls", controls)
+    for module in slicing, metropolis:
+        patch.setattr(module, "CHUNK_SECONDS", 0.0)
+    pieces = ((slicing.SliceChain, "_moves"), (metropolis, "step"), (crew.Meter, "_run"))
+    for owner, name in pieces:
+        patch.setattr(owner, name, watched(getattr(owner, name)))
+    return counter
+
+
+def write_often(patch):
+    for name, value in {"SHORTEST_PAUSE": 0, "LONGEST_PAUSE": 0, "PAUSE_PER_WRITE": 0.5}.items():
+        patch.setattr(checkpoint, name, value)
+    for module in runner, crew:
+        patch.setattr(module, "REFRESH_SECONDS", 0.002)
+
+
+def run_until_killed(name, path, threads, moment):
+    def before(count):
+        if count == moment:
+            print("now", flush=True)
+        if count >= moment:  # it goes on slowly, and never so far as to finish
+            time.sleep(0.002 if count < moment + 8 else 600)
+
+    patch = pytest.MonkeyPatch()
+    watch(patch, before)
+    write_often(patch)
+    run(name, checkpoint=path, threads=threads)
+
+
+if __name__ == "__main__":
+    run_until_killed(*sys.argv[1:3], *map(int, sys.argv[3:]))
