@@ -27,7 +27,7 @@ def sum_of_squares(residual: Node, weights: np.ndarray) -> Node | None:
     """sum(weights * residual²), at a cost that does not grow with the rows, if that is cheaper."""
     weights = np.broadcast_to(weights, residual.shape)
     if (form := _weighted_rows(residual, weights)) is None:
-        return _with_unknown_scales(*residual.inputs, weights) if residual.op is divide else None
+        return _with_unknown_scales(residual, weights) if residual.op is divide else None
     parts = _within_groups(form) or [form]
     width = sum(len(columns) for columns in _columns(parts).values()) + 1
     rows = sum(len(part.offset) for part in parts)
@@ -47,8 +47,9 @@ def _weighted_rows(node: Node, weights: np.ndarray) -> Affine | None:
     return form if form is not None and np.isfinite(form.offset).all() else None
 
 
-def _with_unknown_scales(error: Node, scale: Node, weights: np.ndarray) -> Node | None:
+def _with_unknown_scales(ratio: Node, weights: np.ndarray) -> Node | None:
     """sum(weights * (error / scale)²), by a triangle for each set of rows that share a scale."""
+    error, scale = ratio.inputs
     scales = Entries.of(pg.broadcast_to(scale, weights.shape), np.flatnonzero(weights))
     if scales is None or (form := _weighted_rows(error, weights)) is None:
         return None
