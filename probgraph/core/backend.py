@@ -119,7 +119,7 @@ def _entry_of_traced(lowered: jax.stages.Lowered, text: str, options: object) ->
         captured = fingerprint([*map(np.asarray, lowered._lowering.const_args)])
     except (AttributeError, TypeError):  # no public call lists them, and keys are no NumPy arrays
         return None
-    program = f"{lowered.in_tree}{lowered.out_tree}{captured}{text}"
+    program = f"{lowered.in_tree}{lowered.in_avals}{lowered.out_tree}{captured}{text}"
     return None if captured is None else cache.entry_for(program, options)
 
 
