@@ -1,12 +1,16 @@
+# In this order, so that a model can change the defaults above it, and a task all of them.
 defaults:
   - experiment_schema
-  - model: seir
   - data: boarding_school
   - inference: nuts
-  - task: fit # last, so that a task can change the defaults above
+  - model: seir
+  - task: fit
   - _self_
 
 seed: 0
+checkpoint: true
+report: true # whether each fit writes report.html
+resume: null # on the command line, the folder of a run or a sweep to go on with
 
 hydra:
   job:
@@ -16,17 +20,33 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  callbacks:
+    sweep:
+      _target_: probgraph.experiments.sweeps.Sweep
   # Leave out what JAX and other libraries log at the level INFO.
   job_logging:
     root:
       level: WARNING
+    formatters:
+      brief:
+        format: "%(levelname)s: %(message)s"
+    handlers:
+      console:
+        formatter: brief
+      file:
+        encoding: utf-8
   help:
     header: |
-      Fit a model to data or train a network, and write the results into a run folder.
+      Fit, compare, forecast, simulate, calibrate or train, and write the results into a run folder.
 
         probgraph                                  SEIR on the 1978 boarding-school outbreak
         probgraph model=sir inference.draws=2000   another model, more draws
-        probgraph model=sir inference=nested       its evidence, by nested sampling
-        probgraph --multirun model=sir,seir        one run for each
+        probgraph data=csv data.path=cases.csv data.population=763 data.kind=incidence
+        probgraph model=custom model.path=mine.py  your own model
+        probgraph task=compare task.models=[sir,seir]
+        probgraph task=forecast data.held_out=4 task.days=10
         probgraph task=train                       learn to balance a pole on a cart
-        probgraph task=train model=characters model.text=book.txt   a language model
+        probgraph --multirun model=sir,seir        one run for each, and a table of them
+        probgraph resume=outputs/<date>/<time>     go on with a run, or extend it
+
+      Add --help to any of these to see the keys that it has.

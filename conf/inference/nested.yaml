@@ -9,4 +9,5 @@ target_ess: null
 max_calls: null
 max_seconds: null
 importance: true
+threads: null
 progress: true

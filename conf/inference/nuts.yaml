@@ -7,4 +7,7 @@ chains: 4
 warmup: null # null leaves it to the sampler
 target_accept: 0.8
 max_tree_depth: 10
+metric: auto
+log_likelihood: true # which LOO needs
+threads: null
 progress: true

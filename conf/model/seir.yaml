@@ -1,11 +1,14 @@
 defaults:
   - /seir_schema@_here_
+  - /epidemic@_here_
   - _self_
 
-priors:
+priors: # these suit influenza
   r0: LogNormal(log(3), 0.75)
   latent_period: LogNormal(log(1.5), 0.5) # days
   infectious_period: LogNormal(log(2.5), 0.5) # days
-  phi_inv: Exponential(5) # the counts have variance I + phi_inv * I^2
-initial_infectious: 1
-steps_per_day: 16
+  beta: null # replaces r0
+  gamma: null # replaces infectious_period
+stages:
+  exposed: 1
+  infectious: 1

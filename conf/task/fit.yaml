@@ -2,4 +2,4 @@ defaults:
   - /fit_schema@_here_
   - _self_
 
-interval: 0.9 # the probability inside the plot's bands
+interval: 0.9 # the probability inside the bands of the compartments

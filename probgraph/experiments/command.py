@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+import logging
 import os
-import re
+import shlex
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import hydra
@@ -14,65 +17,64 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from probgraph.experiments import schema
-from probgraph.experiments.errors import explain
-from probgraph.experiments.fit import fit
+import probgraph as pg
+from probgraph.experiments import errors, resuming, schema, sweeps
+from probgraph.experiments.arguments import Arguments
+from probgraph.experiments.runs import RECORD, Run
+from probgraph.experiments.schema import builtin
 
-_FULL_ERROR = "HYDRA_FULL_ERROR"
+log = logging.getLogger("probgraph")
 
 
-def main() -> None:
-    """Run what the command line asks for. A failure prints one message and exits non-zero."""
+def main(task: str | None = None) -> None:
+    """Run what the command line asks for. A failure prints one message and exits non-zero.
+
+    Args:
+        task: The task to run unless the command line names another.
+    """
     schema.register()
-    sys.argv[1:] = map(_quote_prior, sys.argv[1:])
-    show_traceback = os.environ.get(_FULL_ERROR) == "1"
+    show_traceback, typed = os.environ.get(errors.FULL_ERROR) == "1", sys.argv[1:]
 
-    @hydra.main(str(config_folder()), "config", version_base="1.3")
+    @hydra.main(str(builtin.FOLDER), "config", version_base="1.3")
     def application(config: DictConfig) -> None:
-        _run(config, show_traceback)
+        is_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
+        # A failure is caught here too, since Hydra would add a line of its own to it.
+        with (sweeps.job if is_sweep else errors.as_messages)(show_traceback):
+            _run(config, is_sweep)
 
-    with _errors_as_messages(show_traceback):
-        application()
+    with errors.as_messages(show_traceback):
+        arguments = Arguments.parse([f"task={task}", *typed] if task else typed)
+        arguments, directory = resuming.prepare(arguments)
+        sys.argv[1:] = arguments.words
+        try:
+            with contextlib.chdir(directory):
+                application()
+        finally:
+            sys.argv[1:] = typed
 
 
-def config_folder() -> Path:
-    """Where `conf/` is: inside the package when installed, and beside it in a checkout."""
-    here = Path(__file__).resolve().parent
-    return here / "conf" if (here / "conf").is_dir() else here.parents[1] / "conf"
-
-
-def _run(config: DictConfig, show_traceback: bool) -> None:
+def _run(config: DictConfig, is_sweep: bool) -> None:
     job = HydraConfig.get()
-    # In a sweep the error goes through Hydra, which runs the other jobs and says which one failed.
-    with _errors_as_messages(show_traceback) if job.mode == RunMode.RUN else nullcontext():
-        experiment, folder = schema.load(config), Path(job.runtime.output_dir)
-        if isinstance(experiment.task, schema.Fit):
-            fit(experiment, folder)
-        else:
-            # Imported only now, so that help and mistakes in the config are answered at once.
-            from probgraph.experiments.train import train
-
-            train(experiment, folder)
-
-
-def _quote_prior(argument: str) -> str:
-    """Quote `model.priors.r0=Gamma(2, 1)`, which Hydra would read as a call of its own."""
-    return re.sub(r"^(\S*\.priors\.\w+)=(?!choice\()(\w+\(.*)$", r'\1="\2"', argument)
-
-
-@contextmanager
-def _errors_as_messages(show_traceback: bool) -> Iterator[None]:
-    if show_traceback:
-        yield
-        return
-    os.environ[_FULL_ERROR] = "1"  # so that Hydra raises, and does not print a traceback itself
+    builtin.refuse_namesakes(job.runtime.config_sources)
+    folder, experiment = Path(job.runtime.output_dir), schema.load(config)
+    # Imported only now, so that help and mistakes in the config are answered at once.
+    name = experiment.task.choice
+    task = getattr(importlib.import_module(f"probgraph.experiments.tasks.{name}"), name)
     try:
-        yield
+        with Run(folder, config, list(job.overrides.task)) as run, _warnings_logged():
+            run.results = task(experiment, run)
     except KeyboardInterrupt:
-        print("probgraph: interrupted", file=sys.stderr)
-        sys.exit(130)
-    except Exception as error:
-        print(f"probgraph: {explain(error)}", file=sys.stderr)
-        sys.exit(1)
-    finally:
-        os.environ.pop(_FULL_ERROR, None)
+        if (folder / RECORD).exists():
+            whole = Path(job.runtime.cwd, job.sweep.dir) if is_sweep else folder
+            print(f"To go on: probgraph {shlex.quote(f'resume={whole}')}")
+        raise
+    print(f"Wrote {', '.join(run.written())} to {folder}")
+
+
+@contextlib.contextmanager
+def _warnings_logged() -> Iterator[None]:
+    """Send warnings to the terminal and the log as plain sentences, without their source lines."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", pg.SamplingWarning)
+        warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+        yield

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+FULL_ERROR = "HYDRA_FULL_ERROR"
+# These come with a message that is meant for the user.
+_PLAIN = (HydraException, ValueError, TypeError, OSError, FloatingPointError, MemoryError)
 
 
 class ConfigError(ValueError):
@@ -31,33 +40,104 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" The nearest is '{nearest}'." if nearest else ""
 
 
-def explain(error: BaseException) -> str:
-    """What the user should be told of `error`."""
-    cause = error.__cause__ if isinstance(error, HydraException) else error
-    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
-        return _explain_key(cause)
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, choice = error.missing_cfg_file.rpartition("/")
-        return f"There is no {group} '{choice}'. Set '{group}' to {' or '.join(error.options)}."
-    if isinstance(error, OverrideParseException):
-        return f"Cannot read the override '{error.override}': {error.message.splitlines()[0]}"
-    if isinstance(error, HydraException | ValueError | TypeError | OSError | FloatingPointError):
-        return str(error).strip()
-    return f"{type(error).__name__}: {error}\nSet HYDRA_FULL_ERROR=1 to see the traceback."
-
-
 def unknown_key(key: str, keys: Iterable[str]) -> str:
     return f"There is no key '{key}'.{suggestion(key, keys)}"
+
+
+def check_choice(key: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ConfigError(key, f"must be {' or '.join(choices)}, not {value!r}.")
+
+
+def check_at_least(key: str, value: int | None, least: int) -> None:
+    if value is not None and value < least:
+        raise ConfigError(key, f"must be at least {least}, not {value}.")
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, OSError) as error:
+        raise ConfigError(key, error) from error
+
+
+@contextmanager
+def blaming_arguments(keys: Mapping[str, str]) -> Iterator[None]:
+    """Name the config key in the library's own checks, whose messages start with the argument."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        argument, _, problem = str(error).partition(" ")
+        if argument in keys:
+            raise ConfigError(keys[argument], problem) from error
+        raise
+
+
+@contextmanager
+def as_messages(show_traceback: bool) -> Iterator[None]:
+    """End the program with one message if the block fails."""
+    if show_traceback:
+        yield
+        return
+    os.environ[FULL_ERROR] = "1"  # so that Hydra raises, and does not print a traceback itself
+    try:
+        yield
+    except KeyboardInterrupt:
+        complain("interrupted")
+        sys.exit(130)
+    except Exception as error:
+        complain(explain(error))
+        sys.exit(1)
+    finally:
+        os.environ.pop(FULL_ERROR, None)
+
+
+def complain(message: str) -> None:
+    print(f"probgraph: {message}", file=sys.stderr)
+
+
+def explain(error: BaseException) -> str:
+    """What the user should be told of `error`."""
+    cause = (error.__cause__ or error.__context__) if isinstance(error, HydraException) else error
+    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+        file = re.match(r"In '[^']*': ", str(error))
+        return (file[0] if file else "") + _explain_key(cause)
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        return _explain_choice(error.missing_cfg_file, error.options)
+    if isinstance(error, OverrideParseException):
+        return f"Cannot read the override '{error.override}': {error.message.splitlines()[0]}"
+    if isinstance(error, _PLAIN) and str(error):
+        return str(error).strip()
+    return f"{type(error).__name__}: {error}\nSet {FULL_ERROR}=1 to see the traceback."
+
+
+def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
+    """The leaves of plain containers by dotted key. A list is a leaf, unless it holds mappings."""
+    if isinstance(config, list) and any(isinstance(x, dict) for x in config):
+        config = dict(enumerate(config))
+    if not isinstance(config, dict):
+        return {prefix[:-1]: config}
+    parts = [flattened(value, f"{prefix}{name}.") for name, value in config.items()]
+    return {key: value for part in parts for key, value in part.items()}
+
+
+def _explain_choice(path: str, options: Iterable[str] | None) -> str:
+    group, _, choice = path.rpartition("/")
+    if not options:
+        return f"There is no config '{path}'. Name the folder of your own with --config-dir."
+    if choice.endswith(".py"):
+        return f"For a model in a Python file, set model=custom model.path={path.split('/', 1)[1]}."
+    return (
+        f"There is no {group} '{choice}'.{suggestion(choice, options)} "
+        f"The choices are {', '.join(options)}."
+    )
 
 
 def _explain_key(error: OmegaConfBaseException) -> str:
     key = str(error.full_key)
     if isinstance(error, ConfigAttributeError | ConfigKeyError) and error.parent_node is not None:
-        return unknown_key(key, _keys(OmegaConf.to_container(error.parent_node._get_root())))
+        leaves = flattened(OmegaConf.to_container(error.parent_node._get_root()))
+        keys = [*leaves, *(leaf.partition(".")[0] for leaf in leaves)]
+        return unknown_key(key, keys)
     return str(ConfigError(key, str(error).splitlines()[0]))
-
-
-def _keys(config: object, prefix: str = "") -> Iterator[str]:
-    for name, value in config.items() if isinstance(config, dict) else ():
-        yield f"{prefix}{name}"
-        yield from _keys(value, f"{prefix}{name}.")

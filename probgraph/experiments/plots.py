@@ -1,17 +1,28 @@
-"""The picture of a fit."""
+"""The pictures in a run folder."""
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib import pyplot
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from probgraph.experiments.schema import Experiment
+from probgraph.inference import results
+from probgraph.inference.archive import written_atomically
+from probgraph.models.epidemics.fan_chart import fan_chart
+
+if TYPE_CHECKING:
+    import xarray as xr
+    from matplotlib.axes import Axes
+
+    from probgraph.experiments.problems import Problem
+    from probgraph.models import Forecast
 
 _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
@@ -25,64 +36,96 @@ _COLOURS = {
     "exposed": "#e69f00",
     "infectious": "#d55e00",
     "recovered": "#009e73",
+    "dead": "#555555",
 }
+_MOST_PANELS, _MOST_PATHS = 12, 5
 
 
-def plot_fit(idata: Any, experiment: Experiment) -> Figure:
-    """The counts against the fitted curve, and beside them every compartment."""
-    data, interval = experiment.data, experiment.task.interval
-    posterior = idata["posterior"]
-    days = data.dates() or posterior["day"].values
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(11, 4.4), dpi=150, layout="constrained")
-        figure.suptitle(f"{experiment.model.name} model: {data.title}", fontweight="bold")
-        left, right = figure.subplots(1, 2, sharex=True, width_ratios=(3, 2))
+def save(figure: Figure, path: Path) -> None:
+    with written_atomically(path) as file:
+        figure.savefig(file, format="png", dpi=150)
+    pyplot.close(figure)
 
-        infectious = posterior["infectious"].values
-        replicas = replicate_counts(infectious, posterior["phi_inv"].values, experiment.seed)
-        colour, share = _COLOURS["infectious"], f"{100 * interval:g}%"
-        left.plot(days, data.counts, "o", color="black", markersize=4, zorder=3, label="Observed")
-        _median(left, days, infectious, color=colour, label="Infectious, median")
-        _band(left, days, infectious, interval, color=colour, alpha=0.35, label=f"{share} credible")
-        _band(left, days, replicas, interval, color=colour, alpha=0.12, label=f"{share} predictive")
-        left.set(title="Fit", ylabel=data.label)
 
-        for name, colour in _COLOURS.items():
-            if name in posterior:
-                _median(right, days, posterior[name].values, color=colour, label=name.capitalize())
-                _band(right, days, posterior[name].values, interval, color=colour, alpha=0.2)
-        right.set(title=f"Compartments, with {share} credible bands", ylabel="People")
+@matplotlib.rc_context(_STYLE)
+def outbreak(problem: Problem, ahead: Forecast, interval: float) -> Figure:
+    """Each series of counts against its predictions, and beside them the compartments."""
+    series, held_out = ahead.model.series, problem.held_out()
+    figure = _figure(problem.title, 4.5 + 6.5 * len(series), 4.4)
+    *panels, right = figure.subplots(1, len(series) + 1, width_ratios=[3] * len(series) + [2])
+    for axes, each in zip(panels, series):
+        ahead.plot(each.name, held_out=held_out.get(each.key), ax=axes)
+        axes.set(title="Counts, with predictive intervals", ylim=(0, None))
+    if problem.data:
+        panels[0].set_ylabel(problem.data.label)
 
-        for axes in left, right:
-            _finish(axes, dated=data.start_date is not None)
+    drawn = results.group_arrays(ahead.idata, "posterior_predictive")
+    sizes = {
+        name: drawn[name].sum("group") if "group" in drawn[name].dims else drawn[name]
+        for name in _COLOURS
+        if name in drawn
+    }
+    # A small outbreak in a large population would lie flat along the axis.
+    if (
+        "susceptible" in sizes
+        and sizes["susceptible"].median() > 0.9 * ahead.model.population.sizes.sum()
+    ):
+        del sizes["susceptible"]
+    for name, draws in sizes.items():
+        levels = [(1 - interval) / 2, 0.5, (1 + interval) / 2]
+        low, median, high = np.quantile(draws.values, levels, axis=(0, 1))
+        days, colour = draws["day"].values, _COLOURS[name]
+        right.plot(days, median, color=colour, linewidth=2, label=name.capitalize())
+        right.fill_between(days, low, high, color=colour, alpha=0.2, linewidth=0)
+    right.set(title=f"Compartments, with {100 * interval:g}% bands", ylabel="People")
+    right.sharex(panels[0])
+    right.set_ylim(bottom=0)
+    if sizes:
+        right.legend()
+    else:
+        right.remove()
     return figure
 
 
-def replicate_counts(mean: np.ndarray, phi_inv: np.ndarray, seed: int) -> np.ndarray:
-    """Counts with variance mean + phi_inv mean^2, as a gamma mixture of Poissons.
-
-    Shapes: `mean` and the result are (chain, draw, day), and `phi_inv` is (chain, draw).
-    """
-    rng = np.random.default_rng(seed)
-    return rng.poisson(rng.gamma(1 / phi_inv[..., None], mean * phi_inv[..., None]))
-
-
-def _median(axes: Axes, days: Any, draws: np.ndarray, **style: Any) -> None:
-    axes.plot(days, np.median(draws, axis=(0, 1)), linewidth=2, **style)
-
-
-def _band(axes: Axes, days: Any, draws: np.ndarray, interval: float, **style: Any) -> None:
-    low, high = np.quantile(draws, [(1 - interval) / 2, (1 + interval) / 2], axis=(0, 1))
-    axes.fill_between(days, low, high, linewidth=0, **style)
+@matplotlib.rc_context(_STYLE)
+def simulations(title: str, counts: Mapping[str, xr.DataArray]) -> Figure:
+    """The spread of each simulated series, with the first few simulations drawn over it."""
+    figure = _figure(title, 8 * len(counts), 4.4)
+    for axes, (name, draws) in zip(
+        figure.subplots(1, len(counts), squeeze=False)[0], counts.items()
+    ):
+        days = draws["day"].values
+        fan_chart(draws, {}, days[-1], axes)
+        axes.plot(days, draws.values[0, :_MOST_PATHS].T, color="black", linewidth=0.6, alpha=0.6)
+        axes.set(title="Simulated counts", ylabel=name, ylim=(0, None))
+    return figure
 
 
-def _finish(axes: Axes, dated: bool) -> None:
-    if dated:
-        locator = AutoDateLocator(minticks=3, maxticks=8)
-        axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
-    else:
-        axes.xaxis.set(major_locator=MaxNLocator(integer=True), label_text="Day")
-    axes.set_ylim(bottom=0)
-    axes.margins(x=0.02)
-    axes.grid(axis="y", alpha=0.25)
-    axes.legend()
+@matplotlib.rc_context(_STYLE)
+def marginals(title: str, variables: Mapping[str, xr.DataArray]) -> Figure:
+    """A histogram for each of the first scalars, the smallest variables first."""
+    ordered = sorted(variables.values(), key=lambda x: x.size)
+    scalars = (pair for x in ordered for pair in zip(results.labels(x), results.scalars(x)))
+    shown = list(itertools.islice(scalars, _MOST_PANELS))
+    columns = min(len(shown), 4) or 1
+    rows = math.ceil(len(shown) / columns) or 1
+    figure = _figure(title, max(3 * columns, 5), 2.4 * rows + 0.5)
+    for number, (label, draws) in enumerate(shown, 1):
+        _histogram(figure.add_subplot(rows, columns, number), label, draws)
+    return figure
+
+
+def _histogram(axes: Axes, label: str, draws: np.ndarray) -> None:
+    finite = draws[np.isfinite(draws)]
+    if finite.size:
+        # A heavy tail would put all the rest in one bar.
+        low, high = np.quantile(finite, [0.002, 0.998])
+        pad = max(abs(low), 1) / 2 if math.isclose(low, high, rel_tol=1e-9) else 0
+        axes.hist(finite, bins=40, range=(low - pad, high + pad), color=_COLOURS["susceptible"])
+    axes.set(title=label, yticks=[])
+
+
+def _figure(title: str, width: float, height: float) -> Figure:
+    figure = Figure(figsize=(width, height), layout="constrained")
+    figure.suptitle(title, fontweight="bold")
+    return figure

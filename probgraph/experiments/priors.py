@@ -22,6 +22,14 @@ _OPERATORS: dict[type, Callable[..., float]] = {
 }
 
 
+def parse_parameter(text: str) -> dist.Distribution | float:
+    """The number that fixes a parameter, such as `1 / 3`, or else its prior."""
+    try:
+        return _number(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError):
+        return parse_prior(text)
+
+
 def parse_prior(text: str) -> dist.Distribution:
     """The distribution that `text` spells. The text is read, never run as Python."""
     try:

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from probgraph import distributions as dist
-from probgraph.experiments.priors import parse_prior
+from probgraph.experiments.priors import parse_parameter, parse_prior
 
 
 def test_text_gives_the_distribution_that_it_spells():
@@ -28,3 +28,8 @@ def test_text_gives_the_distribution_that_it_spells():
 def test_other_text_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
         parse_prior(text)
+
+
+def test_a_parameter_is_a_number_or_a_prior():
+    assert parse_parameter("1 / 4") == 0.25
+    assert isinstance(parse_parameter("Beta(1, 9)"), dist.Beta)

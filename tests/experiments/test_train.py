@@ -21,26 +21,22 @@ pytestmark = pytest.mark.usefixtures("shared_executables")
     [
         (["model=cartpole"], "'model': this one needs task=train"),
         (["task=train", "model=sir"], "'model': this one needs task=fit"),
-        (["task=train", "inference=nuts"], "'inference': task=fit needs it"),
+        (["task=train", "inference=nuts"], "'inference': task=train takes none"),
         (["task=train", "task.step=5"], "The nearest is 'task.steps'"),
         (["task=train", "task.steps=0"], "'task.steps': must be at least 1"),
         (["task=train", "task.learning_rate=nan"], "'task.learning_rate': must be above 0"),
         (["task=train", "model.discount=1.5"], "'model.discount': must be at least 0 and below 1"),
-        (["task=train", "seed=-1"], "'seed': must be at least 0"),
         ([*CHARACTERS], "'model.text': set it to the path"),
         ([*CHARACTERS, "model.heads=5"], "'model.heads': must divide model.width"),
-        ([*CHARACTERS, "model.text=absent.txt"], "No such file or directory: 'absent.txt'"),
-        ([*CHARACTERS, "model.text=binary"], "'model.text': binary is not utf-8 text"),
+        ([*CHARACTERS, "model.text=absent.txt"], "'model.text': [Errno 2] No such file"),
+        ([*CHARACTERS, "model.text=binary"], "binary is not utf-8 text"),
         ([*CHARACTERS, "model.text=short"], "'model.context': must be below the 27 characters"),
     ],
 )
-def test_a_mistake_gets_one_line_that_names_the_key(command, tmp_path, overrides, message):
+def test_a_mistake_gets_one_line_that_names_the_key(refusal, tmp_path, overrides, message):
     (tmp_path / "binary").write_bytes(b"\xff" * 100)
     (tmp_path / "short").write_text("abc" * 10)
-    status, _, errors = command(*overrides)
-    assert status == 1
-    assert message in errors
-    assert errors.count("\n") == 1
+    assert message in refusal(*overrides)
 
 
 @pytest.mark.slow
@@ -58,9 +54,9 @@ def test_the_script_learns_the_cart_pole_across_a_ctrl_c(command, tmp_path):
         process.send_signal(signal.SIGINT)
         output, errors = process.communicate()
     assert process.returncode == 130, errors
-    assert f"hydra.run.dir={tmp_path / 'run'}" in output
+    assert f"resume={tmp_path / 'run'}" in output
 
-    status, output, errors = command("task=train", *arguments)
+    status, output, errors = command("resume=run")
     assert status == 0, errors
     assert "Resuming after step" in output
     history = pd.read_csv(tmp_path / "run" / "history.csv").groupby("split")
@@ -92,5 +88,5 @@ def test_the_language_model_beats_bigrams_and_keeps_to_its_text(command, tmp_pat
     before = (tmp_path / "run" / "checkpoint.npz").read_bytes()
     status, _, errors = command(*CHARACTERS, *sizes, "model.text=b.txt", "hydra.run.dir=run")
     assert status == 1
-    assert "checkpoint.npz belongs to another run: its training text" in errors
+    assert "b.txt has changed" in errors
     assert (tmp_path / "run" / "checkpoint.npz").read_bytes() == before

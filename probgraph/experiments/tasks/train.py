@@ -5,18 +5,19 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import optax
-from matplotlib import pyplot
 
+from probgraph.experiments import plots
 from probgraph.experiments.errors import ConfigError
-from probgraph.experiments.learners import Cartpole, Characters, Train
+from probgraph.experiments.runs import Figures, Run, file_hash
 from probgraph.experiments.schema import Experiment
+from probgraph.experiments.schema.learners import Cartpole, Characters, Train
+from probgraph.experiments.spreadsheets import write_csv
 from probgraph.models import rl
 from probgraph.models.training import Context, Loss, Trainer, load_params
 from probgraph.models.transformers import CausalLanguageModel, CharacterCorpus, generate
@@ -27,17 +28,15 @@ _CHECKPOINT = "checkpoint.npz"
 _SAMPLES = 8
 
 
-def train(experiment: Experiment, folder: Path) -> None:
+def train(experiment: Experiment, run: Run) -> Figures:
     """Train the model, going on from the folder's checkpoint if it has one."""
-    if experiment.seed < 0:
-        raise ConfigError("seed", f"must be at least 0, not {experiment.seed}.")
-    learn: Callable[..., list[str]]
-    learn = _learn_cartpole if isinstance(experiment.model, Cartpole) else _learn_characters
-    own = learn(experiment.model, experiment.task, experiment.seed, folder)
-    print(f"Wrote {', '.join([_CHECKPOINT, *own])}, history.csv and history.png to {folder}")
+    if isinstance(experiment.model, Cartpole):
+        return _learn_cartpole(experiment.model, experiment.task, experiment.seed, run)
+    return _learn_characters(experiment.model, experiment.task, experiment.seed, run)
 
 
-def _learn_cartpole(config: Cartpole, task: Train, seed: int, folder: Path) -> list[str]:
+def _learn_cartpole(config: Cartpole, task: Train, seed: int, run: Run) -> Figures:
+    run.begin({}, None)
     learner = rl.ActorLearner(
         rl.FrameStack(rl.CartPole(), config.frames),
         rl.FrameStackMLP(4, 2, config.frames, config.width),
@@ -49,17 +48,20 @@ def _learn_cartpole(config: Cartpole, task: Train, seed: int, folder: Path) -> l
         entropy_cost=config.entropy_cost,
     )
     optimizer, about = optax.adam(task.learning_rate, b1=0), {"model": "cartpole"}
-    trainer = learner.trainer(optimizer, checkpoint=folder / _CHECKPOINT, about=about, seed=seed)
-    _run(trainer, task, folder, lambda metrics: metrics["return"] >= config.goal)
+    trainer = learner.trainer(
+        optimizer, checkpoint=run.checkpoint(_CHECKPOINT), about=about, seed=seed
+    )
+    _run(trainer, task, run, lambda metrics: metrics["return"] >= config.goal)
     reached = trainer.history.evaluation["return"][-1]
     print(f"Average return {reached:.1f} of 500 after {trainer.step} updates")
     if reached < config.goal:
         log.warning("That is short of model.goal=%g. Raise task.steps.", config.goal)
-    return []
+    return {"steps": trainer.step, "return": float(reached)}
 
 
-def _learn_characters(config: Characters, task: Train, seed: int, folder: Path) -> list[str]:
-    corpus, best = _read(config), folder / "best.npz"
+def _learn_characters(config: Characters, task: Train, seed: int, run: Run) -> Figures:
+    corpus, text, best = _read(config), Path(str(config.text)), run.folder / "best.npz"
+    run.begin({"model.text": text}, file_hash(text))
     sizes = {name: getattr(config, name) for name in ("width", "heads", "layers", "dropout")}
     model = CausalLanguageModel(corpus.vocab_size, max_length=config.context, **sizes)
 
@@ -73,7 +75,7 @@ def _learn_characters(config: Characters, task: Train, seed: int, folder: Path) 
         optax.chain(optax.clip_by_global_norm(1.0), optax.adam(task.learning_rate, b2=0.99)),
         lambda _, step: {"tokens": corpus.batch(step, config.batch_size, config.context, seed)},
         evaluation=corpus.held_out_batches(config.batch_size, config.context),
-        checkpoint=folder / _CHECKPOINT,
+        checkpoint=run.checkpoint(_CHECKPOINT),
         about={
             "model": "characters",
             "training text": hashlib.sha256(corpus.train.tobytes()).hexdigest()[:16],
@@ -90,7 +92,7 @@ def _learn_characters(config: Characters, task: Train, seed: int, folder: Path) 
             trainer.save(best)
         return rounds_since >= config.patience
 
-    _run(trainer, task, folder, keep_best)
+    _run(trainer, task, run, keep_best)
     rounds, baseline = trainer.history.evaluation, corpus.bigram_loss()
     lowest = np.nanargmin(rounds["loss"])
     print(
@@ -100,11 +102,12 @@ def _learn_characters(config: Characters, task: Train, seed: int, folder: Path) 
     if rounds["loss"][lowest] >= baseline:
         log.warning("That is no better than bigrams. Take more task.steps, or a longer text.")
 
-    params, prompt = load_params(best, trainer.params), corpus.held_out[:1]
+    params, prompt = load_params(run.output(best.name), trainer.params), corpus.held_out[:1]
     rows = generate(model, params, [prompt] * _SAMPLES, config.context, temperature=0.8, seed=seed)
     texts = [corpus.decode(np.append(prompt, row)) for row in rows]
-    (folder / "samples.txt").write_text("\n\n".join(texts) + "\n", "utf-8")
-    return [best.name, "samples.txt"]
+    run.output("samples.txt").write_text("\n\n".join(texts) + "\n", "utf-8")
+    found = {"held_out_loss": float(rounds["loss"][lowest]), "bigram_loss": float(baseline)}
+    return {"steps": trainer.step, **found}
 
 
 def _read(config: Characters) -> CharacterCorpus:
@@ -121,27 +124,22 @@ def _read(config: Characters) -> CharacterCorpus:
     return corpus
 
 
-def _run(trainer: Trainer, task: Train, folder: Path, until: Callable[[Any], bool]) -> None:
+def _run(trainer: Trainer, task: Train, run: Run, until: Callable[[Any], bool]) -> None:
     """Train, and write the history however that ends."""
     if trainer.step:
         print(f"Resuming after step {trainer.step}", flush=True)
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            trainer.run(
-                task.steps,
-                evaluate_every=task.evaluate_every,
-                checkpoint_every=task.checkpoint_every,
-                until=until,
-                progress=task.progress,
-            )
+        trainer.run(
+            task.steps,
+            evaluate_every=task.evaluate_every,
+            checkpoint_every=task.checkpoint_every,
+            until=until,
+            progress=task.progress,
+        )
     finally:
-        for warning in caught:
-            log.warning("%s", warning.message)
         if len(trainer.history.evaluation["step"]):
-            trainer.history.to_frame().to_csv(folder / "history.csv", index=False)
-            figure = trainer.history.plot()
-            figure.savefig(folder / "history.png", dpi=150)
-            pyplot.close(figure)
+            write_csv(trainer.history.to_frame(), run.output("history.csv"), index=False)
+            plots.save(trainer.history.plot(), run.output("history.png"))
+    trainer.save(run.output(_CHECKPOINT))  # it holds the weights, so checkpoint=false keeps it too
     if trainer.interrupted:
-        print(f"To go on, repeat the command with hydra.run.dir={folder}")
         raise KeyboardInterrupt

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from probgraph.experiments.errors import ConfigError
 
@@ -14,6 +14,8 @@ from probgraph.experiments.errors import ConfigError
 @dataclass
 class Train:
     """Train a network, then record and plot its history."""
+
+    choice: ClassVar[str] = "train"
 
     steps: int
     learning_rate: float
@@ -28,6 +30,8 @@ class Train:
 @dataclass
 class Cartpole:
     """The arguments of an actor-learner on the cart-pole."""
+
+    choice: ClassVar[str] = "cartpole"
 
     goal: float
     frames: int
@@ -46,6 +50,9 @@ class Cartpole:
 @dataclass
 class Characters:
     """The arguments of a character-level language model, and its text."""
+
+    choice: ClassVar[str] = "characters"
+    paths: ClassVar[tuple[str, ...]] = ("text",)
 
     text: str | None
     held_out: float

@@ -1,0 +1,75 @@
+"""The command line, put into the form that Hydra reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+# Lists, mappings, quoted text and sweeps. A mistake in one of these is for Hydra to report.
+_HYDRAS_OWN = re.compile(r"""[\[{'"]|(choice|range|glob|interval|sort|shuffle|tag)\(""")
+
+
+class Arguments(NamedTuple):
+    """The words `key=value`, and the rest. Hydra wants the first kind all together."""
+
+    overrides: list[str]
+    flags: list[str]
+
+    @classmethod
+    def parse(cls, words: Sequence[str]) -> Arguments:
+        overrides = [x for x in words if x.startswith("~") or ("=" in x and not x.startswith("-"))]
+        flags = [x for x in words if x not in overrides]
+        is_sweep = "--multirun" in flags or "-m" in flags
+        return cls([_readable(x, is_sweep) for x in overrides], flags)
+
+    @property
+    def words(self) -> list[str]:
+        return [*self.overrides, *self.flags]
+
+    def settings(self) -> dict[str, str]:
+        """The last value that each key is given, as text."""
+        parsed = OverridesParser.create().parse_overrides(self.overrides)
+        return {x.key_or_group: str(x.value()) for x in parsed}
+
+
+def setting(key: str, text: object) -> str:
+    """The override that sets `key` to exactly this text."""
+    return f"{key}={_quoted(uninterpolated(str(text)))}"
+
+
+def uninterpolated(text: str) -> str:
+    """Text in which OmegaConf finds no `${key}` to replace."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _readable(override: str, is_sweep: bool) -> str:
+    """Quote a value such as `Gamma(2, 1)` or `Fälle (neu).csv`, which Hydra's grammar refuses."""
+    key, _, value = override.partition("=")
+    try:
+        OverridesParser.create().parse_override(override)
+    except HydraException:
+        if value and not _HYDRAS_OWN.match(value):
+            choices = _split(value) if is_sweep else [value]
+            return f"{key}={','.join(map(_quoted, choices if all(choices) else [value]))}"
+    return override
+
+
+def _split(value: str) -> list[str]:
+    """The parts between the commas that are outside all brackets."""
+    parts, depth = [""], 0
+    for character in value:
+        depth += (character in "([{") - (character in ")]}")
+        if character == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [part.strip() for part in parts]
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.double).with_quotes()

@@ -1,0 +1,29 @@
+"""An epidemic's fitted days with new noise, for a picture that should not wait for a compiler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from probgraph import models
+from probgraph.inference import results
+from probgraph.models.epidemics.outbreaks import Epidemic
+
+
+def replay(model: Epidemic, idata: Any, seed: int) -> models.Forecast:
+    """What `models.forecast(model, idata, 0)` gives, from the means that the posterior holds."""
+    if any(isinstance(series.counts, models.Tally) for series in model.series):
+        return models.forecast(model, idata, 0, seed=seed)
+    drawn, rng = results.group_arrays(idata, "posterior"), np.random.default_rng(seed)
+    known = results.group_arrays(idata, "constant_data") | drawn
+    for series in model.series:
+        mean = drawn[series.own("expected")]
+        rate = mean.to_numpy()
+        if series.counts.noise == "negative_binomial":  # a gamma mixture of Poissons
+            phi_inv = known[series.own("phi_inv")].broadcast_like(mean).to_numpy()
+            rate = rng.gamma(1 / phi_inv, rate * phi_inv)
+        drawn[series.name] = mean.copy(data=rng.poisson(rate))
+    dims = {name: [str(dim) for dim in x.dims[2:]] for name, x in drawn.items()}
+    found = results.to_arviz({"posterior_predictive": drawn}, dims=dims, coords=model.coords)
+    return models.Forecast(model, model.calendar, found)

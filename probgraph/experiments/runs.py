@@ -1,0 +1,228 @@
+"""A run folder: what made its results, and the refusal to mix two runs in it."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import hashlib
+import importlib.metadata
+import json
+import logging
+import math
+import platform
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from probgraph.experiments import schema
+from probgraph.experiments.arguments import uninterpolated
+from probgraph.experiments.errors import ConfigError, explain, flattened
+from probgraph.inference.archive import written_atomically
+
+log = logging.getLogger("probgraph")
+
+RECORD, CONFIG, VERSION = "run.json", "config.yaml", 1
+Figures = dict[str, Any]  # what a task found, as plain values by name
+
+_PACKAGES = (
+    "probgraph", "jax", "jaxlib", "numpy", "scipy", "arviz", "xarray", "pandas", "optax",
+    "hydra-core",
+)  # fmt: skip
+# The keys that a run can go on under new values of. A file may move, since its hash is checked.
+_FREE = (
+    "resume", "report", "*.progress", "*.threads", "*.path", "*.directory", "model.text",
+    "data.title", "data.label", "inference.draws", "inference.log_likelihood",
+    "*.target_error", "*.target_ess", "*.max_calls", "*.max_seconds",
+    "task.interval", "task.days", "task.scenario*", "task.methods", "task.draws",
+    "task.simulations", "task.level", "task.steps", "task.evaluate_every", "task.checkpoint_every",
+    "model.goal", "model.patience",
+)  # fmt: skip
+_ON_ONE_FIT = {"fit", "forecast"}
+
+
+class Run:
+    """A task's use of its folder. Leaving the `with` block records how the task ended.
+
+    Attributes:
+        folder: Where the results go.
+        results: The figures to record, which a sweep's table shows.
+    """
+
+    def __init__(self, folder: Path, config: DictConfig, overrides: list[str]) -> None:
+        if config.resume is not None and not folder.is_relative_to(config.resume):
+            raise ConfigError("resume", "it belongs on the command line.")
+        self.folder, self.results = folder, Figures()
+        self._config: Any = OmegaConf.to_container(config, resolve=True)
+        self._choices, self._overrides = schema.choices(config), overrides
+        self._record: dict[str, Any] = {}
+        self._outputs: list[Path] = []
+        self._earlier = self._to_keep(is_resumed=config.resume is not None)
+        self._began = time.perf_counter()
+        if self._earlier:
+            self._check_config(*self._earlier)
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self._record:
+            return
+        self._record["seconds"] = round(time.perf_counter() - self._began, 3)
+        if error is None:
+            results = {name: _storable(x) for name, x in self.results.items()}
+            self._save(self._record | {"status": "finished", "results": results}, self._config)
+            return
+        with contextlib.suppress(OSError):  # a full disk must not hide the first error
+            if isinstance(error, KeyboardInterrupt):
+                self._save(self._record | {"status": "interrupted"}, self._config)
+            elif self._earlier and not self._outputs:
+                self._save(*self._earlier)  # so that a refused value is not the next default
+            else:
+                ending = {"status": "failed", "error": explain(error)}
+                self._save(self._record | ending, self._config)
+
+    def begin(self, files: Mapping[str, Path], data_hash: str | None) -> None:
+        """Record the inputs, once they are known to be those of any run that is here already.
+
+        Args:
+            files: Each file that was read, by what it is for.
+            data_hash: A digest of the data themselves, or None if there are none.
+        """
+        record = {
+            "format": VERSION,
+            "status": "running",
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "overrides": self._overrides,
+            "choices": self._choices,
+            "seed": self._config["seed"],
+            "data_hash": data_hash,
+            "files": {role: {"path": str(x), "sha256": file_hash(x)} for role, x in files.items()},
+            "versions": _versions(),
+            "earlier": [],
+        }
+        if self._earlier:
+            old = self._earlier[0]
+            self._check_inputs(old, record)
+            last = {key: old[key] for key in ("started", "overrides", "versions")}
+            record["earlier"] = [*old["earlier"], last]
+            print(f"Going on with the run in {self.folder}", flush=True)
+        self._save(record, self._config)
+        self._record = record
+
+    def output(self, name: str) -> Path:
+        """The path of a result that is about to be written."""
+        self._outputs.append(path := self.folder / name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def checkpoint(self, name: str = "checkpoint.npz") -> Path | None:
+        """Where a sampler or a trainer keeps its state, unless checkpoints are off."""
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return path if self._config["checkpoint"] else None
+
+    def written(self) -> list[str]:
+        """The results' files, and the folders of those that lie deeper."""
+        return list(dict.fromkeys(x.relative_to(self.folder).parts[0] for x in self._outputs))
+
+    def _to_keep(self, is_resumed: bool) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """The record and config of a run that is here already, unless it got nowhere."""
+        if not (self.folder / RECORD).exists():
+            if (self.folder / CONFIG).exists():
+                raise ValueError(f"{self.folder} has a {CONFIG} of its own. Use another folder.")
+            return None
+        record, config = read_run(self.folder)
+        has_work = record["status"] == "finished" or any(self.folder.rglob("checkpoint*.npz"))
+        return (record, config) if is_resumed or has_work else None
+
+    def _check_config(self, record: dict[str, Any], config: dict[str, Any]) -> None:
+        old, new = record["choices"] | flattened(config), self._choices | flattened(self._config)
+        if {old["task"], new["task"]} <= _ON_ONE_FIT:
+            del old["task"]
+        for key, value in old.items():
+            if value != new.get(key) and not any(fnmatch.fnmatchcase(key, x) for x in _FREE):
+                raise self._refusal(f"its '{key}' is {value}, not {new.get(key)}")
+
+    def _check_inputs(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        for role, file in new["files"].items():
+            if file["sha256"] != old["files"].get(role, file)["sha256"]:
+                raise self._refusal(f"{file['path']} has changed since it began")
+        if old["data_hash"] != new["data_hash"]:
+            raise self._refusal("the data that the model observes have changed since it began")
+        if others := [
+            x for x, version in new["versions"].items() if old["versions"].get(x) != version
+        ]:
+            log.warning("Other versions of %s made this run so far.", ", ".join(others))
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"The run in {self.folder} cannot go on, as {reason}. Undo that, or start a new run "
+            "in another folder."
+        )
+
+    def _save(self, record: dict[str, Any], config: dict[str, Any]) -> None:
+        # A kill between the two must not leave a config with no record, which looks like a user's.
+        text = OmegaConf.to_yaml(as_literal(config | {"resume": None}))
+        write_json(self.folder / RECORD, record)
+        with written_atomically(self.folder / CONFIG) as file:
+            file.write(text.encode())
+
+
+def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The record and the resolved config in a run folder."""
+    record = read_json(folder / RECORD, "status", "choices", "files", "data_hash", "versions")
+    try:
+        config: Any = OmegaConf.to_container(OmegaConf.load(folder / CONFIG), resolve=True)
+        config["seed"]
+    except Exception as error:  # YAML and OmegaConf share no base class for theirs
+        raise ValueError(f"{folder / CONFIG} is damaged or missing.") from error
+    return record, config
+
+
+def read_json(path: Path, *keys: str) -> dict[str, Any]:
+    """A record that has these keys, in any format up to this release's."""
+    try:
+        record = json.loads(path.read_bytes())
+        is_later = record["format"] > VERSION
+        if not is_later and not record.keys() >= set(keys):
+            raise KeyError(keys)
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged.") from error
+    if is_later:
+        raise ValueError(f"{path} was written by a later probgraph. Upgrade probgraph.")
+    return record
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    with written_atomically(path) as file:
+        file.write((json.dumps(record, indent=2) + "\n").encode())
+
+
+def as_literal(config: Any) -> Any:
+    """Plain containers whose text OmegaConf will take as it stands."""
+    if isinstance(config, dict):
+        return {key: as_literal(value) for key, value in config.items()}
+    if isinstance(config, list):
+        return [as_literal(value) for value in config]
+    return uninterpolated(config) if isinstance(config, str) else config
+
+
+def file_hash(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _storable(figure: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    return None if isinstance(figure, float) and not math.isfinite(figure) else figure
+
+
+def _versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version()} | dict.fromkeys(_PACKAGES)
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # a bare checkout
+            found[name] = importlib.metadata.version(name)
+    return found

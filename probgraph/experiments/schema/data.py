@@ -1,0 +1,175 @@
+"""The group `data`: counts that are in the config, or in a user's table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from probgraph.experiments.errors import ConfigError, blaming, check_at_least, check_choice
+from probgraph.experiments.problems import Observations, day_of, name_of
+from probgraph.models.epidemics.calendar import as_date
+from probgraph.models.epidemics.counts import MOST_DAYS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass
+class Data:
+    """What the counts mean, wherever they come from."""
+
+    choice: ClassVar[str]
+
+    title: str | None
+    label: str | None
+    population: int | None
+    kind: str | None
+    every: int | None
+    held_out: int
+
+    def __post_init__(self) -> None:
+        if self.kind is None:
+            raise ValueError(
+                "Set data.kind to incidence if the counts are new cases, or to prevalence if they "
+                "are the number infectious at the time. The numbers cannot show which, and a wrong "
+                "guess gives a wrong fit that looks right."
+            )
+        check_choice("data.kind", self.kind, ("incidence", "prevalence"))
+        check_at_least("data.population", self.population, 1)
+        check_at_least("data.every", self.every, 1)
+        check_at_least("data.held_out", self.held_out, 0)
+
+    def _observations(self, series: dict[str, pd.Series], **rest: Any) -> Observations:
+        """Put `counts`, and any `deaths`, on their regular days, and set the last days apart."""
+        totals = [name for name in series if name == "deaths" or self.kind == "incidence"]
+        every = self.every or 1
+        if every > 1 and not totals:
+            raise ConfigError(
+                "data.every", "prevalence has no totals over days. Leave it out: gaps are fine."
+            )
+        series = {name: x.dropna() for name, x in series.items()}
+        if any(x.empty for x in series.values()):
+            raise ValueError("The counts are all missing.")
+        for name in totals if self.every is None else ():
+            _require_daily(series[name])
+        last = max(x.index[-1] for x in series.values())
+        end = last - min(self.held_out, MOST_DAYS) * day_of(series["counts"])
+        fitted, later = {}, {}
+        for name, values in series.items():
+            regular = _regular(values, every if name in totals else 1)
+            if not (before := regular.loc[:end]).count():
+                raise ConfigError("data.held_out", f"{self.held_out} days leave nothing to fit.")
+            # Counts without dates are placed by their order, so their last gaps must stay.
+            fitted[name] = before
+            if len(before) < len(regular):
+                later[name] = regular.iloc[len(before) :]
+        rest |= {"population": self.population, "kind": self.kind, "every": every}
+        return Observations(**fitted, held_out=later, **rest)
+
+
+@dataclass
+class Counts(Data):
+    """Counts that are written in the config, one for each day or for each `every` days."""
+
+    choice = "boarding_school"
+
+    start_date: str | None
+    initial_infectious: float | None
+    counts: list[int | None]
+
+    def load(self) -> Observations:
+        import pandas as pd
+
+        step = self.every or 1
+        days: Any = step * np.arange(1, len(self.counts) + 1)
+        if self.start_date is not None:
+            with blaming("data.start_date"):
+                days = pd.DatetimeIndex(as_date(self.start_date) + (days - step))
+        counts = pd.Series(np.array(self.counts, float), days)
+        if counts.empty or counts.iloc[:1].isna().any():
+            raise ConfigError("data.counts", "must begin with a count.")
+        return self._observations(
+            {"counts": counts},
+            title=self.title or "counts",
+            label=self.label or "Count",
+            initial_infectious=self.initial_infectious,
+        )
+
+
+@dataclass
+class Csv(Data):
+    """Counts by date in a file, with the arguments of `read_counts`."""
+
+    choice = "csv"
+    paths: ClassVar[tuple[str, ...]] = ("path",)
+
+    path: str | None
+    dated_by: str
+    date_column: int | str | None
+    count_column: int | str | None
+    deaths_column: int | str | None
+    day_first: bool | None
+    decimal: str | None
+    sheet: int | str | None
+    encoding: str | None
+
+    def __post_init__(self) -> None:
+        if self.path is None:
+            raise ValueError("Set data.path to the file that has the counts.")
+        super().__post_init__()
+        check_choice("data.dated_by", self.dated_by, ("end", "start"))
+        if self.deaths_column is not None and self.count_column in (None, self.deaths_column):
+            raise ConfigError("data.count_column", "must name another column than the deaths'.")
+
+    def load(self) -> Observations:
+        series = {"counts": self._read(self.count_column)}
+        if self.deaths_column is not None:
+            series["deaths"] = self._read(self.deaths_column, "deaths_column")
+        path, label = Path(str(self.path)), self.label or str(series["counts"].name or "Count")
+        for name, values in series.items():
+            if self.dated_by == "start" and (name == "deaths" or self.kind == "incidence"):
+                values.index += ((self.every or 1) - 1) * day_of(values)
+        names = {"title": self.title or path.name, "label": label}
+        return self._observations(series, files={"data.path": path}, **names)
+
+    def _read(self, column: int | str | None, key: str = "count_column") -> pd.Series:
+        from probgraph.experiments.tables import TableError, read_counts
+
+        names = "date_column", "population", "day_first", "decimal", "sheet", "encoding"
+        options = {name: getattr(self, name) for name in names}
+        try:
+            return read_counts(str(self.path), count_column=column, **options)
+        except TableError as error:
+            message = error.naming(prefix="data.").replace("data.count_column", f"data.{key}")
+            raise ValueError(message) from error
+        except OSError as error:
+            raise ConfigError("data.path", error) from error
+
+
+def _require_daily(totals: pd.Series) -> None:
+    """Weekly totals look just like daily counts with six days missing in each week."""
+    gaps = np.diff(totals.index) / day_of(totals)
+    if len(gaps) and (usual := int(np.sort(gaps)[(len(gaps) - 1) // 2])) > 1:
+        raise ValueError(
+            f"The counts are mostly {usual} days apart. Set data.every={usual} if each is the "
+            f"total of {usual} days, or data.every=1 if each is one day's and the rest are missing."
+        )
+
+
+def _regular(series: pd.Series, step: int) -> pd.Series:
+    """A row for every `step` days, with NaN where there is no count."""
+    first, day = series.index[0], day_of(series)
+    days = np.asarray((series.index - first) // day)
+    if days[-1] >= MOST_DAYS:
+        span = f"{name_of(first)} to {name_of(series.index[-1])}"
+        raise ValueError(f"The counts run from {span}, and the limit is {MOST_DAYS:,} days.")
+    if (odd := days % step).any():
+        raise ConfigError(
+            "data.every",
+            f"totals of {step} days must be dated multiples of that apart, and {name_of(first)} "
+            f"and {name_of(series.index[odd.nonzero()[0][0]])} are not.",
+        )
+    return series.reindex(series.index.values[0] + np.arange(0, days[-1] + 1, step) * day)

@@ -1,0 +1,69 @@
+"""The group `inference`: each type holds the arguments of one sampler."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import probgraph as pg
+from probgraph.experiments.errors import blaming_arguments
+from probgraph.experiments.schema.nodes import keys_of
+
+
+@dataclass
+class Inference:
+    choice: ClassVar[str]
+    function: ClassVar[str]  # by name, since a sampler is imported at its first use
+
+    def run(
+        self, model: pg.Model, seed: int, checkpoint: Path | None, group: str = "inference"
+    ) -> Any:
+        """Sample. `group` is where these keys are in the config."""
+        sampler, options = getattr(pg, self.function), dataclasses.asdict(self)
+        with blaming_arguments(keys_of(group, self)):
+            return sampler(model, seed=seed, checkpoint=checkpoint, **options)
+
+
+@dataclass
+class Nuts(Inference):
+    choice, function = "nuts", "sample"
+
+    draws: int
+    chains: int
+    warmup: int | None
+    target_accept: float
+    max_tree_depth: int
+    metric: str
+    log_likelihood: bool
+    threads: int | None
+    progress: bool
+
+
+@dataclass
+class Nested(Inference):
+    choice, function = "nested", "nested_sample"
+
+    live_points: int | None
+    runs: int
+    target_error: float | None
+    target_ess: float | None
+    max_calls: int | None
+    max_seconds: float | None
+    importance: bool
+    threads: int | None
+    progress: bool
+
+
+@dataclass
+class Particles(Inference):
+    choice, function = "particles", "particle_mcmc"
+
+    draws: int
+    chains: int
+    warmup: int | None
+    particles: int | None
+    thin: int | None
+    threads: int | None
+    progress: bool

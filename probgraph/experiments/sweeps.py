@@ -1,0 +1,88 @@
+"""`--multirun`: jobs that fail apart, and one table of them all.
+
+A launcher may run the jobs on other machines, so the table is read from their folders.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from probgraph.experiments import errors, runs
+from probgraph.experiments.arguments import Arguments
+
+RECORD, JOB = "sweep.json", "job.json"
+
+
+@contextlib.contextmanager
+def job(show_traceback: bool) -> Iterator[None]:
+    """Report a failure and record it, but keep it from Hydra, which would end the sweep."""
+    hydra, problem = HydraConfig.get(), None
+    try:
+        yield
+    except Exception as error:
+        problem = errors.explain(error)
+        told = traceback.format_exc() if show_traceback else problem
+        errors.complain(f"job {hydra.job.num}: {told}")
+    settings = Arguments(list(hydra.overrides.task), []).settings()
+    record = {"format": runs.VERSION, "number": int(hydra.job.num), "settings": settings}
+    runs.write_json(Path(hydra.runtime.output_dir, JOB), record | {"error": problem})
+
+
+class Sweep(Callback):
+    """What the process that launches the jobs does before them and after them."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._folder = Path(config.hydra.sweep.dir).absolute()
+        self._record = {"format": runs.VERSION, "directory": str(Path.cwd())}
+        self._record["arguments"] = sys.argv[1:]
+        for stale in self._folder.rglob(JOB):
+            stale.unlink()
+        if config.resume is None:  # a resumption's own overrides are kept once they have worked
+            runs.write_json(self._folder / RECORD, self._record)
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        try:
+            failed, count = _write_table(self._folder)
+        except Exception as error:  # Hydra would make it a warning, and exit with 0
+            errors.complain(errors.explain(error))
+            sys.exit(1)
+        if failed:
+            errors.complain(f"{failed} of {count} jobs failed.")
+            sys.exit(1)
+        runs.write_json(self._folder / RECORD, self._record)
+
+
+def _write_table(folder: Path) -> tuple[int, int]:
+    """Print and save the table, and give the number of jobs that failed and the number in all."""
+    import pandas as pd
+
+    from probgraph.experiments import comparison, spreadsheets
+
+    found = {path.parent: runs.read_json(path, "number", "error") for path in folder.rglob(JOB)}
+    jobs = dict(sorted(found.items(), key=lambda item: item[1]["number"]))
+    names = {path: str(path.relative_to(folder)) for path in jobs}
+    settings = pd.DataFrame([x["settings"] for x in jobs.values()], list(names.values()))
+    table = settings.loc[:, settings.nunique(dropna=False) > 1].copy()
+    table["status"] = ["failed" if x["error"] else "finished" for x in jobs.values()]
+
+    entries = {}
+    for path in (path for path, x in jobs.items() if not x["error"]):
+        record = runs.read_json(path / runs.RECORD, "results")
+        figures = record["results"] | {"seconds": record["seconds"]}
+        entries[names[path]] = comparison.Entry(path, record["data_hash"], figures)
+    table = table.join(comparison.table(entries), rsuffix=" (result)").rename_axis("job")
+    print(f"\n{spreadsheets.as_text(comparison.headline(table, keep=settings))}\n")
+    if failed := len(jobs) - len(entries):
+        table["error"] = [x["error"] for x in jobs.values()]
+    spreadsheets.write_csv(table, folder / comparison.FILE)
+    print(f"Wrote {comparison.FILE} to {folder}")
+    return failed, len(jobs)

@@ -1,0 +1,43 @@
+"""The calibrate task: simulation-based calibration of the model and its sampler."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import pandas as pd
+
+import probgraph as pg
+from probgraph.experiments import plots, spreadsheets
+from probgraph.experiments.errors import blaming_arguments
+from probgraph.experiments.runs import Figures, Run
+from probgraph.experiments.schema import Experiment
+from probgraph.experiments.schema.nodes import keys_of
+from probgraph.ppl.variables import Latent
+
+
+def calibrate(experiment: Experiment, run: Run) -> Figures:
+    problem, task = experiment.problem(), experiment.task
+    run.begin(problem.files, problem.data_hash())
+    problem.introduce()
+    options = dataclasses.asdict(task) | dataclasses.asdict(experiment.inference)
+    options.pop("log_likelihood", None)  # it is always ranked
+    names = [x.name for x in problem.model.variables(Latent) if not _is_path(x)]
+    with blaming_arguments(keys_of("task", task) | keys_of("inference", experiment.inference)):
+        found = pg.calibrate(
+            problem.model, seed=experiment.seed, var_names=names or None, **options
+        )
+
+    fitted = [k for k in range(found.simulations) if k not in found.failures]
+    ranks = pd.DataFrame(found.ranks, pd.Index(fitted, name="simulation"))
+    spreadsheets.write_csv(ranks, run.output("ranks.csv"))
+    plots.save(found.plot(), run.output("calibration.png"))
+    print(f"\n{found}\n", flush=True)
+    if found.simulations < task.simulations:
+        raise KeyboardInterrupt
+    counts = {"failures": len(found.failures), "doubts": len(found.doubts)}
+    return {"verdict": found.verdict, "p_value": float(found.p_value), **counts}
+
+
+def _is_path(latent: Latent) -> bool:
+    """Its hundreds of entries would leave the test no power for the parameters."""
+    return isinstance(latent.distribution, pg.MarkovProcess)

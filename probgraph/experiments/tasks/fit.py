@@ -1,0 +1,160 @@
+"""The fit task: sample a posterior, then summarise, plot and report it."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import probgraph as pg
+from probgraph import models
+from probgraph.experiments import comparison, spreadsheets
+from probgraph.experiments.problems import Problem
+from probgraph.experiments.replays import replay
+from probgraph.experiments.runs import Figures, Run
+from probgraph.experiments.schema import Experiment
+from probgraph.inference import results
+from probgraph.inference.archive import written_atomically
+from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.ppl.variables import Latent
+
+log = logging.getLogger("probgraph")
+
+_MOST_ROWS, _MOST_MEANS, _MOST_IN_CORNER = 30, 20, 8
+_TOO_FAST = "Rates too fast for model.steps_per_day=%d are rejected, and count as %s"
+
+
+def fit(experiment: Experiment, run: Run) -> Figures:
+    problem = experiment.problem()
+    run.begin(problem.files, problem.data_hash())
+    fitting = Fitting(experiment, problem, run)
+    fitting.sample()
+    fitting.present()
+    return fitting.figures
+
+
+@dataclass
+class Fitting:
+    """One model's fit, whose files are written as soon as each is known.
+
+    Attributes:
+        within: The subfolder of the run that they go in.
+        result: What the sampler returned.
+        idata: The same for ArviZ.
+        figures: What has been found so far.
+    """
+
+    experiment: Experiment
+    problem: Problem
+    run: Run
+    within: str = "."
+
+    def __post_init__(self) -> None:
+        self.result: Any = None
+        self.idata: Any = None
+        self.figures: Figures = {}
+        self.problem.introduce()
+
+    def sample(self) -> None:
+        """Run the config's inference, and write `posterior.nc` and `summary.csv`."""
+        experiment = self.experiment
+        if experiment.inference.choice == "nested":
+            self.find_evidence(experiment.inference, "inference")
+            return
+        checkpoint = self.run.checkpoint(f"{self.within}/checkpoint.npz")
+        idata = experiment.inference.run(self.problem.model, experiment.seed, checkpoint)
+        self.result = self.idata = idata
+        save_netcdf(idata, self.output("posterior.nc"))
+        if idata.attrs.get("interrupted"):
+            raise KeyboardInterrupt
+        table = self._summarise(pg.summary(idata))
+        self.figures |= {"r_hat": table["r_hat"].max(), "ess_bulk": table["ess_bulk"].min()}
+        if (diverging := results.group_arrays(idata, "sample_stats").get("diverging")) is not None:
+            self.figures["divergences"] = int(diverging.sum())
+            if diverging.any() and self.problem.solver_steps:
+                advice = (
+                    "If a higher inference.target_accept does not remove them, take more steps."
+                )
+                log.warning(_TOO_FAST, self.problem.solver_steps, f"divergences. {advice}")
+        if results.group_arrays(idata, "log_likelihood"):
+            self._cross_validate()
+
+    def find_evidence(self, nested: Any, group: str) -> None:
+        """Run nested sampling, whose posterior is the fit's unless that has one already."""
+        checkpoint = self.run.checkpoint(f"{self.within}/checkpoint-nested.npz")
+        result = nested.run(self.problem.model, self.experiment.seed, checkpoint, group)
+        result.save(self.output(comparison.NESTED_FILE))
+        if result.stopped == "interrupted":
+            raise KeyboardInterrupt
+        print(f"\n{result}", flush=True)
+        if result.n_nans and result.warnings and self.problem.solver_steps:
+            advice = "If the posterior comes near them, take more steps."
+            log.warning(_TOO_FAST, self.problem.solver_steps, f"NaN. {advice}")
+        self.figures |= {x: getattr(result, x) for x in ("log_evidence", "log_evidence_error")}
+        if self.result is None:
+            self.result, self.idata = result, result.to_arviz()
+            save_netcdf(self.idata, self.output("posterior.nc"))
+            self._summarise(result.summary())
+
+        from probgraph.experiments import plots
+
+        plots.save(result.plot_run(), self.output("run.png"))
+        if names := [x.name for x in self.problem.model.variables(Latent) if not x.shape]:
+            plots.save(result.plot_corner(names[:_MOST_IN_CORNER]), self.output("corner.png"))
+
+    def present(self, ahead: models.Forecast | None = None, **facts: str) -> None:
+        """Write `fit.png` and `report.html`. Held-out days are shown even with no forecast."""
+        from probgraph.experiments import plots
+
+        experiment, problem, model = self.experiment, self.problem, self.problem.model
+        if isinstance(model, Epidemic):
+            if ahead is None and (days := problem.held_out_days()):
+                ahead = models.forecast(model, self.idata, days, seed=experiment.seed)
+            shown = ahead or replay(model, self.idata, experiment.seed)
+            figure = plots.outbreak(problem, shown, experiment.task.interval)
+        else:
+            figure = plots.marginals(problem.title, results.group_arrays(self.idata, "posterior"))
+        plots.save(figure, self.output("fit.png"))
+        if not experiment.report:
+            return
+
+        from probgraph.experiments.report import write_report
+
+        print("Checking the fit and writing its report, which report=false skips", flush=True)
+        facts = (problem.data.facts() if problem.data else {}) | problem.facts | facts
+        facts |= {f"Note {k}": note for k, note in enumerate(problem.notes, 1)}
+        options: dict[str, Any] = {"title": problem.title, "facts": facts, "seed": experiment.seed}
+        path = self.output("report.html")
+        print(f"{write_report(model, self.result, path, forecast=ahead, **options)}\n", flush=True)
+
+    def output(self, name: str) -> Path:
+        return self.run.output(f"{self.within}/{name}")
+
+    def _summarise(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Save it whole, and print its first rows: the scalars, and no epidemic's daily values."""
+        spreadsheets.write_csv(table.rename_axis("variable"), self.output("summary.csv"))
+        is_scalar = table.index.isin(list(self.problem.model))
+        scalars = table[is_scalar]
+        shown = scalars if self.problem.is_epidemic else pd.concat([scalars, table[~is_scalar]])
+        rest = len(shown) - _MOST_ROWS
+        more = f"\n{rest} more rows are in summary.csv" if rest > 0 else ""
+        print(f"\n{spreadsheets.as_text(shown[:_MOST_ROWS])}{more}\n", flush=True)
+        self.figures |= {f"mean {k}": x for k, x in shown["mean"][:_MOST_MEANS].items()}
+        return table
+
+    def _cross_validate(self) -> None:
+        try:
+            points, figures = comparison.loo(self.idata)
+        except ValueError as error:  # such as too few draws, which must not cost the rest
+            log.warning("LOO could not be computed: %s", error)
+            return
+        spreadsheets.write_csv(points, self.output(comparison.LOO_FILE))
+        self.figures |= figures
+
+
+def save_netcdf(idata: Any, path: Path) -> None:
+    with written_atomically(path) as file:
+        idata.to_netcdf(file.name, engine="h5netcdf")

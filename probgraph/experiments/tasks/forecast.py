@@ -1,0 +1,56 @@
+"""The forecast task: a fit that is run on, under a scenario, and scored on any held-out days."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from probgraph import models
+from probgraph.experiments import spreadsheets
+from probgraph.experiments.errors import ConfigError, blaming
+from probgraph.experiments.runs import Figures, Run
+from probgraph.experiments.schema import Experiment
+from probgraph.experiments.tasks.fit import Fitting, save_netcdf
+from probgraph.models.epidemics.outbreaks import Epidemic
+
+_QUANTILES = {0.05: "q5", 0.25: "q25", 0.5: "median", 0.75: "q75", 0.95: "q95"}
+
+
+def forecast(experiment: Experiment, run: Run) -> Figures:
+    problem, task = experiment.problem(), experiment.task
+    model = problem.model
+    if not isinstance(model, Epidemic):
+        raise ConfigError("model", "task=forecast needs one from probgraph.models.epidemic.")
+    every = max(series.counts.span for series in model.series)
+    days = max(every * -(-task.days // every), problem.held_out_days())  # whole totals
+    _check_dates(task.scenario, model, days)
+    run.begin(problem.files, problem.data_hash())
+    fitting = Fitting(experiment, problem, run)
+    fitting.sample()
+
+    ahead = models.forecast(
+        model, fitting.idata, days, scenario=task.scenario, seed=experiment.seed
+    )
+    save_netcdf(ahead.idata, run.output("forecast.nc"))
+    tables = {x.name: ahead.quantiles(x.name, list(_QUANTILES)) for x in model.series}
+    table = pd.concat(tables, names=["series"]).rename(columns=_QUANTILES).rename_axis(columns=None)
+    spreadsheets.write_csv(table, run.output("forecast.csv"))
+    print(f"{spreadsheets.as_text(table)}\n", flush=True)
+    figures = {"forecast_final_size": float(ahead["final_size"].median())}
+    if held_out := problem.held_out():
+        scores = ahead.score(held_out).rename_axis("series")
+        spreadsheets.write_csv(scores, run.output("scores.csv"))
+        print(f"On the held-out days:\n{spreadsheets.as_text(scores)}\n", flush=True)
+        figures |= {name: float(x) for name, x in scores.iloc[0].drop("n").items()}
+    scenario = {} if task.scenario == 1 else {"Scenario": f"transmission times {task.scenario}"}
+    fitting.present(ahead, **scenario)
+    return figures | fitting.figures
+
+
+def _check_dates(scenario: object, model: Epidemic, days: int) -> None:
+    """Before the fit, so that a mistyped date does not wait for it."""
+    calendar = model.calendar
+    for day in scenario if isinstance(scenario, dict) else ():
+        with blaming("task.scenario"):
+            if not 0 <= calendar.position(day) < calendar.days + days:
+                last = calendar.name(calendar.days + days - 1)
+                raise ValueError(f"{day} is not from {calendar.name(0)} to {last}.")

@@ -1,0 +1,158 @@
+"""From the keys of `data` and `model` to the model that is fitted."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from benchmarks.nuts.posteriors import BOARDING_SCHOOL
+from probgraph import distributions as dist
+from probgraph import models
+from probgraph.experiments.replays import replay
+from probgraph.inference.results import to_arviz
+from probgraph.ppl.variables import Latent
+
+CSV = "data=csv", "data.path=cases.csv", "data.population=5000"
+INCIDENCE = *CSV, "data.kind=incidence"
+WAVE = [1, 3, 9, 20, 41, 60, 44, 25, 11, 4, 2, 1]
+
+
+@pytest.fixture
+def cases(tmp_path):
+    def write(counts=WAVE, every=1, **columns):
+        dates = pd.date_range("2024-03-04", periods=len(counts), freq=f"{every}D", name="date")
+        table = pd.DataFrame({"cases": counts, **columns}, dates, dtype="Int64")
+        table.to_csv(tmp_path / "cases.csv")
+        return table.astype(float)
+
+    return write
+
+
+def assert_same(found, expected):
+    latents = expected.variables(Latent)
+    assert {x.name for x in found.variables(Latent)} == {x.name for x in latents}
+    values = {x.name: np.full(x.shape, 1 / 7 if x.shape else 0.8) for x in latents}
+    assert np.isfinite(density := expected.log_density(values))
+    assert found.log_density(values) == pytest.approx(density, rel=1e-12)
+    np.testing.assert_array_equal(found.coords["day"], expected.coords["day"])
+
+
+@pytest.mark.parametrize("name", ["sir", "seir", "seird"])
+def test_the_defaults_are_the_librarys_own(problem, name):
+    options = {"population": 763, "start_date": "1978-01-22"}
+    found = problem(f"model={name}")
+    assert_same(found.model, getattr(models, name)(BOARDING_SCHOOL["counts"], **options))
+    assert not any("influenza" in note for note in found.notes)
+
+
+def test_every_key_reaches_the_model(problem, cases):
+    table = cases([*WAVE[:4], None, *WAVE[5:]], died=[0] * 6 + [1] * 6)
+    found = problem(
+        *INCIDENCE,
+        *("data.count_column=cases", "data.deaths_column=3", "data.held_out=2", "model=seird"),
+        *("model.transmission=changes", "model.change_dates=[2024-03-09]", "model.weekday=true"),
+        *("model.reporting=Beta(8, 2)", "model.delay=[0.5,0.5]", "model.start_date=2024-03-01"),
+        *("model.stages.exposed=2", "model.priors.latent_period=3", "model.steps_per_day=5"),
+        *("model.priors.beta=Gamma(2, 1)", "model.priors.change_1=Gamma(1, 2)"),
+    )
+    reported = {"reporting": dist.Beta(8, 2), "delay": [0.5, 0.5], "weekday": True}
+    onsets = models.Counts(table["cases"][:-2], of="onsets", **reported)
+    expected = models.seird(
+        {"cases": onsets, "deaths": table["died"][:-2]},
+        population=5000,
+        start_date="2024-03-01",
+        stages={"exposed": 2},
+        steps_per_day=5,
+        transmission=models.Changes("2024-03-09"),
+        priors={"latent_period": 3, "beta": dist.Gamma(2, 1), "change_1": dist.Gamma(1, 2)},
+    )
+    assert_same(found.model, expected)
+    held_out = {key: x.tolist() for key, x in found.held_out().items()}
+    assert (held_out, found.held_out_days()) == ({"cases": [2, 1], "deaths": [1, 1]}, 2)
+    (note,) = found.notes
+    assert re.findall(r"(\w+) ~", note) == ["infectious_period"]
+
+
+@pytest.mark.parametrize("kind", ["incidence", "prevalence"])
+def test_a_table_has_its_initial_state_estimated_and_its_kind_stated(problem, cases, kind):
+    options = {"population": 5000, "kind": kind, "initial_infectious": "estimate"}
+    expected = models.seir(cases()["cases"], **options)
+    found = problem(*CSV, f"data.kind={kind}")
+    assert_same(found.model, expected)
+    assert found.data.facts()["Kind of counts"].startswith(kind)
+    assert "suit influenza" in found.notes[0]
+
+
+def test_weekly_counts_are_never_taken_for_daily_ones(problem, cases):
+    weekly = cases(every=7)["cases"]
+    with pytest.raises(ValueError, match=r"7 days apart\. Set data\.every=7"):
+        problem(*INCIDENCE)
+    for dated_by, shift in ("end", 0), ("start", 6):
+        found = problem(*INCIDENCE, "data.every=7", f"data.dated_by={dated_by}")
+        counts = models.Counts(weekly.shift(shift, "D"), every=7)
+        options = {"population": 5000, "kind": "incidence", "steps_per_day": found.solver_steps}
+        assert_same(found.model, models.seir(counts, **options))
+    assert problem(*CSV, "data.kind=prevalence").data.counts.count() == len(WAVE)
+
+    cases([x for count in WAVE for x in (count, *[None] * 6)])  # daily rows, filled once a week
+    with pytest.raises(ValueError, match=r"Set data\.every=7"):
+        problem(*INCIDENCE)
+    assert problem(*INCIDENCE, "data.every=1").data.counts.isna().sum() == 66
+
+
+@pytest.mark.parametrize(
+    ("counts", "override", "notes"),
+    [
+        (WAVE, "data.population=400", []),
+        (WAVE, "data.population=100", ["more than the population"]),
+        (WAVE, "data.population=1000000", ["only 0.022% of the population"]),
+        (WAVE, "model.transmission=walk", []),
+        (np.cumsum(WAVE), "seed=0", ["running totals"]),
+    ],
+)
+def test_counts_that_the_model_cannot_explain_get_a_note(problem, cases, counts, override, notes):
+    cases(counts)
+    _, *found = problem(*INCIDENCE, override).notes
+    assert len(found) == len(notes)
+    assert all(part in note for part, note in zip(notes, found))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model.priors.R0=Gamma(2, 1)"], "The nearest is 'model.priors.r0'"),
+        (["model.priors.r0=Lognormal(1, 1)"], "'model.priors.r0': There is no distribution"),
+        (["model.priors.r0=Normal(3, 1)"], "'model.priors.r0': must be over single positive"),
+        (["model.reporting=2"], "'model.reporting'"),
+        (["model.steps_per_day=0"], "'model.steps_per_day'"),
+        (["model.transmission=decay"], "'model.change_dates'"),
+        (["model.change_dates=[3]"], "'model.change_dates'"),
+        (["data.counts=[1,-2]"], "'data.counts': must be whole numbers"),
+        (["data.start_date=22/1/78"], "'data.start_date'"),
+        (["data.held_out=14"], "'data.held_out'"),
+        (["data.every=7"], "'data.every': prevalence has no totals"),
+        ([*INCIDENCE, "data.every=7"], "'data.every': totals of 7 days must be dated"),
+        ([*INCIDENCE, "data.population=null"], "Set data.population"),
+        ([*INCIDENCE, "data.count_column=kases"], "Set data.count_column"),
+        ([*INCIDENCE, "data.count_column=2", "data.deaths_column=x"], "Set data.deaths_column"),
+    ],
+)
+def test_a_bad_value_is_refused_by_its_key(problem, cases, overrides, message):
+    cases()
+    with pytest.raises(ValueError, match=re.escape(message)):
+        problem(*overrides)
+
+
+@pytest.mark.parametrize(
+    ("override", "variance"),
+    [("seed=0", 120), ("model.priors.phi_inv=0.5", 220), ("model.noise=poisson", 20)],
+)
+def test_replayed_counts_have_the_models_mean_and_variance(problem, override, variance):
+    posterior = {"expected": np.full((2, 2000, 14), 20.0)}
+    groups = {"posterior": posterior, "constant_data": {"phi_inv": 0.5}}
+    posterior |= {"phi_inv": np.full((2, 2000), 0.25)} if override == "seed=0" else {}
+    idata = to_arviz(groups, dims={"expected": ["day"]})
+    counts = replay(problem(override).model, idata, seed=0)["counts"].values
+    for values, expected in (counts, 20), ((counts - 20.0) ** 2, variance):
+        assert abs(values.mean() - expected) < 4 * values.std() / values.size**0.5
