@@ -43,12 +43,14 @@ def measure(key: Key, time_limit: float) -> Run:
     command = [sys.executable, "-m", "benchmarks.nested.worker", *map(str, key)]
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"JAX_PLATFORMS": "cpu", "PROBGRAPH_CACHE": folder}
+        paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+        environment["PYTHONPATH"] = os.pathsep.join(paths)
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
         started_at = time.time()
         try:
             process = subprocess.run(
                 command,
-                cwd=ROOT,
+                cwd=folder,  # jaxns leaves a log file there
                 env=environment,
                 capture_output=True,
                 text=True,

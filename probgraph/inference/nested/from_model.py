@@ -82,7 +82,7 @@ class ModelValues:
 
     @functools.cached_property
     def samples(self) -> Arrays:
-        return self._record(self._positions, self._seed)
+        return self._record(self._positions[:, : self._size])
 
     @functools.cached_property
     def signature(self) -> np.ndarray:
@@ -92,19 +92,18 @@ class ModelValues:
         run = backend.compile_function(problem.log_likelihood, probes[0], problem.data)
         with backend.double_precision(), callbacks.original_errors():
             parts = [np.array([run(probe, problem.data) for probe in probes], float)]
-        for values in self._record(probes, None).values():
+        medians = np.full((_PROBES, self._summed), 0.5)  # for the summed latents, whatever the seed
+        for values in self._record(np.hstack([probes[:, : self._size], medians])).values():
             parts.append(values.reshape(_PROBES, -1)[:, :_PROBED_ENTRIES].ravel())
         return np.concatenate(parts)
 
-    def _record(self, positions: np.ndarray, seed: int | None) -> Arrays:
-        """The variables. Summed latents are drawn again, or with no seed are at their medians."""
+    def _record(self, rows: np.ndarray) -> Arrays:
+        """The variables. Summed latents are drawn again, unless the rows end in their quantiles."""
         if not self._names:
             return {}
-        shape = len(positions), self._summed
-        extra = np.full(shape, 0.5) if seed is None else np.random.default_rng(seed).random(shape)
-        rows = np.concatenate([positions[:, : self._size], extra], 1)
         with callbacks.original_errors():
-            return dict(zip(self._names, self._recorder._rows(rows, np.zeros(0))))
+            chains = self._recorder.posterior(rows[None], np.zeros(0), self._seed)
+        return {name: chain for name, (chain,) in zip(self._names, chains)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredValues, (self.samples, self.signature)
