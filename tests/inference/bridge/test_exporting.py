@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 import warnings
@@ -11,8 +12,8 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference.bridge import sample_with_numpyro
 
+sample_with_numpyro = functools.partial(pg.sample, sampler="numpyro")
 Y = np.array([0.3, 1.9, 1.2, 0.7])
 C = dist.constraints
 
@@ -107,7 +108,7 @@ def test_numpyros_nuts_gives_our_result_and_warnings():
     np.testing.assert_allclose(posterior["twice"], 2 * posterior["mu"])
     assert idata["log_likelihood"]["y"].sizes == {"chain": 4, "draw": 730, "row": 4}
     assert not jax.config.jax_enable_x64
-    with pytest.warns(pg.SamplingWarning, match="effective sample size"):
+    with pytest.warns(pg.SamplingWarning, match="effective sample size|R-hat is high"):
         short = sample_with_numpyro(mixture(), 30, chains=2, warmup=20, seed=1, progress=False)
     np.testing.assert_array_equal(
         short["posterior"]["count"], short["posterior"]["z"].values.sum(-1)

@@ -105,6 +105,7 @@ def every_family(a, b):
             nd.FoldedDistribution(d)
             for d in (nd.Normal(0, a), nd.Cauchy(0, a), nd.StudentT(4, 0, a))
         ),
+        *(family(a + 3, cov) for family in (nd.Wishart, nd.WishartCholesky)),
         nd.BetaBinomial(a, b, 5),
         nd.DirichletMultinomial(v, 4),
         nd.DiscreteUniform(2, 6),

@@ -17,9 +17,9 @@ from tqdm import tqdm
 
 from probgraph.core import backend
 from probgraph.inference import diagnostics
+from probgraph.inference.arguments import Init, init_by_chain
 from probgraph.inference.bridge.exporting.posterior import Posterior
 from probgraph.inference.mcmc import Settings
-from probgraph.inference.sampling import Init, _init_by_chain
 from probgraph.ppl import Model
 
 WARMUP = 1000
@@ -82,6 +82,7 @@ def sample_with_numpyro(
     began = time.perf_counter()
     with backend.double_precision():
         posterior = Posterior(model, var_names, log_likelihood)
+        posterior.recorder.require_memory(settings.chains, settings.draws)
         advance, states = _prepared(posterior, settings, init)
     ready = time.perf_counter()
     stats = _run(advance, states, settings, warmup)
@@ -122,7 +123,7 @@ def _prepared(
     )
     states = []
     seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-    for rng, given in zip(map(np.random.default_rng, seeds), _init_by_chain(init, settings.chains)):
+    for rng, given in zip(map(np.random.default_rng, seeds), init_by_chain(init, settings.chains)):
         key = jax.random.PRNGKey(int(rng.integers(2**63)))
         states.append(kernel.init(key, settings.warmup, posterior.start(given, rng)))
 

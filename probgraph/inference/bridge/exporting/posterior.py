@@ -29,6 +29,7 @@ class Posterior:
 
     Attributes:
         potential: Minus the log density of a point of free coordinates.
+        recorder: Makes the result, from rows of the latents' values.
         shapes: The shape of each continuous latent's value.
     """
 
@@ -38,7 +39,7 @@ class Posterior:
         self._density = Density(model, [CENTRING])
         if not self._density.position.size:
             raise ValueError("There is nothing to sample: the model has no continuous latent.")
-        self._recorder = Recorder(_ByValue(model, [CENTRING]), var_names, log_likelihood)
+        self.recorder = Recorder(_ByValue(model, [CENTRING]), var_names, log_likelihood)
         self.shapes = {block.latent.name: block.value.shape for block in self._density.blocks}
         self.potential = jax.jit(self._alone(util.potential_energy))
         self._place = jax.jit(self._placed)
@@ -64,7 +65,7 @@ class Posterior:
 
     def to_arviz(self, rows: np.ndarray, stats: dict[str, Any], attrs: dict[str, Any]) -> Any:
         """The whole result, for rows of shape (chain, draw, size). `attrs` has the seed."""
-        return self._recorder.to_arviz(rows, np.ones(0), stats, attrs)
+        return self.recorder.to_arviz(rows, np.ones(0), stats, attrs)
 
     def _placed(self, values: Point) -> util.ParamInfo:
         point = self._alone(util.unconstrain_fn)(values)

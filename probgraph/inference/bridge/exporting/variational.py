@@ -81,6 +81,7 @@ def fit_variational(
     rng = np.random.default_rng(seed)
     with backend.double_precision():
         posterior = Posterior(model, var_names, log_likelihood)
+        posterior.recorder.require_memory(1, draws)
         start = posterior.start(init or {}, rng).z
         target = functools.partial(_in_free_coordinates, posterior, start)
         family = GUIDES[guide] if isinstance(guide, str) else guide

@@ -30,20 +30,20 @@ _SAME = (
 _FAMILIES: dict[str, tuple[type[Distribution], tuple[str, ...]]] = {
     **{name: (family := getattr(dist, name), (*family._declared,)) for name in _SAME.split()},
     **{
-        f"{family.__name__}{chance.title()}": (family, (*counts, chance))
+        f"{name}{chance.title()}": (getattr(dist, name), (*counts, chance))
         for chance in ("probs", "logits")
-        for family, *counts in [
-            (dist.Bernoulli,),
-            (dist.Binomial, "total_count"),
-            (dist.Categorical,),
-            (dist.Geometric,),
-            (dist.Multinomial, "total_count"),
+        for names, counts in [
+            (["Bernoulli", "Categorical", "Geometric"], []),
+            (["Binomial", "Multinomial"], ["total_count"]),
         ]
+        for name in names
     },
     "BetaProportion": (dist.Beta, ("concentration1", "concentration0")),
     "GaussianRandomWalk": (dist.GaussianRandomWalk, ("scale", "num_steps")),
     "LKJ": (dist.LKJ, ("dimension", "concentration")),
     "LKJCholesky": (dist.LKJCholesky, ("dimension", "concentration")),
+    "Wishart": (dist.Wishart, ("concentration", "scale_tril")),
+    "WishartCholesky": (dist.WishartCholesky, ("concentration", "scale_tril")),
 }
 _BIJECTORS: dict[str, tuple[Any, ...]] = {
     "AffineTransform": (bijectors.Affine, "loc", "scale"),

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from probgraph.core.backend import double_precision
@@ -21,6 +20,8 @@ from probgraph.inference.bridge.importing.sites import Site
 from probgraph.inference.bridge.jaxprs import Translator
 from probgraph.inference.bridge.jaxprs.values import type_of
 from probgraph.ppl import Model
+
+_WIDER = {np.dtype("float32"): np.float64, np.dtype("int32"): np.int64}
 
 
 class _Differs(Exception):
@@ -54,14 +55,15 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
 
 
 def _widened(argument: Any) -> Any:
-    """With float64 for narrower floats, which are what `jax.numpy` makes by default."""
+    """With 64 bits for the 32 that `jax.numpy` gives by default, which no scan could mix in."""
     narrow = []
 
     def widen(x: Any) -> Any:
-        if not (jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 8):
+        if x.dtype not in _WIDER:
             return x
         narrow.append(x)
-        return jax.device_put(np.asarray(x, float)) if isinstance(x, jax.Array) else x.astype(float)
+        wide = jax.device_get(x).astype(_WIDER[x.dtype])
+        return jax.device_put(wide) if isinstance(x, jax.Array) else wide
 
     wide = mapped(argument, jax.Array | np.ndarray | np.generic, widen)  # type: ignore[arg-type]
     return wide if narrow else argument
@@ -107,7 +109,7 @@ def _imported(program: tracing.Program, latents: tracing.Examples, as_foreign: s
 
 
 def _verify(declarer: Declarer, found: list[list[checking.Finding]], native: set[str]) -> None:
-    wrong = {}
+    wrong: dict[str, checking.Finding] = {}
     for names, findings in zip(declarer.groups, found):
         if declarer.with_nan.intersection(names) and all(x.is_nan for x in findings):
             raise ValueError(f"The log density of {names[0]!r} is NaN, as are some of its data.")

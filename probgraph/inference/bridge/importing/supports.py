@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -79,8 +78,8 @@ def latent_support(constraint: Any, shape: tuple[int, ...]) -> Plan:
     return plan(ForeignSet, name, test, rank, plan(_ForeignBijector, *maps, free.shape, len(batch)))
 
 
-def _interval(lower: ArrayLike, upper: ArrayLike, **kind: bool) -> Constraint:
-    return dataclasses.replace(constraints.interval(lower, upper), **kind)
+def _interval(lower: ArrayLike, upper: ArrayLike, strict: bool, is_discrete: bool) -> Constraint:
+    return constraints.Interval(*constraints.interval(lower, upper).bounds, strict, is_discrete)
 
 
 class ForeignSet(Constraint):

@@ -25,7 +25,7 @@ MOST_HOST_STEPS = 50_000  # ops in loops, beyond which compiling is quicker than
 
 
 def is_key(aval: Any) -> bool:
-    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
 def type_of(aval: Any) -> Type:
