@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import numpy as np
 
 from benchmarks.nuts.posteriors import runge_kutta_step
@@ -16,6 +21,24 @@ LOG_NORMALS = {
 }
 VOLATILITY_SCALE, PHI_INV_RATE = 0.1, 5.0
 KEPT = [*LOG_NORMALS, "volatility", "phi_inv", "r_t"]
+
+
+def gradient_cost(
+    gradient: Callable[[Any, Any], Any], compile_: Callable[..., Any], *arguments: Any
+) -> tuple[float, int]:
+    """The seconds of one gradient within a compiled loop, as in a sampler, and its bytes."""
+    repeats, seconds = 100, []
+
+    def repeated(position: jax.Array, data: Any) -> jax.Array:
+        return jax.lax.fori_loop(0, repeats, lambda _, x: x + 1e-30 * gradient(x, data), position)
+
+    program = compile_(repeated, *arguments)
+    for _ in range(5):
+        began = time.perf_counter()
+        result = np.asarray(program(*arguments))
+        seconds.append((time.perf_counter() - began) / repeats)
+    assert np.isfinite(result).all()
+    return min(seconds), program.memory_analysis().temp_size_in_bytes
 
 
 def simulate(days: int = DAYS) -> np.ndarray:

@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax.flatten_util import ravel_pytree
 from numpyro.infer import MCMC, NUTS, init_to_value
+from numpyro.infer.util import potential_energy
 
 from benchmarks.epidemics import problem
 from benchmarks.nuts.posteriors import runge_kutta_step
 from benchmarks.nuts.with_numpyro import _set_up
+from probgraph.core.backend import _ONE_KERNEL_OPTIONS, _PLAIN_SUMS
 from probgraph.models.epidemics.transmission import _polynomials
 
-WARMUP, BLOCK, CENTRED_MODES = 300, 20, 2
+BLOCK, CENTRED_MODES = 20, 2
+XLA_OPTIONS = _ONE_KERNEL_OPTIONS | _PLAIN_SUMS  # they speed up NumPyro's gradient too
 
 
 def walk(form: str, volatility: Any, count: int) -> Any:
@@ -69,20 +73,20 @@ def model(counts: np.ndarray, form: str) -> None:
 
 
 def fit(
-    counts: np.ndarray, chains: int, draws: int, seed: int, form: str, metric: str
+    counts: np.ndarray, chains: int, draws: int, seed: int, form: str, metric: str, warmup: int
 ) -> dict[str, Any]:
     _set_up()
     init = init_to_value(values=start(form, len(counts) - 1))
 
     def chain(seed: jax.Array) -> tuple[Any, Any]:
         kernel = NUTS(model, dense_mass=metric == "dense", init_strategy=init)
-        mcmc = MCMC(kernel, num_warmup=WARMUP, num_samples=draws, progress_bar=False)
+        mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=False)
         mcmc.run(jax.random.key(seed), counts, form, extra_fields=("diverging", "num_steps"))
         return mcmc.get_samples(), mcmc.get_extra_fields()
 
     seeds = chains * seed + np.arange(chains)
     started = time.perf_counter()
-    program = jax.pmap(chain).lower(seeds).compile()
+    program = jax.pmap(chain).lower(seeds).compile(XLA_OPTIONS)
     compiled = time.perf_counter()
     posterior, stats = jax.device_get(program(seeds))
     return {
@@ -92,3 +96,15 @@ def fit(
         "steps": float(stats["num_steps"].mean()),
         "divergences": int(stats["diverging"].sum()),
     }
+
+
+def gradient_cost(days: int) -> tuple[float, int]:
+    _set_up()
+    free = {name: x if name == "z" else np.log(x) for name, x in start("modes", days - 1).items()}
+    position, named = ravel_pytree(free)
+    return problem.gradient_cost(
+        jax.grad(lambda x, counts: potential_energy(model, (counts, "modes"), {}, named(x))),
+        lambda f, *arguments: jax.jit(f).lower(*arguments).compile(XLA_OPTIONS),
+        position,
+        problem.simulate(days),
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.core import backend
 from probgraph.inference.target import target_of
+from probgraph.ppl import starts
 from probgraph.ppl.density import Density
 
 
@@ -42,29 +43,17 @@ def fit(counts: np.ndarray, chains: int, draws: int, seed: int) -> dict[str, Any
     }
 
 
-def gradient_cost(days: int, repeats: int = 200) -> tuple[float, int]:
-    """The seconds of one gradient within a compiled loop, as in the sampler, and its bytes."""
-    target = target_of(Density(build(problem.simulate(days))))
-
-    def repeated(position: jax.Array, data: Any) -> jax.Array:
-        def again(_: Any, x: jax.Array) -> jax.Array:
-            return x + 1e-30 * target.evaluate(x, data)[1]
-
-        return jax.lax.fori_loop(0, repeats, again, position)
-
+def gradient_cost(days: int) -> tuple[float, int]:
+    target = target_of(density := Density(build(problem.simulate(days))))
     with backend.double_precision():
-        arguments = jax.device_put((_start(target), target.data))
-        program = backend.compile_function(repeated, *arguments, one_kernel=True)
-        seconds = []
-        for _ in range(5):
-            began = time.perf_counter()
-            result = np.asarray(program(*arguments))
-            seconds.append((time.perf_counter() - began) / repeats)
-    assert np.isfinite(result).all()
-    return min(seconds), program.memory_analysis().temp_size_in_bytes
+        return problem.gradient_cost(
+            lambda x, data: target.evaluate(x, data)[1],
+            functools.partial(backend.compile_function, one_kernel=True),
+            *jax.device_put((_start(density), target.data)),
+        )
 
 
-def _start(target: Any) -> np.ndarray:
+def _start(density: Density) -> np.ndarray:
     """The mean of many proposed starts, at which the walk is nearly flat."""
     rng = np.random.default_rng(0)
-    return np.mean([target.propose_start(rng, 0) for _ in range(20)], axis=0)
+    return np.mean([starts.propose(density, {}, rng, 0) for _ in range(20)], axis=0)
