@@ -24,7 +24,7 @@ from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Varia
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
 # Bytes for each draw: the sampler's statistics with their copies, and the work of checking one
 # scalar, of which the diagnostics take several at a time.
-_STATISTICS_BYTES, _CHECKING_BYTES, _CHECKED_AT_ONCE = 300, 110, 16
+_STATISTICS_BYTES, _CHECKING_BYTES, _CHECKED_AT_ONCE = 220, 80, 16
 _CHAIN_BYTES = 2**19  # its buffers of random numbers
 
 
@@ -99,8 +99,9 @@ class Recorder:
     ) -> Any:
         """The whole result, for positions of shape (chain, draw, size). `attrs` has the seed."""
         groups: dict[str, dict[str, np.ndarray]] = {"posterior": {}, "log_likelihood": {}}
-        for (group, name), x in zip(self._keys, self._values(positions, centring, attrs["seed"])):
-            groups[group][name] = x
+        values = self._values(positions, centring, attrs["seed"])
+        for (group, name), draws in zip(self._keys, values):
+            groups[group][name] = draws
         model = self._model
         groups["sample_stats"] = stats
         groups["observed_data"] = {x.name: x.value.copy() for x in model.variables(Observed)}

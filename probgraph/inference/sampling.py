@@ -7,7 +7,7 @@ import functools
 import time
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -130,8 +130,8 @@ def sample(
     given = [model.checked_values(x) for x in arguments.init_by_chain(init, settings.chains)]
     target = _target(density, settings)
 
-    fixed = settings.fixed() | {"init": arguments.by_name(given)}
-    fixed["disable_rules"] = arguments.listed(disable_rules)
+    fixed = settings.fixed()
+    fixed.update(init=arguments.by_name(given), disable_rules=arguments.listed(disable_rules))
     with arguments.opened(checkpoint, model, **fixed) as (seed, kept):
         settings = dataclasses.replace(settings, seed=seed)
         more = (
@@ -163,7 +163,10 @@ def _run(
     """The chains, and the time at which all was compiled."""
     ready = 0.0
     with ThreadPoolExecutor(1, "probgraph-prepare") as pool:
-        preload = functools.cache(lambda: [*map(pool.submit, (results.preload, recorder.compile))])
+
+        @functools.cache
+        def preload() -> list[Future[Any]]:
+            return [pool.submit(results.preload), pool.submit(recorder.compile)]
 
         def finish_preparing() -> None:
             nonlocal ready

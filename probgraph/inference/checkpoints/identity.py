@@ -65,7 +65,7 @@ def described(model: Model) -> dict[str, Any]:
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     """How two results of `described` differ, as what follows "it was made from"."""
-    for label in then | now:
+    for label in {**then, **now}:
         if label not in then or label not in now:
             yield f"another model, {'with' if label in then else 'without'} the {label}"
         elif (old := then[label]["shape"]) != (new := now[label]["shape"]):

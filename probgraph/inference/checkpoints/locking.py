@@ -10,6 +10,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+_ATTEMPTS = 8
+
 # A POSIX lock is not inherited by a worker that outlives its run, but it does not bar threads.
 _held: set[Path] = set()
 _guard = threading.Lock()
@@ -39,7 +41,7 @@ def _acquired(marker: Path) -> int | None:
         return None
     import fcntl
 
-    while True:
+    for _ in range(_ATTEMPTS):
         try:
             marker.parent.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(marker, os.O_RDWR | os.O_CREAT, 0o666)
@@ -55,6 +57,7 @@ def _acquired(marker: Path) -> int | None:
         if os.fstat(descriptor).st_nlink:
             return descriptor
         os.close(descriptor)  # its last holder removed it between the opening and the locking
+    return None
 
 
 def _release(marker: Path, descriptor: int) -> None:

@@ -9,14 +9,14 @@ import dataclasses
 import functools
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 _ARRAY, _GENERATOR = "$array", "$generator"
 
-_fields_of = functools.cache(typing.get_type_hints)
+_fields_of: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def flattened(tree: object) -> tuple[Any, dict[str, np.ndarray]]:

@@ -110,10 +110,19 @@ class Chain:
 
     def mark(self) -> Mark:
         """The chain as it would start a run."""
-        point = self.position, self.metric.whiten_gradient(self.gradient), self.lp
-        tuning = self.metric, self.step_size, 0.0, self.reversals, 0.0
         return Mark(
-            0, *point, *tuning, self.gradient_count, self._normal_rng.bit_generator.state, 0
+            count=0,
+            position=self.position,
+            force=self.metric.whiten_gradient(self.gradient),
+            lp=self.lp,
+            metric=self.metric,
+            step_size=self.step_size,
+            log_step=0.0,
+            reversals=self.reversals,
+            last_miss=0.0,
+            ticks=self.gradient_count,
+            normals=self._normal_rng.bit_generator.state,
+            momenta=0,
         )
 
     def resume(self, mark: Mark) -> None:

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -75,7 +76,7 @@ class Crew:
         A budget or Ctrl-C makes the meters give short answers, and the tasks end in good order.
         """
         meters = [Meter(self, self.calls_left // len(items)) for _ in items]
-        futures = [self._pool.submit(_work, task, *each) for each in zip(items, meters)]
+        futures = [self._pool.submit(partial(_work, task, x, own)) for x, own in zip(items, meters)]
         try:
             while wait(futures, REFRESH_SECONDS).not_done:
                 self._show(meters)

@@ -253,5 +253,5 @@ def _error_of(found: Importance | None) -> float:
 
 
 def _plain_error(points: Points, disagreement: checks.Disagreement | None) -> float:
-    is_doubtful = disagreement is not None and disagreement.p_value < DOUBTFUL
-    return shrinkage.evidence_error(points) * (disagreement.ratio if is_doubtful else 1.0)
+    error = shrinkage.evidence_error(points)
+    return error * disagreement.ratio if disagreement and disagreement.p_value < DOUBTFUL else error

@@ -68,8 +68,8 @@ def start(
     """A chain at the best of a few random positions at which the filter survives."""
     rng, tried, found = np.random.default_rng(seed), [], []
     for attempt in range(START_ATTEMPTS):
-        position = starts.propose(target.density, given, rng, attempt) if target.size else []
-        position = np.asarray(position, float)
+        proposed = starts.propose(target.density, given, rng, attempt) if target.size else ()
+        position = np.asarray(proposed, float)
         tried.append((position, estimate(position, rng)))
         found = [each for each in tried if each[1].log_density > -np.inf]
         if len(found) == START_CANDIDATES:

@@ -1,0 +1,58 @@
+"""Checkpoints of format 1, which every release must open. They are never to be made again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.inference.checkpoints import cases
+
+FOLDER = Path(__file__).parent / "v1"
+SMALL = {
+    "nuts": {"draws": 10, "chains": 2},
+    "slice": {"draws": 10, "chains": 2},
+    "nested": {"live_points": 60, "runs": 2, "target_ess": None},
+    "particles": {"draws": 10},
+}
+LATENTS = {"nuts": "effects", "slice": "means", "nested": "means", "particles": "drift"}
+pytestmark = pytest.mark.filterwarnings("ignore:.*another machine or release:RuntimeWarning")
+
+
+def opened(name, stage, path, model=None, **options):
+    path.parent.mkdir(exist_ok=True)
+    shutil.copy(FOLDER / f"{name}-{stage}.npz", path)
+    return cases.numbers(
+        cases.run(name, model, checkpoint=path, seed=None, **SMALL[name] | options)
+    )
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_finished_run_gives_the_draws_that_it_gave_then(name, path):
+    expected = json.loads((FOLDER / "expected.json").read_text())[name]
+    found = opened(name, "finished", path)
+    np.testing.assert_allclose(found[LATENTS[name]].ravel()[-20:], expected, 1e-9)
+    if name != "nested":
+        longer = opened(name, "finished", path, draws=15)[LATENTS[name]]
+        np.testing.assert_allclose(longer[:, :10], found[LATENTS[name]], 1e-12)
+    with pytest.raises(ValueError, match="another model"):
+        opened(name, "finished", path, cases.CASES[name][1](prior=2.1))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_run_that_was_still_tuning_goes_on_to_the_posterior(name, path):
+    if name == "nested":
+        found, fresh = opened(name, "early", path), cases.numbers(cases.run(name))
+        error = np.hypot(found["log_evidence_error"], fresh["log_evidence_error"])
+        assert abs(found["log_evidence"] - fresh["log_evidence"]) < 4 * error
+        return
+    found = opened(name, "early", path, draws=400)
+    fresh = cases.numbers(cases.run(name, draws=400, seed=5))
+    # The means of batches of 40 draws are nearly independent.
+    batches = [
+        x[LATENTS[name]].reshape(-1, 40, x[LATENTS[name]][0, 0].size) for x in (found, fresh)
+    ]
+    first, second = (x.mean(axis=1) for x in batches)
+    error = np.sqrt(first.var(axis=0) / len(first) + second.var(axis=0) / len(second))
+    assert (abs(first.mean(axis=0) - second.mean(axis=0)) < 4.5 * error).all()
