@@ -15,7 +15,7 @@ from probgraph.core import backend
 from probgraph.inference.particles import sweep
 from probgraph.models import Tally, chain_binomial, stochastic_epidemic
 
-SIZES = [(200, 200), (2000, 200), (200, 2000), (2000, 2000)]
+SIZES = [(200, 200), (2000, 200), (200, 2000)]
 POPULATION, REPORTING = 2000, 0.8
 RATES = {"beta": 0.4, "latent_period": 4.0, "infectious_period": 5.0}
 START = {"exposed": 50, "infectious": 60, "recovered": 900}

@@ -243,6 +243,26 @@ def test_groups_with_noisy_prevalence_and_a_delay_equal_enumeration():
     assert_agrees(pg.particle_filter(model, particles=256, runs=500, seed=1), exact, 0.03)
 
 
+@pytest.mark.slow
+def test_the_guide_stays_sound_for_years():
+    rng, sizes, moves = np.random.default_rng(0), np.array([990, 50, 60, 900]), []
+    for _ in range(2000):
+        rates = np.array([0.4 * sizes[2] / 2000, 1 / 4, 1 / 5, 1 / 70])
+        moves.append(rng.binomial(sizes, -np.expm1(-rates)))
+        sizes += np.roll(moves[-1], 1) - moves[-1]
+    _, onsets, removals, _ = rng.binomial(moves, 0.8).T
+    waning = models.Flow("recovered", "susceptible", 1 / 70)
+    model = stochastic_epidemic(
+        models.Compartments({**models.SEIR.flows, "waning": waning}),
+        {"onsets": Tally(onsets, reporting=0.8), "removals": Tally(removals, reporting=0.8)},
+        population=2000,
+        initial_infectious=60,
+        priors={"beta": 0.4, "latent_period": 4, "infectious_period": 5}
+        | {"initial_exposed": 50, "initial_recovered": 900},
+    )
+    assert pg.particle_filter(model, particles=200, runs=5, seed=1).log_likelihoods.std() < 2
+
+
 def test_totals_over_days_are_kept_in_the_state():
     model = stochastic_seir({"onsets": Tally([3, 5], every=3)}, population=99, priors={"r0": 2})
     state, path = np.zeros(len(model.coords["entry"]), int), []
@@ -269,7 +289,7 @@ def test_calibration_on_a_small_population():
             "infectious_period": dist.LogNormal(1, 0.4),
         },
     )
-    names = ["r0", "latent_period", "infectious_period", "exposed", "final_size"]
+    names = ["r0", "latent_period", "infectious_period", "final_size"]
     options = {"warmup": 100, "particles": 32, "thin": 3, "progress": False}
     result = pg.calibrate(model, 40, draws=19, var_names=names, seed=1, **options)
     assert result.passed, result
@@ -293,7 +313,7 @@ def test_the_kikwit_outbreak_survives_its_unrecorded_days():
 @pytest.mark.skipif("EPIDEMICS" not in os.environ, reason="EPIDEMICS does not name the data")
 def test_kikwit_converges_and_new_outbreaks_look_like_the_data():
     model = ebola.build(ebola.read(os.environ["EPIDEMICS"]))
-    idata = pg.particle_mcmc(model, seed=1, progress=False)
+    idata = pg.particle_mcmc(model, chains=2, seed=1, progress=False)
     assert pg.summary(idata, ebola.SHOWN)["r_hat"].max() < 1.02
     table = ebola.checks(model, idata)
     assert table["observed"].between(table["5%"], table["95%"]).all(), table

@@ -147,4 +147,5 @@ def _absorb(
         gain = along * (precision / (1 + precision * (row @ along)))
         return (vector + gain * (target - row @ vector), matrix - pg.outer(gain, along)), None
 
-    return pg.loop(update, (vector, matrix), (rows, targets, precisions))[0]
+    # No update damps an asymmetry, so one from rounding would grow as the epidemic does.
+    return pg.loop(update, (vector, (matrix + matrix.T) / 2), (rows, targets, precisions))[0]
