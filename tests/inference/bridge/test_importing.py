@@ -46,7 +46,7 @@ def assert_same_density(model, *args):
             )
             total, recorded = jax.device_get(compiled(point))
         assert np.isfinite(total)
-        assert m.log_density(point) == pytest.approx(total, abs=1e-8, rel=1e-13)
+        assert m.log_density(point) == pytest.approx(total, abs=1e-8, rel=0)
         for name, value in recorded.items():
             np.testing.assert_allclose(evaluate(m.bind([m[name]]), values)[0], value, atol=1e-8)
     return m
