@@ -68,7 +68,7 @@ def outbreak(problem: Problem, ahead: Forecast, interval: float) -> Figure:
     # A small outbreak in a large population would lie flat along the axis.
     if (
         "susceptible" in sizes
-        and sizes["susceptible"].median() > 0.9 * ahead.model.population.sizes.sum()
+        and sizes["susceptible"].isel(day=-1).median() > 0.9 * ahead.model.population.sizes.sum()
     ):
         del sizes["susceptible"]
     for name, draws in sizes.items():

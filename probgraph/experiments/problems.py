@@ -66,7 +66,9 @@ class Observations:
         facts = {"Data": self.title, "Kind of counts": f"{self.kind}: {meaning}"}
         first, last = (name_of(day) for day in self.counts.index[[0, -1]])
         missing = int(self.counts.isna().sum())
-        facts["Counts"] = f"{self.counts.count()} from {first} to {last}, with {missing} missing"
+        facts["Span"] = (
+            f"{self.counts.count()} counts from {first} to {last}, with {missing} missing"
+        )
         if self.population is not None:
             facts["Population"] = f"{self.population:,}"
         if later := self.held_out:
@@ -125,7 +127,9 @@ class Problem:
         return max([calendar.days, *ends]) - calendar.days
 
     def introduce(self) -> None:
-        print(self.title, *(f"Note: {note}" for note in self.notes), sep="\n", flush=True)
+        facts = self.data.facts() if self.data else {}
+        read = [f"{facts['Span']}; {facts['Kind of counts']}"] if facts else []
+        print(self.title, *read, *(f"Note: {note}" for note in self.notes), sep="\n", flush=True)
 
 
 def day_of(series: pd.Series) -> Any:

@@ -14,7 +14,10 @@ import xarray as xr
 from matplotlib.image import imread
 from scipy import stats
 
+import probgraph as pg
 from benchmarks.nuts.posteriors import SIR_MOMENTS, faults
+from probgraph.experiments.tasks.fit import summary
+from probgraph.inference.results import to_arviz
 
 ROOT = Path(__file__).parents[2]
 RUN = "hydra.run.dir=run"
@@ -97,9 +100,9 @@ def test_a_simulated_outbreak_is_recovered_and_forecast(succeeds):
     table = "data=csv", "data.path=made/simulated.csv", "data.held_out=70"
     options = "model.priors.infectious_period=3", "inference.draws=400", "report=false"
     assert "WARNING" not in succeeds("task=forecast", *city, *table, *options, RUN)
-    summary = pd.read_csv("run/summary.csv", index_col="variable")
+    rows = pd.read_csv("run/summary.csv", index_col="variable")
     for name, value in ("r0", 1.4), ("initial_infectious", 20):
-        assert abs(summary.loc[name, "mean"] - value) < 4 * summary.loc[name, "sd"] < value / 2 + 10
+        assert abs(rows.loc[name, "mean"] - value) < 4 * rows.loc[name, "sd"] < value
     ahead, scores = pd.read_csv("run/forecast.csv"), pd.read_csv("run/scores.csv").iloc[0]
     covered = counts[-10:].reset_index(drop=True).between(ahead["q5"], ahead["q95"])
     assert (scores["n"], scores["coverage_90"]) == (10, pytest.approx(covered.mean()))
@@ -140,3 +143,12 @@ def test_calibrate_writes_the_ranks_and_the_verdict(succeeds, tiny):
     assert ranks.isin(range(10)).all(axis=None)
     assert "Calibration passed" in output
     assert is_drawn("run/calibration.png")
+
+
+def test_a_long_deterministic_is_summarised_without_diagnostics():
+    m, rng = pg.Model(), np.random.default_rng(0)
+    m.deterministic("long", m.latent("x", pg.distributions.Normal(0, 1)) * np.ones(31))
+    draws = {"x": rng.normal(size=(2, 20)), "long": rng.normal(size=(2, 20, 31))}
+    expected = pg.summary(idata := to_arviz({"posterior": draws}))
+    expected.iloc[1:, 5:] = np.nan
+    pd.testing.assert_frame_equal(summary(m, idata), expected)

@@ -68,10 +68,9 @@ def test_the_script_learns_the_cart_pole_across_a_ctrl_c(command, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_language_model_beats_bigrams_and_keeps_to_its_text(command, tmp_path):
+def test_the_language_model_beats_bigrams(command, tmp_path):
     text = (ROOT / "LICENSE").read_text()
     (tmp_path / "a.txt").write_text(text)
-    (tmp_path / "b.txt").write_text(text[::-1])
     sizes = "model.layers=1", "model.context=16", "task.steps=600", "task.evaluate_every=100"
     status, output, errors = command(*CHARACTERS, *sizes, "model.text=a.txt", "hydra.run.dir=run")
     assert status == 0, errors
@@ -85,8 +84,21 @@ def test_the_language_model_beats_bigrams_and_keeps_to_its_text(command, tmp_pat
     assert f"bigram model has {baseline:.3f}" in output
     assert set((tmp_path / "run" / "samples.txt").read_text()) <= set(text)
 
-    before = (tmp_path / "run" / "checkpoint.npz").read_bytes()
-    status, _, errors = command(*CHARACTERS, *sizes, "model.text=b.txt", "hydra.run.dir=run")
-    assert status == 1
-    assert "b.txt has changed" in errors
-    assert (tmp_path / "run" / "checkpoint.npz").read_bytes() == before
+
+@pytest.mark.slow
+def test_training_is_extended_from_anywhere_on_the_same_text(
+    succeeds, refusal, tmp_path, monkeypatch
+):
+    (tmp_path / "a.txt").write_text("abcab" * 100)
+    sizes = "model.layers=1", "model.context=4", "model.width=4", "model.heads=1"
+    options = *CHARACTERS, *sizes, "model.text=a.txt", "task.evaluate_every=2"
+    succeeds(*options, "task.steps=8", "hydra.run.dir=whole")
+    succeeds(*options, "task.steps=4", "hydra.run.dir=run")
+    monkeypatch.chdir("run")
+    assert "Resuming after step 4" in succeeds("resume=.", "task.steps=8")
+    assert Path("history.csv").read_text() == Path("../whole/history.csv").read_text()
+
+    before = Path("checkpoint.npz").read_bytes()
+    (tmp_path / "a.txt").write_text("abcba" * 100)
+    assert "a.txt has changed" in refusal("resume=.", "task.steps=12")
+    assert Path("checkpoint.npz").read_bytes() == before

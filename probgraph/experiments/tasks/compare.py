@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 import pandas as pd
@@ -53,7 +54,8 @@ def _problems(experiment: Experiment) -> dict[str, Problem]:
         with candidates.about(entry["name"]):
             if entry.get("stochastic"):
                 raise ValueError("A stochastic model has neither LOO nor an evidence here.")
-            problems[entry["name"]] = candidates.model_of(entry).build(data)
+            problem = candidates.model_of(entry).build(data)
+        problems[entry["name"]] = dataclasses.replace(problem, name=entry["name"])
     experiment.check_data_used(problems.values())
     (first, digest), *others = ((name, x.data_hash()) for name, x in problems.items())
     if unlike := [name for name, other in others if other != digest]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import probgraph as pg
@@ -19,11 +21,12 @@ from probgraph.experiments.schema import Experiment
 from probgraph.inference import results
 from probgraph.inference.archive import written_atomically
 from probgraph.models.epidemics.outbreaks import Epidemic
-from probgraph.ppl.variables import Latent
+from probgraph.ppl.variables import Deterministic, Latent
 
 log = logging.getLogger("probgraph")
 
 _MOST_ROWS, _MOST_MEANS, _MOST_IN_CORNER = 30, 20, 8
+_MOST_DIAGNOSED = 30
 _TOO_FAST = "Rates too fast for model.steps_per_day=%d are rejected, and count as %s"
 
 
@@ -70,7 +73,7 @@ class Fitting:
         save_netcdf(idata, self.output("posterior.nc"))
         if idata.attrs.get("interrupted"):
             raise KeyboardInterrupt
-        table = self._summarise(pg.summary(idata))
+        table = self._summarise(summary(self.problem.model, idata))
         self.figures |= {"r_hat": table["r_hat"].max(), "ess_bulk": table["ess_bulk"].min()}
         if (diverging := results.group_arrays(idata, "sample_stats").get("diverging")) is not None:
             self.figures["divergences"] = int(diverging.sum())
@@ -153,6 +156,24 @@ class Fitting:
             return
         spreadsheets.write_csv(points, self.output(comparison.LOO_FILE))
         self.figures |= figures
+
+
+def summary(model: pg.Model, idata: Any) -> pd.DataFrame:
+    """`pg.summary`, without diagnostics for long deterministics such as a year's compartments.
+
+    Theirs would take longer than the sampling, whose own warnings have covered them.
+    """
+    posterior, tables = results.group_arrays(idata, "posterior"), []
+    long = {x.name for x in model.variables(Deterministic) if math.prod(x.shape) > _MOST_DIAGNOSED}
+    for name in (name for name in posterior if name in long):
+        draws = results.scalars(posterior[name])
+        draws = draws.reshape(len(draws), -1)
+        with np.errstate(invalid="ignore"):
+            cuts = np.quantile(draws, [results.TAIL, 0.5, 1 - results.TAIL], axis=1)
+            columns = np.column_stack([draws.mean(axis=1), draws.std(axis=1, ddof=1), *cuts])
+        tables.append(pd.DataFrame(columns, results.labels(posterior[name])))
+    full = pg.summary(idata, [name for name in posterior if name not in long])
+    return pd.concat([full, *(x.set_axis(full.columns[:5], axis=1) for x in tables)])
 
 
 def save_netcdf(idata: Any, path: Path) -> None:
