@@ -90,7 +90,7 @@ def test_posterior_predictive_plot(results, drawn):
     if is_legacy():
         az.plot_ppc(results["replicates"], num_pp_samples=5, mean=False)
     else:
-        az.plot_ppc_dist(results["replicates"], num_samples=5)
+        az.plot_ppc_dist(results["replicates"], kind="kde", num_samples=5)
     curves = [line for line in drawn() if len(line)]
     assert len(curves) == 5 + 1
     assert all(
@@ -103,7 +103,8 @@ def test_loo_and_compare(results):
     # Each of the 59 terms has a Monte Carlo error of about 0.005.
     assert (loo.elpd_loo if is_legacy() else loo.elpd) == pytest.approx(exact_elpd(3.0), abs=0.2)
     assert loo.n_data_points == Y.size - 1
-    table = az.compare({name: results[name] for name in ("tight", "wide")})
+    unrounded = {} if is_legacy() else {"round_to": "none"}
+    table = az.compare({name: results[name] for name in ("tight", "wide")}, **unrounded)
     assert list(table.index) == ["wide", "tight"]
     gap = abs(table.loc["tight", "elpd_diff"])
     assert gap == pytest.approx(exact_elpd(3.0) - exact_elpd(0.1), abs=1)

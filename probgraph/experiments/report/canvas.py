@@ -14,6 +14,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from probgraph.experiments.report.page import Picture
 
@@ -24,7 +25,7 @@ DPI = 160
 
 _STYLE: dict[str, Any] = {
     "axes.formatter.limits": (-3, 5),  # so that tick labels fit the fixed margin
-    "axes.prop_cycle": matplotlib.cycler(color=CHAIN_COLOURS),
+    "axes.prop_cycle": cycler(color=CHAIN_COLOURS),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "font.size": 9,

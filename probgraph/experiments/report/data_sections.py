@@ -49,6 +49,8 @@ def _forecast(section: Section, ahead: Forecast) -> None:
     for name, caption in (captions | {"r_t": "Effective reproduction number"}).items():
         axes = ahead.plot(name, ax=canvas.panel(canvas.WIDE))
         axes.set_ylim(bottom=0)
+        for line in axes.lines:
+            line.set_clip_on(False)  # so that a count of zero is a whole dot
         canvas.label(axes, axes.get_xlabel())
         if name == "r_t":
             axes.axhline(1, color="black", linewidth=0.6)
@@ -57,10 +59,10 @@ def _forecast(section: Section, ahead: Forecast) -> None:
     section.gallery(pictures, wide=True)
 
     for name, caption in captions.items():
-        if not len(table := ahead.quantiles(name) if days > fitted else ()):
+        if ahead[name]["day"].to_numpy()[-1] > model.calendar.labels[-1]:
+            _quantile_table(section, caption, ahead.quantiles(name))
+        else:
             section.omit(f"The forecast's table of {name}: none falls due after the fitted days.")
-            continue
-        _quantile_table(section, caption, table)
 
 
 def _quantile_table(section: Section, caption: str, table: Any) -> None:

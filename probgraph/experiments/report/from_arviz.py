@@ -27,7 +27,7 @@ def trace(draws: np.ndarray, diverging: np.ndarray, axes: Sequence[Axes]) -> Non
     line = {"linewidth": 0.5, "alpha": 0.7}
     if results.is_legacy():
         densities = [canvas.panel() for _ in axes]  # it insists on these
-        grid = np.column_stack([densities, axes])
+        grid = np.array([densities, list(axes)], object).T
         az.plot_trace(idata, compact=False, trace_kwargs=line, axes=grid, **_LEGACY)
     else:
         visuals = {"trace": line, "title": False}

@@ -20,12 +20,14 @@ from probgraph.ppl.variables import Data, Observed
 # standard deviations from their median. The second keeps a small number of replicates honest.
 RARE, FAR = 0.0025, 3.0
 MOST_RANKED, MOST_PREDICTORS, FEWEST_VALUES = 2000, 8, 5
+MOST_PULL = 0.2  # a correlation of residuals with predictions
 
 _SHAPE = "Try a likelihood of another shape, such as Student's t or a mixture, or add a predictor."
 _SPREAD = (
-    "Try a likelihood with a free or a heavier spread, such as the negative binomial for counts or "
-    "Student's t, and check the extreme values for mistakes."
+    "Try a likelihood with other tails: the negative binomial for counts, the log-normal for "
+    "positive amounts, or Student's t for outliers. Check the extreme values for mistakes."
 )
+_UNEVEN = "Let the noise change with the mean, as it does in a log-normal or a gamma likelihood."
 _LEVEL = "Check the units of the data, and whether a prior or a fixed value holds the fit back."
 _ZEROS = "Try a zero-inflated or a hurdle likelihood, and check that no zero stands for a gap."
 _RUNS = (
@@ -141,6 +143,7 @@ def _ranked_features(
 
     yield Feature("departure in shape", _shape_gap(table[:, present]), _SHAPE, True)
     yield Feature("residual spread", np.sqrt((residuals[:, present] ** 2).mean(1)), _SPREAD, True)
+    yield from _uneven_spread(table[:, present], residuals[:, present])
     orders = {"from row to row": (np.arange(len(rows)), _RUNS)}
     for name, values in along.items():
         order = np.lexsort((rng.random(len(rows)), values[rows]))
@@ -153,6 +156,19 @@ def _ranked_features(
             z = residuals[:, order]
             runs = (z[:, 1:] * z[:, :-1]).sum(axis=(1, 2)) / (z**2).sum(axis=(1, 2))
             yield Feature(f"residual correlation {name}", runs, advice, True)
+
+
+def _uneven_spread(flat: np.ndarray, residuals: np.ndarray) -> Iterator[Feature]:
+    """The covariance of a residual's size with the standardised rank of its prediction."""
+    low, level, high = np.quantile(flat[1:], [0.25, 0.5, 0.75], axis=0)
+    if level.std() <= np.median(high - low) / 4:
+        return  # the predictions are all alike
+    ranks = np.sort(level).searchsorted(level)
+    ranks = (ranks - ranks.mean()) / max(ranks.std(), 1)
+    # Where each datum pulls its own prediction, the two go together under a true model too.
+    if abs(np.mean(residuals[0] * ranks)) < MOST_PULL * residuals[0].std():
+        trend = np.mean(np.abs(residuals) * ranks, axis=1)
+        yield Feature("rise of residual size with the prediction", trend, _UNEVEN)
 
 
 def _at_most(positions: np.ndarray, most: int) -> np.ndarray:

@@ -47,7 +47,7 @@ def summary_section(subject: Subject) -> Section:
             ]
             for label, row in table.iterrows()
         )
-        section.table(["", *_VALUES.values(), *(name for name, _ in extra.values())], rows)
+        section.table(["Variable", *_VALUES.values(), *(name for name, _ in extra.values())], rows)
         if cut := [x for x, count in counts.items() if count < subject.posterior[x][0, 0].size]:
             section.omit(f"Entries of {words.listed(cut, 10)}, for space. pg.summary has them all.")
     return section
@@ -121,7 +121,7 @@ def _overlay(name: str, prior: np.ndarray, posterior: np.ndarray) -> Picture:
         ("Posterior", canvas.BLUE, posterior, (low, high)),
     ):
         counts, edges = np.histogram(x, _edges(x, *window))
-        heights = counts / max(counts.max(), 1)
+        heights = counts / counts.max(initial=1)
         axes.stairs(heights, edges, fill=True, color=colour, alpha=0.55, label=label)
     axes.set(yticks=[], ylim=(0, 1.25))
     axes.spines["left"].set_visible(False)
@@ -136,5 +136,5 @@ def _edges(x: np.ndarray, low: float, high: float) -> np.ndarray:
     if (x == np.round(x)).all() and high - low < 1e9:
         step = max(round((high - low) / BINS), 1)
         return np.arange(math.floor(low) - 0.5, math.ceil(high) + step, step)
-    inside = np.count_nonzero((low <= x) & (x <= high))
+    inside = int(np.count_nonzero((low <= x) & (x <= high)))
     return np.linspace(low, high, 1 + min(max(inside // 20, 4), BINS))

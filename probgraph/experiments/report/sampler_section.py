@@ -15,6 +15,7 @@ from probgraph.inference import results
 from probgraph.inference.nested import NestedResult
 
 MOST_CHAINS, MOST_DRAWS, FEWEST_DRAWS = len(canvas.CHAIN_COLOURS), 1000, 8
+MOST_RANKED = 250  # a rank plot is slow, and reads best from draws that are nearly independent
 MOST_PAIRS, MOST_PAIRED, MOST_DOTS = 6, 200, 2000
 
 
@@ -35,8 +36,8 @@ def sampler_section(subject: Subject) -> Section:
             )
         if subject.chains > MOST_CHAINS or subject.draws > MOST_DRAWS:
             section.omit(
-                f"Some draws, in the trace and rank plots: they show up to {MOST_CHAINS} chains, "
-                f"each thinned to {MOST_DRAWS:,} draws."
+                f"Some draws, in the trace and rank plots: they show at most {MOST_CHAINS} chains, "
+                f"each thinned to at most {MOST_DRAWS:,} draws."
             )
         for what, part in {"Trace": _traces, "Rank": _ranks, "Energy": _energy}.items():
             section.heading(what)
@@ -59,9 +60,9 @@ def _nested_run(section: Section, result: NestedResult) -> None:
     section.gallery([canvas.picture(figure, "The nested run", description)], wide=True)
 
 
-def _shown(subject: Subject) -> tuple[np.ndarray, np.ndarray]:
+def _shown(subject: Subject, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The plotted scalars' draws, thinned, and whether any that each stands for diverged."""
-    kept = spaced(subject.draws, min(subject.draws, MOST_DRAWS))
+    kept = spaced(subject.draws, min(subject.draws, most))
     draws = np.array([x[:MOST_CHAINS, kept] for x in subject.plotted.values()])
     return draws, np.logical_or.reduceat(_diverging(subject)[:MOST_CHAINS], kept, axis=1)
 
@@ -78,7 +79,7 @@ def _traces(section: Section, subject: Subject) -> None:
         "stretch. Black ticks mark any divergences."
     )
     panels = [canvas.panel() for _ in subject.plotted]
-    from_arviz.trace(*_shown(subject), panels)
+    from_arviz.trace(*_shown(subject, MOST_DRAWS), panels)
     pictures = []
     for axes, (name, x) in zip(panels, subject.plotted.items()):
         axes.set_title("")
@@ -92,8 +93,11 @@ def _traces(section: Section, subject: Subject) -> None:
 
 
 def _ranks(section: Section, subject: Subject) -> None:
-    draws, _ = _shown(subject)
-    section.say(f"The draws are ranked all together. If the chains agree, {from_arviz.RANK_GUIDE}.")
+    draws, _ = _shown(subject, MOST_RANKED)
+    section.say(
+        f"From each chain {draws.shape[-1]} evenly spaced draws are taken, and all are ranked "
+        f"together. If the chains agree, {from_arviz.RANK_GUIDE}."
+    )
     if subject.chains == 1:
         section.say("The two halves of the one chain stand in for chains.")
         draws = draws[..., draws.shape[-1] % 2 :].reshape(len(draws), 2, -1)

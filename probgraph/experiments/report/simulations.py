@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import warnings
 from collections.abc import Collection
@@ -11,17 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.graph import free_variables
-from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.experiments.report import words
+from probgraph.experiments.report.parts import Part, sources
 from probgraph.experiments.report.subject import Subject, spaced
 from probgraph.inference import results
 from probgraph.inference.prediction import sample_predictive, sample_prior
 from probgraph.models import Forecast, forecast
 from probgraph.models.epidemics.outbreaks import Epidemic
 from probgraph.ppl import Model, restricted
-from probgraph.ppl.variables import Data, Factor, Latent, Observed
+from probgraph.ppl.variables import Factor, Latent, Observed
 
 PRIOR_DRAWS, REPLICATES = 4000, 1000
 # Large models get fewer draws, so that no simulation holds more than this many numbers.
@@ -55,8 +53,7 @@ def prior(subject: Subject, seed: int) -> Draws:
     if wanted:
         try:
             with warnings.catch_warnings(record=True, action="always") as caught:
-                part = _part(model, _sources(model, wanted))
-                drawn = sample_prior(part, count, seed=seed, var_names=wanted)
+                drawn = sample_prior(Part(model, wanted).model, count, seed=seed, var_names=wanted)
             found.values = _rows(drawn, "prior")
             found.omissions += [str(x.message) for x in caught or () if x.category is UserWarning]
         except Exception as error:  # a model may hold any code, and the report is still wanted
@@ -83,9 +80,9 @@ def replicates(subject: Subject, ahead: Forecast | None, seed: int) -> Draws:
     wanted, count = _affordable([x for x in observed if x.name not in reasons], REPLICATES, reasons)
     if wanted:
         try:
-            part = _part(model, _sources(model, wanted))
-            drawn = sample_predictive(part, subject.thinned(count), seed=seed, var_names=wanted)
-            found.values = _rows(drawn, "posterior_predictive")
+            part, fit = Part(model, wanted), subject.thinned(count)
+            drawn = sample_predictive(part.model, fit, seed=seed, var_names=part.outputs)
+            found.values = part.finish(_rows(drawn, "posterior_predictive"), seed)
         except Exception as error:
             reasons |= dict.fromkeys(wanted, words.cause(error))
     found.omit("The predictive check of", reasons)
@@ -95,8 +92,17 @@ def replicates(subject: Subject, ahead: Forecast | None, seed: int) -> Draws:
 def short_forecast(subject: Subject, model: Epidemic, seed: int) -> Forecast:
     """A quarter as many days as were fitted, within bounds, and at least two reports."""
     days = min(max(model.calendar.days // 4, SHORTEST_HORIZON), LONGEST_HORIZON)
-    days = max(days, *(2 * x.counts.every for x in model.series))
-    return forecast(model, subject.thinned(REPLICATES), days, seed=seed)
+    days = max(days, *(2 * x.counts.span for x in model.series))
+    part = Part(model, names := ["r_t", *(x.name for x in model.series)])
+    ahead = forecast(part.model, subject.thinned(REPLICATES), days, seed=seed)
+    rows = part.finish(_rows(ahead.idata, "posterior_predictive"), seed)
+    groups = {
+        "posterior_predictive": {name: x[None] for name, x in rows.items()},
+        "constant_data": {"scenario": scenario_of(ahead)},
+    }
+    dims = dict.fromkeys([*names, "scenario"], model.dims)
+    coords = {**model.coords, "day": ahead.calendar.labels}
+    return Forecast(model, ahead.calendar, results.to_arviz(groups, dims=dims, coords=coords))
 
 
 def scenario_of(ahead: Forecast) -> np.ndarray:
@@ -120,13 +126,13 @@ def _undrawable(model: Model, drawn: list[Any]) -> dict[str, str]:
     for x in drawn:
         if x in gaps:
             reasons[x.name] = "it stands for missing data."
-        elif reasons and (blocked := sorted(_sources(model, [x.name]) & reasons.keys())):
+        elif reasons and (blocked := sorted(sources(model, x.name) & reasons.keys())):
             reasons[x.name] = f"it depends on {blocked[0]}, which cannot be drawn."
         else:
             try:
                 narrowed = restricted.narrowed(x.distribution, getattr(x, "restriction", None))
                 restricted.draw(*narrowed, RandomStream(0), x.shape)  # only builds a graph
-            except (ValueError, NotImplementedError) as error:
+            except Exception as error:
                 reasons[x.name] = words.cause(error)
     return reasons
 
@@ -141,27 +147,6 @@ def _affordable(variables: list[Any], most: int, reasons: dict[str, str]) -> tup
             names.append(x.name)
             total += size
     return [x.name for x in variables if x.name in names], min(most, MOST_NUMBERS // max(total, 1))
-
-
-def _sources(model: Model, names: Collection[str]) -> set[str]:
-    """These variables, and the latent and observed ones that their distributions rest on."""
-    needed, leaves = set(), set()
-    variables: list[Any] = model.variables(Latent, Observed)
-    for x in reversed(variables):
-        if x.name in names or not leaves.isdisjoint(free_variables([x.node])):
-            needed.add(x.name)
-            parts = nodes_of([x.distribution, getattr(x, "restriction", None)])
-            leaves.update(free_variables([x.node, *parts]))  # its own node holds any gaps
-    return needed
-
-
-def _part(model: Model, names: Collection[str]) -> Model:
-    """The model with its data and only these variables, so that no other can stop a simulation."""
-    part = copy.copy(model)
-    part._variables = {
-        name: x for name, x in model._variables.items() if name in names or isinstance(x, Data)
-    }
-    return part
 
 
 def _rows(idata: Any, group: str) -> dict[str, np.ndarray]:

@@ -59,7 +59,7 @@ class Subject:
     @functools.cached_property
     def parameters(self) -> dict[str, np.ndarray]:
         """The draws of each latent scalar that varies, by label, with single numbers first."""
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for name in sorted(self.latents or self.posterior, key=lambda x: self.posterior[x].size):
             draws = results.scalars(self.posterior[name])
             labels = results.labels(self.posterior[name])

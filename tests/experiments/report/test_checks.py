@@ -6,7 +6,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.experiments.report import conflict, misfit, words
+from probgraph.experiments.report import conflict, misfit, simulations, words
 from probgraph.experiments.report.subject import Subject
 from probgraph.experiments.report.verdict import judge
 from probgraph.inference.results import to_arviz
@@ -40,10 +40,11 @@ def test_a_true_model_is_seldom_blamed():
     assert alarms <= stats.binom.ppf(0.999, trials, 0.01)
 
 
-def test_a_parameter_for_each_datum_is_not_blamed_for_fitting_closely():
-    rng = np.random.default_rng(2)
-    y = rng.normal(0, np.sqrt(10), 500)  # theta ~ N(0, 3) and y ~ N(theta, 1)
-    assert not missed(y, rng.normal(0.9 * y, np.sqrt(1.9), (1000, 500)))
+@pytest.mark.parametrize("variance", [0.5, 9])
+def test_a_parameter_for_each_datum_is_not_blamed_for_fitting_closely(variance):
+    rng, pull = np.random.default_rng(2), variance / (1 + variance)
+    y = rng.normal(0, np.sqrt(1 + variance), 500)  # theta ~ N(0, variance) and y ~ N(theta, 1)
+    assert not missed(y, rng.normal(pull * y, np.sqrt(1 + pull), (1000, 500)))
 
 
 def test_sorted_data_are_not_taken_for_a_trend():
@@ -65,6 +66,12 @@ def test_what_a_line_misses_is_named(x, truth, feature):
     rng = np.random.default_rng(4)
     y = truth + rng.normal(0, 0.3, len(x))
     assert feature in missed(y, line_replicates(rng, x, y), x)
+
+
+def test_noise_that_grows_with_the_mean_is_noticed():
+    rng = np.random.default_rng(4)
+    y = (X + 2.2) * rng.normal(1, 0.3, len(X))
+    assert "rise of residual size with the prediction" in missed(y, line_replicates(rng, X, y))
 
 
 def test_counts_with_gaps_that_vary_too_much_or_have_too_many_zeros():
@@ -148,3 +155,26 @@ def test_numbers_keep_their_digits():
     values = [0, 3, 0.012345, 12.345, 1234.5678, 2.5e-7, -np.inf]
     texts = ["0", "3", "0.0123", "12.3", "1,235", "2.5e-07", "-inf"]
     assert list(map(words.number, values)) == texts
+
+
+def test_replicated_counts_have_their_exact_distributions():
+    m, zeros = pg.Model(), np.zeros((40, 2), int)
+    level = m.latent("level", dist.HalfNormal(5), shape=2)
+    m.observe("poisson", dist.Poisson(level), zeros)
+    m.observe("spread", dist.NegativeBinomial2(level, level[0]), zeros)
+    m.observe("trials", dist.Binomial(9, logits=level - 3), zeros)
+    m.observe("single", dist.Poisson(level[0]), 0)
+    subject = Subject(m, to_arviz({"posterior": {"level": np.tile([2.0, 5.0], (1, 10, 1))}}))
+    found = simulations.replicates(subject, None, 0)
+    assert not found.omissions
+    assert found.values.pop("single").shape == (1000,)
+    mean = np.array([2.0, 5.0])
+    exact = {
+        "poisson": stats.poisson(mean),
+        "spread": stats.nbinom(2, 2 / (2 + mean)),
+        "trials": stats.binom(9, stats.logistic.cdf(mean - 3)),
+    }
+    for name, rows in found.values.items():
+        assert rows.shape == (1000, 40, 2)
+        for k in range(10):  # four standard errors of a share of 40,000
+            np.testing.assert_allclose((rows <= k).mean((0, 1)), exact[name].cdf(k), atol=0.01)

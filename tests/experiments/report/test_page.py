@@ -198,6 +198,20 @@ def test_an_epidemic_gets_a_forecast_by_date(report):
 
 
 @pytest.mark.slow
+def test_a_stochastic_epidemic_with_exact_counts_has_nothing_to_replicate(report):
+    priors = {"latent_period": 2.0, "infectious_period": 3.0}
+    model = models.stochastic_seir(models.Tally([1, 1, 1]), population=50, priors=priors)
+    # A path that agrees with the counts: the one case infects nobody, and stays ill.
+    start = {"susceptible": 49, "infectious": 1}
+    state = np.tile([start.get(entry, 0) for entry in model.coords["entry"]], (1, 500, 3, 1))
+    posterior = {"r0": np.random.default_rng(5).lognormal(0.5, 0.2, (1, 500)), "state": state}
+    verdict, page = report(model, result_of(model, posterior, dims={"state": ["day", "entry"]}))
+    assert verdict.fits is None
+    assert verdict.omissions[0].endswith("every replicate equals the data.")
+    assert page.shows("from day 1 to day 10", "90% of r0")
+
+
+@pytest.mark.slow
 def test_a_nested_result_has_its_evidence_and_its_run(report):
     m, _ = normal_mean(np.array([1.2, 0.4, 2.1, 0.9]))
     result = pg.nested_sample(m, seed=1, progress=False)

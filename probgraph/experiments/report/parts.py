@@ -1,0 +1,93 @@
+"""As little of a model as a simulation needs, so that the rest can neither stop nor slow it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from probgraph import distributions as dist
+from probgraph.core.graph import free_variables
+from probgraph.core.node import Node
+from probgraph.distributions.holders import nodes_of
+from probgraph.ppl import Model
+from probgraph.ppl.variables import Data, Latent, Observed
+
+# XLA takes longer to compile one of these samplers than the rest of a report takes, so counts on
+# which nothing depends are drawn by NumPy. Each entry gives the parameters, and the draw from them.
+_COUNTS: dict[type, tuple[Callable[[Any], list[Node]], Callable[..., np.ndarray]]] = {
+    dist.Poisson: (lambda d: [d.rate], np.random.Generator.poisson),
+    dist.Binomial: (
+        lambda d: [d.total_count.astype("int64"), d._chances[0]],
+        np.random.Generator.binomial,
+    ),
+    dist.NegativeBinomial2: (
+        lambda d: [d.mean, d.concentration],
+        lambda rng, mean, shape: rng.poisson(rng.gamma(shape, mean / shape)),
+    ),
+}
+
+
+class Part:
+    """A copy of a model with its data, some of its variables, and whatever those rest on.
+
+    Attributes:
+        model: The copy, in which counts are replaced by their parameters.
+        outputs: The variables to simulate in it, which `finish` takes.
+    """
+
+    def __init__(self, model: Model, names: Collection[str]) -> None:
+        kept, read = _ancestry(model, names)
+        counts = [
+            x
+            for x in model.variables(Observed)
+            if x.name in names and type(x.distribution) in _COUNTS and x.node not in read
+        ]
+        kept -= {x.name for x in counts}
+        self.model: Any = copy.copy(model)
+        self.model._variables = {
+            name: x for name, x in model._variables.items() if name in kept or isinstance(x, Data)
+        }
+        self._plain = [name for name in names if name in kept]
+        self._counts: dict[Observed, list[str]] = {x: [] for x in counts}
+        for x, parameters in self._counts.items():
+            for node in _COUNTS[type(x.distribution)][0](x.distribution):
+                parameters.append(f"parameter {len(parameters)} of {x.name}")
+                self.model.deterministic(parameters[-1], node)
+        self.outputs = [*self._plain, *(name for each in self._counts.values() for name in each)]
+
+    def finish(self, drawn: Mapping[str, np.ndarray], seed: int) -> dict[str, np.ndarray]:
+        """The variables that were asked for. All arrays have a row for each draw."""
+        rng, values = np.random.default_rng(seed), {name: drawn[name] for name in self._plain}
+        for x, names in self._counts.items():
+            parameters = [
+                np.expand_dims(rows, tuple(range(1, 2 + len(x.shape) - rows.ndim)))
+                for rows in map(drawn.__getitem__, names)
+            ]
+            # The data's own length holds along any axis on which the parameters are all alike.
+            batch = np.broadcast_shapes(*(each.shape for each in parameters))
+            shape = batch[0], *(own if n == 1 else n for n, own in zip(batch[1:], x.shape))
+            draw = _COUNTS[type(x.distribution)][1]
+            values[x.name] = draw(rng, *(np.broadcast_to(each, shape) for each in parameters))
+        return values
+
+
+def sources(model: Model, name: str) -> set[str]:
+    """The latent and observed variables that this one rests on, itself included."""
+    return _ancestry(model, [name])[0]
+
+
+def _ancestry(model: Model, names: Collection[str]) -> tuple[set[str], set[Node]]:
+    """The names of these variables and of all that they rest on, and the leaves that they read."""
+    needed, read = set(names), set(free_variables([model[x] for x in names]))
+    variables: list[Any] = model.variables(Latent, Observed)
+    read -= {x.node for x in variables if x.name in names}
+    for x in reversed(variables):
+        if x.name in needed or not read.isdisjoint(free_variables([x.node])):
+            needed.add(x.name)
+            held = [x.distribution, getattr(x, "restriction", None)]
+            gaps = [x.gaps.node] if getattr(x, "gaps", None) else []
+            read.update(free_variables([*nodes_of(held), *gaps]))
+    return needed, read
