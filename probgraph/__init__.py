@@ -16,8 +16,11 @@ with _uncollected():
     from probgraph.ppl import Model
 
 if TYPE_CHECKING:
+    from probgraph.experiments.report import Verdict, write_report
     from probgraph.experiments.tables import TableError, read_counts
+    from probgraph.inference.bridge import fit_variational, from_numpyro, to_numpyro
     from probgraph.inference.calibration import Calibration, calibrate
+    from probgraph.inference.checkpoints import CheckpointError
     from probgraph.inference.modes import ModeError, find_map, laplace
     from probgraph.inference.nested import NestedResult, compare_evidence, nested_sample
     from probgraph.inference.particles import (
@@ -32,7 +35,7 @@ if TYPE_CHECKING:
 # Each of these is imported at its first use, so that a program waits only for what it runs.
 _LAZY = {
     "inference.bridge": ("fit_variational", "from_numpyro", "to_numpyro"),
-    "experiments.report": ("write_report",),
+    "experiments.report": ("Verdict", "write_report"),
     "experiments.tables": ("TableError", "read_counts"),
     "inference.checkpoints": ("CheckpointError",),
     "inference.calibration": ("Calibration", "calibrate"),
@@ -50,6 +53,7 @@ _LAZY = {
 
 __all__ = [
     "Calibration",
+    "CheckpointError",
     "FilterResult",
     "Guide",
     "MarkovProcess",
@@ -60,10 +64,13 @@ __all__ = [
     "RandomStream",
     "SamplingWarning",
     "TableError",
+    "Verdict",
     "calibrate",
     "compare_evidence",
     "distributions",
     "find_map",
+    "fit_variational",
+    "from_numpyro",
     "laplace",
     "logp",
     "nested_sample",
@@ -74,6 +81,8 @@ __all__ = [
     "sample_predictive",
     "sample_prior",
     "summary",
+    "to_numpyro",
+    "write_report",
 ]
 __all__ += core.__all__
 

@@ -53,14 +53,6 @@ def problems(idata: Any) -> list[str]:
     return found
 
 
-def least_ess(idata: Any) -> float:
-    """The smallest bulk effective sample size in the posterior, or NaN if none can be told."""
-    table = [results.scalars(x) for x in results.group_arrays(idata, "posterior").values()]
-    varying = [x[results.varies(x)] for x in table if x.size and x.shape[-1] >= 4]
-    blocks = (x[start : start + BLOCK] for x in varying for start in range(0, len(x), BLOCK))
-    return min((float(convergence.bulk_ess(x).min()) for x in blocks), default=np.nan)
-
-
 def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
     if "diverging" in stats and (diverging := stats["diverging"].to_numpy()).any():
         yield (

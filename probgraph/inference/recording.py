@@ -14,11 +14,13 @@ from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
 from probgraph.core.graph import substitute
 from probgraph.core.leaves import tensor
+from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import optimise
 from probgraph.inference import memory, results
 from probgraph.inference.mcmc.tree import read
 from probgraph.ppl.density import Density
 from probgraph.ppl.missing import scored_labels
+from probgraph.ppl.rewrites.precomputing import precompute_data
 from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Variable
 
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
@@ -58,7 +60,8 @@ class Recorder:
         outputs = substitute(
             density.at_position(outputs), {density.position: row[: density.position.size]}
         )
-        self._program = Program([row, density.centring], optimise(outputs), embed_up_to=0)
+        outputs = rewrite(optimise(outputs), [Phase("data", (precompute_data,))], density.disabled)
+        self._program = Program([row, density.centring], outputs, embed_up_to=0)
 
     def compile(self) -> tuple[Callable[..., Any], int]:
         """The executable, and how many positions it takes at once, whatever the run's length."""

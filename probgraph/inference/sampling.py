@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from probgraph.inference.checkpoints import Checkpoint
 
 _SAMPLERS = (*SAMPLERS, "numpyro")
-_init_by_chain = arguments.init_by_chain  # the NumPyro bridge imports it by this name
 
 
 def sample(
