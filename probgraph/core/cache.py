@@ -79,8 +79,9 @@ def load(entry: Path | None) -> jax.stages.Compiled | None:
     with contextlib.suppress(OSError):
         entry.touch()
     try:
+        executable, inputs, outputs = pickle.loads(payload)
         return serialize_executable.deserialize_and_load(
-            *pickle.loads(payload), execution_devices=jax.devices()[:1]
+            executable, inputs, outputs, execution_devices=jax.devices()[:1]
         )
     except Exception:  # unpickling can raise anything
         return None
