@@ -169,7 +169,7 @@ def _walk(
         )
         return table, index + (turn == last).astype(float), tally
 
-    zero = np.float64(0.0)
+    zero: Any = np.float64(0.0)
     return lax.while_loop(
         lambda state: (state[1] < asked.count) & (state[-1].calls < asked.allowance),
         walker,

@@ -82,7 +82,8 @@ def _scout(
 ) -> list[Shape]:
     """Walk a party above the contour, leg after leg, while its front has `heavy` log weights."""
     front, local, rng = task
-    guides, found = local.draw(party, rng), []
+    guides = local.draw(party, rng)
+    found: list[Shape] = []
     for _ in range(MOST_LEGS):
         starts = front.take(np.arange(party) % len(front.position))
         gait = walks.Gait(tactics.moves, proposal.link is PROBIT).along(guides, tactics, rng)

@@ -122,6 +122,18 @@ def test_points_where_the_solver_fails_are_counted_and_leave_the_evidence_of_sir
     assert abs(result.log_evidence + 67.2398) < 4 * result.log_evidence_error < 0.5
 
 
+@pytest.mark.slow
+def test_the_command_gives_the_evidence_of_sir(tmp_path):
+    script = "from probgraph.experiments.command import main; main()"
+    options = "model=sir", "inference=nested", f"hydra.run.dir={tmp_path}"
+    done = subprocess.run([sys.executable, "-c", script, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    result = pg.NestedResult.load(tmp_path / "nested.npz")
+    assert abs(result.log_evidence + 67.2398) < 4 * result.log_evidence_error < 0.5
+    assert f"{result.log_evidence:.4f} ± {result.log_evidence_error:.4f}" in done.stdout
+    assert all("NaN" in text for text in result.warnings)  # the solver rejects the fastest rates
+
+
 def test_the_sampler_is_told_of_angles_and_of_calls_to_python():
     for build, is_costly in (in_jax, False), (in_numpy, True):
         build(model := pg.Model())
