@@ -35,21 +35,36 @@ def as_labels(dim: str, labels: Any) -> Any:
         raise ValueError(
             f"coords[{dim!r}] must be a sequence of labels, such as range(8), not {labels!r}."
         )
+    if result.dtype == object and not all(isinstance(label, str) for label in result):
+        import pandas as pd
+
+        result = storable(pd.Index(result))
     if repeated := [label for label, count in Counter(result.tolist()).items() if count > 1]:
         raise ValueError(f"coords[{dim!r}] has the label {repeated[0]!r} more than once.")
     return result
 
 
 def storable(index: Any) -> Any:
-    """A pandas index of a kind that NetCDF holds. A period becomes its start, and a pair text."""
+    """A pandas index of a kind that NetCDF holds, so that a result is sure to save.
+
+    A period becomes its start, a time with a zone UTC, and any other object text.
+    """
+    import pandas as pd
+
     if hasattr(index, "categories"):
         index = index.astype(index.categories.dtype)
-    if hasattr(index, "to_timestamp"):
-        return index.to_timestamp()
     if index.nlevels > 1:
         return index.to_flat_index().map(lambda parts: ", ".join(map(str, parts)))
-    is_mixed = index.inferred_type in ("interval", "mixed", "mixed-integer")
-    return index.astype(str) if is_mixed else index
+    if index.dtype == object or not isinstance(index.dtype, np.dtype):
+        index = pd.Index(index.tolist(), name=index.name, tupleize_cols=False)
+    if index.inferred_type == "date":
+        index = pd.DatetimeIndex(index)
+    if hasattr(index, "to_timestamp"):
+        return index.to_timestamp()
+    if getattr(index, "tz", None) is not None:
+        return index.tz_convert(None)
+    is_plain = index.dtype.kind in "biufmM" or index.inferred_type == "string"
+    return index if is_plain else index.astype(str)
 
 
 def as_dims(dims: DimsLike) -> Dims | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,20 +34,25 @@ class Labelled(NamedTuple):
 
 def read(name: str, value: Any, dims: Dims | None, coords: Coords) -> Labelled:
     """The numbers in `value`. Its own names for its axes stand in for absent `dims`."""
-    if hasattr(value, "dims") and dims is not None and set(dims) == set(value.dims):
-        value = value.transpose(*dims)
     array, axes = checks.as_numbers(value), _axes_of(value)
+    names = list(getattr(value, "dims", ())) if hasattr(value, "indexes") else []
+    names = names or [axis.name for axis in axes]
+    if dims and len(dims) == len(names) == len(set(names)) and set(dims) == set(names):
+        places = [names.index(dim) for dim in dims]
+        array, axes = array.transpose(places), [axes[place] for place in places]
     if not axes or (dims is not None and len(dims) != len(axes)):
         return Labelled(array, dims, {})
     dims = _own_dims(name, axes, coords) if dims is None else dims
-    new, moved = {}, []
+    new: dict[str, Any] = {}
+    moved = []
     for place, (dim, axis) in enumerate(zip(dims, axes)):
         if dim is None or axis.labels is None:
             continue
         if dim not in coords:
-            if axis.labels.is_unique:
-                new[dim] = axis.labels
-        elif (order := _order(axis, dim, coords[dim])) is not None:
+            if not axis.labels.is_unique:
+                continue
+            new[dim] = _in_known_order(axis.labels, {**coords, **new})
+        if (order := _order(axis, dim, new[dim] if dim in new else coords[dim])) is not None:
             array = checks.as_numbers(array.take(order, place))
             moved.append(place)
     return Labelled(array, dims, new, tuple(moved))
@@ -63,6 +69,33 @@ def warn_of_plain_arrays(name: str, value: Labelled, parameters: list[Node]) -> 
             "declare it with Model.data, so that it is matched by label too.",
             stacklevel=3,
         )
+
+
+def warn_of_plain_values(
+    name: str, value: Any, parameters: list[Node], moved: Mapping[Node, set[int]]
+) -> None:
+    """The other way round. `moved` has the lengths along which data were put in order."""
+    lengths = set(np.shape(value)) if moved else set()
+    if any(axis.labels is not None for axis in _axes_of(value)) or not lengths:
+        return
+    if found := [x for x in toposort(parameters) if lengths & moved.get(x, set())]:
+        warnings.warn(
+            f"The data {found[0].name!r} were put in the order of the model's labels. The values "
+            f"of {name!r} have no labels, and are taken to be in that order already. Give them "
+            "labels, so that they are matched too.",
+            stacklevel=3,
+        )
+
+
+def are_same_set(own: Any, other: Any) -> bool:
+    """Whether a pandas index without repeats has just the other labels, in any order."""
+    return len(own) == len(other) and bool((own.get_indexer(other) >= 0).all())
+
+
+def namesakes(own: Any, coords: Coords) -> Iterator[str]:
+    """The dimensions with these same labels. Numbers do not count, as unrelated ones share them."""
+    if own.dtype.kind not in "biuf":
+        yield from (dim for dim, known in coords.items() if are_same_set(own, known))
 
 
 def are_numbered(labels: Any) -> bool:
@@ -104,9 +137,16 @@ def _own_dims(variable: str, axes: list[_Axis], coords: Coords) -> Dims:
         elif labels is not None and (name is None or name in dims):
             unnamed = (dim for dim in coords if _UNNAMED.fullmatch(dim) and dim not in dims)
             alike = (dim for dim in unnamed if set(coords[dim]) == set(labels))
-            name = next(alike, f"{variable}_dim_{place}")
+            named = (dim for dim in namesakes(labels, coords) if dim not in dims)
+            name = next(alike, None) or next(named, f"{variable}_dim_{place}")
         dims.append(name)
     return dimensions.as_dims(dims) or ()
+
+
+def _in_known_order(own: Any, coords: Coords) -> Any:
+    """The same towns under another name, or along a matrix's other axis, must line up too."""
+    dim = next(namesakes(own, coords), None)
+    return own if dim is None else own[own.get_indexer(coords[dim])]
 
 
 def _order(axis: _Axis, dim: str, wanted: Any) -> np.ndarray | None:

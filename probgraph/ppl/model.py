@@ -54,6 +54,7 @@ class Model:
         self._variables: dict[str, Variable] = {}
         # The graphs stay open to data of other lengths. This is what their leaves are at present.
         self._bindings: dict[Node, Node] = {}
+        self._moved: dict[Node, set[int]] = {}  # the lengths along which labels reordered data
 
     @property
     def coords(self) -> Mapping[str, Any]:
@@ -80,10 +81,12 @@ class Model:
         a dimension that has some already.
         """
         with self._declaring("data", name):
-            array, axes, *_ = self._labelled(name, value, dims)
+            array, axes, _, moved = self._labelled(name, value, dims)
             checks.refuse_nan(array, "The value")
             axes = self._axes(axes, array.shape)
             node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
+            if moved:
+                self._moved[node] = {array.shape[axis] for axis in moved}
             return self._add(Data(name, node, array.shape, axes, array), _as_data(array))
 
     def latent(
@@ -138,6 +141,7 @@ class Model:
             dimensions.check_fits(*self._shapes_of(distribution), array.shape)
             axes = self._axes(axes, array.shape)
             labels.warn_of_plain_arrays(name, labelled, list(distribution.nodes))
+            labels.warn_of_plain_values(name, value, list(distribution.nodes), self._moved)
             checks.require_inside(array, distribution.support, self.bind)
             node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
             if missing.can_sum_out(distribution, np.isnan(array)):

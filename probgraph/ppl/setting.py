@@ -128,11 +128,29 @@ class Setting:
         """A pandas or xarray object's labels serve as `coords`, where the fit had labels too."""
         with checks.about(variable.label):
             found = labels.read(variable.name, value, variable.dims, self.coords)
-        for dim, new in found.coords.items():
+            fitted = {
+                dim: self.model.coords[dim]
+                for dim, new in found.coords.items()
+                if self._goes_by_position(dim, new, is_column=variable.dims.index(dim) > 0)
+            }
+            if fitted:
+                found = labels.read(variable.name, value, variable.dims, self.coords | fitted)
+        for dim, new in (found.coords | fitted).items():
             if not labels.are_numbered(self.model.coords[dim]):
                 self.coords[dim] = new
                 self.labelled.add(dim)
         return found.array
+
+    def _goes_by_position(self, dim: str, new: Any, is_column: bool) -> bool:
+        """Whether the fitted labels must hold, as `X @ beta` needs if `beta` has no labels."""
+        old, latents = self.model.coords[dim], self.model.variables(Latent)
+        if labels.are_numbered(old) or any(dim in x.dims for x in latents):
+            return False
+        if labels.are_same_set(new, old):
+            has_twin = bool(set(labels.namesakes(new, self.model.coords)) - {dim})
+            return is_column or has_twin or any(len(old) in x.shape for x in latents)
+        is_predicted = any(dim in x.dims for x in self.model.variables(Observed))
+        return is_column and new.inferred_type == "string" and not is_predicted
 
     def _checked(self, variable: Data | Observed, array: np.ndarray) -> np.ndarray:
         with checks.about(variable.label):

@@ -36,6 +36,45 @@ def test_entries_are_matched_by_label(form):
     assert list(m.coords[dim]) == list(TOWNS)
 
 
+@pytest.mark.parametrize("name", [None, "Town"])
+def test_the_same_labels_line_up_under_any_name(name):
+    m = regression(X, Y[::-1].rename_axis(name))
+    assert only(m, Observed).dims == (name or "town",)
+    new = Setting(m, {"x": X[::-1]}, None).data["x"]
+    np.testing.assert_array_equal(new, X if name else X[::-1])  # "Town" keeps the fitted order
+    assert m.log_density({"slope": 0.7}) == pytest.approx(stats.norm(0.7 * X).logpdf(Y).sum())
+
+
+@pytest.mark.parametrize("dims", [None, ("town", "other")])
+def test_both_axes_of_a_square_table_are_put_in_order(dims):
+    table = pd.DataFrame(np.arange(9).reshape(3, 3), TOWNS, TOWNS)
+    m = pg.Model({"town": TOWNS})
+    m.data("flows", table.iloc[::-1, ::-1], dims=dims)
+    np.testing.assert_array_equal(only(m, Data).value, table)
+
+
+def test_a_table_is_turned_to_its_dims():
+    table = pd.DataFrame(np.arange(9).reshape(3, 3), pd.Index([4, 5, 6], name="age"), TOWNS)
+    m = pg.Model()
+    m.data("x", table, dims=("town", "age"))
+    np.testing.assert_array_equal(only(m, Data).value, table.T)
+    assert list(m.coords["town"]) == list(TOWNS)
+
+
+def test_new_data_keep_the_fitted_order_for_a_latent_without_labels():
+    table, m = pd.DataFrame({"age": X, "dose": Y}), pg.Model()
+    mean = m.data("x", table) @ m.latent("beta", dist.Normal(0, 1), shape=2)
+    m.observe("y", dist.Normal(mean + m.latent("effect", dist.Normal(0, 1), shape=3), 1), Y)
+    np.testing.assert_array_equal(Setting(m, {"x": table.iloc[::-1, ::-1]}, None).data["x"], table)
+    with pytest.raises(ValueError, match="lacks 'dose'"):
+        Setting(m, {"x": table.rename(columns={"dose": "weight"})}, None)
+
+
+def test_plain_values_beside_reordered_data_raise_a_warning():
+    with pytest.warns(UserWarning, match="'x' were put in the order.*'y' have no labels"):
+        regression(X[::-1], Y[::-1].to_numpy(), town=TOWNS)
+
+
 def test_the_labels_reach_the_result_and_new_data_bring_their_own():
     m = pg.Model()
     x = m.data("x", X)
@@ -101,11 +140,16 @@ def test_a_plain_array_beside_reordered_values_raises_a_warning():
         pd.MultiIndex.from_tuples([("a", 1), ("a", 2)]),
         pd.IntervalIndex.from_breaks([0, 5, 10]),
         pd.Index(["a", 1]),
+        pd.Index(pd.date_range("2024-01-01", periods=2).date),
+        pd.date_range("2024-01-01", periods=2, tz="Europe/Rome"),
+        pd.Index(pd.date_range("2024-01-01", periods=2, freq="h").time),
+        pd.Index([3, 4], dtype="Int64"),
     ],
     ids=lambda index: type(index).__name__,
 )
-def test_any_index_can_be_saved(index, tmp_path):
-    m = pg.Model({"row": index})
+@pytest.mark.parametrize("form", [lambda index: index, pd.Index.to_numpy], ids=["index", "array"])
+def test_any_index_can_be_saved(index, form, tmp_path):
+    m = pg.Model({"row": index if index.nlevels > 1 else form(index)})
     m.data("x", pd.Series([1, 2], index)[::-1], dims="row")
     data = {"constant_data": {"x": only(m, Data).value}}
     results.to_arviz(data, dims={"x": ["row"]}, coords=m.coords).to_netcdf(tmp_path / "x.nc")
