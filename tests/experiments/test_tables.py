@@ -74,6 +74,9 @@ FORMS = {
     "trailing commas": [table()[0], *(f"{line}," for line in table()[1:])],
     "margins": [f",{line},," for line in table()],
     "row numbers": [f"{n or ''},{line}" for n, line in enumerate(table())],
+    "row numbers from R": [f"{n}," * bool(n) + line for n, line in enumerate(table())],
+    "numbered rows": [f"{n or 'No.'},{line}" for n, line in enumerate(table())],
+    "counts named No.": table(header=("date", "No.")),
     "day numbers": [f"{line},{n or 'Day'}" for n, line in enumerate(table())],
     "remarks": [f'{line},"a, b\nc"' for line in table()],
     "counts first": [",".join(line.split(",")[::-1]) for line in table()],
@@ -152,6 +155,8 @@ REFUSALS = [
     ("2023-02-28,3|2023-02-29,4", "Row 3: there is no such date as '2023-02-29'"),
     ("2024-01-1x,3|2024-01-02,4", "Row 2: '2024-01-1x' is not a date"),
     ("2024-01-01,3|unknown,4", "Row 3: 'unknown' is not a date"),
+    ("2024-01-01,3|#REF!,4", "Row 3: '#REF!' is not a date"),
+    ("2024-01-01,3|*2024-01-02,4", "Row 3.*is not a date"),
     ("2024-01-01,3|,4|2024-01-03,5", "Row 3: it has no date"),
     ("2024-01-01,3|2024-01-02;4|2024-01-03,5", "Row 3.*not a date"),
     ('2024-01-01,3|2024-01-02,"4|2024-01-03,5', "Row 3 has a quotation mark"),
@@ -188,9 +193,25 @@ def test_a_lone_fraction_is_not_taken_for_thousands(read):
         read(["date;cases", "2024-01-01;3", "2024-01-02;2,125", "2024-01-03;4"])
 
 
+def test_weekly_means_are_not_taken_for_thousands(read):
+    means = ["1,286", "2,571", "4", "9,143", "21,857", "48", "30,429"]
+    with pytest.raises(TableError, match=r"Row 2.*ambiguous"):
+        read(["date;cases", *(f"{day};{mean}" for day, mean in zip(DAYS, means))])
+
+
+def test_another_column_is_not_taken_for_the_counts(read):
+    lines = [f"{n},{day},{n + 20},{n % 2},Ely" for n, day in enumerate(DAYS, 1)]
+    from_r = read(["onset,cases,deaths,town", *lines], count_column="deaths")
+    assert from_r.tolist() == [1, 0, 1, 0, 1, 0, 1]
+    with pytest.raises(TableError, match="Several columns"):
+        read(["date,No.,deaths", "2024-01-01,3,0", "2024-01-02,9,1"])
+
+
 def test_running_totals_raise_a_warning(read):
     with pytest.warns(UserWarning, match="running total"):
         read(["date,total_cases", *(f"2024-01-0{n},{n}" for n in range(1, 6))])
+    with pytest.warns(UserWarning, match="running total"):
+        read(["date,cumulative", "2024-01-01,30", "2024-01-02,29"])
 
 
 def save_workbook(path, **sheets):

@@ -15,7 +15,9 @@ from probgraph.experiments.tables.numbers import is_missing, is_number
 Column = str | int | None  # a name, or a number from 1
 
 _SAMPLE = 200  # the rows that settle where the dates are
-_NOT_A_COUNT = re.compile(r"#|id|index|no\.?|row|day|(epi ?)?week|month|year|population|unnamed: 0")
+_NOT_A_COUNT = re.compile(r"id|index|row|day|(epi ?)?week|month|year|population|unnamed: 0")
+_NUMBER = re.compile(r"#|no\.?")  # of the row, or of cases
+_FAILED_FORMULA = re.compile(r"#(#+|n/a|[a-z/0]+[!?])", re.I)  # as a spreadsheet shows one
 _NOTE = re.compile(r"[#*]|((grand )?totale?s?|sum(me)?|gesamt|sources?|notes?)\b|\D+:", re.I)
 
 
@@ -33,6 +35,7 @@ def find_table(rows: Sequence[Row], date_column: Column, count_column: Column) -
         raise TableError("It is empty.")
     header, body = _split(rows)
     dated = [row for row in body if any(map(is_date, row.cells))]
+    header = header and _aligned(header, dated)
     _refuse_extra_cells(header, dated)
     names = _Names(header.cells if header else [], max(len(row.cells) for row in dated))
     when = names.choose(date_column, "date", _date_columns(dated))
@@ -106,6 +109,26 @@ def _split(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
     return None if is_title else rows[place], rows[place + 1 :]
 
 
+def _aligned(header: Row, rows: Sequence[Row]) -> Row:
+    """R's `write.table` gives the row numbers no cell in the header, which shifts every name."""
+    first = header.at(0).casefold()
+    is_named = not first or _NOT_A_COUNT.fullmatch(first) or _NUMBER.fullmatch(first)
+    is_short = all(len(row.cells) == len(header.cells) + 1 for row in rows)
+    if is_short and any(row.cells[-1] for row in rows) and all(x.at(0).isdecimal() for x in rows):
+        when = _date_columns(rows)[0]
+        is_left = "dat" in header.at(when - 1).casefold() if when else False
+        if is_left or (_counts_rows(rows, 0) and not is_named):
+            return Row(header.number, ["", *header.cells])
+    return header
+
+
+def _counts_rows(rows: Sequence[Row], column: int) -> bool:
+    """Whether the column has consecutive numbers, in any order."""
+    cells = (row.at(column) for row in rows)
+    numbers = {int(x) for x in cells if x.isdecimal() and len(x) < 10}
+    return len(numbers) == len(rows) == max(numbers) - min(numbers) + 1
+
+
 def _date_columns(rows: Sequence[Row]) -> list[int]:
     sample = [*rows[:_SAMPLE], *rows[_SAMPLE:][-_SAMPLE:]]
     dates = Counter(n for row in sample for n, cell in enumerate(row.cells) if is_date(cell))
@@ -120,6 +143,9 @@ def _count_columns(rows: Sequence[Row], names: _Names, when: int) -> list[int]:
     found -= {when, *_date_columns(rows)}
     if len(found) > 1 and names.cells and not names.at(0):
         found.discard(0)  # the row numbers that pandas and R write
+    found -= {
+        n for n in found if _NUMBER.fullmatch(names.at(n).casefold()) and _counts_rows(rows, n)
+    }
     return sorted(n for n in found if not _NOT_A_COUNT.fullmatch(names.at(n).casefold()))
 
 
@@ -144,4 +170,6 @@ def _is_aside(row: Row, header: Row | None, when: int, what: int) -> bool:
     if is_date(label) or label[:1].isdigit():
         return False
     is_note = bool(_NOTE.match(label or next(filter(None, row.cells))))
+    if _FAILED_FORMULA.fullmatch(label) or is_date(label.lstrip("* ")):
+        is_note = False
     return is_note or not is_number(row.at(what)) or (header is not None and row[1] == header[1])

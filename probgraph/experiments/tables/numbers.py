@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -37,7 +38,10 @@ def is_number(cell: str) -> bool:
 def read_numbers(
     cells: Mapping[int, str], decimal: str | None, usual: str | None, population: float | None
 ) -> dict[int, float]:
-    """The count in each row, or NaN. `usual` is the decimal mark that the file's form suggests."""
+    """The count in each row, or NaN.
+
+    The rows are in order of date. `usual` is the decimal mark that the file's form suggests.
+    """
     filled = {row: cell for row, cell in cells.items() if not is_missing(cell)}
     mark = decimal or _decimal_mark(filled, usual)
     counts = dict.fromkeys(cells, math.nan)
@@ -87,7 +91,9 @@ def _decimal_mark(cells: Mapping[int, str], usual: str | None) -> str:
     if all(mark in cells[row] for row in unclear):
         if plain:  # then no format gave every count three decimals
             least = min(abs(x[MARKS.index(other)] or 0) for x in unclear.values())
-            if least <= _LEAP * max(plain) and not mark == usual == ".":
+            # Weekly means such as 5.143, among whole ones, leap about if read as thousands.
+            leaps = _roughness(cells, other) - _roughness(cells, mark) > math.log(_LEAP)
+            if least <= _LEAP * max(plain) and not leaps and not mark == usual == ".":
                 return other
         elif usual and all(cell.endswith("000") for cell in cells.values()) == (usual == mark):
             return usual
@@ -97,3 +103,9 @@ def _decimal_mark(cells: Mapping[int, str], usual: str | None) -> str:
         "decimal",
         f"{other!r} if it marks thousands, or else {mark!r}",
     )
+
+
+def _roughness(cells: Mapping[int, str], decimal: str) -> float:
+    """The sum of the steps from each count to the next, on a log scale."""
+    logs = [math.log(abs(x)) for cell in cells.values() if (x := _value(cell, decimal))]
+    return sum(abs(b - a) for a, b in itertools.pairwise(logs))

@@ -59,9 +59,11 @@ def read_counts(
         table = find_table(grid.rows, date_column, count_column)
         dates = read_dates(table.dates, day_first)
         _refuse_repeats(dates)
-        counts = read_numbers(table.counts, decimal, grid.usual_decimal, population)
+        dates = dict(sorted(dates.items(), key=lambda item: item[1]))
+        cells = {row: table.counts[row] for row in dates}
+        counts = read_numbers(cells, decimal, grid.usual_decimal, population)
         index = pd.DatetimeIndex(pd.Series(dates.values(), dtype="datetime64[s]"), name="date")
-        series = pd.Series(counts.values(), index, float, table.name).sort_index()
+        series = pd.Series(counts.values(), index, float, table.name)
         if series.isna().all():
             raise TableError(f"The column {quoted(table.name)} has no counts.")
     except TableError as error:
@@ -91,10 +93,12 @@ def _refuse_repeats(dates: Mapping[int, date]) -> None:
 
 
 def _warn_of_running_totals(series: pd.Series) -> None:
-    is_named_so = re.search(r"[ck]umul|\bcum[\W_]|total", str(series.name), re.IGNORECASE)
-    if is_named_so and series.count() > 3 and series.dropna().is_monotonic_increasing:
+    """A correction makes even a running total fall, so "cumulative" needs no other sign."""
+    name = str(series.name)
+    rises = series.count() > 3 and series.dropna().is_monotonic_increasing
+    if re.search(r"[ck]umul|\bcum[\W_]", name, re.I) or (rises and "total" in name.casefold()):
         warnings.warn(
-            f"The column {quoted(str(series.name))} never falls, so it may be a running total. "
+            f"The column {quoted(name)} may be a running total. "
             "The epidemic models take each day's own count.",
             stacklevel=3,
         )
