@@ -32,6 +32,8 @@ class Observations:
         title: What the data are.
         label: What is counted.
         files: Where they were read from, by config key.
+        column: The name of the table's column that was read, if they are from a table.
+        inherited: The keys that still have the default data's values, though the counts are others.
         held_out: The later days of `counts` and `deaths`, which are not fitted.
     """
 
@@ -44,6 +46,8 @@ class Observations:
     title: str
     label: str
     files: dict[str, Path] = field(default_factory=dict)
+    column: str | None = None
+    inherited: dict[str, Any] = field(default_factory=dict)
     held_out: dict[str, pd.Series] = field(default_factory=dict)
 
     def blank(self, days: int | None) -> Observations:
@@ -69,6 +73,8 @@ class Observations:
         facts["Span"] = (
             f"{self.counts.count()} counts from {first} to {last}, with {missing} missing"
         )
+        if self.column is not None:
+            facts["Span"] += f", in the column {self.column!r}"
         if self.population is not None:
             facts["Population"] = f"{self.population:,}"
         if later := self.held_out:

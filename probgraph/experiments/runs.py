@@ -10,6 +10,7 @@ import json
 import logging
 import math
 import platform
+import re
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -41,6 +42,7 @@ _FREE = (
     "task.simulations", "task.level", "task.steps", "task.evaluate_every", "task.checkpoint_every",
     "model.goal", "model.patience",
 )  # fmt: skip
+_USERS_OWN = re.compile(r"(model\.|task\.models\.\d+\.)(args|priors)\.")  # these take any name
 _ON_ONE_FIT = {"fit", "forecast"}
 
 
@@ -72,7 +74,11 @@ class Run:
         if not self._record:
             return
         self._record["seconds"] = round(time.perf_counter() - self._began, 3)
+        stale = [x for x in self._record["outputs"] if x not in self.written()]
+        self._record["outputs"] = [*self.written(), *stale]
         if error is None:
+            if stale := [x for x in stale if (self.folder / x).exists()]:
+                log.warning("Left from before, and not brought up to date: %s", ", ".join(stale))
             results = {name: _storable(x) for name, x in self.results.items()}
             self._save(self._record | {"status": "finished", "results": results}, self._config)
             return
@@ -103,6 +109,7 @@ class Run:
             "files": {role: {"path": str(x), "sha256": file_hash(x)} for role, x in files.items()},
             "versions": _versions(),
             "earlier": [],
+            "outputs": self._earlier[0].get("outputs", []) if self._earlier else [],
         }
         if self._earlier:
             old = self._earlier[0]
@@ -135,15 +142,22 @@ class Run:
                 raise ValueError(f"{self.folder} has a {CONFIG} of its own. Use another folder.")
             return None
         record, config = read_run(self.folder)
-        has_work = record["status"] == "finished" or any(self.folder.rglob("checkpoint*.npz"))
+        draws = (x for name in ("checkpoint*.npz", "posterior.nc") for x in self.folder.rglob(name))
+        has_work = record["status"] == "finished" or any(draws)
         return (record, config) if is_resumed or has_work else None
 
     def _check_config(self, record: dict[str, Any], config: dict[str, Any]) -> None:
         old, new = record["choices"] | flattened(config), self._choices | flattened(self._config)
         if {old["task"], new["task"]} <= _ON_ONE_FIT:
             del old["task"]
+        # Any other key that is new came with a later release, or with a further model to compare.
+        for key in sorted(new.keys() - old.keys()):
+            found = _USERS_OWN.match(key)
+            is_shared = new["task"] == "compare" and key.startswith("model.")
+            if is_shared or (found and any(x.startswith(found[1]) for x in old)):
+                old[key] = None
         for key, value in old.items():
-            if value != new.get(key) and not any(fnmatch.fnmatchcase(key, x) for x in _FREE):
+            if value != new.get(key) and not _is_free(key):
                 raise self._refusal(f"its '{key}' is {value}, not {new.get(key)}")
 
     def _check_inputs(self, old: dict[str, Any], new: dict[str, Any]) -> None:
@@ -213,6 +227,10 @@ def as_literal(config: Any) -> Any:
 def file_hash(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_free(key: str) -> bool:
+    return not _USERS_OWN.match(key) and any(fnmatch.fnmatchcase(key, x) for x in _FREE)
 
 
 def _storable(figure: Any) -> Any:

@@ -18,6 +18,7 @@ from omegaconf import DictConfig
 
 from probgraph.experiments import errors, runs
 from probgraph.experiments.arguments import Arguments
+from probgraph.inference.archive import written_atomically
 
 RECORD, JOB = "sweep.json", "job.json"
 
@@ -44,13 +45,21 @@ class Sweep(Callback):
         self._folder = Path(config.hydra.sweep.dir).absolute()
         self._record = {"format": runs.VERSION, "directory": str(Path.cwd())}
         self._record["arguments"] = sys.argv[1:]
+        self._earlier = (self._folder / RECORD).read_bytes() if self._has(RECORD) else None
         for stale in self._folder.rglob(JOB):
             stale.unlink()
         if config.resume is None:  # a resumption's own overrides are kept once they have worked
             runs.write_json(self._folder / RECORD, self._record)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        from probgraph.experiments.comparison import FILE
+
         try:
+            if self._has(FILE) and _passed_over_results(self._folder):
+                if self._earlier is not None:
+                    with written_atomically(self._folder / RECORD) as file:
+                        file.write(self._earlier)
+                raise ValueError(f"Finished jobs could not go on, so {FILE} is left as it was.")
             failed, count = _write_table(self._folder)
         except Exception as error:  # Hydra would make it a warning, and exit with 0
             errors.complain(errors.explain(error))
@@ -59,6 +68,19 @@ class Sweep(Callback):
             errors.complain(f"{failed} of {count} jobs failed.")
             sys.exit(1)
         runs.write_json(self._folder / RECORD, self._record)
+
+    def _has(self, name: str) -> bool:
+        return (self._folder / name).exists()
+
+
+def _passed_over_results(folder: Path) -> bool:
+    """Whether a job failed in a folder that still holds a finished run, as when it is refused."""
+    failed = (x.parent for x in folder.rglob(JOB) if runs.read_json(x, "error")["error"])
+    for path in (x / runs.RECORD for x in failed):
+        with contextlib.suppress(OSError, ValueError):  # the job's own error says so
+            if runs.read_json(path, "status")["status"] == "finished":
+                return True
+    return False
 
 
 def _write_table(folder: Path) -> tuple[int, int]:

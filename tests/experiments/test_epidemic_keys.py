@@ -81,7 +81,18 @@ def test_a_table_has_its_initial_state_estimated_and_its_kind_stated(problem, ca
     found = problem(*CSV, f"data.kind={kind}")
     assert_same(found.model, expected)
     assert found.data.facts()["Kind of counts"].startswith(kind)
+    assert found.data.facts()["Span"].endswith("in the column 'cases'")
     assert "suit influenza" in found.notes[0]
+
+
+def test_counts_on_the_command_line_do_not_pass_for_the_boarding_schools(problem):
+    found = problem("data.counts=[1,4,9,20]", "data.population=120")
+    assert (found.title, found.data.label) == ("SEIR model: counts", "Count")
+    assert re.findall(r"data\.(\w+)=", found.notes[1]) == [
+        "kind",
+        "start_date",
+        "initial_infectious",
+    ]
 
 
 def test_weekly_counts_are_never_taken_for_daily_ones(problem, cases):
@@ -109,6 +120,9 @@ def test_weekly_counts_are_never_taken_for_daily_ones(problem, cases):
         (WAVE, "data.population=1000000", ["only 0.022% of the population"]),
         (WAVE, "model.transmission=walk", []),
         (np.cumsum(WAVE), "seed=0", ["running totals"]),
+        ([*np.cumsum(WAVE), 220], "data.kind=prevalence", ["running totals"]),
+        ([2, *[None] * 365, *WAVE], "model.transmission=walk", ["2024-03-04 and 2025-03-05"]),
+        (WAVE + ([None] * 6 + [3]) * 3, "model.transmission=walk", ["From 2024-03-15 the counts"]),
     ],
 )
 def test_counts_that_the_model_cannot_explain_get_a_note(problem, cases, counts, override, notes):

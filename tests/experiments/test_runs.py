@@ -51,7 +51,7 @@ def test_a_run_does_not_go_on_as_another(succeeds, refusal, tiny, tmp_path):
     assert "its 'inference' is nuts, not nested" in refusal("resume=run", "inference=nested")
     assert "its 'model' is custom, not seir" in refusal(RUN)
     assert "'inference.draws'" in refusal("resume=run", "inference.draws=0")
-    assert "checkpoint.npz" in refusal("resume=run", "model.args.centre=1.0")
+    assert "'model.args.centre' is None, not 1.0" in refusal("resume=run", "model.args.centre=1.0")
     for file in (tmp_path / name for name in ("tiny.py", "beside.py", "y.txt")):
         original = file.read_text()
         file.write_text(original + "\n# edited")
@@ -161,3 +161,17 @@ def test_a_sweep_ends_in_one_table_whatever_fails(command, succeeds, tiny, tmp_p
     output = succeeds("resume=.", "model.args.centre=0.0,1.0,9.0", "inference.draws=250")
     assert output.count("Going on") == 2
     assert [draws(tmp_path / f"sweep/{job}").shape for job in range(3)] == [(4, 250)] * 3
+
+    kept = tmp_path / "sweep" / "comparison.csv", tmp_path / "sweep" / "sweep.json"
+    before = {x: x.read_bytes() for x in kept}
+    monkeypatch.chdir(tmp_path)
+    for refused in ("resume=sweep", "seed=1"), (*sweep, "seed=1,2"):
+        status, _, errors = command(*refused)
+        assert (status, {x: x.read_bytes() for x in before}) == (1, before)
+        assert errors.endswith("comparison.csv is left as it was.\n")
+
+
+def test_results_that_a_resumption_leaves_behind_are_named(succeeds, tiny):
+    succeeds(*tiny, "inference.draws=100", RUN)
+    output = succeeds("resume=run", "inference.draws=120", "inference.log_likelihood=false")
+    assert "not brought up to date: loo.csv\n" in output

@@ -10,11 +10,14 @@ import numpy as np
 
 from probgraph.experiments.errors import ConfigError, blaming, check_at_least, check_choice
 from probgraph.experiments.problems import Observations, day_of, name_of
+from probgraph.experiments.schema import builtin
 from probgraph.models.epidemics.calendar import as_date
 from probgraph.models.epidemics.counts import MOST_DAYS
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_FACTS = ("kind", "population", "start_date", "initial_infectious")
 
 
 @dataclass
@@ -91,11 +94,15 @@ class Counts(Data):
         counts = pd.Series(np.array(self.counts, float), days)
         if counts.empty or counts.iloc[:1].isna().any():
             raise ConfigError("data.counts", "must begin with a count.")
+        example = builtin.values("data/boarding_school")
+        is_own = self.counts != example["counts"][: len(self.counts)]
+        kept = {key: x for key, x in example.items() if is_own and getattr(self, key, None) == x}
         return self._observations(
             {"counts": counts},
-            title=self.title or "counts",
-            label=self.label or "Count",
+            title=self.title if self.title and "title" not in kept else "counts",
+            label=self.label if self.label and "label" not in kept else "Count",
             initial_infectious=self.initial_infectious,
+            inherited={key: kept[key] for key in _FACTS if key in kept},
         )
 
 
@@ -128,11 +135,12 @@ class Csv(Data):
         series = {"counts": self._read(self.count_column)}
         if self.deaths_column is not None:
             series["deaths"] = self._read(self.deaths_column, "deaths_column")
-        path, label = Path(str(self.path)), self.label or str(series["counts"].name or "Count")
+        path, column = Path(str(self.path)), str(series["counts"].name)
+        label = self.label or column
         for name, values in series.items():
             if self.dated_by == "start" and (name == "deaths" or self.kind == "incidence"):
                 values.index += ((self.every or 1) - 1) * day_of(values)
-        names = {"title": self.title or path.name, "label": label}
+        names = {"title": self.title or path.name, "label": label, "column": column}
         return self._observations(series, files={"data.path": path}, **names)
 
     def _read(self, column: int | str | None, key: str = "count_column") -> pd.Series:
