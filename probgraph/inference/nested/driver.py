@@ -29,15 +29,10 @@ if TYPE_CHECKING:
     from probgraph.inference.checkpoints import Checkpoint
 
 MOST_NUMBERS = 2**26  # a target is given up if its points would take more floats than this
-DOUBTFUL = 0.05  # below this p-value, the runs' scatter widens the plain error
 
 
 def run_nested(
-    problem: Problem,
-    settings: Settings,
-    *,
-    checkpoint: Checkpoint | None = None,
-    on_compile: Callable[[], object] | None = None,
+    problem: Problem, settings: Settings, *, checkpoint: Checkpoint | None = None
 ) -> Outcome:
     """Integrate the likelihood of `problem` over the unit cube.
 
@@ -47,7 +42,6 @@ def run_nested(
         problem: The likelihood.
         settings: The options.
         checkpoint: What to go on from, and to keep up to date.
-        on_compile: Called just before XLA first compiles, if it has to.
 
     Raises:
         ValueError: If no draw of the prior has a likelihood above zero, or one is infinite.
@@ -57,7 +51,7 @@ def run_nested(
     if len(problem.periodic) not in (0, problem.size):
         raise ValueError(f"periodic has {len(problem.periodic)} entries, not {problem.size}")
     began = time.perf_counter()
-    with Crew(Kernel(problem, on_compile), settings, began) as crew, serial_blas():
+    with Crew(Kernel(problem), settings, began) as crew, serial_blas():
         keeper = Keeper(checkpoint, settings, crew, began)
         campaign = _Campaign(problem, settings, crew, keeper)
         try:
@@ -113,6 +107,8 @@ class _Campaign:
             )
         disagreement, found = checks.disagreement(points), self.now.importance
         estimate = shrinkage.integrate(points).log_evidence, _plain_error(points, disagreement)
+        if found is not None and found.passed and found.error > estimate[1] and not found.lost:
+            found = found._replace(failure="the added live points gave a smaller error")
         if found is not None and found.passed:
             estimate = found.log_evidence, found.error
         self.crew.announce("Finished", "log Z = {:.3f} ± {:.3f}".format(*estimate))
@@ -253,5 +249,4 @@ def _error_of(found: Importance | None) -> float:
 
 
 def _plain_error(points: Points, disagreement: checks.Disagreement | None) -> float:
-    error = shrinkage.evidence_error(points)
-    return error * disagreement.ratio if disagreement and disagreement.p_value < DOUBTFUL else error
+    return shrinkage.evidence_error(points) * (disagreement.widening if disagreement else 1.0)

@@ -51,7 +51,7 @@ class Kernel:
         seconds_per_call: The latest measurement, which sets only the length of a chunk.
     """
 
-    def __init__(self, problem: Problem, on_compile: Callable[[], object] | None = None) -> None:
+    def __init__(self, problem: Problem) -> None:
         backend.prepare()  # before the data start the backend
         self.size = size = problem.size
         self.capacity = int(np.clip(2**14 // size, 16, 4096))
@@ -63,7 +63,7 @@ class Kernel:
         self._arguments = (table, directions, np.zeros(len(Controls._fields)), self.data)
         self._fixed = (problem.log_likelihood, tuple(map(bool, problem.periodic)))
         self._lock = threading.Lock()
-        self.run = executable(_walk, (*self._fixed, False), self._arguments, on_compile)
+        self.run = executable(_walk, (*self._fixed, False), self._arguments, None)
 
     def in_probit(self) -> jax.stages.Compiled:
         """`run` for rows and directions in probit coordinates. Few problems need it compiled."""

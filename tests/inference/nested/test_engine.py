@@ -218,6 +218,15 @@ def test_the_importance_stage_meets_a_tight_target_without_more_points():
     assert len(outcome.points.birth) == len(usual.points.birth)
 
 
+def test_a_target_that_only_added_points_meet_is_reported_from_them(monkeypatch):
+    monkeypatch.setattr(
+        driver, "sharpen", lambda *_: driver.Importance(0.0, 0.15, 0.3, 99, 999, "")
+    )
+    outcome = run("bump", live_points=200, target_error=0.1)
+    assert outcome.error <= 0.1
+    assert not outcome.importance.passed
+
+
 def test_a_target_out_of_reach_is_given_up_at_once():
     outcome = run("bump", live_points=200, target_error=1e-7)
     assert "target_error was not reached" in outcome.concerns[0]
