@@ -99,7 +99,7 @@ def main():
     if "EPIDEMICS" not in os.environ:
         sys.exit("Set EPIDEMICS to the folder that holds ebola_kikwit_1995.csv.")
     model = build(read(os.environ["EPIDEMICS"]))
-    idata = pg.particle_mcmc(model, chains=2, seed=1)
+    idata = pg.particle_mcmc(model, seed=1)
     print({name: idata.attrs[name] for name in ("particles", "thin", "log_likelihood_sd")})
     print(pg.summary(idata, SHOWN).round(3).to_string())
     print(checks(model, idata), next_day_coverage(model, idata).round(2), sep="\n")

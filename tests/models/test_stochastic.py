@@ -313,7 +313,7 @@ def test_the_kikwit_outbreak_survives_its_unrecorded_days():
 @pytest.mark.skipif("EPIDEMICS" not in os.environ, reason="EPIDEMICS does not name the data")
 def test_kikwit_converges_and_new_outbreaks_look_like_the_data():
     model = ebola.build(ebola.read(os.environ["EPIDEMICS"]))
-    idata = pg.particle_mcmc(model, chains=2, seed=1, progress=False)
+    idata = pg.particle_mcmc(model, seed=1, progress=False)
     assert pg.summary(idata, ebola.SHOWN)["r_hat"].max() < 1.02
     table = ebola.checks(model, idata)
     assert table["observed"].between(table["5%"], table["95%"]).all(), table

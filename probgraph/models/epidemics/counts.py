@@ -131,7 +131,8 @@ class Counts:
         is_numbered = dates.dtype.kind != "M"
         if start is None and not is_numbered:
             raise ValueError("counts has dates, but the model has none.")
-        positions = (dates - (1 if is_numbered else start)).astype(int)
+        origin: Any = 1 if is_numbered else start
+        positions = (dates - origin).astype(int)
         if positions.min() + 1 - self.span < first:
             day = Calendar(0, None if is_numbered else start).name(first)
             raise ValueError(f"counts cannot begin before {day}, but they do.")

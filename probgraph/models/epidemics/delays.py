@@ -21,7 +21,7 @@ def delay_chances(delay: Delay) -> np.ndarray:
     """The chances that a report is dated 0, 1, 2, ... days after its event."""
     if isinstance(delay, dist.Distribution):
         return _in_whole_days(delay)
-    listed = _listed(delay) if hasattr(delay, "items") else delay
+    listed: Any = _listed(delay) if hasattr(delay, "items") else delay
     chances = np.asarray([1.0] if delay is None else listed, float)
     if chances.ndim != 1 or (chances < 0).any() or not abs(chances.sum() - 1) < 1e-6:
         raise ValueError(
