@@ -31,6 +31,7 @@ PAUSE_PER_WRITE = 50.0
 
 _ADVICE = "The file is unchanged. To start afresh, delete it or choose another path."
 _NO_CENTRING = np.zeros(0)
+_FROM_POSTERIOR = ("tuned", "draws", "last")  # the witnesses that a sampler takes there
 
 
 class CheckpointError(ArchiveError):
@@ -103,7 +104,10 @@ class Checkpoint:
                 self._refuse("another model, whose latents have other coordinates")
             now = evaluate(points, centring)
             is_exact &= bool(identity.agree(then, now, identity.ROUNDING).all())
-            if len(wrong := np.flatnonzero(~self._agreement(then, now, repeats))):
+            agrees = self._agreement(then, now, repeats)
+            if name in _FROM_POSTERIOR:
+                agrees &= identity.agree_in_the_bulk(then[:, 0], now[:, 0])
+            if len(wrong := np.flatnonzero(~agrees)):
                 self._refuse(
                     f"another model or other data: at one point {_contrast(then, now, wrong[0])}. "
                     "A prior, a likelihood, a constant or a wrapped function has changed"

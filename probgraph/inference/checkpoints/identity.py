@@ -20,6 +20,7 @@ from probgraph.ppl.variables import Data, Observed, Term
 
 ROUNDING = 1e-11  # the relative difference that counts as none
 DRIFT = 1e-5  # what another machine or release may add to that, as in an adaptive solver
+HARMLESS = 0.01  # a change in the log density that no posterior or evidence would show
 _NOISE_SDS = 8.0
 _NUDGE = 0.1
 
@@ -96,6 +97,16 @@ def agree(then: np.ndarray, now: np.ndarray, tolerance: float) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         is_near = np.abs(then - now) <= tolerance * scale
     return (is_near | ~(np.isfinite(then) | np.isfinite(now))).all(axis=1)
+
+
+def agree_in_the_bulk(then: np.ndarray, now: np.ndarray) -> np.ndarray:
+    """For log densities at a posterior's draws, whether each has changed by next to nothing.
+
+    With many data a relative tolerance would pass another prior, so it counts from the highest.
+    """
+    top = then.max(where=np.isfinite(then), initial=-np.inf)
+    with np.errstate(invalid="ignore"):
+        return ~(np.abs(then - now) > HARMLESS + DRIFT * (top - then) + ROUNDING * np.abs(then))
 
 
 def agree_within_noise(then: np.ndarray, now: np.ndarray, repeats: int) -> np.ndarray:

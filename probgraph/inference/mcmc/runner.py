@@ -15,6 +15,7 @@ import numpy as np
 from probgraph.core import backend
 from probgraph.inference.mcmc.rooms import Filled, Room
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.progress import progress_bar
 
 if TYPE_CHECKING:
     from probgraph.inference.checkpoints import Checkpoint
@@ -59,9 +60,7 @@ class Runner:
         self._stop = threading.Event()
         self._bar: Any = None
         if settings.progress:
-            from tqdm import tqdm
-
-            self._bar = tqdm(desc="Starting", unit=" draws", dynamic_ncols=True)
+            self._bar = progress_bar(desc="Starting", unit=" draws")
 
     def __enter__(self) -> Self:
         return self

@@ -18,6 +18,7 @@ from probgraph.inference.nested.answers import Answers
 from probgraph.inference.nested.kernel import Controls, Kernel, Tally, direction_count
 from probgraph.inference.nested.points import ABOVE_ZERO
 from probgraph.inference.nested.settings import FEWEST_PER_RUN, Settings
+from probgraph.inference.progress import progress_bar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,14 +43,8 @@ class Crew:
         self.on_progress: Callable[[], None] = lambda: None
         self._bar: Any = None
         if settings.progress:
-            from tqdm import tqdm
-
-            self._bar = tqdm(
-                desc="Starting",
-                total=settings.max_calls,
-                unit=" calls",
-                unit_scale=True,
-                dynamic_ncols=True,
+            self._bar = progress_bar(
+                desc="Starting", total=settings.max_calls, unit=" calls", unit_scale=True
             )
 
     def __enter__(self) -> Self:

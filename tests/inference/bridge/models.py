@@ -41,6 +41,35 @@ class Sharper(nd.Normal):
         return 2 * super().log_prob(value)
 
 
+class Hurdle(nd.Distribution):
+    """It scores zeros, which its support leaves out."""
+
+    support = constraints.positive
+
+    def __init__(self, chance):
+        self.chance = chance
+        super().__init__()
+
+    def log_prob(self, value):
+        return jnp.where(value == 0, jnp.log(self.chance), jnp.log1p(-self.chance) - value)
+
+
+def positive_normal():
+    d = nd.Normal(1.0)
+    d.support = constraints.positive
+    return d
+
+
+def hurdle():
+    sample("y", Hurdle(sample("chance", nd.Beta(2, 2))), obs=GROUP * 1.0)
+
+
+def padded():
+    width = sample("width", nd.HalfNormal())
+    with plate("n", 6), handlers.mask(mask=SEEN):
+        sample("y", nd.Normal(sample("z", nd.Normal(width * HOLED, width * SEEN))), obs=Y)
+
+
 def plates():
     tau = sample("tau", nd.HalfCauchy(1))
     with plate("columns", 3, dim=-1), plate("rows", 2, dim=-2):

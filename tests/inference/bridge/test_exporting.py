@@ -90,6 +90,15 @@ def test_discrete_latents_are_summed_out_unless_asked(double):
     )
 
 
+def test_a_discrete_site_keeps_its_restriction(double):
+    m = pg.Model()
+    m.latent("k", dist.Poisson(2.0), shape=2, support=C.integer_interval(1, 3))
+    exported = pg.to_numpyro(m, sum_out=False)
+    for k in [1, 3], [0, 2], [2, 4]:
+        point = {"k": np.array(k)}
+        assert log_density(exported, point) == pytest.approx(m.log_density(point))
+
+
 def test_predictive_draws_in_single_precision():
     predictive = Predictive(pg.to_numpyro(conjugate()), num_samples=4000)
     drawn = jax.jit(lambda key: predictive(key, observed=False))(jax.random.key(0))

@@ -56,7 +56,7 @@ def foreign_sites(m):
     return {x.name for x in m.variables(Latent, Observed) if isinstance(x.distribution, Foreign)}
 
 
-QUICK = "plates masks partly_observed imputed scaled unknown mixture random_walk"
+QUICK = "plates masks partly_observed imputed scaled unknown mixture random_walk hurdle padded"
 OTHERS = (
     "supports transformed beyond_our_families reparameterised backward_walk trend coupled "
     "branched solved"
@@ -71,6 +71,7 @@ def test_the_density_is_numpyros(name):
     expected = {
         "beyond_our_families": {"fractions", "unnormalised"},
         "coupled": {"y"},
+        "hurdle": {"y"},
         "transformed": {"other"},
         "trend": {"shock"},
         "unknown": {"width", "mu", "y", "masked"},
@@ -183,6 +184,35 @@ def test_a_discrete_latent_is_summed_out():
     assert evaluate(density.value(jacobian=False), at)[0] == pytest.approx(expected)
 
 
+def test_a_support_that_the_user_narrows_is_kept():
+    def model():
+        with plate("n", 2):
+            sample("set", models.positive_normal())
+        parts, positive = [nd.Normal(2.0), nd.HalfNormal()], nd.constraints.positive
+        sample("given", nd.MixtureGeneral(nd.Categorical(np.ones(2) / 2), parts, support=positive))
+
+    m, point = pg.from_numpyro(model), {"set": 1.0, "given": 1.0}
+    assert np.isfinite(m.log_density(point))
+    assert [m.log_density(point | {name: -1.0}) for name in point] == [-np.inf] * 2
+
+
+def test_numpy_data_may_have_a_latent_bound():
+    m = pg.from_numpyro(lambda: sample("y", nd.Uniform(-2, sample("top", nd.Uniform(2, 4))), obs=Y))
+    assert m.log_density({"top": 3.0}) == pytest.approx(-np.log(2) - 6 * np.log(5))
+
+
+def test_idle_entries_under_a_scale_change_no_posterior():
+    def model():
+        width = sample("width", nd.HalfNormal())
+        with handlers.scale(scale=3.0):
+            sample("z", nd.Normal(0, width).expand([2]).mask(np.array([True, False])))
+
+    m, point = pg.from_numpyro(model), {"width": 0.7, "z": np.array([0.2, -0.5])}
+    live, idle = stats.norm(0, 0.7).logpdf(point["z"])
+    assert m.log_density(point) == pytest.approx(stats.halfnorm.logpdf(0.7) + 3 * live)
+    assert pg.Model.log_density(m, point) == pytest.approx(m.log_density(point) + idle)
+
+
 def test_single_precision_arguments_are_widened():
     def model(y):
         rate = sample("rate", nd.Normal())
@@ -208,6 +238,10 @@ def bounded_by_its_past():
     [
         (subsampled, "plate 'rows' takes a subsample"),
         (bounded_by_its_past, "'x': Its bounds depend on earlier steps"),
+        (
+            lambda: scan(lambda *_: (0.0, sample("x", models.positive_normal())), 0.0, None, 2),
+            "'x': A scan drops a support",
+        ),
         (lambda: sample("x", nd.Delta(1.0)), "'x': A Delta has no density"),
         (lambda: sample("x", nd.ProjectedNormal(np.ones(2))), "'x': NumPyro has no map"),
         (lambda: sample("y", nd.Normal(), obs=models.HOLED), "'y': Its data have NaN"),

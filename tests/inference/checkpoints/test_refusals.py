@@ -1,4 +1,5 @@
 import errno
+import io
 import os
 import subprocess
 import sys
@@ -138,6 +139,18 @@ def test_another_release_may_round_differently_but_not_change_the_model(path):
         run("nuts", cases.groups(prior=2 + 1e-7), checkpoint=path)
 
 
+@pytest.mark.parametrize("name", ["slice", "nested"])
+def test_many_data_hide_no_change_from_another_host(name, path):
+    def model(prior):
+        m = cases.pair(prior=prior)
+        m.factor("a million more data", -1e6)
+        return m
+
+    run(name, model(2.0), checkpoint=path)
+    rewrite(path, lambda header: header["origin"].update(host="another"))
+    assert_refused(path, "another model.*a log density was", name, model(2.05))
+
+
 def test_another_release_may_have_another_filter(path, monkeypatch):
     run("particles", checkpoint=path)
     monkeypatch.setattr(np.random, "PCG64", np.random.PCG64DXSM)  # other keys for the filter
@@ -175,6 +188,20 @@ def test_a_full_disk_costs_neither_the_draws_nor_the_last_state(name, path, monk
     assert len(caught) == 1
     assert list(path.parent.iterdir()) == [path]
     assert_same(run(name, checkpoint=path), whole)
+
+
+@pytest.mark.parametrize("name", ["slice", "nested"])
+def test_a_log_on_a_full_disk_costs_no_draws(name, monkeypatch):
+    class Full(io.StringIO):
+        def write(self, _=""):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        flush = write
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", Full())
+        shown = run(name, progress=True)
+    assert_same(shown, run(name))
 
 
 def test_a_path_that_cannot_be_written(tmp_path):

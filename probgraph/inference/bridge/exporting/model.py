@@ -102,6 +102,12 @@ class _Exporter:
         leaf, support = self.leaves[x.node], self.support_of(x)
         is_scored = x in self.terms  # or else its prior is within the factor of a discrete latent
         density = self.terms[x] if is_scored else pg.zeros(x.shape)
+        if x.restriction is not None and x.distribution.support.is_discrete:
+            # No change of variables keeps a discrete site within its `support=`.
+            inside = self.bound(x.restriction).contains(leaf)
+            inside = pg.all(inside, last_axes(max(inside.ndim - density.ndim, 0)))
+            inside = pg.expand_dims(inside, last_axes(density.ndim - inside.ndim))
+            density = pg.where(inside, density, -np.inf)
         site = _Site(leaf, density, functools.partial(self.draw, x) if is_scored else None)
 
         def step(values: dict[Node, Any], _: bool) -> None:

@@ -13,13 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro.infer import NUTS
-from tqdm import tqdm
 
 from probgraph.core import backend
 from probgraph.inference import diagnostics
 from probgraph.inference.arguments import Init, init_by_chain
 from probgraph.inference.bridge.exporting.posterior import Posterior
 from probgraph.inference.mcmc import Settings
+from probgraph.inference.progress import progress_bar
 from probgraph.ppl import Model
 
 WARMUP = 1000
@@ -158,7 +158,9 @@ def _run(
     total, kept = warmup + settings.draws, []
     with (
         ThreadPoolExecutor(settings.threads or os.cpu_count(), "probgraph-numpyro") as pool,
-        tqdm(total=total, desc="NumPyro", unit=" draws", disable=not settings.progress) as bar,
+        progress_bar(
+            total=total, desc="NumPyro", unit=" draws", disable=not settings.progress
+        ) as bar,
     ):
         try:
             for done in range(0, total, CHUNK):

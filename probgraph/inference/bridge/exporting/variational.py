@@ -18,13 +18,13 @@ import numpyro
 from jax.flatten_util import ravel_pytree
 from numpyro.distributions import ImproperUniform, constraints
 from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
-from tqdm import tqdm
 
 from probgraph.core import backend
 from probgraph.core.node import ArrayLike
 from probgraph.inference import results
 from probgraph.inference.bridge.exporting.posterior import Point, Posterior
 from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference.progress import progress_bar
 from probgraph.ppl import Model
 
 GUIDES = {
@@ -140,7 +140,7 @@ def _optimise(svi: SVI, state: Any, rate: float, most: int, progress: bool) -> _
     run = jax.jit(functools.partial(_steps, svi))
     previous = plateau = last = _Round(math.inf, 0.0, 0, True)
     done = skipped = cuts = 0
-    with tqdm(desc="Fitting", unit=" steps", disable=not progress) as bar:
+    with progress_bar(desc="Fitting", unit=" steps", disable=not progress) as bar:
         while done < most:
             count = min(ROUND, most - done)
             state, losses, drift = run(state, rate, count)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,6 +70,13 @@ def compare(
             agrees = bool(abs(own - total) <= slack) if np.isfinite(total) else None
             findings.append(Finding(own, float(total), agrees, bool(is_nan)))
     return found
+
+
+def never_finite(model: Model, scalars: Mapping[str, Node]) -> set[str]:
+    """The names of the graphs that are finite at none of a few points."""
+    graphs = model.bind(list(scalars.values()))
+    values = [computed(graphs, point) for point in _points(model, np.random.default_rng(0))]
+    return {name for name, each in zip(scalars, zip(*values)) if not np.isfinite(each).any()}
 
 
 def _compiled(trace: Trace, latents: Examples) -> Any:

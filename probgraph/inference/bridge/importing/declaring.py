@@ -32,16 +32,15 @@ class ImportedModel(Model):
 
     def __init__(self) -> None:
         super().__init__()
-        self.idle_priors: list[Node] = []
+        self.idle_priors: dict[str, Node] = {}
 
     def log_density(self, values: Mapping[str, ArrayLike]) -> float:
         """NumPyro's joint log density, which leaves out the priors of those entries."""
         total = super().log_density(values)
         if not math.isfinite(total):
             return total
-        return total - float(
-            sum(evaluate(self.bind(self.idle_priors), self.checked_values(values)))
-        )
+        idle = self.bind(list(self.idle_priors.values()))
+        return total - float(sum(evaluate(idle, self.checked_values(values))))
 
 
 class Declarer:
@@ -158,12 +157,15 @@ class Declarer:
         restriction = None if site.restriction is None else site.restriction.build()
         if restriction is not None:  # a flat density is the same under any mask or scale
             return _base(site), None if restriction is constraints.real else restriction
-        mask = None if site.name in self._idle else site.mask
-        return _weighted(_base(site), mask, site.scale), None
+        if site.name not in self._idle:
+            return _weighted(_base(site), site.mask, site.scale), None
+        # A scaled prior is not normalised, so idle entries would pull on its parameters.
+        scale = None if site.scale is None else pg.where(site.mask, site.scale, 1)
+        return _weighted(_base(site), None, scale), None
 
     def _note_idle(self, site: Site, value: Node) -> None:
-        rest = _weighted(_base(site), ~site.mask, site.scale)
-        self.model.idle_priors.append(pg.sum(rest.log_prob_inside(value)))
+        rest = _weighted(_base(site), ~site.mask, None)
+        self.model.idle_priors[site.name] = pg.sum(rest.log_prob_inside(value))
 
     def _bound(self, site: Site) -> Site:
         """The site on the model's own nodes."""

@@ -16,7 +16,7 @@ from probgraph.inference.bridge.importing import checking, series, tracing
 from probgraph.inference.bridge.importing.declaring import Declarer
 from probgraph.inference.bridge.importing.idle import idle_latents
 from probgraph.inference.bridge.importing.plans import filled, positions
-from probgraph.inference.bridge.importing.sites import Site
+from probgraph.inference.bridge.importing.sites import Kind, Site
 from probgraph.inference.bridge.jaxprs import Translator
 from probgraph.inference.bridge.jaxprs.values import type_of
 from probgraph.ppl import Model
@@ -25,7 +25,7 @@ _WIDER = {np.dtype("float32"): np.float64, np.dtype("int32"): np.int64}
 
 
 class _Differs(Exception):
-    """These sites have one of our families, but not as this model uses it."""
+    """NumPyro scores these sites otherwise than our family, or their declared support, says."""
 
     def __init__(self, names: set[str]) -> None:
         self.names = names
@@ -92,7 +92,7 @@ def _imported(program: tracing.Program, latents: tracing.Examples, as_foreign: s
     slots = positions(trace.sites)
     nodes = Translator()(trace.closed, list(leaves.values()), wanted=slots)
     sites: list[Site] = filled(trace.sites, dict(zip(slots, nodes)))
-    native = {site.name for site in sites if site.is_native}
+    assumed = {x.name for x in sites if x.is_native or x.kind is Kind.OBSERVED} - as_foreign
     simulator = functools.partial(series.simulator, program, latents, as_foreign)
 
     declarer = Declarer(sites, leaves, simulator)
@@ -100,21 +100,27 @@ def _imported(program: tracing.Program, latents: tracing.Examples, as_foreign: s
         model = declarer.declare()
     except ValueError as error:
         # NumPyro may score what our family refuses. If it does not, the error comes again.
-        if declarer.current is None or declarer.current.name not in native:
+        if declarer.current is None or declarer.current.name not in assumed:
             raise
         raise _Differs({declarer.current.name}) from error
-    _verify(declarer, checking.compare(model, trace, latents, declarer.groups), native)
+    _verify(declarer, checking.compare(model, trace, latents, declarer.groups), assumed)
     idle = idle_latents(model, sites)
-    return Declarer(sites, leaves, simulator, idle).declare() if idle else model
+    while idle:
+        proper = Declarer(sites, leaves, simulator, idle).declare()
+        # Padding may give masked entries a scale of 0 or NaN, and then they have no prior to keep.
+        if not (undefined := checking.never_finite(proper, proper.idle_priors)):
+            return proper
+        idle = idle - undefined
+    return model
 
 
-def _verify(declarer: Declarer, found: list[list[checking.Finding]], native: set[str]) -> None:
+def _verify(declarer: Declarer, found: list[list[checking.Finding]], assumed: set[str]) -> None:
     wrong: dict[str, checking.Finding] = {}
     for names, findings in zip(declarer.groups, found):
         if declarer.with_nan.intersection(names) and all(x.is_nan for x in findings):
             raise ValueError(f"The log density of {names[0]!r} is NaN, as are some of its data.")
         wrong |= {name: x for name in names for x in findings if x.agrees is False}
-    if differing := native.intersection(wrong):
+    if differing := assumed.intersection(wrong):
         raise _Differs(differing)
     for name, finding in wrong.items():
         raise ValueError(

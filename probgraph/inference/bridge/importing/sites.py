@@ -116,7 +116,7 @@ def sample_site(message: Message, as_foreign: bool, step: Any = None) -> tuple[S
     """
     d, value, scale = message["fn"], _array(message["value"]), message["scale"]
     name, core = own_name(message["name"]), core_of(d)
-    terms = jnp.asarray(d.log_prob(value))
+    terms = _log_prob(d, value)
     scaled = terms if scale is None else scale * terms
     if numpyro_name(core) == "Unit":
         return Site(name, Kind.FACTOR, scaled), Reference.of(scaled)
@@ -159,8 +159,10 @@ def prior_of(
     if kind is Kind.LATENT and numpyro_name(core) == "ImproperUniform":
         support = latent_support(core.support, like.shape)
         return {"prior": plan(Flat), "restriction": support}
+    if kind is Kind.LATENT and _is_restricted(step) and not _is_restricted(core):
+        raise ValueError("A scan drops a support that is set on one object. Set it on a subclass.")
     try:
-        if not as_foreign:
+        if not (as_foreign or (kind is Kind.LATENT and _is_restricted(core))):
             return {"prior": family_of(core), "is_native": True}
     except UnknownFamily:
         pass
@@ -168,10 +170,30 @@ def prior_of(
     if kind is Kind.LATENT:
         inside = latent_support(core.support, like.shape)
         rank = max(rank, core.support.event_dim)
-    elif core._validate_args or not as_foreign:  # or else NumPyro scores data outside the support
+    elif not as_foreign or (core._validate_args and numpyro_name(core)):
+        # Or else `log_prob` may score data outside the support, as a user's hurdle does at zero.
         inside = known_support(core.support)
     step = None if step is None else core_of(step)
     return {"prior": foreign(core, like, rank, inside, kind is Kind.LATENT, step)}
+
+
+def _is_restricted(d: Any) -> bool:
+    """Whether the user has given it, or a part of it, a support other than its family's."""
+    if not (own := getattr(d, "__dict__", None)):
+        return False
+    if numpyro_name(d) == "MixtureGeneral":
+        is_narrower = d._support is not None and numpyro_name(d._support) != "_Real"
+        return is_narrower or any(map(_is_restricted, d.component_distributions))
+    parts = own.get("base_dist"), own.get("_component_distribution")
+    return "support" in own or any(map(_is_restricted, parts))
+
+
+def _log_prob(d: Any, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(d.log_prob(value))
+    except jax.errors.TracerArrayConversionError:
+        # NumPyro checks NumPy's arrays with NumPy, even against a bound that is a latent.
+        return jnp.asarray(d.log_prob(jnp.asarray(value)))
 
 
 def _array(value: Any) -> Any:

@@ -1,0 +1,32 @@
+"""The samplers' progress bar."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any, TextIO
+
+
+def progress_bar(**options: Any) -> Any:
+    """A `tqdm` on standard error. If that is a log on a full disk, the run goes on unseen."""
+    from tqdm import tqdm
+
+    return tqdm(file=_Forgiving(sys.stderr), dynamic_ncols=True, **options)
+
+
+class _Forgiving:
+    """A stream that drops what it cannot write."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
