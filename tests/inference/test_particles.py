@@ -14,6 +14,7 @@ from probgraph.core import backend
 from probgraph.inference.particles import Guide, MarkovProcess, cloud, metropolis
 from probgraph.inference.particles.noise import KeyedStream, quickened
 from probgraph.inference.particles.sweep import Sweep
+from probgraph.inference.particles.warmup import effective_variance
 
 STEPS, PERSISTENCE, SHOCK, NOISE = 20, 0.8, 0.7, 0.5
 Y = np.round(np.sin(np.arange(STEPS)) + np.random.default_rng(0).normal(1, 0.5, STEPS), 2)
@@ -291,3 +292,13 @@ def test_a_seed_fixes_the_draws_and_ctrl_c_keeps_them(fit, monkeypatch):
     with pytest.warns(pg.SamplingWarning, match="Interrupted: each chain has 19 of 30"):
         part = pg.particle_mcmc(fit[0], 30, threads=1, **options)
     np.testing.assert_array_equal(part["posterior"]["x"], whole["posterior"]["x"][:, :19])
+
+
+def test_the_noise_that_tunes_the_particles_is_not_ruled_by_a_rare_low_run():
+    logs = np.random.default_rng(0).normal(-400, 1, 4000)
+    # Over seeds the estimate has an sd of about 0.045.
+    assert effective_variance(logs) == pytest.approx(1, abs=0.2)
+    logs[:20], logs[20:40] = -500, -np.inf
+    assert logs[logs > -np.inf].var() > 40
+    assert effective_variance(logs) == pytest.approx(1, abs=0.25)
+    assert effective_variance(np.full(8, -3.0)) == 0

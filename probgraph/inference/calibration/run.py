@@ -18,6 +18,7 @@ from probgraph.inference.calibration.refitting import OpenModel, Sampler, doubts
 from probgraph.inference.calibration.result import Calibration
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.particles import MarkovProcess
+from probgraph.inference.progress import progress_bar
 from probgraph.ppl import Model
 from probgraph.ppl.variables import Latent, Variable
 
@@ -76,13 +77,12 @@ def calibrate(
     generators = np.random.default_rng(seed).spawn(simulations)
     trial = _Trial(model, simulate, fit, var_names, options)
 
-    from tqdm import tqdm
-
     rows: list[np.ndarray] = []
     failures: dict[int, str] = {}
     doubts: dict[int, str] = {}
     try:
-        for number, rng in enumerate(tqdm(generators, "Calibrating", disable=not progress)):
+        bar = progress_bar(iterable=generators, desc="Calibrating", disable=not progress)
+        for number, rng in enumerate(bar):
             try:
                 ranks, reasons = trial.run(draws, rng)
             except _MISHAPS as error:

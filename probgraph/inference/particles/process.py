@@ -92,7 +92,7 @@ class MarkovProcess(Distribution):
         first = _as_state(initial(rng) if callable(initial) else initial)
         for dtype in (first.dtype, FLOAT):  # whole numbers stay so only if the step keeps them so
             state = placeholder(Type(first.type.shape, dtype), "state")
-            after = _as_state(step(rng, state, self._structure.unflatten(rows)))
+            after = _as_state(step(rng, state, jax.tree.unflatten(self._structure, rows)))
             if np.can_cast(after.dtype, dtype):
                 break
         self._initial, self._initial_operands = _closed([rng.key], pg.astype(first, dtype))
@@ -105,7 +105,7 @@ class MarkovProcess(Distribution):
     @property
     def inputs(self) -> Any:
         """The arrays that have a row for each step."""
-        return self._structure.unflatten(self._inputs)
+        return jax.tree.unflatten(self._structure, self._inputs)
 
     def start(self, rng: Keys) -> Node:
         """A draw of the initial state."""

@@ -164,7 +164,7 @@ class Sweep:
     def _read(self, series: Any) -> Any:
         leaves, structure = jax.tree.flatten(series)
         bound = self.model.bind([pg.asarray(x) for x in leaves])
-        return structure.unflatten(map(self._rows.read, bound))
+        return jax.tree.unflatten(structure, map(self._rows.read, bound))
 
     def _bind(self, graphs: Sequence[Node]) -> list[Node]:
         return self.model.bind(graphs, keep=[self._rng.key, self._state, *self._rows.series])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ _COUNTING = (1, 2, 3)  # the windows after which the number of particles is chos
 _REPEATS = 48  # runs of the filter, in all, that measure its variance
 # Doucet et al. (2015) and Sherlock et al. (2015) find variances of 1 to 3 the most efficient.
 _MOST_VARIANCE = 1.3
+_STUCK = 100.0  # the variance at which a chain would never move
 
 
 class Tuning(NamedTuple):
@@ -145,20 +147,30 @@ def _enough_particles(
 
 
 def variance(chains: list[Chain], estimate: Estimates) -> float:
-    """The variance of the log likelihood at the chains' positions: the median over the chains.
-
-    A run in which every particle dies has no log. It counts as lying 3 from the others' mean.
-    """
+    """The `effective_variance` at the chains' positions: the median over the chains."""
     each = []
     for chain in chains:
         state, rng = chain.state, chain.state.rng()
         chain.state = state._replace(iteration=state.iteration + 1)
         repeats = range(max(_REPEATS // len(chains), 8))
         logs = np.array([estimate(state.position, rng).log_density for _ in repeats])
-        alive = logs[logs > -np.inf]
-        squares = len(alive) * alive.var() if len(alive) else 0
-        each.append((squares + 9 * (len(logs) - len(alive))) / (len(logs) - 1))
+        each.append(effective_variance(logs))
     return float(np.median(each))
+
+
+def effective_variance(logs: np.ndarray) -> float:
+    """The variance of the normal noise that would hold a chain back as much as these estimates'.
+
+    A chain that proposed its own position would accept with the chance E min(w, w') / E w, which is
+    2 Φ(-sd / √2) for normal noise in log w (Pitt et al. 2012). The plain variance is ruled by rare
+    runs that nearly die, which cost a chain only one rejection each.
+    """
+    if not (alive := logs > -np.inf).any():
+        return _STUCK
+    weights = np.sort(np.where(alive, np.exp(logs - logs[alive].max()), 0))
+    larger = np.arange(len(weights))[::-1]
+    chance = 2 * (weights @ larger) / (len(weights) - 1) / weights.sum()
+    return min(2 * NormalDist().inv_cdf(max(chance, 1e-300) / 2) ** 2, _STUCK)
 
 
 def _fitted(draws: np.ndarray, before: Proposal, log_scale: float) -> Proposal:

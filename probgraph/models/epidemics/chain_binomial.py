@@ -134,7 +134,8 @@ class Chain:
         """The chain from these sizes. `inputs` are each day's time and its own parameters."""
 
         def step(rng: RandomStream, state: Node, x: tuple[Node, Values]) -> Node:
-            sizes, counts = self.sizes(state), {}
+            sizes = self.sizes(state)
+            counts: dict[str, Node] = {}
             chances, stays = self.chances(sizes, {**p, **x[1]}, x[0])
             for source, names in self.exits.items():
                 odds = [chances[name] for name in names]

@@ -119,8 +119,8 @@ def foresight(
     def backward(later: tuple[Node, Node], row: tuple[Day, _Linear, Node]) -> tuple[Any, Any]:
         day, line, centre = row
         origin, weighted = keeps @ centre, day.reads.T * line.other_precision
-        slope = keeps @ later[0] + weighted @ (day.counts - day.reads @ origin)
-        curvature = keeps @ later[1] @ keeps.T + weighted @ day.reads
+        slope: Any = keeps @ later[0] + weighted @ (day.counts - day.reads @ origin)
+        curvature: Any = keeps @ later[1] @ keeps.T + weighted @ day.reads
         slope, curvature = _absorb(slope, curvature, adds.T, pg.zeros(moves), line.noise)
         slope, bend = slope - curvature @ (line.base - origin), curvature @ line.gain
         weighted = line.sees.T * line.precision
@@ -134,7 +134,7 @@ def foresight(
 
 
 def _absorb(
-    vector: Node, matrix: Node, rows: Any, targets: Node, precisions: Node
+    vector: Any, matrix: Any, rows: Any, targets: Node, precisions: Node
 ) -> tuple[Node, Node]:
     """Kalman's update of a mean and a covariance, for one noisy value of row . x at a time.
 

@@ -39,8 +39,8 @@ def declare(
     read = [x for x in model.compartments.parameters(people.sizes.shape) if x not in people.values]
     priors, estimated = _with_first_cases(model, priors, initial_infectious)
     defaults = _rate_priors(read, priors)
-    for part in transmission, *model.series:
-        defaults |= part.priors
+    for own in transmission.priors, *(x.priors for x in model.series):
+        defaults |= own
     defaults |= initial_priors(model.compartments, people, priors, estimated)
 
     p, fractions = people.declare(model), ["fatality", *(x.own("reporting") for x in model.series)]
@@ -77,7 +77,7 @@ def _rate_priors(read: list[str], given: Priors) -> dict[str, Prior]:
     """A prior for each name that the rates read, under the name that the user chose for it."""
     found = {}
     for name in ["r0", *(x for x in read if x != "beta")]:
-        if (rate := RATES.get(name)) in given and (name == "r0" or rate not in read):
+        if (rate := RATES.get(name, "")) in given and (name == "r0" or rate not in read):
             if name in given:
                 raise ValueError(f"priors has both {name!r} and {rate!r}, which fix each other.")
             name = rate

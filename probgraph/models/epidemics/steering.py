@@ -107,8 +107,8 @@ class Steering:
         """
         chain, sizes = self.chain, self.chain.sizes(state)
         chances, stays = chain.chances(sizes, {**self.p, **x[1]}, x[0])
-        pulls = self._times(cue.ahead.pull_slope, self._offsets(sizes, cue.ahead.before))
-        pulls = dict(zip(chain.moves, map(pg.add, self._blocks(cue.ahead.pull), pulls)))
+        slopes = self._times(cue.ahead.pull_slope, self._offsets(sizes, cue.ahead.before))
+        pulls = dict(zip(chain.moves, map(pg.add, self._blocks(cue.ahead.pull), slopes)))
         counts: dict[str, Node] = {}
         terms, is_possible = [], pg.asarray(True)
         for source, names in reversed(chain.exits.items()):  # so that a pool's exits are known
@@ -119,7 +119,8 @@ class Steering:
                     chances[name] * (1 - share),
                     self._shortfall(name, sizes, counts, cue),
                 )
-                tilt, push = pg.clip(1 + pulls[name], 1 / MOST_TILT, MOST_TILT), 0.0
+                tilt = pg.clip(1 + pulls[name], 1 / MOST_TILT, MOST_TILT)
+                push: Any = 0.0
                 if name in cue.tallies:
                     terms += [pg.special.xlogy(tally, chances[name] * share), -gammaln(tally + 1)]
                 if short is not None:
@@ -245,7 +246,7 @@ class Steering:
         return rows
 
 
-def _next(counts: Node, days: int) -> Node:
+def _next(counts: Any, days: int) -> Node:
     """For each day, the total over the `days` that follow it."""
     totals = pg.cumsum(counts, 0)
     return totals[np.minimum(np.arange(counts.shape[0]) + days, counts.shape[0] - 1)] - totals

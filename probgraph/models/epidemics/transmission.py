@@ -100,7 +100,7 @@ class RandomWalk(Transmission):
     def __init__(self, every: int = 1) -> None:
         if not (isinstance(every, Integral) and every >= 1):
             raise ValueError(f"every must be a positive number of days, not {every!r}.")
-        self.every = int(every)
+        self.every: int = int(every)
 
     @property
     def priors(self) -> Priors:

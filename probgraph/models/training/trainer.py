@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from probgraph.inference.archive import PathLike
+from probgraph.inference.progress import progress_bar
 from probgraph.models.layers import check_count
 from probgraph.models.training import checkpoints
 from probgraph.models.training.checkpoints import Position
@@ -131,8 +132,6 @@ class Trainer:
             NonFiniteError: A loss, a gradient or a new parameter is NaN or infinite, or the state
                 has become NaN.
         """
-        from tqdm import tqdm
-
         check_count(steps, "steps")
         check_count(evaluate_every, "evaluate_every")
         check_count(checkpoint_every, "checkpoint_every")
@@ -140,13 +139,12 @@ class Trainer:
             raise ValueError("until= needs evaluation rounds. Give the trainer evaluation=.")
         self.interrupted = False
         self._save()  # a path that cannot be written fails before any work is done
-        bar = tqdm(
+        bar = progress_bar(
             desc="Training",
             total=steps,
             initial=self.step,
             unit=" steps",
             disable=not progress,
-            dynamic_ncols=True,
         )
         try:
             while True:
