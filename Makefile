@@ -17,10 +17,10 @@ run: $(VENV)/installed
 	$(BIN)/probgraph $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-slow: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m slow $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m slow $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -30,6 +30,8 @@ def command(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
     monkeypatch.setattr(logging.root, "handlers", [])  # Hydra sets its own
+    # It also closes all other handlers, and absl's would close the stream that pytest captures.
+    monkeypatch.setattr(logging, "_handlerList", [])
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["probgraph", *arguments])

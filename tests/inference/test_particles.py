@@ -296,9 +296,9 @@ def test_a_seed_fixes_the_draws_and_ctrl_c_keeps_them(fit, monkeypatch):
 
 def test_the_noise_that_tunes_the_particles_is_not_ruled_by_a_rare_low_run():
     logs = np.random.default_rng(0).normal(-400, 1, 4000)
-    # Over seeds the estimate has an sd of about 0.045.
-    assert effective_variance(logs) == pytest.approx(1, abs=0.2)
+    # Over seeds the estimate has an sd of about 0.03.
+    assert effective_variance(logs) == pytest.approx(1, abs=0.12)
     logs[:20], logs[20:40] = -500, -np.inf
     assert logs[logs > -np.inf].var() > 40
-    assert effective_variance(logs) == pytest.approx(1, abs=0.25)
+    assert effective_variance(logs) == pytest.approx(1, abs=0.15)
     assert effective_variance(np.full(8, -3.0)) == 0
