@@ -3,6 +3,7 @@ import sys
 
 import hydra
 import pytest
+from hydra.core.hydra_config import HydraConfig
 
 from probgraph.experiments import schema
 from probgraph.experiments.arguments import Arguments
@@ -81,6 +82,8 @@ def tiny(tmp_path, shared_executables):
 def problem(monkeypatch, tmp_path):
     """The model and the data that some overrides ask for, without a fit."""
     monkeypatch.chdir(tmp_path)
+    # Hydra remembers the working directory of an earlier test's command.
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
     schema.register()
 
     def build(*overrides):
