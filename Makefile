@@ -10,7 +10,7 @@ INTERPRETER := $(shell "$(PYTHON)" -c 'import os, sys, zlib; \
 	print(zlib.crc32(f"{os.path.realpath(sys.executable)} {sys.version} {os.getcwd()}".encode()))')
 CREATED := $(VENV)/created-$(INTERPRETER)
 
-.PHONY: run test test-slow lint benchmark
+.PHONY: run test test-slow test-long lint benchmark
 .DELETE_ON_ERROR:
 
 run: $(VENV)/installed
@@ -21,6 +21,9 @@ test: $(VENV)/installed-test
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m slow $(ARGS)
+
+test-long: $(VENV)/installed-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m long $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ def pytest_runtest_setup(item):
     """Quick tests mostly wait for LLVM, so it optimises only for the slow ones, as for users."""
     import jax
 
-    is_quick = item.get_closest_marker("slow") is None
+    is_quick = not any(map(item.get_closest_marker, ("slow", "long")))
     jax.config.update("jax_disable_most_optimizations", is_quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # for the processes they start
 

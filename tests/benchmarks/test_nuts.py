@@ -62,7 +62,7 @@ def test_numpyro_is_given_the_same_density(posterior):
         assert ours.log_density(point) + offset == pytest.approx(density, rel=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "sampler", ["probgraph", "numpyro-dense", "numpyro-mcmc", "nutpie-diagonal"]
 )

@@ -62,7 +62,7 @@ def check_agreement(build, by_hand, values):
 
 
 def seeds(quick, all):
-    return [pytest.param(i, marks=[pytest.mark.slow] * (i >= quick)) for i in range(all)]
+    return [pytest.param(i, marks=[pytest.mark.long] * (i >= quick)) for i in range(all)]
 
 
 @pytest.mark.parametrize("seed", seeds(10, 60))

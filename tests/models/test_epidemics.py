@@ -212,7 +212,7 @@ def test_a_replaced_prior_is_used():
     assert faults(sample_without_warnings(model), expected) == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_seir_gives_no_warning_and_matches_a_long_numpyro_run():
     import jax
     import jax.numpy as jnp

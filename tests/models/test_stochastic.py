@@ -309,7 +309,7 @@ def test_the_kikwit_outbreak_survives_its_unrecorded_days():
     assert (unlikely.died_at == -1).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif("EPIDEMICS" not in os.environ, reason="EPIDEMICS does not name the data")
 def test_kikwit_converges_and_new_outbreaks_look_like_the_data():
     model = ebola.build(ebola.read(os.environ["EPIDEMICS"]))
