@@ -77,7 +77,8 @@ def compile_function(
         text = lowered.as_text() if cache.folder() else ""
         # It is lowering that loads the library behind a custom call, so that cannot be skipped.
         if entry is None or "custom_call" in text:
-            entry = _entry_of_traced(lowered, text, options)
+            # The text leaves out unused arguments, whose types an executable still checks.
+            entry = _entry_of_traced(lowered, text, (options, jax.tree.leaves(example_args)))
             if (compiled := cache.load(entry)) is not None:
                 return compiled
         began = time.perf_counter()
@@ -119,7 +120,7 @@ def _entry_of_traced(lowered: jax.stages.Lowered, text: str, options: object) ->
         captured = fingerprint([*map(np.asarray, lowered._lowering.const_args)])
     except (AttributeError, TypeError):  # no public call lists them, and keys are no NumPy arrays
         return None
-    program = f"{lowered.in_tree}{lowered.in_avals}{lowered.out_tree}{captured}{text}"
+    program = f"{lowered.in_tree}{lowered.out_tree}{captured}{text}"
     return None if captured is None else cache.entry_for(program, options)
 
 
