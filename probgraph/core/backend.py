@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import xla_bridge  # no public call says whether the backend has started
+from jax.sharding import NamedSharding
 
 import probgraph.core.cache as cache
 from probgraph.core.fingerprint import fingerprint
@@ -62,14 +63,15 @@ def compile_function(
     With `one_kernel`, loops become a single piece of single-threaded machine code where XLA can
     do so, which suits small models. `on_compile` is called once tracing is over: XLA then works
     without the GIL, which leaves Python free for other threads. The results may overwrite the
-    arguments at the positions in `donate`.
+    arguments at the positions in `donate`. The program runs on the devices of its arguments.
     """
     prepare()
     with double_precision():
         example_args = jax.tree.map(_outline, example_args)
-        options = _one_kernel_options(example_args) if one_kernel else {}
-        entry = _entry_without_tracing(function, example_args, donate, options)
-        if (compiled := cache.load(entry)) is not None:
+        devices = _devices_of(example_args)
+        options = _one_kernel_options(example_args, devices) if one_kernel else {}
+        entry = _entry_without_tracing(function, example_args, donate, options, devices)
+        if (compiled := cache.load(entry, devices)) is not None:
             return compiled
         lowered = jax.jit(function, donate_argnums=donate).lower(*example_args)
         if on_compile is not None:
@@ -78,8 +80,9 @@ def compile_function(
         # It is lowering that loads the library behind a custom call, so that cannot be skipped.
         if entry is None or "custom_call" in text:
             # The text leaves out unused arguments, whose types an executable still checks.
-            entry = _entry_of_traced(lowered, text, (options, jax.tree.leaves(example_args)))
-            if (compiled := cache.load(entry)) is not None:
+            context = options, jax.tree.leaves(example_args), devices
+            entry = _entry_of_traced(lowered, text, context)
+            if (compiled := cache.load(entry, devices)) is not None:
                 return compiled
         began = time.perf_counter()
         compiled = _compile(lowered, options)
@@ -90,12 +93,18 @@ def compile_function(
 
 def _outline(array: Any) -> jax.ShapeDtypeStruct:
     """An array from a cached executable has a layout in its type, which can break `lax.cond`."""
-    kind = jax.typeof(array)
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+    kind, sharding = jax.typeof(array), getattr(array, "sharding", None)
+    sharding = sharding if isinstance(sharding, NamedSharding) else None
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
 
 
-def _one_kernel_options(example_args: Any) -> dict[str, str]:
-    if jax.default_backend() != "cpu":
+def _devices_of(outlines: Any) -> list[Any]:
+    meshes = [x.sharding.mesh for x in jax.tree.leaves(outlines) if x.sharding is not None]
+    return list(meshes[0].devices.flat) if meshes else jax.local_devices()[:1]
+
+
+def _one_kernel_options(example_args: Any, devices: list[Any]) -> dict[str, str]:
+    if devices[0].platform != "cpu":
         return {}
     is_single = any(x.dtype == np.float32 for x in jax.tree.leaves(example_args))
     is_users = "xla_disable_hlo_passes" in os.environ.get("XLA_FLAGS", "")

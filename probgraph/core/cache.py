@@ -14,12 +14,16 @@ import os
 import pickle
 import platform
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jaxlib.version
 import numpy as np
 from jax.experimental import serialize_executable
+
+import probgraph.core.processes as processes
 
 FOLDER_VARIABLE = "PROBGRAPH_CACHE"
 MOST_BYTES = 2**28
@@ -30,6 +34,8 @@ _DIGEST_BYTES = 32
 def folder() -> Path | None:
     """Where entries are kept, or None if the cache is off or has no private place."""
     chosen = os.environ.get(FOLDER_VARIABLE)
+    if processes.are_several():  # their executables name each other's devices
+        return None
     if chosen == "off" or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
         return None
     try:
@@ -66,7 +72,7 @@ def entry_for(program: str, options: object) -> Path | None:
     return path / (hashlib.sha256(f"{key}{program}".encode()).hexdigest() + _SUFFIX)
 
 
-def load(entry: Path | None) -> jax.stages.Compiled | None:
+def load(entry: Path | None, devices: Sequence[Any]) -> jax.stages.Compiled | None:
     if entry is None:
         return None
     try:
@@ -81,7 +87,7 @@ def load(entry: Path | None) -> jax.stages.Compiled | None:
     try:
         executable, inputs, outputs = pickle.loads(payload)
         return serialize_executable.deserialize_and_load(
-            executable, inputs, outputs, execution_devices=jax.devices()[:1]
+            executable, inputs, outputs, devices[0].client, devices
         )
     except Exception:  # unpickling can raise anything
         return None
