@@ -1,7 +1,7 @@
 """Keeping the processes of one run in step. With a single process, none of this costs anything.
 
 Every process runs the same program, and must launch the same compiled calls in the same order. So
-whatever may differ between them, such as a clock, a file or fresh entropy, is taken from the leader.
+whatever may differ between them, such as a clock, a file or fresh entropy, comes from the leader.
 """
 
 from __future__ import annotations
