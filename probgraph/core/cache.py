@@ -34,7 +34,7 @@ _DIGEST_BYTES = 32
 def folder() -> Path | None:
     """Where entries are kept, or None if the cache is off or has no private place."""
     chosen = os.environ.get(FOLDER_VARIABLE)
-    if processes.are_several():  # their executables name each other's devices
+    if processes.are_joined():  # their executables name each other's devices
         return None
     if chosen == "off" or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
         return None

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from probgraph.core import backend
+from probgraph.core import backend, processes
 
 AXIS = "devices"
 
@@ -26,12 +26,12 @@ Devices = int | Literal["all"] | Sequence[Any]
 def mesh_of(devices: Devices) -> Mesh:
     """A line of devices: the first so many of `jax.devices()`, "all" of them, or those listed."""
     backend.prepare()  # before the question starts the backend
-    chosen = _chosen(devices, jax.devices())
+    chosen = _chosen(devices, jax.devices() if processes.are_several() else jax.local_devices())
     hosts = {device.process_index for device in chosen}
     if hosts != {jax.process_index()} and len(hosts) < jax.process_count():
         raise ValueError(
             f"devices={devices!r} leaves out some of the {jax.process_count()} processes. "
-            'Use "all", or jax.local_devices() for work that this process does alone.'
+            'Use "all", or `with probgraph.this_host_alone():` for work that is not shared.'
         )
     return Mesh(np.array(chosen), (AXIS,), axis_types=(AxisType.Auto,))
 

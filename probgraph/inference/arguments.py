@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.core import processes
 from probgraph.core.node import ArrayLike, Node
 from probgraph.ppl import Model
 
@@ -76,9 +77,16 @@ def listed(names: str | Collection[str]) -> list[str]:
 def opened(
     path: PathLike | None, model: Model, seed: int | None, **fixed: Any
 ) -> Iterator[tuple[int, Checkpoint | None]]:
-    """The seed of a run, and its checkpoint if it has one. `fixed` is all else that sets a draw."""
+    """The seed of a run, and its checkpoint if it has one. `fixed` is all else that sets a draw.
+
+    Every process of a run must call this, and they all get the same seed.
+    """
+    if processes.are_several():
+        from probgraph.inference.checkpoints.agreement import require_same_run
+
+        require_same_run(model, fixed | {"seed": seed, "having a checkpoint": path is not None})
     if path is None:
-        yield secrets.randbits(63) if seed is None else seed, None
+        yield processes.leaders(secrets.randbits(63)) if seed is None else seed, None
         return
     from probgraph.inference.checkpoints import Checkpoint
 

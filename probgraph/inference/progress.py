@@ -6,12 +6,18 @@ import contextlib
 import sys
 from typing import Any, TextIO
 
+from probgraph.core import processes
+
 
 def progress_bar(**options: Any) -> Any:
-    """A `tqdm` on standard error. If that is a log on a full disk, the run goes on unseen."""
+    """A `tqdm` on standard error. If that is a log on a full disk, the run goes on unseen.
+
+    Only the leader's is seen. The others still count, so that all processes take the same paths.
+    """
     from tqdm import tqdm
 
-    return tqdm(file=_Forgiving(sys.stderr), dynamic_ncols=True, **options)
+    stream = _Forgiving(sys.stderr) if processes.is_leader() else _Silent(sys.stderr)
+    return tqdm(file=stream, dynamic_ncols=True, **options)
 
 
 class _Forgiving:
@@ -30,3 +36,8 @@ class _Forgiving:
     def flush(self) -> None:
         with contextlib.suppress(OSError):
             self._stream.flush()
+
+
+class _Silent(_Forgiving):
+    def write(self, text: str) -> None:
+        pass

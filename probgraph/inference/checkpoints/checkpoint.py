@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
+from probgraph.core import processes
 from probgraph.inference import archive
 from probgraph.inference.archive import ArchiveError, PathLike
 from probgraph.inference.checkpoints import identity, locking, trees
@@ -44,6 +45,10 @@ class Checkpoint:
     A sampler calls `verify`, then `stored`. From then on it calls `hold` whenever it has a new
     state, and `offer` as often as it likes.
 
+    Among several processes only the leader touches the file, and it hands what it read to the
+    others. All must enter and `verify`. `hold`, `offer` and leaving wait for no one, so the state
+    must be whole on the leader's host.
+
     Args:
         path: The file.
         model: What is sampled.
@@ -56,24 +61,25 @@ class Checkpoint:
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
         self._path = Path(os.path.realpath(Path(path).expanduser()))
         self._model, self._origin = identity.described(model), Origin.here()
-        self._settings = {name: _plain(value) for name, value in settings.items()}
+        self._settings = identity.plain(settings)
         self._witnesses: dict[str, Witness] = {}
         self._stored: Any = None
+        self._is_writer = processes.is_leader()
         self._state: Callable[[], object] | None = None
         self._began, self._due, self._is_failing = time.perf_counter(), 0.0, False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            try:
-                is_alone = stack.enter_context(locking.locked(self._path))
-            except locking.BusyError:
-                raise CheckpointError(f"{self._path} is in use by another run.") from None
-            self._read()
-            if is_alone:
+            with processes.shared_errors(CheckpointError):
+                is_locked = self._is_writer and self._take_lock(stack)
+                arrays, header = self._read() if self._is_writer else ({}, None)
+            if (header := processes.leaders(header)) is not None:
+                self._take_up(processes.leaders_arrays(arrays), header)
+            if is_locked:
                 archive.discard_drafts(self._path)
+            if self._settings["seed"] is None:
+                self._settings["seed"] = processes.leaders(secrets.randbits(63))
             self._lock = stack.pop_all()
-        if self._settings["seed"] is None:
-            self._settings["seed"] = secrets.randbits(63)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -107,11 +113,12 @@ class Checkpoint:
             agrees = self._agreement(then, now, repeats)
             if name in _FROM_POSTERIOR:
                 agrees &= identity.agree_in_the_bulk(then[:, 0], now[:, 0])
-            if len(wrong := np.flatnonzero(~agrees)):
-                self._refuse(
-                    f"another model or other data: at one point {_contrast(then, now, wrong[0])}. "
-                    "A prior, a likelihood, a constant or a wrapped function has changed"
-                )
+            with processes.shared_errors(CheckpointError):  # tolerances differ between hosts
+                for row in np.flatnonzero(~agrees):
+                    self._refuse(
+                        f"another model or other data: at one point {_contrast(then, now, row)}. "
+                        "A prior, a likelihood, a constant or a wrapped function has changed"
+                    )
             self._witnesses[name] = Witness(points, centring, now)
         if not is_exact:
             _warn(
@@ -148,14 +155,24 @@ class Checkpoint:
         if time.perf_counter() >= self._due:
             self._write()
 
-    def _read(self) -> None:
+    def _take_lock(self, stack: contextlib.ExitStack) -> bool:
+        try:
+            return stack.enter_context(locking.locked(self._path))
+        except locking.BusyError:
+            raise CheckpointError(f"{self._path} is in use by another run.") from None
+
+    def _read(self) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
         path = self._path
         if not os.path.exists(path):
-            return
+            return {}, None
         if not path.is_file():
             raise CheckpointError(f"{path} is not a regular file, so it cannot be a checkpoint.")
         with self._parsing():
             arrays, header, _ = archive.load(path, kind=KIND, version=VERSION)
+        return arrays, header
+
+    def _take_up(self, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
+        with self._parsing():
             self._compare(header["settings"], header["model"])
             self._stored_origin = trees.typed(Origin, header["origin"])
             witnesses, self._stored = trees.joined([header["witnesses"], header["state"]], arrays)
@@ -182,7 +199,7 @@ class Checkpoint:
         return identity.agree(then, now, identity.DRIFT)
 
     def _write(self) -> None:
-        if self._state is None:
+        if self._state is None or not self._is_writer:
             return
         began = time.perf_counter()
         about = {"settings": self._settings, "model": self._model, "origin": self._origin._asdict()}
@@ -216,17 +233,6 @@ class Checkpoint:
             raise CheckpointError(f"{self._path} cannot be read: {error!r}. {_ADVICE}") from error
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"{self._path} is damaged: {error!r}. {_ADVICE}") from error
-
-
-def _plain(setting: Any) -> Any:
-    """A setting as it comes back from JSON, with digests for arrays."""
-    if isinstance(setting, np.ndarray):
-        return identity.digest(setting)
-    if isinstance(setting, Mapping):
-        return {name: _plain(x) for name, x in setting.items()}
-    if isinstance(setting, list | tuple):
-        return [_plain(x) for x in setting]
-    return setting.item() if isinstance(setting, np.generic) else setting
 
 
 def _contrast(then: np.ndarray, now: np.ndarray, row: int) -> str:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from probgraph.core import processes
 from probgraph.core.fingerprint import fingerprint
 from probgraph.ppl import Model
 from probgraph.ppl.variables import Data, Observed, Term
@@ -42,7 +43,9 @@ class Origin(NamedTuple):
     @classmethod
     def here(cls) -> Origin:
         software = fingerprint(()), jax.__version__, np.__version__
-        return cls(digest(str(software)), digest(platform.node()))
+        # Sums across processes round by how many there are.
+        host = platform.node() + f" among {processes.count()}" * processes.are_several()
+        return cls(digest(str(software)), digest(host))
 
 
 def digest(value: str | np.ndarray) -> str:
@@ -51,6 +54,17 @@ def digest(value: str | np.ndarray) -> str:
         return hashlib.sha256(value.encode()).hexdigest()[:32]
     numbers = np.where(np.isnan(value), np.nan, value + 0.0).astype("<f8", order="C")
     return hashlib.sha256(numbers.reshape(-1).data).hexdigest()[:32]
+
+
+def plain(setting: Any) -> Any:
+    """A setting as it comes back from JSON, with digests for arrays."""
+    if isinstance(setting, np.ndarray):
+        return digest(setting)
+    if isinstance(setting, Mapping):
+        return {name: plain(x) for name, x in setting.items()}
+    if isinstance(setting, list | tuple):
+        return [plain(x) for x in setting]
+    return setting.item() if isinstance(setting, np.generic) else setting
 
 
 def described(model: Model) -> dict[str, Any]:
