@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 # The stamp is named after the interpreter, so that another one makes a new environment.
 INTERPRETER := $(shell "$(PYTHON)" -c 'import os, sys, zlib; \
@@ -10,20 +11,28 @@ INTERPRETER := $(shell "$(PYTHON)" -c 'import os, sys, zlib; \
 	print(zlib.crc32(f"{os.path.realpath(sys.executable)} {sys.version} {os.getcwd()}".encode()))')
 CREATED := $(VENV)/created-$(INTERPRETER)
 
-.PHONY: run test test-slow test-long lint benchmark
+# uv installs several times sooner than pip. Where it is absent, or fails because only pip's
+# settings name the index, pip does the work. Bytecode that cannot be written later is written now.
+UV ?= $(shell command -v uv)
+UV_INSTALL = "$(UV)" pip install --quiet --python $(BIN)/python \
+	$(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
+PIP_INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+install = $(if $(UV),$(UV_INSTALL) $(1) ||) $(PIP_INSTALL) $(1)
+
+.PHONY: run test test-slow test-long lint benchmark benchmark-gpu
 .DELETE_ON_ERROR:
 
 run: $(VENV)/installed
 	$(BIN)/probgraph $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m slow $(ARGS)
+	$(PYTEST) -m "slow and not long" $(ARGS)
 
 test-long: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m long $(ARGS)
+	$(PYTEST) -m long $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -34,6 +43,9 @@ lint: $(VENV)/installed-lint
 benchmark: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.nuts $(ARGS)
 
+benchmark-gpu: $(VENV)/installed-cuda
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 $(CREATED):
 	$(if $(INTERPRETER),,$(error $(PYTHON) is not Python 3.11 or later; choose one with PYTHON=))
 	@test ! -e "$(VENV)" || test -f "$(VENV)/pyvenv.cfg" || test -z "$$(ls -A "$(VENV)")" || \
@@ -42,9 +54,9 @@ $(CREATED):
 	@touch $@
 
 $(VENV)/installed: pyproject.toml $(CREATED)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	$(call install,--editable .)
 	@touch $@
 
 $(VENV)/installed-%: pyproject.toml $(CREATED)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(call install,--editable ".[$*]")
 	@touch $@

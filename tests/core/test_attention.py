@@ -48,6 +48,7 @@ def by_jax():
     return run(*case())
 
 
+@pytest.mark.quick_for("None")
 @both_forms
 def test_value_and_gradients_agree_with_jax(block_size):
     for ours, theirs in zip(general(block_size)(*case()), by_jax(), strict=True):

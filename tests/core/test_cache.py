@@ -98,6 +98,7 @@ print("arviz_stats" in sys.modules)
 """
 
 
+@pytest.mark.slow(optimised=False)
 def test_another_process_gets_the_same_draws_without_tracing(folder):
     cold, warm = (
         subprocess.run([sys.executable, "-c", FIT, how], capture_output=True, text=True, check=True)

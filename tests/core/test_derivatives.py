@@ -18,6 +18,7 @@ def test_branches_not_taken_and_infinities_add_nothing():
     assert pg.grad(pg.logsumexp(pg.stack([nothing, 3 * a])), a).eval({a: 1}) == 3
 
 
+@pytest.mark.slow(optimised=False)
 def test_the_incomplete_beta_has_slopes_in_whole_number_shapes():
     y = pg.special.betainc(x[0], x[1], x[2])
     value, gradient = pg.function([x], [y, pg.grad(y, x)])([2, 3, 0.4])

@@ -50,6 +50,7 @@ def test_precision_is_not_lost_unasked():
     assert pg.function([small], small * 2.5, allow_input_downcast=True)(np.ones(2)).dtype == "f"
 
 
+@pytest.mark.usefixtures("shared_executables")
 def test_graphs_and_functions_pickle():
     state = pg.shared(np.array([0.1]))
     y = pg.scan(lambda x, s: s + pg.special.betainc(2.0, x, 0.5), x, state)[0][-1]

@@ -22,6 +22,22 @@ def arguments_of(row):
     return {name: ARRAYS[name] for name in names if name in ARRAYS}
 
 
+@pytest.mark.slow_for(
+    "inc(",
+    "incc(",
+    "incinv(",
+    "inccinv(",
+    "special.iv(",
+    "expm(",
+    "solve(a[0]",
+    "'nuc'",
+    "pinv",
+    "matrix_power",
+    "interp",
+    "t.mT @",
+    "nn.convolve",
+    "abs(xp.linalg.det",
+)
 @pytest.mark.parametrize("row", ROWS)
 def test_value_derivatives_and_batching(row):
     """One compilation gives the value, a gradient, a curvature and a batch, at unknown lengths."""

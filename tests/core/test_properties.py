@@ -61,11 +61,12 @@ def check_agreement(build, by_hand, values):
         assert change == pytest.approx((up - down) / 2, rel=1e-5, abs=1e-12)
 
 
-def seeds(quick, all):
-    return [pytest.param(i, marks=[pytest.mark.long] * (i >= quick)) for i in range(all)]
+def seeds(quick, slow, long):
+    tiers = [()] * quick + [pytest.mark.slow(optimised=False)] * slow + [pytest.mark.long] * long
+    return [pytest.param(seed, marks=tier) for seed, tier in enumerate(tiers)]
 
 
-@pytest.mark.parametrize("seed", seeds(10, 60))
+@pytest.mark.parametrize("seed", seeds(3, 7, 50))
 def test_random_graphs(seed):
     rng = np.random.default_rng(seed)
     expression = random_expression(rng, 2, 14)
@@ -76,7 +77,7 @@ def test_random_graphs(seed):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(16, 150))
+@pytest.mark.parametrize("seed", seeds(3, 7, 140))
 def test_random_scans(seed):
     rng = np.random.default_rng(seed)
     sequence_taps = [[0], [-1, 0], [0, 2]][rng.integers(3)]

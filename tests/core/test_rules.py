@@ -80,6 +80,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.usefixtures("shared_executables")
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_fires_can_be_switched_off_and_changes_no_result(name):
     y = EXAMPLES[name]()

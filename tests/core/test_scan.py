@@ -34,6 +34,9 @@ def test_stopping_early_with_a_gradient():
     assert_array_equal(gradient, [3, 12, 27, 0, 0])
 
 
+@pytest.mark.quick_for(
+    "ys[-1]", "ys[::-1]", "var", "max", "cumsum", "concatenate", "ys[1:] -", "arange(20"
+)
 @pytest.mark.parametrize(
     "use",
     [
@@ -140,6 +143,7 @@ def test_nested_scans_have_third_derivatives():
     assert pg.function([a], [y, third])(2.0) == [8 + 32, 6 + 60 * 4]
 
 
+@pytest.mark.quick_for("True-11-4", "False-0-3")
 @pytest.mark.parametrize(("length", "every"), [(0, 3), (1, 3), (9, 3), (11, 4), (5, 1), (3, 10)])
 @pytest.mark.parametrize("stops", [False, True])
 def test_checkpoints_change_nothing_but_what_is_kept(length, every, stops):

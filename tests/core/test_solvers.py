@@ -41,6 +41,7 @@ def differences(f, x, h=1e-5):
     return np.array([(f(x + h * e) - f(x - h * e)) / (2 * h) for e in np.eye(len(x))])
 
 
+@pytest.mark.quick_for("rk4")
 @each_method
 def test_values_and_gradients_agree_with_scipy(method):
     theta, y0, t = pg.vector("theta"), pg.vector("y0"), pg.vector("t")

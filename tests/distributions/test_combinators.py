@@ -142,6 +142,7 @@ def test_moments(name):
     assert value(d.variance) == pytest.approx(moment(2) - moment(1) ** 2)
 
 
+@pytest.mark.slow(optimised=False)
 def test_truncation_far_in_the_tail():
     mu = pg.scalar("mu")
     d = dist.TruncatedDistribution(dist.Normal(mu, 1), 40, 42)

@@ -96,6 +96,7 @@ with np.errstate(all="ignore"):
     }
 
 
+@pytest.mark.slow_for("clipped count")
 @pytest.mark.parametrize("name", SCALARS)
 def test_entrywise_graphs(name):
     generate, expected = SCALARS[name]

@@ -147,6 +147,7 @@ def rows(big):
     }
 
 
+@pytest.mark.quick_for("float32")
 @pytest.mark.parametrize("name", rows(1.0))
 @pytest.mark.parametrize(
     ("dtype", "big", "tolerance"), [("float64", 2.0**40, 1e-9), ("float32", 2.0**16, 1e-4)]

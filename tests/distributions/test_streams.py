@@ -140,6 +140,7 @@ def walk(scan=pg.scan, **options):
     return scale, [path, pg.grad(path[-1], scale), fixed]
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_loop_draws_at_each_step_and_its_gradient_replays_the_noise():
     scale, outputs = walk()
     path, slope, fixed = pg.function([scale], outputs)(2.0)

@@ -39,6 +39,16 @@ def test_the_table_holds_every_univariate_family():
     assert families - {row.family for row in TABLE} == {dist.Flat}
 
 
+@pytest.mark.slow_for(
+    "BetaBinomial",
+    "HyperGeometric",
+    "Binomial-logits",
+    "Chi2",
+    "HalfStudentT",
+    "InverseGamma",
+    "NegativeBinomial",
+    "VonMises",
+)
 @each_row
 def test_the_bulk_agrees_with_scipy(row):
     family, parameters = symbolic(row, len(row.bulk))

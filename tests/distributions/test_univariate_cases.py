@@ -31,6 +31,7 @@ def test_reported_cases():
     np.testing.assert_allclose(np.hstack(found), np.hstack([y for _, y in checks]), rtol=1e-12)
 
 
+@pytest.mark.slow(optimised=False)
 def test_the_incomplete_beta_has_slopes_in_its_shapes():
     a, b = pg.scalar("a"), pg.scalar("b")
     y = pg.special.betainc(a, b, 0.4)

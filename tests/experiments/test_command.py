@@ -57,6 +57,7 @@ def test_help_lists_the_choices(succeeds):
     assert "task: calibrate, compare, fit, forecast, simulate, train" in succeeds("--help")
 
 
+@pytest.mark.quick_for("fit")
 @pytest.mark.parametrize("file", sorted((ROOT / "conf" / "task").iterdir()), ids=lambda x: x.stem)
 def test_each_task_has_a_script(file, succeeds, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["script", "--cfg", "job", "seed=5"])

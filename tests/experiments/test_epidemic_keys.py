@@ -38,6 +38,7 @@ def assert_same(found, expected):
     np.testing.assert_array_equal(found.coords["day"], expected.coords["day"])
 
 
+@pytest.mark.slow_for("seird")
 @pytest.mark.parametrize("name", ["sir", "seir", "seird"])
 def test_the_defaults_are_the_librarys_own(problem, name):
     options = {"population": 763, "start_date": "1978-01-22"}
@@ -95,6 +96,7 @@ def test_counts_on_the_command_line_do_not_pass_for_the_boarding_schools(problem
     ]
 
 
+@pytest.mark.slow(optimised=False)
 def test_weekly_counts_are_never_taken_for_daily_ones(problem, cases):
     weekly = cases(every=7)["cases"]
     with pytest.raises(ValueError, match=r"7 days apart\. Set data\.every=7"):
@@ -112,6 +114,7 @@ def test_weekly_counts_are_never_taken_for_daily_ones(problem, cases):
     assert problem(*INCIDENCE, "data.every=1").data.counts.isna().sum() == 66
 
 
+@pytest.mark.quick_for("counts0", "counts1")
 @pytest.mark.parametrize(
     ("counts", "override", "notes"),
     [

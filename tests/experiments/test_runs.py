@@ -42,6 +42,7 @@ def test_a_run_is_recorded_and_extended_from_anywhere(succeeds, tiny, tmp_path, 
     assert draws(moved).shape == (4, 300)
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_run_does_not_go_on_as_another(succeeds, refusal, tiny, tmp_path):
     (tmp_path / "beside.py").write_text("")
     (tmp_path / "tiny.py").write_text("import beside\n" + (tmp_path / "tiny.py").read_text())
@@ -82,6 +83,7 @@ def test_an_interrupted_run_says_how_to_go_on(command, succeeds, tiny, tmp_path,
     assert "summary.csv" in succeeds(output.split()[-1])
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_users_config_folder_serves_and_is_not_needed_again(succeeds, refusal, tiny, tmp_path):
     def write(name, text):
         (file := tmp_path / "mine" / f"{name}.yaml").parent.mkdir(parents=True, exist_ok=True)
@@ -142,6 +144,7 @@ def test_a_users_function_gets_the_table_or_it_is_refused(problem, tiny, tmp_pat
         problem(*tiny, *table)
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_sweep_ends_in_one_table_whatever_fails(command, succeeds, tiny, tmp_path, monkeypatch):
     sweep = "--multirun", *tiny, "inference.draws=200", "hydra.sweep.dir=sweep"
     status, output, errors = command(*sweep, "model.args.centre=0.0,'=1+1',9.0")
@@ -171,6 +174,7 @@ def test_a_sweep_ends_in_one_table_whatever_fails(command, succeeds, tiny, tmp_p
         assert errors.endswith("comparison.csv is left as it was.\n")
 
 
+@pytest.mark.slow(optimised=False)
 def test_results_that_a_resumption_leaves_behind_are_named(succeeds, tiny):
     succeeds(*tiny, "inference.draws=100", RUN)
     output = succeeds("resume=run", "inference.draws=120", "inference.log_likelihood=false")

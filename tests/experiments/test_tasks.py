@@ -126,6 +126,7 @@ def test_a_stochastic_model_is_fitted_by_particles(succeeds):
     assert is_drawn("run/fit.png")
 
 
+@pytest.mark.slow(optimised=False)
 def test_simulate_draws_a_users_model_from_its_prior(succeeds, tiny):
     succeeds("task=simulate", *tiny[:2], "task.draws=400", RUN)
     assert (
@@ -136,6 +137,7 @@ def test_simulate_draws_a_users_model_from_its_prior(succeeds, tiny):
     np.testing.assert_allclose(pd.read_csv("run/simulated.csv")["value"], first)
 
 
+@pytest.mark.slow(optimised=False)
 def test_calibrate_writes_the_ranks_and_the_verdict(succeeds, tiny):
     output = succeeds("task=calibrate", *tiny, "task.simulations=12", "inference.draws=9", RUN)
     ranks = pd.read_csv("run/ranks.csv", index_col="simulation")

@@ -24,6 +24,7 @@ def weighted(values, weights):
     return Moments(mean, np.sqrt(np.sum(weights * (values - mean) ** 2) / weights.sum()))
 
 
+@pytest.mark.slow(optimised=False)
 def test_neals_funnel_as_written():
     m = pg.Model()
     v = m.latent("v", dist.Normal(0, 3))
@@ -82,6 +83,7 @@ def test_discrete_entries_that_interact_are_refused(mean):
         sample(m)
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_run_goes_on_to_the_target_ess():
     m = pg.Model()
     m.latent("x", dist.Gamma(2, 1), shape=2)

@@ -159,6 +159,7 @@ def compiled():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.slow(optimised=False)
 def test_only_the_first_fit_compiles(compiled):
     """Whole numbers as data, a gap, a discrete latent, and rows that the rules would reduce."""
     m = pg.Model(coords={"column": ["a", "b"]})

@@ -77,6 +77,7 @@ def test_arviz_takes_the_result_as_it_is(tmp_path):
     assert list(draws_of(idata)) == ["slope"]
 
 
+@pytest.mark.slow(optimised=False)
 def test_constrained_latents_have_their_priors_moments():
     m = pg.Model()
     m.latent("gamma", dist.Gamma(3, 2))

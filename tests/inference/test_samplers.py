@@ -49,6 +49,7 @@ def likelihood(mu):
     return -0.5 * np.sum((Y - mu) ** 2)
 
 
+@pytest.mark.quick_for("hmc")
 @either
 def test_the_posterior_is_exact(sampler):
     idata = sample(awkward(), sampler, draws=5000)

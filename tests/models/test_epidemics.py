@@ -120,6 +120,7 @@ def test_a_delay_in_whole_days_keeps_its_mean(delay):
     assert chances @ np.arange(len(chances)) == pytest.approx(delay.mean.eval(), abs=3e-3)
 
 
+@pytest.mark.slow(optimised=False)
 def test_outcomes_of_groups_meet_the_final_size_equation():
     sizes = pd.Series({"young": 2000.0, "old": 6000.0})
     contacts = pd.DataFrame([[2.0, 1.0], [3.0, 6.0]], ["old", "young"], ["old", "young"])
@@ -158,6 +159,7 @@ def test_a_declaration_of_ones_own_peaks_where_theory_says():
     assert prior["peak"].item() == pytest.approx(1e6 * (1 - (1 + np.log(1.998)) / 2), rel=2e-4)
 
 
+@pytest.mark.slow(optimised=False)
 def test_the_prior_of_a_random_walk_is_one_and_every_draw_is_solved():
     # A rate of 40 a day is far too fast for 8 fixed steps.
     walk, priors = models.RandomWalk(every=2), {"volatility": 0.3, "beta": 40, "gamma": 0.5}

@@ -60,6 +60,7 @@ def test_a_forecast_keeps_the_fitted_path_and_walks_on_from_its_end(fit, ahead):
     }
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_scenario_scales_transmission_from_its_dates_on(fit, ahead):
     changed = models.forecast(*fit, AHEAD, scenario={DATES[40]: 0, "2021-03-21": 0.5}, seed=2)
     ratio = (changed["transmission"] / ahead["transmission"]).values[0]
@@ -122,6 +123,7 @@ def test_refusals(fit, ahead, call, message):
         call(fit, ahead)
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_shorter_span_and_a_new_group_reuse_the_fit():
     options = {"priors": PRIORS, "steps_per_day": 2}
     counts = models.Counts(np.ones((10, 2)), reporting=dist.Beta([2], 2))

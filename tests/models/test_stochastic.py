@@ -144,6 +144,7 @@ def test_the_filter_sums_out_the_infections(small):
     assert (found.paths[..., :4].sum(-1) == 20).all()
 
 
+@pytest.mark.slow(optimised=False)
 def test_no_run_dies_when_exact_counts_need_unlikely_infections(small):
     found = pg.particle_filter(small, {"beta": 0.1}, particles=128, runs=400, seed=1)
     assert_agrees(found, small_exact(0.1), 0.05)

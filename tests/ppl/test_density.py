@@ -22,6 +22,7 @@ def every_kind_of_support():
     return m
 
 
+@pytest.mark.quick_for("0")
 @pytest.mark.parametrize("seed", range(3))
 def test_the_density_is_the_models_times_the_jacobian(seed):
     m = every_kind_of_support()

@@ -63,6 +63,7 @@ OTHERS = (
 )
 
 
+@pytest.mark.slow_for("unknown")
 @pytest.mark.parametrize(
     "name", [*QUICK.split(), *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS.split())]
 )

@@ -144,6 +144,7 @@ def translated(function):
         return x, Translator()(jax.make_jaxpr(function)(X), [x])
 
 
+@pytest.mark.slow_for("others", "weighted logsumexp")
 @pytest.mark.parametrize("name", [*TRANSLATED, *OPAQUE])
 def test_values_and_gradients_are_jaxs(name):
     function = (TRANSLATED | OPAQUE)[name]

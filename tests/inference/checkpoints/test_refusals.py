@@ -34,6 +34,7 @@ def rewrite(path, change):
     archive.save(path, arrays, **FORMAT, metadata=header)
 
 
+@pytest.mark.quick_for("nuts")
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_another_model_or_other_data(name, path):
     run(name, checkpoint=path)
@@ -47,6 +48,7 @@ def test_another_model_or_other_data(name, path):
     assert_refused(path, "other settings: seed was 1, and is now 2", name, seed=2)
 
 
+@pytest.mark.slow(optimised=False)
 def test_another_step_of_a_process(path):
     run("particles", checkpoint=path)
     assert_refused(path, "its filter gives other numbers", "particles", cases.walk(shock=1.001))
@@ -130,6 +132,7 @@ def test_a_file_may_move_and_killed_drafts_are_cleared(path):
     assert set(path.parent.iterdir()) == {moved, other}
 
 
+@pytest.mark.slow(optimised=False)
 def test_another_release_may_round_differently_but_not_change_the_model(path):
     run("nuts", checkpoint=path)
     rewrite(path, lambda header: header["origin"].update(software="another"))
@@ -139,6 +142,7 @@ def test_another_release_may_round_differently_but_not_change_the_model(path):
         run("nuts", cases.groups(prior=2 + 1e-7), checkpoint=path)
 
 
+@pytest.mark.quick_for("slice")
 @pytest.mark.parametrize("name", ["slice", "nested"])
 def test_many_data_hide_no_change_from_another_host(name, path):
     def model(prior):
@@ -151,6 +155,7 @@ def test_many_data_hide_no_change_from_another_host(name, path):
     assert_refused(path, "another model.*a log density was", name, model(2.05))
 
 
+@pytest.mark.slow(optimised=False)
 def test_another_release_may_have_another_filter(path, monkeypatch):
     run("particles", checkpoint=path)
     monkeypatch.setattr(np.random, "PCG64", np.random.PCG64DXSM)  # other keys for the filter
@@ -170,6 +175,7 @@ def test_equal_numbers_are_equal_data():
     assert identity.digest(np.array([True, False])) == identity.digest(np.array([1, 0]))
 
 
+@pytest.mark.quick_for("nuts")
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_a_full_disk_costs_neither_the_draws_nor_the_last_state(name, path, monkeypatch):
     sync, room = os.fsync, [None]
@@ -217,6 +223,7 @@ def test_a_run_that_finds_no_start_leaves_no_file(path):
     assert list(path.parent.iterdir()) == []
 
 
+@pytest.mark.slow(optimised=False)
 def test_nothing_of_it_is_imported_until_it_is_used():
     code = "import sys, probgraph; print([x for x in sys.modules if 'inference.checkp' in x])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

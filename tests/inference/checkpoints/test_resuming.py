@@ -87,6 +87,7 @@ def test_the_nuts_case_changes_its_coordinates_in_both_ways(path):
     assert tuning["warp"]
 
 
+@pytest.mark.quick_for("0.9-nuts", "0.2-nested")
 @pytest.mark.parametrize("name", [*CHAINED, "nested"])
 @pytest.mark.parametrize("share", [0.2, 0.9])
 def test_ctrl_c_leaves_it_resumable(name, share, path, monkeypatch):
@@ -119,6 +120,7 @@ def test_a_finished_run_is_only_read(name, path):
     assert (path.stat().st_ino, path.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
 
+@pytest.mark.quick_for("nuts")
 @pytest.mark.parametrize("name", CHAINED)
 def test_more_draws_extend_a_run_and_fewer_lose_none(name, path):
     short = numbers(run(name, checkpoint=path, draws=20))
@@ -129,6 +131,7 @@ def test_more_draws_extend_a_run_and_fewer_lose_none(name, path):
     assert path.read_bytes() == content
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_target_ess_extends_a_run_as_more_draws_would(path):
     run("nuts", checkpoint=path)
     reached = run("nuts", checkpoint=path, target_ess=1500)
@@ -201,6 +204,7 @@ def test_the_share_of_time_spent_on_writing_is_bounded(path, monkeypatch):
 EXACT = stats.multivariate_normal(cov=4 + 0.25 * np.eye(2)).logpdf([cases.Y[::2], cases.Y[1::2]])
 
 
+@pytest.mark.quick_for("300")
 @pytest.mark.parametrize("calls", [300, 2500, 12_000])
 def test_a_larger_budget_goes_on_as_if_it_had_been_given_at_first(calls, path):
     stopped = run("nested", checkpoint=path, max_calls=calls)
@@ -221,6 +225,7 @@ def test_a_time_limit_counts_every_call(path):
     assert_same(run("nested", checkpoint=path, max_seconds=1e4), run("nested"))
 
 
+@pytest.mark.quick_for("False")
 @pytest.mark.parametrize("importance", [True, False])
 def test_a_stricter_target_adds_to_the_points(importance, path):
     options = {"checkpoint": path, "importance": importance}

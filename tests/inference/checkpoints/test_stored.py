@@ -40,6 +40,7 @@ def test_a_finished_run_gives_the_draws_that_it_gave_then(name, path):
         opened(name, "finished", path, cases.CASES[name][1](prior=2.1))
 
 
+@pytest.mark.quick_for("nuts")
 @pytest.mark.parametrize("name", SMALL)
 def test_a_run_that_was_still_tuning_goes_on_to_the_posterior(name, path):
     if name == "nested":

@@ -93,6 +93,7 @@ def mass(outcome, where):
     return np.exp(shrinkage.integrate(outcome.points).log_weight[where]).sum()
 
 
+@pytest.mark.slow_for("eggbox")
 @pytest.mark.parametrize("name", SQUARE)
 def test_evidence_on_the_square(name):
     outcome = run(
@@ -143,7 +144,8 @@ def wide_and_narrow(u, data):
     )
 
 
-@pytest.mark.parametrize("share", [0.2, pytest.param(0.01, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.2, 0.01])
 def test_a_mode_that_every_run_loses_is_counted_and_warned_of(share):
     problem = Problem(8, wide_and_narrow, (np.array(share),))
     outcome = run_nested(problem, Settings(seed=1, progress=False))
@@ -211,6 +213,7 @@ def test_points_for_the_ess_go_where_the_posterior_is():
     assert counts[bulk] > 600
 
 
+@pytest.mark.slow(optimised=False)
 def test_the_importance_stage_meets_a_tight_target_without_more_points():
     outcome, usual = (run("bump", live_points=200, target_error=x) for x in (2e-3, None))
     assert_right(outcome, 0.0)

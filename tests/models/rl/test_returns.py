@@ -41,6 +41,7 @@ def by_rlax(v_tm1, v_t, r, discount, rho, alpha, lambda_, clip, stop=False):
     return jax.vmap(column, 1, 1)(v_tm1, v_t, r, discount, rho, lambda_)
 
 
+@pytest.mark.quick_for("by_rlax-False")
 @pytest.mark.parametrize(
     ("oracle", "stop"), [(papers_sum, False), (by_rlax, False), (by_rlax, True)]
 )

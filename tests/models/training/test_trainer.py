@@ -102,6 +102,7 @@ def test_draws_follow_from_the_seed_and_the_step():
     assert first.history.evaluation["step"].tolist() == [0, 3, 6, 8]
 
 
+@pytest.mark.slow(optimised=False)
 def test_until_stops_at_an_evaluation_round():
     trainer = noisy_trainer()
     trainer.run(50, evaluate_every=4, until=lambda metrics: metrics["count"] > 5, **QUIET)
@@ -133,6 +134,7 @@ def test_an_optimizer_that_holds_a_key_and_reads_the_loss_resumes(tmp_path):
     assert path.read_bytes() == stored(whole, tmp_path)
 
 
+@pytest.mark.quick_for("batch")
 @pytest.mark.parametrize("place", ["batch", "history"])
 def test_ctrl_c_loses_nothing(tmp_path, monkeypatch, place):
     calls = itertools.count()
