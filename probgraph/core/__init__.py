@@ -188,6 +188,7 @@ from probgraph.core.ops.shapes import (
     swapaxes,
     transpose,
 )
+from probgraph.core.ops.sharding import shard
 from probgraph.core.ops.special_functions import softplus
 from probgraph.core.printing import debug_print, dprint, to_dot
 from probgraph.core.solvers.fixed_point import fixed_point
@@ -220,8 +221,8 @@ __all__ = [
     "odeint", "one_hot", "ones", "ones_like", "outer", "pad", "percentile", "polyval", "power",
     "prod", "ptp", "quantile", "rad2deg", "ravel", "real", "reciprocal", "reduce", "remainder",
     "repeat", "reshape", "rint", "roll", "round", "scalar", "scan", "scan_checkpoints",
-    "searchsorted", "segment_sum", "select", "shape", "shared", "sigmoid", "sign", "sin", "sinh",
-    "softplus", "sort", "special", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "searchsorted", "segment_sum", "select", "shape", "shard", "shared", "sigmoid", "sign", "sin",
+    "sinh", "softplus", "sort", "special", "split", "sqrt", "square", "squeeze", "stack", "std",
     "stop_gradient", "substitute", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan",
     "tanh", "tensor", "tensordot", "tile", "to_dot", "to_jax", "top_k", "trace", "transpose",
     "trapezoid", "tril", "triu", "true_divide", "trunc", "until", "var", "vdot", "vecdot", "vector",

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import io_callback
 
 _failures: deque[BaseException] = deque(maxlen=16)  # XLA passes on only their text
 
@@ -51,7 +52,12 @@ def compute_on_host(
     def in_place(_: Any, result: Any, *buffers: Any) -> None:
         np.asarray(result)[...] = computed(*(np.asarray(x).copy() for x in buffers))
 
-    if jax.default_backend() == "cpu" and (wrap := _buffer_callback()) is not None:
+    # With several devices, each would make this call, where `pure_callback` makes it once.
+    if (
+        jax.default_backend() == "cpu"
+        and not _is_divided(args)
+        and (wrap := _buffer_callback()) is not None
+    ):
         return wrap(in_place, jax.ShapeDtypeStruct(shape, dtype), vmap_method="sequential")(*args)
 
     decode = _decoder(args)
@@ -76,7 +82,20 @@ def _buffer_callback() -> Any:
 def run_on_host(action: Callable[..., None], *args: Any) -> None:
     """Call `action(*args)` for its effect, in the order of the program."""
     decode = _decoder(args)
-    jax.debug.callback(lambda *raw: action(*decode(raw)), *map(_bytes, args), ordered=True)
+
+    def act(*raw: Any) -> None:
+        action(*decode(raw))
+
+    if _is_divided(args):  # JAX can keep only this kind in order across devices
+        io_callback(act, None, *map(_bytes, args), ordered=True)
+    else:
+        jax.debug.callback(act, *map(_bytes, args), ordered=True)
+
+
+def _is_divided(args: Sequence[Any]) -> bool:
+    """Whether XLA is to partition the program that is being traced."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args)]
+    return any(mesh.auto_axes and mesh.size > 1 for mesh in meshes)
 
 
 def _bytes(x: Any) -> jax.Array:

@@ -10,8 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from numpy.typing import DTypeLike
 
+from probgraph.core.devices import placed
 from probgraph.core.late import core
 from probgraph.core.node import ArrayLike, Node, Op, intern
 from probgraph.core.types import Shape, ShapeError, Type, as_dtype, shapes_agree
@@ -73,11 +75,16 @@ class Constant(Op):
 
 @dataclass(eq=False)
 class Shared(Op):
-    """An input that brings its own value, and keeps it between calls."""
+    """An input that brings its own value, and keeps it between calls.
+
+    Attributes:
+        mesh: Unless the value is on the host, the devices that each hold it. None is JAX's default.
+    """
 
     type: Type
     value: Any
     name: str | None = None
+    mesh: Mesh | None = None
     foldable = False
 
     def __call__(self, *inputs: Node) -> Node:
@@ -85,13 +92,16 @@ class Shared(Op):
 
     def __getstate__(self) -> dict[str, Any]:
         # A device array would be narrowed to 32 bits when it is loaded.
-        return vars(self) | {"value": np.array(self.value)}
+        return vars(self) | {"value": np.array(self.value), "mesh": None}
 
-    def on_device(self) -> jax.Array:
-        """The value, moved to the device once. Call it in double precision."""
-        if isinstance(self.value, np.ndarray):
-            self.value = jax.device_put(self.value, may_alias=False)
+    def on_device(self, mesh: Mesh | None = None) -> jax.Array:
+        """The value, moved only if it is elsewhere. Call it in double precision."""
+        if self.mesh is not mesh or isinstance(self.value, np.ndarray):
+            self.value, self.mesh = self._moved(np.asarray(self.value), mesh), mesh
         return self.value
+
+    def _moved(self, value: np.ndarray, mesh: Mesh | None) -> jax.Array:
+        return jax.device_put(value, may_alias=False) if mesh is None else placed(value, mesh)
 
     def infer(self, *inputs: Node) -> Type:
         return self.type

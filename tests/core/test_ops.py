@@ -96,7 +96,7 @@ def test_the_table_names_every_array_function():
     asarray constant tensor scalar vector matrix shared function grad jvp vjp jacobian hessian
     hessian_vector_product custom_gradient stop_gradient verify_grad vectorize substitute loop scan
     scan_checkpoints map reduce foldl foldr until while_loop cond to_jax wrap_jax wrap_numpy dprint
-    to_dot debug_print shape broadcast_shapes broadcast_arrays linalg fft special nn
+    to_dot debug_print shard shape broadcast_shapes broadcast_arrays linalg fft special nn
     absolute conjugate mod true_divide amax amin around psi sigmoid softplus log1mexp
     power invert bitwise_and bitwise_or bitwise_xor odeint fixed_point
     """  # not array functions, other names for one in the table, operators, or in test_solvers.py

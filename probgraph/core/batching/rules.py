@@ -39,6 +39,7 @@ from probgraph.core.ops.shapes import (
     sum_to,
     swapaxes,
 )
+from probgraph.core.ops.sharding import Shard
 
 Inputs = Sequence[Lanes]
 
@@ -71,7 +72,7 @@ def _(op: Reduction, node: Node, inputs: Inputs, length: Any) -> Lanes:
     return Lanes(type(op)(tuple(axis + 1 for axis in op.axes))(inputs[0].node))
 
 
-@batch_op.register(Cumulative | Concatenate)
+@batch_op.register(Cumulative | Concatenate | Shard)
 def _(op: Any, node: Node, inputs: Inputs, length: Any) -> Lanes:
     return Lanes(dataclasses.replace(op, axis=op.axis + 1)(*(x.full(length) for x in inputs)))
 

@@ -9,11 +9,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from probgraph.core.backend import compile_function, double_precision
-from probgraph.core.compiling import nan_hunt
+from probgraph.core.compiling import layout, nan_hunt
 from probgraph.core.compiling.checks import Checks
 from probgraph.core.compiling.program import Program
+from probgraph.core.devices import Devices, mesh_of, to_host
 from probgraph.core.graph import MissingInputError, free_variables, substitute
 from probgraph.core.leaves import Constant, SharedVariable, conform, placeholder
 from probgraph.core.loops.padded import Padded
@@ -41,6 +43,8 @@ class Function:
         disabled: frozenset[str],
         debug: bool,
         name: str | None,
+        devices: Devices | None = None,
+        axes: Sequence[int | None] = (),
     ) -> None:
         self.inputs, self.outputs, self.updates = list(inputs), outputs, dict(updates)
         self.name, self._allow_downcast = name, allow_input_downcast
@@ -51,6 +55,8 @@ class Function:
         read = [x for x in _shared_variables(self._results, self.inputs) if x not in updates]
         self._shared = [*read, *updates]
         self._variables = [*self.inputs, *self._shared]
+        self._mesh = None if devices is None else mesh_of(devices)
+        self._devices, self._axes = devices, tuple(axes)
         self._exact = self._usual = _Form(self._results, self._variables)
         if any(self._exact.sets_size):
             # One compilation serves data[i * n : (i + 1) * n] for every i but a short last batch.
@@ -62,7 +68,7 @@ class Function:
     def __call__(self, *args: ArrayLike, **kwargs: ArrayLike) -> Any:
         values = self._bind(args, kwargs)
         with double_precision():
-            values += [x.op.on_device() for x in self._shared]
+            values += [x.op.on_device(self._mesh) for x in self._shared]
             try:
                 outputs, updated = self._version_for(self._usual, values).run(values)
             except (ValueError, IndexError):
@@ -101,7 +107,9 @@ class Function:
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self._allow_downcast, self._disabled, self._debug, self.name
-        return Function, (self.inputs, self.outputs, self.updates, *options)
+        # Devices belong to a process, so only their number can be kept.
+        devices = len(self._devices) if isinstance(self._devices, list | tuple) else self._devices
+        return Function, (self.inputs, self.outputs, self.updates, *options, devices, self._axes)
 
     def _bind(self, args: Sequence[ArrayLike], kwargs: Mapping[str, ArrayLike]) -> list[Any]:
         """The arguments in order, and in their inputs' dtypes. `_specialise` checks the shapes."""
@@ -144,7 +152,8 @@ class Function:
         for variable, value in zip(reversed(self.updates), reversed(results)):
             if not shapes_agree(variable.type.shape, value.type.shape):
                 raise TypeError(f"The update for {variable} has another shape: it is {value.type}.")
-        return _Version(arguments, results, len(self.updates), self._disabled, self._debug)
+        options = self._disabled, self._debug, self._mesh, self._axes
+        return _Version(arguments, results, len(self.updates), *options)
 
 
 class _Form:
@@ -166,7 +175,12 @@ class _Version:
         updates: int,
         disabled: frozenset[str],
         debug: bool,
+        mesh: Mesh | None,
+        axes: Sequence[int | None],
     ) -> None:
+        # It is by its arguments that a program is known to run on several devices.
+        self._mesh = mesh if arguments else None
+        self._axes = [*axes, *[None] * (len(arguments) - len(axes))]
         self.fired: Counter[str] = Counter()
         results = rewrite(resolve_windows(results), [STABILISE], disabled, self.fired)
         self._count, self._state = len(results), slice(len(results) - updates, len(results))
@@ -193,21 +207,26 @@ class _Version:
 
     @functools.cached_property
     def _compiled(self) -> tuple[jax.stages.Compiled, Any]:
-        constants = jax.device_put(self.program.constants)
-        examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.program.inputs]
-
-        count = len(examples)
+        mesh, count = self._mesh, len(self.program.inputs)
+        constants = [layout.laid_out(x, mesh) for x in self.program.constants]
+        examples = [layout.outline(x, mesh, i) for x, i in zip(self.program.inputs, self._axes)]
 
         def run(*arrays: Any) -> list[Any]:
-            return self.program(arrays[:count], arrays[count:])
+            found, first = self.program(arrays[:count], arrays[count:]), self._state.start
+            return [*found[:first], *layout.copied(found[first:], mesh)]
 
-        donated = tuple(range(count - self._donated, count))
-        return compile_function(run, *examples, *constants, donate=donated), constants
+        donated, whole = tuple(range(count - self._donated, count)), layout.partitioned(run, mesh)
+        return compile_function(whole, *examples, *constants, donate=donated), constants
 
     def run(self, values: list[Any]) -> tuple[list[np.ndarray], list[jax.Array]]:
         """The outputs, and the new state. Call it in double precision."""
         executable, constants = self._compiled
-        found = executable(*values, *constants)
+        if self._mesh is None:
+            found = executable(*values, *constants)
+        else:
+            arrays = [layout.laid_out(x, self._mesh, i) for x, i in zip(values, self._axes)]
+            found = executable(*arrays, *constants)
+            found[: self._state.start] = to_host(found[: self._state.start])
         if self.program.calls_host:
             jax.block_until_ready(found)
             jax.effects_barrier()

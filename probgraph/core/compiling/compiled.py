@@ -13,6 +13,8 @@ import numpy as np
 
 from probgraph.core import graph
 from probgraph.core.compiling.callable import DONATION, Function
+from probgraph.core.compiling.layout import checked_axis
+from probgraph.core.devices import Devices
 from probgraph.core.graph import free_variables
 from probgraph.core.leaves import SharedVariable, as_node, placeholder
 from probgraph.core.node import ArrayLike, Node, toposort
@@ -34,6 +36,8 @@ def function(
     on_unused_input: Literal["raise", "warn", "ignore"] = "ignore",
     disable_rules: str | Collection[str] = (),
     no_default_updates: bool = False,
+    devices: Devices | None = None,
+    split: Sequence[Node] | Mapping[Node, int] = (),
     debug: bool = False,
     name: str | None = None,
 ) -> Function:
@@ -52,10 +56,15 @@ def function(
         disable_rules: The names of rewrite rules to switch off, or "all".
         no_default_updates: Whether to leave random streams as they are, so that each call makes
             the same draws.
+        devices: A count, "all" or a list of JAX devices to divide the work among. The results
+            are those of one device, up to rounding.
+        split: The inputs to divide among the devices: a list, or a dict that gives each an axis
+            other than the first. Each device gets a copy of the rest.
         debug: Whether a NaN in a result is an error, which names the node that made it.
         name: A name for messages.
     """
     inputs = checked_inputs(inputs)
+    axes = _split_axes(inputs, split, devices)
     leaves, structure = jax.tree.flatten(outputs)
     new_values = _replacements(updates, "update")
     if others := [x for x in new_values if not isinstance(x, SharedVariable)]:
@@ -77,6 +86,8 @@ def function(
         rule_names(disable_rules, [*RULES, DONATION]),
         debug,
         name,
+        devices,
+        axes,
     )
 
 
@@ -112,6 +123,21 @@ def checked_inputs(inputs: Sequence[Node]) -> list[Node]:
     if repeated := [x for x, count in Counter(inputs).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is among the inputs twice.")
     return list(inputs)
+
+
+def _split_axes(inputs: Sequence[Node], split: Any, devices: Devices | None) -> list[int | None]:
+    """For each input, the axis to divide, if any."""
+    if not isinstance(split, list | tuple | Mapping):
+        raise TypeError(f"split must be a list of inputs, or a dict of their axes, not {split!r}.")
+    if split and devices is None:
+        raise ValueError('split= needs devices= to divide the inputs among, such as "all".')
+    axes: dict[Node, int | None] = dict.fromkeys(inputs)
+    for x in split:
+        if not isinstance(x, Node) or x not in axes:
+            hint = " To divide the work on any other node, use pg.shard." * isinstance(x, Node)
+            raise ValueError(f"Only an input can be split, and {x!r} is not one of {inputs}.{hint}")
+        axes[x] = checked_axis(split[x] if isinstance(split, Mapping) else 0, x.ndim, x)
+    return list(axes.values())
 
 
 def _replacements(pairs: Pairs | None, role: str) -> dict[Any, Node]:

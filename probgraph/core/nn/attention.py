@@ -18,6 +18,7 @@ from probgraph.core.ops.elementwise import where
 from probgraph.core.ops.identity import require_lengths
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.shapes import broadcast_to, expand_dims, reshape, swapaxes
+from probgraph.core.ops.sharding import shard
 from probgraph.core.types import ShapeError
 
 _SCORE_AXES = "batch", "heads", "queries", "keys"
@@ -35,6 +36,7 @@ def dot_product_attention(
     dropout: float = 0.0,
     rng: Keys | None = None,
     block_size: int | None = None,
+    split_heads: bool = False,
 ) -> Node:
     """softmax(scale query · key + bias) value, over the keys that each query may see.
 
@@ -53,6 +55,8 @@ def dot_product_attention(
         rng: A `RandomStream`.
         block_size: If given, scores are held for this many queries and keys at a time, so that
             memory is linear in the length, for the gradient too.
+        split_heads: Whether to divide the heads among the `devices=` of the function or trainer,
+            so that each device computes the scores of its own heads alone.
 
     Returns:
         (batch, queries, heads, value depth).
@@ -88,8 +92,10 @@ def dot_product_attention(
         query, key, value = where(sees, query, 0), where(is_seen, key, 0), where(is_seen, value, 0)
     elif causal and (queries <= keys) is not True:
         query = where(arange(queries)[:, None] >= queries - keys, query, 0)
-    weighted, total = method.sums(query * _scale(scale, query), key, value)
-    y = swapaxes(weighted / (total + (total == 0)), 1, 2)
+    operands = query * _scale(scale, query), key, value
+    weighted, total = method.sums(*(shard(x, 1) if split_heads else x for x in operands))
+    y = weighted / (total + (total == 0))
+    y = swapaxes(shard(y, 1) if split_heads else y, 1, 2)
     return astype(y, np.float16) if is_half else y
 
 

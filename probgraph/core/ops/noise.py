@@ -18,11 +18,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 
+from probgraph.core import processes
 from probgraph.core.leaves import Shared, SharedVariable, as_node
 from probgraph.core.loops.enclosing import enclosing_steps
 from probgraph.core.node import Node
 from probgraph.core.ops.foreign import JaxOp
+from probgraph.core.ops.sharding import enclosing_mesh
 from probgraph.core.types import INT, Type
 
 _WORD = np.dtype("uint32")
@@ -34,6 +37,11 @@ class KeyState(Shared):
     @property
     def label(self) -> str:
         return "random state"
+
+    def _moved(self, value: np.ndarray, mesh: Mesh | None) -> jax.Array:
+        if mesh is not None and mesh.is_multi_process:  # each process may have its own entropy
+            value = np.array(processes.leaders(value.tolist()), _WORD)
+        return super()._moved(value, mesh)
 
 
 def advanced(state: Node) -> Node:
@@ -189,7 +197,10 @@ def _uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
 
 def _flat(draw: Callable[..., Any], key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Any:
     """The same numbers, drawn as a vector. XLA takes seconds to unroll a draw's short axes."""
-    return draw(key, (math.prod(shape),) if shape else (), dtype).reshape(shape)
+    # With a batch's and its heads' axes kept apart, each device can draw its own share alone.
+    kept = 0 if enclosing_mesh() is None else 2
+    merged = (*shape[:kept], math.prod(shape[kept:])) if shape[kept:] else shape
+    return draw(key, merged, dtype).reshape(shape)
 
 
 def _by_rejection(key: jax.Array, like: jax.Array, propose: Callable[[jax.Array], Any]) -> Any:

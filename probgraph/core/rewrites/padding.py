@@ -25,6 +25,7 @@ from probgraph.core.ops.identity import Named, Output, Require, StopGradient, re
 from probgraph.core.ops.indexing import Index, array_axes, fill
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Dim, Reshape, as_length, expand_dims
+from probgraph.core.ops.sharding import Shard
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.rule import rule
 
@@ -116,7 +117,7 @@ def _(op: Dim, node: Node, inputs: list[Node], length: Node) -> Node:
     return op(*inputs) if op.axis else length
 
 
-@_on_buffers.register(Elementwise | Cast | Named | StopGradient | Cumulative)
+@_on_buffers.register(Elementwise | Cast | Named | StopGradient | Shard | Cumulative)
 def _(op: Op, node: Node, inputs: list[Node], length: Node) -> Node | None:
     histories = [x for x in node.inputs if isinstance(x.op, Padded)]
     if any(x.ndim < node.ndim for x in histories):

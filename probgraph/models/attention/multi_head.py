@@ -31,6 +31,7 @@ class MultiHeadAttention:
         memory_width: That of the memory in cross attention, if it is not `width`.
         dropout: The chance that an attention weight is dropped, in a call with `rng=`.
         block_size: If given, attention is blockwise, in memory that is linear in the length.
+        split_heads: Whether to divide the heads among the `devices=` of the function or trainer.
         gain: The size of the output layer's first weights.
     """
 
@@ -40,6 +41,7 @@ class MultiHeadAttention:
     memory_width: int | None = None
     dropout: float = 0.0
     block_size: int | None = None
+    split_heads: bool = False
     gain: float = 1.0
 
     def __post_init__(self) -> None:
@@ -139,7 +141,7 @@ class MultiHeadAttention:
 
     def _attend(self, params: Params, *operands: Node, **options: Any) -> Node:
         options |= {"dropout": self.dropout, "block_size": self.block_size}
-        y = pg.nn.dot_product_attention(*operands, **options)
+        y = pg.nn.dot_product_attention(*operands, split_heads=self.split_heads, **options)
         return self._parts["output"](params["output"], pg.reshape(y, (*y.shape[:2], self.width)))
 
 

@@ -73,7 +73,7 @@ class ActorLearner:
                 raise ValueError(f"In ActorLearner, {name} must be at least 0, not {value!r}.")
 
     def trainer(self, optimizer: Any, **options: Any) -> Trainer:
-        """A trainer for this learner. `options` are its `seed`, `checkpoint` and `about`."""
+        """A trainer for this learner. It takes `seed`, `checkpoint`, `about` and `devices`."""
         # Only the form of the state matters, since the first step fills it in.
         form = {
             "weights": self.network.init(0),

@@ -92,7 +92,7 @@ def rollout(
         fresh = begin_episodes(environment, rng, count)
         return select(row.terminated | row.truncated, fresh, after), row
 
-    return pg.loop(step, episodes, length=steps)
+    return pg.loop(step, _by_member(episodes), length=steps)
 
 
 def episode_returns(
@@ -109,7 +109,7 @@ def episode_returns(
         return select(over, before, after), over | ended
 
     start = begin_episodes(environment, rng, count), pg.zeros(count, bool)
-    return pg.while_loop(lambda carry: ~pg.all(carry[1]), step, start)[0].returns
+    return pg.while_loop(lambda carry: ~pg.all(carry[1]), step, _by_member(start))[0].returns
 
 
 def select(condition: Node, chosen: Any, others: Any) -> Any:
@@ -117,6 +117,11 @@ def select(condition: Node, chosen: Any, others: Any) -> Any:
     return jax.tree.map(
         lambda x, y: pg.where(shapes.along_leading_axes(condition, x), x, y), chosen, others
     )
+
+
+def _by_member(tree: Any) -> Any:
+    """With `devices=`, each device plays its share of the environments."""
+    return jax.tree.map(lambda x: pg.shard(x) if pg.asarray(x).ndim else x, tree)
 
 
 def _play(

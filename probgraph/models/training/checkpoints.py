@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from probgraph.core import processes
+from probgraph.core.compiling.layout import is_key
 from probgraph.inference import archive
 from probgraph.inference.archive import ArchiveError, PathLike
 from probgraph.models.training.history import History, Table
@@ -30,7 +31,9 @@ class Position(NamedTuple):
 
 
 def save(path: PathLike, position: Position, history: History, about: Mapping[str, Any]) -> None:
-    """Write a checkpoint, over nothing but another."""
+    """Write a checkpoint, over nothing but another. Of several processes, only the leader does."""
+    if not processes.is_leader():
+        return
     archive.check_replaceable(path, kind=_KIND, version=_VERSION)
     arrays: dict[str, np.ndarray] = {}
     for root in _TREES:
@@ -44,8 +47,17 @@ def save(path: PathLike, position: Position, history: History, about: Mapping[st
 def load(
     path: PathLike, like: Position, seed: int | None, about: Mapping[str, Any]
 ) -> tuple[Position, History]:
-    """Read a checkpoint of a run with the same arrays as `like`, `about`, and `seed` if given."""
-    arrays, metadata, _ = archive.load(path, kind=_KIND, version=_VERSION)
+    """Read a checkpoint of a run with the same arrays as `like`, `about`, and `seed` if given.
+
+    Of several processes, the leader reads it and hands it on.
+    """
+    arrays: dict[str, np.ndarray] = {}
+    metadata: dict[str, Any] = {}
+    with processes.shared_errors(ArchiveError, OSError):
+        if processes.is_leader():
+            arrays, metadata, _ = archive.load(path, kind=_KIND, version=_VERSION)
+    if processes.are_several():
+        arrays, metadata = processes.leaders_arrays(arrays), processes.leaders(metadata)
     try:
         saved = {**metadata["about"], "seed": int(metadata["seed"])}
         step = int(metadata["step"])
@@ -69,14 +81,10 @@ def load_params(path: PathLike, like: Any) -> Any:
     return _restored(path, arrays, as_arrays(like, "params"), "params")
 
 
-def _is_key(x: Any) -> bool:
-    """Some optimisers hold a random key, which NumPy can take only as its words."""
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def _stored(tree: Any, root: str) -> dict[str, np.ndarray]:
+    """Some optimisers hold a random key, which is stored as its words."""
     return {
-        name: np.asarray(jax.random.key_data(x) if _is_key(x) else x)
+        name: np.asarray(jax.random.key_data(x) if is_key(x) else x)
         for name, x in named_leaves(tree, root).items()
     }
 
@@ -94,7 +102,7 @@ def _restored(path: PathLike, arrays: Mapping[str, np.ndarray], like: Any, root:
         raise ArchiveError(f"{path} belongs to another model or optimizer: in it, {difference}.")
     leaves = [
         jax.random.wrap_key_data(found[name], impl=jax.random.key_impl(x))
-        if _is_key(x)
+        if is_key(x)
         else found[name]
         for name, x in named_leaves(like, root).items()
     ]

@@ -53,6 +53,25 @@ def in_batches(data: Any, batch_size: int) -> list[Any]:
     return [batch(start) for start in range(0, count, batch_size)]
 
 
+def batch_axes(batch: Any, batch_axis: Any) -> list[int | None]:
+    """For each array of a batch, the axis that runs over its examples, if it has one.
+
+    `batch_axis` has the batch's nesting, or stops short of it. An array with too few axes has none.
+    """
+    axes: list[int | None] = []
+
+    def note(axis: Any, part: Any) -> None:
+        if axis is not None and (type(axis) is not int or axis < 0):
+            raise ValueError(f"{axis!r} is not None or a whole number of at least 0")
+        axes.extend(None if axis is None or axis >= x.ndim else axis for x in jax.tree.leaves(part))
+
+    try:
+        jax.tree.map(note, batch_axis, batch, is_leaf=lambda x: x is None)
+    except ValueError as error:
+        raise ValueError(f"batch_axis={batch_axis!r} does not fit the batch: {error}") from None
+    return axes
+
+
 def _rows(data: Any) -> tuple[Any, int]:
     data = as_arrays(data, "data")
     shapes = {name: x.shape for name, x in named_leaves(data, "data").items()}

@@ -47,7 +47,7 @@ class Loss:
         value: The scalar to minimise, a mean over the batch. An evaluation that has metrics
             alone may give None.
         weight: How many things it is the mean of, such as the tokens that are not padding. By
-            default, the length of the first axis of the batch's first array.
+            default, the length of the batch's first array along its `batch_axis`.
         metrics: More scalars to record, by name. Each is a mean with the same weight, or a pair
             (mean, weight).
         state: The next non-trainable state. None keeps it. Evaluation never changes it.
@@ -73,13 +73,22 @@ class Outcome(NamedTuple):
 class Objective:
     """A loss function's graph, built and checked for arguments of these shapes."""
 
-    def __init__(self, loss: LossFunction, params: Any, state: Any, batch: Any, training: bool):
+    def __init__(
+        self,
+        loss: LossFunction,
+        params: Any,
+        state: Any,
+        batch: Any,
+        axes: Sequence[int | None],
+        training: bool,
+    ) -> None:
         params, state = _inputs(params, "params"), _inputs(state, "state")
         batch, step = _inputs(batch, "batch"), pg.scalar("step", "int64")
         rng = RandomStream(0)
         (stream,) = free_variables([rng.next_key()])
         found = _as_loss(loss(params, batch, Context(rng, training, state, step)))
-        outcome = Outcome(_metrics(found, batch, training))
+        weight = _rows(batch, axes, training) if found.weight is None else found.weight
+        outcome = Outcome(_metrics(found, weight, training))
         self.training, self.names = training, list(outcome.metrics)
         if training:
             gradients = _gradients(pg.asarray(found.value), params)
@@ -117,9 +126,10 @@ def _as_loss(found: Any) -> Loss:
     raise TypeError(f"The loss function must return a node or a Loss, not {found!r}.")
 
 
-def _rows(batch: Any, training: bool) -> int:
+def _rows(batch: Any, axes: Sequence[int | None], training: bool) -> int:
     """The weight of a loss that states none."""
-    rows = {name: x.shape[0] for name, x in named_leaves(batch, "batch").items() if x.ndim}
+    leaves = named_leaves(batch, "batch").items()
+    rows = {name: x.shape[axis] for (name, x), axis in zip(leaves, axes) if axis is not None}
     if not training and len(set(rows.values())) > 1:
         warnings.warn(
             f"The arrays of a batch have unequal numbers of rows, {rows}, and evaluation weighs it "
@@ -129,10 +139,9 @@ def _rows(batch: Any, training: bool) -> int:
     return next(iter(rows.values()), 1)
 
 
-def _metrics(loss: Loss, batch: Any, training: bool) -> dict[str, tuple[Node, Node]]:
+def _metrics(loss: Loss, usual: ArrayLike, training: bool) -> dict[str, tuple[Node, Node]]:
     if taken := {"loss", "gradient_norm", "step", "split"} & loss.metrics.keys():
         raise ValueError(f"The trainer records {taken.pop()!r} itself. Rename that metric.")
-    usual = _rows(batch, training) if loss.weight is None else loss.weight
     own = {} if loss.value is None else {"loss": loss.value}
     if not own and (training or not loss.metrics):
         raise ValueError("A Loss needs a value, unless it is an evaluation's and has metrics.")

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from probgraph.core import backend, callbacks
+from probgraph.core.compiling import layout
 from probgraph.models.training.checkpoints import Position
+from probgraph.models.training.data import batch_axes
 from probgraph.models.training.history import Metrics
 from probgraph.models.training.objective import LossFunction, Objective, Outcome
 from probgraph.models.training.trees import as_arrays, named_leaves
@@ -26,8 +30,17 @@ class NonFiniteError(FloatingPointError):
 class Steps:
     """A loss and an optimiser, compiled when a batch of a new shape comes."""
 
-    def __init__(self, loss: LossFunction, optimizer: Any, params: Any, state: Any) -> None:
+    def __init__(
+        self,
+        loss: LossFunction,
+        optimizer: Any,
+        params: Any,
+        state: Any,
+        mesh: Mesh | None,
+        batch_axis: Any,
+    ) -> None:
         self._loss, self._optimizer = loss, optimizer
+        self._mesh, self._batch_axis = mesh, batch_axis
         self._params, self._state = jax.tree.map(_type, (params, state))
         self._version = functools.lru_cache(_SHAPES_KEPT)(self._build)
 
@@ -60,8 +73,9 @@ class Steps:
 
     def _build(self, training: bool, structure: Any, *types: Any) -> _Version:
         batch = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*each) for each in types])
-        objective = Objective(self._loss, self._params, self._state, batch, training)
-        return _Version(objective, self._optimizer)
+        axes = batch_axes(batch, self._batch_axis)
+        objective = Objective(self._loss, self._params, self._state, batch, axes, training)
+        return _Version(objective, self._optimizer, self._mesh, axes)
 
     def _blame(self, loss: float, finite: Any) -> str:
         if not math.isfinite(loss):
@@ -77,26 +91,39 @@ class Steps:
 class _Version:
     """The executable for one objective. No argument is donated, so a failed step costs nothing."""
 
-    def __init__(self, objective: Objective, optimizer: Any) -> None:
+    def __init__(
+        self, objective: Objective, optimizer: Any, mesh: Mesh | None, axes: Sequence[int | None]
+    ) -> None:
         self._objective, self._optimizer = objective, optimizer
+        self._mesh, self._axes = mesh, axes
         self._names = [*objective.names, *["gradient_norm"] * objective.training]
         self._compiled: tuple[jax.stages.Compiled, Any] | None = None
 
     def __call__(self, at: Position, batch: Any, key: np.ndarray) -> tuple[Metrics, Any]:
-        args = at.optimizer, at.params, at.state, batch, np.int64(at.step), key
+        args: Any = batch, at.optimizer, at.params, at.state, np.int64(at.step), key
         with backend.double_precision(), callbacks.original_errors():
             if self._compiled is None:
-                constants = jax.device_put(self._objective.constants)
+                constants = [layout.laid_out(x, self._mesh) for x in self._objective.constants]
                 # Not the arrays: those of a cached executable have a layout, which `cond` refuses.
-                types = jax.tree.map(_type, (*args, constants))
-                self._compiled = backend.compile_function(self._work, *types), constants
+                types = self._each(layout.outline, *args, constants)
+                work = layout.partitioned(self._work, self._mesh)
+                self._compiled = backend.compile_function(work, *types), constants
             executable, constants = self._compiled
+            if self._mesh is not None:
+                args = self._each(layout.laid_out, *args)
             pairs, failure, moved = executable(*args, constants)
             self._objective.checks.raise_for(np.asarray(failure).tolist())
             return dict(zip(self._names, map(tuple, np.asarray(pairs).tolist()))), moved
 
-    def _work(self, optimizer_state: Any, params: Any, state: Any, *others: Any) -> tuple[Any, ...]:
-        outcome, failure = self._objective(params, state, *others)
+    def _each(self, change: Callable[..., Any], batch: Any, *others: Any) -> tuple[Any, ...]:
+        """The arguments with `change(array, mesh, axis)` for each. Only the batch is divided."""
+        leaves, structure = jax.tree.flatten(batch)
+        divided = [change(x, self._mesh, axis) for x, axis in zip(leaves, self._axes)]
+        copies = jax.tree.map(lambda x: change(x, self._mesh), others)
+        return jax.tree.unflatten(structure, divided), *copies
+
+    def _work(self, batch: Any, optimizer_state: Any, params: Any, state: Any, *others: Any) -> Any:
+        outcome, failure = self._objective(params, state, batch, *others)
         pairs, moved = [outcome.metrics[name] for name in self._objective.names], None
         if self._objective.training:
             params, optimizer_state = self._update(params, optimizer_state, outcome)
@@ -106,7 +133,7 @@ class _Version:
             sound += jax.tree.leaves(jax.tree.map(_has_no_new_nan, outcome.state, state))
             finite = jnp.append(jnp.isfinite(squares), jnp.stack(sound))
             moved = params, outcome.state, optimizer_state, finite
-        return jnp.array(pairs), jnp.array(failure), moved
+        return layout.copied((jnp.array(pairs), jnp.array(failure), moved), self._mesh)
 
     def _update(self, params: Any, old: Any, outcome: Outcome) -> tuple[Any, Any]:
         import optax

@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Any
@@ -14,7 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.inference.archive import PathLike
+from probgraph.core import processes
+from probgraph.core.devices import Devices, mesh_of
+from probgraph.inference.archive import ArchiveError, PathLike
 from probgraph.inference.progress import progress_bar
 from probgraph.models.layers import check_count
 from probgraph.models.training import checkpoints
@@ -23,7 +26,7 @@ from probgraph.models.training.data import Batches
 from probgraph.models.training.history import History, Metrics, pooled
 from probgraph.models.training.objective import LossFunction
 from probgraph.models.training.steps import Steps
-from probgraph.models.training.trees import as_arrays, named_leaves
+from probgraph.models.training.trees import as_arrays, leaders_tree, named_leaves
 
 # Each use of randomness has its own branch of the seed, and within it one for each step or batch.
 _DATA, _TRAINING, _EVALUATION, _PARAMS = range(4)
@@ -49,6 +52,11 @@ class Trainer:
         about: Facts that JSON can hold, such as a vocabulary. A checkpoint stores them, and one
             with other facts is refused.
         seed: Fixes every batch and draw. None takes the checkpoint's, or else fresh entropy.
+        devices: A count, "all" or a list of JAX devices to divide each batch among. Each holds a
+            copy of all else, and the run is that of one device, up to rounding. Among several
+            processes the default is "all", and each process must make the same calls.
+        batch_axis: The axis that runs over a batch's examples, such as 1 if time comes first. It
+            may be nested as the batch is, with None for an array that has no such axis.
 
     Attributes:
         history: The metrics so far.
@@ -67,24 +75,37 @@ class Trainer:
         checkpoint: PathLike | None = None,
         about: Mapping[str, Any] | None = None,
         seed: int | None = None,
+        devices: Devices | None = None,
+        batch_axis: Any = 0,
     ) -> None:
         _check_arguments(optimizer, batches, seed)
         _check_evaluation(evaluation)
-        entropy = secrets.randbits(63) if seed is None else int(seed)
+        devices = processes.or_all(devices)
+        mesh = None if devices is None else mesh_of(devices)
+        entropy = processes.leaders(secrets.randbits(63) if seed is None else int(seed))
         if callable(params):
             params = params(int(_branch(entropy, _PARAMS, 0).generate_state(1)[0]))
         params, state = jax.tree.map(np.array, (_trainable(params), as_arrays(state, "state")))
+        params, state = leaders_tree(params, "params"), leaders_tree(state, "state")
         self._batches, self._evaluation, self._checkpoint = batches, list(evaluation), checkpoint
         self._about = json.loads(json.dumps(dict(about or {})))
-        self._steps = Steps(loss, optimizer, params, state)
+        self._steps = Steps(loss, optimizer, params, state, mesh, batch_axis)
         self._at = Position(entropy, 0, params, state, None)
         self.history, self.interrupted = History(), False
 
-        self._steps.check(self._batch(), training=True)
+        self._steps.check(first := self._batch(), training=True)
         for batch in self._evaluation[:1]:
             self._steps.check(batch, training=False)
         self._at = self._at._replace(optimizer=self._steps.initial_optimizer_state(params))
-        if checkpoint is not None and os.path.exists(checkpoint):
+        if processes.are_several():
+            processes.require_same(
+                seed=seed,
+                about=self._about,
+                checkpoint=checkpoint is not None,
+                first_batch=_checksum(first),
+                evaluation=_checksum(self._evaluation),
+            )
+        if checkpoint is not None and processes.leaders(os.path.exists(checkpoint)):
             self._at, self.history = checkpoints.load(checkpoint, self._at, seed, self._about)
 
     @property
@@ -119,7 +140,8 @@ class Trainer:
         """Train until `steps` have been taken in all, counting those of earlier runs.
 
         Ctrl-C returns early with a warning, and a later call goes on as if it had not come.
-        However the run ends, the checkpoint holds its last good step.
+        However the run ends, the checkpoint holds its last good step. Among several processes,
+        Ctrl-C is raised.
 
         Args:
             steps: The step to stop at.
@@ -137,6 +159,9 @@ class Trainer:
         check_count(checkpoint_every, "checkpoint_every")
         if until is not None and not self._evaluation:
             raise ValueError("until= needs evaluation rounds. Give the trainer evaluation=.")
+        processes.require_same(
+            steps=steps, evaluate_every=evaluate_every, checkpoint_every=checkpoint_every
+        )
         self.interrupted = False
         self._save()  # a path that cannot be written fails before any work is done
         bar = progress_bar(
@@ -146,13 +171,14 @@ class Trainer:
             unit=" steps",
             disable=not progress,
         )
+        ended = False
         try:
             while True:
                 is_last = self.step >= steps
                 if self._evaluation and (is_last or self.step % evaluate_every == 0):
                     metrics = self._evaluate_once()
                     bar.set_postfix(metrics, refresh=False)
-                    is_last |= until is not None and bool(until(metrics))
+                    is_last |= until is not None and processes.leaders(bool(until(metrics)))
                 if is_last:
                     break
                 self._advance()
@@ -161,12 +187,18 @@ class Trainer:
                 bar.update()
                 if self.step % checkpoint_every == 0 and self.step < steps:
                     self._save()
+            ended = True
         except KeyboardInterrupt:
             self.interrupted = True
+            if processes.are_several():  # the others may be at another step, so none can go on
+                raise
         finally:
             self.history.training.forget_after(self.step)
             bar.close()
-            self._save()
+            if ended:
+                self._save()
+            elif self._checkpoint is not None:  # without waiting for processes that may be gone
+                checkpoints.save(self._checkpoint, self._at, self.history, self._about)
         if self.interrupted:
             warnings.warn(f"Training was interrupted after step {self.step}.", stacklevel=2)
         return self.history
@@ -179,7 +211,8 @@ class Trainer:
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint, atomically. A file that is not a checkpoint is never replaced."""
-        checkpoints.save(path, self._at, self.history, self._about)
+        with processes.shared_errors(ArchiveError, OSError):
+            checkpoints.save(path, self._at, self.history, self._about)
 
     def _advance(self) -> None:
         moved, metrics = self._steps.train(self._at, self._batch(), self._key(_TRAINING, self.step))
@@ -222,6 +255,11 @@ class Trainer:
 
 def _branch(seed: int, use: int, number: int) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(use, number))
+
+
+def _checksum(batch: Any) -> int:
+    arrays = jax.tree.leaves(as_arrays(batch, "batch"))
+    return zlib.crc32(repr([(x.shape, zlib.crc32(x.tobytes())) for x in arrays]).encode())
 
 
 def _check_arguments(optimizer: Any, batches: Any, seed: Any) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from probgraph.core import processes
+
 
 def named_leaves(tree: Any, root: str) -> dict[str, Any]:
     """The leaves in JAX's order, each under its path from `root`."""
@@ -28,6 +30,15 @@ def as_arrays(tree: Any, root: str) -> Any:
         if array.dtype.kind not in "biufc":
             raise TypeError(f"{name} must be an array of numbers, but its dtype is {array.dtype}.")
     return jax.tree.unflatten(jax.tree.structure(tree), arrays.values())
+
+
+def leaders_tree(tree: Any, root: str) -> Any:
+    """Among several processes, the leader's values for a tree that has one form in all."""
+    if not processes.are_several():
+        return tree
+    own = named_leaves(tree, root)
+    processes.require_same(**{name: _type(x) for name, x in own.items()})
+    return jax.tree.unflatten(jax.tree.structure(tree), processes.leaders_arrays(own).values())
 
 
 def first_difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:

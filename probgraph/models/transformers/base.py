@@ -38,6 +38,7 @@ class TokenModel:
         ngram_order: n runs from 2 to this.
         dropout: The rate, in a call with `rng=`.
         block_size: If given, attention is blockwise, in memory that is linear in the length.
+        split_heads: Whether to divide the heads among the `devices=` of the function or trainer.
         epsilon: That of the layer norms.
     """
 
@@ -54,6 +55,7 @@ class TokenModel:
     ngram_order: int = 2
     dropout: float = 0.0
     block_size: int | None = None
+    split_heads: bool = False
     epsilon: float = 1e-5
 
     def __post_init__(self) -> None:
@@ -85,7 +87,8 @@ class TokenModel:
         return TokenEmbedding(count, self.width, self.max_length, self.positions, *ngrams)
 
     def _stack(self, layers: int, cross_attention: bool = False) -> Transformer:
-        shared = {x: getattr(self, x) for x in ("hidden", "dropout", "block_size", "epsilon")}
+        names = "hidden", "dropout", "block_size", "split_heads", "epsilon"
+        shared = {name: getattr(self, name) for name in names}
         return Transformer(
             self.width, self.heads, layers, cross_attention=cross_attention, **shared
         )

@@ -41,6 +41,7 @@ class Transformer:
         cross_attention: Whether each block also attends to a memory of the same width.
         dropout: The rate for attention weights and for each branch, in a call with `rng=`.
         block_size: If given, attention is blockwise, in memory that is linear in the length.
+        split_heads: Whether to divide the heads among the `devices=` of the function or trainer.
         epsilon: That of the layer norms.
     """
 
@@ -52,6 +53,7 @@ class Transformer:
     cross_attention: bool = False
     dropout: float = 0.0
     block_size: int | None = None
+    split_heads: bool = False
     epsilon: float = 1e-5
 
     def __post_init__(self) -> None:
@@ -62,9 +64,8 @@ class Transformer:
         """The layers of one block. All the branches together start at a size of 1."""
         gain = ((2 + self.cross_attention) * self.layers) ** -0.5
         norm, hidden = self._norm, self.hidden or 4 * self.width
-        attention = MultiHeadAttention(
-            self.width, self.heads, dropout=self.dropout, block_size=self.block_size, gain=gain
-        )
+        shared = {name: getattr(self, name) for name in ("dropout", "block_size", "split_heads")}
+        attention = MultiHeadAttention(self.width, self.heads, gain=gain, **shared)
         cross = {"cross_norm": norm, "cross_attention": attention} if self.cross_attention else {}
         return {
             "attention_norm": norm,
