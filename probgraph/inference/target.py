@@ -9,12 +9,16 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
+from probgraph.core.devices import unpadded
+from probgraph.core.precision import in_single
 from probgraph.inference.recentring import Recentring
 from probgraph.ppl import starts
 from probgraph.ppl.density import Density
+from probgraph.ppl.rewrites.offsets import without_offset
 
 
 class Target(NamedTuple):
@@ -27,6 +31,7 @@ class Target(NamedTuple):
         data: Arrays that are passed as arguments rather than compiled in.
         blame: `position -> text` that names the terms that are not finite there.
         recentring: Offers other coordinates, which the first array of the data then sets.
+        offset: What `evaluate` leaves out of the log density, to keep the digits of float32.
     """
 
     size: int
@@ -34,25 +39,39 @@ class Target(NamedTuple):
     data: tuple[np.ndarray, ...]
     blame: Callable[[np.ndarray], str]
     recentring: Recentring | None = None
+    offset: float = 0.0
 
 
 @dataclass(frozen=True)
-class _Evaluate:
+class Evaluate:
     """Equal for equal graphs, so that another fit of the same model finds its kernel compiled."""
 
     body: Body
 
     def __call__(self, position: jax.Array, data: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return tuple(map(jax.numpy.asarray, self.body.lower(position, *data)))
+        return tuple(map(jax.numpy.asarray, self.body.lower(position, *unpadded(data))))
 
 
-def target_of(density: Density, gradient: bool = True) -> Target:
-    outputs = density.value_and_grad() if gradient else density.value()
-    program = Program([density.position, density.centring], outputs, 0)
+def target_of(density: Density, gradient: bool = True, dtype: DTypeLike = "float64") -> Target:
+    """The density as a sampler takes it, computed in `dtype`.
+
+    Work on the data alone is done in float64 in any case, and its results are rounded.
+    """
+    if dtype not in (np.float32, np.float64, "float32", "float64"):
+        raise ValueError(f'dtype must be "float64" or "float32", not {dtype!r}.')
+    is_single = np.dtype(dtype) == np.float32
+    source = density.for_single_precision() if is_single else density
+    inputs, offset = [density.position, density.centring], 0.0
+    outputs = source.value_and_grad() if gradient else source.value()
+    if is_single:
+        outputs[0], offset = without_offset(outputs[0])
+        inputs, outputs = in_single(inputs, outputs)
+    program = Program(inputs, outputs, 0)
     return Target(
         density.position.size,
-        _Evaluate(program.body),
-        (np.ones(density.centring.shape), *program.constants),
+        Evaluate(program.body),
+        (np.ones(density.centring.shape, dtype), *program.constants),
         functools.partial(starts.blame, density, gradient=gradient),
         Recentring(density) if density.centring.size else None,
+        offset,
     )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from probgraph import core as pg
 from probgraph.core.graph import free_variables, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
+from probgraph.core.precision import with_single_thresholds
 from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
@@ -20,6 +23,7 @@ from probgraph.ppl import centring, enumeration
 from probgraph.ppl.coordinates import Coordinates, coordinates_of, flat
 from probgraph.ppl.model import Model
 from probgraph.ppl.rewrites import cheaper, sums
+from probgraph.ppl.rewrites.forward import scale_forward_recursion
 from probgraph.ppl.variables import Latent, Term
 
 Parts = tuple[dict[Term, Node], list[enumeration.Summed], list[Coordinates]]
@@ -72,6 +76,20 @@ class Density:
         self._log_dets: dict[Term, Node] = {}
         for block in self.blocks:
             self._place(block, weights.get(block.free))
+
+    def for_single_precision(self) -> Density:
+        """The same density, by the formulas that suit float32. Its graphs are still float64."""
+
+        def retuned(graphs: Mapping[Any, Node]) -> dict[Any, Node]:
+            return dict(zip(graphs, with_single_thresholds(list(graphs.values()))))
+
+        other = copy.copy(self)
+        other.terms, other._log_dets = retuned(self.terms), retuned(self._log_dets)
+        values = retuned(self._values)
+        other._values = dict(zip(with_single_thresholds(list(values)), values.values()))
+        # Out of log space, the forward algorithm counts on the range of float64.
+        other.disabled, other.fired = self.disabled | {scale_forward_recursion.name}, Counter()
+        return other
 
     def at_position(self, outputs: Sequence[Node]) -> list[Node]:
         """Bound graphs, as functions of the position and the centring."""
