@@ -33,7 +33,10 @@ MCMC_SPELLINGS = {
     "target_accept": ("target_accept_prob", "adapt_delta"),
     "max_tree_depth": ("max_treedepth", "maxdepth"),
     "metric": ("dense_mass", "low_rank_modified_mass_matrix"),
-    "threads": ("cores", "parallel_chains", "chain_method"),
+    "threads": ("cores", "parallel_chains"),
+    "superchains": ("num_superchains", "num_super_chains", "n_superchains"),
+    "devices": ("device", "num_devices", "n_devices"),
+    "dtype": ("precision", "floatX"),
     "sampler": ("nuts_sampler", "step"),
     "leapfrog_steps": ("num_steps", "n_steps", "trajectory_length", "path_length", "int_time"),
     "log_likelihood": ("idata_kwargs",),
@@ -53,13 +56,13 @@ def refuse_unknown(
         raise TypeError(f"{function.__name__}() has no argument {name!r}.{hint}")
 
 
-def init_by_chain(init: Init | None, chains: int) -> Sequence[Mapping[str, ArrayLike]]:
+def init_by_chain(init: Init | None, chains: int, noun: str = "chains") -> Sequence[Mapping[str, ArrayLike]]:
     if init is None or isinstance(init, Mapping):
         return [init or {}] * chains
     if not isinstance(init, Sequence) or not all(isinstance(each, Mapping) for each in init):
         raise TypeError(f"init must be a dict of values by name, or a list of such, not {init!r}")
     if len(init) != chains:
-        raise ValueError(f"init has {len(init)} starts, but there are {chains} chains")
+        raise ValueError(f"init has {len(init)} starts, but there are {chains} {noun}")
     return init
 
 

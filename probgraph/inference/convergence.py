@@ -35,6 +35,33 @@ def bulk_ess(draws: np.ndarray) -> np.ndarray:
         return _ess(_normal_scores(_halves(draws)))
 
 
+def nested_r_hat(draws: np.ndarray, superchains: int) -> np.ndarray:
+    """The rank-normalised nested R-hat of Margossian et al. (2024), for chains of any length.
+
+    Consecutive chains form superchains. Its square is 1 + B / W, where B is the variance of their
+    means, and W the variance within them: between their chains, and along those.
+    """
+    count, chains, length = draws.shape
+    parts = 2 if length >= 4 else 1
+    kept = _halves(draws) if parts == 2 else draws
+
+    def ratio(x: np.ndarray) -> np.ndarray:
+        x = _normal_scores(x).reshape(count, parts, superchains, chains // superchains, -1)
+        x = x.swapaxes(1, 2).reshape(count, superchains, -1, x.shape[-1])
+        means = x.mean(axis=3)
+        within = _variance(means) + _variance(x).mean(axis=2)
+        return _variance(means.mean(axis=2)) / within.mean(axis=1)
+
+    folded = np.abs(kept - np.median(kept, (1, 2), keepdims=True))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.sqrt(1 + np.fmax(ratio(kept), ratio(folded)))
+
+
+def _variance(x: np.ndarray) -> np.ndarray:
+    """Along the last axis, and 0 for a single value."""
+    return x.var(axis=-1, ddof=min(x.shape[-1] - 1, 1))
+
+
 def _halves(draws: np.ndarray) -> np.ndarray:
     half = draws.shape[2] // 2
     return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)

@@ -21,6 +21,7 @@ SATURATED_SHARE = 0.05
 SUSPECTS = 16  # how many scalars get the full diagnostics
 BLOCK = 64  # scalars at a time, which bounds the working memory
 BATCHES = 8  # per chain, in the search for suspects
+CHECKED_CHAINS, CHECKED_DRAWS = 64, 2**16  # with over twice both, some chains stand for all
 
 
 class SamplingWarning(UserWarning):
@@ -49,7 +50,7 @@ def problems(idata: Any) -> list[str]:
             "or allow a longer warm-up or a smaller step size."
         )
     elif posterior:
-        found.extend(_mixing_problems(posterior))
+        found.extend(_mixing_problems(posterior, results.superchains_of(idata)))
     return found
 
 
@@ -70,24 +71,36 @@ def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
             )
 
 
-def _mixing_problems(posterior: Mapping[str, xr.DataArray]) -> Iterator[str]:
-    names, draws, count = _suspects(posterior)
+def _mixing_problems(posterior: Mapping[str, xr.DataArray], nests: int | None) -> Iterator[str]:
+    sizes = next(iter(posterior.values())).sizes
+    chains, length = sizes["chain"], sizes["draw"]
+    checked = _checked_chains(chains, length, nests or 1)
+    if len(checked) < chains:
+        posterior = {name: x.isel(chain=checked) for name, x in posterior.items()}
+    names, draws, count = _suspects(posterior, nests)
     if not names:
         return
-    _, chains, length = draws.shape
-    if length < 8:
+    if length < 8 and nests in (None, chains):
         yield f"{length} draws per chain are too few to tell whether the chains have converged."
         return
-    found = convergence.diagnose(draws)
-    r_hat, ess = found["r_hat"], np.fmin(found["ess_bulk"], found["ess_tail"])
-    enough = min(ESS_PER_CHAIN * chains, ENOUGH_ESS)
+    share, enough = len(checked) / chains, min(ESS_PER_CHAIN * chains, ENOUGH_ESS)
+    if length < 8:  # each chain counts as one draw
+        ess = np.full(len(names), float(chains))
+    else:
+        found = convergence.diagnose(draws)
+        r_hat, ess = found["r_hat"], np.fmin(found["ess_bulk"], found["ess_tail"]) / share
+    if nests:
+        r_hat = convergence.nested_r_hat(draws, nests)
+    groups = nests or 2 * len(checked)
+    expected = share * (np.fmax(ess, enough) if length >= 8 else ess)
 
-    high = np.flatnonzero(r_hat > _r_hat_limit(np.fmax(ess, enough), chains, count))
+    high = np.flatnonzero(r_hat > _r_hat_limit(expected, groups, count))
     if len(high):
         worst = [f"{names[i]} ({r_hat[i]:.3f})" for i in high[np.argsort(-r_hat[high])]]
         yield (
-            f"The chains disagree: R-hat is high for {_listed(worst)}. They have not converged, "
-            "or have found different modes. Run for longer, and look at the trace plots."
+            f"The chains disagree: {'nested ' * bool(nests)}R-hat is high for {_listed(worst)}. "
+            "They have not converged, or have found different modes. "
+            f"{'Warm up' if nests else 'Run'} for longer, and look at the trace plots."
         )
     low = np.flatnonzero(ess < enough)
     if len(low):
@@ -98,19 +111,24 @@ def _mixing_problems(posterior: Mapping[str, xr.DataArray]) -> Iterator[str]:
         )
 
 
-def _r_hat_limit(ess: np.ndarray, chains: int, count: int) -> np.ndarray:
+def _checked_chains(chains: int, length: int, nests: int) -> np.ndarray:
+    """Evenly spaced chains, as many from each superchain. Checking all could outlast sampling."""
+    stride = max(min(chains // CHECKED_CHAINS, chains * length // CHECKED_DRAWS), 1)
+    return np.arange(chains).reshape(nests, -1)[:, ::stride].ravel()
+
+
+def _r_hat_limit(ess: np.ndarray, groups: int, count: int) -> np.ndarray:
     """The R-hat that the worst of `count` converged scalars would rarely reach by chance.
 
-    With m half-chains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS. The cube root of
-    that ratio is nearly normal (Wilson and Hilferty 1931).
+    With m half-chains or superchains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS.
+    The cube root of that ratio is nearly normal (Wilson and Hilferty 1931).
     """
-    halves = 2 * chains
-    variance, score = 2 / (9 * (halves - 1)), -NormalDist().inv_cdf(FALSE_ALARM_RATE / count)
+    variance, score = 2 / (9 * (groups - 1)), -NormalDist().inv_cdf(FALSE_ALARM_RATE / count)
     quantile = (1 - variance + score * variance**0.5) ** 3
-    return np.maximum(R_HAT_LIMIT, np.sqrt(1 + quantile * halves / ess))
+    return np.maximum(R_HAT_LIMIT, np.sqrt(1 + quantile * groups / ess))
 
 
-def _suspects(posterior: Mapping[str, xr.DataArray]) -> tuple[list[str], np.ndarray, int]:
+def _suspects(posterior: Mapping[str, xr.DataArray], nests: int | None) -> tuple[list[str], np.ndarray, int]:
     """The names and draws of the scalars that seem to mix worst, and how many vary at all.
 
     The full diagnostics take a millisecond a scalar, which can be longer than sampling.
@@ -121,7 +139,9 @@ def _suspects(posterior: Mapping[str, xr.DataArray]) -> tuple[list[str], np.ndar
         usable = np.flatnonzero(results.varies(draws)) if draws.size else np.empty(0, int)
         count += len(usable)
         blocks = np.array_split(usable, 1 + len(usable) // BLOCK)
-        slowness = np.concatenate([_slowness(draws[block]) for block in blocks])
+        chains, length = draws.shape[1:]
+        shape = (nests, chains // nests * length) if nests else (chains, length)
+        slowness = np.concatenate([_slowness(draws[x].reshape(len(x), *shape)) for x in blocks])
         names = results.labels(variable)
         for i in np.argsort(-slowness)[:SUSPECTS]:
             found.append((slowness[i], names[usable[i]], draws[usable[i]]))

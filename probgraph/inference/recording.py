@@ -76,13 +76,15 @@ class Recorder:
         # The positions are copied when a run is extended or resumed, before anything is kept.
         return draws * (8 * row.size + max(8 * row.size, kept + checking) + _STATISTICS_BYTES)
 
-    def require_memory(self, chains: int, draws: int, tuning: int = 0) -> None:
+    def require_memory(
+        self, chains: int, draws: int, tuning: int = 0, *, are_lanes: bool = False
+    ) -> None:
         """Raise `MemoryError` unless there is room for the `tuning` bytes and for the result."""
         outputs = self._program.outputs
         largest = max(range(len(outputs)), key=lambda i: outputs[i].size)
         group, name = self._keys[largest]
         memory.require(
-            max(self.bytes_for(chains * draws), tuning) + chains * _CHAIN_BYTES,
+            max(self.bytes_for(chains * draws), tuning) + (0 if are_lanes else chains * _CHAIN_BYTES),
             f"{chains} chain{'s' * (chains > 1)} of {draws:,} draws",
             f"The largest part of a draw is the {group.replace('_', ' ')} of {name!r}, of size "
             f"{outputs[largest].size:,}. Take fewer draws, or keep less of each with "
@@ -138,7 +140,7 @@ class Recorder:
             constants = jax.device_put((centring, *self._program.constants))
             for start in range(0, len(positions), block):
                 rows = positions[start : start + block]
-                padded = np.pad(rows, ((0, block - len(rows)), (0, 0)))
+                padded = np.pad(rows, ((0, block - len(rows)), (0, 0)), "edge")
                 for column, values in zip(columns, run(padded, len(rows), constants)):
                     column[start : start + block] = np.asarray(values)[: len(rows)]
         return columns
@@ -156,14 +158,23 @@ def chosen(variables: list[Any], var_names: str | Sequence[str] | None) -> list[
 
 @functools.lru_cache(maxsize=16)
 def _compile_rows(body: Body) -> tuple[Callable[..., Any], int]:
+    backend.prepare()  # before the question starts the backend
     position, *constants = body.arguments
     width = position.size + sum(x.size for x in body.outputs)
+    is_serial = jax.default_backend() == "cpu"
+    if not is_serial:  # each row then has working arrays of its own, as large as the data
+        width += sum(x.size for x in constants) // 8
     block = int(np.clip(BLOCK_ENTRIES // max(width, 1), 1, BLOCK_ROWS))
     with backend.double_precision():
         rows = jax.ShapeDtypeStruct((block, position.size), position.dtype)
         examples = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in constants)
-    over_rows = functools.partial(_over_rows, body)
+    over_rows = functools.partial(_over_rows if is_serial else _at_once, body)
     return backend.compile_function(over_rows, rows, 0, examples, one_kernel=True), block
+
+
+def _at_once(body: Body, rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:
+    """All rows together, since a loop would cost an accelerator a launch for each."""
+    return jax.vmap(lambda row: [*map(jax.numpy.asarray, body.lower(row, *constants))])(rows)
 
 
 def _over_rows(body: Body, rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:

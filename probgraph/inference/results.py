@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probgraph.imports import uncollected
+from probgraph.inference import convergence
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,7 +85,8 @@ def group_arrays(idata: Any, group: str) -> dict[str, xr.DataArray]:
 def summary(idata: Any, var_names: Sequence[str] | None = None) -> pd.DataFrame:
     """A row for each scalar of the posterior, with the same columns under either ArviZ.
 
-    The diagnostics are NaN for a constant. So are ESS and MCSE if any chain never moved.
+    The diagnostics are NaN for a constant. So are ESS and MCSE if any chain never moved. If the
+    run had superchains, `r_hat` is the nested R-hat.
     """
     import pandas as pd
 
@@ -102,12 +104,26 @@ def summary(idata: Any, var_names: Sequence[str] | None = None) -> pd.DataFrame:
         low, median, high = np.quantile(flat, [TAIL, 0.5, 1 - TAIL], axis=1)
         columns = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1)}
     columns |= {"q5": low, "median": median, "q95": high}
-    usable = varies(draws)
+    usable, superchains = varies(draws), superchains_of(idata)
     for name in ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat"):
         columns[name] = np.full(len(draws), np.nan)
-        if name == "r_hat" or not stuck:
+        if name == "r_hat" and superchains:
+            for row in np.flatnonzero(usable):
+                (columns[name][row],) = convergence.nested_r_hat(draws[row, None], superchains)
+        elif name == "r_hat" or not stuck:
             columns[name][usable] = diagnostic(name, draws[usable])
     return pd.DataFrame(columns, index=[row for name in names for row in labels(posterior[name])])
+
+
+def superchains_of(idata: Any) -> int | None:
+    """How many superchains the posterior has, unless a selection of chains left them unequal."""
+    posterior = idata["posterior"]
+    if not (size := posterior.attrs.get("superchain_size")):
+        return None
+    groups = posterior["chain"].to_numpy() // size
+    lengths = np.unique(groups, return_counts=True)[1]
+    is_regular = len(lengths) > 1 and np.ptp(lengths) == 0 and (np.diff(groups) >= 0).all()
+    return len(lengths) if is_regular else None
 
 
 def diagnostic(name: str, draws: np.ndarray) -> np.ndarray:
@@ -150,11 +166,16 @@ def varies(draws: np.ndarray) -> np.ndarray:
 def stuck_chains(posterior: Mapping[str, xr.DataArray]) -> list[int]:
     """The chains in which no continuous variable ever changed."""
     continuous = [scalars(each) for each in posterior.values() if each.dtype.kind == "f"]
-    if not continuous or continuous[0].shape[-1] < 4:
+    if not continuous:
         return []
-    moved = np.zeros(continuous[0].shape[1], dtype=bool)
+    _, chains, length = continuous[0].shape
+    if length < (4 if chains <= 16 else 3 * np.log2(chains)):  # among many, some do so by chance
+        return []
+    moved = np.zeros(chains, dtype=bool)
     for draws in continuous:
-        moved |= (draws.max(axis=2) > draws.min(axis=2)).any(axis=0)
+        moved |= ((draws[..., 0] < draws[..., -1]) | (draws[..., 0] > draws[..., -1])).any(axis=0)
+        still = draws[:, ~moved]
+        moved[~moved] = (still.max(axis=2) > still.min(axis=2)).any(axis=0)
     return np.flatnonzero(~moved).tolist()
 
 

@@ -6,16 +6,19 @@ import dataclasses
 import functools
 import time
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.core import backend, processes
+from probgraph.core.devices import Devices
 from probgraph.core.node import Node
 from probgraph.inference import arguments, diagnostics, results, stopping
 from probgraph.inference.arguments import Init
 from probgraph.inference.mcmc import Chains, Settings, run_chains
+from probgraph.inference.mcmc.layout import Layout, layout_of
 from probgraph.inference.mcmc.settings import SAMPLERS
 from probgraph.inference.recording import Recorder
 from probgraph.inference.target import Target, target_of
@@ -23,17 +26,20 @@ from probgraph.ppl import Model, starts
 from probgraph.ppl.density import Density
 
 if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
     from probgraph.inference.archive import PathLike
     from probgraph.inference.checkpoints import Checkpoint
 
 _SAMPLERS = (*SAMPLERS, "numpyro")
+_LONG_CHAINS, _SHORT_CHAINS = (4, 1000), (256, 100)  # how many, and their draws
 
 
 def sample(
     model: Model,
-    draws: int = 1000,
+    draws: int | None = None,
     *,
-    chains: int = 4,
+    chains: int | None = None,
     seed: int | None = None,
     progress: bool = True,
     warmup: int | None = None,
@@ -47,6 +53,11 @@ def sample(
     sampler: str = "nuts",
     leapfrog_steps: int | None = None,
     threads: int | None = None,
+    chain_method: str = "auto",
+    devices: Devices | None = None,
+    split: str = "chains",
+    dtype: DTypeLike = "float64",
+    superchains: int | None = None,
     target_ess: float | None = None,
     disable_rules: str | Collection[str] = (),
     checkpoint: PathLike | None = None,
@@ -58,22 +69,31 @@ def sample(
 
     Args:
         model: The model. Discrete latents are summed out, and drawn again afterwards.
-        draws: Draws kept from each chain.
-        chains: The number of chains.
+        draws: Draws kept from each chain. The default is 1,000, or 100 for "chees".
+        chains: The number of chains. The default is 4, or 256 for "chees".
         seed: Fixes every draw, however many threads run. The result records the one used.
         progress: Whether to show a progress bar.
         warmup: Warm-up draws per chain. By default it ends once the tuning has settled.
-        init: Starting values for some latents, by name, or a list of these with one per chain.
+        init: Starting values for some latents, by name, or a list of these with one per chain
+            (or per superchain, if there are any).
         target_accept: The mean acceptance rate to aim for; higher means smaller steps.
         max_tree_depth: A draw takes fewer than `2**max_tree_depth` leapfrog steps.
         step_size: A fixed step size, in place of an adapted one.
         metric: The mass matrix: "auto", "diagonal", "low_rank", "dense" or "unit".
         var_names: The latents and deterministics to keep. The default is all of them.
         log_likelihood: Whether to keep each observation's log density, as LOO needs.
-        sampler: "nuts", "hmc" for static HMC, "slice", which needs no gradient, or "numpyro"
-            for a second opinion from its NUTS.
+        sampler: "nuts", "hmc" for static HMC, "chees" for hundreds of short chains, "slice",
+            which needs no gradient, or "numpyro" for a second opinion from its NUTS.
         leapfrog_steps: For "hmc", the steps of each draw. By default they last a random time.
         threads: The most chains to run at once. The default is one for each core.
+        chain_method: "threads", or "vectorized" for one program in which each chain is a lane.
+            "auto" vectorizes on an accelerator, among several processes, and for an option that
+            needs it: "chees", float32, `devices` or `superchains`.
+        devices: How many of JAX's devices to use, "all", or a list of them.
+        split: What the devices divide: the "chains", or the rows of the "data".
+        dtype: "float64", or "float32" for the chains' state and the density.
+        superchains: The number of groups of consecutive chains that share a start. R-hat is then
+            nested. For "chees" the default is about the square root of `chains`.
         target_ess: Go on past `draws` until every kept scalar has this bulk effective sample
             size, or each chain has taken 100 times `draws`.
         disable_rules: The names of rewrites to switch off, or "all". See `Model.explain`.
@@ -90,6 +110,9 @@ def sample(
     arguments.refuse_unknown(sample, unknown, arguments.MCMC_SPELLINGS)
     if not isinstance(model, Model):
         raise TypeError(f"model must be a probgraph.Model, not {model!r}")
+    usual_chains, usual_draws = _SHORT_CHAINS if sampler == "chees" else _LONG_CHAINS
+    draws = usual_draws if draws is None else draws
+    chains = usual_chains if chains is None else chains
     options: dict[str, Any] = {
         "draws": draws,
         "chains": chains,
@@ -105,7 +128,11 @@ def sample(
     }
     if sampler not in _SAMPLERS:
         raise ValueError(f"sampler must be one of {str(_SAMPLERS)[1:-1]}, not {sampler!r}")
+    where = functools.partial(
+        layout_of, sampler, threads=threads, chain_method=chain_method, devices=devices, split=split
+    )
     if sampler == "numpyro":
+        where(chains, dtype=dtype, superchains=superchains)  # refuses any that were given
         from probgraph.inference.bridge import sample_with_numpyro
 
         return sample_with_numpyro(
@@ -119,24 +146,30 @@ def sample(
             checkpoint=checkpoint,
         )
     settings = Settings(sampler=sampler, **options)
+    layout = where(settings.chains, dtype=dtype, superchains=superchains)
     stopping.check_target(target_ess)
+    processes.require_same(
+        draws=settings.draws, target_ess=target_ess, split=split, devices=layout and layout.mesh.size
+    )
     began = time.perf_counter()
     density = Density(model, disable_rules)
     if not density.position.size:
         raise ValueError("There is nothing to sample: the model has no continuous latent.")
     recorder = Recorder(density, var_names, log_likelihood)
-    recorder.require_memory(settings.chains, settings.draws, _tuning_bytes(density, settings))
-    given = [model.checked_values(x) for x in arguments.init_by_chain(init, settings.chains)]
-    target = _target(density, settings)
+    recorder.require_memory(
+        settings.chains, settings.draws, _tuning_bytes(density, settings), are_lanes=bool(layout)
+    )
+    given = _given(model, init, settings, layout)
+    sampling = _sampling(density, settings, layout, is_kept=checkpoint is not None)
 
-    fixed = settings.fixed()
+    fixed = settings.fixed() | (layout.fixed(settings) if layout else {})
     fixed.update(init=arguments.by_name(given), disable_rules=arguments.listed(disable_rules))
     with arguments.opened(checkpoint, model, **fixed) as (seed, kept):
         settings = dataclasses.replace(settings, seed=seed)
         more = (
             stopping.EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
         )
-        run, ready = _run(density, target, settings, given, recorder, more, kept)
+        run, ready = _run(density, sampling, settings, given, recorder, more, kept)
 
     info = run.info | {"compile_time": ready - began}
     idata = recorder.to_arviz(run.positions, run.coordinates, run.stats, info)
@@ -146,13 +179,47 @@ def sample(
         warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
     elif more is not None and (message := more.shortfall(count)):
         warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
+    if layout is not None and layout.dtype == "float32":
+        from probgraph.inference.rounding import rounding_warning
+
+        if doubt := rounding_warning(density, run.positions, run.coordinates):
+            warnings.warn(doubt, diagnostics.SamplingWarning, stacklevel=2)
     diagnostics.warn_about(idata, stacklevel=3)
     return idata
 
 
+def _given(
+    model: Model, init: Init | None, settings: Settings, layout: Layout | None
+) -> list[dict[Node, np.ndarray]]:
+    """The checked `init` of each chain, or of each superchain if there are any."""
+    groups = layout.superchains if layout else None
+    counted = (groups, "superchains") if groups else (settings.chains, "chains")
+    inits = arguments.init_by_chain(init, *counted)
+    if inits is init:
+        return [model.checked_values(each) for each in inits]
+    return [model.checked_values(inits[0])] * len(inits)
+
+
+def _sampling(
+    density: Density, settings: Settings, layout: Layout | None, is_kept: bool
+) -> Callable[..., Chains]:
+    """`run_chains` or `run_lanes`, with the target filled in."""
+    if layout is None:
+        return functools.partial(run_chains, _target(density, settings))
+    from probgraph.inference.mcmc.lanes.driver import run_lanes
+    from probgraph.inference.placement import place
+
+    def placed(dtype: str) -> Target:
+        with backend.double_precision():
+            return place(_target(density, settings, dtype), layout.mesh, layout.split)
+
+    exact = placed("float64") if is_kept and layout.dtype != "float64" else None
+    return functools.partial(run_lanes, placed(layout.dtype), layout=layout, exact=exact)
+
+
 def _run(
     density: Density,
-    target: Target,
+    sampling: Callable[..., Chains],
     settings: Settings,
     given: Sequence[Mapping[Node, np.ndarray]],
     recorder: Recorder,
@@ -173,8 +240,7 @@ def _run(
                 job.result()
             ready = time.perf_counter()
 
-        run = run_chains(
-            target,
+        run = sampling(
             settings,
             starts=lambda chain, rng, attempt: starts.propose(density, given[chain], rng, attempt),
             more=more,
@@ -191,9 +257,9 @@ def _tuning_bytes(density: Density, settings: Settings) -> int:
     return 8 * size * (4 * settings.chains * window + 8 * size * (settings.metric == "dense"))
 
 
-def _target(density: Density, settings: Settings) -> Target:
+def _target(density: Density, settings: Settings, dtype: str = "float64") -> Target:
     try:
-        return target_of(density, gradient=settings.uses_gradient)
+        return target_of(density, gradient=settings.uses_gradient, dtype=dtype)
     except NotImplementedError as error:
         if not settings.uses_gradient:
             raise

@@ -65,14 +65,19 @@ class Draws(Room):
 
     def stats(self) -> dict[str, np.ndarray]:
         """The filled draws' statistics, under ArviZ's names."""
-        stats = Summary(*self.table[: self.count].T)._asdict()
-        outcome = stats.pop("outcome")
-        return stats | {
-            "n_steps": stats["n_steps"].astype(np.int64),
-            "tree_depth": np.frexp(stats["n_steps"])[1].astype(np.int64),
-            "diverging": outcome == tree.DIVERGED,
-            "reached_max_treedepth": outcome == tree.FULL,
-        }
+        return statistics(self.table[: self.count])
+
+
+def statistics(table: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns of a `Summary`, which lie along the last axis, under ArviZ's names."""
+    stats = Summary(*np.moveaxis(table, -1, 0))._asdict()
+    outcome = stats.pop("outcome")
+    return stats | {
+        "n_steps": stats["n_steps"].astype(np.int64),
+        "tree_depth": np.frexp(stats["n_steps"])[1].astype(np.int64),
+        "diverging": outcome == tree.DIVERGED,
+        "reached_max_treedepth": outcome == tree.FULL,
+    }
 
 
 class Chain:

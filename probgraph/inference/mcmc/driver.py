@@ -69,6 +69,8 @@ def run_chains(
     """
     if target.size < 1:
         raise ValueError("there is nothing to sample: the target has no free parameters")
+    if settings.sampler == "chees":
+        raise ValueError("sampler='chees' needs vectorized chains, which only `sample` runs")
     method = (Hamiltonian if settings.uses_gradient else Slice)(target, settings, on_compile)
     if on_ready is not None:
         on_ready()
@@ -136,9 +138,13 @@ def _start(
             return chain
         if attempt == 0:
             first = position  # later attempts stray further from what the user meant
-    raise ValueError(
-        f"chain {index} found no start with a finite {method.needs} in "
-        f"{START_ATTEMPTS} attempts. At the first: {target.blame(first)}"
+    raise no_start(index, method.needs, target.blame(first))
+
+
+def no_start(chain: int, needs: str, blame: str) -> ValueError:
+    return ValueError(
+        f"chain {chain} found no start with a finite {needs} in "
+        f"{START_ATTEMPTS} attempts. At the first: {blame}"
     )
 
 

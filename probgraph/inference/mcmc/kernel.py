@@ -154,7 +154,8 @@ def executable(
     on_compile: Callable[[], object] | None,
 ) -> jax.stages.Compiled:
     """`partial(chunk, *fixed)`, compiled for arguments like these."""
-    key = (chunk, fixed, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments)))
+    leaves = jax.tree.leaves(arguments)
+    key = (chunk, fixed, *((x.shape, x.dtype, getattr(x, "sharding", None)) for x in leaves))
     compiled = _executables.pop(key, None) or backend.compile_function(
         partial(chunk, *fixed), *arguments, one_kernel=True, on_compile=on_compile
     )

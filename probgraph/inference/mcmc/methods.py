@@ -17,7 +17,7 @@ from probgraph.inference.mcmc.slicing import SliceChain, SliceKernel, SliceMark,
 from probgraph.inference.mcmc.static import StaticTrajectory
 from probgraph.inference.mcmc.tuning import Tuning
 from probgraph.inference.mcmc.warmup import Warmup
-from probgraph.inference.mcmc.warp import Warp
+from probgraph.inference.mcmc.warp import unwarped
 from probgraph.inference.mcmc.whitening import SliceTuning
 from probgraph.inference.target import Target
 
@@ -52,12 +52,7 @@ class Hamiltonian:
 
     def restored(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
         """Draws in the target's own coordinates, and what to take from their log densities."""
-        if self.kernel.warp is None:
-            return positions, 0.0
-        moved, positions = np.flatnonzero(self.kernel.warp.skew), positions.copy()
-        warp = Warp(*np.array(self.kernel.warp)[:, moved])
-        positions[..., moved], _, log_slope, _ = warp.forward(positions[..., moved])
-        return positions, log_slope.sum(axis=-1)
+        return unwarped(self.kernel.warp, positions)
 
     def evaluate(self, points: np.ndarray, centring: np.ndarray) -> np.ndarray:
         """A row of the log density and its gradient for each point, or NaN if not all is finite."""

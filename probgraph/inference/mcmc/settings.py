@@ -7,9 +7,14 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-SAMPLERS = ("nuts", "hmc", "slice")
+SAMPLERS = ("nuts", "hmc", "chees", "slice")
 METRICS = ("auto", "diagonal", "low_rank", "dense", "unit")
 _FREE = ("draws", "threads", "progress")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +61,8 @@ class Settings:
             self._check_positive("step_size", below=math.inf)
         if self.leapfrog_steps is not None:
             self._check_integer("leapfrog_steps", 1, 2**self.max_tree_depth - 1)
-        self._check_choice("metric", METRICS)
-        self._check_choice("sampler", SAMPLERS)
+        check_choice("metric", self.metric, METRICS)
+        check_choice("sampler", self.sampler, SAMPLERS)
         self._refuse_unused()
         if self.progress not in (True, False):
             raise TypeError(f"progress must be True or False, not {self.progress!r}")
@@ -78,12 +83,6 @@ class Settings:
                 raise ValueError(f"{name} has no meaning for sampler={self.sampler!r}")
         if self.metric == "low_rank" and not self.uses_gradient:
             raise ValueError("metric='low_rank' needs gradients, which sampler='slice' lacks")
-
-    def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, str) or value not in choices:
-            listed = ", ".join(map(repr, choices))
-            raise ValueError(f"{name} must be one of {listed}, not {value!r}")
 
     def _check_integer(self, name: str, least: int, most: float = math.inf) -> None:
         value = getattr(self, name)

@@ -1,9 +1,12 @@
-"""How the chains stand after a window of warm-up: still climbing, left behind, or agreed."""
+"""How the chains stand after a window of warm-up: still climbing, left behind, or agreed.
+
+`lp` is their log density, of shape (chain, draw).
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,46 +15,58 @@ from probgraph.inference.mcmc.chain import Draws
 NEGLIGIBLE_LOG_MASS = 12.0
 
 
-def moves(draws: Draws) -> int:
-    """How many draws differ from the one before."""
-    return int(np.count_nonzero((draws.positions[1:] != draws.positions[:-1]).any(axis=1)))
+def lp_of(window: Sequence[Draws]) -> np.ndarray:
+    return np.array([draws.summary.lp for draws in window])
 
 
-def is_climbing(draws: Draws) -> bool:
+def moves(positions: np.ndarray) -> np.ndarray:
+    """How many draws of (..., draw, size) differ from the one before."""
+    return (positions[..., 1:, :] != positions[..., :-1, :]).any(axis=-1).sum(axis=-1)
+
+
+def are_climbing(lp: np.ndarray, size: int) -> np.ndarray:
     """Whether the log density rose by more than it wanders, which is sqrt(size / 2) or so."""
-    lp, half = draws.summary.lp, draws.count // 2
-    if half < 2:
-        return False
-    wander = max(math.sqrt(draws.positions.shape[1] / 2), lp[half:].std())
-    return bool(lp[half:].mean() - lp[:half].mean() > 1.0 + 2.0 * wander)
+    if (half := lp.shape[1] // 2) < 2:
+        return np.zeros(len(lp), bool)
+    wander = np.maximum(math.sqrt(size / 2), lp[:, half:].std(axis=1))
+    return lp[:, half:].mean(axis=1) - lp[:, :half].mean(axis=1) > 1.0 + 2.0 * wander
 
 
-def left_behind(window: Sequence[Draws]) -> list[int]:
-    """The chains in a region of negligible mass, beside that of the best chain.
+def are_behind(lp: np.ndarray, size: int, log_volumes: Callable[[], np.ndarray]) -> np.ndarray:
+    """Whether each chain is in a region of negligible mass, beside that of the best chain.
 
     Density alone would favour the neck of a funnel, so this estimates the mass as well: log mass
     = mean log density + entropy, with the entropy of the best diagonal Gaussian. Both must fall
     short by a margin that allows an error of a half in every coordinate's log scale.
     """
-    margin = NEGLIGIBLE_LOG_MASS + window[0].positions.shape[1] / 2
-    density = np.array([draws.summary.lp[draws.count // 2 :].mean() for draws in window])
+    margin = NEGLIGIBLE_LOG_MASS + size / 2
+    density = lp[:, lp.shape[1] // 2 :].mean(axis=1)
     if np.ptp(density) <= margin:
-        return []
-    mass = density + [_log_volume(draws) for draws in window]
+        return np.zeros(len(lp), bool)
+    mass = density + log_volumes()
     best = np.argmax(mass)
-    behind = (density < density[best] - margin) & (mass < mass[best] - margin)
-    return np.flatnonzero(behind).tolist()
+    return (density < density[best] - margin) & (mass < mass[best] - margin)
 
 
-def agree(window: Sequence[Draws]) -> bool:
+def left_behind(window: Sequence[Draws]) -> list[int]:
+    """The numbers of the chains that `are_behind`."""
+
+    def log_volumes() -> np.ndarray:
+        return np.array([log_volume(draws.positions, draws.gradients) for draws in window])
+
+    size = window[0].positions.shape[1]
+    return np.flatnonzero(are_behind(lp_of(window), size, log_volumes)).tolist()
+
+
+def agree(lp: np.ndarray) -> bool:
     """Whether the log density differs less between halves of chains than within them."""
-    half = window[0].count // 2
-    halves = np.array([draws.summary.lp[: 2 * half] for draws in window]).reshape(-1, half)
+    half = lp.shape[1] // 2
+    halves = lp[:, : 2 * half].reshape(-1, half)
     return bool(halves.mean(axis=1).var(ddof=1) <= 0.5 * halves.var(axis=1).mean())
 
 
-def _log_volume(draws: Draws) -> float:
+def log_volume(positions: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     """The sum of the logs of the scales; minus infinity for a chain that never moved."""
     with np.errstate(all="ignore"):
-        spread, pull = draws.positions.std(axis=0), draws.gradients.std(axis=0)
-        return float(np.log(np.fmin(np.sqrt(spread / pull), 10.0 * spread)).sum())
+        spread, pull = positions.std(axis=-2), gradients.std(axis=-2)
+        return np.log(np.fmin(np.sqrt(spread / pull), 10.0 * spread)).sum(axis=-1)

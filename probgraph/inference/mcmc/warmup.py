@@ -83,11 +83,7 @@ class Warmup:
     def run(self) -> Plan:
         """Warm up, and return the plan for the draws that follow."""
         settings = self._settings
-        total = MOST_DRAWS if settings.warmup is None else settings.warmup
-        last = max(LAST_DRAWS // len(self._chains), 40)
-        if settings.warmup is not None:
-            last = total if total < FEWEST_DRAWS else max(min(last, total // 3), total // 7)
-
+        total, last = lengths(settings)
         if self._phase == "start":
             self._start(learns=last < total)
             self._phase = "approach" if last < total else "finish"
@@ -122,7 +118,7 @@ class Warmup:
         for end in itertools.accumulate(APPROACH_WINDOWS):
             if self._count < end <= budget:
                 for chain, draws in zip(self._chains, self._window(end - self._count, FIRST_DEPTH)):
-                    if standing.moves(draws) >= 2:
+                    if standing.moves(draws.positions) >= 2:
                         pairs = self._pairs([draws])
                         self._adopt([chain], fisher.fit_diagonal(pairs, chain.metric.scale))
 
@@ -143,7 +139,8 @@ class Warmup:
 
     def _review(self, window: list[Draws], budget: int) -> bool:
         """Refit the metrics and look after stragglers. Returns whether all has settled."""
-        climbing = [standing.is_climbing(draws) for draws in window]
+        lp = standing.lp_of(window)
+        climbing = standing.are_climbing(lp, self._size)
         behind = standing.left_behind(window)
         ahead = [i for i in range(len(window)) if i not in behind]
         pooled = self._recent + [window[i] for i in ahead]
@@ -162,7 +159,7 @@ class Warmup:
             and self._count >= PATIENCE
             and sum(draws.count for draws in pooled) >= SETTLED_PAIRS
             and speedup < SETTLED_SPEEDUP
-            and standing.agree(window)
+            and standing.agree(lp)
         )
 
     def _recentre(self, window: list[Draws]) -> bool:
@@ -227,9 +224,11 @@ class Warmup:
         window = self._draw(length, Plan(settings.max_tree_depth, settings.target_accept, JITTER))
         self._share_step_size(self._chains)
         if length >= FEWEST_DRAWS and settings.target_accept >= CAUTIOUS_ACCEPT:
-            caution = _caution(self._recent + window)
+            # The first draws of a window may be spent on finding the step for a new metric.
+            errors = [draws.summary.max_energy_error[5:] for draws in self._recent + window]
+            factor = caution(np.concatenate(errors))
             for chain in self._chains:
-                chain.step_size *= caution
+                chain.step_size *= factor
 
     def _window(self, length: int, depth: int) -> list[Draws]:
         depth, target = min(depth, self._settings.max_tree_depth), self._settings.target_accept
@@ -240,18 +239,14 @@ class Warmup:
         if length:
             self._runner.fill(self._chains, window, plan, self.tuning)
         self._count += length
-        if not all(np.abs(chain.position).max() < LARGEST_VALUE for chain in self._chains):
-            raise ValueError(
-                f"a chain ran beyond {LARGEST_VALUE:g} in warm-up, so the posterior is probably "
-                "improper: look for a flat prior on a parameter that the data do not constrain"
-            )
+        require_proper(np.array([chain.position for chain in self._chains]))
         return window
 
     def _refit(self, chains: Sequence[Chain], windows: Sequence[Draws]) -> float:
         """Give `chains` a metric fitted to `windows`, and return its predicted speedup."""
         if self._settings.metric == "unit":
             return 1.0
-        moved = [draws for draws in windows if standing.moves(draws) >= 2]
+        moved = [draws for draws in windows if standing.moves(draws.positions) >= 2]
         if not moved:
             return math.inf
         choice = fisher.choose_metric(
@@ -263,7 +258,7 @@ class Warmup:
 
     def _pairs(self, windows: Sequence[Draws]) -> fisher.Pairs:
         """Each window is centred alone, so that the gap between two modes is not a direction."""
-        most = max(512, 4 * most_directions(self._size, self._settings.metric), 2**16 // self._size)
+        most = most_pairs(self._size, self._settings.metric)
         stride = math.ceil(sum(draws.count for draws in windows) / most)
 
         def joined(blocks: list[np.ndarray]) -> np.ndarray:
@@ -296,14 +291,33 @@ class Warmup:
             chain.step_size = math.exp(log_step)
 
 
-def _caution(windows: Sequence[Draws]) -> float:
+def lengths(settings: Settings) -> tuple[int, int]:
+    """The most warm-up draws of a chain, and how many of them are kept for the step size."""
+    last = max(LAST_DRAWS // settings.chains, 40)
+    if (total := settings.warmup) is None:
+        return MOST_DRAWS, last
+    return total, total if total < FEWEST_DRAWS else max(min(last, total // 3), total // 7)
+
+
+def most_pairs(size: int, form: str) -> int:
+    """Beyond so many draws, a metric gains too little to pay for its fit."""
+    return max(512, 4 * most_directions(size, form), 2**16 // size)
+
+
+def require_proper(positions: np.ndarray, largest: float = LARGEST_VALUE) -> None:
+    if not np.abs(positions).max() < largest:
+        raise ValueError(
+            f"a chain ran beyond {largest:g} in warm-up, so the posterior is probably "
+            "improper: look for a flat prior on a parameter that the data do not constrain"
+        )
+
+
+def caution(errors: np.ndarray) -> float:
     """The factor by which to shorten the step so that divergences stay rare.
 
     A step that suits the bulk can be unstable in a tail. Warm-up is too short to see one
     divergence in thousands, but it does see their precursors: energy errors that a Gaussian never
     gives. Across curved posteriors, the share of those goes as about the sixth power of the step.
     """
-    # The first draws of a window may be spent on finding the step for a new metric.
-    errors = np.concatenate([draws.summary.max_energy_error[5:] for draws in windows])
     share = max(float(np.mean(errors > ROUGH_ERROR)), ROUGH_SHARE)
     return max((ROUGH_SHARE / share) ** (1 / 6), 0.55)

@@ -73,6 +73,15 @@ class Warped:
         return value + log_slope.sum(), gradient * slope + bend
 
 
+def unwarped(warp: Warp | None, y: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
+    """Draws as x, and what to take from their log densities."""
+    if warp is None:
+        return y, 0.0
+    moved, x = np.flatnonzero(warp.skew), y.copy()
+    x[..., moved], _, log_slope, _ = Warp(*np.array(warp)[:, moved]).forward(y[..., moved])
+    return x, log_slope.sum(axis=-1)
+
+
 def fit_warp(pairs: Pairs) -> Warp | None:
     """The skews that bring some draws, not centred, closest to a Gaussian; None if all are zero.
 

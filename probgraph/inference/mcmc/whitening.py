@@ -53,10 +53,11 @@ def warm_up(
 
 
 def _settled(window: Sequence[Draws], old: Metric, new: Metric) -> bool:
+    lp = standing.lp_of(window)
     return (
         new.distance(old) < SETTLED_DISTANCE
-        and standing.agree(window)
-        and not any(map(standing.is_climbing, window))
+        and standing.agree(lp)
+        and not standing.are_climbing(lp, len(new.scale)).any()
     )
 
 

@@ -1,0 +1,1 @@
+"""Chains as the lanes of one compiled program, on any devices. See docs/many-chains.md."""

@@ -1,0 +1,115 @@
+"""Whether chains run on threads or as lanes, and on which devices."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from probgraph.core import backend, processes
+from probgraph.core.devices import Devices, mesh_of
+from probgraph.inference.mcmc.settings import Settings, check_choice
+
+CHAIN_METHODS = ("auto", "threads", "vectorized")
+SPLITS = ("chains", "data")
+DTYPES = ("float64", "float32")
+
+
+class Layout(NamedTuple):
+    """The options of a run whose chains are lanes.
+
+    Attributes:
+        mesh: The devices.
+        split: What they divide: the "chains" or the "data".
+        dtype: Of the lanes' state and of the density.
+        superchains: The number of groups of consecutive chains that share a start, if any do.
+    """
+
+    mesh: Mesh
+    split: str = "chains"
+    dtype: str = "float64"
+    superchains: int | None = None
+
+    def fixed(self, settings: Settings) -> dict[str, Any]:
+        """What `Settings.fixed` lacks. The devices may change, as they only affect rounding."""
+        sampler = f"vectorized {settings.sampler}"
+        return {"sampler": sampler, "dtype": self.dtype, "superchains": self.superchains}
+
+
+def layout_of(
+    sampler: str,
+    chains: int,
+    *,
+    threads: int | None = None,
+    chain_method: str = "auto",
+    devices: Devices | None = None,
+    split: str = "chains",
+    dtype: Any = "float64",
+    superchains: int | None = None,
+) -> Layout | None:
+    """The layout that these options of `sample` ask for, or None for threads."""
+    dtype = _name_of(dtype)
+    check_choice("chain_method", chain_method, CHAIN_METHODS)
+    check_choice("split", split, SPLITS)
+    check_choice("dtype", dtype, DTYPES)
+    if split == "data" and processes.or_all(devices) is None:
+        raise ValueError("split='data' divides the data among devices, so it needs devices=")
+    for_lanes = {
+        "chain_method='vectorized'": chain_method == "vectorized",
+        "sampler='chees'": sampler == "chees",
+        "devices=": devices is not None,
+        "split='data'": split == "data",
+        "dtype='float32'": dtype == "float32",
+        "superchains=": superchains is not None,
+    }
+    against = {
+        "chain_method='threads'": chain_method == "threads",
+        f"sampler={sampler!r}": sampler in ("slice", "numpyro"),
+        "threads=": threads is not None,
+    }
+    wish, bar = (next(filter(each.get, each), None) for each in (for_lanes, against))
+    if wish and bar:
+        raise ValueError(f"{wish} runs the chains as one vectorized program, which {bar} rules out")
+    devices = processes.or_all(devices)
+    if bar or not (wish or devices is not None or is_accelerated()):
+        return None
+    if sampler == "chees" and chains < 2:
+        raise ValueError("sampler='chees' learns from the spread of many chains, so it needs several")
+    if sampler == "chees" and superchains is None:
+        superchains = _usual_superchains(chains)
+    mesh = mesh_of(_first_device() if devices is None else devices)
+    return Layout(mesh, split, dtype, _checked_superchains(superchains, chains))
+
+
+def is_accelerated() -> bool:
+    return _first_device()[0].platform != "cpu"
+
+
+def _first_device() -> list[Any]:
+    backend.prepare()  # before the question starts the backend
+    return jax.local_devices()[:1]
+
+
+def _name_of(dtype: Any) -> Any:
+    is_type = isinstance(dtype, type | np.dtype)
+    return np.dtype(dtype).name if is_type else dtype
+
+
+def _usual_superchains(chains: int) -> int:
+    """The divisor of `chains` that is nearest to its square root, from 4 up if there is one."""
+    divisors = [k for k in range(min(4, chains), chains + 1) if chains % k == 0]
+    return min(divisors, key=lambda k: round(abs(math.log(k * k / chains)), 9))
+
+
+def _checked_superchains(count: Any, chains: int) -> int | None:
+    if count is None:
+        return None
+    if isinstance(count, bool) or not isinstance(count, Integral):
+        raise TypeError(f"superchains must be an integer, not {count!r}")
+    if int(count) < 2 or chains % int(count):
+        raise ValueError(f"superchains must be at least 2 and divide the {chains} chains, not {count}")
+    return int(count)
