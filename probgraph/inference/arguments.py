@@ -56,7 +56,9 @@ def refuse_unknown(
         raise TypeError(f"{function.__name__}() has no argument {name!r}.{hint}")
 
 
-def init_by_chain(init: Init | None, chains: int, noun: str = "chains") -> Sequence[Mapping[str, ArrayLike]]:
+def init_by_chain(
+    init: Init | None, chains: int, noun: str = "chains"
+) -> Sequence[Mapping[str, ArrayLike]]:
     if init is None or isinstance(init, Mapping):
         return [init or {}] * chains
     if not isinstance(init, Sequence) or not all(isinstance(each, Mapping) for each in init):

@@ -128,7 +128,9 @@ def _r_hat_limit(ess: np.ndarray, groups: int, count: int) -> np.ndarray:
     return np.maximum(R_HAT_LIMIT, np.sqrt(1 + quantile * groups / ess))
 
 
-def _suspects(posterior: Mapping[str, xr.DataArray], nests: int | None) -> tuple[list[str], np.ndarray, int]:
+def _suspects(
+    posterior: Mapping[str, xr.DataArray], nests: int | None
+) -> tuple[list[str], np.ndarray, int]:
     """The names and draws of the scalars that seem to mix worst, and how many vary at all.
 
     The full diagnostics take a millisecond a scalar, which can be longer than sampling.

@@ -84,7 +84,8 @@ class Recorder:
         largest = max(range(len(outputs)), key=lambda i: outputs[i].size)
         group, name = self._keys[largest]
         memory.require(
-            max(self.bytes_for(chains * draws), tuning) + (0 if are_lanes else chains * _CHAIN_BYTES),
+            max(self.bytes_for(chains * draws), tuning)
+            + (0 if are_lanes else chains * _CHAIN_BYTES),
             f"{chains} chain{'s' * (chains > 1)} of {draws:,} draws",
             f"The largest part of a draw is the {group.replace('_', ' ')} of {name!r}, of size "
             f"{outputs[largest].size:,}. Take fewer draws, or keep less of each with "

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.core import backend, processes
+from probgraph.core import processes
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
 from probgraph.inference import arguments, diagnostics, results, stopping
@@ -149,7 +149,10 @@ def sample(
     layout = where(settings.chains, dtype=dtype, superchains=superchains)
     stopping.check_target(target_ess)
     processes.require_same(
-        draws=settings.draws, target_ess=target_ess, split=split, devices=layout and layout.mesh.size
+        draws=settings.draws,
+        target_ess=target_ess,
+        split=split,
+        devices=layout and layout.mesh.size,
     )
     began = time.perf_counter()
     density = Density(model, disable_rules)
@@ -182,7 +185,8 @@ def sample(
     if layout is not None and layout.dtype == "float32":
         from probgraph.inference.rounding import rounding_warning
 
-        if doubt := rounding_warning(density, run.positions, run.coordinates):
+        mesh = layout.mesh if layout.split == "data" else None
+        if doubt := rounding_warning(density, run.positions, run.coordinates, mesh):
             warnings.warn(doubt, diagnostics.SamplingWarning, stacklevel=2)
     diagnostics.warn_about(idata, stacklevel=3)
     return idata
@@ -210,8 +214,7 @@ def _sampling(
     from probgraph.inference.placement import place
 
     def placed(dtype: str) -> Target:
-        with backend.double_precision():
-            return place(_target(density, settings, dtype), layout.mesh, layout.split)
+        return place(_target(density, settings, dtype), layout.mesh, layout.split)
 
     exact = placed("float64") if is_kept and layout.dtype != "float64" else None
     return functools.partial(run_lanes, placed(layout.dtype), layout=layout, exact=exact)

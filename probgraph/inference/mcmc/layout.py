@@ -78,7 +78,9 @@ def layout_of(
     if bar or not (wish or devices is not None or is_accelerated()):
         return None
     if sampler == "chees" and chains < 2:
-        raise ValueError("sampler='chees' learns from the spread of many chains, so it needs several")
+        raise ValueError(
+            "sampler='chees' learns from the spread of many chains, so it needs several"
+        )
     if sampler == "chees" and superchains is None:
         superchains = _usual_superchains(chains)
     mesh = mesh_of(_first_device() if devices is None else devices)
@@ -111,5 +113,7 @@ def _checked_superchains(count: Any, chains: int) -> int | None:
     if isinstance(count, bool) or not isinstance(count, Integral):
         raise TypeError(f"superchains must be an integer, not {count!r}")
     if int(count) < 2 or chains % int(count):
-        raise ValueError(f"superchains must be at least 2 and divide the {chains} chains, not {count}")
+        raise ValueError(
+            f"superchains must be at least 2 and divide the {chains} chains, not {count}"
+        )
     return int(count)

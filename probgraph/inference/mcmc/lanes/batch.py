@@ -80,7 +80,11 @@ class Batch:
         """Repeat the last draw of each lane that was cut short, as if it had stood still."""
         short = np.flatnonzero(self.counts < self.length)[:, None]
         last = self.counts[short] - 1
-        for rows, stride in (self.table, 1), (self.positions, self.stride), (self.forces, self.stride):
+        for rows, stride in (
+            (self.table, 1),
+            (self.positions, self.stride),
+            (self.forces, self.stride),
+        ):
             if rows is not None:
                 draws = np.arange(rows.shape[1])
                 rows[short, draws] = rows[short, np.minimum(draws, last // stride)]

@@ -153,7 +153,9 @@ def _slope(
     summary, weights = moves.summary, lanes.weight * moves.summary.acceptance_rate
     start, end = whitened(lanes.point.position, lanes.weight), whitened(moves.end.position, weights)
     change = jnp.sum(end**2 - start**2, axis=1)
-    slopes = summary.step_size * summary.n_steps * change * jnp.sum(end * moves.end.momentum, axis=1)
+    slopes = (
+        summary.step_size * summary.n_steps * change * jnp.sum(end * moves.end.momentum, axis=1)
+    )
     return mean(slopes, weights)
 
 

@@ -61,12 +61,14 @@ class Fleet:
         on_compile: Callable[[], object] | None = None,
     ) -> None:
         self.count, self.size, self.dtype = settings.chains, target.size, np.dtype(layout.dtype)
-        self.data_size = sum(x.size for x in jax.tree.leaves(target.data))
+        self.data_size = sum(x.size for x in jax.eval_shape(devices.unpadded, target.data))
         self.may_warp = settings.metric == "auto" and self.size <= warps.LARGEST_SIZE
         self.gradient_count, self._ticks = 0, BURST
         self._mesh, self._room = layout.mesh, metrics.most_directions(self.size, settings.metric)
         self._axis = 0 if layout.split == "chains" and layout.mesh.size > 1 else None
-        self._width = self.count if self._axis is None else devices.padded_count(self.count, self._mesh)
+        self._width = (
+            self.count if self._axis is None else devices.padded_count(self.count, self._mesh)
+        )
         self._is_shared = any(x.process_index != jax.process_index() for x in self._mesh.devices)
 
         evaluate, self._data = target.evaluate, target.data
@@ -113,7 +115,9 @@ class Fleet:
             earlier, (counts, spent) = spent, self._fetch((lanes.count, lanes.spent))
             self._pace(int((spent - earlier).max()), time.perf_counter() - began)
 
-            records = self._fetch(records._replace(forces=None) if batch.forces is None else records)
+            records = self._fetch(
+                records._replace(forces=None) if batch.forces is None else records
+            )
             moved = np.flatnonzero(new := counts - batch.counts)
             positions[moved] = records.positions[moved, new[moved] - 1]
             batch.add(records, counts.astype(int))
@@ -192,7 +196,9 @@ def _program(settings: Settings) -> Ticking | Chees:
     if settings.sampler == "chees":
         return Chees()
     is_static = settings.sampler == "hmc"
-    return Ticking(Static(settings.leapfrog_steps) if is_static else NoUTurn(settings.max_tree_depth))
+    return Ticking(
+        Static(settings.leapfrog_steps) if is_static else NoUTurn(settings.max_tree_depth)
+    )
 
 
 def _more_time(batch: Batch, budget: int) -> int:

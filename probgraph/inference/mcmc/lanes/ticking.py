@@ -49,9 +49,7 @@ class Ticking:
         data: Any,
     ) -> tuple[Lane, Records]:
         stretched, earlier = directions.map(1), lanes.count
-        where = jnp.where(
-            lanes.spent[:, None] == 0, lanes.point.position, lanes.own.tip.position
-        )
+        where = jnp.where(lanes.spent[:, None] == 0, lanes.point.position, lanes.own.tip.position)
         lanes = lanes._replace(own=lanes.own._replace(tip=lanes.own.tip._replace(position=where)))
 
         def wants(lanes: Lane) -> Array:
@@ -89,7 +87,9 @@ class Ticking:
         error = state.energy_error(point.energy, flight.first_energy)
         worst = jnp.maximum(flight.worst_error, error)
         flight = flight._replace(tip=tip, steps=flight.steps + 1, worst_error=worst)
-        flight, drawn, outcome = self.rule.judged(flight, point, error, lane.point, orders.max_depth)
+        flight, drawn, outcome = self.rule.judged(
+            flight, point, error, lane.point, orders.max_depth
+        )
 
         tally = flight.acceptance, jnp.abs(flight.step), flight.steps, worst, outcome
         record = Records.of(drawn, Summary(drawn.lp, drawn.energy, *tally))
