@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from probgraph.inference.nested.kernel import Tally
+from probgraph.inference.nested.moves import Tally
 
 WORTH_KEEPING = 5e-6  # seconds for a call, below which the digest would cost a part of that
 

@@ -11,11 +11,12 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from probgraph.core import backend, callbacks
+from probgraph.core import backend, callbacks, processes
 from probgraph.inference.mcmc.chain import CHUNK_SECONDS
 from probgraph.inference.mcmc.runner import REFRESH_SECONDS, available_cores
 from probgraph.inference.nested.answers import Answers
-from probgraph.inference.nested.kernel import Controls, Kernel, Tally, direction_count
+from probgraph.inference.nested.kernel import Kernel, direction_count
+from probgraph.inference.nested.moves import Controls, Tally
 from probgraph.inference.nested.points import ABOVE_ZERO
 from probgraph.inference.nested.settings import FEWEST_PER_RUN, Settings
 from probgraph.inference.progress import progress_bar
@@ -26,6 +27,8 @@ Result = TypeVar("Result")
 
 class Crew:
     """Does rounds of tasks that share nothing, so that threads change no result.
+
+    If the kernel spans processes, each does all the tasks in order, and stops when the leader does.
 
     Attributes:
         tally: The calls of all finished rounds.
@@ -38,11 +41,13 @@ class Crew:
         self.kernel, self.tally, self.stopped = kernel, Tally(0, 0, None), ""
         self.deadline = began + (settings.max_seconds or math.inf)
         self._max_calls = settings.max_calls or 2**53
-        self._pool = ThreadPoolExecutor(settings.threads or available_cores(), "probgraph-nested")
+        threads = 1 if kernel.spans_processes else settings.threads or available_cores()
+        self._pool = ThreadPoolExecutor(threads, "probgraph-nested")
+        self._is_interrupted = False
         self.answers: Answers | None = None
         self.on_progress: Callable[[], None] = lambda: None
         self._bar: Any = None
-        if settings.progress:
+        if settings.progress and processes.is_leader():
             self._bar = progress_bar(
                 desc="Starting", total=settings.max_calls, unit=" calls", unit_scale=True
             )
@@ -77,7 +82,9 @@ class Crew:
                 self._show(meters)
                 self.on_progress()
         except KeyboardInterrupt:
-            self.stopped = "interrupted"
+            self._is_interrupted = True
+            if not self.kernel.spans_processes:
+                self.stopped = "interrupted"
         results = [future.result() for future in futures]
         self._show(meters)
         for meter in meters:
@@ -90,6 +97,21 @@ class Crew:
         """The log likelihoods of a few positions, which are not counted and obey no budget."""
         with backend.double_precision():
             return Meter(self, 0).probe(positions)
+
+    def look_up(self, question: Sequence[float]) -> None:
+        """Before a chunk, see whether to stop. Each process must have come with this `question`."""
+        kernel, reason = self.kernel, "interrupted" * self._is_interrupted
+        reason = reason or "max_seconds" * (time.perf_counter() > self.deadline)
+        if kernel.spans_processes:
+            own = [reason, kernel.seconds_per_call, [*map(float, question)]]
+            reason, kernel.seconds_per_call, leaders_question = processes.leaders(own)
+            if leaders_question != own[-1]:
+                raise RuntimeError(
+                    "This process has fallen out of step with the first. Each needs the same "
+                    "model, data and arguments, on the same kind of processor and software."
+                )
+        if reason and not self.stopped:
+            self.stopped = reason
 
     def _show(self, meters: list[Meter]) -> None:
         if self._bar is not None:
@@ -142,9 +164,10 @@ class Meter:
             key = answers.key(rows, *walk)
             done, spent = answers.recall(key, results, self._allowance - before.calls)
             self.tally = _added(before, spent)
-        while done < len(rows) and self._may_go_on():
+        while done < len(rows) and self._may_go_on((len(rows), done, moves, contour, seed)):
             fitting = CHUNK_SECONDS / (kernel.seconds_per_call * max(4 * moves, 1))
-            count = min(max(int(fitting), 1), kernel.capacity, len(rows) - done)
+            waves = max(int(fitting) // kernel.wave, 1)
+            count = min(waves * kernel.wave, kernel.capacity, len(rows) - done)
             self._table[:count] = rows[done : done + count]
             allowance = self._allowance - self.tally.calls
             try:
@@ -177,12 +200,11 @@ class Meter:
         kernel.seconds_per_call = max(time.perf_counter() - began, 1e-6) / max(calls, 1)
         return moved, Tally(calls, nans, np.array(found.nan_position) if nans else None)
 
-    def _may_go_on(self) -> bool:
+    def _may_go_on(self, question: Sequence[float]) -> bool:
         crew = self._crew
         # However long compiling took, each run gets a few points to report.
         has_begun = crew.tally.calls + self.tally.calls >= FEWEST_PER_RUN
-        if not crew.stopped and time.perf_counter() > crew.deadline:
-            crew.stopped = "max_seconds"
+        crew.look_up(question)
         is_halted = bool(crew.stopped) and (has_begun or crew.stopped != "max_seconds")
         self.is_cut_short = is_halted or self.tally.calls >= self._allowance
         return not self.is_cut_short

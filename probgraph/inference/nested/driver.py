@@ -24,6 +24,8 @@ from probgraph.inference.nested.resuming import Keeper, Progress
 from probgraph.inference.nested.run import Run, begin, step
 from probgraph.inference.nested.settings import Settings
 from probgraph.inference.nested.tactics import tactics_for
+from probgraph.inference.nested.waves import WaveKernel
+from probgraph.inference.spreading import mesh_for
 
 if TYPE_CHECKING:
     from probgraph.inference.checkpoints import Checkpoint
@@ -51,7 +53,7 @@ def run_nested(
     if len(problem.periodic) not in (0, problem.size):
         raise ValueError(f"periodic has {len(problem.periodic)} entries, not {problem.size}")
     began = time.perf_counter()
-    with Crew(Kernel(problem), settings, began) as crew, serial_blas():
+    with Crew(_kernel_for(problem, settings), settings, began) as crew, serial_blas():
         keeper = Keeper(checkpoint, settings, crew, began)
         campaign = _Campaign(problem, settings, crew, keeper)
         try:
@@ -64,6 +66,13 @@ def run_nested(
 def live_points_for(problem: Problem, settings: Settings) -> int:
     usual = tactics_for(problem).live_points
     return settings.live_points or max(usual, settings.runs * usual // 8)
+
+
+def _kernel_for(problem: Problem, settings: Settings) -> Kernel:
+    if (mesh := mesh_for(settings.devices, problem.is_costly)) is None:
+        return Kernel(problem)
+    replaced = math.ceil(live_points_for(problem, settings) / settings.runs / 2)
+    return WaveKernel(problem, mesh, replaced)
 
 
 class _Campaign:

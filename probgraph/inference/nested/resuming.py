@@ -15,7 +15,7 @@ from probgraph.inference.nested.answers import Answers, Packed
 from probgraph.inference.nested.branches import Stretch
 from probgraph.inference.nested.climb import Peak
 from probgraph.inference.nested.crew import Crew
-from probgraph.inference.nested.kernel import Tally
+from probgraph.inference.nested.moves import Tally
 from probgraph.inference.nested.outcome import Importance
 from probgraph.inference.nested.points import Points
 from probgraph.inference.nested.run import Run

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from probgraph.core import callbacks
+from probgraph.core.devices import Devices
 from probgraph.inference import arguments, memory
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.nested import cautions
@@ -57,6 +58,7 @@ def nested_sample(
     seed: int | None = None,
     progress: bool = True,
     threads: int | None = None,
+    devices: Devices | None = None,
     var_names: Sequence[str] | None = None,
     disable_rules: str | Collection[str] = (),
     checkpoint: PathLike | None = None,
@@ -80,6 +82,8 @@ def nested_sample(
         seed: Fixes every point, however many threads run. The result records the one used.
         progress: Whether to show a progress bar.
         threads: The most runs to advance at once. The default is one for each core.
+        devices: A count, "all" or a list of devices, among which each batch of new points is
+            divided and vectorised. The default is one accelerator, or else the CPU's threads.
         var_names: The latents and deterministics to keep. The default is all of them.
         disable_rules: The names of rewrites to switch off, or "all". See `Model.explain`.
         checkpoint: A file that keeps the run as it goes. If it exists, the run goes on from it to
@@ -104,6 +108,7 @@ def nested_sample(
         importance=importance,
         seed=seed,
         threads=threads,
+        devices=devices,
         progress=progress,
     )
     names = kept_names(model, var_names)  # a wrong name is refused now, and not after the run

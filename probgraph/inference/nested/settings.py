@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from probgraph.core.devices import Devices
 from probgraph.inference import mcmc
 
 FEWEST_PER_RUN = 20
@@ -25,6 +26,7 @@ class Settings:
         importance: Whether to finish with the importance stage.
         seed: Fixes every point. `None` takes fresh entropy.
         threads: The most runs to advance at once. `None` uses every available core.
+        devices: Where to vectorise the walks. `None` does so only on an accelerator.
         progress: Whether to show a progress bar.
     """
 
@@ -37,6 +39,7 @@ class Settings:
     importance: bool = True
     seed: int | None = None
     threads: int | None = None
+    devices: Devices | None = None
     progress: bool = True
 
     def __post_init__(self) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 
+from probgraph.core.devices import along
 from probgraph.core.node import Node
 from probgraph.core.ops.foreign import JaxOp
 from probgraph.core.types import FLOAT, Type
@@ -25,12 +29,21 @@ def systematic(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
     Each particle marks the first point at or after its own start, and an unmarked point belongs
     to the last mark before it. That is two passes, with no sort and no search.
     """
+    in_turn, at_once = (functools.partial(way, count=count) for way in (_in_turn, _at_once))
+    return lax.platform_dependent(weights, u, cpu=in_turn, default=at_once)
 
+
+def _at_once(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
+    firsts = _first_point(jnp.pad(jnp.cumsum(weights[:-1]), (1, 0)), weights, u, count)
+    marks = jnp.zeros(count + 1, PARENT).at[firsts].max(jnp.arange(len(weights), dtype=PARENT))
+    return lax.cummax(marks[:count])
+
+
+def _in_turn(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
     def mark(i: jax.Array, state: Any) -> Any:
         total, marks = state
         weight = _at(weights, i)
-        first = jnp.where(weight > 0, jnp.clip(jnp.ceil(total * count - u), 0, count), count)
-        return total + weight, _put(marks, first.astype(PARENT), i.astype(PARENT))
+        return total + weight, _put(marks, _first_point(total, weight, u, count), i.astype(PARENT))
 
     def spread(k: jax.Array, state: Any) -> Any:
         last, parents = state
@@ -41,12 +54,23 @@ def systematic(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
     return lax.fori_loop(0, count, spread, (PARENT.type(0), jnp.zeros(count, PARENT)))[1]
 
 
+def _first_point(start: jax.Array, weight: jax.Array, u: jax.Array, count: int) -> jax.Array:
+    """`count` stands for none."""
+    first = jnp.where(weight > 0, jnp.clip(jnp.ceil(start * count - u), 0, count), count)
+    return first.astype(PARENT)
+
+
 @dataclass(frozen=True)
 class Resample(JaxOp):
     """(log weights, u, *columns) -> (log total, effective number, parents, log weights, *columns).
 
     The new weights sum to 1. While they are even enough, each particle is its own parent.
+
+    With a `mesh` the particles lie along it, and XLA divides the rest of the step to match. Every
+    device sees all the weights, so resampling is that of one device.
     """
+
+    mesh: Mesh | None = None
 
     def infer(self, *inputs: Node) -> Type:
         weights, _, *columns = (x.type for x in inputs)
@@ -55,31 +79,45 @@ class Resample(JaxOp):
 
     def apply(self, *args: Any) -> Any:
         log_weights, u, *columns = args
+        if self.mesh is not None:
+            log_weights = _laid(_laid(log_weights, self.mesh, 0), self.mesh, None)
         count, top = len(log_weights), jnp.max(log_weights)
         is_dead = top == -np.inf
         weights = jnp.exp(log_weights - jnp.where(is_dead, 0, top))
         total = jnp.sum(weights)
         log_total = top + jnp.log(total)
         effective = jnp.where(is_dead, 0, total**2 / jnp.sum(weights**2))
+        is_due = (effective < LEAST_SHARE * count) & ~is_dead
         parents, log_weights = lax.cond(
-            (effective < LEAST_SHARE * count) & ~is_dead,
+            is_due,
             lambda: (systematic(weights / total, u, count), jnp.full(count, -math.log(count))),
             lambda: (
                 jnp.arange(count, dtype=PARENT),
                 log_weights - jnp.where(is_dead, 0, log_total),
             ),
         )
-        places = parents.astype("uint32")  # which spares the test for a negative index
-        chosen = (x.at[places].get(mode="promise_in_bounds") for x in columns)
-        return log_total, effective, parents, log_weights, *chosen
+        if (mesh := self.mesh) is None:
+            return log_total, effective, parents, log_weights, *_taken(columns, parents)
+        parents, log_weights = _laid(_laid((parents, log_weights), mesh, None), mesh, 0)
+        # States cross between devices only in the steps that resample.
+        chosen = lax.cond(
+            is_due,
+            lambda own: _laid(_taken(_laid(own, mesh, None), parents), mesh, 0),
+            lambda own: own,
+            _laid(columns, mesh, 0),
+        )
+        return log_total, effective, parents, log_weights, *_laid(chosen, mesh, 0)
 
 
 @dataclass(frozen=True)
 class Lineage(JaxOp):
     """(final log weights, u, parents, *histories) -> the path of one particle, drawn by weight.
 
-    Row t of a history holds the particles before the resampling in row t of `parents`.
+    Row t of a history holds the particles before the resampling in row t of `parents`. With a
+    `mesh`, the histories stay divided along it.
     """
+
+    mesh: Mesh | None = None
 
     def infer(self, *inputs: Node) -> Type:
         return Type.tuple_of(x.type.with_shape((x.shape[0], *x.shape[2:])) for x in inputs[3:])
@@ -87,12 +125,31 @@ class Lineage(JaxOp):
     def apply(self, *args: Any) -> Any:
         log_weights, u, parents, *histories = args
 
-        def back(child: jax.Array, t: jax.Array) -> Any:
-            parent = parents[t, child]
-            return parent, tuple(x[t, parent] for x in histories)
+        def entry(history: jax.Array, t: jax.Array, particle: jax.Array) -> jax.Array:
+            if self.mesh is None:
+                return history[t, particle]
+            # An index would make XLA copy the whole history to every device.
+            row = _laid(history, self.mesh, 1)[t]
+            is_it = lax.broadcasted_iota(PARENT, row.shape, 0) == particle
+            return jnp.sum(jnp.where(is_it, row, 0), 0, row.dtype)
 
+        def back(child: jax.Array, t: jax.Array) -> Any:
+            parent = entry(parents, t, child)
+            return parent, tuple(entry(x, t, parent) for x in histories)
+
+        if self.mesh is not None:
+            log_weights = _laid(log_weights, self.mesh, None)
         last = systematic(jnp.exp(log_weights), u, 1)[0]
         return lax.scan(back, last, jnp.arange(len(parents)), reverse=True)[1]
+
+
+def _taken(columns: Sequence[jax.Array], parents: jax.Array) -> list[jax.Array]:
+    places = parents.astype("uint32")  # which spares the test for a negative index
+    return [x.at[places].get(mode="promise_in_bounds") for x in columns]
+
+
+def _laid(arrays: Any, mesh: Mesh, axis: int | None) -> Any:
+    return lax.with_sharding_constraint(arrays, along(mesh, axis))
 
 
 def _at(x: jax.Array, i: jax.Array) -> jax.Array:

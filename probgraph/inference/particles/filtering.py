@@ -10,13 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core import backend, callbacks
+from probgraph.core import backend, callbacks, processes
+from probgraph.core.devices import Devices, to_host
 from probgraph.core.graph import evaluate, free_variables
 from probgraph.core.node import ArrayLike
 from probgraph.core.solvers.states import require_count
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.particles.noise import KEY
 from probgraph.inference.particles.sweep import Kernel, Run, Sweep
+from probgraph.inference.spreading import mesh_for
 from probgraph.ppl import Model
 from probgraph.ppl.variables import Latent
 
@@ -75,6 +77,7 @@ def particle_filter(
     particles: int = 1000,
     runs: int = 20,
     seed: int | None = None,
+    devices: Devices | None = None,
 ) -> FilterResult:
     """Estimate the likelihood of the observations that read a model's `MarkovProcess`.
 
@@ -88,15 +91,20 @@ def particle_filter(
         particles: The number of particles.
         runs: Independent runs, which give the error of the estimate and a smoothed path each.
         seed: Fixes every draw.
+        devices: A count, "all" or a list of devices, among which the particles are divided. It
+            changes the result only by rounding.
     """
     require_count("runs", runs)
     sweep = Sweep(model)
-    graphs = sweep.run(particles)
+    mesh = None if devices is None else mesh_for(devices, sweep.calls_host)
+    graphs = sweep.run(particles, mesh)
     given = _given(sweep, graphs, values or {})
-    kernel = Kernel([sweep.key, *given], graphs)
+    kernel = Kernel([sweep.key, *given], graphs, mesh)
     keys = np.random.default_rng(seed).integers(2**32, size=(runs, 2), dtype=KEY.dtype)
+    if mesh is not None and mesh.is_multi_process:
+        keys = np.array(processes.leaders(keys.tolist()), KEY.dtype)
     with backend.double_precision(), callbacks.original_errors():
-        each = [[np.asarray(x) for x in kernel(key, *given.values())] for key in keys]
+        each = [to_host(kernel(key, *given.values())) for key in keys]
     found = Run(*map(np.stack, zip(*each)))
     if (is_broken := ~(found.increments < np.inf)).any():
         raise ValueError(

@@ -108,15 +108,23 @@ def walk_scale(size: int) -> float:
     return 2.38 / math.sqrt(max(size, 1))
 
 
-def step(state: State, plan: Plan) -> tuple[State, Outcome]:
-    rng, proposal, here = state.rng(), plan.proposal, state.position
-    is_independent = rng.random() < proposal.share
+def proposed(
+    state: State, proposal: Proposal, rng: np.random.Generator
+) -> tuple[np.ndarray, float, bool]:
+    """A new position, log q(back) - log q(forth), and whether it came from the t distribution."""
+    here, is_independent = state.position, rng.random() < proposal.share
     offset, log_ratio = proposal.factor @ rng.standard_normal(here.size), 0.0
     if is_independent:
         there = proposal.centre + offset * math.sqrt(DEGREES / rng.chisquare(DEGREES))
         log_ratio = proposal.log_density(here) - proposal.log_density(there)
     else:
         there = here + offset * walk_scale(here.size) * math.exp(state.log_scale)
+    return there, log_ratio, is_independent
+
+
+def step(state: State, plan: Plan) -> tuple[State, Outcome]:
+    rng, proposal, here = state.rng(), plan.proposal, state.position
+    there, log_ratio, is_independent = proposed(state, proposal, rng)
     estimate = plan.estimate(there, rng)
     log_ratio += estimate.log_density - state.estimate.log_density
     chance, z = math.exp(min(log_ratio, 0)), proposal.whitened(there - here)
@@ -170,23 +178,29 @@ class Chain:
     seconds_per_draw = CHUNK_SECONDS  # a filter is always worth a thread
 
     def __init__(self, state: State) -> None:
-        self.state = state
+        self.state, self._pause = state, 0.0
 
     def mark(self) -> Mark:
         return Mark(0, self.state)
 
     def run(self, record: Record, plan: Plan) -> Iterator[int]:
         """Fill the rest of the record, pausing often enough for progress and Ctrl-C."""
-        pause = time.perf_counter() + CHUNK_SECONDS
+        self._pause = time.perf_counter() + CHUNK_SECONDS
         for i, row in enumerate(record.positions[record.count :], record.count):
             for _ in range(plan.thin):
-                self.state, outcome = step(self.state, plan)
-                record.outcomes[i] += np.divide(outcome, plan.thin)
-                if time.perf_counter() > pause:
-                    yield i
-                    pause = time.perf_counter() + CHUNK_SECONDS
+                yield from self._iterate(record, plan, i)
             position, estimate = self.state.position, self.state.estimate
             row[: position.size] = position
             row[position.size :] = estimate.path.ravel()[: len(row) - position.size]
             record.logs[i], record.count = estimate[:2], i + 1
             record.mark = Mark(record.count, self.state)
+
+    def _iterate(self, record: Record, plan: Plan, draw: int) -> Iterator[int]:
+        self._step(record, plan, draw)
+        if time.perf_counter() > self._pause:
+            yield draw
+            self._pause = time.perf_counter() + CHUNK_SECONDS
+
+    def _step(self, record: Record, plan: Plan, draw: int) -> None:
+        self.state, outcome = step(self.state, plan)
+        record.outcomes[draw] += np.divide(outcome, plan.thin)

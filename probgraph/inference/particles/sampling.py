@@ -6,13 +6,15 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 
-from probgraph.core import backend, callbacks
+from probgraph.core import backend, callbacks, processes
+from probgraph.core.devices import Devices
 from probgraph.core.node import Node
 from probgraph.inference import arguments, diagnostics
 from probgraph.inference.arguments import Init
@@ -22,7 +24,9 @@ from probgraph.inference.particles import warmup as warming
 from probgraph.inference.particles.filtering import MOST_SPREAD
 from probgraph.inference.particles.metropolis import Chain, Estimates, Mark, Outcome, Plan, Record
 from probgraph.inference.particles.target import NoisyTarget
+from probgraph.inference.particles.teams import TeamChain, TeamEstimator
 from probgraph.inference.recording import Recorder
+from probgraph.inference.spreading import mesh_for
 from probgraph.ppl import Model
 
 if TYPE_CHECKING:
@@ -59,6 +63,7 @@ def particle_mcmc(
     thin: int | None = None,
     var_names: Sequence[str] | None = None,
     threads: int | None = None,
+    devices: Devices | None = None,
     checkpoint: PathLike | None = None,
     **unknown: Any,
 ) -> Any:
@@ -80,6 +85,8 @@ def particle_mcmc(
         thin: The iterations in a draw. By default, enough for draws to be only mildly correlated.
         var_names: The latents and deterministics to keep. The default is all of them.
         threads: The most chains to run at once. The default is one for each core.
+        devices: A count, "all" or a list of devices, among which the chains are divided in place
+            of threads. The default is one accelerator, or else the CPU's threads.
         checkpoint: A file that keeps the run as it goes. If it exists, the run goes on from it to
             the draws of an unbroken one, and more `draws` extend a run that has finished.
 
@@ -98,6 +105,7 @@ def particle_mcmc(
     if thin is not None and (isinstance(thin, bool) or not isinstance(thin, Integral) or thin < 1):
         raise ValueError(f"thin must be a positive whole number, not {thin!r}.")
     target = NoisyTarget(model)
+    mesh = mesh_for(devices, target.calls_host)
     given = [model.checked_values(x) for x in arguments.init_by_chain(init, settings.chains)]
     if any(target.sweep.path in values for values in given):
         raise ValueError(f"The {target.sweep.latent.label} is filtered, so it takes no init.")
@@ -114,8 +122,9 @@ def particle_mcmc(
         particles=particles,
         thin=thin,
     ) as (seed, kept):
-        settings = dataclasses.replace(settings, seed=seed)
-        run = run_chains(target, settings, given, particles, thin, kept)
+        is_shown = settings.progress and processes.is_leader()
+        settings = dataclasses.replace(settings, seed=seed, progress=is_shown)
+        run = run_chains(target, settings, given, particles, thin, kept, mesh)
     idata = recorder.to_arviz(run.rows, np.zeros(0), run.stats, run.info)
     for text in _problems(run, settings):
         warnings.warn(text, diagnostics.SamplingWarning, stacklevel=2)
@@ -130,12 +139,18 @@ def run_chains(
     particles: int | None = None,
     thin: int | None = None,
     checkpoint: Checkpoint | None = None,
+    mesh: Mesh | None = None,
 ) -> Chains:
     """Start, warm up and sample. Ctrl-C is raised as usual until every chain has a draw."""
     most = min(warming.MOST_PARTICLES, target.sweep.most_particles)
     first = min(warming.FIRST_PARTICLES, max(most, 1))
     count, most = (first, most) if particles is None else (particles, particles)
-    estimate = target.estimator(count)
+    estimator: Callable[[int], Estimates] = target.estimator
+    kind = Chain
+    if mesh is not None:
+        estimator = functools.cache(functools.partial(TeamEstimator, target, mesh, settings.chains))
+        kind, settings = TeamChain, dataclasses.replace(settings, threads=1)
+    estimate = estimator(count)
     length = warming.default_length(target.size) if settings.warmup is None else settings.warmup
 
     def witness(name: str) -> None:
@@ -148,16 +163,16 @@ def run_chains(
             evaluate = functools.partial(_evaluated, estimate)
             checkpoint.verify(evaluate, target.size, repeats=_REPEATS)
         tuning, marks = runner.resume(warming.Tuning, Mark)
-        chains = [Chain(mark.state) for mark in marks]
+        chains = [kind(mark.state) for mark in marks]
         if tuning is None:
             seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-            chains = [warming.start(target, estimate, *each) for each in zip(given, seeds)]
+            chains = [kind(warming.start(target, estimate, *each)) for each in zip(given, seeds)]
             tuning = warming.untuned(chains, count)
             witness("starts")
         runner.announce("Warming up", length, tuning.history.shape[1])
-        tuning = warming.warm_up(chains, runner, length, target.estimator, most, tuning)
+        tuning = warming.warm_up(chains, runner, length, estimator, most, tuning)
         witness("tuned")
-        plan = Plan(target.estimator(tuning.particles), tuning.proposal, int(thin or tuning.thin))
+        plan = Plan(estimator(tuning.particles), tuning.proposal, int(thin or tuning.thin))
         rows, records = runner.rooms(Record, settings.draws, target.size + target.sweep.path.size)
         runner.announce("Sampling", settings.draws)
         with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from probgraph import core as pg
 from probgraph.core import backend
 from probgraph.core.batching.driver import Lanes, batch
-from probgraph.core.body import Body
+from probgraph.core.body import Body, every_node
 from probgraph.core.compiling.program import Program
+from probgraph.core.devices import along, placed
 from probgraph.core.graph import free_variables
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
@@ -30,7 +32,7 @@ from probgraph.inference.particles.rows import Rows
 from probgraph.ppl import Model, checks
 from probgraph.ppl.variables import Latent, Observed, Term
 
-MOST_BYTES = 2**31  # of the history that one run keeps
+MOST_BYTES = 2**31  # of the history that one run keeps on a device
 _MOST_COLUMNS = 64
 # It would store more arrays of (steps, particles), to vectorise what is vectorised already.
 _STORING_RULES = ("sink_output_work",)
@@ -87,13 +89,22 @@ class Sweep:
     def most_particles(self) -> int:
         return MOST_BYTES // (8 * self.path.size + 4 * self.path.shape[0])
 
-    def run(self, particles: int) -> Run:
-        """The graphs of a run, as functions of `key` and of the other latents."""
+    @property
+    def calls_host(self) -> bool:
+        graphs = [*self._first, *self._next, *self._rows.series.values()]
+        return any(node.op.calls_host for node in every_node(graphs))
+
+    def run(self, particles: int, mesh: Mesh | None = None) -> Run:
+        """The graphs of a run, as functions of `key` and of the other latents.
+
+        With a `mesh`, the particles are divided among its devices.
+        """
         require_count("particles", particles)
-        if (count := int(particles)) > self.most_particles:
+        most = self.most_particles * (1 if mesh is None else mesh.size)
+        if (count := int(particles)) > most:
             raise ValueError(
-                f"{count} paths of shape {self.path.shape} would take over {MOST_BYTES >> 30} GiB. "
-                f"Use at most {self.most_particles} particles."
+                f"{count} paths of shape {self.path.shape} would take over {MOST_BYTES >> 30} GiB "
+                f"on a device. Use at most {most} particles."
             )
         rng, steps, leaves = KeyedStream(self.key), self.path.shape[0], list(self._rows.series)
 
@@ -115,7 +126,7 @@ class Sweep:
             weights = pg.where(is_dead, -np.inf, before + weight + ahead)
             u, columns = variates.uniform(rng, ()), self._columns(state)
             total, effective, parents, after, ahead, *chosen = results(
-                Resample()(weights, u, ahead, *columns)
+                Resample(mesh)(weights, u, ahead, *columns)
             )
             shares = pg.expand_dims(pg.exp(weights - total), range(1, state.ndim))
             mean = pg.sum(pg.where(shares > 0, shares * state, 0), 0)
@@ -127,7 +138,7 @@ class Sweep:
         start = rng.next_key(), pg.full(count, -math.log(count), FLOAT), self._columns(first)
         xs = pg.arange(steps) == steps - 1, list(self._rows.series.values())
         (_, weights, _), (totals, effective, mean, *history) = pg.loop(step, start, xs)
-        line = Lineage()(weights, variates.uniform(rng, ()), history[0], *history[1])
+        line = Lineage(mesh)(weights, variates.uniform(rng, ()), history[0], *history[1])
         return Run(*quickened([totals, effective, self._joined(results(line)), mean]))
 
     def _one_step(self) -> list[Node]:
@@ -182,25 +193,40 @@ class Sweep:
 
 
 class Kernel:
-    """Bound graphs as one piece of machine code. Call it on arrays, under `double_precision`."""
+    """Bound graphs as one piece of machine code. Call it on arrays, under `double_precision`.
 
-    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        program = Program(inputs, optimise(outputs, _STORING_RULES), embed_up_to=0)
-        self.executable = _compile(program.body, len(inputs))
+    Graphs that are divided along a `mesh` must be called from one thread, and awaited each time:
+    devices that start two such programs in different orders wait for each other for ever.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Node], outputs: Sequence[Node], mesh: Mesh | None = None
+    ) -> None:
+        program, self._mesh = program_of(inputs, outputs), mesh
+        self.executable = _compile(program.body, len(inputs), mesh)
         with backend.double_precision():
-            self._constants = jax.device_put(program.constants)
+            constants = program.constants
+            self._constants = jax.device_put(constants) if mesh is None else placed(constants, mesh)
 
     def __call__(self, *values: Any) -> Sequence[jax.Array]:
+        values = values if self._mesh is None else placed(values, self._mesh)
         return self.executable(values, self._constants)
 
 
+def program_of(inputs: Sequence[Node], outputs: Sequence[Node]) -> Program:
+    return Program(inputs, optimise(outputs, _STORING_RULES), embed_up_to=0)
+
+
 @functools.lru_cache(maxsize=16)
-def _compile(body: Body, count: int) -> jax.stages.Compiled:
+def _compile(body: Body, count: int, mesh: Mesh | None) -> jax.stages.Compiled:
     def particle_filter(values: Any, constants: Any) -> list[jax.Array]:
         return [jax.numpy.asarray(x) for x in body.lower(*values, *constants)]
 
+    copied = None if mesh is None else along(mesh, None)
     with backend.double_precision():
-        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in body.arguments)
+        shapes = tuple(
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=copied) for x in body.arguments
+        )
     examples = shapes[:count], shapes[count:]
     return backend.compile_function(particle_filter, *examples, one_kernel=True)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.body import every_node
 from probgraph.core.graph import free_variables, substitute
 from probgraph.core.node import Node
 from probgraph.inference.particles.noise import KEY
@@ -34,6 +35,12 @@ class Estimate(NamedTuple):
     log_likelihood: float
     path: np.ndarray
     steps: int
+
+    @classmethod
+    def of(cls, numbers: Any, path: Any) -> Estimate:
+        """From the values of `NoisyTarget.graphs`."""
+        log_prior, log_likelihood, steps = np.asarray(numbers).tolist()
+        return cls(log_prior, log_likelihood, np.asarray(path), int(steps))
 
     @property
     def log_density(self) -> float:
@@ -77,6 +84,19 @@ class NoisyTarget:
             )
         self._estimators: dict[int, Estimator] = {}
 
+    @property
+    def calls_host(self) -> bool:
+        exact = every_node(self.density.value())
+        return self.sweep.calls_host or any(node.op.calls_host for node in exact)
+
+    def graphs(self, particles: int) -> tuple[list[Node], list[Node]]:
+        """The leaves (position, key, *data), and an estimate's numbers and path from those."""
+        run, density = self.sweep.run(particles), self.density
+        numbers = [pg.sum(run.increments), pg.sum(run.increments > -np.inf)]
+        *numbers, path = density.at_position([*numbers, run.path])
+        outputs = [pg.stack([*density.value(), *numbers]), path]
+        return [density.position, self.sweep.key, *self.data], outputs
+
     def estimator(self, particles: int) -> Estimator:
         if particles not in self._estimators:
             self._estimators[particles] = Estimator(self, particles)
@@ -103,15 +123,11 @@ class Estimator:
     """A compiled filter. Call it under `double_precision`."""
 
     def __init__(self, target: NoisyTarget, particles: int) -> None:
-        run, density = target.sweep.run(particles), target.density
-        numbers = [pg.sum(run.increments), pg.sum(run.increments > -np.inf)]
-        *numbers, path = density.at_position([*numbers, run.path])
-        outputs = [pg.stack([*density.value(), *numbers]), path]
-        self._kernel = Kernel([density.position, target.sweep.key, *target.data], outputs)
-        self._data = target.data
+        self._kernel, self._data = Kernel(*target.graphs(particles)), target.data
 
     def __call__(self, position: np.ndarray, rng: np.random.Generator) -> Estimate:
-        key = rng.bit_generator.random_raw(1).view(KEY.dtype)
-        numbers, path = self._kernel(position, key, *self._data.values())
-        log_prior, log_likelihood, steps = np.asarray(numbers).tolist()
-        return Estimate(log_prior, log_likelihood, np.asarray(path), int(steps))
+        return Estimate.of(*self._kernel(position, key_from(rng), *self._data.values()))
+
+
+def key_from(rng: np.random.Generator) -> np.ndarray:
+    return rng.bit_generator.random_raw(1).view(KEY.dtype)

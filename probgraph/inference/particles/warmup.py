@@ -66,7 +66,7 @@ def start(
     estimate: Estimates,
     given: Mapping[Node, np.ndarray],
     seed: np.random.SeedSequence,
-) -> Chain:
+) -> State:
     """A chain at the best of a few random positions at which the filter survives."""
     rng, tried, found = np.random.default_rng(seed), [], []
     for attempt in range(START_ATTEMPTS):
@@ -78,7 +78,7 @@ def start(
             break
     if found:
         best = max(found, key=lambda each: each[1].log_density)
-        return Chain(State(seed.generate_state(2, np.uint64), 0, *best))
+        return State(seed.generate_state(2, np.uint64), 0, *best)
     if not any(np.isfinite(each.log_prior) for _, each in tried):
         reason = starts.blame(target.density, tried[0][0], gradient=False)
     else:

@@ -1,0 +1,104 @@
+"""Chains on several devices: one program runs a filter for each chain.
+
+Chains exchange nothing, whereas a filter that is spread exchanges its weights at every step. The
+chains take turns on one host thread. Each first says which run it will need, and the first to ask
+for its own then sets off all of them. So no clock has a say, and processes stay in step.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from probgraph.core import backend
+from probgraph.core.body import Body
+from probgraph.core.devices import along, padded_count, placed, to_host
+from probgraph.inference.particles import metropolis
+from probgraph.inference.particles.metropolis import Chain, Plan, Record
+from probgraph.inference.particles.sweep import program_of
+from probgraph.inference.particles.target import Estimate, NoisyTarget, key_from
+from probgraph.inference.spreading import is_cpu
+
+
+class TeamEstimator:
+    """An `Estimator` that makes the runs of all `chains` at once."""
+
+    def __init__(self, target: NoisyTarget, mesh: Mesh, chains: int, particles: int) -> None:
+        program = program_of(*target.graphs(particles))
+        self._mesh, self._count = mesh, padded_count(chains, mesh)
+        self._expected: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
+        self._ready: dict[bytes, Estimate] = {}
+        at_once = 1 if is_cpu(mesh) else target.sweep.most_particles // particles
+        with backend.double_precision():
+            self._constants = placed((*target.data.values(), *program.constants), mesh)
+        self.executable = _compile(program.body, mesh, self._count, at_once)
+
+    def expect(self, position: np.ndarray, rng: np.random.Generator) -> bytes:
+        """Make this run with the next ones, and keep it for the call that has these arguments."""
+        key = key_from(rng)
+        if (name := position.tobytes() + key.tobytes()) not in self._ready:
+            self._expected[name] = position, key
+        return name
+
+    def __call__(self, position: np.ndarray, rng: np.random.Generator) -> Estimate:
+        if (name := self.expect(position, rng)) not in self._ready:
+            self._run_expected()
+        return self._ready.pop(name)
+
+    def _run_expected(self) -> None:
+        expected, self._expected = self._expected, {}
+        padded = np.arange(self._count) % len(expected)
+        arguments = [np.array(column)[padded] for column in zip(*expected.values())]
+        found = to_host(self.executable(*placed(arguments, self._mesh, 0), self._constants))
+        self._ready.update(zip(expected, map(Estimate.of, *found)))
+
+
+class TeamChain(Chain):
+    """A chain whose plans have a `TeamEstimator`. Run a team of them on one thread."""
+
+    def _iterate(self, record: Record, plan: Plan, draw: int) -> Iterator[int]:
+        assert isinstance(plan.estimate, TeamEstimator)
+        rng = self.state.rng()
+        plan.estimate.expect(metropolis.proposed(self.state, plan.proposal, rng)[0], rng)
+        yield draw
+        self._step(record, plan, draw)
+
+
+def filters(
+    body: Body, mesh: Mesh, at_once: int, positions: Any, keys: Any, constants: Sequence[Any]
+) -> Any:
+    """A run for each position and key. A device vectorises up to `at_once` of its own."""
+
+    def on_device(positions: Any, keys: Any, constants: Sequence[Any]) -> Any:
+        def run(own: tuple[Any, Any]) -> list[jax.Array]:
+            return [jnp.asarray(x) for x in body.lower(*own, *constants)]
+
+        batch = min(at_once, len(keys))
+        return lax.map(run, (positions, keys), batch_size=batch if batch > 1 else None)
+
+    dealt, copied = along(mesh).spec, along(mesh, None).spec
+    layouts = dealt, dealt, copied
+    spread = jax.shard_map(on_device, mesh=mesh, in_specs=layouts, out_specs=dealt, check_vma=False)
+    return spread(positions, keys, constants)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(body: Body, mesh: Mesh, count: int, at_once: int) -> jax.stages.Compiled:
+    with backend.double_precision():
+        own = [
+            jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=along(mesh))
+            for x in body.arguments[:2]
+        ]
+        constants = tuple(
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=along(mesh, None))
+            for x in body.arguments[2:]
+        )
+    function = functools.partial(filters, body, mesh, at_once)
+    return backend.compile_function(function, *own, constants, one_kernel=True)
