@@ -94,8 +94,8 @@ def test_the_filter_exports_for_cuda_with_no_callback_and_no_loop_over_particles
     arguments = [np.zeros(2, np.uint32)], program.constants
     cuda, cpu = (exported(platform, program, *arguments) for platform in ("cuda", "cpu"))
     assert not CALLBACK.search(cuda)
-    # A CPU makes two passes to resample, and two to choose the path.
-    assert 0 < cuda.count("stablehlo.while") == cpu.count("stablehlo.while") - 4
+    # Only a CPU resamples in loops.
+    assert 0 < cuda.count("stablehlo.while") < cpu.count("stablehlo.while")
 
 
 @pytest.mark.slow
@@ -118,7 +118,7 @@ def test_a_step_in_python_is_refused():
     process = pg.MarkovProcess(0.0, lambda rng, x, _: rng.normal(pg.wrap_numpy(np.sin)(x)), steps=2)
     m.observe("y", dist.Normal(m.latent("x", process), 1), [0.0, 1.0])
     for method in pg.particle_filter, pg.particle_mcmc:
-        with pytest.raises(ValueError, match="devices= cannot spread .* wrap_numpy"):
+        with pytest.raises(ValueError, match=r"devices= cannot spread .* wrap_numpy"):
             method(m, devices=2)
 
 

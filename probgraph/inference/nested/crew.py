@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 class Crew:
     """Does rounds of tasks that share nothing, so that threads change no result.
 
-    If the kernel spans processes, each does all the tasks in order, and stops when the leader does.
+    If the kernel spans processes, each does all the tasks in order, and all stop when one does.
 
     Attributes:
         tally: The calls of all finished rounds.
@@ -47,7 +47,7 @@ class Crew:
         self.answers: Answers | None = None
         self.on_progress: Callable[[], None] = lambda: None
         self._bar: Any = None
-        if settings.progress and processes.is_leader():
+        if settings.progress:
             self._bar = progress_bar(
                 desc="Starting", total=settings.max_calls, unit=" calls", unit_scale=True
             )
@@ -103,13 +103,14 @@ class Crew:
         kernel, reason = self.kernel, "interrupted" * self._is_interrupted
         reason = reason or "max_seconds" * (time.perf_counter() > self.deadline)
         if kernel.spans_processes:
-            own = [reason, kernel.seconds_per_call, [*map(float, question)]]
-            reason, kernel.seconds_per_call, leaders_question = processes.leaders(own)
-            if leaders_question != own[-1]:
-                raise RuntimeError(
-                    "This process has fallen out of step with the first. Each needs the same "
-                    "model, data and arguments, on the same kind of processor and software."
+            own = reason, kernel.seconds_per_call, [*map(float, question)]
+            reasons, seconds, questions = zip(*processes.everyones(own, "a batch of live points"))
+            if questions.count(questions[0]) < len(questions):
+                raise processes.HostsError(
+                    "The processes hold different live points. Nested sampling needs them all to "
+                    "round alike, on the same kind of processor and with the same libraries."
                 )
+            reason, kernel.seconds_per_call = max(reasons), min(seconds)
         if reason and not self.stopped:
             self.stopped = reason
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from probgraph.core import callbacks
+from probgraph.core import callbacks, processes
 from probgraph.core.devices import Devices
 from probgraph.inference import arguments, memory
 from probgraph.inference.diagnostics import SamplingWarning
@@ -115,6 +115,7 @@ def nested_sample(
     likelihood = CubeLikelihood(model, disable_rules)
     problem = problem_of(likelihood, arguments.listed(periodic))
     _require_memory(model, names, problem, settings)
+    processes.require_same(target_error=target_error, target_ess=target_ess, max_calls=max_calls)
     with (
         arguments.opened(
             checkpoint,

@@ -119,7 +119,7 @@ def _walked(mover: Mover, row: Array, index: Array) -> Array:
     Tries and moves are one loop, so no lane waits for another's bracket to shrink. A try needs a
     call to be left, even if it falls outside the cube and makes none.
     """
-    asked, zero = mover.asked, np.float64(0.0)
+    asked, zero = mover.asked, jnp.zeros(())
     key, first, last = mover.set_out(index)
 
     def goes_on(state: tuple[Any, ...]) -> Array:

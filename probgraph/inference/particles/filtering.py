@@ -15,6 +15,7 @@ from probgraph.core.devices import Devices, to_host
 from probgraph.core.graph import evaluate, free_variables
 from probgraph.core.node import ArrayLike
 from probgraph.core.solvers.states import require_count
+from probgraph.inference import arguments
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.particles.noise import KEY
 from probgraph.inference.particles.sweep import Kernel, Run, Sweep
@@ -96,13 +97,14 @@ def particle_filter(
     """
     require_count("runs", runs)
     sweep = Sweep(model)
-    mesh = None if devices is None else mesh_for(devices, sweep.calls_host)
+    # A single accelerator needs no layout.
+    mesh = None if processes.or_all(devices) is None else mesh_for(devices, sweep.calls_host)
     graphs = sweep.run(particles, mesh)
     given = _given(sweep, graphs, values or {})
+    fixed = {"particles": particles, "runs": runs, "values": arguments.by_name([given])}
+    with arguments.opened(None, model, seed, **fixed) as (agreed, _):
+        keys = np.random.default_rng(agreed).integers(2**32, size=(runs, 2), dtype=KEY.dtype)
     kernel = Kernel([sweep.key, *given], graphs, mesh)
-    keys = np.random.default_rng(seed).integers(2**32, size=(runs, 2), dtype=KEY.dtype)
-    if mesh is not None and mesh.is_multi_process:
-        keys = np.array(processes.leaders(keys.tolist()), KEY.dtype)
     with backend.double_precision(), callbacks.original_errors():
         each = [to_host(kernel(key, *given.values())) for key in keys]
     found = Run(*map(np.stack, zip(*each)))

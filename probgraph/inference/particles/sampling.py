@@ -106,6 +106,7 @@ def particle_mcmc(
         raise ValueError(f"thin must be a positive whole number, not {thin!r}.")
     target = NoisyTarget(model)
     mesh = mesh_for(devices, target.calls_host)
+    processes.require_same(draws=settings.draws)
     given = [model.checked_values(x) for x in arguments.init_by_chain(init, settings.chains)]
     if any(target.sweep.path in values for values in given):
         raise ValueError(f"The {target.sweep.latent.label} is filtered, so it takes no init.")
@@ -122,8 +123,7 @@ def particle_mcmc(
         particles=particles,
         thin=thin,
     ) as (seed, kept):
-        is_shown = settings.progress and processes.is_leader()
-        settings = dataclasses.replace(settings, seed=seed, progress=is_shown)
+        settings = dataclasses.replace(settings, seed=seed)
         run = run_chains(target, settings, given, particles, thin, kept, mesh)
     idata = recorder.to_arviz(run.rows, np.zeros(0), run.stats, run.info)
     for text in _problems(run, settings):

@@ -124,7 +124,7 @@ def test_it_exports_for_cuda_without_a_callback(in_probit):
 def test_python_likelihoods_and_unknown_devices_are_refused():
     m = pg.Model()
     m.factor("peak", pg.wrap_numpy(lambda x: -(x**2))(m.latent("x", dist.Uniform(-5, 5))))
-    with pytest.raises(ValueError, match="devices= cannot spread .* wrap_numpy"):
+    with pytest.raises(ValueError, match=r"devices= cannot spread .* wrap_numpy"):
         pg.nested_sample(m, devices=2)
     with pytest.raises(ValueError, match="devices must be from 1 to 4"):
         fit(devices=5)
