@@ -5,9 +5,16 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from probgraph.core.node import Node
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from probgraph.core import devices
+from probgraph.core.graph import rebuild
+from probgraph.core.node import Node, Op, toposort
 from probgraph.core.ops import small_matrices
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
@@ -18,6 +25,7 @@ from probgraph.core.ops.matrices import Solve, SolveTriangular
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, SumTo, Transpose
+from probgraph.core.types import Type
 
 
 class Fate(enum.Enum):
@@ -31,19 +39,27 @@ class Flow(NamedTuple):
     """Where the rows of an array go.
 
     Attributes:
+        source: That array.
         axes: The nodes that have those rows, each with the axis that holds them.
         gathered: The pairs (reader, operand) at which they must be brought together.
+        scattered: The updates that add them up by group, each with their axis in its value.
         traffic: How many entries the devices exchange, scalars aside.
     """
 
+    source: Node
     axes: dict[Node, int]
     gathered: set[tuple[Node, Node]]
+    scattered: dict[Node, int]
     traffic: int
+
+    @property
+    def length(self) -> int:
+        return self.source.shape[self.axes[self.source]]
 
 
 def follow(order: Sequence[Node], source: Node, axis: int) -> Flow:
     """The flow of one axis of `source` through a sorted graph."""
-    axes, gathered, exchanged = {source: axis}, set(), set()
+    axes, gathered, scattered, exchanged = {source: axis}, set(), {}, set()
     for node in order:
         for position, x in enumerate(node.inputs):
             if x not in axes:
@@ -51,10 +67,13 @@ def follow(order: Sequence[Node], source: Node, axis: int) -> Flow:
             fate = _fate(node, position, axes[x])
             if fate is Fate.COMBINED:
                 exchanged.add(node)
+                if isinstance(node.op, Update):
+                    last = x.ndim if position == 1 else array_axes(_key(node)).stop
+                    scattered[node] = last - x.ndim + axes[x]
             elif fate is Fate.GATHERED or axes.setdefault(node, fate) != fate:
                 gathered.add((node, x))
                 exchanged.add(x)
-    return Flow(axes, gathered, sum(x.size for x in exchanged if x.size > 1))
+    return Flow(source, axes, gathered, scattered, sum(x.size for x in exchanged if x.size > 1))
 
 
 def _fate(node: Node, position: int, axis: int) -> int | Fate:
@@ -85,9 +104,12 @@ def _fate(node: Node, position: int, axis: int) -> int | Fate:
     return Fate.GATHERED
 
 
+def _key(node: Node) -> tuple[object, ...]:
+    return fill(node.op.pattern, node.inputs[1 + isinstance(node.op, Update) :])
+
+
 def _indexed(node: Node, position: int, axis: int) -> int | Fate:
-    writes = isinstance(node.op, Update)
-    key = fill(node.op.pattern, node.inputs[1 + writes :])
+    writes, key = isinstance(node.op, Update), _key(node)
     arrays, whole = array_axes(key), _whole_axes(key, node.inputs[0].shape)
     if position == 0:
         return (axis if writes else whole[axis]) if axis in whole else Fate.GATHERED
@@ -111,3 +133,59 @@ def _whole_axes(key: tuple[object, ...], shape: Sequence[int]) -> dict[int, int]
         elif item is not Ellipsis:
             next(picked if item is None else own)
     return whole
+
+
+def partitioned(outputs: Sequence[Node], flows: Sequence[Flow], mesh: Mesh) -> list[Node]:
+    """The same values, written so that XLA moves no more of the rows than the flows say."""
+    gathered = {pair for flow in flows for pair in flow.gathered}
+    scattered = {node: axis for flow in flows for node, axis in flow.scattered.items()}
+    new: dict[Node, Node] = {}
+    for node in toposort(outputs):
+        inputs = [_Gather(mesh)(new[x]) if (node, x) in gathered else new[x] for x in node.inputs]
+        if node in scattered:
+            inputs[1:] = _evened(node, inputs[1:], scattered[node], mesh)
+        new[node] = rebuild(node, inputs)
+    return [new[node] for node in outputs]
+
+
+def _evened(update: Node, inputs: Sequence[Node], axis: int, mesh: Mesh) -> list[Node]:
+    """An update's value and positions, with zeros added. XLA would gather uneven positions."""
+    value, *positions = inputs
+    rows, back = value.shape[axis], array_axes(_key(update)).stop - axis
+    length = devices.padded_count(rows, mesh)
+    return [_Pad(axis, length)(value)] + [
+        _Pad(x.ndim - back, length)(x) if x.ndim >= back and x.shape[-back] == rows else x
+        for x in positions
+    ]
+
+
+@dataclass(frozen=True)
+class _Pad(Op):
+    """Zeros at the end of an axis, as the one primitive that XLA keeps local to each device."""
+
+    axis: int
+    length: int
+    foldable = False
+
+    def infer(self, *inputs: Node) -> Type:
+        shape = inputs[0].shape
+        return inputs[0].type.with_shape(
+            (*shape[: self.axis], self.length, *shape[self.axis + 1 :])
+        )
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        widths = [(0, after - before, 0) for before, after in zip(args[0].shape, node.shape)]
+        return lax.pad(args[0], np.zeros((), args[0].dtype), widths)
+
+
+@dataclass(frozen=True)
+class _Gather(Op):
+    """Its operand, whole on every device. Left alone, XLA may gather it at each step of a loop."""
+
+    mesh: Mesh
+
+    def infer(self, *inputs: Node) -> Type:
+        return inputs[0].type
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        return lax.with_sharding_constraint(args[0], devices.along(self.mesh, None))

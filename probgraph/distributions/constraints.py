@@ -12,6 +12,7 @@ from probgraph import core as pg
 from probgraph.core.graph import known_value
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
+from probgraph.core.thresholds import Threshold
 from probgraph.core.types import ShapeError
 from probgraph.distributions.triangles import cholesky, diagonal
 
@@ -212,9 +213,9 @@ def last_axes(count: int) -> tuple[int, ...]:
     return tuple(range(-count, 0))
 
 
-def tolerance(x: Node) -> float:
+def tolerance(x: Node) -> Node:
     """How far rounding may take a value from an equality that it is meant to satisfy."""
-    return 1e-6 if x.dtype == np.float64 else 1e-4
+    return Threshold(1e-6 if x.dtype == np.float64 else 1e-4, single=1e-4)()
 
 
 def _bound(value: ArrayLike, unlimited: float) -> Node | None:

@@ -10,6 +10,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.incomplete import implicit
+from probgraph.core.thresholds import threshold
 
 if TYPE_CHECKING:
     from probgraph.distributions.distribution import Distribution
@@ -64,7 +65,8 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
     is_discrete = distribution.support.is_discrete
     low, high = (pg.full_like(target, pg.stop_gradient(x)) for x in distribution._ends)
     low = low - 1 if is_discrete else low
-    eps = float(np.finfo(target.dtype).eps)
+    slack = threshold(lambda limits: float(limits.eps) ** 0.82, target.dtype)
+    tolerance = threshold(lambda limits: float(limits.eps) ** 0.6, target.dtype)
 
     def inside_or_halved(x: Node | None, low: Node, high: Node) -> Node:
         middle = midway(low, high, is_discrete)
@@ -77,10 +79,10 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
         error, slope = (pg.astype(y, x.dtype) for y in _miss(distribution, is_lower, target, x))
         newton = x - error / slope
         # A whole number whose tail is the target but for rounding has reached it.
-        reached = error >= (-(eps**0.82) * (1 - target) if is_discrete else 0)
+        reached = error >= (-slack * (1 - target) if is_discrete else 0)
         low, high = pg.where(going & ~reached, x, low), pg.where(going & reached, x, high)
         if not is_discrete:
-            is_close = (pg.abs(error) < eps**0.6) | ((newton == x) & pg.isfinite(slope))
+            is_close = (pg.abs(error) < tolerance) | ((newton == x) & pg.isfinite(slope))
             last = pg.where(pg.isfinite(newton), newton, x)
             high, going = pg.where(going & is_close, last, high), going & ~is_close
         high = pg.where(going & pg.isnan(error), math.nan, high)

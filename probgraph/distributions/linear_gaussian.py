@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.noise import Keys
+from probgraph.core.thresholds import threshold
 from probgraph.distributions import constraints, kalman, variates
 from probgraph.distributions.constraints import real, real_matrix
 from probgraph.distributions.distribution import Pair, Parameter, Shape
@@ -32,8 +31,9 @@ _AXES = {
 
 def _root(covariance: Node) -> Node:
     """The Cholesky factor. The diagonal is raised by a rounding error, so it may be singular."""
-    limits = np.finfo(covariance.dtype)
-    slack = 256 * float(limits.eps) * diagonal(covariance) + float(limits.tiny) ** 0.5
+    relative = threshold(lambda limits: 256 * limits.eps, covariance.dtype)
+    least = threshold(lambda limits: float(limits.tiny) ** 0.5, covariance.dtype)
+    slack = relative * diagonal(covariance) + least
     return cholesky(covariance + identity_like(covariance) * slack[..., None])
 
 

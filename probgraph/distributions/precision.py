@@ -12,12 +12,13 @@ import numpy as np
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.core.ops.casting import promote
+from probgraph.core.thresholds import Threshold
 
 
 def is_moderate(size: Node, *operands: Node) -> Node:
     """Whether `size` is moderate at the precision that it and the operands are computed in."""
     dtype = promote(size, *operands)[0].dtype
-    return size < (1e5 if dtype == np.float64 else 100)
+    return size < Threshold(1e5 if dtype == np.float64 else 100, single=100)()
 
 
 def known_moderate(size: Node, *operands: Node) -> bool:

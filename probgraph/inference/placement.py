@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from jax import lax
 from jax.sharding import Mesh
 
 from probgraph.core import devices, rows
 from probgraph.core.backend import double_precision
 from probgraph.core.body import Body
-from probgraph.core.graph import rebuild
-from probgraph.core.node import Node, Op, toposort
-from probgraph.core.types import Type
+from probgraph.core.graph import dependents
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops.shapes import BroadcastTo
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.target import Evaluate, Target
 
@@ -62,47 +59,43 @@ def laid_out(target: Target, mesh: Mesh, divide: bool) -> Target:
 def _divided(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
     """The body for divided data, and the axis to divide for each array that has one."""
     order = toposort(body.outputs)
-    chosen, layout, gathered = {}, dict[Node, int](), set()
-    arrays = list(enumerate(body.arguments[1:]))[1:]  # after the position and the centring
-    for i, x in sorted(arrays, key=lambda item: -item[1].size):
-        flows = [rows.follow(order, x, axis) for axis, n in enumerate(x.shape) if n >= FEWEST_ROWS]
-        fitting = [
-            flow
-            for flow in flows
-            if _is_worthwhile(x, flow)
-            and all(layout.get(node, axis) == axis for node, axis in flow.axes.items())
-        ]
-        if fitting:
-            best = min(fitting, key=lambda flow: flow.traffic / x.shape[flow.axes[x]])
-            chosen[i] = best.axes[x]
-            layout |= best.axes
-            gathered |= best.gathered
-    return Body(body.arguments, _gathering(body.outputs, gathered, mesh)), chosen
+    position, _, *arrays = body.arguments
+    flows = [
+        rows.follow(order, x, axis)
+        for x in arrays
+        for axis, length in enumerate(x.shape)
+        if length >= FEWEST_ROWS
+    ]
+    unknown = {x for x in dependents(order, [position]) if not isinstance(x.op, BroadcastTo)}
+    # Leaving one array whole may spoil the case for those whose rows meet its own.
+    while len(kept := _worthwhile(flows, unknown)) < len(flows):
+        flows = kept
+    chosen = _compatible(flows)
+    axes = {flow.source: flow.axes[flow.source] for flow in chosen}
+    partitioned = Body(body.arguments, rows.partitioned(body.outputs, chosen, mesh))
+    return partitioned, {i: axes[x] for i, x in enumerate(arrays, start=1) if x in axes}
 
 
-def _is_worthwhile(x: Node, flow: rows.Flow) -> bool:
-    """Whether the devices would exchange much less than they hold."""
-    is_tall = x.shape[flow.axes[x]] >= 2 * flow.traffic
-    return is_tall or x.size >= max(LARGE, 8 * flow.traffic)
+def _worthwhile(flows: Sequence[rows.Flow], unknown: set[Node]) -> list[rows.Flow]:
+    """The flows for which the devices would exchange much less than they hold."""
+    # An unknown for each row, such as the state of a series, has a gradient for each row too.
+    whole = unknown.difference(*(flow.axes for flow in flows))
+
+    def pays(flow: rows.Flow) -> bool:
+        met = {
+            x for node in flow.axes for x in node.inputs if x in whole and flow.length in x.shape
+        }
+        traffic = max(flow.traffic, sum(x.size for x in met))
+        return flow.length >= 2 * traffic or flow.source.size >= max(LARGE, 8 * traffic)
+
+    return list(filter(pays, flows))
 
 
-def _gathering(outputs: Sequence[Node], at: set[tuple[Node, Node]], mesh: Mesh) -> list[Node]:
-    """The graph with rows gathered where they must be. XLA might do it at every step of a loop."""
-    new: dict[Node, Node] = {}
-    for node in toposort(outputs):
-        inputs = [_Gather(mesh)(new[x]) if (node, x) in at else new[x] for x in node.inputs]
-        new[node] = rebuild(node, inputs)
-    return [new[node] for node in outputs]
-
-
-@dataclass(frozen=True)
-class _Gather(Op):
-    """Its operand, whole on every device."""
-
-    mesh: Mesh
-
-    def infer(self, *inputs: Node) -> Type:
-        return inputs[0].type
-
-    def lower(self, node: Node, *args: Any) -> Any:
-        return lax.with_sharding_constraint(args[0], devices.along(self.mesh, None))
+def _compatible(flows: Sequence[rows.Flow]) -> list[rows.Flow]:
+    """Flows that divide no array along two axes, with those of the largest arrays first."""
+    chosen, layout = [], dict[Node, int]()
+    for flow in sorted(flows, key=lambda x: (-x.source.size, x.traffic / x.length)):
+        if all(layout.get(node, axis) == axis for node, axis in flow.axes.items()):
+            chosen.append(flow)
+            layout |= flow.axes
+    return chosen

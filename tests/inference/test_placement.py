@@ -65,6 +65,19 @@ def two_student_regressions():
     return m, reference
 
 
+def softmax():
+    rng, x = columns(4, width=2)
+    y = rng.integers(GROUPS, size=ROWS)
+    m = pg.Model()
+    m.observe("y", dist.Categorical(logits=x @ m.latent("b", dist.Normal(0, 1), shape=(2, 7))), y)
+
+    def reference(b):
+        logs = special.log_softmax(x @ b.reshape(2, GROUPS), 1)
+        return stats.norm.logpdf(b).sum() + logs[np.arange(ROWS), y].sum()
+
+    return m, reference
+
+
 def run(target, points):
     """The densities and gradients of a batch, and the compiled program."""
     with jax.enable_x64(True):
@@ -84,7 +97,7 @@ def points_for(target):
     return np.random.default_rng(0).normal(0, 0.3, (5, target.size))
 
 
-@pytest.mark.parametrize("build", [logistic, poisson, two_student_regressions])
+@pytest.mark.parametrize("build", [logistic, poisson, two_student_regressions, softmax])
 def test_divided_rows_give_the_same_density_and_stay_where_they_are(build):
     model, reference = build()
     target = target_of(Density(model))
@@ -143,6 +156,13 @@ def test_says_when_there_is_nothing_to_divide(kind):
     mean = x @ m.latent("b", dist.Normal(0, 1), shape=x.shape[1])
     noise = dist.Normal(mean, 1) if kind == "statistics" else dist.StudentT(4, smoothed(mean), 1)
     m.observe("y", noise, rng.normal(size=ROWS))
+    with pytest.warns(pg.SamplingWarning, match="no rows to divide"):
+        place(target_of(Density(m)), devices.mesh_of(4), "data")
+
+
+def test_data_beside_an_unknown_for_each_row_stay_whole():
+    m = pg.Model()
+    m.latent("p", dist.Dirichlet(np.linspace(1, 2, 300)))
     with pytest.warns(pg.SamplingWarning, match="no rows to divide"):
         place(target_of(Density(m)), devices.mesh_of(4), "data")
 

@@ -42,6 +42,7 @@ TERMS = {
     "large factor": lambda b: dist.MultivariateNormal(0 * Y, kernel(b, 40)).log_prob(Y),
     "special": lambda b: dist.StudentT(3 + pg.exp(b[0]), b[1], 1).log_cdf(Y[:4]),
     "wrap_jax": pg.wrap_jax(lambda b: -jnp.cumsum(jnp.sin(X @ b) ** 2) / np.float64(40)),
+    "fixed point": lambda b: pg.fixed_point(lambda z: 0.9 * pg.cos(z) + b, pg.zeros(3)),
     "guards": lambda b: pg.log(pg.maximum(b - 9, 1e-300)) + pg.log(pg.minimum(b + 9, 1e300)),
 }
 
@@ -59,7 +60,12 @@ def evaluated(model, dtype, position):
     return float(value), target.offset, np.asarray(gradient)
 
 
-@pytest.mark.parametrize("name", TERMS)
+COSTLY = "special", "large factor", "fixed point"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in COSTLY)) for name in TERMS]
+)
 def test_float32_is_computed_in_float32_and_agrees_with_float64(name):
     model, position = model_with(TERMS[name]), [0.3, -0.2, 0.5]
     value, offset, gradient = evaluated(model, "float32", position)
@@ -68,6 +74,24 @@ def test_float32_is_computed_in_float32_and_agrees_with_float64(name):
         exact += 3 * np.log(float(np.finfo("float32").tiny) / 1e-300)
     np.testing.assert_allclose(value + offset, exact, rtol=1e-5)
     np.testing.assert_allclose(gradient, slopes, rtol=1e-3, atol=1e-4)
+
+
+def test_tolerances_follow_the_precision():
+    # Rounded to float32, these chances miss a sum of 1 by more than float64's tolerance.
+    model = model_with(
+        lambda b: dist.Categorical(pg.exp(b - 99 + (99 - pg.logsumexp(b)))).log_prob(0)
+    )
+    value, offset, _ = evaluated(model, "float32", position := [0.3, -0.2, 0.5])
+    exact = special.log_softmax(position)[0] + stats.norm.logpdf(position).sum()
+    assert value + offset == pytest.approx(exact, abs=1e-4)
+
+
+def test_large_counts_take_the_formula_that_keeps_their_digits():
+    y = np.array([50_000, 50_300, 49_900])
+    model = model_with(lambda b: dist.Poisson(50_000 + b).log_prob(y))
+    value, offset, _ = evaluated(model, "float32", position := np.array([1.0, 2.0, -1.0]))
+    exact = np.sum(stats.poisson.logpmf(y, 50_000 + position) + stats.norm.logpdf(position))
+    assert value + offset == pytest.approx(exact, abs=1e-4)
 
 
 def test_a_constant_term_takes_no_digits():
@@ -103,6 +127,7 @@ def test_rounding_is_harmless_in_a_small_model():
     assert rounding_warning(*counts(200, 10), np.ones(0)) is None
 
 
+@pytest.mark.slow
 def test_rounding_is_reported_in_a_tall_model():
     message = rounding_warning(*counts(300_001, 30), np.ones(0), devices.mesh_of(2))
     assert "wrong by about" in message

@@ -21,6 +21,7 @@ from probgraph.core.ops.identity import stop_gradient
 from probgraph.core.ops.shapes import as_length
 from probgraph.core.solvers.problem import Problem
 from probgraph.core.solvers.states import Check, Outcome
+from probgraph.core.thresholds import threshold
 from probgraph.core.types import INT
 
 Slope = Callable[[list[Node], Node], list[Node]]
@@ -37,7 +38,7 @@ def solve(problem: Problem, step: Step, advice: str) -> Outcome:
     `advice` ends the message about running out of steps.
     """
     times, intervals = problem.times, problem.times.shape[0] - 1
-    resolution = 4 * float(np.finfo(times.dtype).eps)
+    resolution = threshold(lambda limits: 4 * limits.eps, times.dtype)
 
     def attempt(count: Node, states: list[Node], _: object) -> tuple[list[Node], list[Node], Node]:
         t, size, i, _, rows, *y = states

@@ -21,6 +21,7 @@ from probgraph.core.ops.elementwise import abs, isfinite
 from probgraph.core.ops.identity import results, stop_gradient
 from probgraph.core.solvers import states
 from probgraph.core.solvers.states import Check, Outcome, State, every
+from probgraph.core.thresholds import Threshold
 from probgraph.core.types import INT, Type
 
 Update = Callable[[list[Node]], list[Node]]
@@ -72,6 +73,11 @@ def _default_tolerances(dtype: np.dtype) -> tuple[float, float]:
     return eps ** (2 / 3), 100 * eps
 
 
+def _attainable(rtol: float) -> Node:
+    """A relative tolerance, which is eased to float32's default if the graph is recast to that."""
+    return Threshold(rtol, max(rtol, _default_tolerances(np.dtype("float32"))[0]))()
+
+
 class _Search(NamedTuple):
     """The settings of an iteration, which that for its derivative inherits."""
 
@@ -82,14 +88,13 @@ class _Search(NamedTuple):
 
     def run(self, update: Update, start: list[Node], atol: ArrayLike) -> Outcome:
         body, parameters = states.closed(update, start)
+        rtol = _attainable(self.rtol)
 
         def step(state: Any) -> Any:
             x, count, _, _ = state
             new = body(*x, *parameters)
             finite = every([reductions.all(isfinite(b)) for b in new])
-            close = [
-                reductions.all(abs(b - a) <= atol + self.rtol * abs(b)) for a, b in zip(x, new)
-            ]
+            close = [reductions.all(abs(b - a) <= atol + rtol * abs(b)) for a, b in zip(x, new)]
             return new, count + 1, finite, every(close)
 
         def goes_on(state: Any) -> Node:
@@ -137,7 +142,8 @@ class Implicit(Op):
 
         # The equation is linear in g, so its tolerance must scale with g.
         rtol = self.search.rtol or _default_tolerances(x[0].dtype)[0]
-        atol = rtol * sum(reductions.sum(abs(part)) for part in g) / sum(part.size for part in g)
+        size = sum(reductions.sum(abs(part)) for part in g) / sum(part.size for part in g)
+        atol = _attainable(rtol) * size
         search = self.search._replace(name="the derivative of fixed_point", rtol=rtol)
         outcome = search.run(
             lambda u: [a + b for a, b in zip(g, pulled(u, range(len(x))))], g, atol

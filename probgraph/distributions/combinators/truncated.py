@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.thresholds import threshold
 from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_difference, log_from
 from probgraph.distributions.combinators.base import Combinator
@@ -81,8 +80,8 @@ class TruncatedDistribution(Combinator):
         if not self._is_continuous:
             return mass
         # Where the tails all but cancel and the density is all but flat, Simpson's rule is better.
-        eps = float(np.finfo(mass.dtype).eps)
-        reach = 3 * eps**0.2
+        eps = threshold(lambda limits: limits.eps, mass.dtype)
+        reach = threshold(lambda limits: 3 * float(limits.eps) ** 0.2, mass.dtype)
         middle = base.log_prob((low + high) / 2)
         left, right = base.log_prob(low) - middle, base.log_prob(high) - middle
         is_narrow = (

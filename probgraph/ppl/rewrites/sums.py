@@ -156,7 +156,9 @@ class _WeightedSum:
                 factor,
             )
         elif isinstance(op, Index) and all(x.is_constant for x in rest):
-            if first.size > 4 * node.size:
+            # Picking each row's own entry, as a softmax does, would tie the rows to one device.
+            is_by_row = bool(rest) and first.ndim > 1 and first.shape[:1] == node.shape[:1]
+            if first.size > 4 * node.size and not is_by_row:
                 return False
             totals = np.zeros(first.shape)
             np.add.at(totals, fill(op.pattern, [known_value(x) for x in rest]), weights)

@@ -1,0 +1,1 @@
+"""Many chains on an accelerator, beside NumPyro's vectorised NUTS."""

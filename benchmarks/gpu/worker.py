@@ -1,0 +1,38 @@
+"""One fit in a process of its own: `worker SAMPLER PROBLEM DTYPE SCALE SEED OUTPUT.npz`.
+
+With no arguments it only names the device.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+
+import numpy as np
+
+from benchmarks.gpu import problems
+
+OURS = {"probgraph-nuts": {"sampler": "nuts"}, "probgraph-chees": {"sampler": "chees"}}
+PEERS = {"numpyro-diagonal": {"dense_mass": False}, "numpyro-dense": {"dense_mass": True}}
+SAMPLERS = OURS | PEERS
+
+
+def fit(sampler: str, problem: str, dtype: str, scale: str, seed: str, output: str) -> object:
+    library = importlib.import_module(f"benchmarks.gpu.with_{sampler.partition('-')[0]}")
+    size = problems.SIZES[scale][problem]
+    data = problems.simulate(problem, size)
+    draws, cost = library.fit(problem, data, size, dtype, int(seed), **SAMPLERS[sampler])
+    np.savez(output, **draws)
+    return cost._asdict()
+
+
+def device() -> object:
+    import jax
+
+    first = jax.devices()[0]
+    return {"platform": first.platform, "kind": first.device_kind, "jax": jax.__version__}
+
+
+if __name__ == "__main__":
+    print(json.dumps(fit(*sys.argv[1:]) if sys.argv[1:] else device()))
