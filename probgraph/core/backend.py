@@ -100,7 +100,13 @@ def _outline(array: Any) -> jax.ShapeDtypeStruct:
 
 def _devices_of(outlines: Any) -> list[Any]:
     meshes = [x.sharding.mesh for x in jax.tree.leaves(outlines) if x.sharding is not None]
-    return list(meshes[0].devices.flat) if meshes else jax.local_devices()[:1]
+    return list(meshes[0].devices.flat) if meshes else [default_device()]
+
+
+def default_device() -> Any:
+    """Where a program runs whose arguments name no devices. `jax.default_device` can choose it."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def _one_kernel_options(example_args: Any, devices: list[Any]) -> dict[str, str]:

@@ -53,22 +53,16 @@ def entry_for(program: str, options: object) -> Path | None:
     """The file for a program, named after everything that its machine code depends on."""
     if (path := folder()) is None:
         return None
-    device = jax.devices()[0]
+    devices = jax.devices()
     context = (
         jax.__version__,
         jaxlib.version.__version__,
         np.__version__,
         sorted(jax.config.values.items()),
-        os.environ.get("XLA_FLAGS"),
+        [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
         _processor(),
     )
-    key = (
-        *context,
-        device.client.platform_version,
-        device.device_kind,
-        jax.device_count(),
-        options,
-    )
+    key = *context, devices[0].client.platform_version, [x.device_kind for x in devices], options
     return path / (hashlib.sha256(f"{key}{program}".encode()).hexdigest() + _SUFFIX)
 
 

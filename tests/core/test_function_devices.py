@@ -69,7 +69,8 @@ def test_shared_variables_move_between_functions_on_any_devices():
     alone = pg.function([x], updates=updates)
     two = pg.function([x], updates=updates, devices=jax.devices()[2:], split=[x])
     four = pg.function([x], updates=updates, devices=4, split={x: 1})
-    for count, f in enumerate([four, four, alone, two, four, alone], 1):
+    one = pg.function([x], updates=updates, devices=1)
+    for count, f in enumerate([four, four, alone, two, one, one, four, alone], 1):
         f(data)
         assert_allclose(total.get_value(), count * data.sum(0), atol=1e-13)
     assert "update_in_place" in four.explain()
@@ -171,6 +172,18 @@ def test_the_disk_cache_tells_layouts_apart(monkeypatch, tmp_path):
         f(data), f(data)
         assert_allclose(mean.get_value(), 2 * data.mean(0))
     assert len(list((tmp_path / "cache").iterdir())) == 4
+
+
+def test_the_disk_cache_heeds_jaxs_default_device(monkeypatch, tmp_path):
+    monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("probgraph.core.backend._WORTH_KEEPING_SECONDS", 0)
+    with jax.default_device(jax.devices()[2]):
+        for is_cached in False, True:
+            if is_cached:
+                monkeypatch.delattr("probgraph.core.backend._compile")
+            count = pg.shared(0)
+            pg.function([], updates={count: count + 1})()
+            assert (count.get_value(), count.op.value.devices()) == (1, {jax.devices()[2]})
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import probgraph as pg
 from probgraph.models.attention import MultiHeadAttention
 from probgraph.models.training import Trainer
-from probgraph.models.transformers import CausalLanguageModel
+from probgraph.models.transformers import CausalLanguageModel, generate
 from tests.shares import flops_of, shapes_in
 
 rng = np.random.default_rng(0)
@@ -105,3 +105,10 @@ def test_generation_keeps_a_share_of_the_cache_on_each_device():
     assert_array_equal(four(tokens), one(tokens))
     assert (5, 2, 13, 3) in shapes_in(four)
     assert (5, 8, 13, 3) in shapes_in(one) - shapes_in(four)
+
+
+@pytest.mark.long
+def test_generate_divides_the_prompts():
+    prompts, choice = [[1, 2, 3], [4], [5, 6]], {"temperature": 1.0, "top_k": 5, "end_token": 0}
+    one, two = (generate(MODEL, PARAMS, prompts, 8, seed=0, devices=n, **choice) for n in (None, 2))
+    assert [row.tolist() for row in two] == [row.tolist() for row in one]

@@ -43,7 +43,7 @@ def laid_out(x: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
         return jax.device_put(x)
     if axis is not None and x.size:
         return devices.split(x, mesh, axis)
-    if isinstance(x, jax.Array) and x.sharding == devices.along(mesh, None):
+    if isinstance(x, jax.Array) and x.sharding.is_equivalent_to(devices.along(mesh, None), x.ndim):
         return x
     if is_key(x):
         words = devices.placed(jax.random.key_data(x), mesh)

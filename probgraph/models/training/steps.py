@@ -52,6 +52,12 @@ class Steps:
         with backend.double_precision():
             return backend.compile_function(self._optimizer.init, params)(params)
 
+    def on_devices(self, at: Position) -> Position:
+        """The same position, so that no step or measurement has to copy it from the host."""
+        with backend.double_precision():
+            trees = jax.tree.map(lambda x: layout.laid_out(x, self._mesh), at[2:])
+        return Position(at.seed, at.step, *trees)
+
     def train(self, at: Position, batch: Any, key: np.ndarray) -> tuple[Position, Metrics]:
         """The position after a step, and the metrics of the batch before it."""
         batch = as_arrays(batch, "batch")

@@ -107,6 +107,7 @@ class Trainer:
             )
         if checkpoint is not None and processes.leaders(os.path.exists(checkpoint)):
             self._at, self.history = checkpoints.load(checkpoint, self._at, seed, self._about)
+        self._at = self._steps.on_devices(self._at)
 
     @property
     def params(self) -> Any:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.devices import Devices, mesh_of
 from probgraph.core.node import ArrayLike
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import lengths_to_paddings
@@ -31,6 +32,7 @@ def generate(
     top_k: int | None = None,
     end_token: int | None = None,
     seed: int | None = None,
+    devices: Devices | None = None,
 ) -> list[np.ndarray]:
     """For each prompt, up to `steps` new tokens, the last being `end_token` if that came.
 
@@ -47,6 +49,8 @@ def generate(
         top_k: If given, only this many of the likeliest tokens can be drawn.
         end_token: It ends a sequence.
         seed: A non-negative integer, or None for fresh entropy.
+        devices: A count, "all" or a list of JAX devices to divide the prompts among, or the heads
+            of a model with `split_heads`.
     """
     if not isinstance(model, CausalLanguageModel | EncoderDecoder):
         raise TypeError(
@@ -59,7 +63,8 @@ def generate(
     tokens = _padded(prompts, "prompts") + (() if source is None else _padded(source, "source"))
     leaves, structure = jax.tree.flatten(params)
     types = tuple((x.shape, x.dtype) for x in leaves)
-    run = _compiled(model, structure, types, steps, temperature == 0, top_k, end_token)
+    chosen = None if devices is None else tuple(mesh_of(devices).devices.flat)
+    run = _compiled(model, structure, types, steps, temperature == 0, top_k, end_token, chosen)
     found = run(seed, *leaves, temperature, *tokens)
     return [row[:length] for row, length in zip(*found)]
 
@@ -86,6 +91,7 @@ def _compiled(
     greedy: bool,
     top_k: int | None,
     end_token: int | None,
+    devices: Devices | None,
 ) -> Callable[..., Generated]:
     leaves = [pg.tensor(None, *type) for type in types]
     temperature, rng = pg.scalar("temperature"), RandomStream()
@@ -98,7 +104,9 @@ def _compiled(
         given, inputs = [source, prompts], [*inputs, source, source_lengths]
     params = jax.tree.unflatten(structure, leaves)
     found = model.generate(params, *given, steps, lengths=lengths, end_token=end_token, **options)
-    function, lock = pg.function([*leaves, temperature, *inputs], found), threading.Lock()
+    split = [] if devices is None or model.split_heads else inputs
+    function = pg.function([*leaves, temperature, *inputs], found, devices=devices, split=split)
+    lock = threading.Lock()
 
     def run(seed: int | None, *values: ArrayLike) -> Generated:
         with lock:  # the stream is shared by all callers

@@ -71,6 +71,19 @@ def test_dropout_state_and_evaluation_resume_on_other_devices(tmp_path):
     assert_same_run(trainer, alone)
 
 
+@pytest.mark.parametrize("devices", [1, 4])
+def test_the_params_stay_on_the_devices(devices, monkeypatch):
+    options = {"evaluation": [(DATA[0][:2], DATA[1][:2])], "devices": devices}
+    trainer = Trainer(squares, START, optax.adam(0.1), epochs(DATA, 4), **options)
+    sent, placed = set(), pg.core.devices.placed
+    monkeypatch.setattr(
+        "probgraph.core.devices.placed", lambda x, *where: sent.add(x.shape) or placed(x, *where)
+    )
+    trainer.run(3, progress=False)
+    assert (4, 24) in sent
+    assert START["w"].shape not in sent
+
+
 def test_time_first_batches_with_arrays_that_have_no_batch_axis():
     batch = {
         "x": rng.normal(size=(3, 38, 24)),
@@ -108,7 +121,7 @@ def test_nan_in_the_last_devices_rows_stops_the_step():
     assert (trainer.params["w"] == START["w"]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_optimiser_that_holds_a_random_key(tmp_path):
     def run(steps, **options):
         optimizer = optax.chain(optax.add_noise(0.1, 0.5, jax.random.key(0)), optax.sgd(0.1))
