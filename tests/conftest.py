@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import signal
 
 import jax
@@ -30,8 +31,12 @@ def pytest_collection_modifyitems(items):
             ("ci_for", False, pytest.mark.long),
         ]:
             mark = item.get_closest_marker(name)
-            if mark and any(word in item.callspec.id for word in mark.args) == if_named:
+            if mark and holds_a_word(item.callspec.id, mark.args) == if_named:
                 item.add_marker(tier)
+
+
+def holds_a_word(text, words):
+    return any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text) for word in words)
 
 
 def pytest_collection_finish():

@@ -29,7 +29,7 @@ def test_posterior_matches_the_reference_draws(posterior):
     assert faults(fit.draws, posteriors.reference(posterior)) == []
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @needs_data
 @pytest.mark.parametrize("posterior", posteriors.POSTERIORS)
 def test_numpyro_is_given_the_same_density(posterior):

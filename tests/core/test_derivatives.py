@@ -61,8 +61,8 @@ def test_every_derivative_of_a_loop_matches_jax():
     graphs = [pg.jacobian(y, x), pg.hessian(cost, x), pg.jvp(y, x, z), pg.vjp(y, x, u)]
     found = pg.function([x, z], [*graphs, pg.hessian_vector_product(cost, x, z)])(X, X + 1)
     with jax.enable_x64(True):
-        jacobian = jax.jacobian(lambda x: recurrence(jnp, jax.lax.scan, x))(X)
-        hessian = jax.hessian(lambda x: jnp.sum(recurrence(jnp, jax.lax.scan, x) ** 2))(X)
+        jacobian = jax.jit(jax.jacobian(lambda x: recurrence(jnp, jax.lax.scan, x)))(X)
+        hessian = jax.jit(jax.hessian(lambda x: jnp.sum(recurrence(jnp, jax.lax.scan, x) ** 2)))(X)
     jacobian, hessian = np.array(jacobian), np.array(hessian)
     products = jacobian @ (X + 1), np.tensordot(u, jacobian), hessian @ (X + 1)
     for ours, theirs in zip(found, [jacobian, hessian, *products], strict=True):
@@ -116,8 +116,9 @@ def test_activations_match_jax(name):
     y = getattr(pg.nn, name)(x)
     value, jacobian = pg.function([x], [y, pg.jacobian(y, x)])(X)
     with jax.enable_x64(True):
-        assert_allclose(value, getattr(jax.nn, name)(X))
-        assert_allclose(jacobian, jax.jacobian(getattr(jax.nn, name))(X), atol=1e-15)
+        theirs = getattr(jax.nn, name)
+        assert_allclose(value, jax.jit(theirs)(X))
+        assert_allclose(jacobian, jax.jit(jax.jacobian(theirs))(X), atol=1e-15)
 
 
 def test_cross_entropies_are_stable():

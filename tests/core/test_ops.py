@@ -22,22 +22,15 @@ def arguments_of(row):
     return {name: ARRAYS[name] for name in names if name in ARRAYS}
 
 
-@pytest.mark.slow_for(
-    "inc(",
-    "incc(",
-    "incinv(",
-    "inccinv(",
-    "special.iv(",
-    "expm(",
-    "solve(a[0]",
-    "'nuc'",
-    "pinv",
-    "matrix_power",
-    "interp",
-    "t.mT @",
-    "nn.convolve",
-    "abs(xp.linalg.det",
-)
+# The rows that take longest to compile. Their values are also checked on the host, which is quick.
+COSTLY = """
+gammainc gammaincc gammaincinv gammainccinv betainc betaincc betaincinv beta betaln iv expm solve
+nuc inv pinv det matrix_power qr svd interp quantile searchsorted nn.convolve average_inc_pad
+forward
+"""
+
+
+@pytest.mark.slow_for(*COSTLY.split())
 @pytest.mark.parametrize("row", ROWS)
 def test_value_derivatives_and_batching(row):
     """One compilation gives the value, a gradient, a curvature and a batch, at unknown lengths."""

@@ -154,6 +154,7 @@ def test_stable_forms():
     assert pg.log(pg.linalg.det(w)).eval({w: 1e3 * np.eye(200)}) == pytest.approx(600 * np.log(10))
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_long_chain_needs_no_recursion():
     y = a
     for _ in range(5000):

@@ -117,7 +117,7 @@ def test_density_and_tails(name):
     np.testing.assert_allclose(np.exp(value(d.log_sf(X))), 1 - cdf(X), atol=1e-13)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize("name", CASES)
 def test_draws_and_quantiles(name):
     d, (_, cdf) = CASES[name]

@@ -251,6 +251,7 @@ def test_mixture_of_vectors():
     )
 
 
+@pytest.mark.slow(optimised=False)
 def test_gradients_and_lengths_found_at_call_time():
     alpha, steps, y, rng = pg.scalar(), pg.scalar(dtype="int64"), pg.vector(), pg.RandomStream(0)
     picked = pg.stack([pg.exp(alpha * rng.normal()), rng.normal()])[rng.integers(2)]

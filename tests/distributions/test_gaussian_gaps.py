@@ -58,7 +58,6 @@ CASES = {
         *ar_moments(START),
     ),
 }
-QUICK = "covariance", "low rank", "walk", "ar"
 
 
 def marginals(mean, covariance):
@@ -70,9 +69,8 @@ def marginals(mean, covariance):
     )
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
-)
+@pytest.mark.quick_for("covariance", "low rank", "walk")
+@pytest.mark.parametrize("name", CASES)
 def test_marginal_density_and_its_gradient(name):
     build, mean, covariance = CASES[name]
     scale = pg.scalar("scale")
@@ -85,9 +83,8 @@ def test_marginal_density_and_its_gradient(name):
     assert np.all(f(0.0)[0] == -np.inf)
 
 
-@pytest.mark.parametrize(
-    "name", [n if n == "walk" else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
-)
+@pytest.mark.quick_for("walk")
+@pytest.mark.parametrize("name", CASES)
 def test_gaps_are_drawn_from_their_conditional(name):
     build, mean, covariance = CASES[name]
     value = pg.tensor("value", shape=(None, None, None))

@@ -147,12 +147,6 @@ CASES = {
 every_case = pytest.mark.parametrize("name", CASES)
 
 
-def quick_for(*names):
-    """Every case, with all but these left to the slow run, since each is compiled."""
-    cases = [n if n in names else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
-    return pytest.mark.parametrize("name", cases)
-
-
 def values(*nodes):
     return evaluate(nodes, {})
 
@@ -230,7 +224,8 @@ def assert_mean(samples, expected):
     assert np.all(np.abs(samples.mean(0) - expected) <= 4.5 * error + 1e-12)
 
 
-@quick_for("categorical", "normal precision_matrix", "ar")
+@pytest.mark.quick_for("categorical", "normal precision_matrix")
+@every_case
 def test_draws_match_the_moments_and_entropy(name):
     family, inputs, numbers = symbolic(name)
     x = family.sample(pg.RandomStream(1), DRAWS)
@@ -251,7 +246,8 @@ def onto_parameter(family, key):
     return Identity() if allowed is constraints.logit_vector else biject_to(allowed)
 
 
-@quick_for("ordered", "dirichlet", "low rank", "lkj cholesky")
+@pytest.mark.quick_for("ordered", "low rank", "lkj cholesky")
+@every_case
 def test_gradients_match_finite_differences(name):
     family, case = built(name), CASES[name]
     maps = {key: onto_parameter(family, key) for key in case.parameters}

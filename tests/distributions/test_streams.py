@@ -45,7 +45,7 @@ CALLS = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize(("method", "arguments"), CALLS, ids=[name for name, _ in CALLS])
 def test_each_method_draws_what_numpy_does(method, arguments):
     ours = getattr(pg.RandomStream(0), method)(**arguments, size=(100, 200)).eval()
@@ -89,7 +89,7 @@ def test_draws_are_right_at_extreme_parameters():
         assert abs(x.mean() - mean) < 4 * (variance / 20000) ** 0.5
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize(
     ("build", "statistic", "slope"),
     [

@@ -46,7 +46,7 @@ def test_the_table_holds_every_univariate_family():
     "Chi2",
     "HalfStudentT",
     "InverseGamma",
-    "NegativeBinomial",
+    "NegativeBinomial2",
     "VonMises",
 )
 @each_row
@@ -237,7 +237,7 @@ def test_float32_keeps_four_digits(row):
     check_values(found, exact_values(row, cases), row.far, 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @each_row
 def test_draws_and_quantiles_follow_the_cdf_and_the_density_integrates_to_one(row):
     count, peers = 4000, [row.scipy(*values) for values in row.bulk]

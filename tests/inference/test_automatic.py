@@ -51,6 +51,7 @@ def test_centred_eight_schools_with_weak_strong_and_mixed_data(sigma):
     assert faults(sample(m), exact) == []
 
 
+@pytest.mark.slow(optimised=False)
 def test_discrete_latents_are_summed_out_and_drawn_again():
     y, m = np.array([-0.4, 0.9, 2.2]), pg.Model()
     shift = m.latent("shift", dist.Normal(1, 1))

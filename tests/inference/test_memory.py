@@ -94,6 +94,7 @@ def test_too_much_is_refused_with_the_figure(call, message, system):
         call()
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_target_is_given_up_before_memory_runs_out(system):
     system({"proc/meminfo": "MemAvailable: 1000 kB\n"})
     with pytest.warns(pg.SamplingWarning, match="More would not fit in memory"):

@@ -87,6 +87,7 @@ def test_a_search_without_gradients_finds_a_kink():
     np.testing.assert_allclose(pg.find_map(m, gradient=False, starts=1)["x"], [0.3, 5], atol=1e-3)
 
 
+@pytest.mark.slow_for("options2")
 @pytest.mark.parametrize(
     ("build", "options", "message"),
     [

@@ -101,9 +101,8 @@ WALKS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["loop", *(pytest.param(x, marks=pytest.mark.slow) for x in ("family", "cumsum"))]
-)
+@pytest.mark.quick_for("loop")
+@pytest.mark.parametrize("name", ["loop", "family", "cumsum"])
 def test_a_longer_horizon_goes_on_from_the_fitted_path(name):
     m = pg.Model()
     steps = m.data("steps", 3)

@@ -19,9 +19,10 @@ def test_the_inverse_is_yeo_and_johnsons_transform_and_the_gradient_is_jaxs():
     (y, gradient), _ = WARP.pull_back(Pairs(x, -x))
     assert_allclose(y, WARP.centre + WARP.width * t)
     warped = Warped(lambda x, _: (-0.5 * x @ x, -x))
+    by_jax = jax.jit(jax.grad(warped, has_aux=True))
     with jax.enable_x64(True):
         for row, expected in zip(y, gradient):
-            found, own = jax.grad(warped, has_aux=True)(row, (np.array(WARP),))
+            found, own = by_jax(row, (np.array(WARP),))
             assert_allclose([found, own], [expected, expected])
 
 

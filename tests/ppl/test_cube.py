@@ -178,7 +178,7 @@ DISCRETE = [
 def marked(prior, *rest):
     """Gamma and beta tails are compiled for each shape, even on the host."""
     is_slow = any(x in family(prior) for x in ("StudentT", "Dirichlet", "LKJ", "Wishart", "nomial"))
-    return pytest.param(prior, *rest, marks=[pytest.mark.slow] * is_slow)
+    return pytest.param(prior, *rest, marks=[pytest.mark.slow(optimised=False)] * is_slow)
 
 
 def family(case):

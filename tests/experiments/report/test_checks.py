@@ -33,6 +33,7 @@ def line_replicates(rng, x, y, count=1000):
     return (best + sigma * spread) @ design.T + sigma * rng.normal(size=(count, len(y)))
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_true_model_is_seldom_blamed():
     rng, trials = np.random.default_rng(1), 100
     data = 1 + X + rng.normal(size=(trials, len(X)))

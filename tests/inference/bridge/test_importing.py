@@ -56,17 +56,15 @@ def foreign_sites(m):
     return {x.name for x in m.variables(Latent, Observed) if isinstance(x.distribution, Foreign)}
 
 
-QUICK = "plates masks partly_observed imputed scaled unknown mixture random_walk hurdle padded"
+QUICK = "plates masks partly_observed imputed scaled mixture random_walk hurdle padded"
 OTHERS = (
     "supports transformed beyond_our_families reparameterised backward_walk trend coupled "
-    "branched solved"
+    "branched solved unknown"
 )
 
 
-@pytest.mark.slow_for("unknown")
-@pytest.mark.parametrize(
-    "name", [*QUICK.split(), *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS.split())]
-)
+@pytest.mark.quick_for(*QUICK.split())
+@pytest.mark.parametrize("name", [*QUICK.split(), *OTHERS.split()])
 def test_the_density_is_numpyros(name):
     m = assert_same_density(getattr(models, name))
     expected = {
@@ -136,7 +134,7 @@ def every_family(a, b):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_every_family_that_is_mapped_agrees():
     tried = set()
 
@@ -154,7 +152,7 @@ def test_every_family_that_is_mapped_agrees():
     }
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @needs_data
 @pytest.mark.parametrize("posterior", posteriors.POSTERIORDB)
 def test_the_benchmark_models_have_numpyros_density_and_our_rewrites(posterior):
@@ -276,7 +274,7 @@ def assert_normal(draws, variance):
     assert stats.kstest(np.ravel(draws), stats.norm(0, variance**0.5).cdf).pvalue > 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_prior_draws_of_series_and_of_unknown_distributions():
     prior = pg.sample_prior(pg.from_numpyro(models.trend), 2000, seed=1)["prior"]
     assert_normal(prior["level"][0, :, 2], 3 + 1 + 4)

@@ -136,6 +136,7 @@ def test_a_transformer_learns_a_slippery_ring_and_is_played():
     assert np.mean(moves[actions == 1] == 1) == pytest.approx(0.8, abs=0.045)
 
 
+@pytest.mark.slow(optimised=False)
 def test_an_actor_learner_can_be_built_on_it():
     environment = rl.FrameStack(simulator(rule), 2)
     learner = rl.ActorLearner(environment, rl.FrameStackMLP(2, 2, frames=2, depth=1), actors=5)
