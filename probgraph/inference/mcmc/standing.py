@@ -32,19 +32,22 @@ def are_climbing(lp: np.ndarray, size: int) -> np.ndarray:
     return lp[:, half:].mean(axis=1) - lp[:, :half].mean(axis=1) > 1.0 + 2.0 * wander
 
 
-def are_behind(lp: np.ndarray, size: int, log_volumes: Callable[[], np.ndarray]) -> np.ndarray:
+def are_behind(
+    lp: np.ndarray, size: int, log_volumes: Callable[[], np.ndarray], place: int = 0
+) -> np.ndarray:
     """Whether each chain is in a region of negligible mass, beside that of the best chain.
 
     Density alone would favour the neck of a funnel, so this estimates the mass as well: log mass
     = mean log density + entropy, with the entropy of the best diagonal Gaussian. Both must fall
-    short by a margin that allows an error of a half in every coordinate's log scale.
+    short by a margin that allows an error of a half in every coordinate's log scale. With a
+    `place`, the comparison is with the chain that so many others are ahead of.
     """
     margin = NEGLIGIBLE_LOG_MASS + size / 2
     density = lp[:, lp.shape[1] // 2 :].mean(axis=1)
     if np.ptp(density) <= margin:
         return np.zeros(len(lp), bool)
     mass = density + log_volumes()
-    best = np.argmax(mass)
+    best = np.argsort(-mass, kind="stable")[place]
     return (density < density[best] - margin) & (mass < mass[best] - margin)
 
 

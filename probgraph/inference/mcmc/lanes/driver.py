@@ -98,7 +98,8 @@ def run_lanes(
         raise KeyboardInterrupt
     positions, excess = unwarped(tuning.warp, taken.positions[:, :count])
     stats = statistics(taken.table[:, :count])
-    stats["lp"] = stats["lp"] - excess
+    stats["lp"] = stats["lp"] - excess + target.offset
+    stats["energy"] = stats["energy"] - target.offset
     if settings.sampler != "nuts":
         del stats["tree_depth"]
     info = _info(settings, layout, tuning) | {
@@ -229,6 +230,7 @@ def _info(settings: Settings, layout: Layout, tuning: Tuning) -> dict[str, Any]:
     if not stance.pooled.any():
         metric = metric._replace(scale=stance.scales[0])
     is_chees = settings.sampler == "chees"
+    longest = stance.length * float(np.median(stance.step_sizes))
     return {
         "sampler": settings.sampler,
         "seed": settings.seed,
@@ -242,7 +244,7 @@ def _info(settings: Settings, layout: Layout, tuning: Tuning) -> dict[str, Any]:
         "relocated_chains": int(tuning.relocated.sum()),
         "target_accept": settings.target_accept,
         "max_tree_depth": settings.max_tree_depth,
-        "trajectory_length": stance.length * np.median(stance.step_sizes) if is_chees else None,
+        "trajectory_length": longest if is_chees else None,
         "metric": metric.form,
         "metric_rank": metric.rank,
     }

@@ -140,7 +140,7 @@ def noise(lane: Lane, orders: Orders, steps: Array | int) -> tuple[Array, Array]
     key = jax.random.wrap_key_data(lane.key, impl="threefry2x32")
     key = jax.random.fold_in(jax.random.fold_in(key, orders.first + lane.count), steps)
     normals = jax.random.normal(key, (len(lane.scale) + 4,), lane.scale.dtype)
-    return normals[4:], 0.5 * lax.erfc(normals[:4] * 0.5**0.5)
+    return lax.optimization_barrier((normals[4:], 0.5 * lax.erfc(normals[:4] * 0.5**0.5)))
 
 
 def energy_error(energy: Array, first_energy: Array) -> Array:

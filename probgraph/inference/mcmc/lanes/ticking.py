@@ -91,6 +91,7 @@ class Ticking:
             flight, point, error, lane.point, orders.max_depth
         )
 
+        flight, drawn, outcome = lax.optimization_barrier((flight, drawn, outcome))
         tally = flight.acceptance, jnp.abs(flight.step), flight.steps, worst, outcome
         record = Records.of(drawn, Summary(drawn.lp, drawn.energy, *tally))
         has_ended = (outcome != trees.GROWING) & ~is_fresh

@@ -7,6 +7,7 @@ something of every chain, this one asks it of all but the stragglers.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -83,10 +84,18 @@ class Window:
         stride = len(chosen) * self._batch.positions.shape[1] // KEPT_DRAWS
         return self.pairs(chosen[:: max(stride, 1)])
 
-    def left_behind(self) -> np.ndarray:
-        every = np.arange(len(self.lp))
+    def left_behind(self, place: int = 0) -> np.ndarray:
         size = self._batch.positions.shape[2]
-        return standing.are_behind(self.lp, size, lambda: standing.log_volume(*self.pairs(every)))
+        return standing.are_behind(self.lp, size, lambda: self._log_volumes, place)
+
+    @functools.cached_property
+    def apart(self) -> np.ndarray:
+        """The lanes to leave out of the pool. One lucky lane must not put all the rest there."""
+        return self.left_behind((len(self.lp) - 1) // 4)
+
+    @functools.cached_property
+    def _log_volumes(self) -> np.ndarray:
+        return standing.log_volume(*self.pairs(np.arange(len(self.lp))))
 
 
 class Warmup:
@@ -165,10 +174,9 @@ class Warmup:
             window = self._window(left if left < 2 * now.length else now.length, now.depth)
             now.depth += 1
             with serial_blas():
-                behind = window.left_behind()
-                if now.draws < 0.7 * budget and self._recentre(window, behind):
+                if now.draws < 0.7 * budget and self._recentre(window):
                     continue
-                settled = self._review(window, behind, budget)
+                settled = self._review(window, budget)
             if settled:
                 return
             if now.recent is None:
@@ -176,9 +184,9 @@ class Warmup:
             else:
                 now.length = int(now.length * rules.WINDOW_GROWTH)
 
-    def _review(self, window: Window, behind: np.ndarray, budget: int) -> bool:
+    def _review(self, window: Window, budget: int) -> bool:
         """Refit the metrics and look after stragglers. Returns whether warm-up can end."""
-        now, ahead = self._now, ~behind
+        now, ahead, behind = self._now, ~window.apart, window.left_behind()
         climbing = standing.are_climbing(window.lp, self._fleet.size)
         is_steady = np.sum(climbing & ahead) <= self._few
         useful = ahead & window.has_moved & ~(climbing & is_steady)
@@ -191,7 +199,7 @@ class Warmup:
         settled = bool(
             self._settings.warmup is None
             and now.recent is not None
-            and behind.sum() <= self._few // 4
+            and behind.sum() <= self._few
             and now.draws >= rules.PATIENCE
             and sum(math.prod(each.x.shape[:2]) for each in pooled) >= rules.SETTLED_PAIRS
             and speedup < rules.SETTLED_SPEEDUP
@@ -201,21 +209,21 @@ class Warmup:
         patience = np.minimum(rules.PATIENCE * np.where(climbing, 4, 1), 0.6 * budget)
         strays = behind & (settled | (now.draws >= patience))
         if self._settings.metric != "unit":
-            self._fit_alone(window, behind & ~strays & window.has_moved)
-        self._relocate(strays, useful if useful.any() else ahead)
+            self._fit_alone(window, ~ahead & ~strays & window.has_moved)
+        self._relocate(strays, hosts if (hosts := useful & ~behind).any() else ~behind)
         return settled
 
     def _relocate(self, strays: np.ndarray, hosts: np.ndarray) -> None:
         now = self._now
         now.stance, now.relocated = now.stance.joined(strays, hosts), now.relocated | strays
 
-    def _recentre(self, window: Window, behind: np.ndarray) -> bool:
+    def _recentre(self, window: Window) -> bool:
         """Change coordinates if the draws call for it. They then say little of the metric."""
         now, recentring, old = self._now, self._recentring, self._now.centring
         is_allowed = now.recentrings < rules.MOST_RECENTRINGS and self._settings.metric != "unit"
         if recentring is None or not is_allowed:
             return False
-        pooled = [each for each in (now.recent, window.some_pairs(~behind)) if each is not None]
+        pooled = [each for each in (now.recent, window.some_pairs(~window.apart)) if each is not None]
         x, g = _thinned(pooled, 400 if self._few == 0 else 1000)
         if (new := recentring.best(x, g, old)) is None or not self._move_to(new):
             return False
