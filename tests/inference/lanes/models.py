@@ -44,7 +44,9 @@ def on_grid(log_density, **axes):
     logs = log_density(*grids)
 
     def mean(values):
-        return integrate.simpson(integrate.simpson(values * np.exp(logs - logs.max()), second), first)
+        return integrate.simpson(
+            integrate.simpson(values * np.exp(logs - logs.max()), second), first
+        )
 
     means = [mean(x) / mean(1) for x in grids]
     deviations = [np.sqrt(mean((x - m) ** 2) / mean(1)) for x, m in zip(grids, means)]

@@ -43,7 +43,8 @@ def test_a_run_that_is_stopped_anywhere_goes_on_to_the_same_draws(name, tmp_path
                 assert moment < chunks - 3
         if stopped is not None:
             mu = stopped["posterior"]["mu"].values
-            assert stopped.attrs["interrupted"] and 0 < mu.shape[1] < 60
+            assert stopped.attrs["interrupted"]
+            assert 0 < mu.shape[1] < 60
             np.testing.assert_array_equal(mu, whole["posterior"]["mu"][:, : mu.shape[1]])
         cases.assert_same(run(name, checkpoint=path), whole)
 
@@ -70,7 +71,9 @@ def test_stored_runs_open_and_go_on_to_the_posterior(name, tmp_path):
 
 def test_another_kind_of_run_is_refused(tmp_path):
     options = stored("lanes", "finished", tmp_path)
-    with pytest.raises(CheckpointError, match="a run of 'vectorized nuts', and this is one of 'nuts'"):
+    with pytest.raises(
+        CheckpointError, match="a run of 'vectorized nuts', and this is one of 'nuts'"
+    ):
         run("lanes", chain_method="threads", **options)
     with pytest.raises(CheckpointError, match="dtype was 'float64'"):
         run("lanes", dtype="float32", **options)

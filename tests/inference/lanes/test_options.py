@@ -90,7 +90,13 @@ class TestRuns:
         assert idata["sample_stats"]["acceptance_rate"].mean() > 0.3
 
     def test_superchains_share_their_starts(self):
-        options = {"chains": 6, "superchains": 2, "warmup": 0, "step_size": 1e-9, "sampler": "chees"}
+        options = {
+            "chains": 6,
+            "superchains": 2,
+            "warmup": 0,
+            "step_size": 1e-9,
+            "sampler": "chees",
+        }
         first = unchecked(models.logistic(), 1, max_tree_depth=1, **options)["posterior"]["a"]
         groups = first.values.reshape(2, 3)
         assert np.ptp(groups, axis=1).max() < 1e-6 < np.ptp(groups)

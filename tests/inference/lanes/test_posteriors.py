@@ -104,7 +104,10 @@ def test_a_minor_mode_is_left_and_two_major_ones_are_reported():
     def modes(log_weight):
         m = pg.Model()
         x = m.latent("x", dist.Flat())
-        m.factor("modes", pg.logaddexp(-0.5 * (x - 20) ** 2, m.data("w", log_weight) - 0.5 * (x + 20) ** 2))
+        m.factor(
+            "modes",
+            pg.logaddexp(-0.5 * (x - 20) ** 2, m.data("w", log_weight) - 0.5 * (x + 20) ** 2),
+        )
         return m
 
     options = {"sampler": "chees", "chains": 64, "superchains": 4, "metric": "diagonal"}

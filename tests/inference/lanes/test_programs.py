@@ -36,7 +36,8 @@ def test_a_lane_draws_what_the_threaded_kernel_does_from_the_same_random_numbers
     step, start = 0.2, np.array([1.0, 0.5])
     idata = unchecked(banana(), 20, step_size=step, init={"x": start}, **PLAIN)
     positions, stats = idata["posterior"]["x"].values, idata["sample_stats"]
-    assert stats["diverging"].any() and stats["reached_max_treedepth"].any()
+    assert stats["diverging"].any()
+    assert stats["reached_max_treedepth"].any()
     assert len(np.unique(stats["n_steps"])) > 15
 
     @jax.jit

@@ -223,7 +223,9 @@ class Warmup:
         is_allowed = now.recentrings < rules.MOST_RECENTRINGS and self._settings.metric != "unit"
         if recentring is None or not is_allowed:
             return False
-        pooled = [each for each in (now.recent, window.some_pairs(~window.apart)) if each is not None]
+        pooled = [
+            each for each in (now.recent, window.some_pairs(~window.apart)) if each is not None
+        ]
         x, g = _thinned(pooled, 400 if self._few == 0 else 1000)
         if (new := recentring.best(x, g, old)) is None or not self._move_to(new):
             return False
