@@ -5,6 +5,7 @@ defaults:
   - inference: nuts
   - model: seir
   - task: fit
+  - hosts: single
   - _self_
 
 seed: 0
@@ -21,6 +22,8 @@ hydra:
   sweep:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   callbacks:
+    hosts:
+      _target_: probgraph.experiments.hosts.Joining
     sweep:
       _target_: probgraph.experiments.sweeps.Sweep
   # Leave out what JAX and other libraries log at the level INFO.
@@ -48,5 +51,7 @@ hydra:
         probgraph task=train                       learn to balance a pole on a cart
         probgraph --multirun model=sir,seir        one run for each, and a table of them
         probgraph resume=outputs/<date>/<time>     go on with a run, or extend it
+        srun probgraph hosts=slurm                 one run on the devices of many hosts
+        probgraph info                             versions, devices and the fast CPU path
 
       Add --help to any of these to see the keys that it has.

@@ -16,6 +16,8 @@ with _uncollected():
     from probgraph.ppl import Model
 
 if TYPE_CHECKING:
+    from probgraph.core.hosts import join_hosts
+    from probgraph.core.processes import HostsError, is_leader, this_host_alone
     from probgraph.experiments.report import Verdict, write_report
     from probgraph.experiments.tables import TableError, read_counts
     from probgraph.inference.bridge import fit_variational, from_numpyro, to_numpyro
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
 
 # Each of these is imported at its first use, so that a program waits only for what it runs.
 _LAZY = {
+    "core.hosts": ("join_hosts",),
+    "core.processes": ("HostsError", "is_leader", "this_host_alone"),
     "inference.bridge": ("fit_variational", "from_numpyro", "to_numpyro"),
     "experiments.report": ("Verdict", "write_report"),
     "experiments.tables": ("TableError", "read_counts"),
@@ -56,6 +60,7 @@ __all__ = [
     "CheckpointError",
     "FilterResult",
     "Guide",
+    "HostsError",
     "MarkovProcess",
     "ModeError",
     "Model",
@@ -71,6 +76,8 @@ __all__ = [
     "find_map",
     "fit_variational",
     "from_numpyro",
+    "is_leader",
+    "join_hosts",
     "laplace",
     "logp",
     "nested_sample",
@@ -81,6 +88,7 @@ __all__ = [
     "sample_predictive",
     "sample_prior",
     "summary",
+    "this_host_alone",
     "to_numpyro",
     "write_report",
 ]

@@ -25,10 +25,15 @@ _WAIT_MS = 1000  # between chances for Ctrl-C
 
 _rounds = itertools.count()
 _depth_alone = 0
+_abandoned: list[str] = []
 
 
 class HostsError(RuntimeError):
     """The processes of a run cannot meet, or were not given the same work."""
+
+
+class StoppedError(HostsError):
+    """The run was given up while this process waited for the others."""
 
 
 def are_joined() -> bool:
@@ -129,6 +134,11 @@ def require_same(**things: Any) -> None:
                 )
 
 
+def abandon(reason: str) -> None:
+    """From any thread, make this process's exchanges raise in place of waiting."""
+    _abandoned.append(reason)
+
+
 def _exchanged(content: bytes, topic: str) -> list[bytes]:
     """What each process passed. It returns once all have."""
     state, number = distributed.global_state, next(_rounds)
@@ -157,9 +167,10 @@ def _key(number: int, index: int) -> str:
 
 
 def _awaited(store: Any, key: str) -> bytes:
-    while True:
+    while not _abandoned:
         try:
             return store.blocking_key_value_get_bytes(key, _WAIT_MS)
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise
+    raise StoppedError(f"The run has stopped, because {_abandoned[0]}.")

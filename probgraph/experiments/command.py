@@ -18,10 +18,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 import probgraph as pg
-from probgraph.experiments import errors, resuming, schema, sweeps
+from probgraph.core import processes
+from probgraph.experiments import errors, hosts, resuming, schema, sweeps
 from probgraph.experiments.arguments import Arguments
-from probgraph.experiments.runs import RECORD, Run
+from probgraph.experiments.runs import RECORD, Run, WorkersRun
 from probgraph.experiments.schema import builtin
+from probgraph.experiments.schema.hosts import Single
 
 log = logging.getLogger("probgraph")
 
@@ -43,11 +45,16 @@ def main(task: str | None = None) -> None:
             _run(config, is_sweep)
 
     with errors.as_messages(show_traceback):
+        if typed == ["info"]:
+            from probgraph.experiments.info import describe
+
+            print(describe())
+            return
         arguments = Arguments.parse([f"task={task}", *typed] if task else typed)
         arguments, directory = resuming.prepare(arguments)
         sys.argv[1:] = arguments.words
         try:
-            with contextlib.chdir(directory):
+            with contextlib.chdir(directory), sweeps.despite_the_launcher():
                 application()
         finally:
             sys.argv[1:] = typed
@@ -57,9 +64,15 @@ def _run(config: DictConfig, is_sweep: bool) -> None:
     job = HydraConfig.get()
     builtin.refuse_namesakes(job.runtime.config_sources)
     folder, experiment = Path(job.runtime.output_dir), schema.load(config)
+    if is_sweep and not isinstance(experiment.hosts, Single):
+        raise errors.ConfigError("hosts", "a sweep's jobs are spread by hydra/launcher instead.")
     # Imported only now, so that help and mistakes in the config are answered at once.
     name = experiment.task.choice
     task = getattr(importlib.import_module(f"probgraph.experiments.tasks.{name}"), name)
+    if not processes.is_leader():
+        with hosts.workers_silent():
+            task(experiment, WorkersRun(folder, config, []))
+        return
     try:
         with Run(folder, config, list(job.overrides.task)) as run, _warnings_logged():
             run.results = task(experiment, run)

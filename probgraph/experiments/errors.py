@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import os
 import re
 import sys
@@ -14,9 +15,13 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from probgraph.core.hosts import watch
+from probgraph.core.processes import HostsError
+
 FULL_ERROR = "HYDRA_FULL_ERROR"
 # These come with a message that is meant for the user.
-_PLAIN = (HydraException, ValueError, TypeError, OSError, FloatingPointError, MemoryError)
+_PLAIN = (HydraException, ValueError, TypeError, OSError, FloatingPointError, MemoryError, HostsError)
+_LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 
 
 class ConfigError(ValueError):
@@ -82,15 +87,23 @@ def as_messages(show_traceback: bool) -> Iterator[None]:
         return
     os.environ[FULL_ERROR] = "1"  # so that Hydra raises, and does not print a traceback itself
     try:
-        yield
-    except KeyboardInterrupt:
-        complain("interrupted")
-        sys.exit(130)
-    except Exception as error:
-        complain(explain(error))
-        sys.exit(1)
+        with ending():
+            yield
     finally:
         os.environ.pop(FULL_ERROR, None)
+
+
+@contextmanager
+def ending() -> Iterator[None]:
+    """If the block fails, say why, and end this process and any that it has joined."""
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        watch.fail(error, lambda: complain("interrupted"))
+        sys.exit(watch.INTERRUPTED)
+    except Exception as error:
+        watch.fail(error, functools.partial(complain, explain(error)))
+        sys.exit(watch.FAILED)
 
 
 def complain(message: str) -> None:
@@ -124,6 +137,8 @@ def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
 
 def _explain_choice(path: str, options: Iterable[str] | None) -> str:
     group, _, choice = path.rpartition("/")
+    if group == "hydra/launcher" and (extra := _LAUNCHER_EXTRAS.get(choice)):
+        return f"This launcher needs a plugin. Install it with: pip install 'probgraph[{extra}]'"
     if not options:
         return f"There is no config '{path}'. Name the folder of your own with --config-dir."
     if choice.endswith(".py"):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from probgraph.experiments import runs, sweeps
+from probgraph.core import processes
+from probgraph.experiments import hosts, runs, sweeps
 from probgraph.experiments.arguments import Arguments, setting
 from probgraph.experiments.errors import ConfigError
 
@@ -27,19 +29,24 @@ def prepare(arguments: Arguments) -> tuple[Arguments, Path]:
     arguments = Arguments([*given, setting("resume", folder)], arguments.flags)
     if (folder / sweeps.RECORD).exists():
         return _sweep(folder, arguments)
-    if not (folder / runs.RECORD).exists():
-        raise ConfigError("resume", f"{folder} is not a run folder: it has no {runs.RECORD}.")
+    hosts.join_early(arguments)
+    saved = processes.leaders(_saved(folder) if processes.is_leader() else None)
     if {"--multirun", "-m"} & set(arguments.flags):
         raise ConfigError("resume", "one run cannot go on as a sweep. Leave out --multirun.")
-    return _run(folder, arguments, settings), Path.cwd()
+    return _run(folder, arguments, settings, *saved), Path.cwd()
 
 
-def _run(folder: Path, arguments: Arguments, settings: dict[str, str]) -> Arguments:
+def _saved(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not (folder / runs.RECORD).exists():
+        raise ConfigError("resume", f"{folder} is not a run folder: it has no {runs.RECORD}.")
+    return runs.read_run(folder)
+
+
+def _run(folder: Path, arguments: Arguments, settings: dict[str, str], record: dict[str, Any], config: dict[str, Any]) -> Arguments:
     """The saved config goes over the built-in one, which supplies any key that is newer than it.
 
     So none of the user's config files is needed again.
     """
-    record, config = runs.read_run(folder)
     for key, value in settings.items():
         group, _, name = key.partition(".")
         if not name and record["choices"].get(group, value) != value:

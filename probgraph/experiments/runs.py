@@ -12,13 +12,14 @@ import math
 import platform
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from probgraph.core import processes
 from probgraph.experiments import schema
 from probgraph.experiments.arguments import uninterpolated
 from probgraph.experiments.errors import ConfigError, explain, flattened
@@ -33,10 +34,11 @@ _PACKAGES = (
     "probgraph", "jax", "jaxlib", "numpy", "scipy", "arviz", "xarray", "pandas", "optax",
     "hydra-core",
 )  # fmt: skip
+# The keys in which the processes of a run may differ.
+_PER_HOST = ("resume", "*.progress", "*.threads", "*.path", "*.directory", "model.text")
 # The keys that a run can go on under new values of. A file may move, since its hash is checked.
 _FREE = (
-    "resume", "report", "*.progress", "*.threads", "*.path", "*.directory", "model.text",
-    "data.title", "data.label", "inference.draws", "inference.log_likelihood",
+    *_PER_HOST, "report", "*.devices", "data.title", "data.label", "inference.draws", "inference.log_likelihood",
     "*.target_error", "*.target_ess", "*.max_calls", "*.max_seconds",
     "task.interval", "task.days", "task.scenario*", "task.methods", "task.draws",
     "task.simulations", "task.level", "task.steps", "task.evaluate_every", "task.checkpoint_every",
@@ -55,14 +57,15 @@ class Run:
     """
 
     def __init__(self, folder: Path, config: DictConfig, overrides: list[str]) -> None:
-        if config.resume is not None and not folder.is_relative_to(config.resume):
-            raise ConfigError("resume", "it belongs on the command line.")
         self.folder, self.results = folder, Figures()
         self._config: Any = OmegaConf.to_container(config, resolve=True)
+        del self._config["hosts"]  # a run can go on with any
         self._choices, self._overrides = schema.choices(config), overrides
+        keys = self._choices | flattened(self._config)
+        processes.require_same(**{k: x for k, x in keys.items() if not _is_among(k, _PER_HOST)})
         self._record: dict[str, Any] = {}
         self._outputs: list[Path] = []
-        self._earlier = self._to_keep(is_resumed=config.resume is not None)
+        self._earlier = self._to_keep(config.resume)
         self._began = time.perf_counter()
         if self._earlier:
             self._check_config(*self._earlier)
@@ -107,7 +110,8 @@ class Run:
             "seed": self._config["seed"],
             "data_hash": data_hash,
             "files": {role: {"path": str(x), "sha256": file_hash(x)} for role, x in files.items()},
-            "versions": _versions(),
+            "versions": versions(),
+            "processes": processes.count(),
             "earlier": [],
             "outputs": self._earlier[0].get("outputs", []) if self._earlier else [],
         }
@@ -135,8 +139,10 @@ class Run:
         """The results' files, and the folders of those that lie deeper."""
         return list(dict.fromkeys(x.relative_to(self.folder).parts[0] for x in self._outputs))
 
-    def _to_keep(self, is_resumed: bool) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    def _to_keep(self, resume: str | None) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """The record and config of a run that is here already, unless it got nowhere."""
+        if resume is not None and not self.folder.is_relative_to(resume):
+            raise ConfigError("resume", "it belongs on the command line.")
         if not (self.folder / RECORD).exists():
             if (self.folder / CONFIG).exists():
                 raise ValueError(f"{self.folder} has a {CONFIG} of its own. Use another folder.")
@@ -144,7 +150,7 @@ class Run:
         record, config = read_run(self.folder)
         draws = (x for name in ("checkpoint*.npz", "posterior.nc") for x in self.folder.rglob(name))
         has_work = record["status"] == "finished" or any(draws)
-        return (record, config) if is_resumed or has_work else None
+        return (record, config) if resume is not None or has_work else None
 
     def _check_config(self, record: dict[str, Any], config: dict[str, Any]) -> None:
         old, new = record["choices"] | flattened(config), self._choices | flattened(self._config)
@@ -157,7 +163,7 @@ class Run:
             if is_shared or (found and any(x.startswith(found[1]) for x in old)):
                 old[key] = None
         for key, value in old.items():
-            if value != new.get(key) and not _is_free(key):
+            if value != new.get(key) and not _is_among(key, _FREE):
                 raise self._refusal(f"its '{key}' is {value}, not {new.get(key)}")
 
     def _check_inputs(self, old: dict[str, Any], new: dict[str, Any]) -> None:
@@ -183,6 +189,22 @@ class Run:
         write_json(self.folder / RECORD, record)
         with written_atomically(self.folder / CONFIG) as file:
             file.write(text.encode())
+
+
+class WorkersRun(Run):
+    """The run as a process other than the leader has it, with no file read or written."""
+
+    def begin(self, files: Mapping[str, Path], data_hash: str | None) -> None:
+        pass
+
+    def output(self, name: str) -> Path:
+        return self.folder / name
+
+    def checkpoint(self, name: str = "checkpoint.npz") -> Path | None:
+        return self.folder / name if self._config["checkpoint"] else None
+
+    def _to_keep(self, resume: str | None) -> None:
+        return None
 
 
 def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -229,8 +251,8 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _is_free(key: str) -> bool:
-    return not _USERS_OWN.match(key) and any(fnmatch.fnmatchcase(key, x) for x in _FREE)
+def _is_among(key: str, patterns: Sequence[str]) -> bool:
+    return not _USERS_OWN.match(key) and any(fnmatch.fnmatchcase(key, x) for x in patterns)
 
 
 def _storable(figure: Any) -> Any:
@@ -238,9 +260,9 @@ def _storable(figure: Any) -> Any:
     return None if isinstance(figure, float) and not math.isfinite(figure) else figure
 
 
-def _versions() -> dict[str, str | None]:
-    found: dict[str, str | None] = {"python": platform.python_version()} | dict.fromkeys(_PACKAGES)
-    for name in _PACKAGES:
+def versions(packages: Sequence[str] = _PACKAGES) -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version()} | dict.fromkeys(packages)
+    for name in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # a bare checkout
             found[name] = importlib.metadata.version(name)
     return found

@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
@@ -27,21 +27,41 @@ RECORD, JOB = "sweep.json", "job.json"
 def job(show_traceback: bool) -> Iterator[None]:
     """Report a failure and record it, but keep it from Hydra, which would end the sweep."""
     hydra, problem = HydraConfig.get(), None
+    settings = Arguments(list(hydra.overrides.task), []).settings()
+    record = {"format": runs.VERSION, "number": int(hydra.job.num), "settings": settings}
+    path = Path(hydra.runtime.output_dir, JOB)
+    runs.write_json(path, record | {"error": "It was killed, or had not ended."})
     try:
         yield
     except Exception as error:
         problem = errors.explain(error)
         told = traceback.format_exc() if show_traceback else problem
         errors.complain(f"job {hydra.job.num}: {told}")
-    settings = Arguments(list(hydra.overrides.task), []).settings()
-    record = {"format": runs.VERSION, "number": int(hydra.job.num), "settings": settings}
-    runs.write_json(Path(hydra.runtime.output_dir, JOB), record | {"error": problem})
+    runs.write_json(path, record | {"error": problem})
+
+
+@contextlib.contextmanager
+def despite_the_launcher() -> Iterator[None]:
+    """End a sweep with its table even if its launcher gives up, as when a job is killed."""
+    try:
+        yield
+    except Exception as error:
+        if (sweep := Sweep.under_way) is None or not sweep.has_jobs():
+            raise
+        errors.complain(f"The launcher gave up. {errors.explain(error).splitlines()[0]}")
+        sweep.end()
+        sys.exit(1)
+    finally:
+        Sweep.under_way = None
 
 
 class Sweep(Callback):
     """What the process that launches the jobs does before them and after them."""
 
+    under_way: ClassVar[Sweep | None] = None
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        Sweep.under_way = self
         self._folder = Path(config.hydra.sweep.dir).absolute()
         self._record = {"format": runs.VERSION, "directory": str(Path.cwd())}
         self._record["arguments"] = sys.argv[1:]
@@ -52,6 +72,13 @@ class Sweep(Callback):
             runs.write_json(self._folder / RECORD, self._record)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        self.end()
+
+    def has_jobs(self) -> bool:
+        return any(self._folder.rglob(JOB))
+
+    def end(self) -> None:
+        """Write the table, and exit if any job failed."""
         from probgraph.experiments.comparison import FILE
 
         try:

@@ -18,6 +18,7 @@ from probgraph.experiments.schema import candidates, nodes
 from probgraph.experiments.schema.custom import Custom
 from probgraph.experiments.schema.data import Counts, Csv
 from probgraph.experiments.schema.epidemics import Epidemic, Seir, Seird, Sir
+from probgraph.experiments.schema.hosts import Manual, Single, Slurm
 from probgraph.experiments.schema.inference import Nested, Nuts, Particles
 from probgraph.experiments.schema.learners import Cartpole, Characters, Train
 from probgraph.experiments.schema.tasks import Calibrate, Compare, Fit, Forecast, Simulate
@@ -28,6 +29,8 @@ GROUPS: dict[str, tuple[Any, ...]] = {
     "data": (Csv, Counts),
     "inference": (Nuts, Nested, Particles),
 }
+HOSTS = Single, Manual, Slurm
+_OPTIONAL = "data", "inference"
 # The kinds of inference that each task can use. The others use none.
 _INFERENCE: dict[type, tuple[Any, ...]] = {
     Fit: GROUPS["inference"],
@@ -45,6 +48,7 @@ class Experiment:
     model: Any
     data: Any = None
     inference: Any = None
+    hosts: Any
     seed: int
     checkpoint: bool
     report: bool
@@ -81,7 +85,7 @@ class Experiment:
 def register() -> None:
     """Offer each type to the files in `conf/`, as `<name>_schema`."""
     store = ConfigStore.instance()
-    for schema in Experiment, *(x for schemas in GROUPS.values() for x in schemas):
+    for schema in Experiment, *HOSTS, *(x for schemas in GROUPS.values() for x in schemas):
         store.store(f"{schema.__name__.lower()}_schema", nodes.typed(schema))
     store.store("shared_settings", nodes.open_mapping())
 
@@ -92,12 +96,12 @@ def load(config: DictConfig) -> Experiment:
         raise ValueError("A whole config of your own must start with 'defaults: [config, _self_]'.")
     nodes.check_keys(config)
     is_comparison = OmegaConf.get_type(config, "task") is Compare
-    for group, schemas in GROUPS.items():
+    for group, schemas in (GROUPS | {"hosts": HOSTS}).items():
         found = OmegaConf.get_type(config, group)
         if group == "model" and is_comparison:
             if found is not dict:
                 raise ConfigError("model", "task=compare takes task.models=[...] in its place.")
-        elif found not in schemas and (config[group] is not None or group in ("task", "model")):
+        elif found not in schemas and (config[group] is not None or group not in _OPTIONAL):
             example = f"'defaults: [{schemas[0].choice}, _self_]'"
             raise ConfigError(group, f"its file must build on one of ours, as by {example}.")
         nodes.make_paths_absolute(config[group])

@@ -10,6 +10,7 @@ import pandas as pd
 from probgraph.experiments import comparison, spreadsheets
 from probgraph.experiments.errors import ConfigError
 from probgraph.experiments.problems import Problem
+from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment, candidates
 from probgraph.experiments.tasks.fit import Fitting
@@ -36,7 +37,11 @@ def compare(experiment: Experiment, run: Run) -> Figures:
             fitting.present()
         figures = {k: x for k, x in fitting.figures.items() if not k.startswith("mean ")}
         entries[name] = comparison.Entry(run.folder / fitting.within, digest, figures)
+    return _rank(entries, run) or {}
 
+
+@leaders_work
+def _rank(entries: dict[str, comparison.Entry], run: Run) -> Figures:
     table = comparison.table(entries).rename_axis("model")
     scores = [name for name in ("elpd_loo", "log_evidence") if name in table]
     table = table.sort_values(scores, ascending=False)

@@ -16,6 +16,7 @@ from probgraph import models
 from probgraph.experiments import comparison, spreadsheets
 from probgraph.experiments.problems import Problem
 from probgraph.experiments.replays import replay
+from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
 from probgraph.inference import results
@@ -68,7 +69,10 @@ class Fitting:
             self.find_evidence(experiment.inference, "inference")
             return
         checkpoint = self.run.checkpoint(f"{self.within}/checkpoint.npz")
-        idata = experiment.inference.run(self.problem.model, experiment.seed, checkpoint)
+        self._keep_chains(experiment.inference.run(self.problem.model, experiment.seed, checkpoint))
+
+    @leaders_work
+    def _keep_chains(self, idata: Any) -> None:
         self.result = self.idata = idata
         save_netcdf(idata, self.output("posterior.nc"))
         if idata.attrs.get("interrupted"):
@@ -88,7 +92,10 @@ class Fitting:
     def find_evidence(self, nested: Any, group: str) -> None:
         """Run nested sampling, whose posterior is the fit's unless that has one already."""
         checkpoint = self.run.checkpoint(f"{self.within}/checkpoint-nested.npz")
-        result = nested.run(self.problem.model, self.experiment.seed, checkpoint, group)
+        self._keep_nested(nested.run(self.problem.model, self.experiment.seed, checkpoint, group))
+
+    @leaders_work
+    def _keep_nested(self, result: Any) -> None:
         result.save(self.output(comparison.NESTED_FILE))
         if result.stopped == "interrupted":
             raise KeyboardInterrupt
@@ -108,6 +115,7 @@ class Fitting:
         if names := [x.name for x in self.problem.model.variables(Latent) if not x.shape]:
             plots.save(result.plot_corner(names[:_MOST_IN_CORNER]), self.output("corner.png"))
 
+    @leaders_work
     def present(self, ahead: models.Forecast | None = None, **facts: str) -> None:
         """Write `fit.png` and `report.html`. Held-out days are shown even with no forecast."""
         from probgraph.experiments import plots

@@ -7,6 +7,7 @@ import pandas as pd
 from probgraph import models
 from probgraph.experiments import spreadsheets
 from probgraph.experiments.errors import ConfigError, blaming
+from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
 from probgraph.experiments.tasks.fit import Fitting, save_netcdf
@@ -26,7 +27,13 @@ def forecast(experiment: Experiment, run: Run) -> Figures:
     run.begin(problem.files, problem.data_hash())
     fitting = Fitting(experiment, problem, run)
     fitting.sample()
+    return _run_on(fitting, model, days) or {}
 
+
+@leaders_work
+def _run_on(fitting: Fitting, model: Epidemic, days: int) -> Figures:
+    experiment, problem, run = fitting.experiment, fitting.problem, fitting.run
+    task = experiment.task
     ahead = models.forecast(
         model, fitting.idata, days, scenario=task.scenario, seed=experiment.seed
     )

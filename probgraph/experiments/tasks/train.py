@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import optax
 
+from probgraph.core import processes
 from probgraph.experiments import plots
 from probgraph.experiments.errors import ConfigError
 from probgraph.experiments.runs import Figures, Run, file_hash
@@ -93,6 +94,8 @@ def _learn_characters(config: Characters, task: Train, seed: int, run: Run) -> F
         return rounds_since >= config.patience
 
     _run(trainer, task, run, keep_best)
+    if not processes.is_leader():
+        return {}
     rounds, baseline = trainer.history.evaluation, corpus.bigram_loss()
     lowest = np.nanargmin(rounds["loss"])
     print(
@@ -137,7 +140,7 @@ def _run(trainer: Trainer, task: Train, run: Run, until: Callable[[Any], bool]) 
             progress=task.progress,
         )
     finally:
-        if len(trainer.history.evaluation["step"]):
+        if processes.is_leader() and len(trainer.history.evaluation["step"]):
             write_csv(trainer.history.to_frame(), run.output("history.csv"), index=False)
             plots.save(trainer.history.plot(), run.output("history.png"))
     trainer.save(run.output(_CHECKPOINT))  # it holds the weights, so checkpoint=false keeps it too

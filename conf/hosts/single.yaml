@@ -1,0 +1,3 @@
+defaults:
+  - /single_schema@_here_
+  - _self_

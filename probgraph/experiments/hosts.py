@@ -1,0 +1,82 @@
+"""The command among several processes: all of them sample or train, and the leader does the rest."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import io
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import hydra
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from probgraph.core import processes
+from probgraph.experiments import errors, schema
+from probgraph.experiments.arguments import Arguments, setting
+from probgraph.experiments.schema import builtin, nodes
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Joining(Callback):
+    """Meets the other processes before Hydra makes a folder or a log, so that workers make none."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with errors.ending():  # Hydra would make an error a warning
+            _join(config)
+        if not processes.is_leader():
+            with read_write(config.hydra) as own:
+                own.run.dir, own.output_subdir = os.curdir, None
+                own.job_logging = {"version": 1, "root": {"level": "CRITICAL"}}
+
+
+def join_early(arguments: Arguments) -> None:
+    """Join as the command line says, before the leader alone reads the config of a run."""
+    overrides = [x for x in arguments.overrides if x.lstrip("+~").startswith(("hosts=", "hosts."))]
+    if not overrides:
+        return
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd")
+    if folder := parser.parse_known_args(arguments.flags)[0].config_dir:
+        quoted = setting("", f"file://{os.path.abspath(folder)}").removeprefix("=")
+        overrides.append(f"hydra.searchpath=[{quoted}]")
+    with hydra.initialize_config_dir(str(builtin.FOLDER), version_base="1.3"):
+        config = hydra.compose("config", overrides)
+    _join(config)
+
+
+def _join(config: DictConfig) -> None:
+    """A config of the wrong form is left for `schema.load` to explain."""
+    if OmegaConf.get_type(config, "hosts") in schema.HOSTS and not processes.are_joined():
+        nodes.check_keys(config.hosts, "hosts.")
+        chosen: Any = OmegaConf.to_object(config.hosts)
+        chosen.join()
+
+
+@contextlib.contextmanager
+def workers_silent() -> Iterator[None]:
+    """The leader prints the same, and gets the same warnings."""
+    with contextlib.ExitStack() as stack:
+        if not processes.is_leader():
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+        yield
+
+
+def leaders_work(function: Callable[P, T]) -> Callable[P, T | None]:
+    """Make the workers skip a function, in which the leader then waits for none of them."""
+
+    @functools.wraps(function)
+    def alone(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        if not processes.is_leader():
+            return None
+        with processes.this_host_alone():
+            return function(*args, **kwargs)
+
+    return alone
