@@ -10,4 +10,5 @@ max_calls: null
 max_seconds: null
 importance: true
 threads: null
+devices: null # a count, or all
 progress: true

@@ -2,6 +2,7 @@ defaults:
   - /nuts_schema@_here_
   - _self_
 
+sampler: nuts # or hmc, chees, slice
 draws: 1000 # per chain
 chains: 4
 warmup: null # null leaves it to the sampler
@@ -10,4 +11,9 @@ max_tree_depth: 10
 metric: auto
 log_likelihood: true # which LOO needs
 threads: null
+chain_method: auto # or threads, or vectorized
+devices: null # a count, or all
+split: chains # what the devices divide: chains or data
+dtype: float64 # or float32
+superchains: null # groups of chains that share a start, for nested R-hat
 progress: true

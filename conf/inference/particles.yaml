@@ -9,4 +9,5 @@ warmup: null
 particles: null
 thin: null
 threads: null
+devices: null # a count, or all
 progress: true

@@ -11,4 +11,5 @@ task:
   learning_rate: 0.002
   evaluate_every: 25
   checkpoint_every: 200
+  devices: null # a count, or all, among which each batch is divided
   progress: true

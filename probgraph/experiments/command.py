@@ -63,6 +63,7 @@ def main(task: str | None = None) -> None:
 def _run(config: DictConfig, is_sweep: bool) -> None:
     job = HydraConfig.get()
     builtin.refuse_namesakes(job.runtime.config_sources)
+    hosts.spell_out_devices(config)
     folder, experiment = Path(job.runtime.output_dir), schema.load(config)
     if is_sweep and not isinstance(experiment.hosts, Single):
         raise errors.ConfigError("hosts", "a sweep's jobs are spread by hydra/launcher instead.")

@@ -59,6 +59,13 @@ def _join(config: DictConfig) -> None:
         chosen.join()
 
 
+def spell_out_devices(config: DictConfig) -> None:
+    """Save the default of several processes, so that a lone one goes on by the same method."""
+    for key in ("inference.devices", "task.devices", "task.nested.devices"):
+        if processes.are_several() and OmegaConf.select(config, key, default="absent") is None:
+            OmegaConf.update(config, key, "all")
+
+
 @contextlib.contextmanager
 def workers_silent() -> Iterator[None]:
     """The leader prints the same, and gets the same warnings."""

@@ -15,7 +15,7 @@ from probgraph.experiments.report.subject import APPROXIMATIONS, Subject
 from probgraph.inference import diagnostics, results
 from probgraph.models.epidemics.outbreaks import Epidemic
 
-LEAST_BFMI = 0.3
+LEAST_BFMI, MOST_BFMI_GROUPS = 0.3, 8
 MOST_FINDINGS = 4  # of each kind
 
 _EPIDEMIC = (
@@ -127,9 +127,13 @@ def judge(
 
 
 def bfmi(energy: np.ndarray) -> np.ndarray:
-    """Each chain's Bayesian fraction of missing information (Betancourt 2016)."""
+    """Each chain's Bayesian fraction of missing information (Betancourt 2016).
+
+    Of many short chains one would be low by chance, so they are pooled in a few groups.
+    """
+    groups = np.array_split(energy, min(len(energy), MOST_BFMI_GROUPS))
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.mean(np.diff(energy) ** 2, axis=1) / np.var(energy, axis=1, ddof=1)
+        return np.array([np.mean(np.diff(x) ** 2) / np.var(x, ddof=1) for x in groups])
 
 
 def _sampler_troubles(subject: Subject) -> tuple[list[str], list[str]]:

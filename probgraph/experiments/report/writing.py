@@ -20,6 +20,7 @@ from probgraph.ppl import Model
 from probgraph.ppl.variables import Observed
 
 _METHODS = {
+    "chees": "ChEES-HMC",
     "nuts": "NUTS",
     "hmc": "Static HMC",
     "slice": "Slice sampling",
@@ -131,6 +132,12 @@ def _facts(subject: Subject) -> dict[str, str]:
         found["Draws"] = f"{words.counted(subject.chains, 'chain')} of {subject.draws:,}"
     else:
         found["Draws"] = f"{subject.chains * subject.draws:,}"
+    if size := attrs.get("superchain_size"):
+        found["Superchains"] = f"of {words.counted(int(size), 'chain')} each, so R-hat is nested"
+    if attrs.get("devices", 1) > 1:
+        found["Devices"] = str(attrs["devices"])
+    if attrs.get("dtype") == "float32":
+        found["Precision"] = "float32"
     if "diverging" in subject.stats:
         found["Divergences"] = f"{int(subject.stats['diverging'].sum()):,}"
     if "particles" in attrs:

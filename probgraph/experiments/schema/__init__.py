@@ -61,6 +61,8 @@ class Experiment:
             raise ConfigError("model", f"this one needs task={'fit' if trains else 'train'}.")
         if trains and self.data is not None:
             raise ConfigError("data", f"{task} takes none.")
+        if isinstance(self.task, Simulate | Calibrate) and not isinstance(self.hosts, Single):
+            raise ConfigError("hosts", f"{task} runs in one process.")
         usable = _INFERENCE.get(type(self.task), ())
         if not isinstance(self.inference, usable or type(None)):
             wanted = " or ".join(x.choice for x in usable) or "none"

@@ -30,6 +30,7 @@ class Inference:
 class Nuts(Inference):
     choice, function = "nuts", "sample"
 
+    sampler: str
     draws: int
     chains: int
     warmup: int | None
@@ -38,6 +39,11 @@ class Nuts(Inference):
     metric: str
     log_likelihood: bool
     threads: int | None
+    chain_method: str
+    devices: int | str | None
+    split: str
+    dtype: str
+    superchains: int | None
     progress: bool
 
 
@@ -53,6 +59,7 @@ class Nested(Inference):
     max_seconds: float | None
     importance: bool
     threads: int | None
+    devices: int | str | None
     progress: bool
 
 
@@ -66,4 +73,5 @@ class Particles(Inference):
     particles: int | None
     thin: int | None
     threads: int | None
+    devices: int | str | None
     progress: bool

@@ -21,6 +21,7 @@ class Train:
     learning_rate: float
     evaluate_every: int
     checkpoint_every: int
+    devices: int | str | None
     progress: bool
 
     def __post_init__(self) -> None:

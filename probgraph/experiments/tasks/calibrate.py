@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import pandas as pd
 
 import probgraph as pg
 from probgraph.experiments import plots, spreadsheets
-from probgraph.experiments.errors import blaming_arguments
+from probgraph.experiments.errors import ConfigError, blaming_arguments
 from probgraph.experiments.runs import Figures, Run
-from probgraph.experiments.schema import Experiment
+from probgraph.experiments.schema import Experiment, builtin
+from probgraph.experiments.schema.inference import Inference
 from probgraph.experiments.schema.nodes import keys_of
 from probgraph.ppl.variables import Latent
+
+_FOR_LANES = "chain_method", "devices", "split", "dtype", "superchains"
 
 
 def calibrate(experiment: Experiment, run: Run) -> Figures:
     problem, task = experiment.problem(), experiment.task
+    options = dataclasses.asdict(task) | _sampler_options(experiment.inference)
     run.begin(problem.files, problem.data_hash())
     problem.introduce()
-    options = dataclasses.asdict(task) | dataclasses.asdict(experiment.inference)
-    options.pop("log_likelihood", None)  # it is always ranked
     names = [x.name for x in problem.model.variables(Latent) if not _is_path(x)]
     with blaming_arguments(keys_of("task", task) | keys_of("inference", experiment.inference)):
         found = pg.calibrate(
@@ -36,6 +39,15 @@ def calibrate(experiment: Experiment, run: Run) -> Figures:
         raise KeyboardInterrupt
     counts = {"failures": len(found.failures), "doubts": len(found.doubts)}
     return {"verdict": found.verdict, "p_value": float(found.p_value), **counts}
+
+
+def _sampler_options(inference: Inference) -> dict[str, Any]:
+    options, usual = dataclasses.asdict(inference), builtin.values(f"inference/{inference.choice}")
+    options.pop("log_likelihood", None)  # it is always ranked
+    for key in _FOR_LANES:
+        if key in options and options.pop(key) != usual[key]:
+            raise ConfigError(f"inference.{key}", "task=calibrate runs its short fits on threads.")
+    return options
 
 
 def _is_path(latent: Latent) -> bool:

@@ -14,7 +14,7 @@ import optax
 
 from probgraph.core import processes
 from probgraph.experiments import plots
-from probgraph.experiments.errors import ConfigError
+from probgraph.experiments.errors import ConfigError, blaming_arguments
 from probgraph.experiments.runs import Figures, Run, file_hash
 from probgraph.experiments.schema import Experiment
 from probgraph.experiments.schema.learners import Cartpole, Characters, Train
@@ -31,9 +31,10 @@ _SAMPLES = 8
 
 def train(experiment: Experiment, run: Run) -> Figures:
     """Train the model, going on from the folder's checkpoint if it has one."""
-    if isinstance(experiment.model, Cartpole):
-        return _learn_cartpole(experiment.model, experiment.task, experiment.seed, run)
-    return _learn_characters(experiment.model, experiment.task, experiment.seed, run)
+    with blaming_arguments({"devices": "task.devices"}):
+        if isinstance(experiment.model, Cartpole):
+            return _learn_cartpole(experiment.model, experiment.task, experiment.seed, run)
+        return _learn_characters(experiment.model, experiment.task, experiment.seed, run)
 
 
 def _learn_cartpole(config: Cartpole, task: Train, seed: int, run: Run) -> Figures:
@@ -50,7 +51,7 @@ def _learn_cartpole(config: Cartpole, task: Train, seed: int, run: Run) -> Figur
     )
     optimizer, about = optax.adam(task.learning_rate, b1=0), {"model": "cartpole"}
     trainer = learner.trainer(
-        optimizer, checkpoint=run.checkpoint(_CHECKPOINT), about=about, seed=seed
+        optimizer, checkpoint=run.checkpoint(_CHECKPOINT), about=about, seed=seed, devices=task.devices
     )
     _run(trainer, task, run, lambda metrics: metrics["return"] >= config.goal)
     reached = trainer.history.evaluation["return"][-1]
@@ -84,6 +85,7 @@ def _learn_characters(config: Characters, task: Train, seed: int, run: Run) -> F
             "heads": config.heads,
         },
         seed=seed,
+        devices=task.devices,
     )
 
     def keep_best(_: object) -> bool:

@@ -17,7 +17,8 @@ from probgraph.ppl.variables import Term
 def require_same_run(model: Model, settings: Mapping[str, Any]) -> None:
     """Raise `HostsError` in every process unless all are about to compute the same thing."""
     processes.require_same(**identity.plain(settings))
-    graphs = {term.label: _outline([term.log_prob]) for term in model.variables(Term)}
+    terms: Sequence[Term] = model.variables(Term)
+    graphs = {term.label: _outline([term.log_prob]) for term in terms}
     own = identity.described(model), graphs
     (described, graphs), *others = processes.everyones(own, "their models")
     for index, (other_described, other_graphs) in enumerate(others, 1):

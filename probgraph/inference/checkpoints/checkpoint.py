@@ -114,9 +114,10 @@ class Checkpoint:
             if name in _FROM_POSTERIOR:
                 agrees &= identity.agree_in_the_bulk(then[:, 0], now[:, 0])
             with processes.shared_errors(CheckpointError):  # tolerances differ between hosts
-                for row in np.flatnonzero(~agrees):
+                if not agrees.all():
+                    contrast = _contrast(then, now, int(agrees.argmin()))
                     self._refuse(
-                        f"another model or other data: at one point {_contrast(then, now, row)}. "
+                        f"another model or other data: at one point {contrast}. "
                         "A prior, a likelihood, a constant or a wrapped function has changed"
                     )
             self._witnesses[name] = Witness(points, centring, now)

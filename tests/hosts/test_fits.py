@@ -1,0 +1,157 @@
+"""Two processes on loopback fit a model, lose one of their number, and go on."""
+
+import json
+import signal
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from probgraph.inference import results
+from tests.crowd import COMMAND, free_port
+
+pytestmark = pytest.mark.slow(optimised=False)
+
+TIMEOUT = 10
+
+# Linear regression with a normal prior, whose posterior is known. Its rows are odd in number.
+MODEL = """
+import numpy as np
+import probgraph as pg
+from probgraph import distributions as dist
+
+rng = np.random.default_rng(0)
+x = rng.normal(size=(101, 2)) + [0.0, 1.0]
+y = x @ [1.0, -2.0] + rng.normal(size=101)
+
+def model():
+    m = pg.Model()
+    beta = m.latent("beta", dist.Normal(0, 3), shape=2)
+    m.observe("y", dist.Normal(m.data("x", x) @ beta, 1), y)
+    return m
+"""
+
+FITS = f"""{MODEL}
+import sys, time
+from probgraph.inference.checkpoints import checkpoint
+from probgraph.inference.mcmc.lanes import batch, fleet
+
+index, port, stage = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+pg.join_hosts(processes=2, index=index, coordinator=f"127.0.0.1:{{port}}", timeout={TIMEOUT})
+
+def fit(name, **options):
+    options |= {{"chains": 3, "seed": 1, "warmup": 150, "disable_rules": "all"}}
+    idata = pg.sample(model(), 400, **options)
+    assert idata["posterior"].attrs.get("devices", idata.attrs.get("devices")) == 2
+    np.save(name, idata["posterior"]["beta"].to_numpy())
+
+if stage == "first":
+    fit("data", split="data")
+    fit("chains")
+    # Short chunks, each of them saved, and a worker that waits to be killed among its draws.
+    fleet.CHUNK_SECONDS, checkpoint.LONGEST_PAUSE, checkpoint.PAUSE_PER_WRITE = 1e-4, 0, 0
+    add = batch.Batch.add
+
+    def add_and_wait(self, records, counts):
+        add(self, records, counts)
+        if index == 1 and self.table.shape[1] == 400 and counts.min() > 40:
+            print("under way", counts.max())
+            time.sleep(600)
+
+    batch.Batch.add = add_and_wait
+fit("resumed", checkpoint="run.npz")
+"""
+
+
+def assert_exact(draws):
+    exec(MODEL, given := {})
+    covariance = np.linalg.inv(given["x"].T @ given["x"] + np.eye(2) / 9)
+    mean, sd = covariance @ given["x"].T @ given["y"], np.sqrt(np.diag(covariance))
+    by_scalar = np.moveaxis(draws, -1, 0)
+    errors = {name: results.diagnostic(name, by_scalar) for name in ("mcse_mean", "mcse_sd")}
+    assert (errors["mcse_mean"] < sd / 10).all()
+    assert (abs(draws.mean(axis=(0, 1)) - mean) < 4 * errors["mcse_mean"]).all()
+    assert (abs(draws.std(axis=(0, 1)) - sd) < 4 * errors["mcse_sd"]).all()
+
+
+def test_two_processes_fit_and_resume_after_one_is_killed(start):
+    port = free_port()
+    leader, worker = (start(index, "-c", FITS, index, port, "first") for index in (0, 1))
+    worker.wait_for("under way")
+    assert int(worker.output.partition("under way")[2].split()[0]) < 400
+    if sys.platform == "linux":
+        sockets = leader.listening(), worker.listening()
+        assert {host for each in sockets for host, _ in each} == {"127.0.0.1"}
+        assert ("127.0.0.1", port) in sockets[0]
+        assert sockets[1]  # that of its collectives
+    worker.process.send_signal(signal.SIGKILL)
+    assert leader.status(within=TIMEOUT) == 1
+    assert "process 0 stops, because process 1 has died" in leader.output
+    assert "Sampling" in leader.output
+    assert "Sampling" not in worker.output
+    for name in "data.npy", "chains.npy":
+        assert_exact(draws := np.load(leader.folder / name))
+        np.testing.assert_array_equal(np.load(worker.folder / name), draws)
+
+    port = free_port()
+    again = [start(index, "-c", FITS, index, port, "again") for index in (0, 1)]
+    assert [x.status() for x in again] == [0, 0], [x.output for x in again]
+    assert "Warming up" not in again[0].output.rpartition("Sampling")[2]
+    assert not list(worker.folder.glob("*run.npz*"))
+    for member in again:
+        np.testing.assert_array_equal(np.load(member.folder / "resumed.npy"), draws)
+
+
+def under_slurm(start, *words):
+    """Two tasks of a step whose node is this machine."""
+    job = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
+    words = COMMAND, "hosts=slurm", f"hosts.coordinator=127.0.0.1:{free_port()}", *words
+    members = [start(i, *words, **job, SLURM_PROCID=str(i), SLURM_LOCALID=str(i)) for i in (0, 1)]
+    assert [x.status() for x in members] == [0, 0], [x.output for x in members]
+    assert not list(members[1].folder.iterdir())
+    assert all(line.startswith("[Gloo]") for line in members[1].output.splitlines())
+    return members[0].folder / "run"
+
+
+def posterior(folder):
+    with xr.open_dataset(folder / "posterior.nc", group="posterior", engine="h5netcdf") as found:
+        return found["beta"].to_numpy()
+
+
+def test_the_command_writes_once_and_goes_on_with_other_processes(start, tmp_path):
+    (tmp_path / "m.py").write_text(MODEL)
+    fit = "model=custom", "model.path=../m.py", "inference.draws=100", "inference.split=data"
+    folder = under_slurm(start, *fit, "report=false", "hydra.run.dir=run")
+    first = posterior(folder)
+    assert json.loads((folder / "run.json").read_text())["processes"] == 2
+
+    under_slurm(start, "resume=run", "inference.draws=200")  # which the worker does not have
+    alone = start(0, COMMAND, "resume=run", "inference.draws=400")
+    assert alone.status() == 0, alone.output
+    np.testing.assert_array_equal(posterior(folder)[:, :100], first)
+    assert_exact(posterior(folder))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("words", "written"),
+    [
+        ("task=forecast model=sir inference.draws=100", "report.html"),
+        ("task=compare task.models=[../m.py] report=false", "comparison.csv"),
+        ("task=train task.steps=4", "history.csv"),
+        ("task=train model=characters model.text=../m.py model.context=8 task.steps=4", "best.npz"),
+    ],
+)
+def test_each_task_runs_among_processes(start, tmp_path, words, written):
+    (tmp_path / "m.py").write_text(MODEL)
+    assert (under_slurm(start, *words.split(), "hydra.run.dir=run") / written).exists()
+
+
+@pytest.mark.long
+def test_the_command_refuses_processes_with_other_keys(start):
+    hosts = "hosts=manual", f"hosts.coordinator=127.0.0.1:{free_port()}"
+    members = [start(i, COMMAND, *hosts, f"hosts.index={i}", f"seed={i}") for i in (0, 1)]
+    for member in members:
+        assert member.status() == 1
+        assert "seed is 0 in process 0, and 1 in process 1" in member.output
