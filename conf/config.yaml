@@ -27,6 +27,10 @@ hydra:
     sweep:
       _target_: probgraph.experiments.sweeps.Sweep
   # Leave out what JAX and other libraries log at the level INFO.
+  hydra_logging:
+    loggers:
+      jax:
+        level: WARNING
   job_logging:
     root:
       level: WARNING

@@ -38,7 +38,8 @@ _PACKAGES = (
 _PER_HOST = ("resume", "*.progress", "*.threads", "*.path", "*.directory", "model.text")
 # The keys that a run can go on under new values of. A file may move, since its hash is checked.
 _FREE = (
-    *_PER_HOST, "report", "*.devices", "inference.split", "data.title", "data.label", "inference.draws", "inference.log_likelihood",
+    *_PER_HOST, "report", "data.title", "data.label", "inference.draws", "inference.log_likelihood",
+    "*.devices", "inference.split", "inference.chain_method",
     "*.target_error", "*.target_ess", "*.max_calls", "*.max_seconds",
     "task.interval", "task.days", "task.scenario*", "task.methods", "task.draws",
     "task.simulations", "task.level", "task.steps", "task.evaluate_every", "task.checkpoint_every",

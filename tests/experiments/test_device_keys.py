@@ -18,6 +18,7 @@ from probgraph.experiments.report.verdict import LEAST_BFMI, bfmi
         ("hosts.index=0", "no key 'hosts.index'"),
         ("hosts=manual hosts.processes=1 hosts.index=0 task=simulate", "runs in one process"),
         ("task=calibrate inference.dtype=float32", "'inference.dtype': task=calibrate runs"),
+        ("task=calibrate inference=chees", "'inference.sampler': task=calibrate runs"),
         ("inference.devices=99", "'inference.devices': must be from 1 to"),
         ("inference.devices=some", "'inference.devices': must be a count"),
         ("inference.split=rows", "'inference.split': must be one of"),
@@ -37,6 +38,12 @@ def test_many_short_chains_raise_no_false_alarm_about_the_energy():
             energy[:, draw] += kept * energy[:, draw - 1]
         assert bfmi(energy[:, -20:]) == pytest.approx(2 * (1 - kept), rel=0.4)
         assert (bfmi(energy[:, -20:]).min() < LEAST_BFMI) == is_low
+
+
+def test_one_slow_chain_among_many_long_ones_is_not_pooled_away():
+    energy = np.random.default_rng(0).normal(size=(32, 1000))
+    energy[5] = np.sin(np.arange(1000) / 20)
+    assert np.flatnonzero(bfmi(energy) < LEAST_BFMI).tolist() == [5]
 
 
 @pytest.mark.slow(optimised=False)

@@ -1,6 +1,7 @@
 """Two processes on loopback fit a model, lose one of their number, and go on."""
 
 import json
+import re
 import signal
 import sys
 
@@ -13,7 +14,7 @@ from tests.crowd import COMMAND, free_port
 
 pytestmark = pytest.mark.slow(optimised=False)
 
-TIMEOUT = 10
+TIMEOUT = 20
 
 # Linear regression with a normal prior, whose posterior is known. Its rows are odd in number.
 MODEL = """
@@ -35,33 +36,35 @@ def model():
 FITS = f"""{MODEL}
 import sys, time
 from probgraph.inference.checkpoints import checkpoint
-from probgraph.inference.mcmc.lanes import batch, fleet
 
 index, port, stage = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 pg.join_hosts(processes=2, index=index, coordinator=f"127.0.0.1:{{port}}", timeout={TIMEOUT})
 
 def fit(name, **options):
-    options |= {{"chains": 3, "seed": 1, "warmup": 150, "disable_rules": "all"}}
-    idata = pg.sample(model(), 400, **options)
-    assert idata["posterior"].attrs.get("devices", idata.attrs.get("devices")) == 2
+    idata = pg.sample(model(), 400, chains=3, warmup=150, disable_rules="all", **options)
+    assert idata["posterior"].attrs["devices"] == 2
     np.save(name, idata["posterior"]["beta"].to_numpy())
 
+# Every state is saved and announced, and the worker waits to be killed among its draws.
+def offer(self):
+    self._write()
+    taken = self._state().taken
+    done = -1 if taken is None else taken.counts.min()
+    print(f"<has {{done}} draws>")
+    if stage == "first" and index == 1 and done > 0:
+        time.sleep(600)
+
+checkpoint.Checkpoint.offer = offer
 if stage == "first":
-    fit("data", split="data")
-    fit("chains")
-    # Short chunks, each of them saved, and a worker that waits to be killed among its draws.
-    fleet.CHUNK_SECONDS, checkpoint.LONGEST_PAUSE, checkpoint.PAUSE_PER_WRITE = 1e-4, 0, 0
-    add = batch.Batch.add
-
-    def add_and_wait(self, records, counts):
-        add(self, records, counts)
-        if index == 1 and self.table.shape[1] == 400 and counts.min() > 40:
-            print("under way", counts.max())
-            time.sleep(600)
-
-    batch.Batch.add = add_and_wait
-fit("resumed", checkpoint="run.npz")
+    fit("data", seed=2, split="data")
+    fit("chains", seed=1)
+fit("resumed", checkpoint="run.npz", seed=1 if stage == "first" else None)
 """
+
+
+def progress_of(member):
+    """The draws that every chain had in each state of the checkpoint, or -1 during warm-up."""
+    return [int(x) for x in re.findall(r"<has (-?\d+) draws>", member.output)]
 
 
 def assert_exact(draws):
@@ -78,16 +81,19 @@ def assert_exact(draws):
 def test_two_processes_fit_and_resume_after_one_is_killed(start):
     port = free_port()
     leader, worker = (start(index, "-c", FITS, index, port, "first") for index in (0, 1))
-    worker.wait_for("under way")
-    assert int(worker.output.partition("under way")[2].split()[0]) < 400
+    for member in leader, worker:
+        member.wait_until(lambda: max(progress_of(member), default=0) > 0)  # noqa: B023
+    saved = progress_of(leader)[-1]
+    assert 0 < saved < 400
     if sys.platform == "linux":
         sockets = leader.listening(), worker.listening()
         assert {host for each in sockets for host, _ in each} == {"127.0.0.1"}
         assert ("127.0.0.1", port) in sockets[0]
         assert sockets[1]  # that of its collectives
     worker.process.send_signal(signal.SIGKILL)
-    assert leader.status(within=TIMEOUT) == 1
+    assert leader.status(within=2 * TIMEOUT) == 1  # JAX's own limit is past 60 s
     assert "process 0 stops, because process 1 has died" in leader.output
+    assert "Warning" not in leader.output  # such as that there were no rows to divide
     assert "Sampling" in leader.output
     assert "Sampling" not in worker.output
     for name in "data.npy", "chains.npy":
@@ -97,9 +103,9 @@ def test_two_processes_fit_and_resume_after_one_is_killed(start):
     port = free_port()
     again = [start(index, "-c", FITS, index, port, "again") for index in (0, 1)]
     assert [x.status() for x in again] == [0, 0], [x.output for x in again]
-    assert "Warming up" not in again[0].output.rpartition("Sampling")[2]
     assert not list(worker.folder.glob("*run.npz*"))
     for member in again:
+        assert min(progress_of(member)) == saved
         np.testing.assert_array_equal(np.load(member.folder / "resumed.npy"), draws)
 
 
@@ -121,7 +127,7 @@ def posterior(folder):
 
 def test_the_command_writes_once_and_goes_on_with_other_processes(start, tmp_path):
     (tmp_path / "m.py").write_text(MODEL)
-    fit = "model=custom", "model.path=../m.py", "inference.draws=100", "inference.split=data"
+    fit = "model=custom", "model.path=../m.py", "inference.draws=100", "inference.chains=3"
     folder = under_slurm(start, *fit, "report=false", "hydra.run.dir=run")
     first = posterior(folder)
     assert json.loads((folder / "run.json").read_text())["processes"] == 2

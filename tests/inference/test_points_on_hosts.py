@@ -1,19 +1,15 @@
 """Nested sampling and particle methods in two processes. As a script, it is one of them."""
 
 import json
-import os
-import socket
-import subprocess
 import sys
 import warnings
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import probgraph as pg
-from probgraph.core import processes
+from tests.crowd import crowd, free_port
 from tests.inference.checkpoints import cases
 
 
@@ -36,28 +32,18 @@ def results(path, is_late=False):
 
 @pytest.mark.slow
 def test_two_processes_get_the_results_of_one(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    root = Path(__file__).parents[2]
-    options = {"env": os.environ | {"PYTHONPATH": str(root)}, "stdout": subprocess.PIPE}
-    pair = [
-        subprocess.Popen([sys.executable, __file__, address, index, tmp_path / index], **options)
-        for index in "01"
-    ]
-    try:
-        outputs = [process.communicate(timeout=240)[0] for process in pair]
-    finally:
-        for process in pair:
-            process.kill()
-    assert [process.returncode for process in pair] == [0, 0]
-    first, second = (json.loads(output.splitlines()[-1]) for output in outputs)
+    address = f"127.0.0.1:{free_port()}"
+    with crowd(tmp_path) as start:
+        pair = [start(index, __file__, address, index) for index in (0, 1)]
+        assert [x.status() for x in pair] == [0, 0], [x.output for x in pair]
+    first, second = (json.loads((x.folder / "found.json").read_text()) for x in pair)
     assert first == second
     assert first["agreed"][-1] == "max_seconds"
-    assert [(tmp_path / index).exists() for index in "01"] == [True, False]
+    assert [(x.folder / "run.npz").exists() for x in pair] == [True, False]
     np.testing.assert_allclose(first["seeded"], results(tmp_path / "alone")["seeded"], 1e-8)
 
 
 if __name__ == "__main__":
-    address, index, path = sys.argv[1:]
-    jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
-    print(json.dumps(results(path, is_late=processes.is_leader())))
+    address, index = sys.argv[1:]
+    pg.join_hosts(processes=2, index=int(index), coordinator=address)
+    Path("found.json").write_text(json.dumps(results("run.npz", is_late=pg.is_leader())))

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from probgraph.experiments.report import canvas, from_arviz, words
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.subject import Subject, spaced
-from probgraph.experiments.report.verdict import LEAST_BFMI, MOST_BFMI_GROUPS, bfmi
+from probgraph.experiments.report.verdict import LEAST_BFMI, bfmi
 from probgraph.inference import results
 from probgraph.inference.nested import NestedResult
 
@@ -123,8 +123,9 @@ def _energy(section: Section, subject: Subject) -> None:
     )
     from_arviz.energy(energy, axes := canvas.panel())
     canvas.label(axes, "Energy, less its mean")
-    unit = "chain" if len(energy) <= MOST_BFMI_GROUPS else "group of chains"
-    caption = f"Least BFMI of a {unit}: {bfmi(energy).min():.2f}"
+    found = bfmi(energy)
+    unit = "chain" if len(found) == len(energy) else "group of chains"
+    caption = f"Least BFMI of a {unit}: {found.min():.2f}"
     section.gallery([canvas.picture(axes, caption, "Densities of the energy and of its changes.")])
 
 

@@ -15,7 +15,8 @@ from probgraph.experiments.report.subject import APPROXIMATIONS, Subject
 from probgraph.inference import diagnostics, results
 from probgraph.models.epidemics.outbreaks import Epidemic
 
-LEAST_BFMI, MOST_BFMI_GROUPS = 0.3, 8
+LEAST_BFMI = 0.3
+_FEW_CHAINS, _POOLED_DRAWS = 8, 1000
 MOST_FINDINGS = 4  # of each kind
 
 _EPIDEMIC = (
@@ -129,9 +130,9 @@ def judge(
 def bfmi(energy: np.ndarray) -> np.ndarray:
     """Each chain's Bayesian fraction of missing information (Betancourt 2016).
 
-    Of many short chains one would be low by chance, so they are pooled in a few groups.
+    Of many short chains one would be low by chance, so they are pooled in groups.
     """
-    groups = np.array_split(energy, min(len(energy), MOST_BFMI_GROUPS))
+    groups = np.array_split(energy, min(len(energy), max(energy.size // _POOLED_DRAWS, _FEW_CHAINS)))
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.array([np.mean(np.diff(x) ** 2) / np.var(x, ddof=1) for x in groups])
 

@@ -44,9 +44,12 @@ def calibrate(experiment: Experiment, run: Run) -> Figures:
 def _sampler_options(inference: Inference) -> dict[str, Any]:
     options, usual = dataclasses.asdict(inference), builtin.values(f"inference/{inference.choice}")
     options.pop("log_likelihood", None)  # it is always ranked
-    for key in _FOR_LANES:
-        if key in options and options.pop(key) != usual[key]:
-            raise ConfigError(f"inference.{key}", "task=calibrate runs its short fits on threads.")
+    for_lanes = [x for x in _FOR_LANES if x in options and options.pop(x) != usual[x]]
+    if options.get("sampler") == "chees":
+        for_lanes.append("sampler")
+    if for_lanes:
+        key = f"inference.{for_lanes[0]}"
+        raise ConfigError(key, "task=calibrate runs its short fits on threads.")
     return options
 
 
