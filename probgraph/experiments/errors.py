@@ -20,7 +20,15 @@ from probgraph.core.processes import HostsError
 
 FULL_ERROR = "HYDRA_FULL_ERROR"
 # These come with a message that is meant for the user.
-_PLAIN = (HydraException, ValueError, TypeError, OSError, FloatingPointError, MemoryError, HostsError)
+_PLAIN = (
+    HydraException,
+    ValueError,
+    TypeError,
+    OSError,
+    FloatingPointError,
+    MemoryError,
+    HostsError,
+)
 _LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 
 

@@ -1,4 +1,4 @@
-"""The command among several processes: all of them sample or train, and the leader does the rest."""
+"""The command among several processes: all sample or train, and the leader does the rest."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ def describe() -> str:
 
 
 def _fast_path() -> str:
-    """Whether a loop, compiled as a sampler's is, has left XLA's runtime nothing to step through."""
+    """Whether a loop, compiled as a sampler's is, leaves XLA's runtime nothing to step through."""
     try:
         cpu = jax.devices("cpu")[:1]
     except RuntimeError:

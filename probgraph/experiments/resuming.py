@@ -42,7 +42,13 @@ def _saved(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return runs.read_run(folder)
 
 
-def _run(folder: Path, arguments: Arguments, settings: dict[str, str], record: dict[str, Any], config: dict[str, Any]) -> Arguments:
+def _run(
+    folder: Path,
+    arguments: Arguments,
+    settings: dict[str, str],
+    record: dict[str, Any],
+    config: dict[str, Any],
+) -> Arguments:
     """The saved config goes over the built-in one, which supplies any key that is newer than it.
 
     So none of the user's config files is needed again.

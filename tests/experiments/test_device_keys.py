@@ -7,6 +7,7 @@ import xarray as xr
 from probgraph.experiments.report.verdict import LEAST_BFMI, bfmi
 
 
+@pytest.mark.quick_for("hosts")
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -36,8 +37,9 @@ def test_many_short_chains_raise_no_false_alarm_about_the_energy():
         energy = noise.copy()
         for draw in range(1, 220):
             energy[:, draw] += kept * energy[:, draw - 1]
-        assert bfmi(energy[:, -20:]) == pytest.approx(2 * (1 - kept), rel=0.4)
-        assert (bfmi(energy[:, -20:]).min() < LEAST_BFMI) == is_low
+        found = bfmi(energy[:, -20:])
+        assert found.mean() == pytest.approx(2 * (1 - kept), rel=4 * (2 / 1024) ** 0.5)
+        assert (found.min() < LEAST_BFMI) == is_low
 
 
 def test_one_slow_chain_among_many_long_ones_is_not_pooled_away():

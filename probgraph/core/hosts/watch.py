@@ -38,7 +38,7 @@ _CUT_OFF = re.compile(r"Gloo|NCCL|UNAVAILABLE")
 _ADVICE = "A run with a checkpoint can be resumed."
 
 # JAX may abort a worker the moment that the coordinator's socket closes, and Python gets no say. So
-# a tiny process awaits the worker's end, and speaks for it if that was sudden and the leader is gone.
+# a tiny process awaits the worker's end, and speaks for it if that was sudden and the leader gone.
 _LAST_WORDS = """
 import socket, sys, time
 sys.stdin.read()

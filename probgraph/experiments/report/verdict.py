@@ -132,7 +132,9 @@ def bfmi(energy: np.ndarray) -> np.ndarray:
 
     Of many short chains one would be low by chance, so they are pooled in groups.
     """
-    groups = np.array_split(energy, min(len(energy), max(energy.size // _POOLED_DRAWS, _FEW_CHAINS)))
+    groups = np.array_split(
+        energy, min(len(energy), max(energy.size // _POOLED_DRAWS, _FEW_CHAINS))
+    )
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.array([np.mean(np.diff(x) ** 2) / np.var(x, ddof=1) for x in groups])
 

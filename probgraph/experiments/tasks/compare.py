@@ -9,8 +9,8 @@ import pandas as pd
 
 from probgraph.experiments import comparison, spreadsheets
 from probgraph.experiments.errors import ConfigError
-from probgraph.experiments.problems import Problem
 from probgraph.experiments.hosts import leaders_work
+from probgraph.experiments.problems import Problem
 from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment, candidates
 from probgraph.experiments.tasks.fit import Fitting

@@ -14,9 +14,9 @@ import pandas as pd
 import probgraph as pg
 from probgraph import models
 from probgraph.experiments import comparison, spreadsheets
+from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.problems import Problem
 from probgraph.experiments.replays import replay
-from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
 from probgraph.inference import results

@@ -51,7 +51,11 @@ def _learn_cartpole(config: Cartpole, task: Train, seed: int, run: Run) -> Figur
     )
     optimizer, about = optax.adam(task.learning_rate, b1=0), {"model": "cartpole"}
     trainer = learner.trainer(
-        optimizer, checkpoint=run.checkpoint(_CHECKPOINT), about=about, seed=seed, devices=task.devices
+        optimizer,
+        checkpoint=run.checkpoint(_CHECKPOINT),
+        about=about,
+        seed=seed,
+        devices=task.devices,
     )
     _run(trainer, task, run, lambda metrics: metrics["return"] >= config.goal)
     reached = trainer.history.evaluation["return"][-1]
