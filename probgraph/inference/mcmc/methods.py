@@ -12,6 +12,7 @@ from probgraph.inference.mcmc import tree, whitening
 from probgraph.inference.mcmc.chain import Chain, Draws, Mark, Plan
 from probgraph.inference.mcmc.kernel import Kernel
 from probgraph.inference.mcmc.runner import Runner
+from probgraph.inference.mcmc.schedule import jitter_of
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.slicing import SliceChain, SliceKernel, SliceMark, Sweeps
 from probgraph.inference.mcmc.static import StaticTrajectory
@@ -46,9 +47,9 @@ class Hamiltonian:
     def warm_up(self, chains: Sequence[Any], runner: Runner, start: Any) -> Plan:
         parts = chains, self._settings, runner, self.kernel, self._recentring
         warmup = Warmup(*parts, start or Tuning())
-        plan = warmup.run()
+        warmup.run()
         self.tuning = warmup.tuning
-        return plan
+        return Plan(self._settings.max_tree_depth, jitter=jitter_of(self._settings))
 
     def restored(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
         """Draws in the target's own coordinates, and what to take from their log densities."""

@@ -15,6 +15,7 @@ EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 DOSES = np.linspace(-2, 2, 203)  # no count of devices divides it
 DEATHS = np.random.default_rng(0).random(len(DOSES)) < special.expit(0.5 + DOSES)
+SIZES = np.random.default_rng(0).normal(5 * special.expit(0.2 * np.arange(40) - 3), 0.5)
 
 
 def sample(model, draws=None, **options):
@@ -85,6 +86,28 @@ def logistic_log_density(a, b):
 
 def logistic_exact():
     return on_grid(logistic_log_density, a=np.linspace(-1, 2, 81), b=np.linspace(-0.5, 3, 81))
+
+
+def growth():
+    """Logistic growth at an unknown rate up to an unknown limit, as a scan."""
+    m = pg.Model()
+    rate, limit = m.latent("rate", dist.Uniform(0, 1)), m.latent("limit", dist.Uniform(2, 8))
+    sizes, _ = pg.scan(
+        lambda x: x + rate * x * (1 - x / limit), outputs_info=pg.ones(()) / 4, n_steps=len(SIZES)
+    )
+    m.observe("y", dist.Normal(sizes, 0.5), SIZES)
+    return m
+
+
+def growth_exact():
+    def log_density(rate, limit):
+        x, total = 0.25, 0.0
+        for seen in SIZES:
+            x = x + rate * x * (1 - x / limit)
+            total = total + stats.norm.logpdf(seen, x, 0.5)
+        return total
+
+    return on_grid(log_density, rate=np.linspace(0, 1, 801), limit=np.linspace(2, 8, 401))
 
 
 def stop_at(patch, moment):

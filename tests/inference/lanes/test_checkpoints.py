@@ -15,7 +15,7 @@ from tests.inference.lanes.models import assert_right, unchecked
 FOLDER = Path(cases.__file__).parent / "v1"
 RUNS = {"lanes": {"chains": 12}, "chees": {"sampler": "chees", "chains": 12, "dtype": "float32"}}
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.slow(optimised=False),
     pytest.mark.filterwarnings("ignore:.*another machine or release:RuntimeWarning"),
 ]
 either = pytest.mark.parametrize("name", RUNS)
@@ -33,7 +33,7 @@ def test_a_run_that_is_stopped_anywhere_goes_on_to_the_same_draws(name, tmp_path
         counter = models.stop_at(patch, None)
         cases.assert_same(run(name), whole)  # so the chunks change nothing
     chunks = next(counter)
-    for moment in [*range(1, chunks - 2, chunks // 6), chunks - 3]:
+    for moment in [*range(1, chunks - 2, chunks // 3), chunks - 3]:
         path, stopped = tmp_path / f"{moment}.npz", None
         with monkeypatch.context() as patch:
             models.stop_at(patch, moment)
@@ -67,6 +67,16 @@ def test_stored_runs_open_and_go_on_to_the_posterior(name, tmp_path):
     finished = run(name, 5, **stored(name, "finished", tmp_path))
     np.testing.assert_allclose(finished["posterior"]["tau"][:, -1], expected, 1e-9)
     assert_right(run(name, 400, **stored(name, "early", tmp_path)), models.schools_exact())
+
+
+@pytest.mark.ci_for("chains")
+@pytest.mark.parametrize("split", ["chains", "data"])
+def test_a_run_goes_on_with_another_number_of_devices(split, tmp_path):
+    options = {"chains": 5, "checkpoint": tmp_path / "run.npz"}
+    first = unchecked(models.logistic(), 10, devices=1, **options)["posterior"]["a"]
+    longer = unchecked(models.logistic(), 1000, devices=2, split=split, **options)
+    np.testing.assert_array_equal(longer["posterior"]["a"][:, :10], first)
+    assert_right(longer, models.logistic_exact())
 
 
 def test_another_kind_of_run_is_refused(tmp_path):

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from scipy import special, stats
 
 import probgraph as pg
+from benchmarks.nuts.posteriors import Moments
 from probgraph import distributions as dist
 from probgraph.inference import convergence, diagnostics, results
 from probgraph.inference.mcmc import layout
@@ -59,7 +61,7 @@ def test_too_many_chains_are_refused_before_sampling():
         sample(models.schools(), 10**6, chains=10**6)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 class TestRuns:
     OPTIONS = {"chains": 5, "devices": 2}  # noqa: RUF012
 
@@ -89,6 +91,23 @@ class TestRuns:
         idata = unchecked(models.logistic(), 100, warmup=0, **self.OPTIONS)
         assert idata["sample_stats"]["acceptance_rate"].mean() > 0.3
 
+    def test_var_names_and_log_likelihood_choose_what_is_kept(self):
+        both = unchecked(models.logistic(), 5, log_likelihood=True, **self.OPTIONS)
+        a, b = (both["posterior"][name].values[..., None] for name in "ab")
+        expected = stats.bernoulli.logpmf(models.DEATHS, special.expit(a + b * models.DOSES))
+        np.testing.assert_allclose(both["log_likelihood"]["y"], expected, 1e-9)
+        one = unchecked(models.logistic(), 5, var_names=["b"], **self.OPTIONS)
+        assert list(one["posterior"].data_vars) == ["b"]
+
+    @pytest.mark.long
+    def test_a_numpy_function_is_called_for_each_lane(self):
+        m = pg.Model()
+        pull = pg.wrap_numpy(lambda x: -0.5 * (x - 2) ** 2, vjp=lambda g, y, x: (g * (2 - x),))
+        m.factor("pull", pull(m.latent("x", dist.Normal(0, 1))))
+        idata = unchecked(m, 150, chains=3, warmup=30, metric="diagonal")
+        models.assert_right(idata, {"x": Moments(1, 0.5**0.5)})
+
+    @pytest.mark.long
     def test_superchains_share_their_starts(self):
         options = {
             "chains": 6,
@@ -101,6 +120,7 @@ class TestRuns:
         groups = first.values.reshape(2, 3)
         assert np.ptp(groups, axis=1).max() < 1e-6 < np.ptp(groups)
 
+    @pytest.mark.long
     def test_a_model_with_no_finite_start_is_blamed(self):
         m = pg.Model()
         m.factor("wall", pg.log(-1 - m.latent("x", dist.Normal(0, 1)) ** 2))
@@ -111,6 +131,18 @@ class TestRuns:
 def as_result(draws, superchains):
     attrs = {"superchain_size": len(draws) // superchains}
     return results.to_arviz({"posterior": {"x": draws}}, attrs=attrs)
+
+
+def test_nested_r_hat_is_that_of_its_definition():
+    draws = np.random.default_rng(0).normal(size=(12, 3)) + np.repeat([0, 1, 2], 4)[:, None]
+
+    def plain(x):
+        scores = stats.norm.ppf((stats.rankdata(x) - 3 / 8) / (x.size + 1 / 4)).reshape(3, 4, 3)
+        within = [x.mean(axis=1).var(ddof=1) + x.var(axis=1, ddof=1).mean() for x in scores]
+        return np.sqrt(1 + scores.mean(axis=(1, 2)).var(ddof=1) / np.mean(within))
+
+    expected = max(plain(draws), plain(abs(draws - np.median(draws))))
+    np.testing.assert_allclose(convergence.nested_r_hat(draws[None], 3), [expected], 1e-12)
 
 
 @pytest.mark.parametrize("shape", [(24, 9), (8, 100), (4, 20)])
@@ -124,7 +156,7 @@ def test_nested_r_hat_is_that_of_arviz(shape):
     np.testing.assert_allclose(convergence.nested_r_hat(draws, 4), expected, 1e-12)
 
 
-@pytest.mark.parametrize("length", [1, 3, 10, 300])
+@pytest.mark.parametrize("length", [1, 3, 10, pytest.param(300, marks=pytest.mark.slow)])
 def test_nested_r_hat_trusts_short_sticky_chains_but_not_superchains_that_differ(length):
     rng = np.random.default_rng(0)
     draws = rng.normal(size=(1024, 1)) + 0.3 * rng.normal(size=(1024, length))

@@ -10,7 +10,10 @@ from probgraph import distributions as dist
 from tests.inference.lanes import models
 from tests.inference.lanes.models import assert_right, sample, unchecked
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::probgraph.SamplingWarning")]
+pytestmark = [
+    pytest.mark.slow(optimised=False),
+    pytest.mark.filterwarnings("error::probgraph.SamplingWarning"),
+]
 long = pytest.mark.long
 
 
@@ -25,9 +28,10 @@ def case(*marks, **options):
         case(long, chains=7, devices=4, dtype="float32"),
         case(long, chains=3, devices=2, split="data"),
         case(chains=3, devices=4, split="data", dtype="float32"),
-        case(sampler="hmc", chains=3, devices=4),
+        case(long, sampler="hmc", chains=3, devices=4),
+        case(sampler="hmc", chains=3, devices=1),
         case(sampler="chees", chains=70, devices=4, dtype="float32"),
-        case(sampler="chees", chains=70, devices=2, split="data"),
+        case(long, sampler="chees", chains=70, devices=2, split="data"),
     ],
 )
 def test_the_posterior_is_right_on_several_devices(options):
@@ -39,7 +43,7 @@ def test_the_posterior_is_right_on_several_devices(options):
 
 @pytest.mark.parametrize("sampler", ["nuts", pytest.param("chees", marks=long)])
 def test_the_devices_change_a_chain_only_by_rounding(sampler):
-    options = {"sampler": sampler, "chains": 5, "warmup": 10, "metric": "unit"}
+    options = {"sampler": sampler, "chains": 5, "warmup": 10}
     one, two = (unchecked(models.logistic(), 20, devices=n, **options) for n in (1, 2))
     np.testing.assert_allclose(one["posterior"]["a"], two["posterior"]["a"], 1e-6)
 
@@ -60,12 +64,15 @@ def test_float32_warns_when_rounding_spoils_the_acceptance_step():
 
 
 @pytest.mark.filterwarnings(r"ignore:\d of \d+ draws ended in a divergence")
-@pytest.mark.parametrize("options", [case(chains=1024, draws=25), case(long, sampler="chees")])
+@pytest.mark.parametrize(
+    "options", [case(long, chains=1024, draws=25), case(sampler="chees", chains=1024, draws=25)]
+)
 def test_centred_schools_are_right_from_many_short_chains(options):
     assert_right(sample(models.schools(), **options), models.schools_exact())
 
 
-@pytest.mark.parametrize("sampler", [pytest.param("nuts", marks=long), "chees"])
+@pytest.mark.parametrize("sampler", ["nuts", "chees"])
+@long
 def test_a_funnel_is_right_as_it_is_written(sampler):
     m = pg.Model()
     m.latent("x", dist.Normal(0, pg.exp(m.latent("v", dist.Normal(0, 3)) / 2)), shape=9)
@@ -73,6 +80,11 @@ def test_a_funnel_is_right_as_it_is_written(sampler):
     assert_right(idata, {"v": Moments(0, 3)})
     thinned = idata["posterior"]["v"].values[:, ::10].ravel()
     assert stats.kstest(thinned, stats.norm(0, 3).cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("options", [case(chains=6, devices=4), case(long, sampler="chees")])
+def test_a_recurrence_is_right(options):
+    assert_right(sample(models.growth(), **options), models.growth_exact())
 
 
 def ridge(size=40):
@@ -83,6 +95,7 @@ def ridge(size=40):
     return m, {f"x[{i + 1}]": Moments(scales[i], scales[i]) for i in (0, size // 2, size - 1)}
 
 
+@long
 def test_lanes_learn_a_metric_with_directions():
     model, exact = ridge()
     idata = sample(model, 200, chains=16)
@@ -100,6 +113,7 @@ def test_chees_lengthens_its_trajectories_to_the_widest_direction():
     assert 15 < idata.attrs["trajectory_length"] < 30
 
 
+@long
 def test_a_minor_mode_is_left_and_two_major_ones_are_reported():
     def modes(log_weight):
         m = pg.Model()

@@ -19,6 +19,7 @@ from probgraph.inference.target import target_of
 from probgraph.ppl.density import Density
 from tests.inference.lanes import models
 from tests.inference.lanes.models import sample, unchecked
+from tests.test_cuda_export import program_of
 
 CHAINS, DEPTH = 32, 6
 PLAIN = {"chains": CHAINS, "metric": "unit", "max_tree_depth": DEPTH, "warmup": 0}
@@ -107,17 +108,10 @@ def series():
     ],
 )
 def test_the_programs_export_for_cuda_with_no_callback(model, options, monkeypatch):
-    class ExportedError(Exception):
-        pass
-
-    def export(chunk, fixed, arguments, _):
-        program = jax.jit(functools.partial(chunk, *fixed))
-        raise ExportedError(jax.export.export(program, platforms=["cuda"])(*arguments))
-
-    monkeypatch.setattr(fleet, "executable", export)
-    with pytest.raises(ExportedError) as caught:
-        sample(model(), chains=16, **options)
-    (exported,) = caught.value.args
+    monkeypatch.setattr(kernel, "_executables", {})
+    program, examples = program_of(lambda: sample(model(), chains=16, **options))
+    with backend.double_precision():
+        exported = jax.export.export(program, platforms=["cuda"])(*examples)
     text = exported.mlir_module()
     assert exported.platforms == ("cuda",)
     assert exported.nr_devices == options.get("devices", 1)
@@ -126,6 +120,7 @@ def test_the_programs_export_for_cuda_with_no_callback(model, options, monkeypat
     assert not re.search(r"callback\w*\(|stablehlo\.(send|recv|infeed|outfeed)", text)
     if options.get("sampler") == "nuts":
         assert "stablehlo.gather" not in text
+        assert text.count('"stablehlo.scatter"') == 1  # a row of the records
         assert not re.search(r"tensor<[\dx]*x\d\d+xf64>", text)
 
 

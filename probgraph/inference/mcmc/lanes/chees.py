@@ -30,7 +30,7 @@ from probgraph.inference.mcmc.tree import Dynamics, End, Sample, choose
 UNIT_TIME = 2.25  # the longest time that maximises ChEES for a unit normal
 LEARNING_RATE, POWER_MEMORY, LENGTH_MEMORY = 0.1, 0.95, 0.9
 
-Carry = tuple[Array, Lane, Records]
+Carry = tuple[Array, Lane, Array]  # the ticks so far, the lanes and their rows of records
 
 
 class Ascent(NamedTuple):
@@ -93,17 +93,15 @@ class Chees:
 
             moves = jax.vmap(one_lane)(lanes)
             lanes = lax.cond(orders.warming & ~is_fresh, tuned, lambda lanes: lanes, lanes)
-            records = jax.tree.map(
-                lambda old, x: lax.dynamic_update_index_in_dim(old, x, count - earlier, 1),
-                records,
-                jax.vmap(Records.of)(moves.point, moves.summary),
-            )
+            rows = jax.vmap(state.row_of)(moves.point, moves.summary)
+            records = lax.dynamic_update_index_in_dim(records, rows, count - earlier, 1)
             counts = lanes.count + ~is_fresh
             lanes = lanes._replace(point=moves.point, count=counts, spent=lanes.spent + steps)
             return ticks + steps, lanes, records
 
-        start = jnp.int32(0), lanes, Records.empty(lanes, capacity)
-        return lax.while_loop(goes_on, one_draw, start)[1:]
+        start = jnp.int32(0), lanes, state.blank_rows(lanes, capacity)
+        _, lanes, records = lax.while_loop(goes_on, one_draw, start)
+        return lanes, Records.of(records)
 
 
 def _move(lane: Lane, dynamics: Dynamics, orders: Orders, steps: Array, is_full: Array) -> Move:

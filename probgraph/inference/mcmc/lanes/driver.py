@@ -20,8 +20,8 @@ from probgraph.inference.mcmc.lanes.batch import Batch, Stance
 from probgraph.inference.mcmc.lanes.fleet import Fleet, Plan
 from probgraph.inference.mcmc.lanes.warmup import Tuning, Warmup
 from probgraph.inference.mcmc.layout import Layout
+from probgraph.inference.mcmc.schedule import jitter_of
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.mcmc.warmup import JITTER
 from probgraph.inference.mcmc.warp import unwarped
 from probgraph.inference.progress import progress_bar
 from probgraph.inference.target import Target
@@ -80,14 +80,16 @@ def run_lanes(
             saved = checkpoint.stored(Saved)
         if saved is None:
             stance = Stance.at(_starts(fleet, target, starts, settings.seed, layout.superchains))
-            unmoved = np.zeros(fleet.count, bool)
-            tuning = Tuning(stance, centring, unmoved, gradient_count=fleet.gradient_count)
+            tuning = Tuning(stance=stance, centring=centring, relocated=np.zeros(fleet.count, bool))
+            tuning.gradient_count = fleet.gradient_count
             saved = Saved(tuning, None, 0.0)
             run.witness("starts", stance.positions, tuning)
 
         run.began -= saved.seconds
         run.announce("Warming up", settings.warmup)
-        tuning = Warmup(fleet, settings, target.recentring, saved.tuning, run.warm).run()
+        warmup = Warmup(fleet, settings, target.recentring, saved.tuning, run.warm)
+        warmup.run()
+        tuning = warmup.tuning
         run.witness("tuned", tuning.stance.positions, tuning)
         taken, count, is_complete = run.sample(tuning, saved.taken, more)
         if is_complete:
@@ -146,8 +148,7 @@ class _Run:
     ) -> tuple[Taken, int, bool]:
         """The draws, how many of them count for every lane, and whether those are all."""
         settings, count = self._settings, self._settings.draws
-        jitter = JITTER if settings.step_size is None else 0.0
-        plan = Plan(tuning.draws, settings.max_tree_depth, jitter)
+        plan = Plan(tuning.draws, settings.max_tree_depth, jitter_of(settings))
         batch = self._batch(count, taken)
         self.announce("Sampling", count)
         with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():

@@ -110,16 +110,20 @@ class Records(NamedTuple):
     table: Any  # (lanes, capacity, len(Summary))
 
     @classmethod
-    def empty(cls, lanes: Lane, capacity: int) -> Records:
-        (count, size), dtype = lanes.scale.shape, lanes.scale.dtype
-        widths = size, size, len(Summary._fields)
-        return cls(*(jnp.zeros((count, capacity, width), dtype) for width in widths))
+    def of(cls, rows: Array) -> Records:
+        """A loop keeps all three in one array, so that recording a draw is a single write."""
+        size = (rows.shape[2] - len(Summary._fields)) // 2
+        return cls(*jnp.split(rows, (size, 2 * size), axis=2))
 
-    @classmethod
-    def of(cls, point: Sample, summary: Summary) -> Records:
-        """The row for one draw of one lane."""
-        table = jnp.stack([jnp.asarray(x, point.lp.dtype) for x in summary])
-        return cls(point.position, point.force, table)
+
+def blank_rows(lanes: Lane, capacity: int) -> Array:
+    count, size = lanes.scale.shape
+    return jnp.zeros((count, capacity, 2 * size + len(Summary._fields)), lanes.scale.dtype)
+
+
+def row_of(point: Sample, summary: Summary) -> Array:
+    table = jnp.stack([jnp.asarray(x, point.lp.dtype) for x in summary])
+    return jnp.concatenate([point.position, point.force, table])
 
 
 def dynamics_of(
@@ -130,7 +134,9 @@ def dynamics_of(
 
     def lp_and_force(position: Array) -> tuple[Array, Array]:
         lp, gradient = (x.astype(position.dtype) for x in evaluate(position, data))
-        return lp, turned(lane.scale * gradient)
+        # Or XLA would repeat their last operations for each use, with other rounding, and a lane
+        # that goes on from a checkpoint would not find the very force that it had.
+        return lax.optimization_barrier((lp, turned(lane.scale * gradient)))
 
     return Dynamics(lambda momentum: lane.scale * turned(momentum), lp_and_force)
 
@@ -140,7 +146,8 @@ def noise(lane: Lane, orders: Orders, steps: Array | int) -> tuple[Array, Array]
     key = jax.random.wrap_key_data(lane.key, impl="threefry2x32")
     key = jax.random.fold_in(jax.random.fold_in(key, orders.first + lane.count), steps)
     normals = jax.random.normal(key, (len(lane.scale) + 4,), lane.scale.dtype)
-    return lax.optimization_barrier((normals[4:], 0.5 * lax.erfc(normals[:4] * 0.5**0.5)))
+    uniforms = 0.5 * lax.erfc(normals[:4] * 0.5**0.5)
+    return lax.optimization_barrier((normals[4:], uniforms))  # made once, for their many uses
 
 
 def energy_error(energy: Array, first_energy: Array) -> Array:

@@ -23,7 +23,7 @@ from probgraph.inference.mcmc.tree import Dynamics, End, Sample, choose
 
 BURST = 8  # ticks between tests of whether to go on, for each of which a GPU waits for the host
 
-Carry = tuple[Array, Lane, Records]
+Carry = tuple[Array, Lane, Array]  # the ticks so far, the lanes and their rows of records
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Ticking:
             is_blocked = wants(lanes) & (lanes.count - earlier == capacity)
             return (ticks < orders.ticks) & jnp.any(wants(lanes)) & ~jnp.any(is_blocked)
 
-        def one_lane(lane: Lane, is_active: Array) -> tuple[Lane, Records]:
+        def one_lane(lane: Lane, is_active: Array) -> tuple[Lane, Array]:
             dynamics = state.dynamics_of(lane, stretched, evaluate, data)
             later, record = self._tick(lane, dynamics, orders)
             return choose(is_active, later, lane), record
@@ -71,14 +71,16 @@ class Ticking:
             lanes, record = jax.vmap(one_lane)(lanes, wants(lanes) & (rows < capacity))
             # The row of an unfinished draw is written too, and overwritten when the draw ends.
             index = jnp.arange(len(rows), dtype=rows.dtype), rows
-            hints: Any = {"mode": "drop", "indices_are_sorted": True, "unique_indices": True}
-            records = jax.tree.map(lambda old, x: old.at[index].set(x, **hints), records, record)
+            records = records.at[index].set(
+                record, mode="drop", indices_are_sorted=True, unique_indices=True
+            )
             return ticks + 1, lanes, records
 
-        start = jnp.int32(0), lanes, Records.empty(lanes, capacity)
-        return lax.while_loop(goes_on, lambda c: lax.fori_loop(0, BURST, one_tick, c), start)[1:]
+        start = jnp.int32(0), lanes, state.blank_rows(lanes, capacity)
+        end = lax.while_loop(goes_on, lambda carry: lax.fori_loop(0, BURST, one_tick, carry), start)
+        return end[1], Records.of(end[2])
 
-    def _tick(self, lane: Lane, dynamics: Dynamics, orders: Orders) -> tuple[Lane, Records]:
+    def _tick(self, lane: Lane, dynamics: Dynamics, orders: Orders) -> tuple[Lane, Array]:
         """Finish one step and begin the next, so that a gradient is of a stored position."""
         flight, is_fresh = lane.own, lane.spent == 0
         lp, force = dynamics.lp_and_force(flight.tip.position)
@@ -91,9 +93,8 @@ class Ticking:
             flight, point, error, lane.point, orders.max_depth
         )
 
-        flight, drawn, outcome = lax.optimization_barrier((flight, drawn, outcome))
         tally = flight.acceptance, jnp.abs(flight.step), flight.steps, worst, outcome
-        record = Records.of(drawn, Summary(drawn.lp, drawn.energy, *tally))
+        record = state.row_of(drawn, Summary(drawn.lp, drawn.energy, *tally))
         has_ended = (outcome != trees.GROWING) & ~is_fresh
         lane = lane._replace(
             step=choose(has_ended, lane.step.after(flight.acceptance, orders), lane.step),

@@ -1,14 +1,13 @@
-"""The warm-up of `mcmc.warmup`, with arrays over the lanes in place of loops over chains.
+"""The warm-up of lanes, by the rules of `schedule`, with arrays in place of loops over chains.
 
-Among hundreds of lanes a few will always look unusual by chance, so wherever that warm-up asks
-something of every chain, this one asks it of all but the stragglers.
+Among hundreds of lanes a few will always look unusual by chance, so wherever the warm-up on threads
+asks something of every chain, this one asks it of all but the stragglers.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,15 +15,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from probgraph.inference.blas import serial_blas
-from probgraph.inference.mcmc import fisher, standing
-from probgraph.inference.mcmc import warmup as rules
+from probgraph.inference.mcmc import fisher, schedule, standing
 from probgraph.inference.mcmc.fisher import Pairs
 from probgraph.inference.mcmc.lanes.batch import Batch, Stance
 from probgraph.inference.mcmc.lanes.chees import UNIT_TIME
 from probgraph.inference.mcmc.lanes.fleet import STRAGGLERS, Fleet, Plan
 from probgraph.inference.mcmc.metric import Metric
+from probgraph.inference.mcmc.schedule import UNTUNED_DRAWS, Schedule, Stage
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.mcmc.tuning import FIRST_DEPTH, FIRST_WINDOW
 from probgraph.inference.mcmc.warp import Warp, fit_warp
 from probgraph.inference.recentring import Recentring
 
@@ -32,16 +30,12 @@ KEPT_DRAWS, KEPT_PER_LANE = 4096, 16  # of a window's positions, whichever is mo
 PROBING = 2**30  # the number of a draw that no run reaches
 
 
-@dataclass
-class Tuning:
+@dataclass(kw_only=True)
+class Tuning(Stage):
     """The warm-up between two windows, as a checkpoint holds it. Its arrays are never written to.
 
     Attributes:
         relocated: A mask of the lanes that were moved out of a region of negligible mass.
-        phase: "start", "approach", "learn", "finish" or "done".
-        draws: How many each lane has been asked for.
-        length: Of the next window in which to learn.
-        depth: The limit on that window's trees.
         recent: (lane, draw, size): some of the last window, unless the lanes were climbing.
         errors: The largest energy error of each of those draws.
     """
@@ -50,11 +44,6 @@ class Tuning:
     centring: np.ndarray
     relocated: np.ndarray
     warp: Warp | None = None
-    phase: str = "start"
-    draws: int = 0
-    length: int = FIRST_WINDOW
-    depth: int = FIRST_DEPTH + 1
-    recentrings: int = 0
     gradient_count: int = 0
     recent: Pairs | None = None
     errors: np.ndarray | None = None
@@ -98,7 +87,7 @@ class Window:
         return standing.log_volume(*self.pairs(np.arange(len(self.lp))))
 
 
-class Warmup:
+class Warmup(Schedule[Window]):
     """Tunes the lanes from `tuning` on.
 
     `fill(tuning, batch, plan)` takes a window, and `tuning` would lead straight back to it.
@@ -112,45 +101,38 @@ class Warmup:
         tuning: Tuning,
         fill: Callable[[Tuning, Batch, Plan], None],
     ) -> None:
-        self._fleet, self._settings, self._recentring = fleet, settings, recentring
-        self._now, self._fill = dataclasses.replace(tuning), fill
-        self._natural_step = fleet.size**-0.25  # about right for a unit normal
+        self._fleet, self._now, self._fill = fleet, dataclasses.replace(tuning), fill
+        super().__init__(settings, fleet.size, recentring, self._now)
         self._few = int(STRAGGLERS * fleet.count)
         fleet.adopt(tuning.centring, tuning.warp)
         fleet.gradient_count = tuning.gradient_count
 
-    def run(self) -> Tuning:
-        now, settings = self._now, self._settings
-        total, last = rules.lengths(settings)
-        if now.phase == "start":
-            self._start(learns=last < total)
-            now.phase = "approach" if last < total else "finish"
-        if now.phase == "approach":
-            self._approach(total - last)
-            now.phase = "learn"
-        if now.phase == "learn":
-            self._learn(total - last)
-            if self._fleet.may_warp and settings.step_size is None:
-                self._unskew()
-            now.phase = "finish"
-        if now.phase == "finish":
-            self._finish(last)
-            now.phase, now.recent, now.errors = "done", None, None
-        return self._snapshot()
+    @property
+    def tuning(self) -> Tuning:
+        return dataclasses.replace(self._now, gradient_count=self._fleet.gradient_count)
 
-    def _start(self, learns: bool) -> None:
+    @property
+    def _centring(self) -> np.ndarray:
+        return self._now.centring
+
+    @property
+    def _is_steady(self) -> bool:
+        return self._now.recent is not None
+
+    def _forget(self) -> None:
+        self._now.recent = self._now.errors = None
+
+    def _reset_steps(self) -> None:
         now, step = self._now, self._settings.step_size or self._natural_step
         now.stance = Stance.at(now.stance.positions, step, max(UNIT_TIME / step, 1.0))
-        if learns and self._settings.metric != "unit":
-            if self._recentring is not None:
-                self._move_to(np.full_like(now.centring, rules.FIRST_CENTRING))
-            gradients, _ = self._fleet.evaluate(now.stance.positions)
-            now.stance = now.stance._replace(scales=(1.0 + np.abs(gradients)) ** -0.5)
-        elif not learns and self._settings.step_size is None:
-            self._guess_step_sizes()
 
-    def _guess_step_sizes(self) -> None:
-        """Without moving, halve each step size until a single step would mostly be accepted."""
+    def _gradients(self) -> np.ndarray:
+        return self._fleet.evaluate(self._now.stance.positions)[0]
+
+    def _set_scales(self, scales: np.ndarray) -> None:
+        self._now.stance = self._now.stance._replace(scales=scales)
+
+    def _guess_steps(self) -> None:
         now, fleet = self._now, self._fleet
         for _ in range(100):
             batch = Batch(fleet.count, 1, fleet.size)
@@ -160,32 +142,10 @@ class Warmup:
                 return
             now.stance = now.stance._replace(step_sizes=now.stance.step_sizes / (1 + is_long))
 
-    def _approach(self, budget: int) -> None:
-        if self._settings.metric == "unit":
-            return
-        for end in itertools.accumulate(rules.APPROACH_WINDOWS):
-            if self._now.draws < end <= budget:
-                window = self._window(end - self._now.draws, FIRST_DEPTH)
-                self._fit_alone(window, window.has_moved)
-
-    def _learn(self, budget: int) -> None:
-        now = self._now
-        while (left := budget - now.draws) > 0:
-            window = self._window(left if left < 2 * now.length else now.length, now.depth)
-            now.depth += 1
-            with serial_blas():
-                if now.draws < 0.7 * budget and self._recentre(window):
-                    continue
-                settled = self._review(window, budget)
-            if settled:
-                return
-            if now.recent is None:
-                now.depth = min(now.depth, FIRST_DEPTH + 2)
-            else:
-                now.length = int(now.length * rules.WINDOW_GROWTH)
+    def _fit_each(self, window: Window) -> None:
+        self._fit_alone(window, window.has_moved)
 
     def _review(self, window: Window, budget: int) -> bool:
-        """Refit the metrics and look after stragglers. Returns whether warm-up can end."""
         now, ahead, behind = self._now, ~window.apart, window.left_behind()
         climbing = standing.are_climbing(window.lp, self._fleet.size)
         is_steady = np.sum(climbing & ahead) <= self._few
@@ -194,21 +154,17 @@ class Warmup:
         pooled = [pairs] if now.recent is None else [now.recent, pairs]
         speedup = self._refit(ahead, pooled)
         now.recent = pairs if is_steady and useful.any() else None
-        now.errors = window.errors[useful, 5:].ravel() if is_steady else None
+        now.errors = window.errors[useful, UNTUNED_DRAWS:].ravel() if is_steady else None
 
         settled = bool(
-            self._settings.warmup is None
-            and now.recent is not None
+            self._is_steady
             and behind.sum() <= self._few
-            and now.draws >= rules.PATIENCE
-            and sum(math.prod(each.x.shape[:2]) for each in pooled) >= rules.SETTLED_PAIRS
-            and speedup < rules.SETTLED_SPEEDUP
+            and self._may_end(sum(math.prod(each.x.shape[:2]) for each in pooled), speedup)
             and (judged := ahead & window.is_whole).any()
             and standing.agree(window.lp[judged])
         )
-        patience = np.minimum(rules.PATIENCE * np.where(climbing, 4, 1), 0.6 * budget)
-        strays = behind & (settled | (now.draws >= patience))
-        if self._settings.metric != "unit":
+        strays = behind & (settled | self._are_overdue(climbing, budget))
+        if self._fits_metric:
             self._fit_alone(window, ~ahead & ~strays & window.has_moved)
         self._relocate(strays, hosts if (hosts := useful & ~behind).any() else ~behind)
         return settled
@@ -217,27 +173,16 @@ class Warmup:
         now = self._now
         now.stance, now.relocated = now.stance.joined(strays, hosts), now.relocated | strays
 
-    def _recentre(self, window: Window) -> bool:
-        """Change coordinates if the draws call for it. They then say little of the metric."""
-        now, recentring, old = self._now, self._recentring, self._now.centring
-        is_allowed = now.recentrings < rules.MOST_RECENTRINGS and self._settings.metric != "unit"
-        if recentring is None or not is_allowed:
-            return False
-        pooled = [
-            each for each in (now.recent, window.some_pairs(~window.apart)) if each is not None
-        ]
-        x, g = _thinned(pooled, 400 if self._few == 0 else 1000)
-        if (new := recentring.best(x, g, old)) is None or not self._move_to(new):
-            return False
-        stretch = np.exp(np.log(recentring.convert(x, old, new)[1]).mean(axis=0))
-        stance = now.stance
-        metric = stance.metric._replace(scale=stance.metric.scale * stretch)
-        self._adopt(stance._replace(scales=stance.scales * stretch, metric=metric))
-        now.recent, now.errors, now.recentrings = None, None, now.recentrings + 1
-        return True
+    def _evidence(self, window: Window) -> Pairs:
+        both = self._now.recent, window.some_pairs(~window.apart)
+        return _thinned([each for each in both if each is not None], 1000 if self._few else 400)
+
+    def _stretch(self, factors: np.ndarray) -> None:
+        stance = self._now.stance
+        metric = stance.metric._replace(scale=stance.metric.scale * factors)
+        self._adopt(stance._replace(scales=stance.scales * factors, metric=metric))
 
     def _move_to(self, centring: np.ndarray) -> bool:
-        """Put the lanes in other coordinates, unless more than a few would overflow there."""
         now, fleet = self._now, self._fleet
         assert self._recentring is not None
         positions, _ = self._recentring.convert(now.stance.positions, now.centring, centring)
@@ -251,17 +196,16 @@ class Warmup:
         return True
 
     def _unskew(self) -> None:
-        """Warp the coordinates that are skewed, and fit the metric again to the same draws."""
-        now = self._now
-        if now.recent is None:
+        now, recent = self._now, self._now.recent
+        if recent is None or not self._fleet.may_warp:
             return
         with serial_blas():
-            if (warp := fit_warp(_thinned([now.recent], KEPT_DRAWS))) is None:
-                return
-            self._fleet.adopt(now.centring, warp)
-            now.stance = now.stance._replace(positions=warp.inverse(now.stance.positions))
-            self._refit(np.ones(self._fleet.count, bool), [warp.pull_back(now.recent)[0]])
-        now.warp, now.recent, now.errors = warp, None, None
+            now.warp = fit_warp(_thinned([recent], KEPT_DRAWS))
+        if now.warp is not None:
+            self._fleet.adopt(now.centring, now.warp)
+            now.stance = now.stance._replace(positions=now.warp.inverse(now.stance.positions))
+            self._refit(np.ones(self._fleet.count, bool), [now.warp.pull_back(recent)[0]])
+            self._forget()
 
     def _finish(self, length: int) -> None:
         now, settings = self._now, self._settings
@@ -269,11 +213,11 @@ class Warmup:
         if settings.step_size is not None:
             return
         self._share_step_size(np.ones(self._fleet.count, bool))
-        if length >= rules.FEWEST_DRAWS and settings.target_accept >= rules.CAUTIOUS_ACCEPT:
-            errors = batch.summary.max_energy_error[:, 5:]
-            factor = rules.caution(errors if now.errors is None else np.append(errors, now.errors))
-            steps, longest = now.stance.step_sizes * factor, now.stance.length / factor
-            now.stance = now.stance._replace(step_sizes=steps, length=longest)
+        errors = batch.summary.max_energy_error[:, UNTUNED_DRAWS:]
+        errors = errors if now.errors is None else np.append(errors, now.errors)
+        factor = self._caution(errors, length)
+        steps, longest = now.stance.step_sizes * factor, now.stance.length / factor
+        now.stance = now.stance._replace(step_sizes=steps, length=longest)
 
     def _window(self, length: int, depth: int) -> Window:
         fleet, stance = self._fleet, self._now.stance
@@ -287,21 +231,18 @@ class Warmup:
         now, settings, is_last = self._now, self._settings, depth is None
         depth = min(depth or settings.max_tree_depth, settings.max_tree_depth)
         is_patient = is_last or settings.sampler == "chees"
-        plan = Plan(now.draws, depth, rules.JITTER, settings.target_accept, True, is_patient)
+        plan = Plan(now.draws, depth, schedule.JITTER, settings.target_accept, True, is_patient)
         if is_last and settings.step_size is not None:
             steps = np.full(self._fleet.count, settings.step_size)
             longest = now.stance.length * (np.median(now.stance.step_sizes) / settings.step_size)
             now.stance = now.stance._replace(step_sizes=steps, length=float(longest))
             plan = plan._replace(jitter=0.0, target_accept=None)
         if batch.length:
-            self._fill(self._snapshot(), batch, plan)
+            self._fill(self.tuning, batch, plan)
             now.stance, now.draws = self._fleet.stance, now.draws + batch.length
-        largest = min(rules.LARGEST_VALUE, float(np.finfo(self._fleet.dtype).max) ** 0.5)
-        rules.require_proper(now.stance.positions, largest)
+        largest = min(schedule.LARGEST_VALUE, float(np.finfo(self._fleet.dtype).max) ** 0.5)
+        schedule.require_proper(now.stance.positions, largest)
         return batch
-
-    def _snapshot(self) -> Tuning:
-        return dataclasses.replace(self._now, gradient_count=self._fleet.gradient_count)
 
     def _fit_alone(self, window: Window, lanes: np.ndarray) -> None:
         """Give each lane in a mask a diagonal metric of its own."""
@@ -317,54 +258,49 @@ class Warmup:
     def _refit(self, lanes: np.ndarray, windows: list[Pairs]) -> float:
         """Give the lanes in a mask one metric, and return its predicted speedup."""
         stance, form = self._now.stance, self._settings.metric
-        if form == "unit":
+        if not self._fits_metric:
             self._now.stance = stance._replace(pooled=lanes)
             self._share_step_size(lanes)
             return 1.0
         if not any(len(each.x) for each in windows):
             return math.inf
-        most = rules.most_pairs(self._fleet.size, form)
+        most = schedule.most_pairs(self._fleet.size, form)
         pairs = _thinned([_centred(each) for each in windows], most)
         current = stance.metric
         if not stance.pooled.any():
             current = Metric.diagonal(stance.scales[np.argmax(lanes)])
-        metric, speedup = fisher.choose_metric(pairs, current, form, self._fleet.data_size)
-        scales = np.where(lanes[:, None], metric.scale, stance.scales)
-        self._adopt(stance._replace(scales=scales, pooled=lanes, metric=metric), lanes)
+        with serial_blas():  # so that every process gets the same bits
+            metric, speedup = fisher.choose_metric(pairs, current, form, self._fleet.data_size)
+            scales = np.where(lanes[:, None], metric.scale, stance.scales)
+            self._adopt(stance._replace(scales=scales, pooled=lanes, metric=metric), lanes)
         self._share_step_size(lanes)
         return speedup
 
     def _adopt(self, new: Stance, lanes: np.ndarray | bool = True) -> None:
-        """Change some lanes' metrics. The more they change, the less the old step size is worth."""
+        """Change the metrics of the lanes in a mask."""
         old = self._now.stance
         change = np.exp(np.abs(np.log(new.scales / old.scales)).max(axis=1))
         bends = [np.exp(np.abs(np.log(x.metric.stretch)).max(initial=0)) for x in (old, new)]
         change = np.maximum(change, np.maximum(old.pooled * bends[0], new.pooled * bends[1]))
         change[old.pooled & new.pooled] = new.metric.distance(old.metric)
-        is_lost = lanes & (change > 3.0)
-        most = np.where(lanes, np.where(change > 1.5, 2.0, 6.0), np.inf)
+        steps, reversals = self._carried_over(change, old.step_sizes, old.reversals)
+        are_most_new = np.mean(lanes & (change > schedule.NEW_METRIC)) > 0.5
         self._now.stance = new._replace(
-            step_sizes=np.where(is_lost, self._natural_step, old.step_sizes),
-            reversals=np.where(is_lost, 0.0, np.minimum(old.reversals, most)),
-            length=UNIT_TIME / self._natural_step if is_lost.mean() > 0.5 else old.length,
+            step_sizes=np.where(lanes, steps, old.step_sizes),
+            reversals=np.where(lanes, reversals, old.reversals),
+            length=UNIT_TIME / self._natural_step if are_most_new else old.length,
         )
 
     def _share_step_size(self, lanes: np.ndarray) -> None:
-        """Average the step sizes, apart from any so unusual that its lane must need it.
-
-        The more lanes there are, the further the oddest strays by chance.
-        """
-        stance = self._now.stance
-        logs = np.log(stance.step_sizes)
-        middle = np.sort(logs[lanes])[lanes.sum() // 2]
-        usual = lanes & (np.abs(logs - middle) < math.log(3.0 * max(lanes.sum() / 4, 1) ** 0.5))
-        steps = np.where(usual, np.exp(logs[usual].mean()), stance.step_sizes)
-        self._now.stance = stance._replace(step_sizes=steps)
+        steps = self._now.stance.step_sizes.copy()
+        reach = 3.0 * max(lanes.sum() / 4, 1) ** 0.5  # the more lanes, the odder the oddest
+        steps[lanes] = np.exp(schedule.shared_log_steps(steps[lanes], reach))
+        self._now.stance = self._now.stance._replace(step_sizes=steps)
 
 
 def _centred(pairs: Pairs) -> Pairs:
     """Each lane is centred alone, so that the gap between two modes is not a direction."""
-    bounds = -rules.LARGEST_VALUE, rules.LARGEST_VALUE
+    bounds = -schedule.LARGEST_VALUE, schedule.LARGEST_VALUE
     return Pairs(*(np.clip(rows - rows.mean(axis=1, keepdims=True), *bounds) for rows in pairs))
 
 
