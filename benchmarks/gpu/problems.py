@@ -25,6 +25,7 @@ SIZES = {
     "full": {"logistic": Size(64, 10**6, 20), "hierarchical": Size(1024, 50)},
     "small": {"logistic": Size(8, 1000, 4), "hierarchical": Size(32, 12)},
 }
+KEPT = {"logistic": ["beta"], "hierarchical": ["mu", "tau", "theta"]}
 
 
 def simulate(problem: str, size: Size) -> Data:

@@ -10,7 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS, init_to_uniform
 
-from benchmarks.gpu.problems import Size
+from benchmarks.gpu.problems import KEPT, Size
 from benchmarks.nuts.posteriors import Data, Draws
 from benchmarks.nuts.with_numpyro import WARMUP
 from benchmarks.nuts.worker import Cost
@@ -28,7 +28,7 @@ def hierarchical(y: jax.Array, sigma: jax.Array) -> None:
 
 
 def fit(
-    problem: str, data: Data, size: Size, dtype: str, seed: int, dense_mass: bool
+    problem: str, data: Data, size: Size, dtype: str, seed: int, warmup: int = WARMUP, **tuning: Any
 ) -> tuple[Draws, Cost]:
     numpyro.enable_x64(dtype == "float64")
     numpyro.enable_validation(False)
@@ -38,15 +38,15 @@ def fit(
     def run(key: jax.Array, data: Data) -> Any:
         start = init_to_uniform(radius=0.5)
         mcmc = MCMC(
-            NUTS(globals()[problem], dense_mass=dense_mass, init_strategy=start),
-            num_warmup=WARMUP,
+            NUTS(globals()[problem], init_strategy=start, **tuning),
+            num_warmup=warmup,
             num_samples=size.draws,
             num_chains=size.chains,
             chain_method="vectorized",
             progress_bar=False,
         )
         mcmc.run(key, **data)
-        return {name: x for name, x in mcmc.get_samples(group_by_chain=True).items() if name != "z"}
+        return {name: mcmc.get_samples(group_by_chain=True)[name] for name in KEPT[problem]}
 
     started = time.perf_counter()
     arguments = jax.block_until_ready((jax.random.key(seed), jax.device_put(data)))

@@ -8,13 +8,19 @@ from __future__ import annotations
 import importlib
 import json
 import sys
+from typing import Any
 
 import numpy as np
 
 from benchmarks.gpu import problems
 
 OURS = {"probgraph-nuts": {"sampler": "nuts"}, "probgraph-chees": {"sampler": "chees"}}
-PEERS = {"numpyro-diagonal": {"dense_mass": False}, "numpyro-dense": {"dense_mass": True}}
+PEERS: dict[str, dict[str, Any]] = {
+    "numpyro-diagonal": {},
+    "numpyro-dense": {"dense_mass": True},
+    # Every lane waits for the deepest tree, and those of early warm-up are the deepest.
+    "numpyro-brief": {"warmup": 200, "max_tree_depth": (5, 10)},
+}
 SAMPLERS = OURS | PEERS
 
 

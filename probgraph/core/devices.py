@@ -77,6 +77,11 @@ def placed(tree: Any, mesh: Mesh, axis: int | None = None) -> Any:
     return jax.tree.map(place, tree)
 
 
+def held(tree: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
+    """In traced code, what `placed` is on the host. The devices need not divide the `axis`."""
+    return tree if mesh is None else lax.with_sharding_constraint(tree, along(mesh, axis))
+
+
 def to_host(tree: Any) -> Any:
     """NumPy copies of whole arrays. If they span processes, each of those must call this."""
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
@@ -99,8 +100,9 @@ def _fate(node: Node, position: int, axis: int) -> int | Fate:
         return places.index(place) if place in places else Fate.GATHERED
     if isinstance(op, Index | Update):
         return _indexed(node, position, axis)
-    if isinstance(op, Solve | SolveTriangular) and small_matrices.is_small(node.inputs[0]):
-        return axis if axis < x.ndim - 2 or (position, axis) == (1, x.ndim - 1) else Fate.GATHERED
+    if isinstance(op, Solve | SolveTriangular):
+        is_batch = axis < x.ndim - 2 and small_matrices.is_small(node.inputs[0])
+        return axis if is_batch or (position, axis) == (1, x.ndim - 1) else Fate.GATHERED
     return Fate.GATHERED
 
 
@@ -139,12 +141,17 @@ def partitioned(outputs: Sequence[Node], flows: Sequence[Flow], mesh: Mesh) -> l
     """The same values, written so that XLA moves no more of the rows than the flows say."""
     gathered = {pair for flow in flows for pair in flow.gathered}
     scattered = {node: axis for flow in flows for node, axis in flow.scattered.items()}
+    axes = {node: axis for flow in flows for node, axis in flow.axes.items()}
     new: dict[Node, Node] = {}
     for node in toposort(outputs):
         inputs = [_Gather(mesh)(new[x]) if (node, x) in gathered else new[x] for x in node.inputs]
         if node in scattered:
             inputs[1:] = _evened(node, inputs[1:], scattered[node], mesh)
-        new[node] = rebuild(node, inputs)
+        if isinstance(node.op, Solve | SolveTriangular) and axes.get(node) == node.ndim - 1:
+            wide = _Pad(node.ndim - 1, devices.padded_count(node.shape[-1], mesh))(inputs[1])
+            new[node] = _ByColumns(node.op, mesh, node.type)(inputs[0], wide)
+        else:
+            new[node] = rebuild(node, inputs)
     return [new[node] for node in outputs]
 
 
@@ -179,6 +186,26 @@ class _Pad(Op):
 
 
 @dataclass(frozen=True)
+class _ByColumns(Op):
+    """A solve in which each device takes its own padded columns. XLA would gather them."""
+
+    solve: Solve | SolveTriangular
+    mesh: Mesh
+    type: Type
+    foldable = False
+
+    def infer(self, *inputs: Node) -> Type:
+        return self.type
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        whole, own = (devices.along(self.mesh, axis).spec for axis in (None, node.ndim - 1))
+        solve = jax.shard_map(
+            self.solve.apply, mesh=self.mesh, in_specs=(whole, own), out_specs=own, check_vma=False
+        )
+        return lax.slice_in_dim(solve(*args), 0, node.shape[-1], axis=-1)
+
+
+@dataclass(frozen=True)
 class _Gather(Op):
     """Its operand, whole on every device. Left alone, XLA may gather it at each step of a loop."""
 
@@ -188,4 +215,4 @@ class _Gather(Op):
         return inputs[0].type
 
     def lower(self, node: Node, *args: Any) -> Any:
-        return lax.with_sharding_constraint(args[0], devices.along(self.mesh, None))
+        return devices.held(args[0], self.mesh)

@@ -18,6 +18,7 @@ from probgraph.core.ops.elementwise import GUARD
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.shapes import ShapeLike, as_lengths
+from probgraph.core.thresholds import threshold
 from probgraph.core.types import INT, ShapeError
 from probgraph.distributions import constraints, inversion, variates
 from probgraph.distributions.constraints import Constraint, last_axes
@@ -303,7 +304,7 @@ class Distribution(Holder):
         """The least x in the support with P(X <= x) >= q, as a float. NaN unless 0 <= q <= 1."""
         q, _ = promote(as_float(q), self._zero)
         if self.support.is_discrete:  # so that rounding in cdf(k) does not give k + 1
-            q = pg.where(q < 1, q * (1 - 2 * float(np.finfo(q.dtype).eps)), q)
+            q = pg.where(q < 1, q * threshold(lambda limits: 1 - 2 * limits.eps, q.dtype), q)
         return self._checked_quantile(q, 1 - q)
 
     def isf(self, q: ArrayLike) -> Node:

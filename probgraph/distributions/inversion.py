@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.incomplete import implicit
@@ -96,11 +94,12 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
 
 def midway(low: Node, high: Node, is_discrete: bool) -> Node:
     """A point between two others, which halves the exponent while they differ much in size."""
-    limits = np.finfo(low.dtype)
+    tiny = threshold(lambda limits: limits.tiny, low.dtype)
+    largest = threshold(lambda limits: limits.max, low.dtype)
     is_negative = high <= 0
     near, far = pg.where(is_negative, -high, low), pg.where(is_negative, -low, high)
-    least = pg.maximum(near, 1 if is_discrete else float(limits.tiny))
+    least = pg.maximum(near, 1 if is_discrete else tiny)
     size = pg.where(far > 16 * least, pg.sqrt(least) * pg.sqrt(far), near + (far - near) / 2)
-    size = pg.where(far == math.inf, pg.minimum((near + 1) * (near + 2), float(limits.max)), size)
+    size = pg.where(far == math.inf, pg.minimum((near + 1) * (near + 2), largest), size)
     middle = pg.where(near < 0, 0, pg.where(is_negative, -size, size))
     return pg.floor(middle) if is_discrete else middle

@@ -6,11 +6,10 @@ import functools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from probgraph import core as pg
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
+from probgraph.core.thresholds import threshold
 from probgraph.distributions import constraints
 from probgraph.distributions.bijectors import Affine, Bijector, biject_to
 from probgraph.distributions.constraints import Bounds, Constraint
@@ -119,7 +118,7 @@ def preimage(bijector: Bijector, y: Node) -> Node:
 
 def snap(x: Node, y: Node, image_of_nearest: Node) -> Node:
     """The nearest whole number to x, the preimage of y, where only rounding parts the two."""
-    slack = 64 * float(np.finfo(y.dtype).eps)
+    slack = threshold(lambda limits: 64 * limits.eps, y.dtype)
     nearest = pg.rint(x)
     is_close = (pg.abs(x - nearest) <= slack) | (
         pg.abs(image_of_nearest - y) <= slack / 8 * pg.abs(y)

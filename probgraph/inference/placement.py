@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from probgraph.core import devices, rows
@@ -13,6 +15,7 @@ from probgraph.core.body import Body
 from probgraph.core.graph import dependents
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops.shapes import BroadcastTo
+from probgraph.core.origin import callers_level
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.target import Evaluate, Target
 
@@ -30,16 +33,24 @@ def place(target: Target, mesh: Mesh, split: str) -> Target:
     if split not in ("chains", "data"):
         raise ValueError(f'split must be "chains" or "data", not {split!r}.')
     divide = split == "data" and mesh.size > 1
-    target = laid_out(target, mesh, divide)
-    if divide and not any(isinstance(x, devices.Split) for x in target.data):
-        warnings.warn(
-            'split="data" found no rows to divide, so every device does all of the work. The '
-            "observations are few, were reduced to sufficient statistics, or depend on each "
-            'other, as in a series. Use split="chains".',
-            SamplingWarning,
-            stacklevel=2,
-        )
-    return target
+    placed = laid_out(target, mesh, divide)
+    if divide and (message := _shortfall(target.data, placed.data)):
+        warnings.warn(message, SamplingWarning, stacklevel=callers_level())
+    return placed
+
+
+def _shortfall(arrays: Sequence[np.ndarray], placed: Sequence[Any]) -> str | None:
+    """A message if less than half of the data is divided."""
+    divided = sum(x.size for x, own in zip(arrays, placed) if isinstance(own, devices.Split))
+    share = divided / max(sum(x.size for x in arrays), 1)
+    if share >= 0.5:
+        return None
+    found = f"rows to divide in only {share:.0%} of the data" if divided else "no rows to divide"
+    return (
+        f'split="data" found {found}, so every device does {"most" if divided else "all"} of the '
+        "work. The observations are few, were reduced to sufficient statistics, depend on each "
+        'other, or pass through a loop or a wrapped function. Use split="chains".'
+    )
 
 
 def laid_out(target: Target, mesh: Mesh, divide: bool) -> Target:

@@ -12,9 +12,7 @@ from probgraph.core.devices import Devices, mesh_of
 def mesh_for(devices: Devices | None, calls_host: bool) -> Mesh | None:
     """The devices asked for; or else those of all processes, one accelerator, or None for a CPU."""
     if (devices := processes.or_all(devices)) is None:
-        backend.prepare()  # before the question starts the backend
-        is_suited = jax.default_backend() != "cpu" and not calls_host
-        return mesh_of(jax.local_devices()[:1]) if is_suited else None
+        return default_mesh() if is_accelerated() and not calls_host else None
     mesh = mesh_of(devices)
     processes.require_same(devices=mesh.size)
     if calls_host:
@@ -24,6 +22,17 @@ def mesh_for(devices: Devices | None, calls_host: bool) -> Mesh | None:
             f"Write the function with JAX and use wrap_jax, or {other}."
         )
     return mesh
+
+
+def is_accelerated() -> bool:
+    backend.prepare()  # before the question starts the backend
+    return jax.default_backend() != "cpu"
+
+
+def default_mesh() -> Mesh:
+    """The one device on which JAX would run a program."""
+    backend.prepare()
+    return mesh_of([backend.default_device()])
 
 
 def is_cpu(mesh: Mesh) -> bool:

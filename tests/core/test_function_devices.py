@@ -44,6 +44,7 @@ def test_each_device_holds_and_computes_its_share(rows):
 
 
 @pytest.mark.parametrize("by_rejection", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.slow(optimised=False)
 def test_a_scan_with_draws_over_a_later_axis(by_rejection):
     def twice(**options):
         stream = pg.RandomStream(3)
@@ -63,6 +64,7 @@ def test_a_scan_with_draws_over_a_later_axis(by_rejection):
         assert_allclose(found, wanted, rtol=1e-11)
 
 
+@pytest.mark.slow(optimised=False)
 def test_shared_variables_move_between_functions_on_any_devices():
     total, data = pg.shared(np.zeros(64)), rng.normal(size=(5, 64))
     updates = {total: total + pg.sum(x, 0)}
@@ -162,6 +164,7 @@ def test_shard_is_the_identity_anywhere_else():
         pg.shard(y, 1)
 
 
+@pytest.mark.slow(optimised=False)
 def test_the_disk_cache_tells_layouts_apart(monkeypatch, tmp_path):
     monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("probgraph.core.backend._WORTH_KEEPING_SECONDS", 0)

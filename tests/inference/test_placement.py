@@ -78,6 +78,55 @@ def softmax():
     return m, reference
 
 
+def stacked_logits():
+    rng, x = columns(5)
+    y = rng.integers(3, size=ROWS)
+    m = pg.Model()
+    b = m.latent("b", dist.Normal(0, 1), shape=3)
+    m.observe("y", dist.Categorical(logits=pg.stack([0 * y, x @ b, x[:, 0] * b[0]], -1)), y)
+
+    def reference(b):
+        logs = special.log_softmax(np.c_[0 * y, x @ b, x[:, 0] * b[0]], 1)
+        return stats.norm.logpdf(b).sum() + logs[np.arange(ROWS), y].sum()
+
+    return m, reference
+
+
+def correlated_rows():
+    _, x = columns(6)
+    m = pg.Model()
+    b = m.latent("b", dist.Normal(0, 1), shape=3)
+    root = np.eye(3) + np.tri(3, k=-1) * b
+    m.observe("x", dist.MultivariateStudentT(4, b, root), x)
+
+    def reference(b):
+        root = np.eye(3) + np.tri(3, k=-1) * b
+        return (
+            stats.norm.logpdf(b).sum() + stats.multivariate_t(b, root @ root.T, 4).logpdf(x).sum()
+        )
+
+    return m, reference
+
+
+def gaps_and_a_mean_over_rows():
+    rng, x = columns(7)
+    y = np.where(rng.random(ROWS) < 0.1, np.nan, rng.normal(size=ROWS))
+    m = pg.Model()
+    # Its gradient would be NaN in a row of zeros.
+    size = pg.sqrt(x**2 @ pg.exp(m.latent("b", dist.Normal(0, 1), shape=3)))
+    m.observe("y", dist.StudentT(4, size - pg.mean(size), 1), y)
+
+    def reference(b):
+        size = np.sqrt(x**2 @ np.exp(b))
+        return stats.norm.logpdf(b).sum() + np.nansum(stats.t.logpdf(y, 4, size - size.mean()))
+
+    return m, reference
+
+
+MODELS = logistic, poisson, two_student_regressions, softmax
+MODELS += stacked_logits, correlated_rows, gaps_and_a_mean_over_rows
+
+
 def run(target, points):
     """The densities and gradients of a batch, and the compiled program."""
     with jax.enable_x64(True):
@@ -97,7 +146,8 @@ def points_for(target):
     return np.random.default_rng(0).normal(0, 0.3, (5, target.size))
 
 
-@pytest.mark.parametrize("build", [logistic, poisson, two_student_regressions, softmax])
+@pytest.mark.quick_for("logistic")
+@pytest.mark.parametrize("build", MODELS)
 def test_divided_rows_give_the_same_density_and_stay_where_they_are(build):
     model, reference = build()
     target = target_of(Density(model))
@@ -114,7 +164,8 @@ def test_divided_rows_give_the_same_density_and_stay_where_they_are(build):
         np.testing.assert_allclose(found[1], gradients, rtol=1e-10)
         shares = [x.addressable_shards[0].data.shape for x in jax.tree.leaves(divided.data)]
         assert max(max(shape) for shape in shares) == math.ceil(ROWS / count)
-        assert count == 1 or largest_exchange(text) <= points.size
+        # Only gradients cross: of the position, or of a 3 x 3 factor.
+        assert count == 1 or largest_exchange(text) <= len(points) * max(target.size, 9)
 
 
 def test_other_data_of_the_same_shape_share_a_kernel():
@@ -167,6 +218,18 @@ def test_data_beside_an_unknown_for_each_row_stay_whole():
         place(target_of(Density(m)), devices.mesh_of(4), "data")
 
 
+def test_says_when_most_of_the_data_stay_whole():
+    rng, x = columns(0)
+    m = pg.Model()
+    b = m.latent("b", dist.Normal(0, 1), shape=3)
+    m.observe("y", dist.StudentT(4, smoothed(x @ b), 1), rng.normal(size=ROWS))
+    m.observe("w", dist.StudentT(4, b[0], 1), rng.normal(size=100))
+    with pytest.warns(pg.SamplingWarning, match="in only 2% of the data") as caught:
+        place(target_of(Density(m)), devices.mesh_of(4), "data")
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.slow(optimised=False)
 def test_a_large_matrix_stays_divided_when_its_product_is_gathered():
     rng, x = columns(0, rows=16_385, width=64)
     m = pg.Model()

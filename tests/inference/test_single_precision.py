@@ -43,6 +43,11 @@ TERMS = {
     "special": lambda b: dist.StudentT(3 + pg.exp(b[0]), b[1], 1).log_cdf(Y[:4]),
     "wrap_jax": pg.wrap_jax(lambda b: -jnp.cumsum(jnp.sin(X @ b) ** 2) / np.float64(40)),
     "fixed point": lambda b: pg.fixed_point(lambda z: 0.9 * pg.cos(z) + b, pg.zeros(3)),
+    "quantile": lambda b: dist.Gamma(np.linspace(1, 9, 40), 1).icdf(pg.sigmoid(b[0] + Y)),
+    "lattice": lambda b: dist.TransformedDistribution(
+        dist.Poisson(3), dist.bijectors.Affine(0, pg.exp(b[0]))
+    ).log_prob(np.arange(20) / pg.exp(-b[0])),
+    "wrap_numpy": lambda b: pg.wrap_numpy(np.sum)(pg.stop_gradient(b)) * b,
     "guards": lambda b: pg.log(pg.maximum(b - 9, 1e-300)) + pg.log(pg.minimum(b + 9, 1e300)),
 }
 
@@ -60,19 +65,18 @@ def evaluated(model, dtype, position):
     return float(value), target.offset, np.asarray(gradient)
 
 
-COSTLY = "special", "large factor", "fixed point"
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in COSTLY)) for name in TERMS]
-)
+@pytest.mark.quick_for("loop", "guards")
+@pytest.mark.ci_for("loop", "guards", "factor", "wrap_jax", "wrap_numpy", "fixed point", "lattice")
+@pytest.mark.parametrize("name", TERMS)
 def test_float32_is_computed_in_float32_and_agrees_with_float64(name):
     model, position = model_with(TERMS[name]), [0.3, -0.2, 0.5]
     value, offset, gradient = evaluated(model, "float32", position)
     exact, _, slopes = evaluated(model, "float64", position)
     if name == "guards":  # the bound is now the least float32
         exact += 3 * np.log(float(np.finfo("float32").tiny) / 1e-300)
-    np.testing.assert_allclose(value + offset, exact, rtol=1e-5)
+    # An iteration stops at float32's default tolerance, which is eps^(2/3) of each entry.
+    slack = 3 * float(np.finfo("float32").eps) ** (2 / 3) * (name == "fixed point")
+    np.testing.assert_allclose(value + offset, exact, rtol=1e-5, atol=slack)
     np.testing.assert_allclose(gradient, slopes, rtol=1e-3, atol=1e-4)
 
 
@@ -123,6 +127,7 @@ def counts(rows, rate):
     return Density(m), rng.normal(truth, (rows * rate) ** -0.5, (4, 50, 2))
 
 
+@pytest.mark.slow(optimised=False)
 def test_rounding_is_harmless_in_a_small_model():
     assert rounding_warning(*counts(200, 10), np.ones(0)) is None
 
@@ -132,6 +137,17 @@ def test_rounding_is_reported_in_a_tall_model():
     message = rounding_warning(*counts(300_001, 30), np.ones(0), devices.mesh_of(2))
     assert "wrong by about" in message
     assert 'dtype="float64"' in message
+
+
+@pytest.mark.slow(optimised=False)
+def test_rounding_is_reported_when_large_data_lose_their_digits():
+    times = 1.7e9 + 60 * Y  # float32 holds these to the nearest 128
+    draws = np.random.default_rng(0).normal(0, 10, (4, 50, 1))
+    for origin, is_spoilt in (0, True), (1.7e9, False):
+        m = pg.Model()
+        m.observe("y", dist.StudentT(4, m.latent("x", dist.Flat()), 60), times - origin)
+        message = rounding_warning(Density(m), draws + (1.7e9 - origin), np.ones(0))
+        assert (message is not None) == is_spoilt
 
 
 def test_the_rounding_of_a_position_counts():

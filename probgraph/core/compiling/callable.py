@@ -15,7 +15,7 @@ from probgraph.core.backend import compile_function, double_precision
 from probgraph.core.compiling import layout, nan_hunt
 from probgraph.core.compiling.checks import Checks
 from probgraph.core.compiling.program import Program
-from probgraph.core.devices import Devices, mesh_of, to_host
+from probgraph.core.devices import Devices, held, mesh_of, to_host
 from probgraph.core.graph import MissingInputError, free_variables, substitute
 from probgraph.core.leaves import Constant, SharedVariable, conform, placeholder
 from probgraph.core.loops.padded import Padded
@@ -213,7 +213,7 @@ class _Version:
 
         def run(*arrays: Any) -> list[Any]:
             found, first = self.program(arrays[:count], arrays[count:]), self._state.start
-            return [*found[:first], *layout.copied(found[first:], mesh)]
+            return [*found[:first], *held(found[first:], mesh)]  # as the next call expects
 
         donated, whole = tuple(range(count - self._donated, count)), layout.partitioned(run, mesh)
         return compile_function(whole, *examples, *constants, donate=donated), constants

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import Mesh
 
 from probgraph.core import devices
@@ -65,7 +64,7 @@ def partitioned(function: Callable[..., Any], mesh: Mesh | None) -> Callable[...
 
 def copied(tree: Any, mesh: Mesh | None) -> Any:
     """In traced code, results of which each device is to have a copy, as the next call expects."""
-    return tree if mesh is None else lax.with_sharding_constraint(tree, devices.along(mesh, None))
+    return devices.held(tree, mesh)
 
 
 def is_key(x: Any) -> bool:

@@ -9,8 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.gradients.grad import pull
 from probgraph.core.graph import known_value, substitute
@@ -42,6 +40,7 @@ from probgraph.core.ops.tail_kernels import (
     tiny_beta,
     tiny_gamma,
 )
+from probgraph.core.thresholds import threshold
 
 Pair = tuple[Node, Node]
 
@@ -173,7 +172,8 @@ def _invert(tails: Tails, start: Node, lower: Node, upper: Node, *shapes: Node) 
         return tail - target, where(is_lower, 1, -1) * exp(log_slope - tail)
 
     fixed = [stop_gradient(x) for x in (target, *shapes)]
-    eps = float(np.finfo(start.dtype).eps)
+    resolution = threshold(lambda limits: 8 * limits.eps, start.dtype)
+    tolerance = threshold(lambda limits: float(limits.eps) ** 0.55, start.dtype)
 
     def newton(state: tuple[Node, Node, Node]) -> tuple[Node, Node, Node]:
         u, going, count = state
@@ -181,8 +181,8 @@ def _invert(tails: Tails, start: Node, lower: Node, upper: Node, *shapes: Node) 
         # A long step up the gamma's double exponential would take many short ones to undo.
         step = minimum(-error / slope, 1 + abs(u) / 2)
         # At large shapes the tails change by more than the tolerance from one float to the next.
-        can_move = abs(step) > 8 * eps * (1 + abs(u))
-        return u + where(going, step, 0), going & (abs(error) > eps**0.55) & can_move, count + 1
+        can_move = abs(step) > resolution * (1 + abs(u))
+        return u + where(going, step, 0), going & (abs(error) > tolerance) & can_move, count + 1
 
     first = stop_gradient(start), target > -math.inf, 0
     root, unsettled, _ = while_loop(

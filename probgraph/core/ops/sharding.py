@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax import lax
 
 from probgraph.core import devices
 from probgraph.core.leaves import as_node
@@ -22,9 +21,7 @@ class Shard(Identity):
     foldable = False  # a constant, such as an empty cache, may be worth dividing too
 
     def lower(self, node: Node, *args: Any) -> Any:
-        if (mesh := enclosing_mesh()) is None or not node.size:
-            return args[0]
-        return lax.with_sharding_constraint(args[0], devices.along(mesh, self.axis))
+        return devices.held(args[0], enclosing_mesh(), self.axis) if node.size else args[0]
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [self(g)]

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
 from probgraph.core.leaves import constant
 from probgraph.core.loops.spec import Steps
 from probgraph.core.loops.tracing import trace
@@ -79,7 +77,8 @@ def solve(problem: Problem, step: Step, advice: str) -> Outcome:
 
 def _squared_error(problem: Problem, y: list[Node], new: list[Node], errors: list[Node]) -> Node:
     """The mean square of the errors, each as a multiple of its tolerance."""
-    tiny = float(np.finfo(problem.times.dtype).tiny)  # so that no error is within no tolerance
+    # So that no error is within no tolerance.
+    tiny = threshold(lambda limits: limits.tiny, problem.times.dtype)
     total = sum(
         reductions.sum(
             (abs(error) / (problem.atol + tiny + problem.rtol * maximum(abs(a), abs(b)))) ** 2

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
+from probgraph.core.thresholds import threshold
 from probgraph.distributions.atoms import atoms_of
 from probgraph.distributions.distribution import Distribution, as_float
 from probgraph.distributions.inversion import midway
@@ -40,7 +39,7 @@ class Combinator(Distribution):
         shape = pg.broadcast_shapes(self.batch_shape, lower.shape)
         dtype = promote(lower, self._zero)[0].dtype
         # A step's own height must count as reached, although it went through exp and log.
-        slack = 32 * float(np.finfo(dtype).eps) * is_discrete
+        slack = threshold(lambda limits: 32 * limits.eps * is_discrete, dtype)
 
         def reaches(x: Node) -> Node:
             from_left = self.log_cdf(x) >= pg.log(lower) * (1 + slack)

@@ -7,11 +7,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
+from probgraph.core.thresholds import threshold
 from probgraph.distributions import bijectors, constraints, monotone
 from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_from
 from probgraph.distributions.bijectors import Bijector
@@ -146,7 +145,8 @@ class TransformedDistribution(Combinator):
 
     def _quantile(self, lower: Node, upper: Node) -> Node:
         # Seen from the other end, a step whose height is just the mass belongs to the next value.
-        nudge = float(np.finfo(lower.dtype).eps) ** 0.7 * self.base_dist.support.is_discrete
+        is_discrete = self.base_dist.support.is_discrete
+        nudge = threshold(lambda limits: float(limits.eps) ** 0.7 * is_discrete, lower.dtype)
         masses = (
             choose(self._rises, lower, upper * (1 + nudge)),
             choose(self._rises, upper, lower * (1 - nudge)),

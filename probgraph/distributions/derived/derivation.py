@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from probgraph import core as pg
 from probgraph.core.body import every_node
 from probgraph.core.graph import known_value, substitute
@@ -18,6 +16,7 @@ from probgraph.core.ops.foreign import Vmapped
 from probgraph.core.ops.identity import Output, require
 from probgraph.core.ops.noise import Noise
 from probgraph.core.ops.shapes import Dim
+from probgraph.core.thresholds import threshold
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.derived.replay import Replay, as_value_of
 from probgraph.distributions.distribution import Pair, as_float
@@ -199,7 +198,8 @@ def is_noise(op: Op) -> bool:
 def _point_mass(point: Node, value: Node) -> Score:
     point = as_float(point)
     # The simulation may have rounded differently on its way to the same number.
-    slack = 8 * float(max(np.finfo(x.dtype).eps for x in (point, value)))
+    coarser = min(point.dtype, value.dtype, key=lambda dtype: dtype.itemsize)
+    slack = threshold(lambda limits: 8 * limits.eps, coarser)
     is_here = (value == point) | (pg.abs(value - point) < slack * pg.abs(point))
 
     def tails() -> Pair:

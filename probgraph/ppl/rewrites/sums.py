@@ -33,7 +33,7 @@ from probgraph.core.ops.elementwise import (
 )
 from probgraph.core.ops.indexing import Index, fill
 from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import BroadcastTo, Reshape
+from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape
 from probgraph.core.rewrites.rule import number
 from probgraph.ppl.rewrites.grouping import distinct_entries
 from probgraph.ppl.rewrites.squares import sum_of_squares
@@ -149,6 +149,10 @@ class _WeightedSum:
                 _full(weights, node).reshape(first.shape) if weights.ndim else weights,
                 factor,
             )
+        elif isinstance(op, Concatenate) and op.axis and weights.ndim:  # columns, as of logits
+            ends = np.cumsum([x.shape[op.axis] for x in node.inputs])
+            for x, own in zip(node.inputs, np.split(_full(weights, node), ends, op.axis)):
+                self.add(x, own, factor)
         elif isinstance(op, Sum):
             self.add(
                 first,
