@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +14,14 @@ from jax import lax
 from jax.sharding import Mesh
 
 from probgraph.core import devices
-from probgraph.core.graph import rebuild
+from probgraph.core.graph import known_length, rebuild
+from probgraph.core.loops.op import Loop
 from probgraph.core.node import Node, Op, toposort
 from probgraph.core.ops import small_matrices
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
 from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.identity import Identity
+from probgraph.core.ops.identity import Identity, Output
 from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill, known_range
 from probgraph.core.ops.matrices import Solve, SolveTriangular
 from probgraph.core.ops.pointwise import Elementwise
@@ -60,21 +61,58 @@ class Flow(NamedTuple):
 
 def follow(order: Sequence[Node], source: Node, axis: int) -> Flow:
     """The flow of one axis of `source` through a sorted graph."""
-    axes, gathered, scattered, exchanged = {source: axis}, set(), {}, set()
+    return _follow(order, {source: axis})
+
+
+def _follow(order: Sequence[Node], sources: Mapping[Node, int]) -> Flow:
+    axes, gathered, scattered, exchanged = dict(sources), set(), {}, set()
+    loops: dict[Node, dict[int, int]] = {}
+    traffic = 0
     for node in order:
-        for position, x in enumerate(node.inputs):
-            if x not in axes:
-                continue
-            fate = _fate(node, position, axes[x])
+        held = {position: axes[x] for position, x in enumerate(node.inputs) if x in axes}
+        if held and isinstance(node.op, Loop) and (found := _through_loop(node, held)):
+            loops[node], traffic = found[0], traffic + found[1]
+            continue
+        if isinstance(node.op, Output) and node.op.position in loops.get(node.inputs[0], {}):
+            axes[node] = loops[node.inputs[0]][node.op.position]
+        for position, axis in held.items():
+            x, fate = node.inputs[position], _fate(node, position, axis)
             if fate is Fate.COMBINED:
                 exchanged.add(node)
                 if isinstance(node.op, Update):
                     last = x.ndim if position == 1 else array_axes(_key(node)).stop
-                    scattered[node] = last - x.ndim + axes[x]
+                    scattered[node] = last - x.ndim + axis
             elif fate is Fate.GATHERED or axes.setdefault(node, fate) != fate:
                 gathered.add((node, x))
                 exchanged.add(x)
-    return Flow(source, axes, gathered, scattered, sum(x.size for x in exchanged if x.size > 1))
+    traffic += sum(x.size for x in exchanged if x.size > 1)
+    return Flow(next(iter(sources)), axes, gathered, scattered, traffic)
+
+
+def _through_loop(loop: Node, held: Mapping[int, int]) -> tuple[dict[int, int], int] | None:
+    """For a loop whose steps keep the rows apart, their axis in each result, and its traffic.
+
+    `held` gives their axis in the inputs that have them, by position.
+    """
+    op, order = loop.op, toposort(loop.op.body.outputs)
+    arguments = None, None, *op.body.arguments  # level with the inputs
+    _, _, states, items = op.split_inputs(arguments)
+    updates, ys, _ = op.split_outputs(op.body.outputs)
+    inside = {arguments[i]: axis - (arguments[i] in set(items)) for i, axis in held.items()}
+    if min(inside.values()) < 0:  # a row for each step
+        return None
+    while True:
+        flow = _follow(order, inside)
+        reached = {x: flow.axes[y] for x, y in zip(states, updates) if y in flow.axes}
+        is_turned = any(inside.get(x, axis) != axis for x, axis in reached.items())
+        if flow.gathered or flow.scattered or is_turned:
+            return None
+        if reached.keys() <= inside.keys():
+            break
+        inside |= reached
+    results = {i: inside[x] for i, x in enumerate(states) if x in inside}
+    results |= {i: flow.axes[y] + 1 for i, y in enumerate(ys, len(states)) if y in flow.axes}
+    return results, flow.traffic * (known_length(loop.inputs[0]) or 1)
 
 
 def _fate(node: Node, position: int, axis: int) -> int | Fate:

@@ -49,7 +49,7 @@ def _shortfall(arrays: Sequence[np.ndarray], placed: Sequence[Any]) -> str | Non
     return (
         f'split="data" found {found}, so every device does {"most" if divided else "all"} of the '
         "work. The observations are few, were reduced to sufficient statistics, depend on each "
-        'other, or pass through a loop or a wrapped function. Use split="chains".'
+        'other as in a series, or pass through a wrapped function. Use split="chains".'
     )
 
 

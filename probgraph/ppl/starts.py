@@ -75,8 +75,13 @@ def _search_box(block: Coordinates, values: Values, attempt: int) -> tuple[np.nd
     return np.zeros_like(middle), np.full_like(middle, 2 * growth)
 
 
-def blame(density: Density, position: np.ndarray, gradient: bool = True) -> str:
-    """Name the terms that are not finite at `position`, or else those whose gradient is not."""
+def blame(
+    density: Density, position: np.ndarray, gradient: bool = True, is_single: bool = False
+) -> str:
+    """Name the terms that are not finite at `position`, or else those whose gradient is not.
+
+    They are computed in float64, even if the sampler `is_single` precision.
+    """
     at = {density.position: position, density.centring: np.ones(density.centring.shape)}
     graphs = density.value_and_grad if gradient else density.value
     found = {term: evaluate(graphs(term), at) for term in density.terms}
@@ -90,6 +95,8 @@ def blame(density: Density, position: np.ndarray, gradient: bool = True) -> str:
         for term, (_, *slopes) in found.items()
         if not np.isfinite(slopes).all()
     ]
+    if is_single and not faults:
+        return 'every term is finite in float64. Rescale the data, or use dtype="float64".'
     return "; ".join(faults[:5] or ["the sum of the terms overflows"]) + "."
 
 

@@ -123,8 +123,25 @@ def gaps_and_a_mean_over_rows():
     return m, reference
 
 
+def a_series_in_each_row():
+    rng, x = columns(8, width=4)
+    y = rng.normal(size=x.T.shape)
+    m = pg.Model()
+    b = m.latent("b", dist.Normal(0, 1), shape=2)
+    levels, _ = pg.scan(lambda x, level: pg.tanh(b[0] * level) + b[1] * x, x.T, pg.zeros(ROWS))
+    m.observe("y", dist.StudentT(4, levels, 1), y)
+
+    def reference(b):
+        levels = [0]
+        for column in x.T:
+            levels.append(np.tanh(b[0] * levels[-1]) + b[1] * column)
+        return stats.norm.logpdf(b).sum() + stats.t.logpdf(y, 4, levels[1:]).sum()
+
+    return m, reference
+
+
 MODELS = logistic, poisson, two_student_regressions, softmax
-MODELS += stacked_logits, correlated_rows, gaps_and_a_mean_over_rows
+MODELS += stacked_logits, correlated_rows, gaps_and_a_mean_over_rows, a_series_in_each_row
 
 
 def run(target, points):
