@@ -116,7 +116,7 @@ def under_slurm(start, *words):
     members = [start(i, *words, **job, SLURM_PROCID=str(i), SLURM_LOCALID=str(i)) for i in (0, 1)]
     assert [x.status() for x in members] == [0, 0], [x.output for x in members]
     assert not list(members[1].folder.iterdir())
-    assert all(line.startswith("[Gloo]") for line in members[1].output.splitlines())
+    assert [x for x in members[1].output.splitlines() if not x.startswith("[Gloo]")] == []
     return members[0].folder / "run"
 
 
@@ -125,16 +125,20 @@ def posterior(folder):
         return found["beta"].to_numpy()
 
 
-def test_the_command_writes_once_and_goes_on_with_other_processes(start, tmp_path):
+@pytest.mark.parametrize("processes", [2, pytest.param(1, marks=pytest.mark.long)])
+def test_the_command_writes_once_and_goes_on(start, tmp_path, processes):
     (tmp_path / "m.py").write_text(MODEL)
     fit = "model=custom", "model.path=../m.py", "inference.draws=100", "inference.chains=3"
     folder = under_slurm(start, *fit, "report=false", "hydra.run.dir=run")
     first = posterior(folder)
     assert json.loads((folder / "run.json").read_text())["processes"] == 2
 
-    under_slurm(start, "resume=run", "inference.draws=200")  # which the worker does not have
-    alone = start(0, COMMAND, "resume=run", "inference.draws=400")
-    assert alone.status() == 0, alone.output
+    further = "resume=run", "inference.draws=400"  # a folder that the worker does not have
+    if processes == 2:
+        under_slurm(start, *further)
+    else:
+        alone = start(0, COMMAND, *further)
+        assert alone.status() == 0, alone.output
     np.testing.assert_array_equal(posterior(folder)[:, :100], first)
     assert_exact(posterior(folder))
 

@@ -137,7 +137,7 @@ def test_a_signal_to_one_stops_the_other_in_a_collective(start, victim, sent, st
         member.wait_for("ready 2.0")
     time.sleep(0.3)
     members[victim].process.send_signal(getattr(signal, sent))
-    assert other.status(within=2 * TIMEOUT) != 0  # JAX's own limit is past 20 s
+    assert other.status(within=4 * TIMEOUT) != 0  # JAX's own limit is 46 s
     assert status in (None, other.status())
     other_ended = time.monotonic()
     while f"process {1 - victim} stops, because process {victim} {reason}" not in other.output:
