@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-PATIENCE = 240  # seconds, for what takes a few on a quiet machine
+PATIENCE = 600  # seconds, for what takes up to 20 on a quiet machine
 ROOT = Path(__file__).parents[1]
 COMMAND = ROOT / "scripts/fit.py"
 

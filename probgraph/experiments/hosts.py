@@ -31,7 +31,7 @@ class Joining(Callback):
         with errors.ending():  # Hydra would make an error a warning
             _join(config)
         if not processes.is_leader():
-            with read_write(config.hydra) as own:
+            with read_write(own := config.hydra):
                 own.run.dir, own.output_subdir = os.curdir, None
                 own.job_logging = {"version": 1, "root": {"level": "CRITICAL"}}
 

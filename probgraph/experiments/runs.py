@@ -15,7 +15,7 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -59,7 +59,7 @@ class Run:
 
     def __init__(self, folder: Path, config: DictConfig, overrides: list[str]) -> None:
         self.folder, self.results = folder, Figures()
-        self._config: Any = OmegaConf.to_container(config, resolve=True)
+        self._config = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
         del self._config["hosts"]  # a run can go on with any
         self._choices, self._overrides = schema.choices(config), overrides
         keys = self._choices | flattened(self._config)

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import distributed, xla_bridge  # no public call says where gloo listens
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 from probgraph.core import backend, devices, processes
 from probgraph.core.fingerprint import fingerprint
@@ -111,7 +111,8 @@ def _ends_within(seconds: float, work: Callable[[], None]) -> bool:
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            work()
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 
