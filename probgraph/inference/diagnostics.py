@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 R_HAT_LIMIT = 1.01
 FALSE_ALARM_RATE = 0.002  # of the R-hat warning, for a whole healthy fit
 ESS_PER_CHAIN, ENOUGH_ESS = 100, 400
+ESS_PER_GROUP = 10  # the least that R-hat's limit assumes of a half-chain or a superchain
 SATURATED_SHARE = 0.05
 SUSPECTS = 16  # how many scalars get the full diagnostics
 BLOCK = 64  # scalars at a time, which bounds the working memory
@@ -92,7 +93,9 @@ def _mixing_problems(posterior: Mapping[str, xr.DataArray], nests: int | None) -
     if nests:
         r_hat = convergence.nested_r_hat(draws, nests)
     groups = nests or 2 * len(checked)
-    expected = share * (np.fmax(ess, enough) if length >= 8 else ess)
+    expected = share * ess
+    if length >= 8:  # chains that disagree have a low ESS, which must not excuse their R-hat
+        expected = np.fmax(expected, max(share * enough, ESS_PER_GROUP * groups))
 
     high = np.flatnonzero(r_hat > _r_hat_limit(expected, groups, count))
     if len(high):
@@ -121,10 +124,11 @@ def _r_hat_limit(ess: np.ndarray, groups: int, count: int) -> np.ndarray:
     """The R-hat that the worst of `count` converged scalars would rarely reach by chance.
 
     With m half-chains or superchains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS.
-    The cube root of that ratio is nearly normal (Wilson and Hilferty 1931).
+    The cube root of that ratio is nearly normal (Wilson and Hilferty 1931). With many groups it is
+    near 1, but the ESS of the folded draws, which R-hat also reads, can be half of the one given.
     """
     variance, score = 2 / (9 * (groups - 1)), -NormalDist().inv_cdf(FALSE_ALARM_RATE / count)
-    quantile = (1 - variance + score * variance**0.5) ** 3
+    quantile = max((1 - variance + score * variance**0.5) ** 3, 2.0)
     return np.maximum(R_HAT_LIMIT, np.sqrt(1 + quantile * groups / ess))
 
 

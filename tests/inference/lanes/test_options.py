@@ -168,6 +168,19 @@ def test_nested_r_hat_trusts_short_sticky_chains_but_not_superchains_that_differ
     assert pg.summary(shifted)["r_hat"].item() > 1.1
 
 
+def test_plain_r_hat_among_many_chains_passes_antithetic_ones_but_not_ones_that_differ():
+    rng = np.random.default_rng(0)
+    draws = rng.normal(size=(256, 100))
+    for t in range(1, 100):  # as with NUTS, the squares mix more slowly than the values
+        draws[:, t] = -0.7 * draws[:, t - 1] + 0.51**0.5 * draws[:, t]
+
+    def problems(x):
+        return diagnostics.problems(results.to_arviz({"posterior": {"x": x}}))
+
+    assert problems(draws) == []
+    assert "R-hat is high for x" in problems(draws + 0.6 * rng.normal(size=(256, 1)))[0]
+
+
 def test_a_selection_of_chains_keeps_only_whole_superchains():
     idata = as_result(np.zeros((12, 5)), 4)
     assert results.superchains_of(idata.sel(chain=list(range(6)))) == 2

@@ -33,12 +33,13 @@ def banana():
     return m
 
 
-def test_a_lane_draws_what_the_threaded_kernel_does_from_the_same_random_numbers():
-    step, start = 0.2, np.array([1.0, 0.5])
+@pytest.mark.quick_for("diverging")
+@pytest.mark.parametrize(("step", "event"), [(0.25, "diverging"), (0.1, "reached_max_treedepth")])
+def test_a_lane_draws_what_the_threaded_kernel_does_from_the_same_random_numbers(step, event):
+    start = np.array([3.0, 4.5])
     idata = unchecked(banana(), 20, step_size=step, init={"x": start}, **PLAIN)
     positions, stats = idata["posterior"]["x"].values, idata["sample_stats"]
-    assert stats["diverging"].any()
-    assert stats["reached_max_treedepth"].any()
+    assert stats[event].any()
     assert len(np.unique(stats["n_steps"])) > 15
 
     @jax.jit
@@ -69,6 +70,7 @@ def test_a_lane_draws_what_the_threaded_kernel_does_from_the_same_random_numbers
             np.testing.assert_allclose(found[chain, draw], [*map(summary.get, names)], 1e-6, 1e-9)
 
 
+@pytest.mark.slow(optimised=False)
 def test_no_lane_waits_for_the_slowest_tree(monkeypatch):
     ticks, pace = [], fleet.Fleet._pace
     monkeypatch.setattr(fleet.Fleet, "_pace", lambda *args: (ticks.append(args[1]), pace(*args)))
@@ -102,7 +104,8 @@ def series():
     ("model", "options"),
     [
         (series, {"sampler": "nuts", "dtype": "float32", "devices": 2}),
-        (models.schools, {"sampler": "hmc"}),
+        pytest.param(models.schools, {"sampler": "hmc"}, marks=pytest.mark.slow),
+        (models.logistic, {"sampler": "nuts"}),
         (series, {"sampler": "chees", "devices": 4}),
         pytest.param(models.logistic, {"split": "data", "devices": 4}, marks=pytest.mark.slow),
     ],
@@ -118,9 +121,10 @@ def test_the_programs_export_for_cuda_with_no_callback(model, options, monkeypat
     assert "stablehlo.while" in text
     assert all("harding" in name for name in re.findall(r"custom_call @(\S+)\(", text))
     assert not re.search(r"callback\w*\(|stablehlo\.(send|recv|infeed|outfeed)", text)
-    if options.get("sampler") == "nuts":
+    if model is models.logistic:  # it does no indexing of its own
         assert "stablehlo.gather" not in text
         assert text.count('"stablehlo.scatter"') == 1  # a row of the records
+    if "dtype" in options:
         assert not re.search(r"tensor<[\dx]*x\d\d+xf64>", text)
 
 
