@@ -8,11 +8,13 @@ import optax
 import pytest
 
 import probgraph as pg
+from probgraph import distributions as dist
 from probgraph.models.attention import MultiHeadAttention
 from probgraph.models.rl import ActorLearner, CartPole, FrameStack, FrameStackMLP
 from probgraph.models.training import Trainer
 from probgraph.models.transformers import CausalLanguageModel
 
+slow = pytest.mark.slow(optimised=False)
 x, w, i = pg.matrix("x"), pg.vector("w"), pg.vector("i", "int64")
 VALUES = np.ones((6, 3)), np.ones(3), np.arange(3)
 MODEL = CausalLanguageModel(11, width=12, heads=3, layers=1, dropout=0.1, split_heads=True)
@@ -47,6 +49,7 @@ def assert_exports(call, devices=None, loops=True):
     assert (exported.platforms, exported.nr_devices) == (("cuda",), devices or 1)
     assert ("stablehlo.while" in exported.mlir_module()) == loops
     assert not callbacks_in(exported.mlir_module())
+    return exported.mlir_module()
 
 
 def recurrence(extra=pg.tanh):
@@ -85,15 +88,65 @@ def test_loops_with_their_gradients(build, devices):
     assert_exports(lambda: f(*VALUES), devices)
 
 
-def test_a_callback_in_a_loop_would_be_found():
+def regression(link=pg.tanh):
+    m, rows = pg.Model(), np.random.default_rng(0).normal(size=(91, 3))
+    slopes = m.latent("slopes", dist.Normal(0, 1), shape=3)
+    m.observe("y", dist.Normal(link(rows @ slopes), 1), rows.sum(1))
+    return m
+
+
+def hidden_walk(link=pg.tanh):
+    m = pg.Model()
+    drift = m.latent("drift", dist.Normal(0, 1))
+    walk = pg.MarkovProcess(0.0, lambda rng, x, _: rng.normal(link(x) + drift), steps=3)
+    m.observe("y", dist.Poisson(pg.exp(m.latent("walk", walk))), [0, 2, 1])
+    return m
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    for module in "nested.waves", "particles.teams":
+        monkeypatch.setattr(f"probgraph.inference.{module}.is_cpu", lambda _: False)
+
+
+def test_nested_samplings_walks(as_on_an_accelerator):
+    options = {"live_points": 800, "devices": 4}
+    text = assert_exports(lambda: pg.nested_sample(regression(), **options), 4)
+    assert "25x91x" in text or "91x25x" in text  # a device's walkers are vectorised,
+    assert "25x91x3x" not in text  # and share one copy of the data
+
+
+@pytest.mark.parametrize("devices", [None, 4])
+def test_the_particle_filter(devices):
+    def call():
+        pg.particle_filter(hidden_walk(), {"drift": 0.1}, particles=30, devices=devices)
+
+    assert "cummax" in assert_exports(call, devices)  # only a CPU resamples one by one
+
+
+def test_particle_chains(as_on_an_accelerator):
+    text = assert_exports(lambda: pg.particle_mcmc(hidden_walk(), chains=9, devices=2), 2)
+    assert "5x64x" in text  # a device's chains are vectorised
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda link: pg.function([x, w, i], recurrence(link))(*VALUES),
+        lambda link: pg.nested_sample(regression(link)),
+        lambda link: pg.particle_filter(hidden_walk(link), {"drift": 0.1}),
+    ],
+    ids=["scan", "nested", "particles"],
+)
+def test_a_callback_in_a_loop_would_be_found(call):
     on_host = pg.wrap_numpy(np.tanh, shape=lambda h: h.shape)
-    f = pg.function([x, w, i], recurrence(on_host))
-    function, examples = program_of(lambda: f(*VALUES))
+    function, examples = program_of(lambda: call(on_host))
     with jax.enable_x64(True):
-        lowered = function.trace(*examples).lower(lowering_platforms=("cuda",))
-    assert callbacks_in(lowered.as_text())
+        text = function.trace(*examples).lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.while" in text
+    assert callbacks_in(text)
     with pytest.raises((NotImplementedError, ValueError), match="callback"):
-        assert_exports(lambda: f(*VALUES))
+        assert_exports(lambda: call(on_host))
 
 
 @pytest.mark.parametrize(("block_size", "devices"), [(None, None), (4, 2)])
@@ -105,6 +158,7 @@ def test_attention_with_its_gradient(block_size, devices):
     assert_exports(lambda: f(np.ones(rows.shape, "f")), devices, loops=block_size is not None)
 
 
+@slow
 def test_generation_with_a_cache():
     prompts = pg.matrix("prompts", "int64")
     choice = {"temperature": 0.7, "top_k": 3, "end_token": 0, "rng": pg.RandomStream(0)}
@@ -112,6 +166,7 @@ def test_generation_with_a_cache():
     assert_exports(lambda: f([[1, 2]]))
 
 
+@slow
 def test_a_transformers_training_step():
     def loss(params, batch, context):
         return MODEL.loss(params, batch, rng=context.rng)
@@ -121,7 +176,7 @@ def test_a_transformers_training_step():
     assert_exports(lambda: trainer.run(1, progress=False), 2, loops=False)
 
 
-@pytest.mark.slow
+@slow
 def test_an_actor_learners_step():
     learner = ActorLearner(FrameStack(CartPole(), 1), FrameStackMLP(4, 2, depth=1))
     assert_exports(learner.trainer(optax.sgd(0.1))._advance)

@@ -16,8 +16,9 @@ from probgraph.inference.particles import cloud, metropolis, teams
 from probgraph.inference.particles.sweep import Kernel, Sweep, program_of
 from probgraph.inference.particles.target import NoisyTarget
 from tests.inference.test_particles import EXACT, STEPS, autoregression
+from tests.test_cuda_export import assert_exports
 
-CALLBACK = re.compile(r"custom_call @\w*callback")
+slow = pytest.mark.slow(optimised=False)
 
 
 def outbreak():
@@ -44,7 +45,8 @@ def filtered(devices):
     return pg.particle_filter(autoregression(), {"level": 1.0}, **options)
 
 
-@pytest.mark.parametrize("devices", [pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)] + [4])
+@slow
+@pytest.mark.parametrize("devices", [1, 2, 4])
 def test_the_filter_is_that_of_one_device(devices):
     found = filtered(devices)
     assert abs(found.log_likelihood - EXACT) < 4 * found.log_likelihood_error < 0.25
@@ -52,14 +54,15 @@ def test_the_filter_is_that_of_one_device(devices):
     assert_same_runs(found, filtered(None))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("particles", [3, 202])
+@slow
+@pytest.mark.parametrize("particles", [pytest.param(3, marks=pytest.mark.long), 202])
 def test_so_is_one_of_counts_even_with_fewer_particles_than_devices(particles):
     options = {"particles": particles, "runs": 6, "seed": 2}
     with warnings.catch_warnings(action="ignore", category=pg.SamplingWarning):
         assert_same_runs(*(pg.particle_filter(outbreak(), devices=x, **options) for x in (4, None)))
 
 
+@slow
 def test_each_device_holds_a_quarter_of_the_history():
     sweep, mesh = Sweep(autoregression()), mesh_of(4)
     (level,) = sweep.model.bind([sweep.model["level"]])
@@ -82,29 +85,17 @@ def test_resampling_all_at_once_picks_the_particle_under_each_point(count):
         np.testing.assert_array_equal(parents, np.searchsorted(np.cumsum(own), points))
 
 
-def exported(platform, function, *arguments):
-    with backend.double_precision():
-        return jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
+@slow
+def test_a_filter_of_counts_exports_for_cuda():
+    assert_exports(lambda: pg.particle_filter(outbreak(), particles=64, devices=4), 4)
 
 
-@pytest.mark.parametrize("devices", [None, 4])
-def test_the_filter_exports_for_cuda_with_no_callback_and_no_loop_over_particles(devices):
-    sweep = Sweep(outbreak())
-    program = program_of([sweep.key], sweep.run(64, devices and mesh_of(devices)))
-    arguments = [np.zeros(2, np.uint32)], program.constants
-    cuda, cpu = (exported(platform, program, *arguments) for platform in ("cuda", "cpu"))
-    assert not CALLBACK.search(cuda)
-    # Only a CPU resamples in loops.
-    assert 0 < cuda.count("stablehlo.while") < cpu.count("stablehlo.while")
-
-
-@pytest.mark.slow
-def test_chains_that_a_device_vectorises_export_and_equal_single_runs():
+@slow
+def test_chains_that_a_device_vectorises_equal_single_runs():
     target, mesh = NoisyTarget(autoregression()), mesh_of(2)
     program = program_of(*target.graphs(16))
     filters = functools.partial(teams.filters, program.body, mesh, 2)
     positions, keys = np.linspace(0, 2, 6)[:, None], np.arange(12, dtype=np.uint32).reshape(6, 2)
-    assert not CALLBACK.search(exported("cuda", filters, positions, keys, program.constants))
     with backend.double_precision():
         numbers, paths = jax.jit(filters)(positions, keys, program.constants)
         assert {x.device for x in paths.addressable_shards} == set(jax.devices()[:2])
@@ -128,23 +119,28 @@ def fit(**options):
         return pg.particle_mcmc(autoregression(), 40, **usual | options)
 
 
+on_threads = functools.cache(fit)
+
+
 def assert_same_draws(ours, theirs):
     for name in "level", "x":
         np.testing.assert_allclose(ours["posterior"][name], theirs["posterior"][name], 1e-8, 1e-10)
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("devices", [1, 2, 4])
 def test_chains_on_devices_are_those_on_threads_and_share_their_launches(devices, monkeypatch):
     sizes, usual = [], teams.TeamEstimator._run_expected
     monkeypatch.setattr(
         teams.TeamEstimator, "_run_expected", lambda x: sizes.append(len(x._expected)) or usual(x)
     )
-    assert_same_draws(fit(devices=devices), fit())
+    assert_same_draws(fit(devices=devices), on_threads())
     assert sizes[-80:] == [3] * 80
+    # The starts, the measurements of noise and the stuck chains have no launches of their own.
+    assert sum(sizes) > 2.8 * len(sizes)
 
 
-@pytest.mark.slow
+@slow
 def test_interrupted_chains_go_on_with_other_devices(tmp_path, monkeypatch):
     def step(state, plan, usual=metropolis.step):
         if state.iteration == 121:
@@ -154,4 +150,4 @@ def test_interrupted_chains_go_on_with_other_devices(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(metropolis, "step", step)
         assert fit(devices=4, checkpoint=tmp_path / "run").attrs["interrupted"]
-    assert_same_draws(fit(devices=2, checkpoint=tmp_path / "run"), fit())
+    assert_same_draws(fit(devices=2, checkpoint=tmp_path / "run"), on_threads())

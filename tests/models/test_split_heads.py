@@ -15,7 +15,7 @@ from probgraph.models.transformers import CausalLanguageModel, generate
 from tests.shares import flops_of, shapes_in
 
 rng = np.random.default_rng(0)
-slow = pytest.mark.slow
+slow = pytest.mark.slow(optimised=False)
 
 
 def heads_in_scores(called, *sides):
@@ -27,10 +27,10 @@ def heads_in_scores(called, *sides):
 @pytest.mark.parametrize(
     ("devices", "heads", "key_heads", "block_size"),
     [
-        (4, 8, 2, None),
+        pytest.param(4, 8, 2, None, marks=slow),
         (4, 6, 6, None),
-        (1, 4, 4, None),
-        (2, 3, 1, None),
+        pytest.param(1, 4, 4, None, marks=slow),
+        pytest.param(2, 3, 1, None, marks=slow),
         pytest.param(4, 6, 3, 11, marks=slow),
     ],
 )
@@ -51,6 +51,7 @@ def test_each_device_scores_its_own_heads(devices, heads, key_heads, block_size)
     assert max(heads_in_scores(f, side, side)) == 2 * -(-heads // devices)
 
 
+@slow
 @pytest.mark.parametrize("block_size", [None, pytest.param(11, marks=pytest.mark.long)])
 def test_a_layer_with_padding_and_dropout_on_a_split_batch(block_size):
     x, paddings = pg.tensor("x", (None, None, 30)), pg.matrix("paddings", "bool")
@@ -93,7 +94,7 @@ def test_a_transformer_trains_as_on_one_device():
     assert flops_of(four) < 0.45 * flops_of(one)
 
 
-@slow
+@pytest.mark.long
 def test_generation_keeps_a_share_of_the_cache_on_each_device():
     prompts, tokens = pg.matrix("prompts", "int64"), rng.integers(11, size=(5, 4))
 

@@ -44,6 +44,7 @@ class Kernel:
         self.seconds_per_call = math.inf
         self._fixed = (problem.log_likelihood, tuple(map(bool, problem.periodic)))
         self._lock = threading.Lock()
+        self._in_probit: Walk | None = None
         with backend.double_precision():
             self.data = self._on_device(tuple(problem.data))
         self.run = self._compiled(in_probit=False)
@@ -51,7 +52,8 @@ class Kernel:
     def in_probit(self) -> Walk:
         """`run` for rows and directions in probit coordinates. Few problems need it compiled."""
         with self._lock:
-            return self._compiled(in_probit=True)
+            self._in_probit = self._in_probit or self._compiled(in_probit=True)
+            return self._in_probit
 
     def _on_device(self, data: tuple[np.ndarray, ...]) -> Data:
         return jax.device_put(data)

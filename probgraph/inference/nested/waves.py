@@ -7,6 +7,7 @@ which lets several host threads launch the program at once.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,7 @@ class WaveKernel(Kernel):
     def __init__(self, problem: Problem, mesh: Mesh, usual: int) -> None:
         longest = max((max(np.shape(x), default=1) for x in problem.data), default=1)
         most = min(MOST_CPU_LANES if is_cpu(mesh) else MOST_LANES, _MOST_NUMBERS // max(longest, 1))
-        self._mesh, self._lanes = mesh, max(min(-(-usual // mesh.size), most), 1)
+        self._mesh, self._lanes = mesh, max(min(math.ceil(usual / mesh.size), most), 1)
         self.wave, self.spans_processes = self._lanes * mesh.size, mesh.is_multi_process
         super().__init__(problem)
 

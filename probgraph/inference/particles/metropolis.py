@@ -8,20 +8,29 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from probgraph.inference.mcmc.rooms import Room
 from probgraph.inference.particles.target import Estimate
 
-Estimates = Callable[[np.ndarray, np.random.Generator], Estimate]
-
 DEGREES = 5  # of the t distribution, whose tails should be heavier than the posterior's
 WALK_ACCEPTANCE = 0.15  # lower than the usual 0.234, since noise rejects proposals too
 PATIENCE = 10  # rejections in a row after which the early warm-up distrusts its estimate
 CHUNK_SECONDS = 0.05
+
+
+class Estimates(Protocol):
+    """A compiled filter, which draws the key of a run from `rng`."""
+
+    def __call__(self, position: np.ndarray, rng: np.random.Generator) -> Estimate: ...
+
+    def each(
+        self, positions: Sequence[np.ndarray], rngs: Sequence[np.random.Generator]
+    ) -> list[Estimate]:
+        """A run for each of some chains, which devices can make at once."""
 
 
 class Proposal(NamedTuple):
@@ -135,17 +144,14 @@ def step(state: State, plan: Plan) -> tuple[State, Outcome]:
     state = state._replace(iteration=state.iteration + 1, log_scale=log_scale)
     if rng.random() < chance:
         state = state._replace(position=there, estimate=estimate, rejections=0)
-    elif plan.forgets and state.rejections >= PATIENCE:
-        state = refreshed(state, plan.estimate)
     else:
         state = state._replace(rejections=state.rejections + 1)
     jump = chance * (z @ z / z.size if z.size else 2)
     return state, Outcome(chance, is_independent, jump, math.isnan(estimate.log_likelihood))
 
 
-def refreshed(state: State, estimate: Estimates) -> State:
-    """The state with a new estimate at the same position, unless every particle dies in it."""
-    new = estimate(state.position, state.rng())
+def refreshed(state: State, new: Estimate) -> State:
+    """The state with a `new` estimate from its position and `rng`, unless every particle died."""
     kept = new if new.log_density > -np.inf else state.estimate
     return state._replace(iteration=state.iteration + 1, estimate=kept, rejections=0)
 
@@ -197,6 +203,8 @@ class Chain:
 
     def _iterate(self, record: Record, plan: Plan, draw: int) -> Iterator[int]:
         self._step(record, plan, draw)
+        if self._is_stuck(plan):
+            self._refresh(plan)
         if time.perf_counter() > self._pause:
             yield draw
             self._pause = time.perf_counter() + CHUNK_SECONDS
@@ -204,3 +212,9 @@ class Chain:
     def _step(self, record: Record, plan: Plan, draw: int) -> None:
         self.state, outcome = step(self.state, plan)
         record.outcomes[draw] += np.divide(outcome, plan.thin)
+
+    def _is_stuck(self, plan: Plan) -> bool:
+        return plan.forgets and self.state.rejections > PATIENCE
+
+    def _refresh(self, plan: Plan) -> None:
+        self.state = refreshed(self.state, plan.estimate(self.state.position, self.state.rng()))

@@ -166,7 +166,7 @@ def run_chains(
         chains = [kind(mark.state) for mark in marks]
         if tuning is None:
             seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-            chains = [kind(warming.start(target, estimate, *each)) for each in zip(given, seeds)]
+            chains = [kind(state) for state in warming.start(target, estimate, given, seeds)]
             tuning = warming.untuned(chains, count)
             witness("starts")
         runner.announce("Warming up", length, tuning.history.shape[1])

@@ -15,8 +15,9 @@ from probgraph import core as pg
 from probgraph.core import backend
 from probgraph.core.batching.driver import Lanes, batch
 from probgraph.core.body import Body, every_node
+from probgraph.core.compiling.layout import laid_out, outline
 from probgraph.core.compiling.program import Program
-from probgraph.core.devices import along, placed
+from probgraph.core.devices import placed
 from probgraph.core.graph import free_variables
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
@@ -205,8 +206,7 @@ class Kernel:
         program, self._mesh = program_of(inputs, outputs), mesh
         self.executable = _compile(program.body, len(inputs), mesh)
         with backend.double_precision():
-            constants = program.constants
-            self._constants = jax.device_put(constants) if mesh is None else placed(constants, mesh)
+            self._constants = tuple(laid_out(x, mesh) for x in program.constants)
 
     def __call__(self, *values: Any) -> Sequence[jax.Array]:
         values = values if self._mesh is None else placed(values, self._mesh)
@@ -222,11 +222,8 @@ def _compile(body: Body, count: int, mesh: Mesh | None) -> jax.stages.Compiled:
     def particle_filter(values: Any, constants: Any) -> list[jax.Array]:
         return [jax.numpy.asarray(x) for x in body.lower(*values, *constants)]
 
-    copied = None if mesh is None else along(mesh, None)
     with backend.double_precision():
-        shapes = tuple(
-            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=copied) for x in body.arguments
-        )
+        shapes = tuple(outline(x, mesh) for x in body.arguments)
     examples = shapes[:count], shapes[count:]
     return backend.compile_function(particle_filter, *examples, one_kernel=True)
 

@@ -128,6 +128,11 @@ class Estimator:
     def __call__(self, position: np.ndarray, rng: np.random.Generator) -> Estimate:
         return Estimate.of(*self._kernel(position, key_from(rng), *self._data.values()))
 
+    def each(
+        self, positions: Sequence[np.ndarray], rngs: Sequence[np.random.Generator]
+    ) -> list[Estimate]:
+        return list(map(self, positions, rngs))
+
 
 def key_from(rng: np.random.Generator) -> np.ndarray:
     return rng.bit_generator.random_raw(1).view(KEY.dtype)

@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 
 from probgraph.core import backend
 from probgraph.core.body import Body
+from probgraph.core.compiling.layout import outline
 from probgraph.core.devices import along, padded_count, placed, to_host
 from probgraph.inference.particles import metropolis
 from probgraph.inference.particles.metropolis import Chain, Plan, Record
@@ -48,9 +49,15 @@ class TeamEstimator:
         return name
 
     def __call__(self, position: np.ndarray, rng: np.random.Generator) -> Estimate:
-        if (name := self.expect(position, rng)) not in self._ready:
+        return self.each([position], [rng])[0]
+
+    def each(
+        self, positions: Sequence[np.ndarray], rngs: Sequence[np.random.Generator]
+    ) -> list[Estimate]:
+        names = list(map(self.expect, positions, rngs))
+        if any(name not in self._ready for name in names):
             self._run_expected()
-        return self._ready.pop(name)
+        return [self._ready.pop(name) for name in names]
 
     def _run_expected(self) -> None:
         expected, self._expected = self._expected, {}
@@ -69,6 +76,10 @@ class TeamChain(Chain):
         plan.estimate.expect(metropolis.proposed(self.state, plan.proposal, rng)[0], rng)
         yield draw
         self._step(record, plan, draw)
+        if self._is_stuck(plan):
+            plan.estimate.expect(self.state.position, self.state.rng())
+            yield draw
+            self._refresh(plan)
 
 
 def filters(
@@ -96,9 +107,6 @@ def _compile(body: Body, mesh: Mesh, count: int, at_once: int) -> jax.stages.Com
             jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=along(mesh))
             for x in body.arguments[:2]
         ]
-        constants = tuple(
-            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=along(mesh, None))
-            for x in body.arguments[2:]
-        )
+        constants = tuple(outline(x, mesh) for x in body.arguments[2:])
     function = functools.partial(filters, body, mesh, at_once)
     return backend.compile_function(function, *own, constants, one_kernel=True)

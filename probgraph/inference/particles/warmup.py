@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from probgraph.inference.particles.metropolis import (
     Record,
     State,
 )
-from probgraph.inference.particles.target import NoisyTarget
+from probgraph.inference.particles.target import Estimate, NoisyTarget
 from probgraph.ppl import starts
 
 FIRST_PARTICLES, MOST_PARTICLES = 64, 16384
@@ -64,23 +64,46 @@ def default_length(size: int) -> int:
 def start(
     target: NoisyTarget,
     estimate: Estimates,
-    given: Mapping[Node, np.ndarray],
-    seed: np.random.SeedSequence,
-) -> State:
-    """A chain at the best of a few random positions at which the filter survives."""
-    rng, tried, found = np.random.default_rng(seed), [], []
+    given: Sequence[Mapping[Node, np.ndarray]],
+    seeds: Sequence[np.random.SeedSequence],
+) -> list[State]:
+    """Each chain at the best of a few random positions at which the filter survives."""
+    rngs = [np.random.default_rng(seed) for seed in seeds]
+    tried: list[list[_Try]] = [[] for _ in seeds]
+
+    def proposed(chain: int, attempt: int) -> np.ndarray:
+        if not target.size:
+            return np.zeros(0)
+        return np.asarray(starts.propose(target.density, given[chain], rngs[chain], attempt), float)
+
     for attempt in range(START_ATTEMPTS):
-        proposed = starts.propose(target.density, given, rng, attempt) if target.size else ()
-        position = np.asarray(proposed, float)
-        tried.append((position, estimate(position, rng)))
-        found = [each for each in tried if each[1].log_density > -np.inf]
-        if len(found) == START_CANDIDATES:
+        seeking = [i for i, own in enumerate(tried) if len(_survived(own)) < START_CANDIDATES]
+        if not seeking:
             break
-    if found:
-        best = max(found, key=lambda each: each[1].log_density)
-        return State(seed.generate_state(2, np.uint64), 0, *best)
+        positions = [proposed(chain, attempt) for chain in seeking]
+        found = estimate.each(positions, [rngs[chain] for chain in seeking])
+        for chain, each in zip(seeking, map(_Try, positions, found)):
+            tried[chain].append(each)
+    return [
+        State(seed.generate_state(2, np.uint64), 0, *_best(target, own))
+        for seed, own in zip(seeds, tried)
+    ]
+
+
+class _Try(NamedTuple):
+    position: np.ndarray
+    estimate: Estimate
+
+
+def _survived(tried: list[_Try]) -> list[_Try]:
+    return [each for each in tried if each.estimate.log_density > -np.inf]
+
+
+def _best(target: NoisyTarget, tried: list[_Try]) -> _Try:
+    if found := _survived(tried):
+        return max(found, key=lambda each: each.estimate.log_density)
     if not any(np.isfinite(each.log_prior) for _, each in tried):
-        reason = starts.blame(target.density, tried[0][0], gradient=False)
+        reason = starts.blame(target.density, tried[0].position, gradient=False)
     else:
         reason = (
             f"the filter never got past step {max(each.steps for _, each in tried)}, where every "
@@ -141,21 +164,23 @@ def _enough_particles(
     excess = variance(chains, estimator(particles)) / _MOST_VARIANCE
     if excess > 1:
         particles = min(particles * 2 ** math.ceil(math.log2(min(excess, 8))), most)
-        for chain in chains:
-            chain.state = metropolis.refreshed(chain.state, estimator(particles))
+        for chain, new in zip(chains, estimator(particles).each(*_positions_and_rngs(chains))):
+            chain.state = metropolis.refreshed(chain.state, new)
     return particles
 
 
 def variance(chains: list[Chain], estimate: Estimates) -> float:
     """The `effective_variance` at the chains' positions: the median over the chains."""
-    each = []
+    positions, rngs = _positions_and_rngs(chains)
     for chain in chains:
-        state, rng = chain.state, chain.state.rng()
-        chain.state = state._replace(iteration=state.iteration + 1)
-        repeats = range(max(_REPEATS // len(chains), 8))
-        logs = np.array([estimate(state.position, rng).log_density for _ in repeats])
-        each.append(effective_variance(logs))
-    return float(np.median(each))
+        chain.state = chain.state._replace(iteration=chain.state.iteration + 1)
+    repeats = range(max(_REPEATS // len(chains), 8))
+    logs = np.array([[run.log_density for run in estimate.each(positions, rngs)] for _ in repeats])
+    return float(np.median([effective_variance(own) for own in logs.T]))
+
+
+def _positions_and_rngs(chains: list[Chain]) -> tuple[list[np.ndarray], list[np.random.Generator]]:
+    return [chain.state.position for chain in chains], [chain.state.rng() for chain in chains]
 
 
 def effective_variance(logs: np.ndarray) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, cast
 
 import jax
@@ -56,14 +57,19 @@ def in_batches(data: Any, batch_size: int) -> list[Any]:
 def batch_axes(batch: Any, batch_axis: Any) -> list[int | None]:
     """For each array of a batch, the axis that runs over its examples, if it has one.
 
-    `batch_axis` has the batch's nesting, or stops short of it. An array with too few axes has none.
+    `batch_axis` has the batch's nesting, or stops short of it. An array with too few axes has none,
+    but an axis after the first must be found in some array that it is given for.
     """
     axes: list[int | None] = []
 
     def note(axis: Any, part: Any) -> None:
-        if axis is not None and (type(axis) is not int or axis < 0):
-            raise ValueError(f"{axis!r} is not None or a whole number of at least 0")
-        axes.extend(None if axis is None or axis >= x.ndim else axis for x in jax.tree.leaves(part))
+        ranks = [x.ndim for x in jax.tree.leaves(part)]
+        if axis is not None:
+            if isinstance(axis, bool) or not isinstance(axis, Integral) or (axis := int(axis)) < 0:
+                raise ValueError(f"{axis!r} is not None or a whole number of at least 0")
+            if axis and ranks and axis >= max(ranks):
+                raise ValueError(f"no array that it is for has an axis {axis}")
+        axes.extend(None if axis is None or axis >= rank else axis for rank in ranks)
 
     try:
         jax.tree.map(note, batch_axis, batch, is_leaf=lambda x: x is None)

@@ -14,15 +14,15 @@ from probgraph import distributions as dist
 from probgraph.core import backend
 from probgraph.core.devices import mesh_of
 from probgraph.inference import spreading
-from probgraph.inference.nested import crew, waves
+from probgraph.inference.nested import crew
 from probgraph.inference.nested.directions import directions
-from probgraph.inference.nested.from_model import problem_of
 from probgraph.inference.nested.kernel import Kernel
 from probgraph.inference.nested.moves import Controls
 from probgraph.inference.nested.problem import Problem
 from probgraph.inference.nested.waves import WaveKernel
-from probgraph.ppl.cube import CubeLikelihood
+from tests.test_cuda_export import assert_exports
 
+slow = pytest.mark.slow(optimised=False)
 SIZE, ROWS = 7, 90
 X = np.random.default_rng(0).normal(size=(ROWS, SIZE))
 Y = X.sum(1) / 2 + np.random.default_rng(1).normal(size=ROWS)
@@ -68,7 +68,7 @@ def walked(kernel, controls, in_probit=False):
     return np.asarray(table)[: int(done)], jax.tree.map(np.asarray, tally)
 
 
-@pytest.mark.parametrize("devices", [1, 2, 4])
+@pytest.mark.parametrize("devices", [pytest.param(n, marks=slow) for n in (1, 2)] + [4])
 @pytest.mark.parametrize(("count", "moves"), [(37, 0), (37, 9), (1, 9)])
 def test_waves_go_where_single_walkers_do(devices, count, moves):
     controls = Controls(count, moves, -0.7, 10**6, 123)
@@ -81,7 +81,7 @@ def test_waves_go_where_single_walkers_do(devices, count, moves):
         np.testing.assert_allclose(tally.nan_position, expected_tally.nan_position)
 
 
-@pytest.mark.slow
+@slow
 def test_and_in_probit_coordinates():
     controls = Controls(21, 9, -0.7, 10**6, 5)
     ours, theirs = (walked(kernel_on(devices, ()), controls, True) for devices in (4, None))
@@ -108,17 +108,8 @@ def test_every_device_walks_its_share_and_none_waits_for_another():
     assert not re.search("all-(gather|reduce|to-all)|collective-", program.as_text())
 
 
-@pytest.mark.parametrize("in_probit", [False, True])
-def test_it_exports_for_cuda_without_a_callback(in_probit):
-    problem, mesh, kernel = problem_of(CubeLikelihood(regression(), ())), mesh_of(4), kernel_on(4)
-    walk = functools.partial(waves.walk_in_waves, problem.log_likelihood, (), in_probit, mesh)
-    table, lines = np.zeros((2, 8, 4, SIZE + 1)), np.zeros((256, SIZE + 1))
-    with backend.double_precision():
-        export = jax.export.export(jax.jit(walk), platforms=["cuda"])
-        text = export(table, lines, kernel._blanks()[2], problem.data).mlir_module()
-    assert "stablehlo.while" in text
-    assert not re.search(r"custom_call @\w*callback", text)
-    assert f"8x{ROWS}x{SIZE}" not in text  # the lanes share one copy of the data
+def test_walks_in_probit_coordinates_export_for_cuda():
+    assert_exports(kernel_on(4).in_probit, 4)
 
 
 def test_python_likelihoods_and_unknown_devices_are_refused():
@@ -137,7 +128,7 @@ def test_an_accelerator_is_used_unasked_unless_the_model_calls_python(monkeypatc
     assert spreading.mesh_for(None, calls_host=True) is None
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("devices", [1, 2, 4])
 def test_the_evidence_is_right(devices, monkeypatch):
     moves, usual = set(), WaveKernel._run
@@ -152,7 +143,7 @@ def test_the_evidence_is_right(devices, monkeypatch):
     assert (np.abs(mean.value - exact) < 4 * mean.error).all()
 
 
-@pytest.mark.slow
+@slow
 def test_a_checkpoint_goes_on_to_the_unbroken_result_and_on_other_devices(tmp_path, monkeypatch):
     unbroken, path = fit(devices=2), tmp_path / "run"
     with monkeypatch.context() as patch:

@@ -17,6 +17,7 @@ from probgraph.models.rl import ActorLearner, CartPole, FrameStack, FrameStackML
 from probgraph.models.training import Loss, NonFiniteError, Trainer, epochs, in_batches
 from tests.shares import flops_of, shapes_in
 
+slow = pytest.mark.slow(optimised=False)
 rng = np.random.default_rng(0)
 DATA = rng.normal(size=(23, 24)), rng.normal(size=(23, 16))
 START = {"w": rng.normal(size=(24, 16))}
@@ -61,6 +62,7 @@ def test_steps_equal_numpys(devices, rows):
     assert_allclose(trainer.params["w"], w, rtol=1e-11)
 
 
+@slow
 def test_dropout_state_and_evaluation_resume_on_other_devices(tmp_path):
     alone = noisy_trainer()
     alone.run(6, evaluate_every=2, progress=False)
@@ -69,6 +71,24 @@ def test_dropout_state_and_evaluation_resume_on_other_devices(tmp_path):
         assert trainer.step == steps - 2
         trainer.run(steps, evaluate_every=2, progress=False)
     assert_same_run(trainer, alone)
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_accumulated_steps_of_a_weighted_loss_equal_numpys(devices):
+    kept = (np.arange(16) < np.array([[16], [0], [3], [1], [9]])).astype(float)
+    batches = [(DATA[0][k : k + 5], DATA[1][k : k + 5], np.roll(kept, k, 0)) for k in (0, 1)]
+
+    def loss(params, batch, context):
+        x, y, kept = batch
+        return Loss(pg.sum(kept * (x @ params["w"] - y) ** 2) / pg.sum(kept), pg.sum(kept))
+
+    with jax.enable_x64(True):  # or Optax narrows the dtype
+        optimizer = optax.MultiSteps(optax.sgd(0.1), 2, accumulator_dtype=np.float64)
+    trainer = Trainer(loss, START, optimizer, lambda _, step: batches[step], devices=devices)
+    history = trainer.run(2, progress=False)
+    gradients = [2 * x.T @ (kept * (x @ START["w"] - y)) / 29 for x, y, kept in batches]
+    assert_allclose(trainer.params["w"], START["w"] - 0.1 * np.mean(gradients, 0), rtol=1e-11)
+    assert history.training.pairs("loss")[:, 1].tolist() == [29, 29]
 
 
 @pytest.mark.parametrize("devices", [1, 4])
@@ -106,7 +126,7 @@ def test_time_first_batches_with_arrays_that_have_no_batch_axis():
     assert flops_of(four) < 0.35 * flops_of(one)
 
 
-@pytest.mark.parametrize("axis", [-1, "time", (0, 0, 0), {"x": 0}])
+@pytest.mark.parametrize("axis", [-1, 2, True, "time", (0, 0, 0), {"x": 0}])
 def test_a_batch_axis_that_does_not_fit(axis):
     with pytest.raises(ValueError, match=r"batch_axis=.* does not fit the batch"):
         Trainer(squares, START, optax.sgd(0.1), epochs(DATA, 4), batch_axis=axis)
@@ -133,7 +153,7 @@ def test_an_optimiser_that_holds_a_random_key(tmp_path):
     assert_same_run(run(4, devices=2, checkpoint=tmp_path / "run.npz"), run(4))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_actors_are_divided_among_the_devices():
     network = FrameStackMLP(4, 2, width=16, depth=1)
     learner = ActorLearner(
@@ -177,7 +197,7 @@ print(json.dumps([second.seed, resumed, second.params["w"].tolist(), draws.tolis
 """
 
 
-@pytest.mark.slow
+@slow
 def test_two_processes_train_as_one(tmp_path, pytestconfig):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
