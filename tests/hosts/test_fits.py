@@ -148,13 +148,14 @@ def test_the_command_writes_once_and_goes_on(start, tmp_path, processes):
     ("words", "written"),
     [
         ("task=forecast model=sir inference.draws=100", "report.html"),
-        ("task=compare task.models=[../m.py] report=false", "comparison.csv"),
+        ("task=compare task.models=[../m.py,../n.py] report=false", "comparison.csv"),
         ("task=train task.steps=4", "history.csv"),
         ("task=train model=characters model.text=../m.py model.context=8 task.steps=4", "best.npz"),
     ],
 )
 def test_each_task_runs_among_processes(start, tmp_path, words, written):
-    (tmp_path / "m.py").write_text(MODEL)
+    for name in "m.py", "n.py":
+        (tmp_path / name).write_text(MODEL)
     assert (under_slurm(start, *words.split(), "hydra.run.dir=run") / written).exists()
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from probgraph.core import processes
 from probgraph.core.fingerprint import fingerprint
-from probgraph.core.graph import toposort
-from probgraph.core.node import Node
+from probgraph.core.node import Node, toposort
 from probgraph.inference.checkpoints import identity
 from probgraph.ppl import Model
 from probgraph.ppl.variables import Term
