@@ -62,11 +62,6 @@ def partitioned(function: Callable[..., Any], mesh: Mesh | None) -> Callable[...
     return on_devices
 
 
-def copied(tree: Any, mesh: Mesh | None) -> Any:
-    """In traced code, results of which each device is to have a copy, as the next call expects."""
-    return devices.held(tree, mesh)
-
-
 def is_key(x: Any) -> bool:
     """Whether it is a JAX random key, which NumPy can take only as its words."""
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

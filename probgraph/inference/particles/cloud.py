@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from probgraph.core.devices import along
+from probgraph.core.devices import held
 from probgraph.core.node import Node
 from probgraph.core.ops.foreign import JaxOp
 from probgraph.core.types import FLOAT, Type
@@ -79,8 +79,8 @@ class Resample(JaxOp):
 
     def apply(self, *args: Any) -> Any:
         log_weights, u, *columns = args
-        if self.mesh is not None:
-            log_weights = _laid(_laid(log_weights, self.mesh, 0), self.mesh, None)
+        mesh = self.mesh
+        log_weights = held(held(log_weights, mesh, 0), mesh, None)
         count, top = len(log_weights), jnp.max(log_weights)
         is_dead = top == -np.inf
         weights = jnp.exp(log_weights - jnp.where(is_dead, 0, top))
@@ -96,17 +96,17 @@ class Resample(JaxOp):
                 log_weights - jnp.where(is_dead, 0, log_total),
             ),
         )
-        if (mesh := self.mesh) is None:
+        if mesh is None:
             return log_total, effective, parents, log_weights, *_taken(columns, parents)
-        parents, log_weights = _laid(_laid((parents, log_weights), mesh, None), mesh, 0)
+        parents, log_weights = held(held((parents, log_weights), mesh, None), mesh, 0)
         # States cross between devices only in the steps that resample.
         chosen = lax.cond(
             is_due,
-            lambda own: _laid(_taken(_laid(own, mesh, None), parents), mesh, 0),
+            lambda own: held(_taken(held(own, mesh, None), parents), mesh, 0),
             lambda own: own,
-            _laid(columns, mesh, 0),
+            held(columns, mesh, 0),
         )
-        return log_total, effective, parents, log_weights, *_laid(chosen, mesh, 0)
+        return log_total, effective, parents, log_weights, *held(chosen, mesh, 0)
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Lineage(JaxOp):
             if self.mesh is None:
                 return history[t, particle]
             # An index would make XLA copy the whole history to every device.
-            row = _laid(history, self.mesh, 1)[t]
+            row = held(history, self.mesh, 1)[t]
             is_it = lax.broadcasted_iota(PARENT, row.shape, 0) == particle
             return jnp.sum(jnp.where(is_it, row, 0), 0, row.dtype)
 
@@ -137,19 +137,13 @@ class Lineage(JaxOp):
             parent = entry(parents, t, child)
             return parent, tuple(entry(x, t, parent) for x in histories)
 
-        if self.mesh is not None:
-            log_weights = _laid(log_weights, self.mesh, None)
-        last = systematic(jnp.exp(log_weights), u, 1)[0]
+        last = systematic(jnp.exp(held(log_weights, self.mesh, None)), u, 1)[0]
         return lax.scan(back, last, jnp.arange(len(parents)), reverse=True)[1]
 
 
 def _taken(columns: Sequence[jax.Array], parents: jax.Array) -> list[jax.Array]:
     places = parents.astype("uint32")  # which spares the test for a negative index
     return [x.at[places].get(mode="promise_in_bounds") for x in columns]
-
-
-def _laid(arrays: Any, mesh: Mesh, axis: int | None) -> Any:
-    return lax.with_sharding_constraint(arrays, along(mesh, axis))
 
 
 def _at(x: jax.Array, i: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from probgraph.core import backend, callbacks
 from probgraph.core.compiling import layout
+from probgraph.core.devices import held
 from probgraph.models.training.checkpoints import Position
 from probgraph.models.training.data import batch_axes
 from probgraph.models.training.history import Metrics
@@ -139,7 +140,7 @@ class _Version:
             sound += jax.tree.leaves(jax.tree.map(_has_no_new_nan, outcome.state, state))
             finite = jnp.append(jnp.isfinite(squares), jnp.stack(sound))
             moved = params, outcome.state, optimizer_state, finite
-        return layout.copied((jnp.array(pairs), jnp.array(failure), moved), self._mesh)
+        return held((jnp.array(pairs), jnp.array(failure), moved), self._mesh)
 
     def _update(self, params: Any, old: Any, outcome: Outcome) -> tuple[Any, Any]:
         import optax
