@@ -6,13 +6,13 @@ import math
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core import backend, processes
+from probgraph.core import processes
 from probgraph.core.devices import Devices, mesh_of
 from probgraph.inference.mcmc.settings import Settings, check_choice
+from probgraph.inference.spreading import default_mesh, is_accelerated
 
 CHAIN_METHODS = ("auto", "threads", "vectorized")
 SPLITS = ("chains", "data")
@@ -83,17 +83,8 @@ def layout_of(
         )
     if sampler == "chees" and superchains is None:
         superchains = _usual_superchains(chains)
-    mesh = mesh_of(_first_device() if devices is None else devices)
+    mesh = default_mesh() if devices is None else mesh_of(devices)
     return Layout(mesh, split, dtype, _checked_superchains(superchains, chains))
-
-
-def is_accelerated() -> bool:
-    return _first_device()[0].platform != "cpu"
-
-
-def _first_device() -> list[Any]:
-    backend.prepare()  # before the question starts the backend
-    return jax.local_devices()[:1]
 
 
 def _name_of(dtype: Any) -> Any:

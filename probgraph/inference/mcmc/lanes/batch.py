@@ -40,8 +40,13 @@ class Stance(NamedTuple):
         """Give each lane in the mask `strays` the position and tuning of one in `hosts`."""
         source, chosen = np.arange(len(strays)), np.flatnonzero(hosts)
         source[strays] = chosen[source[strays] % len(chosen)]
-        copied = (rows[source] for rows in self[:4])
-        return Stance(*copied, np.where(strays, 0.0, self.reversals), self.metric, self.length)  # type: ignore[call-arg]
+        return self._replace(
+            positions=self.positions[source],
+            scales=self.scales[source],
+            pooled=self.pooled[source],
+            step_sizes=self.step_sizes[source],
+            reversals=np.where(strays, 0.0, self.reversals),
+        )
 
 
 class Batch:

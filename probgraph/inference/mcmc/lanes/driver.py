@@ -201,7 +201,7 @@ def _starts(
     rngs = [*map(np.random.default_rng, np.random.SeedSequence(seed).spawn(count))]
     points, lacking = np.zeros((count, target.size)), np.arange(count)
     for attempt in range(START_ATTEMPTS):
-        points[lacking] = [starts(index, rngs[index], attempt) for index in lacking]
+        points[lacking] = [starts(index, rngs[index], attempt) for index in lacking.tolist()]
         if attempt == 0:
             first = points.copy()  # later attempts stray further from what the user meant
         positions = np.repeat(points, fleet.count // count, axis=0)

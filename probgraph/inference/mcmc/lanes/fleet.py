@@ -71,7 +71,8 @@ class Fleet:
         )
         self._is_shared = any(x.process_index != jax.process_index() for x in self._mesh.devices)
 
-        evaluate, self._data = target.evaluate, target.data
+        evaluate = target.evaluate
+        self._data: tuple[Any, ...] = target.data
         if self.may_warp:
             evaluate, self._data = warps.Warped(evaluate), (*self._data, None)
         self.adopt(np.ones(target.data[0].shape), None)
@@ -139,7 +140,7 @@ class Fleet:
 
     def _blank_lanes(self, program: Ticking | Chees, seed: int | None) -> Lane:
         zero, vector = np.zeros((), self.dtype), np.zeros(self.size, self.dtype)
-        point, count = Sample(vector, vector, zero, zero), np.int32(0)
+        point, count = Sample._make((vector, vector, zero, zero)), np.int32(0)
         step, own = Step(zero, zero, zero), program.blank(point)
         lane = Lane(None, vector, np.False_, zero, step, zero, count, count, point, own)
         lanes = jax.tree.map(lambda x: np.broadcast_to(x, (self.count, *x.shape)), lane)
@@ -229,10 +230,8 @@ def _chunk(
         with jax.default_matmul_precision("highest"):  # a GPU would round float32 to 10 bits
             return program(evaluate, capacity, None if axis is None else devices.AXIS, *arguments)
 
-    if mesh is None:
-        return advance(*arguments)
-    if axis is None:
-        return jax.lax.with_sharding_constraint(advance(*arguments), devices.along(mesh, None))
+    if mesh is None or axis is None:
+        return devices.held(advance(*arguments), mesh)
     own, whole = PartitionSpec(devices.AXIS), PartitionSpec()
     specs = own, whole, whole, whole
     return jax.shard_map(advance, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)(
