@@ -95,7 +95,7 @@ def _through_loop(loop: Node, held: Mapping[int, int]) -> tuple[dict[int, int], 
     `held` gives their axis in the inputs that have them, by position.
     """
     op, order = loop.op, toposort(loop.op.body.outputs)
-    arguments = None, None, *op.body.arguments  # level with the inputs
+    arguments = *loop.inputs[:2], *op.body.arguments  # level with the inputs
     _, _, states, items = op.split_inputs(arguments)
     updates, ys, _ = op.split_outputs(op.body.outputs)
     inside = {arguments[i]: axis - (arguments[i] in set(items)) for i, axis in held.items()}

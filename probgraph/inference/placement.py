@@ -60,7 +60,7 @@ def laid_out(target: Target, mesh: Mesh, divide: bool) -> Target:
         body, axes = _divided(target.evaluate.body, mesh)
         target = target._replace(evaluate=Evaluate(body))
     with double_precision():
-        data = [
+        data: list[Any] = [
             devices.split(x, mesh, axes[i]) if i in axes else devices.placed(x, mesh)
             for i, x in enumerate(target.data)
         ]

@@ -46,7 +46,7 @@ def _carriers(node: Node) -> dict[int, float]:
         signs = {1: 1}
     elif node.op is multiply:
         factors = enumerate(map(number, node.inputs[::-1]))
-        signs = {i: factor for i, factor in factors if factor is not None and math.isfinite(factor)}
+        signs = {i: x for i, x in factors if isinstance(x, int | float) and math.isfinite(x)}
     return {i: sign * node.size / max(node.inputs[i].size, 1) for i, sign in signs.items()}
 
 
