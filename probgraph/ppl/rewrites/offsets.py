@@ -46,7 +46,7 @@ def _carriers(node: Node) -> dict[int, float]:
         signs = {1: 1}
     elif node.op is multiply:
         factors = enumerate(map(number, node.inputs[::-1]))
-        signs = {i: x for i, x in factors if isinstance(x, int | float) and math.isfinite(x)}
+        signs = {i: x.real for i, x in factors if x is not None and not x.imag and np.isfinite(x)}
     return {i: sign * node.size / max(node.inputs[i].size, 1) for i, sign in signs.items()}
 
 
