@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from probgraph.core.types import INT, ShapeError
 from probgraph.distributions import constraints, inversion, variates
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.draws import marked
-from probgraph.distributions.holders import Holder, mapped, nodes_of
+from probgraph.distributions.holders import Holder, nodes_of
 from probgraph.distributions.validity import Requirement
 
 Shape = tuple[Any, ...]  # each length is an int or a scalar node
@@ -59,7 +59,7 @@ class Parameter:
             return self  # type: ignore[return-value]
         return instance.parameters.get(self.name)
 
-    def as_argument(self) -> inspect.Parameter:
+    def _as_argument(self) -> inspect.Parameter:
         kinds = inspect.Parameter
         kind = kinds.KEYWORD_ONLY if self.keyword_only else kinds.POSITIONAL_OR_KEYWORD
         return inspect.Parameter(self.name, kind, default=self.default)
@@ -85,7 +85,7 @@ class Distribution(Holder):
     def __init_subclass__(cls) -> None:
         own = {name: x for name, x in vars(cls).items() if isinstance(x, Parameter)}
         cls._declared = own or cls._declared
-        cls._signature = inspect.Signature([x.as_argument() for x in cls._declared.values()])
+        cls._signature = inspect.Signature([x._as_argument() for x in cls._declared.values()])
         # What help() shows, unless the family spells out its own arguments.
         is_generic = cls.__init__ is Distribution.__init__
         cls.__signature__ = cls._signature if is_generic else None  # type: ignore[attr-defined]
@@ -93,7 +93,7 @@ class Distribution(Holder):
     def __init__(self, *args: ArrayLike, **kwargs: ArrayLike) -> None:
         self.parameters: dict[str, Any] = {**self._parts(), **self._bind(args, kwargs)}
         self._settle()
-        for requirement in self.requirements:
+        for requirement in self._requirements:
             requirement.enforce(type(self).__name__)
 
     def _settle(self) -> None:
@@ -209,22 +209,12 @@ class Distribution(Holder):
         return len(self.event_shape)
 
     @property
-    def nodes(self) -> list[Node]:
-        """The distinct nodes that it is built on, with those of nested distributions."""
-        return nodes_of(self)
-
-    def rebuilt(self, replacements: Mapping[Node, Node]) -> Self:
-        """The same distribution, with some of its `nodes` replaced."""
-        return mapped(self, Node, lambda x: replacements.get(x, x))
-
-    @property
     def _dtype(self) -> np.dtype:
         """The floats that it computes in."""
         return self._zero.dtype
 
     @functools.cached_property
-    def requirements(self) -> list[Requirement]:
-        """The conditions that the distribution's own parameters must meet."""
+    def _requirements(self) -> list[Requirement]:
         found = []
         for name, x in self.parameters.items():
             if isinstance(x, Node):
@@ -237,16 +227,9 @@ class Distribution(Holder):
     def log_prob(self, value: ArrayLike) -> Node:
         """The log density or mass: -inf outside the support, or where a parameter is invalid."""
         x = self._as_value(value)
-        inside = self.log_prob_inside(x)
+        inside = log_prob_inside(self, x)
         outside = pg.where(pg.any(pg.isnan(x), last_axes(self.event_dim)), math.nan, -math.inf)
         return pg.where(self.support.contains(x), inside, outside)
-
-    def log_prob_inside(self, value: ArrayLike) -> Node:
-        """`log_prob` for a value that is known to be in the support, without that check."""
-        x = self._as_value(value)
-        shape = pg.broadcast_shapes(self.batch_shape, x.shape[: x.ndim - self.event_dim])
-        result, _ = promote(self._log_prob(x), x)
-        return pg.broadcast_to(self._guarded(result, -math.inf), shape)
 
     def sample(self, rng: Keys, shape: ShapeLike = ()) -> Node:
         """Draws of shape `shape + batch_shape + event_shape`, from a `RandomStream`.
@@ -269,7 +252,7 @@ class Distribution(Holder):
         value = pg.broadcast_to(self._sample(rng, shape), shape + self.event_shape)
         if self.support.is_discrete:
             value = pg.astype(value, INT)
-        for holds, rule, _ in self.requirements:
+        for holds, rule, _ in self._requirements:
             if not holds.is_constant:
                 value = require(value, pg.all(holds), f"in {type(self).__name__}, {rule}")
         return marked(value, self)
@@ -312,23 +295,19 @@ class Distribution(Holder):
         q, _ = promote(as_float(q), self._zero)
         return self._checked_quantile(1 - q, q)
 
-    def typical_range(self) -> Pair | None:
-        """Cheap bounds on roughly the central two thirds of the mass, or None if there are none."""
-        return self._typical_range()
-
     def _as_value(self, value: ArrayLike) -> Node:
         return as_events(value, self.event_shape, type(self).__name__)
 
     @property
     def _zero(self) -> Node:
         """Zero in the parameters' common type, which is weak if all of theirs are."""
-        kinds = (pg.constant(np.zeros((), x.dtype)) for x in self.nodes if not x.type.weak)
+        kinds = (pg.constant(np.zeros((), x.dtype)) for x in nodes_of(self) if not x.type.weak)
         return promote(0.0, *kinds)[0]
 
     def _summary(self, result: ArrayLike, event_shape: Shape) -> Node:
         result, _ = promote(result, self._zero)
         result = pg.broadcast_to(result, self.batch_shape + event_shape)
-        for holds, _, _ in self.requirements:
+        for holds, _, _ in self._requirements:
             if not holds.is_constant:
                 result = pg.where(
                     pg.expand_dims(holds, last_axes(len(event_shape))), result, math.nan
@@ -368,13 +347,32 @@ class Distribution(Holder):
 
     def _guarded(self, result: Node, otherwise: float) -> Node:
         """`result` where the parameters are valid. It has the batch's axes last."""
-        watched = [r.holds for r in self.requirements if not r.holds.is_constant]
+        watched = [r.holds for r in self._requirements if not r.holds.is_constant]
         if not watched:
             return result
         return GUARD(functools.reduce(pg.logical_and, watched), result, otherwise)
 
     def _lacks(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} does not define {what}.")
+
+
+def log_prob_inside(distribution: Distribution, value: ArrayLike) -> Node:
+    """`log_prob` for a value that is known to be in the support, without that check."""
+    x = distribution._as_value(value)
+    batch = x.shape[: x.ndim - distribution.event_dim]
+    shape = pg.broadcast_shapes(distribution.batch_shape, batch)
+    result, _ = promote(distribution._log_prob(x), x)
+    return pg.broadcast_to(distribution._guarded(result, -math.inf), shape)
+
+
+def typical_range(distribution: Distribution) -> Pair | None:
+    """Cheap bounds on roughly the central two thirds of the mass, or None if there are none."""
+    return distribution._typical_range()
+
+
+def requirements_of(distribution: Distribution) -> list[Requirement]:
+    """The conditions that a distribution's own parameters must meet."""
+    return distribution._requirements
 
 
 def as_float(value: ArrayLike) -> Node:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from probgraph.core.batching.driver import Lanes, batch_op
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import Mark
-from probgraph.distributions.holders import mapped
+from probgraph.distributions.holders import mapped, nodes_of
 
 if TYPE_CHECKING:
     from probgraph.distributions.distribution import Distribution
@@ -42,7 +42,7 @@ class Draw(Mark):
 
 def marked(value: Node, distribution: Distribution) -> Node:
     """`value`, marked as a draw from `distribution`."""
-    slots = {x: _Slot(i) for i, x in enumerate(distribution.nodes, 1)}
+    slots = {x: _Slot(i) for i, x in enumerate(nodes_of(distribution), 1)}
     return Draw(mapped(distribution, Node, slots.__getitem__, settle=False))(value, *slots)
 
 

@@ -55,7 +55,7 @@ class GaussianVector(Distribution):
         """`value`, with the entries that are not `observed` drawn given those that are."""
         x, mask = self._with_gaps(value, observed)
         filled = pg.where(mask, x, self._completed(rng, x, mask))
-        for holds, rule, _ in self.requirements:
+        for holds, rule, _ in self._requirements:
             filled = require(filled, pg.all(holds), f"in {type(self).__name__}, {rule}")
         return filled
 

@@ -185,10 +185,10 @@ class HiddenMarkovModel(StateSpace):
     @property
     def _has_marginals(self) -> bool:
         entries = self._entries
-        return isinstance(entries, GaussianVector) and getattr(entries, "is_gaussian", True)
+        return isinstance(entries, GaussianVector) and getattr(entries, "_is_gaussian", True)
 
     @property
-    def gap_rank(self) -> int:
+    def _gap_rank(self) -> int:
         return 0 if self._has_marginals else self._entries.event_dim
 
     def _time_axis(self, batch_rank: int) -> int:

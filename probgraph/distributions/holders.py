@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from probgraph.core.node import Node
+
+T = TypeVar("T")
 
 
 class Holder:
@@ -51,6 +53,11 @@ def nodes_of(item: Any) -> list[Node]:
     found: dict[Node, None] = {}
     mapped(item, Node, found.setdefault, settle=False)
     return list(found)
+
+
+def rebuilt(item: T, replacements: Mapping[Node, Node]) -> T:
+    """A copy of `item` with some of the nodes that it holds replaced."""
+    return mapped(item, Node, lambda x: replacements.get(x, x))
 
 
 def _may_hold_nodes(item: Any) -> bool:

@@ -9,6 +9,7 @@ from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.incomplete import implicit
 from probgraph.core.thresholds import threshold
+from probgraph.distributions.holders import nodes_of, rebuilt
 
 if TYPE_CHECKING:
     from probgraph.distributions.distribution import Distribution
@@ -28,7 +29,7 @@ def quantile(distribution: Distribution, lower: Node, upper: Node) -> Node:
     shape = pg.broadcast_shapes(distribution.batch_shape, lower.shape, upper.shape)
     is_lower = pg.broadcast_to(lower < upper, shape)
     target = pg.log(pg.where(is_lower, lower, upper))
-    fixed = distribution.rebuilt({x: pg.stop_gradient(x) for x in _varying(distribution)})
+    fixed = rebuilt(distribution, {x: pg.stop_gradient(x) for x in _varying(distribution)})
     guess = fixed._quantile_guess(pg.stop_gradient(lower), pg.stop_gradient(upper))
     root = _search(fixed, is_lower, pg.stop_gradient(target), guess)
     return root if distribution.support.is_discrete else _tied(root, distribution, is_lower, target)
@@ -40,14 +41,14 @@ def reparameterised(draw: Node, distribution: Distribution) -> Node:
 
 
 def _varying(distribution: Distribution) -> list[Node]:
-    return [x for x in distribution.nodes if x.type.is_inexact and not x.is_constant]
+    return [x for x in nodes_of(distribution) if x.type.is_inexact and not x.is_constant]
 
 
 def _tied(root: Node, distribution: Distribution, is_lower: Node, target: Node) -> Node:
     nodes = _varying(distribution)
 
     def miss(x: Node, target: Node, *others: Node) -> Pair:
-        return _miss(distribution.rebuilt(dict(zip(nodes, others))), is_lower, target, x)
+        return _miss(rebuilt(distribution, dict(zip(nodes, others))), is_lower, target, x)
 
     return implicit(root, miss, [target, *nodes])
 

@@ -12,7 +12,13 @@ from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.stirling import LOG_SQRT_2PI
 from probgraph.core.types import ShapeError
 from probgraph.distributions import constraints, variates
-from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.distribution import (
+    Distribution,
+    Pair,
+    Parameter,
+    Shape,
+    log_prob_inside,
+)
 from probgraph.distributions.elliptical import MultivariateNormal
 from probgraph.distributions.gaussian_vector import (
     NORMAL_ENTROPY,
@@ -162,7 +168,7 @@ class AR(GaussianVector):
         p, init = self._order, self.init_dist
         z = (x[..., p:] - self._forecasts(x)) / self.sigma[..., None]
         is_free = init.support in (constraints.real, constraints.real_vector)
-        first = (init.log_prob_inside if is_free else init.log_prob)(x[..., :p])
+        first = log_prob_inside(init, x[..., :p]) if is_free else init.log_prob(x[..., :p])
         later = pg.sum(standard_log_prob(z), -1) - self.steps * pg.log(self.sigma)
         return self._over_init(first, first.shape[:-1]) + later
 
@@ -212,12 +218,12 @@ class AR(GaussianVector):
         return first + self.steps * (NORMAL_ENTROPY + pg.log(self.sigma))
 
     @property
-    def is_gaussian(self) -> bool:
+    def _is_gaussian(self) -> bool:
         return isinstance(self.init_dist, Normal | MultivariateNormal)
 
     @property
     def _innovations(self) -> Innovations:
-        if not self.is_gaussian:
+        if not self._is_gaussian:
             raise self._lacks("gaps unless init_dist is Normal or MultivariateNormal")
         p, batch, sigma = self._order, self.batch_shape, self.sigma[..., None]
         factor = cholesky(self._init_covariance)

@@ -40,7 +40,7 @@ class StateSpace(Distribution):
 
     Attributes:
         time_varying: The parameters that have an axis of time, between batch axes and their own.
-        gap_rank: How many trailing axes of a value can be missing only as a whole.
+        _gap_rank: How many trailing axes of a value can be missing only as a whole.
     """
 
     _ranks: dict[str, int]  # how many axes of its own each parameter has
@@ -53,7 +53,7 @@ class StateSpace(Distribution):
             raise ValueError(f"time_varying may name some of {allowed}, but not {unknown[0]!r}.")
 
     @property
-    def gap_rank(self) -> int:
+    def _gap_rank(self) -> int:
         return 0
 
     def _batch_shapes(self) -> Iterator[Shape]:
@@ -63,9 +63,9 @@ class StateSpace(Distribution):
             yield shape[: max(len(shape) - rank, 0)]
 
     @functools.cached_property
-    def requirements(self) -> list[Requirement]:
+    def _requirements(self) -> list[Requirement]:
         """A condition on a parameter that varies must hold at every step."""
-        each = super().requirements
+        each = super()._requirements
         return [_at_all_times(x) if x.operands.keys() & self.time_varying else x for x in each]
 
     def _fitted(self, name: str, x: Node, shape: Shape, own: Shape) -> Node:
@@ -135,7 +135,7 @@ class StateSpace(Distribution):
         return pg.zeros(shape, self._dtype), pg.zeros(shape, bool)
 
     def _if_valid(self, result: Node) -> Node:
-        for holds, rule, _ in self.requirements:
+        for holds, rule, _ in self._requirements:
             result = require(result, pg.all(holds), f"in {type(self).__name__}, {rule}")
         return result
 

@@ -18,8 +18,9 @@ from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.shapes import ShapeLike, as_lengths
 from probgraph.distributions import variates
-from probgraph.distributions.distribution import Distribution, as_float
+from probgraph.distributions.distribution import Distribution, as_float, requirements_of
 from probgraph.distributions.draws import marked
+from probgraph.distributions.holders import rebuilt
 from probgraph.distributions.validity import Requirement
 
 
@@ -240,9 +241,11 @@ def _up_to_limit(
     stand_in = placeholder(value.type)
     strict = build(stand_in)
     rule.enforce(type(strict).__name__)
-    distribution = strict.rebuilt({stand_in: value})
-    others = (r for r in strict.requirements if all(x is not stand_in for x in r.operands.values()))
-    distribution.requirements = [*others, rule]
+    distribution = rebuilt(strict, {stand_in: value})
+    others = (
+        r for r in requirements_of(strict) if all(x is not stand_in for x in r.operands.values())
+    )
+    distribution._requirements = [*others, rule]
     return distribution
 
 

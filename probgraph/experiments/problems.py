@@ -12,6 +12,7 @@ import numpy as np
 
 import probgraph as pg
 from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Observed
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ class Problem:
 
     def data_hash(self) -> str | None:
         """SHA-256 of the observed values in order, less the gaps, as little-endian doubles."""
-        values = [np.asarray(x.value, "<f8").ravel() for x in self.model.variables(Observed)]
+        values = [np.asarray(x.value, "<f8").ravel() for x in variables_of(self.model, Observed)]
         present = b"".join(x[~np.isnan(x)].tobytes() for x in values)
         return hashlib.sha256(present).hexdigest() if values else None
 

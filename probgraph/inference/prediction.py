@@ -17,6 +17,7 @@ from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference import results
 from probgraph.ppl import Model, checks, restricted
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.setting import Setting
 from probgraph.ppl.simulation import Simulation
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Variable
@@ -45,7 +46,7 @@ def sample_prior(
     choose = _chooser(var_names, lambda simulation: list(simulation.values))
     arrays, _ = _simulate(setting, None, (1, int(draws)), seed, choose)
     _warn_of_weights(model)
-    observed = {x.name for x in model.variables(Observed)}
+    observed = {x.name for x in variables_of(model, Observed)}
     groups = {
         "prior": {name: x for name, x in arrays.items() if name not in observed},
         "prior_predictive": {name: x for name, x in arrays.items() if name in observed},
@@ -83,7 +84,7 @@ def sample_predictive(
         `drawn` name the variables that were treated in each way.
     """
     _require_model(model)
-    observed = {x.name for x in model.variables(Observed)}
+    observed = {x.name for x in variables_of(model, Observed)}
 
     def default(simulation: Simulation) -> list[str]:
         is_new = data or coords or redraw
@@ -112,14 +113,14 @@ def _simulate(
 ) -> tuple[dict[str, np.ndarray], Simulation]:
     """The chosen variables with the axes (chain, draw) in front, and how they were made."""
     rng, count = RandomStream(seed), int(np.prod(size))
-    latents = [] if posterior is None else setting.model.variables(Latent)
+    latents = [] if posterior is None else variables_of(setting.model, Latent)
     inputs = {x.name: pg.tensor(x.name, (count, *x.shape), x.node.dtype) for x in latents}
     made: list[tuple[Simulation, list[str]]] = []
 
     def step(_: None, fitted: dict[str, Node]) -> tuple[None, list[Node]]:
         simulation = Simulation(setting, rng, None if posterior is None else fitted)
         names = choose(simulation)
-        for x in setting.model.variables(Latent, Observed, Deterministic):
+        for x in variables_of(setting.model, Latent, Observed, Deterministic):
             if x.name in names and x.name not in simulation.reused:
                 with checks.about(x.label):
                     setting.refuse_old_positions(x)
@@ -166,7 +167,7 @@ def _posterior_of(model: Model, idata: Any) -> dict[str, np.ndarray]:
             "idata must be a result with a posterior group, such as pg.sample returns."
         )
     rows = {}
-    for x in model.variables(Latent):
+    for x in variables_of(model, Latent):
         if x.name not in stored:
             continue
         array = stored[x.name].transpose(*results.SAMPLE_DIMS, ...)
@@ -193,13 +194,13 @@ def _to_arviz(
     is_as_fitted = not setting.given and not setting.labelled
     observed = {
         x.name: setting.given.get(x.name, x.value).copy()
-        for x in model.variables(Observed)
+        for x in variables_of(model, Observed)
         if is_as_fitted or x.name in setting.given
     }
     known = {name: x.copy() for name, x in setting.data.items()}
     return results.to_arviz(
         groups | {"observed_data": observed, "constant_data": known},
-        dims={x.name: x.dims for x in model.variables(Variable)},
+        dims={x.name: x.dims for x in variables_of(model, Variable)},
         coords={**model.coords, **setting.coords, **labels},
         attrs=attrs,
     )
@@ -207,10 +208,10 @@ def _to_arviz(
 
 def _warn_of_weights(model: Model) -> None:
     """Say which parts of the joint density drawing in turn leaves out."""
-    latents = {x.node for x in model.variables(Latent)}
-    gaps = {x.gaps for x in model.variables(Observed)}
-    ignored = [x.label for x in model.variables(Factor)]
-    for x in model.variables(Latent):
+    latents = {x.node for x in variables_of(model, Latent)}
+    gaps = {x.gaps for x in variables_of(model, Observed)}
+    ignored = [x.label for x in variables_of(model, Factor)]
+    for x in variables_of(model, Latent):
         prior, rest = restricted.narrowed(x.distribution, x.restriction)
         is_even = prior is x.distribution and (
             rest is None or restricted.is_sorted_draw(prior, rest)
@@ -227,7 +228,7 @@ def _warn_of_weights(model: Model) -> None:
 def _require_model(model: object) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a probgraph.Model, not {model!r}.")
-    if not model.variables(Latent, Observed, Deterministic):
+    if not variables_of(model, Latent, Observed, Deterministic):
         raise ValueError("There is nothing to simulate: the model has no variables.")
 
 

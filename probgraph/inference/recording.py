@@ -19,6 +19,7 @@ from probgraph.core.rewrites.phases import optimise
 from probgraph.inference import memory, results
 from probgraph.inference.mcmc.tree import read
 from probgraph.ppl.density import Density
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.missing import scored_labels
 from probgraph.ppl.rewrites.precomputing import precompute_data
 from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Variable
@@ -43,13 +44,13 @@ class Recorder:
         self, density: Density, var_names: str | Sequence[str] | None, log_likelihood: bool
     ) -> None:
         self._model = model = density.model
-        kept = chosen(model.variables(Latent, Deterministic), var_names)
+        kept = chosen(variables_of(model, Latent, Deterministic), var_names)
         nodes = {("posterior", x.name): x.node for x in kept}
         self._posterior_count = len(nodes)
         if log_likelihood:
-            nodes |= {("log_likelihood", x.name): x.log_prob for x in model.variables(Observed)}
+            nodes |= {("log_likelihood", x.name): x.log_prob for x in variables_of(model, Observed)}
         self._keys = list(nodes)
-        outputs = model.bind(list(nodes.values()))
+        outputs = bind(model, list(nodes.values()))
         # A row is a position, and a uniform number for each discrete entry that is drawn again.
         end = density.position.size
         row = tensor("row", end + sum(x.value.size for x in density.summed))
@@ -110,11 +111,11 @@ class Recorder:
             groups[group][name] = draws
         model = self._model
         groups["sample_stats"] = stats
-        groups["observed_data"] = {x.name: x.value.copy() for x in model.variables(Observed)}
-        groups["constant_data"] = {x.name: x.value.copy() for x in model.variables(Data)}
-        dims = {x.name: x.dims for x in model.variables(Variable)}
+        groups["observed_data"] = {x.name: x.value.copy() for x in variables_of(model, Observed)}
+        groups["constant_data"] = {x.name: x.value.copy() for x in variables_of(model, Data)}
+        dims = {x.name: x.dims for x in variables_of(model, Variable)}
         coords = dict(model.coords)
-        for x in model.variables(Observed):
+        for x in variables_of(model, Observed):
             if x.scored is not None:  # what is missing has no likelihood, so it has no place either
                 dims[f"log_likelihood/{x.name}"] = (dim := f"{x.name}_observed",)
                 coords[dim] = scored_labels(x, model.coords)

@@ -24,6 +24,7 @@ from probgraph.inference.recording import Recorder
 from probgraph.inference.target import Target, target_of
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import Density
+from probgraph.ppl.ledger import checked_values
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -200,8 +201,8 @@ def _given(
     counted = (groups, "superchains") if groups else (settings.chains, "chains")
     inits = arguments.init_by_chain(init, *counted)
     if inits is init:
-        return [model.checked_values(each) for each in inits]
-    return [model.checked_values(inits[0])] * len(inits)
+        return [checked_values(model, each) for each in inits]
+    return [checked_values(model, inits[0])] * len(inits)
 
 
 def _sampling(

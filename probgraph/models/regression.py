@@ -20,6 +20,7 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.inference import results
 from probgraph.models.priors import Priors, replaced
 from probgraph.ppl import Model, checks
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Observed
 
 if TYPE_CHECKING:
@@ -151,7 +152,7 @@ def _coefficients(
     model: Model, x: np.ndarray, left: np.ndarray, right: np.ndarray, scales: list[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the variance of each term's coefficient, for each draw of the scales."""
-    y = model.variables(Observed)[0].value
+    y = variables_of(model, Observed)[0].value
     x, y = x[~np.isnan(y)], y[~np.isnan(y)]
     columns = np.column_stack([y - y.mean(), x, x[:, left] * x[:, right]])
 

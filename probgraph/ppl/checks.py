@@ -14,6 +14,7 @@ from probgraph.core.node import Node, toposort
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.atoms import WithAtoms
 from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.distribution import requirements_of
 from probgraph.distributions.validity import Requirement
 
 # Puts values in for some of a graph's leaves.
@@ -67,7 +68,7 @@ def refuse_nan_arrays(graph: Node) -> None:
 
 def require_valid_parameters(distribution: Distribution, bind: Bind) -> None:
     """Refuse parameters that are invalid, as far as `bind` makes them constant."""
-    for holds, rule, operands in distribution.requirements:
+    for holds, rule, operands in requirements_of(distribution):
         holds, *values = bind([holds, *operands.values()])
         Requirement(holds, rule, dict(zip(operands, values))).enforce(type(distribution).__name__)
     for part in distribution.parameters.values():

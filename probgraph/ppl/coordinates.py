@@ -15,8 +15,10 @@ from probgraph.core.types import FLOAT, ShapeError, Type
 from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.bijectors import Bijector, biject_to
 from probgraph.distributions.constraints import Constraint, Interval
+from probgraph.distributions.distribution import typical_range
 from probgraph.ppl import checks
 from probgraph.ppl.centring import location_and_scale
+from probgraph.ppl.ledger import bind
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Latent
 
@@ -49,18 +51,18 @@ def coordinates_of(latent: Latent, model: Model) -> Coordinates:
         bijector = _bijector(latent.distribution.support, latent.restriction)
         free = placeholder(Type(bijector.inverse_shape(latent.shape), FLOAT), latent.name)
         forward, log_det = bijector.forward_and_log_det(free)
-        ends = latent.distribution.typical_range() or ()
+        ends = typical_range(latent.distribution) or ()
         typical = [bijector.inverse(pg.broadcast_to(end, latent.shape)) for end in ends]
         graphs = [latent.node, forward, pg.sum(log_det), bijector.inverse(latent.node), *typical]
-        value, forward, log_det, inverse, *typical = model.bind(graphs, keep=[free])
+        value, forward, log_det, inverse, *typical = bind(model, graphs, keep=[free])
         if not all(x.type.is_inexact for x in free_variables([forward])):
             raise ValueError("Its bounds cannot depend on a discrete latent.")
         if not all(x.type.is_inexact for x in free_variables(typical)):
             typical = []  # a discrete latent has no start to go by
         if forward.shape != latent.shape:
             raise ShapeError(f"Its bounds have shape {forward.shape}, but it has {latent.shape}.")
-    frame = model.bind(
-        location_and_scale(latent.distribution) if latent.restriction is None else []
+    frame = bind(
+        model, location_and_scale(latent.distribution) if latent.restriction is None else []
     )
     return Coordinates(latent, value, free, forward, log_det, inverse, optimise(typical), frame)
 

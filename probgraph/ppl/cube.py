@@ -11,10 +11,13 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph import evaluate, free_variables, substitute
 from probgraph.core.node import Node
+from probgraph.distributions.distribution import log_prob_inside
+from probgraph.distributions.holders import nodes_of
 from probgraph.ppl import checks, enumeration
 from probgraph.ppl.cube_coordinates import CubeMap, by_reference, exact_or_by_reference
 from probgraph.ppl.cube_faults import invalid_prior, undefined_parameters
 from probgraph.ppl.density import Density, Parts
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.model import Model
 from probgraph.ppl.proper import Proper, proper_prior
 from probgraph.ppl.variables import Factor, Latent, Observed, Term
@@ -47,13 +50,13 @@ class CubeLikelihood(Density):
 
     def _parts(self) -> Parts:
         model, priors = self.model, self._priors
-        gaps = {x.gaps for x in model.variables(Observed)}
-        for latent in model.variables(Latent):
+        gaps = {x.gaps for x in variables_of(model, Observed)}
+        for latent in variables_of(model, Latent):
             if latent not in gaps:
                 with checks.about(latent.label):
                     priors[latent] = proper_prior(latent, model)
         terms, summed = _likelihood(model, priors)
-        for latent in model.variables(Latent):
+        for latent in variables_of(model, Latent):
             if latent in gaps:  # the observed variable scores them, so their own density is 1
                 self._maps.append(by_reference(latent, model, None))
             elif all(latent is not x.latent for x in summed):
@@ -75,8 +78,8 @@ class CubeLikelihood(Density):
     def _with_faults(self, total: Node) -> Node:
         """The total, or NaN where a parameter is NaN, or one of a summed prior is invalid."""
         model, summed = self.model, frozenset(x.value for x in self.summed)
-        holed = [x for x in model.variables(Observed) if np.isnan(x.value).any()]
-        whole = [x for x in model.variables(Observed) if x not in holed]
+        holed = [x for x in variables_of(model, Observed) if np.isnan(x.value).any()]
+        whole = [x for x in variables_of(model, Observed) if x not in holed]
         # At a gap in the data a parameter may well be NaN, and then does no harm.
         if faults := undefined_parameters(model, holed, summed):
             total = pg.where(total == -math.inf, total + self._sum_of(faults), total)
@@ -104,18 +107,18 @@ def _likelihood(
     model: Model, priors: dict[Latent, Proper]
 ) -> tuple[dict[Term, Node], list[enumeration.Summed]]:
     """The bound observations and factors, with as many latents summed out of them as can be."""
-    scored: list[Term] = [*model.variables(Observed, Factor)]
-    terms = dict(zip(scored, model.bind([x.log_prob for x in scored])))
+    scored: list[Term] = [*variables_of(model, Observed, Factor)]
+    terms = dict(zip(scored, bind(model, [x.log_prob for x in scored])))
     best: tuple[dict[Term, Node], list[enumeration.Summed]] = terms, []
     needed: set[Node] = set()  # the values that some map from the cube depends on
     for latent, (prior, _) in reversed(priors.items()):
-        (value,) = model.bind([latent.node])
+        (value,) = bind(model, [latent.node])
         if prior.support.is_discrete and value not in needed:
-            tried: dict[Term, Node] = {latent: prior.log_prob_inside(value), **terms}
+            tried: dict[Term, Node] = {latent: log_prob_inside(prior, value), **terms}
             try:
                 best, terms = enumeration.sum_out_all(model, tried, MOST_CHOICES), tried
                 continue
             except enumeration.NotSummableError:
                 pass
-        needed.update(free_variables(prior.nodes))
+        needed.update(free_variables(nodes_of(prior)))
     return best

@@ -12,9 +12,11 @@ from probgraph.core.node import Node
 from probgraph.distributions import Distribution
 from probgraph.distributions.atoms import has_atoms
 from probgraph.distributions.cube import Cube, from_cube, ordered_from_cube
+from probgraph.distributions.distribution import log_prob_inside
 from probgraph.distributions.monotone import is_box
 from probgraph.ppl.coordinates import Coordinates, coordinates_of, flat
 from probgraph.ppl.cube_faults import invalid_prior
+from probgraph.ppl.ledger import bind
 from probgraph.ppl.model import Model
 from probgraph.ppl.proper import Proper
 from probgraph.ppl.variables import Latent
@@ -58,7 +60,7 @@ def by_reference(latent: Latent, model: Model, prior: Distribution | None) -> Cu
         if low is None or high is None or not is_box(prior.support):
             raise ValueError("Its prior has no map from the unit cube. Define its _log_tails.")
         value = from_cube(even := dist.DiscreteUniform(low, high), cube, latent.shape)
-        ratio = pg.sum(prior.log_prob(value)) - pg.sum(even.log_prob_inside(value))
+        ratio = pg.sum(prior.log_prob(value)) - pg.sum(log_prob_inside(even, value))
         return _joined(latent, model, cube, value, ratio)
 
     block = coordinates_of(latent, model)
@@ -68,7 +70,7 @@ def by_reference(latent: Latent, model: Model, prior: Distribution | None) -> Cu
     log_prior = (dist.Flat() if prior is None else prior).log_prob(value)
     # Far out in the reference's tails the value rounds to an end of its range, or overflows.
     log_prior = pg.where(pg.isfinite(log_prior), log_prior, -math.inf)
-    log_reference = reference.log_prob_inside(free)
+    log_reference = log_prob_inside(reference, free)
     ratio = pg.sum(log_prior) + log_det - pg.sum(log_reference)
     if prior is None or prior.event_dim:
         return _joined(latent, model, cube, value, ratio)
@@ -91,7 +93,7 @@ def _joined(
     latent: Latent, model: Model, cube: Cube, value: Node, ratio: Node, ratios: Node | None = None
 ) -> CubeMap:
     """The map on one flat vector of coordinates."""
-    (leaf,), used = model.bind([latent.node]), cube.used_by([value])
+    (leaf,), used = bind(model, [latent.node]), cube.used_by([value])
     free, pieces = flat(list(used), latent.name)
     value = pg.astype(pg.broadcast_to(value, latent.shape), leaf.dtype)
     value, ratio = substitute([value, ratio], pieces)

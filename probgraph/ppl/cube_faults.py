@@ -11,7 +11,9 @@ from probgraph.core.node import Node
 from probgraph.core.ops.elementwise import SELECT
 from probgraph.core.ops.indexing import Index
 from probgraph.distributions import Distribution
+from probgraph.distributions.distribution import requirements_of
 from probgraph.distributions.validity import Requirement
+from probgraph.ppl.ledger import bind
 from probgraph.ppl.model import Model
 from probgraph.ppl.proper import parts_of
 from probgraph.ppl.variables import Observed
@@ -38,7 +40,7 @@ def undefined_parameters(
         for r in _requirements(each.distribution)
         for x in r.operands.values()
     ]
-    watched = (part for x in model.bind(operands) for part in _chosen_from(x, summed))
+    watched = (part for x in bind(model, operands) for part in _chosen_from(x, summed))
     return [
         pg.where(pg.isnan(x), math.nan, 0.0)
         for x in dict.fromkeys(watched)
@@ -47,7 +49,7 @@ def undefined_parameters(
 
 
 def _requirements(distribution: Distribution) -> list[Requirement]:
-    return [each for part in parts_of(distribution) for each in part.requirements]
+    return [each for part in parts_of(distribution) for each in requirements_of(part)]
 
 
 def _chosen_from(node: Node, summed: frozenset[Node]) -> Iterator[Node]:

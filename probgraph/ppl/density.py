@@ -21,6 +21,7 @@ from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.core.types import FLOAT
 from probgraph.ppl import centring, enumeration
 from probgraph.ppl.coordinates import Coordinates, coordinates_of, flat
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.model import Model
 from probgraph.ppl.rewrites import cheaper, sums
 from probgraph.ppl.rewrites.forward import scale_forward_recursion
@@ -151,8 +152,8 @@ class Density:
 
     def _parts(self) -> Parts:
         """The terms, the latents that were summed out of them, and the coordinates of the rest."""
-        variables, latents = self.model.variables(Term), self.model.variables(Latent)
-        terms = dict(zip(variables, self.model.bind([x.log_prob for x in variables])))
+        variables, latents = variables_of(self.model, Term), variables_of(self.model, Latent)
+        terms = dict(zip(variables, bind(self.model, [x.log_prob for x in variables])))
         terms, summed = enumeration.sum_out_all(self.model, terms)
         blocks = [coordinates_of(x, self.model) for x in latents if x.node.type.is_inexact]
         return terms, summed, blocks

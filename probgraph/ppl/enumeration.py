@@ -23,6 +23,7 @@ from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpo
 from probgraph.core.rewrites.rule import addends
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl import checks
+from probgraph.ppl.ledger import bind
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Latent, Term
 
@@ -81,7 +82,7 @@ def _supports(latent: Latent) -> list[Constraint]:
 
 def _is_allowed(latent: Latent, model: Model) -> Node:
     """Entries may differ in their support, while all are tried on the same values."""
-    inside = model.bind([support.contains(latent.node) for support in _supports(latent)])
+    inside = bind(model, [support.contains(latent.node) for support in _supports(latent)])
     return functools.reduce(pg.logical_and, inside)
 
 
@@ -89,7 +90,7 @@ def _sum_out(
     latent: Latent, model: Model, terms: Mapping[Term, Node], most_choices: int
 ) -> tuple[dict[Term, Node], Summed]:
     """The bound terms, with all that depend on the latent merged into its own."""
-    (value,), choices = model.bind([latent.node]), _choices(latent, model, most_choices)
+    (value,), choices = bind(model, [latent.node]), _choices(latent, model, most_choices)
     affected = dependents(toposort(terms.values()), [value])
     own = {term: node for term, node in terms.items() if node in affected}
 
@@ -134,7 +135,7 @@ def _choices(latent: Latent, model: Model, most: int) -> np.ndarray:
     """The whole numbers that some entry may take."""
     low, high = -math.inf, math.inf
     for support in _supports(latent):
-        lower, upper = (x if x is None else known_value(*model.bind([x])) for x in support.bounds)
+        lower, upper = (x if x is None else known_value(*bind(model, [x])) for x in support.bounds)
         is_strict = getattr(support, "strict", False)
         if lower is not None:
             low = max(low, np.floor(lower.min()) + 1 if is_strict else np.ceil(lower.min()))

@@ -16,7 +16,7 @@ from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import Distribution, Flat, Independent, Parameter, constraints
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.distribution import Pair
+from probgraph.distributions.distribution import Pair, log_prob_inside
 from probgraph.distributions.monotone import is_box
 from probgraph.distributions.state_space import without_gaps
 from probgraph.ppl.variables import Latent, Observed
@@ -35,8 +35,8 @@ class _Gaps(Flat):
 def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the density of the other entries is at hand."""
     finest = _finest(distribution)
-    has_marginals = hasattr(finest, "log_prob_observed") and getattr(finest, "is_gaussian", True)
-    return not _splits(gaps, getattr(finest, "gap_rank", 0) if has_marginals else finest.event_dim)
+    has_marginals = hasattr(finest, "log_prob_observed") and getattr(finest, "_is_gaussian", True)
+    return not _splits(gaps, getattr(finest, "_gap_rank", 0) if has_marginals else finest.event_dim)
 
 
 def summed_out(
@@ -86,7 +86,7 @@ def as_latent(
     near = np.interp(np.flatnonzero(gaps), np.flatnonzero(~gaps), value[~gaps])
     leaf = placeholder(Type(near.shape, FLOAT), name)
     prior, within = _Gaps(near, 0.1 * np.nanstd(value)), constraints.interval(low, high)
-    latent = Latent(name, leaf, near.shape, (None,), prior.log_prob_inside(leaf), prior, within)
+    latent = Latent(name, leaf, near.shape, (None,), log_prob_inside(prior, leaf), prior, within)
     return latent, node.at[places].set(leaf)
 
 

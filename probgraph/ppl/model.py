@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
+import functools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from probgraph.core.graph import evaluate, free_variables, known_value, substitute
-from probgraph.core.leaves import Input, SharedVariable, as_node, constant, placeholder
+from probgraph.core.graph import evaluate, known_value, substitute
+from probgraph.core.leaves import Input, as_node, placeholder
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.noise import KeyState
-from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.core.rewrites.phases import stabilise
-from probgraph.core.specialise import require_static
 from probgraph.core.types import FLOAT, INT, ShapeError, Type
 from probgraph.distributions import Distribution
 from probgraph.distributions.atoms import has_atoms
 from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.distribution import log_prob_inside
+from probgraph.distributions.holders import nodes_of
 from probgraph.ppl import checks, dimensions, labels, missing
 from probgraph.ppl.dimensions import DimsLike
+from probgraph.ppl.ledger import Ledger, as_data, bind, checked_values, variables_of
 from probgraph.ppl.variables import (
     Data,
     Deterministic,
@@ -36,10 +35,8 @@ from probgraph.ppl.variables import (
     Variable,
 )
 
-V = TypeVar("V", bound=Variable)
 
-
-class Model:
+class Model(Ledger):
     """A joint distribution, built by declaring its variables in order.
 
     Each method returns a node, from which later variables are built. A declaration that is
@@ -50,10 +47,8 @@ class Model:
     """
 
     def __init__(self, coords: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
         self._coords = {dim: dimensions.as_labels(dim, x) for dim, x in (coords or {}).items()}
-        self._variables: dict[str, Variable] = {}
-        # The graphs stay open to data of other lengths. This is what their leaves are at present.
-        self._bindings: dict[Node, Node] = {}
         self._moved: dict[Node, set[int]] = {}  # the lengths along which labels reordered data
 
     @property
@@ -87,7 +82,7 @@ class Model:
             node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
             if moved:
                 self._moved[node] = {array.shape[axis] for axis in moved}
-            return self._add(Data(name, node, array.shape, axes, array), _as_data(array))
+            return self._add(Data(name, node, array.shape, axes, array), as_data(array))
 
     def latent(
         self,
@@ -123,8 +118,12 @@ class Model:
             dtype = INT if distribution.support.is_discrete else FLOAT
             varies = [dim is not None or isinstance(n, Node) for dim, n in zip(axes, lengths)]
             node = _open_input(name, dtype, fixed, varies)
-            score = distribution.log_prob_inside if support is None else distribution.log_prob
-            latent = Latent(name, node, fixed, axes, score(node), distribution, support, lengths)
+            score = (
+                log_prob_inside(distribution, node)
+                if support is None
+                else distribution.log_prob(node)
+            )
+            latent = Latent(name, node, fixed, axes, score, distribution, support, lengths)
             return self._add(latent, placeholder(Type(fixed, dtype), name))
 
     def observe(
@@ -140,23 +139,23 @@ class Model:
             array, axes, *_ = labelled = self._labelled(name, value, dims)
             dimensions.check_fits(*self._shapes_of(distribution), array.shape)
             axes = self._axes(axes, array.shape)
-            labels.warn_of_plain_arrays(name, labelled, list(distribution.nodes))
-            labels.warn_of_plain_values(name, value, list(distribution.nodes), self._moved)
-            checks.require_inside(array, distribution.support, self.bind)
+            labels.warn_of_plain_arrays(name, labelled, nodes_of(distribution))
+            labels.warn_of_plain_values(name, value, nodes_of(distribution), self._moved)
+            checks.require_inside(array, distribution.support, functools.partial(bind, self))
             node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
             if missing.can_sum_out(distribution, np.isnan(array)):
                 log_prob, scored = missing.summed_out(distribution, node, array)
                 observed = Observed(
                     name, node, array.shape, axes, log_prob, distribution, array, scored
                 )
-                return self._add(observed, _as_data(array))
+                return self._add(observed, as_data(array))
             gaps, whole = missing.as_latent(f"{name}_missing", distribution, node, array)
             self._require_free(gaps.name)
             log_prob = distribution.log_prob(whole)
             observed = Observed(
                 name, whole, array.shape, axes, log_prob, distribution, array, gaps=gaps
             )
-            self._bindings[node] = _as_data(array)
+            self._bindings[node] = as_data(array)
             self._add(gaps, placeholder(gaps.node.type, gaps.name))
             return self._add(observed)
 
@@ -164,7 +163,7 @@ class Model:
         """A function of other variables, which is recorded with each draw."""
         with self._declaring("deterministic", name):
             node = as_node(value)
-            shape = self.bind([node])[0].shape
+            shape = bind(self, [node])[0].shape
             return self._add(Deterministic(name, node, shape, self._axes(dims, shape)))
 
     def factor(self, name: str, log_prob: ArrayLike) -> Node:
@@ -176,13 +175,13 @@ class Model:
                     f"A log density must be real numbers, not {node.dtype}. "
                     "For a hard condition, use pg.where(condition, 0, -np.inf)."
                 )
-            shape = self.bind([node])[0].shape
+            shape = bind(self, [node])[0].shape
             return self._add(Factor(name, node, shape, (None,) * len(shape), node))
 
     def log_density(self, values: Mapping[str, ArrayLike]) -> float:
         """The joint log density at a value for each latent, with every constant and no Jacobian."""
-        given = self.checked_values(values)
-        latents = self.variables(Latent)
+        given = checked_values(self, values)
+        latents = variables_of(self, Latent)
         if absent := [x.name for x in latents if x.name not in values]:
             raise ValueError(f"There is no value for the latent {absent[0]!r}.")
         inside = [
@@ -191,9 +190,9 @@ class Model:
             for support in (x.distribution.support, x.restriction)
             if support is not None
         ]
-        if not all(holds.all() for holds in evaluate(self.bind(inside), given)):
+        if not all(holds.all() for holds in evaluate(bind(self, inside), given)):
             return -np.inf
-        terms = stabilise(self.bind([x.log_prob for x in self.variables(Term)]))
+        terms = stabilise(bind(self, [x.log_prob for x in variables_of(self, Term)]))
         return float(sum(term.sum() for term in evaluate(terms, given)))
 
     def explain(self, disable_rules: str | Collection[str] = ()) -> str:
@@ -201,59 +200,6 @@ class Model:
         from probgraph.ppl.density import Density  # which is built on this module
 
         return Density(self, disable_rules).explain()
-
-    # For the rest of the library
-
-    def variables(self, *kinds: type[V]) -> list[V]:
-        """The records of the variables of the given kinds, in the order of declaration."""
-        return [x for x in self._variables.values() if isinstance(x, kinds)]
-
-    def simulation_forms(self) -> dict[Node, Node]:
-        """For some nodes, the graphs that a simulation computes in their place.
-
-        A sampler needs a fast gradient, and may reject a point at which a solver gives up. A
-        simulation needs no gradient, and cannot reject. The two must agree where both are finite.
-        """
-        return {}
-
-    def bind(self, outputs: Sequence[Node], keep: Iterable[Node] = ()) -> list[Node]:
-        """The graphs with the present data as constants, and latents of known shape.
-
-        This brings out any shapes that do not fit. The leaves in `keep` are left as they are.
-        """
-        leaves = set(free_variables(outputs)).difference(keep)
-        bound = substitute(outputs, {x: self._binding(x) for x in leaves})
-        bound = resolve_padding(bound)
-        require_static(bound)
-        return bound
-
-    def with_observed(self, values: Mapping[str, np.ndarray | Node]) -> Model:
-        """A copy with other observed data, or leaves for them, of the same shapes and gaps."""
-        other = copy.copy(self)
-        vars(other).update({name: copy.copy(x) for name, x in vars(self).items()})
-        for x in self.variables(Observed):
-            leaf = next(y for y in free_variables([x.node]) if y.name == x.name)
-            if isinstance(value := values[x.name], Node):
-                other._bindings[leaf] = value
-            else:
-                other._bindings[leaf] = _as_data(value)
-                other._variables[x.name] = dataclasses.replace(x, value=value)
-        return other
-
-    def checked_values(self, values: Mapping[str, ArrayLike]) -> dict[Node, np.ndarray]:
-        """Values for some latents, by name, as full arrays for the leaves of bound graphs."""
-        result = {}
-        for name, value in values.items():
-            if not isinstance(latent := self._variables.get(name), Latent):
-                names = ", ".join(x.name for x in self.variables(Latent))
-                raise ValueError(f"The model has no latent named {name!r}. It has {names}.")
-            with checks.about(latent.label):
-                array = checks.as_numbers(value)
-                if np.isnan(array).any() or array.shape not in ((), latent.shape):
-                    raise ValueError(f"Expected numbers of shape {latent.shape}, not {value!r}.")
-                array = np.broadcast_to(array, latent.shape).astype(FLOAT)
-            result[self._bindings[latent.node]] = array
-        return result
 
     @contextmanager
     def _declaring(self, kind: str, name: str) -> Iterator[None]:
@@ -287,10 +233,10 @@ class Model:
     def _add(self, variable: Variable, binding: Node | None = None) -> Node:
         own = {} if binding is None else {variable.node: binding}
         if isinstance(variable, Term):
-            self.bind(substitute([variable.log_prob], own), keep=own.values())
+            bind(self, substitute([variable.log_prob], own), keep=own.values())
             checks.refuse_nan_arrays(variable.log_prob)
         graph = variable.log_prob if isinstance(variable, Term) else variable.node
-        missing.refuse_as_predictors(self.variables(Observed), graph)
+        missing.refuse_as_predictors(variables_of(self, Observed), graph)
         for name in filter(None, [*self._coords, *variable.dims]):
             namesake = variable if name == variable.name else self._variables.get(name)
             if isinstance(namesake, Latent | Deterministic | Observed):
@@ -302,17 +248,8 @@ class Model:
         self._bindings |= own
         return variable.node
 
-    def _binding(self, leaf: Node) -> Node:
-        if isinstance(leaf.op, KeyState):
-            raise ValueError("A random draw cannot be part of a model. Declare it as a latent.")
-        if isinstance(leaf, SharedVariable):
-            return constant(leaf.get_value())
-        if leaf not in self._bindings:
-            raise ValueError(f"{leaf} is not a variable of this model.\n  Made at {leaf.origin}")
-        return self._bindings[leaf]
-
     def _known(self, node: Node) -> np.ndarray:
-        value = known_value(self.bind([node])[0])
+        value = known_value(bind(self, [node])[0])
         if value is None:
             raise ValueError(
                 f"{node} depends on latents, where data are needed. To score such a value, "
@@ -329,7 +266,7 @@ class Model:
     def _shapes_of(self, distribution: Distribution) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Check a distribution against the present data, and give its batch and event shapes."""
         checks.require_distribution(distribution)
-        checks.require_valid_parameters(distribution, self.bind)
+        checks.require_valid_parameters(distribution, functools.partial(bind, self))
         return self._lengths(distribution.batch_shape), self._lengths(distribution.event_shape)
 
     def _axes(self, dims: DimsLike, shape: tuple[int, ...]) -> Dims:
@@ -337,11 +274,6 @@ class Model:
         axes = (None,) * len(shape) if named is None else named
         dimensions.check_dims(axes, shape, self._coords)
         return axes
-
-
-def _as_data(array: np.ndarray) -> Node:
-    """A constant that compiled code takes as an argument, as it does any array but no number."""
-    return constant(np.atleast_1d(array)).reshape(array.shape)
 
 
 def _open_input(name: str, dtype: np.dtype, shape: tuple[int, ...], varies: Sequence[bool]) -> Node:

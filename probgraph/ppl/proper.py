@@ -18,6 +18,7 @@ from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.distributions.monotone import is_box
 from probgraph.distributions.unbounded import LocationScale
 from probgraph.ppl import restricted
+from probgraph.ppl.ledger import bind
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Latent
 
@@ -44,7 +45,7 @@ def proper_prior(latent: Latent, model: Model) -> Proper:
     posterior from the one that the model's density gives.
     """
     nodes = nodes_of(parts := (latent.distribution, latent.restriction))
-    prior, support = mapped(parts, Node, dict(zip(nodes, model.bind(nodes))).__getitem__)
+    prior, support = mapped(parts, Node, dict(zip(nodes, bind(model, nodes))).__getitem__)
     found = Proper(prior) if support is None else _within(prior, support, latent.shape)
     for part in parts_of(found.distribution):
         if isinstance(part, dist.Flat):
@@ -110,7 +111,7 @@ def _truncated(prior: Distribution, support: Constraint) -> Distribution:
     if prior.event_dim:
         raise _not_normalised(prior, support, "Give it a prior that lies there by itself.")
     ends = [x for x in bounds if x is not None]
-    varying = [x for x in [*prior.nodes, *ends] if not x.is_constant]
+    varying = [x for x in [*nodes_of(prior), *ends] if not x.is_constant]
     if varying and not _is_cut_at_location(prior, ends, varying):
         raise _varying_mass(prior, support, "TruncatedDistribution")
     truncated = dist.TruncatedDistribution(prior, *bounds)

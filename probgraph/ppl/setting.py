@@ -13,7 +13,9 @@ from probgraph.core.ops.indexing import Index, fill
 from probgraph.core.specialise import size_variables
 from probgraph.core.types import ShapeError
 from probgraph.distributions.derived.histories import reads
+from probgraph.distributions.holders import nodes_of
 from probgraph.ppl import checks, dimensions, labels
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Data, Latent, Observed, Term, Variable
 
@@ -39,8 +41,8 @@ class Setting:
     ) -> None:
         self.model = model
         self.redrawn = {redraw} if isinstance(redraw, str) else set(redraw)
-        gaps = {x.gaps for x in model.variables(Observed)}
-        latents = [x.name for x in model.variables(Latent) if x not in gaps]
+        gaps = {x.gaps for x in variables_of(model, Observed)}
+        latents = [x.name for x in variables_of(model, Latent) if x not in gaps]
         if unknown := self.redrawn.difference(latents):
             raise ValueError(f"redraw has {min(unknown)!r}, but the latents are {latents}.")
         self.coords = {dim: dimensions.as_labels(dim, x) for dim, x in (coords or {}).items()}
@@ -49,17 +51,17 @@ class Setting:
             raise ValueError(
                 f"The model has no dimension {min(unknown)!r}. It has {list(model.coords)}."
             )
-        arrays: dict[str, Any] = {x.name: x for x in model.variables(Data, Observed)}
+        arrays: dict[str, Any] = {x.name: x for x in variables_of(model, Data, Observed)}
         if unknown := set(data or ()) - arrays.keys():
             raise ValueError(
                 f"The model has no data named {min(unknown)!r}. It has {list(arrays)}."
             )
         values = {name: self._labelled(arrays[name], x) for name, x in (data or {}).items()}
         self.given = {name: self._checked(arrays[name], x) for name, x in values.items()}
-        self.data = {x.name: self._value_of(x) for x in model.variables(Data)}
+        self.data = {x.name: self._value_of(x) for x in variables_of(model, Data)}
         counts = self._counts()
         self.changed = [
-            x for x in model.variables(Data) if x.node not in counts and not self._agrees(x)
+            x for x in variables_of(model, Data) if x.node not in counts and not self._agrees(x)
         ]
 
     def settle(self, variable: Variable, shape: tuple[int, ...]) -> None:
@@ -67,7 +69,7 @@ class Setting:
         for dim, length in zip(variable.dims, shape):
             if dim is not None and dim not in self.coords:
                 old = self.model.coords[dim]
-                is_matched = any(dim in x.dims for x in self.model.variables(Latent))
+                is_matched = any(dim in x.dims for x in variables_of(self.model, Latent))
                 if len(old) != length and is_matched and not labels.are_numbered(old):
                     raise ShapeError(
                         f"The dimension {dim!r} has {len(old)} labels, but its length is now "
@@ -88,10 +90,10 @@ class Setting:
 
     def refuse_old_positions(self, variable: Variable) -> None:
         """Refuse an unchanged array of positions along a dimension whose labels have moved."""
-        variables = self.model.variables(Data, Latent, Observed)
+        variables = variables_of(self.model, Data, Latent, Observed)
         renewed = {x.node for x in variables if x.name in self.given or not isinstance(x, Data)}
         graphs = (
-            variable.distribution.nodes
+            nodes_of(variable.distribution)
             if isinstance(variable, Latent | Observed)
             else [variable.node]
         )
@@ -107,7 +109,7 @@ class Setting:
                     and x.ndim
                     and length == len(self.model.coords[dim])
                     and renewed.isdisjoint(reads([x]))
-                    for x, length in zip(axes, self.model.bind(node.inputs[:1])[0].shape)
+                    for x, length in zip(axes, bind(self.model, node.inputs[:1])[0].shape)
                 ):
                     raise ValueError(
                         f"It picks entries of {dim!r} by position, and the labels have moved. "
@@ -143,13 +145,13 @@ class Setting:
 
     def _goes_by_position(self, dim: str, new: Any, is_column: bool) -> bool:
         """Whether the fitted labels must hold, as `X @ beta` needs if `beta` has no labels."""
-        old, latents = self.model.coords[dim], self.model.variables(Latent)
+        old, latents = self.model.coords[dim], variables_of(self.model, Latent)
         if labels.are_numbered(old) or any(dim in x.dims for x in latents):
             return False
         if labels.are_same_set(new, old):
             has_twin = bool(set(labels.namesakes(new, self.model.coords)) - {dim})
             return is_column or has_twin or any(len(old) in x.shape for x in latents)
-        is_predicted = any(dim in x.dims for x in self.model.variables(Observed))
+        is_predicted = any(dim in x.dims for x in variables_of(self.model, Observed))
         return is_column and new.inferred_type == "string" and not is_predicted
 
     def _checked(self, variable: Data | Observed, array: np.ndarray) -> np.ndarray:
@@ -192,9 +194,9 @@ class Setting:
 
     def _counts(self) -> set[Node]:
         """The scalars that set a length. A longer horizon leaves the earlier steps as they were."""
-        graphs = [x.log_prob for x in self.model.variables(Term)]
+        graphs = [x.log_prob for x in variables_of(self.model, Term)]
         lengths = [
-            n for x in self.model.variables(Latent) for n in x.lengths if isinstance(n, Node)
+            n for x in variables_of(self.model, Latent) for n in x.lengths if isinstance(n, Node)
         ]
         sizes = size_variables([*graphs, *map(pg.zeros, lengths)])
         return {x for x in sizes if not x.ndim}

@@ -17,6 +17,7 @@ from probgraph.distributions import Distribution
 from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.ppl import checks, dimensions, missing, restricted
+from probgraph.ppl.ledger import bind, simulation_forms, variables_of
 from probgraph.ppl.setting import Setting, gaps_among, gathered
 from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Variable
 
@@ -38,16 +39,18 @@ class Simulation:
 
     def __init__(self, setting: Setting, rng: Keys, fitted: Mapping[str, Node] | None) -> None:
         self._setting, self._model, self._rng, self._fitted = setting, setting.model, rng, fitted
-        self._new = {x.node: pg.constant(setting.data[x.name]) for x in self._model.variables(Data)}
-        self._forms = dict(self._model.simulation_forms())
+        self._new = {
+            x.node: pg.constant(setting.data[x.name]) for x in variables_of(self._model, Data)
+        }
+        self._forms = dict(simulation_forms(self._model))
         # What the posterior was not conditioned on. Whatever follows from these is drawn afresh.
         self._stale = {x.node for x in setting.changed}
         self.values: dict[str, Node] = {}
         self.reused: list[str] = []
         self.extended: list[str] = []
         self.drawn: list[str] = []
-        gaps = {x.gaps for x in self._model.variables(Observed)}
-        for x in self._model.variables(Latent, Observed, Deterministic):
+        gaps = {x.gaps for x in variables_of(self._model, Observed)}
+        for x in variables_of(self._model, Latent, Observed, Deterministic):
             if x not in gaps:
                 with checks.about(x.label):
                     self.values[x.name] = self._value_of(x)
@@ -112,7 +115,7 @@ class Simulation:
     def _is_stale(self, x: Latent | Observed, shape: tuple[int, ...]) -> bool:
         """Whether its old entries belong to other data than its new ones do."""
         restriction = getattr(x, "restriction", None)
-        parameters = [*x.distribution.nodes, *nodes_of(restriction)]
+        parameters = [*nodes_of(x.distribution), *nodes_of(restriction)]
         if x.name in self._setting.redrawn or not self._stale.isdisjoint(reads(parameters)):
             return True
         # Rows with no labels keep their places only while the data that count them do.
@@ -133,7 +136,7 @@ class Simulation:
             shape = self._setting.given[x.name].shape
         else:
             before = x.distribution.batch_shape + x.distribution.event_shape
-            before = _static(self._model.bind([pg.asarray(n) for n in before]))
+            before = _static(bind(self._model, [pg.asarray(n) for n in before]))
             natural = dict(zip(range(-len(before), 0), zip(before, batch + event)))
             shape = tuple(self._length(x, axis, natural) for axis in range(-len(x.shape), 0))
         self._setting.settle(x, shape)

@@ -12,6 +12,7 @@ from probgraph.core.node import Node
 from probgraph.ppl import checks
 from probgraph.ppl.coordinates import Coordinates
 from probgraph.ppl.density import Density
+from probgraph.ppl.ledger import bind
 from probgraph.ppl.variables import Latent, Observed, Term
 
 Values = Mapping[Node, np.ndarray]
@@ -103,15 +104,15 @@ def blame(
 def _reason(density: Density, term: Term, at: Values) -> str:
     """The first check that fails once the latents are fixed, in brackets."""
 
-    def bind(outputs: Sequence[Node]) -> list[Node]:
-        graphs = density.at_position(density.model.bind(outputs))
+    def fixed(outputs: Sequence[Node]) -> list[Node]:
+        graphs = density.at_position(bind(density.model, outputs))
         return substitute(graphs, {leaf: constant(value) for leaf, value in at.items()})
 
     try:
         if isinstance(term, Latent | Observed):
-            checks.require_valid_parameters(term.distribution, bind)
+            checks.require_valid_parameters(term.distribution, fixed)
         if isinstance(term, Observed):
-            checks.require_inside(term.value, term.distribution.support, bind)
+            checks.require_inside(term.value, term.distribution.support, fixed)
     except ValueError as error:
         return f" ({str(error).rstrip('.')})"
     return ""

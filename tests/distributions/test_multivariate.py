@@ -15,6 +15,7 @@ from probgraph import distributions as dist
 from probgraph.core.graph import evaluate
 from probgraph.distributions import constraints
 from probgraph.distributions.bijectors import Identity, biject_to
+from probgraph.distributions.distribution import log_prob_inside
 
 LOC, COV = np.array([0.5, -1.0]), np.array([[2.0, -0.6], [-0.6, 0.5]])
 TRIL, INVERSE = np.linalg.cholesky(COV), np.linalg.inv(COV)
@@ -215,7 +216,7 @@ def test_total_mass_is_one(name):
     axis, step = np.linspace(-reach, reach, 150 if size == 2 else 45, retstep=True)
     u = np.stack(np.meshgrid(*[axis] * size), -1).reshape(-1, size)
     x, log_det = values(*onto.forward_and_log_det(np.sinh(u).reshape(-1, *shape)))
-    mass = np.exp(values(family.log_prob_inside(x))[0] + log_det) * np.cosh(u).prod(-1)
+    mass = np.exp(values(log_prob_inside(family, x))[0] + log_det) * np.cosh(u).prod(-1)
     assert_allclose(mass.sum() * step**size, 1, rtol=2e-3)
 
 

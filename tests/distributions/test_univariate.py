@@ -9,6 +9,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
+from probgraph.distributions.distribution import typical_range
 from tests.distributions.univariate_table import TABLE
 
 each_row = pytest.mark.parametrize("row", TABLE, ids=lambda row: row.id)
@@ -59,7 +60,7 @@ def test_the_bulk_agrees_with_scipy(row):
     if row.family.__name__ not in NO_CLOSED_ENTROPY:
         outputs["entropy"] = family.entropy()
     if not family.support.is_discrete:
-        outputs["typical"] = pg.stack(pg.broadcast_arrays(*family.typical_range()))
+        outputs["typical"] = pg.stack(pg.broadcast_arrays(*typical_range(family)))
     low, high = np.array([peer.support() for peer in peers], float).T
     inside = np.array([peer.ppf(MASSES) for peer in peers]).T
     outside = [low - 1, high + 1, low - np.inf, high + np.inf, low * np.nan]

@@ -11,6 +11,7 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.experiments.replays import replay
 from probgraph.inference.results import to_arviz
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Latent
 
 CSV = "data=csv", "data.path=cases.csv", "data.population=5000"
@@ -30,8 +31,8 @@ def cases(tmp_path):
 
 
 def assert_same(found, expected):
-    latents = expected.variables(Latent)
-    assert {x.name for x in found.variables(Latent)} == {x.name for x in latents}
+    latents = variables_of(expected, Latent)
+    assert {x.name for x in variables_of(found, Latent)} == {x.name for x in latents}
     values = {x.name: np.full(x.shape, 1 / 7 if x.shape else 0.8) for x in latents}
     assert np.isfinite(density := expected.log_density(values))
     assert found.log_density(values) == pytest.approx(density, rel=1e-12)

@@ -9,6 +9,7 @@ import pytest
 import probgraph as pg
 from probgraph import models
 from probgraph.experiments.tables import TableError, grids
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Observed
 
 DAYS = [datetime.date(2024, 1, 28) + datetime.timedelta(n) for n in (0, 1, 2, 3, 5, 6, 7)]
@@ -132,7 +133,7 @@ def test_weeks_end_on_sunday(read):
 
 def test_the_models_take_absent_days_and_empty_cells_as_missing(read):
     model = models.sir(read(table()), population=100_000, kind="incidence")
-    (observed,) = model.variables(Observed)
+    (observed,) = variables_of(model, Observed)
     np.testing.assert_array_equal(observed.value, [0, 48, np.nan, 950, np.nan, 1000, 12_345, 760])
 
 

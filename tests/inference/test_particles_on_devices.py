@@ -15,6 +15,7 @@ from probgraph.core.devices import mesh_of
 from probgraph.inference.particles import cloud, metropolis, teams
 from probgraph.inference.particles.sweep import Kernel, Sweep, program_of
 from probgraph.inference.particles.target import NoisyTarget
+from probgraph.ppl.ledger import bind
 from tests.inference.test_particles import EXACT, STEPS, autoregression
 from tests.test_cuda_export import assert_exports
 
@@ -65,7 +66,7 @@ def test_so_is_one_of_counts_even_with_fewer_particles_than_devices(particles):
 @slow
 def test_each_device_holds_a_quarter_of_the_history():
     sweep, mesh = Sweep(autoregression()), mesh_of(4)
-    (level,) = sweep.model.bind([sweep.model["level"]])
+    (level,) = bind(sweep.model, [sweep.model["level"]])
     program = Kernel([sweep.key, level], sweep.run(4002, mesh), mesh).executable
     text = program.as_text()
     assert f"f64[{STEPS},1001]" in text

@@ -11,6 +11,7 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.core.graph import known_value
 from probgraph.models import Counts
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.variables import Latent
 
 NAN = np.nan
@@ -23,7 +24,7 @@ def incidence(counts, build=models.seir, **options):
 
 
 def value(model, name):
-    return known_value(model.bind([model[name]])[0])
+    return known_value(bind(model, [model[name]])[0])
 
 
 def test_weekly_periods_are_weekly_totals():
@@ -87,7 +88,7 @@ def test_reports_of_events_before_the_first_day_are_pointed_out(build):
 
 def test_prevalence_that_is_under_way_does_not_start_from_one_case():
     for counts, is_estimated in ([3, 8], False), ([NAN, 900], False), ([800, 900], True):
-        latents = [x.name for x in models.sir(counts, population=1e5).variables(Latent)]
+        latents = [x.name for x in variables_of(models.sir(counts, population=1e5), Latent)]
         assert ("initial_infectious" in latents) == is_estimated
 
 
@@ -108,11 +109,11 @@ def test_values_for_groups_are_matched_by_label():
 
 def test_reporting_is_a_prior_like_any_other():
     model = incidence([1, 2], priors={"reporting": dist.Beta(8, 2)})
-    assert "reporting" in [x.name for x in model.variables(Latent)]
+    assert "reporting" in [x.name for x in variables_of(model, Latent)]
 
 
 def test_sir_with_groups_has_a_prior_that_ignores_the_scale_of_contacts():
-    latents = [x.name for x in models.sir([1, 2], **GROUPS).variables(Latent)]
+    latents = [x.name for x in variables_of(models.sir([1, 2], **GROUPS), Latent)]
     assert latents == ["r0", "gamma", "phi_inv"]
 
 

@@ -11,6 +11,7 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.inference import results
 from probgraph.models.epidemics.forecasts import crps
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Latent
 
 DAYS, AHEAD, DRAWS = 28, 21, 600
@@ -20,7 +21,7 @@ PRIORS = {"r0": dist.Uniform(1.2, 1.6), "latent_period": 3, "infectious_period":
 
 def as_posterior(model, draws, *others):
     """Draws of the prior, which stand for a fit at a fraction of the cost."""
-    names = [x.name for x in model.variables(Latent)] + list(others)
+    names = [x.name for x in variables_of(model, Latent)] + list(others)
     prior = pg.sample_prior(model, draws, seed=1, var_names=names)["prior"]
     arrays = {name: x.values for name, x in prior.data_vars.items()}
     dims = {name: x.dims[2:] for name, x in prior.data_vars.items()}

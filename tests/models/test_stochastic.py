@@ -21,6 +21,7 @@ from probgraph.models import (
     stochastic_epidemic,
     stochastic_seir,
 )
+from probgraph.ppl.ledger import bind
 
 NAN = np.nan
 ONSETS, REMOVALS = [1, 0, 2, 1, 3, 1, 2, 0], [0, 1, 1, 0, 2, 1, 1, 2]
@@ -173,7 +174,7 @@ def test_forecasts_go_on_from_smoothed_paths(small):
 def test_r0_is_1_at_the_threshold_of_the_chain():
     priors = {"r0": 1, "latent_period": 2, "infectious_period": 2.5}
     model = stochastic_seir([1], population=99, stages={"infectious": 2}, priors=priors)
-    beta = known_value(model.bind([model["beta"]])[0])
+    beta = known_value(bind(model, [model["beta"]])[0])
     onset, onward = -math.expm1(-1 / 2), -math.expm1(-2 / 2.5)
     day = [[1 - onset, beta, beta], [onset, 1 - onward, 0], [0, onward, 1 - onward]]  # of the means
     assert max(abs(np.linalg.eigvals(day))) == pytest.approx(1, abs=1e-12)
@@ -185,7 +186,7 @@ def test_the_final_size_counts_the_first_cases_as_they_were_rounded():
     day |= {"infections": 3, "onsets": 0, "removals": 1}
     path = np.array([[day[name] for name in model.coords["entry"]]])
     size = pg.substitute(model["final_size"], {model["state"]: path})
-    assert known_value(model.bind([size])[0]) == 5
+    assert known_value(bind(model, [size])[0]) == 5
 
 
 @pytest.mark.slow
@@ -271,7 +272,7 @@ def test_totals_over_days_are_kept_in_the_state():
         counts = {"infections": 0, "onsets": onsets, "removals": 0}
         path.append(state := known_value(model.chain.after(pg.constant(state), counts)))
     mean = pg.substitute(model["expected_onsets"], {model["state"]: np.array(path)})
-    assert known_value(model.bind([mean])[0]).tolist() == [1, 3, 7, 14, 28, 56]
+    assert known_value(bind(model, [mean])[0]).tolist() == [1, 3, 7, 14, 28, 56]
 
 
 @pytest.mark.slow

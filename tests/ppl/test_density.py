@@ -7,6 +7,7 @@ from probgraph import distributions as dist
 from probgraph.distributions import constraints
 from probgraph.ppl import starts
 from probgraph.ppl.density import Density
+from probgraph.ppl.ledger import bind
 
 
 def every_kind_of_support():
@@ -27,7 +28,7 @@ def every_kind_of_support():
 def test_the_density_is_the_models_times_the_jacobian(seed):
     m = every_kind_of_support()
     density = Density(m, "choose_centring")
-    values = density.at_position(m.bind([m[name] for name in list(m)[:-1]]))
+    values = density.at_position(bind(m, [m[name] for name in list(m)[:-1]]))
     constrain = pg.function([density.position], values)
     evaluate = pg.function([density.position], density.value_and_grad())
 

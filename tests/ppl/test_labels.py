@@ -7,6 +7,7 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference import results
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.setting import Setting
 from probgraph.ppl.variables import Data, Observed
 
@@ -22,7 +23,7 @@ def regression(x, y, **coords):
 
 
 def only(model, kind):
-    (variable,) = model.variables(kind)
+    (variable,) = variables_of(model, kind)
     return variable
 
 

@@ -7,6 +7,7 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.graph import evaluate
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.variables import Latent, Observed
 
 NAN = np.nan
@@ -26,7 +27,7 @@ def walk(mu):
 def test_independent_entries_are_dropped():
     m = with_mean(dist.Normal, [1, NAN, 3])
     assert m.log_density({"mu": 0.5}) == pytest.approx(-5.0878770664093, rel=1e-13)
-    total, mu = m.bind([pg.sum(m.variables(Observed)[0].log_prob), m["mu"]])
+    total, mu = bind(m, [pg.sum(variables_of(m, Observed)[0].log_prob), m["mu"]])
     assert evaluate([pg.grad(total, mu)], {mu: np.array(0.5)})[0] == pytest.approx(3)
 
 
@@ -66,7 +67,7 @@ def test_gaps_are_summed_out(name):
 
 def test_other_continuous_gaps_become_latents():
     m = with_mean(walk, [1, NAN, 3, NAN])
-    assert [(x.name, x.shape) for x in m.variables(Latent)] == [("mu", ()), ("y_missing", (2,))]
+    assert [(x.name, x.shape) for x in variables_of(m, Latent)] == [("mu", ()), ("y_missing", (2,))]
     expected = stats.norm.logpdf([1, 0.5, 1.5, -1], 0.5).sum()
     assert m.log_density({"mu": 0.5, "y_missing": [1.5, 2]}) == pytest.approx(expected)
 

@@ -12,7 +12,13 @@ from probgraph.core.types import ShapeError
 from probgraph.distributions import constraints
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint, last_axes
-from probgraph.distributions.distribution import Distribution, Pair, Shape
+from probgraph.distributions.distribution import (
+    Distribution,
+    Pair,
+    Shape,
+    log_prob_inside,
+    typical_range,
+)
 
 
 class Independent(Combinator):
@@ -49,7 +55,7 @@ class Independent(Combinator):
         return pg.sum(terms, last_axes(self.reinterpreted_batch_ndims))
 
     def _log_prob(self, x: Node) -> Node:
-        return self._summed(self.base_dist.log_prob_inside(x))
+        return self._summed(log_prob_inside(self.base_dist, x))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         return self.base_dist._draw(rng, shape + self.base_dist.batch_shape[self._split :])
@@ -67,4 +73,4 @@ class Independent(Combinator):
         return self.base_dist.log_cdf(x), self.base_dist.log_sf(x)
 
     def _typical_range(self) -> Pair | None:
-        return self.base_dist.typical_range()
+        return typical_range(self.base_dist)

@@ -15,7 +15,7 @@ from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms, heaviest
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
-from probgraph.distributions.distribution import Distribution, Pair, Shape, as_float
+from probgraph.distributions.distribution import Distribution, Pair, Shape, as_float, typical_range
 from probgraph.distributions.monotone import ends, has_volume, hull, is_box
 from probgraph.distributions.tails import from_smaller
 from probgraph.distributions.validity import Requirement
@@ -159,7 +159,7 @@ class MixtureSameFamily(_Mixture):
         return self._union([own], self._widest(*own.bounds))
 
     def _typical_range(self) -> Pair | None:
-        bulk = self.component_distribution.typical_range()
+        bulk = typical_range(self.component_distribution)
         return None if bulk is None or self.event_dim else self._widest(*bulk)
 
 
@@ -204,7 +204,7 @@ class MixtureGeneral(_Mixture):
         return self._union(supports, hull([x.bounds for x in supports]))
 
     def _typical_range(self) -> Pair | None:
-        bulks = [bulk for x in self.component_distributions if (bulk := x.typical_range())]
+        bulks = [bulk for x in self.component_distributions if (bulk := typical_range(x))]
         return ends(hull(bulks)) if bulks else None
 
 

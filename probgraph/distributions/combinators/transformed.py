@@ -16,7 +16,7 @@ from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_f
 from probgraph.distributions.bijectors import Bijector
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint, last_axes
-from probgraph.distributions.distribution import Distribution, Pair, Shape
+from probgraph.distributions.distribution import Distribution, Pair, Shape, typical_range
 from probgraph.distributions.monotone import choose
 from probgraph.distributions.validity import Requirement
 
@@ -173,7 +173,7 @@ class TransformedDistribution(Combinator):
         return self.base_dist.entropy() + pg.sum(stretch, last_axes(self.event_dim))
 
     def _typical_range(self) -> Pair | None:
-        if (bulk := self.base_dist.typical_range()) is None or not self._is_entrywise:
+        if (bulk := typical_range(self.base_dist)) is None or not self._is_entrywise:
             return None
         a, b = map(self._forward, bulk)
         return pg.minimum(a, b), pg.maximum(a, b)

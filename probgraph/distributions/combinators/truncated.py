@@ -13,7 +13,7 @@ from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_difference, log_from
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Bounds, Constraint, extended_real
-from probgraph.distributions.distribution import Distribution, Pair, Parameter
+from probgraph.distributions.distribution import Distribution, Pair, Parameter, typical_range
 from probgraph.distributions.monotone import ends, overlap
 from probgraph.distributions.tails import from_smaller
 from probgraph.distributions.validity import Requirement
@@ -107,7 +107,7 @@ class TruncatedDistribution(Combinator):
         )
 
     def _typical_range(self) -> Pair | None:
-        if (bulk := self.base_dist.typical_range()) is None:
+        if (bulk := typical_range(self.base_dist)) is None:
             return None
         (low, high), width = ends(self.support.bounds), bulk[1] - bulk[0]
         start = pg.maximum(low, pg.minimum(bulk[0], high - width))

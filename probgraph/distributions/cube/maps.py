@@ -23,7 +23,7 @@ from probgraph.core.ops.incomplete import log_gamma_quantile
 from probgraph.core.types import FLOAT, Type
 from probgraph.distributions.cube.quantiles import quantile, tabulated
 from probgraph.distributions.derived.derivation import is_noise
-from probgraph.distributions.distribution import Distribution, Shape
+from probgraph.distributions.distribution import Distribution, Shape, requirements_of
 from probgraph.distributions.draws import Draw
 from probgraph.distributions.streams import RandomStream
 
@@ -123,7 +123,7 @@ def _without_chance(outputs: Sequence[Node], cube: Cube) -> list[Node]:
 
 def _checked_draw(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
     value = from_cube(distribution, cube, shape[: len(shape) - distribution.event_dim])
-    for holds, rule, _ in distribution.requirements:
+    for holds, rule, _ in requirements_of(distribution):
         value = require(value, pg.all(holds), f"in {type(distribution).__name__}, {rule}")
     return value
 

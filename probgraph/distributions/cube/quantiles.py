@@ -14,6 +14,7 @@ from probgraph.distributions import inversion
 from probgraph.distributions.atoms import has_atoms
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.distribution import Distribution
+from probgraph.distributions.holders import nodes_of
 
 # The closed form of a truncated quantile is off by the rounding of 1, over the interval's mass.
 _LEAST_MASS = 1e-3
@@ -55,7 +56,7 @@ def _(distribution: dist.TruncatedDistribution, lower: Node, upper: Node) -> Nod
 def tabulated(distribution: Distribution, u: Node) -> Node | None:
     """The quantile of a fixed discrete distribution, if a short table holds all of its mass."""
     low, _ = distribution.support.bounds
-    is_fixed = all(x.is_constant for x in distribution.nodes)
+    is_fixed = all(x.is_constant for x in nodes_of(distribution))
     if not (distribution.support.is_discrete and is_fixed) or low is None:
         return None
     steps = pg.expand_dims(np.arange(_TABLE_ROWS), last_axes(len(distribution.batch_shape)))
@@ -69,7 +70,7 @@ def tabulated(distribution: Distribution, u: Node) -> Node | None:
 def _between(base: Distribution, bounds: Bounds, lower: Node, upper: Node) -> Node | None:
     """F⁻¹(F(low) + lower mass), if the mass between the bounds is known and not small."""
     low, high = bounds
-    if not all(x.is_constant for x in [*base.nodes, *(x for x in bounds if x is not None)]):
+    if not all(x.is_constant for x in [*nodes_of(base), *(x for x in bounds if x is not None)]):
         return None
     below = 0.0 if low is None else np.exp(_known(base.log_cdf(low)))
     above = 0.0 if high is None else np.exp(_known(base.log_sf(high)))

@@ -34,6 +34,7 @@ from probgraph.distributions.derived.derivation import (
 from probgraph.distributions.derived.inverses import INVERTIBLE, RECIPROCAL
 from probgraph.distributions.distribution import Pair, as_float
 from probgraph.distributions.draws import Draw
+from probgraph.distributions.holders import rebuilt
 
 # For x compared with c, whether the result is true if x is below c, at it, and above it.
 _COMPARISONS = {
@@ -55,7 +56,7 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
     noise = [x for x in toposort([drawn], stop=given.__contains__) if x not in given and draws(x)]
     # A copy of a draw with other parameters is another node, but it has the same keys.
     state.spend(node, [node, *(x.inputs[0] for x in noise if not x.op.bodies)])
-    distribution = op.distribution(node).rebuilt({x: state.resolved(x) for x in given})
+    distribution = rebuilt(op.distribution(node), {x: state.resolved(x) for x in given})
     support = distribution.support
     if support.is_discrete or has_atoms(support):
         kind = Kind.DISCRETE if support.is_discrete else Kind.MIXED

@@ -34,6 +34,7 @@ from probgraph.distributions.derived.derivation import (
 )
 from probgraph.distributions.distribution import Distribution, Pair
 from probgraph.distributions.draws import Draw
+from probgraph.distributions.holders import nodes_of
 
 MOST_COMPONENTS = 256
 
@@ -258,4 +259,4 @@ def _batch_ranks(distribution: Distribution, moved: Collection[Node]) -> Iterato
         if isinstance(x, Node) and x in moved:
             yield x.ndim - distribution._declared[name].constraint.event_dim
     direct = {x for x in distribution.parameters.values() if isinstance(x, Node)}
-    yield from (-1 for x in distribution.nodes if x in moved and x not in direct)
+    yield from (-1 for x in nodes_of(distribution) if x in moved and x not in direct)

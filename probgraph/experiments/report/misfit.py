@@ -14,6 +14,7 @@ from scipy import special
 from probgraph.experiments.report import words
 from probgraph.experiments.report.subject import spaced
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Data, Observed
 
 # A feature is missed if no more than this share of the replicates reach it, and it is this many
@@ -91,7 +92,7 @@ def check_all(
 ) -> tuple[list[Check], list[str]]:
     """A check of each variable that has replicates, and what had to be left out."""
     rng, checks, omissions = np.random.default_rng(seed), [], []
-    for x in model.variables(Observed):
+    for x in variables_of(model, Observed):
         if x.name not in replicates:
             continue
         sets = np.concatenate([x.value[None], replicates[x.name]], dtype=float)
@@ -113,7 +114,7 @@ def check_all(
 
 def predictors(model: Model, x: Observed) -> dict[str, np.ndarray]:
     """The first few data that vary and have one value for each row of `x`."""
-    rows = [d for d in model.variables(Data) if x.shape and d.shape == x.shape[:1]]
+    rows = [d for d in variables_of(model, Data) if x.shape and d.shape == x.shape[:1]]
     return {d.name: d.value for d in rows[:MOST_PREDICTORS] if d.value.min() < d.value.max()}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from probgraph.core.graph import free_variables
 from probgraph.core.node import Node
 from probgraph.distributions.holders import nodes_of
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import variables_of, without
 from probgraph.ppl.variables import Data, Latent, Observed
 
 # XLA takes longer to compile one of these samplers than the rest of a report takes, so counts on
@@ -42,14 +42,12 @@ class Part:
         kept, read = _ancestry(model, names)
         counts = [
             x
-            for x in model.variables(Observed)
+            for x in variables_of(model, Observed)
             if x.name in names and type(x.distribution) in _COUNTS and x.node not in read
         ]
         kept -= {x.name for x in counts}
-        self.model: Any = copy.copy(model)
-        self.model._variables = {
-            name: x for name, x in model._variables.items() if name in kept or isinstance(x, Data)
-        }
+        data = {x.name for x in variables_of(model, Data)}
+        self.model: Any = without(model, set(model) - kept - data)
         self._plain = [name for name in names if name in kept]
         self._counts: dict[Observed, list[str]] = {x: [] for x in counts}
         for x, parameters in self._counts.items():
@@ -82,7 +80,7 @@ def sources(model: Model, name: str) -> set[str]:
 def _ancestry(model: Model, names: Collection[str]) -> tuple[set[str], set[Node]]:
     """The names of these variables and of all that they rest on, and the leaves that they read."""
     needed, read = set(names), set(free_variables([model[x] for x in names]))
-    variables: list[Any] = model.variables(Latent, Observed)
+    variables: list[Any] = variables_of(model, Latent, Observed)
     read -= {x.node for x in variables if x.name in names}
     for x in reversed(variables):
         if x.name in needed or not read.isdisjoint(free_variables([x.node])):

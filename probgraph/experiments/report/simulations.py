@@ -19,6 +19,7 @@ from probgraph.inference.prediction import sample_predictive, sample_prior
 from probgraph.models import Forecast, forecast
 from probgraph.models.epidemics.outbreaks import Epidemic
 from probgraph.ppl import Model, restricted
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Factor, Latent, Observed
 
 PRIOR_DRAWS, REPLICATES = 4000, 1000
@@ -44,11 +45,13 @@ class Draws:
 def prior(subject: Subject, seed: int) -> Draws:
     """Draws of each latent whose prior, and the priors that it rests on, can be drawn from."""
     model, found = subject.model, Draws()
-    reasons = _undrawable(model, model.variables(Latent, Observed))
-    latents = [x for x in model.variables(Latent) if x.name in subject.latents]
+    reasons = _undrawable(model, variables_of(model, Latent, Observed))
+    latents = [x for x in variables_of(model, Latent) if x.name in subject.latents]
     wanted, count = _affordable([x for x in latents if x.name not in reasons], PRIOR_DRAWS, reasons)
     reasons |= {
-        x.name: "the result did not keep it." for x in model.variables(Latent) if x not in latents
+        x.name: "the result did not keep it."
+        for x in variables_of(model, Latent)
+        if x not in latents
     }
     if wanted:
         try:
@@ -58,9 +61,9 @@ def prior(subject: Subject, seed: int) -> Draws:
             found.omissions += [str(x.message) for x in caught or () if x.category is UserWarning]
         except Exception as error:  # a model may hold any code, and the report is still wanted
             reasons |= dict.fromkeys(wanted, words.cause(error))
-    names = {x.name for x in model.variables(Latent)}
+    names = {x.name for x in variables_of(model, Latent)}
     found.omit("The prior of", {name: why for name, why in reasons.items() if name in names})
-    if found.values and (factors := [x.name for x in model.variables(Factor)]):
+    if found.values and (factors := [x.name for x in variables_of(model, Factor)]):
         found.omissions.append(
             f"The factor {words.listed(factors)}, in the prior: a factor counts as likelihood."
         )
@@ -70,7 +73,7 @@ def prior(subject: Subject, seed: int) -> Draws:
 def replicates(subject: Subject, ahead: Forecast | None, seed: int) -> Draws:
     """Data as the fitted model would make them. A forecast has these in its fitted days."""
     model, found = subject.model, Draws()
-    observed = model.variables(Observed)
+    observed = variables_of(model, Observed)
     if ahead is not None and _replays_the_fit(ahead, [x.name for x in observed]):
         rows = _rows(ahead.idata, "posterior_predictive")
         chosen = spaced(len(rows[observed[0].name]), REPLICATES)
@@ -122,7 +125,7 @@ def _replays_the_fit(ahead: Forecast, names: Collection[str]) -> bool:
 def _undrawable(model: Model, drawn: list[Any]) -> dict[str, str]:
     """Why each of these variables cannot be drawn, for those that cannot."""
     reasons: dict[str, str] = {}
-    gaps = {x.gaps for x in model.variables(Observed)}
+    gaps = {x.gaps for x in variables_of(model, Observed)}
     for x in drawn:
         if x in gaps:
             reasons[x.name] = "it stands for missing data."

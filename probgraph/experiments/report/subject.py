@@ -10,6 +10,7 @@ import numpy as np
 from probgraph.inference import results
 from probgraph.inference.nested import NestedResult
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Deterministic, Latent, Observed
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Subject:
         self.stats = results.group_arrays(idata, "sample_stats")
         self.attrs = {**idata["posterior"].attrs, **idata.attrs}
         self.chains, self.draws = next(iter(self.posterior.values())).shape[:2]
-        self.latents = [x.name for x in model.variables(Latent) if x.name in found]
+        self.latents = [x.name for x in variables_of(model, Latent) if x.name in found]
         self._refuse_another_model()
 
     @property
@@ -88,13 +89,15 @@ class Subject:
 
     def _refuse_another_model(self) -> None:
         """Checks against another model's priors or data would give a verdict that is wrong."""
-        own = [x for x in self.model.variables(Latent, Deterministic) if x.name in self.posterior]
+        own = [
+            x for x in variables_of(self.model, Latent, Deterministic) if x.name in self.posterior
+        ]
         faults = [] if own else ["it has none of the model's variables"]
         for x in own:
             if (shape := self.posterior[x.name].shape[2:]) != x.shape:
                 faults.append(f"{x.name!r} has shape {shape} there, and {x.shape} in the model")
         fitted = results.group_arrays(self.idata, "observed_data")
-        for y in self.model.variables(Observed):
+        for y in variables_of(self.model, Observed):
             if y.name in fitted and not _are_alike(fitted[y.name].to_numpy(), y.value):
                 faults.append(f"it was fitted to other values of {y.name!r}")
         if faults:

@@ -17,6 +17,7 @@ from probgraph.inference.archive import PathLike, written_atomically
 from probgraph.models import Forecast
 from probgraph.models.epidemics.outbreaks import Epidemic
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Observed
 
 _METHODS = {
@@ -79,7 +80,7 @@ def write_report(
     replicates = simulations.replicates(subject, forecast, seeds[0])
     checks, unchecked = misfit.check_all(model, replicates.values, seeds[2])
     unchecked += replicates.omissions
-    if not model.variables(Observed):
+    if not variables_of(model, Observed):
         unchecked.append("The predictive check: the model has no observed variable.")
     conflicts = conflict.conflicts(subject, prior.values)
     verdict = judge(subject, checks, conflicts, [*unforeseen, *unchecked, *prior.omissions])
@@ -116,7 +117,7 @@ def _refuse_another_forecast(model: Model, forecast: object) -> None:
         raise TypeError(f"forecast must be what models.forecast returns, not {forecast!r}.")
     if forecast is not None:
         ours, theirs = (
-            {x.name: x.value.tobytes() for x in each.variables(Observed)}
+            {x.name: x.value.tobytes() for x in variables_of(each, Observed)}
             for each in (model, forecast.model)
         )
         if ours != theirs or list(model) != list(forecast.model):

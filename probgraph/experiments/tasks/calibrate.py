@@ -14,6 +14,7 @@ from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment, builtin
 from probgraph.experiments.schema.inference import Inference
 from probgraph.experiments.schema.nodes import keys_of
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Latent
 
 _FOR_LANES = "chain_method", "devices", "split", "dtype", "superchains"
@@ -24,7 +25,7 @@ def calibrate(experiment: Experiment, run: Run) -> Figures:
     options = dataclasses.asdict(task) | _sampler_options(experiment.inference)
     run.begin(problem.files, problem.data_hash())
     problem.introduce()
-    names = [x.name for x in problem.model.variables(Latent) if not _is_path(x)]
+    names = [x.name for x in variables_of(problem.model, Latent) if not _is_path(x)]
     with blaming_arguments(keys_of("task", task) | keys_of("inference", experiment.inference)):
         found = pg.calibrate(
             problem.model, seed=experiment.seed, var_names=names or None, **options

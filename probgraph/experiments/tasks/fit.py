@@ -22,6 +22,7 @@ from probgraph.experiments.schema import Experiment
 from probgraph.inference import results
 from probgraph.inference.archive import written_atomically
 from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Deterministic, Latent
 
 log = logging.getLogger("probgraph")
@@ -112,7 +113,7 @@ class Fitting:
         from probgraph.experiments import plots
 
         plots.save(result.plot_run(), self.output("run.png"))
-        if names := [x.name for x in self.problem.model.variables(Latent) if not x.shape]:
+        if names := [x.name for x in variables_of(self.problem.model, Latent) if not x.shape]:
             plots.save(result.plot_corner(names[:_MOST_IN_CORNER]), self.output("corner.png"))
 
     @leaders_work
@@ -172,7 +173,9 @@ def summary(model: pg.Model, idata: Any) -> pd.DataFrame:
     Theirs would take longer than the sampling, whose own warnings have covered them.
     """
     posterior, tables = results.group_arrays(idata, "posterior"), []
-    long = {x.name for x in model.variables(Deterministic) if math.prod(x.shape) > _MOST_DIAGNOSED}
+    long = {
+        x.name for x in variables_of(model, Deterministic) if math.prod(x.shape) > _MOST_DIAGNOSED
+    }
     for name in (name for name in posterior if name in long):
         draws = results.scalars(posterior[name])
         draws = draws.reshape(len(draws), -1)

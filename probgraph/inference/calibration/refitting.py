@@ -21,6 +21,7 @@ from probgraph.inference.recording import chosen
 from probgraph.inference.target import Target
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import Density
+from probgraph.ppl.ledger import bind, variables_of, with_observed
 from probgraph.ppl.setting import Setting
 from probgraph.ppl.simulation import Simulation
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed
@@ -39,20 +40,20 @@ class OpenModel:
     """
 
     def __init__(self, model: Model, var_names: str | Sequence[str] | None) -> None:
-        self.original, self._observed = model, model.variables(Observed)
+        self.original, self._observed = model, variables_of(model, Observed)
         self.inputs = {x.name: pg.tensor(x.name, x.shape, _dtype_for(x)) for x in self._observed}
-        self.model = model.with_observed(self.inputs)
-        self.latents = model.variables(Latent)
+        self.model = with_observed(model, self.inputs)
+        self.latents = variables_of(model, Latent)
         if not self.latents:
             raise ValueError("There is nothing to calibrate: the model has no latent.")
-        candidates = model.variables(Latent, Deterministic)
+        candidates = variables_of(model, Latent, Deterministic)
         tested = self.latents if var_names is None else chosen(candidates, var_names)
         outputs = {x.name: x.node for x in tested}
         if self._observed:
             outputs[LOG_LIKELIHOOD] = pg.sum([pg.sum(x.log_prob) for x in self._observed])
         self._quantities = _over_rows(
-            dict(zip(outputs, self.model.bind(list(outputs.values())))),
-            self.model.bind([x.node for x in self.latents]),
+            dict(zip(outputs, bind(self.model, list(outputs.values())))),
+            bind(self.model, [x.node for x in self.latents]),
             list(self.inputs.values()),
         )
 
@@ -79,7 +80,7 @@ class OpenModel:
         return self._quantities(values, list(data.values()))
 
     def with_data(self, data: Arrays) -> Model:
-        return self.original.with_observed(data)
+        return with_observed(self.original, data)
 
 
 class Sampler:
@@ -132,7 +133,7 @@ def latents_at(
 ) -> Callable[[np.ndarray, Sequence[np.ndarray], int], Arrays]:
     """`(positions, values of the inputs, seed) -> each latent`, with (chain, draw) in front."""
     # Each discrete entry that was summed out is drawn again, from a uniform number.
-    values = model.model.bind([x.node for x in model.latents])
+    values = bind(model.model, [x.node for x in model.latents])
     uniforms = [pg.tensor(None, x.value.shape) for x in density.summed]
     for summed, uniform in zip(density.summed, uniforms):
         values = substitute(values, {summed.value: summed.draw(uniform)})
@@ -153,14 +154,14 @@ def doubts_from(stats: Mapping[str, Any]) -> tuple[str, ...]:
 
 def prior_of(model: Model) -> Callable[[np.random.Generator], tuple[Arrays, Arrays]]:
     """A compiled function that draws every latent, and then the data."""
-    if factors := model.variables(Factor):
+    if factors := variables_of(model, Factor):
         raise ValueError(
             f"Draws from the prior would take no account of {factors[0].label}. Pass simulate=, "
             "a function that draws the latents and the data."
         )
     stream = RandomStream(0)
     values = Simulation(Setting(model, None, None), stream, None).values
-    groups = (model.variables(kind) for kind in (Latent, Observed))
+    groups = (variables_of(model, kind) for kind in (Latent, Observed))
     draw = pg.function(
         [], tuple({x.name: values[x.name] for x in group if x.name in values} for group in groups)
     )

@@ -20,6 +20,7 @@ from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.particles import MarkovProcess
 from probgraph.inference.progress import progress_bar
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Latent, Variable
 
 Simulate = Callable[[np.random.Generator], tuple[Arrays, Any]]
@@ -123,7 +124,7 @@ class _Trial:
                 f"model must be a probgraph.Model, not {model!r}, unless simulate= and fit= are "
                 "both functions."
             )
-        priors = [] if model is None else [x.distribution for x in model.variables(Latent)]
+        priors = [] if model is None else [x.distribution for x in variables_of(model, Latent)]
         sampler = ParticleSampler if any(isinstance(x, MarkovProcess) for x in priors) else Sampler
         if fit is None and (unknown := options.keys() - set(sampler.options)):
             raise TypeError(
@@ -178,7 +179,7 @@ class _Trial:
         axes: list[Any] = [range(n) for n in value.shape]
         if self._model is not None:
             model = self._model.original
-            dims = next((x.dims for x in model.variables(Variable) if x.name == name), ())
+            dims = next((x.dims for x in variables_of(model, Variable) if x.name == name), ())
             axes = [model.coords[dim] if dim else axis for dim, axis in zip(dims, axes)]
         indices = (", ".join(map(str, index)) for index in itertools.product(*axes))
         return [f"{name}[{index}]" for index in indices] if axes else [name]

@@ -10,13 +10,14 @@ from probgraph.core.fingerprint import fingerprint
 from probgraph.core.node import Node, toposort
 from probgraph.inference.checkpoints import identity
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Term
 
 
 def require_same_run(model: Model, settings: Mapping[str, Any]) -> None:
     """Raise `HostsError` in every process unless all are about to compute the same thing."""
     processes.require_same(**identity.plain(settings))
-    terms: Sequence[Term] = model.variables(Term)
+    terms: Sequence[Term] = variables_of(model, Term)
     graphs = {term.label: _outline([term.log_prob]) for term in terms}
     own = identity.described(model), graphs
     (described, graphs), *others = processes.everyones(own, "their models")

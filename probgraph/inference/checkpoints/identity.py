@@ -17,6 +17,7 @@ import numpy as np
 from probgraph.core import processes
 from probgraph.core.fingerprint import fingerprint
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Data, Observed, Term
 
 ROUNDING = 1e-11  # the relative difference that counts as none
@@ -74,7 +75,7 @@ def described(model: Model) -> dict[str, Any]:
             "shape": list(x.shape),
             "values": digest(x.value) if isinstance(x, Data | Observed) else None,
         }
-        for x in model.variables(Term, Data)  # type: ignore[type-var, attr-defined]
+        for x in variables_of(model, Term, Data)  # type: ignore[type-var, attr-defined]
     }
 
 

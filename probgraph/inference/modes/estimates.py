@@ -18,6 +18,7 @@ from probgraph.inference.modes.surface import Surface
 from probgraph.inference.recording import Recorder, chosen
 from probgraph.ppl import Model
 from probgraph.ppl.density import CENTRING, Density
+from probgraph.ppl.ledger import bind, checked_values, variables_of
 from probgraph.ppl.starts import blame, propose
 from probgraph.ppl.variables import Deterministic, Latent
 
@@ -55,8 +56,8 @@ def find_map(
     density = _density(model, starts=starts, seed=seed, max_iterations=max_iterations)
     kept: Sequence[Any] = [block.latent for block in density.blocks]
     if var_names is not None:
-        kept = chosen(model.variables(Latent, Deterministic), var_names)
-    graphs = density.at_position(model.bind([x.node for x in kept]))
+        kept = chosen(variables_of(model, Latent, Deterministic), var_names)
+    graphs = density.at_position(bind(model, [x.node for x in kept]))
     for variable, graph in zip(kept, graphs):
         if not {density.position} >= set(free_variables([graph])):
             raise ValueError(f"The {variable.label} has no mode: discrete latents are summed out.")
@@ -157,7 +158,7 @@ def _starts(surface: Surface, init: Init, count: int, rng: np.random.Generator) 
     if not isinstance(init, Mapping | None):
         raise TypeError(f"init must be a dict of values by name, not {init!r}")
     density = surface.density
-    given = density.model.checked_values(init or {})
+    given = checked_values(density.model, init or {})
 
     def start() -> np.ndarray:
         for attempt in range(START_ATTEMPTS):

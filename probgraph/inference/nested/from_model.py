@@ -18,6 +18,7 @@ from probgraph.inference.nested.problem import Data, Problem
 from probgraph.inference.recording import Recorder, chosen
 from probgraph.ppl import Model, variables
 from probgraph.ppl.cube import CubeLikelihood
+from probgraph.ppl.ledger import variables_of
 
 _PROBES, _PROBED_ENTRIES = 16, 8
 
@@ -50,16 +51,16 @@ def problem_of(likelihood: CubeLikelihood, periodic: Collection[str] = ()) -> Pr
 
 def layout_of(model: Model, problem: Problem) -> Layout:
     return Layout(
-        {x.name: x.value for x in model.variables(variables.Observed)},
-        {x.name: x.value for x in model.variables(variables.Data)},
-        {x.name: x.dims for x in model.variables(variables.Variable)},
+        {x.name: x.value for x in variables_of(model, variables.Observed)},
+        {x.name: x.value for x in variables_of(model, variables.Data)},
+        {x.name: x.dims for x in variables_of(model, variables.Variable)},
         dict(model.coords),
         problem.periodic or (False,) * problem.size,
     )
 
 
 def kept_names(model: Model, var_names: Sequence[str] | None) -> list[str]:
-    kept = chosen(model.variables(variables.Latent, variables.Deterministic), var_names)
+    kept = chosen(variables_of(model, variables.Latent, variables.Deterministic), var_names)
     return list(dict.fromkeys(x.name for x in kept))
 
 

@@ -20,6 +20,7 @@ from probgraph.inference.nested.result import NestedResult
 from probgraph.inference.nested.settings import Settings
 from probgraph.ppl import Model, variables
 from probgraph.ppl.cube import CubeLikelihood
+from probgraph.ppl.ledger import variables_of
 
 if TYPE_CHECKING:
     from probgraph.inference.archive import PathLike
@@ -142,7 +143,9 @@ def _require_memory(model: Model, names: list[str], problem: Problem, settings: 
     """How long a run will be is not known before it, so this refuses only what cannot fit."""
     live_points = live_points_for(problem, settings)
     points = min(_POINTS_PER_LIVE_POINT * live_points, settings.max_calls or math.inf)
-    kept = sum(math.prod(x.shape) for x in model.variables(variables.Variable) if x.name in names)
+    kept = sum(
+        math.prod(x.shape) for x in variables_of(model, variables.Variable) if x.name in names
+    )
     memory.require(
         8 * (points * kept + _COPIES * max(points, live_points) * (problem.size + 3)),
         f"The shortest run with {live_points:,} live points",

@@ -21,6 +21,7 @@ from probgraph.inference.particles.noise import KEY
 from probgraph.inference.particles.sweep import Kernel, Run, Sweep
 from probgraph.inference.spreading import mesh_for
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import bind, checked_values, variables_of
 from probgraph.ppl.variables import Latent
 
 MOST_SPREAD = 2.0  # the sd of the log estimates, past which a few rare runs make up their mean
@@ -128,14 +129,14 @@ def _given(sweep: Sweep, graphs: Run, values: Mapping[str, ArrayLike]) -> dict[p
     model, used = sweep.model, set(free_variables(graphs))
     if sweep.latent.name in values:
         raise ValueError(f"The {sweep.latent.label} is what the filter finds: it takes no value.")
-    checked, given = model.checked_values(values), {}
-    for x in model.variables(Latent):
-        if (leaf := model.bind([x.node])[0]) not in used:
+    checked, given = checked_values(model, values), {}
+    for x in variables_of(model, Latent):
+        if (leaf := bind(model, [x.node])[0]) not in used:
             continue
         if leaf not in checked:
             raise ValueError(f"The filter needs a value for the {x.label}.")
         for support in filter(None, (x.distribution.support, x.restriction)):
-            inside = model.bind([support.contains(x.node)])
+            inside = bind(model, [support.contains(x.node)])
             if (
                 checked.keys() >= {*free_variables(inside)}
                 and not evaluate(inside, checked)[0].all()

@@ -20,6 +20,7 @@ from probgraph.core.types import FLOAT, INT, ShapeError, Type, shapes_agree
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.distribution import Shape
+from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.lengths import checked_length
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.particles.noise import KEY, KeyedStream, quickened
@@ -136,7 +137,7 @@ class MarkovProcess(Distribution):
         return (self._steps, *self._initial(any_key, *self._initial_operands)[0].shape)
 
     def _log_prob(self, x: Node) -> Node:
-        return _UnknownDensity(self.event_dim)(x, *self.nodes)
+        return _UnknownDensity(self.event_dim)(x, *nodes_of(self))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         def once(*_: Any) -> tuple[None, Node]:

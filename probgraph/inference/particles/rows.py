@@ -19,6 +19,7 @@ from probgraph.core.ops.reductions import Reduction
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import Distribution, Independent
 from probgraph.distributions.constraints import last_axes
+from probgraph.distributions.holders import nodes_of, rebuilt
 from probgraph.inference.particles.process import row_of
 
 
@@ -62,13 +63,13 @@ class Rows:
         rank, events = value.ndim - distribution.event_dim, last_axes(distribution.event_dim)
         if not rank or value.shape[0] != self._steps:
             raise _refusal(f"it has no separate term for each of the {self._steps} steps")
-        moving = dependents(toposort(distribution.nodes), [self._path])
+        moving = dependents(toposort(nodes_of(distribution)), [self._path])
         timed = dict.fromkeys(
-            x for x in distribution.nodes if self._is_timed(distribution, x, rank)
+            x for x in nodes_of(distribution) if self._is_timed(distribution, x, rank)
         )
-        if any(x in moving and x not in timed for x in distribution.nodes):
+        if any(x in moving and x not in timed for x in nodes_of(distribution)):
             raise _refusal("a parameter reads the path, but does not follow it step by step")
-        today, y = distribution.rebuilt({x: self.of(x) for x in timed}), self.of(value)
+        today, y = rebuilt(distribution, {x: self.of(x) for x in timed}), self.of(value)
         if not gaps.any():
             return pg.sum(today.log_prob(y))
         present = ~pg.isnan(y)
@@ -82,7 +83,7 @@ class Rows:
         """Whether its first axis is the first of `rank` batch axes: one more would add another."""
         if parameter.shape[:1] != (self._steps,):
             return False
-        return len(distribution.rebuilt({parameter: parameter[None]}).batch_shape) > rank
+        return len(rebuilt(distribution, {parameter: parameter[None]}).batch_shape) > rank
 
     def _rebuilt(self, node: Node, moving: set[Node]) -> Node:
         if isinstance(node.op, Mark):

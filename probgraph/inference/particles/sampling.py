@@ -28,6 +28,7 @@ from probgraph.inference.particles.teams import TeamChain, TeamEstimator
 from probgraph.inference.recording import Recorder
 from probgraph.inference.spreading import mesh_for
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import checked_values
 
 if TYPE_CHECKING:
     from probgraph.inference.archive import PathLike
@@ -107,7 +108,7 @@ def particle_mcmc(
     target = NoisyTarget(model)
     mesh = mesh_for(devices, target.calls_host)
     processes.require_same(draws=settings.draws)
-    given = [model.checked_values(x) for x in arguments.init_by_chain(init, settings.chains)]
+    given = [checked_values(model, x) for x in arguments.init_by_chain(init, settings.chains)]
     if any(target.sweep.path in values for values in given):
         raise ValueError(f"The {target.sweep.latent.label} is filtered, so it takes no init.")
     recorder = Recorder(target.with_path(), var_names, log_likelihood=False)

@@ -26,11 +26,13 @@ from probgraph.core.rewrites.phases import optimise
 from probgraph.core.solvers.states import require_count
 from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import variates
+from probgraph.distributions.holders import nodes_of, rebuilt
 from probgraph.inference.particles.cloud import Lineage, Resample
 from probgraph.inference.particles.noise import KEY, KeyedStream, QuickFold, quickened
 from probgraph.inference.particles.process import MarkovProcess, like
 from probgraph.inference.particles.rows import Rows
 from probgraph.ppl import Model, checks
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.variables import Latent, Observed, Term
 
 MOST_BYTES = 2**31  # of the history that one run keeps on a device
@@ -69,11 +71,11 @@ class Sweep:
     def __init__(self, model: Model) -> None:
         self.model, self.key = model, placeholder(KEY, "key")
         self.latent, self.process = _path_of(model)
-        (self.path,) = model.bind([self.latent.node])
+        (self.path,) = bind(model, [self.latent.node])
         self.terms = [
             x
-            for x in model.variables(Term)
-            if x is not self.latent and self.path in set(free_variables(model.bind([x.log_prob])))
+            for x in variables_of(model, Term)
+            if x is not self.latent and self.path in set(free_variables(bind(model, [x.log_prob])))
         ]
         if later := [x for x in self.terms if isinstance(x, Latent)]:
             raise ValueError(
@@ -167,19 +169,19 @@ class Sweep:
 
     def _weight(self, term: Term) -> Node:
         if not isinstance(term, Observed):
-            return pg.sum(self._rows.of(self.model.bind([term.log_prob])[0]))
-        nodes = term.distribution.nodes
-        value, *bound = self.model.bind([term.node, *nodes])
+            return pg.sum(self._rows.of(bind(self.model, [term.log_prob])[0]))
+        nodes = nodes_of(term.distribution)
+        value, *bound = bind(self.model, [term.node, *nodes])
         gaps = np.isnan(term.value) & (term.gaps is None)
-        return self._rows.log_prob(term.distribution.rebuilt(dict(zip(nodes, bound))), value, gaps)
+        return self._rows.log_prob(rebuilt(term.distribution, dict(zip(nodes, bound))), value, gaps)
 
     def _read(self, series: Any) -> Any:
         leaves, structure = jax.tree.flatten(series)
-        bound = self.model.bind([pg.asarray(x) for x in leaves])
+        bound = bind(self.model, [pg.asarray(x) for x in leaves])
         return jax.tree.unflatten(structure, map(self._rows.read, bound))
 
     def _bind(self, graphs: Sequence[Node]) -> list[Node]:
-        return self.model.bind(graphs, keep=[self._rng.key, self._state, *self._rows.series])
+        return bind(self.model, graphs, keep=[self._rng.key, self._state, *self._rows.series])
 
     @property
     def _is_split(self) -> bool:
@@ -231,7 +233,7 @@ def _compile(body: Body, count: int, mesh: Mesh | None) -> jax.stages.Compiled:
 def _path_of(model: Model) -> tuple[Latent, MarkovProcess]:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a probgraph.Model, not {model!r}.")
-    latents = model.variables(Latent)
+    latents = variables_of(model, Latent)
     paths = [(x, x.distribution) for x in latents if isinstance(x.distribution, MarkovProcess)]
     if len(paths) != 1:
         raise ValueError(

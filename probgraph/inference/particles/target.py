@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from probgraph.inference.particles.noise import KEY
 from probgraph.inference.particles.sweep import Kernel, Sweep
 from probgraph.ppl import Model
 from probgraph.ppl.density import CENTRING, Density
+from probgraph.ppl.ledger import bind, without
 from probgraph.ppl.variables import Variable
 
 V = TypeVar("V", bound=Variable)
@@ -49,17 +50,6 @@ class Estimate(NamedTuple):
         return total if total < np.inf else -np.inf
 
 
-class _Without(Model):
-    """A view of a model that does not list some of its variables."""
-
-    def __init__(self, model: Model, hidden: Collection[Variable]) -> None:
-        vars(self).update(vars(model))
-        self._hidden = hidden
-
-    def variables(self, *kinds: type[V]) -> list[V]:
-        return [x for x in super().variables(*kinds) if x not in self._hidden]
-
-
 class NoisyTarget:
     """The posterior of a model's parameters, with its path left to a filter.
 
@@ -74,9 +64,11 @@ class NoisyTarget:
     def __init__(self, model: Model, data: Mapping[Node, np.ndarray] | None = None) -> None:
         self.data = dict(data or {})
         self.sweep = sweep = Sweep(model)
-        self.density = Density(_Without(model, [sweep.latent, *sweep.terms]), CENTRING)
+        self.density = Density(
+            without(model, [x.name for x in (sweep.latent, *sweep.terms)]), CENTRING
+        )
         self.size = self.density.position.size
-        used = set(free_variables(model.bind([x.log_prob for x in (sweep.latent, *sweep.terms)])))
+        used = set(free_variables(bind(model, [x.log_prob for x in (sweep.latent, *sweep.terms)])))
         if discrete := [x.latent for x in self.density.summed if x.value in used]:
             raise ValueError(
                 f"The filter depends on the discrete {discrete[0].label}, which cannot be summed "

@@ -105,7 +105,7 @@ class _Deterministic(Epidemic):
         self._path, self._refined = solution(), functools.cache(lambda: solution(refine=True))
         return self._path
 
-    def simulation_forms(self) -> dict[Node, Node]:
+    def _simulation_forms(self) -> dict[Node, Node]:
         return {node: self._refined()[name] for name, node in self._path.items()}
 
 

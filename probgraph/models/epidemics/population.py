@@ -14,6 +14,7 @@ from probgraph.core.node import Node
 from probgraph.models.epidemics.compartments import Compartments, Values
 from probgraph.models.epidemics.priors import Priors
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import bind
 
 
 class Population(NamedTuple):
@@ -97,7 +98,7 @@ def initial_sizes(model: Model, compartments: Compartments, p: Values) -> dict[s
 
 
 def _known(model: Model, node: Node) -> Any:
-    return known_value(model.bind([node])[0])
+    return known_value(bind(model, [node])[0])
 
 
 def _checked_contacts(contacts: Any, groups: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from probgraph.inference.bridge.importing import checking, families
 from probgraph.inference.bridge.importing.foreign import Foreign
 from probgraph.inference.bridge.jaxprs import primitives
 from probgraph.ppl.density import Density
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.variables import Deterministic, Latent, Observed
 
 models = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("models.py"))))
@@ -34,9 +35,9 @@ def assert_same_density(model, *args):
 
     def theirs(point):
         total, sites = util.log_density(model, args, {}, point)
-        return total, {x.name: sites[x.name]["value"] for x in m.variables(Deterministic)}
+        return total, {x.name: sites[x.name]["value"] for x in variables_of(m, Deterministic)}
 
-    leaves = {x.name: m.bind([x.node])[0] for x in m.variables(Latent)}
+    leaves = {x.name: bind(m, [x.node])[0] for x in variables_of(m, Latent)}
     compiled = None
     for values in checking._points(m, np.random.default_rng(7)):
         point = {name: values[leaf] for name, leaf in leaves.items()}
@@ -48,12 +49,14 @@ def assert_same_density(model, *args):
         assert np.isfinite(total)
         assert m.log_density(point) == pytest.approx(total, abs=1e-8, rel=0)
         for name, value in recorded.items():
-            np.testing.assert_allclose(evaluate(m.bind([m[name]]), values)[0], value, atol=1e-8)
+            np.testing.assert_allclose(evaluate(bind(m, [m[name]]), values)[0], value, atol=1e-8)
     return m
 
 
 def foreign_sites(m):
-    return {x.name for x in m.variables(Latent, Observed) if isinstance(x.distribution, Foreign)}
+    return {
+        x.name for x in variables_of(m, Latent, Observed) if isinstance(x.distribution, Foreign)
+    }
 
 
 QUICK = "plates masks partly_observed imputed scaled mixture random_walk hurdle padded"
@@ -169,7 +172,7 @@ def test_the_benchmark_models_have_numpyros_density_and_our_rewrites(posterior):
 
 def test_plates_name_dimensions_and_scopes_lose_their_slash():
     m = pg.from_numpyro(handlers.scope(models.plates, "a"))
-    dims = {x.name: x.dims for x in m.variables(Latent, Observed, Deterministic)}
+    dims = {x.name: x.dims for x in variables_of(m, Latent, Observed, Deterministic)}
     assert dims["a.w"] == ("a.rows", "a.columns", None)
     assert dims["a.sum"] == dims["a.repeated"] == ("a.rows", "a.columns")
     assert "Centring is chosen for: latent 'a.z'" in m.explain()

@@ -27,6 +27,7 @@ from probgraph.inference.bridge.exporting.supports import Support, mapped_suppor
 from probgraph.inference.bridge.sets import innermost
 from probgraph.ppl import Model, enumeration, restricted
 from probgraph.ppl.coordinates import coordinates_of
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Term
 
 Step = Callable[[dict[Node, Any], bool], None]  # runs a site, and adds its value to those so far
@@ -59,15 +60,15 @@ class _Exporter:
     def __init__(self, model: Model, sum_out: bool) -> None:
         self.model = model
         # Observed values are arguments too, so that a handler can change them.
-        self.leaves = {x.node: model.bind([x.node])[0] for x in model.variables(Latent)}
-        for x in model.variables(Observed):
+        self.leaves = {x.node: bind(model, [x.node])[0] for x in variables_of(model, Latent)}
+        for x in variables_of(model, Observed):
             dtype = x.node.dtype if x.distribution.support.is_discrete else FLOAT
             self.leaves[x.node] = placeholder(Type(x.shape, dtype), x.name)
-        variables = model.variables(Term)
+        variables = variables_of(model, Term)
         self.terms = dict(zip(variables, self.bind([x.log_prob for x in variables])))
         self.summed: dict[Node, Latent] = {}
-        if sum_out and any(x.distribution.support.is_discrete for x in model.variables(Latent)):
-            bound = dict(zip(variables, model.bind([x.log_prob for x in variables])))
+        if sum_out and any(x.distribution.support.is_discrete for x in variables_of(model, Latent)):
+            bound = dict(zip(variables, bind(model, [x.log_prob for x in variables])))
             try:
                 left, summed = enumeration.sum_out_all(model, bound)
             except ValueError as error:
@@ -77,7 +78,7 @@ class _Exporter:
             self.terms = {x: self.terms[x] if left[x] is bound[x] else left[x] for x in left}
 
     def bind(self, nodes: Sequence[Node]) -> list[Node]:
-        return self.model.bind(substitute(nodes, self.leaves), keep=self.leaves.values())
+        return bind(self.model, substitute(nodes, self.leaves), keep=self.leaves.values())
 
     def bound(self, holder: Any) -> Any:
         nodes = nodes_of(holder)
@@ -85,7 +86,7 @@ class _Exporter:
 
     def steps(self) -> list[Step]:
         steps, summed = [], self.summed.values()
-        for x in self.model.variables(Latent, Observed, Deterministic, Factor):
+        for x in variables_of(self.model, Latent, Observed, Deterministic, Factor):
             if isinstance(x, Latent) and x not in summed:
                 steps.append(self.latent(x))
             elif isinstance(x, Observed):
@@ -116,7 +117,7 @@ class _Exporter:
         return step
 
     def observed(self, x: Observed) -> Step:
-        leaf, data = self.leaves[x.node], SiteFunction(*self.model.bind([x.node]))
+        leaf, data = self.leaves[x.node], SiteFunction(*bind(self.model, [x.node]))
         if x not in self.terms:
             return lambda values, _: values.update({leaf: data(values)[0]})
         density = self.terms[x]

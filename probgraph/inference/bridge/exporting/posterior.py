@@ -20,6 +20,7 @@ from probgraph.inference.mcmc.driver import START_ATTEMPTS
 from probgraph.inference.recording import Recorder
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import CENTRING, Density, Parts
+from probgraph.ppl.ledger import checked_values
 
 Point = dict[str, Any]  # an array for each continuous latent
 
@@ -46,7 +47,7 @@ class Posterior:
 
     def start(self, init: Mapping[str, ArrayLike], rng: np.random.Generator) -> util.ParamInfo:
         """The first of our usual proposals at which the density and its gradient are finite."""
-        density, given = self._density, self._density.model.checked_values(init)
+        density, given = self._density, checked_values(self._density.model, init)
         graphs = density.at_position([block.value for block in density.blocks])
         for attempt in range(START_ATTEMPTS):
             position = starts.propose(density, given, rng, attempt)

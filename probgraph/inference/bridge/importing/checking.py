@@ -20,6 +20,7 @@ from probgraph.inference.bridge.jaxprs.values import computed
 from probgraph.inference.bridge.sets import innermost
 from probgraph.ppl import Model
 from probgraph.ppl.coordinates import Coordinates, coordinates_of
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.variables import Deterministic, Latent, Term
 
 POINTS = 2
@@ -48,10 +49,10 @@ def compare(
     model: Model, trace: Trace, latents: Examples, groups: Sequence[Sequence[str]]
 ) -> list[list[Finding]]:
     """For each group of sites, what was found at each of a few points near the priors' middle."""
-    graphs = {x.name: x.log_prob for x in model.variables(Term)}
-    graphs |= {x.name: pg.real(x.node) for x in model.variables(Deterministic)}
-    totals = model.bind([pg.sum(pg.astype(x, float)) for x in graphs.values()])
-    leaves, numpyro = model.bind([model[name] for name in latents]), _compiled(trace, latents)
+    graphs = {x.name: x.log_prob for x in variables_of(model, Term)}
+    graphs |= {x.name: pg.real(x.node) for x in variables_of(model, Deterministic)}
+    totals = bind(model, [pg.sum(pg.astype(x, float)) for x in graphs.values()])
+    leaves, numpyro = bind(model, [model[name] for name in latents]), _compiled(trace, latents)
     is_single = any(x.aval.dtype == np.float32 for e in trace.closed.eqns for x in e.outvars)
     tolerance, rng = SINGLE_TOLERANCE if is_single else TOLERANCE, np.random.default_rng(0)
     found: list[list[Finding]] = [[] for _ in groups]
@@ -74,7 +75,7 @@ def compare(
 
 def never_finite(model: Model, scalars: Mapping[str, Node]) -> set[str]:
     """The names of the graphs that are finite at none of a few points."""
-    graphs = model.bind(list(scalars.values()))
+    graphs = bind(model, list(scalars.values()))
     values = [computed(graphs, point) for point in _points(model, np.random.default_rng(0))]
     return {name for name, each in zip(scalars, zip(*values)) if not np.isfinite(each).any()}
 
@@ -99,13 +100,13 @@ def _compiled(trace: Trace, latents: Examples) -> Any:
 
 
 def _points(model: Model, rng: np.random.Generator) -> Iterator[Point]:
-    latents = model.variables(Latent)
+    latents = variables_of(model, Latent)
     blocks = {x: coordinates_of(x, model) for x in latents if x.node.type.is_inexact}
     for _ in range(POINTS):
         point: Point = {}
         for x in latents:
             value = _inside(blocks[x], point, rng) if x in blocks else _whole(x, model, point, rng)
-            point[model.bind([x.node])[0]] = value
+            point[bind(model, [x.node])[0]] = value
         yield point
 
 
@@ -124,5 +125,5 @@ def _whole(latent: Latent, model: Model, point: Point, rng: np.random.Generator)
     else:
         low, high = support.bounds
         value = pg.clip(rng.integers(0, 3, latent.shape) + (0 if low is None else low), None, high)
-    (found,) = evaluate(model.bind([pg.broadcast_to(value, latent.shape)]), point)
+    (found,) = evaluate(bind(model, [pg.broadcast_to(value, latent.shape)]), point)
     return found.astype(latent.node.dtype)

@@ -15,12 +15,14 @@ from probgraph.core.node import ArrayLike, Node, toposort
 from probgraph.core.types import FLOAT
 from probgraph.distributions import Distribution, Flat, Independent, constraints
 from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.distribution import log_prob_inside
 from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.inference.bridge.importing.series import Group, Series, Simulator
 from probgraph.inference.bridge.importing.sites import Kind, Site
 from probgraph.inference.bridge.importing.wrappers import Weighted, expanded
 from probgraph.inference.bridge.sets import innermost
 from probgraph.ppl import Model, checks
+from probgraph.ppl.ledger import bind, checked_values
 
 
 class ImportedModel(Model):
@@ -39,8 +41,8 @@ class ImportedModel(Model):
         total = super().log_density(values)
         if not math.isfinite(total):
             return total
-        idle = self.bind(list(self.idle_priors.values()))
-        return total - float(sum(evaluate(idle, self.checked_values(values))))
+        idle = bind(self, list(self.idle_priors.values()))
+        return total - float(sum(evaluate(idle, checked_values(self, values))))
 
 
 class Declarer:
@@ -137,7 +139,7 @@ class Declarer:
                         "Its bounds depend on earlier steps of the same scan. Sample a variable "
                         "with fixed bounds in each step, and work this one out from it."
                     )
-            terms.append(pg.sum(prior.log_prob_inside(members[site.name])))
+            terms.append(pg.sum(log_prob_inside(prior, members[site.name])))
             is_normalised &= not isinstance(prior, Flat | Weighted)
         read = set(free_variables(nodes_of(sites)))
         parents = {k: x for k, x in self._leaves.items() if x in read and k not in members}
@@ -165,7 +167,7 @@ class Declarer:
 
     def _note_idle(self, site: Site, value: Node) -> None:
         rest = _weighted(_base(site), ~site.mask, None)
-        self.model.idle_priors[site.name] = pg.sum(rest.log_prob_inside(value))
+        self.model.idle_priors[site.name] = pg.sum(log_prob_inside(rest, value))
 
     def _bound(self, site: Site) -> Site:
         """The site on the model's own nodes."""

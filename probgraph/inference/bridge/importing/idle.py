@@ -17,6 +17,7 @@ from probgraph.core.ops.reductions import Reduction
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.inference.bridge.importing.sites import Kind, Site
 from probgraph.ppl import Model
+from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.variables import Term
 
 
@@ -27,7 +28,9 @@ def idle_latents(model: Model, sites: Sequence[Site]) -> set[str]:
         is_masked = site.kind is Kind.LATENT and site.mask is not None and site.restriction is None
         if not is_masked or (mask := known_value(site.mask)) is None or site.prior is None:
             continue
-        leaf, *terms = model.bind([model[site.name], *(x.log_prob for x in model.variables(Term))])
+        leaf, *terms = bind(
+            model, [model[site.name], *(x.log_prob for x in variables_of(model, Term))]
+        )
         masked = ~mask.reshape(mask.shape + (1,) * site.prior.build().event_dim)
         if not _reads(terms, leaf, np.broadcast_to(masked, leaf.shape)):
             found.add(site.name)

@@ -12,7 +12,7 @@ from probgraph.distributions import Distribution
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.cube.maps import Cube, from_cube, mapping
-from probgraph.distributions.distribution import Pair, Shape
+from probgraph.distributions.distribution import Pair, Shape, log_prob_inside, typical_range
 
 
 class Expanded(Combinator):
@@ -36,7 +36,7 @@ class Expanded(Combinator):
         return self.base_dist.support
 
     def _log_prob(self, x: Node) -> Node:
-        return self.base_dist.log_prob_inside(x)
+        return log_prob_inside(self.base_dist, x)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         return self.base_dist._draw(rng, shape)
@@ -48,7 +48,7 @@ class Expanded(Combinator):
         return self.base_dist._checked_quantile(lower, upper)
 
     def _typical_range(self) -> Pair | None:
-        return self.base_dist.typical_range()
+        return typical_range(self.base_dist)
 
 
 def expanded(base: Distribution, shape: Shape) -> Distribution:
@@ -67,7 +67,7 @@ class Weighted(Expanded):
         return self._weighted(self.base_dist.log_prob(value))
 
     def _log_prob(self, x: Node) -> Node:
-        return self._weighted(self.base_dist.log_prob_inside(x))
+        return self._weighted(log_prob_inside(self.base_dist, x))
 
     def _weighted(self, terms: Node) -> Node:
         return pg.where(self.weights != 0, self.weights * terms, 0)

@@ -1,0 +1,121 @@
+"""What a model has declared, and how the rest of the library reads it.
+
+These are functions, so that a `Model` shows its users only the methods that are theirs.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from probgraph.core.graph import free_variables, substitute
+from probgraph.core.leaves import SharedVariable, constant
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.noise import KeyState
+from probgraph.core.rewrites.padding import resolve_padding
+from probgraph.core.specialise import require_static
+from probgraph.core.types import FLOAT
+from probgraph.ppl import checks
+from probgraph.ppl.variables import Latent, Observed, Variable
+
+V = TypeVar("V", bound=Variable)
+L = TypeVar("L", bound="Ledger")
+
+
+class Ledger:
+    """The records of a model's variables, and the present values of their leaves."""
+
+    def __init__(self) -> None:
+        self._variables: dict[str, Variable] = {}
+        # The graphs stay open to data of other lengths. This is what their leaves are at present.
+        self._bindings: dict[Node, Node] = {}
+
+    def _simulation_forms(self) -> dict[Node, Node]:
+        return {}
+
+
+def variables_of(model: Ledger, *kinds: type[V]) -> list[V]:
+    """The records of the variables of the given kinds, in the order of declaration."""
+    return [x for x in model._variables.values() if isinstance(x, kinds)]
+
+
+def simulation_forms(model: Ledger) -> dict[Node, Node]:
+    """For some nodes, the graphs that a simulation computes in their place.
+
+    A sampler needs a fast gradient, and may reject a point at which a solver gives up. A
+    simulation needs no gradient, and cannot reject. The two must agree where both are finite.
+    """
+    return model._simulation_forms()
+
+
+def bind(model: Ledger, outputs: Sequence[Node], keep: Iterable[Node] = ()) -> list[Node]:
+    """The graphs with the present data as constants, and latents of known shape.
+
+    This brings out any shapes that do not fit. The leaves in `keep` are left as they are.
+    """
+    leaves = set(free_variables(outputs)).difference(keep)
+    bound = resolve_padding(substitute(outputs, {x: _binding(model, x) for x in leaves}))
+    require_static(bound)
+    return bound
+
+
+def checked_values(model: Ledger, values: Mapping[str, ArrayLike]) -> dict[Node, np.ndarray]:
+    """Values for some latents, by name, as full arrays for the leaves of bound graphs."""
+    result = {}
+    for name, value in values.items():
+        if not isinstance(latent := model._variables.get(name), Latent):
+            names = ", ".join(x.name for x in variables_of(model, Latent))
+            raise ValueError(f"The model has no latent named {name!r}. It has {names}.")
+        with checks.about(latent.label):
+            array = checks.as_numbers(value)
+            if np.isnan(array).any() or array.shape not in ((), latent.shape):
+                raise ValueError(f"Expected numbers of shape {latent.shape}, not {value!r}.")
+            array = np.broadcast_to(array, latent.shape).astype(FLOAT)
+        result[model._bindings[latent.node]] = array
+    return result
+
+
+def with_observed(model: L, values: Mapping[str, np.ndarray | Node]) -> L:
+    """A copy with other observed data, or leaves for them, of the same shapes and gaps."""
+    other = _copied(model)
+    for x in variables_of(model, Observed):
+        leaf = next(y for y in free_variables([x.node]) if y.name == x.name)
+        if isinstance(value := values[x.name], Node):
+            other._bindings[leaf] = value
+        else:
+            other._bindings[leaf] = as_data(value)
+            other._variables[x.name] = dataclasses.replace(x, value=value)
+    return other
+
+
+def without(model: L, names: Collection[str]) -> L:
+    """A copy that does not list the named variables. Graphs that read them can still be bound."""
+    other = _copied(model)
+    other._variables = {name: x for name, x in model._variables.items() if name not in names}
+    return other
+
+
+def as_data(array: np.ndarray) -> Node:
+    """A constant that compiled code takes as an argument, as it does any array but no number."""
+    return constant(np.atleast_1d(array)).reshape(array.shape)
+
+
+def _copied(model: L) -> L:
+    """A copy with tables of its own, so that a declaration in it leaves the original alone."""
+    other = copy.copy(model)
+    vars(other).update({name: dict(x) for name, x in vars(model).items() if type(x) is dict})
+    return other
+
+
+def _binding(model: Ledger, leaf: Node) -> Node:
+    if isinstance(leaf.op, KeyState):
+        raise ValueError("A random draw cannot be part of a model. Declare it as a latent.")
+    if isinstance(leaf, SharedVariable):
+        return constant(leaf.get_value())
+    if leaf not in model._bindings:
+        raise ValueError(f"{leaf} is not a variable of this model.\n  Made at {leaf.origin}")
+    return model._bindings[leaf]
