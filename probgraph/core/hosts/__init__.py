@@ -1,4 +1,4 @@
-"""One run across several processes, on `jax.distributed`. See docs/hosts.md."""
+"""One run across several processes, on `jax.distributed`. See docs/scaling/hosts.md."""
 
 from probgraph.core.hosts.joining import join_hosts
 

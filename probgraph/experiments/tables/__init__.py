@@ -1,4 +1,7 @@
-"""Counts by date, from files as people save them. See docs/tables.md for what is accepted."""
+"""Counts by date, from files as people save them.
+
+See docs/experiments/tables.md for what is accepted.
+"""
 
 from probgraph.experiments.tables.errors import TableError
 from probgraph.experiments.tables.reader import read_counts

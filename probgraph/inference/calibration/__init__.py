@@ -1,4 +1,4 @@
-"""Simulation-based calibration. See docs/calibration.md for the method."""
+"""Simulation-based calibration. See docs/inference/calibration.md for the method."""
 
 from probgraph.inference.calibration.result import Calibration
 from probgraph.inference.calibration.run import calibrate

@@ -1,4 +1,7 @@
-"""A sampler's state in a file, from which another process goes on. See docs/checkpoints.md."""
+"""A sampler's state in a file, from which another process goes on.
+
+See docs/inference/checkpoints.md.
+"""
 
 from probgraph.inference.checkpoints.checkpoint import Checkpoint, CheckpointError
 

@@ -1,4 +1,4 @@
-"""Nested sampling from start to finish. See docs/nested-method.md for the method."""
+"""Nested sampling from start to finish. See docs/inference/nested-method.md for the method."""
 
 from __future__ import annotations
 

@@ -1,1 +1,4 @@
-"""Chains as the lanes of one compiled program, on any devices. See docs/many-chains.md."""
+"""Chains as the lanes of one compiled program, on any devices.
+
+See docs/inference/many-chains.md.
+"""
