@@ -131,3 +131,18 @@ def test_theanos_spellings():
     y = pt.switch(pt.eq(y, 8), pt.as_tensor_variable(0), pt.exp(y)).dimshuffle(1, "x", 0)
     found = pg.function([m, i, j], y)(np.zeros((2, 2), "f"), 0, 1)
     assert_allclose(found, [[[np.exp(7), 1]], [[0, np.e]]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("compile_graph", [pg.function, pg.to_jax])
+def test_an_input_may_be_a_structure_of_variables(compile_graph):
+    params, b = {"x": x, "rest": (a,)}, pg.scalar("b")
+    f = compile_graph([params, b], pg.grad(a * b * x @ x, params))
+    found = f({"rest": (3.0,), "x": [1.0, 2.0]}, 0.5)
+    assert_allclose([*found["x"], *found["rest"]], [3, 6, 2.5])
+    with pytest.raises(TypeError, match="Argument 1 must be nested as"):
+        f({"x": [1.0, 2.0]}, 0.5)
+
+
+def test_a_function_of_a_structure_pickles_and_takes_the_rest_by_name():
+    f = pickle.loads(pickle.dumps(pg.function([{"x": x}, a], a * x)))
+    assert_array_equal(f({"x": [1.0, 2.0]}, a=2.0), [2, 4])

@@ -3,6 +3,7 @@ import types
 
 import numpy as np
 import pytest
+from scipy import signal
 
 import probgraph as pg
 from probgraph.core.graph import evaluate
@@ -102,3 +103,18 @@ def test_booleans_add_at_an_index_as_in_numpy():
     x, at = pg.vector("x", "bool"), np.array([0, 0, 1, 2])
     added = x.at[at].add(np.array([True, True, False, False]))
     assert added.eval({x: [False, True, False]}).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_images_of_large_whole_numbers_are_convolved_exactly(mode):
+    rng, image = np.random.default_rng(0), pg.matrix("image", "int32")
+    pixels, kernel = (
+        rng.integers(2**26, size=(5, 6), dtype="int32"),
+        np.int32([[1, 2, -3], [4, 0, 1]]),
+    )
+    found = pg.convolve(image, kernel, mode).eval({image: pixels})
+    np.testing.assert_array_equal(
+        found, signal.convolve(pixels, kernel, mode, "direct"), strict=True
+    )
+    with pytest.raises(pg.ShapeError, match="equally many axes"):
+        pg.convolve(image, kernel[0], mode)

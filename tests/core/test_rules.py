@@ -94,6 +94,14 @@ def test_a_rule_fires_can_be_switched_off_and_changes_no_result(name):
     assert plain.explain() == "No rule fired."
 
 
+def test_the_loop_rules_are_switched_off_together():
+    y = pg.scan(lambda u, v: v * u + 1, x, 0.0)[0][-1] + pg.log(1 + x[0])
+    on, off = (pg.function([x], y, disable_rules=off).explain([1.0, 2.0]) for off in ((), "loops"))
+    assert "drop_unused_loop_outputs" in on
+    assert "_loop" not in off
+    assert "log_near_one" in off
+
+
 def test_a_mistyped_rule_is_refused():
     with pytest.raises(ValueError, match="Did you mean 'merge_loops'"):
         pg.function([x], x, disable_rules="merge_loop")

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from probgraph.core.backend import compile_function, double_precision
 from probgraph.core.compiling import layout, nan_hunt
 from probgraph.core.compiling.checks import Checks
+from probgraph.core.compiling.nesting import flat_arguments
 from probgraph.core.compiling.program import Program
 from probgraph.core.devices import Devices, held, mesh_of, to_host
 from probgraph.core.graph import MissingInputError, free_variables, substitute
@@ -36,7 +37,7 @@ class Function:
 
     def __init__(
         self,
-        inputs: Sequence[Node],
+        inputs: Sequence[Any],
         outputs: Any,
         updates: Mapping[Any, Node],
         allow_input_downcast: bool,
@@ -50,11 +51,13 @@ class Function:
         self.name, self._allow_downcast = name, allow_input_downcast
         self._disabled, self._debug = disabled, debug
         results, self._structure = jax.tree.flatten(outputs)
+        self._leaves = jax.tree.leaves(self.inputs)
+        self._is_nested = not all(isinstance(x, Node) for x in self.inputs)
         self._results = [*results, *updates.values()]
         # The updated ones come last, as the arguments that can be donated.
-        read = [x for x in _shared_variables(self._results, self.inputs) if x not in updates]
+        read = [x for x in _shared_variables(self._results, self._leaves) if x not in updates]
         self._shared = [*read, *updates]
-        self._variables = [*self.inputs, *self._shared]
+        self._variables = [*self._leaves, *self._shared]
         self._mesh = None if devices is None else mesh_of(devices)
         self._devices, self._axes = devices, tuple(axes)
         self._exact = self._usual = _Form(self._results, self._variables)
@@ -115,15 +118,17 @@ class Function:
         """The arguments in order, and in their inputs' dtypes. `_specialise` checks the shapes."""
         if kwargs or len(args) != len(self.inputs):
             args = self._in_order(args, kwargs)
+        if self._is_nested:
+            args = flat_arguments(self.inputs, args)
         return [
             value
             if type(value) is np.ndarray and value.dtype is x.type.dtype
             else conform(value, x, self._allow_downcast)
-            for value, x in zip(args, self.inputs)
+            for value, x in zip(args, self._leaves)
         ]
 
     def _in_order(self, args: Sequence[ArrayLike], kwargs: Mapping[str, ArrayLike]) -> list[Any]:
-        names = [x.name for x in self.inputs[len(args) :]]
+        names = [x.name if isinstance(x, Node) else None for x in self.inputs[len(args) :]]
         if len(args) + len(kwargs) != len(self.inputs) or set(names) != kwargs.keys():
             named = f" and {list(kwargs)} by name" if kwargs else ""
             raise TypeError(f"{self} takes {len(self.inputs)} values, but got {len(args)}{named}.")

@@ -27,7 +27,7 @@ Pairs = Mapping[Any, ArrayLike] | Iterable[tuple[Any, ArrayLike]]
 
 
 def function(
-    inputs: Sequence[Node],
+    inputs: Sequence[Any],
     outputs: Any = None,
     *,
     updates: Pairs | None = None,
@@ -47,13 +47,14 @@ def function(
     that sets a size.
 
     Args:
-        inputs: The variables that the callable takes, by position or by name.
+        inputs: The variables that the callable takes, by position or by name. A dict, tuple or
+            list of variables is one input, and takes values that are nested as it is.
         outputs: A node, or a list, tuple or dict of them. The results have the same structure.
         updates: For shared variables, the values that they take after each call.
         givens: Replacements to make in the graph first.
         allow_input_downcast: Whether to convert values even if precision is lost.
         on_unused_input: What to do about an input that nothing depends on.
-        disable_rules: The names of rewrite rules to switch off, or "all".
+        disable_rules: The names of rewrite rules to switch off, or "loops" or "all".
         no_default_updates: Whether to leave random streams as they are, so that each call makes
             the same draws.
         devices: A count, "all" or a list of JAX devices to divide the work among. The results
@@ -63,7 +64,7 @@ def function(
         debug: Whether a NaN in a result is an error, which names the node that made it.
         name: A name for messages.
     """
-    inputs = checked_inputs(inputs)
+    inputs, nesting = checked_inputs(inputs), jax.tree.structure(list(inputs))
     axes = _split_axes(inputs, split, devices)
     leaves, structure = jax.tree.flatten(outputs)
     new_values = _replacements(updates, "update")
@@ -79,7 +80,7 @@ def function(
     streams = [x for x in free_variables(results) if isinstance(x.op, KeyState)]
     defaults = {} if no_default_updates else {x: advanced(x) for x in streams}
     return Function(
-        inputs,
+        jax.tree.unflatten(nesting, inputs),
         jax.tree.unflatten(structure, results[: len(leaves)]),
         defaults | dict(zip(new_values, results[len(leaves) :])),
         bool(allow_input_downcast),
@@ -112,9 +113,11 @@ def _function_for(node: Node, *inputs: Node) -> Function:
     return function(inputs, node)
 
 
-def checked_inputs(inputs: Sequence[Node]) -> list[Node]:
+def checked_inputs(inputs: Sequence[Any]) -> list[Node]:
+    """The variables in the inputs, in order."""
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"The inputs of a function must be a list of variables, not {inputs!r}.")
+    inputs = jax.tree.leaves(inputs, is_leaf=lambda x: x is None)
     for x in inputs:
         if not isinstance(x, Node) or x.is_constant:
             raise TypeError(f"An input must be a variable, not the constant {x!r}.")

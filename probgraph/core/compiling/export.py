@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from probgraph.core.body import Body
+from probgraph.core.compiling.nesting import flat_arguments
 from probgraph.core.graph import MissingInputError, free_variables, substitute
 from probgraph.core.leaves import Constant, SharedVariable, as_node, conform, placeholder
 from probgraph.core.node import Node
@@ -24,20 +25,22 @@ if TYPE_CHECKING:
     from probgraph.core.compiling.primitive import Call
 
 
-def to_jax(inputs: Sequence[Node], outputs: Any) -> Callable[..., Any]:
+def to_jax(inputs: Sequence[Any], outputs: Any) -> Callable[..., Any]:
     """A JAX function of the inputs, on which `jit`, `vmap`, `grad` and `jvp` work.
 
     It computes at the precision that JAX is set to, and its derivatives are the graph's own.
     Shared variables must be among the inputs. A graph that draws takes a JAX key as `key=`.
     An input that sets a size must be a Python number, or static under `jit`.
+    A dict, tuple or list of variables is one input, and takes values that are nested as it is.
     """
     from probgraph.core.compiling.primitive import Call  # jax.extend is slow to import
 
-    if not isinstance(inputs, list | tuple) or not all(isinstance(x, Node) for x in inputs):
+    flat = jax.tree.leaves(inputs, is_leaf=lambda x: x is None)
+    if not isinstance(inputs, list | tuple) or not all(isinstance(x, Node) for x in flat):
         raise TypeError(f"The inputs must be a list of variables, not {inputs!r}.")
     leaves, structure = jax.tree.flatten(outputs)
-    cuts = {x: placeholder(x.type, x.name) for x in inputs}
-    if len(cuts) < len(inputs) or any(x.is_constant for x in inputs):
+    cuts = {x: placeholder(x.type, x.name) for x in flat}
+    if len(cuts) < len(flat) or any(x.is_constant for x in flat):
         raise ValueError(f"Each input must be a variable, and come once, but they are {inputs}.")
     results, variables = substitute([as_node(y) for y in leaves], cuts), list(cuts.values())
     streams = _streams(results, set(variables))
@@ -54,14 +57,15 @@ def to_jax(inputs: Sequence[Node], outputs: Any) -> Callable[..., Any]:
         return Call(Body([*(new[x] for x in variables if x not in sizes), *streams], found))
 
     def function(*args: Any, key: jax.Array | None = None) -> Any:
-        if len(args) != len(variables):
+        if len(args) != len(inputs):
             raise TypeError(
-                f"The function of {inputs} takes {len(variables)} values, not {len(args)}."
+                f"The function of {inputs} takes {len(inputs)} values, not {len(args)}."
             )
         if streams and key is None:
             raise TypeError("The graph makes random draws, so it needs key=jax.random.key(seed).")
         given: dict[Node, Any] = {
-            x: (_size if x in sizes else _array)(x, a) for x, a in zip(variables, args)
+            x: (_size if x in sizes else _array)(x, a)
+            for x, a in zip(variables, flat_arguments(inputs, args))
         }
         call = specialised(*(a if x in sizes else a.shape for x, a in given.items()))
         states = jax.random.bits(key, (len(streams), 3), "uint32") if key is not None else ()

@@ -16,7 +16,7 @@ from probgraph.core.ops.creation import ones_like, zeros_like
 from probgraph.core.ops.elementwise import conj, isnan, maximum, minimum, real, sqrt, where
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.ordering import quantile
-from probgraph.core.ops.shapes import concatenate, ravel, reshape
+from probgraph.core.ops.shapes import concatenate, ravel
 from probgraph.core.types import Axes, ShapeError
 
 
@@ -94,23 +94,34 @@ def polyval(p: Any, x: ArrayLike) -> Node:
 
 
 def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Node:
-    """y[n] = sum of a[n - k] v[k], for vectors. The mode is "full", "same" or "valid"."""
+    """y[n] = sum of a[n - k] v[k], for two vectors, two images, or two arrays of any equal rank.
+
+    The mode is "full", "same" or "valid", and applies to each axis as NumPy's does to a vector.
+    For batches, channels and strides, see `nn.convolve`.
+    """
     a, v = promote(a, v)
-    if a.ndim != 1 or v.ndim != 1:
-        raise ShapeError(f"convolve takes two vectors, not {a} and {v}. See pg.nn.convolve.")
-    n, m = a.shape[0], v.shape[0]
-    a = require(a, minimum(n, m) > 0, "convolve needs vectors that are not empty")
+    if a.ndim != v.ndim or not a.ndim:
+        raise ShapeError(f"convolve takes arrays with equally many axes, not {a} and {v}.")
+    kept = [_convolution_span(n, m, mode) for n, m in zip(a.shape, v.shape)]
+    a = require(a, minimum(a.size, v.size) > 0, "convolve needs arrays that are not empty")
+    # Whole numbers are convolved as floats, and float32 would round those above 2^24.
+    working = a.dtype if a.type.is_inexact else "float64"
+    whole = core.nn.convolve(*(astype(x, working)[None, None] for x in (a, v)), "full")
+    return astype(whole[0, 0, *kept], a.dtype)
+
+
+def _convolution_span(n: ArrayLike, m: ArrayLike, mode: str) -> slice:
+    """The part of a full convolution that the mode keeps, along an axis with these two lengths."""
     shorter, longer = minimum(n, m), maximum(n, m)
     spans = {
-        "full": (0, n + m - 1),
+        "full": (0, shorter + longer - 1),
         "same": ((shorter - 1) // 2, longer),
         "valid": (shorter - 1, longer - shorter + 1),
     }
     if mode not in spans:
         raise ValueError(f"mode must be one of {tuple(spans)}, not {mode!r}.")
     start, count = spans[mode]
-    whole = core.nn.convolve(reshape(a, (1, 1, n)), reshape(v, (1, 1, m)), "full")
-    return astype(whole[0, 0, start : start + count], a.dtype)
+    return slice(start, start + count)
 
 
 def cov(m: ArrayLike, *, rowvar: bool = True, ddof: int = 1) -> Node:

@@ -99,6 +99,13 @@ RULES = {
     for rule in phase.rules
     if rule not in (padding.honour_length, sliding.slide_window)
 }
+# Those that apply to loops alone, which a user can switch off together.
+LOOP_RULES = frozenset(
+    rule.name
+    for phase in FINAL_PHASES
+    for rule in phase.rules
+    if rule.apply.__module__.startswith(f"{__package__}.loop_")
+)
 
 
 def stabilise(outputs: Sequence[Node]) -> list[Node]:
@@ -118,10 +125,11 @@ def optimise(
 
 
 def rule_names(names: str | Collection[str], known: Collection[str]) -> frozenset[str]:
-    """The names that a user gave, checked. "all" stands for every rule."""
+    """The names that a user gave, checked. "all" stands for every rule, and "loops" for theirs."""
     names = [names] if isinstance(names, str) else names
-    for name in set(names) - {*known, "all"}:
+    groups = {"all": known, "loops": LOOP_RULES}
+    for name in set(names) - {*known, *groups}:
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The rules are {', '.join(known)}."
         raise ValueError(f"There is no rule named {name!r}. {hint}")
-    return frozenset(known if "all" in names else names)
+    return frozenset(rule for name in names for rule in groups.get(name, [name]))
