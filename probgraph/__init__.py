@@ -13,7 +13,7 @@ with _uncollected():
     from probgraph.inference.diagnostics import SamplingWarning
     from probgraph.inference.results import summary
     from probgraph.inference.sampling import sample
-    from probgraph.ppl import Model
+    from probgraph.ppl import Model, NotSummableError
 
 if TYPE_CHECKING:
     from probgraph.core.hosts import join_hosts
@@ -66,6 +66,7 @@ __all__ = [
     "Model",
     "NestedResult",
     "NotDerivableError",
+    "NotSummableError",
     "RandomStream",
     "SamplingWarning",
     "TableError",

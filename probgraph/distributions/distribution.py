@@ -21,6 +21,7 @@ from probgraph.core.ops.shapes import ShapeLike, as_lengths
 from probgraph.core.thresholds import threshold
 from probgraph.core.types import INT, ShapeError
 from probgraph.distributions import constraints, inversion, variates
+from probgraph.distributions.bounds import ends
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.draws import marked
 from probgraph.distributions.holders import Holder, nodes_of
@@ -206,6 +207,7 @@ class Distribution(Holder):
 
     @property
     def event_dim(self) -> int:
+        """How many trailing axes make up one draw."""
         return len(self.event_shape)
 
     @property
@@ -319,10 +321,7 @@ class Distribution(Holder):
         """The least and the greatest value of a univariate distribution."""
         if self.event_shape:
             raise self._lacks("a distribution function or quantiles, as it is not univariate")
-        low, high = self.support.bounds
-        return as_float(-math.inf if low is None else low), as_float(
-            math.inf if high is None else high
-        )
+        return ends(self.support.bounds)
 
     def _tail(
         self, inside: Callable[[Node], Node], value: ArrayLike, before: float, after: float

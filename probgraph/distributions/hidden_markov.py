@@ -15,13 +15,13 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.distributions import constraints, variates
+from probgraph.distributions.bounds import is_box
 from probgraph.distributions.categorical import Categorical
 from probgraph.distributions.combinators.independent import Independent
 from probgraph.distributions.combinators.mixture import MixtureSameFamily
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
 from probgraph.distributions.gaussian_vector import GaussianVector
-from probgraph.distributions.monotone import is_box
 from probgraph.distributions.state_space import StateSpace, without_gaps
 
 _OBSERVATIONS = "observation_distribution"

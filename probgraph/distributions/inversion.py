@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from probgraph import core as pg
@@ -68,7 +69,7 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
     tolerance = threshold(lambda limits: float(limits.eps) ** 0.6, target.dtype)
 
     def inside_or_halved(x: Node | None, low: Node, high: Node) -> Node:
-        middle = midway(low, high, is_discrete)
+        middle = _midway(low, high, is_discrete)
         if x is None or is_discrete:
             return middle
         return pg.where((low < x) & (x < high), pg.astype(x, target.dtype), middle)
@@ -93,7 +94,26 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
     return pg.while_loop(lambda state: pg.any(state[3]), step, start)[1]
 
 
-def midway(low: Node, high: Node, is_discrete: bool) -> Node:
+def bisect(holds: Callable[[Node], Node], low: Node, high: Node, is_discrete: bool) -> Node:
+    """The least number above `low` for which a monotone condition holds, as it does at `high`.
+
+    It needs no slope, so it also serves where tails have steps or level stretches.
+    """
+
+    def is_open(low: Node, x: Node, high: Node) -> Node:
+        return (low < x) & (x < high)
+
+    def narrow(state: tuple[Node, Node, Node]) -> tuple[Node, Node, Node]:
+        low, x, high = state
+        moves, reached = is_open(*state), holds(x)
+        low, high = pg.where(moves & ~reached, x, low), pg.where(moves & reached, x, high)
+        return low, _midway(low, high, is_discrete), high
+
+    start = low, _midway(low, high, is_discrete), high
+    return pg.while_loop(lambda state: pg.any(is_open(*state)), narrow, start)[2]
+
+
+def _midway(low: Node, high: Node, is_discrete: bool) -> Node:
     """A point between two others, which halves the exponent while they differ much in size."""
     tiny = threshold(lambda limits: limits.tiny, low.dtype)
     largest = threshold(lambda limits: limits.max, low.dtype)

@@ -2,63 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.core.thresholds import threshold
 from probgraph.distributions import constraints
 from probgraph.distributions.bijectors import Affine, Bijector, biject_to
-from probgraph.distributions.constraints import Bounds, Constraint
-from probgraph.distributions.distribution import Pair, as_float
-
-
-def choose(condition: Node, x: Node, y: Node) -> Node:
-    """`where`, decided now if the condition is a known scalar."""
-    known = None if condition.ndim else known_value(condition)
-    return pg.where(condition, x, y) if known is None else x if known else y
-
-
-def ends(bounds: Bounds) -> Pair:
-    """The bounds, with infinities for None."""
-    low, high = bounds
-    return as_float(-math.inf if low is None else low), as_float(math.inf if high is None else high)
-
-
-def hull(several: Sequence[Bounds]) -> Bounds:
-    """The tightest bounds that take in all of these."""
-    lows, highs = ([x for x in side if x is not None] for side in zip(*several))
-    return (
-        functools.reduce(pg.minimum, dict.fromkeys(lows)) if len(lows) == len(several) else None,
-        functools.reduce(pg.maximum, dict.fromkeys(highs)) if len(highs) == len(several) else None,
-    )
-
-
-def overlap(a: Bounds, b: Bounds) -> Bounds:
-    """The bounds of what lies within both."""
-    lows, highs = ([x for x in side if x is not None] for side in zip(a, b))
-    return (
-        functools.reduce(pg.maximum, lows) if lows else None,
-        functools.reduce(pg.minimum, highs) if highs else None,
-    )
-
-
-def is_box(support: Constraint) -> bool:
-    """Whether the set is told by each entry's bounds."""
-    if isinstance(support, constraints.Independent):
-        return is_box(support.base)
-    return isinstance(support, constraints.Interval)
-
-
-def has_volume(support: Constraint) -> bool:
-    """Whether a density on it has as many dimensions as entries, unlike one on a simplex."""
-    if isinstance(support, constraints.Independent):
-        return has_volume(support.base)
-    ordered = constraints.ordered_vector, constraints.positive_ordered_vector
-    return is_box(support) or support in ordered
+from probgraph.distributions.bounds import choose, ends
+from probgraph.distributions.constraints import Bounds
+from probgraph.distributions.distribution import Pair
 
 
 def increases(bijector: Bijector) -> Node:

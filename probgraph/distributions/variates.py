@@ -17,11 +17,11 @@ Shape = tuple[Any, ...]
 
 def uniform(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
     """Strictly between 0 and 1, and such that 1 - u is exact."""
-    return noise.Uniform()(rng.next_key(), pg.zeros(shape, dtype))
+    return noise.Uniform()(rng._next_key(), pg.zeros(shape, dtype))
 
 
 def normal(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
-    return noise.Normal()(rng.next_key(), pg.zeros(shape, dtype))
+    return noise.Normal()(rng._next_key(), pg.zeros(shape, dtype))
 
 
 def gumbel(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
@@ -34,7 +34,7 @@ def log_gamma(
 ) -> Node:
     """The log of a Gamma(concentration, 1) draw, differentiable in the concentration."""
     a = pg.astype(concentration, dtype)
-    draw = noise.LogGamma()(rng.next_key(), pg.broadcast_to(pg.stop_gradient(a), shape))
+    draw = noise.LogGamma()(rng._next_key(), pg.broadcast_to(pg.stop_gradient(a), shape))
     return implicit(draw, log_gamma_miss, [a])
 
 
@@ -46,16 +46,16 @@ def below(rng: Keys, limit: ArrayLike, shape: Shape) -> Node:
 def between(rng: Keys, low: ArrayLike, high: ArrayLike, shape: Shape) -> Node:
     """A whole number from `low` to `high`, both included."""
     low, high = pg.full(shape, low, "int64"), pg.full(shape, high, "int64")
-    return noise.Between()(rng.next_key(), low, high)
+    return noise.Between()(rng._next_key(), low, high)
 
 
 def binomial(rng: Keys, trials: ArrayLike, chance: ArrayLike, shape: Shape) -> Node:
     operands = (pg.full(shape, x, "float64") for x in (trials, chance))
-    return noise.Binomial()(rng.next_key(), *operands)
+    return noise.Binomial()(rng._next_key(), *operands)
 
 
 def poisson(rng: Keys, rate: ArrayLike, shape: Shape) -> Node:
-    return noise.Poisson()(rng.next_key(), pg.full(shape, rate, "float64"))
+    return noise.Poisson()(rng._next_key(), pg.full(shape, rate, "float64"))
 
 
 def logit_beta(

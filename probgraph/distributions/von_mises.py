@@ -84,7 +84,7 @@ class VonMises(Distribution):
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         k = pg.full(shape, pg.stop_gradient(self.concentration), self._dtype)
-        offset = noise.VonMises()(rng.next_key(), k)
+        offset = noise.VonMises()(rng._next_key(), k)
         return _wrapped(
             self.loc + inversion.reparameterised(offset, VonMises(0, self.concentration))
         )

@@ -11,9 +11,9 @@ from probgraph.core.graph import substitute
 from probgraph.core.node import Node
 from probgraph.distributions import Distribution
 from probgraph.distributions.atoms import has_atoms
+from probgraph.distributions.bounds import is_box
 from probgraph.distributions.cube import Cube, from_cube, ordered_from_cube
 from probgraph.distributions.distribution import log_prob_inside
-from probgraph.distributions.monotone import is_box
 from probgraph.ppl.coordinates import Coordinates, coordinates_of, flat
 from probgraph.ppl.cube_faults import invalid_prior
 from probgraph.ppl.ledger import bind

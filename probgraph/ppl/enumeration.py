@@ -31,7 +31,7 @@ MOST_ENTRIES = 2**26  # of a term, over all the values of a latent
 
 
 class NotSummableError(ValueError):
-    """A discrete latent cannot be summed out."""
+    """A discrete latent has too many values, or entries that are tied, to be summed out."""
 
 
 class Summed(NamedTuple):

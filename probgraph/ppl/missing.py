@@ -14,10 +14,10 @@ from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import Distribution, Flat, Independent, Parameter, constraints
+from probgraph.distributions.bounds import is_box
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.distribution import Pair, log_prob_inside
-from probgraph.distributions.monotone import is_box
 from probgraph.distributions.state_space import without_gaps
 from probgraph.ppl.variables import Latent, Observed
 

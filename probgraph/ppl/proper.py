@@ -12,10 +12,10 @@ from probgraph import distributions as dist
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.distributions import Distribution, constraints
+from probgraph.distributions.bounds import is_box
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.constraints import Bounds, Constraint
 from probgraph.distributions.holders import mapped, nodes_of
-from probgraph.distributions.monotone import is_box
 from probgraph.distributions.unbounded import LocationScale
 from probgraph.ppl import restricted
 from probgraph.ppl.ledger import bind

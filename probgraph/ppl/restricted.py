@@ -9,8 +9,8 @@ from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.distributions import Distribution, Flat, TruncatedDistribution, Uniform, constraints
 from probgraph.distributions.atoms import has_atoms
+from probgraph.distributions.bounds import is_box
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
-from probgraph.distributions.monotone import is_box
 
 MOST_TRIES = 10_000
 

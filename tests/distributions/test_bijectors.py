@@ -21,7 +21,7 @@ CASES = {
     "softplus": (b.Softplus(), (), ...),
     "sigmoid": (b.Sigmoid(), (), ...),
     "interval": (b.Interval(-2.0, 5.0), (), ...),
-    "below": (b.Interval(upper=5.0), (), ...),
+    "below": (b.Interval(upper_bound=5.0), (), ...),
     "mixed bounds": (
         b.Independent(b.Interval([0, -np.inf, 1, -np.inf], [2, 3, np.inf, np.inf]), 1),
         (4,),

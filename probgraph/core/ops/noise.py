@@ -79,7 +79,7 @@ class Keys:
         words = np.random.SeedSequence(seed).generate_state(2)
         self._state.set_value(np.array([*words, 0], _WORD))
 
-    def next_key(self) -> Node:
+    def _next_key(self) -> Node:
         self._count += 1
         numbers = [self._state[2], as_node(self._count), *enclosing_steps()]
         return functools.reduce(FoldIn(), numbers, as_node(self._state))

@@ -95,16 +95,16 @@ class Identity(Bijector):
 
 
 class Independent(Bijector):
-    """`base`, with `ndim` more trailing axes counted as part of the event."""
+    """`base`, with that many more trailing axes counted as part of the event."""
 
-    def __init__(self, base: Bijector, ndim: int) -> None:
-        self.base, self.ndim = base, ndim
-        self.domain = constraints.independent(base.domain, ndim)
-        self.codomain = constraints.independent(base.codomain, ndim)
+    def __init__(self, base: Bijector, reinterpreted_batch_ndims: int) -> None:
+        self.base, self.reinterpreted_batch_ndims = base, reinterpreted_batch_ndims
+        self.domain = constraints.independent(base.domain, reinterpreted_batch_ndims)
+        self.codomain = constraints.independent(base.codomain, reinterpreted_batch_ndims)
 
     def _forward(self, x: Node) -> Pair:
         y, log_det = self.base.forward_and_log_det(x)
-        return y, pg.sum(log_det, last_axes(self.ndim))
+        return y, pg.sum(log_det, last_axes(self.reinterpreted_batch_ndims))
 
     def _inverse(self, y: Node) -> Node:
         return self.base.inverse(y)

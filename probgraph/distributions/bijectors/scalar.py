@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from probgraph import core as pg
-from probgraph.core.graph import known_value
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.special_functions import log1mexp, logit, softplus
 from probgraph.core.ops.stirling import times_log
 from probgraph.distributions import constraints
 from probgraph.distributions.bijectors.bijector import Bijector
-from probgraph.distributions.distribution import Pair, as_float
+from probgraph.distributions.bounds import choose, ends
+from probgraph.distributions.distribution import Pair
 
 
 class Exp(Bijector):
@@ -98,38 +96,28 @@ class Power(Bijector):
 
 
 class Interval(Bijector):
-    """Onto (lower, upper): by a sigmoid between two bounds, and by exp away from a single one.
+    """Onto an interval: by a sigmoid between two bounds, and by exp away from a single one.
 
     A bound may be None or a node, and any of its entries may be infinite.
     """
 
-    def __init__(self, lower: ArrayLike = None, upper: ArrayLike = None) -> None:
-        self.codomain = constraints.interval(lower, upper)
-        lower, upper = self.codomain.bounds
-        self.lower = as_float(-math.inf) if lower is None else lower
-        self.upper = as_float(math.inf) if upper is None else upper
-        self.parameter_shape = pg.broadcast_shapes(self.lower.shape, self.upper.shape)
+    def __init__(self, lower_bound: ArrayLike = None, upper_bound: ArrayLike = None) -> None:
+        self.codomain = constraints.interval(lower_bound, upper_bound)
+        self._lower, self._upper = ends(self.codomain.bounds)
+        self.parameter_shape = pg.broadcast_shapes(self._lower.shape, self._upper.shape)
 
     def _by_kind(self, free: Node, above: Node, below: Node, between: Node) -> Node:
         """For each entry, the result that suits which of its bounds are finite."""
-        has_lower, has_upper = pg.isfinite(self.lower), pg.isfinite(self.upper)
-        capped, uncapped = _choose(has_lower, between, below), _choose(has_lower, above, free)
-        return _choose(has_upper, capped, uncapped)
+        has_lower, has_upper = pg.isfinite(self._lower), pg.isfinite(self._upper)
+        capped, uncapped = choose(has_lower, between, below), choose(has_lower, above, free)
+        return choose(has_upper, capped, uncapped)
 
     def _forward(self, x: Node) -> Pair:
-        lower, upper, width = self.lower, self.upper, self.upper - self.lower
+        lower, upper, width = self._lower, self._upper, self._upper - self._lower
         share, log_slope = Sigmoid()._forward(x)
         y = self._by_kind(x, lower + pg.exp(x), upper - pg.exp(-x), lower + width * share)
         return y, self._by_kind(pg.zeros((), x.dtype), x, -x, pg.log(width) + log_slope)
 
     def _inverse(self, y: Node) -> Node:
-        above, below = pg.log(y - self.lower), -pg.log(self.upper - y)
+        above, below = pg.log(y - self._lower), -pg.log(self._upper - y)
         return self._by_kind(y, above, below, above + below)
-
-
-def _choose(condition: Node, x: Node, y: Node) -> Node:
-    """`where`, decided now if the condition is known and the same throughout."""
-    known = known_value(condition)
-    if known is None or np.any(known) != np.all(known):
-        return pg.where(condition, x, y)
-    return x if known.all() else y

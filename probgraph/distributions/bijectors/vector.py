@@ -67,16 +67,16 @@ class StickBreaking(Bijector):
 
 
 class ZeroSum(Bijector):
-    """Onto the arrays that sum to zero along each of the last `ndim` axes, which grow by one.
+    """Onto the arrays that sum to zero along each of the last `event_dim` axes, each one longer.
 
     Along each axis a zero is appended, and the result reflected so that the last unit vector goes
     to the direction of (1, ..., 1). Lengths are kept, and so are volumes measured within the
     subspace, as the density of `ZeroSumNormal` measures them: the log determinant is zero.
     """
 
-    def __init__(self, ndim: int = 1) -> None:
-        self.codomain = constraints.zero_sum(ndim)
-        self.domain = constraints.independent(constraints.real, ndim)
+    def __init__(self, event_dim: int = 1) -> None:
+        self.codomain = constraints.zero_sum(event_dim)
+        self.domain = constraints.independent(constraints.real, event_dim)
 
     def _forward(self, x: Node) -> Pair:
         for axis in range(x.ndim - self.event_dim, x.ndim):

@@ -11,7 +11,7 @@ from probgraph.core.ops.casting import promote
 from probgraph.core.thresholds import threshold
 from probgraph.distributions.atoms import atoms_of
 from probgraph.distributions.distribution import Distribution, as_float
-from probgraph.distributions.inversion import midway
+from probgraph.distributions.inversion import bisect
 
 
 class Combinator(Distribution):
@@ -47,26 +47,10 @@ class Combinator(Distribution):
 
         low, high = (pg.full(shape, end, dtype) for end in self._ends)
         high = pg.where(reaches(low), low, high)
-        x = pg.stop_gradient(_least(reaches, low, high, is_discrete))
+        x = pg.stop_gradient(bisect(reaches, low, high, is_discrete))
         if is_discrete:
             return x
         # This step has length zero, and the slope that the implicit function theorem gives.
         excess = pg.where(on_left, self.cdf(x) - lower, upper - pg.exp(self.log_sf(x)))
         step = (excess - pg.stop_gradient(excess)) * pg.stop_gradient(pg.exp(-self.log_prob(x)))
         return x - pg.where(pg.isfinite(step) & ~atoms_of(self.support, x), step, 0)
-
-
-def _least(holds: Callable[[Node], Node], low: Node, high: Node, is_discrete: bool) -> Node:
-    """The least number above `low` for which a monotone condition holds, as it does at `high`."""
-
-    def is_open(low: Node, x: Node, high: Node) -> Node:
-        return (low < x) & (x < high)
-
-    def narrow(state: tuple[Node, Node, Node]) -> tuple[Node, Node, Node]:
-        low, x, high = state
-        moves, reached = is_open(*state), holds(x)
-        low, high = pg.where(moves & ~reached, x, low), pg.where(moves & reached, x, high)
-        return low, midway(low, high, is_discrete), high
-
-    start = low, midway(low, high, is_discrete), high
-    return pg.while_loop(lambda state: pg.any(is_open(*state)), narrow, start)[2]

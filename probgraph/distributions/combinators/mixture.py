@@ -13,10 +13,10 @@ from probgraph.core.ops.noise import Keys
 from probgraph.core.types import ShapeError, shapes_agree
 from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms, heaviest
+from probgraph.distributions.bounds import ends, has_volume, hull, is_box
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
 from probgraph.distributions.distribution import Distribution, Pair, Shape, as_float, typical_range
-from probgraph.distributions.monotone import ends, has_volume, hull, is_box
 from probgraph.distributions.tails import from_smaller
 from probgraph.distributions.validity import Requirement
 

@@ -14,10 +14,10 @@ from probgraph.core.thresholds import threshold
 from probgraph.distributions import bijectors, constraints, monotone
 from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_from
 from probgraph.distributions.bijectors import Bijector
+from probgraph.distributions.bounds import choose, ends, has_volume, is_box
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.distribution import Distribution, Pair, Shape, typical_range
-from probgraph.distributions.monotone import choose
 from probgraph.distributions.validity import Requirement
 
 
@@ -63,17 +63,17 @@ class TransformedDistribution(Combinator):
             rank = f.event_dim + max(before.event_dim - f.domain.event_dim, 0)
             _require_same_space(f, before)
             after = f.codomain
-            if monotone.is_box(before) and not f.event_dim and not f.domain.event_dim:
+            if is_box(before) and not f.event_dim and not f.domain.event_dim:
                 after = constraints.interval(*monotone.image(f, before.bounds))
             found.append(constraints.independent(after, rank - after.event_dim))
         return found
 
     def _relations(self) -> Iterator[Requirement]:
         for f, before in zip(self.transforms, self._supports()):
-            if monotone.is_box(f.domain):
+            if is_box(f.domain):
                 is_positive = _innermost(before) is constraints.positive_ordered_vector
                 bounds = (constraints.positive if is_positive else before).bounds
-                low, high = monotone.ends(bounds)
+                low, high = ends(bounds)
                 rule = f"the input of {type(f).__name__} must always be {f.domain}"
                 operands = {"its least": pg.min(low), "its greatest": pg.max(high)}
                 yield Requirement(monotone.covers(f, bounds), rule, operands)
@@ -182,11 +182,11 @@ class TransformedDistribution(Combinator):
 def _require_same_space(f: Bijector, support: Constraint) -> None:
     """Refuse a bijector whose domain is another kind of set. Bounds are checked apart."""
     inner, domain = _innermost(support), _innermost(f.domain)
-    if monotone.is_box(domain):
-        if not monotone.has_volume(support):
+    if is_box(domain):
+        if not has_volume(support):
             raise ValueError(f"{f!r} has no Jacobian on {support}, which fills no volume.")
     elif inner != domain and not (
-        monotone.has_volume(domain) and inner is constraints.positive_ordered_vector
+        has_volume(domain) and inner is constraints.positive_ordered_vector
     ):
         raise ValueError(f"The input of {f!r} must always be {f.domain}, but it is {support}.")
 

@@ -11,10 +11,10 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.thresholds import threshold
 from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_difference, log_from
+from probgraph.distributions.bounds import ends, overlap
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Bounds, Constraint, extended_real
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, typical_range
-from probgraph.distributions.monotone import ends, overlap
 from probgraph.distributions.tails import from_smaller
 from probgraph.distributions.validity import Requirement
 

@@ -11,13 +11,13 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.noise import Keys
 from probgraph.distributions import constraints, variates
 from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms
+from probgraph.distributions.bounds import hull
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.combinators.truncated import TruncatedDistribution
 from probgraph.distributions.constraints import Constraint, extended_real, unit_interval
 from probgraph.distributions.counts import NegativeBinomial2, Poisson
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape, exactly_one
-from probgraph.distributions.monotone import hull
 from probgraph.distributions.validity import Requirement
 
 

@@ -18,6 +18,7 @@ from probgraph.core.ops.pointwise import Elementwise
 from probgraph.distributions import monotone
 from probgraph.distributions.atoms import atoms_of, has_atoms, log_below
 from probgraph.distributions.bijectors import Bijector, Power
+from probgraph.distributions.bounds import has_volume
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived import switches
 from probgraph.distributions.derived.derivation import (
@@ -61,7 +62,7 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
     if support.is_discrete or has_atoms(support):
         kind = Kind.DISCRETE if support.is_discrete else Kind.MIXED
     else:
-        kind = Kind.CONTINUOUS if monotone.has_volume(support) else Kind.SINGULAR
+        kind = Kind.CONTINUOUS if has_volume(support) else Kind.SINGULAR
 
     def tails() -> Pair:
         return log_below(distribution, value), distribution.log_sf(value)

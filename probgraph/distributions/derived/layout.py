@@ -13,7 +13,8 @@ from probgraph.core.node import Node, Op
 from probgraph.core.ops.cumulative import Cumsum
 from probgraph.core.ops.indexing import Index, Span, fill
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
-from probgraph.distributions import constraints, monotone
+from probgraph.distributions import constraints
+from probgraph.distributions.bounds import ends
 from probgraph.distributions.derived import switches
 from probgraph.distributions.derived.derivation import (
     Derivation,
@@ -105,7 +106,7 @@ def _(op: Concatenate, node: Node, value: Node, state: Derivation) -> Score:
         order = [pg.ravel(values[i]) for i in found]
         state.replay.need_prefix(pg.concatenate(order), 0)
     coupled = node.ndim if is_chained else max(x.coupled for x in scores)
-    sides = zip(*(monotone.ends(x.bounds) for x in scores))
+    sides = zip(*(ends(x.bounds) for x in scores))
     bounds = constraints.interval(
         *(s[0] if len(set(s)) == 1 and not s[0].ndim else joined(s) for s in sides)
     ).bounds
@@ -125,7 +126,7 @@ def _(op: Cumsum, node: Node, value: Node, state: Derivation) -> Score:
     state.replay.need_prefix(value, op.axis)
     if score.kind is not Kind.CONTINUOUS and x.dtype.kind == "f":  # rounding would hide an atom
         raise refusal(node, "its operand has neither a density throughout nor an integer dtype")
-    lowest = known_value(pg.all(monotone.ends(score.bounds)[0] >= 0))
+    lowest = known_value(pg.all(ends(score.bounds)[0] >= 0))
     coupled = max(score.coupled, node.ndim - op.axis)
     return replace(
         score, bounds=(as_float(0) if lowest else None, None), coupled=coupled, tails=None

@@ -19,8 +19,9 @@ from probgraph.core.ops.shapes import BroadcastTo
 from probgraph.core.rewrites.phases import optimise
 from probgraph.core.specialise import with_example_shapes
 from probgraph.core.types import shapes_agree
-from probgraph.distributions import constraints, monotone
+from probgraph.distributions import constraints
 from probgraph.distributions.atoms import heaviest
+from probgraph.distributions.bounds import ends, hull
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.derived.derivation import (
     Derivation,
@@ -63,9 +64,9 @@ def select(node: Node, value: Node, state: Derivation) -> Score:
         below, above = (pg.where(condition, x, y) for x, y in zip(a.tails(), b.tails()))
         return below, above
 
-    ends = zip(monotone.ends(a.bounds), monotone.ends(b.bounds))
+    sides = zip(ends(a.bounds), ends(b.bounds))
     bounds = constraints.interval(
-        *(x if x is y else pg.where(condition, x, y) for x, y in ends)
+        *(x if x is y else pg.where(condition, x, y) for x, y in sides)
     ).bounds
     terms, atoms = pg.where(condition, a.terms, b.terms), pg.where(condition, a.atoms, b.atoms)
     terms = insist(terms, is_apart, node, _SHARED)
@@ -133,7 +134,7 @@ def sum_out(node: Node, value: Node, state: Derivation, obstacle: str) -> Score:
     terms = insist(terms, is_apart, node, _SHARED)
     total = insist(pg.logsumexp(terms, -1), is_complete, node, "the number of outcomes has changed")
     has_tails = not extra and all(x.tails for x in scores)
-    bounds = monotone.hull([x.bounds for x in scores])
+    bounds = hull([x.bounds for x in scores])
     return Score(spread(total, value), kind, atoms, bounds, extra, tails if has_tails else None)
 
 

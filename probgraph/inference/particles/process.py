@@ -110,11 +110,11 @@ class MarkovProcess(Distribution):
 
     def start(self, rng: Keys) -> Node:
         """A draw of the initial state."""
-        return self._initial(rng.next_key(), *self._initial_operands)[0]
+        return self._initial(rng._next_key(), *self._initial_operands)[0]
 
     def advance(self, rng: Keys, state: Node, x: Any) -> Node:
         """A draw of the state that follows `state`, given that step's row of the inputs."""
-        return self._step(rng.next_key(), state, *jax.tree.leaves(x), *self._operands)[0]
+        return self._step(rng._next_key(), state, *jax.tree.leaves(x), *self._operands)[0]
 
     def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
         """`value`, simulated onward from the `observed` entries, which must be its first steps."""

@@ -85,7 +85,7 @@ class Objective:
         params, state = _inputs(params, "params"), _inputs(state, "state")
         batch, step = _inputs(batch, "batch"), pg.scalar("step", "int64")
         rng = RandomStream(0)
-        (stream,) = free_variables([rng.next_key()])
+        (stream,) = free_variables([rng._next_key()])
         found = _as_loss(loss(params, batch, Context(rng, training, state, step)))
         weight = _rows(batch, axes, training) if found.weight is None else found.weight
         outcome = Outcome(_metrics(found, weight, training))
