@@ -19,7 +19,7 @@ UV_INSTALL = "$(UV)" pip install --quiet --python $(BIN)/python \
 PIP_INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 install = $(if $(UV),$(UV_INSTALL) $(1) ||) $(PIP_INSTALL) $(1)
 
-.PHONY: run test test-slow test-long lint benchmark benchmark-gpu
+.PHONY: run test test-slow test-long lint docs reference snapshot benchmark benchmark-gpu
 .DELETE_ON_ERROR:
 
 run: $(VENV)/installed
@@ -39,6 +39,16 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The variable turns off the theme's notice about MkDocs 2, which the docs extra rules out.
+docs: $(VENV)/installed-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build --strict $(ARGS)
+
+reference: $(VENV)/installed
+	$(BIN)/python -m tools.reference
+
+snapshot: reference
+	$(BIN)/python -m tools.snapshot
 
 benchmark: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.nuts $(ARGS)

@@ -1,0 +1,29 @@
+"""The code in the manual's pages."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+_FENCED = re.compile(
+    r"^(?:<!-- run by (\S+) -->\n+)?[ >]*(```+|~~~+)([^\n]*)\n(.*?)^[ >]*\2$", re.DOTALL | re.M
+)
+
+
+class Block(NamedTuple):
+    language: str
+    code: str
+    runner: str  # the test file that runs it, if it needs more than the docs' own test gives
+
+
+def blocks(page):
+    found = _FENCED.findall(page.read_text("utf-8"))
+    return [Block(language, code, runner) for runner, _, language, code in found]
+
+
+def run_by(test_file):
+    """The code under `<!-- run by tests/... -->` that names this file."""
+    name = Path(test_file).resolve().relative_to(ROOT).as_posix()
+    (code,) = (x.code for page in PAGES for x in blocks(page) if x.runner == name)
+    return code
