@@ -7,18 +7,19 @@ every array function of probgraph.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph.core.graph import substitute
+from probgraph.core import graph
 from probgraph.core.loops.enclosing import enclosing_steps
 from probgraph.core.node import ArrayLike, Node, toposort
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.indexing import Index, Nonzero, fill
+from probgraph.core.ops import identity as checks
+from probgraph.core.ops import indexing
 from probgraph.core.types import shapes_agree
 
 as_tensor, cast, switch = pg.asarray, pg.astype, pg.where
@@ -32,7 +33,7 @@ zero_grad = disconnected_grad = pg.stop_gradient
 clone_replace = graph_replace = pg.substitute
 Rop, Lop = pg.jvp, pg.vjp
 nlinalg = slinalg = pg.linalg
-nnet, TensorVariable = pg.nn, Node
+TensorVariable = Node
 pi, e, inf, nan, newaxis = math.pi, math.e, math.inf, math.nan, None
 
 _DTYPES = {
@@ -103,7 +104,7 @@ def specify_shape(x: ArrayLike, shape: Any) -> Node:
         raise pg.ShapeError(f"{x} cannot have the shape {shape}.")
     for found, wanted in zip(x.shape, lengths):
         if wanted is not None:
-            x = require(x, found == wanted, "an axis has length {}, not {}", found, wanted)
+            x = checks.require(x, found == wanted, "an axis has length {}, not {}", found, wanted)
     return pg.reshape(x, [m if n is None else n for m, n in zip(x.shape, lengths)])
 
 
@@ -144,7 +145,7 @@ def ifelse(condition: ArrayLike, then_branch: Any, else_branch: Any) -> Any:
 
     def branch(position: int) -> Callable[..., Any]:
         def rebuilt(*inner: Node) -> Any:
-            both = substitute(branches, dict(zip(variables, inner)))
+            both = graph.substitute(branches, dict(zip(variables, inner)))
             return jax.tree.unflatten(structure, both)[position]
 
         return rebuilt
@@ -163,14 +164,45 @@ def inc_subtensor(x: Node, y: ArrayLike) -> Node:
 
 
 def _at(x: Node) -> Any:
-    if not isinstance(x.op, Index):
+    if not isinstance(x.op, indexing.Index):
         raise TypeError(f"Expected an indexed array such as a[1:], not {x}. For a[:], use a.at[:].")
     whole, *operands = x.inputs
-    masks = {node.inputs[0] for node in toposort(operands) if isinstance(node.op, Nonzero)}
+    masks = {node.inputs[0] for node in toposort(operands) if isinstance(node.op, indexing.Nonzero)}
     for mask in masks:  # as a mask, it may be computed: the size of x then does not matter
         if shapes_agree(mask.type.shape, whole.type.shape[: mask.ndim]) and whole[mask] is x:
             return whole.at[mask]
-    return whole.at[fill(x.op.pattern, operands)]
+    return whole.at[indexing.fill(x.op.pattern, operands)]
+
+
+def _convolution(ndim: int) -> Callable[..., Node]:
+    def conv(
+        input: ArrayLike,
+        filters: ArrayLike,
+        *,
+        border_mode: Any = "valid",
+        subsample: int | Sequence[int] = 1,
+        filter_flip: bool = True,
+        filter_dilation: int | Sequence[int] = 1,
+        num_groups: int = 1,
+    ) -> Node:
+        x = pg.asarray(input)
+        if x.ndim != ndim + 2:
+            raise pg.ShapeError(f"conv{ndim}d needs an input with {ndim + 2} axes, not {x}.")
+        function = pg.nn.convolve if filter_flip else pg.nn.correlate
+        return function(x, filters, border_mode, subsample, filter_dilation, num_groups)
+
+    conv.__name__ = conv.__qualname__ = f"conv{ndim}d"
+    conv.__doc__ = f"`nn.convolve` in {ndim}-D, or without `filter_flip`, `nn.correlate`."
+    return conv
+
+
+conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
+nnet = SimpleNamespace(
+    **{name: getattr(pg.nn, name) for name in pg.nn.__all__},
+    conv1d=conv1d,
+    conv2d=conv2d,
+    conv3d=conv3d,
+)
 
 
 def _constructor(usual_dtype: str, usual_shape: tuple[int | None, ...]) -> Callable[..., Node]:
@@ -180,12 +212,13 @@ def _constructor(usual_dtype: str, usual_shape: tuple[int | None, ...]) -> Calla
             raise pg.ShapeError(f"Expected a shape with {len(usual_shape)} entries, not {shape}.")
         return node
 
+    make.__doc__ = f"An input, by default {usual_dtype} of shape {usual_shape}."
     return make
 
 
 def _several(make: Callable[..., Node]) -> Callable[..., list[Node]]:
     def make_all(*names: Any) -> list[Node]:
-        """Takes a count, one string with a letter for each, or the names."""
+        """Several inputs, from a count, one string with a letter for each, or their names."""
         if len(names) == 1:
             names = (None,) * names[0] if isinstance(names[0], int) else tuple(names[0])
         return [make(name) for name in names]
@@ -203,11 +236,29 @@ _CONSTRUCTORS |= {
     for letter in _DTYPES
     for plural, kind in _PLURALS.items()
 }
-globals().update(_CONSTRUCTORS)
+for _name, _make in _CONSTRUCTORS.items():
+    _make.__name__ = _make.__qualname__ = _name
+
+__all__ = [
+    "Lop", "Rop", "TensorVariable", "alloc", "and_", "as_tensor", "as_tensor_variable",
+    "batched_dot", "cast", "clone_replace", "conv1d", "conv2d", "conv3d", "dimshuffle",
+    "disconnected_grad", "e", "empty", "empty_like", "eq", "flatten", "floor_div", "ge",
+    "graph_replace", "gt", "ifelse", "inc_subtensor", "inf", "int_div", "join", "le", "log1pexp",
+    "lt", "mul", "nan", "neg", "neq", "newaxis", "nlinalg", "nnet", "or_", "pi", "pow",
+    "set_subtensor", "sgn", "shape_padaxis", "shape_padleft", "shape_padright", "slinalg",
+    "specify_shape", "sqr", "sub", "switch", "true_div", "xor", "zero_grad",
+]  # fmt: skip
+__all__ += list(_CONSTRUCTORS)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _CONSTRUCTORS:
+        return _CONSTRUCTORS[name]
     for namespace in pg, pg.special:
         if name in namespace.__all__:
             return getattr(namespace, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*{*__all__, *pg.__all__, *pg.special.__all__}]

@@ -4,6 +4,7 @@ from probgraph.core import fft, linalg, nn, special
 from probgraph.core.batching import rules as _rules  # noqa: F401  (registers batched forms)
 from probgraph.core.batching.driver import vectorize
 from probgraph.core.branching import cond
+from probgraph.core.compiling.callable import Function
 from probgraph.core.compiling.compiled import function, substitute
 from probgraph.core.compiling.export import to_jax
 from probgraph.core.gradients.custom import custom_gradient
@@ -11,7 +12,7 @@ from probgraph.core.gradients.derivatives import hessian, hessian_vector_product
 from probgraph.core.gradients.grad import DisconnectedInputError, grad
 from probgraph.core.gradients.verify import GradientError, verify_grad
 from probgraph.core.graph import MissingInputError
-from probgraph.core.leaves import constant, matrix, scalar, shared, tensor, vector
+from probgraph.core.leaves import SharedVariable, constant, matrix, scalar, shared, tensor, vector
 from probgraph.core.loops import reverse as _reverse  # noqa: F401  (registers a derivative)
 from probgraph.core.loops.scan import foldl, foldr, map, reduce, scan, scan_checkpoints
 from probgraph.core.loops.scanning import until
@@ -190,6 +191,7 @@ from probgraph.core.ops.shapes import (
 )
 from probgraph.core.ops.sharding import shard
 from probgraph.core.ops.special_functions import softplus
+from probgraph.core.precision import RangeError
 from probgraph.core.printing import debug_print, dprint, to_dot
 from probgraph.core.solvers.fixed_point import fixed_point
 from probgraph.core.solvers.ode import odeint
@@ -201,31 +203,31 @@ absolute, conjugate, mod, true_divide = abs, conj, remainder, divide
 amax, amin, around = max, min, round
 
 __all__ = [
-    "DisconnectedInputError", "GradientError", "MissingInputError", "Node", "ShapeError", "abs",
-    "absolute", "add", "all", "allclose", "amax", "amin", "angle", "any", "append", "arange",
-    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin",
-    "argsort", "around", "asarray", "astype", "atleast_1d", "atleast_2d", "average", "bincount",
-    "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_arrays", "broadcast_shapes",
-    "broadcast_to", "cbrt", "ceil", "clip", "column_stack", "concatenate", "cond", "conj",
-    "conjugate", "constant", "convolve", "corrcoef", "cos", "cosh", "count_nonzero", "cov", "cross",
-    "cumprod", "cumsum", "custom_gradient", "debug_print", "deg2rad", "diag", "diagonal", "diff",
-    "divide", "dot", "dprint", "einsum", "equal", "exp", "exp2", "expand_dims", "expm1", "eye",
-    "fft", "fixed_point", "flip", "floor", "floor_divide", "foldl", "foldr", "full", "full_like",
-    "function", "grad", "greater", "greater_equal", "heaviside", "hessian",
-    "hessian_vector_product", "hstack", "hypot", "identity", "imag", "inner", "interp", "invert",
-    "isclose", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp", "kron", "less",
-    "less_equal", "linalg", "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsumexp", "loop", "map", "matmul", "matrix",
-    "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply",
-    "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum", "negative", "nn", "nonzero", "not_equal",
-    "odeint", "one_hot", "ones", "ones_like", "outer", "pad", "percentile", "polyval", "power",
-    "prod", "ptp", "quantile", "rad2deg", "ravel", "real", "reciprocal", "reduce", "remainder",
-    "repeat", "reshape", "rint", "roll", "round", "scalar", "scan", "scan_checkpoints",
-    "searchsorted", "segment_sum", "select", "shape", "shard", "shared", "sigmoid", "sign", "sin",
-    "sinh", "softplus", "sort", "special", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "stop_gradient", "substitute", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan",
-    "tanh", "tensor", "tensordot", "tile", "to_dot", "to_jax", "top_k", "trace", "transpose",
-    "trapezoid", "tril", "triu", "true_divide", "trunc", "until", "var", "vdot", "vecdot", "vector",
-    "vectorize", "verify_grad", "vjp", "vstack", "where", "while_loop", "wrap_jax", "wrap_numpy",
-    "zeros", "zeros_like",
+    "DisconnectedInputError", "Function", "GradientError", "MissingInputError", "Node",
+    "RangeError", "ShapeError", "SharedVariable", "abs", "absolute", "add", "all", "allclose",
+    "amax", "amin", "angle", "any", "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh",
+    "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "around", "asarray", "astype",
+    "atleast_1d", "atleast_2d", "average", "bincount", "bitwise_and", "bitwise_or", "bitwise_xor",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "cbrt", "ceil", "clip", "column_stack",
+    "concatenate", "cond", "conj", "conjugate", "constant", "convolve", "corrcoef", "cos", "cosh",
+    "count_nonzero", "cov", "cross", "cumprod", "cumsum", "custom_gradient", "debug_print",
+    "deg2rad", "diag", "diagonal", "diff", "divide", "dot", "dprint", "einsum", "equal", "exp",
+    "exp2", "expand_dims", "expm1", "eye", "fft", "fixed_point", "flip", "floor", "floor_divide",
+    "foldl", "foldr", "full", "full_like", "function", "grad", "greater", "greater_equal",
+    "heaviside", "hessian", "hessian_vector_product", "hstack", "hypot", "identity", "imag",
+    "inner", "interp", "invert", "isclose", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp",
+    "kron", "less", "less_equal", "linalg", "linspace", "log", "log1p", "log2", "log10",
+    "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "loop",
+    "map", "matmul", "matrix", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum",
+    "mod", "moveaxis", "multiply", "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum",
+    "negative", "nn", "nonzero", "not_equal", "odeint", "one_hot", "ones", "ones_like", "outer",
+    "pad", "percentile", "polyval", "power", "prod", "ptp", "quantile", "rad2deg", "ravel", "real",
+    "reciprocal", "reduce", "remainder", "repeat", "reshape", "rint", "roll", "round", "scalar",
+    "scan", "scan_checkpoints", "searchsorted", "segment_sum", "select", "shape", "shard", "shared",
+    "sigmoid", "sign", "sin", "sinh", "softplus", "sort", "special", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "stop_gradient", "substitute", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensor", "tensordot", "tile", "to_dot", "to_jax", "top_k",
+    "trace", "transpose", "trapezoid", "tril", "triu", "true_divide", "trunc", "until", "var",
+    "vdot", "vecdot", "vector", "vectorize", "verify_grad", "vjp", "vstack", "where", "while_loop",
+    "wrap_jax", "wrap_numpy", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -19,23 +19,9 @@ from probgraph.core.ops.shapes import moveaxis
 from probgraph.core.types import Axes, ShapeError, Type, normalise_axes
 
 __all__ = [
-    "fft",
-    "fft2",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "ifft",
-    "ifft2",
-    "ifftn",
-    "ifftshift",
-    "irfft",
-    "irfft2",
-    "irfftn",
-    "rfft",
-    "rfft2",
-    "rfftfreq",
-    "rfftn",
-]
+    "fft", "fft2", "fftfreq", "fftn", "fftshift", "ifft", "ifft2", "ifftn", "ifftshift", "irfft",
+    "irfft2", "irfftn", "rfft", "rfft2", "rfftfreq", "rfftn",
+]  # fmt: skip
 
 _POWERS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}  # of 1 / n, going forward
 
@@ -124,8 +110,8 @@ def _family(kind: str, what: str) -> tuple[Callable[..., Node], ...]:
 
     for function, suffix, where_ in (
         (one, "", "one axis"),
-        (two, "2", "two"),
-        (many, "n", "several"),
+        (two, "2", "two axes"),
+        (many, "n", "several axes"),
     ):
         function.__name__ = function.__qualname__ = kind + suffix
         function.__doc__ = f"{what}, along {where_}."
@@ -161,3 +147,7 @@ def fftshift(x: ArrayLike, axes: Axes = None) -> Node:
 def ifftshift(x: ArrayLike, axes: Axes = None) -> Node:
     """The inverse of `fftshift`."""
     return _shift(as_node(x), axes, -1)
+
+
+def __dir__() -> list[str]:
+    return __all__

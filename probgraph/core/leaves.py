@@ -108,7 +108,7 @@ class Shared(Op):
 
 
 class SharedVariable(Node):
-    """A node whose value functions read, and may update, on each call."""
+    """A node whose value functions read, and may update, on each call. Make one with `shared`."""
 
     __slots__ = ()
     op: Shared
@@ -118,7 +118,7 @@ class SharedVariable(Node):
         return np.array(self.op.value)
 
     def set_value(self, value: ArrayLike, borrow: bool = False) -> None:
-        """Replace the value by a copy of `value`."""
+        """Replace the value by a copy of `value`, even with `borrow`."""
         self.op.value = np.array(conform(value, self))
 
 
@@ -176,7 +176,11 @@ def shared(
     shape: Sequence[int | None] | None = None,
     borrow: bool = False,
 ) -> SharedVariable:
-    """A variable that holds a copy of `value`. Its lengths may change unless `shape` fixes them."""
+    """A variable that keeps its value between calls, with `get_value()` and `set_value(value)`.
+
+    It holds a copy of `value`, even with Theano's `borrow`. Its lengths may change unless `shape`
+    fixes them.
+    """
     value = np.asarray(value)
     declared = (None,) * value.ndim if shape is None else _declared_shape(shape)
     variable = Shared(Type(declared, as_dtype(value.dtype)), None, name)()
@@ -225,6 +229,8 @@ def conform(value: ArrayLike, variable: Node, allow_downcast: bool = False) -> n
 
 
 def _declared_shape(shape: int | Sequence[int | None], ndim: int | None = None) -> Shape:
+    if isinstance(shape, str | type | np.dtype):
+        raise TypeError(f"Expected a shape, but got {shape!r}. Give a dtype as dtype=.")
     lengths = shape if isinstance(shape, Sequence) else (shape,)
     result = tuple(None if n is None else operator.index(n) for n in lengths)
     if any(n is not None and n < 0 for n in result):

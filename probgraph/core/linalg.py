@@ -20,40 +20,36 @@ from probgraph.core.ops.shapes import broadcast_shapes, broadcast_to, expand_dim
 from probgraph.core.types import Axes, ShapeError, normalise_axes
 
 __all__ = [
-    "cho_solve",
-    "cholesky",
-    "det",
-    "eigh",
-    "eigvalsh",
-    "expm",
-    "inv",
-    "matrix_power",
-    "norm",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "solve_triangular",
-    "svd",
-]
+    "EighResult", "QRResult", "SVDResult", "SlogdetResult", "cho_solve", "cholesky", "det", "eigh",
+    "eigvalsh", "expm", "inv", "matrix_power", "norm", "pinv", "qr", "slogdet", "solve",
+    "solve_triangular", "svd",
+]  # fmt: skip
 
 
 class SlogdetResult(NamedTuple):
+    """det(a) = sign exp(logabsdet)."""
+
     sign: Node
     logabsdet: Node
 
 
 class EighResult(NamedTuple):
+    """The increasing eigenvalues, and the eigenvector of each as a column."""
+
     eigenvalues: Node
     eigenvectors: Node
 
 
 class QRResult(NamedTuple):
+    """a = Q R, where Q has orthonormal columns and R is upper triangular."""
+
     Q: Node
     R: Node
 
 
 class SVDResult(NamedTuple):
+    """a = U diag(S) Vh, with S in decreasing order."""
+
     U: Node
     S: Node
     Vh: Node
@@ -119,10 +115,16 @@ def inv(a: ArrayLike) -> Node:
     return matrices.Inverse()(_matrix(a, "inv"))
 
 
-def pinv(a: ArrayLike, rtol: float = 1e-15) -> Node:
-    """The pseudo-inverse, leaving out singular values below `rtol` times the largest."""
+def pinv(a: ArrayLike, rcond: float | None = None, *, rtol: float | None = None) -> Node:
+    """The pseudo-inverse, leaving out singular values below a share of the largest.
+
+    NumPy calls that share both `rcond` and `rtol`. It is 1e-15 by default.
+    """
+    if rcond is not None and rtol is not None:
+        raise ValueError("Give pinv rcond or rtol, but not both.")
+    share = next(x for x in (rcond, rtol, 1e-15) if x is not None)
     u, s, vh = svd(a, full_matrices=False)
-    weights = where(s > rtol * s[..., :1], 1 / s, 0)
+    weights = where(s > share * s[..., :1], 1 / s, 0)
     return conj((u * weights[..., None, :]) @ vh).mT
 
 
@@ -136,9 +138,9 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
     return SlogdetResult(*results(matrices.Slogdet()(_matrix(a, "slogdet"))))
 
 
-def expm(a: ArrayLike) -> Node:
+def expm(A: ArrayLike) -> Node:
     """The matrix exponential."""
-    return matrices.Expm()(_matrix(a, "expm"))
+    return matrices.Expm()(_matrix(A, "expm"))
 
 
 def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:
@@ -216,3 +218,7 @@ def _matrix_norm(a: Node, order: Any) -> Node:
     else:
         sizes = reductions.sum(abs(a), -1 if math.isinf(order) else -2)
     return _vector_norm(sizes, 1 if order == "nuc" else order * math.inf, -1)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -12,7 +13,6 @@ from probgraph.core.late import core
 
 if TYPE_CHECKING:
     from probgraph.core.node import Node
-    from probgraph.core.ops.indexing import Updater
     from probgraph.core.types import Type
 
 _UFUNC_METHODS = {
@@ -26,12 +26,19 @@ _UFUNC_METHODS = {
 }
 
 
-def _method(name: str) -> Callable[..., Node]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Node:
-        return getattr(core, name)(self, *args, **kwargs)
+class _Method:
+    """The core's function of this name as a method, with its own signature and docstring."""
 
-    method.__doc__ = f"See `probgraph.{name}`."
-    return method
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, node: object, owner: object = None) -> Callable[..., Node]:
+        function = getattr(core, self._name)
+        return function if node is None else MethodType(function, node)
+
+
+def _operator(name: str) -> Callable[..., Node]:
+    return lambda *operands: getattr(core, name)(*operands)
 
 
 def _reflected(name: str) -> Callable[[Any, Any], Node]:
@@ -59,10 +66,12 @@ class ArrayMethods:
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of its entries."""
         return self.type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.type.shape)
 
     @property
@@ -72,30 +81,33 @@ class ArrayMethods:
 
     @property
     def size(self) -> Any:
+        """The number of entries: an int if it is known, and otherwise a scalar node."""
         return math.prod(self.shape)
 
     @property
     def T(self) -> Node:
+        """The array with its axes reversed."""
         return core.transpose(self)
 
     @property
     def mT(self) -> Node:
+        """The array with its last two axes exchanged."""
         return core.swapaxes(self, -1, -2)
 
     @property
-    def at(self) -> Updater:
+    def at(self) -> Any:
         """`x.at[index].set(value)` and `x.at[index].add(value)` give an updated copy."""
         return core.ops.indexing.Updater(cast("Node", self))
 
-    real = property(_method("real"))
-    imag = property(_method("imag"))
+    real = property(_operator("real"), doc="The real part.")
+    imag = property(_operator("imag"), doc="The imaginary part.")
 
     def named(self, name: str) -> Node:
         """The same value, with a label for messages and printed graphs."""
         return core.ops.identity.Named(name)(cast("Node", self))
 
-    def eval(self, inputs: Mapping[Node, Any] | None = None) -> np.ndarray:
-        """Compute the value, given the values of the inputs."""
+    def eval(self, inputs: Mapping[Any, Any] | None = None) -> np.ndarray:
+        """Compute the value, given a value for each input or for its name."""
         return core.compiling.compiled.evaluate_once(cast("Node", self), inputs or {})
 
     def dimshuffle(self, *pattern: Any) -> Node:
@@ -109,42 +121,44 @@ class ArrayMethods:
         return core.expand_dims(moved, [i for i, axis in enumerate(order) if axis == "x"])
 
     def reshape(self, *shape: Any) -> Node:
+        """The same entries in another shape, given whole or length by length."""
         return core.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Node:
+        """Reorder the axes, given together or one by one; by default, reverse them."""
         return core.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    all, any = _method("all"), _method("any")
-    argmax, argmin = _method("argmax"), _method("argmin")
-    astype, clip, conj = _method("astype"), _method("clip"), _method("conj")
-    cumprod, cumsum = _method("cumprod"), _method("cumsum")
-    dot, take = _method("dot"), _method("take")
-    flatten, ravel = _method("ravel"), _method("ravel")
-    max, min = _method("max"), _method("min")
-    mean, std, var = _method("mean"), _method("std"), _method("var")
-    prod, sum = _method("prod"), _method("sum")
-    argsort, nonzero = _method("argsort"), _method("nonzero")
-    diagonal, trace = _method("diagonal"), _method("trace")
-    repeat, round = _method("repeat"), _method("round")
-    squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
+    all, any = _Method("all"), _Method("any")
+    argmax, argmin = _Method("argmax"), _Method("argmin")
+    astype, clip, conj = _Method("astype"), _Method("clip"), _Method("conj")
+    cumprod, cumsum = _Method("cumprod"), _Method("cumsum")
+    dot, take = _Method("dot"), _Method("take")
+    flatten, ravel = _Method("ravel"), _Method("ravel")
+    max, min = _Method("max"), _Method("min")
+    mean, std, var = _Method("mean"), _Method("std"), _Method("var")
+    prod, sum = _Method("prod"), _Method("sum")
+    argsort, nonzero = _Method("argsort"), _Method("nonzero")
+    diagonal, trace = _Method("diagonal"), _Method("trace")
+    repeat, round = _Method("repeat"), _Method("round")
+    squeeze, swapaxes = _Method("squeeze"), _Method("swapaxes")
 
-    __add__, __radd__ = _method("add"), _reflected("add")
-    __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = _method("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = _method("divide"), _reflected("divide")
-    __floordiv__, __rfloordiv__ = _method("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _method("remainder"), _reflected("remainder")
-    __pow__, __rpow__ = _method("power"), _reflected("power")
-    __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
-    __and__, __rand__ = _method("bitwise_and"), _reflected("bitwise_and")
-    __or__, __ror__ = _method("bitwise_or"), _reflected("bitwise_or")
-    __xor__, __rxor__ = _method("bitwise_xor"), _reflected("bitwise_xor")
-    __neg__, __pos__ = _method("negative"), _method("asarray")
-    __abs__, __invert__ = _method("abs"), _method("invert")
-    __lt__, __le__ = _method("less"), _method("less_equal")
-    __gt__, __ge__ = _method("greater"), _method("greater_equal")
-    __eq__: Callable[..., Any] = _method("equal")
-    __ne__: Callable[..., Any] = _method("not_equal")
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _operator("power"), _reflected("power")
+    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
+    __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor"), _reflected("bitwise_xor")
+    __neg__, __pos__ = _operator("negative"), _operator("asarray")
+    __abs__, __invert__ = _operator("abs"), _operator("invert")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__: Callable[..., Any] = _operator("equal")
+    __ne__: Callable[..., Any] = _operator("not_equal")
     __hash__ = object.__hash__
 
     def __divmod__(self, other: Any) -> tuple[Node, Node]:

@@ -126,16 +126,11 @@ class PortableOp(Op):
 
 
 class Node(ArrayMethods):
-    """A symbolic array: an op applied to other nodes. Equal expressions are one object.
+    """A symbolic array. It is immutable, and equal expressions are one object.
 
-    Attributes:
-        op: The operation, with its parameters.
-        inputs: Its operands.
-        type: The shape and dtype of the result.
-        origin: The user's line that first built it.
-        serial: Its place in the order of creation, which is after all of its inputs.
-        is_constant: Whether it depends on constants alone.
-        facts: What analyses have found out about it, so that they walk a graph only once.
+    Nodes come from `tensor`, `constant` and the array functions, never from this constructor.
+    Their operators, methods and properties are public. Their slots, such as `op` and `inputs`, are
+    the library's own and may change.
     """
 
     __slots__ = ("__weakref__", "facts", "inputs", "is_constant", "op", "origin", "serial", "type")
@@ -144,9 +139,9 @@ class Node(ArrayMethods):
         self.op: Any = op  # a rule reads the parameters of the kind of op that it was given
         self.inputs = inputs
         self.type = type
-        self.origin = origin
-        self.serial = next_serial()
-        self.facts: dict[str, Any] = {}
+        self.origin = origin  # the user's line that first built it
+        self.serial = next_serial()  # its place in the order of creation, after all of its inputs
+        self.facts: dict[str, Any] = {}  # what analyses found, so that they walk a graph only once
         self.is_constant: bool = op.foldable and all(x.is_constant for x in inputs)
 
     @property

@@ -31,7 +31,7 @@ _BOUNDING |= {ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equa
 
 
 class RangeError(ValueError):
-    """A number of a graph that float32 cannot hold."""
+    """A model that is to run in float32 has a number too large or too small for it."""
 
 
 def with_single_thresholds(outputs: Sequence[Node]) -> list[Node]:

@@ -67,7 +67,7 @@ def to_dot(graph: Any) -> str:
 
 
 def _outputs(graph: Any) -> list[Node]:
-    return graph.graph if isinstance(graph, Function) else [*map(as_node, jax.tree.leaves(graph))]
+    return graph._graph if isinstance(graph, Function) else [*map(as_node, jax.tree.leaves(graph))]
 
 
 def _is_number(node: Node) -> bool:

@@ -50,13 +50,13 @@ __all__ = [
 psi = digamma
 
 
-def gammasgn(x: ArrayLike) -> Node:
+def gammasgn(x: ArrayLike, /) -> Node:
     """The sign of Γ(x), which is NaN at a negative whole number."""
     (x,) = promote(x, inexact=True)
     return where(x >= 0, 1, where(x > floor(x), 1 - 2 * (floor(x) % 2), math.nan))
 
 
-def gamma(z: ArrayLike) -> Node:
+def gamma(z: ArrayLike, /) -> Node:
     """Γ(z)."""
     return gammasgn(z) * exp(gammaln(z))
 
@@ -68,13 +68,13 @@ def multigammaln(a: ArrayLike, d: ArrayLike) -> Node:
     return d * (d - 1) / 4 * math.log(math.pi) + reductions.sum(terms, -1)
 
 
-def betaln(a: ArrayLike, b: ArrayLike) -> Node:
+def betaln(a: ArrayLike, b: ArrayLike, /) -> Node:
     """log |B(a, b)|, with no cancellation at large arguments."""
     a, b = promote(a, b, inexact=True)
     return where((a > 0) & (b > 0), log_beta(a, b), gammaln(a) + gammaln(b) - gammaln(a + b))
 
 
-def beta(a: ArrayLike, b: ArrayLike) -> Node:
+def beta(a: ArrayLike, b: ArrayLike, /) -> Node:
     """B(a, b) = Γ(a) Γ(b) / Γ(a + b)."""
     a, b = promote(a, b, inexact=True)
     return gammasgn(a) * gammasgn(b) * gammasgn(a + b) * exp(betaln(a, b))
@@ -88,3 +88,7 @@ def softmax(x: ArrayLike, axis: Axes = None) -> Node:
 def log_softmax(x: ArrayLike, axis: Axes = None) -> Node:
     """x - logsumexp(x). As in SciPy, the default is over all axes."""
     return activations.log_softmax(x, axis)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -90,6 +90,8 @@ ROWS = [
     (i & 3) | (i ^ 1) + ~i + i // 2 + i % 3
     xp.where(v > 0, m, s)
     xp.clip(m, -0.3, p)
+    xp.clip(m, a_min=-0.3, a_max=None) + m.clip(max=p)
+    xp.cov(v, w) + xp.corrcoef(n[:, 0], p, False)
     xp.astype(i, "float64") * v
     xp.angle(v + 1j * w) + xp.abs(v + 1j * w)
     xp.exp(v + 1j * w) * xp.conj(w - 2j)

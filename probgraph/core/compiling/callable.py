@@ -33,7 +33,11 @@ _EXECUTABLES_KEPT = 128
 
 
 class Function:
-    """A compiled graph. Make one with `function`, and call it with a value for each input."""
+    """A compiled graph. Make one with `function`, and call it with a value for each input.
+
+    Attributes:
+        name: The name that it was given, if any.
+    """
 
     def __init__(
         self,
@@ -99,7 +103,7 @@ class Function:
         return "\n".join(lines or ["No rule fired."])
 
     @property
-    def graph(self) -> list[Node]:
+    def _graph(self) -> list[Node]:
         """The outputs and updates after the rewrites, as the last call ran them."""
         if self._latest is None:
             return optimise(self._results, self._disabled)

@@ -96,11 +96,21 @@ def map(
     non_sequences: Any = None,
     truncate_gradient: int = -1,
     go_backwards: bool = False,
-    **options: Any,
+    *,
+    name: str | None = None,
+    return_updates: bool = True,
 ) -> Any:
     """A `scan` in which no output is fed back."""
     return scan(
-        fn, sequences, None, non_sequences, None, truncate_gradient, go_backwards, **options
+        fn,
+        sequences,
+        None,
+        non_sequences,
+        None,
+        truncate_gradient,
+        go_backwards,
+        name=name,
+        return_updates=return_updates,
     )
 
 
@@ -132,10 +142,14 @@ def foldl(
     sequences: Any,
     outputs_info: Any,
     non_sequences: Any = None,
-    **options: Any,
+    *,
+    name: str | None = None,
+    return_updates: bool = True,
 ) -> Any:
     """`reduce`, from the first row to the last."""
-    return reduce(fn, sequences, outputs_info, non_sequences, False, **options)
+    return reduce(
+        fn, sequences, outputs_info, non_sequences, False, name=name, return_updates=return_updates
+    )
 
 
 def foldr(
@@ -143,10 +157,14 @@ def foldr(
     sequences: Any,
     outputs_info: Any,
     non_sequences: Any = None,
-    **options: Any,
+    *,
+    name: str | None = None,
+    return_updates: bool = True,
 ) -> Any:
     """`reduce`, from the last row to the first."""
-    return reduce(fn, sequences, outputs_info, non_sequences, True, **options)
+    return reduce(
+        fn, sequences, outputs_info, non_sequences, True, name=name, return_updates=return_updates
+    )
 
 
 def _histories(traced: Scan, spec: LoopSpec) -> tuple[list[Node], dict[Node, Node]]:

@@ -2,7 +2,7 @@
 
 from probgraph.core.nn.activations import elu, gelu, log_softmax, relu, silu, softmax
 from probgraph.core.nn.attention import dot_product_attention
-from probgraph.core.nn.convolution import conv1d, conv2d, conv3d, convolve, correlate
+from probgraph.core.nn.convolution import convolve, correlate
 from probgraph.core.nn.losses import (
     binary_crossentropy,
     categorical_crossentropy,
@@ -16,7 +16,10 @@ from probgraph.core.ops.special_functions import softplus
 
 __all__ = [
     "batch_norm_test", "batch_norm_train", "binary_crossentropy", "categorical_crossentropy",
-    "conv1d", "conv2d", "conv3d", "convolve", "correlate", "cross_entropy",
-    "dot_product_attention", "elu", "gelu", "h_softmax", "layer_norm", "log_softmax", "pool",
-    "relu", "sigmoid", "silu", "softmax", "softplus",
+    "convolve", "correlate", "cross_entropy", "dot_product_attention", "elu", "gelu", "h_softmax",
+    "layer_norm", "log_softmax", "pool", "relu", "sigmoid", "silu", "softmax", "softplus",
 ]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return __all__

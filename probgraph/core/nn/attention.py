@@ -16,7 +16,6 @@ from probgraph.core.ops.casting import astype, promote
 from probgraph.core.ops.creation import arange
 from probgraph.core.ops.elementwise import where
 from probgraph.core.ops.identity import require_lengths
-from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.shapes import broadcast_to, expand_dims, reshape, swapaxes
 from probgraph.core.ops.sharding import shard
 from probgraph.core.types import ShapeError
@@ -34,7 +33,7 @@ def dot_product_attention(
     causal: bool = False,
     scale: ArrayLike = None,
     dropout: float = 0.0,
-    rng: Keys | None = None,
+    rng: Any = None,
     block_size: int | None = None,
     split_heads: bool = False,
 ) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,28 +128,3 @@ def _border(mode: Any, ndim: int) -> Border:
         raise ValueError(f"border_mode must be one of {_BORDERS} or {ndim} widths, not {mode!r}.")
     pairs = [per_axis(width, 2, "A border", least=0) for width in widths]
     return tuple((before, after) for before, after in pairs)
-
-
-def _with_theanos_arguments(ndim: int) -> Callable[..., Node]:
-    def conv(
-        input: ArrayLike,
-        filters: ArrayLike,
-        *,
-        border_mode: Any = "valid",
-        subsample: Sizes = 1,
-        filter_flip: bool = True,
-        filter_dilation: Sizes = 1,
-        num_groups: int = 1,
-    ) -> Node:
-        (x,) = promote(input)
-        if x.ndim != ndim + 2:
-            raise ShapeError(f"conv{ndim}d needs an input with {ndim + 2} axes, not {x}.")
-        function = convolve if filter_flip else correlate
-        return function(x, filters, border_mode, subsample, filter_dilation, num_groups)
-
-    conv.__name__ = conv.__qualname__ = f"conv{ndim}d"
-    conv.__doc__ = f"`convolve` or `correlate` in {ndim}-D, with Theano's names for the arguments."
-    return conv
-
-
-conv1d, conv2d, conv3d = map(_with_theanos_arguments, (1, 2, 3))

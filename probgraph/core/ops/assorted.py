@@ -36,7 +36,7 @@ def select(
     return result
 
 
-def heaviside(x1: ArrayLike, x2: ArrayLike) -> Node:
+def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Node:
     """0 where x1 is negative, 1 where it is positive, and x2 where it is zero."""
     x1, x2 = promote(x1, x2, inexact=True)
     return select([x1 == 0, isnan(x1)], [x2, x1], astype(x1 > 0, x1.dtype))
@@ -80,7 +80,7 @@ def vdot(a: ArrayLike, b: ArrayLike) -> Node:
     return conj(ravel(a)) @ ravel(b)
 
 
-def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1) -> Node:
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Node:
     """The sum of conj(x1) x2 along an axis."""
     return reductions.sum(conj(x1) * x2, axis)
 
@@ -124,19 +124,19 @@ def _convolution_span(n: ArrayLike, m: ArrayLike, mode: str) -> slice:
     return slice(start, start + count)
 
 
-def cov(m: ArrayLike, *, rowvar: bool = True, ddof: int = 1) -> Node:
-    """The covariances of the rows of a matrix, or of its columns; for a vector, its variance."""
-    (m,) = promote(m, inexact=True)
-    if m.ndim not in (1, 2):
-        raise ShapeError(f"cov takes a vector or a matrix, not {m}.")
-    rows = atleast_2d(m if rowvar else m.T)
+def cov(m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, *, ddof: int = 1) -> Node:
+    """The covariances of the rows of `m` and `y`, or of their columns. A vector is one variable."""
+    parts = promote(*([m] if y is None else [m, y]), inexact=True)
+    if others := [x for x in parts if x.ndim not in (1, 2)]:
+        raise ShapeError(f"cov takes vectors or matrices, not {others[0]}.")
+    rows = concatenate([atleast_2d(x if rowvar else x.T) for x in parts])
     centred = rows - reductions.mean(rows, 1, keepdims=True)
     result = centred @ conj(centred).T / (rows.shape[1] - ddof)
-    return result[0, 0] if m.ndim == 1 else result
+    return result[0, 0] if y is None and parts[0].ndim == 1 else result
 
 
-def corrcoef(x: ArrayLike, *, rowvar: bool = True) -> Node:
-    """The correlations of the rows of a matrix, or of its columns."""
-    covariance = atleast_2d(cov(x, rowvar=rowvar))
+def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True) -> Node:
+    """The matrix of correlations among the variables that `cov` takes."""
+    covariance = atleast_2d(cov(x, y, rowvar))
     spread = sqrt(real(diagonal(covariance)))
     return covariance / spread / spread[:, None]

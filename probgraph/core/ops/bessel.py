@@ -47,25 +47,36 @@ def _no_slope_in_order(*_: Node) -> Node:
     raise NotImplementedError("A Bessel function has no derivative in its order.")
 
 
-# Each is exp(-|x|) times the function without the e.
-ive: Elementwise = from_scipy("ive", _ive, _no_slope_in_order, _ive_slope)
-i0e: Elementwise = from_scipy("i0e", lax.bessel_i0e, lambda g, y, x: g * (i1e(x) - sign(x) * y))
+ive: Elementwise = from_scipy(
+    "ive",
+    _ive,
+    _no_slope_in_order,
+    _ive_slope,
+    doc="exp(-|z|) I_v(z). It has no derivative in the order v.",
+    names=("v", "z"),
+)
+i0e: Elementwise = from_scipy(
+    "i0e", lax.bessel_i0e, lambda g, y, x: g * (i1e(x) - sign(x) * y), doc="exp(-|x|) I_0(x)."
+)
 i1e: Elementwise = from_scipy(
-    "i1e", lax.bessel_i1e, lambda g, y, x: g * (i0e(x) - where(x == 0, 0.5, y / x) - sign(x) * y)
+    "i1e",
+    lax.bessel_i1e,
+    lambda g, y, x: g * (i0e(x) - where(x == 0, 0.5, y / x) - sign(x) * y),
+    doc="exp(-|x|) I_1(x).",
 )
 
 
-def iv(v: ArrayLike, z: ArrayLike) -> Node:
+def iv(v: ArrayLike, z: ArrayLike, /) -> Node:
     """I_v(z), for a whole order, or for any order above -1 with z >= 0."""
     v, z = promote(v, z, inexact=True)
     return ive(v, z) * exp(abs(z))
 
 
-def i0(x: ArrayLike) -> Node:
+def i0(x: ArrayLike, /) -> Node:
     """I_0(x)."""
     return i0e(x) * exp(abs(x))
 
 
-def i1(x: ArrayLike) -> Node:
+def i1(x: ArrayLike, /) -> Node:
     """I_1(x)."""
     return i1e(x) * exp(abs(x))

@@ -100,7 +100,7 @@ def contract(
     return op(*promote(a, b))
 
 
-def matmul(x1: ArrayLike, x2: ArrayLike) -> Node:
+def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Node:
     """The matrix product over the last two axes, broadcast over the others."""
     a, b = promote(x1, x2)
     if not a.ndim or not b.ndim:

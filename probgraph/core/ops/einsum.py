@@ -28,7 +28,7 @@ class _Operand(NamedTuple):
 
 
 def einsum(subscripts: str, *operands: ArrayLike, optimize: object = True) -> Node:
-    """Einstein summation. The pair with the smallest product is always multiplied first."""
+    """Einstein summation. Whatever `optimize` is, the pair with the smallest product goes first."""
     nodes = promote(*operands)
     labels, out = _parse(subscripts, nodes)
     parts = _broadcast([_without_repeats(*pair) for pair in zip(nodes, labels)])

@@ -5,6 +5,7 @@ In a derivative, `g` is the cotangent, `y` the result, and `x` or `a`, `b` the o
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,13 +25,15 @@ def _or_logical(numeric: Callable[..., Any], logical: Callable[..., Any]) -> Cal
     return lambda a, b: logical(a, b) if a.dtype == bool else numeric(a, b)
 
 
-def _test(label: str, jax: Callable[..., Any], arity: int, kind: Kind = Kind.TEST) -> Elementwise:
-    return Elementwise(label, getattr(np, label), jax, *[None] * arity, kind=kind)
+def _test(
+    label: str, jax: Callable[..., Any], arity: int, kind: Kind = Kind.TEST, *, doc: str
+) -> Elementwise:
+    return Elementwise(label, getattr(np, label), jax, *[None] * arity, kind=kind, doc=doc)
 
 
-def _steps(label: str, arity: int = 1) -> Elementwise:
+def _steps(label: str, arity: int = 1, *, doc: str) -> Elementwise:
     """A function that is constant between jumps."""
-    return Elementwise(label, getattr(np, label), getattr(jnp, label), *[None] * arity)
+    return Elementwise(label, getattr(np, label), getattr(jnp, label), *[None] * arity, doc=doc)
 
 
 # Selection. `masked(live, x)` is `where(live, x, 0)`; as a cotangent it also tells the rest of
@@ -80,6 +83,7 @@ maximum = Elementwise(
     lax.max,
     lambda g, y, a, b: _winner(g, a < b, a == b),
     lambda g, y, a, b: _winner(g, b < a, a == b),
+    doc="The larger of x1 and x2, or NaN if either is. A tie shares the gradient.",
 )
 minimum = Elementwise(
     "minimum",
@@ -87,13 +91,24 @@ minimum = Elementwise(
     lax.min,
     lambda g, y, a, b: _winner(g, a > b, a == b),
     lambda g, y, a, b: _winner(g, b > a, a == b),
+    doc="The smaller of x1 and x2, or NaN if either is. A tie shares the gradient.",
 )
 
 
-def clip(a: ArrayLike, min: ArrayLike = None, max: ArrayLike = None) -> Node:
-    """`a` limited to [min, max]. None is no limit."""
-    a = as_node(a) if min is None else maximum(a, min)
-    return a if max is None else minimum(a, max)
+def clip(
+    a: ArrayLike,
+    a_min: ArrayLike = None,
+    a_max: ArrayLike = None,
+    *,
+    min: ArrayLike = None,
+    max: ArrayLike = None,
+) -> Node:
+    """`a` limited to [a_min, a_max], which NumPy also calls `min` and `max`. None is no limit."""
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ValueError("Give clip each limit once: a_min or min, and a_max or max.")
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    a = as_node(a) if low is None else maximum(a, low)
+    return a if high is None else minimum(a, high)
 
 
 # Arithmetic
@@ -107,15 +122,23 @@ def _power_in_base(g: Node, y: Node, a: Node, b: Node) -> Node:
 
 
 add = Elementwise(
-    "add", np.add, _or_logical(lax.add, lax.bitwise_or), lambda g, *_: g, lambda g, *_: g
+    "add",
+    np.add,
+    _or_logical(lax.add, lax.bitwise_or),
+    lambda g, *_: g,
+    lambda g, *_: g,
+    doc="x1 + x2.",
 )
-subtract = Elementwise("subtract", np.subtract, lax.sub, lambda g, *_: g, lambda g, *_: -g)
+subtract = Elementwise(
+    "subtract", np.subtract, lax.sub, lambda g, *_: g, lambda g, *_: -g, doc="x1 - x2."
+)
 multiply = Elementwise(
     "multiply",
     np.multiply,
     _or_logical(lax.mul, lax.bitwise_and),
     lambda g, y, a, b: g * b,
     lambda g, y, a, b: g * a,
+    doc="x1 * x2.",
 )
 divide = Elementwise(
     "divide",
@@ -124,6 +147,7 @@ divide = Elementwise(
     lambda g, y, a, b: g / b,
     lambda g, y, a, b: -(g / b) * y,
     kind=Kind.INEXACT,
+    doc="x1 / x2, as a float.",
 )
 power = Elementwise(
     "power",
@@ -132,17 +156,29 @@ power = Elementwise(
     _power_in_base,
     lambda g, y, a, b: g * y * log(where(a == 0, 1, a)),
     costly=True,
+    doc="x1 ** x2.",
 )
-negative = Elementwise("negative", np.negative, lax.neg, lambda g, y, x: -g)
-square = Elementwise("square", np.square, lambda x: x * x, lambda g, y, x: g * (2 * x))
-floor_divide = _steps("floor_divide", 2)
+negative = Elementwise("negative", np.negative, lax.neg, lambda g, y, x: -g, doc="-x.")
+square = Elementwise(
+    "square", np.square, lambda x: x * x, lambda g, y, x: g * (2 * x), doc="x * x."
+)
+floor_divide = _steps("floor_divide", 2, doc="x1 // x2.")
 remainder = Elementwise(
-    "remainder", np.remainder, jnp.remainder, lambda g, *_: g, lambda g, y, a, b: -g * (a // b)
+    "remainder",
+    np.remainder,
+    jnp.remainder,
+    lambda g, *_: g,
+    lambda g, y, a, b: -g * (a // b),
+    doc="x1 % x2, which has the sign of x2.",
 )
-sign, floor, ceil, trunc, rint = map(_steps, ["sign", "floor", "ceil", "trunc", "rint"])
+sign = _steps("sign", doc="-1, 0 or 1, by the sign of x.")
+floor = _steps("floor", doc="x, rounded down.")
+ceil = _steps("ceil", doc="x, rounded up.")
+trunc = _steps("trunc", doc="x, rounded towards zero.")
+rint = _steps("rint", doc="The nearest whole number. Halves go to the even side.")
 
 
-def reciprocal(x: ArrayLike) -> Node:
+def reciprocal(x: ArrayLike, /) -> Node:
     """1 / x."""
     return divide(1, x)
 
@@ -157,8 +193,17 @@ imag = Elementwise(
     jnp.imag,
     lambda g, y, x: g * (-1j if x.dtype.kind == "c" else 0),
     kind=Kind.REAL,
+    doc="The imaginary part.",
+    names=("val",),
 )
-abs = Elementwise("abs", np.abs, jnp.abs, lambda g, y, x: g * _direction(x, y), kind=Kind.REAL)
+abs = Elementwise(
+    "abs",
+    np.abs,
+    jnp.abs,
+    lambda g, y, x: g * _direction(x, y),
+    kind=Kind.REAL,
+    doc="|x|. Its gradient at zero is zero.",
+)
 
 
 def _direction(x: Node, magnitude: Node) -> Node:
@@ -171,7 +216,7 @@ def real(val: ArrayLike) -> Node:
     return REAL(val) if val.dtype.kind == "c" else val
 
 
-def conj(x: ArrayLike) -> Node:
+def conj(x: ArrayLike, /) -> Node:
     """The complex conjugate."""
     x = as_node(x)
     return CONJ(x) if x.dtype.kind == "c" else x
@@ -189,15 +234,35 @@ def _numpy_sigmoid(x: np.ndarray) -> np.ndarray:
     return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
-exp = transcendental("exp", np.exp, lax.exp, lambda g, y, x: g * y)
-expm1 = transcendental("expm1", np.expm1, lax.expm1, lambda g, y, x: g * exp(x))
-log: Elementwise = transcendental("log", np.log, lax.log, lambda g, y, x: g / x)
-log1p = transcendental("log1p", np.log1p, lax.log1p, lambda g, y, x: g / (1 + x))
-log2 = transcendental("log2", np.log2, jnp.log2, lambda g, y, x: g / (x * math.log(2)))
-log10 = transcendental("log10", np.log10, jnp.log10, lambda g, y, x: g / (x * math.log(10)))
-sqrt = transcendental("sqrt", np.sqrt, lax.sqrt, lambda g, y, x: g / (2 * y))
+exp = transcendental("exp", np.exp, lax.exp, lambda g, y, x: g * y, doc="e ** x.")
+expm1 = transcendental(
+    "expm1", np.expm1, lax.expm1, lambda g, y, x: g * exp(x), doc="exp(x) - 1, exact near zero."
+)
+log: Elementwise = transcendental(
+    "log", np.log, lax.log, lambda g, y, x: g / x, doc="The natural logarithm."
+)
+log1p = transcendental(
+    "log1p", np.log1p, lax.log1p, lambda g, y, x: g / (1 + x), doc="log(1 + x), exact near zero."
+)
+log2 = transcendental(
+    "log2", np.log2, jnp.log2, lambda g, y, x: g / (x * math.log(2)), doc="The logarithm to base 2."
+)
+log10 = transcendental(
+    "log10",
+    np.log10,
+    jnp.log10,
+    lambda g, y, x: g / (x * math.log(10)),
+    doc="The logarithm to base 10.",
+)
+sqrt = transcendental(
+    "sqrt", np.sqrt, lax.sqrt, lambda g, y, x: g / (2 * y), doc="The square root."
+)
 sigmoid: Elementwise = transcendental(
-    "sigmoid", _numpy_sigmoid, lax.logistic, lambda g, y, x: g * (y * sigmoid(-x))
+    "sigmoid",
+    _numpy_sigmoid,
+    lax.logistic,
+    lambda g, y, x: g * (y * sigmoid(-x)),
+    doc="1 / (1 + exp(-x)).",
 )
 logaddexp = transcendental(
     "logaddexp",
@@ -205,30 +270,76 @@ logaddexp = transcendental(
     jnp.logaddexp,
     lambda g, y, a, b: g * _share(a, b),
     lambda g, y, a, b: g * _share(b, a),
+    doc="log(exp(x1) + exp(x2)), without overflow.",
 )
 
 # Trigonometry
 
-sin = transcendental("sin", np.sin, lax.sin, lambda g, y, x: g * cos(x))
-cos: Elementwise = transcendental("cos", np.cos, lax.cos, lambda g, y, x: -g * sin(x))
-tan = transcendental("tan", np.tan, lax.tan, lambda g, y, x: g * (1 + square(y)))
-sinh = transcendental("sinh", np.sinh, lax.sinh, lambda g, y, x: g * cosh(x))
-cosh: Elementwise = transcendental("cosh", np.cosh, lax.cosh, lambda g, y, x: g * sinh(x))
-tanh = transcendental("tanh", np.tanh, lax.tanh, lambda g, y, x: g * ((1 - y) * (1 + y)))
-arcsin = transcendental("arcsin", np.arcsin, lax.asin, lambda g, y, x: g / sqrt((1 - x) * (1 + x)))
-arccos = transcendental("arccos", np.arccos, lax.acos, lambda g, y, x: -g / sqrt((1 - x) * (1 + x)))
-arctan = transcendental("arctan", np.arctan, lax.atan, lambda g, y, x: g / (1 + square(x)))
-arcsinh = transcendental("arcsinh", np.arcsinh, lax.asinh, lambda g, y, x: g / hypot(x, 1))
-arccosh = transcendental(
-    "arccosh", np.arccosh, lax.acosh, lambda g, y, x: g / (sqrt(x - 1) * sqrt(x + 1))
+sin = transcendental("sin", np.sin, lax.sin, lambda g, y, x: g * cos(x), doc="The sine.")
+cos: Elementwise = transcendental(
+    "cos", np.cos, lax.cos, lambda g, y, x: -g * sin(x), doc="The cosine."
 )
-arctanh = transcendental("arctanh", np.arctanh, lax.atanh, lambda g, y, x: g / ((1 - x) * (1 + x)))
+tan = transcendental(
+    "tan", np.tan, lax.tan, lambda g, y, x: g * (1 + square(y)), doc="The tangent."
+)
+sinh = transcendental(
+    "sinh", np.sinh, lax.sinh, lambda g, y, x: g * cosh(x), doc="The hyperbolic sine."
+)
+cosh: Elementwise = transcendental(
+    "cosh", np.cosh, lax.cosh, lambda g, y, x: g * sinh(x), doc="The hyperbolic cosine."
+)
+tanh = transcendental(
+    "tanh",
+    np.tanh,
+    lax.tanh,
+    lambda g, y, x: g * ((1 - y) * (1 + y)),
+    doc="The hyperbolic tangent.",
+)
+arcsin = transcendental(
+    "arcsin",
+    np.arcsin,
+    lax.asin,
+    lambda g, y, x: g / sqrt((1 - x) * (1 + x)),
+    doc="The inverse of `sin`, from -π/2 to π/2.",
+)
+arccos = transcendental(
+    "arccos",
+    np.arccos,
+    lax.acos,
+    lambda g, y, x: -g / sqrt((1 - x) * (1 + x)),
+    doc="The inverse of `cos`, from 0 to π.",
+)
+arctan = transcendental(
+    "arctan",
+    np.arctan,
+    lax.atan,
+    lambda g, y, x: g / (1 + square(x)),
+    doc="The inverse of `tan`, from -π/2 to π/2.",
+)
+arcsinh = transcendental(
+    "arcsinh", np.arcsinh, lax.asinh, lambda g, y, x: g / hypot(x, 1), doc="The inverse of `sinh`."
+)
+arccosh = transcendental(
+    "arccosh",
+    np.arccosh,
+    lax.acosh,
+    lambda g, y, x: g / (sqrt(x - 1) * sqrt(x + 1)),
+    doc="The inverse of `cosh`, from 0 up.",
+)
+arctanh = transcendental(
+    "arctanh",
+    np.arctanh,
+    lax.atanh,
+    lambda g, y, x: g / ((1 - x) * (1 + x)),
+    doc="The inverse of `tanh`.",
+)
 hypot: Elementwise = transcendental(
     "hypot",
     np.hypot,
     jnp.hypot,
     lambda g, y, a, b: g * (a / where(y == 0, 1, y)),
     lambda g, y, a, b: g * (b / where(y == 0, 1, y)),
+    doc="sqrt(x1 ** 2 + x2 ** 2), without overflow.",
 )
 arctan2 = transcendental(
     "arctan2",
@@ -236,28 +347,33 @@ arctan2 = transcendental(
     lax.atan2,
     lambda g, y, a, b: g * (b / hypot(a, b) / hypot(a, b)),
     lambda g, y, a, b: -g * (a / hypot(a, b) / hypot(a, b)),
+    doc="The angle of the point (x2, x1), from -π to π.",
 )
 
 # Comparisons and logic
 
-equal = _test("equal", lax.eq, 2)
-not_equal = _test("not_equal", lax.ne, 2)
-less = _test("less", lax.lt, 2)
-less_equal = _test("less_equal", lax.le, 2)
-greater = _test("greater", lax.gt, 2)
-greater_equal = _test("greater_equal", lax.ge, 2)
-isnan = _test("isnan", jnp.isnan, 1)
-isinf = _test("isinf", jnp.isinf, 1)
-isfinite = _test("isfinite", jnp.isfinite, 1)
-logical_and = _test("logical_and", lax.bitwise_and, 2, Kind.LOGICAL)
-logical_or = _test("logical_or", lax.bitwise_or, 2, Kind.LOGICAL)
-logical_xor = _test("logical_xor", lax.bitwise_xor, 2, Kind.LOGICAL)
-logical_not: Elementwise = _test("logical_not", lax.bitwise_not, 1, Kind.LOGICAL)
+equal = _test("equal", lax.eq, 2, doc="x1 == x2.")
+not_equal = _test("not_equal", lax.ne, 2, doc="x1 != x2.")
+less = _test("less", lax.lt, 2, doc="x1 < x2.")
+less_equal = _test("less_equal", lax.le, 2, doc="x1 <= x2.")
+greater = _test("greater", lax.gt, 2, doc="x1 > x2.")
+greater_equal = _test("greater_equal", lax.ge, 2, doc="x1 >= x2.")
+isnan = _test("isnan", jnp.isnan, 1, doc="Whether x is NaN.")
+isinf = _test("isinf", jnp.isinf, 1, doc="Whether x is infinite.")
+isfinite = _test("isfinite", jnp.isfinite, 1, doc="Whether x is neither infinite nor NaN.")
+logical_and = _test("logical_and", lax.bitwise_and, 2, Kind.LOGICAL, doc="Whether both are true.")
+logical_or = _test("logical_or", lax.bitwise_or, 2, Kind.LOGICAL, doc="Whether either is true.")
+logical_xor = _test(
+    "logical_xor", lax.bitwise_xor, 2, Kind.LOGICAL, doc="Whether just one is true."
+)
+logical_not: Elementwise = _test(
+    "logical_not", lax.bitwise_not, 1, Kind.LOGICAL, doc="Whether x is false."
+)
 
 
-def _bitwise(label: str, logical: Elementwise) -> Callable[..., Node]:
+def _bitwise(label: str, logical: Elementwise, *, doc: str) -> Callable[..., Node]:
     """A function on integers that, on booleans, builds the logical op."""
-    on_integers = _test(label, logical.jax, len(logical.partials), Kind.SAME)
+    on_integers = _test(label, logical.jax, len(logical.partials), Kind.SAME, doc=doc)
 
     def function(*operands: ArrayLike) -> Node:
         nodes = [as_node(x) for x in operands]
@@ -268,11 +384,11 @@ def _bitwise(label: str, logical: Elementwise) -> Callable[..., Node]:
             )
         return (logical if all(x.dtype == bool for x in nodes) else on_integers)(*nodes)
 
-    function.__name__, function.__doc__ = label, on_integers.__doc__
-    return function
+    function.__qualname__ = label
+    return functools.update_wrapper(function, on_integers, ("__name__", "__doc__"), ())
 
 
-bitwise_and = _bitwise("bitwise_and", logical_and)
-bitwise_or = _bitwise("bitwise_or", logical_or)
-bitwise_xor = _bitwise("bitwise_xor", logical_xor)
-invert = _bitwise("invert", logical_not)
+bitwise_and = _bitwise("bitwise_and", logical_and, doc="x1 & x2, for booleans or integers.")
+bitwise_or = _bitwise("bitwise_or", logical_or, doc="x1 | x2, for booleans or integers.")
+bitwise_xor = _bitwise("bitwise_xor", logical_xor, doc="x1 ^ x2, for booleans or integers.")
+invert = _bitwise("invert", logical_not, doc="~x, for booleans or integers.")

@@ -33,22 +33,22 @@ from probgraph.core.ops.shapes import as_length, broadcast_to, expand_dims, stac
 from probgraph.core.types import Axes, normalise_axis
 
 
-def exp2(x: ArrayLike) -> Node:
+def exp2(x: ArrayLike, /) -> Node:
     """2 ** x."""
     return power(2.0, x)
 
 
-def cbrt(x: ArrayLike) -> Node:
+def cbrt(x: ArrayLike, /) -> Node:
     """The real cube root."""
     return sign(x) * abs(x) ** (1 / 3)
 
 
-def deg2rad(x: ArrayLike) -> Node:
+def deg2rad(x: ArrayLike, /) -> Node:
     """Degrees as radians."""
     return as_node(x) * (math.pi / 180)
 
 
-def rad2deg(x: ArrayLike) -> Node:
+def rad2deg(x: ArrayLike, /) -> Node:
     """Radians as degrees."""
     return as_node(x) * (180 / math.pi)
 

@@ -44,8 +44,7 @@ def _log_ndtr_slope(x: Node) -> Node:
     return math.sqrt(2 / math.pi) / erfcx(-_SQRT_HALF * x)
 
 
-# exp(x^2) erfc(x)
-erfcx = portable("erfcx", _erfcx, lambda g, y, x: g * erfcx_slope(x))
+erfcx = portable("erfcx", _erfcx, lambda g, y, x: g * erfcx_slope(x), doc="exp(x ** 2) erfc(x).")
 erfcx_slope: Elementwise = portable(
     "erfcx_slope", _erfcx_slope, lambda g, y, x: g * 2 * (erfcx(x) + x * y)
 )
@@ -56,7 +55,9 @@ def _log_ndtr_partial(g: Node, y: Node, x: Node) -> Node:
     return g * where(x < 5, _log_ndtr_slope(x), exp(-0.5 * square(x) - y) / math.sqrt(2 * math.pi))
 
 
-log_ndtr = portable("log_ndtr", _log_ndtr, _log_ndtr_partial)
+log_ndtr = portable(
+    "log_ndtr", _log_ndtr, _log_ndtr_partial, doc="log(ndtr(x)), exact in both tails."
+)
 
 
 def _ndtri_exp(log_p: Any) -> Any:
@@ -76,17 +77,27 @@ ndtri = from_scipy(
     "ndtri",
     jax.scipy.special.ndtri,
     lambda g, y, p: g * math.sqrt(2 * math.pi) * exp(0.5 * square(y)),
+    doc="The inverse of `ndtr`.",
 )
-# ndtri(exp(x))
-ndtri_exp = from_scipy("ndtri_exp", _ndtri_exp, lambda g, y, x: g / _log_ndtr_slope(y))
-erfinv = from_scipy("erfinv", lax.erf_inv, lambda g, y, x: g * (_SQRT_PI / 2) * exp(square(y)))
+ndtri_exp = from_scipy(
+    "ndtri_exp",
+    _ndtri_exp,
+    lambda g, y, x: g / _log_ndtr_slope(y),
+    doc="ndtri(exp(x)), even where exp(x) underflows.",
+)
+erfinv = from_scipy(
+    "erfinv",
+    lax.erf_inv,
+    lambda g, y, x: g * (_SQRT_PI / 2) * exp(square(y)),
+    doc="The inverse of `erf`.",
+)
 
 
-def erfcinv(y: ArrayLike) -> Node:
+def erfcinv(y: ArrayLike, /) -> Node:
     """The inverse of `erfc`."""
     return -_SQRT_HALF * ndtri(0.5 * as_node(y))
 
 
-def ndtr(x: ArrayLike) -> Node:
+def ndtr(x: ArrayLike, /) -> Node:
     """The standard normal distribution function."""
     return 0.5 * erfc(-_SQRT_HALF * as_node(x))

@@ -96,23 +96,23 @@ def log_beta_tails(a: Node, b: Node, p: Node, q: Node, logs: Pair | None = None)
     return _both_tails(where((a > 0) & (b > 0), tail, math.nan), is_lower)
 
 
-def gammainc(a: ArrayLike, x: ArrayLike) -> Node:
+def gammainc(a: ArrayLike, x: ArrayLike, /) -> Node:
     """P(a, x), the regularised lower incomplete gamma function."""
     return exp(log_gamma_tails(a, x)[0])
 
 
-def gammaincc(a: ArrayLike, x: ArrayLike) -> Node:
+def gammaincc(a: ArrayLike, x: ArrayLike, /) -> Node:
     """Q(a, x) = 1 - P(a, x)."""
     return exp(log_gamma_tails(a, x)[1])
 
 
-def betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Node:
+def betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike, /) -> Node:
     """I_x(a, b), the regularised incomplete beta function."""
     a, b, x = promote(a, b, x, inexact=True)
     return exp(log_beta_tails(a, b, x, 1 - x)[0])
 
 
-def betaincc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Node:
+def betaincc(a: ArrayLike, b: ArrayLike, x: ArrayLike, /) -> Node:
     """1 - I_x(a, b)."""
     a, b, x = promote(a, b, x, inexact=True)
     return exp(log_beta_tails(a, b, x, 1 - x)[1])
@@ -205,19 +205,19 @@ def logit_beta_quantile(a: Node, b: Node, lower: Node, upper: Node) -> Node:
     return _invert(_beta_in_logits, log(a / b), lower, upper, a, b)
 
 
-def gammaincinv(a: ArrayLike, y: ArrayLike) -> Node:
+def gammaincinv(a: ArrayLike, y: ArrayLike, /) -> Node:
     """x with P(a, x) = y."""
     (y,) = promote(y, inexact=True)
     return exp(log_gamma_quantile(a, y, 1 - y))
 
 
-def gammainccinv(a: ArrayLike, y: ArrayLike) -> Node:
+def gammainccinv(a: ArrayLike, y: ArrayLike, /) -> Node:
     """x with Q(a, x) = y."""
     (y,) = promote(y, inexact=True)
     return exp(log_gamma_quantile(a, 1 - y, y))
 
 
-def betaincinv(a: ArrayLike, b: ArrayLike, y: ArrayLike) -> Node:
+def betaincinv(a: ArrayLike, b: ArrayLike, y: ArrayLike, /) -> Node:
     """x with I_x(a, b) = y."""
     (y,) = promote(y, inexact=True)
     return sigmoid(logit_beta_quantile(a, b, y, 1 - y))

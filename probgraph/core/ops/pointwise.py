@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,6 +44,8 @@ class Elementwise(Op):
         partials: For each operand its derivative, or None where that is zero.
         kind: How it treats dtypes.
         costly: Whether it takes much longer than a load from memory.
+        doc: Its docstring, if it is public.
+        names: What `doc` calls the operands, unless it is x, or x1, x2 and so on.
     """
 
     def __init__(
@@ -52,11 +56,13 @@ class Elementwise(Op):
         *partials: Partial,
         kind: Kind = Kind.SAME,
         costly: bool = False,
+        doc: str | None = None,
+        names: tuple[str, ...] = (),
     ) -> None:
         if _TABLE.setdefault(label, self) is not self:
             raise ValueError(f"There is already an elementwise op named {label!r}.")
         self.__name__, self.__module__ = label, _calling_module()
-        self.__doc__ = f"Elementwise `{label}`, with NumPy's broadcasting."
+        self.__doc__, self.__signature__ = doc, _signature(len(partials), names)
         self.numpy, self.jax, self.partials = numpy, jax, partials
         self.kind, self._costly = kind, costly
         self.recipe: tuple[Any, ...] = _by_label, (label,)  # how pickle finds it again
@@ -113,10 +119,10 @@ class Elementwise(Op):
 
 
 def transcendental(
-    label: str, numpy: Callable[..., Any], jax: Callable[..., Any], *partials: Partial
+    label: str, numpy: Callable[..., Any], jax: Callable[..., Any], *partials: Partial, **text: Any
 ) -> Elementwise:
-    """A costly function of floats."""
-    return Elementwise(label, numpy, jax, *partials, kind=Kind.INEXACT, costly=True)
+    """A costly function of floats. `text` is its `doc` and `names`."""
+    return Elementwise(label, numpy, jax, *partials, kind=Kind.INEXACT, costly=True, **text)
 
 
 def broadcast_value(x: Any, shape: tuple[int, ...]) -> Any:
@@ -124,6 +130,15 @@ def broadcast_value(x: Any, shape: tuple[int, ...]) -> Any:
     if x.shape == shape:
         return x
     return jax.lax.broadcast_in_dim(x, shape, tuple(range(len(shape) - x.ndim, len(shape))))
+
+
+@functools.cache
+def _signature(arity: int, names: tuple[str, ...]) -> inspect.Signature:
+    """Operands by position alone, as NumPy's ufuncs take them."""
+    names = names or (("x",) if arity == 1 else tuple(f"x{i + 1}" for i in range(arity)))
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    operands = [inspect.Parameter(name, kind, annotation="ArrayLike") for name in names]
+    return inspect.Signature(operands, return_annotation="Node")
 
 
 def _calling_module() -> str:

@@ -31,16 +31,18 @@ _LOG_HALF = math.log(0.5)
 _HUGE = 1e18  # adding 1 to it changes nothing, and its square still fits in float32
 
 
-def from_scipy(label: str, jax: Callable[..., Any], *partials: Partial) -> Elementwise:
+def from_scipy(label: str, jax: Callable[..., Any], *partials: Partial, **text: Any) -> Elementwise:
     """A function that SciPy computes on the host. SciPy is slow to import, so that waits."""
 
     def on_host(*args: np.ndarray) -> Any:
         return getattr(importlib.import_module("scipy.special"), label)(*args)
 
-    return transcendental(label, on_host, jax, *partials)
+    return transcendental(label, on_host, jax, *partials, **text)
 
 
-def from_math(label: str, function: Callable[[float], float], *rest: Any) -> Elementwise:
+def from_math(
+    label: str, function: Callable[[float], float], *rest: Any, **text: Any
+) -> Elementwise:
     """A function that `math` has, which spares ordinary models the import of SciPy."""
 
     def entry(x: float) -> float:
@@ -49,12 +51,14 @@ def from_math(label: str, function: Callable[[float], float], *rest: Any) -> Ele
         except (ValueError, OverflowError):  # at a pole of lgamma, or past its range
             return math.inf
 
-    return transcendental(label, np.vectorize(entry, otypes=[float]), *rest)
+    return transcendental(label, np.vectorize(entry, otypes=[float]), *rest, **text)
 
 
-def portable(label: str, kernel: Callable[..., Any], *partials: Partial) -> Elementwise:
+def portable(
+    label: str, kernel: Callable[..., Any], *partials: Partial, **text: Any
+) -> Elementwise:
     """A function `kernel(xp, *operands)` that is written the same way in NumPy and JAX."""
-    return transcendental(label, partial(kernel, np), partial(kernel, jnp), *partials)
+    return transcendental(label, partial(kernel, np), partial(kernel, jnp), *partials, **text)
 
 
 def horner(x: Any, coefficients: Sequence[float]) -> Any:
@@ -93,40 +97,72 @@ def _ratio(a: Node, b: Node) -> Node:
     return a / where((a == 0) & (b == 0), 1, b)
 
 
-# log(1 + exp(x))
 softplus = transcendental(
     "softplus",
     lambda x: np.logaddexp(x, 0),
     lambda x: jnp.maximum(x, 0) + lax.log1p(lax.exp(-lax.abs(x))),
     lambda g, y, x: g * sigmoid(x),
+    doc="log(1 + exp(x)), without overflow.",
 )
-# log(1 - exp(x)), for x <= 0
-log1mexp = portable("log1mexp", _log1mexp, lambda g, y, x: -g / expm1(-x))
+log1mexp = portable(
+    "log1mexp", _log1mexp, lambda g, y, x: -g / expm1(-x), doc="log(1 - exp(x)), for x <= 0."
+)
 # log(1 + x^2), without overflow
 log1p_square = portable("log1p_square", _log1p_square, _log1p_square_slope)
-logit = portable("logit", _logit, lambda g, y, x: g / (x * (1 - x)))
+logit = portable("logit", _logit, lambda g, y, x: g / (x * (1 - x)), doc="log(x / (1 - x)).")
 xlogy = portable(
-    "xlogy", _times("log"), lambda g, y, a, b: g * log(b), lambda g, y, a, b: g * _ratio(a, b)
+    "xlogy",
+    _times("log"),
+    lambda g, y, a, b: g * log(b),
+    lambda g, y, a, b: g * _ratio(a, b),
+    doc="x log(y), and 0 where x is 0.",
+    names=("x", "y"),
 )
 xlog1py = portable(
     "xlog1py",
     _times("log1p"),
     lambda g, y, a, b: g * log1p(b),
     lambda g, y, a, b: g * _ratio(a, 1 + b),
+    doc="x log(1 + y), and 0 where x is 0.",
+    names=("x", "y"),
 )
 
 
-def log_expit(x: ArrayLike) -> Node:
+def log_expit(x: ArrayLike, /) -> Node:
     """log(sigmoid(x))."""
     return -softplus(negative(x))
 
 
-gammaln = from_math("gammaln", math.lgamma, lax.lgamma, lambda g, y, x: g * digamma(x))
-digamma: Elementwise = from_scipy("digamma", lax.digamma, lambda g, y, x: g * polygamma(1, x))
+gammaln = from_math(
+    "gammaln", math.lgamma, lax.lgamma, lambda g, y, x: g * digamma(x), doc="log |Γ(x)|."
+)
+digamma: Elementwise = from_scipy(
+    "digamma",
+    lax.digamma,
+    lambda g, y, x: g * polygamma(1, x),
+    doc="ψ(x), the derivative of `gammaln`.",
+)
 polygamma: Elementwise = from_scipy(
-    "polygamma", lax.polygamma, None, lambda g, y, n, x: g * polygamma(n + 1, x)
+    "polygamma",
+    lax.polygamma,
+    None,
+    lambda g, y, n, x: g * polygamma(n + 1, x),
+    doc="The n-th derivative of `digamma`.",
+    names=("n", "x"),
 )
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
-erf = from_math("erf", math.erf, lax.erf, lambda g, y, x: g * _ERF_SLOPE * exp(-square(x)))
-erfc = from_math("erfc", math.erfc, lax.erfc, lambda g, y, x: -g * _ERF_SLOPE * exp(-square(x)))
+erf = from_math(
+    "erf",
+    math.erf,
+    lax.erf,
+    lambda g, y, x: g * _ERF_SLOPE * exp(-square(x)),
+    doc="The error function.",
+)
+erfc = from_math(
+    "erfc",
+    math.erfc,
+    lax.erfc,
+    lambda g, y, x: -g * _ERF_SLOPE * exp(-square(x)),
+    doc="1 - erf(x), exact in the tail.",
+)
