@@ -166,7 +166,13 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
     if np.ma.is_masked(value):
         raise TypeError("A masked array would lose its mask. Fill the masked entries first.")
     weak = dtype is None and type(value) in (int, float, complex)
-    return Constant(np.asarray(value, dtype=dtype), weak)()
+    try:
+        return Constant(np.asarray(value, dtype=dtype), weak)()
+    except jax.errors.TracerArrayConversionError:
+        raise TypeError(
+            "A graph cannot hold a value that JAX is tracing. To call a function of probgraph "
+            "under jit, vmap or grad, use pg.to_jax(function), and pass every array to that."
+        ) from None
 
 
 def shared(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from probgraph.core.body import Body
 from probgraph.core.compiling.nesting import flat_arguments
@@ -19,20 +20,60 @@ from probgraph.core.ops.noise import KeyState
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.core.rewrites.sliding import resolve_windows
 from probgraph.core.specialise import require_static, size_variables
-from probgraph.core.types import ShapeError, shapes_agree
+from probgraph.core.types import ShapeError, Type, as_dtype, shapes_agree
 
 if TYPE_CHECKING:
     from probgraph.core.compiling.primitive import Call
 
+_ARRAYS = jax.Array, np.ndarray
 
-def to_jax(inputs: Sequence[Any], outputs: Any) -> Callable[..., Any]:
-    """A JAX function of the inputs, on which `jit`, `vmap`, `grad` and `jvp` work.
 
-    It computes at the precision that JAX is set to, and its derivatives are the graph's own.
-    Shared variables must be among the inputs. A graph that draws takes a JAX key as `key=`.
-    An input that sets a size must be a Python number, or static under `jit`.
+def to_jax(inputs: Sequence[Any] | Callable[..., Any], outputs: Any = None) -> Callable[..., Any]:
+    """A JAX function, on which `jit`, `vmap`, `grad` and `jvp` work.
+
+    `to_jax(inputs, outputs)` takes a graph, and gives a function of its inputs. Shared variables
+    must be among them. One that sets a size must be a Python number, or static under `jit`.
     A dict, tuple or list of variables is one input, and takes values that are nested as it is.
+
+    `to_jax(function)` takes a function that builds a graph, and gives one with the same arguments.
+    Arrays among them, in any nesting, become inputs, and all else is passed as it is. bfloat16 is
+    widened to float32.
+
+    Either computes at the precision that JAX is set to, and its derivatives are the graph's own.
+    A graph that draws takes a JAX key as `key=`, so pass any other `key` by position.
     """
+    if callable(inputs) != (outputs is None):
+        raise TypeError("to_jax takes a list of inputs and the outputs, or a function alone.")
+    return _of_function(inputs) if callable(inputs) else _of_graph(inputs, outputs)
+
+
+def _of_function(build: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.lru_cache(maxsize=128, typed=True)
+    def specialised(structure: Any, *signature: Any) -> Callable[..., Any]:
+        leaves = [placeholder(x) if isinstance(x, Type) else x for x in signature]
+        args, kwargs = jax.tree.unflatten(structure, leaves)
+        inputs = [leaf for leaf, x in zip(leaves, signature) if isinstance(x, Type)]
+        return _of_graph(inputs, build(*args, **kwargs))
+
+    @functools.wraps(build, updated=())
+    def function(*args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        if any(isinstance(x, Node) for x in leaves):
+            raise TypeError("A function from to_jax takes arrays. Give nodes to the original.")
+        signature = [_type(x) if isinstance(x, _ARRAYS) else x for x in leaves]
+        arrays = [x for x in leaves if isinstance(x, _ARRAYS)]
+        return specialised(structure, *signature)(*arrays, key=key)
+
+    return function
+
+
+def _type(array: Any) -> Type:
+    found = jax.typeof(array)
+    dtype = "float32" if found.dtype == jnp.bfloat16 else found.dtype
+    return Type(found.shape, as_dtype(dtype), found.weak_type)
+
+
+def _of_graph(inputs: Sequence[Any], outputs: Any) -> Callable[..., Any]:
     from probgraph.core.compiling.primitive import Call  # jax.extend is slow to import
 
     flat = jax.tree.leaves(inputs, is_leaf=lambda x: x is None)
