@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import compileall
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,9 +13,10 @@ from statistics import geometric_mean
 
 import numpy as np
 
+from benchmarks.markdown import table
 from benchmarks.nuts import posteriors, runs
-from benchmarks.nuts.report import _table
 from benchmarks.nuts.worker import CHAINS, DRAWS
+from benchmarks.processes import compile_bytecode
 
 IMPORTED = "imported"
 DENSE = ("kidiq", "diamonds", "garch", "lotka")  # few parameters, which are strongly correlated
@@ -47,24 +46,9 @@ def measure(key: runs.Key, time_limit: float) -> runs.Run:
     if sampler != IMPORTED:
         return runs.measure(key, time_limit)
     run = {"sampler": sampler, "posterior": posterior, "seed": seed}
+    code = f"import sys; from benchmarks.bridge import fit; fit({posterior!r}, {seed}, sys.argv[1])"
     with tempfile.TemporaryDirectory() as folder:
-        output, began = f"{folder}/draws.npz", time.time()
-        code = f"from benchmarks.bridge import fit; fit({posterior!r}, {seed}, {output!r})"
-        try:
-            printed = subprocess.check_output(
-                [sys.executable, "-c", code],
-                cwd=runs.ROOT,
-                env=runs._environment("probgraph", folder),
-                timeout=time_limit,
-            )
-        except subprocess.TimeoutExpired:
-            return run | {"faults": [f"passed the limit of {time_limit:g} s"]}
-        except subprocess.CalledProcessError as error:
-            return run | {"faults": [f"exited with status {error.returncode}"]}
-        run |= json.loads(printed.splitlines()[-1])
-        run["total_time"] = run.pop("finished_at") - began
-        with np.load(output) as draws:
-            return run | {"faults": posteriors.faults(draws, posteriors.reference(posterior))}
+        return run | runs.checked_fit(["-c", code], key, folder, time_limit)
 
 
 def report(pairs: Sequence[tuple[runs.Run, runs.Run]]) -> str:
@@ -94,7 +78,7 @@ def report(pairs: Sequence[tuple[runs.Run, runs.Run]]) -> str:
         for run in pair
         if run["faults"]
     ]
-    return "\n\n".join([_table([*header, "ESS/s here", "ESS/s there", "Ratio"], rows), *notes])
+    return "\n\n".join([table([*header, "ESS/s here", "ESS/s there", "Ratio"], rows), *notes])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -110,8 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         posteriors.load_data(args.posteriors[0])
     except FileNotFoundError as error:
         parser.error(str(error))
-    for package in "probgraph", "benchmarks":  # NumPyro comes with its bytecode
-        compileall.compile_dir(runs.ROOT / package, quiet=1)
+    compile_bytecode()
     done = runs.read_record(args.record) if args.record else {}
 
     def result(sampler: str, posterior: str) -> runs.Run:

@@ -5,7 +5,6 @@ they measure cost, not accuracy.
 """
 
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import warnings
 import numpy as np
 
 import probgraph as pg
+from benchmarks.processes import peak_megabytes
 from probgraph import distributions as dist
 
 COLUMNS, ROWS_PER_GROUP, REFITS = 10, 5, 200
@@ -55,11 +55,6 @@ def hierarchical(groups, rng):
 def fit(model, **options):
     with warnings.catch_warnings(action="ignore", category=pg.SamplingWarning):
         return pg.sample(model, seed=1, progress=False, **options)
-
-
-def peak_megabytes():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def measure(name, size):

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 
 import probgraph as pg
-from benchmarks.scaling import peak_megabytes
+from benchmarks.processes import peak_megabytes
 from probgraph.models.training import Trainer
 from probgraph.models.transformers import CausalLanguageModel
 
@@ -147,7 +147,7 @@ if __name__ == "__main__":
     os.environ["PROBGRAPH_CACHE"] = "off"
     match sys.argv[1:]:
         case []:
-            memory()  # first, since a child's peak starts from that of its parent
+            memory()
             step()
         case ["step"]:
             step()

@@ -16,7 +16,7 @@ from numpyro.infer.util import potential_energy
 
 from benchmarks.epidemics import problem
 from benchmarks.nuts.posteriors import runge_kutta_step
-from benchmarks.nuts.with_numpyro import _set_up
+from benchmarks.nuts.with_numpyro import set_up
 from probgraph.core.backend import _ONE_KERNEL_OPTIONS, _PLAIN_SUMS
 from probgraph.models.epidemics.transmission import _polynomials
 
@@ -75,7 +75,7 @@ def model(counts: np.ndarray, form: str) -> None:
 def fit(
     counts: np.ndarray, chains: int, draws: int, seed: int, form: str, metric: str, warmup: int
 ) -> dict[str, Any]:
-    _set_up()
+    set_up()
     init = init_to_value(values=start(form, len(counts) - 1))
 
     def chain(seed: jax.Array) -> tuple[Any, Any]:
@@ -99,7 +99,7 @@ def fit(
 
 
 def gradient_cost(days: int) -> tuple[float, int]:
-    _set_up()
+    set_up()
     free = {name: x if name == "z" else np.log(x) for name, x in start("modes", days - 1).items()}
     position, named = ravel_pytree(free)
     return problem.gradient_cost(

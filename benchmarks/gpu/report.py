@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from benchmarks.gpu.worker import OURS, PEERS
-from benchmarks.nuts.report import _table
+from benchmarks.markdown import table
 from benchmarks.nuts.runs import Run
 
 AIM = 3
@@ -49,7 +49,7 @@ def _figures(groups: Groups) -> str:
         cells = ("-" if value is None else form.format(value) for value, form in medians)
         rows.append([*key, f"{sum(not run['faults'] for run in runs)} of {len(runs)}", *cells])
     titles = (title for title, _ in COLUMNS.values())
-    return _table(["Problem", "Precision", "Sampler", "Right", *titles], rows)
+    return table(["Problem", "Precision", "Sampler", "Right", *titles], rows)
 
 
 def _leads(groups: Groups, is_trial: bool) -> str:
@@ -66,4 +66,4 @@ def _leads(groups: Groups, is_trial: bool) -> str:
             cells = [f"{rate / best:.2f} ({peer})", verdict]
         rows.append([problem, dtype, sampler, *cells])
     header = ["Problem", "Precision", "Sampler", "Times the best peer's ESS/s", f"Aim of {AIM}"]
-    return _table(header, rows)
+    return table(header, rows)

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.nuts import posteriors
-from benchmarks.nuts.runs import ROOT, Run
+from benchmarks.nuts.runs import Run
+from benchmarks.processes import UnfinishedError, figures_of
 from probgraph.inference.convergence import bulk_ess
 
 
@@ -34,11 +31,9 @@ def measure(key: Key, right: Mapping[str, posteriors.Moments], time_limit: float
     with tempfile.TemporaryDirectory() as folder:
         output = f"{folder}/draws.npz"
         try:
-            run = key._asdict() | _worker(*map(str, key), output, timeout=time_limit)
-        except subprocess.TimeoutExpired:
-            return key._asdict() | {"faults": [f"passed the limit of {time_limit:g} s"]}
-        except subprocess.CalledProcessError as error:
-            return key._asdict() | {"faults": [f"exited with status {error.returncode}"]}
+            run = key._asdict() | _worker(*key, output, time_limit=time_limit)
+        except UnfinishedError as error:
+            return key._asdict() | {"faults": [str(error)]}
         with np.load(output) as stored:
             draws = {name: x.astype(float) for name, x in stored.items()}
     ess = float(np.min([bulk_ess(x[None]) for x in posteriors.scalars(draws).values()]))
@@ -46,14 +41,6 @@ def measure(key: Key, right: Mapping[str, posteriors.Moments], time_limit: float
     return run | {"ess": ess, "ess_per_second": ess / run["sampling_time"], "faults": faults}
 
 
-def _worker(*arguments: str, timeout: float | None = None) -> Any:
-    process = subprocess.run(
-        [sys.executable, "-m", "benchmarks.gpu.worker", *arguments],
-        cwd=ROOT,
-        env=os.environ | {"PROBGRAPH_CACHE": "off", "JAX_ENABLE_COMPILATION_CACHE": "false"},
-        stdout=subprocess.PIPE,
-        text=True,
-        timeout=timeout,
-        check=True,
-    )
-    return json.loads(process.stdout.splitlines()[-1])
+def _worker(*arguments: object, time_limit: float | None = None) -> dict[str, Any]:
+    cold = {"PROBGRAPH_CACHE": "off", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    return figures_of(["-m", "benchmarks.gpu.worker", *arguments], cold, time_limit)

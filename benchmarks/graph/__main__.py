@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import json
-import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +14,8 @@ import numpy as np
 from benchmarks.graph import scaling
 from benchmarks.graph.cases import CASES
 from benchmarks.graph.worker import LIBRARIES
+from benchmarks.processes import UnfinishedError, figures_of
 
-ROOT = Path(__file__).resolve().parents[2]
 PARTS = ("speed", "memory", "chains")
 
 Run = dict[str, Any]
@@ -36,22 +32,13 @@ def measure(library: str, case: str, time_limit: float) -> Run:
             "PYTENSOR_FLAGS": f"base_compiledir={folder}",
         }
         output = f"{folder}/results.npz"
+        command = ["-m", "benchmarks.graph.worker", library, case, output]
         try:
-            process = subprocess.run(
-                [sys.executable, "-m", "benchmarks.graph.worker", library, case, output],
-                cwd=ROOT,
-                env=os.environ | cold,
-                capture_output=True,
-                text=True,
-                timeout=time_limit,
-            )
-        except subprocess.TimeoutExpired:
-            return {"fault": f"over {time_limit:g} s"}
-        if process.returncode:
-            print(process.stderr, file=sys.stderr)
-            return {"fault": "fails"}
+            figures = figures_of(command, cold, time_limit)
+        except UnfinishedError as error:
+            return {"fault": str(error)}
         with np.load(output) as results:
-            return json.loads(process.stdout.splitlines()[-1]) | {"results": [*results.values()]}
+            return figures | {"results": [*results.values()]}
 
 
 def agree(found: list[np.ndarray], expected: list[np.ndarray]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import compileall
 import importlib.util
 import itertools
 import sys
@@ -12,8 +11,9 @@ from pathlib import Path
 
 from benchmarks.nested.problems import CASES, TIMED
 from benchmarks.nested.report import report
-from benchmarks.nested.runs import ROOT, Record, measure
+from benchmarks.nested.runs import Record, measure
 from benchmarks.nested.samplers import SAMPLERS
+from benchmarks.processes import compile_bytecode
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -33,9 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     record = Record(args.record)
     samplers = [] if args.report_only else args.samplers
     absent = [name for name in samplers if not importlib.util.find_spec(name)]
-    # Installed packages come with their bytecode, and a checkout may not.
-    for package in ("probgraph", "benchmarks") if samplers else ():
-        compileall.compile_dir(ROOT / package, quiet=1)
+    if samplers:
+        compile_bytecode()
     # Samplers take turns, so that a slow spell on the machine falls on all of them.
     for seed, problem, sampler in itertools.product(args.seeds, args.problems, samplers):
         known = record.runs.get(key := (sampler, problem, seed), {})

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.markdown import table
 from benchmarks.nested import samplers
 from benchmarks.nested.problems import CASES, TIMED
 from benchmarks.nested.runs import Record, Run
-from benchmarks.nuts.report import _table
 
 HONEST = 0.7, 1.4  # the scatter over the quoted error,
 JUDGED_FROM = 50  # which is judged from this many seeds
@@ -70,8 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         plain.append([problem, *honesty(column["plain"], column["plain_error"], exact).cells()])
         status |= not found.holds
     titles = ["Quoted error", "Mean miss", "Scatter / quoted", "Worst miss / quoted"]
-    print(_table(["Problem", "Exact log Z", *titles, "Sharpened", "Warned", "Calls"], reported))
-    print("\n" + _table(["The plain estimate", *titles], plain))
+    print(table(["Problem", "Exact log Z", *titles, "Sharpened", "Warned", "Calls"], reported))
+    print("\n" + table(["The plain estimate", *titles], plain))
     return status
 
 

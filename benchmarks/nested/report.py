@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
+from benchmarks.markdown import table
 from benchmarks.nested.problems import CASES
 from benchmarks.nested.runs import Run
 from benchmarks.nested.samplers import OURS, PEERS, SAMPLERS
-from benchmarks.nuts.report import _table
 
 FEWEST_SEEDS = 3  # with fewer, the quoted error stands in for a measured one
 # Nautilus stops at an effective sample size of 10,000. If it is cut off, it is credited with having
@@ -75,7 +75,7 @@ def report(runs: Sequence[Run], problems: Sequence[str]) -> str:
         for run in runs
         if "fault" in run
     ]
-    tables = _table(header, figures), _table(["Times better than", *titles], leads)
+    tables = table(header, figures), table(["Times better than", *titles], leads)
     return "\n\n".join([*tables, *faults])
 
 

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
+from benchmarks.processes import OverLimitError, UnfinishedError, figures_of
 
 Key = tuple[str, str, int]  # sampler, problem, seed
 # Those and the figures. A timed run has "seconds"; one that did not finish has "limit" or "fault".
@@ -40,27 +36,18 @@ class Record:
 
 def measure(key: Key, time_limit: float) -> Run:
     """The figures of a process that starts with no compiled code, timed from its start."""
-    command = [sys.executable, "-m", "benchmarks.nested.worker", *map(str, key)]
-    with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"JAX_PLATFORMS": "cpu", "PROBGRAPH_CACHE": folder}
-        paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
-        environment["PYTHONPATH"] = os.pathsep.join(paths)
-        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-        started_at = time.time()
+    command = ["-m", "benchmarks.nested.worker", *key]
+    with tempfile.TemporaryDirectory() as folder:  # jaxns leaves a log file where it runs
+        cold = {
+            "JAX_PLATFORMS": "cpu",
+            "PROBGRAPH_CACHE": folder,
+            "JAX_COMPILATION_CACHE_DIR": None,
+        }
         try:
-            process = subprocess.run(
-                command,
-                cwd=folder,  # jaxns leaves a log file there
-                env=environment,
-                capture_output=True,
-                text=True,
-                timeout=time_limit,
-            )
-        except subprocess.TimeoutExpired:
+            figures = figures_of(command, cold, time_limit, folder)
+        except OverLimitError:
             return {"limit": time_limit}
-    if process.returncode:
-        print(process.stderr, file=sys.stderr)
-        return {"fault": f"exited with status {process.returncode}"}
-    figures = json.loads(process.stdout.splitlines()[-1])
-    figures["seconds"] = figures.pop("finished_at") - started_at
+        except UnfinishedError as error:
+            return {"fault": str(error)}
+    figures["seconds"] = figures.pop("total_time")
     return figures

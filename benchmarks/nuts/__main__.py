@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import compileall
 import itertools
 import json
 import sys
@@ -12,8 +11,9 @@ from pathlib import Path
 
 from benchmarks.nuts import posteriors
 from benchmarks.nuts.report import OURS, contenders, leads, report
-from benchmarks.nuts.runs import ROOT, is_complete, measure, missing_packages, read_record
+from benchmarks.nuts.runs import is_complete, measure, missing_packages, read_record
 from benchmarks.nuts.worker import SAMPLERS
+from benchmarks.processes import compile_bytecode
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,9 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 posteriors.load_data(posterior)
         except FileNotFoundError as error:
             parser.error(str(error))
-        # Installed packages come with their bytecode, and a checkout may not.
-        for package in "probgraph", "benchmarks":
-            compileall.compile_dir(ROOT / package, quiet=1)
+        compile_bytecode()
         # Samplers take turns, so that a slow spell on the machine falls on all of them.
         for seed, posterior, sampler in itertools.product(args.seeds, args.posteriors, samplers):
             key = sampler, posterior, seed

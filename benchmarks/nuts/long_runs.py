@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.nuts import posteriors
+from benchmarks.processes import ROOT
 
 DRAWS = 4000
 # irt is centred, and has the neck of a funnel at small sigma_a.
@@ -30,7 +31,7 @@ def load(posterior: str) -> posteriors.Draws:
     if not path(posterior).exists():
         print(f"Making {path(posterior)}, which takes minutes.", file=sys.stderr)
         command = [sys.executable, "-m", __name__, posterior]
-        subprocess.run(command, cwd=Path(__file__).resolve().parents[2], check=True)
+        subprocess.run(command, cwd=ROOT, check=True)
     with np.load(path(posterior)) as draws:
         return dict(draws)
 

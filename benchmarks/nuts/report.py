@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
+from benchmarks.markdown import table
 from benchmarks.nuts.runs import Run
 from benchmarks.nuts.worker import SAMPLERS
 
@@ -101,7 +102,7 @@ def _figures_table(runs: Sequence[Run], posteriors: list[str]) -> str:
                     for key, (_, form) in COLUMNS.items()
                 )
                 rows.append([posterior, sampler, f"{right} of {len(tried)}", *cells])
-    return _table(["Posterior", "Sampler", "Right", *(name for name, _ in COLUMNS.values())], rows)
+    return table(["Posterior", "Sampler", "Right", *(name for name, _ in COLUMNS.values())], rows)
 
 
 def _leads_table(found: Leads, posteriors: list[str]) -> str:
@@ -114,8 +115,4 @@ def _leads_table(found: Leads, posteriors: list[str]) -> str:
     ]
     means = (f"{mean_lead(each):.2f} ({len(each)} of {len(posteriors)})" for each in columns)
     header = ["Times better than the best peer", *(MEASURES[key][0] for key in found)]
-    return _table(header, [*rows, ["Geometric mean", *means]])
-
-
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    return table(header, [*rows, ["Geometric mean", *means]])

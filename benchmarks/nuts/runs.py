@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +12,7 @@ import numpy as np
 
 from benchmarks.nuts import posteriors
 from benchmarks.nuts.worker import SAMPLERS
-
-ROOT = Path(__file__).resolve().parents[2]
+from benchmarks.processes import UnfinishedError, figures_of
 
 Key = tuple[str, str, int]  # sampler, posterior, seed
 Run = dict[str, Any]  # those, the figures, and under "faults" any reasons why it does not count
@@ -53,42 +48,33 @@ def read_record(path: Path) -> dict[Key, Run]:
     return {(run["sampler"], run["posterior"], run["seed"]): run for run in runs}
 
 
-def _process(key: Key, folder: str, time_limit: float, cost: bool) -> Run:
+def checked_fit(command: list[str], key: Key, folder: str, time_limit: float) -> Run:
+    """The figures and faults of a process that is told where to put its draws, after `command`."""
+    sampler, posterior, _ = key
     output = f"{folder}/draws.npz"
-    command = [sys.executable, "-m", "benchmarks.nuts.worker", *map(str, key), output]
-    started_at = time.time()
     try:
-        process = subprocess.run(
-            command + ["--cost"] * cost,
-            cwd=ROOT,
-            env=_environment(key[0], folder),
-            capture_output=True,
-            text=True,
-            timeout=time_limit,
-        )
-    except subprocess.TimeoutExpired:
-        return {"faults": [f"passed the limit of {time_limit:g} s"]}
-    if process.returncode:
-        print(process.stderr, file=sys.stderr)
-        return {"faults": [f"exited with status {process.returncode}"]}
-    figures = json.loads(process.stdout.splitlines()[-1])
-    figures["total_time"] = figures.pop("finished_at") - started_at
+        figures = figures_of([*command, output], _environment(sampler, folder), time_limit)
+    except UnfinishedError as error:
+        return {"faults": [str(error)]}
     with np.load(output) as draws:
-        return figures | {"faults": posteriors.faults(draws, posteriors.reference(key[1]))}
+        return figures | {"faults": posteriors.faults(draws, posteriors.reference(posterior))}
 
 
-def _environment(sampler: str, folder: str) -> dict[str, str]:
-    """Every compilation cache is on, and within `folder`."""
-    environment = os.environ | {
+def _process(key: Key, folder: str, time_limit: float, cost: bool) -> Run:
+    command = ["-m", "benchmarks.nuts.worker", *map(str, key), "cost" if cost else "time"]
+    return checked_fit(command, key, folder, time_limit)
+
+
+def _environment(sampler: str, folder: str) -> dict[str, str | None]:
+    """Every compilation cache is on, and within `folder`. probgraph has its own alone."""
+    is_peer = sampler in SAMPLERS and sampler != "probgraph"
+    return {
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "true",
-        "JAX_COMPILATION_CACHE_DIR": f"{folder}/jax",
+        "JAX_COMPILATION_CACHE_DIR": f"{folder}/jax" if is_peer else None,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
         "PROBGRAPH_CACHE": f"{folder}/probgraph",
         "NUMBA_CACHE_DIR": f"{folder}/numba",
         "PYTENSOR_FLAGS": f"base_compiledir={folder}/pytensor",
     }
-    if sampler == "probgraph":  # which runs as it comes, with its own cache alone
-        del environment["JAX_COMPILATION_CACHE_DIR"]
-    return environment

@@ -173,7 +173,7 @@ def _solve(derivative: Callable[..., Any], start: Any, periods: int, steps: int)
 
 def fit(posterior: str, data: Data, seed: int, dense_mass: bool, ahead: bool = True) -> Fit:
     """With `ahead`, NumPyro at its fastest; without, as its documentation shows it."""
-    _set_up()
+    set_up()
     start = {name: np.array(x) for name, x in PEER_STARTS.get(posterior, {}).items()}
     # Starts that are drawn from the priors take seconds longer to compile.
     strategy = init_to_value(values=start) if start else init_to_uniform(radius=0.5)
@@ -185,14 +185,14 @@ def fit(posterior: str, data: Data, seed: int, dense_mass: bool, ahead: bool = T
 
 def long_run(posterior: str, data: Data, draws: int, target_accept: float) -> Draws:
     """Draws to stand as the reference, from a seed that no timed run is given by default."""
-    _set_up()
+    set_up()
     kernel = functools.partial(
         NUTS, globals()[posterior], target_accept_prob=target_accept, init_strategy=init_to_median
     )
     return _fit_compiled_ahead(kernel, data, seed=10**6, draws=draws).draws
 
 
-def _set_up() -> None:
+def set_up() -> None:
     if jax.__version_info__ < (0, 12):  # the setting that probgraph makes for itself
         threshold = f"xla_cpu_small_while_loop_byte_threshold={10**9}"
         os.environ["XLA_FLAGS"] = f"--xla_backend_extra_options={threshold}"

@@ -1,27 +1,25 @@
-"""One fit, timed in a process of its own: `worker SAMPLER POSTERIOR SEED OUTPUT.npz [--cost]`."""
+"""One fit in a process of its own: `worker SAMPLER POSTERIOR SEED time|cost OUTPUT.npz`."""
 
 from __future__ import annotations
 
 import importlib
 import json
-import re
-import resource
 import runpy
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.nuts import posteriors
+from benchmarks.processes import ROOT, peak_megabytes
 
 CHAINS = 4
 DRAWS = 1000
 
 # Every sampler gets the same quick diagnostics. Importing the package would charge JAX to nutpie.
-_CONVERGENCE = Path(__file__).resolve().parents[2] / "probgraph/inference/convergence.py"
+_CONVERGENCE = ROOT / "probgraph/inference/convergence.py"
 
 
 class Sampler(NamedTuple):
@@ -65,7 +63,7 @@ class Fit(NamedTuple):
         return {name: x.values for name, x in self.idata["posterior"].data_vars.items()}
 
 
-def main(sampler: str, posterior: str, seed: str, output: str, *flags: str) -> None:
+def main(sampler: str, posterior: str, seed: str, wanted: str, output: str) -> None:
     library = importlib.import_module(f"benchmarks.nuts.{SAMPLERS[sampler].module}")
     data = posteriors.load_data(posterior)
     fit = library.fit(posterior, data, int(seed), **SAMPLERS[sampler].options)
@@ -79,24 +77,15 @@ def main(sampler: str, posterior: str, seed: str, output: str, *flags: str) -> N
         # Of the kept draws alone, since NumPyro's fastest form keeps no record of its warm-up.
         "gradients": int(fit.idata["sample_stats"]["n_steps"].values.sum()),
         "finished_at": time.time(),
-        "peak_megabytes": _peak_bytes() / 1e6,
+        "peak_megabytes": peak_megabytes(),
     }
-    if "--cost" in flags:
+    if wanted == "cost":
         cost = fit.cost()
         figures |= cost._asdict()
         for kind in "bulk", "tail":
             figures[f"{kind}_per_second"] = figures[f"ess_{kind}"] / cost.sampling_time
     np.savez(output, **fit.draws)
     print(json.dumps(figures))
-
-
-def _peak_bytes() -> int:
-    """Linux starts a child's `ru_maxrss` at its parent's size, so its own record comes first."""
-    status = Path("/proc/self/status")
-    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
-        return 1024 * int(found[1])
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 if __name__ == "__main__":
