@@ -178,5 +178,5 @@ def test_a_transformers_training_step():
 
 @slow
 def test_an_actor_learners_step():
-    learner = ActorLearner(FrameStack(CartPole(), 1), FrameStackMLP(4, 2, depth=1))
+    learner = ActorLearner(FrameStack(CartPole(), 1), FrameStackMLP(4, 2, layers=1))
     assert_exports(learner.trainer(optax.sgd(0.1))._advance)

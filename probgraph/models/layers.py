@@ -7,9 +7,8 @@ NumPy arrays, and calling it with those, as arrays or as nodes, builds a graph.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.nn.dropout import dropout
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.arranging import checked_labels
-from probgraph.core.ops.identity import require
-from probgraph.core.types import shapes_agree
+from probgraph.models.checks import check_sizes, checked_ids, ending_in, features
 
 __all__ = ["Dense", "Embedding", "LayerNorm", "dropout"]
 
@@ -34,16 +31,19 @@ class Dense:
 
     inputs: int
     outputs: int
+    _: KW_ONLY
     gain: float = 1.0
 
     def __post_init__(self) -> None:
         check_sizes(self, "inputs", "outputs")
 
     def init(self, seed: Seed = None) -> Params:
+        """New parameters, as float32 arrays. With no seed they differ at each call."""
         weight = normal(seed, (self.inputs, self.outputs), self.gain / math.sqrt(self.inputs))
         return {"weight": weight, "bias": np.zeros(self.outputs, np.float32)}
 
     def __call__(self, params: Params, x: ArrayLike) -> Node:
+        """(..., inputs) -> (..., outputs)."""
         weight = parameter(params, "weight", (self.inputs, self.outputs))
         return features(x, self.inputs, self) @ weight + parameter(params, "bias", (self.outputs,))
 
@@ -53,15 +53,18 @@ class LayerNorm:
     """scale (x - mean) / sqrt(variance + epsilon) + bias, along the last axis."""
 
     width: int
+    _: KW_ONLY
     epsilon: float = 1e-5
 
     def __post_init__(self) -> None:
         check_sizes(self, "width")
 
     def init(self, seed: Seed = None) -> Params:
+        """A scale of 1 and a bias of 0, whatever the seed."""
         return {"scale": np.ones(self.width, np.float32), "bias": np.zeros(self.width, np.float32)}
 
     def __call__(self, params: Params, x: ArrayLike) -> Node:
+        """(..., width), in and out."""
         scale, bias = (parameter(params, name, (self.width,)) for name in ("scale", "bias"))
         return pg.nn.layer_norm(features(x, self.width, self), scale, bias, epsilon=self.epsilon)
 
@@ -72,15 +75,18 @@ class Embedding:
 
     count: int
     width: int
+    _: KW_ONLY
     scale: float = 0.02
 
     def __post_init__(self) -> None:
         check_sizes(self, "count", "width")
 
     def init(self, seed: Seed = None) -> Params:
+        """New parameters, as float32 arrays. With no seed they differ at each call."""
         return {"table": normal(seed, (self.count, self.width), self.scale)}
 
     def __call__(self, params: Params, ids: ArrayLike) -> Node:
+        """(...) -> (..., width). An id out of range is an error."""
         return self.table(params)[checked_ids(ids, self.count, "token id")]
 
     def table(self, params: Params) -> Node:
@@ -108,46 +114,3 @@ def parameter(params: Params, name: str, shape: tuple[int, ...]) -> Node:
     if x.ndim != len(shape):
         raise pg.ShapeError(f"{rule}, but got {x}.")
     return pg.broadcast_to(ending_in(x, shape, rule), shape)
-
-
-def features(x: ArrayLike, width: int, layer: object) -> Node:
-    """`x`, whose last axis must have the length `width`."""
-    return ending_in(x, (width,), f"{layer} needs a last axis of length {width}")
-
-
-def ending_in(x: ArrayLike, shape: tuple[int, ...], rule: str) -> Node:
-    """`x`, whose last axes must have this shape. Open lengths are compared at the call."""
-    x = pg.asarray(x)
-    if not shapes_agree(x.type.shape[-len(shape) :], shape):
-        raise pg.ShapeError(f"{rule}, but got {x}.")
-    for axis, (found, wanted) in enumerate(zip(x.shape[-len(shape) :], shape), -len(shape)):
-        x = require(x, found == wanted, f"{rule}, but axis {axis} has the length {{}}", found)
-    return x
-
-
-def checked_ids(ids: ArrayLike, count: ArrayLike, noun: str) -> Node:
-    """Integers from 0 to `count` - 1.
-
-    Where no error can be raised, any other becomes `count`, which reads NaN from a table. A
-    negative one would count from its end.
-    """
-    ids = checked_labels(ids, count, noun)
-    return pg.where((ids >= 0) & (ids < count), ids, count)
-
-
-def check_names(params: Params, names: Collection[str], layer: object) -> None:
-    if not isinstance(params, Mapping) or params.keys() != set(names):
-        found = list(params) if isinstance(params, Mapping) else f"a {type(params).__name__}"
-        kind = type(layer).__name__
-        raise ValueError(f"This {kind} needs the parameters {list(names)}, but got {found}.")
-
-
-def check_sizes(layer: object, *names: str, optional: Sequence[str] = ()) -> None:
-    """Refuse a field that is not a positive whole number. The `optional` ones may be None."""
-    for name in [*names, *(name for name in optional if getattr(layer, name) is not None)]:
-        check_count(getattr(layer, name), f"In {type(layer).__name__}, {name}")
-
-
-def check_count(count: object, name: str) -> None:
-    if not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 1:
-        raise ValueError(f"{name} must be a positive whole number, not {count!r}.")

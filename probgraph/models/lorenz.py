@@ -13,10 +13,10 @@ from probgraph.models.state_space import EnsembleResult, ensemble_kalman_filter
 
 __all__ = ["assimilate", "simulate", "tendency"]
 
-LONGEST_STEP = 0.0125  # of the Runge-Kutta method; enough for a forcing of up to about 16
+_LONGEST_STEP = 0.0125  # of the Runge-Kutta method; enough for a forcing of up to about 16
 
 
-def tendency(x: Node, t: ArrayLike = 0.0, forcing: ArrayLike = 8.0) -> Node:
+def tendency(x: ArrayLike, t: ArrayLike = 0.0, forcing: ArrayLike = 8.0) -> Node:
     """dx/dt, with the ring along the last axis. It has the arguments that `pg.odeint` gives."""
     return (pg.roll(x, -1, -1) - pg.roll(x, 2, -1)) * pg.roll(x, 1, -1) - x + forcing
 
@@ -27,7 +27,7 @@ def simulate(
     """The state after each of `steps` intervals, of shape (steps, *start.shape)."""
     if not 0 < interval < np.inf:
         raise ValueError(f"interval must be a positive number, not {interval!r}.")
-    times, substeps = interval * pg.arange(steps + 1), int(np.ceil(interval / LONGEST_STEP))
+    times, substeps = interval * pg.arange(steps + 1), int(np.ceil(interval / _LONGEST_STEP))
     path = pg.odeint(
         tendency, pg.asarray(start), times, (forcing,), method="rk4", substeps=substeps
     )

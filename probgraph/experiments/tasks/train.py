@@ -41,7 +41,7 @@ def _learn_cartpole(config: Cartpole, task: Train, seed: int, run: Run) -> Figur
     run.begin({}, None)
     learner = rl.ActorLearner(
         rl.FrameStack(rl.CartPole(), config.frames),
-        rl.FrameStackMLP(4, 2, config.frames, config.width),
+        rl.FrameStackMLP(4, 2, frames=config.frames, width=config.width),
         actors=config.actors,
         unroll=config.unroll,
         lag=config.lag,
@@ -79,7 +79,7 @@ def _learn_characters(config: Characters, task: Train, seed: int, run: Run) -> F
         loss,
         model.init,
         optax.chain(optax.clip_by_global_norm(1.0), optax.adam(task.learning_rate, b2=0.99)),
-        lambda _, step: {"tokens": corpus.batch(step, config.batch_size, config.context, seed)},
+        corpus.training_batches(config.batch_size, config.context),
         evaluation=corpus.held_out_batches(config.batch_size, config.context),
         checkpoint=run.checkpoint(_CHECKPOINT),
         about={

@@ -7,7 +7,10 @@ from typing import NamedTuple
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require, require_lengths
-from probgraph.models.attention.masks import alike, integers, lengths_to_paddings
+from probgraph.models.attention.masks import lengths_to_paddings
+from probgraph.models.attention.rows import alike, as_counts
+
+_FULL = "the cache is full: {} positions are needed, and it has room for {}"
 
 
 class KeyValueCache(NamedTuple):
@@ -29,25 +32,6 @@ class KeyValueCache(NamedTuple):
         if rows.dtype != bool or rows.ndim != 1:
             raise TypeError(f"rows must be a boolean for each row of the cache, not {rows}.")
         return self._replace(lengths=pg.where(alike(rows, lengths, "rows"), 0, lengths))
-
-    def extended(self, key: Node, value: Node, slots: Slots) -> KeyValueCache:
-        """With new entries, (batch, length, heads, depth)."""
-        keys, values = pg.asarray(self.keys), pg.asarray(self.values)
-        for what, m, n in (
-            ("heads", keys.shape[1], key.shape[2]),
-            ("depth", keys.shape[3], key.shape[3]),
-        ):
-            key = require_lengths(
-                key, m == n, f"the cache was made for {what}={{}}, not {{}}", m, n
-            )
-        # With an array for each leading axis, XLA writes in place and transposes nothing.
-        where = slots.rows[..., None], pg.arange(keys.shape[1]), slots.places[..., None]
-        kept = slots.kept[..., None, None]
-        keys, values = (
-            old.at[where].set(slots.checked(pg.where(kept, new, old[where])))
-            for old, new in ((keys, key), (values, value))
-        )
-        return KeyValueCache(keys, values, slots.checked(slots.lengths))
 
 
 class Slots(NamedTuple):
@@ -92,14 +76,19 @@ class Slots(NamedTuple):
         return require(x, needed <= self.capacity, _FULL, needed, self.capacity)
 
 
-_FULL = "the cache is full: {} positions are needed, and it has room for {}"
-
-
-def as_counts(lengths: ArrayLike, x: Node) -> Node:
-    """How many of each row's positions in `x` are real: all, unless `lengths` says otherwise."""
-    if lengths is None:
-        return pg.full(x.shape[:1], x.shape[1], "int64")
-    counts = integers(lengths, "lengths")
-    if counts.ndim != 1:
-        raise pg.ShapeError(f"The lengths need one entry for each row, but are {counts}.")
-    return alike(counts, x, "lengths")
+def extended(cache: KeyValueCache, key: Node, value: Node, slots: Slots) -> KeyValueCache:
+    """The cache with new entries, (batch, length, heads, depth)."""
+    keys, values = pg.asarray(cache.keys), pg.asarray(cache.values)
+    for what, m, n in (
+        ("heads", keys.shape[1], key.shape[2]),
+        ("depth", keys.shape[3], key.shape[3]),
+    ):
+        key = require_lengths(key, m == n, f"the cache was made for {what}={{}}, not {{}}", m, n)
+    # With an array for each leading axis, XLA writes in place and transposes nothing.
+    where = slots.rows[..., None], pg.arange(keys.shape[1]), slots.places[..., None]
+    kept = slots.kept[..., None, None]
+    keys, values = (
+        old.at[where].set(slots.checked(pg.where(kept, new, old[where])))
+        for old, new in ((keys, key), (values, value))
+    )
+    return KeyValueCache(keys, values, slots.checked(slots.lengths))

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require, require_lengths
+from probgraph.core.ops.identity import require
+from probgraph.models.attention.rows import alike, as_ids, as_paddings, integers
+from probgraph.models.attention.segments import filled, positions_within, segment_numbers
 
 
 def lengths_to_paddings(lengths: ArrayLike, max_length: ArrayLike) -> Node:
@@ -39,68 +41,3 @@ def segment_positions(segment_ids: ArrayLike, paddings: ArrayLike = None) -> Nod
     ids = as_ids(segment_ids, "segment_ids")
     paddings = None if paddings is None else alike(as_paddings(paddings), ids, "paddings")
     return positions_within(segment_numbers(filled(ids, paddings)), paddings)
-
-
-def positions_within(numbers: Node, paddings: Node | None) -> Node:
-    """`segment_positions`, for runs that are numbered from 0."""
-    real = pg.ones(numbers.shape, bool) if paddings is None else ~paddings
-    sizes = sum_by_segment(pg.astype(real, "int64"), numbers)
-    before = pg.take_along_axis(pg.cumsum(sizes, 1) - sizes, numbers, 1)
-    return pg.where(real, pg.cumsum(real, 1) - 1 - before, 0)
-
-
-def filled(x: Node, paddings: Node | None, lag: int = 0) -> Node:
-    """At each position, the latest real entry of its row, or the one `lag` real entries earlier.
-
-    Where there is none so early, it is the row's first real entry.
-    """
-    places = pg.arange(x.shape[1])
-    if paddings is None:
-        return x[:, pg.maximum(places - lag, 0)] if lag else x
-    rank = pg.maximum(pg.cumsum(~paddings, 1) - 1, 0)
-    by_rank = sum_by_segment(pg.where(paddings, 0, places), rank)
-    rows = pg.arange(x.shape[0])[:, None]
-    return x[rows, by_rank[rows, pg.maximum(rank - lag, 0)]]
-
-
-def segment_numbers(ids: Node) -> Node:
-    """Along each row, the runs of equal ids numbered from 0."""
-    return pg.cumsum(ids != pg.concatenate([ids[:, :1], ids[:, :-1]], 1), 1)
-
-
-def sum_by_segment(x: Node, numbers: Node) -> Node:
-    """In column s, the sum of each row's entries that have the number s."""
-    return pg.zeros_like(x).at[pg.arange(x.shape[0])[:, None], numbers].add(x)
-
-
-def as_paddings(paddings: ArrayLike) -> Node:
-    x = by_position(paddings, "paddings")
-    if x.dtype != bool:
-        x = require(x, pg.all((x == 0) | (x == 1)), "paddings must be booleans, or 0 and 1")
-    return pg.astype(x, bool)
-
-
-def as_ids(x: ArrayLike, name: str) -> Node:
-    return by_position(integers(x, name), name)
-
-
-def integers(x: ArrayLike, name: str) -> Node:
-    x = pg.asarray(x)
-    if x.dtype.kind not in "iu":
-        raise TypeError(f"The {name} must be integers, not {x}.")
-    return pg.astype(x, "int64")
-
-
-def by_position(x: ArrayLike, name: str) -> Node:
-    x = pg.asarray(x)
-    if x.ndim != 2:
-        raise pg.ShapeError(f"The {name} need the axes (batch, length), but are {x}.")
-    return x
-
-
-def alike(x: Node, other: Node, name: str) -> Node:
-    """`x`, whose axes must be as long as the first ones of `other`."""
-    for axis, (m, n) in enumerate(zip(x.shape, other.shape)):
-        message = f"axis {axis} of the {name} must have the length {{}}, not {{}}"
-        x = require_lengths(x, m == n, message, n, m)
-    return x

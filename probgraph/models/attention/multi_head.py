@@ -16,9 +16,11 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require_lengths
 from probgraph.core.types import normalise_axes
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.attention.cache import KeyValueCache, Slots
-from probgraph.models.attention.masks import alike, padding_mask
-from probgraph.models.layers import Dense, Params, Seed, check_sizes, init_parts
+from probgraph.models.attention.cache import KeyValueCache, Slots, extended
+from probgraph.models.attention.masks import padding_mask
+from probgraph.models.attention.rows import alike
+from probgraph.models.checks import check_sizes
+from probgraph.models.layers import Dense, Params, Seed, init_parts
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,11 @@ class MultiHeadAttention:
             "query": Dense(self.width, self.width),
             "key": from_memory,
             "value": from_memory,
-            "output": Dense(self.width, self.width, self.gain),
+            "output": Dense(self.width, self.width, gain=self.gain),
         }
 
     def init(self, seed: Seed = None) -> Params:
+        """New parameters, as float32 arrays. With no seed they differ at each call."""
         return init_parts(self._parts, seed)
 
     def __call__(
@@ -109,11 +112,11 @@ class MultiHeadAttention:
         return _unfolded(y, x, over)
 
     def init_cache(
-        self, batch: ArrayLike, capacity: ArrayLike, dtype: DTypeLike = "float32"
+        self, batch_size: ArrayLike, capacity: ArrayLike, dtype: DTypeLike = "float32"
     ) -> KeyValueCache:
         """An empty cache, as nodes, with room for `capacity` positions in each row."""
-        empty = pg.zeros((batch, self.heads, capacity, self.width // self.heads), dtype)
-        return KeyValueCache(empty, empty, pg.zeros((batch,), "int64"))
+        empty = pg.zeros((batch_size, self.heads, capacity, self.width // self.heads), dtype)
+        return KeyValueCache(empty, empty, pg.zeros((batch_size,), "int64"))
 
     def decode(
         self, params: Params, x: ArrayLike, cache: KeyValueCache, *, lengths: ArrayLike = None
@@ -126,7 +129,7 @@ class MultiHeadAttention:
         x = pg.asarray(x)
         _sequence_axes(x, x, None)
         slots, (query, key, value) = Slots.following(cache, x, lengths), self._project(params, x, x)
-        new = cache.extended(key, value, slots)
+        new = extended(cache, key, value, slots)
         positions = pg.where(slots.kept, slots.places, -1)
         mask = pg.arange(new.keys.shape[2]) <= positions[:, None, :, None]
         key, value = (pg.swapaxes(held, 1, 2) for held in (new.keys, new.values))

@@ -14,18 +14,17 @@ from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require
 from probgraph.distributions import variates
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.layers import checked_ids
-from probgraph.models.rl import shapes
+from probgraph.models.checks import checked_ids, flags_like, with_axes
 
 
-def policy_entropy(logits: ArrayLike, action_mask: ArrayLike = None) -> Node:
+def policy_entropy(logits: ArrayLike, *, action_mask: ArrayLike = None) -> Node:
     """-sum(p log p) over the last axis. It is zero where every action is ruled out."""
     log_p, allowed = log_policy(logits, action_mask)
     return -pg.sum(pg.where(allowed, pg.exp(log_p) * log_p, 0), -1)
 
 
 def sample_actions(
-    rng: RandomStream, logits: ArrayLike, action_mask: ArrayLike = None
+    rng: RandomStream, logits: ArrayLike, *, action_mask: ArrayLike = None
 ) -> tuple[Node, Node]:
     """An action for each row of logits, (..., actions), and its log probability.
 
@@ -44,12 +43,12 @@ def allowed_actions(scores: Node, name: str, action_mask: ArrayLike) -> Node:
     allowed = scores != -math.inf
     if action_mask is None:
         return allowed
-    return allowed & shapes.flags_like(action_mask, "action_mask", scores, name)
+    return allowed & flags_like(action_mask, "action_mask", scores, name)
 
 
 def log_policy(logits: ArrayLike, action_mask: ArrayLike) -> tuple[Node, Node]:
     """log softmax over the allowed actions, and which those are. A row with none is uniform."""
-    (logits,) = promote(shapes.with_axes(logits, "logits", "actions"), inexact=True)
+    (logits,) = promote(with_axes(logits, "logits", "actions"), inexact=True)
     allowed = allowed_actions(logits, "logits", action_mask)
     filler = pg.where(pg.any(allowed, -1, keepdims=True), -math.inf, 0.0)
     return pg.nn.log_softmax(pg.where(allowed, logits, pg.astype(filler, logits.dtype))), allowed

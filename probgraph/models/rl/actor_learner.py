@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -10,9 +11,12 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.devices import Devices
 from probgraph.core.node import Node
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.layers import Params, check_sizes
+from probgraph.inference.archive import PathLike
+from probgraph.models.checks import check_sizes
+from probgraph.models.layers import Params
 from probgraph.models.rl.environments import (
     Environment,
     Policy,
@@ -28,7 +32,7 @@ from probgraph.models.training import Context, Loss, Trainer
 
 @dataclass(frozen=True)
 class ActorLearner:
-    """A loss for the trainer, which gathers its own experience.
+    """An agent that gathers its own experience, and learns from it by `impala_loss`.
 
     The episodes in progress and the actors' weights are the trainer's non-trainable state, so a
     checkpoint holds them too.
@@ -72,8 +76,16 @@ class ActorLearner:
             if not 0 <= (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"In ActorLearner, {name} must be at least 0, not {value!r}.")
 
-    def trainer(self, optimizer: Any, **options: Any) -> Trainer:
-        """A trainer for this learner. It takes `seed`, `checkpoint`, `about` and `devices`."""
+    def trainer(
+        self,
+        optimizer: Any,
+        *,
+        checkpoint: PathLike | None = None,
+        about: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        devices: Devices | None = None,
+    ) -> Trainer:
+        """A `Trainer` with these arguments, each step of which plays and then learns."""
         # Only the form of the state matters, since the first step fills it in.
         form = {
             "weights": self.network.init(0),
@@ -81,7 +93,15 @@ class ActorLearner:
         }
         state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), form)
         return Trainer(
-            self._loss, self.network.init, optimizer, state=state, evaluation=[None], **options
+            self._loss,
+            self.network.init,
+            optimizer,
+            state=state,
+            evaluation=[None],
+            checkpoint=checkpoint,
+            about=about,
+            seed=seed,
+            devices=devices,
         )
 
     def _loss(self, params: Params, batch: None, context: Context) -> Loss:

@@ -9,8 +9,7 @@ from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.distributions import variates
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.layers import check_sizes, features
-from probgraph.models.rl import shapes
+from probgraph.models.checks import check_sizes, features, shaped_like
 from probgraph.models.rl.actions import at_actions
 
 _GRAVITY, _FORCE, _SECONDS = 9.8, 10.0, 0.02
@@ -33,15 +32,18 @@ class CartPole:
         check_sizes(self, "time_limit")
 
     def reset(self, rng: RandomStream, count: int) -> Node:
+        """`count` states, each entry uniform between -0.05 and 0.05."""
         return 0.1 * variates.uniform(rng, (count, 4), "float32") - 0.05
 
     def observe(self, state: Node) -> Node:
+        """The state itself."""
         return state
 
     def step(self, rng: RandomStream, state: Node, action: Node) -> tuple[Node, Node, Node]:
+        """The states 0.02 seconds later, the rewards, and which episodes have ended."""
         state = features(state, 4, self)
         velocity, angle, spin = (state[..., i] for i in (1, 2, 3))
-        action = shapes.shaped_like(action, "action", angle, "the batch of environments")
+        action = shaped_like(action, "action", angle, "the batch of environments")
         force = _FORCE * at_actions(pg.astype([-1, 1], state.dtype), action)
         sin, cos, moment = pg.sin(angle), pg.cos(angle), _POLE_MASS * _HALF_LENGTH
         push = (force + moment * spin**2 * sin) / _TOTAL_MASS

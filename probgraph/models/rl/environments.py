@@ -9,9 +9,9 @@ import jax
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.solvers.states import require_count
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.layers import check_count
-from probgraph.models.rl import shapes
+from probgraph.models.checks import flags_like, scalar_or_shaped_like, shaped_like
 from probgraph.models.rl.actions import sample_actions
 
 Policy = Callable[[Node], Node]  # observations -> logits
@@ -68,8 +68,8 @@ class Trajectory(NamedTuple):
 
 def begin_episodes(environment: Environment, rng: RandomStream, count: int) -> Episodes:
     """`count` new episodes."""
-    check_count(count, "count")
-    check_count(environment.time_limit, "The environment's time_limit")
+    require_count("count", count)
+    require_count("The environment's time_limit", environment.time_limit)
     state = jax.tree.map(pg.asarray, environment.reset(rng, count))
     return Episodes(state, pg.zeros(count, "int32"), pg.zeros(count, "float64"))
 
@@ -115,7 +115,9 @@ def episode_returns(
 def select(condition: Node, chosen: Any, others: Any) -> Any:
     """`where` on every leaf of two structures, with the condition along their first axes."""
     return jax.tree.map(
-        lambda x, y: pg.where(shapes.along_leading_axes(condition, x), x, y), chosen, others
+        lambda x, y: pg.where(pg.expand_dims(condition, range(condition.ndim, x.ndim)), x, y),
+        chosen,
+        others,
     )
 
 
@@ -130,12 +132,10 @@ def _play(
     like = before.steps, "the batch of environments"
     seen = environment.observe(before.state)
     action, log_prob = sample_actions(rng, policy(seen))
-    action = shapes.shaped_like(action, "the policy's actions", *like)
+    action = shaped_like(action, "the policy's actions", *like)
     state, reward, terminated = environment.step(rng, before.state, action)
-    reward = pg.broadcast_to(
-        shapes.scalar_or_shaped_like(reward, "the rewards", *like), like[0].shape
-    )
-    terminated = shapes.flags_like(terminated, "terminated", *like)
+    reward = pg.broadcast_to(scalar_or_shaped_like(reward, "the rewards", *like), like[0].shape)
+    terminated = flags_like(terminated, "terminated", *like)
     after = Episodes(state, before.steps + 1, before.returns + reward)
     truncated = (after.steps >= environment.time_limit) & ~terminated
     reached = environment.observe(state)

@@ -7,9 +7,9 @@ from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.solvers.states import require_count
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.layers import check_count, check_sizes
-from probgraph.models.rl import shapes
+from probgraph.models.checks import check_sizes, flags_like, with_axes
 from probgraph.models.rl.environments import Environment, select
 
 
@@ -25,16 +25,20 @@ class FrameStack:
 
     @property
     def time_limit(self) -> int:
+        """That of the environment."""
         return self.environment.time_limit
 
     def reset(self, rng: RandomStream, count: int) -> tuple[Any, Node]:
+        """The environment's first states, and stacks of their observations."""
         inner = self.environment.reset(rng, count)
         return inner, pg.stack([self.environment.observe(inner)] * self.frames, 1)
 
     def observe(self, state: tuple[Any, Node]) -> Node:
+        """The stacks."""
         return state[1]
 
     def step(self, rng: RandomStream, state: Any, action: Node) -> tuple[Any, Node, Node]:
+        """The environment's step, whose observation pushes the oldest out of each stack."""
         inner, reward, terminated = self.environment.step(rng, state[0], action)
         stack = pg.concatenate([state[1][:, 1:], self.environment.observe(inner)[:, None]], 1)
         return (inner, stack), reward, terminated
@@ -51,10 +55,10 @@ def stack_frames(observations: ArrayLike, ended: ArrayLike, frames: int) -> Node
     Returns:
         (time, *batch, frames, *shape).
     """
-    check_count(frames, "frames")
-    x, ended = pg.asarray(observations), shapes.with_axes(ended, "ended", "time")
+    require_count("frames", frames)
+    x, ended = pg.asarray(observations), with_axes(ended, "ended", "time")
     leading = pg.zeros(x.shape[: ended.ndim])
-    ended = shapes.flags_like(ended, "ended", leading, "the first axes of observations")
+    ended = flags_like(ended, "ended", leading, "the first axes of observations")
     begins, stack = _delayed(ended), [x]
     while len(stack) < frames:
         stack.insert(0, select(begins, x, _delayed(stack[0])))

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require
-from probgraph.models.rl import shapes
+from probgraph.models.checks import (
+    flags_like,
+    scalar,
+    scalar_or_shaped_like,
+    shaped_like,
+    with_axes,
+)
 from probgraph.models.rl.actions import allowed_actions, at_actions, log_policy, policy_entropy
 from probgraph.models.rl.returns import vtrace_targets
 
@@ -34,10 +40,15 @@ def impala_loss(
     r_t: ArrayLike,
     discount_t: ArrayLike,
     *,
+    terminated: ArrayLike = None,
+    truncated: ArrayLike = None,
     action_mask: ArrayLike = None,
+    alpha_: ArrayLike = 1.0,
+    lambda_: ArrayLike = 1.0,
+    clip_rho_threshold: ArrayLike = 1.0,
+    clip_pg_rho_threshold: ArrayLike = 1.0,
     value_cost: ArrayLike = 0.5,
     entropy_cost: ArrayLike = 0.01,
-    **options: Any,
 ) -> ImpalaLoss:
     """The loss of IMPALA's learner (Espeholt et al. 2018), with `vtrace_targets`.
 
@@ -55,28 +66,41 @@ def impala_loss(
             with no action left trains the value alone, as one with a single action does.
         value_cost: The weight of the value loss.
         entropy_cost: The weight of the mean entropy.
-        **options: For `vtrace_targets`: `terminated`, `truncated`, `lambda_` and the rest.
+
+    The other arguments are those of `vtrace_targets`.
     """
-    logits = shapes.with_axes(logits_tm1, "logits_tm1", "time", "actions")
+    logits = with_axes(logits_tm1, "logits_tm1", "time", "actions")
     log_p, allowed = log_policy(logits, action_mask)
     like = pg.zeros(logits.shape[:-1]), "logits_tm1 without its last axis"
-    v_tm1 = shapes.shaped_like(v_tm1, "v_tm1", *like)
-    behaviour = shapes.shaped_like(behaviour_log_prob_tm1, "behaviour_log_prob_tm1", *like)
+    v_tm1 = shaped_like(v_tm1, "v_tm1", *like)
+    behaviour = shaped_like(behaviour_log_prob_tm1, "behaviour_log_prob_tm1", *like)
     chose = pg.any(allowed, -1)
-    actions = pg.where(chose, shapes.shaped_like(a_tm1, "a_tm1", *like), 0)
+    actions = pg.where(chose, shaped_like(a_tm1, "a_tm1", *like), 0)
     taken = pg.where(chose, at_actions(log_p, actions), 0)
     taken = require(taken, pg.all(taken != -math.inf), "an action was taken that is ruled out")
 
     message = "behaviour_log_prob_tm1 is positive: give log probabilities, not probabilities"
     behaviour = require(behaviour, ~pg.any(chose & (behaviour > _ROUNDING)), message)
     rho = pg.where(chose, pg.exp(taken - behaviour), 1)
-    targets, advantages = vtrace_targets(v_tm1, v_t, r_t, discount_t, rho, **options)
+    targets, advantages = vtrace_targets(
+        v_tm1,
+        v_t,
+        r_t,
+        discount_t,
+        rho,
+        terminated=terminated,
+        truncated=truncated,
+        alpha_=alpha_,
+        lambda_=lambda_,
+        clip_rho_threshold=clip_rho_threshold,
+        clip_pg_rho_threshold=clip_pg_rho_threshold,
+    )
     policy, value = -pg.mean(advantages * taken), pg.mean(pg.square(targets - v_tm1)) / 2
-    entropy = pg.mean(policy_entropy(logits, action_mask))
+    entropy = pg.mean(policy_entropy(logits, action_mask=action_mask))
     total = (
         policy
-        + shapes.scalar(value_cost, "value_cost") * value
-        - shapes.scalar(entropy_cost, "entropy_cost") * entropy
+        + scalar(value_cost, "value_cost") * value
+        - scalar(entropy_cost, "entropy_cost") * entropy
     )
     return ImpalaLoss(total, policy, value, entropy)
 
@@ -109,18 +133,18 @@ def q_learning_loss(
             2016). By default `q_t` does.
         huber_delta: An error beyond this size costs linearly.
     """
-    q_tm1, q_t = promote(shapes.with_axes(q_tm1, "q_tm1", "actions"), q_t, inexact=True)
-    q_t = shapes.shaped_like(q_t, "q_t", q_tm1, "q_tm1")
+    q_tm1, q_t = promote(with_axes(q_tm1, "q_tm1", "actions"), q_t, inexact=True)
+    q_t = shaped_like(q_t, "q_t", q_tm1, "q_tm1")
     selector = q_t
     if q_t_selector is not None:
-        selector = shapes.shaped_like(q_t_selector, "q_t_selector", q_tm1, "q_tm1")
+        selector = shaped_like(q_t_selector, "q_t_selector", q_tm1, "q_tm1")
     like = pg.zeros(q_tm1.shape[:-1]), "q_tm1 without its last axis"
     allowed = allowed_actions(selector, "q_t", action_mask)
-    goes_on = pg.any(allowed, -1) & ~shapes.flags_like(terminated, "terminated", *like)
+    goes_on = pg.any(allowed, -1) & ~flags_like(terminated, "terminated", *like)
     best = at_actions(q_t, pg.argmax(pg.where(allowed, selector, -math.inf), -1))
-    discount = shapes.scalar_or_shaped_like(discount_t, "discount_t", *like)
-    target = shapes.shaped_like(r_t, "r_t", *like) + discount * pg.where(goes_on, best, 0)
-    error = pg.stop_gradient(target) - at_actions(q_tm1, shapes.shaped_like(a_tm1, "a_tm1", *like))
+    discount = scalar_or_shaped_like(discount_t, "discount_t", *like)
+    target = shaped_like(r_t, "r_t", *like) + discount * pg.where(goes_on, best, 0)
+    error = pg.stop_gradient(target) - at_actions(q_tm1, shaped_like(a_tm1, "a_tm1", *like))
     if huber_delta is None:
         return pg.mean(pg.square(error)) / 2
     if not huber_delta > 0:

@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.models.layers import (
-    Dense,
-    Params,
-    Seed,
-    check_sizes,
-    ending_in,
-    init_parts,
-    normal,
-    parameter,
-)
+from probgraph.models.checks import check_sizes, ending_in
+from probgraph.models.layers import Dense, Params, Seed, init_parts, normal, parameter
 
 _RELU_GAIN = math.sqrt(2)
 _POLICY_GAIN = 0.01  # so that the first policy is all but uniform
@@ -29,22 +21,25 @@ _POLICY_GAIN = 0.01  # so that the first policy is all but uniform
 class FrameStackMLP:
     """Two tanh perceptrons, so that the value's large errors do not disturb the policy.
 
-    Observations are (..., frames, features). The logits are (..., actions), and the value (...).
+    Each has `layers` hidden layers of this `width`. Observations are (..., frames, features).
     """
 
     features: int
     actions: int
+    _: KW_ONLY
     frames: int = 1
     width: int = 64
-    depth: int = 2
+    layers: int = 2
 
     def __post_init__(self) -> None:
-        check_sizes(self, "features", "actions", "frames", "width", "depth")
+        check_sizes(self, "features", "actions", "frames", "width", "layers")
 
     def init(self, seed: Seed = None) -> Params:
+        """New parameters, as float32 arrays. With no seed they differ at each call."""
         return init_parts(self._towers, seed)
 
     def __call__(self, params: Params, observations: ArrayLike) -> tuple[Node, Node]:
+        """The logits, (..., actions), and the value, (...)."""
         x = _frames(observations, (self.frames, self.features), self)
         x = pg.reshape(x, (*x.shape[:-2], self.frames * self.features))
         logits, value = (tower(params[name], x) for name, tower in self._towers.items())
@@ -52,10 +47,10 @@ class FrameStackMLP:
 
     @property
     def _towers(self) -> dict[str, _Perceptron]:
-        sizes = self.frames * self.features, *[self.width] * self.depth
+        sizes = self.frames * self.features, *[self.width] * self.layers
         hidden = [Dense(*pair) for pair in itertools.pairwise(sizes)]
         return {
-            "policy": _Perceptron((*hidden, Dense(self.width, self.actions, _POLICY_GAIN))),
+            "policy": _Perceptron((*hidden, Dense(self.width, self.actions, gain=_POLICY_GAIN))),
             "value": _Perceptron((*hidden, Dense(self.width, 1))),
         }
 
@@ -69,6 +64,7 @@ class AtariNet:
     """
 
     actions: int
+    _: KW_ONLY
     frames: int = 4
     height: int = 84
     width: int = 84
@@ -80,9 +76,11 @@ class AtariNet:
             raise ValueError(f"A frame must be at least 20 by 20 for the filters of {self}.")
 
     def init(self, seed: Seed = None) -> Params:
+        """New parameters, as float32 arrays. With no seed they differ at each call."""
         return init_parts(self._convolutions | self._dense, seed)
 
     def __call__(self, params: Params, observations: ArrayLike) -> tuple[Node, Node]:
+        """The logits, (..., actions), and the value, (...)."""
         shape = self.frames, self.height, self.width
         x = _frames(observations, shape, self)
         if x.dtype == np.uint8:
@@ -108,8 +106,8 @@ class AtariNet:
     @property
     def _dense(self) -> dict[str, Dense]:
         return {
-            "hidden": Dense(self._features, self.hidden, _RELU_GAIN),
-            "policy": Dense(self.hidden, self.actions, _POLICY_GAIN),
+            "hidden": Dense(self._features, self.hidden, gain=_RELU_GAIN),
+            "policy": Dense(self.hidden, self.actions, gain=_POLICY_GAIN),
             "value": Dense(self.hidden, 1),
         }
 

@@ -13,7 +13,13 @@ from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require
-from probgraph.models.rl import shapes
+from probgraph.models.checks import (
+    flags_like,
+    scalar,
+    scalar_or_shaped_like,
+    shaped_like,
+    with_axes,
+)
 
 
 class Targets(NamedTuple):
@@ -107,15 +113,13 @@ def vtrace_targets(
     The other arguments are those of `leaky_vtrace`.
     """
     steps = _Steps.of(v_tm1, v_t, r_t, discount_t, rho_tm1, lambda_)
-    terminated = shapes.flags_like(terminated, "terminated", steps.v_tm1, "v_tm1")
-    ended = terminated | shapes.flags_like(truncated, "truncated", steps.v_tm1, "v_tm1")
+    terminated = flags_like(terminated, "terminated", steps.v_tm1, "v_tm1")
+    ended = terminated | flags_like(truncated, "truncated", steps.v_tm1, "v_tm1")
     rho = require(steps.rho, ~pg.any(steps.rho < 0), "rho_tm1 is negative: give ratios, not logs")
     steps = steps._replace(v_t=pg.where(terminated, 0, steps.v_t), rho=rho)
     errors = _errors(steps, alpha_, clip_rho_threshold, ended)
     later = pg.where(ended, 0, pg.concatenate([errors[1:], pg.zeros_like(errors[:1])]))
-    weight = _clipped(
-        steps.rho, shapes.scalar(clip_pg_rho_threshold, "clip_pg_rho_threshold"), alpha_
-    )
+    weight = _clipped(steps.rho, scalar(clip_pg_rho_threshold, "clip_pg_rho_threshold"), alpha_)
     advantages = weight * (steps.one_step_errors + steps.discount * steps.lambda_ * later)
     return Targets(pg.stop_gradient(steps.v_tm1 + errors), pg.stop_gradient(advantages))
 
@@ -133,20 +137,19 @@ class _Steps(NamedTuple):
     @classmethod
     def of(cls, *values: ArrayLike) -> _Steps:
         v_tm1, v_t, reward, discount, rho, lambda_ = promote(*values, inexact=True)
-        like = shapes.with_axes(v_tm1, "v_tm1", "time"), "v_tm1"
+        like = with_axes(v_tm1, "v_tm1", "time"), "v_tm1"
         if lambda_.ndim == 1:
             times = pg.zeros(v_tm1.shape[:1]), "the time axis"
-            lambda_ = shapes.along_leading_axes(
-                shapes.shaped_like(lambda_, "lambda_", *times), v_tm1
-            )
+            lambda_ = shaped_like(lambda_, "lambda_", *times)
+            lambda_ = pg.expand_dims(lambda_, range(1, v_tm1.ndim))
         else:
-            lambda_ = shapes.scalar_or_shaped_like(lambda_, "lambda_", *like)
+            lambda_ = scalar_or_shaped_like(lambda_, "lambda_", *like)
         return cls(
             v_tm1,
-            shapes.shaped_like(v_t, "v_t", *like),
-            shapes.shaped_like(reward, "r_t", *like),
-            shapes.scalar_or_shaped_like(discount, "discount_t", *like),
-            shapes.shaped_like(rho, "rho_tm1", *like),
+            shaped_like(v_t, "v_t", *like),
+            shaped_like(reward, "r_t", *like),
+            scalar_or_shaped_like(discount, "discount_t", *like),
+            shaped_like(rho, "rho_tm1", *like),
             lambda_,
         )
 
@@ -159,13 +162,13 @@ def _clipped(rho: Node, threshold: ArrayLike, alpha: ArrayLike) -> Node:
     clipped = pg.minimum(threshold, rho)
     if isinstance(alpha, int | float) and alpha == 1:  # an infinite ratio is then clipped too
         return clipped
-    return clipped + (1 - shapes.scalar(alpha, "alpha_")) * (rho - clipped)
+    return clipped + (1 - scalar(alpha, "alpha_")) * (rho - clipped)
 
 
 def _errors(
     steps: _Steps, alpha: ArrayLike, threshold: ArrayLike, ended: Node | None = None
 ) -> Node:
-    threshold = shapes.scalar(threshold, "clip_rho_threshold")
+    threshold = scalar(threshold, "clip_rho_threshold")
     dtype = (_clipped(steps.rho, threshold, alpha) * steps.one_step_errors).dtype
 
     # All the arithmetic is in the loop, which then reads each array once and stores nothing else.

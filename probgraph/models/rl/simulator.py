@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,14 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
 from probgraph.core.types import shapes_agree
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.layers import check_sizes, checked_ids, features
-from probgraph.models.rl import shapes
+from probgraph.models.checks import (
+    check_sizes,
+    checked_ids,
+    features,
+    flags_like,
+    shaped_like,
+    with_axes,
+)
 from probgraph.models.rl.actions import picked, sample_actions
 from probgraph.models.rl.environments import Trajectory, select
 
@@ -22,7 +28,7 @@ _MOST_CELLS = 2**22  # float32 tells the centres of no more apart
 
 
 @dataclass(frozen=True)
-class Serialiser:
+class Serializer:
     """Writes experience as tokens: observation, action, observation, ..., observation.
 
     Each entry of an observation is the number of its cell between `low` and `high`, as `digits`
@@ -57,7 +63,7 @@ class Serialiser:
         object.__setattr__(self, "high", tuple(high.tolist()))
 
     @property
-    def vocabulary(self) -> int:
+    def vocab_size(self) -> int:
         """The number of distinct tokens."""
         return self.bins + self.actions
 
@@ -77,7 +83,7 @@ class Serialiser:
         x = x if x.type.is_inexact else pg.astype(x, "float64")
         low, high = np.array([self.low, self.high], x.dtype)
         inside = pg.all((x >= low) & (x <= high))
-        x = require(x, inside, "an observation is not between the serialiser's low and high")
+        x = require(x, inside, "an observation is not between the serializer's low and high")
         cell = pg.astype((x - low) / (high - low) * self._cells, "int32")
         digits = pg.minimum(cell, self._cells - 1)[..., None] // self._places % self.bins
         # Where no error can be raised, no model and no `decode` takes -1 for a token.
@@ -93,20 +99,21 @@ class Serialiser:
         return (cell + 0.5) * size.astype(np.float32) + np.array(self.low, np.float32)
 
     def action_tokens(self, actions: ArrayLike) -> Node:
+        """The token of each action."""
         return self.bins + pg.astype(checked_ids(actions, self.actions, "chosen action"), "int32")
 
-    def sequences(self, played: Trajectory) -> tuple[Node, Node]:
+    def sequences(self, trajectory: Trajectory) -> tuple[Node, Node]:
         """Training data: a sequence from each step on, and the weight of each token as a target.
 
         Both are (sequences, length). The weight is 1 for an observation that follows from those
         before it, and 0 for the first, for actions, and past the end of the episode or the data.
         """
-        actions = shapes.with_axes(played.actions, "actions", "time")
+        actions = with_axes(trajectory.actions, "actions", "time")
         steps = pg.concatenate(
-            [self.action_tokens(actions)[..., None], self.encode(played.next_observations)], -1
+            [self.action_tokens(actions)[..., None], self.encode(trajectory.next_observations)], -1
         )
-        goes_on = ~pg.logical_or(played.terminated, played.truncated)
-        tokens = [self.encode(played.observations)]
+        goes_on = ~pg.logical_or(trajectory.terminated, trajectory.truncated)
+        tokens = [self.encode(trajectory.observations)]
         weights, counts = [pg.zeros(tokens[0].shape, bool)], pg.ones(actions.shape, bool)
         for _ in range(self.memory):
             tokens.append(steps)
@@ -144,8 +151,8 @@ class LearnedSimulator:
     A step costs one pass of the model for each token of an observation.
 
     Attributes:
-        model: Tokens (count, length - 1) -> logits of the next, (count, length - 1, vocabulary).
-        serialiser: The one that wrote the model's training data.
+        model: Tokens (count, length - 1) -> logits of the next, (count, length - 1, vocab_size).
+        serializer: The one that wrote the model's training data.
         start: `(rng, count) -> observations` with which episodes begin.
         reward: `(observations, actions, next_observations) -> rewards`.
         terminated: `next_observations -> booleans`. Without it, only the time limit ends episodes.
@@ -153,7 +160,7 @@ class LearnedSimulator:
     """
 
     model: Callable[[Node], Node]
-    serialiser: Serialiser
+    serializer: Serializer
     _: KW_ONLY
     start: Callable[[RandomStream, int], ArrayLike]
     reward: Callable[[Node, Node, Node], ArrayLike]
@@ -163,41 +170,44 @@ class LearnedSimulator:
     def __post_init__(self) -> None:
         check_sizes(self, "time_limit")
 
-    def reset(self, rng: RandomStream, count: int) -> _Past:
-        first = self.serialiser.encode(self.start(rng, count))
-        if not shapes_agree(first.type.shape, (count, self.serialiser.width)):
+    def reset(self, rng: RandomStream, count: int) -> Any:
+        """Episodes that begin with the observations from `start`, moved to their cells' centres."""
+        first = self.serializer.encode(self.start(rng, count))
+        if not shapes_agree(first.type.shape, (count, self.serializer.width)):
             raise pg.ShapeError(f"start must give a row for each of {count} episodes.")
-        rest = pg.zeros((count, self.serialiser.length - self.serialiser.width), first.dtype)
+        rest = pg.zeros((count, self.serializer.length - self.serializer.width), first.dtype)
         tokens = pg.concatenate([first, rest], 1)
-        return _Past(self.serialiser.decode(first), tokens, pg.zeros(count, "int32"))
+        return _Past(self.serializer.decode(first), tokens, pg.zeros(count, "int32"))
 
-    def observe(self, state: _Past) -> Node:
+    def observe(self, state: Any) -> Node:
+        """The latest observations, (count, entries)."""
         return state.observation
 
-    def step(self, rng: RandomStream, state: _Past, action: Node) -> tuple[_Past, Node, Node]:
-        serialiser, (seen, tokens, transitions) = self.serialiser, map(pg.asarray, state)
-        action = shapes.shaped_like(action, "action", transitions, "the batch of environments")
-        stride, is_full = serialiser.width + 1, transitions == serialiser.memory
+    def step(self, rng: RandomStream, state: Any, action: Node) -> tuple[Any, Node, Node]:
+        """The state with a sampled observation, the rewards, and which episodes have ended."""
+        serializer, (seen, tokens, transitions) = self.serializer, map(pg.asarray, state)
+        action = shaped_like(action, "action", transitions, "the batch of environments")
+        stride, is_full = serializer.width + 1, transitions == serializer.memory
         tokens = select(is_full, pg.pad(tokens[:, stride:], ((0, 0), (0, stride))), tokens)
-        transitions = pg.minimum(transitions + 1, serialiser.memory)
+        transitions = pg.minimum(transitions + 1, serializer.memory)
         first = transitions * stride  # the place of the new observation
 
         def extend(tokens: Node, offset: Node) -> tuple[Node, Node]:
-            logits = pg.swapaxes(self._logits(tokens)[..., : serialiser.bins], 1, 2)
+            logits = pg.swapaxes(self._logits(tokens)[..., : serializer.bins], 1, 2)
             digit, _ = sample_actions(rng, picked(logits, first[:, None] + offset - 1))
             return _put(tokens, first + offset, digit), digit
 
-        tokens = _put(tokens, first - 1, serialiser.action_tokens(action))
-        tokens, digits = pg.loop(extend, tokens, np.arange(serialiser.width))
-        reached = serialiser.decode(digits.T)
+        tokens = _put(tokens, first - 1, serializer.action_tokens(action))
+        tokens, digits = pg.loop(extend, tokens, np.arange(serializer.width))
+        reached = serializer.decode(digits.T)
         reward = pg.asarray(self.reward(seen, action, reached))
         ended = None if self.terminated is None else self.terminated(reached)
-        ended = shapes.flags_like(ended, "terminated", action, "the batch of environments")
+        ended = flags_like(ended, "terminated", action, "the batch of environments")
         return _Past(reached, tokens, transitions), reward, ended
 
     def _logits(self, tokens: Node) -> Node:
         logits = pg.asarray(self.model(tokens[:, :-1]))
-        wanted = *tokens[:, :-1].type.shape, self.serialiser.vocabulary
+        wanted = *tokens[:, :-1].type.shape, self.serializer.vocab_size
         if not shapes_agree(logits.type.shape, wanted):
             raise pg.ShapeError(f"The model must give logits of shape {wanted}, not {logits.type}.")
         return logits

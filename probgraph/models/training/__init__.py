@@ -1,6 +1,5 @@
 """One training loop over Optax, for any loss that is written on the graph."""
 
-from probgraph.inference.archive import ArchiveError
 from probgraph.models.training.checkpoints import load_params
 from probgraph.models.training.data import epochs, in_batches
 from probgraph.models.training.history import History
@@ -9,7 +8,6 @@ from probgraph.models.training.steps import NonFiniteError
 from probgraph.models.training.trainer import Trainer
 
 __all__ = [
-    "ArchiveError",
     "Context",
     "History",
     "Loss",

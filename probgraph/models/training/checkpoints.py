@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ from probgraph.core import processes
 from probgraph.core.compiling.layout import is_key
 from probgraph.inference import archive
 from probgraph.inference.archive import ArchiveError, PathLike
-from probgraph.models.training.history import History, Table
+from probgraph.inference.checkpoints import CheckpointError
+from probgraph.models.training.metrics import Table, Tables
 from probgraph.models.training.trees import as_arrays, first_difference, named_leaves
 
 _KIND, _VERSION = "training checkpoint", 1
@@ -30,15 +32,16 @@ class Position(NamedTuple):
     optimizer: Any
 
 
-def save(path: PathLike, position: Position, history: History, about: Mapping[str, Any]) -> None:
+def save(path: PathLike, position: Position, tables: Tables, about: Mapping[str, Any]) -> None:
     """Write a checkpoint, over nothing but another. Of several processes, only the leader does."""
     if not processes.is_leader():
         return
-    archive.check_replaceable(path, kind=_KIND, version=_VERSION)
+    with _refusing():
+        archive.check_replaceable(path, kind=_KIND, version=_VERSION)
     arrays: dict[str, np.ndarray] = {}
     for root in _TREES:
         arrays |= _stored(getattr(position, root), root)
-    for split, table in history.tables.items():
+    for split, table in tables._asdict().items():
         arrays |= {f"{split}/{name}": x for name, x in table.to_arrays().items()}
     metadata = {"seed": position.seed, "step": position.step, "about": about}
     archive.save(path, arrays, kind=_KIND, version=_VERSION, metadata=metadata)
@@ -46,14 +49,14 @@ def save(path: PathLike, position: Position, history: History, about: Mapping[st
 
 def load(
     path: PathLike, like: Position, seed: int | None, about: Mapping[str, Any]
-) -> tuple[Position, History]:
+) -> tuple[Position, Tables]:
     """Read a checkpoint of a run with the same arrays as `like`, `about`, and `seed` if given.
 
     Of several processes, the leader reads it and hands it on.
     """
     arrays: dict[str, np.ndarray] = {}
     metadata: dict[str, Any] = {}
-    with processes.shared_errors(ArchiveError, OSError):
+    with processes.shared_errors(CheckpointError, OSError), _refusing():
         if processes.is_leader():
             arrays, metadata, _ = archive.load(path, kind=_KIND, version=_VERSION)
     if processes.are_several():
@@ -61,24 +64,33 @@ def load(
     try:
         saved = {**metadata["about"], "seed": int(metadata["seed"])}
         step = int(metadata["step"])
-        history = History(*(Table(_within(arrays, split)) for split in History().tables))
+        tables = Tables(*(Table(_within(arrays, split)) for split in Tables._fields))
     except (LookupError, TypeError, ValueError) as error:
-        raise ArchiveError(f"{path} is a damaged {_KIND}: {error!r}") from error
+        raise CheckpointError(f"{path} is a damaged {_KIND}: {error!r}") from error
     wanted = json.loads(json.dumps(about)) | {"seed": saved["seed"] if seed is None else seed}
     for name in saved | wanted:
         if saved.get(name) != wanted.get(name):
-            raise ArchiveError(
+            raise CheckpointError(
                 f"{path} belongs to another run: its {name} is {saved.get(name)!r}, "
                 f"not {wanted.get(name)!r}."
             )
     trees = [_restored(path, arrays, getattr(like, root), root) for root in _TREES]
-    return Position(saved["seed"], step, *trees), history
+    return Position(saved["seed"], step, *trees), tables
 
 
 def load_params(path: PathLike, like: Any) -> Any:
     """The params in a checkpoint, as NumPy arrays. `like` has their form: `network.init(0)`."""
-    arrays = archive.load(path, kind=_KIND, version=_VERSION).arrays
+    with _refusing():
+        arrays = archive.load(path, kind=_KIND, version=_VERSION).arrays
     return _restored(path, arrays, as_arrays(like, "params"), "params")
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ArchiveError as error:
+        raise CheckpointError(str(error)) from error
 
 
 def _stored(tree: Any, root: str) -> dict[str, np.ndarray]:
@@ -99,7 +111,7 @@ def _restored(path: PathLike, arrays: Mapping[str, np.ndarray], like: Any, root:
         name: x for name, x in arrays.items() if name.partition("/")[0] == root
     }
     if difference := first_difference(found, _stored(like, root)):
-        raise ArchiveError(f"{path} belongs to another model or optimizer: in it, {difference}.")
+        raise CheckpointError(f"{path} belongs to another model or optimizer: in it, {difference}.")
     leaves = [
         jax.random.wrap_key_data(found[name], impl=jax.random.key_impl(x))
         if is_key(x)

@@ -10,7 +10,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from probgraph.models.layers import check_count
+from probgraph.core.solvers.states import require_count
 from probgraph.models.training.trees import as_arrays, named_leaves
 
 Batches = Callable[[np.random.Generator, int], Any]
@@ -26,7 +26,7 @@ def epochs(data: Any, batch_size: int, *, seed: int | None = None) -> Batches:
         batch_size: The rows in a batch.
         seed: Fixes the orders. By default the trainer's seed does.
     """
-    check_count(batch_size, "batch_size")
+    require_count("batch_size", batch_size)
     data, count = _rows(data)
 
     @functools.lru_cache(maxsize=2)
@@ -45,7 +45,7 @@ def epochs(data: Any, batch_size: int, *, seed: int | None = None) -> Batches:
 
 def in_batches(data: Any, batch_size: int) -> list[Any]:
     """Every row once and in order, for evaluation. The last batch may be shorter."""
-    check_count(batch_size, "batch_size")
+    require_count("batch_size", batch_size)
     data, count = _rows(data)
 
     def batch(start: int) -> Any:

@@ -19,6 +19,7 @@ from probgraph.core.ops.noise import KeyState
 from probgraph.core.rewrites.phases import optimise, stabilise
 from probgraph.core.rewrites.sliding import resolve_windows
 from probgraph.distributions.streams import RandomStream
+from probgraph.models.checks import scalar
 from probgraph.models.training.trees import first_difference, named_leaves
 
 
@@ -153,10 +154,7 @@ def _metrics(loss: Loss, usual: ArrayLike, training: bool) -> dict[str, tuple[No
 
 
 def _scalar(value: ArrayLike, role: str) -> Node:
-    x = pg.asarray(value)
-    if x.ndim:
-        raise pg.ShapeError(f"{role} must be a scalar, but it is {x.type}.")
-    return pg.astype(x, "float64")
+    return pg.astype(scalar(value, role), "float64")
 
 
 def _gradients(value: Node, params: Any) -> Any:

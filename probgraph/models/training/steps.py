@@ -17,7 +17,7 @@ from probgraph.core.compiling import layout
 from probgraph.core.devices import held
 from probgraph.models.training.checkpoints import Position
 from probgraph.models.training.data import batch_axes
-from probgraph.models.training.history import Metrics
+from probgraph.models.training.metrics import Metrics
 from probgraph.models.training.objective import LossFunction, Objective, Outcome
 from probgraph.models.training.trees import as_arrays, named_leaves
 

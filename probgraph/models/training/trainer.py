@@ -17,13 +17,15 @@ import numpy as np
 
 from probgraph.core import processes
 from probgraph.core.devices import Devices, mesh_of
-from probgraph.inference.archive import ArchiveError, PathLike
+from probgraph.core.solvers.states import require_count
+from probgraph.inference.archive import PathLike
+from probgraph.inference.checkpoints import CheckpointError
 from probgraph.inference.progress import progress_bar
-from probgraph.models.layers import check_count
 from probgraph.models.training import checkpoints
 from probgraph.models.training.checkpoints import Position
 from probgraph.models.training.data import Batches
-from probgraph.models.training.history import History, Metrics, pooled
+from probgraph.models.training.history import History, history_of
+from probgraph.models.training.metrics import Metrics, Table, Tables, pooled
 from probgraph.models.training.objective import LossFunction
 from probgraph.models.training.steps import Steps
 from probgraph.models.training.trees import as_arrays, leaders_tree, named_leaves
@@ -59,8 +61,10 @@ class Trainer:
             may be nested as the batch is, with None for an array that has no such axis.
 
     Attributes:
-        history: The metrics so far.
         interrupted: Whether Ctrl-C ended the last `run`.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, or is that of another run.
     """
 
     def __init__(
@@ -91,7 +95,7 @@ class Trainer:
         self._about = json.loads(json.dumps(dict(about or {})))
         self._steps = Steps(loss, optimizer, params, state, mesh, batch_axis)
         self._at = Position(entropy, 0, params, state, None)
-        self.history, self.interrupted = History(), False
+        self._tables, self.interrupted = Tables(Table(), Table()), False
 
         self._steps.check(first := self._batch(), training=True)
         for batch in self._evaluation[:1]:
@@ -106,7 +110,7 @@ class Trainer:
                 evaluation=_checksum(self._evaluation),
             )
         if checkpoint is not None and processes.leaders(os.path.exists(checkpoint)):
-            self._at, self.history = checkpoints.load(checkpoint, self._at, seed, self._about)
+            self._at, self._tables = checkpoints.load(checkpoint, self._at, seed, self._about)
         self._at = self._steps.on_devices(self._at)
 
     @property
@@ -118,6 +122,11 @@ class Trainer:
     def state(self) -> Any:
         """A copy of the present non-trainable state, as NumPy arrays."""
         return jax.tree.map(np.array, self._at.state)
+
+    @property
+    def history(self) -> History:
+        """The metrics so far."""
+        return history_of(self._tables)
 
     @property
     def step(self) -> int:
@@ -155,9 +164,9 @@ class Trainer:
             NonFiniteError: A loss, a gradient or a new parameter is NaN or infinite, or the state
                 has become NaN.
         """
-        check_count(steps, "steps")
-        check_count(evaluate_every, "evaluate_every")
-        check_count(checkpoint_every, "checkpoint_every")
+        require_count("steps", steps)
+        require_count("evaluate_every", evaluate_every)
+        require_count("checkpoint_every", checkpoint_every)
         if until is not None and not self._evaluation:
             raise ValueError("until= needs evaluation rounds. Give the trainer evaluation=.")
         processes.require_same(
@@ -184,7 +193,7 @@ class Trainer:
                     break
                 self._advance()
                 if not self._evaluation:
-                    bar.set_postfix(self.history.training.at(self.step), refresh=False)
+                    bar.set_postfix(self._tables.training.at(self.step), refresh=False)
                 bar.update()
                 if self.step % checkpoint_every == 0 and self.step < steps:
                     self._save()
@@ -194,12 +203,12 @@ class Trainer:
             if processes.are_several():  # the others may be at another step, so none can go on
                 raise
         finally:
-            self.history.training.forget_after(self.step)
+            self._tables.training.forget_after(self.step)
             bar.close()
             if ended:
                 self._save()
             elif self._checkpoint is not None:  # without waiting for processes that may be gone
-                checkpoints.save(self._checkpoint, self._at, self.history, self._about)
+                checkpoints.save(self._checkpoint, self._at, self._tables, self._about)
         if self.interrupted:
             warnings.warn(f"Training was interrupted after step {self.step}.", stacklevel=2)
         return self.history
@@ -212,23 +221,23 @@ class Trainer:
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint, atomically. A file that is not a checkpoint is never replaced."""
-        with processes.shared_errors(ArchiveError, OSError):
-            checkpoints.save(path, self._at, self.history, self._about)
+        with processes.shared_errors(CheckpointError, OSError):
+            checkpoints.save(path, self._at, self._tables, self._about)
 
     def _advance(self) -> None:
         moved, metrics = self._steps.train(self._at, self._batch(), self._key(_TRAINING, self.step))
-        self.history.training.record(moved.step, metrics)
+        self._tables.training.record(moved.step, metrics)
         self._at = moved
 
     def _evaluate_once(self) -> dict[str, float]:
         """The round at this step, which an earlier run may have made."""
-        if not self.history.evaluation.at(self.step):
+        if not self._tables.evaluation.at(self.step):
             metrics = self._measure(self._evaluation)
-            self.history.evaluation.record(self.step, metrics)
+            self._tables.evaluation.record(self.step, metrics)
             loss, weight = metrics.get("loss", (0.0, 0.0))
             if weight and not math.isfinite(loss):
                 warnings.warn(f"The evaluation loss at step {self.step} is {loss}.", stacklevel=3)
-        return self.history.evaluation.at(self.step)
+        return self._tables.evaluation.at(self.step)
 
     def _measure(self, batches: Iterable[Any]) -> Metrics:
         # Every round makes the same draws, so that rounds differ by the params alone.

@@ -1,5 +1,6 @@
 """Transformers, generation from them, and a loader for GPT-2."""
 
+from probgraph.models.transformers.base import TokenModel
 from probgraph.models.transformers.decoding import DecoderCache
 from probgraph.models.transformers.encoder_decoder import EncoderDecoder
 from probgraph.models.transformers.generation import generate
@@ -23,6 +24,7 @@ __all__ = [
     "Generated",
     "MaskedLanguageModel",
     "TokenLoss",
+    "TokenModel",
     "Transformer",
     "generate",
     "load_gpt2",

@@ -8,21 +8,15 @@ from typing import Any, Literal
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.layers import (
-    Params,
-    Seed,
-    check_names,
-    check_sizes,
-    dropout,
-    init_parts,
-)
+from probgraph.models.checks import check_names, check_sizes
+from probgraph.models.layers import Params, Seed, dropout, init_parts
 from probgraph.models.transformers.stack import Transformer
 from probgraph.models.transformers.tokens import TokenEmbedding, Tokens
 
 
 @dataclass(frozen=True)
 class TokenModel:
-    """The sizes of a transformer on tokens.
+    """The base of the transformers on tokens, which holds their sizes. Use one of its subclasses.
 
     Attributes:
         vocab_size: Token ids run from 0 to this, less one.
@@ -68,11 +62,12 @@ class TokenModel:
         self._parts()  # each checks its own sizes
 
     def init(self, seed: Seed = None) -> Params:
+        """New parameters, as float32 arrays. With no seed they differ at each call."""
         return init_parts(self._parts(), seed)
 
     def _parts(self) -> dict[str, Any]:
         """The layers, by the names of their parameters."""
-        raise NotImplementedError
+        raise TypeError("A TokenModel is only a base. Use one such as CausalLanguageModel.")
 
     def _check(self, params: Params) -> None:
         """Refuse the parameters of another model, of which some might go unused and unnoticed."""

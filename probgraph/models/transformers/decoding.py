@@ -11,10 +11,13 @@ from numpy.typing import DTypeLike
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
+from probgraph.core.solvers.states import require_count
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.attention import KeyValueCache, masks
-from probgraph.models.attention.cache import Slots, as_counts
-from probgraph.models.layers import Params, check_count
+from probgraph.models.attention import KeyValueCache
+from probgraph.models.attention.cache import Slots
+from probgraph.models.attention.rows import as_counts, as_ids
+from probgraph.models.attention.segments import filled
+from probgraph.models.layers import Params
 from probgraph.models.transformers.base import TokenModel
 from probgraph.models.transformers.losses import TokenLoss, next_token_loss
 from probgraph.models.transformers.sampling import Generated, generate_from
@@ -46,12 +49,12 @@ class Decoder(TokenModel):
     """The base of the models that decode with a cache."""
 
     def init_cache(
-        self, batch: ArrayLike, capacity: ArrayLike = None, dtype: DTypeLike = "float32"
+        self, batch_size: ArrayLike, capacity: ArrayLike = None, dtype: DTypeLike = "float32"
     ) -> DecoderCache:
         """An empty cache, as nodes, with room for `capacity` tokens, or else `max_length`."""
         capacity = self.max_length if capacity is None else capacity
-        layers = self._parts()["transformer"].init_cache(batch, capacity, dtype)
-        return DecoderCache(layers, pg.zeros((batch, capacity), "int64"))
+        layers = self._parts()["transformer"].init_cache(batch_size, capacity, dtype)
+        return DecoderCache(layers, pg.zeros((batch_size, capacity), "int64"))
 
     def _loss(
         self, params: Params, given: Tokens, weights: Any, rng: RandomStream | None, **memory: Any
@@ -59,7 +62,7 @@ class Decoder(TokenModel):
         inputs = given.without_last()
         vectors = self._vectors(params, inputs, rng, causal=True, **memory)
         # A token that follows padding is predicted from the last one before that.
-        logits = self._logits(params, masks.filled(vectors, inputs.paddings))
+        logits = self._logits(params, filled(vectors, inputs.paddings))
         return next_token_loss(logits, given, weights)
 
     def _advance(
@@ -67,7 +70,7 @@ class Decoder(TokenModel):
     ) -> tuple[Node, DecoderCache]:
         """The vectors of new tokens, and the cache with them in it."""
         self._check(params)
-        ids, held = masks.as_ids(tokens, "tokens"), pg.asarray(cache.tokens)
+        ids, held = as_ids(tokens, "tokens"), pg.asarray(cache.tokens)
         slots = Slots.following(cache.layers[0], ids, lengths)
         rows, places = slots.rows, slots.checked(slots.places)
         held = held.at[rows, places].set(pg.where(slots.kept, ids, held[rows, places]))
@@ -90,8 +93,8 @@ class Decoder(TokenModel):
         memory: dict[str, Any],
         **choice: Any,
     ) -> Generated:
-        check_count(steps, "steps")
-        prompts = masks.as_ids(prompts, "prompts")
+        require_count("steps", steps)
+        prompts = as_ids(prompts, "prompts")
         counts = as_counts(lengths, prompts)
         if self.positions == "learned":
             needed = pg.max(counts) + steps - 1  # the last token is never read

@@ -9,8 +9,11 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.attention import masks
-from probgraph.models.layers import Params, check_sizes
+from probgraph.models.attention.masks import segment_mask
+from probgraph.models.attention.rows import as_ids, as_paddings
+from probgraph.models.attention.segments import filled, segment_numbers
+from probgraph.models.checks import check_sizes
+from probgraph.models.layers import Params
 from probgraph.models.transformers.decoding import Decoder, DecoderCache
 from probgraph.models.transformers.losses import TokenLoss
 from probgraph.models.transformers.sampling import Generated
@@ -92,7 +95,7 @@ class EncoderDecoder(Decoder):
     ) -> TokenLoss:
         """The loss of each target token but a sequence's first."""
         given = Tokens.of(tokens, paddings, segment_ids)
-        ids = None if segment_ids is None else masks.as_ids(segment_ids, "segment_ids")[:, :-1]
+        ids = None if segment_ids is None else as_ids(segment_ids, "segment_ids")[:, :-1]
         memory = self._memory(params, source, source_paddings, source_segment_ids, ids, rng)
         return self._loss(params, given, weights, rng, **memory)
 
@@ -144,7 +147,7 @@ class EncoderDecoder(Decoder):
         memory = self.encode(params, source, paddings=paddings, segment_ids=source_ids, rng=rng)
         packed = None
         if source_ids is not None:
-            packed = masks.segment_mask(target_ids, source_ids)
+            packed = segment_mask(target_ids, source_ids)
             message = "two sources in a row have one segment id, so a target would attend to both"
             memory = require(memory, _are_distinct(source_ids, paddings), message)
         return {"memory": memory, "memory_paddings": paddings, "memory_mask": packed}
@@ -152,6 +155,6 @@ class EncoderDecoder(Decoder):
 
 def _are_distinct(segment_ids: ArrayLike, paddings: ArrayLike) -> Node:
     """Whether no id has two runs in a row. If one has, sorting leaves fewer runs."""
-    paddings = None if paddings is None else masks.as_paddings(paddings)
-    ids = masks.filled(masks.as_ids(segment_ids, "source_segment_ids"), paddings)
-    return pg.all(masks.segment_numbers(ids)[:, -1] == masks.segment_numbers(pg.sort(ids))[:, -1])
+    paddings = None if paddings is None else as_paddings(paddings)
+    ids = filled(as_ids(segment_ids, "source_segment_ids"), paddings)
+    return pg.all(segment_numbers(ids)[:, -1] == segment_numbers(pg.sort(ids))[:, -1])

@@ -14,7 +14,7 @@ from probgraph import core as pg
 from probgraph.core.devices import Devices, mesh_of
 from probgraph.core.node import ArrayLike
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.attention import lengths_to_paddings
+from probgraph.models.attention.masks import lengths_to_paddings
 from probgraph.models.layers import Params
 from probgraph.models.transformers.encoder_decoder import EncoderDecoder
 from probgraph.models.transformers.language import CausalLanguageModel

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import importlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from probgraph.inference.archive import PathLike
 from probgraph.models.layers import Params
 from probgraph.models.transformers.language import CausalLanguageModel
 
@@ -27,7 +27,7 @@ _SUPPORTED: dict[str, list[Any]] = {
 
 
 def load_gpt2(
-    source: str | os.PathLike[str], *, heads: int | None = None, revision: str | None = None
+    source: PathLike, *, heads: int | None = None, revision: str | None = None
 ) -> tuple[CausalLanguageModel, Params]:
     """A model of the GPT-2 family and its float32 parameters. It needs `probgraph[gpt2]`.
 
@@ -129,7 +129,7 @@ class _Tensors:
         }
 
 
-def _local_path(source: str | os.PathLike[str], revision: str | None) -> Path:
+def _local_path(source: PathLike, revision: str | None) -> Path:
     path = Path(source).expanduser()
     if path.exists():
         if revision is not None:

@@ -13,7 +13,7 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.distributions import variates
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.attention import masks
+from probgraph.models.attention.rows import alike, as_ids, by_position
 from probgraph.models.layers import Params
 from probgraph.models.transformers.base import TokenModel
 from probgraph.models.transformers.decoding import Decoder, DecoderCache
@@ -23,7 +23,10 @@ from probgraph.models.transformers.tokens import Tokens
 
 
 class Encoder(TokenModel):
-    """A vector for each token, in the light of its whole sequence. See `TokenModel` for sizes."""
+    """A vector for each token, in the light of its whole sequence.
+
+    Its sizes are those of `TokenModel`.
+    """
 
     def _parts(self) -> dict[str, Any]:
         return {
@@ -45,7 +48,10 @@ class Encoder(TokenModel):
 
 
 class CausalLanguageModel(Decoder):
-    """The distribution of each token given those before it, as in GPT-2. See `TokenModel`."""
+    """The distribution of each token given those before it, as in GPT-2.
+
+    Its sizes are those of `TokenModel`.
+    """
 
     def _parts(self) -> dict[str, Any]:
         return {
@@ -117,7 +123,10 @@ class CausalLanguageModel(Decoder):
 
 
 class MaskedLanguageModel(TokenModel):
-    """The distribution of hidden tokens given the rest, as in BERT. See `TokenModel`."""
+    """The distribution of hidden tokens given the rest, as in BERT.
+
+    Its sizes are those of `TokenModel`.
+    """
 
     @property
     def mask_token(self) -> int:
@@ -145,7 +154,7 @@ class MaskedLanguageModel(TokenModel):
         return self._logits(params, vectors)[..., : self.vocab_size]
 
     def corrupt(
-        self, tokens: ArrayLike, rng: RandomStream, rate: float = 0.15
+        self, rng: RandomStream, tokens: ArrayLike, *, rate: float = 0.15
     ) -> tuple[Node, Node]:
         """Inputs to learn from, and booleans for the tokens chosen, each with the chance `rate`.
 
@@ -153,7 +162,7 @@ class MaskedLanguageModel(TokenModel):
         """
         if not 0 < rate <= 1:
             raise ValueError(f"rate must be above 0 and at most 1, not {rate!r}.")
-        ids = masks.as_ids(tokens, "tokens")
+        ids = as_ids(tokens, "tokens")
         u = variates.uniform(rng, ids.shape, "float32") / rate
         swapped = pg.where(u < 0.9, variates.below(rng, self.vocab_size, ids.shape), ids)
         return pg.where(u < 0.8, self.mask_token, swapped), u < 1
@@ -172,7 +181,7 @@ class MaskedLanguageModel(TokenModel):
     ) -> TokenLoss:
         """The loss of the `chosen` tokens given the `inputs`, which `corrupt` makes both of."""
         logits = self(params, inputs, paddings=paddings, segment_ids=segment_ids, rng=rng)
-        scored = masks.alike(masks.by_position(chosen, "chosen tokens"), logits, "chosen tokens")
+        scored = alike(by_position(chosen, "chosen tokens"), logits, "chosen tokens")
         if scored.dtype != bool:
             raise TypeError(f"chosen must be booleans, not {scored}. Pass numbers as weights=.")
         return token_loss(logits, Tokens.of(tokens, paddings, segment_ids), weights, scored)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
-from probgraph.models.attention import masks
-from probgraph.models.layers import checked_ids
+from probgraph.models.attention.rows import alike, by_position
+from probgraph.models.attention.segments import sum_by_segment
+from probgraph.models.checks import checked_ids
 from probgraph.models.transformers.tokens import Tokens
 
 
@@ -42,14 +43,14 @@ def next_token_loss(logits: Node, targets: Tokens, weights: ArrayLike) -> TokenL
 
 
 def _surprise(logits: Node, ids: Node) -> Node:
-    ids = checked_ids(masks.alike(ids, logits, "targets"), logits.shape[-1], "token id")
+    ids = checked_ids(alike(ids, logits, "targets"), logits.shape[-1], "token id")
     return pg.nn.cross_entropy(logits, ids)
 
 
 def _summed(losses: Node, targets: Tokens, weights: ArrayLike, scored: Node) -> TokenLoss:
     if weights is None:
         weights = pg.ones_like(losses)
-    weights = masks.alike(masks.by_position(weights, "weights"), losses, "weights")
+    weights = alike(by_position(weights, "weights"), losses, "weights")
     scored = scored if targets.paddings is None else scored & ~targets.paddings
     weights = pg.where(scored, pg.astype(weights, losses.dtype), 0)
     valid = pg.all((weights >= 0) & pg.isfinite(weights))
@@ -58,5 +59,5 @@ def _summed(losses: Node, targets: Tokens, weights: ArrayLike, scored: Node) -> 
     if targets.segments is None:
         per_sequence = pg.sum(per_token, 1)
     else:
-        per_sequence = masks.sum_by_segment(per_token, targets.segments)
+        per_sequence = sum_by_segment(per_token, targets.segments)
     return TokenLoss(pg.sum(per_token) / (weight + (weight == 0)), weight, per_token, per_sequence)

@@ -11,9 +11,9 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.arranging import checked_labels
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require, require_lengths
+from probgraph.core.solvers.states import require_count
 from probgraph.distributions import variates
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.layers import check_count
 
 
 class Generated(NamedTuple):
@@ -30,10 +30,10 @@ class Generated(NamedTuple):
 
 def sample_tokens(
     logits: ArrayLike,
-    rng: RandomStream | None = None,
     *,
     temperature: ArrayLike = 1.0,
     top_k: int | None = None,
+    rng: RandomStream | None = None,
 ) -> Node:
     """A draw from softmax(logits / temperature) over the `top_k` likeliest, along the last axis.
 
@@ -50,7 +50,7 @@ def sample_tokens(
     usable = pg.all(pg.isfinite(pg.max(logits, -1))) & ~pg.any(pg.isnan(logits))
     logits = require(logits, usable, "no token can be chosen: the logits are NaN or infinite")
     if top_k is not None:
-        check_count(top_k, "top_k")
+        require_count("top_k", top_k)
         count, message = logits.shape[-1], "there is no top_k of {} among {} tokens"
         logits = require_lengths(logits, top_k <= count, message, top_k, count)
     if known_value(temperature) == 0:

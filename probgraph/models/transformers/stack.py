@@ -12,18 +12,11 @@ from numpy.typing import DTypeLike
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.attention import KeyValueCache, MultiHeadAttention, masks
-from probgraph.models.attention.cache import as_counts
-from probgraph.models.layers import (
-    Dense,
-    LayerNorm,
-    Params,
-    Seed,
-    check_names,
-    check_sizes,
-    dropout,
-    init_parts,
-)
+from probgraph.models.attention import KeyValueCache, MultiHeadAttention
+from probgraph.models.attention.masks import lengths_to_paddings
+from probgraph.models.attention.rows import alike, as_counts, as_paddings
+from probgraph.models.checks import check_names, check_sizes
+from probgraph.models.layers import Dense, LayerNorm, Params, Seed, dropout, init_parts
 
 
 @dataclass(frozen=True)
@@ -73,14 +66,15 @@ class Transformer:
             **cross,
             "feed_forward_norm": norm,
             "expand": Dense(self.width, hidden),
-            "contract": Dense(hidden, self.width, gain),
+            "contract": Dense(hidden, self.width, gain=gain),
         }
 
     @property
     def _norm(self) -> LayerNorm:
-        return LayerNorm(self.width, self.epsilon)
+        return LayerNorm(self.width, epsilon=self.epsilon)
 
     def init(self, seed: Seed = None) -> Params:
+        """New parameters, as float32 arrays. With no seed they differ at each call."""
         generator = np.random.default_rng(seed)
         blocks = {f"block_{i}": init_parts(self._parts(), generator) for i in range(self.layers)}
         return blocks | {"norm": self._norm.init()}
@@ -114,10 +108,10 @@ class Transformer:
         return self._run(params, x, attend, memory, memory_paddings, memory_mask, rng)
 
     def init_cache(
-        self, batch: ArrayLike, capacity: ArrayLike, dtype: DTypeLike = "float32"
+        self, batch_size: ArrayLike, capacity: ArrayLike, dtype: DTypeLike = "float32"
     ) -> tuple[KeyValueCache, ...]:
         """An empty cache for each block."""
-        return (self._parts()["attention"].init_cache(batch, capacity, dtype),) * self.layers
+        return (self._parts()["attention"].init_cache(batch_size, capacity, dtype),) * self.layers
 
     def decode(
         self,
@@ -135,7 +129,7 @@ class Transformer:
             raise ValueError(f"The cache is for {len(cache)} layers, not for {self.layers}.")
         attention, caches, x = self._parts()["attention"], list(cache), _sequences(x)
         if lengths is not None:
-            x = _cleared(x, masks.lengths_to_paddings(as_counts(lengths, x), x.shape[1]))
+            x = _cleared(x, lengths_to_paddings(as_counts(lengths, x), x.shape[1]))
 
         def attend(i: int, own: Params, h: Node) -> Node:
             y, caches[i] = attention.decode(own, h, caches[i], lengths=lengths)
@@ -191,4 +185,4 @@ def _cleared(x: Node, paddings: ArrayLike) -> Node:
     """Attention hides padding, but the norms and the feed-forward layers would still read it."""
     if paddings is None:
         return x
-    return pg.where(masks.alike(masks.as_paddings(paddings), x, "paddings")[..., None], 0, x)
+    return pg.where(alike(as_paddings(paddings), x, "paddings")[..., None], 0, x)

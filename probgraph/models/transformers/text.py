@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from probgraph.core.node import ArrayLike
-from probgraph.models.layers import check_count
+from probgraph.core.solvers.states import require_count
+from probgraph.inference.archive import PathLike
+from probgraph.models.training.data import Batches
 
 
 class CharacterCorpus:
@@ -37,7 +37,7 @@ class CharacterCorpus:
 
     @classmethod
     def read(
-        cls, path: str | os.PathLike[str], held_out: float = 0.1, encoding: str = "utf-8"
+        cls, path: PathLike, held_out: float = 0.1, *, encoding: str = "utf-8"
     ) -> CharacterCorpus:
         """The corpus of a text file."""
         try:
@@ -47,6 +47,7 @@ class CharacterCorpus:
 
     @property
     def vocab_size(self) -> int:
+        """The number of distinct characters."""
         return len(self.vocabulary)
 
     def encode(self, text: str) -> np.ndarray:
@@ -62,32 +63,34 @@ class CharacterCorpus:
             raise ValueError(f"Expected one sequence of ids from 0 to {self.vocab_size - 1}.")
         return "".join(self.vocabulary[i] for i in ids)
 
-    def batch(self, step: int, size: int, length: int, seed: int = 0) -> np.ndarray:
-        """(size, length + 1): random windows of the training part, each with `length` to predict.
+    def training_batches(self, batch_size: int, length: int) -> Batches:
+        """A trainer's `batches`: random windows of the training part, with `length` to predict.
 
-        They depend on the arguments alone, so a run that is resumed sees the same batches.
+        Each batch has "tokens", (batch_size, length + 1).
         """
-        check_count(size, "size")
-        check_count(length, "length")
+        require_count("batch_size", batch_size)
+        require_count("length", length)
         if length >= len(self.train):
             raise ValueError(f"{len(self.train)} characters to train on are too few for {length=}.")
         windows = sliding_window_view(self.train, length + 1)
-        return windows[np.random.default_rng([seed, step]).integers(len(windows), size=size)]
+        return lambda rng, step: {"tokens": windows[rng.integers(len(windows), size=batch_size)]}
 
-    def held_out_batches(self, size: int, length: int) -> Iterator[dict[str, np.ndarray]]:
-        """Batches that predict each held-out character but the first, once.
+    def held_out_batches(self, batch_size: int, length: int) -> list[dict[str, np.ndarray]]:
+        """A trainer's `evaluation`, which predicts each held-out character but the first, once.
 
-        Each has "tokens" and "weights", (size, length + 1). Weights of 0 fill up the last.
+        Each batch has "tokens" and "weights", (batch_size, length + 1). Weights of 0 fill the last.
         """
-        check_count(size, "size")
-        check_count(length, "length")
-        offsets = length * np.arange(size)[:, None] + np.arange(length + 1)
+        require_count("batch_size", batch_size)
+        require_count("length", length)
+        offsets = length * np.arange(batch_size)[:, None] + np.arange(length + 1)
         last = len(self.held_out) - 1
-        for start in range(0, last, size * length):
-            places = start + offsets
+
+        def batch(places: np.ndarray) -> dict[str, np.ndarray]:
             weights = (places <= last) & (np.arange(length + 1) > 0)
             tokens = self.held_out[np.minimum(places, last)]
-            yield {"tokens": tokens, "weights": weights.astype(np.float32)}
+            return {"tokens": tokens, "weights": weights.astype(np.float32)}
+
+        return [batch(start + offsets) for start in range(0, last, batch_size * length)]
 
     def bigram_loss(self) -> float:
         """The mean loss, in nats, of the same characters under a bigram model of the training part.

@@ -12,7 +12,9 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require, require_lengths
-from probgraph.models.attention import masks
+from probgraph.models.attention.masks import segment_mask
+from probgraph.models.attention.rows import alike, as_ids, as_paddings
+from probgraph.models.attention.segments import filled, positions_within, segment_numbers
 from probgraph.models.layers import Embedding, Params, Seed, init_parts
 
 
@@ -30,13 +32,13 @@ class Tokens(NamedTuple):
 
     @classmethod
     def of(cls, tokens: ArrayLike, paddings: ArrayLike, segment_ids: ArrayLike = None) -> Tokens:
-        ids, segments = masks.as_ids(tokens, "tokens"), None
+        ids, segments = as_ids(tokens, "tokens"), None
         if paddings is not None:
-            paddings = masks.alike(masks.as_paddings(paddings), ids, "paddings")
+            paddings = alike(as_paddings(paddings), ids, "paddings")
             ids = pg.where(paddings, 0, ids)
         if segment_ids is not None:
-            given = masks.alike(masks.as_ids(segment_ids, "segment_ids"), ids, "segment_ids")
-            segments = masks.segment_numbers(masks.filled(given, paddings))
+            given = alike(as_ids(segment_ids, "segment_ids"), ids, "segment_ids")
+            segments = segment_numbers(filled(given, paddings))
         return cls(ids, paddings, segments)
 
     def without_last(self) -> Tokens:
@@ -51,16 +53,16 @@ class Tokens(NamedTuple):
         if self.paddings is None and self.segments is None:
             return pg.arange(self.ids.shape[1])
         segments = pg.zeros_like(self.ids) if self.segments is None else self.segments
-        return masks.positions_within(segments, self.paddings)
+        return positions_within(segments, self.paddings)
 
     @property
     def mask(self) -> Node | None:
         """What keeps the sequences of a row apart."""
-        return None if self.segments is None else masks.segment_mask(self.segments)
+        return None if self.segments is None else segment_mask(self.segments)
 
     def earlier(self, steps: int) -> Node:
         """The id of the token that comes `steps` before each."""
-        return masks.filled(self.ids, self.paddings, steps)
+        return filled(self.ids, self.paddings, steps)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class TokenEmbedding:
     ngram_order: int
 
     def table(self, count: int) -> Embedding:
-        return Embedding(count, self.width, self.width**-0.5)
+        return Embedding(count, self.width, scale=self.width**-0.5)
 
     @property
     def tables(self) -> dict[str, Embedding]:

@@ -115,7 +115,7 @@ def test_the_entropy_with_an_action_ruled_out():
 def test_actions_are_drawn_from_the_masked_softmax():
     logits, mask, count = np.float32([1, 9, -1, 0]), pg.vector("mask", bool), 20_000
     rows = [pg.broadcast_to(x, (count, 4)) for x in (logits, mask)]
-    draw = pg.function([mask], rl.sample_actions(pg.RandomStream(0), *rows))
+    draw = pg.function([mask], rl.sample_actions(pg.RandomStream(0), rows[0], action_mask=rows[1]))
     actions, log_probs = draw([True, False, True, True])
     chances = special.softmax(np.float64([1, -np.inf, -1, 0]))
     np.testing.assert_allclose(np.exp(log_probs), np.float32(chances[actions]), 1e-6, strict=True)

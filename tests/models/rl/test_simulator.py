@@ -12,14 +12,14 @@ from probgraph.models.training import Trainer, epochs
 from probgraph.models.transformers import CausalLanguageModel
 
 # Observations are pairs of whole numbers from 0 to 4.
-PAIRS = rl.Serialiser([-0.5, -0.5], [4.5, 4.5], actions=2, bins=5, memory=2)
+PAIRS = rl.Serializer([-0.5, -0.5], [4.5, 4.5], actions=2, bins=5, memory=2)
 
 
 def test_a_value_comes_back_to_within_half_a_cell():
-    serialiser = rl.Serialiser([-1, 0], [1, 1000], actions=2, bins=10, digits=3)
+    serializer = rl.Serializer([-1, 0], [1, 1000], actions=2, bins=10, digits=3)
     x = pg.matrix("x")
-    tokens = serialiser.encode(x)
-    function = pg.function([x], [tokens, serialiser.decode(tokens)])
+    tokens = serializer.encode(x)
+    function = pg.function([x], [tokens, serializer.decode(tokens)])
     values = np.random.default_rng(0).uniform([-1, 0], [1, 1000], (50, 2))
     values[:2] = [-1, 1000], [0.001, 123.4]
     tokens, back = function(values)
@@ -27,10 +27,10 @@ def test_a_value_comes_back_to_within_half_a_cell():
     assert (np.abs(back - values) <= np.array([0.001, 0.5]) * 1.001).all()
     for bad in 1.01, np.nan:
         values[7, 0] = bad
-        with pytest.raises(ValueError, match="not between the serialiser's low and high"):
+        with pytest.raises(ValueError, match="not between the serializer's low and high"):
             function(values)
     with pytest.raises(ValueError, match="low < high"):
-        rl.Serialiser([0, 1], [1, 1], actions=2)
+        rl.Serializer([0, 1], [1, 1], actions=2)
 
 
 def test_what_is_out_of_range_is_nan_where_nothing_can_be_raised():
@@ -42,7 +42,7 @@ def test_what_is_out_of_range_is_nan_where_nothing_can_be_raised():
     )
     assert np.isnan(back).all()
     assert np.isnan(velocity)
-    assert token == PAIRS.vocabulary
+    assert token == PAIRS.vocab_size
 
 
 def test_training_sequences_stop_at_the_end_of_an_episode():
@@ -111,19 +111,19 @@ def test_a_transformer_learns_a_slippery_ring_and_is_played():
     reached = (seen + (actions * (rng.random(count) < 0.8))[:, None]) % 5
     ends = np.ones(count, bool)
     played = rl.Trajectory(seen, actions, None, None, reached, ends, ~ends, None)
-    serialiser = rl.Serialiser([-0.5], [4.5], actions=2, bins=5)
-    model = CausalLanguageModel(serialiser.vocabulary, width=32, heads=2, layers=1, max_length=2)
+    serializer = rl.Serializer([-0.5], [4.5], actions=2, bins=5)
+    model = CausalLanguageModel(serializer.vocab_size, width=32, heads=2, layers=1, max_length=2)
 
     def loss(params, batch, context):
         return model.loss(params, batch[0], weights=batch[1]).mean
 
-    data = pg.function([], serialiser.sequences(played))()
+    data = pg.function([], serializer.sequences(played))()
     optimizer = optax.adam(optax.cosine_decay_schedule(0.01, 400))
     trainer = Trainer(loss, model.init, optimizer, epochs(data, 128, seed=0), seed=0)
     trainer.run(400, progress=False)
     environment = rl.LearnedSimulator(
         functools.partial(model, trainer.params),
-        serialiser,
+        serializer,
         start=lambda rng, count: np.zeros((count, 1)),
         reward=lambda before, action, after: (after - before)[:, 0] % 5,
     )
@@ -139,7 +139,7 @@ def test_a_transformer_learns_a_slippery_ring_and_is_played():
 @pytest.mark.slow(optimised=False)
 def test_an_actor_learner_can_be_built_on_it():
     environment = rl.FrameStack(simulator(rule), 2)
-    learner = rl.ActorLearner(environment, rl.FrameStackMLP(2, 2, frames=2, depth=1), actors=5)
+    learner = rl.ActorLearner(environment, rl.FrameStackMLP(2, 2, frames=2, layers=1), actors=5)
     past, frames = learner.trainer(optax.sgd(1)).state["episodes"].state
     assert (past.tokens.shape, frames.shape) == ((5, PAIRS.length), (5, 2, 2))
 

@@ -11,7 +11,6 @@ import pytest
 import probgraph as pg
 from probgraph.inference import archive
 from probgraph.models.training import (
-    ArchiveError,
     Loss,
     NonFiniteError,
     Trainer,
@@ -152,7 +151,7 @@ def test_ctrl_c_loses_nothing(tmp_path, monkeypatch, place):
     whole.run(9, **QUIET)
     trainer = noisy_trainer(pressing if place == "batch" else None, checkpoint=path)
     if place == "history":
-        table = trainer.history.training
+        table = trainer._tables.training
         monkeypatch.setattr(table, "record", pressing(table.record))
     with pytest.warns(UserWarning, match="interrupted after step [45]"):
         history = trainer.run(9, **QUIET)
@@ -308,7 +307,7 @@ def test_the_checkpoint_of_another_run_is_refused_and_left(tmp_path, options, me
     path = tmp_path / "run.npz"
     noisy_trainer(about={"text": "a"}).save(path)
     before = path.read_bytes()
-    with pytest.raises(ArchiveError, match=rf"run\.npz belongs to another.*{message}"):
+    with pytest.raises(pg.CheckpointError, match=rf"run\.npz belongs to another.*{message}"):
         noisy_trainer(**{"checkpoint": path, "about": {"text": "a"}} | options)
     assert path.read_bytes() == before
 
@@ -317,8 +316,14 @@ def test_a_file_that_is_no_checkpoint_is_refused_and_left(tmp_path):
     trainer, path = noisy_trainer(), tmp_path / "run.npz"
     for content in stored(trainer, tmp_path)[:-40], b"notes", b"":
         path.write_bytes(content)
-        for use in lambda path: noisy_trainer(checkpoint=path), trainer.save:
-            with pytest.raises(ArchiveError, match=r"run\.npz is damaged, or is not a training"):
+        for use in (
+            lambda path: noisy_trainer(checkpoint=path),
+            trainer.save,
+            lambda path: load_params(path, {}),
+        ):
+            with pytest.raises(
+                pg.CheckpointError, match=r"run\.npz is damaged, or is not a training"
+            ):
                 use(path)
         assert path.read_bytes() == content
 

@@ -41,7 +41,7 @@ def noisy_trainer(**options):
 
 
 def everything(trainer):
-    tables = {name: dict(table) for name, table in trainer.history.tables.items()}
+    tables = dict(trainer.history.training), dict(trainer.history.evaluation)
     return trainer.params, trainer.state, tables
 
 
@@ -85,10 +85,10 @@ def test_accumulated_steps_of_a_weighted_loss_equal_numpys(devices):
     with jax.enable_x64(True):  # or Optax narrows the dtype
         optimizer = optax.MultiSteps(optax.sgd(0.1), 2, accumulator_dtype=np.float64)
     trainer = Trainer(loss, START, optimizer, lambda _, step: batches[step], devices=devices)
-    history = trainer.run(2, progress=False)
+    trainer.run(2, progress=False)
     gradients = [2 * x.T @ (kept * (x @ START["w"] - y)) / 29 for x, y, kept in batches]
     assert_allclose(trainer.params["w"], START["w"] - 0.1 * np.mean(gradients, 0), rtol=1e-11)
-    assert history.training.pairs("loss")[:, 1].tolist() == [29, 29]
+    assert trainer._tables.training.pairs("loss")[:, 1].tolist() == [29, 29]
 
 
 @pytest.mark.parametrize("devices", [1, 4])
@@ -121,7 +121,7 @@ def test_time_first_batches_with_arrays_that_have_no_batch_axis():
     )
     one.run(2, progress=False), four.run(2, progress=False)
     assert_same_run(four, one)
-    assert one.history.training.pairs("loss")[:, 1].tolist() == [38, 38]
+    assert one._tables.training.pairs("loss")[:, 1].tolist() == [38, 38]
     assert (3, 10, 24) in shapes_in(four)
     assert flops_of(four) < 0.35 * flops_of(one)
 
@@ -155,7 +155,7 @@ def test_an_optimiser_that_holds_a_random_key(tmp_path):
 
 @pytest.mark.long
 def test_actors_are_divided_among_the_devices():
-    network = FrameStackMLP(4, 2, width=16, depth=1)
+    network = FrameStackMLP(4, 2, width=16, layers=1)
     learner = ActorLearner(
         FrameStack(CartPole(20), 1), network, actors=26, unroll=5, evaluation_episodes=6
     )

@@ -58,7 +58,9 @@ def test_drawn_pairs_follow_the_model_and_the_seed():
 
 def test_top_k_draws_from_the_likeliest_alone():
     logits, count = np.array([0.0, 2.0, -np.inf, 1.0, 1.5]), 10000
-    drawn = sample_tokens(np.tile(logits, (count, 1)), pg.RandomStream(0), temperature=0.5, top_k=3)
+    drawn = sample_tokens(
+        np.tile(logits, (count, 1)), rng=pg.RandomStream(0), temperature=0.5, top_k=3
+    )
     found = np.bincount(drawn.eval(), minlength=5)
     expected = count * special.softmax(logits[[1, 3, 4]] / 0.5)
     assert stats.chisquare(found[[1, 3, 4]], expected).pvalue > 1e-4
@@ -66,7 +68,7 @@ def test_top_k_draws_from_the_likeliest_alone():
 
 def test_no_token_is_made_up_where_nothing_can_be_raised():
     logits = pg.vector("logits", "float32")
-    tokens = [sample_tokens(logits, pg.RandomStream(0), temperature=t, top_k=1) for t in (0, 1)]
+    tokens = [sample_tokens(logits, rng=pg.RandomStream(0), temperature=t, top_k=1) for t in (0, 1)]
     run = functools.partial(jax.jit(pg.to_jax([logits], tokens)), key=jax.random.key(0))
     assert run(np.float32([0, 1])) == [1, 1]
     assert run(np.float32([0, np.nan])) == [-1, -1]

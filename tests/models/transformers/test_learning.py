@@ -30,8 +30,8 @@ def test_the_language_model_beats_bigrams_on_held_out_text():
         found = model.loss(params, **batch)
         return Loss(found.mean, found.weight)
 
-    trainer = train(loss, model, lambda _, step: {"tokens": corpus.batch(step, 32, 16)}, 300, 1e-2)
-    held_out = trainer.evaluate(list(corpus.held_out_batches(32, 16)))["loss"]
+    trainer = train(loss, model, corpus.training_batches(32, 16), 300, 1e-2)
+    held_out = trainer.evaluate(corpus.held_out_batches(32, 16))["loss"]
     print(f"held out {held_out:.3f}, bigrams {corpus.bigram_loss():.3f}")
     assert held_out < corpus.bigram_loss()
 

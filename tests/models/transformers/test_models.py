@@ -155,7 +155,7 @@ def test_the_encoder_decoder_packs_and_decodes():
 
 def test_the_masked_model_corrupts_as_bert_does_and_scores_the_chosen():
     model, count = MaskedLanguageModel(1000, **SIZES), 20000
-    inputs, chosen = pg.function([], model.corrupt(np.full((1, count), 7), pg.RandomStream(0)))()
+    inputs, chosen = pg.function([], model.corrupt(pg.RandomStream(0), np.full((1, count), 7)))()
     assert (inputs[~chosen] == 7).all()
     hidden, kept = inputs == model.mask_token, chosen & (inputs == 7)
     for event, p in [(hidden, 0.12), (kept, 0.015), (chosen & ~hidden & ~kept, 0.015)]:

@@ -19,18 +19,18 @@ def test_a_file_comes_back_whole(tmp_path):
     assert corpus.vocab_size == len(set(TEXT))
 
 
-def test_a_batch_is_training_text_that_depends_on_step_and_seed():
-    batch = CORPUS.batch(3, size=200, length=5)
+def test_a_batch_is_training_text_that_follows_the_generator():
+    batches = CORPUS.training_batches(batch_size=200, length=5)
+    batch, again, other = (batches(np.random.default_rng(seed), 3)["tokens"] for seed in (0, 0, 1))
     assert batch.shape == (200, 6)
     assert all(CORPUS.decode(row) in CORPUS.decode(CORPUS.train) for row in batch)
-    np.testing.assert_array_equal(batch, CORPUS.batch(3, 200, 5))
-    assert (batch != CORPUS.batch(4, 200, 5)).any()
-    assert (batch != CORPUS.batch(3, 200, 5, seed=1)).any()
+    np.testing.assert_array_equal(batch, again)
+    assert (batch != other).any()
 
 
 @pytest.mark.parametrize(("size", "length"), [(1, 1), (2, 4), (2, 11), (3, 50)])
 def test_held_out_batches_predict_each_character_once(size, length):
-    batches = list(CORPUS.held_out_batches(size, length))
+    batches = CORPUS.held_out_batches(size, length)
     assert all(batch["weights"].any() for batch in batches)
     targets = np.concatenate([batch["tokens"][batch["weights"] == 1] for batch in batches])
     np.testing.assert_array_equal(targets, CORPUS.held_out[1:])
@@ -59,7 +59,7 @@ def test_bad_input_is_named(tmp_path):
         (lambda: CharacterCorpus(TEXT, 1), "between 0 and 1"),
         (lambda: CORPUS.encode("cat!"), r"\['!'\] are not in the vocabulary"),
         (lambda: CORPUS.decode([-1]), "ids from 0"),
-        (lambda: CORPUS.batch(0, 1, 500), "too few for length=500"),
+        (lambda: CORPUS.training_batches(1, 500), "too few for length=500"),
     ]:
         with pytest.raises(ValueError, match=message):
             build()
