@@ -7,7 +7,9 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _FENCED = re.compile(
-    r"^(?:<!-- run by (\S+) -->\n+)?[ >]*(```+|~~~+)([^\n]*)\n(.*?)^[ >]*\2$", re.DOTALL | re.M
+    r"^(?:<!-- (?:run by (\S+)|not run: ([^\n]+)) -->\n+)?"
+    r"[ >]*(```+|~~~+)([^\n]*)\n(.*?)^[ >]*\3$",
+    re.DOTALL | re.MULTILINE,
 )
 
 
@@ -15,11 +17,12 @@ class Block(NamedTuple):
     language: str
     code: str
     runner: str  # the test file that runs it, if it needs more than the docs' own test gives
+    excuse: str  # why no test can run it
 
 
 def blocks(page):
     found = _FENCED.findall(page.read_text("utf-8"))
-    return [Block(language, code, runner) for runner, _, language, code in found]
+    return [Block(language, code, runner, excuse) for runner, excuse, _, language, code in found]
 
 
 def run_by(test_file):

@@ -19,7 +19,8 @@ def linked_files(page):
 @each_page
 def test_the_code_blocks_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(x.code for x in blocks(page) if x.language == "python" and not x.runner), {})
+    plain = [x for x in blocks(page) if x.language == "python" and not (x.runner or x.excuse)]
+    exec("\n".join(x.code for x in plain), {})
 
 
 def is_python(text):
@@ -31,7 +32,7 @@ def is_python(text):
 
 @each_page
 def test_no_python_escapes_being_run(page):
-    for language, code, runner in blocks(page):
+    for language, code, runner, _ in blocks(page):
         assert language in ("python", "sh", "text", "yaml"), code
         assert language == "python" or not is_python(code), code
         assert not runner or "run_by(__file__)" in (ROOT / runner).read_text("utf-8")
