@@ -47,7 +47,7 @@ def compile_loss(like, disable_rules=()):
 
 
 def train(loss_and_gradient, params, updates=600, rate=0.2, seed=0):
-    """The loss before each step of descent with momentum, on white noise. Guessing zero scores 1."""
+    """The losses of gradient descent with momentum, on white noise. Guessing zero scores 1."""
     rng, velocity, losses = np.random.default_rng(seed), dict.fromkeys(params, 0), []
     for _ in range(updates):
         loss, gradient = loss_and_gradient(params, rng.normal(size=(STEPS, BATCH, FEATURES)))

@@ -118,3 +118,11 @@ def test_images_of_large_whole_numbers_are_convolved_exactly(mode):
     )
     with pytest.raises(pg.ShapeError, match="equally many axes"):
         pg.convolve(image, kernel[0], mode)
+
+
+def test_a_kernel_may_overhang_an_image_unless_the_mode_is_valid():
+    image, kernel = np.arange(10.0).reshape(2, 5), np.arange(8.0).reshape(4, 2)
+    found = pg.convolve(image, kernel, "same").eval()
+    np.testing.assert_array_equal(found, signal.convolve(image, kernel, "same", "direct"))
+    with pytest.raises(ValueError, match="must fit inside"):
+        pg.convolve(image, kernel, "valid").eval()

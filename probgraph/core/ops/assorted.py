@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -96,32 +97,36 @@ def polyval(p: Any, x: ArrayLike) -> Node:
 def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Node:
     """y[n] = sum of a[n - k] v[k], for two vectors, two images, or two arrays of any equal rank.
 
-    The mode is "full", "same" or "valid", and applies to each axis as NumPy's does to a vector.
-    For batches, channels and strides, see `nn.convolve`.
+    The mode is "full", "same" or "valid". "same" keeps the longer of two vectors' lengths, as in
+    NumPy, and otherwise the shape of `a`, as in SciPy. For batches and strides, see `nn.convolve`.
     """
     a, v = promote(a, v)
     if a.ndim != v.ndim or not a.ndim:
         raise ShapeError(f"convolve takes arrays with equally many axes, not {a} and {v}.")
-    kept = [_convolution_span(n, m, mode) for n, m in zip(a.shape, v.shape)]
+    lengths = list(zip(a.shape, v.shape))
     a = require(a, minimum(a.size, v.size) > 0, "convolve needs arrays that are not empty")
+    if a.ndim == 1:
+        lengths = [(maximum(n, m), minimum(n, m)) for n, m in lengths]
+    if mode == "valid":
+        for gap, other in itertools.combinations([n - m for n, m in lengths], 2):
+            a = require(a, gap * other >= 0, 'For "valid", one array must fit inside the other')
+    kept = [_convolution_span(n, m, mode) for n, m in lengths]
     # Whole numbers are convolved as floats, and float32 would round those above 2^24.
     working = a.dtype if a.type.is_inexact else "float64"
     whole = core.nn.convolve(*(astype(x, working)[None, None] for x in (a, v)), "full")
     return astype(whole[0, 0, *kept], a.dtype)
 
 
-def _convolution_span(n: ArrayLike, m: ArrayLike, mode: str) -> slice:
+def _convolution_span(n: Any, m: Any, mode: str) -> slice:
     """The part of a full convolution that the mode keeps, along an axis with these two lengths."""
-    shorter, longer = minimum(n, m), maximum(n, m)
     spans = {
-        "full": (0, shorter + longer - 1),
-        "same": ((shorter - 1) // 2, longer),
-        "valid": (shorter - 1, longer - shorter + 1),
+        "full": slice(None),
+        "same": slice((m - 1) // 2, (m - 1) // 2 + n),
+        "valid": slice(minimum(n, m) - 1, maximum(n, m)),
     }
     if mode not in spans:
         raise ValueError(f"mode must be one of {tuple(spans)}, not {mode!r}.")
-    start, count = spans[mode]
-    return slice(start, start + count)
+    return spans[mode]
 
 
 def cov(m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, *, ddof: int = 1) -> Node:
