@@ -15,15 +15,17 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.solvers.states import require_count
 from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference import results
+from probgraph.inference import memory, results
 from probgraph.ppl import Model, checks, restricted
-from probgraph.ppl.ledger import variables_of
+from probgraph.ppl.ledger import outcomes, variables_of
 from probgraph.ppl.setting import Setting
 from probgraph.ppl.simulation import Simulation
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Variable
 
 Names = str | Sequence[str]
 Choose = Callable[[Simulation], list[str]]
+
+_COPIES = 2  # the compiled loop's result, and the arrays that are returned
 
 
 def sample_prior(
@@ -72,7 +74,7 @@ def sample_predictive(
     Args:
         model: The model that was fitted. Neither it nor `idata` is changed.
         idata: A result with a `posterior` group.
-        data: New values for some of the model's data, by name.
+        data: New values for some of the model's data, by name. An index takes labels.
         coords: New labels along some dimensions, which are matched with the old ones.
         redraw: Latents to draw afresh from their priors, as are those that depend on them.
         seed: Fixes every draw. The result records the one used.
@@ -84,7 +86,7 @@ def sample_predictive(
         `drawn` name the variables that were treated in each way.
     """
     _require_model(model)
-    observed = {x.name for x in variables_of(model, Observed)}
+    observed = {x.name for x in outcomes(model)}
 
     def default(simulation: Simulation) -> list[str]:
         is_new = data or coords or redraw
@@ -133,6 +135,7 @@ def _simulate(
                 f"The posterior has no {absent[0]!r}, which the prediction needs. Sample this "
                 "model, and keep every latent in var_names."
             )
+        _require_memory(count, dict(zip(names, outputs)))
         made.append((simulation, names))
         return None, outputs
 
@@ -144,6 +147,16 @@ def _simulate(
     columns = pg.function(list(inputs.values()), stacked)(*given)
     simulation, names = made[-1]
     return {name: x.reshape(size + x.shape[1:]) for name, x in zip(names, columns)}, simulation
+
+
+def _require_memory(count: int, kept: Mapping[str, Node]) -> None:
+    largest = max(kept, key=lambda name: kept[name].size)
+    memory.require(
+        _COPIES * count * sum(x.size * x.dtype.itemsize for x in kept.values()),
+        f"{count:,} draws",
+        f"The largest part of a draw is {largest!r}, of size {kept[largest].size:,}. Take fewer "
+        "draws, or keep less of each with var_names.",
+    )
 
 
 def _chooser(var_names: Names | None, default: Choose) -> Choose:
@@ -194,7 +207,7 @@ def _to_arviz(
     is_as_fitted = not setting.given and not setting.labelled
     observed = {
         x.name: setting.given.get(x.name, x.value).copy()
-        for x in variables_of(model, Observed)
+        for x in outcomes(model)
         if is_as_fitted or x.name in setting.given
     }
     known = {name: x.copy() for name, x in setting.data.items()}

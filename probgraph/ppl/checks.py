@@ -33,18 +33,29 @@ def about(label: str) -> Iterator[None]:
 
 
 def as_numbers(value: Any) -> np.ndarray:
-    """A read-only copy of the user's data. Masked entries and pandas' NA become NaN."""
+    """A read-only copy of the user's data. Masked entries, None and pandas' NA become NaN."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         value = np.ma.filled(value.astype(float), np.nan)
     array = np.array(value)
-    if array.dtype == object and hasattr(value, "to_numpy"):
-        array = np.array(value.to_numpy(dtype=object, na_value=np.nan).tolist())
-    elif array.dtype == object:
-        array = np.array(array.tolist())
+    if array.dtype == object:
+        import pandas as pd
+
+        array = np.array(np.where(pd.isna(array), np.nan, array).tolist()).reshape(array.shape)
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"The values must be real numbers, but their dtype is {array.dtype}.")
+        raise TypeError(f"The values must be real numbers, but {_instead_of_numbers(value, array)}")
     array.flags.writeable = False
     return array
+
+
+def _instead_of_numbers(value: Any, array: np.ndarray) -> str:
+    if array.dtype.kind in "mM":
+        return "they are times. Count them in some unit, such as days from the first."
+    for column, entries in value.items() if hasattr(value, "columns") else ():
+        if entries.dtype.kind not in "biuf":
+            return f"the column {column!r} has the dtype {entries.dtype}."
+    if array.dtype.kind in "US":
+        return "they are text. Model.index turns labels, such as groups, into positions."
+    return f"their dtype is {array.dtype}."
 
 
 def require_distribution(candidate: object) -> None:
@@ -56,7 +67,9 @@ def require_distribution(candidate: object) -> None:
 
 def refuse_nan(values: np.ndarray, what: str) -> None:
     if values.dtype.kind == "f" and (missing := np.isnan(values)).any():
-        raise ValueError(f"{what} is NaN{_place(missing)}. Fill it in, or give it a latent.")
+        raise ValueError(
+            f"{what} is NaN{place(missing)}. Fill it in, or declare it with Model.impute."
+        )
 
 
 def refuse_nan_arrays(graph: Node) -> None:
@@ -85,7 +98,7 @@ def require_inside(value: np.ndarray, support: Constraint, bind: Bind) -> None:
     if inside is not None and not inside.all():
         culprit = value[tuple(np.argwhere(~inside)[0])] if inside.ndim else value
         raise ValueError(
-            f"The value {culprit}{_place(~inside)} is outside the support: it must be {support}."
+            f"The value {culprit}{place(~inside)} is outside the support: it must be {support}."
         )
 
 
@@ -102,7 +115,8 @@ def _known_part(support: Constraint, bind: Bind) -> Constraint:
     return constraints.Interval(lower, upper, support.strict, support.is_discrete)
 
 
-def _place(wrong: np.ndarray) -> str:
+def place(wrong: np.ndarray) -> str:
+    """Where the first wrong entry is, for a message."""
     if not wrong.ndim:
         return ""
     first, others = np.argwhere(wrong)[0].tolist(), int(wrong.sum()) - 1

@@ -40,7 +40,10 @@ def as_labels(dim: str, labels: Any) -> Any:
 
         result = storable(pd.Index(result))
     if repeated := [label for label, count in Counter(result.tolist()).items() if count > 1]:
-        raise ValueError(f"coords[{dim!r}] has the label {repeated[0]!r} more than once.")
+        raise ValueError(
+            f"coords[{dim!r}] has the label {repeated[0]!r} more than once. "
+            "For a column of groups, pass its distinct labels, or leave it to Model.index."
+        )
     return result
 
 
@@ -65,6 +68,13 @@ def storable(index: Any) -> Any:
         return index.tz_convert(None)
     is_plain = index.dtype.kind in "biufmM" or index.inferred_type == "string"
     return index if is_plain else index.astype(str)
+
+
+def positions(labels: Any, wanted: Any) -> np.ndarray:
+    """Where each wanted label is among `labels`, or -1 if it is not."""
+    import pandas as pd  # it matches dates of different units, as plain equality would not
+
+    return pd.Index(labels).get_indexer(pd.Index(wanted))
 
 
 def as_dims(dims: DimsLike) -> Dims | None:
@@ -113,7 +123,10 @@ def check_fits(batch: tuple[int, ...], event: tuple[int, ...], shape: tuple[int,
     rank = len(shape) - len(event)
     repeats = all(n in (1, m) for n, m in zip(reversed(batch), reversed(shape[:rank])))
     if rank < len(batch) or shape[rank:] != event or not repeats:
-        raise ShapeError(f"The shape {shape} does not fit a distribution of shape {batch + event}.")
+        advice = f" It must end in the event shape, {event}." * (shape[rank:] != event)
+        raise ShapeError(
+            f"The shape {shape} does not fit a distribution of shape {batch + event}.{advice}"
+        )
 
 
 def resizable(dims: Dims) -> list[bool]:

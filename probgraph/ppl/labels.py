@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from probgraph.core.node import Node, toposort
 from probgraph.ppl import checks, dimensions
 from probgraph.ppl.dimensions import Coords
 from probgraph.ppl.variables import Dims
+
+Entries = Callable[[Any], np.ndarray]
 
 _UNNAMED = re.compile(r"(.*_)?dim_\d+")  # as xarray and our results call such an axis
 
@@ -32,9 +34,11 @@ class Labelled(NamedTuple):
     moved: tuple[int, ...] = ()
 
 
-def read(name: str, value: Any, dims: Dims | None, coords: Coords) -> Labelled:
-    """The numbers in `value`. Its own names for its axes stand in for absent `dims`."""
-    array, axes = checks.as_numbers(value), _axes_of(value)
+def read(
+    name: str, value: Any, dims: Dims | None, coords: Coords, entries: Entries = checks.as_numbers
+) -> Labelled:
+    """The `entries` of `value`. Its own names for its axes stand in for absent `dims`."""
+    array, axes = entries(value), _axes_of(value)
     names = list(getattr(value, "dims", ())) if hasattr(value, "indexes") else []
     names = names or [axis.name for axis in axes]
     if dims and len(dims) == len(names) == len(set(names)) and set(dims) == set(names):
@@ -53,7 +57,7 @@ def read(name: str, value: Any, dims: Dims | None, coords: Coords) -> Labelled:
                 continue
             new[dim] = _in_known_order(axis.labels, {**coords, **new})
         if (order := _order(axis, dim, new[dim] if dim in new else coords[dim])) is not None:
-            array = checks.as_numbers(array.take(order, place))
+            array = entries(array.take(order, place))
             moved.append(place)
     return Labelled(array, dims, new, tuple(moved))
 
@@ -67,7 +71,7 @@ def warn_of_plain_arrays(name: str, value: Labelled, parameters: list[Node]) -> 
             f"The values of {name!r} were put in the order of the model's labels. Its distribution "
             "reads a plain array, which is taken to be in that order already. If it is not, "
             "declare it with Model.data, so that it is matched by label too.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -83,7 +87,7 @@ def warn_of_plain_values(
             f"The data {found[0].name!r} were put in the order of the model's labels. The values "
             f"of {name!r} have no labels, and are taken to be in that order already. Give them "
             "labels, so that they are matched too.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -20,7 +20,7 @@ from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.core.specialise import require_static
 from probgraph.core.types import FLOAT
 from probgraph.ppl import checks
-from probgraph.ppl.variables import Latent, Observed, Variable
+from probgraph.ppl.variables import Data, Imputed, Latent, Observed, Variable
 
 V = TypeVar("V", bound=Variable)
 L = TypeVar("L", bound="Ledger")
@@ -41,6 +41,16 @@ class Ledger:
 def variables_of(model: Ledger, *kinds: type[V]) -> list[V]:
     """The records of the variables of the given kinds, in the order of declaration."""
     return [x for x in model._variables.values() if isinstance(x, kinds)]
+
+
+def outcomes(model: Ledger) -> list[Observed]:
+    """The observed variables that the model predicts, which leaves out imputed predictors."""
+    return [x for x in variables_of(model, Observed) if not isinstance(x, Imputed)]
+
+
+def predictors(model: Ledger) -> list[Data | Imputed]:
+    """The arrays that a prediction takes as given, and a result stores as constant data."""
+    return [x for x in model._variables.values() if isinstance(x, Data | Imputed)]
 
 
 def simulation_forms(model: Ledger) -> dict[Node, Node]:

@@ -67,6 +67,18 @@ def scored_labels(observed: Observed, coords: Mapping[str, Any]) -> Any:
     return places if dim is None else coords[dim][places]
 
 
+def require_imputable(distribution: Distribution, value: np.ndarray) -> None:
+    """Refuse a predictor whose gaps could not be continuous latents that start among its values."""
+    if distribution.support.is_discrete or not is_box(distribution.support):
+        raise ValueError(
+            f"Only a continuous value with plain bounds can be imputed, and it is "
+            f"{distribution.support}. "
+            "Declare a latent for the gaps, and put it in with x.at[gaps].set(latent)."
+        )
+    if value.size and np.isnan(value).all():
+        raise ValueError("All of its values are missing. Declare it with Model.latent.")
+
+
 def as_latent(
     name: str, distribution: Distribution, node: Node, value: np.ndarray
 ) -> tuple[Latent, Node]:
@@ -99,8 +111,8 @@ def refuse_as_predictors(observed: Sequence[Observed], graph: Node) -> None:
     aware = {x: placeholder(x.type) for node in holed for x in without_gaps(node)}
     if used := [holed[x] for x in reads(substitute([graph], aware)) if x in holed]:
         raise ValueError(
-            f"It depends on {used[0].label}, which has gaps, and a predictor cannot. Declare a "
-            "latent for the gaps, put it in with x.at[gaps].set(latent), and use that."
+            f"It depends on {used[0].label}, which has gaps, and a predictor cannot. "
+            "Declare it with Model.impute, which makes its gaps latent."
         )
 
 

@@ -21,7 +21,7 @@ from probgraph.distributions.atoms import has_atoms
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.distribution import log_prob_inside
 from probgraph.distributions.holders import nodes_of
-from probgraph.ppl import checks, dimensions, labels, missing
+from probgraph.ppl import checks, dimensions, groups, labels, missing
 from probgraph.ppl.dimensions import DimsLike
 from probgraph.ppl.ledger import Ledger, as_data, bind, checked_values, variables_of
 from probgraph.ppl.variables import (
@@ -29,6 +29,8 @@ from probgraph.ppl.variables import (
     Deterministic,
     Dims,
     Factor,
+    Imputed,
+    Index,
     Latent,
     Observed,
     Term,
@@ -76,13 +78,32 @@ class Model(Ledger):
         a dimension that has some already.
         """
         with self._declaring("data", name):
-            array, axes, _, moved = self._labelled(name, value, dims)
-            checks.refuse_nan(array, "The value")
-            axes = self._axes(axes, array.shape)
-            node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
-            if moved:
-                self._moved[node] = {array.shape[axis] for axis in moved}
+            found = self._labelled(name, value, dims)
+            checks.refuse_nan(array := found.array, "The value")
+            node, axes = self._leaf_for(name, found)
             return self._add(Data(name, node, array.shape, axes, array), as_data(array))
+
+    def index(self, name: str, value: Any, *, into: str, dims: DimsLike = None) -> Node:
+        """Labels, such as each row's group, as data that hold their positions along a dimension.
+
+        A prediction takes its new value as labels too.
+
+        Args:
+            name: Its name in results, which store the positions.
+            value: The labels, with none missing.
+            into: The dimension that they are labels of. If the model lacks it, it gets the
+                categories of a categorical `value`, and otherwise the distinct labels, sorted.
+            dims: The names of the axes of `value` itself, as in `data`.
+        """
+        with self._declaring("index", name):
+            dimensions.check_name(into, "dimension")
+            if into not in self._coords:
+                self._coords[into] = groups.levels(into, value)
+            found = self._labelled(name, value, dims, groups.as_members)
+            advice = "Add it in Model(coords=...), or drop its rows."
+            array = groups.located(found.array, into, self._coords[into], advice)
+            node, axes = self._leaf_for(name, found._replace(array=array))
+            return self._add(Index(name, node, array.shape, axes, array, into), as_data(array))
 
     def latent(
         self,
@@ -135,29 +156,27 @@ class Model(Ledger):
         ones become the latent `{name}_missing`. Labels are treated as in `data`.
         """
         with self._declaring("observed", name):
-            value = self._known(value) if isinstance(value, Node) else value
-            array, axes, *_ = labelled = self._labelled(name, value, dims)
-            dimensions.check_fits(*self._shapes_of(distribution), array.shape)
-            axes = self._axes(axes, array.shape)
-            labels.warn_of_plain_arrays(name, labelled, nodes_of(distribution))
-            labels.warn_of_plain_values(name, value, nodes_of(distribution), self._moved)
-            checks.require_inside(array, distribution.support, functools.partial(bind, self))
-            node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
-            if missing.can_sum_out(distribution, np.isnan(array)):
-                log_prob, scored = missing.summed_out(distribution, node, array)
-                observed = Observed(
-                    name, node, array.shape, axes, log_prob, distribution, array, scored
-                )
-                return self._add(observed, as_data(array))
-            gaps, whole = missing.as_latent(f"{name}_missing", distribution, node, array)
-            self._require_free(gaps.name)
-            log_prob = distribution.log_prob(whole)
+            node, axes, array = self._to_score(name, distribution, value, dims, checks.as_numbers)
+            if not missing.can_sum_out(distribution, np.isnan(array)):
+                return self._add_whole(Observed, name, distribution, node, axes, array)
+            log_prob, scored = missing.summed_out(distribution, node, array)
             observed = Observed(
-                name, whole, array.shape, axes, log_prob, distribution, array, gaps=gaps
+                name, node, array.shape, axes, log_prob, distribution, array, scored
             )
-            self._bindings[node] = as_data(array)
-            self._add(gaps, placeholder(gaps.node.type, gaps.name))
-            return self._add(observed)
+            return self._add(observed, as_data(array))
+
+    def impute(
+        self, name: str, distribution: Distribution, value: ArrayLike, *, dims: DimsLike = None
+    ) -> Node:
+        """A continuous predictor with gaps, which become the latent `{name}_missing`.
+
+        The node is the predictor with its gaps filled. All of it is scored under `distribution`,
+        as in `observe`, but a prediction keeps its values, or takes new ones, as for `data`.
+        """
+        with self._declaring("imputed", name):
+            node, axes, array = self._to_score(name, distribution, value, dims, _as_floats)
+            missing.require_imputable(distribution, array)
+            return self._add_whole(Imputed, name, distribution, node, axes, array)
 
     def deterministic(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
         """A function of other variables, which is recorded with each draw."""
@@ -225,10 +244,58 @@ class Model(Ledger):
                     table.popitem()
             raise
 
-    def _labelled(self, name: str, value: ArrayLike, dims: DimsLike) -> labels.Labelled:
-        found = labels.read(name, value, dimensions.as_dims(dims), self._coords)
+    def _labelled(
+        self, name: str, value: Any, dims: DimsLike, entries: labels.Entries = checks.as_numbers
+    ) -> labels.Labelled:
+        found = labels.read(name, value, dimensions.as_dims(dims), self._coords, entries)
         self._coords |= found.coords
         return found
+
+    def _leaf_for(self, name: str, found: labels.Labelled) -> tuple[Node, Dims]:
+        """The leaf that stands for a known array, and the names of its axes."""
+        array, axes = found.array, self._axes(found.dims, found.array.shape)
+        node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
+        if found.moved:
+            self._moved[node] = {array.shape[axis] for axis in found.moved}
+        return node, axes
+
+    def _to_score(
+        self,
+        name: str,
+        distribution: Distribution,
+        value: ArrayLike,
+        dims: DimsLike,
+        entries: labels.Entries,
+    ) -> tuple[Node, Dims, np.ndarray]:
+        """Check data against their distribution, and give their leaf, axes and values."""
+        value = self._known(value) if isinstance(value, Node) else value
+        found = self._labelled(name, value, dims, entries)
+        dimensions.check_fits(*self._shapes_of(distribution), found.array.shape)
+        node, axes = self._leaf_for(name, found)
+        labels.warn_of_plain_arrays(name, found, nodes_of(distribution))
+        labels.warn_of_plain_values(name, value, nodes_of(distribution), self._moved)
+        checks.require_inside(found.array, distribution.support, functools.partial(bind, self))
+        return node, axes, found.array
+
+    def _add_whole(
+        self,
+        kind: type[Observed],
+        name: str,
+        distribution: Distribution,
+        node: Node,
+        axes: Dims,
+        array: np.ndarray,
+    ) -> Node:
+        """Add data that are scored in full, with a latent in any gaps."""
+        self._bindings[node], gaps = as_data(array), None
+        if np.isnan(array).any():
+            gaps, node = missing.as_latent(f"{name}_missing", distribution, node, array)
+            self._require_free(gaps.name)
+            self._add(gaps, placeholder(gaps.node.type, gaps.name))
+        log_prob = distribution.log_prob(node)
+        return self._add(
+            kind(name, node, array.shape, axes, log_prob, distribution, array, gaps=gaps)
+        )
 
     def _add(self, variable: Variable, binding: Node | None = None) -> Node:
         own = {} if binding is None else {variable.node: binding}
@@ -274,6 +341,11 @@ class Model(Ledger):
         axes = (None,) * len(shape) if named is None else named
         dimensions.check_dims(axes, shape, self._coords)
         return axes
+
+
+def _as_floats(value: Any) -> np.ndarray:
+    array = checks.as_numbers(value)
+    return array if array.dtype.kind == "f" else checks.as_numbers(array.astype(FLOAT))
 
 
 def _open_input(name: str, dtype: np.dtype, shape: tuple[int, ...], varies: Sequence[bool]) -> Node:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.indexing import Index, fill
+from probgraph.core.ops import indexing
 from probgraph.core.specialise import size_variables
 from probgraph.core.types import ShapeError
 from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.holders import nodes_of
-from probgraph.ppl import checks, dimensions, labels
-from probgraph.ppl.ledger import bind, variables_of
+from probgraph.ppl import checks, dimensions, groups, labels
+from probgraph.ppl.ledger import bind, predictors, variables_of
 from probgraph.ppl.model import Model
-from probgraph.ppl.variables import Data, Latent, Observed, Term, Variable
+from probgraph.ppl.variables import Data, Imputed, Index, Latent, Observed, Term, Variable
 
 
 class Setting:
@@ -26,8 +27,8 @@ class Setting:
     Attributes:
         coords: The labels along each dimension whose length is settled so far.
         labelled: The dimensions that were given new labels. Along others, entries go by position.
-        given: The new arrays, by name.
-        data: Every array of data, new or not, by name.
+        given: The new arrays, by name. Those of an index hold labels.
+        data: Every array of data and every imputed predictor, new or not, by name.
         changed: The data that do not merely extend, cut or reorder what was fitted.
         redrawn: The names of the latents that are not to keep their fitted values.
     """
@@ -58,11 +59,10 @@ class Setting:
             )
         values = {name: self._labelled(arrays[name], x) for name, x in (data or {}).items()}
         self.given = {name: self._checked(arrays[name], x) for name, x in values.items()}
-        self.data = {x.name: self._value_of(x) for x in variables_of(model, Data)}
+        known = predictors(model)
+        self.data = {x.name: self._value_of(x) for x in known}
         counts = self._counts()
-        self.changed = [
-            x for x in variables_of(model, Data) if x.node not in counts and not self._agrees(x)
-        ]
+        self.changed = [x for x in known if x.node not in counts and not self._agrees(x)]
 
     def settle(self, variable: Variable, shape: tuple[int, ...]) -> None:
         """Fix the lengths of the variable's dimensions, or check them against those fixed."""
@@ -83,15 +83,15 @@ class Setting:
         found = []
         for dim, old, new in zip(variable.dims, variable.shape, shape):
             if dim is not None and dim in self.labelled:
-                found.append(_positions(self.model.coords[dim], self.coords[dim]))
+                found.append(dimensions.positions(self.model.coords[dim], self.coords[dim]))
             else:
                 found.append(np.where(np.arange(new) < old, np.arange(new), -1))
         return found
 
     def refuse_old_positions(self, variable: Variable) -> None:
-        """Refuse an unchanged array of positions along a dimension whose labels have moved."""
+        """Refuse a lookup along moved labels, if only one of array and positions follows them."""
         variables = variables_of(self.model, Data, Latent, Observed)
-        renewed = {x.node for x in variables if x.name in self.given or not isinstance(x, Data)}
+        renewed = {x.node for x in variables if x.name in self.given or type(x) is not Data}
         graphs = (
             nodes_of(variable.distribution)
             if isinstance(variable, Latent | Observed)
@@ -99,44 +99,63 @@ class Setting:
         )
         for dim in filter(self._has_moved, sorted(self.labelled)):
             along = {x.node for x in variables if dim in x.dims}
-            for node in reads(graphs):
-                if not isinstance(node.op, Index) or along.isdisjoint(reads(node.inputs[:1])):
-                    continue
-                key = fill(node.op.pattern, node.inputs[1:])
-                axes = (x for x in key if x is not None and x is not Ellipsis)
-                if any(
-                    isinstance(x, Node)
-                    and x.ndim
-                    and length == len(self.model.coords[dim])
-                    and renewed.isdisjoint(reads([x]))
-                    for x, length in zip(axes, bind(self.model, node.inputs[:1])[0].shape)
-                ):
+            indices = {x.node for x in variables if isinstance(x, Index) and x.into == dim}
+            for source, positions in self._lookups(graphs, len(self.model.coords[dim])):
+                picks = [x.name for x in reads([positions]) if x in indices]
+                if picks and (along | indices).isdisjoint(reads([source])):
+                    raise ValueError(
+                        f"It looks up {picks[0]!r} in an array that does not have the "
+                        f"dimension {dim!r}, whose labels have moved. Declare that array with "
+                        "dims=, or keep the fitted labels first."
+                    )
+                if along.intersection(reads([source])) and renewed.isdisjoint(reads([positions])):
                     raise ValueError(
                         f"It picks entries of {dim!r} by position, and the labels have moved. "
                         "Pass the new positions in data=, or keep the fitted labels first."
                     )
 
-    def keeps_its_rows(self, data: Data) -> bool:
+    def _lookups(self, graphs: Sequence[Node], length: int) -> Iterator[tuple[Node, Node]]:
+        """The arrays that are read at an array of positions, along an axis of this length."""
+        for node in reads(graphs):
+            if isinstance(node.op, indexing.Index):
+                source, key = node.inputs[0], indexing.fill(node.op.pattern, node.inputs[1:])
+                axes = [x for x in key if x is not None and x is not Ellipsis]
+                if any(isinstance(x, Node) and x.ndim for x in axes):
+                    for x, n in zip(axes, bind(self.model, [source])[0].shape):
+                        if isinstance(x, Node) and x.ndim and n == length:
+                            yield source, x
+
+    def keeps_its_rows(self, data: Data | Imputed) -> bool:
         """Whether labels show that its fitted rows stand where they did, whatever they now hold."""
         dim = data.dims[0] if data.dims else None
         return dim is not None and dim in self.labelled and not self._has_moved(dim)
 
+    def has_other_rows(self, predictor: Imputed) -> bool:
+        """Whether its new value is of other cases, whose gaps are not those that were fitted."""
+        return predictor in self.changed or (
+            predictor.name in self.given
+            and not self.keeps_its_rows(predictor)
+            and any(x.shape[:1] == predictor.shape[:1] for x in self.changed)
+        )
+
     def _has_moved(self, dim: str) -> bool:
         """Whether a label that was fitted now stands at another position."""
-        places = _positions(self.model.coords[dim], self.coords[dim])
+        places = dimensions.positions(self.model.coords[dim], self.coords[dim])
         return bool(((places >= 0) & (places != np.arange(len(places)))).any())
 
     def _labelled(self, variable: Data | Observed, value: ArrayLike) -> np.ndarray:
         """A pandas or xarray object's labels serve as `coords`, where the fit had labels too."""
+        entries = groups.as_members if isinstance(variable, Index) else checks.as_numbers
+        read = functools.partial(labels.read, variable.name, value, variable.dims, entries=entries)
         with checks.about(variable.label):
-            found = labels.read(variable.name, value, variable.dims, self.coords)
+            found = read(self.coords)
             fitted = {
                 dim: self.model.coords[dim]
                 for dim, new in found.coords.items()
                 if self._goes_by_position(dim, new, is_column=variable.dims.index(dim) > 0)
             }
             if fitted:
-                found = labels.read(variable.name, value, variable.dims, self.coords | fitted)
+                found = read(self.coords | fitted)
         for dim, new in (found.coords | fitted).items():
             if not labels.are_numbered(self.model.coords[dim]):
                 self.coords[dim] = new
@@ -166,18 +185,33 @@ class Setting:
                     "axis and named ones may change."
                 )
             self.settle(variable, array.shape)
-            if isinstance(variable, Observed):
+            if type(variable) in (Observed, Index):
                 return array
-            checks.refuse_nan(array, "The new value")
+            if not isinstance(variable, Imputed):
+                checks.refuse_nan(array, "The new value")
             if old.dtype.kind == "f":
                 return array.astype(old.dtype)
             # Whole numbers may be used as positions or counts; fractions simply replace them.
             return array.astype(old.dtype) if (array.astype(old.dtype) == array).all() else array
 
-    def _value_of(self, variable: Data) -> np.ndarray:
+    def _value_of(self, variable: Data | Imputed) -> np.ndarray:
         """The new value. Data that were not given follow their labels."""
-        if variable.name in self.given:
-            return self.given[variable.name]
+        array = self.given.get(variable.name)
+        array = self._carried(variable) if array is None else array
+        if not isinstance(variable, Index):
+            return array
+        dim = variable.into
+        advice = f"For a new group, list it with the others in coords={{{dim!r}: [...]}}."
+        with checks.about(variable.label):
+            return groups.located(array, dim, self.coords.get(dim, self.model.coords[dim]), advice)
+
+    def _as_given(self, variable: Data | Imputed) -> np.ndarray:
+        """The fitted value, which for an index is its labels."""
+        if isinstance(variable, Index):
+            return np.asarray(np.asarray(self.model.coords[variable.into])[variable.value])
+        return variable.value
+
+    def _carried(self, variable: Data | Imputed) -> np.ndarray:
         lengths = zip(variable.dims, variable.shape)
         shape = tuple(len(self.coords[dim]) if dim in self.coords else n for dim, n in lengths)
         places = self.places(variable, shape)
@@ -187,10 +221,10 @@ class Setting:
         )
         if is_cut or gaps_among(places).any():
             raise ValueError(
-                f"Data {variable.name!r} has the dimensions {variable.dims}, which have new "
-                "entries, so it needs a new value in data=."
+                f"{type(variable).__name__} {variable.name!r} has the dimensions {variable.dims}, "
+                "which have new entries, so it needs a new value in data=."
             )
-        return gathered(variable.value, places)
+        return gathered(self._as_given(variable), places)
 
     def _counts(self) -> set[Node]:
         """The scalars that set a length. A longer horizon leaves the earlier steps as they were."""
@@ -201,10 +235,14 @@ class Setting:
         sizes = size_variables([*graphs, *map(pg.zeros, lengths)])
         return {x for x in sizes if not x.ndim}
 
-    def _agrees(self, variable: Data) -> bool:
-        new = self.data[variable.name]
+    def _agrees(self, variable: Data | Imputed) -> bool:
+        old, new = variable.value, self.data[variable.name]
+        if isinstance(variable, Index) and variable.into in self.labelled:
+            dim = variable.into
+            old = dimensions.positions(self.coords[dim], self.model.coords[dim])[old]
         places = self.places(variable, new.shape)
-        return bool((gaps_among(places) | (gathered(variable.value, places) == new)).all())
+        old = gathered(old, places)
+        return bool((gaps_among(places) | (old == new) | (np.isnan(old) & np.isnan(new))).all())
 
 
 def gathered(old: Any, places: Sequence[np.ndarray]) -> Any:
@@ -223,9 +261,3 @@ def gaps_among(places: Sequence[np.ndarray]) -> np.ndarray:
     for positions in np.ix_(*places):
         gaps |= positions < 0
     return gaps
-
-
-def _positions(old: Any, new: Any) -> np.ndarray:
-    import pandas as pd  # it matches dates of different units, as plain equality would not
-
-    return pd.Index(old).get_indexer(pd.Index(new))

@@ -19,7 +19,7 @@ from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.ppl import checks, dimensions, missing, restricted
 from probgraph.ppl.ledger import bind, simulation_forms, variables_of
 from probgraph.ppl.setting import Setting, gaps_among, gathered
-from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Variable
+from probgraph.ppl.variables import Data, Deterministic, Imputed, Latent, Observed, Variable
 
 
 class Simulation:
@@ -32,7 +32,7 @@ class Simulation:
 
     Attributes:
         values: The node of each variable, by name.
-        reused: The latents that keep their posterior values.
+        reused: The latents and imputed predictors of which nothing is drawn.
         extended: The variables whose new entries are drawn given the old ones.
         drawn: The variables that are drawn afresh.
     """
@@ -56,6 +56,9 @@ class Simulation:
                     self.values[x.name] = self._value_of(x)
                 if not isinstance(x, Deterministic):
                     self._new[x.node] = self.values[x.name]
+                if isinstance(x, Observed) and x.gaps is not None:
+                    # Its length is read from the data, into which the gaps were put.
+                    self._new[x.node.inputs[0]] = self.values[x.name]
 
     def _value_of(self, x: Variable) -> Node:
         if not isinstance(x, Latent | Observed):
@@ -67,6 +70,8 @@ class Simulation:
         shape = self._shape_of(x, distribution)
         if isinstance(x, Latent):
             return self._latent(x, distribution, shape)
+        if isinstance(x, Imputed) and self._fitted is not None:
+            return self._imputed(x, distribution, self._fitted)
         return self._observed(x, distribution, shape)
 
     def _latent(self, x: Latent, prior: Distribution, shape: tuple[int, ...]) -> Node:
@@ -83,6 +88,18 @@ class Simulation:
             raise NotImplementedError(f"It must be {support}, so it cannot take new entries.")
         old = pg.asarray(gathered(self._fitted[x.name], places))
         return pg.astype(missing.filled(prior, self._rng, old, gaps), x.node.dtype)
+
+    def _imputed(self, x: Imputed, distribution: Distribution, fitted: Mapping[str, Node]) -> Node:
+        """A predictor's values. Fitted gaps keep their posterior, and others are drawn."""
+        array = self._setting.data[x.name]
+        value, gaps = pg.constant(array), np.isnan(array)
+        if x.gaps and not self._setting.has_other_rows(x) and not self._is_stale(x, array.shape):
+            places = self._setting.places(x, array.shape)
+            whole = pg.constant(x.value).at[np.nonzero(np.isnan(x.value))].set(fitted[x.gaps.name])
+            value = pg.where(gaps, gathered(whole, places), value)
+            gaps &= gaps_among(places)
+        (self.extended if gaps.any() else self.reused).append(x.name)
+        return missing.filled(distribution, self._rng, value, gaps)
 
     def _observed(self, x: Observed, distribution: Distribution, shape: tuple[int, ...]) -> Node:
         """A replicate, but for the entries that have no datum, which are drawn given the data."""
@@ -132,8 +149,8 @@ class Simulation:
 
     def _shape_of(self, x: Latent | Observed, distribution: Distribution) -> tuple[int, ...]:
         batch, event = map(_static, (distribution.batch_shape, distribution.event_shape))
-        if x.name in self._setting.given:
-            shape = self._setting.given[x.name].shape
+        if (known := (self._setting.given | self._setting.data).get(x.name)) is not None:
+            shape = known.shape
         else:
             before = x.distribution.batch_shape + x.distribution.event_shape
             before = _static(bind(self._model, [pg.asarray(n) for n in before]))

@@ -43,6 +43,13 @@ class Data(Variable):
 
 
 @dataclass(frozen=True, eq=False)
+class Index(Data):
+    """Positions along the dimension `into`, which were given as its labels."""
+
+    into: str
+
+
+@dataclass(frozen=True, eq=False)
 class Deterministic(Variable):
     """A function of other variables, which is recorded with the draws."""
 
@@ -88,3 +95,8 @@ class Observed(Term):
     value: np.ndarray
     scored: np.ndarray | None = None
     gaps: Latent | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Imputed(Observed):
+    """A predictor that is scored too. Its gaps are latent, and a prediction keeps its values."""

@@ -188,3 +188,10 @@ def test_a_latent_can_be_redrawn_on_the_same_data():
     assert (result.attrs["reused"], result.attrs["drawn"]) == (["mu"], ["theta", "y"])
     with pytest.raises(ValueError, match="redraw has 'y', but the latents are"):
         predict(schools(), posterior(**FITTED), redraw="y")
+
+
+def test_a_request_beyond_memory_is_refused_before_it_is_compiled():
+    m = pg.Model()
+    m.latent("wide", dist.Normal(m.latent("mu", dist.Normal())), shape=10**6)
+    with pytest.raises(MemoryError, match=r"100,000,000 draws .* 'wide'.* var_names"):
+        pg.sample_prior(m, 10**8)

@@ -1,0 +1,161 @@
+"""Group labels as positions, and predictors with gaps, from declaration to prediction."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import probgraph as pg
+from probgraph import distributions as dist
+from probgraph.inference.results import to_arviz
+from probgraph.ppl.setting import Setting
+
+NAN = np.nan
+SITES = ["b", "a", "c", "a"]
+EFFECTS = np.array([10.0, 20.0, 30.0])
+
+
+def by_site(sites=SITES, **shape):
+    m = pg.Model()
+    site = m.index("site_of", sites, into="site")
+    effect = m.latent("effect", dist.Normal(100, 1), **(shape or {"dims": "site"}))
+    m.observe("y", dist.Normal(m.deterministic("mean", effect[site]), 1), np.zeros(4))
+    return m
+
+
+def predicted(m, name, posterior, draws=2, **options):
+    arrays = {key: np.broadcast_to(x, (1, draws, *np.shape(x))) for key, x in posterior.items()}
+    idata = to_arviz({"posterior": arrays})
+    found = pg.sample_predictive(m, idata, var_names=name, seed=1, **options)
+    return found["posterior_predictive"][name].to_numpy()[0]
+
+
+DAYS = pd.to_datetime(["2020-01-02", "2020-01-01", "2020-01-03", "2020-01-01"])
+
+
+@pytest.mark.parametrize(
+    "sites",
+    [
+        SITES,
+        np.array(SITES),
+        pd.Series(SITES, dtype="string"),
+        pd.Series(SITES, dtype="category"),
+        pd.Categorical(["y", "z", "x", "z"], categories=["z", "y", "x"]),
+        pd.Series([20, 10, 30, 10], dtype="Int64"),
+        DAYS,
+        DAYS.to_period("D"),
+        pd.Series(DAYS.tz_localize("Asia/Tokyo")),
+        pd.Series(DAYS.date),
+    ],
+    ids=lambda x: str(getattr(x, "dtype", "list")),
+)
+def test_labels_become_positions(sites):
+    m = by_site(sites)
+    expected = stats.norm.logpdf(EFFECTS, 100).sum() + stats.norm.logpdf([20, 10, 30, 10]).sum()
+    assert m.log_density({"effect": EFFECTS}) == pytest.approx(expected)
+    for data in None, {"site_of": sites}:
+        assert Setting(m, data, None).data["site_of"].tolist() == [1, 0, 2, 0]
+
+
+def test_an_index_follows_the_order_of_both_dimensions():
+    m = pg.Model(coords={"site": ["c", "b", "a"], "row": ["p", "q"]})
+    m.index("site_of", pd.Series(["a", "c"], ["q", "p"]), into="site", dims="row")
+    assert Setting(m, None, None).data["site_of"].tolist() == [0, 2]
+
+
+MISTAKES = {
+    "label at index 1 is missing": lambda m: m.index("i", ["a", NAN], into="new"),
+    "label at index 0 is missing": lambda m: m.index("i", pd.Categorical([None, "a"]), into="new"),
+    "label at index 2 is": lambda m: m.index("i", np.ma.masked_equal([1, 2, 9], 9), into="new"),
+    "'z' at index 1 is not among those of 'site'": lambda m: m.index("i", ["a", "z"], into="site"),
+    "they are text. Model.index": lambda m: m.data("i", pd.Series(SITES, dtype="category")),
+    "the column 'g' has": lambda m: m.data("i", pd.DataFrame({"x": [1.0], "g": ["a"]})),
+    "they are times": lambda m: m.data("i", DAYS),
+    "NaN at index 1 .*Model.impute": lambda m: m.data("i", [1, pd.NA, None]),
+    "Only a continuous": lambda m: m.impute("x", dist.Bernoulli(0.5), [1, NAN]),
+    "All of its values are missing": lambda m: m.impute("x", dist.Normal(), [NAN, NAN]),
+    r"must end in the event shape, \(2,\)": lambda m: m.latent(
+        "b", dist.Dirichlet(np.ones(2)), dims="site"
+    ),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_named_and_undone(message):
+    m = pg.Model(coords={"site": ["a", "b", "c"]})
+    with pytest.raises((ValueError, TypeError), match=message):
+        MISTAKES[message](m)
+    assert not list(m)
+    assert list(m.coords) == ["site"]
+
+
+def test_a_prediction_takes_labels_and_draws_a_new_group():
+    new = {"data": {"site_of": ["c", "new", "a"]}, "coords": {"site": ["new", "c", "a"]}}
+    means = predicted(by_site(), "mean", {"effect": EFFECTS}, 400, **new)
+    assert (means[:, [0, 2]] == [30, 10]).all()
+    assert stats.kstest(means[:, 1], stats.norm(100).cdf).pvalue > 1e-3
+
+
+def test_an_index_that_is_not_given_follows_its_labels():
+    moved = {"site": ["c", "new", "b", "a"]}
+    assert not Setting(by_site(), None, moved).changed
+    means = predicted(by_site(), "mean", {"effect": EFFECTS}, coords=moved)
+    assert (means == [20, 10, 30, 10]).all()
+
+
+def test_a_prediction_refuses_labels_that_it_cannot_place():
+    with pytest.raises(ValueError, match=r"Index 'site_of'.*'typo'.*coords="):
+        Setting(by_site(), {"site_of": ["typo"]}, None)
+    with pytest.raises(ValueError, match="'c' at index 2 is not among"):
+        Setting(by_site(), None, {"site": ["a", "b"]})
+    with pytest.raises(ValueError, match="does not have the dimension 'site'"):
+        predicted(by_site(shape=3), "mean", {"effect": EFFECTS}, coords={"site": ["c", "b", "a"]})
+
+
+def with_gaps(x=(1, NAN, 3)):
+    m = pg.Model(coords={"row": ["p", "q", "r"]})
+    x = m.impute("x", dist.Normal(m.latent("mu", dist.Normal()), 2), x, dims="row")
+    m.deterministic("twice", 2 * x + pg.zeros(x.shape), dims="row")
+    m.observe("y", dist.Normal(m["twice"], 1), [2, 5, NAN], dims="row")
+    return m
+
+
+def test_an_imputed_predictor_is_scored_whole():
+    expected = stats.norm.logpdf([0.5, 0, -3]).sum() + stats.norm.logpdf([1, 4, 3], 0.5, 2).sum()
+    assert with_gaps().log_density({"mu": 0.5, "x_missing": 4}) == pytest.approx(expected)
+    assert with_gaps([1, 4, 3]).log_density({"mu": 0.5}) == pytest.approx(expected)
+
+
+FITTED = {"mu": 50.0, "x_missing": [7.0]}
+
+
+def test_a_prediction_keeps_an_imputed_predictor():
+    assert (predicted(with_gaps(), "twice", FITTED) == [2, 14, 6]).all()
+    assert (predicted(with_gaps(), "twice", FITTED, coords={"row": ["q", "p"]}) == [14, 2]).all()
+    assert (predicted(with_gaps(), "twice", FITTED, data={"x": [8, 9]}) == [16, 18]).all()
+
+
+@pytest.mark.parametrize(("x", "kept"), [([1, NAN, 3, NAN], [1, 7, 3]), ([5, NAN], [5])])
+def test_gaps_that_were_not_fitted_are_drawn(x, kept):
+    found = predicted(with_gaps(), "x", FITTED, 400, data={"x": x})
+    assert (found[:, :-1] == kept).all()
+    assert stats.kstest(found[:, -1], stats.norm(50, 2).cdf).pvalue > 1e-3
+
+
+def test_a_gap_in_a_new_case_is_not_taken_for_a_fitted_one():
+    m = pg.Model()
+    x = m.impute("x", dist.Normal(m.latent("mu", dist.Normal()), 2), [NAN, 1])
+    m.observe("y", dist.Normal(x + m.data("age", [30, 40]), 1), [0, 0])
+    assert (predicted(m, "x", FITTED, data={"age": [31, 41]}) == [7, 1]).all()
+    found = predicted(m, "x", FITTED, 400, data={"x": [NAN], "age": [55]})
+    assert stats.kstest(found[:, 0], stats.norm(50, 2).cdf).pvalue > 1e-3
+
+
+@pytest.mark.slow
+def test_a_gap_is_informed_by_the_outcome():
+    m = pg.Model()
+    m.observe("y", dist.Normal(2 * m.impute("x", dist.Normal(1, 1), [0, NAN]), 1), [0, 7])
+    gap = pg.sample(m, 1000, chains=2, seed=1, progress=False)["posterior"]["x_missing"]
+    # The precision is 1 + 2², and the mean (1 + 2 · 7) / 5.
+    assert float(gap.mean()) == pytest.approx(3, abs=4 * np.sqrt(0.2 / 500))
+    assert float(gap.var()) == pytest.approx(0.2, rel=4 * np.sqrt(2 / 500))
