@@ -17,9 +17,11 @@ from numpy.typing import DTypeLike
 from probgraph import core as pg
 from probgraph.core import graph
 from probgraph.core.loops.enclosing import enclosing_steps
+from probgraph.core.nn import losses
 from probgraph.core.node import ArrayLike, Node, toposort
 from probgraph.core.ops import identity as checks
 from probgraph.core.ops import indexing
+from probgraph.core.ops.arranging import checked_labels
 from probgraph.core.types import shapes_agree
 
 as_tensor, cast, switch = pg.asarray, pg.astype, pg.where
@@ -196,12 +198,48 @@ def _convolution(ndim: int) -> Callable[..., Node]:
     return conv
 
 
+def categorical_crossentropy(coding_dist: ArrayLike, true_dist: ArrayLike) -> Node:
+    """`nn.cross_entropy`, from probabilities. If they are a softmax, it is just as stable."""
+    return losses.categorical_loss(pg.log(coding_dist), pg.asarray(true_dist))
+
+
+def binary_crossentropy(output: ArrayLike, target: ArrayLike) -> Node:
+    """`nn.binary_cross_entropy`, from probabilities. If they are a sigmoid, it is as stable."""
+    p = pg.asarray(output)
+    return losses.binary_loss(pg.log(p), pg.log1p(-p), pg.asarray(target))
+
+
+def h_softmax(
+    x: ArrayLike,
+    batch_size: ArrayLike,
+    n_outputs: ArrayLike,
+    n_classes: ArrayLike,
+    n_outputs_per_class: ArrayLike,
+    W1: ArrayLike,
+    b1: ArrayLike,
+    W2: ArrayLike,
+    b2: ArrayLike,
+    target: ArrayLike = None,
+) -> Node:
+    """`nn.hierarchical_softmax`, for the first `n_outputs` outputs. Spare ones keep their mass."""
+    room = n_classes * n_outputs_per_class
+    x = specify_shape(x, (batch_size, None))
+    x = checks.require(x, n_outputs <= room, "{} outputs do not fit in {}", n_outputs, room)
+    layers = W1, b1, specify_shape(W2, (n_classes, None, n_outputs_per_class)), b2
+    if target is None:
+        return pg.nn.hierarchical_softmax(x, *layers)[:, :n_outputs]
+    return pg.nn.hierarchical_softmax(x, *layers, checked_labels(target, n_outputs))
+
+
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
 nnet = SimpleNamespace(
     **{name: getattr(pg.nn, name) for name in pg.nn.__all__},
     conv1d=conv1d,
     conv2d=conv2d,
     conv3d=conv3d,
+    binary_crossentropy=binary_crossentropy,
+    categorical_crossentropy=categorical_crossentropy,
+    h_softmax=h_softmax,
 )
 
 

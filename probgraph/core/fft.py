@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.core.choices import check_choice
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.arranging import along, pad, roll
@@ -69,8 +70,7 @@ def _resized(x: Node, length: Any) -> Node:
 
 
 def _transform(kind: str, a: ArrayLike, n: Any, axis: int, norm: str | None) -> Node:
-    if norm not in _POWERS:
-        raise ValueError(f"norm must be 'backward', 'ortho' or 'forward', not {norm!r}.")
+    check_choice("norm", norm, _POWERS)
     (x,) = promote(moveaxis(a, axis, -1), inexact=True)
     if kind != "rfft":
         x = astype(x, np.result_type(x.dtype, np.complex64))

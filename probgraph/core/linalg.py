@@ -9,6 +9,7 @@ import math
 import operator
 from typing import Any, NamedTuple
 
+from probgraph.core.choices import check_choice
 from probgraph.core.node import ArrayLike, Node, Op
 from probgraph.core.ops import matrices, reductions
 from probgraph.core.ops.arranging import tril, triu
@@ -94,8 +95,7 @@ def solve_triangular(
     unit_diagonal: bool = False,
 ) -> Node:
     """x with a x = b, reading one triangle of `a`. `trans` "T" or "C" transposes it first."""
-    if trans not in (0, 1, 2, "N", "T", "C"):
-        raise ValueError(f"trans must be 'N', 'T' or 'C', not {trans!r}.")
+    check_choice("trans", trans, ("N", "T", "C", 0, 1, 2))
     op = matrices.SolveTriangular(bool(lower), trans not in (0, "N"), bool(unit_diagonal))
     return solve_with(op, conj(a) if trans in (2, "C") else a, b)
 
@@ -148,8 +148,7 @@ def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:
 
     Only the lower ("L") or upper ("U") triangle is read.
     """
-    if UPLO not in ("L", "U"):
-        raise ValueError(f"UPLO must be 'L' or 'U', not {UPLO!r}.")
+    check_choice("UPLO", UPLO, ("L", "U"))
     a = _matrix(a, "eigh")
     doubled = tril(a) + tril(a, -1) if UPLO == "L" else triu(a) + triu(a, 1)
     return EighResult(*results(matrices.Eigh()(doubled)))
@@ -162,8 +161,7 @@ def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Node:
 
 def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     """Q and R, "reduced" or "complete"; or R alone, for the mode "r"."""
-    if mode not in ("reduced", "complete", "r"):
-        raise ValueError(f"mode must be 'reduced', 'complete' or 'r', not {mode!r}.")
+    check_choice("mode", mode, ("reduced", "complete", "r"))
     found = QRResult(*results(matrices.Qr(mode == "complete")(_matrix(a, "qr"))))
     return found.R if mode == "r" else found
 

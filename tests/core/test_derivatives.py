@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import probgraph as pg
+from probgraph.compat import nnet
 
 x, z, a = pg.vector("x"), pg.vector("z"), pg.scalar("a")
 X = np.array([0.3, -1.2, 2.0])
@@ -126,24 +127,27 @@ def test_cross_entropies_are_stable():
     losses = [
         pg.nn.cross_entropy(x, 0),
         pg.nn.cross_entropy(x, [0.5, 0.5, 0]),
-        pg.nn.categorical_crossentropy(pg.nn.softmax(x), 0),
-        pg.nn.binary_crossentropy(pg.sigmoid(x[1]), 0),
-        pg.nn.binary_crossentropy(x[1], 0.5, from_logits=True),
+        nnet.categorical_crossentropy(pg.nn.softmax(x), 0),
+        nnet.binary_crossentropy(pg.sigmoid(x[1]), 0),
+        pg.nn.binary_cross_entropy(x[1], 0.5),
     ]
     values, gradient = pg.function([x], [losses, pg.grad(losses[1], x)])(logits)
     assert (values, gradient.tolist()) == ([2000, 1000, 2000, 2000, 1000], [-0.5, 0.5, 0])
     with pytest.raises(ValueError, match="label is outside"):
         pg.nn.cross_entropy(x, -1).eval({x: X})
+    with pytest.raises(ValueError, match="over 1 classes is scored against 3"):
+        pg.nn.cross_entropy(x, [2]).eval({x: X})
 
 
 def test_hierarchical_softmax():
     rng = np.random.default_rng(0)
     data, *weights = (rng.normal(size=s) for s in [(4, 5), (5, 2), (2,), (2, 5, 3), (2, 3)])
     target = np.array([4, 0, 2, 3])
-    every, chosen = (pg.nn.h_softmax(data, 4, 5, 2, 3, *weights, t).eval() for t in (None, target))
+    every, chosen = (pg.nn.hierarchical_softmax(data, *weights, t).eval() for t in (None, target))
     w1, b1, w2, b2 = weights
     top, within = np.exp(data @ w1 + b1), np.exp(np.einsum("bf,cfo->bco", data, w2) + b2)
     expected = (top / top.sum(1, keepdims=True))[..., None] * within / within.sum(2, keepdims=True)
-    assert_allclose(every, expected.reshape(4, 6)[:, :5])
+    assert_allclose(every, expected.reshape(4, 6))
+    assert_allclose(nnet.h_softmax(data, 4, 5, 2, 3, *weights).eval(), every[:, :5])
     assert_allclose(chosen, every[np.arange(4), target])
-    pg.verify_grad(lambda *w: pg.nn.h_softmax(data, 4, 5, 2, 3, *w, target), weights)
+    pg.verify_grad(lambda *w: nnet.h_softmax(data, 4, 5, 2, 3, *w, target), weights)

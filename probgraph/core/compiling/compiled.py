@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from probgraph.core import graph
+from probgraph.core.choices import check_choice
 from probgraph.core.compiling.callable import DONATION, Function
 from probgraph.core.compiling.layout import checked_axis
 from probgraph.core.devices import Devices
@@ -163,8 +164,7 @@ def _check_shape(old: Node, new: Node, role: str) -> None:
 
 
 def _report_unused(inputs: Sequence[Node], results: Sequence[Node], action: str) -> None:
-    if action not in ("raise", "warn", "ignore"):
-        raise ValueError(f"on_unused_input must be 'raise', 'warn' or 'ignore', not {action!r}.")
+    check_choice("on_unused_input", action, ("raise", "warn", "ignore"))
     used = set(toposort(results)) if action != "ignore" else set(inputs)
     if unused := [x for x in inputs if x not in used]:
         if action == "raise":

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import jax
 
+from probgraph.core.choices import check_choice
 from probgraph.core.gradients.backprop import backprop
 from probgraph.core.gradients.flow import Flow
 from probgraph.core.graph import substitute, transform
@@ -53,8 +54,8 @@ def grad(
         known_grads: Gradients in some nodes, which stand in for what the cost would give them.
         return_disconnected: Whether the gradient in a disconnected input is zeros or None.
     """
-    _check_choice("disconnected_inputs", disconnected_inputs, "raise", "warn", "ignore")
-    _check_choice("return_disconnected", return_disconnected, "zero", "none")
+    check_choice("disconnected_inputs", disconnected_inputs, ("raise", "warn", "ignore"))
+    check_choice("return_disconnected", return_disconnected, ("zero", "none"))
     known = list((known_grads or {}).items())
     if cost is None and not known:
         raise ValueError("grad needs a cost or known_grads.")
@@ -124,11 +125,6 @@ def _check_variable(x: object) -> None:
         raise TypeError(f"A derivative is taken in a variable, not in the constant {x!r}.")
     if not x.type.is_inexact:
         raise TypeError(f"A derivative is taken in a variable of floats, not in {x}.")
-
-
-def _check_choice(argument: str, value: str, *choices: str) -> None:
-    if value not in choices:
-        raise ValueError(f"{argument} must be one of {choices}, not {value!r}.")
 
 
 def _report_disconnected(x: Node, action: str) -> None:

@@ -3,21 +3,16 @@
 from probgraph.core.nn.activations import elu, gelu, log_softmax, relu, silu, softmax
 from probgraph.core.nn.attention import dot_product_attention
 from probgraph.core.nn.convolution import convolve, correlate
-from probgraph.core.nn.losses import (
-    binary_crossentropy,
-    categorical_crossentropy,
-    cross_entropy,
-    h_softmax,
-)
+from probgraph.core.nn.losses import binary_cross_entropy, cross_entropy, hierarchical_softmax
 from probgraph.core.nn.normalisation import batch_norm_test, batch_norm_train, layer_norm
 from probgraph.core.nn.pooling import pool
 from probgraph.core.ops.elementwise import sigmoid
 from probgraph.core.ops.special_functions import softplus
 
 __all__ = [
-    "batch_norm_test", "batch_norm_train", "binary_crossentropy", "categorical_crossentropy",
-    "convolve", "correlate", "cross_entropy", "dot_product_attention", "elu", "gelu", "h_softmax",
-    "layer_norm", "log_softmax", "pool", "relu", "sigmoid", "silu", "softmax", "softplus",
+    "batch_norm_test", "batch_norm_train", "binary_cross_entropy", "convolve", "correlate",
+    "cross_entropy", "dot_product_attention", "elu", "gelu", "hierarchical_softmax", "layer_norm",
+    "log_softmax", "pool", "relu", "sigmoid", "silu", "softmax", "softplus",
 ]  # fmt: skip
 
 

@@ -77,26 +77,26 @@ def per_axis(sizes: Sizes, ndim: int, name: str, least: int = 1) -> tuple[int, .
 
 
 def correlate(
-    input: ArrayLike,
+    x: ArrayLike,
     filters: ArrayLike,
-    border_mode: Any = "valid",
+    padding: Any = "valid",
     stride: Sizes = 1,
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Node:
-    """y[b, f, i] = sum over c and k of input[b, c, stride i + dilation k] filters[f, c, k].
+    """y[b, f, i] = sum over c and k of x[b, c, stride i + dilation k] filters[f, c, k].
 
     Args:
-        input: (batch, channel, *space), with any number of space axes.
+        x: (batch, channel, *space), with any number of space axes.
         filters: (filter, channel, *window).
-        border_mode: The zeros put around the input. "valid" is none; "full" is the window less
+        padding: The zeros put around x. "valid" is none; "full" is the window less
             one; "half" is half the window; "same" keeps the length even for an even window. Or
             give a width, or a width or a (before, after) for each axis.
         stride: The step between outputs.
         dilation: The step between a filter's taps.
         groups: The channels and the filters are split into this many groups, which do not mix.
     """
-    x, w = promote(input, filters, inexact=True)
+    x, w = promote(x, filters, inexact=True)
     if x.ndim != w.ndim or x.ndim < 3:
         raise ShapeError(
             f"The input and the filters need a batch or filter axis, a channel axis, and equally "
@@ -104,20 +104,20 @@ def correlate(
         )
     ndim = x.ndim - 2
     steps = per_axis(stride, ndim, "stride"), per_axis(dilation, ndim, "dilation")
-    return Correlate(_border(border_mode, ndim), *steps, *per_axis(groups, 1, "groups"))(x, w)
+    return Correlate(_border(padding, ndim), *steps, *per_axis(groups, 1, "groups"))(x, w)
 
 
 def convolve(
-    input: ArrayLike,
+    x: ArrayLike,
     filters: ArrayLike,
-    border_mode: Any = "valid",
+    padding: Any = "valid",
     stride: Sizes = 1,
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Node:
     """`correlate`, with the filters flipped."""
     (w,) = promote(filters)
-    return correlate(input, flip(w, range(2, w.ndim)), border_mode, stride, dilation, groups)
+    return correlate(x, flip(w, range(2, w.ndim)), padding, stride, dilation, groups)
 
 
 def _border(mode: Any, ndim: int) -> Border:
@@ -125,6 +125,6 @@ def _border(mode: Any, ndim: int) -> Border:
         return mode
     widths = mode if isinstance(mode, Sequence) else [mode] * ndim
     if isinstance(mode, str) or len(widths) != ndim:
-        raise ValueError(f"border_mode must be one of {_BORDERS} or {ndim} widths, not {mode!r}.")
-    pairs = [per_axis(width, 2, "A border", least=0) for width in widths]
+        raise ValueError(f"padding must be one of {_BORDERS} or {ndim} widths, not {mode!r}.")
+    pairs = [per_axis(width, 2, "A width of padding", least=0) for width in widths]
     return tuple((before, after) for before, after in pairs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from probgraph.core.choices import check_choice
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.elementwise import maximum, sqrt
@@ -13,12 +14,11 @@ from probgraph.core.ops.shapes import expand_dims, reshape
 from probgraph.core.types import Axes, normalise_axes
 
 
-def _batch_axes(x: Node, axes: Axes | str) -> tuple[int, ...]:
-    if not isinstance(axes, str):
-        return normalise_axes(axes, x.ndim)
-    if axes not in ("per-activation", "spatial"):
-        raise ValueError(f"axes must be 'per-activation', 'spatial' or axes, not {axes!r}.")
-    return (0, *range(2, x.ndim)) if axes == "spatial" else (0,)
+def _batch_axes(x: Node, axis: Axes | str) -> tuple[int, ...]:
+    if not isinstance(axis, str):
+        return normalise_axes(axis, x.ndim)
+    check_choice("A named axis", axis, ("per-activation", "spatial"))
+    return (0, *range(2, x.ndim)) if axis == "spatial" else (0,)
 
 
 def _spread(parameter: ArrayLike, x: Node, axes: tuple[int, ...]) -> Node:
@@ -28,10 +28,10 @@ def _spread(parameter: ArrayLike, x: Node, axes: tuple[int, ...]) -> Node:
 
 
 def batch_norm_train(
-    inputs: ArrayLike,
+    x: ArrayLike,
     gamma: ArrayLike,
     beta: ArrayLike,
-    axes: Axes | str = "per-activation",
+    axis: Axes | str = "per-activation",
     epsilon: float = 1e-4,
     running_average_factor: float = 0.1,
     running_mean: ArrayLike = None,
@@ -39,13 +39,13 @@ def batch_norm_train(
 ) -> tuple[Node, ...]:
     """gamma (x - mean) / sqrt(var + epsilon) + beta, by the batch's own moments.
 
-    The method is that of Ioffe and Szegedy (2015), and the arguments are Theano's.
+    The method is that of Ioffe and Szegedy (2015).
 
     Args:
-        inputs: The batch.
-        gamma: The scale. It has the axes that are not normalised, or broadcasts to the inputs.
+        x: The batch.
+        gamma: The scale. It has the axes that are not normalised, or broadcasts to x.
         beta: The shift, likewise.
-        axes: Those to normalise over. "per-activation" is the first, and "spatial" is all but
+        axis: The axes to normalise over. "per-activation" is the first, and "spatial" is all but
             the second.
         epsilon: Keeps the scale finite.
         running_average_factor: The weight of this batch in the running moments.
@@ -58,14 +58,14 @@ def batch_norm_train(
     """
     if (running_mean is None) != (running_var is None):
         raise ValueError("Give both running_mean and running_var, or neither.")
-    x = as_node(inputs)
-    over = _batch_axes(x, axes)
+    x = as_node(x)
+    over = _batch_axes(x, axis)
     keepdims = as_node(gamma).ndim == x.ndim
     mean, var = average(x, over, keepdims=keepdims), variance(x, over, keepdims=keepdims)
     found = batch_norm_test(x, gamma, beta, mean, var, over, epsilon), mean, 1 / sqrt(var + epsilon)
     if running_mean is None:
         return found
-    count = math.prod(x.shape[axis] for axis in over)
+    count = math.prod(x.shape[i] for i in over)
     pairs = (
         (as_node(running_mean), mean),
         (as_node(running_var), var * count / maximum(count - 1, 1)),
@@ -76,17 +76,17 @@ def batch_norm_train(
 
 
 def batch_norm_test(
-    inputs: ArrayLike,
+    x: ArrayLike,
     gamma: ArrayLike,
     beta: ArrayLike,
     mean: ArrayLike,
     var: ArrayLike,
-    axes: Axes | str = "per-activation",
+    axis: Axes | str = "per-activation",
     epsilon: float = 1e-4,
 ) -> Node:
     """The output of `batch_norm_train`, by given moments, as for inference."""
-    x = as_node(inputs)
-    gamma, beta, mean, var = (_spread(p, x, _batch_axes(x, axes)) for p in (gamma, beta, mean, var))
+    x = as_node(x)
+    gamma, beta, mean, var = (_spread(p, x, _batch_axes(x, axis)) for p in (gamma, beta, mean, var))
     return (x - mean) * (gamma / sqrt(var + epsilon)) + beta
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from probgraph.core.choices import check_choice
 from probgraph.core.nn.convolution import Sizes, per_axis
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops import arranging, reductions
@@ -20,45 +21,46 @@ _MODES = ("max", "sum", "average_inc_pad", "average_exc_pad")
 
 
 def pool(
-    input: ArrayLike,
-    ws: Sequence[int],
+    x: ArrayLike,
+    window: Sequence[int],
     ignore_border: bool = True,
     stride: Sizes | None = None,
-    pad: Sizes = 0,
+    padding: Sizes = 0,
     mode: str = "max",
 ) -> Node:
-    """Reduce windows that slide over the last `len(ws)` axes.
+    """Reduce windows that slide over the last `len(window)` axes.
 
     Args:
-        input: An array with at least that many axes.
-        ws: The window's length along each.
+        x: An array with at least that many axes.
+        window: Its length along each.
         ignore_border: Whether to drop the windows that stick out at the end, or to cut them short.
         stride: The step between windows. The default is the window, so that none overlap.
-        pad: Entries added at both ends. They never win a maximum, and are zero in a sum.
+        padding: Entries added at both ends. They never win a maximum, and are zero in a sum.
         mode: "max", "sum", or an average that counts the padding ("average_inc_pad") or does not
             ("average_exc_pad"). Entries that tie for a maximum share its gradient.
     """
-    (x,), ndim = promote(input, inexact=True), len(ws)
-    windows, pads = per_axis(ws, ndim, "ws"), per_axis(pad, ndim, "pad", least=0)
+    if not isinstance(window, Sequence):
+        raise TypeError(f"window needs a length for each axis, such as (2, 2), not {window!r}.")
+    (x,), ndim = promote(x, inexact=True), len(window)
+    windows, pads = per_axis(window, ndim, "window"), per_axis(padding, ndim, "padding", least=0)
     steps = windows if stride is None else per_axis(stride, ndim, "stride")
-    if mode not in _MODES:
-        raise ValueError(f"mode must be one of {_MODES}, not {mode!r}.")
+    check_choice("mode", mode, _MODES)
     if any(p >= w for p, w in zip(pads, windows)) or (any(pads) and not ignore_border):
-        raise ValueError(f"pad={pad} must be less than the window, and needs ignore_border=True.")
+        raise ValueError(f"padding={padding} must be below the window, and needs ignore_border.")
     if x.ndim < ndim:
         raise ShapeError(f"Pooling over {ndim} axes needs as many, but the input is {x}.")
 
     reduce, neutral = (reductions.max, -math.inf) if mode == "max" else (reductions.sum, 0.0)
-    for axis, window, step, margin in zip(range(x.ndim - ndim, x.ndim), windows, steps, pads):
+    for axis, width, step, margin in zip(range(x.ndim - ndim, x.ndim), windows, steps, pads):
         length = x.shape[axis]
-        count = _window_count(length + 2 * margin, window, step, ignore_border)
-        span = maximum(count - 1, 0) * step + window
+        count = _window_count(length + 2 * margin, width, step, ignore_border)
+        span = maximum(count - 1, 0) * step + width
         widths = with_length([(0, 0)] * x.ndim, axis, (margin, maximum(span - length - margin, 0)))
         padded = along(arranging.pad(x, widths, constant_values=neutral), axis, slice(span))
-        x = _reduce_windows(reduce, padded, axis, count, window, step)
+        x = _reduce_windows(reduce, padded, axis, count, width, step)
         if mode.startswith("average"):
             extra, starts = margin * (mode == "average_inc_pad"), arange(count) * step - margin
-            sizes = minimum(starts + window, length + extra) - maximum(starts, -extra)
+            sizes = minimum(starts + width, length + extra) - maximum(starts, -extra)
             x = x / expand_dims(astype(sizes, x.dtype), range(1, x.ndim - axis))
     return x
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from probgraph.core.choices import check_choice
 from probgraph.core.graph import known_value
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node
@@ -129,8 +130,7 @@ def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Node:
 
 def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Node:
     """Extend each axis at both ends. The modes are constant, edge, reflect, symmetric and wrap."""
-    if mode not in _PAD_MODES:
-        raise ValueError(f"mode must be one of {_PAD_MODES}, not {mode!r}.")
+    check_choice("mode", mode, _PAD_MODES)
     a = as_node(array)
     for axis, (widths, values) in enumerate(
         zip(*(_pairs(x, a.ndim) for x in (pad_width, constant_values)))
@@ -190,8 +190,7 @@ def diff(a: ArrayLike, n: int = 1, axis: int = -1) -> Node:
 
 def meshgrid(*xi: ArrayLike, indexing: str = "xy") -> list[Node]:
     """Each vector, repeated across the grid of all of them."""
-    if indexing not in ("xy", "ij"):
-        raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}.")
+    check_choice("indexing", indexing, ("xy", "ij"))
     axes = [1 - i if indexing == "xy" and i < 2 <= len(xi) else i for i in range(len(xi))]
     lines = [expand_dims(ravel(x), range(1, len(xi) - axis)) for x, axis in zip(xi, axes)]
     return broadcast_arrays(*lines)

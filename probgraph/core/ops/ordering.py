@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from probgraph.core.choices import check_choice
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops import reductions
@@ -101,8 +102,7 @@ def top_k(operand: ArrayLike, k: ArrayLike, axis: int = -1) -> tuple[Node, Node]
 
 def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left") -> Node:
     """Where each of `v` would go in the sorted vector `a`."""
-    if side not in ("left", "right"):
-        raise ValueError(f"side must be 'left' or 'right', not {side!r}.")
+    check_choice("side", side, ("left", "right"))
     return Searchsorted(side)(*promote(a, v))
 
 

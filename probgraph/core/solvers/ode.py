@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from probgraph.core.choices import check_choice
 from probgraph.core.graph import known_value
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node
@@ -69,8 +70,7 @@ def odeint(
     Returns:
         The state, with a leading axis of times on each part. The first row is `y0`.
     """
-    if method not in _METHODS:
-        raise ValueError(f"method must be one of {list(_METHODS)}, not {method!r}.")
+    check_choice("method", method, _METHODS)
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, such as (rate,), not {args!r}.")
     states.require_count("substeps", substeps)
