@@ -82,7 +82,7 @@ def trainer_stepper(model, params, tokens):
     trainer = Trainer(loss, params, OPTIMIZER, lambda rng, step: tokens, seed=0)
 
     def run():
-        return trainer.run(trainer.step + 1, progress=False).training.at(trainer.step)["loss"]
+        return trainer.run(trainer.step + 1, progress=False).training["loss"][-1]
 
     return run
 

@@ -35,10 +35,37 @@ def scalar_or_shaped_like(value: ArrayLike, name: str, like: Node, described: st
 
 
 def flags_like(value: ArrayLike, name: str, like: Node, described: str) -> Node:
-    """Booleans of the shape of `like`. Any number but zero is true, and None is all false."""
+    """Booleans of the shape of `like`. None is all false."""
     if value is None:
         return pg.zeros(like.shape, bool)
-    return pg.astype(shaped_like(value, name, like, described), bool)
+    return as_flags(shaped_like(value, name, like, described), name)
+
+
+def as_flags(x: Node, name: str) -> Node:
+    return pg.astype(require_flags(x, **{name: x}), bool)
+
+
+def require_flags(x: Node, /, **flags: ArrayLike) -> Node:
+    """`x`, provided that each of `flags` is None, booleans, or 0 and 1.
+
+    Where no error can be raised a float `x` becomes NaN, which the booleans could not show.
+    """
+    for name, value in flags.items():
+        if value is not None and (value := pg.asarray(value)).dtype != bool:
+            are_flags = pg.all((value == 0) | (value == 1))
+            x = require(x, are_flags, f"{name} must be booleans, or 0 and 1")
+    return x
+
+
+def as_discounts(discount_t: ArrayLike) -> Node:
+    """Booleans are refused, since they may mark either the steps that end or those that go on."""
+    x = pg.asarray(discount_t)
+    if x.dtype == bool:
+        raise TypeError(
+            "discount_t must be numbers, not booleans. With flags that are true at an episode's "
+            "end, give gamma * (1 - done)."
+        )
+    return x
 
 
 def scalar(value: ArrayLike, name: str) -> Node:

@@ -17,6 +17,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.solvers.states import require_count
 from probgraph.inference import results
 from probgraph.models.priors import Priors, replaced
 from probgraph.ppl import Model, checks
@@ -99,7 +100,7 @@ def sparse_interactions(
 
 
 def effects(
-    model: Model, idata: Any, *, probability: float = 0.99, candidates: int = 30, draws: int = 200
+    model: Model, idata: Any, *, level: float = 0.99, candidates: int = 30, draws: int = 200
 ) -> pd.DataFrame:
     """The posterior of every main effect and of the likely pairs, the clearest first.
 
@@ -109,7 +110,7 @@ def effects(
     Args:
         model: A model from `sparse_interactions`.
         idata: Its fit.
-        probability: A term is active if the central interval with this mass leaves out zero.
+        level: A term is active if the central interval with this mass leaves out zero.
         candidates: Pairs are reported among this many features, the most relevant ones.
         draws: The most posterior draws to use.
 
@@ -120,8 +121,11 @@ def effects(
     import pandas as pd
     from scipy.special import ndtr
 
-    if not 0 < probability < 1 or candidates < 0 or draws < 1:
-        raise ValueError("probability must be between 0 and 1, and candidates and draws counts.")
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, not {level!r}.")
+    if candidates:
+        require_count("candidates", candidates)
+    require_count("draws", draws)
     posterior = results.group_arrays(idata, "posterior")
     if absent := [name for name in _SCALES if name not in posterior]:
         raise ValueError(
@@ -144,7 +148,7 @@ def effects(
         index=pd.Index(
             [*names, *(f"{names[i]}:{names[j]}" for i, j in zip(left, right))], name="term"
         ),
-    ).assign(p_positive=positive, active=np.abs(2 * positive - 1) > probability)
+    ).assign(p_positive=positive, active=np.abs(2 * positive - 1) > level)
     return table.iloc[np.argsort(-np.abs(table["mean"] / table["sd"]).to_numpy())]
 
 

@@ -60,7 +60,7 @@ def test_the_effects_are_those_of_the_explicit_regression():
         variances.append(np.diag(covariance)[1:])
 
     m = sparse_interactions(X, Y)
-    table = effects(m, idata, probability=0.5).loc[TERMS]
+    table = effects(m, idata, level=0.5).loc[TERMS]
     positive = stats.norm.sf(0, means, np.sqrt(variances)).mean(0)
     np.testing.assert_allclose(table["mean"], np.mean(means, 0), rtol=1e-7)
     np.testing.assert_allclose(

@@ -69,6 +69,11 @@ def _of_function(build: Callable[..., Any]) -> Callable[..., Any]:
 
 def _type(array: Any) -> Type:
     found = jax.typeof(array)
+    if jax.dtypes.issubdtype(found.dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            "A function from to_jax takes a JAX key as key= alone. Where the original wants an "
+            "rng, give a pg.RandomStream, whose draws then follow from that key."
+        )
     dtype = "float32" if found.dtype == jnp.bfloat16 else found.dtype
     return Type(found.shape, as_dtype(dtype), found.weak_type)
 

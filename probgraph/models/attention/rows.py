@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require, require_lengths
+from probgraph.core.ops.identity import require_lengths
+from probgraph.models.checks import as_flags
 
 
 def as_paddings(paddings: ArrayLike) -> Node:
-    x = by_position(paddings, "paddings")
-    if x.dtype != bool:
-        x = require(x, pg.all((x == 0) | (x == 1)), "paddings must be booleans, or 0 and 1")
-    return pg.astype(x, bool)
+    return as_flags(by_position(paddings, "paddings"), "paddings")
 
 
 def as_ids(x: ArrayLike, name: str) -> Node:

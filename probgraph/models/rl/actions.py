@@ -14,7 +14,7 @@ from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require
 from probgraph.distributions import variates
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.checks import checked_ids, flags_like, with_axes
+from probgraph.models.checks import checked_ids, flags_like, require_flags, with_axes
 
 
 def policy_entropy(logits: ArrayLike, *, action_mask: ArrayLike = None) -> Node:
@@ -30,6 +30,11 @@ def sample_actions(
 
     If a row has no action to draw, that is an error, or -1 and NaN where none can be raised.
     """
+    if not isinstance(rng, RandomStream):
+        raise TypeError(
+            f"rng must be a pg.RandomStream, not {rng!r}. A function from pg.to_jax takes a JAX "
+            "key as key=."
+        )
     log_p, allowed = log_policy(logits, action_mask)
     has_choice, is_number = pg.all(pg.any(allowed, -1)), ~pg.any(pg.isnan(log_p))
     message = "an action is wanted in a state where every action is ruled out"
@@ -50,6 +55,7 @@ def log_policy(logits: ArrayLike, action_mask: ArrayLike) -> tuple[Node, Node]:
     """log softmax over the allowed actions, and which those are. A row with none is uniform."""
     (logits,) = promote(with_axes(logits, "logits", "actions"), inexact=True)
     allowed = allowed_actions(logits, "logits", action_mask)
+    logits = require_flags(logits, action_mask=action_mask)
     filler = pg.where(pg.any(allowed, -1, keepdims=True), -math.inf, 0.0)
     return pg.nn.log_softmax(pg.where(allowed, logits, pg.astype(filler, logits.dtype))), allowed
 

@@ -10,7 +10,9 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require
 from probgraph.models.checks import (
+    as_discounts,
     flags_like,
+    require_flags,
     scalar,
     scalar_or_shaped_like,
     shaped_like,
@@ -115,7 +117,7 @@ def q_learning_loss(
     terminated: ArrayLike = None,
     action_mask: ArrayLike = None,
     q_t_selector: ArrayLike = None,
-    huber_delta: float | None = None,
+    huber_delta: ArrayLike = None,
 ) -> Node:
     """mean((r + discount max q_t - q_tm1[action])²) / 2, with the target held constant.
 
@@ -142,12 +144,13 @@ def q_learning_loss(
     allowed = allowed_actions(selector, "q_t", action_mask)
     goes_on = pg.any(allowed, -1) & ~flags_like(terminated, "terminated", *like)
     best = at_actions(q_t, pg.argmax(pg.where(allowed, selector, -math.inf), -1))
-    discount = scalar_or_shaped_like(discount_t, "discount_t", *like)
+    discount = scalar_or_shaped_like(as_discounts(discount_t), "discount_t", *like)
     target = shaped_like(r_t, "r_t", *like) + discount * pg.where(goes_on, best, 0)
     error = pg.stop_gradient(target) - at_actions(q_tm1, shaped_like(a_tm1, "a_tm1", *like))
+    error = require_flags(error, terminated=terminated, action_mask=action_mask)
     if huber_delta is None:
         return pg.mean(pg.square(error)) / 2
-    if not huber_delta > 0:
-        raise ValueError(f"huber_delta must be positive, not {huber_delta!r}.")
-    linear = huber_delta * (pg.abs(error) - huber_delta / 2)
-    return pg.mean(pg.where(pg.abs(error) <= huber_delta, pg.square(error) / 2, linear))
+    delta = scalar(huber_delta, "huber_delta")
+    error = require(error, delta > 0, "a huber_delta must be positive, not {}", delta)
+    linear = delta * (pg.abs(error) - delta / 2)
+    return pg.mean(pg.where(pg.abs(error) <= delta, pg.square(error) / 2, linear))

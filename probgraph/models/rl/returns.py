@@ -2,6 +2,9 @@
 
 Row t of each array describes one transition. As in RLax, `_tm1` marks what belongs to the state
 that it leaves, and `_t` what comes with the state that it reaches.
+
+All three functions run one recursion, `_errors`. `vtrace` and `leaky_vtrace` give its result with
+RLax's arguments, and `vtrace_targets` what an actor-critic makes of it.
 """
 
 from __future__ import annotations
@@ -14,15 +17,19 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require
 from probgraph.models.checks import (
+    as_discounts,
     flags_like,
+    require_flags,
     scalar,
     scalar_or_shaped_like,
     shaped_like,
     with_axes,
 )
 
+_NEGATIVE = "an entry of rho_tm1 is negative: give ratios, not logs"
 
-class Targets(NamedTuple):
+
+class VTraceTargets(NamedTuple):
     """What the critic and the actor learn from. Both are constants to every derivative."""
 
     targets: Node
@@ -50,10 +57,13 @@ def vtrace(
         r_t: The rewards, likewise.
         discount_t: The discounts, likewise or a scalar. Zero marks the end of an episode.
         rho_tm1: Each action's probability under the target policy over that under the behaviour
-            policy, (time, *batch).
+            policy, (time, *batch). A negative one, such as a log ratio, is an error.
         lambda_: The decay of the trace: a scalar, (time,) or (time, *batch).
         clip_rho_threshold: The largest weight of a step's own error.
         stop_target_gradients: Whether the targets are constants to every derivative.
+
+    Returns:
+        A node of shape (time, *batch). `pg.to_jax(vtrace)` takes and returns JAX arrays instead.
     """
     arrays = v_tm1, v_t, r_t, discount_t, rho_tm1
     return leaky_vtrace(*arrays, 1.0, lambda_, clip_rho_threshold, stop_target_gradients)
@@ -76,10 +86,11 @@ def leaky_vtrace(
     """
     steps = _Steps.of(v_tm1, v_t, r_t, discount_t, rho_tm1, lambda_)
     errors = _errors(steps, alpha_, clip_rho_threshold)
-    if not stop_target_gradients:
-        return errors
     # stop_gradient(errors + v) - v has this derivative too, but loses the digits of a small error.
-    return with_gradient(pg.stop_gradient(errors), [steps.v_tm1], lambda g, *_: -g)
+    stopped = with_gradient(pg.stop_gradient(errors), [steps.v_tm1], lambda g, *_: -g)
+    if isinstance(stop_target_gradients, Node):  # jit traces an argument that is not static
+        return pg.where(stop_target_gradients, stopped, errors)
+    return stopped if stop_target_gradients else errors
 
 
 def vtrace_targets(
@@ -95,7 +106,7 @@ def vtrace_targets(
     lambda_: ArrayLike = 1.0,
     clip_rho_threshold: ArrayLike = 1.0,
     clip_pg_rho_threshold: ArrayLike = 1.0,
-) -> Targets:
+) -> VTraceTargets:
     """Value targets and policy-gradient advantages, for rows that may span several episodes.
 
         target[t] = v_tm1[t] + e[t], with the errors e of `leaky_vtrace`
@@ -113,15 +124,15 @@ def vtrace_targets(
     The other arguments are those of `leaky_vtrace`.
     """
     steps = _Steps.of(v_tm1, v_t, r_t, discount_t, rho_tm1, lambda_)
+    reward = require_flags(steps.reward, terminated=terminated, truncated=truncated)
     terminated = flags_like(terminated, "terminated", steps.v_tm1, "v_tm1")
     ended = terminated | flags_like(truncated, "truncated", steps.v_tm1, "v_tm1")
-    rho = require(steps.rho, ~pg.any(steps.rho < 0), "rho_tm1 is negative: give ratios, not logs")
-    steps = steps._replace(v_t=pg.where(terminated, 0, steps.v_t), rho=rho)
+    steps = steps._replace(v_t=pg.where(terminated, 0, steps.v_t), reward=reward)
     errors = _errors(steps, alpha_, clip_rho_threshold, ended)
     later = pg.where(ended, 0, pg.concatenate([errors[1:], pg.zeros_like(errors[:1])]))
     weight = _clipped(steps.rho, scalar(clip_pg_rho_threshold, "clip_pg_rho_threshold"), alpha_)
     advantages = weight * (steps.one_step_errors + steps.discount * steps.lambda_ * later)
-    return Targets(pg.stop_gradient(steps.v_tm1 + errors), pg.stop_gradient(advantages))
+    return VTraceTargets(pg.stop_gradient(steps.v_tm1 + errors), pg.stop_gradient(advantages))
 
 
 class _Steps(NamedTuple):
@@ -136,7 +147,12 @@ class _Steps(NamedTuple):
 
     @classmethod
     def of(cls, *values: ArrayLike) -> _Steps:
-        v_tm1, v_t, reward, discount, rho, lambda_ = promote(*values, inexact=True)
+        v_tm1, v_t, reward, discount, rho, lambda_ = values
+        v_tm1, v_t, reward, discount, rho, lambda_ = promote(
+            v_tm1, v_t, reward, as_discounts(discount), rho, lambda_, inexact=True
+        )
+        if rho.is_constant:  # others are checked as they are read
+            rho = require(rho, ~pg.any(rho < 0), _NEGATIVE)
         like = with_axes(v_tm1, "v_tm1", "time"), "v_tm1"
         if lambda_.ndim == 1:
             times = pg.zeros(v_tm1.shape[:1]), "the time axis"
@@ -159,6 +175,7 @@ class _Steps(NamedTuple):
 
 
 def _clipped(rho: Node, threshold: ArrayLike, alpha: ArrayLike) -> Node:
+    rho = require(rho, ~(rho < 0), _NEGATIVE)  # entry by entry, which takes no pass of its own
     clipped = pg.minimum(threshold, rho)
     if isinstance(alpha, int | float) and alpha == 1:  # an infinite ratio is then clipped too
         return clipped

@@ -22,8 +22,8 @@ _COLUMNS = 3
 class History:
     """What a trainer has measured, as `Trainer.history` gives it. It grows as the run goes on."""
 
-    def __init__(self) -> None:
-        self._tables = Tables(Table(), Table())
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
 
     @property
     def training(self) -> Mapping[str, np.ndarray]:
@@ -68,13 +68,6 @@ class History:
 
     def __repr__(self) -> str:
         return f"History(training={self._tables.training}, evaluation={self._tables.evaluation})"
-
-
-def history_of(tables: Tables) -> History:
-    """A view of the tables, through which they cannot be changed."""
-    history = History()
-    history._tables = tables
-    return history
 
 
 def _curve(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:

@@ -24,7 +24,7 @@ from probgraph.inference.progress import progress_bar
 from probgraph.models.training import checkpoints
 from probgraph.models.training.checkpoints import Position
 from probgraph.models.training.data import Batches
-from probgraph.models.training.history import History, history_of
+from probgraph.models.training.history import History
 from probgraph.models.training.metrics import Metrics, Table, Tables, pooled
 from probgraph.models.training.objective import LossFunction
 from probgraph.models.training.steps import Steps
@@ -126,7 +126,7 @@ class Trainer:
     @property
     def history(self) -> History:
         """The metrics so far."""
-        return history_of(self._tables)
+        return History(self._tables)
 
     @property
     def step(self) -> int:
