@@ -11,8 +11,8 @@ with _uncollected():
     from probgraph.distributions.derived import NotDerivableError, logp
     from probgraph.distributions.streams import RandomStream
     from probgraph.inference.diagnostics import SamplingWarning
-    from probgraph.inference.results import summary
     from probgraph.inference.sampling import sample
+    from probgraph.inference.summaries import summary
     from probgraph.ppl import Model, NotSummableError
 
 if TYPE_CHECKING:
@@ -20,11 +20,20 @@ if TYPE_CHECKING:
     from probgraph.core.processes import HostsError, is_leader, this_host_alone
     from probgraph.experiments.report import Verdict, write_report
     from probgraph.experiments.tables import TableError, read_counts
+    from probgraph.inference.archive import ArchiveError
     from probgraph.inference.bridge import fit_variational, from_numpyro, to_numpyro
     from probgraph.inference.calibration import Calibration, calibrate
     from probgraph.inference.checkpoints import CheckpointError
     from probgraph.inference.modes import ModeError, find_map, laplace
-    from probgraph.inference.nested import NestedResult, compare_evidence, nested_sample
+    from probgraph.inference.nested import (
+        Disagreement,
+        Estimate,
+        ImportanceEstimate,
+        NestedResult,
+        PosteriorMode,
+        compare_evidence,
+        nested_sample,
+    )
     from probgraph.inference.particles import (
         FilterResult,
         Guide,
@@ -38,13 +47,22 @@ if TYPE_CHECKING:
 _LAZY = {
     "core.hosts": ("join_hosts",),
     "core.processes": ("HostsError", "is_leader", "this_host_alone"),
+    "inference.archive": ("ArchiveError",),
     "inference.bridge": ("fit_variational", "from_numpyro", "to_numpyro"),
     "experiments.report": ("Verdict", "write_report"),
     "experiments.tables": ("TableError", "read_counts"),
     "inference.checkpoints": ("CheckpointError",),
     "inference.calibration": ("Calibration", "calibrate"),
     "inference.modes": ("ModeError", "find_map", "laplace"),
-    "inference.nested": ("NestedResult", "compare_evidence", "nested_sample"),
+    "inference.nested": (
+        "Disagreement",
+        "Estimate",
+        "ImportanceEstimate",
+        "NestedResult",
+        "PosteriorMode",
+        "compare_evidence",
+        "nested_sample",
+    ),
     "inference.particles": (
         "FilterResult",
         "Guide",
@@ -56,17 +74,22 @@ _LAZY = {
 }
 
 __all__ = [
+    "ArchiveError",
     "Calibration",
     "CheckpointError",
+    "Disagreement",
+    "Estimate",
     "FilterResult",
     "Guide",
     "HostsError",
+    "ImportanceEstimate",
     "MarkovProcess",
     "ModeError",
     "Model",
     "NestedResult",
     "NotDerivableError",
     "NotSummableError",
+    "PosteriorMode",
     "RandomStream",
     "SamplingWarning",
     "TableError",

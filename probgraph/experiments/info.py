@@ -12,7 +12,7 @@ import numpy as np
 
 from probgraph.core import backend, cache, devices
 from probgraph.experiments import runs
-from probgraph.inference.mcmc.runner import available_cores
+from probgraph.inference.spreading import available_cores
 
 _OPTIONAL = (
     "numpyro", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu", "hydra-joblib-launcher",

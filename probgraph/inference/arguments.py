@@ -1,29 +1,27 @@
-"""The arguments that the samplers share: unknown ones, starts, seeds and checkpoints."""
+"""The arguments that the samplers share: the model, unknown ones, and starts."""
 
 from __future__ import annotations
 
-import contextlib
 import difflib
+import functools
 import inspect
-import secrets
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
-from probgraph.core import processes
 from probgraph.core.node import ArrayLike, Node
 from probgraph.ppl import Model
 
-if TYPE_CHECKING:
-    from probgraph.inference.archive import PathLike
-    from probgraph.inference.checkpoints import Checkpoint
+P = ParamSpec("P")
+T = TypeVar("T")
 
-Init = Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
+Start = Mapping[str, ArrayLike]
+Init = Start | Sequence[Start]
 Spellings = Mapping[str, Collection[str]]
 
-# What PyMC, NumPyro, Stan and nutpie call our arguments.
-MCMC_SPELLINGS = {
+# What PyMC, NumPyro, Stan, nutpie and SciPy call our arguments.
+SPELLINGS = {
     "draws": ("num_samples", "iter_sampling", "n_samples", "samples"),
     "chains": ("num_chains", "n_chains"),
     "warmup": ("tune", "num_warmup", "iter_warmup", "burn_in", "burnin"),
@@ -41,24 +39,55 @@ MCMC_SPELLINGS = {
     "leapfrog_steps": ("num_steps", "n_steps", "trajectory_length", "path_length", "int_time"),
     "log_likelihood": ("idata_kwargs",),
     "checkpoint": ("resume", "trace"),
+    "particles": ("num_particles", "n_particles"),
+    "max_steps": ("num_steps", "steps", "maxiter", "maxeval", "max_iter", "max_iterations"),
 }
 
 
-def refuse_unknown(
-    function: Callable[..., Any], unknown: Collection[str], spellings: Spellings
-) -> None:
-    """Raise for the first of the `unknown` arguments, naming the one that was probably meant."""
-    for name in unknown:
-        known = inspect.signature(function).parameters.keys() - {"unknown"}
-        ours = [right for right, others in spellings.items() if name in others and right in known]
-        ours += difflib.get_close_matches(name, known, n=1)
-        hint = f" Use {ours[0]}= instead." if ours else ""
-        raise TypeError(f"{function.__name__}() has no argument {name!r}.{hint}")
+def entry_point(spellings: Spellings = SPELLINGS) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Make a function of a model refuse any other first argument, and explain unknown keywords."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        known = inspect.signature(function).parameters.keys()
+
+        @functools.wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+            if args or "model" in kwargs:
+                require_model(args[0] if args else kwargs["model"])
+            if unknown := [name for name in kwargs if name not in known]:
+                hint = _hint(unknown[0], known, spellings)
+                raise TypeError(f"{function.__name__}() has no argument {unknown[0]!r}.{hint}")
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate
 
 
-def init_by_chain(
-    init: Init | None, chains: int, noun: str = "chains"
-) -> Sequence[Mapping[str, ArrayLike]]:
+def require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        advice = (
+            " If that builds one, call it. If it is a log likelihood, declare the priors with "
+            "Model.latent, and add Model.factor(name, pg.wrap_numpy(function)(latents))."
+        )
+        raise TypeError(
+            f"model must be a probgraph.Model, not {model!r}.{advice * callable(model)}"
+        )
+
+
+def _hint(name: str, known: Collection[str], spellings: Spellings) -> str:
+    ours = [right for right, others in spellings.items() if name in others and right in known]
+    ours += difflib.get_close_matches(name, known, n=1)
+    return f" Use {ours[0]}= instead." if ours else ""
+
+
+def one_init(init: Start | None) -> Start:
+    if not isinstance(init, Mapping | None):
+        raise TypeError(f"init must be a dict of values by name, not {init!r}")
+    return init or {}
+
+
+def init_by_chain(init: Init | None, chains: int, noun: str = "chains") -> Sequence[Start]:
     if init is None or isinstance(init, Mapping):
         return [init or {}] * chains
     if not isinstance(init, Sequence) or not all(isinstance(each, Mapping) for each in init):
@@ -76,24 +105,3 @@ def by_name(given: Sequence[Mapping[Node, np.ndarray]]) -> list[dict[str, np.nda
 def listed(names: str | Collection[str]) -> list[str]:
     """A name or several, in an order that does not depend on how they were given."""
     return [names] if isinstance(names, str) else sorted(set(names))
-
-
-@contextlib.contextmanager
-def opened(
-    path: PathLike | None, model: Model, seed: int | None, **fixed: Any
-) -> Iterator[tuple[int, Checkpoint | None]]:
-    """The seed of a run, and its checkpoint if it has one. `fixed` is all else that sets a draw.
-
-    Every process of a run must call this, and they all get the same seed.
-    """
-    if processes.are_several():
-        from probgraph.inference.checkpoints.agreement import require_same_run
-
-        require_same_run(model, fixed | {"seed": seed, "having a checkpoint": path is not None})
-    if path is None:
-        yield processes.leaders(secrets.randbits(63)) if seed is None else seed, None
-        return
-    from probgraph.inference.checkpoints import Checkpoint
-
-    with Checkpoint(path, model, fixed | {"seed": seed}) as checkpoint:
-        yield checkpoint.seed, checkpoint

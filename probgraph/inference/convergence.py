@@ -35,6 +35,12 @@ def bulk_ess(draws: np.ndarray) -> np.ndarray:
         return _ess(_normal_scores(_halves(draws)))
 
 
+def lesser_ess(draws: np.ndarray) -> np.ndarray:
+    """The smaller of the bulk and the tail ESS."""
+    found = diagnose(draws)
+    return np.fmin(found["ess_bulk"], found["ess_tail"])
+
+
 def nested_r_hat(draws: np.ndarray, superchains: int) -> np.ndarray:
     """The rank-normalised nested R-hat of Margossian et al. (2024), for chains of any length.
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.core.origin import callers_level
 from probgraph.inference import convergence, results
 
 if TYPE_CHECKING:
@@ -29,12 +31,30 @@ class SamplingWarning(UserWarning):
     """The draws may not represent the posterior."""
 
 
-def warn_about(idata: Any, *, stacklevel: int = 2) -> list[str]:
-    """Raise a `SamplingWarning` for each of `problems(idata)`, and return their texts."""
-    found = problems(idata)
-    for text in found:
-        warnings.warn(text, SamplingWarning, stacklevel=stacklevel)
-    return found
+def warn(*texts: str) -> None:
+    """Raise a `SamplingWarning` for each text, at the user's own line."""
+    for text in texts:
+        warnings.warn(text, SamplingWarning, stacklevel=callers_level())
+
+
+def warn_about(idata: Any, draws: int) -> None:
+    """Warn of chains that were interrupted before so many `draws`, and of their `problems`."""
+    if idata.attrs["interrupted"]:
+        warn(f"Interrupted: each chain has {idata['posterior'].sizes['draw']} of {draws} draws.")
+    warn(*problems(idata))
+
+
+def least_ess(variables: Iterable[np.ndarray], ess: Callable[[np.ndarray], np.ndarray]) -> float:
+    """The smallest `ess` in arrays of shape (chain, draw, ...), or NaN if none can be told."""
+    least = math.nan
+    for x in variables:
+        if x.size and x.shape[1] >= 4:
+            scalars = np.moveaxis(x.reshape(*x.shape[:2], -1), 2, 0)
+            for start in range(0, len(scalars), BLOCK):
+                block = scalars[start : start + BLOCK].astype(float)
+                if len(varying := block[results.varies(block)]):
+                    least = float(np.fmin(least, ess(varying).min()))
+    return least
 
 
 def problems(idata: Any) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +14,7 @@ from probgraph.core.body import Body
 from probgraph.core.graph import dependents
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops.shapes import BroadcastTo
-from probgraph.core.origin import callers_level
-from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference import diagnostics, options
 from probgraph.inference.target import Evaluate, Target
 
 FEWEST_ROWS = 32
@@ -30,12 +28,11 @@ def place(target: Target, mesh: Mesh, split: str) -> Target:
     observation are `devices.Split`, and XLA adds up the devices' shares of every sum over rows.
     The centring is always a copy.
     """
-    if split not in ("chains", "data"):
-        raise ValueError(f'split must be "chains" or "data", not {split!r}.')
+    options.choice("split", split, ("chains", "data"))
     divide = split == "data" and mesh.size > 1
     placed = laid_out(target, mesh, divide)
     if divide and (message := _shortfall(target.data, placed.data)):
-        warnings.warn(message, SamplingWarning, stacklevel=callers_level())
+        diagnostics.warn(message)
     return placed
 
 

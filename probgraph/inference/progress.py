@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any, TextIO
+from typing import Any, Self, TextIO
 
 from probgraph.core import processes
+
+CHUNK_SECONDS = 0.05  # how long progress and Ctrl-C may have to wait for compiled code
+REFRESH_SECONDS = 0.1
 
 
 def progress_bar(**options: Any) -> Any:
@@ -18,6 +21,44 @@ def progress_bar(**options: Any) -> Any:
 
     stream = _Forgiving(sys.stderr) if processes.is_leader() else _Silent(sys.stderr)
     return tqdm(file=stream, dynamic_ncols=True, **options)
+
+
+class Stages:
+    """A bar that a run takes through its stages. Unless it `is_shown`, it does nothing."""
+
+    def __init__(self, is_shown: bool, unit: str, **options: Any) -> None:
+        self._bar = progress_bar(desc="Starting", unit=unit, **options) if is_shown else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def count(self) -> int:
+        return 0 if self._bar is None else int(self._bar.n)
+
+    def rename(self, stage: str, status: str = "") -> None:
+        """Begin a stage that goes on with the same count."""
+        if self._bar is not None:
+            self._bar.set_description(stage, refresh=False)
+            self._bar.set_postfix_str(status, refresh=False)
+
+    def restart(self, stage: str, total: int | None) -> None:
+        """Begin a stage that counts from zero, up to a `total` if that is known."""
+        self.rename(stage)
+        if self._bar is not None:
+            self._bar.total = total
+            self._bar.reset()
+
+    def show(self, count: int) -> None:
+        if self._bar is not None:
+            self._bar.update(count - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
 
 class _Forgiving:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,8 +16,9 @@ from probgraph.core.graph import substitute
 from probgraph.core.leaves import tensor
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import optimise
-from probgraph.inference import memory, results
-from probgraph.inference.mcmc.tree import read
+from probgraph.inference import memory, options, results
+from probgraph.inference.indexing import put, read
+from probgraph.inference.options import Names
 from probgraph.ppl.density import Density
 from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.missing import scored_labels
@@ -40,9 +41,7 @@ class Recorder:
         log_likelihood: Whether to keep each observation's log density.
     """
 
-    def __init__(
-        self, density: Density, var_names: str | Sequence[str] | None, log_likelihood: bool
-    ) -> None:
+    def __init__(self, density: Density, var_names: Names | None, log_likelihood: bool) -> None:
         self._model = model = density.model
         kept = chosen(variables_of(model, Latent, Deterministic), var_names)
         nodes = {("posterior", x.name): x.node for x in kept}
@@ -148,14 +147,9 @@ class Recorder:
         return columns
 
 
-def chosen(variables: list[Any], var_names: str | Sequence[str] | None) -> list[Variable]:
-    if var_names is None:
-        return variables
+def chosen(variables: list[Any], var_names: Names | None) -> list[Variable]:
     known = {x.name: x for x in variables}
-    names = [var_names] if isinstance(var_names, str) else list(var_names)
-    if not names or not known.keys() >= set(names):
-        raise ValueError(f"var_names must be one or more of {list(known)}, not {names}.")
-    return [known[name] for name in names]
+    return [known[name] for name in options.selected(var_names, known)]
 
 
 @functools.lru_cache(maxsize=16)
@@ -184,10 +178,7 @@ def _over_rows(body: Body, rows: jax.Array, count: jax.Array, constants: Any) ->
 
     def fill(i: jax.Array, columns: list[jax.Array]) -> list[jax.Array]:
         values = body.lower(read(rows, i), *constants)
-        return [
-            jax.lax.dynamic_update_index_in_dim(column, x, i, 0, allow_negative_indices=False)
-            for column, x in zip(columns, values)
-        ]
+        return [put(column, i, x) for column, x in zip(columns, values)]
 
     empty = [jax.lax.full((len(rows), *x.shape), 0, x.dtype) for x in body.outputs]
     return jax.lax.fori_loop(0, count, fill, empty)

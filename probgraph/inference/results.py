@@ -18,10 +18,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probgraph.imports import uncollected
-from probgraph.inference import convergence
 
 if TYPE_CHECKING:
-    import pandas as pd
     import xarray as xr
 
 SAMPLE_DIMS = ("chain", "draw")
@@ -79,40 +77,12 @@ def to_arviz(
 
 def group_arrays(idata: Any, group: str) -> dict[str, xr.DataArray]:
     """The variables of a group, or none if there is no such group."""
+    if not hasattr(idata, "__contains__"):
+        advice = " Call its to_arviz() for equally weighted draws." * hasattr(idata, "to_arviz")
+        raise TypeError(
+            f"Expected draws in the form that pg.sample returns, not {idata!r}.{advice}"
+        )
     return dict(idata[group].data_vars) if group in idata else {}
-
-
-def summary(idata: Any, var_names: Sequence[str] | None = None) -> pd.DataFrame:
-    """A row for each scalar of the posterior, with the same columns under either ArviZ.
-
-    The diagnostics are NaN for a constant. So are ESS and MCSE if any chain never moved. If the
-    run had superchains, `r_hat` is the nested R-hat.
-    """
-    import pandas as pd
-
-    posterior = group_arrays(idata, "posterior")
-    stuck = bool(stuck_chains(posterior))
-    names = [var_names] if isinstance(var_names, str) else var_names or list(posterior)
-    if not posterior:
-        raise ValueError("there is no posterior group to summarise")
-    if unknown := [name for name in names if name not in posterior]:
-        raise ValueError(f"the posterior has no {unknown[0]!r}; it has {', '.join(posterior)}")
-
-    draws = np.concatenate([scalars(posterior[name]) for name in names])
-    flat = draws.reshape(len(draws), -1)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        low, median, high = np.quantile(flat, [TAIL, 0.5, 1 - TAIL], axis=1)
-        columns = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1)}
-    columns |= {"q5": low, "median": median, "q95": high}
-    usable, superchains = varies(draws), superchains_of(idata)
-    for name in ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat"):
-        columns[name] = np.full(len(draws), np.nan)
-        if name == "r_hat" and superchains:
-            for row in np.flatnonzero(usable):
-                (columns[name][row],) = convergence.nested_r_hat(draws[row, None], superchains)
-        elif name == "r_hat" or not stuck:
-            columns[name][usable] = diagnostic(name, draws[usable])
-    return pd.DataFrame(columns, index=[row for name in names for row in labels(posterior[name])])
 
 
 def superchains_of(idata: Any) -> int | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -15,13 +14,13 @@ import numpy as np
 from probgraph.core import processes
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
-from probgraph.inference import arguments, diagnostics, results, stopping
+from probgraph.inference import arguments, diagnostics, options, results, seeds, stopping
 from probgraph.inference.arguments import Init
 from probgraph.inference.mcmc import Chains, Settings, run_chains
 from probgraph.inference.mcmc.layout import Layout, layout_of
-from probgraph.inference.mcmc.settings import SAMPLERS
+from probgraph.inference.options import Names
 from probgraph.inference.recording import Recorder
-from probgraph.inference.target import Target, target_of
+from probgraph.inference.target import Target, require_continuous, target_of
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import Density
 from probgraph.ppl.ledger import checked_values
@@ -32,10 +31,10 @@ if TYPE_CHECKING:
     from probgraph.inference.archive import PathLike
     from probgraph.inference.checkpoints import Checkpoint
 
-_SAMPLERS = (*SAMPLERS, "numpyro")
 _LONG_CHAINS, _SHORT_CHAINS = (4, 1000), (256, 100)  # how many, and their draws
 
 
+@arguments.entry_point()
 def sample(
     model: Model,
     draws: int | None = None,
@@ -49,7 +48,7 @@ def sample(
     max_tree_depth: int = 10,
     step_size: float | None = None,
     metric: str = "auto",
-    var_names: Sequence[str] | None = None,
+    var_names: Names | None = None,
     log_likelihood: bool = False,
     sampler: str = "nuts",
     leapfrog_steps: int | None = None,
@@ -62,7 +61,6 @@ def sample(
     target_ess: float | None = None,
     disable_rules: str | Collection[str] = (),
     checkpoint: PathLike | None = None,
-    **unknown: Any,
 ) -> Any:
     """Draw from the posterior, by default with the No-U-Turn sampler.
 
@@ -108,47 +106,40 @@ def sample(
         CheckpointError: The checkpoint is damaged, in use, or from another model, data or settings.
         MemoryError: The result would not fit. This is raised before sampling.
     """
-    arguments.refuse_unknown(sample, unknown, arguments.MCMC_SPELLINGS)
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a probgraph.Model, not {model!r}")
     usual_chains, usual_draws = _SHORT_CHAINS if sampler == "chees" else _LONG_CHAINS
-    draws = usual_draws if draws is None else draws
-    chains = usual_chains if chains is None else chains
-    options: dict[str, Any] = {
-        "draws": draws,
-        "chains": chains,
-        "warmup": warmup,
-        "seed": seed,
-        "target_accept": target_accept,
-        "max_tree_depth": max_tree_depth,
-        "step_size": step_size,
-        "leapfrog_steps": leapfrog_steps,
-        "metric": metric,
-        "threads": threads,
-        "progress": progress,
-    }
-    if sampler not in _SAMPLERS:
-        raise ValueError(f"sampler must be one of {str(_SAMPLERS)[1:-1]}, not {sampler!r}")
-    where = functools.partial(
-        layout_of, sampler, threads=threads, chain_method=chain_method, devices=devices, split=split
+    settings = Settings(
+        sampler=sampler,
+        draws=usual_draws if draws is None else draws,
+        chains=usual_chains if chains is None else chains,
+        warmup=warmup,
+        seed=seed,
+        target_accept=target_accept,
+        max_tree_depth=max_tree_depth,
+        step_size=step_size,
+        leapfrog_steps=leapfrog_steps,
+        metric=metric,
+        threads=threads,
+        progress=progress,
     )
+    layout = layout_of(
+        sampler,
+        settings.chains,
+        threads=threads,
+        chain_method=chain_method,
+        devices=devices,
+        split=split,
+        dtype=dtype,
+        superchains=superchains,
+    )
+    if target_ess is not None:
+        options.positive("target_ess", target_ess)
     if sampler == "numpyro":
-        where(chains, dtype=dtype, superchains=superchains)  # refuses any that were given
         from probgraph.inference.bridge import sample_with_numpyro
 
-        return sample_with_numpyro(
-            model,
-            **options,
-            init=init,
-            var_names=var_names,
-            log_likelihood=log_likelihood,
-            target_ess=target_ess,
-            disable_rules=disable_rules,
-            checkpoint=checkpoint,
-        )
-    settings = Settings(sampler=sampler, **options)
-    layout = where(settings.chains, dtype=dtype, superchains=superchains)
-    stopping.check_target(target_ess)
+        ours = {"target_ess": target_ess, "disable_rules": disable_rules, "checkpoint": checkpoint}
+        if used := [name for name, value in ours.items() if value]:
+            raise ValueError(f"{used[0]} has no meaning for sampler='numpyro'")
+        return sample_with_numpyro(model, settings, init, var_names, log_likelihood)
     processes.require_same(
         draws=settings.draws,
         target_ess=target_ess,
@@ -157,8 +148,7 @@ def sample(
     )
     began = time.perf_counter()
     density = Density(model, disable_rules)
-    if not density.position.size:
-        raise ValueError("There is nothing to sample: the model has no continuous latent.")
+    require_continuous(density)
     recorder = Recorder(density, var_names, log_likelihood)
     recorder.require_memory(
         settings.chains, settings.draws, _tuning_bytes(density, settings), are_lanes=bool(layout)
@@ -168,7 +158,7 @@ def sample(
 
     fixed = settings.fixed() | (layout.fixed(settings) if layout else {})
     fixed.update(init=arguments.by_name(given), disable_rules=arguments.listed(disable_rules))
-    with arguments.opened(checkpoint, model, **fixed) as (seed, kept):
+    with seeds.opened(checkpoint, model, **fixed) as (seed, kept):
         settings = dataclasses.replace(settings, seed=seed)
         more = (
             stopping.EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
@@ -177,19 +167,15 @@ def sample(
 
     info = run.info | {"compile_time": ready - began}
     idata = recorder.to_arviz(run.positions, run.coordinates, run.stats, info)
-    count = run.positions.shape[1]
-    if run.info["interrupted"]:
-        message = f"Interrupted: each chain has {count} of {draws} draws."
-        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
-    elif more is not None and (message := more.shortfall(count)):
-        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=2)
+    if more and not run.info["interrupted"] and (message := more.shortfall(run.positions.shape[1])):
+        diagnostics.warn(message)
     if layout is not None and layout.dtype == "float32":
         from probgraph.inference.rounding import rounding_warning
 
         mesh = layout.mesh if layout.split == "data" else None
         if doubt := rounding_warning(density, run.positions, run.coordinates, mesh):
-            warnings.warn(doubt, diagnostics.SamplingWarning, stacklevel=2)
-    diagnostics.warn_about(idata, stacklevel=3)
+            diagnostics.warn(doubt)
+    diagnostics.warn_about(idata, settings.draws)
     return idata
 
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from numbers import Real
 
 import numpy as np
 
-from probgraph.inference import convergence, memory, results
-from probgraph.inference.diagnostics import BLOCK
+from probgraph.inference import convergence, memory
+from probgraph.inference.diagnostics import least_ess
 from probgraph.inference.recording import Recorder
 
 MOST_EXTENSION = 100
@@ -25,7 +23,8 @@ class EssTarget:
 
     def __call__(self, positions: np.ndarray, centring: np.ndarray) -> int:
         chains, count, _ = positions.shape
-        self._ess = least_ess(self._recorder.posterior(positions, centring, self._seed))
+        kept = self._recorder.posterior(positions, centring, self._seed)
+        self._ess = least_ess(kept, convergence.bulk_ess)
         shortfall = self._target / self._ess
         wanted = math.ceil(count * min(1.1 * shortfall, 4)) if shortfall > 1 else count
         wanted = min(wanted, self._most)
@@ -40,21 +39,3 @@ class EssTarget:
             return ""
         reason = " More would not fit in memory." * self._is_out_of_memory
         return f"After {count} draws the ESS is {self._ess:.0f}, not {self._target}.{reason}"
-
-
-def check_target(target: object) -> None:
-    if target is not None and not (isinstance(target, Real) and 0 < float(target) < math.inf):
-        raise ValueError(f"target_ess must be a positive number, not {target!r}")
-
-
-def least_ess(variables: Iterable[np.ndarray]) -> float:
-    """The smallest bulk ESS in arrays of shape (chain, draw, ...), or NaN if none can be told."""
-    least = math.nan
-    for x in variables:
-        if x.size and x.shape[1] >= 4:
-            scalars = np.moveaxis(x.reshape(*x.shape[:2], -1), 2, 0)
-            for start in range(0, len(scalars), BLOCK):
-                block = scalars[start : start + BLOCK].astype(float)
-                if len(varying := block[results.varies(block)]):
-                    least = float(np.fmin(least, convergence.bulk_ess(varying).min()))
-    return least

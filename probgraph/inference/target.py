@@ -52,6 +52,11 @@ class Evaluate:
         return tuple(map(jax.numpy.asarray, self.body.lower(position, *unpadded(data))))
 
 
+def require_continuous(density: Density) -> None:
+    if not density.position.size:
+        raise ValueError("There is nothing to fit: the model has no continuous latent.")
+
+
 def target_of(density: Density, gradient: bool = True, dtype: DTypeLike = "float64") -> Target:
     """The density as a sampler takes it, computed in `dtype`.
 

@@ -72,7 +72,7 @@ def sum_out_all(
 
 
 def _supports(latent: Latent) -> list[Constraint]:
-    if advice := getattr(latent.distribution, "advice", None):
+    if advice := getattr(latent.distribution, "_advice", None):
         raise ValueError(f"It is discrete, and cannot be summed out. {advice}")
     supports = [x for x in (latent.distribution.support, latent.restriction) if x is not None]
     if any(support.event_dim for support in supports):

@@ -130,7 +130,7 @@ def test_mistakes_end_the_run():
         pg.calibrate(location(), tune=10)
     with pytest.raises(TypeError, match=r"the observed 'y' in the shape \(3,\)"):
         pg.calibrate(location(), simulate=lambda rng: ({"x": 0}, {"y": 0}), fit=1, progress=False)
-    with pytest.raises(ValueError, match="simulations must be a whole number"):
+    with pytest.raises(ValueError, match="simulations must be at least 2"):
         calibrated(0)
     m = location()
     m.factor("penalty", -(m["x"] ** 2))

@@ -96,7 +96,7 @@ def test_a_search_without_gradients_finds_a_kink():
         (lambda: one(dist.Gamma(0.5, 1)), {}, "no finite mode.*'x'"),
         (lambda: one(dist.Gamma(0.5, 1)), {"gradient": False}, "no finite mode.*'x'"),
         (lambda: one(dist.Flat(), lambda x: -(pg.sum(x) ** 2), shape=2), {}, "no single.*'x'"),
-        (lambda: regression()[0], {"max_iterations": 2}, "did not converge in 2"),
+        (lambda: regression()[0], {"max_steps": 2}, "did not converge in 2"),
     ],
 )
 def test_no_mode_is_claimed_where_none_was_found(build, options, message):

@@ -192,9 +192,9 @@ def test_a_chain_that_finds_no_start_says_where_the_filter_died(doomed):
         ({"values": {"scale": 1}}, "needs a value for the latent 'chance'"),
         ({"values": {"scale": 1, "chance": 2}}, "'chance' must be"),
         ({"values": {"x": 1}}, "what the filter finds"),
-        ({"particles": 0}, "particles must be a positive"),
+        ({"particles": 0}, "particles must be at least 1"),
         ({"particles": 10**9}, "Use at most"),
-        ({"runs": 1.5}, "runs must be a positive"),
+        ({"runs": 0}, "runs must be at least 1"),
     ],
 )
 def test_bad_arguments_are_named(doomed, options, message):

@@ -153,7 +153,7 @@ def discrete():
         (impossible, {}, "observed 'y' is -inf .*scale must be a positive number"),
         (impossible, {"init": {"s": -1}}, "init for latent 's'"),
         (discrete, {}, "Latent 'count': It is discrete"),
-        (pg.Model, {}, "nothing to sample"),
+        (pg.Model, {}, "no continuous latent"),
         (line, {"init": {"slop": 1}}, "no latent named 'slop'"),
         (line, {"init": [{}]}, "1 starts, but there are 4 chains"),
         (line, {"var_names": ["y"]}, "var_names"),

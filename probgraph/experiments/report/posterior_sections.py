@@ -13,7 +13,7 @@ from probgraph.experiments.report.conflict import Conflict
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import Draws
 from probgraph.experiments.report.subject import MOST_PLOTTED, Subject
-from probgraph.inference import results
+from probgraph.inference import results, summaries
 from probgraph.models.epidemics.outbreaks import Epidemic
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def _table(subject: Subject, counts: dict[str, int]) -> pd.DataFrame:
     arrays = [(subject.posterior[name], count) for name, count in counts.items()]
     if subject.nested is None:
         draws = np.concatenate([results.scalars(x)[:count] for x, count in arrays])
-        table = results.summary(results.to_arviz({"posterior": {"x": np.moveaxis(draws, 0, -1)}}))
+        table = summaries.summary(results.to_arviz({"posterior": {"x": np.moveaxis(draws, 0, -1)}}))
     else:  # its weighted points are more exact than draws from them
         kept = np.concatenate([np.arange(x[0, 0].size) < count for x, count in arrays])
         table = subject.nested.summary(list(counts))[kept]

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.solvers.states import require_count
 from probgraph.inference.calibration.ranking import Arrays, Posterior
 from probgraph.inference.calibration.refitting import OpenModel, latents_at
 from probgraph.inference.mcmc import Settings
 from probgraph.inference.particles.filtering import MOST_SPREAD
-from probgraph.inference.particles.sampling import run_chains
+from probgraph.inference.particles.sampling import check_effort, run_chains
 from probgraph.inference.particles.target import NoisyTarget
 
 
@@ -23,9 +22,7 @@ class ParticleSampler:
     def __init__(
         self, model: OpenModel, particles: Any = None, thin: Any = None, **options: Any
     ) -> None:
-        for name, count in {"particles": particles, "thin": thin}.items():
-            if count is not None:
-                require_count(name, count)
+        check_effort(particles, thin)
         self._particles, self._thin = particles, thin
         self._options = {"chains": 1, **options, "progress": False}
         self._leaves = list(model.inputs.values())

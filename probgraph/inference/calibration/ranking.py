@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probgraph.inference import convergence, results
+from probgraph.inference import convergence
+from probgraph.inference.diagnostics import least_ess
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -35,8 +36,11 @@ def ranked(
     while True:
         draws, doubts = fit(length)
         table = np.concatenate([_scalars(draws[name]) for name in truth])
-        ess = _least_ess(table)
-        if ess >= count or length == longest:
+        if np.isnan(table).any():
+            raise ValueError("some draws are NaN")
+        # It is NaN if every draw is the same, which the ranks will show if it is wrong.
+        ess = least_ess((draws[name] for name in truth), convergence.lesser_ess)
+        if not ess < count or length == longest:
             break
         length = min(math.ceil(1.5 * length * count / ess), longest)
     if ess < count:
@@ -54,15 +58,3 @@ def ranked(
 def _scalars(draws: np.ndarray) -> np.ndarray:
     """(chain, draw, ...) -> (scalar, chain, draw)."""
     return np.moveaxis(draws.reshape(*draws.shape[:2], -1), -1, 0).astype(float)
-
-
-def _least_ess(table: np.ndarray) -> float:
-    if np.isnan(table).any():
-        raise ValueError("some draws are NaN")
-    moving = table[results.varies(table)]
-    if not len(moving):  # every draw is the same, which the ranks will show if it is wrong
-        return math.inf
-    if table.shape[-1] < 4:
-        return math.nan
-    found = convergence.diagnose(moving)
-    return np.fmin(found["ess_bulk"], found["ess_tail"]).min()

@@ -16,9 +16,10 @@ from probgraph.core.types import FLOAT, INT
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.calibration.ranking import Arrays, Posterior
 from probgraph.inference.mcmc import Settings, run_chains
+from probgraph.inference.options import Names
 from probgraph.inference.recentring import Recentring
 from probgraph.inference.recording import chosen
-from probgraph.inference.target import Target
+from probgraph.inference.target import Target, require_continuous
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import Density
 from probgraph.ppl.ledger import bind, variables_of, with_observed
@@ -39,7 +40,7 @@ class OpenModel:
         inputs: The leaf for each observed variable, by name.
     """
 
-    def __init__(self, model: Model, var_names: str | Sequence[str] | None) -> None:
+    def __init__(self, model: Model, var_names: Names | None) -> None:
         self.original, self._observed = model, variables_of(model, Observed)
         self.inputs = {x.name: pg.tensor(x.name, x.shape, _dtype_for(x)) for x in self._observed}
         self.model = with_observed(model, self.inputs)
@@ -97,8 +98,7 @@ class Sampler:
         self._model, self._options = model, {"chains": 1, **options, "progress": False}
         self._gradient = Settings(**self._options).uses_gradient
         self._density = density = Density(model.model, disable_rules)
-        if not density.position.size:
-            raise ValueError("There is nothing to sample: the model has no continuous latent.")
+        require_continuous(density)
         inputs = [density.centring, *model.inputs.values()]
         outputs = density.value_and_grad() if self._gradient else density.value()
         self._program = Program([density.position, *inputs], outputs, 0)

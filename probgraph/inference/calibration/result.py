@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from probgraph.inference.calibration.uniformity import TESTS, Uniformity
+from probgraph.inference.figures import sized
+from probgraph.inference.options import Names, selected
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,6 +62,7 @@ class Calibration:
 
     @property
     def passed(self) -> bool:
+        """Whether the verdict is "passed"."""
         return self.verdict == "passed"
 
     def __repr__(self) -> str:
@@ -74,20 +77,17 @@ class Calibration:
         lines += self._counted(self.doubts, "are in doubt")
         return "\n".join(lines)
 
-    def plot(self, names: Sequence[str] | None = None) -> Figure:
+    def plot(self, var_names: Names | None = None, *, figure: Figure | None = None) -> Figure:
         """The ranks' distribution function less the uniform one, with the band that it may be in.
 
         Args:
-            names: Some keys of `ranks`. The default is the twelve least uniform.
+            var_names: Some variables, or keys of `ranks`. The default is the twelve least uniform.
+            figure: A matplotlib figure to draw on. The default is a new one.
         """
-        import matplotlib.pyplot as plt
-
-        names = [names] if isinstance(names, str) else names or self._worst_first()[:MOST_PANELS]
-        if unknown := [name for name in names if name not in self.ranks]:
-            raise ValueError(f"There is no quantity {unknown[0]!r}. They are {list(self.ranks)}.")
+        names = self._worst_first()[:MOST_PANELS] if var_names is None else self._keys(var_names)
         columns = min(len(names), 3)
         rows = math.ceil(len(names) / columns)
-        figure = plt.figure(figsize=(3.2 * columns + 0.5, 2.3 * rows + 0.6), layout="constrained")
+        figure = sized(figure, 3.2 * columns + 0.5, 2.3 * rows + 0.6)
         uniform = np.arange(1, self.draws + 1) / (self.draws + 1)
         band = self._uniformity.plain.band(self.level / (TESTS * len(self.ranks)))
         for i, name in enumerate(names, 1):
@@ -109,6 +109,15 @@ class Calibration:
     @functools.cached_property
     def _uniformity(self) -> Uniformity:
         return Uniformity(self.draws, self._count)
+
+    def _keys(self, var_names: Names) -> list[str]:
+        """The keys of `ranks` that are named, or are entries of a variable that is."""
+        groups = {key: [key] for key in self.ranks if "[" not in key}
+        for key in self.ranks:
+            if "[" in key:
+                groups.setdefault(key.partition("[")[0], []).append(key)
+                groups[key] = [key]
+        return [key for name in selected(var_names, groups) for key in groups[name]]
 
     def _worst_first(self) -> list[str]:
         return sorted(self.ranks, key=self.p_values.__getitem__)

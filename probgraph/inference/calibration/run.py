@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import secrets
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral, Real
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from probgraph.inference import results
+from probgraph.inference import diagnostics, results, seeds
 from probgraph.inference.calibration.particles import ParticleSampler
 from probgraph.inference.calibration.ranking import Arrays, Posterior, ranked
 from probgraph.inference.calibration.refitting import OpenModel, Sampler, doubts_from, prior_of
 from probgraph.inference.calibration.result import Calibration
 from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference.options import Names, flag, integer, positive, selected
 from probgraph.inference.particles import MarkovProcess
 from probgraph.inference.progress import progress_bar
 from probgraph.ppl import Model
@@ -37,7 +36,7 @@ def calibrate(
     draws: int = 63,
     seed: int | None = None,
     progress: bool = True,
-    var_names: str | Sequence[str] | None = None,
+    var_names: Names | None = None,
     level: float = 0.01,
     simulate: Model | Simulate | None = None,
     fit: Callable[..., Any] | None = None,
@@ -68,13 +67,13 @@ def calibrate(
             posterior, or a dict of arrays of shape (chain, draw, ...).
         **options: Passed on to `fit`. Without one, they are `sample`'s, or `particle_mcmc`'s for
             a model with a `MarkovProcess`, and `chains` is 1.
+
+    Returns:
+        The ranks, and a verdict on whether they are uniform.
     """
-    for name, count in {"simulations": simulations, "draws": draws}.items():
-        if not isinstance(count, Integral) or count < 2:
-            raise ValueError(f"{name} must be a whole number of at least 2, not {count!r}.")
-    if not (isinstance(level, Real) and 0 < level < 1):
-        raise ValueError(f"level must be between 0 and 1, not {level!r}.")
-    seed = secrets.randbits(63) if seed is None else seed
+    simulations, draws = integer("simulations", simulations, 2), integer("draws", draws, 2)
+    level, seed = positive("level", level, below=1), seeds.resolved(seed)
+    flag("progress", progress)
     generators = np.random.default_rng(seed).spawn(simulations)
     trial = _Trial(model, simulate, fit, var_names, options)
 
@@ -96,12 +95,16 @@ def calibrate(
     except KeyboardInterrupt:
         if not rows:
             raise
-        _warn(f"Interrupted after {len(rows) + len(failures)} of {simulations} simulations.")
+        diagnostics.warn(
+            f"Interrupted after {len(rows) + len(failures)} of {simulations} simulations."
+        )
     done = len(rows) + len(failures)
     if failures:
-        _warn(f"{len(failures)} of {done} simulations failed. The result's `failures` says why.")
+        diagnostics.warn(
+            f"{len(failures)} of {done} simulations failed. The result's `failures` says why."
+        )
     by_name = dict(zip(trial.labels, np.transpose(rows), strict=True))
-    return Calibration(by_name, int(draws), done, failures, doubts, float(level), seed)
+    return Calibration(by_name, draws, done, failures, doubts, level, seed)
 
 
 class _Trial:
@@ -116,7 +119,7 @@ class _Trial:
         model: Model | None,
         simulate: Model | Simulate | None,
         fit: Callable[..., Any] | None,
-        var_names: str | Sequence[str] | None,
+        var_names: Names | None,
         options: dict[str, Any],
     ) -> None:
         if not isinstance(model, Model) and not (model is None and callable(simulate) and fit):
@@ -135,7 +138,7 @@ class _Trial:
         self._model = None if model is None else OpenModel(model, var_names)
         self._fit, self._options = fit, options
         self._sampler = sampler(self._model, **options) if self._model and not fit else None
-        self._names = [var_names] if isinstance(var_names, str) else var_names
+        self._names = var_names if model is None else None
         self.labels: list[str] = []
 
     def run(self, draws: int, rng: np.random.Generator) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -147,7 +150,7 @@ class _Trial:
             latents, data = model.conformed(truth, data)
             found = model.quantities({name: x[None, None] for name, x in latents.items()}, data)
             truth = {name: x[0, 0] for name, x in found.items()}
-        truth = {name: np.asarray(truth[name]) for name in (model is None and self._names) or truth}
+        truth = {name: np.asarray(truth[name]) for name in selected(self._names, truth)}
         self.labels = self.labels or [x for name in truth for x in self._labels(name, truth[name])]
 
         def fit(length: int) -> Posterior:
@@ -193,7 +196,3 @@ def _check_shapes(draws: Mapping[str, np.ndarray], truth: Arrays) -> None:
                 f"fit must return {name!r} in the shape (chain, draw, *{true.shape}), with at "
                 f"least 4 draws, but gives {shape}."
             )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SamplingWarning, stacklevel=3)

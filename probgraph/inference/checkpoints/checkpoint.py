@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ from typing import Any, NoReturn, Self, TypeVar
 import numpy as np
 
 from probgraph.core import processes
-from probgraph.inference import archive
+from probgraph.inference import archive, seeds
 from probgraph.inference.archive import ArchiveError, PathLike
 from probgraph.inference.checkpoints import identity, locking, trees
 from probgraph.inference.checkpoints.identity import Origin, Witness
@@ -78,7 +77,7 @@ class Checkpoint:
             if is_locked:
                 archive.discard_drafts(self._path)
             if self._settings["seed"] is None:
-                self._settings["seed"] = processes.leaders(secrets.randbits(63))
+                self._settings["seed"] = processes.leaders(seeds.resolved(None))
             self._lock = stack.pop_all()
         return self
 

@@ -20,8 +20,7 @@ from probgraph.inference.mcmc import tree
 from probgraph.inference.mcmc.kernel import UNIFORMS_SHAPE, Controls, Cursor, Kernel, Summary
 from probgraph.inference.mcmc.metric import Metric
 from probgraph.inference.mcmc.rooms import Room
-
-CHUNK_SECONDS = 0.05  # how long progress and Ctrl-C may have to wait
+from probgraph.inference.progress import CHUNK_SECONDS
 
 
 class Plan(NamedTuple):

@@ -11,15 +11,14 @@ import numpy as np
 
 from probgraph.core import backend, callbacks
 from probgraph.inference.mcmc.chain import Draws, Plan
-from probgraph.inference.mcmc.methods import Hamiltonian, Method, Slice
+from probgraph.inference.mcmc.methods import METHODS, Method
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.starting import first_start
 from probgraph.inference.target import Target
 
 if TYPE_CHECKING:
     from probgraph.inference.checkpoints import Checkpoint
-
-START_ATTEMPTS = 100
 
 Starts = Callable[[int, np.random.Generator, int], np.ndarray]
 More = Callable[[np.ndarray, np.ndarray], int]
@@ -69,9 +68,11 @@ def run_chains(
     """
     if target.size < 1:
         raise ValueError("there is nothing to sample: the target has no free parameters")
-    if settings.sampler == "chees":
-        raise ValueError("sampler='chees' needs vectorized chains, which only `sample` runs")
-    method = (Hamiltonian if settings.uses_gradient else Slice)(target, settings, on_compile)
+    if settings.sampler not in METHODS:
+        raise ValueError(
+            f"sampler={settings.sampler!r} has no chains on threads: only `sample` runs it"
+        )
+    method = METHODS[settings.sampler](target, settings, on_compile)
     if on_ready is not None:
         on_ready()
 
@@ -128,24 +129,19 @@ def _start(
 ) -> Any:
     """A chain at the first proposed position where all that it needs is finite."""
     chain, rng = method.chain(seed), np.random.default_rng(seed)
-    for attempt in range(START_ATTEMPTS):
+
+    def propose(attempt: int) -> np.ndarray:
         position = np.array(starts(index, rng, attempt), dtype=float)
         if position.shape != (target.size,):
             raise ValueError(
                 f"the start of chain {index} has shape {position.shape}, not {(target.size,)}"
             )
-        if np.isfinite(position).all() and chain.place(position):
-            return chain
-        if attempt == 0:
-            first = position  # later attempts stray further from what the user meant
-    raise no_start(index, method.needs, target.blame(first))
+        return position
 
+    def place(position: np.ndarray) -> Any:
+        return chain if np.isfinite(position).all() and chain.place(position) else None
 
-def no_start(chain: int, needs: str, blame: str) -> ValueError:
-    return ValueError(
-        f"chain {chain} found no start with a finite {needs} in "
-        f"{START_ATTEMPTS} attempts. At the first: {blame}"
-    )
+    return first_start(propose, place, target.blame, f"chain {index}", method.needs)
 
 
 def _sample(

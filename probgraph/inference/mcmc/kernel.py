@@ -6,7 +6,7 @@ on from there, so where a run is cut into chunks has no effect on its draws.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -16,16 +16,17 @@ import numpy as np
 from jax import Array, lax
 
 from probgraph.core import backend
+from probgraph.inference.executables import executable
+from probgraph.inference.indexing import read, write
 from probgraph.inference.mcmc import metric as metrics
 from probgraph.inference.mcmc import tree as trees
 from probgraph.inference.mcmc import warp as warps
-from probgraph.inference.mcmc.tree import End, Sample, Tally, Tree, choose, read, write
+from probgraph.inference.mcmc.tree import End, Sample, Tally, Tree, choose
 from probgraph.inference.mcmc.warp import Warp
 from probgraph.inference.target import Target
 
 UNIFORMS_SHAPE = (4096, 4)  # a row per tick: three for the tree, one for the step's jitter
 USUAL_DEPTH = 12  # any limit up to this shares one executable
-KEPT_EXECUTABLES = 16
 STEP_GAIN = 2.0
 MAX_LOG_STEP = 50.0  # a flat density would otherwise drive the step to infinity
 
@@ -142,27 +143,6 @@ class Kernel:
 def _resident(array: np.ndarray) -> Any:
     """A large array is moved to the device once; a small one is cheaper to pass each time."""
     return jax.device_put(array) if array.size > 2**12 else array
-
-
-_executables: dict[Hashable, jax.stages.Compiled] = {}  # the most recently used is last
-
-
-def executable(
-    chunk: Callable[..., Any],
-    fixed: tuple[Hashable, ...],
-    arguments: tuple[Any, ...],
-    on_compile: Callable[[], object] | None,
-) -> jax.stages.Compiled:
-    """`partial(chunk, *fixed)`, compiled for arguments like these."""
-    leaves = jax.tree.leaves(arguments)
-    key = (chunk, fixed, *((x.shape, x.dtype, getattr(x, "sharding", None)) for x in leaves))
-    compiled = _executables.pop(key, None) or backend.compile_function(
-        partial(chunk, *fixed), *arguments, one_kernel=True, on_compile=on_compile
-    )
-    _executables[key] = compiled
-    for stale in list(_executables)[:-KEPT_EXECUTABLES]:
-        _executables.pop(stale, None)
-    return compiled
 
 
 def _chunk(

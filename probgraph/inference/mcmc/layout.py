@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,8 @@ from jax.sharding import Mesh
 
 from probgraph.core import processes
 from probgraph.core.devices import Devices, mesh_of
-from probgraph.inference.mcmc.settings import Settings, check_choice
+from probgraph.inference import options
+from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.spreading import default_mesh, is_accelerated
 
 CHAIN_METHODS = ("auto", "threads", "vectorized")
@@ -53,9 +53,9 @@ def layout_of(
 ) -> Layout | None:
     """The layout that these options of `sample` ask for, or None for threads."""
     dtype = _name_of(dtype)
-    check_choice("chain_method", chain_method, CHAIN_METHODS)
-    check_choice("split", split, SPLITS)
-    check_choice("dtype", dtype, DTYPES)
+    options.choice("chain_method", chain_method, CHAIN_METHODS)
+    options.choice("split", split, SPLITS)
+    options.choice("dtype", dtype, DTYPES)
     if split == "data" and processes.or_all(devices) is None:
         raise ValueError("split='data' divides the data among devices, so it needs devices=")
     for_lanes = {
@@ -101,10 +101,6 @@ def _usual_superchains(chains: int) -> int:
 def _checked_superchains(count: Any, chains: int) -> int | None:
     if count is None:
         return None
-    if isinstance(count, bool) or not isinstance(count, Integral):
-        raise TypeError(f"superchains must be an integer, not {count!r}")
-    if int(count) < 2 or chains % int(count):
-        raise ValueError(
-            f"superchains must be at least 2 and divide the {chains} chains, not {count}"
-        )
+    if chains % (count := options.integer("superchains", count, 2)):
+        raise ValueError(f"superchains must divide the {chains} chains, not {count}")
     return int(count)

@@ -115,3 +115,4 @@ class Slice:
 
 
 Method = Hamiltonian | Slice
+METHODS: dict[str, type[Method]] = {"nuts": Hamiltonian, "hmc": Hamiltonian, "slice": Slice}

@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from jax import lax
 
+from probgraph.inference.indexing import read
+
 MATRIX_SIZE = 32  # up to this size, multiplying by A itself is cheaper than by its factors
 DENSE_SIZE = 512  # the largest size at which a dense metric is chosen unasked
 LOW_RANK = 64  # the most directions in a low-rank metric
@@ -99,7 +101,7 @@ def multiply(packed: jax.Array, v: jax.Array, *, transpose: bool = False) -> jax
         return lax.dot(packed, v) if transpose else lax.dot(v, packed)
 
     def row(index: jax.Array | int) -> tuple[jax.Array, jax.Array]:
-        values = lax.dynamic_index_in_dim(packed, index, 0, False, allow_negative_indices=False)
+        values = read(packed, index)
         return lax.slice(values, (0,), v.shape), lax.index_in_dim(values, -1, keepdims=False)
 
     def stretch_along(index: jax.Array, w: jax.Array) -> jax.Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import deque
@@ -15,7 +14,8 @@ import numpy as np
 from probgraph.core import backend
 from probgraph.inference.mcmc.rooms import Filled, Room
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.progress import progress_bar
+from probgraph.inference.progress import REFRESH_SECONDS, Stages
+from probgraph.inference.spreading import available_cores
 
 if TYPE_CHECKING:
     from probgraph.inference.checkpoints import Checkpoint
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R", bound=Room)
 
-REFRESH_SECONDS = 0.1
 WORTH_THREADS = 0.002  # seconds of work below which handing it over costs more than it saves
 
 
@@ -58,17 +57,14 @@ class Runner:
         self._threads = min(settings.threads or available_cores(), settings.chains)
         self._pool = ThreadPoolExecutor(self._threads, "probgraph-chain")
         self._stop = threading.Event()
-        self._bar: Any = None
-        if settings.progress:
-            self._bar = progress_bar(desc="Starting", unit=" draws")
+        self._bar = Stages(settings.progress, " draws")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown()
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.close()
 
     @property
     def seconds(self) -> float:
@@ -86,11 +82,8 @@ class Runner:
 
     def announce(self, stage: str, draws_per_chain: int | None, done: int = 0) -> None:
         """Begin a new stage on the progress bar, of which each chain has `done` some."""
-        if self._bar is not None:
-            self._bar.set_description(stage, refresh=False)
-            self._bar.total = draws_per_chain and draws_per_chain * self._chains
-            self._bar.reset()
-            self._bar.update(done * self._chains)
+        self._bar.restart(stage, draws_per_chain and draws_per_chain * self._chains)
+        self._bar.show(done * self._chains)
 
     def rooms(
         self, make: Callable[[np.ndarray], R], count: int, size: int, after: Sequence[Room] = ()
@@ -121,11 +114,10 @@ class Runner:
             checkpoint.hold(lambda: Saved(tuning, [room.filled() for room in rooms], self.seconds))
         turns = deque(chain.run(room, plan) for chain, room in zip(chains, rooms))
         seconds = sum(c.seconds_per_draw * len(room.positions) for c, room in zip(chains, rooms))
-        shown = self._bar.n if self._bar is not None else 0
+        shown = self._bar.count
 
         def report() -> None:
-            if self._bar is not None:
-                self._bar.update(shown + sum(room.count for room in rooms) - self._bar.n)
+            self._bar.show(shown + sum(room.count for room in rooms))
             if checkpoint is not None:
                 checkpoint.offer()
 
@@ -160,9 +152,3 @@ def _take_turn(turns: deque[Iterator[int]]) -> bool:
     if next(run, None) is not None:
         turns.append(run)
     return True
-
-
-def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

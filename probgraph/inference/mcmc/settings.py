@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any
 
-SAMPLERS = ("nuts", "hmc", "chees", "slice")
+from probgraph.inference.options import choice, flag, integer, positive, settle
+
+SAMPLERS = ("nuts", "hmc", "chees", "slice", "numpyro")
 METRICS = ("auto", "diagonal", "low_rank", "dense", "unit")
 _FREE = ("draws", "threads", "progress")
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,22 +45,18 @@ class Settings:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        self._check_integer("draws", 1)
-        self._check_integer("chains", 1)
-        self._check_integer("max_tree_depth", 1, 30)
-        for name, least in (("warmup", 0), ("seed", 0), ("threads", 1)):
-            if getattr(self, name) is not None:
-                self._check_integer(name, least)
-        self._check_positive("target_accept", below=1)
-        if self.step_size is not None:
-            self._check_positive("step_size", below=math.inf)
-        if self.leapfrog_steps is not None:
-            self._check_integer("leapfrog_steps", 1, 2**self.max_tree_depth - 1)
-        check_choice("metric", self.metric, METRICS)
-        check_choice("sampler", self.sampler, SAMPLERS)
+        settle(self, "sampler", choice, SAMPLERS)
+        settle(self, "metric", choice, METRICS)
+        for name in ("draws", "chains", "threads"):
+            settle(self, name, integer)
+        for name in ("warmup", "seed"):
+            settle(self, name, integer, 0)
+        settle(self, "max_tree_depth", integer, 1, 30)
+        settle(self, "leapfrog_steps", integer, 1, 2**self.max_tree_depth - 1)
+        settle(self, "target_accept", positive, 1)
+        settle(self, "step_size", positive)
+        settle(self, "progress", flag)
         self._refuse_unused()
-        if self.progress not in (True, False):
-            raise TypeError(f"progress must be True or False, not {self.progress!r}")
 
     @property
     def uses_gradient(self) -> bool:
@@ -83,21 +74,3 @@ class Settings:
                 raise ValueError(f"{name} has no meaning for sampler={self.sampler!r}")
         if self.metric == "low_rank" and not self.uses_gradient:
             raise ValueError("metric='low_rank' needs gradients, which sampler='slice' lacks")
-
-    def _check_integer(self, name: str, least: int, most: float = math.inf) -> None:
-        value = getattr(self, name)
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise TypeError(f"{name} must be an integer, not {value!r}")
-        if not least <= int(value) <= most:
-            span = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise ValueError(f"{name} must be {span}, not {value}")
-        object.__setattr__(self, name, int(value))
-
-    def _check_positive(self, name: str, below: float) -> None:
-        value = getattr(self, name)
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name} must be a number, not {value!r}")
-        if not 0 < float(value) < below:
-            span = "positive and finite" if below == math.inf else f"above 0 and below {below}"
-            raise ValueError(f"{name} must be {span}, not {value}")
-        object.__setattr__(self, name, float(value))

@@ -18,11 +18,12 @@ import numpy as np
 from jax import Array, lax
 
 from probgraph.core import backend
+from probgraph.inference.executables import executable
+from probgraph.inference.indexing import read, write
 from probgraph.inference.mcmc import metric as metrics
-from probgraph.inference.mcmc.chain import CHUNK_SECONDS, Draws, Plan
-from probgraph.inference.mcmc.kernel import executable
+from probgraph.inference.mcmc.chain import Draws, Plan
 from probgraph.inference.mcmc.metric import Metric
-from probgraph.inference.mcmc.tree import read, write
+from probgraph.inference.progress import CHUNK_SECONDS
 from probgraph.inference.target import Target
 
 WIDTH = 4.0  # of the first interval, in standard deviations

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from jax import Array, lax
 
+from probgraph.inference.indexing import read
 from probgraph.inference.mcmc import tree as trees
-from probgraph.inference.mcmc.tree import Dynamics, Sample, Tree, choose, read
+from probgraph.inference.mcmc.tree import Dynamics, Sample, Tree, choose
 
 # A unit normal forgets its start after a time of pi / 2. A fixed time could resonate.
 SHORTEST_TIME, LONGEST_TIME = 1.0, 3.0

@@ -18,6 +18,8 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from probgraph.inference.indexing import read, write
+
 T = TypeVar("T")
 
 MAX_ENERGY_ERROR = 1000.0  # beyond this, a step is a divergence
@@ -221,17 +223,3 @@ def _turns(*stretches: tuple[Array, Array, Array]) -> Array:
 
 def choose(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(partial(lax.select, condition), if_true, if_false)
-
-
-def read(rows: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(rows, index, 0, False, allow_negative_indices=False)
-
-
-def write(rows: Array, index: Array, *pieces: Array) -> Array:
-    """Fill a row with `pieces`, in place. XLA would not vectorise their concatenation."""
-    column = 0
-    for piece in pieces:
-        block = lax.reshape(piece, (1, piece.size))
-        rows = lax.dynamic_update_slice(rows, block, (index, column), allow_negative_indices=False)
-        column += piece.size
-    return rows

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import secrets
-from collections.abc import Mapping, Sequence
-from numbers import Integral
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from probgraph.core.graph import evaluate, free_variables
-from probgraph.core.node import ArrayLike
-from probgraph.inference.mcmc.driver import START_ATTEMPTS
+from probgraph.inference import arguments, options, seeds
+from probgraph.inference.arguments import Start
 from probgraph.inference.modes.search import FLAT_CURVATURE, Curvature, ModeError, find_mode
 from probgraph.inference.modes.surface import Surface
+from probgraph.inference.options import Names
 from probgraph.inference.recording import Recorder, chosen
+from probgraph.inference.starting import first_start
+from probgraph.inference.target import require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import CENTRING, Density
 from probgraph.ppl.ledger import bind, checked_values, variables_of
@@ -24,36 +26,36 @@ from probgraph.ppl.variables import Deterministic, Latent
 
 LAPLACE_SIZE = 5000  # the Hessian then takes 200 MB
 
-Init = Mapping[str, ArrayLike] | None
 
-
+@arguments.entry_point()
 def find_map(
     model: Model,
     *,
-    init: Init = None,
+    seed: int | None = 0,
+    init: Start | None = None,
     starts: int = 4,
-    seed: int = 0,
     gradient: bool = True,
-    max_iterations: int = 10_000,
-    var_names: Sequence[str] | None = None,
+    max_steps: int = 10_000,
+    var_names: Names | None = None,
 ) -> dict[str, np.ndarray]:
     """The mode of the posterior density of the latents as they are declared, with no Jacobian.
 
     Args:
         model: The model. Discrete latents are summed out.
+        seed: Fixes the starting points, and None takes fresh ones. A plain dict cannot record a
+            seed, so the default is fixed: a checkpoint would refuse an `init` that had changed.
         init: Starting values for some latents, by name. The others start at random.
         starts: How many searches to make. The highest result is kept.
-        seed: Fixes the starting points.
         gradient: Whether to use L-BFGS and Newton's method. Otherwise Nelder-Mead, which suits a
             few latents with no gradient, or with a kink at the mode.
-        max_iterations: The limit for each search.
+        max_steps: The most iterations of each search.
         var_names: The latents and deterministics to return. The default is the continuous
             latents, so that the result can be an `init`.
 
     Raises:
         ModeError: The search did not converge, or there is no single finite mode.
     """
-    density = _density(model, starts=starts, seed=seed, max_iterations=max_iterations)
+    density = _density(model, starts=starts, max_steps=max_steps)
     kept: Sequence[Any] = [block.latent for block in density.blocks]
     if var_names is not None:
         kept = chosen(variables_of(model, Latent, Deterministic), var_names)
@@ -68,21 +70,22 @@ def find_map(
             raise
         message = f"This model has no gradient. Use gradient=False, or supply it: {error}"
         raise NotImplementedError(message) from error
-    rng = np.random.default_rng(seed)
-    mode = find_mode(surface, _starts(surface, init, starts, rng), max_iterations)
+    rng = np.random.default_rng(seeds.resolved(seed))
+    mode = find_mode(surface, _starts(surface, init, starts, rng), max_steps)
     values = evaluate(graphs, {density.position: mode})
     return {variable.name: np.array(value) for variable, value in zip(kept, values)}
 
 
+@arguments.entry_point()
 def laplace(
     model: Model,
     draws: int = 4000,
     *,
     seed: int | None = None,
-    init: Init = None,
+    init: Start | None = None,
     starts: int = 4,
-    max_iterations: int = 10_000,
-    var_names: Sequence[str] | None = None,
+    max_steps: int = 10_000,
+    var_names: Names | None = None,
     log_likelihood: bool = False,
 ) -> Any:
     """Independent draws from a normal approximation to the posterior, in free coordinates.
@@ -92,7 +95,15 @@ def laplace(
 
         log evidence = f(u) + (d / 2) log(2 pi) - log det(-H) / 2.
 
-    The arguments are as in `sample` and `find_map`.
+    Args:
+        model: The model. Discrete latents are summed out, and drawn again afterwards.
+        draws: The number of draws, which make one chain.
+        seed: Fixes the starting points and every draw. The result records the one used.
+        init: Starting values for some latents, by name. The others start at random.
+        starts: How many searches to make. The highest result is kept.
+        max_steps: The most iterations of each search.
+        var_names: The latents and deterministics to keep. The default is all of them.
+        log_likelihood: Whether to keep each observation's log density.
 
     Returns:
         One chain, in the form that `sample` returns, with `attrs["log_evidence"]`.
@@ -100,14 +111,15 @@ def laplace(
     Raises:
         ModeError: No mode was found, or the Hessian there is not negative definite.
     """
-    seed = secrets.randbits(63) if seed is None else seed
-    density = _density(model, draws=draws, starts=starts, seed=seed, max_iterations=max_iterations)
+    seed = seeds.resolved(seed)
+    density = _density(model, draws=draws, starts=starts, max_steps=max_steps)
     if (size := density.position.size) > LAPLACE_SIZE:
         raise ValueError(f"laplace takes at most {LAPLACE_SIZE} free coordinates, not {size}.")
     recorder, rng = Recorder(density, var_names, log_likelihood), np.random.default_rng(seed)
+    recorder.require_memory(1, draws)
     try:
         surface = Surface(density, jacobian=True, gradient=True)
-        mode = find_mode(surface, _starts(surface, init, starts, rng), max_iterations)
+        mode = find_mode(surface, _starts(surface, init, starts, rng), max_steps)
         scale, values, vectors = _curvature_at(surface, mode)
     except NotImplementedError as error:
         message = f"laplace needs second derivatives, and this model has none: {error}"
@@ -115,7 +127,8 @@ def laplace(
 
     positions = mode + (rng.standard_normal((1, draws, size)) / np.sqrt(values)) @ vectors.T * scale
     log_volume = np.log(scale * np.sqrt(2 * math.pi / values)).sum()
-    attrs = {"sampler": "laplace", "seed": seed, "log_evidence": surface.height(mode) + log_volume}
+    log_evidence = float(surface.height(mode) + log_volume)
+    attrs = {"sampler": "laplace", "seed": seed, "log_evidence": log_evidence}
     return recorder.to_arviz(positions, np.ones(0), {}, attrs)
 
 
@@ -141,31 +154,29 @@ def _curvature_at(surface: Surface, mode: np.ndarray) -> Curvature:
 
 
 def _density(model: Model, **counts: int) -> Density:
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a probgraph.Model, not {model!r}")
     for name, value in counts.items():
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise TypeError(f"{name} must be an integer, not {value!r}")
-        if value < (least := int(name != "seed")):
-            raise ValueError(f"{name} must be at least {least}, not {value}")
+        options.integer(name, value)
     density = Density(model, [CENTRING])
-    if not density.position.size:
-        raise ValueError("There is nothing to estimate: the model has no continuous latent.")
+    require_continuous(density)
     return density
 
 
-def _starts(surface: Surface, init: Init, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-    if not isinstance(init, Mapping | None):
-        raise TypeError(f"init must be a dict of values by name, not {init!r}")
+def _starts(
+    surface: Surface, init: Start | None, count: int, rng: np.random.Generator
+) -> list[np.ndarray]:
     density = surface.density
-    given = checked_values(density.model, init or {})
+    given = checked_values(density.model, arguments.one_init(init))
+
+    def place(position: np.ndarray) -> np.ndarray | None:
+        return position if all(np.isfinite(x).all() for x in surface(position)) else None
 
     def start() -> np.ndarray:
-        for attempt in range(START_ATTEMPTS):
-            position = propose(density, given, rng, attempt)
-            if all(np.isfinite(x).all() for x in surface(position)):
-                return position
-        fault = blame(density, propose(density, given, rng, 0), surface.uses_gradient)
-        raise ValueError(f"There was no usable start in {START_ATTEMPTS} attempts. At one: {fault}")
+        return first_start(
+            functools.partial(propose, density, given, rng),
+            place,
+            functools.partial(blame, density, gradient=surface.uses_gradient),
+            "The search for a mode",
+            "log density" + " and gradient" * surface.uses_gradient,
+        )
 
     return [start() for _ in range(1 if len(given) == len(density.blocks) else count)]

@@ -46,10 +46,10 @@ class Curvature(NamedTuple):
         return self.scale * (self.vectors @ (along / np.maximum(abs(self.values), FLAT_CURVATURE)))
 
 
-def find_mode(surface: Surface, starts: Sequence[np.ndarray], max_iterations: int) -> np.ndarray:
+def find_mode(surface: Surface, starts: Sequence[np.ndarray], max_steps: int) -> np.ndarray:
     """The highest point that is reached from any of `starts`, if it is a mode."""
     with np.errstate(all="ignore"):
-        best = max((_climb(surface, x, max_iterations) for x in starts), key=surface.height)
+        best = max((_climb(surface, x, max_steps) for x in starts), key=surface.height)
         for _ in range(MOST_ROUNDS):
             position, curvature = _polish(surface, best)
             _refuse_overflow(surface, position)
@@ -57,11 +57,11 @@ def find_mode(surface: Surface, starts: Sequence[np.ndarray], max_iterations: in
             if higher is None:
                 _require_stationary(surface, position, curvature)
                 return position
-            best = _climb(surface, higher, max_iterations)
+            best = _climb(surface, higher, max_steps)
     raise _unbounded(surface, best - position)
 
 
-def _climb(surface: Surface, position: np.ndarray, max_iterations: int) -> np.ndarray:
+def _climb(surface: Surface, position: np.ndarray, max_steps: int) -> np.ndarray:
     """Run SciPy's optimiser afresh from where it stopped, until that gains nothing."""
     from scipy.optimize import minimize
 
@@ -81,7 +81,7 @@ def _climb(surface: Surface, position: np.ndarray, max_iterations: int) -> np.nd
     else:
         method, options = "Nelder-Mead", {"xatol": 1e-9, "fatol": _slack(height) / 100}
         options["adaptive"] = surface.size > 2
-    left = max_iterations
+    left = max_steps
     for _ in range(MOST_ROUNDS):
         if not surface.uses_gradient:  # the default simplex collapses near zero
             options["initial_simplex"] = position + 0.5 * np.eye(surface.size + 1, surface.size, -1)
@@ -100,8 +100,8 @@ def _climb(surface: Surface, position: np.ndarray, max_iterations: int) -> np.nd
         _refuse_overflow(surface, position)
         if left <= 0:
             raise ModeError(
-                f"The search for a mode did not converge in {max_iterations} iterations. Raise "
-                "max_iterations, give a better init, or check that the density has a maximum."
+                f"The search for a mode did not converge in {max_steps} steps. Raise "
+                "max_steps, give a better init, or check that the density has a maximum."
             )
     return position
 

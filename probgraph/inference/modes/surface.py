@@ -16,7 +16,7 @@ from probgraph.core.compiling.program import Program
 from probgraph.core.graph import evaluate
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
-from probgraph.inference.mcmc.kernel import executable
+from probgraph.inference.executables import executable
 from probgraph.ppl.density import Density
 from probgraph.ppl.variables import Latent
 

@@ -32,12 +32,13 @@ class Disagreement(NamedTuple):
 
     @property
     def is_significant(self) -> bool:
+        """Whether the scatter is beyond chance, which raises a warning."""
         return self.p_value < SIGNIFICANCE
 
-    @property
-    def widening(self) -> float:
-        """The factor for the error of the runs' joint estimate."""
-        return self.ratio if self.p_value < DOUBTFUL else 1.0
+
+def widening(found: Disagreement) -> float:
+    """The factor for the error of the runs' joint estimate."""
+    return found.ratio if found.p_value < DOUBTFUL else 1.0
 
 
 def disagreement(points: Points) -> Disagreement:

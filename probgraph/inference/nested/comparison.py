@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference import diagnostics
 from probgraph.inference.nested.result import NestedResult
 from probgraph.inference.nested.shrinkage import log_sum_exp
 
@@ -85,5 +84,4 @@ def _warn_of_unfairness(results: Mapping[str, NestedResult]) -> None:
             f"{first!r} and {others[0]!r} observe different data, so their evidences cannot be "
             "compared, unless a factor makes up for that, as the Jacobian of a transform does."
         )
-    for text in texts:
-        warnings.warn(text, SamplingWarning, stacklevel=3)
+    diagnostics.warn(*texts)

@@ -10,7 +10,7 @@ import numpy as np
 from probgraph.inference.nested import geometry, shrinkage
 from probgraph.inference.nested.climb import Peak
 from probgraph.inference.nested.importance import MOST_APART, MOST_MISSED
-from probgraph.inference.nested.outcome import Importance
+from probgraph.inference.nested.outcome import ImportanceEstimate
 from probgraph.inference.nested.points import Points
 from probgraph.inference.nested.run import Run
 from probgraph.inference.nested.tactics import Tactics
@@ -26,7 +26,9 @@ def about_peak(peak: Peak, runs: Sequence[Run], tactics: Tactics) -> Iterator[st
         )
 
 
-def about_importance(found: Importance | None, points: Points, error: float) -> Iterator[str]:
+def about_importance(
+    found: ImportanceEstimate | None, points: Points, error: float
+) -> Iterator[str]:
     """A proposal that misses something errs low, so an estimate that is too high means more."""
     if found is None:
         return

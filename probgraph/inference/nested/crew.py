@@ -12,14 +12,13 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from probgraph.core import backend, callbacks, processes
-from probgraph.inference.mcmc.chain import CHUNK_SECONDS
-from probgraph.inference.mcmc.runner import REFRESH_SECONDS, available_cores
 from probgraph.inference.nested.answers import Answers
 from probgraph.inference.nested.kernel import Kernel, direction_count
 from probgraph.inference.nested.moves import Controls, Tally
 from probgraph.inference.nested.points import ABOVE_ZERO
 from probgraph.inference.nested.settings import FEWEST_PER_RUN, Settings
-from probgraph.inference.progress import progress_bar
+from probgraph.inference.progress import CHUNK_SECONDS, REFRESH_SECONDS, Stages
+from probgraph.inference.spreading import available_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -46,11 +45,7 @@ class Crew:
         self._is_interrupted = False
         self.answers: Answers | None = None
         self.on_progress: Callable[[], None] = lambda: None
-        self._bar: Any = None
-        if settings.progress:
-            self._bar = progress_bar(
-                desc="Starting", total=settings.max_calls, unit=" calls", unit_scale=True
-            )
+        self._bar = Stages(settings.progress, " calls", total=settings.max_calls, unit_scale=True)
 
     def __enter__(self) -> Self:
         return self
@@ -58,17 +53,14 @@ class Crew:
     def __exit__(self, *_: object) -> None:
         self.stopped = self.stopped or "interrupted"  # for any task that an error left running
         self._pool.shutdown()
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.close()
 
     @property
     def calls_left(self) -> int:
         return self._max_calls - self.tally.calls
 
     def announce(self, stage: str, status: str = "") -> None:
-        if self._bar is not None:
-            self._bar.set_description(stage, refresh=False)
-            self._bar.set_postfix_str(status, refresh=False)
+        self._bar.rename(stage, status)
 
     def map(self, task: Callable[[Item, Meter], Result], items: Sequence[Item]) -> list[Result]:
         """`task` on each item, with an equal share of the calls that are left.
@@ -115,9 +107,7 @@ class Crew:
             self.stopped = reason
 
     def _show(self, meters: list[Meter]) -> None:
-        if self._bar is not None:
-            calls = self.tally.calls + sum(meter.tally.calls for meter in meters)
-            self._bar.update(calls - self._bar.n)
+        self._bar.show(self.tally.calls + sum(meter.tally.calls for meter in meters))
 
 
 class Meter:

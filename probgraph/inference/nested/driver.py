@@ -17,7 +17,7 @@ from probgraph.inference.nested.crew import Crew
 from probgraph.inference.nested.importance import FEWEST_DRAWS, sharpen
 from probgraph.inference.nested.kernel import Kernel
 from probgraph.inference.nested.links import LOGIT, PROBIT
-from probgraph.inference.nested.outcome import Importance, Outcome
+from probgraph.inference.nested.outcome import ImportanceEstimate, Outcome
 from probgraph.inference.nested.points import Points, join
 from probgraph.inference.nested.problem import Problem
 from probgraph.inference.nested.resuming import Keeper, Progress
@@ -253,9 +253,11 @@ class _Campaign:
         return join([part for run in self.now.runs for part in (*run.dead, run.live)])
 
 
-def _error_of(found: Importance | None) -> float:
+def _error_of(found: ImportanceEstimate | None) -> float:
     return found.error if found is not None and found.passed else math.inf
 
 
 def _plain_error(points: Points, disagreement: checks.Disagreement | None) -> float:
-    return shrinkage.evidence_error(points) * (disagreement.widening if disagreement else 1.0)
+    return shrinkage.evidence_error(points) * (
+        checks.widening(disagreement) if disagreement else 1.0
+    )

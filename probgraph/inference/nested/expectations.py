@@ -15,7 +15,12 @@ _WIDER = 2.0  # runs that scatter this much more than the simulated error says s
 
 
 class Estimate(NamedTuple):
-    """A number or an array, and the standard error of each entry."""
+    """A quantity that is known up to Monte Carlo error.
+
+    Attributes:
+        value: A number or an array.
+        error: The standard error of each entry.
+    """
 
     value: Any
     error: Any

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
 from probgraph.inference.nested.named import Arrays, Layout, StoredValues
 from probgraph.inference.nested.problem import Data, Problem
+from probgraph.inference.options import Names
 from probgraph.inference.recording import Recorder, chosen
 from probgraph.ppl import Model, variables
 from probgraph.ppl.cube import CubeLikelihood
@@ -37,7 +38,9 @@ def problem_of(likelihood: CubeLikelihood, periodic: Collection[str] = ()) -> Pr
     """The sampler's view. A model with nothing in the cube gets one idle coordinate."""
     if unknown := [name for name in periodic if name not in likelihood.owners]:
         names = ", ".join(dict.fromkeys(likelihood.owners))
-        raise ValueError(f"periodic names {unknown[0]!r}, but the latents in the cube are {names}.")
+        raise ValueError(
+            f"periodic takes names from among the latents {names}, not {unknown[0]!r}."
+        )
     flags = [own or name in periodic for own, name in zip(likelihood.periodic, likelihood.owners)]
     program = Program([likelihood.position], likelihood.value(), 0)
     return Problem(
@@ -59,7 +62,7 @@ def layout_of(model: Model, problem: Problem) -> Layout:
     )
 
 
-def kept_names(model: Model, var_names: Sequence[str] | None) -> list[str]:
+def kept_names(model: Model, var_names: Names | None) -> list[str]:
     kept = chosen(variables_of(model, variables.Latent, variables.Deterministic), var_names)
     return list(dict.fromkeys(x.name for x in kept))
 
@@ -72,7 +75,7 @@ class ModelValues:
         likelihood: CubeLikelihood,
         problem: Problem,
         positions: np.ndarray,
-        var_names: Sequence[str] | None,
+        var_names: Names | None,
         seed: int,
     ) -> None:
         self._names = kept_names(likelihood.model, var_names)

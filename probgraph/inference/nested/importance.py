@@ -16,7 +16,7 @@ from probgraph.inference.nested import mixture, scouts, shrinkage, strays
 from probgraph.inference.nested.crew import Crew, Meter
 from probgraph.inference.nested.links import Link
 from probgraph.inference.nested.mixture import Mixture
-from probgraph.inference.nested.outcome import Importance
+from probgraph.inference.nested.outcome import ImportanceEstimate
 from probgraph.inference.nested.points import Points
 from probgraph.inference.nested.tactics import Tactics
 
@@ -37,7 +37,7 @@ def sharpen(
     tactics: Tactics,
     crew: Crew,
     rng: np.random.Generator,
-) -> Importance | None:
+) -> ImportanceEstimate | None:
     """The checked estimate, or None if the budget left too few draws for one."""
     plain, (count, most) = shrinkage.integrate(points), tactics.importance_draws
     if crew.calls_left < FEWEST_DRAWS:
@@ -129,11 +129,13 @@ def _log_weights(
 
 def _checked(
     log_weights: np.ndarray, missed: float, plain: float, plain_error: float
-) -> Importance:
+) -> ImportanceEstimate:
     """`missed` is the dead points' posterior mass where the weight is above any that was drawn."""
     n, total = len(log_weights), shrinkage.log_sum_exp(log_weights)
     if total == -np.inf:
-        return Importance(total, math.inf, math.inf, 0.0, n, "every draw had a likelihood of zero")
+        return ImportanceEstimate(
+            total, math.inf, math.inf, 0.0, n, "every draw had a likelihood of zero"
+        )
     ess = float(1 / np.sum(np.exp(2 * (log_weights - total))))
     error = math.sqrt(max(1 / ess - 1 / n, 0.0) + missed**2)
     estimate, k = total - math.log(n), pareto_k(log_weights)
@@ -145,7 +147,7 @@ def _checked(
         "its error is no smaller than the plain estimate's": error >= plain_error,
     }
     failure = " and ".join(text for text, is_so in faults.items() if is_so)
-    return Importance(estimate, error, k, ess, n, failure)
+    return ImportanceEstimate(estimate, error, k, ess, n, failure)
 
 
 def _resampled(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

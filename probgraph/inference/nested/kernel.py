@@ -17,8 +17,9 @@ import numpy as np
 from jax import Array, lax
 
 from probgraph.core import backend
-from probgraph.inference.mcmc.kernel import executable
-from probgraph.inference.nested.moves import Controls, Mover, Tally, row_at
+from probgraph.inference.executables import executable
+from probgraph.inference.indexing import put, read
+from probgraph.inference.nested.moves import Controls, Mover, Tally
 from probgraph.inference.nested.problem import Data, Problem
 
 Walk = Callable[[np.ndarray, np.ndarray, np.ndarray, Data], tuple[Any, Any, Tally]]
@@ -107,11 +108,9 @@ def _walk(
         row, turn, _, tally = lax.while_loop(
             lambda state: (state[1] < last) & (state[-1].calls < asked.allowance),
             move,
-            (row_at(table, index.astype(int)), first, key, tally),
+            (read(table, index.astype(int)), first, key, tally),
         )
-        table = lax.dynamic_update_index_in_dim(
-            table, row, index.astype(int), 0, allow_negative_indices=False
-        )
+        table = put(table, index.astype(int), row)
         return table, index + (turn == last).astype(float), tally
 
     zero: Any = np.float64(0.0)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference import diagnostics
 from probgraph.inference.nested import cautions, checks, points, shrinkage
 from probgraph.inference.nested.importance import MOST_APART
 from probgraph.inference.nested.named import StoredValues
-from probgraph.inference.nested.outcome import Importance, Outcome
+from probgraph.inference.nested.outcome import ImportanceEstimate, Outcome
 from probgraph.inference.nested.storage import Parts
 
 
@@ -34,8 +33,7 @@ def merged(results: Sequence[Parts]) -> Parts:
     new = list(cautions.about_disagreement(outcome.disagreement))
     if outcome.importance is not None and not outcome.importance.passed:
         new.append(f"The merged evidence is the plain estimate, as {outcome.importance.failure}.")
-    for text in new:
-        warnings.warn(text, SamplingWarning, stacklevel=3)
+    diagnostics.warn(*new)
     texts = list(dict.fromkeys([*(text for each in results for text in each.warnings), *new]))
     return Parts(outcome, first.layout, StoredValues(samples, first.values.signature), seeds, texts)
 
@@ -60,7 +58,7 @@ def _pooled(outcomes: Sequence[Outcome]) -> Outcome:
     record = points.merge([x.points for x in outcomes])
     agreement = checks.disagreement(record)
     plain, error = shrinkage.integrate(record).log_evidence, shrinkage.evidence_error(record)
-    error *= agreement.widening
+    error *= checks.widening(agreement)
     stages = [x.importance for x in outcomes if x.importance is not None and x.importance.passed]
     stage = _pooled_importance(stages, plain, error) if stages else None
     if stage is not None and agreement.is_significant and len(stages) < len(outcomes):
@@ -83,14 +81,16 @@ def _pooled(outcomes: Sequence[Outcome]) -> Outcome:
     )
 
 
-def _pooled_importance(stages: Sequence[Importance], plain: float, error: float) -> Importance:
+def _pooled_importance(
+    stages: Sequence[ImportanceEstimate], plain: float, error: float
+) -> ImportanceEstimate:
     """Their mean by inverse variance, checked against each of them and the plain estimate."""
     values = np.array([x.log_evidence for x in stages] + [plain])
     errors = np.maximum([x.error for x in stages] + [error], 1e-9)
     precision = errors[:-1] ** -2
     mean, spread = np.average(values[:-1], weights=precision), precision.sum() ** -0.5
     agree = (np.abs(values - mean) <= MOST_APART * np.hypot(errors, spread)).all()
-    return Importance(
+    return ImportanceEstimate(
         log_evidence=float(mean),
         error=float(spread),
         pareto_k=max(x.pareto_k for x in stages),

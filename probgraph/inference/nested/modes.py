@@ -20,7 +20,7 @@ _LEFT_OUT = 1e-3  # the share of the posterior, in its lightest points, that is 
 _MOST_POINTS, _METRIC_POINTS, _METRIC_ROUNDS = 4000, 1000, 6
 
 
-class Mode(NamedTuple):
+class PosteriorMode(NamedTuple):
     """One peak of the posterior.
 
     Attributes:

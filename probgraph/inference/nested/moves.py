@@ -16,8 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from probgraph.inference.indexing import read
+from probgraph.inference.splitmix import STRIDE, mix
+
 MOST_TRIES = 200  # a slice's bracket is by then a single point
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Controls(NamedTuple):
@@ -81,27 +83,27 @@ class Mover:
 
     def set_out(self, index: Array) -> tuple[Array, Array, Array]:
         """The key of the walker in this row, its first turn, and the turn at which it stops."""
-        key = _hash((self.asked.seed + index).astype(np.uint64) * _GOLDEN)
+        key = mix((self.asked.seed + index).astype(np.uint64) * STRIDE)
         first = lax.floor(_uniform(key) * len(self._directions))
         return key, first, first + lax.max(self.asked.moves, 1.0)
 
     def opened(self, row: Array, turn: Array, key: Array, tally: Tally) -> tuple[Line, Bracket]:
         """The move of this turn, before its first try."""
-        direction = row_at(self._directions, lax.rem(turn.astype(int), len(self._directions)))
+        direction = read(self._directions, lax.rem(turn.astype(int), len(self._directions)))
         is_jump = self._only_evaluates | (direction[-1] == 1.0)
         reach = None
         if self._in_probit:
-            key += _GOLDEN
+            key += STRIDE
             reach = jnp.sum(row[:-1] ** 2) - 2 * lax.log1p(-_uniform(key))
         tries = lax.select(is_jump, 1.0, float(MOST_TRIES))
-        right = _uniform(key + _GOLDEN)
-        bracket = Bracket(row, right - 1.0, right, tries, key + _GOLDEN, tally)
+        right = _uniform(key + STRIDE)
+        bracket = Bracket(row, right - 1.0, right, tries, key + STRIDE, tally)
         return Line(direction, is_jump, reach), bracket
 
     def tried(self, line: Line, bracket: Bracket) -> Bracket:
         """The move after one more try, which calls the likelihood at most once."""
         row, left, right, tries, key, tally = bracket
-        key += _GOLDEN
+        key += STRIDE
         share = _uniform(key)
         jump = lax.select(self._only_evaluates, 0.0, lax.select(share < 0.5, -1.0, 1.0))
         length = lax.select(line.is_jump, jump, left + share * (right - left))
@@ -133,16 +135,5 @@ class Mover:
         )
 
 
-def row_at(array: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
 def _uniform(key: Array) -> Array:
-    return (_hash(key) >> np.uint64(11)).astype(float) * 2.0**-53
-
-
-def _hash(key: Array) -> Array:
-    """SplitMix64 (Steele et al. 2014), whose keys step by the golden ratio."""
-    key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return key ^ (key >> np.uint64(31))
+    return (mix(key) >> np.uint64(11)).astype(float) * 2.0**-53

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from probgraph.inference.options import Names, selected
+
 Arrays = dict[str, np.ndarray]
 
 
@@ -46,15 +48,10 @@ class StoredValues(NamedTuple):
     signature: np.ndarray
 
 
-def scalar_columns(
-    samples: Arrays, layout: Layout, var_names: str | Sequence[str] | None
-) -> Arrays:
+def scalar_columns(samples: Arrays, layout: Layout, var_names: Names | None) -> Arrays:
     """A vector of floats for each scalar, under a name such as `theta[Choate]`."""
-    names = [var_names] if isinstance(var_names, str) else var_names
-    if unknown := [name for name in names or () if name not in samples]:
-        raise ValueError(f"The result has no {unknown[0]!r}. It has {', '.join(samples)}.")
     columns = {}
-    for name in samples if names is None else names:
+    for name in selected(var_names, samples):
         values = samples[name]
         axes = [_labels(layout.coords, *axis) for axis in zip(layout.dims[name], values.shape[1:])]
         for index, column in zip(itertools.product(*axes), values.reshape(len(values), -1).T):

@@ -10,7 +10,7 @@ from probgraph.inference.nested.checks import Disagreement
 from probgraph.inference.nested.points import Points
 
 
-class Importance(NamedTuple):
+class ImportanceEstimate(NamedTuple):
     """The estimate from fresh draws of a frozen proposal, and its check.
 
     Attributes:
@@ -33,6 +33,7 @@ class Importance(NamedTuple):
 
     @property
     def passed(self) -> bool:
+        """Whether the check passed, so that this is the estimate that a result reports."""
         return not self.failure
 
 
@@ -58,7 +59,7 @@ class Outcome(NamedTuple):
     points: Points
     log_evidence: float
     error: float
-    importance: Importance | None
+    importance: ImportanceEstimate | None
     calls: int
     nans: int
     nan_position: np.ndarray | None

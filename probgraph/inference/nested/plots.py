@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import gaussian_filter
 
+from probgraph.inference.figures import sized
 from probgraph.inference.nested.expectations import quantiles
 from probgraph.inference.nested.named import Arrays
 
@@ -32,7 +33,7 @@ _STYLE: dict[Any, Any] = {
 
 @matplotlib.rc_context(_STYLE)
 def run(result: NestedResult, figure: Figure | None) -> Figure:
-    figure = _sized(figure, 7.5, 8)
+    figure = sized(figure, 7.5, 8)
     live, height, mass, evidence = figure.subplots(4, sharex=True)
     depth, weights = -result.log_volume, result.weights
     live.plot(depth, result.live_count, color=_BLUE, linewidth=0.8)
@@ -56,7 +57,7 @@ def run(result: NestedResult, figure: Figure | None) -> Figure:
 
 @matplotlib.rc_context(_STYLE)
 def trace(result: NestedResult, columns: Arrays, figure: Figure | None) -> Figure:
-    figure = _sized(figure, 9, 0.8 + 1.7 * _count(columns))
+    figure = sized(figure, 9, 0.8 + 1.7 * _count(columns))
     rows = figure.subplots(len(columns), 2, squeeze=False, width_ratios=(5, 2))
     shown = slice(None, None, -(-len(result.weights) // _MOST_DOTS))
     # Weight for each unit of log X, so that the colour does not follow the live count.
@@ -77,7 +78,7 @@ def trace(result: NestedResult, columns: Arrays, figure: Figure | None) -> Figur
 @matplotlib.rc_context(_STYLE)
 def corner(result: NestedResult, columns: Arrays, figure: Figure | None) -> Figure:
     n, weights = _count(columns), result.weights
-    figure = _sized(figure, 1 + 2 * n, 1 + 2 * n)
+    figure = sized(figure, 1 + 2 * n, 1 + 2 * n)
     grid = figure.add_gridspec(n, n)
     names, values = list(columns), list(columns.values())
     edges = [_edges(x, weights) for x in values]
@@ -154,13 +155,3 @@ def _count(columns: Arrays) -> int:
             f"A plot takes from 1 to {MOST_SCALARS} scalars, not {len(columns)}. Pass var_names."
         )
     return len(columns)
-
-
-def _sized(figure: Figure | None, width: float, height: float) -> Figure:
-    if figure is None:
-        from matplotlib import pyplot
-
-        figure = pyplot.figure()
-    figure.set_size_inches(width, height)
-    figure.set_layout_engine("constrained")
-    return figure

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.inference import results
+from probgraph.inference import options, results
 from probgraph.inference.archive import PathLike
 from probgraph.inference.nested import checks, expectations, merging, shrinkage, storage
 from probgraph.inference.nested.expectations import Estimate
-from probgraph.inference.nested.modes import Mode, mode_labels
+from probgraph.inference.nested.modes import PosteriorMode, mode_labels
 from probgraph.inference.nested.named import Arrays, Layout, Values, scalar_columns
 from probgraph.inference.nested.outcome import Outcome
 from probgraph.inference.nested.points import live_counts
+from probgraph.inference.options import Names
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-Names = str | Sequence[str] | None
-
 
 class NestedResult:
     """The result of `nested_sample`. Arrays have a row for each point, by rising likelihood.
+
+    It comes from `nested_sample`, `merge` or `load`, and is not built directly.
 
     Attributes:
         log_evidence: log Z: the importance estimate if that passed its check, else the plain one.
@@ -156,7 +156,7 @@ class NestedResult:
             raise ValueError("The function is not finite at some points that have weight.")
         return expectations.expectation(self._points, values)
 
-    def modes(self) -> list[Mode]:
+    def modes(self) -> list[PosteriorMode]:
         """The separate peaks of the posterior with their masses, the heaviest first."""
         labels = mode_labels(self._points, self.weights, self._layout.periodic)
         members = labels[:, None] == np.arange(labels.max() + 1)
@@ -166,10 +166,12 @@ class NestedResult:
             top = np.flatnonzero(members[:, k])[-1]
             peak = {name: x[top] for name, x in self.samples.items()}
             height = float(self.log_likelihood[top])
-            found.append(Mode(float(masses[k]), float(errors[k]), height, peak, members[:, k]))
+            found.append(
+                PosteriorMode(float(masses[k]), float(errors[k]), height, peak, members[:, k])
+            )
         return found
 
-    def summary(self, var_names: Names = None) -> pd.DataFrame:
+    def summary(self, var_names: Names | None = None) -> pd.DataFrame:
         """A row for each scalar: its weighted mean, spread and quantiles, and the mean's error."""
         import pandas as pd
 
@@ -190,10 +192,10 @@ class NestedResult:
             draws: How many to resample. The default is `ess`; more will repeat points.
             seed: Fixes which. The default is the seed of the run.
         """
-        count = max(round(self.ess), 1) if draws is None else draws
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"draws must be a positive integer, not {draws!r}")
-        rng = np.random.default_rng(self.seeds if seed is None else seed)
+        count = max(round(self.ess), 1) if draws is None else options.integer("draws", draws)
+        rng = np.random.default_rng(
+            self.seeds if seed is None else options.integer("seed", seed, 0)
+        )
         chosen, layout = expectations.resampled(self.weights, count, rng)[None], self._layout
         groups = {
             "posterior": {name: x[chosen] for name, x in self.samples.items()},
@@ -220,10 +222,14 @@ class NestedResult:
 
     @classmethod
     def load(cls, path: PathLike) -> NestedResult:
-        """Read what `save` wrote."""
+        """Read what `save` wrote, in this release or any earlier one.
+
+        Raises:
+            ArchiveError: The file is damaged, holds something else, or is of a later format.
+        """
         return cls(*storage.load(path))
 
-    def write_dead_birth(self, root: PathLike, var_names: Names = None) -> Path:
+    def write_dead_birth(self, root: PathLike, var_names: Names | None = None) -> Path:
         """Write the table that `anesthetic.read_chains(root)` reads, and give its path."""
         return storage.write_dead_birth(root, self._columns(var_names), self._points)
 
@@ -231,15 +237,17 @@ class NestedResult:
         """Live points, likelihood, posterior weight and evidence against the log prior volume."""
         return _plots().run(self, figure)
 
-    def plot_trace(self, var_names: Names = None, *, figure: Figure | None = None) -> Figure:
+    def plot_trace(self, var_names: Names | None = None, *, figure: Figure | None = None) -> Figure:
         """Each scalar as the contours shrink, and beside it its posterior."""
         return _plots().trace(self, self._columns(var_names), figure)
 
-    def plot_corner(self, var_names: Names = None, *, figure: Figure | None = None) -> Figure:
+    def plot_corner(
+        self, var_names: Names | None = None, *, figure: Figure | None = None
+    ) -> Figure:
         """The posterior of each scalar and of each pair."""
         return _plots().corner(self, self._columns(var_names), figure)
 
-    def _columns(self, var_names: Names) -> Arrays:
+    def _columns(self, var_names: Names | None) -> Arrays:
         return scalar_columns(self._values.samples, self._layout, var_names)
 
     @property

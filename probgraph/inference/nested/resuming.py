@@ -16,7 +16,7 @@ from probgraph.inference.nested.branches import Stretch
 from probgraph.inference.nested.climb import Peak
 from probgraph.inference.nested.crew import Crew
 from probgraph.inference.nested.moves import Tally
-from probgraph.inference.nested.outcome import Importance
+from probgraph.inference.nested.outcome import ImportanceEstimate
 from probgraph.inference.nested.points import Points
 from probgraph.inference.nested.run import Run
 from probgraph.inference.nested.settings import Settings
@@ -46,7 +46,7 @@ class Progress:
     peak: Peak
     stage: str = "explore"
     stretch: Stretch | None = None
-    importance: Importance | None = None
+    importance: ImportanceEstimate | None = None
     concerns: dict[str, list[str]] = field(default_factory=dict)
 
 

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import warnings
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from probgraph.core import callbacks, processes
 from probgraph.core.devices import Devices
-from probgraph.inference import arguments, memory
-from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference import arguments, diagnostics, memory, seeds
 from probgraph.inference.nested import cautions
 from probgraph.inference.nested.driver import live_points_for, run_nested
 from probgraph.inference.nested.from_model import ModelValues, kept_names, layout_of, problem_of
 from probgraph.inference.nested.problem import Problem
 from probgraph.inference.nested.result import NestedResult
 from probgraph.inference.nested.settings import Settings
+from probgraph.inference.options import Names
 from probgraph.ppl import Model, variables
 from probgraph.ppl.cube import CubeLikelihood
 from probgraph.ppl.ledger import variables_of
@@ -29,7 +28,7 @@ _POINTS_PER_LIVE_POINT = 4  # the fewest that a run can end with
 _COPIES = 4  # of their positions, while they are merged and sorted
 
 # What dynesty, jaxns, nautilus, UltraNest, MultiNest and `sample` call our arguments.
-_OTHER_SPELLINGS = {
+_SPELLINGS = {
     "live_points": ("nlive", "nlive_init", "n_live", "num_live_points", "min_num_live_points"),
     "runs": ("chains", "num_chains"),
     "target_error": ("dlogz", "dlogz_init", "dlogZ", "evidence_tolerance", "f_live", "frac_remain"),
@@ -45,9 +44,12 @@ _OTHER_SPELLINGS = {
 }
 
 
+@arguments.entry_point(_SPELLINGS)
 def nested_sample(
     model: Model,
     *,
+    seed: int | None = None,
+    progress: bool = True,
     live_points: int | None = None,
     runs: int = 4,
     target_error: float | None = None,
@@ -56,14 +58,11 @@ def nested_sample(
     max_seconds: float | None = None,
     importance: bool = True,
     periodic: str | Collection[str] = (),
-    seed: int | None = None,
-    progress: bool = True,
+    var_names: Names | None = None,
     threads: int | None = None,
     devices: Devices | None = None,
-    var_names: Sequence[str] | None = None,
     disable_rules: str | Collection[str] = (),
     checkpoint: PathLike | None = None,
-    **unknown: Any,
 ) -> NestedResult:
     """The evidence of a model, log ∫ p(data | x) p(x) dx, with its error and the posterior.
 
@@ -72,6 +71,8 @@ def nested_sample(
     Args:
         model: The model. Its latents are the prior, which must be proper, and its observations
             and factors are the likelihood.
+        seed: Fixes every point, however many threads run. The result records the one used.
+        progress: Whether to show a progress bar.
         live_points: Live points in all, shared among the runs. The default follows the dimension.
         runs: The number of independent runs, which are compared and then merged.
         target_error: Go on until the error of the log evidence is no more than this.
@@ -80,25 +81,22 @@ def nested_sample(
         max_seconds: Stop after about this long.
         importance: Whether to sharpen the evidence with a last, checked importance stage.
         periodic: The latents whose two bounds are the same point, such as a uniform phase.
-        seed: Fixes every point, however many threads run. The result records the one used.
-        progress: Whether to show a progress bar.
+        var_names: The latents and deterministics to keep. The default is all of them.
         threads: The most runs to advance at once. The default is one for each core.
         devices: A count, "all" or a list of devices, among which each batch of new points is
             divided and vectorised. The default is one accelerator, or else the CPU's threads.
-        var_names: The latents and deterministics to keep. The default is all of them.
         disable_rules: The names of rewrites to switch off, or "all". See `Model.explain`.
         checkpoint: A file that keeps the run as it goes. If it exists, the run goes on from it to
             the result of an unbroken one. A stricter target or a larger budget extends a run that
             has finished. Budgets count all the work in the file.
 
+    Returns:
+        The evidence, the weighted points, and the checks of the run.
+
     Raises:
         CheckpointError: The checkpoint is damaged, in use, or from another model, data or settings.
         MemoryError: The points would not fit. This is raised before sampling.
     """
-    arguments.refuse_unknown(nested_sample, unknown, _OTHER_SPELLINGS)
-    if not isinstance(model, Model):
-        advice = " Put a log likelihood in one with Model.factor." if callable(model) else ""
-        raise TypeError(f"model must be a probgraph.Model, not {model!r}.{advice}")
     settings = Settings(
         live_points=live_points,
         runs=runs,
@@ -118,7 +116,7 @@ def nested_sample(
     _require_memory(model, names, problem, settings)
     processes.require_same(target_error=target_error, target_ess=target_ess, max_calls=max_calls)
     with (
-        arguments.opened(
+        seeds.opened(
             checkpoint,
             model,
             settings.seed,
@@ -133,8 +131,7 @@ def nested_sample(
     ):
         outcome = run_nested(problem, dataclasses.replace(settings, seed=seed), checkpoint=kept)
     texts = cautions.about_run(outcome, likelihood)
-    for text in texts:
-        warnings.warn(text, SamplingWarning, stacklevel=2)
+    diagnostics.warn(*texts)
     values = ModelValues(likelihood, problem, outcome.points.position, var_names, seed)
     return NestedResult(outcome, layout_of(model, problem), values, [seed], texts)
 

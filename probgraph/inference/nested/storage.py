@@ -13,7 +13,7 @@ from probgraph.inference import archive
 from probgraph.inference.archive import ArchiveError, PathLike
 from probgraph.inference.nested import checks
 from probgraph.inference.nested.named import Arrays, Layout, StoredValues, Values
-from probgraph.inference.nested.outcome import Importance, Outcome
+from probgraph.inference.nested.outcome import ImportanceEstimate, Outcome
 from probgraph.inference.nested.points import ABOVE_ZERO, Points
 
 KIND, VERSION = "nested sampling result", 1
@@ -77,7 +77,7 @@ def _assembled(arrays: Arrays, metadata: Mapping[str, Any]) -> Parts:
     stage = metadata["importance"]
     outcome = Outcome(
         points=points,
-        importance=None if stage is None else Importance(**stage),
+        importance=None if stage is None else ImportanceEstimate(**stage),
         nan_position=None,
         disagreement=checks.disagreement(points),
         concerns=(),

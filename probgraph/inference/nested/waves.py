@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 
 from probgraph.core import backend
 from probgraph.core.devices import AXIS, along, placed, to_host
-from probgraph.inference.mcmc.kernel import executable
+from probgraph.inference.executables import executable
 from probgraph.inference.nested.kernel import Kernel, Walk
 from probgraph.inference.nested.moves import Controls, Mover, Tally
 from probgraph.inference.nested.problem import Data, Problem

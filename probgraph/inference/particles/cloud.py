@@ -18,6 +18,7 @@ from probgraph.core.devices import held
 from probgraph.core.node import Node
 from probgraph.core.ops.foreign import JaxOp
 from probgraph.core.types import FLOAT, Type
+from probgraph.inference.indexing import put, read
 
 PARENT = np.dtype("int32")
 LEAST_SHARE = 0.5  # of the particles, below which their effective number calls for resampling
@@ -42,13 +43,13 @@ def _at_once(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
 def _in_turn(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
     def mark(i: jax.Array, state: Any) -> Any:
         total, marks = state
-        weight = _at(weights, i)
-        return total + weight, _put(marks, _first_point(total, weight, u, count), i.astype(PARENT))
+        weight = read(weights, i)
+        return total + weight, put(marks, _first_point(total, weight, u, count), i.astype(PARENT))
 
     def spread(k: jax.Array, state: Any) -> Any:
         last, parents = state
-        last = jnp.maximum(last, _at(marks, k))
-        return last, _put(parents, k, last)
+        last = jnp.maximum(last, read(marks, k))
+        return last, put(parents, k, last)
 
     _, marks = lax.fori_loop(0, len(weights), mark, (0.0, jnp.zeros(count + 1, PARENT)))
     return lax.fori_loop(0, count, spread, (PARENT.type(0), jnp.zeros(count, PARENT)))[1]
@@ -144,11 +145,3 @@ class Lineage(JaxOp):
 def _taken(columns: Sequence[jax.Array], parents: jax.Array) -> list[jax.Array]:
     places = parents.astype("uint32")  # which spares the test for a negative index
     return [x.at[places].get(mode="promise_in_bounds") for x in columns]
-
-
-def _at(x: jax.Array, i: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False)
-
-
-def _put(x: jax.Array, i: jax.Array, value: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(x, value, i, 0, allow_negative_indices=False)

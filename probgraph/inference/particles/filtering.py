@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,9 +13,7 @@ from probgraph.core import backend, callbacks, processes
 from probgraph.core.devices import Devices, to_host
 from probgraph.core.graph import evaluate, free_variables
 from probgraph.core.node import ArrayLike
-from probgraph.core.solvers.states import require_count
-from probgraph.inference import arguments
-from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference import arguments, diagnostics, options, seeds
 from probgraph.inference.particles.noise import KEY
 from probgraph.inference.particles.sweep import Kernel, Run, Sweep
 from probgraph.inference.spreading import mesh_for
@@ -38,12 +35,14 @@ class FilterResult:
             Weighted by the runs' likelihoods, they are draws given all the observations.
         filtered_mean: (steps, *state): the mean state given the observations up to each step. It
             is None under a guide that has `cues` or a `lookahead`, which may use later ones.
+        seed: The seed that repeats the runs.
     """
 
     log_likelihoods: np.ndarray
     effective_particles: np.ndarray
     paths: np.ndarray
     filtered_mean: np.ndarray | None
+    seed: int
 
     @property
     def log_likelihood(self) -> float:
@@ -72,13 +71,14 @@ class FilterResult:
         )
 
 
+@arguments.entry_point()
 def particle_filter(
     model: Model,
     values: Mapping[str, ArrayLike] | None = None,
     *,
+    seed: int | None = None,
     particles: int = 1000,
     runs: int = 20,
-    seed: int | None = None,
     devices: Devices | None = None,
 ) -> FilterResult:
     """Estimate the likelihood of the observations that read a model's `MarkovProcess`.
@@ -90,20 +90,20 @@ def particle_filter(
     Args:
         model: A model with one latent that is a `MarkovProcess`.
         values: The value of each latent that the process or those observations use, by name.
+        seed: Fixes every draw. The result records the one used.
         particles: The number of particles.
         runs: Independent runs, which give the error of the estimate and a smoothed path each.
-        seed: Fixes every draw.
         devices: A count, "all" or a list of devices, among which the particles are divided. It
             changes the result only by rounding.
     """
-    require_count("runs", runs)
+    options.integer("runs", runs)
     sweep = Sweep(model)
     # A single accelerator needs no layout.
     mesh = None if processes.or_all(devices) is None else mesh_for(devices, sweep.calls_host)
     graphs = sweep.run(particles, mesh)
     given = _given(sweep, graphs, values or {})
     fixed = {"particles": particles, "runs": runs, "values": arguments.by_name([given])}
-    with arguments.opened(None, model, seed, **fixed) as (agreed, _):
+    with seeds.opened(None, model, seed, **fixed) as (agreed, _):
         keys = np.random.default_rng(agreed).integers(2**32, size=(runs, 2), dtype=KEY.dtype)
     kernel = Kernel([sweep.key, *given], graphs, mesh)
     with backend.double_precision(), callbacks.original_errors():
@@ -119,7 +119,7 @@ def particle_filter(
     paths[log_likelihoods == -np.inf] = np.nan
     looks_ahead = guide is not None and (guide.cues or guide.lookahead)
     mean = None if looks_ahead else _pooled_mean(found)
-    result = FilterResult(log_likelihoods, found.effective, paths, mean)
+    result = FilterResult(log_likelihoods, found.effective, paths, mean, agreed)
     _warn_about(result)
     return result
 
@@ -169,4 +169,4 @@ def _warn_about(result: FilterResult) -> None:
         )
     else:
         return
-    warnings.warn(text, SamplingWarning, stacklevel=3)
+    diagnostics.warn(text)

@@ -15,11 +15,11 @@ import numpy as np
 
 from probgraph.inference.mcmc.rooms import Room
 from probgraph.inference.particles.target import Estimate
+from probgraph.inference.progress import CHUNK_SECONDS
 
 DEGREES = 5  # of the t distribution, whose tails should be heavier than the posterior's
 WALK_ACCEPTANCE = 0.15  # lower than the usual 0.234, since noise rejects proposals too
 PATIENCE = 10  # rejections in a row after which the early warm-up distrusts its estimate
-CHUNK_SECONDS = 0.05
 
 
 class Estimates(Protocol):

@@ -29,13 +29,13 @@ from probgraph.core.rewrites.rule import rule
 from probgraph.core.types import Type
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.particles.binomial import binomial
+from probgraph.inference.splitmix import STRIDE, mix
 
 KEY = Type((2,), np.dtype("uint32"))
 
 _U64 = np.uint64
-_STRIDE = _U64(0x9E3779B97F4A7C15)
 _BASES = np.array([0x915F77F5, 0x2C9277B5], KEY.dtype)  # odd, so that a fold loses nothing
-_FOLD_SALTS, _SPLIT_SALTS = (_STRIDE * np.arange(1, 5, dtype=_U64)).reshape(2, 2)
+_FOLD_SALTS, _SPLIT_SALTS = (STRIDE * np.arange(1, 5, dtype=_U64)).reshape(2, 2)
 
 
 class KeyedStream(RandomStream):
@@ -49,19 +49,13 @@ class KeyedStream(RandomStream):
         return functools.reduce(FoldIn(), [as_node(self._count), *enclosing_steps()], self.key)
 
 
-def _mix(z: jax.Array) -> jax.Array:
-    z = (z ^ (z >> _U64(30))) * _U64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> _U64(27))) * _U64(0x94D049BB133111EB)
-    return z ^ (z >> _U64(31))
-
-
 def _counter(shape: Sequence[int]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=_U64).reshape(shape)
 
 
 def _bits(key: jax.Array, width: int, shape: Sequence[int]) -> jax.Array:
-    start = _mix((key[0].astype(_U64) << _U64(32)) | key[1].astype(_U64))
-    return (_mix(start + _STRIDE * _counter(shape)) >> _U64(64 - width)).astype(f"uint{width}")
+    start = mix((key[0].astype(_U64) << _U64(32)) | key[1].astype(_U64))
+    return (mix(start + STRIDE * _counter(shape)) >> _U64(64 - width)).astype(f"uint{width}")
 
 
 def _fold(key: Any, number: Any, salts: np.ndarray = _FOLD_SALTS) -> jax.Array:
@@ -69,7 +63,7 @@ def _fold(key: Any, number: Any, salts: np.ndarray = _FOLD_SALTS) -> jax.Array:
 
     Each word is worked out by itself, so XLA computes only the keys that a draw reads.
     """
-    return key * _BASES + _mix(jnp.asarray(number, _U64)[..., None] + salts).astype(KEY.dtype)
+    return key * _BASES + mix(jnp.asarray(number, _U64)[..., None] + salts).astype(KEY.dtype)
 
 
 _SPLITMIX = define_prng_impl(

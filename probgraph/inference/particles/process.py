@@ -65,7 +65,7 @@ class MarkovProcess(Distribution):
         guide: A `Guide`, or just its `propose`. By default a filter proposes with `step`.
     """
 
-    advice = "A MarkovProcess is fitted by pg.particle_mcmc."
+    _advice = "A MarkovProcess is fitted by pg.particle_mcmc."
 
     def __init__(
         self,
@@ -108,14 +108,6 @@ class MarkovProcess(Distribution):
         """The arrays that have a row for each step."""
         return jax.tree.unflatten(self._structure, self._inputs)
 
-    def start(self, rng: Keys) -> Node:
-        """A draw of the initial state."""
-        return self._initial(rng._next_key(), *self._initial_operands)[0]
-
-    def advance(self, rng: Keys, state: Node, x: Any) -> Node:
-        """A draw of the state that follows `state`, given that step's row of the inputs."""
-        return self._step(rng._next_key(), state, *jax.tree.leaves(x), *self._operands)[0]
-
     def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
         """`value`, simulated onward from the `observed` entries, which must be its first steps."""
         value, mask = pg.asarray(value), known_value(pg.asarray(observed))
@@ -129,6 +121,7 @@ class MarkovProcess(Distribution):
 
     @property
     def support(self) -> Constraint:
+        """Paths of real numbers, or of integers if the step keeps the state whole."""
         entry = constraints.real if self._step.outputs[0].type.is_inexact else constraints.integer
         return constraints.independent(entry, self.event_dim)
 
@@ -141,7 +134,7 @@ class MarkovProcess(Distribution):
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         def once(*_: Any) -> tuple[None, Node]:
-            return None, self._run(rng, self.start(rng))
+            return None, self._run(rng, first_state(self, rng))
 
         _, paths = pg.loop(once, None, length=math.prod(shape)) if shape else once()
         return pg.reshape(paths, shape + self.event_shape)
@@ -150,10 +143,20 @@ class MarkovProcess(Distribution):
         """The steps that follow the first `done`, after which the state is `state`."""
 
         def step(state: Node, rows: list[Node]) -> tuple[Node, Node]:
-            after = self.advance(rng, state, rows)
+            after = next_state(self, rng, state, rows)
             return after, after
 
         return pg.loop(step, state, [x[done:] for x in self._inputs], self._steps - done)[1]
+
+
+def first_state(process: MarkovProcess, rng: Keys) -> Node:
+    """A draw of the initial state."""
+    return process._initial(rng._next_key(), *process._initial_operands)[0]
+
+
+def next_state(process: MarkovProcess, rng: Keys, state: Node, x: Any) -> Node:
+    """A draw of the state that follows `state`, given that step's row of the inputs."""
+    return process._step(rng._next_key(), state, *jax.tree.leaves(x), *process._operands)[0]
 
 
 @dataclass(frozen=True)
@@ -167,7 +170,7 @@ class _UnknownDensity(Op):
         return Type(inputs[0].type.shape[: -self.event_dim], FLOAT)
 
     def lower(self, *_: Any) -> NoReturn:
-        raise ValueError(f"The density of a simulated path is not known. {MarkovProcess.advice}")
+        raise ValueError(f"The density of a simulated path is not known. {MarkovProcess._advice}")
 
     vjp = lower  # type: ignore[assignment]
 

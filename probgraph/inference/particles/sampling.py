@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,10 +14,11 @@ from jax.sharding import Mesh
 from probgraph.core import backend, callbacks, processes
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
-from probgraph.inference import arguments, diagnostics
+from probgraph.inference import arguments, diagnostics, options, seeds
 from probgraph.inference.arguments import Init
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.options import Names
 from probgraph.inference.particles import warmup as warming
 from probgraph.inference.particles.filtering import MOST_SPREAD
 from probgraph.inference.particles.metropolis import Chain, Estimates, Mark, Outcome, Plan, Record
@@ -51,6 +50,7 @@ class Chains(NamedTuple):
     info: dict[str, Any]
 
 
+@arguments.entry_point()
 def particle_mcmc(
     model: Model,
     draws: int = 1000,
@@ -62,11 +62,10 @@ def particle_mcmc(
     init: Init | None = None,
     particles: int | None = None,
     thin: int | None = None,
-    var_names: Sequence[str] | None = None,
+    var_names: Names | None = None,
     threads: int | None = None,
     devices: Devices | None = None,
     checkpoint: PathLike | None = None,
-    **unknown: Any,
 ) -> Any:
     """Draw the parameters and the path of a model that has a `MarkovProcess`.
 
@@ -99,12 +98,10 @@ def particle_mcmc(
         CheckpointError: The checkpoint is damaged, in use, or from another model, data or settings.
         MemoryError: The result would not fit. This is raised before sampling.
     """
-    arguments.refuse_unknown(particle_mcmc, unknown, arguments.MCMC_SPELLINGS)
     settings = Settings(
         draws=draws, chains=chains, warmup=warmup, seed=seed, threads=threads, progress=progress
     )
-    if thin is not None and (isinstance(thin, bool) or not isinstance(thin, Integral) or thin < 1):
-        raise ValueError(f"thin must be a positive whole number, not {thin!r}.")
+    check_effort(particles, thin)
     target = NoisyTarget(model)
     mesh = mesh_for(devices, target.calls_host)
     processes.require_same(draws=settings.draws)
@@ -113,7 +110,7 @@ def particle_mcmc(
         raise ValueError(f"The {target.sweep.latent.label} is filtered, so it takes no init.")
     recorder = Recorder(target.with_path(), var_names, log_likelihood=False)
     recorder.require_memory(settings.chains, settings.draws)
-    with arguments.opened(
+    with seeds.opened(
         checkpoint,
         model,
         settings.seed,
@@ -127,10 +124,15 @@ def particle_mcmc(
         settings = dataclasses.replace(settings, seed=seed)
         run = run_chains(target, settings, given, particles, thin, kept, mesh)
     idata = recorder.to_arviz(run.rows, np.zeros(0), run.stats, run.info)
-    for text in _problems(run, settings):
-        warnings.warn(text, diagnostics.SamplingWarning, stacklevel=2)
-    diagnostics.warn_about(idata, stacklevel=3)
+    diagnostics.warn(*_problems(run.info))
+    diagnostics.warn_about(idata, settings.draws)
     return idata
+
+
+def check_effort(particles: int | None, thin: int | None) -> None:
+    for name, count in {"particles": particles, "thin": thin}.items():
+        if count is not None:
+            options.integer(name, count)
 
 
 def run_chains(
@@ -166,8 +168,8 @@ def run_chains(
         tuning, marks = runner.resume(warming.Tuning, Mark)
         chains = [kind(mark.state) for mark in marks]
         if tuning is None:
-            seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-            chains = [kind(state) for state in warming.start(target, estimate, given, seeds)]
+            sequences = np.random.SeedSequence(settings.seed).spawn(settings.chains)
+            chains = [kind(state) for state in warming.start(target, estimate, given, sequences)]
             tuning = warming.untuned(chains, count)
             witness("starts")
         runner.announce("Warming up", length, tuning.history.shape[1])
@@ -192,7 +194,7 @@ def run_chains(
         "sampler": "particle_mcmc",
         "seed": settings.seed,
         "sampling_time": runner.seconds,
-        "warmup": length,
+        "warmup_draws": length,
         "particles": int(tuning.particles),
         "thin": plan.thin,
         "log_likelihood_sd": tuning.spread,
@@ -209,10 +211,7 @@ def _evaluated(estimate: Estimates, points: np.ndarray, _: np.ndarray) -> np.nda
     return np.array([[own[0].log_prior, *(run.log_likelihood for run in own)] for own in runs])
 
 
-def _problems(run: Chains, settings: Settings) -> Iterator[str]:
-    info = run.info
-    if info["interrupted"]:
-        yield f"Interrupted: each chain has {run.rows.shape[1]} of {settings.draws} draws."
+def _problems(info: Mapping[str, Any]) -> Iterator[str]:
     if info["log_likelihood_sd"] > MOST_SPREAD:
         yield (
             f"With {info['particles']} particles the log likelihood has an sd of "

@@ -23,13 +23,13 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import results
 from probgraph.core.rewrites.phases import optimise
-from probgraph.core.solvers.states import require_count
 from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import variates
 from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.inference import options
 from probgraph.inference.particles.cloud import Lineage, Resample
 from probgraph.inference.particles.noise import KEY, KeyedStream, QuickFold, quickened
-from probgraph.inference.particles.process import MarkovProcess, like
+from probgraph.inference.particles.process import MarkovProcess, first_state, like, next_state
 from probgraph.inference.particles.rows import Rows
 from probgraph.ppl import Model, checks
 from probgraph.ppl.ledger import bind, variables_of
@@ -85,7 +85,7 @@ class Sweep:
         self._rng = KeyedStream()
         self._state = placeholder(Type(self.path.shape[1:], self.path.dtype), "state")
         self._rows = Rows(self.path, self._state)
-        self._first = quickened(self._bind([self.process.start(self._rng)]))
+        self._first = quickened(self._bind([first_state(self.process, self._rng)]))
         self._next = quickened(self._one_step())
 
     @property
@@ -102,9 +102,8 @@ class Sweep:
 
         With a `mesh`, the particles are divided among its devices.
         """
-        require_count("particles", particles)
         most = self.most_particles * (1 if mesh is None else mesh.size)
-        if (count := int(particles)) > most:
+        if (count := options.integer("particles", particles)) > most:
             raise ValueError(
                 f"{count} paths of shape {self.path.shape} would take over {MOST_BYTES >> 30} GiB "
                 f"on a device. Use at most {most} particles."
@@ -151,7 +150,7 @@ class Sweep:
         observed = {each.name: each.node for each in self.terms if isinstance(each, Observed)}
         with checks.about(self.latent.label):
             if guide is None:
-                state, weight = self.process.advance(rng, before, x), pg.zeros(())
+                state, weight = next_state(self.process, rng, before, x), pg.zeros(())
             else:
                 if absent := set(guide.scores) - observed.keys():
                     raise ValueError(f"Its guide scores {min(absent)!r}, which is not observed.")
@@ -231,8 +230,6 @@ def _compile(body: Body, count: int, mesh: Mesh | None) -> jax.stages.Compiled:
 
 
 def _path_of(model: Model) -> tuple[Latent, MarkovProcess]:
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a probgraph.Model, not {model!r}.")
     latents = variables_of(model, Latent)
     paths = [(x, x.distribution) for x in latents if isinstance(x.distribution, MarkovProcess)]
     if len(paths) != 1:

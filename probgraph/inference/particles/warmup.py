@@ -22,10 +22,11 @@ from probgraph.inference.particles.metropolis import (
     State,
 )
 from probgraph.inference.particles.target import Estimate, NoisyTarget
+from probgraph.inference.starting import START_ATTEMPTS
 from probgraph.ppl import starts
 
 FIRST_PARTICLES, MOST_PARTICLES = 64, 16384
-START_CANDIDATES, START_ATTEMPTS = 8, 100
+START_CANDIDATES = 8
 MOST_THINNING = 16
 
 _WINDOW_ENDS = (0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # as shares of the warm-up

@@ -154,7 +154,7 @@ def test_a_variational_fit_warns_of_nan_and_of_too_few_steps():
     m = conjugate()
     m.factor("undefined", pg.log(m["mu"] - 0.5))
     with pytest.warns(pg.SamplingWarning) as caught:
-        idata = pg.fit_variational(m, steps=300, seed=1, init={"mu": 0.8}, progress=False)
+        idata = pg.fit_variational(m, max_steps=300, seed=1, init={"mu": 0.8}, progress=False)
     texts = " ".join(str(each.message) for each in caught)
     assert "NaN or infinite" in texts
     assert "has not converged after 300 steps" in texts
@@ -162,7 +162,7 @@ def test_a_variational_fit_warns_of_nan_and_of_too_few_steps():
     assert ((gap > 0) & (gap < 1)).all()
 
 
-@pytest.mark.parametrize("option", [{"guide": "flow"}, {"steps": 0}, {"learning_rate": -1}])
+@pytest.mark.parametrize("option", [{"guide": "flow"}, {"max_steps": 0}, {"learning_rate": -1}])
 def test_bad_variational_options_are_named(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
         pg.fit_variational(conjugate(), **option)

@@ -11,7 +11,7 @@ import pytest
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core import backend
-from probgraph.inference import recording
+from probgraph.inference import executables, recording
 from probgraph.inference.mcmc import kernel, tree
 from probgraph.inference.mcmc.lanes import fleet, state
 from probgraph.inference.mcmc.metric import Metric
@@ -111,7 +111,7 @@ def series():
     ],
 )
 def test_the_programs_export_for_cuda_with_no_callback(model, options, monkeypatch):
-    monkeypatch.setattr(kernel, "_executables", {})
+    monkeypatch.setattr(executables, "_executables", {})
     program, examples = program_of(lambda: sample(model(), chains=16, **options))
     with backend.double_precision():
         exported = jax.export.export(program, platforms=["cuda"])(*examples)

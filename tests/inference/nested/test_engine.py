@@ -223,7 +223,7 @@ def test_the_importance_stage_meets_a_tight_target_without_more_points():
 
 def test_a_target_that_only_added_points_meet_is_reported_from_them(monkeypatch):
     monkeypatch.setattr(
-        driver, "sharpen", lambda *_: driver.Importance(0.0, 0.15, 0.3, 99, 999, "")
+        driver, "sharpen", lambda *_: driver.ImportanceEstimate(0.0, 0.15, 0.3, 99, 999, "")
     )
     outcome = run("bump", live_points=200, target_error=0.1)
     assert outcome.error <= 0.1

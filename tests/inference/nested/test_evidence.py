@@ -149,7 +149,7 @@ def test_the_sampler_is_told_of_angles_and_of_calls_to_python():
         ({"dlogz": 0.1}, TypeError, "Use target_error="),
         ({"maxcall": 1000}, TypeError, "Use max_calls="),
         ({"live_point": 500}, TypeError, "Use live_points="),
-        ({"periodic": "y"}, ValueError, "periodic names 'y', but .* are mu, theta"),
+        ({"periodic": "y"}, ValueError, "the latents mu, theta, not 'y'"),
         ({"var_names": ["y"]}, ValueError, "var_names must be"),
     ],
 )

@@ -22,6 +22,7 @@ from probgraph.distributions import constraints
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.distributions.streams import RandomStream
+from probgraph.inference.arguments import require_model
 from probgraph.inference.bridge.exporting.functions import SiteFunction, Values, over_keys
 from probgraph.inference.bridge.exporting.supports import Support, mapped_support, named_support
 from probgraph.inference.bridge.sets import innermost
@@ -44,8 +45,7 @@ def to_numpyro(model: Model, *, sum_out: bool = True) -> Callable[..., None]:
         sum_out: Whether to sum out discrete latents, as NUTS and SVI need. All that depends on
             one is then a single factor under its name. With False, they are ordinary sites.
     """
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a probgraph.Model, not {model!r}")
+    require_model(model)
     steps = _Exporter(model, sum_out).steps()
 
     def probgraph_model(observed: bool = True) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import secrets
+import dataclasses
 import time
-import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,11 +13,13 @@ import numpy as np
 from numpyro.infer import NUTS
 
 from probgraph.core import backend
-from probgraph.inference import diagnostics
+from probgraph.inference import diagnostics, seeds
 from probgraph.inference.arguments import Init, init_by_chain
 from probgraph.inference.bridge.exporting.posterior import Posterior
 from probgraph.inference.mcmc import Settings
+from probgraph.inference.options import Names
 from probgraph.inference.progress import progress_bar
+from probgraph.inference.spreading import available_cores
 from probgraph.ppl import Model
 
 WARMUP = 1000
@@ -30,54 +30,23 @@ Columns = dict[str, np.ndarray]
 
 def sample_with_numpyro(
     model: Model,
-    draws: int = 1000,
-    *,
-    chains: int = 4,
-    seed: int | None = None,
-    progress: bool = True,
-    warmup: int | None = None,
-    init: Init | None = None,
-    target_accept: float = 0.8,
-    max_tree_depth: int = 10,
-    step_size: float | None = None,
-    metric: str = "auto",
-    var_names: Sequence[str] | None = None,
-    log_likelihood: bool = False,
-    leapfrog_steps: int | None = None,
-    threads: int | None = None,
-    target_ess: float | None = None,
-    disable_rules: str | Collection[str] = (),
-    checkpoint: object = None,
+    settings: Settings,
+    init: Init | None,
+    var_names: Names | None,
+    log_likelihood: bool,
 ) -> Any:
     """What `sample(model, sampler="numpyro")` runs. It has the same result and warnings.
 
-    The warm-up is 1,000 draws by default, and the metric "auto" is diagonal. `leapfrog_steps`,
-    `target_ess`, `disable_rules`, `checkpoint` and the metric "low_rank" are refused.
+    The warm-up is 1,000 draws by default, and the metric "auto" is diagonal.
     """
-    unused = {
-        "leapfrog_steps": leapfrog_steps is not None,
-        "target_ess": target_ess is not None,
-        "disable_rules": bool(disable_rules),
-        "checkpoint": checkpoint is not None,
-        "metric='low_rank'": metric == "low_rank",
-    }
-    if given := [name for name in unused if unused[name]]:
-        raise ValueError(f"{given[0]} has no meaning for sampler='numpyro'")
-    warmup, seed = (
-        WARMUP if warmup is None else warmup,
-        secrets.randbits(63) if seed is None else seed,
-    )
-    settings = Settings(
-        draws=draws,
-        chains=chains,
-        seed=seed,
-        progress=progress,
+    if settings.metric == "low_rank":
+        raise ValueError("metric='low_rank' has no meaning for sampler='numpyro'")
+    warmup = WARMUP if settings.warmup is None else settings.warmup
+    settings = dataclasses.replace(
+        settings,
+        seed=seeds.resolved(settings.seed),
         warmup=warmup,
-        target_accept=target_accept,
-        max_tree_depth=max_tree_depth,
-        step_size=step_size,
-        metric="diagonal" if metric == "auto" else metric,
-        threads=threads,
+        metric="diagonal" if settings.metric == "auto" else settings.metric,
     )
     began = time.perf_counter()
     with backend.double_precision():
@@ -96,15 +65,12 @@ def sample_with_numpyro(
         "target_accept": settings.target_accept,
         "max_tree_depth": settings.max_tree_depth,
         "metric": settings.metric,
-        "interrupted": rows.shape[1] < draws,
+        "interrupted": rows.shape[1] < settings.draws,
     }
     stats["tree_depth"] = np.frexp(stats["n_steps"])[1].astype(np.int64)
-    stats["reached_max_treedepth"] = stats["n_steps"] == 2**max_tree_depth - 1
+    stats["reached_max_treedepth"] = stats["n_steps"] == 2**settings.max_tree_depth - 1
     idata = posterior.to_arviz(rows, stats, attrs)
-    if attrs["interrupted"]:
-        message = f"Interrupted: each chain has {rows.shape[1]} of {draws} draws."
-        warnings.warn(message, diagnostics.SamplingWarning, stacklevel=3)
-    diagnostics.warn_about(idata, stacklevel=4)
+    diagnostics.warn_about(idata, settings.draws)
     return idata
 
 
@@ -122,8 +88,10 @@ def _prepared(
         max_tree_depth=settings.max_tree_depth,
     )
     states = []
-    seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-    for rng, given in zip(map(np.random.default_rng, seeds), init_by_chain(init, settings.chains)):
+    sequences = np.random.SeedSequence(settings.seed).spawn(settings.chains)
+    for rng, given in zip(
+        map(np.random.default_rng, sequences), init_by_chain(init, settings.chains)
+    ):
         key = jax.random.PRNGKey(int(rng.integers(2**63)))
         states.append(kernel.init(key, settings.warmup, posterior.start(given, rng)))
 
@@ -157,7 +125,7 @@ def _run(
 
     total, kept = warmup + settings.draws, []
     with (
-        ThreadPoolExecutor(settings.threads or os.cpu_count(), "probgraph-numpyro") as pool,
+        ThreadPoolExecutor(settings.threads or available_cores(), "probgraph-numpyro") as pool,
         progress_bar(
             total=total, desc="NumPyro", unit=" draws", disable=not settings.progress
         ) as bar,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,8 +16,10 @@ from probgraph.core.graph import evaluate
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import ArrayLike, Node
 from probgraph.inference.bridge.exporting.model import to_numpyro
-from probgraph.inference.mcmc.driver import START_ATTEMPTS
+from probgraph.inference.options import Names
 from probgraph.inference.recording import Recorder
+from probgraph.inference.starting import first_start
+from probgraph.inference.target import require_continuous
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import CENTRING, Density, Parts
 from probgraph.ppl.ledger import checked_values
@@ -34,12 +36,11 @@ class Posterior:
         shapes: The shape of each continuous latent's value.
     """
 
-    def __init__(self, model: Model, var_names: Sequence[str] | None, log_likelihood: bool) -> None:
+    def __init__(self, model: Model, var_names: Names | None, log_likelihood: bool) -> None:
         backend.prepare()
         self._exported = to_numpyro(model)
         self._density = Density(model, [CENTRING])
-        if not self._density.position.size:
-            raise ValueError("There is nothing to sample: the model has no continuous latent.")
+        require_continuous(self._density)
         self.recorder = Recorder(_ByValue(model, [CENTRING]), var_names, log_likelihood)
         self.shapes = {block.latent.name: block.value.shape for block in self._density.blocks}
         self.potential = jax.jit(self._alone(util.potential_energy))
@@ -49,15 +50,14 @@ class Posterior:
         """The first of our usual proposals at which the density and its gradient are finite."""
         density, given = self._density, checked_values(self._density.model, init)
         graphs = density.at_position([block.value for block in density.blocks])
-        for attempt in range(START_ATTEMPTS):
-            position = starts.propose(density, given, rng, attempt)
-            found = self._place(
-                dict(zip(self.shapes, evaluate(graphs, {density.position: position})))
-            )
-            if all(np.isfinite(x).all() for x in jax.tree.leaves(found)):
-                return found
-        fault = starts.blame(density, starts.propose(density, given, rng, 0))
-        raise ValueError(f"There was no usable start in {START_ATTEMPTS} attempts. At one: {fault}")
+
+        def place(position: np.ndarray) -> util.ParamInfo | None:
+            values = evaluate(graphs, {density.position: position})
+            found = self._place(dict(zip(self.shapes, values)))
+            return found if all(np.isfinite(x).all() for x in jax.tree.leaves(found)) else None
+
+        propose = functools.partial(starts.propose, density, given, rng)
+        return first_start(propose, place, functools.partial(starts.blame, density), "NumPyro")
 
     def row(self, point: Point) -> jax.Array:
         """The latents' values at a point, as one vector."""

@@ -5,10 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-import secrets
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Integral, Real
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -20,10 +17,10 @@ from numpyro.distributions import ImproperUniform, constraints
 from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 
 from probgraph.core import backend
-from probgraph.core.node import ArrayLike
-from probgraph.inference import results
+from probgraph.inference import arguments, diagnostics, options, results, seeds
+from probgraph.inference.arguments import Start
 from probgraph.inference.bridge.exporting.posterior import Point, Posterior
-from probgraph.inference.diagnostics import SamplingWarning
+from probgraph.inference.options import Names
 from probgraph.inference.progress import progress_bar
 from probgraph.ppl import Model
 
@@ -39,18 +36,19 @@ MOMENTUM = 0.9
 SKIPPED_SHARE = 0.01
 
 
+@arguments.entry_point()
 def fit_variational(
     model: Model,
     draws: int = 4000,
     *,
-    guide: str | Callable[..., Any] = "normal",
-    steps: int = 50_000,
-    learning_rate: float = 0.05,
-    particles: int = 8,
     seed: int | None = None,
     progress: bool = True,
-    init: Mapping[str, ArrayLike] | None = None,
-    var_names: Sequence[str] | None = None,
+    init: Start | None = None,
+    guide: str | Callable[..., Any] = "normal",
+    max_steps: int = 50_000,
+    learning_rate: float = 0.05,
+    particles: int = 8,
+    var_names: Names | None = None,
     log_likelihood: bool = False,
 ) -> Any:
     """Independent draws from the guide q that maximises ELBO = E_q[log p(x, data) - log q(x)].
@@ -62,33 +60,38 @@ def fit_variational(
     Args:
         model: The model. Discrete latents are summed out, and drawn again afterwards.
         draws: The number of draws, which make one chain.
-        guide: "normal" for independent normals, "multivariate_normal", "low_rank", or a class
-            from `numpyro.infer.autoguide`, which is called as `guide(model, init_loc_fn=...)`.
-        steps: The most steps to take.
-        learning_rate: Adam's learning rate at the start.
-        particles: The draws from the guide in each step.
         seed: Fixes every draw. The result records the one used.
         progress: Whether to show a progress bar.
         init: Where to centre the guide at first, for some latents by name.
+        guide: "normal" for independent normals, "multivariate_normal", "low_rank", or a class
+            from `numpyro.infer.autoguide`, which is called as `guide(model, init_loc_fn=...)`.
+        max_steps: The most steps to take.
+        learning_rate: Adam's learning rate at the start.
+        particles: The draws from the guide in each step.
         var_names: The latents and deterministics to keep. The default is all of them.
         log_likelihood: Whether to keep each observation's log density.
 
     Returns:
         What `sample` returns, with the attributes `elbo`, `converged` and `steps`.
     """
-    seed = secrets.randbits(63) if seed is None else seed
-    _check(guide, learning_rate, init, draws=draws, steps=steps, particles=particles, seed=seed)
+    if not callable(guide):
+        options.choice("guide", guide, GUIDES)
+    for name, count in {"draws": draws, "max_steps": max_steps, "particles": particles}.items():
+        options.integer(name, count)
+    options.positive("learning_rate", learning_rate)
+    options.flag("progress", progress)
+    init, seed = arguments.one_init(init), seeds.resolved(seed)
     rng = np.random.default_rng(seed)
     with backend.double_precision():
         posterior = Posterior(model, var_names, log_likelihood)
         posterior.recorder.require_memory(1, draws)
-        start = posterior.start(init or {}, rng).z
+        start = posterior.start(init, rng).z
         target = functools.partial(_in_free_coordinates, posterior, start)
         family = GUIDES[guide] if isinstance(guide, str) else guide
         fitted = family(target, init_loc_fn=init_to_value(values=start))
         svi = SVI(target, fitted, _adam(learning_rate), Trace_ELBO(particles))
         first, second = (jax.random.PRNGKey(int(word)) for word in rng.integers(2**63, size=2))
-        fit = _optimise(svi, svi.init(first), learning_rate, steps, progress)
+        fit = _optimise(svi, svi.init(first), learning_rate, max_steps, progress)
 
         def rows(parameters: Any) -> jax.Array:
             points = fitted.sample_posterior(second, parameters, sample_shape=(draws,))
@@ -104,8 +107,7 @@ def fit_variational(
         "steps": fit.steps,
     }
     idata = posterior.to_arviz(found[None], {}, attrs)
-    for problem in _problems(fit, idata):
-        warnings.warn(problem, SamplingWarning, stacklevel=2)
+    diagnostics.warn(*_problems(fit, idata))
     return idata
 
 
@@ -211,22 +213,9 @@ def _problems(fit: _Fit, idata: Any) -> Iterator[str]:
         )
     if not fit.converged:
         yield (
-            f"The variational fit has not converged after {fit.steps} steps. Allow more steps, "
+            f"The variational fit has not converged after {fit.steps} steps. Raise max_steps, "
             "give an init, or bring the latents to scales near 1."
         )
     posterior = results.group_arrays(idata, "posterior")
     if undefined := [name for name, x in posterior.items() if np.isnan(x.to_numpy()).any()]:
         yield f"Some draws of {', '.join(undefined)} are NaN."
-
-
-def _check(guide: object, learning_rate: object, init: object, **counts: object) -> None:
-    if not (guide in GUIDES if isinstance(guide, str) else callable(guide)):
-        raise ValueError(f"guide must be one of {list(GUIDES)} or an autoguide, not {guide!r}")
-    if not (isinstance(learning_rate, Real) and 0 < float(learning_rate) < math.inf):
-        raise ValueError(f"learning_rate must be a positive number, not {learning_rate!r}")
-    if not isinstance(init, Mapping | None):
-        raise TypeError(f"init must be a dict of values by name, not {init!r}")
-    for name, value in counts.items():
-        least = int(name != "seed")
-        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probgraph.core import backend, callbacks, devices
-from probgraph.inference.mcmc import driver
 from probgraph.inference.mcmc.chain import statistics
-from probgraph.inference.mcmc.driver import START_ATTEMPTS, Chains, More, Starts
+from probgraph.inference.mcmc.driver import Chains, More, Starts
 from probgraph.inference.mcmc.lanes.batch import Batch, Stance
 from probgraph.inference.mcmc.lanes.fleet import Fleet, Plan
 from probgraph.inference.mcmc.lanes.warmup import Tuning, Warmup
@@ -23,7 +22,8 @@ from probgraph.inference.mcmc.layout import Layout
 from probgraph.inference.mcmc.schedule import jitter_of
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.warp import unwarped
-from probgraph.inference.progress import progress_bar
+from probgraph.inference.progress import Stages
+from probgraph.inference.starting import START_ATTEMPTS, no_start
 from probgraph.inference.target import Target
 
 if TYPE_CHECKING:
@@ -72,7 +72,9 @@ def run_lanes(
         fleet = Fleet(target, settings, layout, on_compile)
         if on_ready is not None:
             on_ready()
-        run = _Run(fleet, settings, checkpoint, stack)
+        run = _Run(
+            fleet, settings, checkpoint, stack.enter_context(Stages(settings.progress, " draws"))
+        )
         centring, saved = np.ones(target.data[0].shape), None
         if checkpoint is not None:
             evaluate = _evaluator(exact or target, layout)
@@ -116,23 +118,13 @@ class _Run:
     """Takes the lanes through runs of draws, under a progress bar and with a checkpoint."""
 
     def __init__(
-        self,
-        fleet: Fleet,
-        settings: Settings,
-        checkpoint: Checkpoint | None,
-        stack: contextlib.ExitStack,
+        self, fleet: Fleet, settings: Settings, checkpoint: Checkpoint | None, bar: Stages
     ) -> None:
         self._fleet, self._settings, self._checkpoint = fleet, settings, checkpoint
-        self.began = time.perf_counter()
-        self._bar: Any = None
-        if settings.progress:
-            self._bar = stack.enter_context(progress_bar(desc="Starting", unit=" draws"))
+        self._bar, self.began = bar, time.perf_counter()
 
     def announce(self, stage: str, draws_per_chain: int | None) -> None:
-        if self._bar is not None:
-            self._bar.set_description(stage, refresh=False)
-            self._bar.total = draws_per_chain and draws_per_chain * self._fleet.count
-            self._bar.reset()
+        self._bar.restart(stage, draws_per_chain and draws_per_chain * self._fleet.count)
 
     def witness(self, name: str, positions: np.ndarray, tuning: Tuning) -> None:
         if self._checkpoint is not None:
@@ -187,8 +179,7 @@ class _Run:
 
     def _fill(self, stance: Stance, batch: Batch, plan: Plan, done: int = 0) -> None:
         for _ in self._fleet.run(stance, batch, plan):
-            if self._bar is not None:
-                self._bar.update(np.sum(done + batch.counts.clip(max=batch.length)) - self._bar.n)
+            self._bar.show(int(np.sum(done + batch.counts.clip(max=batch.length))))
             if self._checkpoint is not None:
                 self._checkpoint.offer()
 
@@ -209,7 +200,9 @@ def _starts(
         if not len(lacking := np.flatnonzero(~is_finite.reshape(count, -1).all(axis=1))):
             return positions
     needs = f"log density and gradient{' in float32' * (fleet.dtype == np.float32)}"
-    raise driver.no_start(lacking[0] * fleet.count // count, needs, target.blame(first[lacking[0]]))
+    raise no_start(
+        f"chain {lacking[0] * fleet.count // count}", needs, target.blame(first[lacking[0]])
+    )
 
 
 def _evaluator(target: Target, layout: Layout) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:

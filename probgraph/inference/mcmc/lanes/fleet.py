@@ -12,9 +12,9 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from probgraph.core import devices, processes
+from probgraph.inference.executables import executable
 from probgraph.inference.mcmc import metric as metrics
 from probgraph.inference.mcmc import warp as warps
-from probgraph.inference.mcmc.kernel import executable
 from probgraph.inference.mcmc.lanes.batch import Batch, Stance
 from probgraph.inference.mcmc.lanes.chees import Chees
 from probgraph.inference.mcmc.lanes.state import Directions, Evaluate, Lane, Orders, Records, Step

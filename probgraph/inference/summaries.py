@@ -1,0 +1,54 @@
+"""`summary`: a table of a posterior."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probgraph.inference import convergence, results
+from probgraph.inference.options import Names, selected
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
+    """A row for each scalar of the posterior, with the same columns under either ArviZ.
+
+    The diagnostics are NaN for a constant. So are ESS and MCSE if any chain never moved. If the
+    run had superchains, `r_hat` is the nested R-hat.
+
+    Args:
+        result: What `sample` or any other fit returns. A `NestedResult` gives its own weighted
+            table, which ends at `mcse_mean`, since it has no chains to diagnose.
+        var_names: The variables to show. The default is all of them.
+    """
+    if hasattr(type(result), "summary"):
+        return result.summary(var_names)
+    import pandas as pd
+
+    posterior = results.group_arrays(result, "posterior")
+    stuck = bool(results.stuck_chains(posterior))
+    if not posterior:
+        raise ValueError("there is no posterior group to summarise")
+    names = selected(var_names, posterior)
+
+    draws = np.concatenate([results.scalars(posterior[name]) for name in names])
+    flat = draws.reshape(len(draws), -1)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        low, median, high = np.quantile(flat, [results.TAIL, 0.5, 1 - results.TAIL], axis=1)
+        columns = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1)}
+    columns |= {"q5": low, "median": median, "q95": high}
+    usable, superchains = results.varies(draws), results.superchains_of(result)
+    for name in ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat"):
+        columns[name] = np.full(len(draws), np.nan)
+        if name == "r_hat" and superchains:
+            for row in np.flatnonzero(usable):
+                (columns[name][row],) = convergence.nested_r_hat(draws[row, None], superchains)
+        elif name == "r_hat" or not stuck:
+            columns[name][usable] = results.diagnostic(name, draws[usable])
+    return pd.DataFrame(
+        columns, index=[row for name in names for row in results.labels(posterior[name])]
+    )
