@@ -128,6 +128,8 @@ def tensor(
     """An input of the given shape, in which None is a length that may differ between calls."""
     if name is not None and not isinstance(name, str):
         raise TypeError(f"An input's name must be a string, not {name!r}.")
+    if isinstance(dtype, int | tuple | list):
+        raise TypeError(f"Expected a dtype, but got {dtype!r}. Give a shape as shape=.")
     return Input(Type(_declared_shape(shape), as_dtype(dtype)), name)()
 
 
@@ -162,10 +164,15 @@ def placeholder(type: Type, name: str | None = None) -> Node:
 
 
 def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
-    """A copy of `value` as a node. A Python number takes the dtype of what it meets."""
+    """A copy of `value` as a node. A Python number takes the dtype of what it meets.
+
+    A Python int that is too large for 64 bits counts as a float.
+    """
     if np.ma.is_masked(value):
         raise TypeError("A masked array would lose its mask. Fill the masked entries first.")
     weak = dtype is None and type(value) in (int, float, complex)
+    if weak and type(value) is int and not -(2**63) <= value < 2**64:
+        value = float(value)  # as in x / 10**30
     try:
         return Constant(np.asarray(value, dtype=dtype), weak)()
     except jax.errors.TracerArrayConversionError:
@@ -202,7 +209,8 @@ def as_node(value: ArrayLike) -> Node:
     if isinstance(value, list | tuple) and any(isinstance(x, Node) for x in jax.tree.leaves(value)):
         return core.stack(value)
     if value is None or isinstance(value, str | dict) or callable(value):
-        raise TypeError(f"Expected a number, an array or a node, but got {value!r}.")
+        advice = " Call it on nodes, and pass what it returns." if callable(value) else ""
+        raise TypeError(f"Expected a number, an array or a node, but got {value!r}.{advice}")
     return constant(value)
 
 

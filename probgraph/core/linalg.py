@@ -16,7 +16,7 @@ from probgraph.core.ops.arranging import tril, triu
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.creation import eye
 from probgraph.core.ops.elementwise import abs, conj, sqrt, square, where
-from probgraph.core.ops.identity import results
+from probgraph.core.ops.identity import require_lengths, results
 from probgraph.core.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, moveaxis
 from probgraph.core.types import Axes, ShapeError, normalise_axes
 
@@ -175,6 +175,9 @@ def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True) -> An
 def matrix_power(a: ArrayLike, n: int) -> Node:
     """`a` multiplied by itself `n` times, by repeated squaring."""
     a = matrices.require_matrix(promote(a)[0], "matrix_power")
+    rows, columns = a.shape[-2:]
+    message = "matrix_power needs a square matrix, not one of {} by {}"
+    a = require_lengths(a, rows == columns, message, rows, columns)
     if operator.index(n) <= 0:
         return (
             matrix_power(inv(a), -n)

@@ -104,11 +104,15 @@ class ArrayMethods:
 
     def named(self, name: str) -> Node:
         """The same value, with a label for messages and printed graphs."""
+        if not isinstance(name, str):
+            raise TypeError(f"A label must be a string, not {name!r}.")
         return core.ops.identity.Named(name)(cast("Node", self))
 
     def eval(self, inputs: Mapping[Any, Any] | None = None) -> np.ndarray:
         """Compute the value, given a value for each input or for its name."""
-        return core.compiling.compiled.evaluate_once(cast("Node", self), inputs or {})
+        return core.compiling.compiled.evaluate_once(
+            cast("Node", self), {} if inputs is None else inputs
+        )
 
     def dimshuffle(self, *pattern: Any) -> Node:
         """Theano's reordering of axes: "x" is a new one, and those left out must have length 1."""
@@ -164,6 +168,9 @@ class ArrayMethods:
     def __divmod__(self, other: Any) -> tuple[Node, Node]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Node, Node]:
+        return other // self, other % self
+
     def __getitem__(self, key: Any) -> Node:
         return core.ops.indexing.index(cast("Node", self), key)
 
@@ -173,7 +180,13 @@ class ArrayMethods:
     def __len__(self) -> int:
         if self.ndim == 0:
             raise TypeError(f"{self} is a scalar, so it has no length.")
-        return int(self.shape[0])
+        try:
+            return int(self.shape[0])
+        except TypeError:
+            raise TypeError(
+                f"The length of {self} is not known yet, so Python cannot count or iterate over "
+                "it. Use .shape[0], pg.sum or pg.loop, or declare its shape."
+            ) from None
 
     def __iter__(self) -> Iterator[Node]:
         return iter([self[i] for i in range(len(self))])

@@ -142,7 +142,7 @@ def test_formulas_for_mask_and_bias_give_the_same_in_blocks():
 
 def test_blockwise_holds_no_array_that_is_quadratic_in_the_length():
     length = 4096
-    largest = max(x.size for x in every_node(formula_graph(length, 128).graph))
+    largest = max(x.size for x in every_node(formula_graph(length, 128)._graph))
     assert largest <= 32 * length
 
 

@@ -84,6 +84,8 @@ def vectorize(outputs: Any, replace: Mapping[Node, ArrayLike]) -> Any:
         replace: For each node, its values, with any number of extra leading axes. These axes
             broadcast against each other, and each result has them in front.
     """
+    if not isinstance(replace, Mapping) or not all(isinstance(x, Node) for x in replace):
+        raise TypeError(f"replace must be a dict from nodes to their batches, not {replace!r}.")
     leaves, structure = jax.tree.flatten(outputs)
     values = {x: _batch_for(x, as_node(value)) for x, value in replace.items()}
     splits = {x: value.ndim - x.ndim for x, value in values.items()}

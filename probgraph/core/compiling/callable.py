@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from probgraph.core.backend import compile_function, double_precision
+from probgraph.core.callbacks import original_errors
 from probgraph.core.compiling import layout, nan_hunt
 from probgraph.core.compiling.checks import Checks
 from probgraph.core.compiling.nesting import flat_arguments
@@ -229,6 +230,12 @@ class _Version:
 
     def run(self, values: list[Any]) -> tuple[list[np.ndarray], list[jax.Array]]:
         """The outputs, and the new state. Call it in double precision."""
+        if not self.program.calls_host:
+            return self._run(values)
+        with original_errors():
+            return self._run(values)
+
+    def _run(self, values: list[Any]) -> tuple[list[np.ndarray], list[jax.Array]]:
         executable, constants = self._compiled
         if self._mesh is None:
             found = executable(*values, *constants)

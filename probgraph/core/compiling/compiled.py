@@ -102,11 +102,19 @@ def substitute(outputs: Any, replace: Pairs) -> Any:
 
 def evaluate_once(node: Node, inputs: Mapping[Any, ArrayLike]) -> np.ndarray:
     """The value of a node. The keys of `inputs` are variables or their names."""
-    named = {x.name: x for x in free_variables([node])}
-    if unknown := [key for key in inputs if isinstance(key, str) and key not in named]:
-        raise ValueError(f"{node} depends on no variable named {unknown[0]!r}.")
-    variables = [named[key] if isinstance(key, str) else key for key in inputs]
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"eval takes a dict, as in .eval({{x: value}}), not {inputs!r}.")
+    variables = [_variable_named(key, node) if isinstance(key, str) else key for key in inputs]
     return _function_for(node, *variables)(*inputs.values())
+
+
+def _variable_named(name: str, node: Node) -> Node:
+    found = [x for x in free_variables([node]) if x.name == name]
+    if not found:
+        raise ValueError(f"{node} depends on no variable named {name!r}.")
+    if len(found) > 1:
+        raise ValueError(f"{len(found)} variables are named {name!r}. Use the nodes as the keys.")
+    return found[0]
 
 
 @functools.lru_cache(maxsize=32)

@@ -16,7 +16,7 @@ from probgraph.core.node import Node
 from probgraph.core.ops.creation import eye, zeros, zeros_like
 from probgraph.core.ops.shapes import reshape
 from probgraph.core.rewrites.padding import resolve_padding
-from probgraph.core.types import Type
+from probgraph.core.types import ShapeError, Type, shapes_agree
 
 
 def vjp(outputs: Any, wrt: Any, cotangents: Any) -> Any:
@@ -25,7 +25,7 @@ def vjp(outputs: Any, wrt: Any, cotangents: Any) -> Any:
     Each argument is a node, or a tuple, list or dict of them. The result is shaped like `wrt`.
     """
     variables, structure = jax.tree.flatten(wrt)
-    found = pull(_paired(outputs, cotangents), variables)
+    found = pull(_paired(outputs, cotangents, "cotangent"), variables)
     return jax.tree.unflatten(structure, _or_zeros(found, variables))
 
 
@@ -37,7 +37,8 @@ def jvp(outputs: Any, wrt: Any, tangents: Any) -> Any:
     leaves, structure = jax.tree.flatten(outputs)
     histories = [_as_buffer(as_node(y)) for y in leaves]
     nodes = [y for y, _ in histories]
-    variables, directions = zip(*_paired(wrt, tangents))
+    pairs = _paired(wrt, tangents, "tangent")
+    variables, directions = [x for x, _ in pairs], [v for _, v in pairs]
     probes = {y: _probe(y) for y in nodes if y.type.is_inexact}
     pulled = pull(list(probes.items()), variables)
     seeds = [(g, v) for g, v in zip(pulled, directions) if g is not None]
@@ -88,12 +89,21 @@ def _as_buffer(y: Node) -> tuple[Node, Callable[[Node], Node]]:
     return buffer, lambda x: Padded()(x, length)
 
 
-def _paired(nodes: Any, values: Any) -> list[tuple[Node, Any]]:
+def _paired(nodes: Any, values: Any, role: str) -> list[tuple[Node, Node]]:
+    """Each node with its value, which must have its shape."""
     structure: Any
     leaves, structure = jax.tree.flatten(nodes)
     if isinstance(nodes, list | tuple) and isinstance(values, list | tuple):
         values = type(nodes)(values)
-    return list(zip(map(as_node, leaves), structure.flatten_up_to(values)))
+    try:
+        given = structure.flatten_up_to(values)
+    except ValueError as error:
+        raise TypeError(f"The {role}s must be nested as {nodes} is. {error}") from None
+    pairs = list(zip(map(as_node, leaves), map(as_node, given)))
+    for x, value in pairs:
+        if not shapes_agree(x.type.shape, value.type.shape):
+            raise ShapeError(f"The {role} of {x} must have its shape, but is {value}.")
+    return pairs
 
 
 def _probe(y: Node) -> Node:

@@ -61,6 +61,8 @@ def grad(
         raise ValueError("grad needs a cost or known_grads.")
     seeds = known if cost is None else [*known, _seed(as_node(cost))]
     variables, structure = jax.tree.flatten(wrt)
+    if isinstance(consider_constant, Node):
+        raise TypeError(f"consider_constant must be a list of nodes, not {consider_constant}.")
     blocked = list(consider_constant or ())
     gradients = pull(seeds, variables, blocked, settled=[node for node, _ in known])
 
@@ -121,6 +123,8 @@ def _cotangent(node: Node, g: ArrayLike) -> Node:
 
 
 def _check_variable(x: object) -> None:
+    if not isinstance(x, Node) and not hasattr(x, "__float__"):
+        raise TypeError(f"wrt must be a node, or a list, tuple or dict of them, not {x!r}.")
     if not isinstance(x, Node) or x.is_constant:
         raise TypeError(f"A derivative is taken in a variable, not in the constant {x!r}.")
     if not x.type.is_inexact:

@@ -39,6 +39,8 @@ def verify_grad(
         abs_tol: An entry is right if its error is within this, plus `rel_tol` times its size.
         rel_tol: See `abs_tol`.
     """
+    if not isinstance(pt, list | tuple):
+        raise TypeError(f"pt must be a list with a value for each argument, not {pt!r}.")
     if n_tests < 1:
         raise ValueError(f"n_tests must be at least 1, not {n_tests}.")
     points = [np.asarray(x).astype(float, casting="safe") for x in pt]

@@ -92,7 +92,7 @@ class Scan:
         # The rest is passed as it is, so that a step can take a derivative of one in another.
         moving = dependents(toposort(self._non_sequences), carried) - set(carried)
         passed = [placeholder(x.type, x.name) if x in moving else x for x in self._non_sequences]
-        outputs, updates, flag = _parse(self._fn(*rows, *past, *passed))
+        outputs, updates, flag = _parse(_called(self._fn, rows, past, passed))
         if self.recurrences and len(outputs) != len(self.recurrences):
             raise ValueError(
                 f"The step returns {len(outputs)} outputs, but outputs_info has "
@@ -113,6 +113,18 @@ class Scan:
                 # The history has the state's dtype, even if the step gives a narrower one.
                 outputs[i] = astype(outputs[i], (outputs[i] + mine[0].dtype.type(0)).dtype)
         return following + rest[: len(carried)], outputs, rest[-1] if flag else None
+
+
+def _called(fn: Callable[..., Any], rows: list[Node], past: list[Node], fixed: list[Node]) -> Any:
+    try:
+        return fn(*rows, *past, *fixed)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next:  # from inside the step
+            raise
+        raise TypeError(
+            f"A scan's step gets one argument for each tap: {len(rows)} from sequences, then "
+            f"{len(past)} from outputs_info, then {len(fixed)} from non_sequences. But {error}."
+        ) from None
 
 
 def _lengths(
@@ -159,7 +171,10 @@ def _parse(result: Any) -> tuple[list[Node], dict[Node, Node], list[Node]]:
     if flag and flag[0].ndim:
         raise ShapeError(f"until needs a scalar, not {flag[0]}. Reduce it with pg.any or pg.all.")
     if others := [x for x in updates if not isinstance(x, SharedVariable)]:
-        raise TypeError(f"Only a shared variable can be updated, not {others[0]}.")
+        raise TypeError(
+            f"Only a shared variable can be updated, not {others[0]!r}. A dict from a scan's step "
+            "is its updates: for outputs in a dict, use pg.loop."
+        )
     return [as_node(x) for x in outputs], updates, flag
 
 

@@ -46,6 +46,11 @@ def with_length(shape: Sequence[Any], axis: int, *lengths: Any) -> tuple[Any, ..
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
+def _several(value: Any) -> tuple[Any, ...]:
+    """The entries of a sequence or a vector, or a scalar alone."""
+    return tuple(value) if isinstance(value, Sequence) or np.ndim(value) else (value,)
+
+
 def atleast_1d(a: ArrayLike) -> Node:
     """`a`, or a vector of length one for a scalar."""
     return a if (a := as_node(a)).ndim else a[None]
@@ -76,7 +81,13 @@ def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Node]
     """Cut an axis into that many equal parts, or at those positions."""
     a = as_node(ary)
     length, cuts = a.shape[normalise_axis(axis, a.ndim)], indices_or_sections
+    if isinstance(cuts, Node) and not cuts.ndim:
+        raise TypeError(
+            f"The number of parts must be an int, since they come in a list, not {cuts}."
+        )
     if isinstance(cuts, int | np.integer):
+        if cuts < 1:
+            raise ValueError(f"The number of parts must be at least 1, not {cuts}.")
         message = "an axis of length {} cannot be cut into {} equal parts"
         size = require(as_node(length // cuts), length % cuts == 0, message, length, cuts)
         cuts = [size * i for i in range(1, cuts)]
@@ -85,7 +96,7 @@ def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Node]
 
 def tile(A: ArrayLike, reps: Any) -> Node:
     """Repeat the whole array along each axis."""
-    a, reps = as_node(A), tuple(reps) if isinstance(reps, Sequence) else (reps,)
+    a, reps = as_node(A), _several(reps)
     shape, reps = (1,) * (len(reps) - a.ndim) + a.shape, (1,) * (a.ndim - len(reps)) + reps
     spaced = reshape(a, [n for length in shape for n in (1, length)])
     repeated = broadcast_to(spaced, [n for pair in zip(reps, shape) for n in pair])
@@ -115,10 +126,10 @@ def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Node:
     a = as_node(a)
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
-    axes = np.atleast_1d(axis).tolist()
-    for by, i in zip(
-        shift if isinstance(shift, Sequence) else [shift] * len(axes), axes, strict=True
-    ):
+    shifts, axes = _several(shift), _several(axis)
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ValueError(f"roll needs one shift, or one for each of the axes {axis}, not {shift}.")
+    for by, i in itertools.product(shifts, axes) if len(shifts) != len(axes) else zip(shifts, axes):
         length = a.shape[normalise_axis(i, a.ndim)]
         if isinstance(by, Node):
             a = take(a, (arange(length) - by) % length, i)
@@ -177,11 +188,22 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
     return a[with_length(key, axis or 0, indices)]
 
 
-def diff(a: ArrayLike, n: int = 1, axis: int = -1) -> Node:
-    """The differences of neighbours along an axis, taken `n` times."""
+def diff(
+    a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+) -> Node:
+    """The differences of neighbours along an axis, taken `n` times.
+
+    `prepend` and `append` are joined to its ends first. A scalar there fills one slice.
+    """
     if n < 0:
         raise ValueError(f"The order of diff cannot be negative, but is {n}.")
     a = as_node(a)
+    if n and (prepend is not None or append is not None):
+        parts, one = (
+            [x for x in (prepend, a, append) if x is not None],
+            with_length(a.shape, axis, 1),
+        )
+        a = concatenate([x if x.ndim else broadcast_to(x, one) for x in map(as_node, parts)], axis)
     for _ in range(n):
         later, earlier = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
         a = later != earlier if a.dtype == bool else later - earlier
@@ -239,6 +261,8 @@ def triu(m: ArrayLike, k: ArrayLike = 0) -> Node:
 
 
 def _diagonal_numbers(m: Node) -> Node:
+    if not m.ndim:
+        raise ShapeError(f"A triangle is cut from a matrix, not from {m}.")
     return arange(m.shape[-1]) - arange(m.shape[max(-2, -m.ndim)])[:, None]
 
 

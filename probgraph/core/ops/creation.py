@@ -15,6 +15,7 @@ from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node, Op
 from probgraph.core.ops.casting import asarray, astype, jax_dtype, promote
 from probgraph.core.ops.elementwise import ceil
+from probgraph.core.ops.identity import require
 from probgraph.core.ops.shapes import ShapeLike, as_length, broadcast_to
 from probgraph.core.types import INT, ShapeError, Type
 
@@ -41,12 +42,12 @@ def arange(
     start: ArrayLike, stop: ArrayLike = None, step: ArrayLike = 1, dtype: DTypeLike | None = None
 ) -> Node:
     """Evenly spaced values from `start` up to, but without, `stop`."""
-    if not isinstance(step, Node) and step == 0:
-        raise ValueError("The step of arange cannot be zero.")
     counts_up = stop is None and isinstance(step, int) and step == 1
     start, stop, step = promote(*((0, start) if stop is None else (start, stop)), step)
     if start.ndim or stop.ndim or step.ndim:
         raise ShapeError(f"arange takes scalars, but got {start}, {stop} and {step}.")
+    if not counts_up:
+        step = require(step, step != 0, "the step of arange cannot be zero")
     if start.type.is_inexact:
         positions = Iota()(as_length(astype(ceil((stop - start) / step), INT)))
         return asarray(start + step * astype(positions, start.dtype), dtype)
@@ -63,12 +64,12 @@ def full(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None = None
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = "float64") -> Node:
     """An array of zeros."""
-    return full(shape, 0, dtype)
+    return full(shape, 0.0, dtype)
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike = "float64") -> Node:
     """An array of ones."""
-    return full(shape, 1, dtype)
+    return full(shape, 1.0, dtype)
 
 
 def full_like(a: ArrayLike, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> Node:

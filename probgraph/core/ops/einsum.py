@@ -13,8 +13,9 @@ from probgraph.core.ops import reductions
 from probgraph.core.ops.arranging import diagonal
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.contraction import contract
+from probgraph.core.ops.identity import require_lengths
 from probgraph.core.ops.shapes import broadcast_shapes, broadcast_to, transpose
-from probgraph.core.types import ShapeError, common_length
+from probgraph.core.types import ShapeError
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 _GUESSED_LENGTH = 64  # of an axis whose length is unknown, when choosing the order
@@ -74,8 +75,9 @@ def _labels(term: str, extra_axes: int) -> list[Label]:
 def _without_repeats(x: Node, labels: list[Label]) -> _Operand:
     while repeated := [label for label in labels if labels.count(label) > 1]:
         i, j, *_ = (axis for axis, label in enumerate(labels) if label == repeated[0])
-        common_length([x.type.shape[i], x.type.shape[j]], f"In einsum, the axes {repeated[0]!r}")
-        x = diagonal(x, 0, i, j)
+        message = f"in einsum, the axes {repeated[0]!r} have the lengths {{}} and {{}}"
+        rows, columns = x.shape[i], x.shape[j]
+        x = diagonal(require_lengths(x, rows == columns, message, rows, columns), 0, i, j)
         labels = [label for axis, label in enumerate(labels) if axis not in (i, j)] + repeated[:1]
     return _Operand(x, labels)
 

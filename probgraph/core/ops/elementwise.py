@@ -16,9 +16,10 @@ from jax import lax
 
 from probgraph.core.graph import known_value
 from probgraph.core.leaves import as_node
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.node import ArrayLike, Failure, Node
 from probgraph.core.ops.casting import astype
 from probgraph.core.ops.pointwise import Elementwise, Kind, transcendental
+from probgraph.core.types import Type
 
 
 def _or_logical(numeric: Callable[..., Any], logical: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,14 +27,14 @@ def _or_logical(numeric: Callable[..., Any], logical: Callable[..., Any]) -> Cal
 
 
 def _test(
-    label: str, jax: Callable[..., Any], arity: int, kind: Kind = Kind.TEST, *, doc: str
+    label: str, jax: Callable[..., Any], arity: int, kind: Kind = Kind.TEST, **options: Any
 ) -> Elementwise:
-    return Elementwise(label, getattr(np, label), jax, *[None] * arity, kind=kind, doc=doc)
+    return Elementwise(label, getattr(np, label), jax, *[None] * arity, kind=kind, **options)
 
 
-def _steps(label: str, arity: int = 1, *, doc: str) -> Elementwise:
+def _steps(label: str, **options: Any) -> Elementwise:
     """A function that is constant between jumps."""
-    return Elementwise(label, getattr(np, label), getattr(jnp, label), *[None] * arity, doc=doc)
+    return Elementwise(label, getattr(np, label), getattr(jnp, label), None, **options)
 
 
 # Selection. `masked(live, x)` is `where(live, x, 0)`; as a cotangent it also tells the rest of
@@ -114,6 +115,30 @@ def clip(
 # Arithmetic
 
 
+class _Power(Elementwise):
+    """A negative power of a whole number is not whole, and XLA would give arbitrary bits for it."""
+
+    problem = "an integer cannot be raised to the negative power {}: make the base a float"
+
+    def infer(self, *inputs: Node) -> Type:
+        known = known_value(inputs[1]) if inputs[1].dtype.kind == "i" else None
+        if known is not None and (known < 0).any():
+            raise ValueError(f"In power, {self.problem.format(known.min())}.")
+        return super().infer(*inputs)
+
+    def failure(self, node: Node) -> Failure | None:
+        exponent = node.inputs[1]
+        if exponent.dtype.kind != "i" or exponent.is_constant:
+            return None
+        return Failure(exponent < 0, ValueError, self.problem, (exponent,))
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    """NumPy's answer for a whole number over zero is 0, and JAX's is -1 or -2."""
+    quotient = jnp.floor_divide(a, b)
+    return quotient if a.dtype.kind == "f" else jnp.where(b == 0, 0, quotient)
+
+
 def _power_in_base(g: Node, y: Node, a: Node, b: Node) -> Node:
     exponent = known_value(b)
     if exponent is not None and exponent.all():
@@ -130,7 +155,7 @@ add = Elementwise(
     doc="x1 + x2.",
 )
 subtract = Elementwise(
-    "subtract", np.subtract, lax.sub, lambda g, *_: g, lambda g, *_: -g, doc="x1 - x2."
+    "subtract", np.subtract, lax.sub, lambda g, *_: g, lambda g, *_: -g, refuses="b", doc="x1 - x2."
 )
 multiply = Elementwise(
     "multiply",
@@ -149,32 +174,42 @@ divide = Elementwise(
     kind=Kind.INEXACT,
     doc="x1 / x2, as a float.",
 )
-power = Elementwise(
+power = _Power(
     "power",
     np.power,
     jnp.power,
     _power_in_base,
     lambda g, y, a, b: g * y * log(where(a == 0, 1, a)),
     costly=True,
-    doc="x1 ** x2.",
+    refuses="b",
+    doc="x1 ** x2. An integer to a negative power is an error.",
 )
-negative = Elementwise("negative", np.negative, lax.neg, lambda g, y, x: -g, doc="-x.")
+negative = Elementwise("negative", np.negative, lax.neg, lambda g, y, x: -g, refuses="b", doc="-x.")
 square = Elementwise(
     "square", np.square, lambda x: x * x, lambda g, y, x: g * (2 * x), doc="x * x."
 )
-floor_divide = _steps("floor_divide", 2, doc="x1 // x2.")
+floor_divide = Elementwise(
+    "floor_divide",
+    np.floor_divide,
+    _floor_divide,
+    None,
+    None,
+    refuses="bc",
+    doc="x1 // x2. As in NumPy, an integer over zero gives 0.",
+)
 remainder = Elementwise(
     "remainder",
     np.remainder,
     jnp.remainder,
     lambda g, *_: g,
     lambda g, y, a, b: -g * (a // b),
+    refuses="bc",
     doc="x1 % x2, which has the sign of x2.",
 )
-sign = _steps("sign", doc="-1, 0 or 1, by the sign of x.")
-floor = _steps("floor", doc="x, rounded down.")
-ceil = _steps("ceil", doc="x, rounded up.")
-trunc = _steps("trunc", doc="x, rounded towards zero.")
+sign = _steps("sign", refuses="b", doc="-1, 0 or 1, by the sign of x.")
+floor = _steps("floor", refuses="c", doc="x, rounded down.")
+ceil = _steps("ceil", refuses="c", doc="x, rounded up.")
+trunc = _steps("trunc", refuses="c", doc="x, rounded towards zero.")
 rint = _steps("rint", doc="The nearest whole number. Halves go to the even side.")
 
 
@@ -354,10 +389,10 @@ arctan2 = transcendental(
 
 equal = _test("equal", lax.eq, 2, doc="x1 == x2.")
 not_equal = _test("not_equal", lax.ne, 2, doc="x1 != x2.")
-less = _test("less", lax.lt, 2, doc="x1 < x2.")
-less_equal = _test("less_equal", lax.le, 2, doc="x1 <= x2.")
-greater = _test("greater", lax.gt, 2, doc="x1 > x2.")
-greater_equal = _test("greater_equal", lax.ge, 2, doc="x1 >= x2.")
+less = _test("less", lax.lt, 2, refuses="c", doc="x1 < x2.")
+less_equal = _test("less_equal", lax.le, 2, refuses="c", doc="x1 <= x2.")
+greater = _test("greater", lax.gt, 2, refuses="c", doc="x1 > x2.")
+greater_equal = _test("greater_equal", lax.ge, 2, refuses="c", doc="x1 >= x2.")
 isnan = _test("isnan", jnp.isnan, 1, doc="Whether x is NaN.")
 isinf = _test("isinf", jnp.isinf, 1, doc="Whether x is infinite.")
 isfinite = _test("isfinite", jnp.isfinite, 1, doc="Whether x is neither infinite nor NaN.")

@@ -17,6 +17,7 @@ from probgraph.core.ops.creation import arange, eye
 from probgraph.core.ops.elementwise import (
     abs,
     arctan2,
+    floor,
     imag,
     isfinite,
     isnan,
@@ -30,7 +31,7 @@ from probgraph.core.ops.elementwise import (
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.indexing import Nonzero
 from probgraph.core.ops.shapes import as_length, broadcast_to, expand_dims, stack
-from probgraph.core.types import Axes, normalise_axis
+from probgraph.core.types import Axes, ShapeError, as_dtype, normalise_axes, normalise_axis
 
 
 def exp2(x: ArrayLike, /) -> Node:
@@ -78,15 +79,20 @@ def nan_to_num(
     return where(isnan(x), nan, x)
 
 
-def isclose(a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8) -> Node:
-    """Whether |a - b| <= atol + rtol |b|."""
+def isclose(
+    a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Node:
+    """Whether |a - b| <= atol + rtol |b|, or with `equal_nan`, both are NaN."""
     a, b = promote(a, b, inexact=True)
-    return (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
+    close = (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
+    return close | (isnan(a) & isnan(b)) if equal_nan else close
 
 
-def allclose(a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8) -> Node:
+def allclose(
+    a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Node:
     """Whether every entry `isclose`."""
-    return reductions.all(isclose(a, b, rtol, atol))
+    return reductions.all(isclose(a, b, rtol, atol, equal_nan))
 
 
 def identity(n: ArrayLike, dtype: DTypeLike = "float64") -> Node:
@@ -94,16 +100,27 @@ def identity(n: ArrayLike, dtype: DTypeLike = "float64") -> Node:
     return eye(n, dtype=dtype)
 
 
-def linspace(start: ArrayLike, stop: ArrayLike, num: ArrayLike = 50, endpoint: bool = True) -> Node:
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: ArrayLike = 50,
+    endpoint: bool = True,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Node:
     """`num` evenly spaced values, along a new first axis."""
     start, stop = promote(start, stop, inexact=True)
+    num = require(as_length(num), num >= 0, "linspace cannot make {} values", num)
     share = expand_dims(arange(num) / maximum(num - endpoint, 1), range(1, (stop - start).ndim + 1))
-    return where(share == 1, stop, start + share * (stop - start))
+    values = where(share == 1, stop, start + share * (stop - start))
+    is_whole = dtype is not None and as_dtype(dtype).kind in "iu"
+    return asarray(floor(values) if is_whole else values, dtype)
 
 
 def nonzero(a: ArrayLike) -> tuple[Node, ...]:
     """The positions of the entries that are not zero. They set a size, so `a` must be known."""
-    mask = asarray(a, bool)
+    if not (mask := asarray(a, bool)).ndim:
+        raise ShapeError(f"nonzero needs an array with at least one axis, not {mask}.")
     return tuple(Nonzero()(mask, *map(as_length, mask.shape)))
 
 
@@ -127,14 +144,23 @@ def nanmean(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
     return nansum(a, axis, keepdims=keepdims) / count_nonzero(~isnan(a), axis, keepdims=keepdims)
 
 
-def average(a: ArrayLike, axis: int | None = None, weights: ArrayLike = None) -> Node:
+def average(
+    a: ArrayLike, axis: Axes = None, weights: ArrayLike = None, *, keepdims: bool = False
+) -> Node:
     """The weighted mean. The weights have the shape of `a`, or lie along the axis."""
     if weights is None:
-        return reductions.mean(a, axis)
+        return reductions.mean(a, axis, keepdims=keepdims)
     a, weights = promote(a, weights)
-    if axis is not None and weights.ndim == 1:
-        weights = expand_dims(weights, range(1, a.ndim - normalise_axis(axis, a.ndim)))
-    return reductions.sum(a * weights, axis) / reductions.sum(broadcast_to(weights, a.shape), axis)
+    if weights.ndim != a.ndim:
+        axes = normalise_axes(axis, a.ndim)
+        if weights.ndim != 1 or len(axes) != 1:
+            raise ShapeError(
+                f"The weights {weights} need the shape of {a}, or one axis to lie along."
+            )
+        weights = expand_dims(weights, range(1, a.ndim - axes[0]))
+    weights = broadcast_to(weights, a.shape)
+    total, weight = (reductions.sum(x, axis, keepdims=keepdims) for x in (a * weights, weights))
+    return total / weight
 
 
 def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Node:

@@ -18,6 +18,7 @@ from probgraph.core.ops import windows
 from probgraph.core.ops.casting import astype, promote
 from probgraph.core.ops.creation import arange, full_like, zeros_like
 from probgraph.core.ops.elementwise import masked, where
+from probgraph.core.ops.identity import require
 from probgraph.core.ops.shapes import as_length, broadcast_to, expand_dims, ravel, reshape
 from probgraph.core.types import (
     INT,
@@ -31,6 +32,7 @@ from probgraph.core.types import (
 )
 
 _OUT_OF_RANGE = "index {} is out of range for an axis of length {}"
+_MASK_MISFITS = "a mask of length {} indexes an axis of length {}"
 
 
 class Slot(enum.Enum):
@@ -69,6 +71,8 @@ class InRange(PortableOp):
 
     A position that is out of range stays so.
     """
+
+    label = "indexing"
 
     def infer(self, *inputs: Node) -> Type:
         length = None if inputs[1].ndim else known_length(inputs[1])  # in a batch they may differ
@@ -325,7 +329,9 @@ class Updater:
         # Promote both, since casting the value to the array's dtype could lose part of it.
         (x, value), key = promote(self._x, value), self._key
         if isinstance(key, Node) and key.dtype == bool and not value.ndim:
-            Nonzero()(key, *map(as_length, x.shape[: key.ndim]))  # checks the mask's shape
+            Nonzero()(key, *map(as_length, x.shape[: key.ndim]))  # checks the known lengths
+            for own, length in zip(key.shape, x.shape):  # `where` would stretch a length of one
+                key = require(key, own == length, _MASK_MISFITS, own, length)
             mask = expand_dims(key, range(key.ndim, x.ndim))
             return where(mask, x + value if adds else value, x)
         pattern, operands = _parse(x, key)
@@ -336,7 +342,9 @@ class Updater:
 def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None) -> Node:
     """The entries at the given positions along an axis, or in the flattened array."""
     a = ravel(a) if axis is None else as_node(a)
-    return a[(slice(None),) * normalise_axis(axis or 0, a.ndim) + (as_node(indices),)]
+    if (positions := _as_positions(indices)).dtype == bool:
+        raise IndexError(f"take needs positions, not the mask {positions}. Write a[mask].")
+    return a[(slice(None),) * normalise_axis(axis or 0, a.ndim) + (positions,)]
 
 
 def flip(m: ArrayLike, axis: Axes = None) -> Node:

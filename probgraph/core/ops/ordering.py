@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,16 @@ from probgraph.core.ops.creation import zeros
 from probgraph.core.ops.elementwise import ceil, floor, isnan, where
 from probgraph.core.ops.foreign import JaxOp, NumpyOp
 from probgraph.core.ops.identity import require, results
-from probgraph.core.ops.shapes import moveaxis, ravel
-from probgraph.core.types import INT, ShapeError, Type, common_length, normalise_axis
+from probgraph.core.ops.shapes import as_length, expand_dims, moveaxis, ravel, reshape
+from probgraph.core.types import (
+    INT,
+    Axes,
+    ShapeError,
+    Type,
+    common_length,
+    normalise_axes,
+    normalise_axis,
+)
 
 
 @dataclass(frozen=True)
@@ -117,18 +126,23 @@ def interp(
     return y if right is None else where(x > xp[-1], right, y)
 
 
-def quantile(a: ArrayLike, q: ArrayLike, axis: int | None = None) -> Node:
+def quantile(a: ArrayLike, q: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """Quantiles, by linear interpolation between sorted entries. The axes of `q` come first."""
     (a,), q = promote(a, inexact=True), as_node(q)
     q = require(q, reductions.all((q >= 0) & (q <= 1)), "a quantile must be from 0 to 1")
-    rows = sort(ravel(a) if axis is None else moveaxis(a, axis, 0), 0)
+    axes = normalise_axes(axis, a.ndim)
+    moved = moveaxis(a, axes, range(len(axes)))
+    count, rest = math.prod(moved.shape[: len(axes)]), moved.shape[len(axes) :]
+    count = require(as_length(count), count > 0, "a quantile needs at least one entry")
+    rows = sort(reshape(moved, (count, *rest)), 0)
     place = q * (rows.shape[0] - 1)
     below, above = (rows[astype(whole(place), INT)] for whole in (floor, ceil))
     share = astype(place - floor(place), a.dtype)[(..., *[None] * (rows.ndim - 1))]
     between = where(share == 0, below, (1 - share) * below + share * above)
-    return where(isnan(rows[-1]), np.nan, between)
+    result = where(isnan(rows[-1]), np.nan, between)
+    return expand_dims(result, [q.ndim + i for i in axes]) if keepdims else result
 
 
-def median(a: ArrayLike, axis: int | None = None) -> Node:
-    """The middle entry along an axis, or the mean of the middle two."""
-    return quantile(a, 0.5, axis)
+def median(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The middle entry over the given axes, or the mean of the middle two."""
+    return quantile(a, 0.5, axis, keepdims=keepdims)

@@ -21,6 +21,10 @@ from probgraph.core.types import BOOL, Type, broadcast_types
 Partial = Callable[..., Node] | None
 
 _TABLE: dict[str, Elementwise] = {}
+_ADVICE = {
+    "b": "For logic on booleans use ~, & and ^. For arithmetic, convert them with astype.",
+    "c": "Take the real part or the absolute value of complex numbers first.",
+}
 
 
 class Kind(enum.Enum):
@@ -44,6 +48,7 @@ class Elementwise(Op):
         partials: For each operand its derivative, or None where that is zero.
         kind: How it treats dtypes.
         costly: Whether it takes much longer than a load from memory.
+        refuses: The kinds of dtype, by NumPy's letters, on which it has no meaning.
         doc: Its docstring, if it is public.
         names: What `doc` calls the operands, unless it is x, or x1, x2 and so on.
     """
@@ -56,6 +61,7 @@ class Elementwise(Op):
         *partials: Partial,
         kind: Kind = Kind.SAME,
         costly: bool = False,
+        refuses: str = "",
         doc: str | None = None,
         names: tuple[str, ...] = (),
     ) -> None:
@@ -64,7 +70,7 @@ class Elementwise(Op):
         self.__name__, self.__module__ = label, _calling_module()
         self.__doc__, self.__signature__ = doc, _signature(len(partials), names)
         self.numpy, self.jax, self.partials = numpy, jax, partials
-        self.kind, self._costly = kind, costly
+        self.kind, self._costly, self._refuses = kind, costly, refuses
         self.recipe: tuple[Any, ...] = _by_label, (label,)  # how pickle finds it again
 
     @property
@@ -92,6 +98,8 @@ class Elementwise(Op):
             inputs = [astype(operands[0], BOOL), *promote(*operands[1:])]
         else:
             inputs = promote(*operands, inexact=self.kind is Kind.INEXACT)
+        if (kind := inputs[-1].dtype.kind) in self._refuses:
+            raise TypeError(f"{self.label} does not take {inputs}. {_ADVICE[kind]}")
         return intern(self, tuple(inputs))
 
     def infer(self, *inputs: Node) -> Type:

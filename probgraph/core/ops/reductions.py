@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node, Op, PortableOp
 from probgraph.core.ops.casting import astype, promote
-from probgraph.core.ops.elementwise import abs, exp, masked, sqrt, square, where
+from probgraph.core.ops.elementwise import abs, exp, masked, maximum, sqrt, square, where
 from probgraph.core.ops.shapes import broadcast_to, expand_dims, ravel, reshape
 from probgraph.core.types import BOOL, INT, Axes, ShapeError, Type, normalise_axes
 
@@ -186,10 +186,11 @@ def mean(
 
 
 def var(a: ArrayLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Node:
-    """sum(|a - mean(a)|^2) / (n - ddof)."""
+    """sum(|a - mean(a)|^2) / (n - ddof), which is not finite unless n is above `ddof`."""
     deviation = as_node(a) - mean(a, axis, keepdims=True)
     squares = square(abs(deviation) if deviation.dtype.kind == "c" else deviation)
-    return sum(squares, axis, keepdims=keepdims) / (_count(squares, axis) - ddof)
+    freedom = maximum(_count(squares, axis) - ddof, 0) if ddof else _count(squares, axis)
+    return sum(squares, axis, keepdims=keepdims) / freedom
 
 
 def std(a: ArrayLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Node:

@@ -20,7 +20,7 @@ from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
 from probgraph.core.ops.creation import Iota, arange
 from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.elementwise import add, clip, maximum, minimum, subtract, where
+from probgraph.core.ops.elementwise import add, clip, maximum, minimum, power, subtract, where
 from probgraph.core.ops.identity import Named, Output, Require, StopGradient, require
 from probgraph.core.ops.indexing import Index, array_axes, fill
 from probgraph.core.ops.pointwise import Elementwise
@@ -123,6 +123,8 @@ def _(op: Op, node: Node, inputs: list[Node], length: Node) -> Node | None:
     if any(x.ndim < node.ndim for x in histories):
         return None
     inputs = [_matched(x, histories[0]) if _spans_rows(x, node) else x for x in node.inputs]
+    if op is power and not node.type.is_inexact and _spans_rows(inputs[1], node):
+        inputs[1] = _filled(inputs[1], length, 0)  # a negative exponent in the padding is no error
     return Padded()(op(*inputs), length)
 
 
