@@ -128,14 +128,18 @@ def _entry_without_tracing(
 
 
 def _entry_of_traced(lowered: jax.stages.Lowered, text: str, options: object) -> Path | None:
-    """The text leaves out the larger arrays that a function closes over, but the entry has them."""
+    """The text leaves out the larger arrays that a function closes over, but the entry has them.
+
+    It also leaves out unused arguments, so it does not say which of the given ones it reads.
+    """
     if not text or "callback" in text:  # a call of Python holds addresses of this process
         return None
     try:
         captured = fingerprint([*map(np.asarray, lowered._lowering.const_args)])
-    except (AttributeError, TypeError):  # no public call lists them, and keys are no NumPy arrays
+        read = sorted(lowered._lowering.compile_args["kept_var_idx"])  # type: ignore[attr-defined]
+    except (AttributeError, KeyError, TypeError):  # no public call lists these; a key is no array
         return None
-    program = f"{lowered.in_tree}{lowered.out_tree}{captured}{text}"
+    program = f"{lowered.in_tree}{lowered.out_tree}{captured}{read}{text}"
     return None if captured is None else cache.entry_for(program, options)
 
 

@@ -73,6 +73,12 @@ def test_the_arrays_that_a_jax_function_captures_are_part_of_the_key(folder, siz
     assert len(list(folder.iterdir())) == 2
 
 
+def test_the_arguments_that_a_program_reads_are_part_of_the_key(folder):
+    b = pg.scalar("b")
+    assert [pg.function([a, b], 2 * y)(1.0, 5.0) for y in (a, b, a)] == [2, 10, 2]
+    assert len(list(folder.iterdir())) == 2
+
+
 def test_an_entry_that_cannot_be_loaded_or_is_too_large_costs_a_compilation(
     folder, compilations, monkeypatch
 ):
