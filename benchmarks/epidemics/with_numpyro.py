@@ -18,10 +18,12 @@ from benchmarks.epidemics import problem
 from benchmarks.nuts.posteriors import runge_kutta_step
 from benchmarks.nuts.with_numpyro import set_up
 from probgraph.core.backend import _ONE_KERNEL_OPTIONS, _PLAIN_SUMS
-from probgraph.models.epidemics.transmission import _polynomials
 
 BLOCK, CENTRED_MODES = 20, 2
 XLA_OPTIONS = _ONE_KERNEL_OPTIONS | _PLAIN_SUMS  # they speed up NumPyro's gradient too
+# Orthonormal rows of rising degree, the first of which is positive.
+_Q, _R = np.linalg.qr(np.polynomial.legendre.legvander(np.linspace(-1, 1, BLOCK), BLOCK - 1))
+POLYNOMIALS = (_Q * np.sign(np.diag(_R))).T
 
 
 def walk(form: str, volatility: Any, count: int) -> Any:
@@ -33,7 +35,7 @@ def walk(form: str, volatility: Any, count: int) -> Any:
         return jnp.diff(levels, prepend=0.0)
     scale = jnp.where(np.arange(BLOCK) < CENTRED_MODES, volatility, 1.0)
     modes = numpyro.sample("z", dist.Normal(0, scale).expand([-(-count // BLOCK), BLOCK]))
-    return ((modes * (volatility / scale)) @ _polynomials(BLOCK)).ravel()[:count]
+    return ((modes * (volatility / scale)) @ POLYNOMIALS).ravel()[:count]
 
 
 def start(form: str, count: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from probgraph import models
 from probgraph.inference import results
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 
 
 def replay(model: Epidemic, idata: Any, seed: int) -> models.Forecast:
@@ -26,4 +26,4 @@ def replay(model: Epidemic, idata: Any, seed: int) -> models.Forecast:
         drawn[series.name] = mean.copy(data=rng.poisson(rate))
     dims = {name: [str(dim) for dim in x.dims[2:]] for name, x in drawn.items()}
     found = results.to_arviz({"posterior_predictive": drawn}, dims=dims, coords=model.coords)
-    return models.Forecast(model, model.calendar, found)
+    return models.Forecast(model, 0, found)

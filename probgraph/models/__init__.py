@@ -5,6 +5,7 @@ from probgraph.models.epidemics.compartments import SEIR, SEIRD, SIR, Compartmen
 from probgraph.models.epidemics.counts import Counts
 from probgraph.models.epidemics.deterministic import integrate
 from probgraph.models.epidemics.forecasts import Forecast, forecast
+from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.outbreaks import epidemic, seir, seird, sir
 from probgraph.models.epidemics.reproduction import reproduction_number
 from probgraph.models.epidemics.stochastic import stochastic_epidemic, stochastic_seir
@@ -19,6 +20,7 @@ __all__ = [
     "Compartments",
     "Counts",
     "Decay",
+    "Epidemic",
     "Flow",
     "Forecast",
     "Infection",

@@ -9,6 +9,7 @@ import pytest
 import probgraph as pg
 from probgraph import models
 from probgraph.experiments.tables import TableError, grids
+from probgraph.experiments.tables.errors import worded
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Observed
 
@@ -178,7 +179,7 @@ def test_options_settle_what_is_ambiguous(read):
     for option, value in ("date_column", "Onset"), ("count_column", 3), ("day_first", False):
         with pytest.raises(TableError) as raised:
             read(lines, **options)
-        assert f"Set data.{option} to " in raised.value.naming("data.")
+        assert f"Set data.{option} to " in worded(raised.value, f"data.{option}")
         options[option] = value
     with pytest.raises(TableError, match="Set decimal"):
         read(lines, **options)

@@ -11,6 +11,7 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.core.graph import known_value
 from probgraph.models import Counts
+from probgraph.models.epidemics.structure import new_cases
 from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.variables import Latent
 
@@ -121,4 +122,4 @@ def test_imported_infections_are_cases():
     imports = models.Flow("susceptible", "exposed", 1e-5)
     waning = models.Flow("recovered", "susceptible", 0.01)
     own = models.Compartments({**models.SEIR.flows, "imports": imports, "waning": waning})
-    assert own.new_cases == ["infections", "imports"]
+    assert new_cases(own) == ["infections", "imports"]

@@ -10,7 +10,7 @@ from examples import ebola
 from probgraph import distributions as dist
 from probgraph import models
 from probgraph.inference import results
-from probgraph.models.epidemics.forecasts import crps
+from probgraph.models.epidemics.scores import crps
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Latent
 

@@ -15,7 +15,7 @@ from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import scenario_of
 from probgraph.experiments.report.subject import spaced
 from probgraph.models import Forecast
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model
 from probgraph.ppl.variables import Observed
 
@@ -32,15 +32,15 @@ def forecast_section(ahead: Forecast | None, omissions: Sequence[str]) -> Sectio
 
 
 def _forecast(section: Section, ahead: Forecast) -> None:
-    model = ahead.model
-    fitted, days = model.calendar.days, ahead.calendar.days
+    model, calendar = ahead.model, ahead.model.calendar.extended(ahead.days)
+    fitted, days = model.calendar.days, calendar.days
     text = "The bands are central intervals. Those of counts include the noise of reporting."
     if days > fitted:
         text += f" The dashed line is {model.calendar.name(fitted - 1)}, the last day fitted."
     if model.population.sizes.ndim:
         text += " The plots add up the groups."
     if (factors := scenario_of(ahead).reshape(days, -1) != 1).any():
-        first = ahead.calendar.name(int(factors.any(axis=1).argmax()))
+        first = calendar.name(int(factors.any(axis=1).argmax()))
         text += f" This is a scenario, in which transmission is altered from {first} on."
     section.say(text)
 
@@ -54,7 +54,7 @@ def _forecast(section: Section, ahead: Forecast) -> None:
         canvas.label(axes, axes.get_xlabel())
         if name == "r_t":
             axes.axhline(1, color="black", linewidth=0.6)
-        period = f"from {ahead.calendar.name(0)} to {ahead.calendar.name(days - 1)}"
+        period = f"from {calendar.name(0)} to {calendar.name(days - 1)}"
         pictures.append(canvas.picture(axes, caption, f"Fan chart: {caption.lower()}, {period}."))
     section.gallery(pictures, wide=True)
 

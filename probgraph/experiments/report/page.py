@@ -10,7 +10,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from probgraph.experiments.report import words
-from probgraph.experiments.report.verdict import Verdict
+from probgraph.experiments.report.verdict import Verdict, by_heading
 
 # Whatever the page holds, a browser runs no script in it and fetches nothing for it.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -98,7 +98,7 @@ def render(
 def _verdict(verdict: Verdict) -> str:
     mood = "bad" if verdict.findings else "good" if verdict.passed and verdict.fits else "unsure"
     parts = [_tag("h2", verdict.headline)]
-    for heading, texts in verdict.lists.items():
+    for heading, texts in by_heading(verdict).items():
         parts += [_tag("h3", heading), "<ul>", *(_tag("li", text) for text in texts), "</ul>"]
     return "\n".join([f'<section id="verdict" class="{mood}">', *parts, "</section>"])
 

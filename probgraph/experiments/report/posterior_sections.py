@@ -14,7 +14,7 @@ from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import Draws
 from probgraph.experiments.report.subject import MOST_PLOTTED, Subject
 from probgraph.inference import results, summaries
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -17,7 +17,7 @@ from probgraph.experiments.report.subject import Subject, spaced
 from probgraph.inference import results
 from probgraph.inference.prediction import sample_predictive, sample_prior
 from probgraph.models import Forecast, forecast
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model, restricted
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Factor, Latent, Observed
@@ -95,7 +95,7 @@ def replicates(subject: Subject, ahead: Forecast | None, seed: int) -> Draws:
 def short_forecast(subject: Subject, model: Epidemic, seed: int) -> Forecast:
     """A quarter as many days as were fitted, within bounds, and at least two reports."""
     days = min(max(model.calendar.days // 4, SHORTEST_HORIZON), LONGEST_HORIZON)
-    days = max(days, *(2 * x.counts.span for x in model.series))
+    days = max(days, *(2 * x.every for x in model.series))
     part = Part(model, names := ["r_t", *(x.name for x in model.series)])
     ahead = forecast(part.model, subject.thinned(REPLICATES), days, seed=seed)
     rows = part.finish(_rows(ahead.idata, "posterior_predictive"), seed)
@@ -104,8 +104,8 @@ def short_forecast(subject: Subject, model: Epidemic, seed: int) -> Forecast:
         "constant_data": {"scenario": scenario_of(ahead)},
     }
     dims = dict.fromkeys([*names, "scenario"], model.dims)
-    coords = {**model.coords, "day": ahead.calendar.labels}
-    return Forecast(model, ahead.calendar, results.to_arviz(groups, dims=dims, coords=coords))
+    coords = {**model.coords, "day": model.calendar.extended(days).labels}
+    return Forecast(model, days, results.to_arviz(groups, dims=dims, coords=coords))
 
 
 def scenario_of(ahead: Forecast) -> np.ndarray:

@@ -13,7 +13,7 @@ from probgraph.experiments.report.conflict import Conflict
 from probgraph.experiments.report.misfit import Check
 from probgraph.experiments.report.subject import APPROXIMATIONS, Subject
 from probgraph.inference import diagnostics, results
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 
 LEAST_BFMI = 0.3
 _FEW_CHAINS, _POOLED_DRAWS = 8, 1000
@@ -74,18 +74,18 @@ class Verdict:
             return f"{start}; the fit to data was not checked."
         return f"{start}, {'and' if self.converged else 'but'} the model reproduces the data."
 
-    @property
-    def lists(self) -> dict[str, tuple[str, ...]]:
-        """The sentences under each heading that has any."""
-        named = {"Found": self.findings, "Try next": self.advice, "Left out": self.omissions}
-        return {heading: texts for heading, texts in named.items() if texts}
-
     def __str__(self) -> str:
         lines = [self.headline]
-        for heading, texts in self.lists.items():
+        for heading, texts in by_heading(self).items():
             lines.append(f"{heading}:")
             lines += [textwrap.indent(f"- {text}", "  ") for text in texts]
         return "\n".join(lines)
+
+
+def by_heading(verdict: Verdict) -> dict[str, tuple[str, ...]]:
+    """The sentences under each heading that has any."""
+    named = {"Found": verdict.findings, "Try next": verdict.advice, "Left out": verdict.omissions}
+    return {heading: texts for heading, texts in named.items() if texts}
 
 
 def judge(

@@ -15,7 +15,7 @@ from probgraph.imports import uncollected
 from probgraph.inference import results
 from probgraph.inference.archive import PathLike, written_atomically
 from probgraph.models import Forecast
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Observed

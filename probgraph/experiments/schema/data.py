@@ -11,8 +11,7 @@ import numpy as np
 from probgraph.experiments.errors import ConfigError, blaming, check_at_least, check_choice
 from probgraph.experiments.problems import Observations, day_of, name_of
 from probgraph.experiments.schema import builtin
-from probgraph.models.epidemics.calendar import as_date
-from probgraph.models.epidemics.counts import MOST_DAYS
+from probgraph.models.epidemics.calendar import MOST_DAYS, as_date
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -145,14 +144,15 @@ class Csv(Data):
 
     def _read(self, column: int | str | None, key: str = "count_column") -> pd.Series:
         from probgraph.experiments.tables import TableError, read_counts
+        from probgraph.experiments.tables.errors import worded
 
         names = "date_column", "population", "day_first", "decimal", "sheet", "encoding"
         options = {name: getattr(self, name) for name in names}
         try:
             return read_counts(str(self.path), count_column=column, **options)
         except TableError as error:
-            message = error.naming(prefix="data.").replace("data.count_column", f"data.{key}")
-            raise ValueError(message) from error
+            option = key if error.option == "count_column" else error.option
+            raise ValueError(worded(error, f"data.{option}")) from error
         except OSError as error:
             raise ConfigError("data.path", error) from error
 

@@ -22,6 +22,7 @@ from probgraph.experiments.problems import Observations, Problem, day_of
 from probgraph.experiments.schema import builtin
 from probgraph.experiments.schema.inference import Particles
 from probgraph.experiments.schema.nodes import keys_of
+from probgraph.models.epidemics.outbreaks import SEIR_STEPS, SIR_STEPS
 
 # A prior for either of a pair fixes that of the other.
 _RIVALS = {"r0": "beta", "beta": "r0", "infectious_period": "gamma", "gamma": "infectious_period"}
@@ -206,13 +207,13 @@ class Epidemic:
 @dataclass
 class Sir(Epidemic):
     choice, compartments, cases = "sir", models.SIR, "infections"
-    most_steps, influenza = 8, "model/sir"
+    most_steps, influenza = SIR_STEPS, "model/sir"
 
 
 @dataclass
 class Seir(Epidemic):
     choice, compartments, cases = "seir", models.SEIR, "onsets"
-    most_steps, influenza = 16, "model/seir"
+    most_steps, influenza = SEIR_STEPS, "model/seir"
 
 
 @dataclass

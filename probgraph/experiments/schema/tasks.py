@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from probgraph.experiments.errors import ConfigError, check_at_least, check_choice
-from probgraph.models.epidemics.counts import MOST_DAYS
+from probgraph.models.epidemics.calendar import MOST_DAYS
 
 
 @dataclass

@@ -13,22 +13,21 @@ class TableError(ValueError):
     """A table that cannot be read, or that could be read in more than one way.
 
     Attributes:
-        problem: The cause, with the row if there is one.
         option: The argument of `read_counts` that would settle it, if any.
-        choices: What that argument may be set to.
     """
 
     def __init__(self, problem: str, option: str | None = None, choices: str = "") -> None:
         super().__init__(problem, option, choices)
-        self.problem, self.option, self.choices = problem, option, choices
+        self.option = option
 
     def __str__(self) -> str:
-        return self.naming(prefix="")
+        return worded(self)
 
-    def naming(self, prefix: str) -> str:
-        """The message, for a caller that knows the options as `prefix + option`."""
-        advice = f" Set {prefix}{self.option} to {self.choices}." if self.option else ""
-        return self.problem + advice
+
+def worded(error: TableError, key: str | None = None) -> str:
+    """The message, for a caller that may know the option as `key`."""
+    problem, option, choices = error.args
+    return f"{problem} Set {key or option} to {choices}." if option else str(problem)
 
 
 def quoted(cell: str) -> str:

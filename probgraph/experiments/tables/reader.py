@@ -67,8 +67,8 @@ def read_counts(
         if series.isna().all():
             raise TableError(f"The column {quoted(table.name)} has no counts.")
     except TableError as error:
-        problem = f"Cannot read {os.fspath(path)}. {error.problem}"
-        raise TableError(problem, error.option, error.choices) from None
+        problem, *advice = error.args
+        raise TableError(f"Cannot read {os.fspath(path)}. {problem}", *advice) from None
     _warn_of_running_totals(series)
     return series
 

@@ -21,7 +21,7 @@ from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
 from probgraph.inference import results
 from probgraph.inference.archive import written_atomically
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Deterministic, Latent
 

@@ -11,7 +11,7 @@ from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
 from probgraph.experiments.tasks.fit import Fitting, save_netcdf
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 
 _QUANTILES = {0.05: "q5", 0.25: "q25", 0.5: "median", 0.75: "q75", 0.95: "q95"}
 
@@ -21,7 +21,7 @@ def forecast(experiment: Experiment, run: Run) -> Figures:
     model = problem.model
     if not isinstance(model, Epidemic):
         raise ConfigError("model", "task=forecast needs one from probgraph.models.epidemic.")
-    every = max(series.counts.span for series in model.series)
+    every = max(series.every for series in model.series)
     days = max(every * -(-task.days // every), problem.held_out_days())  # whole totals
     _check_dates(task.scenario, model, days)
     run.begin(problem.files, problem.data_hash())

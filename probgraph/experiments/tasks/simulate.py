@@ -14,7 +14,7 @@ from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
 from probgraph.experiments.tasks.fit import save_netcdf
 from probgraph.inference import results
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -39,10 +39,7 @@ def simulate(experiment: Experiment, run: Run) -> Figures:
         print(f"\n{spreadsheets.as_text(spread.set_axis(['q5', 'median', 'q95']).T)}\n")
 
     if isinstance(model, Epidemic) and all(x.ndim == 3 for x in simulated.values()):
-        counts = {
-            x.key or "count": _when_due(simulated[x.name], x.counts.span, x.last)
-            for x in model.series
-        }
+        counts = {x.key or "count": x.when_due(simulated[x.name]) for x in model.series}
         first = pd.DataFrame({name: x[0, 0].to_series() for name, x in counts.items()})
         first = first.astype("Int64").rename_axis("day" if model.calendar.start is None else "date")
         figure = plots.simulations(problem.title, counts)
@@ -51,11 +48,6 @@ def simulate(experiment: Experiment, run: Run) -> Figures:
     spreadsheets.write_csv(first, run.output("simulated.csv"))
     plots.save(figure, run.output("simulations.png"))
     return {f"mean {name}": float(x.mean()) for name, x in scalars.items()}
-
-
-def _when_due(counts: xr.DataArray, every: int, last: int) -> xr.DataArray:
-    """The model has a running total on every day, of which one in `every` is reported."""
-    return counts.isel(day=slice(last % every, None, every))
 
 
 def _as_rows(variables: Mapping[str, xr.DataArray]) -> pd.DataFrame:

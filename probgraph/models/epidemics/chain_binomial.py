@@ -13,6 +13,7 @@ from probgraph import distributions as dist
 from probgraph.core.node import ArrayLike, Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.particles import Guide, MarkovProcess
+from probgraph.models.epidemics import stages
 from probgraph.models.epidemics.compartments import Compartments, Values
 
 Series = dict[str, Node]
@@ -61,6 +62,7 @@ def chain_binomial_log_prob(
 ) -> Scored:
     """Score daily counts of every flow under `chain_binomial`, differentiably in the parameters.
 
+    It returns `sizes`, by compartment, and `log_probs`, by flow, each with a row for every day.
     The sum of all the `log_probs` is the log probability of the transitions, and is -inf if they
     are impossible. Of flows that share a source, each is scored given those declared before it.
     With stages, a move between two of them has a name such as "exposed[0]>exposed[1]".
@@ -79,11 +81,10 @@ def chain_binomial_log_prob(
                 log_probs[name] = dist.Binomial(left, share).log_prob(counts[name])
                 left -= counts[name]
         after = chain.moved(sizes, counts)
-        return after, (compartments.sizes(after), log_probs)
+        return after, (stages.sizes(compartments, after), log_probs)
 
     counts = {name: pg.asarray(x, float) for name, x in transitions.items()}
-    start = compartments.start(initial)
-    start = dict(zip(start, pg.broadcast_arrays(*(pg.asarray(x, float) for x in start.values()))))
+    start = stages.start(compartments, initial)
     days = pg.arange(next(iter(counts.values())).shape[0])
     return Scored(*pg.loop(step, start, (days, dict(daily or {}), counts))[1])
 
@@ -101,11 +102,11 @@ class Chain:
     def __init__(self, compartments: Compartments, memory: Mapping[str, int] | None = None) -> None:
         self.compartments, self.memory = compartments, dict(memory or {})
         plain = {name: flow._replace(rate=1.0) for name, flow in compartments.flows.items()}
-        empty = compartments.start({})
+        empty = stages.start(compartments, {})
         self.stages = list(empty)
+        moves = stages.moves(replace(compartments, flows=plain), empty, {}, 0)
         self.moves = {
-            flow or f"{source}>{target}": (source, target)
-            for flow, source, target, _ in replace(compartments, flows=plain).moves(empty, {}, 0)
+            flow or f"{source}>{target}": (source, target) for flow, source, target, _ in moves
         }
         self.exits: dict[str, list[str]] = {}
         for name, (source, _) in self.moves.items():
@@ -118,7 +119,7 @@ class Chain:
 
     def parts(self, name: str) -> list[str]:
         """The entries whose sum is a compartment, or else the one entry of this name."""
-        return self.compartments.stages_of(name)
+        return stages.within(self.compartments, name)
 
     def total(self, path: Node, name: str) -> Node:
         """A compartment or an entry, on each day of a path."""
@@ -150,8 +151,7 @@ class Chain:
         A size that is not whole is rounded up or down at random, which keeps its mean. The first
         compartment makes up the difference, which keeps the population.
         """
-        given = self.compartments.start(initial).values()
-        first, *rest = pg.broadcast_arrays(*(pg.asarray(x, float) for x in given))
+        first, *rest = stages.start(self.compartments, initial).values()
         whole = [pg.floor(x) + (rng.random(x.shape) < x - pg.floor(x)) for x in rest]
         sizes = [pg.round(first + sum(rest) - sum(whole)), *whole]
         zeros = [pg.zeros_like(first)] * (len(self.entries) - len(sizes))
@@ -159,7 +159,7 @@ class Chain:
 
     def chances(self, sizes: Values, p: Values, t: Any) -> tuple[Series, Series]:
         """One person's chance of each move today, and of staying in each stage."""
-        moves = self.compartments.moves(sizes, p, t)
+        moves = stages.moves(self.compartments, sizes, p, t)
         rates = {name: pg.asarray(move.rate, float) for name, move in zip(self.moves, moves)}
         chances, stays = {}, {}
         for source, names in self.exits.items():

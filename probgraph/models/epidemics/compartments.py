@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -40,11 +38,6 @@ class Flow(NamedTuple):
     target: str
     rate: Rate
 
-    @property
-    def weights(self) -> Mapping[str, Rate]:
-        """How infectious each compartment is, if this is a flow of new infections."""
-        return self.rate.weights if isinstance(self.rate, Infection) else {}
-
 
 class Infection:
     """The force of infection, as the rate of a `Flow`. In group i it is
@@ -71,13 +64,9 @@ class Infection:
         return p["beta"] * pg.sum(p["contacts"] / p["population"] * infectious[..., None, :], -1)
 
 
-class Move(NamedTuple):
-    """A flow between stages. `flow` names the declared one, and is None within a compartment."""
-
-    flow: str | None
-    source: str
-    target: str
-    rate: Any
+def weights_of(flow: Flow) -> Mapping[str, Rate]:
+    """How infectious each compartment is, if this is a flow of new infections."""
+    return flow.rate.weights if isinstance(flow.rate, Infection) else {}
 
 
 @dataclass(frozen=True)
@@ -102,9 +91,10 @@ class Compartments:
         for name, flow in self.flows.items():
             if name in self.names:
                 raise ValueError(f"{name!r} cannot name both a flow and a compartment.")
-            if odd := flow.weights.keys() - self.names:
+            if odd := weights_of(flow).keys() - self.names:
                 raise ValueError(f"{name!r} is driven by {min(odd)!r}, which is no compartment.")
-        timed = {x.source for x in self.flows.values()} - {x.source for x in self.infections}
+        flows = self.flows.values()
+        timed = {x.source for x in flows} - {x.source for x in flows if weights_of(x)}
         for name, count in self.stages.items():
             if name not in timed:
                 raise ValueError(f"{name!r} cannot have stages. Only {sorted(timed)} can.")
@@ -116,80 +106,9 @@ class Compartments:
         """The compartments, in the order in which the flows mention them."""
         return list(dict.fromkeys(name for flow in self.flows.values() for name in flow[:2]))
 
-    @property
-    def infections(self) -> list[Flow]:
-        """The flows that are new infections."""
-        return [flow for flow in self.flows.values() if flow.weights]
-
-    @property
-    def infectious(self) -> list[str]:
-        """The compartments that infect."""
-        return list(dict.fromkeys(name for flow in self.infections for name in flow.weights))
-
-    @property
-    def infected(self) -> list[str]:
-        """Those, and the compartments that lead to them without a new infection."""
-        found, susceptible = set(self.infectious), {flow.source for flow in self.infections}
-        for _ in self.flows:
-            found |= {x.source for x in self.flows.values() if x.target in found} - susceptible
-        return [name for name in self.names if name in found]
-
-    @property
-    def new_cases(self) -> list[str]:
-        """The flows of infection, and those that bring infections in from elsewhere."""
-        infected = self.infected
-        return [
-            name
-            for name, flow in self.flows.items()
-            if flow.weights or (flow.target in infected and flow.source not in infected)
-        ]
-
-    def parameters(self, groups: tuple[int, ...] = ()) -> list[str]:
-        """The names that the rates read, where a compartment's size has the shape `groups`."""
-        read: dict[str, Node] = defaultdict(lambda: pg.ones(groups))
-        if groups:
-            read["contacts"] = pg.ones(groups * 2)
-        self.rates(dict.fromkeys(self.names, pg.ones(groups)), read, pg.zeros(()))
-        return list(read)
-
     def with_stages(self, **stages: int) -> Compartments:
         """The same flows with Erlang stages, as in `SEIR.with_stages(exposed=2)`."""
         return replace(self, stages={**self.stages, **stages})
-
-    # For the solvers. Their state has an entry for each stage.
-
-    def stages_of(self, name: str) -> list[str]:
-        """The entries of the state that make up a compartment, first to last."""
-        count = self.stages.get(name, 1)
-        return [name] if count == 1 else [f"{name}[{k}]" for k in range(count)]
-
-    def start(self, sizes: Values) -> dict[str, Any]:
-        """The state with these sizes in the first stages, and 0 everywhere else."""
-        if unknown := sizes.keys() - self.names:
-            raise ValueError(f"There is no compartment {min(unknown)!r}, only {self.names}.")
-        state = {stage: 0 for name in self.names for stage in self.stages_of(name)}
-        return state | {self.stages_of(name)[0]: size for name, size in sizes.items()}
-
-    def sizes(self, state: Values) -> dict[str, Any]:
-        """Each compartment's size, summed over its stages."""
-        stages = {name: [state[stage] for stage in self.stages_of(name)] for name in self.names}
-        return {name: sum(rest, first) for name, (first, *rest) in stages.items()}
-
-    def rates(self, y: Values, p: Values, t: Any) -> dict[str, Any]:
-        """Each flow's rate for one member of its source, given the compartments' sizes."""
-        return {name: value_of(flow.rate, y, p, t) for name, flow in self.flows.items()}
-
-    def moves(self, state: Values, p: Values, t: Any) -> list[Move]:
-        """Every move between stages, with its rate for one member. Moves may share a source."""
-        rates = self.rates(self.sizes(state), p, t)
-        moves = []
-        for name in self.names:
-            stages = self.stages_of(name)
-            exits = {k: len(stages) * rates[k] for k, x in self.flows.items() if x.source == name}
-            moves += [Move(None, a, b, sum(exits.values())) for a, b in pairwise(stages)]
-            for k, rate in exits.items():
-                moves.append(Move(k, stages[-1], self.stages_of(self.flows[k].target)[0], rate))
-        return moves
 
 
 SIR = Compartments(

@@ -14,6 +14,7 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.solvers import runge_kutta
 from probgraph.core.solvers.states import every
+from probgraph.models.epidemics import stages
 from probgraph.models.epidemics.compartments import Compartments, Values
 
 State = dict[str, Node]
@@ -53,8 +54,7 @@ def integrate(
     """
     if not (isinstance(steps_per_day, Integral) and steps_per_day >= 1):
         raise ValueError(f"steps_per_day must be a positive integer, not {steps_per_day!r}.")
-    start = compartments.start(initial)
-    start = dict(zip(start, pg.broadcast_arrays(*(pg.asarray(x, float) for x in start.values()))))
+    start = stages.start(compartments, initial)
     step = functools.partial(_step, compartments, {k: pg.asarray(x) for k, x in parameters.items()})
     rows = {name: pg.asarray(x) for name, x in (daily or {}).items()}
 
@@ -63,7 +63,7 @@ def integrate(
         fixed = solution
         solution = pg.cond(fixed[2], lambda: fixed, lambda: _adaptive(step, start, rows, days))
     states, totals, trusted = solution
-    path = compartments.sizes(states) | {name: totals[name] for name in compartments.flows}
+    path = stages.sizes(compartments, states) | {name: totals[name] for name in compartments.flows}
     return {name: pg.where(trusted, x, np.nan) for name, x in path.items()}
 
 
@@ -72,7 +72,7 @@ def _step(
 ) -> tuple[State, State, Node]:
     def slope(y: State, t: Node) -> State:
         change: dict[Any, Any] = dict.fromkeys(state, 0.0)
-        for flow, source, target, rate in compartments.moves(y, {**p, **today}, t):
+        for flow, source, target, rate in stages.moves(compartments, y, {**p, **today}, t):
             change[flow] = moving = rate * y[source]
             change[source] -= moving
             change[target] += moving

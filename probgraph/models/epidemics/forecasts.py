@@ -12,14 +12,14 @@ from numpy.typing import ArrayLike
 
 from probgraph.inference import results
 from probgraph.inference.prediction import predict
-from probgraph.models.epidemics.calendar import Calendar, Day
-from probgraph.models.epidemics.counts import MOST_DAYS, Counts
+from probgraph.models.epidemics import placing
+from probgraph.models.epidemics.calendar import MOST_DAYS, Calendar, Day
+from probgraph.models.epidemics.counts import Counts
 from probgraph.models.epidemics.fan_chart import fan_chart
-from probgraph.models.epidemics.outbreaks import Epidemic
-from probgraph.models.epidemics.priors import by_group
+from probgraph.models.epidemics.model import Epidemic
+from probgraph.models.epidemics.scenarios import Branch, factors_of
+from probgraph.models.epidemics.scores import covers, crps
 from probgraph.models.epidemics.series import Reported, Series, about, by_name
-from probgraph.ppl.setting import Setting
-from probgraph.ppl.variables import Variable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,26 +53,11 @@ def forecast(
     """
     if not isinstance(model, Epidemic):
         raise TypeError("model must come from sir, seir, seird, epidemic or a stochastic form.")
-    fitted = model.calendar.days
     if not (isinstance(days, Integral) and 0 <= days <= MOST_DAYS):
         raise ValueError(f"days must be a whole number from 0 to {MOST_DAYS:,}, not {days!r}.")
-    calendar = model.calendar._replace(days=fitted + int(days))
-    setting = _Branch(model, calendar, _factors(scenario, calendar, model))
-    return Forecast(model, calendar, predict(setting, idata, seed, lambda x: list(x.values)))
-
-
-class _Branch(Setting):
-    """A scenario, in which the days from its first change on are new, as the later ones are."""
-
-    def __init__(self, model: Epidemic, calendar: Calendar, factors: np.ndarray) -> None:
-        self._is_changed = np.cumsum((factors != 1).reshape(calendar.days, -1).any(1)) > 0
-        super().__init__(model, {"scenario": factors}, {"day": calendar.labels})
-
-    def places(self, variable: Variable, shape: tuple[int, ...]) -> list[np.ndarray]:
-        found = super().places(variable, shape)
-        if variable.name in ("scenario", "state") and variable.dims[:1] == ("day",):
-            found[0] = np.where(self._is_changed, -1, found[0])
-        return found
+    calendar = model.calendar.extended(int(days))
+    setting = Branch(model, calendar, factors_of(scenario, calendar, model))
+    return Forecast(model, int(days), predict(setting, idata, seed, lambda x: list(x.values)))
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,13 +69,17 @@ class Forecast:
 
     Attributes:
         model: The fitted model.
-        calendar: The fitted and the new days.
+        days: How many days are new.
         idata: The draws as `sample_predictive` gives them, with attributes on what was reused.
     """
 
     model: Epidemic
-    calendar: Calendar
+    days: int
     idata: Any
+
+    @property
+    def _calendar(self) -> Calendar:
+        return self.model.calendar.extended(self.days)
 
     def __getitem__(self, name: str) -> xr.DataArray:
         arrays = results.group_arrays(self.idata, "posterior_predictive")
@@ -98,8 +87,7 @@ class Forecast:
             raise KeyError(f"The forecast has no {name!r}. It has {', '.join(arrays)}.")
         for series in self.model.series:
             if name in (series.name, series.own("expected")):
-                every = series.counts.span
-                return arrays[name].isel(day=slice(series.last % every, None, every))
+                return series.when_due(arrays[name])
         return arrays[name]
 
     def __repr__(self) -> str:
@@ -113,7 +101,7 @@ class Forecast:
         `fitted` adds the old days, which are also what a forecast of no days gives.
         """
         draws = self._by_day(name)
-        if not fitted and self.calendar.days > self.model.calendar.days:
+        if not fitted and self.days:
             draws = draws.isel(day=draws["day"].values > self.model.calendar.labels[-1])
         if not draws.sizes["day"]:
             raise ValueError(f"No total of {draws.name} falls due on the new days. Forecast more.")
@@ -181,7 +169,7 @@ class Forecast:
             chosen = draws.isel(group=columns)
             draws = (chosen.mean if name == "transmission" else chosen.sum)("group", skipna=False)
             points = {label: x[:, columns].sum(1) for label, x in points.items()}
-        labels = self.calendar.labels
+        labels = self._calendar.labels
         marks = {label: (labels[: len(x)], x) for label, x in points.items()}
         return fan_chart(draws, marks, self.model.calendar.labels[-1], ax)
 
@@ -194,50 +182,12 @@ class Forecast:
     def _placed(self, series: Series, held_out: Any) -> np.ndarray:
         """Held-out counts with a row for each day, and NaN where there is none."""
         given = held_out if isinstance(held_out, Counts) else Counts(held_out)
-        if given.every not in (None, every := series.counts.span):
+        if given.every not in (None, every := series.every):
             raise ValueError(f"held_out has every={given.every}, but {series.name} has {every}.")
         counts = Counts(given.values, dates=given.dates, every=every)
-        counts = counts.settled(series.of in self.model.compartments.flows)
+        counts = placing.settled(counts, series.of in self.model.compartments.flows)
         (sizes, groups, _), first = self.model.population, series.last + 1
-        daily = counts.by_day(self.calendar, sizes, groups, first).astype(float)
+        daily = placing.by_day(counts, self._calendar, sizes, groups, first).astype(float)
         if daily.ndim != series.daily.ndim:
             raise ValueError(f"held_out must have groups if, and only if, {series.name} has them.")
         return daily
-
-
-def crps(draws: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    """The continuous ranked probability score E|X - y| - E|X - X'| / 2, over the first axis.
-
-    It is in the units of y, and lower is better. The second term is found by sorting.
-    """
-    count = len(draws)
-    weights = (2 * np.arange(count) + 1 - count) / count**2
-    return np.abs(draws - observed).mean(axis=0) - weights @ np.sort(draws, axis=0)
-
-
-def covers(draws: np.ndarray, observed: np.ndarray, level: float) -> np.ndarray:
-    """Whether each value lies in the central interval of its draws with this probability."""
-    if not 0 < level < 1:
-        raise ValueError(f"levels must be between 0 and 1, not {level!r}.")
-    low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
-    return (low <= observed) & (observed <= high)
-
-
-def _factors(scenario: Any, calendar: Calendar, model: Epidemic) -> np.ndarray:
-    """The scenario's factor for each day and group."""
-    shape, groups = model.population.sizes.shape, model.population.groups
-    keys = set(scenario.keys()) if hasattr(scenario, "items") else None
-    by_date = keys is not None and (groups is None or keys != set(groups.tolist()))
-    changes = scenario.items() if by_date else [(model.calendar.days + 1, scenario)]
-    factors = np.ones((calendar.days, *shape))
-    for day, given in sorted(changes, key=lambda change: calendar.position(change[0])):
-        position = calendar.position(day)
-        factor = np.asarray(by_group(given, groups, "scenario"), float)
-        if by_date and not 0 <= position < calendar.days:
-            first, last = calendar.name(0), calendar.name(calendar.days - 1)
-            raise ValueError(f"scenario has the day {day}, which is not from {first} to {last}.")
-        if factor.shape not in ((), shape) or not (np.isfinite(factor) & (factor >= 0)).all():
-            each = ", or one for each group" if shape else ""
-            raise ValueError(f"scenario needs a factor of 0 or more{each}, not {factor}.")
-        factors[position:] = factor
-    return factors

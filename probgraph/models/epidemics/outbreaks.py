@@ -1,4 +1,4 @@
-"""Compartment models of reported counts: what all of them share, and the deterministic ones."""
+"""Deterministic compartment models of reported counts."""
 
 from __future__ import annotations
 
@@ -6,96 +6,25 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.node import Node
-from probgraph.models.epidemics import parameters
+from probgraph.models.epidemics import variables
 from probgraph.models.epidemics.calendar import Day
-from probgraph.models.epidemics.compartments import SEIR, SEIRD, SIR, Compartments, Values
+from probgraph.models.epidemics.compartments import SEIR, SEIRD, SIR, Compartments
 from probgraph.models.epidemics.deterministic import integrate
+from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.observation import observe
-from probgraph.models.epidemics.population import Population, initial_sizes
+from probgraph.models.epidemics.population import Population
 from probgraph.models.epidemics.priors import Prior, Priors
-from probgraph.models.epidemics.reproduction import reproduction_number
-from probgraph.models.epidemics.series import Reported, placed
+from probgraph.models.epidemics.series import Reported
 from probgraph.models.epidemics.transmission import Transmission
-from probgraph.ppl import Model
 
 Stages = Mapping[str, int]
 
 # SEIR needs more, since a plausible latent period may be as short as a few hours.
 SIR_STEPS, SEIR_STEPS = 8, 16
-
-
-class Epidemic(Model):
-    """A `Model` that also knows its compartments, days, population and series of counts."""
-
-    in_daily_steps = False
-
-    def __init__(
-        self,
-        compartments: Compartments,
-        counts: Reported,
-        kind: str | None,
-        population: Population,
-        start_date: Day | None,
-    ) -> None:
-        if not isinstance(compartments, Compartments) or not compartments.infections:
-            raise TypeError("compartments must be Compartments with an Infection among its rates.")
-        self.compartments, self.population = compartments, population
-        self.calendar, self.series = placed(compartments, counts, kind, population, start_date)
-        has_weekdays = any(x.counts.weekday for x in self.series)
-        weekly = {"weekday": self.calendar.weekdays} if has_weekdays else {}
-        super().__init__({"day": self.calendar.labels, **population.coords, **weekly})
-        self.dims = ("day", "group")[: 1 + population.sizes.ndim]
-
-    # For building it
-
-    def declare(
-        self,
-        transmission: Transmission | None,
-        priors: Priors | None,
-        initial_infectious: Prior | str | None,
-    ) -> tuple[Values, Node, Values]:
-        """Declare what drives it: the parameters, beta on each day, and the initial sizes."""
-        if not isinstance(transmission, Transmission | None):
-            raise TypeError(f"transmission must be such as RandomWalk(), not {transmission!r}.")
-        transmission = transmission or Transmission()
-        p = parameters.declare(self, transmission, priors or {}, initial_infectious)
-        # Ones, until a scenario replaces them. Their number is the number of days.
-        ones = np.ones((self.calendar.days, *self.population.sizes.shape))
-        scale = self.data("scenario", ones, dims=self.dims)
-        factor = transmission.factor(self, p, self.calendar, pg.arange(scale.shape[0]))
-        beta = p["beta"] * (scale * (factor if scale.ndim == 1 else factor[:, None]))
-        self.deterministic("transmission", beta, dims=self.dims)
-        return p, beta, initial_sizes(self, self.compartments, p)
-
-    def record(self, path: Values, p: Values, beta: Node, initial: Values) -> None:
-        """Record each compartment and flow, and the outcomes that follow from them."""
-        for name, values in path.items():
-            self.deterministic(name, values, dims=self.dims)
-
-        def on_day(_: None, day: tuple[Values, Node, Node]) -> tuple[None, Node]:
-            sizes, beta, t = day
-            return None, self.reproduction_number(sizes, {**p, "beta": beta}, t)
-
-        sizes = {name: path[name] for name in self.compartments.names}
-        _, r_t = pg.loop(on_day, None, (sizes, beta, pg.arange(beta.shape[0]) + 1.0))
-        self.deterministic("r_t", r_t, dims="day")
-
-        infectious = sum(path[name] for name in self.compartments.infectious)
-        infectious = infectious if beta.ndim == 1 else pg.sum(infectious, -1)
-        self.deterministic("peak", pg.max(infectious))
-        self.deterministic("peak_day", pg.argmax(infectious) + 1)
-        cases = [path[name] for name in self.compartments.new_cases]
-        cases += [initial[name] for name in self.compartments.infected if name in initial]
-        self.deterministic("final_size", sum(map(pg.sum, cases)))
-
-    def reproduction_number(self, y: Values, p: Values, t: Any = 0.0) -> Node:
-        return reproduction_number(self.compartments, y, p, t, in_daily_steps=self.in_daily_steps)
 
 
 class _Deterministic(Epidemic):
@@ -110,13 +39,7 @@ class _Deterministic(Epidemic):
 
 
 def sir(
-    counts: Reported,
-    *,
-    population: Any,
-    priors: Priors | None = None,
-    stages: Stages | None = None,
-    steps_per_day: int = SIR_STEPS,
-    **options: Any,
+    counts: Reported, *, population: Any, stages: Stages | None = None, **options: Any
 ) -> Epidemic:
     """The SIR model of an outbreak in a closed population of size N.
 
@@ -125,15 +48,16 @@ def sir(
     The default priors are N(2, 1) for `beta` and N(0.4, 0.5) for `gamma`, both cut at zero. One for
     `r0` replaces the first, and one for `infectious_period` the second. With groups, where `beta`
     depends on the scale of the contacts, `r0` has its usual default. The flows are `infections`
-    and `removals`. `stages` gives compartments Erlang stages; the rest is as in `epidemic`.
+    and `removals`. `stages` gives compartments Erlang stages, and `steps_per_day` is 8 by default.
+    The other arguments are those of `epidemic`.
     """
-    priors = dict(priors or {})
+    priors = dict(options.get("priors") or {})
     if "r0" not in priors and options.get("contacts") is None:
         priors.setdefault("beta", dist.TruncatedNormal(2.0, 1.0, low=0.0))
     if "infectious_period" not in priors:
         priors.setdefault("gamma", dist.TruncatedNormal(0.4, 0.5, low=0.0))
-    options |= {"population": population, "priors": priors, "steps_per_day": steps_per_day}
-    return epidemic(SIR.with_stages(**stages or {}), counts, **options)
+    options = {"steps_per_day": SIR_STEPS} | options | {"priors": priors}
+    return epidemic(SIR.with_stages(**stages or {}), counts, population=population, **options)
 
 
 def seir(
@@ -199,9 +123,9 @@ def epidemic(
     """
     people = Population.checked(population, contacts)
     model = _Deterministic(compartments, counts, kind, people, start_date)
-    p, beta, initial = model.declare(transmission, priors, initial_infectious)
+    p, beta, initial = variables.declare(model, transmission, priors, initial_infectious)
     path = model.solve(initial, p, beta.shape[0], daily={"beta": beta}, steps_per_day=steps_per_day)
-    model.record(path, p, beta, initial)
+    variables.record(model, path, p, beta, initial)
     for series in model.series:
         observe(model, series, path[series.of], p, model.calendar)
     return model

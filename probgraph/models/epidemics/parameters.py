@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from probgraph import distributions as dist
 from probgraph.core.node import Node
+from probgraph.models.epidemics import structure
 from probgraph.models.epidemics.compartments import Values
+from probgraph.models.epidemics.model import Epidemic, reproduction_of
 from probgraph.models.epidemics.population import initial_priors
 from probgraph.models.epidemics.priors import Prior, Priors, around, parameter
 from probgraph.models.epidemics.series import UNDER_WAY
-from probgraph.models.epidemics.transmission import Transmission
+from probgraph.models.epidemics.transmission import Transmission, priors_of
 from probgraph.models.priors import replaced
-
-if TYPE_CHECKING:
-    from probgraph.models.epidemics.outbreaks import Epidemic
 
 DEFAULT_PRIORS: Priors = {
     "r0": around(3.0, 0.75),
@@ -36,17 +35,21 @@ def declare(
 ) -> dict[str, Node]:
     """Declare every parameter, and derive the rates from the natural units or the reverse."""
     people = model.population
-    read = [x for x in model.compartments.parameters(people.sizes.shape) if x not in people.values]
+    read = [
+        x
+        for x in structure.names_read(model.compartments, people.sizes.shape)
+        if x not in people.values
+    ]
     priors, estimated = _with_first_cases(model, priors, initial_infectious)
     defaults = _rate_priors(read, priors)
-    for own in transmission.priors, *(x.priors for x in model.series):
+    for own in priors_of(transmission), *(x.priors for x in model.series):
         defaults |= own
     defaults |= initial_priors(model.compartments, people, priors, estimated)
 
     p, fractions = people.declare(model), ["fatality", *(x.own("reporting") for x in model.series)]
     for name, prior in replaced(defaults, priors).items():
         p[name] = parameter(model, name, prior, fraction=name in fractions)
-        if p[name].ndim and name in ("r0", *transmission.priors):
+        if p[name].ndim and name in ("r0", *priors_of(transmission)):
             instead = " For each group, give 'beta'." if name == "r0" else ""
             raise ValueError(f"priors[{name!r}] must be over single numbers.{instead}")
 
@@ -69,8 +72,8 @@ def declare(
 
 def _r0(model: Epidemic, beta: Any, p: Values) -> Node:
     sizes = dict.fromkeys(model.compartments.names, 0.0 * p["population"])
-    sizes[model.compartments.infections[0].source] = p["population"]
-    return model.reproduction_number(sizes, {**p, "beta": beta})
+    sizes[structure.infections(model.compartments)[0].source] = p["population"]
+    return reproduction_of(model, sizes, {**p, "beta": beta})
 
 
 def _rate_priors(read: list[str], given: Priors) -> dict[str, Prior]:
@@ -91,7 +94,7 @@ def _with_first_cases(
     model: Epidemic, priors: Priors, initial_infectious: Prior | str | None
 ) -> tuple[Priors, bool]:
     """The priors with that of the first cases, and whether those are by default estimated."""
-    seed = f"initial_{model.compartments.infectious[0]}"
+    seed = f"initial_{structure.infectious(model.compartments)[0]}"
     if initial_infectious is None:
         return priors, any(
             x.of in model.compartments.flows or np.nansum(x.daily[0]) > UNDER_WAY

@@ -11,6 +11,7 @@ from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
+from probgraph.models.epidemics import structure
 from probgraph.models.epidemics.compartments import Compartments, Values
 from probgraph.models.epidemics.priors import Priors
 from probgraph.ppl import Model
@@ -66,11 +67,13 @@ def initial_priors(
 ) -> Priors:
     """Defaults for the initial sizes that are parameters: the infectious, and any given."""
     unknown = dist.LogUniform(0.1, population.sizes.sum() / 4)
-    others = [name for name in compartments.names if name != compartments.infections[0].source]
-    return {f"initial_{compartments.infectious[0]}": unknown if estimated else 1.0} | {
-        f"initial_{name}": 0.0
-        for name in others
-        if f"initial_{name}" in given and name != compartments.infectious[0]
+    seed, source = (
+        structure.infectious(compartments)[0],
+        structure.infections(compartments)[0].source,
+    )
+    others = [f"initial_{name}" for name in compartments.names if name not in (source, seed)]
+    return {f"initial_{seed}": unknown if estimated else 1.0} | {
+        x: 0.0 for x in others if x in given
     }
 
 
@@ -80,19 +83,21 @@ def initial_sizes(model: Model, compartments: Compartments, p: Values) -> dict[s
     One number is shared among the groups in proportion to their sizes. If the number infectious is
     estimated, the outbreak is under way, and by default as many again are newly infected.
     """
-    (susceptible, entry, _), everyone = compartments.infections[0], p["population"]
+    (susceptible, entry, _), everyone = structure.infections(compartments)[0], p["population"]
     sizes = {name: p[f"initial_{name}"] for name in compartments.names if f"initial_{name}" in p}
-    seed = sizes[compartments.infectious[0]]
+    seed = sizes[structure.infectious(compartments)[0]]
     if _known(model, seed) is None:
         sizes.setdefault(entry, seed)
     if everyone.ndim:
         sizes = {k: x if x.ndim else x * everyone / pg.sum(everyone) for k, x in sizes.items()}
 
-    label = f"initial_{compartments.infectious[0]}"
+    label = f"initial_{structure.infectious(compartments)[0]}"
     fixed = {name: x for name, node in sizes.items() if (x := _known(model, node)) is not None}
     if np.any(sum(fixed.values()) > _known(model, everyone)):
         raise ValueError(f"{label} must be at most the population, with the other initial sizes.")
-    if not any(np.any(fixed.get(name, 1)) for name in compartments.infected if name in sizes):
+    if not any(
+        np.any(fixed.get(name, 1)) for name in structure.infected(compartments) if name in sizes
+    ):
         raise ValueError(f"{label} must be above 0, since nobody else is infected at the start.")
     return {susceptible: everyone - sum(sizes.values())} | sizes
 

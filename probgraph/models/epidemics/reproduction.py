@@ -6,15 +6,21 @@ from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.node import Node
-from probgraph.models.epidemics.compartments import Compartments, Values, value_of
+from probgraph.models.epidemics import structure
+from probgraph.models.epidemics.compartments import Compartments, Values, value_of, weights_of
 
 SQUARINGS = 24  # a radius is off by under 2^-24 of the matrix's norm, and usually by rounding alone
 
 
 def reproduction_number(
-    compartments: Compartments, y: Values, p: Values, t: Any = 0.0, *, in_daily_steps: bool = False
+    compartments: Compartments,
+    sizes: Values,
+    parameters: Values,
+    t: Any = 0.0,
+    *,
+    in_daily_steps: bool = False,
 ) -> Node:
-    """The infections that one case causes, if the sizes `y` and every rate stay as they are.
+    """The infections that one case causes, if the sizes and the rates stay as they are at `t`.
 
     It is the spectral radius of the next-generation matrix. One case in group j causes
 
@@ -24,12 +30,13 @@ def reproduction_number(
     infectious. K has such a block for each pair of flows of infection. With `in_daily_steps` the
     durations are those of `chain_binomial`, which are longer.
     """
-    rates, infections = compartments.rates(y, p, t), compartments.infections
+    y, p = sizes, parameters
+    rates, infections = structure.rates(compartments, y, p, t), structure.infections(compartments)
     if in_daily_steps:
         rates = _by_whole_days(compartments, rates)
     blocks = []
     for caused in infections:
-        weights = {name: value_of(w, y, p, t) for name, w in caused.weights.items()}
+        weights = {name: value_of(w, y, p, t) for name, w in weights_of(caused).items()}
         exposure = p["beta"] * y[caused.source]
         cases = [_duration(compartments, x.target, weights, rates) for x in infections]
         if "contacts" in p:
@@ -75,9 +82,9 @@ def _duration(compartments: Compartments, start: str, weights: Values, rates: Va
     It solves d[c] = (weight[c] + sum_e rate[c, e] d[e]) / sum_e rate[c, e] by bypassing the other
     compartments one at a time, which allows for relapse and never subtracts.
     """
-    if start not in compartments.infected:
+    if start not in structure.infected(compartments):
         return 0.0
-    gain = {name: weights.get(name, 0.0) for name in compartments.infected}
+    gain = {name: weights.get(name, 0.0) for name in structure.infected(compartments)}
     exits: dict[str, dict[str, Any]] = {name: {} for name in gain}
     for name, (source, target, _) in compartments.flows.items():
         if source in exits:

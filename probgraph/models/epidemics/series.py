@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph import distributions as dist
+from probgraph.models.epidemics import placing, structure
 from probgraph.models.epidemics.calendar import Calendar, Day
 from probgraph.models.epidemics.compartments import Compartments
-from probgraph.models.epidemics.counts import Counts, calendar_of
+from probgraph.models.epidemics.counts import Counts
 from probgraph.models.epidemics.delays import delay_chances
 from probgraph.models.epidemics.population import Population
 from probgraph.models.epidemics.priors import Priors
 from probgraph.ppl import checks
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 Reported = ArrayLike | Counts | Mapping[str, ArrayLike | Counts]
 
@@ -49,6 +53,15 @@ class Series(NamedTuple):
         """The name of its observed variable."""
         return "counts" if self.key is None else f"reported_{self.key}"
 
+    @property
+    def every(self) -> int:
+        """The days that each count totals."""
+        return self.counts.every or 1
+
+    def when_due(self, daily: xr.DataArray) -> xr.DataArray:
+        """The model has a running total on every day, of which one in `every` is reported."""
+        return daily.isel(day=slice(self.last % self.every, None, self.every))
+
     def own(self, name: str) -> str:
         """The name of a variable of which each series has its own."""
         return name if self.key is None else f"{name}_{self.key}"
@@ -79,13 +92,13 @@ def placed(
     for key, each in named.items():
         counted[key] = _counted(compartments, each.of or key, kind)
         with about(key):
-            named[key] = each.settled(counted[key] in compartments.flows)
-    calendar = calendar_of(list(named.values()), start)
+            named[key] = placing.settled(each, counted[key] in compartments.flows)
+    calendar = placing.calendar_of(list(named.values()), start)
     for key, each in named.items():
         with about(key):
-            daily = each.by_day(calendar, people.sizes, people.groups)
-            lags = np.convolve(delay_chances(each.delay), np.ones(each.span))
-        last = int(each.positions(calendar.start).max())
+            daily = placing.by_day(each, calendar, people.sizes, people.groups)
+            lags = np.convolve(delay_chances(each.delay), np.ones(each.every or 1))
+        last = int(placing.positions(each, calendar.start).max())
         series.append(Series(key, each, counted[key], daily, last, lags))
         _check_first_days(series[-1], calendar)
     return calendar, series
@@ -99,7 +112,7 @@ def about(key: str | None) -> contextlib.AbstractContextManager[None]:
 def _counted(compartments: Compartments, of: str | None, kind: str | None) -> str:
     """What a series counts: by default the infectious, or for incidence the flow into them."""
     if of is None:
-        names = infectious = compartments.infectious
+        names = infectious = structure.infectious(compartments)
         if kind == "incidence":
             flows = compartments.flows.items()
             names = [k for k, x in flows if x.target in infectious and x.source not in infectious]

@@ -20,10 +20,11 @@ from probgraph.core.ops.special_functions import gammaln
 from probgraph.core.ops.stirling import stirling_error
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.particles import Guide
+from probgraph.models.epidemics import stages
 from probgraph.models.epidemics.chain_binomial import Chain, split
-from probgraph.models.epidemics.compartments import Infection, Values
+from probgraph.models.epidemics.compartments import Infection, Values, weights_of
 from probgraph.models.epidemics.foresight import Day, Foresight, foresight
-from probgraph.models.epidemics.outbreaks import Epidemic
+from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.series import Series
 from probgraph.models.epidemics.tallies import Tally
 
@@ -180,7 +181,9 @@ class Steering:
         chain, flows = self.chain, self.chain.compartments.flows
         # A subclass may add infections from elsewhere, which need nobody here to be infectious.
         caused = {name for name, flow in flows.items() if type(flow.rate) is Infection}
-        found = {stage for name in caused for k in flows[name].weights for stage in chain.parts(k)}
+        found = {
+            stage for name in caused for k in weights_of(flows[name]) for stage in chain.parts(k)
+        }
         if series.of not in flows:
             found |= set(chain.parts(series.of))
         elif series.of not in caused:
@@ -222,7 +225,7 @@ class Steering:
                 dispersions.append(pg.broadcast_to(self.p.get(x.own("phi_inv"), 0.0), y.shape))
         others = (pg.concatenate(arrays, 1) for arrays in (reads, counts, dispersions))
         effect = [[(k == b) - (k == a) for a, b in chain.moves.values()] for k in chain.stages]
-        start = self._flat(chain.compartments.start(self.initial).values())
+        start = self._flat(stages.start(chain.compartments, self.initial).values())
         data = Day(self.inputs, by_move(1), by_move(0), *others)
         return foresight(moments, np.kron(effect, np.eye(self.width)), start, data)
 

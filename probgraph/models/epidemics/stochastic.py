@@ -9,10 +9,12 @@ from numpy.typing import ArrayLike
 
 from probgraph import core as pg
 from probgraph.core.node import Node
+from probgraph.models.epidemics import variables
 from probgraph.models.epidemics.calendar import Day
 from probgraph.models.epidemics.chain_binomial import Chain
 from probgraph.models.epidemics.compartments import SEIR, Compartments, Values
-from probgraph.models.epidemics.outbreaks import Epidemic, Stages
+from probgraph.models.epidemics.model import Epidemic
+from probgraph.models.epidemics.outbreaks import Stages
 from probgraph.models.epidemics.population import Population
 from probgraph.models.epidemics.priors import Prior, Priors
 from probgraph.models.epidemics.series import Reported
@@ -24,10 +26,8 @@ from probgraph.models.epidemics.transmission import Transmission
 class _Stochastic(Epidemic):
     """An epidemic whose state remembers as many earlier days as its counts reach back to."""
 
-    in_daily_steps = True
-
     def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+        super().__init__(*arguments, in_daily_steps=True)
         reaches = sorted((len(x.lags) - 1, x.of) for x in self.series)
         self.chain = Chain(self.compartments, {name: days for days, name in reaches if days})
         self._coords["entry"] = np.array(self.chain.entries)
@@ -70,12 +70,12 @@ def stochastic_epidemic(
     if (people.sizes % 1).any():
         raise ValueError(f"population must be a whole number of people, not {population!r}.")
     model = _Stochastic(compartments, counts, kind, people, start_date)
-    p, beta, initial = model.declare(transmission, priors, initial_infectious)
+    p, beta, initial = variables.declare(model, transmission, priors, initial_infectious)
     chain, inputs = model.chain, (pg.arange(beta.shape[0]), {"beta": beta})
     process = chain.process(initial, p, inputs, Steering(model, chain, p, initial, inputs).guide)
     state = model.latent("state", process, dims=("day", "entry", *model.dims[1:]))
     path = {name: chain.total(state, name) for name in [*compartments.names, *compartments.flows]}
-    model.record(path, p, beta, _drawn_start(compartments, path))
+    variables.record(model, path, p, beta, _drawn_start(compartments, path))
     for series in model.series:
         observe_path(model, series, chain, state, p)
     return model

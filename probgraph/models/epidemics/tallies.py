@@ -12,8 +12,8 @@ from probgraph.core.node import Node
 from probgraph.models.epidemics.chain_binomial import Chain
 from probgraph.models.epidemics.compartments import Values
 from probgraph.models.epidemics.counts import Counts
+from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.observation import observe
-from probgraph.models.epidemics.outbreaks import Epidemic
 from probgraph.models.epidemics.series import Series
 
 

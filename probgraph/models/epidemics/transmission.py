@@ -23,64 +23,75 @@ class Transmission:
     """Constant transmission, and the base of the forms that change."""
 
     @property
-    def priors(self) -> Priors:
-        """The default prior of each of the form's parameters."""
+    def _priors(self) -> Priors:
         return {}
 
-    def factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
-        """The factor on each day, shape (days,).
-
-        Args:
-            model: Takes any latent that has an entry for each step.
-            p: The parameters, among them those of `priors`.
-            calendar: The fitted days, which place a date.
-            day: The positions 0, 1, ... of the days, which run on past those in a forecast.
-        """
+    def _factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
         return pg.ones(day.shape)
 
 
+def priors_of(form: Transmission) -> Priors:
+    """The default prior of each of the form's parameters."""
+    return form._priors
+
+
+def daily_factor(
+    form: Transmission, model: Model, p: Parameters, calendar: Calendar, day: Node
+) -> Node:
+    """The factor on each day, shape (days,).
+
+    Args:
+        form: How transmission changes.
+        model: Takes any latent that has an entry for each step.
+        p: The parameters, among them those of `priors_of`.
+        calendar: The fitted days, which place a date.
+        day: The positions 0, 1, ... of the days, which run on past those in a forecast.
+    """
+    return form._factor(model, p, calendar, day)
+
+
 class Changes(Transmission):
-    """Transmission is multiplied by `change_k` from the k-th of these days on.
+    """Transmission is multiplied by `change_k` from the k-th of these dates on.
 
     The default prior of each change is log-normal, with median 1 and log-sd 1.
     """
 
-    def __init__(self, *days: Day) -> None:
-        if not days:
+    def __init__(self, *dates: Day) -> None:
+        if not dates:
             raise ValueError("Changes needs at least one date or number of a day.")
-        self.days = days
+        self._dates = dates
 
     @property
-    def priors(self) -> Priors:
-        return {f"change_{k + 1}": around(1.0, 1.0) for k in range(len(self.days))}
+    def _priors(self) -> Priors:
+        return {f"change_{k + 1}": around(1.0, 1.0) for k in range(len(self._dates))}
 
-    def factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
-        starts = [_position(calendar, each) for each in self.days]
+    def _factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
+        starts = [_position(calendar, each) for each in self._dates]
         if starts != sorted(set(starts)):
-            raise ValueError(f"The days of Changes must be in order, and differ: {self.days}.")
+            raise ValueError(f"The dates of Changes must be in order, and differ: {self._dates}.")
         factor = pg.ones(day.shape)
-        for name, start in zip(self.priors, starts):
+        for name, start in zip(self._priors, starts):
             factor *= pg.where(day >= start, p[name], 1.0)
         return factor
 
 
 class Decay(Transmission):
-    """Transmission halves every `half_life` days after an intervention begins on `start`.
+    """Transmission halves every `half_life` days after an intervention begins on `date`.
 
-        factor[k] = 2 ** (-max(k - start, 0) / half_life)
+        factor[k] = 2 ** (-max(k - date, 0) / half_life)
 
     The default prior of the half-life is log-normal, with median 7 days and log-sd 1.
     """
 
-    def __init__(self, start: Day) -> None:
-        self.start = start
+    def __init__(self, date: Day) -> None:
+        self._date = date
 
     @property
-    def priors(self) -> Priors:
+    def _priors(self) -> Priors:
         return {"half_life": around(7.0, 1.0)}
 
-    def factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
-        return pg.exp2(-pg.maximum(day - _position(calendar, self.start), 0) / p["half_life"])
+    def _factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
+        return pg.exp2(-pg.maximum(day - _position(calendar, self._date), 0) / p["half_life"])
 
 
 class RandomWalk(Transmission):
@@ -100,16 +111,16 @@ class RandomWalk(Transmission):
     def __init__(self, every: int = 1) -> None:
         if not (isinstance(every, Integral) and every >= 1):
             raise ValueError(f"every must be a positive number of days, not {every!r}.")
-        self.every: int = int(every)
+        self._every: int = int(every)
 
     @property
-    def priors(self) -> Priors:
+    def _priors(self) -> Priors:
         return {"volatility": dist.HalfNormal(0.1)}
 
-    def factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
-        size = max(BLOCK_DAYS // self.every, 1)
-        blocks = pg.maximum(((day.shape[0] - 1) // self.every + size - 1) // size, 1)
-        sd, lasting = p["volatility"] * self.every**0.5, np.arange(size) < 2
+    def _factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
+        size = max(BLOCK_DAYS // self._every, 1)
+        blocks = pg.maximum(((day.shape[0] - 1) // self._every + size - 1) // size, 1)
+        sd, lasting = p["volatility"] * self._every**0.5, np.arange(size) < 2
 
         def start() -> Node:
             """R falls to 1 and stays. From a walk that infects everyone, a search cannot return."""
@@ -119,7 +130,7 @@ class RandomWalk(Transmission):
         prior = dist.Independent(_Modes(pg.where(lasting, sd, 1.0), start), 1)
         modes = model.latent("walk", prior, shape=(blocks, size), dims=("walk_block", "walk_mode"))
         steps = pg.ravel((modes * pg.where(lasting, 1.0, sd)) @ _polynomials(size))
-        return pg.exp(pg.concatenate([pg.zeros(1), pg.cumsum(steps)]))[day // self.every]
+        return pg.exp(pg.concatenate([pg.zeros(1), pg.cumsum(steps)]))[day // self._every]
 
 
 class _Modes(dist.Normal):
