@@ -30,7 +30,16 @@ MODULES = [
     "probgraph.compat",
 ]
 # Only the library makes these, so their members are public and their constructors are not.
-RETURNED = {"Epidemic", "Forecast", "History", "Function", "NestedResult", "Node", "SharedVariable", "Verdict"}
+RETURNED = {
+    "Epidemic",
+    "Forecast",
+    "History",
+    "Function",
+    "NestedResult",
+    "Node",
+    "SharedVariable",
+    "Verdict",
+}
 
 _OPERATORS = {x for x, value in vars(operator).items() if x.startswith("__") and callable(value)}
 _SPECIAL = _OPERATORS | {f"__r{x[2:]}" for x in _OPERATORS} | {"__iter__", "__len__"}
