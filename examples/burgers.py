@@ -4,7 +4,7 @@ The data are scattered values of a solution of u_t = -speed u u_x + viscosity u_
 u(x, t) is fitted to them, and its own derivatives make a library of twelve candidate terms. The
 loss is
 
-    mean (u - data)² + weight * min over c of mean (u_t - library c)²,
+    mean (u - data)² + trust * min over c of mean (u_t - library c)²,
 
 so the gradient passes through third derivatives and a linear solve. Between fits, terms that
 explain little of u_t are dropped (Chen, Liu and Sun 2021, "Physics-informed learning of governing
@@ -66,22 +66,23 @@ def sparse_regression(library, target, tolerance=0.005):
 
 def discover(xs, ts, us, steps=600, seed=0):
     """The coefficients of the terms of u_t, by name."""
-    x, t = pg.shared(xs), pg.shared(ts)
-    weights, weight, kept = pg.vector("weights"), pg.scalar("weight"), pg.vector("kept", "int64")
+    x, t = pg.shared(xs), pg.shared(ts)  # variables, so that u can be differentiated in them
+    weights, trust, kept = pg.vector("weights"), pg.scalar("trust"), pg.vector("kept", "int64")
     u = network(weights, x, t)
     u_t, library = pg.grad(u.sum(), t), candidates(u, x)
     terms = library[:, kept]
     coefficients = pg.linalg.solve(terms.T @ terms, terms.T @ u_t)
-    loss = pg.log(pg.mean((u - us) ** 2) + weight * pg.mean((u_t - terms @ coefficients) ** 2))
-    objective = pg.function([weights, weight, kept], [loss, pg.grad(loss, weights)])
+    # The logarithm has the same minimum, and keeps the gradient above the optimiser's tolerance.
+    loss = pg.log(pg.mean((u - us) ** 2) + trust * pg.mean((u_t - terms @ coefficients) ** 2))
+    objective = pg.function([weights, trust, kept], [loss, pg.grad(loss, weights)])
     regression = pg.function([weights], [library, u_t])
 
     found, chosen = np.random.default_rng(seed).normal(0, 0.5, sum(SIZES)), np.arange(len(TERMS))
-    for physics in [0.1, 1.0]:
-        options = {"maxiter": steps}
-        found = minimize(objective, found, (physics, chosen), jac=True, options=options).x
+    for level in [0.1, 1.0]:  # of trust in the equation, which rises once it has few terms
+        found = minimize(objective, found, (level, chosen), jac=True, options={"maxiter": steps}).x
         chosen = sparse_regression(*regression(found))
-    return dict(zip(TERMS[chosen], coefficients.eval({weights: found, kept: chosen})))
+    values = coefficients.eval({weights: found, kept: chosen})
+    return dict(zip(TERMS[chosen].tolist(), values.tolist()))
 
 
 def main(speed=1.0, viscosity=0.1):

@@ -5,10 +5,9 @@
 
 (Cho et al. 2014, "Learning phrase representations using RNN encoder-decoder"). The step is written
 as the equations read. The loop rules then move the products x W ahead of the loop, and the weights'
-gradients after it. The network is trained with those rules and without, to the same result.
+gradients after it; the compiled function's `explain()` lists them. The network is trained with
+those rules and without, to the same result.
 """
-
-import textwrap
 
 import numpy as np
 
@@ -58,13 +57,15 @@ def train(loss_and_gradient, params, updates=600, rate=0.2, seed=0):
 
 
 def main():
-    params = initial_params(np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    params, xs, gradients = initial_params(rng), rng.normal(size=(STEPS, BATCH, FEATURES)), []
     for title, disabled in {"With": (), "Without": "loops"}.items():
         loss_and_gradient = compile_loss(params, disabled)
         losses = train(loss_and_gradient, params)
         print(f"{title} the loop rules, the loss falls from {losses[0]:.4f} to {losses[-1]:.8f}.")
-        rules = [line.split()[0] for line in loss_and_gradient.explain().splitlines()]
-        print(textwrap.fill(f"The rules that fired: {', '.join(rules)}."), end="\n\n")
+        gradients.append(loss_and_gradient(params, xs)[1])
+    gap = max(np.abs(gradients[0][name] - gradients[1][name]).max() for name in params)
+    print(f"The two gradients differ by at most {gap:.0e}.")
 
 
 if __name__ == "__main__":

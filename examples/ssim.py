@@ -1,4 +1,4 @@
-"""The best and the worst image at one squared error: `python examples/ssim.py` draws `ssim.png`.
+"""Good and bad images at one squared error: `python examples/ssim.py` draws `ssim.png`.
 
 The structural similarity of two images is the mean, over Gaussian windows, of
 
@@ -31,17 +31,19 @@ def ssim(x, y, c1=0.01**2, c2=0.03**2):
     return pg.mean((2 * product + c1) / (squares + c1) * (2 * covariance + c2) / (variances + c2))
 
 
-def compete(original, error, steps=100, seed=0):
-    """A noisy, a best and a worst image, with their SSIMs. Each has this RMS `error`."""
+def compete(original, error, steps=200, seed=0):
+    """A noisy image, and the best and worst found from it, with SSIMs. All have RMS `error`."""
     direction, sign = pg.vector("direction"), pg.scalar("sign")
     change = error * direction / pg.sqrt(pg.mean(direction**2))
     image = original + change.reshape(original.shape)
     # Without a margin few windows would reach the edges, and the best image would hide there.
     score = ssim(*(pg.pad(x, RADIUS, "symmetric") for x in (original, image)))
-    objective = pg.function([direction, sign], [sign * score, pg.grad(sign * score, direction)])
+    # Nor may it hide the error in a few pixels that are darker than black or lighter than white.
+    cost = sign * score + pg.sum((image - pg.clip(image, 0, 1)) ** 2)
+    objective = pg.function([direction, sign], [cost, pg.grad(cost, direction)])
     show = pg.function([direction], [image, score])
 
-    noise = np.random.default_rng(seed).normal(size=original.size)
+    noise = np.random.default_rng(seed).normal(1, 1, original.size)  # too bright, and grainy
     found = {"Noisy": show(noise)}
     options = {"maxiter": steps, "gtol": 0}
     for name, way in {"Best": -1.0, "Worst": 1.0}.items():

@@ -34,10 +34,10 @@ def solve(start):
 
 def main():
     rng = np.random.default_rng(0)
-    print("dimensions  steps  products  minimum")
     for n in [10, 100, 1000]:
-        result = solve(rng.uniform(-5, 10, n))
-        print(f"{n:10}  {result.nit:5}  {result.nhev:8}  {result.fun:.1e}")
+        start = rng.uniform(-5, 10, n)
+        first, last = zakharov(start).eval(), solve(start).fun
+        print(f"In {n} dimensions, f falls from {first:.2e} to {last:.0e}.")
 
 
 if __name__ == "__main__":

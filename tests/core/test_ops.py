@@ -126,3 +126,22 @@ def test_a_kernel_may_overhang_an_image_unless_the_mode_is_valid():
     np.testing.assert_array_equal(found, signal.convolve(image, kernel, "same", "direct"))
     with pytest.raises(ValueError, match="must fit inside"):
         pg.convolve(image, kernel, "valid").eval()
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("shapes", [[(2,), (5,)], [(2, 3), (4, 4)]], ids=str)
+def test_the_second_array_of_a_convolution_may_be_the_larger(shapes, mode):
+    a, v = (np.random.default_rng(0).normal(size=shape) for shape in shapes)
+    expected = (np.convolve if a.ndim == 1 else signal.convolve)(a, v, mode)
+    x, w = (pg.tensor(name, [None] * a.ndim) for name in "xw")
+    for found in pg.convolve(a, v, mode).eval(), pg.convolve(x, w, mode).eval({x: a, w: v}):
+        np.testing.assert_allclose(found, expected, atol=1e-14, strict=True)
+
+
+def test_integers_are_convolved_as_in_numpy_or_refused():
+    small, x = np.int8([100, -100, 7]), pg.vector("x", "int64")
+    np.testing.assert_array_equal(pg.convolve(small, small).eval(), np.convolve(small, small))
+    with pytest.raises(ValueError, match="too large to convolve exactly"):
+        pg.convolve(x, [1, 1]).eval({x: [2**53, 1]})
+    with pytest.raises(ValueError, match="not empty"):
+        pg.convolve([1, 1], x).eval({x: np.zeros(0, int)})

@@ -1,7 +1,6 @@
 """What holds of every example, and what each prints when it is run as a script."""
 
 import ast
-import importlib
 import re
 import runpy
 import types
@@ -10,7 +9,10 @@ from pathlib import Path
 import pytest
 from matplotlib import pyplot
 
+from tools import interface
+
 ROOT = Path(__file__).parents[2]
+GALLERY = (ROOT / "docs" / "gallery.md").read_text("utf-8")
 SCRIPTS = sorted((ROOT / "examples").glob("*.py"))
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 
@@ -28,18 +30,15 @@ def library_names(source):
 
 
 def is_public(name):
-    """Whether each part of the name is in its module's `__all__`, or is a public module."""
-    reference, (path, *rest) = (ROOT / "docs" / "reference.md").read_text(), name.split(".")
-    found = importlib.import_module(path)
-    for part in rest:
-        path += f".{part}"
-        if f"`{path}`" in reference:
-            found = getattr(found, part, None) or importlib.import_module(path)
-        elif isinstance(found, types.ModuleType) and part not in getattr(found, "__all__", ()):
-            return False
-        else:
-            found = getattr(found, part)
-    return True
+    """Whether the name is a public module, or lies within a name that one of them exports."""
+    return any(
+        name == path or any(f"{name}.".startswith(f"{path}.{x}.") for x in exported(module))
+        for path, module in interface.modules().items()
+    )
+
+
+def exported(module):
+    return [x for x in module.__all__ if not isinstance(getattr(module, x), types.ModuleType)]
 
 
 def private_uses(source):
@@ -49,7 +48,7 @@ def private_uses(source):
 
 @each_script
 def test_an_example_uses_the_public_interface_alone(script):
-    assert private_uses(script.read_text()) == []
+    assert private_uses(script.read_text("utf-8")) == []
 
 
 @pytest.mark.parametrize(
@@ -68,28 +67,32 @@ def test_a_private_use_is_noticed(source):
 
 @each_script
 def test_an_example_is_in_the_gallery(script):
-    assert f"python examples/{script.name}" in (ROOT / "docs" / "gallery.md").read_text()
+    assert f"python examples/{script.name}" in GALLERY
 
 
 # The Ebola fits and the cart-pole are run by the tests of their models.
-PRINTED = {
-    "burgers": r"Found: +u_t = \+0\.(09[89]|10[0-2]) u_xx -(0\.9[89]|1\.0[01])\d u u_x\n",
-    "gru": r"(?s)With the loop rules, the loss falls from \S+ to (0\.0\d{5}).*Without.* to \1",
-    "rbm": r"(9\d|100)% of chains end on bars or stripes",
-    "sandpile": r"come to rest after [\d,]+ topplings",
-    "ssim": r"Best: SSIM 0\.9\d\nWorst: SSIM 0\.[01]\d",
-    "supralinear": r"contrast\^2\.\d+ at first and \^0\.\d+ at last",
-    "triples": r"E\(T\) = -0\.\d+",
-    "zakharov": r"1000 +\d+ +\d+ +\d\.\de-[2-9]\d",
-}
+SHOWN = dict(re.findall(r"```text\n\$ python examples/(\w+)\.py\n(.*?)```", GALLERY, re.DOTALL))
+NUMBER = re.compile(r" *([-+]?\d[\d,]*(?:\.\d*)?(?:e[-+]\d+)?)")
+EIGHT = ["burgers", "gru", "rbm", "sandpile", "ssim", "supralinear", "triples", "zakharov"]
+
+
+def words_and_numbers(text):
+    """Which bars and stripes are drawn may turn on rounding, so their pixels are left out."""
+    parts = NUMBER.split(re.sub(r"(?m)^[.# ]+$", "", text))
+    return parts[::2], [float(x.replace(",", "")) for x in parts[1::2]]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PRINTED)
-def test_a_script_prints_its_result_and_draws_what_it_says(name, monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize("name", EIGHT)
+def test_a_script_prints_and_draws_what_the_gallery_shows(name, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     script = runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     pyplot.close("all")
-    assert re.search(PRINTED[name], capsys.readouterr().out)
+    words, numbers = words_and_numbers(capsys.readouterr().out)
+    shown_words, shown_numbers = words_and_numbers(SHOWN[name])
+    assert words == shown_words
+    # An optimiser's path turns on rounding, which differs between processors.
+    assert numbers == pytest.approx(shown_numbers, rel=0.02, abs=1e-14)
     promised = re.findall(r"draws `(.+?)`", script["__doc__"])
     assert [path.name for path in tmp_path.iterdir()] == promised
+    assert all(f"(gallery/{picture})" in GALLERY for picture in promised)

@@ -29,6 +29,7 @@ def test_the_search_moves_the_score_both_ways_at_one_squared_error():
     found = ssim.compete(original, 0.1)
     for image, score in found.values():
         assert_allclose(np.mean((image - original) ** 2), 0.01, rtol=1e-12)
+        assert_allclose(image, np.clip(image, 0, 1), atol=0.01)  # or the picture would mislead
         assert_allclose(score, reference(original, image, full=True)[1].mean(), rtol=1e-10)
     # The simplest change that keeps every structure is one of brightness.
     assert found["Best"][1] > reference(original, original + 0.1, full=True)[1].mean()

@@ -11,7 +11,7 @@ from probgraph.core.late import core
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops import reductions
-from probgraph.core.ops.arranging import atleast_2d, diagonal, segment_sum
+from probgraph.core.ops.arranging import atleast_2d, diagonal, pad, segment_sum
 from probgraph.core.ops.casting import astype, promote
 from probgraph.core.ops.creation import ones_like, zeros_like
 from probgraph.core.ops.elementwise import conj, isnan, maximum, minimum, real, sqrt, where
@@ -99,10 +99,14 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Node:
 
     The mode is "full", "same" or "valid". "same" keeps the longer of two vectors' lengths, as in
     NumPy, and otherwise the shape of `a`, as in SciPy. For batches and strides, see `nn.convolve`.
+    Integers are exact, and are refused if a sum could reach 2^53.
     """
     a, v = promote(a, v)
     if a.ndim != v.ndim or not a.ndim:
         raise ShapeError(f"convolve takes arrays with equally many axes, not {a} and {v}.")
+    commutes = a.ndim == 1 or mode != "same"
+    if commutes and isinstance(a.size, int) and isinstance(v.size, int) and a.size < v.size:
+        a, v = v, a  # the smaller kernel is the cheaper
     lengths = list(zip(a.shape, v.shape))
     a = require(a, minimum(a.size, v.size) > 0, "convolve needs arrays that are not empty")
     if a.ndim == 1:
@@ -110,23 +114,35 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Node:
     if mode == "valid":
         for gap, other in itertools.combinations([n - m for n, m in lengths], 2):
             a = require(a, gap * other >= 0, 'For "valid", one array must fit inside the other')
-    kept = [_convolution_span(n, m, mode) for n, m in lengths]
-    # Whole numbers are convolved as floats, and float32 would round those above 2^24.
-    working = a.dtype if a.type.is_inexact else "float64"
-    whole = core.nn.convolve(*(astype(x, working)[None, None] for x in (a, v)), "full")
-    return astype(whole[0, 0, *kept], a.dtype)
+    spans = [_convolution_span(n, m, mode) for n, m in lengths]
+    if a.type.is_inexact:
+        return _convolve_over(spans, a, v)
+    # Accelerators convolve only floats. Through int64, a narrower type wraps round as in NumPy.
+    x, w = astype(a, "float64"), astype(v, "float64")
+    is_exact = reductions.max(abs(x)) * reductions.sum(abs(w)) < 2.0**53
+    x = require(x, is_exact, "These integers are too large to convolve exactly; cast them to float")
+    return astype(astype(_convolve_over(spans, x, w), "int64"), a.dtype)
 
 
-def _convolution_span(n: Any, m: Any, mode: str) -> slice:
-    """The part of a full convolution that the mode keeps, along an axis with these two lengths."""
+def _convolution_span(n: Any, m: Any, mode: str) -> tuple[Any, Any]:
+    """The start and stop, in a full convolution of these two lengths, of what the mode keeps."""
     spans = {
-        "full": slice(None),
-        "same": slice((m - 1) // 2, (m - 1) // 2 + n),
-        "valid": slice(minimum(n, m) - 1, maximum(n, m)),
+        "full": (0, n + m - 1),
+        "same": ((m - 1) // 2, (m - 1) // 2 + n),
+        "valid": (minimum(n, m) - 1, maximum(n, m)),
     }
     if mode not in spans:
         raise ValueError(f"mode must be one of {tuple(spans)}, not {mode!r}.")
     return spans[mode]
+
+
+def _convolve_over(spans: Sequence[tuple[Any, Any]], a: Node, v: Node) -> Node:
+    """Those spans of the full convolution, at the cost of one pass over the kernel per entry."""
+    zeros = [
+        (maximum(m - 1 - start, 0), maximum(stop - n, 0))  # negative only for an empty array
+        for (start, stop), n, m in zip(spans, a.shape, v.shape)
+    ]
+    return core.nn.convolve(pad(a, zeros)[None, None], v[None, None])[0, 0]
 
 
 def cov(m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, *, ddof: int = 1) -> Node:
