@@ -68,7 +68,9 @@ def require_model(model: object) -> None:
     if not isinstance(model, Model):
         advice = (
             " If that builds one, call it. If it is a log likelihood, declare the priors with "
-            "Model.latent, and add Model.factor(name, pg.wrap_numpy(function)(latents))."
+            "Model.latent, and add Model.factor(name, pg.wrap_numpy(function)(latents)). With a "
+            "prior transform, the latents are Uniform(0, 1), and the function is given "
+            "pg.wrap_numpy(transform, shape=size)(latents)."
         )
         raise TypeError(
             f"model must be a probgraph.Model, not {model!r}.{advice * callable(model)}"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probgraph.core.origin import callers_level
-from probgraph.inference import convergence, results
+from probgraph.inference import convergence, entries, results
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -49,7 +49,7 @@ def least_ess(variables: Iterable[np.ndarray], ess: Callable[[np.ndarray], np.nd
     least = math.nan
     for x in variables:
         if x.size and x.shape[1] >= 4:
-            scalars = np.moveaxis(x.reshape(*x.shape[:2], -1), 2, 0)
+            scalars = entries.scalars(x)
             for start in range(0, len(scalars), BLOCK):
                 block = scalars[start : start + BLOCK].astype(float)
                 if len(varying := block[results.varies(block)]):

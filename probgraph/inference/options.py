@@ -40,12 +40,14 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def selected(var_names: Names | None, known: Collection[str]) -> list[str]:
-    """The names that `var_names` picks, in its order. None picks them all."""
+def selected(
+    var_names: Names | None, known: Collection[str], also: Collection[str] = ()
+) -> list[str]:
+    """The names that `var_names` picks, in its order. None picks all the `known` ones."""
     if var_names is None:
         return list(known)
     names = [var_names] if isinstance(var_names, str) else list(var_names)
-    if not names or not set(known) >= set(names):
+    if not names or not all(name in known or name in also for name in names):
         raise ValueError(f"var_names must be one or more of {list(known)}, not {names}.")
     return names
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-import itertools
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probgraph.imports import uncollected
+from probgraph.inference import entries
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -120,10 +120,7 @@ def scalars(variable: xr.DataArray) -> np.ndarray:
 def labels(variable: xr.DataArray) -> list[str]:
     """A name such as `theta[Choate]` for each of `scalars(variable)`."""
     axes = [variable.get_index(dim) for dim in variable.dims if dim not in SAMPLE_DIMS]
-    if not axes:
-        return [str(variable.name)]
-    texts = [axis.astype(str).tolist() for axis in axes]
-    return [f"{variable.name}[{', '.join(index)}]" for index in itertools.product(*texts)]
+    return entries.labels(str(variable.name), [axis.astype(str).tolist() for axis in axes])
 
 
 def varies(draws: np.ndarray) -> np.ndarray:

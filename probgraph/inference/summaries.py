@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.inference import convergence, results
-from probgraph.inference.options import Names, selected
+from probgraph.inference import convergence, entries, results
+from probgraph.inference.options import Names
 
 if TYPE_CHECKING:
     import pandas as pd
+    import xarray as xr
 
 
 def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
@@ -23,7 +24,7 @@ def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
     Args:
         result: What `sample` or any other fit returns. A `NestedResult` gives its own weighted
             table, which ends at `mcse_mean`, since it has no chains to diagnose.
-        var_names: The variables to show. The default is all of them.
+        var_names: The variables to show, or entries such as "theta[Choate]". The default is all.
     """
     if hasattr(type(result), "summary"):
         return result.summary(var_names)
@@ -33,9 +34,7 @@ def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
     stuck = bool(results.stuck_chains(posterior))
     if not posterior:
         raise ValueError("there is no posterior group to summarise")
-    names = selected(var_names, posterior)
-
-    draws = np.concatenate([results.scalars(posterior[name]) for name in names])
+    labels, draws = _rows(posterior, var_names)
     flat = draws.reshape(len(draws), -1)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         low, median, high = np.quantile(flat, [results.TAIL, 0.5, 1 - results.TAIL], axis=1)
@@ -49,6 +48,14 @@ def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
                 (columns[name][row],) = convergence.nested_r_hat(draws[row, None], superchains)
         elif name == "r_hat" or not stuck:
             columns[name][usable] = results.diagnostic(name, draws[usable])
-    return pd.DataFrame(
-        columns, index=[row for name in names for row in results.labels(posterior[name])]
-    )
+    return pd.DataFrame(columns, index=labels)
+
+
+def _rows(
+    posterior: dict[str, xr.DataArray], var_names: Names | None
+) -> tuple[list[str], np.ndarray]:
+    """The labels of the scalars that are asked for, and their draws as (scalar, chain, draw)."""
+    labels = {name: results.labels(x) for name, x in posterior.items()}
+    picked = entries.picked(var_names, labels)
+    tables = {name: results.scalars(posterior[name]) for name in dict(picked)}
+    return [labels[name][i] for name, i in picked], np.stack([tables[x][i] for x, i in picked])

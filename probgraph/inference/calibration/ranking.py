@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probgraph.inference import convergence
+from probgraph.inference import convergence, entries
 from probgraph.inference.diagnostics import least_ess
 
 Arrays = Mapping[str, np.ndarray]
@@ -35,7 +35,7 @@ def ranked(
     length, longest = FIRST_THINNING * count, MOST_THINNING * count
     while True:
         draws, doubts = fit(length)
-        table = np.concatenate([_scalars(draws[name]) for name in truth])
+        table = np.concatenate([entries.scalars(draws[name]) for name in truth]).astype(float)
         if np.isnan(table).any():
             raise ValueError("some draws are NaN")
         # It is NaN if every draw is the same, which the ranks will show if it is wrong.
@@ -53,8 +53,3 @@ def ranked(
         raise ValueError("a true value is NaN")
     tied = np.isclose(kept, true, rtol=TIE, atol=0)
     return np.sum((kept < true) & ~tied, 1) + rng.integers(tied.sum(1) + 1), doubts
-
-
-def _scalars(draws: np.ndarray) -> np.ndarray:
-    """(chain, draw, ...) -> (scalar, chain, draw)."""
-    return np.moveaxis(draws.reshape(*draws.shape[:2], -1), -1, 0).astype(float)

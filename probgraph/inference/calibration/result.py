@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from probgraph.inference import entries
 from probgraph.inference.calibration.uniformity import TESTS, Uniformity
 from probgraph.inference.figures import sized
-from probgraph.inference.options import Names, selected
+from probgraph.inference.options import Names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -112,12 +113,10 @@ class Calibration:
 
     def _keys(self, var_names: Names) -> list[str]:
         """The keys of `ranks` that are named, or are entries of a variable that is."""
-        groups = {key: [key] for key in self.ranks if "[" not in key}
+        variables: dict[str, list[str]] = {}
         for key in self.ranks:
-            if "[" in key:
-                groups.setdefault(key.partition("[")[0], []).append(key)
-                groups[key] = [key]
-        return [key for name in selected(var_names, groups) for key in groups[name]]
+            variables.setdefault(key.partition("[")[0], []).append(key)
+        return [variables[name][i] for name, i in entries.picked(var_names, variables)]
 
     def _worst_first(self) -> list[str]:
         return sorted(self.ranks, key=self.p_values.__getitem__)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from probgraph.inference import diagnostics, results, seeds
+from probgraph.inference import diagnostics, entries, results, seeds
 from probgraph.inference.calibration.particles import ParticleSampler
 from probgraph.inference.calibration.ranking import Arrays, Posterior, ranked
 from probgraph.inference.calibration.refitting import OpenModel, Sampler, doubts_from, prior_of
@@ -184,8 +183,7 @@ class _Trial:
             model = self._model.original
             dims = next((x.dims for x in variables_of(model, Variable) if x.name == name), ())
             axes = [model.coords[dim] if dim else axis for dim, axis in zip(dims, axes)]
-        indices = (", ".join(map(str, index)) for index in itertools.product(*axes))
-        return [f"{name}[{index}]" for index in indices] if axes else [name]
+        return entries.labels(name, axes)
 
 
 def _check_shapes(draws: Mapping[str, np.ndarray], truth: Arrays) -> None:

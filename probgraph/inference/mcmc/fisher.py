@@ -97,7 +97,7 @@ def choose_metric(pairs: Pairs, current: Metric, form: str, data_size: int) -> C
 
     def work(metric: Metric) -> float:
         white = held_out.whitened(metric)
-        return (plain_step + metric.rank) * _steps(_largest_variance(white.x + white.g))
+        return (plain_step + metric.rank) * float(_steps(_largest_variance(white.x + white.g)))
 
     trial_diagonal = fit_diagonal(training, diagonal.scale)
     least, best = work(trial_diagonal), None
@@ -152,7 +152,7 @@ def _strongest(metric: Metric, rank: int) -> Metric:
 
 def _tamed(pairs: Pairs, metric: Metric) -> Pairs:
     """Shrink outlying pairs. Scaling x and g together keeps the fit exact for a Gaussian."""
-    energy = sum(np.einsum("ij,ij->i", part, part) for part in pairs.whitened(metric))
+    energy = np.add(*(np.einsum("ij,ij->i", part, part) for part in pairs.whitened(metric)))
     most = MOST_ENERGY * np.median(energy)
     if most == 0 or np.max(energy) <= most:
         return pairs

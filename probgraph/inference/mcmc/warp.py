@@ -94,7 +94,7 @@ def fit_warp(pairs: Pairs) -> Warp | None:
         return None
     with np.errstate(all="ignore"):
         trials, _ = Warp(centre, width, SKEWS[:, None, None]).pull_back(pairs)
-        losses = sum(np.log(_variance_given_others(*each)) for each in zip(trials, pairs))
+        losses = np.add(*(np.log(_variance_given_others(*each)) for each in zip(trials, pairs)))
     losses = np.nan_to_num(losses, nan=np.inf, neginf=np.inf)
     is_better = losses.min(axis=0) < losses[len(SKEWS) // 2] - LEAST_GAIN
     return (

@@ -56,10 +56,10 @@ def quantiles(values: np.ndarray, weights: np.ndarray, levels: Sequence[float]) 
 
 
 def resampled(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """The indices of equally weighted draws, by systematic resampling, in random order."""
+    """The indices of equally weighted draws, by systematic resampling, in rising order."""
     ends = np.cumsum(weights)
     marks = (rng.random() + np.arange(count)) / count * ends[-1]
-    return rng.permutation(np.searchsorted(ends[:-1], marks, side="right"))
+    return np.searchsorted(ends[:-1], marks, side="right")
 
 
 def _simulated_weights(points: Points) -> Iterator[np.ndarray]:

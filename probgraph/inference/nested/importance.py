@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from probgraph.inference.nested import mixture, scouts, shrinkage, strays
+from probgraph.inference.nested import expectations, mixture, scouts, shrinkage, strays
 from probgraph.inference.nested.crew import Crew, Meter
 from probgraph.inference.nested.links import Link
 from probgraph.inference.nested.mixture import Mixture
@@ -151,6 +151,4 @@ def _checked(
 
 
 def _resampled(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Systematic resampling."""
-    edges = np.cumsum(np.exp(log_weights - log_weights.max()))
-    return np.searchsorted(edges, (np.arange(count) + rng.random()) / count * edges[-1])
+    return expectations.resampled(np.exp(log_weights - log_weights.max()), count, rng)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from probgraph.inference.options import Names, selected
+from probgraph.inference import entries
+from probgraph.inference.options import Names
 
 Arrays = dict[str, np.ndarray]
 
@@ -50,14 +50,10 @@ class StoredValues(NamedTuple):
 
 def scalar_columns(samples: Arrays, layout: Layout, var_names: Names | None) -> Arrays:
     """A vector of floats for each scalar, under a name such as `theta[Choate]`."""
-    columns = {}
-    for name in selected(var_names, samples):
-        values = samples[name]
-        axes = [_labels(layout.coords, *axis) for axis in zip(layout.dims[name], values.shape[1:])]
-        for index, column in zip(itertools.product(*axes), values.reshape(len(values), -1).T):
-            columns[f"{name}[{', '.join(index)}]" if index else name] = column.astype(float)
-    return columns
-
-
-def _labels(coords: Mapping[str, Any], dim: str | None, length: int) -> list[str]:
-    return [str(label) for label in (range(length) if dim is None else coords[dim])]
+    labels, tables = {}, {}
+    for name, values in samples.items():
+        dims = zip(layout.dims[name], values.shape[1:])
+        axes = [range(length) if dim is None else layout.coords[dim] for dim, length in dims]
+        labels[name], tables[name] = entries.labels(name, axes), values.reshape(len(values), -1).T
+    picked = entries.picked(var_names, labels)
+    return {labels[name][i]: tables[name][i].astype(float) for name, i in picked}

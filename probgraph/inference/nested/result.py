@@ -11,7 +11,7 @@ import numpy as np
 
 from probgraph.inference import options, results
 from probgraph.inference.archive import PathLike
-from probgraph.inference.nested import checks, expectations, merging, shrinkage, storage
+from probgraph.inference.nested import checks, expectations, merging, phases, shrinkage, storage
 from probgraph.inference.nested.expectations import Estimate
 from probgraph.inference.nested.modes import PosteriorMode, mode_labels
 from probgraph.inference.nested.named import Arrays, Layout, Values, scalar_columns
@@ -172,10 +172,14 @@ class NestedResult:
         return found
 
     def summary(self, var_names: Names | None = None) -> pd.DataFrame:
-        """A row for each scalar: its weighted mean, spread and quantiles, and the mean's error."""
+        """A row for each scalar: its weighted mean, spread and quantiles, and the mean's error.
+
+        Here and in the plots, a uniform periodic variable whose posterior lies across its bounds
+        is shown in one piece, which reaches beyond one of them.
+        """
         import pandas as pd
 
-        columns, weights = self._columns(var_names), self.weights
+        columns, weights = self._shown(var_names), self.weights
         table = np.array([*columns.values()]).reshape(len(columns), len(weights))
         table = np.where(weights > 0, table, 0.0)
         mean, error = expectations.expectation(self._points, table.T)
@@ -196,7 +200,8 @@ class NestedResult:
         rng = np.random.default_rng(
             self.seeds if seed is None else options.integer("seed", seed, 0)
         )
-        chosen, layout = expectations.resampled(self.weights, count, rng)[None], self._layout
+        chosen = rng.permutation(expectations.resampled(self.weights, count, rng))[None]
+        layout = self._layout
         groups = {
             "posterior": {name: x[chosen] for name, x in self.samples.items()},
             "sample_stats": {"total_log_likelihood": self.log_likelihood[chosen]},
@@ -239,16 +244,20 @@ class NestedResult:
 
     def plot_trace(self, var_names: Names | None = None, *, figure: Figure | None = None) -> Figure:
         """Each scalar as the contours shrink, and beside it its posterior."""
-        return _plots().trace(self, self._columns(var_names), figure)
+        return _plots().trace(self, self._shown(var_names), figure)
 
     def plot_corner(
         self, var_names: Names | None = None, *, figure: Figure | None = None
     ) -> Figure:
         """The posterior of each scalar and of each pair."""
-        return _plots().corner(self, self._columns(var_names), figure)
+        return _plots().corner(self, self._shown(var_names), figure)
 
     def _columns(self, var_names: Names | None) -> Arrays:
         return scalar_columns(self._values.samples, self._layout, var_names)
+
+    def _shown(self, var_names: Names | None) -> Arrays:
+        turns = self._points.position[:, np.flatnonzero(self._layout.periodic)]
+        return phases.unwrapped(self._columns(var_names), turns, self.weights)
 
     @property
     def _parts(self) -> storage.Parts:

@@ -288,6 +288,36 @@ def test_plots(result):
     assert masses[1] == pytest.approx(result.expectation("side").value)
 
 
+def test_entries_are_picked_by_label(result):
+    names = ["side", "x[north]"]
+    for each in result, result.to_arviz():
+        table = pg.summary(each, names)
+        assert list(table.index) == names
+        np.testing.assert_allclose(table, pg.summary(each).loc[names])
+        with pytest.raises(ValueError, match=r"\['x', 'side', 'radius'\], not \['x\[up\]'\]"):
+            pg.summary(each, "x[up]")
+    assert result.plot_corner(names, figure=Figure()).axes[-1].get_xlabel() == "x[north]"
+
+
+def test_a_phase_across_its_bounds_is_shown_in_one_piece(tmp_path):
+    centres, concentration = np.array([0.05, 3.0]), 25.0
+    model = pg.Model()
+    phase = model.latent("phase", dist.Uniform(0, 2 * np.pi), shape=2)
+    model.deterministic("lag", 2_460_000 - phase[0] / np.pi)
+    model.deterministic("cosine", pg.cos(phase[0]))
+    model.factor("fit", concentration * pg.sum(pg.cos(phase - centres)))
+    run(model, 1, periodic="phase", importance=False).save(tmp_path / "run.npz")
+    result = pg.NestedResult.load(tmp_path / "run.npz")
+
+    table, exact = result.summary(), stats.vonmises(concentration)
+    means = [*centres, 2_460_000 - 0.05 / np.pi, exact.expect(lambda x: np.cos(x + 0.05))]
+    assert is_near((table["mean"], table["mcse_mean"]), means, 0.01)
+    # An sd from 1,000 effective draws is uncertain by 2.2%.
+    np.testing.assert_allclose(table["sd"][:3], exact.std() / np.array([1, 1, np.pi]), rtol=0.09)
+    assert result.plot_corner("phase[0]", figure=Figure()).axes[0].get_xlim()[1] < 1.5
+    assert result.samples["phase"].min() >= 0
+
+
 def test_compare_evidence(result):
     def having(log_evidence, error):
         outcome, *rest = result._parts
