@@ -54,16 +54,18 @@ def overlap(a: Bounds, b: Bounds) -> Bounds:
     )
 
 
+def innermost(support: Constraint) -> Constraint:
+    """The set, with no batch axes counted as part of one value."""
+    return innermost(support.base) if isinstance(support, constraints.Independent) else support
+
+
 def is_box(support: Constraint) -> bool:
     """Whether the set is told by each entry's bounds."""
-    if isinstance(support, constraints.Independent):
-        return is_box(support.base)
-    return isinstance(support, constraints.Interval)
+    return isinstance(innermost(support), constraints.Interval)
 
 
 def has_volume(support: Constraint) -> bool:
     """Whether a density on it has as many dimensions as entries, unlike one on a simplex."""
-    if isinstance(support, constraints.Independent):
-        return has_volume(support.base)
+    support = innermost(support)
     ordered = constraints.ordered_vector, constraints.positive_ordered_vector
     return is_box(support) or support in ordered

@@ -17,7 +17,7 @@ from probgraph.core.ops.noise import Keys
 from probgraph.distributions import constraints, variates
 from probgraph.distributions.bounds import is_box
 from probgraph.distributions.categorical import Categorical
-from probgraph.distributions.combinators.independent import Independent
+from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.combinators.mixture import MixtureSameFamily
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
@@ -177,10 +177,7 @@ class HiddenMarkovModel(StateSpace):
     @property
     def _entries(self) -> Distribution:
         """The distribution of the observations, with the smallest events."""
-        found = self.observation_distribution
-        while isinstance(found, Independent):
-            found = found.base_dist
-        return found
+        return finest(self.observation_distribution)
 
     @property
     def _has_marginals(self) -> bool:

@@ -41,31 +41,35 @@ from probgraph.distributions.unbounded import Cauchy, LocationScale, Normal, Stu
 class Folded(Distribution):
     """The base of families scale |z|, for a standard variable z that is symmetric about zero."""
 
-    scale = Parameter(positive, 1.0)
     support = nonnegative
+
+    @property
+    def _scale(self) -> Node:
+        return self.parameters["scale"]
 
     @property
     def _unfolded(self) -> LocationScale:
         raise NotImplementedError
 
     def _log_prob(self, x: Node) -> Node:
-        return self._unfolded._standard_log_prob(x / self.scale) + (
-            math.log(2) - pg.log(self.scale)
+        return self._unfolded._standard_log_prob(x / self._scale) + (
+            math.log(2) - pg.log(self._scale)
         )
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self.scale * pg.abs(self._unfolded._standard_sample(rng, shape, self._dtype))
+        return self._scale * pg.abs(self._unfolded._standard_sample(rng, shape, self._dtype))
 
     def _entropy(self) -> Node:
-        return self._unfolded._standard_entropy() + pg.log(self.scale / 2)
+        return self._unfolded._standard_entropy() + pg.log(self._scale / 2)
 
     def _typical_range(self) -> Pair:
-        return 0.3 * self.scale, 1.5 * self.scale
+        return 0.3 * self._scale, 1.5 * self._scale
 
 
 class HalfNormal(Folded):
     """The absolute value of Normal(0, scale)."""
 
+    scale = Parameter(positive, 1.0)
     _unfolded = Normal()
 
     def _log_tails(self, x: Node) -> Pair:
@@ -85,6 +89,7 @@ class HalfNormal(Folded):
 class HalfCauchy(Folded):
     """The absolute value of Cauchy(0, scale)."""
 
+    scale = Parameter(positive, 1.0)
     _unfolded = Cauchy()
 
     def _log_tails(self, x: Node) -> Pair:
@@ -108,7 +113,7 @@ class HalfStudentT(Folded):
     sigma = Parameter(positive, 1.0)
 
     @property
-    def scale(self) -> Node:  # type: ignore[override]
+    def _scale(self) -> Node:
         return self.sigma
 
     @property

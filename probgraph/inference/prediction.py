@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,17 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph import free_variables
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.solvers.states import require_count
+from probgraph.core.origin import callers_level
 from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference import memory, results
-from probgraph.ppl import Model, checks, restricted
-from probgraph.ppl.ledger import outcomes, variables_of
+from probgraph.inference import arguments, memory, options, results, seeds
+from probgraph.inference.options import Names
+from probgraph.ppl import Model, checks, lookups, restricted
+from probgraph.ppl.ledger import gap_latents, outcomes, variables_of
 from probgraph.ppl.setting import Setting
 from probgraph.ppl.simulation import Simulation
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Variable
 
-Names = str | Sequence[str]
 Choose = Callable[[Simulation], list[str]]
 
 _COPIES = 2  # the compiled loop's result, and the arrays that are returned
@@ -42,11 +41,12 @@ def sample_prior(
     Returns:
         Latents and deterministics in the group `prior`, and simulated data in `prior_predictive`.
     """
-    _require_model(model)
-    require_count("draws", draws)
-    setting, seed = Setting(model, None, None), _seed(seed)
-    choose = _chooser(var_names, lambda simulation: list(simulation.values))
-    arrays, _ = _simulate(setting, None, (1, int(draws)), seed, choose)
+    _require_variables(model)
+    size, seed = (1, options.integer("draws", draws)), seeds.resolved(seed)
+    setting = Setting(model, None, None)
+    arrays, _ = _simulate(
+        setting, None, size, seed, lambda x: options.selected(var_names, x.values)
+    )
     _warn_of_weights(model)
     observed = {x.name for x in variables_of(model, Observed)}
     groups = {
@@ -74,7 +74,8 @@ def sample_predictive(
     Args:
         model: The model that was fitted. Neither it nor `idata` is changed.
         idata: A result with a `posterior` group.
-        data: New values for some of the model's data, by name. An index takes labels.
+        data: New values for some of the model's data, by name, as in a dict or the columns of a
+            table. An index takes labels.
         coords: New labels along some dimensions, which are matched with the old ones.
         redraw: Latents to draw afresh from their priors, as are those that depend on them.
         seed: Fixes every draw. The result records the one used.
@@ -85,20 +86,22 @@ def sample_predictive(
         A new result with the group `posterior_predictive`. Its attributes `reused`, `extended` and
         `drawn` name the variables that were treated in each way.
     """
-    _require_model(model)
-    observed = {x.name for x in outcomes(model)}
+    _require_variables(model)
+    setting, observed = Setting(model, data, coords, redraw), {x.name for x in outcomes(model)}
 
-    def default(simulation: Simulation) -> list[str]:
-        is_new = data or coords or redraw
+    def choose(simulation: Simulation) -> list[str]:
+        if var_names is not None:
+            return options.selected(var_names, simulation.values)
+        is_new = setting.given or setting.labelled or setting.redrawn
         wanted = set(simulation.values) - set(simulation.reused) if is_new else observed
         return [name for name in simulation.values if name in (wanted or simulation.values)]
 
-    return predict(Setting(model, data, coords, redraw), idata, seed, _chooser(var_names, default))
+    return predict(setting, idata, seed, choose)
 
 
 def predict(setting: Setting, idata: Any, seed: int | None, choose: Choose) -> Any:
     """`sample_predictive` in any setting, of the variables that `choose` names."""
-    posterior, seed = _posterior_of(setting.model, idata), _seed(seed)
+    posterior, seed = _posterior_of(setting.model, idata), seeds.resolved(seed)
     labels = {dim: idata["posterior"][dim].to_numpy() for dim in results.SAMPLE_DIMS}
     size = tuple(map(len, labels.values()))
     arrays, simulation = _simulate(setting, posterior, size, seed, choose)
@@ -125,7 +128,7 @@ def _simulate(
         for x in variables_of(setting.model, Latent, Observed, Deterministic):
             if x.name in names and x.name not in simulation.reused:
                 with checks.about(x.label):
-                    setting.refuse_old_positions(x)
+                    lookups.refuse_stale(setting, x)
         outputs = [simulation.values[name] for name in names]
         used = set(free_variables(outputs))
         if absent := [
@@ -159,22 +162,9 @@ def _require_memory(count: int, kept: Mapping[str, Node]) -> None:
     )
 
 
-def _chooser(var_names: Names | None, default: Choose) -> Choose:
-    return default if var_names is None else functools.partial(_chosen, var_names)
-
-
-def _chosen(var_names: Names, simulation: Simulation) -> list[str]:
-    names = [var_names] if isinstance(var_names, str) else list(var_names)
-    if not names or not simulation.values.keys() >= set(names):
-        raise ValueError(
-            f"var_names must be one or more of {list(simulation.values)}, not {names}."
-        )
-    return names
-
-
 def _posterior_of(model: Model, idata: Any) -> dict[str, np.ndarray]:
     """The latents' draws as rows, with their entries in the order of the model's labels."""
-    stored = results.group_arrays(idata, "posterior") if hasattr(idata, "attrs") else {}
+    stored = results.group_arrays(idata, "posterior")
     if not stored:
         raise ValueError(
             "idata must be a result with a posterior group, such as pg.sample returns."
@@ -222,7 +212,7 @@ def _to_arviz(
 def _warn_of_weights(model: Model) -> None:
     """Say which parts of the joint density drawing in turn leaves out."""
     latents = {x.node for x in variables_of(model, Latent)}
-    gaps = {x.gaps for x in variables_of(model, Observed)}
+    gaps = gap_latents(model)
     ignored = [x.label for x in variables_of(model, Factor)]
     for x in variables_of(model, Latent):
         prior, rest = restricted.narrowed(x.distribution, x.restriction)
@@ -234,16 +224,12 @@ def _warn_of_weights(model: Model) -> None:
             ignored.append(f"the pull of the support= of {x.label} on earlier latents")
     if ignored:
         warnings.warn(
-            f"Draws from the prior take no account of {', '.join(ignored)}.", stacklevel=3
+            f"Draws from the prior take no account of {', '.join(ignored)}.",
+            stacklevel=callers_level(),
         )
 
 
-def _require_model(model: object) -> None:
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a probgraph.Model, not {model!r}.")
+def _require_variables(model: Model) -> None:
+    arguments.require_model(model)
     if not variables_of(model, Latent, Observed, Deterministic):
         raise ValueError("There is nothing to simulate: the model has no variables.")
-
-
-def _seed(seed: int | None) -> int:
-    return int(np.random.default_rng().integers(2**63)) if seed is None else seed

@@ -13,6 +13,7 @@ from probgraph.core.leaves import Constant
 from probgraph.core.node import Node, toposort
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.atoms import WithAtoms
+from probgraph.distributions.bounds import innermost
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.distribution import requirements_of
 from probgraph.distributions.validity import Requirement
@@ -106,8 +107,7 @@ def _known_part(support: Constraint, bind: Bind) -> Constraint:
     """The support without those bounds that depend on latents."""
     if isinstance(support, WithAtoms):
         return _known_part(support.hull, bind)
-    if isinstance(support, constraints.Independent):
-        return _known_part(support.base, bind)
+    support = innermost(support)
     if not isinstance(support, constraints.Interval):
         return support
     bounds = [None if bound is None else bind([bound])[0] for bound in support.bounds]

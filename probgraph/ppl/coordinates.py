@@ -14,6 +14,7 @@ from probgraph.core.rewrites.phases import optimise
 from probgraph.core.types import FLOAT, ShapeError, Type
 from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.bijectors import Bijector, biject_to
+from probgraph.distributions.bounds import overlap
 from probgraph.distributions.constraints import Constraint, Interval
 from probgraph.distributions.distribution import typical_range
 from probgraph.ppl import checks
@@ -83,21 +84,15 @@ def _bijector(own: Constraint, restriction: Constraint | None) -> Bijector:
     if restriction is None:
         return biject_to(own)
     if isinstance(own, Interval) and isinstance(restriction, Interval):
-        return biject_to(_overlap(own, restriction))
+        return biject_to(constraints.interval(*overlap(own.bounds, restriction.bounds)))
     if restriction is constraints.positive_ordered_vector and isinstance(own, Interval):
-        own, restriction = _overlap(own, constraints.positive), constraints.ordered_vector
+        own = constraints.interval(*overlap(own.bounds, constraints.positive.bounds))
+        restriction = constraints.ordered_vector
     if restriction is constraints.ordered_vector and isinstance(own, Interval):
         return _ordered_within(*own.bounds)
     if own.event_dim > restriction.event_dim and not isinstance(own, constraints.Independent):
         raise NotImplementedError(f"There is no map onto {own} in which each is {restriction}.")
     return biject_to(restriction)
-
-
-def _overlap(a: Interval, b: Interval) -> Interval:
-    lowers, uppers = ([x for x in pair if x is not None] for pair in zip(a.bounds, b.bounds))
-    lower = pg.maximum(*lowers) if len(lowers) == 2 else next(iter(lowers), None)
-    upper = pg.minimum(*uppers) if len(uppers) == 2 else next(iter(uppers), None)
-    return constraints.interval(lower, upper)
 
 
 def _ordered_within(lower: Node | None, upper: Node | None) -> Bijector:

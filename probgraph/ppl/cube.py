@@ -17,7 +17,7 @@ from probgraph.ppl import checks, enumeration
 from probgraph.ppl.cube_coordinates import CubeMap, by_reference, exact_or_by_reference
 from probgraph.ppl.cube_faults import invalid_prior, undefined_parameters
 from probgraph.ppl.density import Density, Parts
-from probgraph.ppl.ledger import bind, variables_of
+from probgraph.ppl.ledger import bind, gap_latents, variables_of
 from probgraph.ppl.model import Model
 from probgraph.ppl.proper import Proper, proper_prior
 from probgraph.ppl.variables import Factor, Latent, Observed, Term
@@ -50,7 +50,7 @@ class CubeLikelihood(Density):
 
     def _parts(self) -> Parts:
         model, priors = self.model, self._priors
-        gaps = {x.gaps for x in variables_of(model, Observed)}
+        gaps = gap_latents(model)
         for latent in variables_of(model, Latent):
             if latent not in gaps:
                 with checks.about(latent.label):

@@ -11,6 +11,7 @@ import numpy as np
 
 from probgraph.core.leaves import Constant
 from probgraph.core.node import Node, toposort
+from probgraph.core.origin import callers_level
 from probgraph.ppl import checks, dimensions
 from probgraph.ppl.dimensions import Coords
 from probgraph.ppl.variables import Dims
@@ -71,7 +72,7 @@ def warn_of_plain_arrays(name: str, value: Labelled, parameters: list[Node]) -> 
             f"The values of {name!r} were put in the order of the model's labels. Its distribution "
             "reads a plain array, which is taken to be in that order already. If it is not, "
             "declare it with Model.data, so that it is matched by label too.",
-            stacklevel=4,
+            stacklevel=callers_level(),
         )
 
 
@@ -87,7 +88,7 @@ def warn_of_plain_values(
             f"The data {found[0].name!r} were put in the order of the model's labels. The values "
             f"of {name!r} have no labels, and are taken to be in that order already. Give them "
             "labels, so that they are matched too.",
-            stacklevel=4,
+            stacklevel=callers_level(),
         )
 
 

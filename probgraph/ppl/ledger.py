@@ -43,6 +43,11 @@ def variables_of(model: Ledger, *kinds: type[V]) -> list[V]:
     return [x for x in model._variables.values() if isinstance(x, kinds)]
 
 
+def gap_latents(model: Ledger) -> set[Latent]:
+    """The latents that stand for missing data, which have no prior of their own."""
+    return {x.gaps for x in variables_of(model, Observed) if x.gaps is not None}
+
+
 def outcomes(model: Ledger) -> list[Observed]:
     """The observed variables that the model predicts, which leaves out imputed predictors."""
     return [x for x in variables_of(model, Observed) if not isinstance(x, Imputed)]

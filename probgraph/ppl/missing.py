@@ -13,13 +13,14 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.types import FLOAT, Type
-from probgraph.distributions import Distribution, Flat, Independent, Parameter, constraints
+from probgraph.distributions import Distribution, Flat, Parameter, constraints
 from probgraph.distributions.bounds import is_box
+from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.distribution import Pair, log_prob_inside
 from probgraph.distributions.state_space import without_gaps
-from probgraph.ppl.variables import Latent, Observed
+from probgraph.ppl.variables import Dims, Latent, Observed
 
 
 class _Gaps(Flat):
@@ -34,27 +35,27 @@ class _Gaps(Flat):
 
 def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the density of the other entries is at hand."""
-    finest = _finest(distribution)
-    has_marginals = hasattr(finest, "log_prob_observed") and getattr(finest, "_is_gaussian", True)
-    return not _splits(gaps, getattr(finest, "_gap_rank", 0) if has_marginals else finest.event_dim)
+    base = finest(distribution)
+    has_marginals = hasattr(base, "log_prob_observed") and getattr(base, "_is_gaussian", True)
+    return not _splits(gaps, getattr(base, "_gap_rank", 0) if has_marginals else base.event_dim)
 
 
 def summed_out(
     distribution: Distribution, node: Node, value: np.ndarray
 ) -> tuple[Node, np.ndarray | None]:
     """The log density of what is present, and which events are, unless that is all of them."""
-    gaps, finest = np.isnan(value), _finest(distribution)
+    gaps, base = np.isnan(value), finest(distribution)
     if not gaps.any():
         return distribution.log_prob(node), None
     present = ~pg.isnan(node)
-    if _splits_events(finest, gaps):
-        terms = finest.log_prob_observed(node, present)  # type: ignore[attr-defined]
+    if _splits_events(base, gaps):
+        terms = base.log_prob_observed(node, present)  # type: ignore[attr-defined]
     else:
         # Another event stands in for a missing one, so that only ordinary numbers are scored.
-        events = value[~gaps.any(last_axes(finest.event_dim))]
-        terms = finest.log_prob(pg.where(present, node, events[0] if len(events) else 0))
-    terms = pg.where(pg.any(present, last_axes(finest.event_dim)), terms, 0)
-    terms = pg.sum(terms, last_axes(distribution.event_dim - finest.event_dim))
+        events = value[~gaps.any(last_axes(base.event_dim))]
+        terms = base.log_prob(pg.where(present, node, events[0] if len(events) else 0))
+    terms = pg.where(pg.any(present, last_axes(base.event_dim)), terms, 0)
+    terms = pg.sum(terms, last_axes(distribution.event_dim - base.event_dim))
     scored = np.asarray(~gaps.all(last_axes(distribution.event_dim)))
     return (terms, None) if scored.all() else (pg.ravel(terms)[np.flatnonzero(scored)], scored)
 
@@ -62,9 +63,13 @@ def summed_out(
 def scored_labels(observed: Observed, coords: Mapping[str, Any]) -> Any:
     """The labels of the events that are present, or else their positions in the flat array."""
     assert observed.scored is not None
-    places = np.flatnonzero(observed.scored)
-    dim = observed.dims[0] if observed.scored.ndim == 1 else None
-    return places if dim is None else coords[dim][places]
+    return labels_where(observed.scored, observed.dims, coords)
+
+
+def labels_where(mask: np.ndarray, dims: Dims, coords: Mapping[str, Any]) -> Any:
+    """The labels of the marked entries of a vector, or else their positions in the flat array."""
+    places, dim = np.flatnonzero(mask), dims[0] if mask.ndim == 1 else None
+    return coords[dim][places] if dim is not None and dim in coords else places
 
 
 def require_imputable(distribution: Distribution, value: np.ndarray) -> None:
@@ -80,9 +85,9 @@ def require_imputable(distribution: Distribution, value: np.ndarray) -> None:
 
 
 def as_latent(
-    name: str, distribution: Distribution, node: Node, value: np.ndarray
+    name: str, dim: str, distribution: Distribution, node: Node, value: np.ndarray
 ) -> tuple[Latent, Node]:
-    """A latent for the gaps, and the data with that latent put in them."""
+    """A latent along `dim` for the gaps, and the data with that latent put in them."""
     support, gaps = distribution.support, np.isnan(value)
     if support.is_discrete or not is_box(support):
         raise ValueError(
@@ -98,7 +103,7 @@ def as_latent(
     near = np.interp(np.flatnonzero(gaps), np.flatnonzero(~gaps), value[~gaps])
     leaf = placeholder(Type(near.shape, FLOAT), name)
     prior, within = _Gaps(near, 0.1 * np.nanstd(value)), constraints.interval(low, high)
-    latent = Latent(name, leaf, near.shape, (None,), log_prob_inside(prior, leaf), prior, within)
+    latent = Latent(name, leaf, near.shape, (dim,), log_prob_inside(prior, leaf), prior, within)
     return latent, node.at[places].set(leaf)
 
 
@@ -116,35 +121,36 @@ def refuse_as_predictors(observed: Sequence[Observed], graph: Node) -> None:
         )
 
 
+def with_fitted_gaps(observed: Observed, fitted: Mapping[str, Node]) -> Node:
+    """The data, with one posterior draw in those gaps that were latent."""
+    value = pg.constant(observed.value)
+    if observed.gaps is None:
+        return value
+    return value.at[np.nonzero(np.isnan(observed.value))].set(fitted[observed.gaps.name])
+
+
 def can_fill(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the gaps can be drawn given the other entries."""
-    finest = _finest(distribution)
-    return not _splits_events(finest, gaps) or hasattr(finest, "sample_missing")
+    base = finest(distribution)
+    return not _splits_events(base, gaps) or hasattr(base, "sample_missing")
 
 
 def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray) -> Node:
     """`value`, with its gaps drawn given the other entries."""
-    finest = _finest(distribution)
+    base = finest(distribution)
     if not gaps.any():
         return value
-    if not can_fill(finest, gaps):
+    if not can_fill(base, gaps):
         raise NotImplementedError(
-            f"Part of a value of {type(finest).__name__} cannot be drawn given the rest."
+            f"Part of a value of {type(base).__name__} cannot be drawn given the rest."
         )
-    if _splits_events(finest, gaps):
-        return finest.sample_missing(rng, value, ~gaps)  # type: ignore[attr-defined]
-    return pg.where(gaps, finest._draw(rng, gaps.shape[: gaps.ndim - finest.event_dim]), value)
+    if _splits_events(base, gaps):
+        return base.sample_missing(rng, value, ~gaps)  # type: ignore[attr-defined]
+    return pg.where(gaps, base._draw(rng, gaps.shape[: gaps.ndim - base.event_dim]), value)
 
 
 def has_independent_entries(distribution: Distribution) -> bool:
-    return not _finest(distribution).event_dim
-
-
-def _finest(distribution: Distribution) -> Distribution:
-    """The same distribution with the smallest events."""
-    while isinstance(distribution, Independent):
-        distribution = distribution.base_dist
-    return distribution
+    return not finest(distribution).event_dim
 
 
 def _splits_events(distribution: Distribution, gaps: np.ndarray) -> bool:

@@ -97,6 +97,8 @@ class Model(Ledger):
         """
         with self._declaring("index", name):
             dimensions.check_name(into, "dimension")
+            if into == name:  # a result would take its positions for that dimension's labels
+                raise ValueError(f"It needs another name than its dimension, such as '{into}_of'.")
             if into not in self._coords:
                 self._coords[into] = groups.levels(into, value)
             found = self._labelled(name, value, dims, groups.as_members)
@@ -289,7 +291,10 @@ class Model(Ledger):
         """Add data that are scored in full, with a latent in any gaps."""
         self._bindings[node], gaps = as_data(array), None
         if np.isnan(array).any():
-            gaps, node = missing.as_latent(f"{name}_missing", distribution, node, array)
+            if (dim := f"{name}_gap") in self._coords:
+                raise ValueError(f"Its gaps need the dimension {dim!r}, which is taken.")
+            self._coords[dim] = missing.labels_where(np.isnan(array), axes, self._coords)
+            gaps, node = missing.as_latent(f"{name}_missing", dim, distribution, node, array)
             self._require_free(gaps.name)
             self._add(gaps, placeholder(gaps.node.type, gaps.name))
         log_prob = distribution.log_prob(node)

@@ -12,7 +12,7 @@ from probgraph import distributions as dist
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.distributions import Distribution, constraints
-from probgraph.distributions.bounds import is_box
+from probgraph.distributions.bounds import innermost, is_box
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.constraints import Bounds, Constraint
 from probgraph.distributions.holders import mapped, nodes_of
@@ -66,8 +66,7 @@ def parts_of(distribution: Distribution) -> Iterator[Distribution]:
 def _within(prior: Distribution, support: Constraint, shape: tuple[int, ...]) -> Proper:
     while isinstance(prior, dist.Independent):
         prior = prior.base_dist
-    while isinstance(support, constraints.Independent):
-        support = support.base
+    support = innermost(support)
     if support == prior.support:
         return Proper(prior)
     if isinstance(prior, dist.Flat):

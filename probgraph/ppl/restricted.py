@@ -9,7 +9,7 @@ from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.distributions import Distribution, Flat, TruncatedDistribution, Uniform, constraints
 from probgraph.distributions.atoms import has_atoms
-from probgraph.distributions.bounds import is_box
+from probgraph.distributions.bounds import innermost, is_box
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
 
 MOST_TRIES = 10_000
@@ -33,8 +33,7 @@ def narrowed(
 
 def closed_bounds(prior: Distribution, support: Constraint) -> Bounds:
     """The bounds of a box. For a discrete prior, a strict one moves in to a whole number."""
-    while isinstance(support, constraints.Independent):
-        support = support.base
+    support = innermost(support)
     low, high = support.bounds
     if not (prior.support.is_discrete and getattr(support, "strict", False)):
         return low, high

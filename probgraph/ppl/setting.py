@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops import indexing
 from probgraph.core.specialise import size_variables
 from probgraph.core.types import ShapeError
-from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.holders import nodes_of
 from probgraph.ppl import checks, dimensions, groups, labels
-from probgraph.ppl.ledger import bind, predictors, variables_of
+from probgraph.ppl.ledger import gap_latents, predictors, variables_of
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Data, Imputed, Index, Latent, Observed, Term, Variable
 
@@ -42,7 +39,7 @@ class Setting:
     ) -> None:
         self.model = model
         self.redrawn = {redraw} if isinstance(redraw, str) else set(redraw)
-        gaps = {x.gaps for x in variables_of(model, Observed)}
+        gaps = gap_latents(model)
         latents = [x.name for x in variables_of(model, Latent) if x not in gaps]
         if unknown := self.redrawn.difference(latents):
             raise ValueError(f"redraw has {min(unknown)!r}, but the latents are {latents}.")
@@ -53,11 +50,14 @@ class Setting:
                 f"The model has no dimension {min(unknown)!r}. It has {list(model.coords)}."
             )
         arrays: dict[str, Any] = {x.name: x for x in variables_of(model, Data, Observed)}
-        if unknown := set(data or ()) - arrays.keys():
+        if data is not None and not hasattr(data, "keys"):
+            raise TypeError(f"data must hold values by name, as a dict does, not {data!r}.")
+        data = {} if data is None else dict(data)
+        if unknown := data.keys() - arrays.keys():
             raise ValueError(
                 f"The model has no data named {min(unknown)!r}. It has {list(arrays)}."
             )
-        values = {name: self._labelled(arrays[name], x) for name, x in (data or {}).items()}
+        values = {name: self._labelled(arrays[name], x) for name, x in data.items()}
         self.given = {name: self._checked(arrays[name], x) for name, x in values.items()}
         known = predictors(model)
         self.data = {x.name: self._value_of(x) for x in known}
@@ -88,47 +88,10 @@ class Setting:
                 found.append(np.where(np.arange(new) < old, np.arange(new), -1))
         return found
 
-    def refuse_old_positions(self, variable: Variable) -> None:
-        """Refuse a lookup along moved labels, if only one of array and positions follows them."""
-        variables = variables_of(self.model, Data, Latent, Observed)
-        renewed = {x.node for x in variables if x.name in self.given or type(x) is not Data}
-        graphs = (
-            nodes_of(variable.distribution)
-            if isinstance(variable, Latent | Observed)
-            else [variable.node]
-        )
-        for dim in filter(self._has_moved, sorted(self.labelled)):
-            along = {x.node for x in variables if dim in x.dims}
-            indices = {x.node for x in variables if isinstance(x, Index) and x.into == dim}
-            for source, positions in self._lookups(graphs, len(self.model.coords[dim])):
-                picks = [x.name for x in reads([positions]) if x in indices]
-                if picks and (along | indices).isdisjoint(reads([source])):
-                    raise ValueError(
-                        f"It looks up {picks[0]!r} in an array that does not have the "
-                        f"dimension {dim!r}, whose labels have moved. Declare that array with "
-                        "dims=, or keep the fitted labels first."
-                    )
-                if along.intersection(reads([source])) and renewed.isdisjoint(reads([positions])):
-                    raise ValueError(
-                        f"It picks entries of {dim!r} by position, and the labels have moved. "
-                        "Pass the new positions in data=, or keep the fitted labels first."
-                    )
-
-    def _lookups(self, graphs: Sequence[Node], length: int) -> Iterator[tuple[Node, Node]]:
-        """The arrays that are read at an array of positions, along an axis of this length."""
-        for node in reads(graphs):
-            if isinstance(node.op, indexing.Index):
-                source, key = node.inputs[0], indexing.fill(node.op.pattern, node.inputs[1:])
-                axes = [x for x in key if x is not None and x is not Ellipsis]
-                if any(isinstance(x, Node) and x.ndim for x in axes):
-                    for x, n in zip(axes, bind(self.model, [source])[0].shape):
-                        if isinstance(x, Node) and x.ndim and n == length:
-                            yield source, x
-
     def keeps_its_rows(self, data: Data | Imputed) -> bool:
         """Whether labels show that its fitted rows stand where they did, whatever they now hold."""
         dim = data.dims[0] if data.dims else None
-        return dim is not None and dim in self.labelled and not self._has_moved(dim)
+        return dim is not None and dim in self.labelled and not self.has_moved(dim)
 
     def has_other_rows(self, predictor: Imputed) -> bool:
         """Whether its new value is of other cases, whose gaps are not those that were fitted."""
@@ -138,7 +101,7 @@ class Setting:
             and any(x.shape[:1] == predictor.shape[:1] for x in self.changed)
         )
 
-    def _has_moved(self, dim: str) -> bool:
+    def has_moved(self, dim: str) -> bool:
         """Whether a label that was fitted now stands at another position."""
         places = dimensions.positions(self.model.coords[dim], self.coords[dim])
         return bool(((places >= 0) & (places != np.arange(len(places)))).any())

@@ -17,7 +17,7 @@ from probgraph.distributions import Distribution
 from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.ppl import checks, dimensions, missing, restricted
-from probgraph.ppl.ledger import bind, simulation_forms, variables_of
+from probgraph.ppl.ledger import bind, gap_latents, simulation_forms, variables_of
 from probgraph.ppl.setting import Setting, gaps_among, gathered
 from probgraph.ppl.variables import Data, Deterministic, Imputed, Latent, Observed, Variable
 
@@ -49,7 +49,7 @@ class Simulation:
         self.reused: list[str] = []
         self.extended: list[str] = []
         self.drawn: list[str] = []
-        gaps = {x.gaps for x in variables_of(self._model, Observed)}
+        gaps = gap_latents(self._model)
         for x in variables_of(self._model, Latent, Observed, Deterministic):
             if x not in gaps:
                 with checks.about(x.label):
@@ -95,8 +95,7 @@ class Simulation:
         value, gaps = pg.constant(array), np.isnan(array)
         if x.gaps and not self._setting.has_other_rows(x) and not self._is_stale(x, array.shape):
             places = self._setting.places(x, array.shape)
-            whole = pg.constant(x.value).at[np.nonzero(np.isnan(x.value))].set(fitted[x.gaps.name])
-            value = pg.where(gaps, gathered(whole, places), value)
+            value = pg.where(gaps, gathered(missing.with_fitted_gaps(x, fitted), places), value)
             gaps &= gaps_among(places)
         (self.extended if gaps.any() else self.reused).append(x.name)
         return missing.filled(distribution, self._rng, value, gaps)
@@ -116,12 +115,11 @@ class Simulation:
             value = pg.constant(self._setting.given[x.name])
             unseen = gaps = np.isnan(self._setting.given[x.name])
         else:
-            places, value = self._setting.places(x, shape), pg.constant(x.value)
+            places = self._setting.places(x, shape)
             unseen = gaps = gaps_among(places) | gathered(np.isnan(x.value), places)
             if x.gaps is not None:
-                value = value.at[np.nonzero(np.isnan(x.value))].set(self._fitted[x.gaps.name])
                 gaps = gaps_among(places)
-            value = pg.asarray(gathered(value, places))
+            value = pg.asarray(gathered(missing.with_fitted_gaps(x, self._fitted), places))
         if unseen.all() or not unseen.any():
             self.drawn.append(x.name)
             return replicate

@@ -238,6 +238,6 @@ def test_another_fit_gets_the_model_with_new_data_and_the_same_gaps():
 
     result = pg.calibrate(m, 30, draws=19, seed=1, level=LEVEL, fit=fit, chains=1, progress=False)
     assert result.passed
-    assert list(result.ranks) == ["x", "y_missing[0]", "log likelihood"]
+    assert list(result.ranks) == ["x", "y_missing[1]", "log likelihood"]
     assert len({y[0] for y in seen}) == 30
     assert np.isnan(seen).all(0).tolist() == [False, True, False]

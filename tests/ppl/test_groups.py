@@ -68,6 +68,7 @@ MISTAKES = {
     "label at index 0 is missing": lambda m: m.index("i", pd.Categorical([None, "a"]), into="new"),
     "label at index 2 is": lambda m: m.index("i", np.ma.masked_equal([1, 2, 9], 9), into="new"),
     "'z' at index 1 is not among those of 'site'": lambda m: m.index("i", ["a", "z"], into="site"),
+    "another name than its dimension": lambda m: m.index("site", SITES, into="site"),
     "they are text. Model.index": lambda m: m.data("i", pd.Series(SITES, dtype="category")),
     "the column 'g' has": lambda m: m.data("i", pd.DataFrame({"x": [1.0], "g": ["a"]})),
     "they are times": lambda m: m.data("i", DAYS),
@@ -124,6 +125,13 @@ def test_an_imputed_predictor_is_scored_whole():
     expected = stats.norm.logpdf([0.5, 0, -3]).sum() + stats.norm.logpdf([1, 4, 3], 0.5, 2).sum()
     assert with_gaps().log_density({"mu": 0.5, "x_missing": 4}) == pytest.approx(expected)
     assert with_gaps([1, 4, 3]).log_density({"mu": 0.5}) == pytest.approx(expected)
+
+
+def test_gaps_have_the_labels_of_their_rows_or_else_their_positions():
+    assert with_gaps().coords["x_gap"].tolist() == ["q"]
+    m = pg.Model()
+    m.impute("x", dist.Normal(), [[1, NAN], [NAN, 2]])
+    assert m.coords["x_gap"].tolist() == [1, 2]
 
 
 FITTED = {"mu": 50.0, "x_missing": [7.0]}

@@ -74,3 +74,8 @@ class Independent(Combinator):
 
     def _typical_range(self) -> Pair | None:
         return typical_range(self.base_dist)
+
+
+def finest(distribution: Distribution) -> Distribution:
+    """The same distribution with the smallest events."""
+    return finest(distribution.base_dist) if isinstance(distribution, Independent) else distribution

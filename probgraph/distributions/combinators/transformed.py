@@ -14,7 +14,7 @@ from probgraph.core.thresholds import threshold
 from probgraph.distributions import bijectors, constraints, monotone
 from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_from
 from probgraph.distributions.bijectors import Bijector
-from probgraph.distributions.bounds import choose, ends, has_volume, is_box
+from probgraph.distributions.bounds import choose, ends, has_volume, innermost, is_box
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.distribution import Distribution, Pair, Shape, typical_range
@@ -71,7 +71,7 @@ class TransformedDistribution(Combinator):
     def _relations(self) -> Iterator[Requirement]:
         for f, before in zip(self.transforms, self._supports()):
             if is_box(f.domain):
-                is_positive = _innermost(before) is constraints.positive_ordered_vector
+                is_positive = innermost(before) is constraints.positive_ordered_vector
                 bounds = (constraints.positive if is_positive else before).bounds
                 low, high = ends(bounds)
                 rule = f"the input of {type(f).__name__} must always be {f.domain}"
@@ -181,7 +181,7 @@ class TransformedDistribution(Combinator):
 
 def _require_same_space(f: Bijector, support: Constraint) -> None:
     """Refuse a bijector whose domain is another kind of set. Bounds are checked apart."""
-    inner, domain = _innermost(support), _innermost(f.domain)
+    inner, domain = innermost(support), innermost(f.domain)
     if is_box(domain):
         if not has_volume(support):
             raise ValueError(f"{f!r} has no Jacobian on {support}, which fills no volume.")
@@ -189,10 +189,6 @@ def _require_same_space(f: Bijector, support: Constraint) -> None:
         has_volume(domain) and inner is constraints.positive_ordered_vector
     ):
         raise ValueError(f"The input of {f!r} must always be {f.domain}, but it is {support}.")
-
-
-def _innermost(support: Constraint) -> Constraint:
-    return _innermost(support.base) if isinstance(support, constraints.Independent) else support
 
 
 def _flattened(transforms: object) -> Iterator[Bijector]:
