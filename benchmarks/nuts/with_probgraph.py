@@ -157,7 +157,7 @@ def lotka(data: Data) -> pg.Model:
 
 
 def sir(data: Data) -> pg.Model:
-    return models.sir(**data)
+    return models.sir(**data, kind="prevalence")
 
 
 def fit(posterior: str, data: Data, seed: int) -> Fit:

@@ -3,7 +3,7 @@ defaults:
   - /characters_schema@_here_
   - _self_
 
-text: null # the path of a UTF-8 file
+path: null # of a UTF-8 file
 held_out: 0.1 # the share of the text, from its end, that is not trained on
 most_held_out: 50000 # in bytes, so that an evaluation round of a long text stays short
 patience: 6 # stop after this many evaluation rounds with no new best

@@ -35,7 +35,7 @@ _PACKAGES = (
     "hydra-core",
 )  # fmt: skip
 # The keys in which the processes of a run may differ.
-_PER_HOST = ("resume", "*.progress", "*.threads", "*.path", "*.directory", "model.text")
+_PER_HOST = ("resume", "*.progress", "*.threads", "*.path", "*.directory")
 # The keys that a run can go on under new values of. A file may move, since its hash is checked.
 _FREE = (
     *_PER_HOST, "report", "data.title", "data.label", "inference.draws", "inference.log_likelihood",

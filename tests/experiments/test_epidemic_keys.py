@@ -42,7 +42,7 @@ def assert_same(found, expected):
 @pytest.mark.slow_for("seird")
 @pytest.mark.parametrize("name", ["sir", "seir", "seird"])
 def test_the_defaults_are_the_librarys_own(problem, name):
-    options = {"population": 763, "start_date": "1978-01-22"}
+    options = {"population": 763, "kind": "prevalence", "start_date": "1978-01-22"}
     found = problem(f"model={name}")
     assert_same(found.model, getattr(models, name)(BOARDING_SCHOOL["counts"], **options))
     assert not any("influenza" in note for note in found.notes)

@@ -26,11 +26,11 @@ pytestmark = pytest.mark.usefixtures("shared_executables")
         (["task=train", "task.steps=0"], "'task.steps': must be at least 1"),
         (["task=train", "task.learning_rate=nan"], "'task.learning_rate': must be above 0"),
         (["task=train", "model.discount=1.5"], "'model.discount': must be at least 0 and below 1"),
-        ([*CHARACTERS], "'model.text': set it to the path"),
+        ([*CHARACTERS], "'model.path': set it to the path"),
         ([*CHARACTERS, "model.heads=5"], "'model.heads': must divide model.width"),
-        ([*CHARACTERS, "model.text=absent.txt"], "'model.text': [Errno 2] No such file"),
-        ([*CHARACTERS, "model.text=binary"], "binary is not utf-8 text"),
-        ([*CHARACTERS, "model.text=short"], "'model.context': must be below the 27 characters"),
+        ([*CHARACTERS, "model.path=absent.txt"], "'model.path': [Errno 2] No such file"),
+        ([*CHARACTERS, "model.path=binary"], "binary is not utf-8 text"),
+        ([*CHARACTERS, "model.path=short"], "'model.context': must be below the 27 characters"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_the_key(refusal, tmp_path, overrides, message):
@@ -72,7 +72,7 @@ def test_the_language_model_beats_bigrams(command, tmp_path):
     text = (ROOT / "LICENSE").read_text()
     (tmp_path / "a.txt").write_text(text)
     sizes = "model.layers=1", "model.context=16", "task.steps=600", "task.evaluate_every=100"
-    status, output, errors = command(*CHARACTERS, *sizes, "model.text=a.txt", "hydra.run.dir=run")
+    status, output, errors = command(*CHARACTERS, *sizes, "model.path=a.txt", "hydra.run.dir=run")
     assert status == 0, errors
     history = pd.read_csv(tmp_path / "run" / "history.csv")
     best, baseline = (
@@ -91,7 +91,7 @@ def test_training_is_extended_from_anywhere_on_the_same_text(
 ):
     (tmp_path / "a.txt").write_text("abcab" * 100)
     sizes = "model.layers=1", "model.context=4", "model.width=4", "model.heads=1"
-    options = *CHARACTERS, *sizes, "model.text=a.txt", "task.evaluate_every=2"
+    options = *CHARACTERS, *sizes, "model.path=a.txt", "task.evaluate_every=2"
     succeeds(*options, "task.steps=8", "hydra.run.dir=whole")
     succeeds(*options, "task.steps=4", "hydra.run.dir=run")
     monkeypatch.chdir("run")

@@ -150,7 +150,7 @@ def test_the_command_writes_once_and_goes_on(start, tmp_path, processes):
         ("task=forecast model=sir inference.draws=100", "report.html"),
         ("task=compare task.models=[../m.py,../n.py] report=false", "comparison.csv"),
         ("task=train task.steps=4", "history.csv"),
-        ("task=train model=characters model.text=../m.py model.context=8 task.steps=4", "best.npz"),
+        ("task=train model=characters model.path=../m.py model.context=8 task.steps=4", "best.npz"),
     ],
 )
 def test_each_task_runs_among_processes(start, tmp_path, words, written):

@@ -238,7 +238,7 @@ from probgraph import models
 from probgraph.inference.mcmc.kernel import Kernel
 from probgraph.inference.target import target_of
 from probgraph.ppl.density import Density
-model = models.seir([3, 8, 26, 76, 225, 298], population=763)
+model = models.seir([3, 8, 26, 76, 225, 298], population=763, kind="prevalence")
 print(Kernel(target_of(Density(model)), 10, "auto").run.as_text())
 """)
     entry = text[text.index("\nENTRY") :]

@@ -17,7 +17,11 @@ from probgraph.ppl.variables import Latent
 
 NAN = np.nan
 SUNDAYS = pd.date_range("2024-01-07", periods=3, freq="7D")
-GROUPS = {"population": {"young": 2000, "old": 6000}, "contacts": [[6, 3], [1, 2]]}
+GROUPS = {
+    "population": {"young": 2000, "old": 6000},
+    "contacts": [[6, 3], [1, 2]],
+    "kind": "prevalence",
+}
 
 
 def incidence(counts, build=models.seir, **options):
@@ -67,7 +71,7 @@ def test_rows_land_on_their_days(counts, daily):
 
 
 def test_the_plague_of_eyam_stays_in_its_century():
-    model = models.sir([7, 14], population=261, start_date="1666-06-18")
+    model = models.sir([7, 14], population=261, kind="prevalence", start_date="1666-06-18")
     assert np.datetime_as_string(model.coords["day"], "D").tolist() == ["1666-06-18", "1666-06-19"]
 
 
@@ -89,7 +93,8 @@ def test_reports_of_events_before_the_first_day_are_pointed_out(build):
 
 def test_prevalence_that_is_under_way_does_not_start_from_one_case():
     for counts, is_estimated in ([3, 8], False), ([NAN, 900], False), ([800, 900], True):
-        latents = [x.name for x in variables_of(models.sir(counts, population=1e5), Latent)]
+        model = models.sir(counts, population=1e5, kind="prevalence")
+        latents = [x.name for x in variables_of(model, Latent)]
         assert ("initial_infectious" in latents) == is_estimated
 
 

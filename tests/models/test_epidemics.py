@@ -42,12 +42,16 @@ def dated(*dates, **options):
         ({"counts": dated("1/2/2020")}, "is not a date"),
         ({"counts": dated("2020-01-01", "3020-01-01")}, "the limit is"),
         ({"counts": dated("2020-01-01"), "start_date": "2020-01-02"}, "cannot begin before"),
-        ({"counts": dated("2020-01-01", "2020-01-09", every=7, of="onsets")}, "multiples"),
+        (
+            {"counts": dated("2020-01-01", "2020-01-09", every=7, of="onsets"), "kind": None},
+            "multiples",
+        ),
         ({"counts": models.Counts([1], every=7)}, "prevalence, which has no totals"),
         ({"counts": models.Counts([1], reporting=1.5)}, "from 0 to 1"),
         ({"counts": models.Counts([1], delay=[0.5, 0.4])}, "sum to 1"),
         ({"counts": models.Counts([1], delay=[0, 1])}, "before the shortest delay"),
         ({"counts": models.Counts([1], delay=dist.Normal(3, 2))}, "delay must lie from 0"),
+        ({"kind": None}, "Pass kind='incidence' if the counts are new cases"),
         ({"kind": "cumulative"}, "kind must be"),
         ({"population": 0}, "population must be"),
         ({"population": [700, 63]}, "contacts is needed"),
@@ -70,7 +74,7 @@ def dated(*dates, **options):
 )
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        models.seir(**{"counts": COUNTS, "population": 763, **arguments})
+        models.seir(**{"counts": COUNTS, "population": 763, "kind": "prevalence", **arguments})
 
 
 def test_the_density_of_two_reported_series_is_what_scipy_gives():
@@ -127,6 +131,7 @@ def test_outcomes_of_groups_meet_the_final_size_equation():
     model = models.seir(
         np.zeros(250),
         population=sizes,
+        kind="prevalence",
         contacts=contacts,
         stages={"exposed": 2, "infectious": 3},
         initial_infectious=[2, 0],
@@ -150,7 +155,10 @@ def test_outcomes_of_groups_meet_the_final_size_equation():
 
 def test_a_declaration_of_ones_own_peaks_where_theory_says():
     flows = {"cases": Flow("well", "ill", Infection(ill=1)), "cures": Flow("ill", "immune", "cure")}
-    own, options = models.Compartments(flows), {"population": 1e6, "initial_infectious": 1000}
+    own, options = (
+        models.Compartments(flows),
+        {"population": 1e6, "kind": "prevalence", "initial_infectious": 1000},
+    )
     with pytest.raises(ValueError, match="priors needs 'cure'"):
         models.epidemic(own, [1], **options)
     model = models.epidemic(own, np.zeros(400), priors={"r0": 2, "cure": 0.05}, **options)
@@ -163,7 +171,9 @@ def test_a_declaration_of_ones_own_peaks_where_theory_says():
 def test_the_prior_of_a_random_walk_is_one_and_every_draw_is_solved():
     # A rate of 40 a day is far too fast for 8 fixed steps.
     walk, priors = models.RandomWalk(every=2), {"volatility": 0.3, "beta": 40, "gamma": 0.5}
-    model = models.sir(np.ones(61), population=1e4, transmission=walk, priors=priors)
+    model = models.sir(
+        np.ones(61), population=1e4, kind="prevalence", transmission=walk, priors=priors
+    )
     names = [*models.SIR.names, "infections", "transmission"]
     prior = pg.sample_prior(model, 1000, seed=1, var_names=names)["prior"].isel(chain=0)
     total = prior["susceptible"] + prior["infectious"] + prior["recovered"]
@@ -202,14 +212,18 @@ def test_the_sir_reference_is_what_quadrature_gives():
 
 @pytest.mark.slow
 def test_sir_matches_quadrature():
-    draws = sample_without_warnings(models.sir(COUNTS, population=763), draws=10_000)
+    draws = sample_without_warnings(
+        models.sir(COUNTS, population=763, kind="prevalence"), draws=10_000
+    )
     assert faults(draws, SIR_MOMENTS) == []
 
 
 @pytest.mark.slow
 def test_a_replaced_prior_is_used():
     # So narrow that the likelihood is flat across it, and the posterior is the prior.
-    model = models.sir(COUNTS, population=763, priors={"gamma": dist.Uniform(0.5, 0.50001)})
+    model = models.sir(
+        COUNTS, population=763, kind="prevalence", priors={"gamma": dist.Uniform(0.5, 0.50001)}
+    )
     expected = {"gamma": Moments(0.500005, 1e-5 / 12**0.5)}
     assert faults(sample_without_warnings(model), expected) == []
 
@@ -256,7 +270,13 @@ def test_seir_gives_no_warning_and_matches_a_long_numpyro_run():
 
     assert len(expected) == 6
     assert all(each.mcse_mean < 0.02 * each.sd for each in expected.values())
-    assert faults(sample_without_warnings(models.seir(COUNTS, population=763)), expected) == []
+    assert (
+        faults(
+            sample_without_warnings(models.seir(COUNTS, population=763, kind="prevalence")),
+            expected,
+        )
+        == []
+    )
 
 
 @pytest.mark.slow

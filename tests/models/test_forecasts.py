@@ -126,7 +126,7 @@ def test_refusals(fit, ahead, call, message):
 
 @pytest.mark.slow(optimised=False)
 def test_a_shorter_span_and_a_new_group_reuse_the_fit():
-    options = {"priors": PRIORS, "steps_per_day": 2}
+    options = {"kind": "prevalence", "priors": PRIORS, "steps_per_day": 2}
     counts = models.Counts(np.ones((10, 2)), reporting=dist.Beta([2], 2))
     model = models.seir(counts, population={"a": 100, "b": 300}, contacts=np.eye(2), **options)
     idata, groups = as_posterior(model, 5, "expected"), ["b", "c", "a"]
@@ -154,7 +154,9 @@ def test_a_shorter_span_and_a_new_group_reuse_the_fit():
 def test_groups_keep_their_labels_in_scenarios_charts_and_predictions():
     priors = {"r0": PRIORS["r0"], "infectious_period": [2, 6]}
     options = {"contacts": [[6, 3], [1, 2]], "priors": priors, "start_date": "1666-06-18"}
-    model = models.sir(np.ones(4), population={"a": 100, "b": 300}, steps_per_day=2, **options)
+    model = models.sir(
+        np.ones(4), population={"a": 100, "b": 300}, kind="prevalence", steps_per_day=2, **options
+    )
     idata = as_posterior(model, 3, "beta")
     beta = idata["posterior"]["beta"].values[0]
 

@@ -173,7 +173,9 @@ def test_forecasts_go_on_from_smoothed_paths(small):
 
 def test_r0_is_1_at_the_threshold_of_the_chain():
     priors = {"r0": 1, "latent_period": 2, "infectious_period": 2.5}
-    model = stochastic_seir([1], population=99, stages={"infectious": 2}, priors=priors)
+    model = stochastic_seir(
+        [1], population=99, kind="prevalence", stages={"infectious": 2}, priors=priors
+    )
     beta = known_value(bind(model, [model["beta"]])[0])
     onset, onward = -math.expm1(-1 / 2), -math.expm1(-2 / 2.5)
     day = [[1 - onset, beta, beta], [onset, 1 - onward, 0], [0, onward, 1 - onward]]  # of the means
@@ -181,7 +183,7 @@ def test_r0_is_1_at_the_threshold_of_the_chain():
 
 
 def test_the_final_size_counts_the_first_cases_as_they_were_rounded():
-    model = stochastic_seir([1], population=9, initial_infectious=1.5)
+    model = stochastic_seir([1], population=9, kind="prevalence", initial_infectious=1.5)
     day = {"susceptible": 4, "exposed": 3, "infectious": 1, "recovered": 1}
     day |= {"infections": 3, "onsets": 0, "removals": 1}
     path = np.array([[day[name] for name in model.coords["entry"]]])
@@ -329,7 +331,10 @@ def test_kikwit_converges_and_new_outbreaks_look_like_the_data():
         (lambda: stochastic_seir([1, 2], population=10.5), "whole number of people"),
         (lambda: Tally([1, 2], delay=[0, 1]), "no delay"),
         (lambda: chain_binomial_log_prob(models.SIR, {}, {}, {"x": [1]}), "must count"),
-        (lambda: pg.sample(stochastic_seir([1, 2], population=9)), "pg.particle_mcmc"),
+        (
+            lambda: pg.sample(stochastic_seir([1, 2], population=9, kind="prevalence")),
+            "pg.particle_mcmc",
+        ),
     ],
 )
 def test_mistakes_are_named(build, message):

@@ -53,9 +53,9 @@ class Characters:
     """The arguments of a character-level language model, and its text."""
 
     choice: ClassVar[str] = "characters"
-    paths: ClassVar[tuple[str, ...]] = ("text",)
+    paths: ClassVar[tuple[str, ...]] = ("path",)
 
-    text: str | None
+    path: str | None
     held_out: float
     most_held_out: int
     patience: int

@@ -66,8 +66,8 @@ def _learn_cartpole(config: Cartpole, task: Train, seed: int, run: Run) -> Figur
 
 
 def _learn_characters(config: Characters, task: Train, seed: int, run: Run) -> Figures:
-    corpus, text, best = _read(config), Path(str(config.text)), run.folder / "best.npz"
-    run.begin({"model.text": text}, file_hash(text))
+    corpus, text, best = _read(config), Path(str(config.path)), run.folder / "best.npz"
+    run.begin({"model.path": text}, file_hash(text))
     sizes = {name: getattr(config, name) for name in ("width", "heads", "layers", "dropout")}
     model = CausalLanguageModel(corpus.vocab_size, max_length=config.context, **sizes)
 
@@ -120,13 +120,13 @@ def _learn_characters(config: Characters, task: Train, seed: int, run: Run) -> F
 
 
 def _read(config: Characters) -> CharacterCorpus:
-    if config.text is None:
-        raise ConfigError("model.text", "set it to the path of a text file.")
+    if config.path is None:
+        raise ConfigError("model.path", "set it to the path of a text file.")
     try:
-        share = config.most_held_out / max(os.path.getsize(config.text), 1)
-        corpus = CharacterCorpus.read(config.text, min(config.held_out, share))
+        share = config.most_held_out / max(os.path.getsize(config.path), 1)
+        corpus = CharacterCorpus.read(config.path, min(config.held_out, share))
     except (OSError, ValueError) as error:
-        raise ConfigError("model.text", error) from error
+        raise ConfigError("model.path", error) from error
     if len(corpus.train) <= config.context:
         count = len(corpus.train)
         raise ConfigError("model.context", f"must be below the {count} characters to train on.")

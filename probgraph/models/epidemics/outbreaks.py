@@ -105,8 +105,9 @@ def epidemic(
         counts: A count for each day, a `Counts` that also says how they were reported, or several
             of either by the name of what they count, as in {"onsets": ..., "deaths": ...}.
         population: Its size, or the size of each group, as a sequence or by label.
-        kind: What counts that have no name are: the number infectious ("prevalence", the
-            default), or the number who became so on each day ("incidence").
+        kind: What counts that have no name are: the number infectious ("prevalence"), or the
+            number who became so on each day ("incidence"). There is no default, since a wrong
+            guess gives a wrong fit that looks right.
         priors: By name, a distribution for a parameter or a number that fixes it. The defaults suit
             influenza: log-normal for `r0` (median 3, log-sd 0.75), `latent_period` (1.5 days, 0.5)
             and `infectious_period` (2.5 days, 0.5), uniform for `fatality`, and Exponential(rate 5)

@@ -110,8 +110,13 @@ def about(key: str | None) -> contextlib.AbstractContextManager[None]:
 
 
 def _counted(compartments: Compartments, of: str | None, kind: str | None) -> str:
-    """What a series counts: by default the infectious, or for incidence the flow into them."""
+    """What a series counts. If it does not say, the infectious or else the flow into them."""
     if of is None:
+        if kind is None:
+            raise ValueError(
+                "Pass kind='incidence' if the counts are new cases, or kind='prevalence' if they "
+                "are the number infectious at the time. The numbers cannot show which."
+            )
         names = infectious = structure.infectious(compartments)
         if kind == "incidence":
             flows = compartments.flows.items()

@@ -179,7 +179,7 @@ def test_bad_arguments_are_refused_and_leave_the_file_alone(tmp_path):
 
 @pytest.mark.slow
 def test_an_epidemic_gets_a_forecast_by_date(report):
-    model = models.seir(IN_BED, population=763, start_date="1978-01-22")
+    model = models.seir(IN_BED, population=763, kind="prevalence", start_date="1978-01-22")
     idata = pg.sample(model, 500, seed=1, progress=False)
     verdict, page = report(model, idata)
     assert verdict.passed
@@ -200,7 +200,9 @@ def test_an_epidemic_gets_a_forecast_by_date(report):
 @pytest.mark.slow
 def test_a_stochastic_epidemic_with_exact_counts_has_nothing_to_replicate(report):
     priors = {"latent_period": 2.0, "infectious_period": 3.0}
-    model = models.stochastic_seir(models.Tally([1, 1, 1]), population=50, priors=priors)
+    model = models.stochastic_seir(
+        models.Tally([1, 1, 1]), population=50, kind="prevalence", priors=priors
+    )
     # A path that agrees with the counts: the one case infects nobody, and stays ill.
     start = {"susceptible": 49, "infectious": 1}
     state = np.tile([start.get(entry, 0) for entry in model.coords["entry"]], (1, 500, 3, 1))

@@ -115,7 +115,9 @@ def test_the_evidence_is_within_four_errors(build):
 
 @pytest.mark.slow
 def test_points_where_the_solver_fails_are_counted_and_leave_the_evidence_of_sir_alone():
-    model = models.sir(BOARDING_SCHOOL["counts"], population=763, steps_per_day=4)
+    model = models.sir(
+        BOARDING_SCHOOL["counts"], population=763, kind="prevalence", steps_per_day=4
+    )
     with pytest.warns(pg.SamplingWarning, match=r"NaN in [\d,]+ of [\d,]+ calls, such as at beta="):
         result = pg.nested_sample(model, seed=1, progress=False)
     assert result.n_nans > 0
