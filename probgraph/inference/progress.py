@@ -42,7 +42,7 @@ class Stages:
     def rename(self, stage: str, status: str = "") -> None:
         """Begin a stage that goes on with the same count."""
         if self._bar is not None:
-            self._bar.set_description(stage, refresh=False)
+            self._bar.set_description_str(stage, refresh=False)
             self._bar.set_postfix_str(status, refresh=False)
 
     def restart(self, stage: str, total: int | None) -> None:

@@ -20,10 +20,10 @@ from probgraph.inference import memory, options, results
 from probgraph.inference.indexing import put, read
 from probgraph.inference.options import Names
 from probgraph.ppl.density import Density
-from probgraph.ppl.ledger import bind, variables_of
+from probgraph.ppl.ledger import bind, outcomes, predictors, variables_of
 from probgraph.ppl.missing import scored_labels
 from probgraph.ppl.rewrites.precomputing import precompute_data
-from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Variable
+from probgraph.ppl.variables import Deterministic, Latent, Variable
 
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
 # Bytes for each draw: the sampler's statistics with their copies, and the work of checking one
@@ -47,7 +47,7 @@ class Recorder:
         nodes = {("posterior", x.name): x.node for x in kept}
         self._posterior_count = len(nodes)
         if log_likelihood:
-            nodes |= {("log_likelihood", x.name): x.log_prob for x in variables_of(model, Observed)}
+            nodes |= {("log_likelihood", x.name): x.log_prob for x in outcomes(model)}
         self._keys = list(nodes)
         outputs = bind(model, list(nodes.values()))
         # A row is a position, and a uniform number for each discrete entry that is drawn again.
@@ -110,11 +110,11 @@ class Recorder:
             groups[group][name] = draws
         model = self._model
         groups["sample_stats"] = stats
-        groups["observed_data"] = {x.name: x.value.copy() for x in variables_of(model, Observed)}
-        groups["constant_data"] = {x.name: x.value.copy() for x in variables_of(model, Data)}
+        groups["observed_data"] = {x.name: x.value.copy() for x in outcomes(model)}
+        groups["constant_data"] = {x.name: x.value.copy() for x in predictors(model)}
         dims = {x.name: x.dims for x in variables_of(model, Variable)}
         coords = dict(model.coords)
-        for x in variables_of(model, Observed):
+        for x in outcomes(model):
             if x.scored is not None:  # what is missing has no likelihood, so it has no place either
                 dims[f"log_likelihood/{x.name}"] = (dim := f"{x.name}_observed",)
                 coords[dim] = scored_labels(x, model.coords)

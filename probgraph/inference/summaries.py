@@ -39,6 +39,8 @@ def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         low, median, high = np.quantile(flat, [results.TAIL, 0.5, 1 - results.TAIL], axis=1)
         columns = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1)}
+        if flat.shape[1] > 1:  # the rounding of a long sum would give a constant some spread
+            columns["sd"][np.ptp(flat, axis=1) == 0] = 0.0
     columns |= {"q5": low, "median": median, "q95": high}
     usable, superchains = results.varies(draws), results.superchains_of(result)
     for name in ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat"):

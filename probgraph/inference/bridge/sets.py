@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from probgraph.distributions import constraints
+from probgraph.distributions.bounds import innermost
 from probgraph.distributions.constraints import Constraint
 
 # The sets that have one name, and one measure for their densities, in both libraries.
@@ -15,13 +16,6 @@ SHARED_SETS = (
     "positive_ordered_vector",
     "simplex",
 )
-
-
-def innermost(support: Constraint) -> Constraint:
-    """The set, with no batch axes counted as part of one value."""
-    while isinstance(support, constraints.Independent):
-        support = support.base
-    return support
 
 
 def with_rank(support: Constraint, event_dim: int) -> Constraint:

@@ -17,7 +17,8 @@ from probgraph.core.ops.indexing import Index, InRange, Span, array_axes, fill
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
-from probgraph.distributions import Distribution, Independent
+from probgraph.distributions import Distribution
+from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.holders import nodes_of, rebuilt
 from probgraph.inference.particles.process import row_of
@@ -58,8 +59,7 @@ class Rows:
 
     def log_prob(self, distribution: Distribution, value: Node, gaps: np.ndarray) -> Node:
         """The log density of this step's row of `value`, without the entries that are NaN."""
-        while isinstance(distribution, Independent):
-            distribution = distribution.base_dist
+        distribution = finest(distribution)
         rank, events = value.ndim - distribution.event_dim, last_axes(distribution.event_dim)
         if not rank or value.shape[0] != self._steps:
             raise _refusal(f"it has no separate term for each of the {self._steps} steps")

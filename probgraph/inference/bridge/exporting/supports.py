@@ -15,9 +15,10 @@ from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms
+from probgraph.distributions.bounds import innermost
 from probgraph.distributions.constraints import Constraint
 from probgraph.inference.bridge.exporting.functions import SiteFunction, Values
-from probgraph.inference.bridge.sets import SHARED_SETS, innermost
+from probgraph.inference.bridge.sets import SHARED_SETS
 from probgraph.ppl.coordinates import Coordinates
 
 Support = Callable[[Values], Any]  # NumPyro's constraint, given the values of earlier sites

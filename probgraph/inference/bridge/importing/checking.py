@@ -13,11 +13,11 @@ from probgraph.core import backend
 from probgraph.core.graph import evaluate
 from probgraph.core.node import Node
 from probgraph.distributions import constraints
+from probgraph.distributions.bounds import innermost
 from probgraph.inference.bridge.importing.plans import filled, positions
 from probgraph.inference.bridge.importing.sites import Reference
 from probgraph.inference.bridge.importing.tracing import Examples, Trace
 from probgraph.inference.bridge.jaxprs.values import computed
-from probgraph.inference.bridge.sets import innermost
 from probgraph.ppl import Model
 from probgraph.ppl.coordinates import Coordinates, coordinates_of
 from probgraph.ppl.ledger import bind, variables_of

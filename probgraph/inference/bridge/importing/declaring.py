@@ -14,13 +14,13 @@ from probgraph.core.leaves import Constant, as_node
 from probgraph.core.node import ArrayLike, Node, toposort
 from probgraph.core.types import FLOAT
 from probgraph.distributions import Distribution, Flat, Independent, constraints
+from probgraph.distributions.bounds import innermost
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.distribution import log_prob_inside
 from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.inference.bridge.importing.series import Group, Series, Simulator
 from probgraph.inference.bridge.importing.sites import Kind, Site
 from probgraph.inference.bridge.importing.wrappers import Weighted, expanded
-from probgraph.inference.bridge.sets import innermost
 from probgraph.ppl import Model, checks
 from probgraph.ppl.ledger import bind, checked_values
 
