@@ -30,3 +30,13 @@ def run_by(test_file):
     name = Path(test_file).resolve().relative_to(ROOT).as_posix()
     (code,) = (x.code for page in PAGES for x in blocks(page) if x.runner == name)
     return code
+
+
+def commands():
+    """Each line of the shell blocks, and the command that heads a config after `for:`."""
+    for block in (x for page in PAGES for x in blocks(page) if not x.excuse):
+        if block.language == "sh":
+            lines = re.sub(r"\\\n\s*", "", block.code).splitlines()
+            yield from filter(None, (re.sub(r"(^|\s+)#.*", "", x) for x in lines))
+        elif block.language == "yaml":
+            yield re.match(r"# \S+, for: (.*)", block.code)[1]

@@ -1,11 +1,12 @@
 import ast
 import re
+import tomllib
 
 import pytest
 
 from probgraph.core.rewrites import phases
 from probgraph.ppl import density
-from tests.blocks import PAGES, ROOT, blocks
+from tests.blocks import PAGES, ROOT, blocks, commands
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -36,6 +37,31 @@ def test_no_python_escapes_being_run(page):
         assert language in ("python", "sh", "text", "yaml"), code
         assert language == "python" or not is_python(code), code
         assert not runner or "run_by(__file__)" in (ROOT / runner).read_text("utf-8")
+
+
+# The tests of the command run the lines that start with `probgraph`. These they do not run.
+NOT_RUN = {
+    r"srun ": "it needs Slurm",
+    r"make (run|test)\b|pip install ": "it builds an environment, as CI itself does",
+    r".*benchmark|\$run ": "it is a measurement; tests/benchmarks runs the suites in small",
+    r"export POSTERIORDB=|JAX_NUM_CPU_DEVICES=4 python ": "it shows a variable to set",
+}
+
+
+def test_no_command_escapes_being_run():
+    known = "|".join(["probgraph", *NOT_RUN])
+    assert [line for line in commands() if not re.match(known, line)] == []
+
+
+def test_commands_name_targets_modules_and_extras_that_exist():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    makefile, project = ((ROOT / x).read_text("utf-8") for x in ("Makefile", "pyproject.toml"))
+    targets = re.findall(r"(?:`|^)make ([a-z-]+)", "\n".join([*re.findall("`.*?`", text), *commands()]), re.M)
+    assert [x for x in targets if f"\n{x}:" not in makefile] == []
+    modules = [ROOT / x.replace(".", "/") for x in re.findall(r"python -m (benchmarks[\w.]*)", text)]
+    assert [x for x in modules if not (x.is_dir() or x.with_suffix(".py").exists())] == []
+    extras = ",".join(re.findall(r"(?:probgraph|[\"']\.)\[([\w,-]+)\]", text)).split(",")
+    assert set(extras) <= set(tomllib.loads(project)["project"]["optional-dependencies"])
 
 
 @each_page

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ Snapshot = dict[str, str]  # from a name to "(parameters)", "= value" or nothing
 
 
 def take() -> Snapshot:
-    return dict(sorted([*names(), *config_keys(), *packaging()]))
+    return dict(sorted([*names(), *config_keys(), *command_words(), *packaging()]))
 
 
 def names() -> Iterator[tuple[str, str]]:
@@ -49,6 +50,19 @@ def config_keys() -> Iterator[tuple[str, str]]:
             if group in groups:  # the keys of a launcher are its plugin's
                 config = OmegaConf.to_container(hydra.compose("config", [option]))
                 yield from _flattened(f"conf:{option}:", config[group])
+
+
+def command_words() -> Iterator[tuple[str, str]]:
+    """What the command takes beside keys. Of Hydra's flags, those that the manual shows."""
+    import hydra._internal.utils  # no public call gives its parser
+
+    from probgraph.core.cache import FOLDER_VARIABLE
+
+    manual = (interface.ROOT / "docs" / "experiments.md").read_text("utf-8")
+    flags = re.findall(r"--[a-z-]+", hydra._internal.utils.get_args_parser().format_usage())
+    yield from ((f"flag:{x}", "") for x in flags if re.search(rf"{x}(?![\w-])", manual))
+    yield from ((f"script:{x.name}", "") for x in (interface.ROOT / "scripts").glob("*.py"))
+    yield f"variable:{FOLDER_VARIABLE}", ""
 
 
 def _flattened(prefix: str, config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,1 @@
+from tests.experiments.conftest import command, succeeds  # noqa: F401
