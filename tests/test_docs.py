@@ -56,9 +56,13 @@ def test_no_command_escapes_being_run():
 def test_commands_name_targets_modules_and_extras_that_exist():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     makefile, project = ((ROOT / x).read_text("utf-8") for x in ("Makefile", "pyproject.toml"))
-    targets = re.findall(r"(?:`|^)make ([a-z-]+)", "\n".join([*re.findall("`.*?`", text), *commands()]), re.M)
+    targets = re.findall(
+        r"(?:`|^)make ([a-z-]+)", "\n".join([*re.findall("`.*?`", text), *commands()]), re.M
+    )
     assert [x for x in targets if f"\n{x}:" not in makefile] == []
-    modules = [ROOT / x.replace(".", "/") for x in re.findall(r"python -m (benchmarks[\w.]*)", text)]
+    modules = [
+        ROOT / x.replace(".", "/") for x in re.findall(r"python -m (benchmarks[\w.]*)", text)
+    ]
     assert [x for x in modules if not (x.is_dir() or x.with_suffix(".py").exists())] == []
     extras = ",".join(re.findall(r"(?:probgraph|[\"']\.)\[([\w,-]+)\]", text)).split(",")
     assert set(extras) <= set(tomllib.loads(project)["project"]["optional-dependencies"])

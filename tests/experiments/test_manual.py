@@ -30,7 +30,11 @@ def shortened(words):
     short = [*words, "report=false", "inference.draws=20"]
     short += [f"inference.chains={8 if 'inference=chees' in words else 2}"]
     if "task=compare" in words:
-        short += ["task.nested.live_points=40", "task.nested.runs=2", "task.nested.importance=false"]
+        short += [
+            "task.nested.live_points=40",
+            "task.nested.runs=2",
+            "task.nested.importance=false",
+        ]
     return short
 
 
@@ -58,6 +62,10 @@ def files(tmp_path):
 @pytest.mark.parametrize("line", sorted(FOUND - ON_A_CLUSTER))
 def test_a_command_runs(line, succeeds):
     words = words_of(line)
+    if "model=custom" in words and " data=" not in line:
+        words += [
+            "data=boarding_school"
+        ]  # the manual's model takes data, so it says to choose some
     if "resume=fit" in words:
         succeeds(*shortened(["hydra.run.dir=fit"]))
     assert re.search("jax" if words == ["info"] else "Wrote ", succeeds(*shortened(words)))

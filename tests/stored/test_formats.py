@@ -5,6 +5,7 @@ import json
 import re
 import zipfile
 
+from probgraph.inference.mcmc.methods import METHODS
 from probgraph.inference.mcmc.settings import SAMPLERS
 from tests.blocks import ROOT
 
@@ -26,21 +27,25 @@ def versions_in_the_source():
             module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
             names = {name.lstrip("_"): x for name, x in vars(module).items()}
             is_run = module.__name__ == "probgraph.experiments.runs"
-            yield from ((kind, names["VERSION"]) for kind in (RECORDS if is_run else [names["KIND"]]))
+            yield from (
+                (kind, names["VERSION"]) for kind in (RECORDS if is_run else [names["KIND"]])
+            )
 
 
 def test_every_version_of_every_format_has_a_fixture():
     kept = {(x["kind"], x["version"]) for x in headers()}
-    kept |= {(x.name, json.loads(x.read_bytes())["format"]) for k in RECORDS for x in TESTS.rglob(k)}
+    kept |= {
+        (x.name, json.loads(x.read_bytes())["format"]) for k in RECORDS for x in TESTS.rglob(k)
+    }
     written = {(kind, k + 1) for kind, latest in versions_in_the_source() for k in range(latest)}
     assert kept == written, "Keep a file of the new version, and list it in docs/compatibility.md."
 
 
 def test_every_sampler_has_a_checkpoint():
     kept = {x["metadata"]["settings"]["sampler"] for x in headers() if "sampler" in x["kind"]}
-    on_threads = {x for x in SAMPLERS if x != "chees"}
-    vectorized = {f"vectorized {x}" for x in SAMPLERS if x != "slice"}
-    assert kept == on_threads | vectorized | {"nested", "particle_mcmc"}
+    # NumPyro's sampler takes no checkpoint.
+    vectorized = {f"vectorized {x}" for x in SAMPLERS if x not in ("slice", "numpyro")}
+    assert kept == set(METHODS) | vectorized | {"nested", "particle_mcmc"}
 
 
 def test_no_fixture_names_a_folder_of_its_maker():

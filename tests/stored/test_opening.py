@@ -45,7 +45,9 @@ def test_a_result_of_either_arviz_opens_and_serves(name):
 def test_a_run_of_hmc_keeps_its_draws_and_goes_on_to_the_posterior(chain_method, tmp_path):
     name = f"hmc-{chain_method}.npz"
     found = sources.hmc(chain_method, shutil.copy(FOLDER / name, tmp_path), draws=1000)
-    np.testing.assert_allclose(found["posterior"]["rate"].values[:, 4].ravel(), EXPECTED[name], 1e-9)
+    np.testing.assert_allclose(
+        found["posterior"]["rate"].values[:, 4].ravel(), EXPECTED[name], 1e-9
+    )
     table, conjugate = pg.summary(found, ["rate"]), [(2 + 3) / (1 + 2), (2 + 16) / (1 + 7.5)]
     assert (abs(table["mean"] - conjugate) < 4 * table["mcse_mean"]).all()
 
