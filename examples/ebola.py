@@ -14,7 +14,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph import models
 
-POPULATION, CASES, CONTROL = 5_364_500, 316, "1995-05-09"
+POPULATION, CASES, START, CONTROL = 5_364_500, 316, "1995-03-01", "1995-05-09"
 SHOWN = ["r0", "latent_period", "infectious_period", "half_life", "initial_infectious"]
 SHOWN += ["phi_inv_onsets", "phi_inv_deaths", "peak", "final_size"]
 
@@ -27,7 +27,7 @@ def read(folder):
 
 def build(table):
     """The model begins when recording does, with an unknown number already infected."""
-    recorded = table["1995-03-01":]
+    recorded = table[START:]
     return models.seir(
         {
             # Of the 316 cases, 292 have a date of onset and 236 a date of death.
@@ -46,18 +46,18 @@ def build(table):
     )
 
 
-def checks(model, replicates):
+def checks(table, replicates):
     """Statistics of the recorded counts, beside their 5%, 50% and 95% points in the replicates."""
     rows = {}
-    for series in model.series:
-        draws = np.concatenate(replicates[series.name].values)
+    for name, column in {"onsets": "onset", "deaths": "death"}.items():
+        draws = np.concatenate(replicates[f"reported_{name}"].values)
         for label, statistic in {
             "total": lambda x: x.sum(-1),
             "worst day": lambda x: x.max(-1),
             "days with none": lambda x: (x == 0).sum(-1),
         }.items():
             spread = np.quantile(statistic(draws), [0.05, 0.5, 0.95])
-            rows[f"{series.key}: {label}"] = [statistic(series.daily), *spread]
+            rows[f"{name}: {label}"] = [statistic(table[column][START:].to_numpy()), *spread]
     return pd.DataFrame(rows, index=["observed", "5%", "50%", "95%"]).T
 
 
@@ -71,7 +71,7 @@ def main():
     idata = pg.sample(model, seed=1)
     print(pg.summary(idata, SHOWN).round(3).to_string())
     replicates = models.forecast(model, idata, days=0, seed=1)
-    print(checks(model, replicates))
+    print(checks(table, replicates))
 
     # Three weeks ahead, from what was known three weeks into control.
     early, later = build(table[:"1995-05-30"]), table["1995-05-31":"1995-06-20"]

@@ -64,32 +64,36 @@ def checks(model, idata):
 
     Most of those die out unseen. The comparison is with the ones that reach 100 cases.
     """
-    names = ["final_size", *(series.name for series in model.series)]
+    names = ["final_size", "reported_onsets", "reported_deaths"]
     new = pg.sample_predictive(model, idata, redraw="state", var_names=names, seed=1)
     draws = {name: np.concatenate(new["posterior_predictive"][name].values) for name in names}
     is_large = draws["final_size"] >= 100
     print(f"{is_large.mean():.0%} of new outbreaks reach 100 cases.")
     rows = {}
-    for series in model.series:
-        seen = ~np.isnan(series.daily)
+    for name in "onsets", "deaths":
+        counts = idata["observed_data"][f"reported_{name}"].values
+        seen = ~np.isnan(counts)
         for label, statistic in STATISTICS.items():
             spread = np.quantile(
-                statistic(draws[series.name][is_large][:, seen]), [0.05, 0.5, 0.95]
+                statistic(draws[f"reported_{name}"][is_large][:, seen]), [0.05, 0.5, 0.95]
             )
-            rows[f"{series.key}: {label}"] = [statistic(series.daily[seen]), *spread]
+            rows[f"{name}: {label}"] = [statistic(counts[seen]), *spread]
     return pd.DataFrame(rows, index=["observed", "5%", "50%", "95%"]).T
 
 
-def next_day_coverage(model, idata):
+def next_day_coverage(idata):
     """How often a count lies in its 90% interval, given the smoothed sizes of the day before."""
     posterior, rng, shares = idata["posterior"], np.random.default_rng(1), {}
-    sources = [("exposed", "latent_period"), ("infectious", "infectious_period")]
-    for series, (source, period) in zip(model.series, sources):
-        chance = -np.expm1(-1 / posterior[period]) * posterior[f"reporting_{series.key}"]
-        seen, counts = ~np.isnan(series.daily[1:]), series.daily[1:]
+    sources = [
+        ("onsets", "exposed", "latent_period"),
+        ("deaths", "infectious", "infectious_period"),
+    ]
+    for name, source, period in sources:
+        chance = -np.expm1(-1 / posterior[period]) * posterior[f"reporting_{name}"]
+        counts = idata["observed_data"][f"reported_{name}"].values[1:]
         replicates = rng.binomial(posterior[source].values[..., :-1], chance.values[..., None])
         low, high = np.quantile(replicates, [0.05, 0.95], axis=(0, 1))
-        shares[series.key] = ((low <= counts) & (counts <= high))[seen].mean()
+        shares[name] = ((low <= counts) & (counts <= high))[~np.isnan(counts)].mean()
     return pd.Series(shares)
 
 
@@ -102,7 +106,7 @@ def main():
     idata = pg.particle_mcmc(model, seed=1)
     print({name: idata.attrs[name] for name in ("particles", "thin", "log_likelihood_sd")})
     print(pg.summary(idata, SHOWN).round(3).to_string())
-    print(checks(model, idata), next_day_coverage(model, idata).round(2), sep="\n")
+    print(checks(model, idata), next_day_coverage(idata).round(2), sep="\n")
 
     smoothed = models.forecast(model, idata, days=0, seed=1)
     figure, axes = pyplot.subplots(2, 2, figsize=(11, 6.5), layout="constrained")

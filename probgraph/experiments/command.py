@@ -21,7 +21,8 @@ import probgraph as pg
 from probgraph.core import processes
 from probgraph.experiments import errors, hosts, resuming, schema, sweeps
 from probgraph.experiments.arguments import Arguments
-from probgraph.experiments.runs import RECORD, Run, WorkersRun
+from probgraph.experiments.records import RECORD
+from probgraph.experiments.runs import Run, WorkersRun
 from probgraph.experiments.schema import builtin
 from probgraph.experiments.schema.hosts import Single
 

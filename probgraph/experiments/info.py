@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from probgraph.core import backend, cache, devices
-from probgraph.experiments import runs
+from probgraph.experiments import records
 from probgraph.inference.spreading import available_cores
 
 _OPTIONAL = (
@@ -27,8 +27,8 @@ def describe() -> str:
     backend.prepare()
     kinds = collections.Counter(f"{x.device_kind} ({x.platform})" for x in jax.devices())
     facts = {
-        **{name: version or "not installed" for name, version in runs.versions().items()},
-        **{name: version for name, version in runs.versions(_OPTIONAL).items() if version},
+        **{name: version or "not installed" for name, version in records.versions().items()},
+        **{name: version for name, version in records.versions(_OPTIONAL).items() if version},
         "system": f"{platform.system()} {platform.machine()}, {available_cores()} cores",
         "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
         "fast CPU path": _fast_path(),

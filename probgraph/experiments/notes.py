@@ -1,14 +1,16 @@
-"""Signs, read from the counts alone, that an epidemic model's settings do not suit them."""
+"""Signs that an epidemic model's settings do not suit its counts, or that a figure may mislead."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from probgraph.experiments.problems import Observations, day_of, name_of
+from probgraph.experiments.observations import Observations, day_of, name_of
 
 _FEWEST_COUNTS, _LONG_GAP = 10, 28
+_WEEKDAY_LEVEL, _WEEKDAY_RATIO = 0.001, 1.2  # a pattern must be beyond chance, and matter
 _CORRECTIONS = 0.02  # the most that running totals fall in all, as a share of their rise
 # With full reporting and constant transmission, smaller outbreaks than these need an R0 below 1.1.
 _SMALL = {"incidence": 0.1, "prevalence": 0.003}
@@ -16,7 +18,7 @@ _SMALL = {"incidence": 0.1, "prevalence": 0.003}
 
 def about_priors(defaults: Mapping[str, str]) -> Iterator[str]:
     """`defaults` has the text of each prior that was left as it is for influenza."""
-    if defaults:
+    if defaults.keys() - {"r0", "beta", "fatality"}:  # only the periods are not learned from counts
         listed = "; ".join(f"{name} ~ {text}" for name, text in defaults.items())
         yield (
             f"These default priors suit influenza: {listed}. Counts say little about how long "
@@ -56,6 +58,37 @@ def about_counts(data: Observations, is_rigid: bool) -> Iterator[str]:
             "will come out near 1. If most cases go uncounted, set "
             '"model.reporting=Beta(1, 9)" or the like. If transmission fell, set '
             "model.transmission=walk."
+        )
+
+
+def about_weekdays(data: Observations) -> Iterator[str]:
+    """An analysis of variance, by weekday, of the log counts less the mean of the week around."""
+    from scipy import special
+
+    if data.kind != "incidence" or data.every != 1 or data.counts.index.dtype.kind != "M":
+        return
+    logs = np.log1p(data.counts)
+    rest = (logs - logs.rolling(7, center=True).mean()).dropna()
+    days = rest.groupby(rest.index.day_name())
+    if len(days) < 7 or days.size().min() < 2:
+        return
+    means, free = days.mean(), len(rest) - 7
+    between, within = days.transform("mean").var(), (rest - days.transform("mean")).var()
+    is_clear = between / 6 > special.fdtri(6, free, 1 - _WEEKDAY_LEVEL) * within / free
+    if is_clear and (ratio := np.exp(means.max() - means.min())) > _WEEKDAY_RATIO:
+        yield (
+            f"About {ratio:.1f} times as many are counted on {means.idxmax()}s as on "
+            f"{means.idxmin()}s, which this model takes for noise. Set model.weekday=true."
+        )
+
+
+def about_peak(posterior: Mapping[str, Any]) -> Iterator[str]:
+    """From the draws of an epidemic's variables, of which a result may have kept only some."""
+    is_kept = {"peak_day", "r_t"} <= posterior.keys()
+    if is_kept and posterior["peak_day"].median() == posterior["r_t"].sizes["day"]:
+        yield (
+            "The outbreak is still growing on the last fitted day, and peak, peak_day and "
+            "final_size go no further than that. A long forecast gives those of the whole outbreak."
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from probgraph import models
+from probgraph.experiments.host_draws import negative_binomial
 from probgraph.inference import results
 from probgraph.models.epidemics.model import Epidemic
 
@@ -19,11 +20,12 @@ def replay(model: Epidemic, idata: Any, seed: int) -> models.Forecast:
     known = results.group_arrays(idata, "constant_data") | drawn
     for series in model.series:
         mean = drawn[series.own("expected")]
-        rate = mean.to_numpy()
-        if series.counts.noise == "negative_binomial":  # a gamma mixture of Poissons
+        if series.counts.noise == "poisson":
+            counts = rng.poisson(mean.to_numpy())
+        else:
             phi_inv = known[series.own("phi_inv")].broadcast_like(mean).to_numpy()
-            rate = rng.gamma(1 / phi_inv, rate * phi_inv)
-        drawn[series.name] = mean.copy(data=rng.poisson(rate))
+            counts = negative_binomial(rng, mean.to_numpy(), 1 / phi_inv)
+        drawn[series.name] = mean.copy(data=counts)
     dims = {name: [str(dim) for dim in x.dims[2:]] for name, x in drawn.items()}
     found = results.to_arviz({"posterior_predictive": drawn}, dims=dims, coords=model.coords)
     return models.Forecast(model, 0, found)

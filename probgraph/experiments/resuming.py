@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from probgraph.core import processes
-from probgraph.experiments import hosts, runs, sweeps
+from probgraph.experiments import hosts, records, sweeps
 from probgraph.experiments.arguments import Arguments, setting
 from probgraph.experiments.errors import ConfigError
 
@@ -37,9 +37,9 @@ def prepare(arguments: Arguments) -> tuple[Arguments, Path]:
 
 
 def _saved(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    if not (folder / runs.RECORD).exists():
-        raise ConfigError("resume", f"{folder} is not a run folder: it has no {runs.RECORD}.")
-    return runs.read_run(folder)
+    if not (folder / records.RECORD).exists():
+        raise ConfigError("resume", f"{folder} is not a run folder: it has no {records.RECORD}.")
+    return records.read_run(folder)
 
 
 def _run(
@@ -60,7 +60,7 @@ def _run(
         elif isinstance(config.get(group), dict):
             config[group].pop(name, None)  # so that a new mapping is not merged with the old one
     chosen = [{f"override {group}": choice} for group, choice in record["choices"].items()]
-    node = {"defaults": ["config", *chosen, "_self_"], **runs.as_literal(config)}
+    node = {"defaults": ["config", *chosen, "_self_"], **records.as_literal(config)}
     ConfigStore.instance().store(_PRIMARY, node)
     own = [setting("hydra.run.dir", folder), "hydra.output_subdir=null"]
     return Arguments([*arguments.overrides, *own], [*arguments.flags, "--config-name", _PRIMARY])
@@ -68,7 +68,7 @@ def _run(
 
 def _sweep(folder: Path, arguments: Arguments) -> tuple[Arguments, Path]:
     """The same command again, in which each job finds its own checkpoint, or else starts."""
-    record = runs.read_json(folder / sweeps.RECORD, "arguments", "directory")
+    record = records.read_json(folder / sweeps.RECORD, "arguments", "directory")
     first, directory = Arguments.parse(record["arguments"]), Path(record["directory"])
     if not directory.is_dir():
         raise ConfigError("resume", f"the sweep needs {directory}. Resume its jobs one by one.")

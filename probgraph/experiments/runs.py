@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
-import hashlib
-import importlib.metadata
-import json
 import logging
 import math
-import platform
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -21,19 +17,23 @@ from omegaconf import DictConfig, OmegaConf
 
 from probgraph.core import processes
 from probgraph.experiments import schema
-from probgraph.experiments.arguments import uninterpolated
 from probgraph.experiments.errors import ConfigError, explain, flattened
+from probgraph.experiments.records import (
+    CONFIG,
+    RECORD,
+    VERSION,
+    as_literal,
+    file_hash,
+    read_run,
+    versions,
+    write_json,
+)
 from probgraph.inference.archive import written_atomically
 
 log = logging.getLogger("probgraph")
 
-RECORD, CONFIG, VERSION = "run.json", "config.yaml", 1
 Figures = dict[str, Any]  # what a task found, as plain values by name
 
-_PACKAGES = (
-    "probgraph", "jax", "jaxlib", "numpy", "scipy", "arviz", "xarray", "pandas", "optax",
-    "hydra-core",
-)  # fmt: skip
 # The keys in which the processes of a run may differ.
 _PER_HOST = ("resume", "*.progress", "*.threads", "*.path", "*.directory")
 # The keys that a run can go on under new values of. A file may move, since its hash is checked.
@@ -208,50 +208,6 @@ class WorkersRun(Run):
         return None
 
 
-def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The record and the resolved config in a run folder."""
-    record = read_json(folder / RECORD, "status", "choices", "files", "data_hash", "versions")
-    try:
-        config: Any = OmegaConf.to_container(OmegaConf.load(folder / CONFIG), resolve=True)
-        config["seed"]
-    except Exception as error:  # YAML and OmegaConf share no base class for theirs
-        raise ValueError(f"{folder / CONFIG} is damaged or missing.") from error
-    return record, config
-
-
-def read_json(path: Path, *keys: str) -> dict[str, Any]:
-    """A record that has these keys, in any format up to this release's."""
-    try:
-        record = json.loads(path.read_bytes())
-        is_later = record["format"] > VERSION
-        if not is_later and not record.keys() >= set(keys):
-            raise KeyError(keys)
-    except (LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged.") from error
-    if is_later:
-        raise ValueError(f"{path} was written by a later probgraph. Upgrade probgraph.")
-    return record
-
-
-def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    with written_atomically(path) as file:
-        file.write((json.dumps(record, indent=2) + "\n").encode())
-
-
-def as_literal(config: Any) -> Any:
-    """Plain containers whose text OmegaConf will take as it stands."""
-    if isinstance(config, dict):
-        return {key: as_literal(value) for key, value in config.items()}
-    if isinstance(config, list):
-        return [as_literal(value) for value in config]
-    return uninterpolated(config) if isinstance(config, str) else config
-
-
-def file_hash(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _is_among(key: str, patterns: Sequence[str]) -> bool:
     return not _USERS_OWN.match(key) and any(fnmatch.fnmatchcase(key, x) for x in patterns)
 
@@ -259,11 +215,3 @@ def _is_among(key: str, patterns: Sequence[str]) -> bool:
 def _storable(figure: Any) -> Any:
     """JSON has no NaN and no infinity."""
     return None if isinstance(figure, float) and not math.isfinite(figure) else figure
-
-
-def versions(packages: Sequence[str] = _PACKAGES) -> dict[str, str | None]:
-    found: dict[str, str | None] = {"python": platform.python_version()} | dict.fromkeys(packages)
-    for name in packages:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # a bare checkout
-            found[name] = importlib.metadata.version(name)
-    return found

@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from probgraph.experiments import errors, runs
+from probgraph.experiments import errors, records
 from probgraph.experiments.arguments import Arguments
 from probgraph.inference.archive import written_atomically
 
@@ -28,16 +28,16 @@ def job(show_traceback: bool) -> Iterator[None]:
     """Report a failure and record it, but keep it from Hydra, which would end the sweep."""
     hydra, problem = HydraConfig.get(), None
     settings = Arguments(list(hydra.overrides.task), []).settings()
-    record = {"format": runs.VERSION, "number": int(hydra.job.num), "settings": settings}
+    record = {"format": records.VERSION, "number": int(hydra.job.num), "settings": settings}
     path = Path(hydra.runtime.output_dir, JOB)
-    runs.write_json(path, record | {"error": "It was killed, or had not ended."})
+    records.write_json(path, record | {"error": "It was killed, or had not ended."})
     try:
         yield
     except Exception as error:
         problem = errors.explain(error)
         told = traceback.format_exc() if show_traceback else problem
         errors.complain(f"job {hydra.job.num}: {told}")
-    runs.write_json(path, record | {"error": problem})
+    records.write_json(path, record | {"error": problem})
 
 
 @contextlib.contextmanager
@@ -63,13 +63,13 @@ class Sweep(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         Sweep.under_way = self
         self._folder = Path(config.hydra.sweep.dir).absolute()
-        self._record = {"format": runs.VERSION, "directory": str(Path.cwd())}
+        self._record = {"format": records.VERSION, "directory": str(Path.cwd())}
         self._record["arguments"] = sys.argv[1:]
         self._earlier = (self._folder / RECORD).read_bytes() if self._has(RECORD) else None
         for stale in self._folder.rglob(JOB):
             stale.unlink()
         if config.resume is None:  # a resumption's own overrides are kept once they have worked
-            runs.write_json(self._folder / RECORD, self._record)
+            records.write_json(self._folder / RECORD, self._record)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         self.end()
@@ -94,7 +94,7 @@ class Sweep(Callback):
         if failed:
             errors.complain(f"{failed} of {count} jobs failed.")
             sys.exit(1)
-        runs.write_json(self._folder / RECORD, self._record)
+        records.write_json(self._folder / RECORD, self._record)
 
     def _has(self, name: str) -> bool:
         return (self._folder / name).exists()
@@ -102,10 +102,10 @@ class Sweep(Callback):
 
 def _passed_over_results(folder: Path) -> bool:
     """Whether a job failed in a folder that still holds a finished run, as when it is refused."""
-    failed = (x.parent for x in folder.rglob(JOB) if runs.read_json(x, "error")["error"])
-    for path in (x / runs.RECORD for x in failed):
+    failed = (x.parent for x in folder.rglob(JOB) if records.read_json(x, "error")["error"])
+    for path in (x / records.RECORD for x in failed):
         with contextlib.suppress(OSError, ValueError):  # the job's own error says so
-            if runs.read_json(path, "status")["status"] == "finished":
+            if records.read_json(path, "status")["status"] == "finished":
                 return True
     return False
 
@@ -116,7 +116,7 @@ def _write_table(folder: Path) -> tuple[int, int]:
 
     from probgraph.experiments import comparison, spreadsheets
 
-    found = {path.parent: runs.read_json(path, "number", "error") for path in folder.rglob(JOB)}
+    found = {path.parent: records.read_json(path, "number", "error") for path in folder.rglob(JOB)}
     jobs = dict(sorted(found.items(), key=lambda item: item[1]["number"]))
     names = {path: str(path.relative_to(folder)) for path in jobs}
     settings = pd.DataFrame([x["settings"] for x in jobs.values()], list(names.values()))
@@ -125,7 +125,7 @@ def _write_table(folder: Path) -> tuple[int, int]:
 
     entries = {}
     for path in (path for path, x in jobs.items() if not x["error"]):
-        record = runs.read_json(path / runs.RECORD, "results")
+        record = records.read_json(path / records.RECORD, "results")
         figures = record["results"] | {"seconds": record["seconds"]}
         entries[names[path]] = comparison.Entry(path, record["data_hash"], figures)
     table = table.join(comparison.table(entries), rsuffix=" (result)").rename_axis("job")

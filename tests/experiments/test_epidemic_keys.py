@@ -9,8 +9,9 @@ import pytest
 from benchmarks.nuts.posteriors import BOARDING_SCHOOL
 from probgraph import distributions as dist
 from probgraph import models
+from probgraph.experiments.notes import about_peak
 from probgraph.experiments.replays import replay
-from probgraph.inference.results import to_arviz
+from probgraph.inference.results import group_arrays, to_arviz
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Latent
 
@@ -134,6 +135,35 @@ def test_counts_that_the_model_cannot_explain_get_a_note(problem, cases, counts,
     _, *found = problem(*INCIDENCE, override).notes
     assert len(found) == len(notes)
     assert all(part in note for part, note in zip(notes, found))
+
+
+def test_a_weekly_pattern_gets_a_note_until_it_is_modelled(problem, cases):
+    def found(*overrides):
+        return [x for x in problem(*INCIDENCE, *overrides).notes if "model.weekday" in x]
+
+    rng, trend = np.random.default_rng(0), 20 * np.exp(0.05 * np.arange(42))
+    counts = rng.poisson(trend * np.tile([1.6, 1, 1, 1, 1, 1, 0.4], 6)).astype(object)
+    counts[17:21] = None
+    cases(counts)
+    (note,) = found()
+    assert "on Mondays as on Sundays" in note
+    assert not found("model.weekday=true")
+    cases(rng.negative_binomial(5, 5 / (5 + trend)))
+    assert not found()
+
+
+def test_the_note_on_influenza_ends_once_the_periods_are_given(problem, cases):
+    cases()
+    periods = "model.priors.latent_period=9", "model.priors.infectious_period=7"
+    assert "influenza" in problem(*INCIDENCE, periods[0]).notes[0]
+    assert not any("influenza" in x for x in problem(*INCIDENCE, *periods).notes)
+
+
+@pytest.mark.parametrize(("peak_day", "count"), [(13, 0), (14, 1)])
+def test_a_peak_on_the_last_day_gets_a_note(peak_day, count):
+    posterior = {"peak_day": np.full((1, 5), peak_day), "r_t": np.ones((1, 5, 14))}
+    idata = to_arviz({"posterior": posterior}, dims={"r_t": ["day"]})
+    assert len([*about_peak(group_arrays(idata, "posterior"))]) == count
 
 
 @pytest.mark.parametrize(

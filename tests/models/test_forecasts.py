@@ -73,7 +73,8 @@ def test_a_scenario_scales_transmission_from_its_dates_on(fit, ahead):
 def test_quantiles_are_by_date_and_totals_fall_due_weekly(ahead):
     table = ahead.quantiles()
     assert list(table.index) == list(DATES[DAYS:])
-    expected = np.quantile(ahead["reported_onsets"].values[0, :, DAYS:], table.columns, axis=0)
+    ordered = np.sort(ahead["reported_onsets"].values[0, :, DAYS:], axis=0)
+    expected = ordered[np.ceil(table.columns.to_numpy() * DRAWS).astype(int) - 1]
     np.testing.assert_allclose(table, expected.T)
     assert list(ahead.quantiles("reported_removals").index) == list(DATES[DAYS + 6 :: 7])
     weekly = ahead["removals"].values.reshape(1, DRAWS, -1, 7).sum(-1)
@@ -102,7 +103,8 @@ def test_scores_match_their_definitions(ahead):
 def test_the_fan_chart_shows_the_median_and_the_counts(ahead):
     ax = ahead.plot(held_out=[7, 8], ax=Figure().subplots())
     median, fitted, held_out = (line.get_ydata() for line in ax.lines[:3])
-    np.testing.assert_allclose(median, ahead.quantiles(fitted=True)[0.5])
+    np.testing.assert_allclose(median, np.median(ahead["reported_onsets"].values[0], axis=0))
+    assert len(ahead.quantiles(fitted=True)) == len(median)
     assert (np.nansum(fitted), np.nansum(held_out), len(ax.collections)) == (5 * DAYS, 15, 3)
 
 
@@ -175,8 +177,8 @@ def test_groups_keep_their_labels_in_scenarios_charts_and_predictions():
 @pytest.mark.filterwarnings("error::probgraph.SamplingWarning")
 @pytest.mark.skipif("EPIDEMICS" not in os.environ, reason="EPIDEMICS does not name the data")
 def test_kikwit_converges_and_its_replicates_look_like_the_data():
-    model = ebola.build(ebola.read(os.environ["EPIDEMICS"]))
+    model = ebola.build(counts := ebola.read(os.environ["EPIDEMICS"]))
     idata = pg.sample(model, seed=1, progress=False)
     assert pg.summary(idata, ebola.SHOWN)["r_hat"].max() < 1.02
-    table = ebola.checks(model, models.forecast(model, idata, 0, seed=1))
+    table = ebola.checks(counts, models.forecast(model, idata, 0, seed=1))
     assert table["observed"].between(table["5%"], table["95%"]).all(), table

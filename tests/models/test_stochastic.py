@@ -322,7 +322,7 @@ def test_kikwit_converges_and_new_outbreaks_look_like_the_data():
     table = ebola.checks(model, idata)
     assert table["observed"].between(table["5%"], table["95%"]).all(), table
     # Three standard errors below 90%, for 138 days.
-    assert (ebola.next_day_coverage(model, idata) > 0.82).all()
+    assert (ebola.next_day_coverage(idata) > 0.82).all()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from scipy import special
 from probgraph.experiments.report import words
 from probgraph.experiments.report.subject import spaced
 from probgraph.ppl import Model
-from probgraph.ppl.ledger import variables_of
+from probgraph.ppl.ledger import outcomes, variables_of
 from probgraph.ppl.variables import Data, Observed
 
 # A feature is missed if no more than this share of the replicates reach it, and it is this many
@@ -92,7 +92,7 @@ def check_all(
 ) -> tuple[list[Check], list[str]]:
     """A check of each variable that has replicates, and what had to be left out."""
     rng, checks, omissions = np.random.default_rng(seed), [], []
-    for x in variables_of(model, Observed):
+    for x in outcomes(model):
         if x.name not in replicates:
             continue
         sets = np.concatenate([x.value[None], replicates[x.name]], dtype=float)

@@ -2,39 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from probgraph import distributions as dist
 from probgraph.core.graph import free_variables
 from probgraph.core.node import Node
 from probgraph.distributions.holders import nodes_of
+from probgraph.experiments.host_draws import SAMPLERS
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import variables_of, without
 from probgraph.ppl.variables import Data, Latent, Observed
-
-# XLA takes longer to compile one of these samplers than the rest of a report takes, so counts on
-# which nothing depends are drawn by NumPy. Each entry gives the parameters, and the draw from them.
-_COUNTS: dict[type, tuple[Callable[[Any], list[Node]], Callable[..., np.ndarray]]] = {
-    dist.Poisson: (lambda d: [d.rate], np.random.Generator.poisson),
-    dist.Binomial: (
-        lambda d: [d.total_count.astype("int64"), d._chances[0]],
-        np.random.Generator.binomial,
-    ),
-    dist.NegativeBinomial2: (
-        lambda d: [d.mean, d.concentration],
-        lambda rng, mean, shape: rng.poisson(rng.gamma(shape, mean / shape)),
-    ),
-}
 
 
 class Part:
     """A copy of a model with its data, some of its variables, and whatever those rest on.
 
     Attributes:
-        model: The copy, in which counts are replaced by their parameters.
+        model: The copy, in which counts that nothing reads are replaced by their parameters.
         outputs: The variables to simulate in it, which `finish` takes.
     """
 
@@ -43,7 +29,7 @@ class Part:
         counts = [
             x
             for x in variables_of(model, Observed)
-            if x.name in names and type(x.distribution) in _COUNTS and x.node not in read
+            if x.name in names and type(x.distribution) in SAMPLERS and x.node not in read
         ]
         kept -= {x.name for x in counts}
         data = {x.name for x in variables_of(model, Data)}
@@ -51,7 +37,7 @@ class Part:
         self._plain = [name for name in names if name in kept]
         self._counts: dict[Observed, list[str]] = {x: [] for x in counts}
         for x, parameters in self._counts.items():
-            for node in _COUNTS[type(x.distribution)][0](x.distribution):
+            for node in SAMPLERS[type(x.distribution)].parameters(x.distribution):
                 parameters.append(f"parameter {len(parameters)} of {x.name}")
                 self.model.deterministic(parameters[-1], node)
         self.outputs = [*self._plain, *(name for each in self._counts.values() for name in each)]
@@ -67,7 +53,7 @@ class Part:
             # The data's own length holds along any axis on which the parameters are all alike.
             batch = np.broadcast_shapes(*(each.shape for each in parameters))
             shape = batch[0], *(own if n == 1 else n for n, own in zip(batch[1:], x.shape))
-            draw = _COUNTS[type(x.distribution)][1]
+            draw = SAMPLERS[type(x.distribution)].draw
             values[x.name] = draw(rng, *(np.broadcast_to(each, shape) for each in parameters))
         return values
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from probgraph.experiments import notes
 from probgraph.experiments.report import canvas, words
 from probgraph.experiments.report.conflict import Conflict
 from probgraph.experiments.report.page import Picture, Section
@@ -48,6 +49,9 @@ def summary_section(subject: Subject) -> Section:
             for label, row in table.iterrows()
         )
         section.table(["Variable", *_VALUES.values(), *(name for name, _ in extra.values())], rows)
+        if isinstance(subject.model, Epidemic):
+            for note in notes.about_peak(subject.posterior):
+                section.say(note)
         if cut := [x for x, count in counts.items() if count < subject.posterior[x][0, 0].size]:
             section.omit(f"Entries of {words.listed(cut, 10)}, for space. pg.summary has them all.")
     return section

@@ -19,7 +19,7 @@ from probgraph.inference.prediction import sample_predictive, sample_prior
 from probgraph.models import Forecast, forecast
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model, restricted
-from probgraph.ppl.ledger import variables_of
+from probgraph.ppl.ledger import gap_latents, outcomes, variables_of
 from probgraph.ppl.variables import Factor, Latent, Observed
 
 PRIOR_DRAWS, REPLICATES = 4000, 1000
@@ -73,7 +73,7 @@ def prior(subject: Subject, seed: int) -> Draws:
 def replicates(subject: Subject, ahead: Forecast | None, seed: int) -> Draws:
     """Data as the fitted model would make them. A forecast has these in its fitted days."""
     model, found = subject.model, Draws()
-    observed = variables_of(model, Observed)
+    observed = outcomes(model)
     if ahead is not None and _replays_the_fit(ahead, [x.name for x in observed]):
         rows = _rows(ahead.idata, "posterior_predictive")
         chosen = spaced(len(rows[observed[0].name]), REPLICATES)
@@ -125,7 +125,7 @@ def _replays_the_fit(ahead: Forecast, names: Collection[str]) -> bool:
 def _undrawable(model: Model, drawn: list[Any]) -> dict[str, str]:
     """Why each of these variables cannot be drawn, for those that cannot."""
     reasons: dict[str, str] = {}
-    gaps = {x.gaps for x in variables_of(model, Observed)}
+    gaps = gap_latents(model)
     for x in drawn:
         if x in gaps:
             reasons[x.name] = "it stands for missing data."

@@ -23,6 +23,11 @@ _EPIDEMIC = (
     "Check the population and whether the counts are incidence or prevalence. Then let "
     "transmission change with time, or model how the counts were reported."
 )
+_RIDGE = (
+    "Counts pin down an outbreak's rate of growth, and leave R0 and the periods to trade off along "
+    "a curved ridge. Fix each period that you know by a number in place of its prior, or narrow it."
+)
+_PERIODS = {"latent_period", "infectious_period", "gamma"}
 _PRIOR = (
     "Check the units of {}. Unless you are sure of its prior, widen it and fit again; if you are, "
     "suspect the likelihood or the data."
@@ -109,6 +114,8 @@ def judge(
         advice.append("A model at odds with its data is often hard to sample, so mend that first.")
     elif troubles:
         advice.append("Mend the sampling as suggested above, and fit again with another seed.")
+    if troubles and isinstance(subject.model, Epidemic) and _PERIODS & set(subject.latents):
+        advice.append(_RIDGE)
     if clashes:
         advice.append(_PRIOR.format(words.listed(x.label for x in clashes)))
     if failed and isinstance(subject.model, Epidemic):

@@ -17,7 +17,7 @@ from probgraph.inference.archive import PathLike, written_atomically
 from probgraph.models import Forecast
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model
-from probgraph.ppl.ledger import variables_of
+from probgraph.ppl.ledger import outcomes, variables_of
 from probgraph.ppl.variables import Observed
 
 _METHODS = {
@@ -80,7 +80,7 @@ def write_report(
     replicates = simulations.replicates(subject, forecast, seeds[0])
     checks, unchecked = misfit.check_all(model, replicates.values, seeds[2])
     unchecked += replicates.omissions
-    if not variables_of(model, Observed):
+    if not outcomes(model):
         unchecked.append("The predictive check: the model has no observed variable.")
     conflicts = conflict.conflicts(subject, prior.values)
     verdict = judge(subject, checks, conflicts, [*unforeseen, *unchecked, *prior.omissions])

@@ -13,7 +13,8 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
 from probgraph.experiments.errors import ConfigError, check_at_least
-from probgraph.experiments.problems import Observations, Problem
+from probgraph.experiments.observations import Observations
+from probgraph.experiments.problems import Problem
 from probgraph.experiments.schema import candidates, nodes
 from probgraph.experiments.schema.custom import Custom
 from probgraph.experiments.schema.data import Counts, Csv

@@ -14,7 +14,8 @@ from typing import Any, ClassVar
 
 import probgraph as pg
 from probgraph.experiments.errors import ConfigError, suggestion, unknown_key
-from probgraph.experiments.problems import Observations, Problem
+from probgraph.experiments.observations import Observations
+from probgraph.experiments.problems import Problem
 
 _MODULE = "probgraph_custom_model"
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from probgraph.experiments.errors import ConfigError, blaming, check_at_least, check_choice
-from probgraph.experiments.problems import Observations, day_of, name_of
+from probgraph.experiments.observations import Observations, day_of, name_of
 from probgraph.experiments.schema import builtin
-from probgraph.models.epidemics.calendar import MOST_DAYS, as_date
+from probgraph.models.epidemics.calendar import DAY, MOST_DAYS, as_date
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,7 +89,7 @@ class Counts(Data):
         days: Any = step * np.arange(1, len(self.counts) + 1)
         if self.start_date is not None:
             with blaming("data.start_date"):
-                days = pd.DatetimeIndex(as_date(self.start_date) + (days - step))
+                days = pd.DatetimeIndex(as_date(self.start_date) + DAY * (days - step))
         counts = pd.Series(np.array(self.counts, float), days)
         if counts.empty or counts.iloc[:1].isna().any():
             raise ConfigError("data.counts", "must begin with a count.")

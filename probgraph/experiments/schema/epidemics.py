@@ -17,8 +17,9 @@ from probgraph.experiments.errors import (
     check_choice,
     unknown_key,
 )
+from probgraph.experiments.observations import Observations, day_of
 from probgraph.experiments.priors import parse_parameter, parse_prior
-from probgraph.experiments.problems import Observations, Problem, day_of
+from probgraph.experiments.problems import Problem
 from probgraph.experiments.schema import builtin
 from probgraph.experiments.schema.inference import Particles
 from probgraph.experiments.schema.nodes import keys_of
@@ -102,6 +103,8 @@ class Epidemic:
         found = [*notes.about_priors({} if is_example else defaults)]
         is_rigid = self.transmission == "constant" and _parsed("", self.reporting) == 1
         found += notes.about_counts(data, is_rigid)
+        if not self.weekday and self.noise != "binomial":
+            found += notes.about_weekdays(data)
         if "deaths" in self.compartments.flows and data.deaths is None:
             found.append(
                 "No deaths are counted, so fatality keeps its prior. See data.deaths_column."

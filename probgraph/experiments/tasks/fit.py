@@ -13,7 +13,7 @@ import pandas as pd
 
 import probgraph as pg
 from probgraph import models
-from probgraph.experiments import comparison, spreadsheets
+from probgraph.experiments import comparison, notes, spreadsheets
 from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.problems import Problem
 from probgraph.experiments.replays import replay
@@ -154,6 +154,9 @@ class Fitting:
         rest = len(shown) - _MOST_ROWS
         more = f"\n{rest} more rows are in summary.csv" if rest > 0 else ""
         print(f"\n{spreadsheets.as_text(shown[:_MOST_ROWS])}{more}\n", flush=True)
+        if self.problem.is_epidemic:
+            for note in notes.about_peak(results.group_arrays(self.idata, "posterior")):
+                print(f"Note: {note}\n", flush=True)
         self.figures |= {f"mean {k}": x for k, x in shown["mean"][:_MOST_MEANS].items()}
         return table
 

@@ -15,7 +15,8 @@ import optax
 from probgraph.core import processes
 from probgraph.experiments import plots
 from probgraph.experiments.errors import ConfigError, blaming_arguments
-from probgraph.experiments.runs import Figures, Run, file_hash
+from probgraph.experiments.records import file_hash
+from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
 from probgraph.experiments.schema.learners import Cartpole, Characters, Train
 from probgraph.experiments.spreadsheets import write_csv

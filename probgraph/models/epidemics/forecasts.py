@@ -98,14 +98,17 @@ class Forecast:
     ) -> pd.DataFrame:
         """A column for each q, and a row for each new day and group.
 
-        `fitted` adds the old days, which are also what a forecast of no days gives.
+        `fitted` adds the old days, which are also what a forecast of no days gives. A quantile of
+        counts is a count: the least that at least q of the draws do not exceed.
         """
         draws = self._by_day(name)
         if not fitted and self.days:
             draws = draws.isel(day=draws["day"].values > self.model.calendar.labels[-1])
         if not draws.sizes["day"]:
             raise ValueError(f"No total of {draws.name} falls due on the new days. Forecast more.")
-        table = draws.quantile(np.atleast_1d(q), results.SAMPLE_DIMS, skipna=False)
+        is_counts = any(draws.name == x.name for x in self.model.series)
+        method: Any = "inverted_cdf" if is_counts else "linear"
+        table = draws.quantile(np.atleast_1d(q), results.SAMPLE_DIMS, method=method, skipna=False)
         return table.transpose(..., "quantile").to_series().unstack("quantile", sort=False)
 
     def score(self, held_out: Reported, levels: Sequence[float] = (0.5, 0.9)) -> pd.DataFrame:
