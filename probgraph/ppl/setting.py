@@ -128,11 +128,16 @@ class Setting:
     def _goes_by_position(self, dim: str, new: Any, is_column: bool) -> bool:
         """Whether the fitted labels must hold, as `X @ beta` needs if `beta` has no labels."""
         old, latents = self.model.coords[dim], variables_of(self.model, Latent)
-        if labels.are_numbered(old) or any(dim in x.dims for x in latents):
+        if labels.are_numbered(old):
             return False
-        if labels.are_same_set(new, old):
+        is_reordered = labels.are_same_set(new, old)
+        if is_column and is_reordered:  # a plain mean or covariance may go with them too
+            return True
+        if any(dim in x.dims for x in latents):
+            return False
+        if is_reordered:
             has_twin = bool(set(labels.namesakes(new, self.model.coords)) - {dim})
-            return is_column or has_twin or any(len(old) in x.shape for x in latents)
+            return has_twin or any(len(old) in x.shape for x in latents)
         is_predicted = any(dim in x.dims for x in variables_of(self.model, Observed))
         return is_column and new.inferred_type == "string" and not is_predicted
 

@@ -159,6 +159,16 @@ def test_a_gap_in_a_new_case_is_not_taken_for_a_fitted_one():
     assert stats.kstest(found[:, 0], stats.norm(50, 2).cdf).pvalue > 1e-3
 
 
+def test_new_columns_take_the_order_that_a_plain_mean_has():
+    m = pg.Model()
+    known = pd.DataFrame({"p": [1.0], "q": [50.0]})
+    x = m.impute("x", dist.Normal(np.array([0, 50]), 1), known, dims=("row", "column"))
+    m.observe("y", dist.Normal(x @ m.latent("b", dist.Normal(), dims="column"), 1), [0], dims="row")
+    found = predicted(m, "x", {"b": [1, 1]}, 400, data={"x": pd.DataFrame({"q": [NAN], "p": [2]})})
+    assert (found[:, 0, 0] == 2).all()
+    assert stats.kstest(found[:, 0, 1], stats.norm(50).cdf).pvalue > 1e-3
+
+
 @pytest.mark.slow
 def test_a_gap_is_informed_by_the_outcome():
     m = pg.Model()

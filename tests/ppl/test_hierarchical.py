@@ -1,5 +1,6 @@
 """A statistician's path: a table with gaps, correlated varying effects, ArviZ and a new group."""
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
@@ -68,6 +69,16 @@ def test_the_summary_finds_the_effects_and_the_missing_doses(idata):
     rows = pg.summary(idata).loc[list(truth)]
     assert (abs(rows["mean"] - pd.Series(truth)) < 4 * rows["sd"]).all()
     assert rows["sd"].median() < 0.4  # the priors' are 1 or more
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")  # a gap rests on its row alone
+def test_arviz_sees_the_response_as_the_only_outcome(model, idata, tmp_path):
+    idata.to_netcdf(path := str(tmp_path / "fit.nc"))
+    loaded = az.from_netcdf(path)
+    assert az.loo(loaded).n_data_points == (~NO_RESPONSE).sum()
+    replicates = pg.sample_predictive(model, loaded, seed=1)["posterior_predictive"]
+    assert list(replicates.data_vars) == list(loaded["observed_data"].data_vars) == ["response"]
 
 
 @pytest.mark.slow
