@@ -74,6 +74,7 @@ class Function:
         self._latest: _Version | None = None
 
     def __call__(self, *args: ArrayLike, **kwargs: ArrayLike) -> Any:
+        """The outputs for these inputs, given by position or by name. It then makes the updates."""
         values = self._bind(args, kwargs)
         with double_precision():
             values += [x.op.on_device(self._mesh) for x in self._shared]

@@ -69,7 +69,7 @@ def _of_function(build: Callable[..., Any]) -> Callable[..., Any]:
 
 def _type(array: Any) -> Type:
     found = jax.typeof(array)
-    if jax.dtypes.issubdtype(found.dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(found.dtype, jax.dtypes.prng_key):
         raise TypeError(
             "A function from to_jax takes a JAX key as key= alone. Where the original wants an "
             "rng, give a pg.RandomStream, whose draws then follow from that key."

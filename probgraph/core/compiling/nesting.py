@@ -17,8 +17,9 @@ def flat_arguments(inputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         if isinstance(x, Node):
             values.append(value)
             continue
+        structure: Any = jax.tree.structure(x)
         try:
-            values += jax.tree.structure(x).flatten_up_to(value)
+            values += structure.flatten_up_to(value)
         except ValueError as error:
             raise TypeError(f"Argument {position} must be nested as {x} is. {error}") from None
     return values

@@ -64,7 +64,7 @@ class FoldIn(JaxOp):
 
 
 class Keys:
-    """A source of distinct keys."""
+    """A source of distinct keys: the part of `RandomStream` that needs no distributions."""
 
     def __init__(self, seed: int | None = None) -> None:
         state = KeyState(Type((3,), _WORD), None)()
