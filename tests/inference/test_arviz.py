@@ -9,7 +9,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference.results import is_legacy
+from probgraph.inference.results import is_legacy, to_arviz
 
 DAYS = np.arange("2024-03-01", "2024-03-31", dtype="datetime64[D]")
 SITES = ["Zürich", "St. John's"]
@@ -108,3 +108,8 @@ def test_loo_and_compare(results):
     assert list(table.index) == ["wide", "tight"]
     gap = abs(table.loc["tight", "elpd_diff"])
     assert gap == pytest.approx(exact_elpd(3.0) - exact_elpd(0.1), abs=1)
+
+
+def test_a_constant_has_no_spread():
+    table = pg.summary(to_arviz({"posterior": {"third": np.full((4, 1000, 2), 1 / 3)}}))
+    assert (table["sd"] == 0).all()

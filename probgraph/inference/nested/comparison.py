@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from probgraph.inference import diagnostics
+from probgraph.inference.nested.named import Layout
 from probgraph.inference.nested.result import NestedResult
 from probgraph.inference.nested.shrinkage import log_sum_exp
 
@@ -73,11 +74,7 @@ def _warn_of_unfairness(results: Mapping[str, NestedResult]) -> None:
         if result.warnings
     ]
     # Models may split and order the same data differently. One of factors alone shows none.
-    seen = {
-        name: np.sort(np.concatenate([x[~np.isnan(x)] for x in observed.values()]))
-        for name, result in results.items()
-        if (observed := result._layout.observed)
-    }
+    seen = {name: _scored(x._layout) for name, x in results.items() if x._layout.observed}
     first = next(iter(seen), "")
     if others := [name for name in seen if not np.array_equal(seen[name], seen[first])]:
         texts.append(
@@ -85,3 +82,9 @@ def _warn_of_unfairness(results: Mapping[str, NestedResult]) -> None:
             "compared, unless a factor makes up for that, as the Jacobian of a transform does."
         )
     diagnostics.warn(*texts)
+
+
+def _scored(layout: Layout) -> np.ndarray:
+    """The sorted values that an evidence is the density of. Data with gaps were imputed."""
+    imputed = [x for x in layout.data.values() if np.isnan(x).any()]
+    return np.sort(np.concatenate([x[~np.isnan(x)] for x in (*layout.observed.values(), *imputed)]))

@@ -338,3 +338,13 @@ def test_compare_evidence(result):
         pg.compare_evidence(found, prior={"a": 1})
     with pytest.warns(pg.SamplingWarning, match="different data"):
         pg.compare_evidence({"a": result, "b": run(two_peaks(y=0.1), 2)})
+
+
+def test_an_imputed_predictor_is_constant_data_that_the_evidence_scores(result):
+    model = two_peaks()
+    model.impute("mass", dist.Normal(0, 1), [0.5, np.nan])
+    imputed = run(model, 1, importance=False)
+    idata = imputed.to_arviz()
+    assert (list(idata["observed_data"]), "mass" in idata["constant_data"]) == (["y"], True)
+    with pytest.warns(pg.SamplingWarning, match="different data"):
+        pg.compare_evidence({"a": result, "b": imputed})
