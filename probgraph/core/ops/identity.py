@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -75,7 +76,12 @@ class Require(Identity):
     def lower(self, node: Node, *args: Any) -> Any:
         """Where no error can be raised, as in a sampler, a float becomes NaN."""
         x, holds = args[:2]
-        return jnp.where(holds, x, np.nan) if node.type.is_inexact else x
+        if not node.type.is_inexact:
+            return x
+        if jax.__version_info__ < (0, 12) and x.dtype != np.float64:
+            # There a CPU's float32 exp makes a number of a NaN that LLVM knows to be constant.
+            holds = holds | jnp.isnan(x)
+        return jnp.where(holds, x, np.nan)
 
     def evaluate(self, node: Node, *args: Any) -> Any:
         return np.where(args[1], args[0], np.nan) if node.type.is_inexact else args[0]

@@ -163,3 +163,11 @@ assert jax.jit(jax.grad(lambda v: pg.to_jax(rl.vtrace)(v, x, x, 0.9, x).sum()))(
 assert settings() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow  # only then does LLVM optimise
+def test_the_nan_of_a_failed_check_survives_exp_in_float32():
+    """These arguments give a program in which jax 0.10 would fold a constant NaN away."""
+    arguments = LOGITS, TAKEN, np.exp(BEHAVIOUR), V_TM1, V_T, REWARDS, 0.9
+    loss = pg.to_jax(rl.impala_loss)(*arguments)
+    assert np.isnan([loss.total, loss.policy, loss.value]).all()
