@@ -71,7 +71,7 @@ class VonMises(Distribution):
         mode = loc + 2 * math.pi * turns
         opposite = loc + math.pi * (2 * turns + side)
         top, bottom = pg.clip(mode, start, stop), pg.clip(opposite, start, stop)
-        angle = side * (top - mode)
+        angle = (top - mode) * side
         width = pg.minimum(side * (bottom - top), pg.stop_gradient(_reach(angle, k)))
 
         def height(t: Node) -> Node:
