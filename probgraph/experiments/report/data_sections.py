@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 
 from probgraph.experiments.report import canvas, misfit, words
@@ -15,6 +14,7 @@ from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import scenario_of
 from probgraph.experiments.report.subject import spaced
 from probgraph.models import Forecast
+from probgraph.models.epidemics.fan_chart import mark_days
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model
 from probgraph.ppl.variables import Observed
@@ -127,7 +127,8 @@ def _intervals(model: Model, x: Observed, sets: np.ndarray, shown: np.ndarray) -
     axes.vlines(places[shown], low, high, canvas.BLUE, lw=width, alpha=0.35, label="90% interval")
     axes.plot(places[shown], middle, "_", color=canvas.BLUE, markersize=width + 2, label="Median")
     axes.plot(places[shown], sets[0], ".", color="black", markersize=width + 2, label="Data")
-    _mark_abscissa(axes, places)
+    if places.dtype.kind != "f":
+        mark_days(axes, places)
     canvas.label(axes, name, x.name)
     _legend_above(axes)
     inside = np.mean((low <= sets[0]) & (sets[0] <= high))
@@ -144,14 +145,6 @@ def _abscissa(model: Model, x: Observed) -> tuple[str, np.ndarray]:
     if len(x.shape) == 1 and len(along) == 1:
         return next(iter(along.items()))
     return "position", np.arange(x.value.size)
-
-
-def _mark_abscissa(axes: Axes, places: np.ndarray) -> None:
-    if places.dtype.kind == "M":
-        axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=7))
-        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
-    elif places.dtype.kind != "f":
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
 
 
 def _distributions(x: Observed, sets: np.ndarray) -> Picture:

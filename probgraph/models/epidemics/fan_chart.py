@@ -21,8 +21,6 @@ def fan_chart(
     draws: xr.DataArray, points: Mapping[str, tuple[Any, Any]], last_fitted: Any, ax: Axes | None
 ) -> Axes:
     """The median and central intervals of draws by day, with the days and values of `points`."""
-    from matplotlib import dates, ticker
-
     if ax is None:
         from matplotlib import pyplot
 
@@ -37,13 +35,25 @@ def fan_chart(
     if days[-1] > last_fitted:
         ax.axvline(last_fitted, color="grey", linestyle="--", linewidth=1)
 
-    if np.issubdtype(days.dtype, np.datetime64):
-        locator = dates.AutoDateLocator(minticks=3, maxticks=8)
-        ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
-    else:
-        ax.xaxis.set(major_locator=ticker.MaxNLocator(integer=True), label_text="Day")
+    mark_days(ax, days)
+    if days.dtype.kind != "M":
+        ax.set_xlabel("Day")
     ax.set_ylabel(str(draws.name), parse_math=False)
     ax.margins(x=0.01)
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False)
     return ax
+
+
+def mark_days(ax: Axes, days: np.ndarray) -> None:
+    """Ticks at dates or whole numbers. A day names its month, or "15, Feb" would read as a date."""
+    from matplotlib import dates, ticker
+
+    if days.dtype.kind != "M":
+        ax.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
+        return
+    locator = dates.AutoDateLocator(minticks=3, maxticks=7, interval_multiples=False)  # evenly
+    formatter = dates.ConciseDateFormatter(locator)
+    formatter.formats[2] = formatter.zero_formats[2] = "%d %b"  # the level of days
+    formatter.offset_formats[2] = "%Y"
+    ax.xaxis.set(major_locator=locator, major_formatter=formatter)

@@ -6,6 +6,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
+from probgraph import models
 from probgraph.experiments.report import conflict, misfit, simulations, words
 from probgraph.experiments.report.subject import Subject
 from probgraph.experiments.report.verdict import judge
@@ -179,3 +180,26 @@ def test_replicated_counts_have_their_exact_distributions():
         assert rows.shape == (1000, 40, 2)
         for k in range(10):  # four standard errors of a share of 40,000
             np.testing.assert_allclose((rows <= k).mean((0, 1)), exact[name].cdf(k), atol=0.01)
+
+
+def test_an_imputed_predictor_is_not_checked_as_an_outcome():
+    m = pg.Model()
+    dose = m.impute("dose", dist.Normal(0, 1), [0.3, np.nan, -1.0])
+    m.observe("y", dist.Normal(dose, 1), [0.1, 0.5, -0.7])
+    draws = {"dose_missing": np.random.default_rng(0).normal(0.25, 0.7, (1, 100, 1))}
+    found = simulations.replicates(Subject(m, to_arviz({"posterior": draws})), None, 0)
+    assert list(found.values) == ["y"]
+    assert not found.omissions
+
+
+@pytest.mark.parametrize("name", ["infectious_period", "phi_inv"])
+def test_an_epidemic_that_diverges_is_told_to_fix_a_period_that_is_free(name):
+    fixed = {"latent_period": 2, "infectious_period": 3, "phi_inv": 0.1}
+    priors = fixed | {name: dist.Exponential(1)}
+    model = models.seir([1, 2], population=99, kind="incidence", priors=priors, steps_per_day=1)
+    posterior = {name: np.random.default_rng(0).exponential(size=(2, 50))}
+    idata = to_arviz(
+        {"posterior": posterior, "sample_stats": {"diverging": np.ones((2, 50), bool)}}
+    )
+    verdict = judge(Subject(model, idata), [], None, [])
+    assert any("Fix each period" in x for x in verdict.advice) == (name == "infectious_period")
