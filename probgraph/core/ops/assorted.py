@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from probgraph.core.choices import check_choice
 from probgraph.core.late import core
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node
@@ -71,9 +72,9 @@ def nanmin(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
     return -nanmax(-promote(a, inexact=True)[0], axis, keepdims=keepdims)
 
 
-def percentile(a: ArrayLike, q: ArrayLike, axis: int | None = None) -> Node:
+def percentile(a: ArrayLike, q: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """`quantile`, for q from 0 to 100."""
-    return quantile(a, as_node(q) / 100, axis)
+    return quantile(a, as_node(q) / 100, axis, keepdims=keepdims)
 
 
 def vdot(a: ArrayLike, b: ArrayLike) -> Node:
@@ -131,8 +132,7 @@ def _convolution_span(n: Any, m: Any, mode: str) -> tuple[Any, Any]:
         "same": ((m - 1) // 2, (m - 1) // 2 + n),
         "valid": (minimum(n, m) - 1, maximum(n, m)),
     }
-    if mode not in spans:
-        raise ValueError(f"mode must be one of {tuple(spans)}, not {mode!r}.")
+    check_choice("mode", mode, spans)
     return spans[mode]
 
 
