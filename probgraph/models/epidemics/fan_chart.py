@@ -52,7 +52,9 @@ def mark_days(ax: Axes, days: np.ndarray) -> None:
     if days.dtype.kind != "M":
         ax.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
         return
-    locator = dates.AutoDateLocator(minticks=3, maxticks=7, interval_multiples=False)  # evenly
+    # Round days would crowd at a month's end, but round months show where each year begins.
+    is_long = bool(np.ptp(days) > np.timedelta64(100, "D"))
+    locator = dates.AutoDateLocator(minticks=3, maxticks=7, interval_multiples=is_long)
     formatter = dates.ConciseDateFormatter(locator)
     formatter.formats[2] = formatter.zero_formats[2] = "%d %b"  # the level of days
     formatter.offset_formats[2] = "%Y"

@@ -30,6 +30,7 @@ class Epidemic(Model):
         kind: str | None,
         population: Population,
         start_date: Day | None,
+        *,
         in_daily_steps: bool = False,
     ) -> None:
         if not isinstance(compartments, Compartments) or not structure.infections(compartments):
