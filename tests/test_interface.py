@@ -100,4 +100,4 @@ def test_every_class_of_ours_in_a_public_signature_is_public():
             private = [x for x in meanings if interface.is_ours(x) and not interface.full_name(x)]
             if private and (places is not ours or len(private) == len(meanings)):
                 hidden.append(f"{name} names {private[0].__name__}")
-    assert hidden == []
+    assert not hidden, "\n".join(hidden)

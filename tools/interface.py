@@ -209,8 +209,10 @@ def spelled(signature: inspect.Signature, annotated: bool = False) -> list[str]:
 def type_text(annotation: Any) -> str:
     annotation = getattr(annotation, "__forward_arg__", annotation)
     if isinstance(annotation, type):
-        return annotation.__name__
-    return annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+        annotation = annotation.__name__
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    # The core cannot import RandomStream, so it names its base, which is never made alone.
+    return re.sub(r"\bKeys\b", "RandomStream", text)
 
 
 def _literal(default: Any) -> str:
