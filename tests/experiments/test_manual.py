@@ -62,10 +62,6 @@ def files(tmp_path):
 @pytest.mark.parametrize("line", sorted(FOUND - ON_A_CLUSTER))
 def test_a_command_runs(line, succeeds):
     words = words_of(line)
-    if "model=custom" in words and " data=" not in line:
-        words += [
-            "data=boarding_school"
-        ]  # the manual's model takes data, so it says to choose some
     if "resume=fit" in words:
         succeeds(*shortened(["hydra.run.dir=fit"]))
     assert re.search("jax" if words == ["info"] else "Wrote ", succeeds(*shortened(words)))
