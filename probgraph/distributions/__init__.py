@@ -31,6 +31,7 @@ from probgraph.distributions.elliptical import (
 )
 from probgraph.distributions.extremes import GenExtreme, Gumbel, Pareto, Weibull
 from probgraph.distributions.hidden_markov import HiddenMarkovModel
+from probgraph.distributions.kalman import Moments
 from probgraph.distributions.linear_gaussian import LinearGaussianStateSpace
 from probgraph.distributions.positive import (
     Chi2,
@@ -94,6 +95,7 @@ __all__ = [
     "Mixture",
     "MixtureGeneral",
     "MixtureSameFamily",
+    "Moments",
     "Multinomial",
     "MultivariateNormal",
     "MultivariateStudentT",

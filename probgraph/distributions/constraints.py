@@ -165,7 +165,7 @@ class Multinomial(Constraint):
         return f"a vector of counts that sum to {total}"
 
 
-def interval(lower_bound: ArrayLike, upper_bound: ArrayLike) -> Interval:
+def interval(lower_bound: ArrayLike, upper_bound: ArrayLike) -> Constraint:
     """The numbers from one bound to the other. A bound may be a node, infinite or None."""
     lower, upper = _bound(lower_bound, -math.inf), _bound(upper_bound, math.inf)
     if lower is not None and upper is not None:
@@ -175,17 +175,17 @@ def interval(lower_bound: ArrayLike, upper_bound: ArrayLike) -> Interval:
     return Interval(lower, upper)
 
 
-def greater_than(lower_bound: ArrayLike) -> Interval:
+def greater_than(lower_bound: ArrayLike) -> Constraint:
     """The numbers above a bound."""
     return Interval(lower=_bound(lower_bound, -math.inf), strict=True)
 
 
-def less_than(upper_bound: ArrayLike) -> Interval:
+def less_than(upper_bound: ArrayLike) -> Constraint:
     """The numbers below a bound."""
     return Interval(upper=_bound(upper_bound, math.inf), strict=True)
 
 
-def integer_interval(lower_bound: ArrayLike, upper_bound: ArrayLike) -> Interval:
+def integer_interval(lower_bound: ArrayLike, upper_bound: ArrayLike) -> Constraint:
     """The whole numbers from one bound to the other, both included."""
     return Interval(_bound(lower_bound, -math.inf), _bound(upper_bound, math.inf), is_discrete=True)
 
@@ -197,14 +197,14 @@ def independent(base_constraint: Constraint, reinterpreted_batch_ndims: int) -> 
     return Independent(base_constraint, reinterpreted_batch_ndims)
 
 
-def zero_sum(event_dim: int = 1) -> ZeroSum:
+def zero_sum(event_dim: int = 1) -> Constraint:
     """The arrays that sum to zero along each of their last `event_dim` axes."""
     if event_dim < 1:
         raise ValueError(f"zero_sum needs at least one axis to sum along, not {event_dim}.")
     return ZeroSum(event_dim)
 
 
-def multinomial(upper_bound: ArrayLike) -> Multinomial:
+def multinomial(upper_bound: ArrayLike) -> Constraint:
     """The vectors of counts that sum to `upper_bound`."""
     return Multinomial(*promote(upper_bound, inexact=True))
 

@@ -1,6 +1,10 @@
 """Ready-made models, each written on the graph with the public interface."""
 
-from probgraph.models.epidemics.chain_binomial import chain_binomial, chain_binomial_log_prob
+from probgraph.models.epidemics.chain_binomial import (
+    ScoredTransitions,
+    chain_binomial,
+    chain_binomial_log_prob,
+)
 from probgraph.models.epidemics.compartments import SEIR, SEIRD, SIR, Compartments, Flow, Infection
 from probgraph.models.epidemics.counts import Counts
 from probgraph.models.epidemics.deterministic import integrate
@@ -10,7 +14,7 @@ from probgraph.models.epidemics.outbreaks import epidemic, seir, seird, sir
 from probgraph.models.epidemics.reproduction import reproduction_number
 from probgraph.models.epidemics.stochastic import stochastic_epidemic, stochastic_seir
 from probgraph.models.epidemics.tallies import Tally
-from probgraph.models.epidemics.transmission import Changes, Decay, RandomWalk
+from probgraph.models.epidemics.transmission import Changes, Decay, RandomWalk, Transmission
 
 __all__ = [
     "SEIR",
@@ -25,7 +29,9 @@ __all__ = [
     "Forecast",
     "Infection",
     "RandomWalk",
+    "ScoredTransitions",
     "Tally",
+    "Transmission",
     "chain_binomial",
     "chain_binomial_log_prob",
     "epidemic",

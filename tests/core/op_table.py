@@ -68,6 +68,7 @@ ROWS = [
       [("v, w[1:]", "full"), ("v[2:], w", "same"), ("v, w[2:]", "valid")]),
     "xp.cov(m)", "xp.corrcoef(n, rowvar=False)", "xp.vdot(1j * v, w)", "xp.isin(i, j)",
     "xp.select([v > 0, w > 0], [v, w], s)", "xp.bincount(i + 1, v, 5)", "xp.percentile(m, 30, 1)",
+    "xp.percentile(m, 70, (0, 1), keepdims=True)",
     "xp.polyval([s, 2, -s], v)",
     *(f"xp.special.{f}({x})" for x, names in _SPECIAL.items() for f in names.split()),
     *(f"xp.{f}(t, axis=(0, -1), keepdims=True)" for f in _ALONG_AXES.split()),

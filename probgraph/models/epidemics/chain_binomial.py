@@ -45,7 +45,7 @@ def chain_binomial(
     return {name: chain.total(path, name) for name in [*compartments.names, *compartments.flows]}
 
 
-class Scored(NamedTuple):
+class ScoredTransitions(NamedTuple):
     """Each compartment's size at the end of each day, and each move's log probability by day."""
 
     sizes: Series
@@ -59,7 +59,7 @@ def chain_binomial_log_prob(
     transitions: Values,
     *,
     daily: Values | None = None,
-) -> Scored:
+) -> ScoredTransitions:
     """Score daily counts of every flow under `chain_binomial`, differentiably in the parameters.
 
     It returns `sizes`, by compartment, and `log_probs`, by flow, each with a row for every day.
@@ -86,7 +86,7 @@ def chain_binomial_log_prob(
     counts = {name: pg.asarray(x, float) for name, x in transitions.items()}
     start = stages.start(compartments, initial)
     days = pg.arange(next(iter(counts.values())).shape[0])
-    return Scored(*pg.loop(step, start, (days, dict(daily or {}), counts))[1])
+    return ScoredTransitions(*pg.loop(step, start, (days, dict(daily or {}), counts))[1])
 
 
 class Chain:

@@ -57,6 +57,7 @@ class Infection:
         self.weights = weights
 
     def __call__(self, y: Values, p: Values, t: Any) -> Node:
+        """The rate in each group, from the sizes `y` and the parameters `p` at time `t`."""
         first, *rest = (value_of(w, y, p, t) * y[name] for name, w in self.weights.items())
         infectious = sum(rest, first)
         if "contacts" not in p:
