@@ -19,7 +19,7 @@ UV_INSTALL = "$(UV)" pip install --quiet --python $(BIN)/python \
 PIP_INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 install = $(if $(UV),$(UV_INSTALL) $(1) ||) $(PIP_INSTALL) $(1)
 
-.PHONY: run test test-slow test-long lint docs reference snapshot benchmark benchmark-gpu
+.PHONY: run test test-slow test-long lint lint-here docs reference snapshot benchmark benchmark-gpu
 .DELETE_ON_ERROR:
 
 run: $(VENV)/installed
@@ -34,7 +34,11 @@ test-slow: $(VENV)/installed-test
 test-long: $(VENV)/installed-test
 	$(PYTEST) -m long $(ARGS)
 
-lint: $(VENV)/installed-lint
+# In an environment of its own, so that the tests' NumPy is not held back with that of the lint extra.
+lint:
+	@$(MAKE) --no-print-directory lint-here VENV=$(VENV)-lint
+
+lint-here: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -44,11 +44,8 @@ class Constant(Op):
         self.value = np.array(value, dtype=as_dtype(value.dtype), order="C")
         self.value.flags.writeable = False
         self.type = Type(self.value.shape, self.value.dtype, weak)
-        small = self.value.nbytes <= 64
-        self._key = (
-            self.type,
-            self.value.tobytes() if small else hashlib.sha256(self.value).digest(),
-        )
+        raw = self.value.reshape(-1).view(np.uint8).data
+        self._key = self.type, bytes(raw) if len(raw) <= 64 else hashlib.sha256(raw).digest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._key == other._key

@@ -190,7 +190,7 @@ def _require_stationary(
 def _refuse_overflow(surface: Surface, position: np.ndarray) -> None:
     """Refuse a density that is still rising where a latent reaches the limits of floats."""
     for i in np.flatnonzero(np.abs(position) > math.log(OVERFLOW)):
-        axis = np.sign(position[i]) * np.eye(1, len(position), i)[0]
+        axis = np.sign(position) * (np.arange(len(position)) == i)
         step = 0.2 * abs(position[i]) * axis
         at_limit = not math.isfinite(surface.height(position + step)) or np.array_equal(
             surface.values(position), surface.values(position + step)

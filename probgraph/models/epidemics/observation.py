@@ -50,5 +50,6 @@ def _weekday_effect(model: Model, series: Series, calendar: Calendar, day: Node)
     if prior.batch_shape + prior.event_shape != (7,) or prior.support != dist.Dirichlet.support:
         raise ValueError("weekday must be a prior of seven shares that sum to 1, as Dirichlet is.")
     shares = model.latent(series.own("weekday_share"), prior, dims="weekday")
-    first = 0 if calendar.start is None else calendar.start.item().weekday()
+    monday = np.datetime64("2001-01-01")
+    first = 0 if calendar.start is None else int((calendar.start - monday).astype(int)) % 7
     return 7 * shares[(first + day) % 7]

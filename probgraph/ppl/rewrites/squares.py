@@ -97,7 +97,7 @@ def _triangular(parts: list[Affine]) -> Affine:
             for source, read, weights in part.slots:
                 places = starts[source] + np.searchsorted(columns[source], read[rows])
                 block[np.arange(len(block)), places] += weights[rows]
-            factor = np.linalg.qr(np.vstack([factor, block]), mode="r")
+            factor = np.asarray(np.linalg.qr(np.vstack([factor, block]), mode="r"))
     entries = [(source, column) for source, read in columns.items() for column in read]
     slots = [Slot(x, np.full(width, i), factor[:, j]) for j, (x, i) in enumerate(entries)]
     return Affine(factor[:, -1], slots)

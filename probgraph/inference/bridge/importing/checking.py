@@ -91,7 +91,8 @@ def _compiled(trace: Trace, latents: Examples) -> Any:
     backend.prepare()
     consts = list(trace.closed.consts)
     lowered = jax.jit(figures).lower(consts, list(latents.values()))
-    compiled = lowered.compile({"xla_backend_optimization_level": 0})
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    compiled = lowered.compile(options)
 
     def references(values: list[np.ndarray]) -> dict[str, Reference]:
         return filled(trace.references, dict(zip(slots, np.asarray(compiled(consts, values)))))
