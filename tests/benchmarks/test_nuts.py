@@ -139,7 +139,7 @@ def test_a_recorded_run_resumes_and_an_absent_peer_is_named(tmp_path, monkeypatc
         return fake_run("sir", key[0], seconds, 1, **({"warm_time": 1} if warm else {}))
 
     monkeypatch.setattr(command, "measure", pretend)
-    monkeypatch.setattr(command.compileall, "compile_dir", lambda *_, **__: None)
+    monkeypatch.setattr(command, "compile_bytecode", lambda: None)
     for sampler, packages in ("numpyro-dense", ()), ("nutpie-diagonal", ("no_such_package",)):
         monkeypatch.setitem(SAMPLERS, sampler, SAMPLERS[sampler]._replace(packages=packages))
     record, chart = tmp_path / "runs.jsonl", tmp_path / "lead.svg"
