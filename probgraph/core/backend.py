@@ -71,7 +71,8 @@ def compile_function(
         devices = _devices_of(example_args)
         options = _one_kernel_options(example_args, devices) if one_kernel else {}
         entry = _entry_without_tracing(function, example_args, donate, options, devices)
-        if (compiled := cache.load(entry, devices)) is not None:
+        in_tree = jax.tree.structure((example_args, {}))
+        if (compiled := cache.load(entry, devices, in_tree)) is not None:
             return compiled
         lowered = jax.jit(function, donate_argnums=donate).lower(*example_args)
         if on_compile is not None:
@@ -82,7 +83,7 @@ def compile_function(
             # The text leaves out unused arguments, whose types an executable still checks.
             context = options, jax.tree.leaves(example_args), devices
             entry = _entry_of_traced(lowered, text, context)
-            if (compiled := cache.load(entry, devices)) is not None:
+            if (compiled := cache.load(entry, devices, in_tree, lowered.out_tree)) is not None:
                 return compiled
         began = time.perf_counter()
         compiled = _compile(lowered, options)
@@ -131,15 +132,18 @@ def _entry_of_traced(lowered: jax.stages.Lowered, text: str, options: object) ->
     """The text leaves out the larger arrays that a function closes over, but the entry has them.
 
     It also leaves out unused arguments, so it does not say which of the given ones it reads.
+    Nor does it say which results have weak types.
     """
     if not text or "callback" in text:  # a call of Python holds addresses of this process
         return None
     try:
         captured = fingerprint([*map(np.asarray, lowered._lowering.const_args)])
-        read = sorted(lowered._lowering.compile_args["kept_var_idx"])  # type: ignore[attr-defined]
+        details = lowered._lowering.compile_args  # type: ignore[attr-defined]
+        read = sorted(details["kept_var_idx"])
+        results = [(x.dtype, x.weak_type) for x in details["global_out_avals"]]
     except (AttributeError, KeyError, TypeError):  # no public call lists these; a key is no array
         return None
-    program = f"{lowered.in_tree}{lowered.out_tree}{captured}{read}{text}"
+    program = f"{lowered.in_tree}{lowered.out_tree}{captured}{read}{results}{text}"
     return None if captured is None else cache.entry_for(program, options)
 
 

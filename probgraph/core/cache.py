@@ -66,7 +66,13 @@ def entry_for(program: str, options: object) -> Path | None:
     return path / (hashlib.sha256(f"{key}{program}".encode()).hexdigest() + _SUFFIX)
 
 
-def load(entry: Path | None, devices: Sequence[Any]) -> jax.stages.Compiled | None:
+def load(
+    entry: Path | None, devices: Sequence[Any], in_tree: object, out_tree: object = None
+) -> jax.stages.Compiled | None:
+    """The entry's executable, if its arguments and any given results are nested in these ways.
+
+    An entry's name has only the text of those, which two classes of one name share.
+    """
     if entry is None:
         return None
     try:
@@ -80,6 +86,8 @@ def load(entry: Path | None, devices: Sequence[Any]) -> jax.stages.Compiled | No
         entry.touch()
     try:
         executable, inputs, outputs = pickle.loads(payload)
+        if inputs != in_tree or (out_tree is not None and outputs != out_tree):
+            return None
         return serialize_executable.deserialize_and_load(
             executable, inputs, outputs, devices[0].client, devices
         )

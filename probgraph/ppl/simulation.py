@@ -93,10 +93,12 @@ class Simulation:
         """A predictor's values. Fitted gaps keep their posterior, and others are drawn."""
         array = self._setting.data[x.name]
         value, gaps = pg.constant(array), np.isnan(array)
+        places = self._setting.places(x, array.shape)
         if x.gaps and not self._setting.has_other_rows(x) and not self._is_stale(x, array.shape):
-            places = self._setting.places(x, array.shape)
             value = pg.where(gaps, gathered(missing.with_fitted_gaps(x, fitted), places), value)
             gaps &= gaps_among(places)
+        elif (gaps & ~gaps_among(places)).any():  # later latents were fitted to other values there
+            self._stale.add(x.node)
         (self.extended if gaps.any() else self.reused).append(x.name)
         return missing.filled(distribution, self._rng, value, gaps)
 
@@ -140,7 +142,7 @@ class Simulation:
         sizes = [n for n in getattr(x, "lengths", ()) if isinstance(n, Node)]
         sources = set(free_variables([*sizes, *parameters]))
         return bool(resized) and any(
-            data.node in sources or (resized - {None}) & set(data.dims)
+            sources.intersection(free_variables([data.node])) or (resized - {None}) & set(data.dims)
             for data in self._setting.changed
             if not self._setting.keeps_its_rows(data)
         )

@@ -1,8 +1,10 @@
+import collections
 import itertools
 import operator
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -77,6 +79,27 @@ def test_the_arguments_that_a_program_reads_are_part_of_the_key(folder):
     b = pg.scalar("b")
     assert [pg.function([a, b], 2 * y)(1.0, 5.0) for y in (a, b, a)] == [2, 10, 2]
     assert len(list(folder.iterdir())) == 2
+
+
+def compiled_result(function, *args):
+    with backend.double_precision():
+        return backend.compile_function(function, *args)(*args)
+
+
+State = collections.namedtuple("State", "w")
+Namesake = collections.namedtuple("Namesake", "w")
+Namesake.__name__ = "State"  # as a class of another module might be
+
+
+def test_containers_of_one_name_are_told_apart(folder):
+    for kind in State, Namesake:
+        assert type(compiled_result(lambda x, kind=kind: kind(3 * x), np.ones(2))) is kind
+        assert float(compiled_result(lambda state: jax.tree.leaves(state)[0] + 1, kind(1.0))) == 2
+
+
+def test_a_weak_result_is_told_from_a_strong_one(folder):
+    found = [compiled_result(lambda kind=kind: jnp.asarray(2.0, kind)) for kind in (None, "f8")]
+    assert [x.weak_type for x in found] == [True, False]
 
 
 def test_an_entry_that_cannot_be_loaded_or_is_too_large_costs_a_compilation(

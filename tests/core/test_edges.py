@@ -114,3 +114,11 @@ def test_only_the_steps_taken_count_as_exponents():
     assert (2 ** (counts - 1)).eval({k: 3}).tolist() == [1, 2, 4]
     with pytest.raises(ValueError, match="negative power -1"):
         (2 ** (counts - 2)).eval({k: 3})
+
+
+@pytest.mark.parametrize(("num", "endpoint"), [(23, True), (50, True), (49, False), (1, True)])
+def test_a_linspace_of_whole_numbers_skips_none(num, endpoint):
+    start, stop = pg.scalar("start"), pg.scalar("stop")
+    spaced = pg.function([start, stop], pg.linspace(start, stop, num, endpoint, dtype=int))
+    assert spaced(0, num - endpoint).tolist() == list(range(num))
+    assert spaced(0.5, 0.5 - 3 * (num - endpoint)).tolist() == list(range(0, -3 * num, -3))

@@ -159,6 +159,23 @@ def test_a_gap_in_a_new_case_is_not_taken_for_a_fitted_one():
     assert stats.kstest(found[:, 0], stats.norm(50, 2).cdf).pvalue > 1e-3
 
 
+def test_new_cases_of_an_imputed_predictor_get_effects_of_their_own():
+    m = pg.Model()
+    x = m.impute("x", dist.Normal(), [NAN, 1])
+    m.observe("y", dist.Normal(x + m.latent("e", dist.Normal(), shape=x.shape), 1), [0, 0])
+    found = predicted(m, "e", {"x_missing": [7.0], "e": [50.0, 50.0]}, 200, data={"x": [4, 5, 6]})
+    assert stats.kstest(found.ravel(), stats.norm.cdf).pvalue > 1e-3
+
+
+def test_a_latent_follows_the_gaps_that_are_drawn_afresh():
+    m = pg.Model()
+    x = m.impute("x", dist.Normal(m.latent("mu", dist.Normal()), 1), [NAN, 1])
+    m.deterministic("noise", m.latent("z", dist.Normal(x, 1)) - x)
+    fitted = {"mu": 50.0, "x_missing": [50.0], "z": [50.0, 1.0]}
+    found = predicted(m, "noise", fitted, 200, redraw="mu")
+    assert stats.kstest(found.ravel(), stats.norm.cdf).pvalue > 1e-3
+
+
 def test_new_columns_take_the_order_that_a_plain_mean_has():
     m = pg.Model()
     known = pd.DataFrame({"p": [1.0], "q": [50.0]})

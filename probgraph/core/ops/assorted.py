@@ -100,7 +100,8 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Node:
 
     The mode is "full", "same" or "valid". "same" keeps the longer of two vectors' lengths, as in
     NumPy, and otherwise the shape of `a`, as in SciPy. For batches and strides, see `nn.convolve`.
-    Integers are exact, and are refused if a sum could reach 2^53.
+    Integers are exact, and are refused if a sum could reach 2^53. The ends are padded with zeros,
+    so a NaN or an infinity in the smaller array may spoil every entry.
     """
     a, v = promote(a, v)
     if a.ndim != v.ndim or not a.ndim:

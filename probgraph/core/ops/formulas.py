@@ -111,10 +111,15 @@ def linspace(
     """`num` evenly spaced values, along a new first axis."""
     start, stop = promote(start, stop, inexact=True)
     num = require(as_length(num), num >= 0, "linspace cannot make {} values", num)
-    share = expand_dims(arange(num) / maximum(num - endpoint, 1), range(1, (stop - start).ndim + 1))
-    values = where(share == 1, stop, start + share * (stop - start))
-    is_whole = dtype is not None and as_dtype(dtype).kind in "iu"
-    return asarray(floor(values) if is_whole else values, dtype)
+    steps = expand_dims(arange(num), range(1, (stop - start).ndim + 1))
+    gaps = maximum(num - endpoint, 1)
+    if dtype is not None and as_dtype(dtype).kind in "iu":
+        # Dividing last keeps whole values exact, where 49 * (1 / 49) would be rounded down to 0.
+        start, stop = asarray(start, "float64"), asarray(stop, "float64")
+        inner = floor(start) + ((start - floor(start)) * gaps + steps * (stop - start)) // gaps
+        return asarray(where(steps == gaps, floor(stop), inner), dtype)
+    share = steps / gaps
+    return asarray(where(share == 1, stop, start + share * (stop - start)), dtype)
 
 
 def nonzero(a: ArrayLike) -> tuple[Node, ...]:

@@ -83,11 +83,11 @@ def inline_loop_constants(node: Node) -> Node | None:
 def merge_duplicate_loop_inputs(node: Node) -> Node | None:
     """Pass a const or a sequence once."""
     spec = LoopSpec.of(node)
-    merged = with_distinct_inputs(spec)
+    merged = _with_distinct_inputs(spec)
     return None if merged is spec else merged.build().bundled()
 
 
-def with_distinct_inputs(spec: LoopSpec) -> LoopSpec:
+def _with_distinct_inputs(spec: LoopSpec) -> LoopSpec:
     """The same loop with each const and each sequence passed once."""
     same = _duplicates(spec.consts) | _duplicates(spec.xs)
     if not same:
@@ -100,7 +100,7 @@ def with_distinct_inputs(spec: LoopSpec) -> LoopSpec:
 def merge_equal_loop_outputs(node: Node) -> Node | None:
     """Compute once the states that start and change alike, and stack equal ys once."""
     spec = LoopSpec.of(node)
-    same = equal_states(spec)
+    same = _equal_states(spec)
     if not same and len(set(spec.ys)) == len(spec.ys):
         return None
     spec = spec.substituted(same)
@@ -112,7 +112,7 @@ def merge_equal_loop_outputs(node: Node) -> Node | None:
     return Results(states, [history[y] for y in spec.ys], edge).bundled()
 
 
-def equal_states(spec: LoopSpec) -> dict[Node, Node]:
+def _equal_states(spec: LoopSpec) -> dict[Node, Node]:
     """For each state that always equals an earlier one, that one.
 
     By induction: suppose that all states with the same start are equal, and part those whose next
@@ -172,8 +172,8 @@ def _stop_together(first: Node, second: Node) -> bool:
     if LoopSpec.of(first).until is None:
         return True
     joined, parts = _join([first, second])
-    joined = with_distinct_inputs(joined.replace(ys=[parts[1].until]))
-    joined = joined.substituted(equal_states(joined))
+    joined = _with_distinct_inputs(joined.replace(ys=[parts[1].until]))
+    joined = joined.substituted(_equal_states(joined))
     return joined.ys[0] is joined.until
 
 

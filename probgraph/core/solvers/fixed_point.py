@@ -53,8 +53,7 @@ def fixed_point(
         full_output: Return `(x, info)` with the nodes `info.success` and `info.steps`. A failure
             then gives NaN and no error.
     """
-    if not isinstance(args, tuple):
-        raise TypeError(f"args must be a tuple, such as (rate,), not {args!r}.")
+    states.require_args(args)
     states.require_count("max_steps", max_steps)
     start, structure = states.flatten_start(x0, "x0")
     rtol, atol = states.tolerances(rtol, atol, _default_tolerances(start[0].dtype))

@@ -71,8 +71,7 @@ def odeint(
         The state, with a leading axis of times on each part. The first row is `y0`.
     """
     check_choice("method", method, _METHODS)
-    if not isinstance(args, tuple):
-        raise TypeError(f"args must be a tuple, such as (rate,), not {args!r}.")
+    states.require_args(args)
     states.require_count("substeps", substeps)
     states.require_count("max_steps", max_steps)
     solve, defaults = _METHODS[method]

@@ -101,6 +101,11 @@ def closed(
     return Body([*arguments, *stand_ins.values()], substitute(outputs, stand_ins)), [*stand_ins]
 
 
+def require_args(args: Any) -> None:
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple, such as (rate,), not {args!r}.")
+
+
 def require_count(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
