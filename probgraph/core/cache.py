@@ -49,6 +49,11 @@ def folder() -> Path | None:
     return path if is_private else None
 
 
+def jax_settings() -> str:
+    """All of JAX's settings in force, since many of them change what a program compiles to."""
+    return str(sorted(jax.config.values.items()))
+
+
 def entry_for(program: str, options: object) -> Path | None:
     """The file for a program, named after everything that its machine code depends on."""
     if (path := folder()) is None:
@@ -58,7 +63,7 @@ def entry_for(program: str, options: object) -> Path | None:
         jax.__version__,
         jaxlib.version.__version__,
         np.__version__,
-        sorted(jax.config.values.items()),
+        jax_settings(),
         [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
         _processor(),
     )

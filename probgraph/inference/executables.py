@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from probgraph.core import backend
+from probgraph.core import backend, cache
 
 KEPT_EXECUTABLES = 16
 
@@ -23,7 +23,8 @@ def executable(
 ) -> jax.stages.Compiled:
     """`partial(chunk, *fixed)`, compiled for arguments like these."""
     leaves = jax.tree.leaves(arguments)
-    key = (chunk, fixed, *((x.shape, x.dtype, getattr(x, "sharding", None)) for x in leaves))
+    layouts = [(x.shape, x.dtype, getattr(x, "sharding", None)) for x in leaves]
+    key = chunk, fixed, cache.jax_settings(), *layouts
     compiled = _executables.pop(key, None) or backend.compile_function(
         partial(chunk, *fixed), *arguments, one_kernel=True, on_compile=on_compile
     )
