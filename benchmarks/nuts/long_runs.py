@@ -18,7 +18,7 @@ from benchmarks.processes import ROOT
 DRAWS = 4000
 # irt is centred, and has the neck of a funnel at small sigma_a.
 TARGET_ACCEPT = {"radon": 0.8, "irt": 0.95}
-FORMAT = 1
+FORMAT = 2
 
 
 def path(posterior: str) -> Path:
@@ -36,10 +36,18 @@ def load(posterior: str) -> posteriors.Draws:
         return dict(draws)
 
 
+def check_converged(draws: posteriors.Draws) -> None:
+    """Refuse a run whose chains disagree, since right fits would then be counted as wrong."""
+    for name, values in posteriors.scalars(draws).items():
+        if not (r_hat := posteriors.diagnostic("rhat", "rank", values)) < 1.01:
+            raise RuntimeError(f"The long run is no reference: {name} has R-hat {r_hat:.3f}.")
+
+
 def main(posterior: str) -> None:
     from benchmarks.nuts.with_numpyro import long_run
 
     draws = long_run(posterior, posteriors.load_data(posterior), DRAWS, TARGET_ACCEPT[posterior])
+    check_converged(draws)
     path(posterior).parent.mkdir(parents=True, exist_ok=True)
     unfinished = path(posterior).with_suffix(f".{os.getpid()}.npz")
     np.savez(unfinished, **draws)

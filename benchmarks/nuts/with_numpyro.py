@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS, init_to_median, init_to_uniform, init_to_value
+from numpyro.infer import MCMC, NUTS, init_to_uniform, init_to_value
 
 from benchmarks.nuts.posteriors import LOTKA_STEPS, PEER_STARTS, Data, Draws, runge_kutta_step
 from benchmarks.nuts.worker import CHAINS, DRAWS, Cost, Fit
@@ -186,8 +186,10 @@ def fit(posterior: str, data: Data, seed: int, dense_mass: bool, ahead: bool = T
 def long_run(posterior: str, data: Data, draws: int, target_accept: float) -> Draws:
     """Draws to stand as the reference, from a seed that no timed run is given by default."""
     set_up()
+    # A start from a Cauchy prior can be so far out that its chain never returns.
+    strategy = init_to_uniform(radius=0.5)
     kernel = functools.partial(
-        NUTS, globals()[posterior], target_accept_prob=target_accept, init_strategy=init_to_median
+        NUTS, globals()[posterior], target_accept_prob=target_accept, init_strategy=strategy
     )
     return _fit_compiled_ahead(kernel, data, seed=10**6, draws=draws).draws
 

@@ -155,3 +155,10 @@ def test_a_recorded_run_resumes_and_an_absent_peer_is_named(tmp_path, monkeypatc
     assert measured == ["probgraph", "numpyro-dense"] * 2
     assert json.loads(record.read_text().splitlines()[-1])["warm_time"] == 1
     assert "7.0\N{MULTIPLICATION SIGN}" in chart.read_text(encoding="utf-8")
+
+
+def test_a_long_run_with_a_stray_chain_is_no_reference():
+    x = np.random.default_rng(0).normal(size=(4, 1000))
+    long_runs.check_converged({"x": x})
+    with pytest.raises(RuntimeError, match="x has R-hat"):
+        long_runs.check_converged({"x": x + np.array([[0], [0], [5], [0]])})
