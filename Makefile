@@ -19,7 +19,8 @@ UV_INSTALL = "$(UV)" pip install --quiet --python $(BIN)/python \
 PIP_INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 install = $(if $(UV),$(UV_INSTALL) $(1) ||) $(PIP_INSTALL) $(1)
 
-.PHONY: run test test-slow test-long lint lint-here docs reference snapshot benchmark benchmark-gpu
+.PHONY: run test test-slow test-long test-oldest test-oldest-here lint lint-here docs reference \
+	snapshot benchmark benchmark-gpu
 .DELETE_ON_ERROR:
 
 run: $(VENV)/installed
@@ -33,6 +34,16 @@ test-slow: $(VENV)/installed-test
 
 test-long: $(VENV)/installed-test
 	$(PYTEST) -m long $(ARGS)
+
+# The main job and the NumPyro bridge, with every dependency at its lower bound.
+test-oldest:
+	@$(MAKE) --no-print-directory test-oldest-here VENV=$(VENV)-oldest
+
+test-oldest-here: $(VENV)/installed-oldest
+	rm -rf $(VENV)/fit
+	$(BIN)/probgraph hydra.run.dir=$(VENV)/fit inference.progress=false
+	test -s $(VENV)/fit/report.html
+	$(PYTEST) -m "not long" tests/inference/bridge $(ARGS)
 
 # In an environment of its own, so that the tests' NumPy is not held back with that of the lint extra.
 lint:
@@ -69,6 +80,11 @@ $(CREATED):
 
 $(VENV)/installed: pyproject.toml $(CREATED)
 	$(call install,--editable .)
+	@touch $@
+
+$(VENV)/installed-oldest: pyproject.toml $(CREATED)
+	$(BIN)/python -m tools.lower_bounds >$(VENV)/constraints.txt
+	$(call install,--constraint $(VENV)/constraints.txt --editable ".[test]")
 	@touch $@
 
 $(VENV)/installed-%: pyproject.toml $(CREATED)

@@ -15,7 +15,7 @@ from probgraph.experiments import records
 from probgraph.inference.spreading import available_cores
 
 _OPTIONAL = (
-    "numpyro", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu", "hydra-joblib-launcher",
+    "numpyro", "jax-cuda12-plugin", "jax-cuda13-plugin", "hydra-joblib-launcher",
     "hydra-submitit-launcher",
 )  # fmt: skip
 _VARIABLES = ("XLA_FLAGS", "JAX_PLATFORMS", "JAX_NUM_CPU_DEVICES", "CUDA_VISIBLE_DEVICES")
