@@ -1,4 +1,4 @@
-"""The public interface is documented, closed under its own types, and the one that was promised."""
+"""The public interface is documented, closed under its own types, and serves released programs."""
 
 import inspect
 import re
@@ -10,10 +10,34 @@ import pytest
 from tools import interface, reference, snapshot
 
 
-def test_the_interface_is_the_one_in_the_snapshot():
-    breaks, additions = snapshot.differences(snapshot.read(), snapshot.take())
-    if breaks or additions:
-        pytest.fail(snapshot.report(breaks, additions), pytrace=False)
+def test_each_break_with_the_release_has_an_upgrade_step():
+    changelog = snapshot.CHANGELOG.read_text("utf-8")
+    unexplained = [
+        f"{name} {change}"
+        for name, change in snapshot.breaks(snapshot.read(), snapshot.take()).items()
+        if not snapshot.has_upgrade_step(name, changelog)
+    ]
+    assert not unexplained, "\n".join(["Undo these, or add steps to CHANGELOG.md:", *unexplained])
+
+
+@pytest.mark.parametrize(
+    ("name", "has_step"),
+    [
+        ("probgraph.moved", True),
+        ("probgraph.Pair:fields", True),
+        ("conf:model=seir:steps", True),
+        ("probgraph.move", False),
+        ("probgraph.prose", False),
+        ("probgraph.mended", False),
+        ("probgraph.ancient", False),
+    ],
+)
+def test_only_an_unreleased_upgrade_step_explains_a_break(name, has_step):
+    changelog = (
+        "## Unreleased\n### Upgrading\n`pg.moved(x)` prose `Pair`, `model.steps=4`\n"
+        "### Corrected results\n`mended`\n## 0.1.0\n### Upgrading\n`ancient`\n"
+    )
+    assert snapshot.has_upgrade_step(name, changelog) == has_step
 
 
 @pytest.mark.parametrize(
@@ -38,12 +62,11 @@ def test_the_interface_is_the_one_in_the_snapshot():
     ],
 )
 def test_a_break_is_told_from_an_addition(old, new, is_break):
-    breaks, additions = snapshot.differences({"f": old}, {"f": new})
-    assert (len(breaks), len(additions)) == (is_break, not is_break)
+    assert bool(snapshot.breaks({"f": old}, {"f": new})) == is_break
 
 
-def test_a_renamed_thing_is_gone_and_new():
-    assert snapshot.differences({"f": ""}, {"g": ""}) == (["f is gone"], ["g is new"])
+def test_a_renamed_thing_is_gone():
+    assert snapshot.breaks({"f": ""}, {"g": ""}) == {"f": "is gone"}
 
 
 def test_the_reference_is_current():

@@ -16,9 +16,9 @@ _PREFACE = """\
 
 # Reference
 
-These names are public, with their arguments and the members of their classes, and are
-[kept for good](compatibility.md). Anything else may change without notice. `help` shows the
-signature and docstring of each, and so does the site that `make docs` builds.
+These names are [public](compatibility.md), with their arguments and the members of their classes.
+Anything else may change without notice. `help` shows the signature and docstring of each, and so
+does the site that `make docs` builds.
 """
 _SECTION = re.compile(r"(Args|Attributes|Returns|Yields|Raises):\n")
 _WIDTH = 80

@@ -1,4 +1,7 @@
-"""A line for each thing that users' programs can rely on. `make snapshot` records them."""
+"""A line for each thing that users' programs can rely on, to compare with the last release.
+
+`make snapshot` records the lines, at a release.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from typing import Any
 from tools import interface
 
 FILE = interface.ROOT / "tests" / "interface.txt"
+CHANGELOG = interface.ROOT / "CHANGELOG.md"
 Snapshot = dict[str, str]  # from a name to "(parameters)", "= value" or nothing
 
 
@@ -83,15 +87,23 @@ def read() -> Snapshot:
     return {x.partition(" ")[0]: x.partition(" ")[2] for x in FILE.read_text("utf-8").splitlines()}
 
 
-def differences(old: Snapshot, new: Snapshot) -> tuple[list[str], list[str]]:
-    """The changes that could break a program, and those that only add."""
-    breaks = [f"{name} is gone" for name in old if name not in new]
-    additions = [f"{name} is new" for name in new if name not in old]
-    for name in (name for name in old if name in new and old[name] != new[name]):
-        before, after = _unaliased(old, name), _unaliased(new, name)
-        change = f"{name}\n      was {old[name]}\n      now {new[name]}"
-        (additions if _serves(before, after) else breaks).append(change)
-    return breaks, additions
+def breaks(old: Snapshot, new: Snapshot) -> dict[str, str]:
+    """The names whose change could break a program, each with what became of it."""
+    found = {}
+    for name in old:
+        if name not in new:
+            found[name] = "is gone"
+        elif not _serves(_unaliased(old, name), _unaliased(new, name)):
+            found[name] = f"was {old[name]}, and is now {new[name]}"
+    return found
+
+
+def has_upgrade_step(name: str, changelog: str) -> bool:
+    """Whether code in the unreleased upgrade steps shows the last word of `name`."""
+    unreleased = "".join(re.findall(r"^## Unreleased\n(.*?)(?=^## |\Z)", changelog, re.M | re.S))
+    steps = "".join(re.findall(r"^### Upgrading\n(.*?)(?=^### |\Z)", unreleased, re.M | re.S))
+    shown = re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", steps)))
+    return re.findall(r"[\w-]+", re.sub(r":(fields|is:\w+)$|\.py$", "", name))[-1] in shown
 
 
 def _unaliased(snapshot: Snapshot, name: str) -> str:
@@ -134,19 +146,5 @@ def _parameters(found: ast.arguments) -> dict[str, tuple[int | None, str | None]
     }
 
 
-def report(breaks: list[str], additions: list[str]) -> str:
-    lines = []
-    if breaks:
-        lines += ["These would BREAK programs that use the public interface. Undo them:"]
-        lines += [f"  - {x}" for x in breaks]
-    if additions:
-        lines += ["These only add. If they are to be kept for good, run `make snapshot`:"]
-        lines += [f"  + {x}" for x in additions]
-    return "\n".join(lines)
-
-
 if __name__ == "__main__":
-    current = take()
-    breaks, additions = differences(read() if FILE.exists() else current, current)
-    FILE.write_text("".join(f"{k} {x}".rstrip() + "\n" for k, x in current.items()), "utf-8")
-    print(f"Recorded {len(additions)} additions and {len(breaks)} breaks", *breaks, sep="\n  - ")
+    FILE.write_text("".join(f"{k} {x}".rstrip() + "\n" for k, x in take().items()), "utf-8")
