@@ -14,12 +14,15 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from probgraph.inference.blas import serial_blas
+from probgraph.inference.mcmc import mass, standing
 from probgraph.inference.mcmc.fisher import Pairs
 from probgraph.inference.mcmc.metric import most_directions
 from probgraph.inference.mcmc.settings import Settings
@@ -137,9 +140,18 @@ class Schedule(ABC, Generic[W]):
             and speedup < SETTLED_SPEEDUP
         )
 
-    def _are_overdue(self, climbing: np.ndarray, budget: int) -> np.ndarray:
-        """Whether each chain, if it is left behind, has had its time to catch up."""
-        return self._stage.draws >= np.minimum(PATIENCE * np.where(climbing, 4, 1), 0.6 * budget)
+    def _to_relocate(
+        self, behind: np.ndarray, lp: np.ndarray, pairs: Callable[[], Pairs], budget: int
+    ) -> np.ndarray:
+        """Which chains in the mask `behind` to move. Any in doubt stays, so that R-hat sees it.
+
+        `pairs` gives the window's positions and gradients, each of shape (chain, draw, size).
+        """
+        waiting = behind & ~standing.are_climbing(lp, self._size)
+        if not waiting.any() or self._stage.draws < min(PATIENCE, 0.6 * budget):
+            return np.zeros_like(behind)
+        with serial_blas():  # so that every process gets the same bits
+            return waiting & mass.are_negligible(lp, *pairs())
 
     def _carried_over(
         self, distance: ArrayLike, steps: ArrayLike, reversals: ArrayLike

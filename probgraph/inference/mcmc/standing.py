@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from probgraph.inference.mcmc import mass
 from probgraph.inference.mcmc.chain import Draws
-
-NEGLIGIBLE_LOG_MASS = 12.0
 
 
 def lp_of(window: Sequence[Draws]) -> np.ndarray:
@@ -35,20 +34,19 @@ def are_climbing(lp: np.ndarray, size: int) -> np.ndarray:
 def are_behind(
     lp: np.ndarray, size: int, log_volumes: Callable[[], np.ndarray], place: int = 0
 ) -> np.ndarray:
-    """Whether each chain is in a region of negligible mass, beside that of the best chain.
+    """Whether each chain seems far behind the best, so that it should have a metric of its own.
 
-    Density alone would favour the neck of a funnel, so this estimates the mass as well: log mass
-    = mean log density + entropy, with the entropy of the best diagonal Gaussian. Both must fall
-    short by a margin that allows an error of a half in every coordinate's log scale. With a
-    `place`, the comparison is with the chain that so many others are ahead of.
+    Density alone would favour the neck of a funnel, so this guesses the mass as well, from the best
+    diagonal Gaussian. The guess can be wrong by any amount: only `mass.are_negligible` may move a
+    chain. With a `place`, the comparison is with the chain that so many others are ahead of.
     """
-    margin = NEGLIGIBLE_LOG_MASS + size / 2
+    margin = mass.margin(size)
     density = lp[:, lp.shape[1] // 2 :].mean(axis=1)
     if np.ptp(density) <= margin:
         return np.zeros(len(lp), bool)
-    mass = density + log_volumes()
-    best = np.argsort(-mass, kind="stable")[place]
-    return (density < density[best] - margin) & (mass < mass[best] - margin)
+    guess = density + log_volumes()
+    best = np.argsort(-guess, kind="stable")[place]
+    return (density < density[best] - margin) & (guess < guess[best] - margin)
 
 
 def left_behind(window: Sequence[Draws]) -> list[int]:

@@ -93,9 +93,10 @@ class Warmup(Schedule[list[Draws]]):
         speedup = self._refit([self._chains[i] for i in ahead], pooled)
         self._recent = [] if any(climbing[i] for i in ahead) else [window[i] for i in ahead]
 
-        overdue = self._are_overdue(climbing, budget)
+        is_behind = np.isin(np.arange(len(window)), behind)
+        is_moved = self._to_relocate(is_behind, lp, lambda: _stacked(window), budget)
         for i in behind:
-            if overdue[i]:
+            if is_moved[i]:
                 self._chains[i].join(self._chains[ahead[i % len(ahead)]])
                 self._relocated.add(i)
             else:
@@ -131,10 +132,7 @@ class Warmup(Schedule[list[Draws]]):
     def _unskew(self) -> None:
         if not self._kernel.may_warp:
             return
-        x, g = (
-            np.array([getattr(d, name) for d in self._recent])
-            for name in ("positions", "gradients")
-        )
+        x, g = _stacked(self._recent)
         if (warp := fit_warp(fisher.Pairs(np.concatenate(x), np.concatenate(g)))) is None:
             return
         self._kernel.adopt(warp)
@@ -218,3 +216,11 @@ class Warmup(Schedule[list[Draws]]):
         logs = schedule.shared_log_steps([chain.step_size for chain in chains])
         for chain, log_step in zip(chains, logs):
             chain.step_size = math.exp(log_step)
+
+
+def _stacked(window: Sequence[Draws]) -> fisher.Pairs:
+    """The positions and gradients, each of shape (chain, draw, size)."""
+    return fisher.Pairs(
+        np.array([draws.positions for draws in window]),
+        np.array([draws.gradients for draws in window]),
+    )

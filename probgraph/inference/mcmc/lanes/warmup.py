@@ -1,7 +1,7 @@
 """The warm-up of lanes, by the rules of `schedule`, with arrays in place of loops over chains.
 
-Among hundreds of lanes a few will always look unusual by chance, so wherever the warm-up on threads
-asks something of every chain, this one asks it of all but the stragglers.
+Among hundreds of lanes a few will always seem to climb by chance, so a tenth of them may do so when
+the metric is frozen. Lanes are moved by the same rule as chains on threads, however few they are.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from probgraph.inference.blas import serial_blas
-from probgraph.inference.mcmc import fisher, schedule, standing
+from probgraph.inference.mcmc import fisher, mass, schedule, standing
 from probgraph.inference.mcmc.fisher import Pairs
 from probgraph.inference.mcmc.lanes.batch import Batch, Stance
 from probgraph.inference.mcmc.lanes.chees import UNIT_TIME
@@ -27,6 +27,7 @@ from probgraph.inference.mcmc.warp import Warp, fit_warp
 from probgraph.inference.recentring import Recentring
 
 KEPT_DRAWS, KEPT_PER_LANE = 4096, 16  # of a window's positions, whichever is more
+MAX_BOUNDED_SIZE = 32  # up to this size, each lane keeps enough positions to bound its mass
 PROBING = 2**30  # the number of a draw that no run reaches
 
 
@@ -67,6 +68,9 @@ class Window:
             forces[pooled] = stance.metric.colour_gradient(forces[pooled]) * stance.metric.scale
         return Pairs(batch.positions[lanes], forces / stance.scales[lanes][:, None])
 
+    def all_pairs(self) -> Pairs:
+        return self.pairs(np.arange(len(self.lp)))
+
     def some_pairs(self, lanes: np.ndarray) -> Pairs:
         """Those of as many of the lanes in a mask as a fit can use."""
         chosen = np.flatnonzero(lanes)
@@ -84,7 +88,7 @@ class Window:
 
     @functools.cached_property
     def _log_volumes(self) -> np.ndarray:
-        return standing.log_volume(*self.pairs(np.arange(len(self.lp))))
+        return standing.log_volume(*self.all_pairs())
 
 
 class Warmup(Schedule[Window]):
@@ -158,20 +162,18 @@ class Warmup(Schedule[Window]):
 
         settled = bool(
             self._is_steady
+            and ahead.all()
             and behind.sum() <= self._few
             and self._may_end(sum(math.prod(each.x.shape[:2]) for each in pooled), speedup)
-            and (judged := ahead & window.is_whole).any()
-            and standing.agree(window.lp[judged])
+            and window.is_whole.any()
+            and standing.agree(window.lp[window.is_whole])
         )
-        strays = behind & (settled | self._are_overdue(climbing, budget))
+        strays = self._to_relocate(behind, window.lp, window.all_pairs, budget)
         if self._fits_metric:
             self._fit_alone(window, ~ahead & ~strays & window.has_moved)
-        self._relocate(strays, hosts if (hosts := useful & ~behind).any() else ~behind)
-        return settled
-
-    def _relocate(self, strays: np.ndarray, hosts: np.ndarray) -> None:
-        now = self._now
+        hosts = useful & ~behind if (useful & ~behind).any() else ~behind
         now.stance, now.relocated = now.stance.joined(strays, hosts), now.relocated | strays
+        return settled
 
     def _evidence(self, window: Window) -> Pairs:
         both = self._now.recent, window.some_pairs(~window.apart)
@@ -188,11 +190,10 @@ class Warmup(Schedule[Window]):
         positions, _ = self._recentring.convert(now.stance.positions, now.centring, centring)
         fleet.adopt(centring, None)
         _, is_finite = fleet.evaluate(positions)
-        if np.sum(~is_finite) > self._few:
+        if not is_finite.all():
             fleet.adopt(now.centring, None)
             return False
         now.stance, now.centring = now.stance._replace(positions=positions), centring
-        self._relocate(~is_finite, is_finite)
         return True
 
     def _unskew(self) -> None:
@@ -221,7 +222,10 @@ class Warmup(Schedule[Window]):
 
     def _window(self, length: int, depth: int) -> Window:
         fleet, stance = self._fleet, self._now.stance
-        stride = math.ceil(length / max(KEPT_DRAWS // fleet.count, KEPT_PER_LANE))
+        kept = max(KEPT_DRAWS // fleet.count, KEPT_PER_LANE)
+        if fleet.size <= MAX_BOUNDED_SIZE:
+            kept = max(kept, 2 * mass.min_draws(fleet.size))  # a stride keeps at least half
+        stride = math.ceil(length / kept)
         batch = self._draw(Batch(fleet.count, length, fleet.size, stride, keep_forces=True), depth)
         batch.pad()
         return Window(batch, stance)

@@ -1,0 +1,84 @@
+"""Bounds on the mass of the region that a chain is in, which alone may justify moving it.
+
+If a chain's draws x follow the density within a region, with gradients g of its log, then
+
+    log mass = E[log density] + entropy.
+
+Less the entropy of a unit normal, that lies between two sums over the coordinates, whatever the
+region's shape (by Stam's inequality, and since a normal has the most entropy for its variance):
+
+    -sum log sqrt(E[g^2])  <=  entropy  <=  sum log sd(x).
+
+Correlation, curvature and heavy tails only widen that interval. A chain that has not been seen to
+explore its region has no upper bound, and so is never moved.
+
+Arrays have shape (chain, draw) for `lp`, and (chain, draw, size) for `x` and `g`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+NEGLIGIBLE_LOG_MASS = 12.0
+MAX_AUTOCORRELATION = 0.7
+MAX_MEAN_GRADIENT = 1.0  # in standard deviations of the gradient
+SINGULAR = 1e-12  # an eigenvalue of a correlation matrix that is lost in rounding
+
+
+def margin(size: int) -> float:
+    """The shortfall in log mass that is negligible, with an error of 1/2 in every log scale."""
+    return NEGLIGIBLE_LOG_MASS + size / 2
+
+
+def min_draws(size: int) -> int:
+    """The fewest from which to tell that a chain has explored every direction."""
+    return max(20, 2 * size)
+
+
+def are_negligible(lp: np.ndarray, x: np.ndarray, g: np.ndarray) -> np.ndarray:
+    """Whether the most mass that each chain's region can hold is far below the least of another."""
+    _, count, size = x.shape
+    if count < min_draws(size):
+        return np.zeros(len(x), bool)
+    least, most = np.array([*map(log_mass_bounds, lp, x, g)]).T
+    return most < least.max() - margin(size)
+
+
+def log_mass_bounds(lp: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[float, float]:
+    """The lower and the upper bound for one chain, both less (size / 2) log(2 pi e)."""
+    with np.errstate(all="ignore"):
+        x_sd, g_sd = x.std(axis=0), g.std(axis=0)
+        z, w = (x - x.mean(axis=0)) / x_sd, (g - g.mean(axis=0)) / g_sd
+        if not (np.isfinite(z).all() and np.isfinite(w).all() and np.isfinite(x_sd * g_sd).all()):
+            return -np.inf, np.inf
+        correlations = np.linalg.eigvalsh(z.T @ z / len(z))
+        if correlations[0] < SINGULAR:
+            return -np.inf, np.inf
+        widest = lp.mean() + np.log(x_sd).sum()
+
+        # Gradients do not feel a hard wall, so the spread of the draws caps the lower bound.
+        narrowing = np.log(np.maximum(x_sd * np.hypot(g_sd, g.mean(axis=0)), 1)).sum()
+        least = widest - max(narrowing, -np.log(correlations).sum() / 2)
+        is_explored = _has_mixed(np.column_stack([z, w])) and _has_mixed(lp[:, None])
+        if not is_explored or np.abs(g.mean(axis=0) / g_sd).max() > MAX_MEAN_GRADIENT:
+            return least, np.inf
+        return least, widest + _unseen_log_volume(z, w * (x_sd * g_sd))
+
+
+def _has_mixed(series: np.ndarray) -> bool:
+    """Whether no column of (draw, column) drifts or wanders, by von Neumann's ratio."""
+    jumps = np.mean(np.diff(series, axis=0) ** 2, axis=0)
+    return bool(np.all(jumps > 2 * (1 - MAX_AUTOCORRELATION) * series.var(axis=0)))
+
+
+def _unseen_log_volume(x: np.ndarray, g: np.ndarray) -> float:
+    """How much wider the region is than its centred draws, in any direction that they barely saw.
+
+    By the Cramer-Rao inequality, no eigenvalue of Cov(x) Cov(g) is below 1 once a region has been
+    explored. Draws that cover a share s of a normal's width give an eigenvalue of s^4.
+    """
+    x_root, g_root = (np.linalg.qr(rows, mode="r") for rows in (x, g))
+    roots = np.linalg.svd(x_root @ g_root.T / len(x), compute_uv=False)
+    if roots[-1] < SINGULAR * roots[0]:
+        return np.inf
+    return float(-np.log(np.minimum(roots, 1)).sum() / 2)
