@@ -72,7 +72,11 @@ class Outcome(NamedTuple):
 
 
 class Objective:
-    """A loss function's graph, built and checked for arguments of these shapes."""
+    """A loss function's graph, built and checked for arguments of these shapes.
+
+    Attributes:
+        rows: If the loss states no weight, the rows of each array. The first is then the weight.
+    """
 
     def __init__(
         self,
@@ -88,7 +92,8 @@ class Objective:
         rng = RandomStream(0)
         (stream,) = free_variables([rng._next_key()])
         found = _as_loss(loss(params, batch, Context(rng, training, state, step)))
-        weight = _rows(batch, axes, training) if found.weight is None else found.weight
+        self.rows = _rows(batch, axes) if found.weight is None else {}
+        weight = next(iter(self.rows.values()), 1) if found.weight is None else found.weight
         outcome = Outcome(_metrics(found, weight, training))
         self.training, self.names = training, list(outcome.metrics)
         if training:
@@ -127,17 +132,9 @@ def _as_loss(found: Any) -> Loss:
     raise TypeError(f"The loss function must return a node or a Loss, not {found!r}.")
 
 
-def _rows(batch: Any, axes: Sequence[int | None], training: bool) -> int:
-    """The weight of a loss that states none."""
+def _rows(batch: Any, axes: Sequence[int | None]) -> dict[str, int]:
     leaves = named_leaves(batch, "batch").items()
-    rows = {name: x.shape[axis] for (name, x), axis in zip(leaves, axes) if axis is not None}
-    if not training and len(set(rows.values())) > 1:
-        warnings.warn(
-            f"The arrays of a batch have unequal numbers of rows, {rows}, and evaluation weighs it "
-            "by the first. Return Loss(value, weight) to say what it is a mean of.",
-            stacklevel=2,
-        )
-    return next(iter(rows.values()), 1)
+    return {name: x.shape[axis] for (name, x), axis in zip(leaves, axes) if axis is not None}
 
 
 def _metrics(loss: Loss, usual: ArrayLike, training: bool) -> dict[str, tuple[Node, Node]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -70,9 +70,16 @@ class Steps:
             )
         return Position(at.seed, at.step + 1, *moved), _well_weighted(metrics)
 
-    def measure(self, at: Position, batch: Any, key: np.ndarray) -> Metrics:
-        batch = as_arrays(batch, "batch")
-        return _well_weighted(self._version_for(batch, False)(at, batch, key)[0])
+    def measure(self, at: Position, batches: Iterable[tuple[Any, np.ndarray]]) -> list[Metrics]:
+        """The metrics of each batch of an evaluation round. Each comes with its random key."""
+        found, first = [], None
+        for batch, key in batches:
+            batch = as_arrays(batch, "batch")
+            version = self._version_for(batch, False)
+            first = first or version.rows
+            _require_proportional(first, version.rows)
+            found.append(_well_weighted(version(at, batch, key)[0]))
+        return found
 
     def _version_for(self, batch: Any, training: bool) -> _Version:
         leaves, structure = jax.tree.flatten(batch)
@@ -102,7 +109,7 @@ class _Version:
         self, objective: Objective, optimizer: Any, mesh: Mesh | None, axes: Sequence[int | None]
     ) -> None:
         self._objective, self._optimizer = objective, optimizer
-        self._mesh, self._axes = mesh, axes
+        self._mesh, self._axes, self.rows = mesh, axes, objective.rows
         self._names = [*objective.names, *["gradient_norm"] * objective.training]
         self._compiled: tuple[jax.stages.Compiled, Any] | None = None
 
@@ -155,6 +162,16 @@ class _Version:
 def _has_no_new_nan(new: Any, old: Any) -> Any:
     """A state may hold infinities, as a running minimum does, or start as NaN for "not yet"."""
     return ~jnp.any(jnp.isnan(new) & ~jnp.isnan(old))
+
+
+def _require_proportional(first: dict[str, int], other: dict[str, int]) -> None:
+    """A round's mean must not depend on which array's rows weigh its batches."""
+    ratios = {other[name] / first[name] for name in first.keys() & other.keys() if first[name]}
+    if len(ratios) > 1:
+        raise ValueError(
+            f"Two evaluation batches have the rows {first} and {other}, so it is not clear how to "
+            "weigh them. Return Loss(value, weight) to say what the loss is a mean of."
+        )
 
 
 def _well_weighted(metrics: Metrics) -> Metrics:

@@ -241,10 +241,8 @@ class Trainer:
 
     def _measure(self, batches: Iterable[Any]) -> Metrics:
         # Every round makes the same draws, so that rounds differ by the params alone.
-        found = [
-            self._steps.measure(self._at, batch, self._key(_EVALUATION, number))
-            for number, batch in enumerate(batches)
-        ]
+        keyed = ((batch, self._key(_EVALUATION, number)) for number, batch in enumerate(batches))
+        found = self._steps.measure(self._at, keyed)
         if not found:
             raise ValueError("There are no batches to evaluate.")
         names = dict.fromkeys(name for each in found for name in each)

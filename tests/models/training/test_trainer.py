@@ -219,8 +219,14 @@ def test_evaluation_takes_no_weight_on_trust():
             trainer.evaluate([weight])
     with pytest.raises(TypeError, match="in_batches"):
         trainer.evaluate(np.ones(3))
-    with pytest.warns(UserWarning, match="unequal numbers of rows"):
-        Trainer(squares, START, optax.sgd(1), epochs(DATA, 4), evaluation=[DATA | {"a": X[0]}])
+
+
+def test_evaluation_refuses_batches_whose_weights_are_ambiguous():
+    small = np.ones(2), np.ones(1)
+    trainer = Trainer(lambda w, batch, _: w * batch[1].mean(), 1.0, optax.sgd(1), lambda *_: small)
+    assert trainer.evaluate([small, (np.ones(4), np.full(2, 4.0))]) == {"loss": 3}
+    with pytest.raises(ValueError, match=r"Return Loss\(value, weight\)"):
+        trainer.evaluate([small, (np.ones(2), np.full(2, 4.0))])
 
 
 def test_the_order_of_an_epoch_follows_the_trainers_seed():
