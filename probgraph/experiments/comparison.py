@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from probgraph.experiments.runs import Figures
 from probgraph.inference import results
 
 FILE, LOO_FILE, NESTED_FILE = "comparison.csv", "loo.csv", "nested.npz"
+log = logging.getLogger("probgraph")
+
 _ORDER = (
     "elpd_loo", "elpd_loo_error", "elpd_difference", "elpd_difference_error", "p_loo", "high_k",
     "log_evidence", "log_evidence_error", "log_bayes_factor", "log_bayes_factor_error",
@@ -100,4 +103,8 @@ def _bayes_factors(entries: Mapping[str, Entry]) -> dict[str, Figures]:
         return {}
     runs = {name: pg.NestedResult.load(folder / NESTED_FILE) for name, folder in folders.items()}
     with warnings.catch_warnings(action="ignore", category=pg.SamplingWarning):  # given already
-        return dict(pg.compare_evidence(runs).to_dict("index"))
+        try:
+            return dict(pg.compare_evidence(runs).to_dict("index"))
+        except ValueError:  # the rest of the table still holds
+            log.warning("There are no Bayes factors, since the models observe different values.")
+            return {}

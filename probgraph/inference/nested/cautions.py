@@ -1,4 +1,4 @@
-"""Warnings, in plain words, about an evidence that should not be trusted."""
+"""Errors and warnings, in plain words, about an evidence that should not be trusted."""
 
 from __future__ import annotations
 
@@ -23,13 +23,18 @@ _REASONS = {
 
 
 def about_run(outcome: Outcome, likelihood: CubeLikelihood) -> list[str]:
-    """What is wrong with a result, and what to try. A healthy one gives an empty list."""
+    """What is wrong with a result, and what to try. A healthy one gives an empty list.
+
+    Raises:
+        ValueError: If no amount of sampling could give this model's evidence.
+    """
+    if outcome.stopped == "converged":  # otherwise the weight may be all on one point
+        _require_allowed_point(outcome)
+        _require_resolution(outcome, likelihood)
     return [
         *_about_stop(outcome),
         *about_disagreement(outcome.disagreement),
         *_about_nans(outcome, likelihood),
-        *_about_stand_ins(outcome),
-        *_about_resolution(outcome, likelihood),
         *_about_ranks(outcome),
         *outcome.concerns,
     ]
@@ -73,29 +78,27 @@ def _about_nans(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
     )
 
 
-def _about_stand_ins(outcome: Outcome) -> Iterator[str]:
+def _require_allowed_point(outcome: Outcome) -> None:
     """A number such as -1e30 often stands for minus infinity, which would have been refused."""
     values = outcome.points.log_likelihood
     if values[-1] <= _STAND_IN and values[-1] == values[values > -np.inf][0]:
-        yield (
+        raise ValueError(
             f"The log likelihood was {values[-1]:.3g} at best, in all {outcome.calls:,} calls. If "
-            "that stands for minus infinity, no allowed point was found and the evidence means "
-            "nothing. Narrow the priors to where the likelihood is positive."
+            "that stands for minus infinity, no allowed point was found. Narrow the priors to "
+            "where the likelihood is positive."
         )
 
 
-def _about_resolution(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
-    if outcome.stopped != "converged":  # the weight may then be all on one point
-        return
+def _require_resolution(outcome: Outcome, likelihood: CubeLikelihood) -> None:
     u, weights = outcome.points.position, np.exp(shrinkage.integrate(outcome.points).log_weight)
     heaviest = u[np.argmax(weights)]
     is_crowded = weights @ (np.abs(u - heaviest) < _FEW_FLOATS * np.spacing(heaviest)) > 0.5
     is_pressed = weights @ (1 - u < _FEW_FLOATS * np.spacing(0.5)) > _EDGE_MASS
     if names := [name for name, bad in zip(likelihood.owners, is_crowded | is_pressed) if bad]:
-        yield (
+        raise ValueError(
             f"The posterior of {names[0]!r} is too narrow beside its prior, or too far into the "
-            "prior's upper tail, for the floats of the unit cube to resolve. The evidence may be "
-            "far too low. Give it a prior that is nearer the data."
+            "prior's upper tail, for the floats of the unit cube to resolve, so its evidence "
+            "cannot be found. Give it a prior that is nearer the data."
         )
 
 

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def compare_evidence(
-    results: Mapping[str, NestedResult], *, prior: Mapping[str, float] | None = None
+    results: Mapping[str, NestedResult],
+    *,
+    prior: Mapping[str, float] | None = None,
+    check_data: bool = True,
 ) -> pd.DataFrame:
     """A row for each model, the most probable first.
 
@@ -28,6 +31,8 @@ def compare_evidence(
     Args:
         results: The result of `nested_sample` for each model of the same data, by name.
         prior: The models' prior probabilities, up to a common factor. The default is equal ones.
+        check_data: Whether to refuse models that observe different data. Turn it off if a factor
+            makes up for the difference, as the Jacobian of a transform does.
     """
     import pandas as pd
 
@@ -39,7 +44,11 @@ def compare_evidence(
     log_z = np.array([x.log_evidence for x in results.values()])
     error = np.array([x.log_evidence_error for x in results.values()])
     log_odds = log_z + _log_prior(prior, list(results))
-    _warn_of_unfairness(results)
+    if check_data:
+        _require_same_data(results)
+    for name, result in results.items():
+        if result.warnings:
+            diagnostics.warn(f"The evidence of {name!r} came with a warning: {result.warnings[0]}")
 
     best, is_own = np.argmax(log_odds), np.eye(len(log_z), dtype=bool)
     probability = np.exp(log_odds - log_sum_exp(log_odds))
@@ -67,21 +76,16 @@ def _log_prior(prior: Mapping[str, float] | None, names: list[str]) -> np.ndarra
     return np.log([float(prior[name]) for name in names])
 
 
-def _warn_of_unfairness(results: Mapping[str, NestedResult]) -> None:
-    texts = [
-        f"The evidence of {name!r} came with a warning: {result.warnings[0]}"
-        for name, result in results.items()
-        if result.warnings
-    ]
-    # Models may split and order the same data differently. One of factors alone shows none.
+def _require_same_data(results: Mapping[str, NestedResult]) -> None:
+    """Models may split and order the same data differently. One of factors alone shows none."""
     seen = {name: _scored(x._layout) for name, x in results.items() if x._layout.observed}
     first = next(iter(seen), "")
     if others := [name for name in seen if not np.array_equal(seen[name], seen[first])]:
-        texts.append(
+        raise ValueError(
             f"{first!r} and {others[0]!r} observe different data, so their evidences cannot be "
-            "compared, unless a factor makes up for that, as the Jacobian of a transform does."
+            "compared. Observe the same values in both, as with a LogNormal in place of a Normal "
+            "of logarithms. If a factor makes up for the difference, pass check_data=False."
         )
-    diagnostics.warn(*texts)
 
 
 def _scored(layout: Layout) -> np.ndarray:

@@ -250,7 +250,8 @@ def test_what_is_warned_of(result):
         outcome = result._outcome._replace(**changes)
         return "".join(cautions.about_run(outcome, CubeLikelihood(two_peaks())))
 
-    assert "posterior of 'x' is too narrow" in said(points=edge)
+    with pytest.raises(ValueError, match="posterior of 'x' is too narrow"):
+        said(points=edge)
     assert said(importance=None) == ""
     late = np.where(
         points.birth > -1e300, np.maximum(points.birth, points.log_likelihood - 1), -np.inf
@@ -262,7 +263,8 @@ def test_what_is_warned_of(result):
     assert "such as at x=[-2.,  1.]" in said(nans=1, nan_position=np.array([0.3, 0.6]))
     level = np.full(len(late), -1e30)
     nowhere = points._replace(log_likelihood=level, birth=level - np.inf)
-    assert "If that stands for minus infinity" in said(points=nowhere)
+    with pytest.raises(ValueError, match="If that stands for minus infinity"):
+        said(points=nowhere)
     assert said(points=nowhere._replace(log_likelihood=np.full(len(late), -3.0))) == ""
 
 
@@ -336,8 +338,10 @@ def test_compare_evidence(result):
     assert pg.compare_evidence(found, prior={"a": 1, "b": 1, "c": 30}).index[0] == "c"
     with pytest.raises(ValueError, match="a number for each"):
         pg.compare_evidence(found, prior={"a": 1})
-    with pytest.warns(pg.SamplingWarning, match="different data"):
-        pg.compare_evidence({"a": result, "b": run(two_peaks(y=0.1), 2)})
+    unlike = {"a": result, "b": run(two_peaks(y=0.1), 2)}
+    with pytest.raises(ValueError, match="different data"):
+        pg.compare_evidence(unlike)
+    assert pg.compare_evidence(unlike, check_data=False)["probability"].sum() == pytest.approx(1)
 
 
 def test_an_imputed_predictor_is_constant_data_that_the_evidence_scores(result):
@@ -346,5 +350,5 @@ def test_an_imputed_predictor_is_constant_data_that_the_evidence_scores(result):
     imputed = run(model, 1, importance=False)
     idata = imputed.to_arviz()
     assert (list(idata["observed_data"]), "mass" in idata["constant_data"]) == (["y"], True)
-    with pytest.warns(pg.SamplingWarning, match="different data"):
+    with pytest.raises(ValueError, match="different data"):
         pg.compare_evidence({"a": result, "b": imputed})
