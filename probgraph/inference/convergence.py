@@ -9,18 +9,22 @@ from __future__ import annotations
 
 import functools
 from statistics import NormalDist
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 TAILS = (0.05, 0.95)
+FIRST_LAGS = 10  # an even number, which costs less than a Fourier transform
 
 
 def diagnose(draws: np.ndarray) -> dict[str, np.ndarray]:
     """The bulk ESS, tail ESS and rank-normalised split R-hat of each scalar."""
     halves = _halves(draws)
-    low, high = np.quantile(draws, TAILS, (1, 2), keepdims=True)
-    scores = _normal_scores(halves)
-    folded = _normal_scores(np.abs(halves - np.median(halves, (1, 2), keepdims=True)))
+    ranking = _Ranking.of(halves)
+    # The halves of an odd number of draws lack the middle one.
+    ordered = np.sort(draws.reshape(len(draws), -1)) if draws.shape[2] % 2 else ranking.values
+    low, high = (ordered[:, int(tail * (ordered.shape[1] - 1)), None, None] for tail in TAILS)
+    scores, folded = _normal_scores(ranking), _normal_scores(ranking.folded())
     with np.errstate(divide="ignore", invalid="ignore"):
         return {
             "ess_bulk": _ess(scores),
@@ -32,7 +36,7 @@ def diagnose(draws: np.ndarray) -> dict[str, np.ndarray]:
 def bulk_ess(draws: np.ndarray) -> np.ndarray:
     """That part of `diagnose` alone."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        return _ess(_normal_scores(_halves(draws)))
+        return _ess(_normal_scores(_Ranking.of(_halves(draws))))
 
 
 def lesser_ess(draws: np.ndarray) -> np.ndarray:
@@ -49,18 +53,17 @@ def nested_r_hat(draws: np.ndarray, superchains: int) -> np.ndarray:
     """
     count, chains, length = draws.shape
     parts = 2 if length >= 4 else 1
-    kept = _halves(draws) if parts == 2 else draws
+    kept = _Ranking.of(_halves(draws) if parts == 2 else draws)
 
-    def ratio(x: np.ndarray) -> np.ndarray:
-        x = _normal_scores(x).reshape(count, parts, superchains, chains // superchains, -1)
+    def ratio(ranking: _Ranking) -> np.ndarray:
+        x = _normal_scores(ranking).reshape(count, parts, superchains, chains // superchains, -1)
         x = x.swapaxes(1, 2).reshape(count, superchains, -1, x.shape[-1])
         means = x.mean(axis=3)
         within = _variance(means) + _variance(x).mean(axis=2)
         return _variance(means.mean(axis=2)) / within.mean(axis=1)
 
-    folded = np.abs(kept - np.median(kept, (1, 2), keepdims=True))
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.sqrt(1 + np.fmax(ratio(kept), ratio(folded)))
+        return np.sqrt(1 + np.fmax(ratio(kept), ratio(kept.folded())))
 
 
 def _variance(x: np.ndarray) -> np.ndarray:
@@ -73,18 +76,49 @@ def _halves(draws: np.ndarray) -> np.ndarray:
     return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)
 
 
-def _normal_scores(x: np.ndarray) -> np.ndarray:
+class _Ranking(NamedTuple):
+    """Each scalar's draws in ascending order, and their flat indices in an array of `shape`."""
+
+    values: np.ndarray
+    indices: np.ndarray
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> _Ranking:
+        rows = x.reshape(len(x), -1)
+        order = _flat_order(rows, "quicksort")
+        return cls(rows.take(order), order, x.shape)
+
+    def folded(self) -> _Ranking:
+        """The ranking of the distances from the median. One merge sorts their two runs."""
+        size = self.values.shape[1]
+        median = (self.values[:, (size - 1) // 2] + self.values[:, size // 2]) / 2
+        distances = np.abs(self.values - median[:, None])
+        order = _flat_order(distances, "stable")
+        return _Ranking(distances.take(order), self.indices.take(order), self.shape)
+
+
+def _flat_order(rows: np.ndarray, kind: Literal["quicksort", "stable"]) -> np.ndarray:
+    return rows.argsort(axis=1, kind=kind) + rows.shape[1] * np.arange(len(rows))[:, None]
+
+
+def _normal_scores(ranking: _Ranking) -> np.ndarray:
     """Blom's normal quantile of each draw's rank, with ties given their mean rank."""
-    rows = x.reshape(len(x), -1)
-    size = rows.shape[1]
-    order = rows.argsort(axis=1)
-    tied = np.diff(np.take_along_axis(rows, order, 1), axis=1) == 0
-    edge, places = np.zeros((len(x), 1), bool), np.arange(size)
-    first = np.maximum.accumulate(np.where(np.hstack([edge, tied]), 0, places), axis=1)
-    last = np.minimum.accumulate(np.where(np.hstack([tied, edge]), size, places)[:, ::-1], axis=1)
-    scores = np.empty(rows.shape)
-    np.put_along_axis(scores, order, _score_table(size)[first + last[:, ::-1]], 1)
-    return scores.reshape(x.shape)
+    ordered = ranking.values
+    count, size = ordered.shape
+    table = _score_table(size)
+    by_rank = np.tile(table[::2], count)
+
+    is_tied = np.zeros(ordered.shape, bool)  # with the next in order
+    np.equal(ordered[:, :-1], ordered[:, 1:], out=is_tied[:, :-1])
+    if len(tied := np.flatnonzero(is_tied)):
+        starts = np.flatnonzero(np.diff(tied, prepend=-2) > 1)
+        first, lengths = tied[starts], np.diff(starts, append=len(tied))
+        shared = table[2 * (first % size) + lengths]
+        by_rank[tied], by_rank[first + lengths] = np.repeat(shared, lengths), shared
+    scores = np.empty(ordered.size)
+    scores[ranking.indices.ravel()] = by_rank
+    return scores.reshape(ranking.shape)
 
 
 @functools.lru_cache(1)
@@ -94,30 +128,52 @@ def _score_table(size: int) -> np.ndarray:
     return np.array([*map(NormalDist().inv_cdf, ((ranks - 3 / 8) / (size + 1 / 4)).tolist())])
 
 
-def _variances(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The variance within chains, and that of the posterior as all the chains estimate it."""
-    within = x.var(axis=2, ddof=1).mean(axis=1)
-    return within, within * (1 - 1 / x.shape[2]) + x.mean(axis=2).var(axis=1, ddof=1)
+def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The centred chains, the variance within them, and the posterior's as they all estimate it."""
+    _, chains, length = x.shape
+    means = x.mean(axis=2, keepdims=True)
+    centred = x - means
+    within = np.einsum("scd,scd->s", centred, centred) / (chains * (length - 1))
+    return centred, within, within * (1 - 1 / length) + means.var(axis=(1, 2), ddof=1)
 
 
 def _r_hat(x: np.ndarray) -> np.ndarray:
-    within, pooled = _variances(x)
+    _, within, pooled = _moments(x)
     return np.sqrt(pooled / within)
 
 
 def _ess(x: np.ndarray) -> np.ndarray:
-    """Draws over the autocorrelation time, summed by Geyer's initial monotone sequence."""
-    count, chains, length = x.shape
-    spectrum = np.fft.rfft(x - x.mean(axis=2, keepdims=True), 2 * length)
-    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
-    covariance = np.fft.irfft(power)[:, : 2 * max((length - 1) // 2, 1)] / length
-    within, pooled = _variances(x)
-    correlation = 1 - (within[:, None] - covariance) / pooled[:, None]
+    """Draws over the autocorrelation time.
+
+    Most sums end within a few lags, so all the lags are computed only for the scalars that need
+    them.
+    """
+    _, chains, length = x.shape
+    centred, within, pooled = _moments(x)
+    lags = 2 * max((length - 1) // 2, 1)
+
+    def times(products: np.ndarray, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
+        covariance = products / (chains * length)
+        return _geyer_sum(1 - (within[rows, None] - covariance) / pooled[rows, None])
+
+    first = [
+        np.einsum("scd,scd->s", centred[..., lag:], centred[..., : length - lag])
+        for lag in range(min(FIRST_LAGS, lags))
+    ]
+    time, has_ended = times(np.stack(first, axis=1), slice(None))
+    if len(slow := np.flatnonzero(~has_ended)):
+        spectrum = np.fft.rfft(centred[slow], 2 * length)
+        power = (spectrum.real**2 + spectrum.imag**2).sum(axis=1)
+        time[slow], _ = times(np.fft.irfft(power)[:, :lags], slow)
+    time = np.where(pooled > 0, np.maximum(time, 1 / np.log10(chains * length)), 1)
+    return chains * length / time
+
+
+def _geyer_sum(correlation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The autocorrelation time by the initial monotone sequence, and whether that has ended."""
     correlation[:, 0] = 1
     pairs = correlation[:, ::2] + correlation[:, 1::2]
     kept = np.logical_and.accumulate(pairs[:, :-1] > 0, axis=1)
     total = (np.minimum.accumulate(pairs[:, :-1], axis=1) * kept).sum(axis=1)
-    next_even = correlation[np.arange(count), 2 * kept.sum(axis=1)]
-    time = 2 * total - 1 + np.maximum(next_even, 0)
-    time = np.where(pooled > 0, np.maximum(time, 1 / np.log10(chains * length)), 1)
-    return chains * length / time
+    next_even = correlation[np.arange(len(pairs)), 2 * kept.sum(axis=1)]
+    return 2 * total - 1 + np.maximum(next_even, 0), ~(pairs > 0).all(axis=1)

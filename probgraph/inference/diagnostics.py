@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from statistics import NormalDist
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from probgraph.core.origin import callers_level
-from probgraph.inference import convergence, entries, results
+from probgraph.inference import entries, mixing, results
 
 if TYPE_CHECKING:
     import xarray as xr
 
-R_HAT_LIMIT = 1.01
-FALSE_ALARM_RATE = 0.002  # of the R-hat warning, for a whole healthy fit
-ESS_PER_CHAIN, ENOUGH_ESS = 100, 400
-ESS_PER_GROUP = 10  # the least that R-hat's limit assumes of a half-chain or a superchain
 SATURATED_SHARE = 0.05
-SUSPECTS = 16  # how many scalars get the full diagnostics
-BLOCK = 64  # scalars at a time, which bounds the working memory
-BATCHES = 8  # per chain, in the search for suspects
-CHECKED_CHAINS, CHECKED_DRAWS = 64, 2**16  # with over twice both, some chains stand for all
+OMITTED = "omitted_latent_warnings"  # the attribute that has a line for each
 
 
 class SamplingWarning(UserWarning):
@@ -37,42 +29,62 @@ def warn(*texts: str) -> None:
         warnings.warn(text, SamplingWarning, stacklevel=callers_level())
 
 
-def warn_about(idata: Any, draws: int) -> None:
-    """Warn of chains that were interrupted before so many `draws`, and of their `problems`."""
+def warn_about(idata: Any, draws: int, rows: np.ndarray, sizes: Mapping[str, int]) -> None:
+    """Warn of chains that were interrupted before so many `draws`, and of their `problems`.
+
+    `rows` are the sampler's positions, of shape (chain, draw, size), of which each latent in
+    `sizes` has so many columns. They stand for the latents that `var_names` left out, whose faults
+    spoil what was kept too. The result records those faults, since it cannot show them.
+    """
     if idata.attrs["interrupted"]:
         warn(f"Interrupted: each chain has {idata['posterior'].sizes['draw']} of {draws} draws.")
+    kept = results.group_arrays(idata, "posterior")
+    columns = np.split(rows, [*itertools.accumulate(sizes.values())], axis=2)
+    omitted = {name: x for name, x in zip(sizes, columns) if name not in kept}
+    if omitted and not stuck_chains(idata):
+        survey = mixing.Survey(omitted, results.superchains_of(idata))
+        if texts := [*_mixing_problems(survey, {})]:
+            lines = "\n".join(f"{text} This concerns what var_names leaves out." for text in texts)
+            idata.attrs[OMITTED] = idata["posterior"].attrs[OMITTED] = lines
     warn(*problems(idata))
-
-
-def least_ess(variables: Iterable[np.ndarray], ess: Callable[[np.ndarray], np.ndarray]) -> float:
-    """The smallest `ess` in arrays of shape (chain, draw, ...), or NaN if none can be told."""
-    least = math.nan
-    for x in variables:
-        if x.size and x.shape[1] >= 4:
-            scalars = entries.scalars(x)
-            for start in range(0, len(scalars), BLOCK):
-                block = scalars[start : start + BLOCK].astype(float)
-                if len(varying := block[results.varies(block)]):
-                    least = float(np.fmin(least, ess(varying).min()))
-    return least
 
 
 def problems(idata: Any) -> list[str]:
     """What is wrong with a fit, and what to try. A healthy fit gives an empty list."""
     posterior = results.group_arrays(idata, "posterior")
-    found = [*_sampler_problems(results.group_arrays(idata, "sample_stats"))]
-    if undefined := [name for name, each in posterior.items() if np.isnan(each.to_numpy()).any()]:
+    stats = results.group_arrays(idata, "sample_stats")
+    found = [*_sampler_problems(stats)]
+    if not posterior:
+        return found
+    if undefined := [name for name, each in posterior.items() if _has_nan(each.to_numpy())]:
         found.append(f"Some draws of {_listed(undefined)} are NaN.")
-    if stuck := results.stuck_chains(posterior):
-        which = f"Chain{'s' * (len(stuck) > 1)} {_listed([str(chain) for chain in stuck])}"
+    if stuck := stuck_chains(idata):
+        return [
+            *found,
+            f"{_chains(stuck)} never moved, so the draws do not represent the posterior and have "
+            "no effective sample size. Look for a discontinuity or a wrong gradient near the "
+            "start, or allow a longer warm-up or a smaller step size.",
+        ]
+    arrays = {name: _by_chain(x) for name, x in posterior.items()}
+    survey = mixing.Survey(arrays, results.superchains_of(idata))
+    if survey.is_too_short:
         found.append(
-            f"{which} never moved, so the draws do not represent the posterior and have no "
-            "effective sample size. Look for a discontinuity or a wrong gradient near the start, "
-            "or allow a longer warm-up or a smaller step size."
+            f"{survey.length} draws per chain are too few to tell whether the chains have "
+            "converged."
         )
-    elif posterior:
-        found.extend(_mixing_problems(posterior, results.superchains_of(idata)))
-    return found
+    found.extend(
+        _mixing_problems(survey, posterior, _by_chain(stats["lp"]) if "lp" in stats else None)
+    )
+    return found + idata["posterior"].attrs.get(OMITTED, "").splitlines()
+
+
+def stuck_chains(idata: Any) -> list[int]:
+    """The chains that never moved. The log density tells even if all that was kept is constant."""
+    variables = results.group_arrays(idata, "posterior")
+    lp = results.group_arrays(idata, "sample_stats").get("lp")
+    if lp is not None and all(_by_chain(x).shape[:2] == lp.shape for x in variables.values()):
+        variables["/lp"] = lp  # no variable has such a name
+    return results.stuck_chains(variables)
 
 
 def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
@@ -92,110 +104,55 @@ def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
             )
 
 
-def _mixing_problems(posterior: Mapping[str, xr.DataArray], nests: int | None) -> Iterator[str]:
-    sizes = next(iter(posterior.values())).sizes
-    chains, length = sizes["chain"], sizes["draw"]
-    checked = _checked_chains(chains, length, nests or 1)
-    if len(checked) < chains:
-        posterior = {name: x.isel(chain=checked) for name, x in posterior.items()}
-    names, draws, count = _suspects(posterior, nests)
-    if not names:
-        return
-    if length < 8 and nests in (None, chains):
-        yield f"{length} draws per chain are too few to tell whether the chains have converged."
-        return
-    share, enough = len(checked) / chains, min(ESS_PER_CHAIN * chains, ENOUGH_ESS)
-    if length < 8:  # each chain counts as one draw
-        ess = np.full(len(names), float(chains))
-    else:
-        found = convergence.diagnose(draws)
-        r_hat, ess = found["r_hat"], np.fmin(found["ess_bulk"], found["ess_tail"]) / share
-    if nests:
-        r_hat = convergence.nested_r_hat(draws, nests)
-    groups = nests or 2 * len(checked)
-    expected = share * ess
-    if length >= 8:  # chains that disagree have a low ESS, which must not excuse their R-hat
-        expected = np.fmax(expected, max(share * enough, ESS_PER_GROUP * groups))
+def _mixing_problems(
+    survey: mixing.Survey, variables: Mapping[str, xr.DataArray], lp: np.ndarray | None = None
+) -> Iterator[str]:
+    """`variables` has the labels of the entries. Without them, only a variable is named."""
 
-    high = np.flatnonzero(r_hat > _r_hat_limit(expected, groups, count))
-    if len(high):
-        worst = [f"{names[i]} ({r_hat[i]:.3f})" for i in high[np.argsort(-r_hat[high])]]
+    def named(faults: list[mixing.Fault], form: str) -> str:
+        return _listed([_described(x, form, variables.get(x.name)) for x in faults])
+
+    nested = survey.superchains is not None
+    if faults := survey.high_r_hat():
         yield (
-            f"The chains disagree: {'nested ' * bool(nests)}R-hat is high for {_listed(worst)}. "
+            f"The chains disagree: {'nested ' * nested}R-hat is high for {named(faults, '.3f')}. "
             "They have not converged, or have found different modes. "
-            f"{'Warm up' if nests else 'Run'} for longer, and look at the trace plots."
+            f"{'Warm up' if nested else 'Run'} for longer, and look at the trace plots."
         )
-    low = np.flatnonzero(ess < enough)
-    if len(low):
-        worst = [f"{names[i]} ({ess[i]:.0f})" for i in low[np.argsort(ess[low])]]
+    else:
+        apart = survey.separated()
+        if lp is not None and mixing.are_separated(entries.scalars(lp)).any():
+            apart.append("the log density")
+        if apart:
+            yield (
+                f"The chains disagree: some stay far from all the others in {_listed(apart)}. They "
+                "have not converged, or have found different modes. Look at the trace plots."
+            )
+    if faults := survey.low_ess():
         yield (
-            f"The effective sample size is below {enough} for {_listed(worst)}, so means and "
-            "intervals are imprecise. Take more draws, or reparameterise the model."
+            f"The effective sample size is below {survey.enough_ess} for {named(faults, '.0f')}, "
+            "so means and intervals are imprecise. Take more draws, or reparameterise the model."
         )
 
 
-def _checked_chains(chains: int, length: int, nests: int) -> np.ndarray:
-    """Evenly spaced chains, as many from each superchain. Checking all could outlast sampling."""
-    stride = max(min(chains // CHECKED_CHAINS, chains * length // CHECKED_DRAWS), 1)
-    return np.arange(chains).reshape(nests, -1)[:, ::stride].ravel()
+def _described(fault: mixing.Fault, form: str, variable: xr.DataArray | None) -> str:
+    label = fault.name if variable is None else results.labels(variable)[fault.entry]
+    others = f", the worst of {fault.entries:,} entries" * (fault.entries > 1)
+    return f"{label} ({fault.value:{form}}{others})"
 
 
-def _r_hat_limit(ess: np.ndarray, groups: int, count: int) -> np.ndarray:
-    """The R-hat that the worst of `count` converged scalars would rarely reach by chance.
-
-    With m half-chains or superchains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS.
-    The cube root of that ratio is nearly normal (Wilson and Hilferty 1931). With many groups it is
-    near 1, but the ESS of the folded draws, which R-hat also reads, can be half of the one given.
-    """
-    variance, score = 2 / (9 * (groups - 1)), -NormalDist().inv_cdf(FALSE_ALARM_RATE / count)
-    quantile = max((1 - variance + score * variance**0.5) ** 3, 2.0)
-    return np.maximum(R_HAT_LIMIT, np.sqrt(1 + quantile * groups / ess))
+def _by_chain(variable: xr.DataArray) -> np.ndarray:
+    return variable.transpose(*results.SAMPLE_DIMS, ...).to_numpy()
 
 
-def _suspects(
-    posterior: Mapping[str, xr.DataArray], nests: int | None
-) -> tuple[list[str], np.ndarray, int]:
-    """The names and draws of the scalars that seem to mix worst, and how many vary at all.
-
-    The full diagnostics take a millisecond a scalar, which can be longer than sampling.
-    """
-    found, count = [], 0
-    for variable in posterior.values():
-        draws = results.scalars(variable)
-        usable = np.flatnonzero(results.varies(draws)) if draws.size else np.empty(0, int)
-        count += len(usable)
-        blocks = np.array_split(usable, 1 + len(usable) // BLOCK)
-        chains, length = draws.shape[1:]
-        shape = (nests, chains // nests * length) if nests else (chains, length)
-        slowness = np.concatenate([_slowness(draws[x].reshape(len(x), *shape)) for x in blocks])
-        names = results.labels(variable)
-        for i in np.argsort(-slowness)[:SUSPECTS]:
-            found.append((slowness[i], names[usable[i]], draws[usable[i]]))
-    found = sorted(found, key=lambda each: -each[0])[:SUSPECTS]
-    return [name for _, name, _ in found], np.array([draws for *_, draws in found]), count
+def _has_nan(x: np.ndarray) -> bool:
+    return bool(x.size and np.isnan(x.min()))  # with no array of flags as large as the draws
 
 
-def _slowness(draws: np.ndarray) -> np.ndarray:
-    """The share of the variance, in location or in spread, that lies between batches of draws.
-
-    Each is reduced to whether it is above its median, so that heavy tails hide nothing.
-    """
-    count, chains, length = draws.shape
-    batch = length // BATCHES
-    if count == 0 or batch == 0:
-        return np.zeros(count)
-    rows = draws[..., : batch * BATCHES].reshape(count, -1)
-    offset = rows - np.median(rows[:, ::7], axis=1, keepdims=True)
-    distance = np.abs(offset)
-    shares = []
-    for above in (offset > 0, distance > np.median(distance[:, ::7], axis=1, keepdims=True)):
-        means = above.reshape(count, chains * BATCHES, batch).mean(axis=2)
-        overall = means.mean(axis=1)
-        shares.append(means.var(axis=1) / np.maximum(overall * (1 - overall), 1e-12))
-    return np.maximum(*shares)
+def _chains(numbers: list[int], most: int = 4) -> str:
+    shown = [*map(str, numbers[:most]), *["others"] * (len(numbers) > most)]
+    return f"Chain{'s' * (len(numbers) > 1)} {_listed(shown)}"
 
 
-def _listed(items: list[str], most: int = 4) -> str:
-    if len(items) > most:
-        return f"{', '.join(items[:most])} and others"
+def _listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

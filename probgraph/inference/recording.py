@@ -27,8 +27,8 @@ from probgraph.ppl.variables import Deterministic, Latent, Variable
 
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
 # Bytes for each draw: the sampler's statistics with their copies, and the work of checking one
-# scalar, of which the diagnostics take several at a time.
-_STATISTICS_BYTES, _CHECKING_BYTES, _CHECKED_AT_ONCE = 220, 80, 16
+# scalar, of which the diagnostics take a few at a time in a long run.
+_STATISTICS_BYTES, _CHECKING_BYTES, _CHECKED_AT_ONCE = 220, 80, 6
 _CHAIN_BYTES = 2**19  # its buffers of random numbers
 
 
@@ -45,7 +45,7 @@ class Recorder:
         self._model = model = density.model
         kept = chosen(variables_of(model, Latent, Deterministic), var_names)
         nodes = {("posterior", x.name): x.node for x in kept}
-        self._posterior_count = len(nodes)
+        self._posterior_count, self.names = len(nodes), [x.name for x in kept]
         if log_likelihood:
             nodes |= {("log_likelihood", x.name): x.log_prob for x in outcomes(model)}
         self._keys = list(nodes)
@@ -72,7 +72,7 @@ class Recorder:
         outputs, row = self._program.outputs, self._program.inputs[0]
         kept = sum(x.size * x.dtype.itemsize for x in outputs)
         scalars = sum(x.size for x in outputs[: self._posterior_count])
-        checking = _CHECKING_BYTES * min(scalars, _CHECKED_AT_ONCE) + scalars
+        checking = _CHECKING_BYTES * min(scalars, _CHECKED_AT_ONCE)
         # The positions are copied when a run is extended or resumed, before anything is kept.
         return draws * (8 * row.size + max(8 * row.size, kept + checking) + _STATISTICS_BYTES)
 

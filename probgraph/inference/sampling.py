@@ -175,7 +175,8 @@ def sample(
         mesh = layout.mesh if layout.split == "data" else None
         if doubt := rounding_warning(density, run.positions, run.coordinates, mesh):
             diagnostics.warn(doubt)
-    diagnostics.warn_about(idata, settings.draws)
+    sizes = {block.latent.name: block.free.size for block in density.blocks}
+    diagnostics.warn_about(idata, settings.draws, run.positions, sizes)
     return idata
 
 

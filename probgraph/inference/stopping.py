@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from probgraph.inference import convergence, memory
-from probgraph.inference.diagnostics import least_ess
+from probgraph.inference.mixing import least_ess
 from probgraph.inference.recording import Recorder
 
 MOST_EXTENSION = 100
@@ -18,13 +18,17 @@ class EssTarget:
 
     def __init__(self, target: float, draws: int, recorder: Recorder, seed: int) -> None:
         self._ess, self._is_out_of_memory = math.nan, False
+        self._by_name: dict[str, float] = {}
         self._target, self._most = target, MOST_EXTENSION * draws
         self._recorder, self._seed = recorder, seed
 
     def __call__(self, positions: np.ndarray, centring: np.ndarray) -> int:
         chains, count, _ = positions.shape
         kept = self._recorder.posterior(positions, centring, self._seed)
-        self._ess = least_ess(kept, convergence.bulk_ess)
+        self._by_name = {
+            name: least_ess(x, convergence.bulk_ess) for name, x in zip(self._recorder.names, kept)
+        }
+        self._ess = float(np.fmin.reduce([*self._by_name.values()]))
         shortfall = self._target / self._ess
         wanted = math.ceil(count * min(1.1 * shortfall, 4)) if shortfall > 1 else count
         wanted = min(wanted, self._most)
@@ -37,5 +41,11 @@ class EssTarget:
         """A warning if the last check, at `count` draws, missed the target."""
         if self._ess >= self._target:
             return ""
+        if math.isnan(self._ess):
+            return f"The ESS cannot be told from {count} draws: nothing that is kept varies enough."
+        short = ", ".join(name for name, ess in self._by_name.items() if ess < self._target)
         reason = " More would not fit in memory." * self._is_out_of_memory
-        return f"After {count} draws the ESS is {self._ess:.0f}, not {self._target}.{reason}"
+        return (
+            f"After {count} draws the ESS is {self._ess:.0f}, not {self._target}. It falls short "
+            f"for {short}.{reason}"
+        )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.inference import convergence, entries, results
+from probgraph.inference import convergence, diagnostics, entries, mixing, results
 from probgraph.inference.options import Names
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
     import pandas as pd
 
     posterior = results.group_arrays(result, "posterior")
-    stuck = bool(results.stuck_chains(posterior))
+    stuck = bool(diagnostics.stuck_chains(result))
     if not posterior:
         raise ValueError("there is no posterior group to summarise")
     labels, draws = _rows(posterior, var_names)
@@ -46,8 +47,8 @@ def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
     for name in ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat"):
         columns[name] = np.full(len(draws), np.nan)
         if name == "r_hat" and superchains:
-            for row in np.flatnonzero(usable):
-                (columns[name][row],) = convergence.nested_r_hat(draws[row, None], superchains)
+            nested = functools.partial(convergence.nested_r_hat, superchains=superchains)
+            columns[name] = mixing.of_each_scalar(nested, draws)
         elif name == "r_hat" or not stuck:
             columns[name][usable] = results.diagnostic(name, draws[usable])
     return pd.DataFrame(columns, index=labels)

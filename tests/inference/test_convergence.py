@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from probgraph.inference import convergence, results
+import probgraph as pg
+from probgraph import distributions as dist
+from probgraph.inference import convergence, diagnostics, results
 
 
 @pytest.mark.parametrize("shape", [(4, 1000), (2, 101), (3, 24)])
@@ -15,3 +17,66 @@ def test_the_diagnostics_are_those_of_arviz(shape):
     for name, values in found.items():
         np.testing.assert_allclose(values, results.diagnostic(name, draws), 1e-9, err_msg=name)
     np.testing.assert_array_equal(convergence.bulk_ess(draws), found["ess_bulk"])
+
+
+def problems(**posterior):
+    return diagnostics.problems(results.to_arviz({"posterior": posterior}))
+
+
+def disagreeing(rng, shift=0.0, stretch=1.0):
+    x = rng.normal(size=(4, 250))
+    x[0] = shift + stretch * x[0]
+    return x
+
+
+def test_many_healthy_scalars_raise_no_alarm():
+    rng = np.random.default_rng(0)
+    assert problems(x=rng.normal(size=(4, 500, 1000)), constant=np.ones((4, 500, 3))) == []
+
+
+@pytest.mark.parametrize("fault", [{"shift": 0.7}, {"stretch": 2.0}])
+def test_neither_copies_nor_healthy_scalars_hide_a_disagreement(fault):
+    rng = np.random.default_rng(0)
+    slow = lfilter([1], [1, -0.98], rng.normal(size=(4, 250)))
+    many = rng.normal(size=(4, 250, 30, 30))
+    many[..., 17, 4] = x = disagreeing(rng, **fault)
+    r_hat = results.diagnostic("r_hat", x[None]).item()
+    assert 1.032 < r_hat < 1.076
+    text = problems(copies=slow[..., None] * np.arange(1, 41), many=many, x=x)[0]
+    assert f"x ({r_hat:.3f})" in text
+    assert f"many[17, 4] ({r_hat:.3f}" in text
+    assert "the worst of 40 entries" in text
+
+
+def test_every_variable_at_fault_is_named():
+    rng = np.random.default_rng(0)
+    posterior = {f"v{i}": disagreeing(rng, 3) for i in range(20)}
+    posterior["v0"][1, 5] = np.inf
+    posterior["v1"] = posterior["v1"] > 1.5
+    undefined, *texts = problems(**posterior, nan=np.full((4, 250), np.nan))
+    assert undefined == "Some draws of nan are NaN."
+    assert [all(f" {name} (" in text for name in posterior) for text in texts] == [True, True]
+
+
+def test_one_chain_apart_among_hundreds_is_seen():
+    x = np.random.default_rng(0).normal(size=(1024, 20))
+    assert problems(x=x) == []
+    x[777] += 30
+    assert "stay far from all the others in x" in problems(x=x)[0]
+
+
+@pytest.mark.slow
+def test_a_deterministic_does_not_hide_a_rare_mode():
+    m = pg.Model()
+    a = m.latent("a", dist.Mixture(dist.Categorical([0.5, 0.5]), dist.Normal([0, 3.6], 1)))
+    m.deterministic("multiples", a * np.linspace(1, 2, 40))
+    m.latent("x", dist.Mixture(dist.Categorical([0.93, 0.07]), dist.Normal([0, 6], 1)))
+    m.deterministic("constant", 0 * a)
+    for seed in range(3):
+        for var_names in None, ["constant"]:
+            with pytest.warns(pg.SamplingWarning) as caught:
+                idata = pg.sample(m, seed=seed, var_names=var_names, progress=False)
+            texts = [str(each.message) for each in caught]
+            assert any(" x (" in text for text in texts)
+            assert not any("never moved" in text for text in texts)
+            assert diagnostics.problems(idata) == texts  # as the report reads them

@@ -72,7 +72,8 @@ def negligible(*chains):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_bounds_hold_the_mass_of_any_shape(shape):
     least, most = np.add(mass.log_mass_bounds(*shape(normals())), UNIT_ENTROPY)
-    assert least < 1 and most > -1  # 0 is the truth, and the mean of lp has some error
+    assert least < 1  # 0 is the truth, and the mean of lp has some error
+    assert most > -1
     for other in SHAPES:
         assert negligible(shape(normals()), other(normals(1))) == [False, False]
 
@@ -124,7 +125,7 @@ def test_a_round_mode_is_kept_beside_a_thin_correlated_one(chain_method):
     first = dist.MultivariateNormal(-centre, np.eye(20))
     second = dist.MultivariateNormal(centre, 0.0009 * np.eye(20) + 1)
     is_first = fit_from_both(first, second, centre, 0.9, chain_method)
-    assert is_first[:2].all() and not is_first[2:].any()
+    assert is_first.mean(axis=1).tolist() == [1, 1, 0, 0]
 
 
 @pytest.mark.parametrize("chain_method", ["threads", "vectorized"])

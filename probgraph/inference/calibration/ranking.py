@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph.inference import convergence, entries
-from probgraph.inference.diagnostics import least_ess
+from probgraph.inference.mixing import least_ess
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -39,7 +39,7 @@ def ranked(
         if np.isnan(table).any():
             raise ValueError("some draws are NaN")
         # It is NaN if every draw is the same, which the ranks will show if it is wrong.
-        ess = least_ess((draws[name] for name in truth), convergence.lesser_ess)
+        ess = least_ess(np.moveaxis(table, 0, -1), convergence.lesser_ess)
         if not ess < count or length == longest:
             break
         length = min(math.ceil(1.5 * length * count / ess), longest)

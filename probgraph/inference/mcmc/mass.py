@@ -20,7 +20,7 @@ from __future__ import annotations
 import numpy as np
 
 NEGLIGIBLE_LOG_MASS = 12.0
-MAX_AUTOCORRELATION = 0.7
+MAX_AUTOCORRELATION, THINNED_DRAWS = 0.7, 40  # a random walk of so many has about 0.9
 MAX_MEAN_GRADIENT = 1.0  # in standard deviations of the gradient
 SINGULAR = 1e-12  # an eigenvalue of a correlation matrix that is lost in rounding
 
@@ -67,6 +67,7 @@ def log_mass_bounds(lp: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[float
 
 def _has_mixed(series: np.ndarray) -> bool:
     """Whether no column of (draw, column) drifts or wanders, by von Neumann's ratio."""
+    series = series[:: max(len(series) // THINNED_DRAWS, 1)]
     jumps = np.mean(np.diff(series, axis=0) ** 2, axis=0)
     return bool(np.all(jumps > 2 * (1 - MAX_AUTOCORRELATION) * series.var(axis=0)))
 

@@ -125,7 +125,9 @@ def particle_mcmc(
         run = run_chains(target, settings, given, particles, thin, kept, mesh)
     idata = recorder.to_arviz(run.rows, np.zeros(0), run.stats, run.info)
     diagnostics.warn(*_problems(run.info))
-    diagnostics.warn_about(idata, settings.draws)
+    sizes = {block.latent.name: block.free.size for block in target.density.blocks}
+    sizes[target.sweep.latent.name] = target.sweep.path.size
+    diagnostics.warn_about(idata, settings.draws, run.rows, sizes)
     return idata
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -70,7 +71,8 @@ def sample_with_numpyro(
     stats["tree_depth"] = np.frexp(stats["n_steps"])[1].astype(np.int64)
     stats["reached_max_treedepth"] = stats["n_steps"] == 2**settings.max_tree_depth - 1
     idata = posterior.to_arviz(rows, stats, attrs)
-    diagnostics.warn_about(idata, settings.draws)
+    sizes = {name: math.prod(shape) for name, shape in posterior.shapes.items()}
+    diagnostics.warn_about(idata, settings.draws, rows, sizes)
     return idata
 
 
