@@ -89,8 +89,7 @@ def heaviest(terms: Node, atoms: Node) -> Node:
         terms: The weighted log probabilities, with the components along the last axis.
         atoms: For each of those, how many of the value's entries are atoms.
     """
-    atoms = pg.where(terms > -math.inf, atoms, 0)
-    return atoms == pg.max(atoms, -1, keepdims=True)
+    return atoms == pg.max(pg.where(terms > -math.inf, atoms, 0), -1, keepdims=True)
 
 
 def _log_mass(distribution: Distribution, x: Node) -> Node:

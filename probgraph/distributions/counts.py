@@ -11,6 +11,7 @@ from probgraph.core.node import Node
 from probgraph.core.ops.incomplete import log_beta_tails, log_gamma_tails
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.stirling import log_beta_density, log_gamma_density, log_rising_ratio
+from probgraph.core.rewrites.phases import stabilise
 from probgraph.distributions import variates
 from probgraph.distributions.constraints import nonnegative, nonnegative_integer, positive
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
@@ -101,7 +102,9 @@ class Geometric(Trials):
         super()._relations()
         ((name, x),) = self.parameters.items()
         never = 0 if name == "probs" else -math.inf
-        yield Requirement(x > never, f"{name} must be above {never}", {name: x})
+        # In logs, a link such as ndtr(-40) is above 0 although it rounds to that.
+        (in_logs,) = stabilise([pg.log(x) if name == "probs" else x])
+        yield Requirement(in_logs > -math.inf, f"{name} must be above {never}", {name: x})
 
     def _log_prob(self, x: Node) -> Node:
         log_p, log_q = self._log_chances

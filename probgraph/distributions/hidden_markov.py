@@ -14,6 +14,7 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.special_functions import if_possible
 from probgraph.distributions import constraints, variates
 from probgraph.distributions.bounds import is_box
 from probgraph.distributions.categorical import Categorical
@@ -34,7 +35,7 @@ class HiddenMarkovModel(StateSpace):
         y[t] ~ member z[t] of observation_distribution
 
     The density sums over all paths by the forward algorithm, at a cost of K² a step. A probability
-    of zero forbids a start or a move, and the derivative in it is taken to be zero.
+    of zero forbids a start or a move.
 
     Args:
         initial_probs: Of shape (..., K).
@@ -123,7 +124,7 @@ class HiddenMarkovModel(StateSpace):
             _OBSERVATIONS, first, self.observation_distribution.batch_shape, (count,)
         )
         moves = self._fitted("transition_matrix", moves, moves.shape, (count, count))
-        return _log(first), _log(moves)
+        return if_possible(pg.log(first)), if_possible(pg.log(moves))
 
     def _loop(self, step: Any, start: Node, rows: Any, reverse: bool = False) -> Pair:
         """Run `step(carry, log moves out of t, rows[t])` over the first steps, one for each row."""
@@ -209,8 +210,7 @@ class HiddenMarkovModel(StateSpace):
             terms = pg.where(whole, entries.log_prob(x), 0)
             terms = require(terms, pg.all(whole == some), rule) if entries.event_dim else terms
         terms = pg.sum(terms, tuple(range(rank + 2, terms.ndim)))
-        terms = pg.where(terms == -math.inf, -math.inf, terms)  # which cuts off an infinite slope
-        return pg.moveaxis(terms + self._zero, self._time_axis(rank), 0)
+        return pg.moveaxis(if_possible(terms) + self._zero, self._time_axis(rank), 0)
 
     def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
         """Draw a path, then an observation from every state, and keep those on the path."""
@@ -244,10 +244,6 @@ class HiddenMarkovModel(StateSpace):
 
     def _variance(self) -> Node:
         return self._moment("variance")
-
-
-def _log(probs: Node) -> Node:
-    return pg.where(probs > 0, pg.log(probs), -math.inf)
 
 
 def _normalised(scores: Node) -> Node:

@@ -20,6 +20,7 @@ from probgraph.core.ops.matrices import MatrixOp, Solve, SolveTriangular
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction, Sum
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.ops.special_functions import if_possible, log_both
 from probgraph.core.rewrites.rule import addends
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl import checks
@@ -114,8 +115,7 @@ def _sum_out(
                 rest.append(pg.sum(pg.where(owner < 0, rows[0], 0)))
             logits.append(_by_owner(rows, owner, value.size))
     # At a value that one term rules out, the others need not be numbers.
-    is_ruled_out = functools.reduce(pg.logical_or, [x == -np.inf for x in logits])
-    joint = pg.where(is_ruled_out, -np.inf, functools.reduce(pg.add, logits))
+    joint = if_possible(functools.reduce(log_both, logits))
     joint = pg.reshape(joint, (len(choices), *value.shape))
     merged = functools.reduce(pg.add, rest, pg.sum(pg.logsumexp(joint, 0)))
     others = {term: node for term, node in terms.items() if term not in own}

@@ -12,6 +12,7 @@ import jax
 from probgraph.core.choices import check_choice
 from probgraph.core.gradients.backprop import backprop
 from probgraph.core.gradients.flow import Flow
+from probgraph.core.gradients.zero_weights import with_linear_weights
 from probgraph.core.graph import substitute, transform
 from probgraph.core.leaves import as_node, constant
 from probgraph.core.node import ArrayLike, Node, toposort
@@ -94,6 +95,7 @@ def pull(
     order = toposort([*(node for node, _ in seeds), *wrt, *blocked])
     marked = transform(order, lambda old, new: _Pinned(old.serial)(new) if old in pinned else new)
     safe = dict(zip(order, stabilise(marked)))
+    safe = dict(zip(order, with_linear_weights(list(safe.values()), [safe[x] for x in wrt])))
     flows = backprop(
         [(safe[node], Flow.of(_cotangent(node, g))) for node, g in seeds if node.type.is_inexact],
         [safe[x] for x in wrt],

@@ -20,6 +20,8 @@ from probgraph.core.ops.elementwise import (
     expm1,
     log,
     log1p,
+    masked,
+    minimum,
     negative,
     sigmoid,
     square,
@@ -28,6 +30,7 @@ from probgraph.core.ops.elementwise import (
 from probgraph.core.ops.pointwise import Elementwise, Partial, transcendental
 
 _LOG_HALF = math.log(0.5)
+_NEGLIGIBLE = -40.0  # the log of a number that rounding loses beside 1
 _HUGE = 1e18  # adding 1 to it changes nothing, and its square still fits in float32
 
 
@@ -70,6 +73,19 @@ def _log1mexp(xp: ModuleType, x: Any) -> Any:
     return xp.where(x > _LOG_HALF, xp.log(-xp.expm1(x)), xp.log1p(-xp.exp(x)))
 
 
+def _log_cloglog(xp: ModuleType, x: Any) -> Any:
+    return xp.where(x < _NEGLIGIBLE, x, _log1mexp(xp, -xp.exp(x)))
+
+
+def _log_cloglog_slope(g: Node, y: Node, x: Node) -> Node:
+    capped = minimum(x, 10)  # the slope has underflowed by there, and exp(x) could overflow
+    return g * where(x < _NEGLIGIBLE, 1, exp(capped - exp(capped) - y))
+
+
+def _log_both(xp: ModuleType, a: Any, b: Any) -> Any:
+    return xp.where((a == -np.inf) | (b == -np.inf), -np.inf, a + b)
+
+
 def _logit(xp: ModuleType, x: Any) -> Any:
     central = xp.abs(x - 0.5) < 0.25
     return xp.where(central, xp.log1p((2 * x - 1) / (1 - x)), xp.log(x / (1 - x)))
@@ -106,6 +122,19 @@ softplus = transcendental(
 )
 log1mexp = portable(
     "log1mexp", _log1mexp, lambda g, y, x: -g / expm1(-x), doc="log(1 - exp(x)), for x <= 0."
+)
+# log(1 - exp(-exp(x))): the log of the inverse of the complementary log-log link
+log_cloglog = portable("log_cloglog", _log_cloglog, _log_cloglog_slope)
+# A log probability as it is. Where it is -inf its slope, which may be infinite, is cut off.
+if_possible = Elementwise(
+    "if_possible", lambda x: x, lambda x: x, lambda g, y, x: masked(x > -np.inf, g)
+)
+# The sum of two log probabilities. Where one is -inf, the other need not be a number.
+log_both = Elementwise(
+    "log_both",
+    partial(_log_both, np),
+    partial(_log_both, jnp),
+    *[lambda g, y, *_: masked(y != -np.inf, g)] * 2,
 )
 # log(1 + x^2), without overflow
 log1p_square = portable("log1p_square", _log1p_square, _log1p_square_slope)

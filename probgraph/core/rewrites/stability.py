@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node, toposort
+from probgraph.core.node import Node
 from probgraph.core.ops import reductions
 from probgraph.core.ops.cumulative import Prod
 from probgraph.core.ops.elementwise import (
@@ -19,22 +15,16 @@ from probgraph.core.ops.elementwise import (
     expm1,
     log,
     log1p,
-    logaddexp,
     multiply,
-    negative,
     sigmoid,
     sign,
     sqrt,
     square,
     subtract,
 )
-from probgraph.core.ops.identity import Named
-from probgraph.core.ops.indexing import Index
-from probgraph.core.ops.shapes import BroadcastTo, Reshape, Transpose
-from probgraph.core.ops.special_functions import erf, erfc, log1mexp, log_expit, softplus
+from probgraph.core.ops.special_functions import erf, erfc, log1mexp, softplus
+from probgraph.core.rewrites.log_space import log_of, log_of_weight
 from probgraph.core.rewrites.rule import Rule, bare, both_orders, number, one_plus, operand, rule
-
-_REARRANGING = Named, Index, BroadcastTo, Reshape, Transpose
 
 
 def _on_reals(rule: Rule) -> Rule:
@@ -73,34 +63,27 @@ def log_near_one(node: Node) -> Node | None:
 
 @rule(log1p)
 def log1p_of_exponential(node: Node) -> Node | None:
-    """log1p(exp(x)) -> softplus(x); log1p(-exp(x)) -> log1mexp(x); and likewise for sigmoid."""
+    """log1p(exp(x)) -> softplus(x); log1p(-ndtr(x)) -> log_ndtr(-x), and so for the other links."""
     (inner,) = node.inputs
-    if (negated := operand(inner, negative)) is None:
-        return None if (x := _in_log_space(inner)) is None else softplus(x)
-    if (x := operand(negated, sigmoid)) is not None:
-        return -softplus(x)
-    return None if (x := operand(negated, exp)) is None else log1mexp(x)
+    return log_of(1 + inner, signed=True) if (x := log_of(inner)) is None else softplus(x)
 
 
 @rule(log)
 def log_of_expm1(node: Node) -> Node | None:
-    """log(-expm1(x)) -> log1mexp(x); log(expm1(x)) -> x + log1mexp(-x)."""
-    (inner,) = node.inputs
-    if (negated := operand(inner, negative)) is not None:
-        return None if (x := operand(negated, expm1)) is None else log1mexp(x)
-    return None if (x := operand(inner, expm1)) is None else x + log1mexp(-x)
+    """log(expm1(x)) -> x + log1mexp(-x)."""
+    return None if (x := operand(node.inputs[0], expm1)) is None else x + log1mexp(-x)
 
 
 @rule(log)
 def log_of_exponentials(node: Node) -> Node | None:
-    """log(exp(a) + exp(b)) -> logaddexp(a, b), and so on for any sums and products of them."""
+    """log(exp(a) + exp(b)) -> logaddexp(a, b); log(ndtr(b) - ndtr(a)) from the tails; and so on."""
     inner = bare(node.inputs[0])
-    if (result := _in_log_space(inner)) is not None:
+    if (result := log_of(inner, signed=True)) is not None:
         return result
     if inner.op not in (multiply, divide):
         return None
     # A positive factor comes out of a logarithm whatever the sign of the other is.
-    logs = [_in_log_space(x) for x in inner.inputs]
+    logs = [log_of(x) for x in inner.inputs]
     if all(x is None for x in logs):
         return None
     a, b = (log(x) if known is None else known for x, known in zip(inner.inputs, logs))
@@ -132,7 +115,7 @@ def ratio_of_exponentials(node: Node) -> Node | None:
                 return sigmoid(own - other)
     if (power := one_plus(bottom)) is not None and (x := operand(power, exp)) is not None:
         return top * sigmoid(-x)
-    above, below = _in_log_space(top), _in_log_space(bottom)
+    above, below = log_of(top), log_of(bottom)
     return None if above is None or below is None else exp(above - below)
 
 
@@ -143,58 +126,7 @@ def root_of_square(node: Node) -> Node | None:
 
 
 def _log_of_term(x: Node) -> Node | None:
-    if (known := _in_log_space(x)) is not None:
-        return known
-    return log(x) if _is_weight(x) else None
-
-
-def _is_weight(x: Node) -> bool:
-    """Whether `x` is a constant with a logarithm. At a variable zero, gradients would be lost."""
-    value = known_value(x) if x.dtype.kind == "f" else None
-    return value is not None and bool(np.all(value >= 0))
-
-
-def _in_log_space(x: Node) -> Node | None:
-    """log(x) with no exponential in it, if `x` is made of exponentials and positive constants."""
-    for node in toposort([x], stop=lambda node: "log" in node.facts or not _combine_logs(node)):
-        if "log" not in node.facts:
-            node.facts["log"] = _log_from_terms(node)
-    return x.facts["log"]
-
-
-def _log_from_terms(node: Node) -> Node | None:
-    if node.op is exp and node.dtype.kind == "f":
-        return node.inputs[0]
-    if node.op is sigmoid:
-        return log_expit(node.inputs[0])
-    if (combine := _combine_logs(node)) is None:
-        return None
-    terms = node.inputs[:1] if isinstance(node.op, _REARRANGING) else node.inputs
-    logs = [term.facts["log"] for term in terms]
-    others = [term for term, known in zip(terms, logs) if known is None]
-    if len(others) == len(terms) or not all(map(_is_weight, others)):
-        return None
-    return combine([log(term) if known is None else known for term, known in zip(terms, logs)])
-
-
-_LOG_OF: dict[object, Callable[..., Node]] = {
-    add: logaddexp,
-    multiply: add,
-    divide: subtract,
-    square: functools.partial(multiply, 2),
-    sqrt: functools.partial(multiply, 0.5),
-}
-
-
-def _combine_logs(node: Node) -> Callable[[Sequence[Node]], Node] | None:
-    """How the logarithm of a node follows from those of its terms, if it does."""
-    op = node.op
-    if isinstance(op, _REARRANGING):
-        return lambda logs: logs[0] if isinstance(op, Named) else op(logs[0], *node.inputs[1:])
-    if isinstance(op, reductions.Sum | Prod):
-        reduce = reductions.sum if isinstance(op, Prod) else reductions.logsumexp
-        return lambda logs: reduce(logs[0], op.axes)
-    return (lambda logs: _LOG_OF[op](*logs)) if op in _LOG_OF else None
+    return log_of_weight(x) if (known := log_of(x)) is None else known
 
 
 RULES = tuple(

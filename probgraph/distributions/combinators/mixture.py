@@ -10,6 +10,7 @@ from probgraph import core as pg
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.special_functions import log_both
 from probgraph.core.types import ShapeError, shapes_agree
 from probgraph.distributions import constraints
 from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms, heaviest
@@ -52,7 +53,11 @@ class _Mixture(Combinator):
         return pg.moveaxis(mixing.log_prob(labels), 0, -1)
 
     def _log_terms(self, x: Node) -> Node:
-        return self._log_weights + self._each(lambda part, x: part.log_prob(x), x)
+        return self._weighted(lambda part, x: part.log_prob(x), x)
+
+    def _weighted(self, log_probability: Callable[..., Node], x: Node) -> Node:
+        """A component that has no weight, or that rules x out, counts for nothing."""
+        return log_both(self._log_weights, self._each(log_probability, x))
 
     def _log_prob(self, x: Node) -> Node:
         terms = self._log_terms(x)
@@ -62,13 +67,15 @@ class _Mixture(Combinator):
         return pg.logsumexp(terms, -1)
 
     def _log_tails(self, x: Node) -> Pair:
-        below = self._log_weights + self._each(lambda part, x: part.log_cdf(x), x)
-        above = self._log_weights + self._each(lambda part, x: part.log_sf(x), x)
+        below = self._weighted(lambda part, x: part.log_cdf(x), x)
+        above = self._weighted(lambda part, x: part.log_sf(x), x)
         return from_smaller(pg.logsumexp(below, -1), pg.logsumexp(above, -1))
 
     def _average(self, values: Node) -> Node:
         weights = pg.expand_dims(pg.exp(self._log_weights), last_axes(self.event_dim))
-        return pg.sum(pg.where(weights > 0, weights * values, 0), -1 - self.event_dim)
+        return pg.sum(
+            weights * pg.where((weights > 0) | pg.isfinite(values), values, 0), -1 - self.event_dim
+        )
 
     def _mean(self) -> Node:
         return self._average(self._each(lambda part: part.mean, event_dim=self.event_dim))

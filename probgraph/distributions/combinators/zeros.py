@@ -9,6 +9,7 @@ from typing import Any
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.special_functions import log_both
 from probgraph.distributions import constraints, variates
 from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms
 from probgraph.distributions.bounds import hull
@@ -61,9 +62,9 @@ class ZeroInflatedDistribution(Combinator):
 
     def _log_prob(self, x: Node) -> Node:
         rest, (gated, other) = self._rest, self._log_chances
-        drawn = other + rest.log_prob(x)
-        own_zero = pg.where(atoms_of(rest.support, x), drawn, -math.inf)
-        return pg.where(x == 0, pg.logaddexp(gated, own_zero), drawn)
+        drawn = rest.log_prob(x)
+        own_zero = pg.where(atoms_of(rest.support, x), log_both(other, drawn), -math.inf)
+        return pg.where(x == 0, pg.logaddexp(gated, own_zero), other + drawn)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         is_zero = pg.log(variates.uniform(rng, shape)) < self._log_chances[0]
@@ -72,8 +73,8 @@ class ZeroInflatedDistribution(Combinator):
     def _log_tails(self, x: Node) -> Pair:
         rest, (gated, other) = self._rest, self._log_chances
         return (
-            pg.logaddexp(pg.where(x >= 0, gated, -math.inf), other + rest.log_cdf(x)),
-            pg.logaddexp(pg.where(x < 0, gated, -math.inf), other + rest.log_sf(x)),
+            pg.logaddexp(pg.where(x >= 0, gated, -math.inf), log_both(other, rest.log_cdf(x))),
+            pg.logaddexp(pg.where(x < 0, gated, -math.inf), log_both(other, rest.log_sf(x))),
         )
 
     def _share(self) -> Node:
