@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import probgraph as pg
-from probgraph.core.rewrites import stability
+from probgraph.core.rewrites import log_space
 from probgraph.core.rewrites.phases import RULES, optimise
 
 x, z, w, a = pg.vector("x"), pg.vector("z"), pg.matrix("w"), pg.scalar("a")
@@ -182,8 +182,8 @@ def test_a_compensated_sum_is_not_reordered():
 
 
 def test_stabilising_a_chain_looks_at_each_node_a_few_times(monkeypatch):
-    seen, look = [], stability._combine_logs
-    monkeypatch.setattr(stability, "_combine_logs", lambda node: seen.append(1) or look(node))
+    seen, look = [], log_space._terms
+    monkeypatch.setattr(log_space, "_terms", lambda node: seen.append(1) or look(node))
     y = total = a
     for _ in range(200):
         y = pg.log(pg.exp(y) + a)

@@ -1,5 +1,6 @@
 """Probabilities that round to 0 or 1 keep their logarithms, against mpmath."""
 
+import itertools
 import math
 
 import mpmath as mp
@@ -9,8 +10,8 @@ import pytest
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.rewrites.phases import optimise
-from probgraph.ppl.density import Density
 from probgraph.core.special import erf, erfc, ndtr
+from probgraph.ppl.density import Density
 from tests.host import on_host
 
 x = pg.tensor("x", ())
@@ -123,7 +124,7 @@ def test_differences_of_a_distribution_function_keep_both_tails(spelling, name):
 
     def probabilities(x):
         tails = [(0, 1), *(exact(cut - x) for cut in CUTS), (1, 0)]
-        return [b[0] - a[0] if a[0] < 0.5 else a[1] - b[1] for a, b in zip(tails, tails[1:])]
+        return [b[0] - a[0] if a[0] < 0.5 else a[1] - b[1] for a, b in itertools.pairwise(tails)]
 
     graphs = dist.Categorical(ORDINAL[spelling](link)).log_prob(np.arange(4))
     assert_logs(list(graphs), probabilities, [-point for point in POINTS[exact]])

@@ -109,7 +109,7 @@ def with_copied(node: Node, operands: Sequence[Node]) -> Node:
 
 
 def _fact(x: Node, name: str, reads: Callable[[Node], Any], find: Callable[[Node], Any]) -> Any:
-    """`find(x)`, after it is noted on the ancestors that `reads` leads to. No node is seen twice."""
+    """`find(x)`, which is first noted, once, on each ancestor that `reads` leads to."""
     for node in toposort([x], stop=lambda node: name in node.facts or not reads(node)):
         if name not in node.facts:
             node.facts[name] = find(node) if node.dtype.kind == "f" else None
