@@ -12,14 +12,13 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 import probgraph as pg
 from probgraph.core import processes
-from probgraph.experiments import errors, hosts, resuming, schema, sweeps
+from probgraph.experiments import errors, hosts, hydra_versions, resuming, schema, sweeps
 from probgraph.experiments.arguments import Arguments
 from probgraph.experiments.records import RECORD
 from probgraph.experiments.runs import Run, WorkersRun
@@ -38,7 +37,6 @@ def main(task: str | None = None) -> None:
     schema.register()
     show_traceback, typed = os.environ.get(errors.FULL_ERROR) == "1", sys.argv[1:]
 
-    @hydra.main(str(builtin.FOLDER), "config", version_base="1.3")
     def application(config: DictConfig) -> None:
         is_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
         # A failure is caught here too, since Hydra would add a line of its own to it.
@@ -56,7 +54,7 @@ def main(task: str | None = None) -> None:
         sys.argv[1:] = arguments.words
         try:
             with contextlib.chdir(directory), sweeps.despite_the_launcher():
-                application()
+                hydra_versions.run(application, builtin.FOLDER)
         finally:
             sys.argv[1:] = typed
 

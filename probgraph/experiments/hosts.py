@@ -16,7 +16,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from probgraph.core import processes
-from probgraph.experiments import errors, schema
+from probgraph.experiments import errors, hydra_versions, schema
 from probgraph.experiments.arguments import Arguments, setting
 from probgraph.experiments.schema import builtin, nodes
 
@@ -46,7 +46,7 @@ def join_early(arguments: Arguments) -> None:
     if folder := parser.parse_known_args(arguments.flags)[0].config_dir:
         quoted = setting("", f"file://{os.path.abspath(folder)}").removeprefix("=")
         overrides.append(f"hydra.searchpath=[{quoted}]")
-    with hydra.initialize_config_dir(str(builtin.FOLDER), version_base="1.3"):
+    with hydra_versions.initialize(builtin.FOLDER):
         config = hydra.compose("config", overrides)
     _join(config)
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
-
 from probgraph.core import processes
-from probgraph.experiments import hosts, records, sweeps
+from probgraph.experiments import hosts, hydra_versions, records, sweeps
 from probgraph.experiments.arguments import Arguments, setting
 from probgraph.experiments.errors import ConfigError
 
@@ -61,7 +59,7 @@ def _run(
             config[group].pop(name, None)  # so that a new mapping is not merged with the old one
     chosen = [{f"override {group}": choice} for group, choice in record["choices"].items()]
     node = {"defaults": ["config", *chosen, "_self_"], **records.as_literal(config)}
-    ConfigStore.instance().store(_PRIMARY, node)
+    hydra_versions.store(_PRIMARY, node)
     own = [setting("hydra.run.dir", folder), "hydra.output_subdir=null"]
     return Arguments([*arguments.overrides, *own], [*arguments.flags, "--config-name", _PRIMARY])
 

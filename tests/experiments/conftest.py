@@ -5,7 +5,7 @@ import hydra
 import pytest
 from hydra.core.hydra_config import HydraConfig
 
-from probgraph.experiments import schema
+from probgraph.experiments import hydra_versions, schema
 from probgraph.experiments.arguments import Arguments
 from probgraph.experiments.command import main
 
@@ -87,7 +87,7 @@ def problem(monkeypatch, tmp_path):
     schema.register()
 
     def build(*overrides):
-        with hydra.initialize_config_dir(str(schema.builtin.FOLDER), version_base="1.3"):
+        with hydra_versions.initialize(schema.builtin.FOLDER):
             config = hydra.compose("config", Arguments.parse(overrides).overrides)
         return schema.load(config).problem()
 

@@ -8,7 +8,7 @@ import hydra
 import pandas as pd
 import pytest
 
-from probgraph.experiments import schema
+from probgraph.experiments import hydra_versions, schema
 from probgraph.experiments.arguments import Arguments
 from tests.blocks import ROOT, blocks, commands
 
@@ -72,6 +72,6 @@ def test_a_command_for_a_cluster_has_a_valid_config(line):
     """It is only composed, so no host is contacted. A sweep gives its first job."""
     first = [x.partition(",")[0] for x in Arguments.parse(words_of(line)).overrides]
     schema.register()
-    with hydra.initialize_config_dir(str(schema.builtin.FOLDER), version_base="1.3"):
+    with hydra_versions.initialize(schema.builtin.FOLDER):
         hosts = schema.load(hydra.compose("config", first)).hosts
     assert f"hosts={hosts.choice}" in [*first, "hosts=single"]

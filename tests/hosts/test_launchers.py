@@ -7,7 +7,7 @@ import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 
-from probgraph.experiments import errors, schema
+from probgraph.experiments import errors, hydra_versions, schema
 from tests.crowd import COMMAND
 
 MODEL = """
@@ -28,7 +28,7 @@ SWEEP = "task=simulate", "model=custom", "model.path=../m.py", "hydra.sweep.dir=
 
 def launcher_config(name):
     schema.register()
-    with hydra.initialize_config_dir(str(schema.builtin.FOLDER), version_base="1.3"):
+    with hydra_versions.initialize(schema.builtin.FOLDER):
         return hydra.compose("config", [f"hydra/launcher={name}"], return_hydra_config=True).hydra
 
 

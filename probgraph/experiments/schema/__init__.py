@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
+from probgraph.experiments import hydra_versions
 from probgraph.experiments.errors import ConfigError, check_at_least
 from probgraph.experiments.observations import Observations
 from probgraph.experiments.problems import Problem
@@ -87,10 +87,9 @@ class Experiment:
 
 def register() -> None:
     """Offer each type to the files in `conf/`, as `<name>_schema`."""
-    store = ConfigStore.instance()
     for schema in Experiment, *HOSTS, *(x for schemas in GROUPS.values() for x in schemas):
-        store.store(f"{schema.__name__.lower()}_schema", nodes.typed(schema))
-    store.store("shared_settings", nodes.open_mapping())
+        hydra_versions.store(f"{schema.__name__.lower()}_schema", nodes.typed(schema))
+    hydra_versions.store("shared_settings", nodes.open_mapping())
 
 
 def load(config: DictConfig) -> Experiment:
