@@ -21,7 +21,7 @@ from probgraph.core import processes
 from probgraph.experiments import errors, hosts, hydra_versions, resuming, schema, sweeps
 from probgraph.experiments.arguments import Arguments
 from probgraph.experiments.records import RECORD
-from probgraph.experiments.runs import Run, WorkersRun
+from probgraph.experiments.runs import Run, WorkersRun, migrate
 from probgraph.experiments.schema import builtin
 from probgraph.experiments.schema.hosts import Single
 
@@ -63,7 +63,8 @@ def _run(config: DictConfig, is_sweep: bool) -> None:
     job = HydraConfig.get()
     builtin.refuse_namesakes(job.runtime.config_sources)
     hosts.spell_out_devices(config)
-    folder, experiment = Path(job.runtime.output_dir), schema.load(config)
+    migrate(folder := Path(job.runtime.output_dir), config)
+    experiment = schema.load(config)
     if is_sweep and not isinstance(experiment.hosts, Single):
         raise errors.ConfigError("hosts", "a sweep's jobs are spread by hydra/launcher instead.")
     # Imported only now, so that help and mistakes in the config are answered at once.

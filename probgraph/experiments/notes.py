@@ -41,8 +41,8 @@ def about_counts(data: Observations, is_rigid: bool) -> Iterator[str]:
     if is_long and -steps[steps < 0].sum() < _CORRECTIONS * steps[steps > 0].sum():
         meaning = "the new cases alone" if is_incidence else "those infectious at the time"
         yield (
-            "The counts hardly ever fall. If they are running totals, take their differences and "
-            f"fit those as incidence: data.kind={data.kind} means {meaning}."
+            "The counts hardly ever fall, as in a growing outbreak. If they are running totals, "
+            f"fit them as incidence with data.cumulative=true: they now stand for {meaning}."
         )
     if is_incidence and share > 1:
         yield (
@@ -100,11 +100,4 @@ def _about_dates(data: Observations) -> Iterator[str]:
         yield (
             f"There is no count between {before} and {after}, which is most of the time that is "
             "modelled. Check that neither date is mistyped."
-        )
-    is_week = gaps == 7
-    weekly = np.flatnonzero(is_week[:-2] & is_week[1:-1] & is_week[2:])
-    if data.kind == "incidence" and (gaps == 1).any() and weekly.size:
-        yield (
-            f"From {name_of(dates[weekly[0]])} the counts are a week apart, and each is taken for "
-            "one day's. If they are weekly totals, add up the daily ones too and set data.every=7."
         )

@@ -24,6 +24,7 @@ class Observations:
         kind: "incidence" or "prevalence".
         every: The days that each count of new cases or deaths totals, ending on its date.
         initial_infectious: The number on the day before the first count, if that is known.
+        from_start: Whether nothing happened before the first modelled day.
         title: What the data are.
         label: What is counted.
         files: Where they were read from, by config key.
@@ -38,6 +39,7 @@ class Observations:
     kind: str
     every: int
     initial_infectious: float | None = None
+    from_start: bool = False
     title: str
     label: str
     files: dict[str, Path] = field(default_factory=dict)

@@ -46,6 +46,11 @@ _FREE = (
     "model.goal", "model.patience",
 )  # fmt: skip
 _USERS_OWN = re.compile(r"(model\.|task\.models\.\d+\.)(args|priors)\.")  # these take any name
+# How the data of a run were read if its config is older than these keys.
+_FIRST_READING = {
+    "place": "any", "cumulative": False, "deaths_cumulative": False, "absent": "missing",
+    "from_start": True,
+}  # fmt: skip
 _ON_ONE_FIT = {"fit", "forecast"}
 
 
@@ -141,17 +146,11 @@ class Run:
         return list(dict.fromkeys(x.relative_to(self.folder).parts[0] for x in self._outputs))
 
     def _to_keep(self, resume: str | None) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        """The record and config of a run that is here already, unless it got nowhere."""
         if resume is not None and not self.folder.is_relative_to(resume):
             raise ConfigError("resume", "it belongs on the command line.")
-        if not (self.folder / RECORD).exists():
-            if (self.folder / CONFIG).exists():
-                raise ValueError(f"{self.folder} has a {CONFIG} of its own. Use another folder.")
-            return None
-        record, config = read_run(self.folder)
-        draws = (x for name in ("checkpoint*.npz", "posterior.nc") for x in self.folder.rglob(name))
-        has_work = record["status"] == "finished" or any(draws)
-        return (record, config) if resume is not None or has_work else None
+        if (self.folder / CONFIG).exists() and not (self.folder / RECORD).exists():
+            raise ValueError(f"{self.folder} has a {CONFIG} of its own. Use another folder.")
+        return _kept_run(self.folder, resume)
 
     def _check_config(self, record: dict[str, Any], config: dict[str, Any]) -> None:
         old, new = record["choices"] | flattened(config), self._choices | flattened(self._config)
@@ -206,6 +205,32 @@ class WorkersRun(Run):
 
     def _to_keep(self, resume: str | None) -> None:
         return None
+
+
+def migrate(folder: Path, config: DictConfig) -> None:
+    """Let a run that is older than the checks on data go on with the data that it began with."""
+    saved = _kept_run(folder, config.resume) if processes.is_leader() else None
+    old = processes.leaders(saved and saved[1].get("data"))
+    if not old or "cumulative" in old or not isinstance(config.get("data"), DictConfig):
+        return
+    for key, value in _FIRST_READING.items():
+        if key in config.data and config.data[key] is None:
+            config.data[key] = value
+    if "path" in old and processes.is_leader():
+        log.warning(
+            "This run began before tables were checked for running totals, absent zeros and "
+            "several places, and reads its table as it did then. A new run makes those checks."
+        )
+
+
+def _kept_run(folder: Path, resume: str | None) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """The record and config of a run that is in the folder already, unless it got nowhere."""
+    if not (folder / RECORD).exists():
+        return None
+    record, config = read_run(folder)
+    draws = (x for name in ("checkpoint*.npz", "posterior.nc") for x in folder.rglob(name))
+    has_work = record["status"] == "finished" or any(draws)
+    return (record, config) if resume is not None or has_work else None
 
 
 def _is_among(key: str, patterns: Sequence[str]) -> bool:

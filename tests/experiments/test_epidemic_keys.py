@@ -124,10 +124,8 @@ def test_weekly_counts_are_never_taken_for_daily_ones(problem, cases):
         (WAVE, "data.population=100", ["more than the population"]),
         (WAVE, "data.population=1000000", ["only 0.022% of the population"]),
         (WAVE, "model.transmission=walk", []),
-        (np.cumsum(WAVE), "seed=0", ["running totals"]),
-        ([*np.cumsum(WAVE), 220], "data.kind=prevalence", ["running totals"]),
+        ([2**n for n in range(10)], "seed=0", ["data.cumulative=true"]),
         ([2, *[None] * 365, *WAVE], "model.transmission=walk", ["2024-03-04 and 2025-03-05"]),
-        (WAVE + ([None] * 6 + [3]) * 3, "model.transmission=walk", ["From 2024-03-15 the counts"]),
     ],
 )
 def test_counts_that_the_model_cannot_explain_get_a_note(problem, cases, counts, override, notes):
@@ -135,6 +133,36 @@ def test_counts_that_the_model_cannot_explain_get_a_note(problem, cases, counts,
     _, *found = problem(*INCIDENCE, override).notes
     assert len(found) == len(notes)
     assert all(part in note for part, note in zip(notes, found))
+
+
+def test_each_doubt_about_the_counts_names_the_key_that_settles_it(problem, cases, tmp_path):
+    def fitted(*overrides):
+        return [x.daily.tolist() for x in problem(*overrides).model.series]
+
+    totals = np.cumsum([0, *WAVE]).tolist()
+    cases(totals, died=[0, 1] * 6 + [0])
+    both = *INCIDENCE, "model=seird", "data.count_column=cases", "data.deaths_column=died"
+    inline = f"data.counts={totals}", "data.kind=incidence"
+    for overrides in both, inline, (*both, "data.kind=prevalence"):
+        with pytest.raises(ValueError, match=r"running totals.*Set data\.cumulative to true"):
+            problem(*overrides)
+    assert fitted(*inline, "data.cumulative=true") == [[0, *WAVE]]
+    assert fitted(*inline, "data.cumulative=false") == [totals]
+    mixed = fitted(*both, "data.cumulative=true", "data.deaths_cumulative=false")
+    assert mixed == [[0, *WAVE], [0, 1] * 6 + [0]]
+
+    rows = "2024-03-01,1,Ely", "2024-03-02,2,Ely", "2024-03-04,1,Ely", "2024-03-05,9,Rye"
+    (tmp_path / "cases.csv").write_text("\n".join(["date,cases,town", *rows]))
+    with pytest.raises(ValueError, match=r"column 'town'.*Set data\.place to 'Ely' or 'Rye'"):
+        problem(*INCIDENCE)
+    with pytest.raises(ValueError, match=r"mean zero\? Set data\.absent to 'zero'"):
+        problem(*INCIDENCE, "data.place=Ely")
+    assert fitted(*INCIDENCE, "data.place=[Ely]", "data.absent=zero") == [[1, 2, 0, 1]]
+    assert np.isnan(fitted(*CSV, "data.kind=prevalence", "data.place=town=Ely")[0][2])
+
+    cases(WAVE + ([None] * 6 + [3]) * 3)
+    with pytest.raises(ValueError, match=r"From 2024-03-15 the counts.*data\.every=7"):
+        problem(*INCIDENCE)
 
 
 def test_a_weekly_pattern_gets_a_note_until_it_is_modelled(problem, cases):

@@ -71,6 +71,32 @@ def test_a_run_of_the_first_format_goes_on(succeeds, tiny, tmp_path):
     assert len(json.loads((tmp_path / "run" / "run.json").read_text())["earlier"]) == 1
 
 
+@pytest.mark.slow(optimised=False)
+def test_a_run_that_is_older_than_the_checks_on_data_goes_on(succeeds, refusal, tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "date,total,town\n2024-01-01,1,Ely\n2024-01-02,2,Ely\n2024-01-04,5,Rye\n"
+    )
+    table = "data=csv", "data.path=a.csv", "data.kind=incidence", "data.population=90"
+    settled = "data.place=any", "data.cumulative=false", "data.absent=missing"
+    fit = *table, "model=custom", "model.path=a.py", "inference.draws=50", "report=false"
+    (tmp_path / "a.py").write_text(
+        "import probgraph as pg\n"
+        "from probgraph.distributions import Normal\n"
+        "def model(data):\n"
+        "    m = pg.Model()\n"
+        "    m.observe('n', Normal(m.latent('mu', Normal(0, 9)), 1), data.counts.dropna())\n"
+        "    return m"
+    )
+    assert "Set data.place" in refusal(*fit)
+    succeeds(*fit, *settled, RUN)
+    config = OmegaConf.load("run/config.yaml")
+    for key in "place", "cumulative", "absent", "deaths_cumulative", "from_start":
+        del config.data[key]
+    OmegaConf.save(config, "run/config.yaml")
+    assert "reads its table as it did then" in succeeds("resume=run", "inference.draws=60")
+    assert draws(tmp_path / "run").shape == (4, 60)
+
+
 def test_an_interrupted_run_says_how_to_go_on(command, succeeds, tiny, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -136,7 +162,7 @@ def test_a_users_function_gets_the_table_or_it_is_refused(problem, tiny, tmp_pat
         "    m.observe('n', pg.distributions.Poisson(3.0), data.counts)\n"
         "    return m"
     )
-    table = "data=csv", "data.path=a.csv", "data.kind=incidence"
+    table = "data=csv", "data.path=a.csv", "data.kind=incidence", "data.absent=missing"
     found = problem("model=custom", "model.path=a.py", *table)
     assert found.data_hash() == hashlib.sha256(np.array([4.0, 5, 7]).tobytes()).hexdigest()
     assert set(found.files) == {"model.path", "data.path"}

@@ -1,4 +1,5 @@
 import datetime
+import re
 import zipfile
 
 import numpy as np
@@ -8,14 +9,16 @@ import pytest
 
 import probgraph as pg
 from probgraph import models
-from probgraph.experiments.tables import TableError, grids
+from probgraph.experiments.tables import TableError, grids, workbooks
 from probgraph.experiments.tables.errors import worded
+from probgraph.experiments.tables.rows import MAX_ROWS
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Observed
 
 DAYS = [datetime.date(2024, 1, 28) + datetime.timedelta(n) for n in (0, 1, 2, 3, 5, 6, 7)]
 COUNTS = [0, 48, None, 950, 1000, 12_345, 760]  # and 1 February is absent
 CLEAN = pd.Series(COUNTS, pd.DatetimeIndex(DAYS), float)
+WAVE = [1, 3, 9, 20, 41, 60, 44, 25, 11, 4, 2, 1]
 
 
 def table(*, separator=",", day="{:%Y-%m-%d}", count=str, gap="", header=("date", "cases")):
@@ -122,7 +125,17 @@ def test_encodings_and_line_ends(read, encoding, end):
     assert_clean(read(lines, end, encoding, count_column=" FÄLLE"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["n", "Ö", "DÉCÈS", "cas \u2013 Île", "€"])
+def test_the_shortest_files_are_decoded(read, name, encoding):
+    for count in 3, 31:  # an even number of bytes could be UTF-16
+        series = read([f"d;{name}", f"2024-01-01;{count}"], saved_as=encoding)
+        assert (series.name, series.tolist()) == (name, [count])
+
+
 def test_an_encoding_can_be_named(read):
+    assert_clean(read(table(header=("dátum", "počeť")), saved_as="cp1250"))  # Windows-1252 lacks ť
+    assert_clean(read(table(), saved_as="utf-8-sig", encoding="utf-8-sig"))
     lines = table(header=("ημερομηνία", "κρούσματα"))
     assert read(lines, saved_as="cp1253", encoding="cp1253").name == "κρούσματα"
 
@@ -209,11 +222,123 @@ def test_another_column_is_not_taken_for_the_counts(read):
         read(["date,No.,deaths", "2024-01-01,3,0", "2024-01-02,9,1"])
 
 
-def test_running_totals_raise_a_warning(read):
-    with pytest.warns(UserWarning, match="running total"):
-        read(["date,total_cases", *(f"2024-01-0{n},{n}" for n in range(1, 6))])
-    with pytest.warns(UserWarning, match="running total"):
-        read(["date,cumulative", "2024-01-01,30", "2024-01-02,29"])
+def daily(counts, name="cases", step=1):
+    """A row for each count that is not None."""
+    days = pd.date_range("2024-03-01", periods=len(counts), freq=f"{step}D")
+    return [f"date,{name}", *(f"{d:%Y-%m-%d},{n}" for d, n in zip(days, counts) if n is not None)]
+
+
+@pytest.mark.parametrize("name", ["Confirmed", "cumCasesByDate", "total_cases", "cases"])
+def test_running_totals_are_refused_or_differenced(read, name):
+    lines = daily(np.cumsum(WAVE), name)
+    with pytest.raises(TableError, match=f"'{name}' look like running totals.*Set cumulative to"):
+        read(lines)
+    np.testing.assert_array_equal(read(lines, cumulative=True), [np.nan, *WAVE[1:]])
+    for series in read(lines, cumulative=True), read(lines, cumulative=False):
+        (fitted,) = models.sir(series, population=1000, kind="incidence").series
+        np.testing.assert_array_equal(fitted.daily, series)
+
+
+def test_a_running_total_is_not_differenced_across_a_gap_or_a_fall(read):
+    totals = [0, 20, "", 70, 100, None, 190, 220]
+    expected = [0, 20, np.nan, np.nan, 30, np.nan, np.nan, 30]
+    np.testing.assert_array_equal(read(daily(totals), cumulative=True), expected)
+    grouped = daily([1, 3, None, 4])
+    with pytest.raises(TableError, match="Set absent"):
+        read(grouped, cumulative=True)
+    assert read(grouped, cumulative=True, absent="zero").tolist()[1:] == [2, 0, 1]
+    corrected = daily([30, "", 29], "cumulative")
+    with pytest.raises(TableError, match="Set cumulative"):
+        read(corrected)
+    with pytest.raises(TableError, match="Row 4: the running total falls to 29 from 30 in row 2"):
+        read(corrected, cumulative=True)
+
+
+@pytest.mark.parametrize("name", ["cases", "new_confirmed", "Daily total", "Cumbria"])
+def test_a_growing_outbreak_is_not_taken_for_running_totals(read, name):
+    assert read(daily(WAVE[:6], name)).tolist() == WAVE[:6]
+
+
+@pytest.mark.parametrize("step", [1, 7])
+def test_absent_dates_among_small_counts_are_asked_about(read, step):
+    lines = daily([1, None, None, 2, 5, "", 14, 30], step=step)
+    first = datetime.date(2024, 3, 1 + step)
+    with pytest.raises(TableError, match=f"no row for {first}.*mean zero.*Set absent to 'zero'"):
+        read(lines)
+    for absent, x in ("zero", 0), ("missing", np.nan):
+        counts = models.Counts(read(lines, absent=absent), every=step)
+        (fitted,) = models.sir(counts, population=1000, kind="incidence").series
+        np.testing.assert_array_equal(
+            fitted.daily[step - 1 :: step], [1, x, x, 2, 5, np.nan, 14, 30]
+        )
+
+
+def test_absent_dates_that_cannot_be_zeros_are_missing(read):
+    months = ["date,cases", "2024-01-31,2", "2024-02-29,1", "2024-03-31,3"]
+    for lines in daily([0, 2, None, 1]), daily([3, 40, None, 55, 9]), months:
+        assert len(read(lines)) == len(lines) - 1
+
+
+def labelled(column, labels):
+    lines = daily(WAVE[: len(labels)])
+    return [f"{line},{label}" for line, label in zip(lines, [column, *labels])]
+
+
+@pytest.mark.parametrize(
+    ("column", "labels"),
+    [
+        ("region", ["North"] * 6 + ["South"] * 6),
+        ("Gemeinde", ["North", "South"] * 6),
+        ("areaName", ["North", *[""] * 10, "South"]),  # merged cells
+        ("location", ["01"] * 6 + ["13"] * 6),
+    ],
+)
+def test_two_places_on_different_dates_are_not_one_series(read, column, labels):
+    lines, last = labelled(column, labels), labels[-1]
+    with pytest.raises(TableError, match=f"column '{column}'.*Set place to '{labels[0]}' or"):
+        read(lines, count_column="cases")
+    chosen = read(lines, count_column="cases", place=last.upper())
+    assert chosen.tolist() == [n for n, label in zip(WAVE, labels) if label == last]
+    assert read(lines, count_column="cases", place="any").tolist() == WAVE
+
+
+def test_a_place_is_chosen_among_shared_dates_and_several_columns(read):
+    groups = ["Rye,Rye,young", "Rye,Rye,old", "Rye,Ely,young", "Hay,Ely,young"]
+    rows = [f"{day},{n},{group}" for day in DAYS[:2] for n, group in enumerate(groups)]
+    lines = ["date,cases,county,town,age", *rows]
+    for place, message in [
+        (None, "column 'county'"),
+        ("Rye", "Set place to 'county=Rye' or 'town=Rye'"),
+        ("town=Rye", "column 'age'.*a list that adds 'young' or 'old'"),
+        ("Bath", "No row is of 'Bath'. Set place to 'Rye' or 'Hay'"),
+    ]:
+        with pytest.raises(TableError, match=message):
+            read(lines, place=place)
+    assert read(lines, place=["town=Rye", "old"]).tolist() == [1, 1]
+
+
+def test_places_under_headings_are_not_one_series(read):
+    header, *rows = daily(WAVE)
+    lines = ["North", header, *rows[::2], "South", header, *rows[1::2]]
+    with pytest.raises(TableError, match=r"headings.*Set place to 'North' or 'South'"):
+        read(lines)
+    assert read(lines, place="South").tolist() == WAVE[1::2]
+    assert read([header, "Week one", *rows[:7], "Week two", *rows[7:]]).tolist() == WAVE
+
+
+@pytest.mark.parametrize(
+    ("column", "labels"),
+    [
+        ("town", ["Ely"] * 12),
+        ("jour", ["ven", "sam", "dim", "lun", "mar", "mer", "jeu", "ven", "sam", "dim"]),
+        ("status", ["checked"] * 9 + ["open"] * 3),
+        ("Stand", ["final"] * 9 + ["provisional"] * 3),
+        ("event", ["", "fair", "", "", "match", "", "fair", ""]),
+        ("positivity", ["1%", "2%"] * 6),
+    ],
+)
+def test_a_column_that_describes_the_rows_is_not_one_of_places(read, column, labels):
+    assert read(labelled(column, labels)).tolist() == WAVE[: len(labels)]
 
 
 def save_workbook(path, **sheets):
@@ -243,17 +368,77 @@ def test_workbooks(tmp_path):
         pg.read_counts(path)
 
 
+AS_WRITTEN = '<calcPr calcId="124519" fullCalcOnLoad="1"/>'  # by openpyxl and XlsxWriter
+EXCEL, LIBREOFFICE = '<calcPr calcId="191029"/>', '<calcPr iterateCount="100" refMode="A1"/>'
+
+
+def with_formula(path, cell, settings):
+    """Counts whose second has this XML after `<c r="B3"`, beside formulas that have no result."""
+    counts = [["date", "cases"], *zip(DAYS, [5, "=0", 7]), ["Total", "=SUM(B2:B4)"]]
+    with zipfile.ZipFile(save_workbook(path, daily=counts)) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in parts.items():
+            text = re.sub('(?<=<c r="B3").*?(?=</c>)', cell, text)
+            archive.writestr(name, re.sub("<calcPr.*?/>", settings, text))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("cell", "settings"),
+    [
+        ("><f>12+30</f><v/>", AS_WRITTEN),
+        ("><f>12+30</f><v>0</v>", AS_WRITTEN),
+        ("><f>12+30</f><v>0</v>", LIBREOFFICE),
+        ("><f>SUM(C3:D3)</f><v>0</v>", AS_WRITTEN),
+        (' t="str"><f>SUM(C3:D3)</f>', ""),
+        ('><f t="shared" si="0"/>', ""),
+        ("><f>C3</f><v>9</v>", '<calcPr calcMode="manual" calcCompleted="0"/>'),
+    ],
+)
+def test_a_formula_that_was_never_calculated_is_refused(tmp_path, cell, settings):
+    with pytest.raises(TableError, match="Row 3 has a formula that was never calculated"):
+        pg.read_counts(with_formula(tmp_path / "a.xlsx", cell, settings))
+
+
+@pytest.mark.parametrize(
+    ("cell", "settings", "count"),
+    [
+        ("><f>12+30</f><v>42</v>", EXCEL, 42),
+        ("><f>12+30</f><v>42</v>", AS_WRITTEN, 42),
+        ("><f>SUM(C3:D3)</f><v>0</v>", EXCEL, 0),
+        (' t="n"><f aca="false">SUM(C3:D3)</f><v>0</v>', LIBREOFFICE, 0),
+        (' t="str"><f>IF(C3,C3,"")</f><v></v>', EXCEL, np.nan),
+    ],
+)
+def test_a_calculated_formula_is_read(tmp_path, cell, settings, count):
+    found = pg.read_counts(with_formula(tmp_path / "a.xlsx", cell, settings))
+    np.testing.assert_array_equal(found, [5, count, 7])
+
+
+def test_uncalculated_columns_are_neither_passed_over_nor_in_the_way(tmp_path):
+    path = tmp_path / "a.xlsx"
+    save_workbook(path, daily=[["date", "cases", "deaths"], *([day, "=D1", 1] for day in DAYS[:3])])
+    with pytest.raises(TableError, match="Several columns"):
+        pg.read_counts(path)
+    assert pg.read_counts(path, count_column="deaths").tolist() == [1, 1, 1]
+    for first in DAYS[0], "=DATE(2024,1,1)":
+        save_workbook(path, daily=[["date", "cases"], [first, 1], ["=A2+1", 2]])
+        with pytest.raises(TableError, match="never calculated"):
+            pg.read_counts(path, sheet="daily")
+
+
 def test_limits(read, tmp_path):
     with pytest.raises(TableError, match="It is empty"):
         read(["", " "])
     with pytest.raises(TableError, match="limit of 100,000 rows"):
-        read(["2024-01-01,1"] * (grids.MOST_ROWS + 1))
+        read(["2024-01-01,1"] * (MAX_ROWS + 1))
     path = tmp_path / "large"
     with path.open("wb") as file:
-        file.truncate(grids.MOST_BYTES + 1)
+        file.truncate(grids.MAX_BYTES + 1)
     with pytest.raises(TableError, match="limit of 20 MB"):
         pg.read_counts(path)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("xl/sharedStrings.xml", bytes(grids.MOST_UNPACKED_BYTES + 1))
+        archive.writestr("xl/sharedStrings.xml", bytes(workbooks.MAX_UNPACKED_BYTES + 1))
     with pytest.raises(TableError, match="Unpacked"):
         pg.read_counts(path)

@@ -1,6 +1,6 @@
 """Data as they come from a table: each must land on the right day and group, or be refused."""
 
-import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.core.graph import known_value
 from probgraph.models import Counts
+from probgraph.models.epidemics.incidence import sign_of_running_totals
 from probgraph.models.epidemics.structure import new_cases
 from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.variables import Latent
@@ -50,6 +51,11 @@ def test_weekly_periods_are_weekly_totals():
         (pd.Series(1, pd.Index([7, 14, 21], name="day")), "skip or are out of order"),
         (Counts([1, 2], dates=[0, 1]), "cannot begin before day 1"),
         ({"onsets": [1, 2], "removals": [1, -2]}, "Series 'removals': .* day 2 has -2"),
+        (pd.Series([1, 3, 9], name="Confirmed"), "running totals.*cumulative=True"),
+        (np.cumsum([1, 3, 9, 20, 41, 60, 44, 25, 11, 4, 2, 1]), "running totals: they level off"),
+        (Counts([1, 5, 4], cumulative=True), "fall between the days 2 and 3"),
+        (pd.Series(1, SUNDAYS[0] + pd.to_timedelta([0, 1, 3], "D")), "2024-01-09.*absent='zero'"),
+        (Counts([50] * 5, dates=[1, 2, 9, 16, 23]), "a week apart from the day 2"),
     ],
 )
 def test_rows_that_could_be_misread_are_refused(counts, message):
@@ -60,14 +66,40 @@ def test_rows_that_could_be_misread_are_refused(counts, message):
 @pytest.mark.parametrize(
     ("counts", "daily"),
     [
-        (Counts([5, 1, 2], dates=[4, 1, 2]), [1, 2, NAN, 5]),
+        (Counts([5, 1, 2], dates=[4, 1, 2], absent="missing"), [1, 2, NAN, 5]),
+        (Counts([5, 1, 2], dates=[4, 1, 2], absent="zero"), [1, 2, 0, 5]),
+        (Counts([0, 2, 7, 7], cumulative=True), [0, 2, 5, 0]),
+        (Counts(pd.Series([1, 3, 9], name="Confirmed"), cumulative=False), [1, 3, 9]),
+        (pd.Series([1, 4, 6, 12, 13, 20, 22], name="cumCases").diff(), [NAN, 3, 2, 6, 1, 7, 2]),
         (Counts([1, 2], dates=[1, 3], every=1), [1, NAN, 2]),
         (pd.Series([1, 9, 2, 9, 3])[::2], [1, 2, 3]),
-        (xr.DataArray([3, 1, 2], [SUNDAYS[0] + pd.to_timedelta([3, 0, 1], "D")]), [1, 2, NAN, 3]),
+        (xr.DataArray([3, 0, 2], [SUNDAYS[0] + pd.to_timedelta([3, 0, 1], "D")]), [0, 2, NAN, 3]),
     ],
 )
 def test_rows_land_on_their_days(counts, daily):
     np.testing.assert_array_equal(incidence(counts).series[0].daily, daily)
+
+
+def test_running_totals_are_told_from_growth_by_their_noise():
+    rng, days = np.random.default_rng(0), np.arange(40)
+    for first, rate in (1, 0.03), (1, 0.2), (5, 0.1), (300, 0.15):
+        means = first * np.exp(rate * days)
+        for counts in np.round(means), *rng.poisson(means, (20, 40)):
+            assert sign_of_running_totals("cases", counts) is None
+    for means in np.full(80, 3), 500 / np.cosh((days - 20) / 5) ** 2:
+        for counts in rng.poisson(means, (20, len(means))):
+            assert sign_of_running_totals("cases", counts) is None
+            assert sign_of_running_totals("cases", counts.cumsum())
+
+
+def test_running_totals_are_differenced_by_group_and_suit_a_compartment_that_only_fills():
+    totals = pd.DataFrame({"old": [0, 1, 1], "young": [0, 2, 7]})
+    model = models.seir(Counts(totals, cumulative=True), **GROUPS | {"kind": "incidence"})
+    assert model.series[0].daily.tolist() == [[0, 0], [2, 1], [5, 0]]
+    dead = pd.Series([1, 2, 5], name="cumulative deaths")
+    assert models.seird({"dead": dead}, population=100).series[0].daily.tolist() == [1, 2, 5]
+    with pytest.raises(ValueError, match="look like running totals"):
+        models.seir(dead, population=100, kind="prevalence")
 
 
 def test_the_plague_of_eyam_stays_in_its_century():
@@ -81,12 +113,12 @@ def test_a_delay_is_placed_by_its_labels():
 
 
 @pytest.mark.parametrize("build", [models.seir, models.stochastic_seir])
-def test_reports_of_events_before_the_first_day_are_pointed_out(build):
+def test_reports_of_events_before_the_first_day_are_refused(build):
     counts = Counts(pd.Series(20, pd.date_range("2024-02-01", periods=9)), delay=[0.2] * 5)
-    with pytest.warns(UserWarning, match="40 reports by 2024-02-02.*earlier start_date"):
+    with pytest.raises(ValueError, match=r"40 reports by 2024-02-02.*earlier start_date"):
         incidence(counts, build)
-    with warnings.catch_warnings(action="error"):
-        incidence(counts, build, start_date="2024-01-25")
+    incidence(counts, build, start_date="2024-01-25")
+    incidence(replace(counts, from_start=True), build)
     with pytest.raises(ValueError, match="before the shortest delay"):
         incidence(Counts([1], delay=[0, 1]), build)
 

@@ -84,7 +84,9 @@ def test_the_density_of_two_reported_series_is_what_scipy_gives():
     weekly, delay = [1, None, 6, 9], [0.2, 0.5, 0.3]
     model = models.seird(
         {
-            "onsets": models.Counts(kept, reporting=dist.Beta(2, 2), delay=delay, weekday=True),
+            "onsets": models.Counts(
+                kept, absent="missing", reporting=dist.Beta(2, 2), delay=delay, weekday=True
+            ),
             "deaths": models.Counts(weekly, every=7, noise="poisson"),
         },
         population=5000,

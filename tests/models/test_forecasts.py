@@ -96,6 +96,8 @@ def test_scores_match_their_definitions(ahead):
     assert list(table.loc["reported_onsets"]) == pytest.approx([19, integral, 18 / 19, 18 / 19])
     weekly = crps(ahead["reported_removals"].values[0, :, 4:6], np.array([100, 120]))
     assert table.loc["reported_removals", "crps"] == pytest.approx(weekly.mean())
+    as_totals = ahead.score({"onsets": models.Counts([0, 7, 15], cumulative=True)})
+    assert as_totals.equals(ahead.score({"onsets": [0, 7, 8]}))
     by_date = ahead.score({"onsets": pd.Series(held_out, DATES[DAYS:]).dropna()[::-1]})
     pd.testing.assert_frame_equal(by_date, table.iloc[:1])
 

@@ -11,12 +11,17 @@ import numpy as np
 from probgraph.experiments.errors import ConfigError, blaming, check_at_least, check_choice
 from probgraph.experiments.observations import Observations, day_of, name_of
 from probgraph.experiments.schema import builtin
+from probgraph.models.epidemics import incidence
 from probgraph.models.epidemics.calendar import DAY, MOST_DAYS, as_date
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _FACTS = ("kind", "population", "start_date", "initial_infectious")
+_READ_OPTIONS = (
+    "date_column", "count_column", "population", "day_first", "decimal", "sheet", "encoding",
+    "place", "cumulative", "absent", "every",
+)  # fmt: skip
 
 
 @dataclass
@@ -31,6 +36,8 @@ class Data:
     kind: str | None
     every: int | None
     held_out: int
+    cumulative: bool | None
+    from_start: bool | None
 
     def __post_init__(self) -> None:
         if self.kind is None:
@@ -43,6 +50,8 @@ class Data:
         check_at_least("data.population", self.population, 1)
         check_at_least("data.every", self.every, 1)
         check_at_least("data.held_out", self.held_out, 0)
+        if self.cumulative and self.kind != "incidence":
+            raise ConfigError("data.kind", "the differences of running totals are incidence.")
 
     def _observations(self, series: dict[str, pd.Series], **rest: Any) -> Observations:
         """Put `counts`, and any `deaths`, on their regular days, and set the last days apart."""
@@ -66,10 +75,11 @@ class Data:
                 raise ConfigError("data.held_out", f"{self.held_out} days leave nothing to fit.")
             # Counts without dates are placed by their order, so their last gaps must stay.
             fitted[name] = before
+            before.attrs["cumulative"] = False  # settled here, where a message can name the key
             if len(before) < len(regular):
                 later[name] = regular.iloc[len(before) :]
         rest |= {"population": self.population, "kind": self.kind, "every": every}
-        return Observations(**fitted, held_out=later, **rest)
+        return Observations(**fitted, held_out=later, from_start=bool(self.from_start), **rest)
 
 
 @dataclass
@@ -93,6 +103,7 @@ class Counts(Data):
         counts = pd.Series(np.array(self.counts, float), days)
         if counts.empty or counts.iloc[:1].isna().any():
             raise ConfigError("data.counts", "must begin with a count.")
+        counts = self._new_cases(counts)
         example = builtin.values("data/boarding_school")
         is_own = self.counts != example["counts"][: len(self.counts)]
         kept = {key: x for key, x in example.items() if is_own and getattr(self, key, None) == x}
@@ -103,6 +114,23 @@ class Counts(Data):
             initial_infectious=self.initial_infectious,
             inherited={key: kept[key] for key in _FACTS if key in kept},
         )
+
+    def _new_cases(self, counts: pd.Series) -> pd.Series:
+        """The differences of running totals, and any other counts as they are."""
+        values = counts.to_numpy()
+        if self.cumulative is None and (sign := incidence.sign_of_running_totals("", values)):
+            raise ValueError(
+                f"The counts look like running totals: they {sign}. Set data.cumulative to true to "
+                "take their differences, or to false to take them as they are."
+            )
+        if not self.cumulative:
+            return counts
+        if fall := incidence.first_fall(values):
+            day = name_of(counts.index[fall.after])
+            raise ConfigError("data.counts", f"running totals cannot fall, as they do on {day}.")
+        counts = counts.copy()
+        counts[:] = incidence.new_cases(np.arange(len(values)), values, 1, True, None)[1]
+        return counts
 
 
 @dataclass
@@ -121,37 +149,50 @@ class Csv(Data):
     decimal: str | None
     sheet: int | str | None
     encoding: str | None
+    place: Any
+    absent: str | None
+    deaths_cumulative: bool | None
 
     def __post_init__(self) -> None:
         if self.path is None:
             raise ValueError("Set data.path to the file that has the counts.")
         super().__post_init__()
         check_choice("data.dated_by", self.dated_by, ("end", "start"))
+        if self.absent is not None:
+            check_choice("data.absent", self.absent, incidence.ABSENT)
         if self.deaths_column is not None and self.count_column in (None, self.deaths_column):
             raise ConfigError("data.count_column", "must name another column than the deaths'.")
 
     def load(self) -> Observations:
-        series = {"counts": self._read(self.count_column)}
+        series = {"counts": self._read(self.kind == "incidence")}
         if self.deaths_column is not None:
-            series["deaths"] = self._read(self.deaths_column, "deaths_column")
+            keys = {"count_column": "deaths_column"}
+            if self.deaths_cumulative is not None or not self.cumulative:
+                keys["cumulative"] = "deaths_cumulative"
+            series["deaths"] = self._read(True, **keys)
         path, column = Path(str(self.path)), str(series["counts"].name)
         label = self.label or column
         for name, values in series.items():
-            if self.dated_by == "start" and (name == "deaths" or self.kind == "incidence"):
+            is_incidence = name == "deaths" or self.kind == "incidence"
+            if is_incidence and self.every is None and self.absent is None:
+                _refuse_turning_weekly(values)
+            if is_incidence and self.dated_by == "start":
                 values.index += ((self.every or 1) - 1) * day_of(values)
         names = {"title": self.title or path.name, "label": label, "column": column}
         return self._observations(series, files={"data.path": path}, **names)
 
-    def _read(self, column: int | str | None, key: str = "count_column") -> pd.Series:
+    def _read(self, is_incidence: bool, **keys: str) -> pd.Series:
+        """`keys` has the key for each option of `read_counts` that goes by another name."""
         from probgraph.experiments.tables import TableError, read_counts
         from probgraph.experiments.tables.errors import worded
 
-        names = "date_column", "population", "day_first", "decimal", "sheet", "encoding"
-        options = {name: getattr(self, name) for name in names}
+        options = {name: getattr(self, keys.get(name, name)) for name in _READ_OPTIONS}
+        if not is_incidence:  # no list of cases gives prevalence, so its absent dates are no zeros
+            options |= {"absent": self.absent or "missing", "every": 1}
         try:
-            return read_counts(str(self.path), count_column=column, **options)
+            return read_counts(str(self.path), **options)
         except TableError as error:
-            option = key if error.option == "count_column" else error.option
+            option = keys.get(str(error.option), error.option)
             raise ValueError(worded(error, f"data.{option}")) from error
         except OSError as error:
             raise ConfigError("data.path", error) from error
@@ -164,6 +205,16 @@ def _require_daily(totals: pd.Series) -> None:
         raise ValueError(
             f"The counts are mostly {usual} days apart. Set data.every={usual} if each is the "
             f"total of {usual} days, or data.every=1 if each is one day's and the rest are missing."
+        )
+
+
+def _refuse_turning_weekly(totals: pd.Series) -> None:
+    dates = totals.dropna().index.to_numpy("datetime64[D]")
+    if (row := incidence.turns_weekly(dates.astype(int))) is not None:
+        raise ValueError(
+            f"From {dates[row]} the counts are a week apart, and others are daily. If they are "
+            "weekly totals, add up the daily ones too and set data.every=7. Set data.every=1 if "
+            "each is one day's and the rest are missing."
         )
 
 

@@ -162,6 +162,7 @@ class Epidemic:
                 reporting=_parsed("model.reporting", self.reporting),
                 delay=delay,
                 weekday=self.weekday,
+                from_start=data.from_start,
                 **shared,
             )
         if data.deaths is None:

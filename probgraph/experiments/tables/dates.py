@@ -100,7 +100,7 @@ def _spelling(cell: str) -> _Spelling | None:
         return None
     fields = list(match.groups())
     named = [place for place, field in enumerate(fields) if field.isalpha()]
-    if named not in ([], [0], [1]) or (named and not (month := _month(fields[named[0]]))):
+    if named not in ([], [0], [1]) or (named and not (month := month_named(fields[named[0]]))):
         return None
     order = "ymd" if len(fields[0]) == 4 and fields[0].isdigit() else None
     if named:
@@ -108,7 +108,7 @@ def _spelling(cell: str) -> _Spelling | None:
     return _Spelling(tuple(fields), order)
 
 
-def _month(word: str) -> int | None:
+def month_named(word: str) -> int | None:
     """The month that this word names or abbreviates."""
     months = [n for n, names in enumerate(_MONTHS, 1) if f" {word}" in f" {names}"]
     return months[0] if len(months) == 1 else None

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from probgraph.experiments.tables.dates import is_date
 from probgraph.experiments.tables.errors import TableError, either, quoted
-from probgraph.experiments.tables.grids import Row
 from probgraph.experiments.tables.numbers import is_missing, is_number
+from probgraph.experiments.tables.rows import Row, refuse_uncalculated
 
 Column = str | int | None  # a name, or a number from 1
+
+HEADINGS = "the headings between its rows"
 
 _SAMPLE = 200  # the rows that settle where the dates are
 _NOT_A_COUNT = re.compile(r"id|index|row|day|(epi ?)?week|month|year|population|unnamed: 0")
@@ -21,12 +23,20 @@ _FAILED_FORMULA = re.compile(r"#(#+|n/a|[a-z/0]+[!?])", re.I)  # as a spreadshee
 _NOTE = re.compile(r"[#*]|((grand )?totale?s?|sum(me)?|gesamt|sources?|notes?)\b|\D+:", re.I)
 
 
+class Labels(NamedTuple):
+    """A column that holds neither the dates nor the counts."""
+
+    name: str
+    cells: dict[int, str]
+
+
 class Table(NamedTuple):
-    """The text of the two columns, by row number."""
+    """The text of the columns, by row number."""
 
     name: str
     dates: dict[int, str]
     counts: dict[int, str]
+    others: list[Labels]
 
 
 def find_table(rows: Sequence[Row], date_column: Column, count_column: Column) -> Table:
@@ -43,11 +53,27 @@ def find_table(rows: Sequence[Row], date_column: Column, count_column: Column) -
     if when == what:
         raise TableError(f"The column {names.label(when)} cannot hold both dates and counts.")
     data = [row for row in body if not _is_aside(row, header, when, what)]
+    others = [
+        Labels(names.at(n) or str(n + 1), {row.number: row.at(n) for row in data})
+        for n in sorted({n for row in data for n, x in enumerate(row.cells) if x} - {when, what})
+    ]
     return Table(
         names.at(what) or "counts",
         {row.number: row.at(when) for row in data},
         {row.number: row.at(what) for row in data},
+        [*others, _headings(rows, data)],
     )
+
+
+def _headings(rows: Sequence[Row], data: Sequence[Row]) -> Labels:
+    """For each row of data, the last line above it that has a single cell."""
+    numbers, found, heading = {row.number for row in data}, {}, ""
+    for row in rows:
+        if row.number in numbers:
+            found[row.number] = heading
+        elif len(filled := [x for x in row.cells if x]) == 1:
+            heading = filled[0]
+    return Labels(HEADINGS, found)
 
 
 class _Names(NamedTuple):
@@ -87,6 +113,7 @@ def _split(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
     dated = (n for n, row in enumerate(rows) if any(is_date(row.at(c)) for c in columns))
     numbered = (n for n in dated if any(is_number(x) and not is_date(x) for x in rows[n].cells))
     if not columns:
+        refuse_uncalculated((row.number, cell) for row in rows for cell in row.cells)
         raise TableError(
             "No cell holds a date, such as 2024-03-31. Dates must have a year, and cells must be "
             "separated by commas, semicolons or tabs. "

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 
 from probgraph.experiments.tables.errors import TableError, quoted
+from probgraph.experiments.tables.rows import UNCALCULATED
 
 MARKS = (".", ",")
 _MISSING = {"", "-", "--", "\u2013", "\u2014", ".", "..", "...", "?", "missing", "nan", "none"}
@@ -32,7 +33,8 @@ def is_missing(cell: str) -> bool:
 
 
 def is_number(cell: str) -> bool:
-    return any(_value(cell, mark) is not None for mark in MARKS)
+    """Whether the cell holds a number, or a formula that may give one."""
+    return cell == UNCALCULATED or any(_value(cell, mark) is not None for mark in MARKS)
 
 
 def read_numbers(

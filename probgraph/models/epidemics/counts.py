@@ -9,6 +9,7 @@ from numbers import Integral
 from numpy.typing import ArrayLike
 
 from probgraph.distributions import Distribution
+from probgraph.models.epidemics import incidence
 from probgraph.models.epidemics.calendar import Day
 from probgraph.models.epidemics.delays import Delay
 from probgraph.models.epidemics.priors import Prior
@@ -24,8 +25,8 @@ class Counts:
 
     Attributes:
         values: A count for each day, or a row with one for each group. NaN or None is missing.
-        dates: The date of each row, or the number of its day, in any order. A day that is left out
-            is missing. The default is the index of a pandas object, if that holds dates or periods.
+        dates: The date of each row, or the number of its day, in any order. The default is the
+            index of a pandas object, if that holds dates or periods.
         of: The compartment (prevalence) or the flow (incidence) that is counted.
         reporting: The fraction that is counted: a number, or a prior such as `Beta(8, 2)`.
         delay: The days from an event to its report: the chances of 0, 1, 2, ... days, in order or
@@ -36,6 +37,12 @@ class Counts:
         every: The days that each count totals, ending on its date. Weekly totals have 7. The
             default is the length of a pandas period, or 1. Incidence on scattered days must say.
         noise: "negative_binomial", with variance mean + phi_inv mean^2, or "poisson".
+        cumulative: Whether the values are running totals of a flow, whose differences are then
+            fitted. Values that look like running totals must say.
+        absent: What a date with no row means: "zero" or "missing". Small counts of a flow that
+            have such dates and no 0 must say.
+        from_start: Whether nothing happened before the first modelled day. Under a delay, many
+            reports in the first days are otherwise refused, as signs of earlier events.
     """
 
     values: ArrayLike
@@ -47,8 +54,12 @@ class Counts:
     weekday: bool | Distribution = False
     every: int | None = None
     noise: str = "negative_binomial"
+    cumulative: bool | None = None
+    absent: str | None = None
+    from_start: bool = False
 
     def __post_init__(self) -> None:
+        incidence.check_options(self.cumulative, self.absent)
         if self.noise not in NOISES:
             raise ValueError(f"noise must be one of {NOISES}, not {self.noise!r}.")
         if not (self.every is None or (isinstance(self.every, Integral) and self.every >= 1)):

@@ -187,8 +187,12 @@ class Forecast:
         given = held_out if isinstance(held_out, Counts) else Counts(held_out)
         if given.every not in (None, every := series.every):
             raise ValueError(f"held_out has every={given.every}, but {series.name} has {every}.")
-        counts = Counts(given.values, dates=given.dates, every=every)
+        fitted = series.counts  # whose form they have, unless they state their own
+        cumulative = fitted.cumulative if given.cumulative is None else given.cumulative
+        form: dict[str, Any] = {"cumulative": cumulative, "absent": given.absent or fitted.absent}
+        counts = Counts(given.values, dates=given.dates, every=every, **form)
         counts = placing.settled(counts, series.of in self.model.compartments.flows)
+        counts = placing.as_new_cases(counts)
         (sizes, groups, _), first = self.model.population, series.last + 1
         daily = placing.by_day(counts, self._calendar, sizes, groups, first).astype(float)
         if daily.ndim != series.daily.ndim:

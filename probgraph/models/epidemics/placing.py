@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.models.epidemics import incidence
 from probgraph.models.epidemics.calendar import DAY, MOST_DAYS, Calendar, Day, as_date
 from probgraph.models.epidemics.counts import Counts
 from probgraph.ppl.checks import as_numbers
@@ -60,6 +62,43 @@ def settled(counts: Counts, is_incidence: bool) -> Counts:
                 f"if each totals the {gap} days up to its date, or every=1 if it is one day's."
             )
     return replace(counts, every=min(lengths, default=1))
+
+
+def in_order(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
+    """The day on which each row ends, and the rows, in order. Dates are days since 1970."""
+    dates, rows = _dates(counts), _rows(counts)
+    days = positions(counts, None) if dates is None else dates.astype(int)
+    return np.sort(days), rows[np.argsort(days)]
+
+
+def day_label(counts: Counts, day: int) -> Any:
+    """The date or the number of a day that `in_order` gives."""
+    dates = _dates(counts)
+    return day + 1 if dates is None else np.array(day).astype(dates.dtype)[()]
+
+
+def as_new_cases(counts: Counts) -> Counts:
+    """The same with running totals differenced and absent dates filled in, as its options ask."""
+    if not (counts.cumulative or counts.absent == "zero"):
+        return counts
+    days, rows = in_order(counts)
+    if counts.cumulative and (fall := incidence.first_fall(rows)):
+        before, after = (day_label(counts, days[row]) for row in fall)
+        raise ValueError(
+            f"counts are running totals, but fall between the days {before} and {after}. Correct "
+            "the totals that are wrong, or make them NaN."
+        )
+    step = math.gcd(incidence.spacing(days), _span(counts))
+    values: Any
+    days, values = incidence.new_cases(days, rows, step, bool(counts.cumulative), counts.absent)
+    if (columns := getattr(counts.values, "columns", None)) is not None:
+        import pandas as pd
+
+        values = pd.DataFrame(values, columns=columns)
+    dates = _dates(counts)
+    return replace(
+        counts, values=values, dates=None if dates is None else [*days.astype(dates.dtype)]
+    )
 
 
 def _dates(counts: Counts) -> np.ndarray | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph import distributions as dist
-from probgraph.models.epidemics import placing, structure
+from probgraph.models.epidemics import incidence, placing, structure
 from probgraph.models.epidemics.calendar import Calendar, Day
 from probgraph.models.epidemics.compartments import Compartments
 from probgraph.models.epidemics.counts import Counts
@@ -92,7 +91,7 @@ def placed(
     for key, each in named.items():
         counted[key] = _counted(compartments, each.of or key, kind)
         with about(key):
-            named[key] = placing.settled(each, counted[key] in compartments.flows)
+            named[key] = _as_counted(each, compartments, counted[key])
     calendar = placing.calendar_of(list(named.values()), start)
     for key, each in named.items():
         with about(key):
@@ -135,6 +134,47 @@ def _counted(compartments: Compartments, of: str | None, kind: str | None) -> st
     return of
 
 
+def _as_counted(given: Counts, compartments: Compartments, of: str) -> Counts:
+    """The counts as sizes of the compartment or totals of the flow, unless that is in doubt."""
+    is_flow = of in compartments.flows
+    if given.cumulative and not is_flow:
+        raise ValueError("counts are running totals, whose differences need kind='incidence'.")
+    counts = placing.settled(given, is_flow)
+    if is_flow or any(flow.source == of for flow in compartments.flows.values()):
+        _refuse_running_totals(counts)  # a compartment that nobody leaves is rightly one
+    if is_flow and counts.absent is None:
+        _refuse_unclear_gaps(counts, may_be_weekly=given.every is None)
+    return placing.as_new_cases(counts)
+
+
+def _refuse_running_totals(counts: Counts) -> None:
+    # `read_counts` marks a series whose meaning has been stated.
+    if counts.cumulative is not None or "cumulative" in getattr(counts.values, "attrs", ()):
+        return
+    name, (_, rows) = getattr(counts.values, "name", ""), placing.in_order(counts)
+    if sign := incidence.sign_of_running_totals(name, rows):
+        raise ValueError(
+            f"counts look like running totals: they {sign}. Give them as Counts(..., "
+            "cumulative=True) to fit their differences, or cumulative=False to fit them unchanged."
+        )
+
+
+def _refuse_unclear_gaps(counts: Counts, may_be_weekly: bool) -> None:
+    days, rows = placing.in_order(counts)
+    if may_be_weekly and (row := incidence.turns_weekly(days)) is not None:
+        raise ValueError(
+            f"counts are a week apart from the day {placing.day_label(counts, days[row])}, and "
+            "others are daily. If they are weekly totals, add up the daily ones too and give them "
+            "as Counts(..., every=7). Give every=1 if each is one day's."
+        )
+    if (day := incidence.likely_zero(days, rows, bool(counts.cumulative))) is not None:
+        raise ValueError(
+            f"counts are small but never 0, and lack the day {placing.day_label(counts, day)}, as "
+            "when a list of cases is grouped by date. Does an absent date mean zero? Give them as "
+            "Counts(..., absent='zero') if it had no cases, or else absent='missing'."
+        )
+
+
 def _check_first_days(series: Series, calendar: Calendar) -> None:
     """Nothing happens before the first day, so under a delay its reports can only trickle in."""
     arrived = np.cumsum(series.lags)[: calendar.days] / series.lags.sum()
@@ -142,10 +182,10 @@ def _check_first_days(series: Series, calendar: Calendar) -> None:
     advice = "Pass dated counts and an earlier start_date=, or put missing days first."
     if first[arrived == 0].any():
         raise ValueError(f"{series.name} begins before the shortest delay has passed. {advice}")
-    if (early := first[arrived < 0.5].sum()) > UNDER_WAY:
-        warnings.warn(
+    if (early := first[arrived < 0.5].sum()) > UNDER_WAY and not series.counts.from_start:
+        raise ValueError(
             f"{series.name} has {early:.0f} reports by {calendar.name(np.sum(arrived < 0.5) - 1)}, "
             "when under its delay most reports are of events before the first modelled day. The "
-            f"model has none of those, so its fit will be biased. {advice}",
-            stacklevel=2,
+            f"model has none of those, so its fit would be biased. {advice} If nothing did happen "
+            "earlier, say so by from_start=True."
         )

@@ -1,0 +1,128 @@
+"""From an xlsx workbook to rows of text cells."""
+
+from __future__ import annotations
+
+import datetime
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+from xml.etree import ElementTree
+
+from probgraph.experiments.tables.errors import TableError, either, quoted
+from probgraph.experiments.tables.rows import (
+    UNCALCULATED,
+    Row,
+    clean_row,
+    count_dated,
+    within_limits,
+)
+
+MAX_UNPACKED_BYTES = 50_000_000  # a workbook is a zip archive
+
+_TRUE, _FALSE = ("1", "true"), ("0", "false")
+_SUM_OF_NUMBERS = re.compile(r"[-+]?\d{1,15}([-+]\d{1,15})*")
+
+
+def read_workbook(content: bytes, sheet: str | int | None) -> list[Row]:
+    """The rows of the sheet that is named, or else of the one that holds dates."""
+    from openpyxl.reader.excel import ExcelReader
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
+                limit = MAX_UNPACKED_BYTES // 10**6
+                raise TableError(f"Unpacked, it is larger than the limit of {limit} MB.")
+        with warnings.catch_warnings(action="ignore"):  # they concern styles and drawings
+            reader = ExcelReader(io.BytesIO(content), read_only=True, data_only=True)
+            reader.read()
+            pages = {page.title: page for page in reader.wb.worksheets}
+            for page in pages.values():
+                page.reset_dimensions()  # some programs record too few rows
+            dated = [name for name, x in pages.items() if count_dated(_rows(x.values))]
+            name = _sheet_name(list(pages), dated, sheet)
+            return within_limits(_rows(pages[name].values, _uncalculated(reader, name)))
+    except TableError:
+        raise
+    except Exception as error:  # openpyxl lets through whatever its parsers raise
+        raise TableError(f"It is not a whole xlsx workbook ({error}).") from error
+
+
+def _sheet_name(names: list[str], dated: list[str], sheet: str | int | None) -> str:
+    if sheet is None:
+        if len(dated) > 1:
+            raise TableError("Several sheets hold dates.", "sheet", either(map(quoted, dated)))
+        return (dated or names)[0]
+    for name in names:
+        if name.strip().casefold() == str(sheet).strip().casefold():
+            return name
+    if isinstance(sheet, int) and 1 <= sheet <= len(names):
+        return names[sheet - 1]
+    raise TableError(f"It has no sheet {sheet!r}.", "sheet", either(map(quoted, names)))
+
+
+def _rows(
+    values: Iterable[Sequence[object]], uncalculated: Collection[tuple[int, int]] = ()
+) -> Iterator[Row]:
+    marked = {row for row, _ in uncalculated}
+    for number, cells in enumerate(values, 1):
+        if number in marked:
+            cells = [
+                UNCALCULATED if (number, n) in uncalculated else x for n, x in enumerate(cells, 1)
+            ]
+        if any(x is not None for x in cells) and (row := clean_row(number, [*map(_text, cells)])):
+            yield row
+
+
+def _text(value: object) -> str:
+    if isinstance(value, datetime.date):
+        return value.isoformat()[:10]
+    if isinstance(value, float):
+        # A fourth decimal keeps 1.234 from looking like a number with a thousands separator.
+        return re.sub(r"(\.\d{3})$", r"\g<1>0", f"{value:.15g}")
+    return "" if value is None else str(value)
+
+
+def _uncalculated(reader: Any, name: str) -> set[tuple[int, int]]:
+    """The row and column, from 1, of each formula in a sheet whose result is not stored.
+
+    This reads the XML, since openpyxl gives the same None for no result and for empty text, and
+    reports `fullCalcOnLoad` as true in a workbook that does not set it.
+    """
+    from openpyxl.utils import coordinate_to_tuple
+
+    part = next(rel.target for sheet, rel in reader.parser.find_sheets() if sheet.name == name)
+    if not re.search(rb"[<:]f[\s/>]", xml := reader.archive.read(part)):
+        return set()
+    book = ElementTree.fromstring(reader.archive.read(reader.parser.workbook_part_name))
+    settings = next((x.attrib for x in book.iterfind("{*}calcPr")), {})
+    found, row = set(), 0
+    for _, element in ElementTree.iterparse(io.BytesIO(xml)):
+        if element.tag.endswith("}row"):
+            row, column = int(float(element.get("r", row + 1))), 0
+            for cell in element.iterfind("{*}c"):
+                column = coordinate_to_tuple(cell.get("r"))[1] if cell.get("r") else column + 1
+                if _lacks_result(cell, settings):
+                    found.add((row, column))
+            element.clear()
+    return found
+
+
+def _lacks_result(cell: ElementTree.Element, settings: Mapping[str, str]) -> bool:
+    """Programs that write formulas but cannot calculate them store nothing, or else 0.
+
+    They ask for a calculation on loading, a request that a spreadsheet drops when it saves.
+    """
+    formula, stored = cell.findtext("{*}f"), cell.findtext("{*}v")
+    if formula is None:
+        return False
+    if not stored:
+        is_text = cell.find("{*}is") is not None or (stored == "" and cell.get("t") == "str")
+        return not is_text
+    is_zero = cell.get("t", "n") in ("n", "str") and not stored.strip("0.")
+    if is_zero and _SUM_OF_NUMBERS.fullmatch(terms := formula.replace(" ", "")):
+        return sum(map(int, re.findall(r"[-+]?\d+", terms))) != 0
+    is_stale = settings.get("calcCompleted") in _FALSE
+    return is_stale or (is_zero and settings.get("fullCalcOnLoad") in _TRUE)
