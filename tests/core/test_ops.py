@@ -145,3 +145,22 @@ def test_integers_are_convolved_as_in_numpy_or_refused():
         pg.convolve(x, [1, 1]).eval({x: [2**53, 1]})
     with pytest.raises(ValueError, match="not empty"):
         pg.convolve([1, 1], x).eval({x: np.zeros(0, int)})
+
+
+@pytest.mark.parametrize("mode", ["full", "same"])
+def test_a_convolution_has_numpys_pattern_of_nan_and_infinity(mode):
+    x, w, rng = pg.vector("x"), pg.vector("w"), np.random.default_rng(0)
+    f = pg.function([x, w], pg.convolve(x, w, mode))
+    for _ in range(200):
+        both = rng.integers(-2, 3, 11).astype(float)
+        both[rng.integers(11, size=2)] = rng.choice([np.nan, np.inf, -np.inf, 1], 2)
+        a, v = both[:4], both[4:]
+        np.testing.assert_array_equal(f(a, v), np.convolve(a, v, mode))
+
+
+def test_a_nan_stays_within_its_group_and_off_the_padding():
+    x, w = np.ones((1, 2, 4)), np.ones((2, 1, 3))
+    x[0, 0, 0], w[1, 0, 0] = np.nan, np.inf
+    found = pg.nn.correlate(x, w, "full", groups=2).eval()[0]
+    expected = [np.correlate(x[0, i], w[i, 0], "full") for i in (0, 1)]
+    np.testing.assert_array_equal(found, expected)

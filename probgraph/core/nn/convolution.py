@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from probgraph.core.node import ArrayLike, Node
@@ -21,8 +22,89 @@ Border = str | tuple[tuple[int, int], ...]
 _BORDERS = ("valid", "full", "half", "same")
 
 
+class _SlidingProducts(JaxOp):
+    """The base of ops that sum products of an entry of each operand. A subclass defines `sums`.
+
+    XLA also multiplies by the zeros that it pads with, and so makes NaN of entries that a NaN or
+    an infinity does not reach. A result with a NaN in it is therefore worked out again.
+    """
+
+    def sums(self, x: Any, w: Any) -> Any:
+        raise NotImplementedError
+
+    def apply(self, *args: Any) -> Any:
+        y = self.sums(*args)
+        return lax.cond(jnp.any(jnp.isnan(y)), lambda: self._sums_with_nonfinite(*args), lambda: y)
+
+    def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        return _Plain(self).vjp(node, g, wanted)
+
+    def _sums_with_nonfinite(self, x: Any, w: Any) -> Any:
+        """Count the products that are not finite. Unless all have one sign, their sum is NaN."""
+        if x.dtype.kind == "c":
+            (rr, ri), (ir, ii) = (
+                [self._sums_with_nonfinite(a, b) for b in (w.real, w.imag)]
+                for a in (x.real, x.imag)
+            )
+            return lax.complex(rr - ii, ri + ir)
+
+        def layers(a: Any) -> Any:
+            finite, sign = jnp.isfinite(a), jnp.where(jnp.isnan(a), 0, jnp.sign(a))
+            parts = jnp.where(finite, a, 0), jnp.ones_like(a), finite, sign, sign * finite
+            return jnp.stack(parts, dtype=jnp.promote_types(a.dtype, "float32"))
+
+        rest, *counts = lax.map(lambda pair: self.sums(*pair), (layers(x), layers(w)))
+        count, balance = jnp.round(counts[0] - counts[1]), jnp.round(counts[2] - counts[3])
+        nonfinite = jnp.where(jnp.abs(balance) == count, balance * jnp.inf, jnp.nan)
+        return jnp.where(count == 0, rest, nonfinite).astype(x.dtype)
+
+
 @dataclass(frozen=True)
-class Correlate(JaxOp):
+class _Plain(JaxOp):
+    """The sums alone, which are what JAX differentiates."""
+
+    op: _SlidingProducts
+
+    @property
+    def label(self) -> str:
+        return self.op.label
+
+    def apply(self, *args: Any) -> Any:
+        return self.op.sums(*args)
+
+
+@dataclass(frozen=True)
+class Convolve(_SlidingProducts):
+    """Two arrays of equal rank -> the part of their convolution that the mode keeps."""
+
+    mode: str
+
+    def infer(self, *inputs: Node) -> Type:
+        a, v = (x.type.shape for x in inputs)
+        spans = [None if None in pair else self._span(*pair, len(a)) for pair in zip(a, v)]
+        return Type(tuple(None if span is None else len(span) for span in spans), inputs[0].dtype)
+
+    def sums(self, x: Any, w: Any) -> Any:
+        spans = [self._span(n, m, x.ndim) for n, m in zip(x.shape, w.shape)]
+        if x.size < w.size:
+            x, w = w, x  # the smaller kernel is the cheaper
+        border = tuple((m - 1 - s.start, s.stop - n) for s, n, m in zip(spans, x.shape, w.shape))
+        ones = (1,) * x.ndim
+        return Correlate(border, ones, ones, 1).sums(x[None, None], jnp.flip(w)[None, None])[0, 0]
+
+    def _span(self, n: Any, m: Any, ndim: int) -> range:
+        """The positions that are kept of a full convolution of these two lengths."""
+        if ndim == 1:
+            n, m = max(n, m), min(n, m)
+        return {
+            "full": range(n + m - 1),
+            "same": range((m - 1) // 2, (m - 1) // 2 + n),
+            "valid": range(min(n, m) - 1, max(n, m)),
+        }[self.mode]
+
+
+@dataclass(frozen=True)
+class Correlate(_SlidingProducts):
     """(batch, channel, *space), (filter, channel, *window) -> (batch, filter, *space)."""
 
     border: Border
@@ -42,11 +124,11 @@ class Correlate(JaxOp):
         ]
         return Type((batch, count, *lengths), inputs[0].dtype)
 
-    def apply(self, *args: Any) -> Any:
-        padding = [self._padding(axis, k) for axis, k in enumerate(args[1].shape[2:])]
+    def sums(self, x: Any, w: Any) -> Any:
+        padding = [self._padding(axis, k) for axis, k in enumerate(w.shape[2:])]
         return lax.conv_general_dilated(
-            args[0],
-            args[1],
+            x,
+            w,
             self.stride,
             padding,
             rhs_dilation=self.dilation,
@@ -91,7 +173,8 @@ def correlate(
         filters: (filter, channel, *window).
         padding: The zeros put around x. "valid" is none; "full" is the window less
             one; "half" is half the window; "same" keeps the length even for an even window. Or
-            give a width, or a width or a (before, after) for each axis.
+            give a width, or a width or a (before, after) for each axis. These zeros add nothing,
+            even under a NaN or an infinity of a filter.
         stride: The step between outputs.
         dilation: The step between a filter's taps.
         groups: The channels and the filters are split into this many groups, which do not mix.

@@ -12,7 +12,7 @@ from probgraph.core.late import core
 from probgraph.core.leaves import as_node
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops import reductions
-from probgraph.core.ops.arranging import atleast_2d, diagonal, pad, segment_sum
+from probgraph.core.ops.arranging import atleast_2d, diagonal, segment_sum
 from probgraph.core.ops.casting import astype, promote
 from probgraph.core.ops.creation import ones_like, zeros_like
 from probgraph.core.ops.elementwise import conj, isnan, maximum, minimum, real, sqrt, where
@@ -100,50 +100,25 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Node:
 
     The mode is "full", "same" or "valid". "same" keeps the longer of two vectors' lengths, as in
     NumPy, and otherwise the shape of `a`, as in SciPy. For batches and strides, see `nn.convolve`.
-    Integers are exact, and are refused if a sum could reach 2^53. The ends are padded with zeros,
-    so a NaN or an infinity in the smaller array may spoil every entry.
+    Integers are exact, and are refused if a sum could reach 2^53.
     """
+    check_choice("mode", mode, ("full", "same", "valid"))
     a, v = promote(a, v)
     if a.ndim != v.ndim or not a.ndim:
         raise ShapeError(f"convolve takes arrays with equally many axes, not {a} and {v}.")
-    commutes = a.ndim == 1 or mode != "same"
-    if commutes and isinstance(a.size, int) and isinstance(v.size, int) and a.size < v.size:
-        a, v = v, a  # the smaller kernel is the cheaper
-    lengths = list(zip(a.shape, v.shape))
+    gaps = [n - m for n, m in zip(a.shape, v.shape)]
     a = require(a, minimum(a.size, v.size) > 0, "convolve needs arrays that are not empty")
-    if a.ndim == 1:
-        lengths = [(maximum(n, m), minimum(n, m)) for n, m in lengths]
     if mode == "valid":
-        for gap, other in itertools.combinations([n - m for n, m in lengths], 2):
+        for gap, other in itertools.combinations(gaps, 2):
             a = require(a, gap * other >= 0, 'For "valid", one array must fit inside the other')
-    spans = [_convolution_span(n, m, mode) for n, m in lengths]
+    op = core.nn.convolution.Convolve(mode)
     if a.type.is_inexact:
-        return _convolve_over(spans, a, v)
+        return op(a, v)
     # Accelerators convolve only floats. Through int64, a narrower type wraps round as in NumPy.
     x, w = astype(a, "float64"), astype(v, "float64")
-    is_exact = reductions.max(abs(x)) * reductions.sum(abs(w)) < 2.0**53
-    x = require(x, is_exact, "These integers are too large to convolve exactly; cast them to float")
-    return astype(astype(_convolve_over(spans, x, w), "int64"), a.dtype)
-
-
-def _convolution_span(n: Any, m: Any, mode: str) -> tuple[Any, Any]:
-    """The start and stop, in a full convolution of these two lengths, of what the mode keeps."""
-    spans = {
-        "full": (0, n + m - 1),
-        "same": ((m - 1) // 2, (m - 1) // 2 + n),
-        "valid": (minimum(n, m) - 1, maximum(n, m)),
-    }
-    check_choice("mode", mode, spans)
-    return spans[mode]
-
-
-def _convolve_over(spans: Sequence[tuple[Any, Any]], a: Node, v: Node) -> Node:
-    """Those spans of the full convolution, at the cost of one pass over the kernel per entry."""
-    zeros = [
-        (maximum(m - 1 - start, 0), maximum(stop - n, 0))  # negative only for an empty array
-        for (start, stop), n, m in zip(spans, a.shape, v.shape)
-    ]
-    return core.nn.convolve(pad(a, zeros)[None, None], v[None, None])[0, 0]
+    sizes = [reductions.max(abs(p)) * reductions.sum(abs(q)) for p, q in ((x, w), (w, x))]
+    message = "These integers are too large to convolve exactly; cast them to float"
+    return astype(astype(op(require(x, minimum(*sizes) < 2.0**53, message), w), "int64"), a.dtype)
 
 
 def cov(m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, *, ddof: int = 1) -> Node:
