@@ -16,6 +16,7 @@ from probgraph.core.ops.arranging import tril, triu
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.creation import eye
 from probgraph.core.ops.elementwise import abs, conj, sqrt, square, where
+from probgraph.core.ops.exponential import Expm
 from probgraph.core.ops.identity import require_lengths, results
 from probgraph.core.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, moveaxis
 from probgraph.core.types import Axes, ShapeError, normalise_axes
@@ -139,8 +140,8 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
 
 
 def expm(A: ArrayLike) -> Node:
-    """The matrix exponential."""
-    return matrices.Expm()(_matrix(A, "expm"))
+    """The matrix exponential. Neither a change of units nor a wide range of rates costs digits."""
+    return Expm()(_matrix(A, "expm"))
 
 
 def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:

@@ -195,6 +195,8 @@ def _least_owner(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
         whole = np.expand_dims(batch, tuple(range(batch.ndim, node.ndim)))
         if isinstance(op, Solve | SolveTriangular):
             return np.minimum(whole, operands[1].min(-2, keepdims=True, initial=np.inf))
+        for x in operands[1:]:
+            whole = np.minimum(whole, x.min((-2, -1), keepdims=True, initial=np.inf))
         return whole
     if isinstance(op, Update) and all(x.is_constant for x in node.inputs[2:]):
         result = operands[0].copy()

@@ -22,7 +22,7 @@ from probgraph.core.ops.cumulative import Cumulative
 from probgraph.core.ops.foreign import JaxOp, Vmapped
 from probgraph.core.ops.identity import Named, Require, StopGradient, results
 from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill
-from probgraph.core.ops.matrices import MatrixOp
+from probgraph.core.ops.matrices import MatrixOp, Solve, SolveTriangular
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction
 from probgraph.core.ops.shapes import (
@@ -103,7 +103,7 @@ def _(op: Contract, node: Node, inputs: Inputs, length: Any) -> Lanes:
 
 @batch_op.register
 def _(op: MatrixOp, node: Node, inputs: Inputs, length: Any) -> Lanes | list[Lanes]:
-    if len(inputs) == 2 and node.ndim == 2 and not inputs[0].batched:
+    if isinstance(op, Solve | SolveTriangular) and node.ndim == 2 and not inputs[0].batched:
         return Lanes(solve_with(op, inputs[0].node, inputs[1].node))
     return _as_lanes(op(*(x.full(length) for x in inputs)))
 

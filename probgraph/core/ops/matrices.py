@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -172,13 +171,6 @@ class Inverse(MatrixOp):
 
     def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [-node.mT @ g @ node.mT]
-
-
-@dataclass(frozen=True)
-class Expm(MatrixOp):
-    def apply(self, *args: Any) -> Any:
-        # JAX's default of 16 squarings gives NaN from a norm of about 1e5.
-        return jax.scipy.linalg.expm(args[0], max_squarings=64)
 
 
 @dataclass(frozen=True)
