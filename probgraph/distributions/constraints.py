@@ -14,7 +14,7 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.thresholds import Threshold
 from probgraph.core.types import ShapeError
-from probgraph.distributions.triangles import cholesky, diagonal
+from probgraph.distributions.triangles import cholesky, diagonal, solve_vector
 
 __all__ = [
     "Constraint", "boolean", "corr_cholesky", "corr_matrix", "extended_real", "greater_than",
@@ -264,6 +264,21 @@ def _is_positive_definite(x: Node) -> Node:
     return pg.all(is_symmetric, (-2, -1)) & pg.all(diagonal(cholesky(x)) > 0, -1)
 
 
+def _is_nonsingular(x: Node) -> Node:
+    """Whether x is positive definite by more than the rounding of its entries.
+
+    What counts is the least eigenvalue once x is scaled to a unit diagonal, so units do not. One
+    step of inverse iteration, started at the small pivots, bounds it closely from above.
+    """
+    size, factor = pg.sqrt(diagonal(_square(x))), cholesky(x)
+    grown = size * solve_vector(factor, pg.square(size / diagonal(factor)), transposed=True)
+    again = solve_vector(factor, size * grown)
+    least = pg.sum(pg.square(grown), -1) / pg.sum(pg.square(again), -1)
+    # float32 has no margin to spare: a jitter of 1e-6 is only eight of its roundings.
+    rounding = Threshold(4e-15 if x.dtype == np.float64 else 2.5e-7, single=2.5e-7)()
+    return _is_positive_definite(x) & (least > rounding)
+
+
 def _is_corr_matrix(x: Node) -> Node:
     return _is_positive_definite(x) & _all_one(diagonal(x))
 
@@ -315,6 +330,12 @@ corr_cholesky = Described(
     "a lower triangular matrix with a positive diagonal and rows of length 1", _is_corr_cholesky, 2
 )
 positive_definite = Described("a symmetric positive definite matrix", _is_positive_definite, 2)
+nonsingular_positive_definite = Described(
+    "a symmetric positive definite matrix that is not singular to rounding (if it is, add to its "
+    "diagonal, or leave out its null directions)",
+    _is_nonsingular,
+    2,
+)
 corr_matrix = Described(
     "a symmetric positive definite matrix with ones on its diagonal", _is_corr_matrix, 2
 )

@@ -19,8 +19,8 @@ from probgraph.distributions.constraints import (
     Constraint,
     last_axes,
     lower_cholesky,
+    nonsingular_positive_definite,
     positive,
-    positive_definite,
     real,
 )
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape, exactly_one
@@ -75,8 +75,8 @@ class MultivariateNormal(Centred, GaussianVector):
     """
 
     loc = Parameter(real, 0.0)
-    covariance_matrix = Parameter(positive_definite, None)
-    precision_matrix = Parameter(positive_definite, None)
+    covariance_matrix = Parameter(nonsingular_positive_definite, None)
+    precision_matrix = Parameter(nonsingular_positive_definite, None)
     scale_tril = Parameter(lower_cholesky, None)
 
     def _settle(self) -> None:

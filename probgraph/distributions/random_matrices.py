@@ -28,7 +28,12 @@ from probgraph.distributions.bijectors import (
     CorrelationFromCholesky,
     CovarianceFromCholesky,
 )
-from probgraph.distributions.constraints import lower_cholesky, positive, positive_definite
+from probgraph.distributions.constraints import (
+    lower_cholesky,
+    nonsingular_positive_definite,
+    positive,
+    positive_definite,
+)
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape, exactly_one
 from probgraph.distributions.gaussian_vector import NORMAL_ENTROPY, standard_log_prob
 from probgraph.distributions.lengths import checked_length
@@ -181,8 +186,8 @@ class _Covariances(_Triangular):
     """What Wishart and WishartCholesky share, all of it about the factor."""
 
     concentration = Parameter(positive)
-    scale_matrix = Parameter(positive_definite, None)
-    rate_matrix = Parameter(positive_definite, None)
+    scale_matrix = Parameter(nonsingular_positive_definite, None)
+    rate_matrix = Parameter(nonsingular_positive_definite, None)
     scale_tril = Parameter(lower_cholesky, None)
 
     def _event_shape(self) -> Shape:

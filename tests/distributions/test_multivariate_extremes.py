@@ -202,3 +202,38 @@ def test_far_tails_of_categories():
     family, grades = dist.Categorical(logits=[-900.0, 0, -50]), dist.OrderedLogistic(-800, [0, 1])
     found = evaluate([family.log_cdf([0, 1]), family.log_sf(1), grades.log_sf(1)], {})
     assert_allclose(np.hstack(found), [-900, -np.exp(-50), -50, -801], rtol=1e-12)
+
+
+def laplacian(n):
+    weights = np.triu(np.random.default_rng(0).random((n, n)), 1)
+    return np.diag((weights + weights.T).sum(1)) - weights - weights.T
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda x: dist.MultivariateNormal(0.0, precision_matrix=x),
+        lambda x: dist.MultivariateNormal(0.0, x),
+        lambda x: dist.Wishart(50.0, x),
+        lambda x: dist.WishartCholesky(50.0, rate_matrix=x),
+    ],
+)
+def test_a_constant_matrix_that_is_singular_to_rounding_is_refused(family):
+    for n in range(2, 12):
+        columns = np.random.default_rng(n).normal(size=(n, n - 1))
+        for matrix in laplacian(n), columns @ columns.T:
+            with pytest.raises(ValueError, match="singular to rounding"):
+                family(matrix)
+
+
+@pytest.mark.parametrize(("dtype", "jitter"), [("float64", 1e-12), ("float32", 1e-6)])
+def test_a_computed_matrix_is_invalid_if_singular_but_not_if_badly_scaled(dtype, jitter):
+    times, units = np.linspace(0, 1, 8), np.logspace(-12, 12, 8)
+    kernel = np.exp(-((times[:, None] - times) ** 2) / 4) + jitter * np.eye(8)
+    matrices = np.array([laplacian(8), kernel, units[:, None] * (laplacian(8) + 1) * units], dtype)
+    tau = pg.tensor("tau", (200, 1, 1, 1), dtype)
+    found = dist.MultivariateNormal(0.0, precision_matrix=tau * matrices).log_prob(
+        np.zeros(8, dtype)
+    )
+    found = found.eval({tau: np.linspace(0.1, 30, 200, dtype=dtype).reshape(tau.shape)})
+    assert (found[:, 0] == -np.inf).all() and np.isfinite(found[:, 1:]).all()
