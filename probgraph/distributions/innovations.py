@@ -54,13 +54,28 @@ def _gather(message: Pair, row: tuple[Node, ...]) -> tuple[Pair, tuple[Node, ...
     """Multiply exp(h · s - s' J s / 2) by one innovation's density, and remove its last entry."""
     weights, target, x, observed = row
     batch = [(0, 0)] * x.ndim
-    quadratic = pg.pad(message[0], [*batch, (1, 0), (1, 0)]) + _outer(weights, weights)
-    linear = pg.pad(message[1], [*batch, (1, 0)]) + weights * target[..., None]
+    known, shift = (
+        pg.pad(message[0], [*batch, (1, 0), (1, 0)]),
+        pg.pad(message[1], [*batch, (1, 0)]),
+    )
+    quadratic, linear = known + _outer(weights, weights), shift + weights * target[..., None]
     precision, link = quadratic[..., -1, -1], quadratic[..., -1, :-1]
     centre, slopes = linear[..., -1] / precision, link / precision[..., None]
-    absorbed = pg.where(observed[..., None, None], 0, _outer(link, slopes))
-    moved = link * pg.where(observed, x, centre)[..., None]
-    earlier = quadratic[..., :-1, :-1] - absorbed, linear[..., :-1] - moved
+    if_seen = quadratic[..., :-1, :-1], linear[..., :-1] - link * x[..., None]
+
+    # A gap is replaced by its regression in the message and in the innovation apart. Where nothing
+    # later is known that gives exactly zero, not a rounding that an explosive series would grow.
+    own, cross = known[..., -1, -1:], known[..., -1, :-1]
+    rest = (weights[..., :-1] * own - weights[..., -1:] * cross) / precision[..., None]
+    moved = known[..., :-1, :-1] - _outer(cross, slopes) - _outer(slopes, cross - own * slopes)
+    if_missing = (
+        moved + _outer(rest, rest),
+        shift[..., :-1] - slopes * shift[..., -1:] + rest * target[..., None],
+    )
+    earlier = (
+        pg.where(observed[..., None, None], if_seen[0], if_missing[0]),
+        pg.where(observed[..., None], if_seen[1], if_missing[1]),
+    )
     return earlier, (precision, centre, slopes)
 
 

@@ -165,8 +165,10 @@ class AR(GaussianVector):
         return pg.sum(pg.broadcast_to(each, (*shape, self._order)), -1)
 
     def _log_prob(self, x: Node) -> Node:
-        p, init = self._order, self.init_dist
-        z = (x[..., p:] - self._forecasts(x)) / self.sigma[..., None]
+        return self._log_prob_of_errors(x, x[..., self._order :] - self._forecasts(x))
+
+    def _log_prob_of_errors(self, x: Node, errors: Node) -> Node:
+        p, init, z = self._order, self.init_dist, errors / self.sigma[..., None]
         is_free = init.support in (constraints.real, constraints.real_vector)
         first = log_prob_inside(init, x[..., :p]) if is_free else init.log_prob(x[..., :p])
         later = pg.sum(standard_log_prob(z), -1) - self.steps * pg.log(self.sigma)
@@ -246,7 +248,11 @@ class AR(GaussianVector):
         # p(observed) = p(all) / p(missing | observed), taken at the conditional mean.
         filled, precision = fill_gaps(self._innovations, x, observed, self._zero)
         log_peaks = pg.where(observed, 0, 0.5 * pg.log(precision) - LOG_SQRT_2PI)
-        return self._log_prob(filled) - pg.sum(log_peaks, -1)
+        # Past the last datum the errors are zero, which rounding would hide in an explosive series.
+        is_past = pg.cumsum(observed, -1) - observed == pg.sum(observed, -1, keepdims=True)
+        p = self._order
+        errors = pg.where(is_past[..., p:], 0, filled[..., p:] - self._forecasts(filled))
+        return self._log_prob_of_errors(filled, errors) - pg.sum(log_peaks, -1)
 
     def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
         shape = pg.broadcast_shapes(self.batch_shape + self.event_shape, x.shape)

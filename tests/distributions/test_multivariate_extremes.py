@@ -236,4 +236,12 @@ def test_a_computed_matrix_is_invalid_if_singular_but_not_if_badly_scaled(dtype,
         np.zeros(8, dtype)
     )
     found = found.eval({tau: np.linspace(0.1, 30, 200, dtype=dtype).reshape(tau.shape)})
-    assert (found[:, 0] == -np.inf).all() and np.isfinite(found[:, 1:]).all()
+    assert (found[:, 0] == -np.inf).all()
+    assert np.isfinite(found[:, 1:]).all()
+
+
+def test_a_long_gap_at_the_end_of_an_explosive_series_changes_nothing():
+    start, x = dist.Normal(0.0, 1.0), np.append([0.5, 1.0, 0.7], np.zeros(60))
+    short, long = (dist.AR([1.7, 0.3], 0.37, steps=n, init_dist=start) for n in (1, 61))
+    found, exact = evaluate([long.log_prob_observed(x, x != 0), short.log_prob(x[:3])], {})
+    assert found == pytest.approx(exact, rel=1e-10)
