@@ -1,20 +1,31 @@
-"""The Kalman filter and smoother (Durbin and Koopman 2012, chapter 4). Time is the first axis.
+"""The square-root Kalman filter. Time is the first axis.
 
-No covariance of a state is ever inverted, so any of them may be singular.
+Every covariance is found from a triangular root, by orthogonal transformations (Morf and Kailath
+1975). So none is subtracted from another, and a vague start costs half as many digits. None of a
+state is inverted either, so any may be singular. A singular root has no derivative, though, so
+derivatives follow the recursions in the covariances (Durbin and Koopman 2012, chapter 4), at the
+values that the roots give.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from probgraph import core as pg
+from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.node import Node
+from probgraph.core.ops.matrices import cholesky_vjp
+from probgraph.core.ops.roots import GramRoot
+from probgraph.core.thresholds import threshold
 from probgraph.distributions.gaussian_vector import standard_log_prob
 from probgraph.distributions.triangles import (
-    cholesky,
+    diagonal,
+    gram,
     identity_like,
     log_diagonal_sum,
+    sandwich,
     solve,
     solve_vector,
     times,
@@ -29,7 +40,7 @@ class Moments(NamedTuple):
 
 
 class System(NamedTuple):
-    """What holds at one step: z' ~ N(F z + b, Q) and y ~ N(H z + d, R)."""
+    """What holds at one step: z' ~ N(F z + b, Q) and y ~ N(H z + d, R), with roots of Q and R."""
 
     transition_matrix: Node
     transition_offset: Node
@@ -37,24 +48,33 @@ class System(NamedTuple):
     observation_matrix: Node
     observation_offset: Node
     observation_covariance: Node
+    transition_root: Node
+    observation_root: Node
 
 
 class Update(NamedTuple):
-    """What an observation tells. v is its error of prediction, whose covariance is S.
+    """What an observation tells. v is its error of prediction, whose covariance is S = L L'.
 
     Attributes:
         state: The state, given this observation and the earlier ones.
+        root: A root A of its covariance. The whitened state is the u in z = mean + A u.
+        factor: L.
+        whitened: L⁻¹ v.
         gain: K = P H' S⁻¹.
-        surprise: S⁻¹ v.
         sensor: H, with zero rows for the entries that are missing.
-        information: H' S⁻¹ H.
+        link: For the smoother, the matrix that gives the whitened state of the step before from
+            L⁻¹ v, u, and standard normal noise on which no observation depends.
+        is_degenerate: Whether S is singular, so that the observation has no density.
     """
 
     state: Moments
+    root: Node
+    factor: Node
+    whitened: Node
     gain: Node
-    surprise: Node
     sensor: Node
-    information: Node
+    link: Node
+    is_degenerate: Node
 
 
 # Like `pg.loop`, but it calls step(carry, the system at t, rows[t]).
@@ -72,28 +92,84 @@ def innovation_log_prob(factor: Node, whitened: Node, observed: Node) -> Node:
     return pg.sum(pg.where(observed, standard_log_prob(whitened), 0), -1) - log_diagonal_sum(factor)
 
 
-def update(prior: Moments, system: System, y: Node, observed: Node) -> tuple[Update, Node]:
-    """Condition a state on the observed entries of y, and give their log density."""
+def update(
+    prior: Moments, spread: Node, system: System, y: Node, observed: Node, *, linked: bool
+) -> Update:
+    """Condition a state on the observed entries of y.
+
+    `spread` is a B of shape (n, 2n) with B B' = P, whose first n columns multiply the whitened
+    state of the step before. The link to that is left empty unless the update is `linked`.
+    """
+    m, n = system.observation_matrix.shape[-2:]
     sensor = pg.where(observed[..., None], system.observation_matrix, 0)
     noise = seen_part(system.observation_covariance, observed)
     error = pg.where(observed, y - system.observation_offset, 0) - times(sensor, prior.mean)
-    factor = cholesky(_sandwich(sensor, prior.covariance) + noise)
-    whitened, scaled = solve_vector(factor, error), solve(factor, sensor)
-    gain = prior.covariance @ solve(factor, scaled, transposed=True).mT
-    # Joseph's form is a sum of two covariances. P - K S K' cancels when the prior is vague.
-    kept = identity_like(prior.covariance) - gain @ sensor
-    covariance = _sandwich(kept, prior.covariance) + _sandwich(gain, noise)
-    state = Moments(prior.mean + times(gain, error), (covariance + covariance.mT) / 2)
-    surprise = solve_vector(factor, whitened, transposed=True)
-    told = Update(state, gain, surprise, sensor, scaled.mT @ scaled)
-    return told, innovation_log_prob(factor, whitened, observed)
+
+    # The rows of this array are v, z and the earlier u, in terms of independent standard normals.
+    noise_root = pg.where(observed[..., None], system.observation_root, 0)
+    earlier = pg.eye(n if linked else 0, 2 * n, dtype=spread.dtype)
+    earlier = pg.broadcast_to(earlier, spread.shape[:-2] + earlier.shape)
+    later = pg.concatenate([spread, earlier], -2)
+    later = pg.concatenate([pg.zeros((*later.shape[:-1], m), spread.dtype), later], -1)
+    array = pg.concatenate([pg.concatenate([noise_root, sensor @ spread], -1), later], -2)
+    joint = GramRoot()(pg.stop_gradient(array))
+    factor, cross, root = joint[..., :m, :m], joint[..., m : m + n, :m], joint[..., m:, m:]
+
+    # Only an observation without noise can fix a variable, and then rounding must not free it.
+    is_exact = observed & (diagonal(system.observation_root) <= _rounding(noise_root))
+    is_fixed = is_exact & (diagonal(factor) <= times(pg.abs(sensor), _rounding(spread)))
+    is_fixed |= is_exact & (diagonal(factor) <= _rounding(noise_root))
+    root = root[..., :n, :n]
+    is_noise = pg.abs(root) <= _rounding(spread)[..., None]
+    root = pg.where(pg.any(is_exact, -1)[..., None, None] & is_noise, 0, root)
+    factor += identity_like(factor) * (is_fixed | ~observed)[..., None]
+
+    gain = solve(factor, cross.mT, transposed=True).mT
+    factor, gain, covariance = _differentiable(
+        factor, gain, gram(root), prior.covariance, sensor, noise
+    )
+    state = Moments(prior.mean + times(gain, error), covariance)
+    whitened, link = solve_vector(factor, error), joint[..., m + n :, :]
+    return Update(state, root, factor, whitened, gain, sensor, link, pg.any(is_fixed, -1))
+
+
+def _rounding(root: Node) -> Node:
+    """For each row of a root, the size below which what is computed from it may be zero."""
+    share = threshold(lambda limits: limits.eps**0.8, root.dtype)
+    return share * pg.sum(pg.abs(pg.stop_gradient(root)), -1)
+
+
+def _differentiable(
+    factor: Node, gain: Node, covariance: Node, prior: Node, sensor: Node, noise: Node
+) -> tuple[Node, Node, Node]:
+    """L, K and the updated covariance C, with their derivatives in P, H and R. For J = I - K H,
+
+    dK = (J dP H' - K dR + C dH') S⁻¹ - K dH K
+    dC = J dP J' + K dR K' - K dH C - C dH' K'
+    """
+
+    def gain_vjp(g: Node, k: Node, p: Node, h: Node, r: Node) -> list[Node]:
+        scaled = solve(factor, solve(factor, g.mT), transposed=True).mT
+        kept = identity_like(p) - k @ h
+        return [kept.mT @ scaled @ h, scaled.mT @ kept @ p - k.mT @ g @ k.mT, -k.mT @ scaled]
+
+    def covariance_vjp(g: Node, c: Node, p: Node, h: Node, r: Node) -> list[Node]:
+        g = (g + g.mT) / 2
+        kept = g - g @ gain @ h
+        return [kept - h.mT @ (gain.mT @ kept), -2 * gain.mT @ g @ c, gain.mT @ g @ gain]
+
+    total = sandwich(sensor, prior) + noise
+    factor = with_gradient(pg.stop_gradient(factor), [total], lambda g, y, _: cholesky_vjp(y, g))
+    gain = with_gradient(pg.stop_gradient(gain), [prior, sensor, noise], gain_vjp)
+    covariance = with_gradient(pg.stop_gradient(covariance), [prior, sensor, noise], covariance_vjp)
+    return factor, gain, covariance
 
 
 def predict(state: Moments, system: System) -> Moments:
     """The next state."""
     return Moments(
         times(system.transition_matrix, state.mean) + system.transition_offset,
-        _sandwich(system.transition_matrix, state.covariance) + system.transition_covariance,
+        sandwich(system.transition_matrix, state.covariance) + system.transition_covariance,
     )
 
 
@@ -101,44 +177,22 @@ def observation(state: Moments, system: System) -> Moments:
     """The observation of a state."""
     return Moments(
         times(system.observation_matrix, state.mean) + system.observation_offset,
-        _sandwich(system.observation_matrix, state.covariance) + system.observation_covariance,
+        sandwich(system.observation_matrix, state.covariance) + system.observation_covariance,
     )
 
 
-def forward(over_time: OverTime, first: Moments, y: Node, observed: Node) -> tuple[Update, Node]:
-    """Each step's update, and the log density of the series."""
+def forward(
+    over_time: OverTime, first: Moments, root: Node, y: Node, observed: Node, *, linked: bool
+) -> tuple[Update, Node]:
+    """Each step's update, and the log density of the series. `root` is that of the first state."""
 
-    def step(prior: Moments, system: System, row: tuple[Node, Node]) -> tuple[Moments, Any]:
-        told, log_prob = update(prior, system, *row)
-        return predict(told.state, system), (told, log_prob)
+    def step(carry: tuple[Moments, Node], system: System, row: tuple[Node, Node]) -> Any:
+        told = update(*carry, system, *row, linked=linked)
+        log_prob = innovation_log_prob(told.factor, told.whitened, row[1])
+        parts = pg.broadcast_arrays(system.transition_matrix @ told.root, system.transition_root)
+        carry = predict(told.state, system), pg.stop_gradient(pg.concatenate(parts, -1))
+        return carry, (told, pg.where(told.is_degenerate, -math.inf, log_prob))
 
-    _, (updates, log_probs) = over_time(step, first, (y, observed))
+    spread = pg.stop_gradient(pg.concatenate([pg.zeros_like(root), root], -1))
+    _, (updates, log_probs) = over_time(step, (first, spread), (y, observed))
     return updates, pg.sum(log_probs, 0)
-
-
-def backward(over_time: OverTime, updates: Update) -> tuple[Moments, Node]:
-    """Each state given the whole series, and the mean of each observation, missing or not.
-
-    The carry is the slope r and the curvature N of the later observations' log density, in the
-    predicted mean of the next state.
-    """
-
-    def step(later: tuple[Node, Node], system: System, told: Update) -> tuple[Any, Any]:
-        (mean, covariance), gain, surprise, sensor, information = told
-        back = system.transition_matrix.mT
-        slope, curvature = times(back, later[0]), _sandwich(back, later[1])
-        state = Moments(
-            mean + times(covariance, slope), covariance - _sandwich(covariance, curvature)
-        )
-        pull = surprise - times(gain.mT, slope)  # the mean of the observation's noise is R times it
-        expected = observation(state, system).mean + times(system.observation_covariance, pull)
-        kept = identity_like(covariance) - gain @ sensor
-        earlier = slope + times(sensor.mT, pull), information + _sandwich(kept.mT, curvature)
-        return earlier, (state, expected)
-
-    start = tuple(pg.zeros(x.shape[1:], x.dtype) for x in updates.state)
-    return over_time(step, start, updates, reverse=True)[1]
-
-
-def _sandwich(outer: Node, inner: Node) -> Node:
-    return outer @ inner @ outer.mT

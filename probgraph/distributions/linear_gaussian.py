@@ -7,9 +7,11 @@ from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.roots import SemidefiniteRoot
 from probgraph.core.thresholds import threshold
-from probgraph.distributions import constraints, kalman, variates
+from probgraph.distributions import constraints, kalman, smoother, variates
 from probgraph.distributions.constraints import real, real_matrix
 from probgraph.distributions.distribution import Pair, Parameter, Shape
 from probgraph.distributions.kalman import Moments, System
@@ -29,18 +31,14 @@ _AXES = {
 }
 
 
-def _root(covariance: Node) -> Node:
-    """The Cholesky factor. The diagonal is raised by a rounding error, so it may be singular."""
-    relative = threshold(lambda limits: 256 * limits.eps, covariance.dtype)
-    least = threshold(lambda limits: float(limits.tiny) ** 0.5, covariance.dtype)
-    slack = relative * diagonal(covariance) + least
-    return cholesky(covariance + identity_like(covariance) * slack[..., None])
-
-
 def _is_semidefinite(x: Node) -> Node:
+    """Whether x is symmetric, and positive definite once its diagonal is raised by a rounding."""
     size = pg.sqrt(diagonal(x))
     slack = constraints.tolerance(x) * size[..., None] * size[..., None, :]
-    return pg.all(pg.abs(x - x.mT) <= slack, (-2, -1)) & pg.all(diagonal(_root(x)) > 0, -1)
+    relative = threshold(lambda limits: 256 * limits.eps, x.dtype)
+    least = threshold(lambda limits: float(limits.tiny) ** 0.5, x.dtype)
+    factor = cholesky(x + identity_like(x) * (relative * diagonal(x) + least)[..., None])
+    return pg.all(pg.abs(x - x.mT) <= slack, (-2, -1)) & pg.all(diagonal(factor) > 0, -1)
 
 
 _covariance = constraints.Described("a symmetric positive semidefinite matrix", _is_semidefinite, 2)
@@ -54,8 +52,9 @@ class LinearGaussianStateSpace(StateSpace):
         y[t] ~ N(observation_matrix z[t] + observation_offset, observation_covariance)
 
     A value has the shape (num_steps, m), and any of its entries may be missing. The covariances
-    may be singular, so long as no observation is certain given the earlier ones. A mean or an
-    offset may be one number for all entries.
+    may be singular. If that makes an observation certain given the earlier ones, the log density
+    is -inf, and asking for the states is an error. A mean or an offset may be one number for all
+    entries.
 
     `time_varying` names the parameters that have an axis of `num_steps` before their own axes.
     The last step's transition is not used.
@@ -107,13 +106,14 @@ class LinearGaussianStateSpace(StateSpace):
         lengths = dict(zip("yz", self.observation_matrix.shape[-2:]))
         x, own = self.parameters[name], tuple(lengths[axis] for axis in _AXES[name])
         x = x if x.ndim else pg.broadcast_to(x, own)
-        return pg.astype(self._fitted(name, x, x.shape, own), self._dtype)
+        x = pg.astype(self._fitted(name, x, x.shape, own), self._dtype)
+        return (x + x.mT) / 2 if name.endswith("covariance") else x
 
     # The states, given a series in which NaN marks a gap
 
     def filter(self, value: ArrayLike) -> Moments:
         """The `mean` (..., num_steps, n) and the `covariance` of z[t], given y[0], ..., y[t]."""
-        return self._by_series(self._forward(*self._with_gaps(*without_gaps(value)))[0].state)
+        return self._by_series(self._updates(*self._with_gaps(*without_gaps(value))).state)
 
     def smooth(self, value: ArrayLike) -> Moments:
         """The `mean` (..., num_steps, n) and the `covariance` of z[t], given all of y."""
@@ -126,15 +126,23 @@ class LinearGaussianStateSpace(StateSpace):
     # The recursions
 
     def _over_time(self, step: Any, start: Any, rows: Any, reverse: bool = False) -> Any:
-        fixed = {name: self._parameter(name) for name in System._fields}
+        given = {name: self._parameter(name) for name in _AXES if not name.startswith("initial")}
         varying = {
-            name: pg.moveaxis(fixed[name], -1 - self._ranks[name], 0) for name in self.time_varying
+            name: pg.moveaxis(given[name], -1 - self._ranks[name], 0) for name in self.time_varying
         }
+        fixed = {name: x for name, x in given.items() if name not in varying}
+        for part in "transition", "observation":
+            group = fixed if f"{part}_covariance" in fixed else varying
+            group[f"{part}_root"] = SemidefiniteRoot()(group[f"{part}_covariance"])
 
         def one_step(carry: Any, row: Any) -> Any:
             return step(carry, System(**fixed | row[0]), row[1])
 
         return pg.loop(one_step, start, (varying, rows), self.num_steps, reverse)
+
+    @property
+    def _first_root(self) -> Node:
+        return SemidefiniteRoot()(self._parameter("initial_covariance"))
 
     def _first(self, batch: Shape) -> Moments:
         mean, covariance = map(self._parameter, ("initial_mean", "initial_covariance"))
@@ -143,13 +151,25 @@ class LinearGaussianStateSpace(StateSpace):
             pg.broadcast_to(mean, (*batch, size)), pg.broadcast_to(covariance, (*batch, size, size))
         )
 
-    def _forward(self, x: Node, observed: Node) -> tuple[kalman.Update, Node]:
+    def _forward(self, x: Node, observed: Node, linked: bool = False) -> tuple[kalman.Update, Node]:
         first = Moments(*(pg.astype(a, x.dtype) for a in self._first(self._batch_of(x))))
+        root = pg.broadcast_to(pg.astype(self._first_root, x.dtype), first.covariance.shape)
         rows = (pg.moveaxis(a, -2, 0) for a in (x, observed))
-        return kalman.forward(self._over_time, first, *rows)
+        return kalman.forward(self._over_time, first, root, *rows, linked=linked)
+
+    def _updates(self, x: Node, observed: Node, linked: bool = False) -> kalman.Update:
+        """The filter's steps, which are an error if they condition on something certain."""
+        updates, _ = self._forward(x, observed, linked)
+        message = (
+            "in LinearGaussianStateSpace, an observation has a variance of zero given the earlier "
+            "ones: mark it as missing, or add to observation_covariance"
+        )
+        is_valid = ~pg.any(updates.is_degenerate)
+        state = Moments(*(require(a, is_valid, message) for a in updates.state))
+        return updates._replace(state=state, root=require(updates.root, is_valid, message))
 
     def _smoothed(self, x: Node, observed: Node) -> tuple[Moments, Node]:
-        return kalman.backward(self._over_time, self._forward(x, observed)[0])
+        return smoother.backward(self._over_time, self._updates(x, observed, linked=True))
 
     def _log_prob_observed(self, x: Node, observed: Node) -> Node:
         return self._forward(x, observed)[1]
@@ -159,17 +179,17 @@ class LinearGaussianStateSpace(StateSpace):
     def _simulate(self, rng: Keys, batch: Shape) -> Pair:
         """A path of states, and its observations."""
 
-        def draw(mean: Node, covariance: Node) -> Node:
-            noise = variates.normal(rng, (*batch, covariance.shape[-1]), self._dtype)
-            return mean + times(_root(covariance), noise)
+        def draw(mean: Node, root: Node) -> Node:
+            return mean + times(root, variates.normal(rng, (*batch, root.shape[-1]), self._dtype))
 
         def step(z: Node, system: System, _: None) -> tuple[Node, Pair]:
             known = Moments(z, pg.zeros((z.shape[-1],) * 2, z.dtype))
             seen, later = kalman.observation(known, system), kalman.predict(known, system)
-            y = draw(seen.mean, system.observation_covariance)
-            return draw(later.mean, system.transition_covariance), (z, y)
+            y = draw(seen.mean, system.observation_root)
+            return draw(later.mean, system.transition_root), (z, y)
 
-        _, (states, series) = self._over_time(step, draw(*self._first(batch)), None)
+        start = draw(self._first(batch).mean, self._first_root)
+        _, (states, series) = self._over_time(step, start, None)
         return pg.moveaxis(states, 0, -2), pg.moveaxis(series, 0, -2)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:

@@ -35,6 +35,11 @@ def gram(factor: Node) -> Node:
     return factor @ factor.mT
 
 
+def sandwich(outer: Node, inner: Node) -> Node:
+    """A B A'."""
+    return outer @ inner @ outer.mT
+
+
 def times(matrix: Node, vector: Node) -> Node:
     """A x, for batches of each."""
     return pg.einsum("...ij,...j->...i", matrix, vector)

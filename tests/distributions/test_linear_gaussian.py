@@ -1,5 +1,6 @@
 """Linear-Gaussian state-space models against the dense normal of all states and observations."""
 
+import mpmath
 import numpy as np
 import pytest
 from scipy import linalg, special, stats
@@ -85,8 +86,9 @@ def test_a_batch_equals_the_dense_normal(varying, rank):
             )
 
 
-def test_gradients_equal_those_of_the_dense_normal():
-    p, other = random_parameters(0), random_parameters(1)
+@pytest.mark.parametrize("rank", [3, 1])
+def test_gradients_equal_those_of_the_dense_normal(rank):
+    p, other = random_parameters(0, rank=rank), random_parameters(1)
     inputs = {name: pg.tensor(name, x.shape) for name, x in p.items()}
     log_prob = dist.LinearGaussianStateSpace(**inputs, num_steps=STEPS).log_prob_observed(Y, SEEN)
     found = evaluate(
@@ -136,6 +138,74 @@ def test_a_vague_start_and_exact_observations_lose_no_digits():
     np.testing.assert_allclose(variances.ravel(), 1e-6 / np.arange(1, 4), rtol=1e-9)
     (walk,) = evaluate([local_level(0.5, 0.0, 3).log_prob(y)], {})
     assert walk == pytest.approx(stats.norm.logpdf([3, 0.002, -0.003], 0, [10, 0.5, 0.5]).sum())
+
+
+TREND_Y = np.array([1.0, 1.3, 1.5, 1.9, 2.2, 2.4])[:, None]
+
+
+def trend(level, slope, noise, damping, vagueness):
+    moves, start = pg.asarray([[1.0, 1.0], [0.0, damping]]), vagueness * np.eye(2)
+    shocks = pg.asarray([[level, 0.0], [0.0, slope]])
+    return dist.LinearGaussianStateSpace(moves, shocks, [[1, 0]], [[noise]], 0, start, 6)
+
+
+def exact_trend(y, level, slope, noise, damping, vagueness):
+    """The log density, and the mean and variance of the first slope, from the dense normal."""
+    moves, seen = mpmath.matrix([[1, 1], [0, damping]]), np.flatnonzero(~np.isnan(y))
+    variances = mpmath.diag([vagueness] * 2 + [level, slope] * 5)
+    loads = mpmath.matrix(
+        [
+            [(moves ** (t - k // 2))[0, k % 2] * (k // 2 <= t) for k in range(12)]
+            for t in seen.tolist()
+        ]
+    )
+    total = loads * variances * loads.T + noise * mpmath.eye(len(seen))
+    values, cross, inverse = mpmath.matrix(y[seen].tolist()), loads[:, 1] * vagueness, total**-1
+    deviance = (values.T * inverse * values)[0] + mpmath.log(mpmath.det(2 * mpmath.pi * total))
+    mean, explained = ((cross.T * inverse * x)[0] for x in (values, cross))
+    return np.array([-deviance / 2, mean, vagueness - explained])
+
+
+@pytest.mark.parametrize(("vagueness", "rtol"), [(1e7, 1e-10), (1e15, 1e-6)])
+def test_a_trend_is_smoothed_from_a_vague_start(vagueness, rtol):
+    d = trend(1e-3, 1e-3, 0.01, 1.0, vagueness)
+    log_prob, mean, covariance = evaluate([d.log_prob(TREND_Y), *d.smooth(TREND_Y)], {})
+    assert covariance[0, 1, 1] == pytest.approx(0.0018833737, abs=1e-10)
+    with mpmath.workdps(60):
+        exact = exact_trend(TREND_Y, 1e-3, 1e-3, 0.01, 1, vagueness).astype(float)
+    np.testing.assert_allclose([log_prob, mean[0, 1], covariance[0, 1, 1]], exact, rtol=rtol)
+
+
+@pytest.mark.slow(optimised=False)
+def test_derivatives_from_a_vague_start_with_singular_noise_and_a_gap():
+    x, y = pg.vector("x", shape=(5,)), np.where(np.arange(6)[:, None] == 1, np.nan, TREND_Y)
+    d = trend(*x)
+    mean, covariance = d.smooth(y)
+    results = d.log_prob_observed(y, ~np.isnan(y)), mean[0, 1], covariance[0, 1, 1]
+    f = pg.function([x], pg.jacobian(pg.stack(results), x))
+    for point in [1e-3, 1e-3, 0.01, 1, 1e7], [0, 1e-3, 0.01, 0.9, 1e7], [0, 0, 0.01, 1, 1]:
+        with mpmath.workdps(80):
+            steps = np.eye(5)[:4] * mpmath.mpf("1e-25")
+            ends = [exact_trend(y, *point + h) - exact_trend(y, *point - h) for h in steps]
+        np.testing.assert_allclose(f(point)[:, :4].T, np.array(ends, float) / 2e-25, rtol=1e-4)
+    with pytest.raises(ValueError, match="lost to rounding"):
+        f([1e-3, 1e-3, 0.01, 1, 1e16])
+
+
+@pytest.mark.parametrize(
+    ("sensor", "noise", "start"),
+    [
+        ([[1.0, 0]], [[0.0]], np.zeros((2, 2))),
+        ([[0.3, 0.7]], [[0.0]], [[2, 0.1], [0.1, 1]]),  # the first observation fixes the second
+        ([[0.3, 0.7], [0.9, 2.1]], [[0.1, 0.3], [0.3, 0.9]], np.eye(2)),  # one is thrice the other
+    ],
+)
+def test_an_observation_of_variance_zero_has_no_density(sensor, noise, start):
+    d = dist.LinearGaussianStateSpace(np.eye(2), np.zeros((2, 2)), sensor, noise, 0, start, 2)
+    y = np.zeros((2, len(sensor)))
+    assert evaluate([d.log_prob(np.stack([y, y + 1]))], {})[0].tolist() == [-np.inf] * 2
+    with pytest.raises(ValueError, match="variance of zero"):
+        d.smooth(y).mean.eval()
 
 
 @pytest.mark.parametrize(

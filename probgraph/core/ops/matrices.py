@@ -88,13 +88,15 @@ class Cholesky(MatrixOp):
         )
 
     def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
-        """The symmetric part of L^-T Φ(L' g) L^-1, with Φ the lower half (Murray 2016)."""
-        if node.dtype.kind == "c":
-            return super().vjp(node, g, wanted)
-        half = tril(node.mT @ tril(g)) * (1 - eye(node.shape[-1], dtype=node.dtype) / 2)
-        back = SolveTriangular(lower_half=True, transposed=True, checked=False)
-        whole = back(node, back(node, half).mT)
-        return [(whole + whole.mT) / 2]
+        return super().vjp(node, g, wanted) if node.dtype.kind == "c" else [cholesky_vjp(node, g)]
+
+
+def cholesky_vjp(factor: Node, g: Node) -> Node:
+    """The symmetric part of L^-T Φ(L' g) L^-1, with Φ the lower half (Murray 2016)."""
+    half = tril(factor.mT @ tril(g)) * (1 - eye(factor.shape[-1], dtype=factor.dtype) / 2)
+    back = SolveTriangular(lower_half=True, transposed=True, checked=False)
+    whole = back(factor, back(factor, half).mT)
+    return (whole + whole.mT) / 2
 
 
 @dataclass(frozen=True)
