@@ -66,7 +66,8 @@ def normals(seed=0):
 
 
 def negligible(*chains):
-    return mass.are_negligible(*map(np.array, zip(*chains))).tolist()
+    """The verdict of the bounds alone, since the density is flat wherever it is asked for."""
+    return mass.are_negligible(*map(np.array, zip(*chains)), lambda x: (0.0, 0 * x)).tolist()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -82,6 +83,15 @@ def test_an_explored_region_with_no_mass_is_negligible():
     lp, x, g = round_(normals())
     assert negligible((lp - 20, x, g), round_(normals(1))) == [True, False]
     assert negligible((lp - 10, x, g), round_(normals(1))) == [False, False]
+
+
+def test_a_slow_chain_shares_the_verdict_on_its_region_but_a_spike_within_it_does_not():
+    lp, x, g = round_(normals())
+    slow = [each[:4].repeat(DRAWS // 4, axis=0) for each in (lp - 30, x, g)]
+    spike, best = linear(normals(2), 1e-3 * np.eye(SIZE)), (lp, x + 50, g)
+    assert negligible(slow, best) == [False, False]
+    assert negligible(slow, (lp - 30, x, g), spike, best) == [True, True, False, False]
+    assert not any(negligible(*[slow] * 20, (lp - 30, x, g), best))
 
 
 @pytest.mark.parametrize(
@@ -103,6 +113,33 @@ def test_a_chain_on_its_way_out_of_a_funnel_is_kept():
     z = normals()
     z[:, 0] = -8 + 0.03 * z[:, 0].cumsum()
     assert negligible(funnel(z), round_(normals(1))) == [False, False]
+
+
+@pytest.mark.parametrize("slope", [0, 1e-4, 0.3])
+def test_draws_on_a_ridge_that_still_rises_surround_no_mode(slope):
+    def evaluate(x):
+        off = x[1:] - np.sin(x[0])
+        along, pull = (slope * x[0], slope) if slope else (-(x[0] ** 2) / 2, -x[0])
+        return along - 50 * off @ off, np.append(pull + 100 * off.sum() * np.cos(x[0]), -100 * off)
+
+    x = normals() * ([0.5] + [0.1] * (SIZE - 1))
+    x[:, 1:] += np.sin(x[:, :1])
+    assert mass.surround_a_mode(x, evaluate) == (slope == 0)
+
+
+@pytest.mark.slow
+def test_a_chain_that_its_step_size_confines_on_a_curved_ridge_is_kept():
+    m = pg.Model()
+    x = m.latent("x", dist.Flat(), shape=5)
+    ridge = dist.Normal(0, 1).log_prob(x[0]) + dist.Normal(x[0] ** 2, 0.01).log_prob(x[1:]).sum()
+    m.factor("modes", pg.logaddexp(ridge, dist.Normal(-40, 0.001).log_prob(x).sum()))
+    init = [{"x": [9.0, 81, 81, 81, 81]}, {"x": np.full(5, -40.0)}] * 2
+    for seed in range(3):
+        with pytest.warns(pg.SamplingWarning):
+            idata = pg.sample(
+                m, 10, warmup=300, max_tree_depth=7, init=init, seed=seed, progress=False
+            )
+        assert idata.attrs["relocated_chains"] == 0
 
 
 def fit_from_both(first, second, centre, weight, chain_method, chains=4):

@@ -101,16 +101,21 @@ class Chain:
         self._tick = len(self._uniforms)
 
     def place(self, position: np.ndarray) -> bool:
-        """Move to `position` if the log density and its gradient are finite there.
+        """Move to `position` if the log density and its gradient are finite there."""
+        lp, gradient = self.evaluate(position)
+        if not math.isfinite(lp):
+            return False
+        self.position, self.gradient, self.lp = position, gradient, lp
+        return True
+
+    def evaluate(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log density, which is -inf unless all is finite, and its gradient.
 
         From a point of log density -inf, a step of length zero is accepted unless it diverges,
         so the kernel that samples also evaluates.
         """
         probe = self._probe(position, np.zeros_like(position), -math.inf, step_size=0.0)[0]
-        if not math.isfinite(probe.lp):
-            return False
-        self.position, self.gradient, self.lp = position, probe.gradient, probe.lp
-        return True
+        return probe.lp, probe.gradient
 
     def mark(self) -> Mark:
         """The chain as it would start a run."""

@@ -9,20 +9,28 @@ region's shape (by Stam's inequality, and since a normal has the most entropy fo
 
     -sum log sqrt(E[g^2])  <=  entropy  <=  sum log sd(x).
 
-Correlation, curvature and heavy tails only widen that interval. A chain that has not been seen to
-explore its region has no upper bound, and so is never moved.
+Correlation, curvature and heavy tails only widen that interval. The upper bound holds only for a
+region that has been explored, so a chain is never moved unless its draws mix and surround a mode.
 
 Arrays have shape (chain, draw) for `lp`, and (chain, draw, size) for `x` and `g`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 NEGLIGIBLE_LOG_MASS = 12.0
 MAX_AUTOCORRELATION, THINNED_DRAWS = 0.7, 40  # a random walk of so many has about 0.9
 MAX_MEAN_GRADIENT = 1.0  # in standard deviations of the gradient
+SAME_REGION = 3.0  # standard deviations, of every coordinate and of the log density
+MIN_EXPLORED_SHARE = 0.1
 SINGULAR = 1e-12  # an eigenvalue of a correlation matrix that is lost in rounding
+MAX_ASCENT_STEPS, MAX_HALVINGS = 60, 10
+STATIONARY, CONVERGED = 1e-3, 1e-12  # twice the log density that a Newton step would still gain
+
+Evaluate = Callable[[np.ndarray], tuple[float, np.ndarray]]  # the log density and its gradient
 
 
 def margin(size: int) -> float:
@@ -35,13 +43,63 @@ def min_draws(size: int) -> int:
     return max(20, 2 * size)
 
 
-def are_negligible(lp: np.ndarray, x: np.ndarray, g: np.ndarray) -> np.ndarray:
+def are_negligible(lp: np.ndarray, x: np.ndarray, g: np.ndarray, evaluate: Evaluate) -> np.ndarray:
     """Whether the most mass that each chain's region can hold is far below the least of another."""
     _, count, size = x.shape
     if count < min_draws(size):
         return np.zeros(len(x), bool)
     least, most = np.array([*map(log_mass_bounds, lp, x, g)]).T
-    return most < least.max() - margin(size)
+    is_shown = most < least.max() - margin(size)
+
+    # A chain that mixes slowly shares the verdict of one that has explored the same region. Among
+    # very many, a few may seem to have explored it by luck.
+    points = np.concatenate([x.mean(axis=1), lp.mean(axis=1, keepdims=True)], axis=1)
+    is_negligible, is_judged = np.zeros_like(is_shown), np.zeros_like(is_shown)
+    for i in np.flatnonzero(is_shown):
+        if not is_judged[i]:
+            reach = SAME_REGION * np.append(x[i].std(axis=0), lp[i].std())
+            is_near = (np.abs(points - points[i]) <= reach).all(axis=1)
+            is_judged |= is_near
+            if is_shown[is_near].mean() >= MIN_EXPLORED_SHARE and surround_a_mode(x[i], evaluate):
+                is_negligible |= is_near
+    return is_negligible
+
+
+def surround_a_mode(x: np.ndarray, evaluate: Evaluate) -> bool:
+    """Whether an ascent by BFGS from the middle of one chain's draws ends among them.
+
+    On a curved ridge, a chain can be confined by its own step size, and its draws then look just
+    like those from a mode. Only the density can tell that the ridge goes on rising.
+    """
+    middle, sd = x.mean(axis=0), x.std(axis=0)
+    inverse = np.atleast_2d(np.corrcoef(x.T))  # of minus the Hessian
+
+    def at(z: np.ndarray) -> tuple[float, np.ndarray]:
+        if np.abs(z).max() > SAME_REGION + 1:
+            return -np.inf, z
+        lp, gradient = evaluate(middle + sd * z)
+        return lp, sd * gradient
+
+    lp, gradient = at(z := np.zeros_like(middle))
+    if not np.isfinite(lp):
+        return False
+    for _ in range(MAX_ASCENT_STEPS):
+        direction = inverse @ gradient
+        if (gain := gradient @ direction) < CONVERGED:
+            break
+        trials = (
+            (step, *at(z + step)) for step in np.outer(0.5 ** np.arange(MAX_HALVINGS), direction)
+        )
+        if (better := next((trial for trial in trials if trial[1] > lp), None)) is None:
+            break
+        step, lp, new = better
+        z, fall, gradient = z + step, gradient - new, new
+        if (curvature := step @ fall) > 0:
+            shear = np.eye(len(z)) - np.outer(step, fall) / curvature
+            inverse = shear @ inverse @ shear.T + np.outer(step, step) / curvature
+    else:
+        return False
+    return bool(gain < STATIONARY and np.abs(z).max() < SAME_REGION)
 
 
 def log_mass_bounds(lp: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[float, float]:

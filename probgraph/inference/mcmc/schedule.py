@@ -151,7 +151,7 @@ class Schedule(ABC, Generic[W]):
         if not waiting.any() or self._stage.draws < min(PATIENCE, 0.6 * budget):
             return np.zeros_like(behind)
         with serial_blas():  # so that every process gets the same bits
-            return waiting & mass.are_negligible(lp, *pairs())
+            return waiting & mass.are_negligible(lp, *pairs(), self._evaluate)
 
     def _carried_over(
         self, distance: ArrayLike, steps: ArrayLike, reversals: ArrayLike
@@ -198,6 +198,10 @@ class Schedule(ABC, Generic[W]):
     @abstractmethod
     def _gradients(self) -> np.ndarray:
         """A row for each chain, where it stands."""
+
+    @abstractmethod
+    def _evaluate(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log density, or -inf, and its gradient. No chain moves."""
 
     @abstractmethod
     def _set_scales(self, scales: np.ndarray) -> None:

@@ -75,6 +75,9 @@ class Warmup(Schedule[list[Draws]]):
     def _gradients(self) -> np.ndarray:
         return np.array([chain.gradient for chain in self._chains])
 
+    def _evaluate(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        return self._chains[0].evaluate(position)
+
     def _set_scales(self, scales: np.ndarray) -> None:
         for chain, scale in zip(self._chains, scales):
             chain.metric = Metric.diagonal(scale)

@@ -196,7 +196,7 @@ def _starts(
         if attempt == 0:
             first = points.copy()  # later attempts stray further from what the user meant
         positions = np.repeat(points, fleet.count // count, axis=0)
-        _, is_finite = fleet.evaluate(positions)
+        is_finite = np.isfinite(fleet.evaluate(positions)[1])
         if not len(lacking := np.flatnonzero(~is_finite.reshape(count, -1).all(axis=1))):
             return positions
     needs = f"log density and gradient{' in float32' * (fleet.dtype == np.float32)}"

@@ -95,13 +95,13 @@ class Fleet:
         return processes.leaders(value) if self._is_shared else value
 
     def evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each lane's position, the gradient, and whether it and the density are finite."""
+        """Each lane's gradient, and its log density, or -inf unless both are finite."""
         lanes, directions = self._lanes(Stance.at(positions))
         lanes, _ = self._run(lanes, self._orders(Plan(0, 1), 0), directions, self._data)
         lp, gradients = self._fetch((lanes.point.lp, lanes.point.force))
         self.gradient_count += self.count
         is_finite = np.isfinite(np.column_stack([lp, gradients, positions])).all(axis=1)
-        return gradients.astype(float), is_finite
+        return gradients.astype(float), np.where(is_finite, lp.astype(float), -np.inf)
 
     def run(self, stance: Stance, batch: Batch, plan: Plan) -> Iterator[None]:
         """Fill the rest of `batch` from `stance` on, yielding after each chunk."""

@@ -133,6 +133,10 @@ class Warmup(Schedule[Window]):
     def _gradients(self) -> np.ndarray:
         return self._fleet.evaluate(self._now.stance.positions)[0]
 
+    def _evaluate(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        gradients, lp = self._fleet.evaluate(np.tile(position, (self._fleet.count, 1)))
+        return float(lp[0]), gradients[0]
+
     def _set_scales(self, scales: np.ndarray) -> None:
         self._now.stance = self._now.stance._replace(scales=scales)
 
@@ -189,8 +193,7 @@ class Warmup(Schedule[Window]):
         assert self._recentring is not None
         positions, _ = self._recentring.convert(now.stance.positions, now.centring, centring)
         fleet.adopt(centring, None)
-        _, is_finite = fleet.evaluate(positions)
-        if not is_finite.all():
+        if not np.isfinite(fleet.evaluate(positions)[1]).all():
             fleet.adopt(now.centring, None)
             return False
         now.stance, now.centring = now.stance._replace(positions=positions), centring
