@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge  # no public call says whether the backend has started
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import probgraph.core.cache as cache
+import probgraph.core.jax_internals as jax_internals
 from probgraph.core.fingerprint import fingerprint
+from probgraph.core.hoisting import Hoisted
 
+KEPT_EXECUTABLES = 48  # in memory
 _WORTH_KEEPING_SECONDS = 0.03
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
@@ -39,8 +43,10 @@ def prepare() -> None:
     """Make the process-wide settings, once, and never over the user's own."""
     flags = os.environ.get("XLA_FLAGS", "")
     needs_flag = jax.__version_info__ < (0, 12) and "xla_backend_extra_options" not in flags
-    if needs_flag and not xla_bridge.backends_are_initialized():
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_backend_extra_options={_LOOP_THRESHOLD}={10**9}"
+    with contextlib.suppress(jax_internals.MissingInternalError):  # the flag affects speed alone
+        if needs_flag and not jax_internals.has_started():
+            flag = f"--xla_backend_extra_options={_LOOP_THRESHOLD}={10**9}"
+            os.environ["XLA_FLAGS"] = f"{flags} {flag}"
 
 
 def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
@@ -51,42 +57,124 @@ def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
     return room[start : start + size].reshape(shape)
 
 
+class Executable:
+    """A compiled function, with the constants that were hoisted out of it."""
+
+    def __init__(self, compiled: jax.stages.Compiled, constants: dict[str, jax.Array]) -> None:
+        self._compiled, self._constants = compiled, constants
+        self.as_text = compiled.as_text
+        self.cost_analysis, self.memory_analysis = compiled.cost_analysis, compiled.memory_analysis
+
+    def __call__(self, *args: Any) -> Any:
+        return self._compiled(*args, self._constants)
+
+
 def compile_function(
     function: Callable[..., Any],
     *example_args: Any,
     one_kernel: bool = False,
     donate: int | tuple[int, ...] = (),
     on_compile: Callable[[], object] | None = None,
-) -> jax.stages.Compiled:
+) -> Executable:
     """Compile `function` for arguments like `example_args`. Call it under `double_precision`.
 
     With `one_kernel`, loops become a single piece of single-threaded machine code where XLA can
     do so, which suits small models. `on_compile` is called once tracing is over: XLA then works
     without the GIL, which leaves Python free for other threads. The results may overwrite the
     arguments at the positions in `donate`. The program runs on the devices of its arguments.
+
+    A `functools.partial` with hashable arguments is kept in memory, and an equal one finds it
+    there. One that has only our own code is kept on disk too.
     """
     prepare()
     with double_precision():
-        example_args = jax.tree.map(_outline, example_args)
-        devices = _devices_of(example_args)
-        options = _one_kernel_options(example_args, devices) if one_kernel else {}
-        entry = _entry_without_tracing(function, example_args, donate, options, devices)
-        in_tree = jax.tree.structure((example_args, {}))
-        if (compiled := cache.load(entry, devices, in_tree)) is not None:
+        examples = jax.tree.map(_outline, example_args)
+        leaves, structure = jax.tree.flatten(examples)
+        mesh = next((x.sharding.mesh for x in leaves if x.sharding is not None), None)
+        devices = (default_device(),) if mesh is None else tuple(mesh.devices.flat)
+        options = _one_kernel_options(leaves, devices[0]) if one_kernel else {}
+        context = structure, *leaves, donate, *options.items(), devices, cache.settings()
+        identity = _identity(function)
+        slot = _Slot() if identity is None else _in_memory(identity, context)
+        with slot.lock:  # so that threads with the same program compile it once
+            if slot.executable is None:
+                job = _Job(examples, donate, options, mesh, devices, str(context), on_compile)
+                slot.executable = job.executable(function)
+            return slot.executable
+
+
+@dataclass
+class _Slot:
+    executable: Executable | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@functools.lru_cache(KEPT_EXECUTABLES)
+def _in_memory(identity: Hashable, context: Hashable) -> _Slot:
+    return _Slot()
+
+
+def _identity(function: Callable[..., Any]) -> Hashable | None:
+    """A closure has none: it is equal only to itself, and would keep all that it refers to."""
+    if not isinstance(function, functools.partial):
+        return None
+    identity = function.func, function.args, *function.keywords.items()
+    try:
+        hash(identity)
+    except TypeError:
+        return None
+    return identity
+
+
+@dataclass
+class _Job:
+    """How to compile a function. `context` is all else that the machine code depends on."""
+
+    examples: tuple[Any, ...]
+    donate: int | tuple[int, ...]
+    options: dict[str, str]
+    mesh: Mesh | None
+    devices: tuple[Any, ...]
+    context: str
+    on_compile: Callable[[], object] | None
+
+    def executable(self, function: Callable[..., Any]) -> Executable:
+        arrays: list[np.ndarray] = []
+        name = fingerprint(function, arrays)
+        lengths = {n for x in jax.tree.leaves(self.examples) for n in x.shape}
+        hoisted = Hoisted(arrays if name else [], lengths)
+        with jax.ensure_compile_time_eval():
+            constants = jax.tree.map(self._placed, hoisted.vectors)
+        examples = *self.examples, jax.tree.map(_outline, constants)
+        return Executable(self._compiled(function, name, hoisted, examples), constants)
+
+    def _placed(self, vector: np.ndarray) -> jax.Array:
+        if self.mesh is None:
+            return jax.device_put(vector)
+        copies = NamedSharding(self.mesh, PartitionSpec())
+        return jax.make_array_from_callback(vector.shape, copies, vector.__getitem__)
+
+    def _compiled(
+        self, function: Callable[..., Any], name: str | None, hoisted: Hoisted, examples: Any
+    ) -> jax.stages.Compiled:
+        """Tracing takes longer than loading, so an entry is named by the function's fingerprint."""
+        in_tree = jax.tree.structure((examples, {}))
+        entry = cache.entry_for(name, self.context)
+        if (compiled := cache.load(entry, self.devices, in_tree)) is not None:
             return compiled
-        lowered = jax.jit(function, donate_argnums=donate).lower(*example_args)
-        if on_compile is not None:
-            on_compile()
-        text = lowered.as_text() if cache.folder() else ""
-        # It is lowering that loads the library behind a custom call, so that cannot be skipped.
-        if entry is None or "custom_call" in text:
-            # The text leaves out unused arguments, whose types an executable still checks.
-            context = options, jax.tree.leaves(example_args), devices
-            entry = _entry_of_traced(lowered, text, context)
-            if (compiled := cache.load(entry, devices, in_tree, lowered.out_tree)) is not None:
+        with hoisted.lowering(function) as program:
+            lowered = jax.jit(program, donate_argnums=self.donate).lower(*examples)
+        if self.on_compile is not None:
+            self.on_compile()
+        text = lowered.as_text() if entry is not None else ""
+        if not hoisted.is_complete or "callback" in text:  # data, or addresses of this process
+            entry = None
+        elif "custom_call" in text:  # it is lowering that loads the library behind one
+            entry = cache.entry_for(name, f"lowered {self.context}")
+            if (compiled := cache.load(entry, self.devices, in_tree)) is not None:
                 return compiled
         began = time.perf_counter()
-        compiled = _compile(lowered, options)
+        compiled = _compile(lowered, self.options)
         if entry is not None and time.perf_counter() - began > _WORTH_KEEPING_SECONDS:
             cache.store(entry, compiled)
         return compiled
@@ -99,52 +187,18 @@ def _outline(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
 
 
-def _devices_of(outlines: Any) -> list[Any]:
-    meshes = [x.sharding.mesh for x in jax.tree.leaves(outlines) if x.sharding is not None]
-    return list(meshes[0].devices.flat) if meshes else [default_device()]
-
-
 def default_device() -> Any:
     """Where a program runs whose arguments name no devices. `jax.default_device` can choose it."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def _one_kernel_options(example_args: Any, devices: list[Any]) -> dict[str, str]:
-    if devices[0].platform != "cpu":
+def _one_kernel_options(leaves: list[Any], device: Any) -> dict[str, str]:
+    if device.platform != "cpu":
         return {}
-    is_single = any(x.dtype == np.float32 for x in jax.tree.leaves(example_args))
+    is_single = any(x.dtype == np.float32 for x in leaves)
     is_users = "xla_disable_hlo_passes" in os.environ.get("XLA_FLAGS", "")
     return _ONE_KERNEL_OPTIONS | ({} if is_single or is_users else _PLAIN_SUMS)
-
-
-def _entry_without_tracing(
-    function: Callable[..., Any], example_args: Any, *options: object
-) -> Path | None:
-    """Tracing takes longer than loading, so our own functions are known by their fingerprint."""
-    if cache.folder() is None or (name := fingerprint(function)) is None:
-        return None
-    leaves, structure = jax.tree.flatten(example_args)
-    return cache.entry_for(f"{name}{structure}{leaves}", options)
-
-
-def _entry_of_traced(lowered: jax.stages.Lowered, text: str, options: object) -> Path | None:
-    """The text leaves out the larger arrays that a function closes over, but the entry has them.
-
-    It also leaves out unused arguments, so it does not say which of the given ones it reads.
-    Nor does it say which results have weak types.
-    """
-    if not text or "callback" in text:  # a call of Python holds addresses of this process
-        return None
-    try:
-        captured = fingerprint([*map(np.asarray, lowered._lowering.const_args)])
-        details = lowered._lowering.compile_args  # type: ignore[attr-defined]
-        read = sorted(details["kept_var_idx"])
-        results = [(x.dtype, x.weak_type) for x in details["global_out_avals"]]
-    except (AttributeError, KeyError, TypeError):  # no public call lists these; a key is no array
-        return None
-    program = f"{lowered.in_tree}{lowered.out_tree}{captured}{read}{results}{text}"
-    return None if captured is None else cache.entry_for(program, options)
 
 
 def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:

@@ -3,6 +3,9 @@
 An entry is machine code, so the folder is used only if nobody else can write to it. Whatever goes
 wrong with the cache costs a compilation and nothing more. JAX's own cache is not used, because its
 settings are the whole process's and it never replaces a damaged entry.
+
+No entry holds data. Only functions with a fingerprint are stored, since other code may close over
+anything, and only with their constants hoisted.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ import hashlib
 import os
 import pickle
 import platform
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +31,8 @@ import probgraph.core.processes as processes
 
 FOLDER_VARIABLE = "PROBGRAPH_CACHE"
 MOST_BYTES = 2**28
-_SUFFIX = ".xla"
+_SUFFIX = ".kernel"
+_UNSAFE_ENTRY = re.compile(r"([0-9a-f]{64}|tmp\w{8})\.xla")  # the first format, which may hold data
 _DIGEST_BYTES = 32
 
 
@@ -49,34 +54,38 @@ def folder() -> Path | None:
     return path if is_private else None
 
 
-def jax_settings() -> str:
-    """All of JAX's settings in force, since many of them change what a program compiles to."""
-    return str(sorted(jax.config.values.items()))
+def settings() -> str:
+    """All settings of JAX and XLA in force, since many change what a program compiles to."""
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    while True:
+        with contextlib.suppress(RuntimeError):  # an import on another thread added a setting
+            return f"{sorted(jax.config.values.items())}{flags}"
 
 
-def entry_for(program: str, options: object) -> Path | None:
-    """The file for a program, named after everything that its machine code depends on."""
+def entry_for(fingerprint: str | None, context: str) -> Path | None:
+    """The file for a function, named after everything that its machine code depends on."""
     if (path := folder()) is None:
         return None
+    _delete_unsafe_entries(path)
+    if fingerprint is None:
+        return None
     devices = jax.devices()
-    context = (
-        jax.__version__,
-        jaxlib.version.__version__,
-        np.__version__,
-        jax_settings(),
-        [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
-        _processor(),
-    )
-    key = *context, devices[0].client.platform_version, [x.device_kind for x in devices], options
-    return path / (hashlib.sha256(f"{key}{program}".encode()).hexdigest() + _SUFFIX)
+    versions = jax.__version__, jaxlib.version.__version__, np.__version__
+    machine = _processor(), devices[0].client.platform_version, [x.device_kind for x in devices]
+    key = f"{versions}{machine}{context}{fingerprint}"
+    return path / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
 
 
-def load(
-    entry: Path | None, devices: Sequence[Any], in_tree: object, out_tree: object = None
-) -> jax.stages.Compiled | None:
-    """The entry's executable, if its arguments and any given results are nested in these ways.
+def _delete_unsafe_entries(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        for name in filter(_UNSAFE_ENTRY.fullmatch, os.listdir(path)):
+            (path / name).unlink(missing_ok=True)
 
-    An entry's name has only the text of those, which two classes of one name share.
+
+def load(entry: Path | None, devices: Sequence[Any], in_tree: object) -> jax.stages.Compiled | None:
+    """The entry's executable, if its arguments are nested in this way.
+
+    An entry's name has only the text of that, which two classes of one name share.
     """
     if entry is None:
         return None
@@ -91,10 +100,10 @@ def load(
         entry.touch()
     try:
         executable, inputs, outputs = pickle.loads(payload)
-        if inputs != in_tree or (out_tree is not None and outputs != out_tree):
+        if inputs != in_tree:
             return None
         return serialize_executable.deserialize_and_load(
-            executable, inputs, outputs, devices[0].client, devices
+            executable, inputs, outputs, devices[0].client, list(devices)
         )
     except Exception:  # unpickling can raise anything
         return None

@@ -28,19 +28,23 @@ def _digest_of_source() -> bytes:
 _SOURCE = _digest_of_source()
 
 
-def fingerprint(value: object) -> str | None:
-    """A digest that differs if `value` may act differently, or None if that cannot be told."""
+def fingerprint(value: object, arrays: list[np.ndarray] | None = None) -> str | None:
+    """A digest that differs if `value` may act differently, or None if that cannot be told.
+
+    Every array that `value` holds is added to `arrays`.
+    """
     file = io.BytesIO()
     try:
-        _OwnCodePickler(file).dump(value)
+        _OwnCodePickler(file, [] if arrays is None else arrays).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError, RecursionError):
         return None
     return hashlib.sha256(_SOURCE + file.getvalue()).hexdigest() if _SOURCE else None
 
 
 class _OwnCodePickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, arrays: list[np.ndarray]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._arrays = arrays
         self.fast = True  # no memo, which would record which equal objects are the same one
 
     def persistent_id(self, value: Any) -> Any:
@@ -48,6 +52,8 @@ class _OwnCodePickler(pickle.Pickler):
         if isinstance(value, np.dtype):
             return (value.str, value.name)
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            if isinstance(value, np.ndarray):
+                self._arrays.append(value)
             return (value.dtype, value.shape, value.tobytes())
         essence = getattr(type(value), "essence", None)
         return None if essence is None else (type(value), essence(value))

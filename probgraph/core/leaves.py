@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from numpy.typing import DTypeLike
 
 from probgraph.core.devices import placed
+from probgraph.core.hoisting import traced_constant
 from probgraph.core.late import core
 from probgraph.core.node import ArrayLike, Node, Op, intern
 from probgraph.core.types import Shape, ShapeError, Type, as_dtype, shapes_agree
@@ -63,8 +64,9 @@ class Constant(Op):
     def infer(self, *inputs: Node) -> Type:
         return self.type
 
-    def lower(self, node: Node, *args: Any) -> np.ndarray:
-        return self.value.astype(jax.dtypes.canonicalize_dtype(self.value.dtype), copy=False)
+    def lower(self, node: Node, *args: Any) -> Any:
+        dtype = jax.dtypes.canonicalize_dtype(self.value.dtype)
+        return traced_constant(self.value.astype(dtype, copy=False))
 
     def evaluate(self, node: Node, *args: Any) -> np.ndarray:
         return self.value

@@ -18,7 +18,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed  # no public call gives the coordinator's store
+
+import probgraph.core.jax_internals as jax_internals
 
 _PIECE_BYTES = 2**26  # one message of gRPC holds under 2 GiB
 _WAIT_MS = 1000  # between chances for Ctrl-C
@@ -38,7 +39,7 @@ class StoppedError(HostsError):
 
 def are_joined() -> bool:
     """Whether JAX spans several processes, even if this one is working alone just now."""
-    return jax.distributed.is_initialized() and distributed.global_state.num_processes > 1
+    return jax.distributed.is_initialized() and jax_internals.process_count() > 1
 
 
 def are_several() -> bool:
@@ -48,12 +49,12 @@ def are_several() -> bool:
 
 def count() -> int:
     """How many processes work in step."""
-    return distributed.global_state.num_processes if are_several() else 1
+    return jax_internals.process_count() if are_several() else 1
 
 
 def is_leader() -> bool:
     """Whether this is the process that writes files: the first of a run, or one that is alone."""
-    return not are_several() or distributed.global_state.process_id == 0
+    return not are_several() or jax_internals.process_index() == 0
 
 
 @contextlib.contextmanager
@@ -141,16 +142,16 @@ def abandon(reason: str) -> None:
 
 def _exchanged(content: bytes, topic: str) -> list[bytes]:
     """What each process passed. It returns once all have."""
-    state, number = distributed.global_state, next(_rounds)
-    store: Any = state.client
+    store, number = jax_internals.coordinator_store(), next(_rounds)
+    own_index = jax_internals.process_index()
     own = topic.encode() + b"\n" + content
-    store.key_value_set_bytes(_key(number, state.process_id), own)
+    store.key_value_set_bytes(_key(number, own_index), own)
     messages = [
-        own if index == state.process_id else _awaited(store, _key(number, index))
-        for index in range(state.num_processes)
+        own if index == own_index else _awaited(store, _key(number, index))
+        for index in range(jax_internals.process_count())
     ]
     if number:  # whoever has spoken in this round has read the last
-        store.key_value_delete(_key(number - 1, state.process_id))
+        store.key_value_delete(_key(number - 1, own_index))
     topics, contents = zip(*(message.split(b"\n", 1) for message in messages))
     for index, other in enumerate(topics):
         if other != topics[0]:

@@ -152,7 +152,6 @@ def chosen(variables: list[Any], var_names: Names | None) -> list[Variable]:
     return [known[name] for name in options.selected(var_names, known)]
 
 
-@functools.lru_cache(maxsize=16)
 def _compile_rows(body: Body) -> tuple[Callable[..., Any], int]:
     backend.prepare()  # before the question starts the backend
     position, *constants = body.arguments

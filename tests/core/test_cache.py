@@ -1,10 +1,10 @@
 import collections
+import functools
 import itertools
 import operator
 import subprocess
 import sys
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,8 +12,10 @@ import pytest
 import probgraph as pg
 from probgraph.core import backend, cache
 from probgraph.core.body import Body
+from probgraph.core.devices import unpadded
 from probgraph.core.fingerprint import fingerprint
 from probgraph.core.ops.pointwise import transcendental
+from tests.shares import executable_of
 
 a = pg.scalar("a")
 
@@ -22,6 +24,7 @@ a = pg.scalar("a")
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(backend, "_WORTH_KEEPING_SECONDS", 0)
+    backend._in_memory.cache_clear()
     return tmp_path / "cache"
 
 
@@ -32,6 +35,7 @@ def compilations(monkeypatch):
     monkeypatch.setattr(backend, "_compile", lambda *args: (next(counter), compile(*args))[1])
 
     def run(factor=2.0):
+        backend._in_memory.cache_clear()
         before = next(counter)
         assert pg.function([a], factor * a)(0.1) == factor * 0.1
         return next(counter) - before - 1
@@ -67,23 +71,31 @@ def test_the_oldest_entries_go_and_other_files_stay(folder, compilations, monkey
     assert len(list(folder.iterdir())) == 3
 
 
-@pytest.mark.parametrize("size", [3, 1000])
-def test_the_arrays_that_a_jax_function_captures_are_part_of_the_key(folder, size):
-    for last in 1.0, 2.0, 1.0:
-        table = np.append(np.zeros(size), last)
-        assert pg.function([a], pg.wrap_jax(lambda x, t=table: jnp.sum(x * t))(a))(3.0) == 3 * last
-    assert len(list(folder.iterdir())) == 2
+@pytest.mark.parametrize("size", [0, 3, 1000])
+def test_a_jax_function_is_read_again_and_never_stored(folder, size):
+    captured, programs = {}, []
+    y = pg.wrap_jax(lambda x: jnp.sum(x * x * captured.get("table", 0.0)))(a)
+    for last in 1.0, 1 + 2**-40, 1.0:
+        captured["table"] = np.append(np.zeros(size), last) if size else last
+        slope = pg.function([a], pg.grad(y, a))
+        assert slope(2.0) == 4 * last
+        programs.append(executable_of(slope))
+    assert programs[0] is programs[2]
+    assert not list(folder.iterdir())
+
+
+def test_entries_of_the_first_format_are_deleted(folder, compilations):
+    folder.mkdir(0o700)
+    for name in "0a" * 32 + ".xla", "tmpk3_x81zq.xla", "mine.xla":
+        (folder / name).write_text("a column of data")
+    compilations()
+    assert [x.name for x in folder.glob("*.xla")] == ["mine.xla"]
 
 
 def test_the_arguments_that_a_program_reads_are_part_of_the_key(folder):
     b = pg.scalar("b")
     assert [pg.function([a, b], 2 * y)(1.0, 5.0) for y in (a, b, a)] == [2, 10, 2]
     assert len(list(folder.iterdir())) == 2
-
-
-def compiled_result(function, *args):
-    with backend.double_precision():
-        return backend.compile_function(function, *args)(*args)
 
 
 State = collections.namedtuple("State", "w")
@@ -93,13 +105,9 @@ Namesake.__name__ = "State"  # as a class of another module might be
 
 def test_containers_of_one_name_are_told_apart(folder):
     for kind in State, Namesake:
-        assert type(compiled_result(lambda x, kind=kind: kind(3 * x), np.ones(2))) is kind
-        assert float(compiled_result(lambda state: jax.tree.leaves(state)[0] + 1, kind(1.0))) == 2
-
-
-def test_a_weak_result_is_told_from_a_strong_one(folder):
-    found = [compiled_result(lambda kind=kind: jnp.asarray(2.0, kind)) for kind in (None, "f8")]
-    assert [x.weak_type for x in found] == [True, False]
+        with backend.double_precision():
+            found = backend.compile_function(functools.partial(unpadded), kind(1.0))(kind(1.0))
+        assert type(found) is kind
 
 
 def test_an_entry_that_cannot_be_loaded_or_is_too_large_costs_a_compilation(

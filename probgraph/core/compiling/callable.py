@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core.backend import compile_function, double_precision
+from probgraph.core.backend import Executable, compile_function, double_precision
+from probgraph.core.body import Body
 from probgraph.core.callbacks import original_errors
 from probgraph.core.compiling import layout, nan_hunt
 from probgraph.core.compiling.checks import Checks
@@ -31,6 +33,14 @@ from probgraph.core.types import ShapeError, shapes_agree
 DONATION = "update_in_place"
 _RULES = RULES | {DONATION: "Write a shared variable's new value over its old one."}
 _EXECUTABLES_KEPT = 128
+# The settings of JAX that can change a graph's results. Reading all would take longer than a call.
+_settings = operator.attrgetter(
+    "jax_default_device",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_high_dynamic_range_gumbel",
+    "jax_threefry_partitionable",
+)
 
 
 class Function:
@@ -146,10 +156,10 @@ class Function:
             Constant(np.asarray(value)) if sets_size else value.shape
             for value, sets_size in zip(values, form.sets_size)
         ]
-        self._latest = version = self._version(form, *signature)
+        self._latest = version = self._version(form, _settings(jax.config), *signature)
         return version
 
-    def _specialise(self, form: _Form, *signature: Any) -> _Version:
+    def _specialise(self, form: _Form, settings: object, *signature: Any) -> _Version:
         arguments, fixed = [], {}
         for x, key in zip(self._variables, signature):
             shape = key.type.shape if isinstance(key, Constant) else key
@@ -217,17 +227,13 @@ class _Version:
             self.fired[DONATION] = self._donated
 
     @functools.cached_property
-    def _compiled(self) -> tuple[jax.stages.Compiled, Any]:
+    def _compiled(self) -> tuple[Executable, Any]:
         mesh, count = self._mesh, len(self.program.inputs)
         constants = [layout.laid_out(x, mesh) for x in self.program.constants]
         examples = [layout.outline(x, mesh, i) for x, i in zip(self.program.inputs, self._axes)]
-
-        def run(*arrays: Any) -> list[Any]:
-            found, first = self.program(arrays[:count], arrays[count:]), self._state.start
-            return [*found[:first], *held(found[first:], mesh)]  # as the next call expects
-
-        donated, whole = tuple(range(count - self._donated, count)), layout.partitioned(run, mesh)
-        return compile_function(whole, *examples, *constants, donate=donated), constants
+        function = functools.partial(_traced, self.program.body, mesh, self._state.start)
+        donated = tuple(range(count - self._donated, count))
+        return compile_function(function, *examples, *constants, donate=donated), constants
 
     def run(self, values: list[Any]) -> tuple[list[np.ndarray], list[jax.Array]]:
         """The outputs, and the new state. Call it in double precision."""
@@ -256,6 +262,14 @@ class _Version:
             given = dict(zip(self.program.inputs, map(np.asarray, values)))
             nan_hunt.raise_at_source(self._debugged, given)
         return outputs, found[self._state]
+
+
+def _traced(body: Body, mesh: Mesh | None, outputs: int, *arrays: Any) -> list[Any]:
+    def run(*arrays: Any) -> list[Any]:
+        found = body.lower(*arrays)
+        return [*found[:outputs], *held(found[outputs:], mesh)]  # as the next call expects
+
+    return layout.partitioned(run, mesh)(*arrays)
 
 
 def _shared_variables(results: Sequence[Node], inputs: Sequence[Node]) -> list[SharedVariable]:

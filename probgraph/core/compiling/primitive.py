@@ -149,7 +149,9 @@ def _batched(body: Body, batched: tuple[bool, ...], length: int) -> tuple[Call, 
     return call, [0 if y.batched else None for y in found]
 
 
-def _batch(args: Any, axes: Any, *, call: Call) -> tuple[list[jax.Array], list[int | None]]:
+def _batch(_: Any, args: Any, axes: Any, *, call: Call) -> tuple[list[Any], list[int | None]]:
+    if all(axis is None for axis in axes):
+        return call(*args), [None] * len(call.results)
     rows = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes)]
     batched = tuple(axis is not None for axis in axes)
     new, result_axes = _batched(call.graph, batched, len(rows[batched.index(True)]))
@@ -163,4 +165,4 @@ _primitive.def_abstract_eval(_types)
 mlir.register_lowering(_primitive, mlir.lower_fun(_lower, multiple_results=True))
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
+batching.fancy_primitive_batchers[_primitive] = _batch

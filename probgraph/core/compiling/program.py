@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
+from probgraph.core.backend import double_precision
 from probgraph.core.body import Body, every_node
+from probgraph.core.compiling.layout import is_key
 from probgraph.core.leaves import Constant
 from probgraph.core.node import Node, toposort
+from probgraph.core.ops.foreign import JaxOp, Pullback, Vmapped
 from probgraph.core.specialise import require_static
+from probgraph.core.wrapping import Wrapped
 
 
 class Program:
@@ -39,7 +47,7 @@ class Program:
             and node not in sizes
         }
         self.constants = tuple(lifted.values())
-        self.body = Body([*inputs, *lifted], outputs)
+        self.body = _Snapshot([*inputs, *lifted], outputs)
 
     @functools.cached_property
     def calls_host(self) -> bool:
@@ -47,3 +55,37 @@ class Program:
 
     def __call__(self, arguments: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
         return self.body.lower(*arguments, *constants)
+
+
+class _Snapshot(Body):
+    """A body that equals another only if the user's JAX functions in them traced alike.
+
+    Such a function may read a global or an attribute that has changed since it was last compiled.
+    """
+
+    @functools.cached_property
+    def _key(self) -> tuple[Any, ...]:
+        calls = dict.fromkeys(filter(None, map(_wrapped_call, every_node(self.outputs))))
+        return *Body._key.func(self), *(_digest_of_trace(*call) for call in calls)
+
+
+def _wrapped_call(node: Node) -> tuple[JaxOp, tuple[Node, ...]] | None:
+    """The op and operands of a call of a user's JAX function, if the node is or derives one."""
+    op, inputs = node.op, node.inputs
+    while isinstance(op, Pullback):
+        op, inputs = op.op, inputs[: len(op.wanted)]
+    innermost = op
+    while isinstance(innermost, Pullback | Vmapped):
+        innermost = innermost.op
+    return (op, inputs) if isinstance(innermost, Wrapped) else None
+
+
+def _digest_of_trace(op: JaxOp, inputs: Sequence[Node]) -> bytes:
+    with double_precision():
+        examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+        traced = jax.make_jaxpr(lambda *args: op.apply(*args))(*examples)  # JAX caches by function
+        digest = hashlib.sha256(str(traced).encode())
+        for array in traced.consts:
+            words = jax.random.key_data(array) if is_key(array) else array
+            digest.update(np.asarray(words).tobytes())
+    return digest.digest()

@@ -8,14 +8,11 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from numbers import Real
-from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed, xla_bridge  # no public call says where gloo listens
-from jaxlib import _jax
 
-from probgraph.core import backend, devices, processes
+from probgraph.core import backend, devices, jax_internals, processes
 from probgraph.core.fingerprint import fingerprint
 from probgraph.core.hosts import places, watch
 from probgraph.core.hosts.places import Address, Place
@@ -70,7 +67,7 @@ def join_hosts(
 
 
 def _join(place: Place, listen: str | None, timeout: float, join_timeout: float) -> None:
-    if jax.distributed.is_initialized() or xla_bridge.backends_are_initialized():
+    if jax.distributed.is_initialized() or jax_internals.has_started():
         raise HostsError(
             "join_hosts must be called once, before a model is built or JAX computes anything."
         )
@@ -132,14 +129,8 @@ def _connect_devices(place: Place, own_host: str, timeout: float) -> None:
         processes=place.processes,
         timeout=float(timeout),
     )
-
-    def cpu_client() -> Any:
-        """JAX's would listen on whatever address the machine's name has."""
-        store: Any = distributed.global_state.client
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(store, hostname=own_host))
-
     if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
-        xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
+        jax_internals.listen_for_cpu_collectives(own_host)
     # The first collective opens the connections, and gives up on a process that comes 30 s late,
     # as one might after a long compilation. So it is made now, while they are together.
     mesh = devices.mesh_of("all")

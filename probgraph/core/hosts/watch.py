@@ -22,9 +22,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
-from jax._src import distributed  # no public call gives the coordinator's store
 
-from probgraph.core import processes
+from probgraph.core import jax_internals, processes
 from probgraph.core.hosts.places import Address
 
 FAILED, INTERRUPTED = 1, 130
@@ -85,7 +84,7 @@ class Watch:
     """One process's view of whether the run can go on."""
 
     def __init__(self, index: int, count: int, coordinator: Address, timeout: float) -> None:
-        self._index, self._store = index, distributed.global_state.client
+        self._index, self._store = index, jax_internals.coordinator_store()
         self._silence, self._grace = _SILENCE * timeout, _GRACE * timeout
         self._pause = min(_PULSE * timeout, _LONGEST_PULSE)
         self._heard = dict.fromkeys(range(count), time.monotonic())

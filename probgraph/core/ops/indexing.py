@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from probgraph.core.graph import known_length, known_value
+from probgraph.core.hoisting import traced_constant
 from probgraph.core.leaves import as_node, constant
 from probgraph.core.node import ArrayLike, Failure, Node, Op, PortableOp
 from probgraph.core.ops import windows
@@ -111,7 +112,7 @@ class Nonzero(Op):
         return Type((mask.ndim, None if value is None else int(value.sum())), INT)
 
     def lower(self, node: Node, *args: Any) -> Any:
-        return known_value(node)
+        return traced_constant(np.asarray(known_value(node)))
 
     def evaluate(self, node: Node, *args: Any) -> Any:
         return np.nonzero(args[0])

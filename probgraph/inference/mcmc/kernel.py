@@ -16,7 +16,6 @@ import numpy as np
 from jax import Array, lax
 
 from probgraph.core import backend
-from probgraph.inference.executables import executable
 from probgraph.inference.indexing import read, write
 from probgraph.inference.mcmc import metric as metrics
 from probgraph.inference.mcmc import tree as trees
@@ -108,7 +107,9 @@ class Kernel:
                 np.zeros(UNIFORMS_SHAPE),
                 self.data,
             )
-        self.run = executable(_chunk, (evaluate, grow), arguments, on_compile)
+        self.run = backend.compile_function(
+            partial(_chunk, evaluate, grow), *arguments, one_kernel=True, on_compile=on_compile
+        )
 
     @property
     def coordinates(self) -> np.ndarray:

@@ -18,7 +18,6 @@ import numpy as np
 from jax import Array, lax
 
 from probgraph.core import backend
-from probgraph.inference.executables import executable
 from probgraph.inference.indexing import read, write
 from probgraph.inference.mcmc import metric as metrics
 from probgraph.inference.mcmc.chain import Draws, Plan
@@ -67,7 +66,10 @@ class SliceKernel:
         packed = metrics.pack(Metric.diagonal(np.ones(self.size)), self.room)
         uniforms = np.zeros((self.capacity, UNIFORMS))
         arguments = (np.zeros(self.size + 1), np.zeros(2, np.int64), packed, uniforms, self.data)
-        self.run = executable(_chunk, (target.evaluate,), arguments, on_compile)
+        chunk = functools.partial(_chunk, target.evaluate)
+        self.run = backend.compile_function(
+            chunk, *arguments, one_kernel=True, on_compile=on_compile
+        )
 
 
 class SliceChain:

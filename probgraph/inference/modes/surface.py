@@ -16,7 +16,6 @@ from probgraph.core.compiling.program import Program
 from probgraph.core.graph import evaluate
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
-from probgraph.inference.executables import executable
 from probgraph.ppl.density import Density
 from probgraph.ppl.variables import Latent
 
@@ -69,9 +68,9 @@ def _compiled(inputs: Sequence[Node], outputs: Sequence[Node]) -> Callable[..., 
     backend.prepare()  # before the data start the backend
     with backend.double_precision():
         constants = jax.device_put(program.constants)
-    run = executable(
-        Body.lower, (program.body,), (*(np.zeros(x.shape) for x in inputs), *constants), None
-    )
+    examples = *(np.zeros(x.shape) for x in inputs), *constants
+    function = functools.partial(Body.lower, program.body)
+    run = backend.compile_function(function, *examples, one_kernel=True)
 
     def call(*vectors: Any) -> list[np.ndarray]:
         with backend.double_precision(), callbacks.original_errors():

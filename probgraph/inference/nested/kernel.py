@@ -6,6 +6,7 @@ traced and compiled once.
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable
@@ -17,7 +18,6 @@ import numpy as np
 from jax import Array, lax
 
 from probgraph.core import backend
-from probgraph.inference.executables import executable
 from probgraph.inference.indexing import put, read
 from probgraph.inference.nested.moves import Controls, Mover, Tally
 from probgraph.inference.nested.problem import Data, Problem
@@ -60,7 +60,8 @@ class Kernel:
         return jax.device_put(data)
 
     def _compiled(self, in_probit: bool) -> Walk:
-        return executable(_walk, (*self._fixed, in_probit), (*self._blanks(), self.data), None)
+        walk = functools.partial(_walk, *self._fixed, in_probit)
+        return backend.compile_function(walk, *self._blanks(), self.data, one_kernel=True)
 
     def _blanks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         table = np.zeros((self.capacity, self.size + 1))

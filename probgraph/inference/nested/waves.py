@@ -19,7 +19,6 @@ from jax.sharding import Mesh
 
 from probgraph.core import backend
 from probgraph.core.devices import AXIS, along, placed, to_host
-from probgraph.inference.executables import executable
 from probgraph.inference.nested.kernel import Kernel, Walk
 from probgraph.inference.nested.moves import Controls, Mover, Tally
 from probgraph.inference.nested.problem import Data, Problem
@@ -46,7 +45,8 @@ class WaveKernel(Kernel):
     def _compiled(self, in_probit: bool) -> Walk:
         with backend.double_precision():
             arguments = *self._dealt(*self._blanks()), self.data
-        program = executable(walk_in_waves, (*self._fixed, in_probit, self._mesh), arguments, None)
+        walk = functools.partial(walk_in_waves, *self._fixed, in_probit, self._mesh)
+        program = backend.compile_function(walk, *arguments, one_kernel=True)
         return functools.partial(self._run, program)
 
     def _dealt(self, table: np.ndarray, *common: np.ndarray) -> tuple[Array, ...]:
@@ -55,7 +55,7 @@ class WaveKernel(Kernel):
 
     def _run(
         self,
-        program: jax.stages.Compiled,
+        program: backend.Executable,
         table: np.ndarray,
         directions: np.ndarray,
         controls: np.ndarray,

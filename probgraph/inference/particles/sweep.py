@@ -218,15 +218,15 @@ def program_of(inputs: Sequence[Node], outputs: Sequence[Node]) -> Program:
     return Program(inputs, optimise(outputs, _STORING_RULES), embed_up_to=0)
 
 
-@functools.lru_cache(maxsize=16)
-def _compile(body: Body, count: int, mesh: Mesh | None) -> jax.stages.Compiled:
-    def particle_filter(values: Any, constants: Any) -> list[jax.Array]:
-        return [jax.numpy.asarray(x) for x in body.lower(*values, *constants)]
-
+def _compile(body: Body, count: int, mesh: Mesh | None) -> backend.Executable:
     with backend.double_precision():
         shapes = tuple(outline(x, mesh) for x in body.arguments)
-    examples = shapes[:count], shapes[count:]
-    return backend.compile_function(particle_filter, *examples, one_kernel=True)
+    function = functools.partial(_filter, body)
+    return backend.compile_function(function, shapes[:count], shapes[count:], one_kernel=True)
+
+
+def _filter(body: Body, values: Any, constants: Any) -> list[jax.Array]:
+    return [jax.numpy.asarray(x) for x in body.lower(*values, *constants)]
 
 
 def _path_of(model: Model) -> tuple[Latent, MarkovProcess]:

@@ -100,8 +100,7 @@ def filters(
     return spread(positions, keys, constants)
 
 
-@functools.lru_cache(maxsize=16)
-def _compile(body: Body, mesh: Mesh, count: int, at_once: int) -> jax.stages.Compiled:
+def _compile(body: Body, mesh: Mesh, count: int, at_once: int) -> backend.Executable:
     with backend.double_precision():
         own = [
             jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=along(mesh))

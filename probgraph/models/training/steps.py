@@ -111,7 +111,7 @@ class _Version:
         self._objective, self._optimizer = objective, optimizer
         self._mesh, self._axes, self.rows = mesh, axes, objective.rows
         self._names = [*objective.names, *["gradient_norm"] * objective.training]
-        self._compiled: tuple[jax.stages.Compiled, Any] | None = None
+        self._compiled: tuple[backend.Executable, Any] | None = None
 
     def __call__(self, at: Position, batch: Any, key: np.ndarray) -> tuple[Metrics, Any]:
         args: Any = batch, at.optimizer, at.params, at.state, np.int64(at.step), key

@@ -11,7 +11,7 @@ import pytest
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core import backend
-from probgraph.inference import executables, recording
+from probgraph.inference import recording
 from probgraph.inference.mcmc import kernel, tree
 from probgraph.inference.mcmc.lanes import fleet, state
 from probgraph.inference.mcmc.metric import Metric
@@ -110,8 +110,7 @@ def series():
         pytest.param(models.logistic, {"split": "data", "devices": 4}, marks=pytest.mark.slow),
     ],
 )
-def test_the_programs_export_for_cuda_with_no_callback(model, options, monkeypatch):
-    monkeypatch.setattr(executables, "_executables", {})
+def test_the_programs_export_for_cuda_with_no_callback(model, options):
     program, examples = program_of(lambda: sample(model(), chains=16, **options))
     with backend.double_precision():
         exported = jax.export.export(program, platforms=["cuda"])(*examples)
@@ -132,7 +131,6 @@ def test_an_accelerator_records_its_rows_at_once(monkeypatch):
     positions = np.random.default_rng(0).normal(size=(2, 3, 10))
 
     def recorded():
-        recording._compile_rows.cache_clear()
         density = Density(models.schools())
         recorder = recording.Recorder(density, None, log_likelihood=False)
         return recorder.posterior(positions, np.full(density.centring.shape, 0.5), seed=0)
@@ -142,4 +140,3 @@ def test_an_accelerator_records_its_rows_at_once(monkeypatch):
     monkeypatch.setattr(recording, "_over_rows", None)
     for found, right in zip(recorded(), expected, strict=True):
         np.testing.assert_allclose(found, right, 1e-12)
-    recording._compile_rows.cache_clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -11,8 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from probgraph.core import devices, processes
-from probgraph.inference.executables import executable
+from probgraph.core import backend, devices, processes
 from probgraph.inference.mcmc import metric as metrics
 from probgraph.inference.mcmc import warp as warps
 from probgraph.inference.mcmc.lanes.batch import Batch, Stance
@@ -80,8 +80,10 @@ class Fleet:
         self._blank = self._blank_lanes(program, settings.seed)
         capacity = int(np.clip(CHUNK_ENTRIES // (self.count * self.size), 8, 256))
         mesh = self._mesh if self._mesh.size > 1 else None
-        self._fixed = program, evaluate, capacity, mesh, self._axis
-        self._run = executable(_chunk, self._fixed, self._examples(), on_compile)
+        chunk = functools.partial(_chunk, program, evaluate, capacity, mesh, self._axis)
+        self._run = backend.compile_function(
+            chunk, *self._examples(), one_kernel=True, on_compile=on_compile
+        )
 
     def adopt(self, centring: np.ndarray, warp: Warp | None) -> None:
         """From now on, positions are in these coordinates."""
