@@ -72,6 +72,28 @@ class Constant(Op):
         return self.value
 
 
+class LabelledConstant(Constant):
+    """The entries of a pandas or xarray object. It keeps the labels, by which a model aligns it.
+
+    Attributes:
+        indexes: The pandas index along each axis.
+    """
+
+    def __init__(self, value: np.ndarray, indexes: Sequence[Any]) -> None:
+        super().__init__(value)
+        self.indexes = tuple(indexes)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, LabelledConstant)
+            and self._key == other._key
+            and all(a.identical(b) for a, b in zip(self.indexes, other.indexes))
+        )
+
+    def __hash__(self) -> int:
+        return hash((self._key, "labelled"))
+
+
 @dataclass(eq=False)
 class Shared(Op):
     """An input that brings its own value, and keeps it between calls.
@@ -167,11 +189,12 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
 
     A Python int that is too large for 64 bits counts as a float.
     """
-    if np.ma.is_masked(value):
-        raise TypeError("A masked array would lose its mask. Fill the masked entries first.")
+    _refuse_masked(value)
     weak = dtype is None and type(value) in (int, float, complex)
     if weak and type(value) is int and not -(2**63) <= value < 2**64:
         value = float(value)  # as in x / 10**30
+    if indexes := indexes_of(value):
+        return LabelledConstant(np.asarray(as_array(value), dtype=dtype), indexes)()
     try:
         return Constant(np.asarray(value, dtype=dtype), weak)()
     except jax.errors.TracerArrayConversionError:
@@ -193,6 +216,7 @@ def shared(
     It holds a copy of `value`, even with Theano's `borrow`. Its lengths may change unless `shape`
     fixes them.
     """
+    _refuse_masked(value)
     value = np.asarray(value)
     declared = (None,) * value.ndim if shape is None else _declared_shape(shape)
     variable = Shared(Type(declared, as_dtype(value.dtype)), None, name)()
@@ -205,7 +229,9 @@ def as_node(value: ArrayLike) -> Node:
     """A node for a node, a number, an array, or a nested list of these."""
     if isinstance(value, Node):
         return value
-    if isinstance(value, list | tuple) and any(isinstance(x, Node) for x in jax.tree.leaves(value)):
+    if isinstance(value, list | tuple) and any(
+        isinstance(x, Node) or hasattr(x, "iloc") for x in jax.tree.leaves(value)
+    ):
         return core.stack(value)
     if value is None or isinstance(value, str | dict) or callable(value):
         advice = " Call it on nodes, and pass what it returns." if callable(value) else ""
@@ -213,9 +239,33 @@ def as_node(value: ArrayLike) -> Node:
     return constant(value)
 
 
+def indexes_of(value: Any) -> list[Any]:
+    """The pandas index along each axis of a pandas or xarray object. Other values have none."""
+    if hasattr(value, "dims") and hasattr(value, "indexes"):
+        return [value.get_index(dim) for dim in value.dims]
+    return list(value.axes) if hasattr(value, "axes") and hasattr(value, "iloc") else []
+
+
+def as_array(value: Any) -> np.ndarray:
+    """`np.asarray`, which also reads pandas' nullable and mixed columns. None and NA become NaN."""
+    array = np.asarray(value)
+    if array.dtype != object:
+        return array
+    import pandas as pd
+
+    return np.array(np.where(pd.isna(array), np.nan, array).tolist()).reshape(array.shape)
+
+
+def has_masked_entries(value: Any) -> bool:
+    """Whether a masked array, or one in a nested list, hides any entries."""
+    if isinstance(value, list | tuple):
+        return any(has_masked_entries(x) for x in value if not isinstance(x, int | float))
+    return isinstance(value, np.ma.MaskedArray) and bool(np.ma.is_masked(value))
+
+
 def conform(value: ArrayLike, variable: Node, allow_downcast: bool = False) -> np.ndarray:
     """`value` as an array of the variable's type, refusing to lose precision unasked."""
-    if isinstance(value, Node) or np.ma.is_masked(value):
+    if isinstance(value, Node) or has_masked_entries(value):
         raise TypeError(f"The value for {variable} must be numbers, with none masked.")
     array = np.asarray(value)
     if not shapes_agree(array.shape, variable.type.shape):
@@ -239,6 +289,11 @@ def conform(value: ArrayLike, variable: Node, allow_downcast: bool = False) -> n
         f"The value for {variable} has dtype {array.dtype}, and converting it could lose "
         "precision. Convert it yourself, or pass allow_input_downcast=True to pg.function."
     )
+
+
+def _refuse_masked(value: ArrayLike) -> None:
+    if has_masked_entries(value):
+        raise TypeError("A masked array would lose its mask. Fill the masked entries first.")
 
 
 def _declared_shape(shape: int | Sequence[int | None], ndim: int | None = None) -> Shape:

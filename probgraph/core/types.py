@@ -77,6 +77,11 @@ def as_dtype(dtype: object) -> np.dtype:
     return result.newbyteorder("=")
 
 
+def wide_dtype(dtype: np.dtype) -> np.dtype:
+    """int64 for whole numbers, signed or not, and double precision for the inexact."""
+    return {"i": INT, "u": INT, "f": FLOAT, "c": np.dtype(complex)}.get(dtype.kind, dtype)
+
+
 @functools.cache
 def promote_types(*operands: tuple[np.dtype, bool]) -> tuple[np.dtype, bool]:
     """The common (dtype, weak) of the operands, on JAX's lattice."""

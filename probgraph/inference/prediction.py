@@ -16,8 +16,8 @@ from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference import arguments, memory, options, results, seeds
 from probgraph.inference.options import Names
-from probgraph.ppl import Model, checks, lookups, restricted
-from probgraph.ppl.ledger import gap_latents, outcomes, variables_of
+from probgraph.ppl import Model, checks, dimensions, lookups, restricted
+from probgraph.ppl.ledger import gap_latents, labels_of, outcomes, variables_of
 from probgraph.ppl.setting import Setting
 from probgraph.ppl.simulation import Simulation
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Variable
@@ -179,15 +179,21 @@ def _posterior_of(model: Model, idata: Any) -> dict[str, np.ndarray]:
                 f"The posterior of {x.name!r} has shape {array.shape[2:]}, but the model's is "
                 f"{x.shape}. Pass the model that was fitted, and the new data in data=."
             )
-        labels = {dim: model.coords[dim] for dim in x.dims if dim and dim in array.coords}
-        try:
-            array = array.sel(labels)
-        except KeyError:
-            raise ValueError(
-                f"The posterior of {x.name!r} has other labels than the model."
-            ) from None
+        for dim in filter(array.indexes.__contains__, x.dims):
+            places = _places(array.indexes[dim], labels_of(model)[dim])
+            if (places < 0).any():
+                raise ValueError(f"The posterior of {x.name!r} has other labels than the model.")
+            array = array.isel({dim: places})
         rows[x.name] = array.to_numpy().reshape(array.shape[0] * array.shape[1], *x.shape)
     return rows
+
+
+def _places(stored: Any, labels: Any) -> np.ndarray:
+    """Where each label is in a result. One of format 1 may have times in UTC, with no zone."""
+    places = dimensions.positions(stored, labels)
+    if (places < 0).any() and getattr(labels, "tz", None) is not None:
+        return dimensions.positions(stored, labels.tz_convert(None))
+    return places
 
 
 def _to_arviz(
@@ -201,10 +207,11 @@ def _to_arviz(
         if is_as_fitted or x.name in setting.given
     }
     known = {name: x.copy() for name, x in setting.data.items()}
+    relabelled = {dim: dimensions.storable(x) for dim, x in setting.coords.items()}
     return results.to_arviz(
         groups | {"observed_data": observed, "constant_data": known},
         dims={x.name: x.dims for x in variables_of(model, Variable)},
-        coords={**model.coords, **setting.coords, **labels},
+        coords={**model.coords, **relabelled, **labels},
         attrs=attrs,
     )
 

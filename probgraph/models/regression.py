@@ -60,7 +60,7 @@ def sparse_interactions(
     Args:
         x: Of shape (N, p). A data frame's columns name the features. Centre them first, unless
             a main effect should be the slope where all the others are zero.
-        y: Of shape (N,), in which NaN marks a gap.
+        y: Of shape (N,), in which NaN marks a gap. A series is matched with `x` by index.
         expected_active: A guess at how many features matter. The default is p / 10, or 5 if less.
         priors: Replacements, by name, for `sigma` ~ HalfNormal(sd y), `shrinkage` and `local` ~
             HalfCauchy(1), and `slab` and `pair_slab` ~ LogNormal(log sd y, 1).
@@ -76,7 +76,7 @@ def sparse_interactions(
         raise ValueError("y must vary, and no column of x may be all zeros.")
 
     m = Model(coords={"feature": getattr(x, "columns", range(count))})
-    rows = m.data("x", values, dims=("row", "feature"))
+    rows = m.data("x", x, dims=("row", "feature"))
     spread, rms = present.std(), np.sqrt(np.mean(values**2, 0))
     defaults = {
         "sigma": dist.HalfNormal(spread),
@@ -95,7 +95,7 @@ def sparse_interactions(
     relevance = slab * local / pg.hypot(slab, main_scale * local) / rms
     m.deterministic("relevance", relevance, dims="feature")
     covariance = _covariance(rows * relevance, main_scale, pair_scale, sigma, present)
-    m.observe("y", dist.MultivariateNormal(present.mean(), covariance), response, dims="row")
+    m.observe("y", dist.MultivariateNormal(present.mean(), covariance), y, dims="row")
     return m
 
 
@@ -134,7 +134,7 @@ def effects(
     scales = [np.concatenate(posterior[name].to_numpy()) for name in _SCALES]
     scales = [x[:: -(-len(x) // draws)] for x in scales]
 
-    x = idata["constant_data"]["x"].to_numpy()
+    x = idata["constant_data"]["x"].to_numpy().astype(float)
     strength = scales[0].mean(0) * np.sqrt(np.mean(x**2, 0))
     likely = np.sort(np.argsort(-strength)[:candidates])
     left, right = (likely[side] for side in np.triu_indices(len(likely), 1))

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.graph import known_value
-from probgraph.core.leaves import Constant
+from probgraph.core.leaves import Constant, as_array, has_masked_entries
 from probgraph.core.node import Node, toposort
+from probgraph.core.types import FLOAT, wide_dtype
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.atoms import WithAtoms
 from probgraph.distributions.bounds import innermost
@@ -34,18 +35,30 @@ def about(label: str) -> Iterator[None]:
 
 
 def as_numbers(value: Any) -> np.ndarray:
-    """A read-only copy of the user's data. Masked entries, None and pandas' NA become NaN."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        value = np.ma.filled(value.astype(float), np.nan)
-    array = np.array(value)
-    if array.dtype == object:
-        import pandas as pd
+    """A read-only copy of the user's data, as booleans, int64 or float64.
 
-        array = np.array(np.where(pd.isna(array), np.nan, array).tolist()).reshape(array.shape)
+    Masked entries, None and pandas' NA become NaN.
+    """
+    array = as_array(_unmasked(value) if has_masked_entries(value) else value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"The values must be real numbers, but {_instead_of_numbers(value, array)}")
+    dtype = wide_dtype(array.dtype)
+    if array.dtype.kind == "u" and array.max(initial=0) >= np.uint64(2**63):
+        if any(float(n) != n for n in array.ravel().tolist()):
+            raise ValueError(
+                f"Whole numbers up to {array.max()} are beyond int64, and floats would round "
+                "them. Subtract a baseline, or convert them with .astype(float)."
+            )
+        dtype = FLOAT
+    array = array.astype(dtype)
     array.flags.writeable = False
     return array
+
+
+def _unmasked(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unmasked(x) for x in value]
+    return np.ma.filled(value.astype(float), np.nan) if has_masked_entries(value) else value
 
 
 def _instead_of_numbers(value: Any, array: np.ndarray) -> str:
@@ -55,7 +68,10 @@ def _instead_of_numbers(value: Any, array: np.ndarray) -> str:
         if entries.dtype.kind not in "biuf":
             return f"the column {column!r} has the dtype {entries.dtype}."
     if array.dtype.kind in "US":
-        return "they are text. Model.index turns labels, such as groups, into positions."
+        return (
+            "they are text. Model.index turns labels, such as groups, into positions, and an "
+            "ordinal outcome can be an ordered pandas Categorical."
+        )
     return f"their dtype is {array.dtype}."
 
 

@@ -30,7 +30,7 @@ def check_name(name: object, what: str) -> None:
 def as_labels(dim: str, labels: Any) -> Any:
     """A copy of the labels along a dimension, as an array or a pandas index."""
     check_name(dim, "dimension")
-    result = storable(labels) if hasattr(labels, "get_indexer") else np.array(labels)
+    result = simplified(labels) if hasattr(labels, "get_indexer") else np.array(labels)
     if result.ndim != 1:
         raise ValueError(
             f"coords[{dim!r}] must be a sequence of labels, such as range(8), not {labels!r}."
@@ -38,7 +38,7 @@ def as_labels(dim: str, labels: Any) -> Any:
     if result.dtype == object and not all(isinstance(label, str) for label in result):
         import pandas as pd
 
-        result = storable(pd.Index(result))
+        result = simplified(pd.Index(result))
     if repeated := [label for label, count in Counter(result.tolist()).items() if count > 1]:
         raise ValueError(
             f"coords[{dim!r}] has the label {repeated[0]!r} more than once. "
@@ -47,34 +47,76 @@ def as_labels(dim: str, labels: Any) -> Any:
     return result
 
 
-def storable(index: Any) -> Any:
-    """A pandas index of a kind that NetCDF holds, so that a result is sure to save.
-
-    A period becomes its start, a time with a zone UTC, and any other object text.
-    """
+def simplified(index: Any) -> Any:
+    """An index of numbers, times or text. A period becomes its start, and other objects text."""
     import pandas as pd
 
     if hasattr(index, "categories"):
         index = index.astype(index.categories.dtype)
     if index.nlevels > 1:
         return index.to_flat_index().map(lambda parts: ", ".join(map(str, parts)))
+    if _has_zone(index):
+        return index
     if index.dtype == object or not isinstance(index.dtype, np.dtype):
         index = pd.Index(index.tolist(), name=index.name, tupleize_cols=False)
     if index.inferred_type == "date":
         index = pd.DatetimeIndex(index)
     if hasattr(index, "to_timestamp"):
         return index.to_timestamp()
-    if getattr(index, "tz", None) is not None:
-        return index.tz_convert(None)
     is_plain = index.dtype.kind in "biufmM" or index.inferred_type == "string"
     return index if is_plain else index.astype(str)
 
 
-def positions(labels: Any, wanted: Any) -> np.ndarray:
-    """Where each wanted label is among `labels`, or -1 if it is not."""
+def storable(labels: Any) -> Any:
+    """Labels that NetCDF can hold. It has no time zones, so times are given by the local clock.
+
+    If that clock shows a time twice, as when it goes back, they become text with their offsets.
+    """
+    if not _has_zone(labels):
+        return labels
+    local = labels.tz_localize(None)
+    return local if local.nunique() == labels.nunique() else labels.astype(str)
+
+
+def comparable(first: Any, second: Any) -> tuple[Any, Any]:
+    """Two sets of labels as pandas indexes. Times in two zones are compared as instants.
+
+    Beside labels with no zone, such as those of a result, times with one go by their own clock.
+    """
     import pandas as pd  # it matches dates of different units, as plain equality would not
 
-    return pd.Index(labels).get_indexer(pd.Index(wanted))
+    first, second = pd.Index(first), pd.Index(second)
+    if _has_zone(first) and _has_zone(second):
+        return first, second.tz_convert(first.tz)
+    return _by_clock(first, second), _by_clock(second, first)
+
+
+def _by_clock(labels: Any, other: Any) -> Any:
+    is_text = _has_zone(labels) and other.inferred_type == "string"
+    return labels.astype(str) if is_text else storable(labels)
+
+
+def _has_zone(labels: Any) -> bool:
+    return getattr(labels, "tz", None) is not None
+
+
+def positions(labels: Any, wanted: Any) -> np.ndarray:
+    """Where each wanted label is among `labels`, or -1 if it is not."""
+    labels, wanted = comparable(labels, wanted)
+    return labels.get_indexer(wanted)
+
+
+def are_same_set(own: Any, other: Any) -> bool:
+    """Whether both have the same labels, once each, in any order."""
+    if len(own) != len(other):
+        return False
+    own, other = comparable(own, other)
+    return own.is_unique and other.is_unique and bool((own.get_indexer(other) >= 0).all())
+
+
+def are_numbered(labels: Any) -> bool:
+    """Whether the labels are 0, 1, 2, ..., which is what a dimension has when it is given none."""
+    return labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
 
 
 def as_dims(dims: DimsLike) -> Dims | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,44 @@ def levels(dim: str, value: Any) -> Any:
     return dimensions.as_labels(dim, found)
 
 
+def ordered_categories(value: Any) -> Any:
+    """The categories of an ordered categorical, or of a table of like ones, and otherwise None."""
+    dtypes = list(value.dtypes) if hasattr(value, "columns") else [getattr(value, "dtype", None)]
+    is_ordered = all(getattr(x, "ordered", False) and x == dtypes[0] for x in dtypes)
+    return dtypes[0].categories if dtypes and is_ordered else None
+
+
+def are_coded(categories: Any, ends: Sequence[np.ndarray | None]) -> bool:
+    """Whether an outcome between these ends is the categories' codes, and not their own values."""
+    if len(ends) == 2 and all(np.all(x == n) for x, n in zip(ends, (0, len(categories) - 1))):
+        return True
+    if categories.dtype.kind in "biuf":
+        return False
+    raise ValueError(
+        f"It has {len(categories)} ordered categories, so it needs a distribution over 0 to "
+        f"{len(categories) - 1}, such as OrderedLogistic with {len(categories) - 1} cutpoints."
+    )
+
+
+def as_codes(categories: Any, value: Any) -> np.ndarray:
+    """The position of each entry among the categories, with NaN for a gap."""
+    import pandas as pd
+
+    array = np.asarray(value, object)
+    codes, gaps = categories.get_indexer(array.ravel()).reshape(array.shape), pd.isna(array)
+    if (is_unknown := (codes < 0) & ~gaps).any():
+        raise ValueError(
+            f"{array[is_unknown][0]!r}{checks.place(is_unknown)} is not among its categories, "
+            f"which are {categories.tolist()}."
+        )
+    return checks.as_numbers(np.where(gaps, np.nan, codes) if gaps.any() else codes)
+
+
 def located(members: np.ndarray, dim: str, labels: Any, advice: str) -> np.ndarray:
     """The position of each member among the labels of `dim`."""
     import pandas as pd
 
-    flat = dimensions.storable(pd.Index(members.ravel()))
+    flat = dimensions.simplified(pd.Index(members.ravel()))
     places = dimensions.positions(labels, flat)
     if (is_unknown := places < 0).any():
         shown = np.array2string(np.asarray(labels), threshold=6, separator=", ")

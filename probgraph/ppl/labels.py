@@ -1,18 +1,16 @@
-"""The dimensions and labels that a pandas or xarray object brings with it."""
+"""The dimensions and labels that a pandas or xarray object brings when it is declared."""
 
 from __future__ import annotations
 
 import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core.leaves import Constant
-from probgraph.core.node import Node, toposort
-from probgraph.core.origin import callers_level
-from probgraph.ppl import checks, dimensions
+from probgraph.core.leaves import indexes_of
+from probgraph.ppl import axes, checks, dimensions
+from probgraph.ppl.axes import Axes, Axis
 from probgraph.ppl.dimensions import Coords
 from probgraph.ppl.variables import Dims
 
@@ -26,153 +24,131 @@ class Labelled(NamedTuple):
 
     Attributes:
         coords: The labels of those dimensions that had none.
-        moved: The axes along which entries had to be put in order.
     """
 
     array: np.ndarray
     dims: Dims | None
     coords: dict[str, Any]
-    moved: tuple[int, ...] = ()
+    axes: Axes
 
 
 def read(
-    name: str, value: Any, dims: Dims | None, coords: Coords, entries: Entries = checks.as_numbers
+    name: str,
+    value: Any,
+    dims: Dims | None,
+    coords: Coords,
+    known: Mapping[str, Axis],
+    entries: Entries = checks.as_numbers,
+    neighbours: Sequence[Axis] = (),
 ) -> Labelled:
-    """The `entries` of `value`. Its own names for its axes stand in for absent `dims`."""
-    array, axes = entries(value), _axes_of(value)
-    names = list(getattr(value, "dims", ())) if hasattr(value, "indexes") else []
-    names = names or [axis.name for axis in axes]
+    """The `entries` of `value`, in the order of its dimensions.
+
+    Args:
+        name: The variable's name.
+        value: Any array. The names of its own axes stand in for absent `dims`.
+        dims: The names of its axes.
+        coords: The labels along each dimension.
+        known: The order along each dimension.
+        entries: What reads the array.
+        neighbours: Axes that it will meet, whose order it takes where no dimension sets one.
+    """
+    array, indexes = entries(value), _indexes(value)
+    names = [index.name for index in indexes]
     if dims and len(dims) == len(names) == len(set(names)) and set(dims) == set(names):
         places = [names.index(dim) for dim in dims]
-        array, axes = array.transpose(places), [axes[place] for place in places]
-    if not axes or (dims is not None and len(dims) != len(axes)):
-        return Labelled(array, dims, {})
-    dims = _own_dims(name, axes, coords) if dims is None else dims
-    new: dict[str, Any] = {}
-    moved = []
-    for place, (dim, axis) in enumerate(zip(dims, axes)):
-        if dim is None or axis.labels is None:
-            continue
-        if dim not in coords:
-            if not axis.labels.is_unique:
-                continue
-            new[dim] = _in_known_order(axis.labels, {**coords, **new})
-        if (order := _order(axis, dim, new[dim] if dim in new else coords[dim])) is not None:
-            array = entries(array.take(order, place))
-            moved.append(place)
-    return Labelled(array, dims, new, tuple(moved))
+        array, indexes = array.transpose(places), [indexes[place] for place in places]
+    if dims is not None and len(dims) != array.ndim:
+        return Labelled(array, dims, {}, ())
+    own = [axis_of(repr(name), index) for index in indexes]
+    own = own or [Axis(repr(name), length) for length in array.shape]
+    if dims is None:
+        dims = _own_dims(name, indexes, coords) if indexes else (None,) * array.ndim
+    found, named, new = [], list(dims), dict[str, Any]()
+    for place, (dim, axis) in enumerate(zip(dims, own)):
+        axis = axis._replace(dim=dim)
+        wanted = known[dim] if dim in known else _leader(axis, {**coords, **new}, neighbours)
+        if (order := None if wanted is None else axes.order_like(axis, wanted)) is not None:
+            array, axis = array.take(order, place), axis.taken(order)
+            array.flags.writeable = False
+            named[place] = dim = dim or f"{name}_dim_{place}"
+        index = axis.rows if axis.labels is None else axis.labels
+        is_new = dim not in coords and index is not None and index.is_unique
+        if dim is not None and is_new and (order is not None or _has_labels(indexes[place])):
+            new[dim] = index
+        found.append(_along(axis._replace(dim=dim), known.get(dim or ""), array, place))
+    return Labelled(array, tuple(named), new, tuple(found))
 
 
-def warn_of_plain_arrays(name: str, value: Labelled, parameters: list[Node]) -> None:
-    """An array with no labels stays as it is, and may have been in the order that `value` had."""
-    lengths = {value.array.shape[axis] for axis in value.moved}
-    nodes = toposort(parameters) if lengths else ()
-    if any(isinstance(x.op, Constant) and lengths.intersection(x.op.value.shape) for x in nodes):
-        warnings.warn(
-            f"The values of {name!r} were put in the order of the model's labels. Its distribution "
-            "reads a plain array, which is taken to be in that order already. If it is not, "
-            "declare it with Model.data, so that it is matched by label too.",
-            stacklevel=callers_level(),
-        )
+def learnt(known: Mapping[str, Axis], own: Axes) -> dict[str, Axis]:
+    """The dimensions that these axes lie along, with any index that they are the first to bring."""
+    return {
+        x.dim: axes.filled(known.get(x.dim, Axis(f"the dimension {x.dim!r}", x.length)), x)
+        for x in own
+        if x and x.dim is not None and x.length is not None
+    }
 
 
-def warn_of_plain_values(
-    name: str, value: Any, parameters: list[Node], moved: Mapping[Node, set[int]]
-) -> None:
-    """The other way round. `moved` has the lengths along which data were put in order."""
-    lengths = set(np.shape(value)) if moved else set()
-    if any(axis.labels is not None for axis in _axes_of(value)) or not lengths:
-        return
-    if found := [x for x in toposort(parameters) if lengths & moved.get(x, set())]:
-        warnings.warn(
-            f"The data {found[0].name!r} were put in the order of the model's labels. The values "
-            f"of {name!r} have no labels, and are taken to be in that order already. Give them "
-            "labels, so that they are matched too.",
-            stacklevel=callers_level(),
-        )
+def axis_of(source: str, index: Any) -> Axis:
+    return Axis.of_index(source, index, _name(index) is not None)
 
 
-def are_same_set(own: Any, other: Any) -> bool:
-    """Whether a pandas index without repeats has just the other labels, in any order."""
-    return len(own) == len(other) and bool((own.get_indexer(other) >= 0).all())
+def is_uniform(array: np.ndarray, axis: int) -> bool:
+    """Whether its order along the axis cannot matter."""
+    return not array.size or bool((array == array.take([0], axis)).all())
 
 
 def namesakes(own: Any, coords: Coords) -> Iterator[str]:
     """The dimensions with these same labels. Numbers do not count, as unrelated ones share them."""
     if own.dtype.kind not in "biuf":
-        yield from (dim for dim, known in coords.items() if are_same_set(own, known))
+        yield from (dim for dim, known in coords.items() if dimensions.are_same_set(own, known))
 
 
-def are_numbered(labels: Any) -> bool:
-    """Whether the labels are 0, 1, 2, ..., which is what a dimension has when it is given none."""
-    return labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
+def _indexes(value: Any) -> list[Any]:
+    parts = [x for x in value if hasattr(x, "iloc")] if isinstance(value, list | tuple) else []
+    if not all(x.index.equals(parts[0].index) for x in parts):
+        raise ValueError("Its parts have different indexes. Join them with pandas.concat.")
+    return indexes_of(value)
 
 
-class _Axis(NamedTuple):
-    name: str | None
-    labels: Any  # a pandas index, or None
-
-    @property
-    def is_row_numbers(self) -> bool:
-        """Sorting or filtering a table leaves these out of order, and that means nothing."""
-        return self.name is None and self.labels.dtype.kind in "iu"
+def _name(index: Any) -> str | None:
+    name = index.name
+    return name if isinstance(name, str) and not _UNNAMED.fullmatch(name) else None
 
 
-def _axes_of(value: Any) -> list[_Axis]:
-    if hasattr(value, "dims") and hasattr(value, "indexes"):
-        found = [(dim, value.indexes.get(dim)) for dim in value.dims]
-    elif hasattr(value, "axes") and hasattr(value, "iloc"):
-        found = [(index.name, index) for index in value.axes]
-    else:
-        return []
-    axes = []
-    for name, index in found:
-        name = name if isinstance(name, str) and not _UNNAMED.fullmatch(name) else None
-        has_labels = index is not None and not (name is None and are_numbered(index))
-        axes.append(_Axis(name, dimensions.storable(index) if has_labels else None))
-    return axes
+def _has_labels(index: Any) -> bool:
+    """Whether it is more than the index that pandas gives by default."""
+    return _name(index) is not None or not dimensions.are_numbered(index)
 
 
-def _own_dims(variable: str, axes: list[_Axis], coords: Coords) -> Dims:
+def _leader(axis: Axis, coords: Coords, neighbours: Sequence[Axis]) -> Axis | None:
+    """The same towns under another name, or along a matrix's other axis, must line up too."""
+    if axis.labels is not None and (dim := next(namesakes(axis.labels, coords), None)):
+        return Axis.of_coords(dim, coords[dim])
+    return next((x for x in neighbours if axes.have_same_entries(axis, x)), None)
+
+
+def _along(axis: Axis, dimension: Axis | None, array: np.ndarray, place: int) -> Axis:
+    """The axis, noting if it goes by position where the user has not stated the order."""
+    is_matched = axis.has_index and (
+        dimension is None or not dimension.has_index or axes.are_comparable(axis, dimension)
+    )
+    is_stated = dimension is not None and dimension.is_stated
+    if not (is_matched or is_stated or is_uniform(array, place)):
+        return axis._replace(plain=axis.source)
+    return axis
+
+
+def _own_dims(variable: str, indexes: list[Any], coords: Coords) -> Dims:
     """Unnamed axes with the same labels, such as the columns of one table, share a dimension."""
     dims: list[str | None] = []
-    for place, (name, labels) in enumerate(axes):
-        if labels is not None and not labels.is_unique:
+    for place, index in enumerate(indexes):
+        name, labels = _name(index), dimensions.simplified(index)
+        if not labels.is_unique:
             name = name if name in coords and name not in dims else None
-        elif labels is not None and (name is None or name in dims):
+        elif _has_labels(index) and (name is None or name in dims):
             unnamed = (dim for dim in coords if _UNNAMED.fullmatch(dim) and dim not in dims)
-            alike = (dim for dim in unnamed if set(coords[dim]) == set(labels))
+            alike = (dim for dim in unnamed if dimensions.are_same_set(labels, coords[dim]))
             named = (dim for dim in namesakes(labels, coords) if dim not in dims)
             name = next(alike, None) or next(named, f"{variable}_dim_{place}")
         dims.append(name)
     return dimensions.as_dims(dims) or ()
-
-
-def _in_known_order(own: Any, coords: Coords) -> Any:
-    """The same towns under another name, or along a matrix's other axis, must line up too."""
-    dim = next(namesakes(own, coords), None)
-    return own if dim is None else own[own.get_indexer(coords[dim])]
-
-
-def _order(axis: _Axis, dim: str, wanted: Any) -> np.ndarray | None:
-    """Where each wanted label is along the axis, or None if its entries can stay as they are."""
-    import pandas as pd
-
-    if axis.is_row_numbers and (are_numbered(wanted) or set(axis.labels) != set(wanted)):
-        return None
-    own, wanted = axis.labels, pd.Index(wanted)
-    order = own.get_indexer(wanted) if own.is_unique else np.full(len(wanted), -1)
-    if len(own) == len(wanted) and (order >= 0).all():
-        return None if (order == np.arange(len(own))).all() else order
-    if are_numbered(wanted):
-        return None
-    if not own.is_unique:
-        problem = f"has {own[own.duplicated()].tolist()[0]!r} more than once"
-    elif (order < 0).any():
-        problem = f"lacks {wanted[order < 0].tolist()[0]!r}"
-    else:
-        problem = f"also has {own.delete(order).tolist()[0]!r}"
-    raise ValueError(
-        f"Its labels are not those of the dimension {dim!r}: it {problem}. "
-        "To go by position, pass its .to_numpy()."
-    )

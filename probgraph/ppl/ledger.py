@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,9 @@ from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.core.specialise import require_static
 from probgraph.core.types import FLOAT
 from probgraph.ppl import checks
-from probgraph.ppl.variables import Data, Imputed, Latent, Observed, Variable
+from probgraph.ppl.axes import Axes, Axis
+from probgraph.ppl.formulas import Context
+from probgraph.ppl.variables import Data, Imputed, Index, Latent, Observed, Variable
 
 V = TypeVar("V", bound=Variable)
 L = TypeVar("L", bound="Ledger")
@@ -33,6 +35,10 @@ class Ledger:
         self._variables: dict[str, Variable] = {}
         # The graphs stay open to data of other lengths. This is what their leaves are at present.
         self._bindings: dict[Node, Node] = {}
+        self._coords: dict[str, Any] = {}
+        # The order of the entries along each dimension, and along each axis of each leaf.
+        self._dimensions: dict[str, Axis] = {}
+        self._leaf_axes: dict[Node, Axes] = {}
 
     def _simulation_forms(self) -> dict[Node, Node]:
         return {}
@@ -67,6 +73,23 @@ def simulation_forms(model: Ledger) -> dict[Node, Node]:
     return model._simulation_forms()
 
 
+def leaf_of(variable: Variable) -> Node:
+    """The leaf that stands for a variable, before any latent is put in its gaps."""
+    return next(x for x in free_variables([variable.node]) if x.name == variable.name)
+
+
+def labels_of(model: Ledger) -> Mapping[str, Any]:
+    """The labels along each dimension, in which times still have their zones."""
+    return model._coords
+
+
+def context_of(model: Ledger) -> Context:
+    """What a formula is checked against: the present data, and their labels."""
+    values = {leaf: x for leaf, x in model._bindings.items() if x.is_constant}
+    lookups = {x.node: x.into for x in variables_of(model, Index)}
+    return Context(values, model._leaf_axes, model._dimensions, lookups)
+
+
 def bind(model: Ledger, outputs: Sequence[Node], keep: Iterable[Node] = ()) -> list[Node]:
     """The graphs with the present data as constants, and latents of known shape.
 
@@ -98,7 +121,7 @@ def with_observed(model: L, values: Mapping[str, np.ndarray | Node]) -> L:
     """A copy with other observed data, or leaves for them, of the same shapes and gaps."""
     other = _copied(model)
     for x in variables_of(model, Observed):
-        leaf = next(y for y in free_variables([x.node]) if y.name == x.name)
+        leaf = leaf_of(x)
         if isinstance(value := values[x.name], Node):
             other._bindings[leaf] = value
         else:

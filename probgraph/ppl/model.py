@@ -7,7 +7,7 @@ import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,12 +18,13 @@ from probgraph.core.rewrites.phases import stabilise
 from probgraph.core.types import FLOAT, INT, ShapeError, Type
 from probgraph.distributions import Distribution
 from probgraph.distributions.atoms import has_atoms
+from probgraph.distributions.bounds import innermost
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.distribution import log_prob_inside
-from probgraph.distributions.holders import nodes_of
-from probgraph.ppl import checks, dimensions, groups, labels, missing
+from probgraph.ppl import checks, dimensions, groups, labels, missing, restricted
+from probgraph.ppl.axes import Axes, Axis
 from probgraph.ppl.dimensions import DimsLike
-from probgraph.ppl.ledger import Ledger, as_data, bind, checked_values, variables_of
+from probgraph.ppl.ledger import Ledger, as_data, bind, checked_values, context_of, variables_of
 from probgraph.ppl.variables import (
     Data,
     Deterministic,
@@ -36,6 +37,8 @@ from probgraph.ppl.variables import (
     Term,
     Variable,
 )
+
+T = TypeVar("T")
 
 
 class Model(Ledger):
@@ -50,13 +53,14 @@ class Model(Ledger):
 
     def __init__(self, coords: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self._coords = {dim: dimensions.as_labels(dim, x) for dim, x in (coords or {}).items()}
-        self._moved: dict[Node, set[int]] = {}  # the lengths along which labels reordered data
+        for dim, given in (coords or {}).items():
+            self._coords[dim] = dimensions.as_labels(dim, given)
+            self._dimensions[dim] = Axis.of_coords(dim, self._coords[dim])
 
     @property
     def coords(self) -> Mapping[str, Any]:
-        """The labels along each named dimension."""
-        return MappingProxyType(self._coords)
+        """The labels along each named dimension, as a result has them."""
+        return MappingProxyType({dim: dimensions.storable(x) for dim, x in self._coords.items()})
 
     def __getitem__(self, name: str) -> Node:
         """The node of the variable with this name."""
@@ -101,6 +105,7 @@ class Model(Ledger):
                 raise ValueError(f"It needs another name than its dimension, such as '{into}_of'.")
             if into not in self._coords:
                 self._coords[into] = groups.levels(into, value)
+                self._dimensions[into] = Axis.of_coords(into, self._coords[into])
             found = self._labelled(name, value, dims, groups.as_members)
             advice = "Add it in Model(coords=...), or drop its rows."
             array = groups.located(found.array, into, self._coords[into], advice)
@@ -123,9 +128,11 @@ class Model(Ledger):
             distribution: Its prior, which may depend on earlier variables.
             shape: Its shape, event axes included. The default is that of the distribution.
             dims: The names of its axes, which can stand in for `shape`.
-            support: A set to restrict it to. The prior is not renormalised.
+            support: A set to restrict it to. The prior is not renormalised, so the mass that it
+                loses must not depend on other latents.
         """
         with self._declaring("latent", name):
+            checks.require_distribution(distribution)
             batch, event = self._shapes_of(distribution)
             named = dimensions.as_dims(dims)
             lengths = distribution.batch_shape + distribution.event_shape
@@ -137,10 +144,17 @@ class Model(Ledger):
             dimensions.check_fits(batch, event, fixed)
             axes = self._axes(named, fixed)
             _check_restriction(support, distribution, fixed)
+            distribution, own = self._prepared(distribution, _blank(name, axes, fixed))
+            support, own = self._prepared(support, own)
+            checks.require_valid_parameters(distribution, functools.partial(bind, self))
+            restricted.require_constant_mass(distribution, support, functools.partial(bind, self))
 
             dtype = INT if distribution.support.is_discrete else FLOAT
             varies = [dim is not None or isinstance(n, Node) for dim, n in zip(axes, lengths)]
             node = _open_input(name, dtype, fixed, varies)
+            # Along stated labels, a plain array in its prior can only be in their order.
+            own = tuple(x._replace(plain=None) if x and x.is_stated else x for x in own)
+            self._record_axes(node, own)
             score = (
                 log_prob_inside(distribution, node)
                 if support is None
@@ -155,17 +169,22 @@ class Model(Ledger):
         """Data that were drawn from `distribution`, whose shape must broadcast to theirs.
 
         NaN marks a gap. Gaps are summed out where that can be done exactly, and other continuous
-        ones become the latent `{name}_missing`. Labels are treated as in `data`.
+        ones become the latent `{name}_missing`. Labels are treated as in `data`, and an ordered
+        pandas categorical stands for its codes.
         """
         with self._declaring("observed", name):
-            node, axes, array = self._to_score(name, distribution, value, dims, checks.as_numbers)
+            categories = self._categories(distribution, value)
+            entries: labels.Entries = checks.as_numbers
+            if categories is not None:
+                entries = functools.partial(groups.as_codes, categories)
+            distribution, node, axes, array = self._to_score(
+                name, distribution, value, dims, entries
+            )
             if not missing.can_sum_out(distribution, np.isnan(array)):
                 return self._add_whole(Observed, name, distribution, node, axes, array)
             log_prob, scored = missing.summed_out(distribution, node, array)
-            observed = Observed(
-                name, node, array.shape, axes, log_prob, distribution, array, scored
-            )
-            return self._add(observed, as_data(array))
+            parts = name, node, array.shape, axes, log_prob, distribution, array, scored
+            return self._add(Observed(*parts, categories=categories), as_data(array))
 
     def impute(
         self, name: str, distribution: Distribution, value: ArrayLike, *, dims: DimsLike = None
@@ -176,7 +195,9 @@ class Model(Ledger):
         as in `observe`, but a prediction keeps its values, or takes new ones, as for `data`.
         """
         with self._declaring("imputed", name):
-            node, axes, array = self._to_score(name, distribution, value, dims, _as_floats)
+            distribution, node, axes, array = self._to_score(
+                name, distribution, value, dims, _as_floats
+            )
             missing.require_imputable(distribution, array)
             return self._add_whole(Imputed, name, distribution, node, axes, array)
 
@@ -185,7 +206,10 @@ class Model(Ledger):
         with self._declaring("deterministic", name):
             node = as_node(value)
             shape = bind(self, [node])[0].shape
-            return self._add(Deterministic(name, node, shape, self._axes(dims, shape)))
+            axes = self._axes(dims, shape)
+            node, own = self._prepared(node, _blank(name, axes, shape))
+            self._record_axes(None, own)
+            return self._add(Deterministic(name, node, shape, axes))
 
     def factor(self, name: str, log_prob: ArrayLike) -> Node:
         """Add the sum of `log_prob` to the joint log density."""
@@ -196,6 +220,7 @@ class Model(Ledger):
                     f"A log density must be real numbers, not {node.dtype}. "
                     "For a hard condition, use pg.where(condition, 0, -np.inf)."
                 )
+            node, _ = self._prepared(node, ())
             shape = bind(self, [node])[0].shape
             return self._add(Factor(name, node, shape, (None,) * len(shape), node))
 
@@ -235,21 +260,23 @@ class Model(Ledger):
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        """A declaration only adds entries, so a failed one is undone by dropping the newest."""
-        tables: list[dict[Any, Any]] = [self._variables, self._bindings, self._coords]
-        lengths = [len(table) for table in tables]
+        tables = {name: dict(x) for name, x in vars(self).items() if type(x) is dict}
         try:
             yield
         except BaseException:
-            for table, length in zip(tables, lengths):
-                while len(table) > length:
-                    table.popitem()
+            vars(self).update(tables)
             raise
 
     def _labelled(
-        self, name: str, value: Any, dims: DimsLike, entries: labels.Entries = checks.as_numbers
+        self,
+        name: str,
+        value: Any,
+        dims: DimsLike,
+        entries: labels.Entries = checks.as_numbers,
+        neighbours: Sequence[Axis] = (),
     ) -> labels.Labelled:
-        found = labels.read(name, value, dimensions.as_dims(dims), self._coords, entries)
+        named = dimensions.as_dims(dims)
+        found = labels.read(name, value, named, self._coords, self._dimensions, entries, neighbours)
         self._coords |= found.coords
         return found
 
@@ -257,9 +284,17 @@ class Model(Ledger):
         """The leaf that stands for a known array, and the names of its axes."""
         array, axes = found.array, self._axes(found.dims, found.array.shape)
         node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
-        if found.moved:
-            self._moved[node] = {array.shape[axis] for axis in found.moved}
+        self._record_axes(node, found.axes)
         return node, axes
+
+    def _record_axes(self, leaf: Node | None, own: Axes) -> None:
+        """Keep the order of a leaf's entries, and what it shows of that of their dimensions."""
+        if leaf is not None:
+            self._leaf_axes[leaf] = own
+        self._dimensions |= labels.learnt(self._dimensions, own)
+
+    def _prepared(self, holder: T, own: Axes) -> tuple[T, Axes]:
+        return context_of(self).prepared(holder, own)
 
     def _to_score(
         self,
@@ -268,16 +303,40 @@ class Model(Ledger):
         value: ArrayLike,
         dims: DimsLike,
         entries: labels.Entries,
-    ) -> tuple[Node, Dims, np.ndarray]:
-        """Check data against their distribution, and give their leaf, axes and values."""
-        value = self._known(value) if isinstance(value, Node) else value
-        found = self._labelled(name, value, dims, entries)
+    ) -> tuple[Distribution, Node, Dims, np.ndarray]:
+        """Check data against their distribution, and give that, their leaf, axes and values."""
+        checks.require_distribution(distribution)
+        neighbours = context_of(self).neighbours(distribution)
+        if isinstance(value, Node):
+            found = self._computed(name, value, dims, entries)
+        else:
+            found = self._labelled(name, value, dims, entries, neighbours)
         dimensions.check_fits(*self._shapes_of(distribution), found.array.shape)
         node, axes = self._leaf_for(name, found)
-        labels.warn_of_plain_arrays(name, found, nodes_of(distribution))
-        labels.warn_of_plain_values(name, value, nodes_of(distribution), self._moved)
+        distribution, own = self._prepared(distribution, found.axes)
+        self._record_axes(None, own)
+        checks.require_valid_parameters(distribution, functools.partial(bind, self))
         checks.require_inside(found.array, distribution.support, functools.partial(bind, self))
-        return node, axes, found.array
+        return distribution, node, axes, found.array
+
+    def _computed(
+        self, name: str, value: Node, dims: DimsLike, entries: labels.Entries
+    ) -> labels.Labelled:
+        """Observed values that are a formula of the data, with the labels that it gives them."""
+        shape = bind(self, [value])[0].shape
+        axes = self._axes(dims, shape)
+        value, own = self._prepared(value, _blank(name, axes, shape))
+        return labels.Labelled(entries(self._known(value)), axes, {}, own)
+
+    def _categories(self, distribution: Distribution, value: Any) -> Any:
+        """The categories whose codes are the outcome, or None if it is given as numbers."""
+        if (categories := groups.ordered_categories(value)) is None:
+            return None
+        checks.require_distribution(distribution)
+        support = innermost(distribution.support)
+        bounds = [x for x in support.bounds if x is not None and support.is_discrete]
+        ends = [known_value(x) for x in bind(self, bounds)]
+        return categories if groups.are_coded(categories, ends) else None
 
     def _add_whole(
         self,
@@ -316,6 +375,7 @@ class Model(Ledger):
         for dim, length in zip(variable.dims, variable.shape):
             if dim is not None:
                 self._coords.setdefault(dim, np.arange(length))
+                self._dimensions.setdefault(dim, Axis.of_coords(dim, self._coords[dim]))
         self._variables[variable.name] = variable
         self._bindings |= own
         return variable.node
@@ -336,9 +396,7 @@ class Model(Ledger):
         return tuple(map(operator.index, lengths))
 
     def _shapes_of(self, distribution: Distribution) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Check a distribution against the present data, and give its batch and event shapes."""
-        checks.require_distribution(distribution)
-        checks.require_valid_parameters(distribution, functools.partial(bind, self))
+        """The batch and event shapes of a distribution, with the present data."""
         return self._lengths(distribution.batch_shape), self._lengths(distribution.event_shape)
 
     def _axes(self, dims: DimsLike, shape: tuple[int, ...]) -> Dims:
@@ -346,6 +404,11 @@ class Model(Ledger):
         axes = (None,) * len(shape) if named is None else named
         dimensions.check_dims(axes, shape, self._coords)
         return axes
+
+
+def _blank(name: str, dims: Dims, shape: tuple[int, ...]) -> Axes:
+    """Axes with no order of their own, which take that of their dimension or their formula."""
+    return tuple(Axis(repr(name), n, dim=dim, is_movable=not dim) for dim, n in zip(dims, shape))
 
 
 def _as_floats(value: Any) -> np.ndarray:

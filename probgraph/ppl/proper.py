@@ -14,9 +14,8 @@ from probgraph.core.node import Node
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.bounds import innermost, is_box
 from probgraph.distributions.combinators.censored import Flagged
-from probgraph.distributions.constraints import Bounds, Constraint
+from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.holders import mapped, nodes_of
-from probgraph.distributions.unbounded import LocationScale
 from probgraph.ppl import restricted
 from probgraph.ppl.ledger import bind
 from probgraph.ppl.model import Model
@@ -105,13 +104,11 @@ def _uniform_on(support: Constraint, shape: tuple[int, ...]) -> Distribution:
 
 def _truncated(prior: Distribution, support: Constraint) -> Distribution:
     bounds = restricted.closed_bounds(prior, support)
-    if _cuts_nothing(bounds, prior.support.bounds):
+    if restricted.cuts_nothing(bounds, prior.support.bounds):
         return prior
     if prior.event_dim:
         raise _not_normalised(prior, support, "Give it a prior that lies there by itself.")
-    ends = [x for x in bounds if x is not None]
-    varying = [x for x in [*nodes_of(prior), *ends] if not x.is_constant]
-    if varying and not _is_cut_at_location(prior, ends, varying):
+    if not restricted.is_cut_evenly(prior, bounds):
         raise _varying_mass(prior, support, "TruncatedDistribution")
     truncated = dist.TruncatedDistribution(prior, *bounds)
     try:
@@ -121,24 +118,6 @@ def _truncated(prior: Distribution, support: Constraint) -> Distribution:
     if mass is not None and np.isneginf(mass).any():
         raise ValueError(f"Its prior has no mass where it is {support}.")
     return truncated
-
-
-def _cuts_nothing(bounds: Bounds, own: Bounds) -> bool:
-    return all(
-        end is None or (x is not None and _is_certain(side * x >= side * end))
-        for end, x, side in zip(bounds, own, (1, -1))
-    )
-
-
-def _is_cut_at_location(prior: Distribution, ends: list[Node], varying: list[Node]) -> bool:
-    """Whether it is like a half normal, whose mass is the same at any scale."""
-    if not isinstance(prior, LocationScale) or len(ends) != 1:
-        return False
-    return all(x is prior.scale for x in varying) and _is_certain(ends[0] == prior.loc)
-
-
-def _is_certain(condition: Node) -> bool:
-    return (known := known_value(condition)) is not None and bool(known.all())
 
 
 def _improper() -> ValueError:

@@ -1,4 +1,4 @@
-"""Drawing a latent whose prior was given another `support=`."""
+"""A latent whose prior was given another `support=`: the mass that it loses, and its draws."""
 
 from __future__ import annotations
 
@@ -7,10 +7,20 @@ from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
-from probgraph.distributions import Distribution, Flat, TruncatedDistribution, Uniform, constraints
+from probgraph.distributions import (
+    Distribution,
+    Flat,
+    Independent,
+    TruncatedDistribution,
+    Uniform,
+    constraints,
+)
 from probgraph.distributions.atoms import has_atoms
 from probgraph.distributions.bounds import innermost, is_box
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
+from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.distributions.unbounded import LocationScale
+from probgraph.ppl.checks import Bind
 
 MOST_TRIES = 10_000
 
@@ -38,6 +48,69 @@ def closed_bounds(prior: Distribution, support: Constraint) -> Bounds:
     if not (prior.support.is_discrete and getattr(support, "strict", False)):
         return low, high
     return None if low is None else pg.floor(low) + 1, None if high is None else pg.ceil(high) - 1
+
+
+def require_constant_mass(prior: Distribution, support: Constraint | None, bind: Bind) -> None:
+    """Refuse a support that cuts off a share of the prior which depends on other latents.
+
+    Dividing by that share, as a truncated distribution does, and leaving it, as Stan does, give
+    different posteriors, and nothing shows which is meant.
+    """
+    nodes = nodes_of(parts := (prior, support))
+    if support is None or all(x.is_constant for x in bind(nodes)):
+        return
+    prior, support = rebuilt(parts, dict(zip(nodes, bind(nodes))))
+    if not _loses_constant_mass(prior, innermost(support)):
+        raise ValueError(
+            f"The mass that this {type(prior).__name__} has where it is {support} depends on other "
+            "latents, so support= would pull on them. To renormalise it, use TruncatedDistribution "
+            "or a prior that lies there by itself. To leave it as Stan does, declare it Flat with "
+            "that support, and add factor(name, prior.log_prob(x))."
+        )
+
+
+def is_cut_evenly(prior: Distribution, bounds: Bounds) -> bool:
+    """Whether the mass within the bounds is the same at any value of the latents."""
+    ends = [x for x in bounds if x is not None]
+    if cuts_nothing(bounds, prior.support.bounds):
+        return True
+    if all(x.is_constant for x in [*nodes_of(prior), *ends]):
+        return True
+    # Like a half normal, whose mass is the same at any scale.
+    return isinstance(prior, LocationScale) and len(ends) == 1 and _is_equal(ends[0], prior.loc)
+
+
+def cuts_nothing(bounds: Bounds, own: Bounds) -> bool:
+    return all(
+        end is None or (x is not None and (x is end or _is_certain(side * x >= side * end)))
+        for end, x, side in zip(bounds, own, (1, -1))
+    )
+
+
+def _loses_constant_mass(prior: Distribution, support: Constraint) -> bool:
+    while isinstance(prior, Independent):
+        prior = prior.base_dist
+    if isinstance(prior, Flat) or support == innermost(prior.support):
+        return True
+    if is_box(support):
+        low, high = closed_bounds(prior, support)
+        # An upper bound on a count is only where its sum stops.
+        is_limit = prior.support.is_discrete and prior.support.bounds[1] is None
+        return is_cut_evenly(prior, (low, None if is_limit else high))
+    if support not in (constraints.ordered_vector, constraints.positive_ordered_vector):
+        return False
+    is_positive = support == constraints.positive_ordered_vector
+    return is_sorted_draw(prior, constraints.ordered_vector) and (
+        not is_positive or is_cut_evenly(prior, constraints.positive.bounds)
+    )
+
+
+def _is_equal(a: Node, b: Node) -> bool:
+    return a is b or _is_certain(a == b)
+
+
+def _is_certain(condition: Node) -> bool:
+    return (known := known_value(condition)) is not None and bool(known.all())
 
 
 def draw(

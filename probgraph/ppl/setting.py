@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,8 +13,18 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.specialise import size_variables
 from probgraph.core.types import ShapeError
-from probgraph.ppl import checks, dimensions, groups, labels
-from probgraph.ppl.ledger import gap_latents, predictors, variables_of
+from probgraph.ppl import axes, checks, dimensions, groups, labels
+from probgraph.ppl.axes import Axes, Axis
+from probgraph.ppl.formulas import Context
+from probgraph.ppl.ledger import (
+    V,
+    context_of,
+    gap_latents,
+    labels_of,
+    leaf_of,
+    predictors,
+    variables_of,
+)
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Data, Imputed, Index, Latent, Observed, Term, Variable
 
@@ -37,7 +48,7 @@ class Setting:
         coords: Mapping[str, Any] | None,
         redraw: str | Sequence[str] = (),
     ) -> None:
-        self.model = model
+        self.model, self._fitted, self._context = model, labels_of(model), context_of(model)
         self.redrawn = {redraw} if isinstance(redraw, str) else set(redraw)
         gaps = gap_latents(model)
         latents = [x.name for x in variables_of(model, Latent) if x not in gaps]
@@ -57,6 +68,11 @@ class Setting:
             raise ValueError(
                 f"The model has no data named {min(unknown)!r}. It has {list(arrays)}."
             )
+        self._dimensions = {dim: Axis.of_coords(dim, x) for dim, x in self.coords.items()}
+        self._axes: dict[str, Axes] = {}
+        # Along these, something keeps its fitted entries.
+        kept = [x for x in predictors(model) if x.name not in data] + variables_of(model, Latent)
+        self._anchored = {dim for x in kept for dim in x.dims}
         values = {name: self._labelled(arrays[name], x) for name, x in data.items()}
         self.given = {name: self._checked(arrays[name], x) for name, x in values.items()}
         known = predictors(model)
@@ -64,13 +80,22 @@ class Setting:
         counts = self._counts()
         self.changed = [x for x in known if x.node not in counts and not self._agrees(x)]
 
+    def prepared(self, variable: V) -> V:
+        """The variable, with its formula aligned with the new data and safe for their values."""
+        if not (self.given or self.labelled) or isinstance(variable, Imputed):
+            return variable
+        field = "distribution" if isinstance(variable, Latent | Observed) else "node"
+        old = getattr(variable, field)
+        new, _ = self._new_context.prepared(old, self._axes_of(variable))
+        return variable if new is old else dataclasses.replace(variable, **{field: new})
+
     def settle(self, variable: Variable, shape: tuple[int, ...]) -> None:
         """Fix the lengths of the variable's dimensions, or check them against those fixed."""
         for dim, length in zip(variable.dims, shape):
             if dim is not None and dim not in self.coords:
-                old = self.model.coords[dim]
+                old = self._fitted[dim]
                 is_matched = any(dim in x.dims for x in variables_of(self.model, Latent))
-                if len(old) != length and is_matched and not labels.are_numbered(old):
+                if len(old) != length and is_matched and not dimensions.are_numbered(old):
                     raise ShapeError(
                         f"The dimension {dim!r} has {len(old)} labels, but its length is now "
                         f"{length}. Pass its new labels in coords=."
@@ -83,7 +108,7 @@ class Setting:
         found = []
         for dim, old, new in zip(variable.dims, variable.shape, shape):
             if dim is not None and dim in self.labelled:
-                found.append(dimensions.positions(self.model.coords[dim], self.coords[dim]))
+                found.append(dimensions.positions(self._fitted[dim], self.coords[dim]))
             else:
                 found.append(np.where(np.arange(new) < old, np.arange(new), -1))
         return found
@@ -103,40 +128,84 @@ class Setting:
 
     def has_moved(self, dim: str) -> bool:
         """Whether a label that was fitted now stands at another position."""
-        places = dimensions.positions(self.model.coords[dim], self.coords[dim])
+        places = dimensions.positions(self._fitted[dim], self.coords[dim])
         return bool(((places >= 0) & (places != np.arange(len(places)))).any())
+
+    @functools.cached_property
+    def _orders(self) -> dict[str, Axis]:
+        """The order along each dimension, new or as fitted."""
+        return {**self._context.dimensions, **self._dimensions}
+
+    @functools.cached_property
+    def _new_context(self) -> Context:
+        known = variables_of(self.model, Data)
+        scored: list[Variable] = [*variables_of(self.model, Latent, Observed)]
+        return self._context._replace(
+            values={x.node: pg.constant(self.data[x.name]) for x in known},
+            leaves={leaf_of(x): self._axes_of(x) for x in [*known, *scored]},
+            dimensions=self._orders,
+        )
+
+    def _axes_of(self, variable: Variable) -> Axes:
+        """Its axes as they were given, or else as its dimensions or its fitted data have them."""
+        if variable.name in self._axes:
+            return self._axes[variable.name]
+        if isinstance(variable, Data):
+            own = self._context.leaves[variable.node]
+        else:  # its lengths follow from its formula
+            own = tuple(Axis(variable.label, None, is_movable=True) for _ in variable.dims)
+        return tuple(
+            self._orders.get(dim or "") or (x and x._replace(moved=None, plain=None))
+            for dim, x in zip(variable.dims, own)
+        )
 
     def _labelled(self, variable: Data | Observed, value: ArrayLike) -> np.ndarray:
         """A pandas or xarray object's labels serve as `coords`, where the fit had labels too."""
         entries = groups.as_members if isinstance(variable, Index) else checks.as_numbers
+        if (categories := getattr(variable, "categories", None)) is not None:
+            entries = functools.partial(groups.as_codes, categories)
         read = functools.partial(labels.read, variable.name, value, variable.dims, entries=entries)
         with checks.about(variable.label):
-            found = read(self.coords)
+            found = read(self.coords, self._dimensions)
             fitted = {
-                dim: self.model.coords[dim]
+                dim: self._fitted[dim]
                 for dim, new in found.coords.items()
                 if self._goes_by_position(dim, new, is_column=variable.dims.index(dim) > 0)
             }
-            if fitted:
-                found = read(self.coords | fitted)
+            held = [*fitted, *(x.dim for x in found.axes if x and self._keeps_order(x, found))]
+            if held:
+                self._dimensions |= {dim: self._context.dimensions[dim] for dim in held if dim}
+                found = read(self.coords | fitted, self._dimensions)
+        self._dimensions |= labels.learnt(self._dimensions, found.axes)
+        self._axes[variable.name] = tuple(
+            x._replace(moved=None) if x and x.dim in held else x for x in found.axes
+        )
         for dim, new in (found.coords | fitted).items():
-            if not labels.are_numbered(self.model.coords[dim]):
+            if not dimensions.are_numbered(self._fitted[dim]):
                 self.coords[dim] = new
                 self.labelled.add(dim)
         return found.array
 
+    def _keeps_order(self, axis: Axis, found: labels.Labelled) -> bool:
+        """Whether it has the fitted rows, beside entries that have no new labels to follow."""
+        dim = axis.dim
+        if dim is None or dim in self._dimensions or dim not in self._anchored:
+            return False
+        brings_labels = dim in found.coords and not dimensions.are_numbered(self._fitted[dim])
+        return not brings_labels and axes.have_same_entries(axis, self._context.dimensions[dim])
+
     def _goes_by_position(self, dim: str, new: Any, is_column: bool) -> bool:
         """Whether the fitted labels must hold, as `X @ beta` needs if `beta` has no labels."""
-        old, latents = self.model.coords[dim], variables_of(self.model, Latent)
-        if labels.are_numbered(old):
+        old, latents = self._fitted[dim], variables_of(self.model, Latent)
+        if dimensions.are_numbered(old):
             return False
-        is_reordered = labels.are_same_set(new, old)
+        is_reordered = dimensions.are_same_set(new, old)
         if is_column and is_reordered:  # a plain mean or covariance may go with them too
             return True
         if any(dim in x.dims for x in latents):
             return False
         if is_reordered:
-            has_twin = bool(set(labels.namesakes(new, self.model.coords)) - {dim})
+            has_twin = bool(set(labels.namesakes(new, self._fitted)) - {dim})
             return has_twin or any(len(old) in x.shape for x in latents)
         is_predicted = any(dim in x.dims for x in variables_of(self.model, Observed))
         return is_column and new.inferred_type == "string" and not is_predicted
@@ -171,12 +240,12 @@ class Setting:
         dim = variable.into
         advice = f"For a new group, list it with the others in coords={{{dim!r}: [...]}}."
         with checks.about(variable.label):
-            return groups.located(array, dim, self.coords.get(dim, self.model.coords[dim]), advice)
+            return groups.located(array, dim, self.coords.get(dim, self._fitted[dim]), advice)
 
     def _as_given(self, variable: Data | Imputed) -> np.ndarray:
         """The fitted value, which for an index is its labels."""
         if isinstance(variable, Index):
-            return np.asarray(np.asarray(self.model.coords[variable.into])[variable.value])
+            return np.asarray(np.asarray(self._fitted[variable.into])[variable.value])
         return variable.value
 
     def _carried(self, variable: Data | Imputed) -> np.ndarray:
@@ -207,7 +276,7 @@ class Setting:
         old, new = variable.value, self.data[variable.name]
         if isinstance(variable, Index) and variable.into in self.labelled:
             dim = variable.into
-            old = dimensions.positions(self.coords[dim], self.model.coords[dim])[old]
+            old = dimensions.positions(self.coords[dim], self._fitted[dim])[old]
         places = self.places(variable, new.shape)
         old = gathered(old, places)
         return bool((gaps_among(places) | (old == new) | (np.isnan(old) & np.isnan(new))).all())

@@ -53,7 +53,7 @@ class Simulation:
         for x in variables_of(self._model, Latent, Observed, Deterministic):
             if x not in gaps:
                 with checks.about(x.label):
-                    self.values[x.name] = self._value_of(x)
+                    self.values[x.name] = self._value_of(setting.prepared(x))
                 if not isinstance(x, Deterministic):
                     self._new[x.node] = self.values[x.name]
                 if isinstance(x, Observed) and x.gaps is not None:

@@ -89,12 +89,14 @@ class Observed(Term):
         scored: If some events are missing altogether, which are not. `log_prob` is then a vector
             with an entry for each of those.
         gaps: The latent that stands for the missing entries, if they could not be summed out.
+        categories: If it was given as an ordered categorical, what its codes stand for.
     """
 
     distribution: Distribution
     value: np.ndarray
     scored: np.ndarray | None = None
     gaps: Latent | None = None
+    categories: Any = None
 
 
 @dataclass(frozen=True, eq=False)

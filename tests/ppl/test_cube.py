@@ -443,7 +443,7 @@ def test_the_likelihood_has_the_rewrites_of_nuts():
         (lambda _: dist.Normal(), {"support": constraints.simplex}, "not known"),
         (lambda _: OnlyDensity(), {"support": constraints.less_than(1)}, "not known"),
         (lambda _: dist.GaussianRandomWalk(1, 3), {"support": constraints.positive}, "not known"),
-        (dist.Normal, {"support": constraints.positive}, "depends on other latents"),
+        (lambda x: dist.Poisson(x**2), {"support": constraints.less_than(9)}, "on other latents"),
     ],
 )
 def test_a_prior_of_unknown_mass_is_refused_by_name(prior, options, reason):

@@ -194,3 +194,62 @@ def test_a_gap_is_informed_by_the_outcome():
     # The precision is 1 + 2², and the mean (1 + 2 · 7) / 5.
     assert float(gap.mean()) == pytest.approx(3, abs=4 * np.sqrt(0.2 / 500))
     assert float(gap.var()) == pytest.approx(0.2, rel=4 * np.sqrt(2 / 500))
+
+
+GROUPS = pd.Series(["b", None, "a", "b"], dtype="category")
+CODES = {
+    "codes": lambda m: m.data("g", GROUPS.cat.codes),
+    "factorize": lambda m: m.data("g", pd.factorize(GROUPS)[0]),
+    "floats": lambda m: m.data("g", [1.0, -1.0, 0.0, 1.0]).astype(int),
+    "in the formula": lambda m: GROUPS.cat.codes,
+    "as an array": lambda m: GROUPS.array.codes,
+}
+USES = {
+    "lookup": lambda effect, g: 2 * effect[g],
+    "totals": lambda effect, g: pg.zeros(2).at[g].add(effect[0]),
+    "loop": lambda effect, g: pg.loop(lambda total, k: (total + effect[k], ()), 0.0, g)[0],
+    "other rows masked": lambda effect, g: pg.where(pg.arange(4) < 2, effect[g], 0),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("codes", CODES)
+def test_a_missing_code_is_no_position(codes, use):
+    m = pg.Model()
+    effect = m.latent("effect", dist.Normal(), shape=2)
+    with pytest.raises(ValueError, match=r"Factor 'f'.*codes a missing category"):
+        m.factor("f", USES[use](effect, CODES[codes](m)))
+
+
+def test_lags_and_masked_codes_are_positions():
+    m = pg.Model()
+    x, g = m.latent("x", dist.Flat(), shape=2), m.data("g", GROUPS.cat.codes)
+    lags = x[-1] + x[m.data("t", [0, 1]) - 1] + x[np.arange(2) - 1]
+    masked = pg.where(g >= 0, x[g], 0) + x[g] * GROUPS.notna()
+    m.factor("f", lags.sum() + masked.sum() + x[g[g >= 0]].sum())
+    assert m.log_density({"x": [1, 10]}) == 42 + 42 + 21
+
+
+def test_a_missing_code_in_new_data_is_refused():
+    m = pg.Model()
+    m.deterministic("mean", m.latent("effect", dist.Normal(), shape=2)[m.data("g", [0, 1])])
+    with pytest.raises(ValueError, match=r"'g' as positions"):
+        predicted(m, "mean", {"effect": [1.0, 2.0]}, data={"g": [-1]})
+
+
+@pytest.mark.parametrize("levels", [["low", "mid", "high"], [1, 2, 3]])
+def test_an_ordered_categorical_outcome_is_its_codes(levels):
+    y = pd.Series(pd.Categorical.from_codes([2, -1, 0, 2], levels, ordered=True))
+    m = pg.Model()
+    m.observe("y", dist.OrderedLogistic(0.0, [-1.0, 2.0]), y)
+    expected = 2 * stats.logistic.logsf(2) + stats.logistic.logcdf(-1)
+    assert m.log_density({}) == pytest.approx(expected)
+    np.testing.assert_array_equal(Setting(m, {"y": [levels[1], None]}, None).given["y"], [1, NAN])
+
+
+def test_categories_that_do_not_fit_the_outcome_are_refused():
+    y = pd.Categorical(["low", "high"], ["low", "mid", "high"], ordered=True)
+    with pytest.raises(ValueError, match="3 ordered categories"):
+        pg.Model().observe("y", dist.OrderedLogistic(0.0, [-1.0, 0.0, 2.0]), y)
+    with pytest.raises(TypeError, match="ordered pandas Categorical"):
+        pg.Model().observe("y", dist.OrderedLogistic(0.0, [-1.0, 2.0]), y.as_unordered())

@@ -7,6 +7,7 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference import results
+from probgraph.inference.prediction import _posterior_of
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.setting import Setting
 from probgraph.ppl.variables import Data, Observed
@@ -71,8 +72,8 @@ def test_new_data_keep_the_fitted_order_for_a_latent_without_labels():
         Setting(m, {"x": table.rename(columns={"dose": "weight"})}, None)
 
 
-def test_plain_values_beside_reordered_data_raise_a_warning():
-    with pytest.warns(UserWarning, match="'x' were put in the order.*'y' have no labels"):
+def test_plain_values_beside_reordered_data_are_refused():
+    with pytest.raises(ValueError, match=r"'x' were reordered.*'y' has no such labels"):
         regression(X[::-1], Y[::-1].to_numpy(), town=TOWNS)
 
 
@@ -99,7 +100,7 @@ def test_tables_are_matched_along_both_axes():
         assert only(m, Data).value.tolist() == [[6, 5], [2, 1], [4, 3]]
 
 
-def test_row_numbers_and_repeats_go_by_position():
+def test_the_first_table_along_a_numbered_dimension_keeps_its_order():
     for index in [2, 0, 1], [7, 3, 5], pd.Index(["a", "a", "b"], name="group"):
         for coords in {}, {"row": range(3)}:
             m = pg.Model(coords)
@@ -127,9 +128,9 @@ def test_a_refused_declaration_leaves_no_labels():
     assert not m.coords
 
 
-def test_a_plain_array_beside_reordered_values_raises_a_warning():
-    with pytest.warns(UserWarning, match="reads a plain array"):
-        pg.Model({"town": TOWNS}).observe("y", dist.Normal(X[::-1], 1), Y[::-1])
+def test_a_plain_array_beside_reordered_values_is_refused():
+    with pytest.raises(ValueError, match=r"'y' were reordered.*a plain array of shape \(3,\)"):
+        pg.Model({"town": TOWNS}).observe("y", dist.Normal(X[::-1].to_numpy(), 1), Y[::-1])
 
 
 @pytest.mark.parametrize(
@@ -156,3 +157,43 @@ def test_any_index_can_be_saved(index, form, tmp_path):
     results.to_arviz(data, dims={"x": ["row"]}, coords=m.coords).to_netcdf(tmp_path / "x.nc")
     with xr.open_dataset(tmp_path / "x.nc", group="constant_data") as saved:
         assert saved["x"].to_series().to_dict() == dict(zip(m.coords["row"], [1, 2]))
+
+
+def berlin(start, periods, freq):
+    return pd.date_range(start, periods=periods, freq=freq, tz="Europe/Berlin", name="time")
+
+
+@pytest.mark.parametrize(
+    ("times", "stored"),
+    [
+        (berlin("2024-03-01", 2, "D"), ["2024-03-01", "2024-03-02"]),
+        (
+            berlin("2024-10-27 01:00", 3, "h")[1:],
+            ["2024-10-27 02:00:00+02:00", "2024-10-27 02:00:00+01:00"],
+        ),
+    ],
+    ids=["days", "the repeated hour"],
+)
+def test_times_keep_their_local_clock_and_match_across_zones(times, stored, tmp_path):
+    x, m = pd.Series([1.0, 2.0], times), pg.Model()
+    mean = m.data("x", x) + m.latent("effect", dist.Normal(0, 1), dims="time")
+    m.observe("y", dist.Normal(mean, 1), x.tz_convert("Asia/Tokyo")[::-1])
+    assert only(m, Observed).value.tolist() == [1, 2]
+
+    posterior = {"posterior": {"effect": np.array([[[10.0, 20]]])}}
+    results.to_arviz(posterior, dims={"effect": ["time"]}, coords=m.coords).to_netcdf(
+        tmp_path / "x"
+    )
+    saved = {"posterior": xr.load_dataset(tmp_path / "x", group="posterior")}
+    assert saved["posterior"].indexes["time"].astype(str).tolist() == stored
+    in_utc = {"posterior": saved["posterior"].assign_coords(time=times.tz_convert(None))}
+    for fit in saved, in_utc:  # as format 1 had them
+        assert _posterior_of(m, fit)["effect"].tolist() == [[10, 20]]
+    for labels in times.tz_convert("UTC"), saved["posterior"].indexes["time"]:
+        assert Setting(m, None, {"time": labels[1:]}).data["x"].tolist() == [2]
+
+
+def test_midnights_of_two_zones_are_different_labels():
+    x = pd.Series([1.0, 2.0], berlin("2024-03-01", 2, "D"))
+    with pytest.raises(ValueError, match="it lacks"):
+        regression(x, x.tz_localize(None).tz_localize("Europe/London"))

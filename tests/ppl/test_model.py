@@ -39,6 +39,25 @@ def test_a_restriction_does_not_renormalise():
     assert m.log_density({"x": -0.7}) == -np.inf
 
 
+@pytest.mark.parametrize(
+    ("prior", "support"),
+    [
+        (lambda s: dist.Normal(s, 1), lambda s: constraints.positive),
+        (lambda s: dist.Normal(0, 1), lambda s: constraints.greater_than(s)),
+        (lambda s: dist.Normal([0, 1], s), lambda s: constraints.ordered_vector),
+        (lambda s: dist.Poisson(s), lambda s: constraints.integer_interval(1, 50)),
+    ],
+)
+def test_a_restriction_whose_mass_depends_on_latents_is_refused(prior, support):
+    m = pg.Model()
+    s = m.latent("s", dist.Exponential(1))
+    with pytest.raises(ValueError, match=r"'x'.*depends on other latents.*TruncatedDistribution"):
+        m.latent("x", prior(s), support=support(s))
+    m.latent("half", dist.StudentT(s, 0, s), support=constraints.positive)
+    m.latent("flat", dist.Flat(), support=constraints.interval(0, s))
+    m.latent("count", dist.Poisson(s), support=constraints.integer_interval(0, 50))
+
+
 def test_lengths_can_come_from_data(m):
     x = m.data("x", np.ones((5, 2)))
     assert len(x) == 5

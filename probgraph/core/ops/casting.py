@@ -28,7 +28,7 @@ class Cast(Op):
             return x
         if isinstance(x.op, Constant) and x.ndim == 0:
             # From a Python int, NumPy refuses a value that does not fit.
-            value = x.op.value.item() if x.type.weak and x.dtype.kind == "i" else x.op.value
+            value = x.op.value.item() if x.type.weak and x.dtype.kind in "iu" else x.op.value
             return Constant(np.asarray(value, dtype=self.dtype), self.weak)()
         return intern(self, inputs)
 

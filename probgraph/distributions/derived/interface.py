@@ -12,7 +12,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.body import Body
 from probgraph.core.graph import dependents, free_variables, substitute
-from probgraph.core.leaves import Input, as_node, placeholder
+from probgraph.core.leaves import Input, LabelledConstant, as_node, placeholder
 from probgraph.core.node import ArrayLike, Node, toposort
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.noise import Keys, KeyState
@@ -76,7 +76,9 @@ class Derived(Distribution):
         outer = [x for node in order if node in inner for x in node.inputs if x not in inner]
         if variable not in inner:
             raise NotDerivableError("The function given to Derived draws nothing from its rng.")
-        self.operands = [x for x in dict.fromkeys(outer) if not x.is_constant]
+        # So is a pandas object, which a model must be able to align.
+        labelled = dependents(order, [x for x in order if isinstance(x.op, LabelledConstant)])
+        self.operands = [x for x in dict.fromkeys(outer) if not x.is_constant or x in labelled]
         self._body = Body([stream, *self.operands], [variable])
         self._declared_support = support
         super().__init__()

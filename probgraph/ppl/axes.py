@@ -1,0 +1,174 @@
+"""What is known of the order of the entries along an axis, and the rule by which two axes meet.
+
+Two axes that both have an index are matched by it, or refused. An axis without one goes by
+position, which is refused once the other has been reordered.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probgraph.ppl import dimensions
+
+
+class Axis(NamedTuple):
+    """The order of the entries along one axis of an array.
+
+    Attributes:
+        source: What a message calls the array.
+        length: None for a part of the labelled entries, such as a slice.
+        labels: A pandas index, which may have repeats.
+        rows: A table's row numbers: an index of integers with no name. They say nothing of labels.
+        dim: The model's dimension that it lies along.
+        is_stated: Whether the labels were given as `coords`, so that the user knows their order.
+        is_movable: Whether it comes from pandas objects in a formula alone, which may be reordered.
+        moved: An array along it whose entries were reordered.
+        plain: An array along it that goes by position.
+    """
+
+    source: str
+    length: int | None
+    labels: Any = None
+    rows: Any = None
+    dim: str | None = None
+    is_stated: bool = False
+    is_movable: bool = False
+    moved: str | None = None
+    plain: str | None = None
+
+    @classmethod
+    def of_index(cls, source: str, index: Any, is_named: bool) -> Axis:
+        """The axis of a pandas or xarray object."""
+        index = dimensions.simplified(index)
+        if index.dtype.kind in "iu" and not is_named:
+            return cls(source, len(index), rows=index)
+        return cls(source, len(index), labels=index)
+
+    @classmethod
+    def of_coords(cls, dim: str, labels: Any) -> Axis:
+        """A dimension with stated labels. The numbers 0, 1, 2, ... only give its length."""
+        axis = cls(f"the dimension {dim!r}", len(labels), dim=dim)
+        if not dimensions.are_numbered(labels):
+            return axis._replace(labels=labels, is_stated=True)
+        return axis._replace(rows=labels) if hasattr(labels, "step") else axis  # a table's index
+
+    @property
+    def has_index(self) -> bool:
+        return self.labels is not None or self.rows is not None
+
+    def taken(self, order: np.ndarray | None) -> Axis:
+        """The axis with its entries in another order."""
+        if order is None:
+            return self
+        labels, rows = (None if x is None else x[order] for x in (self.labels, self.rows))
+        return self._replace(labels=labels, rows=rows, moved=self.source)
+
+
+Axes = tuple[Axis | None, ...]
+
+
+def order_like(own: Axis, wanted: Axis) -> np.ndarray | None:
+    """The positions that put `own` in the order of `wanted`, or None if it can stay as it is."""
+    if (pair := _comparable(own, wanted)) is None or pair[0] is pair[1]:
+        return None
+    ours, theirs = dimensions.comparable(*pair)
+    if ours.equals(theirs):
+        return None
+    if own.length is None or wanted.length is None:
+        _require_same_direction(ours, theirs, own, wanted)
+        return None
+    order = ours.get_indexer(theirs) if ours.is_unique else np.full(len(theirs), -1)
+    if len(ours) == len(theirs) and theirs.is_unique and (order >= 0).all():
+        if (order == np.arange(len(order))).all():
+            return None
+        # Beside labels, row numbers in another order may as well be those of another table.
+        is_unsure = pair[1] is wanted.rows or dimensions.are_numbered(ours)
+        if pair[0] is own.rows and wanted.labels is not None and is_unsure:
+            raise mismatch(own, wanted, "its row numbers are in another order")
+        return order
+    stated = own.is_stated + wanted.is_stated if own.dim != wanted.dim else 0
+    if stated == 2 or (stated and not ours.isin(theirs).any()):
+        return None  # such as the coefficients' own names, beside a table's columns
+    raise mismatch(own, wanted, _difference(ours, theirs))
+
+
+def have_same_entries(own: Axis, other: Axis) -> bool:
+    """Whether their indexes differ at most in order."""
+    pair = _comparable(own, other)
+    return pair is not None and dimensions.are_same_set(*pair)
+
+
+def joined(first: Axis, second: Axis) -> Axis:
+    """The axis of a result, from those of two operands that are in the same order."""
+    plain = first.plain or second.plain
+    if first.has_index and second.has_index and _comparable(second, first) is None:
+        plain = plain or (first if first.labels is None else second).source
+    if (moved := first.moved or second.moved) and plain:
+        raise ValueError(
+            f"The entries of {moved} were reordered to match by label, and {plain} has no such "
+            "labels, so its order is unknown. Give it an index too, or put the tables in one "
+            "order first."
+        )
+    return filled(first, second)._replace(
+        is_movable=first.is_movable and second.is_movable, moved=moved, plain=plain
+    )
+
+
+def filled(first: Axis, second: Axis) -> Axis:
+    """`first`, with what only `second` knows of the entries."""
+    if (first.length is None) != (second.length is None):  # a part's labels are not its own
+        is_kept = first.has_index and (first.length is not None or not second.has_index)
+        return first if is_kept else second
+    labelled = second if first.labels is None else first
+    rows = second.rows if first.rows is None else first.rows
+    return first._replace(
+        labels=labelled.labels, is_stated=labelled.is_stated, rows=rows, dim=first.dim or second.dim
+    )
+
+
+def are_comparable(own: Axis, other: Axis) -> bool:
+    return _comparable(own, other) is not None
+
+
+def mismatch(own: Axis, wanted: Axis, problem: str) -> ValueError:
+    return ValueError(
+        f"The labels of {own.source} are not those of {wanted.source}: {problem}. Give both the "
+        "same index in the same order, or pass .to_numpy() to go by position."
+    )
+
+
+def _comparable(own: Axis, other: Axis) -> tuple[Any, Any] | None:
+    """The two indexes by which the axes are matched, if they have such."""
+    if own.labels is not None and other.labels is not None:
+        return own.labels, other.labels
+    if own.rows is not None and other.rows is not None:
+        return own.rows, other.rows
+    pairs = [(own.labels, _numbers(other)), (own.rows, other.labels), (_numbers(own), other.labels)]
+    for pair in pairs:  # numbers may be labels without a name
+        are_numbers = all(x is not None and x.dtype.kind in "iu" for x in pair)
+        if are_numbers and dimensions.are_same_set(*pair):
+            return pair
+    return None
+
+
+def _numbers(axis: Axis) -> Any:
+    is_numbered = axis.dim is not None and axis.length is not None and not axis.has_index
+    return np.arange(axis.length or 0) if is_numbered else axis.rows
+
+
+def _require_same_direction(ours: Any, theirs: Any, own: Axis, wanted: Axis) -> None:
+    """Slices go by position, as lags must, if the labels that they share run the same way."""
+    if not ours[ours.isin(theirs)].unique().equals(theirs[theirs.isin(ours)].unique()):
+        raise mismatch(own, wanted, "they are in another order")
+
+
+def _difference(ours: Any, theirs: Any) -> str:
+    if not ours.is_unique:
+        return f"it has {ours[ours.duplicated()].tolist()[0]!r} more than once"
+    if len(absent := theirs[~theirs.isin(ours)]):
+        return f"it lacks {absent.tolist()[0]!r}"
+    if len(extra := ours[~ours.isin(theirs)]):
+        return f"it also has {extra.tolist()[0]!r}"
+    return f"it has {theirs[theirs.duplicated()].tolist()[0]!r} only once"

@@ -1,0 +1,107 @@
+"""Refusing a lookup by category codes in which -1 marks a missing group.
+
+As a position, -1 is the last group. Positions that are computed, such as `t - 1`, or written out,
+such as `x[-1]`, count from the end as in NumPy.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value, substitute
+from probgraph.core.leaves import Constant, LabelledConstant
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops import indexing
+from probgraph.core.ops.elementwise import SELECT
+from probgraph.core.ops.pointwise import Elementwise, Kind
+from probgraph.core.ops.shapes import Dim
+
+
+def refuse_missing(outputs: Sequence[Node], values: Mapping[Node, Node]) -> None:
+    """Refuse formulas that use what they look up at a missing code. `values` has the data."""
+    order = toposort(outputs)
+    columns = {x: repr(x.name) for x in order if x in values and _has_gaps(values[x])}
+    columns |= {x: "a column" for x in order if _is_from_pandas(x) and _has_gaps(x)}
+    if columns:
+        _check(outputs, values, columns)
+
+
+def _is_from_pandas(node: Node) -> bool:
+    """pandas keeps a categorical's codes in the smallest dtype that holds them."""
+    is_small = isinstance(node.op, Constant) and node.dtype in (np.int8, np.int16)
+    return is_small or isinstance(node.op, LabelledConstant)
+
+
+def _has_gaps(node: Node) -> bool:
+    """Several numbers that are all negative, such as -3, -2, -1, do count from the end."""
+    if not node.ndim or (value := known_value(node)) is None or value.dtype.kind not in "if":
+        return False
+    return bool((value < 0).any() and (value.max() >= 0 or value.min() == -1))
+
+
+def _check(outputs: Sequence[Node], values: Mapping[Node, Node], columns: dict[Node, str]) -> None:
+    def known(node: Node) -> np.ndarray | None:
+        return known_value(substitute([node], values)[0])
+
+    wrong: dict[Node, np.ndarray] = {}  # the entries that come from a missing code
+    culprit, tested = "", set()
+    order = toposort(outputs)
+    for node in order:
+        op = node.op
+        if node.inputs and node.inputs[0] in columns and op.moves_entries:
+            columns[node] = columns[node.inputs[0]]
+        if isinstance(op, Elementwise) and op.kind is Kind.TEST:
+            tested |= {columns[x] for x in node.inputs if x in columns}
+    for node in order:
+        op = node.op
+        for body in op.bodies:
+            pairs = zip(reversed(body.arguments), reversed(node.inputs))
+            if inner := {x: columns[outer] for x, outer in pairs if outer in columns}:
+                _check(body.outputs, {}, inner)
+        if not wrong.keys().isdisjoint(node.inputs) and not isinstance(op, Dim):
+            if not isinstance(op, Elementwise):
+                raise _refusal(culprit)
+            if (left := _unmasked(node, wrong, known)).any():
+                wrong[node] = left
+        for positions in node.inputs[1:]:
+            codes = positions.inputs[0] if isinstance(positions.op, indexing.InRange) else None
+            if codes is None or codes not in columns:
+                continue
+            found = known(codes)  # in a loop, each step has its own
+            if columns[codes] in tested if found is None else (found >= 0).all():
+                continue
+            culprit = columns[codes]
+            if found is None or not isinstance(op, indexing.Index):
+                raise _refusal(culprit)
+            key = indexing.fill(op.pattern, node.inputs[1:])
+            later = node.ndim - indexing.array_axes(key).stop
+            wrong[node] = wrong.get(node, False) | (found < 0)[(..., *[None] * later)]
+    if not wrong.keys().isdisjoint(outputs):
+        raise _refusal(culprit)
+
+
+def _unmasked(
+    node: Node, wrong: Mapping[Node, np.ndarray], known: Callable[[Node], np.ndarray | None]
+) -> np.ndarray:
+    """The wrong entries of an elementwise result, less those that `where` or a zero leaves out."""
+    parts = [wrong.get(x, np.False_) for x in node.inputs]
+    if node.op is SELECT and (condition := known(node.inputs[0])) is not None:
+        return parts[0] | np.where(condition, parts[1], parts[2])
+    found = functools.reduce(np.logical_or, parts)
+    if node.op is pg.multiply:
+        for x in node.inputs:
+            if x not in wrong and (factor := known(x)) is not None:
+                found = found & (factor != 0)
+    return np.asarray(found)
+
+
+def _refusal(name: str) -> ValueError:
+    return ValueError(
+        f"It uses {name} as positions, and a negative one there, which is how pandas codes a "
+        "missing category, would pick a group from the end. Drop those rows, give them a group of "
+        "their own, or mask them with pg.where. To count from the end, use positions % length."
+    )

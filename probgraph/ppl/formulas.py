@@ -1,0 +1,67 @@
+"""What is done to a formula or a distribution as it enters a model, or meets new data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from probgraph.core.leaves import LabelledConstant
+from probgraph.core.node import Node, toposort
+from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.ppl import arithmetic, axes, codes
+from probgraph.ppl.alignment import Alignment
+from probgraph.ppl.axes import Axes, Axis
+
+
+class Context(NamedTuple):
+    """What is known of a model's leaves.
+
+    Attributes:
+        values: A constant for each leaf of data.
+        leaves: The axes of each leaf.
+        dimensions: The order along each dimension.
+        lookups: For each leaf that holds positions, the dimension that they count along.
+    """
+
+    values: Mapping[Node, Node]
+    leaves: Mapping[Node, Axes]
+    dimensions: Mapping[str, Axis]
+    lookups: Mapping[Node, str]
+
+    def prepared(self, holder: Any, own: Axes) -> tuple[Any, Axes]:
+        """A node or a distribution that is safe to compute, for a variable with these axes.
+
+        Its operands are aligned by label, and its arithmetic cannot wrap. The axes that are
+        returned have gained its labels.
+        """
+        if self._has_labels(holder, own):
+            holder, own = self._alignment().aligned(holder, self._current(own))
+        nodes = nodes_of(holder)
+        codes.refuse_missing(nodes, self.values)
+        safe = arithmetic.without_overflow(arithmetic.widened(nodes), self.values)
+        changes = {old: new for old, new in zip(nodes, safe) if new is not old}
+        return (rebuilt(holder, changes) if changes else holder), own
+
+    def neighbours(self, distribution: Any) -> list[Axis]:
+        """The axes whose order the values of an observed variable may take."""
+        is_needed = self._has_labels(distribution, ())
+        return self._alignment().neighbours(distribution) if is_needed else []
+
+    def _has_labels(self, holder: Any, own: Axes) -> bool:
+        """Whether anything has an index. If not, all goes by position."""
+        found = [*own, *self.dimensions.values(), *(x for y in self.leaves.values() for x in y)]
+        return any(x and x.has_index for x in found) or any(
+            isinstance(x.op, LabelledConstant) for x in toposort(nodes_of(holder))
+        )
+
+    def _alignment(self) -> Alignment:
+        leaves = {x: self._current(own) for x, own in self.leaves.items()}
+        lookups = {x: self.dimensions[dim] for x, dim in self.lookups.items()}
+        return Alignment(leaves, lookups)
+
+    def _current(self, own: Axes) -> Axes:
+        """The axes, with all that has become known of their dimensions."""
+        return tuple(
+            axes.filled(x, self.dimensions[x.dim]) if x and x.dim in self.dimensions else x
+            for x in own
+        )
