@@ -29,7 +29,6 @@ class Problem:
         files: The files that it was made from, by what each is for.
         facts: What the report states of it.
         notes: What the user should know before trusting a fit.
-        solver_steps: The solver's steps in a day, where a key sets them.
     """
 
     model: pg.Model
@@ -38,7 +37,6 @@ class Problem:
     files: dict[str, Path]
     facts: dict[str, str]
     notes: list[str] = field(default_factory=list)
-    solver_steps: int | None = None
 
     @property
     def title(self) -> str:

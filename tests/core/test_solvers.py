@@ -134,6 +134,86 @@ def test_a_fixed_step_that_is_too_long_fails_in_any_units():
     assert succeeds(0.0, 3.0)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_the_tolerance_follows_each_entry(dtype):
+    """Beside a large constant, a small entry decays, and feeds one that starts at zero."""
+    start = tuple(np.array([1e6, 1e-10, 0], dtype))
+    _, *small = pg.odeint(lambda y, t: (0, -y[1], y[1] - 2 * y[2]), start, [0, 10])
+    expected = 1e-10 * np.exp(-10) * np.array([1, 1 - np.exp(-10)])
+    np.testing.assert_allclose(np.array(on_host(small))[:, -1], expected, rtol=1e-4)
+
+
+def test_a_small_start_decays_to_its_digits():
+    (y,) = on_host([pg.odeint(lambda y, t: -y, 1e-10, [0, 10, 40])])
+    np.testing.assert_allclose(y[1:], [4.539993e-15, 4.248354e-28], rtol=1e-4)
+
+
+HARD_TO_SCALE = {
+    "seed": (lambda y, t: 1e-20 + y, [0.0], 46, [1e-20 * np.expm1(46)]),
+    "noise": (
+        lambda y, t: np.array([0, 1]) * (0.1 * y[0] * 3 - 0.3 * y[0]) - np.array([1, 0]) * y,
+        [1.0, 0],
+        5,
+        [np.exp(-5), 0],
+    ),
+    "chain": (
+        lambda y, t: pg.concatenate([pg.zeros(1), y[:-1]]) - y,
+        np.eye(30)[0],
+        20,
+        np.exp(np.arange(30) * np.log(20) - 20 - special.gammaln(np.arange(1, 31))),
+    ),
+    "root": (lambda y, t: pg.sqrt(t), [0.0], 4, [16 / 3]),
+}
+
+
+@pytest.mark.slow(optimised=False)
+@pytest.mark.parametrize("name", HARD_TO_SCALE)
+def test_entries_that_start_at_zero(name):
+    func, start, end, expected = HARD_TO_SCALE[name]
+    y, info = pg.odeint(func, np.array(start), [0, end], full_output=True)
+    found, steps = on_host([y[-1], info.steps])
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-15)
+    assert steps < 500
+
+
+def test_a_derivative_is_right_where_the_solution_is_at_rest():
+    level, times = pg.scalar("level"), [0, 0.5, 4]
+
+    def slope(**options):
+        y = pg.odeint(lambda y, t: 3 * (level - y), 1.0, times, **options)
+        return pg.grad(y[1] + y[2], level)
+
+    found = on_host([slope(), slope(method="rk4", substeps=40)], {level: 1.0})
+    np.testing.assert_allclose(found, 2 - np.exp(-1.5) - np.exp(-12), rtol=1e-5)
+    with pytest.raises(ValueError, match="at rest, but its derivative"):
+        slope(method="rk4", substeps=3).eval({level: 1.0})
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_derivative_is_right_in_a_coefficient_that_is_zero():
+    a = pg.scalar("a")
+    end = pg.odeint(lambda y, t: a * pg.cos(20 * t) - 0.01 * y, 1.0, [0, 2])[-1]
+    expected = ((np.exp(40j) - np.exp(-0.02)) / (0.01 + 20j)).real
+    assert on_host([pg.grad(end, a)], {a: 0.0})[0] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("func", "start"),
+    [
+        (lambda y, t: pg.cos(4 * np.pi * t), 1.0),
+        (lambda y, t: (0, -3 * y[1]), (1.0, 1e-10)),
+        (lambda y, t: (0, 1e-6 - 3 * y[1]), (1.0, 0.0)),
+    ],
+    ids=["time", "small", "from zero"],
+)
+def test_a_fixed_step_sees_fast_time_and_small_entries(func, start):
+    solves = [
+        pg.odeint(func, start, range(3), method="rk4", substeps=n, full_output=True)[1].success
+        for n in (1, 30)
+    ]
+    assert on_host(solves) == [False, True]
+
+
 def test_a_failure_is_an_error_that_says_why():
     a, t = pg.scalar("a"), pg.vector("t")
     f = pg.function([a, t], pg.odeint(lambda y, t: a * (y**2 - 1), 2.0, t, max_steps=1000))
@@ -257,6 +337,16 @@ def test_a_fixed_point_may_be_a_pytree_of_any_lengths():
     np.testing.assert_allclose(cov, exact(value), rtol=1e-9)
     expected = differences(lambda a: np.trace(exact(a)), value.ravel())
     np.testing.assert_allclose(slope.ravel(), expected, rtol=1e-7)
+
+
+def test_a_fixed_point_is_found_in_any_units_or_not_at_all():
+    rate, limit, start = pg.scalar("rate"), pg.scalar("limit"), pg.scalar("start")
+    x, _ = pg.fixed_point(lambda x: (1 - rate) * x + rate * limit, start, full_output=True)
+    f = pg.function([rate, limit, start], x)
+    for case in (0.5, 1e-20, 0), (0.5, 1e-20, 1), (0.5, 1e20, 0), (0.03, 5, 1), (1.9, 5, 1):
+        assert f(*case) == pytest.approx(case[1], rel=5e-11, abs=0)
+    assert abs(f(0.05, 0, 1)) < 1e-14
+    assert np.isnan(f(1e-12, 5, 1))  # its first step is already within the tolerance
 
 
 def test_a_fixed_point_that_is_not_found_is_a_flag_or_an_error():

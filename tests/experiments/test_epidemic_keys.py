@@ -106,7 +106,8 @@ def test_weekly_counts_are_never_taken_for_daily_ones(problem, cases):
     for dated_by, shift in ("end", 0), ("start", 6):
         found = problem(*INCIDENCE, "data.every=7", f"data.dated_by={dated_by}")
         counts = models.Counts(weekly.shift(shift, "D"), every=7)
-        options = {"population": 5000, "kind": "incidence", "steps_per_day": found.solver_steps}
+        steps = int(found.facts["Solver steps a day"])
+        options = {"population": 5000, "kind": "incidence", "steps_per_day": steps}
         assert_same(found.model, models.seir(counts, **options))
     assert problem(*CSV, "data.kind=prevalence").data.counts.count() == len(WAVE)
 

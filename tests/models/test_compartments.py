@@ -4,6 +4,7 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import eigvals
 
 import probgraph as pg
+from probgraph.core.graph import evaluate
 from probgraph.models import (
     SEIR,
     SEIRD,
@@ -33,7 +34,7 @@ def scipy_seir(rates):
 
 @pytest.fixture(scope="module")
 def our_seir():
-    """The same by fixed steps, the gradient of the squared onsets, and the refined solution."""
+    """The same as a fit solves it, the gradient of the squared onsets, and as a simulation does."""
     rates = pg.tensor("rates", shape=(3,))
     beta, rho, gamma = rates
     p = {"beta": beta, "latent_period": 1 / rho, "infectious_period": 1 / gamma, "population": 763}
@@ -53,8 +54,9 @@ def test_sizes_and_incidence_match_scipy(our_seir, rates):
     np.testing.assert_allclose(refined, fixed, rtol=1e-12)
 
 
-def test_gradient_matches_differences_of_scipy(our_seir):
-    rates, h = np.array([4.0, 1.1, 0.53]), 1e-4
+@pytest.mark.parametrize("rates", [(4.0, 1.1, 0.53), (3.0, 90.0, 0.53)], ids=["whole", "divided"])
+def test_gradient_matches_differences_of_scipy(our_seir, rates):
+    rates, h = np.array(rates), 1e-4
 
     def cost(x):
         return np.sum(scipy_seir(x)[5] ** 2)
@@ -63,16 +65,35 @@ def test_gradient_matches_differences_of_scipy(our_seir):
     np.testing.assert_allclose(our_seir(rates)[1], expected, rtol=1e-3)
 
 
-def test_any_rates_give_an_accurate_solution_or_none_and_refining_always_gives_one(our_seir):
-    accepted = 0
+def test_steps_that_are_too_long_are_divided(our_seir):
     for rates in np.exp(np.random.default_rng(0).uniform(-3, 6, (60, 3))):
-        fixed, _, refined = our_seir(rates)
-        accepted += not np.isnan(fixed).all()
-        assert np.isnan(fixed).all() or np.allclose(fixed, refined, rtol=1e-12)
-        np.testing.assert_allclose(refined, scipy_seir(rates), rtol=0.01, atol=0.01)
-        np.testing.assert_allclose(refined[:4].sum(axis=0), 763, rtol=1e-12)
-        assert (refined >= 0).all()
-    assert 5 < accepted < 55
+        fitted, _, simulated = our_seir(rates)
+        if rates.max() < 100 or not np.isnan(fitted).all():
+            np.testing.assert_allclose(fitted, simulated, rtol=1e-12)
+        np.testing.assert_allclose(simulated, scipy_seir(rates), rtol=0.01, atol=0.01)
+        np.testing.assert_allclose(simulated[:4].sum(axis=0), 763, rtol=1e-12)
+        assert (simulated >= 0).all()
+
+
+@pytest.mark.slow(optimised=False)
+def test_second_derivatives_pass_through_divided_steps():
+    """Of 1,000 exposed, 1000 exp(-rate) are left after a day."""
+    rate = pg.scalar("rate")
+    p = {"beta": 0.0, "latent_period": 1 / rate, "infectious_period": 1.0, "population": 1e3}
+    left = integrate(SEIR, {"exposed": 1e3}, p, 1, steps_per_day=1)["exposed"][0]
+    found = evaluate([pg.grad(pg.grad(left, rate), rate)], {rate: np.array(2.0)})
+    np.testing.assert_allclose(found, 1e3 * np.exp(-2), rtol=1e-3)
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_rate_may_jump_within_a_day():
+    begins = pg.scalar("begins")
+    flow = Flow("susceptible", "immune", lambda y, p, t: 0.5 * (t > p["begins"]))
+    path = integrate(Compartments({"doses": flow}), {"susceptible": 100}, {"begins": begins}, 3)
+    outputs = [path["doses"], pg.grad(path["susceptible"][-1], begins)]
+    doses, slope = evaluate(outputs, {begins: np.array(1.3)})
+    left = 100 * np.exp([0, 0, -0.35, -0.85])
+    np.testing.assert_allclose([*doses, slope], [*-np.diff(left), 0.5 * left[-1]], rtol=1e-6)
 
 
 def test_a_negative_rate_has_no_solution(our_seir):

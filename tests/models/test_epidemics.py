@@ -289,3 +289,13 @@ def test_seir_is_calibrated():
     result = pg.calibrate(model, 100, draws=31, seed=1, progress=False)
     print(result)
     assert result.passed, result
+
+
+@pytest.mark.slow
+def test_the_steps_in_a_day_do_not_change_the_posterior():
+    counts = [1080, 1395, 1272, 1107, 939, 790, 787, 974, 846, 877, 835, 778, 559, 707, 836, 830]
+    counts = models.Counts([*counts, 853, 836, 757, 684, 765], reporting=0.02)
+    priors = {"latent_period": 3, "infectious_period": 3}
+    model = models.seir(counts, population=57e6, kind="incidence", priors=priors, steps_per_day=4)
+    r0 = sample_without_warnings(model, chains=2)["r0"]
+    assert (r0.mean(), r0.std()) == pytest.approx((0.88, 0.03), abs=0.01)

@@ -1,91 +1,259 @@
 """Choosing the size of each step from an estimate of its error.
 
-A step never passes an output time, so the outputs need no interpolation and the forcing may jump
-there. The step sizes are constants to a derivative, which is thus that of the steps taken.
+A step never passes an output time or an event, so the outputs need no interpolation and the slope
+may jump there. The step sizes are constants to a derivative, which is thus that of the steps taken.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
+
+from probgraph.core.branching import cond
 from probgraph.core.leaves import constant
 from probgraph.core.loops.spec import Steps
 from probgraph.core.loops.tracing import trace
 from probgraph.core.node import Node
 from probgraph.core.ops import reductions
+from probgraph.core.ops.casting import astype
 from probgraph.core.ops.creation import zeros
 from probgraph.core.ops.elementwise import abs, clip, isnan, maximum, minimum, sign, where
 from probgraph.core.ops.identity import stop_gradient
 from probgraph.core.ops.shapes import as_length
-from probgraph.core.solvers.problem import Problem
-from probgraph.core.solvers.states import Check, Outcome
+from probgraph.core.solvers.events import Events
+from probgraph.core.solvers.problem import Point, Problem
+from probgraph.core.solvers.sensitivity import Probe
+from probgraph.core.solvers.states import Check, Outcome, largest
 from probgraph.core.thresholds import threshold
 from probgraph.core.types import INT
 
 Slope = Callable[[list[Node], Node], list[Node]]
-# (slope, y, t, h) -> the new state, and an estimate of its error that goes with h^5
-Step = Callable[[Slope, list[Node], Node, Node], tuple[list[Node], list[Node]]]
+# (slope, y, t, h, the absolute tolerances) -> the new state, and an estimate of its error
+Step = Callable[[Slope, list[Node], Node, Node, list[Node]], tuple[list[Node], list[Node]]]
 
 _SAFETY, _LEAST_FACTOR, _MOST_FACTOR = 0.9, 0.2, 10.0
 _FIRST_FRACTION = 1e-4  # of the whole span; the controller mends it in a few steps either way
+_DEPTH = 1e-30  # an entry is followed down to this fraction of its scale
+_MARGIN = 1e-3  # the share of rtol that is given to terms that cancel, and to passing an event
+_INSTANT = 1e-9  # of an interval
 
 
-def solve(problem: Problem, step: Step, advice: str) -> Outcome:
+class _State(NamedTuple):
+    """What one attempt at a step hands to the next."""
+
+    y: list[Node]
+    t: Node
+    modes: list[Node]
+    size: Node  # of the next step
+    reach: Node  # how far off an event in the state is known to be
+    interval: Node
+    modes_interval: Node  # that whose forcing the modes were found under
+    rows: Node  # which attempt reached each time
+    is_stuck: Node
+    peaks: list[Node]  # the largest that each entry has been
+    probe: list[Node]
+    probe_peaks: list[Node]
+    is_probing: Node
+
+
+def solve(problem: Problem, step: Step, advice: str, first: float = _FIRST_FRACTION) -> Outcome:
     """Try steps until the last time is reached, in one loop that stores every attempt.
 
-    `advice` ends the message about running out of steps.
+    `advice` ends the message about running out of steps. `first` is the first step's share of the
+    whole span.
     """
     times, intervals = problem.times, problem.times.shape[0] - 1
-    resolution = threshold(lambda limits: 4 * limits.eps, times.dtype)
+    stepper = _Stepper(problem, step)
+    start = stepper.start(first)
+    leaves, structure = jax.tree.flatten(start)
 
     def attempt(count: Node, states: list[Node], _: object) -> tuple[list[Node], list[Node], Node]:
-        t, size, i, _, rows, *y = states
-        target, forcing = times[i + 1], [x[i] for x in problem.forcing]
-        allowed = minimum(size, abs(target - times[i]) / problem.substeps)
-        lands = abs(target - t) <= 1.01 * allowed  # a sliver is not worth a step of its own
-        end = where(lands, target, stop_gradient(t + sign(target - t) * allowed))
-        new, errors = step(lambda y, t: problem.slope(y, t, forcing), y, t, end - t)
+        state = stepper.attempt(jax.tree.unflatten(structure, states), count)
+        return jax.tree.leaves(state), state.y, state.is_stuck | (state.interval == intervals)
 
-        error = _squared_error(problem, y, new, errors)
-        accepted, arrived = error <= 1, lands & (error <= 1)
-        proposed = abs(end - t) * _growth(error)
-        # A step that was cut short to land says little about the next.
-        size = stop_gradient(where(arrived, maximum(size, proposed), proposed))
-        is_stuck = ~arrived & ~(size > resolution * abs(t))
-        t, *y = (where(accepted, a, b) for a, b in zip([end, *new], [t, *y]))
-        following = [t, size, i + arrived, is_stuck, rows.at[i].set(count), *y]
-        return following, y, is_stuck | (i + arrived == intervals)
-
-    size = maximum(_FIRST_FRACTION * abs(times[-1] - times[0]), 100 * resolution * abs(times[0]))
-    rows = zeros(intervals, INT)  # which attempt reached each time
-    first = [times[0], stop_gradient(size), constant(0, INT), constant(False), rows, *problem.start]
-    bound = as_length(problem.max_steps + intervals * problem.substeps)
+    bound = as_length(problem.max_steps + intervals * problem.substeps + _knots(problem, start))
     steps = Steps(bound, as_length(0), where(intervals > 0, bound, 0))
-    ran = trace(attempt, steps, first, [], ["state"] * len(first)).build()
-    _, _, reached, is_stuck, rows, *_ = ran.finals.values()
+    ran = trace(attempt, steps, leaves, [], ["state"] * len(leaves)).build()
+    last: _State = jax.tree.unflatten(structure, ran.finals.values())
     stuck = (
         "the solver could not get past t[{}]: its step shrank to nothing, since the solution "
         "blows up or func is not finite"
     )
     tired = "the solver had reached only t[{}] after max_steps, which is {}. " + advice
+    if any(switch.on_state for switch in problem.field.switches):
+        tired += ". If both sides of a switch in func push the state towards it, smooth the switch"
     checks = [
-        Check(~is_stuck, stuck, (reached,)),
-        Check(reached == intervals, tired, (reached, problem.max_steps)),
+        Check(~last.is_stuck, stuck, (last.interval,)),
+        Check(last.interval == times.shape[0] - 1, tired, (last.interval, problem.max_steps)),
     ]
-    return Outcome([history[rows] for history in ran.ys], ran.edge, checks)
+    return Outcome([history[last.rows] for history in ran.ys], ran.edge, checks)
 
 
-def _squared_error(problem: Problem, y: list[Node], new: list[Node], errors: list[Node]) -> Node:
-    """The mean square of the errors, each as a multiple of its tolerance."""
-    # So that no error is within no tolerance.
-    tiny = threshold(lambda limits: limits.tiny, problem.times.dtype)
-    total = sum(
-        reductions.sum(
-            (abs(error) / (problem.atol + tiny + problem.rtol * maximum(abs(a), abs(b)))) ** 2
+def _knots(problem: Problem, start: _State) -> Node | int:
+    """The steps that go to the entries of tables and of arrays of switches."""
+    if not problem.field.switches:
+        return 0
+    count = as_length(sum(switch.knots for switch in problem.field.switches))
+    return problem.field.at([count], Point(start.y, start.t, problem.inputs(0), start.modes))[0]
+
+
+class _Stepper:
+    """One attempt at a step: where it ends, whether it stands, and how long the next should be."""
+
+    def __init__(self, problem: Problem, step: Step) -> None:
+        self._problem, self._field, self._step = problem, problem.field, step
+        self._events, self._probe = Events(problem), Probe(problem)
+        self._eps = threshold(lambda limits: limits.eps, problem.times.dtype)
+        self._tiny = threshold(lambda limits: limits.tiny, problem.times.dtype)
+
+    def start(self, fraction: float) -> _State:
+        problem, times, zero = self._problem, self._problem.times, constant(0, INT)
+        size = maximum(fraction * abs(times[-1] - times[0]), 400 * self._eps * abs(times[0]))
+        modes = []
+        if self._field.switches:
+            modes = self._events.modes(Point(problem.start, times[0], problem.inputs(0), []))
+        probe = [stop_gradient(x) for x in self._probe.start()] if self._probe.exists else []
+        return _State(
+            y=problem.start,
+            t=times[0],
+            modes=modes,
+            size=stop_gradient(size),
+            reach=astype(float("inf"), times.dtype),
+            interval=zero,
+            modes_interval=zero,
+            rows=zeros(times.shape[0] - 1, INT),
+            is_stuck=constant(False),
+            peaks=[stop_gradient(abs(x)) for x in problem.start],
+            probe=probe,
+            probe_peaks=[abs(x) for x in probe],
+            is_probing=constant(False),
         )
-        for a, b, error in zip(y, new, errors)
-    )
-    return stop_gradient(total / sum(x.size for x in y))
+
+    def attempt(self, state: _State, count: Node) -> _State:
+        problem, field, events, i = self._problem, self._field, self._events, state.interval
+        point, waits = self._past_switch(state)
+        t, target = point.t, problem.times[i + 1]
+        width = stop_gradient(abs(target - problem.times[i]))
+        allowed = minimum(state.size, width / problem.substeps)
+        lands = abs(target - t) <= 1.01 * allowed  # a sliver is not worth a step of its own
+        free = end = where(lands, target, stop_gradient(t + sign(target - t) * allowed))
+        if field.has_events:
+            short = stop_gradient(t + sign(target - t) * state.reach)
+            end = events.next_in_time(point, where(state.reach < abs(end - t), short, end))
+            end = where(waits, t, end)
+            lands &= (end == free) & ~waits
+        h = end - t
+
+        def slope(y: list[Node], t: Node) -> list[Node]:
+            return field.slope(point._replace(y=y, t=t))
+
+        floors = self._floors(point, state.peaks, h, width)
+        new, errors = self._step(slope, point.y, t, h, floors)
+        error = self._squared_error(point.y, new, errors, floors)
+        probed = state
+        if self._probe.exists:
+            probed, error = self._with_probe(state, point, new, h, floors, error)
+        accepted, reach = error <= 1, state.reach
+        proposed = abs(h) * _growth(error)
+        # A step that was cut short to land says little about the next.
+        is_cut = accepted & (lands | (end != free)) if field.has_events else accepted & lands
+        size = stop_gradient(where(is_cut, maximum(state.size, proposed), proposed))
+        if any(switch.on_state for switch in field.switches):
+            event = events.next_in_state(point, point._replace(y=new, t=end))
+            slack = minimum(_MARGIN * problem.rtol, _INSTANT) * allowed + 4 * events.resolution(end)
+            overshoots = accepted & (abs(end - event) > slack)
+            reach = stop_gradient(where(overshoots, abs(event - t) + slack / 2, float("inf")))
+            accepted &= ~overshoots
+
+        def kept(new: Any, old: Any) -> Any:
+            return jax.tree.map(lambda a, b: where(accepted, a, b), new, old)
+
+        y = kept(new, point.y)
+        return _State(
+            y=y,
+            t=kept(end, t),
+            modes=point.modes,
+            size=size,
+            reach=reach,
+            interval=i + (accepted & lands),
+            modes_interval=where(waits, state.modes_interval, i),
+            rows=state.rows.at[i].set(count),
+            is_stuck=~is_cut & ~(size > 4 * self._eps * abs(t)),
+            peaks=[maximum(peak, stop_gradient(abs(x))) for peak, x in zip(state.peaks, y)],
+            probe=kept(probed.probe, state.probe),
+            probe_peaks=kept(probed.probe_peaks, state.probe_peaks),
+            is_probing=probed.is_probing,
+        )
+
+    def _past_switch(self, state: _State) -> tuple[Point, Node]:
+        """Where the step starts, and whether it must wait for another switch at the same time."""
+        problem = self._problem
+        point = Point(state.y, state.t, problem.inputs(state.modes_interval), state.modes)
+        point, waits = self._events.cross(point)
+        point = point._replace(inputs=problem.inputs(state.interval))
+        if problem.forcing:  # a mode that changes with the forcing does so at no time of its own
+            stays = waits | (state.modes_interval == state.interval)
+            pairs = zip(point.modes, self._events.modes(point))
+            point = point._replace(modes=[where(stays, *pair) for pair in pairs])
+        return point, waits
+
+    def _floors(self, point: Point, peaks: list[Node], h: Node, width: Node) -> list[Node]:
+        """The absolute tolerance of each entry.
+
+        By default it is next to nothing, so that the error is relative. But a slope whose terms
+        cancel is known only as well as they are, and an entry that leaves zero has no scale yet.
+        """
+        problem, h = self._problem, stop_gradient(abs(h))
+        if problem.atol is not None:
+            return [astype(problem.atol + self._tiny, h.dtype) for _ in peaks]
+        overall = largest(map(abs, problem.start))
+        overall = where(overall > 0, overall, _DEPTH)
+        is_instant = h <= _INSTANT * width + 100 * self._eps * abs(point.t)
+        floors = []
+        for start, peak, size in zip(problem.start, peaks, self._field.magnitude(point)):
+            least = _DEPTH * where(start == 0, overall, abs(start)) + self._tiny
+            cancelled = _MARGIN * problem.rtol * minimum(h * size, peak) + self._eps * h * size
+            floors.append(stop_gradient(where(is_instant & (peak == 0), 1e30, least + cancelled)))
+        return floors
+
+    def _squared_error(
+        self, y: list[Node], new: list[Node], errors: list[Node], floors: list[Node]
+    ) -> Node:
+        """The mean square of the errors, each as a multiple of its tolerance."""
+        rtol = self._problem.rtol
+        total = sum(
+            reductions.sum((abs(error) / (floor + rtol * maximum(abs(a), abs(b)))) ** 2)
+            for a, b, error, floor in zip(y, new, errors, floors)
+        )
+        return stop_gradient(total / sum(x.size for x in y))
+
+    def _with_probe(
+        self, state: _State, point: Point, new: list[Node], h: Node, floors: list[Node], error: Node
+    ) -> tuple[_State, Node]:
+        """The state with its probe a step on, and the larger of the two errors."""
+        size, rtol = len(new), max(self._problem.rtol, _INSTANT)
+        is_needed = self._probe.is_at_rest(point, new, h) | self._probe.has_idle_term()
+        is_probing = where(point.t == self._problem.times[0], is_needed, state.is_probing)
+        point, h = jax.tree.map(stop_gradient, (point, h))
+
+        def slope(both: list[Node], t: Node) -> list[Node]:
+            here = point._replace(y=both[:size], t=t)
+            return [*self._field.slope(here), *self._probe.slope(here, both[size:])]
+
+        def advance() -> tuple[list[Node], Node]:
+            own = [_MARGIN * rtol * peak + self._tiny for peak in state.probe_peaks]
+            both, errors = self._step(slope, [*point.y, *state.probe], point.t, h, [*floors, *own])
+            return both[size:], self._squared_error(state.probe, both[size:], errors[size:], own)
+
+        probe, own = cond(is_probing, advance, lambda: (state.probe, 0 * h))
+        probe = [stop_gradient(x) for x in probe]
+        peaks = [maximum(peak, abs(x)) for peak, x in zip(state.probe_peaks, probe)]
+        # A probe that is not finite, as that of sqrt(y) at zero, has nothing more to say.
+        is_probing &= ~(isnan(own) & (error <= 1))
+        state = state._replace(probe=probe, probe_peaks=peaks, is_probing=is_probing)
+        return state, stop_gradient(where(own > error, own, error))
 
 
 def _growth(squared_error: Node) -> Node:

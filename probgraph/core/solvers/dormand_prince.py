@@ -25,7 +25,7 @@ _STAGES = (
 _ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 
 
-def step(slope: Slope, y: list[Node], t: Node, h: Node) -> tuple[list[Node], list[Node]]:
+def step(slope: Slope, y: list[Node], t: Node, h: Node, _: object) -> tuple[list[Node], list[Node]]:
     """One step of dy/dt = slope(y, t): the new state, and an estimate of its error."""
     slopes = [slope(y, t)]
 

@@ -14,14 +14,15 @@ from probgraph.core.gradients.grad import pull
 from probgraph.core.graph import substitute
 from probgraph.core.leaves import constant, placeholder
 from probgraph.core.loops.tracing import while_loop
-from probgraph.core.node import ArrayLike, Node, Op
+from probgraph.core.node import Node, Op
 from probgraph.core.ops import reductions
 from probgraph.core.ops.creation import zeros_like
-from probgraph.core.ops.elementwise import abs, isfinite
+from probgraph.core.ops.elementwise import abs, conj, isfinite, maximum, real
 from probgraph.core.ops.identity import results, stop_gradient
 from probgraph.core.solvers import states
+from probgraph.core.solvers.rounding import magnitudes
 from probgraph.core.solvers.states import Check, Outcome, State, every
-from probgraph.core.thresholds import Threshold
+from probgraph.core.thresholds import Threshold, threshold
 from probgraph.core.types import INT, Type
 
 Update = Callable[[list[Node]], list[Node]]
@@ -46,9 +47,9 @@ def fixed_point(
         func: Builds the next x. It must draw points near the solution towards it.
         x0: A node, or a tuple, list or dict of them.
         args: Further arguments for `func`.
-        rtol: It has converged once a step moves each entry by at most `atol + rtol * abs(x)`.
-            The default is eps^(2/3) for the dtype, which is 4e-11 for float64.
-        atol: The default is 100 eps.
+        rtol: It has converged once each entry is within `atol + rtol * abs(x)` of its limit, to
+            judge by how its steps shrink. The default is eps^(2/3), which is 4e-11 for float64.
+        atol: By default it is the rounding error of `func`, so that units do not matter.
         max_steps: The most steps to take.
         full_output: Return `(x, info)` with the nodes `info.success` and `info.steps`. A failure
             then gives NaN and no error.
@@ -56,7 +57,7 @@ def fixed_point(
     states.require_args(args)
     states.require_count("max_steps", max_steps)
     start, structure = states.flatten_start(x0, "x0")
-    rtol, atol = states.tolerances(rtol, atol, _default_tolerances(start[0].dtype))
+    rtol, atol = states.tolerances(rtol, atol, _default_rtol(start[0].dtype))
 
     def update(x: list[Node]) -> list[Node]:
         return states.flatten_like(func(jax.tree.unflatten(structure, x), *args), structure, x)
@@ -67,14 +68,31 @@ def fixed_point(
     return (x, outcome.info) if full_output else x
 
 
-def _default_tolerances(dtype: np.dtype) -> tuple[float, float]:
-    eps = float(np.finfo(dtype).eps)
-    return eps ** (2 / 3), 100 * eps
+def _default_rtol(dtype: np.dtype) -> float:
+    return float(np.finfo(dtype).eps) ** (2 / 3)
 
 
 def _attainable(rtol: float) -> Node:
     """A relative tolerance, which is eased to float32's default if the graph is recast to that."""
-    return Threshold(rtol, max(rtol, _default_tolerances(np.dtype("float32"))[0]))()
+    return Threshold(rtol, max(rtol, _default_rtol(np.dtype("float32"))))()
+
+
+class _Iterate(NamedTuple):
+    """A part of the state, its last step, the largest that it has been, and what has converged."""
+
+    x: Node
+    step: Node
+    peak: Node
+    is_close: Node
+
+    def moved(self, x: Node, tolerance: Node, noise: Node) -> _Iterate:
+        """The next iterate. Steps that shrink by the ratio r have step / (1 - r) still to go."""
+        step = x - self.x
+        now, before = abs(step), abs(self.step)
+        shrinks = now / tolerance <= (before - now - noise) / before
+        turns = real(step / abs(step) * conj(self.step)) < 0  # the limit lies between the two
+        is_close = (now <= noise) | ((now <= tolerance) & (self.is_close | shrinks | turns))
+        return _Iterate(x, step, maximum(self.peak, abs(x)), is_close)
 
 
 class _Search(NamedTuple):
@@ -85,22 +103,37 @@ class _Search(NamedTuple):
     max_steps: int
     raises: bool
 
-    def run(self, update: Update, start: list[Node], atol: ArrayLike) -> Outcome:
+    def run(self, update: Update, start: list[Node], atol: float | None = None) -> Outcome:
         body, parameters = states.closed(update, start)
-        rtol = _attainable(self.rtol)
+        sizes = Body(body.arguments, magnitudes(body.outputs, body.arguments[: len(start)]))
+        rtol, eps = _attainable(self.rtol), threshold(lambda limits: limits.eps, start[0].dtype)
 
         def step(state: Any) -> Any:
-            x, count, _, _ = state
-            new = body(*x, *parameters)
-            finite = every([reductions.all(isfinite(b)) for b in new])
-            close = [reductions.all(abs(b - a) <= atol + rtol * abs(b)) for a, b in zip(x, new)]
-            return new, count + 1, finite, every(close)
+            entries, count, _, _ = state
+            point = [*(entry.x for entry in entries), *parameters]
+            entries = [
+                entry.moved(x, (atol or 0) + rtol * abs(x), 2 * eps * size)
+                for entry, x, size in zip(entries, body(*point), sizes(*point))
+            ]
+            finite = every([reductions.all(isfinite(entry.x)) for entry in entries])
+            return entries, count + 1, finite, every([reductions.all(e.is_close) for e in entries])
 
         def goes_on(state: Any) -> Node:
             _, count, finite, close = state
             return finite & ~close & (count < self.max_steps)
 
-        x, count, finite, close = while_loop(goes_on, step, (start, constant(0, INT), True, False))
+        first = [_Iterate(x, zeros_like(x), abs(x), zeros_like(x, bool)) for x in start]
+        entries, count, finite, _ = while_loop(
+            goes_on, step, (first, constant(0, INT), True, False)
+        )
+        # No relative tolerance is ever met on the way to zero.
+        close = every(
+            [
+                reductions.all(e.is_close | (abs(e.x) + abs(e.step) <= 100 * eps * e.peak))
+                for e in entries
+            ]
+        )
+        x = [entry.x for entry in entries]
         checks = [
             Check(finite, self.name + " met a value that is not finite at step {}", (count,)),
             Check(close, self.name + " had not converged after max_steps, which is {}", (count,)),
@@ -139,14 +172,9 @@ class Implicit(Op):
             parts = [zeros_like(inner[i]) if y is None else y for i, y in zip(positions, found)]
             return substitute(parts, dict(zip(inner, [*point, *u])))
 
-        # The equation is linear in g, so its tolerance must scale with g.
-        rtol = self.search.rtol or _default_tolerances(x[0].dtype)[0]
-        size = sum(reductions.sum(abs(part)) for part in g) / sum(part.size for part in g)
-        atol = _attainable(rtol) * size
+        rtol = self.search.rtol or _default_rtol(x[0].dtype)
         search = self.search._replace(name="the derivative of fixed_point", rtol=rtol)
-        outcome = search.run(
-            lambda u: [a + b for a, b in zip(g, pulled(u, range(len(x))))], g, atol
-        )
+        outcome = search.run(lambda u: [a + b for a, b in zip(g, pulled(u, range(len(x))))], g)
         positions = [i for i in range(len(x), len(point)) if wanted[i]]
         found = dict(zip(positions, pulled(outcome.guarded(search.raises), positions)))
         return [found.get(i) for i in range(len(point))]

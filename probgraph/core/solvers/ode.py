@@ -10,7 +10,7 @@ import numpy as np
 
 from probgraph.core.choices import check_choice
 from probgraph.core.graph import known_value
-from probgraph.core.leaves import as_node
+from probgraph.core.leaves import as_node, placeholder
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops import reductions
 from probgraph.core.ops.arranging import diff
@@ -18,16 +18,16 @@ from probgraph.core.ops.casting import astype
 from probgraph.core.ops.elementwise import isfinite
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.shapes import concatenate
-from probgraph.core.solvers import dormand_prince, runge_kutta, states, stiff
-from probgraph.core.solvers.problem import Problem
+from probgraph.core.solvers import dormand_prince, fixed_steps, runge_kutta, states, stiff
+from probgraph.core.solvers.problem import Field, Problem
 from probgraph.core.solvers.states import Check, Outcome, State
 from probgraph.core.types import ShapeError
 
-# Each method, with its default rtol and atol.
+# Each method, with its default rtol.
 _METHODS = {
-    "dopri5": (dormand_prince.solve, (1e-6, 1e-9)),
-    "rk4": (runge_kutta.solve, (runge_kutta.TOLERANCE, runge_kutta.TOLERANCE)),
-    "kvaerno5": (stiff.solve, (1e-6, 1e-9)),
+    "dopri5": (dormand_prince.solve, 1e-6),
+    "rk4": (fixed_steps.solve, runge_kutta.TOLERANCE),
+    "kvaerno5": (stiff.solve, 1e-6),
 }
 
 
@@ -47,8 +47,9 @@ def odeint(
 ) -> Any:
     """The solution of dy/dt = func(y, t, *args) at the times `t`, where y = y0 at t[0].
 
-    It is differentiable in `y0`, in `t`, and in any node that `func` uses. A solve that fails is a
-    `ValueError` under `function`, and NaN in a sampler, which rejects the point.
+    It is differentiable in `y0`, in `t`, and in any node that `func` uses. Where `func` jumps, in
+    time or in the state, a step ends at the jump, and derivatives follow it as it moves. A solve
+    that fails is a `ValueError` under `function`, and NaN in a sampler, which rejects the point.
 
     Args:
         func: Builds dy/dt, in the structure of `y0`. It may use any node from outside.
@@ -60,9 +61,10 @@ def odeint(
         forcing: Arrays whose row i holds from t[i] to t[i + 1]. If they are given, the call is
             `func(y, t, row, *args)`.
         rtol: Each step's estimated error must be within `atol + rtol * abs(y)`. The default is
-            1e-6. "rk4" cannot shorten a step, so it fails instead, and its default is 3e-3.
-        atol: The default is 1e-9. For "rk4" it is 3e-3, and less if the solution stays below 1.
-        substeps: The steps from each time to the next: exactly for "rk4", and otherwise at least.
+            1e-6. For "rk4", whose equal steps fail if they miss it, the default is 3e-3.
+        atol: By default it follows the scale of each entry, so that units do not matter.
+        substeps: The fewest steps from each time to the next. "rk4" takes just so many, unless
+            `func` has jumps or pulses.
         max_steps: The most steps that an adaptive method may try beyond those.
         full_output: Return `(y, info)` with the nodes `info.success` and `info.steps`. A failure
             then gives NaN and no error.
@@ -74,7 +76,7 @@ def odeint(
     states.require_args(args)
     states.require_count("substeps", substeps)
     states.require_count("max_steps", max_steps)
-    solve, defaults = _METHODS[method]
+    solve, default = _METHODS[method]
     start, structure = states.flatten_start(y0, "y0")
     times, in_order = _times(t, np.finfo(start[0].dtype).dtype)
     inputs, layout = jax.tree.flatten(forcing)
@@ -85,8 +87,10 @@ def odeint(
         return states.flatten_like(result, structure, y)
 
     inputs = [_with_rows(as_node(x), times.shape[0] - 1) for x in inputs]
-    limits = *states.tolerances(rtol, atol, defaults), int(substeps), int(max_steps)
-    later, steps, checks = solve(Problem(slope, start, times, inputs, *limits))
+    limits = *states.tolerances(rtol, atol, default), int(substeps), int(max_steps)
+    rows = [placeholder(x.type.with_shape(x.type.shape[1:])) for x in inputs]
+    field = Field(slope, start, times[0], rows)
+    later, steps, checks = solve(Problem(field, start, times, inputs, *limits))
     paths = [concatenate([first[None], rest]) for first, rest in zip(start, later)]
     outcome = Outcome(paths, steps, [in_order, *checks])
     y = jax.tree.unflatten(structure, outcome.guarded(raises=not full_output))

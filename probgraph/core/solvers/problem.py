@@ -2,23 +2,114 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from probgraph.core.node import Node
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops import elementwise as ew
+from probgraph.core.ops.identity import stop_gradient
+from probgraph.core.solvers.rounding import magnitudes
+from probgraph.core.solvers.states import closed
+from probgraph.core.solvers.switches import Reader
+
+# Functions that give NaN for some numbers, and so are often guarded by a `where`.
+_PARTIAL = ew.sqrt, ew.power, ew.log, ew.log1p, ew.log2, ew.log10, ew.arcsin, ew.arccos
+
+
+class Point(NamedTuple):
+    """What a right-hand side reads. Its inputs are the rows of forcing, and then its parameters."""
+
+    y: list[Node]
+    t: Node
+    inputs: list[Node]
+    modes: list[Node]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.y, self.t, *self.inputs, *self.modes]
+
+
+class Field:
+    """The right-hand side dy/dt = func(y, t, rows), traced once, with modes for its jumps.
+
+    Attributes:
+        arguments: The placeholders of its graphs.
+        slopes: dy/dt, which is smooth while the modes are held.
+        parameters: The nodes that it takes from outside.
+    """
+
+    def __init__(
+        self,
+        func: Callable[[list[Node], Node, list[Node]], list[Node]],
+        y: Sequence[Node],
+        t: Node,
+        rows: Sequence[Node],
+    ) -> None:
+        size = len(y)
+        body, self.parameters = closed(
+            lambda x: func(x[:size], x[size], x[size + 1 :]), [*y, t, *rows]
+        )
+        fresh = [placeholder(x.type) for x in body.arguments]
+        y, t, inputs = fresh[:size], fresh[size], fresh[size + 1 :]
+        reader = Reader(y, t)
+        self.slopes = reader.smooth(body(*fresh))
+        self.switches, self.landmarks = reader.switches, reader.landmarks
+        self.arguments = Point(y, t, inputs, [switch.mode for switch in self.switches])
+        self.reads_time = t in set(toposort(self.slopes))
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self.switches or self.landmarks)
+
+    def at(
+        self, nodes: Sequence[Node], point: Point, more: Mapping[Node, Node] | None = None
+    ) -> list[Node]:
+        """Graphs in the field's placeholders, at a point. `more` gives any other leaves."""
+        return substitute(nodes, {**dict(zip(self.arguments.nodes, point.nodes)), **(more or {})})
+
+    def slope(self, point: Point) -> list[Node]:
+        return self.at(self._finite_slopes, point)
+
+    def magnitude(self, point: Point) -> list[Node]:
+        """The size of the terms that add up to each entry of the slope."""
+        return [stop_gradient(x) for x in self.at(self._magnitudes, point)]
+
+    @functools.cached_property
+    def _magnitudes(self) -> list[Node]:
+        return magnitudes(self.slopes, [*self.arguments.y, self.arguments.t])
+
+    @functools.cached_property
+    def _finite_slopes(self) -> list[Node]:
+        """Where a held branch has left its domain, as in where(y > 0, sqrt(y), 0), the true one."""
+        released: dict[Node, Node] = {}
+        for switch in self.switches:
+            if switch.mode.dtype == bool:
+                (released[switch.mode],) = substitute([switch.value], released)
+        if not released or not any(x.op in _PARTIAL for x in toposort(self.slopes)):
+            return self.slopes
+        pairs = zip(self.slopes, substitute(self.slopes, released))
+        return [ew.where(ew.isfinite(held), held, true) for held, true in pairs]
 
 
 class Problem(NamedTuple):
-    """dy/dt = slope(y, t, forcing[i]) from times[i] to times[i + 1], with y = start at times[0].
+    """dy/dt = field, under forcing[i] from times[i] to times[i + 1], with y = start at times[0].
 
-    A method returns y at times[1:]. The state and the forcing are lists of nodes.
+    A method returns y at times[1:]. The state and the forcing are lists of nodes. An `atol` of None
+    follows the scale of each entry.
     """
 
-    slope: Callable[[list[Node], Node, list[Node]], list[Node]]
+    field: Field
     start: list[Node]
     times: Node
     forcing: list[Node]
     rtol: float
-    atol: float
+    atol: float | None
     substeps: int
     max_steps: int
+
+    def inputs(self, interval: Node | int) -> list[Node]:
+        """What the field reads from times[interval] to the next time."""
+        return [*(x[interval] for x in self.forcing), *self.field.parameters]

@@ -1,33 +1,24 @@
-"""The classical Runge-Kutta method, in fixed steps that know when they are too long."""
+"""One step of the classical Runge-Kutta method, which knows when it is too long."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from probgraph.core.loops.tracing import loop
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.arranging import diff, repeat
-from probgraph.core.ops.assorted import append
-from probgraph.core.ops.casting import asarray
-from probgraph.core.ops.creation import arange, zeros
-from probgraph.core.ops.elementwise import abs, maximum, minimum
-from probgraph.core.ops.identity import stop_gradient
-from probgraph.core.ops.shapes import ravel
-from probgraph.core.solvers.problem import Problem
-from probgraph.core.solvers.states import Check, Outcome, State
-from probgraph.core.types import INT
+from probgraph.core.ops.elementwise import abs, maximum
+from probgraph.core.solvers.states import State
 
 # The estimate is of lower order than the step, so the true error is usually far below this.
 TOLERANCE = 3e-3
+# An irrational fraction of the step, with which no period of the slope keeps time.
+_OFF_GRID = (3 - 3**0.5) / 6
 
 
 def step(
-    slope: Callable[[State, Any], State], y: State, t: ArrayLike, h: ArrayLike
+    slope: Callable[[State, Any], State], y: State, t: ArrayLike, h: ArrayLike, reads_time: bool
 ) -> tuple[State, State]:
     """One fourth-order step of dy/dt = slope(y, t): the new state, and the size of its error.
 
@@ -35,6 +26,8 @@ def step(
         y' = y + h (k1 + 2 k2 + 2 k3 + k4) / 6
 
     With f(y') in place of k4 the step has order three, so h (k4 - f(y')) / 6 estimates the error.
+    Both are taken at one time. So if the slope `reads_time`, the estimate is at least h times the
+    amount by which a cubic through the step fails the equation at another.
     The state is a node or a pytree of them.
     """
 
@@ -45,37 +38,23 @@ def step(
     k2 = slope(ahead(h / 2, k1), t + h / 2)
     k3 = slope(ahead(h / 2, k2), t + h / 2)
     k4 = slope(ahead(h, k3), t + h)
-    new = ahead(h / 6, jax.tree.map(lambda a, b, c, d: a + 2 * (b + c) + d, k1, k2, k3, k4))
-    return new, jax.tree.map(lambda k4, k5: abs(h / 6 * (k4 - k5)), k4, slope(new, t + h))
+    total = jax.tree.map(lambda a, b, c, d: a + 2 * (b + c) + d, k1, k2, k3, k4)
+    new = ahead(h / 6, total)
+    k5 = slope(new, t + h)
+    error = jax.tree.map(lambda k4, k5: abs(h / 6 * (k4 - k5)), k4, k5)
+    if not reads_time:
+        return new, error
+
+    def between(part: int) -> State:
+        return jax.tree.map(
+            lambda y, a, total, b: cubic(y, a, total / 6, b, h, _OFF_GRID)[part], y, k1, total, k5
+        )
+
+    found = slope(between(0), t + _OFF_GRID * h)
+    return new, jax.tree.map(lambda e, a, b: maximum(e, abs(h * (a - b))), error, found, between(1))
 
 
-def solve(problem: Problem) -> Outcome:
-    """Take `substeps` equal steps from each time to the next, all in one flat loop."""
-    times, n = problem.times, problem.substeps
-    widths = diff(times) / n
-    starts = ravel(times[:-1, None] + widths[:, None] * arange(n, dtype=times.dtype))
-
-    def advance(carry: tuple[list[Node], Node], row: Any) -> tuple[Any, list[Node]]:
-        (y, worst), (t, h, forcing) = carry, row
-        new, errors = step(lambda y, t: problem.slope(y, t, forcing), y, t, h)
-        excess = (error - problem.rtol * abs(x) for error, x in zip(errors, y))
-        return (new, _largest([worst, *excess])), new
-
-    rows = starts, repeat(widths, n), [repeat(x, n, axis=0) for x in problem.forcing]
-    (_, worst), path = loop(advance, (problem.start, zeros((), times.dtype)), rows)
-    ends = [y[n - 1 :: n] for y in path]
-    # An atol that exceeds the whole solution, as in small units, would let any error pass.
-    scale = _largest(abs(x) for x in (*problem.start, *ends))
-    trusted = worst <= minimum(problem.atol, max(problem.rtol, TOLERANCE) * scale)
-    message = (
-        "a step of odeint was unstable or inaccurate, or func is not finite. Raise substeps, "
-        "which is {}, or use method='dopri5'"
-    )
-    checks = [Check(trusted, message, (n,))]
-    return Outcome(ends, asarray(starts.shape[0], INT), checks)
-
-
-def _largest(arrays: Iterable[Node]) -> Node:
-    """The largest entry of any of them, or NaN if any is. An empty array counts as 0."""
-    each = (reductions.max(append(x, zeros(1, x.dtype))) if x.ndim else x for x in arrays)
-    return stop_gradient(functools.reduce(maximum, each))
+def cubic(y: Node, first: Node, mean: Node, last: Node, h: Any, s: Any) -> tuple[Node, Node]:
+    """Hermite's cubic and its slope, a fraction `s` into a step from `y` with these slopes."""
+    square, cube = 3 * mean - 2 * first - last, first + last - 2 * mean
+    return y + h * s * (first + s * (square + s * cube)), first + s * (2 * square + 3 * s * cube)

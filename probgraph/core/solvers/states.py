@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -15,9 +15,12 @@ from probgraph.core.body import Body, Scope
 from probgraph.core.graph import substitute
 from probgraph.core.leaves import as_node, constant
 from probgraph.core.node import Node
+from probgraph.core.ops import reductions
+from probgraph.core.ops.assorted import append
 from probgraph.core.ops.casting import astype, promote
-from probgraph.core.ops.elementwise import logical_and, where
-from probgraph.core.ops.identity import require
+from probgraph.core.ops.creation import zeros
+from probgraph.core.ops.elementwise import logical_and, maximum, where
+from probgraph.core.ops.identity import require, stop_gradient
 from probgraph.core.ops.shapes import broadcast_to
 from probgraph.core.types import ShapeError, shapes_agree
 
@@ -63,6 +66,12 @@ class Outcome(NamedTuple):
 
 def every(conditions: Sequence[Node]) -> Node:
     return functools.reduce(logical_and, conditions, constant(True))
+
+
+def largest(arrays: Iterable[Node]) -> Node:
+    """The largest entry of any of them, or NaN if any is. An empty array counts as 0."""
+    each = (reductions.max(append(x, zeros(1, x.dtype))) if x.ndim else x for x in arrays)
+    return stop_gradient(functools.reduce(maximum, each))
 
 
 def flatten_start(start: State, name: str) -> tuple[list[Node], Any]:
@@ -111,11 +120,12 @@ def require_count(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
 
 
-def tolerances(rtol: Any, atol: Any, defaults: tuple[float, float]) -> tuple[float, float]:
-    """The tolerances that a user gave, checked, with the defaults for None."""
-    rtol, atol = (own if x is None else x for x, own in zip((rtol, atol), defaults))
-    if not all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in (rtol, atol)):
+def tolerances(rtol: Any, atol: Any, default: float) -> tuple[float, float | None]:
+    """The tolerances that a user gave, checked. `default` is that of `rtol`."""
+    rtol = default if rtol is None else rtol
+    given = [rtol] if atol is None else [rtol, atol]
+    if not all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in given):
         raise ValueError(f"rtol and atol must be numbers, none negative, not {rtol!r}, {atol!r}.")
     if not rtol and not atol:
-        raise ValueError("rtol and atol cannot both be zero.")
-    return float(rtol), float(atol)
+        raise ValueError("With an rtol of zero, give an atol above zero.")
+    return float(rtol), None if atol is None else float(atol)

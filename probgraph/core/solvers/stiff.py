@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from probgraph.core.body import Body
 from probgraph.core.branching import cond
@@ -32,37 +33,41 @@ from probgraph.core.types import Type
 
 @dataclass(frozen=True)
 class Kvaerno(JaxOp):
-    """(h, t, *y, *parameters) -> (*y after the step, *its errors).
+    """(*atol, h, t, *y, *parameters) -> (*y after the step, *its errors).
 
     Attributes:
         slope: (t, *y, *parameters) -> dy/dt.
-        rtol: With `atol`, the tolerance of the implicit equations. If they are not solved, the
-            errors are not finite.
+        rtol: With each entry's `atol`, the tolerance of the implicit equations. If they are not
+            solved, the errors are not finite.
     """
 
     slope: Body
     rtol: float
-    atol: float
     foldable = False
 
     def __call__(self, *inputs: Node) -> Node:
-        slope = self.slope.specialise([x.type for x in inputs[1:]], dict(enumerate(inputs[1:])))
+        operands = inputs[-len(self.slope.arguments) :]
+        slope = self.slope.specialise([x.type for x in operands], dict(enumerate(operands)))
         return intern(dataclasses.replace(self, slope=slope), inputs)
 
     def infer(self, *inputs: Node) -> Type:
-        return Type.tuple_of(2 * [x.type for x in inputs[2 : 2 + len(self.slope.outputs)]])
+        count = len(self.slope.outputs)
+        return Type.tuple_of(2 * [x.type for x in inputs[count + 2 : 2 * count + 2]])
 
     def size_operands(self, node: Node) -> Sequence[Node]:
-        return [node.inputs[1 + i] for i in self.slope.size_positions]
+        return [node.inputs[i - len(self.slope.arguments)] for i in self.slope.size_positions]
 
     def apply(self, *args: Any) -> Any:
         import diffrax
 
-        (h, t, *rest), count = map(jnp.asarray, args), len(self.slope.outputs)
+        count = len(self.slope.outputs)
+        h, t, *rest = map(jnp.asarray, args[count:])
         arguments = [placeholder(x.type) for x in self.slope.arguments]
         slope = to_jax(arguments, self.slope(*arguments))
         term: Any = diffrax.ODETerm(lambda t, y, parameters: slope(t, *y, *parameters))
-        solver = diffrax.Kvaerno5(root_finder=diffrax.VeryChord(self.rtol, self.atol))
+        # Diffrax takes one atol for all entries, so it gets the strictest.
+        atol = jnp.min(jnp.array([jnp.min(x, initial=jnp.inf) for x in args[:count]]))
+        solver = diffrax.Kvaerno5(root_finder=diffrax.VeryChord(self.rtol, lax.stop_gradient(atol)))
         given = term, t, t + h, rest[:count], rest[count:]
         new, errors, *_ = solver.step(*given, solver.init(*given), made_jump=True)
         return [*new, *errors]
@@ -83,10 +88,10 @@ def solve(problem: Problem) -> Outcome:
         raise ImportError("method='kvaerno5' needs Diffrax: pip install 'probgraph[stiff]'")
 
     def step(
-        slope: adaptive.Slope, y: list[Node], t: Node, h: Node
+        slope: adaptive.Slope, y: list[Node], t: Node, h: Node, atol: list[Node]
     ) -> tuple[list[Node], list[Node]]:
         body, parameters = closed(lambda x: slope(x[1:], x[0]), [t, *y])
-        found = results(Kvaerno(body, problem.rtol, problem.atol)(h, t, *y, *parameters))
+        found = results(Kvaerno(body, problem.rtol)(*atol, h, t, *y, *parameters))
         return found[: len(y)], found[len(y) :]
 
     return adaptive.solve(problem, step, "Raise it, or loosen the tolerances")

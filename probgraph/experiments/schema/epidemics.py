@@ -116,7 +116,6 @@ class Epidemic:
             files=data.files,
             facts=self._facts(texts, options["initial_infectious"], steps),
             notes=found,
-            solver_steps=steps,
         )
 
     def _model(self, counts: Any, options: dict[str, Any]) -> pg.Model:

@@ -29,7 +29,6 @@ log = logging.getLogger("probgraph")
 
 _MOST_ROWS, _MOST_MEANS, _MOST_IN_CORNER = 30, 20, 8
 _MOST_DIAGNOSED = 30
-_TOO_FAST = "Rates too fast for model.steps_per_day=%d are rejected, and count as %s"
 
 
 def fit(experiment: Experiment, run: Run) -> Figures:
@@ -82,11 +81,6 @@ class Fitting:
         self.figures |= {"r_hat": table["r_hat"].max(), "ess_bulk": table["ess_bulk"].min()}
         if (diverging := results.group_arrays(idata, "sample_stats").get("diverging")) is not None:
             self.figures["divergences"] = int(diverging.sum())
-            if diverging.any() and self.problem.solver_steps:
-                advice = (
-                    "If a higher inference.target_accept does not remove them, take more steps."
-                )
-                log.warning(_TOO_FAST, self.problem.solver_steps, f"divergences. {advice}")
         if results.group_arrays(idata, "log_likelihood"):
             self._cross_validate()
 
@@ -101,9 +95,6 @@ class Fitting:
         if result.stopped == "interrupted":
             raise KeyboardInterrupt
         print(f"\n{result}", flush=True)
-        if result.n_nans and result.warnings and self.problem.solver_steps:
-            advice = "If the posterior comes near them, take more steps."
-            log.warning(_TOO_FAST, self.problem.solver_steps, f"NaN. {advice}")
         self.figures |= {x: getattr(result, x) for x in ("log_evidence", "log_evidence_error")}
         if self.result is None:
             self.result, self.idata = result, result.to_arviz()

@@ -112,6 +112,10 @@ class Checkpoint:
             agrees = self._agreement(then, now, repeats)
             if name in _FROM_POSTERIOR:
                 agrees &= identity.agree_in_the_bulk(then[:, 0], now[:, 0])
+            elif self._stored_origin.software != self._origin.software:
+                # Far from the posterior, another release's solver may be finer, or not give up.
+                has_draws = any(x in self._witnesses for x in _FROM_POSTERIOR)
+                agrees |= has_draws | ~np.isfinite(then[:, 0])
             with processes.shared_errors(CheckpointError):  # tolerances differ between hosts
                 if not agrees.all():
                     contrast = _contrast(then, now, int(agrees.argmin()))

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import math
 from numbers import Integral
 from typing import Any
 
-import jax
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.leaves import placeholder
 from probgraph.core.node import ArrayLike, Node
-from probgraph.core.solvers import runge_kutta
-from probgraph.core.solvers.states import every
+from probgraph.core.solvers import dormand_prince, refinement, runge_kutta
+from probgraph.core.solvers.problem import Field, Point, Problem
+from probgraph.core.solvers.states import every, largest
 from probgraph.models.epidemics import stages
 from probgraph.models.epidemics.compartments import Compartments, Values
 
 State = dict[str, Node]
-# (state, today's parameters, t, h, tolerance) -> (next state, each flow's total, is it good)
-Step = Callable[..., tuple[State, State, Node]]
 
-REFINED_TOLERANCE, MOST_TRIES = 1e-5, 100_000  # the tries are for each day
+# The error allowed in a step, relative to 1 + size. With SHORT_STEPS or more in a day, growth is
+# resolved anyway and what errs is a transient that dies out, so an undivided step may err more.
+TOLERANCE, SHORT_STEPS = 1e-4, 4
+# The most steps in a day. A fit has fewer, since warm-up visits absurd rates and must not linger.
+MAX_STEPS, MAX_SIMULATED_STEPS = 2**10, 2**17
+_ADAPTIVE_RTOL = 1e-7
 
 
 def integrate(
@@ -37,8 +40,9 @@ def integrate(
     """Each compartment's size at the end of each day, and each flow's total during it.
 
     A flow takes rate * y[source] from dy[source]/dt and adds it to dy[target]/dt, so the population
-    is conserved to rounding. Steps are classical Runge-Kutta. If one is inaccurate or leaves
-    anything negative, the whole result is NaN, so that a sampler rejects the point.
+    is conserved to rounding. Steps are classical Runge-Kutta, and one that is inaccurate or leaves
+    anything negative is divided until it holds. Rates that jump are followed as in `pg.odeint`.
+    The result is NaN if a rate is negative, or too fast for 1,024 steps a day.
 
     Args:
         compartments: The compartments and flows.
@@ -46,8 +50,8 @@ def integrate(
         parameters: What the rates read, by name.
         days: How many days to solve for.
         daily: Further parameters, each with a row for every day.
-        steps_per_day: They suffice for rates up to about that many per day.
-        refine: Where they do not, solve again with steps that adapt. That has no gradient.
+        steps_per_day: The fewest steps in a day.
+        refine: Allow 131,072 steps a day, as a simulation from a wide prior may need.
 
     Returns:
         Arrays of shape (days,) or (days, groups), by the name of the compartment or flow.
@@ -55,78 +59,94 @@ def integrate(
     if not (isinstance(steps_per_day, Integral) and steps_per_day >= 1):
         raise ValueError(f"steps_per_day must be a positive integer, not {steps_per_day!r}.")
     start = stages.start(compartments, initial)
-    step = functools.partial(_step, compartments, {k: pg.asarray(x) for k, x in parameters.items()})
+    fixed = {name: pg.asarray(x) for name, x in parameters.items()}
     rows = {name: pg.asarray(x) for name, x in (daily or {}).items()}
+    # Each flow has a counter beside the sizes.
+    names = [*start, *compartments.flows]
+    counters = [pg.zeros_like(next(iter(start.values())))] * len(compartments.flows)
 
-    solution = _fixed(step, start, rows, days, int(steps_per_day))
-    if refine:
-        fixed = solution
-        solution = pg.cond(fixed[2], lambda: fixed, lambda: _adaptive(step, start, rows, days))
-    states, totals, trusted = solution
-    path = stages.sizes(compartments, states) | {name: totals[name] for name in compartments.flows}
-    return {name: pg.where(trusted, x, np.nan) for name, x in path.items()}
-
-
-def _step(
-    compartments: Compartments, p: Values, state: State, today: Values, t: Any, h: Any, tol: float
-) -> tuple[State, State, Node]:
-    def slope(y: State, t: Node) -> State:
-        change: dict[Any, Any] = dict.fromkeys(state, 0.0)
-        for flow, source, target, rate in stages.moves(compartments, y, {**p, **today}, t):
-            change[flow] = moving = rate * y[source]
+    def slope(y: list[Node], t: Node, today: list[Node]) -> list[Node]:
+        state, p = dict(zip(start, y)), fixed | dict(zip(rows, today))
+        change: dict[Any, Any] = dict.fromkeys(start, 0.0)
+        for flow, source, target, rate in stages.moves(compartments, state, p, t):
+            change[flow] = moving = rate * state[source]
             change[source] -= moving
             change[target] += moving
-        return {name: change[name] for name in y}
+        return [pg.broadcast_to(change[name], x.shape) for name, x in zip(names, y)]
 
-    # Each step counts its flows from zero, since differences of running totals would lose the
-    # small ones. Its error is judged on the sizes alone. The two calls share all their nodes.
-    _, errors = runge_kutta.step(slope, state, t, h)
-    accurate = every([pg.all(errors[name] <= tol * (1 + pg.abs(x))) for name, x in state.items()])
-    counters = dict.fromkeys(compartments.flows, pg.zeros_like(next(iter(state.values()))))
-    after, _ = runge_kutta.step(slope, state | counters, t, h)
-    state, totals = ({name: after[name] for name in names} for names in (state, counters))
-    return state, totals, accurate & _never_negative(after)
-
-
-def _fixed(step: Step, start: State, rows: State, days: Any, n: int) -> tuple[State, State, Node]:
-    """n equal steps a day, in one flat loop, whose gradient repeats no step."""
-
-    def advance(carry: tuple[State, Node], row: tuple[State, Node]) -> tuple[Any, Any]:
-        state, totals, good = step(carry[0], *row, 1 / n, runge_kutta.TOLERANCE)
-        return (state, carry[1] & good), (state, totals)
-
-    each = {name: pg.repeat(x, n, axis=0) for name, x in rows.items()}, pg.arange(days * n) / n
-    (_, trusted), (states, totals) = pg.loop(advance, (start, _never_negative(start)), each)
-    ends = {name: x[n - 1 :: n] for name, x in states.items()}
-    sums = {name: pg.sum(pg.reshape(x, (days, n, *x.shape[1:])), 1) for name, x in totals.items()}
-    return ends, sums, trusted
+    today = [placeholder(x.type.with_shape(x.type.shape[1:])) for x in rows.values()]
+    field = Field(slope, [*start.values(), *counters], pg.zeros(()), today)
+    problem = field, [*start.values()], counters, [*rows.values()], days
+    most = MAX_SIMULATED_STEPS if refine else MAX_STEPS
+    if field.has_events:
+        found, trusted = _between_events(*problem, most)
+    else:
+        found, trusted = _in_equal_steps(*problem, int(steps_per_day), most)
+    solution = dict(zip(names, found))
+    path = stages.sizes(compartments, solution) | {k: solution[k] for k in compartments.flows}
+    return {name: x * pg.where(trusted, 1.0, np.nan) for name, x in path.items()}
 
 
-def _adaptive(step: Step, start: State, rows: State, days: Any) -> tuple[State, State, Node]:
-    """A step that fails is tried again at half the length, and one that holds is lengthened."""
+def _in_equal_steps(
+    field: Field,
+    start: list[Node],
+    counters: list[Node],
+    rows: list[Node],
+    days: Any,
+    n: int,
+    max_steps: int,
+) -> tuple[list[Node], Node]:
+    """n steps a day in one flat loop, each divided as far as it needs."""
+    size = len(start)
+    max_parts = 2 ** max(math.ceil(math.log2(max_steps / n)), 1)
+    first_tolerance = runge_kutta.TOLERANCE if n >= SHORT_STEPS else TOLERANCE
 
-    def one_day(carry: tuple[State, Node], row: tuple[State, Node]) -> tuple[Any, Any]:
-        (state, trusted), (today, day) = carry, row
+    def advance(carry: tuple[list[Node], Node], row: tuple[list[Node], Node]) -> tuple[Any, Any]:
+        (state, trusted), (today, t) = carry, row
 
-        def attempt(progress: tuple[Any, ...]) -> tuple[Any, ...]:
-            state, totals, left, h, tries = progress
-            h = pg.minimum(h, left)
-            new, moved, good = step(state, today, day + 1 - left, h, REFINED_TOLERANCE)
-            state = {name: pg.where(good, new[name], x) for name, x in state.items()}
-            totals = {name: pg.where(good, x + moved[name], x) for name, x in totals.items()}
-            return state, totals, left - good * h, h * pg.where(good, 1.2, 0.5), tries + 1
+        def slope(y: list[Node], t: Node) -> list[Node]:
+            return field.slope(Point(y, t, [*today, *field.parameters], []))
 
-        def goes_on(progress: tuple[Any, ...]) -> Node:
-            *_, left, h, tries = progress
-            return trusted & (left > 0) & (h > 0) & (tries < MOST_TRIES)
+        def part(y: list[Node], k: Node, parts: Node) -> tuple[list[Node], Node]:
+            h = 1 / n / parts
+            new, errors = runge_kutta.step(slope, y, t + k * h, h, field.reads_time)
+            tolerance = pg.where(parts == 1, first_tolerance, TOLERANCE)
+            sizes = map(pg.maximum, y[:size], new)
+            accurate = [pg.all(error <= tolerance * (1 + x)) for error, x in zip(errors, sizes)]
+            return new, every(accurate) & _never_negative(new)
 
-        totals = jax.tree.map(pg.zeros_like, step(state, today, day, 0.0, 0.0)[1])
-        state, totals, left, *_ = pg.while_loop(goes_on, attempt, (state, totals, 1.0, 1.0, 0))
-        return (state, trusted & (left == 0)), (state, totals)
+        # Each step counts its flows from zero: differences of running totals lose the small ones.
+        new, trusted = refinement.refine(part, [*state, *counters], trusted, max_parts)
+        return (new[:size], trusted), new
 
-    (_, trusted), path = pg.loop(one_day, (start, _never_negative(start)), (rows, pg.arange(days)))
-    return *path, trusted
+    each = [pg.repeat(x, n, axis=0) for x in rows], pg.arange(days * n) / n
+    (_, trusted), path = pg.loop(advance, (start, _never_negative(start)), each)
+    totals = [pg.sum(pg.reshape(x, (days, n, *x.shape[1:])), 1) for x in path[size:]]
+    return [*(x[n - 1 :: n] for x in path[:size]), *totals], trusted
 
 
-def _never_negative(state: State) -> Node:
-    return every([pg.all(x >= 0) for x in state.values()])
+def _between_events(
+    field: Field,
+    start: list[Node],
+    counters: list[Node],
+    rows: list[Node],
+    days: Any,
+    max_steps: int,
+) -> tuple[list[Node], Node]:
+    """Adaptive steps, for rates that jump within a day or come in pulses."""
+    times, spare = pg.astype(pg.arange(days + 1), float), 4096 + days * max_steps // 16
+    problem = Problem(field, [*start, *counters], times, rows, _ADAPTIVE_RTOL, None, 1, spare)
+    outcome = dormand_prince.solve(problem)
+    sizes, totals = outcome.values[: len(start)], outcome.values[len(start) :]
+    path = [
+        *sizes,
+        *(pg.diff(pg.concatenate([x[None], y]), axis=0) for x, y in zip(counters, totals)),
+    ]
+    # An entry that dies out may end below zero by the solver's error, but not by more.
+    slack = _ADAPTIVE_RTOL * largest(start)
+    trusted = outcome.info.success & _never_negative([*start, *(x + slack for x in path)])
+    return [pg.where(x < 0, 0, x) for x in path], trusted
+
+
+def _never_negative(state: list[Node]) -> Node:
+    return every([pg.all(x >= 0) for x in state])

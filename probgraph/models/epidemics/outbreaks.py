@@ -29,7 +29,7 @@ SIR_STEPS, SEIR_STEPS = 8, 16
 
 class _Deterministic(Epidemic):
     def solve(self, *problem: Any, **options: Any) -> dict[str, Node]:
-        """`integrate`, whose failures a fit rejects and a simulation refines."""
+        """`integrate`, which may take far more steps in a simulation than in a fit."""
         solution = functools.partial(integrate, self.compartments, *problem, **options)
         self._path, self._refined = solution(), functools.cache(lambda: solution(refine=True))
         return self._path
@@ -119,8 +119,8 @@ def epidemic(
         initial_infectious: A number, a prior, or "estimate", for a log-uniform prior from 0.1 to a
             quarter of the population. That is the default if incidence is counted, or more than
             10 on the first day. Otherwise it is 1.
-        steps_per_day: Runge-Kutta steps. They suffice for rates up to about that many per day.
-            A fit rejects faster ones, which shows as divergences. A simulation takes shorter steps.
+        steps_per_day: The fewest Runge-Kutta steps in a day. One that is too long for the rates is
+            divided, so this sets only the speed.
     """
     people = Population.checked(population, contacts)
     model = _Deterministic(compartments, counts, kind, people, start_date)

@@ -1,0 +1,90 @@
+"""The method "rk4": equal Runge-Kutta steps, which fail if they are too long."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from probgraph.core.loops.tracing import loop
+from probgraph.core.node import Node
+from probgraph.core.ops import reductions
+from probgraph.core.ops.arranging import diff, repeat
+from probgraph.core.ops.casting import asarray
+from probgraph.core.ops.creation import arange, zeros_like
+from probgraph.core.ops.elementwise import abs, maximum, minimum, where
+from probgraph.core.ops.identity import Identity, Require, stop_gradient
+from probgraph.core.ops.shapes import concatenate, ravel
+from probgraph.core.solvers import adaptive, runge_kutta
+from probgraph.core.solvers.problem import Point, Problem
+from probgraph.core.solvers.runge_kutta import TOLERANCE
+from probgraph.core.solvers.sensitivity import Probe
+from probgraph.core.solvers.states import Check, Outcome, every, largest
+from probgraph.core.types import INT
+
+_NEGLIGIBLE = 1e-9  # as a fraction of the smallest start, for an entry that starts at zero
+
+
+@dataclass(frozen=True)
+class RequireForGradient(Identity):
+    """(x, condition) -> x, whose derivative fails unless the condition holds."""
+
+    message: str
+
+    def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        return [Require(self.message)(g, node.inputs[1])]
+
+
+def solve(problem: Problem) -> Outcome:
+    """Take `substeps` equal steps from each time to the next, all in one flat loop."""
+    field, times, n = problem.field, problem.times, problem.substeps
+    if field.has_events:
+        return _between_events(problem)
+    widths = diff(times) / n
+    starts = ravel(times[:-1, None] + widths[:, None] * arange(n, dtype=times.dtype))
+
+    def advance(carry: tuple[list[Node], list[Node]], row: Any) -> tuple[Any, list[Node]]:
+        (y, worst), (t, h, forcing) = carry, row
+
+        def slope(y: list[Node], t: Node) -> list[Node]:
+            return field.slope(Point(y, t, [*forcing, *field.parameters], []))
+
+        new, errors = runge_kutta.step(slope, y, t, h, field.reads_time)
+        excess = (stop_gradient(error - problem.rtol * abs(x)) for error, x in zip(errors, y))
+        return (new, list(map(maximum, worst, excess))), new
+
+    rows = starts, repeat(widths, n), [repeat(x, n, axis=0) for x in problem.forcing]
+    none = [zeros_like(abs(x)) for x in problem.start]
+    (_, worst), path = loop(advance, (problem.start, none), rows)
+    ends = [y[n - 1 :: n] for y in path]
+    paths = [concatenate([first[None], rest]) for first, rest in zip(problem.start, ends)]
+    trusted = every([reductions.all(a <= b) for a, b in zip(worst, _floors(problem, paths))])
+    advice = f"Raise substeps, which is {n}, or use method='dopri5'"
+    if (probe := Probe(problem)).exists:
+        # On dy/dt = a y, the estimate of a step's relative error is (a h)^4 / 72.
+        resolved = probe.resolves_rest(paths, 72 * max(problem.rtol, TOLERANCE))
+        message = "the solution of odeint is at rest, but its derivative moves too fast for a step"
+        ends = [RequireForGradient(f"{message}. {advice}")(y, resolved) for y in ends]
+    message = f"a step of odeint was unstable or inaccurate, or func is not finite. {advice}"
+    return Outcome(ends, asarray(starts.shape[0], INT), [Check(trusted, message)])
+
+
+def _floors(problem: Problem, paths: list[Node]) -> list[Node]:
+    """The absolute tolerance of each entry. One above its whole path would let any error pass."""
+    share, peaks = max(problem.rtol, TOLERANCE), [reductions.max(abs(y), 0) for y in paths]
+    if problem.atol is not None:
+        return [minimum(problem.atol, share * largest(peaks))] * len(peaks)
+    inverse = largest(where(x == 0, 0, 1 / abs(x)) for x in problem.start)
+    least = _NEGLIGIBLE * where(inverse > 0, 1 / inverse, largest(peaks))
+    return [share * peak + where(x == 0, least, 0) for x, peak in zip(problem.start, peaks)]
+
+
+def _between_events(problem: Problem) -> Outcome:
+    """Events break up the equal steps, so these adapt, and are no longer than those."""
+
+    def step(slope: adaptive.Slope, y: list[Node], t: Node, h: Node, _: object) -> Any:
+        return runge_kutta.step(slope, y, t, h, problem.field.reads_time)
+
+    # Steps that grow to fit a tolerance use all of it, where fixed ones stay far within theirs.
+    problem = problem._replace(rtol=min(problem.rtol, TOLERANCE**2))
+    return adaptive.solve(problem, step, "Raise it, or use method='dopri5'", first=1.0)

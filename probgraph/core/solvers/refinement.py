@@ -1,0 +1,150 @@
+"""A step that divides itself until it is accurate, and stores nothing for its gradient.
+
+A loop of unknown length needs room for its longest run, which would have to be cleared for every
+gradient. So the parts of a step are computed again on the way back. A step that was not divided
+repeats nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from probgraph.core.body import Body
+from probgraph.core.gradients.grad import pull
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import constant, placeholder
+from probgraph.core.loops.spec import Steps
+from probgraph.core.loops.tracing import FlatStep, trace
+from probgraph.core.node import Node, Op
+from probgraph.core.ops.casting import astype
+from probgraph.core.ops.creation import zeros_like
+from probgraph.core.ops.elementwise import where
+from probgraph.core.ops.identity import Identity, results, stop_gradient
+from probgraph.core.ops.shapes import as_length
+from probgraph.core.solvers.states import closed
+from probgraph.core.types import INT, Type
+
+# (state, k, n) -> the state after the k-th of n equal parts, and whether that part was accurate
+Part = Callable[[list[Node], Node, Node], tuple[list[Node], Node]]
+
+_CHECKPOINT_SPACING = 16  # a power of two
+
+
+def refine(part: Part, start: list[Node], wanted: Node, max_parts: int) -> tuple[list[Node], Node]:
+    """The state after the fewest of 1, 2, 4, ... parts that are all accurate, and whether any are.
+
+    Unless `wanted` holds, nothing is computed and the step has failed.
+    """
+    one = constant(1, INT)
+
+    def flat(arguments: list[Node]) -> list[Node]:
+        state, accurate = part(arguments[2:], *arguments[:2])
+        return [*state, accurate]
+
+    body, parameters = closed(flat, [one, one, *start])
+
+    def attempt(_: Node, states: list[Node], __: object) -> tuple[list[Node], list[Node], Node]:
+        count = 2 * states[0] + (states[0] == 0)
+
+        def advance(k: Node, states: list[Node], _: object) -> tuple[list[Node], list[Node], Node]:
+            *state, accurate = body(astype(k, INT), count, *states[:-1], *parameters)
+            return [*state, accurate], [], ~accurate
+
+        *state, accurate = _run(advance, _range(0, count, max_parts), [*start, constant(False)])
+        return [count, *state, accurate], [], accurate
+
+    tries = max_parts.bit_length()
+    first = [constant(0, INT), *start, constant(False)]
+    count, *end, accurate = _run(attempt, _range(0, where(wanted, tries, 0), tries), first)
+    op = Divided(Body(body.arguments, body.outputs[:-1]), max_parts)
+    taken = Stored()(where(accurate, count, 0))
+    return results(op(*map(stop_gradient, end), taken, *start, *parameters)), accurate
+
+
+@dataclass(frozen=True)
+class Stored(Identity):
+    """A value that a reverse loop reads, so that it need not repeat the search that found it."""
+
+    costly = True
+
+
+@dataclass(frozen=True)
+class Divided(Op):
+    """(*end, n, *start, *parameters) -> end, which is the state after n parts from the start.
+
+    Attributes:
+        part: (k, n, *state, *parameters) -> the next state.
+    """
+
+    part: Body
+    max_parts: int
+
+    def infer(self, *inputs: Node) -> Type:
+        return Type.tuple_of(x.type for x in inputs[: len(self.part.outputs)])
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        return args[: len(self.part.outputs)]
+
+    def evaluate(self, node: Node, *args: Any) -> Any:
+        return self.lower(node, *args)
+
+    def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        """Go back through the parts, reaching each from a checkpoint shortly before it."""
+        size = len(self.part.outputs)
+        count, *operands = node.inputs[size:]
+        start, parameters = operands[:size], operands[size:]
+        inner = [placeholder(x.type) for x in (count, count, *operands)]
+        seeds, pulled = self._pullback(inner, g, wanted[size + 1 :])
+
+        def back(k: Node, states: list[Node], _: object) -> tuple[list[Node], list[Node], None]:
+            k, saved, cotangents = astype(k, INT), states[:size], dict(zip(pulled, states[size:]))
+            mark = k & -_CHECKPOINT_SPACING
+            is_stale = (k + 1 == count) | (k + 1 == mark + _CHECKPOINT_SPACING)
+
+            def forward(j: Node, states: list[Node], _: object) -> tuple[Any, Any, None]:
+                state = self.part(astype(j, INT), count, *states[:size], *parameters)
+                kept = [where(j + 1 == mark, *pair) for pair in zip(state, states[size:])]
+                return [*state, *kept], [], None
+
+            base = [where(is_stale, *pair) for pair in zip(start, saved)]
+            ahead = _run(forward, _range(where(is_stale, 0, mark), k, self.max_parts), base * 2)
+            point = dict(zip(inner, [k, count, *ahead[:size], *parameters]))
+            point |= {seed: cotangents[i] for i, seed in seeds.items()}
+            found = zip(pulled, substitute([*pulled.values()], point))
+            return (
+                [*ahead[size:], *(x if i < size else cotangents[i] + x for i, x in found)],
+                [],
+                None,
+            )
+
+        first = [zeros_like(operands[i]) if i >= size or g[i] is None else g[i] for i in pulled]
+        last = _run(back, _range(0, count, self.max_parts, reverse=True), [*start, *first])
+        found = dict(zip(pulled, last[size:]))
+        return [*[None] * (size + 1), *map(found.get, range(len(operands)))]
+
+    def _pullback(
+        self, inner: list[Node], g: Any, wanted: Sequence[bool]
+    ) -> tuple[dict[int, Node], dict[int, Node]]:
+        """One part's derivative: seeds for the states that need one, and cotangents by operand."""
+        outputs, operands = self.part(*inner), inner[2:]
+        positions = [i for i in range(len(operands)) if i < len(outputs) or wanted[i]]
+        live = {i for i, own in enumerate(g) if own is not None}
+        while True:
+            seeds = {i: placeholder(outputs[i].type) for i in sorted(live)}
+            found = pull(
+                [(outputs[i], x) for i, x in seeds.items()], [operands[i] for i in positions]
+            )
+            pulled = {i: x for i, x in zip(positions, found) if x is not None}
+            if (reached := {i for i in pulled if i < len(outputs)}) <= live:
+                return seeds, {i: zeros_like(operands[i]) for i in seeds} | pulled
+            live |= reached
+
+
+def _range(start: Node | int, stop: Node, bound: int, reverse: bool = False) -> Steps:
+    return Steps(as_length(bound), as_length(start), as_length(stop), reverse)
+
+
+def _run(step: FlatStep, steps: Steps, first: list[Node]) -> list[Node]:
+    return list(trace(step, steps, first, [], ["state"] * len(first)).build().finals.values())

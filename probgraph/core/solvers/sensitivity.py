@@ -1,0 +1,117 @@
+"""Keeping derivatives accurate where the solution says nothing about them.
+
+A derivative is that of the steps taken. An entry that starts at rest, or a term whose coefficient
+is zero, makes no error however long the step, though its derivative does. There the steps must also
+suit a probe: the derivative of the solution in one arbitrary direction of all that it depends on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from probgraph.core.gradients.derivatives import jvp
+from probgraph.core.leaves import constant, placeholder
+from probgraph.core.loops.spec import Steps
+from probgraph.core.loops.tracing import trace, while_loop
+from probgraph.core.node import Node
+from probgraph.core.ops import reductions
+from probgraph.core.ops.arranging import diff
+from probgraph.core.ops.casting import astype
+from probgraph.core.ops.creation import arange, zeros_like
+from probgraph.core.ops.elementwise import abs, logical_or, where
+from probgraph.core.ops.identity import stop_gradient
+from probgraph.core.ops.shapes import reshape
+from probgraph.core.solvers.problem import Point, Problem
+from probgraph.core.solvers.states import largest
+
+_REST = 0.01  # an entry is at rest if its terms cancel to this fraction of their size
+_GOLDEN = 0.6180339887
+
+
+class Probe:
+    """The equation dv/dt = (df/dy) v + (df/dp) u, for a fixed direction u of the inputs p."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._field = problem, problem.field
+        y, _, inputs, _ = self._field.arguments
+        outer = [*problem.forcing, *self._field.parameters]
+        self._free = [i for i, x in enumerate(outer) if x.type.is_inexact and not x.is_constant]
+        self._tangents = [placeholder(x.type) for x in (*y, *(inputs[i] for i in self._free))]
+        self._slopes: list[Node] = []
+        if self._free or not all(x.is_constant for x in problem.start):
+            wrt = [*y, *(inputs[i] for i in self._free)]
+            # If func has no derivative, the solution has none to keep accurate.
+            with contextlib.suppress(NotImplementedError, ValueError):
+                self._slopes = jvp(self._field.slopes, wrt, self._tangents)
+
+    @property
+    def exists(self) -> bool:
+        """Whether the solution could be differentiated."""
+        return bool(self._slopes)
+
+    def start(self) -> list[Node]:
+        return _direction(self._problem.start, 0)
+
+    def slope(self, point: Point, v: Sequence[Node], forced: bool = True) -> list[Node]:
+        """dv/dt at a point. Unless it is `forced`, u is zero."""
+        inputs = {i: point.inputs[i] for i in self._free}
+        u = [_direction([x], i + 1)[0] if forced else zeros_like(x) for i, x in inputs.items()]
+        return self._field.at(self._slopes, point, dict(zip(self._tangents, [*v, *u])))
+
+    def is_at_rest(self, point: Point, new: Sequence[Node], h: Node) -> Node:
+        """Whether some entry hardly moves in the time `h` that takes the state to `new`."""
+        rows = zip(point.y, new, self._field.magnitude(point))
+        still = [reductions.any(abs(b - a) <= _REST * abs(h) * size) for a, b, size in rows]
+        return functools.reduce(logical_or, still)
+
+    def has_idle_term(self) -> Node:
+        """Whether a parameter is zero."""
+        offset = len(self._problem.forcing)
+        free = [self._field.parameters[i - offset] for i in self._free if i >= offset]
+        return functools.reduce(logical_or, [reductions.any(x == 0) for x in free], constant(False))
+
+    def resolves_rest(self, paths: Sequence[Node], bound: float) -> Node:
+        """Whether |h df/dy|^4 is within `bound` for as long as an entry stays at rest.
+
+        Power iteration finds that, in two rounds of four products. The first is to settle.
+        """
+        problem, size = self._problem, len(paths)
+        widths = diff(problem.times)
+
+        def interval(_: Node, __: object, row: list[Node]) -> tuple[list[Node], list[Node], Node]:
+            t, width, *rest = row
+            y, new, forcing = rest[:size], rest[size : 2 * size], rest[2 * size :]
+            point = Point(y, t, [*forcing, *self._field.parameters], [])
+
+            def multiply(state: Any) -> Any:
+                count, v, growth = state
+                v = [width / problem.substeps * x for x in self.slope(point, v, forced=False)]
+                norm = largest(map(abs, v))
+                v = [x / where(norm == 0, 1, norm) for x in v]
+                return count + 1, v, where(count < 4, 1, growth * norm)
+
+            at_rest = self.is_at_rest(point, new, width)
+            first = 0, start, zeros_like(width)
+            *_, growth = while_loop(lambda state: at_rest & (state[0] < 8), multiply, first)
+            return [growth > bound], [], (growth > bound) | ~at_rest
+
+        start = self.start()
+        ends = [*(y[:-1] for y in paths), *(y[1:] for y in paths)]
+        rows = [stop_gradient(x) for x in (problem.times[:-1], widths, *ends, *problem.forcing)]
+        spec = trace(interval, Steps.counting(widths.shape[0]), [constant(False)], rows, ["fails"])
+        (fails,) = spec.build().finals.values()
+        return ~fails
+
+
+def _direction(arrays: Sequence[Node], seed: int) -> list[Node]:
+    """Arrays in the units of these, whose entries stand in no simple ratio."""
+    scale = largest(map(abs, arrays))
+    found = []
+    for i, x in enumerate(arrays):
+        weights = 0.5 + (_GOLDEN * (arange(x.size) + 1 + 7 * i + 31 * seed)) ** 2 % 1
+        size = where(x != 0, abs(x), where(scale > 0, scale, 1))
+        found.append(astype(size * reshape(weights, x.shape), x.dtype))
+    return found

@@ -1,0 +1,237 @@
+"""Reading a right-hand side for the places where it jumps, bends or peaks.
+
+Each discontinuous node, such as a comparison or a floor, is replaced by a mode: a value that is
+held over a step, so that what is integrated is smooth. A landmark is a value that changes where a
+function of time turns, so that no step passes a peak, or two crossings of one level, unseen.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from probgraph.core.body import every_node
+from probgraph.core.branching import Cond, choose
+from probgraph.core.gradients.derivatives import jvp
+from probgraph.core.graph import known_length, rebuild, substitute
+from probgraph.core.late import core
+from probgraph.core.leaves import constant, placeholder
+from probgraph.core.loops.op import Loop
+from probgraph.core.loops.spec import LoopSpec
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops import elementwise as ew
+from probgraph.core.ops import reductions
+from probgraph.core.ops.casting import Cast, astype
+from probgraph.core.ops.contraction import Contract
+from probgraph.core.ops.identity import Bundle, Require
+from probgraph.core.ops.ordering import Interp, Searchsorted, searchsorted
+from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.ops.shapes import Dim, expand_dims, stack
+
+_COMPARISONS = ew.less, ew.less_equal, ew.greater, ew.greater_equal, ew.equal, ew.not_equal
+_STEPS = ew.sign, ew.floor, ew.ceil, ew.trunc, ew.rint
+_KINKS = ew.abs, ew.maximum, ew.minimum
+_WAVES = ew.sin, ew.cos, ew.tan
+# Steps that are smooth, and centred where their argument is zero.
+_SIGMOIDS = {"sigmoid", "tanh", "arctan", "erf", "erfc", "ndtr"}
+_MONOTONE = _SIGMOIDS | {"add", "subtract", "multiply", "negative", "exp", "log", "sqrt"}
+_MAX_UNROLLED = 256
+
+
+class Switch(NamedTuple):
+    """A discontinuous node. Its `value` and its `gap` read the modes of earlier switches.
+
+    Attributes:
+        mode: The placeholder that stands for it.
+        value: What the mode should be.
+        gap: A smooth function whose level marks the jump: a - b for a < b, or x for floor(x).
+        on_state: Whether it depends on the state, and not on the time alone.
+        knots: How many jumps it is known to have room for.
+    """
+
+    mode: Node
+    value: Node
+    gap: Node
+    on_state: bool
+    knots: Node | int
+
+
+class Reader:
+    """Finds the switches and the landmarks of graphs in the placeholders `y` and `t`."""
+
+    def __init__(self, y: Sequence[Node], t: Node) -> None:
+        self.switches: list[Switch] = []
+        self.landmarks: list[Node] = []
+        self._t = t
+        self._varying, self._on_state = {*y, t}, set(y)
+        self._monotone, self._watched = {t}, set[Node]()
+        self._smooth: dict[Node, Node] = {}
+
+    def smooth(self, outputs: Sequence[Node]) -> list[Node]:
+        """The outputs, with a mode for each discontinuous node."""
+        order = toposort(outputs, stop=self._smooth.__contains__)
+        used, deciding = set(outputs), set[Node]()
+        for node in reversed(order):  # the condition of a check is no part of the result
+            if node in used:
+                used.update(node.inputs[:1] if isinstance(node.op, Require) else node.inputs)
+                if node in deciding or _jumps(node):
+                    deciding.update(node.inputs)
+        for node in order:
+            if node not in self._smooth:
+                new = rebuild(node, [self._smooth[x] for x in node.inputs])
+                if self._classify(new) and node in used and new not in self._smooth:
+                    self._smooth[new] = self._replace(new, node in deciding)
+                new = self._smooth[node] = self._smooth.get(new, new)
+                self._classify(new)
+                self._smooth[new] = new
+        return [self._smooth[x] for x in outputs]
+
+    def _classify(self, node: Node) -> bool:
+        """Note what a node depends on, and say whether it varies within a step."""
+        moving = [x for x in node.inputs if x in self._varying]
+        if not moving or isinstance(node.op, Dim):
+            return False
+        self._varying.add(node)
+        if not self._on_state.isdisjoint(moving):
+            self._on_state.add(node)
+        elif len(moving) == 1 and moving[0] in self._monotone:
+            is_scaled = node.op is ew.divide and moving[0] is node.inputs[0]
+            if is_scaled or node.op.moves_entries or node.op.label in _MONOTONE:
+                self._monotone.add(node)
+        return True
+
+    def _replace(self, node: Node, decides: bool) -> Node:
+        op, on_state = node.op, node in self._on_state
+        if isinstance(op, Cond):
+            return self._in_branches(node)
+        if isinstance(op, Loop):
+            return self._unrolled(node)
+        if _jumps(node):
+            return self._switch(node)
+        # Error control deals with a kink in the state, unless it hides a jump, as in |y| < w.
+        if _bends(node) and (decides or not on_state):
+            return self.smooth([_piecewise(node)])[0]
+        if not on_state and isinstance(op, Elementwise):
+            if op.label in _SIGMOIDS:
+                self.landmarks.append(node.inputs[0] > 0)
+            if op is ew.divide or (op.costly and op not in _WAVES):
+                self._watch(node.inputs[1:] if op is ew.divide else node.inputs)
+        return node
+
+    def _switch(self, node: Node) -> Node:
+        op, (a, *rest), mode = node.op, node.inputs, placeholder(node.type)
+        if op is ew.remainder:
+            return self.smooth([a - rest[0] * (a // rest[0])])[0]
+        knots = node.size
+        if op in _COMPARISONS:
+            gap = a - rest[0]
+        elif op is ew.floor_divide:
+            gap = a / rest[0]
+        elif isinstance(op, Searchsorted):
+            crossed = ew.clip(ew.minimum(mode, node), 0, a.shape[0] - 1)
+            gap, knots = rest[0] - a[crossed], knots * a.shape[0]
+        elif isinstance(op, reductions.Argmax):
+            (axis,) = op.axes
+            old, new = (core.take_along_axis(a, expand_dims(i, axis), axis) for i in (mode, node))
+            gap, knots = reductions.sum(old - new, axis), a.size
+        else:
+            gap = a
+        on_state = node in self._on_state
+        self.switches.append(Switch(mode, node, gap, on_state, knots))
+        if not on_state:
+            self._watch([gap] if op in _COMPARISONS else node.inputs)
+        return mode
+
+    def _watch(self, arguments: Sequence[Node]) -> None:
+        """Add landmarks between which these functions of time only rise or only fall."""
+        for node in toposort(arguments, stop=self._watched.__contains__):
+            if node in self._watched:
+                continue
+            self._watched.add(node)
+            self._classify(node)
+            if node not in self._varying or node in self._monotone or node.dtype.kind != "f":
+                continue
+            if node.op in _WAVES:
+                self.landmarks.append(ew.floor(node.inputs[0] * (2 / math.pi)))
+                self._watch(node.inputs)
+            elif node in set(arguments) or _may_turn(node, self._varying):
+                try:
+                    self.landmarks.append(jvp(node, self._t, 1.0) > 0)
+                except NotImplementedError:  # code from outside the graph, with no derivative
+                    continue
+
+    def _in_branches(self, node: Node) -> Node:
+        """A `cond` whose branches read modes. It still computes only one of them."""
+        condition, *operands = node.inputs
+        branches = [self.smooth(body(*operands)) for body in node.op.bodies]
+        inner = {x: placeholder(x.type) for x in (*operands, *(s.mode for s in self.switches))}
+        closed = [substitute(outputs, inner) for outputs in branches]
+        chosen = choose(condition, {new: old for old, new in inner.items()}, closed)
+        return chosen[0].inputs[0]
+
+    def _unrolled(self, node: Node) -> Node:
+        """A loop that holds jumps, written out so that each step has modes of its own."""
+        spec = LoopSpec.of(node)
+        if spec.until is not None or not any(map(_jumps, every_node(spec.outputs))):
+            return node
+        length = known_length(spec.steps.bound)
+        if not length or length > _MAX_UNROLLED or not spec.steps.is_full:
+            raise ValueError(
+                "odeint cannot find the jumps inside a loop in func unless it has a known length "
+                f"of at most {_MAX_UNROLLED}. Compare whole arrays instead, as in "
+                f"pg.sum(doses * (t > times)).\n  Built at {node.origin}"
+            )
+        direction = -1 if spec.steps.reverse else 1
+        states, rows = [carry.init for carry in spec.carries.values()], []
+        for i in range(length)[::direction]:
+            xs = (x[i] for x in spec.xs.values())
+            outputs = self.smooth(node.op.body(constant(i), *spec.consts.values(), *states, *xs))
+            states, row, _ = node.op.split_outputs(outputs)
+            rows.append(row)
+        ys = self.smooth([stack(column) for column in zip(*rows[::direction])])
+        return Bundle()(*states, *ys, constant(0 if spec.steps.reverse else length))
+
+
+def _jumps(node: Node) -> bool:
+    op = node.op
+    if isinstance(op, Cast):
+        is_step = node.dtype.kind in "biu"
+    else:
+        is_step = op in (*_COMPARISONS, *_STEPS, ew.floor_divide, ew.remainder)
+    is_search = isinstance(op, Searchsorted | reductions.Argmax)
+    return (is_step or is_search) and node.inputs[0].dtype.kind == "f"
+
+
+def _bends(node: Node) -> bool:
+    is_kink = node.op in _KINKS or isinstance(node.op, Interp | reductions.Max | reductions.Min)
+    return is_kink and node.inputs[0].dtype.kind == "f"
+
+
+def _may_turn(node: Node, varying: set[Node]) -> bool:
+    """Whether a node can turn where its operands do not."""
+    if node.op.label in _MONOTONE:
+        return all(x in varying for x in node.inputs[:2]) and len(node.inputs) == 2
+    return not node.op.moves_entries or isinstance(node.op, Contract)
+
+
+def _piecewise(node: Node) -> Node:
+    """A function with kinks, as a choice among smooth pieces."""
+    x, *rest = node.inputs
+    if node.op is ew.abs:
+        return ew.where(x < 0, -x, x)
+    if node.op in _KINKS:
+        first_wins = x > rest[0] if node.op is ew.maximum else x < rest[0]
+        return ew.where(first_wins | ew.isnan(x), x, rest[0])
+    if isinstance(node.op, reductions.Reduction):
+        find = reductions.Argmax if isinstance(node.op, reductions.Max) else reductions.Argmin
+        for axis in reversed(node.op.axes):
+            winner = expand_dims(find((axis,))(x), axis)
+            x = reductions.sum(core.take_along_axis(x, winner, axis), axis)
+        return x
+    knots, values = rest
+    after = searchsorted(knots, x, "right")
+    left, right = ew.maximum(after - 1, 0), ew.minimum(after, knots.shape[0] - 1)
+    width = ew.where(left == right, 1, knots[right] - knots[left])
+    rise = (values[right] - values[left]) / width
+    return astype(values[left] + rise * (x - knots[left]), node.dtype)
