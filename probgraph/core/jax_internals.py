@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+from types import CodeType
 from typing import Any
 
 import jax
@@ -14,6 +15,12 @@ import jax
 
 class MissingInternalError(ImportError):
     """The installed JAX no longer has a private name that we use."""
+
+    def __str__(self) -> str:
+        return (
+            f"This needs JAX's {self.msg}, which jax {jax.__version__} does not have. Install a "
+            "newer probgraph or an older jax."
+        )
 
 
 def has_started() -> bool:
@@ -48,11 +55,22 @@ def listen_for_cpu_collectives(host: str) -> None:
     register("cpu", cpu_client, priority=0, fail_quietly=False)
 
 
+def frames_of(equation: Any) -> list[tuple[CodeType, int]]:
+    """The calls that made an equation, innermost first: the code of each, and its offset there."""
+    if _attribute(equation, "source_info.traceback") is None:
+        return []
+    return list(zip(*_attribute(equation, "source_info.traceback.raw_frames")()))
+
+
 def _find(module: str, name: str) -> Any:
     try:
-        return operator.attrgetter(name)(importlib.import_module(module))
-    except (ImportError, AttributeError) as error:
-        raise MissingInternalError(
-            f"This needs {module}.{name}, which jax {jax.__version__} does not have. Install a "
-            "newer probgraph or an older jax."
-        ) from error
+        return _attribute(importlib.import_module(module), name)
+    except ImportError as error:
+        raise MissingInternalError(f"{module}.{name}") from error
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    try:
+        return operator.attrgetter(name)(owner)
+    except AttributeError as error:
+        raise MissingInternalError(name) from error

@@ -176,9 +176,3 @@ def test_a_loop_keeps_only_its_recursive_carries():
 
     assert carries(shifted) == []
     assert carries(recursive) == [1]
-
-
-def test_an_index_out_of_range_is_clamped_with_a_warning():
-    with pytest.warns(UserWarning, match="out of range"):
-        x, (y,) = translated(lambda x: x[np.array([1, 3])])
-    np.testing.assert_array_equal(evaluate([y], {x: X})[0], X[[1, 2]])

@@ -10,14 +10,14 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core import backend
-from probgraph.core.graph import evaluate
+from probgraph.core.graph import evaluate, known_value
 from probgraph.core.node import Node
 from probgraph.distributions import constraints
 from probgraph.distributions.bounds import innermost
 from probgraph.inference.bridge.importing.plans import filled, positions
 from probgraph.inference.bridge.importing.sites import Reference
 from probgraph.inference.bridge.importing.tracing import Examples, Trace
-from probgraph.inference.bridge.jaxprs.values import computed
+from probgraph.inference.bridge.jaxprs.values import computed, opened
 from probgraph.ppl import Model
 from probgraph.ppl.coordinates import Coordinates, coordinates_of
 from probgraph.ppl.ledger import bind, variables_of
@@ -73,6 +73,20 @@ def compare(
     return found
 
 
+def discrete_ends(model: Model, leaves: Mapping[str, Node]) -> list[Point]:
+    """The leaves of discrete latents at their least values, and at their greatest, where known."""
+    ends: list[Point] = [{}, {}]
+    for x in variables_of(model, Latent):
+        support = innermost(x.distribution.support)
+        if x.node.type.is_inexact or isinstance(support, constraints.Multinomial):
+            continue
+        for point, bound in zip(ends, support.bounds):
+            known = None if bound is None else known_value(pg.broadcast_to(bound, x.shape))
+            if known is not None and np.isfinite(known).all():
+                point[leaves[x.name]] = known.astype(leaves[x.name].dtype)
+    return ends
+
+
 def never_finite(model: Model, scalars: Mapping[str, Node]) -> set[str]:
     """The names of the graphs that are finite at none of a few points."""
     graphs = bind(model, list(scalars.values()))
@@ -85,7 +99,7 @@ def _compiled(trace: Trace, latents: Examples) -> Any:
     slots = positions(trace.references)
 
     def figures(consts: Any, values: Any) -> jax.Array:
-        outputs = jax.core.eval_jaxpr(trace.closed.jaxpr, consts, *values)
+        outputs = jax.core.eval_jaxpr(opened(trace.closed), consts, *values)
         return jax.numpy.array([outputs[i] for i in slots], float)
 
     backend.prepare()

@@ -19,7 +19,7 @@ from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.distribution import Pair, Shape
 from probgraph.inference.bridge.importing.plans import Plan, numpyro_name, plan
 from probgraph.inference.bridge.jaxprs import Traced, Translator
-from probgraph.inference.bridge.jaxprs.values import as_operand, type_of
+from probgraph.inference.bridge.jaxprs.values import as_operand, opened, type_of
 from probgraph.inference.bridge.sets import with_rank
 
 BULK = (0.16, 0.84)
@@ -129,7 +129,7 @@ class Foreign(Distribution):
             raise self._lacks(f"a way to draw a batch of shape {shape} that JAX can trace")
         closed, consts = self.sampler
         own = type_of(closed.out_avals[0])
-        operands = map(as_operand, consts, (var.aval for var in closed.jaxpr.constvars))
+        operands = map(as_operand, consts, (var.aval for var in opened(closed).constvars))
         return _Sampled(closed)(rng._next_key(), pg.zeros(own.shape, own.dtype), *operands)
 
     def _typical_range(self) -> Pair | None:
@@ -149,4 +149,4 @@ class _Sampled(Noise):
     closed: Any
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
-        return jax.core.eval_jaxpr(self.closed.jaxpr, [jnp.asarray(x) for x in rest], key)[0]
+        return jax.core.eval_jaxpr(opened(self.closed), [jnp.asarray(x) for x in rest], key)[0]

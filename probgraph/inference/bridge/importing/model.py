@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from probgraph.core.backend import double_precision
 from probgraph.core.leaves import placeholder
+from probgraph.core.origin import callers_level
 from probgraph.distributions.holders import mapped
 from probgraph.inference.bridge.importing import checking, series, tracing
 from probgraph.inference.bridge.importing.declaring import Declarer
@@ -18,6 +20,7 @@ from probgraph.inference.bridge.importing.idle import idle_latents
 from probgraph.inference.bridge.importing.plans import filled, positions
 from probgraph.inference.bridge.importing.sites import Kind, Site
 from probgraph.inference.bridge.jaxprs import Translator
+from probgraph.inference.bridge.jaxprs.ranges import index_ranges, require_in_range
 from probgraph.inference.bridge.jaxprs.values import type_of
 from probgraph.ppl import Model
 
@@ -35,10 +38,12 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
     """A NumPyro model, called with these arguments, as a `Model` with a variable for each site.
 
     The model is traced in float64, and the result is checked against NumPyro's own log density.
-    Plates name the dimensions. A `numpyro.param` keeps its first value, as in NumPyro's MCMC.
+    Plates name the dimensions. A `numpyro.param` keeps its first value, as in NumPyro's MCMC, and a
+    warning names it.
 
     Raises:
         ValueError: Some site cannot be imported exactly. The message names it.
+        IndexError: An index is out of range, and its call names no `mode`.
     """
     if isinstance(model, Model) or not callable(model):
         raise TypeError(f"model must be a function with NumPyro's sites in it, not {model!r}")
@@ -48,10 +53,19 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
         )
         latents, as_foreign = _latents(program), set[str]()
         while True:
+            trace = tracing.trace(program, latents, as_foreign)
             try:
-                return _imported(program, latents, as_foreign)
+                imported = _imported(program, trace, latents, as_foreign)
+                break
             except _Differs as found:
                 as_foreign |= found.names
+    if trace.params:
+        warnings.warn(
+            f"The numpyro.param {', '.join(map(repr, trace.params))} will be held fixed, as in "
+            "NumPyro's MCMC. To estimate a param, make it a numpyro.sample with a prior.",
+            stacklevel=callers_level(),
+        )
+    return imported
 
 
 def _widened(argument: Any) -> Any:
@@ -84,11 +98,14 @@ def _latents(program: tracing.Program) -> tracing.Examples:
         raise
 
 
-def _imported(program: tracing.Program, latents: tracing.Examples, as_foreign: set[str]) -> Model:
-    trace = tracing.trace(program, latents, as_foreign)
+def _imported(
+    program: tracing.Program, trace: tracing.Trace, latents: tracing.Examples, as_foreign: set[str]
+) -> Model:
     if not trace.sites:
         raise ValueError("The function ran no NumPyro site, so there is no model to import.")
     leaves = {name: placeholder(type_of(x), name) for name, x in latents.items()}
+    ranges = index_ranges(trace.closed, list(leaves.values()))
+    require_in_range(ranges, {})
     slots = positions(trace.sites)
     nodes = Translator()(trace.closed, list(leaves.values()), wanted=slots)
     sites: list[Site] = filled(trace.sites, dict(zip(slots, nodes)))
@@ -103,6 +120,8 @@ def _imported(program: tracing.Program, latents: tracing.Examples, as_foreign: s
         if declarer.current is None or declarer.current.name not in assumed:
             raise
         raise _Differs({declarer.current.name}) from error
+    for values in filter(None, checking.discrete_ends(model, leaves)):
+        require_in_range(ranges, values)
     _verify(declarer, checking.compare(model, trace, latents, declarer.groups), assumed)
     idle = idle_latents(model, sites)
     while idle:

@@ -28,11 +28,16 @@ Examples = dict[str, jax.ShapeDtypeStruct]  # for each latent, by our name for i
 
 
 class Trace(NamedTuple):
-    """A model as one jaxpr of its latents, whose outputs fill the slots in the rest."""
+    """A model as one jaxpr of its latents, whose outputs fill the slots in the rest.
+
+    Attributes:
+        params: The names of its `numpyro.param` sites.
+    """
 
     closed: Any
     sites: list[Site]
     references: dict[str, Reference]
+    params: list[str]
 
 
 class _AsInMcmc(Messenger):
@@ -100,10 +105,13 @@ def latents_of(program: Program) -> Examples:
 def trace(program: Program, latents: Examples, as_foreign: Collection[str]) -> Trace:
     """`as_foreign` names the sites that are to use their own methods, whatever their family."""
     described: list[Any] = []
+    params: list[str] = []
 
     def describe(*values: jax.Array) -> Sequence[jax.Array]:
         steps: dict[str, Any] = {}
-        messages = run(program, functools.partial(_given, dict(zip(latents, values)), steps))
+        with handlers.trace() as every:
+            messages = run(program, functools.partial(_given, dict(zip(latents, values)), steps))
+        params[:] = [name for name, x in every.items() if x["type"] == "param"]
         found: list[tuple[Site, Reference]] = []
         for name, message in messages.items():
             with checks.about(f"site {name!r}"):
@@ -116,7 +124,9 @@ def trace(program: Program, latents: Examples, as_foreign: Collection[str]) -> T
         described[:], arrays = emptied([[x for x, _ in found], {x.name: y for x, y in found}])
         return arrays
 
-    return Trace(jax.make_jaxpr(describe)(*latents.values()), *described)
+    closed = jax.make_jaxpr(describe)(*latents.values())
+    sites, references = described
+    return Trace(closed, sites, references, params)
 
 
 def _given(values: Mapping[str, jax.Array], steps: dict[str, Any], message: Message) -> Any:

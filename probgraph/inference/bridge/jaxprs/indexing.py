@@ -6,7 +6,6 @@ number, and the batch's by ("batch", number).
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -71,14 +70,6 @@ class _Windows:
         inside = pg.reshape(self.inside, shape) if self.inside.ndim else self.inside
         return pg.where(inside, x, pg.constant(otherwise, x.dtype))
 
-    def warn_if_moved(self) -> None:
-        if self.is_inside is False:
-            warnings.warn(
-                f"The model indexes an array of shape {self._x.shape} out of range. JAX takes the "
-                "nearest entry, and so does the imported model. Do the indices count from 1?",
-                stacklevel=2,
-            )
-
 
 def _batch_labels(rank: int) -> list[Hashable]:
     return [("batch", axis) for axis in range(rank)]
@@ -124,8 +115,6 @@ def gather(equation: Equation, x: Node, indices: Node) -> Node | None:
     found = _arranged(windows.read(), windows.labels, labels, shape)
     if p["mode"] == GatherScatterMode.FILL_OR_DROP and not windows.is_inside:
         return windows.where_inside(found, labels, p["fill_value"])
-    if p["mode"] != GatherScatterMode.CLIP:  # which the user asked for
-        windows.warn_if_moved()
     return found
 
 
@@ -157,7 +146,6 @@ def dynamic_slice(equation: Equation, x: Node, *starts: Node) -> Node | None:
         return None
     sizes = equation.params["slice_sizes"]
     windows = _Windows(x, dict(enumerate(starts)), sizes)
-    windows.warn_if_moved()
     return _arranged(windows.read(), windows.labels, range(x.ndim), sizes)
 
 

@@ -21,7 +21,7 @@ from probgraph.inference.bridge.jaxprs.values import Equation, computed, folded
 Body = Callable[[Sequence[Node]], list[Node]]  # (*consts, *carries, *rows) -> (*carries, *ys)
 
 
-def _operands(equation: Equation, args: Sequence[Node]) -> list[list[Node]]:
+def operands(equation: Equation, args: Sequence[Node]) -> list[list[Node]]:
     """The consts, the first carries and the sequences."""
     p = equation.params
     if "ft_in" in p:  # from jax 0.11
@@ -32,7 +32,7 @@ def _operands(equation: Equation, args: Sequence[Node]) -> list[list[Node]]:
 
 def whole_loop(body: Body, equation: Equation, *args: Node) -> list[Node]:
     """The scan as it stands, which is the form for a body that draws."""
-    consts, init, xs = _operands(equation, args)
+    consts, init, xs = operands(equation, args)
 
     def step(carries: list[Node], rows: list[Node]) -> tuple[list[Node], list[Node]]:
         found = body([*consts, *carries, *rows])
@@ -44,7 +44,7 @@ def whole_loop(body: Body, equation: Equation, *args: Node) -> list[Node]:
 
 def least_loop(body: Body, equation: Equation, *args: Node) -> list[Node]:
     """The scan, with a loop over only those carries that are truly recursive."""
-    consts, init, xs = _operands(equation, args)
+    consts, init, xs = operands(equation, args)
     states = [placeholder(x.type) for x in init]
     rows = [placeholder(x.type.with_shape(x.shape[1:])) for x in xs]
     found = body([*consts, *states, *rows])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,14 +21,15 @@ from probgraph.inference.bridge.jaxprs.values import (
     Opaque,
     as_operand,
     folded,
+    is_jaxs_own,
     is_key,
+    opened,
     type_of,
 )
 
 Jaxpr = Any  # with its constants
 
 _CALLS = ("jit", "pjit")
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # Functions of JAX's own that have a custom derivative, and are each one op of ours, with the same
 # derivative. Any other such call is opaque, since its derivative need not be that of its body.
 _LIBRARY: dict[str, Callable[..., Node]] = {
@@ -66,10 +66,21 @@ class Translator:
         wanted: Sequence[int] | None = None,
     ) -> list[Node]:
         """The outputs, or those at the `wanted` places. `consts` replace the jaxpr's own."""
-        jaxpr = closed.jaxpr
-        given = [*(closed.consts if consts is None else consts), *args]
+        outputs = opened(closed).outvars
+        chosen = outputs if wanted is None else [outputs[i] for i in wanted]
+        return self.values(closed, args, chosen, consts)
+
+    def values(
+        self,
+        closed: Jaxpr,
+        args: Sequence[Node],
+        outputs: Sequence[Any],
+        consts: Sequence[Any] | None = None,
+    ) -> list[Node]:
+        """The graphs of any of the jaxpr's variables."""
+        jaxpr = opened(closed)
+        given = [*(getattr(closed, "consts", ()) if consts is None else consts), *args]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-        outputs = jaxpr.outvars if wanted is None else [jaxpr.outvars[i] for i in wanted]
 
         def read(var: Any) -> Node:
             if isinstance(var, Literal):
@@ -78,7 +89,7 @@ class Translator:
             return values[var]
 
         with double_precision():
-            for equation in _needed(jaxpr.eqns, outputs):
+            for equation in needed(jaxpr.eqns, outputs):
                 found = self._apply(equation, [read(var) for var in equation.invars])
                 values.update(zip(equation.outvars, found, strict=True))
             return [read(var) for var in outputs]
@@ -142,7 +153,8 @@ class Traced(NamedTuple):
         return pg.vectorize(found, {leaf: x}) if extra else found
 
 
-def _needed(equations: Sequence[Equation], outputs: Sequence[Any]) -> list[Equation]:
+def needed(equations: Sequence[Equation], outputs: Sequence[Any]) -> list[Equation]:
+    """The equations on which the outputs depend."""
     live, kept = {id(var) for var in outputs}, []
     for equation in reversed(equations):
         if any(id(var) in live for var in equation.outvars):
@@ -160,10 +172,10 @@ def _primitives(equation: Equation) -> Iterator[str]:
 
 
 def _library_function(equation: Equation, *args: Node) -> Node | None:
-    body = equation.params["call_jaxpr"].jaxpr
-    name, _, place = (body.debug_info.func_src_info or "").partition(" at ")
+    body = opened(equation.params["call_jaxpr"])
+    name = (body.debug_info.func_src_info or "").partition(" at ")[0]
     is_real = all(var.aval.dtype.kind == "f" for var in [*equation.invars, *equation.outvars])
-    if not (place.startswith(_JAX_FOLDER) and is_real and len(equation.outvars) == 1):
+    if not (is_jaxs_own(body) and is_real and len(equation.outvars) == 1):
         return None
     if name == "_logsumexp_impl" and len(args) == 1 and "mul" not in _primitives(equation):
         sums = [x.params["axes"] for x in body.eqns if x.primitive.name == "reduce_sum"]

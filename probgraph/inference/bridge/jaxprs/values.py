@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,18 @@ from probgraph.core.types import Type
 Equation = Any  # a JaxprEqn
 
 MOST_HOST_STEPS = 50_000  # ops in loops, beyond which compiling is quicker than NumPy
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+
+def opened(closed: Any) -> Any:
+    """The variables and equations of a jaxpr, which before jax 0.11 were in an object within it."""
+    return closed if hasattr(closed, "outvars") else closed.jaxpr
+
+
+def is_jaxs_own(closed: Any) -> bool:
+    """Whether the jaxpr is that of one of JAX's functions."""
+    source = opened(closed).debug_info.func_src_info or ""
+    return source.partition(" at ")[2].startswith(JAX_FOLDER)
 
 
 def is_key(aval: Any) -> bool:

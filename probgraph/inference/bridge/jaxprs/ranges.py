@@ -1,0 +1,169 @@
+"""Finding the indices of a jaxpr that are out of range, which JAX would clamp or drop unseen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from probgraph import core as pg
+from probgraph.core.graph import free_variables
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.core.types import INT
+from probgraph.inference.bridge.jaxprs import call_sites, loops
+from probgraph.inference.bridge.jaxprs.translation import Jaxpr, Translator, needed
+from probgraph.inference.bridge.jaxprs.values import (
+    Equation,
+    computed,
+    is_jaxs_own,
+    opened,
+    type_of,
+)
+
+
+class IndexRange(NamedTuple):
+    """The positions at which one equation indexes one axis.
+
+    Attributes:
+        site: The equation that stands for the model's own call.
+        length: That of the axis.
+        nodes: The first and the last position, and then the condition of each branch that the
+            equation is in. All have an axis for each scan that it is in.
+    """
+
+    site: Equation
+    length: int
+    nodes: Sequence[Node]
+
+
+def index_ranges(
+    closed: Jaxpr, args: Sequence[Node], site: Equation | None = None
+) -> list[IndexRange]:
+    """All those at any depth, except where the program says what a bad index is to give."""
+    jaxpr = opened(closed)
+    equations = [x for x in needed(jaxpr.eqns, jaxpr.outvars) if _may_stray(x, site)]
+    variables = [var for equation in equations for var in _deciding(equation)]
+    nodes = iter(Translator().values(closed, args, variables))
+    return [
+        found
+        for equation in equations
+        for found in _ranges(equation, [next(nodes) for _ in _deciding(equation)], site)
+    ]
+
+
+def require_in_range(ranges: Sequence[IndexRange], values: Mapping[Node, np.ndarray]) -> None:
+    """Raise for any index that follows from data and `values`, and is out of range.
+
+    A branch counts as taken unless they show otherwise.
+    """
+
+    def is_known(node: Node) -> bool:
+        return all(x in values for x in free_variables([node]))
+
+    for site, length, nodes in ranges:
+        if not is_known(nodes[0]):
+            continue
+        first, last, *conditions = computed(list(filter(is_known, nodes)), values)
+        is_taken = np.all([np.ones(first.shape, bool), *conditions], 0)
+        if outside := [*last[is_taken & (last >= length)], *first[is_taken & (first < 0)]]:
+            which = f"The index {outside[0]}" if outside[0] >= length else "A negative index"
+            raise IndexError(
+                f"{which} is out of range for an axis of length {length}, so JAX would take "
+                "another entry or leave it out. Do the indices count from 1? If this is meant, "
+                'write the mode in the call: x.at[i].get(mode="clip"), or mode="drop" for an '
+                f"update or a segment_sum.\n  Indexed at {call_sites.place_of(site)}"
+            )
+
+
+def _is_indexing(equation: Equation) -> bool:
+    name = equation.primitive.name
+    return name in ("gather", "dynamic_slice", "dynamic_update_slice") or name.startswith("scatter")
+
+
+def _may_stray(equation: Equation, site: Equation | None) -> bool:
+    """Whether it is, or holds, an index that is to be checked."""
+    if not _is_indexing(equation):
+        site = _site_within(equation, site)
+        inner = (x for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns)
+        return any(_may_stray(x, site) for x in inner)
+    is_empty = not all(var.aval.size for var in equation.invars)
+    return not (
+        is_empty or call_sites.clips(equation) or call_sites.is_deliberate(site or equation)
+    )
+
+
+def _site_within(equation: Equation, site: Equation | None) -> Equation | None:
+    """JAX traces a jitted function of its own once, so only the outer equation knows the caller."""
+    is_library = equation.primitive.name == "jit" and is_jaxs_own(equation.params["jaxpr"])
+    return site or (equation if is_library else None)
+
+
+def _deciding(equation: Equation) -> Sequence[Any]:
+    """The operands on which its indices can depend."""
+    if not _is_indexing(equation):
+        return equation.invars
+    first = 2 if equation.primitive.name == "dynamic_update_slice" else 1
+    return equation.invars[first : None if "slice" in equation.primitive.name else 2]
+
+
+def _ranges(equation: Equation, args: list[Node], site: Equation | None) -> Iterator[IndexRange]:
+    name, params = equation.primitive.name, equation.params
+    if _is_indexing(equation):
+        shape = equation.invars[0].aval.shape
+        for axis, (starts, size) in _windows(equation, args).items():
+            starts = pg.astype(starts, INT)
+            yield IndexRange(site or equation, shape[axis], [starts.min(), starts.max() + size - 1])
+    elif name == "scan":
+        yield from _in_scan(equation, args, site) if params["length"] else ()
+    elif name == "cond":
+        chosen = pg.clip(args[0], 0, len(params["branches"]) - 1)
+        for i, branch in enumerate(params["branches"]):
+            for found in index_ranges(branch, args[1:], site):
+                is_taken = pg.broadcast_to(pg.equal(chosen, i), found.nodes[0].shape)
+                yield found._replace(nodes=[*found.nodes, is_taken])
+    elif name == "while":
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        state = [placeholder(x.type) for x in args[second:]]
+        yield from index_ranges(params["cond_jaxpr"], [*args[:first], *state], site)
+        yield from index_ranges(params["body_jaxpr"], [*args[first:second], *state], site)
+    else:
+        called = [params[key] for key in ("jaxpr", "call_jaxpr") if key in params]
+        for closed in called:
+            own = [placeholder(type_of(var.aval)) for var in opened(closed).invars]
+            is_call = [x.shape for x in own] == [x.shape for x in args]
+            yield from index_ranges(closed, args if is_call else own, _site_within(equation, site))
+
+
+def _windows(equation: Equation, indices: list[Node]) -> dict[int, tuple[Node, int]]:
+    """For each axis that is indexed, where the windows start and how long they are."""
+    name, params = equation.primitive.name, equation.params
+    if "slice" in name:
+        sizes = params.get("slice_sizes") or equation.invars[1].aval.shape if indices else ()
+        return dict(enumerate(zip(indices, sizes)))
+    d = params["dimension_numbers"]
+    if name == "gather":
+        axes, lengths = d.start_index_map, dict(enumerate(params["slice_sizes"]))
+    else:
+        dropped = {*d.inserted_window_dims, *d.operand_batching_dims}
+        wide = [axis for axis in range(equation.invars[0].aval.ndim) if axis not in dropped]
+        shape = equation.invars[2].aval.shape
+        axes = d.scatter_dims_to_operand_dims
+        lengths = {axis: shape[place] for axis, place in zip(wide, d.update_window_dims)}
+    return {axis: (indices[0][..., i], lengths.get(axis, 1)) for i, axis in enumerate(axes)}
+
+
+def _in_scan(equation: Equation, args: list[Node], site: Equation | None) -> list[IndexRange]:
+    """The ranges at every step, as further outputs of the scan."""
+    closed, count = equation.params["jaxpr"], len(loops.operands(equation, args)[1])
+    inner: list[IndexRange] = []
+
+    def body(values: Sequence[Node]) -> list[Node]:
+        inner.extend(index_ranges(closed, values, site))
+        carries = Translator()(closed, values, wanted=range(count))
+        return [*carries, *(x for found in inner for x in found.nodes)]
+
+    stacked = iter(loops.least_loop(body, equation, *args)[count:])
+    return [found._replace(nodes=[next(stacked) for _ in found.nodes]) for found in inner]
