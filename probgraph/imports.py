@@ -1,10 +1,16 @@
-"""Importing large packages quickly, since that is most of the time that a small fit takes."""
+"""Importing large packages at their first use: quickly, and safely from several threads."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
+
+# Hold this around an import in a function. Python locks one module at a time, so two threads that
+# enter a package by different modules can each be handed the other's half-run one. Never take it
+# at the top of a module, whose own lock the holder may be waiting for.
+importing = threading.RLock()
 
 
 @contextlib.contextmanager

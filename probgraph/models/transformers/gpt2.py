@@ -10,12 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.imports import importing
 from probgraph.inference.archive import PathLike
 from probgraph.models.layers import Params
 from probgraph.models.transformers.language import CausalLanguageModel
 
 _WEIGHTS, _INDEX, _CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 _RELEASED_HEADS = {768: 12, 1024: 16, 1280: 20, 1600: 25}  # by width
+_HUB = "hf://"
+_ORIGINALS = {
+    "distilbert/distilgpt2",
+    *(f"openai-community/gpt2{size}" for size in ("", "-medium", "-large", "-xl")),
+}
 # The settings that change the arithmetic, with the values that give ours.
 _SUPPORTED: dict[str, list[Any]] = {
     "model_type": ["gpt2"],
@@ -32,11 +38,12 @@ def load_gpt2(
     """A model of the GPT-2 family and its float32 parameters. It needs `probgraph[gpt2]`.
 
     Args:
-        source: A safetensors file; a folder with `model.safetensors`, whole or in shards; or a name
-            on the Hugging Face hub, such as "distilbert/distilgpt2".
+        source: A safetensors file; a folder with `model.safetensors`, whole or in shards; or a model
+            on the Hugging Face hub, as "hf://owner/name". The originals, such as
+            "distilbert/distilgpt2" and "openai-community/gpt2", need no prefix.
         heads: Their number, which weights do not show. It is needed only for a model of a width
             that OpenAI did not release, with no `config.json` beside its weights.
-        revision: A branch, tag or commit on the hub.
+        revision: A branch, tag or commit on the hub. With one, no name needs the prefix.
     """
     path = _local_path(source, revision)
     config = _config(path if path.is_dir() else path.parent)
@@ -130,6 +137,9 @@ class _Tensors:
 
 
 def _local_path(source: PathLike, revision: str | None) -> Path:
+    """A relative path looks like a name on the hub, so only what cannot be a typo goes there."""
+    if isinstance(source, str) and source.startswith(_HUB):
+        return _downloaded(source.removeprefix(_HUB), revision)
     path = Path(source).expanduser()
     if path.exists():
         if revision is not None:
@@ -138,12 +148,16 @@ def _local_path(source: PathLike, revision: str | None) -> Path:
     is_name = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
     if not is_name or path.suffix == ".safetensors":
         raise FileNotFoundError(f"There is no file or folder {source}.")
+    if source not in _ORIGINALS and revision is None:
+        raise FileNotFoundError(
+            f'There is no file or folder {source}. For a model on the hub, write "{_HUB}{source}".'
+        )
+    return _downloaded(str(source), revision)
+
+
+def _downloaded(source: str, revision: str | None) -> Path:
     hub = _extra("huggingface_hub")
-    try:
-        folder = Path(hub.hf_hub_download(source, _CONFIG, revision=revision)).parent
-    except OSError as error:
-        error.add_note(f"There is no file or folder {source}, so it was sought on the hub.")
-        raise
+    folder = Path(hub.hf_hub_download(source, _CONFIG, revision=revision)).parent
     _config(folder)  # refuse another kind of model before its weights are fetched
     try:
         hub.hf_hub_download(source, _WEIGHTS, revision=revision)
@@ -185,7 +199,8 @@ def _json(path: Path) -> dict[str, Any]:
 
 def _extra(module: str) -> Any:
     try:
-        return importlib.import_module(module)
+        with importing:
+            return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
             f"Loading GPT-2 needs {module}: pip install 'probgraph[gpt2]'."

@@ -137,8 +137,25 @@ def test_a_name_fetches_only_the_files_that_are_needed(tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "hf_hub_download", download)
     assert_matches(load_gpt2("some/model", revision="v1"), tensors)
     assert fetched == ["config.json", "model.safetensors.index.json", "shard"]
-    with pytest.raises(OSError, match="no file or folder other/model, so it was sought on the hub"):
-        load_gpt2("other/model")
+
+
+def test_a_mistyped_path_is_not_sought_on_the_hub(tmp_path, monkeypatch):
+    asked, folder = [], save(tmp_path, tiny_tensors())
+
+    def download(name, file, revision):
+        asked.append(name)
+        return folder / file
+
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "hf_hub_download", download)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    for path in "models/gpt2", "modles/gpt2", "gpt2", "my_weights":
+        with pytest.raises(FileNotFoundError, match=f'no file or folder .*"hf://{path}"'):
+            load_gpt2(path)
+    assert not asked
+    load_gpt2("hf://models/gpt2")
+    load_gpt2("distilbert/distilgpt2")
+    assert set(asked) == {"models/gpt2", "distilbert/distilgpt2"}
 
 
 @pytest.fixture(scope="module")
