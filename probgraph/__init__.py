@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from probgraph.imports import importing as _importing
 from probgraph.imports import uncollected as _uncollected
 
 with _uncollected():
@@ -122,7 +123,8 @@ __all__ += core.__all__
 def __getattr__(name: str) -> Any:
     for module, names in _LAZY.items():
         if name in names:
-            return getattr(importlib.import_module(f"probgraph.{module}"), name)
+            with _importing:
+                return getattr(importlib.import_module(f"probgraph.{module}"), name)
     raise AttributeError(f"module 'probgraph' has no attribute {name!r}")
 
 

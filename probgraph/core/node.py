@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
@@ -161,6 +162,7 @@ class Node(ArrayMethods):
 
 next_serial: Callable[[], int] = itertools.count().__next__
 _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+_interning = threading.RLock()  # a weak dictionary's `setdefault` is not atomic
 
 
 def intern(op: Op, inputs: tuple[Node, ...], cls: type[Node] = Node) -> Node:
@@ -175,7 +177,8 @@ def intern(op: Op, inputs: tuple[Node, ...], cls: type[Node] = Node) -> Node:
         operands = ", ".join(map(repr, inputs))
         message = f"In {op.label}, {error}.\n  Operands: {operands}\n  Built at {origin}"
         raise type(error)(message) from None
-    return _interned.setdefault(key, cls(op, inputs, result, origin))
+    with _interning:
+        return _interned.setdefault(key, cls(op, inputs, result, origin))
 
 
 def toposort(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from probgraph.imports import importing
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -11,8 +13,8 @@ if TYPE_CHECKING:
 def sized(figure: Figure | None, width: float, height: float) -> Figure:
     """The user's figure, or a new one of pyplot's, at this size in inches."""
     if figure is None:
-        from matplotlib import pyplot
-
+        with importing:
+            from matplotlib import pyplot
         figure = pyplot.figure()
     figure.set_size_inches(width, height)
     figure.set_layout_engine("constrained")

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.imports import uncollected
+from probgraph.imports import importing, uncollected
 from probgraph.inference import entries
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ TAIL = 0.05  # the quantile, at either end, of the tail ESS and of the summary's
 @functools.cache
 def preload() -> None:
     """Do the slow imports now. Call it on a thread while XLA compiles."""
-    with uncollected():
+    with importing, uncollected():
         import xarray  # noqa: F401
 
         if is_legacy():
@@ -70,8 +70,8 @@ def to_arviz(
         dataset.attrs.update(stored)
     if is_legacy():
         return _arviz().InferenceData(attrs=stored, **datasets)
-    import xarray as xr
-
+    with importing:
+        import xarray as xr
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=stored), **datasets})
 
 
@@ -152,8 +152,8 @@ def _dataset(
     dims: Mapping[str, Sequence[str | None]],
     coords: Mapping[str, Any],
 ) -> xr.Dataset:
-    import xarray as xr
-
+    with importing:
+        import xarray as xr
     leading = () if group in DATA_GROUPS else SAMPLE_DIMS
     variables, indexes = {}, {}
     for name, array in arrays.items():
@@ -200,18 +200,19 @@ def is_legacy() -> bool:
 
 def plotting() -> Any:
     """The module with ArviZ's plots, whose arguments differ between the two lines."""
-    return _arviz() if is_legacy() else importlib.import_module("arviz_plots")
+    with importing:
+        return _arviz() if is_legacy() else importlib.import_module("arviz_plots")
 
 
 @functools.cache
 def _arviz() -> Any:
     """The lightest object with ArviZ's `ess`, `rhat` and `mcse`."""
     if not is_legacy():
-        from arviz_stats.base import array_stats
-
+        with importing:
+            from arviz_stats.base import array_stats
         return array_stats
     # On import, 0.23 announces 1.x, which cannot be installed where 0.23 is chosen.
     warnings.filterwarnings("ignore", r"\s*ArviZ is undergoing a major refactor", FutureWarning)
-    import arviz
-
+    with importing:
+        import arviz
     return arviz

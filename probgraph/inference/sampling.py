@@ -14,6 +14,7 @@ import numpy as np
 from probgraph.core import processes
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
+from probgraph.imports import importing
 from probgraph.inference import arguments, diagnostics, options, results, seeds, stopping
 from probgraph.inference.arguments import Init
 from probgraph.inference.mcmc import Chains, Settings, run_chains
@@ -134,8 +135,8 @@ def sample(
     if target_ess is not None:
         options.positive("target_ess", target_ess)
     if sampler == "numpyro":
-        from probgraph.inference.bridge import sample_with_numpyro
-
+        with importing:
+            from probgraph.inference.bridge import sample_with_numpyro
         ours = {"target_ess": target_ess, "disable_rules": disable_rules, "checkpoint": checkpoint}
         if used := [name for name, value in ours.items() if value]:
             raise ValueError(f"{used[0]} has no meaning for sampler='numpyro'")
@@ -170,8 +171,8 @@ def sample(
     if more and not run.info["interrupted"] and (message := more.shortfall(run.positions.shape[1])):
         diagnostics.warn(message)
     if layout is not None and layout.dtype == "float32":
-        from probgraph.inference.rounding import rounding_warning
-
+        with importing:
+            from probgraph.inference.rounding import rounding_warning
         mesh = layout.mesh if layout.split == "data" else None
         if doubt := rounding_warning(density, run.positions, run.coordinates, mesh):
             diagnostics.warn(doubt)
@@ -198,8 +199,9 @@ def _sampling(
     """`run_chains` or `run_lanes`, with the target filled in."""
     if layout is None:
         return functools.partial(run_chains, _target(density, settings))
-    from probgraph.inference.mcmc.lanes.driver import run_lanes
-    from probgraph.inference.placement import place
+    with importing:
+        from probgraph.inference.mcmc.lanes.driver import run_lanes
+        from probgraph.inference.placement import place
 
     def placed(dtype: str) -> Target:
         return place(_target(density, settings, dtype), layout.mesh, layout.split)

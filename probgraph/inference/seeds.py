@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from probgraph.core import processes
+from probgraph.imports import importing
 from probgraph.inference import options
 from probgraph.ppl import Model
 
@@ -30,13 +31,13 @@ def opened(
     Every process of a run must call this, and they all get the same seed.
     """
     if processes.are_several():
-        from probgraph.inference.checkpoints.agreement import require_same_run
-
+        with importing:
+            from probgraph.inference.checkpoints.agreement import require_same_run
         require_same_run(model, fixed | {"seed": seed, "having a checkpoint": path is not None})
     if path is None:
         yield processes.leaders(resolved(None)) if seed is None else resolved(seed), None
         return
-    from probgraph.inference.checkpoints import Checkpoint
-
+    with importing:
+        from probgraph.inference.checkpoints import Checkpoint
     with Checkpoint(path, model, fixed | {"seed": seed}) as checkpoint:
         yield checkpoint.seed, checkpoint

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.core.thread_warnings import ignoring_warnings
 from probgraph.inference import convergence, diagnostics, entries, mixing, results
 from probgraph.inference.options import Names
 
@@ -37,7 +37,7 @@ def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
         raise ValueError("there is no posterior group to summarise")
     labels, draws = _rows(posterior, var_names)
     flat = draws.reshape(len(draws), -1)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    with ignoring_warnings(RuntimeWarning):
         low, median, high = np.quantile(flat, [results.TAIL, 0.5, 1 - results.TAIL], axis=1)
         columns = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1)}
         if flat.shape[1] > 1:  # the rounding of a long sum would give a constant some spread

@@ -18,6 +18,7 @@ from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.solvers.states import require_count
+from probgraph.imports import importing
 from probgraph.inference import results
 from probgraph.models.priors import Priors, replaced
 from probgraph.ppl import Model, checks
@@ -119,8 +120,9 @@ def effects(
         `p_positive` and `active`.
     """
     import pandas as pd
-    from scipy.special import ndtr
 
+    with importing:
+        from scipy.special import ndtr
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, not {level!r}.")
     if candidates:

@@ -21,6 +21,7 @@ from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.core.rewrites.sliding import resolve_windows
 from probgraph.core.specialise import require_static, size_variables
 from probgraph.core.types import ShapeError, Type, as_dtype, shapes_agree
+from probgraph.imports import importing
 
 if TYPE_CHECKING:
     from probgraph.core.compiling.primitive import Call
@@ -79,8 +80,8 @@ def _type(array: Any) -> Type:
 
 
 def _of_graph(inputs: Sequence[Any], outputs: Any) -> Callable[..., Any]:
-    from probgraph.core.compiling.primitive import Call  # jax.extend is slow to import
-
+    with importing:
+        from probgraph.core.compiling.primitive import Call  # jax.extend is slow to import
     flat = jax.tree.leaves(inputs, is_leaf=lambda x: x is None)
     if not isinstance(inputs, list | tuple) or not all(isinstance(x, Node) for x in flat):
         raise TypeError(f"The inputs must be a list of variables, not {inputs!r}.")

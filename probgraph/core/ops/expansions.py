@@ -6,6 +6,7 @@ Their derivatives in every argument, of any order, come from differentiating the
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,10 +21,17 @@ from probgraph.core.ops.pointwise import Elementwise, transcendental
 
 MOST_TERMS = 2_000_000  # near the middle of a distribution they take about sqrt(shape) terms
 
+_making = threading.Lock()  # an op's name can be taken only once
 
-@functools.cache
+
 def iterative(kernel: Callable[..., Any], arity: int, *taken: int) -> Elementwise:
     """The op for a JAX function, differentiated in the arguments at the positions `taken`."""
+    with _making:
+        return _iterative(kernel, arity, *taken)
+
+
+@functools.cache
+def _iterative(kernel: Callable[..., Any], arity: int, *taken: int) -> Elementwise:
     function = kernel
     for position in taken:
         function = functools.partial(_slope, function, position)

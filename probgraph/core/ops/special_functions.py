@@ -28,6 +28,7 @@ from probgraph.core.ops.elementwise import (
     where,
 )
 from probgraph.core.ops.pointwise import Elementwise, Partial, transcendental
+from probgraph.imports import importing
 
 _LOG_HALF = math.log(0.5)
 _NEGLIGIBLE = -40.0  # the log of a number that rounding loses beside 1
@@ -38,7 +39,9 @@ def from_scipy(label: str, jax: Callable[..., Any], *partials: Partial, **text: 
     """A function that SciPy computes on the host. SciPy is slow to import, so that waits."""
 
     def on_host(*args: np.ndarray) -> Any:
-        return getattr(importlib.import_module("scipy.special"), label)(*args)
+        with importing:
+            special = importlib.import_module("scipy.special")
+        return getattr(special, label)(*args)
 
     return transcendental(label, on_host, jax, *partials, **text)
 

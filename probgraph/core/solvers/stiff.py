@@ -29,6 +29,7 @@ from probgraph.core.solvers import adaptive
 from probgraph.core.solvers.problem import Problem
 from probgraph.core.solvers.states import Outcome, closed, every
 from probgraph.core.types import Type
+from probgraph.imports import importing
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ class Kvaerno(JaxOp):
         return [node.inputs[i - len(self.slope.arguments)] for i in self.slope.size_positions]
 
     def apply(self, *args: Any) -> Any:
-        import diffrax
-
+        with importing:
+            import diffrax
         count = len(self.slope.outputs)
         h, t, *rest = map(jnp.asarray, args[count:])
         arguments = [placeholder(x.type) for x in self.slope.arguments]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-import warnings
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from probgraph.core.thread_warnings import ignoring_warnings
 from probgraph.experiments.report.page import Picture
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a939b"
@@ -33,15 +34,20 @@ _STYLE: dict[str, Any] = {
     "legend.frameon": False,
 }
 
+_drawing = threading.RLock()  # Matplotlib's style and fonts are the whole process's
+
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
     """The report's own style, whatever the caller's is, which is put back afterwards."""
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+    with (
+        _drawing,
+        matplotlib.style.context(["default", _STYLE]),
         # A caption repeats every name, in the browser's fonts.
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        for kind in FutureWarning, DeprecationWarning:  # which are for ArviZ to act on
-            warnings.filterwarnings("ignore", category=kind, module="arviz")
+        ignoring_warnings(message="Glyph .* missing from font"),
+        ignoring_warnings(FutureWarning, module="arviz"),  # these are for ArviZ to act on
+        ignoring_warnings(DeprecationWarning, module="arviz"),
+    ):
         yield
 
 

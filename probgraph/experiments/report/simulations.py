@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from probgraph.core.thread_warnings import collecting_warnings
 from probgraph.distributions.streams import RandomStream
 from probgraph.experiments.report import words
 from probgraph.experiments.report.parts import Part, sources
@@ -55,10 +55,10 @@ def prior(subject: Subject, seed: int) -> Draws:
     }
     if wanted:
         try:
-            with warnings.catch_warnings(record=True, action="always") as caught:
+            with collecting_warnings() as caught:
                 drawn = sample_prior(Part(model, wanted).model, count, seed=seed, var_names=wanted)
             found.values = _rows(drawn, "prior")
-            found.omissions += [str(x.message) for x in caught or () if x.category is UserWarning]
+            found.omissions += [str(x) for x in caught if type(x) is UserWarning]
         except Exception as error:  # a model may hold any code, and the report is still wanted
             reasons |= dict.fromkeys(wanted, words.cause(error))
     names = {x.name for x in variables_of(model, Latent)}

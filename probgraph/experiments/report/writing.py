@@ -11,7 +11,7 @@ import numpy as np
 from probgraph.experiments.report import conflict, misfit, page, simulations, words
 from probgraph.experiments.report.subject import Subject
 from probgraph.experiments.report.verdict import Verdict, judge
-from probgraph.imports import uncollected
+from probgraph.imports import importing, uncollected
 from probgraph.inference import results
 from probgraph.inference.archive import PathLike, written_atomically
 from probgraph.models import Forecast
@@ -85,7 +85,7 @@ def write_report(
     conflicts = conflict.conflicts(subject, prior.values)
     verdict = judge(subject, checks, conflicts, [*unforeseen, *unchecked, *prior.omissions])
 
-    with uncollected():
+    with importing, uncollected():
         results.plotting()
         from probgraph.experiments.report import (
             canvas,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import datetime
 import io
 import re
-import warnings
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
+from probgraph.core.thread_warnings import ignoring_warnings
 from probgraph.experiments.tables.errors import TableError, either, quoted
 from probgraph.experiments.tables.rows import (
     UNCALCULATED,
@@ -19,6 +19,7 @@ from probgraph.experiments.tables.rows import (
     count_dated,
     within_limits,
 )
+from probgraph.imports import importing
 
 MAX_UNPACKED_BYTES = 50_000_000  # a workbook is a zip archive
 
@@ -28,14 +29,14 @@ _SUM_OF_NUMBERS = re.compile(r"[-+]?\d{1,15}([-+]\d{1,15})*")
 
 def read_workbook(content: bytes, sheet: str | int | None) -> list[Row]:
     """The rows of the sheet that is named, or else of the one that holds dates."""
-    from openpyxl.reader.excel import ExcelReader
-
+    with importing:
+        from openpyxl.reader.excel import ExcelReader
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
                 limit = MAX_UNPACKED_BYTES // 10**6
                 raise TableError(f"Unpacked, it is larger than the limit of {limit} MB.")
-        with warnings.catch_warnings(action="ignore"):  # they concern styles and drawings
+        with ignoring_warnings():  # they concern styles and drawings
             reader = ExcelReader(io.BytesIO(content), read_only=True, data_only=True)
             reader.read()
             pages = {page.title: page for page in reader.wb.worksheets}
@@ -91,8 +92,8 @@ def _uncalculated(reader: Any, name: str) -> set[tuple[int, int]]:
     This reads the XML, since openpyxl gives the same None for no result and for empty text, and
     reports `fullCalcOnLoad` as true in a workbook that does not set it.
     """
-    from openpyxl.utils import coordinate_to_tuple
-
+    with importing:
+        from openpyxl.utils import coordinate_to_tuple
     part = next(rel.target for sheet, rel in reader.parser.find_sheets() if sheet.name == name)
     if not re.search(rb"[<:]f[\s/>]", xml := reader.archive.read(part)):
         return set()

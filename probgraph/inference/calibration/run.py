@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from probgraph.core.thread_warnings import ignoring_warnings
 from probgraph.inference import diagnostics, entries, results, seeds
 from probgraph.inference.calibration.particles import ParticleSampler
 from probgraph.inference.calibration.ranking import Arrays, Posterior, ranked
@@ -166,7 +166,7 @@ class _Trial:
         assert self._fit is not None
         problem = data if self._model is None else self._model.with_data(data)
         # Mixing is judged here, by how many draws the ranks need.
-        with warnings.catch_warnings(action="ignore", category=SamplingWarning):
+        with ignoring_warnings(SamplingWarning):
             found = self._fit(problem, draws=draws, seed=seed, **self._options)
         if not hasattr(found, "attrs"):
             return Posterior({name: np.asarray(x) for name, x in found.items()})

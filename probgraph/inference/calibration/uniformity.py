@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from probgraph.imports import importing
+
 TESTS = 2  # for each quantity: of the ranks, and of the folded ranks
 
 
@@ -16,8 +18,8 @@ class CountingTest:
     """The test that `count` values fell in ordered cells with these `chances`."""
 
     def __init__(self, chances: np.ndarray, count: int) -> None:
-        from scipy import stats
-
+        with importing:
+            from scipy import stats
         self._count, totals = count, np.arange(count + 1)
         below = np.cumsum(chances)[:-1, None]
         null = stats.binom(count, below)

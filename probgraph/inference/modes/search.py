@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.imports import importing
 from probgraph.inference.modes.surface import Surface
 
 HESSIAN_SIZE = 1000  # up to this size, Newton's method finishes the climb
@@ -63,8 +64,8 @@ def find_mode(surface: Surface, starts: Sequence[np.ndarray], max_steps: int) ->
 
 def _climb(surface: Surface, position: np.ndarray, max_steps: int) -> np.ndarray:
     """Run SciPy's optimiser afresh from where it stopped, until that gains nothing."""
-    from scipy.optimize import minimize
-
+    with importing:
+        from scipy.optimize import minimize
     height = surface.height(position)
 
     def loss(x: np.ndarray) -> tuple[float, np.ndarray] | float:

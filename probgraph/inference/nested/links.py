@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.imports import importing
 from probgraph.inference.nested import geometry
 
 Map = Callable[[np.ndarray], np.ndarray]
@@ -41,14 +42,14 @@ def _logistic(z: np.ndarray) -> np.ndarray:
 
 
 def _probit(positions: np.ndarray) -> np.ndarray:
-    from scipy.special import ndtri
-
+    with importing:
+        from scipy.special import ndtri
     return ndtri(_inside(positions))
 
 
 def _normal_cdf(z: np.ndarray) -> np.ndarray:
-    from scipy.special import ndtr
-
+    with importing:
+        from scipy.special import ndtr
     return ndtr(z)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.imports import importing
 from probgraph.inference.nested.points import Points
 
 NEIGHBOURS = 16
@@ -40,8 +41,8 @@ class PosteriorMode(NamedTuple):
 
 def mode_labels(points: Points, weights: np.ndarray, periodic: Sequence[bool]) -> np.ndarray:
     """The number of each point's mode, from 0."""
-    from scipy.spatial import KDTree
-
+    with importing:
+        from scipy.spatial import KDTree
     rng, by_weight = np.random.default_rng(0), np.argsort(weights)
     heavy = rng.permutation(by_weight[np.cumsum(weights[by_weight]) > _LEFT_OUT])[:_MOST_POINTS]
     if len(heavy) <= 2 * NEIGHBOURS + points.position.shape[1]:
@@ -71,8 +72,8 @@ def _local_metric(x: np.ndarray) -> np.ndarray:
 
     The covariance of the whole sample would squeeze the very directions in which modes lie apart.
     """
-    from scipy.spatial import KDTree
-
+    with importing:
+        from scipy.spatial import KDTree
     total, steps = np.eye(x.shape[1]), x - x.mean(axis=0)
     for _ in range(_METRIC_ROUNDS):
         _, sizes, axes = np.linalg.svd(steps, full_matrices=False)

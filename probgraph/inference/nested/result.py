@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.imports import importing
 from probgraph.inference import options, results
 from probgraph.inference.archive import PathLike
 from probgraph.inference.nested import checks, expectations, merging, phases, shrinkage, storage
@@ -265,6 +266,6 @@ class NestedResult:
 
 
 def _plots() -> Any:
-    from probgraph.inference.nested import plots  # and so matplotlib
-
+    with importing:
+        from probgraph.inference.nested import plots  # and so matplotlib
     return plots

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.imports import importing
 from probgraph.inference.results import SAMPLE_DIMS
 
 if TYPE_CHECKING:
@@ -22,8 +23,8 @@ def fan_chart(
 ) -> Axes:
     """The median and central intervals of draws by day, with the days and values of `points`."""
     if ax is None:
-        from matplotlib import pyplot
-
+        with importing:
+            from matplotlib import pyplot
         _, ax = pyplot.subplots(figsize=(8, 4), layout="constrained")
     days = draws["day"].values
     for level, alpha in BANDS.items():
@@ -47,8 +48,8 @@ def fan_chart(
 
 def mark_days(ax: Axes, days: np.ndarray) -> None:
     """Ticks at dates or whole numbers. A day names its month, or "15, Feb" would read as a date."""
-    from matplotlib import dates, ticker
-
+    with importing:
+        from matplotlib import dates, ticker
     if days.dtype.kind != "M":
         ax.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
         return

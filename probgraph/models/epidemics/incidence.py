@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.imports import importing
+
 ABSENT = ("zero", "missing")
 
 _SMALL = 10  # beside a larger count, a zero is too unlikely to be what an absent date means
@@ -79,8 +81,8 @@ def _chances_of_rising(counts: np.ndarray) -> np.ndarray:
     That is the chance that a step with the mean d does not fall, and 2 Φ(z) - 1 bounds the chance
     that any step is as small as d. A count x of new cases has a variance of x + (0.05 x)² or more.
     """
-    from scipy import special
-
+    with importing:
+        from scipy import special
     variances = np.abs(counts) + (_OVERDISPERSION * counts) ** 2
     with np.errstate(divide="ignore"):  # between two zeros the chance is 1
         z = (np.abs(np.diff(counts)) + 0.5) / np.sqrt(variances[1:] + variances[:-1])

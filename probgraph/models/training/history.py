@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from probgraph.imports import importing
 from probgraph.models.training.metrics import Table, Tables, pooled
 
 if TYPE_CHECKING:
@@ -47,8 +48,8 @@ class History:
 
     def plot(self, *names: str) -> Figure:
         """A panel for each metric named, or for all. Long curves are averaged over windows."""
-        from matplotlib import pyplot
-
+        with importing:
+            from matplotlib import pyplot
         known = list(dict.fromkeys([*self.training, *self.evaluation]))[1:]
         if not known:
             raise ValueError("There is nothing to plot, since no step has been taken.")

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from probgraph.core import backend, callbacks
 from probgraph.core.compiling import layout
 from probgraph.core.devices import held
+from probgraph.imports import importing
 from probgraph.models.training.checkpoints import Position
 from probgraph.models.training.data import batch_axes
 from probgraph.models.training.metrics import Metrics
@@ -150,8 +151,8 @@ class _Version:
         return held((jnp.array(pairs), jnp.array(failure), moved), self._mesh)
 
     def _update(self, params: Any, old: Any, outcome: Outcome) -> tuple[Any, Any]:
-        import optax
-
+        with importing:
+            import optax
         update = optax.with_extra_args_support(self._optimizer).update
         changes, new = update(outcome.gradients, old, params, value=outcome.metrics["loss"][0])
         # With float64 on, some of Optax's arithmetic widens its state.

@@ -38,8 +38,8 @@ def load_gpt2(
     """A model of the GPT-2 family and its float32 parameters. It needs `probgraph[gpt2]`.
 
     Args:
-        source: A safetensors file; a folder with `model.safetensors`, whole or in shards; or a model
-            on the Hugging Face hub, as "hf://owner/name". The originals, such as
+        source: A safetensors file; a folder with `model.safetensors`, whole or in shards; or
+            "hf://owner/name" for a model on the Hugging Face hub. The originals, such as
             "distilbert/distilgpt2" and "openai-community/gpt2", need no prefix.
         heads: Their number, which weights do not show. It is needed only for a model of a width
             that OpenAI did not release, with no `config.json` beside its weights.

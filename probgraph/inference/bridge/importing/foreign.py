@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys, Noise
+from probgraph.core.thread_warnings import ignoring_warnings
 from probgraph.distributions import Distribution, Flat, constraints
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.distribution import Pair, Shape
@@ -64,7 +64,7 @@ def foreign(
 
 def _if_defined(function: Callable[..., Any], *examples: Any) -> Traced | None:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             return Traced.of(function, *examples)
     except Exception:  # a fit needs none of these, so its author may never have run it
         return None

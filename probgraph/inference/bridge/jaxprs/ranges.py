@@ -89,10 +89,8 @@ def _may_stray(equation: Equation, site: Equation | None) -> bool:
         site = _site_within(equation, site)
         inner = (x for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns)
         return any(_may_stray(x, site) for x in inner)
-    is_empty = not all(var.aval.size for var in equation.invars)
-    return not (
-        is_empty or call_sites.clips(equation) or call_sites.is_deliberate(site or equation)
-    )
+    is_asked_for = call_sites.clips(equation) or call_sites.is_deliberate(site or equation)
+    return not is_asked_for and all(var.aval.size for var in equation.invars)
 
 
 def _site_within(equation: Equation, site: Equation | None) -> Equation | None:
