@@ -76,18 +76,24 @@ class LabelledConstant(Constant):
     """The entries of a pandas or xarray object. It keeps the labels, by which a model aligns it.
 
     Attributes:
-        indexes: The pandas index along each axis.
+        indexes: What `indexes_of` gives.
+        names: What `names_of` gives.
     """
 
-    def __init__(self, value: np.ndarray, indexes: Sequence[Any]) -> None:
+    def __init__(
+        self, value: np.ndarray, indexes: Sequence[Any], names: Sequence[Any] = ()
+    ) -> None:
         super().__init__(value)
-        self.indexes = tuple(indexes)
+        self.indexes, self.names = tuple(indexes), tuple(names)
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, LabelledConstant)
-            and self._key == other._key
-            and all(a.identical(b) for a, b in zip(self.indexes, other.indexes))
+            and (self._key, self.names) == (other._key, other.names)
+            and all(
+                a is b or (a is not None and a.identical(b))
+                for a, b in zip(self.indexes, other.indexes)
+            )
         )
 
     def __hash__(self) -> int:
@@ -194,7 +200,9 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
     if weak and type(value) is int and not -(2**63) <= value < 2**64:
         value = float(value)  # as in x / 10**30
     if indexes := indexes_of(value):
-        return LabelledConstant(np.asarray(as_array(value), dtype=dtype), indexes)()
+        return LabelledConstant(
+            np.asarray(as_array(value), dtype=dtype), indexes, names_of(value)
+        )()
     try:
         return Constant(np.asarray(value, dtype=dtype), weak)()
     except jax.errors.TracerArrayConversionError:
@@ -240,10 +248,18 @@ def as_node(value: ArrayLike) -> Node:
 
 
 def indexes_of(value: Any) -> list[Any]:
-    """The pandas index along each axis of a pandas or xarray object. Other values have none."""
-    if hasattr(value, "dims") and hasattr(value, "indexes"):
-        return [value.get_index(dim) for dim in value.dims]
+    """The pandas index along each axis of a pandas or xarray object, or None for an axis with none.
+
+    Any other value gives an empty list.
+    """
+    if names := names_of(value):
+        return [value.indexes.get(dim) for dim in names]
     return list(value.axes) if hasattr(value, "axes") and hasattr(value, "iloc") else []
+
+
+def names_of(value: Any) -> tuple[Any, ...]:
+    """The names by which xarray matches the axes of one of its objects."""
+    return tuple(value.dims) if hasattr(value, "dims") and hasattr(value, "indexes") else ()
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -21,7 +21,7 @@ from probgraph.core.solvers.states import require_count
 from probgraph.imports import importing
 from probgraph.inference import results
 from probgraph.models.priors import Priors, replaced
-from probgraph.ppl import Model, checks
+from probgraph.ppl import Model, axes, checks, labels
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Observed
 
@@ -69,6 +69,9 @@ def sparse_interactions(
     values, response = checks.as_numbers(x).astype(float), checks.as_numbers(y).astype(float)
     if values.ndim != 2 or response.shape != values.shape[:1] or not values.size:
         raise ValueError(f"x must have a row for each y, not {values.shape} for {response.shape}.")
+    (of_x, _), (of_y,) = labels.axes_of("x", x), labels.axes_of("y", y)
+    if (order := axes.order_like(of_y, of_x)) is not None:
+        response = response[order]
     present, count = response[~np.isnan(response)], values.shape[1]
     active = min(count / 10, 5) if expected_active is None else expected_active
     if not 0 < active < count:
@@ -77,7 +80,7 @@ def sparse_interactions(
         raise ValueError("y must vary, and no column of x may be all zeros.")
 
     m = Model(coords={"feature": getattr(x, "columns", range(count))})
-    rows = m.data("x", x, dims=("row", "feature"))
+    rows = m.data("x", values, dims=("row", "feature"))
     spread, rms = present.std(), np.sqrt(np.mean(values**2, 0))
     defaults = {
         "sigma": dist.HalfNormal(spread),
@@ -96,7 +99,7 @@ def sparse_interactions(
     relevance = slab * local / pg.hypot(slab, main_scale * local) / rms
     m.deterministic("relevance", relevance, dims="feature")
     covariance = _covariance(rows * relevance, main_scale, pair_scale, sigma, present)
-    m.observe("y", dist.MultivariateNormal(present.mean(), covariance), y, dims="row")
+    m.observe("y", dist.MultivariateNormal(present.mean(), covariance), response, dims="row")
     return m
 
 
@@ -136,7 +139,7 @@ def effects(
     scales = [np.concatenate(posterior[name].to_numpy()) for name in _SCALES]
     scales = [x[:: -(-len(x) // draws)] for x in scales]
 
-    x = idata["constant_data"]["x"].to_numpy().astype(float)
+    x = idata["constant_data"]["x"].to_numpy()
     strength = scales[0].mean(0) * np.sqrt(np.mean(x**2, 0))
     likely = np.sort(np.argsort(-strength)[:candidates])
     left, right = (likely[side] for side in np.triu_indices(len(likely), 1))

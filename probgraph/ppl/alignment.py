@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.graph import rebuild
+from probgraph.core.graph import known_value, rebuild
 from probgraph.core.leaves import Constant, LabelledConstant
 from probgraph.core.loops.op import Loop
 from probgraph.core.node import Node, toposort
@@ -20,6 +20,7 @@ from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import Distribution
+from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.holders import nodes_of, rebuilt
 from probgraph.ppl import axes, labels
 from probgraph.ppl.axes import Axes, Axis
@@ -56,6 +57,8 @@ class Alignment:
         """A formula or a distribution in the order of a variable's axes, and what those become."""
         nodes, found = nodes_of(holder), list(own)
         pairs = list(self._pairs(holder, own))
+        paired = [(self._axes[x][i], place) for x, i, place in pairs]
+        axes.require_same_places([*zip(own, itertools.count()), *paired])
         for place, axis in enumerate(own):
             meeting = [(x, i) for x, i, other in pairs if other == place]
             operands = [self._axes[x][i] for x, i in meeting]
@@ -119,6 +122,10 @@ class Alignment:
             blank = [(None,) * len(x.shape) for x in node.type.parts]
             return blank or tuple(next(alike, None) or [None] * node.ndim)
         keys, result = signature
+        if isinstance(node.op, Elementwise):
+            axes.require_same_places((x, i) for own in operands for i, x in enumerate(own[::-1]))
+        else:
+            operands = [[x and x._replace(name=None) for x in own] for own in operands]
         found: dict[Hashable, Axis | None] = {None: None}
         for key in dict.fromkeys(itertools.chain(*keys)).keys() - {None}:
             meeting = [(k, i) for k, own in enumerate(keys) for i, x in enumerate(own) if x == key]
@@ -180,7 +187,8 @@ class Alignment:
 def _of_leaf(node: Node) -> Axes:
     op = node.op
     if isinstance(op, LabelledConstant):
-        return tuple(labels.axis_of(_IN_FORMULA, x)._replace(is_movable=True) for x in op.indexes)
+        found = labels.axes_from(_IN_FORMULA, node.shape, op.indexes, op.names)
+        return tuple(x._replace(is_movable=True) for x in found)
     if not isinstance(op, Constant):
         return (None,) * node.ndim
     source = f"a plain array of shape {node.shape}"
@@ -251,7 +259,8 @@ def _index_signature(node: Node) -> tuple[list[Keys], Keys]:
     result = [name for item, name in taken if not isinstance(item, Node)]
     arrays = indexing.array_axes(key)
     masked = [name for item, name in taken if isinstance(item, Node) and name]
-    result[arrays.start : arrays.start] = masked[:1] if masked else range(-len(arrays), 0)
+    is_part = masked and len(arrays) == 1
+    result[arrays.start : arrays.start] = masked[:1] if is_part else range(-len(arrays), 0)
     positions: list[Keys] = [range(-x.ndim, 0) for x in operands]
     if isinstance(node.op, indexing.Index):
         return [source, *positions], result
@@ -261,11 +270,19 @@ def _index_signature(node: Node) -> tuple[list[Keys], Keys]:
 
 def _key_of(item: Any, place: int) -> Hashable:
     if isinstance(item, Node):
-        return None if _mask_of(item) is None else f"part {place}"
+        return f"part {place}" if _mask_of(item) is not None or _is_selection(item) else None
     if item.start is None and item.stop is None and item.step is None:
         return place
     is_forward = item.step is None or (isinstance(item.step, int) and item.step > 0)
     return f"part {place}" if is_forward else None
+
+
+def _is_selection(positions: Node) -> bool:
+    """Whether they are plain, increasing positions, which act as a mask does."""
+    if positions.ndim != 1 or any(isinstance(x.op, LabelledConstant) for x in reads([positions])):
+        return False
+    known = known_value(positions.inputs[0])
+    return known is not None and bool((np.diff(known) > 0).all())
 
 
 def _taken(node: Node) -> list[Any]:

@@ -15,7 +15,9 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.body import Body, every_node
 from probgraph.core.graph import evaluate, rebuild, substitute
-from probgraph.core.leaves import Constant, placeholder
+from probgraph.core.leaves import Constant, SharedVariable, placeholder
+from probgraph.core.loops.op import Loop
+from probgraph.core.loops.spec import LoopSpec
 from probgraph.core.node import Node, Op, toposort
 from probgraph.core.ops.casting import Cast, promote
 from probgraph.core.ops.contraction import Contract
@@ -58,7 +60,8 @@ def without_overflow(outputs: Sequence[Node], values: Mapping[Node, Node]) -> li
     if not any(map(_grows, every_node(outputs))):
         return list(outputs)
     order = toposort(outputs)
-    found = _Overflow(order, dict(zip(order, substitute(order, values))), {})
+    shared = {x: pg.constant(x.get_value()) for x in order if isinstance(x, SharedVariable)}
+    found = _Overflow(order, dict(zip(order, substitute(order, {**values, **shared}))), {})
     return [found.real[x] if x in found.overflowed else found.new[x] for x in outputs]
 
 
@@ -137,6 +140,8 @@ class _Overflow:
             return rebuild(node, [self.real.get(x, self.new[x]) for x in node.inputs])
         exact = [] if isinstance(op, Dim) else node.inputs[len(_entries(node)) :]
         self._refuse(self.overflowed.intersection(exact), op)
+        if isinstance(op, Loop):
+            self._watch_states(self._bound.get(node, node))
         bodies = [self._mended_body(body, node) for body in op.bodies]
         is_same = bodies == list(op.bodies)
         return rebuild(node, inputs) if is_same else op.with_bodies(bodies)(*inputs)
@@ -147,6 +152,25 @@ class _Overflow:
         inner = _Overflow(toposort(body.outputs), {}, sizes)
         inner._refuse(inner.real.keys() & set(body.outputs), node.op)
         return Body(body.arguments, [inner.new[x] for x in body.outputs])
+
+    def _watch_states(self, loop: Node) -> None:
+        """Run the part of a loop that only counts data, to see whether a whole state overflows."""
+        spec = LoopSpec.of(loop)
+        whole = {x: carry for x, carry in spec.carries.items() if x.dtype == INT}
+        order = toposort(carry.update for carry in whole.values())
+        read = set(order)
+        consts, xs = ({x: y for x, y in d.items() if x in read} for d in (spec.consts, spec.xs))
+        sources = [*consts.values(), *xs.values(), *(carry.init for carry in whole.values())]
+        is_closed = spec.until is None and not (spec.carries.keys() - whole.keys()) & read
+        if not (xs and is_closed and all(x.is_constant for x in [*sources, *loop.inputs[:3]])):
+            return
+        real = _Overflow(order, {}, dict.fromkeys(whole, math.inf)).real
+        ys = [real[carry.update] for carry in whole.values() if carry.update in real]
+        counting = spec.replace(consts=consts, carries=whole, xs=xs, ys=ys)
+        for history in evaluate(counting.build().ys, {}):
+            if (size := np.abs(history).max(initial=0)) >= _LIMIT:
+                self._sizes[loop] = size
+                self._refuse([loop], loop.op)
 
     def _refuse(self, culprits: Iterable[Node], reader: Op) -> None:
         for x in culprits:

@@ -6,6 +6,7 @@ position, which is refused once the other has been reordered.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ class Axis(NamedTuple):
         labels: A pandas index, which may have repeats.
         rows: A table's row numbers: an index of integers with no name. They say nothing of labels.
         dim: The model's dimension that it lies along.
+        name: Its name in xarray, until it is moved by hand, as by a transpose.
         is_stated: Whether the labels were given as `coords`, so that the user knows their order.
         is_movable: Whether it comes from pandas objects in a formula alone, which may be reordered.
         moved: An array along it whose entries were reordered.
@@ -33,18 +35,11 @@ class Axis(NamedTuple):
     labels: Any = None
     rows: Any = None
     dim: str | None = None
+    name: str | None = None
     is_stated: bool = False
     is_movable: bool = False
     moved: str | None = None
     plain: str | None = None
-
-    @classmethod
-    def of_index(cls, source: str, index: Any, is_named: bool) -> Axis:
-        """The axis of a pandas or xarray object."""
-        index = dimensions.simplified(index)
-        if index.dtype.kind in "iu" and not is_named:
-            return cls(source, len(index), rows=index)
-        return cls(source, len(index), labels=index)
 
     @classmethod
     def of_coords(cls, dim: str, labels: Any) -> Axis:
@@ -57,6 +52,10 @@ class Axis(NamedTuple):
     @property
     def has_index(self) -> bool:
         return self.labels is not None or self.rows is not None
+
+    @property
+    def index_in_use(self) -> Any:
+        return self.rows if self.labels is None else self.labels
 
     def taken(self, order: np.ndarray | None) -> Axis:
         """The axis with its entries in another order."""
@@ -71,7 +70,13 @@ Axes = tuple[Axis | None, ...]
 
 def order_like(own: Axis, wanted: Axis) -> np.ndarray | None:
     """The positions that put `own` in the order of `wanted`, or None if it can stay as it is."""
-    if (pair := _comparable(own, wanted)) is None or pair[0] is pair[1]:
+    if (pair := _comparable(own, wanted)) is None:
+        for a, b in (own, wanted), (wanted, own):
+            is_shuffled = a.rows is not None and not a.rows.is_monotonic_increasing
+            if is_shuffled and b.labels is not None and not b.is_stated:
+                raise mismatch(own, wanted, "one has only row numbers, which are out of order")
+        return None
+    if pair[0] is pair[1]:
         return None
     ours, theirs = dimensions.comparable(*pair)
     if ours.equals(theirs):
@@ -92,6 +97,17 @@ def order_like(own: Axis, wanted: Axis) -> np.ndarray | None:
     if stated == 2 or (stated and not ours.isin(theirs).any()):
         return None  # such as the coefficients' own names, beside a table's columns
     raise mismatch(own, wanted, _difference(ours, theirs))
+
+
+def require_same_places(named: Iterable[tuple[Axis | None, int]]) -> None:
+    """Refuse axes that xarray would match by name, and that stand at different places."""
+    places: dict[str, int] = {}
+    for axis, place in named:
+        if axis and axis.name and places.setdefault(axis.name, place) != place:
+            raise ValueError(
+                f"The xarray dimension {axis.name!r} stands at different axes in arrays that "
+                "meet. Line them up with xarray's transpose or broadcast_like."
+            )
 
 
 def have_same_entries(own: Axis, other: Axis) -> bool:
@@ -124,7 +140,11 @@ def filled(first: Axis, second: Axis) -> Axis:
     labelled = second if first.labels is None else first
     rows = second.rows if first.rows is None else first.rows
     return first._replace(
-        labels=labelled.labels, is_stated=labelled.is_stated, rows=rows, dim=first.dim or second.dim
+        labels=labelled.labels,
+        is_stated=labelled.is_stated,
+        rows=rows,
+        dim=first.dim or second.dim,
+        name=first.name or second.name,
     )
 
 
@@ -145,7 +165,7 @@ def _comparable(own: Axis, other: Axis) -> tuple[Any, Any] | None:
         return own.labels, other.labels
     if own.rows is not None and other.rows is not None:
         return own.rows, other.rows
-    pairs = [(own.labels, _numbers(other)), (own.rows, other.labels), (_numbers(own), other.labels)]
+    pairs = (own.labels, _numbers(other, own)), (_numbers(own, other), other.labels)
     for pair in pairs:  # numbers may be labels without a name
         are_numbers = all(x is not None and x.dtype.kind in "iu" for x in pair)
         if are_numbers and dimensions.are_same_set(*pair):
@@ -153,8 +173,9 @@ def _comparable(own: Axis, other: Axis) -> tuple[Any, Any] | None:
     return None
 
 
-def _numbers(axis: Axis) -> Any:
-    is_numbered = axis.dim is not None and axis.length is not None and not axis.has_index
+def _numbers(axis: Axis, other: Axis) -> Any:
+    """Its row numbers, or beside a table's labels the numbers of a dimension that has no index."""
+    is_numbered = axis.dim is not None and not axis.has_index and not other.is_stated
     return np.arange(axis.length or 0) if is_numbered else axis.rows
 
 

@@ -48,9 +48,9 @@ class Context(NamedTuple):
         return self._alignment().neighbours(distribution) if is_needed else []
 
     def _has_labels(self, holder: Any, own: Axes) -> bool:
-        """Whether anything has an index. If not, all goes by position."""
+        """Whether anything has an index or xarray's names. If not, all goes by position."""
         found = [*own, *self.dimensions.values(), *(x for y in self.leaves.values() for x in y)]
-        return any(x and x.has_index for x in found) or any(
+        return any(x and (x.has_index or x.name) for x in found) or any(
             isinstance(x.op, LabelledConstant) for x in toposort(nodes_of(holder))
         )
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core.leaves import indexes_of
+from probgraph.core.leaves import indexes_of, names_of
 from probgraph.ppl import axes, checks, dimensions
 from probgraph.ppl.axes import Axes, Axis
 from probgraph.ppl.dimensions import Coords
@@ -53,30 +54,36 @@ def read(
         neighbours: Axes that it will meet, whose order it takes where no dimension sets one.
     """
     array, indexes = entries(value), _indexes(value)
-    names = [index.name for index in indexes]
+    names = list(names_of(value) or (index.name for index in indexes))
+    own = axes_from(repr(name), array.shape, indexes, names_of(value))
     if dims and len(dims) == len(names) == len(set(names)) and set(dims) == set(names):
         places = [names.index(dim) for dim in dims]
-        array, indexes = array.transpose(places), [indexes[place] for place in places]
+        array, own = array.transpose(places), [own[place] for place in places]
     if dims is not None and len(dims) != array.ndim:
         return Labelled(array, dims, {}, ())
-    own = [axis_of(repr(name), index) for index in indexes]
-    own = own or [Axis(repr(name), length) for length in array.shape]
     if dims is None:
-        dims = _own_dims(name, indexes, coords) if indexes else (None,) * array.ndim
+        dims = _own_dims(name, own, names, coords) if indexes else (None,) * array.ndim
     found, named, new = [], list(dims), dict[str, Any]()
     for place, (dim, axis) in enumerate(zip(dims, own)):
         axis = axis._replace(dim=dim)
         wanted = known[dim] if dim in known else _leader(axis, {**coords, **new}, neighbours)
-        if (order := None if wanted is None else axes.order_like(axis, wanted)) is not None:
+        order = axes.order_like(axis, wanted) if wanted and axis.has_index else None
+        if order is not None:
             array, axis = array.take(order, place), axis.taken(order)
             array.flags.writeable = False
             named[place] = dim = dim or f"{name}_dim_{place}"
-        index = axis.rows if axis.labels is None else axis.labels
-        is_new = dim not in coords and index is not None and index.is_unique
-        if dim is not None and is_new and (order is not None or _has_labels(indexes[place])):
-            new[dim] = index
+        if dim is not None and dim not in coords and _brings_labels(axis):
+            new[dim] = axis.index_in_use
         found.append(_along(axis._replace(dim=dim), known.get(dim or ""), array, place))
     return Labelled(array, tuple(named), new, tuple(found))
+
+
+def declared(known: Mapping[str, Axis], own: Axes) -> Axes:
+    """The axes as later formulas see them. What is declared along `coords` is in their order."""
+    return tuple(
+        x._replace(plain=None) if x and x.dim in known and known[x.dim].is_stated else x
+        for x in own
+    )
 
 
 def learnt(known: Mapping[str, Axis], own: Axes) -> dict[str, Axis]:
@@ -88,8 +95,24 @@ def learnt(known: Mapping[str, Axis], own: Axes) -> dict[str, Axis]:
     }
 
 
-def axis_of(source: str, index: Any) -> Axis:
-    return Axis.of_index(source, index, _name(index) is not None)
+def axes_of(source: str, value: Any) -> list[Axis]:
+    """The axes of any array."""
+    return axes_from(source, np.shape(value), indexes_of(value), names_of(value))
+
+
+def axes_from(
+    source: str, shape: tuple[int, ...], indexes: Sequence[Any], names: Sequence[Any]
+) -> list[Axis]:
+    """The axes of an array, given its pandas indexes and its xarray names, if it has such."""
+    found = []
+    for length, index, name in itertools.zip_longest(shape, indexes, names):
+        axis = Axis(source, length, name=_name(name))
+        if index is not None:
+            simple = dimensions.simplified(index)
+            is_rows = simple.dtype.kind in "iu" and _name(index.name) is None
+            axis = axis._replace(rows=simple) if is_rows else axis._replace(labels=simple)
+        found.append(axis)
+    return found
 
 
 def is_uniform(array: np.ndarray, axis: int) -> bool:
@@ -110,14 +133,15 @@ def _indexes(value: Any) -> list[Any]:
     return indexes_of(value)
 
 
-def _name(index: Any) -> str | None:
-    name = index.name
+def _name(name: object) -> str | None:
     return name if isinstance(name, str) and not _UNNAMED.fullmatch(name) else None
 
 
-def _has_labels(index: Any) -> bool:
-    """Whether it is more than the index that pandas gives by default."""
-    return _name(index) is not None or not dimensions.are_numbered(index)
+def _brings_labels(axis: Axis) -> bool:
+    """Whether its index could label a dimension, and says more than pandas' default one."""
+    if not axis.has_index or not axis.index_in_use.is_unique:
+        return False
+    return axis.rows is None or axis.moved is not None or not dimensions.are_numbered(axis.rows)
 
 
 def _leader(axis: Axis, coords: Coords, neighbours: Sequence[Axis]) -> Axis | None:
@@ -128,24 +152,21 @@ def _leader(axis: Axis, coords: Coords, neighbours: Sequence[Axis]) -> Axis | No
 
 
 def _along(axis: Axis, dimension: Axis | None, array: np.ndarray, place: int) -> Axis:
-    """The axis, noting if it goes by position where the user has not stated the order."""
+    """The axis, noting if it goes by position."""
     is_matched = axis.has_index and (
         dimension is None or not dimension.has_index or axes.are_comparable(axis, dimension)
     )
-    is_stated = dimension is not None and dimension.is_stated
-    if not (is_matched or is_stated or is_uniform(array, place)):
-        return axis._replace(plain=axis.source)
-    return axis
+    return axis if is_matched or is_uniform(array, place) else axis._replace(plain=axis.source)
 
 
-def _own_dims(variable: str, indexes: list[Any], coords: Coords) -> Dims:
+def _own_dims(variable: str, own: list[Axis], names: list[Any], coords: Coords) -> Dims:
     """Unnamed axes with the same labels, such as the columns of one table, share a dimension."""
     dims: list[str | None] = []
-    for place, index in enumerate(indexes):
-        name, labels = _name(index), dimensions.simplified(index)
-        if not labels.is_unique:
+    for place, (axis, name) in enumerate(zip(own, map(_name, names))):
+        labels = axis.index_in_use
+        if axis.has_index and not labels.is_unique:
             name = name if name in coords and name not in dims else None
-        elif _has_labels(index) and (name is None or name in dims):
+        elif _brings_labels(axis) and (name is None or name in dims):
             unnamed = (dim for dim in coords if _UNNAMED.fullmatch(dim) and dim not in dims)
             alike = (dim for dim in unnamed if dimensions.are_same_set(labels, coords[dim]))
             named = (dim for dim in namesakes(labels, coords) if dim not in dims)

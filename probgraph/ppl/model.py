@@ -152,8 +152,6 @@ class Model(Ledger):
             dtype = INT if distribution.support.is_discrete else FLOAT
             varies = [dim is not None or isinstance(n, Node) for dim, n in zip(axes, lengths)]
             node = _open_input(name, dtype, fixed, varies)
-            # Along stated labels, a plain array in its prior can only be in their order.
-            own = tuple(x._replace(plain=None) if x and x.is_stated else x for x in own)
             self._record_axes(node, own)
             score = (
                 log_prob_inside(distribution, node)
@@ -290,7 +288,7 @@ class Model(Ledger):
     def _record_axes(self, leaf: Node | None, own: Axes) -> None:
         """Keep the order of a leaf's entries, and what it shows of that of their dimensions."""
         if leaf is not None:
-            self._leaf_axes[leaf] = own
+            self._leaf_axes[leaf] = labels.declared(self._dimensions, own)
         self._dimensions |= labels.learnt(self._dimensions, own)
 
     def _prepared(self, holder: T, own: Axes) -> tuple[T, Axes]:

@@ -177,9 +177,8 @@ class Setting:
                 self._dimensions |= {dim: self._context.dimensions[dim] for dim in held if dim}
                 found = read(self.coords | fitted, self._dimensions)
         self._dimensions |= labels.learnt(self._dimensions, found.axes)
-        self._axes[variable.name] = tuple(
-            x._replace(moved=None) if x and x.dim in held else x for x in found.axes
-        )
+        own = tuple(x._replace(moved=None) if x and x.dim in held else x for x in found.axes)
+        self._axes[variable.name] = labels.declared(self._dimensions, own)
         for dim, new in (found.coords | fitted).items():
             if not dimensions.are_numbered(self._fitted[dim]):
                 self.coords[dim] = new

@@ -102,6 +102,20 @@ def test_running_totals_are_differenced_by_group_and_suit_a_compartment_that_onl
         models.seir(dead, population=100, kind="prevalence")
 
 
+def test_days_are_those_of_the_local_clock_and_of_the_rows_own_index():
+    days = pd.date_range("2024-10-26", periods=3, tz="Europe/Berlin")
+    series = pd.Series([1, 2, 4], days)
+    for counts in series[::-1], xr.DataArray(series)[::-1]:
+        m = models.sir(counts, population=1000, kind="prevalence")
+        assert m.coords["day"].tolist() == days.tz_localize(None).as_unit("ns").to_numpy().tolist()
+        assert m.series[0].daily.tolist() == [1, 2, 4]
+    table = series.reset_index(name="cases")
+    with pytest.raises(ValueError, match="different orders"):
+        models.sir(
+            Counts(table["cases"][::-1], dates=table["index"]), population=1000, kind="prevalence"
+        )
+
+
 def test_the_plague_of_eyam_stays_in_its_century():
     model = models.sir([7, 14], population=261, kind="prevalence", start_date="1666-06-18")
     assert np.datetime_as_string(model.coords["day"], "D").tolist() == ["1666-06-18", "1666-06-19"]

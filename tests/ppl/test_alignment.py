@@ -95,6 +95,8 @@ def test_indexes_that_cannot_be_matched_are_refused_unless_they_agree(spelling, 
 REFUSED = {
     "two data": lambda m, a, b: m.data("a", a) * m.data("b", b),
     "slices": lambda m, a, b: m.data("a", a)[1:] + pg.asarray(b)[1:],
+    "a selection": lambda m, a, b: m.data("a", a)[np.array([0, 2])] + pg.asarray(b)[:2],
+    "other labels": lambda m, a, b: m.data("a", a.set_axis(list("abcd"))) + b,
     "a mask": lambda m, a, b: m.data("a", a)[b > 2],
     "a loop": lambda m, a, b: pg.loop(lambda s, rows: (s + rows[0] * rows[1], ()), 0.0, (a, b))[0],
     "a solve": lambda m, a, b: pg.linalg.solve(pd.DataFrame(np.eye(4), a.index, a.index), b),
@@ -108,7 +110,9 @@ def test_what_cannot_be_reordered_is_refused(name):
     a, m = table().x, pg.Model()
     m.factor("same", REFUSED[name](m, a, a))
     m = pg.Model()
-    with pytest.raises(ValueError, match=r"another order|were reordered|different indexes"):
+    with pytest.raises(
+        ValueError, match=r"another order|out of order|were reordered|different indexes"
+    ):
         m.factor("other", REFUSED[name](m, a, a.sort_values()))
 
 
@@ -119,6 +123,24 @@ def test_lags_and_labels_from_a_column_go_by_position():
     m.observe("y", dist.Normal(x[:-1] + 1, 1), t.x.iloc[1:])
     m.factor("reversed", x + x[::-1] - 5)
     assert m.log_density({}) == pytest.approx(3 * stats.norm.logpdf(0))
+
+
+@pytest.mark.parametrize("labels", [[1, 3, 0, 2], list("bdac")])
+@pytest.mark.parametrize("values", [X, xr.DataArray(X, dims="row")], ids=["numpy", "xarray"])
+def test_an_array_without_an_index_is_in_the_order_of_its_dimension(values, labels):
+    m = pg.Model({"row": labels})
+    m.observe("y", dist.Normal(m.data("x", values, dims="row")), pd.Series(X, labels), dims="row")
+    assert m.log_density({}) == pytest.approx(PERFECT)
+
+
+def test_xarray_dimensions_at_other_places_are_refused():
+    square = xr.DataArray(X.reshape(2, 2), dims=("a", "b"))
+    for mean in square.T, square[:, 0], pg.asarray(square) + square.T:
+        with pytest.raises(ValueError, match="stands at different axes"):
+            pg.Model().observe("y", dist.Normal(mean), square)
+    m = pg.Model()
+    m.observe("y", dist.Normal(m.data("x", square.T).T), square)
+    assert m.log_density({}) == pytest.approx(PERFECT)
 
 
 def test_a_series_of_groups_takes_the_order_of_their_dimension():

@@ -75,6 +75,8 @@ LARGE = {
     "overflow that cancels": (lambda _, x: x * x - (x - 1) * (x + 1), [2**40 + 1], [1]),
     "in a loop": (in_a_loop, PEOPLE, (PEOPLE.astype(float) ** 3).sum()),
     "beside a latent": (lambda one, x: (x * (one > 0)) ** 3 / 1.0, PEOPLE, PEOPLE**3.0),
+    "times a large number": (lambda _, x: x * 10**19, [2], [2e19]),
+    "float16 times a number": (lambda _, x: x * 1e5 + 0.1, np.float16([2]), [200_000.1]),
     "beyond int64": (lambda _, x: 1 - x, np.array([2**63], "uint64"), [-(2.0**63)]),
 }
 
@@ -91,6 +93,7 @@ def test_int64_does_not_overflow(name, door):
     [
         (lambda _, x: x**3 % 7, PEOPLE),
         (lambda _, x: pg.loop(lambda s, row: (s, row**3), 0, x)[1], PEOPLE),
+        (lambda _, x: pg.loop(lambda s, row: (s + row, ()), 0, x)[0], TIMES),
         (lambda _, x: x, np.array([2**64 - 1], "uint64")),
     ],
 )

@@ -75,6 +75,10 @@ def test_new_data_keep_the_fitted_order_for_a_latent_without_labels():
 def test_plain_values_beside_reordered_data_are_refused():
     with pytest.raises(ValueError, match=r"'x' were reordered.*'y' has no such labels"):
         regression(X[::-1], Y[::-1].to_numpy(), town=TOWNS)
+    m = pg.Model({"town": TOWNS})
+    mean = m.data("x", X[::-1]) + m.data("in_order", [1, 2, 3], dims="town")
+    with pytest.raises(ValueError, match=r"'x' were reordered.*'y' has no such labels"):
+        m.observe("y", dist.Normal(mean), Y[::-1].to_numpy(), dims="town")
 
 
 def test_the_labels_reach_the_result_and_new_data_bring_their_own():

@@ -26,7 +26,8 @@ class Cast(Op):
         (x,) = inputs
         if (x.dtype, x.type.weak) == (self.dtype, self.weak):
             return x
-        if isinstance(x.op, Constant) and x.ndim == 0:
+        # A number keeps its digits beside float16, so that a model can still widen the two.
+        if isinstance(x.op, Constant) and x.ndim == 0 and self.dtype != np.float16:
             # From a Python int, NumPy refuses a value that does not fit.
             value = x.op.value.item() if x.type.weak and x.dtype.kind in "iu" else x.op.value
             return Constant(np.asarray(value, dtype=self.dtype), self.weak)()
@@ -70,4 +71,6 @@ def promote(*operands: ArrayLike, inexact: bool = False) -> list[Node]:
     nodes = [as_node(x) for x in operands]
     kinds = [(x.dtype, x.type.weak) for x in nodes]
     dtype, weak = promote_types(*kinds, *[(FLOAT, True)] * inexact)
+    if dtype.kind == "i" and (np.dtype("uint64"), True) in kinds:  # a Python int such as 10**19
+        dtype, weak = FLOAT, True
     return [x if x.dtype == dtype else Cast(dtype, weak)(x) for x in nodes]

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.core.leaves import indexes_of
 from probgraph.models.epidemics import incidence
 from probgraph.models.epidemics.calendar import DAY, MOST_DAYS, Calendar, Day, as_date
 from probgraph.models.epidemics.counts import Counts
 from probgraph.ppl.checks import as_numbers
+from probgraph.ppl.dimensions import are_same_set
 
 
 def calendar_of(series: Sequence[Counts], start_date: Day | None) -> Calendar:
@@ -114,8 +116,10 @@ def _dates(counts: Counts) -> np.ndarray | None:
 
 
 def _labels(counts: Counts) -> list[Any] | None:
-    index: Any = getattr(counts.values, "index", None)
-    if counts.dates is not None or not hasattr(index, "dtype"):
+    index, own = (next(iter(indexes_of(x)), None) for x in (counts.values, counts.dates))
+    if index is not None and own is not None and not index.equals(own) and are_same_set(index, own):
+        raise ValueError("counts and its dates are in different orders. Take both from one table.")
+    if counts.dates is not None or index is None:
         return None if counts.dates is None else list(counts.dates)
     if index.dtype.kind not in "iuf":
         return list(index)
