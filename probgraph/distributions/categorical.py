@@ -96,11 +96,16 @@ class Categorical(Shares, Choice):
         reached = pg.arange(self._count) <= x[..., None]
         below, above = self._log_mass(reached), self._log_mass(~reached)
         is_low = below < above
-        return pg.where(is_low, below, log1mexp(above)), pg.where(is_low, log1mexp(below), above)
+        # From the mass itself, the other tail keeps its slope where that mass is zero.
+        rest = pg.log1p(-self._mass(reached == is_low[..., None]))
+        return pg.where(is_low, below, rest), pg.where(is_low, rest, above)
+
+    def _mass(self, among: Node) -> Node:
+        return pg.sum(pg.where(among, self._shares, 0), -1)
 
     def _log_mass(self, among: Node) -> Node:
         if self.logits is None:
-            return pg.log(pg.sum(pg.where(among, self.probs, 0), -1))
+            return pg.log(self._mass(among))
         return pg.logsumexp(pg.where(among, self._log_shares, -math.inf), -1)
 
 

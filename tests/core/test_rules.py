@@ -43,6 +43,7 @@ EXAMPLES = {
     "log1p_of_exponential": lambda: pg.log1p(pg.exp(x)),
     "log_of_expm1": lambda: pg.log(pg.expm1(x)),
     "log_of_exponentials": lambda: pg.log(pg.exp(x) + pg.exp(z)),
+    "other_logarithms": lambda: pg.special.xlogy(x, pg.special.ndtr(z)),
     "log_of_product": lambda: pg.log(pg.prod(x)),
     "ratio_of_exponentials": lambda: pg.exp(x) / pg.sum(pg.exp(x)),
     "root_of_square": lambda: pg.sqrt(z**2),

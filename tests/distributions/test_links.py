@@ -97,6 +97,17 @@ def test_counts_and_gates_keep_both_tails(name):
     assert_logs(graphs, probabilities, POINTS[exact])
 
 
+def test_other_logarithms_keep_both_tails():
+    p = ndtr(x)
+    graphs = [pg.special.xlogy(2, p), pg.special.xlog1py(2, -p), pg.special.logit(p), pg.log2(p)]
+
+    def probabilities(x):
+        p, q = probit(x)
+        return p**2, q**2, p / q, p ** (1 / mp.log(2))
+
+    assert_logs(graphs, probabilities, POINTS[probit])
+
+
 CUTS = np.array([-1.0, 0.5, 2.0])
 
 
@@ -112,6 +123,7 @@ ORDINAL = {
     "stack": lambda f: pg.stack(
         [f(-1 - x), f(0.5 - x) - f(-1 - x), f(2 - x) - f(0.5 - x), 1 - f(2 - x)]
     ),
+    "normalised": lambda f: (p := by_slices(f(CUTS - x))) / p.sum(-1, keepdims=True),
     "survival": lambda f: -pg.diff(1 - f(CUTS - x), prepend=1, append=0),
 }
 

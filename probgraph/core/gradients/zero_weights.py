@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from probgraph.core.loops.spec import Carry, LoopSpec
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops import reductions
 from probgraph.core.ops.casting import astype
-from probgraph.core.ops.creation import ones_like
+from probgraph.core.ops.creation import full, ones_like
 from probgraph.core.ops.cumulative import Cumsum
 from probgraph.core.ops.elementwise import (
     add,
@@ -40,17 +41,24 @@ from probgraph.core.ops.elementwise import (
     maximum,
     minimum,
     multiply,
+    negative,
     square,
     subtract,
     where,
 )
 from probgraph.core.ops.identity import Bundle, stop_gradient
-from probgraph.core.ops.indexing import Update
+from probgraph.core.ops.indexing import Index, Update
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import broadcast_to, expand_dims
-from probgraph.core.ops.special_functions import if_possible, log1mexp, log_both, xlog1py, xlogy
+from probgraph.core.ops.special_functions import (
+    if_possible,
+    log1mexp,
+    log_both,
+    portable,
+    xlog1py,
+    xlogy,
+)
 from probgraph.core.rewrites.log_space import copied_operands, with_copied
-from probgraph.core.thresholds import threshold
 
 # For each logarithm, what it is the logarithm of.
 _WEIGHTS: dict[object, Callable[..., Node]] = {
@@ -68,9 +76,13 @@ class Split(NamedTuple):
     rest: Node
 
 
-def _steepest(x: Node) -> Node:
-    """The log of the largest slope at a zero weight. A sum of many such slopes is still finite."""
-    return threshold(lambda limits: math.log(limits.max) - 20, x.dtype)
+def _log_steepest(xp: ModuleType, x: Any) -> Any:
+    return xp.full_like(x, math.log(np.finfo(x.dtype).max) - 20)
+
+
+# The log of the largest slope at a zero weight, in whatever precision x is computed.
+# A sum of many such slopes is still finite.
+_steepest = portable("log_steepest", _log_steepest, None)
 
 
 def _factor_slope(g: Node, y: Node, w: Node) -> Node:
@@ -90,14 +102,17 @@ _zero_factor = Elementwise(
 
 def with_linear_weights(outputs: Sequence[Node], wrt: Sequence[Node]) -> list[Node]:
     """Equal graphs, whose derivatives in `wrt` are right where a weight is zero."""
-    return _Splitter(wrt, {}).rewrite(outputs)
+    return _Splitter(wrt, {}, is_body=False).rewrite(outputs)
 
 
 class _Splitter:
     """The rewrite of one graph, or of one body, some of whose arguments arrive split."""
 
-    def __init__(self, sources: Collection[Node], splits: Mapping[Node, Split]) -> None:
-        self._sources, self._splits = sources, dict(splits)
+    def __init__(
+        self, sources: Collection[Node], splits: Mapping[Node, Split], is_body: bool = True
+    ) -> None:
+        self._sources, self._splits, self._is_body = sources, dict(splits), is_body
+        self._may_overflow: set[Node] = set()  # the log probabilities with a term -exp(x)
         self._active: set[Node] = set()
         self.may_vanish = set(splits)  # the log probabilities with a weight that may be zero
         self.has_sums = False
@@ -124,16 +139,34 @@ class _Splitter:
             return (self._loop if isinstance(op, Loop) else self._cond)(node, moving)
         if node.type.parts or node.dtype.kind != "f":
             return node
+        is_sum = op is logaddexp or isinstance(op, reductions.Logsumexp)
+        subtracts_exp = op in (negative, subtract) and node.inputs[-1].op is exp
+        if subtracts_exp or not self._may_overflow.isdisjoint(_log_factors(node)):
+            self._may_overflow.add(node)
         if op in _WEIGHTS or op in _TIMES_LOG:
             if old.inputs[-1] in self._active:
                 self.may_vanish.add(node)
-        elif op in (exp, logaddexp) or isinstance(op, reductions.Logsumexp):
-            if not self.may_vanish.isdisjoint(node.inputs):
-                self.has_sums = True
-                return _scaled(self.split(node.inputs[0]), 0) if op is exp else self._sum(node)
+        elif (is_sum or op is exp) and not self.may_vanish.isdisjoint(node.inputs):
+            self.has_sums = True
+            return self._sum(node) if is_sum else _scaled(self.split(node.inputs[0]), 0)
+        elif is_sum and not self._may_overflow.isdisjoint(node.inputs):
+            self.has_sums = True
+            return op(*map(if_possible, node.inputs))
         elif not self.may_vanish.isdisjoint(_log_factors(node)):
+            # In a loop, a mask over a whole table would cost too much at every step.
+            if isinstance(op, Index) and not self._is_body:
+                node = op(self._only_picked(node), *node.inputs[1:])
             self.may_vanish.add(node)
         return node
+
+    def _only_picked(self, node: Node) -> Node:
+        """What an index reads from, masked so that a log 0 which it skips has no slope."""
+        table, *positions = node.inputs
+        picked = Update(node.op.pattern, adds=False)(
+            full(table.shape, False), full(node.shape, True), *positions
+        )
+        self.may_vanish.add(table := where(picked, table, 0))
+        return table
 
     def _find(self, node: Node) -> tuple[Node, Node]:
         op, inputs = node.op, node.inputs

@@ -164,6 +164,8 @@ def _find_form(node: Node) -> Form | None:
         return affine
     if node.op is subtract:
         return _difference(terms, forms)
+    if node.op is divide and (shares := _normalised(*terms, _plain(forms[0]))) is not None:
+        return shares
     parts = [part for term, form in zip(terms, forms) if (part := _plain_or_weight(term, form))]
     signed = sum(part.signed for part in parts)
     # One factor may be negative, since the whole is then negative too.
@@ -227,7 +229,9 @@ def _plain(form: Form | None) -> Form | None:
         return None
     if scale > 0:
         return Form(logaddexp(math.log(offset), _times(scale, log_u)))
-    if not math.isclose(offset, -scale, rel_tol=4e-16):
+    # The logarithm of a sum is no more exact near 0 than the sum is near 1.
+    is_sum = log_u.op is logaddexp or isinstance(log_u.op, reductions.Logsumexp)
+    if is_sum or not math.isclose(offset, -scale, rel_tol=4e-16):
         return None
     rest = _complement_of(log_u) or _Complement(log1mexp(log_u), bounded=False)
     return Form(_times(offset, rest.log), signed=not rest.bounded)
@@ -259,6 +263,15 @@ def _difference(terms: Sequence[Node], forms: Sequence[Form | None]) -> Form | N
         )
     gap = where(smaller == -math.inf, -math.inf, smaller - larger)
     return Form(larger + log1mexp(gap), abs(a.scale), signed=True)
+
+
+def _normalised(x: Node, total: Node, form: Form | None) -> Form | None:
+    """x / sum(x) for differences, which is positive too if all of them are negative."""
+    inner = bare(total.inputs[0] if isinstance(total.op, Reshape | Index) else total)
+    is_own_sum = isinstance(inner.op, reductions.Sum) and bare(inner.inputs[0]) is bare(x)
+    if form is None or not form.signed or not is_own_sum:
+        return None
+    return Form(where(total > 0, form.log - log(total), log(-x) - log(-total)), signed=True)
 
 
 # Complements

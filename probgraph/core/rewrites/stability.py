@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from probgraph.core.node import Node
 from probgraph.core.ops import reductions
@@ -15,6 +16,8 @@ from probgraph.core.ops.elementwise import (
     expm1,
     log,
     log1p,
+    log2,
+    log10,
     multiply,
     sigmoid,
     sign,
@@ -22,7 +25,16 @@ from probgraph.core.ops.elementwise import (
     square,
     subtract,
 )
-from probgraph.core.ops.special_functions import erf, erfc, log1mexp, softplus
+from probgraph.core.ops.special_functions import (
+    erf,
+    erfc,
+    log1mexp,
+    logit,
+    softplus,
+    xlog1py,
+    xlogy,
+)
+from probgraph.core.ops.stirling import times_log
 from probgraph.core.rewrites.log_space import log_of, log_of_weight
 from probgraph.core.rewrites.rule import Rule, bare, both_orders, number, one_plus, operand, rule
 
@@ -90,6 +102,19 @@ def log_of_exponentials(node: Node) -> Node | None:
     return a + b if inner.op is multiply else a - b
 
 
+@rule(xlogy, xlog1py, logit, log2, log10)
+def other_logarithms(node: Node) -> Node | None:
+    """xlogy(a, ndtr(x)) -> a log_ndtr(x), and so for xlog1py, logit, log2 and log10."""
+    x = node.inputs[-1]
+    if (result := log_of(1 + x if node.op is xlog1py else x)) is None:
+        return None
+    if node.op is logit:
+        return None if (rest := log_of(1 - x)) is None else result - rest
+    if node.op in (log2, log10):
+        return result / math.log(2 if node.op is log2 else 10)
+    return times_log(node.inputs[0], result)
+
+
 @rule(log)
 def log_of_product(node: Node) -> Node | None:
     """log(prod(x)) -> sum(log|x|), also under a square or abs; log(x^2) -> 2 log|x|."""
@@ -138,6 +163,7 @@ RULES = tuple(
             log1p_of_exponential,
             log_of_expm1,
             log_of_exponentials,
+            other_logarithms,
             log_of_product,
             ratio_of_exponentials,
             root_of_square,
