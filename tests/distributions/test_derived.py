@@ -358,3 +358,54 @@ def test_derived_in_a_model():
     m.latent("z", dist.Derived(lambda r: pg.exp(walk(r, steps, rho))))
     expected = N.logpdf(0.8) + 2 * WALK - Y.sum()
     assert m.log_density({"rho": 0.8, "z": np.exp(Y)}) == pytest.approx(expected)
+
+
+def test_a_draw_of_zero_width_is_a_point_mass():
+    def generate(rng):
+        return pg.where(rng.random() < 0.3, rng.normal(0, 0), rng.normal())
+
+    assert logp(generate, [0.0, 1.0]) == pytest.approx(np.log([0.3, 0.7 * N.pdf(1)]))
+    for point in (lambda r: r.uniform(1, 1), lambda r: r.lognormal(0, 0), lambda r: r.gumbel(1, 0)):
+        assert logp(point, [1.0, 2.0]).tolist() == [0, -np.inf]
+    scale = pg.scalar("scale")
+    with pytest.raises(ValueError, match="Normal draw of zero width"):
+        pg.logp(pg.RandomStream(0).normal(0, scale), 0.0).eval({scale: 0.0})
+
+
+def test_a_value_that_several_counts_round_to_is_refused():
+    for generate, x in [
+        (lambda rng: pg.sigmoid(rng.poisson(50)), 1.0),
+        (lambda rng: pg.exp(-rng.poisson(800)), 0.0),
+        (lambda rng: rng.poisson(3) + 1e20, 1e20),
+    ]:
+        with pytest.raises(pg.NotDerivableError, match="several counts round to this value"):
+            logp(generate, x)
+    found = logp(lambda rng: pg.sigmoid(rng.poisson(50)), special.expit(20))
+    assert found == pytest.approx(stats.poisson.logpmf(20, 50))
+    assert logp(lambda rng: pg.sigmoid(rng.binomial(3, 0.5)), 1.0) == -np.inf
+
+
+def test_integers_that_may_wrap_are_refused():
+    for generate in [
+        lambda rng: rng.integers(0, 100, dtype="int8") * 2,
+        lambda rng: -rng.integers(-128, 0, dtype="int8"),
+        lambda rng: rng.poisson(120).astype("int8"),
+        lambda rng: 2 ** rng.poisson(60),
+        lambda rng: pg.cumsum(rng.integers(0, 100, 1, dtype="int8"), dtype="int8"),
+    ]:
+        with pytest.raises(pg.NotDerivableError, match="may wrap around"):
+            logp(generate, [2])
+    assert logp(lambda rng: rng.integers(0, 50, dtype="int8") * 2, 98) == pytest.approx(-np.log(50))
+    for generate in (
+        lambda rng: rng.poisson(2).astype("int8") + 6,
+        lambda rng: rng.poisson(2) ** 3,
+    ):
+        assert logp(generate, 8) == pytest.approx(stats.poisson.logpmf(2, 2))
+
+
+@pytest.mark.parametrize("family", [dist.LeftCensoredDistribution, dist.RightCensoredDistribution])
+def test_a_draw_from_flagged_data_is_scored_as_it_is_drawn_without_censoring(family):
+    flagged = family(dist.Normal(), [0, 1])
+    assert logp(lambda rng: rng.draw(flagged), [0.5, 0.5]) == pytest.approx([N.logpdf(0.5)] * 2)
+    found = logp(lambda rng: rng.draw(dist.Independent(flagged, 1)), [0.5, 0.5])
+    assert found == pytest.approx(2 * N.logpdf(0.5))

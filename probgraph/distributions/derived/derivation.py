@@ -86,7 +86,7 @@ class Derivation:
     def score(self, node: Node, value: Node) -> Score:
         """The score of a float `value` in the shape of `node`, given all that is known."""
         if not self.is_random(node):
-            return _point_mass(self.resolved(node), value)
+            return point_mass(self.resolved(node), value)
         if node in self.inflows:
             self.spend(node, [node])
             result = Score(pg.zeros_like(value), Kind.CONTINUOUS, pg.constant(False))
@@ -195,7 +195,8 @@ def is_noise(op: Op) -> bool:
     return isinstance(op, Noise)
 
 
-def _point_mass(point: Node, value: Node) -> Score:
+def point_mass(point: Node, value: Node) -> Score:
+    """The score of a value that is certain to be `point`."""
     point = as_float(point)
     # The simulation may have rounded differently on its way to the same number.
     coarser = min(point.dtype, value.dtype, key=lambda dtype: dtype.itemsize)

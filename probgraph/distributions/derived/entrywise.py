@@ -19,8 +19,9 @@ from probgraph.distributions import monotone
 from probgraph.distributions.atoms import atoms_of, has_atoms, log_below
 from probgraph.distributions.bijectors import Bijector, Power
 from probgraph.distributions.bounds import has_volume
+from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.derived import switches
+from probgraph.distributions.derived import switches, whole_numbers
 from probgraph.distributions.derived.derivation import (
     Derivation,
     Kind,
@@ -28,14 +29,16 @@ from probgraph.distributions.derived.derivation import (
     draws,
     fitted,
     insist,
+    point_mass,
     refusal,
     rule,
     spread,
 )
 from probgraph.distributions.derived.inverses import INVERTIBLE, RECIPROCAL
-from probgraph.distributions.distribution import Pair, as_float
+from probgraph.distributions.derived.zero_width import point_of, with_width
+from probgraph.distributions.distribution import Distribution, Pair, as_float
 from probgraph.distributions.draws import Draw
-from probgraph.distributions.holders import rebuilt
+from probgraph.distributions.holders import mapped, rebuilt
 
 # For x compared with c, whether the result is true if x is below c, at it, and above it.
 _COMPARISONS = {
@@ -58,6 +61,14 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
     # A copy of a draw with other parameters is another node, but it has the same keys.
     state.spend(node, [node, *(x.inputs[0] for x in noise if not x.op.bodies)])
     distribution = rebuilt(op.distribution(node), {x: state.resolved(x) for x in given})
+    # Flags say how data were censored. What is drawn is the base, and so that is what is scored.
+    distribution = mapped(distribution, Flagged, lambda flagged: flagged.base_dist)
+    if (point := point_of(distribution)) is not None:
+        return point_mass(point, value)
+    return _drawn_from(with_width(distribution), value, state)
+
+
+def _drawn_from(distribution: Distribution, value: Node, state: Derivation) -> Score:
     support = distribution.support
     if support.is_discrete or has_atoms(support):
         kind = Kind.DISCRETE if support.is_discrete else Kind.MIXED
@@ -125,9 +136,10 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
     random = state.random_nodes(node)
     base, x = node, value
     steps: list[tuple[Node, Bijector, Node, Node]] = []  # (node, map, its input, its output)
-    trial, values = state.fork(), {}
+    before_it, trial, values, links = state.fork(), state.fork(), {}, []
     while (link := _link(base, random, state)) is not None:
         values[base] = x
+        links.append(link)
         for f in reversed(link.maps):
             before = monotone.preimage(f, x)
             steps.append((base, f, before, x))
@@ -135,10 +147,21 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
         x = fitted(x, link.operand, base) if len(base.inputs) > 1 and link.maps else x
         base = link.operand
     is_whole = base.dtype.kind != "f"
+
+    def image(k: Node) -> Node:
+        y = functools.reduce(lambda y, step: step[1].forward(y), reversed(steps), k)
+        return pg.reshape(y, k.shape)
+
     if is_whole and steps:
-        image = functools.reduce(lambda y, step: step[1].forward(y), reversed(steps), pg.rint(x))
-        x = monotone.snap(x, pg.reshape(value, x.shape), pg.reshape(image, x.shape))
+        x = monotone.snap(x, pg.reshape(value, x.shape), image(pg.rint(x)))
     score = trial.score(base, x)
+    checks = []
+    if is_whole and steps and node.dtype.kind == "f":
+        checks.append(whole_numbers.tells_apart(node, image, x, value, score.bounds))
+    for i, link in enumerate(links):
+        if link.node.dtype.kind in "iu" and (link.maps or isinstance(link.node.op, Cast)):
+            maps = [f for each in reversed(links[i:]) for f in each.maps]
+            checks.append(whole_numbers.never_wraps(link.node, maps, base, score, before_it))
     if steps and not is_whole and score.kind is not Kind.CONTINUOUS:
         reason = "its operand has neither a density throughout nor whole values"
         return switches.sum_out(node, value, state, reason)
@@ -147,6 +170,8 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
         state.learn(each, its_value)
     for step in reversed(steps):
         score = _mapped(score, *step)
+    for check in checks:
+        score = replace(score, terms=insist(score.terms, *check))
     return score
 
 

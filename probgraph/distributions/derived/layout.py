@@ -126,6 +126,8 @@ def _(op: Cumsum, node: Node, value: Node, state: Derivation) -> Score:
     state.replay.need_prefix(value, op.axis)
     if score.kind is not Kind.CONTINUOUS and x.dtype.kind == "f":  # rounding would hide an atom
         raise refusal(node, "its operand has neither a density throughout nor an integer dtype")
+    if x.dtype.kind in "iu" and x.dtype.itemsize < 8:
+        raise refusal(node, f"its {x.dtype} sums may wrap around. Sum in int64")
     lowest = known_value(pg.all(ends(score.bounds)[0] >= 0))
     coupled = max(score.coupled, node.ndim - op.axis)
     return replace(
