@@ -344,3 +344,19 @@ def test_new_data_of_the_same_shape_find_the_same_kernel(family):
 
     first, second = (target_of(Density(model(likelihood, 3000, seed))) for seed in (1, 2))
     assert first.evaluate == second.evaluate
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+@pytest.mark.parametrize("observed", [True, False])
+def test_residuals_of_any_size_are_squared_beside_their_scale(unit, observed):
+    z, m = np.linspace(-2, 2, 40), pg.Model()
+    noise = dist.Normal(0, pg.exp(m.latent("log_scale", dist.Flat())))
+    if observed:
+        m.observe("y", noise, unit * z)
+    else:
+        m.factor("y", noise.log_prob(m.latent("x", dist.Flat(), shape=40)))
+    density = Density(m)
+    position = np.r_[np.log(unit), [] if observed else unit * z]
+    value, slope = evaluate(density.value_and_grad(), {density.position: position})
+    assert value == pytest.approx(-z @ z / 2 - 40 * np.log(unit * np.sqrt(2 * np.pi)))
+    assert slope[0] == pytest.approx(z @ z - 40)

@@ -129,6 +129,8 @@ class _WeightedSum:
         elif op in (multiply, divide):
             return self._split_product(node, weights, factor)
         elif op is square and first.op is divide and not (scale := first.inputs[1]).ndim:
+            if not _has_ordinary_size(first.inputs[0]):
+                return False
             self.add(square(first.inputs[0]), weights, factor / square(scale))
         elif op is SELECT and (taken := known_value(first)) is not None:
             onward(rest[0], weights * taken, factor)
@@ -225,6 +227,17 @@ class _WeightedSum:
         part = part if weights.all() else pg.where(weights != 0, part, 0.0)
         key = id(factor), part.shape
         self._arrays[key] = factor, self._arrays[key][1] + part if key in self._arrays else part
+
+
+def _has_ordinary_size(residual: Node) -> bool:
+    """Whether a residual is made from data, and all of ordinary size, so that it can be squared.
+
+    Otherwise it may be as small or as large as its scale, and only their ratio has a square.
+    """
+    numbers = [x for x in toposort([residual], stop=lambda x: x.is_constant) if x.is_constant]
+    sizes = {x: np.abs(known_value(x)).max(initial=0) for x in numbers if x.dtype.kind == "f"}
+    has_data = any(x.ndim and size for x, size in sizes.items())
+    return has_data and not any(0 < size < 1e-50 or 1e50 < size < np.inf for size in sizes.values())
 
 
 def _full(weights: np.ndarray, node: Node) -> np.ndarray:
