@@ -22,6 +22,7 @@ from probgraph.distributions.bijectors import StickBreaking
 from probgraph.distributions.categorical import Shares, log_shares, sums_onwards
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.overflow import as_count
 from probgraph.distributions.precision import is_moderate
 from probgraph.distributions.trials import count_times
 
@@ -176,5 +177,5 @@ def _draw_counts(rng: Keys, total: Node, shares: Node, shape: Shape) -> Node:
         return left - count, count
 
     chances = pg.where(shares > 0, pg.minimum(shares / sums_onwards(shares), 1), 0)
-    _, counts = pg.loop(take, pg.full(shape, total, "int64"), pg.moveaxis(chances, -1, 0))
+    _, counts = pg.loop(take, pg.full(shape, as_count(total)), pg.moveaxis(chances, -1, 0))
     return pg.moveaxis(counts, 0, -1)

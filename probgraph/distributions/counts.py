@@ -118,7 +118,7 @@ class Geometric(Trials):
         return pg.where(x == 0, log_p, pg.where(log_q == -math.inf, 0, lower)), (x + 1) * log_q
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return pg.floor(pg.log(variates.uniform(rng, shape)) / self._log_chances[1])
+        return variates.geometric(rng, self._log_chances[1], shape)
 
     def _mean(self) -> Node:
         p, q = self._chances

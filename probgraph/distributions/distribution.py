@@ -19,12 +19,13 @@ from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.shapes import ShapeLike, as_lengths
 from probgraph.core.thresholds import threshold
-from probgraph.core.types import INT, ShapeError
+from probgraph.core.types import ShapeError
 from probgraph.distributions import constraints, inversion, variates
 from probgraph.distributions.bounds import ends
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.draws import marked
 from probgraph.distributions.holders import Holder, nodes_of
+from probgraph.distributions.overflow import exact_count, refuse_rounding
 from probgraph.distributions.validity import Requirement
 
 Shape = tuple[Any, ...]  # each length is an int or a scalar node
@@ -121,6 +122,8 @@ class Distribution(Holder):
                     f"In {family}, {name} must be a number or a node, not a distribution. "
                     "Declare it with Model.latent, and pass the node that this returns."
                 )
+            if declared.constraint.is_discrete:
+                refuse_rounding(value, f"In {family}, {name}")
             nodes[name] = as_float(value)
             if nodes[name].ndim < declared.constraint.event_dim:
                 raise ShapeError(
@@ -253,7 +256,7 @@ class Distribution(Holder):
             ) from None
         value = pg.broadcast_to(self._sample(rng, shape), shape + self.event_shape)
         if self.support.is_discrete:
-            value = pg.astype(value, INT)
+            value = exact_count(value, type(self).__name__)
         for holds, rule, _ in self._requirements:
             if not holds.is_constant:
                 value = require(value, pg.all(holds), f"in {type(self).__name__}, {rule}")
@@ -298,7 +301,13 @@ class Distribution(Holder):
         return self._checked_quantile(1 - q, q)
 
     def _as_value(self, value: ArrayLike) -> Node:
+        self._refuse_rounding(value)
         return as_events(value, self.event_shape, type(self).__name__)
+
+    def _refuse_rounding(self, value: ArrayLike) -> None:
+        """Next to a total or another limit, a count's last digits matter however large it is."""
+        if any(declared.constraint.is_discrete for declared in self._declared.values()):
+            refuse_rounding(value, f"A value of {type(self).__name__}")
 
     @property
     def _zero(self) -> Node:
@@ -328,6 +337,10 @@ class Distribution(Holder):
     ) -> Node:
         (low, high), (x, _) = self._ends, promote(as_float(value), self._zero)
         is_discrete = self.support.is_discrete
+        self._refuse_rounding(value)
+        if is_discrete and x.dtype != (given := as_float(value)).dtype:
+            is_kept = pg.all(~(pg.abs(given) > 2**24) | (pg.astype(x, given.dtype) == given))
+            x = require(x, is_kept, "a count past 2**24 needs parameters in float64")
         result = inside(pg.floor(x) if is_discrete else x)
         is_before = (x < low) | (x == -math.inf) if is_discrete else x <= low
         result = pg.where(x >= high, after, pg.where(is_before, before, result))
@@ -346,10 +359,14 @@ class Distribution(Holder):
 
     def _guarded(self, result: Node, otherwise: float) -> Node:
         """`result` where the parameters are valid. It has the batch's axes last."""
-        watched = [r.holds for r in self._requirements if not r.holds.is_constant]
+        watched = self._watched()
         if not watched:
             return result
         return GUARD(functools.reduce(pg.logical_and, watched), result, otherwise)
+
+    def _watched(self) -> list[Node]:
+        """The conditions for a member of the batch to be valid, but for those that are known."""
+        return [r.holds for r in self._requirements if not r.holds.is_constant]
 
     def _lacks(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} does not define {what}.")
@@ -372,6 +389,16 @@ def typical_range(distribution: Distribution) -> Pair | None:
 def requirements_of(distribution: Distribution) -> list[Requirement]:
     """The conditions that a distribution's own parameters must meet."""
     return distribution._requirements
+
+
+def is_valid(distribution: Distribution) -> Node:
+    """For each member of the batch, whether its parameters are valid, and those of its base."""
+    found = distribution._watched()
+    if (base := getattr(distribution, "base_dist", None)) is not None:
+        merged = last_axes(distribution.event_dim - base.event_dim)
+        if not (own := is_valid(base)).is_constant:
+            found.append(pg.all(pg.broadcast_to(own, base.batch_shape), merged))
+    return functools.reduce(pg.logical_and, found) if found else pg.constant(True)
 
 
 def as_float(value: ArrayLike) -> Node:

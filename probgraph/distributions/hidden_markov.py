@@ -21,7 +21,7 @@ from probgraph.distributions.categorical import Categorical
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.combinators.mixture import MixtureSameFamily
 from probgraph.distributions.constraints import Constraint, last_axes
-from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape, is_valid
 from probgraph.distributions.gaussian_vector import GaussianVector
 from probgraph.distributions.state_space import StateSpace, without_gaps
 
@@ -70,6 +70,14 @@ class HiddenMarkovModel(StateSpace):
 
     def _parts(self) -> dict[str, Any]:
         return {_OBSERVATIONS: self.observation_distribution}
+
+    def _watched(self) -> list[Node]:
+        """A state whose observations have invalid parameters must not just be avoided."""
+        each = self.observation_distribution
+        if (valid := is_valid(each)).is_constant:
+            return super()._watched()
+        own_axes = last_axes(1 + (_OBSERVATIONS in self.time_varying))
+        return [*super()._watched(), pg.all(pg.broadcast_to(valid, each.batch_shape), own_axes)]
 
     def _event_shape(self) -> Shape:
         self._log_chain()  # which checks the shapes

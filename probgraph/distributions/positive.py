@@ -219,7 +219,9 @@ class Gamma(Distribution):
         return pg.exp(log_gamma_quantile(self.concentration, lower, upper) - pg.log(self.rate))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return pg.exp(variates.log_gamma(rng, self.concentration, shape, self._dtype)) / self.rate
+        # As one exponential, its logarithm is exact even where the draw rounds to 0.
+        log_standard = variates.log_gamma(rng, self.concentration, shape, self._dtype)
+        return pg.exp(log_standard - pg.log(self.rate))
 
     def _mean(self) -> Node:
         return self.concentration / self.rate
@@ -272,7 +274,8 @@ class InverseGamma(Distribution):
         return pg.exp(pg.log(self.rate) - log_gamma_quantile(self.concentration, upper, lower))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self.rate * pg.exp(-variates.log_gamma(rng, self.concentration, shape, self._dtype))
+        log_standard = variates.log_gamma(rng, self.concentration, shape, self._dtype)
+        return pg.exp(pg.log(self.rate) - log_standard)
 
     def _mean(self) -> Node:
         return pg.where(self.concentration > 1, self.rate / (self.concentration - 1), math.inf)

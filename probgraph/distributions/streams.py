@@ -16,11 +16,13 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.reductions import widened
 from probgraph.core.ops.shapes import ShapeLike, as_lengths
 from probgraph.distributions import variates
 from probgraph.distributions.distribution import Distribution, as_float, requirements_of
 from probgraph.distributions.draws import marked
 from probgraph.distributions.holders import rebuilt
+from probgraph.distributions.overflow import as_count
 from probgraph.distributions.validity import Requirement
 
 
@@ -144,7 +146,8 @@ class RandomStream(Keys):
         self, ngood: ArrayLike, nbad: ArrayLike, nsample: ArrayLike, size: ShapeLike = None
     ) -> Node:
         """The good items in a sample taken without replacement."""
-        return self.draw(dist.HyperGeometric(pg.add(ngood, nbad), ngood, nsample), size)
+        total = widened(ngood, None) + widened(nbad, None)
+        return self.draw(dist.HyperGeometric(total, ngood, nsample), size)
 
     def integers(
         self,
@@ -167,7 +170,7 @@ class RandomStream(Keys):
         # Drawn in integers, since the floats of a distribution end at 2⁵³.
         shape = pg.broadcast_shapes(low.shape, high.shape) if size is None else size
         value = variates.between(self, low, last, tuple(as_lengths(shape)))
-        return pg.astype(marked(value, dist.DiscreteUniform(low, last)), dtype)
+        return pg.astype(marked(value, dist.DiscreteUniform(as_float(low), as_float(last))), dtype)
 
     # Vectors
 
@@ -277,7 +280,7 @@ def _integers(value: ArrayLike, method: str) -> Node:
     known = known_value(x)
     if x.type.is_inexact and (known is None or np.any(known % 1)):
         raise TypeError(f"{method} takes whole numbers, not {x}.")
-    return pg.astype(x, "int64")
+    return as_count(x)
 
 
 def _int64_range(dtype: np.dtype) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops import noise
 from probgraph.core.ops.incomplete import implicit, log_gamma_miss
 from probgraph.core.ops.noise import Keys
+from probgraph.distributions.overflow import as_count, checked_count
 
 Shape = tuple[Any, ...]
 
@@ -45,17 +46,28 @@ def below(rng: Keys, limit: ArrayLike, shape: Shape) -> Node:
 
 def between(rng: Keys, low: ArrayLike, high: ArrayLike, shape: Shape) -> Node:
     """A whole number from `low` to `high`, both included."""
-    low, high = pg.full(shape, low, "int64"), pg.full(shape, high, "int64")
+    low, high = (pg.full(shape, as_count(x), "int64") for x in (low, high))
     return noise.Between()(rng._next_key(), low, high)
 
 
 def binomial(rng: Keys, trials: ArrayLike, chance: ArrayLike, shape: Shape) -> Node:
-    operands = (pg.full(shape, x, "float64") for x in (trials, chance))
+    operands = pg.full(shape, as_count(trials), "int64"), pg.full(shape, chance, "float64")
     return noise.Binomial()(rng._next_key(), *operands)
 
 
 def poisson(rng: Keys, rate: ArrayLike, shape: Shape) -> Node:
-    return noise.Poisson()(rng._next_key(), pg.full(shape, rate, "float64"))
+    rate = pg.astype(rate, "float64")
+    return checked_count(noise.Poisson()(rng._next_key(), pg.full(shape, rate, "float64")), rate)
+
+
+def geometric(rng: Keys, log_failure: Node, shape: Shape) -> Node:
+    """The failures before a success, given the log of the chance of one."""
+    size = pg.log(uniform(rng, shape)) / log_failure
+    count = pg.astype(size, "int64")
+    # A float has no last digits to give a huge count. Those are uniform, to 1 part in 2²⁹.
+    last = pg.astype(2**16 * uniform(rng, shape), "int64")
+    is_huge = log_failure > -(2.0**-45)
+    return checked_count(pg.where(is_huge, count - count % 2**16 + last, count), size)
 
 
 def logit_beta(
@@ -68,4 +80,4 @@ def logit_beta(
 def successes(rng: Keys, trials: Node, p: Node, q: Node, shape: Shape) -> Node:
     """A binomial draw that counts the rarer outcome, whose chance (p, or q = 1 - p) is exact."""
     rare = binomial(rng, trials, pg.minimum(p, q), shape)
-    return pg.where(p > q, pg.astype(trials, "int64") - rare, rare)
+    return pg.where(p > q, as_count(trials) - rare, rare)

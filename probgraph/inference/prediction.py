@@ -13,6 +13,7 @@ from probgraph.core.graph import free_variables
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.origin import callers_level
 from probgraph.distributions.holders import nodes_of
+from probgraph.distributions.overflow import MAX_COUNT, CountOverflowError
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference import arguments, memory, options, results, seeds
 from probgraph.inference.options import Names
@@ -117,6 +118,33 @@ def _simulate(
     choose: Choose,
 ) -> tuple[dict[str, np.ndarray], Simulation]:
     """The chosen variables with the axes (chain, draw) in front, and how they were made."""
+    try:
+        return _draw(setting, posterior, size, seed, choose, in_floats=False)
+    except CountOverflowError:
+        pass  # The same draws again. It is raised anew if another variable reads such a count.
+    arrays, simulation = _draw(setting, posterior, size, seed, choose, in_floats=True)
+    for name, x in arrays.items():
+        if x.dtype == (dtype := simulation.values[name].dtype):
+            continue
+        if share := np.mean(np.abs(x) >= MAX_COUNT):
+            warnings.warn(
+                f"The counts of {name!r} overflow int64 in {100 * share:.2g}% of the draws, so "
+                "they are given as floats. If such counts are not plausible, narrow the priors.",
+                stacklevel=callers_level(),
+            )
+        else:
+            arrays[name] = x.astype(dtype)
+    return arrays, simulation
+
+
+def _draw(
+    setting: Setting,
+    posterior: Mapping[str, np.ndarray] | None,
+    size: tuple[int, ...],
+    seed: int,
+    choose: Choose,
+    in_floats: bool,
+) -> tuple[dict[str, np.ndarray], Simulation]:
     rng, count = RandomStream(seed), int(np.prod(size))
     latents = [] if posterior is None else variables_of(setting.model, Latent)
     inputs = {x.name: pg.tensor(x.name, (count, *x.shape), x.node.dtype) for x in latents}
@@ -129,7 +157,7 @@ def _simulate(
             if x.name in names and x.name not in simulation.reused:
                 with checks.about(x.label):
                     lookups.refuse_stale(setting, x)
-        outputs = [simulation.values[name] for name in names]
+        outputs = [simulation.in_floats(x) if in_floats else simulation.values[x] for x in names]
         used = set(free_variables(outputs))
         if absent := [
             name for name, x in fitted.items() if x in used and name not in (posterior or ())

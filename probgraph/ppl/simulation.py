@@ -13,7 +13,7 @@ from probgraph.core.leaves import SharedVariable
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops.noise import Keys, KeyState
 from probgraph.core.rewrites.padding import resolve_padding
-from probgraph.distributions import Distribution
+from probgraph.distributions import Distribution, overflow
 from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.ppl import checks, dimensions, missing, restricted
@@ -49,6 +49,7 @@ class Simulation:
         self.reused: list[str] = []
         self.extended: list[str] = []
         self.drawn: list[str] = []
+        self._given: dict[str, set[Node]] = {}  # the parameters of each variable's distribution
         gaps = gap_latents(self._model)
         for x in variables_of(self._model, Latent, Observed, Deterministic):
             if x not in gaps:
@@ -60,6 +61,11 @@ class Simulation:
                     # Its length is read from the data, into which the gaps were put.
                     self._new[x.node.inputs[0]] = self.values[x.name]
 
+    def in_floats(self, name: str) -> Node:
+        """A variable's value, in which a count that overflows is a float and not an error."""
+        value = self.values[name]
+        return overflow.as_float_draw(value, self._given[name]) if name in self._given else value
+
     def _value_of(self, x: Variable) -> Node:
         if not isinstance(x, Latent | Observed):
             (value,) = resolve_padding(self._bind([x.node]))
@@ -69,10 +75,13 @@ class Simulation:
         checks.require_valid_parameters(distribution, list)
         shape = self._shape_of(x, distribution)
         if isinstance(x, Latent):
-            return self._latent(x, distribution, shape)
-        if isinstance(x, Imputed) and self._fitted is not None:
-            return self._imputed(x, distribution, self._fitted)
-        return self._observed(x, distribution, shape)
+            value = self._latent(x, distribution, shape)
+        elif isinstance(x, Imputed) and self._fitted is not None:
+            value = self._imputed(x, distribution, self._fitted)
+        else:
+            value = self._observed(x, distribution, shape)
+        self._given[x.name] = given = set(nodes_of(distribution))
+        return overflow.with_owner(value, x.label, given)
 
     def _latent(self, x: Latent, prior: Distribution, shape: tuple[int, ...]) -> Node:
         prior, support = restricted.narrowed(prior, self._bound(x.restriction))

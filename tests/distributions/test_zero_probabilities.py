@@ -5,6 +5,7 @@ import itertools
 import mpmath as mp
 import numpy as np
 import pytest
+from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
@@ -151,6 +152,17 @@ CASES = {
         lambda a: mixed([0, a, 1 - a]),
         [0, 1],
     ),
+    "logaddexp of a density that underflows": (
+        lambda: pg.logaddexp(dist.Gumbel(a + 900).log_prob(1), dist.Normal(a).log_prob(1)),
+        lambda a: mp.npdf(1, a),
+        [0],
+    ),
+    "logs as logits": (
+        lambda: dist.Categorical(logits=pg.log(pg.stack([0 * a, a, 1]))).log_prob(2),
+        lambda a: 1 / (1 + a),
+        [0],
+    ),
+    "tail of a choice": (lambda: choice(a, 0.5, 0.5 - a).log_sf(0), lambda a: 1 - a, [0, 0.5]),
     "hidden Markov": (
         lambda: dist.HiddenMarkovModel(*chain(a), dist.Normal(LOCS, 1), 4).log_prob(SERIES),
         over_paths,
@@ -222,3 +234,30 @@ def test_the_samplers_forward_recursion_keeps_the_slope_of_a_zero(zero_in):
     (value, slope), density = samplers_view(m, 0.0)
     assert density.fired["scale_forward_recursion"]
     assert [value, *slope] == pytest.approx([float(x) for x in mp.diffs(exact, 0, 1)])
+
+
+def test_an_invalid_component_does_not_just_drop_out():
+    scales = dist.Normal(0, [a, 1])
+    invalid = [
+        dist.Mixture(choice(0.5, 0.5), scales).log_prob(0),
+        dist.Mixture(choice(0.5, 0.5), dist.TruncatedDistribution(scales, -1)).log_prob(0),
+        dist.ZeroInflatedPoisson(0.5, a).log_prob(0),
+        dist.HiddenMarkovModel([0.5, 0.5], np.eye(2), scales, 2).log_prob([0, 0]),
+    ]
+    unused = dist.Mixture(choice(0, 1), scales).log_prob(0)
+    assert on_host([*invalid, unused], {a: np.array(-1.0)}) == pytest.approx(
+        [-np.inf] * 4 + [-0.9189385]
+    )
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_draw_that_rounds_to_zero_keeps_its_logarithm():
+    rng, size = pg.RandomStream(0), 2000
+    draws = [
+        rng.gamma(1e-4, a, size),
+        1 - rng.beta(a, 1e-4, size),
+        rng.dirichlet([1e-4, a], size)[:, 0],
+    ]
+    # To 1 part in 10,000, each is a uniform number to the power 10,000.
+    for logs in pg.function([a], [pg.log(x) for x in draws])(1.0):
+        assert stats.kstest(-1e-4 * logs, "expon").pvalue > 1e-3

@@ -174,7 +174,7 @@ class Binomial(Noise):
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
         n, p = (value.astype(float) for value in (x, *rest))
         valid = (n >= 0) & (n < jnp.iinfo(jnp.result_type(int)).max) & (p >= 0) & (p <= 1)
-        return jnp.where(valid, _binomial(key, jnp.where(valid, n, 0), p), -1).astype(int)
+        return jnp.where(valid, _binomial(key, jnp.where(valid, x, 0).astype(int), p), -1)
 
 
 @dataclass(frozen=True)
@@ -239,30 +239,42 @@ _FEW = 24  # expected successes, or failures, below which inversion is the quick
 
 
 def _binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
+    """The draw is count + sign * Binomial(n, p) throughout, for a p of at most a half.
+
+    Floats would lose the last digits of a huge count, and so would a p that is close to 1.
+    """
+
+    def of_rarer(n: Any, p: Any, q: Any, count: Any, sign: Any) -> tuple[Any, ...]:
+        flips = p > q
+        return n, jnp.minimum(p, q), count + flips * sign * n, jnp.where(flips, -sign, sign)
+
     def is_large(state: Sequence[Any]) -> Any:
-        _, n, p, _ = state
-        return n * jnp.minimum(p, 1 - p) > _FEW
+        _, n, p, *_ = state
+        return n * p > _FEW
 
     def split(state: Sequence[Any]) -> Any:
         """Draw the uniform whose rank is the expected count, and go on to one side of it."""
-        key, n, p, count = state
+        key, n, p, count, sign = state
         key, now = jax.random.split(key)
         large = is_large(state)
-        rank = jnp.where(large, jnp.floor(n * p), 1)
-        logs = _log_gamma(now, jnp.stack([rank, jnp.where(large, n + 1 - rank, 1)]))
+        rank = jnp.where(large, jnp.floor(n * p), 1).astype(int)
+        logs = _log_gamma(now, jnp.stack([rank, jnp.where(large, n - rank + 1, 1)]).astype(float))
         u = lax.logistic(logs[0] - logs[1])
         below = u <= p
-        after = jnp.where(below, n - rank, rank - 1), jnp.where(below, (p - u) / (1 - u), p / u)
-        return (
-            key,
-            *(jnp.where(large, new, old) for new, old in zip(after, (n, p))),
-            count + rank * (large & below),
+        width = jnp.where(below, 1 - u, u)
+        after = of_rarer(
+            jnp.where(below, n - rank, rank - 1),
+            jnp.where(below, p - u, p) / width,
+            jnp.where(below, 1 - p, u - p) / width,
+            count + below * sign * rank,
+            sign,
         )
+        return key, *(jnp.where(large, new, old) for new, old in zip(after, state[1:]))
 
-    start = (key, n, p, jnp.zeros_like(n))
-    key, n, p, count = lax.while_loop(lambda state: is_large(state).any(), split, start)
-    rare = _by_inversion(jax.random.uniform(key, n.shape, n.dtype), n, jnp.minimum(p, 1 - p))
-    return count + jnp.where(p > 0.5, n - rare, rare)
+    start = key, *of_rarer(n, p, 1 - p, jnp.zeros_like(n), jnp.ones_like(n))
+    key, n, p, count, sign = lax.while_loop(lambda state: is_large(state).any(), split, start)
+    u = jax.random.uniform(key, n.shape, p.dtype)
+    return count + sign * _by_inversion(u, n.astype(float), p).astype(int)
 
 
 def _by_inversion(u: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:

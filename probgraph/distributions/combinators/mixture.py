@@ -17,7 +17,14 @@ from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms, heavie
 from probgraph.distributions.bounds import ends, has_volume, hull, is_box
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
-from probgraph.distributions.distribution import Distribution, Pair, Shape, as_float, typical_range
+from probgraph.distributions.distribution import (
+    Distribution,
+    Pair,
+    Shape,
+    as_float,
+    is_valid,
+    typical_range,
+)
 from probgraph.distributions.tails import from_smaller
 from probgraph.distributions.validity import Requirement
 
@@ -45,6 +52,13 @@ class _Mixture(Combinator):
         weights, count = ends(self.mixing_distribution.support.bounds)[1] + 1, as_float(self._count)
         operands = {"the number of weights": weights, "that of components": count}
         yield Requirement(weights == count, "each component needs a weight", operands)
+
+    def _watched(self) -> list[Node]:
+        """A component that is invalid must not just drop out, unless it has no weight."""
+        valid = self._each(lambda part: pg.broadcast_to(is_valid(part), part.batch_shape))
+        if valid.is_constant:
+            return super()._watched()
+        return [*super()._watched(), pg.all(valid | (self._log_weights == -math.inf), -1)]
 
     @property
     def _log_weights(self) -> Node:

@@ -18,7 +18,14 @@ from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.combinators.truncated import TruncatedDistribution
 from probgraph.distributions.constraints import Constraint, extended_real, unit_interval
 from probgraph.distributions.counts import NegativeBinomial2, Poisson
-from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape, exactly_one
+from probgraph.distributions.distribution import (
+    Distribution,
+    Pair,
+    Parameter,
+    Shape,
+    exactly_one,
+    is_valid,
+)
 from probgraph.distributions.validity import Requirement
 
 
@@ -39,6 +46,11 @@ class ZeroInflatedDistribution(Combinator):
 
     def _parts(self) -> dict[str, Any]:
         return {"base_dist": self.base_dist}
+
+    def _watched(self) -> list[Node]:
+        """The gate's zero must not stand in for a base that is invalid."""
+        valid = is_valid(self.base_dist)
+        return super()._watched() + [valid] * (not valid.is_constant)
 
     @property
     def _rest(self) -> Distribution:
