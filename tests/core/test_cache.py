@@ -5,6 +5,7 @@ import operator
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from probgraph.core.body import Body
 from probgraph.core.devices import unpadded
 from probgraph.core.fingerprint import fingerprint
 from probgraph.core.ops.pointwise import transcendental
+from probgraph.inference.recording import Recorder
+from probgraph.ppl.density import Density
 from tests.shares import executable_of
 
 a = pg.scalar("a")
@@ -171,3 +174,39 @@ def test_code_that_is_not_ours_has_no_fingerprint(function):
 def test_an_elementwise_op_from_outside_the_package_has_no_fingerprint():
     assert fingerprint(Body([a], [pg.sin(a)])) is not None
     assert fingerprint(Body([a], [transcendental("users_sin", np.sin, jnp.sin, None)(a)])) is None
+
+
+def test_a_program_is_kept_in_memory_for_the_settings_that_it_was_compiled_with():
+    def uniform(size, seed):
+        return jax.random.uniform(jax.random.key(seed), (size,), "float32")
+
+    seed, programs = np.uint32(1), []
+    for partitionable in True, False, True:
+        with jax.threefry_partitionable(partitionable):
+            programs.append(backend.compile_function(functools.partial(uniform, 4), seed))
+            np.testing.assert_array_equal(programs[-1](seed), uniform(4, seed))
+    assert programs[2] is programs[0]
+
+
+@pytest.mark.quick_for("recorder", "function")
+@pytest.mark.parametrize("kind", ["recorder", "function", "filter"])
+def test_recorded_values_functions_and_filters_follow_the_settings_too(kind, monkeypatch):
+    m, compiled, compile = pg.Model(), [], backend._compile
+    if kind == "filter":
+        x = m.latent("x", pg.MarkovProcess(0.0, lambda rng, x, _: rng.normal(x, 1), steps=2))
+    else:
+        x = m.latent("x", pg.distributions.Normal(0, 1), shape=2)
+    m.observe("y", pg.distributions.Normal(x, 1), [1.0, 2.0])
+    use = {
+        "recorder": lambda: Recorder(Density(m), None, log_likelihood=True).compile(),
+        "function": lambda: pg.sin(a).eval({a: 1.0}),
+        "filter": lambda: pg.particle_filter(m, {}, seed=1),
+    }[kind]
+    monkeypatch.setattr(backend, "_compile", lambda *args: compiled.append(1) or compile(*args))
+    backend._in_memory.cache_clear()
+    counts = []
+    for precision in "high", "high", "highest", "high":
+        with jax.default_matmul_precision(precision):
+            use()
+        counts.append(len(compiled))
+    assert counts == [1, 1, 2, 2]
