@@ -7,6 +7,7 @@ from probgraph.core.branching import cond
 from probgraph.core.compiling.callable import Function
 from probgraph.core.compiling.compiled import function, substitute
 from probgraph.core.compiling.export import to_jax
+from probgraph.core.gradients import decompositions as _eigh  # noqa: F401  (registers derivatives)
 from probgraph.core.gradients.custom import custom_gradient
 from probgraph.core.gradients.derivatives import hessian, hessian_vector_product, jacobian, jvp, vjp
 from probgraph.core.gradients.grad import DisconnectedInputError, grad

@@ -9,7 +9,10 @@ import math
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from probgraph.core.choices import check_choice
+from probgraph.core.gradients.pseudo_inverse import pseudo_inverse
 from probgraph.core.node import ArrayLike, Node, Op
 from probgraph.core.ops import matrices, reductions
 from probgraph.core.ops.arranging import tril, triu
@@ -17,8 +20,9 @@ from probgraph.core.ops.casting import promote
 from probgraph.core.ops.creation import eye
 from probgraph.core.ops.elementwise import abs, conj, sqrt, square, where
 from probgraph.core.ops.exponential import Expm
-from probgraph.core.ops.identity import require_lengths, results
+from probgraph.core.ops.identity import require_lengths, results, stop_gradient
 from probgraph.core.ops.shapes import broadcast_shapes, broadcast_to, expand_dims, moveaxis
+from probgraph.core.thresholds import Threshold, threshold
 from probgraph.core.types import Axes, ShapeError, normalise_axes
 
 __all__ = [
@@ -119,14 +123,14 @@ def inv(a: ArrayLike) -> Node:
 def pinv(a: ArrayLike, rcond: float | None = None, *, rtol: float | None = None) -> Node:
     """The pseudo-inverse, leaving out singular values below a share of the largest.
 
-    NumPy calls that share both `rcond` and `rtol`. It is 1e-15 by default.
+    NumPy calls that share both `rcond` and `rtol`. It is 1e-15 by default, and 1e-6 in float32.
+    Derivatives are those at a constant rank, and hold at repeated singular values.
     """
     if rcond is not None and rtol is not None:
         raise ValueError("Give pinv rcond or rtol, but not both.")
-    share = next(x for x in (rcond, rtol, 1e-15) if x is not None)
-    u, s, vh = svd(a, full_matrices=False)
-    weights = where(s > share * s[..., :1], 1 / s, 0)
-    return conj((u * weights[..., None, :]) @ vh).mT
+    a = _matrix(a, "pinv")
+    default = Threshold(1e-15 if np.finfo(a.dtype).bits == 64 else 1e-6, single=1e-6)()
+    return pseudo_inverse(a, next(x for x in (rcond, rtol, default) if x is not None))
 
 
 def det(a: ArrayLike) -> Node:
@@ -168,7 +172,7 @@ def qr(a: ArrayLike, mode: str = "reduced") -> Any:
 
 
 def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    """U, S and Vh, or S alone. A gradient in the vectors needs `full_matrices=False`."""
+    """U, S and Vh, or S alone. Vectors beyond the last singular value have no derivative."""
     found = matrices.Svd(full_matrices and compute_uv, compute_uv)(_matrix(a, "svd"))
     return SVDResult(*results(found)) if compute_uv else found
 
@@ -217,6 +221,8 @@ def _vector_norm(size: Node, order: float, axes: Axes) -> Node:
 def _matrix_norm(a: Node, order: Any) -> Node:
     if order in ("nuc", 2, -2):
         sizes = svd(a, compute_uv=False)
+        rounding = threshold(lambda limits: 4 * limits.eps, sizes.dtype) * sizes[..., :1]
+        sizes = where(sizes > rounding, sizes, stop_gradient(sizes))  # at zero, as for abs
     else:
         sizes = reductions.sum(abs(a), -1 if math.isinf(order) else -2)
     return _vector_norm(sizes, 1 if order == "nuc" else order * math.inf, -1)

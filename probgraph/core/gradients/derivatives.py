@@ -13,7 +13,9 @@ from probgraph.core.graph import substitute
 from probgraph.core.leaves import as_node, placeholder
 from probgraph.core.loops.padded import Padded
 from probgraph.core.node import Node
-from probgraph.core.ops.creation import eye, zeros, zeros_like
+from probgraph.core.ops.casting import astype
+from probgraph.core.ops.creation import arange, eye, zeros, zeros_like
+from probgraph.core.ops.elementwise import sin
 from probgraph.core.ops.shapes import reshape
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.core.types import ShapeError, Type, shapes_agree
@@ -43,7 +45,7 @@ def jvp(outputs: Any, wrt: Any, tangents: Any) -> Any:
     pulled = pull(list(probes.items()), variables)
     seeds = [(g, v) for g, v in zip(pulled, directions) if g is not None]
     pushed = _or_zeros(pull(seeds, list(probes.values())), list(probes))
-    found = dict(zip(probes, substitute(pushed, {u: zeros_like(y) for y, u in probes.items()})))
+    found = dict(zip(probes, substitute(pushed, {u: _irregular(y) for y, u in probes.items()})))
     changes = [trim(found[y] if y in found else zeros(y.shape)) for y, trim in histories]
     return jax.tree.unflatten(structure, changes)
 
@@ -108,6 +110,11 @@ def _paired(nodes: Any, values: Any, role: str) -> list[tuple[Node, Node]]:
 
 def _probe(y: Node) -> Node:
     return placeholder(Type(y.type.shape, y.dtype))
+
+
+def _irregular(y: Node) -> Node:
+    """A value for a probe. Only checks read it, and they must not pass by its symmetry."""
+    return reshape(sin(astype(arange(y.size) + 1, y.dtype)), y.shape)
 
 
 def _or_zeros(found: Sequence[Node | None], like: Sequence[Node]) -> list[Node]:

@@ -20,7 +20,8 @@ from probgraph.core.ops.casting import astype
 from probgraph.core.ops.creation import zeros_like
 from probgraph.core.ops.identity import Identity
 from probgraph.core.ops.shapes import Dim, broadcast_to
-from probgraph.core.rewrites.phases import stabilise
+from probgraph.core.rewrites.driver import rewrite
+from probgraph.core.rewrites.phases import SMOOTH, stabilise
 from probgraph.core.types import ShapeError, shapes_agree
 
 
@@ -94,7 +95,7 @@ def pull(
     pinned = {x for x in (*wrt, *blocked, *settled) if x.inputs}
     order = toposort([*(node for node, _ in seeds), *wrt, *blocked])
     marked = transform(order, lambda old, new: _Pinned(old.serial)(new) if old in pinned else new)
-    safe = dict(zip(order, stabilise(marked)))
+    safe = dict(zip(order, rewrite(stabilise(marked), [SMOOTH])))
     safe = dict(zip(order, with_linear_weights(list(safe.values()), [safe[x] for x in wrt])))
     flows = backprop(
         [(safe[node], Flow.of(_cotangent(node, g))) for node, g in seeds if node.type.is_inexact],

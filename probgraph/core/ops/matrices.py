@@ -82,7 +82,7 @@ class Cholesky(MatrixOp):
         failure, (a,) = super().failure(node), node.inputs
         if failure is None or not self.checked or not a.size:
             return None
-        skew, size = (reductions.max(abs(x), (-2, -1)) for x in (a - conj(a.mT), a))
+        skew, size = (reductions.max(abs(x), (-2, -1)) for x in (a - adjoint(a), a))
         return failure._replace(
             happened=failure.happened | reductions.any(skew > _ASYMMETRY * size)
         )
@@ -203,7 +203,7 @@ class Slogdet(MatrixOp):
 
 @dataclass(frozen=True)
 class Eigh(MatrixOp):
-    """The eigenvalues and eigenvectors of (A + A') / 2."""
+    """The eigenvalues and eigenvectors of (A + A') / 2. Its derivative is in `decompositions`."""
 
     def infer(self, *inputs: Node) -> Type:
         vectors = super().infer(*inputs)._replace(weak=False)
@@ -249,11 +249,10 @@ class Svd(MatrixOp):
         found: Any = jnp.linalg.svd(args[0], self.full, self.vectors)
         return tuple(found) if self.vectors else found
 
-    def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
-        if self.vectors and g[0] is None and g[2] is None:  # smooth even where the vectors are not
-            values = Svd(False, False)
-            return values.vjp(values(*node.inputs), g[1], wanted)
-        return super().vjp(node, g, wanted)
+
+def adjoint(a: Node) -> Node:
+    """The conjugate transpose."""
+    return conj(a.mT)
 
 
 def require_matrix(a: Node, function: str) -> Node:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 
 from probgraph.core.loops.op import Loop
 from probgraph.core.node import Node
+from probgraph.core.ops.matrices import MatrixOp
 from probgraph.core.rewrites import (
     algebra,
     loop_cleanup,
@@ -18,6 +19,7 @@ from probgraph.core.rewrites import (
     matrices,
     padding,
     sliding,
+    spectral,
     stability,
 )
 from probgraph.core.rewrites.driver import Phase, rewrite
@@ -85,6 +87,8 @@ TUNE = Phase(
     ),
     needs=Loop,
 )
+# This only changes derivatives, so it runs when one is taken.
+SMOOTH = Phase("matrix functions", (spectral.matrix_functions,), needs=MatrixOp)
 FORGET = Phase("forget gradients", (algebra.drop_stop_gradient, algebra.drop_custom_gradient))
 
 # These keep the graph's derivatives as well as its values, and leave its loops easy to merge.
