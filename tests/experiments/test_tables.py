@@ -290,6 +290,7 @@ def labelled(column, labels):
         ("region", ["North"] * 6 + ["South"] * 6),
         ("Gemeinde", ["North", "South"] * 6),
         ("areaName", ["North", *[""] * 10, "South"]),  # merged cells
+        ("source_region", ["North"] * 9 + ["South"] * 3),
         ("location", ["01"] * 6 + ["13"] * 6),
     ],
 )
@@ -329,7 +330,7 @@ def test_places_under_headings_are_not_one_series(read):
 @pytest.mark.parametrize(
     ("column", "labels"),
     [
-        ("town", ["Ely"] * 12),
+        ("town", ["Ely"] * 10 + ["ELY", "**Ely**"]),
         ("jour", ["ven", "sam", "dim", "lun", "mar", "mer", "jeu", "ven", "sam", "dim"]),
         ("status", ["checked"] * 9 + ["open"] * 3),
         ("Stand", ["final"] * 9 + ["provisional"] * 3),

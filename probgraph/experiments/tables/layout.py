@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ _NOTE = re.compile(r"[#*]|((grand )?totale?s?|sum(me)?|gesamt|sources?|notes?)\b
 
 
 class Labels(NamedTuple):
-    """A column that holds neither the dates nor the counts."""
+    """A column that holds neither the dates nor the counts, without its empty cells."""
 
     name: str
     cells: dict[int, str]
@@ -53,10 +53,12 @@ def find_table(rows: Sequence[Row], date_column: Column, count_column: Column) -
     if when == what:
         raise TableError(f"The column {names.label(when)} cannot hold both dates and counts.")
     data = [row for row in body if not _is_aside(row, header, when, what)]
-    others = [
-        Labels(names.at(n) or str(n + 1), {row.number: row.at(n) for row in data})
-        for n in sorted({n for row in data for n, x in enumerate(row.cells) if x} - {when, what})
-    ]
+    filled: dict[int, dict[int, str]] = defaultdict(dict)
+    for row in data:
+        for n, cell in enumerate(row.cells):
+            if cell and n not in (when, what):
+                filled[n][row.number] = cell
+    others = [Labels(names.at(n) or str(n + 1), filled[n]) for n in sorted(filled)]
     return Table(
         names.at(what) or "counts",
         {row.number: row.at(when) for row in data},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from datetime import date
 
@@ -20,8 +21,9 @@ ANY = "any"
 
 # The names of columns that hold places, even as numbers, and of those that only describe a row.
 _PLACE = re.compile(
-    r"((place|location|loc|geo|region|regione|state|country|county|province|district|area|city|town"
-    r"|municipality|zip|fips|iso|land|bundesland|(land)?kreis|ort|dep|reg|id|code|name) ?)+"
+    r"\b(place|location|loc|geo|regione?|state|country|county|province|district|area|city|town|site"
+    r"|ward|facility|group|municipality|zip|fips|iso|(bundes)?land|(land)?kreis|ort"
+    r"|(hospital|school)(?= (id|code)))\b"
 )
 _REMARK = re.compile(
     r"note|comment|remark|bemerk|status|source|quelle|url|flag|quality|method|\bby\b|holiday"
@@ -37,7 +39,7 @@ _REMARKS = re.compile(
 def choose_rows(columns: Sequence[Labels], dates: Mapping[int, date], place: Place) -> list[int]:
     """The rows of the place that is named. They must not be those of several places."""
     rows, is_checked = list(dates), True
-    columns = [x._replace(cells=_fill_down(x.cells)) if _is_place(x) else x for x in columns]
+    columns = [_complete(x, rows) for x in columns if _is_place(x) or len(x.cells) >= len(rows) / 2]
     given = [] if place is None else [place] if isinstance(place, str | int) else list(place)
     for text in map(str, given):
         found = _matching(columns, rows, text)
@@ -81,13 +83,14 @@ def _plain(cell: str) -> str:
 
 def _is_place(column: Labels) -> bool:
     words = words_of(column.name)
-    return bool(_PLACE.fullmatch(words)) and words not in ("id", "code", "name")
+    rest, count = _PLACE.subn("", words)
+    return count > 0 and set(rest.split()) <= {"id", "code", "name"}
 
 
 def _is_grouping(column: Labels, rows: Collection[int], dates: Mapping[int, date]) -> bool:
     """Whether the column divides these rows into series, rather than saying more of each."""
     values = _values(column, rows)
-    if len(values) < 2:
+    if len(values) < 2 or _is_one_slip(column, rows):
         return False
     if column.name == HEADINGS:  # those of months, and notes, divide one series into stretches
         return _overlap(column, rows, dates)
@@ -95,11 +98,18 @@ def _is_grouping(column: Labels, rows: Collection[int], dates: Mapping[int, date
     if _is_place(column):
         return is_repeated or not any(map(is_number, values))
     has_gaps = any(is_missing(column.cells[row]) for row in rows)
-    if has_gaps or not is_repeated or _REMARK.search(words_of(column.name)):
+    words = words_of(column.name)
+    if has_gaps or not is_repeated or (_REMARK.search(words) and not _PLACE.search(words)):
         return False
     by_weekday = {(_plain(column.cells[row]), dates[row].weekday()) for row in rows}
     is_weekday = len(values) == len(by_weekday) == len({day for _, day in by_weekday}) >= 5
     return not (is_weekday or all(map(_is_remark, values)))
+
+
+def _is_one_slip(column: Labels, rows: Collection[int]) -> bool:
+    """Whether all rows have one label, though in a single row it has stray text around it."""
+    (usual, count), (odd, _), *_ = Counter(_plain(column.cells[x]) for x in rows).most_common()
+    return count == len(rows) - 1 > 1 and usual in odd and not is_number(odd)
 
 
 def _is_remark(cell: str) -> bool:
@@ -120,7 +130,9 @@ def _values(column: Labels, rows: Collection[int]) -> list[str]:
     return list({_plain(x): x for x in cells if x and x != UNCALCULATED}.values())
 
 
-def _fill_down(cells: Mapping[int, str]) -> dict[int, str]:
-    """A merged cell has its text in its first row alone."""
-    last = ""
-    return {row: (last := cell or last) for row, cell in cells.items()}
+def _complete(column: Labels, rows: Sequence[int]) -> Labels:
+    """With a cell for every row. A place in a merged cell is written in its first row alone."""
+    is_merged, cells, last = _is_place(column), {}, ""
+    for row in rows:
+        cells[row] = last = column.cells.get(row, last if is_merged else "")
+    return column._replace(cells=cells)
