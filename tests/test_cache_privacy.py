@@ -1,7 +1,9 @@
 """No entry point leaves data in the disk cache. The entries are searched for marked values."""
 
+import pickle
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -11,7 +13,7 @@ import pytest
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core import backend, hoisting
+from probgraph.core import backend, cache, hoisting
 from probgraph.models.training import Trainer, epochs
 
 X, Y = np.random.default_rng(0).uniform(0.5, 1.5, (2, 5))
@@ -31,11 +33,17 @@ def folder(tmp_path, monkeypatch):
     backend._in_memory.cache_clear()
 
 
+def decoded(path):
+    """An entry's bytes, which are not compressed, and the text of its program."""
+    content = path.read_bytes()
+    _, in_tree, _ = pickle.loads(content[cache._DIGEST_BYTES :])
+    return content + cache.load(path, jax.devices()[:1], in_tree).as_text().encode()
+
+
 def marks_in(folder):
-    """An entry is not compressed. A float's last byte is left out, since a sum's order moves it."""
-    content = b"".join(path.read_bytes() for path in folder.iterdir())
-    found = [x for x in MARKS if x.tobytes()[1:] in content or repr(float(x)).encode() in content]
-    return found + [COUNT] * (np.int32(COUNT).tobytes() in content)
+    """A float's last byte is left out of the search, since the order of a sum changes it."""
+    content = b"".join(map(decoded, folder.iterdir()))
+    return [x for x in MARKS if x.tobytes()[1:] in content or f"{x:.15g}".encode() in content]
 
 
 def model():

@@ -18,6 +18,7 @@ import pickle
 import platform
 import re
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -97,7 +98,7 @@ def load(entry: Path | None, devices: Sequence[Any], in_tree: object) -> jax.sta
     if hashlib.sha256(payload).digest() != digest:
         return None
     with contextlib.suppress(OSError):
-        entry.touch()
+        os.utime(entry, (now := time.time(), now))  # the file system's own clock is coarser
     try:
         executable, inputs, outputs = pickle.loads(payload)
         if inputs != in_tree:

@@ -18,9 +18,8 @@ PRIVATE = re.compile(
 def test_no_other_module_has_a_private_name_of_jaxs():
     files = Path(pg.__file__).parent.rglob("*.py")
     assert [x.name for x in files if PRIVATE.search(x.read_text("utf-8"))] == ["jax_internals.py"]
-    assert not re.search(
-        r"(?m)^(from|import) jax(lib|\.)", Path(jax_internals.__file__).read_text()
-    )
+    source = Path(jax_internals.__file__).read_text("utf-8")
+    assert not re.search(r"(?m)^(from|import) jax(lib|\.)", source)
 
 
 def test_a_name_that_has_gone_is_an_error_only_where_it_is_needed(monkeypatch):
