@@ -207,7 +207,7 @@ def _posterior_of(model: Model, idata: Any) -> dict[str, np.ndarray]:
                 f"The posterior of {x.name!r} has shape {array.shape[2:]}, but the model's is "
                 f"{x.shape}. Pass the model that was fitted, and the new data in data=."
             )
-        for dim in filter(array.indexes.__contains__, x.dims):
+        for dim in [dim for dim in x.dims if dim and dim in array.indexes]:
             places = _places(array.indexes[dim], labels_of(model)[dim])
             if (places < 0).any():
                 raise ValueError(f"The posterior of {x.name!r} has other labels than the model.")

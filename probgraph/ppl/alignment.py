@@ -118,9 +118,9 @@ class Alignment:
             for a, b in itertools.combinations(filter(None, itertools.chain(*operands)), 2):
                 if a.length == b.length:
                     axes.order_like(_part(a), _part(b))
-            alike = (x for x, y in zip(operands, node.inputs) if y.type.shape == node.type.shape)
+            alike = [x for x, y in zip(operands, node.inputs) if y.type.shape == node.type.shape]
             blank = [(None,) * len(x.shape) for x in node.type.parts]
-            return blank or tuple(next(alike, None) or [None] * node.ndim)
+            return blank or tuple(alike[0] if alike and alike[0] else [None] * node.ndim)
         keys, result = signature
         if isinstance(node.op, Elementwise):
             axes.require_same_places((x, i) for own in operands for i, x in enumerate(own[::-1]))
@@ -131,7 +131,8 @@ class Alignment:
             meeting = [(k, i) for k, own in enumerate(keys) for i, x in enumerate(own) if x == key]
             met = [operands[k][i] for k, i in meeting]
             if isinstance(key, str):  # only some of the entries go on, and none meet
-                found[key] = next((_part(x) for x in met if x and x.has_index), None)
+                indexed = [x for x in met if x and x.has_index]
+                found[key] = _part(indexed[0]) if len(indexed) == 1 else None
                 continue
             found[key], orders = self._meet(met)
             for (k, i), order in zip(meeting, orders):

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.body import Body, every_node
+from probgraph.core.body import Body
 from probgraph.core.graph import evaluate, rebuild, substitute
 from probgraph.core.leaves import Constant, SharedVariable, placeholder
 from probgraph.core.loops.op import Loop
@@ -34,6 +34,23 @@ from probgraph.ppl import checks
 _LIMIT = 2.0**63
 _ASSUMED_SIZE = 2.0**16  # of a whole number or a length that is not known until the model runs
 _NEED_EVERY_DIGIT = ("floor_divide", "remainder")
+
+
+def is_at_risk(nodes: Iterable[Node], safe: Container[Node] = ()) -> bool:
+    """Whether any of the nodes, less those known to be safe, is narrow or could overflow."""
+    return any(
+        wide_dtype(x.dtype) != x.dtype
+        or _grows(x)
+        or _counts(x)
+        or any(is_at_risk(toposort(body.outputs)) for body in x.op.bodies)
+        for x in nodes
+        if x not in safe
+    )
+
+
+def is_final(node: Node) -> bool:
+    """Whether a node that has been mended stays right in any formula that uses it."""
+    return node.dtype == FLOAT or bool(node.type.parts)
 
 
 def widened(outputs: Sequence[Node], arguments: Mapping[Node, Node] | None = None) -> list[Node]:
@@ -57,11 +74,10 @@ def without_overflow(outputs: Sequence[Node], values: Mapping[Node, Node]) -> li
     Raises:
         ValueError: Such a number is needed to its last digit, as for a remainder or an index.
     """
-    if not any(map(_grows, every_node(outputs))):
-        return list(outputs)
     order = toposort(outputs)
-    shared = {x: pg.constant(x.get_value()) for x in order if isinstance(x, SharedVariable)}
-    found = _Overflow(order, dict(zip(order, substitute(order, {**values, **shared}))), {})
+    known = dict(values)
+    known.update((x, pg.constant(x.get_value())) for x in order if isinstance(x, SharedVariable))
+    found = _Overflow(order, dict(zip(order, substitute(order, known))), {})
     return [found.real[x] if x in found.overflowed else found.new[x] for x in outputs]
 
 
@@ -71,7 +87,7 @@ def _widened(node: Node, inputs: list[Node]) -> Node:
         return pg.astype(node, checks.as_numbers(op.value).dtype)
     if isinstance(op, Cast):
         return Cast(wide_dtype(op.dtype), op.weak)(*inputs)
-    if node.dtype == BOOL and (op is pg.add or isinstance(op, Contract) or _accumulates(op)):
+    if _counts(node):
         return _applied(node, [_cast(x, INT) for x in inputs])
     if not op.bodies and all(new is old for new, old in zip(inputs, node.inputs)):
         return node
@@ -254,6 +270,12 @@ def _grows(node: Node) -> bool:
     )
     is_length = node.type.weak and not node.ndim
     return node.dtype == INT and not is_length and (is_arithmetic or _accumulates(op))
+
+
+def _counts(node: Node) -> bool:
+    """Whether it adds booleans, which NumPy does by "or"."""
+    op = node.op
+    return node.dtype == BOOL and (op is pg.add or isinstance(op, Contract) or _accumulates(op))
 
 
 def _accumulates(op: Op) -> bool:

@@ -76,7 +76,8 @@ def order_like(own: Axis, wanted: Axis) -> np.ndarray | None:
             if is_shuffled and b.labels is not None and not b.is_stated:
                 raise mismatch(own, wanted, "one has only row numbers, which are out of order")
         return None
-    if pair[0] is pair[1]:
+    stated = own.is_stated + wanted.is_stated if own.dim != wanted.dim else 0
+    if pair[0] is pair[1] or stated == 2:  # the labels of two dimensions need not be related
         return None
     ours, theirs = dimensions.comparable(*pair)
     if ours.equals(theirs):
@@ -93,8 +94,7 @@ def order_like(own: Axis, wanted: Axis) -> np.ndarray | None:
         if pair[0] is own.rows and wanted.labels is not None and is_unsure:
             raise mismatch(own, wanted, "its row numbers are in another order")
         return order
-    stated = own.is_stated + wanted.is_stated if own.dim != wanted.dim else 0
-    if stated == 2 or (stated and not ours.isin(theirs).any()):
+    if stated and not ours.isin(theirs).any():
         return None  # such as the coefficients' own names, beside a table's columns
     raise mismatch(own, wanted, _difference(ours, theirs))
 
@@ -181,7 +181,9 @@ def _numbers(axis: Axis, other: Axis) -> Any:
 
 def _require_same_direction(ours: Any, theirs: Any, own: Axis, wanted: Axis) -> None:
     """Slices go by position, as lags must, if the labels that they share run the same way."""
-    if not ours[ours.isin(theirs)].unique().equals(theirs[theirs.isin(ours)].unique()):
+    short, long = sorted([ours[ours.isin(theirs)], theirs[theirs.isin(ours)]], key=len)
+    remaining = iter(long)
+    if not (short.equals(long) or all(label in remaining for label in short)):
         raise mismatch(own, wanted, "they are in another order")
 
 

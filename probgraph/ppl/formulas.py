@@ -21,12 +21,14 @@ class Context(NamedTuple):
         leaves: The axes of each leaf.
         dimensions: The order along each dimension.
         lookups: For each leaf that holds positions, the dimension that they count along.
+        safe: The formulas whose arithmetic has been seen to, as keys. It grows.
     """
 
     values: Mapping[Node, Node]
     leaves: Mapping[Node, Axes]
     dimensions: Mapping[str, Axis]
     lookups: Mapping[Node, str]
+    safe: dict[Node, None]
 
     def prepared(self, holder: Any, own: Axes) -> tuple[Any, Axes]:
         """A node or a distribution that is safe to compute, for a variable with these axes.
@@ -38,7 +40,10 @@ class Context(NamedTuple):
             holder, own = self._alignment().aligned(holder, self._current(own))
         nodes = nodes_of(holder)
         codes.refuse_missing(nodes, self.values)
-        safe = arithmetic.without_overflow(arithmetic.widened(nodes), self.values)
+        safe = nodes
+        if arithmetic.is_at_risk(toposort(nodes, stop=self.safe.__contains__), self.safe):
+            safe = arithmetic.without_overflow(arithmetic.widened(nodes), self.values)
+        self.safe.update(dict.fromkeys(filter(arithmetic.is_final, toposort(safe))))
         changes = {old: new for old, new in zip(nodes, safe) if new is not old}
         return (rebuilt(holder, changes) if changes else holder), own
 
@@ -48,9 +53,9 @@ class Context(NamedTuple):
         return self._alignment().neighbours(distribution) if is_needed else []
 
     def _has_labels(self, holder: Any, own: Axes) -> bool:
-        """Whether anything has an index or xarray's names. If not, all goes by position."""
-        found = [*own, *self.dimensions.values(), *(x for y in self.leaves.values() for x in y)]
-        return any(x and (x.has_index or x.name) for x in found) or any(
+        """Whether any pandas or xarray object has entered. If not, all goes by position."""
+        found = [*own, *(x for y in self.leaves.values() for x in y)]
+        return any(x and (x.name or (x.has_index and not x.is_stated)) for x in found) or any(
             isinstance(x.op, LabelledConstant) for x in toposort(nodes_of(holder))
         )
 
@@ -61,7 +66,5 @@ class Context(NamedTuple):
 
     def _current(self, own: Axes) -> Axes:
         """The axes, with all that has become known of their dimensions."""
-        return tuple(
-            axes.filled(x, self.dimensions[x.dim]) if x and x.dim in self.dimensions else x
-            for x in own
-        )
+        found = [self.dimensions.get(x.dim or "") if x else None for x in own]
+        return tuple(axes.filled(x, dim) if x and dim else x for x, dim in zip(own, found))

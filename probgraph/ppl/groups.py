@@ -36,7 +36,8 @@ def levels(dim: str, value: Any) -> Any:
 
 def ordered_categories(value: Any) -> Any:
     """The categories of an ordered categorical, or of a table of like ones, and otherwise None."""
-    dtypes = list(value.dtypes) if hasattr(value, "columns") else [getattr(value, "dtype", None)]
+    is_table = hasattr(value, "columns")
+    dtypes: list[Any] = list(value.dtypes) if is_table else [getattr(value, "dtype", None)]
     is_ordered = all(getattr(x, "ordered", False) and x == dtypes[0] for x in dtypes)
     return dtypes[0].categories if dtypes and is_ordered else None
 

@@ -66,7 +66,7 @@ def read(
     found, named, new = [], list(dims), dict[str, Any]()
     for place, (dim, axis) in enumerate(zip(dims, own)):
         axis = axis._replace(dim=dim)
-        wanted = known[dim] if dim in known else _leader(axis, {**coords, **new}, neighbours)
+        wanted = known.get(dim or "") or _leader(axis, {**coords, **new}, neighbours)
         order = axes.order_like(axis, wanted) if wanted and axis.has_index else None
         if order is not None:
             array, axis = array.take(order, place), axis.taken(order)
@@ -81,7 +81,7 @@ def read(
 def declared(known: Mapping[str, Axis], own: Axes) -> Axes:
     """The axes as later formulas see them. What is declared along `coords` is in their order."""
     return tuple(
-        x._replace(plain=None) if x and x.dim in known and known[x.dim].is_stated else x
+        x._replace(plain=None) if x and x.dim and x.dim in known and known[x.dim].is_stated else x
         for x in own
     )
 

@@ -39,6 +39,11 @@ class Ledger:
         # The order of the entries along each dimension, and along each axis of each leaf.
         self._dimensions: dict[str, Axis] = {}
         self._leaf_axes: dict[Node, Axes] = {}
+        self._safe: dict[Node, None] = {}  # see `Context`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may be given other data, so it checks its formulas afresh."""
+        return vars(self) | {"_safe": {}}
 
     def _simulation_forms(self) -> dict[Node, Node]:
         return {}
@@ -87,7 +92,7 @@ def context_of(model: Ledger) -> Context:
     """What a formula is checked against: the present data, and their labels."""
     values = {leaf: x for leaf, x in model._bindings.items() if x.is_constant}
     lookups = {x.node: x.into for x in variables_of(model, Index)}
-    return Context(values, model._leaf_axes, model._dimensions, lookups)
+    return Context(values, model._leaf_axes, model._dimensions, lookups, model._safe)
 
 
 def bind(model: Ledger, outputs: Sequence[Node], keep: Iterable[Node] = ()) -> list[Node]:

@@ -56,10 +56,10 @@ def require_constant_mass(prior: Distribution, support: Constraint | None, bind:
     Dividing by that share, as a truncated distribution does, and leaving it, as Stan does, give
     different posteriors, and nothing shows which is meant.
     """
-    nodes = nodes_of(parts := (prior, support))
+    nodes = nodes_of((prior, support))
     if support is None or all(x.is_constant for x in bind(nodes)):
         return
-    prior, support = rebuilt(parts, dict(zip(nodes, bind(nodes))))
+    prior, support = rebuilt((prior, support), dict(zip(nodes, bind(nodes))))
     if not _loses_constant_mass(prior, innermost(support)):
         raise ValueError(
             f"The mass that this {type(prior).__name__} has where it is {support} depends on other "

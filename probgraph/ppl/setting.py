@@ -144,6 +144,7 @@ class Setting:
             values={x.node: pg.constant(self.data[x.name]) for x in known},
             leaves={leaf_of(x): self._axes_of(x) for x in [*known, *scored]},
             dimensions=self._orders,
+            safe={},
         )
 
     def _axes_of(self, variable: Variable) -> Axes:

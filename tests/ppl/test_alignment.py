@@ -116,8 +116,9 @@ def test_what_cannot_be_reordered_is_refused(name):
         m.factor("other", REFUSED[name](m, a, a.sort_values()))
 
 
-def test_lags_and_labels_from_a_column_go_by_position():
-    t = table().sort_values("x")
+@pytest.mark.parametrize("index", [None, [1, 0, 1, 0]])
+def test_lags_and_labels_from_a_column_go_by_position(index):
+    t = table(index).sort_values("x")
     m = pg.Model({"place": list("abcd")})
     x = m.data("x", t.x, dims="place")
     m.observe("y", dist.Normal(x[:-1] + 1, 1), t.x.iloc[1:])
