@@ -131,7 +131,7 @@ class Alignment:
             meeting = [(k, i) for k, own in enumerate(keys) for i, x in enumerate(own) if x == key]
             met = [operands[k][i] for k, i in meeting]
             if isinstance(key, str):  # only some of the entries go on, and none meet
-                indexed = [x for x in met if x and x.has_index]
+                indexed = [x for x in met if x and x.has_index] or [x for x in met if x]
                 found[key] = _part(indexed[0]) if len(indexed) == 1 else None
                 continue
             found[key], orders = self._meet(met)

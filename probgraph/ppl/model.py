@@ -120,6 +120,7 @@ class Model(Ledger):
         shape: Any = None,
         dims: DimsLike = None,
         support: Constraint | None = None,
+        unnormalised: bool = False,
     ) -> Node:
         """An unknown, with its prior.
 
@@ -130,6 +131,7 @@ class Model(Ledger):
             dims: The names of its axes, which can stand in for `shape`.
             support: A set to restrict it to. The prior is not renormalised, so the mass that it
                 loses must not depend on other latents.
+            unnormalised: Allow that mass to depend on them, and to pull on them, as in Stan.
         """
         with self._declaring("latent", name):
             checks.require_distribution(distribution)
@@ -146,8 +148,10 @@ class Model(Ledger):
             _check_restriction(support, distribution, fixed)
             distribution, own = self._prepared(distribution, _blank(name, axes, fixed))
             support, own = self._prepared(support, own)
-            checks.require_valid_parameters(distribution, functools.partial(bind, self))
-            restricted.require_constant_mass(distribution, support, functools.partial(bind, self))
+            with_data = functools.partial(bind, self)
+            checks.require_valid_parameters(distribution, with_data)
+            if not unnormalised:
+                restricted.require_constant_mass(distribution, support, with_data)
 
             dtype = INT if distribution.support.is_discrete else FLOAT
             varies = [dim is not None or isinstance(n, Node) for dim, n in zip(axes, lengths)]

@@ -64,8 +64,8 @@ def require_constant_mass(prior: Distribution, support: Constraint | None, bind:
         raise ValueError(
             f"The mass that this {type(prior).__name__} has where it is {support} depends on other "
             "latents, so support= would pull on them. To renormalise it, use TruncatedDistribution "
-            "or a prior that lies there by itself. To leave it as Stan does, declare it Flat with "
-            "that support, and add factor(name, prior.log_prob(x))."
+            "or a prior that lies there by itself. To keep that pull, as Stan does, pass "
+            "unnormalised=True."
         )
 
 

@@ -15,7 +15,7 @@ def every_kind_of_support():
     scale = m.latent("scale", dist.Gamma(2, 1))
     share = m.latent("share", dist.Beta(2, 3))
     m.latent("below", dist.Uniform(-scale, 1 - share), shape=2)
-    m.latent("cut", dist.HalfNormal(1.5), support=constraints.interval(-1, 2))
+    m.latent("cut", dist.HalfNormal(scale), support=constraints.interval(-1, 2), unnormalised=True)
     m.latent("order", dist.Normal(0, 2), shape=(2, 3), support=constraints.ordered_vector)
     m.latent("positive_order", dist.Exponential(1), shape=2, support=constraints.ordered_vector)
     m.latent("unit_order", dist.Beta(2, 2), shape=3, support=constraints.ordered_vector)

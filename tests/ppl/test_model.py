@@ -53,6 +53,7 @@ def test_a_restriction_whose_mass_depends_on_latents_is_refused(prior, support):
     s = m.latent("s", dist.Exponential(1))
     with pytest.raises(ValueError, match=r"'x'.*depends on other latents.*TruncatedDistribution"):
         m.latent("x", prior(s), support=support(s))
+    m.latent("x", prior(s), support=support(s), unnormalised=True)
     m.latent("half", dist.StudentT(s, 0, s), support=constraints.positive)
     m.latent("flat", dist.Flat(), support=constraints.interval(0, s))
     m.latent("count", dist.Poisson(s), support=constraints.integer_interval(0, 50))
