@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import math
 import os
 import threading
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +22,8 @@ import probgraph.core.cache as cache
 import probgraph.core.jax_internals as jax_internals
 from probgraph.core.fingerprint import fingerprint
 from probgraph.core.hoisting import Hoisted
+
+T = TypeVar("T")
 
 KEPT_EXECUTABLES = 48  # in memory
 _WORTH_KEEPING_SECONDS = 0.03
@@ -83,8 +86,8 @@ def compile_function(
     without the GIL, which leaves Python free for other threads. The results may overwrite the
     arguments at the positions in `donate`. The program runs on the devices of its arguments.
 
-    A `functools.partial` with hashable arguments is kept in memory, and an equal one finds it
-    there. One that has only our own code is kept on disk too.
+    A `functools.partial` with hashable arguments finds an equal one in memory, and a function of
+    our own code alone is kept on disk too. Any other is traced, and sought in memory by its trace.
     """
     prepare()
     with double_precision():
@@ -94,24 +97,28 @@ def compile_function(
         devices = (default_device(),) if mesh is None else tuple(mesh.devices.flat)
         options = _one_kernel_options(leaves, devices[0]) if one_kernel else {}
         context = structure, *leaves, donate, *options.items(), devices, cache.settings()
-        identity = _identity(function)
-        slot = _Slot() if identity is None else _in_memory(identity, context)
-        with slot.lock:  # so that threads with the same program compile it once
-            if slot.executable is None:
-                job = _Job(examples, donate, options, mesh, devices, str(context), on_compile)
-                slot.executable = job.executable(function)
-            return slot.executable
+        job = _Job(examples, donate, options, mesh, devices, context, on_compile)
+        return _remembered(_identity(function), context, lambda: job.executable(function))
 
 
 @dataclass
 class _Slot:
-    executable: Executable | None = None
+    program: Any = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 @functools.lru_cache(KEPT_EXECUTABLES)
 def _in_memory(identity: Hashable, context: Hashable) -> _Slot:
     return _Slot()
+
+
+def _remembered(identity: Hashable | None, context: Hashable, make: Callable[[], T]) -> T:
+    """What `make` gave for this identity and context. Threads that ask together make it once."""
+    slot = _Slot() if identity is None else _in_memory(identity, context)
+    with slot.lock:
+        if slot.program is None:
+            slot.program = make()
+        return slot.program
 
 
 def _identity(function: Callable[..., Any]) -> Hashable | None:
@@ -126,6 +133,17 @@ def _identity(function: Callable[..., Any]) -> Hashable | None:
     return identity
 
 
+def _traced_identity(lowered: jax.stages.Lowered) -> Hashable | None:
+    text = lowered.as_text()
+    if "callback" in text:  # the text does not say which function it calls
+        return None
+    try:
+        rest = fingerprint(jax_internals.left_out_of_text(lowered))
+    except (jax_internals.MissingInternalError, TypeError):  # a random key is no NumPy array
+        return None
+    return rest and (hashlib.sha256(text.encode()).digest(), rest, lowered.out_tree)
+
+
 @dataclass
 class _Job:
     """How to compile a function. `context` is all else that the machine code depends on."""
@@ -135,7 +153,7 @@ class _Job:
     options: dict[str, str]
     mesh: Mesh | None
     devices: tuple[Any, ...]
-    context: str
+    context: Hashable
     on_compile: Callable[[], object] | None
 
     def executable(self, function: Callable[..., Any]) -> Executable:
@@ -159,13 +177,16 @@ class _Job:
     ) -> jax.stages.Compiled:
         """Tracing takes longer than loading, so an entry is named by the function's fingerprint."""
         in_tree = jax.tree.structure((examples, {}))
-        entry = cache.entry_for(name, self.context)
+        entry = cache.entry_for(name, str(self.context))
         if (compiled := cache.load(entry, self.devices, in_tree)) is not None:
             return compiled
         with hoisted.lowering(function) as program:
             lowered = jax.jit(program, donate_argnums=self.donate).lower(*examples)
         if self.on_compile is not None:
             self.on_compile()
+        if name is None:
+            compiled_now = functools.partial(_compile, lowered, self.options)
+            return _remembered(_traced_identity(lowered), self.context, compiled_now)
         text = lowered.as_text() if entry is not None else ""
         if not hoisted.is_complete or "callback" in text:  # data, or addresses of this process
             entry = None

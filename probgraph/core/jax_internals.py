@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 import jax
+import numpy as np
 
 
 class MissingInternalError(ImportError):
@@ -60,6 +61,17 @@ def frames_of(equation: Any) -> list[tuple[CodeType, int]]:
     if _attribute(equation, "source_info.traceback") is None:
         return []
     return list(zip(*_attribute(equation, "source_info.traceback.raw_frames")()))
+
+
+def left_out_of_text(lowered: jax.stages.Lowered) -> list[Any]:
+    """The larger arrays that a program closes over, the arguments it reads, and its weak types."""
+    captured = _attribute(lowered, "_lowering.const_args")
+    details = _attribute(lowered, "_lowering.compile_args")
+    try:
+        read, results = details["kept_var_idx"], details["global_out_avals"]
+    except KeyError as error:
+        raise MissingInternalError(f"compile_args[{error}]") from error
+    return [[*map(np.asarray, captured)], sorted(read), [(x.dtype, x.weak_type) for x in results]]
 
 
 def _find(module: str, name: str) -> Any:

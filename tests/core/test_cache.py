@@ -101,6 +101,27 @@ def test_the_arguments_that_a_program_reads_are_part_of_the_key(folder):
     assert len(list(folder.iterdir())) == 2
 
 
+def compiled_result(function, *args):
+    with backend.double_precision():
+        return backend.compile_function(function, *args)(*args)
+
+
+@pytest.mark.parametrize("size", [3, 1000])
+def test_a_closure_is_known_by_its_trace_and_the_arrays_that_it_captures(size, monkeypatch):
+    compiled, compile = [], backend._compile
+    monkeypatch.setattr(backend, "_compile", lambda *args: compiled.append(1) or compile(*args))
+    for last in 1.0, 2.0, 1.0:
+        table = np.append(np.zeros(size), last)
+        assert float(compiled_result(lambda x, t=table: jnp.sum(x * t), 3.0)) == 3 * last
+    assert len(compiled) == 2
+
+
+def test_closures_that_differ_only_in_what_they_read_or_in_weak_types_are_told_apart():
+    assert [float(compiled_result(lambda *x, i=i: 2 * x[i], 1.0, 5.0)) for i in (0, 1)] == [2, 10]
+    found = [compiled_result(lambda kind=kind: jnp.asarray(2.0, kind)) for kind in (None, "f8")]
+    assert [x.weak_type for x in found] == [True, False]
+
+
 State = collections.namedtuple("State", "w")
 Namesake = collections.namedtuple("Namesake", "w")
 Namesake.__name__ = "State"  # as a class of another module might be
@@ -108,9 +129,8 @@ Namesake.__name__ = "State"  # as a class of another module might be
 
 def test_containers_of_one_name_are_told_apart(folder):
     for kind in State, Namesake:
-        with backend.double_precision():
-            found = backend.compile_function(functools.partial(unpadded), kind(1.0))(kind(1.0))
-        assert type(found) is kind
+        assert type(compiled_result(unpadded, kind(1.0))) is kind
+        assert type(compiled_result(lambda x, kind=kind: kind(3 * x), np.ones(2))) is kind
 
 
 def test_an_entry_that_cannot_be_loaded_or_is_too_large_costs_a_compilation(

@@ -109,12 +109,13 @@ class Sweep:
                 f"on a device. Use at most {most} particles."
             )
         rng, steps, leaves = KeyedStream(self.key), self.path.shape[0], list(self._rows.series)
+        numbers = pg.arange(count)  # made out here, so that the loop always takes it as an operand
 
         def for_each(graphs: Sequence[Node], rng: KeyedStream, given: Any) -> list[Node]:
             # Each particle has a key of its own, for draws that cannot be made for all at once.
             lane = pg.scalar(dtype="int64")
             own = QuickFold()(rng._next_key(), lane)
-            (keys,) = batch([own], {lane: Lanes(pg.arange(count))}, count)
+            (keys,) = batch([own], {lane: Lanes(numbers)}, count)
             return [x.full(count) for x in batch(graphs, given | {self._rng.key: keys}, count)]
 
         def step(carry: Any, xs: Any) -> tuple[Any, Any]:
