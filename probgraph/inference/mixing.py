@@ -109,7 +109,7 @@ class Survey:
         high = self._r_hat > R_HAT_LIMIT
         # Only scalars that mix about as slowly could reach the same R-hat by chance. Copies and
         # multiples of one have the same ESS and R-hat, and count once.
-        distinct = np.unique(np.round(ess + 1j * self._r_hat, 8)).real
+        distinct = np.unique(np.column_stack([ess, self._r_hat]).round(8), axis=0)[:, 0]
         rivals = np.searchsorted(distinct, 2 * ess[high], "right")
         limit = _chance_r_hat(ess[high], groups, rivals)
         if self.length >= MIN_DRAWS:

@@ -53,6 +53,7 @@ def test_every_variable_at_fault_is_named():
     posterior = {f"v{i}": disagreeing(rng, 3) for i in range(20)}
     posterior["v0"][1, 5] = np.inf
     posterior["v1"] = posterior["v1"] > 1.5
+    posterior["v2"] = np.arange(4)[:, None].repeat(250, axis=1)  # R-hat is infinite
     undefined, *texts = problems(**posterior, nan=np.full((4, 250), np.nan))
     assert undefined == "Some draws of nan are NaN."
     assert [all(f" {name} (" in text for name in posterior) for text in texts] == [True, True]
