@@ -6,6 +6,8 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
+from probgraph.inference.modes.evidence import log_prior_mass
+from probgraph.ppl.density import CENTRING, Density
 
 COUNTS = np.array([3, 1, 4, 1, 5])
 
@@ -62,6 +64,16 @@ def test_the_mode_has_no_jacobian():
 def test_the_mode_is_found_whatever_the_scales():
     m, mean, *_ = regression()
     np.testing.assert_allclose(pg.find_map(m)["beta"], mean, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("size", "gradient"), [(3, False), pytest.param(1001, True, marks=pytest.mark.slow)]
+)
+def test_a_search_with_no_hessian_does_not_depend_on_units(size, gradient):
+    units = np.logspace(-6, 7, size)
+    m = one(dist.Normal(0, 10 * units), lambda x: dist.Normal(x, units / 2).log_prob(3 * units))
+    found = pg.find_map(m, gradient=gradient, starts=1)["x"]
+    np.testing.assert_allclose(found / units, 12 / 4.01, atol=1e-3)
 
 
 @pytest.mark.parametrize(("prior", "edge"), [(dist.Exponential(2), 0), (dist.Beta(4, 1), 1)])
@@ -123,6 +135,28 @@ def test_laplace_works_in_free_coordinates_with_their_jacobian():
     assert idata.attrs["log_evidence"] == pytest.approx(peak + np.log(2 * np.pi / 16) / 2)
     logs = np.log(idata["posterior"]["rate"].values.ravel())
     assert stats.kstest(logs, stats.norm(np.log(16 / 6), 1 / 4).cdf).pvalue > 1e-3
+
+
+def test_the_evidence_is_that_of_normalised_priors():
+    positive, ordered = dist.constraints.positive, dist.constraints.ordered_vector
+    m = one(dist.Normal(0, 2), support=positive)
+    m.latent("pair", dist.Normal(0, 1), shape=(2, 3), support=ordered)
+    m.latent("u", dist.Flat(), support=dist.constraints.interval(0, 5))
+    m.observe("y", dist.Normal(m.latent("k", dist.Binomial(2, 0.5), support=positive), 1), 1.0)
+    density = Density(m, [CENTRING])
+    found = log_prior_mass(density, np.linspace(-1, 1, density.position.size))
+    assert found == pytest.approx(np.log(1 / 2 / 6**2 * 5 * 3 / 4))
+
+    priors = [one(dist.Normal(0, 2), support=positive), one(dist.HalfNormal(2))]
+    cut, half = (pg.laplace(x, 10, seed=1).attrs["log_evidence"] for x in priors)
+    assert cut == pytest.approx(half)
+
+
+def test_an_improper_prior_gives_draws_but_no_evidence():
+    attrs = pg.laplace(one(dist.Flat(), lambda x: -(x**2)), 10, seed=1).attrs
+    assert "log_evidence" not in attrs
+    assert "'x'" in attrs["no_evidence"]
+    assert "improper" in attrs["no_evidence"]
 
 
 def test_laplace_refuses_a_mode_with_no_curvature():

@@ -12,6 +12,7 @@ import numpy as np
 from probgraph.core.graph import evaluate, free_variables
 from probgraph.inference import arguments, options, seeds
 from probgraph.inference.arguments import Start
+from probgraph.inference.modes.evidence import log_prior_mass
 from probgraph.inference.modes.search import FLAT_CURVATURE, Curvature, ModeError, find_mode
 from probgraph.inference.modes.surface import Surface
 from probgraph.inference.options import Names
@@ -106,7 +107,9 @@ def laplace(
         log_likelihood: Whether to keep each observation's log density.
 
     Returns:
-        One chain, in the form that `sample` returns, with `attrs["log_evidence"]`.
+        One chain, in the form that `sample` returns, with `attrs["log_evidence"]`. Priors that
+        `support=` cuts are normalised for it. If one cannot be, such as `Flat`, there is no such
+        attribute, and `attrs["no_evidence"]` says why.
 
     Raises:
         ModeError: No mode was found, or the Hessian there is not negative definite.
@@ -127,8 +130,13 @@ def laplace(
 
     positions = mode + (rng.standard_normal((1, draws, size)) / np.sqrt(values)) @ vectors.T * scale
     log_volume = np.log(scale * np.sqrt(2 * math.pi / values)).sum()
-    log_evidence = float(surface.height(mode) + log_volume)
-    attrs = {"sampler": "laplace", "seed": seed, "log_evidence": log_evidence}
+    attrs: dict[str, Any] = {"sampler": "laplace", "seed": seed}
+    try:
+        log_mass = log_prior_mass(density, mode)
+    except ValueError as error:
+        attrs["no_evidence"] = str(error)
+    else:
+        attrs["log_evidence"] = float(surface.height(mode) + log_volume - log_mass)
     return recorder.to_arviz(positions, np.ones(0), {}, attrs)
 
 

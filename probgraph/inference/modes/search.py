@@ -54,48 +54,55 @@ def find_mode(surface: Surface, starts: Sequence[np.ndarray], max_steps: int) ->
         for _ in range(MOST_ROUNDS):
             position, curvature = _polish(surface, best)
             _refuse_overflow(surface, position)
-            higher = _look_around(surface, position, curvature)
+            scales = surface.scales(position)
+            higher = _look_around(surface, position, curvature, scales)
             if higher is None:
-                _require_stationary(surface, position, curvature)
+                _require_stationary(surface, position, curvature, scales)
                 return position
             best = _climb(surface, higher, max_steps)
     raise _unbounded(surface, best - position)
 
 
 def _climb(surface: Surface, position: np.ndarray, max_steps: int) -> np.ndarray:
-    """Run SciPy's optimiser afresh from where it stopped, until that gains nothing."""
+    """Run SciPy's optimiser afresh from where it stopped, until that gains nothing.
+
+    Each run has its origin there, and measures in the local scales, so that units do not matter.
+    """
     with importing:
         from scipy.optimize import minimize
-    height = surface.height(position)
 
-    def loss(x: np.ndarray) -> tuple[float, np.ndarray] | float:
-        value, *gradient = surface(x)
+    height, scales = surface.height(position), surface.scales(position)
+    origin = np.zeros(surface.size)
+
+    def loss(z: np.ndarray) -> tuple[float, np.ndarray] | float:
+        value, *gradient = surface(x := position + scales * z)
         if value == math.inf:
             raise _unbounded(surface, x)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             # A line search backs away from a finite wall, but gives up at an infinite one.
             value, gradient = np.array(height - abs(height) - 1), [np.zeros_like(x)]
-        return (-float(value), -gradient[0]) if surface.uses_gradient else -float(value)
+        return (-float(value), -scales * gradient[0]) if surface.uses_gradient else -float(value)
 
     if surface.uses_gradient:
         method, options = "L-BFGS-B", {"ftol": 1e-15, "gtol": 0, "maxcor": 20, "maxfun": math.inf}
     else:
-        method, options = "Nelder-Mead", {"xatol": 1e-9, "fatol": _slack(height) / 100}
-        options["adaptive"] = surface.size > 2
+        method, options = "Nelder-Mead", {"adaptive": surface.size > 2}
+        options["initial_simplex"] = np.eye(surface.size + 1, surface.size, -1)
     left = max_steps
     for _ in range(MOST_ROUNDS):
-        if not surface.uses_gradient:  # the default simplex collapses near zero
-            options["initial_simplex"] = position + 0.5 * np.eye(surface.size + 1, surface.size, -1)
+        if not surface.uses_gradient:
+            options["xatol"] = options["fatol"] = _slack(height) / 100
         found = minimize(
             loss,
-            position,
+            origin,
             method=method,
             jac=surface.uses_gradient or None,
             options=options | {"maxiter": left},
         )
-        gain, left = surface.height(found.x) - height, left - max(found.nit, 1)
+        end = position + scales * found.x
+        gain, left = surface.height(end) - height, left - max(found.nit, 1)
         if gain > 0:
-            position, height = found.x, height + gain
+            position, height = end, height + gain
         if not gain > _slack(height):
             break
         _refuse_overflow(surface, position)
@@ -104,6 +111,7 @@ def _climb(surface: Surface, position: np.ndarray, max_steps: int) -> np.ndarray
                 f"The search for a mode did not converge in {max_steps} steps. Raise "
                 "max_steps, give a better init, or check that the density has a maximum."
             )
+        scales = surface.scales(position, scales)
     return position
 
 
@@ -127,14 +135,14 @@ def _polish(surface: Surface, position: np.ndarray) -> tuple[np.ndarray, Curvatu
 
 
 def _look_around(
-    surface: Surface, position: np.ndarray, curvature: Curvature | None
+    surface: Surface, position: np.ndarray, curvature: Curvature | None, scales: np.ndarray
 ) -> np.ndarray | None:
     """A higher point far along some line, if there is one. The density must fall along the rest.
 
     It may stay level only while a latent approaches a bound, where the mode then lies.
     """
     height, level = surface.height(position), None
-    for line in _lines(position, curvature):
+    for line in _lines(position, curvature, np.maximum(scales, 1)):
         for direction in (line, -line):
             last = None
             for reach in REACHES:
@@ -160,25 +168,26 @@ def _look_around(
     return None
 
 
-def _lines(position: np.ndarray, curvature: Curvature | None) -> Iterator[np.ndarray]:
+def _lines(
+    position: np.ndarray, curvature: Curvature | None, units: np.ndarray
+) -> Iterator[np.ndarray]:
     """The axes, the ray from the origin, and the direction of least curvature."""
     for i, x in enumerate(position):
-        yield max(1.0, abs(x)) * np.eye(1, len(position), i)[0]
-    if np.abs(position).max() > 1:
+        yield max(units[i], abs(x)) * np.eye(1, len(position), i)[0]
+    if np.abs(position / units).max() > 1:
         yield position
     if curvature is not None:
         line = curvature.scale * curvature.vectors[:, 0]
-        yield line / np.abs(line).max()
+        yield line / np.abs(line / units).max()
 
 
 def _require_stationary(
-    surface: Surface, position: np.ndarray, curvature: Curvature | None
+    surface: Surface, position: np.ndarray, curvature: Curvature | None, scales: np.ndarray
 ) -> None:
     if not surface.uses_gradient:
         return
     height, gradient = surface(position)
-    # With no Hessian, suppose the curvature that is usual for a log density of this size.
-    step = curvature.newton_step(gradient) if curvature else gradient / (1 + abs(height))
+    step = curvature.newton_step(gradient) if curvature else scales**2 * gradient
     if not gradient @ step <= 100 * _slack(float(height)):
         raise ModeError(
             f"The search for a mode did not converge: it stalled where the density still has a "

@@ -16,6 +16,7 @@ from probgraph.core.compiling.program import Program
 from probgraph.core.graph import evaluate
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
+from probgraph.inference import scales
 from probgraph.ppl.density import Density
 from probgraph.ppl.variables import Latent
 
@@ -41,6 +42,15 @@ class Surface:
 
     def height(self, position: np.ndarray) -> float:
         return float(self(position)[0])
+
+    def scales(self, position: np.ndarray, guess: np.ndarray | None = None) -> np.ndarray:
+        """The length of each coordinate over which the log density bends by about 1."""
+        guess = np.ones(self.size) if guess is None else guess
+        if not self.uses_gradient:
+            return scales.from_values(self.height, position, guess)
+        return scales.from_gradients(
+            lambda x: np.array([self(row)[1] for row in x]), position, guess
+        )
 
     def hessian(self, position: np.ndarray) -> np.ndarray:
         """Exact, and a column at a time, which needs the working memory of only one."""
