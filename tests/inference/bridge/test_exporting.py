@@ -136,7 +136,7 @@ def test_options_that_numpyro_lacks_are_refused(option):
 def test_a_variational_fit_finds_a_normal_posterior_and_its_evidence():
     m = pg.Model()
     x = m.latent("x", dist.Normal(0, 10), shape=2)
-    design = np.array([[1, 1.0], [1, 1.5], [1, 2.0], [1, 2.5]])
+    design = np.array([[1, 101.0], [1, 101.5], [1, 102.0], [1, 102.5]])  # nearly collinear
     m.observe("y", dist.Normal(design @ x, 0.1), Y + 20)
     covariance = np.linalg.inv(design.T @ design / 0.01 + np.eye(2) / 100)
     mean, sd = covariance @ design.T @ (Y + 20) / 0.01, np.sqrt(np.diag(covariance))
@@ -147,6 +147,24 @@ def test_a_variational_fit_finds_a_normal_posterior_and_its_evidence():
     assert np.abs((draws.mean(0) - mean) / sd).max() < 0.15
     np.testing.assert_allclose(draws.std(0), sd, rtol=0.1)
     assert idata["posterior"].attrs["elbo"] == pytest.approx(marginal.logpdf(Y + 20), abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "guide",
+    [
+        "normal",
+        *(pytest.param(x, marks=pytest.mark.long) for x in ("multivariate_normal", "low_rank")),
+    ],
+)
+def test_a_variational_fit_does_not_depend_on_units(guide):
+    m, units, origins = pg.Model(), np.array([1e-6, 1, 1e5, 1e7]), np.array([0, 1e6, 0, 0])
+    mu = m.latent("mu", dist.Normal(origins, 10 * units))
+    m.observe("y", dist.Normal(mu, units), origins + np.outer([2, 3, 4, 3], units))
+    idata = pg.fit_variational(m, guide=guide, seed=1, progress=False)
+    draws = (idata["posterior"]["mu"].values[0] - origins) / units
+    np.testing.assert_allclose(draws.mean(0), 2.9925, atol=0.04)  # 5 errors of 4,000 draws
+    np.testing.assert_allclose(draws.std(0), 0.4994, atol=0.03)
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 from probgraph.core import backend
 from probgraph.inference import arguments, diagnostics, options, results, seeds
 from probgraph.inference.arguments import Start
+from probgraph.inference.bridge.exporting import standardising
 from probgraph.inference.bridge.exporting.posterior import Point, Posterior
 from probgraph.inference.options import Names
 from probgraph.inference.progress import progress_bar
@@ -53,16 +54,17 @@ def fit_variational(
 ) -> Any:
     """Independent draws from the guide q that maximises ELBO = E_q[log p(x, data) - log q(x)].
 
-    The guide is over the latents' free coordinates. Adam's learning rate is cut whenever neither
-    the loss nor any parameter is still moving, until a cut gains nothing. A fit that does not get
-    there, or that meets NaN, raises a `SamplingWarning`.
+    The guide is over the latents' free coordinates, each standardised by a rough first fit, so that
+    their units do not matter. Adam's learning rate is cut whenever neither the loss nor any
+    parameter is still moving, until a cut gains nothing. A fit that does not get there, or that
+    meets NaN, raises a `SamplingWarning`.
 
     Args:
         model: The model. Discrete latents are summed out, and drawn again afterwards.
         draws: The number of draws, which make one chain.
         seed: Fixes every draw. The result records the one used.
         progress: Whether to show a progress bar.
-        init: Where to centre the guide at first, for some latents by name.
+        init: Where to start the fit, for some latents by name.
         guide: "normal" for independent normals, "multivariate_normal", "low_rank", or a class
             from `numpyro.infer.autoguide`, which is called as `guide(model, init_loc_fn=...)`.
         max_steps: The most steps to take.
@@ -86,16 +88,18 @@ def fit_variational(
         posterior = Posterior(model, var_names, log_likelihood)
         posterior.recorder.require_memory(1, draws)
         start = posterior.start(init, rng).z
-        target = functools.partial(_in_free_coordinates, posterior, start)
         family = GUIDES[guide] if isinstance(guide, str) else guide
-        fitted = family(target, init_loc_fn=init_to_value(values=start))
+        frame = _standardise(posterior, start, family, rng)
+        target = functools.partial(_in_standard_coordinates, posterior, frame)
+        origin = jax.tree.map(jnp.zeros_like, start)
+        fitted = family(target, init_loc_fn=init_to_value(values=origin))
         svi = SVI(target, fitted, _adam(learning_rate), Trace_ELBO(particles))
         first, second = (jax.random.PRNGKey(int(word)) for word in rng.integers(2**63, size=2))
         fit = _optimise(svi, svi.init(first), learning_rate, max_steps, progress)
 
         def rows(parameters: Any) -> jax.Array:
             points = fitted.sample_posterior(second, parameters, sample_shape=(draws,))
-            return jax.vmap(posterior.row)({name: points[name] for name in start})
+            return jax.vmap(lambda z: posterior.row(frame.free(z)))({x: points[x] for x in start})
 
         found = np.asarray(jax.jit(rows)(svi.get_params(fit.state)))
     attrs = {
@@ -195,13 +199,56 @@ def _adam(rate: Any) -> Any:
     return numpyro.optim.Adam(rate, b1=MOMENTUM, b2=0.99)
 
 
-def _in_free_coordinates(posterior: Posterior, like: Point) -> None:
+class _Frame(NamedTuple):
+    """Maps the guide's coordinates z to the free ones, location + scale * (shear @ z).
+
+    Attributes:
+        like: A point with the shape of each latent's coordinates.
+        shear: A symmetric matrix, or None for the identity.
+    """
+
+    like: Point
+    location: np.ndarray
+    scale: np.ndarray
+    shear: np.ndarray | None
+
+    def free(self, point: Point) -> Point:
+        z, unravel = ravel_pytree(point)
+        return unravel(self.location + self.scale * (z if self.shear is None else self.shear @ z))
+
+    @property
+    def log_det(self) -> float:
+        sheared = 0.0 if self.shear is None else np.linalg.slogdet(self.shear)[1]
+        return float(np.log(self.scale).sum() + sheared)
+
+
+def _standardise(
+    posterior: Posterior, start: Point, family: Any, rng: np.random.Generator
+) -> _Frame:
+    """A frame with no correlations beyond those that the guide stands for."""
+    flat, unravel = ravel_pytree(start)
+    run = jax.jit(jax.vmap(jax.value_and_grad(lambda x: posterior.potential(unravel(x)))))
+
+    def potential(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return jax.device_get(run(rows))
+
+    noise = standardising.fixed_draws(rng, len(flat))
+    location, scale = standardising.location_and_scale(potential, np.asarray(flat), noise)
+    ranks = {GUIDES["multivariate_normal"]: len(flat), GUIDES["low_rank"]: round(len(flat) ** 0.5)}
+    shear = None
+    if rank := ranks.get(family):
+        shear = standardising.covariance_root(potential, location, scale, noise, rank)
+    return _Frame(start, location, scale, shear)
+
+
+def _in_standard_coordinates(posterior: Posterior, frame: _Frame) -> None:
     """An autoguide fixes each site's bounds at its start, although they may depend on latents."""
     point = {
         name: numpyro.sample(name, ImproperUniform(constraints.real, (), x.shape))
-        for name, x in like.items()
+        for name, x in frame.like.items()
     }
-    numpyro.factor("/density", -posterior.potential(point))  # no variable has such a name
+    log_density = frame.log_det - posterior.potential(frame.free(point))
+    numpyro.factor("/density", log_density)  # no variable has such a name
 
 
 def _problems(fit: _Fit, idata: Any) -> Iterator[str]:
@@ -214,7 +261,7 @@ def _problems(fit: _Fit, idata: Any) -> Iterator[str]:
     if not fit.converged:
         yield (
             f"The variational fit has not converged after {fit.steps} steps. Raise max_steps, "
-            "give an init, or bring the latents to scales near 1."
+            "give an init, or check that the posterior is proper."
         )
     posterior = results.group_arrays(idata, "posterior")
     if undefined := [name for name, x in posterior.items() if np.isnan(x.to_numpy()).any()]:
