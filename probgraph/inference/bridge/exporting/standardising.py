@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from probgraph.imports import importing
 from probgraph.inference import scales
 
 MAX_ROUNDS, STEPS_PER_ROUND = 30, 100
@@ -35,7 +36,8 @@ def location_and_scale(
     potential: Potential, start: np.ndarray, noise: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the standard deviation of each coordinate under the rough fit."""
-    from scipy.optimize import minimize
+    with importing:
+        from scipy.optimize import minimize
 
     size = len(start)
     location, scale = start, scales.from_gradients(lambda x: potential(x)[1], start, np.ones(size))
