@@ -149,6 +149,8 @@ def test_each_doubt_about_the_counts_names_the_key_that_settles_it(problem, case
             problem(*overrides)
     assert fitted(*inline, "data.cumulative=true") == [[0, *WAVE]]
     assert fitted(*inline, "data.cumulative=false") == [totals]
+    later = problem(f"data.counts={totals[1:]}", "data.kind=incidence", "data.cumulative=true").data
+    assert (later.counts.tolist(), later.initial_infectious) == (WAVE[1:], None)
     mixed = fitted(*both, "data.cumulative=true", "data.deaths_cumulative=false")
     assert mixed == [[0, *WAVE], [0, 1] * 6 + [0]]
 

@@ -111,7 +111,8 @@ class Counts(Data):
             {"counts": counts},
             title=self.title if self.title and "title" not in kept else "counts",
             label=self.label if self.label and "label" not in kept else "Count",
-            initial_infectious=self.initial_infectious,
+            # The fit of running totals may begin a day later than the one that this is for.
+            initial_infectious=None if np.isnan(counts.iloc[0]) else self.initial_infectious,
             inherited={key: kept[key] for key in _FACTS if key in kept},
         )
 
