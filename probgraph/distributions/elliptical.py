@@ -27,11 +27,13 @@ from probgraph.distributions.distribution import Distribution, Pair, Parameter, 
 from probgraph.distributions.gaussian_vector import (
     NORMAL_ENTROPY,
     GaussianVector,
+    seen_part,
     standard_log_prob,
 )
 from probgraph.distributions.lengths import check_rows, checked_length
 from probgraph.distributions.triangles import (
     cholesky,
+    cholesky_from_root,
     diagonal,
     gram,
     identity_like,
@@ -122,13 +124,33 @@ class MultivariateNormal(Centred, GaussianVector):
         return _around(self.loc, pg.sqrt(self._variance()))
 
     def _log_prob_observed(self, x: Node, observed: Node) -> Node:
-        factor = _observed_factor(self._covariance, observed)
+        factor = self._observed_factor(observed)
         z = solve_vector(factor, pg.where(observed, x - self.loc, 0))
         return pg.sum(pg.where(observed, standard_log_prob(z), 0), -1) - log_diagonal_sum(factor)
 
     def _regression(self, residual: Node, observed: Node) -> Node:
-        factor = _observed_factor(self._covariance, observed)
+        factor = self._observed_factor(observed)
         return times(self._covariance, _inverse_times(factor, residual))
+
+    def _observed_factor(self, observed: Node) -> Node:
+        """The Cholesky factor once each missing entry is swapped for an independent unit normal."""
+
+        def factor(mask: Node) -> Node:
+            covariance = seen_part(self._covariance, mask)
+            if self.covariance_matrix is not None:
+                return cholesky(covariance)
+            rows = mask[..., None]
+            parts = pg.where(rows, self._root, 0), pg.where(rows, 0, identity_like(self._root))
+            return cholesky_from_root(covariance, pg.concatenate(pg.broadcast_arrays(*parts), -1))
+
+        known = known_value(observed)
+        if known is None or known.ndim == 1 or self._matrix.ndim > 2:
+            return factor(observed)
+        # Rows with the same gaps share one factorisation.
+        patterns, kind = np.unique(known.reshape(-1, known.shape[-1]), axis=0, return_inverse=True)
+        return factor(pg.constant(patterns))[
+            0 if len(patterns) == 1 else kind.reshape(known.shape[:-1])
+        ]
 
 
 class LowRankMultivariateNormal(Centred, GaussianVector):
@@ -301,20 +323,3 @@ def _around(centre: Node, reach: Node) -> Pair:
 def _inverse_times(factor: Node, vector: Node) -> Node:
     """(L L')⁻¹ v."""
     return solve_vector(factor, solve_vector(factor, vector), transposed=True)
-
-
-def _observed_factor(covariance: Node, observed: Node) -> Node:
-    """The Cholesky factor once each missing entry is swapped for an independent unit normal."""
-
-    def factor(mask: Node) -> Node:
-        both = mask[..., None] & mask[..., None, :]
-        return cholesky(pg.where(both, covariance, identity_like(covariance)))
-
-    known = known_value(observed)
-    if known is None or known.ndim == 1 or covariance.ndim > 2:
-        return factor(observed)
-    # Rows with the same gaps share one factorisation.
-    patterns, kind = np.unique(known.reshape(-1, known.shape[-1]), axis=0, return_inverse=True)
-    return factor(pg.constant(patterns))[
-        0 if len(patterns) == 1 else kind.reshape(known.shape[:-1])
-    ]

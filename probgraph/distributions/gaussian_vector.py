@@ -12,6 +12,7 @@ from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.stirling import LOG_SQRT_2PI
 from probgraph.distributions import constraints
 from probgraph.distributions.distribution import Distribution, Pair
+from probgraph.distributions.triangles import identity_like
 
 NORMAL_ENTROPY = 0.5 + LOG_SQRT_2PI
 
@@ -19,6 +20,12 @@ NORMAL_ENTROPY = 0.5 + LOG_SQRT_2PI
 def standard_log_prob(z: Node) -> Node:
     """The log density of each entry under the standard normal."""
     return -0.5 * pg.square(z) - LOG_SQRT_2PI
+
+
+def seen_part(covariance: Node, observed: Node) -> Node:
+    """The covariance, with each missing entry made independent and of variance 1."""
+    both = observed[..., None] & observed[..., None, :]
+    return pg.where(both, covariance, identity_like(covariance))
 
 
 class GaussianVector(Distribution):

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from probgraph import core as pg
 from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.node import Node
-from probgraph.core.ops.matrices import cholesky_vjp
 from probgraph.core.ops.roots import GramRoot
 from probgraph.core.thresholds import threshold
-from probgraph.distributions.gaussian_vector import standard_log_prob
+from probgraph.distributions.gaussian_vector import seen_part, standard_log_prob
 from probgraph.distributions.triangles import (
+    as_cholesky,
     diagonal,
     gram,
     identity_like,
@@ -79,12 +79,6 @@ class Update(NamedTuple):
 
 # Like `pg.loop`, but it calls step(carry, the system at t, rows[t]).
 OverTime = Callable[..., tuple[Any, Any]]
-
-
-def seen_part(covariance: Node, observed: Node) -> Node:
-    """The covariance, with each missing entry made independent and of variance 1."""
-    both = observed[..., None] & observed[..., None, :]
-    return pg.where(both, covariance, identity_like(covariance))
 
 
 def innovation_log_prob(factor: Node, whitened: Node, observed: Node) -> Node:
@@ -158,8 +152,7 @@ def _differentiable(
         kept = g - g @ gain @ h
         return [kept - h.mT @ (gain.mT @ kept), -2 * gain.mT @ g @ c, gain.mT @ g @ gain]
 
-    total = sandwich(sensor, prior) + noise
-    factor = with_gradient(pg.stop_gradient(factor), [total], lambda g, y, _: cholesky_vjp(y, g))
+    factor = as_cholesky(factor, sandwich(sensor, prior) + noise)
     gain = with_gradient(pg.stop_gradient(gain), [prior, sensor, noise], gain_vjp)
     covariance = with_gradient(pg.stop_gradient(covariance), [prior, sensor, noise], covariance_vjp)
     return factor, gain, covariance

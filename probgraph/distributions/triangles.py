@@ -6,15 +6,31 @@ import math
 from typing import Any
 
 from probgraph import core as pg
+from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.graph import known_length
 from probgraph.core.linalg import solve_with
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import require
-from probgraph.core.ops.matrices import Cholesky, SolveTriangular
+from probgraph.core.ops.matrices import Cholesky, SolveTriangular, cholesky_vjp
+from probgraph.core.ops.roots import GramRoot
+from probgraph.core.ops.small_matrices import LARGEST_SIDE
 
 
 def cholesky(matrix: Node) -> Node:
     return Cholesky(checked=False)(matrix)
+
+
+def as_cholesky(factor: Node, matrix: Node) -> Node:
+    """A factor that was found some other way, with the derivatives of `cholesky(matrix)`."""
+    return with_gradient(pg.stop_gradient(factor), [matrix], lambda g, y, _: cholesky_vjp(y, g))
+
+
+def cholesky_from_root(matrix: Node, root: Node) -> Node:
+    """The factor of the matrix A A', found from A so as not to square its condition number."""
+    if isinstance(side := root.shape[-2], int) and side <= LARGEST_SIDE:
+        return as_cholesky(GramRoot()(root), matrix)
+    factor = pg.linalg.qr(root.mT, "r").mT
+    return as_cholesky(factor * pg.sign(diagonal(factor))[..., None, :], matrix)
 
 
 def diagonal(matrix: Node) -> Node:

@@ -200,6 +200,7 @@ def test_derivatives_from_a_vague_start_with_singular_noise_and_a_gap():
         ([[0.3, 0.7], [0.9, 2.1]], [[0.1, 0.3], [0.3, 0.9]], np.eye(2)),  # one is thrice the other
     ],
 )
+@pytest.mark.slow_for("sensor0", "sensor2")
 def test_an_observation_of_variance_zero_has_no_density(sensor, noise, start):
     d = dist.LinearGaussianStateSpace(np.eye(2), np.zeros((2, 2)), sensor, noise, 0, start, 2)
     y = np.zeros((2, len(sensor)))

@@ -245,3 +245,11 @@ def test_a_long_gap_at_the_end_of_an_explosive_series_changes_nothing():
     short, long = (dist.AR([1.7, 0.3], 0.37, steps=n, init_dist=start) for n in (1, 61))
     found, exact = evaluate([long.log_prob_observed(x, x != 0), short.log_prob(x[:3])], {})
     assert found == pytest.approx(exact, rel=1e-10)
+
+
+@pytest.mark.parametrize("size", [3, 40])
+def test_gaps_do_not_square_the_condition_number_of_a_factor(size):
+    factor, x = np.eye(size), np.zeros(size)
+    factor[1, :2], x[1] = (1, 1e-9), 2e-9
+    part = dist.MultivariateNormal(0.0, scale_tril=factor).log_prob_observed(x, np.arange(size) < 2)
+    assert evaluate([part], {})[0] == pytest.approx(-np.log(2 * np.pi * 1e-9) - 2)

@@ -91,3 +91,8 @@ def test_the_filter_tracks_chaos_and_its_likelihood_finds_the_forcing():
     assert error < 0.45
     assert 0.7 < np.sqrt(np.mean(result.spread[100:] ** 2)) / error < 1.5
     assert f(7.6).log_likelihood < result.log_likelihood > f(8.4).log_likelihood
+
+
+def test_the_ensemble_filter_refuses_an_observation_without_noise():
+    with pytest.raises(ValueError, match=r"observation_covariance must be .* not singular"):
+        ensemble_kalman_filter(lambda x: x, np.eye(3, 2), np.zeros((4, 2)), np.diag([1.0, 0.0]))

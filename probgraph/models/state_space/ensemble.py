@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
+from probgraph.distributions.constraints import nonsingular_positive_definite
 from probgraph.distributions.distribution import as_float
-from probgraph.distributions.kalman import innovation_log_prob, seen_part
+from probgraph.distributions.gaussian_vector import seen_part
+from probgraph.distributions.kalman import innovation_log_prob
 from probgraph.distributions.state_space import without_gaps
 
 
@@ -52,7 +54,7 @@ def ensemble_kalman_filter(
         advance: Moves members of shape (member, n) on to the next observation.
         ensemble: The members, one step before the first observation.
         observations: Of shape (time, m), in which NaN marks a gap.
-        observation_covariance: R.
+        observation_covariance: R, which must not be singular.
         observation_matrix: H, of shape (m, n). The default observes every variable.
         inflation: A factor on the deviations, which makes up for a small ensemble's low spread.
         localization: Weights of shape (n, n) on P, which damp spurious distant correlations.
@@ -70,6 +72,12 @@ def ensemble_kalman_filter(
     for length in (full.shape[0], *noise.shape):
         message = "each observation has {} entries, but its matrix or covariance is for {}"
         series = require(series, series.shape[1] == length, message, series.shape[1], length)
+    is_valid = nonsingular_positive_definite.contains(noise)
+    noise = require(
+        noise,
+        is_valid,
+        f"in the filter, observation_covariance must be {nonsingular_positive_definite}",
+    )
 
     def step(states: Node, row: tuple[Node, Node]) -> tuple[Node, Any]:
         (y, observed), forecast = row, advance(states)
