@@ -11,11 +11,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from probgraph import core as pg
 from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.node import Node
+from probgraph.core.ops.identity import Require
 from probgraph.core.ops.roots import GramRoot
 from probgraph.core.thresholds import threshold
 from probgraph.distributions.gaussian_vector import seen_part, standard_log_prob
@@ -29,6 +31,11 @@ from probgraph.distributions.triangles import (
     solve,
     solve_vector,
     times,
+)
+
+_LOST = (
+    "the derivative in a transition or observation matrix would be lost to rounding: make "
+    "initial_covariance smaller, or compute in float64"
 )
 
 
@@ -152,10 +159,35 @@ def _differentiable(
         kept = g - g @ gain @ h
         return [kept - h.mT @ (gain.mT @ kept), -2 * gain.mT @ g @ c, gain.mT @ g @ gain]
 
-    factor = as_cholesky(factor, sandwich(sensor, prior) + noise)
+    factor = as_cholesky(factor, _propagated(sensor, prior, noise))
     gain = with_gradient(pg.stop_gradient(gain), [prior, sensor, noise], gain_vjp)
     covariance = with_gradient(pg.stop_gradient(covariance), [prior, sensor, noise], covariance_vjp)
     return factor, gain, covariance
+
+
+@dataclass(frozen=True)
+class _RequireOutsideSamplers(Require):
+    """A check on a gradient that a sampler skips, since an inexact gradient only slows it down."""
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        return args[0]
+
+    evaluate = lower
+
+
+def _propagated(matrix: Node, covariance: Node, noise: Node) -> Node:
+    """M P M' + Q. Its derivative in M cancels if P is vague, and fails a check if too much."""
+
+    def vjp(g: Node, _: Node, m: Node, p: Node, q: Node) -> list[Node]:
+        g = (g + g.mT) / 2
+        half, axes = g @ (m @ p), (-2, -1)
+        error = pg.sum(pg.abs(g) @ pg.abs(m @ p), axes)
+        size = pg.sum(pg.abs(half), axes) + pg.sum(pg.abs(g * q), axes)
+        is_lost = threshold(lambda limits: limits.eps**0.75, g.dtype) * error > size
+        return [_RequireOutsideSamplers(_LOST)(2 * half, ~pg.any(is_lost)), sandwich(m.mT, g), g]
+
+    value = pg.stop_gradient(sandwich(matrix, covariance) + noise)
+    return with_gradient(value, [matrix, covariance, noise], vjp)
 
 
 def predict(state: Moments, system: System) -> Moments:
@@ -183,7 +215,11 @@ def forward(
         told = update(*carry, system, *row, linked=linked)
         log_prob = innovation_log_prob(told.factor, told.whitened, row[1])
         parts = pg.broadcast_arrays(system.transition_matrix @ told.root, system.transition_root)
-        carry = predict(told.state, system), pg.stop_gradient(pg.concatenate(parts, -1))
+        covariance = _propagated(
+            system.transition_matrix, told.state.covariance, system.transition_covariance
+        )
+        prior = Moments(predict(told.state, system).mean, covariance)
+        carry = prior, pg.stop_gradient(pg.concatenate(parts, -1))
         return carry, (told, pg.where(told.is_degenerate, -math.inf, log_prob))
 
     spread = pg.stop_gradient(pg.concatenate([pg.zeros_like(root), root], -1))
