@@ -24,7 +24,7 @@ from probgraph.core.ops.identity import stop_gradient
 from probgraph.core.ops.shapes import as_length
 from probgraph.core.solvers.events import Events
 from probgraph.core.solvers.problem import Point, Problem
-from probgraph.core.solvers.sensitivity import Probe
+from probgraph.core.solvers.sensitivity import REST, Probe
 from probgraph.core.solvers.states import Check, Outcome, largest
 from probgraph.core.thresholds import threshold
 from probgraph.core.types import INT
@@ -234,8 +234,12 @@ class _Stepper:
     ) -> tuple[_State, Node]:
         """The state with its probe a step on, and the larger of the two errors."""
         size, rtol = len(new), max(self._problem.rtol, _INSTANT)
-        is_needed = self._probe.is_at_rest(point, new, h) | self._probe.has_idle_term()
-        is_probing = where(point.t == self._problem.times[0], is_needed, state.is_probing)
+        # Unless func changes with time, the way to a later rest has shown what steps it needs.
+        field, is_first = self._field, point.t == self._problem.times[0]
+        can_change = bool(field.reads_time or field.switches or self._problem.forcing)
+        rests = self._probe.is_at_rest(point, new, h, where(is_first, REST, REST**2))
+        starts = (is_first & self._probe.has_idle_term()) | ((is_first | can_change) & rests & (h != 0))
+        is_probing = state.is_probing | starts
         point, h = jax.tree.map(stop_gradient, (point, h))
 
         def slope(both: list[Node], t: Node) -> list[Node]:

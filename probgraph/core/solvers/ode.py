@@ -10,7 +10,7 @@ import numpy as np
 
 from probgraph.core.choices import check_choice
 from probgraph.core.graph import known_value
-from probgraph.core.leaves import as_node, placeholder
+from probgraph.core.leaves import as_node, constant, placeholder
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops import reductions
 from probgraph.core.ops.arranging import diff
@@ -21,7 +21,7 @@ from probgraph.core.ops.shapes import concatenate
 from probgraph.core.solvers import dormand_prince, fixed_steps, runge_kutta, states, stiff
 from probgraph.core.solvers.problem import Field, Problem
 from probgraph.core.solvers.states import Check, Outcome, State
-from probgraph.core.types import ShapeError
+from probgraph.core.types import INT, ShapeError
 
 # Each method, with its default rtol.
 _METHODS = {
@@ -90,11 +90,18 @@ def odeint(
     limits = *states.tolerances(rtol, atol, default), int(substeps), int(max_steps)
     rows = [placeholder(x.type.with_shape(x.type.shape[1:])) for x in inputs]
     field = Field(slope, start, times[0], rows)
+    if times.type.shape == (1,):
+        solve = _stay
     later, steps, checks = solve(Problem(field, start, times, inputs, *limits))
     paths = [concatenate([first[None], rest]) for first, rest in zip(start, later)]
     outcome = Outcome(paths, steps, [in_order, *checks])
     y = jax.tree.unflatten(structure, outcome.guarded(raises=not full_output))
     return (y, outcome.info) if full_output else y
+
+
+def _stay(problem: Problem) -> Outcome:
+    """The solution when there is no time but the first."""
+    return Outcome([x[None][:0] for x in problem.start], constant(0, INT), [])
 
 
 def _times(t: ArrayLike, dtype: np.dtype) -> tuple[Node, Check]:

@@ -27,7 +27,7 @@ from probgraph.core.ops.shapes import reshape
 from probgraph.core.solvers.problem import Point, Problem
 from probgraph.core.solvers.states import largest
 
-_REST = 0.01  # an entry is at rest if its terms cancel to this fraction of their size
+REST = 0.01  # an entry is at rest if its terms cancel to this fraction of their size
 _GOLDEN = 0.6180339887
 
 
@@ -61,10 +61,10 @@ class Probe:
         u = [_direction([x], i + 1)[0] if forced else zeros_like(x) for i, x in inputs.items()]
         return self._field.at(self._slopes, point, dict(zip(self._tangents, [*v, *u])))
 
-    def is_at_rest(self, point: Point, new: Sequence[Node], h: Node) -> Node:
+    def is_at_rest(self, point: Point, new: Sequence[Node], h: Node, share: Any = REST) -> Node:
         """Whether some entry hardly moves in the time `h` that takes the state to `new`."""
         rows = zip(point.y, new, self._field.magnitude(point))
-        still = [reductions.any(abs(b - a) <= _REST * abs(h) * size) for a, b, size in rows]
+        still = [reductions.any(abs(b - a) <= share * abs(h) * size) for a, b, size in rows]
         return functools.reduce(logical_or, still)
 
     def has_idle_term(self) -> Node:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from probgraph.core.body import every_node
 from probgraph.core.branching import Cond, choose
 from probgraph.core.gradients.derivatives import jvp
-from probgraph.core.graph import known_length, rebuild, substitute
+from probgraph.core.graph import known_length, known_value, rebuild, substitute
 from probgraph.core.late import core
 from probgraph.core.leaves import constant, placeholder
 from probgraph.core.loops.op import Loop
@@ -23,16 +23,18 @@ from probgraph.core.node import Node, toposort
 from probgraph.core.ops import elementwise as ew
 from probgraph.core.ops import reductions
 from probgraph.core.ops.casting import Cast, astype
-from probgraph.core.ops.contraction import Contract
 from probgraph.core.ops.identity import Bundle, Require
-from probgraph.core.ops.ordering import Interp, Searchsorted, searchsorted
+from probgraph.core.ops.ordering import Argsort, Interp, Searchsorted, searchsorted
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import Dim, expand_dims, stack
+from probgraph.core.solvers.wrapped import refuse_switch_on_time
+from probgraph.core.wrapping import Wrapped
 
 _COMPARISONS = ew.less, ew.less_equal, ew.greater, ew.greater_equal, ew.equal, ew.not_equal
 _STEPS = ew.sign, ew.floor, ew.ceil, ew.trunc, ew.rint
 _KINKS = ew.abs, ew.maximum, ew.minimum
 _WAVES = ew.sin, ew.cos, ew.tan
+_MILD, _MILD_POWER = (*_WAVES, ew.sqrt, ew.log, ew.log1p), 4
 # Steps that are smooth, and centred where their argument is zero.
 _SIGMOIDS = {"sigmoid", "tanh", "arctan", "erf", "erfc", "ndtr"}
 _MONOTONE = _SIGMOIDS | {"add", "subtract", "multiply", "negative", "exp", "log", "sqrt"}
@@ -107,16 +109,20 @@ class Reader:
             return self._in_branches(node)
         if isinstance(op, Loop):
             return self._unrolled(node)
+        if isinstance(op, Wrapped):
+            follows = [(x in self._varying) + (x in self._on_state) for x in node.inputs]
+            refuse_switch_on_time(node, follows)
         if _jumps(node):
             return self._switch(node)
         # Error control deals with a kink in the state, unless it hides a jump, as in |y| < w.
         if _bends(node) and (decides or not on_state):
             return self.smooth([_piecewise(node)])[0]
-        if not on_state and isinstance(op, Elementwise):
-            if op.label in _SIGMOIDS:
-                self.landmarks.append(node.inputs[0] > 0)
-            if op is ew.divide or (op.costly and op not in _WAVES):
-                self._watch(node.inputs[1:] if op is ew.divide else node.inputs)
+        if op in _WAVES and on_state and decides:  # a phase may go round many times in a step
+            self.smooth([_quarter_turns(node)])
+        if op.label in _SIGMOIDS and not on_state:
+            self.landmarks.append(node.inputs[0] > 0)
+        if _can_peak(node):
+            self._watch(node.inputs[1:] if op is ew.divide else node.inputs)
         return node
 
     def _switch(self, node: Node) -> Node:
@@ -135,27 +141,28 @@ class Reader:
             (axis,) = op.axes
             old, new = (core.take_along_axis(a, expand_dims(i, axis), axis) for i in (mode, node))
             gap, knots = reductions.sum(old - new, axis), a.size
+        elif isinstance(op, Argsort):
+            old, new = (core.take_along_axis(a, i, op.axis) for i in (mode, node))
+            gap = old - new
         else:
             gap = a
-        on_state = node in self._on_state
-        self.switches.append(Switch(mode, node, gap, on_state, knots))
-        if not on_state:
-            self._watch([gap] if op in _COMPARISONS else node.inputs)
+        self.switches.append(Switch(mode, node, gap, node in self._on_state, knots))
+        self._watch([gap] if op in _COMPARISONS else node.inputs)
         return mode
 
     def _watch(self, arguments: Sequence[Node]) -> None:
-        """Add landmarks between which these functions of time only rise or only fall."""
+        """Add landmarks between which what these read of the time only rises or only falls."""
         for node in toposort(arguments, stop=self._watched.__contains__):
             if node in self._watched:
                 continue
             self._watched.add(node)
             self._classify(node)
-            if node not in self._varying or node in self._monotone or node.dtype.kind != "f":
+            is_of_time = node in self._varying and node not in self._on_state
+            if not is_of_time or node.type.parts or node in self._monotone or node.dtype.kind != "f":
                 continue
             if node.op in _WAVES:
-                self.landmarks.append(ew.floor(node.inputs[0] * (2 / math.pi)))
-                self._watch(node.inputs)
-            elif node in set(arguments) or _may_turn(node, self._varying):
+                self.landmarks.append(_quarter_turns(node))
+            elif _may_turn(node, self._varying):
                 try:
                     self.landmarks.append(jvp(node, self._t, 1.0) > 0)
                 except NotImplementedError:  # code from outside the graph, with no derivative
@@ -199,7 +206,7 @@ def _jumps(node: Node) -> bool:
         is_step = node.dtype.kind in "biu"
     else:
         is_step = op in (*_COMPARISONS, *_STEPS, ew.floor_divide, ew.remainder)
-    is_search = isinstance(op, Searchsorted | reductions.Argmax)
+    is_search = isinstance(op, Searchsorted | Argsort | reductions.Argmax)
     return (is_step or is_search) and node.inputs[0].dtype.kind == "f"
 
 
@@ -208,11 +215,24 @@ def _bends(node: Node) -> bool:
     return is_kink and node.inputs[0].dtype.kind == "f"
 
 
+def _can_peak(node: Node) -> bool:
+    """Whether a node can make a narrow peak of a broad one in its argument."""
+    if node.op is ew.power:
+        exponent = known_value(node.inputs[1])
+        return exponent is None or bool(((exponent < 0) | (exponent > _MILD_POWER)).any())
+    is_steep = isinstance(node.op, Elementwise) and node.op.costly and node.op not in _MILD
+    return is_steep or node.op is ew.divide
+
+
+def _quarter_turns(wave: Node) -> Node:
+    return ew.floor(wave.inputs[0] * (2 / math.pi))
+
+
 def _may_turn(node: Node, varying: set[Node]) -> bool:
     """Whether a node can turn where its operands do not."""
     if node.op.label in _MONOTONE:
         return all(x in varying for x in node.inputs[:2]) and len(node.inputs) == 2
-    return not node.op.moves_entries or isinstance(node.op, Contract)
+    return not node.op.moves_entries
 
 
 def _piecewise(node: Node) -> Node:
