@@ -31,6 +31,7 @@ def test_an_infusion_between_outputs_is_not_stepped_over(method):
     assert on_host([y])[0][1] == pytest.approx(68.736087, rel=2e-6)
 
 
+@pytest.mark.quick_for("dopri5")
 @pytest.mark.parametrize("method", ["dopri5", "rk4"])
 @pytest.mark.parametrize("times", [[0, 3], [0, 1, 1, 3]], ids=["between", "on_an_output"])
 def test_the_derivative_in_a_switch_time(method, times):
@@ -68,6 +69,7 @@ SPELLINGS = {
         lambda t: pg.argmin(abs(t - T - np.array([-0.02, 0, 0.02]))) == 1,
         window,
     ),
+    "argsort": (lambda t: pg.argsort(pg.stack([T, t]))[0], lambda c: [(0, c)]),
     "vector": (
         lambda t: pg.sum(abs(t - T * np.array([1, 2])) < 0.01),
         lambda c: window(c) + window(2 * c),
@@ -81,6 +83,7 @@ SPELLINGS = {
 
 
 @pytest.mark.quick_for("mod")
+@pytest.mark.ci_for("mod", "abs", "heaviside", "cond", "index", "searchsorted", "wave")
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_switch_on_time_however_it_is_spelt(name):
     is_on, windows = SPELLINGS[name]
@@ -100,7 +103,7 @@ PULSES = {
 
 
 @pytest.mark.slow(optimised=False)
-@pytest.mark.ci_for("gaussian", "interp")
+@pytest.mark.ci_for("gaussian")
 @pytest.mark.parametrize("name", PULSES)
 def test_a_narrow_pulse_is_not_stepped_over(name):
     """T is the width."""
@@ -118,6 +121,18 @@ def test_a_narrow_pulse_is_not_stepped_over(name):
         value, slope = on_host([end, pg.grad(end, T)], {T: 1e-3, start: y0})
         assert value == pytest.approx(gain(1e-3) + y0 * np.exp(-3), rel=2e-5)
         assert slope == pytest.approx(slope_of(gain, 1e-3), rel=1e-3)
+
+
+@pytest.mark.long
+def test_a_pulse_may_share_its_formula_with_the_state():
+    end = pg.odeint(lambda y, t: pg.exp(-y - ((t - 7) / 0.01) ** 2), 1.0, [0, 20])[-1]
+    assert on_host([end])[0] == pytest.approx(np.log(np.e + 0.01 * np.sqrt(np.pi)), rel=1e-5)
+
+
+@pytest.mark.long
+def test_a_switch_that_leaves_an_equilibrium_alone_has_its_derivative():
+    end = pg.odeint(lambda y, t: 5 * (pg.where(t > 8, T, 1) - y), 0.0, [0, 8.3])[-1]
+    assert on_host([pg.grad(end, T)], {T: 1})[0] == pytest.approx(-np.expm1(-1.5), rel=1e-5)
 
 
 @pytest.mark.slow(optimised=False)
@@ -146,7 +161,7 @@ def test_a_table_by_day_is_never_read_past_its_end():
     np.testing.assert_allclose(on_host(paths), np.exp([0.5, -0.5]), rtol=1e-5)
 
 
-@pytest.mark.slow(optimised=False)
+@pytest.mark.long
 def test_a_switch_time_may_come_from_the_forcing():
     stops = pg.tensor("stops", 3)
     end = pg.odeint(lambda y, t, stop: (t < stop) - y, 0.0, range(4), forcing=stops)[-1]
@@ -176,12 +191,17 @@ ON_STATE = {
         (0.0, 0.0),
         lambda c: inflow(*window(c)),
     ),
+    "phase": (
+        lambda y, t: (10, 1.0 * (pg.sin(y[0]) > T - 0.31)),
+        (0.0, 0.0),
+        lambda c: np.arccos(c - 0.31),  # 5 windows, each of 2 arccos / 10
+    ),
     "grazes": (throw, (0.3001, 2.0, 0.0), lambda c: 2 * np.sqrt(1.3001 - c)),
 }
 
 
 @pytest.mark.slow(optimised=False)
-@pytest.mark.ci_for("threshold", "grazes")
+@pytest.mark.ci_for("threshold")
 @pytest.mark.parametrize("name", ON_STATE)
 def test_a_switch_on_the_state_carries_the_derivative_across(name):
     func, start, exact = ON_STATE[name]
@@ -195,6 +215,9 @@ def test_a_switch_on_the_state_carries_the_derivative_across(name):
 def test_what_cannot_be_followed_is_refused():
     with pytest.raises(ValueError, match="both sides of a switch"):
         pg.odeint(lambda y, t: 0.1 - pg.sign(y), 1.0, [0, 3]).eval()
+    with pytest.raises(ValueError, match="jump inside wrap_jax"):
+        pg.odeint(pg.wrap_jax(lambda y, t: (t > 1) - y), 0.0, [0, 3])
+    pg.odeint(pg.wrap_jax(lambda y, t: t - y * (y > 0)), 1.0, [0, 3])
     doses = pg.vector("doses")
     with pytest.raises(ValueError, match="jumps inside a loop"):
         pg.odeint(
@@ -202,7 +225,6 @@ def test_what_cannot_be_followed_is_refused():
         )
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_a_stiff_problem_with_a_switch():
     pytest.importorskip("diffrax", reason="stiff problems need Diffrax")

@@ -167,6 +167,7 @@ HARD_TO_SCALE = {
 
 
 @pytest.mark.slow(optimised=False)
+@pytest.mark.ci_for("chain", "noise")
 @pytest.mark.parametrize("name", HARD_TO_SCALE)
 def test_entries_that_start_at_zero(name):
     func, start, end, expected = HARD_TO_SCALE[name]

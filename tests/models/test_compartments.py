@@ -75,7 +75,7 @@ def test_steps_that_are_too_long_are_divided(our_seir):
         assert (simulated >= 0).all()
 
 
-@pytest.mark.slow(optimised=False)
+@pytest.mark.long
 def test_second_derivatives_pass_through_divided_steps():
     """Of 1,000 exposed, 1000 exp(-rate) are left after a day."""
     rate = pg.scalar("rate")

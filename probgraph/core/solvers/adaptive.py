@@ -238,7 +238,9 @@ class _Stepper:
         field, is_first = self._field, point.t == self._problem.times[0]
         can_change = bool(field.reads_time or field.switches or self._problem.forcing)
         rests = self._probe.is_at_rest(point, new, h, where(is_first, REST, REST**2))
-        starts = (is_first & self._probe.has_idle_term()) | ((is_first | can_change) & rests & (h != 0))
+        starts = (is_first & self._probe.has_idle_term()) | (
+            (is_first | can_change) & rests & (h != 0)
+        )
         is_probing = state.is_probing | starts
         point, h = jax.tree.map(stop_gradient, (point, h))
 

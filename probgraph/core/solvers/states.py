@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -20,12 +21,17 @@ from probgraph.core.ops.assorted import append
 from probgraph.core.ops.casting import astype, promote
 from probgraph.core.ops.creation import zeros
 from probgraph.core.ops.elementwise import logical_and, maximum, where
-from probgraph.core.ops.identity import require, stop_gradient
+from probgraph.core.ops.identity import Mark, require, stop_gradient
 from probgraph.core.ops.shapes import broadcast_to
 from probgraph.core.types import ShapeError, shapes_agree
 
 # A node, or a tuple, list or dict of states.
 State = Any
+
+
+@dataclass(frozen=True)
+class Approximate(Mark):
+    """The solution of a differential equation, whose last digits depend on the release."""
 
 
 class SolverInfo(NamedTuple):

@@ -158,7 +158,12 @@ class Reader:
             self._watched.add(node)
             self._classify(node)
             is_of_time = node in self._varying and node not in self._on_state
-            if not is_of_time or node.type.parts or node in self._monotone or node.dtype.kind != "f":
+            if (
+                not is_of_time
+                or node.type.parts
+                or node in self._monotone
+                or node.dtype.kind != "f"
+            ):
                 continue
             if node.op in _WAVES:
                 self.landmarks.append(_quarter_turns(node))

@@ -60,6 +60,7 @@ class Checkpoint:
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
         self._path = Path(os.path.realpath(Path(path).expanduser()))
         self._model, self._origin = identity.described(model), Origin.here()
+        self._solves_equations = identity.solves_equations(model)
         self._settings = identity.plain(settings)
         self._witnesses: dict[str, Witness] = {}
         self._stored: Any = None
@@ -112,8 +113,7 @@ class Checkpoint:
             agrees = self._agreement(then, now, repeats)
             if name in _FROM_POSTERIOR:
                 agrees &= identity.agree_in_the_bulk(then[:, 0], now[:, 0])
-            elif self._stored_origin.software != self._origin.software:
-                # Far from the posterior, another release's solver may be finer, or not give up.
+            elif self._has_other_solver:  # far from the posterior it may be finer, or not give up
                 has_draws = any(x in self._witnesses for x in _FROM_POSTERIOR)
                 agrees |= has_draws | ~np.isfinite(then[:, 0])
             with processes.shared_errors(CheckpointError):  # tolerances differ between hosts
@@ -200,7 +200,12 @@ class Checkpoint:
             return identity.agree(then, now, identity.ROUNDING)
         if repeats and self._stored_origin.software != self._origin.software:
             return identity.agree_within_noise(then, now, repeats)
-        return identity.agree(then, now, identity.DRIFT)
+        tolerance = identity.SOLVER_DRIFT if self._has_other_solver else identity.DRIFT
+        return identity.agree(then, now, tolerance)
+
+    @property
+    def _has_other_solver(self) -> bool:
+        return self._solves_equations and self._stored_origin.software != self._origin.software
 
     def _write(self) -> None:
         if self._state is None or not self._is_writer:

@@ -15,13 +15,16 @@ import jax
 import numpy as np
 
 from probgraph.core import processes
+from probgraph.core.body import every_node
 from probgraph.core.fingerprint import fingerprint
+from probgraph.core.solvers.states import Approximate
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Data, Observed, Term
 
 ROUNDING = 1e-11  # the relative difference that counts as none
-DRIFT = 1e-5  # what another machine or release may add to that, as in an adaptive solver
+DRIFT = 1e-5  # what another machine or release may add to that
+SOLVER_DRIFT = 1e-2  # what another release's steps through a differential equation may
 HARMLESS = 0.01  # a change in the log density that no posterior or evidence would show
 _NOISE_SDS = 8.0
 _NUDGE = 0.1
@@ -77,6 +80,12 @@ def described(model: Model) -> dict[str, Any]:
         }
         for x in variables_of(model, Term, Data)  # type: ignore[type-var, attr-defined]
     }
+
+
+def solves_equations(model: Model) -> bool:
+    """Whether the density reads the solution of a differential equation."""
+    terms = [term.log_prob for term in variables_of(model, Term)]
+    return any(isinstance(node.op, Approximate) for node in every_node(terms))
 
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

@@ -142,6 +142,22 @@ def test_another_release_may_round_differently_but_not_change_the_model(path):
         run("nuts", cases.groups(prior=2 + 1e-7), checkpoint=path)
 
 
+@pytest.mark.slow(optimised=False)
+def test_another_release_may_solve_more_finely_but_not_change_the_posterior(path):
+    def model(substeps, start=1.0):
+        m = pg.Model()
+        rate = m.latent("rate", dist.Uniform(0, 1))
+        y = pg.odeint(lambda y, t: -rate * y, start, [0, 1], method="rk4", substeps=substeps)
+        m.observe("y", dist.Normal(y[-1], 0.05), 0.8)
+        return m
+
+    run("slice", model(1), checkpoint=path)  # which fails at rates above 0.7
+    rewrite(path, lambda header: header["origin"].update(software="another"))
+    assert_refused(path, "another model", "slice", model(8, start=1.01))
+    with pytest.warns(RuntimeWarning, match="another machine or release"):
+        run("slice", model(8), checkpoint=path)
+
+
 @pytest.mark.quick_for("slice")
 @pytest.mark.parametrize("name", ["slice", "nested"])
 def test_many_data_hide_no_change_from_another_host(name, path):
