@@ -24,7 +24,7 @@ OVERFLOWS = {
 
 
 @pytest.mark.quick_for("poisson", "geometric")
-@pytest.mark.ci_for("poisson", "geometric", "binomial", "negative_binomial", "truncated")
+@pytest.mark.ci_for("poisson", "geometric", "binomial")
 @pytest.mark.parametrize("name", OVERFLOWS)
 def test_a_draw_that_overflows_is_refused(name):
     with pytest.raises(ValueError, match="overflows"):
@@ -78,7 +78,7 @@ def test_simulated_counts_that_overflow_are_floats_and_are_named():
     assert stats.kstest(((y - rate) / np.sqrt(rate))[large], "norm").pvalue > 1e-3
 
 
-@pytest.mark.slow(optimised=False)
+@pytest.mark.long
 def test_an_overflow_that_another_variable_reads_is_refused_by_name():
     m, rate = vague_model()
     m.deterministic("more", m.latent("n", dist.Poisson(2 * rate)) + 1)

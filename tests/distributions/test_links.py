@@ -128,7 +128,8 @@ ORDINAL = {
 }
 
 
-@pytest.mark.quick_for("ndtr", "diff")
+@pytest.mark.quick_for("diff")
+@pytest.mark.ci_for("ndtr", "diff")
 @pytest.mark.parametrize("name", ["ndtr", "cdf", "erf", "sigmoid", "cloglog"])
 @pytest.mark.parametrize("spelling", ORDINAL)
 def test_differences_of_a_distribution_function_keep_both_tails(spelling, name):

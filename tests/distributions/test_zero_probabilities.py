@@ -172,7 +172,7 @@ CASES = {
 }
 
 
-@pytest.mark.slow_for("Markov", "forward")
+@pytest.mark.slow_for("Markov", "forward", "hurdle", "tail", "trials", "classes")
 @pytest.mark.parametrize("name", CASES)
 def test_the_value_and_two_derivatives_are_those_of_the_plain_sum(name):
     build, probability, points = CASES[name]

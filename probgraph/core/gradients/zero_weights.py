@@ -46,6 +46,7 @@ from probgraph.core.ops.elementwise import (
     subtract,
     where,
 )
+from probgraph.core.ops.gaussian import log_ndtr
 from probgraph.core.ops.identity import Bundle, stop_gradient
 from probgraph.core.ops.indexing import Index, Update
 from probgraph.core.ops.pointwise import Elementwise
@@ -55,10 +56,12 @@ from probgraph.core.ops.special_functions import (
     log1mexp,
     log_both,
     portable,
+    softplus,
     xlog1py,
     xlogy,
 )
 from probgraph.core.rewrites.log_space import copied_operands, with_copied
+from probgraph.core.rewrites.rule import addends
 
 # For each logarithm, what it is the logarithm of.
 _WEIGHTS: dict[object, Callable[..., Node]] = {
@@ -144,7 +147,8 @@ class _Splitter:
         if subtracts_exp or not self._may_overflow.isdisjoint(_log_factors(node)):
             self._may_overflow.add(node)
         if op in _WEIGHTS or op in _TIMES_LOG:
-            if old.inputs[-1] in self._active:
+            is_positive = op is log1mexp and _is_log_of_link(node.inputs[0])
+            if old.inputs[-1] in self._active and not is_positive:
                 self.may_vanish.add(node)
         elif (is_sum or op is exp) and not self.may_vanish.isdisjoint(node.inputs):
             self.has_sums = True
@@ -152,6 +156,8 @@ class _Splitter:
         elif is_sum and not self._may_overflow.isdisjoint(node.inputs):
             self.has_sums = True
             return op(*map(if_possible, node.inputs))
+        elif op is multiply and self._active.issuperset(old.inputs):
+            pass  # the exponent is a shape parameter and no count, so the base is no weight
         elif not self.may_vanish.isdisjoint(_log_factors(node)):
             # In a loop, a mask over a whole table would cost too much at every step.
             if isinstance(op, Index) and not self._is_body:
@@ -288,6 +294,18 @@ def _log_factors(node: Node) -> Sequence[Node]:
     if isinstance(op, Update):
         return inputs[:2]
     return [inputs[i] for i in copied_operands(node)]
+
+
+def _is_log_of_link(x: Node) -> bool:
+    """Whether x is the log of a product of links and constant probabilities, and so below 0."""
+
+    def is_below(node: Node) -> bool:
+        if (value := known_value(node)) is not None:
+            return bool(np.all(value <= 0))
+        return node.op is log_ndtr or (node.op is negative and node.inputs[0].op in (softplus, exp))
+
+    terms = addends(x)
+    return all(is_below(term.inputs[0] if isinstance(term.op, Index) else term) for term in terms)
 
 
 def _power(base: Split, exponent: Node) -> Split:

@@ -164,7 +164,7 @@ def _find_form(node: Node) -> Form | None:
         return affine
     if node.op is subtract:
         return _difference(terms, forms)
-    if node.op is divide and (shares := _normalised(*terms, _plain(forms[0]))) is not None:
+    if node.op is divide and (shares := _normalised(node, _plain(forms[0]))) is not None:
         return shares
     parts = [part for term, form in zip(terms, forms) if (part := _plain_or_weight(term, form))]
     signed = sum(part.signed for part in parts)
@@ -265,8 +265,9 @@ def _difference(terms: Sequence[Node], forms: Sequence[Form | None]) -> Form | N
     return Form(larger + log1mexp(gap), abs(a.scale), signed=True)
 
 
-def _normalised(x: Node, total: Node, form: Form | None) -> Form | None:
+def _normalised(ratio: Node, form: Form | None) -> Form | None:
     """x / sum(x) for differences, which is positive too if all of them are negative."""
+    x, total = ratio.inputs
     inner = bare(total.inputs[0] if isinstance(total.op, Reshape | Index) else total)
     is_own_sum = isinstance(inner.op, reductions.Sum) and bare(inner.inputs[0]) is bare(x)
     if form is None or not form.signed or not is_own_sum:

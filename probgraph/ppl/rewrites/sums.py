@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
+from probgraph.core.graph import evaluate, known_value
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops.contraction import Contract
 from probgraph.core.ops.elementwise import (
@@ -234,8 +234,9 @@ def _has_ordinary_size(residual: Node) -> bool:
 
     Otherwise it may be as small or as large as its scale, and only their ratio has a square.
     """
-    numbers = [x for x in toposort([residual], stop=lambda x: x.is_constant) if x.is_constant]
-    sizes = {x: np.abs(known_value(x)).max(initial=0) for x in numbers if x.dtype.kind == "f"}
+    order = toposort([residual], stop=lambda x: x.is_constant)
+    numbers = [x for x in order if x.is_constant and x.dtype.kind == "f"]
+    sizes = {x: np.abs(value).max(initial=0) for x, value in zip(numbers, evaluate(numbers, {}))}
     has_data = any(x.ndim and size for x, size in sizes.items())
     return has_data and not any(0 < size < 1e-50 or 1e50 < size < np.inf for size in sizes.values())
 
