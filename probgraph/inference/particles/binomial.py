@@ -16,14 +16,15 @@ _UNROLLED = 4
 _MOST_TRIALS = 2.0**63
 
 
-def binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
-    """Successes in n trials with the chance p, as integers. An invalid entry gives -1."""
+def binomial(key: jax.Array, trials: jax.Array, p: jax.Array) -> jax.Array:
+    """Successes in the trials with the chance p, as integers. An invalid entry gives -1."""
+    n = trials.astype(float)
     valid = (n >= 0) & (n < _MOST_TRIALS) & (p >= 0) & (p <= 1)
     rare = jnp.where(valid, jnp.minimum(p, 1 - p), 0)
     is_large = n * rare > _FEW
     count = _by_inversion(jax.random.uniform(key, n.shape), jnp.where(is_large, 0, n), rare)
-    count = _by_rejection(key, n, rare, jnp.where(is_large, -1, count))
-    return jnp.where(valid, jnp.where(p > 0.5, n - count, count), -1).astype(int)
+    count = _by_rejection(key, n, rare, jnp.where(is_large, -1, count)).astype(int)
+    return jnp.where(valid, jnp.where(p > 0.5, trials.astype(int) - count, count), -1)
 
 
 def _by_inversion(u: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
