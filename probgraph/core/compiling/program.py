@@ -63,24 +63,24 @@ class _Snapshot(Body):
     Such a function may read a global or an attribute that has changed since it was last compiled.
     """
 
-    @functools.cached_property
-    def _key(self) -> tuple[Any, ...]:
+    def __init__(self, arguments: Sequence[Node], outputs: Sequence[Node]) -> None:
+        super().__init__(arguments, outputs)
         calls = dict.fromkeys(filter(None, map(_wrapped_call, every_node(self.outputs))))
-        return *Body._key.func(self), *(_digest_of_trace(*call) for call in calls)
+        self._key += tuple(_digest_of_trace(*call) for call in calls)
 
 
 def _wrapped_call(node: Node) -> tuple[JaxOp, tuple[Node, ...]] | None:
     """The op and operands of a call of a user's JAX function, if the node is or derives one."""
     op, inputs = node.op, node.inputs
     while isinstance(op, Pullback):
-        op, inputs = op.op, inputs[: len(op.wanted)]
+        inputs, op = inputs[: len(op.wanted)], op.op
     innermost = op
     while isinstance(innermost, Pullback | Vmapped):
         innermost = innermost.op
     return (op, inputs) if isinstance(innermost, Wrapped) else None
 
 
-def _digest_of_trace(op: JaxOp, inputs: Sequence[Node]) -> bytes:
+def _digest_of_trace(op: JaxOp, inputs: Sequence[Node]) -> int:
     with double_precision():
         examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
         traced = jax.make_jaxpr(lambda *args: op.apply(*args))(*examples)  # JAX caches by function
@@ -88,4 +88,4 @@ def _digest_of_trace(op: JaxOp, inputs: Sequence[Node]) -> bytes:
         for array in traced.consts:
             words = jax.random.key_data(array) if is_key(array) else array
             digest.update(np.asarray(words).tobytes())
-    return digest.digest()
+    return int.from_bytes(digest.digest())

@@ -147,7 +147,7 @@ def _resident(array: np.ndarray) -> Any:
 
 
 def _chunk(
-    value_and_grad: Callable[..., tuple[Array, Array]],
+    value_and_grad: Callable[..., tuple[Array, ...]],
     grow: Callable[..., tuple[Array, Tree]],
     state: State,
     metric: Array,

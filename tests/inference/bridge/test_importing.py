@@ -26,7 +26,7 @@ from probgraph.ppl.variables import Deterministic, Latent, Observed
 
 models = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("models.py"))))
 Y, SEEN = models.Y, models.SEEN
-pytestmark = pytest.mark.filterwarnings("ignore:The numpyro.param 'slope' will be held fixed")
+pytestmark = pytest.mark.filterwarnings("ignore:The numpyro.param")
 needs_data = pytest.mark.skipif(not os.environ.get("POSTERIORDB"), reason="POSTERIORDB is not set")
 
 
