@@ -165,8 +165,10 @@ def test_a_round_mode_is_kept_beside_a_thin_correlated_one(chain_method):
     assert is_first.mean(axis=1).tolist() == [1, 1, 0, 0]
 
 
-@pytest.mark.parametrize("chain_method", ["threads", "vectorized"])
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "chain_method", ["threads", pytest.param("vectorized", marks=pytest.mark.long)]
+)
 def test_a_chain_is_moved_out_of_a_mode_with_no_mass(chain_method):
     m = pg.Model()
     x = m.latent("x", dist.Flat(), shape=2)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,6 +83,7 @@ def _climb(surface: Surface, position: np.ndarray, max_steps: int) -> np.ndarray
             value, gradient = np.array(height - abs(height) - 1), [np.zeros_like(x)]
         return (-float(value), -scales * gradient[0]) if surface.uses_gradient else -float(value)
 
+    options: dict[str, Any]
     if surface.uses_gradient:
         method, options = "L-BFGS-B", {"ftol": 1e-15, "gtol": 0, "maxcor": 20, "maxfun": math.inf}
     else:
