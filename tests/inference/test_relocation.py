@@ -65,9 +65,9 @@ def normals(seed=0):
     return np.random.default_rng(seed).normal(size=(DRAWS, SIZE))
 
 
-def negligible(*chains):
+def negligible(*chains, peak=-1e3):
     """The verdict of the bounds alone, since the density is flat wherever it is asked for."""
-    return mass.are_negligible(*map(np.array, zip(*chains)), lambda x: (0.0, 0 * x)).tolist()
+    return mass.are_negligible(*map(np.array, zip(*chains)), lambda x: (peak, 0 * x)).tolist()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -82,6 +82,7 @@ def test_the_bounds_hold_the_mass_of_any_shape(shape):
 def test_an_explored_region_with_no_mass_is_negligible():
     lp, x, g = round_(normals())
     assert negligible((lp - 20, x, g), round_(normals(1))) == [True, False]
+    assert negligible((lp - 20, x, g), round_(normals(1)), peak=0.0) == [False, False]  # a spike
     assert negligible((lp - 10, x, g), round_(normals(1))) == [False, False]
 
 
@@ -124,7 +125,7 @@ def test_draws_on_a_ridge_that_still_rises_surround_no_mode(slope):
 
     x = normals() * ([0.5] + [0.1] * (SIZE - 1))
     x[:, 1:] += np.sin(x[:, :1])
-    assert mass.surround_a_mode(x, evaluate) == (slope == 0)
+    assert mass.peak_among(x, evaluate) == pytest.approx(np.inf if slope else 0, abs=1e-9)
 
 
 @pytest.mark.slow

@@ -60,13 +60,14 @@ def are_negligible(lp: np.ndarray, x: np.ndarray, g: np.ndarray, evaluate: Evalu
             reach = SAME_REGION * np.append(x[i].std(axis=0), lp[i].std())
             is_near = (np.abs(points - points[i]) <= reach).all(axis=1)
             is_judged |= is_near
-            if is_shown[is_near].mean() >= MIN_EXPLORED_SHARE and surround_a_mode(x[i], evaluate):
-                is_negligible |= is_near
+            if is_shown[is_near].mean() >= MIN_EXPLORED_SHARE:
+                # A normal's peak is size / 2 above its draws. One far higher is another region.
+                is_negligible |= is_near & (peak_among(x[i], evaluate) < lp[i].max() + margin(size))
     return is_negligible
 
 
-def surround_a_mode(x: np.ndarray, evaluate: Evaluate) -> bool:
-    """Whether an ascent by BFGS from the middle of one chain's draws ends among them.
+def peak_among(x: np.ndarray, evaluate: Evaluate) -> float:
+    """The log density at a local maximum among one chain's draws, or inf if BFGS finds none.
 
     On a curved ridge, a chain can be confined by its own step size, and its draws then look just
     like those from a mode. Only the density can tell that the ridge goes on rising.
@@ -82,7 +83,7 @@ def surround_a_mode(x: np.ndarray, evaluate: Evaluate) -> bool:
 
     lp, gradient = at(z := np.zeros_like(middle))
     if not np.isfinite(lp):
-        return False
+        return np.inf
     for _ in range(MAX_ASCENT_STEPS):
         direction = inverse @ gradient
         if (gain := gradient @ direction) < CONVERGED:
@@ -98,8 +99,8 @@ def surround_a_mode(x: np.ndarray, evaluate: Evaluate) -> bool:
             shear = np.eye(len(z)) - np.outer(step, fall) / curvature
             inverse = shear @ inverse @ shear.T + np.outer(step, step) / curvature
     else:
-        return False
-    return bool(gain < STATIONARY and np.abs(z).max() < SAME_REGION)
+        return np.inf
+    return lp if gain < STATIONARY and np.abs(z).max() < SAME_REGION else np.inf
 
 
 def log_mass_bounds(lp: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[float, float]:
