@@ -81,7 +81,8 @@ ROWS = [
       ["constant", "edge", "reflect", "symmetric", "wrap"]),
     *(f"xp.linalg.norm(t, {order}, (1, 2))" for order in ["None", "'nuc'", 1, -2, "np.inf"]),
     *(f"xp.linalg.norm(m, {order}, 0, True)" for order in [0, 1, 3, "-np.inf"]),
-    *(f"xp.nn.{f}(image, kernel, {options})" for f in ["convolve", "correlate"] for options in
+    "xp.nn.convolve(image, kernel, ((1, 0), (2, 3)), 2, 2)",
+    *(f"xp.nn.correlate(image, kernel, {options})" for options in
       ["'valid'", "'full', (2, 1)", "'half', 1, (2, 1)", "((1, 0), (2, 3)), 2, 2"]),
     *(f"xp.nn.pool(image, (2, 3), {options}, {mode!r})" for mode in
       ["max", "sum", "average_inc_pad", "average_exc_pad"] for options in

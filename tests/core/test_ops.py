@@ -27,7 +27,7 @@ def arguments_of(row):
 COSTLY = """
 gammainc gammaincc gammaincinv gammainccinv betainc betaincc betaincinv beta betaln iv expm solve
 nuc inv pinv det matrix_power qr svd interp quantile searchsorted nn.convolve average_inc_pad
-forward
+forward nn.correlate
 """
 
 

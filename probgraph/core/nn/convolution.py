@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from probgraph.core.node import ArrayLike, Node
@@ -23,18 +24,28 @@ _BORDERS = ("valid", "full", "half", "same")
 
 
 class _SlidingProducts(JaxOp):
-    """The base of ops that sum products of an entry of each operand. A subclass defines `sums`.
+    """The base of ops that sum products of an entry of each operand.
 
-    XLA also multiplies by the zeros that it pads with, and so makes NaN of entries that a NaN or
-    an infinity does not reach. A result with a NaN in it is therefore worked out again.
+    Where XLA `adds_zeros`, as padding or between groups, it multiplies by them too, and so makes
+    NaN of entries that a NaN or an infinity does not reach. Such a result is worked out again.
     """
 
     def sums(self, x: Any, w: Any) -> Any:
         raise NotImplementedError
 
+    @property
+    def adds_zeros(self) -> bool:
+        raise NotImplementedError
+
     def apply(self, *args: Any) -> Any:
         y = self.sums(*args)
+        if not self.adds_zeros:
+            return y
         return lax.cond(jnp.any(jnp.isnan(y)), lambda: self._sums_with_nonfinite(*args), lambda: y)
+
+    def evaluate(self, node: Node, *args: Any) -> Any:
+        is_finite = all(np.isfinite(x).all() for x in args)
+        return JaxOp.evaluate(_Plain(self) if is_finite else self, node, *args)
 
     def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return _Plain(self).vjp(node, g, wanted)
@@ -48,12 +59,14 @@ class _SlidingProducts(JaxOp):
             )
             return lax.complex(rr - ii, ri + ir)
 
-        def layers(a: Any) -> Any:
-            finite, sign = jnp.isfinite(a), jnp.where(jnp.isnan(a), 0, jnp.sign(a))
-            parts = jnp.where(finite, a, 0), jnp.ones_like(a), finite, sign, sign * finite
-            return jnp.stack(parts, dtype=jnp.promote_types(a.dtype, "float32"))
+        def layer(a: Any, k: Any) -> Any:
+            a = a.astype(jnp.promote_types(a.dtype, "float32"))
+            sign = (a > 0).astype(a.dtype) - (a < 0)
+            if_finite = jnp.where(k == 0, a, jnp.where(k < 3, 1, sign))
+            return jnp.where(jnp.isfinite(a), if_finite, (k == 1) + (k == 3) * sign)
 
-        rest, *counts = lax.map(lambda pair: self.sums(*pair), (layers(x), layers(w)))
+        # The finite terms; how many terms there are, and how many finite; and their signs likewise.
+        rest, *counts = lax.map(lambda k: self.sums(layer(x, k), layer(w, k)), np.arange(5))
         count, balance = jnp.round(counts[0] - counts[1]), jnp.round(counts[2] - counts[3])
         nonfinite = jnp.where(jnp.abs(balance) == count, balance * jnp.inf, jnp.nan)
         return jnp.where(count == 0, rest, nonfinite).astype(x.dtype)
@@ -78,6 +91,10 @@ class Convolve(_SlidingProducts):
     """Two arrays of equal rank -> the part of their convolution that the mode keeps."""
 
     mode: str
+
+    @property
+    def adds_zeros(self) -> bool:
+        return self.mode != "valid"
 
     def infer(self, *inputs: Node) -> Type:
         a, v = (x.type.shape for x in inputs)
@@ -111,6 +128,10 @@ class Correlate(_SlidingProducts):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+
+    @property
+    def adds_zeros(self) -> bool:
+        return self.border != "valid" or self.groups > 1 or max(self.dilation) > 1
 
     def infer(self, *inputs: Node) -> Type:
         (batch, channels, *space), (count, depth, *window) = (x.type.shape for x in inputs)
