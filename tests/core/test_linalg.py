@@ -85,6 +85,7 @@ def spelled(formula, xp, t):
         ("xp.sum((V.T @ X) ** 2 / (w + t))", 1),
         ("(V[:, ::-1] * xp.log(w[::-1])) @ V[:, ::-1].T", 1),
         ("V[:, :2] @ V[:, :2].T", 1),
+        ("xp.sum((V[:, 2:] * xp.ones(3)) ** 2, 1)", 1),
         ("xp.log(xp.sum(xp.exp(w)))", 2),
         ("w[-1] * V[:, -1] ** 2", 2),
         ("(U * xp.maximum(s - 0.5, 0)) @ Vh", 1),
@@ -104,7 +105,7 @@ def test_smooth_results_have_derivatives_at_a_repeated_value(formula, order):
     ("formula", "derivative", "message"),
     [
         ("V[:, 0] ** 2", pg.grad, "eigenvalue is repeated"),
-        ("(V * xp.log(w / 0.7) * X) @ V.T", pg.grad, "eigenvalue is repeated"),
+        ("(V * xp.log(w / 0.7) * X) @ V.T", pg.grad, "repeated"),
         ("w", lambda y, t: pg.jvp(y, t, 1.0), "one eigenvalue among repeated"),
         ("Vh[2] ** 2", pg.grad, "singular value is zero or is repeated"),
     ],

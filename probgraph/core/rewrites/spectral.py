@@ -108,11 +108,18 @@ def matrix_functions(outputs: Sequence[Node]) -> Mapping[Node, Node]:
                 terms[node] = _result(source_of(whole.inputs[0], isinstance(whole.op, Svd)), node)
         elif any(x in terms for x in node.inputs) and node.op != _AS_WRITTEN:
             if isinstance(found := _follow(node.op, node, terms), _Term):
-                terms[node] = found
+                if not _is_stretched(node, found, terms):
+                    terms[node] = found
             elif found is not None:
                 shape = [m if n is None else n for n, m in zip(node.type.shape, found.shape)]
                 replacements[node] = broadcast_to(astype(found, node.dtype), shape)
     return replacements
+
+
+def _is_stretched(node: Node, term: _Term, terms: Terms) -> bool:
+    """Whether the node repeats a single eigenvalue along its axis, by broadcasting."""
+    lengths = [x.type.shape[terms[x].axis] for x in node.inputs if x in terms]
+    return 1 in lengths and node.type.shape[term.axis] != 1
 
 
 def _result(source: _Source, node: Node) -> _Term:
