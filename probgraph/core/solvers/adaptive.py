@@ -214,7 +214,8 @@ class _Stepper:
         floors = []
         for start, peak, size in zip(problem.start, peaks, self._field.magnitude(point)):
             least = _DEPTH * where(start == 0, overall, abs(start)) + self._tiny
-            cancelled = _MARGIN * problem.rtol * minimum(h * size, peak) + self._eps * h * size
+            rounding = 10 * self._eps * h * size
+            cancelled = _MARGIN * problem.rtol * minimum(h * size, peak) + rounding
             floors.append(stop_gradient(where(is_instant & (peak == 0), 1e30, least + cancelled)))
         return floors
 

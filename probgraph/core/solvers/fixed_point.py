@@ -123,16 +123,11 @@ class _Search(NamedTuple):
             return finite & ~close & (count < self.max_steps)
 
         first = [_Iterate(x, zeros_like(x), abs(x), zeros_like(x, bool)) for x in start]
-        entries, count, finite, _ = while_loop(
-            goes_on, step, (first, constant(0, INT), True, False)
-        )
+        state = first, constant(0, INT), True, False
+        entries, count, finite, _ = while_loop(goes_on, step, state)
         # No relative tolerance is ever met on the way to zero.
-        close = every(
-            [
-                reductions.all(e.is_close | (abs(e.x) + abs(e.step) <= 100 * eps * e.peak))
-                for e in entries
-            ]
-        )
+        done = [e.is_close | (abs(e.x) + abs(e.step) <= 100 * eps * e.peak) for e in entries]
+        close = every([reductions.all(x) for x in done])
         x = [entry.x for entry in entries]
         checks = [
             Check(finite, self.name + " met a value that is not finite at step {}", (count,)),

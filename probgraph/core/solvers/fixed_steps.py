@@ -86,5 +86,8 @@ def _between_events(problem: Problem) -> Outcome:
         return runge_kutta.step(slope, y, t, h, problem.field.reads_time)
 
     # Steps that grow to fit a tolerance use all of it, where fixed ones stay far within theirs.
-    problem = problem._replace(rtol=min(problem.rtol, TOLERANCE**2))
+    # That tolerance may take four steps for one that was just short enough.
+    spare = 4 * problem.substeps * problem.times.shape[0]
+    rtol = min(problem.rtol, TOLERANCE**2)
+    problem = problem._replace(rtol=rtol, max_steps=problem.max_steps + spare)
     return adaptive.solve(problem, step, "Raise it, or use method='dopri5'", first=1.0)

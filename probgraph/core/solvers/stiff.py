@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import lax
 
 from probgraph.core.body import Body
 from probgraph.core.branching import cond
@@ -66,10 +66,15 @@ class Kvaerno(JaxOp):
         arguments = [placeholder(x.type) for x in self.slope.arguments]
         slope = to_jax(arguments, self.slope(*arguments))
         term: Any = diffrax.ODETerm(lambda t, y, parameters: slope(t, *y, *parameters))
-        # Diffrax takes one atol for all entries, so it gets the strictest.
-        atol = jnp.min(jnp.array([jnp.min(x, initial=jnp.inf) for x in args[:count]]))
-        solver = diffrax.Kvaerno5(root_finder=diffrax.VeryChord(self.rtol, lax.stop_gradient(atol)))
-        given = term, t, t + h, rest[:count], rest[count:]
+        # The unknowns are slopes, each of which moves its entry by h times itself.
+        y, rates = rest[:count], slope(t, *rest)
+        bounds = [
+            (atol, jnp.where(x == 0, jnp.inf, self.rtol * (abs(x) + abs(h * rate))))
+            for atol, x, rate in zip(args, y, rates)
+        ]
+        norm = jax.tree_util.Partial(_weighted_norm, *jax.lax.stop_gradient((h, bounds)))
+        solver = diffrax.Kvaerno5(root_finder=diffrax.VeryChord(0.0, 1.0, norm))
+        given = term, t, t + h, y, rest[count:]
         new, errors, *_ = solver.step(*given, solver.init(*given), made_jump=True)
         return [*new, *errors]
 
@@ -82,6 +87,19 @@ class Kvaerno(JaxOp):
             lambda: [full_like(x, jnp.nan) if w else None for x, w in zip(node.inputs, wanted)],
         )
         return list(found)
+
+
+def _weighted_norm(h: Any, bounds: list[tuple[Any, Any]], changes: Any) -> Any:
+    """The largest change, as a multiple of the sum of its absolute and relative bounds.
+
+    One far within them counts as none, or rounding noise that grew would be taken for divergence.
+    """
+    sizes = []
+    for (absolute, relative), change in zip(bounds, jax.tree.leaves(changes), strict=True):
+        moved = abs(h * change)
+        is_noise = moved < 0.1 * absolute + 1e-4 * relative
+        sizes.append(jnp.max(jnp.where(is_noise, 0, moved / (absolute + relative)), initial=0))
+    return jnp.max(jnp.array(sizes))
 
 
 def solve(problem: Problem) -> Outcome:

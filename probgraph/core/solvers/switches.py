@@ -158,12 +158,7 @@ class Reader:
             self._watched.add(node)
             self._classify(node)
             is_of_time = node in self._varying and node not in self._on_state
-            if (
-                not is_of_time
-                or node.type.parts
-                or node in self._monotone
-                or node.dtype.kind != "f"
-            ):
+            if not is_of_time or node in self._monotone or not _is_real(node):
                 continue
             if node.op in _WAVES:
                 self.landmarks.append(_quarter_turns(node))
@@ -205,6 +200,10 @@ class Reader:
         return Bundle()(*states, *ys, constant(0 if spec.steps.reverse else length))
 
 
+def _is_real(node: Node) -> bool:
+    return not node.type.parts and node.dtype.kind == "f"
+
+
 def _jumps(node: Node) -> bool:
     op = node.op
     if isinstance(op, Cast):
@@ -212,12 +211,12 @@ def _jumps(node: Node) -> bool:
     else:
         is_step = op in (*_COMPARISONS, *_STEPS, ew.floor_divide, ew.remainder)
     is_search = isinstance(op, Searchsorted | Argsort | reductions.Argmax)
-    return (is_step or is_search) and node.inputs[0].dtype.kind == "f"
+    return (is_step or is_search) and _is_real(node.inputs[0])
 
 
 def _bends(node: Node) -> bool:
     is_kink = node.op in _KINKS or isinstance(node.op, Interp | reductions.Max | reductions.Min)
-    return is_kink and node.inputs[0].dtype.kind == "f"
+    return is_kink and _is_real(node.inputs[0])
 
 
 def _can_peak(node: Node) -> bool:
