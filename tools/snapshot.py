@@ -39,11 +39,11 @@ def config_keys() -> Iterator[tuple[str, str]]:
     import hydra
     from omegaconf import OmegaConf
 
-    from probgraph.experiments import schema
+    from probgraph.experiments import hydra_versions, schema
 
     schema.register()
     folder = interface.ROOT / "conf"
-    with hydra.initialize_config_dir(str(folder), version_base="1.3"):
+    with hydra_versions.initialize(folder):
         config: Any = OmegaConf.to_container(hydra.compose("config"))
         groups = {x.name for x in folder.iterdir() if x.is_dir()}
         yield from _flattened("conf:", {key: x for key, x in config.items() if key not in groups})
@@ -61,9 +61,11 @@ def command_words() -> Iterator[tuple[str, str]]:
     import hydra._internal.utils  # no public call gives its parser
 
     from probgraph.core.cache import FOLDER_VARIABLE
+    from probgraph.experiments import hydra_versions
 
     manual = (interface.ROOT / "docs" / "experiments.md").read_text("utf-8")
-    flags = re.findall(r"--[a-z-]+", hydra._internal.utils.get_args_parser().format_usage())
+    with hydra_versions.lazy_help_allowed():
+        flags = re.findall(r"--[a-z-]+", hydra._internal.utils.get_args_parser().format_usage())
     yield from ((f"flag:{x}", "") for x in flags if re.search(rf"{x}(?![\w-])", manual))
     yield from ((f"script:{x.name}", "") for x in (interface.ROOT / "scripts").glob("*.py"))
     yield f"variable:{FOLDER_VARIABLE}", ""

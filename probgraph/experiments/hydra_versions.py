@@ -23,7 +23,7 @@ _CALLBACKS = ["probgraph.experiments.hosts.Joining", "probgraph.experiments.swee
 def run(application: Callable[[DictConfig], None], folder: Path) -> None:
     """Run the application on `config.yaml` in the folder, as `sys.argv` asks."""
     options = _BASE if _IS_1_3 else {"execution_whitelist": _CALLBACKS}
-    with _lazy_help_allowed():
+    with lazy_help_allowed():
         hydra.main(str(folder), "config", **options)(application)()
 
 
@@ -39,7 +39,7 @@ def store(name: str, node: Any) -> None:
 
 
 @contextlib.contextmanager
-def _lazy_help_allowed() -> Iterator[None]:
+def lazy_help_allowed() -> Iterator[None]:
     """From Python 3.14 argparse wants each help to be text, and one of Hydra 1.3's is not."""
     if not _IS_1_3 or sys.version_info < (3, 14):
         yield
