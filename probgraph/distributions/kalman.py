@@ -11,13 +11,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from probgraph import core as pg
 from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.node import Node
-from probgraph.core.ops.identity import Require
+from probgraph.core.ops.identity import RequireAccuracy
 from probgraph.core.ops.roots import GramRoot
 from probgraph.core.thresholds import threshold
 from probgraph.distributions.gaussian_vector import seen_part, standard_log_prob
@@ -165,16 +164,6 @@ def _differentiable(
     return factor, gain, covariance
 
 
-@dataclass(frozen=True)
-class _RequireOutsideSamplers(Require):
-    """A check on a gradient that a sampler skips, since an inexact gradient only slows it down."""
-
-    def lower(self, node: Node, *args: Any) -> Any:
-        return args[0]
-
-    evaluate = lower
-
-
 def _propagated(matrix: Node, covariance: Node, noise: Node) -> Node:
     """M P M' + Q. Its derivative in M cancels if P is vague, and fails a check if too much."""
 
@@ -184,7 +173,7 @@ def _propagated(matrix: Node, covariance: Node, noise: Node) -> Node:
         error = pg.sum(pg.abs(g) @ pg.abs(m @ p), axes)
         size = pg.sum(pg.abs(half), axes) + pg.sum(pg.abs(g * q), axes)
         is_lost = threshold(lambda limits: limits.eps**0.75, g.dtype) * error > size
-        return [_RequireOutsideSamplers(_LOST)(2 * half, ~pg.any(is_lost)), sandwich(m.mT, g), g]
+        return [RequireAccuracy(_LOST)(2 * half, ~pg.any(is_lost)), sandwich(m.mT, g), g]
 
     value = pg.stop_gradient(sandwich(matrix, covariance) + noise)
     return with_gradient(value, [matrix, covariance, noise], vjp)

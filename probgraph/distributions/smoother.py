@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from probgraph import core as pg
 from probgraph.core.gradients.custom import with_gradient
 from probgraph.core.node import Node
-from probgraph.core.ops.identity import require
+from probgraph.core.ops.identity import RequireAccuracy
 from probgraph.core.ops.roots import GramRoot
 from probgraph.core.thresholds import threshold
 from probgraph.distributions.kalman import Moments, OverTime, System, Update, observation, predict
@@ -134,5 +134,5 @@ def _is_accurate(plain: Node, smoothed: Node, filtered: Node, system: System) ->
 
 def _valued(plain: Node, accurate: Node, is_accurate: Any = True) -> Node:
     """The accurate value, with the derivatives of a plain formula for it."""
-    value = pg.stop_gradient(accurate)
-    return with_gradient(value, [plain], lambda g, *_: require(g, is_accurate, _INACCURATE))
+    value, check = pg.stop_gradient(accurate), RequireAccuracy(_INACCURATE)
+    return with_gradient(value, [plain], lambda g, *_: check(g, pg.asarray(is_accurate)))

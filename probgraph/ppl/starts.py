@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -84,7 +85,8 @@ def blame(
     They are computed in float64, even if the sampler `is_single` precision.
     """
     at = {density.position: position, density.centring: np.ones(density.centring.shape)}
-    graphs = density.value_and_grad if gradient else density.value
+    with_gradient = functools.partial(density.value_and_grad, checked=True)
+    graphs = with_gradient if gradient else density.value
     found = {term: evaluate(graphs(term), at) for term in density.terms}
     faults = [
         f"the log density of {term.label} is {total}{_reason(density, term, at)}"

@@ -5,10 +5,11 @@ import itertools
 import mpmath
 import numpy as np
 import pytest
-from scipy import linalg
+from scipy import linalg, stats
 
 import probgraph as pg
 from probgraph.core.graph import evaluate
+from probgraph.ppl.density import Density
 
 
 def exact_expm(a):
@@ -115,6 +116,33 @@ def test_other_derivatives_fail_a_check(formula, derivative, message):
     t = pg.scalar("t")
     with pytest.raises(ValueError, match=message):
         derivative(spelled(formula, pg, t), t).eval({t: 1e-13})
+
+
+@pytest.mark.parametrize("decomposition", ["eigh", "svd"])
+@pytest.mark.slow_for("svd")
+def test_a_sampler_keeps_the_points_where_a_kronecker_kernel_has_repeated_values(decomposition):
+    y = np.random.default_rng(1).normal(size=(16, 3))
+
+    def kernel(xp, log_length):
+        places = np.linspace(0, 1, 16)
+        return xp.exp(-((places[:, None] - places) ** 2) / xp.exp(2 * log_length))
+
+    def dense(x):
+        covariance = np.kron(kernel(np, x), EQUICORRELATED) + 0.5 * np.eye(48)
+        return stats.multivariate_normal(cov=covariance).logpdf(y.ravel()) + stats.norm.logpdf(x)
+
+    m = pg.Model()
+    k = kernel(pg, m.latent("log_length", pg.distributions.Normal(0, 1)))
+    w, v = pg.linalg.eigh(k) if decomposition == "eigh" else pg.linalg.svd(k)[1::-1]
+    other_w, other_v = np.linalg.eigh(EQUICORRELATED)
+    turned = pg.distributions.Normal(0, pg.sqrt(w[:, None] * other_w + 0.5))
+    m.factor("y", turned.log_prob(v.T @ y @ other_v).sum())
+    density = Density(m)
+    graphs = [*density.value_and_grad(), density.value_and_grad(checked=True)[1]]
+    value, slope, checked = evaluate(graphs, {density.position: np.zeros(1)})
+    assert value == pytest.approx(dense(0))
+    assert slope[0] == pytest.approx((dense(1e-5) - dense(-1e-5)) / 2e-5, rel=1e-3)
+    assert np.isnan(checked)
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [("float64", 1e-9), ("float32", 1e-3)])

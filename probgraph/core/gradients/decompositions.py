@@ -2,7 +2,8 @@
 
 Vectors of a repeated value are any basis of a subspace, and a formula that divides by the gap
 gives a wrong number for them. So each pair of values is checked, if the result reads either one.
-`rewrites.spectral` first takes out the formulas that are smooth whatever the gaps.
+`rewrites.spectral` first takes out the formulas that are smooth whatever the gaps. A sampler
+skips the checks, so a pair whose gap is only rounding adds nothing, and the result stays finite.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from probgraph.core.ops.arranging import diagonal_matrix, pad
 from probgraph.core.ops.creation import arange, ones, zeros, zeros_like
 from probgraph.core.ops.elementwise import abs, conj, masked, real, where
 from probgraph.core.ops.foreign import NumpyOp
-from probgraph.core.ops.identity import require, results
+from probgraph.core.ops.identity import RequireAccuracy, results
 from probgraph.core.ops.matrices import Eigh, MatrixOp, Svd, adjoint
 from probgraph.core.thresholds import Threshold, threshold
 
@@ -32,8 +33,8 @@ _OF_VECTORS = (
     "only as in {2}, or only those of simple values, or use cholesky, solve, pinv or expm instead"
 )
 _OF_VALUES = (
-    "there is no derivative of one {0} among repeated ones: use a function that treats them "
-    "alike, such as a sum"
+    "the derivative singles out one {0} among repeated ones, or nearly repeated: treat them "
+    "alike, as a sum or a function of the matrix does, or use cholesky or solve instead"
 )
 _OF_ZERO = "a singular value has no derivative at zero: leave it out, or use its square"
 _OF_EIGENVECTORS = _OF_VECTORS.format("eigh", "eigenvalue", "(V * f(w)) @ V.T")
@@ -50,7 +51,8 @@ class ReducedResolvent(NumpyOp, MatrixOp):
 
     def compute(self, xp: Any, *args: Any) -> Any:
         _, w, v, g, read = args
-        counts, gaps = read & ~np.eye(w.shape[-1], dtype=bool), w[..., None, :] - w[..., None]
+        gaps, size = w[..., None, :] - w[..., None], xp.max(xp.abs(w), -1, initial=0)
+        counts = read & (xp.abs(gaps) > _rounding(np.finfo(w.dtype)) * size[..., None, None])
         product = np.matmul if xp is np else functools.partial(xp.matmul, precision="highest")
         return product(v, xp.where(counts, product(v.mT.conj(), g) / gaps, 0))
 
@@ -82,7 +84,7 @@ def _(op: Eigh, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
         is_apart = ~reductions.any(_pairs(is_read) & is_near)
         read = is_read[..., None, :]
         solved = ReducedResolvent()(*node.inputs, w, v, conj(flows[1].node), read)
-        parts.append(require(solved @ adjoint(masked(read, v)), is_apart, _OF_EIGENVECTORS))
+        parts.append(RequireAccuracy(_OF_EIGENVECTORS)(solved @ adjoint(masked(read, v)), is_apart))
     whole = sum(parts[1:], parts[0])
     return [Flow(conj(whole + adjoint(whole)) / 2).within(any_live(flows))]
 
@@ -101,7 +103,7 @@ def _(op: Svd, node: Node, flow: Flows | Flow, wanted: Sequence[bool]) -> Flows:
         g, eps = flows[1].node, threshold(lambda limits: limits.eps, s.dtype)
         is_kink = reductions.any((s <= 4 * eps * _size(s)) & (abs(g) > eps**0.25 * _size(g)))
         part = _through_values(s, u, v, flows[1], "singular value")
-        parts.append(require(part, ~is_kink, _OF_ZERO))
+        parts.append(RequireAccuracy(_OF_ZERO)(part, ~is_kink))
     if reads_vectors:
         parts.append(_through_singular_vectors(u, s, v, flows[0], flows[2]))
     return [Flow(conj(sum(parts[1:], parts[0]))).within(any_live(flows))]
@@ -119,13 +121,13 @@ def _through_values(values: Node, left: Node, right: Node, flow: Flow, noun: str
     if is_read is not None:  # so that a second derivative does not read the other vectors
         left, right = (masked(is_read[..., None, :], x) for x in (left, right))
     result = (left * g[..., None, :]) @ adjoint(right)
-    return require(result, ~reductions.any(is_lost), _OF_VALUES.format(noun))
+    return RequireAccuracy(_OF_VALUES.format(noun))(result, ~reductions.any(is_lost))
 
 
 def _through_singular_vectors(
     u: Node, s: Node, v: Node, of_u: Flow | None, of_vh: Flow | None
 ) -> Node:
-    count, least = s.shape[-1], least_gap(s)
+    count, least, noise = s.shape[-1], least_gap(s), threshold(_rounding, s.dtype) * _size(s)
     is_read, fails, outside, turns = zeros(s.shape, bool), zeros((), bool), [], []
     for basis, other, flow in (u, v, of_u), (v, u, of_vh):
         if flow is None:
@@ -140,6 +142,7 @@ def _through_singular_vectors(
         turns.append(_skew(inside))
         leaves = read & (basis.shape[-2] > count)
         fails |= reductions.any(leaves & (s <= least))
+        leaves &= s > noise
         part = _over(g - basis @ inside, s[..., None, :], leaves[..., None, :]) @ adjoint(other)
         outside.append(part if is_left else adjoint(part))
     pairs, gaps, sums = (
@@ -148,9 +151,10 @@ def _through_singular_vectors(
         s[..., None, :] + s[..., None],
     )
     fails |= reductions.any(pairs & (abs(gaps) <= least[..., None]))
-    with_phase = (pairs | is_read[..., None]) & (sums > 0)
+    with_phase = (pairs | is_read[..., None]) & (sums > noise[..., None])
+    pairs &= abs(gaps) > noise[..., None]
     middle = _over(turns[0] + turns[1], gaps, pairs) + _over(turns[0] - turns[1], sums, with_phase)
-    return require(sum(outside, u @ middle @ adjoint(v)), ~fails, _OF_SINGULAR_VECTORS)
+    return RequireAccuracy(_OF_SINGULAR_VECTORS)(sum(outside, u @ middle @ adjoint(v)), ~fails)
 
 
 def _read_entries(flow: Flow) -> Node:
@@ -172,6 +176,11 @@ def _size(x: Node) -> Node:
 def least_gap(values: Node) -> Node:
     """A derivative's relative error is eps over the relative gap, so this keeps 6 digits, or 3."""
     return Threshold(1e-9 if values.dtype == "float64" else 1e-4, single=1e-4)() * _size(values)
+
+
+def _rounding(limits: np.finfo) -> float:
+    """The relative gap below which a quotient has fewer than 3 digits, or 1 in float32."""
+    return limits.eps**0.8
 
 
 def _skew(x: Node) -> Node:

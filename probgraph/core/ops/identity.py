@@ -88,6 +88,11 @@ class Require(Identity):
 
 
 @dataclass(frozen=True)
+class RequireAccuracy(Require):
+    """A check that a finite derivative is accurate, which a Metropolis step does not need."""
+
+
+@dataclass(frozen=True)
 class Bundle(Op):
     """Several nodes as the results of one. A rewrite puts it for an op with several results."""
 
