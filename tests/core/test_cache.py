@@ -74,10 +74,10 @@ def test_the_oldest_entries_go_and_other_files_stay(folder, compilations, monkey
     assert len(list(folder.iterdir())) == 3
 
 
-@pytest.mark.parametrize("size", [0, 3, 1000])
-def test_a_jax_function_is_read_again_and_never_stored(folder, size):
-    captured, programs = {}, []
-    y = pg.wrap_jax(lambda x: jnp.sum(x * x * captured.get("table", 0.0)))(a)
+@pytest.mark.parametrize(("size", "jit"), [(0, False), (3, False), (1000, False), (3, True)])
+def test_a_jax_function_is_read_again_and_never_stored(folder, size, jit):
+    captured, programs, within = {}, [], jax.jit if jit else lambda f: f
+    y = pg.wrap_jax(lambda x: within(lambda: jnp.sum(x * x * captured.get("table", 0.0)))())(a)
     for last in 1.0, 1 + 2**-40, 1.0:
         captured["table"] = np.append(np.zeros(size), last) if size else last
         slope = pg.function([a], pg.grad(y, a))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -85,7 +85,17 @@ def _digest_of_trace(op: JaxOp, inputs: Sequence[Node]) -> int:
         examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
         traced = jax.make_jaxpr(lambda *args: op.apply(*args))(*examples)  # JAX caches by function
         digest = hashlib.sha256(str(traced).encode())
-        for array in traced.consts:
+        for array in _captured(traced):
             words = jax.random.key_data(array) if is_key(array) else array
             digest.update(np.asarray(words).tobytes())
     return int.from_bytes(digest.digest())
+
+
+def _captured(jaxpr: Any) -> Iterator[Any]:
+    """The arrays that its text leaves out: its constants, and those of each `jit` within it."""
+    yield from getattr(jaxpr, "consts", ())
+    for equation in jaxpr.eqns:
+        yield from (x.val for x in equation.invars if hasattr(x, "val") and x.aval.ndim)
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from _captured(inner)
