@@ -78,6 +78,10 @@ SPELLINGS = {
     "checkpoint": lambda a, g: jax.checkpoint(lambda a: a[g])(a),
     "custom derivative": with_own_derivative,
     "discrete latent": by_discrete_latent,
+    "taken branch": lambda a, g: jnp.where(g > 1, a[g], 0.0),
+    "taken branch in a loop": stepwise(lambda a, i: jnp.where(i < 2, 0.0, a[i])),
+    "branch and beside it": lambda a, g: jnp.where(g < 3, read := a[g], 0.0) + read,
+    "branch of other entries": lambda a, g: jnp.where(g < 3, a[g][::-1], 0.0),
 }
 
 
@@ -94,6 +98,11 @@ def test_groups_that_count_from_zero_are_not(name):
     imported(SPELLINGS[name], GROUPS)
 
 
+def in_two_branches(a, i):
+    read = a[i]
+    return jnp.where(i < 3, 2 * read, 0.0) - jnp.where(i < 3, read, 0.0)
+
+
 MODE = "drop"
 DELIBERATE = {
     "drop": (lambda a, g: segment_sum(a[GROUPS], g, 3, mode=MODE), 1 + 2),
@@ -101,16 +110,31 @@ DELIBERATE = {
     "fill": (lambda a, g: jnp.take(a, g, fill_value=10), 2 + 10 + 4 + 10),
     "branch": (stepwise(lambda a, i: lax.cond(i < 3, lambda: a[i], lambda: 0.0)), 2.3125),
     "repeat": (lambda a, g: jnp.repeat(a, jnp.array([1, 2, 0]), total_repeat_length=3), 5),
+    "where": (lambda a, g: jnp.where(g < 3, 3 * a[g], 1.0), 6 + 1 + 12 + 1),
+    "where of rows": (lambda a, g: jnp.where(g[:, None] > 2, 0.0, jnp.diag(a)[g]), 2 + 4),
+    "where in a loop": (stepwise(in_two_branches), 2.3125),
+    "batched branch": (
+        lambda a, g: jax.vmap(lambda i: lax.cond(i < 3, lambda: a[i], lambda: 0.0))(g),
+        2 + 4,
+    ),
 }
 
 
-@pytest.mark.quick_for("drop")
+@pytest.mark.quick_for("drop", "where", "where in a loop")
 @pytest.mark.parametrize("name", DELIBERATE)
-def test_a_mode_that_was_asked_for_is_followed(name):
+def test_an_index_that_has_a_mode_or_is_in_a_branch_not_taken_is_accepted(name):
     mean, total = DELIBERATE[name]
     a = np.array([1.0, 2.0, 4.0])
     expected = -(a @ a + (total - 1) ** 2) / 2 - 2 * np.log(2 * np.pi)
     assert imported(mean, GROUPS + 1).log_density({"a": a}) == pytest.approx(expected, abs=1e-12)
+
+
+def test_an_opaque_call_keeps_its_narrow_integers():
+    """The pivots of `solve` are int32, which a model widens everywhere else."""
+    m = imported(lambda a, g: jnp.linalg.solve(jnp.diag(1 + a * a)[::-1], a), GROUPS)
+    a = np.array([1.0, 2.0, 4.0])
+    expected = -(a @ a + (np.sum(a[::-1] / (1 + a * a)) - 1) ** 2) / 2 - 2 * np.log(2 * np.pi)
+    assert m.log_density({"a": a}) == pytest.approx(expected, abs=1e-12)
 
 
 def test_a_param_is_named_as_held_fixed():

@@ -26,7 +26,7 @@ _SAME_NAME = (
     "abs add ceil cos cosh exp exp2 expm1 floor log log1p sign sin sinh sqrt square stop_gradient "
     "tan tanh"
 )
-_ENTRYWISE: dict[str, Callable[..., Node]] = {
+_ONE_OP: dict[str, Callable[..., Node]] = {
     **{name: getattr(pg, name) for name in _SAME_NAME.split()},
     **{f"a{f}": getattr(pg, f"arc{f}") for f in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "add_any": pg.add,
@@ -189,8 +189,9 @@ def _triangular_solve(equation: Equation, a: Node, b: Node) -> Node:
     return solve(a, b) if p["left_side"] else solve(a, b.mT).mT
 
 
+ENTRYWISE = {*_ONE_OP, "convert_element_type", "div", "integer_pow", "mul", "rem"}
 RULES: dict[str, Rule] = {
-    **{name: functools.partial(_entrywise, f) for name, f in _ENTRYWISE.items()},
+    **{name: functools.partial(_entrywise, f) for name, f in _ONE_OP.items()},
     **{name: functools.partial(_reduce, f) for name, f in _REDUCTIONS.items()},
     "broadcast_in_dim": _broadcast,
     "cholesky": _cholesky,

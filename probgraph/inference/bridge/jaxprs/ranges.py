@@ -14,6 +14,7 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.types import INT
 from probgraph.inference.bridge.jaxprs import call_sites, loops
+from probgraph.inference.bridge.jaxprs.guards import Guards, guards_of, selectors
 from probgraph.inference.bridge.jaxprs.translation import Jaxpr, Translator, needed
 from probgraph.inference.bridge.jaxprs.values import (
     Equation,
@@ -30,13 +31,17 @@ class IndexRange(NamedTuple):
     Attributes:
         site: The equation that stands for the model's own call.
         length: That of the axis.
-        nodes: The first and the last position, and then the condition of each branch that the
-            equation is in. All have an axis for each scan that it is in.
+        nodes: The first and the last position, and then the conditions under which they matter.
+            All have one shape, which starts with an axis for each scan that the equation is in.
     """
 
     site: Equation
     length: int
     nodes: Sequence[Node]
+
+    def only_if(self, *conditions: Node) -> IndexRange:
+        spread = [pg.broadcast_to(x, self.nodes[0].shape) for x in conditions]
+        return self._replace(nodes=[*self.nodes, *spread])
 
 
 def index_ranges(
@@ -44,13 +49,19 @@ def index_ranges(
 ) -> list[IndexRange]:
     """All those at any depth, except where the program says what a bad index is to give."""
     jaxpr = opened(closed)
-    equations = [x for x in needed(jaxpr.eqns, jaxpr.outvars) if _may_stray(x, site)]
-    variables = [var for equation in equations for var in _deciding(equation)]
-    nodes = iter(Translator().values(closed, args, variables))
+    equations = needed(jaxpr.eqns, jaxpr.outvars)
+    straying = {i: x for i, x in enumerate(equations) if _may_stray(x, site)}
+    if not straying:
+        return []
+    unknown = [var for var, x in zip(jaxpr.invars, args) if x.type.is_inexact and not x.is_constant]
+    variables = selectors(equations, unknown)
+    variables += [var for equation in straying.values() for var in _deciding(equation)]
+    nodes = dict(zip(map(id, variables), Translator().values(closed, args, variables)))
+    guards = guards_of(equations, jaxpr.outvars, nodes)
     return [
-        found
-        for equation in equations
-        for found in _ranges(equation, [next(nodes) for _ in _deciding(equation)], site)
+        found.only_if(*(x for x in guards[i] if not x.ndim))
+        for i, equation in straying.items()
+        for found in _ranges(equation, [nodes[id(x)] for x in _deciding(equation)], guards[i], site)
     ]
 
 
@@ -107,21 +118,26 @@ def _deciding(equation: Equation) -> Sequence[Any]:
     return equation.invars[first : None if "slice" in equation.primitive.name else 2]
 
 
-def _ranges(equation: Equation, args: list[Node], site: Equation | None) -> Iterator[IndexRange]:
+def _ranges(
+    equation: Equation, args: list[Node], guards: Guards, site: Equation | None
+) -> Iterator[IndexRange]:
     name, params = equation.primitive.name, equation.params
     if _is_indexing(equation):
         shape = equation.invars[0].aval.shape
+        within = params["dimension_numbers"].offset_dims if name == "gather" else None
+        is_read = [pg.any(x, within) for x in guards if x.ndim]  # for each window, or for all
         for axis, (starts, size) in _windows(equation, args).items():
             starts = pg.astype(starts, INT)
-            yield IndexRange(site or equation, shape[axis], [starts.min(), starts.max() + size - 1])
+            first, last = (starts, starts) if is_read else (starts.min(), starts.max())
+            found = IndexRange(site or equation, shape[axis], [first, last + size - 1])
+            yield found.only_if(*is_read)
     elif name == "scan":
         yield from _in_scan(equation, args, site) if params["length"] else ()
     elif name == "cond":
         chosen = pg.clip(args[0], 0, len(params["branches"]) - 1)
         for i, branch in enumerate(params["branches"]):
             for found in index_ranges(branch, args[1:], site):
-                is_taken = pg.broadcast_to(pg.equal(chosen, i), found.nodes[0].shape)
-                yield found._replace(nodes=[*found.nodes, is_taken])
+                yield found.only_if(pg.equal(chosen, i))
     elif name == "while":
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         state = [placeholder(x.type) for x in args[second:]]

@@ -14,6 +14,7 @@ from probgraph.core.backend import double_precision
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import results
+from probgraph.core.types import Type
 from probgraph.inference.bridge.jaxprs import loops
 from probgraph.inference.bridge.jaxprs.primitives import RULES, Rule
 from probgraph.inference.bridge.jaxprs.values import (
@@ -100,10 +101,10 @@ class Translator:
             is_key(var.aval) or var.aval.dtype.kind == "c" for var in variables
         )
         found = self._rules[name](equation, *operands) if name in self._rules and is_plain else None
-        if found is None:
-            found = results(Opaque(equation)(*operands))
-        nodes = [found] if isinstance(found, Node) else found
         types = [type_of(var.aval) for var in equation.outvars]
+        if found is None:
+            found = results(Opaque(equation, Type.tuple_of(types))(*operands))
+        nodes = [found] if isinstance(found, Node) else found
         return [
             folded(pg.broadcast_to(pg.astype(x, t.dtype), t.shape)) for x, t in zip(nodes, types)
         ]

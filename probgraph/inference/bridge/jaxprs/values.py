@@ -78,16 +78,20 @@ def computed(outputs: Sequence[Node], values: Mapping[Node, np.ndarray]) -> list
 
 @dataclass(frozen=True, eq=False)
 class Opaque(JaxOp):
-    """One equation, which JAX computes and differentiates by its own rules."""
+    """One equation, which JAX computes and differentiates by its own rules.
+
+    It has a fixed `type`, by which a model knows not to widen its operands.
+    """
 
     equation: Equation
+    type: Type
 
     @property
     def label(self) -> str:
         return f"JAX's {self.equation.params.get('name') or self.equation.primitive.name}"
 
     def infer(self, *inputs: Node) -> Type:
-        return Type.tuple_of(type_of(var.aval) for var in self.equation.outvars)
+        return self.type
 
     def apply(self, *args: Any) -> Any:
         equation, primitive = self.equation, self.equation.primitive
