@@ -106,12 +106,14 @@ class Shared(Op):
 
     Attributes:
         mesh: Unless the value is on the host, the devices that each hold it. None is JAX's default.
+        indexes: What `indexes_of` gave for the value that was last set.
     """
 
     type: Type
     value: Any
     name: str | None = None
     mesh: Mesh | None = None
+    indexes: Sequence[Any] = ()
     foldable = False
 
     def __call__(self, *inputs: Node) -> Node:
@@ -146,7 +148,7 @@ class SharedVariable(Node):
 
     def set_value(self, value: ArrayLike, borrow: bool = False) -> None:
         """Replace the value by a copy of `value`, even with `borrow`."""
-        self.op.value = np.array(conform(value, self))
+        self.op.value, self.op.indexes = np.array(conform(value, self)), indexes_of(value)
 
 
 def tensor(
@@ -225,9 +227,9 @@ def shared(
     fixes them.
     """
     _refuse_masked(value)
-    value = np.asarray(value)
-    declared = (None,) * value.ndim if shape is None else _declared_shape(shape)
-    variable = Shared(Type(declared, as_dtype(value.dtype)), None, name)()
+    array = np.asarray(value)
+    declared = (None,) * array.ndim if shape is None else _declared_shape(shape)
+    variable = Shared(Type(declared, as_dtype(array.dtype)), None, name)()
     assert isinstance(variable, SharedVariable)
     variable.set_value(value)
     return variable

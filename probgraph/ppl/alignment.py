@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.graph import known_value, rebuild
-from probgraph.core.leaves import Constant, LabelledConstant
+from probgraph.core.leaves import Constant, LabelledConstant, Shared
 from probgraph.core.loops.op import Loop
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops import indexing
@@ -117,7 +117,7 @@ class Alignment:
         if (signature := _signature(node)) is None:
             for a, b in itertools.combinations(filter(None, itertools.chain(*operands)), 2):
                 if a.length == b.length:
-                    axes.order_like(_part(a), _part(b))
+                    axes.order_like(a.part(), b.part())
             alike = [x for x, y in zip(operands, node.inputs) if y.type.shape == node.type.shape]
             blank = [(None,) * len(x.shape) for x in node.type.parts]
             return blank or tuple(alike[0] if alike and alike[0] else [None] * node.ndim)
@@ -131,8 +131,7 @@ class Alignment:
             meeting = [(k, i) for k, own in enumerate(keys) for i, x in enumerate(own) if x == key]
             met = [operands[k][i] for k, i in meeting]
             if isinstance(key, str):  # only some of the entries go on, and none meet
-                indexed = [x for x in met if x and x.has_index] or [x for x in met if x]
-                found[key] = _part(indexed[0]) if len(indexed) == 1 else None
+                found[key] = axes.in_turn([x for x in met if x])
                 continue
             found[key], orders = self._meet(met)
             for (k, i), order in zip(meeting, orders):
@@ -190,6 +189,8 @@ def _of_leaf(node: Node) -> Axes:
     if isinstance(op, LabelledConstant):
         found = labels.axes_from(_IN_FORMULA, node.shape, op.indexes, op.names)
         return tuple(x._replace(is_movable=True) for x in found)
+    if isinstance(op, Shared) and op.indexes:  # its value may change, so it cannot be reordered
+        return tuple(x.part() for x in labels.axes_from(str(node), op.value.shape, op.indexes, ()))
     if not isinstance(op, Constant):
         return (None,) * node.ndim
     source = f"a plain array of shape {node.shape}"
@@ -197,10 +198,6 @@ def _of_leaf(node: Node) -> Axes:
         None if labels.is_uniform(op.value, i) else Axis(source, n, is_movable=True, plain=source)
         for i, n in enumerate(node.shape)
     )
-
-
-def _part(axis: Axis) -> Axis:
-    return axis._replace(length=None, dim=None, is_movable=False)
 
 
 def _gathered(x: Node, axis: int, order: np.ndarray | None, result: Axis | None) -> Node:

@@ -6,7 +6,7 @@ position, which is refused once the other has been reordered.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +63,10 @@ class Axis(NamedTuple):
             return self
         labels, rows = (None if x is None else x[order] for x in (self.labels, self.rows))
         return self._replace(labels=labels, rows=rows, moved=self.source)
+
+    def part(self) -> Axis:
+        """The axis of some of its entries, which go by position if they run the same way."""
+        return self._replace(length=None, dim=None, is_movable=False)
 
 
 Axes = tuple[Axis | None, ...]
@@ -140,12 +144,30 @@ def filled(first: Axis, second: Axis) -> Axis:
     labelled = second if first.labels is None else first
     rows = second.rows if first.rows is None else first.rows
     return first._replace(
+        source=(
+            second if first.plain and second.has_index and not first.has_index else first
+        ).source,
         labels=labelled.labels,
         is_stated=labelled.is_stated,
         rows=rows,
         dim=first.dim or second.dim,
         name=first.name or second.name,
     )
+
+
+def in_turn(pieces: Sequence[Axis]) -> Axis | None:
+    """The axis of entries that are taken from each of the pieces in turn, if it has an order."""
+    indexed = [x for x in pieces if x.has_index] or pieces
+    if len(indexed) == 1:
+        return indexed[0].part()
+    for field in "labels", "rows":
+        indexes = [getattr(x, field) for x in indexed]
+        is_alike = all(x is not None and x.dtype == indexes[0].dtype for x in indexes)
+        if indexes and is_alike and (whole := indexes[0].append(indexes[1:])).is_unique:
+            return Axis(f"a concatenation with {indexed[0].source}", None)._replace(
+                **{field: whole}
+            )
+    return None
 
 
 def are_comparable(own: Axis, other: Axis) -> bool:
@@ -168,9 +190,17 @@ def _comparable(own: Axis, other: Axis) -> tuple[Any, Any] | None:
     pairs = (own.labels, _numbers(other, own)), (_numbers(own, other), other.labels)
     for pair in pairs:  # numbers may be labels without a name
         are_numbers = all(x is not None and x.dtype.kind in "iu" for x in pair)
-        if are_numbers and dimensions.are_same_set(*pair):
+        if are_numbers and (dimensions.are_same_set(*pair) or _is_shifted(*pair)):
             return pair
     return None
+
+
+def _is_shifted(first: Any, second: Any) -> bool:
+    """Whether they are runs that overlap, such as two spans of years. Row numbers start near 0."""
+    if len(first) != len(second) or not len(first) or min(first[0], second[0]) < len(first):
+        return False
+    are_runs = all((np.diff(x) == 1).all() for x in (first, second))
+    return are_runs and abs(int(first[0]) - int(second[0])) < len(first)
 
 
 def _numbers(axis: Axis, other: Axis) -> Any:

@@ -1,7 +1,7 @@
 """Refusing a lookup by category codes in which -1 marks a missing group.
 
 As a position, -1 is the last group. Positions that are computed, such as `t - 1`, or written out,
-such as `x[-1]`, count from the end as in NumPy.
+such as `x[-1]` and `x[[0, -1]]`, count from the end as in NumPy.
 """
 
 from __future__ import annotations
@@ -25,15 +25,20 @@ def refuse_missing(outputs: Sequence[Node], values: Mapping[Node, Node]) -> None
     """Refuse formulas that use what they look up at a missing code. `values` has the data."""
     order = toposort(outputs)
     columns = {x: repr(x.name) for x in order if x in values and _has_gaps(values[x])}
-    columns |= {x: "a column" for x in order if _is_from_pandas(x) and _has_gaps(x)}
+    columns |= {x: "a column" for x in order if _may_be_codes(x) and _has_gaps(x)}
     if columns:
         _check(outputs, values, columns)
 
 
-def _is_from_pandas(node: Node) -> bool:
-    """pandas keeps a categorical's codes in the smallest dtype that holds them."""
-    is_small = isinstance(node.op, Constant) and node.dtype in (np.int8, np.int16)
-    return is_small or isinstance(node.op, LabelledConstant)
+def _may_be_codes(node: Node) -> bool:
+    """A categorical's codes have a small dtype. Those of `pd.factorize` have repeats."""
+    op = node.op
+    if not isinstance(op, Constant):
+        return False
+    if isinstance(op, LabelledConstant) or node.dtype in (np.int8, np.int16):
+        return True
+    has_gap = node.dtype.kind == "i" and node.ndim == 1 and op.value.min(initial=0) == -1
+    return has_gap and 1 < len(np.unique(op.value)) < len(op.value)
 
 
 def _has_gaps(node: Node) -> bool:

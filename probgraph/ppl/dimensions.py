@@ -85,7 +85,7 @@ def comparable(first: Any, second: Any) -> tuple[Any, Any]:
     """
     import pandas as pd  # it matches dates of different units, as plain equality would not
 
-    first, second = pd.Index(first), pd.Index(second)
+    first, second = (x if isinstance(x, pd.Index) else pd.Index(x) for x in (first, second))
     if _has_zone(first) and _has_zone(second):
         return first, second.tz_convert(first.tz)
     return _by_clock(first, second), _by_clock(second, first)
@@ -111,6 +111,8 @@ def are_same_set(own: Any, other: Any) -> bool:
     if len(own) != len(other):
         return False
     own, other = comparable(own, other)
+    if len(own) and own.dtype == other.dtype and other[0] not in own:
+        return False  # as is usual, and far quicker to see
     return own.is_unique and other.is_unique and bool((own.get_indexer(other) >= 0).all())
 
 

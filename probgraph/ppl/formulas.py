@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from probgraph.core.leaves import LabelledConstant
+from probgraph.core.leaves import LabelledConstant, Shared
 from probgraph.core.node import Node, toposort
 from probgraph.distributions.holders import nodes_of, rebuilt
 from probgraph.ppl import arithmetic, axes, codes
@@ -56,7 +56,8 @@ class Context(NamedTuple):
         """Whether any pandas or xarray object has entered. If not, all goes by position."""
         found = [*own, *(x for y in self.leaves.values() for x in y)]
         return any(x and (x.name or (x.has_index and not x.is_stated)) for x in found) or any(
-            isinstance(x.op, LabelledConstant) for x in toposort(nodes_of(holder))
+            isinstance(x.op, LabelledConstant | Shared) and x.op.indexes
+            for x in toposort(nodes_of(holder))
         )
 
     def _alignment(self) -> Alignment:

@@ -54,7 +54,7 @@ def read(
         neighbours: Axes that it will meet, whose order it takes where no dimension sets one.
     """
     array, indexes = entries(value), _indexes(value)
-    names = list(names_of(value) or (index.name for index in indexes))
+    names = list(names_of(value) or (getattr(index, "name", None) for index in indexes))
     own = axes_from(repr(name), array.shape, indexes, names_of(value))
     if dims and len(dims) == len(names) == len(set(names)) and set(dims) == set(names):
         places = [names.index(dim) for dim in dims]
@@ -109,10 +109,15 @@ def axes_from(
         axis = Axis(source, length, name=_name(name))
         if index is not None:
             simple = dimensions.simplified(index)
-            is_rows = simple.dtype.kind in "iu" and _name(index.name) is None
+            is_rows = are_row_numbers(simple)
             axis = axis._replace(rows=simple) if is_rows else axis._replace(labels=simple)
         found.append(axis)
     return found
+
+
+def are_row_numbers(index: Any) -> bool:
+    """Whether it is a pandas index of integers with no name."""
+    return index.dtype.kind in "iu" and hasattr(index, "name") and _name(index.name) is None
 
 
 def is_uniform(array: np.ndarray, axis: int) -> bool:
@@ -127,10 +132,11 @@ def namesakes(own: Any, coords: Coords) -> Iterator[str]:
 
 
 def _indexes(value: Any) -> list[Any]:
-    parts = [x for x in value if hasattr(x, "iloc")] if isinstance(value, list | tuple) else []
-    if not all(x.index.equals(parts[0].index) for x in parts):
+    """As `indexes_of`. A list of pandas objects has theirs, after an axis with none."""
+    parts = [x.axes for x in value if hasattr(x, "iloc")] if isinstance(value, list | tuple) else []
+    if not all(a.equals(b) for part in parts for a, b in zip(part, parts[0])):
         raise ValueError("Its parts have different indexes. Join them with pandas.concat.")
-    return indexes_of(value)
+    return [None, *parts[0]] if parts else indexes_of(value)
 
 
 def _name(name: object) -> str | None:

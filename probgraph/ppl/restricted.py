@@ -7,6 +7,8 @@ from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.ops.shapes import BroadcastTo
 from probgraph.distributions import (
     Distribution,
     Flat,
@@ -62,16 +64,16 @@ def require_constant_mass(prior: Distribution, support: Constraint | None, bind:
     prior, support = rebuilt((prior, support), dict(zip(nodes, bind(nodes))))
     if not _loses_constant_mass(prior, innermost(support)):
         raise ValueError(
-            f"The mass that this {type(prior).__name__} has where it is {support} depends on other "
-            "latents, so support= would pull on them. To renormalise it, use TruncatedDistribution "
-            "or a prior that lies there by itself. To keep that pull, as Stan does, pass "
-            "unnormalised=True."
+            f"The mass that this {type(prior).__name__} has where it is {support} may depend on "
+            "other latents, and support= would then pull on them. To renormalise it, use "
+            "TruncatedDistribution or a prior that lies there by itself. To keep that pull, as "
+            "Stan does, or if you know the mass to be constant, pass unnormalised=True."
         )
 
 
 def is_cut_evenly(prior: Distribution, bounds: Bounds) -> bool:
     """Whether the mass within the bounds is the same at any value of the latents."""
-    ends = [x for x in bounds if x is not None]
+    ends = [x for x in bounds if x is not None and not _is_certain(pg.isinf(x))]
     if cuts_nothing(bounds, prior.support.bounds):
         return True
     if all(x.is_constant for x in [*nodes_of(prior), *ends]):
@@ -99,9 +101,20 @@ def _loses_constant_mass(prior: Distribution, support: Constraint) -> bool:
         return is_cut_evenly(prior, (low, None if is_limit else high))
     if support not in (constraints.ordered_vector, constraints.positive_ordered_vector):
         return False
-    is_positive = support == constraints.positive_ordered_vector
-    return is_sorted_draw(prior, constraints.ordered_vector) and (
-        not is_positive or is_cut_evenly(prior, constraints.positive.bounds)
+    is_alike = is_sorted_draw(prior, constraints.ordered_vector)
+    if support == constraints.positive_ordered_vector:
+        return is_alike and is_cut_evenly(prior, constraints.positive.bounds)
+    return is_alike or _moves_as_one(prior)
+
+
+def _moves_as_one(prior: Distribution) -> bool:
+    """Whether latents only add the same amount to each entry, which leaves their order alone."""
+    if not isinstance(prior, LocationScale):
+        return False
+    terms = prior.loc.inputs if prior.loc.op in (pg.add, pg.subtract) else [prior.loc]
+    others = [x for name, x in prior.parameters.items() if name != "loc"]
+    return all(x.is_constant for x in nodes_of(tuple(others))) and all(
+        x.is_constant or _is_level(x) for x in terms
     )
 
 
@@ -159,4 +172,6 @@ def _is_level(x: Node) -> bool:
     """Whether an array is known to be the same all along its last axis."""
     if x.type.shape[-1:] in ((), (1,)):
         return True
-    return (known := known_value(x)) is not None and bool((known == known[..., :1]).all())
+    if (known := known_value(x)) is not None:
+        return bool((known == known[..., :1]).all())
+    return isinstance(x.op, Elementwise | BroadcastTo) and all(map(_is_level, x.inputs))

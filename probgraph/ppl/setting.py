@@ -100,7 +100,8 @@ class Setting:
                         f"The dimension {dim!r} has {len(old)} labels, but its length is now "
                         f"{length}. Pass its new labels in coords=."
                     )
-                self.coords[dim] = old if len(old) == length else np.arange(length)
+                is_same = len(old) == length and not self._is_renumbered(dim)
+                self.coords[dim] = old if is_same else np.arange(length)
         dimensions.check_dims(variable.dims, shape, self.coords)
 
     def places(self, variable: Variable, shape: tuple[int, ...]) -> list[np.ndarray]:
@@ -185,6 +186,11 @@ class Setting:
                 self.coords[dim] = new
                 self.labelled.add(dim)
         return found.array
+
+    def _is_renumbered(self, dim: str) -> bool:
+        """Whether a table's row numbers were fitted, and a new table has brought its own."""
+        is_new = dim in self._dimensions and self._dimensions[dim].rows is not None
+        return is_new and dim not in self._anchored and labels.are_row_numbers(self._fitted[dim])
 
     def _keeps_order(self, axis: Axis, found: labels.Labelled) -> bool:
         """Whether it has the fitted rows, beside entries that have no new labels to follow."""

@@ -46,6 +46,9 @@ SPELLINGS = {
     "xarray": lambda m, b, t, dims: dist.Normal(b * xr.DataArray(t.x), 1),
     "vector": lambda m, b, t, dims: dist.MultivariateNormal(b * t.x, np.ones(4) * pg.eye(4)),
     "nested": lambda m, b, t, dims: dist.TruncatedDistribution(dist.Normal(b * t.x), t.y - 50),
+    "list": lambda m, b, t, dims: dist.Normal(
+        m.data("x", [t.x, t.x], dims=dims and (None, dims)).sum(0)
+    ),
     "recorded": lambda m, b, t, dims: dist.Normal(m.deterministic("mean", b * t.x, dims=dims)),
     "lookup": lambda m, b, t, dims: dist.Normal(
         (b * pg.arange(1, 5))[m.index("x_of", t.x, into="level", dims=dims)]
@@ -101,6 +104,8 @@ REFUSED = {
     "a loop": lambda m, a, b: pg.loop(lambda s, rows: (s + rows[0] * rows[1], ()), 0.0, (a, b))[0],
     "a solve": lambda m, a, b: pg.linalg.solve(pd.DataFrame(np.eye(4), a.index, a.index), b),
     "a plain array": lambda m, a, b: m.data("a", a, dims="row") + m.data("b", b, dims="row") + X,
+    "a shared variable": lambda m, a, b: pg.shared(a) + b,
+    "a concatenation": lambda m, a, b: pg.concatenate([b.iloc[:2], b.iloc[2:]]) + a,
     "a list": lambda m, a, b: m.data("a", [a, b]),
 }
 
@@ -132,6 +137,13 @@ def test_an_array_without_an_index_is_in_the_order_of_its_dimension(values, labe
     m = pg.Model({"row": labels})
     m.observe("y", dist.Normal(m.data("x", values, dims="row")), pd.Series(X, labels), dims="row")
     assert m.log_density({}) == pytest.approx(PERFECT)
+
+
+def test_spans_of_years_are_labels_even_without_a_name():
+    m = pg.Model({"year": range(2001, 2005)})
+    with pytest.raises(ValueError, match="it lacks 2001"):
+        m.data("x", pd.Series(X, range(2002, 2006)), dims="year")
+    m.data("x", pd.Series(X, range(1, 5)), dims="year")
 
 
 def test_xarray_dimensions_at_other_places_are_refused():
@@ -174,6 +186,17 @@ def test_new_data_are_matched_with_each_other_and_with_what_stays():
     fit = to_arviz({"posterior": {"b": np.ones((1, 1))}})
     new = pg.sample_predictive(m, fit, data={"x": t.x[::-1], "z": t.y}, seed=1)
     assert new["posterior_predictive"]["total"][0, 0].to_numpy().tolist() == t.y[::-1].tolist()
+
+
+@pytest.mark.parametrize("is_stated", [False, True])
+def test_a_prediction_has_the_row_numbers_of_its_own_table(is_stated):
+    t = table().sort_values("x")
+    m = pg.Model({"row": t.index} if is_stated else None)
+    m.deterministic("mean", m.latent("b", dist.Normal()) * m.data("x", t.x, dims="row"), dims="row")
+    fit = to_arviz({"posterior": {"b": np.full((1, 1), 2.0)}})
+    for new in table(), t, table().sort_values("g", ascending=False):
+        found = pg.sample_predictive(m, fit, data=new[["x"]], seed=1)["posterior_predictive"]
+        assert found["mean"][0, 0].to_series().to_dict() == new.y.to_dict()
 
 
 def test_sparse_regression_matches_its_rows():

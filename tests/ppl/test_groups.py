@@ -202,6 +202,7 @@ CODES = {
     "factorize": lambda m: m.data("g", pd.factorize(GROUPS)[0]),
     "floats": lambda m: m.data("g", [1.0, -1.0, 0.0, 1.0]).astype(int),
     "in the formula": lambda m: GROUPS.cat.codes,
+    "factorize as an array": lambda m: pd.factorize(GROUPS)[0],
     "as an array": lambda m: GROUPS.array.codes,
 }
 USES = {

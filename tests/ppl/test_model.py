@@ -45,15 +45,29 @@ def test_a_restriction_does_not_renormalise():
         (lambda s: dist.Normal(s, 1), lambda s: constraints.positive),
         (lambda s: dist.Normal(0, 1), lambda s: constraints.greater_than(s)),
         (lambda s: dist.Normal([0, 1], s), lambda s: constraints.ordered_vector),
+        (lambda s: dist.Normal(s * np.arange(2), 1), lambda s: constraints.ordered_vector),
+        (lambda s: dist.Normal(s + np.arange(2), s), lambda s: constraints.ordered_vector),
+        (lambda s: dist.Normal(s + np.zeros(2)), lambda s: constraints.positive_ordered_vector),
         (lambda s: dist.Poisson(s), lambda s: constraints.integer_interval(1, 50)),
     ],
 )
 def test_a_restriction_whose_mass_depends_on_latents_is_refused(prior, support):
     m = pg.Model()
     s = m.latent("s", dist.Exponential(1))
-    with pytest.raises(ValueError, match=r"'x'.*depends on other latents.*TruncatedDistribution"):
+    with pytest.raises(
+        ValueError, match=r"'x'.*may depend on other latents.*TruncatedDistribution"
+    ):
         m.latent("x", prior(s), support=support(s))
     m.latent("x", prior(s), support=support(s), unnormalised=True)
+
+
+def test_a_restriction_whose_mass_is_constant_is_allowed():
+    m = pg.Model()
+    s = m.latent("s", dist.Exponential(1))
+    for k, loc in enumerate([s * np.ones(3), pg.full(3, s), pg.zeros(3) + 2 * s]):
+        m.latent(f"alike{k}", dist.Normal(loc, s), support=constraints.ordered_vector)
+    m.latent("shifted", dist.Normal(s + np.arange(3), 2), support=constraints.ordered_vector)
+    m.latent("open", dist.Normal(0, s), support=constraints.interval(0, np.inf))
     m.latent("half", dist.StudentT(s, 0, s), support=constraints.positive)
     m.latent("flat", dist.Flat(), support=constraints.interval(0, s))
     m.latent("count", dist.Poisson(s), support=constraints.integer_interval(0, 50))
