@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,15 +37,20 @@ class Alignment:
     Args:
         leaves: The axes of the model's variables.
         lookups: For each variable that holds positions, the dimension that they count along.
+        stated: The dimensions whose order the user knows.
         may_move: Whether operands may be reordered. If not, those out of order are refused.
     """
 
     def __init__(
-        self, leaves: Mapping[Node, Axes], lookups: Mapping[Node, Axis], may_move: bool = True
+        self,
+        leaves: Mapping[Node, Axes],
+        lookups: Mapping[Node, Axis],
+        stated: Container[str | None] = (),
+        may_move: bool = True,
     ) -> None:
         self._axes: dict[Node, Any] = dict(leaves)  # a node with several results has a list
         self._new: dict[Node, Node] = {}
-        self._lookups, self._may_move = lookups, may_move
+        self._lookups, self._stated, self._may_move = lookups, stated, may_move
 
     def axes_of(self, node: Node) -> Axes:
         for x in toposort([node], stop=self._new.__contains__):
@@ -150,6 +155,8 @@ class Alignment:
                 own = own._replace(is_movable=own.is_movable and mask is None)
                 source[place], (_, order) = self._meet([wanted, own])
                 inputs[0] = _gathered(inputs[0], place, order, source[place])
+            elif own.dim not in self._stated and any(x and x.has_index for x in self._axes[item]):
+                axes.require_plain_lookup(own)
 
     def _of_bodies(self, node: Node) -> list[Axes]:
         """The axes of the results of a loop or a branch, in which nothing is reordered."""

@@ -114,6 +114,16 @@ def require_same_places(named: Iterable[tuple[Axis | None, int]]) -> None:
             )
 
 
+def require_plain_lookup(source: Axis) -> None:
+    """Refuse to look up by a column where pandas, which goes by label, would pick other entries."""
+    labels = None if source.is_stated else source.labels
+    if labels is not None and labels.dtype.kind in "iu" and (labels[1:] < labels[:-1]).any():
+        raise ValueError(
+            f"The labels of {source.source} are numbers that are out of order, and a lookup by a "
+            "column goes by position. Use .sort_index(), or declare the column with Model.index."
+        )
+
+
 def have_same_entries(own: Axis, other: Axis) -> bool:
     """Whether their indexes differ at most in order."""
     pair = _comparable(own, other)
@@ -131,8 +141,9 @@ def joined(first: Axis, second: Axis) -> Axis:
             "labels, so its order is unknown. Give it an index too, or put the tables in one "
             "order first."
         )
+    source = (second if second.has_index and not first.has_index else first).source
     return filled(first, second)._replace(
-        is_movable=first.is_movable and second.is_movable, moved=moved, plain=plain
+        source=source, is_movable=first.is_movable and second.is_movable, moved=moved, plain=plain
     )
 
 
@@ -144,9 +155,6 @@ def filled(first: Axis, second: Axis) -> Axis:
     labelled = second if first.labels is None else first
     rows = second.rows if first.rows is None else first.rows
     return first._replace(
-        source=(
-            second if first.plain and second.has_index and not first.has_index else first
-        ).source,
         labels=labelled.labels,
         is_stated=labelled.is_stated,
         rows=rows,

@@ -31,14 +31,17 @@ def refuse_missing(outputs: Sequence[Node], values: Mapping[Node, Node]) -> None
 
 
 def _may_be_codes(node: Node) -> bool:
-    """A categorical's codes have a small dtype. Those of `pd.factorize` have repeats."""
+    """A categorical's codes have a small dtype.
+
+    Those of `pd.factorize` differ from `arange(n) - 1` and `[0, -1]` by repeats, or a -1 inside.
+    """
     op = node.op
     if not isinstance(op, Constant):
         return False
     if isinstance(op, LabelledConstant) or node.dtype in (np.int8, np.int16):
         return True
     has_gap = node.dtype.kind == "i" and node.ndim == 1 and op.value.min(initial=0) == -1
-    return has_gap and 1 < len(np.unique(op.value)) < len(op.value)
+    return has_gap and (-1 in op.value[1:-1] or 1 < len(np.unique(op.value)) < len(op.value))
 
 
 def _has_gaps(node: Node) -> bool:

@@ -63,7 +63,8 @@ class Context(NamedTuple):
     def _alignment(self) -> Alignment:
         leaves = {x: self._current(own) for x, own in self.leaves.items()}
         lookups = {x: self.dimensions[dim] for x, dim in self.lookups.items()}
-        return Alignment(leaves, lookups)
+        stated = {dim for dim, x in self.dimensions.items() if x.is_stated}
+        return Alignment(leaves, lookups, stated)
 
     def _current(self, own: Axes) -> Axes:
         """The axes, with all that has become known of their dimensions."""

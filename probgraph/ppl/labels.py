@@ -166,7 +166,10 @@ def _along(axis: Axis, dimension: Axis | None, array: np.ndarray, place: int) ->
 
 
 def _own_dims(variable: str, own: list[Axis], names: list[Any], coords: Coords) -> Dims:
-    """Unnamed axes with the same labels, such as the columns of one table, share a dimension."""
+    """Unnamed axes with the same labels, such as the columns of one table, share a dimension.
+
+    Row numbers must be in the same order too, as unrelated tables have the same ones.
+    """
     dims: list[str | None] = []
     for place, (axis, name) in enumerate(zip(own, map(_name, names))):
         labels = axis.index_in_use
@@ -174,7 +177,8 @@ def _own_dims(variable: str, own: list[Axis], names: list[Any], coords: Coords) 
             name = name if name in coords and name not in dims else None
         elif _brings_labels(axis) and (name is None or name in dims):
             unnamed = (dim for dim in coords if _UNNAMED.fullmatch(dim) and dim not in dims)
-            alike = (dim for dim in unnamed if dimensions.are_same_set(labels, coords[dim]))
+            is_same = dimensions.are_same_set if axis.rows is None else np.array_equal
+            alike = (dim for dim in unnamed if is_same(labels, coords[dim]))
             named = (dim for dim in namesakes(labels, coords) if dim not in dims)
             name = next(alike, None) or next(named, f"{variable}_dim_{place}")
         dims.append(name)

@@ -106,6 +106,7 @@ REFUSED = {
     "a plain array": lambda m, a, b: m.data("a", a, dims="row") + m.data("b", b, dims="row") + X,
     "a shared variable": lambda m, a, b: pg.shared(a) + b,
     "a concatenation": lambda m, a, b: pg.concatenate([b.iloc[:2], b.iloc[2:]]) + a,
+    "a lookup": lambda m, a, b: m.data("b", b.rename_axis("group"))[a.astype(int) - 1],
     "a list": lambda m, a, b: m.data("a", [a, b]),
 }
 
@@ -136,6 +137,22 @@ def test_lags_and_labels_from_a_column_go_by_position(index):
 def test_an_array_without_an_index_is_in_the_order_of_its_dimension(values, labels):
     m = pg.Model({"row": labels})
     m.observe("y", dist.Normal(m.data("x", values, dims="row")), pd.Series(X, labels), dims="row")
+    assert m.log_density({}) == pytest.approx(PERFECT)
+
+
+def test_tables_that_never_meet_keep_their_own_orders():
+    m = pg.Model()
+    for k, t in enumerate([table().sort_values("x"), table()[::-1]]):
+        m.observe(f"y{k}", dist.Normal(2 * pg.cumsum(m.data(f"x{k}", t.x))), t.y.cumsum())
+        m.observe(f"z{k}", dist.Normal(2 * t.x.to_numpy()), t.y)
+    assert m.log_density({}) == pytest.approx(4 * PERFECT)
+
+
+def test_codes_count_along_the_stated_order_of_numbered_groups():
+    codes, groups = pd.factorize(pd.Series([7, 3, 3, 5]))
+    m = pg.Model({"group": groups})
+    size = m.data("size", pd.Series([3, 5, 7], pd.Index([3, 5, 7], name="group")))
+    m.observe("y", dist.Normal(size[pd.Series(codes)]), [7, 3, 3, 5])
     assert m.log_density({}) == pytest.approx(PERFECT)
 
 
