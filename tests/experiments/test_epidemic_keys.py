@@ -163,6 +163,11 @@ def test_each_doubt_about_the_counts_names_the_key_that_settles_it(problem, case
     assert fitted(*INCIDENCE, "data.place=[Ely]", "data.absent=zero") == [[1, 2, 0, 1]]
     assert np.isnan(fitted(*CSV, "data.kind=prevalence", "data.place=town=Ely")[0][2])
 
+    cases(np.cumsum([9, 12, 20, 18, 35, 50, 70, 66, 130, 170, 260, 380, 500, 750, 990]))
+    with pytest.raises(ValueError, match=r"rise 14 times.*Set data\.cumulative"):
+        problem(*INCIDENCE)
+    assert problem(*CSV, "data.kind=prevalence").data.counts.count() == 15
+
     cases(WAVE + ([None] * 6 + [3]) * 3)
     with pytest.raises(ValueError, match=r"From 2024-03-15 the counts.*data\.every=7"):
         problem(*INCIDENCE)

@@ -239,6 +239,22 @@ def test_running_totals_are_refused_or_differenced(read, name):
         np.testing.assert_array_equal(fitted.daily, series)
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Measles: cumulative cases", *daily([1, 4, 13])],
+        [f"{x},{y}" for x, y in zip(daily([1, 4, 13]), ["metric", *["cumCasesByDate"] * 3])],
+        daily([1, 4, 13], "累计确诊"),
+        daily([1, 4, 13, 33, 32, 74], "Confirmed"),
+        daily([*np.cumsum(WAVE), *np.cumsum(WAVE)], "Confirmed"),
+    ],
+    ids=["title", "label", "Chinese", "corrected", "reset"],
+)
+def test_other_signs_of_running_totals(read, lines):
+    with pytest.raises(TableError, match="look like running totals"):
+        read(lines)
+
+
 def test_a_running_total_is_not_differenced_across_a_gap_or_a_fall(read):
     totals = [0, 20, "", 70, 100, None, 190, 220]
     expected = [0, 20, np.nan, np.nan, 30, np.nan, np.nan, 30]
@@ -256,7 +272,7 @@ def test_a_running_total_is_not_differenced_across_a_gap_or_a_fall(read):
 
 @pytest.mark.parametrize("name", ["cases", "new_confirmed", "Daily total", "Cumbria"])
 def test_a_growing_outbreak_is_not_taken_for_running_totals(read, name):
-    assert read(daily(WAVE[:6], name)).tolist() == WAVE[:6]
+    assert read(["Daily and cumulative cases", *daily(WAVE[:6], name)]).tolist() == WAVE[:6]
 
 
 @pytest.mark.parametrize("step", [1, 7])
@@ -271,6 +287,15 @@ def test_absent_dates_among_small_counts_are_asked_about(read, step):
         np.testing.assert_array_equal(
             fitted.daily[step - 1 :: step], [1, x, x, 2, 5, np.nan, 14, 30]
         )
+
+
+def test_counts_that_turn_weekly_are_asked_about_as_such(read):
+    lines = daily(WAVE + ([None] * 6 + [3]) * 3)
+    for series in read(lines), read(lines, absent="missing"):
+        with pytest.raises(ValueError, match="a week apart from the day 2024-03-12"):
+            models.sir(series, population=1000, kind="incidence")
+    with pytest.raises(TableError, match="Set absent"):
+        read(lines, every=1)
 
 
 def test_absent_dates_that_cannot_be_zeros_are_missing(read):
@@ -291,6 +316,7 @@ def labelled(column, labels):
         ("Gemeinde", ["North", "South"] * 6),
         ("areaName", ["North", *[""] * 10, "South"]),  # merged cells
         ("source_region", ["North"] * 9 + ["South"] * 3),
+        ("province", ["Bermuda"] * 6 + [""] * 6),  # not merged: the country's own rows
         ("location", ["01"] * 6 + ["13"] * 6),
     ],
 )
@@ -335,6 +361,8 @@ def test_places_under_headings_are_not_one_series(read):
         ("status", ["checked"] * 9 + ["open"] * 3),
         ("Stand", ["final"] * 9 + ["provisional"] * 3),
         ("event", ["", "fair", "", "", "match", "", "fair", ""]),
+        ("activity", ["green"] * 6 + ["amber"] * 6),
+        ("ILI", ["Low"] * 6 + ["Very high"] * 6),
         ("positivity", ["1%", "2%"] * 6),
     ],
 )
@@ -373,14 +401,14 @@ AS_WRITTEN = '<calcPr calcId="124519" fullCalcOnLoad="1"/>'  # by openpyxl and X
 EXCEL, LIBREOFFICE = '<calcPr calcId="191029"/>', '<calcPr iterateCount="100" refMode="A1"/>'
 
 
-def with_formula(path, cell, settings):
+def with_formula(path, cell, settings, where="B3"):
     """Counts whose second has this XML after `<c r="B3"`, beside formulas that have no result."""
     counts = [["date", "cases"], *zip(DAYS, [5, "=0", 7]), ["Total", "=SUM(B2:B4)"]]
     with zipfile.ZipFile(save_workbook(path, daily=counts)) as archive:
         parts = {name: archive.read(name).decode() for name in archive.namelist()}
     with zipfile.ZipFile(path, "w") as archive:
         for name, text in parts.items():
-            text = re.sub('(?<=<c r="B3").*?(?=</c>)', cell, text)
+            text = re.sub(f'(?<=<c r="{where}").*?(?=</c>)', cell, text)
             archive.writestr(name, re.sub("<calcPr.*?/>", settings, text))
     return path
 
@@ -415,6 +443,12 @@ def test_a_formula_that_was_never_calculated_is_refused(tmp_path, cell, settings
 def test_a_calculated_formula_is_read(tmp_path, cell, settings, count):
     found = pg.read_counts(with_formula(tmp_path / "a.xlsx", cell, settings))
     np.testing.assert_array_equal(found, [5, count, 7])
+
+
+def test_zeros_that_libreoffice_saved_without_calculating_are_refused(tmp_path):
+    path = with_formula(tmp_path / "a.xlsx", "><f>C3+D3</f><v>0</v>", LIBREOFFICE, "B[35]")
+    with pytest.raises(TableError, match="Row 3 has a formula that was never calculated"):
+        pg.read_counts(path)
 
 
 def test_uncalculated_columns_are_neither_passed_over_nor_in_the_way(tmp_path):

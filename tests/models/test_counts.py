@@ -53,6 +53,7 @@ def test_weekly_periods_are_weekly_totals():
         ({"onsets": [1, 2], "removals": [1, -2]}, "Series 'removals': .* day 2 has -2"),
         (pd.Series([1, 3, 9], name="Confirmed"), "running totals.*cumulative=True"),
         (np.cumsum([1, 3, 9, 20, 41, 60, 44, 25, 11, 4, 2, 1]), "running totals: they level off"),
+        (np.cumsum([9, 12, 20, 18, 35, 50, 70, 66, 130, 170, 260, 380, 500, 750, 990]), "rise 14"),
         (Counts([1, 5, 4], cumulative=True), "fall between the days 2 and 3"),
         (pd.Series(1, SUNDAYS[0] + pd.to_timedelta([0, 1, 3], "D")), "2024-01-09.*absent='zero'"),
         (Counts([50] * 5, dates=[1, 2, 9, 16, 23]), "a week apart from the day 2"),
@@ -84,6 +85,7 @@ def test_running_totals_are_told_from_growth_by_their_noise():
     rng, days = np.random.default_rng(0), np.arange(40)
     for first, rate in (1, 0.03), (1, 0.2), (5, 0.1), (300, 0.15):
         means = first * np.exp(rate * days)
+        assert sign_of_running_totals("cases", np.round(means), is_flow=True) is None
         for counts in np.round(means), *rng.poisson(means, (20, 40)):
             assert sign_of_running_totals("cases", counts) is None
     for means in np.full(80, 3), 500 / np.cosh((days - 20) / 5) ** 2:

@@ -119,7 +119,8 @@ class Counts(Data):
     def _new_cases(self, counts: pd.Series) -> pd.Series:
         """The differences of running totals, and any other counts as they are."""
         values = counts.to_numpy()
-        if self.cumulative is None and (sign := incidence.sign_of_running_totals("", values)):
+        sign = incidence.sign_of_running_totals("", values, self.kind == "incidence")
+        if self.cumulative is None and sign:
             raise ValueError(
                 f"The counts look like running totals: they {sign}. Set data.cumulative to true to "
                 "take their differences, or to false to take them as they are."
@@ -186,17 +187,21 @@ class Csv(Data):
         """`keys` has the key for each option of `read_counts` that goes by another name."""
         from probgraph.experiments.tables import TableError, read_counts
         from probgraph.experiments.tables.errors import worded
+        from probgraph.experiments.tables.reader import refuse_running_totals
 
         options = {name: getattr(self, keys.get(name, name)) for name in _READ_OPTIONS}
         if not is_incidence:  # no list of cases gives prevalence, so its absent dates are no zeros
             options |= {"absent": self.absent or "missing", "every": 1}
         try:
-            return read_counts(str(self.path), **options)
+            series = read_counts(str(self.path), **options)
+            if is_incidence and options["cumulative"] is None:
+                refuse_running_totals(str(series.name), series.to_numpy(), is_flow=True)
         except TableError as error:
             option = keys.get(str(error.option), error.option)
             raise ValueError(worded(error, f"data.{option}")) from error
         except OSError as error:
             raise ConfigError("data.path", error) from error
+        return series
 
 
 def _require_daily(totals: pd.Series) -> None:
@@ -210,12 +215,12 @@ def _require_daily(totals: pd.Series) -> None:
 
 
 def _refuse_turning_weekly(totals: pd.Series) -> None:
-    dates = totals.dropna().index.to_numpy("datetime64[D]")
-    if (row := incidence.turns_weekly(dates.astype(int))) is not None:
+    days = totals.index.to_numpy("datetime64[D]").astype(int)
+    if (day := incidence.turns_weekly(days, totals.to_numpy())) is not None:
         raise ValueError(
-            f"From {dates[row]} the counts are a week apart, and others are daily. If they are "
-            "weekly totals, add up the daily ones too and set data.every=7. Set data.every=1 if "
-            "each is one day's and the rest are missing."
+            f"From {np.datetime64(day, 'D')} the counts are a week apart, and others are daily. If "
+            "they are weekly totals, add up the daily ones too and set data.every=7. Set "
+            "data.every=1 if each is one day's and the rest are missing."
         )
 
 

@@ -22,16 +22,17 @@ ANY = "any"
 # The names of columns that hold places, even as numbers, and of those that only describe a row.
 _PLACE = re.compile(
     r"\b(place|location|loc|geo|regione?|state|country|county|province|district|area|city|town|site"
-    r"|ward|facility|group|municipality|zip|fips|iso|(bundes)?land|(land)?kreis|ort"
+    r"|ward|facility|group|municipality|zip|postcode|plz|fips|iso|(bundes)?land|(land)?kreis|ort"
     r"|(hospital|school)(?= (id|code)))\b"
 )
 _REMARK = re.compile(
     r"note|comment|remark|bemerk|status|source|quelle|url|flag|quality|method|\bby\b|holiday"
     r"|phase|period|wave|stage|season|quarter|\bday|day\b|\bdow\b|week|woche|month|year|time"
-    r"|weather|lockdown|intervention|measure|policy"
+    r"|weather|lockdown|intervention|measure|policy|level|trend|activity|intensity|alert|dominant"
 )
 _REMARKS = re.compile(
     r"yes|no|y|n|true|false|ok|final|provisional|preliminary|revised|estimated|week(day|end)"
+    r"|(very )?(low|high)|minimal|moderate|medium|(in|de)creasing|stable|(in)?complete"
     r"|[\d.,<>+ -]+ ?%|\d{4}[-/ ]?[wq]?\d\d?|(w|q|week|kw) ?\d\d?"
 )
 
@@ -39,7 +40,9 @@ _REMARKS = re.compile(
 def choose_rows(columns: Sequence[Labels], dates: Mapping[int, date], place: Place) -> list[int]:
     """The rows of the place that is named. They must not be those of several places."""
     rows, is_checked = list(dates), True
-    columns = [_complete(x, rows) for x in columns if _is_place(x) or len(x.cells) >= len(rows) / 2]
+    columns = [
+        _complete(x, dates) for x in columns if _is_place(x) or len(x.cells) >= len(rows) / 2
+    ]
     given = [] if place is None else [place] if isinstance(place, str | int) else list(place)
     for text in map(str, given):
         found = _matching(columns, rows, text)
@@ -64,6 +67,12 @@ def choose_rows(columns: Sequence[Labels], dates: Mapping[int, date], place: Pla
             problem = f"Going by {where}, it holds the series of {len(values)} places or groups."
             raise TableError(problem, "place", choices)
     return rows
+
+
+def shared_labels(columns: Sequence[Labels], rows: Collection[int]) -> list[str]:
+    """What is said of all these rows alike, such as their title or the name of their measure."""
+    labels = ({column.cells.get(row, "") for row in rows} for column in columns)
+    return [x.pop() for x in labels if len(x) == 1]
 
 
 def _matching(columns: Sequence[Labels], rows: list[int], text: str) -> dict[str, list[int]]:
@@ -126,13 +135,21 @@ def _overlap(column: Labels, rows: Collection[int], dates: Mapping[int, date]) -
 
 def _values(column: Labels, rows: Collection[int]) -> list[str]:
     """The distinct labels, whatever their letter case."""
-    cells = (column.cells[row] for row in rows)
-    return list({_plain(x): x for x in cells if x and x != UNCALCULATED}.values())
+    cells = [column.cells[row] for row in rows]
+    # A country's own rows have no province. A single empty cell is more likely an oversight.
+    ignored = {UNCALCULATED} if _is_place(column) and cells.count("") > 1 else {UNCALCULATED, ""}
+    return list({_plain(x): x for x in cells if x not in ignored}.values())
 
 
-def _complete(column: Labels, rows: Sequence[int]) -> Labels:
-    """With a cell for every row. A place in a merged cell is written in its first row alone."""
-    is_merged, cells, last = _is_place(column), {}, ""
-    for row in rows:
+def _complete(column: Labels, dates: Mapping[int, date]) -> Labels:
+    """With a cell for every row. A place in a merged cell is written in its first row alone.
+
+    So cells are not merged if a place is written out on two successive dates.
+    """
+    following = dict(itertools.pairwise(sorted(set(dates.values()))))
+    written = {(cell, dates[row]) for row, cell in column.cells.items()}
+    is_written_out = any((cell, following.get(day)) in written for cell, day in written)
+    is_merged, cells, last = _is_place(column) and not is_written_out, {}, ""
+    for row in dates:
         cells[row] = last = column.cells.get(row, last if is_merged else "")
     return column._replace(cells=cells)

@@ -17,7 +17,7 @@ from probgraph.experiments.tables.errors import TableError, quoted
 from probgraph.experiments.tables.grids import read_grid
 from probgraph.experiments.tables.layout import find_table
 from probgraph.experiments.tables.numbers import MARKS, read_numbers
-from probgraph.experiments.tables.places import Place, choose_rows
+from probgraph.experiments.tables.places import Place, choose_rows, shared_labels
 from probgraph.experiments.tables.rows import refuse_uncalculated
 from probgraph.models.epidemics import incidence
 
@@ -83,7 +83,12 @@ def read_counts(
         if np.isnan(counts).all():
             raise TableError(f"The column {quoted(table.name)} has no counts.")
         days = np.array([dates[row] for row in rows], "datetime64[D]").astype(int)
-        _refuse_doubts(table.name, days, counts, cumulative, absent)
+        if cumulative is None:
+            name = incidence.telling_name(table.name, shared_labels(table.others, rows))
+            refuse_running_totals(name, counts)
+        # Counts that turn weekly have no absent days to ask about: a model asks for `every`.
+        if absent is None and (every or cumulative or incidence.turns_weekly(days, counts) is None):
+            _refuse_likely_zero(days, counts, bool(cumulative))
         if cumulative:
             _refuse_fall(rows, counts)
         if cumulative or absent:
@@ -120,18 +125,17 @@ def _refuse_repeats(dates: Mapping[int, date]) -> None:
             )
 
 
-def _refuse_doubts(
-    name: str, days: np.ndarray, values: np.ndarray, cumulative: bool | None, absent: str | None
-) -> None:
-    """Refuse counts that may be running totals, and absent dates that may be zeros."""
-    if cumulative is None and (sign := incidence.sign_of_running_totals(name, values)):
+def refuse_running_totals(name: str, values: np.ndarray, is_flow: bool = False) -> None:
+    if sign := incidence.sign_of_running_totals(name, values, is_flow):
         raise TableError(
             f"The counts in {quoted(name)} look like running totals: they {sign}.",
             "cumulative",
             "true to take their differences, or to false to take them as they are",
         )
-    day = None if absent else incidence.likely_zero(days, values, bool(cumulative))
-    if day is not None:
+
+
+def _refuse_likely_zero(days: np.ndarray, values: np.ndarray, cumulative: bool) -> None:
+    if (day := incidence.likely_zero(days, values, cumulative)) is not None:
         raise TableError(
             f"It has no row for {np.datetime64(day, 'D')}, and its counts are small but never 0, "
             "as when a list of cases is grouped by date. Does an absent date mean zero?",

@@ -61,6 +61,6 @@ def refuse_uncalculated(cells: Iterable[tuple[int, str]]) -> None:
         if cell == UNCALCULATED:
             raise TableError(
                 f"Row {row} has a formula that was never calculated, so the workbook does not hold "
-                "its result. Open it in a spreadsheet, recalculate all formulas and save it, or "
-                "write values in place of formulas."
+                "its result. Open it in a spreadsheet, recalculate all formulas (in LibreOffice by "
+                "Ctrl+Shift+F9) and save it, or write values in place of formulas."
             )

@@ -99,7 +99,7 @@ def _uncalculated(reader: Any, name: str) -> set[tuple[int, int]]:
         return set()
     book = ElementTree.fromstring(reader.archive.read(reader.parser.workbook_part_name))
     settings = next((x.attrib for x in book.iterfind("{*}calcPr")), {})
-    found, row = set(), 0
+    found, results, row = set(), {}, 0
     for _, element in ElementTree.iterparse(io.BytesIO(xml)):
         if element.tag.endswith("}row"):
             row, column = int(float(element.get("r", row + 1))), 0
@@ -107,8 +107,13 @@ def _uncalculated(reader: Any, name: str) -> set[tuple[int, int]]:
                 column = coordinate_to_tuple(cell.get("r"))[1] if cell.get("r") else column + 1
                 if _lacks_result(cell, settings):
                     found.add((row, column))
+                elif cell.find("{*}f") is not None:
+                    results[row, column] = cell.findtext("{*}v")
             element.clear()
-    return found
+    # LibreOffice opens and saves a program's workbook without calculating it, zeros and all.
+    is_libreoffice = "iterateCount" in settings and "calcId" not in settings
+    are_all_zero = len(results) > 1 and set(results.values()) == {"0"}
+    return found | set(results) if is_libreoffice and are_all_zero else found
 
 
 def _lacks_result(cell: ElementTree.Element, settings: Mapping[str, str]) -> bool:

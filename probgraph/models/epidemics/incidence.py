@@ -7,6 +7,7 @@ The table reader and `Counts` share these rules. `days` are whole numbers in inc
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +22,12 @@ _CORRECTIONS = 0.05  # the share of a running total's changes, by number and by 
 _OVERDISPERSION = 0.05  # the least coefficient of variation of real counts, beyond Poisson noise
 _SLOWED = 0.6  # of the fastest rise so far
 _LEVEL = 1e-3
-_CUMULATIVE = re.compile(r"[ck]umul|\bcum(\b|case|conf|death|adm|hosp)|running (total|sum)|\bytd\b")
+_LONG_RISE = 14  # steps; under 1 in 100 of FluSight's series begins a season with so long a rise
+_CUMULATIVE = re.compile(
+    r"[ck]umul|\bcum(\b|case|conf|death|adm|hosp)|running (total|sum)|\bytd\b|累[计計積]|누적"
+)
 _TOTAL = re.compile(r"\btot\b|total|confirm|gesamt|totaal|to date|\bsum\b")
-_NEW = re.compile(r"\b(new|daily|weekly|neue?|nuov|nuev|nouv|nov[oa]s)|inciden")
+_NEW = re.compile(r"\b(new|daily|weekly|today|neue?|nuov|nuev|nouv|nov[oa]s)|inciden")
 
 
 class Fall(NamedTuple):
@@ -45,11 +49,20 @@ def words_of(name: str) -> str:
     return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).casefold().strip()
 
 
-def sign_of_running_totals(name: object, values: np.ndarray) -> str | None:
+def telling_name(name: str, captions: Iterable[str]) -> str:
+    """A column's name, or else the title or label that says of it that it is cumulative."""
+    for caption in captions:
+        if _CUMULATIVE.search(words_of(caption)) and not _NEW.search(words_of(f"{caption} {name}")):
+            return caption
+    return name
+
+
+def sign_of_running_totals(name: object, values: np.ndarray, is_flow: bool = False) -> str | None:
     """Why these counts look like running totals, as the end of a sentence, or else None.
 
-    Never falling is not enough, since the new cases of a growing outbreak do that too. The name
-    must suggest a total, or the counts must be smoother than noise allows.
+    Rising is not enough, since a growing outbreak does that too. The name must suggest a total, or
+    the counts must be smoother than noise allows. If they are to be the new cases of a flow, a long
+    and uneven rise is a sign as well. The number who are ill often rises in that way.
     """
     counts = values.reshape(len(values), -1).sum(1)
     counts = counts[np.isfinite(counts)]
@@ -59,19 +72,26 @@ def sign_of_running_totals(name: object, values: np.ndarray) -> str | None:
     # The differences of such a column keep its name in pandas, but they fall about half the time.
     if _CUMULATIVE.search(words) and falls <= 1 + changes / 5:
         return "are named as such"
-    if len(counts) < 3 or not changes or falls > _CORRECTIONS * changes + 0.5:
+    if len(counts) < 3 or not changes:
         return None
-    if -steps[steps < 0].sum() > _CORRECTIONS * steps[steps > 0].sum():
-        return None
-    if _TOTAL.search(words) and not _NEW.search(words):
+    are_falls_small = -steps[steps < 0].sum() <= _CORRECTIONS * steps[steps > 0].sum()
+    most_falls = changes / 10 + (1 if are_falls_small else 0)  # a total may be corrected, or reset
+    if _TOTAL.search(words) and not _NEW.search(words) and falls <= most_falls:
         return "are named as totals often are, and hardly ever fall"
+    if not are_falls_small or falls > _CORRECTIONS * changes + 0.5:
+        return None
     rising = _chances_of_rising(counts)
     # Where the rise has slowed, new cases would neither keep from falling nor move so little.
     rises = np.convolve(np.pad(steps, 1, "edge"), np.ones(3), "valid")  # over three steps
     if np.prod(((2 * rising - 1) * rising)[_is_below_peak(rises, _SLOWED)]) < _LEVEL:
         return "level off, and hardly ever fall"
-    if not falls and np.prod(rising[_is_below_peak(steps, 1)]) < _LEVEL / 10:
+    has_slowed = _is_below_peak(steps, 1)
+    if not falls and np.prod(rising[has_slowed]) < _LEVEL / 10:
         return "never fall, for longer than noise would allow"
+    # A curve without noise may slow down, but does not then speed up again.
+    is_uneven = (has_slowed & _is_below_peak(steps[::-1], 1)[::-1]).any()
+    if is_flow and not falls and changes >= _LONG_RISE and is_uneven:
+        return f"rise {changes} times and never fall, which new cases seldom do"
     return None
 
 
@@ -122,12 +142,13 @@ def likely_zero(days: np.ndarray, values: np.ndarray, cumulative: bool) -> int |
     return int(days[found[0]]) + step if found.size else None
 
 
-def turns_weekly(days: np.ndarray) -> int | None:
-    """The first of four counts that are a week apart, among others that are daily."""
+def turns_weekly(days: np.ndarray, values: np.ndarray) -> int | None:
+    """The day of the first of four counts that are a week apart, among others that are daily."""
+    days = days[~np.isnan(values.reshape(len(values), -1)).all(1)]
     gaps = np.diff(days)
     is_week = gaps == 7
     found = np.flatnonzero(is_week[:-2] & is_week[1:-1] & is_week[2:])
-    return int(found[0]) if found.size and (gaps == 1).any() else None
+    return int(days[found[0]]) if found.size and (gaps == 1).any() else None
 
 
 def new_cases(

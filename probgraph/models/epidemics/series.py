@@ -141,18 +141,18 @@ def _as_counted(given: Counts, compartments: Compartments, of: str) -> Counts:
         raise ValueError("counts are running totals, whose differences need kind='incidence'.")
     counts = placing.settled(given, is_flow)
     if is_flow or any(flow.source == of for flow in compartments.flows.values()):
-        _refuse_running_totals(counts)  # a compartment that nobody leaves is rightly one
-    if is_flow and counts.absent is None:
-        _refuse_unclear_gaps(counts, may_be_weekly=given.every is None)
+        _refuse_running_totals(counts, is_flow)  # a compartment that nobody leaves is rightly one
+    if is_flow and counts.absent != "zero":
+        _refuse_unclear_gaps(counts, may_be_weekly=given.every is None and not given.cumulative)
     return placing.as_new_cases(counts)
 
 
-def _refuse_running_totals(counts: Counts) -> None:
+def _refuse_running_totals(counts: Counts, is_flow: bool) -> None:
     # `read_counts` marks a series whose meaning has been stated.
     if counts.cumulative is not None or "cumulative" in getattr(counts.values, "attrs", ()):
         return
     name, (_, rows) = getattr(counts.values, "name", ""), placing.in_order(counts)
-    if sign := incidence.sign_of_running_totals(name, rows):
+    if sign := incidence.sign_of_running_totals(name, rows, is_flow):
         raise ValueError(
             f"counts look like running totals: they {sign}. Give them as Counts(..., "
             "cumulative=True) to fit their differences, or cumulative=False to fit them unchanged."
@@ -161,13 +161,14 @@ def _refuse_running_totals(counts: Counts) -> None:
 
 def _refuse_unclear_gaps(counts: Counts, may_be_weekly: bool) -> None:
     days, rows = placing.in_order(counts)
-    if may_be_weekly and (row := incidence.turns_weekly(days)) is not None:
+    if may_be_weekly and (day := incidence.turns_weekly(days, rows)) is not None:
         raise ValueError(
-            f"counts are a week apart from the day {placing.day_label(counts, days[row])}, and "
+            f"counts are a week apart from the day {placing.day_label(counts, day)}, and "
             "others are daily. If they are weekly totals, add up the daily ones too and give them "
             "as Counts(..., every=7). Give every=1 if each is one day's."
         )
-    if (day := incidence.likely_zero(days, rows, bool(counts.cumulative))) is not None:
+    day = None if counts.absent else incidence.likely_zero(days, rows, bool(counts.cumulative))
+    if day is not None:
         raise ValueError(
             f"counts are small but never 0, and lack the day {placing.day_label(counts, day)}, as "
             "when a list of cases is grouped by date. Does an absent date mean zero? Give them as "
