@@ -62,8 +62,8 @@ class Wrapped(JaxOp):
             for y in jax.tree.leaves(self.outline(inputs))
         )
 
-    def outline(self, inputs: Sequence[Node]) -> Any:
-        """What the function returns, with shapes and dtypes in place of arrays."""
+    def outline(self, inputs: Sequence[Node], trace: Callable[..., Any] = jax.eval_shape) -> Any:
+        """What `trace` makes of the function: by default, its results as shapes and dtypes."""
         errors = []
         for shapes in _likely_shapes(inputs):
             examples = [
@@ -72,7 +72,7 @@ class Wrapped(JaxOp):
             ]
             try:
                 with double_precision():
-                    return jax.eval_shape(self._call, *examples)
+                    return trace(self._call, *examples)
             except (TypeError, ValueError, IndexError) as error:
                 errors.append(error)
         advice = "" if all(x.type.is_static for x in inputs) else " Try declaring their shapes."

@@ -1,5 +1,8 @@
 """`odeint` where the right-hand side jumps, bends or peaks, against closed forms."""
 
+from contextlib import nullcontext
+
+import jax
 import numpy as np
 import pytest
 from scipy import integrate
@@ -217,12 +220,34 @@ def test_what_cannot_be_followed_is_refused():
         pg.odeint(lambda y, t: 0.1 - pg.sign(y), 1.0, [0, 3]).eval()
     with pytest.raises(ValueError, match="jump inside wrap_jax"):
         pg.odeint(pg.wrap_jax(lambda y, t: (t > 1) - y), 0.0, [0, 3])
-    pg.odeint(pg.wrap_jax(lambda y, t: t - y * (y > 0)), 1.0, [0, 3])
+    with pytest.raises(ValueError, match="jump inside a while loop"):
+        pg.odeint(lambda y, t: pg.while_loop(lambda s: s > 24, lambda s: s - 24, t), 0.0, [0, 99])
     doses = pg.vector("doses")
     with pytest.raises(ValueError, match="jumps inside a loop"):
         pg.odeint(
             lambda y, t: pg.loop(lambda n, c: (n + (t > c), None), 0.0, doses)[0], 0.0, [0, 1]
         )
+
+
+def repeat(goes_on, step, start):
+    return pg.while_loop(goes_on, step, start, max_steps=50)
+
+
+@pytest.mark.parametrize(
+    ("func", "place"),
+    [
+        (lambda y: pg.wrap_jax(lambda y, level: 1.0 + (y > level))(y, T), "wrap_jax"),
+        (lambda y: repeat(lambda x: x < 5, lambda x: x + 1 + (y > T), 0.0), "a while loop"),
+        (lambda y: repeat(lambda n: n < T * y, lambda n: n + 1, 0.0), "a while loop"),
+        (lambda y: pg.wrap_jax(jax.nn.softplus)(T * y), None),
+        (lambda y: repeat(lambda x: abs(x * x - y) > 1e-9, lambda x: (x + y / x) / 2, T), None),
+        (lambda y: pg.fixed_point(lambda x: x / 2 + T * y, 0.0), None),
+    ],
+)
+def test_a_hidden_jump_on_the_state_has_no_derivative(func, place):
+    end = pg.odeint(lambda y, t: func(y), 1.0, [0, 1], method="rk4")[-1]
+    with pytest.raises(ValueError, match=f"jump inside {place}") if place else nullcontext():
+        pg.grad(end, T)
 
 
 @pytest.mark.long

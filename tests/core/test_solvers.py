@@ -215,6 +215,19 @@ def test_a_fixed_step_sees_fast_time_and_small_entries(func, start):
     assert on_host(solves) == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("func", "start", "end"),
+    [
+        (lambda y, t: (y[1], -y[0]), (0.0, 1.0), np.pi),
+        (lambda y, t: (y[1] - pg.exp(t), y[1]), (0.0, 1.0), 2.0),
+    ],
+    ids=["zero at each output", "terms that cancel"],
+)
+def test_a_fixed_step_accepts_an_entry_near_zero(func, start, end):
+    y = pg.odeint(func, start, [0, end], method="rk4", substeps=10)[0]
+    assert abs(on_host([y[-1]])[0]) < 1e-3
+
+
 def test_a_failure_is_an_error_that_says_why():
     a, t = pg.scalar("a"), pg.vector("t")
     f = pg.function([a, t], pg.odeint(lambda y, t: a * (y**2 - 1), 2.0, t, max_steps=1000))

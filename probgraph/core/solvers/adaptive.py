@@ -82,6 +82,8 @@ def solve(problem: Problem, step: Step, advice: str, first: float = _FIRST_FRACT
         "blows up or func is not finite"
     )
     tired = "the solver had reached only t[{}] after max_steps, which is {}. " + advice
+    if problem.atol is None:
+        tired += ". With an atol, no steps go to a solution that has decayed below it"
     if any(switch.on_state for switch in problem.field.switches):
         tired += ". If both sides of a switch in func push the state towards it, smooth the switch"
     checks = [

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from probgraph.core.loops.tracing import loop
@@ -13,26 +11,16 @@ from probgraph.core.ops.arranging import diff, repeat
 from probgraph.core.ops.casting import asarray
 from probgraph.core.ops.creation import arange, zeros_like
 from probgraph.core.ops.elementwise import abs, maximum, minimum, where
-from probgraph.core.ops.identity import Identity, Require, stop_gradient
+from probgraph.core.ops.identity import stop_gradient
 from probgraph.core.ops.shapes import concatenate, ravel
 from probgraph.core.solvers import adaptive, runge_kutta
 from probgraph.core.solvers.problem import Point, Problem
 from probgraph.core.solvers.runge_kutta import TOLERANCE
 from probgraph.core.solvers.sensitivity import Probe
-from probgraph.core.solvers.states import Check, Outcome, every, largest
+from probgraph.core.solvers.states import Check, Outcome, RequireForGradient, every, largest
 from probgraph.core.types import INT
 
 _NEGLIGIBLE = 1e-9  # as a fraction of the smallest start, for an entry that starts at zero
-
-
-@dataclass(frozen=True)
-class RequireForGradient(Identity):
-    """(x, condition) -> x, whose derivative fails unless the condition holds."""
-
-    message: str
-
-    def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
-        return [Require(self.message)(g, node.inputs[1])]
 
 
 def solve(problem: Problem) -> Outcome:
@@ -57,26 +45,38 @@ def solve(problem: Problem) -> Outcome:
     none = [zeros_like(abs(x)) for x in problem.start]
     (_, worst), path = loop(advance, (problem.start, none), rows)
     ends = [y[n - 1 :: n] for y in path]
-    paths = [concatenate([first[None], rest]) for first, rest in zip(problem.start, ends)]
-    trusted = every([reductions.all(a <= b) for a, b in zip(worst, _floors(problem, paths))])
+    floors = _floors(problem, path, reductions.sum(widths[:1]))
+    trusted = every([reductions.all(a <= b) for a, b in zip(worst, floors)])
     advice = f"Raise substeps, which is {n}, or use method='dopri5'"
     if (probe := Probe(problem)).exists:
         # On dy/dt = a y, the estimate of a step's relative error is (a h)^4 / 72.
-        resolved = probe.resolves_rest(paths, 72 * max(problem.rtol, TOLERANCE))
+        resolved = probe.resolves_rest(ends, 72 * max(problem.rtol, TOLERANCE))
         message = "the solution of odeint is at rest, but its derivative moves too fast for a step"
         ends = [RequireForGradient(f"{message}. {advice}")(y, resolved) for y in ends]
     message = f"a step of odeint was unstable or inaccurate, or func is not finite. {advice}"
     return Outcome(ends, asarray(starts.shape[0], INT), [Check(trusted, message)])
 
 
-def _floors(problem: Problem, paths: list[Node]) -> list[Node]:
-    """The absolute tolerance of each entry. One above its whole path would let any error pass."""
-    share, peaks = max(problem.rtol, TOLERANCE), [reductions.max(abs(y), 0) for y in paths]
+def _floors(problem: Problem, steps: list[Node], h: Node) -> list[Node]:
+    """The absolute tolerance of each entry. One above its whole path would let any error pass.
+
+    An entry's scale is the largest that it gets. If its terms cancel, as when it lingers near zero
+    among larger ones, it is at least what they would add in the first step.
+    """
+    share, start = max(problem.rtol, TOLERANCE), problem.start
+
+    def peaks(first: list[Node]) -> list[Node]:
+        return [reductions.max(abs(concatenate([x[None], y])), 0) for x, y in zip(first, steps)]
+
     if problem.atol is not None:
-        return [minimum(problem.atol, share * largest(peaks))] * len(peaks)
-    inverse = largest(where(x == 0, 0, 1 / abs(x)) for x in problem.start)
-    least = _NEGLIGIBLE * where(inverse > 0, 1 / inverse, largest(peaks))
-    return [share * peak + where(x == 0, least, 0) for x, peak in zip(problem.start, peaks)]
+        return [minimum(problem.atol, share * largest(peaks(start)))] * len(start)
+    sizes = problem.field.magnitude(Point(start, problem.times[0], problem.inputs(0), []))
+    inverse = largest(where(x == 0, 0, 1 / abs(x)) for x in start)
+    least = where(inverse > 0, _NEGLIGIBLE / share / inverse, 0)
+    scales = peaks(
+        [maximum(where(x == 0, least, abs(x)), abs(h) * size) for x, size in zip(start, sizes)]
+    )
+    return [share * x + where(inverse > 0, 0, _NEGLIGIBLE) * largest(scales) for x in scales]
 
 
 def _between_events(problem: Problem) -> Outcome:

@@ -20,7 +20,7 @@ from probgraph.core.ops.identity import require
 from probgraph.core.ops.shapes import concatenate
 from probgraph.core.solvers import dormand_prince, fixed_steps, runge_kutta, states, stiff
 from probgraph.core.solvers.problem import Field, Problem
-from probgraph.core.solvers.states import Approximate, Check, Outcome, State
+from probgraph.core.solvers.states import Check, Outcome, State
 from probgraph.core.types import INT, ShapeError
 
 # Each method, with its default rtol.
@@ -93,7 +93,7 @@ def odeint(
     if times.type.shape == (1,):
         solve = _stay
     later, steps, checks = solve(Problem(field, start, times, inputs, *limits))
-    paths = [Approximate()(concatenate([x[None], rest])) for x, rest in zip(start, later)]
+    paths = [field.solution(concatenate([x[None], rest])) for x, rest in zip(start, later)]
     outcome = Outcome(paths, steps, [in_order, *checks])
     y = jax.tree.unflatten(structure, outcome.guarded(raises=not full_output))
     return (y, outcome.info) if full_output else y

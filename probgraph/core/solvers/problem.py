@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from probgraph.core.graph import substitute
-from probgraph.core.leaves import placeholder
+from probgraph.core.leaves import constant, placeholder
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops import elementwise as ew
 from probgraph.core.ops.identity import stop_gradient
 from probgraph.core.solvers.rounding import magnitudes
-from probgraph.core.solvers.states import closed
+from probgraph.core.solvers.states import Approximate, RequireForGradient, closed
 from probgraph.core.solvers.switches import Reader
 
 # Functions that give NaN for some numbers, and so are often guarded by a `where`.
@@ -57,12 +57,19 @@ class Field:
         reader = Reader(y, t)
         self.slopes = reader.smooth(body(*fresh))
         self.switches, self.landmarks = reader.switches, reader.landmarks
+        self._hidden_jump = reader.hidden_jump
         self.arguments = Point(y, t, inputs, [switch.mode for switch in self.switches])
         self.reads_time = t in set(toposort(self.slopes))
 
     @property
     def has_events(self) -> bool:
         return bool(self.switches or self.landmarks)
+
+    def solution(self, path: Node) -> Node:
+        """A path as it is handed out. It has no derivative if the solver may have missed a jump."""
+        if self._hidden_jump:
+            path = RequireForGradient(self._hidden_jump)(path, constant(False))
+        return Approximate()(path)
 
     def at(
         self, nodes: Sequence[Node], point: Point, more: Mapping[Node, Node] | None = None

@@ -16,14 +16,13 @@ from probgraph.core.gradients.grad import pull
 from probgraph.core.graph import substitute
 from probgraph.core.leaves import constant, placeholder
 from probgraph.core.loops.spec import Steps
-from probgraph.core.loops.tracing import FlatStep, trace
 from probgraph.core.node import Node, Op
 from probgraph.core.ops.casting import astype
 from probgraph.core.ops.creation import zeros_like
 from probgraph.core.ops.elementwise import where
 from probgraph.core.ops.identity import Identity, results, stop_gradient
 from probgraph.core.ops.shapes import as_length
-from probgraph.core.solvers.states import closed
+from probgraph.core.solvers.states import closed, run
 from probgraph.core.types import INT, Type
 
 # (state, k, n) -> the state after the k-th of n equal parts, and whether that part was accurate
@@ -52,12 +51,12 @@ def refine(part: Part, start: list[Node], wanted: Node, max_parts: int) -> tuple
             *state, accurate = body(astype(k, INT), count, *states[:-1], *parameters)
             return [*state, accurate], [], ~accurate
 
-        *state, accurate = _run(advance, _range(0, count, max_parts), [*start, constant(False)])
+        *state, accurate = run(advance, _range(0, count, max_parts), [*start, constant(False)])
         return [count, *state, accurate], [], accurate
 
     tries = max_parts.bit_length()
     first = [constant(0, INT), *start, constant(False)]
-    count, *end, accurate = _run(attempt, _range(0, where(wanted, tries, 0), tries), first)
+    count, *end, accurate = run(attempt, _range(0, where(wanted, tries, 0), tries), first)
     op = Divided(Body(body.arguments, body.outputs[:-1]), max_parts)
     taken = Stored()(where(accurate, count, 0))
     return results(op(*map(stop_gradient, end), taken, *start, *parameters)), accurate
@@ -109,7 +108,7 @@ class Divided(Op):
                 return [*state, *kept], [], None
 
             base = [where(is_stale, *pair) for pair in zip(start, saved)]
-            ahead = _run(forward, _range(where(is_stale, 0, mark), k, self.max_parts), base * 2)
+            ahead = run(forward, _range(where(is_stale, 0, mark), k, self.max_parts), base * 2)
             point = dict(zip(inner, [k, count, *ahead[:size], *parameters]))
             point |= {seed: cotangents[i] for i, seed in seeds.items()}
             found = zip(pulled, substitute([*pulled.values()], point))
@@ -120,7 +119,7 @@ class Divided(Op):
             )
 
         first = [zeros_like(operands[i]) if i >= size or g[i] is None else g[i] for i in pulled]
-        last = _run(back, _range(0, count, self.max_parts, reverse=True), [*start, *first])
+        last = run(back, _range(0, count, self.max_parts, reverse=True), [*start, *first])
         found = dict(zip(pulled, last[size:]))
         return [*[None] * (size + 1), *map(found.get, range(len(operands)))]
 
@@ -144,7 +143,3 @@ class Divided(Op):
 
 def _range(start: Node | int, stop: Node, bound: int, reverse: bool = False) -> Steps:
     return Steps(as_length(bound), as_length(start), as_length(stop), reverse)
-
-
-def _run(step: FlatStep, steps: Steps, first: list[Node]) -> list[Node]:
-    return list(trace(step, steps, first, [], ["state"] * len(first)).build().finals.values())

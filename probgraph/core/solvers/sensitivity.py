@@ -12,10 +12,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from probgraph.core.gradients.derivatives import jvp
 from probgraph.core.leaves import constant, placeholder
 from probgraph.core.loops.spec import Steps
-from probgraph.core.loops.tracing import trace, while_loop
 from probgraph.core.node import Node
 from probgraph.core.ops import reductions
 from probgraph.core.ops.arranging import diff
@@ -23,9 +24,9 @@ from probgraph.core.ops.casting import astype
 from probgraph.core.ops.creation import arange, zeros_like
 from probgraph.core.ops.elementwise import abs, logical_or, where
 from probgraph.core.ops.identity import stop_gradient
-from probgraph.core.ops.shapes import reshape
+from probgraph.core.ops.shapes import as_length, reshape
 from probgraph.core.solvers.problem import Point, Problem
-from probgraph.core.solvers.states import largest
+from probgraph.core.solvers.states import largest, run
 
 REST = 0.01  # an entry is at rest if its terms cancel to this fraction of their size
 _GOLDEN = 0.6180339887
@@ -73,37 +74,36 @@ class Probe:
         free = [self._field.parameters[i - offset] for i in self._free if i >= offset]
         return functools.reduce(logical_or, [reductions.any(x == 0) for x in free], constant(False))
 
-    def resolves_rest(self, paths: Sequence[Node], bound: float) -> Node:
+    def resolves_rest(self, ends: Sequence[Node], bound: float) -> Node:
         """Whether |h df/dy|^4 is within `bound` for as long as an entry stays at rest.
 
-        Power iteration finds that, in two rounds of four products. The first is to settle.
+        `ends` is the solution after the first time. Power iteration finds that size, in two rounds
+        of four products. The first is to settle.
         """
-        problem, size = self._problem, len(paths)
+        problem, size = self._problem, len(ends)
         widths = diff(problem.times)
 
-        def interval(_: Node, __: object, row: list[Node]) -> tuple[list[Node], list[Node], Node]:
+        def interval(_: Node, states: list[Node], row: list[Node]) -> tuple[Any, Any, Node]:
             t, width, *rest = row
-            y, new, forcing = rest[:size], rest[size : 2 * size], rest[2 * size :]
+            y, new, forcing = states[:size], rest[:size], rest[size:]
             point = Point(y, t, [*forcing, *self._field.parameters], [])
 
-            def multiply(state: Any) -> Any:
-                count, v, growth = state
-                v = [width / problem.substeps * x for x in self.slope(point, v, forced=False)]
-                norm = largest(map(abs, v))
-                v = [x / where(norm == 0, 1, norm) for x in v]
-                return count + 1, v, where(count < 4, 1, growth * norm)
+            def multiply(k: Node, states: list[Node], _: object) -> tuple[Any, Any, None]:
+                *v, settled = states
+                product = self.slope(point, v, forced=False)
+                settled = where(k == 4, largest(map(abs, v)), settled)
+                return [*(width / problem.substeps * x for x in product), settled], [], None
 
             at_rest = self.is_at_rest(point, new, width)
-            first = 0, start, zeros_like(width)
-            *_, growth = while_loop(lambda state: at_rest & (state[0] < 8), multiply, first)
-            return [growth > bound], [], (growth > bound) | ~at_rest
+            steps = Steps(as_length(8), as_length(0), where(at_rest, 8, 0))
+            *v, settled = run(multiply, steps, [*start, astype(np.inf, width.dtype)])
+            fails = largest(map(abs, v)) > bound * settled
+            return [*new, fails], [], fails | ~at_rest
 
-        start = self.start()
-        ends = [*(y[:-1] for y in paths), *(y[1:] for y in paths)]
+        start = [stop_gradient(x) for x in self.start()]
         rows = [stop_gradient(x) for x in (problem.times[:-1], widths, *ends, *problem.forcing)]
-        spec = trace(interval, Steps.counting(widths.shape[0]), [constant(False)], rows, ["fails"])
-        (fails,) = spec.build().finals.values()
-        return ~fails
+        first = [*map(stop_gradient, problem.start), constant(False)]
+        return ~run(interval, Steps.counting(widths.shape[0]), first, rows)[-1]
 
 
 def _direction(arrays: Sequence[Node], seed: int) -> list[Node]:

@@ -15,13 +15,15 @@ import numpy as np
 from probgraph.core.body import Body, Scope
 from probgraph.core.graph import substitute
 from probgraph.core.leaves import as_node, constant
+from probgraph.core.loops.spec import Steps
+from probgraph.core.loops.tracing import FlatStep, trace
 from probgraph.core.node import Node
 from probgraph.core.ops import reductions
 from probgraph.core.ops.assorted import append
 from probgraph.core.ops.casting import astype, promote
 from probgraph.core.ops.creation import zeros
 from probgraph.core.ops.elementwise import logical_and, maximum, where
-from probgraph.core.ops.identity import Mark, require, stop_gradient
+from probgraph.core.ops.identity import Identity, Mark, Require, require, stop_gradient
 from probgraph.core.ops.shapes import broadcast_to
 from probgraph.core.types import ShapeError, shapes_agree
 
@@ -32,6 +34,16 @@ State = Any
 @dataclass(frozen=True)
 class Approximate(Mark):
     """The solution of a differential equation, whose last digits depend on the release."""
+
+
+@dataclass(frozen=True)
+class RequireForGradient(Identity):
+    """(x, condition) -> x, whose derivative fails unless the condition holds."""
+
+    message: str
+
+    def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        return [Require(self.message)(g, node.inputs[1])]
 
 
 class SolverInfo(NamedTuple):
@@ -114,6 +126,12 @@ def closed(
     outputs = function(arguments)
     stand_ins = scope.stand_ins(outputs)
     return Body([*arguments, *stand_ins.values()], substitute(outputs, stand_ins)), [*stand_ins]
+
+
+def run(step: FlatStep, steps: Steps, first: list[Node], rows: Sequence[Node] = ()) -> list[Node]:
+    """The last states of a loop."""
+    spec = trace(step, steps, first, list(rows), ["state"] * len(first))
+    return list(spec.build().finals.values())
 
 
 def require_args(args: Any) -> None:

@@ -27,7 +27,7 @@ from probgraph.core.ops.identity import Bundle, Require
 from probgraph.core.ops.ordering import Argsort, Interp, Searchsorted, searchsorted
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import Dim, expand_dims, stack
-from probgraph.core.solvers.wrapped import refuse_switch_on_time
+from probgraph.core.solvers import hidden
 from probgraph.core.wrapping import Wrapped
 
 _COMPARISONS = ew.less, ew.less_equal, ew.greater, ew.greater_equal, ew.equal, ew.not_equal
@@ -65,6 +65,7 @@ class Reader:
     def __init__(self, y: Sequence[Node], t: Node) -> None:
         self.switches: list[Switch] = []
         self.landmarks: list[Node] = []
+        self.hidden_jump: str | None = None  # why there is no derivative, if there is none
         self._t = t
         self._varying, self._on_state = {*y, t}, set(y)
         self._monotone, self._watched = {t}, set[Node]()
@@ -107,11 +108,10 @@ class Reader:
         op, on_state = node.op, node in self._on_state
         if isinstance(op, Cond):
             return self._in_branches(node)
-        if isinstance(op, Loop):
+        if isinstance(op, Loop) and LoopSpec.of(node).until is None:
             return self._unrolled(node)
-        if isinstance(op, Wrapped):
-            follows = [(x in self._varying) + (x in self._on_state) for x in node.inputs]
-            refuse_switch_on_time(node, follows)
+        if isinstance(op, Loop | Wrapped):
+            self._look_inside(node)
         if _jumps(node):
             return self._switch(node)
         # Error control deals with a kink in the state, unless it hides a jump, as in |y| < w.
@@ -168,6 +168,25 @@ class Reader:
                 except NotImplementedError:  # code from outside the graph, with no derivative
                     continue
 
+    def _look_inside(self, node: Node) -> None:
+        """Refuse a jump in time that no mode can stand for, and note one on the state."""
+        follows = [(x in self._varying) + (x in self._on_state) for x in node.inputs]
+        if isinstance(node.op, Wrapped):
+            place, found = f"wrap_jax ({node.op.label})", hidden.in_wrapped(node, follows)
+        else:
+            place, found = "a while loop", hidden.in_while_loop(node, follows, _jumps)
+        advice = "Compute that part outside with probgraph, as in y > 8 or pg.interp(t, ...)"
+        if hidden.TIME in found:
+            raise ValueError(
+                f"odeint cannot step to a jump inside {place}, which compares or rounds the time. "
+                f"{advice}.\n  Built at {node.origin}"
+            )
+        if hidden.STATE in found:
+            self.hidden_jump = (
+                f"a derivative cannot follow a jump inside {place}, which compares or rounds the "
+                f"state of odeint. {advice}"
+            )
+
     def _in_branches(self, node: Node) -> Node:
         """A `cond` whose branches read modes. It still computes only one of them."""
         condition, *operands = node.inputs
@@ -180,7 +199,7 @@ class Reader:
     def _unrolled(self, node: Node) -> Node:
         """A loop that holds jumps, written out so that each step has modes of its own."""
         spec = LoopSpec.of(node)
-        if spec.until is not None or not any(map(_jumps, every_node(spec.outputs))):
+        if not any(map(_jumps, every_node(spec.outputs))):
             return node
         length = known_length(spec.steps.bound)
         if not length or length > _MAX_UNROLLED or not spec.steps.is_full:

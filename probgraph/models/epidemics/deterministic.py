@@ -13,7 +13,7 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.solvers import dormand_prince, refinement, runge_kutta
 from probgraph.core.solvers.problem import Field, Point, Problem
-from probgraph.core.solvers.states import Approximate, every, largest
+from probgraph.core.solvers.states import every, largest
 from probgraph.models.epidemics import stages
 from probgraph.models.epidemics.compartments import Compartments, Values
 
@@ -84,7 +84,7 @@ def integrate(
         found, trusted = _in_equal_steps(*problem, int(steps_per_day), most)
     solution = dict(zip(names, found))
     path = stages.sizes(compartments, solution) | {k: solution[k] for k in compartments.flows}
-    return {name: Approximate()(x) * pg.where(trusted, 1.0, np.nan) for name, x in path.items()}
+    return {name: field.solution(x) * pg.where(trusted, 1.0, np.nan) for name, x in path.items()}
 
 
 def _in_equal_steps(
