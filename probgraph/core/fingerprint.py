@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 _PLAIN_CLASSES = (functools.partial, slice, range)
 
@@ -55,6 +56,8 @@ class _OwnCodePickler(pickle.Pickler):
             if isinstance(value, np.ndarray):
                 self._arrays.append(value)
             return (value.dtype, value.shape, value.tobytes())
+        if isinstance(value, Mesh):
+            return (repr(value.abstract_mesh), value.device_ids.tolist())
         essence = getattr(type(value), "essence", None)
         return None if essence is None else (type(value), essence(value))
 
