@@ -82,6 +82,17 @@ def function():
     assert found[1:] == pytest.approx([(1 - SCALAR**5) / (1 - SCALAR), COUNT + 1], 1e-14)
 
 
+def decay(method):
+    a = pg.scalar("a")
+    path = pg.odeint(lambda y, t: -SCALAR * a * y, Y, np.array([0.0, 1.0]), method=method)
+    np.testing.assert_allclose(path.eval({a: 1.0})[-1], Y * np.exp(-SCALAR), 1e-4)
+
+
+def stiff():
+    pytest.importorskip("diffrax")
+    decay("kvaerno5")
+
+
 def wrapped():
     a = pg.scalar("a")
     pg.wrap_jax(lambda a: jnp.sum(jnp.sin(a * LONG)) + SCALAR * a)(a).eval({a: 1.0})
@@ -103,6 +114,8 @@ def train():
 # Each with the least number of programs that it stores.
 USES = {
     "function": (function, 1),
+    "ode": (lambda: decay("dopri5"), 1),
+    "stiff": (stiff, 1),
     "wrap_jax": (wrapped, 0),
     "sample_prior": (lambda: pg.sample_prior(model(), 10, seed=1), 1),
     "sample_predictive": (predictive, 3),
@@ -118,7 +131,7 @@ USES = {
 
 
 @pytest.mark.quick_for("function", "wrap_jax")
-@pytest.mark.ci_for("function", "wrap_jax", "sample_prior", "sample_predictive", "numpyro")
+@pytest.mark.ci_for("function", "ode", "wrap_jax", "sample_prior", "sample_predictive", "numpyro")
 @pytest.mark.parametrize("name", USES)
 def test_no_entry_holds_data(folder, name):
     use, stored = USES[name]

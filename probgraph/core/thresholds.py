@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from probgraph.core.leaves import Constant
 from probgraph.core.node import Node
+from probgraph.core.ops.casting import jax_dtype
 
 
 class Threshold(Constant):
@@ -22,6 +23,10 @@ class Threshold(Constant):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Threshold, (self.value.item(), self.single)
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        """It is not data, so it stays in the code."""
+        return self.value.astype(jax_dtype(node))
 
 
 def threshold(formula: Callable[[np.finfo[Any]], Any], dtype: DTypeLike) -> Node:

@@ -18,8 +18,9 @@ import jax.numpy as jnp
 from probgraph.core.body import Body
 from probgraph.core.branching import cond
 from probgraph.core.compiling.export import to_jax
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node, intern
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import Constant, placeholder
+from probgraph.core.node import Node, intern, toposort
 from probgraph.core.ops import reductions
 from probgraph.core.ops.creation import full_like
 from probgraph.core.ops.elementwise import isfinite
@@ -63,8 +64,13 @@ class Kvaerno(JaxOp):
             import diffrax
         count = len(self.slope.outputs)
         h, t, *rest = map(jnp.asarray, args[count:])
-        arguments = [placeholder(x.type) for x in self.slope.arguments]
-        slope = to_jax(arguments, self.slope(*arguments))
+        # `to_jax` would compile in the numbers that are to be hoisted, so they become arguments.
+        numbers = [x for x in toposort(self.slope.outputs) if isinstance(x.op, Constant)]
+        values = {x: x.op.lower(x) for x in numbers if x.type.is_inexact}
+        hoisted = {x: value for x, value in values.items() if isinstance(value, jax.Array)}
+        arguments = {x: placeholder(x.type) for x in [*self.slope.arguments, *hoisted]}
+        slope = to_jax([*arguments.values()], substitute(self.slope.outputs, arguments))
+        rest += hoisted.values()
         term: Any = diffrax.ODETerm(lambda t, y, parameters: slope(t, *y, *parameters))
         # The unknowns are slopes, each of which moves its entry by h times itself.
         y, rates = rest[:count], slope(t, *rest)
