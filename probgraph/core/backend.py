@@ -26,6 +26,7 @@ from probgraph.core.hoisting import Hoisted
 T = TypeVar("T")
 
 KEPT_EXECUTABLES = 48  # in memory
+_MOST_CAPTURED_BYTES = 2**23  # a program that holds more is not kept once its user lets go of it
 _WORTH_KEEPING_SECONDS = 0.03
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
@@ -138,8 +139,11 @@ def _traced_identity(lowered: jax.stages.Lowered) -> Hashable | None:
     if "callback" in text:  # the text does not say which function it calls
         return None
     try:
-        rest = fingerprint(jax_internals.left_out_of_text(lowered))
+        captured: list[np.ndarray] = []
+        rest = fingerprint(jax_internals.left_out_of_text(lowered), captured)
     except (jax_internals.MissingInternalError, TypeError):  # a random key is no NumPy array
+        return None
+    if len(text) + sum(x.nbytes for x in captured) > _MOST_CAPTURED_BYTES:
         return None
     return rest and (hashlib.sha256(text.encode()).digest(), rest, lowered.out_tree)
 

@@ -1,9 +1,11 @@
 import collections
 import functools
+import gc
 import itertools
 import operator
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ import pytest
 import probgraph as pg
 from probgraph.core import backend, cache
 from probgraph.core.body import Body
+from probgraph.core.compiling.program import Program
 from probgraph.core.devices import unpadded
 from probgraph.core.fingerprint import fingerprint
 from probgraph.core.ops.pointwise import transcendental
@@ -82,9 +85,24 @@ def test_a_jax_function_is_read_again_and_never_stored(folder, size, jit):
         captured["table"] = np.append(np.zeros(size), last) if size else last
         slope = pg.function([a], pg.grad(y, a))
         assert slope(2.0) == 4 * last
-        programs.append(executable_of(slope))
-    assert programs[0] is programs[2]
+        # A sampler's program is found by its body.
+        programs.append((executable_of(slope)._compiled, Program([a], [pg.grad(y, a)]).body))
+    assert programs[0] == programs[2]
+    assert programs[0][1] != programs[1][1]
     assert not list(folder.iterdir())
+
+
+def test_large_data_that_a_wrapped_function_captures_go_when_the_function_does(monkeypatch):
+    monkeypatch.setattr(backend, "_MOST_CAPTURED_BYTES", 10_000)
+
+    def run():
+        table = np.linspace(0, 1, 2000)
+        assert pg.function([a], pg.wrap_jax(lambda x: jnp.max(x * table))(a))(2.0) == 2
+        return weakref.ref(table)
+
+    table = run()
+    gc.collect()
+    assert table() is None
 
 
 def test_entries_of_the_first_format_are_deleted(folder, compilations):

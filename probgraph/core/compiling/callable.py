@@ -231,7 +231,9 @@ class _Version:
         mesh, count = self._mesh, len(self.program.inputs)
         constants = [layout.laid_out(x, mesh) for x in self.program.constants]
         examples = [layout.outline(x, mesh, i) for x, i in zip(self.program.inputs, self._axes)]
-        function = functools.partial(_traced, self.program.body, mesh, self._state.start)
+        function: Any = functools.partial(_traced, self.program.body, mesh, self._state.start)
+        if self.program.calls_users_code:  # as a key, it would keep all that the code captures
+            function = function.__call__
         donated = tuple(range(count - self._donated, count))
         return compile_function(function, *examples, *constants, donate=donated), constants
 

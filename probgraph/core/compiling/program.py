@@ -53,6 +53,10 @@ class Program:
     def calls_host(self) -> bool:
         return any(node.op.calls_host for node in every_node(self.outputs))
 
+    @property
+    def calls_users_code(self) -> bool:
+        return self.calls_host or any(map(_wrapped_call, every_node(self.outputs)))
+
     def __call__(self, arguments: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
         return self.body.lower(*arguments, *constants)
 
