@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import functools
 from statistics import NormalDist
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 TAILS = (0.05, 0.95)
-FIRST_LAGS = 10  # an even number, which costs less than a Fourier transform
+LAGS = (6, 12, 24)  # even numbers of lags to try in turn, for less than a Fourier transform
 
 
 def diagnose(draws: np.ndarray) -> dict[str, np.ndarray]:
@@ -24,7 +24,7 @@ def diagnose(draws: np.ndarray) -> dict[str, np.ndarray]:
     # The halves of an odd number of draws lack the middle one.
     ordered = np.sort(draws.reshape(len(draws), -1)) if draws.shape[2] % 2 else ranking.values
     low, high = (ordered[:, int(tail * (ordered.shape[1] - 1)), None, None] for tail in TAILS)
-    scores, folded = _normal_scores(ranking), _normal_scores(ranking.folded())
+    scores, folded = _normal_scores(ranking), _normal_scores(ranking.folded(halves))
     with np.errstate(divide="ignore", invalid="ignore"):
         return {
             "ess_bulk": _ess(scores),
@@ -37,6 +37,13 @@ def bulk_ess(draws: np.ndarray) -> np.ndarray:
     """That part of `diagnose` alone."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return _ess(_normal_scores(_Ranking.of(_halves(draws))))
+
+
+def folded_ess(draws: np.ndarray) -> np.ndarray:
+    """The ESS of the distances from the median, whose R-hat `diagnose` also reads."""
+    halves = _halves(draws)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return _ess(_normal_scores(_Ranking.of(halves).folded(halves)))
 
 
 def lesser_ess(draws: np.ndarray) -> np.ndarray:
@@ -53,7 +60,8 @@ def nested_r_hat(draws: np.ndarray, superchains: int) -> np.ndarray:
     """
     count, chains, length = draws.shape
     parts = 2 if length >= 4 else 1
-    kept = _Ranking.of(_halves(draws) if parts == 2 else draws)
+    kept = _halves(draws) if parts == 2 else draws
+    ranking = _Ranking.of(kept)
 
     def ratio(ranking: _Ranking) -> np.ndarray:
         x = _normal_scores(ranking).reshape(count, parts, superchains, chains // superchains, -1)
@@ -63,7 +71,7 @@ def nested_r_hat(draws: np.ndarray, superchains: int) -> np.ndarray:
         return _variance(means.mean(axis=2)) / within.mean(axis=1)
 
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.sqrt(1 + np.fmax(ratio(kept), ratio(kept.folded())))
+        return np.sqrt(1 + np.fmax(ratio(ranking), ratio(ranking.folded(kept))))
 
 
 def _variance(x: np.ndarray) -> np.ndarray:
@@ -85,21 +93,30 @@ class _Ranking(NamedTuple):
 
     @classmethod
     def of(cls, x: np.ndarray) -> _Ranking:
-        rows = x.reshape(len(x), -1)
-        order = _flat_order(rows, "quicksort")
-        return cls(rows.take(order), order, x.shape)
+        """`sort` is twice as quick as `argsort`, so each key carries its index in its last bits.
 
-    def folded(self) -> _Ranking:
-        """The ranking of the distances from the median. One merge sorts their two runs."""
+        Floats that are not negative have the order of their bits.
+        """
+        rows = x.reshape(len(x), -1).astype(float, copy=False)
+        count, size = rows.shape
+        mask = 2 ** (size - 1).bit_length() - 1
+        order = (rows - rows.min(axis=1, keepdims=True)).view(np.int64)
+        order &= ~mask
+        order |= np.arange(size)
+        order.sort()
+        order &= mask
+        order += size * np.arange(count)[:, None]
+        values = rows.take(order)
+        for i in np.flatnonzero((values[:, 1:] < values[:, :-1]).any(axis=1)):  # near ties
+            mending = values[i].argsort(kind="stable")
+            values[i], order[i] = values[i, mending], order[i, mending]
+        return cls(values, order, x.shape)
+
+    def folded(self, x: np.ndarray) -> _Ranking:
+        """The ranking of the distances from the median, for the `x` that this ranks."""
         size = self.values.shape[1]
         median = (self.values[:, (size - 1) // 2] + self.values[:, size // 2]) / 2
-        distances = np.abs(self.values - median[:, None])
-        order = _flat_order(distances, "stable")
-        return _Ranking(distances.take(order), self.indices.take(order), self.shape)
-
-
-def _flat_order(rows: np.ndarray, kind: Literal["quicksort", "stable"]) -> np.ndarray:
-    return rows.argsort(axis=1, kind=kind) + rows.shape[1] * np.arange(len(rows))[:, None]
+        return self.of(np.abs(x - median[:, None, None]))
 
 
 def _normal_scores(ranking: _Ranking) -> np.ndarray:
@@ -133,8 +150,13 @@ def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     _, chains, length = x.shape
     means = x.mean(axis=2, keepdims=True)
     centred = x - means
-    within = np.einsum("scd,scd->s", centred, centred) / (chains * (length - 1))
+    within = _lagged(centred, 0) / (chains * (length - 1))
     return centred, within, within * (1 - 1 / length) + means.var(axis=(1, 2), ddof=1)
+
+
+def _lagged(x: np.ndarray, lag: int) -> np.ndarray:
+    """The sum of x[t] x[t + lag] over all chains."""
+    return np.vecdot(x[..., lag:], x[..., : x.shape[2] - lag]).sum(axis=1)
 
 
 def _r_hat(x: np.ndarray) -> np.ndarray:
@@ -152,19 +174,20 @@ def _ess(x: np.ndarray) -> np.ndarray:
     centred, within, pooled = _moments(x)
     lags = 2 * max((length - 1) // 2, 1)
 
-    def times(products: np.ndarray, rows: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray]:
-        covariance = products / (chains * length)
-        return _geyer_sum(1 - (within[rows, None] - covariance) / pooled[rows, None])
-
-    first = [
-        np.einsum("scd,scd->s", centred[..., lag:], centred[..., : length - lag])
-        for lag in range(min(FIRST_LAGS, lags))
-    ]
-    time, has_ended = times(np.stack(first, axis=1), slice(None))
-    if len(slow := np.flatnonzero(~has_ended)):
-        spectrum = np.fft.rfft(centred[slow], 2 * length)
-        power = (spectrum.real**2 + spectrum.imag**2).sum(axis=1)
-        time[slow], _ = times(np.fft.irfft(power)[:, :lags], slow)
+    time, rows = np.empty(len(x)), np.arange(len(x))  # the rows are those whose sums go on
+    products = np.empty((len(x), 0))
+    for count in *(n for n in LAGS if n < lags), lags:
+        if count > LAGS[-1]:
+            spectrum = np.fft.rfft(centred, 2 * length)
+            products = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).sum(axis=1))[:, :lags]
+        else:
+            more = [_lagged(centred, lag) for lag in range(products.shape[1], count)]
+            products = np.column_stack([products, *more])
+        shortfall = within[rows, None] - products / (chains * length)
+        time[rows], has_ended = _geyer_sum(1 - shortfall / pooled[rows, None])
+        if has_ended.all():
+            break
+        rows, centred, products = rows[~has_ended], centred[~has_ended], products[~has_ended]
     time = np.where(pooled > 0, np.maximum(time, 1 / np.log10(chains * length)), 1)
     return chains * length / time
 

@@ -94,9 +94,9 @@ class Survey:
         self.chains, self.length = next(iter(variables.values())).shape[:2]
         self.superchains = superchains
         self.enough_ess = min(ESS_PER_CHAIN * self.chains, ENOUGH_ESS)
-        tables = [of_each_scalar(self._measure, entries.scalars(x), 3) for x in variables.values()]
+        tables = [of_each_scalar(self._measure, entries.scalars(x), 4) for x in variables.values()]
         self._names, self._ends = list(variables), np.cumsum([len(x) for x in tables])
-        self._r_hat, self._ess, self._is_separated = np.concatenate(tables).T
+        self._r_hat, self._ess, self._folded_ess, self._is_separated = np.concatenate(tables).T
 
     @property
     def is_too_short(self) -> bool:
@@ -111,7 +111,7 @@ class Survey:
         # multiples of one have the same ESS and R-hat, and count once.
         distinct = np.unique(np.column_stack([ess, self._r_hat]).round(8), axis=0)[:, 0]
         rivals = np.searchsorted(distinct, 2 * ess[high], "right")
-        limit = _chance_r_hat(ess[high], groups, rivals)
+        limit = _chance_r_hat(np.fmin(ess, self._folded_ess)[high], groups, rivals)
         if self.length >= MIN_DRAWS:
             # Chains that disagree have a low ESS, which must not excuse their R-hat. Nor may any
             # number of other scalars.
@@ -141,7 +141,11 @@ class Survey:
             ess = np.full(len(scalars), float(self.chains))
         if self.superchains and self._can_tell:
             r_hat = convergence.nested_r_hat(scalars, self.superchains)
-        return np.column_stack([r_hat, ess, are_separated(scalars)])
+        # NUTS can give the folded draws a third of the ESS, and so a higher R-hat by chance.
+        folded = np.full(len(scalars), np.nan)
+        if self.length >= MIN_DRAWS and (high := r_hat > R_HAT_LIMIT).any():
+            folded[high] = convergence.folded_ess(scalars[high])
+        return np.column_stack([r_hat, ess, folded, are_separated(scalars)])
 
     def _faults(
         self, is_faulty: np.ndarray, values: np.ndarray, worst: Callable[[np.ndarray], np.intp]
@@ -161,7 +165,7 @@ def _chance_r_hat(ess: np.ndarray, groups: int, counts: np.ndarray) -> np.ndarra
 
     With m half-chains or superchains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS.
     The cube root of that ratio is nearly normal (Wilson and Hilferty 1931). With many groups it is
-    near 1, but the ESS of the folded draws, which R-hat also reads, can be half of the one given.
+    near 1, but the ESS of so many short chains can be overstated, so it is taken as at least 2.
     """
     variance = 2 / (9 * (groups - 1))
     scores = -np.array([NormalDist().inv_cdf(FALSE_ALARM_RATE / n) for n in counts.tolist()])

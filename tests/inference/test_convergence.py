@@ -12,7 +12,8 @@ def test_the_diagnostics_are_those_of_arviz(shape):
     noise = np.random.default_rng(0).normal(size=shape)
     series = [lfilter([1], [1, -memory], noise) for memory in (-0.7, 0, 0.6, 0.98)]
     repeated, apart = noise.repeat(2, axis=1)[:, : shape[1]], noise + np.arange(shape[0])[:, None]
-    draws = np.stack([*series, repeated, apart, np.round(noise), noise > 0.5])
+    nearly_tied = [np.where(noise < -2, -1e300, noise), np.exp(30 * noise)]
+    draws = np.stack([*series, repeated, apart, np.round(noise), noise > 0.5, *nearly_tied])
     found = convergence.diagnose(draws)
     for name, values in found.items():
         np.testing.assert_allclose(values, results.diagnostic(name, draws), 1e-9, err_msg=name)
@@ -32,6 +33,15 @@ def disagreeing(rng, shift=0.0, stretch=1.0):
 def test_many_healthy_scalars_raise_no_alarm():
     rng = np.random.default_rng(0)
     assert problems(x=rng.normal(size=(4, 500, 1000)), constant=np.ones((4, 500, 3))) == []
+
+
+def test_draws_that_swing_from_side_to_side_raise_no_alarm():
+    """As under NUTS, their distances from the median mix far more slowly than they do."""
+    rng = np.random.default_rng(0)
+    slow = lfilter([1], [1, -0.85], rng.normal(size=(4, 1050, 100)), axis=1)[:, 50:]
+    x = slow * rng.choice([-1, 1], slow.shape)
+    assert convergence.diagnose(np.moveaxis(x, -1, 0))["r_hat"].max() > 1.012
+    assert problems(x=x) == []
 
 
 @pytest.mark.parametrize("fault", [{"shift": 0.7}, {"stretch": 2.0}])
