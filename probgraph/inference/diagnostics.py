@@ -118,6 +118,7 @@ def _mixing_problems(
             f"The chains disagree: {'nested ' * nested}R-hat is high for {named(faults, '.3f')}. "
             "They have not converged, or have found different modes. "
             f"{'Warm up' if nested else 'Run'} for longer, and look at the trace plots."
+            f"{_left_below(lp)}"
         )
     else:
         apart = survey.separated()
@@ -127,12 +128,28 @@ def _mixing_problems(
             yield (
                 f"The chains disagree: some stay far from all the others in {_listed(apart)}. They "
                 "have not converged, or have found different modes. Look at the trace plots."
+                f"{_left_below(lp)}"
             )
     if faults := survey.low_ess():
         yield (
             f"The effective sample size is below {survey.enough_ess} for {named(faults, '.0f')}, "
             "so means and intervals are imprecise. Take more draws, or reparameterise the model."
         )
+
+
+def _left_below(lp: np.ndarray | None) -> str:
+    """A sentence on the chains whose log density never reached the best one's, if there are any."""
+    if lp is None or lp.shape[1] < mixing.MIN_DRAWS:
+        return ""
+    means = lp.mean(axis=1)
+    below = np.flatnonzero(lp.max(axis=1) < lp[means.argmax()].min())
+    if not len(below):
+        return ""
+    return (
+        f" {_chains(below.tolist())} stayed {means.max() - means[below].max():,.0f} or more below "
+        f"chain {means.argmax()} in log density. A wide region can still hold much of the mass; if "
+        "you know that it holds none, start every chain elsewhere with init."
+    )
 
 
 def _described(fault: mixing.Fault, form: str, variable: xr.DataArray | None) -> str:

@@ -76,6 +76,13 @@ def test_one_chain_apart_among_hundreds_is_seen():
     assert "stay far from all the others in x" in problems(x=x)[0]
 
 
+def test_chains_that_stay_low_are_named():
+    lp = np.random.default_rng(0).normal(size=(4, 100)) - [[500], [0], [900], [700]]
+    groups = {"posterior": {"x": lp}, "sample_stats": {"lp": lp}}
+    text = diagnostics.problems(results.to_arviz(groups))[0]
+    assert "Chains 0, 2 and 3 stayed 500 or more below chain 1" in text
+
+
 @pytest.mark.slow
 def test_a_deterministic_does_not_hide_a_rare_mode():
     m = pg.Model()

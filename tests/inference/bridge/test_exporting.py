@@ -12,6 +12,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
+from probgraph.inference.bridge.exporting import standardising
 
 sample_with_numpyro = functools.partial(pg.sample, sampler="numpyro")
 Y = np.array([0.3, 1.9, 1.2, 0.7])
@@ -165,6 +166,19 @@ def test_a_variational_fit_does_not_depend_on_units(guide):
     draws = (idata["posterior"]["mu"].values[0] - origins) / units
     np.testing.assert_allclose(draws.mean(0), 2.9925, atol=0.04)  # 5 errors of 4,000 draws
     np.testing.assert_allclose(draws.std(0), 0.4994, atol=0.03)
+
+
+@pytest.mark.parametrize("start", [-3e-3, 9e-4, 2e-3, 5e-3])
+def test_the_rough_fit_comes_down_from_an_exponential_wall(start):
+    """A count of 1,000 at the rate exp(b x), for x = 90,000, has b x = log Gamma(1000)."""
+
+    def potential(b):
+        return np.exp(9e4 * b[:, 0]) - 9e7 * b[:, 0], 9e4 * np.exp(9e4 * b) - 9e7
+
+    noise = standardising.fixed_draws(np.random.default_rng(0), 1)
+    mean, sd = standardising.location_and_scale(potential, np.array([start]), noise)
+    assert 9e4 * mean.item() == pytest.approx(special.digamma(1000), abs=0.003)
+    assert 9e4 * sd.item() == pytest.approx(1000**-0.5, rel=0.1)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ MAX_ROUNDS, STEPS_PER_ROUND = 30, 100
 MAX_DENSE_SIZE, DIFFERENCE = 2000, 1e-3  # the second is in standard deviations
 MAX_LOG_STRETCH = 5.0  # of a scale in one round
 SMALL_GAIN = 0.01  # nats
+FAR = 1e3  # after strides of so many scales, those are measured afresh
 FIRST_SHARE, MAX_SHRINKS = 0.1, 20  # of the local scales, so that the fit starts where it was told
 
 # From rows of points, minus the log density of each, and its gradient.
@@ -40,33 +41,44 @@ def location_and_scale(
         from scipy.optimize import minimize
 
     size = len(start)
-    location, scale = start, scales.from_gradients(lambda x: potential(x)[1], start, np.ones(size))
+    location, scale, stride = start, np.ones(size), math.inf
 
-    def loss(change: np.ndarray, wall: float) -> tuple[float, np.ndarray]:
-        """Minus the ELBO after a shift, in units of the scale, and a change of the log scale."""
+    def loss(
+        change: np.ndarray, wall: float = math.inf, stride: float = 1.0, unit: float = 1.0
+    ) -> tuple[float, np.ndarray]:
+        """Minus the ELBO in `unit`s, after a shift in `stride`s of the scale, and a log stretch."""
         shift, log_stretch = np.split(change, 2)
         offsets = scale * np.exp(log_stretch) * noise
-        values, gradients = potential(location + scale * shift + offsets)
+        values, gradients = potential(location + stride * scale * shift + offsets)
         value = float(values.mean() - log_stretch.sum())
-        gradient = np.append(scale * gradients.mean(axis=0), (gradients * offsets).mean(axis=0) - 1)
+        slope = stride * scale * gradients.mean(axis=0)
+        gradient = np.append(slope, (gradients * offsets).mean(axis=0) - 1)
         is_finite = math.isfinite(value) and np.isfinite(gradient).all()
-        return (value, gradient) if is_finite else (wall, np.zeros_like(change))
+        return (value / unit, gradient / unit) if is_finite else (wall, np.zeros_like(change))
 
     still = np.zeros(2 * size)
     bounds = [(None, None)] * size + [(-MAX_LOG_STRETCH, MAX_LOG_STRETCH)] * size
+    options = {"maxiter": STEPS_PER_ROUND, "ftol": 1e-13, "gtol": 1e-9}
     with np.errstate(all="ignore"):
-        for _ in range(MAX_SHRINKS):
-            scale = FIRST_SHARE * scale
-            if loss(still, math.inf)[0] < math.inf:
-                break
         for _ in range(MAX_ROUNDS):
-            before = loss(still, math.inf)[0]
+            if stride > FAR:
+                scale = scales.from_gradients(lambda x: potential(x)[1], location, scale)
+                for _ in range(MAX_SHRINKS):
+                    scale = FIRST_SHARE * scale
+                    if loss(still)[0] < math.inf:
+                        break
+            before, gradient = loss(still)
+            # High on a wall such as exp(x), a shift of one scale is lost in rounding. So a stride
+            # is the shorter of Newton's step and the one that would bring the loss to 0.
+            slope = max(float(np.abs(gradient[:size]).max()), 1.0)
+            stride = min(slope, max(abs(before), 1.0) / slope)
+            unit = stride * slope
             # A line search backs away from a finite wall, but gives up at an infinite one.
-            wall, options = before + abs(before) + 1, {"maxiter": STEPS_PER_ROUND, "ftol": 1e-13}
-            found = minimize(loss, still, (wall,), "L-BFGS-B", True, bounds=bounds, options=options)
+            args = (before + abs(before) + 1) / unit, stride, unit
+            found = minimize(loss, still, args, "L-BFGS-B", True, bounds=bounds, options=options)
             shift, log_stretch = np.split(found.x, 2)
-            location, scale = location + scale * shift, scale * np.exp(log_stretch)
-            if not before - found.fun > SMALL_GAIN:
+            location, scale = location + stride * scale * shift, scale * np.exp(log_stretch)
+            if not before - unit * found.fun > SMALL_GAIN:
                 break
     return location, scale
 
