@@ -13,7 +13,6 @@ from probgraph.core.node import Node
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.matrices import Cholesky, SolveTriangular, cholesky_vjp
 from probgraph.core.ops.roots import GramRoot
-from probgraph.core.ops.small_matrices import LARGEST_SIDE
 
 
 def cholesky(matrix: Node) -> Node:
@@ -27,10 +26,7 @@ def as_cholesky(factor: Node, matrix: Node) -> Node:
 
 def cholesky_from_root(matrix: Node, root: Node) -> Node:
     """The factor of the matrix A A', found from A so as not to square its condition number."""
-    if isinstance(side := root.shape[-2], int) and side <= LARGEST_SIDE:
-        return as_cholesky(GramRoot()(root), matrix)
-    factor = pg.linalg.qr(root.mT, "r").mT
-    return as_cholesky(factor * pg.sign(diagonal(factor))[..., None, :], matrix)
+    return as_cholesky(GramRoot()(root), matrix)
 
 
 def diagonal(matrix: Node) -> Node:

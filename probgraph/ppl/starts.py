@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from probgraph.core.body import every_node
 from probgraph.core.graph import evaluate, substitute
 from probgraph.core.leaves import constant
 from probgraph.core.node import Node
+from probgraph.core.ops.identity import RequireAccuracy
 from probgraph.ppl import checks
 from probgraph.ppl.coordinates import Coordinates
 from probgraph.ppl.density import Density
@@ -94,13 +96,22 @@ def blame(
         if not np.isfinite(total)
     ]
     faults = faults or [
-        f"the gradient of the log density of {term.label} is not finite"
+        f"the gradient of the log density of {term.label} is not finite{_doubts(density, term, at)}"
         for term, (_, *slopes) in found.items()
         if not np.isfinite(slopes).all()
     ]
     if is_single and not faults:
         return 'every term is finite in float64. Rescale the data, or use dtype="float64".'
     return "; ".join(faults[:5] or ["the sum of the terms overflows"]) + "."
+
+
+def _doubts(density: Density, term: Term, at: Values) -> str:
+    """The checks on the gradient's accuracy, in brackets, if it is finite without them."""
+    if not np.isfinite(evaluate(density.value_and_grad(term), at)[1]).all():
+        return ""
+    nodes = every_node(density.value_and_grad(term, checked=True))
+    messages = {x.op.message for x in nodes if isinstance(x.op, RequireAccuracy)}
+    return f" ({'; or '.join(sorted(messages))})"
 
 
 def _reason(density: Density, term: Term, at: Values) -> str:

@@ -9,7 +9,9 @@ from scipy import linalg, stats
 
 import probgraph as pg
 from probgraph.core.graph import evaluate
+from probgraph.core.ops.roots import GramRoot
 from probgraph.ppl.density import Density
+from probgraph.ppl.starts import blame
 
 
 def exact_expm(a):
@@ -57,6 +59,20 @@ def test_expm_of_a_long_chain_does_not_depend_on_units(dtype, unit, rtol):
         in_units(found, *1 / units), exact_expm(chain), rtol=rtol, atol=1e-13
     )
     assert not np.isfinite(f(np.full((24, 24), np.inf, dtype))).any()
+
+
+@pytest.mark.parametrize("rows", [5, 40])
+def test_the_root_of_a_gram_matrix_keeps_small_rows_and_zero_rows(rows):
+    a = np.random.default_rng(0).normal(size=(2, rows, 2 * rows))
+    units, kept = np.logspace(-20, 20, rows)[:, None], np.arange(rows) != 1
+    expected = np.zeros((2, rows, rows))
+    expected[:, np.outer(kept, kept)] = np.linalg.cholesky(a[:, kept] @ a[:, kept].mT).reshape(
+        2, -1
+    )
+    x = pg.tensor("x", a.shape)
+    root, given = GramRoot()(x), a * units * kept[:, None]
+    for found in root.eval({x: given}), evaluate([root], {x: given})[0]:
+        np.testing.assert_allclose(found / units, expected, atol=1e-12)
 
 
 # Derivatives at repeated eigenvalues and singular values
@@ -143,6 +159,7 @@ def test_a_sampler_keeps_the_points_where_a_kronecker_kernel_has_repeated_values
     assert value == pytest.approx(dense(0))
     assert slope[0] == pytest.approx((dense(1e-5) - dense(-1e-5)) / 2e-5, rel=1e-3)
     assert np.isnan(checked)
+    assert "among repeated ones" in blame(density, np.zeros(1))
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [("float64", 1e-9), ("float32", 1e-3)])

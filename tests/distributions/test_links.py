@@ -42,6 +42,7 @@ LINKS = {
     "erf, multiplied out": (lambda x: erf(x / pg.sqrt(2)) / 2 + 0.5, probit),
     "erfc": (lambda x: 0.5 * erfc(-x / math.sqrt(2)), probit),
     "moved": (lambda x: 1 - pg.stack([ndtr(x), ndtr(-x)]).named("p")[::-1][0], probit),
+    "chosen": (lambda x: pg.where(x < 99, ndtr(x), 0.5), probit),
     "sigmoid": (pg.sigmoid, logit),
     "tanh": (lambda x: (1 + pg.tanh(x / 2)) / 2, logit),
     "logistic cdf": (dist.Logistic().cdf, logit),

@@ -1,7 +1,8 @@
 """Triangular square roots of real covariances that may be singular.
 
 A root is a lower triangular L with L L' equal to the covariance. Where a variable is fixed by the
-earlier ones, its column is zero. Both ops are plain arithmetic, which keeps a sampler one kernel.
+earlier ones, its column is zero. For small matrices both ops are plain arithmetic, which keeps a
+sampler one kernel.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from jax import lax
 from probgraph.core.node import Node
 from probgraph.core.ops.foreign import NumpyOp
 from probgraph.core.ops.matrices import MatrixOp
+from probgraph.core.ops.small_matrices import LARGEST_SIDE, with_row
 from probgraph.core.types import Type
 
 
@@ -58,20 +60,33 @@ class SemidefiniteRoot(NumpyOp, MatrixOp):
 
 
 def _gram_root(xp: Any, a: Any) -> Any:
-    """Modified Gram-Schmidt on the rows, which is backward stable row by row (Björck 1967)."""
-    index = np.arange(a.shape[-2])
+    """Modified Gram-Schmidt on the rows, which is backward stable row by row (Björck 1967).
+
+    LAPACK's QR of A' below a block of zeros is the same method (Björck and Paige 1992).
+    """
+    n = a.shape[-2]
+    index, zeros = np.arange(n), xp.zeros((*a.shape[:-1], n), a.dtype)
+
+    def column(x: Any, j: Any) -> Any:
+        if xp is np:
+            return x[..., j, None]
+        return lax.dynamic_index_in_dim(x, j, -1, allow_negative_indices=False)
 
     def step(j: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        rows, root = state
-        row = rows[..., j, None, :] if xp is np else lax.dynamic_index_in_dim(rows, j, -2)
-        products = xp.where(index[:, None] >= j, xp.sum(rows * row, -1, keepdims=True), 0)
-        square = xp.sum(row * row, -1, keepdims=True)
-        square = xp.where(square == 0, 1, square)
-        return rows - products / square * row, xp.where(
-            index == j, products / xp.sqrt(square), root
-        )
+        rest, upper = state
+        products = xp.sum(rest * column(rest, j), -2, keepdims=True)
+        square = column(products, j)
+        rest = rest - products / xp.where(square == 0, 1, square) * column(rest, j)
+        if xp is np:
+            return rest, np.where(index[:, None] == j, products, upper)
+        return rest, with_row(upper, products, j)
 
-    return _repeat(xp, len(index), step, (a, xp.zeros((*a.shape[:-1], len(index)), a.dtype)))[1]
+    if n > LARGEST_SIDE:
+        upper = xp.linalg.qr(xp.concatenate([zeros, a.mT], -2), mode="r")
+        return upper.mT * xp.sign(xp.diagonal(upper, 0, -2, -1))[..., None, :]
+    lower = _repeat(xp, n, step, (a.mT, zeros))[1].mT
+    squares = xp.sum(xp.where(index[:, None] == index, lower, 0), -2, keepdims=True)
+    return xp.where(index[:, None] >= index, lower / xp.sqrt(xp.where(squares == 0, 1, squares)), 0)
 
 
 def _repeat(xp: Any, count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:

@@ -23,7 +23,7 @@ def is_small(a: Any) -> bool:
     return 0 < a.shape[-1] <= LARGEST_SIDE and a.dtype.kind == "f"
 
 
-def _with_row(a: Any, row: Any, i: Any) -> Any:
+def with_row(a: Any, row: Any, i: Any) -> Any:
     return lax.dynamic_update_index_in_dim(a, row, i, a.ndim - 2, allow_negative_indices=False)
 
 
@@ -34,7 +34,7 @@ def cholesky(a: Any) -> Any:
     def step(j: Any, upper: Any) -> Any:
         rest = _row(a, j) - jnp.sum(_column(upper, j) * upper, -2, keepdims=True)
         row = rest / jnp.sqrt(_column(rest, j))
-        return _with_row(upper, jnp.where(np.arange(n) >= j, row, 0), j)
+        return with_row(upper, jnp.where(np.arange(n) >= j, row, 0), j)
 
     upper = lax.fori_loop(0, n, step, jnp.zeros_like(a))
     return jnp.where(upper[..., -1:, -1:] > 0, upper.mT, np.nan)  # a NaN reaches the last entry
@@ -48,7 +48,7 @@ def solve_triangular(a: Any, b: Any, lower: bool, unit_diagonal: bool = False) -
         row = _row(a, i)
         known = np.arange(n)[:, None] < i if lower else np.arange(n)[:, None] > i
         rest = _row(b, i) - jnp.sum(jnp.where(known, row.mT, 0) * x, -2, keepdims=True)
-        return _with_row(x, rest if unit_diagonal else rest / _column(row, i), i)
+        return with_row(x, rest if unit_diagonal else rest / _column(row, i), i)
 
     return lax.fori_loop(0, n, step, jnp.zeros_like(b))
 
@@ -64,7 +64,7 @@ def _eliminate(rows: Any) -> tuple[Any, Any]:
         chosen = jnp.sum(jnp.where(index == best, rows, 0), -2, keepdims=True)
         rows, pivot = jnp.where(index == best, _row(rows, j), rows), _column(chosen, j)
         reduced = rows - _column(rows, j) / jnp.where(pivot == 0, 1, pivot) * chosen
-        rows = _with_row(jnp.where(index > j, reduced, rows), chosen, j)
+        rows = with_row(jnp.where(index > j, reduced, rows), chosen, j)
         return rows, jnp.where(best[..., 0, 0] == j, sign, -sign)
 
     return lax.fori_loop(0, n, step, (rows, jnp.ones(rows.shape[:-2], rows.dtype)))

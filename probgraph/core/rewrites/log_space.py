@@ -189,9 +189,13 @@ def _copy(node: Node, terms: Sequence[Node], forms: Sequence[Form | None]) -> Fo
         )
     found = list(map(_plain_or_weight, terms, forms))
     if node.op in (SELECT, GUARD):
-        # Counted as signed, so that only a logarithm goes through it, and not every ratio.
+        if not any(map(_plain, forms)):
+            return None
         logs = [log(term) if part is None else part.log for term, part in zip(terms, found)]
-        return Form(with_copied(node, logs), signed=True) if any(map(_plain, forms)) else None
+        chosen = with_copied(node, logs)
+        # Any but a choice among links counts as signed, so that not every ratio goes through it.
+        rest = _complement_of(chosen) if all(part and not part.signed for part in found) else None
+        return Form(chosen, signed=rest is None or not rest.bounded)
     if len(parts := list(filter(None, found))) < len(terms):
         return None
     return Form(with_copied(node, [x.log for x in parts]), signed=any(x.signed for x in parts))
