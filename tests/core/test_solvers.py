@@ -188,6 +188,9 @@ def test_a_derivative_is_right_where_the_solution_is_at_rest():
     np.testing.assert_allclose(found, 2 - np.exp(-1.5) - np.exp(-12), rtol=1e-5)
     with pytest.raises(ValueError, match="at rest, but its derivative"):
         slope(method="rk4", substeps=3).eval({level: 1.0})
+    small = pg.odeint(lambda y, t: (-y[0] / 9, 3 * (level - y[1])), (1, 1e-9), times, method="rk4")
+    with pytest.raises(ValueError, match="at rest, but its derivative"):
+        pg.grad(small[1][-1], level).eval({level: 1e-9})
 
 
 @pytest.mark.slow(optimised=False)

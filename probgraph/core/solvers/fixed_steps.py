@@ -8,7 +8,7 @@ from probgraph.core.loops.tracing import loop
 from probgraph.core.node import Node
 from probgraph.core.ops import reductions
 from probgraph.core.ops.arranging import diff, repeat
-from probgraph.core.ops.casting import asarray
+from probgraph.core.ops.casting import asarray, astype
 from probgraph.core.ops.creation import arange, zeros_like
 from probgraph.core.ops.elementwise import abs, maximum, minimum, where
 from probgraph.core.ops.identity import stop_gradient
@@ -45,7 +45,7 @@ def solve(problem: Problem) -> Outcome:
     none = [zeros_like(abs(x)) for x in problem.start]
     (_, worst), path = loop(advance, (problem.start, none), rows)
     ends = [y[n - 1 :: n] for y in path]
-    floors = _floors(problem, path, reductions.sum(widths[:1]))
+    floors = _floors(problem, path, widths)
     trusted = every([reductions.all(a <= b) for a, b in zip(worst, floors)])
     advice = f"Raise substeps, which is {n}, or use method='dopri5'"
     if (probe := Probe(problem)).exists:
@@ -57,7 +57,7 @@ def solve(problem: Problem) -> Outcome:
     return Outcome(ends, asarray(starts.shape[0], INT), [Check(trusted, message)])
 
 
-def _floors(problem: Problem, steps: list[Node], h: Node) -> list[Node]:
+def _floors(problem: Problem, steps: list[Node], widths: Node) -> list[Node]:
     """The absolute tolerance of each entry. One above its whole path would let any error pass.
 
     An entry's scale is the largest that it gets. If its terms cancel, as when it lingers near zero
@@ -70,7 +70,10 @@ def _floors(problem: Problem, steps: list[Node], h: Node) -> list[Node]:
 
     if problem.atol is not None:
         return [minimum(problem.atol, share * largest(peaks(start)))] * len(start)
-    sizes = problem.field.magnitude(Point(start, problem.times[0], problem.inputs(0), []))
+    # Sums of one row at most, since there may turn out to be no interval.
+    h, *forcing = (astype(reductions.sum(x[:1], 0), x.dtype) for x in (widths, *problem.forcing))
+    inputs = [*forcing, *problem.field.parameters]
+    sizes = problem.field.magnitude(Point(start, problem.times[0], inputs, []))
     inverse = largest(where(x == 0, 0, 1 / abs(x)) for x in start)
     least = where(inverse > 0, _NEGLIGIBLE / share / inverse, 0)
     scales = peaks(

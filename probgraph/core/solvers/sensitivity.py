@@ -21,7 +21,7 @@ from probgraph.core.node import Node
 from probgraph.core.ops import reductions
 from probgraph.core.ops.arranging import diff
 from probgraph.core.ops.casting import astype
-from probgraph.core.ops.creation import arange, zeros_like
+from probgraph.core.ops.creation import arange, ones_like, zeros_like
 from probgraph.core.ops.elementwise import abs, logical_or, where
 from probgraph.core.ops.identity import stop_gradient
 from probgraph.core.ops.shapes import as_length, reshape
@@ -100,7 +100,7 @@ class Probe:
             fails = largest(map(abs, v)) > bound * settled
             return [*new, fails], [], fails | ~at_rest
 
-        start = [stop_gradient(x) for x in self.start()]
+        start = _direction([ones_like(x) for x in problem.start], 0)  # so small entries count too
         rows = [stop_gradient(x) for x in (problem.times[:-1], widths, *ends, *problem.forcing)]
         first = [*map(stop_gradient, problem.start), constant(False)]
         return ~run(interval, Steps.counting(widths.shape[0]), first, rows)[-1]
