@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.gradients.unchecked import unchecked
 from probgraph.core.graph import free_variables, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
-from probgraph.core.ops.identity import RequireAccuracy
 from probgraph.core.precision import with_single_thresholds
 from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
-from probgraph.core.rewrites.rule import Rule
 from probgraph.core.types import FLOAT
 from probgraph.ppl import centring, enumeration
 from probgraph.ppl.coordinates import Coordinates, coordinates_of, flat
@@ -36,11 +35,6 @@ _CHEAPER = Phase(
     "cheaper forms", (*phases.SIMPLIFY.rules, *cheaper.BEFORE_GRADIENT, hoist_loop_invariants)
 )
 _SHARED = Phase("shared work", cheaper.AFTER_GRADIENT)
-_UNCHECKED = Phase(
-    "unchecked gradient",
-    (Rule("drop_accuracy_checks", (RequireAccuracy,), lambda node: node.inputs[0]),),
-    needs=RequireAccuracy,
-)
 
 # What each rule does that a user can switch off, beside those of the core.
 RULES = {
@@ -124,17 +118,10 @@ class Density:
         """`total` at the position."""
         return self.finished([self.total(term, jacobian)])
 
-    def value_and_grad(
-        self, term: Term | None = None, jacobian: bool = True, *, checked: bool = False
-    ) -> list[Node]:
-        """`total` and its gradient, at the position.
-
-        Unless the gradient is `checked`, it may be inexact, as at a repeated eigenvalue. That only
-        slows a sampler down, whereas rejecting such points would cut them out of the posterior.
-        """
+    def value_and_grad(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
+        """`total` and its gradient, at the position, as a sampler takes them."""
         total = self.total(term, jacobian)
-        gradient = rewrite([self.gradient(total)], [] if checked else [_UNCHECKED])
-        return self.finished([total, *gradient])
+        return self.finished([total, unchecked(self.gradient(total))])
 
     def gradient(self, total: Node) -> Node:
         """The flat gradient of a scalar function of the blocks' free coordinates."""

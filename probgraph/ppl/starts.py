@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from probgraph.core.body import every_node
 from probgraph.core.graph import evaluate, substitute
 from probgraph.core.leaves import constant
 from probgraph.core.node import Node
-from probgraph.core.ops.identity import RequireAccuracy
 from probgraph.ppl import checks
 from probgraph.ppl.coordinates import Coordinates
 from probgraph.ppl.density import Density
@@ -87,8 +84,7 @@ def blame(
     They are computed in float64, even if the sampler `is_single` precision.
     """
     at = {density.position: position, density.centring: np.ones(density.centring.shape)}
-    with_gradient = functools.partial(density.value_and_grad, checked=True)
-    graphs = with_gradient if gradient else density.value
+    graphs = density.value_and_grad if gradient else density.value
     found = {term: evaluate(graphs(term), at) for term in density.terms}
     faults = [
         f"the log density of {term.label} is {total}{_reason(density, term, at)}"
@@ -96,22 +92,13 @@ def blame(
         if not np.isfinite(total)
     ]
     faults = faults or [
-        f"the gradient of the log density of {term.label} is not finite{_doubts(density, term, at)}"
+        f"the gradient of the log density of {term.label} is not finite"
         for term, (_, *slopes) in found.items()
         if not np.isfinite(slopes).all()
     ]
     if is_single and not faults:
         return 'every term is finite in float64. Rescale the data, or use dtype="float64".'
     return "; ".join(faults[:5] or ["the sum of the terms overflows"]) + "."
-
-
-def _doubts(density: Density, term: Term, at: Values) -> str:
-    """The checks on the gradient's accuracy, in brackets, if it is finite without them."""
-    if not np.isfinite(evaluate(density.value_and_grad(term), at)[1]).all():
-        return ""
-    nodes = every_node(density.value_and_grad(term, checked=True))
-    messages = {x.op.message for x in nodes if isinstance(x.op, RequireAccuracy)}
-    return f" ({'; or '.join(sorted(messages))})"
 
 
 def _reason(density: Density, term: Term, at: Values) -> str:

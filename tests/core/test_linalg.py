@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import mpmath
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ import probgraph as pg
 from probgraph.core.graph import evaluate
 from probgraph.core.ops.roots import GramRoot
 from probgraph.ppl.density import Density
-from probgraph.ppl.starts import blame
 
 
 def exact_expm(a):
@@ -136,7 +136,7 @@ def test_other_derivatives_fail_a_check(formula, derivative, message):
 
 @pytest.mark.parametrize("decomposition", ["eigh", "svd"])
 @pytest.mark.slow_for("svd")
-def test_a_sampler_keeps_the_points_where_a_kronecker_kernel_has_repeated_values(decomposition):
+def test_a_fit_keeps_the_points_where_a_kronecker_kernel_has_repeated_values(decomposition):
     y = np.random.default_rng(1).normal(size=(16, 3))
 
     def kernel(xp, log_length):
@@ -154,12 +154,17 @@ def test_a_sampler_keeps_the_points_where_a_kronecker_kernel_has_repeated_values
     turned = pg.distributions.Normal(0, pg.sqrt(w[:, None] * other_w + 0.5))
     m.factor("y", turned.log_prob(v.T @ y @ other_v).sum())
     density = Density(m)
-    graphs = [*density.value_and_grad(), density.value_and_grad(checked=True)[1]]
-    value, slope, checked = evaluate(graphs, {density.position: np.zeros(1)})
+    value, slope = evaluate(density.value_and_grad(), {density.position: np.zeros(1)})
+    expected = pytest.approx((dense(1e-5) - dense(-1e-5)) / 2e-5, rel=1e-3)
     assert value == pytest.approx(dense(0))
-    assert slope[0] == pytest.approx((dense(1e-5) - dense(-1e-5)) / 2e-5, rel=1e-3)
-    assert np.isnan(checked)
-    assert "among repeated ones" in blame(density, np.zeros(1))
+    assert slope[0] == expected
+    if decomposition == "svd":
+        pytest.importorskip("numpyro")
+        from probgraph.inference.bridge.exporting.posterior import Posterior
+
+        with jax.enable_x64(True):
+            potentials = jax.vmap(Posterior(m, None, False).potential)
+            assert jax.grad(lambda x: -potentials({"log_length": x})[0])(np.zeros(1))[0] == expected
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [("float64", 1e-9), ("float32", 1e-3)])

@@ -10,6 +10,7 @@ from probgraph.core.batching.driver import Lanes, batch, batch_op
 from probgraph.core.body import Body
 from probgraph.core.branching import Cond, choose
 from probgraph.core.gradients.custom import CustomGradient
+from probgraph.core.gradients.unchecked import UncheckedGradient
 from probgraph.core.leaves import placeholder
 from probgraph.core.linalg import solve_with
 from probgraph.core.loops.op import Loop
@@ -52,7 +53,7 @@ def _aligned(x: Lanes, ndim: int) -> Node:
     return expand_dims(x.node, range(1, missing + 1)) if x.batched and missing else x.node
 
 
-@batch_op.register(Elementwise | Cast | Named | StopGradient)
+@batch_op.register(Elementwise | Cast | Named | UncheckedGradient | StopGradient)
 def _(op: Op, node: Node, inputs: Inputs, length: Any) -> Lanes:
     return Lanes(op(*(_aligned(x, node.ndim) for x in inputs)))
 

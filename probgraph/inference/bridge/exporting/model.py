@@ -14,6 +14,7 @@ from numpyro.distributions import constraints as theirs
 from numpyro.distributions.util import validate_sample
 
 from probgraph import core as pg
+from probgraph.core.gradients.unchecked import UncheckedGradient
 from probgraph.core.graph import free_variables, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
@@ -45,9 +46,18 @@ def to_numpyro(model: Model, *, sum_out: bool = True) -> Callable[..., None]:
         sum_out: Whether to sum out discrete latents, as NUTS and SVI need. All that depends on
             one is then a single factor under its name. With False, they are ordinary sites.
     """
-    require_model(model)
-    steps = _Exporter(model, sum_out).steps()
+    return _running(_Exporter(model, sum_out).steps())
 
+
+def for_fitting(model: Model) -> Callable[..., None]:
+    """`to_numpyro`, without the checks on the accuracy of gradients."""
+    exporter = _Exporter(model, sum_out=True)
+    marked = {x: UncheckedGradient()(x) for x in exporter.leaves.values() if x.type.is_inexact}
+    exporter.terms = dict(zip(exporter.terms, substitute([*exporter.terms.values()], marked)))
+    return _running(exporter.steps())
+
+
+def _running(steps: Sequence[Step]) -> Callable[..., None]:
     def probgraph_model(observed: bool = True) -> None:
         values: dict[Node, Any] = {}
         for step in steps:
@@ -58,6 +68,7 @@ def to_numpyro(model: Model, *, sum_out: bool = True) -> Callable[..., None]:
 
 class _Exporter:
     def __init__(self, model: Model, sum_out: bool) -> None:
+        require_model(model)
         self.model = model
         # Observed values are arguments too, so that a handler can change them.
         self.leaves = {x.node: bind(model, [x.node])[0] for x in variables_of(model, Latent)}

@@ -15,7 +15,7 @@ from probgraph.core import backend
 from probgraph.core.graph import evaluate
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import ArrayLike, Node
-from probgraph.inference.bridge.exporting.model import to_numpyro
+from probgraph.inference.bridge.exporting.model import for_fitting
 from probgraph.inference.options import Names
 from probgraph.inference.recording import Recorder
 from probgraph.inference.starting import first_start
@@ -38,7 +38,7 @@ class Posterior:
 
     def __init__(self, model: Model, var_names: Names | None, log_likelihood: bool) -> None:
         backend.prepare()
-        self._exported = to_numpyro(model)
+        self._exported = for_fitting(model)
         self._density = Density(model, [CENTRING])
         require_continuous(self._density)
         self.recorder = Recorder(_ByValue(model, [CENTRING]), var_names, log_likelihood)
