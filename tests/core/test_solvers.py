@@ -196,9 +196,16 @@ def test_a_derivative_is_right_where_the_solution_is_at_rest():
 @pytest.mark.slow(optimised=False)
 def test_a_derivative_is_right_in_a_coefficient_that_is_zero():
     a = pg.scalar("a")
-    end = pg.odeint(lambda y, t: a * pg.cos(20 * t) - 0.01 * y, 1.0, [0, 2])[-1]
+
+    def slope(**options):
+        y = pg.odeint(lambda y, t: a * pg.cos(20 * t) - 0.01 * y, 1.0, [0, 2], **options)
+        return pg.grad(y[-1], a)
+
     expected = ((np.exp(40j) - np.exp(-0.02)) / (0.01 + 20j)).real
-    assert on_host([pg.grad(end, a)], {a: 0.0})[0] == pytest.approx(expected, rel=1e-4)
+    found = on_host([slope(), slope(method="rk4", substeps=100)], {a: 0.0})
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    with pytest.raises(ValueError, match="coefficient is zero"):
+        slope(method="rk4", substeps=5).eval({a: 0.0})
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from probgraph.core.loops.spec import Steps
 from probgraph.core.loops.tracing import loop
 from probgraph.core.node import Node
 from probgraph.core.ops import reductions
@@ -12,12 +13,12 @@ from probgraph.core.ops.casting import asarray, astype
 from probgraph.core.ops.creation import arange, zeros_like
 from probgraph.core.ops.elementwise import abs, maximum, minimum, where
 from probgraph.core.ops.identity import stop_gradient
-from probgraph.core.ops.shapes import concatenate, ravel
+from probgraph.core.ops.shapes import as_length, concatenate, ravel
 from probgraph.core.solvers import adaptive, runge_kutta
 from probgraph.core.solvers.problem import Point, Problem
 from probgraph.core.solvers.runge_kutta import TOLERANCE
 from probgraph.core.solvers.sensitivity import Probe
-from probgraph.core.solvers.states import Check, Outcome, RequireForGradient, every, largest
+from probgraph.core.solvers.states import Check, Outcome, RequireForGradient, every, largest, run
 from probgraph.core.types import INT
 
 _NEGLIGIBLE = 1e-9  # as a fraction of the smallest start, for an entry that starts at zero
@@ -53,6 +54,10 @@ def solve(problem: Problem) -> Outcome:
         resolved = probe.resolves_rest(ends, 72 * max(problem.rtol, TOLERANCE))
         message = "the solution of odeint is at rest, but its derivative moves too fast for a step"
         ends = [RequireForGradient(f"{message}. {advice}")(y, resolved) for y in ends]
+        if field.reads_time:
+            resolved = _resolves_idle_terms(problem, probe, [*rows[:2], *rows[2]])
+            message = "a term of odeint whose coefficient is zero varies too fast for a derivative"
+            ends = [RequireForGradient(f"{message}. {advice}")(y, resolved) for y in ends]
     message = f"a step of odeint was unstable or inaccurate, or func is not finite. {advice}"
     return Outcome(ends, asarray(starts.shape[0], INT), [Check(trusted, message)])
 
@@ -80,6 +85,32 @@ def _floors(problem: Problem, steps: list[Node], widths: Node) -> list[Node]:
         [maximum(where(x == 0, least, abs(x)), abs(h) * size) for x, size in zip(start, sizes)]
     )
     return [share * x + where(inverse > 0, 0, _NEGLIGIBLE) * largest(scales) for x in scales]
+
+
+def _resolves_idle_terms(problem: Problem, probe: Probe, rows: list[Node]) -> Node:
+    """Whether the steps suit the derivative in the parameters that are zero, if any are."""
+    field, size = problem.field, len(problem.start)
+
+    def advance(_: Node, states: list[Node], row: list[Node]) -> tuple[Any, Any, None]:
+        both, worst, peaks = states[: 2 * size], states[2 * size : -size], states[-size:]
+        t, h, *forcing = row
+
+        def slope(both: list[Node], t: Node) -> list[Node]:
+            point = Point(both[:size], t, [*forcing, *field.parameters], [])
+            return [*field.slope(point), *probe.slope(point, both[size:], lambda x: x == 0)]
+
+        new, errors = runge_kutta.step(slope, both, t, h, reads_time=True)
+        peaks = list(map(maximum, peaks, map(abs, new[size:])))
+        return [*new, *map(maximum, worst, errors[size:]), *peaks], [], None
+
+    count, none = as_length(rows[0].shape[0]), [zeros_like(abs(x)) for x in problem.start]
+    steps = Steps(count, as_length(0), where(probe.has_idle_term(), count, 0))
+    last = run(
+        advance, steps, [*problem.start, *map(zeros_like, problem.start), *none, *none], rows
+    )
+    worst, peaks = last[2 * size : -size], last[-size:]
+    share, least = max(problem.rtol, TOLERANCE), _NEGLIGIBLE * largest(peaks)
+    return every([~reductions.any(a > share * b + least) for a, b in zip(worst, peaks)])
 
 
 def _between_events(problem: Problem) -> Outcome:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,10 +56,12 @@ class Probe:
     def start(self) -> list[Node]:
         return _direction(self._problem.start, 0)
 
-    def slope(self, point: Point, v: Sequence[Node], forced: bool = True) -> list[Node]:
-        """dv/dt at a point. Unless it is `forced`, u is zero."""
+    def slope(
+        self, point: Point, v: Sequence[Node], moves: Callable[[Node], Any] = lambda x: True
+    ) -> list[Node]:
+        """dv/dt at a point. `moves` picks the entries of an input in which u is not zero."""
         inputs = {i: point.inputs[i] for i in self._free}
-        u = [_direction([x], i + 1)[0] if forced else zeros_like(x) for i, x in inputs.items()]
+        u = [where(moves(x), _direction([x], i + 1)[0], zeros_like(x)) for i, x in inputs.items()]
         return self._field.at(self._slopes, point, dict(zip(self._tangents, [*v, *u])))
 
     def is_at_rest(self, point: Point, new: Sequence[Node], h: Node, share: Any = REST) -> Node:
@@ -90,7 +92,7 @@ class Probe:
 
             def multiply(k: Node, states: list[Node], _: object) -> tuple[Any, Any, None]:
                 *v, settled = states
-                product = self.slope(point, v, forced=False)
+                product = self.slope(point, v, lambda x: False)
                 settled = where(k == 4, largest(map(abs, v)), settled)
                 return [*(width / problem.substeps * x for x in product), settled], [], None
 
