@@ -240,6 +240,7 @@ def repeat(goes_on, step, start):
         (lambda y: repeat(lambda x: x < 5, lambda x: x + 1 + (y > T), 0.0), "a while loop"),
         (lambda y: repeat(lambda n: n < T * y, lambda n: n + 1, 0.0), "a while loop"),
         (lambda y: pg.wrap_jax(jax.nn.softplus)(T * y), None),
+        (lambda y: pg.wrap_jax(jax.nn.logsumexp)(pg.stack([T, y])), None),
         (lambda y: repeat(lambda x: abs(x * x - y) > 1e-9, lambda x: (x + y / x) / 2, T), None),
         (lambda y: pg.fixed_point(lambda x: x / 2 + T * y, 0.0), None),
     ],

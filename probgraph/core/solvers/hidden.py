@@ -33,7 +33,7 @@ def in_wrapped(node: Node, follows: Sequence[int]) -> set[int]:
 def _in_jaxpr(jaxpr: Any, arguments: Sequence[int]) -> Iterator[int]:
     # The operands that a branch or a loop does not take come first.
     follows = dict(zip(reversed(jaxpr.invars), reversed(arguments)))
-    for equation in jaxpr.eqns:
+    for equation in _live(jaxpr):
         own = [NOTHING if isinstance(x, Literal) else follows.get(x, 0) for x in equation.invars]
         name, level = equation.primitive.name, max(own, default=NOTHING)
         follows |= dict.fromkeys(equation.outvars, level)
@@ -45,6 +45,16 @@ def _in_jaxpr(jaxpr: Any, arguments: Sequence[int]) -> Iterator[int]:
         is_continuous = name.startswith("custom_") or equation.params.get("name") in _CONTINUOUS
         for inner in jaxprs_in_params(equation.params):
             yield from (x for x in _in_jaxpr(inner, own) if x == TIME or not is_continuous)
+
+
+def _live(jaxpr: Any) -> list[Any]:
+    """The equations that the results need."""
+    needed, found = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+            found.append(equation)
+    return found[::-1]
 
 
 def _is_jump(equation: Any) -> bool:
