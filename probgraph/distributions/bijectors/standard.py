@@ -28,6 +28,7 @@ _FIXED: dict[Constraint, Bijector] = {
     constraints.lower_cholesky: LowerCholesky(),
     constraints.corr_cholesky: CorrCholesky(),
     constraints.positive_definite: Chain([LowerCholesky(), CovarianceFromCholesky()]),
+    constraints.nonsingular_positive_definite: Chain([LowerCholesky(), CovarianceFromCholesky()]),
     constraints.corr_matrix: Chain([CorrCholesky(), CorrelationFromCholesky()]),
 }
 
