@@ -93,6 +93,16 @@ class RequireAccuracy(Require):
 
 
 @dataclass(frozen=True)
+class RequireForGradient(Identity):
+    """(x, condition) -> x, whose derivative is put through `check` with that condition."""
+
+    check: Require
+
+    def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        return [self.check(g, node.inputs[1])]
+
+
+@dataclass(frozen=True)
 class Bundle(Op):
     """Several nodes as the results of one. A rewrite puts it for an op with several results."""
 

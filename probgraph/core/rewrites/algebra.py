@@ -28,7 +28,7 @@ from probgraph.core.ops.elementwise import (
     square,
     subtract,
 )
-from probgraph.core.ops.identity import Bundle, Mark, StopGradient
+from probgraph.core.ops.identity import Bundle, Mark, RequireForGradient, StopGradient
 from probgraph.core.ops.indexing import Index, Span, Update, fill, known_range
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Sum
@@ -195,7 +195,7 @@ def known_branch(node: Node) -> Node | None:
     return Bundle()(*(node.op.if_true if taken else node.op.if_false)(*node.inputs[1:]))
 
 
-@rule(CustomGradient)
+@rule(CustomGradient, RequireForGradient)
 def drop_custom_gradient(node: Node) -> Node:
     """A value with its own derivative -> the value, once nothing more will be differentiated."""
     return node.inputs[0]

@@ -12,13 +12,13 @@ from probgraph.core.ops.arranging import diff, repeat
 from probgraph.core.ops.casting import asarray, astype
 from probgraph.core.ops.creation import arange, zeros_like
 from probgraph.core.ops.elementwise import abs, maximum, minimum, where
-from probgraph.core.ops.identity import stop_gradient
-from probgraph.core.ops.shapes import as_length, concatenate, ravel
+from probgraph.core.ops.identity import RequireAccuracy, RequireForGradient, stop_gradient
+from probgraph.core.ops.shapes import as_length, ravel
 from probgraph.core.solvers import adaptive, runge_kutta
 from probgraph.core.solvers.problem import Point, Problem
 from probgraph.core.solvers.runge_kutta import TOLERANCE
 from probgraph.core.solvers.sensitivity import Probe
-from probgraph.core.solvers.states import Check, Outcome, RequireForGradient, every, largest, run
+from probgraph.core.solvers.states import Check, Outcome, every, largest, run
 from probgraph.core.types import INT
 
 _NEGLIGIBLE = 1e-9  # as a fraction of the smallest start, for an entry that starts at zero
@@ -32,58 +32,63 @@ def solve(problem: Problem) -> Outcome:
     widths = diff(times) / n
     starts = ravel(times[:-1, None] + widths[:, None] * arange(n, dtype=times.dtype))
 
-    def advance(carry: tuple[list[Node], list[Node]], row: Any) -> tuple[Any, list[Node]]:
-        (y, worst), (t, h, forcing) = carry, row
+    def advance(carry: tuple[list[Node], ...], row: Any) -> tuple[Any, list[Node]]:
+        (y, worst, peaks), (t, h, forcing) = carry, row
 
         def slope(y: list[Node], t: Node) -> list[Node]:
             return field.slope(Point(y, t, [*forcing, *field.parameters], []))
 
         new, errors = runge_kutta.step(slope, y, t, h, field.reads_time)
         excess = (stop_gradient(error - problem.rtol * abs(x)) for error, x in zip(errors, y))
-        return (new, list(map(maximum, worst, excess))), new
+        sizes = (stop_gradient(abs(x)) for x in new)
+        return (new, list(map(maximum, worst, excess)), list(map(maximum, peaks, sizes))), new
 
     rows = starts, repeat(widths, n), [repeat(x, n, axis=0) for x in problem.forcing]
     none = [zeros_like(abs(x)) for x in problem.start]
-    (_, worst), path = loop(advance, (problem.start, none), rows)
+    (_, worst, peaks), path = loop(advance, (problem.start, none, none), rows)
     ends = [y[n - 1 :: n] for y in path]
-    floors = _floors(problem, path, widths)
+    floors = _floors(problem, peaks, widths)
     trusted = every([reductions.all(a <= b) for a, b in zip(worst, floors)])
     advice = f"Raise substeps, which is {n}, or use method='dopri5'"
+
+    def checked(resolved: Node, fault: str) -> list[Node]:
+        check = RequireForGradient(RequireAccuracy(f"{fault}. {advice}"))
+        return [check(y, resolved) for y in ends]
+
     if (probe := Probe(problem)).exists:
         # On dy/dt = a y, the estimate of a step's relative error is (a h)^4 / 72.
-        resolved = probe.resolves_rest(ends, 72 * max(problem.rtol, TOLERANCE))
-        message = "the solution of odeint is at rest, but its derivative moves too fast for a step"
-        ends = [RequireForGradient(f"{message}. {advice}")(y, resolved) for y in ends]
+        ends = checked(
+            probe.resolves_rest(ends, 72 * max(problem.rtol, TOLERANCE)),
+            "the solution of odeint is at rest, but its derivative moves too fast for a step",
+        )
         if field.reads_time:
-            resolved = _resolves_idle_terms(problem, probe, [*rows[:2], *rows[2]])
-            message = "a term of odeint whose coefficient is zero varies too fast for a derivative"
-            ends = [RequireForGradient(f"{message}. {advice}")(y, resolved) for y in ends]
+            ends = checked(
+                _resolves_idle_terms(problem, probe, [*rows[:2], *rows[2]]),
+                "a term of odeint whose coefficient is zero varies too fast for a derivative",
+            )
     message = f"a step of odeint was unstable or inaccurate, or func is not finite. {advice}"
     return Outcome(ends, asarray(starts.shape[0], INT), [Check(trusted, message)])
 
 
-def _floors(problem: Problem, steps: list[Node], widths: Node) -> list[Node]:
+def _floors(problem: Problem, peaks: list[Node], widths: Node) -> list[Node]:
     """The absolute tolerance of each entry. One above its whole path would let any error pass.
 
-    An entry's scale is the largest that it gets. If its terms cancel, as when it lingers near zero
-    among larger ones, it is at least what they would add in the first step.
+    An entry's scale is its start, or its peak after that. If its terms cancel, as when it lingers
+    near zero among larger ones, it is at least what they would add in the first step.
     """
     share, start = max(problem.rtol, TOLERANCE), problem.start
-
-    def peaks(first: list[Node]) -> list[Node]:
-        return [reductions.max(abs(concatenate([x[None], y])), 0) for x, y in zip(first, steps)]
-
     if problem.atol is not None:
-        return [minimum(problem.atol, share * largest(peaks(start)))] * len(start)
+        return [minimum(problem.atol, share * largest([*map(abs, start), *peaks]))] * len(start)
     # Sums of one row at most, since there may turn out to be no interval.
     h, *forcing = (astype(reductions.sum(x[:1], 0), x.dtype) for x in (widths, *problem.forcing))
     inputs = [*forcing, *problem.field.parameters]
     sizes = problem.field.magnitude(Point(start, problem.times[0], inputs, []))
     inverse = largest(where(x == 0, 0, 1 / abs(x)) for x in start)
     least = where(inverse > 0, _NEGLIGIBLE / share / inverse, 0)
-    scales = peaks(
-        [maximum(where(x == 0, least, abs(x)), abs(h) * size) for x, size in zip(start, sizes)]
-    )
+    scales = [
+        maximum(maximum(where(x == 0, least, abs(x)), abs(h) * size), peak)
+        for x, size, peak in zip(start, sizes, peaks)
+    ]
     return [share * x + where(inverse > 0, 0, _NEGLIGIBLE) * largest(scales) for x in scales]
 
 

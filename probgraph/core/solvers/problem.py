@@ -10,9 +10,9 @@ from probgraph.core.graph import substitute
 from probgraph.core.leaves import constant, placeholder
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops import elementwise as ew
-from probgraph.core.ops.identity import stop_gradient
+from probgraph.core.ops.identity import Require, RequireForGradient, stop_gradient
 from probgraph.core.solvers.rounding import magnitudes
-from probgraph.core.solvers.states import Approximate, RequireForGradient, closed
+from probgraph.core.solvers.states import Approximate, closed
 from probgraph.core.solvers.switches import Reader
 
 # Functions that give NaN for some numbers, and so are often guarded by a `where`.
@@ -68,7 +68,7 @@ class Field:
     def solution(self, path: Node) -> Node:
         """A path as it is handed out. It has no derivative if the solver may have missed a jump."""
         if self._hidden_jump:
-            path = RequireForGradient(self._hidden_jump)(path, constant(False))
+            path = RequireForGradient(Require(self._hidden_jump))(path, constant(False))
         return Approximate()(path)
 
     def at(

@@ -23,7 +23,7 @@ from probgraph.core.ops.assorted import append
 from probgraph.core.ops.casting import astype, promote
 from probgraph.core.ops.creation import zeros
 from probgraph.core.ops.elementwise import logical_and, maximum, where
-from probgraph.core.ops.identity import Identity, Mark, Require, require, stop_gradient
+from probgraph.core.ops.identity import Mark, require, stop_gradient
 from probgraph.core.ops.shapes import broadcast_to
 from probgraph.core.types import ShapeError, shapes_agree
 
@@ -34,16 +34,6 @@ State = Any
 @dataclass(frozen=True)
 class Approximate(Mark):
     """The solution of a differential equation, whose last digits depend on the release."""
-
-
-@dataclass(frozen=True)
-class RequireForGradient(Identity):
-    """(x, condition) -> x, whose derivative fails unless the condition holds."""
-
-    message: str
-
-    def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
-        return [Require(self.message)(g, node.inputs[1])]
 
 
 class SolverInfo(NamedTuple):
