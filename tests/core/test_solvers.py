@@ -190,7 +190,7 @@ def test_a_derivative_is_right_where_the_solution_is_at_rest():
     with pytest.raises(ValueError, match="at rest, but its derivative"):
         slope(method="rk4", substeps=3).eval({level: 1.0})
     in_a_fit = unchecked(slope(method="rk4", substeps=3))  # which must not lose the point
-    assert np.isfinite(on_host(in_a_fit, {level: 1.0}))
+    assert np.isfinite(on_host([in_a_fit], {level: 1.0})).all()
     small = pg.odeint(lambda y, t: (-y[0] / 9, 3 * (level - y[1])), (1, 1e-9), times, method="rk4")
     with pytest.raises(ValueError, match="at rest, but its derivative"):
         pg.grad(small[1][-1], level).eval({level: 1e-9})
