@@ -35,7 +35,8 @@ class Body:
 
     def __init__(self, arguments: Sequence[Node], outputs: Sequence[Node]) -> None:
         self.arguments = tuple(Argument(i, x.type)() for i, x in enumerate(arguments))
-        self.outputs = tuple(substitute(outputs, dict(zip(arguments, self.arguments))))
+        renamed = {old: new for old, new in zip(arguments, self.arguments) if old is not new}
+        self.outputs = tuple(substitute(outputs, renamed) if renamed else outputs)
 
     def __call__(self, *values: Node) -> list[Node]:
         """The outputs with `values` in place of the arguments."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ class MissingInputError(ValueError):
 
 def rebuild(node: Node, inputs: Sequence[Node]) -> Node:
     """The node's op applied to other inputs."""
-    if all(new is old for new, old in zip(inputs, node.inputs)):
+    if all(map(operator.is_, inputs, node.inputs)):
         return node
     with attributed_to(node.origin):
         return node.op(*inputs)

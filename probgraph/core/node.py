@@ -188,16 +188,19 @@ def toposort(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None
     """
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(node, False) for node in outputs][::-1]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if stop is None or not stop(node):
-                stack.extend((x, False) for x in reversed(node.inputs))
+    path: list[Node] = []
+    unvisited = [iter(outputs)]  # of the outputs, and of the inputs of each node on the path
+    while unvisited:
+        for node in unvisited[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                unvisited.append(iter(() if stop and stop(node) else node.inputs))
+                break
+        else:
+            unvisited.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

@@ -51,8 +51,8 @@ def log_determinant(node: Node) -> Node | None:
 @graph_rule
 def determinant_by_cholesky(outputs: Sequence[Node]) -> Mapping[Node, Node]:
     """slogdet(A) -> 2 sum(log(diag(L))), where the graph has L = cholesky(A) anyway."""
-    order = toposort(outputs)
-    factors = [x for x in order if x.op == Cholesky(checked=True) and x.dtype.kind == "f"]
+    order, cholesky = toposort(outputs), Cholesky(checked=True)
+    factors = [x for x in order if x.op == cholesky and x.dtype.kind == "f"]
     powers = {x: (x, 1) for x in factors} | {bare(x.inputs[0]): (x, 2) for x in factors}
     replacements = {}
     for node in order:
