@@ -21,7 +21,6 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from probgraph.inference.blas import serial_blas
 from probgraph.inference.mcmc import mass, standing
 from probgraph.inference.mcmc.fisher import Pairs
 from probgraph.inference.mcmc.metric import most_directions
@@ -150,8 +149,7 @@ class Schedule(ABC, Generic[W]):
         waiting = behind & ~standing.are_climbing(lp, self._size)
         if not waiting.any() or self._stage.draws < min(PATIENCE, 0.6 * budget):
             return np.zeros_like(behind)
-        with serial_blas():  # so that every process gets the same bits
-            return waiting & mass.are_negligible(lp, *pairs(), self._evaluate)
+        return waiting & mass.are_negligible(lp, *pairs(), self._evaluate)
 
     def _carried_over(
         self, distance: ArrayLike, steps: ArrayLike, reversals: ArrayLike

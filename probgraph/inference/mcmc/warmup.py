@@ -97,7 +97,8 @@ class Warmup(Schedule[list[Draws]]):
         self._recent = [] if any(climbing[i] for i in ahead) else [window[i] for i in ahead]
 
         is_behind = np.isin(np.arange(len(window)), behind)
-        is_moved = self._to_relocate(is_behind, lp, lambda: _stacked(window), budget)
+        with self._serial_blas():
+            is_moved = self._to_relocate(is_behind, lp, lambda: _stacked(window), budget)
         for i in behind:
             if is_moved[i]:
                 self._chains[i].join(self._chains[ahead[i % len(ahead)]])
@@ -183,13 +184,17 @@ class Warmup(Schedule[list[Draws]]):
         moved = [draws for draws in windows if standing.moves(draws.positions) >= 2]
         if not moved:
             return math.inf
-        with serial_blas() if self._size > MATRIX_SIZE else contextlib.nullcontext():
+        with self._serial_blas():
             choice = fisher.choose_metric(
                 self._pairs(moved), chains[0].metric, self._settings.metric, self._data_size
             )
             self._adopt(chains, choice.metric)
         self._share_step_size(chains)
         return choice.speedup
+
+    def _serial_blas(self) -> contextlib.AbstractContextManager[None]:
+        """Finding the BLAS library takes longer than all the algebra of a small model."""
+        return serial_blas() if self._size > MATRIX_SIZE else contextlib.nullcontext()
 
     def _pairs(self, windows: Sequence[Draws]) -> fisher.Pairs:
         """Each window is centred alone, so that the gap between two modes is not a direction."""

@@ -172,7 +172,8 @@ class Warmup(Schedule[Window]):
             and window.is_whole.any()
             and standing.agree(window.lp[window.is_whole])
         )
-        strays = self._to_relocate(behind, window.lp, window.all_pairs, budget)
+        with serial_blas():  # so that every process gets the same bits
+            strays = self._to_relocate(behind, window.lp, window.all_pairs, budget)
         if self._fits_metric:
             self._fit_alone(window, ~ahead & ~strays & window.has_moved)
         hosts = useful & ~behind if (useful & ~behind).any() else ~behind
