@@ -231,9 +231,9 @@ class _Version:
         mesh, count = self._mesh, len(self.program.inputs)
         constants = [layout.laid_out(x, mesh) for x in self.program.constants]
         examples = [layout.outline(x, mesh, i) for x, i in zip(self.program.inputs, self._axes)]
-        function: Any = functools.partial(_traced, self.program.body, mesh, self._state.start)
-        if self.program.calls_users_code:  # as a key, it would keep all that the code captures
-            function = function.__call__
+        traced = functools.partial(_traced, self.program.body, mesh, self._state.start)
+        # A closure is no key of the cache, which would keep all that the user's code captures.
+        function = (lambda *args: traced(*args)) if self.program.calls_users_code else traced
         donated = tuple(range(count - self._donated, count))
         return compile_function(function, *examples, *constants, donate=donated), constants
 
