@@ -187,3 +187,9 @@ def test_the_pointwise_log_likelihood_keeps_the_tails():
     b = float(idata["posterior"]["b"][0, 0])
     expected = [float(mp.log(mp.ncdf(-k * b))) for k in (9, 40)]
     assert idata["log_likelihood"]["y"].to_numpy()[0, 0, :2] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("ours", "exact"), [(erf, mp.erf), (pg.tanh, mp.tanh)])
+def test_a_difference_near_zero_keeps_its_digits(ours, exact):
+    (found,) = on_host(optimise([pg.log(ours(3 * x) - ours(-x))]), {x: 1e-12})
+    assert found == pytest.approx(float(mp.log(exact(3e-12) - exact(-1e-12))), abs=1e-12)

@@ -266,7 +266,11 @@ def _difference(terms: Sequence[Node], forms: Sequence[Form | None]) -> Form | N
             where(is_high, _log_complement(larger), smaller),
         )
     gap = where(smaller == -math.inf, -math.inf, smaller - larger)
-    return Form(larger + log1mexp(gap), abs(a.scale), signed=True)
+    found = larger + log1mexp(gap)
+    if a.offset == -a.scale / 2:  # near 0, erf and tanh have more digits than their forms
+        size, direct = abs(terms[0]) + abs(terms[1]), terms[0] - terms[1]
+        found = where((size < 0.5) & (direct > 0), log(abs(direct / a.scale)), found)
+    return Form(found, abs(a.scale), signed=True)
 
 
 def _normalised(ratio: Node, form: Form | None) -> Form | None:
