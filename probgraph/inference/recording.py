@@ -28,7 +28,7 @@ from probgraph.ppl.variables import Deterministic, Latent, Variable
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
 # Bytes for each draw: the sampler's statistics with their copies, and the work of checking one
 # scalar, of which the diagnostics take a few at a time in a long run.
-_STATISTICS_BYTES, _CHECKING_BYTES, _CHECKED_AT_ONCE = 220, 80, 6
+_STATISTICS_BYTES, _CHECKING_BYTES, _CHECKED_AT_ONCE = 220, 52, 6
 _CHAIN_BYTES = 2**19  # its buffers of random numbers
 
 
