@@ -114,14 +114,23 @@ def test_the_evidence_is_within_four_errors(build):
 
 
 @pytest.mark.slow
-def test_points_where_the_solver_fails_are_counted_and_leave_the_evidence_of_sir_alone():
+def test_coarse_steps_leave_the_evidence_of_sir_alone():
     model = models.sir(
         BOARDING_SCHOOL["counts"], population=763, kind="prevalence", steps_per_day=4
     )
-    with pytest.warns(pg.SamplingWarning, match=r"NaN in [\d,]+ of [\d,]+ calls, such as at beta="):
-        result = pg.nested_sample(model, seed=1, progress=False)
-    assert result.n_nans > 0
+    result = pg.nested_sample(model, seed=1, progress=False)
+    assert result.n_nans == 0
     assert abs(result.log_evidence + 67.2398) < 4 * result.log_evidence_error < 0.5
+
+
+@pytest.mark.slow(optimised=False)
+def test_points_whose_likelihood_is_nan_are_counted_and_have_no_weight():
+    model = pg.Model()
+    model.factor("root", pg.log(pg.sqrt(model.latent("x", dist.Uniform(-1, 1)))))
+    with pytest.warns(pg.SamplingWarning, match=r"NaN in [\d,]+ of [\d,]+ calls, such as at x=-"):
+        result = pg.nested_sample(model, live_points=200, seed=1, progress=False)
+    assert result.n_nans > 0
+    assert abs(result.log_evidence - math.log(1 / 3)) < 4 * result.log_evidence_error < 0.5
 
 
 @pytest.mark.slow
