@@ -29,6 +29,7 @@ def pytest_collection_modifyitems(items):
             ("quick_for", False, slow),
             ("slow_for", True, slow),
             ("ci_for", False, pytest.mark.long),
+            ("long_for", True, pytest.mark.long),
         ]:
             mark = item.get_closest_marker(name)
             if mark and holds_a_word(item.callspec.id, mark.args) == if_named:

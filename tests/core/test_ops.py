@@ -32,6 +32,7 @@ forward nn.correlate
 
 
 @pytest.mark.slow_for(*COSTLY.split())
+@pytest.mark.long_for("betaincc", "gammaincc", "gammainccinv")  # they share their twins' kernels
 @pytest.mark.parametrize("row", ROWS)
 def test_value_derivatives_and_batching(row):
     """One compilation gives the value, a gradient, a curvature and a batch, at unknown lengths."""

@@ -58,6 +58,7 @@ def files(tmp_path):
 
 
 @pytest.mark.slow(optimised=False)
+@pytest.mark.long_for("name:walk")
 @pytest.mark.usefixtures("files", "shared_executables")
 @pytest.mark.parametrize("line", sorted(FOUND - ON_A_CLUSTER))
 def test_a_command_runs(line, succeeds):

@@ -277,7 +277,7 @@ def test_totals_over_days_are_kept_in_the_state():
     assert known_value(bind(model, [mean])[0]).tolist() == [1, 3, 7, 14, 28, 56]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_calibration_on_a_small_population():
     days, gap = 10, [NAN, NAN]
     model = stochastic_seir(
