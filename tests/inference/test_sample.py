@@ -253,6 +253,7 @@ import os, sys, jax
 before = dict(jax.config.values), dict(os.environ)
 import probgraph
 print(before == (dict(jax.config.values), dict(os.environ)))
-print({"arviz", "arviz_stats", "numpyro", "hydra", "matplotlib", "xarray"} & set(sys.modules))
+heavy = {"arviz", "arviz_stats", "numpyro", "hydra", "matplotlib", "xarray", "jax.extend"}
+print(heavy & set(sys.modules))
 """)
     assert output.split() == ["True", "set()"]

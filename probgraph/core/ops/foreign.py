@@ -99,3 +99,13 @@ class Vmapped(JaxOp):
 
     def apply(self, *args: Any) -> Any:
         return jax.vmap(self.op.apply, tuple(0 if b else None for b in self.batched))(*args)
+
+
+def needed(equations: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    """The equations of a jaxpr on which the outputs depend."""
+    live, kept = {id(var) for var in outputs}, []
+    for equation in reversed(equations):
+        if any(id(var) in live for var in equation.outvars):
+            live.update(map(id, equation.invars))
+            kept.append(equation)
+    return kept[::-1]

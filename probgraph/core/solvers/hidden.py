@@ -7,12 +7,13 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import make_jaxpr
-from jax.extend.core import Literal, jaxprs_in_params
 
 from probgraph.core.body import every_node
 from probgraph.core.graph import dependents
 from probgraph.core.loops.spec import LoopSpec
 from probgraph.core.node import Node, toposort
+from probgraph.core.ops.foreign import needed
+from probgraph.imports import importing
 
 # What a value follows. One that is computed from several follows the last of them in this order.
 NOTHING, TIME, STATE = range(3)
@@ -31,9 +32,12 @@ def in_wrapped(node: Node, follows: Sequence[int]) -> set[int]:
 
 
 def _in_jaxpr(jaxpr: Any, arguments: Sequence[int]) -> Iterator[int]:
+    with importing:
+        from jax.extend.core import Literal, jaxprs_in_params  # which is slow to import
+
     # The operands that a branch or a loop does not take come first.
     follows = dict(zip(reversed(jaxpr.invars), reversed(arguments)))
-    for equation in _live(jaxpr):
+    for equation in needed(jaxpr.eqns, jaxpr.outvars):
         own = [NOTHING if isinstance(x, Literal) else follows.get(x, 0) for x in equation.invars]
         name, level = equation.primitive.name, max(own, default=NOTHING)
         follows |= dict.fromkeys(equation.outvars, level)
@@ -45,16 +49,6 @@ def _in_jaxpr(jaxpr: Any, arguments: Sequence[int]) -> Iterator[int]:
         is_continuous = name.startswith("custom_") or equation.params.get("name") in _CONTINUOUS
         for inner in jaxprs_in_params(equation.params):
             yield from (x for x in _in_jaxpr(inner, own) if x == TIME or not is_continuous)
-
-
-def _live(jaxpr: Any) -> list[Any]:
-    """The equations that the results need."""
-    needed, found = set(map(id, jaxpr.outvars)), []
-    for equation in reversed(jaxpr.eqns):
-        if not needed.isdisjoint(map(id, equation.outvars)):
-            needed.update(map(id, equation.invars))
-            found.append(equation)
-    return found[::-1]
 
 
 def _is_jump(equation: Any) -> bool:

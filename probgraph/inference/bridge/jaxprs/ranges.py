@@ -12,10 +12,11 @@ from probgraph import core as pg
 from probgraph.core.graph import free_variables
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
+from probgraph.core.ops.foreign import needed
 from probgraph.core.types import INT
 from probgraph.inference.bridge.jaxprs import call_sites, loops
 from probgraph.inference.bridge.jaxprs.guards import Guards, guards_of, selectors
-from probgraph.inference.bridge.jaxprs.translation import Jaxpr, Translator, needed
+from probgraph.inference.bridge.jaxprs.translation import Jaxpr, Translator
 from probgraph.inference.bridge.jaxprs.values import (
     Equation,
     computed,

@@ -13,6 +13,7 @@ from probgraph import core as pg
 from probgraph.core.backend import double_precision
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
+from probgraph.core.ops.foreign import needed
 from probgraph.core.ops.identity import results
 from probgraph.core.types import Type
 from probgraph.inference.bridge.jaxprs import loops
@@ -152,16 +153,6 @@ class Traced(NamedTuple):
         leaf = placeholder(own) if extra else x
         found = Translator()(self.closed, [leaf], self.consts)
         return pg.vectorize(found, {leaf: x}) if extra else found
-
-
-def needed(equations: Sequence[Equation], outputs: Sequence[Any]) -> list[Equation]:
-    """The equations on which the outputs depend."""
-    live, kept = {id(var) for var in outputs}, []
-    for equation in reversed(equations):
-        if any(id(var) in live for var in equation.outvars):
-            live.update(map(id, equation.invars))
-            kept.append(equation)
-    return kept[::-1]
 
 
 def _primitives(equation: Equation) -> Iterator[str]:
