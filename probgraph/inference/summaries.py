@@ -1,4 +1,4 @@
-"""`summary`: a table of a posterior."""
+"""`summary`: a table of a posterior, or of any other draws."""
 
 from __future__ import annotations
 
@@ -8,34 +8,41 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probgraph.core.thread_warnings import ignoring_warnings
-from probgraph.inference import convergence, diagnostics, entries, mixing, results
+from probgraph.inference import convergence, diagnostics, entries, mixing, options, results
 from probgraph.inference.options import Names
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
+GROUPS = ("posterior", "predictions", "posterior_predictive", "prior", "prior_predictive")
 
-def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
-    """A row for each scalar of the posterior, with the same columns under either ArviZ.
+
+def summary(
+    result: Any, var_names: Names | None = None, *, group: str | None = None
+) -> pd.DataFrame:
+    """A row for each scalar that was drawn, with the same columns under either ArviZ.
 
     The diagnostics are NaN for a constant. So are ESS and MCSE if any chain never moved. If the
     run had superchains, `r_hat` is the nested R-hat.
 
     Args:
-        result: What `sample` or any other fit returns. A `NestedResult` gives its own weighted
-            table, which ends at `mcse_mean`, since it has no chains to diagnose.
+        result: A fit, a prediction, or an xarray `DataArray` or `Dataset` with the dimensions chain
+            and draw, such as a contrast of two predictions. A `NestedResult` gives its own
+            weighted table, which ends at `mcse_mean`, since it has no chains to diagnose.
         var_names: The variables to show, or entries such as "theta[Choate]". The default is all.
+        group: The group of the result to show. The default is the first that it has of posterior,
+            predictions, posterior_predictive, prior and prior_predictive.
     """
     if hasattr(type(result), "summary"):
+        options.choice("group", group or "posterior", ["posterior"])
         return result.summary(var_names)
     import pandas as pd
 
-    posterior = results.group_arrays(result, "posterior")
-    stuck = bool(diagnostics.stuck_chains(result))
-    if not posterior:
-        raise ValueError("there is no posterior group to summarise")
-    labels, draws = _rows(posterior, var_names)
+    group, dataset = _chosen_group(result, group)
+    # Only the sampler's own draws can show that a chain is stuck: a contrast may well be constant.
+    stuck = group == "posterior" and bool(diagnostics.stuck_chains(result))
+    labels, draws = _rows(dict(dataset.data_vars), var_names)
     flat = draws.reshape(len(draws), -1)
     with ignoring_warnings(RuntimeWarning):
         low, median, high = np.quantile(flat, [results.TAIL, 0.5, 1 - results.TAIL], axis=1)
@@ -43,7 +50,7 @@ def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
         if flat.shape[1] > 1:  # the rounding of a long sum would give a constant some spread
             columns["sd"][np.ptp(flat, axis=1) == 0] = 0.0
     columns |= {"q5": low, "median": median, "q95": high}
-    usable, superchains = results.varies(draws), results.superchains_of(result)
+    usable, superchains = results.varies(draws), results.superchains_of({"posterior": dataset})
     for name in ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat"):
         columns[name] = np.full(len(draws), np.nan)
         if name == "r_hat" and superchains:
@@ -54,11 +61,29 @@ def summary(result: Any, var_names: Names | None = None) -> pd.DataFrame:
     return pd.DataFrame(columns, index=labels)
 
 
+def _chosen_group(result: Any, group: str | None) -> tuple[str | None, xr.Dataset]:
+    """The name of the group to show, or None for draws that are in no group, and its variables."""
+    import xarray as xr
+
+    if isinstance(result, xr.DataArray):
+        result = result.to_dataset(name="value" if result.name is None else result.name)
+    if group is None and getattr(result, "data_vars", None):
+        return None, result
+    for name in GROUPS if group is None else [group]:
+        if not isinstance(result, xr.Dataset) and results.group_arrays(result, name):
+            return name, result[name]
+    raise ValueError(f"there is no {group or 'posterior or predictive'} group to summarise")
+
+
 def _rows(
-    posterior: dict[str, xr.DataArray], var_names: Names | None
+    variables: dict[Any, xr.DataArray], var_names: Names | None
 ) -> tuple[list[str], np.ndarray]:
     """The labels of the scalars that are asked for, and their draws as (scalar, chain, draw)."""
-    labels = {name: results.labels(x) for name, x in posterior.items()}
+    labels = {name: results.labels(x) for name, x in variables.items()}
     picked = entries.picked(var_names, labels)
-    tables = {name: results.scalars(posterior[name]) for name in dict(picked)}
+    tables = {}
+    for name in dict(picked):
+        if not {*results.SAMPLE_DIMS} <= {*(dims := variables[name].dims)}:
+            raise ValueError(f"{name!r} needs the dimensions chain and draw, but has {dims}")
+        tables[name] = results.scalars(variables[name])
     return [labels[name][i] for name, i in picked], np.stack([tables[x][i] for x, i in picked])

@@ -113,3 +113,34 @@ def test_loo_and_compare(results):
 def test_a_constant_has_no_spread():
     table = pg.summary(to_arviz({"posterior": {"third": np.full((4, 1000, 2), 1 / 3)}}))
     assert (table["sd"] == 0).all()
+
+
+@pytest.mark.parametrize(
+    "group", ["predictions", "posterior_predictive", "prior", "prior_predictive"]
+)
+def test_summary_of_predictions(group):
+    y = np.random.default_rng(0).poisson([1, 9], (2, 200, 2))
+    layout = {"dims": {"y": ["site"]}, "coords": {"site": ["a", "b"]}}
+    alone = to_arviz({group: {"y": y, "fixed": np.ones((2, 200))}}, **layout)
+    table = pg.summary(alone, "y")
+    assert list(table.index) == ["y[a]", "y[b]"] and (table["ess_bulk"] > 200).all()
+    np.testing.assert_allclose(table["mean"], y.mean((0, 1)))
+    both = to_arviz({group: {"y": y}, "posterior": {"mu": y[..., 0] / 2}}, **layout)
+    assert list(pg.summary(both).index) == ["mu"]
+    assert pg.summary(both, group=group).equals(table)
+    assert pg.summary(both[group]).equals(table)
+
+
+def test_summary_of_a_contrast():
+    a, b = np.random.default_rng(0).normal(size=(2, 2, 200, 3))
+    result = to_arviz({"predictions": {"a": a, "b": b}}, dims={"a": ["row"], "b": ["row"]})
+    draws = result["predictions"]
+    contrast = (draws["a"] - draws["b"]).mean("row").transpose("draw", "chain")
+    table = pg.summary(contrast.rename(None))
+    assert table.loc["value", "sd"] == pytest.approx((a - b).mean(-1).std(ddof=1))
+    assert list(pg.summary(contrast.rename("effect")).index) == ["effect"]
+    with pytest.raises(ValueError, match="needs the dimensions chain and draw"):
+        pg.summary(contrast.mean("chain"))
+    for each in result, contrast:
+        with pytest.raises(ValueError, match="no prior group"):
+            pg.summary(each, group="prior")
