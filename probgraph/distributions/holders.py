@@ -25,7 +25,7 @@ class Holder:
         """Set the derived attributes."""
 
 
-def mapped(item: Any, kind: type, change: Callable[[Any], Any], settle: bool = True) -> Any:
+def mapped(item: Any, kind: Any, change: Callable[[Any], Any], settle: bool = True) -> Any:
     """A copy of `item` with `change(x)` for each x of the given kind that it holds."""
     inner = functools.partial(mapped, kind=kind, change=change, settle=settle)
     if isinstance(item, kind):

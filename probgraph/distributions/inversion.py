@@ -29,10 +29,15 @@ def quantile(distribution: Distribution, lower: Node, upper: Node) -> Node:
     """
     shape = pg.broadcast_shapes(distribution.batch_shape, lower.shape, upper.shape)
     is_lower = pg.broadcast_to(lower < upper, shape)
-    target = pg.log(pg.where(is_lower, lower, upper))
-    fixed = rebuilt(distribution, {x: pg.stop_gradient(x) for x in _varying(distribution)})
-    guess = fixed._quantile_guess(pg.stop_gradient(lower), pg.stop_gradient(upper))
-    root = _search(fixed, is_lower, pg.stop_gradient(target), guess)
+    guess = _fixed(distribution)._quantile_guess(pg.stop_gradient(lower), pg.stop_gradient(upper))
+    return solve_tail(distribution, is_lower, pg.log(pg.where(is_lower, lower, upper)), guess)
+
+
+def solve_tail(
+    distribution: Distribution, is_lower: Node, target: Node, guess: Node | None
+) -> Node:
+    """The x at which the log of the lower tail, or else of the upper one, equals `target`."""
+    root = _search(_fixed(distribution), is_lower, pg.stop_gradient(target), guess)
     return root if distribution.support.is_discrete else _tied(root, distribution, is_lower, target)
 
 
@@ -43,6 +48,10 @@ def reparameterised(draw: Node, distribution: Distribution) -> Node:
 
 def _varying(distribution: Distribution) -> list[Node]:
     return [x for x in nodes_of(distribution) if x.type.is_inexact and not x.is_constant]
+
+
+def _fixed(distribution: Distribution) -> Distribution:
+    return rebuilt(distribution, {x: pg.stop_gradient(x) for x in _varying(distribution)})
 
 
 def _tied(root: Node, distribution: Distribution, is_lower: Node, target: Node) -> Node:

@@ -2,13 +2,51 @@
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from probgraph.core.graph import known_length
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.shapes import as_length
 from probgraph.core.types import ShapeError
+from probgraph.distributions.holders import mapped, rebuilt
+
+T = TypeVar("T")
+
+
+class Series:
+    """A distribution whose first event axis is time, and whose steps do not depend on later ones.
+
+    Attributes:
+        _counter: The attribute that holds its number of steps.
+    """
+
+    _counter = "num_steps"
+    event_shape: tuple[Any, ...]
+
+
+def time_axis(distribution: object) -> int | None:
+    """The axis of time, from the end, if it holds a series whose steps are counted by an int."""
+    found: list[Series] = []
+    mapped(distribution, Series, found.append, settle=False)
+    fixed = (x for x in found if isinstance(getattr(x, x._counter), int))
+    return next((-len(x.event_shape) for x in fixed), None)
+
+
+def with_length(distribution: T, length: int, replacements: Mapping[Node, Node] = {}) -> T:
+    """A copy with some nodes replaced, in which a series counted by an int has `length` entries."""
+
+    def resized(x: Node | Series) -> Any:
+        if isinstance(x, Node):
+            return replacements.get(x, x)
+        clone, steps = copy.copy(x), getattr(x, x._counter)
+        if isinstance(steps, int):
+            setattr(clone, x._counter, steps + length - x.event_shape[0])
+        return rebuilt(clone, replacements)
+
+    return mapped(distribution, (Node, Series), resized)
 
 
 def checked_length(family: object, name: str, value: Any, least: int = 1) -> Any:

@@ -26,14 +26,14 @@ from probgraph.distributions.gaussian_vector import (
     standard_log_prob,
 )
 from probgraph.distributions.innovations import Innovations, fill_gaps, pushed
-from probgraph.distributions.lengths import checked_length
+from probgraph.distributions.lengths import Series, checked_length
 from probgraph.distributions.triangles import cholesky, identity_like, solve, times
 from probgraph.distributions.unbounded import Normal
 
 _FEW_LAGS = 16  # up to here a slice for each lag, which is cheaper to differentiate than a gather
 
 
-class GaussianRandomWalk(GaussianVector):
+class GaussianRandomWalk(Series, GaussianVector):
     """x[t] = x[t - 1] + scale ε[t] for `num_steps` standard normal ε, starting from x[-1] = 0."""
 
     scale = Parameter(constraints.positive, 1.0)
@@ -89,7 +89,7 @@ class GaussianRandomWalk(GaussianVector):
         return left + pg.where(after > self.num_steps, 0, rise)
 
 
-class AR(GaussianVector):
+class AR(Series, GaussianVector):
     """x[t] = c + rho[0] x[t - 1] + ... + rho[p - 1] x[t - p] + sigma ε[t], under PyMC's names.
 
     A value has p + steps entries.
@@ -105,6 +105,7 @@ class AR(GaussianVector):
 
     rho = Parameter(constraints.real_vector)
     sigma = Parameter(constraints.positive, 1.0)
+    _counter = "steps"
 
     def __init__(
         self,

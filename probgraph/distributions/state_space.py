@@ -17,7 +17,7 @@ from probgraph.core.ops.shapes import ShapeLike, as_lengths
 from probgraph.core.types import ShapeError
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.distribution import Distribution, Pair, Shape
-from probgraph.distributions.lengths import checked_length
+from probgraph.distributions.lengths import Series, checked_length
 from probgraph.distributions.validity import Requirement
 
 
@@ -31,7 +31,7 @@ def without_gaps(value: ArrayLike) -> Pair:
     return x, observed
 
 
-class StateSpace(Distribution):
+class StateSpace(Series, Distribution):
     """A series whose first event axis is time.
 
     A family names its `_ranks`, and defines `_log_prob_observed`, `_sample_states` and

@@ -21,7 +21,7 @@ from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.distribution import Shape
 from probgraph.distributions.holders import nodes_of
-from probgraph.distributions.lengths import checked_length
+from probgraph.distributions.lengths import Series, checked_length
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.particles.noise import KEY, KeyedStream, quickened
 
@@ -51,7 +51,7 @@ class Guide:
     scores: Collection[str] = ()
 
 
-class MarkovProcess(Distribution):
+class MarkovProcess(Series, Distribution):
     """The distribution of a path with state[t] = step(rng, state[t - 1], inputs[t]).
 
     A value has shape (steps, *state), and leaves out the initial state. Declare it with
@@ -65,6 +65,7 @@ class MarkovProcess(Distribution):
         guide: A `Guide`, or just its `propose`. By default a filter proposes with `step`.
     """
 
+    _counter = "_steps"
     _advice = "A MarkovProcess is fitted by pg.particle_mcmc."
 
     def __init__(
