@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from probgraph.inference.bridge import fit_variational, from_numpyro, to_numpyro
     from probgraph.inference.calibration import Calibration, calibrate
     from probgraph.inference.checkpoints import CheckpointError
+    from probgraph.inference.log_likelihood import compute_log_likelihood
     from probgraph.inference.modes import ModeError, find_map, laplace
     from probgraph.inference.nested import (
         Disagreement,
@@ -54,6 +55,7 @@ _LAZY = {
     "experiments.tables": ("TableError", "read_counts"),
     "inference.checkpoints": ("CheckpointError",),
     "inference.calibration": ("Calibration", "calibrate"),
+    "inference.log_likelihood": ("compute_log_likelihood",),
     "inference.modes": ("ModeError", "find_map", "laplace"),
     "inference.nested": (
         "Disagreement",
@@ -97,6 +99,7 @@ __all__ = [
     "Verdict",
     "calibrate",
     "compare_evidence",
+    "compute_log_likelihood",
     "distributions",
     "find_map",
     "fit_variational",

@@ -75,6 +75,16 @@ def to_arviz(
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=stored), **datasets})
 
 
+def add_group(idata: Any, group: str, arrays: Mapping[str, Any], **layout: Any) -> Any:
+    """Put a group into `idata`, in place of any of that name. The options are `to_arviz`'s."""
+    made = to_arviz({group: arrays}, **layout)
+    if isinstance(idata, type(made)) and is_legacy():
+        idata.extend(made, join="right")
+    else:
+        idata[group] = made[group]
+    return idata
+
+
 def group_arrays(idata: Any, group: str) -> dict[str, xr.DataArray]:
     """The variables of a group, or none if there is no such group."""
     if not hasattr(idata, "__contains__"):
