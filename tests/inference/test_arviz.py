@@ -123,7 +123,8 @@ def test_summary_of_predictions(group):
     layout = {"dims": {"y": ["site"]}, "coords": {"site": ["a", "b"]}}
     alone = to_arviz({group: {"y": y, "fixed": np.ones((2, 200))}}, **layout)
     table = pg.summary(alone, "y")
-    assert list(table.index) == ["y[a]", "y[b]"] and (table["ess_bulk"] > 200).all()
+    assert list(table.index) == ["y[a]", "y[b]"]
+    assert (table["ess_bulk"] > 200).all()
     np.testing.assert_allclose(table["mean"], y.mean((0, 1)))
     both = to_arviz({group: {"y": y}, "posterior": {"mu": y[..., 0] / 2}}, **layout)
     assert list(pg.summary(both).index) == ["mu"]
