@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from probgraph.inference.calibration import Calibration, calibrate
     from probgraph.inference.checkpoints import CheckpointError
     from probgraph.inference.log_likelihood import compute_log_likelihood
+    from probgraph.inference.log_prior import compute_log_prior
     from probgraph.inference.modes import ModeError, find_map, laplace
     from probgraph.inference.nested import (
         Disagreement,
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
         particle_mcmc,
     )
     from probgraph.inference.prediction import sample_predictive, sample_prior
+    from probgraph.inference.refits import SamplingWrapper
 
 # Each of these is imported at its first use, so that a program waits only for what it runs.
 _LAZY = {
@@ -56,6 +58,7 @@ _LAZY = {
     "inference.checkpoints": ("CheckpointError",),
     "inference.calibration": ("Calibration", "calibrate"),
     "inference.log_likelihood": ("compute_log_likelihood",),
+    "inference.log_prior": ("compute_log_prior",),
     "inference.modes": ("ModeError", "find_map", "laplace"),
     "inference.nested": (
         "Disagreement",
@@ -74,6 +77,7 @@ _LAZY = {
         "particle_mcmc",
     ),
     "inference.prediction": ("sample_predictive", "sample_prior"),
+    "inference.refits": ("SamplingWrapper",),
 }
 
 __all__ = [
@@ -95,11 +99,13 @@ __all__ = [
     "PosteriorMode",
     "RandomStream",
     "SamplingWarning",
+    "SamplingWrapper",
     "TableError",
     "Verdict",
     "calibrate",
     "compare_evidence",
     "compute_log_likelihood",
+    "compute_log_prior",
     "distributions",
     "find_map",
     "fit_variational",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,8 +56,16 @@ def latent_draws(
     return rows
 
 
-def at_draws(model: Model, idata: Any, outputs: Sequence[Node]) -> list[np.ndarray]:
-    """The values of bound graphs (see `ledger.bind`) at each draw, as (chain, draw, ...)."""
+def at_draws(
+    model: Model,
+    idata: Any,
+    outputs: Sequence[Node],
+    given: Mapping[Node, np.ndarray] | None = None,
+) -> list[np.ndarray]:
+    """The values of bound graphs (see `ledger.bind`) at each draw, as (chain, draw, ...).
+
+    `given` has values for any leaves that are not latents. They are arguments of the program.
+    """
     size = tuple(map(len, sample_labels(idata).values()))
     count, used = math.prod(size), set(free_variables(outputs))
     latents = variables_of(model, Latent)
@@ -80,7 +88,8 @@ def at_draws(model: Model, idata: Any, outputs: Sequence[Node]) -> list[np.ndarr
         return None, substitute(outputs, dict(zip(leaves.values(), row)))
 
     _, stacked = pg.loop(step, None, stacks, length=count)
-    columns = pg.function(stacks, stacked)(*(draws[name] for name in leaves))
+    inputs = dict(zip(stacks, map(draws.get, leaves))) | dict(given or {})
+    columns = pg.function([*inputs], stacked)(*inputs.values())
     return [x.reshape(size + x.shape[1:]) for x in columns]
 
 
