@@ -20,7 +20,7 @@ from probgraph.inference import memory, options, results
 from probgraph.inference.indexing import put, read
 from probgraph.inference.options import Names
 from probgraph.ppl.density import Density
-from probgraph.ppl.ledger import bind, outcomes, predictors, variables_of
+from probgraph.ppl.ledger import bind, constant_data, outcomes, variables_of
 from probgraph.ppl.missing import scored_labels
 from probgraph.ppl.rewrites.precomputing import precompute_data
 from probgraph.ppl.variables import Deterministic, Latent, Variable
@@ -111,7 +111,7 @@ class Recorder:
         model = self._model
         groups["sample_stats"] = stats
         groups["observed_data"] = {x.name: x.value.copy() for x in outcomes(model)}
-        groups["constant_data"] = {x.name: x.value.copy() for x in predictors(model)}
+        groups["constant_data"] = constant_data(model)
         dims = {x.name: x.dims for x in variables_of(model, Variable)}
         coords = dict(model.coords)
         for x in outcomes(model):

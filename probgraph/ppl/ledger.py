@@ -31,6 +31,8 @@ L = TypeVar("L", bound="Ledger")
 class Ledger:
     """The records of a model's variables, and the present values of their leaves."""
 
+    _arguments: Mapping[str, np.ndarray] = {}  # those of the function that it was imported from
+
     def __init__(self) -> None:
         self._variables: dict[str, Variable] = {}
         # The graphs stay open to data of other lengths. This is what their leaves are at present.
@@ -65,8 +67,14 @@ def outcomes(model: Ledger) -> list[Observed]:
 
 
 def predictors(model: Ledger) -> list[Data | Imputed]:
-    """The arrays that a prediction takes as given, and a result stores as constant data."""
+    """The arrays that a prediction takes as given."""
     return [x for x in model._variables.values() if isinstance(x, Data | Imputed)]
+
+
+def constant_data(model: Ledger) -> dict[str, np.ndarray]:
+    """Copies of the arrays that a result stores as constant data."""
+    arrays = {**model._arguments, **{x.name: x.value for x in predictors(model)}}
+    return {name: x.copy() for name, x in arrays.items()}
 
 
 def simulation_forms(model: Ledger) -> dict[Node, Node]:

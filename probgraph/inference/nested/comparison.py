@@ -90,5 +90,5 @@ def _require_same_data(results: Mapping[str, NestedResult]) -> None:
 
 def _scored(layout: Layout) -> np.ndarray:
     """The sorted values that an evidence is the density of. Data with gaps were imputed."""
-    imputed = [x for x in layout.data.values() if np.isnan(x).any()]
+    imputed = [x for k, x in layout.data.items() if k in layout.dims and np.isnan(x).any()]
     return np.sort(np.concatenate([x[~np.isnan(x)] for x in (*layout.observed.values(), *imputed)]))

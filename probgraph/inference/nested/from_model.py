@@ -19,7 +19,7 @@ from probgraph.inference.options import Names
 from probgraph.inference.recording import Recorder, chosen
 from probgraph.ppl import Model, variables
 from probgraph.ppl.cube import CubeLikelihood
-from probgraph.ppl.ledger import outcomes, predictors, variables_of
+from probgraph.ppl.ledger import constant_data, outcomes, variables_of
 
 _PROBES, _PROBED_ENTRIES = 16, 8
 
@@ -55,7 +55,7 @@ def problem_of(likelihood: CubeLikelihood, periodic: Collection[str] = ()) -> Pr
 def layout_of(model: Model, problem: Problem) -> Layout:
     return Layout(
         {x.name: x.value for x in outcomes(model)},
-        {x.name: x.value for x in predictors(model)},
+        constant_data(model),
         {x.name: x.dims for x in variables_of(model, variables.Variable)},
         dict(model.coords),
         problem.periodic or (False,) * problem.size,

@@ -46,7 +46,7 @@ def _difference(a: Parts, b: Parts) -> str:
     if len(a.layout.periodic) != len(b.layout.periodic):
         return "their priors differ in dimension"
     ours, theirs = (each.layout.observed | each.layout.data for each in (a, b))
-    for name in ours | theirs:
+    for name in sorted((ours | theirs).keys() & (a.layout.dims | b.layout.dims).keys()):
         if not np.array_equal(ours.get(name, ()), theirs.get(name, ()), equal_nan=True):
             return f"their data {name!r} differ"
     if not np.allclose(a.values.signature, b.values.signature, 1e-7, 1e-9, equal_nan=True):

@@ -15,8 +15,11 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.origin import callers_level
 from probgraph.distributions.holders import mapped
 from probgraph.inference.bridge.importing import checking, series, tracing
-from probgraph.inference.bridge.importing.declaring import Declarer
+from probgraph.inference.bridge.importing.calls import Call
+from probgraph.inference.bridge.importing.declaring import Declarer, ImportedModel
+from probgraph.inference.bridge.importing.horizons import Shortened, Unconditioned
 from probgraph.inference.bridge.importing.idle import idle_latents
+from probgraph.inference.bridge.importing.matching import matched
 from probgraph.inference.bridge.importing.plans import filled, positions
 from probgraph.inference.bridge.importing.sites import Kind, Site
 from probgraph.inference.bridge.jaxprs import Translator
@@ -39,7 +42,8 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
 
     The model is traced in float64, and the result is checked against NumPyro's own log density.
     Plates name the dimensions. A `numpyro.param` keeps its first value, as in NumPyro's MCMC, and a
-    warning names it.
+    warning names it. A scan that runs past the data of its `condition` is fitted over those data,
+    and `sample_predictive` draws its later steps.
 
     Raises:
         ValueError: Some site cannot be imported exactly. The message names it.
@@ -48,17 +52,13 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
     if isinstance(model, Model) or not callable(model):
         raise TypeError(f"model must be a function with NumPyro's sites in it, not {model!r}")
     with double_precision():
-        program = functools.partial(
-            model, *map(_widened, args), **{k: _widened(x) for k, x in kwargs.items()}
-        )
-        latents, as_foreign = _latents(program), set[str]()
-        while True:
-            trace = tracing.trace(program, latents, as_foreign)
-            try:
-                imported = _imported(program, trace, latents, as_foreign)
-                break
-            except _Differs as found:
-                as_foreign |= found.names
+        call = Call(model, [*map(_widened, args)], {k: _widened(x) for k, x in kwargs.items()})
+        whole = Unconditioned(call.program())
+        latents, series = _latents(whole), {name for each in whole.scans for name in each}
+        program = Shortened(whole) if series else whole
+        imported, trace = _read(program, _latents(program) if series else latents)
+    imported._arguments = call.arrays
+    imported._match = functools.partial(matched, call, series, _whole)
     if trace.params:
         warnings.warn(
             f"The numpyro.param {', '.join(map(repr, trace.params))} will be held fixed, as in "
@@ -66,6 +66,25 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
             stacklevel=callers_level(),
         )
     return imported
+
+
+def _whole(call: Call) -> Model:
+    """The model with all the steps of its scans, in which a series that ends early is a latent."""
+    program = Unconditioned(call.program())
+    with double_precision():
+        return _read(program, _latents(program))[0]
+
+
+def _read(
+    program: tracing.Program, latents: tracing.Examples
+) -> tuple[ImportedModel, tracing.Trace]:
+    as_foreign = set[str]()
+    while True:
+        trace = tracing.trace(program, latents, as_foreign)
+        try:
+            return _imported(program, trace, latents, as_foreign), trace
+        except _Differs as found:
+            as_foreign |= found.names
 
 
 def _widened(argument: Any) -> Any:
@@ -100,7 +119,7 @@ def _latents(program: tracing.Program) -> tracing.Examples:
 
 def _imported(
     program: tracing.Program, trace: tracing.Trace, latents: tracing.Examples, as_foreign: set[str]
-) -> Model:
+) -> ImportedModel:
     if not trace.sites:
         raise ValueError("The function ran no NumPyro site, so there is no model to import.")
     leaves = {name: placeholder(type_of(x), name) for name, x in latents.items()}

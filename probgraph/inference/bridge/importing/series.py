@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import jax
 from jax.extend.core import Primitive
 
 from probgraph import core as pg
+from probgraph.core.backend import double_precision
 from probgraph.core.graph import substitute
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
@@ -33,7 +35,7 @@ from probgraph.inference.bridge.jaxprs import Translator
 from probgraph.inference.bridge.jaxprs.values import Equation, type_of
 from probgraph.inference.bridge.sets import with_rank
 
-Simulator = Callable[[Keys, Mapping[str, Node]], list[Node]]
+Simulator = Callable[..., list[Node]]  # (rng, latents by name, steps that are done=0) -> members
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,22 +60,31 @@ def simulator(
 ) -> Simulator:
     """Draws of the members given other latents: the model's own scan, with our draws in it."""
 
-    def simulate(*values: jax.Array) -> list[jax.Array]:
+    def simulate(done: int, *values: jax.Array) -> list[jax.Array]:
         def value_of(message: Message) -> Any:
             if not is_latent(message):
                 return None
-            if (name := own_name(message["name"])) not in members:
-                return dict(zip(latents, values))[name]
+            name = own_name(message["name"])
+            given = dict(zip(latents, values))[name]
+            if name not in members:
+                return given
             example, core = tracing.example_of(message), core_of(message["fn"])
             prior, arrays = emptied(prior_of(core, example, 0, Kind.LATENT, name in as_foreign))
-            return _draw.bind(*arrays, drawing=_Drawing(prior["prior"], example))
+            drawn = _draw.bind(*arrays, drawing=_Drawing(prior["prior"], example))
+            step = message["infer"].get("_scan_current_index")
+            return jax.numpy.where(step < done, given[step], drawn) if done else drawn
 
         found = {own_name(name): x for name, x in tracing.run(program, value_of).items()}
         return [found[name]["value"] for name in members]
 
-    closed = jax.make_jaxpr(simulate)(*latents.values())
+    @functools.cache
+    def traced(done: int) -> Any:
+        with double_precision():
+            return jax.make_jaxpr(functools.partial(simulate, done))(*latents.values())
 
-    def graph(rng: Keys, given: Mapping[str, Node]) -> list[Node]:
+    traced(0)  # now, before the function's data can change
+
+    def graph(rng: Keys, given: Mapping[str, Node], done: int = 0) -> list[Node]:
         def draw(equation: Equation, *operands: Node) -> Node:
             drawing = equation.params["drawing"]
             prior, shape = filled(drawing.prior, operands).build(), drawing.example.shape
@@ -81,7 +92,7 @@ def simulator(
 
         # The members do not depend on the latents that are not given.
         zeros = {name: pg.zeros(*type_of(x)[:2]) for name, x in latents.items()}
-        return Translator({_draw.name: draw})(closed, list({**zeros, **given}.values()))
+        return Translator({_draw.name: draw})(traced(done), list({**zeros, **given}.values()))
 
     return graph
 
@@ -93,7 +104,7 @@ class Group:
         members: The leaves that stand for them, by name.
         parents: Those of the other latents that they depend on.
         log_prob: Their joint log density, on those leaves.
-        simulate: Draws them all, given the parents by name.
+        simulate: Draws them all, given the parents by name, or goes on from their first steps.
         is_normalised: Whether none of them is masked, scaled or improper.
     """
 

@@ -54,12 +54,15 @@ class _AsInMcmc(Messenger):
                 "density. Leave out subsample_size."
             )
         elif message["type"] == "control_flow":
-            is_scan = message["fn"].__name__ == "scan_wrapper"
-            self._is_reversed = is_scan and message["args"][4]
+            self._is_reversed = is_scan(message) and message["args"][4]
         elif self._is_reversed and message.get("_control_flow_done") and is_latent(message):
             # A reversed scan reads a latent in the order of its steps, and stacks it the other way.
             for key in "fn", "value":
                 message[key] = jax.tree.map(lambda x: x[::-1] if jnp.ndim(x) else x, message[key])
+
+
+def is_scan(message: Message) -> bool:
+    return message["type"] == "control_flow" and message["fn"].__name__ == "scan_wrapper"
 
 
 def run(program: Program, value_of: Callable[[Message], Any]) -> dict[str, Message]:
