@@ -364,6 +364,12 @@ class Distribution(Holder):
             return result
         return GUARD(functools.reduce(pg.logical_and, watched), result, otherwise)
 
+    def _if_valid(self, result: Node) -> Node:
+        """`result`, which is an error to compute if a parameter is invalid."""
+        for holds, rule, _ in self._requirements:
+            result = require(result, pg.all(holds), f"in {type(self).__name__}, {rule}")
+        return result
+
     def _watched(self) -> list[Node]:
         """The conditions for a member of the batch to be valid, but for those that are known."""
         return [r.holds for r in self._requirements if not r.holds.is_constant]

@@ -132,6 +132,36 @@ class MultivariateNormal(Centred, GaussianVector):
         factor = self._observed_factor(observed)
         return times(self._covariance, _inverse_times(factor, residual))
 
+    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+        """Gaps that are known, and the same for all, take one factorisation at most."""
+        known = known_value(observed)
+        if known is None or len(np.unique(known.reshape(-1, known.shape[-1]), axis=0)) != 1:
+            return super()._completed(rng, x, observed)
+        mask = known[(0,) * (known.ndim - 1)]
+        if mask.all() or not mask.any():
+            return super()._completed(rng, x, observed)
+        seen, gaps = np.flatnonzero(mask), np.flatnonzero(~mask)
+        order, count, residual = np.r_[seen, gaps], len(seen), (x - self.loc)[..., seen]
+        shape = pg.broadcast_shapes(self.batch_shape, x.shape[:-1])
+        noise = variates.normal(rng, (*shape, len(gaps)), self._dtype)
+        if (precision := self.precision_matrix) is not None:
+            factor = cholesky(precision[..., gaps[:, None], gaps])
+            pull = solve_vector(factor, times(precision[..., gaps[:, None], seen], residual))
+            new = solve_vector(factor, noise - pull, transposed=True)
+        else:
+            factor = self._reordered_factor(order)
+            z = solve_vector(factor[..., :count, :count], residual)
+            new = times(factor[..., count:, :count], z) + times(factor[..., count:, count:], noise)
+        return self.loc + new[..., np.maximum(np.cumsum(~mask) - 1, 0)]
+
+    def _reordered_factor(self, order: np.ndarray) -> Node:
+        if (np.diff(order) > 0).all():
+            return self._root
+        covariance = self._covariance[..., order[:, None], order]
+        if self.scale_tril is None:
+            return cholesky(covariance)
+        return cholesky_from_root(covariance, self._root[..., order, :])
+
     def _observed_factor(self, observed: Node) -> Node:
         """The Cholesky factor once each missing entry is swapped for an independent unit normal."""
 
@@ -244,6 +274,23 @@ class MultivariateStudentT(Centred):
         z = variates.normal(rng, shape + self.event_shape, self._dtype)
         log_weight = variates.log_gamma(rng, self.df / 2, shape, self._dtype) - pg.log(self.df / 2)
         return self.loc + times(pg.tril(self.scale_tril), z) * pg.exp(-log_weight / 2)[..., None]
+
+    def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
+        """`value`, with the entries that are not `observed` drawn given those that are.
+
+        It is normal with a precision that is scaled by w, which given k whitened entries z is
+        Gamma((df + k) / 2, (df + |z|²) / 2).
+        """
+        normal = MultivariateNormal(scale_tril=self.scale_tril)
+        x, mask = normal._with_gaps(self._as_value(value), observed)
+        residual = pg.where(mask, x - self.loc, 0)
+        z = solve_vector(normal._observed_factor(mask), residual)
+        shape = pg.broadcast_shapes(self.batch_shape, x.shape[:-1])
+        log_gamma = variates.log_gamma(rng, (self.df + pg.sum(mask, -1)) / 2, shape, self._dtype)
+        log_rate = pg.log((self.df + pg.sum(pg.square(z), -1)) / 2)
+        scale = pg.exp((log_rate - log_gamma) / 2)[..., None]
+        drawn = self.loc + scale * normal.sample_missing(rng, residual / scale, mask)
+        return self._if_valid(pg.where(mask, x, drawn))
 
     def _mean(self) -> Node:
         return pg.where(self.df[..., None] > 1, self.loc, math.nan)

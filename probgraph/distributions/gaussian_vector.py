@@ -7,7 +7,6 @@ import math
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
-from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.stirling import LOG_SQRT_2PI
 from probgraph.distributions import constraints
@@ -61,10 +60,7 @@ class GaussianVector(Distribution):
     def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
         """`value`, with the entries that are not `observed` drawn given those that are."""
         x, mask = self._with_gaps(value, observed)
-        filled = pg.where(mask, x, self._completed(rng, x, mask))
-        for holds, rule, _ in self._requirements:
-            filled = require(filled, pg.all(holds), f"in {type(self).__name__}, {rule}")
-        return filled
+        return self._if_valid(pg.where(mask, x, self._completed(rng, x, mask)))
 
     def _with_gaps(self, value: ArrayLike, observed: ArrayLike) -> Pair:
         (x, _), mask = promote(self._as_value(value), self._zero), pg.asarray(observed)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from probgraph import core as pg
+from probgraph.core.graph import known_value
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.arranging import diagonal_matrix
 from probgraph.core.ops.noise import Keys
@@ -257,6 +258,10 @@ class AR(Series, GaussianVector):
 
     def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
         shape = pg.broadcast_shapes(self.batch_shape + self.event_shape, x.shape)
+        if not self._is_gaussian and known_value(pg.all(observed[..., : self._order])):
+            # The first entries are given, so it does not matter how they were drawn.
+            normal = AR(self.rho, self.sigma, steps=self.steps, constant=self.constant)
+            return normal._completed(rng, pg.broadcast_to(x, shape), observed)
         return fill_gaps(self._innovations, x, observed, variates.normal(rng, shape, x.dtype))[0]
 
 

@@ -134,11 +134,6 @@ class StateSpace(Series, Distribution):
         shape = batch + self.event_shape
         return pg.zeros(shape, self._dtype), pg.zeros(shape, bool)
 
-    def _if_valid(self, result: Node) -> Node:
-        for holds, rule, _ in self._requirements:
-            result = require(result, pg.all(holds), f"in {type(self).__name__}, {rule}")
-        return result
-
 
 def _at_all_times(requirement: Requirement) -> Requirement:
     holds = requirement.holds

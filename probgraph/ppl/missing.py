@@ -8,12 +8,22 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import substitute
+from probgraph.core.graph import known_value, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.special_functions import log_both
 from probgraph.core.types import FLOAT, Type
-from probgraph.distributions import Distribution, Flat, Parameter, constraints
+from probgraph.distributions import (
+    Categorical,
+    Distribution,
+    Flat,
+    MixtureGeneral,
+    MixtureSameFamily,
+    Parameter,
+    TransformedDistribution,
+    constraints,
+)
 from probgraph.distributions.bounds import is_box
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
@@ -132,7 +142,13 @@ def with_fitted_gaps(observed: Observed, fitted: Mapping[str, Node]) -> Node:
 def can_fill(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the gaps can be drawn given the other entries."""
     base = finest(distribution)
-    return not _splits_events(base, gaps) or hasattr(base, "sample_missing")
+    if not _splits_events(base, gaps):
+        return True
+    if isinstance(base, TransformedDistribution):
+        return base._is_entrywise and can_fill(base.base_dist, gaps)
+    if isinstance(base, MixtureSameFamily | MixtureGeneral):
+        return all(can_sum_out(part, gaps) for part in base._parts().values())
+    return hasattr(base, "sample_missing")
 
 
 def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray) -> Node:
@@ -144,9 +160,38 @@ def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray)
         raise NotImplementedError(
             f"Part of a value of {type(base).__name__} cannot be drawn given the rest."
         )
-    if _splits_events(base, gaps):
+    if not _splits_events(base, gaps):
+        drawn = base._draw(rng, gaps.shape[: gaps.ndim - base.event_dim])
+    elif isinstance(base, TransformedDistribution):
+        drawn = base._forward(filled(base.base_dist, rng, base._path(value)[0], gaps))
+    elif isinstance(base, MixtureSameFamily | MixtureGeneral):
+        drawn = _from_a_component(base, rng, value, gaps)
+    else:
         return base.sample_missing(rng, value, ~gaps)  # type: ignore[attr-defined]
-    return pg.where(gaps, base._draw(rng, gaps.shape[: gaps.ndim - base.event_dim]), value)
+    return pg.where(gaps, drawn, value)
+
+
+def _from_a_component(
+    mixture: MixtureSameFamily | MixtureGeneral, rng: Keys, value: Node, gaps: np.ndarray
+) -> Node:
+    """Draw the component given the entries that are present, and then the gaps given both."""
+
+    def evidence(part: Distribution, x: Node, holes: Node) -> Node:
+        base = finest(part)
+        if hasattr(base, "log_prob_observed"):
+            terms = base.log_prob_observed(x, ~holes)
+        else:
+            terms = pg.where(pg.any(holes, last_axes(base.event_dim)), 0, base.log_prob(x))
+        return pg.sum(terms, last_axes(part.event_dim - base.event_dim))
+
+    def completed(part: Distribution, x: Node, holes: Node) -> Node:
+        x, holes, _ = pg.broadcast_arrays(x, holes, pg.zeros(part.batch_shape + part.event_shape))
+        return filled(part, rng, x, np.asarray(known_value(holes)))
+
+    given = value, pg.constant(gaps)
+    terms = log_both(mixture._log_weights, mixture._each(evidence, *given))
+    label = Categorical(logits=terms).sample(rng)
+    return mixture._pick(label, mixture._each(completed, *given, event_dim=mixture.event_dim))
 
 
 def has_independent_entries(distribution: Distribution) -> bool:

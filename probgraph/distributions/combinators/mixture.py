@@ -101,11 +101,13 @@ class _Mixture(Combinator):
         return self._average(self._each(spread, self._mean(), event_dim=self.event_dim))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        label = self.mixing_distribution._draw(rng, shape)
+        return self._pick(self.mixing_distribution._draw(rng, shape), self._draw_each(rng, shape))
+
+    def _pick(self, label: Node, draws: Node) -> Node:
         chosen = pg.expand_dims(
             label[..., None] == pg.arange(self._count), last_axes(self.event_dim)
         )
-        return pg.sum(pg.where(chosen, self._draw_each(rng, shape), 0), -1 - self.event_dim)
+        return pg.sum(pg.where(chosen, draws, 0), -1 - self.event_dim)
 
     def _draw_each(self, rng: Keys, shape: Shape) -> Node:
         raise NotImplementedError
