@@ -1,14 +1,20 @@
-"""`compute_log_likelihood`: the pointwise log likelihood of a fit that is already made."""
+"""The group `log_likelihood` of a result, and the groups that ArviZ pairs with it."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from probgraph.distributions.quadrature import TOLERANCE
 from probgraph.inference import arguments, options, posteriors, results
 from probgraph.inference.options import Names
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import outcomes
-from probgraph.ppl.pointwise import log_likelihood_terms
+from probgraph.ppl.missing import labels_where
+from probgraph.ppl.pointwise import Pointwise, log_likelihood_terms
+from probgraph.ppl.variables import Observed
 
 
 def compute_log_likelihood(
@@ -32,12 +38,60 @@ def compute_log_likelihood(
     terms = log_likelihood_terms(model, joint=options.flag("joint", joint))
     terms = {name: terms[name] for name in options.selected(var_names, known)}
     arrays = posteriors.at_draws(model, idata, [x.node for x in terms.values()])
-    coords = {dim: labels for x in terms.values() for dim, labels in x.coords.items()}
-    return results.add_group(
-        idata,
-        "log_likelihood",
-        dict(zip(terms, arrays)),
-        dims={name: x.dims for name, x in terms.items()},
-        coords={**model.coords, **coords, **posteriors.sample_labels(idata)},
-        attrs={"is_joint": all(x.is_joint for x in terms.values())},
-    )
+    return add_terms(model, idata, terms, arrays, {})
+
+
+def add_terms(
+    model: Model,
+    idata: Any,
+    terms: Mapping[str, Pointwise],
+    arrays: Sequence[np.ndarray],
+    attrs: Mapping[str, Any],
+) -> Any:
+    """Store the terms' values, and leave the gaps out of the data and of any replicates too."""
+    variables = {x.name: x for x in outcomes(model)}
+    dims = {name: variables[name].dims for name in terms}
+    coords = {**model.coords, **posteriors.sample_labels(idata)}
+    for (name, term), array in zip(terms.items(), arrays):
+        _break_ties(array, 0 if term.is_joint else TOLERANCE / 10)
+        if not term.present.all():
+            dims[name] = (dim := f"{name}_observed",)
+            coords[dim] = labels_where(term.present, variables[name].dims, model.coords)
+            _drop_gaps(model, idata, variables[name], term.present)
+    attrs = {**attrs, "is_joint": all(x.is_joint for x in terms.values())}
+    groups = dict(zip(terms, arrays))
+    return results.add_group(idata, "log_likelihood", groups, dims=dims, coords=coords, attrs=attrs)
+
+
+def like_fit(model: Model, replicates: Any, fit: Any) -> Any:
+    """Leave out of a prediction for the fitted data those gaps that the fit has left out."""
+    stored = results.group_arrays(fit, "observed_data")
+    for x in outcomes(model):
+        if x.name in stored and f"{x.name}_observed" in stored[x.name].dims:
+            within = tuple(range(len(x.shape) + 1 - stored[x.name].ndim, len(x.shape)))
+            _drop_gaps(model, replicates, x, ~np.isnan(x.value).all(within))
+    return replicates
+
+
+def _drop_gaps(model: Model, idata: Any, x: Observed, present: np.ndarray) -> None:
+    """ArviZ pairs terms, data and replicates entry by entry, and none of them may be NaN.
+
+    The whole replicates, which impute the gaps, move to the group `predictions`.
+    """
+    dim, labels = f"{x.name}_observed", labels_where(present, x.dims, model.coords)
+    for group, leading in ("observed_data", 0), ("posterior_predictive", 2):
+        whole = results.group_arrays(idata, group).get(x.name)
+        if whole is None or dim in whole.dims or whole.shape[leading:] != x.shape:
+            continue
+        if leading and x.name not in results.group_arrays(idata, "predictions"):
+            results.set_variable(idata, "predictions", whole)
+        results.set_variable(idata, group, results.selected(whole, leading, present, dim, labels))
+
+
+def _break_ties(terms: np.ndarray, noise: float) -> None:
+    """ArviZ cannot smooth equal weights, so a term that no draw changes is tilted by 1e-11."""
+    rows = terms.reshape(terms.shape[0] * terms.shape[1], -1)
+    with np.errstate(invalid="ignore"):
+        is_level = np.ptp(rows, axis=0) <= noise
+    level = rows[0, is_level]
+    rows[:, is_level] = level + np.linspace(0, 1e-11, len(rows))[:, None] * (1 + np.abs(level))

@@ -18,10 +18,11 @@ from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import optimise
 from probgraph.inference import memory, options, results
 from probgraph.inference.indexing import put, read
+from probgraph.inference.log_likelihood import add_terms
 from probgraph.inference.options import Names
 from probgraph.ppl.density import Density
 from probgraph.ppl.ledger import bind, constant_data, outcomes, variables_of
-from probgraph.ppl.missing import scored_labels
+from probgraph.ppl.pointwise import log_likelihood_terms
 from probgraph.ppl.rewrites.precomputing import precompute_data
 from probgraph.ppl.variables import Deterministic, Latent, Variable
 
@@ -46,10 +47,9 @@ class Recorder:
         kept = chosen(variables_of(model, Latent, Deterministic), var_names)
         nodes = {("posterior", x.name): x.node for x in kept}
         self._posterior_count, self.names = len(nodes), [x.name for x in kept]
-        if log_likelihood:
-            nodes |= {("log_likelihood", x.name): x.log_prob for x in outcomes(model)}
-        self._keys = list(nodes)
-        outputs = bind(model, list(nodes.values()))
+        self._terms = log_likelihood_terms(model) if log_likelihood else {}
+        self._keys = [*nodes, *(("log_likelihood", name) for name in self._terms)]
+        outputs = bind(model, list(nodes.values())) + [x.node for x in self._terms.values()]
         # A row is a position, and a uniform number for each discrete entry that is drawn again.
         end = density.position.size
         row = tensor("row", end + sum(x.value.size for x in density.summed))
@@ -104,21 +104,17 @@ class Recorder:
         attrs: dict[str, Any],
     ) -> Any:
         """The whole result, for positions of shape (chain, draw, size). `attrs` has the seed."""
-        groups: dict[str, dict[str, np.ndarray]] = {"posterior": {}, "log_likelihood": {}}
+        model, count = self._model, self._posterior_count
         values = self._values(positions, centring, attrs["seed"])
-        for (group, name), draws in zip(self._keys, values):
-            groups[group][name] = draws
-        model = self._model
-        groups["sample_stats"] = stats
-        groups["observed_data"] = {x.name: x.value.copy() for x in outcomes(model)}
-        groups["constant_data"] = constant_data(model)
+        groups = {
+            "posterior": {name: x for (_, name), x in zip(self._keys[:count], values)},
+            "sample_stats": stats,
+            "observed_data": {x.name: x.value.copy() for x in outcomes(model)},
+            "constant_data": constant_data(model),
+        }
         dims = {x.name: x.dims for x in variables_of(model, Variable)}
-        coords = dict(model.coords)
-        for x in outcomes(model):
-            if x.scored is not None:  # what is missing has no likelihood, so it has no place either
-                dims[f"log_likelihood/{x.name}"] = (dim := f"{x.name}_observed",)
-                coords[dim] = scored_labels(x, model.coords)
-        return results.to_arviz(groups, dims=dims, coords=coords, attrs=attrs)
+        idata = results.to_arviz(groups, dims=dims, coords=model.coords, attrs=attrs)
+        return add_terms(model, idata, self._terms, values[count:], attrs) if self._terms else idata
 
     def _values(
         self, positions: np.ndarray, centring: np.ndarray, seed: int, count: int | None = None

@@ -51,7 +51,6 @@ def to_arviz(
             chain and draw. Empty groups are left out.
         dims: For a variable, the names of its own axes from the first on. The rest, and any
             given as `None`, are called `{variable}_dim_{axis}`.
-            A key such as `log_likelihood/y` holds for one group alone.
         coords: The labels along a dimension. The default counts from 0.
         attrs: Plain values, set on the whole and on each group, in forms that NetCDF can store.
     """
@@ -77,12 +76,28 @@ def to_arviz(
 
 def add_group(idata: Any, group: str, arrays: Mapping[str, Any], **layout: Any) -> Any:
     """Put a group into `idata`, in place of any of that name. The options are `to_arviz`'s."""
-    made = to_arviz({group: arrays}, **layout)
-    if isinstance(idata, type(made)) and is_legacy():
-        idata.extend(made, join="right")
-    else:
-        idata[group] = made[group]
+    _set_group(idata, group, to_arviz({group: arrays}, **layout)[group])
     return idata
+
+
+def set_variable(idata: Any, group: str, array: xr.DataArray) -> None:
+    """Put a variable into a group of `idata`, in place of any of that name."""
+    dataset = array.to_dataset().assign(group_arrays(idata, group) | {str(array.name): array})
+    _set_group(idata, group, dataset.assign_attrs(idata[group].attrs if group in idata else {}))
+
+
+def selected(array: xr.DataArray, axis: int, mask: np.ndarray, dim: str, labels: Any) -> Any:
+    """The entries that a mask over the axes from `axis` on marks, along one new dimension."""
+    dims = array.dims[axis : axis + mask.ndim]
+    places = {old: type(array)(x, dims=dim) for old, x in zip(dims, np.nonzero(mask))}
+    return array.drop_vars(dims, errors="ignore").isel(places).assign_coords({dim: labels})
+
+
+def _set_group(idata: Any, group: str, dataset: Any) -> None:
+    if is_legacy() and isinstance(idata, _arviz().InferenceData):
+        idata.extend(_arviz().InferenceData(**{group: dataset}), join="right")
+    else:
+        idata[group] = dataset
 
 
 def group_arrays(idata: Any, group: str) -> dict[str, xr.DataArray]:
@@ -168,10 +183,7 @@ def _dataset(
     variables, indexes = {}, {}
     for name, array in arrays.items():
         array = np.asarray(array)
-        own, rank = (
-            list(dims.get(f"{group}/{name}") or dims.get(name) or ()),
-            array.ndim - len(leading),
-        )
+        own, rank = list(dims.get(name) or ()), array.ndim - len(leading)
         if rank < 0:
             raise ValueError(f"{group} {name!r} has shape {array.shape}, with no chain and draw")
         # A likelihood has no event axes, so it may have fewer than its variable.

@@ -91,7 +91,7 @@ def _sum_out(
     latent: Latent, model: Model, terms: Mapping[Term, Node], most_choices: int
 ) -> tuple[dict[Term, Node], Summed]:
     """The bound terms, with all that depend on the latent merged into its own."""
-    (value,), choices = bind(model, [latent.node]), _choices(latent, model, most_choices)
+    (value,), choices = bind(model, [latent.node]), choices_of(latent, model, most_choices)
     affected = dependents(toposort(terms.values()), [value])
     own = {term: node for term, node in terms.items() if node in affected}
 
@@ -103,7 +103,7 @@ def _sum_out(
         for part in addends(node, is_summed_already):
             if part.size * len(choices) > MOST_ENTRIES:
                 raise _refusal(f"{term.label} is too large to compute for {len(choices)} values")
-            first, last = _owners(part, value)
+            first, last = owners(part, value)
             if (first < last).any():
                 raise _refusal(f"an entry of {term.label} depends on several of its entries")
             every = pg.broadcast_to(
@@ -113,7 +113,7 @@ def _sum_out(
             owner = np.where(first == last, first, -1).astype(int).ravel()
             if (owner < 0).any():  # by `where`, which keeps ruled-out values out of the gradient
                 rest.append(pg.sum(pg.where(owner < 0, rows[0], 0)))
-            logits.append(_by_owner(rows, owner, value.size))
+            logits.append(by_owner(rows, owner, value.size))
     # At a value that one term rules out, the others need not be numbers.
     joint = if_possible(functools.reduce(log_both, logits))
     joint = pg.reshape(joint, (len(choices), *value.shape))
@@ -131,7 +131,7 @@ def _refusal(
     )
 
 
-def _choices(latent: Latent, model: Model, most: int) -> np.ndarray:
+def choices_of(latent: Latent, model: Model, most: int = MOST_ENTRIES) -> np.ndarray:
     """The whole numbers that some entry may take."""
     low, high = -math.inf, math.inf
     for support in _supports(latent):
@@ -149,7 +149,7 @@ def _choices(latent: Latent, model: Model, most: int) -> np.ndarray:
     return np.arange(int(low), int(high) + 1)
 
 
-def _by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
+def by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
     """(choice, entry of the term) -> (choice, entry of the latent)."""
     if np.array_equal(owner, np.arange(count)):
         return rows
@@ -159,7 +159,7 @@ def _by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
     return pg.zeros((rows.shape[0], count)).at[:, owner[owned]].add(rows[:, owned])
 
 
-def _owners(output: Node, leaf: Node) -> tuple[np.ndarray, np.ndarray]:
+def owners(output: Node, leaf: Node) -> tuple[np.ndarray, np.ndarray]:
     """For each entry, the first and the last entry of the leaf that it may depend on."""
     order = toposort([output])
     affected = dependents(order, [leaf])
@@ -186,6 +186,11 @@ def _least_owner(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
     if isinstance(op, Reshape | Transpose | BroadcastTo | Concatenate):
         return op.evaluate(node, *operands)
     if isinstance(op, Contract):
+        for i, x in enumerate(node.inputs):
+            own, other = (op.left, op.right)[i], (op.left, op.right)[1 - i]
+            if x.is_constant and len(other) == 1 and other[0] in own:  # a design matrix
+                labels = _along(operands[1 - i], other, own)
+                return _along(np.where(known_value(x) == 0, np.inf, labels), own, op.out)
         return np.minimum(
             *(_along(x, own, op.out) for x, own in zip(operands, (op.left, op.right)))
         )

@@ -108,7 +108,7 @@ class Holdout:
         log_prob = self._log_prob(pg.constant(self.kept(np.zeros(0, int))))
         log_prob, *labels = bind(self._model, [log_prob, *labels])
         for label in labels:
-            first, last = enumeration._owners(log_prob, label)
+            first, last = enumeration.owners(log_prob, label)
             if (first != last).any() or len(np.unique(first)) < first.size:
                 return True
         return False

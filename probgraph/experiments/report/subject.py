@@ -115,5 +115,6 @@ def _mobility(draws: np.ndarray) -> float:
 
 
 def _are_alike(a: np.ndarray, b: np.ndarray) -> bool:
-    """Equal, even if one was stored in single precision."""
-    return a.size == b.size and np.allclose(a.ravel(), b.ravel(), 1e-6, 0, equal_nan=True)
+    """Equal, even if one was stored in single precision, or without its gaps."""
+    a, b = a[~np.isnan(a)], b[~np.isnan(b)]
+    return a.size == b.size and np.allclose(a, b, 1e-6, 0)
