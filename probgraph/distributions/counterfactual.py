@@ -7,6 +7,7 @@ from the value under the old parameters, and turned into a value under the new o
 from __future__ import annotations
 
 import functools
+import math
 
 from probgraph import core as pg
 from probgraph import distributions as dist
@@ -35,8 +36,10 @@ def _same_rank(old: Distribution, new: Distribution, x: Node) -> Node:
     """A continuous number keeps its rank, which is the mass of its smaller tail."""
     if old.event_dim or old.support.is_discrete or has_atoms(old.support):
         return _refuse(old, new, x)
-    tails = old.log_cdf(x), old.log_sf(x)
-    return inversion.solve_tail(new, tails[0] < tails[1], pg.minimum(*tails), pg.stop_gradient(x))
+    below, above = old.log_cdf(x), old.log_sf(x)
+    is_lower, tail = below < above, pg.minimum(below, above)
+    moved = inversion.solve_tail(new, is_lower, tail, pg.stop_gradient(x))
+    return pg.where(tail == -math.inf, pg.where(is_lower, *new._ends), moved)
 
 
 _transport = functools.singledispatch(_same_rank)
@@ -82,8 +85,8 @@ def _(old: dist.LogNormal, new: dist.LogNormal, x: Node) -> Node:
 @_transport.register
 def _(old: dist.VonMises, new: dist.VonMises, x: Node) -> Node:
     """An angle keeps the rank of its turn from the centre."""
-    turns = (dist.VonMises(0.0, each.concentration) for each in (old, new))
-    return _wrapped(new.loc + _same_rank(*turns, _wrapped(x - old.loc)))
+    before, after = (dist.VonMises(0.0, each.concentration) for each in (old, new))
+    return _wrapped(new.loc + _same_rank(before, after, _wrapped(x - old.loc)))
 
 
 @_transport.register(dist.GaussianRandomWalk)

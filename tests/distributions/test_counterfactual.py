@@ -30,6 +30,7 @@ SPELLINGS = {
     "normal": (lambda a: dist.Independent(dist.Normal(a * Z, a), 1), lambda a: 2 * a * Z),
     "lognormal": (lambda a: dist.LogNormal(a, a), lambda a: np.exp(a + a * Z)),
     "far tail": (dist.HalfNormal, lambda a: a * np.array([1e-30, 1, 500])),
+    "ends": (lambda a: dist.Uniform(a, 3 * a), lambda a: a * np.array([1, 1.2, 3])),
     "gamma": (lambda a: dist.Gamma(a, 2.0), lambda a: stats.gamma.isf([0.9, 1e-40], a) / 2),
     "t": (lambda a: dist.StudentT(a, 1, 2), lambda a: stats.t.ppf([1e-9, 0.7], a, 1, 2)),
     "truncated": (

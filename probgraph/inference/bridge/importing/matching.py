@@ -127,7 +127,6 @@ def _require_separate_rows(call: Call, old: Arrays, point: Arrays) -> None:
 
 def _sites(call: Call, arrays: Arrays, point: Arrays, start: int = 0) -> Sites:
     """What the function computes from these arguments, at one draw of the latents."""
-    program = Unconditioned(call.program(arrays, start))
 
     def run(values: Arrays) -> dict[str, list[Any]]:
         def value_of(message: Message) -> Any:
@@ -142,6 +141,7 @@ def _sites(call: Call, arrays: Arrays, point: Arrays, start: int = 0) -> Sites:
 
     try:
         with double_precision():
+            program = Unconditioned(call.program(arrays, start))
             shapes = {name: x.shape for name, x in tracing.latents_of(program).items()}
             values = {name: resized(x, shapes[name]) for name, x in point.items() if name in shapes}
             return jax.device_get(jax.jit(run)(values))
@@ -162,7 +162,7 @@ def _require_agreement(part: Sites, whole: Sites, fitted: Collection[str], at_en
                 f"A row of {name!r} depends on the other rows that the function is given, so the "
                 "fit does not apply to the new ones. Work out a mean, a scale or a list of groups "
                 "outside the function, from the fitted rows. For a series or a Gaussian process, "
-                f"pass the fitted rows followed by the new. {_ALONE}"
+                f"pass the fitted rows followed by the new, and leave it out of redraw=. {_ALONE}"
             )
 
 
@@ -171,7 +171,8 @@ def _refuse_row_effects(names: list[str]) -> None:
         raise ValueError(
             f"The draws of {names[0]!r} belong to the fitted rows, and the function may now have "
             f"others. For new effects, add {names[0]!r} to redraw=. To go on from the fitted rows, "
-            "pass the function those as arguments, followed by the new."
+            "pass the function those as arguments, followed by the new. If they are the effects "
+            "of groups, pass it the number of groups."
         )
 
 
