@@ -13,6 +13,7 @@ from probgraph import core as pg
 from probgraph.core.leaves import placeholder
 from probgraph.core.nn import log_softmax
 from probgraph.core.node import Node
+from probgraph.core.ops.noise import Keys
 from probgraph.distributions.combinators.transformed import TransformedDistribution
 from probgraph.distributions.distribution import Distribution, Pair
 from probgraph.distributions.elliptical import (
@@ -43,7 +44,8 @@ def log_prob_given_rest(d: Distribution, x: Node, observed: np.ndarray) -> Node 
     The steps of a hidden Markov model count as its entries. Gaps get arbitrary values.
     """
     if isinstance(d, HiddenMarkovModel):
-        return _hidden_markov(d, *d._with_gaps(x, observed))
+        evidence = d._evidence(*d._with_gaps(x, observed))
+        return pg.moveaxis(pg.logsumexp(_log_states(d, evidence) + evidence, -1), 0, -1)
     if isinstance(d, AR) and not d._is_gaussian:
         return None if d.init_dist.event_dim else _with_any_start(d, x)
     if isinstance(d, TransformedDistribution) and d._is_entrywise:
@@ -54,6 +56,21 @@ def log_prob_given_rest(d: Distribution, x: Node, observed: np.ndarray) -> Node 
         return terms - pg.sum(pg.broadcast_to(stretch, x.shape), tuple(range(terms.ndim, x.ndim)))
     x = pg.where(observed, x, 0)
     return None if (each := given_rest(d, x, observed)) is None else each.log_prob(x)
+
+
+def draw_given_rest(d: Distribution, rng: Keys, x: Node, observed: np.ndarray) -> Node:
+    """For each entry by itself, a draw from the density that `log_prob_given_rest` gives."""
+    if isinstance(d, TransformedDistribution):
+        return d._forward(draw_given_rest(d.base_dist, rng, d._path(x)[0], observed))
+    if isinstance(d, HiddenMarkovModel):
+        rank, logs = x.ndim - d.event_dim, _log_states(d, d._evidence(*d._with_gaps(x, observed)))
+        steps = d._mixture(pg.moveaxis(pg.exp(logs), 0, d._time_axis(rank)))
+        return pg.moveaxis(steps.sample(rng), d._time_axis(rank), rank)
+    if (each := given_rest(d, pg.where(observed, x, 0), observed)) is None:
+        raise NotImplementedError(
+            "An entry of an AR can be drawn given the rest only if its init_dist is normal."
+        )
+    return each.sample(rng)
 
 
 def given_rest(d: Distribution, x: Node, observed: np.ndarray) -> Normal | StudentT | None:
@@ -171,8 +188,8 @@ def _state_space(d: LinearGaussianStateSpace, x: Node, observed: Node) -> Pair:
     return pg.moveaxis(score, 0, -2), pg.moveaxis(precision, 0, -2)
 
 
-def _hidden_markov(d: HiddenMarkovModel, x: Node, observed: Node) -> Node:
-    """Each step's evidence, averaged over its state as the earlier and the later steps tell it."""
+def _log_states(d: HiddenMarkovModel, evidence: Node) -> Node:
+    """The log probabilities of each step's states, given the earlier and the later steps."""
 
     def forward(past: Node, moves: Node, seen: Node) -> Pair:
         return log_softmax(pg.logsumexp((past + seen)[..., None] + moves, -2)), past
@@ -181,8 +198,7 @@ def _hidden_markov(d: HiddenMarkovModel, x: Node, observed: Node) -> Node:
         future = log_softmax(pg.logsumexp(moves + ahead[..., None, :], -1))
         return future + seen, future
 
-    evidence = d._evidence(x, observed)
     zeros = pg.zeros_like(evidence[0])
     _, pasts = d._loop(forward, d._log_chain()[0] + zeros, evidence)
     _, futures = d._loop(back, zeros, evidence, reverse=True)
-    return pg.moveaxis(pg.logsumexp(log_softmax(pasts + futures) + evidence, -1), 0, -1)
+    return log_softmax(pasts + futures)

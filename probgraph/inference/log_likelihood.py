@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.core.ops.noise import Keys
 from probgraph.distributions.quadrature import TOLERANCE
-from probgraph.inference import arguments, options, posteriors, results
+from probgraph.inference import arguments, options, posteriors, results, seeds
 from probgraph.inference.options import Names
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import outcomes
@@ -18,7 +19,13 @@ from probgraph.ppl.variables import Observed
 
 
 def compute_log_likelihood(
-    model: Model, idata: Any, *, var_names: Names | None = None, joint: bool = False
+    model: Model,
+    idata: Any,
+    *,
+    var_names: Names | None = None,
+    joint: bool = False,
+    replicates: bool = False,
+    seed: int | None = None,
 ) -> Any:
     """Add the group `log_likelihood` to a result, in place of any that it has, and return it.
 
@@ -31,13 +38,18 @@ def compute_log_likelihood(
         var_names: The observed variables to score. The default is all of them.
         joint: Score each event given every latent's draw instead. These terms add up to the log
             likelihood of all the data, which is what a sensitivity analysis scales.
+        replicates: Also draw each observation from the density that its term has, as `loo_pit` and
+            `loo_expectations` need. The draws replace any of that name in `posterior_predictive`.
+        seed: Fixes those draws.
     """
     arguments.require_model(model)
     if not (known := [x.name for x in outcomes(model)]):
         raise ValueError("The model has no observed variable, so it has no pointwise likelihood.")
-    terms = log_likelihood_terms(model, joint=options.flag("joint", joint))
+    rng = Keys(seeds.resolved(seed)) if options.flag("replicates", replicates) else None
+    terms = log_likelihood_terms(model, options.flag("joint", joint), rng)
     terms = {name: terms[name] for name in options.selected(var_names, known)}
-    arrays = posteriors.at_draws(model, idata, [x.node for x in terms.values()])
+    drawn = {name: x.replicate for name, x in terms.items() if x.replicate is not None}
+    arrays = posteriors.at_draws(model, idata, [*(x.node for x in terms.values()), *drawn.values()])
     return add_terms(model, idata, terms, arrays, {})
 
 
@@ -48,19 +60,27 @@ def add_terms(
     arrays: Sequence[np.ndarray],
     attrs: Mapping[str, Any],
 ) -> Any:
-    """Store the terms' values, and leave the gaps out of the data and of any replicates too."""
-    variables = {x.name: x for x in outcomes(model)}
-    dims = {name: variables[name].dims for name in terms}
+    """Store the values of the terms, and then of any replicates, with the gaps left out."""
+    variables, values = {x.name: x for x in outcomes(model)}, dict(zip(terms, arrays))
+    dims = {
+        name: [dim or f"{name}_dim_{i}" for i, dim in enumerate(variables[name].dims)]
+        for name in terms
+    }
     coords = {**model.coords, **posteriors.sample_labels(idata)}
-    for (name, term), array in zip(terms.items(), arrays):
-        _break_ties(array, 0 if term.is_joint else TOLERANCE / 10)
+    for name, term in terms.items():
+        _break_ties(values[name], 0 if term.is_joint else TOLERANCE / 10)
         if not term.present.all():
-            dims[name] = (dim := f"{name}_observed",)
-            coords[dim] = labels_where(term.present, variables[name].dims, model.coords)
+            coords[dim := f"{name}_observed"] = labels_where(
+                term.present, variables[name].dims, model.coords
+            )
+            dims[name][: term.present.ndim] = [dim]
             _drop_gaps(model, idata, variables[name], term.present)
+    for name, drawn in zip(terms, arrays[len(terms) :]):
+        group = {name: drawn.reshape(values[name].shape + drawn.shape[3:])}
+        made = results.to_arviz({"posterior_predictive": group}, dims=dims, coords=coords)
+        results.set_variable(idata, "posterior_predictive", made["posterior_predictive"][name])
     attrs = {**attrs, "is_joint": all(x.is_joint for x in terms.values())}
-    groups = dict(zip(terms, arrays))
-    return results.add_group(idata, "log_likelihood", groups, dims=dims, coords=coords, attrs=attrs)
+    return results.add_group(idata, "log_likelihood", values, dims=dims, coords=coords, attrs=attrs)
 
 
 def like_fit(model: Model, replicates: Any, fit: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph import free_variables, substitute
 from probgraph.core.node import Node
+from probgraph.core.ops.noise import KeyState
 from probgraph.inference import memory, results
 from probgraph.ppl import Model, dimensions
 from probgraph.ppl.ledger import bind, labels_of, variables_of
@@ -65,6 +66,7 @@ def at_draws(
     """The values of bound graphs (see `ledger.bind`) at each draw, as (chain, draw, ...).
 
     `given` has values for any leaves that are not latents. They are arguments of the program.
+    A random node is drawn afresh for each draw.
     """
     size = tuple(map(len, sample_labels(idata).values()))
     count, used = math.prod(size), set(free_variables(outputs))
@@ -85,9 +87,10 @@ def at_draws(
     stacks = [pg.tensor(name, (count, *x.shape), x.dtype) for name, x in leaves.items()]
 
     def step(_: None, row: list[Node]) -> tuple[None, list[Node]]:
-        return None, substitute(outputs, dict(zip(leaves.values(), row)))
+        streams = {x: x.at[2].add(row[-1]) for x in used if isinstance(x.op, KeyState)}
+        return None, substitute(outputs, dict(zip(leaves.values(), row)) | streams)
 
-    _, stacked = pg.loop(step, None, stacks, length=count)
+    _, stacked = pg.loop(step, None, [*stacks, pg.arange(count).astype("uint32")], length=count)
     inputs = dict(zip(stacks, map(draws.get, leaves))) | dict(given or {})
     columns = pg.function([*inputs], stacked)(*inputs.values())
     return [x.reshape(size + x.shape[1:]) for x in columns]

@@ -5,6 +5,7 @@ from scipy import special, stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference import log_likelihood, posteriors, results
+from tests.ppl.test_pointwise import terms
 
 QUIET = {"seed": 1, "progress": False, "log_likelihood": True}
 pytestmark = pytest.mark.filterwarnings("ignore:DataTree.ds is deprecated")
@@ -92,6 +93,43 @@ def test_with_gaps_arviz_gives_a_value_for_each_datum(shape, tmp_path):
         if not results.is_legacy():
             np.testing.assert_allclose(arviz.loo_expectations(idata)[0], exact.mean(), atol=0.08)
         pg.compute_log_likelihood(m, idata)
+
+
+def labelled(m, y):
+    k = m.latent("k", dist.Bernoulli(0.3))
+    z = m.latent("z", dist.Bernoulli(0.2 + 0.6 * k), shape=len(y))
+    return dist.Normal(3.0 * z + k)
+
+
+REPLICATED = {
+    "effects": lambda m, y: dist.Normal(m.latent("u", dist.Laplace(), shape=len(y))),
+    "process": lambda m, y: dist.Normal(pg.cumsum(m.latent("u", dist.Normal(), shape=len(y)))),
+    "labels": labelled,
+    "series": lambda m, y: dist.AR([0.8], steps=len(y) - 1),
+    "hidden markov": lambda m, y: dist.HiddenMarkovModel(
+        [0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], dist.Normal([0, 3]), len(y)
+    ),
+}
+
+
+@pytest.mark.slow
+def test_replicates_follow_the_density_that_their_terms_have():
+    """Each model's distribution function at y[2] is found from its terms over a grid of y[2]."""
+    y, count = np.array([0.5, np.nan, 1.0, 3.0, 2.5]), 4000
+    nodes, weights = np.polynomial.legendre.leggauss(7)  # over -5 to 1
+    for name, family in REPLICATED.items():
+
+        def model(value, family=family):
+            m, data = pg.Model(), np.where(np.arange(5) == 2, value, y)
+            m.observe("y", family(m, data), data)
+            return m
+
+        idata = with_draws(u=np.full((1, count, 5), 0.4))
+        pg.compute_log_likelihood(model(1.0), idata, replicates=True, seed=1)
+        drawn = idata["posterior_predictive"]["y"].sel(y_observed=2)
+        density = np.exp([terms(model(x), u=np.full(5, 0.4))["y"][1] for x in 3 * nodes - 2])
+        error = 4 * 0.5 / count**0.5
+        assert (drawn < 1).mean() == pytest.approx(3 * weights @ density, abs=error), name
 
 
 @pytest.mark.slow

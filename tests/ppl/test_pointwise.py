@@ -17,7 +17,7 @@ GRID = np.linspace(-30, 30, 60_001)[:, None]
 
 def terms(m, **values):
     """The terms at one draw. It need hold only the latents that they read."""
-    leaves = {bind(m, [m[name]])[0]: np.asarray(x) for name, x in values.items()}
+    leaves = {bind(m, [m[name]])[0]: np.asarray(x) for name, x in values.items() if name in m}
     return on_host({name: x.node for name, x in log_likelihood_terms(m).items()}, leaves)
 
 
