@@ -103,6 +103,8 @@ def _drop_gaps(model: Model, idata: Any, x: Observed, present: np.ndarray) -> No
         whole = results.group_arrays(idata, group).get(x.name)
         if whole is None or dim in whole.dims or whole.shape[leading:] != x.shape:
             continue
+        if not leading and (whole.isnull().to_numpy() != np.isnan(x.value)).any():
+            return  # it was fitted to other data
         if leading and x.name not in results.group_arrays(idata, "predictions"):
             results.set_variable(idata, "predictions", whole)
         results.set_variable(idata, group, results.selected(whole, leading, present, dim, labels))
@@ -110,8 +112,9 @@ def _drop_gaps(model: Model, idata: Any, x: Observed, present: np.ndarray) -> No
 
 def _break_ties(terms: np.ndarray, noise: float) -> None:
     """ArviZ cannot smooth equal weights, so a term that no draw changes is tilted by 1e-11."""
-    rows = terms.reshape(terms.shape[0] * terms.shape[1], -1)
-    with np.errstate(invalid="ignore"):
-        is_level = np.ptp(rows, axis=0) <= noise
-    level = rows[0, is_level]
-    rows[:, is_level] = level + np.linspace(0, 1e-11, len(rows))[:, None] * (1 + np.abs(level))
+    if terms.size:
+        with np.errstate(invalid="ignore"):
+            is_level = np.ptp(terms, axis=(0, 1)) <= noise
+        level, size = terms[0, 0, is_level], terms.shape[:2]
+        tilt = np.linspace(0, 1e-11, size[0] * size[1]).reshape(*size, 1)
+        terms[:, :, is_level] = level + tilt * (1 + np.abs(level))
