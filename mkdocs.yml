@@ -37,6 +37,7 @@ nav:
   - Models:
       - models.md
       - models/prediction.md
+      - models/checking.md
       - models/epidemics.md
       - models/stochastic-epidemics.md
       - models/state-space.md
