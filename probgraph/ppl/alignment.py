@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,24 +83,10 @@ class Alignment:
         return [x for x in found if x.length and not x.is_movable and not {None, x.length} & events]
 
     def _pairs(self, holder: Any, own: Axes) -> Iterator[tuple[Node, int, int]]:
-        """Each parameter and axis of it that runs along an axis of the value, with that axis.
+        def lengths_of(x: Node) -> dict[int, int | None]:
+            return {i: axis.length for i, axis in enumerate(self.axes_of(x)) if axis}
 
-        Combinators add and remove axes, so where position fails they are paired by length.
-        """
-        event_dim = getattr(holder, "event_dim", 0)
-        ranks = dict(_event_ranks(holder))
-        for x in nodes_of(holder):
-            rank, is_entrywise = ranks.get(x, (event_dim, False))
-            for i, axis in enumerate(self.axes_of(x)):
-                if axis is None or (is_entrywise and i >= x.ndim - rank):
-                    continue  # such as cutpoints, which belong to no row
-                usual = min(len(own) - event_dim - (x.ndim - rank) + i, len(own) - 1)
-                lengths = [y.length if y else 1 for y in own]
-                fitting = [j for j, n in enumerate(lengths) if n is not None and n == axis.length]
-                if usual in fitting or (usual >= 0 and None in (axis.length, lengths[usual])):
-                    yield x, i, usual
-                elif fitting:
-                    yield x, i, fitting[-1]
+        return paired_axes(holder, [axis.length if axis else 1 for axis in own], lengths_of)
 
     def _visit(self, node: Node) -> None:
         inputs = [self._new[x] for x in node.inputs]
@@ -119,7 +105,7 @@ class Alignment:
         operands = [list(self._axes[x]) if not x.type.parts else [] for x in node.inputs]
         if isinstance(node.op, indexing.Index | indexing.Update):
             self._align_source(node, inputs, operands[0])
-        if (signature := _signature(node)) is None:
+        if (signature := signature_of(node)) is None:
             for a, b in itertools.combinations(filter(None, itertools.chain(*operands)), 2):
                 if a.length == b.length:
                     axes.order_like(a.part(), b.part())
@@ -217,6 +203,34 @@ def _gathered(x: Node, axis: int, order: np.ndarray | None, result: Axis | None)
     return x[(slice(None),) * axis + (LabelledConstant(order, [index])(),)]
 
 
+def paired_axes(
+    holder: Any,
+    lengths: Sequence[int | None],
+    lengths_of: Callable[[Node], Mapping[int, int | None]],
+) -> Iterator[tuple[Node, int, int]]:
+    """Each parameter and axis of it that runs along an axis of the value, with that axis.
+
+    Combinators add and remove axes, so where position fails they are paired by length.
+
+    Args:
+        holder: A distribution, a constraint or a node.
+        lengths: The shape of the value.
+        lengths_of: For a parameter, the length of each axis that is to be paired.
+    """
+    event_dim, ranks = getattr(holder, "event_dim", 0), dict(_event_ranks(holder))
+    for x in nodes_of(holder):
+        rank, is_entrywise = ranks.get(x, (event_dim, False))
+        for i, length in lengths_of(x).items():
+            if is_entrywise and i >= x.ndim - rank:
+                continue  # such as cutpoints, which belong to no row
+            usual = min(len(lengths) - event_dim - (x.ndim - rank) + i, len(lengths) - 1)
+            fitting = [j for j, n in enumerate(lengths) if n is not None and n == length]
+            if usual in fitting or (usual >= 0 and None in (length, lengths[usual])):
+                yield x, i, usual
+            elif fitting:
+                yield x, i, fitting[-1]
+
+
 def _event_ranks(holder: Any) -> Iterator[tuple[Node, tuple[int, bool]]]:
     """For each parameter, its number of event axes, and whether its family draws single numbers."""
     for part in holder if isinstance(holder, tuple) else [holder]:
@@ -227,7 +241,7 @@ def _event_ranks(holder: Any) -> Iterator[tuple[Node, tuple[int, bool]]]:
                 yield x, (part._declared[name].constraint.event_dim, not part.event_dim)
 
 
-def _signature(node: Node) -> tuple[list[Keys], Keys] | None:
+def signature_of(node: Node) -> tuple[list[Keys], Keys] | None:
     """The keys of the leading operands and of the result, as in `einsum`, if the op has such."""
     op, ranks = node.op, [x.ndim for x in node.inputs]
     same: list[Hashable] = list(range(ranks[0]))

@@ -38,6 +38,10 @@ class Context(NamedTuple):
         """
         if self._has_labels(holder, own):
             holder, own = self._alignment().aligned(holder, self._current(own))
+        return self.checked(holder), own
+
+    def checked(self, holder: Any) -> Any:
+        """A node or a distribution that looks up no missing code, and whose sums cannot wrap."""
         nodes = nodes_of(holder)
         codes.refuse_missing(nodes, self.values)
         safe = nodes
@@ -45,7 +49,7 @@ class Context(NamedTuple):
             safe = arithmetic.without_overflow(arithmetic.widened(nodes), self.values)
         self.safe.update(dict.fromkeys(filter(arithmetic.is_final, toposort(safe))))
         changes = {old: new for old, new in zip(nodes, safe) if new is not old}
-        return (rebuilt(holder, changes) if changes else holder), own
+        return rebuilt(holder, changes) if changes else holder
 
     def neighbours(self, distribution: Any) -> list[Axis]:
         """The axes whose order the values of an observed variable may take."""

@@ -42,6 +42,7 @@ class Ledger:
         self._dimensions: dict[str, Axis] = {}
         self._leaf_axes: dict[Node, Axes] = {}
         self._safe: dict[Node, None] = {}  # see `Context`
+        self._replaced: dict[str, Variable] = {}  # what each variable was, before `do` set it
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy may be given other data, so it checks its formulas afresh."""
@@ -49,6 +50,9 @@ class Ledger:
 
     def _simulation_forms(self) -> dict[Node, Node]:
         return {}
+
+    def _system_dims(self) -> tuple[str, ...]:
+        return ()
 
 
 def variables_of(model: Ledger, *kinds: type[V]) -> list[V]:
@@ -84,6 +88,19 @@ def simulation_forms(model: Ledger) -> dict[Node, Node]:
     simulation needs no gradient, and cannot reject. The two must agree where both are finite.
     """
     return model._simulation_forms()
+
+
+def system_dims(model: Ledger) -> tuple[str, ...]:
+    """The dimensions whose entries are the parts of one system, such as an epidemic's groups.
+
+    New data along these describe the whole system again, so what is computed across them is too.
+    """
+    return model._system_dims()
+
+
+def replaced(model: Ledger) -> Mapping[str, Variable]:
+    """The variables that an intervention has set, as they were before it."""
+    return model._replaced
 
 
 def leaf_of(variable: Variable) -> Node:
@@ -140,6 +157,15 @@ def with_observed(model: L, values: Mapping[str, np.ndarray | Node]) -> L:
         else:
             other._bindings[leaf] = as_data(value)
             other._variables[x.name] = dataclasses.replace(x, value=value)
+    return other
+
+
+def with_data(model: L, variables: Sequence[Variable], data: Sequence[Data]) -> L:
+    """A copy with other records of its variables, in which `data` replace those of their names."""
+    other, new = _copied(model), {x.name: x for x in data}
+    other._variables = {x.name: new.get(x.name, x) for x in variables}
+    other._bindings |= {x.node: as_data(x.value) for x in data}
+    other._replaced = {name: model._variables[name] for name in new} | model._replaced
     return other
 
 

@@ -1,0 +1,150 @@
+"""The new data and labels of a prediction, read and lined up with each other."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from probgraph.core.types import ShapeError
+from probgraph.ppl import axes, checks, dimensions, groups, labels
+from probgraph.ppl.axes import Axis
+from probgraph.ppl.ledger import Ledger, context_of, labels_of, leaf_of, replaced, variables_of
+from probgraph.ppl.predictive.dependence import Dependence
+from probgraph.ppl.predictive.spaces import Space
+from probgraph.ppl.variables import Data, Imputed, Index, Latent, Observed, Variable
+
+
+def values_by_name(model: Ledger, data: Any) -> tuple[dict[str, Any], list[Any]]:
+    """What `data=` has for the model, and the columns of a table that the model does not use."""
+    names = [x.name for x in variables_of(model, Data, Observed)]
+    is_table = hasattr(data, "columns") or hasattr(data, "data_vars")
+    if data is not None and not (is_table or hasattr(data, "keys")):
+        raise TypeError(f"data must hold values by name, as a dict or a table does, not {data!r}.")
+    keys = [] if data is None else list(data.columns if hasattr(data, "columns") else data.keys())
+    for name in keys:
+        if name in replaced(model):
+            raise ValueError(f"{name!r} is set by pg.do and given in data= too. Leave out one.")
+        if any(x.name == name for x in variables_of(model, Latent)):
+            raise ValueError(f"{name!r} is a latent, not data. Set it with pg.do(model, {{...}}).")
+    unused = [name for name in keys if name not in names]
+    if unused and (not is_table or unused == keys):
+        raise ValueError(f"The model has no data named {unused[0]!r}. It has {names}.")
+    return {name: data[name] for name in keys if name in names}, unused
+
+
+def entries_of(variable: Variable) -> labels.Entries:
+    """What reads a new value of this variable. That of an index holds labels."""
+    if (categories := getattr(variable, "categories", None)) is not None:
+        return functools.partial(groups.as_codes, categories)
+    return groups.as_members if isinstance(variable, Index) else checks.as_numbers
+
+
+def like_fitted(variable: Data | Observed, array: np.ndarray) -> np.ndarray:
+    """A new value in the fitted dtype, unless that would lose its fractions or its gaps."""
+    if type(variable) in (Observed, Index):
+        return array
+    if not isinstance(variable, Imputed):
+        checks.refuse_nan(array, "The new value")
+    converted = array.astype(variable.value.dtype)
+    return converted if converted.dtype.kind == "f" or (converted == array).all() else array
+
+
+class Request:
+    """New values and labels, with the entries along each space in one order.
+
+    Args:
+        model: The fitted model.
+        dependence: Its spaces.
+        data: New values, by name.
+        coords: New labels, by dimension.
+        anchored: The spaces along which something is needed that keeps its fitted entries.
+
+    Attributes:
+        given: The new arrays, by name.
+        stated: For each space that has new labels in `coords`, its dimension.
+        orders: For each space along which something is given, the order of its entries.
+    """
+
+    def __init__(
+        self,
+        model: Ledger,
+        dependence: Dependence,
+        data: Mapping[str, Any],
+        coords: Mapping[str, Any],
+        anchored: Collection[Space],
+    ) -> None:
+        self._model, self._dependence, self._anchored = model, dependence, anchored
+        self.coords, self.given = coords, dict[str, np.ndarray]()
+        self.stated = {dependence.dims[dim]: dim for dim in reversed(list(coords))}
+        self.orders: dict[Space, Axis] = {}
+        for dim, given in coords.items():
+            self._meet(dependence.dims[dim], Axis.of_coords(dim, given))
+        found = {x: self._read(x, data[x.name]) for x in dependence.variables if x.name in data}
+        for x, labelled in found.items():
+            with checks.about(x.label):
+                self.given[x.name] = self._aligned(x, labelled)  # type: ignore[arg-type]
+
+    def fitted_order(self, space: Space) -> Axis:
+        """What is known of the order of the fitted entries."""
+        context, dependence = context_of(self._model), self._dependence
+        dims = sorted((dim for dim, x in dependence.dims.items() if x is space), key=self.coords.__contains__)
+        known = [context.dimensions.get(dim) for dim in reversed(dims)]
+        for x in dependence.leaves.values():
+            own = context.leaves.get(leaf_of(x), ())
+            known += [axis for axis, y in zip(own, dependence.axes(x)) if y is space]
+        whole = [x for x in known if x and x.length == space.length]
+        return functools.reduce(axes.filled, whole or [Axis("the fitted data", space.length)])
+
+    def _read(self, x: Any, value: Any) -> labels.Labelled:
+        with checks.about(x.label):
+            found = labels.read(x.name, value, x.dims, {}, {}, entries_of(x))
+            shape, is_open = found.array.shape, dimensions.resizable(x.dims)
+            if len(shape) != len(x.shape) or any(
+                m != n and not free for m, n, free in zip(shape, x.shape, is_open)
+            ):
+                advice = " To set all its entries alike, use pg.do." * (not shape)
+                raise ShapeError(
+                    f"Its shape was {x.shape}, and cannot become {shape}. Only the first axis and "
+                    f"named ones may change.{advice}"
+                )
+            return found._replace(array=like_fitted(x, found.array))
+
+    def _aligned(self, x: Data | Observed, found: labels.Labelled) -> np.ndarray:
+        array = found.array
+        for place, (space, axis) in enumerate(zip(self._dependence.axes(x), found.axes)):
+            if space is None or axis is None:
+                continue
+            if space not in self.orders and self._keeps_fitted_order(space, axis, place):
+                self.orders[space] = self.fitted_order(space)._replace(moved=None, plain=None)
+            wanted = self.orders.get(space)
+            if axis.dim in self.coords:
+                wanted = Axis.of_coords(axis.dim, self.coords[axis.dim])
+            order = axes.order_like(axis, wanted) if wanted and axis.has_index else None
+            if order is not None:
+                array, axis = array.take(order, place), axis.taken(order)
+            is_known = space in self.stated or self.orders.get(space, axis).is_stated
+            self._meet(space, axis._replace(plain=None) if is_known else axis)
+        return array
+
+    def _meet(self, space: Space, axis: Axis) -> None:
+        known = self.orders.get(space)
+        if known and known.length != axis.length:
+            raise ShapeError(
+                f"There are {axis.length} entries in {axis.source} and {known.length} in "
+                f"{known.source}, along axes that the model lines up."
+            )
+        self.orders[space] = axes.joined(known, axis) if known else axis
+
+    def _keeps_fitted_order(self, space: Space, axis: Axis, place: int) -> bool:
+        """A table's columns do, and so do its row numbers beside data that stay as fitted."""
+        if not axis.has_index or not (place or (space in self._anchored and axis.labels is None)):
+            return False
+        if axes.have_same_entries(axis, self.fitted_order(space)):
+            return True
+        # Other columns are new ones only if the model has a dimension for them, as `beta` may.
+        named = [x for x in variables_of(self._model, Latent, Observed) if axis.dim in x.dims]
+        is_text = axis.labels is not None and axis.labels.inferred_type == "string"
+        return bool(place) and is_text and not named and axis.dim in labels_of(self._model)

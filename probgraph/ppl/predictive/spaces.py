@@ -1,0 +1,398 @@
+"""Which axes of a model's graph run over the same entries, and what each op does along them."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.body import Body
+from probgraph.core.branching import Cond
+from probgraph.core.graph import evaluate, known_length, known_value
+from probgraph.core.loops.op import Loop
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops import indexing
+from probgraph.core.ops.casting import Cast
+from probgraph.core.ops.creation import Iota
+from probgraph.core.ops.cumulative import Cumulative
+from probgraph.core.ops.identity import Identity, Output
+from probgraph.core.ops.matrices import Cholesky, Inverse, Solve, SolveTriangular
+from probgraph.core.ops.ordering import Interp, Searchsorted, Sort
+from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.ops.shapes import Concatenate, Dim, Reshape, SumTo, ToShape
+from probgraph.distributions.derived.histories import reads
+from probgraph.ppl.alignment import signature_of
+
+_PROBE = 10_007  # a length that no offset or multiple leaves as it is
+_SQUARE = Cholesky | Inverse | Solve | SolveTriangular
+
+
+class Space:
+    """The entries that some axes run over, such as a table's rows.
+
+    Axes that meet are merged into one space. Spaces whose lengths follow from each other, as a
+    series and its differences do, are of one family. Both are found by union-find.
+
+    Attributes:
+        length: The fitted number of entries, if it is known.
+    """
+
+    def __init__(self, length: int | None = None) -> None:
+        self.length = length
+        self._parents = {"root": self, "family": self}
+
+    @property
+    def root(self) -> Space:
+        """The one object that stands for all that were merged with this one."""
+        return self._find("root")
+
+    @property
+    def family(self) -> Space:
+        """The one object that stands for its family."""
+        return self._find("family")
+
+    def _find(self, kind: str) -> Space:
+        x = self
+        while (parent := x._parents[kind]) is not x:
+            x._parents[kind], x = parent._parents[kind], parent
+        return x
+
+
+Axes = tuple[Space | None, ...]  # None for an axis of length 1, which broadcasts
+
+
+def merge(spaces: Iterable[Space | None]) -> Space | None:
+    """Make one space of those that meet. One whose length differs only broadcasts."""
+    roots = sorted((x.root for x in spaces if x), key=lambda x: x.length == 1)
+    for x in roots[1:]:
+        first = roots[0].root
+        if None in (x.length, first.length) or x.length == first.length:
+            relate([first, x])
+            x.root._parents["root"] = first
+            first.length = x.length if first.length is None else first.length
+    return roots[0].root if roots else None
+
+
+def relate(spaces: Iterable[Space | None]) -> None:
+    """Put the spaces in one family."""
+    for first, second in itertools.pairwise(filter(None, spaces)):
+        second.family._parents["family"] = first.family
+
+
+def families(axes: Iterable[Space | None]) -> set[Space]:
+    return {x.family for x in axes if x}
+
+
+class Kind(enum.Enum):
+    """What an op does along a space, other than to treat each entry by itself."""
+
+    PLAIN = enum.auto()  # it takes a constant array along it
+    REDUCES = enum.auto()  # it computes across the entries
+    LOOKS_UP = enum.auto()  # it picks entries by position
+    COUPLES = enum.auto()  # an entry of its result may depend on any other
+    SHIFTS = enum.auto()  # likewise, and their order matters
+    ACCUMULATES = enum.auto()  # an entry depends on its position and on earlier ones alone
+
+
+class Use(NamedTuple):
+    """One thing that an op does along a space, to an axis of one of its operands."""
+
+    kind: Kind
+    space: Space
+    operand: Node | None = None
+    axis: int = 0
+
+
+class Spaces:
+    """The spaces of the nodes of a graph, which is read as they are asked for.
+
+    Args:
+        leaves: The axes of its variables.
+        sizes: For each scalar leaf that is a length, the space that it counts.
+
+    Attributes:
+        uses: What each node does along spaces.
+        counted: For each integer that follows from lengths alone, the spaces of those.
+    """
+
+    def __init__(self, leaves: Mapping[Node, Axes], sizes: Mapping[Node, Space | None]) -> None:
+        self._axes: dict[Node, Any] = dict(leaves)  # a node with several results has a list
+        self._sizes = dict(sizes)
+        self.uses: defaultdict[Node, list[Use]] = defaultdict(list)
+        self.counted = {x: {s} for x, s in sizes.items() if s and not x.type.is_inexact}
+        self._positions: set[Node] = set()  # arrays that hold just 0, 1, 2, ...
+
+    def of(self, node: Node) -> Axes:
+        """The space of each axis. A constant has none, since unrelated ones are the same node."""
+        for x in toposort([node], stop=lambda x: x.is_constant or x in self._axes):
+            if x not in self._axes:
+                self._axes[x] = (None,) * x.ndim if x.is_constant else self._visit(x)
+        return () if node.type.parts else tuple(x and x.root for x in self._axes[node])
+
+    def operand(self, node: Node, uses: list[Use]) -> Axes:
+        """As `of`, but a constant gets spaces for this one use, which is added to `uses`."""
+        if node in self._positions:
+            uses += [Use(Kind.ACCUMULATES, x) for x in self.of(node) if x]
+        if not node.is_constant:
+            return self.of(node)
+        axes = _fresh(node.type.shape)
+        uses += [Use(Kind.PLAIN, x, node, i) for i, x in enumerate(axes) if x]
+        return axes
+
+    def sized(self, size: Any) -> Space | None:
+        """The space whose length is the given int or scalar node."""
+        if not isinstance(size, Node) or size.is_constant:
+            return _fresh([known_length(size) if isinstance(size, Node) else size])[0]
+        self.of(size)
+        if size not in self._sizes:
+            sources = [x for x in reads([size]) if x in self._sizes and _is_source(x)]
+            is_same = size in self.counted and _probed(size, sources) == _PROBE
+            spaces = [self._sizes[x] for x in sources]
+            self._sizes[size] = space = merge(spaces) if is_same else Space()
+            relate([space, *spaces])
+        return self._sizes[size]
+
+    def _visit(self, node: Node) -> Any:
+        op, uses = node.op, self.uses[node]
+        if isinstance(op, Output):
+            found = self._axes[node.inputs[0]][op.position]
+            inputs = [x for y in node.inputs[0].inputs for x in self.of(y) if x]
+            uses += [Use(Kind.REDUCES, x) for x in inputs if x.family not in families(found)]
+            return found
+        if isinstance(op, Dim):
+            self._sizes[node] = space = self.of(node.inputs[0])[op.axis]
+            self.counted[node] = {space} if space else set()
+            return ()
+        self._note_lengths(node)
+        if isinstance(op, Iota) or self._holds_positions(node):
+            self._positions.add(node)
+        exempt = self._bare_positions(node)
+        operands = [self.of(x) if x in exempt else self.operand(x, uses) for x in node.inputs]
+        if isinstance(op, Loop):
+            return self._loop(node, operands)
+        if isinstance(op, Cond):
+            branches = [self._body(node, body, node.inputs[1:], operands[1:]) for body in op.bodies]
+            return [tuple(map(merge, zip(*pair))) for pair in zip(*branches)]
+        if isinstance(op, indexing.Index | indexing.Update):
+            return self._indexed(node, operands)
+        if isinstance(op, Reshape):
+            return self._reshaped(node, operands[0])
+        found = self._by_rule(node, operands)
+        if isinstance(op, ToShape):
+            found = tuple(merge([x, self.sized(n)]) for x, n in zip(found, node.inputs[1:]))
+        return found
+
+    def _note_lengths(self, node: Node) -> None:
+        """A length that enters a formula as a number is a statistic, as a mean is."""
+        varying = [x for x in node.inputs if not x.is_constant]
+        counted = {space for x in varying for space in self.counted.get(x, ())}
+        if not isinstance(node.op, Elementwise | Cast | Identity):
+            return
+        if node.type.is_inexact:
+            self.uses[node] += [Use(Kind.REDUCES, x) for x in counted]
+        elif not node.ndim and all(x in self.counted for x in varying):
+            self.counted[node] = counted
+        elif node.ndim and not isinstance(node.op, Identity):
+            self.uses[node] += [Use(Kind.COUPLES, x) for x in counted]
+
+    def _holds_positions(self, node: Node) -> bool:
+        if not node.inputs or node.inputs[0] not in self._positions:
+            return False
+        if node.op is pg.add:
+            return node.inputs[1].is_constant and not np.any(known_value(node.inputs[1]))
+        return isinstance(node.op, Reshape | Cast | indexing.InRange)
+
+    def _bare_positions(self, node: Node) -> set[Node]:
+        """The operands 0, 1, 2, ... whose order does not matter, as in an identity matrix."""
+        held = self._positions.intersection(node.inputs)
+        if isinstance(node.op, indexing.Index | indexing.Update):
+            return held.difference(node.inputs[: 1 + isinstance(node.op, indexing.Update)])
+        is_diagonal = node.op in (pg.equal, pg.not_equal) and len(held) == 2
+        return held if is_diagonal or node in self._positions else set()
+
+    def _by_rule(self, node: Node, operands: list[Axes]) -> Any:
+        op, uses = node.op, self.uses[node]
+        if isinstance(op, Iota):
+            return (self.sized(node.inputs[0]),)
+        if isinstance(op, Cumulative) and (along := operands[0][op.axis]):
+            uses.append(Use(Kind.ACCUMULATES, along))
+        if isinstance(op, Cast | Identity | Cumulative):
+            return operands[0]
+        if isinstance(op, indexing.Nonzero):
+            relate([kept := Space(), *operands[0]])
+            return None, kept
+        if (signature := _signature(node)) is None:
+            return self._opaque(node, operands)
+        keys, result = signature
+        meeting = defaultdict(list)
+        for x, axes, own in zip(node.inputs, operands, keys):
+            for i, (space, key) in enumerate(zip(axes, own)):
+                meeting[key].append(space)
+                if space and (key is None or key not in result):
+                    uses.append(Use(Kind.REDUCES, space, x, i))
+        parts = [x for x in meeting.pop("part", ()) if not x or x.length != 0]
+        met = {key: merge(spaces) for key, spaces in meeting.items() if key is not None}
+        if isinstance(op, _SQUARE) and (side := met[-2]):
+            uses.append(Use(Kind.COUPLES, side))
+        if isinstance(op, Concatenate):
+            length = node.type.shape[op.axis]
+            met["part"] = parts[0] if len(parts) == 1 else self._shifted(node, parts, length)
+        blank = _fresh(node.type.shape)
+        return tuple(met.get(key) or new for key, new in zip(result, blank))
+
+    def _shifted(
+        self, node: Node, sources: Sequence[Space | None], length: int | None
+    ) -> Space | None:
+        """A space whose entries are some of those of `sources`, at other positions."""
+        relate([space := Space(length), *sources])
+        self.uses[node].append(Use(Kind.SHIFTS, space))
+        return None if length == 1 else space
+
+    def _opaque(self, node: Node, operands: list[Axes]) -> Any:
+        """An op with no rule may couple everything. Its results lie along its operands."""
+        spaces = [x for axes in operands for x in axes if x]
+        self.uses[node] += [Use(Kind.COUPLES, x) for x in spaces]
+        shapes = [x.type.shape for x in node.inputs]
+        opened = [x for own in zip(operands, shapes) for x, n in zip(*own) if n is None]
+
+        def axes_of(shape: tuple[int | None, ...]) -> Axes:
+            if alike := [axes for axes, own in zip(operands, shapes) if own == shape]:
+                return alike[0]
+            found = _fresh(shape)
+            if None in shape:
+                relate([*(x for x, n in zip(found, shape) if n is None), *opened])
+            return found
+
+        if node.type.parts:
+            return [axes_of(x.shape) for x in node.type.parts]
+        found = axes_of(node.type.shape)
+        self.uses[node] += [Use(Kind.REDUCES, x) for x in spaces if x.family not in families(found)]
+        return found
+
+    def _reshaped(self, node: Node, old: Axes) -> Axes:
+        new = [None if known_length(n) == -1 else self.sized(n) for n in node.inputs[1:]]
+        new = [x or y for x, y in zip(new, _fresh(node.type.shape))]
+        for x, key in zip(new, _signature(node)[1]):  # type: ignore[index]
+            merge([x, None if key is None else old[key]])
+        before, after = ([x.root for x in axes if x] for axes in (old, new))
+        lost, gained = ([x for x in a if x not in b] for a, b in [(before, after), (after, before)])
+        relate([*lost, *gained])
+        if len(gained) > 1:  # as when days are put in weeks
+            self.uses[node].append(Use(Kind.SHIFTS, gained[0]))
+        return tuple(new)
+
+    def _indexed(self, node: Node, operands: list[Axes]) -> Axes:
+        writes, uses = isinstance(node.op, indexing.Update), self.uses[node]
+        key = indexing.fill(node.op.pattern, node.inputs[1 + writes :])
+        axes_of, source = dict(zip(node.inputs, operands)), enumerate(operands[0])
+        kept: list[Space | None] = []
+        for item in key:
+            if item is None or item is Ellipsis:
+                kept += [None] * (item is None)
+                continue
+            axis, space = next(source)
+            if isinstance(item, slice):
+                kept.append(space and self._sliced(node, space, axis, item))
+            elif space and (mask := _mask_of(item)) is not None:
+                merge([space, *self.of(mask)])
+            elif space:
+                uses.append(Use(Kind.LOOKS_UP, space, item, axis))
+                if writes and not item.ndim:
+                    uses.append(Use(Kind.SHIFTS, space))
+        arrays = [x for x in key if isinstance(x, Node)]
+        columns = itertools.zip_longest(*(reversed(axes_of[x]) for x in arrays))
+        where = indexing.array_axes(key)
+        picked = (*kept[: where.start], *reversed([*map(merge, columns)]), *kept[where.start :])
+        if not writes:
+            return picked
+        for pair in zip(picked, operands[1]):
+            merge(pair)
+        for x, axes in (node.inputs[1], where), *((x, range(x.ndim)) for x in arrays):
+            uses += [Use(Kind.REDUCES, space, x, i) for i in axes if (space := axes_of[x][i])]
+        return operands[0]
+
+    def _sliced(self, node: Node, space: Space, axis: int, span: slice) -> Space | None:
+        start, stop, step = (0 if x is None else x for x in (span.start, span.stop, span.step))
+        bounds = [x for x in (start, stop, step) if isinstance(x, Node)]
+        if not bounds and start == 0 and span.stop is None and step in (0, 1):
+            return space
+        is_fixed = not bounds and step >= 0 and (stop > 0 <= start or start < 0 >= stop)
+        if is_fixed and isinstance(node.op, indexing.Index):  # the first few, or the last few
+            self.uses[node] += [
+                Use(Kind.REDUCES, space, node.inputs[0] if start < 0 else None, axis),
+                Use(Kind.LOOKS_UP, space),
+            ]
+            return _fresh([len(range(start, stop, step or 1))])[0]
+        part = self._shifted(node, [space, *map(self.sized, bounds)], None)
+        is_head = isinstance(stop, Node) and span.start is None and span.step is None
+        return merge([part, self.sized(stop)]) if is_head else part
+
+    def _loop(self, node: Node, operands: list[Axes]) -> list[Axes]:
+        op = node.op
+        _, consts, init, xs = op.split_inputs(operands)
+        steps = merge([self.sized(node.inputs[0]), *(x[0] for x in xs)])
+        arguments = [(), *consts, *init, *(x[1:] for x in xs)]
+        outputs = self._body(node, op.body, [pg.constant(0), *node.inputs[3:]], arguments)
+        updates, ys, _ = op.split_outputs(outputs)
+        if steps and (init or op.body.arguments[0] in reads(op.body.outputs)):
+            self.uses[node].append(Use(Kind.SHIFTS if op.reverse else Kind.ACCUMULATES, steps))
+        if steps and node.inputs[0].is_constant:
+            self.uses[node].append(Use(Kind.PLAIN, steps, node.inputs[0]))
+        carries = [tuple(map(merge, zip(*pair))) for pair in zip(init, updates)]
+        return [*carries, *((steps, *y) for y in ys), ()]
+
+    def _body(
+        self, node: Node, body: Body, inputs: Sequence[Node], axes: Sequence[Axes]
+    ) -> list[Axes]:
+        """The axes of a body's outputs. Nothing in it can be changed, so it only couples."""
+        counts = [i for i, x in enumerate(inputs) if x in self.counted or i in body.size_positions]
+        sizes = {body.arguments[i]: self.sized(inputs[i]) for i in counts if not inputs[i].ndim}
+        inner, uses = Spaces(dict(zip(body.arguments, axes)), sizes), list[Use]()
+        outputs = [inner.operand(x, uses) for x in body.outputs]
+        for use in itertools.chain(uses, *inner.uses.values()):
+            kind = use.kind if use.kind in (Kind.SHIFTS, Kind.ACCUMULATES) else Kind.COUPLES
+            self.uses[node].append(Use(kind, use.space))
+        return outputs
+
+
+def _signature(node: Node) -> tuple[list[Any], Any] | None:
+    """The keys of the operands' axes and of the result's, as in `einsum`."""
+    op, ranks = node.op, [x.ndim for x in node.inputs]
+    trailing = [range(-n, 0) for n in (*ranks, node.ndim)]
+    if isinstance(op, SumTo):
+        return trailing[:1], [None if n == 1 else i for i, n in zip(trailing[-1], node.type.shape)]
+    if isinstance(op, Searchsorted | Interp):
+        where = isinstance(op, Searchsorted)
+        return [trailing[i] if i == where else [0] for i in range(len(ranks))], trailing[-1]
+    if isinstance(op, _SQUARE):
+        columns = -1 if len(ranks) > 1 else -2
+        return [[*trailing[0][:-1], -2], *trailing[1:-1]], [*trailing[-1][:-1], columns]
+    if isinstance(op, Sort):  # what comes out is no longer in rows
+        kept = [None if i == op.axis else i for i in range(node.ndim)]
+        return [kept], kept
+    return signature_of(node) if ranks else None
+
+
+def _fresh(shape: Sequence[int | None]) -> Axes:
+    return tuple(None if n == 1 else Space(n) for n in shape)
+
+
+def _is_source(node: Node) -> bool:
+    return isinstance(node.op, Dim) or not node.inputs
+
+
+def _probed(size: Node, sources: Sequence[Node]) -> int | None:
+    """What a length would be if those that it follows from were all `_PROBE`."""
+    return int(evaluate([size], {x: np.asarray(_PROBE) for x in sources})[0]) if sources else None
+
+
+def _mask_of(positions: Node) -> Node | None:
+    """The computed vector of booleans whose true entries are at these positions, if any."""
+    source = positions.inputs[0] if positions.inputs else positions
+    is_mask = isinstance(source.op, indexing.Nonzero) and not source.is_constant
+    return source.inputs[0] if is_mask and source.inputs[0].ndim == 1 else None
