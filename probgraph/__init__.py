@@ -44,8 +44,9 @@ if TYPE_CHECKING:
         particle_filter,
         particle_mcmc,
     )
-    from probgraph.inference.prediction import sample_predictive, sample_prior
+    from probgraph.inference.prediction import marginal_effect, sample_predictive, sample_prior
     from probgraph.inference.refits import SamplingWrapper
+    from probgraph.ppl.interventions import do
 
 # Each of these is imported at its first use, so that a program waits only for what it runs.
 _LAZY = {
@@ -76,8 +77,9 @@ _LAZY = {
         "particle_filter",
         "particle_mcmc",
     ),
-    "inference.prediction": ("sample_predictive", "sample_prior"),
+    "inference.prediction": ("marginal_effect", "sample_predictive", "sample_prior"),
     "inference.refits": ("SamplingWrapper",),
+    "ppl.interventions": ("do",),
 }
 
 __all__ = [
@@ -107,6 +109,7 @@ __all__ = [
     "compute_log_likelihood",
     "compute_log_prior",
     "distributions",
+    "do",
     "find_map",
     "fit_variational",
     "from_numpyro",
@@ -114,6 +117,7 @@ __all__ = [
     "join_hosts",
     "laplace",
     "logp",
+    "marginal_effect",
     "nested_sample",
     "particle_filter",
     "particle_mcmc",

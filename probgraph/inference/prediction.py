@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from probgraph import core as pg
 from probgraph.core.graph import free_variables
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.node import ArrayLike
 from probgraph.core.origin import callers_level
 from probgraph.distributions.holders import nodes_of
-from probgraph.distributions.overflow import MAX_COUNT, CountOverflowError
-from probgraph.distributions.streams import RandomStream
-from probgraph.inference import arguments, memory, options, results, seeds
+from probgraph.inference import arguments, log_likelihood, options, posteriors, results, seeds
 from probgraph.inference.options import Names
-from probgraph.ppl import Model, checks, dimensions, lookups, restricted
-from probgraph.ppl.ledger import gap_latents, labels_of, outcomes, variables_of
-from probgraph.ppl.setting import Setting
-from probgraph.ppl.simulation import Simulation
+from probgraph.inference.simulating import Fit, simulate
+from probgraph.ppl import Model, dimensions, restricted
+from probgraph.ppl.interventions import with_slope
+from probgraph.ppl.ledger import gap_latents, outcomes, predictors, variables_of
+from probgraph.ppl.predictive.entries import UnknownError
+from probgraph.ppl.predictive.setting import Setting
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Variable
-
-Choose = Callable[[Simulation], list[str]]
-
-_COPIES = 2  # the compiled loop's result, and the arrays that are returned
 
 
 def sample_prior(
@@ -42,19 +38,17 @@ def sample_prior(
     Returns:
         Latents and deterministics in the group `prior`, and simulated data in `prior_predictive`.
     """
-    _require_variables(model)
+    names = options.selected(var_names, _names_in(model))
     size, seed = (1, options.integer("draws", draws)), seeds.resolved(seed)
-    setting = Setting(model, None, None)
-    arrays, _ = _simulate(
-        setting, None, size, seed, lambda x: options.selected(var_names, x.values)
-    )
+    setting = Setting(model)
+    arrays, _ = simulate(setting, None, size, seed, names)
     _warn_of_weights(model)
     observed = {x.name for x in variables_of(model, Observed)}
     groups = {
         "prior": {name: x for name, x in arrays.items() if name not in observed},
         "prior_predictive": {name: x for name, x in arrays.items() if name in observed},
     }
-    return _to_arviz(setting, groups, {}, {"seed": seed})
+    return _to_arviz(setting, groups | _data_groups(setting), {}, {"seed": seed})
 
 
 def sample_predictive(
@@ -66,182 +60,130 @@ def sample_predictive(
     redraw: Names = (),
     seed: int | None = None,
     var_names: Names | None = None,
+    predictions: bool = False,
 ) -> Any:
-    """Simulate the observed variables once for each posterior draw, on the same data or on new.
+    """Draw from the model's joint distribution over the fitted and the new data, given the fit.
 
-    A latent keeps its posterior values wherever they still apply. Its entries for new labels or
-    later steps are drawn given those. It is drawn afresh if its prior depends on data that changed.
+    New rows and steps are joined to the fitted ones, and each latent's new entries are drawn given
+    its fitted ones. What was computed across the fitted rows, such as a mean, keeps its value.
+    What the model does not determine is refused by name.
 
     Args:
-        model: The model that was fitted. Neither it nor `idata` is changed.
-        idata: A result with a `posterior` group.
-        data: New values for some of the model's data, by name, as in a dict or the columns of a
-            table. An index takes labels.
-        coords: New labels along some dimensions, which are matched with the old ones.
+        model: The model that was fitted, or what `do` made of it. It is not changed.
+        idata: A result with a `posterior` group. It is not changed.
+        data: New values for some of the model's data, by name: a dict, or a table, which may have
+            other columns too. An index takes labels.
+        coords: The labels that are asked for along some dimensions, fitted or new, in any order.
         redraw: Latents to draw afresh from their priors, as are those that depend on them.
         seed: Fixes every draw. The result records the one used.
-        var_names: The variables to keep. The default is the observed ones, and with `data`,
-            `coords` or `redraw` also the deterministics and the latents that were not reused.
+        var_names: The variables to keep. The default is the observed ones. If anything is new, it
+            adds the deterministics that can be had and the latents that were not reused.
+        predictions: File the draws under `predictions`, as for cases that were not fitted.
 
     Returns:
-        A new result with the group `posterior_predictive`. Its attributes `reused`, `extended` and
-        `drawn` name the variables that were treated in each way.
+        A new result with the group `posterior_predictive` or `predictions`. Data other than the
+        fitted ones are under `predictions_constant_data`. Its attributes `reused`, `extended`,
+        `drawn` and `moved` name the variables that were treated in each way.
     """
-    _require_variables(model)
-    setting, observed = Setting(model, data, coords, redraw), {x.name for x in outcomes(model)}
-
-    def choose(simulation: Simulation) -> list[str]:
-        if var_names is not None:
-            return options.selected(var_names, simulation.values)
-        is_new = setting.given or setting.labelled or setting.redrawn
-        wanted = set(simulation.values) - set(simulation.reused) if is_new else observed
-        return [name for name in simulation.values if name in (wanted or simulation.values)]
-
-    return predict(setting, idata, seed, choose)
+    known = _names_in(model)
+    names = None if var_names is None else options.selected(var_names, known)
+    return predict(Setting(model, data, coords, redraw, names), idata, seed, names, predictions)
 
 
-def predict(setting: Setting, idata: Any, seed: int | None, choose: Choose) -> Any:
-    """`sample_predictive` in any setting, of the variables that `choose` names."""
-    posterior, seed = _posterior_of(setting.model, idata), seeds.resolved(seed)
-    labels = {dim: idata["posterior"][dim].to_numpy() for dim in results.SAMPLE_DIMS}
-    size = tuple(map(len, labels.values()))
-    arrays, simulation = _simulate(setting, posterior, size, seed, choose)
-    attrs = {way: getattr(simulation, way) for way in ("reused", "extended", "drawn")}
-    return _to_arviz(setting, {"posterior_predictive": arrays}, labels, attrs | {"seed": seed})
-
-
-def _simulate(
+def predict(
     setting: Setting,
-    posterior: Mapping[str, np.ndarray] | None,
-    size: tuple[int, ...],
-    seed: int,
-    choose: Choose,
-) -> tuple[dict[str, np.ndarray], Simulation]:
-    """The chosen variables with the axes (chain, draw) in front, and how they were made."""
-    try:
-        return _draw(setting, posterior, size, seed, choose, in_floats=False)
-    except CountOverflowError:
-        pass  # The same draws again. It is raised anew if another variable reads such a count.
-    arrays, simulation = _draw(setting, posterior, size, seed, choose, in_floats=True)
-    for name, x in arrays.items():
-        if x.dtype == (dtype := simulation.values[name].dtype):
-            continue
-        if share := np.mean(np.abs(x) >= MAX_COUNT):
-            warnings.warn(
-                f"The counts of {name!r} overflow int64 in {100 * share:.2g}% of the draws, so "
-                "they are given as floats. If such counts are not plausible, narrow the priors.",
-                stacklevel=callers_level(),
-            )
-        else:
-            arrays[name] = x.astype(dtype)
-    return arrays, simulation
+    idata: Any,
+    seed: int | None,
+    names: list[str] | None,
+    predictions: bool = False,
+) -> Any:
+    """`sample_predictive` in any setting."""
+    model, labels, seed = setting.model, posteriors.sample_labels(idata), seeds.resolved(seed)
+    fit, optional = Fit(model, idata), list[str]()
+    is_replaced = not setting.is_as_fitted or bool(fit.before)
+    if names is None:
+        names = [x.name for x in outcomes(model)]
+        if is_replaced or setting.redrawn or not names:
+            optional = [name for name in _names_in(model) if name not in names]
+    arrays, ways = simulate(setting, fit, tuple(map(len, labels.values())), seed, names, optional)
+    attrs = {way: [name for name in ways if ways[name] == way] for way in _WAYS}
+    groups = {"predictions" if predictions else "posterior_predictive": arrays}
+    groups |= _data_groups(setting, is_replaced, predictions)
+    result = _to_arviz(setting, groups, labels, attrs | {"seed": seed})
+    return result if is_replaced or predictions else log_likelihood.like_fit(model, result, idata)
 
 
-def _draw(
-    setting: Setting,
-    posterior: Mapping[str, np.ndarray] | None,
-    size: tuple[int, ...],
-    seed: int,
-    choose: Choose,
-    in_floats: bool,
-) -> tuple[dict[str, np.ndarray], Simulation]:
-    rng, count = RandomStream(seed), int(np.prod(size))
-    latents = [] if posterior is None else variables_of(setting.model, Latent)
-    inputs = {x.name: pg.tensor(x.name, (count, *x.shape), x.node.dtype) for x in latents}
-    made: list[tuple[Simulation, list[str]]] = []
+def marginal_effect(
+    model: Model,
+    idata: Any,
+    of: str,
+    by: str,
+    *,
+    direction: ArrayLike = 1.0,
+    data: Mapping[str, ArrayLike] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+) -> Any:
+    """The slope of each entry of one variable as another rises: d/dε of(by + ε direction) at 0.
 
-    def step(_: None, fitted: dict[str, Node]) -> tuple[None, list[Node]]:
-        simulation = Simulation(setting, rng, None if posterior is None else fitted)
-        names = choose(simulation)
-        for x in variables_of(setting.model, Latent, Observed, Deterministic):
-            if x.name in names and x.name not in simulation.reused:
-                with checks.about(x.label):
-                    lookups.refuse_stale(setting, x)
-        outputs = [simulation.in_floats(x) if in_floats else simulation.values[x] for x in names]
-        used = set(free_variables(outputs))
-        if absent := [
-            name for name, x in fitted.items() if x in used and name not in (posterior or ())
-        ]:
-            raise ValueError(
-                f"The posterior has no {absent[0]!r}, which the prediction needs. Sample this "
-                "model, and keep every latent in var_names."
-            )
-        _require_memory(count, dict(zip(names, outputs)))
-        made.append((simulation, names))
-        return None, outputs
+    The derivative is exact. Statistics of `by`, such as the mean that centres it, stay as fitted.
 
-    _, stacked = pg.loop(step, None, inputs, length=count)
-    given = [
-        (posterior or {}).get(name, np.broadcast_to(np.zeros((), x.dtype), x.shape))
-        for name, x in inputs.items()
-    ]
-    columns = pg.function(list(inputs.values()), stacked)(*given)
-    simulation, names = made[-1]
-    return {name: x.reshape(size + x.shape[1:]) for name, x in zip(names, columns)}, simulation
+    Args:
+        model: The model that was fitted, or what `do` made of it.
+        idata: A result with a `posterior` group.
+        of: The name of a deterministic, or of an observed variable, which stands for its mean.
+        by: The name of data, an observed variable or a latent, which holds floats.
+        direction: How fast each entry of `by` rises. For a matrix's second column of three it
+            is [0, 1, 0].
+        data: New cases at which to take the slope, as in `sample_predictive`.
+        coords: Likewise.
+        seed: Fixes the draws of any new entries of the latents.
+
+    Returns:
+        A `DataArray` with the axes chain and draw, and then those of `of`.
+    """
+    arguments.require_model(model)
+    other, name = with_slope(model, of, by, direction)
+    found = sample_predictive(other, idata, data=data, coords=coords, seed=seed, var_names=[name])
+    return found["posterior_predictive"][name]
 
 
-def _require_memory(count: int, kept: Mapping[str, Node]) -> None:
-    largest = max(kept, key=lambda name: kept[name].size)
-    memory.require(
-        _COPIES * count * sum(x.size * x.dtype.itemsize for x in kept.values()),
-        f"{count:,} draws",
-        f"The largest part of a draw is {largest!r}, of size {kept[largest].size:,}. Take fewer "
-        "draws, or keep less of each with var_names.",
-    )
+_WAYS = "reused", "extended", "drawn", "moved"
 
 
-def _posterior_of(model: Model, idata: Any) -> dict[str, np.ndarray]:
-    """The latents' draws as rows, with their entries in the order of the model's labels."""
-    stored = results.group_arrays(idata, "posterior")
-    if not stored:
-        raise ValueError(
-            "idata must be a result with a posterior group, such as pg.sample returns."
-        )
-    rows = {}
-    for x in variables_of(model, Latent):
-        if x.name not in stored:
-            continue
-        array = stored[x.name].transpose(*results.SAMPLE_DIMS, ...)
-        if array.shape[2:] != x.shape:
-            raise ValueError(
-                f"The posterior of {x.name!r} has shape {array.shape[2:]}, but the model's is "
-                f"{x.shape}. Pass the model that was fitted, and the new data in data=."
-            )
-        for dim in [dim for dim in x.dims if dim and dim in array.indexes]:
-            places = _places(array.indexes[dim], labels_of(model)[dim])
-            if (places < 0).any():
-                raise ValueError(f"The posterior of {x.name!r} has other labels than the model.")
-            array = array.isel({dim: places})
-        rows[x.name] = array.to_numpy().reshape(array.shape[0] * array.shape[1], *x.shape)
-    return rows
-
-
-def _places(stored: Any, labels: Any) -> np.ndarray:
-    """Where each label is in a result. One of format 1 may have times in UTC, with no zone."""
-    places = dimensions.positions(stored, labels)
-    if (places < 0).any() and getattr(labels, "tz", None) is not None:
-        return dimensions.positions(stored, labels.tz_convert(None))
-    return places
+def _data_groups(
+    setting: Setting, is_replaced: bool = False, predictions: bool = False
+) -> dict[str, dict[str, np.ndarray]]:
+    """The data on the asked entries. Under the fit's own names go only the fitted ones."""
+    model, known = setting.model, {}
+    for x in predictors(model):
+        with contextlib.suppress(UnknownError):  # it has no new value, and nothing needed one
+            known[x.name] = setting.asked_value(x).copy()
+    given = [x for x in outcomes(model) if x.name in setting.given or not is_replaced]
+    observed = {x.name: setting.asked_value(x).copy() for x in given}
+    if predictions:
+        return {
+            "predictions_constant_data": known
+            | {x: y for x, y in observed.items() if x in setting.given}
+        }
+    return {
+        "observed_data": observed,
+        "predictions_constant_data" if is_replaced else "constant_data": known,
+    }
 
 
 def _to_arviz(
     setting: Setting, groups: dict[str, Any], labels: Mapping[str, Any], attrs: dict[str, Any]
 ) -> Any:
     model = setting.model
-    is_as_fitted = not setting.given and not setting.labelled
-    observed = {
-        x.name: setting.given.get(x.name, x.value).copy()
-        for x in outcomes(model)
-        if is_as_fitted or x.name in setting.given
-    }
-    known = {name: x.copy() for name, x in setting.data.items()}
-    relabelled = {dim: dimensions.storable(x) for dim, x in setting.coords.items()}
-    return results.to_arviz(
-        groups | {"observed_data": observed, "constant_data": known},
-        dims={x.name: x.dims for x in variables_of(model, Variable)},
-        coords={**model.coords, **relabelled, **labels},
-        attrs=attrs,
-    )
+    dims = {x.name: x.dims for x in variables_of(model, Variable)}
+    coords = {**model.coords, **{dim: dimensions.storable(x) for dim, x in setting.coords.items()}}
+    for arrays in groups.values():  # a length that follows from others has no labels
+        for name, array in arrays.items():
+            for dim, length in zip(reversed(dims[name]), reversed(array.shape)):
+                if dim and dim not in setting.coords and len(coords[dim]) != length:
+                    coords[dim] = np.arange(length)
+    return results.to_arviz(groups, dims=dims, coords=coords | dict(labels), attrs=attrs)
 
 
 def _warn_of_weights(model: Model) -> None:
@@ -264,7 +206,11 @@ def _warn_of_weights(model: Model) -> None:
         )
 
 
-def _require_variables(model: Model) -> None:
+def _names_in(model: Model) -> list[str]:
+    """The names of the variables that can be simulated."""
     arguments.require_model(model)
-    if not variables_of(model, Latent, Observed, Deterministic):
+    gaps = gap_latents(model)
+    names = [x.name for x in variables_of(model, Latent, Observed, Deterministic) if x not in gaps]
+    if not names:
         raise ValueError("There is nothing to simulate: the model has no variables.")
+    return names

@@ -165,7 +165,19 @@ def with_data(model: L, variables: Sequence[Variable], data: Sequence[Data]) -> 
     other, new = _copied(model), {x.name: x for x in data}
     other._variables = {x.name: new.get(x.name, x) for x in variables}
     other._bindings |= {x.node: as_data(x.value) for x in data}
-    other._replaced = {name: model._variables[name] for name in new} | model._replaced
+    gone = {
+        name: x
+        for name, x in model._variables.items()
+        if name in new or name not in other._variables
+    }
+    other._replaced = gone | model._replaced
+    return other
+
+
+def as_it_was(model: L, variables: Mapping[str, Variable]) -> L:
+    """A copy that lists these earlier records, by which to read a fit that was made with them."""
+    other = _copied(model)
+    other._variables |= variables
     return other
 
 

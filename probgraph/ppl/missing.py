@@ -58,7 +58,7 @@ def summed_out(
     if not gaps.any():
         return distribution.log_prob(node), None
     present = ~pg.isnan(node)
-    if _splits_events(base, gaps):
+    if splits_events(base, gaps):
         terms = base.log_prob_observed(node, present)  # type: ignore[attr-defined]
     else:
         # Another event stands in for a missing one, so that only ordinary numbers are scored.
@@ -131,18 +131,10 @@ def refuse_as_predictors(observed: Sequence[Observed], graph: Node) -> None:
         )
 
 
-def with_fitted_gaps(observed: Observed, fitted: Mapping[str, Node]) -> Node:
-    """The data, with one posterior draw in those gaps that were latent."""
-    value = pg.constant(observed.value)
-    if observed.gaps is None:
-        return value
-    return value.at[np.nonzero(np.isnan(observed.value))].set(fitted[observed.gaps.name])
-
-
 def can_fill(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the gaps can be drawn given the other entries."""
     base = finest(distribution)
-    if not _splits_events(base, gaps):
+    if not splits_events(base, gaps):
         return True
     if isinstance(base, TransformedDistribution):
         return base._is_entrywise and can_fill(base.base_dist, gaps)
@@ -160,7 +152,7 @@ def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray)
         raise NotImplementedError(
             f"Part of a value of {type(base).__name__} cannot be drawn given the rest."
         )
-    if not _splits_events(base, gaps):
+    if not splits_events(base, gaps):
         drawn = base._draw(rng, gaps.shape[: gaps.ndim - base.event_dim])
     elif isinstance(base, TransformedDistribution):
         drawn = base._forward(filled(base.base_dist, rng, base._path(value)[0], gaps))
@@ -194,12 +186,9 @@ def _from_a_component(
     return mixture._pick(label, mixture._each(completed, *given, event_dim=mixture.event_dim))
 
 
-def has_independent_entries(distribution: Distribution) -> bool:
-    return not finest(distribution).event_dim
-
-
-def _splits_events(distribution: Distribution, gaps: np.ndarray) -> bool:
-    return _splits(gaps, distribution.event_dim)
+def splits_events(distribution: Distribution, gaps: np.ndarray) -> bool:
+    """Whether some entries of one event are marked, and others are not."""
+    return _splits(gaps, finest(distribution).event_dim)
 
 
 def _splits(gaps: np.ndarray, rank: int) -> bool:

@@ -23,8 +23,8 @@ from probgraph.inference.target import Target, require_continuous
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import Density
 from probgraph.ppl.ledger import bind, variables_of, with_observed
-from probgraph.ppl.setting import Setting
-from probgraph.ppl.simulation import Simulation
+from probgraph.ppl.predictive.setting import Setting
+from probgraph.ppl.predictive.worlds import Counterfactual
 from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed
 
 LOG_LIKELIHOOD = "log likelihood"
@@ -160,11 +160,9 @@ def prior_of(model: Model) -> Callable[[np.random.Generator], tuple[Arrays, Arra
             "a function that draws the latents and the data."
         )
     stream = RandomStream(0)
-    values = Simulation(Setting(model, None, None), stream, None).values
-    groups = (variables_of(model, kind) for kind in (Latent, Observed))
-    draw = pg.function(
-        [], tuple({x.name: values[x.name] for x in group if x.name in values} for group in groups)
-    )
+    world = Counterfactual(setting := Setting(model), stream, None, {})
+    groups = ([x for x in setting.variables if isinstance(x, kind)] for kind in (Latent, Observed))
+    draw = pg.function([], tuple({x.name: world.value(x) for x in group} for group in groups))
 
     def simulate(rng: np.random.Generator) -> tuple[Arrays, Arrays]:
         stream.seed(int(rng.integers(2**63)))

@@ -17,9 +17,10 @@ from probgraph.models.epidemics.calendar import MOST_DAYS, Calendar, Day
 from probgraph.models.epidemics.counts import Counts
 from probgraph.models.epidemics.fan_chart import fan_chart
 from probgraph.models.epidemics.model import Epidemic
-from probgraph.models.epidemics.scenarios import Branch, factors_of
+from probgraph.models.epidemics.scenarios import factors_of, setting_of
 from probgraph.models.epidemics.scores import covers, crps
 from probgraph.models.epidemics.series import Reported, Series, about, by_name
+from probgraph.ppl.variables import Data
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,8 +57,9 @@ def forecast(
     if not (isinstance(days, Integral) and 0 <= days <= MOST_DAYS):
         raise ValueError(f"days must be a whole number from 0 to {MOST_DAYS:,}, not {days!r}.")
     calendar = model.calendar.extended(int(days))
-    setting = Branch(model, calendar, factors_of(scenario, calendar, model))
-    return Forecast(model, int(days), predict(setting, idata, seed, lambda x: list(x.values)))
+    setting = setting_of(model, calendar, factors_of(scenario, calendar, model))
+    names = [x.name for x in setting.variables if not isinstance(x, Data)]
+    return Forecast(model, int(days), predict(setting, idata, seed, names))
 
 
 @dataclass(frozen=True, repr=False)

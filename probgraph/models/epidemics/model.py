@@ -43,6 +43,9 @@ class Epidemic(Model):
         super().__init__({"day": self.calendar.labels, **population.coords, **weekly})
         self.dims = ("day", "group")[: 1 + population.sizes.ndim]
 
+    def _system_dims(self) -> tuple[str, ...]:
+        return "day", "group", "contact_group"
+
 
 def reproduction_of(model: Epidemic, sizes: Values, p: Values, t: Any = 0.0) -> Node:
     """The reproduction number, for the model's kind of step."""

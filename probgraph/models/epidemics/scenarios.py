@@ -9,22 +9,17 @@ import numpy as np
 from probgraph.models.epidemics.calendar import Calendar
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.priors import by_group
-from probgraph.ppl.setting import Setting
-from probgraph.ppl.variables import Variable
+from probgraph.ppl.predictive.setting import Setting
 
 
-class Branch(Setting):
-    """A scenario, in which the days from its first change on are new, as the later ones are."""
-
-    def __init__(self, model: Epidemic, calendar: Calendar, factors: np.ndarray) -> None:
-        self._is_changed = np.cumsum((factors != 1).reshape(calendar.days, -1).any(1)) > 0
-        super().__init__(model, {"scenario": factors}, {"day": calendar.labels})
-
-    def places(self, variable: Variable, shape: tuple[int, ...]) -> list[np.ndarray]:
-        found = super().places(variable, shape)
-        if variable.name in ("scenario", "state") and variable.dims[:1] == ("day",):
-            found[0] = np.where(self._is_changed, -1, found[0])
-        return found
+def setting_of(model: Epidemic, calendar: Calendar, factors: np.ndarray) -> Setting:
+    """A scenario, in which a stochastic path is drawn again from the first changed day on."""
+    setting = Setting(model, {"scenario": factors}, {"day": calendar.labels})
+    fitted = factors[: model.calendar.days]
+    is_changed = np.cumsum((fitted != 1).reshape(len(fitted), -1).any(1)) > 0
+    if "state" in model and is_changed.any():
+        setting.redrawn["state"] = np.expand_dims(is_changed, tuple(range(1, model["state"].ndim)))
+    return setting
 
 
 def factors_of(scenario: Any, calendar: Calendar, model: Epidemic) -> np.ndarray:

@@ -54,7 +54,9 @@ class Dependence:
         self.leaves = {x.node: x for x in variables if not isinstance(x, Deterministic)}
         self.leaves |= {x.node.inputs[0]: x for x in variables if getattr(x, "gaps", None)}
         self._axes = {x.name: self._declared(x) for x in variables}
-        sizes = set(size_variables([pg.zeros(n) for x in variables for n in _lengths(x) if _is_open(n)]))
+        sizes = set(
+            size_variables([pg.zeros(n) for x in variables for n in _lengths(x) if _is_open(n)])
+        )
         sizes.update(size_variables([y for x in variables for y in formulas_of(x)]))
         self.counts = {
             x.node: Space(int(x.value) if x.value.dtype.kind == "i" else None)
@@ -85,15 +87,22 @@ class Dependence:
 
     def counted(self, node: Node) -> Space | None:
         """The space whose length a `Dim` node or a count is."""
-        return self.counts.get(node) if node in self.leaves else self.axes(node.inputs[0])[node.op.axis]
+        return (
+            self.counts.get(node)
+            if node in self.leaves
+            else self.axes(node.inputs[0])[node.op.axis]
+        )
+
+    def is_length(self, node: Node) -> bool:
+        """Whether it is an integer that follows from lengths alone."""
+        return node in self._spaces.counted
 
     def is_leaf(self, node: Node) -> bool:
         return node.is_constant or node in self.leaves
 
     def needed(self, items: Iterable[Item], changing: set[Space]) -> set[Item]:
         """All that must be computed for these, if some families have other entries."""
-        found: set[Item] = set()
-        todo = list(items)
+        found, as_fitted, todo = set[Item](), set[Item](), list(items)
         while todo:
             if (x := todo.pop()) in found:
                 continue
@@ -102,14 +111,14 @@ class Dependence:
             if isinstance(x, Variable):
                 todo += formulas_of(x) if is_changing or not isinstance(x, Latent | Imputed) else []
             elif x in self.leaves:
-                (todo.append if is_changing else found.add)(self.leaves[x])
+                (todo.append if is_changing else as_fitted.add)(self.leaves[x])
             elif isinstance(x.op, Dim) and getattr(self.counted(x), "length", None) is not None:
                 continue
             elif changing.isdisjoint(self.statistics.get(x, ())) or is_changing:
                 todo += [] if x.is_constant else x.inputs
             else:
                 found.remove(x)
-        return found
+        return found | as_fitted
 
     def with_fitted_statistics(self, fitted: Mapping[Node, Node]) -> dict[Node, Node]:
         """Each node as a formula whose statistics read the `fitted` values of these leaves."""
@@ -128,7 +137,9 @@ class Dependence:
 
     @property
     def _independent(self) -> set[Space]:
-        batches = (self.axes(x)[: len(x.shape) - event_rank(x)] for x in self.variables if is_outcome(x))
+        batches = (
+            self.axes(x)[: len(x.shape) - event_rank(x)] for x in self.variables if is_outcome(x)
+        )
         return {family for axes in batches for family in families(axes)}
 
     def _declared(self, x: Variable) -> Axes:
@@ -192,7 +203,9 @@ class Dependence:
                     continue
                 if family in own or is_length:
                     self.uses[node].append(Use(Kind.COUPLES, use.space))
-                    self.uses[node] = [x for x in self.uses[node] if x is not use or x.kind is not Kind.REDUCES]
+                    self.uses[node] = [
+                        x for x in self.uses[node] if x is not use or x.kind is not Kind.REDUCES
+                    ]
                 elif family in independent or not _is_normaliser(node, readers):
                     is_gather = use.kind is Kind.LOOKS_UP and use.operand.ndim  # type: ignore[union-attr]
                     if family in reached[node] or (node in in_prior and not is_gather):
@@ -210,7 +223,9 @@ class Dependence:
 def formulas_of(x: Variable) -> list[Node]:
     """The nodes that a variable is computed or drawn from."""
     if isinstance(x, Latent | Observed):
-        return nodes_of([x.distribution, getattr(x, "restriction", None), getattr(x, "lengths", ())])
+        return nodes_of(
+            [x.distribution, getattr(x, "restriction", None), getattr(x, "lengths", ())]
+        )
     return [x.node] if isinstance(x, Deterministic) else []
 
 

@@ -112,7 +112,8 @@ class Matching:
         if self._space in self._request.stated:
             are_numbers = self._new.labels is None or labels.are_row_numbers(self._new.labels)
             covers_fit = self._is_ordered and self._m >= self._n
-            return self._were_labelled or not (are_numbers and self._given) or covers_fit
+            is_plain = are_numbers and bool(self._given) and not self._is_indexed
+            return self._were_labelled or not is_plain or covers_fit
         if new is None or not self._were_labelled:
             return False
         is_whole = old.dtype.kind in "iu" and not dimensions.are_numbered(new)
@@ -120,7 +121,8 @@ class Matching:
 
     @property
     def _were_labelled(self) -> bool:
-        return self._old.labels is not None and not labels.are_row_numbers(self._old.labels)
+        old = self._old.labels
+        return old is not None and (self._is_indexed or not labels.are_row_numbers(old))
 
     @staticmethod
     def _is_unique(index: Any) -> bool:
@@ -128,7 +130,10 @@ class Matching:
 
     def _by_label(self) -> np.ndarray:
         old, new = self._old.index_in_use, self._new.index_in_use
-        old, new = np.arange(self._n) if old is None else old, np.arange(self._m) if new is None else new
+        old, new = (
+            np.arange(self._n) if old is None else old,
+            np.arange(self._m) if new is None else new,
+        )
         self._times = old, new
         return dimensions.positions(old, new)
 
@@ -149,10 +154,14 @@ class Matching:
         if self._were_labelled and self._m == self._n:
             if not self._drawn and not self._is_ordered:
                 return start
-            raise UnknownError(f"{self._subject} have no labels, but the fitted ones had. {_HOW_TO_SAY}")
+            raise UnknownError(
+                f"{self._subject} have no labels, but the fitted ones had. {_HOW_TO_SAY}"
+            )
         if self._is_ordered:
             return self._steps(evidence, numbered, agrees)
-        is_process = self._drawn and all(isinstance(x, Latent) and x in self.coupled for x in self._drawn)
+        is_process = self._drawn and all(
+            isinstance(x, Latent) and x in self.coupled for x in self._drawn
+        )
         return self._by_data(evidence) if is_process else np.full(self._m, -1)
 
     @property
@@ -173,7 +182,12 @@ class Matching:
         has_new_keys = any(x.node in keys for x in dependence.variables if x.name in self._values)
         if family not in dependence.outcomes and (self._is_summed or (keys and not has_new_keys)):
             return []
-        firsts = {y for x in dependence.variables if is_outcome(x) for y in families(dependence.axes(x)[:1])}
+        firsts = {
+            y
+            for x in dependence.variables
+            if is_outcome(x)
+            for y in families(dependence.axes(x)[:1])
+        }
         is_column = family in dependence.outcomes - firsts and not self._is_ordered
         if self._is_indexed or (is_column and self._m == self._n):
             return []
@@ -187,7 +201,9 @@ class Matching:
         """The axes of a new array that have another length, or else the first that may be new."""
         shapes = zip(self._dependence.axes(x), self._values[x.name].shape, x.shape)
         free = [(space, m != n) for space, m, n in shapes if space not in self._settled]
-        is_explained = any((self._settled.get(space, np.zeros(1)) < 0).any() for space in self._dependence.axes(x))
+        is_explained = any(
+            (self._settled.get(space, np.zeros(1)) < 0).any() for space in self._dependence.axes(x)
+        )
         first = [] if is_explained or self._dependence.axes(x)[0] in self._settled else free[:1]
         return [space for space, is_resized in free if is_resized] or [space for space, _ in first]
 
@@ -208,7 +224,9 @@ class Matching:
         is_start = self._m < self._n and np.array_equal(numbered, np.arange(self._m))
         if not is_start or not (self._drawn or self._is_ordered):
             return False
-        if not self._is_ordered and not any(isinstance(x, Latent) or not event_rank(x) for x in self._drawn):
+        if not self._is_ordered and not any(
+            isinstance(x, Latent) or not event_rank(x) for x in self._drawn
+        ):
             return True  # more is known of a new case at a fitted input than of a replicate
         return not np.array_equal(self._by_data(evidence), numbered)
 
@@ -221,7 +239,11 @@ class Matching:
             if old.shape[1:] == new.shape[1:] and not is_outcome(x):
                 columns.append(np.concatenate([old, new]).reshape(self._n + self._m, -1))
         table = np.nan_to_num(np.hstack(columns), nan=np.inf)
-        kinds = np.unique(table, axis=0, return_inverse=True)[1].ravel() if table.size else np.zeros(len(table), int)
+        kinds = (
+            np.unique(table, axis=0, return_inverse=True)[1].ravel()
+            if table.size
+            else np.zeros(len(table), int)
+        )
         if len(np.unique(kinds[: self._n])) < self._n:
             return np.full(self._m, -1)
         return dimensions.positions(kinds[: self._n], kinds[self._n :])
@@ -251,8 +273,13 @@ class Matching:
         """Join new steps in the order of their times."""
         later = times[asked < 0]
         # If the model reads the times, a longer interval is one step, not several.
-        reads_times = any(type(x) is Data and x in self.coupled and ordering.is_clock(x.value) for x in self._given)
-        if (fitted.dtype.kind in "iuf") != (later.dtype.kind in "iuf") or later.dtype.kind not in "iufmM":
+        reads_times = any(
+            type(x) is Data and x in self.coupled and ordering.is_clock(x.value)
+            for x in self._given
+        )
+        if (fitted.dtype.kind in "iuf") != (
+            later.dtype.kind in "iuf"
+        ) or later.dtype.kind not in "iufmM":
             return Entries.joined(asked, self._n)
         if ordering.are_later(fitted, later):
             return Entries.joined(asked, self._n, ordering.offsets(fitted, later, not reads_times))
@@ -272,4 +299,8 @@ class Matching:
 
 
 def _is_read(x: Variable, needed: Collection[Item]) -> bool:
-    return isinstance(x, Observed) and (x.node in needed or isinstance(x, Imputed)) and (is_outcome(x) or x.gaps is not None)
+    return (
+        isinstance(x, Observed)
+        and (x.node in needed or isinstance(x, Imputed))
+        and (is_outcome(x) or x.gaps is not None)
+    )

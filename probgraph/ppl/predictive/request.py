@@ -90,7 +90,9 @@ class Request:
     def fitted_order(self, space: Space) -> Axis:
         """What is known of the order of the fitted entries."""
         context, dependence = context_of(self._model), self._dependence
-        dims = sorted((dim for dim, x in dependence.dims.items() if x is space), key=self.coords.__contains__)
+        dims = sorted(
+            (dim for dim, x in dependence.dims.items() if x is space), key=self.coords.__contains__
+        )
         known = [context.dimensions.get(dim) for dim in reversed(dims)]
         for x in dependence.leaves.values():
             own = context.leaves.get(leaf_of(x), ())

@@ -1,0 +1,182 @@
+"""`do`: a model in which some variables are set, and no longer follow their distributions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value, substitute
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.types import ShapeError
+from probgraph.distributions.derived.histories import reads
+from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.ppl import axes, checks, groups, labels
+from probgraph.ppl.ledger import (
+    bind,
+    context_of,
+    gap_latents,
+    labels_of,
+    leaf_of,
+    variables_of,
+    with_data,
+)
+from probgraph.ppl.model import Model
+from probgraph.ppl.predictive.dependence import Dependence, formulas_of
+from probgraph.ppl.predictive.request import entries_of
+from probgraph.ppl.variables import Data, Deterministic, Index, Latent, Observed, Variable
+
+M = TypeVar("M", bound=Model)
+
+
+def do(model: M, values: Mapping[str, ArrayLike]) -> M:
+    """A copy of the model in which the named variables are set, for the same units (Pearl, 2009).
+
+    Each becomes data, and loses its own term of the density. Statistics that the model takes of
+    one, such as the mean by which it is centred, keep their values. The copy can be fitted, or
+    given to `sample_predictive` with a fit of the original.
+
+    Args:
+        model: It is not changed.
+        values: A value for each of some latents, observed variables and data, which broadcasts to
+            its shape. It may be a formula of the data, such as `m["dose"] + 1`. An index takes
+            labels, and a pandas object is matched by its index.
+    """
+    if not isinstance(model, Model) or not hasattr(values, "keys"):
+        raise TypeError('do takes a model and values by name, as in pg.do(m, {"dose": 1}).')
+    gaps = gap_latents(model)
+    known = {x.name: x for x in variables_of(model, Data, Latent, Observed) if x not in gaps}
+    data = []
+    for name in values.keys():
+        if name not in known:
+            raise ValueError(
+                f"do sets a latent, an observed variable or data, and {name!r} is none of these. "
+                f"They are {list(known)}."
+            )
+        with checks.about(known[name].label):
+            data.append(_as_data(model, known[name], values[name]))
+    old = [known[x.name] for x in data]
+    # Those of data with gaps depend on the posterior, and a prediction sees to them.
+    whole = [x for x in old if not isinstance(x, Latent) and not np.isnan(x.value).any()]
+    changes = _held_statistics(model, {x.node: pg.constant(x.value) for x in whole})
+    leaves = {x.node: leaf_of(x) for x in old}
+    changes = dict(zip(changes, substitute(list(changes.values()), leaves))) | leaves
+    dropped = {getattr(x, "gaps", None) for x in old}
+    rest = [_rewritten(x, changes) for x in variables_of(model, Variable) if x not in dropped]
+    return with_data(model, rest, data)
+
+
+def with_slope(model: M, of: str, by: str, direction: ArrayLike) -> tuple[M, str]:
+    """A copy with the deterministic d/dε of `of` at `by` + ε `direction`, and the name of that."""
+    known = {x.name: x for x in variables_of(model, Variable)}
+    outcome, cause = known.get(of), known.get(by)
+    if not isinstance(outcome, Observed | Deterministic):
+        raise ValueError(f"{of!r} must name an observed variable or a deterministic of the model.")
+    if not isinstance(cause, Data | Observed | Latent) or isinstance(cause, Index):
+        raise ValueError(f"{by!r} must name data, an observed variable or a latent of the model.")
+    if cause.node.dtype.kind != "f":
+        raise TypeError(
+            f"{by!r} holds whole numbers, which have no slope. Declare it with floats, or take the "
+            "contrast of two predictions under pg.do."
+        )
+    shifted = cause.node + (step := pg.scalar("step")) * pg.asarray(direction)
+    # The statistics read a stand-in while the shift is put in, so that they do not move.
+    same = placeholder(cause.node.type)
+    held = {} if isinstance(cause, Latent) else _held_statistics(model, {cause.node: same})
+    mean = outcome.distribution.mean if isinstance(outcome, Observed) else outcome.node
+    (mean,) = substitute([mean], held)
+    _require_direct(model, cause, mean, held)
+    (mean,) = substitute([mean], {cause.node: shifted})
+    slope = pg.jvp(mean, step, 1.0)
+    (slope,) = substitute([slope], {shifted: cause.node, same: cause.node, step: pg.constant(0.0)})
+    slope = pg.broadcast_to(slope, outcome.node.shape)
+    name, others = f"d{of}_d{by}", variables_of(model, Variable)
+    return with_data(
+        model, [*others, Deterministic(name, slope, outcome.shape, outcome.dims)], []
+    ), name
+
+
+def _require_direct(model: Model, cause: Variable, mean: Node, held: Mapping[Node, Node]) -> None:
+    """Refuse an effect that passes through a draw, where a derivative of the formula misses it."""
+    reached = {cause.node}
+    for x in variables_of(model, Latent, Observed):
+        if x is not cause and not reached.isdisjoint(reads(substitute(formulas_of(x), held))):
+            reached.add(x.node)
+            if x.node in reads([mean]):
+                raise ValueError(
+                    f"{cause.name!r} also acts through the distribution of {x.label}. Take the "
+                    f"contrast of two predictions, one under pg.do(m, {{{cause.name!r}: "
+                    f"m[{cause.name!r}] + 1}})."
+                )
+
+
+def _as_data(model: Model, x: Any, value: Any) -> Data:
+    if isinstance(value, Node):
+        value = known_value(bind(model, [value])[0])
+        if value is None:
+            raise ValueError("Its new value depends on latents. It can be a formula of data alone.")
+    array = _aligned(model, x, value)
+    if isinstance(x, Index):
+        advice = "An intervention is on the fitted groups."
+        array = groups.located(array, x.into, labels_of(model)[x.into], advice)
+    checks.refuse_nan(array, "The new value")
+    whole = array.astype(x.node.dtype)
+    array = whole if whole.dtype.kind == "f" or (whole == array).all() else array
+    if not x.shape and x.node in _dependence_of(model).counts and array != x.value:
+        raise ShapeError(
+            "It sets a length, and an intervention is on the fitted units. For more or fewer, "
+            "pass it in data= of sample_predictive."
+        )
+    array.flags.writeable = False
+    if isinstance(x, Data):
+        return dataclasses.replace(x, value=array)
+    return Data(x.name, leaf_of(x), x.shape, x.dims, array)
+
+
+def _aligned(model: Model, x: Variable, value: Any) -> np.ndarray:
+    """The value in the variable's shape, and in the order of its labels."""
+    context = context_of(model)
+    if hasattr(value, "dims") and set(value.dims) < set(x.dims):  # xarray broadcasts by name
+        value = value.expand_dims([dim for dim in x.dims if dim not in value.dims])
+    rank = np.ndim(value)
+    found = labels.read(x.name, value, x.dims[len(x.dims) - rank :], {}, {}, entries_of(x))
+    array, own = found.array, context.leaves[leaf_of(x)]
+    for place, (axis, fitted) in enumerate(zip(found.axes, own[len(own) - rank :])):
+        wanted = context.dimensions.get(axis.dim or "", fitted) if axis else None
+        if axis and wanted and axis.has_index:
+            order = axes.order_like(axis, wanted)
+            array = array if order is None else array.take(order, place)
+    try:
+        return np.broadcast_to(array, x.shape).copy()
+    except ValueError:
+        raise ShapeError(
+            f"A value of shape {array.shape} does not broadcast to its shape, {x.shape}. An "
+            "intervention is on the fitted units; others go in data= of sample_predictive."
+        ) from None
+
+
+def _dependence_of(model: Model) -> Dependence:
+    gaps, kinds = gap_latents(model), (Data, Latent, Observed, Deterministic)
+    return Dependence(model, [x for x in variables_of(model, *kinds) if x not in gaps])
+
+
+def _held_statistics(model: Model, present: Mapping[Node, Node]) -> dict[Node, Node]:
+    """The nodes that read a statistic of some leaves, with that taken of their `present` values."""
+    found = _dependence_of(model).with_fitted_statistics(present)
+    return {old: new for old, new in found.items() if old is not new}
+
+
+def _rewritten(x: Variable, changes: Mapping[Node, Node]) -> Variable:
+    names = {"log_prob", "distribution", "restriction"} | (
+        {"node"} if not isinstance(x, Data | Latent | Observed) else set()
+    )
+    fields = {}
+    for name in names & vars(x).keys():
+        nodes = nodes_of(holder := getattr(x, name))
+        new = {old: y for old, y in zip(nodes, substitute(nodes, changes)) if y is not old}
+        fields |= {name: rebuilt(holder, new)} if new else {}
+    return dataclasses.replace(x, **fields) if fields else x

@@ -1,0 +1,265 @@
+"""The fitted entries in one posterior draw: as they were, and under other values."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import rebuild, substitute
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops.noise import Keys
+from probgraph.core.rewrites.padding import resolve_padding
+from probgraph.distributions import Distribution, overflow
+from probgraph.distributions.counterfactual import transport
+from probgraph.distributions.derived.histories import reads
+from probgraph.distributions.holders import mapped, nodes_of
+from probgraph.ppl import checks, missing, restricted
+from probgraph.ppl.ledger import context_of, gap_latents, leaf_of
+from probgraph.ppl.predictive.dependence import event_rank, formulas_of
+from probgraph.ppl.predictive.entries import Places, UnknownError
+from probgraph.ppl.predictive.setting import Setting
+from probgraph.ppl.variables import Data, Deterministic, Imputed, Latent, Observed, Variable
+
+# A latent's entries at some places, or all of them, in one posterior draw.
+Draw = Callable[[Latent, Places], Node]
+
+_REFUSALS = ValueError, TypeError, IndexError, NotImplementedError
+
+
+class World:
+    """A value for each node of a model's graph, built as it is asked for.
+
+    An error is kept in place of a value, and raised only if that value is used. So what cannot be
+    had, such as a deterministic that needs an absent column, does not stand in the way of the rest.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Node | Exception] = {}
+
+    def __call__(self, node: Node) -> Node:
+        for x in toposort([node], stop=lambda x: x.is_constant or x in self._known):
+            if not (x.is_constant or x in self._known):
+                self.define(x, functools.partial(self._computed, x))
+        return node if node.is_constant else self.value(node)
+
+    def define(self, key: Node | Variable, compute: Callable[[], Node]) -> None:
+        try:
+            self._known[key] = compute()
+        except _REFUSALS as error:
+            self._known[key] = error
+
+    def has(self, key: Node | Variable) -> bool:
+        return isinstance(self._known[key], Node)
+
+    def value(self, key: Node | Variable) -> Node:
+        if isinstance(value := self._known[key], Exception):
+            raise copy.copy(value)  # since each reader adds its own name to the message
+        return value
+
+    def bound(self, holder: Any) -> Any:
+        """A distribution or a constraint, on this world's values."""
+        return mapped(holder, Node, self)
+
+    def _computed(self, node: Node) -> Node:
+        return rebuild(node, [self(x) for x in node.inputs])
+
+
+class Drawing(World):
+    """A world in which variables are drawn.
+
+    Attributes:
+        ways: How each latent and observed variable got its value, by name.
+    """
+
+    def __init__(self, setting: Setting, rng: Keys) -> None:
+        super().__init__()
+        self.setting, self._rng = setting, rng
+        self.ways: dict[str, str] = {}
+        self.parameters: dict[str, set[Node]] = {}  # those of each variable's distribution
+
+    def in_floats(self, x: Variable) -> Node:
+        """A variable's value, in which a count that overflows is a float and not an error."""
+        given = self.parameters.get(x.name)
+        return self.value(x) if given is None else overflow.as_float_draw(self.value(x), given)
+
+    def _declare(self, x: Variable, compute: Callable[[Any], Node]) -> None:
+        def named() -> Node:
+            with checks.about(x.label):
+                return compute(x)
+
+        self.define(x, named)
+        if not isinstance(x, Deterministic):
+            self._known.setdefault(x.node, self._known[x])
+        if isinstance(x, Observed) and x.gaps is not None:  # its length is read from its leaf
+            self._known[x.node.inputs[0]] = self._known[x.node]
+
+    def _draw(
+        self, x: Latent | Observed, distribution: Distribution, support: Any, value: Any, gaps: Any
+    ) -> Node:
+        """`value`, with its `gaps` drawn given its other entries."""
+        checks.require_valid_parameters(distribution, list)
+        distribution, support = restricted.narrowed(distribution, support)
+        if gaps.all():
+            value = restricted.draw(distribution, support, self._rng, gaps.shape)
+        elif support is not None:
+            raise NotImplementedError(f"It must be {support}, so it cannot take new entries.")
+        else:
+            value = missing.filled(distribution, self._rng, pg.asarray(value), gaps)
+        given = self.parameters.setdefault(x.name, set())
+        given.update(nodes_of(distribution))
+        value = pg.astype(value, x.node.dtype) if isinstance(x, Latent) else value
+        return overflow.with_owner(value, x.label, given)
+
+
+class Cause(enum.IntEnum):
+    """Why a variable is not as it was fitted. Of several, the last here counts."""
+
+    SET = enum.auto()
+    DATA = enum.auto()
+    REDRAWN = enum.auto()
+
+
+class Counterfactual(Drawing):
+    """The fitted entries, once data have other values and some variables are set or redrawn.
+
+    Args:
+        setting: The other values, and the latents to redraw.
+        rng: The source of the draws.
+        draw: The posterior. With None, everything is drawn from the prior.
+        before: The variables that `do` has set since the fit, as they were fitted.
+
+    Attributes:
+        causes: The cause for each leaf that is not as it was fitted.
+        simulated: The observed variables whose data no longer apply, and which are drawn.
+    """
+
+    def __init__(
+        self, setting: Setting, rng: Keys, draw: Draw | None, before: Mapping[str, Variable]
+    ) -> None:
+        super().__init__(setting, rng)
+        self._fit, self._draws, self._before = World(), draw, before
+        self._bindings = context_of(setting.model).values
+        self.causes: dict[Node, Cause] = {}
+        self.simulated: set[Variable] = set()
+        self._formulas: Mapping[Node, Node] = {}
+        if draw is not None:
+            self._read_fit(draw)
+        for x in setting.variables:
+            kinds = {Latent: self._latent, Observed: self._observed, Imputed: self._observed}
+            other = self._data if isinstance(x, Data) else self._deterministic
+            self._declare(x, kinds.get(type(x), other))  # type: ignore[arg-type]
+
+    def of(self, node: Node) -> Node:
+        """The value of a node, in which statistics of the data are as they were fitted."""
+        return self(self._formulas.get(node, node))
+
+    def bound(self, holder: Any) -> Any:
+        return mapped(holder, Node, self.of)
+
+    def gaps(self, x: Observed) -> np.ndarray:
+        """The entries of an observed variable that have no value here."""
+        gaps = np.isnan(self.setting.changed.get(x.name, x.value))
+        if x.node in self.causes and not isinstance(x, Imputed):
+            return np.zeros_like(gaps)
+        return gaps if x.gaps is None else gaps & ~np.isnan(x.value)
+
+    def _read_fit(self, draw: Draw) -> None:
+        setting = self.setting
+        for x in [*gap_latents(setting.model), *setting.dependence.leaves.values()]:
+            self._fit.define(
+                x.node, functools.partial(self._fitted, self._before.get(x.name, x), draw)
+            )
+        for x in gap_latents(setting.model):
+            self.define(x.node, functools.partial(self._fit, x.node))
+        if setting.changed or setting.redrawn or self._before:
+            known = [
+                x
+                for x in setting.variables
+                if isinstance(self._before.get(x.name, x), Data | Observed)
+            ]
+            held = {x.node: self._fit(x.node) for x in known}
+            self._formulas = setting.dependence.with_fitted_statistics(held)
+
+    def _fitted(self, x: Any, draw: Draw) -> Node:
+        if isinstance(x, Latent):
+            return draw(x, ())
+        leaf = leaf_of(x)
+        values = {leaf: pg.constant(x.value) if x.name in self._before else self._bindings[leaf]}
+        if getattr(x, "gaps", None):
+            values[x.gaps.node] = draw(x.gaps, ())
+        return substitute([x.node], values)[0]
+
+    def _cause(self, x: Variable) -> Cause | None:
+        if self._draws is None or x.name in self.setting.redrawn:
+            return Cause.REDRAWN
+        formulas = (
+            [self._formulas.get(node, node) for node in formulas_of(x)] if self.causes else []
+        )
+        return max((self.causes[y] for y in reads(formulas) if y in self.causes), default=None)
+
+    def _data(self, x: Data) -> Node:
+        if x.name in self.setting.changed:
+            self.causes[x.node] = Cause.DATA
+            return pg.constant(self.setting.changed[x.name])
+        if x.name in self._before:
+            self.causes[x.node] = Cause.SET
+        return self._bindings[x.node]
+
+    def _deterministic(self, x: Deterministic) -> Node:
+        return resolve_padding([self.of(x.node)])[0]
+
+    def _latent(self, x: Latent) -> Node:
+        if (cause := self._cause(x)) is None:
+            return self._fit(x.node)
+        self.causes[x.node] = cause
+        remedy = f"To draw it afresh, pass redraw={x.name!r}."
+        if cause is Cause.DATA:
+            names = [
+                name for name in self.setting.changed if self.setting.model[name] in self.causes
+            ]  # type: ignore[index]
+            raise UnknownError(
+                f"Its prior reads data that now have other values ({', '.join(names)}), so its "
+                f"fitted draws do not apply. {remedy} To move them along, set the data with pg.do."
+            )
+        prior, support = self.bound((x.distribution, x.restriction))
+        if cause is Cause.REDRAWN:
+            gaps = np.broadcast_to(self.setting.redrawn.get(x.name, True), x.shape)
+            self.ways[x.name] = "drawn" if gaps.all() else "extended"
+            return self._draw(x, prior, support, None if gaps.all() else self._fit(x.node), gaps)
+        self.ways[x.name] = "moved"
+        new, rest = restricted.narrowed(prior, support)
+        old, _ = restricted.narrowed(*self._fit.bound((x.distribution, x.restriction)))
+        try:
+            if rest is not None:
+                raise NotImplementedError(f"It must stay {rest}.")
+            return transport(self._fit(x.node), old, new)
+        except NotImplementedError as error:
+            raise UnknownError(
+                f"Its prior depends on what is set, and its draws cannot be moved along. {error} {remedy}"
+            ) from None
+
+    def _observed(self, x: Observed) -> Node:
+        is_given, is_imputed = x.name in self.setting.changed, isinstance(x, Imputed)
+        if self._draws is not None and (is_given or is_imputed or not self._cause(x)):
+            if not is_given:
+                return self._fit(x.node)
+            array = self.setting.changed[x.name]
+            if is_imputed:
+                self.causes[x.node] = Cause.DATA
+            return pg.where(np.isnan(array) & np.isnan(x.value), self._fit(x.node), array)
+        self.causes[x.node] = cause = self._cause(x) or Cause.REDRAWN
+        if event_rank(x) and cause is not Cause.REDRAWN:
+            try:  # a series goes on from where it would have been
+                old, gaps = self._fit.bound(x.distribution), np.isnan(x.value) & (x.gaps is None)
+                whole = missing.filled(old, self._rng, self._fit(x.node), gaps)
+                return transport(whole, old, self.bound(x.distribution))
+            except NotImplementedError:
+                pass
+        self.simulated.add(x)
+        return self._draw(x, self.bound(x.distribution), None, None, np.broadcast_to(True, x.shape))
