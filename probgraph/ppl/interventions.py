@@ -106,7 +106,7 @@ def _require_direct(model: Model, cause: Variable, mean: Node, held: Mapping[Nod
     for x in variables_of(model, Latent, Observed):
         if x is not cause and not reached.isdisjoint(reads(substitute(formulas_of(x), held))):
             reached.add(x.node)
-            if x.node in reads([mean]):
+            if x.node in set(reads([mean])):
                 raise ValueError(
                     f"{cause.name!r} also acts through the distribution of {x.label}. Take the "
                     f"contrast of two predictions, one under pg.do(m, {{{cause.name!r}: "

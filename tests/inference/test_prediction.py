@@ -170,14 +170,13 @@ def test_an_improper_prior_is_refused():
         pg.sample_prior(m)
 
 
-def test_old_positions_are_not_read_along_labels_that_moved():
+def test_old_positions_count_along_the_fitted_labels_and_new_ones_along_the_new():
     m = pg.Model(coords={"group": ["a", "b"]})
     theta = m.latent("theta", dist.Normal(), dims="group")
     m.observe("y", dist.Normal(theta[m.data("index", [0, 1, 1])], 1e-6), [0, 1, 1])
     idata = posterior(theta=np.array([[[-5.0, 5]]]))
-    with pytest.raises(ValueError, match=r"Observed 'y'.*labels have moved"):
-        pg.sample_predictive(m, idata, coords={"group": ["b", "a"]})
-    for labels, data in [(["b", "a"], {"index": [1, 0, 0]}), (["a", "b", "c"], None)]:
+    moved = ["b", "a"]
+    for labels, data in [(moved, None), (moved, {"index": [1, 0, 0]}), (["a", "b", "c"], None)]:
         new = pg.sample_predictive(m, idata, data=data, coords={"group": labels}, seed=0)
         np.testing.assert_allclose(new["posterior_predictive"]["y"][0, 0], [-5, 5, 5], atol=1e-4)
 

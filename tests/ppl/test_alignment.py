@@ -11,7 +11,7 @@ from probgraph import distributions as dist
 from probgraph.inference.results import to_arviz
 from probgraph.models import regression
 from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.setting import Setting
+from tests.ppl.new_data import new_value
 from probgraph.ppl.variables import Observed
 
 X = np.array([3.0, 1.0, 4.0, 2.0])
@@ -199,7 +199,8 @@ def test_new_data_are_matched_with_each_other_and_with_what_stays():
     t, m = table(), pg.Model()
     total = m.data("x", t.x, dims="row") + m.data("z", t.y, dims="row")
     m.deterministic("total", m.latent("b", dist.Normal()) * total - t.x, dims="row")
-    assert Setting(m, {"x": t.x[::-1]}, None).data["x"].tolist() == X.tolist()
+    assert new_value(m, "x", {"x": t.x[::-1]}).tolist() == X[::-1].tolist()
+    assert new_value(m, "z", {"x": t.x[::-1]}).tolist() == t.y[::-1].tolist()
     fit = to_arviz({"posterior": {"b": np.ones((1, 1))}})
     new = pg.sample_predictive(m, fit, data={"x": t.x[::-1], "z": t.y}, seed=1)
     assert new["posterior_predictive"]["total"][0, 0].to_numpy().tolist() == t.y[::-1].tolist()

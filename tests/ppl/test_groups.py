@@ -8,7 +8,8 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference.results import to_arviz
-from probgraph.ppl.setting import Setting
+from probgraph.ppl.predictive.setting import Setting
+from tests.ppl.new_data import new_value
 
 NAN = np.nan
 SITES = ["b", "a", "c", "a"]
@@ -54,13 +55,13 @@ def test_labels_become_positions(sites):
     expected = stats.norm.logpdf(EFFECTS, 100).sum() + stats.norm.logpdf([20, 10, 30, 10]).sum()
     assert m.log_density({"effect": EFFECTS}) == pytest.approx(expected)
     for data in None, {"site_of": sites}:
-        assert Setting(m, data, None).data["site_of"].tolist() == [1, 0, 2, 0]
+        assert new_value(m, "site_of", data).tolist() == [1, 0, 2, 0]
 
 
 def test_an_index_follows_the_order_of_both_dimensions():
     m = pg.Model(coords={"site": ["c", "b", "a"], "row": ["p", "q"]})
     m.index("site_of", pd.Series(["a", "c"], ["q", "p"]), into="site", dims="row")
-    assert Setting(m, None, None).data["site_of"].tolist() == [0, 2]
+    assert new_value(m, "site_of").tolist() == [0, 2]
 
 
 MISTAKES = {
@@ -100,17 +101,13 @@ def test_a_prediction_takes_labels_and_draws_a_new_group():
 def test_an_index_that_is_not_given_follows_its_labels():
     moved = {"site": ["c", "new", "b", "a"]}
     assert not Setting(by_site(), None, moved).changed
-    means = predicted(by_site(), "mean", {"effect": EFFECTS}, coords=moved)
-    assert (means == [20, 10, 30, 10]).all()
+    for m, coords in (by_site(), moved), (by_site(shape=3), moved), (by_site(), {"site": ["a"]}):
+        assert (predicted(m, "mean", {"effect": EFFECTS}, coords=coords) == [20, 10, 30, 10]).all()
 
 
 def test_a_prediction_refuses_labels_that_it_cannot_place():
     with pytest.raises(ValueError, match=r"Index 'site_of'.*'typo'.*coords="):
         Setting(by_site(), {"site_of": ["typo"]}, None)
-    with pytest.raises(ValueError, match="'c' at index 2 is not among"):
-        Setting(by_site(), None, {"site": ["a", "b"]})
-    with pytest.raises(ValueError, match="does not have the dimension 'site'"):
-        predicted(by_site(shape=3), "mean", {"effect": EFFECTS}, coords={"site": ["c", "b", "a"]})
 
 
 def with_gaps(x=(1, NAN, 3)):

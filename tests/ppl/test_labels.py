@@ -7,9 +7,10 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference import results
-from probgraph.inference.prediction import _posterior_of
+from probgraph.inference.posteriors import latent_draws
 from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.setting import Setting
+from probgraph.ppl.predictive.setting import Setting
+from tests.ppl.new_data import new_value
 from probgraph.ppl.variables import Data, Observed
 
 TOWNS = pd.Index(["Ely", "Rye", "Hay"], name="town")
@@ -42,8 +43,7 @@ def test_entries_are_matched_by_label(form):
 def test_the_same_labels_line_up_under_any_name(name):
     m = regression(X, Y[::-1].rename_axis(name))
     assert only(m, Observed).dims == (name or "town",)
-    new = Setting(m, {"x": X[::-1]}, None).data["x"]
-    np.testing.assert_array_equal(new, X if name else X[::-1])  # "Town" keeps the fitted order
+    assert list(Setting(m, {"x": X[::-1]}).coords[name or "town"]) == list(TOWNS)[::-1]
     assert m.log_density({"slope": 0.7}) == pytest.approx(stats.norm(0.7 * X).logpdf(Y).sum())
 
 
@@ -63,11 +63,15 @@ def test_a_table_is_turned_to_its_dims():
     assert list(m.coords["town"]) == list(TOWNS)
 
 
-def test_new_data_keep_the_fitted_order_for_a_latent_without_labels():
+def test_latents_without_labels_follow_the_rows_and_columns_of_new_data():
     table, m = pd.DataFrame({"age": X, "dose": Y}), pg.Model()
     mean = m.data("x", table) @ m.latent("beta", dist.Normal(0, 1), shape=2)
-    m.observe("y", dist.Normal(mean + m.latent("effect", dist.Normal(0, 1), shape=3), 1), Y)
-    np.testing.assert_array_equal(Setting(m, {"x": table.iloc[::-1, ::-1]}, None).data["x"], table)
+    m.observe("y", dist.Normal(mean + m.latent("effect", dist.Normal(0, 1), shape=3), 1e-9), Y)
+    posterior = {"beta": np.array([[[1.0, 10]]]), "effect": np.array([[[100.0, 200, 300]]])}
+    fit = results.to_arviz({"posterior": posterior})
+    new = pg.sample_predictive(m, fit, data={"x": table.iloc[::-1, ::-1]}, seed=1)
+    drawn = new["posterior_predictive"]["y"].squeeze().to_series()
+    assert drawn.to_dict() == pytest.approx((X + 10 * Y + [100, 200, 300]).to_dict())
     with pytest.raises(ValueError, match="lacks 'dose'"):
         Setting(m, {"x": table.rename(columns={"dose": "weight"})}, None)
 
@@ -192,9 +196,9 @@ def test_times_keep_their_local_clock_and_match_across_zones(times, stored, tmp_
     assert saved["posterior"].indexes["time"].astype(str).tolist() == stored
     in_utc = {"posterior": saved["posterior"].assign_coords(time=times.tz_convert(None))}
     for fit in saved, in_utc:  # as format 1 had them
-        assert _posterior_of(m, fit)["effect"].tolist() == [[10, 20]]
+        assert latent_draws(m, fit)["effect"].tolist() == [[10, 20]]
     for labels in times.tz_convert("UTC"), saved["posterior"].indexes["time"]:
-        assert Setting(m, None, {"time": labels[1:]}).data["x"].tolist() == [2]
+        assert new_value(m, "x", None, {"time": labels[1:]}).tolist() == [2]
 
 
 def test_midnights_of_two_zones_are_different_labels():

@@ -85,7 +85,7 @@ class Extension(Formulas):
         self.ways[x.name] = "drawn" if new.all() or self.ways[x.name] == "drawn" else "extended"
         self._unknown.add(x.node)
         for factor in variables_of(self.setting.model, Factor):
-            if x.name not in self.setting.redrawn and x.node in reads([factor.node]):
+            if x.name not in self.setting.redrawn and x.node in set(reads([factor.node])):
                 raise UnknownError(
                     f"It has new entries, and {factor.label} weighs its values, which no draw can "
                     "allow for. Write that term as a distribution, or fit the model again with "
@@ -102,7 +102,7 @@ class Extension(Formulas):
 
     def _imputed(self, x: Imputed) -> Node:
         places, value, gaps = self._known_part(x, self.setting.working_value(x).shape)
-        self.ways[x.name] = "extended" if gaps.any() else "reused"
+        self.ways[x.name] = "extended" if gaps.any() else self._fitted.ways.get(x.name, "reused")
         if not gaps.any():
             return value
         self._unknown.add(x.node)

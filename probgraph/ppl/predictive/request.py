@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,6 @@ class Request:
         dependence: Its spaces.
         data: New values, by name.
         coords: New labels, by dimension.
-        anchored: The spaces along which something is needed that keeps its fitted entries.
 
     Attributes:
         given: The new arrays, by name.
@@ -74,9 +73,8 @@ class Request:
         dependence: Dependence,
         data: Mapping[str, Any],
         coords: Mapping[str, Any],
-        anchored: Collection[Space],
     ) -> None:
-        self._model, self._dependence, self._anchored = model, dependence, anchored
+        self._model, self._dependence = model, dependence
         self.coords, self.given = coords, dict[str, np.ndarray]()
         self.stated = {dependence.dims[dim]: dim for dim in reversed(list(coords))}
         self.orders: dict[Space, Axis] = {}
@@ -119,7 +117,7 @@ class Request:
         for place, (space, axis) in enumerate(zip(self._dependence.axes(x), found.axes)):
             if space is None or axis is None:
                 continue
-            if space not in self.orders and self._keeps_fitted_order(space, axis, place):
+            if place and space not in self.orders and self._are_fitted_columns(space, axis):
                 self.orders[space] = self.fitted_order(space)._replace(moved=None, plain=None)
             wanted = self.orders.get(space)
             if axis.dim in self.coords:
@@ -140,13 +138,11 @@ class Request:
             )
         self.orders[space] = axes.joined(known, axis) if known else axis
 
-    def _keeps_fitted_order(self, space: Space, axis: Axis, place: int) -> bool:
-        """A table's columns do, and so do its row numbers beside data that stay as fitted."""
-        if not axis.has_index or not (place or (space in self._anchored and axis.labels is None)):
-            return False
+    def _are_fitted_columns(self, space: Space, axis: Axis) -> bool:
+        """Whether a table's columns must be the fitted ones, in whose order they are then put."""
         if axes.have_same_entries(axis, self.fitted_order(space)):
             return True
         # Other columns are new ones only if the model has a dimension for them, as `beta` may.
         named = [x for x in variables_of(self._model, Latent, Observed) if axis.dim in x.dims]
         is_text = axis.labels is not None and axis.labels.inferred_type == "string"
-        return bool(place) and is_text and not named and axis.dim in labels_of(self._model)
+        return is_text and not named and axis.dim in labels_of(self._model)

@@ -168,7 +168,7 @@ class Setting:
         required = wanted if names else [x for x in wanted if is_outcome(x)] or wanted
         self._needed = dependence.needed(wanted, touched)
         anchored = self._anchored(dependence.needed(required, touched), values)
-        request = Request(self.model, dependence, values, stated, anchored)
+        request = Request(self.model, dependence, values, stated)
         self.given = {x.name: request.given[x.name] for x in supplied if not isinstance(x, Index)}
         self.entries: dict[Space, Entries] = {}
         self.coords: dict[str, Any] = dict(stated)

@@ -339,7 +339,7 @@ class Spaces:
         arguments = [(), *consts, *init, *(x[1:] for x in xs)]
         outputs = self._body(node, op.body, [pg.constant(0), *node.inputs[3:]], arguments)
         updates, ys, _ = op.split_outputs(outputs)
-        if steps and (init or op.body.arguments[0] in reads(op.body.outputs)):
+        if steps and (init or op.body.arguments[0] in set(reads(op.body.outputs))):
             self.uses[node].append(Use(Kind.SHIFTS if op.reverse else Kind.ACCUMULATES, steps))
         if steps and node.inputs[0].is_constant:
             self.uses[node].append(Use(Kind.PLAIN, steps, node.inputs[0]))

@@ -246,6 +246,10 @@ class Counterfactual(Drawing):
 
     def _observed(self, x: Observed) -> Node:
         is_given, is_imputed = x.name in self.setting.changed, isinstance(x, Imputed)
+        if is_imputed and self._draws and x.gaps and self._cause(x) is Cause.REDRAWN:
+            self.causes[x.node], self.ways[x.name] = Cause.REDRAWN, "extended"
+            array = self.setting.changed.get(x.name, x.value)
+            return self._draw(x, self.bound(x.distribution), None, array, np.isnan(array))
         if self._draws is not None and (is_given or is_imputed or not self._cause(x)):
             if not is_given:
                 return self._fit(x.node)
