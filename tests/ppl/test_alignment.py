@@ -11,8 +11,8 @@ from probgraph import distributions as dist
 from probgraph.inference.results import to_arviz
 from probgraph.models import regression
 from probgraph.ppl.ledger import variables_of
-from tests.ppl.new_data import new_value
 from probgraph.ppl.variables import Observed
+from tests.ppl.new_data import new_value
 
 X = np.array([3.0, 1.0, 4.0, 2.0])
 PERFECT = 4 * stats.norm.logpdf(0)

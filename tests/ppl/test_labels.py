@@ -10,8 +10,8 @@ from probgraph.inference import results
 from probgraph.inference.posteriors import latent_draws
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.predictive.setting import Setting
-from tests.ppl.new_data import new_value
 from probgraph.ppl.variables import Data, Observed
+from tests.ppl.new_data import new_value
 
 TOWNS = pd.Index(["Ely", "Rye", "Hay"], name="town")
 X, Y = pd.Series([1.0, 2.0, 4.0], TOWNS), pd.Series([0.5, 2.5, 3.0], TOWNS)

@@ -57,7 +57,7 @@ class Formulas(Drawing):
         """The value of a node as a reader takes it: checked if it leaves a family unchecked."""
         value = self(node)
         kept = families(self._dependence.axes(reader)) if isinstance(reader, Node) else set()
-        is_parts = isinstance(reader, Node) and reader.type.parts or node.type.parts
+        is_parts = (isinstance(reader, Node) and reader.type.parts) or node.type.parts
         if not is_parts and (suspect := self._suspect.get(node, set()) - kept):
             if node in self._dependence.scored or any(map(self.setting.selects, suspect)):
                 value = self.unchanged(value, self._fitted.of(node), node)

@@ -212,7 +212,7 @@ class Matching:
         if new is None or new.dtype.kind not in "iu" or self._were_labelled:
             return leading(self._n, self._m)
         if old is None:
-            return np.where((0 <= new) & (new < self._n), new, -1)
+            return np.where((new >= 0) & (new < self._n), new, -1)
         return dimensions.positions(old, new) if self._is_unique(old) else leading(self._n, self._m)
 
     def _differs(self, x: Variable, asked: np.ndarray) -> bool:
