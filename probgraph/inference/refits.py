@@ -56,7 +56,8 @@ class SamplingWrapper(arviz.SamplingWrapper):
         if unused := {"var_names", "log_likelihood", "checkpoint"} & sample_options.keys():
             raise TypeError(f"{min(unused)} has no meaning for a refit.")
         term = log_likelihood_terms(model)[name]
-        self._term, self._holdout = term.node, Holdout(model, known[name], term.node.size)
+        self._term, self._is_joint = term.node, term.is_joint
+        self._holdout = Holdout(model, known[name], term.present)
 
         terms = results.group_arrays(idata, "log_likelihood").get(name)
         if terms is None or idata["log_likelihood"].attrs.get("is_joint", 1) > term.is_joint:
@@ -117,17 +118,17 @@ class SamplingWrapper(arviz.SamplingWrapper):
 
     def log_likelihood__i(self, excluded_obs: np.ndarray, idata__i: Any) -> xr.DataArray:
         """log p(y_i | draw, kept observations) for each i held out, as (chain, draw, i)."""
-        events = self._holdout.event_of[excluded_obs]
-        if len(events) > 1 and (self._holdout.shares_labels or len({*events}) < len(events)):
-            # These do not add up to a joint density. `az.lfo_cv` would take them for one, and
-            # is stopped by a dimension that is not its time.
-            scores, coords = self._given_kept(excluded_obs, idata__i), {"held_out": excluded_obs}
+        holdout = self._holdout
+        if holdout.shares_event(excluded_obs) or (holdout.shares_labels and len(excluded_obs) > 1):
+            scores = self._given_kept(excluded_obs, idata__i)
         else:  # the other held-out values say nothing of this one, so its usual term is right
             (terms,) = posteriors.at_draws(self.model, idata__i, [self._term])
             scores = terms.reshape(*terms.shape[:2], -1)[..., excluded_obs]
-            flat = self.flat["log_likelihood"][self._name]
-            coords = {flat.dims[2]: flat.get_index(flat.dims[2])[excluded_obs]}
-        return xr.DataArray(scores, coords, (*results.SAMPLE_DIMS, *coords), self._name)
+        # `az.lfo_cv` adds scores up to a joint density, but only along the fit's own dimension.
+        flat = self.flat["log_likelihood"][self._name]
+        dim = flat.dims[2] if self._is_joint else "held_out"
+        coords = {dim: flat[flat.dims[2]].to_numpy()[excluded_obs]}
+        return xr.DataArray(scores, coords, (*results.SAMPLE_DIMS, dim), self._name)
 
     def _given_kept(self, held_out: np.ndarray, refit: Any) -> np.ndarray:
         """log p(y_i, kept | latents) - log p(kept | latents), for one i of each event at a time."""

@@ -10,11 +10,14 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import Identity
+from probgraph.distributions import Distribution, TransformedDistribution
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.holders import nodes_of
-from probgraph.ppl import enumeration, missing
+from probgraph.distributions.leave_one_out import log_prob_given_rest
+from probgraph.ppl import missing
+from probgraph.ppl.enumeration import owners
 from probgraph.ppl.ledger import as_data, bind, leaf_of, variables_of, without
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Factor, Latent, Observed, Term
@@ -29,43 +32,41 @@ class Opaque(Identity):
 
 
 class Holdout:
-    """The observations of one outcome, numbered as its `count` pointwise terms are.
+    """The observations of one outcome, numbered as its pointwise terms are.
 
     An event is a part of the outcome that is independent of the rest given the latents, such as a
     row or a whole series. It holds one observation or several.
+
+    Args:
+        model: The model.
+        outcome: One of its observed variables.
+        present: Over the outcome's leading axes, which places have an observation.
 
     Attributes:
         event_of: The flat position of each observation's event.
         shares_labels: Whether a discrete latent may tie events together once it is summed out.
     """
 
-    def __init__(self, model: Model, outcome: Observed, count: int) -> None:
+    def __init__(self, model: Model, outcome: Observed, present: np.ndarray) -> None:
         _refuse_readers(model, outcome)
         self._model, self._outcome, self._base = model, outcome, finest(outcome.distribution)
         self._gaps = gaps = np.isnan(outcome.value)
-        # An observation is a block of trailing axes in which something is present.
-        blocks = (~gaps.all(last_axes(rank)) for rank in range(gaps.ndim, -1, -1))
-        if (present := next((x for x in blocks if x.sum() == count), None)) is None:
-            raise ValueError(f"The log likelihood of {outcome.name!r} is not that of this model.")
         self._places, self._width = np.flatnonzero(present), gaps.size // present.size
         base_size = math.prod(gaps.shape[gaps.ndim - self._base.event_dim :])
         self._parts = max(self._width // base_size, 1)  # how many of the base's events make one
         self.event_of = self._places * self._width // (self._parts * base_size)
-        counts = gaps.sum(last_axes(self._base.event_dim))
-        self._is_whole = self._width >= base_size and (
-            outcome.gaps is not None or not (counts % base_size).any()
-        )
+        self._is_entry = self._width < base_size
+        self._has_marginals = missing.can_sum_out(self._base, self._entries(np.zeros(1, int)))
+        if self._is_entry and not _has_closed_conditionals(self._base):
+            raise ValueError(
+                f"No entry of {outcome.name!r} can be held out, since an autoregression needs a "
+                "normal init_dist for that."
+            )
         self.shares_labels = self._shares_labels()
-
-    def entries(self, observations: np.ndarray) -> np.ndarray:
-        """A mask of the outcome's shape, which marks the entries of some observations."""
-        mask = np.zeros(self._gaps.shape, bool)
-        mask.reshape(-1, self._width)[self._places[observations]] = True
-        return mask
 
     def kept(self, held_out: np.ndarray) -> np.ndarray:
         """A mask of the entries that are scored once some observations are held out."""
-        outcome, dropped = self._outcome, self.entries(held_out)
+        outcome, dropped = self._outcome, self._entries(held_out)
         if outcome.gaps is None:
             dropped |= self._gaps
         elif (dropped & self._gaps).any():
@@ -74,12 +75,17 @@ class Holdout:
                 f"of the latent {outcome.gaps.name!r}, which would then have no density. Mark the "
                 "whole observation as missing, or fill it in."
             )
-        if not missing.can_sum_out(self._base, dropped):
+        if not self._has_marginals and self.shares_event(held_out):
             raise ValueError(
-                f"Part of a value of {outcome.name!r} cannot be held out, since this "
-                f"{type(self._base).__name__} has no density for the other entries alone."
+                f"Several entries of {outcome.name!r} cannot be held out together, since this "
+                f"{type(self._base).__name__} has no density for the others alone. Hold out one at "
+                "a time, as az.reloo does."
             )
         return ~dropped
+
+    def shares_event(self, observations: np.ndarray) -> bool:
+        """Whether any two of the observations are in the same event."""
+        return len(np.unique(self.event_of[observations])) < len(observations)
 
     def by_event(self, kept: Node) -> Node:
         """The log density of each event's kept entries, with its others integrated out."""
@@ -94,24 +100,45 @@ class Holdout:
         other._variables[name] = Factor(name, log_prob, shape, (None,) * len(shape), log_prob)
         return other
 
+    def _entries(self, observations: np.ndarray) -> np.ndarray:
+        """A mask of the outcome's shape, which marks the entries of some observations."""
+        mask = np.zeros(self._gaps.shape, bool)
+        mask.reshape(-1, self._width)[self._places[observations]] = True
+        return mask
+
     def _log_prob(self, kept: Node) -> Node:
         """The same for the smallest events, since each may have a label of its own to sum out."""
-        base, value, event_axes = self._base, self._outcome.node, last_axes(self._base.event_dim)
-        if not self._is_whole:
+        base, outcome, gaps = self._base, self._outcome, self._gaps
+        value, axes = outcome.node, last_axes(base.event_dim)
+        is_holed = outcome.gaps is None and gaps.any()
+        is_split = self._is_entry or (is_holed and (gaps.any(axes) != gaps.all(axes)).any())
+        if is_split and self._has_marginals:
             return base.log_prob_observed(value, kept)  # type: ignore[attr-defined]
-        if self._outcome.gaps is None and self._gaps.any():  # score only ordinary numbers
-            value = pg.where(self._gaps, self._outcome.value[~self._gaps.any(event_axes)][0], value)
-        return pg.where(pg.any(kept, event_axes), base.log_prob(value), 0)
+        if is_holed:  # score only ordinary numbers
+            value = pg.where(gaps, outcome.value[~gaps.any(axes)][0], value)
+        log_prob = base.log_prob(value)
+        if is_split:  # p(others) = p(all) / p(one | others)
+            each = log_prob_given_rest(base, value, np.ones(gaps.shape, bool))
+            assert each is not None
+            each = pg.where(pg.any(kept, last_axes(gaps.ndim - each.ndim)), 0, each)
+            log_prob -= pg.sum(each, last_axes(each.ndim - log_prob.ndim))
+        return pg.where(pg.any(kept, axes), log_prob, 0)
 
     def _shares_labels(self) -> bool:
         labels = [x.node for x in variables_of(self._model, Latent) if not x.node.type.is_inexact]
         log_prob = self._log_prob(pg.constant(self.kept(np.zeros(0, int))))
         log_prob, *labels = bind(self._model, [log_prob, *labels])
         for label in labels:
-            first, last = enumeration.owners(log_prob, label)
-            if (first != last).any() or len(np.unique(first)) < first.size:
+            read = np.hstack([x.reshape(-1, self._parts) for x in owners(log_prob, label)])
+            if (read != read[:, :1]).any() or len(np.unique(read)) < len(read):
                 return True
         return False
+
+
+def _has_closed_conditionals(family: Distribution) -> bool:
+    if isinstance(family, TransformedDistribution):
+        return _has_closed_conditionals(family.base_dist)
+    return getattr(family, "_is_gaussian", True)
 
 
 def _refuse_readers(model: Model, outcome: Observed) -> None:

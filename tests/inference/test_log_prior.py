@@ -49,7 +49,7 @@ def test_log_prior_matches_scipy():
 
 
 def test_prior_sensitivity_of_a_conjugate_model():
-    """A Gamma(a, b) prior to the power α is Gamma(α (a - 1) + 1, α b), so the weights are known."""
+    """A Gamma(a, b) prior to the power t is Gamma(t (a - 1) + 1, t b), so the weights are known."""
     a, b, y = 8.0, 4.0, np.array([6, 4, 7])
     m = pg.Model()
     m.observe("y", dist.Poisson(m.latent("rate", dist.Gamma(a, b))), y)
@@ -58,7 +58,7 @@ def test_prior_sensitivity_of_a_conjugate_model():
     idata = to_arviz({"posterior": {"rate": rate.reshape(4, -1)}})
     pg.compute_log_prior(m, pg.compute_log_likelihood(m, idata))
 
-    weights = np.exp(idata["log_prior"]["rate"].to_numpy().ravel())  # for α = 2
+    weights = np.exp(idata["log_prior"]["rate"].to_numpy().ravel())  # for t = 2
     doubled = (2 * (a - 1) + 1 + y.sum()) / (2 * b + len(y))
     assert np.average(rate, weights=weights) == pytest.approx(doubled, rel=1e-4)
 
