@@ -74,11 +74,9 @@ class SamplingWrapper(arviz.SamplingWrapper):
         if len(self._labels) != 1:
             flat = terms.to_numpy().reshape(*terms.shape[:2], -1)
             self.flat = _with_terms(idata, name, flat, {f"{name}_cell": np.arange(flat.shape[2])})
-        # ArviZ 0.23's `reloo` takes a cell of a table for a list of its rows.
-        super().__init__(model, self.flat if results.is_legacy() else fit)
+        super().__init__(model, fit if results.can_reloo_tables() else self.flat)
         self._options = _fit_options(model, idata, sample_options)
-        seed = self._options.pop("seed", None)
-        self._seed = seeds.resolved(int(idata.attrs.get("seed", 0)) if seed is None else seed)
+        self._seed = seeds.resolved(self._options.pop("seed"))
 
     def check_implemented_methods(self, methods: Sequence[str]) -> list[str]:
         """None is lacking. ArviZ 0.23 would find that out by running a refit."""
@@ -89,12 +87,11 @@ class SamplingWrapper(arviz.SamplingWrapper):
 
         `idx` has positions in the flat log likelihood, or one label for each of its dimensions.
         """
+        is_cell = isinstance(idx, np.ndarray) and idx.size == self._term.ndim > 1
         if isinstance(idx, Mapping):
             cell = [labels.get_loc(idx[dim]) for dim, labels in self._labels.items()]
             idx = np.ravel_multi_index(cell, self._term.shape)
-        elif (
-            results.is_legacy() and isinstance(idx, np.ndarray) and idx.size == self._term.ndim > 1
-        ):
+        elif is_cell and not results.can_reloo_tables():
             raise ValueError(
                 "ArviZ 0.23 cannot refit the cells of a table. Call az.reloo without loo_orig, or "
                 "compute that from this wrapper's `flat`."
@@ -157,8 +154,8 @@ def _with_terms(idata: Any, name: str, terms: np.ndarray, labels: Mapping[Any, A
 
 def _fit_options(model: Model, idata: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `sample` that a fit records, under those that are `given`."""
-    attrs, sizes = idata.attrs, idata["posterior"].sizes
-    own: dict[str, Any] = {"progress": False}
+    attrs, sizes = idata["posterior"].attrs, idata["posterior"].sizes
+    own: dict[str, Any] = {"progress": False, "seed": int(attrs.get("seed", 0))}
     if attrs.get("sampler") in SAMPLERS and given.get("sampler") in (None, attrs["sampler"]):
         own |= {name: np.asarray(attrs[name]).item() for name in _RECORDED if name in attrs}
         own |= {"draws": sizes["draw"], "chains": sizes["chain"]}

@@ -220,6 +220,11 @@ def is_legacy() -> bool:
     return importlib.metadata.version("arviz").startswith("0.")
 
 
+def can_reloo_tables() -> bool:
+    """Whether `reloo` can refit a cell of a table. That of ArviZ 0.23 overwrites whole rows."""
+    return not is_legacy()
+
+
 def plotting() -> Any:
     """The module with ArviZ's plots, whose arguments differ between the two lines."""
     with importing:

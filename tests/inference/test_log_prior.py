@@ -48,6 +48,13 @@ def test_log_prior_matches_scipy():
         pg.compute_log_prior(m, idata, var_names="x_missing")
 
 
+def test_terms_that_are_not_the_likelihood_are_warned_of():
+    m, idata = pg.Model(), to_arviz({"posterior": {"s": [[0.5, 1.0]]}})
+    m.observe("y", dist.GaussianRandomWalk(m.latent("s", dist.HalfNormal(1)), 3), [0.0, 1.0, 3.0])
+    with pytest.warns(UserWarning, match="joint=True"):
+        pg.compute_log_prior(m, pg.compute_log_likelihood(m, idata))
+
+
 def test_prior_sensitivity_of_a_conjugate_model():
     """A Gamma(a, b) prior to the power t is Gamma(t (a - 1) + 1, t b), so the weights are known."""
     a, b, y = 8.0, 4.0, np.array([6, 4, 7])

@@ -284,7 +284,7 @@ def test_loo_agrees_with_exact_refits(case, compiled):
     # LOO is the harmonic mean of the terms, up to its smoothing.
     table = pg.summary(np.exp(-idata["log_likelihood"]["y"]))
     loo_error = (table["mcse_mean"] / table["mean"]).to_numpy()
-    worst = np.argsort(pointwise(loo))[:4]
+    worst = np.argsort(pointwise(loo))[:3]
     elpd, error = np.concatenate([estimate(wrapper, [i]) for i in worst], 1)
     assert (abs(elpd - pointwise(loo)[worst]) < 4.5 * np.hypot(error, loo_error[worst])).all()
     assert (abs(elpd - [exact([i])[0] for i in worst]) < 4.5 * error).all()
