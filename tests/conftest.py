@@ -59,3 +59,16 @@ def shared_executables(monkeypatch, tmp_path_factory):
     """A cache that all workers share, for tests that would compile one program many times."""
     own = tmp_path_factory.getbasetemp()
     monkeypatch.setenv("PROBGRAPH_CACHE", str((own.parent if IS_WORKER else own) / "executables"))
+
+
+@pytest.fixture
+def compiled():
+    """What XLA compiles during a test."""
+    events = []
+
+    def listen(event, duration, **_):
+        events.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -48,6 +48,8 @@ class Holdout:
     """
 
     def __init__(self, model: Model, outcome: Observed, present: np.ndarray) -> None:
+        if not present.any():
+            raise ValueError(f"There is no value of {outcome.label} to hold out.")
         _refuse_readers(model, outcome)
         self._model, self._outcome, self._base = model, outcome, finest(outcome.distribution)
         self._gaps = gaps = np.isnan(outcome.value)
@@ -107,7 +109,7 @@ class Holdout:
         return mask
 
     def _log_prob(self, kept: Node) -> Node:
-        """The same for the smallest events, since each may have a label of its own to sum out."""
+        """The log density of the kept entries, by the smallest events, as labels need it."""
         base, outcome, gaps = self._base, self._outcome, self._gaps
         value, axes = outcome.node, last_axes(base.event_dim)
         is_holed = outcome.gaps is None and gaps.any()

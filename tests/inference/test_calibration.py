@@ -2,7 +2,6 @@
 
 import itertools
 
-import jax
 import numpy as np
 import pytest
 from scipy import signal, special, stats
@@ -144,19 +143,6 @@ def test_the_log_likelihood_exposes_a_fit_that_ignores_the_data():
 
     result = pg.calibrate(location(), 100, draws=19, seed=1, fit=prior_only, progress=False)
     assert result.p_values["x"] > LEVEL > result.p_values["log likelihood"]
-
-
-@pytest.fixture
-def compiled():
-    """What XLA compiles during a test."""
-    events = []
-
-    def listen(event, duration, **_):
-        events.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.slow(optimised=False)

@@ -3,7 +3,6 @@
 import itertools
 
 import arviz as az
-import jax
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -138,19 +137,6 @@ def test_what_cannot_be_held_out_is_refused():
         pg.SamplingWrapper(m, fit, var_name="y", checkpoint="run.npz")
     with pytest.raises(ValueError, match="part of the latent 'v_missing'"):
         Holdout(m, outcomes(m)[2], np.ones(3, bool)).kept(np.array([1]))
-
-
-@pytest.fixture
-def compiled():
-    """What XLA compiles during a test."""
-    events = []
-
-    def listen(event, duration, **_):
-        events.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def pointwise(loo):
