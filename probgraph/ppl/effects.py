@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import dependents, known_value, rebuild, users
+from probgraph.core.graph import dependents, known_value, rebuild, substitute, users
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
@@ -17,13 +16,14 @@ from probgraph.core.ops.cumulative import Cumsum
 from probgraph.core.ops.indexing import Index
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import BroadcastTo, Reshape
-from probgraph.distributions import Distribution, Normal, constraints
+from probgraph.distributions import Distribution, MultivariateNormal, Normal, constraints
 from probgraph.distributions.bijectors import biject_to
 from probgraph.distributions.bounds import is_box, overlap
 from probgraph.distributions.combinators.independent import finest
-from probgraph.distributions.distribution import typical_range
+from probgraph.distributions.distribution import Pair, typical_range
 from probgraph.distributions.holders import nodes_of, rebuilt
 from probgraph.distributions.leave_one_out import given_rest, normal_at
+from probgraph.distributions.triangles import cholesky, solve, solve_vector
 from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Latent
@@ -40,6 +40,7 @@ class Effect(NamedTuple):
         prior: The distribution of each entry, given the draws of the rest.
         is_correlated: Whether that differs from the latent's own, and so must stand in for it.
         bounds: Those of the entries.
+        whitened: For a dense normal vector, R and w in value = mean + R w, where w ~ N(0, I).
     """
 
     latent: Latent
@@ -48,6 +49,24 @@ class Effect(NamedTuple):
     prior: Distribution
     is_correlated: bool
     bounds: constraints.Bounds
+    whitened: Pair | None = None
+
+    def given_other_rows(self, log_likelihood: Node, slot: Node) -> Effect:
+        """With the other entries integrated out of each prior, under a sum of quadratics in them.
+
+        With the score g and the curvature W of those, the posterior covariance is
+        R (I + R' W R)⁻¹ R'. An entry's own quadratic is then divided out of its marginal.
+        """
+        assert self.whitened is not None
+        (root, white), score = self.whitened, pg.grad(pg.sum(log_likelihood), slot)
+        score, weights = substitute([score, -pg.grad(pg.sum(score), slot)], {slot: self.value})
+        factor = cholesky(pg.eye(slot.size) + root.T @ (weights[:, None] * root))
+        half = solve(factor, root.T)
+        variance = pg.sum(pg.square(half), 0)
+        shift = solve_vector(factor, score @ root - white) @ half
+        return self._replace(
+            prior=normal_at(self.value, shift / variance - score, 1 / variance - weights)
+        )
 
     def along(self, places: np.ndarray, free: Node) -> tuple[Node, Node, Node, Node]:
         """Put unbounded coordinates in some flat places.
@@ -84,36 +103,55 @@ def effects_of(model: Model, graphs: Sequence[Node]) -> Iterator[Effect]:
             continue
         bounds = overlap(supports[0].bounds, supports[1].bounds)
         if not d.event_dim:
-            yield Effect(x, leaf, leaf, d, False, bounds)
-            if restriction or not isinstance(d, Normal):
-                continue
-            pairs = _linear_maps(leaf, d, graphs)
-        else:
-            pairs = iter([(leaf, given_rest(d, leaf, np.ones(x.shape, bool)))])
-        correlated += [Effect(x, leaf, f, prior, True, bounds) for f, prior in pairs if prior]
+            yield (effect := Effect(x, leaf, leaf, d, False, bounds))
+            if isinstance(d, Normal) and not restriction and leaf.ndim == 1:
+                correlated += _linear_maps(effect._replace(is_correlated=True), d, graphs)
+        elif prior := given_rest(d, leaf, np.ones(x.shape, bool)):
+            whitened = None
+            if isinstance(d, MultivariateNormal) and not restriction and leaf.ndim == 1:
+                whitened = d._root, pg.linalg.solve(d._root, leaf - d.loc)
+            correlated.append(Effect(x, leaf, leaf, prior, True, bounds, whitened))
     yield from correlated
 
 
-def _linear_maps(z: Node, d: Normal, graphs: Sequence[Node]) -> Iterator[tuple[Node, Normal]]:
-    """Each `matrix @ z` or `cumsum(z)`, where z may be scaled first, and its entries' priors."""
-    order = toposort(graphs)
+def _linear_maps(effect: Effect, d: Normal, graphs: Sequence[Node]) -> Iterator[Effect]:
+    """Each `matrix @ z` or `cumsum(z)` of a normal vector z, which may be scaled first."""
+    z, order = effect.leaf, toposort(graphs)
     readers, varying = users(order), dependents(order, [z])
-    scaled = {z: pg.ones(z.shape)} if z.ndim == 1 else {}
-    for x in readers[z] if scaled else ():
+    scales = {z: pg.broadcast_to(d.scale, z.shape)}
+    for x in readers[z]:
         if x.op is pg.multiply and x.shape == z.shape and not varying.issuperset(x.inputs):
-            scaled[x] = scaled[z] * x.inputs[x.inputs[0] is z]
-    for x, factor in scaled.items():
-        score, precision = (d.loc - z) / pg.square(d.scale) / factor, (d.scale * factor) ** -2
+            scales[x] = scales[z] * x.inputs[x.inputs[0] is z]
+    white = (z - d.loc) / d.scale
+    for x, scale in scales.items():
         for f in [f for f in readers[x] if f.shape == z.shape]:
             if isinstance(f.op, Cumsum):
-                later = functools.partial(pg.pad, pad_width=(0, 1))
-                yield f, normal_at(f, score - later(score[1:]), precision + later(precision[1:]))
+                score, precision = pg.pad(-white / scale, (0, 1)), pg.pad(scale**-2, (0, 1))
+                prior = normal_at(f, -pg.diff(score), precision[:-1] + precision[1:])
+                yield effect._replace(value=f, prior=prior)
             elif isinstance(f.op, Contract):
                 matrix = f.inputs[side := f.inputs[0] is x]
                 if matrix.shape == (z.size, z.size) and matrix not in varying:
                     is_upright = (f.op.right if side else f.op.left)[0] == f.op.out[0]
-                    inverse = pg.linalg.inv(matrix if is_upright else matrix.T)
-                    yield f, normal_at(f, score @ inverse, precision @ pg.square(inverse))
+                    inverse = pg.linalg.inv(root := (matrix if is_upright else matrix.T) * scale)
+                    prior = normal_at(f, -white @ inverse, pg.sum(pg.square(inverse), 0))
+                    yield effect._replace(value=f, prior=prior, whitened=(root, white))
+
+
+def is_normal_about(d: Distribution, value: Node) -> bool:
+    """Whether a distribution is normal, with only its mean reading a value, and that linearly."""
+    if not isinstance(d, Normal):
+        return False
+    varying = dependents(toposort([d.loc, d.scale], stop=lambda x: x is value), [value])
+
+    def is_linear(x: Node) -> bool:
+        reads = [operand in varying for operand in x.inputs]
+        if x.op is pg.multiply or isinstance(x.op, Contract):
+            return not all(reads)
+        is_first_alone = x.op is pg.divide or isinstance(x.op, Reshape | BroadcastTo | Index)
+        return x.op in (pg.add, pg.subtract, pg.negative) or (is_first_alone and not any(reads[1:]))
+
+    return d.scale not in varying and all(map(is_linear, varying - {value}))
 
 
 def bound(model: Model, holder: T) -> T:

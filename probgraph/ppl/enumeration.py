@@ -186,11 +186,12 @@ def _least_owner(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
     if isinstance(op, Reshape | Transpose | BroadcastTo | Concatenate):
         return op.evaluate(node, *operands)
     if isinstance(op, Contract):
-        for i, x in enumerate(node.inputs):
-            own, other = (op.left, op.right)[i], (op.left, op.right)[1 - i]
-            if x.is_constant and len(other) == 1 and other[0] in own:  # a design matrix
-                labels = _along(operands[1 - i], other, own)
-                return _along(np.where(known_value(x) == 0, np.inf, labels), own, op.out)
+        for factor, labels, axes, others in zip(
+            node.inputs, operands[::-1], (op.left, op.right), (op.right, op.left)
+        ):
+            if factor.is_constant and len(others) == 1 and others[0] in axes:  # a design matrix
+                read = np.where(known_value(factor) == 0, np.inf, _along(labels, others, axes))
+                return _along(read, axes, op.out)
         return np.minimum(
             *(_along(x, own, op.out) for x, own in zip(operands, (op.left, op.right)))
         )

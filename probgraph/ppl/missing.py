@@ -70,12 +70,6 @@ def summed_out(
     return (terms, None) if scored.all() else (pg.ravel(terms)[np.flatnonzero(scored)], scored)
 
 
-def scored_labels(observed: Observed, coords: Mapping[str, Any]) -> Any:
-    """The labels of the events that are present, or else their positions in the flat array."""
-    assert observed.scored is not None
-    return labels_where(observed.scored, observed.dims, coords)
-
-
 def labels_where(mask: np.ndarray, dims: Dims, coords: Mapping[str, Any]) -> Any:
     """The labels of the marked entries of a vector, or else their positions in the flat array."""
     places, dim = np.flatnonzero(mask), dims[0] if mask.ndim == 1 else None

@@ -35,7 +35,7 @@ from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.leave_one_out import draw_given_rest, log_prob_given_rest
 from probgraph.distributions.quadrature import log_integral
 from probgraph.ppl import enumeration, missing
-from probgraph.ppl.effects import Effect, bound, effects_of, entries
+from probgraph.ppl.effects import Effect, bound, effects_of, entries, is_normal_about
 from probgraph.ppl.ledger import bind, outcomes, variables_of
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Latent, Observed, Term
@@ -96,7 +96,7 @@ def log_likelihood_terms(
             parts = _sum_out(latent, model, parts, rng)
     is_open = {x: np.ones(x.node.size, bool) for x in found.values()}
     for effect in effects_of(model, [part.addends for part in parts]):
-        _integrate(effect, parts, is_open, rng)
+        _integrate(effect, model, parts, is_open, rng)
     return found
 
 
@@ -194,13 +194,24 @@ def _sum_out(latent: Latent, model: Model, parts: list[_Part], rng: Keys | None)
 
 
 def _integrate(
-    effect: Effect, parts: list[_Part], is_open: dict[Pointwise, np.ndarray], rng: Keys | None
+    effect: Effect,
+    model: Model,
+    parts: list[_Part],
+    is_open: dict[Pointwise, np.ndarray],
+    rng: Keys | None,
 ) -> None:
     """Renew the open terms that have an entry of the effect to themselves, and close them."""
     latent, slot = effect.latent, placeholder(effect.value.type)
     readers = _readers(effect, slot, parts)
     if not (is_own := _own_entries(readers, slot.size, is_open)).any():
         return
+    if effect.whitened and all(
+        isinstance(x := part.source, Observed)
+        and is_normal_about(bound(model, finest(x.distribution)), effect.value)
+        and not ties.size
+        for part, _, _, ties in readers
+    ):
+        effect = effect.given_other_rows(pg.concatenate([x.addends for x in readers]), slot)
     chosen, rank = np.flatnonzero(is_own), np.cumsum(is_own) - 1
     free = pg.tensor("free", len(chosen))
     moved, log_weight, start, bulk = effect.along(chosen, free)
@@ -285,7 +296,8 @@ def _own_entries(
 ) -> np.ndarray:
     """Which entries can vary alone, and are read by an open term and no other of any outcome's."""
     tally = functools.partial(np.bincount, minlength=size + 1)
-    is_shared, is_wanted, total = np.arange(size + 1) == size, np.zeros(size + 1, bool), 0
+    total = np.zeros(size + 1, int)
+    is_shared, is_wanted = np.arange(size + 1) == size, total > 0
     for part, _, owner, (first, last) in readers:
         is_shared |= np.cumsum(tally(first) - tally(last + 1)) > 0
         for terms, places, _ in part.rows:

@@ -4,7 +4,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference import log_likelihood, posteriors, results
+from probgraph.inference import posteriors, results
 from tests.ppl.test_pointwise import terms
 
 QUIET = {"seed": 1, "progress": False, "log_likelihood": True}
@@ -71,7 +71,7 @@ def test_only_the_named_latents_are_read_and_not_copied():
     assert np.shares_memory(rows, draws)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize("shape", [(30,), (10, 3)])
 def test_with_gaps_arviz_gives_a_value_for_each_datum(shape, tmp_path):
     import arviz
@@ -82,7 +82,7 @@ def test_with_gaps_arviz_gives_a_value_for_each_datum(shape, tmp_path):
     idata = pg.sample(m, **QUIET)
     idata.to_netcdf(tmp_path / "fit.nc")
     idata, seen = arviz.from_netcdf(tmp_path / "fit.nc"), y[~np.isnan(y)]
-    drawn = log_likelihood.like_fit(m, pg.sample_predictive(m, idata, seed=1), idata)
+    drawn = pg.sample_predictive(m, idata, seed=1)
     assert drawn["predictions"]["y"].shape[2:] == shape
     results.set_variable(idata, "posterior_predictive", drawn["posterior_predictive"]["y"])
     exact = stats.norm((seen.sum() - seen) / 28, (29 / 28) ** 0.5)
@@ -112,7 +112,7 @@ REPLICATED = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_replicates_follow_the_density_that_their_terms_have():
     """Each model's distribution function at y[2] is found from its terms over a grid of y[2]."""
     y, count = np.array([0.5, np.nan, 1.0, 3.0, 2.5]), 4000
@@ -132,7 +132,7 @@ def test_replicates_follow_the_density_that_their_terms_have():
         assert (drawn < 1).mean() == pytest.approx(3 * weights @ density, abs=error), name
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_labels_give_the_loo_of_a_mixture():
     rng = np.random.default_rng(0)
     y = rng.normal(np.where(rng.random(272) < 0.35, -1.5, 1.5))
@@ -147,7 +147,7 @@ def test_labels_give_the_loo_of_a_mixture():
     np.testing.assert_allclose(found, elpd(pg.compute_log_likelihood(mixed, idata))[0], 1e-9)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_row_effects_leave_no_high_pareto_k_even_if_they_are_not_kept():
     rng, m = np.random.default_rng(0), pg.Model()
     y = rng.poisson(np.exp(rng.normal(2, 1, 40)))
@@ -162,7 +162,7 @@ def test_row_effects_leave_no_high_pareto_k_even_if_they_are_not_kept():
     np.testing.assert_allclose(idata["log_likelihood"]["y"][1, -1], exact, 0, 1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(optimised=False)
 def test_terms_that_no_draw_changes_still_give_a_loo():
     m, y = pg.Model(), np.array([0.3, -1, 2])
     m.observe("y", dist.Normal(m.latent("u", dist.Normal(), shape=3)), y)

@@ -201,6 +201,31 @@ class TestRowEffects:
         exact = log_area(prior + stats.poisson.logpmf(COUNTS, np.exp(1 + GRID)))
         assert_close(terms(m, s=2.0, u=u)["y"], exact)
 
+    @pytest.mark.parametrize("spelling", ["vector", "whitened"])
+    def test_under_normal_noise_all_of_a_gaussian_process_is_integrated(self, spelling):
+        m, y = pg.Model(), np.array([0, 1, np.nan, 1, -1])
+        kernel = np.exp(-(np.subtract.outer(range(N), range(N)) ** 2) / 4) + 1e-6 * np.eye(N)
+        if spelling == "vector":
+            f = m.latent("u", dist.MultivariateNormal(0, kernel))
+        else:
+            f = np.linalg.cholesky(kernel) @ standard(m)
+        m.observe("y", dist.Normal(1 + 2 * f[ORDER], 0.1), y)
+        seen = np.flatnonzero(~np.isnan(y))
+
+        def marginal(rows):
+            covariance = 4 * kernel[np.ix_(ORDER[rows], ORDER[rows])] + 0.01 * np.eye(len(rows))
+            return stats.multivariate_normal.logpdf(y[rows] - 1, cov=covariance)
+
+        exact = [marginal(seen) - marginal(seen[seen != i]) for i in seen]
+        assert_close(terms(m, u=U)["y"], exact)
+
+    def test_a_mean_with_a_kink_is_not_taken_for_linear(self):
+        m, precision = pg.Model(), np.eye(N) + 1
+        f = m.latent("u", dist.MultivariateNormal(0, precision_matrix=precision))
+        m.observe("y", dist.Normal(pg.abs(f)), Y)
+        prior = stats.norm.logpdf(GRID, U - precision @ U / 2, 0.5**0.5)
+        assert_close(terms(m, u=U)["y"], log_area(prior + stats.norm.logpdf(Y, np.abs(GRID))))
+
 
 @pytest.mark.parametrize(
     ("d", "shape", "expected"),
