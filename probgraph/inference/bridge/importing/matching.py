@@ -13,14 +13,14 @@ import jax
 import numpy as np
 
 from probgraph.core.backend import double_precision
-from probgraph.inference import results
+from probgraph.inference import posteriors, results
 from probgraph.inference.bridge.importing import tracing
 from probgraph.inference.bridge.importing.calls import Arrays, Call
 from probgraph.inference.bridge.importing.extending import extended, resized
 from probgraph.inference.bridge.importing.horizons import Unconditioned
 from probgraph.inference.bridge.importing.sites import Message, core_of, is_latent, own_name
 from probgraph.ppl import Model
-from probgraph.ppl.ledger import outcomes, variables_of
+from probgraph.ppl.ledger import outcomes, replaced, variables_of
 from probgraph.ppl.variables import Latent
 
 TOLERANCE = 1e-7  # of a parameter's largest entry, which leaves room for a Cholesky factor
@@ -49,10 +49,20 @@ def matched(
     )
     old = {name: recorded[name].to_numpy() for name in call.arrays if name in recorded}
     data = {x.name: x.value for x in outcomes(model)}
-    other = {k: x for k, x in observed.items() if not _are_equal(x.to_numpy(), data.get(k))}
+    other = {  # the outcomes that differ, but for those that `do` has set or LOO has compacted
+        name: x
+        for name, x in observed.items()
+        if name not in replaced(model) and f"{name}_observed" not in x.dims
+        if not _are_equal(x.to_numpy(), data.get(name))
+    }
     is_same = not (other or series) and all(_are_equal(x, call.arrays[k]) for k, x in old.items())
     if is_same or not posterior:
         return model, idata, []
+    if replaced(model):
+        raise ValueError(
+            "An intervention is on the fitted units, and this import has other rows or steps. "
+            "Give pg.do the import that was fitted, or use numpyro.handlers.do on the function."
+        )
     model = whole(call) if series else model
     redraw = {redraw} if isinstance(redraw, str) else redraw
     shapes = {x.name: x.shape for x in variables_of(model, Latent) if x.name not in redraw}
@@ -79,13 +89,15 @@ def matched(
             f"The data of {min(unfitted)!r} are not those that were fitted, so the draws of "
             f"{min(states)!r} take no account of them. Fit the model to these data."
         )
-    labels = {dim: idata["posterior"][dim].to_numpy() for dim in results.SAMPLE_DIMS}
+    labels = posteriors.sample_labels(idata)
     if not (old or series):
         grown = []
     elif any(x.shape != shapes[name] for name, x in point.items()):
         size = tuple(map(len, labels.values()))
         given = {name: np.broadcast_to(x, size + x.shape) for name, x in point.items()}
         known = extended(model, given | known, seed)
+        if point.keys() - known.keys() and (absent := shapes.keys() - point.keys() - other.keys()):
+            raise ValueError(f"The posterior has no {min(absent)!r}, which the later steps need.")
     return model, results.to_arviz({"posterior": known}, coords=labels) if known else idata, grown
 
 
