@@ -128,14 +128,14 @@ class Matching:
     def _is_unique(index: Any) -> bool:
         return getattr(index, "is_unique", True)
 
+    def _indexes(self) -> tuple[Any, Any]:
+        """The fitted labels and the new ones. Entries that have none are numbered."""
+        old, new = (np.arange(x.length or 0) if x.index_in_use is None else x.index_in_use for x in (self._old, self._new))
+        return old, new
+
     def _by_label(self) -> np.ndarray:
-        old, new = self._old.index_in_use, self._new.index_in_use
-        old, new = (
-            np.arange(self._n) if old is None else old,
-            np.arange(self._m) if new is None else new,
-        )
-        self._times = old, new
-        return dimensions.positions(old, new)
+        self._times = self._indexes()
+        return dimensions.positions(*self._times)
 
     def _without_labels(self) -> np.ndarray:
         start, evidence = leading(self._n, self._m), self._evidence()
@@ -150,6 +150,7 @@ class Matching:
         if self._is_anchored:
             return numbered if agrees or self._m == self._n else np.full(self._m, -1)
         if agrees and (numbered >= 0).any() and not self._may_be_chance(numbered, evidence):
+            self._times = self._later_times(numbered, evidence)
             return numbered
         if self._were_labelled and self._m == self._n:
             if not self._drawn and not self._is_ordered:
@@ -230,6 +231,23 @@ class Matching:
             return True  # more is known of a new case at a fitted input than of a replicate
         return not np.array_equal(self._by_data(evidence), numbered)
 
+    def _later_times(self, numbered: np.ndarray, evidence: list[Variable]) -> tuple[Any, Any] | None:
+        """What orders the steps that are given after fitted ones, if not just their rows."""
+        if not self._is_ordered:
+            return None
+        if not np.array_equal(numbered, leading(self._n, self._m)):
+            return self._clock(evidence) or self._indexes()
+        clock = self._clock([x for x in evidence if x not in self.coupled])
+        return clock if clock and ordering.are_later(clock[0], clock[1][self._n :]) else None
+
+    def _clock(self, evidence: list[Variable]) -> tuple[Any, Any] | None:
+        """The fitted and the new values of a column that could be the time."""
+        for x in evidence:
+            times = self._values[x.name]
+            if type(x) is Data and ordering.is_clock(x.value) and len(set(times)) == len(times):
+                return x.value, times
+        return None
+
     def _by_data(self, evidence: list[Variable]) -> np.ndarray:
         """The fitted row with the same data as each new one, if the data tell the rows apart."""
         columns = [np.empty((self._n + self._m, 0))]
@@ -250,11 +268,9 @@ class Matching:
 
     def _steps(self, evidence: list[Variable], numbered: np.ndarray, agrees: bool) -> np.ndarray:
         """Steps are known by a column that serves as a clock, by row numbers, or by their data."""
-        for x in evidence:
-            times = self._values[x.name]
-            if type(x) is Data and ordering.is_clock(x.value) and len(set(times)) == len(times):
-                self._times = x.value, times
-                return ordering.among_times(x.value, times)
+        if clock := self._clock(evidence):
+            self._times = clock
+            return ordering.among_times(*clock)
         if agrees and (numbered < 0).all():
             return self._by_label()
         asked = self._by_data(evidence)

@@ -132,7 +132,7 @@ class Setting:
         if is_outcome(x):
             return np.where(unknown, np.nan, value)
         if unknown.any() and not self._is_level(x) and (unknown[asked].any() or x in self._coupled):
-            raise UnknownError(_no_value(x, is_asked=unknown[asked].any()))
+            raise UnknownError(_no_value(is_asked=unknown[asked].any()))
         return value
 
     def asked_value(self, x: Data | Observed) -> np.ndarray:
@@ -381,11 +381,10 @@ def _for_simulation(model: Ledger) -> list[Variable]:
     return [with_formulas(x, change) for x in variables]
 
 
-def _no_value(x: Variable, is_asked: bool) -> str:
-    name = f"{type(x).__name__} {x.name!r}"
+def _no_value(is_asked: bool) -> str:
     if is_asked:
-        return f"{name} has the dimensions {x.dims}, which have new entries, so it needs a new value in data=."
+        return "There are new entries along its axes, so it needs a new value in data=."
     return (
-        f"{name} is needed at entries that are neither fitted nor given, such as the steps between "
-        "the last fitted one and those asked for. Ask for those too."
+        "It is needed at entries that are neither fitted nor given, such as the steps between the "
+        "last fitted one and those that are asked for. Ask for those too."
     )

@@ -205,15 +205,19 @@ class Spaces:
             return False
         if node.op is pg.add:
             return node.inputs[1].is_constant and not np.any(known_value(node.inputs[1]))
+        if isinstance(node.op, indexing.Index):  # such as [:, None]
+            return set(node.op.pattern) <= {None, Ellipsis, indexing.Span(None, None, None)}
         return isinstance(node.op, Reshape | Cast | indexing.InRange)
 
     def _bare_positions(self, node: Node) -> set[Node]:
         """The operands 0, 1, 2, ... whose order does not matter, as in an identity matrix."""
         held = self._positions.intersection(node.inputs)
+        if node in self._positions:
+            return held
         if isinstance(node.op, indexing.Index | indexing.Update):
             return held.difference(node.inputs[: 1 + isinstance(node.op, indexing.Update)])
         is_diagonal = node.op in (pg.equal, pg.not_equal) and len(held) == 2
-        return held if is_diagonal or node in self._positions else set()
+        return held if is_diagonal else set()
 
     def _by_rule(self, node: Node, operands: list[Axes]) -> Any:
         op, uses = node.op, self.uses[node]

@@ -1,0 +1,315 @@
+"""Everyday predictions, from exact posteriors or from draws that are made by hand."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special, stats
+
+import probgraph as pg
+from probgraph import distributions as dist
+from probgraph.inference import results
+from probgraph.ppl.predictive.setting import Setting
+
+DRAWS = 1000
+X = np.arange(10.0)
+
+
+def fit(draws=2, **values):
+    """A posterior in which every draw has these values."""
+    arrays = {name: np.broadcast_to(x, (1, draws, *np.shape(x))) for name, x in values.items()}
+    return results.to_arviz({"posterior": arrays})
+
+
+def predict(m, idata, name="y", **options):
+    found = pg.sample_predictive(m, idata, seed=1, var_names=name, **options)
+    return found["posterior_predictive"][name].to_numpy()[0]
+
+
+def assert_mean(draws, expected):
+    error = draws.std(0) / np.sqrt(len(draws))
+    np.testing.assert_array_less(np.abs(draws.mean(0) - expected), 4 * error + 1e-4)
+
+
+def line(mean, scale=1e-9, **data):
+    m = pg.Model()
+    nodes = {name: m.data(name, value, dims="row") for name, value in {"x": X, **data}.items()}
+    m.deterministic("mean", mean(m, **nodes), dims="row")
+    m.observe("y", dist.Normal(m["mean"], scale), 2 * X, dims="row")
+    return m
+
+
+def slope(m):
+    return m.latent("b", dist.Normal())
+
+
+# Statistics of the fitted rows
+
+
+@pytest.mark.parametrize("x", [[8, 9], [8], X + 10])
+def test_a_standardised_predictor_keeps_its_mean_and_scale(x):
+    m = line(lambda m, x: m.latent("a", dist.Normal()) + slope(m) * (x - x.mean()) / x.std())
+    np.testing.assert_allclose(predict(m, fit(a=9, b=2 * X.std()), data={"x": x})[0], 2 * np.array(x))
+
+
+def test_a_prior_that_is_scaled_to_the_data_keeps_its_latent():
+    m = line(lambda m, x: m.latent("b", dist.Normal(0, 10 / x.std())) * x)
+    np.testing.assert_allclose(predict(m, fit(b=2.0), data={"x": [8, 9]})[0], [16, 18])
+
+
+def test_knots_stay_where_they_were():
+    def spline(m, x):
+        hinges = pg.maximum(x[:, None] - pg.linspace(x.min(), x.max(), 4)[:3], 0)
+        return hinges @ m.latent("w", dist.Normal(), shape=3)
+
+    found = predict(line(spline), fit(w=[1.0, 10, 100]), data={"x": [4, 12]})
+    np.testing.assert_allclose(found[0], [4 + 10, 12 + 90 + 600])
+
+
+def test_groups_keep_their_means_and_a_new_one_gets_its_own():
+    m = pg.Model()
+    group, x = m.index("of", list("aabb"), into="group"), m.data("x", [1.0, 3, 10, 20])
+    effect = m.latent("effect", dist.Normal(0, 1e-9), dims="group")
+    count = effect.shape[0]
+    means = pg.segment_sum(x, group, count) / pg.segment_sum(pg.ones_like(x), group, count)
+    m.observe("y", dist.Normal(x - means[group] + (effect - effect.mean())[group], 1e-9), np.zeros(4))
+    new = {"data": {"of": list("cac"), "x": [5, 7, 9]}, "coords": {"group": ["c", "a"]}}
+    found = predict(m, fit(effect=[100.0, 300]), **new)
+    np.testing.assert_allclose(found[0], [-2 - 200, 5 - 100, 2 - 200])
+
+
+@pytest.mark.parametrize("is_coupled", [False, True], ids=["independent", "coupled"])
+def test_a_summary_is_of_the_rows_that_are_asked_for(is_coupled):
+    m = line(lambda m, x: slope(m) * (x - x.mean()) + is_coupled * (pg.cumsum(0 * x) if is_coupled else 0))
+    summaries = {"average": pg.mean, "spread": pg.std, "middle": lambda x: pg.quantile(x, 0.5)}
+    for name, summary in summaries.items():
+        m.deterministic(name, summary(m["mean"]))
+    m.deterministic("intercept", -m["b"] * m["x"].mean())
+    found = pg.sample_predictive(m, fit(b=2.0), data={"x": [10, 11, 15]})["posterior_predictive"]
+    mean = 2 * (np.array([10, 11, 15]) - 4.5)
+    expected = {"average": mean.mean(), "spread": mean.std(), "middle": 13, "intercept": -9}
+    assert {name: found[name][0, 0].item() for name in expected} == pytest.approx(expected)
+
+
+def test_shares_of_other_options_still_add_up():
+    m = pg.Model(coords={"option": ["a", "b", "c"]})
+    utility = m.latent("taste", dist.Normal(), dims="option") - m.data("price", [1.0, 2, 3], dims="option")
+    m.observe("y", dist.Categorical(m.deterministic("share", pg.special.softmax(utility), dims="option")), [0, 1])
+    taste = fit(taste=[1.0, 4, 2])
+    fewer = predict(m, taste, "share", coords={"option": ["c", "a"]})
+    np.testing.assert_allclose(fewer[0], special.softmax([-1, 0]))
+    np.testing.assert_allclose(predict(pg.do(m, {"price": 0}), taste, "share")[0], special.softmax([1, 4, 2]))
+
+
+# Rows that depend on each other
+
+GP_X, GP_Y = np.arange(6.0), np.array([0, 1, 2, 1, -1, -2.0])
+
+
+@pytest.mark.parametrize(
+    ("spelling", "x", "expected"),
+    [
+        ("whitened", [2, 5], [1.9473, -1.9825]),
+        ("latent", [2.5, 7], [1.7356, -0.6998]),
+        ("observed", [2.5, 7], [1.7356, -0.6998]),
+    ],
+)
+def test_a_gaussian_process_at_other_inputs(spelling, x, expected):
+    def kernel(x, xp):
+        return xp.exp(-((x[:, None] - x) ** 2) / 4) + 1e-6 * xp.eye(x.shape[0])
+
+    m = pg.Model()
+    k = kernel(inputs := m.data("x", GP_X), pg)
+    if spelling == "observed":
+        m.observe("y", dist.MultivariateNormal(0 * slope(m), k + 0.01 * pg.eye(inputs.shape[0])), GP_Y)
+    elif spelling == "latent":
+        m.observe("y", dist.Normal(m.latent("f", dist.MultivariateNormal(0, k)), 0.1), GP_Y)
+    else:
+        z = m.latent("z", dist.Normal(), shape=inputs.shape)
+        m.observe("y", dist.Normal(pg.linalg.cholesky(k) @ z, 0.1), GP_Y)
+    k = kernel(GP_X, np)
+    gain = k @ np.linalg.inv(k + 0.01 * np.eye(6))
+    f = np.random.default_rng(0).multivariate_normal(gain @ GP_Y, k - gain @ k, (1, DRAWS))
+    draws = {"f": f, "z": f @ np.linalg.inv(np.linalg.cholesky(k)).T, "b": f[..., 0]}
+    assert_mean(predict(m, results.to_arviz({"posterior": draws}), data={"x": x}), expected)
+
+
+SERIES = np.arange(30.0)
+
+
+def walk(spelling):
+    m = pg.Model()
+    scale, n = m.latent("s", dist.HalfNormal()), m.data("n", 30)
+    if spelling == "observed":
+        m.observe("y", dist.GaussianRandomWalk(scale, n), SERIES, dims="t")
+        return m
+    if spelling == "latent":
+        level = m.latent("level", dist.GaussianRandomWalk(scale, n), dims="t")
+    else:
+        level = scale * pg.cumsum(m.latent("z", dist.Normal(), shape=n, dims="t"))
+    m.observe("y", dist.Normal(level, 0.1), SERIES, dims="t")
+    return m
+
+
+@pytest.mark.parametrize("spelling", ["observed", "latent", "cumulative"])
+@pytest.mark.parametrize("new", [{"data": {"n": 33}}, {"coords": {"t": [30, 31, 32]}}], ids=str)
+def test_a_walk_goes_on_from_its_end(spelling, new):
+    idata = fit(DRAWS, s=1.0, level=SERIES, z=np.diff(SERIES, prepend=0))
+    y = predict(walk(spelling), idata, **new)
+    assert y.shape[1] == (33 if "data" in new else 3)
+    assert_mean(y[:, -3:], 29)
+    np.testing.assert_allclose(y[:, -3:].var(0), [1, 2, 3], rtol=4 * np.sqrt(2 / DRAWS))
+
+
+def test_a_smoother_reads_the_data_over_the_fitted_days():
+    counts, moves, rates = [0, 1, 0, 7, 9, np.nan, 8, 1, 0, 2], [[0.8, 0.2], [0.3, 0.7]], [0.7, 7.5]
+    m = pg.Model()
+    emission = dist.Poisson(m.latent("rates", dist.LogNormal(1, 1), shape=2))
+    hmm = dist.HiddenMarkovModel([0.5, 0.5], moves, emission, m.data("days", len(counts)))
+    m.deterministic("is_high", hmm.smooth(m.observe("y", hmm, counts))[:, 1])
+    longer = dist.HiddenMarkovModel([0.5, 0.5], moves, dist.Poisson(np.array(rates)), 14)
+    expected = longer.smooth(np.array(counts + [np.nan] * 4)).eval()[:, 1]
+    found = predict(m, fit(DRAWS, rates=rates), "is_high", data={"days": 14})
+    np.testing.assert_allclose(found[:, :10], np.tile(expected[:10], (DRAWS, 1)), atol=1e-12)
+    assert_mean(found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("times", [np.linspace(0, 12, 7), [4.5, 0.25, 11, 3]], ids=["grid", "some"])
+def test_an_ode_is_solved_at_other_times(times):
+    m = line(lambda m, x: pg.odeint(lambda y, t, rate: -rate * y, 1.0, x, (slope(m),)))
+    found = predict(m, fit(b=0.3), "mean", data={"x": times})
+    np.testing.assert_allclose(found[0], np.exp(-0.3 * np.array(times)), rtol=1e-5)
+
+
+def test_later_inputs_alone_continue_a_scan():
+    def stock(m, x, inflow):
+        rate = slope(m)
+        return pg.loop(lambda level, u: (rate * level + u,) * 2, 0.0, inflow)[1]
+
+    m = line(stock, inflow=np.ones(10))
+    level = 2 - 0.5**9
+    found = predict(m, fit(b=0.5), data={"inflow": [0, 4]})
+    np.testing.assert_allclose(found[0], [level / 2, level / 4 + 4])
+    with pytest.raises(ValueError, match=r"could be later steps, or the fitted steps.*pg\.do"):
+        predict(m, fit(b=0.5), data={"inflow": np.zeros(10)})
+
+
+# A row's own effect
+
+
+def counts(x):
+    m = pg.Model()
+    mean = m.data("x", x, dims="row") + m.latent("u", dist.Normal(0, 1), dims="row")
+    m.observe("y", dist.Poisson(pg.exp(mean)), np.ones(len(x), int), dims="row")
+    return m
+
+
+@pytest.mark.parametrize("index", [range(40, 80), range(40), None], ids=["other", "reset", "none"])
+def test_as_many_other_rows_get_effects_of_their_own(index):
+    rng = np.random.default_rng(0)
+    train, test = rng.normal(3, 0.3, (2, 40))
+    x = test if index is None else pd.Series(test, index)
+    found = pg.sample_predictive(counts(pd.Series(train)), fit(DRAWS, u=rng.normal(size=40)), data={"x": x}, seed=1)
+    assert stats.kstest(found["posterior_predictive"]["u"].to_numpy().ravel(), stats.norm.cdf).pvalue > 1e-4
+    low, high = np.quantile(found["posterior_predictive"]["y"], [0.05, 0.95], (0, 1))
+    held_out = rng.poisson(np.exp(test + rng.normal(size=(100, 40))))
+    assert np.mean((low <= held_out) & (held_out <= high)) == pytest.approx(0.9, abs=0.03)
+
+
+NAMED = pd.Series([0.0, 1, 1], ["p", "q", "r"])
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new", "expected"),
+    [
+        (NAMED, {"data": {"x": pd.Series({"r": 5.0, "s": 1})}}, [2, -1]),
+        (NAMED, {"data": {"x": NAMED.to_numpy()}}, [0, 1, 2]),
+        (pd.Series([4.0, 5, 6]), {"data": {"x": pd.Series({2: 6.0, 1: 5})}}, [2, 1]),
+        (pd.Series([4.0, 5, 6]), {"data": {"x": pd.Series({2: 6.0, 1: 0})}}, [-1, -1]),
+        ([4.0, 5, 6], {"data": {"x": [4, 5, 6, 4]}}, [0, 1, 2, -1]),
+        ([4.0, 5, 6], {"data": {"x": [4, 5]}}, [0, 1]),
+        ([0.0, 1, 1], {"data": {"x": [0, 1]}}, [-1, -1]),  # any two cases may start so
+        ([4.0, 5, 6], {"data": {"x": [7, 8]}, "coords": {"row": range(2)}}, [-1, -1]),
+    ],
+)
+def test_which_rows_are_fitted_ones(fitted, new, expected):
+    setting = Setting(counts(fitted), **new)
+    entries = setting.entries.get(setting.dependence.dims["row"])
+    assert (list(entries.asked) if entries else [0, 1, 2]) == expected
+
+
+def test_independent_rows_are_predicted_without_the_fitted_ones(monkeypatch):
+    sizes = []
+
+    def compiled(inputs, outputs, function=pg.function):
+        sizes.append([x.shape for x in inputs])
+        return function(inputs, outputs)
+
+    monkeypatch.setattr(pg.core, "function", compiled)
+    m = counts(pd.Series(np.arange(1000.0) / 1000))
+    predict(m, fit(u=np.zeros(1000)), data={"x": pd.Series({5: 0.005, 2000: 0.0})})
+    assert sizes == [[(2, 2)]]
+
+
+# Tables and results
+
+
+def test_a_table_may_have_more_columns_or_lack_those_of_the_outcome():
+    m = line(lambda m, x, seen: slope(m) * x, seen=2 * X)
+    m.deterministic("residual", m["seen"] - m["mean"], dims="row")
+    cases = pd.DataFrame({"x": X + 1, "note": "new", "y": X}, X.astype(int) + 50)
+    new = pg.sample_predictive(m, fit(b=2.0), data=cases, predictions=True, seed=1)
+    assert set(new["predictions"]) == {"mean", "y"}
+    np.testing.assert_allclose(new["predictions"]["y"][0, 0].to_series()[cases.index], 2 * X + 2)
+    assert set(new["predictions_constant_data"]) == {"x", "y"}
+    assert not {"constant_data", "observed_data", "posterior_predictive"} & set(map(str, new))
+    assert pg.summary(new).loc["mean[59]", "mean"] == 20
+    with pytest.raises(ValueError, match=r"'residual': Data 'seen': .* needs a new value"):
+        predict(m, fit(b=2.0), "residual", data=cases)
+
+
+def test_replaced_data_never_take_the_name_of_the_fitted_ones():
+    m = line(lambda m, x: slope(m) * x)
+    new, same = (pg.sample_predictive(m, fit(b=2.0), data=x) for x in ({"x": [1]}, None))
+    assert ("constant_data" in new, "predictions_constant_data" in new) == (False, True)
+    assert ("constant_data" in same, "predictions_constant_data" in same) == (True, False)
+
+
+def with_factor(m, x):
+    effect = m.latent("u", dist.Normal(), dims="row")
+    m.factor("smooth", -(pg.diff(effect) ** 2))
+    return effect
+
+
+def with_precision(m, x):
+    return m.latent("u", dist.MultivariateNormal(0, precision_matrix=pg.eye(x.shape[0]) + pg.outer(x, x)))
+
+
+REFUSED = {
+    "changes when the new ones are joined": (lambda m, x: slope(m) * pg.cumsum(x[::-1])[::-1], [10, 11]),
+    "value at the fitted entries changes": (with_precision, [20, 30]),
+    "factor 'smooth' weighs": (with_factor, [10, 11]),
+    "plain array of shape": (lambda m, x: slope(m) * x + X**2, [10, 11]),
+    "must come after the last fitted": (lambda m, x: x + pg.cumsum(m.latent("u", dist.Normal(), dims="row")), [4.5]),
+    "not a whole number of them": (lambda m, x: x + pg.cumsum(m.latent("u", dist.Normal(), dims="row")), [10.5]),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_the_graph_cannot_establish_is_refused(message):
+    mean, x = REFUSED[message]
+    with pytest.raises(ValueError, match=message):
+        predict(line(mean), fit(b=1.0, u=X), data={"x": x})
+
+
+def test_a_fitted_latent_is_not_redrawn_unless_it_is_named():
+    m = line(lambda m, x: m.latent("b", dist.Normal(m.data("guess", 0.0), 1e-9)) * x)
+    with pytest.raises(ValueError, match=r"Latent 'b'.*\(guess\).*redraw='b'"):
+        predict(m, fit(b=2.0), data={"guess": 5})
+    np.testing.assert_allclose(predict(m, fit(b=2.0), data={"guess": 5}, redraw="b")[0], 5 * X, atol=1e-6)
+
+
+def test_a_model_with_other_data_is_not_the_one_that_was_fitted():
+    idata = results.to_arviz({"posterior": {"b": np.ones((1, 2))}, "constant_data": {"x": X + 1}})
+    with pytest.raises(ValueError, match="made with other values of 'x'"):
+        predict(line(lambda m, x: slope(m) * x), idata)
