@@ -26,9 +26,17 @@ from probgraph.ppl.ledger import (
     with_data,
 )
 from probgraph.ppl.model import Model
-from probgraph.ppl.predictive.dependence import Dependence, formulas_of
+from probgraph.ppl.predictive.dependence import Dependence
 from probgraph.ppl.predictive.request import entries_of
-from probgraph.ppl.variables import Data, Deterministic, Index, Latent, Observed, Variable
+from probgraph.ppl.variables import (
+    Data,
+    Deterministic,
+    Index,
+    Latent,
+    Observed,
+    Variable,
+    formulas_of,
+)
 
 M = TypeVar("M", bound=Model)
 

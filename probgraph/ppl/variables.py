@@ -9,7 +9,9 @@ import numpy as np
 
 from probgraph.core.node import Node
 from probgraph.distributions import Distribution
+from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.holders import nodes_of
 
 Dims = tuple[str | None, ...]
 
@@ -102,3 +104,22 @@ class Observed(Term):
 @dataclass(frozen=True, eq=False)
 class Imputed(Observed):
     """A predictor that is scored too. Its gaps are latent, and a prediction keeps its values."""
+
+
+def is_outcome(x: Variable) -> bool:
+    """Whether it is an observed variable that the model predicts, unlike an imputed predictor."""
+    return type(x) is Observed
+
+
+def formulas_of(x: Variable) -> list[Node]:
+    """The nodes that a variable is computed or drawn from."""
+    if isinstance(x, Latent):
+        return nodes_of([x.distribution, x.restriction, x.lengths])
+    if isinstance(x, Observed):
+        return nodes_of(x.distribution)
+    return [x.node] if isinstance(x, Deterministic) else []
+
+
+def event_rank(x: Variable) -> int:
+    """How many of a variable's last axes hold entries that its distribution draws together."""
+    return finest(x.distribution).event_dim if isinstance(x, Latent | Observed) else 0

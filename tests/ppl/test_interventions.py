@@ -28,7 +28,9 @@ def trial(mediator=None):
     m = pg.Model(coords={"row": list("pqrs")})
     age = m.data("age", AGE, dims="row")
     treated = m.observe("T", dist.Bernoulli(logits=age / 40 - 1), TREATED, dims="row")
-    mean = m.latent("b", dist.Normal()) * (treated - treated.mean()) + (age - age.mean()) / age.std()
+    mean = (
+        m.latent("b", dist.Normal()) * (treated - treated.mean()) + (age - age.mean()) / age.std()
+    )
     if mediator == "centred":
         mean += m.latent("M", dist.Normal(treated, 2), dims="row") - treated
     elif mediator == "whitened":
@@ -65,12 +67,16 @@ def test_new_cases_take_a_treatment_that_is_set_or_that_they_had():
     m, idata = trial(), fit(b=2.0)
     cases = pd.DataFrame({"age": [40.0, 40], "T": [1, 0]}, ["u", "v"])
     np.testing.assert_allclose(predict(m, idata, data=cases)[0], [1, -1], atol=1e-6)
-    np.testing.assert_allclose(predict(pg.do(m, {"T": 0}), idata, data=cases[["age"]])[0], -1, atol=1e-6)
+    np.testing.assert_allclose(
+        predict(pg.do(m, {"T": 0}), idata, data=cases[["age"]])[0], -1, atol=1e-6
+    )
 
 
 def test_data_and_latents_are_set_by_formula_by_label_and_in_turn():
     m = trial()
-    other = pg.do(pg.do(m, {"age": m["age"] + 10, "b": 4}), {"T": pd.Series([1, 0, 0, 0], list("srqp"))})
+    other = pg.do(
+        pg.do(m, {"age": m["age"] + 10, "b": 4}), {"T": pd.Series([1, 0, 0, 0], list("srqp"))}
+    )
     expected = BASE + 10 / AGE.std() + 4 * (np.array([0, 0, 0, 1]) - 0.5)
     np.testing.assert_allclose(predict(other, fit(b=2.0))[0], expected, atol=1e-6)
     prior = pg.sample_prior(other, 2, seed=1)["prior_predictive"]
@@ -100,7 +106,9 @@ def test_effects_move_with_their_prior_unless_it_was_set_before_the_fit():
 
 def test_a_series_goes_on_from_where_it_would_have_been():
     m = pg.Model()
-    m.observe("y", dist.GaussianRandomWalk(m.latent("s", dist.HalfNormal()), m.data("n", 3)), [1, 2, 30])
+    m.observe(
+        "y", dist.GaussianRandomWalk(m.latent("s", dist.HalfNormal()), m.data("n", 3)), [1, 2, 30]
+    )
     found = predict(pg.do(m, {"s": 2}), fit(400, s=1.0), data={"n": 4})
     assert stats.kstest(found[:, -1], stats.norm(60, 2).cdf).pvalue > 1e-4
 
@@ -132,7 +140,9 @@ def test_a_marginal_effect_holds_the_standardisation():
     logits = (x - x.mean(0)) / x.std(0) @ m.latent("b", dist.Normal(), shape=2)
     m.observe("y", dist.Bernoulli(logits=logits), TREATED, dims="row")
     for rows in None, np.array([[50.0, 1]]):
-        p = special.expit(((table if rows is None else rows) - table.mean(0)) / table.std(0) @ [2, 3])
+        p = special.expit(
+            ((table if rows is None else rows) - table.mean(0)) / table.std(0) @ [2, 3]
+        )
         data = None if rows is None else {"x": rows}
         slopes = pg.marginal_effect(m, fit(b=[2.0, 3]), "y", "x", direction=[0, 1], data=data)
         np.testing.assert_allclose(slopes[0, 0], p * (1 - p) * 3 / UNITS.std())

@@ -18,13 +18,22 @@ from probgraph.distributions.holders import nodes_of, rebuilt
 from probgraph.distributions.lengths import time_axis, with_length
 from probgraph.ppl import dimensions, missing
 from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.predictive.dependence import event_rank, formulas_of, is_outcome
 from probgraph.ppl.predictive.entries import Places, UnknownError, gathered, new_among
 from probgraph.ppl.predictive.formulas import Formulas
 from probgraph.ppl.predictive.setting import set_by_do
-from probgraph.ppl.predictive.spaces import families
 from probgraph.ppl.predictive.worlds import Cause, Counterfactual, Draw
-from probgraph.ppl.variables import Data, Deterministic, Factor, Imputed, Latent, Observed, Variable
+from probgraph.ppl.variables import (
+    Data,
+    Deterministic,
+    Factor,
+    Imputed,
+    Latent,
+    Observed,
+    Variable,
+    event_rank,
+    formulas_of,
+    is_outcome,
+)
 
 
 class Extension(Formulas):
@@ -53,7 +62,7 @@ class Extension(Formulas):
             self._declare(x, kinds.get(type(x), other))  # type: ignore[arg-type]
 
     def _is_changing(self, x: Variable) -> bool:
-        return not self._changing.isdisjoint(families(self._dependence.axes(x)))
+        return not self._changing.isdisjoint(self._dependence.families(x))
 
     def _data(self, x: Data) -> Node:
         if (
@@ -149,7 +158,7 @@ class Extension(Formulas):
                 "where its new steps start from. Change only the new steps, through data=."
             )
         # A value of a new case would say something of that case's own latents.
-        if x.node in self._dependence.scored and (new & ~gaps).any():
+        if x.node in self._dependence.statistics.scored and (new & ~gaps).any():
             if not self._unknown.isdisjoint(reads(formulas_of(x))):
                 raise UnknownError(set_by_do(x))
 

@@ -56,10 +56,12 @@ class Formulas(Drawing):
     def operand(self, reader: Item, node: Node) -> Node:
         """The value of a node as a reader takes it: checked if it leaves a family unchecked."""
         value = self(node)
-        kept = families(self._dependence.axes(reader)) if isinstance(reader, Node) else set()
+        kept = self._dependence.families(reader) if isinstance(reader, Node) else set()
         is_parts = (isinstance(reader, Node) and reader.type.parts) or node.type.parts
         if not is_parts and (suspect := self._suspect.get(node, set()) - kept):
-            if node in self._dependence.scored or any(map(self.setting.selects, suspect)):
+            if node in self._dependence.statistics.scored or any(
+                map(self.setting.selects, suspect)
+            ):
                 value = self.unchanged(value, self._fitted.of(node), node)
         plain = {
             use.axis: use.space for use in self._uses(reader, Kind.PLAIN) if use.operand is node
@@ -85,7 +87,7 @@ class Formulas(Drawing):
     def overlaid(self, node: Node, compute: Any) -> Node:
         """The fitted value of a node, with what `compute` gives at any new entries."""
         old = self._fitted.of(node)
-        if self._changing.isdisjoint(families(self._dependence.axes(node))):
+        if self._changing.isdisjoint(self._dependence.families(node)):
             return old
         value = compute()
         places = self.setting.places(node, old.shape, value.shape)
@@ -96,7 +98,7 @@ class Formulas(Drawing):
             return self._fitted(node)
         if isinstance(node.op, Dim) and (length := self._length(node)) is not None:
             return pg.constant(length)
-        if not self._changing.isdisjoint(self._dependence.statistics.get(node, ())):
+        if not self._changing.isdisjoint(self._dependence.statistics.across(node)):
             return self.overlaid(node, lambda: self._applied(node))
         return self._applied(node)
 
@@ -120,11 +122,11 @@ class Formulas(Drawing):
         for use in {
             (id(x.operand), x.axis, x.space): x for x in self._uses(node, Kind.REDUCES)
         }.values():
-            if use.space.family not in self._dependence.statistics.get(node, ()):
+            if use.space.family not in self._dependence.statistics.across(node):
                 inputs = self._aggregated(node, use, inputs)
         for place, space in self._fixed_lengths(node):
             inputs[place] = as_length(len(self._entries[space].working))
-        own = self._watched if node.type.parts else families(self._dependence.axes(node))
+        own = self._watched if node.type.parts else self._dependence.families(node)
         coupled = families(use.space for use in self._uses(node, Kind.COUPLES, Kind.SHIFTS))
         coupled.update(*(self._suspect.get(x, ()) for x in node.inputs))
         if not isinstance(node.op, Dim):
@@ -155,7 +157,7 @@ class Formulas(Drawing):
         self._suspect[key] = self._suspect.get(key.inputs[0], set())
         if entries.chosen is None or not self._counts_along_asked(key.inputs[0]):
             return InRange()(positions, as_length(len(entries.working)))
-        if any(map(self.setting.selects, families(self._dependence.axes(key)))):
+        if any(map(self.setting.selects, self._dependence.families(key))):
             raise UnknownError(_NEW_POSITIONS)
         return pg.constant(entries.chosen)[positions]
 
@@ -165,7 +167,7 @@ class Formulas(Drawing):
             return bool((known_value(positions) < 0).all())  # type: ignore[operator]
         statistics = self._dependence.statistics
         return any(
-            self._is_given(x) or (x not in statistics and self._uses(x, Kind.REDUCES))
+            self._is_given(x) or (not statistics.across(x) and self._uses(x, Kind.REDUCES))
             for x in reads([positions])
         )
 

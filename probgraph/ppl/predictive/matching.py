@@ -16,11 +16,20 @@ from probgraph.core.types import ShapeError
 from probgraph.distributions.derived.histories import reads
 from probgraph.ppl import dimensions, labels
 from probgraph.ppl.predictive import ordering
-from probgraph.ppl.predictive.dependence import Dependence, Item, event_rank, is_outcome, uses_along
+from probgraph.ppl.predictive.dependence import Dependence, Item
 from probgraph.ppl.predictive.entries import Entries, UnknownError, gathered, leading, new_among
 from probgraph.ppl.predictive.request import Request
 from probgraph.ppl.predictive.spaces import Kind, Space, families
-from probgraph.ppl.variables import Data, Imputed, Index, Latent, Observed, Variable
+from probgraph.ppl.variables import (
+    Data,
+    Imputed,
+    Index,
+    Latent,
+    Observed,
+    Variable,
+    event_rank,
+    is_outcome,
+)
 
 _ORDERING = Kind.SHIFTS, Kind.ACCUMULATES
 _HOW_TO_SAY = (
@@ -71,16 +80,17 @@ class Matching:
         self._values, self._settled, self._is_anchored = values, settled, is_anchored
         self._old, self._new = request.fitted_order(space), request.orders[space]
         self._n, self._m = int(space.length or 0), int(self._new.length or 0)
-        uses = functools.partial(uses_along, dependence, needed, space.family)
+        uses = functools.partial(dependence.uses_along, needed, space.family)
         self._is_ordered = any(uses(*_ORDERING))
         self._lookups = [use.operand for _, use in uses(Kind.LOOKS_UP)]
         self._is_summed = any(
-            x in dependence.scored and space.family not in dependence.statistics.get(x, ())
+            x in dependence.statistics.scored
+            and space.family not in dependence.statistics.across(x)
             for x, _ in uses(Kind.REDUCES)
         )
         coupling = [x for x, _ in uses(Kind.COUPLES, Kind.LOOKS_UP, *_ORDERING)]
         self.coupled = dependence.needed(coupling, {space.family})
-        along = [x for x in dependence.variables if space.family in families(dependence.axes(x))]
+        along = [x for x in dependence.variables if space.family in dependence.families(x)]
         self._drawn = [  # what has fitted entries that could be reused
             x
             for x in along
@@ -130,7 +140,10 @@ class Matching:
 
     def _indexes(self) -> tuple[Any, Any]:
         """The fitted labels and the new ones. Entries that have none are numbered."""
-        old, new = (np.arange(x.length or 0) if x.index_in_use is None else x.index_in_use for x in (self._old, self._new))
+        old, new = (
+            np.arange(x.length or 0) if x.index_in_use is None else x.index_in_use
+            for x in (self._old, self._new)
+        )
         return old, new
 
     def _by_label(self) -> np.ndarray:
@@ -231,7 +244,9 @@ class Matching:
             return True  # more is known of a new case at a fitted input than of a replicate
         return not np.array_equal(self._by_data(evidence), numbered)
 
-    def _later_times(self, numbered: np.ndarray, evidence: list[Variable]) -> tuple[Any, Any] | None:
+    def _later_times(
+        self, numbered: np.ndarray, evidence: list[Variable]
+    ) -> tuple[Any, Any] | None:
         """What orders the steps that are given after fitted ones, if not just their rows."""
         if not self._is_ordered:
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from probgraph.ppl.ledger import (
     simulation_forms,
     variables_of,
 )
-from probgraph.ppl.predictive.dependence import Dependence, Item, formulas_of, is_outcome
+from probgraph.ppl.predictive.dependence import Dependence, Item
 from probgraph.ppl.predictive.entries import (
     Entries,
     Places,
@@ -38,7 +39,17 @@ from probgraph.ppl.predictive.entries import (
 from probgraph.ppl.predictive.matching import Matching, differences
 from probgraph.ppl.predictive.request import Request, values_by_name
 from probgraph.ppl.predictive.spaces import Kind, Space, families
-from probgraph.ppl.variables import Data, Deterministic, Imputed, Index, Latent, Observed, Variable
+from probgraph.ppl.variables import (
+    Data,
+    Deterministic,
+    Imputed,
+    Index,
+    Latent,
+    Observed,
+    Variable,
+    formulas_of,
+    is_outcome,
+)
 
 
 class Setting:
@@ -161,7 +172,7 @@ class Setting:
         supplied = [x for x in self.variables if x.name in values]
         counts = {dependence.counts[x.node]: x for x in supplied if x.node in dependence.counts}
         touched = families([*counts, *map(dependence.dims.get, stated)])
-        touched.update(*(families(dependence.axes(x)) for x in supplied))
+        touched.update(*(dependence.families(x) for x in supplied))
         wanted = [
             x for x in self.variables if not isinstance(x, Data) and x.name in (names or [x.name])
         ]
@@ -280,7 +291,9 @@ class Setting:
                 f"The table has other values of {x.name!r}, and no column for {kept[0]}, which "
                 "is needed too. Add that column, or pass a dict to keep its fitted values."
             )
-        if not (is_outcome(x) and x.node in self.dependence.scored and x.node in self._needed):
+        if not (
+            is_outcome(x) and x.node in self.dependence.statistics.scored and x.node in self._needed
+        ):
             return
         value = self.given[x.name]
         is_new = new_among(x.shape, [self._settled.get(s) for s in axes]) & ~np.isnan(value)  # type: ignore[arg-type]
@@ -311,20 +324,20 @@ class Setting:
 
     def _with_safe_arithmetic(self) -> list[Variable]:
         """The variables, with formulas that the new values neither overflow nor look up gaps by."""
-        given = [x for x in self.variables if isinstance(x, Data) and x.name in self.given]
-        values = {x.node: pg.constant(self.given[x.name]) for x in given}
-        values |= {
-            leaf: value
-            for leaf, value in context_of(self.model).values.items()
-            if leaf not in values and self.changing.isdisjoint(families(self.dependence.axes(leaf)))
-        }
+        values = dict(context_of(self.model).values)
+        for x in self.dependence.leaves.values():
+            if x.name in self.given or self.changing & self.dependence.families(x):
+                values.pop(x.node, None)
+            if x.name in self.given and isinstance(x, Data):
+                with contextlib.suppress(UnknownError):  # which is raised if the value is needed
+                    values[x.node] = pg.constant(self.working_value(x))
         context = context_of(self.model)._replace(values=values, safe={})
 
         def checked(x: Variable) -> Variable:
             try:
                 with checks.about(x.label):
                     return with_formulas(x, context.checked) if x in self._needed else x
-            except ShapeError:  # it has arrays of the fitted length, which are seen to later
+            except (ShapeError, IndexError):  # it has arrays of the fitted length, which grow later
                 return x
 
         return [checked(x) for x in self.variables]

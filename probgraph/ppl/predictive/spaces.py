@@ -304,6 +304,13 @@ class Spaces:
                 kept.append(space and self._sliced(node, space, axis, item))
             elif space and (mask := _mask_of(item)) is not None:
                 merge([space, *self.of(mask)])
+            elif (
+                space
+                and item in self._positions
+                and node.inputs[0].type.shape[axis] is None
+                and self.of(item).count(space.root)
+            ):
+                continue  # each entry picks itself
             elif space:
                 uses.append(Use(Kind.LOOKS_UP, space, item, axis))
                 if writes and not item.ndim:

@@ -21,10 +21,18 @@ from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.ppl import checks, missing, restricted
 from probgraph.ppl.ledger import context_of, gap_latents, leaf_of
-from probgraph.ppl.predictive.dependence import event_rank, formulas_of
 from probgraph.ppl.predictive.entries import Places, UnknownError
 from probgraph.ppl.predictive.setting import Setting
-from probgraph.ppl.variables import Data, Deterministic, Imputed, Latent, Observed, Variable
+from probgraph.ppl.variables import (
+    Data,
+    Deterministic,
+    Imputed,
+    Latent,
+    Observed,
+    Variable,
+    event_rank,
+    formulas_of,
+)
 
 # A latent's entries at some places, or all of them, in one posterior draw.
 Draw = Callable[[Latent, Places], Node]

@@ -48,7 +48,9 @@ def slope(m):
 @pytest.mark.parametrize("x", [[8, 9], [8], X + 10])
 def test_a_standardised_predictor_keeps_its_mean_and_scale(x):
     m = line(lambda m, x: m.latent("a", dist.Normal()) + slope(m) * (x - x.mean()) / x.std())
-    np.testing.assert_allclose(predict(m, fit(a=9, b=2 * X.std()), data={"x": x})[0], 2 * np.array(x))
+    np.testing.assert_allclose(
+        predict(m, fit(a=9, b=2 * X.std()), data={"x": x})[0], 2 * np.array(x)
+    )
 
 
 def test_a_prior_that_is_scaled_to_the_data_keeps_its_latent():
@@ -71,7 +73,9 @@ def test_groups_keep_their_means_and_a_new_one_gets_its_own():
     effect = m.latent("effect", dist.Normal(0, 1e-9), dims="group")
     count = effect.shape[0]
     means = pg.segment_sum(x, group, count) / pg.segment_sum(pg.ones_like(x), group, count)
-    m.observe("y", dist.Normal(x - means[group] + (effect - effect.mean())[group], 1e-9), np.zeros(4))
+    m.observe(
+        "y", dist.Normal(x - means[group] + (effect - effect.mean())[group], 1e-9), np.zeros(4)
+    )
     new = {"data": {"of": list("cac"), "x": [5, 7, 9]}, "coords": {"group": ["c", "a"]}}
     found = predict(m, fit(effect=[100.0, 300]), **new)
     np.testing.assert_allclose(found[0], [-2 - 200, 5 - 100, 2 - 200])
@@ -79,7 +83,11 @@ def test_groups_keep_their_means_and_a_new_one_gets_its_own():
 
 @pytest.mark.parametrize("is_coupled", [False, True], ids=["independent", "coupled"])
 def test_a_summary_is_of_the_rows_that_are_asked_for(is_coupled):
-    m = line(lambda m, x: slope(m) * (x - x.mean()) + is_coupled * (pg.cumsum(0 * x) if is_coupled else 0))
+    m = line(
+        lambda m, x: (
+            slope(m) * (x - x.mean()) + is_coupled * (pg.cumsum(0 * x) if is_coupled else 0)
+        )
+    )
     summaries = {"average": pg.mean, "spread": pg.std, "middle": lambda x: pg.quantile(x, 0.5)}
     for name, summary in summaries.items():
         m.deterministic(name, summary(m["mean"]))
@@ -92,12 +100,20 @@ def test_a_summary_is_of_the_rows_that_are_asked_for(is_coupled):
 
 def test_shares_of_other_options_still_add_up():
     m = pg.Model(coords={"option": ["a", "b", "c"]})
-    utility = m.latent("taste", dist.Normal(), dims="option") - m.data("price", [1.0, 2, 3], dims="option")
-    m.observe("y", dist.Categorical(m.deterministic("share", pg.special.softmax(utility), dims="option")), [0, 1])
+    utility = m.latent("taste", dist.Normal(), dims="option") - m.data(
+        "price", [1.0, 2, 3], dims="option"
+    )
+    m.observe(
+        "y",
+        dist.Categorical(m.deterministic("share", pg.special.softmax(utility), dims="option")),
+        [0, 1],
+    )
     taste = fit(taste=[1.0, 4, 2])
     fewer = predict(m, taste, "share", coords={"option": ["c", "a"]})
     np.testing.assert_allclose(fewer[0], special.softmax([-1, 0]))
-    np.testing.assert_allclose(predict(pg.do(m, {"price": 0}), taste, "share")[0], special.softmax([1, 4, 2]))
+    np.testing.assert_allclose(
+        predict(pg.do(m, {"price": 0}), taste, "share")[0], special.softmax([1, 4, 2])
+    )
 
 
 # Rows that depend on each other
@@ -120,7 +136,9 @@ def test_a_gaussian_process_at_other_inputs(spelling, x, expected):
     m = pg.Model()
     k = kernel(inputs := m.data("x", GP_X), pg)
     if spelling == "observed":
-        m.observe("y", dist.MultivariateNormal(0 * slope(m), k + 0.01 * pg.eye(inputs.shape[0])), GP_Y)
+        m.observe(
+            "y", dist.MultivariateNormal(0 * slope(m), k + 0.01 * pg.eye(inputs.shape[0])), GP_Y
+        )
     elif spelling == "latent":
         m.observe("y", dist.Normal(m.latent("f", dist.MultivariateNormal(0, k)), 0.1), GP_Y)
     else:
@@ -174,6 +192,34 @@ def test_a_smoother_reads_the_data_over_the_fitted_days():
 
 
 @pytest.mark.slow
+def test_a_kalman_smoother_goes_on_past_the_data():
+    def trend(noise, steps):
+        ones = np.ones((1, 1))
+        return dist.LinearGaussianStateSpace(
+            transition_matrix=0.9 * ones,
+            transition_covariance=ones,
+            observation_matrix=ones,
+            observation_covariance=noise * ones,
+            initial_mean=0,
+            initial_covariance=ones,
+            num_steps=steps,
+        )
+
+    m, y = pg.Model(), np.array([[1.0], [4], [9]])
+    series = trend(m.latent("noise", dist.Exponential()), m.data("steps", 3))
+    m.deterministic("level", series.smooth(m.observe("y", series, y)).mean)
+    expected = trend(0.5, 5).smooth(np.vstack([y, [[np.nan]] * 2])).mean.eval()
+    assert_mean(predict(m, fit(DRAWS, noise=0.5), "level", data={"steps": 5}), expected)
+
+
+def test_time_that_runs_from_0_to_1_over_the_fit_goes_past_1():
+    for clock in lambda n: pg.linspace(0, 1, n), lambda n: pg.arange(n) / (n - 1):
+        m = line(lambda m, x, clock=clock: slope(m) * clock(x.shape[0]))
+        found = predict(m, fit(b=9.0), coords={"row": [10, 12]})
+        np.testing.assert_allclose(found[0], [10, 12])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("times", [np.linspace(0, 12, 7), [4.5, 0.25, 11, 3]], ids=["grid", "some"])
 def test_an_ode_is_solved_at_other_times(times):
     m = line(lambda m, x: pg.odeint(lambda y, t, rate: -rate * y, 1.0, x, (slope(m),)))
@@ -209,8 +255,13 @@ def test_as_many_other_rows_get_effects_of_their_own(index):
     rng = np.random.default_rng(0)
     train, test = rng.normal(3, 0.3, (2, 40))
     x = test if index is None else pd.Series(test, index)
-    found = pg.sample_predictive(counts(pd.Series(train)), fit(DRAWS, u=rng.normal(size=40)), data={"x": x}, seed=1)
-    assert stats.kstest(found["posterior_predictive"]["u"].to_numpy().ravel(), stats.norm.cdf).pvalue > 1e-4
+    found = pg.sample_predictive(
+        counts(pd.Series(train)), fit(DRAWS, u=rng.normal(size=40)), data={"x": x}, seed=1
+    )
+    assert (
+        stats.kstest(found["posterior_predictive"]["u"].to_numpy().ravel(), stats.norm.cdf).pvalue
+        > 1e-4
+    )
     low, high = np.quantile(found["posterior_predictive"]["y"], [0.05, 0.95], (0, 1))
     held_out = rng.poisson(np.exp(test + rng.normal(size=(100, 40))))
     assert np.mean((low <= held_out) & (held_out <= high)) == pytest.approx(0.9, abs=0.03)
@@ -282,16 +333,27 @@ def with_factor(m, x):
 
 
 def with_precision(m, x):
-    return m.latent("u", dist.MultivariateNormal(0, precision_matrix=pg.eye(x.shape[0]) + pg.outer(x, x)))
+    return m.latent(
+        "u", dist.MultivariateNormal(0, precision_matrix=pg.eye(x.shape[0]) + pg.outer(x, x))
+    )
 
 
 REFUSED = {
-    "changes when the new ones are joined": (lambda m, x: slope(m) * pg.cumsum(x[::-1])[::-1], [10, 11]),
+    "changes when the new ones are joined": (
+        lambda m, x: slope(m) * pg.cumsum(x[::-1])[::-1],
+        [10, 11],
+    ),
     "value at the fitted entries changes": (with_precision, [20, 30]),
     "factor 'smooth' weighs": (with_factor, [10, 11]),
     "plain array of shape": (lambda m, x: slope(m) * x + X**2, [10, 11]),
-    "must come after the last fitted": (lambda m, x: x + pg.cumsum(m.latent("u", dist.Normal(), dims="row")), [4.5]),
-    "not a whole number of them": (lambda m, x: x + pg.cumsum(m.latent("u", dist.Normal(), dims="row")), [10.5]),
+    "must come after the last fitted": (
+        lambda m, x: x + pg.cumsum(m.latent("u", dist.Normal(), dims="row")),
+        [4.5],
+    ),
+    "not a whole number of them": (
+        lambda m, x: x + pg.cumsum(m.latent("u", dist.Normal(), dims="row")),
+        [10.5],
+    ),
 }
 
 
@@ -306,7 +368,9 @@ def test_a_fitted_latent_is_not_redrawn_unless_it_is_named():
     m = line(lambda m, x: m.latent("b", dist.Normal(m.data("guess", 0.0), 1e-9)) * x)
     with pytest.raises(ValueError, match=r"Latent 'b'.*\(guess\).*redraw='b'"):
         predict(m, fit(b=2.0), data={"guess": 5})
-    np.testing.assert_allclose(predict(m, fit(b=2.0), data={"guess": 5}, redraw="b")[0], 5 * X, atol=1e-6)
+    np.testing.assert_allclose(
+        predict(m, fit(b=2.0), data={"guess": 5}, redraw="b")[0], 5 * X, atol=1e-6
+    )
 
 
 def test_a_model_with_other_data_is_not_the_one_that_was_fitted():

@@ -52,7 +52,10 @@ def by_time(z):
 
 
 def from_first(m, t, dims):
-    first, later = m.latent("first", dist.Normal()), m.latent("later", dist.Normal(), shape=t.shape[0] - 1)
+    first, later = (
+        m.latent("first", dist.Normal()),
+        m.latent("later", dist.Normal(), shape=t.shape[0] - 1),
+    )
     return first + pg.concatenate([pg.zeros(1), pg.cumsum(later)])
 
 
@@ -68,21 +71,31 @@ SPELLINGS = {
     "rows whitened": noise,
     "rows fixed": lambda m, t, dims: fixed(m),
     "rows centred": centred(lambda t: dist.Normal(pg.zeros_like(t), 1)),
-    "gp whitened": lambda m, t, dims: pg.linalg.cholesky(squared_exponential(t, pg)) @ noise(m, t, dims),
+    "gp whitened": lambda m, t, dims: (
+        pg.linalg.cholesky(squared_exponential(t, pg)) @ noise(m, t, dims)
+    ),
     "gp fixed": lambda m, t, dims: pg.linalg.cholesky(with_plain_jitter(t)) @ fixed(m),
     "gp centred": centred(lambda t: dist.MultivariateNormal(0, squared_exponential(t, pg))),
     "gp plain": centred(lambda t: dist.MultivariateNormal(np.zeros(N), with_plain_jitter(t))),
-    "gp factor": centred(lambda t: dist.MultivariateNormal(0, scale_tril=pg.linalg.cholesky(squared_exponential(t, pg)))),
+    "gp factor": centred(
+        lambda t: dist.MultivariateNormal(
+            0, scale_tril=pg.linalg.cholesky(squared_exponential(t, pg))
+        )
+    ),
     "walk cumulative": lambda m, t, dims: pg.cumsum(noise(m, t, dims)),
     "walk fixed": lambda m, t, dims: pg.cumsum(fixed(m)),
     "walk scanned": lambda m, t, dims: scanned(noise(m, t, dims), 1),
     "walk indexed": lambda m, t, dims: by_time(noise(m, t, dims)),
     "walk matrix": lambda m, t, dims: pg.tril(pg.ones(t.shape * 2)) @ noise(m, t, dims),
-    "walk intervals": lambda m, t, dims: pg.cumsum(pg.sqrt(pg.diff(t, prepend=-1)) * noise(m, t, dims)),
+    "walk intervals": lambda m, t, dims: pg.cumsum(
+        pg.sqrt(pg.diff(t, prepend=-1)) * noise(m, t, dims)
+    ),
     "walk first": from_first,
     "walk centred": centred(lambda t: dist.GaussianRandomWalk(1, t.shape[0])),
     "walk counted": centred(lambda t: dist.GaussianRandomWalk(1, N)),
-    "walk derived": centred(lambda t: dist.Derived(lambda rng: pg.cumsum(rng.normal(size=t.shape)))),
+    "walk derived": centred(
+        lambda t: dist.Derived(lambda rng: pg.cumsum(rng.normal(size=t.shape)))
+    ),
     "walk kernel": centred(lambda t: dist.MultivariateNormal(0, pg.minimum(t[:, None], t) + 1)),
     "ar scanned": lambda m, t, dims: scanned(noise(m, t, dims), RHO),
     "ar fixed": lambda m, t, dims: scanned(fixed(m), RHO),
@@ -134,7 +147,12 @@ def fit_of(spelling, style, trend, rng):
     z, b = 3 + rng.normal(size=(1, DRAWS, N)), 5 + rng.normal(size=(1, DRAWS))
     f = z @ np.linalg.cholesky(KERNELS[spelling.split()[0]](FITTED)).T
     draws = {"b": b, "z": z, "f_centred": f, "first": z[..., 0], "later": z[..., 1:]}
-    return m, to_arviz({"posterior": {name: draws[name] for name in draws if name in m}}), b[0], f[0]
+    return (
+        m,
+        to_arviz({"posterior": {name: draws[name] for name in draws if name in m}}),
+        b[0],
+        f[0],
+    )
 
 
 def check(spelling, style, request, seed):
@@ -173,7 +191,8 @@ def tier(rank):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(int(i), id="-".join(CASES[i]), marks=tier(k)) for k, i in enumerate(ORDER)]
+    "seed",
+    [pytest.param(int(i), id="-".join(CASES[i]), marks=tier(k)) for k, i in enumerate(ORDER)],
 )
 def test_a_prediction_is_the_closed_form(seed):
     assert check(*CASES[seed], seed)
