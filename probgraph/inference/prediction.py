@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,9 +85,13 @@ def sample_predictive(
         fitted ones are under `predictions_constant_data`. Its attributes `reused`, `extended`,
         `drawn` and `moved` name the variables that were treated in each way.
     """
+    seed, extended = seeds.resolved(seed), list[str]()
+    if hasattr(model, "matched_to_fit"):  # an import holds its new data in place of the fitted
+        model, idata, extended = model.matched_to_fit(idata, redraw, seed)
     known = _names_in(model)
     names = None if var_names is None else options.selected(var_names, known)
-    return predict(Setting(model, data, coords, redraw, names), idata, seed, names, predictions)
+    setting = Setting(model, data, coords, redraw, names)
+    return predict(setting, idata, seed, names, predictions, extended)
 
 
 def predict(
@@ -96,16 +100,18 @@ def predict(
     seed: int | None,
     names: list[str] | None,
     predictions: bool = False,
+    extended: Sequence[str] = (),
 ) -> Any:
-    """`sample_predictive` in any setting."""
+    """`sample_predictive` in any setting. `idata` has the new entries of the `extended` latents."""
     model, labels, seed = setting.model, posteriors.sample_labels(idata), seeds.resolved(seed)
     fit, optional = Fit(model, idata), list[str]()
     is_replaced = not setting.is_as_fitted or bool(fit.before)
     if names is None:
-        names = [x.name for x in outcomes(model)]
-        if is_replaced or setting.redrawn or not names:
+        names = [*(x.name for x in outcomes(model)), *extended]
+        if is_replaced or extended or setting.redrawn or not names:
             optional = [name for name in _names_in(model) if name not in names]
     arrays, ways = simulate(setting, fit, tuple(map(len, labels.values())), seed, names, optional)
+    ways |= dict.fromkeys(extended, "extended")
     attrs = {way: [name for name in ways if ways[name] == way] for way in _WAYS}
     groups = {"predictions" if predictions else "posterior_predictive": arrays}
     groups |= _data_groups(setting, is_replaced, predictions)

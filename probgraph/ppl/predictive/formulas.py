@@ -57,6 +57,8 @@ class Formulas(Drawing):
         """The value of a node as a reader takes it: checked if it leaves a family unchecked."""
         value = self(node)
         kept = self._dependence.families(reader) if isinstance(reader, Node) else set()
+        if isinstance(reader, Node) and not self._dependence.statistics.reads_values(reader):
+            kept = self._watched
         is_parts = (isinstance(reader, Node) and reader.type.parts) or node.type.parts
         if not is_parts and (suspect := self._suspect.get(node, set()) - kept):
             if node in self._dependence.statistics.scored or any(

@@ -56,6 +56,10 @@ class Statistics:
         """Those that are rows. A vector of a prior's settings is none, so a change in it counts."""
         return self.across(node) & (self._reached.get(node, set()) | self._dependence.outcomes)
 
+    def reads_values(self, node: Node) -> bool:
+        """Whether the values of its inputs go into a variable, and not just a shape or a check."""
+        return node in self._reached and not isinstance(node.op, Dim)
+
     def _follow_values(self) -> None:
         """Go back from each variable to the nodes whose values it reads."""
         dependence, reached = self._dependence, self._reached
