@@ -37,7 +37,7 @@ def compute_log_likelihood(
         idata: A result with a `posterior` group.
         var_names: The observed variables to score. The default is all of them.
         joint: Score each event given every latent's draw instead. These terms add up to the log
-            likelihood of all the data, which is what a sensitivity analysis scales.
+            likelihood of all the data.
         replicates: Also draw each observation from the density that its term has, as `loo_pit` and
             `loo_expectations` need. The draws replace any of that name in `posterior_predictive`.
         seed: Fixes those draws.
@@ -50,7 +50,31 @@ def compute_log_likelihood(
     terms = {name: terms[name] for name in options.selected(var_names, known)}
     drawn = {name: x.replicate for name, x in terms.items() if x.replicate is not None}
     arrays = posteriors.at_draws(model, idata, [*(x.node for x in terms.values()), *drawn.values()])
-    return add_terms(model, idata, terms, arrays, {})
+    add_terms(model, idata, terms, arrays, {})
+    if "log_prior" in idata:
+        add_remainder(model, idata)
+    return idata
+
+
+def add_remainder(model: Model, idata: Any) -> None:
+    """Store what leave-one-out terms lack of the joint log likelihood, at each draw.
+
+    ArviZ's prior sensitivity takes the sum of the whole group for that likelihood.
+    """
+    stored = results.group_arrays(idata, "log_likelihood")
+    if not stored or idata["log_likelihood"].attrs.get("is_joint", True):
+        return
+    joint = log_likelihood_terms(model, joint=True)
+    names = [name for name in joint if name in stored]
+    totals = posteriors.at_draws(model, idata, [joint[name].node.sum() for name in names])
+    parts = [
+        total - stored[name].sum(stored[name].dims[2:])
+        for name, total in zip(names, totals)
+    ]
+    label = "remainder"
+    while label in joint:
+        label += "_"
+    results.set_variable(idata, "log_likelihood", sum(parts[1:], parts[0]).rename(label))
 
 
 def add_terms(

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
-from probgraph.inference import arguments, options, posteriors, results
+from probgraph.inference import arguments, log_likelihood, options, posteriors, results
 from probgraph.inference.options import Names
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import bind, gap_latents, variables_of
@@ -17,6 +16,8 @@ def compute_log_prior(model: Model, idata: Any, *, var_names: Names | None = Non
 
     It holds log p(latent | its parents) for each event of each latent, with no Jacobian, as in
     `Model.log_density`. So a flat prior gives zeros, and `support=` does not renormalise.
+    Leave-one-out terms in `log_likelihood` gain a `remainder`, with which they add up to the
+    likelihood that a sensitivity analysis scales.
 
     Args:
         model: The model that was fitted.
@@ -32,13 +33,7 @@ def compute_log_prior(model: Model, idata: Any, *, var_names: Names | None = Non
     if not terms:
         raise ValueError("The model has no latent with a prior.")
     arrays = posteriors.at_draws(model, idata, bind(model, [x.log_prob for x in terms]))
-    if "log_likelihood" in idata and not idata["log_likelihood"].attrs.get("is_joint", True):
-        warnings.warn(
-            "The terms of this log likelihood are those of LOO, and do not add up to the "
-            "likelihood. To measure the sensitivity to that too, first call "
-            "compute_log_likelihood(model, idata, joint=True).",
-            stacklevel=2,
-        )
+    log_likelihood.add_remainder(model, idata)
     return results.add_group(
         idata,
         "log_prior",

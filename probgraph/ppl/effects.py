@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -77,13 +78,15 @@ class Effect(NamedTuple):
         """
 
         def picked(x: Node) -> Node:
-            return entries(pg.broadcast_to(x, self.value.shape), places)
+            return entries(pg.broadcast_to(x, self.value.shape), places, free)
 
         bounds = (x if x is None or not x.ndim else picked(x) for x in self.bounds)
         bijector = biject_to(constraints.interval(*bounds))
         moved, log_weight = bijector.forward_and_log_det(free)
         if len(places) < self.value.size:
-            moved = pg.ravel(self.value).at[places].set(moved)
+            rank = np.full(self.value.size, -1)
+            rank[places] = np.arange(len(places))
+            moved = pg.where(rank < 0, pg.ravel(self.value), moved[rank])
         moved = moved.reshape(self.value.shape)
         if self.is_correlated:
             log_weight += picked(self.prior.log_prob(moved))
@@ -160,25 +163,36 @@ def bound(model: Model, holder: T) -> T:
     return rebuilt(holder, dict(zip(nodes, bind(model, nodes))))
 
 
-def entries(node: Node, places: np.ndarray) -> Node:
-    """`ravel(node)[places]`, with the graph's last entrywise ops applied to those alone."""
+def entries(node: Node, places: np.ndarray, leaf: Node) -> Node:
+    """`ravel(node)[places]`, computed for those entries alone as far back as ops read the leaf."""
+    varying = dependents(toposort([node]), [leaf])
+
+    @functools.cache
+    def pick(x: Node, key: bytes) -> Node:
+        x, places = _source(x, np.frombuffer(key, int))
+        if np.array_equal(places, np.arange(x.size)):
+            return pg.ravel(x)
+        if x in varying and isinstance(x.op, Contract) and x.ndim == 1:
+            operands = zip(x.inputs, (x.op.left, x.op.right))
+            rows = [
+                pg.take(y, places, own.index(x.op.out[0])) if x.op.out[0] in own else y
+                for y, own in operands
+            ]
+            return x.op(*rows)
+        new: dict[Node, Node] = {}
+        for y in toposort([x], stop=lambda y: not is_entrywise(y)):
+            if is_entrywise(y):
+                new[y] = rebuild(y, [new[operand] for operand in y.inputs])
+            elif y is x:
+                new[y] = pg.ravel(x)[places]
+            else:
+                new[y] = pick(pg.broadcast_to(y, x.shape), places.tobytes()) if y.ndim else y
+        return pg.broadcast_to(new[x], places.shape)
 
     def is_entrywise(x: Node) -> bool:
-        return isinstance(x.op, Elementwise | Cast) and bool(x.ndim)
+        return x in varying and isinstance(x.op, Elementwise | Cast) and bool(x.ndim)
 
-    node, places = _source(node, places)
-    if np.array_equal(places, np.arange(node.size)):
-        return pg.ravel(node)
-    new: dict[Node, Node] = {}
-    for x in toposort([node], stop=lambda x: not is_entrywise(x)):
-        if is_entrywise(x):
-            new[x] = rebuild(x, [new[operand] for operand in x.inputs])
-        elif x.ndim:
-            source, positions = _source(pg.broadcast_to(x, node.shape), places)
-            new[x] = pg.ravel(source)[positions]
-        else:
-            new[x] = x
-    return pg.broadcast_to(new[node], places.shape)
+    return pick(node, places.astype(int).tobytes())
 
 
 def _source(node: Node, places: np.ndarray) -> tuple[Node, np.ndarray]:

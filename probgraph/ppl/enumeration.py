@@ -186,12 +186,12 @@ def _least_owner(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
     if isinstance(op, Reshape | Transpose | BroadcastTo | Concatenate):
         return op.evaluate(node, *operands)
     if isinstance(op, Contract):
-        for factor, labels, axes, others in zip(
+        for factor, labels, mine, others in zip(
             node.inputs, operands[::-1], (op.left, op.right), (op.right, op.left)
         ):
-            if factor.is_constant and len(others) == 1 and others[0] in axes:  # a design matrix
-                read = np.where(known_value(factor) == 0, np.inf, _along(labels, others, axes))
-                return _along(read, axes, op.out)
+            if factor.is_constant and len(others) == 1 and others[0] in mine:  # a design matrix
+                read = np.where(known_value(factor) == 0, np.inf, _along(labels, others, mine))
+                return _along(read, mine, op.out)
         return np.minimum(
             *(_along(x, own, op.out) for x, own in zip(operands, (op.left, op.right)))
         )
@@ -222,7 +222,7 @@ def _least_owner(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
         own = functools.reduce(np.minimum, operands[1:], np.array(np.inf))
         return np.minimum(
             op.evaluate(node, source, *positions),
-            own[(..., *[None] * (node.ndim - axes.stop))] if own.ndim else own,
+            own.reshape(own.shape + (1,) * (node.ndim - axes.stop)) if own.ndim else own,
         )
     return np.array(overall)
 

@@ -216,6 +216,9 @@ def _integrate(
     free = pg.tensor("free", len(chosen))
     moved, log_weight, start, bulk = effect.along(chosen, free)
 
+    def picked(node: Node, places: np.ndarray) -> Node:
+        return entries(substitute([node], {slot: moved})[0], places, free)
+
     def pieces(absent: _Rows | None) -> Iterator[tuple[Term | None, Node, np.ndarray]]:
         """The addends that read the chosen entries, without one outcome, and whose they are."""
         for part, node, owner, _ in readers:
@@ -225,15 +228,15 @@ def _integrate(
                 is_used[absent.places] = False
                 if not absent.without.is_constant:
                     (without,) = substitute([absent.without], {effect.value: slot})
-                    yield None, entries(without, own), owner[absent.places[own]]
+                    yield None, picked(without, own), owner[absent.places[own]]
             if is_used.any():
-                yield part.source, entries(node, np.flatnonzero(is_used)), owner[is_used]
+                yield part.source, picked(node, np.flatnonzero(is_used)), owner[is_used]
 
     def integral(absent: _Rows | None) -> Node:
         total = log_weight
         for _, node, owner in pieces(absent):
             total += enumeration.by_owner(node[None], rank[owner], len(chosen))[0]
-        return log_integral(substitute([total], {slot: moved})[0], free, start, bulk)
+        return log_integral(total, free, start, bulk)
 
     for reader in readers:
         for rows in reader.part.rows:

@@ -48,11 +48,23 @@ def test_log_prior_matches_scipy():
         pg.compute_log_prior(m, idata, var_names="x_missing")
 
 
-def test_terms_that_are_not_the_likelihood_are_warned_of():
-    m, idata = pg.Model(), to_arviz({"posterior": {"s": [[0.5, 1.0]]}})
-    m.observe("y", dist.GaussianRandomWalk(m.latent("s", dist.HalfNormal(1)), 3), [0.0, 1.0, 3.0])
-    with pytest.warns(UserWarning, match="joint=True"):
-        pg.compute_log_prior(m, pg.compute_log_likelihood(m, idata))
+@pytest.mark.filterwarnings("ignore:DataTree.ds is deprecated")
+@pytest.mark.parametrize("order", [1, -1])
+def test_sensitivity_scales_the_likelihood_and_not_the_terms_of_loo(order):
+    s, y = np.random.default_rng(0).gamma(9, 0.2, (2, 200)), np.array([0.0, 1.0, 3.0, 2.0])
+    m, idata = pg.Model(), to_arviz({"posterior": {"s": s}})
+    m.observe("y", dist.MultivariateNormal(m.latent("s", dist.HalfNormal(1)), np.eye(4) + 1), y)
+    for compute in [pg.compute_log_likelihood, pg.compute_log_prior][::order]:
+        compute(m, idata)
+    pg.compute_log_prior(m, idata)  # a second call does not count the remainder twice
+    joint = stats.multivariate_normal(y, np.eye(4) + 1).logpdf(s[..., None] * np.ones(4))
+    by_hand = to_arviz({"posterior": {"s": s}, "log_likelihood": {"y": joint[..., None]}})
+    ours, right = (
+        az.psens(x, component="likelihood") if is_legacy() else az.psense(x, group="likelihood")
+        for x in (idata, by_hand)
+    )
+    assert float(ours["s"]) == pytest.approx(float(right["s"]), rel=1e-6)
+    assert az.loo(idata, var_name="y", pointwise=True).pareto_k.shape == (4,)
 
 
 def test_prior_sensitivity_of_a_conjugate_model():
