@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from probgraph.core.ops.noise import Keys
+from probgraph.core.origin import callers_level
 from probgraph.distributions.quadrature import TOLERANCE
 from probgraph.inference import arguments, options, posteriors, results, seeds
 from probgraph.inference.options import Names
@@ -51,6 +53,7 @@ def compute_log_likelihood(
     drawn = {name: x.replicate for name, x in terms.items() if x.replicate is not None}
     arrays = posteriors.at_draws(model, idata, [*(x.node for x in terms.values()), *drawn.values()])
     add_terms(model, idata, terms, arrays, {})
+    _check_pairing(idata, idata)
     if "log_prior" in idata:
         add_remainder(model, idata)
     return idata
@@ -67,10 +70,7 @@ def add_remainder(model: Model, idata: Any) -> None:
     joint = log_likelihood_terms(model, joint=True)
     names = [name for name in joint if name in stored]
     totals = posteriors.at_draws(model, idata, [joint[name].node.sum() for name in names])
-    parts = [
-        total - stored[name].sum(stored[name].dims[2:])
-        for name, total in zip(names, totals)
-    ]
+    parts = [total - stored[name].sum(stored[name].dims[2:]) for name, total in zip(names, totals)]
     label = "remainder"
     while label in joint:
         label += "_"
@@ -102,9 +102,13 @@ def add_terms(
     for name, drawn in zip(terms, arrays[len(terms) :]):
         group = {name: drawn.reshape(values[name].shape + drawn.shape[3:])}
         made = results.to_arviz({"posterior_predictive": group}, dims=dims, coords=coords)
-        results.set_variable(idata, "posterior_predictive", made["posterior_predictive"][name])
+        array = made["posterior_predictive"][name].assign_attrs(is_joint=int(terms[name].is_joint))
+        results.set_variable(idata, "posterior_predictive", array)
     attrs = {**attrs, "is_joint": all(x.is_joint for x in terms.values())}
-    return results.add_group(idata, "log_likelihood", values, dims=dims, coords=coords, attrs=attrs)
+    results.add_group(idata, "log_likelihood", values, dims=dims, coords=coords, attrs=attrs)
+    for name, term in terms.items():
+        idata["log_likelihood"][name].attrs["is_joint"] = int(term.is_joint)
+    return idata
 
 
 def like_fit(model: Model, replicates: Any, fit: Any) -> Any:
@@ -114,7 +118,21 @@ def like_fit(model: Model, replicates: Any, fit: Any) -> Any:
         if x.name in stored and f"{x.name}_observed" in stored[x.name].dims:
             within = tuple(range(len(x.shape) + 1 - stored[x.name].ndim, len(x.shape)))
             _drop_gaps(model, replicates, x, ~np.isnan(x.value).all(within))
+    _check_pairing(replicates, fit)
     return replicates
+
+
+def _check_pairing(replicates: Any, fit: Any) -> None:
+    """ArviZ weighs replicates by the terms of their name, and cannot see that they do not match."""
+    terms = results.group_arrays(fit, "log_likelihood")
+    for name, drawn in results.group_arrays(replicates, "posterior_predictive").items():
+        if name in terms and terms[name].attrs.get("is_joint", 1) != drawn.attrs.get("is_joint", 1):
+            warnings.warn(
+                f"The replicates of {name!r} are not given the same latents and data as its log "
+                "likelihood, so loo_pit and loo_expectations would be wrong on them. For those, "
+                "call compute_log_likelihood(model, idata, replicates=True).",
+                stacklevel=callers_level(),
+            )
 
 
 def _drop_gaps(model: Model, idata: Any, x: Observed, present: np.ndarray) -> None:

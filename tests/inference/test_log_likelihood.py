@@ -46,6 +46,24 @@ def test_terms_are_added_to_any_posterior_and_replaced():
     np.testing.assert_allclose(group["w"], stats.norm.logpdf(1, draws[:, [1, 4]] @ [1, -1, 0]))
 
 
+@pytest.mark.slow(optimised=False)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_replicates_that_do_not_match_their_terms_are_named():
+    m, idata = pg.Model(), with_draws(s=[[0.5, 1.0]])
+    s = m.latent("s", dist.HalfNormal(1))
+    m.observe("walk", dist.GaussianRandomWalk(s, 3), [0.0, 1.0, 3.0])
+    m.observe("plain", dist.Normal(0, s), [0.0, 1.0])
+    pg.compute_log_likelihood(m, idata, replicates=True, seed=1)
+    with pytest.warns(UserWarning, match="'walk'.*replicates=True") as caught:
+        idata["posterior_predictive"]["walk"] = pg.sample_predictive(m, idata, seed=1)[
+            "posterior_predictive"
+        ]["walk"]
+    assert not any("'plain'" in str(x.message) for x in caught)
+    with pytest.warns(UserWarning, match="'walk'"):
+        pg.compute_log_likelihood(m, idata)
+    pg.compute_log_likelihood(m, idata, joint=True)
+
+
 def test_what_cannot_be_scored_is_refused():
     m = pg.Model()
     mu = m.latent("mu", dist.Normal())

@@ -6,6 +6,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
+from probgraph.core.node import toposort
 from probgraph.ppl.ledger import bind
 from probgraph.ppl.pointwise import log_likelihood_terms
 from tests.host import on_host
@@ -27,6 +28,18 @@ def log_area(logs, grid=GRID):
 
 def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, 0, 3e-6)
+
+
+@pytest.mark.parametrize("spelling", ["index", "design matrix"])
+def test_a_few_groups_of_one_row_cost_only_their_rows(spelling):
+    m, group = pg.Model(), np.array([*np.arange(300) % 7, 7, 8])
+    u = 2 * m.latent("z", dist.Normal(), shape=9)
+    m.observe("y", dist.Normal(u[group] if spelling == "index" else np.eye(9)[group] @ u), group)
+    exact = stats.norm.logpdf(group, 0, np.where(group < 7, 1, 5**0.5))
+    assert_close(terms(m, z=np.zeros(9))["y"], exact)
+    nodes = toposort([log_likelihood_terms(m)["y"].node])
+    steps = [y for x in nodes for body in x.op.bodies for y in toposort(body.outputs)]
+    assert 0 < max(x.size for x in steps if x.inputs and not x.type.parts) < 2 * len(group)
 
 
 class TestLabels:
