@@ -30,6 +30,8 @@ from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Latent
 
 T = TypeVar("T")
+# The longest vector worth a factorisation at each draw, if sampling it needed none.
+MAX_FACTORED = 500
 
 
 class Effect(NamedTuple):
@@ -136,9 +138,15 @@ def _linear_maps(effect: Effect, d: Normal, graphs: Sequence[Node]) -> Iterator[
                 matrix = f.inputs[side := f.inputs[0] is x]
                 if matrix.shape == (z.size, z.size) and matrix not in varying:
                     is_upright = (f.op.right if side else f.op.left)[0] == f.op.out[0]
-                    inverse = pg.linalg.inv(root := (matrix if is_upright else matrix.T) * scale)
-                    prior = normal_at(f, -white @ inverse, pg.sum(pg.square(inverse), 0))
-                    yield effect._replace(value=f, prior=prior, whitened=(root, white))
+                    matrix = matrix if is_upright else matrix.T
+                    inverse = pg.linalg.inv(matrix)  # once for all draws, if the matrix is data
+                    score, precision = -(white / scale) @ inverse, scale**-2 @ pg.square(inverse)
+                    is_dear = matrix.is_constant and z.size > MAX_FACTORED
+                    yield effect._replace(
+                        value=f,
+                        prior=normal_at(f, score, precision),
+                        whitened=None if is_dear else (matrix * scale, white),
+                    )
 
 
 def is_normal_about(d: Distribution, value: Node) -> bool:

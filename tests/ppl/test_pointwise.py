@@ -214,6 +214,13 @@ class TestRowEffects:
         exact = log_area(prior + stats.poisson.logpmf(COUNTS, np.exp(1 + GRID)))
         assert_close(terms(m, s=2.0, u=u)["y"], exact)
 
+    def test_a_large_fixed_matrix_is_not_factored_at_each_draw(self):
+        m, n = pg.Model(), 501
+        z = m.latent("s", dist.HalfNormal()) * m.latent("z", dist.Normal(), shape=n)
+        m.observe("y", dist.Normal(np.tri(n) @ z), np.zeros(n))
+        nodes = toposort([log_likelihood_terms(m)["y"].node])
+        assert all(x.is_constant for x in nodes if not x.type.parts and x.shape == (n, n))
+
     @pytest.mark.parametrize("spelling", ["vector", "whitened"])
     def test_under_normal_noise_all_of_a_gaussian_process_is_integrated(self, spelling):
         m, y = pg.Model(), np.array([0, 1, np.nan, 1, -1])
