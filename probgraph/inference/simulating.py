@@ -163,7 +163,10 @@ class _Run:
                 continue
             self.dtypes[name] = value.dtype
             kept[name] = pg.asarray(
-                gathered(world.in_floats(x) if in_floats else value, self._setting.chosen(x))
+                gathered(
+                    world.in_floats(x) if in_floats else value,
+                    self._setting.layout.chosen(self._setting.dependence.axes(x)),
+                )
             )
         if not kept:
             raise refusals[0]

@@ -19,7 +19,6 @@ from probgraph.ppl import axes, checks, groups, labels
 from probgraph.ppl.ledger import (
     bind,
     context_of,
-    gap_latents,
     labels_of,
     leaf_of,
     variables_of,
@@ -27,6 +26,7 @@ from probgraph.ppl.ledger import (
 )
 from probgraph.ppl.model import Model
 from probgraph.ppl.predictive.dependence import Dependence
+from probgraph.ppl.predictive.preparing import drawn_or_given
 from probgraph.ppl.predictive.request import entries_of
 from probgraph.ppl.variables import (
     Data,
@@ -56,20 +56,19 @@ def do(model: M, values: Mapping[str, ArrayLike]) -> M:
     """
     if not isinstance(model, Model) or not hasattr(values, "keys"):
         raise TypeError('do takes a model and values by name, as in pg.do(m, {"dose": 1}).')
-    gaps = gap_latents(model)
-    known = {x.name: x for x in variables_of(model, Data, Latent, Observed) if x not in gaps}
+    known = {x.name: x for x in drawn_or_given(model) if not isinstance(x, Deterministic)}
     data = []
-    for name in values.keys():
+    for name, value in dict(values).items():
         if name not in known:
             raise ValueError(
                 f"do sets a latent, an observed variable or data, and {name!r} is none of these. "
                 f"They are {list(known)}."
             )
         with checks.about(known[name].label):
-            data.append(_as_data(model, known[name], values[name]))
+            data.append(_as_data(model, known[name], value))
     old = [known[x.name] for x in data]
     # Those of data with gaps depend on the posterior, and a prediction sees to them.
-    whole = [x for x in old if not isinstance(x, Latent) and not np.isnan(x.value).any()]
+    whole = [x for x in old if isinstance(x, Data | Observed) and not np.isnan(x.value).any()]
     changes = _held_statistics(model, {x.node: pg.constant(x.value) for x in whole})
     leaves = {x.node: leaf_of(x) for x in old}
     changes = dict(zip(changes, substitute(list(changes.values()), leaves))) | leaves
@@ -134,7 +133,11 @@ def _as_data(model: Model, x: Any, value: Any) -> Data:
     checks.refuse_nan(array, "The new value")
     whole = array.astype(x.node.dtype)
     array = whole if whole.dtype.kind == "f" or (whole == array).all() else array
-    if not x.shape and x.node in _dependence_of(model).counts and array != x.value:
+    if (
+        not x.shape
+        and x.node in Dependence(model, drawn_or_given(model)).counts
+        and array != x.value
+    ):
         raise ShapeError(
             "It sets a length, and an intervention is on the fitted units. For more or fewer, "
             "pass it in data= of sample_predictive."
@@ -167,14 +170,9 @@ def _aligned(model: Model, x: Variable, value: Any) -> np.ndarray:
         ) from None
 
 
-def _dependence_of(model: Model) -> Dependence:
-    gaps, kinds = gap_latents(model), (Data, Latent, Observed, Deterministic)
-    return Dependence(model, [x for x in variables_of(model, *kinds) if x not in gaps])
-
-
 def _held_statistics(model: Model, present: Mapping[Node, Node]) -> dict[Node, Node]:
     """The nodes that read a statistic of some leaves, with that taken of their `present` values."""
-    found = _dependence_of(model).with_fitted_statistics(present)
+    found = Dependence(model, drawn_or_given(model)).with_fitted_statistics(present)
     return {old: new for old, new in found.items() if old is not new}
 
 
@@ -182,7 +180,7 @@ def _rewritten(x: Variable, changes: Mapping[Node, Node]) -> Variable:
     names = {"log_prob", "distribution", "restriction"} | (
         {"node"} if not isinstance(x, Data | Latent | Observed) else set()
     )
-    fields = {}
+    fields: dict[str, Any] = {}
     for name in names & vars(x).keys():
         nodes = nodes_of(holder := getattr(x, name))
         new = {old: y for old, y in zip(nodes, substitute(nodes, changes)) if y is not old}

@@ -24,7 +24,7 @@ def predict(m, idata, name="y", **options):
 
 
 def trial(mediator=None):
-    """The treatment is observed, and centred. It adds 2 to y, of which 1 is through any mediator."""
+    """The treatment is observed, and centred. It adds b to y, and a mediator a unit's own noise."""
     m = pg.Model(coords={"row": list("pqrs")})
     age = m.data("age", AGE, dims="row")
     treated = m.observe("T", dist.Bernoulli(logits=age / 40 - 1), TREATED, dims="row")

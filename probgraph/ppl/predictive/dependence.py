@@ -48,6 +48,7 @@ class Dependence:
         uses: What each node, and each variable's distribution, does along spaces.
         outcomes: The families along which something is observed.
         independent: Those along which its entries are independent, given the latents.
+        indexed: The spaces that an index counts along.
         systems: The families of the model's `system_dims`.
         statistics: Which of the nodes keep their fitted values.
     """
@@ -68,6 +69,7 @@ class Dependence:
         self.uses = {x: [use._replace(space=use.space.root) for use in found[x]] for x in found}
         self.dims = {dim: x.root for dim, x in self.dims.items()}
         self.counts = {leaf: x.root for leaf, x in self.counts.items()}
+        self.indexed = {self.dims[x.into] for x in variables if isinstance(x, Index)}
         self.systems = families(self.dims.get(dim) for dim in system_dims(model))
         outcomes = [(self.axes(x), event_rank(x)) for x in variables if is_outcome(x)]
         self.outcomes = families(x for axes, _ in outcomes for x in axes)
@@ -125,13 +127,13 @@ class Dependence:
             found.add(x)
         return found | as_fitted
 
-    def with_fitted_statistics(self, fitted: Mapping[Node, Node]) -> dict[Node, Node]:
-        """Each node as a formula whose statistics read the `fitted` values of these leaves.
+    def row_families(self, leaf: Node) -> set[Space]:
+        """Those of its first axis, and of any other that has independent outcomes."""
+        return families(self.axes(leaf)[:1]) | (self.families(leaf) & self.independent)
 
-        Those are the statistics across a leaf's rows: along its first axis, or along any that has
-        independent outcomes.
-        """
-        rows = {x: families(self.axes(x)[:1]) | self.families(x) & self.independent for x in fitted}
+    def with_fitted_statistics(self, fitted: Mapping[Node, Node]) -> dict[Node, Node]:
+        """Each node as a formula whose statistics read the `fitted` values of these leaves."""
+        rows = {leaf: self.row_families(leaf) for leaf in fitted}
         new: dict[Node, Node] = {}
         for node in self.order:
             new[node] = node if self.is_leaf(node) else rebuild(node, [new[x] for x in node.inputs])
@@ -178,8 +180,8 @@ class Dependence:
         """What an index looks up lies along the dimension that it counts along."""
         for uses in self._spaces.uses.values():
             for kind, space, key, _ in uses:
-                is_lookup = kind is Kind.LOOKS_UP and key is not None
-                if is_lookup and isinstance(index := self.leaves.get(key.inputs[0]), Index):  # type: ignore[union-attr]
+                index = None if key is None or not key.inputs else self.leaves.get(key.inputs[0])
+                if kind is Kind.LOOKS_UP and isinstance(index, Index):
                     merge([self.dims[index.into], space])
 
 

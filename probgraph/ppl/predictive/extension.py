@@ -20,7 +20,7 @@ from probgraph.ppl import dimensions, missing
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.predictive.entries import Places, UnknownError, gathered, new_among
 from probgraph.ppl.predictive.formulas import Formulas
-from probgraph.ppl.predictive.setting import set_by_do
+from probgraph.ppl.predictive.setting import seen_or_set
 from probgraph.ppl.predictive.worlds import Cause, Counterfactual, Draw
 from probgraph.ppl.variables import (
     Data,
@@ -29,7 +29,6 @@ from probgraph.ppl.variables import (
     Imputed,
     Latent,
     Observed,
-    Variable,
     event_rank,
     formulas_of,
     is_outcome,
@@ -40,8 +39,8 @@ class Extension(Formulas):
     """The variables on the working entries, in the order of declaration.
 
     A latent keeps its fitted entries, and its new ones are drawn given those. An observed variable
-    is replicated where it has a datum, and is drawn given the data elsewhere. What reads it gets the
-    data where there are any.
+    is replicated where it has a datum, and is drawn given the data elsewhere. What reads it gets
+    the data where there are any.
 
     Args:
         fitted: The fitted entries.
@@ -55,14 +54,8 @@ class Extension(Formulas):
         self._unknown: set[Node] = set()  # the leaves that have drawn entries
         formulas = [node for x in self.setting.variables for node in formulas_of(x)]
         self._read = set(reads(formulas))
-        kinds = {Latent: self._latent, Observed: self._outcome, Imputed: self._imputed}
-        for x in self.setting.variables:
-            self._label = x.label
-            other = self._data if isinstance(x, Data) else self._deterministic
-            self._declare(x, kinds.get(type(x), other))  # type: ignore[arg-type]
-
-    def _is_changing(self, x: Variable) -> bool:
-        return not self._changing.isdisjoint(self._dependence.families(x))
+        rules = {Data: self._data, Latent: self._latent, Deterministic: self._deterministic}
+        self._declare_all(rules | {Observed: self._outcome, Imputed: self._imputed})
 
     def _data(self, x: Data) -> Node:
         if (
@@ -74,13 +67,13 @@ class Extension(Formulas):
         return self._fitted.value(x)
 
     def _deterministic(self, x: Deterministic) -> Node:
-        self(x.node)
+        self(x.node)  # which finds out whether it is suspect
         sources = (self._dependence.leaves.get(node) for node in reads([x.node]))
         if self._suspect.get(x.node) and any(y and is_outcome(y) for y in sources):
             # As for a smoother, which at the fitted steps should see no simulated future.
-            value = self.overlaid(x.node, lambda: self(x.node))
+            value = self._overlaid(x.node, self)
         else:
-            value = self.operand(x, x.node)
+            value = self._operand(x, x.node)
         return resolve_padding([value])[0]
 
     def _latent(self, x: Latent) -> Node:
@@ -88,7 +81,7 @@ class Extension(Formulas):
         self.parameters[x.name] = set(self._fitted.parameters.get(x.name, ()))
         if not self._is_changing(x):
             return self._fitted.value(x)
-        places = self.setting.places(x, x.shape, self._shape_of(x))
+        places = self._places(x, x.shape, self._shape_of(x))
         if not (new := new_among(x.shape, places)).any():
             return self._old(x, places)
         self.ways[x.name] = "drawn" if new.all() or self.ways[x.name] == "drawn" else "extended"
@@ -119,36 +112,37 @@ class Extension(Formulas):
 
     def _outcome(self, x: Observed) -> Node:
         shape, is_read = self._shape_of(x), x.node in self._read
-        self.ways[x.name] = "drawn"
-        places = self.setting.places(x, x.shape, shape)
-        if is_read and not self._is_changing(x):
+        if is_read and not self._is_changing(x):  # whether or not it can be replicated
             self.define(x.node, lambda: self._fitted.value(x))
-        distribution = self._bound(x, places, shape)[0]
+        distribution = self._bound(x, self._places(x, x.shape, shape), shape)[0]
         replicate = self._draw(x, distribution, None, None, np.broadcast_to(True, shape))
-        if not (is_read or event_rank(x)):
-            return replicate
-        _, value, gaps = self._known_part(x, shape)
-        new = new_among(x.shape, places)
+        self.ways[x.name] = "drawn"
+        return (
+            self._given_data(x, distribution, replicate) if is_read or event_rank(x) else replicate
+        )
+
+    def _given_data(self, x: Observed, distribution: Distribution, replicate: Node) -> Node:
+        """The replicate, with the entries that have no datum drawn given the data."""
+        places, value, gaps = self._known_part(x, replicate.shape)
+        new, is_joint = new_among(x.shape, places), event_rank(x) > 0
         self._refuse_unclear(x, new, gaps)
-        forecast = whole = replicate
-        if event_rank(x) and gaps.any():
-            forecast = whole = self._draw(x, distribution, None, value, gaps)
-        if event_rank(x) and (new & ~gaps).any():  # a value that is given is not its own prediction
-            forecast = pg.where(gaps, whole, self._draw(x, distribution, None, value, gaps | new))
-        whole = pg.where(gaps, whole, value)
-        fitted_gaps = gathered(np.isnan(x.value), places) & ~new
-        self._known[x.node] = pg.astype(pg.where(gaps & fitted_gaps, np.nan, whole), x.node.dtype)
-        if (gaps & new).any():
-            self._unknown.add(x.node)
-        if x in self._fitted.simulated:
+        drawn = (
+            self._draw(x, distribution, None, value, gaps) if is_joint and gaps.any() else replicate
+        )
+        whole = pg.where(gaps, drawn, value)
+        old_gaps = gathered(np.isnan(x.value), places) & ~new
+        self._known[x.node] = pg.astype(pg.where(gaps & old_gaps, np.nan, whole), x.node.dtype)
+        self._unknown.update([x.node] if (gaps & new).any() else [])
+        if is_joint and (new & ~gaps).any():  # a value that is given is not its own prediction
+            drawn = pg.where(gaps, drawn, self._draw(x, distribution, None, value, gaps | new))
+        whole = pg.astype(pg.where(gaps | new, drawn, value), replicate.dtype)
+        if x in self._fitted.simulated:  # what later variables read is the replicate
             self.parameters[x.name] |= self._fitted.parameters[x.name]
-            return pg.astype(pg.where(new, forecast, whole), replicate.dtype)
-        if not event_rank(x):
-            return replicate
-        unseen = gaps | new | (fitted_gaps & (x.name not in self.setting.changed))
-        self.ways[x.name] = "extended" if unseen.any() and not unseen.all() else "drawn"
-        forecast = pg.astype(pg.where(gaps | new, forecast, whole), replicate.dtype)
-        return pg.where(unseen, forecast, replicate) if unseen.any() else replicate
+            return whole
+        unseen = is_joint & (gaps | new | (old_gaps & (x.name not in self.setting.changed)))
+        if unseen.any() and not unseen.all():
+            self.ways[x.name] = "extended"
+        return pg.where(unseen, whole, replicate) if unseen.any() else replicate
 
     def _refuse_unclear(self, x: Observed, new: np.ndarray, gaps: np.ndarray) -> None:
         is_lost = x in self._fitted.simulated and self._fitted.causes[x.node] is not Cause.REDRAWN
@@ -158,13 +152,13 @@ class Extension(Formulas):
                 "where its new steps start from. Change only the new steps, through data=."
             )
         # A value of a new case would say something of that case's own latents.
-        if x.node in self._dependence.statistics.scored and (new & ~gaps).any():
-            if not self._unknown.isdisjoint(reads(formulas_of(x))):
-                raise UnknownError(set_by_do(x))
+        is_used = x.node in self._statistics.scored or (event_rank(x) and gaps.any())
+        if is_used and (new & ~gaps).any() and not self._unknown.isdisjoint(reads(formulas_of(x))):
+            raise UnknownError(seen_or_set(x))
 
     def _known_part(self, x: Observed, shape: tuple[int, ...]) -> tuple[Places, Node, np.ndarray]:
         """The places of its working entries, their values, and which of them have none."""
-        places = self.setting.places(x, x.shape, shape)
+        places = self._places(x, x.shape, shape)
         new = new_among(x.shape, places)
         has_values = x.name in self.setting.given or isinstance(x, Imputed)
         array = self.setting.working_value(x) if has_values else np.full(shape, np.nan)
@@ -178,8 +172,9 @@ class Extension(Formulas):
         self, x: Latent | Observed, places: Places, shape: tuple[int, ...]
     ) -> tuple[Any, Any]:
         """A variable's distribution and restriction, for a value of this shape."""
+        self._require_joined(x)
         restriction = getattr(x, "restriction", None)
-        values = {node: self.operand(x, node) for node in nodes_of([x.distribution, restriction])}
+        values = {node: self._operand(x, node) for node in nodes_of([x.distribution, restriction])}
         if (axis := time_axis(x.distribution)) is None:
             distribution = rebuilt(x.distribution, values)
         else:
@@ -194,25 +189,24 @@ class Extension(Formulas):
         if precision is None or places[-1] is None or precision.ndim != 2:
             return distribution
         old = self._fitted.of(finest(x.distribution).precision_matrix)  # type: ignore[attr-defined]
-        covariance = self.unchanged(
-            pg.linalg.inv(precision), pg.linalg.inv(old), x, [places[-1]] * 2
+        checked = self._if_unchanged(
+            precision, pg.linalg.inv(precision), pg.linalg.inv(old), [places[-1]] * 2
         )
-        return rebuilt(distribution, {precision: precision + 0 * covariance})
+        return rebuilt(distribution, {precision: checked})
 
     def _shape_of(self, x: Latent | Observed) -> tuple[int, ...]:
         """An axis follows its space, its declared length or its distribution, in that order."""
         declared = getattr(x, "lengths", None) or x.shape
         natural = (None,) * len(x.shape) + x.distribution.batch_shape + x.distribution.event_shape
-        shape = []
+        shape: list[Any] = []
         for space, old, *lengths in zip(
             self._dependence.axes(x), x.shape, declared, natural[len(natural) - len(x.shape) :]
         ):
-            if space in self._entries:
-                old = len(self._entries[space].working)
-            elif space and self.setting.is_derived(space):
-                found = _static([self(n) for n in lengths if isinstance(n, Node)])
-                old = next((n for n in found if n != 1 or old == 1), old)
-            shape.append(old)
+            if not self._layout.is_derived(space):
+                shape.append(old if space is None else self._layout.length(space))
+                continue
+            found = _static([self(n) for n in lengths if isinstance(n, Node)])
+            shape.append(next((n for n in found if n != 1 or old == 1), old))
         return tuple(shape)
 
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Sequence
 
 from probgraph import core as pg
 from probgraph.core.graph import known_value, rebuild, substitute
@@ -20,11 +17,9 @@ from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Sum
 from probgraph.core.ops.shapes import Dim, ToShape, as_length
 from probgraph.distributions.derived.histories import reads
-from probgraph.ppl import labels
 from probgraph.ppl.predictive.dependence import Item
-from probgraph.ppl.predictive.entries import Places, UnknownError, gathered, new_among
-from probgraph.ppl.predictive.setting import can_grow
-from probgraph.ppl.predictive.spaces import Kind, Space, Use, families
+from probgraph.ppl.predictive.entries import Places, UnknownError, followed, gathered, new_among
+from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Kind, Space, Use, families
 from probgraph.ppl.predictive.worlds import Counterfactual, Drawing
 from probgraph.ppl.variables import Data
 
@@ -35,6 +30,10 @@ _INCONSISTENT = (
     "its value at the fitted entries changes when the new ones are joined to them, so the fit "
     "does not determine a prediction. Write it so that no entry depends on later ones, or fit "
     "the model again with the new entries as gaps"
+)
+_NEW_POSITIONS = (
+    "It picks entries by positions that are partly fitted and partly new, along labels that have "
+    "moved. Declare the positions with Model.index, or keep the fitted labels first."
 )
 
 
@@ -47,129 +46,141 @@ class Formulas(Drawing):
 
     def __init__(self, fitted: Counterfactual, rng: Keys) -> None:
         super().__init__(fitted.setting, rng)
-        self._fitted, self._dependence = fitted, fitted.setting.dependence
-        self._entries, self._changing = self.setting.entries, self.setting.changing
-        whole = families(space for space, x in self._entries.items() if x.is_whole)
-        self._watched = self._changing - self._dependence.systems - whole
+        self._fitted, self._layout = fitted, fitted.setting.layout
+        self._dependence, self._statistics = (
+            self.setting.dependence,
+            self.setting.dependence.statistics,
+        )
+        self._watched = self._layout.changing - self._dependence.systems - self._layout.whole
         self._suspect: dict[Node, set[Space]] = {}  # the families along which each is unchecked
 
-    def operand(self, reader: Item, node: Node) -> Node:
-        """The value of a node as a reader takes it: checked if it leaves a family unchecked."""
-        value = self(node)
-        kept = self._dependence.families(reader) if isinstance(reader, Node) else set()
-        if isinstance(reader, Node) and not self._dependence.statistics.reads_values(reader):
-            kept = self._watched
-        is_parts = (isinstance(reader, Node) and reader.type.parts) or node.type.parts
-        if not is_parts and (suspect := self._suspect.get(node, set()) - kept):
-            if node in self._dependence.statistics.scored or any(
-                map(self.setting.selects, suspect)
-            ):
-                value = self.unchanged(value, self._fitted.of(node), node)
-        plain = {
-            use.axis: use.space for use in self._uses(reader, Kind.PLAIN) if use.operand is node
-        }
-        if not (plain and node.ndim):
-            return value
-        entries = (self._entries.get(plain.get(axis)) for axis in range(node.ndim))  # type: ignore[arg-type]
-        return _followed(node, [x and x.working for x in entries])
+    def _operand(self, reader: Item, node: Node) -> Node:
+        """The value of a node as a reader takes it: checked, if its rows go no further."""
+        value, suspect = self(node), self._suspect.get(node, set())
+        if isinstance(reader, Node):
+            is_used = self._statistics.reads_values(reader) and not (
+                reader.type.parts or node.type.parts
+            )
+            suspect = suspect - self._dependence.families(reader) if is_used else set()
+        # A mere report on all of the entries, such as their sum from the end, may be what it is.
+        if suspect and (node in self._statistics.scored or any(map(self._layout.selects, suspect))):
+            old = self._fitted.of(node)
+            value = self._if_unchanged(
+                value, value, old, self._places(node, old.shape, value.shape)
+            )
+        plain = {x.axis: x.space for x in self._uses(reader, Kind.PLAIN) if x.operand is node}
+        return (
+            followed(value, self._layout.working(map(plain.get, range(node.ndim))))
+            if plain
+            else value
+        )
 
-    def unchanged(self, value: Node, old: Node, item: Item, places: Places | None = None) -> Node:
-        """`value`, once its fitted entries are known to equal those of `old`."""
-        places = self.setting.places(item, old.shape, value.shape) if places is None else places
+    def _places(self, item: Item, old: Sequence[int], new: Sequence[int]) -> Places:
+        static = (item if isinstance(item, Node) else item.node).type.shape
+        return self._layout.places(self._dependence.axes(item), static, old, new)
+
+    def _if_unchanged(self, result: Node, value: Node, old: Node, places: Places) -> Node:
+        """`result`, once the fitted entries of `value` are known to equal those of `old`."""
         new, was = pg.astype(value, float), pg.astype(gathered(old, places), float)
-        finite = pg.where(pg.isfinite(was), was, 0)
-        if not finite.size:
-            return value
+        if not (finite := pg.where(pg.isfinite(was), was, 0)).size:
+            return result
         slack = _TOLERANCE * (finite.max() - finite.min()) + 1e-9 * abs(finite).max()
         holds = ~pg.any((abs(new - was) > slack) & ~new_among(old.shape, places))
         if holds.is_constant and not known_value(holds):
-            raise UnknownError(f"{_INCONSISTENT.capitalize()}.")
-        return require(value, holds, f"in {self._label}, {_INCONSISTENT}")
+            raise UnknownError(f"I{_INCONSISTENT[1:]}.")
+        return require(result, holds, f"in {self._label}, {_INCONSISTENT}")
 
-    def overlaid(self, node: Node, compute: Any) -> Node:
+    def _overlaid(self, node: Node, compute: Callable[[Node], Node]) -> Node:
         """The fitted value of a node, with what `compute` gives at any new entries."""
         old = self._fitted.of(node)
-        if self._changing.isdisjoint(self._dependence.families(node)):
+        if not self._is_changing(node):
             return old
-        value = compute()
-        places = self.setting.places(node, old.shape, value.shape)
+        value = compute(node)
+        places = self._places(node, old.shape, value.shape)
         return pg.where(new_among(old.shape, places), value, gathered(old, places))
+
+    def _is_changing(self, item: Item) -> bool:
+        return not self._layout.changing.isdisjoint(self._dependence.families(item))
+
+    def _uses(self, item: Item, *kinds: Kind) -> list[Use]:
+        """Each of an item's uses of these kinds, along the families that have other entries."""
+        uses = {
+            (x.kind, x.space, id(x.operand), x.axis): x for x in self._dependence.uses.get(item, ())
+        }
+        return [
+            x for x in uses.values() if x.kind in kinds and x.space.family in self._layout.changing
+        ]
+
+    def _require_joined(self, item: Item) -> None:
+        """The entries suit the variables that are required, and may not suit some other."""
+        for use in self._uses(item, *JOINING):
+            if not self._layout.suits(use.space.family, is_ordered=use.kind in ORDERING):
+                raise UnknownError(
+                    "It depends on entries that were not needed. Name it in var_names."
+                )
 
     def _computed(self, node: Node) -> Node:
         if not node.inputs:  # a latent that stands for gaps
             return self._fitted(node)
-        if isinstance(node.op, Dim) and (length := self._length(node)) is not None:
-            return pg.constant(length)
-        if not self._changing.isdisjoint(self._dependence.statistics.across(node)):
-            return self.overlaid(node, lambda: self._applied(node))
+        if isinstance(node.op, Dim):  # its array may lack data that nothing else needs
+            length = self._layout.length(self._dependence.counted(node))
+            return node.op(self(node.inputs[0])) if length is None else pg.constant(length)
+        is_held = self._statistics.across_rows(node) & self._fitted.changed_rows
+        if is_held or self._statistics.across(node) & self._layout.changing:
+            return self._overlaid(node, self._applied)
         return self._applied(node)
 
-    def _length(self, node: Node) -> int | None:
-        """The value of a `Dim`, if it is known without the array, which may lack its data."""
-        if (space := self._dependence.counted(node)) in self._entries:
-            return len(self._entries[space].working)  # type: ignore[index]
-        return None if space is None or self.setting.is_derived(space) else space.length
-
-    def _uses(self, item: Item, *kinds: Kind) -> list[Use]:
-        uses = dict.fromkeys(self._dependence.uses.get(item, ()))
-        return [x for x in uses if x.kind in kinds and x.space.family in self._changing]
-
     def _applied(self, node: Node) -> Node:
-        keys = {
-            use.operand: use for use in self._uses(node, Kind.LOOKS_UP) if use.operand is not None
-        }
+        """The node's op on the working entries of its inputs."""
+        self._require_joined(node)
+        keys = {x.operand: x.space for x in self._uses(node, Kind.LOOKS_UP)}
         inputs = [
-            self._key(node, keys[x]) if x in keys else self.operand(node, x) for x in node.inputs
+            self._key(node, x, keys[x]) if x in keys else self._operand(node, x)
+            for x in node.inputs
         ]
-        for use in {
-            (id(x.operand), x.axis, x.space): x for x in self._uses(node, Kind.REDUCES)
-        }.values():
-            if use.space.family not in self._dependence.statistics.across(node):
+        for use in self._uses(node, Kind.REDUCES):
+            if use.space.family not in self._statistics.across(node):
                 inputs = self._aggregated(node, use, inputs)
-        for place, space in self._fixed_lengths(node):
-            inputs[place] = as_length(len(self._entries[space].working))
-        own = self._watched if node.type.parts else self._dependence.families(node)
-        coupled = families(use.space for use in self._uses(node, Kind.COUPLES, Kind.SHIFTS))
-        coupled.update(*(self._suspect.get(x, ()) for x in node.inputs))
-        if not isinstance(node.op, Dim):
-            self._suspect[node] = coupled & own & self._watched
+        for place, space in self._fixed_lengths(node).items():
+            if space in self._layout.entries and node.inputs[place].is_constant:
+                inputs[place] = as_length(self._layout.length(space))
+        coupled = families(x.space for x in self._uses(node, Kind.COUPLES, Kind.SHIFTS))
         if node.op.bodies:
-            self._refuse_new_positions(node)
+            self._refuse_new_positions(node, coupled)
+        coupled.update(*(self._suspect.get(x, ()) for x in node.inputs))
+        own = self._watched if node.type.parts else self._dependence.families(node)
+        self._suspect[node] = coupled & own & self._watched
         return rebuild(node, inputs)
 
-    def _fixed_lengths(self, node: Node) -> list[tuple[int, Space]]:
-        """The inputs that hold a fitted length as a constant, each with its space."""
-        found: list[tuple[int, Any]] = []
+    def _fixed_lengths(self, node: Node) -> dict[int, Space | None]:
+        """The space whose length each input holds, for those that may be a fitted constant."""
         if isinstance(node.op, ToShape):
-            found = list(enumerate(self._dependence.axes(node), start=1))
-        elif isinstance(node.op, Loop):
-            steps = [
-                use.space for use in self._uses(node, Kind.PLAIN) if use.operand is node.inputs[0]
-            ]
-            found = [(i, x) for x in steps for i in (0, 2) if node.inputs[i] is node.inputs[0]]
-        return [(i, x) for i, x in found if x in self._entries and node.inputs[i].is_constant]
+            return dict(enumerate(self._dependence.axes(node), start=1))
+        if not isinstance(node.op, Loop):
+            return {}
+        bound, _, stop = node.inputs[:3]
+        steps = [x.space for x in self._uses(node, Kind.PLAIN) if x.operand is bound]
+        return {0: steps[0], 2: steps[0] if stop is bound else None} if steps else {}
 
-    def _key(self, node: Node, use: Use) -> Node:
-        """The positions of a lookup, along the working entries."""
-        key, entries = use.operand, self._entries.get(use.space)
-        assert key is not None
+    def _key(self, node: Node, key: Node, space: Space) -> Node:
+        """The positions of a lookup, along the working entries of a space."""
+        entries = self._layout.entries.get(space)
         if key.is_constant or entries is None or not isinstance(key.op, InRange):
-            return self.operand(node, key)
-        positions = self.operand(key, key.inputs[0])
+            return self._operand(node, key)
+        positions = self._operand(key, key.inputs[0])
         self._suspect[key] = self._suspect.get(key.inputs[0], set())
         if entries.chosen is None or not self._counts_along_asked(key.inputs[0]):
             return InRange()(positions, as_length(len(entries.working)))
-        if any(map(self.setting.selects, self._dependence.families(key))):
+        if any(map(self._layout.selects, self._dependence.families(key))):
             raise UnknownError(_NEW_POSITIONS)
         return pg.constant(entries.chosen)[positions]
 
     def _counts_along_asked(self, positions: Node) -> bool:
         """New positions do, as do those of a largest entry, and those from the end."""
-        if positions.is_constant:
-            return bool((known_value(positions) < 0).all())  # type: ignore[operator]
-        statistics = self._dependence.statistics
+        if (known := known_value(positions)) is not None:
+            return bool((known < 0).all())
         return any(
-            self._is_given(x) or (not statistics.across(x) and self._uses(x, Kind.REDUCES))
+            self._is_given(x) or (self._uses(x, Kind.REDUCES) and not self._statistics.across(x))
             for x in reads([positions])
         )
 
@@ -179,75 +190,54 @@ class Formulas(Drawing):
             type(x) is Data and x.name in self.setting.given and node not in self._dependence.counts
         )
 
-    def _refuse_new_positions(self, node: Node) -> None:
+    def _refuse_new_positions(self, node: Node, coupled: set[Space]) -> None:
         """Within a loop or a branch, positions cannot be turned into working ones."""
-        looked_up = (
-            families(x.space for x in self._uses(node, Kind.COUPLES)) - self._dependence.outcomes
-        )
-        if any(map(self.setting.selects, looked_up)):
-            if any(self._is_given(x) and x.dtype.kind == "i" for x in reads([node])):
-                raise UnknownError(_NEW_POSITIONS)
+        has_moved = any(map(self._layout.selects, coupled - self._dependence.outcomes))
+        if has_moved and any(self._is_given(x) and x.dtype.kind == "i" for x in reads([node])):
+            raise UnknownError(_NEW_POSITIONS)
 
-    def _aggregated(self, node: Node, use: Use, inputs: Sequence[Node]) -> list[Node]:
+    def _aggregated(self, node: Node, use: Use, inputs: list[Node]) -> list[Node]:
         """The inputs of an aggregate, on the asked entries alone."""
-        entries, x = self._entries.get(use.space), use.operand
-        is_resized = entries is not None and len(entries.asked) != use.space.length
-        if is_resized and isinstance(node.op, Sum | Contract) and x.type.shape[use.axis]:  # type: ignore[union-attr]
-            if isinstance(node.op, Sum) or any(y.is_constant for y in node.inputs):
-                raise UnknownError(
-                    "It sums an array whose length was fixed when the model was built, so a mean "
-                    "would be off. Give its latents dims=, and declare its arrays with Model.data."
-                )
-        is_last = isinstance(node.op, Output) and isinstance(node.inputs[0].op, Loop)
-        if not self.setting.selects(use.space.family) or is_last:
-            return list(inputs)
-        if x is None and isinstance(node.op, Index):  # the first few entries
-            return list(inputs)
-        is_length = x is None and isinstance(node.op, Elementwise | Cast)
-        if (entries is None and self.setting.is_derived(use.space)) or (
-            x is None and not is_length
+        layout, x = self._layout, use.operand
+        is_mean = isinstance(node.op, Sum) or (
+            isinstance(node.op, Contract) and any(y.is_constant for y in node.inputs)
+        )
+        is_resized = (
+            use.space in layout.entries and len(layout.asked[use.space]) != use.space.length
+        )
+        if is_mean and is_resized and x is not None and x.type.shape[use.axis]:
+            raise UnknownError(
+                "It sums an array whose length was fixed when the model was built, so a mean "
+                "would be off. Give its latents dims=, and declare its arrays with Model.data."
+            )
+        # A loop's last state, and the first few entries, are those of all that are computed.
+        is_end = (
+            isinstance(node.inputs[0].op, Loop)
+            if isinstance(node.op, Output)
+            else isinstance(node.op, Index)
+        )
+        if not layout.selects(use.space.family) or (x is None and is_end):
+            return inputs
+        if layout.is_derived(use.space) or (
+            x is None and not isinstance(node.op, Elementwise | Cast)
         ):
             raise UnknownError(
                 "It is computed across entries of which only some are asked for, and those cannot "
                 "be told apart in it. Ask for the fitted entries too, before the new ones."
             )
-        if entries is None:
-            return list(inputs)
-        if is_length:
+        if x is None:
+            is_length = self._dependence.is_length
             return [
-                self._asked_length(y) if self._dependence.is_length(y) else z
-                for y, z in zip(node.inputs, inputs)
+                self._asked_length(y) if is_length(y) else z for y, z in zip(node.inputs, inputs)
             ]
-        places = [entries.chosen if axis == use.axis else None for axis in range(x.ndim)]  # type: ignore[union-attr]
+        places = layout.chosen(use.space if i == use.axis else None for i in range(x.ndim))
         return [gathered(z, places) if y is x else z for y, z in zip(node.inputs, inputs)]
 
     def _asked_length(self, length: Node) -> Node:
         """An integer that follows from lengths, with those of the asked entries."""
-        sources = [
-            x for x in reads([length]) if isinstance(x.op, Dim) or x in self._dependence.counts
-        ]
-        entries = {x: self._entries.get(self._dependence.counted(x)) for x in sources}  # type: ignore[arg-type]
-        return substitute(
-            [length], {x: pg.constant(len(y.asked)) if y else self(x) for x, y in entries.items()}
-        )[0]
-
-
-_NEW_POSITIONS = (
-    "It picks entries by positions that are partly fitted and partly new, along labels that have "
-    "moved. Declare the positions with Model.index, or keep the fitted labels first."
-)
-
-
-def _followed(array: Node, places: Places) -> Node:
-    """A plain array of the formula, on the working entries."""
-    value = known_value(array)
-    assert value is not None
-    grown = [axis for axis, x in enumerate(places) if x is not None and (x < 0).any()]
-    if all(labels.is_uniform(value, axis) for axis in grown):
-        return pg.asarray(gathered(array, places))
-    if len(grown) == 2 and places[0] is places[1] and can_grow(value, 0):
-        return pg.where(np.eye(len(places[0]), dtype=bool), array[0, 0], array[0, 1])  # type: ignore[arg-type]
-    raise UnknownError(
-        f"It uses a plain array of shape {array.shape}, which has no values for the new entries. "
-        "Declare that array with Model.data, and give its new value in data=."
-    )
+        values = {}
+        for x in reads([length]):
+            if isinstance(x.op, Dim) or x in self._dependence.counts:
+                asked = self._layout.asked.get(self._dependence.counted(x))
+                values[x] = self(x) if asked is None else pg.constant(len(asked))
+        return substitute([length], values)[0]

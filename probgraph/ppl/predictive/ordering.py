@@ -2,74 +2,112 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from probgraph.ppl import dimensions
-from probgraph.ppl.predictive.entries import UnknownError
+from probgraph.ppl.predictive.entries import Entries, UnknownError
 
 MAX_SKIPPED_STEPS = 1_000_000
+HOW_TO_SAY = (
+    "Give their labels in coords=, or put the new steps after the fitted ones. For the fitted "
+    "entries under other values, use pg.do."
+)
 _ROUNDING = 1e-6  # of a step, by which two times may differ and be the same
 
 
-def is_clock(times: Any) -> bool:
+def is_monotone(times: Any) -> bool:
     """Whether they are numbers or dates that only rise, or only fall."""
     if times.ndim != 1 or len(times) < 2 or times.dtype.kind not in "iufmM":
         return False
     return bool((times[1:] > times[:-1]).all() or (times[1:] < times[:-1]).all())
 
 
-def among_times(fitted: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """The position of each time among the fitted ones, but for rounding, or -1."""
-    import pandas as pd
+class Clock(NamedTuple):
+    """The times of the fitted steps and of the asked ones, as pandas indexes."""
 
-    tolerance = _ROUNDING * np.abs(np.diff(fitted)).min()
-    return pd.Index(fitted, float).get_indexer(times, "nearest", tolerance=tolerance)
+    fitted: Any
+    asked: Any
 
+    @classmethod
+    def of(cls, fitted: Any, asked: Any) -> Clock | None:
+        """None unless the fitted values are in order, and the asked ones are distinct and alike."""
+        if not is_monotone(fitted):
+            return None
+        fitted, asked = dimensions.comparable(fitted, asked)
+        kinds = {fitted.dtype.kind, asked.dtype.kind}
+        return (
+            cls(fitted, asked)
+            if asked.is_unique and (len(kinds) == 1 or kinds <= set("iuf"))
+            else None
+        )
 
-def are_later(fitted: Any, times: Any) -> bool:
-    """Whether all of the times come after the last fitted one."""
-    fitted, times = dimensions.comparable(fitted, times)
-    return bool((times > fitted[-1] if fitted[1] > fitted[0] else times < fitted[-1]).all())
+    @property
+    def _direction(self) -> int:
+        return 1 if self.fitted[1] > self.fitted[0] else -1
 
+    def positions(self) -> np.ndarray:
+        """The position of each asked number among the fitted ones, but for rounding, or -1."""
+        tolerance = _ROUNDING * np.abs(np.diff(self.fitted)).min()
+        return self.fitted.astype(float).get_indexer(self.asked, "nearest", tolerance=tolerance)
 
-def offsets(fitted: Any, times: Any, skips: bool) -> np.ndarray:
-    """For each later time, how many steps lie between it and the last fitted one.
+    def are_later(self, places: np.ndarray) -> bool:
+        """Whether all of the new steps come after the last fitted one."""
+        new, last = self.asked[places < 0], self.fitted[-1]
+        return bool((new > last if self._direction > 0 else new < last).all())
 
-    Args:
-        fitted: A clock.
-        times: Distinct times after its end.
-        skips: Whether a time that an even clock leaves out is a step too.
-    """
-    import pandas as pd
+    def joined(self, places: np.ndarray, is_read: bool, may_insert: bool) -> Entries:
+        """The fitted steps and the new ones, in the order of time.
 
-    fitted, times = dimensions.comparable(fitted, times)
-    is_rising = fitted[1] > fitted[0]
-    if not (skips and len(times)):
-        return times.argsort()[:: 1 if is_rising else -1].argsort()
-    if fitted.dtype.kind == "M" and len(fitted) > 2 and (step := pd.infer_freq(fitted)):
-        end = times.max() if is_rising else times.min()
-        _require_near(abs((end - fitted[-1]) / (fitted[-1] - fitted[0])) * len(fitted))
-        steps = pd.date_range(fitted[-1], end, freq=step).get_indexer(times).astype(float)
-        steps[steps < 0] = 0.5
-    else:
+        Args:
+            places: The fitted position of each asked step, or -1.
+            is_read: Whether the model reads the times. A long interval is then one step.
+            may_insert: Whether nothing was fitted at each step, as for the times of an ODE.
+        """
+        new, count = self.asked[places < 0], len(self.fitted)
+        if self.are_later(places):
+            steps = None if is_read or new.empty else self._steps_to(new)
+            ranks = new.argsort()[:: self._direction].argsort()
+            return Entries.joined(places, count, ranks if steps is None else steps - 1)
+        if not may_insert:
+            first = new.min() if self._direction > 0 else new.max()
+            raise UnknownError(
+                "Each step of the model follows from those before it, so new steps must come after "
+                f"the last fitted one, {self.fitted[-1]}, and {first} does not. {HOW_TO_SAY}"
+            )
+        if places[0] == 0 and is_monotone(self.asked):  # another grid from the same start
+            return Entries(places, places, is_whole=True)
+        appended = Entries.joined(places, count)
+        order = self.fitted.append(new).argsort()[:: self._direction]
+        chosen = np.arange(len(order)) if appended.chosen is None else appended.chosen
+        return Entries(places, appended.working[order], order.argsort()[chosen])
+
+    def _steps_to(self, times: Any) -> np.ndarray | None:
+        """How many steps after the last fitted one each time is. None if the steps are uneven."""
+        import pandas as pd
+
+        fitted = self.fitted
         step = (fitted[-1] - fitted[0]) / (len(fitted) - 1)
-        if np.abs(np.asarray((fitted[1:] - fitted[:-1]) / step) - 1).max() > _ROUNDING:
-            return offsets(fitted, times, skips=False)
         steps = np.asarray((times - fitted[-1]) / step)
-        _require_near(steps.max())
-    if (is_off := np.abs(steps - steps.round()) > _ROUNDING * steps).any():
-        raise UnknownError(
-            f"The fitted steps are {step} apart, and {times[is_off][0]} is not a whole number of "
-            "them after the last. The model has no step there."
-        )
-    return steps.round().astype(int) - 1
-
-
-def _require_near(steps: float) -> None:
-    if steps > MAX_SKIPPED_STEPS:
-        raise UnknownError(
-            f"The new steps reach {steps:,.0f} steps past the fitted ones, and each would have to "
-            f"be drawn. The limit is {MAX_SKIPPED_STEPS:,}."
-        )
+        calendar = pd.infer_freq(fitted) if fitted.dtype.kind == "M" and len(fitted) > 2 else None
+        if (
+            not calendar
+            and np.abs(np.asarray((fitted[1:] - fitted[:-1]) / step) - 1).max() > _ROUNDING
+        ):
+            return None
+        if steps.max() > MAX_SKIPPED_STEPS:
+            raise UnknownError(
+                f"The new steps reach {steps.max():,.0f} steps past the fitted ones, and each "
+                f"would have to be drawn. The limit is {MAX_SKIPPED_STEPS:,}."
+            )
+        if calendar:  # such as months, or working days
+            steps = pd.date_range(fitted[-1], times[steps.argmax()], freq=calendar).get_indexer(
+                times
+            )
+        if (is_off := (steps < 0.5) | (np.abs(steps - steps.round()) > _ROUNDING * steps)).any():
+            raise UnknownError(
+                f"The fitted steps are {calendar or step} apart, and {times[is_off][0]} is not a "
+                "whole number of them after the last. The model has no step there."
+            )
+        return steps.round().astype(int)

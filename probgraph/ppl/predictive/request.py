@@ -17,8 +17,8 @@ from probgraph.ppl.predictive.spaces import Space
 from probgraph.ppl.variables import Data, Imputed, Index, Latent, Observed, Variable
 
 
-def values_by_name(model: Ledger, data: Any) -> tuple[dict[str, Any], list[Any]]:
-    """What `data=` has for the model, and the columns of a table that the model does not use."""
+def values_by_name(model: Ledger, data: Any) -> tuple[dict[str, Any], bool]:
+    """What `data=` has for the model, and whether it is a table that has other columns too."""
     names = [x.name for x in variables_of(model, Data, Observed)]
     is_table = hasattr(data, "columns") or hasattr(data, "data_vars")
     if data is not None and not (is_table or hasattr(data, "keys")):
@@ -32,7 +32,7 @@ def values_by_name(model: Ledger, data: Any) -> tuple[dict[str, Any], list[Any]]
     unused = [name for name in keys if name not in names]
     if unused and (not is_table or unused == keys):
         raise ValueError(f"The model has no data named {unused[0]!r}. It has {names}.")
-    return {name: data[name] for name in keys if name in names}, unused
+    return {name: data[name] for name in keys if name in names}, bool(unused)
 
 
 def entries_of(variable: Variable) -> labels.Entries:
@@ -62,8 +62,9 @@ class Request:
         coords: New labels, by dimension.
 
     Attributes:
-        given: The new arrays, by name.
-        stated: For each space that has new labels in `coords`, its dimension.
+        arrays: The variables that have new values.
+        given: Those values, by name.
+        stated: The spaces that have new labels in `coords`.
         orders: For each space along which something is given, the order of its entries.
     """
 
@@ -74,20 +75,22 @@ class Request:
         data: Mapping[str, Any],
         coords: Mapping[str, Any],
     ) -> None:
-        self._model, self._dependence = model, dependence
+        self._model, self.dependence = model, dependence
         self.coords, self.given = coords, dict[str, np.ndarray]()
-        self.stated = {dependence.dims[dim]: dim for dim in reversed(list(coords))}
+        self.stated = {dependence.dims[dim] for dim in coords}
         self.orders: dict[Space, Axis] = {}
         for dim, given in coords.items():
             self._meet(dependence.dims[dim], Axis.of_coords(dim, given))
-        found = {x: self._read(x, data[x.name]) for x in dependence.variables if x.name in data}
+        known = [x for x in dependence.variables if isinstance(x, Data | Observed)]
+        self.arrays = [x for x in known if x.name in data]
+        found = {x: self._read(x, data[x.name]) for x in self.arrays}
         for x, labelled in found.items():
             with checks.about(x.label):
-                self.given[x.name] = self._aligned(x, labelled)  # type: ignore[arg-type]
+                self.given[x.name] = self._aligned(x, labelled)
 
     def fitted_order(self, space: Space) -> Axis:
         """What is known of the order of the fitted entries."""
-        context, dependence = context_of(self._model), self._dependence
+        context, dependence = context_of(self._model), self.dependence
         dims = sorted(
             (dim for dim, x in dependence.dims.items() if x is space), key=self.coords.__contains__
         )
@@ -98,7 +101,7 @@ class Request:
         whole = [x for x in known if x and x.length == space.length]
         return functools.reduce(axes.filled, whole or [Axis("the fitted data", space.length)])
 
-    def _read(self, x: Any, value: Any) -> labels.Labelled:
+    def _read(self, x: Data | Observed, value: Any) -> labels.Labelled:
         with checks.about(x.label):
             found = labels.read(x.name, value, x.dims, {}, {}, entries_of(x))
             shape, is_open = found.array.shape, dimensions.resizable(x.dims)
@@ -114,13 +117,13 @@ class Request:
 
     def _aligned(self, x: Data | Observed, found: labels.Labelled) -> np.ndarray:
         array = found.array
-        for place, (space, axis) in enumerate(zip(self._dependence.axes(x), found.axes)):
+        for place, (space, axis) in enumerate(zip(self.dependence.axes(x), found.axes)):
             if space is None or axis is None:
                 continue
             if place and space not in self.orders and self._are_fitted_columns(space, axis):
                 self.orders[space] = self.fitted_order(space)._replace(moved=None, plain=None)
             wanted = self.orders.get(space)
-            if axis.dim in self.coords:
+            if axis.dim and axis.dim in self.coords:
                 wanted = Axis.of_coords(axis.dim, self.coords[axis.dim])
             order = axes.order_like(axis, wanted) if wanted and axis.has_index else None
             if order is not None:

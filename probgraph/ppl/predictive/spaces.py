@@ -99,6 +99,10 @@ class Kind(enum.Enum):
     ACCUMULATES = enum.auto()  # an entry depends on its position and on earlier ones alone
 
 
+ORDERING = Kind.SHIFTS, Kind.ACCUMULATES
+JOINING = Kind.LOOKS_UP, Kind.COUPLES, *ORDERING  # these need the fitted entries beside new ones
+
+
 class Use(NamedTuple):
     """One thing that an op does along a space, to an axis of one of its operands."""
 

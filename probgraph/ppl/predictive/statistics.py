@@ -76,16 +76,16 @@ class Statistics:
                 reached[node] |= dependence.families(node)
                 self.scored.update(inputs)
             self._in_prior.update(inputs if node in self._in_prior else ())
-            for x in inputs:
-                reached.setdefault(x, set()).update(reached[node])
+            for operand in inputs:
+                reached.setdefault(operand, set()).update(reached[node])
 
     def _classified(self, node: Node, use: Use) -> Sequence[Use]:
         """The uses that stand for this one, once any statistic is noted."""
         dependence, family = self._dependence, use.space.family
-        is_pick = use.kind is Kind.LOOKS_UP and use.operand is not None
-        if not (use.kind is Kind.REDUCES or is_pick) or family in dependence.systems:
+        key = use.operand if use.kind is Kind.LOOKS_UP else None
+        if (key is None and use.kind is not Kind.REDUCES) or family in dependence.systems:
             return [use]
-        kept = [use] if is_pick else []
+        kept = [] if key is None else [use]
         if node not in self._reached:  # it is a check, of all the entries that are computed
             return kept
         goes_back = family in self._reached[node]
@@ -93,11 +93,11 @@ class Statistics:
         # A smoother starts from its filter's last step, which is the last of all.
         if family in dependence.families(node) or is_size or (goes_back and node in self._filtered):
             return [*kept, Use(Kind.COUPLES, use.space)]
-        if is_pick and not use.operand.type.is_static:  # type: ignore[union-attr]
+        if key is not None and not key.type.is_static:
             return [use]  # such as each row's group, and unlike the first entry or the knots
         if family not in dependence.independent and self._is_normaliser(node):
             return [use]
-        if goes_back or (node in self._in_prior and not (is_pick and use.operand.ndim)):  # type: ignore[union-attr]
+        if goes_back or (node in self._in_prior and (key is None or not key.ndim)):
             self._across[node].add(family)
         return [use]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import enum
 import functools
@@ -23,6 +24,7 @@ from probgraph.ppl import checks, missing, restricted
 from probgraph.ppl.ledger import context_of, gap_latents, leaf_of
 from probgraph.ppl.predictive.entries import Places, UnknownError
 from probgraph.ppl.predictive.setting import Setting
+from probgraph.ppl.predictive.spaces import Space
 from probgraph.ppl.variables import (
     Data,
     Deterministic,
@@ -88,6 +90,7 @@ class Drawing(World):
     def __init__(self, setting: Setting, rng: Keys) -> None:
         super().__init__()
         self.setting, self._rng = setting, rng
+        self._label = ""  # that of the variable that is being declared
         self.ways: dict[str, str] = {}
         self.parameters: dict[str, set[Node]] = {}  # those of each variable's distribution
 
@@ -96,16 +99,20 @@ class Drawing(World):
         given = self.parameters.get(x.name)
         return self.value(x) if given is None else overflow.as_float_draw(self.value(x), given)
 
-    def _declare(self, x: Variable, compute: Callable[[Any], Node]) -> None:
-        def named() -> Node:
-            with checks.about(x.label):
-                return compute(x)
+    def _declare_all(self, rules: Mapping[type, Any]) -> None:
+        """Give each variable in turn its value, by the rule for its kind."""
 
-        self.define(x, named)
-        if not isinstance(x, Deterministic):
-            self._known.setdefault(x.node, self._known[x])
-        if isinstance(x, Observed) and x.gaps is not None:  # its length is read from its leaf
-            self._known[x.node.inputs[0]] = self._known[x.node]
+        def compute(x: Variable) -> Node:
+            with checks.about(x.label):
+                return rules[Data if isinstance(x, Data) else type(x)](x)
+
+        for x in self.setting.variables:
+            self._label = x.label
+            self.define(x, functools.partial(compute, x))
+            if not isinstance(x, Deterministic):
+                self._known.setdefault(x.node, self._known[x])
+            if isinstance(x, Observed) and x.gaps is not None:  # its length is read from its leaf
+                self._known[x.node.inputs[0]] = self._known[x.node]
 
     def _draw(
         self, x: Latent | Observed, distribution: Distribution, support: Any, value: Any, gaps: Any
@@ -144,6 +151,7 @@ class Counterfactual(Drawing):
 
     Attributes:
         causes: The cause for each leaf that is not as it was fitted.
+        changed_rows: The families across which statistics must not see the changes.
         simulated: The observed variables whose data no longer apply, and which are drawn.
     """
 
@@ -158,10 +166,13 @@ class Counterfactual(Drawing):
         self._formulas: Mapping[Node, Node] = {}
         if draw is not None:
             self._read_fit(draw)
-        for x in setting.variables:
-            kinds = {Latent: self._latent, Observed: self._observed, Imputed: self._observed}
-            other = self._data if isinstance(x, Data) else self._deterministic
-            self._declare(x, kinds.get(type(x), other))  # type: ignore[arg-type]
+        rules = {Data: self._data, Latent: self._latent, Deterministic: self._deterministic}
+        self._declare_all(rules | {Observed: self._observed, Imputed: self._imputed})
+        changed = [
+            x for x in setting.variables if x.node in self.causes or x.name in setting.changed
+        ]
+        arrays = [x.node for x in changed if isinstance(before.get(x.name, x), Data | Observed)]
+        self.changed_rows = set[Space]().union(*map(setting.dependence.row_families, arrays))
 
     def of(self, node: Node) -> Node:
         """The value of a node, in which statistics of the data are as they were fitted."""
@@ -226,52 +237,61 @@ class Counterfactual(Drawing):
         if (cause := self._cause(x)) is None:
             return self._fit(x.node)
         self.causes[x.node] = cause
-        remedy = f"To draw it afresh, pass redraw={x.name!r}."
         if cause is Cause.DATA:
-            names = [
-                name for name in self.setting.changed if self.setting.model[name] in self.causes
-            ]  # type: ignore[index]
+            names = ", ".join(self.setting.changed)
             raise UnknownError(
-                f"Its prior reads data that now have other values ({', '.join(names)}), so its "
-                f"fitted draws do not apply. {remedy} To move them along, set the data with pg.do."
+                f"Its prior reads data that now have other values ({names}), so its fitted draws "
+                f"do not apply. To draw it afresh, pass redraw={x.name!r}. To move them along, set "
+                "the data with pg.do."
             )
+        if cause is Cause.SET:
+            return self._moved(x)
         prior, support = self.bound((x.distribution, x.restriction))
-        if cause is Cause.REDRAWN:
-            gaps = np.broadcast_to(self.setting.redrawn.get(x.name, True), x.shape)
-            self.ways[x.name] = "drawn" if gaps.all() else "extended"
-            return self._draw(x, prior, support, None if gaps.all() else self._fit(x.node), gaps)
+        gaps = np.broadcast_to(self.setting.redrawn.get(x.name, True), x.shape)
+        self.ways[x.name] = "drawn" if gaps.all() else "extended"
+        return self._draw(x, prior, support, None if gaps.all() else self._fit(x.node), gaps)
+
+    def _moved(self, x: Latent) -> Node:
+        """The value that the same noise gives under its new prior."""
         self.ways[x.name] = "moved"
-        new, rest = restricted.narrowed(prior, support)
         old, _ = restricted.narrowed(*self._fit.bound((x.distribution, x.restriction)))
+        new, rest = restricted.narrowed(*self.bound((x.distribution, x.restriction)))
         try:
             if rest is not None:
                 raise NotImplementedError(f"It must stay {rest}.")
             return transport(self._fit(x.node), old, new)
         except NotImplementedError as error:
             raise UnknownError(
-                f"Its prior depends on what is set, and its draws cannot be moved along. {error} {remedy}"
+                f"Its prior depends on what is set, and its draws cannot be moved along. {error} "
+                f"To draw it afresh, pass redraw={x.name!r}."
             ) from None
 
+    def _imputed(self, x: Imputed) -> Node:
+        if self._draws is None:
+            return self._observed(x)
+        if x.name in self.setting.changed:
+            self.causes[x.node] = Cause.DATA
+        if x.gaps is None or self._cause(x) is not Cause.REDRAWN:
+            return self._given(x)
+        self.causes[x.node], self.ways[x.name] = Cause.REDRAWN, "extended"
+        array = self.setting.changed.get(x.name, x.value)
+        return self._draw(x, self.bound(x.distribution), None, array, np.isnan(array))
+
     def _observed(self, x: Observed) -> Node:
-        is_given, is_imputed = x.name in self.setting.changed, isinstance(x, Imputed)
-        if is_imputed and self._draws and x.gaps and self._cause(x) is Cause.REDRAWN:
-            self.causes[x.node], self.ways[x.name] = Cause.REDRAWN, "extended"
-            array = self.setting.changed.get(x.name, x.value)
-            return self._draw(x, self.bound(x.distribution), None, array, np.isnan(array))
-        if self._draws is not None and (is_given or is_imputed or not self._cause(x)):
-            if not is_given:
-                return self._fit(x.node)
-            array = self.setting.changed[x.name]
-            if is_imputed:
-                self.causes[x.node] = Cause.DATA
-            return pg.where(np.isnan(array) & np.isnan(x.value), self._fit(x.node), array)
-        self.causes[x.node] = cause = self._cause(x) or Cause.REDRAWN
+        if x.name in self.setting.changed or (cause := self._cause(x)) is None:
+            return self._given(x)
+        self.causes[x.node] = cause
         if event_rank(x) and cause is not Cause.REDRAWN:
-            try:  # a series goes on from where it would have been
+            # A series goes on from where it would have been. If that is unknown, it cannot go on.
+            with contextlib.suppress(NotImplementedError):
                 old, gaps = self._fit.bound(x.distribution), np.isnan(x.value) & (x.gaps is None)
                 whole = missing.filled(old, self._rng, self._fit(x.node), gaps)
                 return transport(whole, old, self.bound(x.distribution))
-            except NotImplementedError:
-                pass
         self.simulated.add(x)
         return self._draw(x, self.bound(x.distribution), None, None, np.broadcast_to(True, x.shape))
+
+    def _given(self, x: Observed) -> Node:
+        """Its data, new or as fitted, with the posterior draw in the gaps that were latent."""
+        if (array := self.setting.changed.get(x.name)) is None:
+            return self._fit(x.node)
+        return pg.where(np.isnan(array) & np.isnan(x.value), self._fit(x.node), array)

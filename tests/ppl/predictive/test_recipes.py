@@ -53,6 +53,28 @@ def test_a_standardised_predictor_keeps_its_mean_and_scale(x):
     )
 
 
+def test_fitted_rows_with_other_values_keep_the_fitted_statistics():
+    def in_a_scan(m, x, z):
+        b = slope(m)
+        return pg.loop(lambda _, row: (None, b * (row - x.mean())), None, x)[1] + z
+
+    for mean in in_a_scan, lambda m, x, z: slope(m) * (x - x.mean()) + z:
+        m = line(mean, z=X**2)
+        for found in (
+            predict(m, fit(b=2.0), data={"x": X + 1}),
+            predict(pg.do(m, {"x": X + 1}), fit(b=2.0)),
+        ):
+            np.testing.assert_allclose(found[0], 2 * (X - 3.5) + X**2, atol=1e-6)
+
+
+def test_a_report_that_couples_the_rows_is_left_out_unless_it_is_named():
+    m = line(lambda m, x: slope(m) * x)
+    m.deterministic("running", pg.cumsum(m["mean"]), dims="row")
+    found = pg.sample_predictive(m, fit(b=1.0), data={"x": [10, 11]})["posterior_predictive"]
+    assert set(found) == {"mean", "y"}
+    assert predict(m, fit(b=1.0), "running", data={"x": [10, 11]})[0].tolist() == [55, 66]
+
+
 def test_a_prior_that_is_scaled_to_the_data_keeps_its_latent():
     m = line(lambda m, x: m.latent("b", dist.Normal(0, 10 / x.std())) * x)
     np.testing.assert_allclose(predict(m, fit(b=2.0), data={"x": [8, 9]})[0], [16, 18])
@@ -285,7 +307,7 @@ NAMED = pd.Series([0.0, 1, 1], ["p", "q", "r"])
 )
 def test_which_rows_are_fitted_ones(fitted, new, expected):
     setting = Setting(counts(fitted), **new)
-    entries = setting.entries.get(setting.dependence.dims["row"])
+    entries = setting.layout.entries.get(setting.dependence.dims["row"])
     assert (list(entries.asked) if entries else [0, 1, 2]) == expected
 
 
