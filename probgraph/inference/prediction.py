@@ -125,7 +125,7 @@ def marginal_effect(
     of: str,
     by: str,
     *,
-    direction: ArrayLike = 1.0,
+    direction: ArrayLike | None = None,
     data: Mapping[str, ArrayLike] | None = None,
     coords: Mapping[str, Any] | None = None,
     seed: int | None = None,
@@ -139,8 +139,8 @@ def marginal_effect(
         idata: A result with a `posterior` group.
         of: The name of a deterministic, or of an observed variable, which stands for its mean.
         by: The name of data, an observed variable or a latent, which holds floats.
-        direction: How fast each entry of `by` rises. For a matrix's second column of three it
-            is [0, 1, 0].
+        direction: How fast each entry of `by` rises. By default all of a vector's rise together.
+            For a matrix's second column of three it is [0, 1, 0].
         data: New cases at which to take the slope, as in `sample_predictive`.
         coords: Likewise.
         seed: Fixes the draws of any new entries of the latents.

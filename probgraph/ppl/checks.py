@@ -29,8 +29,9 @@ def about(label: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, IndexError, NotImplementedError) as error:
-        if len(error.args) == 1:
-            error.args = (f"{label[0].upper()}{label[1:]}: {error}",)
+        prefix = f"{label[0].upper()}{label[1:]}: "
+        if len(error.args) == 1 and not str(error).startswith(prefix):
+            error.args = (f"{prefix}{error}",)
         raise
 
 

@@ -77,7 +77,7 @@ def do(model: M, values: Mapping[str, ArrayLike]) -> M:
     return with_data(model, rest, data)
 
 
-def with_slope(model: M, of: str, by: str, direction: ArrayLike) -> tuple[M, str]:
+def with_slope(model: M, of: str, by: str, direction: ArrayLike | None) -> tuple[M, str]:
     """A copy with the deterministic d/dε of `of` at `by` + ε `direction`, and the name of that."""
     known = {x.name: x for x in variables_of(model, Variable)}
     outcome, cause = known.get(of), known.get(by)
@@ -90,7 +90,10 @@ def with_slope(model: M, of: str, by: str, direction: ArrayLike) -> tuple[M, str
             f"{by!r} holds whole numbers, which have no slope. Declare it with floats, or take the "
             "contrast of two predictions under pg.do."
         )
-    shifted = cause.node + (step := pg.scalar("step")) * pg.asarray(direction)
+    if direction is None and len(cause.shape) > 1:
+        raise ValueError(f"{by!r} has columns. Say which of them rises, as in direction=[0, 1, 0].")
+    step = pg.scalar("step")
+    shifted = cause.node + step * pg.asarray(1.0 if direction is None else direction)
     # The statistics read a stand-in while the shift is put in, so that they do not move.
     same = placeholder(cause.node.type)
     held = {} if isinstance(cause, Latent) else _held_statistics(model, {cause.node: same})
@@ -109,6 +112,11 @@ def with_slope(model: M, of: str, by: str, direction: ArrayLike) -> tuple[M, str
 
 def _require_direct(model: Model, cause: Variable, mean: Node, held: Mapping[Node, Node]) -> None:
     """Refuse an effect that passes through a draw, where a derivative of the formula misses it."""
+    if Dependence(model, drawn_or_given(model)).is_in_covariance(cause.node, held):
+        raise ValueError(
+            f"The covariance of the rows reads {cause.name!r}, as in a Gaussian process. Predict "
+            "at new inputs that are close together, in one call, and take their difference."
+        )
     reached = {cause.node}
     for x in variables_of(model, Latent, Observed):
         if x is not cause and not reached.isdisjoint(reads(substitute(formulas_of(x), held))):
@@ -122,6 +130,11 @@ def _require_direct(model: Model, cause: Variable, mean: Node, held: Mapping[Nod
 
 
 def _as_data(model: Model, x: Any, value: Any) -> Data:
+    if isinstance(x, Observed) and hasattr(model, "matched_to_fit"):
+        raise ValueError(
+            "The imported function holds its data as plain numbers. Set it there, with "
+            "numpyro.handlers.do, and import that."
+        )
     if isinstance(value, Node):
         value = known_value(bind(model, [value])[0])
         if value is None:

@@ -35,8 +35,11 @@ def trial(mediator=None):
         mean += m.latent("M", dist.Normal(treated, 2), dims="row") - treated
     elif mediator == "whitened":
         mean += 2 * m.latent("z", dist.Normal(), dims="row")
-    elif mediator == "observed":
-        mean += m.observe("M", dist.Normal(treated, 1e-9), TREATED, dims="row") - treated
+    elif mediator == "imputed":
+        values = np.where([0, 1, 0, 0], np.nan, TREATED + 2 * UNITS)
+        mean += m.impute("M", dist.Normal(treated, 2), values, dims="row") - treated
+    elif mediator == "observed":  # its data are whole numbers, and its draws are not
+        mean += m.observe("M", dist.Normal(treated - 1e-8, 1e-9), TREATED, dims="row") - treated
     m.observe("y", dist.Normal(mean, 1e-9), np.zeros(4), dims="row")
     return m
 
@@ -44,10 +47,10 @@ def trial(mediator=None):
 BASE = (AGE - AGE.mean()) / AGE.std()
 
 
-@pytest.mark.parametrize("mediator", [None, "centred", "whitened", "observed"])
+@pytest.mark.parametrize("mediator", [None, "centred", "whitened", "imputed", "observed"])
 def test_a_treatment_is_set_for_the_same_units(mediator):
-    m, idata = trial(mediator), fit(b=2.0, z=UNITS, M=TREATED + 2 * UNITS)
-    own = 2 * UNITS * (mediator in ("centred", "whitened"))
+    m, idata = trial(mediator), fit(b=2.0, z=UNITS, M=TREATED + 2 * UNITS, M_missing=[-4.0])
+    own = 2 * UNITS * (mediator in ("centred", "whitened", "imputed"))
     for value, effect in (1, 1), (0, -1):
         found = predict(pg.do(m, {"T": value}), idata)
         np.testing.assert_allclose(found[0], BASE + own + effect, atol=1e-6)
@@ -82,6 +85,31 @@ def test_data_and_latents_are_set_by_formula_by_label_and_in_turn():
     prior = pg.sample_prior(other, 2, seed=1)["prior_predictive"]
     np.testing.assert_allclose(prior["y"][0, 0], expected, atol=1e-6)
     np.testing.assert_allclose(predict(m, fit(b=2.0))[0], BASE + 2 * TREATED - 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["T", "M"])
+def test_a_centred_mediator_keeps_its_fitted_mean(name):
+    m = pg.Model()
+    mediator = m.latent("M", dist.Normal(m.data("T", 1.0 * TREATED), 1))
+    m.deterministic("y", mediator - mediator.mean())
+    found = predict(pg.do(m, {name: {"T": TREATED, "M": UNITS}[name] + 3}), fit(M=UNITS))
+    np.testing.assert_allclose(found[0], UNITS - UNITS.mean() + 3)
+
+
+@pytest.mark.parametrize("is_whitened", [False, True])
+def test_the_input_of_a_gaussian_process_cannot_be_set(is_whitened):
+    m = pg.Model()
+    x = m.data("x", UNITS)
+    covariance = pg.exp(-((x[:, None] - x) ** 2)) + 0.01 * pg.eye(x.shape[0])
+    if is_whitened:
+        f = pg.linalg.cholesky(covariance) @ m.latent("z", dist.Normal(), shape=x.shape)
+    m.observe(
+        "y", dist.Normal(f, 1) if is_whitened else dist.MultivariateNormal(0, covariance), AGE
+    )
+    with pytest.raises(ValueError, match="covariance of the rows reads 'x'"):
+        predict(pg.do(m, {"x": UNITS + 1}), fit(z=UNITS))
+    with pytest.raises(ValueError, match="covariance of the rows reads 'x'"):
+        pg.marginal_effect(m, fit(z=UNITS), "y", "x")
 
 
 def hierarchy():
@@ -146,6 +174,8 @@ def test_a_marginal_effect_holds_the_standardisation():
         data = None if rows is None else {"x": rows}
         slopes = pg.marginal_effect(m, fit(b=[2.0, 3]), "y", "x", direction=[0, 1], data=data)
         np.testing.assert_allclose(slopes[0, 0], p * (1 - p) * 3 / UNITS.std())
+    with pytest.raises(ValueError, match="has columns"):
+        pg.marginal_effect(m, fit(b=[2.0, 3]), "y", "x")
     assert pg.summary(slopes.mean("row"))["mean"].item() == pytest.approx(slopes.mean())
 
 

@@ -8,9 +8,11 @@ from typing import Any
 from probgraph import core as pg
 from probgraph.core.graph import rebuild, substitute
 from probgraph.core.node import Node, toposort
+from probgraph.core.ops.matrices import MatrixOp
 from probgraph.core.ops.shapes import Dim
 from probgraph.core.specialise import size_variables
 from probgraph.distributions import Derived
+from probgraph.distributions.derived.histories import reads
 from probgraph.distributions.holders import mapped
 from probgraph.distributions.lengths import Series
 from probgraph.ppl.alignment import paired_axes
@@ -64,6 +66,7 @@ class Dependence:
         own = {x: self._tie(x) for x in variables if not isinstance(x, Data)}
         self.order = toposort((y for x in own for y in formulas_of(x)), stop=self.is_leaf)
         self._tie_lookups()
+        self._tie_results()
         # Nothing is merged from here on.
         found: dict[Any, list[Use]] = {**self._spaces.uses, **own}
         self.uses = {x: [use._replace(space=use.space.root) for use in found[x]] for x in found}
@@ -131,6 +134,26 @@ class Dependence:
         """Those of its first axis, and of any other that has independent outcomes."""
         return families(self.axes(leaf)[:1]) | (self.families(leaf) & self.independent)
 
+    def is_in_covariance(self, leaf: Node, formulas: Mapping[Node, Node]) -> bool:
+        """Whether a covariance between rows reads a leaf's, as a Gaussian process's kernel does."""
+        for family in self.row_families(leaf) - self.systems:
+            for x, _ in self.uses_along(self.uses, family, Kind.COUPLES):
+                if isinstance(x, Variable):
+                    operands = [
+                        y for y in formulas_of(x) if y is not getattr(x.distribution, "loc", None)
+                    ]  # type: ignore[attr-defined]
+                else:
+                    is_factor = isinstance(x.op, MatrixOp) and x in self.statistics.scored
+                    operands = [x.inputs[0]] if is_factor else []
+                matrices = [
+                    formulas.get(y, y)
+                    for y in operands
+                    if y.ndim > 1 and family in self.families(y)
+                ]
+                if leaf in set(reads(matrices)):
+                    return True
+        return False
+
     def with_fitted_statistics(self, fitted: Mapping[Node, Node]) -> dict[Node, Node]:
         """Each node as a formula whose statistics read the `fitted` values of these leaves."""
         rows = {leaf: self.row_families(leaf) for leaf in fitted}
@@ -175,6 +198,17 @@ class Dependence:
             if space:
                 uses.append(Use(Kind.ACCUMULATES if series and not i else Kind.COUPLES, space))
         return uses
+
+    def _tie_results(self) -> None:
+        """A result with an entry for each row lies along the rows, though it was made in pieces."""
+        rows = [y for x in self.variables if isinstance(x, Data) for y in self.axes(x)[:1] if y]
+        for x in self.variables:
+            for space, dim in zip(self.axes(x), x.dims):
+                if space and not dim and isinstance(x, Deterministic | Observed):
+                    alike = (
+                        y for y in rows if y.family is space.family and y.length == space.length
+                    )
+                    merge([space, next(alike, None)])
 
     def _tie_lookups(self) -> None:
         """What an index looks up lies along the dimension that it counts along."""

@@ -131,7 +131,8 @@ class Extension(Formulas):
         )
         whole = pg.where(gaps, drawn, value)
         old_gaps = gathered(np.isnan(x.value), places) & ~new
-        self._known[x.node] = pg.astype(pg.where(gaps & old_gaps, np.nan, whole), x.node.dtype)
+        dtype = np.result_type(x.node.dtype, replicate.dtype)
+        self._known[x.node] = pg.astype(pg.where(gaps & old_gaps, np.nan, whole), dtype)
         self._unknown.update([x.node] if (gaps & new).any() else [])
         if is_joint and (new & ~gaps).any():  # a value that is given is not its own prediction
             drawn = pg.where(gaps, drawn, self._draw(x, distribution, None, value, gaps | new))

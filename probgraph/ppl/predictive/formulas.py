@@ -16,6 +16,7 @@ from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Sum
 from probgraph.core.ops.shapes import Dim, ToShape, as_length
+from probgraph.core.types import ShapeError
 from probgraph.distributions.derived.histories import reads
 from probgraph.ppl.predictive.dependence import Item
 from probgraph.ppl.predictive.entries import Places, UnknownError, followed, gathered, new_among
@@ -30,6 +31,10 @@ _INCONSISTENT = (
     "its value at the fitted entries changes when the new ones are joined to them, so the fit "
     "does not determine a prediction. Write it so that no entry depends on later ones, or fit "
     "the model again with the new entries as gaps"
+)
+_FIXED_LENGTH = (
+    "Some length in it was fixed when the model was built. Let it follow the data, as with dims= "
+    "or shape=x.shape[0] - 1."
 )
 _NEW_POSITIONS = (
     "It picks entries by positions that are partly fitted and partly new, along labels that have "
@@ -82,6 +87,8 @@ class Formulas(Drawing):
     def _if_unchanged(self, result: Node, value: Node, old: Node, places: Places) -> Node:
         """`result`, once the fitted entries of `value` are known to equal those of `old`."""
         new, was = pg.astype(value, float), pg.astype(gathered(old, places), float)
+        if new.shape != was.shape:
+            raise UnknownError(_FIXED_LENGTH)
         if not (finite := pg.where(pg.isfinite(was), was, 0)).size:
             return result
         slack = _TOLERANCE * (finite.max() - finite.min()) + 1e-9 * abs(finite).max()
@@ -147,10 +154,13 @@ class Formulas(Drawing):
         coupled = families(x.space for x in self._uses(node, Kind.COUPLES, Kind.SHIFTS))
         if node.op.bodies:
             self._refuse_new_positions(node, coupled)
-        coupled.update(*(self._suspect.get(x, ()) for x in node.inputs))
+        inherited = set[Space]().union(*(self._suspect.get(x, ()) for x in node.inputs))
         own = self._watched if node.type.parts else self._dependence.families(node)
-        self._suspect[node] = coupled & own & self._watched
-        return rebuild(node, inputs)
+        self._suspect[node] = self._watched & (coupled | (inherited & own))
+        try:
+            return rebuild(node, inputs)
+        except ShapeError as error:
+            raise UnknownError(f"{_FIXED_LENGTH} {error}") from None
 
     def _fixed_lengths(self, node: Node) -> dict[int, Space | None]:
         """The space whose length each input holds, for those that may be a fitted constant."""

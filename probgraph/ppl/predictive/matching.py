@@ -12,6 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops.casting import Cast
+from probgraph.core.ops.cumulative import Cumulative
+from probgraph.core.ops.indexing import Update
 from probgraph.core.types import ShapeError
 from probgraph.distributions.derived.histories import reads
 from probgraph.ppl import dimensions, labels
@@ -21,7 +25,16 @@ from probgraph.ppl.predictive.entries import Entries, UnknownError, gathered, le
 from probgraph.ppl.predictive.ordering import HOW_TO_SAY, Clock
 from probgraph.ppl.predictive.request import Request
 from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Kind, Space, families
-from probgraph.ppl.variables import Data, Imputed, Latent, Observed, event_rank, is_outcome
+from probgraph.ppl.variables import (
+    Data,
+    Deterministic,
+    Imputed,
+    Latent,
+    Observed,
+    event_rank,
+    formulas_of,
+    is_outcome,
+)
 
 Array = Data | Observed
 Asked = Mapping[Space | None, np.ndarray]  # for some spaces, the fitted position of each entry
@@ -43,6 +56,7 @@ class Role:
     Attributes:
         coupled: The items whose value at one entry bears on others.
         is_ordered: Whether the order of the entries matters.
+        differenced: The nodes whose neighbouring entries meet, as times do to give intervals.
         is_system: Whether new data describe the whole of it again.
         is_indexed: Whether an index counts along it.
         own: The variables of which a fitted entry has something that a new one lacks.
@@ -53,6 +67,8 @@ class Role:
         self._uses = functools.partial(dependence.uses_along, needed, space.family)
         self.coupled = dependence.needed([x for x, _ in self._uses(*JOINING)], {space.family})
         self.is_ordered = any(self._uses(*ORDERING))
+        shifts = [x for x, _ in self._uses(Kind.SHIFTS) if isinstance(x, Node)]
+        self.differenced = {y for x in shifts for y in _moved_whole(x)}
         self.is_system = space.family in dependence.systems
         self.is_indexed = space in dependence.indexed
         along = [x for x in dependence.variables if space.family in dependence.families(x)]
@@ -70,7 +86,7 @@ class Role:
         They do not along the coefficients of a matrix product, along groups that fitted positions
         look up, or along the columns of a table of outcomes.
         """
-        dependence, statistics = self._dependence, self._dependence.statistics
+        dependence = self._dependence
         if self.is_indexed or self.is_system:
             return False
         if self._family in dependence.outcomes:
@@ -78,14 +94,18 @@ class Role:
                 dependence.axes(x)[0] for x in dependence.variables if is_outcome(x) and x.shape
             )
             return self._family in firsts or self.is_ordered or is_resized
+        others = [x for x in dependence.variables if self._family not in dependence.families(x)]
+        scored = [y for x in others if not isinstance(x, Deterministic) for y in formulas_of(x)]
+        if all(self._family not in dependence.families(x) for x in reads(scored)):
+            return True  # such as a grid that is only for prediction
         keys = reads([x.operand for _, x in self._uses(Kind.LOOKS_UP) if x.operand is not None])
-        sums = statistics.scored.intersection(x for x, _ in self._uses(Kind.REDUCES))
         has_new_keys = any(
-            x in dependence.leaves and dependence.leaves[x].name in given for x in keys
+            dependence.leaves[x].name in given for x in keys if x in dependence.leaves
         )
-        return (has_new_keys or not keys) and all(
-            self._family in statistics.across(x) for x in sums
+        is_summed_by_group = any(
+            isinstance(x, Node) and isinstance(x.op, Update) for x, _ in self._uses(Kind.REDUCES)
         )
+        return has_new_keys or is_summed_by_group or (is_resized and not self.own)
 
 
 class Matching:
@@ -115,7 +135,7 @@ class Matching:
     def entries(self) -> Entries:
         role = self.role
         if self.has_labels():
-            asked, clock = dimensions.positions(*self._indexes()), Clock.of(*self._indexes())
+            asked, clock = self._by_label()
         else:
             asked, clock = self._without_labels()
         is_whole = role.is_system and (not role.is_ordered or np.array_equal(asked, self._start))
@@ -123,8 +143,9 @@ class Matching:
             return Entries(asked, asked, is_whole=is_whole)
         if clock is None or not role.is_ordered:
             return Entries.joined(asked, self._n)
-        times = [x for x in self._given if type(x) is Data and x in role.coupled]
-        is_read = any(ordering.is_monotone(x.value) for x in times)
+        is_read = any(
+            x.node in role.differenced and ordering.is_monotone(x.value) for x in self._given
+        )
         return clock.joined(asked, is_read, may_insert=is_read and not role.own)
 
     def has_labels(self) -> bool:
@@ -147,18 +168,36 @@ class Matching:
         pairs = (self._old.index_in_use, self._n), (self._new.index_in_use, self._m)
         return [np.arange(n) if index is None else index for index, n in pairs]
 
+    def _by_label(self) -> tuple[np.ndarray, Clock | None]:
+        """The asked entries, and the clock that orders any new ones."""
+        indexes = self._indexes()
+        if self.role.is_ordered or any(x.dtype.kind == "M" for x in indexes):
+            dates = [ordering.as_dates(x) for x in indexes]
+            indexes = dates if all(x.dtype.kind == "M" for x in dates) else indexes
+        clock = Clock.of(*indexes)
+        has_rounding = clock is not None and indexes[0].dtype.kind == "f"
+        return clock.positions() if clock and has_rounding else dimensions.positions(
+            *indexes
+        ), clock
+
     def _without_labels(self) -> tuple[np.ndarray, Clock | None]:
         """The asked entries, and the clock that orders any new ones."""
         role, evidence, is_resized = self.role, self._evidence(), self._m != self._n
         is_stated = self._had_labels and self._old.is_stated
-        if not evidence or (is_stated and not is_resized):
+        has_effects = not role.is_ordered and any(isinstance(x, Latent) for x in role.own)
+        if not evidence or (is_stated and not is_resized and not has_effects):
             if is_stated and is_resized:
                 require_no_labels(self._old.dim, self._n, self._m, role.own)
             return self._start, None
         numbered = self._by_row_number()
         agrees = not any(self._differs(x, numbered) for x in evidence)
         if agrees and (numbered >= 0).any() and not self._may_be_chance(numbered, evidence):
-            return numbered, self._clock_after(numbered, evidence) if role.is_ordered else None
+            is_appended = np.array_equal(numbered, self._start)  # then each row is the next step
+            return numbered, None if is_appended else Clock.of(*self._indexes())
+        if self._is_anchored and has_effects and not is_resized and (numbered >= 0).all():
+            raise UnknownError(
+                self._unclear("have other values, while other arrays along them keep theirs")
+            )
         if self._is_anchored:
             return self._none if is_resized else numbered, None
         if self._had_labels and not is_resized:
@@ -207,12 +246,13 @@ class Matching:
 
     def _may_be_chance(self, numbered: np.ndarray, evidence: list[Array]) -> bool:
         """Whether a few rows agree with the first fitted ones, but could as well be any others."""
-        role, is_start = self.role, self._m < self._n and np.array_equal(numbered, self._start)
+        role, is_start = self.role, self._m != self._n and np.array_equal(numbered, self._start)
         if self._is_anchored or not is_start or not (role.own or role.is_ordered):
             return False
-        if not role.is_ordered and all(is_outcome(x) and event_rank(x) for x in role.own):
+        vectors = [x for x in role.own if is_outcome(x) and event_rank(x) and x not in self._given]
+        if not role.is_ordered and vectors == role.own:
             return True  # more is known of a new case at a fitted input than of a replicate
-        return not np.array_equal(self._by_data(evidence), numbered)
+        return self._m < self._n and not np.array_equal(self._by_data(evidence), numbered)
 
     def _by_data(self, evidence: list[Array]) -> np.ndarray:
         """The fitted row with the same data as each new one, if the data tell the rows apart."""
@@ -227,25 +267,35 @@ class Matching:
         return dimensions.positions(old, new) if len(np.unique(old)) == self._n else self._none
 
     def _clock(self, arrays: list[Array]) -> Clock | None:
-        """That of the first column that could be the time."""
-        clocks = (Clock.of(x.value, self._values[x.name]) for x in arrays if type(x) is Data)
-        return next(filter(None, clocks), None)
+        """That of a column whose differences are read, or else of one with even steps.
 
-    def _clock_after(self, numbered: np.ndarray, evidence: list[Array]) -> Clock | None:
-        """What orders steps that are given beside fitted ones, if not just their rows."""
-        if not np.array_equal(numbered, self._start):
-            return self._clock(evidence) or Clock.of(*self._indexes())
-        clock = self._clock([x for x in evidence if x not in self.role.coupled])
-        return clock if clock and clock.are_later(numbered) else None
+        The latter may as well be a predictor, so it is trusted only if no step is left out.
+        """
+        clocks = {x: Clock.of(x.value, self._values[x.name]) for x in arrays if type(x) is Data}
+        for x, clock in clocks.items():
+            if clock and (x.node in self.role.differenced or clock.goes_on(clock.positions())):
+                return clock
+        if unsure := [x.name for x, clock in clocks.items() if clock and clock.is_even]:
+            raise UnknownError(
+                f"The order of steps matters in this model. If {unsure[0]!r} is the time, its new "
+                f"values leave out steps, or fall between them. {HOW_TO_SAY}"
+            )
+        return None
 
     def _steps(
         self, evidence: list[Array], numbered: np.ndarray, agrees: bool
     ) -> tuple[np.ndarray, Clock | None]:
-        """Steps are known by a column that serves as a clock, by row numbers, or by their data."""
-        if clock := self._clock(evidence):
+        """Steps are known by their table's row numbers, by a column of times, or by their data."""
+        numbers, rows = self._indexes()[1], Clock.of(*self._indexes())
+        if self._had_labels or numbers.dtype.kind not in "iu" or dimensions.are_numbered(numbers):
+            rows = None
+        if rows and rows.goes_on(numbered):
+            return numbered, rows
+        differenced = [x for x in evidence if x.node in self.role.differenced]
+        if clock := self._clock(differenced if rows else evidence):
             return clock.positions(), clock
-        if agrees and (numbered < 0).all():
-            return numbered, Clock.of(*self._indexes())
+        if rows:
+            return numbered, rows
         asked = self._by_data(evidence)
         fitted = asked[asked >= 0]
         is_end = np.array_equal(
@@ -257,6 +307,16 @@ class Matching:
             return self._none, None
         problem = "could be later steps, or the fitted steps, and the order matters in this model"
         raise UnknownError(self._unclear(problem))
+
+
+def _moved_whole(node: Node) -> list[Node]:
+    """The nodes whose entries a node holds, with no arithmetic done on them."""
+    return toposort(
+        [node],
+        stop=lambda x: (
+            not (x.op.moves_entries or isinstance(x.op, Cast)) or isinstance(x.op, Cumulative)
+        ),
+    )
 
 
 def require_no_labels(dim: str | None, old: int, new: int, variables: Collection[Any]) -> None:

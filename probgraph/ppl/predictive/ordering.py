@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from probgraph.ppl.predictive.entries import Entries, UnknownError
 
 MAX_SKIPPED_STEPS = 1_000_000
 HOW_TO_SAY = (
-    "Give their labels in coords=, or put the new steps after the fitted ones. For the fitted "
+    "Give labels in coords=, or the fitted entries followed by every new one. For the fitted "
     "entries under other values, use pg.do."
 )
 _ROUNDING = 1e-6  # of a step, by which two times may differ and be the same
@@ -22,6 +23,18 @@ def is_monotone(times: Any) -> bool:
     if times.ndim != 1 or len(times) < 2 or times.dtype.kind not in "iufmM":
         return False
     return bool((times[1:] > times[:-1]).all() or (times[1:] < times[:-1]).all())
+
+
+def as_dates(labels: Any) -> Any:
+    """The labels as dates, if they are text such as 2024-03-01."""
+    import pandas as pd
+
+    if labels.dtype.kind in "iufmMb":
+        return labels
+    try:
+        return pd.to_datetime(pd.Index(labels), format="ISO8601")
+    except (ValueError, TypeError):
+        return labels
 
 
 class Clock(NamedTuple):
@@ -47,6 +60,20 @@ class Clock(NamedTuple):
     def _direction(self) -> int:
         return 1 if self.fitted[1] > self.fitted[0] else -1
 
+    @property
+    def is_even(self) -> bool:
+        """Whether the fitted steps are all alike. Numbers such as 202312 are dates, and jump."""
+        fitted = self.fitted
+        if fitted.dtype.kind in "iu" and re.fullmatch(r"(19|20)\d\d(\d\d){1,2}", str(fitted[0])):
+            return False
+        shares = np.asarray((fitted[1:] - fitted[:-1]) / (fitted[1] - fitted[0]))
+        return bool(np.abs(shares - 1).max() <= _ROUNDING)
+
+    def goes_on(self, places: np.ndarray) -> bool:
+        """Whether the new steps are the next ones of an even clock, with none left out."""
+        steps = (self.asked[places < 0] - self.fitted[-1]) / (self.fitted[1] - self.fitted[0])
+        return self.is_even and np.allclose(np.sort(steps), np.arange(len(steps)) + 1, _ROUNDING)
+
     def positions(self) -> np.ndarray:
         """The position of each asked number among the fitted ones, but for rounding, or -1."""
         tolerance = _ROUNDING * np.abs(np.diff(self.fitted)).min()
@@ -70,8 +97,8 @@ class Clock(NamedTuple):
             steps = None if is_read or new.empty else self._steps_to(new)
             ranks = new.argsort()[:: self._direction].argsort()
             return Entries.joined(places, count, ranks if steps is None else steps - 1)
-        if not may_insert:
-            first = new.min() if self._direction > 0 else new.max()
+        first = new.min() if self._direction > 0 else new.max()
+        if not may_insert or (first < self.fitted[0]) == (self._direction > 0):
             raise UnknownError(
                 "Each step of the model follows from those before it, so new steps must come after "
                 f"the last fitted one, {self.fitted[-1]}, and {first} does not. {HOW_TO_SAY}"
@@ -91,10 +118,7 @@ class Clock(NamedTuple):
         step = (fitted[-1] - fitted[0]) / (len(fitted) - 1)
         steps = np.asarray((times - fitted[-1]) / step)
         calendar = pd.infer_freq(fitted) if fitted.dtype.kind == "M" and len(fitted) > 2 else None
-        if (
-            not calendar
-            and np.abs(np.asarray((fitted[1:] - fitted[:-1]) / step) - 1).max() > _ROUNDING
-        ):
+        if not (calendar or self.is_even):
             return None
         if steps.max() > MAX_SKIPPED_STEPS:
             raise UnknownError(

@@ -94,6 +94,11 @@ class Setting:
         if is_outcome(x):
             return np.where(unknown, np.nan, value)
         if unknown[asked].any() and not self._is_level(x):
+            if x.name in replaced(self.model):
+                raise UnknownError(
+                    "pg.do set it for the fitted rows alone. For new rows, set a scalar, or give "
+                    "its values in data= of a prediction without pg.do."
+                )
             raise UnknownError("There are new entries along it, so it needs a new value in data=.")
         if unknown.any() and not self._is_level(x) and x in self._coupled:
             raise UnknownError(
@@ -229,10 +234,10 @@ class Setting:
     def _refuse_absent_columns(self, x: Array) -> None:
         """A table of other cases may lack a column because its name is misspelt."""
         kept = [*filter(None, map(self._anchored.get, self.dependence.axes(x)))]
-        if self._has_other_columns and x.name in self.changed and kept:
+        if self._has_other_columns and kept:
             raise UnknownError(
-                f"The table has other values of {x.name!r}, and no column for {kept[0]}, which "
-                "is needed too. Add that column, or pass a dict to keep its fitted values."
+                f"The table has no column for {kept[0]}, which is needed beside {x.name!r}. Add "
+                "that column, or pass a dict to keep its fitted values."
             )
 
     def _refuse_intervention(self, x: Array) -> None:

@@ -22,7 +22,7 @@ from probgraph.core.ops.creation import Iota
 from probgraph.core.ops.cumulative import Cumulative
 from probgraph.core.ops.identity import Identity, Output
 from probgraph.core.ops.matrices import Cholesky, Inverse, Solve, SolveTriangular
-from probgraph.core.ops.ordering import Interp, Searchsorted, Sort
+from probgraph.core.ops.ordering import Argsort, Interp, Searchsorted, Sort
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import Concatenate, Dim, Reshape, SumTo, ToShape
 from probgraph.distributions.derived.histories import reads
@@ -387,6 +387,8 @@ def _signature(node: Node) -> tuple[list[Any], Any] | None:
     if isinstance(op, _SQUARE):
         columns = -1 if len(ranks) > 1 else -2
         return [[*trailing[0][:-1], -2], *trailing[1:-1]], [*trailing[-1][:-1], columns]
+    if isinstance(op, Argsort):
+        return None
     if isinstance(op, Sort):  # what comes out is no longer in rows
         kept = [None if i == op.axis else i for i in range(node.ndim)]
         return [kept], kept

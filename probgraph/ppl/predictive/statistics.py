@@ -17,8 +17,9 @@ from probgraph.core.graph import dependents, users
 from probgraph.core.loops.op import Loop
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import Identity
+from probgraph.core.ops.indexing import Index, Update
 from probgraph.core.ops.reductions import Logsumexp, Sum
-from probgraph.core.ops.shapes import Dim, Reshape
+from probgraph.core.ops.shapes import BroadcastTo, Dim, Reshape
 from probgraph.distributions.derived.histories import reads
 from probgraph.ppl.predictive.spaces import Kind, Space, Use
 from probgraph.ppl.variables import Deterministic, Imputed, Latent, formulas_of, is_outcome
@@ -43,6 +44,9 @@ class Statistics:
         self._readers = users(order)
         self._sizing = set(reads([n for x in order for n in x.op.size_operands(x)]))
         observed = dependents(order, [y for y, x in dependence.leaves.items() if is_outcome(x)])
+        self._random = dependents(
+            order, [x.node for x in dependence.variables if isinstance(x, Latent)]
+        )
         self._filtered = dependents(order, [x for x in observed if isinstance(x.op, Loop)])
         for node in order:
             uses = dependence.uses.get(node, [])
@@ -95,22 +99,24 @@ class Statistics:
             return [*kept, Use(Kind.COUPLES, use.space)]
         if key is not None and not key.type.is_static:
             return [use]  # such as each row's group, and unlike the first entry or the knots
-        if family not in dependence.independent and self._is_normaliser(node):
-            return [use]
+        if self._is_normaliser(node):
+            if family not in dependence.independent:  # shares among the options that are asked for
+                return [use]
+            if node in self._random:  # the rows compete, so a new one takes from the fitted ones
+                return [Use(Kind.COUPLES, use.space)]
         if goes_back or (node in self._in_prior and (key is None or not key.ndim)):
             self._across[node].add(family)
         return [use]
 
     def _is_normaliser(self, node: Node) -> bool:
         """Whether it makes shares that add up to 1, as in a softmax. Those must go on doing so."""
-        if not isinstance(node.op, Sum):
+        if not isinstance(node.op, Sum | Update):
             return isinstance(node.op, Logsumexp)
-        (terms,), reshaped = (
-            node.inputs,
-            [x for x in self._readers[node] if isinstance(x.op, Reshape)],
-        )
+        terms = node.inputs[isinstance(node.op, Update)]
+        terms = terms.inputs[0] if isinstance(terms.op, BroadcastTo) else terms
+        copies = [x for x in self._readers[node] if isinstance(x.op, Reshape | Index)]
         return any(
             (x.op is pg.log and terms.op is pg.exp) or (x.op is pg.divide and x.inputs[0] is terms)
-            for total in (node, *reshaped)
+            for total in (node, *copies)
             for x in self._readers[total]
         )

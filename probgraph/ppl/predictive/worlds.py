@@ -171,7 +171,7 @@ class Counterfactual(Drawing):
         changed = [
             x for x in setting.variables if x.node in self.causes or x.name in setting.changed
         ]
-        arrays = [x.node for x in changed if isinstance(before.get(x.name, x), Data | Observed)]
+        arrays = [x.node for x in changed if not isinstance(x, Latent)]
         self.changed_rows = set[Space]().union(*map(setting.dependence.row_families, arrays))
 
     def of(self, node: Node) -> Node:
@@ -197,13 +197,28 @@ class Counterfactual(Drawing):
         for x in gap_latents(setting.model):
             self.define(x.node, functools.partial(self._fit, x.node))
         if setting.changed or setting.redrawn or self._before:
-            known = [
-                x
-                for x in setting.variables
-                if isinstance(self._before.get(x.name, x), Data | Observed)
-            ]
-            held = {x.node: self._fit(x.node) for x in known}
-            self._formulas = setting.dependence.with_fitted_statistics(held)
+            self._hold_statistics()
+
+    def _hold_statistics(self) -> None:
+        """Let statistics read the fitted arrays, and the fitted latents of the rows that change."""
+        setting, dependence = self.setting, self.setting.dependence
+        changed = [
+            x for x in setting.variables if x.name in setting.changed or x.name in self._before
+        ]
+        rows = set[Space]().union(*(dependence.row_families(x.node) for x in changed))
+        held = {
+            x.node: self._fit(x.node)
+            for x in dependence.leaves.values()
+            if not isinstance(x, Latent) or (rows & dependence.families(x) and not setting.redrawn)
+        }
+        self._formulas = dependence.with_fitted_statistics(held)
+        for x in [] if setting.redrawn else changed:
+            if dependence.is_in_covariance(x.node, self._formulas):
+                raise UnknownError(
+                    f"The covariance of the rows reads {x.name!r}, as in a Gaussian process, so a "
+                    "fitted row cannot take another value of it. Give the other values as new "
+                    "rows, in data= and under other labels."
+                )
 
     def _fitted(self, x: Any, draw: Draw) -> Node:
         if isinstance(x, Latent):
@@ -251,19 +266,19 @@ class Counterfactual(Drawing):
         self.ways[x.name] = "drawn" if gaps.all() else "extended"
         return self._draw(x, prior, support, None if gaps.all() else self._fit(x.node), gaps)
 
-    def _moved(self, x: Latent) -> Node:
+    def _moved(self, x: Latent | Imputed) -> Node:
         """The value that the same noise gives under its new prior."""
         self.ways[x.name] = "moved"
-        old, _ = restricted.narrowed(*self._fit.bound((x.distribution, x.restriction)))
-        new, rest = restricted.narrowed(*self.bound((x.distribution, x.restriction)))
+        prior = x.distribution, getattr(x, "restriction", None)
+        (old, _), (new, rest) = (restricted.narrowed(*y.bound(prior)) for y in (self._fit, self))
         try:
             if rest is not None:
                 raise NotImplementedError(f"It must stay {rest}.")
             return transport(self._fit(x.node), old, new)
         except NotImplementedError as error:
+            remedy = f" To draw it afresh, pass redraw={x.name!r}." * isinstance(x, Latent)
             raise UnknownError(
-                f"Its prior depends on what is set, and its draws cannot be moved along. {error} "
-                f"To draw it afresh, pass redraw={x.name!r}."
+                f"Its distribution depends on what is set, and it cannot be moved along. {error}{remedy}"
             ) from None
 
     def _imputed(self, x: Imputed) -> Node:
@@ -271,6 +286,9 @@ class Counterfactual(Drawing):
             return self._observed(x)
         if x.name in self.setting.changed:
             self.causes[x.node] = Cause.DATA
+        elif self._cause(x) is Cause.SET:
+            self.causes[x.node] = Cause.SET
+            return self._moved(x)
         if x.gaps is None or self._cause(x) is not Cause.REDRAWN:
             return self._given(x)
         self.causes[x.node], self.ways[x.name] = Cause.REDRAWN, "extended"

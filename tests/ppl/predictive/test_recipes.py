@@ -200,6 +200,58 @@ def test_a_walk_goes_on_from_its_end(spelling, new):
     np.testing.assert_allclose(y[:, -3:].var(0), [1, 2, 3], rtol=4 * np.sqrt(2 / DRAWS))
 
 
+DAYS = pd.date_range("2024-01-01", periods=4)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "asked", "expected"),
+    [
+        (DAYS.astype(str), ["2024-01-07", "2024-01-02"], [6, 1]),
+        (DAYS, ["2024-01-06", "2024-01-05"], [5, 4]),
+        (0.1 * np.arange(4), [0.3, 0.5], [3, 5]),
+        ([202309, 202310, 202311, 202312], [202401], [4]),
+        ([1, 2, 4, 8], [30, 10], [5, 4]),
+        (list("abcd"), list("zb"), [4, 1]),
+        (DAYS, ["2023-12-31"], "must come after the last fitted"),
+        ([2, 4, 6, 8], [11], "not a whole number of them"),
+        ([2, 4, 6, 8], [10**9], "The limit is"),
+    ],
+)
+def test_where_labelled_steps_stand(fitted, asked, expected):
+    m = pg.Model(coords={"t": fitted})
+    m.deterministic("level", pg.cumsum(m.latent("z", dist.Normal(), dims="t")), dims="t")
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            Setting(m, coords={"t": asked})
+    else:
+        (entries,) = Setting(m, coords={"t": asked}).layout.entries.values()
+        assert entries.chosen.tolist() == expected
+
+
+def test_a_predictor_that_happens_to_rise_is_not_taken_for_the_time():
+    m = line(lambda m, x, spend: pg.loop(lambda a, b: (a / 2 + b,) * 2, 0.0, spend)[1], spend=X**2)
+    level = np.sum(X**2 / 2 ** (9 - X))
+    found = predict(m, fit(b=0.0), data={"spend": [90, 2]})
+    np.testing.assert_allclose(found[0], [level / 2 + 90, level / 4 + 47])
+
+
+def test_rows_that_are_summed_by_group_may_be_new_and_a_prior_s_settings_may_not():
+    m = pg.Model()
+    group, x = m.index("of", list("aab"), into="group"), m.data("x", [1.0, 2, 3])
+    weights = m.latent("w", dist.Dirichlet(m.data("alpha", [1.0, 1])))
+    base = m.latent("base", dist.Normal(0, 1e-9), dims="group")
+    m.observe("kind", dist.Categorical(weights), 0)
+    m.observe(
+        "y", dist.Normal(base + pg.segment_sum(x, group, base.shape[0]), 1e-9), [0, 0], dims="group"
+    )
+    new, idata = {"of": list("ccd"), "x": [10, 20, 3]}, fit(base=[0.0, 0], w=[0.5, 0.5])
+    np.testing.assert_allclose(
+        predict(m, idata, data=new, coords={"group": list("cd")})[0], [30, 3]
+    )
+    with pytest.raises(ValueError, match="redraw='w'"):
+        predict(m, idata, "kind", data={"alpha": [9, 1]})
+
+
 def test_a_smoother_reads_the_data_over_the_fitted_days():
     counts, moves, rates = [0, 1, 0, 7, 9, np.nan, 8, 1, 0, 2], [[0.8, 0.2], [0.3, 0.7]], [0.7, 7.5]
     m = pg.Model()
@@ -311,6 +363,15 @@ def test_which_rows_are_fitted_ones(fitted, new, expected):
     assert (list(entries.asked) if entries else [0, 1, 2]) == expected
 
 
+@pytest.mark.parametrize("fitted", [NAMED, NAMED.to_numpy()], ids=["labelled", "incomplete"])
+def test_as_many_rows_that_may_or_may_not_be_the_fitted_ones_are_refused(fitted):
+    m = counts(fitted)
+    if fitted is not NAMED:
+        m.observe("z", dist.Normal(m.data("other", [1.0, 2, 3], dims="row"), 1), [0, 0, 0])
+    with pytest.raises(ValueError, match=r"coords=.*pg\.do"):
+        Setting(m, {"x": [5, 6, 7]})
+
+
 def test_independent_rows_are_predicted_without_the_fitted_ones(monkeypatch):
     sizes = []
 
@@ -337,8 +398,10 @@ def test_a_table_may_have_more_columns_or_lack_those_of_the_outcome():
     assert set(new["predictions_constant_data"]) == {"x", "y"}
     assert not {"constant_data", "observed_data", "posterior_predictive"} & set(map(str, new))
     assert pg.summary(new).loc["mean[59]", "mean"] == 20
-    with pytest.raises(ValueError, match=r"'residual': Data 'seen': .* needs a new value"):
+    with pytest.raises(ValueError, match="no column for data 'seen'"):
         predict(m, fit(b=2.0), "residual", data=cases)
+    with pytest.raises(ValueError, match="no column for data 'x'"):
+        predict(m, fit(b=2.0), data=pd.DataFrame({"X": X + 1, "seen": 2 * X}))
 
 
 def test_replaced_data_never_take_the_name_of_the_fitted_ones():
@@ -368,13 +431,17 @@ REFUSED = {
     "value at the fitted entries changes": (with_precision, [20, 30]),
     "factor 'smooth' weighs": (with_factor, [10, 11]),
     "plain array of shape": (lambda m, x: slope(m) * x + X**2, [10, 11]),
-    "must come after the last fitted": (
+    "If 'x' is the time": (
         lambda m, x: x + pg.cumsum(m.latent("u", dist.Normal(), dims="row")),
-        [4.5],
+        [12],
     ),
-    "not a whole number of them": (
-        lambda m, x: x + pg.cumsum(m.latent("u", dist.Normal(), dims="row")),
-        [10.5],
+    "fit does not determine": (lambda m, x: pg.special.softmax(slope(m) * x), [10, 11]),
+    "fitted entries changes when": (lambda m, x: 1.0 * pg.argsort(pg.argsort(x)), X - 4.5),
+    "length in it was fixed": (
+        lambda m, x: pg.concatenate(
+            [pg.zeros(1), pg.cumsum(m.latent("v", dist.Normal(), shape=9))]
+        ),
+        [10],
     ),
 }
 
@@ -383,7 +450,7 @@ REFUSED = {
 def test_what_the_graph_cannot_establish_is_refused(message):
     mean, x = REFUSED[message]
     with pytest.raises(ValueError, match=message):
-        predict(line(mean), fit(b=1.0, u=X), data={"x": x})
+        predict(line(mean), fit(b=1.0, u=X, v=X[1:]), data={"x": x})
 
 
 def test_a_fitted_latent_is_not_redrawn_unless_it_is_named():
