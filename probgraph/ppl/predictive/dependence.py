@@ -138,13 +138,12 @@ class Dependence:
         """Whether a covariance between rows reads a leaf's, as a Gaussian process's kernel does."""
         for family in self.row_families(leaf) - self.systems:
             for x, _ in self.uses_along(self.uses, family, Kind.COUPLES):
-                if isinstance(x, Variable):
-                    operands = [
-                        y for y in formulas_of(x) if y is not getattr(x.distribution, "loc", None)
-                    ]  # type: ignore[attr-defined]
-                else:
+                if isinstance(x, Node):
                     is_factor = isinstance(x.op, MatrixOp) and x in self.statistics.scored
                     operands = [x.inputs[0]] if is_factor else []
+                else:
+                    mean = getattr(getattr(x, "distribution", None), "loc", None)
+                    operands = [y for y in formulas_of(x) if y is not mean]
                 matrices = [
                     formulas.get(y, y)
                     for y in operands

@@ -22,7 +22,7 @@ from probgraph.ppl.predictive.dependence import Item
 from probgraph.ppl.predictive.entries import Places, UnknownError, followed, gathered, new_among
 from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Kind, Space, Use, families
 from probgraph.ppl.predictive.worlds import Counterfactual, Drawing
-from probgraph.ppl.variables import Data
+from probgraph.ppl.variables import Data, event_rank
 
 # A fitted entry counts as unchanged within this share of the spread of them all, which leaves room
 # for a solver's error and for the rounding in a factorisation.
@@ -58,6 +58,7 @@ class Formulas(Drawing):
         )
         self._watched = self._layout.changing - self._dependence.systems - self._layout.whole
         self._suspect: dict[Node, set[Space]] = {}  # the families along which each is unchecked
+        self._totals: set[Node] = set()  # the aggregates, and what reads them
 
     def _operand(self, reader: Item, node: Node) -> Node:
         """The value of a node as a reader takes it: checked, if its rows go no further."""
@@ -67,6 +68,8 @@ class Formulas(Drawing):
                 reader.type.parts or node.type.parts
             )
             suspect = suspect - self._dependence.families(reader) if is_used else set()
+        elif event_rank(reader) and node in self._totals:  # its fitted entries are conditioned on
+            suspect = self._watched & self._dependence.families(node)
         # A mere report on all of the entries, such as their sum from the end, may be what it is.
         if suspect and (node in self._statistics.scored or any(map(self._layout.selects, suspect))):
             old = self._fitted.of(node)
@@ -148,6 +151,8 @@ class Formulas(Drawing):
         for use in self._uses(node, Kind.REDUCES):
             if use.space.family not in self._statistics.across(node):
                 inputs = self._aggregated(node, use, inputs)
+                self._totals.add(node)
+        self._totals.update([] if self._totals.isdisjoint(node.inputs) else [node])
         for place, space in self._fixed_lengths(node).items():
             if space in self._layout.entries and node.inputs[place].is_constant:
                 inputs[place] = as_length(self._layout.length(space))

@@ -92,6 +92,12 @@ class Statistics:
         kept = [] if key is None else [use]
         if node not in self._reached:  # it is a check, of all the entries that are computed
             return kept
+        if (
+            isinstance(node.op, Update)
+            and key is not None
+            and family not in dependence.families(key)
+        ):
+            return [use]  # the groups that it sums into
         goes_back = family in self._reached[node]
         is_size = use.operand is None and not node.ndim and node in self._sizing
         # A smoother starts from its filter's last step, which is the last of all.

@@ -278,7 +278,7 @@ class Counterfactual(Drawing):
         except NotImplementedError as error:
             remedy = f" To draw it afresh, pass redraw={x.name!r}." * isinstance(x, Latent)
             raise UnknownError(
-                f"Its distribution depends on what is set, and it cannot be moved along. {error}{remedy}"
+                f"It depends on what is set, and cannot be moved along. {error}{remedy}"
             ) from None
 
     def _imputed(self, x: Imputed) -> Node:

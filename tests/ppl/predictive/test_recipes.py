@@ -114,7 +114,8 @@ def test_a_summary_is_of_the_rows_that_are_asked_for(is_coupled):
     for name, summary in summaries.items():
         m.deterministic(name, summary(m["mean"]))
     m.deterministic("intercept", -m["b"] * m["x"].mean())
-    found = pg.sample_predictive(m, fit(b=2.0), data={"x": [10, 11, 15]})["posterior_predictive"]
+    new = {"data": {"x": [10, 11, 15]}, "coords": {"row": [10, 11, 12]}}
+    found = pg.sample_predictive(m, fit(b=2.0), **new)["posterior_predictive"]
     mean = 2 * (np.array([10, 11, 15]) - 4.5)
     expected = {"average": mean.mean(), "spread": mean.std(), "middle": 13, "intercept": -9}
     assert {name: found[name][0, 0].item() for name in expected} == pytest.approx(expected)
