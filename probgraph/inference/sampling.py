@@ -18,7 +18,7 @@ from probgraph.imports import importing
 from probgraph.inference import arguments, diagnostics, options, results, seeds, stopping
 from probgraph.inference.arguments import Init
 from probgraph.inference.mcmc import Chains, Settings, run_chains
-from probgraph.inference.mcmc.layout import Layout, layout_of
+from probgraph.inference.mcmc.backends.layout import Layout, layout_of
 from probgraph.inference.options import Names
 from probgraph.inference.recording import Recorder
 from probgraph.inference.target import Target, require_continuous, target_of
@@ -200,7 +200,7 @@ def _sampling(
     if layout is None:
         return functools.partial(run_chains, _target(density, settings))
     with importing:
-        from probgraph.inference.mcmc.lanes.driver import run_lanes
+        from probgraph.inference.mcmc.vectorized_driver import run_lanes
         from probgraph.inference.placement import place
 
     def placed(dtype: str) -> Target:

@@ -12,7 +12,7 @@ from scipy import stats
 import probgraph as pg
 from benchmarks.nuts.posteriors import Moments, faults
 from probgraph import distributions as dist
-from probgraph.inference.mcmc.chain import Chain
+from probgraph.inference.mcmc.backends.threads import Chain
 
 pytestmark = pytest.mark.filterwarnings("error::probgraph.SamplingWarning")
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probgraph.core import backend, callbacks
-from probgraph.inference.mcmc.chain import Draws, Plan
+from probgraph.inference.mcmc.backends.threads import Draws, Plan
 from probgraph.inference.mcmc.methods import METHODS, Method
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings

@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.inference.mcmc import tree, whitening
-from probgraph.inference.mcmc.chain import Chain, Draws, Mark, Plan
-from probgraph.inference.mcmc.kernel import Kernel
+from probgraph.inference.mcmc.adaptation import covariance
+from probgraph.inference.mcmc.adaptation.covariance import SliceTuning
+from probgraph.inference.mcmc.adaptation.schedule import jitter_of
+from probgraph.inference.mcmc.adaptation.tuning import Tuning
+from probgraph.inference.mcmc.adaptation.warmup import Warmup
+from probgraph.inference.mcmc.backends.threads import Chain, Draws, Mark, Plan
+from probgraph.inference.mcmc.kernels import nuts
+from probgraph.inference.mcmc.kernels.chunk import Kernel
+from probgraph.inference.mcmc.kernels.hmc import StaticTrajectory
+from probgraph.inference.mcmc.kernels.slice import SliceChain, SliceKernel, SliceMark, Sweeps
+from probgraph.inference.mcmc.kernels.yeo_johnson import unwarped
 from probgraph.inference.mcmc.runner import Runner
-from probgraph.inference.mcmc.schedule import jitter_of
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.mcmc.slicing import SliceChain, SliceKernel, SliceMark, Sweeps
-from probgraph.inference.mcmc.static import StaticTrajectory
-from probgraph.inference.mcmc.tuning import Tuning
-from probgraph.inference.mcmc.warmup import Warmup
-from probgraph.inference.mcmc.warp import unwarped
-from probgraph.inference.mcmc.whitening import SliceTuning
 from probgraph.inference.target import Target
 
 OnCompile = Callable[[], object] | None
@@ -34,7 +35,7 @@ class Hamiltonian:
     def __init__(self, target: Target, settings: Settings, on_compile: OnCompile) -> None:
         self._settings, self._recentring = settings, target.recentring
         self._is_static = settings.sampler == "hmc"
-        grow = StaticTrajectory(settings.leapfrog_steps) if self._is_static else tree.grow
+        grow = StaticTrajectory(settings.leapfrog_steps) if self._is_static else nuts.grow
         self.kernel = Kernel(target, settings.max_tree_depth, settings.metric, on_compile, grow)
         self._unwarped = copy.copy(self.kernel)
 
@@ -97,8 +98,8 @@ class Slice:
         return Sweeps(positions, plan)
 
     def warm_up(self, chains: Sequence[Any], runner: Runner, start: Any) -> Plan:
-        self.tuning = whitening.warm_up(chains, self._settings, runner, start or SliceTuning())
-        return whitening.PLAN
+        self.tuning = covariance.warm_up(chains, self._settings, runner, start or SliceTuning())
+        return covariance.PLAN
 
     def restored(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
         """Its draws are in the target's own coordinates already."""

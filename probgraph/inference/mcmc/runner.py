@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from probgraph.core import backend
-from probgraph.inference.mcmc.rooms import Filled, Room
+from probgraph.inference.mcmc.backends.buffer import Filled, Room
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.progress import REFRESH_SECONDS, Stages
 from probgraph.inference.spreading import available_cores

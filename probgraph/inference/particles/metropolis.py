@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from probgraph.inference.mcmc.rooms import Room
+from probgraph.inference.mcmc.backends.buffer import Room
 from probgraph.inference.particles.target import Estimate
 from probgraph.inference.progress import CHUNK_SECONDS
 

@@ -11,7 +11,9 @@ import pytest
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference.checkpoints import checkpoint
-from probgraph.inference.mcmc import chain, runner, slicing
+from probgraph.inference.mcmc import runner
+from probgraph.inference.mcmc.backends import threads as chain
+from probgraph.inference.mcmc.kernels import slice
 from probgraph.inference.nested import crew
 from probgraph.inference.particles import metropolis
 
@@ -91,9 +93,9 @@ def watch(patch, before=lambda count: None):
         return usual(self, plan, draws, tick)._replace(tick_limit=limit)
 
     patch.setattr(chain.Chain, "_controls", controls)
-    for module in slicing, metropolis:
+    for module in slice, metropolis:
         patch.setattr(module, "CHUNK_SECONDS", 0.0)
-    pieces = ((slicing.SliceChain, "_moves"), (metropolis, "step"), (crew.Meter, "_run"))
+    pieces = ((slice.SliceChain, "_moves"), (metropolis, "step"), (crew.Meter, "_run"))
     for owner, name in pieces:
         patch.setattr(owner, name, watched(getattr(owner, name)))
     return counter

@@ -13,7 +13,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference import archive
 from probgraph.inference.checkpoints import Checkpoint, checkpoint
-from probgraph.inference.mcmc import chain
+from probgraph.inference.mcmc.backends import threads as chain
 from tests.inference.checkpoints import cases
 from tests.inference.checkpoints.cases import CASES, assert_same, numbers, run
 

@@ -1,0 +1,1 @@
+"""Warm-up: the rules that tune the metric, the step size and the coordinates."""

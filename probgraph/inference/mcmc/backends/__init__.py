@@ -1,0 +1,1 @@
+"""Where the chains run: on host threads, or vectorized in one program."""

@@ -1,0 +1,1 @@
+"""The compiled transitions: NUTS, HMC, ChEES and slice sampling, and the metric that they use."""

@@ -1,0 +1,244 @@
+"""A whole run of lanes: compile, find starts, warm up, sample.
+
+Under `jax.distributed` every process runs this on the same gathered values.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from probgraph.core import backend, callbacks, devices
+from probgraph.inference.mcmc.adaptation.schedule import jitter_of
+from probgraph.inference.mcmc.adaptation.vectorized import Tuning, Warmup
+from probgraph.inference.mcmc.backends.batch import Batch, Stance
+from probgraph.inference.mcmc.backends.layout import Layout
+from probgraph.inference.mcmc.backends.threads import statistics
+from probgraph.inference.mcmc.backends.vectorized import Fleet, Plan
+from probgraph.inference.mcmc.driver import Chains, More, Starts
+from probgraph.inference.mcmc.kernels.yeo_johnson import unwarped
+from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.progress import Stages
+from probgraph.inference.starting import START_ATTEMPTS, no_start
+from probgraph.inference.target import Target
+
+if TYPE_CHECKING:
+    from probgraph.inference.checkpoints import Checkpoint
+
+
+class Taken(NamedTuple):
+    """The draws after warm-up. Each lane has filled its first `counts` rows."""
+
+    counts: np.ndarray
+    positions: np.ndarray
+    table: np.ndarray
+
+    @classmethod
+    def of(cls, batch: Batch) -> Taken:
+        counts = batch.counts
+        return cls(counts, batch.positions[:, : counts.max()], batch.table[:, : counts.max()])
+
+
+class Saved(NamedTuple):
+    """What a checkpoint holds of lanes. It has nothing of the devices or of the programs."""
+
+    tuning: Tuning
+    taken: Taken | None
+    seconds: float
+
+
+def run_lanes(
+    target: Target,
+    settings: Settings,
+    layout: Layout,
+    *,
+    starts: Starts,
+    more: More | None = None,
+    checkpoint: Checkpoint | None = None,
+    exact: Target | None = None,
+    on_compile: Callable[[], object] | None = None,
+    on_ready: Callable[[], object] | None = None,
+) -> Chains:
+    """`run_chains` for a `target` whose data are on the devices of `layout`.
+
+    `starts` is asked about each superchain, if there are any. `exact` is the same target in
+    float64, by which a checkpoint knows its model on any devices.
+    """
+    with backend.double_precision(), callbacks.original_errors(), contextlib.ExitStack() as stack:
+        fleet = Fleet(target, settings, layout, on_compile)
+        if on_ready is not None:
+            on_ready()
+        run = _Run(
+            fleet, settings, checkpoint, stack.enter_context(Stages(settings.progress, " draws"))
+        )
+        centring, saved = np.ones(target.data[0].shape), None
+        if checkpoint is not None:
+            evaluate = _evaluator(exact or target, layout)
+            checkpoint.verify(evaluate, target.size, centred=len(centring))
+            saved = checkpoint.stored(Saved)
+        if saved is None:
+            stance = Stance.at(_starts(fleet, target, starts, settings.seed, layout.superchains))
+            tuning = Tuning(stance=stance, centring=centring, relocated=np.zeros(fleet.count, bool))
+            tuning.gradient_count = fleet.gradient_count
+            saved = Saved(tuning, None, 0.0)
+            run.witness("starts", stance.positions, tuning)
+
+        run.began -= saved.seconds
+        run.announce("Warming up", settings.warmup)
+        warmup = Warmup(fleet, settings, target.recentring, saved.tuning, run.warm)
+        warmup.run()
+        tuning = warmup.tuning
+        run.witness("tuned", tuning.stance.positions, tuning)
+        taken, count, is_complete = run.sample(tuning, saved.taken, more)
+        if is_complete:
+            run.witness("draws", taken.positions[0, :count], tuning)
+        seconds = time.perf_counter() - run.began
+
+    if not count:
+        raise KeyboardInterrupt
+    positions, excess = unwarped(tuning.warp, taken.positions[:, :count])
+    stats = statistics(taken.table[:, :count])
+    stats["lp"] = stats["lp"] - excess + target.offset
+    stats["energy"] = stats["energy"] - target.offset
+    if settings.sampler != "nuts":
+        del stats["tree_depth"]
+    info = _info(settings, layout, tuning) | {
+        "sampling_time": seconds,
+        "gradient_count": tuning.gradient_count + int(stats["n_steps"].sum()),
+        "interrupted": not is_complete,
+    }
+    return Chains(positions, tuning.centring, stats, info)
+
+
+class _Run:
+    """Takes the lanes through runs of draws, under a progress bar and with a checkpoint."""
+
+    def __init__(
+        self, fleet: Fleet, settings: Settings, checkpoint: Checkpoint | None, bar: Stages
+    ) -> None:
+        self._fleet, self._settings, self._checkpoint = fleet, settings, checkpoint
+        self._bar, self.began = bar, time.perf_counter()
+
+    def announce(self, stage: str, draws_per_chain: int | None) -> None:
+        self._bar.restart(stage, draws_per_chain and draws_per_chain * self._fleet.count)
+
+    def witness(self, name: str, positions: np.ndarray, tuning: Tuning) -> None:
+        if self._checkpoint is not None:
+            self._checkpoint.witness(name, unwarped(tuning.warp, positions)[0], tuning.centring)
+
+    def warm(self, tuning: Tuning, batch: Batch, plan: Plan) -> None:
+        """Take a window. A run that is stopped in it goes on from its start."""
+        self._hold(tuning, None)
+        self._fill(tuning.stance, batch, plan, tuning.draws)
+
+    def sample(
+        self, tuning: Tuning, taken: Taken | None, more: More | None
+    ) -> tuple[Taken, int, bool]:
+        """The draws, how many of them count for every lane, and whether those are all."""
+        settings, count = self._settings, self._settings.draws
+        plan = Plan(tuning.draws, settings.max_tree_depth, jitter_of(settings))
+        batch = self._batch(count, taken)
+        self.announce("Sampling", count)
+        with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():
+            while True:
+                if batch.counts.min() < count:
+                    self._hold(tuning, batch)
+                    last = batch.positions[np.arange(len(batch.counts)), batch.counts - 1]
+                    where = np.where(batch.counts[:, None] > 0, last, tuning.stance.positions)
+                    self._fill(tuning.stance._replace(positions=where), batch, plan)
+                if more is None:
+                    return Taken.of(batch), count, True
+                positions, _ = unwarped(tuning.warp, batch.positions[:, :count])
+                if not (extra := self._fleet.agreed(more(positions, tuning.centring))):
+                    return Taken.of(batch), count, True
+                count += extra
+                self.announce("Sampling further", count)
+                batch = self._batch(count, Taken.of(batch))
+        return Taken.of(batch), min(count, int(batch.counts.min())), False
+
+    def _batch(self, count: int, taken: Taken | None) -> Batch:
+        """Room for `count` draws, which begins with those `taken` and keeps any beyond."""
+        known = 0 if taken is None else taken.table.shape[1]
+        batch = Batch(self._fleet.count, max(count, known), self._fleet.size)
+        batch.length = count
+        if taken is not None:
+            batch.counts, batch.positions[:, :known], batch.table[:, :known] = taken
+        return batch
+
+    def _hold(self, tuning: Tuning, batch: Batch | None) -> None:
+        def state() -> Saved:
+            taken = None if batch is None else Taken.of(batch)
+            return Saved(tuning, taken, time.perf_counter() - self.began)
+
+        if self._checkpoint is not None:
+            self._checkpoint.hold(state)
+
+    def _fill(self, stance: Stance, batch: Batch, plan: Plan, done: int = 0) -> None:
+        for _ in self._fleet.run(stance, batch, plan):
+            self._bar.show(int(np.sum(done + batch.counts.clip(max=batch.length))))
+            if self._checkpoint is not None:
+                self._checkpoint.offer()
+
+
+def _starts(
+    fleet: Fleet, target: Target, starts: Starts, seed: int | None, superchains: int | None
+) -> np.ndarray:
+    """For each lane, the first start proposed for its superchain at which all is finite."""
+    count = superchains or fleet.count
+    rngs = [*map(np.random.default_rng, np.random.SeedSequence(seed).spawn(count))]
+    points, lacking = np.zeros((count, target.size)), np.arange(count)
+    for attempt in range(START_ATTEMPTS):
+        points[lacking] = [starts(index, rngs[index], attempt) for index in lacking.tolist()]
+        if attempt == 0:
+            first = points.copy()  # later attempts stray further from what the user meant
+        positions = np.repeat(points, fleet.count // count, axis=0)
+        is_finite = np.isfinite(fleet.evaluate(positions)[1])
+        if not len(lacking := np.flatnonzero(~is_finite.reshape(count, -1).all(axis=1))):
+            return positions
+    needs = f"log density and gradient{' in float32' * (fleet.dtype == np.float32)}"
+    raise no_start(
+        f"chain {lacking[0] * fleet.count // count}", needs, target.blame(first[lacking[0]])
+    )
+
+
+def _evaluator(target: Target, layout: Layout) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """`(points, centring) ->` a row of the log density and its gradient for each point."""
+    origin = devices.placed(np.zeros(target.size), layout.mesh)
+    run = backend.compile_function(target.evaluate, origin, target.data)
+
+    def evaluate(points: np.ndarray, centring: np.ndarray) -> np.ndarray:
+        data = (devices.placed(centring, layout.mesh), *target.data[1:])
+        found = (devices.to_host(run(devices.placed(x, layout.mesh), data)) for x in points)
+        return np.array([np.append(lp, gradient) for lp, gradient in found])
+
+    return evaluate
+
+
+def _info(settings: Settings, layout: Layout, tuning: Tuning) -> dict[str, Any]:
+    stance, superchains = tuning.stance, layout.superchains
+    metric = stance.metric
+    if not stance.pooled.any():
+        metric = metric._replace(scale=stance.scales[0])
+    is_chees = settings.sampler == "chees"
+    longest = stance.length * float(np.median(stance.step_sizes))
+    return {
+        "sampler": settings.sampler,
+        "seed": settings.seed,
+        "chain_method": "vectorized",
+        "devices": layout.mesh.size,
+        "split": layout.split,
+        "dtype": layout.dtype,
+        "superchains": superchains,
+        "superchain_size": superchains and settings.chains // superchains,
+        "warmup_draws": tuning.draws,
+        "relocated_chains": int(tuning.relocated.sum()),
+        "target_accept": settings.target_accept,
+        "max_tree_depth": settings.max_tree_depth,
+        "trajectory_length": longest if is_chees else None,
+        "metric": metric.form,
+        "metric_rank": metric.rank,
+    }
