@@ -12,7 +12,7 @@ import numpy as np
 import probgraph as pg
 from probgraph import models
 from probgraph.core import backend
-from probgraph.inference.particles import sweep
+from probgraph.inference.smc import filter_graph
 from probgraph.models import Tally, chain_binomial, stochastic_epidemic
 
 SIZES = [(200, 200), (2000, 200), (200, 2000)]
@@ -39,9 +39,9 @@ def measure(counts, days, particles):
         priors=RATES | {f"initial_{name}": size for name, size in START.items()},
     )
     began = time.perf_counter()
-    filter_ = sweep.Sweep(model)
+    filter_ = filter_graph.Sweep(model)
     run = filter_.run(particles)
-    kernel = sweep.Kernel([filter_.key], [pg.sum(run.increments), run.path])
+    kernel = filter_graph.Kernel([filter_.key], [pg.sum(run.increments), run.path])
     compile_seconds = time.perf_counter() - began
     seconds, logs = [], []
     with backend.double_precision():

@@ -19,12 +19,12 @@ with _uncollected():
 if TYPE_CHECKING:
     from probgraph.core.hosts import join_hosts
     from probgraph.core.processes import HostsError, is_leader, this_host_alone
+    from probgraph.core.runtime.archive import ArchiveError
     from probgraph.experiments.report import Verdict, write_report
     from probgraph.experiments.tables import TableError, read_counts
-    from probgraph.inference.archive import ArchiveError
     from probgraph.inference.bridge import fit_variational, from_numpyro, to_numpyro
     from probgraph.inference.calibration import Calibration, calibrate
-    from probgraph.inference.checkpoints import CheckpointError
+    from probgraph.inference.checkpoint import CheckpointError
     from probgraph.inference.log_likelihood import compute_log_likelihood
     from probgraph.inference.log_prior import compute_log_prior
     from probgraph.inference.modes import ModeError, find_map, laplace
@@ -37,26 +37,26 @@ if TYPE_CHECKING:
         compare_evidence,
         nested_sample,
     )
-    from probgraph.inference.particles import (
+    from probgraph.inference.prediction import marginal_effect, sample_predictive, sample_prior
+    from probgraph.inference.refits import SamplingWrapper
+    from probgraph.inference.smc import (
         FilterResult,
         Guide,
         MarkovProcess,
         particle_filter,
         particle_mcmc,
     )
-    from probgraph.inference.prediction import marginal_effect, sample_predictive, sample_prior
-    from probgraph.inference.refits import SamplingWrapper
     from probgraph.ppl.interventions import do
 
 # Each of these is imported at its first use, so that a program waits only for what it runs.
 _LAZY = {
     "core.hosts": ("join_hosts",),
     "core.processes": ("HostsError", "is_leader", "this_host_alone"),
-    "inference.archive": ("ArchiveError",),
+    "core.runtime.archive": ("ArchiveError",),
     "inference.bridge": ("fit_variational", "from_numpyro", "to_numpyro"),
     "experiments.report": ("Verdict", "write_report"),
     "experiments.tables": ("TableError", "read_counts"),
-    "inference.checkpoints": ("CheckpointError",),
+    "inference.checkpoint": ("CheckpointError",),
     "inference.calibration": ("Calibration", "calibrate"),
     "inference.log_likelihood": ("compute_log_likelihood",),
     "inference.log_prior": ("compute_log_prior",),
@@ -70,7 +70,7 @@ _LAZY = {
         "compare_evidence",
         "nested_sample",
     ),
-    "inference.particles": (
+    "inference.smc": (
         "FilterResult",
         "Guide",
         "MarkovProcess",

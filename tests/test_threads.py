@@ -11,7 +11,7 @@ import pytest
 import probgraph as pg
 from probgraph.core.ops import expansions
 from probgraph.core.thread_warnings import collecting_warnings, ignoring_warnings
-from probgraph.inference.blas import _blas, serial_blas
+from probgraph.inference.devices import _blas, serial_blas
 
 FIRST_USE = """
 import gc, sys, threading, warnings

@@ -12,7 +12,7 @@ import numpy as np
 
 from probgraph.core import backend, cache, devices
 from probgraph.experiments import records
-from probgraph.inference.spreading import available_cores
+from probgraph.inference.devices import available_cores
 
 _OPTIONAL = (
     "numpyro", "jax-cuda12-plugin", "jax-cuda13-plugin", "hydra-joblib-launcher",

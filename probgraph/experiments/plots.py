@@ -13,8 +13,8 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
+from probgraph.core.runtime.archive import written_atomically
 from probgraph.inference import results
-from probgraph.inference.archive import written_atomically
 from probgraph.models.epidemics.fan_chart import fan_chart
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from probgraph.core.runtime.archive import written_atomically
 from probgraph.experiments.arguments import uninterpolated
-from probgraph.inference.archive import written_atomically
 
 RECORD, CONFIG, VERSION = "run.json", "config.yaml", 1
 

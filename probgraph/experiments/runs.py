@@ -16,6 +16,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from probgraph.core import processes
+from probgraph.core.runtime.archive import written_atomically
 from probgraph.experiments import schema
 from probgraph.experiments.errors import ConfigError, explain, flattened
 from probgraph.experiments.records import (
@@ -28,7 +29,6 @@ from probgraph.experiments.records import (
     versions,
     write_json,
 )
-from probgraph.inference.archive import written_atomically
 
 log = logging.getLogger("probgraph")
 

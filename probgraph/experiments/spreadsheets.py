@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probgraph.inference.archive import written_atomically
+from probgraph.core.runtime.archive import written_atomically
 
 if TYPE_CHECKING:
     import pandas as pd

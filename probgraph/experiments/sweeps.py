@@ -16,9 +16,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
+from probgraph.core.runtime.archive import written_atomically
 from probgraph.experiments import errors, records
 from probgraph.experiments.arguments import Arguments
-from probgraph.inference.archive import written_atomically
 
 RECORD, JOB = "sweep.json", "job.json"
 

@@ -11,7 +11,8 @@ import numpy as np
 from probgraph.core.ops.noise import Keys
 from probgraph.core.origin import callers_level
 from probgraph.distributions.quadrature import TOLERANCE
-from probgraph.inference import arguments, options, posteriors, results, seeds
+from probgraph.inference import options, posteriors, results, seeds
+from probgraph.inference import options as arguments
 from probgraph.inference.options import Names
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import outcomes

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from probgraph.inference import arguments, log_likelihood, options, posteriors, results
+from probgraph.inference import log_likelihood, options, posteriors, results
+from probgraph.inference import options as arguments
 from probgraph.inference.options import Names
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import bind, gap_latents, variables_of

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph.inference import convergence, entries, results
-from probgraph.inference.spreading import available_cores
+from probgraph.inference.devices import available_cores
 
 R_HAT_LIMIT = 1.01
 FALSE_ALARM_RATE = 0.002  # of the R-hat warning, among healthy scalars that mix about as well

@@ -13,7 +13,8 @@ from probgraph.core.graph import free_variables
 from probgraph.core.node import ArrayLike
 from probgraph.core.origin import callers_level
 from probgraph.distributions.holders import nodes_of
-from probgraph.inference import arguments, log_likelihood, options, posteriors, results, seeds
+from probgraph.inference import log_likelihood, options, posteriors, results, seeds
+from probgraph.inference import options as arguments
 from probgraph.inference.options import Names
 from probgraph.inference.simulating import Fit, simulate
 from probgraph.ppl import Model, dimensions, restricted

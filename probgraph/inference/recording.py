@@ -17,9 +17,9 @@ from probgraph.core.leaves import tensor
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import optimise
 from probgraph.inference import memory, options, results
-from probgraph.inference.indexing import put, read
 from probgraph.inference.log_likelihood import add_terms
 from probgraph.inference.options import Names
+from probgraph.inference.traced import put, read
 from probgraph.ppl.density import Density
 from probgraph.ppl.ledger import bind, constant_data, outcomes, variables_of
 from probgraph.ppl.pointwise import log_likelihood_terms

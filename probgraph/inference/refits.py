@@ -11,7 +11,8 @@ import numpy as np
 import xarray as xr
 
 from probgraph import core as pg
-from probgraph.inference import arguments, options, posteriors, results, seeds
+from probgraph.inference import options, posteriors, results, seeds
+from probgraph.inference import options as arguments
 from probgraph.inference.log_likelihood import compute_log_likelihood
 from probgraph.inference.mcmc.settings import SAMPLERS
 from probgraph.inference.sampling import sample

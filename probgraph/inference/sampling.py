@@ -15,11 +15,11 @@ from probgraph.core import processes
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
 from probgraph.imports import importing
-from probgraph.inference import arguments, diagnostics, options, results, seeds, stopping
-from probgraph.inference.arguments import Init
+from probgraph.inference import diagnostics, options, results, seeds, stopping
+from probgraph.inference import options as arguments
 from probgraph.inference.mcmc import Chains, Settings, run_chains
 from probgraph.inference.mcmc.backends.layout import Layout, layout_of
-from probgraph.inference.options import Names
+from probgraph.inference.options import Init, Names
 from probgraph.inference.recording import Recorder
 from probgraph.inference.target import Target, require_continuous, target_of
 from probgraph.ppl import Model, starts
@@ -29,8 +29,8 @@ from probgraph.ppl.ledger import checked_values
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-    from probgraph.inference.archive import PathLike
-    from probgraph.inference.checkpoints import Checkpoint
+    from probgraph.core.runtime.archive import PathLike
+    from probgraph.inference.checkpoint import Checkpoint
 
 _LONG_CHAINS, _SHORT_CHAINS = (4, 1000), (256, 100)  # how many, and their draws
 

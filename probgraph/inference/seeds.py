@@ -13,8 +13,8 @@ from probgraph.inference import options
 from probgraph.ppl import Model
 
 if TYPE_CHECKING:
-    from probgraph.inference.archive import PathLike
-    from probgraph.inference.checkpoints import Checkpoint
+    from probgraph.core.runtime.archive import PathLike
+    from probgraph.inference.checkpoint import Checkpoint
 
 
 def resolved(seed: int | None) -> int:
@@ -32,12 +32,12 @@ def opened(
     """
     if processes.are_several():
         with importing:
-            from probgraph.inference.checkpoints.agreement import require_same_run
+            from probgraph.inference.checkpoint.identity import require_same_run
         require_same_run(model, fixed | {"seed": seed, "having a checkpoint": path is not None})
     if path is None:
         yield processes.leaders(resolved(None)) if seed is None else resolved(seed), None
         return
     with importing:
-        from probgraph.inference.checkpoints import Checkpoint
+        from probgraph.inference.checkpoint import Checkpoint
     with Checkpoint(path, model, fixed | {"seed": seed}) as checkpoint:
         yield checkpoint.seed, checkpoint

@@ -1,11 +1,11 @@
-"""What a sampler knows of a model: a log density over a flat vector."""
+"""A model as a sampler sees it: a log density over a flat vector, and the search for a start."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -79,4 +79,33 @@ def target_of(density: Density, gradient: bool = True, dtype: DTypeLike = "float
         functools.partial(starts.blame, density, gradient=gradient, is_single=is_single),
         Recentring(density) if density.centring.size else None,
         offset,
+    )
+
+
+T = TypeVar("T")
+
+START_ATTEMPTS = 100
+
+
+def first_start(
+    propose: Callable[[int], np.ndarray],
+    place: Callable[[np.ndarray], T | None],
+    blame: Callable[[np.ndarray], str],
+    who: str,
+    needs: str = "log density and gradient",
+) -> T:
+    """`place(propose(attempt))` for the first attempt at which that is not None."""
+    for attempt in range(START_ATTEMPTS):
+        position = propose(attempt)
+        if (found := place(position)) is not None:
+            return found
+        if attempt == 0:
+            first = position  # later attempts stray further from what the user meant
+    raise no_start(who, needs, blame(first))
+
+
+def no_start(who: str, needs: str, blame: str) -> ValueError:
+    return ValueError(
+        f"{who} found no start with a finite {needs} in {START_ATTEMPTS} attempts. "
+        f"At the first: {blame}"
     )

@@ -8,7 +8,7 @@ from probgraph import distributions as dist
 from probgraph.inference import memory
 from probgraph.inference.recording import Recorder
 from probgraph.ppl.density import Density
-from tests.inference.checkpoints import cases
+from tests.inference.checkpoint import cases
 
 GB = 10**9
 MACHINE = {"proc/meminfo": "MemTotal: 64000000 kB\nMemAvailable: 7812500 kB\nSwapFree: 0 kB\n"}

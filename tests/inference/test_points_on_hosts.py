@@ -10,7 +10,7 @@ import pytest
 
 import probgraph as pg
 from tests.crowd import crowd, free_port
-from tests.inference.checkpoints import cases
+from tests.inference.checkpoint import cases
 
 
 def results(path, is_late=False):

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.core.runtime.archive import PathLike, written_atomically
 from probgraph.experiments.report import conflict, misfit, page, simulations, words
 from probgraph.experiments.report.subject import Subject
 from probgraph.experiments.report.verdict import Verdict, judge
 from probgraph.imports import importing, uncollected
 from probgraph.inference import results
-from probgraph.inference.archive import PathLike, written_atomically
 from probgraph.models import Forecast
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model

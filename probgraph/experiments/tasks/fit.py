@@ -13,6 +13,7 @@ import pandas as pd
 
 import probgraph as pg
 from probgraph import models
+from probgraph.core.runtime.archive import written_atomically
 from probgraph.experiments import comparison, notes, spreadsheets
 from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.problems import Problem
@@ -20,7 +21,6 @@ from probgraph.experiments.replays import replay
 from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
 from probgraph.inference import results
-from probgraph.inference.archive import written_atomically
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Deterministic, Latent

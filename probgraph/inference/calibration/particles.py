@@ -9,9 +9,9 @@ import numpy as np
 from probgraph.inference.calibration.ranking import Arrays, Posterior
 from probgraph.inference.calibration.refitting import OpenModel, latents_at
 from probgraph.inference.mcmc import Settings
-from probgraph.inference.particles.filtering import MOST_SPREAD
-from probgraph.inference.particles.sampling import check_effort, run_chains
-from probgraph.inference.particles.target import NoisyTarget
+from probgraph.inference.smc.filtering import MOST_SPREAD
+from probgraph.inference.smc.sampling import check_effort, run_chains
+from probgraph.inference.smc.target import NoisyTarget
 
 
 class ParticleSampler:

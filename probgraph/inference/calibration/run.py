@@ -15,8 +15,8 @@ from probgraph.inference.calibration.refitting import OpenModel, Sampler, doubts
 from probgraph.inference.calibration.result import Calibration
 from probgraph.inference.diagnostics import SamplingWarning
 from probgraph.inference.options import Names, flag, integer, positive, selected
-from probgraph.inference.particles import MarkovProcess
 from probgraph.inference.progress import progress_bar
+from probgraph.inference.smc import MarkovProcess
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.variables import Latent, Variable

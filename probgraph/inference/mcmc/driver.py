@@ -14,11 +14,10 @@ from probgraph.inference.mcmc.backends.threads import Draws, Plan
 from probgraph.inference.mcmc.methods import METHODS, Method
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.starting import first_start
-from probgraph.inference.target import Target
+from probgraph.inference.target import Target, first_start
 
 if TYPE_CHECKING:
-    from probgraph.inference.checkpoints import Checkpoint
+    from probgraph.inference.checkpoint import Checkpoint
 
 Starts = Callable[[int, np.random.Generator, int], np.ndarray]
 More = Callable[[np.ndarray, np.ndarray], int]

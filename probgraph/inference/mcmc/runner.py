@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from probgraph.core import backend
+from probgraph.inference.devices import available_cores
 from probgraph.inference.mcmc.backends.buffer import Filled, Room
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.progress import REFRESH_SECONDS, Stages
-from probgraph.inference.spreading import available_cores
 
 if TYPE_CHECKING:
-    from probgraph.inference.checkpoints import Checkpoint
+    from probgraph.inference.checkpoint import Checkpoint
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Room)

@@ -23,11 +23,10 @@ from probgraph.inference.mcmc.driver import Chains, More, Starts
 from probgraph.inference.mcmc.kernels.yeo_johnson import unwarped
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.progress import Stages
-from probgraph.inference.starting import START_ATTEMPTS, no_start
-from probgraph.inference.target import Target
+from probgraph.inference.target import START_ATTEMPTS, Target, no_start
 
 if TYPE_CHECKING:
-    from probgraph.inference.checkpoints import Checkpoint
+    from probgraph.inference.checkpoint import Checkpoint
 
 
 class Taken(NamedTuple):

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.graph import evaluate, free_variables
-from probgraph.inference import arguments, options, seeds
-from probgraph.inference.arguments import Start
+from probgraph.inference import options, seeds
+from probgraph.inference import options as arguments
 from probgraph.inference.modes.evidence import log_prior_mass
 from probgraph.inference.modes.search import FLAT_CURVATURE, Curvature, ModeError, find_mode
 from probgraph.inference.modes.surface import Surface
-from probgraph.inference.options import Names
+from probgraph.inference.options import Names, Start
 from probgraph.inference.recording import Recorder, chosen
-from probgraph.inference.starting import first_start
-from probgraph.inference.target import require_continuous
+from probgraph.inference.target import first_start, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import CENTRING, Density
 from probgraph.ppl.ledger import bind, checked_values, variables_of

@@ -12,13 +12,13 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from probgraph.core import backend, callbacks, processes
+from probgraph.inference.devices import available_cores
 from probgraph.inference.nested.answers import Answers
 from probgraph.inference.nested.kernel import Kernel, direction_count
 from probgraph.inference.nested.moves import Controls, Tally
 from probgraph.inference.nested.points import ABOVE_ZERO
 from probgraph.inference.nested.settings import FEWEST_PER_RUN, Settings
 from probgraph.inference.progress import CHUNK_SECONDS, REFRESH_SECONDS, Stages
-from probgraph.inference.spreading import available_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

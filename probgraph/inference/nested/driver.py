@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probgraph.inference.blas import serial_blas
+from probgraph.inference.devices import mesh_for, serial_blas
 from probgraph.inference.nested import branches, checks, concerns, shrinkage
 from probgraph.inference.nested.climb import Peak, climb
 from probgraph.inference.nested.crew import Crew
@@ -25,10 +25,9 @@ from probgraph.inference.nested.run import Run, begin, step
 from probgraph.inference.nested.settings import Settings
 from probgraph.inference.nested.tactics import tactics_for
 from probgraph.inference.nested.waves import WaveKernel
-from probgraph.inference.spreading import mesh_for
 
 if TYPE_CHECKING:
-    from probgraph.inference.checkpoints import Checkpoint
+    from probgraph.inference.checkpoint import Checkpoint
 
 MOST_NUMBERS = 2**26  # a target is given up if its points would take more floats than this
 

@@ -18,9 +18,9 @@ import numpy as np
 from jax import Array, lax
 
 from probgraph.core import backend
-from probgraph.inference.indexing import put, read
 from probgraph.inference.nested.moves import Controls, Mover, Tally
 from probgraph.inference.nested.problem import Data, Problem
+from probgraph.inference.traced import put, read
 
 Walk = Callable[[np.ndarray, np.ndarray, np.ndarray, Data], tuple[Any, Any, Tally]]
 

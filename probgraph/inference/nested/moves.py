@@ -16,8 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from probgraph.inference.indexing import read
-from probgraph.inference.splitmix import STRIDE, mix
+from probgraph.inference.traced import STRIDE, mix, read
 
 MOST_TRIES = 200  # a slice's bracket is by then a single point
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.core.runtime.archive import PathLike
 from probgraph.imports import importing
 from probgraph.inference import options, results
-from probgraph.inference.archive import PathLike
 from probgraph.inference.nested import checks, expectations, merging, phases, shrinkage, storage
 from probgraph.inference.nested.expectations import Estimate
 from probgraph.inference.nested.modes import PosteriorMode, mode_labels

@@ -22,7 +22,7 @@ from probgraph.inference.nested.run import Run
 from probgraph.inference.nested.settings import Settings
 
 if TYPE_CHECKING:
-    from probgraph.inference.checkpoints import Checkpoint
+    from probgraph.inference.checkpoint import Checkpoint
 
 
 @dataclass

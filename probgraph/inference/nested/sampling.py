@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from probgraph.core import callbacks, processes
 from probgraph.core.devices import Devices
-from probgraph.inference import arguments, diagnostics, memory, seeds
+from probgraph.inference import diagnostics, memory, options, seeds
 from probgraph.inference.nested import cautions
 from probgraph.inference.nested.driver import live_points_for, run_nested
 from probgraph.inference.nested.from_model import ModelValues, kept_names, layout_of, problem_of
@@ -22,7 +22,7 @@ from probgraph.ppl.cube import CubeLikelihood
 from probgraph.ppl.ledger import variables_of
 
 if TYPE_CHECKING:
-    from probgraph.inference.archive import PathLike
+    from probgraph.core.runtime.archive import PathLike
 
 _POINTS_PER_LIVE_POINT = 4  # the fewest that a run can end with
 _COPIES = 4  # of their positions, while they are merged and sorted
@@ -44,7 +44,7 @@ _SPELLINGS = {
 }
 
 
-@arguments.entry_point(_SPELLINGS)
+@options.entry_point(_SPELLINGS)
 def nested_sample(
     model: Model,
     *,
@@ -112,7 +112,7 @@ def nested_sample(
     )
     names = kept_names(model, var_names)  # a wrong name is refused now, and not after the run
     likelihood = CubeLikelihood(model, disable_rules)
-    problem = problem_of(likelihood, arguments.listed(periodic))
+    problem = problem_of(likelihood, options.listed(periodic))
     _require_memory(model, names, problem, settings)
     processes.require_same(target_error=target_error, target_ess=target_ess, max_calls=max_calls)
     with (
@@ -124,8 +124,8 @@ def nested_sample(
             live_points=settings.live_points,
             runs=settings.runs,
             importance=settings.importance,
-            periodic=arguments.listed(periodic),
-            disable_rules=arguments.listed(disable_rules),
+            periodic=options.listed(periodic),
+            disable_rules=options.listed(disable_rules),
         ) as (seed, kept),
         callbacks.original_errors(),
     ):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.inference import archive
-from probgraph.inference.archive import ArchiveError, PathLike
+from probgraph.core.runtime import archive
+from probgraph.core.runtime.archive import ArchiveError, PathLike
 from probgraph.inference.nested import checks
 from probgraph.inference.nested.named import Arrays, Layout, StoredValues, Values
 from probgraph.inference.nested.outcome import ImportanceEstimate, Outcome

@@ -19,10 +19,10 @@ from jax.sharding import Mesh
 
 from probgraph.core import backend
 from probgraph.core.devices import AXIS, along, placed, to_host
+from probgraph.inference.devices import is_cpu
 from probgraph.inference.nested.kernel import Kernel, Walk
 from probgraph.inference.nested.moves import Controls, Mover, Tally
 from probgraph.inference.nested.problem import Data, Problem
-from probgraph.inference.spreading import is_cpu
 
 MOST_LANES, MOST_CPU_LANES = 8192, 16  # on each device
 _MOST_NUMBERS = 2**28  # in a device's lanes, if each makes an array as large as the longest data

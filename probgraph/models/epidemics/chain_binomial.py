@@ -12,7 +12,7 @@ from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.node import ArrayLike, Node
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.particles import Guide, MarkovProcess
+from probgraph.inference.smc import Guide, MarkovProcess
 from probgraph.models.epidemics import stages
 from probgraph.models.epidemics.compartments import Compartments, Values
 

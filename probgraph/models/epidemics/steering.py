@@ -19,7 +19,7 @@ from probgraph.core.ops.pointwise import transcendental
 from probgraph.core.ops.special_functions import gammaln
 from probgraph.core.ops.stirling import stirling_error
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.particles import Guide
+from probgraph.inference.smc import Guide
 from probgraph.models.epidemics import stages
 from probgraph.models.epidemics.chain_binomial import Chain, split
 from probgraph.models.epidemics.compartments import Infection, Values, weights_of

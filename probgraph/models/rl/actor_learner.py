@@ -13,8 +13,8 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
+from probgraph.core.runtime.archive import PathLike
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.archive import PathLike
 from probgraph.models.checks import check_sizes
 from probgraph.models.layers import Params
 from probgraph.models.rl.environments import (

@@ -12,9 +12,9 @@ import numpy as np
 
 from probgraph.core import processes
 from probgraph.core.compiling.layout import is_key
-from probgraph.inference import archive
-from probgraph.inference.archive import ArchiveError, PathLike
-from probgraph.inference.checkpoints import CheckpointError
+from probgraph.core.runtime import archive
+from probgraph.core.runtime.archive import ArchiveError, PathLike
+from probgraph.inference.checkpoint import CheckpointError
 from probgraph.models.training.metrics import Table, Tables
 from probgraph.models.training.trees import as_arrays, first_difference, named_leaves
 

@@ -17,9 +17,9 @@ import numpy as np
 
 from probgraph.core import processes
 from probgraph.core.devices import Devices, mesh_of
+from probgraph.core.runtime.archive import PathLike
 from probgraph.core.solvers.states import require_count
-from probgraph.inference.archive import PathLike
-from probgraph.inference.checkpoints import CheckpointError
+from probgraph.inference.checkpoint import CheckpointError
 from probgraph.inference.progress import progress_bar
 from probgraph.models.training import checkpoints
 from probgraph.models.training.checkpoints import Position

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.core.runtime.archive import PathLike
 from probgraph.imports import importing
-from probgraph.inference.archive import PathLike
 from probgraph.models.layers import Params
 from probgraph.models.transformers.language import CausalLanguageModel
 

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference import archive
+from probgraph.core.runtime import archive
 from probgraph.inference.nested import cautions, expectations, modes, shrinkage
 from probgraph.inference.nested.points import Points, join
 from probgraph.ppl.cube import CubeLikelihood

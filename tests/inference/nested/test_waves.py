@@ -13,7 +13,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core import backend
 from probgraph.core.devices import mesh_of
-from probgraph.inference import spreading
+from probgraph.inference import devices as spreading
 from probgraph.inference.nested import crew
 from probgraph.inference.nested.directions import directions
 from probgraph.inference.nested.kernel import Kernel

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import probgraph as pg
-from probgraph.inference import archive
+from probgraph.core.runtime import archive
 from probgraph.models.training import (
     Loss,
     NonFiniteError,

@@ -24,9 +24,9 @@ from probgraph.distributions.bounds import innermost
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.arguments import require_model
 from probgraph.inference.bridge.exporting.functions import SiteFunction, Values, over_keys
 from probgraph.inference.bridge.exporting.supports import Support, mapped_support, named_support
+from probgraph.inference.options import require_model
 from probgraph.ppl import Model, enumeration, restricted
 from probgraph.ppl.coordinates import coordinates_of
 from probgraph.ppl.ledger import bind, variables_of

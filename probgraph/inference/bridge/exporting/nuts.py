@@ -15,12 +15,11 @@ from numpyro.infer import NUTS
 
 from probgraph.core import backend
 from probgraph.inference import diagnostics, seeds
-from probgraph.inference.arguments import Init, init_by_chain
 from probgraph.inference.bridge.exporting.posterior import Posterior
+from probgraph.inference.devices import available_cores
 from probgraph.inference.mcmc import Settings
-from probgraph.inference.options import Names
+from probgraph.inference.options import Init, Names, init_by_chain
 from probgraph.inference.progress import progress_bar
-from probgraph.inference.spreading import available_cores
 from probgraph.ppl import Model
 
 WARMUP = 1000

@@ -18,8 +18,7 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.inference.bridge.exporting.model import for_fitting
 from probgraph.inference.options import Names
 from probgraph.inference.recording import Recorder
-from probgraph.inference.starting import first_start
-from probgraph.inference.target import require_continuous
+from probgraph.inference.target import first_start, require_continuous
 from probgraph.ppl import Model, starts
 from probgraph.ppl.density import CENTRING, Density, Parts
 from probgraph.ppl.ledger import checked_values

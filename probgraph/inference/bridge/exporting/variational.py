@@ -17,11 +17,11 @@ from numpyro.distributions import ImproperUniform, constraints
 from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 
 from probgraph.core import backend
-from probgraph.inference import arguments, diagnostics, options, results, seeds
-from probgraph.inference.arguments import Start
+from probgraph.inference import diagnostics, options, results, seeds
+from probgraph.inference import options as arguments
 from probgraph.inference.bridge.exporting import standardising
 from probgraph.inference.bridge.exporting.posterior import Point, Posterior
-from probgraph.inference.options import Names
+from probgraph.inference.options import Names, Start
 from probgraph.inference.progress import progress_bar
 from probgraph.ppl import Model
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probgraph.inference.blas import serial_blas
+from probgraph.inference.devices import serial_blas
 from probgraph.inference.mcmc.adaptation import checks
 from probgraph.inference.mcmc.backends.threads import Draws, Plan
 from probgraph.inference.mcmc.kernels.metric import Metric, most_directions

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from probgraph.inference.blas import serial_blas
+from probgraph.inference.devices import serial_blas
 from probgraph.inference.mcmc.adaptation import checks, fisher, mass, schedule
 from probgraph.inference.mcmc.adaptation.fisher import Pairs
 from probgraph.inference.mcmc.adaptation.schedule import UNTUNED_DRAWS, Schedule, Stage

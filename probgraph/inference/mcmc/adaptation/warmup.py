@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probgraph.inference.blas import serial_blas
+from probgraph.inference.devices import serial_blas
 from probgraph.inference.mcmc.adaptation import checks, fisher, schedule
 from probgraph.inference.mcmc.adaptation.schedule import (
     JITTER,

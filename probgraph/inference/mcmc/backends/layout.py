@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 from probgraph.core import processes
 from probgraph.core.devices import Devices, mesh_of
 from probgraph.inference import options
+from probgraph.inference.devices import default_mesh, is_accelerated
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.spreading import default_mesh, is_accelerated
 
 CHAIN_METHODS = ("auto", "threads", "vectorized")
 SPLITS = ("chains", "data")

@@ -16,13 +16,13 @@ import numpy as np
 from jax import Array, lax
 
 from probgraph.core import backend
-from probgraph.inference.indexing import read, write
 from probgraph.inference.mcmc.kernels import metric as metrics
 from probgraph.inference.mcmc.kernels import nuts as trees
 from probgraph.inference.mcmc.kernels import yeo_johnson as warps
 from probgraph.inference.mcmc.kernels.nuts import End, Sample, Tally, Tree, choose
 from probgraph.inference.mcmc.kernels.yeo_johnson import Warp
 from probgraph.inference.target import Target
+from probgraph.inference.traced import read, write
 
 UNIFORMS_SHAPE = (4096, 4)  # a row per tick: three for the tree, one for the step's jitter
 USUAL_DEPTH = 12  # any limit up to this shares one executable

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from jax import Array, lax
 
-from probgraph.inference.indexing import read
 from probgraph.inference.mcmc.kernels import nuts as trees
 from probgraph.inference.mcmc.kernels.nuts import Dynamics, Sample, Tree, choose
+from probgraph.inference.traced import read
 
 # A unit normal forgets its start after a time of pi / 2. A fixed time could resonate.
 SHORTEST_TIME, LONGEST_TIME = 1.0, 3.0

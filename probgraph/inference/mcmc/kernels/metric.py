@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from probgraph.inference.indexing import read
+from probgraph.inference.traced import read
 
 MATRIX_SIZE = 32  # up to this size, multiplying by A itself is cheaper than by its factors
 DENSE_SIZE = 512  # the largest size at which a dense metric is chosen unasked

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from probgraph.inference.indexing import read, write
+from probgraph.inference.traced import read, write
 
 T = TypeVar("T")
 

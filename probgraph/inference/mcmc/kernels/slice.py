@@ -18,12 +18,12 @@ import numpy as np
 from jax import Array, lax
 
 from probgraph.core import backend
-from probgraph.inference.indexing import read, write
 from probgraph.inference.mcmc.backends.threads import Draws, Plan
 from probgraph.inference.mcmc.kernels import metric as metrics
 from probgraph.inference.mcmc.kernels.metric import Metric
 from probgraph.inference.progress import CHUNK_SECONDS
 from probgraph.inference.target import Target
+from probgraph.inference.traced import read, write
 
 WIDTH = 4.0  # of the first interval, in standard deviations
 MOST_STEPS_OUT = 16

@@ -2,17 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from probgraph.inference.checkpoints import CheckpointError
-from tests.inference.checkpoints import cases
+from probgraph.inference.checkpoint import CheckpointError
+from tests.inference.checkpoint import cases
 from tests.inference.mcmc import models
 from tests.inference.mcmc.models import assert_right, unchecked
 
-FOLDER = Path(cases.__file__).parent / "v1"
+FOLDER = cases.STORED / "v1"
 RUNS = {"lanes": {"chains": 12}, "chees": {"sampler": "chees", "chains": 12, "dtype": "float32"}}
 pytestmark = [
     pytest.mark.slow(optimised=False),

@@ -13,10 +13,11 @@ from probgraph.core import backend, callbacks, processes
 from probgraph.core.devices import Devices, to_host
 from probgraph.core.graph import evaluate, free_variables
 from probgraph.core.node import ArrayLike
-from probgraph.inference import arguments, diagnostics, options, seeds
-from probgraph.inference.particles.noise import KEY
-from probgraph.inference.particles.sweep import Kernel, Run, Sweep
-from probgraph.inference.spreading import mesh_for
+from probgraph.inference import diagnostics, options, seeds
+from probgraph.inference import options as arguments
+from probgraph.inference.devices import mesh_for
+from probgraph.inference.smc.filter_graph import Kernel, Run, Sweep
+from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import bind, checked_values, variables_of
 from probgraph.ppl.variables import Latent

@@ -12,11 +12,11 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core import backend
 from probgraph.core.devices import mesh_of
-from probgraph.inference.particles import cloud, metropolis, teams
-from probgraph.inference.particles.sweep import Kernel, Sweep, program_of
-from probgraph.inference.particles.target import NoisyTarget
+from probgraph.inference.smc import metropolis, resampling, sharded
+from probgraph.inference.smc.filter_graph import Kernel, Sweep, program_of
+from probgraph.inference.smc.target import NoisyTarget
 from probgraph.ppl.ledger import bind
-from tests.inference.test_particles import EXACT, STEPS, autoregression
+from tests.inference.smc.test_particles import EXACT, STEPS, autoregression
 from tests.test_cuda_export import assert_exports
 
 slow = pytest.mark.slow(optimised=False)
@@ -80,7 +80,9 @@ def test_resampling_all_at_once_picks_the_particle_under_each_point(count):
     weights = rng.exponential(size=(40, 50)) ** 3 * (rng.random((40, 50)) < 0.6)
     weights, offsets = weights / weights.sum(1, keepdims=True), rng.random(40)
     with backend.double_precision():
-        found = jax.jit(jax.vmap(functools.partial(cloud._at_once, count=count)))(weights, offsets)
+        found = jax.jit(jax.vmap(functools.partial(resampling._at_once, count=count)))(
+            weights, offsets
+        )
     for parents, own, u in zip(np.asarray(found), weights, offsets):
         points = (np.arange(count) + u) / count
         np.testing.assert_array_equal(parents, np.searchsorted(np.cumsum(own), points))
@@ -95,7 +97,7 @@ def test_a_filter_of_counts_exports_for_cuda():
 def test_chains_that_a_device_vectorises_equal_single_runs():
     target, mesh = NoisyTarget(autoregression()), mesh_of(2)
     program = program_of(*target.graphs(16))
-    filters = functools.partial(teams.filters, program.body, mesh, 2)
+    filters = functools.partial(sharded.filters, program.body, mesh, 2)
     positions, keys = np.linspace(0, 2, 6)[:, None], np.arange(12, dtype=np.uint32).reshape(6, 2)
     with backend.double_precision():
         numbers, paths = jax.jit(filters)(positions, keys, program.constants)
@@ -131,9 +133,9 @@ def assert_same_draws(ours, theirs):
 @slow
 @pytest.mark.parametrize("devices", [1, 2, 4])
 def test_chains_on_devices_are_those_on_threads_and_share_their_launches(devices, monkeypatch):
-    sizes, usual = [], teams.TeamEstimator._run_expected
+    sizes, usual = [], sharded.TeamEstimator._run_expected
     monkeypatch.setattr(
-        teams.TeamEstimator, "_run_expected", lambda x: sizes.append(len(x._expected)) or usual(x)
+        sharded.TeamEstimator, "_run_expected", lambda x: sizes.append(len(x._expected)) or usual(x)
     )
     assert_same_draws(fit(devices=devices), on_threads())
     assert sizes[-80:] == [3] * 80

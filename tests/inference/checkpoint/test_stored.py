@@ -2,14 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.inference.checkpoints import cases
+from tests.inference.checkpoint import cases
 
-FOLDER = Path(__file__).parent / "v1"
+FOLDER = cases.STORED / "v1"
 SMALL = {
     "nuts": {"draws": 10, "chains": 2},
     "slice": {"draws": 10, "chains": 2},

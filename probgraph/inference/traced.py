@@ -1,7 +1,8 @@
-"""Rows of an array in traced code, without the test for a negative index that JAX would add."""
+"""Helpers for traced kernels: indexing without a test for negative rows, and SplitMix64."""
 
 from __future__ import annotations
 
+import numpy as np
 from jax import Array, lax
 
 
@@ -21,3 +22,12 @@ def write(rows: Array, index: Array, *pieces: Array) -> Array:
         rows = lax.dynamic_update_slice(rows, block, (index, column), allow_negative_indices=False)
         column += piece.size
     return rows
+
+
+STRIDE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
+
+
+def mix(z: Array) -> Array:
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))

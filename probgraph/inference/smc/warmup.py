@@ -11,8 +11,8 @@ import numpy as np
 
 from probgraph.core.node import Node
 from probgraph.inference.mcmc.runner import Runner
-from probgraph.inference.particles import metropolis
-from probgraph.inference.particles.metropolis import (
+from probgraph.inference.smc import metropolis
+from probgraph.inference.smc.metropolis import (
     Chain,
     Estimates,
     Outcome,
@@ -21,8 +21,8 @@ from probgraph.inference.particles.metropolis import (
     Record,
     State,
 )
-from probgraph.inference.particles.target import Estimate, NoisyTarget
-from probgraph.inference.starting import START_ATTEMPTS
+from probgraph.inference.smc.target import Estimate, NoisyTarget
+from probgraph.inference.target import START_ATTEMPTS
 from probgraph.ppl import starts
 
 FIRST_PARTICLES, MOST_PARTICLES = 64, 16384

@@ -3,6 +3,6 @@
 See docs/inference/checkpoints.md.
 """
 
-from probgraph.inference.checkpoints.checkpoint import Checkpoint, CheckpointError
+from probgraph.inference.checkpoint.file import Checkpoint, CheckpointError
 
 __all__ = ["Checkpoint", "CheckpointError"]

@@ -23,7 +23,7 @@ from probgraph.distributions.distribution import Shape
 from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.lengths import Series, checked_length
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.particles.noise import KEY, KeyedStream, quickened
+from probgraph.inference.smc.noise import KEY, KeyedStream, quickened
 
 Step = Callable[[RandomStream, Node, Any], ArrayLike]
 Propose = Callable[[RandomStream, Node, Any, Any], tuple[ArrayLike, ArrayLike]]

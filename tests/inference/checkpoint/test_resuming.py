@@ -11,11 +11,11 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference import archive
-from probgraph.inference.checkpoints import Checkpoint, checkpoint
+from probgraph.core.runtime import archive
+from probgraph.inference.checkpoint import Checkpoint, file
 from probgraph.inference.mcmc.backends import threads as chain
-from tests.inference.checkpoints import cases
-from tests.inference.checkpoints.cases import CASES, assert_same, numbers, run
+from tests.inference.checkpoint import cases
+from tests.inference.checkpoint.cases import CASES, assert_same, numbers, run
 
 ROOT = Path(__file__).parents[3]
 CHAINED = ["nuts", "slice", "particles"]
@@ -30,7 +30,7 @@ def pieces_of(name, **options):
 
 
 def state_in(path):
-    return archive.load(path, kind=checkpoint.KIND, version=checkpoint.VERSION).metadata["state"]
+    return archive.load(path, kind=file.KIND, version=file.VERSION).metadata["state"]
 
 
 @pytest.mark.slow
@@ -192,7 +192,7 @@ def test_the_share_of_time_spent_on_writing_is_bounded(path, monkeypatch):
         clock[0] += 1
         return original(*args)
 
-    monkeypatch.setattr(checkpoint, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    monkeypatch.setattr(file, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     monkeypatch.setattr(archive, "save", save)
     monkeypatch.setattr(chain, "_recorded", recorded)
     cases.watch(monkeypatch)

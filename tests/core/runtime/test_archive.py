@@ -4,8 +4,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from probgraph.inference import archive
-from probgraph.inference.archive import ArchiveError
+from probgraph.core.runtime import archive
+from probgraph.core.runtime.archive import ArchiveError
 
 KIND = {"kind": "test record", "version": 2}
 ARRAYS = {

@@ -21,11 +21,11 @@ from probgraph.core import backend
 from probgraph.core.body import Body
 from probgraph.core.compiling.layout import outline
 from probgraph.core.devices import along, padded_count, placed, to_host
-from probgraph.inference.particles import metropolis
-from probgraph.inference.particles.metropolis import Chain, Plan, Record
-from probgraph.inference.particles.sweep import program_of
-from probgraph.inference.particles.target import Estimate, NoisyTarget, key_from
-from probgraph.inference.spreading import is_cpu
+from probgraph.inference.devices import is_cpu
+from probgraph.inference.smc import metropolis
+from probgraph.inference.smc.filter_graph import program_of
+from probgraph.inference.smc.metropolis import Chain, Plan, Record
+from probgraph.inference.smc.target import Estimate, NoisyTarget, key_from
 
 
 class TeamEstimator:

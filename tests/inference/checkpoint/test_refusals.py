@@ -9,13 +9,13 @@ import pytest
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference import archive
-from probgraph.inference.checkpoints import Checkpoint, checkpoint, identity
-from tests.inference.checkpoints import cases
-from tests.inference.checkpoints.cases import CASES, assert_same, run
+from probgraph.core.runtime import archive
+from probgraph.inference.checkpoint import Checkpoint, file, identity
+from tests.inference.checkpoint import cases
+from tests.inference.checkpoint.cases import CASES, assert_same, run
 
 SAMPLERS = ["nuts", "slice", "nested", "particles"]
-FORMAT = {"kind": checkpoint.KIND, "version": checkpoint.VERSION}
+FORMAT = {"kind": file.KIND, "version": file.VERSION}
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
@@ -100,7 +100,7 @@ def test_a_file_that_is_damaged_or_is_something_else(path):
     path.write_bytes(good)
     rewrite(path, lambda header: header["state"]["chains"][0]["mark"].pop("lp"))
     assert_refused(path, "is damaged.*lp", "slice")
-    archive.save(path, {}, kind=checkpoint.KIND, version=checkpoint.VERSION + 1)
+    archive.save(path, {}, kind=file.KIND, version=file.VERSION + 1)
     assert_refused(path, "Upgrade probgraph", "slice")
     archive.save(path, {}, kind="nested sampling result", version=1)
     assert_refused(path, "is a nested sampling result, not a sampler checkpoint", "slice")

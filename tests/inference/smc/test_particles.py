@@ -11,10 +11,10 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core import backend
-from probgraph.inference.particles import Guide, MarkovProcess, cloud, metropolis
-from probgraph.inference.particles.noise import KeyedStream, quickened
-from probgraph.inference.particles.sweep import Sweep
-from probgraph.inference.particles.warmup import effective_variance
+from probgraph.inference.smc import Guide, MarkovProcess, metropolis, resampling
+from probgraph.inference.smc.filter_graph import Sweep
+from probgraph.inference.smc.noise import KeyedStream, quickened
+from probgraph.inference.smc.warmup import effective_variance
 
 STEPS, PERSISTENCE, SHOCK, NOISE = 20, 0.8, 0.7, 0.5
 Y = np.round(np.sin(np.arange(STEPS)) + np.random.default_rng(0).normal(1, 0.5, STEPS), 2)
@@ -132,7 +132,7 @@ def test_vector_observations_with_gaps_equal_the_dense_gaussian():
 def test_systematic_resampling_equals_a_search():
     rng = np.random.default_rng(0)
     with backend.double_precision():
-        resample = jax.jit(cloud.systematic, static_argnums=2)
+        resample = jax.jit(resampling.systematic, static_argnums=2)
         for _ in range(200):
             weights = (
                 rng.gamma(0.3, size=12) * (rng.random(12) < 0.6) + np.eye(12)[rng.integers(12)]

@@ -18,7 +18,7 @@ from probgraph.core.devices import held
 from probgraph.core.node import Node
 from probgraph.core.ops.foreign import JaxOp
 from probgraph.core.types import FLOAT, Type
-from probgraph.inference.indexing import put, read
+from probgraph.inference.traced import put, read
 
 PARENT = np.dtype("int32")
 LEAST_SHARE = 0.5  # of the particles, below which their effective number calls for resampling

@@ -14,24 +14,24 @@ from jax.sharding import Mesh
 from probgraph.core import backend, callbacks, processes
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
-from probgraph.inference import arguments, diagnostics, options, seeds
-from probgraph.inference.arguments import Init
+from probgraph.inference import diagnostics, options, seeds
+from probgraph.inference import options as arguments
+from probgraph.inference.devices import mesh_for
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.options import Names
-from probgraph.inference.particles import warmup as warming
-from probgraph.inference.particles.filtering import MOST_SPREAD
-from probgraph.inference.particles.metropolis import Chain, Estimates, Mark, Outcome, Plan, Record
-from probgraph.inference.particles.target import NoisyTarget
-from probgraph.inference.particles.teams import TeamChain, TeamEstimator
+from probgraph.inference.options import Init, Names
 from probgraph.inference.recording import Recorder
-from probgraph.inference.spreading import mesh_for
+from probgraph.inference.smc import warmup as warming
+from probgraph.inference.smc.filtering import MOST_SPREAD
+from probgraph.inference.smc.metropolis import Chain, Estimates, Mark, Outcome, Plan, Record
+from probgraph.inference.smc.sharded import TeamChain, TeamEstimator
+from probgraph.inference.smc.target import NoisyTarget
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import checked_values
 
 if TYPE_CHECKING:
-    from probgraph.inference.archive import PathLike
-    from probgraph.inference.checkpoints import Checkpoint
+    from probgraph.core.runtime.archive import PathLike
+    from probgraph.inference.checkpoint import Checkpoint
 
 _REPEATS = 4  # runs of the filter at each point by which a checkpoint knows its model
 

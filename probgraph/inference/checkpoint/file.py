@@ -13,10 +13,11 @@ from typing import Any, NoReturn, Self, TypeVar
 import numpy as np
 
 from probgraph.core import processes
-from probgraph.inference import archive, seeds
-from probgraph.inference.archive import ArchiveError, PathLike
-from probgraph.inference.checkpoints import identity, locking, trees
-from probgraph.inference.checkpoints.identity import Origin, Witness
+from probgraph.core.runtime import archive
+from probgraph.core.runtime.archive import ArchiveError, PathLike
+from probgraph.inference import seeds
+from probgraph.inference.checkpoint import identity, locking, schema
+from probgraph.inference.checkpoint.identity import Origin, Witness
 from probgraph.ppl import Model
 
 T = TypeVar("T")
@@ -147,7 +148,7 @@ class Checkpoint:
     def typed(self, kind: type[T], part: Any) -> T:
         """A part of the stored state whose annotation was `Any`."""
         with self._parsing():
-            return trees.typed(kind, part)
+            return schema.typed(kind, part)
 
     def hold(self, state: Callable[[], object]) -> None:
         """Write `state()` from now on. Whenever it is called, a run must be able to go on there."""
@@ -178,9 +179,9 @@ class Checkpoint:
     def _take_up(self, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
         with self._parsing():
             self._compare(header["settings"], header["model"])
-            self._stored_origin = trees.typed(Origin, header["origin"])
-            witnesses, self._stored = trees.joined([header["witnesses"], header["state"]], arrays)
-            self._witnesses = trees.typed(dict[str, Witness], witnesses)
+            self._stored_origin = schema.typed(Origin, header["origin"])
+            witnesses, self._stored = schema.joined([header["witnesses"], header["state"]], arrays)
+            self._witnesses = schema.typed(dict[str, Witness], witnesses)
         self._due = time.perf_counter() + SHORTEST_PAUSE
 
     def _compare(self, settings: Mapping[str, Any], model: Mapping[str, Any]) -> None:
@@ -213,7 +214,7 @@ class Checkpoint:
         began = time.perf_counter()
         about = {"settings": self._settings, "model": self._model, "origin": self._origin._asdict()}
         try:
-            parts, arrays = trees.flattened({"witnesses": self._witnesses, "state": self._state()})
+            parts, arrays = schema.flattened({"witnesses": self._witnesses, "state": self._state()})
             archive.save(self._path, arrays, kind=KIND, version=VERSION, metadata=about | parts)
             self._is_failing = False
         except (OSError, MemoryError) as error:

@@ -4,18 +4,22 @@ import itertools
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference.checkpoints import checkpoint
+from probgraph.inference.checkpoint import file
 from probgraph.inference.mcmc import runner
 from probgraph.inference.mcmc.backends import threads as chain
 from probgraph.inference.mcmc.kernels import slice
 from probgraph.inference.nested import crew
-from probgraph.inference.particles import metropolis
+from probgraph.inference.smc import metropolis
+
+STORED = Path(__file__).parents[1] / "checkpoints"
+
 
 Y = (2.8, 0.8, -0.3, 0.7)
 
@@ -103,7 +107,7 @@ def watch(patch, before=lambda count: None):
 
 def write_often(patch):
     for name, value in {"SHORTEST_PAUSE": 0, "LONGEST_PAUSE": 0, "PAUSE_PER_WRITE": 0.5}.items():
-        patch.setattr(checkpoint, name, value)
+        patch.setattr(file, name, value)
     for module in runner, crew:
         patch.setattr(module, "REFRESH_SECONDS", 0.002)
 

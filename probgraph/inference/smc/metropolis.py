@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from probgraph.inference.mcmc.backends.buffer import Room
-from probgraph.inference.particles.target import Estimate
 from probgraph.inference.progress import CHUNK_SECONDS
+from probgraph.inference.smc.target import Estimate
 
 DEGREES = 5  # of the t distribution, whose tails should be heavier than the posterior's
 WALK_ACCEPTANCE = 0.15  # lower than the usual 0.234, since noise rejects proposals too

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ import numpy as np
 from probgraph.core import processes
 from probgraph.core.body import every_node
 from probgraph.core.fingerprint import fingerprint
+from probgraph.core.node import Node, toposort
 from probgraph.core.solvers.states import Approximate
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import variables_of
@@ -141,3 +142,37 @@ def agree_within_noise(then: np.ndarray, now: np.ndarray, repeats: int) -> np.nd
         allowed = _NOISE_SDS * spread + DRIFT * (1 + np.abs(old.mean(axis=1)))
         is_apart = np.abs(old.mean(axis=1) - new.mean(axis=1)) > allowed
     return agree(then[:, :-repeats], now[:, :-repeats], DRIFT) & ~is_apart
+
+
+def require_same_run(model: Model, settings: Mapping[str, Any]) -> None:
+    """Raise `HostsError` in every process unless all are about to compute the same thing."""
+    processes.require_same(**plain(settings))
+    terms: Sequence[Term] = variables_of(model, Term)
+    graphs = {term.label: _outline([term.log_prob]) for term in terms}
+    own = described(model), graphs
+    (described, graphs), *others = processes.everyones(own, "their models")
+    for index, (other_described, other_graphs) in enumerate(others, 1):
+        differences = list(changes(described, other_described)) or [
+            f"another model: the density of the {label} is not the same"
+            for label in graphs
+            if graphs[label] != other_graphs[label]
+        ]
+        if differences:
+            raise processes.HostsError(
+                "Every process must be given the same model and all of the data. Beside process "
+                f"{index}, process 0 has {differences[0]}."
+            )
+
+
+def _outline(outputs: Sequence[Node]) -> str:
+    """A digest of a graph, which holds within one release. A user's function is not read."""
+    place = {node: i for i, node in enumerate(toposort(outputs))}
+    steps = [
+        (
+            [_outline(body.outputs) for body in node.op.bodies] or fingerprint(node.op),
+            type(node.op).__name__,
+            [place[x] for x in node.inputs],
+        )
+        for node in place
+    ]
+    return digest(repr(steps))

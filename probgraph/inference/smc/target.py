@@ -12,8 +12,8 @@ from probgraph import core as pg
 from probgraph.core.body import every_node
 from probgraph.core.graph import free_variables, substitute
 from probgraph.core.node import Node
-from probgraph.inference.particles.noise import KEY
-from probgraph.inference.particles.sweep import Kernel, Sweep
+from probgraph.inference.smc.filter_graph import Kernel, Sweep
+from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model
 from probgraph.ppl.density import CENTRING, Density
 from probgraph.ppl.ledger import bind, without
