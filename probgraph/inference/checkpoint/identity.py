@@ -150,9 +150,9 @@ def require_same_run(model: Model, settings: Mapping[str, Any]) -> None:
     terms: Sequence[Term] = variables_of(model, Term)
     graphs = {term.label: _outline([term.log_prob]) for term in terms}
     own = described(model), graphs
-    (described, graphs), *others = processes.everyones(own, "their models")
-    for index, (other_described, other_graphs) in enumerate(others, 1):
-        differences = list(changes(described, other_described)) or [
+    (variables, graphs), *others = processes.everyones(own, "their models")
+    for index, (other_variables, other_graphs) in enumerate(others, 1):
+        differences = list(changes(variables, other_variables)) or [
             f"another model: the density of the {label} is not the same"
             for label in graphs
             if graphs[label] != other_graphs[label]
