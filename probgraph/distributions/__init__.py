@@ -1,8 +1,7 @@
 """Probability distributions as graphs, under the names that NumPyro gives them."""
 
 from probgraph.distributions import bijectors, constraints
-from probgraph.distributions.bounded import Beta, Kumaraswamy, LogUniform, Uniform
-from probgraph.distributions.categorical import Categorical, OrderedLogistic
+from probgraph.distributions.base.distribution import Distribution, Parameter
 from probgraph.distributions.combinators.censored import (
     Censored,
     LeftCensoredDistribution,
@@ -12,28 +11,15 @@ from probgraph.distributions.combinators.independent import Independent
 from probgraph.distributions.combinators.mixture import Mixture, MixtureGeneral, MixtureSameFamily
 from probgraph.distributions.combinators.transformed import TransformedDistribution
 from probgraph.distributions.combinators.truncated import TruncatedDistribution
-from probgraph.distributions.combinators.zeros import (
+from probgraph.distributions.combinators.zero_inflated import (
     HurdleDistribution,
     ZeroInflatedDistribution,
     ZeroInflatedNegativeBinomial2,
     ZeroInflatedPoisson,
 )
-from probgraph.distributions.compositions import Dirichlet, DirichletMultinomial, Multinomial
-from probgraph.distributions.counts import Geometric, NegativeBinomial2, Poisson
-from probgraph.distributions.derived import Derived
-from probgraph.distributions.distribution import Distribution, Parameter
-from probgraph.distributions.divergence import kl_divergence
-from probgraph.distributions.elliptical import (
-    LowRankMultivariateNormal,
-    MultivariateNormal,
-    MultivariateStudentT,
-    ZeroSumNormal,
-)
-from probgraph.distributions.extremes import GenExtreme, Gumbel, Pareto, Weibull
-from probgraph.distributions.hidden_markov import HiddenMarkovModel
-from probgraph.distributions.kalman import Moments
-from probgraph.distributions.linear_gaussian import LinearGaussianStateSpace
-from probgraph.distributions.positive import (
+from probgraph.distributions.continuous.beta import Beta, Kumaraswamy, LogUniform, Uniform
+from probgraph.distributions.continuous.extreme_value import GenExtreme, Gumbel, Pareto, Weibull
+from probgraph.distributions.continuous.gamma import (
     Chi2,
     Exponential,
     Gamma,
@@ -43,14 +29,43 @@ from probgraph.distributions.positive import (
     InverseGamma,
     LogNormal,
 )
-from probgraph.distributions.random_matrices import LKJ, LKJCholesky, Wishart, WishartCholesky
-from probgraph.distributions.series import AR, GaussianRandomWalk
-from probgraph.distributions.skew_normal import SkewNormal
-from probgraph.distributions.trials import Bernoulli, Binomial
-from probgraph.distributions.truncated_normal import TruncatedNormal
-from probgraph.distributions.unbounded import Cauchy, Flat, Laplace, Logistic, Normal, StudentT
-from probgraph.distributions.urns import BetaBinomial, DiscreteUniform, HyperGeometric
-from probgraph.distributions.von_mises import VonMises
+from probgraph.distributions.continuous.location_scale import (
+    Cauchy,
+    Flat,
+    Laplace,
+    Logistic,
+    Normal,
+    StudentT,
+)
+from probgraph.distributions.continuous.normal import SkewNormal, TruncatedNormal
+from probgraph.distributions.continuous.von_mises import VonMises
+from probgraph.distributions.derived import Derived
+from probgraph.distributions.discrete.binomial import (
+    Bernoulli,
+    BetaBinomial,
+    Binomial,
+    DiscreteUniform,
+    HyperGeometric,
+)
+from probgraph.distributions.discrete.categorical import Categorical, OrderedLogistic
+from probgraph.distributions.discrete.poisson import Geometric, NegativeBinomial2, Poisson
+from probgraph.distributions.divergence import kl_divergence
+from probgraph.distributions.multivariate.dirichlet import (
+    Dirichlet,
+    DirichletMultinomial,
+    Multinomial,
+)
+from probgraph.distributions.multivariate.matrices import LKJ, LKJCholesky, Wishart, WishartCholesky
+from probgraph.distributions.multivariate.normal import (
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+    MultivariateStudentT,
+    ZeroSumNormal,
+)
+from probgraph.distributions.timeseries.autoregressive import AR, GaussianRandomWalk
+from probgraph.distributions.timeseries.hidden_markov import HiddenMarkovModel
+from probgraph.distributions.timeseries.kalman import Moments
+from probgraph.distributions.timeseries.linear_gaussian import LinearGaussianStateSpace
 
 __all__ = [
     "AR",

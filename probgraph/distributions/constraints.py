@@ -14,7 +14,7 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.thresholds import Threshold
 from probgraph.core.types import ShapeError
-from probgraph.distributions.triangles import cholesky, diagonal, solve_vector
+from probgraph.distributions.numerics.triangular import cholesky, diagonal, solve_vector
 
 __all__ = [
     "Constraint", "boolean", "corr_cholesky", "corr_matrix", "extended_real", "greater_than",

@@ -12,15 +12,15 @@ import math
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.node import Node, toposort
-from probgraph.distributions import inversion
-from probgraph.distributions.atoms import has_atoms
-from probgraph.distributions.distribution import Distribution
-from probgraph.distributions.draws import Draw
-from probgraph.distributions.elliptical import Centred
-from probgraph.distributions.holders import mapped
-from probgraph.distributions.triangles import cholesky, solve_vector, times
-from probgraph.distributions.unbounded import LocationScale
-from probgraph.distributions.von_mises import _wrapped
+from probgraph.distributions.base import quantiles
+from probgraph.distributions.base.atoms import has_atoms
+from probgraph.distributions.base.distribution import Distribution
+from probgraph.distributions.base.draws import Draw
+from probgraph.distributions.base.tree import mapped
+from probgraph.distributions.continuous.location_scale import LocationScale
+from probgraph.distributions.continuous.von_mises import _wrapped
+from probgraph.distributions.multivariate.normal import Centred
+from probgraph.distributions.numerics.triangular import cholesky, solve_vector, times
 
 
 def transport(value: Node, old: Distribution, new: Distribution) -> Node:
@@ -38,7 +38,7 @@ def _same_rank(old: Distribution, new: Distribution, x: Node) -> Node:
         return _refuse(old, new, x)
     below, above = old.log_cdf(x), old.log_sf(x)
     is_lower, tail = below < above, pg.minimum(below, above)
-    moved = inversion.solve_tail(new, is_lower, tail, pg.stop_gradient(x))
+    moved = quantiles.solve_tail(new, is_lower, tail, pg.stop_gradient(x))
     return pg.where(tail == -math.inf, pg.where(is_lower, *new._ends), moved)
 
 

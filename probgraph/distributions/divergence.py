@@ -16,15 +16,11 @@ from probgraph.core.ops.arranging import diagonal_matrix
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.stirling import digamma_excess, log_peak, small_log1pmx
 from probgraph.core.types import ShapeError
-from probgraph.distributions.bounded import Beta, Uniform
-from probgraph.distributions.categorical import Categorical, OrderedLogistic
+from probgraph.distributions.base.distribution import Distribution, Pair, as_float
 from probgraph.distributions.combinators.independent import Independent
-from probgraph.distributions.compositions import Dirichlet, Multinomial
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.counts import Geometric, Poisson
-from probgraph.distributions.distribution import Distribution, Pair, as_float
-from probgraph.distributions.elliptical import LowRankMultivariateNormal, MultivariateNormal
-from probgraph.distributions.positive import (
+from probgraph.distributions.continuous.beta import Beta, Uniform
+from probgraph.distributions.continuous.gamma import (
     Chi2,
     Exponential,
     Gamma,
@@ -32,9 +28,22 @@ from probgraph.distributions.positive import (
     InverseGamma,
     LogNormal,
 )
-from probgraph.distributions.trials import Bernoulli, Binomial
-from probgraph.distributions.triangles import cholesky, diagonal, gram, solve, solve_vector
-from probgraph.distributions.unbounded import Cauchy, Laplace, Normal
+from probgraph.distributions.continuous.location_scale import Cauchy, Laplace, Normal
+from probgraph.distributions.discrete.binomial import Bernoulli, Binomial
+from probgraph.distributions.discrete.categorical import Categorical, OrderedLogistic
+from probgraph.distributions.discrete.poisson import Geometric, Poisson
+from probgraph.distributions.multivariate.dirichlet import Dirichlet, Multinomial
+from probgraph.distributions.multivariate.normal import (
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+)
+from probgraph.distributions.numerics.triangular import (
+    cholesky,
+    diagonal,
+    gram,
+    solve,
+    solve_vector,
+)
 
 Rule = Callable[[Any, Any], Node]
 

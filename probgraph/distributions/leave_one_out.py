@@ -14,19 +14,16 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.nn import log_softmax
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
+from probgraph.distributions.base.distribution import Distribution, Pair
 from probgraph.distributions.combinators.transformed import TransformedDistribution
-from probgraph.distributions.distribution import Distribution, Pair
-from probgraph.distributions.elliptical import (
+from probgraph.distributions.continuous.location_scale import Normal, StudentT
+from probgraph.distributions.multivariate.normal import (
     LowRankMultivariateNormal,
     MultivariateNormal,
     MultivariateStudentT,
 )
-from probgraph.distributions.hidden_markov import HiddenMarkovModel
-from probgraph.distributions.kalman import System, Update
-from probgraph.distributions.linear_gaussian import LinearGaussianStateSpace
-from probgraph.distributions.quadrature import log_integral
-from probgraph.distributions.series import AR, GaussianRandomWalk
-from probgraph.distributions.triangles import (
+from probgraph.distributions.numerics.quadrature import log_integral
+from probgraph.distributions.numerics.triangular import (
     diagonal,
     gram,
     identity_like,
@@ -35,7 +32,10 @@ from probgraph.distributions.triangles import (
     solve_vector,
     times,
 )
-from probgraph.distributions.unbounded import Normal, StudentT
+from probgraph.distributions.timeseries.autoregressive import AR, GaussianRandomWalk
+from probgraph.distributions.timeseries.hidden_markov import HiddenMarkovModel
+from probgraph.distributions.timeseries.kalman import System, Update
+from probgraph.distributions.timeseries.linear_gaussian import LinearGaussianStateSpace
 
 
 def log_prob_given_rest(d: Distribution, x: Node, observed: np.ndarray) -> Node | None:

@@ -18,12 +18,12 @@ from probgraph.core.ops.identity import require
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.reductions import widened
 from probgraph.core.ops.shapes import ShapeLike, as_lengths
-from probgraph.distributions import variates
-from probgraph.distributions.distribution import Distribution, as_float, requirements_of
-from probgraph.distributions.draws import marked
-from probgraph.distributions.holders import rebuilt
-from probgraph.distributions.overflow import as_count
-from probgraph.distributions.validity import Requirement
+from probgraph.distributions.base.distribution import Distribution, as_float, requirements_of
+from probgraph.distributions.base.draws import marked
+from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.tree import rebuilt
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.precision import as_count
 
 
 class RandomStream(Keys):

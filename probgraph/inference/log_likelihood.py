@@ -10,7 +10,7 @@ import numpy as np
 
 from probgraph.core.ops.noise import Keys
 from probgraph.core.origin import callers_level
-from probgraph.distributions.quadrature import TOLERANCE
+from probgraph.distributions.numerics.quadrature import TOLERANCE
 from probgraph.inference import options, posteriors, results, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.options import Names

@@ -12,7 +12,7 @@ import numpy as np
 from probgraph.core.graph import free_variables
 from probgraph.core.node import ArrayLike
 from probgraph.core.origin import callers_level
-from probgraph.distributions.holders import nodes_of
+from probgraph.distributions.base.tree import nodes_of
 from probgraph.inference import log_likelihood, options, posteriors, results, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.options import Names

@@ -13,7 +13,7 @@ from probgraph import core as pg
 from probgraph.core.graph import free_variables
 from probgraph.core.node import Node
 from probgraph.core.origin import callers_level
-from probgraph.distributions.overflow import MAX_COUNT, CountOverflowError
+from probgraph.distributions.numerics.precision import MAX_COUNT, CountOverflowError
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference import memory, posteriors, results
 from probgraph.ppl import Model, dimensions

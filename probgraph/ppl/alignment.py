@@ -20,8 +20,8 @@ from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import Distribution
-from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
+from probgraph.distributions.derived.loops import reads
 from probgraph.ppl import axes, labels
 from probgraph.ppl.axes import Axes, Axis
 

@@ -17,7 +17,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.distributions import Distribution, LogNormal
-from probgraph.distributions.unbounded import LocationScale
+from probgraph.distributions.continuous.location_scale import LocationScale
 
 CHOICES = np.linspace(0, 1, 11)
 # A change is made if the log of Var(y) Var(gradient) falls this much: on average, or anywhere.

@@ -13,11 +13,11 @@ from probgraph.core.leaves import Constant, as_array, has_masked_entries
 from probgraph.core.node import Node, toposort
 from probgraph.core.types import FLOAT, wide_dtype
 from probgraph.distributions import Distribution, constraints
-from probgraph.distributions.atoms import WithAtoms
-from probgraph.distributions.bounds import innermost
+from probgraph.distributions.base.atoms import WithAtoms
+from probgraph.distributions.base.bounds import innermost
+from probgraph.distributions.base.distribution import requirements_of
+from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.distribution import requirements_of
-from probgraph.distributions.validity import Requirement
 
 # Puts values in for some of a graph's leaves.
 Bind = Callable[[Sequence[Node]], list[Node]]

@@ -13,10 +13,10 @@ from probgraph.core.node import Node
 from probgraph.core.rewrites.phases import optimise
 from probgraph.core.types import FLOAT, ShapeError, Type
 from probgraph.distributions import bijectors, constraints
+from probgraph.distributions.base.bounds import overlap
+from probgraph.distributions.base.distribution import typical_range
 from probgraph.distributions.bijectors import Bijector, biject_to
-from probgraph.distributions.bounds import overlap
 from probgraph.distributions.constraints import Constraint, Interval
-from probgraph.distributions.distribution import typical_range
 from probgraph.ppl import checks
 from probgraph.ppl.centring import location_and_scale
 from probgraph.ppl.ledger import bind

@@ -11,8 +11,8 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph import evaluate, free_variables, substitute
 from probgraph.core.node import Node
-from probgraph.distributions.distribution import log_prob_inside
-from probgraph.distributions.holders import nodes_of
+from probgraph.distributions.base.distribution import log_prob_inside
+from probgraph.distributions.base.tree import nodes_of
 from probgraph.ppl import checks, enumeration
 from probgraph.ppl.cube_coordinates import CubeMap, by_reference, exact_or_by_reference
 from probgraph.ppl.cube_faults import invalid_prior, undefined_parameters

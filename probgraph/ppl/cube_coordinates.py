@@ -10,10 +10,10 @@ from probgraph import distributions as dist
 from probgraph.core.graph import substitute
 from probgraph.core.node import Node
 from probgraph.distributions import Distribution
-from probgraph.distributions.atoms import has_atoms
-from probgraph.distributions.bounds import is_box
-from probgraph.distributions.cube import Cube, from_cube, ordered_from_cube
-from probgraph.distributions.distribution import log_prob_inside
+from probgraph.distributions.base.atoms import has_atoms
+from probgraph.distributions.base.bounds import is_box
+from probgraph.distributions.base.distribution import log_prob_inside
+from probgraph.distributions.unit_cube import Cube, from_cube, ordered_from_cube
 from probgraph.ppl.coordinates import Coordinates, coordinates_of, flat
 from probgraph.ppl.cube_faults import invalid_prior
 from probgraph.ppl.ledger import bind

@@ -11,8 +11,8 @@ from probgraph.core.node import Node
 from probgraph.core.ops.elementwise import SELECT
 from probgraph.core.ops.indexing import Index
 from probgraph.distributions import Distribution
-from probgraph.distributions.distribution import requirements_of
-from probgraph.distributions.validity import Requirement
+from probgraph.distributions.base.distribution import requirements_of
+from probgraph.distributions.base.requirements import Requirement
 from probgraph.ppl.ledger import bind
 from probgraph.ppl.model import Model
 from probgraph.ppl.proper import parts_of

@@ -18,13 +18,13 @@ from probgraph.core.ops.indexing import Index
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import BroadcastTo, Reshape
 from probgraph.distributions import Distribution, MultivariateNormal, Normal, constraints
+from probgraph.distributions.base.bounds import is_box, overlap
+from probgraph.distributions.base.distribution import Pair, typical_range
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.bijectors import biject_to
-from probgraph.distributions.bounds import is_box, overlap
 from probgraph.distributions.combinators.independent import finest
-from probgraph.distributions.distribution import Pair, typical_range
-from probgraph.distributions.holders import nodes_of, rebuilt
 from probgraph.distributions.leave_one_out import given_rest, normal_at
-from probgraph.distributions.triangles import cholesky, solve, solve_vector
+from probgraph.distributions.numerics.triangular import cholesky, solve, solve_vector
 from probgraph.ppl.ledger import bind, variables_of
 from probgraph.ppl.model import Model
 from probgraph.ppl.variables import Latent

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from probgraph.core.leaves import LabelledConstant, Shared
 from probgraph.core.node import Node, toposort
-from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.ppl import arithmetic, axes, codes
 from probgraph.ppl.alignment import Alignment
 from probgraph.ppl.axes import Axes, Axis

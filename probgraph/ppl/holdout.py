@@ -11,10 +11,10 @@ from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import Identity
 from probgraph.distributions import Distribution, TransformedDistribution
+from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.holders import nodes_of
+from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.leave_one_out import log_prob_given_rest
 from probgraph.ppl import missing
 from probgraph.ppl.enumeration import owners

@@ -13,8 +13,8 @@ from probgraph.core.graph import known_value, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.types import ShapeError
-from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
+from probgraph.distributions.derived.loops import reads
 from probgraph.ppl import axes, checks, groups, labels
 from probgraph.ppl.ledger import (
     bind,

@@ -24,12 +24,12 @@ from probgraph.distributions import (
     TransformedDistribution,
     constraints,
 )
-from probgraph.distributions.bounds import is_box
+from probgraph.distributions.base.bounds import is_box
+from probgraph.distributions.base.distribution import Pair, log_prob_inside
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.distribution import Pair, log_prob_inside
-from probgraph.distributions.state_space import without_gaps
+from probgraph.distributions.derived.loops import reads
+from probgraph.distributions.timeseries.state_space import without_gaps
 from probgraph.ppl.variables import Dims, Latent, Observed
 
 

@@ -17,10 +17,10 @@ from probgraph.core.node import ArrayLike, Node
 from probgraph.core.rewrites.phases import stabilise
 from probgraph.core.types import FLOAT, INT, ShapeError, Type
 from probgraph.distributions import Distribution
-from probgraph.distributions.atoms import has_atoms
-from probgraph.distributions.bounds import innermost
+from probgraph.distributions.base.atoms import has_atoms
+from probgraph.distributions.base.bounds import innermost
+from probgraph.distributions.base.distribution import log_prob_inside
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.distribution import log_prob_inside
 from probgraph.ppl import checks, dimensions, groups, labels, missing, restricted
 from probgraph.ppl.axes import Axes, Axis
 from probgraph.ppl.dimensions import DimsLike

@@ -27,13 +27,14 @@ from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.reductions import Sum
 from probgraph.core.rewrites.rule import addends
-from probgraph.distributions import Flat, Independent, Normal, variates
+from probgraph.distributions import Flat, Independent, Normal
+from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.elliptical import Centred
-from probgraph.distributions.holders import nodes_of
 from probgraph.distributions.leave_one_out import draw_given_rest, log_prob_given_rest
-from probgraph.distributions.quadrature import log_integral
+from probgraph.distributions.multivariate.normal import Centred
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.quadrature import log_integral
 from probgraph.ppl import enumeration, missing
 from probgraph.ppl.effects import Effect, bound, effects_of, entries, is_normal_about
 from probgraph.ppl.ledger import bind, outcomes, variables_of

@@ -12,10 +12,10 @@ from probgraph import distributions as dist
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.distributions import Distribution, constraints
-from probgraph.distributions.bounds import innermost, is_box
+from probgraph.distributions.base.bounds import innermost, is_box
+from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.ppl import restricted
 from probgraph.ppl.ledger import bind
 from probgraph.ppl.model import Model

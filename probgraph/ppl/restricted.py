@@ -17,11 +17,11 @@ from probgraph.distributions import (
     Uniform,
     constraints,
 )
-from probgraph.distributions.atoms import has_atoms
-from probgraph.distributions.bounds import innermost, is_box
+from probgraph.distributions.base.atoms import has_atoms
+from probgraph.distributions.base.bounds import innermost, is_box
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
-from probgraph.distributions.holders import nodes_of, rebuilt
-from probgraph.distributions.unbounded import LocationScale
+from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.ppl.checks import Bind
 
 MOST_TRIES = 10_000

@@ -9,9 +9,9 @@ import numpy as np
 
 from probgraph.core.node import Node
 from probgraph.distributions import Distribution
+from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.holders import nodes_of
 
 Dims = tuple[str | None, ...]
 

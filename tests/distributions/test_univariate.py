@@ -9,7 +9,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.distributions.distribution import typical_range
+from probgraph.distributions.base.distribution import typical_range
 from tests.distributions.univariate_table import TABLE
 
 each_row = pytest.mark.parametrize("row", TABLE, ids=lambda row: row.id)

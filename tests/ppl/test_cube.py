@@ -11,7 +11,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.graph import evaluate
 from probgraph.distributions import bijectors, constraints
-from probgraph.distributions.cube import Cube, from_cube
+from probgraph.distributions.unit_cube import Cube, from_cube
 from probgraph.ppl import restricted
 from probgraph.ppl.cube import CubeLikelihood
 

@@ -1,12 +1,6 @@
 """Invertible maps with their Jacobians, and the standard map onto each constraint."""
 
-from probgraph.distributions.bijectors.bijector import (
-    Bijector,
-    Chain,
-    Identity,
-    Independent,
-    Invert,
-)
+from probgraph.distributions.bijectors.base import Bijector, Chain, Identity, Independent, Invert
 from probgraph.distributions.bijectors.matrix import (
     CorrCholesky,
     CorrelationFromCholesky,
@@ -18,12 +12,12 @@ from probgraph.distributions.bijectors.scalar import (
     Exp,
     Interval,
     Power,
+    RationalQuadraticSpline,
     Sigmoid,
     Softplus,
     Tanh,
 )
-from probgraph.distributions.bijectors.spline import RationalQuadraticSpline
-from probgraph.distributions.bijectors.standard import biject_to
+from probgraph.distributions.bijectors.supports import biject_to
 from probgraph.distributions.bijectors.vector import (
     LowerCholeskyAffine,
     Ordered,

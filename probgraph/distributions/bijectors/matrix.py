@@ -7,10 +7,10 @@ import math
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.distributions import constraints
-from probgraph.distributions.bijectors.bijector import Bijector
+from probgraph.distributions.base.distribution import Pair, Shape
+from probgraph.distributions.bijectors.base import Bijector
 from probgraph.distributions.bijectors.scalar import Tanh
-from probgraph.distributions.distribution import Pair, Shape
-from probgraph.distributions.triangles import (
+from probgraph.distributions.numerics.triangular import (
     cholesky,
     diagonal,
     fill_triangle,

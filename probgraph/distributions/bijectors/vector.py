@@ -8,10 +8,10 @@ from probgraph.core.ops.arranging import along
 from probgraph.core.ops.identity import require
 from probgraph.core.ops.special_functions import softplus
 from probgraph.distributions import constraints
-from probgraph.distributions.bijectors.bijector import Bijector
-from probgraph.distributions.distribution import Pair, Shape
-from probgraph.distributions.triangles import log_diagonal_sum, solve_vector, times
-from probgraph.distributions.validity import Requirement
+from probgraph.distributions.base.distribution import Pair, Shape
+from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.bijectors.base import Bijector
+from probgraph.distributions.numerics.triangular import log_diagonal_sum, solve_vector, times
 
 
 class Ordered(Bijector):

@@ -9,9 +9,9 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.thresholds import threshold
-from probgraph.distributions.atoms import atoms_of
-from probgraph.distributions.distribution import Distribution, as_float
-from probgraph.distributions.inversion import bisect
+from probgraph.distributions.base.atoms import atoms_of
+from probgraph.distributions.base.distribution import Distribution, as_float
+from probgraph.distributions.base.quantiles import bisect
 
 
 class Combinator(Distribution):

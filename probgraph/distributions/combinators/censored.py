@@ -11,12 +11,12 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.noise import Keys
 from probgraph.distributions import constraints
-from probgraph.distributions.atoms import WithAtoms, atoms_of, log_from
-from probgraph.distributions.bounds import ends
+from probgraph.distributions.base.atoms import WithAtoms, atoms_of, log_from
+from probgraph.distributions.base.bounds import ends
+from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint, boolean, extended_real
-from probgraph.distributions.distribution import Distribution, Pair, Parameter, Shape
-from probgraph.distributions.validity import Requirement
 
 
 class Censored(Combinator):

@@ -10,15 +10,15 @@ from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.types import ShapeError
 from probgraph.distributions import constraints
-from probgraph.distributions.combinators.base import Combinator
-from probgraph.distributions.constraints import Constraint, last_axes
-from probgraph.distributions.distribution import (
+from probgraph.distributions.base.distribution import (
     Distribution,
     Pair,
     Shape,
     log_prob_inside,
     typical_range,
 )
+from probgraph.distributions.combinators.base import Combinator
+from probgraph.distributions.constraints import Constraint, last_axes
 
 
 class Independent(Combinator):

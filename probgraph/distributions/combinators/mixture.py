@@ -13,11 +13,9 @@ from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.special_functions import log_both
 from probgraph.core.types import ShapeError, shapes_agree
 from probgraph.distributions import constraints
-from probgraph.distributions.atoms import WithAtoms, atoms_of, has_atoms, heaviest
-from probgraph.distributions.bounds import ends, has_volume, hull, is_box
-from probgraph.distributions.combinators.base import Combinator
-from probgraph.distributions.constraints import Bounds, Constraint, last_axes
-from probgraph.distributions.distribution import (
+from probgraph.distributions.base.atoms import WithAtoms, atoms_of, has_atoms, heaviest
+from probgraph.distributions.base.bounds import ends, has_volume, hull, is_box
+from probgraph.distributions.base.distribution import (
     Distribution,
     Pair,
     Shape,
@@ -25,8 +23,10 @@ from probgraph.distributions.distribution import (
     is_valid,
     typical_range,
 )
-from probgraph.distributions.tails import from_smaller
-from probgraph.distributions.validity import Requirement
+from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.combinators.base import Combinator
+from probgraph.distributions.constraints import Bounds, Constraint, last_axes
+from probgraph.distributions.numerics.tails import from_smaller
 
 
 class _Mixture(Combinator):

@@ -11,14 +11,14 @@ from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.thresholds import threshold
-from probgraph.distributions import bijectors, constraints, monotone
-from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_from
-from probgraph.distributions.bijectors import Bijector
-from probgraph.distributions.bounds import choose, ends, has_volume, innermost, is_box
+from probgraph.distributions import bijectors, constraints
+from probgraph.distributions.base.atoms import WithAtoms, has_atoms, log_below, log_from
+from probgraph.distributions.base.bounds import choose, ends, has_volume, innermost, is_box
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, typical_range
+from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.bijectors import Bijector, supports
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint, last_axes
-from probgraph.distributions.distribution import Distribution, Pair, Shape, typical_range
-from probgraph.distributions.validity import Requirement
 
 
 class TransformedDistribution(Combinator):
@@ -64,7 +64,7 @@ class TransformedDistribution(Combinator):
             _require_same_space(f, before)
             after = f.codomain
             if is_box(before) and not f.event_dim and not f.domain.event_dim:
-                after = constraints.interval(*monotone.image(f, before.bounds))
+                after = constraints.interval(*supports.image(f, before.bounds))
             found.append(constraints.independent(after, rank - after.event_dim))
         return found
 
@@ -76,7 +76,7 @@ class TransformedDistribution(Combinator):
                 low, high = ends(bounds)
                 rule = f"the input of {type(f).__name__} must always be {f.domain}"
                 operands = {"its least": pg.min(low), "its greatest": pg.max(high)}
-                yield Requirement(monotone.covers(f, bounds), rule, operands)
+                yield Requirement(supports.covers(f, bounds), rule, operands)
 
     @property
     def support(self) -> Constraint:
@@ -100,9 +100,9 @@ class TransformedDistribution(Combinator):
         """The value before each transform, and after the last."""
         path = [y]
         for f in reversed(self.transforms):
-            path.insert(0, monotone.preimage(f, path[0]))
+            path.insert(0, supports.preimage(f, path[0]))
         if self.base_dist.support.is_discrete:
-            path[0] = monotone.snap(path[0], y, self._forward(pg.rint(path[0])))
+            path[0] = supports.snap(path[0], y, self._forward(pg.rint(path[0])))
         return path
 
     def _log_prob(self, x: Node) -> Node:
@@ -129,7 +129,7 @@ class TransformedDistribution(Combinator):
     @property
     def _rises(self) -> Node:
         return functools.reduce(
-            pg.equal, map(monotone.increases, self.transforms), pg.constant(True)
+            pg.equal, map(supports.increases, self.transforms), pg.constant(True)
         )
 
     def _log_tails(self, x: Node) -> Pair:
@@ -140,7 +140,7 @@ class TransformedDistribution(Combinator):
             choose(rises, base.log_sf(path[0]), log_from(base, path[0])),
         )
         for f, after in zip(self.transforms, path[1:]):
-            tails = monotone.carry_tails(f, after, tails)
+            tails = supports.carry_tails(f, after, tails)
         return tails
 
     def _quantile(self, lower: Node, upper: Node) -> Node:

@@ -10,13 +10,19 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.thresholds import threshold
 from probgraph.distributions import constraints
-from probgraph.distributions.atoms import WithAtoms, has_atoms, log_below, log_difference, log_from
-from probgraph.distributions.bounds import ends, overlap
+from probgraph.distributions.base.atoms import (
+    WithAtoms,
+    has_atoms,
+    log_below,
+    log_difference,
+    log_from,
+)
+from probgraph.distributions.base.bounds import ends, overlap
+from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, typical_range
+from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Bounds, Constraint, extended_real
-from probgraph.distributions.distribution import Distribution, Pair, Parameter, typical_range
-from probgraph.distributions.tails import from_smaller
-from probgraph.distributions.validity import Requirement
+from probgraph.distributions.numerics.tails import from_smaller
 
 
 class TruncatedDistribution(Combinator):

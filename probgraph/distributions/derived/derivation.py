@@ -17,9 +17,9 @@ from probgraph.core.ops.identity import Output, require
 from probgraph.core.ops.noise import Noise
 from probgraph.core.ops.shapes import Dim
 from probgraph.core.thresholds import threshold
+from probgraph.distributions.base.distribution import Pair, as_float
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.derived.replay import Replay, as_value_of
-from probgraph.distributions.distribution import Pair, as_float
 
 
 class NotDerivableError(NotImplementedError):

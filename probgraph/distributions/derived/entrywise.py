@@ -9,19 +9,23 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from probgraph import core as pg
+from probgraph import distributions as dist
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node, Op, toposort
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.elementwise import SELECT
-from probgraph.core.ops.identity import Identity
+from probgraph.core.ops.identity import Identity, require
 from probgraph.core.ops.pointwise import Elementwise
-from probgraph.distributions import monotone
-from probgraph.distributions.atoms import atoms_of, has_atoms, log_below
-from probgraph.distributions.bijectors import Bijector, Power
-from probgraph.distributions.bounds import has_volume
+from probgraph.distributions.base.atoms import atoms_of, has_atoms, log_below
+from probgraph.distributions.base.bounds import has_volume
+from probgraph.distributions.base.distribution import Distribution, Pair, as_float
+from probgraph.distributions.base.draws import Draw
+from probgraph.distributions.base.tree import mapped, rebuilt
+from probgraph.distributions.bijectors import Bijector, Power, supports
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.derived import switches, whole_numbers
+from probgraph.distributions.continuous.location_scale import LocationScale
+from probgraph.distributions.derived import inverses, switches
 from probgraph.distributions.derived.derivation import (
     Derivation,
     Kind,
@@ -35,10 +39,6 @@ from probgraph.distributions.derived.derivation import (
     spread,
 )
 from probgraph.distributions.derived.inverses import INVERTIBLE, RECIPROCAL
-from probgraph.distributions.derived.zero_width import point_of, with_width
-from probgraph.distributions.distribution import Distribution, Pair, as_float
-from probgraph.distributions.draws import Draw
-from probgraph.distributions.holders import mapped, rebuilt
 
 # For x compared with c, whether the result is true if x is below c, at it, and above it.
 _COMPARISONS = {
@@ -141,7 +141,7 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
         values[base] = x
         links.append(link)
         for f in reversed(link.maps):
-            before = monotone.preimage(f, x)
+            before = supports.preimage(f, x)
             steps.append((base, f, before, x))
             x = before
         x = fitted(x, link.operand, base) if len(base.inputs) > 1 and link.maps else x
@@ -153,15 +153,15 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
         return pg.reshape(y, k.shape)
 
     if is_whole and steps:
-        x = monotone.snap(x, pg.reshape(value, x.shape), image(pg.rint(x)))
+        x = supports.snap(x, pg.reshape(value, x.shape), image(pg.rint(x)))
     score = trial.score(base, x)
     checks = []
     if is_whole and steps and node.dtype.kind == "f":
-        checks.append(whole_numbers.tells_apart(node, image, x, value, score.bounds))
+        checks.append(inverses.tells_apart(node, image, x, value, score.bounds))
     for i, link in enumerate(links):
         if link.node.dtype.kind in "iu" and (link.maps or isinstance(link.node.op, Cast)):
             maps = [f for each in reversed(links[i:]) for f in each.maps]
-            checks.append(whole_numbers.never_wraps(link.node, maps, base, score, before_it))
+            checks.append(inverses.never_wraps(link.node, maps, base, score, before_it))
     if steps and not is_whole and score.kind is not Kind.CONTINUOUS:
         reason = "its operand has neither a density throughout nor whole values"
         return switches.sum_out(node, value, state, reason)
@@ -177,20 +177,20 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
 
 def _mapped(score: Score, node: Node, f: Bijector, x: Node, y: Node) -> Score:
     """The score of y = f(x), from that of x."""
-    is_possible = monotone.in_image(f, y) & (score.terms > -math.inf)
+    is_possible = supports.in_image(f, y) & (score.terms > -math.inf)
     terms = score.terms
     if score.kind is Kind.CONTINUOUS:
         terms = terms - f.forward_and_log_det(x)[1]
     terms = pg.where(is_possible, terms, -math.inf)
     reason = f"it has an inverse only if its operand is always {f.domain}"
-    terms = insist(terms, monotone.covers(f, score.bounds), node, reason)
+    terms = insist(terms, supports.covers(f, score.bounds), node, reason)
     if f is RECIPROCAL:
         f = Power(-1.0)  # the same map on positive numbers, where it is monotone
-        if not known_value(monotone.covers(f, score.bounds)):
+        if not known_value(supports.covers(f, score.bounds)):
             return replace(score, terms=terms, bounds=(None, None), tails=None)
     inner = score.tails
-    tails = None if inner is None else lambda: monotone.carry_tails(f, y, inner())
-    return replace(score, terms=terms, bounds=monotone.image(f, score.bounds), tails=tails)
+    tails = None if inner is None else lambda: supports.carry_tails(f, y, inner())
+    return replace(score, terms=terms, bounds=supports.image(f, score.bounds), tails=tails)
 
 
 def _with_tails(node: Node, x: Node, at: Node, state: Derivation) -> tuple[Score, Pair]:
@@ -247,3 +247,36 @@ def _compared(node: Node, place: int, value: Node, state: Derivation) -> Score:
 
     terms = pg.where(value == 1, yes, pg.where(value == 0, no, -math.inf))
     return Score(terms, Kind.DISCRETE, pg.constant(True), (as_float(0), as_float(1)), tails=tails)
+
+
+# MERGED """Draws of zero width, such as `rng.normal(0, 0)`, which a stream allows as NumPy does."""
+
+
+def point_of(distribution: Distribution) -> Node | None:
+    """The one value that it can draw, if it is known to have no width."""
+    found = _collapse(distribution)
+    known = None if found is None else known_value(found[1])
+    return distribution._mean() if known is not None and known.size and known.all() else None
+
+
+def with_width(distribution: Distribution) -> Distribution:
+    """The distribution, with an error where it turns out to have a mass in place of a density."""
+    if (found := _collapse(distribution)) is None:
+        return distribution
+    x, collapses = found
+    message = (
+        f"no density can be derived for a {type(distribution).__name__} draw of zero width. "
+        "Write its value as a constant, and choose between the two with pg.where"
+    )
+    return rebuilt(distribution, {x: require(x, ~pg.any(collapses), message)})
+
+
+def _collapse(distribution: Distribution) -> tuple[Node, Node] | None:
+    """The parameter that sets the width, and where that is zero."""
+    if isinstance(distribution, LocationScale | dist.LogNormal):
+        return distribution.scale, distribution.scale == 0
+    if isinstance(distribution, dist.Exponential | dist.Gamma):
+        return distribution.rate, distribution.rate == math.inf
+    if isinstance(distribution, dist.Uniform):
+        return distribution.high, distribution.high == distribution.low
+    return None

@@ -18,11 +18,11 @@ from probgraph.core.ops.casting import promote
 from probgraph.core.ops.noise import Keys, KeyState
 from probgraph.core.specialise import with_example_shapes
 from probgraph.distributions import constraints
-from probgraph.distributions.atoms import WithAtoms
+from probgraph.distributions.base.atoms import WithAtoms
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, as_events, as_float
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.derived.derivation import Derivation, Kind, NotDerivableError, Score
-from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.distribution import Distribution, Pair, Shape, as_events, as_float
+from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.streams import RandomStream
 
 

@@ -14,7 +14,8 @@ from probgraph.core.ops.cumulative import Cumsum
 from probgraph.core.ops.indexing import Index, Span, fill
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import constraints
-from probgraph.distributions.bounds import ends
+from probgraph.distributions.base.bounds import ends
+from probgraph.distributions.base.distribution import Pair, as_float
 from probgraph.distributions.derived import switches
 from probgraph.distributions.derived.derivation import (
     Derivation,
@@ -26,7 +27,6 @@ from probgraph.distributions.derived.derivation import (
     refusal,
     rule,
 )
-from probgraph.distributions.distribution import Pair, as_float
 
 _WHOLE, _REVERSED = Span(None, None, None), Span(None, None, -1)
 

@@ -20,8 +20,11 @@ from probgraph.core.rewrites.phases import optimise
 from probgraph.core.specialise import with_example_shapes
 from probgraph.core.types import shapes_agree
 from probgraph.distributions import constraints
-from probgraph.distributions.atoms import heaviest
-from probgraph.distributions.bounds import ends, hull
+from probgraph.distributions.base.atoms import heaviest
+from probgraph.distributions.base.bounds import ends, hull
+from probgraph.distributions.base.distribution import Distribution, Pair
+from probgraph.distributions.base.draws import Draw
+from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.derived.derivation import (
     Derivation,
@@ -33,9 +36,6 @@ from probgraph.distributions.derived.derivation import (
     refusal,
     spread,
 )
-from probgraph.distributions.distribution import Distribution, Pair
-from probgraph.distributions.draws import Draw
-from probgraph.distributions.holders import nodes_of
 
 MOST_COMPONENTS = 256
 

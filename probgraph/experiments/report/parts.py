@@ -9,7 +9,7 @@ import numpy as np
 
 from probgraph.core.graph import free_variables
 from probgraph.core.node import Node
-from probgraph.distributions.holders import nodes_of
+from probgraph.distributions.base.tree import nodes_of
 from probgraph.experiments.host_draws import SAMPLERS
 from probgraph.ppl import Model
 from probgraph.ppl.ledger import variables_of, without

@@ -31,10 +31,11 @@ from probgraph.core.ops.reductions import Reduction
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.core.rewrites.phases import optimise
 from probgraph.core.types import FLOAT, Type
-from probgraph.distributions import Distribution, variates
+from probgraph.distributions import Distribution
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.distributions.numerics import variates
 from probgraph.inference import options
 from probgraph.inference.smc.noise import KEY, KeyedStream, QuickFold, quickened
 from probgraph.inference.smc.process import MarkovProcess, first_state, like, next_state, row_of

@@ -18,10 +18,10 @@ from probgraph.core.node import ArrayLike, Node, Op, toposort
 from probgraph.core.ops.noise import Keys
 from probgraph.core.types import FLOAT, INT, ShapeError, Type, shapes_agree
 from probgraph.distributions import Distribution, constraints
+from probgraph.distributions.base.distribution import Shape
+from probgraph.distributions.base.lengths import Series, checked_length
+from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.distribution import Shape
-from probgraph.distributions.holders import nodes_of
-from probgraph.distributions.lengths import Series, checked_length
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.smc.noise import KEY, KeyedStream, quickened
 

@@ -12,7 +12,7 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require
-from probgraph.distributions import variates
+from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import checked_ids, flags_like, require_flags, with_axes
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from probgraph import core as pg
 from probgraph.core.node import Node
-from probgraph.distributions import variates
+from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import check_sizes, features, shaped_like
 from probgraph.models.rl.actions import at_actions

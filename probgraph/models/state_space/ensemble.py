@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.identity import require
+from probgraph.distributions.base.distribution import as_float
 from probgraph.distributions.constraints import nonsingular_positive_definite
-from probgraph.distributions.distribution import as_float
-from probgraph.distributions.gaussian_vector import seen_part
-from probgraph.distributions.kalman import innovation_log_prob
-from probgraph.distributions.state_space import without_gaps
+from probgraph.distributions.multivariate.normal import seen_part
+from probgraph.distributions.timeseries.kalman import innovation_log_prob
+from probgraph.distributions.timeseries.state_space import without_gaps
 
 
 class EnsembleResult(NamedTuple):

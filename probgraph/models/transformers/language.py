@@ -11,7 +11,7 @@ from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
-from probgraph.distributions import variates
+from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.rows import alike, as_ids, by_position
 from probgraph.models.layers import Params

@@ -12,7 +12,7 @@ from probgraph.core.ops.arranging import checked_labels
 from probgraph.core.ops.casting import promote
 from probgraph.core.ops.identity import require, require_lengths
 from probgraph.core.solvers.states import require_count
-from probgraph.distributions import variates
+from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 
 

@@ -12,9 +12,9 @@ from probgraph.core.ops.matrices import MatrixOp
 from probgraph.core.ops.shapes import Dim
 from probgraph.core.specialise import size_variables
 from probgraph.distributions import Derived
-from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.holders import mapped
-from probgraph.distributions.lengths import Series
+from probgraph.distributions.base.lengths import Series
+from probgraph.distributions.base.tree import mapped
+from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.alignment import paired_axes
 from probgraph.ppl.ledger import Ledger, labels_of, system_dims
 from probgraph.ppl.predictive.spaces import Axes, Kind, Space, Spaces, Use, families, merge

@@ -12,10 +12,10 @@ from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.distributions import Distribution
+from probgraph.distributions.base.lengths import time_axis, with_length
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.combinators.independent import finest
-from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.holders import nodes_of, rebuilt
-from probgraph.distributions.lengths import time_axis, with_length
+from probgraph.distributions.derived.loops import reads
 from probgraph.ppl import dimensions, missing
 from probgraph.ppl.ledger import variables_of
 from probgraph.ppl.predictive.entries import Places, UnknownError, gathered, new_among

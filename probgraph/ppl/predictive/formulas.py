@@ -17,7 +17,7 @@ from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Sum
 from probgraph.core.ops.shapes import Dim, ToShape, as_length
 from probgraph.core.types import ShapeError
-from probgraph.distributions.derived.histories import reads
+from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.predictive.dependence import Item
 from probgraph.ppl.predictive.entries import Places, UnknownError, followed, gathered, new_among
 from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Kind, Space, Use, families

@@ -17,7 +17,7 @@ from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.cumulative import Cumulative
 from probgraph.core.ops.indexing import Update
 from probgraph.core.types import ShapeError
-from probgraph.distributions.derived.histories import reads
+from probgraph.distributions.derived.loops import reads
 from probgraph.ppl import dimensions, labels
 from probgraph.ppl.predictive import ordering
 from probgraph.ppl.predictive.dependence import Dependence, Item

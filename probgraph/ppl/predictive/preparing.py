@@ -14,7 +14,7 @@ from probgraph.core.node import Node
 from probgraph.core.ops.noise import KeyState
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.core.types import ShapeError
-from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.ppl import checks
 from probgraph.ppl.ledger import Ledger, context_of, gap_latents, simulation_forms, variables_of
 from probgraph.ppl.variables import Data, Deterministic, Latent, Observed, Variable, formulas_of

@@ -25,7 +25,7 @@ from probgraph.core.ops.matrices import Cholesky, Inverse, Solve, SolveTriangula
 from probgraph.core.ops.ordering import Argsort, Interp, Searchsorted, Sort
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.shapes import Concatenate, Dim, Reshape, SumTo, ToShape
-from probgraph.distributions.derived.histories import reads
+from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.alignment import signature_of
 
 _PROBE = 10_007  # a length that no offset or multiple leaves as it is

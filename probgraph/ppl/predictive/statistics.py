@@ -20,7 +20,7 @@ from probgraph.core.ops.identity import Identity
 from probgraph.core.ops.indexing import Index, Update
 from probgraph.core.ops.reductions import Logsumexp, Sum
 from probgraph.core.ops.shapes import BroadcastTo, Dim, Reshape
-from probgraph.distributions.derived.histories import reads
+from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.predictive.spaces import Kind, Space, Use
 from probgraph.ppl.variables import Deterministic, Imputed, Latent, formulas_of, is_outcome
 

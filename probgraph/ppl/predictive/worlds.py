@@ -16,10 +16,11 @@ from probgraph.core.graph import rebuild, substitute
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops.noise import Keys
 from probgraph.core.rewrites.padding import resolve_padding
-from probgraph.distributions import Distribution, overflow
+from probgraph.distributions import Distribution
+from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.counterfactual import transport
-from probgraph.distributions.derived.histories import reads
-from probgraph.distributions.holders import mapped, nodes_of
+from probgraph.distributions.derived.loops import reads
+from probgraph.distributions.numerics import precision
 from probgraph.ppl import checks, missing, restricted
 from probgraph.ppl.ledger import context_of, gap_latents, leaf_of
 from probgraph.ppl.predictive.entries import Places, UnknownError
@@ -97,7 +98,7 @@ class Drawing(World):
     def in_floats(self, x: Variable) -> Node:
         """A variable's value, in which a count that overflows is a float and not an error."""
         given = self.parameters.get(x.name)
-        return self.value(x) if given is None else overflow.as_float_draw(self.value(x), given)
+        return self.value(x) if given is None else precision.as_float_draw(self.value(x), given)
 
     def _declare_all(self, rules: Mapping[type, Any]) -> None:
         """Give each variable in turn its value, by the rule for its kind."""
@@ -129,7 +130,7 @@ class Drawing(World):
         given = self.parameters.setdefault(x.name, set())
         given.update(nodes_of(distribution))
         value = pg.astype(value, x.node.dtype) if isinstance(x, Latent) else value
-        return overflow.with_owner(value, x.label, given)
+        return precision.with_owner(value, x.label, given)
 
 
 class Cause(enum.IntEnum):

@@ -20,9 +20,9 @@ from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import constraints
-from probgraph.distributions.bounds import innermost
+from probgraph.distributions.base.bounds import innermost
+from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.constraints import Constraint, last_axes
-from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.bridge.exporting.functions import SiteFunction, Values, over_keys
 from probgraph.inference.bridge.exporting.supports import Support, mapped_support, named_support

@@ -14,8 +14,8 @@ from numpyro.distributions.transforms import Transform
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.distributions import constraints
-from probgraph.distributions.atoms import WithAtoms
-from probgraph.distributions.bounds import innermost
+from probgraph.distributions.base.atoms import WithAtoms
+from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.constraints import Constraint
 from probgraph.inference.bridge.exporting.functions import SiteFunction, Values
 from probgraph.inference.bridge.sets import SHARED_SETS

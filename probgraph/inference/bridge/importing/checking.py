@@ -13,7 +13,7 @@ from probgraph.core import backend
 from probgraph.core.graph import evaluate, known_value
 from probgraph.core.node import Node
 from probgraph.distributions import constraints
-from probgraph.distributions.bounds import innermost
+from probgraph.distributions.base.bounds import innermost
 from probgraph.inference.bridge.importing.plans import filled, positions
 from probgraph.inference.bridge.importing.sites import Reference
 from probgraph.inference.bridge.importing.tracing import Examples, Trace

@@ -14,10 +14,10 @@ from probgraph.core.leaves import Constant, as_node
 from probgraph.core.node import ArrayLike, Node, toposort
 from probgraph.core.types import FLOAT
 from probgraph.distributions import Distribution, Flat, Independent, constraints
-from probgraph.distributions.bounds import innermost
+from probgraph.distributions.base.bounds import innermost
+from probgraph.distributions.base.distribution import log_prob_inside
+from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.constraints import Constraint, last_axes
-from probgraph.distributions.distribution import log_prob_inside
-from probgraph.distributions.holders import mapped, nodes_of
 from probgraph.inference.bridge.importing.series import Group, Series, Simulator
 from probgraph.inference.bridge.importing.sites import Kind, Site
 from probgraph.inference.bridge.importing.wrappers import Weighted, expanded

@@ -9,7 +9,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph import free_variables, substitute
 from probgraph.core.node import Node
-from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.bridge.importing.calls import Arrays
 from probgraph.inference.bridge.importing.series import Series

@@ -15,8 +15,8 @@ from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys, Noise
 from probgraph.core.thread_warnings import ignoring_warnings
 from probgraph.distributions import Distribution, Flat, constraints
+from probgraph.distributions.base.distribution import Pair, Shape
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.distribution import Pair, Shape
 from probgraph.inference.bridge.importing.plans import Plan, numpyro_name, plan
 from probgraph.inference.bridge.jaxprs import Traced, Translator
 from probgraph.inference.bridge.jaxprs.values import as_operand, opened, type_of

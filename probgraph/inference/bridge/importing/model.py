@@ -13,7 +13,7 @@ import numpy as np
 from probgraph.core.backend import double_precision
 from probgraph.core.leaves import placeholder
 from probgraph.core.origin import callers_level
-from probgraph.distributions.holders import mapped
+from probgraph.distributions.base.tree import mapped
 from probgraph.inference.bridge.importing import checking, series, tracing
 from probgraph.inference.bridge.importing.calls import Call
 from probgraph.inference.bridge.importing.declaring import Declarer, ImportedModel

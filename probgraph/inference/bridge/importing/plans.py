@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from probgraph.distributions.holders import mapped
+from probgraph.distributions.base.tree import mapped
 
 
 class Plan(NamedTuple):

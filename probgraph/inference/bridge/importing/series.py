@@ -17,9 +17,9 @@ from probgraph.core.graph import substitute
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.distributions import Distribution
+from probgraph.distributions.base.distribution import Shape
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.cube.maps import Cube, mapping
-from probgraph.distributions.distribution import Shape
+from probgraph.distributions.unit_cube import Cube, mapping
 from probgraph.inference.bridge.importing import tracing
 from probgraph.inference.bridge.importing.plans import emptied, filled
 from probgraph.inference.bridge.importing.sites import (

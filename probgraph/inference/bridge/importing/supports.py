@@ -11,8 +11,8 @@ from numpyro.distributions import constraints as theirs
 
 from probgraph.core.node import ArrayLike, Node
 from probgraph.distributions import bijectors, constraints
+from probgraph.distributions.base.distribution import Pair, Shape, as_float
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.distribution import Pair, Shape, as_float
 from probgraph.inference.bridge.importing.plans import Plan, numpyro_name, plan
 from probgraph.inference.bridge.jaxprs import Traced
 from probgraph.inference.bridge.sets import SHARED_SETS

@@ -9,10 +9,10 @@ from probgraph import core as pg
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.ops.noise import Keys
 from probgraph.distributions import Distribution
+from probgraph.distributions.base.distribution import Pair, Shape, log_prob_inside, typical_range
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.cube.maps import Cube, from_cube, mapping
-from probgraph.distributions.distribution import Pair, Shape, log_prob_inside, typical_range
+from probgraph.distributions.unit_cube import Cube, from_cube, mapping
 
 
 class Expanded(Combinator):

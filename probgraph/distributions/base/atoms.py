@@ -1,0 +1,97 @@
+"""Distributions that put mass on single points as well as spreading it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.special_functions import log1mexp
+from probgraph.distributions.base.distribution import Distribution, as_float
+from probgraph.distributions.constraints import Bounds, Constraint, Independent
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WithAtoms(Constraint):
+    """The set `hull`, in which `log_prob` is a mass where `is_atom` holds, and else a density.
+
+    No bijector leads onto it, so a sampler that would never land on an atom refuses it.
+    """
+
+    hull: Constraint
+    is_atom: Callable[[Node], Node]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "event_dim", self.hull.event_dim)
+
+    def contains(self, value: ArrayLike) -> Node:
+        return self.hull.contains(value)
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.hull.bounds
+
+    def __str__(self) -> str:
+        return f"{self.hull}, with mass on single points"
+
+
+def has_atoms(support: Constraint) -> bool:
+    """Whether it has atoms although it is not a set of whole numbers."""
+    if isinstance(support, Independent):
+        return has_atoms(support.base)
+    return isinstance(support, WithAtoms)
+
+
+def atoms_of(support: Constraint, x: Node) -> Node:
+    """Which entries of `x` are scored by a mass rather than a density."""
+    if isinstance(support, Independent):
+        return atoms_of(support.base, x)
+    return (
+        support.is_atom(x) if isinstance(support, WithAtoms) else pg.constant(support.is_discrete)
+    )
+
+
+def log_below(distribution: Distribution, x: Node) -> Node:
+    """log P(X < x)."""
+    if distribution.support.is_discrete:
+        return distribution.log_cdf(pg.ceil(x) - 1)
+    through = distribution.log_cdf(x)
+    return (
+        log_difference(through, _log_mass(distribution, x))
+        if has_atoms(distribution.support)
+        else through
+    )
+
+
+def log_from(distribution: Distribution, x: Node) -> Node:
+    """log P(X >= x)."""
+    if distribution.support.is_discrete:
+        return distribution.log_sf(pg.ceil(x) - 1)
+    above = distribution.log_sf(x)
+    return (
+        pg.logaddexp(above, _log_mass(distribution, x))
+        if has_atoms(distribution.support)
+        else above
+    )
+
+
+def log_difference(larger: Node, smaller: Node) -> Node:
+    """log(exp(larger) - exp(smaller)), or -inf if that is not positive."""
+    return pg.where(smaller >= larger, -math.inf, larger + log1mexp(smaller - larger))
+
+
+def heaviest(terms: Node, atoms: Node) -> Node:
+    """Which components of a mixture count at a value: beside a mass, a density is nothing.
+
+    Args:
+        terms: The weighted log probabilities, with the components along the last axis.
+        atoms: For each of those, how many of the value's entries are atoms.
+    """
+    return atoms == pg.max(pg.where(terms > -math.inf, atoms, 0), -1, keepdims=True)
+
+
+def _log_mass(distribution: Distribution, x: Node) -> Node:
+    x = as_float(x)
+    return pg.where(atoms_of(distribution.support, x), distribution.log_prob(x), -math.inf)

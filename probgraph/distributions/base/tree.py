@@ -1,0 +1,68 @@
+"""Reaching every node that a distribution holds, however deeply it is nested."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from probgraph.core.node import Node
+
+T = TypeVar("T")
+
+
+class Holder:
+    """An object that keeps nodes in its attributes, and can be copied onto other nodes.
+
+    Attributes:
+        _derived: The attributes that `_settle` works out from the others.
+    """
+
+    _derived: tuple[str, ...] = ()
+
+    def _settle(self) -> None:
+        """Set the derived attributes."""
+
+
+def mapped(item: Any, kind: Any, change: Callable[[Any], Any], settle: bool = True) -> Any:
+    """A copy of `item` with `change(x)` for each x of the given kind that it holds."""
+    inner = functools.partial(mapped, kind=kind, change=change, settle=settle)
+    if isinstance(item, kind):
+        return change(item)
+    if isinstance(item, dict):
+        return {key: inner(x) for key, x in item.items()}
+    if isinstance(item, list | tuple):
+        return getattr(item, "_make", type(item))(map(inner, item))
+    if not _may_hold_nodes(item):
+        return item
+    clone = copy.copy(item)
+    for name, x in vars(item).items():
+        is_cached = isinstance(getattr(type(item), name, None), functools.cached_property)
+        if is_cached or name in getattr(item, "_derived", ()):
+            del vars(clone)[name]
+        else:
+            vars(clone)[name] = inner(x)
+    if settle and isinstance(clone, Holder):
+        clone._settle()
+    return clone
+
+
+def nodes_of(item: Any) -> list[Node]:
+    """The distinct nodes that `item` holds."""
+    found: dict[Node, None] = {}
+    mapped(item, Node, found.setdefault, settle=False)
+    return list(found)
+
+
+def rebuilt(item: T, replacements: Mapping[Node, Node]) -> T:
+    """A copy of `item` with some of the nodes that it holds replaced."""
+    return mapped(item, Node, lambda x: replacements.get(x, x))
+
+
+def _may_hold_nodes(item: Any) -> bool:
+    """Whether it is a distribution, a bijector or a constraint (of ours, or of a user's)."""
+    is_ours = any(
+        cls.__module__.startswith("probgraph.distributions.") for cls in type(item).__mro__
+    )
+    return is_ours and hasattr(item, "__dict__")

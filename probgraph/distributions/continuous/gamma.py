@@ -1,0 +1,294 @@
+"""Families on the positive half line."""
+
+from __future__ import annotations
+
+import math
+
+from probgraph import core as pg
+from probgraph.core.node import Node
+from probgraph.core.ops.gaussian import erfinv, log_ndtr, ndtri
+from probgraph.core.ops.incomplete import (
+    log_gamma_quantile,
+    log_gamma_tails,
+)
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.special_functions import (
+    digamma,
+    erf,
+    gammaln,
+)
+from probgraph.core.ops.stirling import (
+    gamma_entropy,
+    log_gamma_density,
+    times_log,
+)
+from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
+from probgraph.distributions.constraints import (
+    nonnegative,
+    positive,
+    real,
+)
+from probgraph.distributions.continuous.location_scale import (
+    Cauchy,
+    LocationScale,
+    Normal,
+    StudentT,
+)
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.precision import known_moderate
+from probgraph.distributions.numerics.tails import from_hazard, from_smaller, hazard
+
+
+class Folded(Distribution):
+    """The base of families scale |z|, for a standard variable z that is symmetric about zero."""
+
+    support = nonnegative
+
+    @property
+    def _scale(self) -> Node:
+        return self.parameters["scale"]
+
+    @property
+    def _unfolded(self) -> LocationScale:
+        raise NotImplementedError
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._unfolded._standard_log_prob(x / self._scale) + (
+            math.log(2) - pg.log(self._scale)
+        )
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self._scale * pg.abs(self._unfolded._standard_sample(rng, shape, self._dtype))
+
+    def _entropy(self) -> Node:
+        return self._unfolded._standard_entropy() + pg.log(self._scale / 2)
+
+    def _typical_range(self) -> Pair:
+        return 0.3 * self._scale, 1.5 * self._scale
+
+
+class HalfNormal(Folded):
+    """The absolute value of Normal(0, scale)."""
+
+    scale = Parameter(positive, 1.0)
+    _unfolded = Normal()
+
+    def _log_tails(self, x: Node) -> Pair:
+        z = x / self.scale
+        return from_smaller(pg.log(erf(z * math.sqrt(0.5))), math.log(2) + log_ndtr(-z))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return self.scale * pg.where(lower < upper, math.sqrt(2) * erfinv(lower), -ndtri(upper / 2))
+
+    def _mean(self) -> Node:
+        return self.scale * math.sqrt(2 / math.pi)
+
+    def _variance(self) -> Node:
+        return pg.square(self.scale) * (1 - 2 / math.pi)
+
+
+class HalfCauchy(Folded):
+    """The absolute value of Cauchy(0, scale)."""
+
+    scale = Parameter(positive, 1.0)
+    _unfolded = Cauchy()
+
+    def _log_tails(self, x: Node) -> Pair:
+        lower, upper = (pg.arctan(z) * (2 / math.pi) for z in (x / self.scale, self.scale / x))
+        return from_smaller(pg.log(lower), pg.log(upper))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        near, far = pg.tan(math.pi / 2 * lower), 1 / pg.tan(math.pi / 2 * upper)
+        return self.scale * pg.where(lower < upper, near, far)
+
+    def _mean(self) -> Node:
+        return as_float(math.inf)
+
+    _variance = _mean
+
+
+class HalfStudentT(Folded):
+    """The absolute value of StudentT(nu, 0, sigma)."""
+
+    nu = Parameter(positive)
+    sigma = Parameter(positive, 1.0)
+
+    @property
+    def _scale(self) -> Node:
+        return self.sigma
+
+    @property
+    def _unfolded(self) -> StudentT:
+        return StudentT(self.nu)
+
+    def _log_tails(self, x: Node) -> Pair:
+        return self._unfolded._folded_log_tails(x / self.sigma)
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return self.sigma * self._unfolded._folded_quantile(lower, upper)
+
+    def _mean(self) -> Node:
+        finite = 2 * self.sigma * pg.exp(self._unfolded._log_peak) * (self.nu / (self.nu - 1))
+        return pg.where(self.nu > 1, finite, math.inf)
+
+    def _variance(self) -> Node:
+        finite = pg.square(self.sigma) * (self.nu / (self.nu - 2)) - pg.square(self._mean())
+        return pg.where(self.nu > 2, finite, math.inf)
+
+
+class LogNormal(Distribution):
+    """exp(y), for y ~ Normal(loc, scale)."""
+
+    loc = Parameter(real, 0.0)
+    scale = Parameter(positive, 1.0)
+    support = positive
+
+    @property
+    def _of_log(self) -> Normal:
+        return Normal(self.loc, self.scale)
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._of_log._log_prob(pg.log(x)) - pg.log(x)
+
+    def _log_tails(self, x: Node) -> Pair:
+        return self._of_log._log_tails(pg.log(x))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return pg.exp(self._of_log._quantile(lower, upper))
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return pg.exp(self.loc + self.scale * variates.normal(rng, shape, self._dtype))
+
+    def _mean(self) -> Node:
+        return pg.exp(self.loc + pg.square(self.scale) / 2)
+
+    def _variance(self) -> Node:
+        return pg.expm1(pg.square(self.scale)) * pg.square(self._mean())
+
+    def _entropy(self) -> Node:
+        return self._of_log._entropy() + self.loc
+
+    def _typical_range(self) -> Pair:
+        return pg.exp(self.loc - self.scale), pg.exp(self.loc + self.scale)
+
+
+class Exponential(Distribution):
+    """p(x) = rate exp(-rate x)."""
+
+    rate = Parameter(positive, 1.0)
+    support = nonnegative
+
+    def _log_prob(self, x: Node) -> Node:
+        return pg.log(self.rate) - self.rate * x
+
+    def _log_tails(self, x: Node) -> Pair:
+        return from_hazard(pg.log(self.rate) + pg.log(x))[0], -self.rate * x
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return hazard(lower, upper) / self.rate
+
+    def _mean(self) -> Node:
+        return 1 / self.rate
+
+    def _variance(self) -> Node:
+        return pg.square(1 / self.rate)
+
+    def _entropy(self) -> Node:
+        return 1 - pg.log(self.rate)
+
+    def _typical_range(self) -> Pair:
+        return 0.25 / self.rate, 1.6 / self.rate
+
+
+class Gamma(Distribution):
+    """p(x) = rate^a x^(a - 1) exp(-rate x) / Γ(a), with a the concentration."""
+
+    concentration = Parameter(positive)
+    rate = Parameter(positive, 1.0)
+    support = nonnegative
+
+    def _log_prob(self, x: Node) -> Node:
+        a, rate = self.concentration, self.rate
+        if not known_moderate(a, x, rate):
+            return log_gamma_density(a, pg.log(rate), pg.log(x), rate * x - a)
+        return times_log(a - 1, pg.log(x)) - rate * x + (a * pg.log(rate) - gammaln(a))
+
+    def _log_tails(self, x: Node) -> Pair:
+        return log_gamma_tails(self.concentration, self.rate * x, pg.log(self.rate) + pg.log(x))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return pg.exp(log_gamma_quantile(self.concentration, lower, upper) - pg.log(self.rate))
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        # As one exponential, its logarithm is exact even where the draw rounds to 0.
+        log_standard = variates.log_gamma(rng, self.concentration, shape, self._dtype)
+        return pg.exp(log_standard - pg.log(self.rate))
+
+    def _mean(self) -> Node:
+        return self.concentration / self.rate
+
+    def _variance(self) -> Node:
+        return self._mean() / self.rate
+
+    def _entropy(self) -> Node:
+        return gamma_entropy(self.concentration) - pg.log(self.rate)
+
+    def _typical_range(self) -> Pair:
+        # Below a = 1 the true quartiles soon underflow, so the range stays around the mean.
+        spread = pg.exp(pg.maximum(self.concentration, 1) ** -0.5)
+        mean = self.concentration / self.rate
+        return mean / spread, mean * pg.sqrt(spread)
+
+
+class Chi2(Gamma):
+    """The sum of `df` squared standard normals: Gamma(df / 2, 1 / 2)."""
+
+    df = Parameter(positive)
+
+    @property
+    def concentration(self) -> Node:  # type: ignore[override]
+        return self.df / 2
+
+    @property
+    def rate(self) -> Node:  # type: ignore[override]
+        return as_float(0.5)
+
+
+class InverseGamma(Distribution):
+    """1 / y, for y ~ Gamma(concentration, rate). The rate is what SciPy calls the scale."""
+
+    concentration = Parameter(positive)
+    rate = Parameter(positive, 1.0)
+    support = positive
+
+    def _log_prob(self, x: Node) -> Node:
+        a, rate, log_x = self.concentration, self.rate, pg.log(x)
+        if not known_moderate(a, x, rate):
+            return log_gamma_density(a, pg.log(rate), -log_x, rate / x - a) - 2 * log_x
+        return -(a + 1) * log_x - rate / x + (a * pg.log(rate) - gammaln(a))
+
+    def _log_tails(self, x: Node) -> Pair:
+        log_y = pg.log(self.rate) - pg.log(x)
+        return log_gamma_tails(self.concentration, self.rate / x, log_y)[::-1]
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return pg.exp(pg.log(self.rate) - log_gamma_quantile(self.concentration, upper, lower))
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        log_standard = variates.log_gamma(rng, self.concentration, shape, self._dtype)
+        return pg.exp(pg.log(self.rate) - log_standard)
+
+    def _mean(self) -> Node:
+        return pg.where(self.concentration > 1, self.rate / (self.concentration - 1), math.inf)
+
+    def _variance(self) -> Node:
+        finite = pg.square(self._mean()) / (self.concentration - 2)
+        return pg.where(self.concentration > 2, finite, math.inf)
+
+    def _entropy(self) -> Node:
+        a = self.concentration
+        return gamma_entropy(a) - 2 * digamma(a) + pg.log(self.rate)
+
+    def _typical_range(self) -> Pair:
+        low, high = Gamma(self.concentration, self.rate)._typical_range()
+        return 1 / high, 1 / low

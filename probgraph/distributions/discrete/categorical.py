@@ -1,0 +1,155 @@
+"""Families that choose one of the categories 0, 1, ..., K - 1."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.node import Node
+from probgraph.core.ops.special_functions import log1mexp, log_expit
+from probgraph.distributions import constraints
+from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, exactly_one
+from probgraph.distributions.constraints import Constraint
+
+
+def log_shares(logits: Node) -> Node:
+    """log softmax(logits), which keeps its digits for a category that is all but certain."""
+    shifted = logits - pg.stop_gradient(pg.max(logits, -1, keepdims=True))
+    is_top = pg.astype(shifted == 0, logits.dtype)
+    others = pg.sum(pg.exp(shifted) - is_top, -1) + (pg.sum(is_top, -1) - 1)
+    return shifted - pg.log1p(others)[..., None]
+
+
+def sums_onwards(x: Node) -> Node:
+    """For each entry along the last axis, the sum of it and all later ones."""
+    return pg.flip(pg.cumsum(pg.flip(x, -1), -1), -1)
+
+
+class Shares(Distribution):
+    """The base of families with a probability for each category, given as `probs` or `logits`."""
+
+    probs = Parameter(constraints.simplex, None)
+    logits = Parameter(constraints.logit_vector, None)
+
+    def _settle(self) -> None:
+        exactly_one(self, "probs", "logits")
+        super()._settle()
+
+    @property
+    def _shares(self) -> Node:
+        return self.probs if self.logits is None else pg.exp(self._log_shares)
+
+    @property
+    def _log_shares(self) -> Node:
+        return pg.log(self.probs) if self.logits is None else log_shares(self.logits)
+
+    @property
+    def _count(self) -> Any:
+        return (self.probs if self.logits is None else self.logits).shape[-1]
+
+
+class Choice(Distribution):
+    """The base of families that draw one category, from the probabilities of all of them."""
+
+    @property
+    def _shares(self) -> Node:
+        return pg.exp(self._log_shares)
+
+    @property
+    def _log_shares(self) -> Node:
+        raise NotImplementedError
+
+    @property
+    def _count(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.integer_interval(0, self._count - 1)
+
+    def _mean(self) -> Node:
+        return pg.sum(self._shares * pg.arange(self._count), -1)
+
+    def _variance(self) -> Node:
+        offsets = pg.arange(self._count) - self._mean()[..., None]
+        return pg.sum(self._shares * pg.square(offsets), -1)
+
+    def _entropy(self) -> Node:
+        return -pg.sum(pg.where(self._shares == 0, 0, self._shares * self._log_shares), -1)
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        from_below = pg.sum(pg.cumsum(self._shares[..., :-1], -1) < lower[..., None], -1)
+        from_above = pg.sum(sums_onwards(self._shares[..., 1:]) > upper[..., None], -1)
+        return pg.astype(pg.where(lower <= upper, from_below, from_above), lower.dtype)
+
+
+class Categorical(Shares, Choice):
+    """P(k) = probs[k], or softmax(logits)[k]. A logit of -inf rules its category out."""
+
+    def _log_prob(self, x: Node) -> Node:
+        if self.logits is None:  # picked first, so that a zero elsewhere spoils no gradient
+            return pg.log(_pick(self.probs, x))
+        return _pick(self._log_shares, x)
+
+    def _log_tails(self, x: Node) -> Pair:
+        reached = pg.arange(self._count) <= x[..., None]
+        below, above = self._log_mass(reached), self._log_mass(~reached)
+        is_low = below < above
+        # From the mass itself, the other tail keeps its slope where that mass is zero.
+        rest = pg.log1p(-self._mass(reached == is_low[..., None]))
+        return pg.where(is_low, below, rest), pg.where(is_low, rest, above)
+
+    def _mass(self, among: Node) -> Node:
+        return pg.sum(pg.where(among, self._shares, 0), -1)
+
+    def _log_mass(self, among: Node) -> Node:
+        if self.logits is None:
+            return pg.log(self._mass(among))
+        return pg.logsumexp(pg.where(among, self._log_shares, -math.inf), -1)
+
+
+class OrderedLogistic(Choice):
+    """P(X <= k) = sigmoid(cutpoints[k] - predictor), so that K - 1 cutpoints give K categories."""
+
+    predictor = Parameter(constraints.real)
+    cutpoints = Parameter(constraints.ordered_vector)
+
+    @property
+    def _count(self) -> Any:
+        return self.cutpoints.shape[-1] + 1
+
+    @property
+    def _log_shares(self) -> Node:
+        low, high = self._edges
+        return _log_between(self.predictor[..., None], low, high) + log1mexp(low - high)
+
+    @property
+    def _edges(self) -> Pair:
+        """The cutpoints below and above each category."""
+        end = pg.full((*self.cutpoints.shape[:-1], 1), math.inf, self.cutpoints.dtype)
+        return pg.concatenate([-end, self.cutpoints], -1), pg.concatenate([self.cutpoints, end], -1)
+
+    def _log_prob(self, x: Node) -> Node:
+        low, high = self._edges
+        log_width = _pick(log1mexp(low - high), x)
+        return _log_between(self.predictor, _pick(low, x), _pick(high, x)) + log_width
+
+    def _log_tails(self, x: Node) -> Pair:
+        margin = _pick(self._edges[1], x) - self.predictor
+        return log_expit(margin), log_expit(-margin)
+
+
+def _log_between(predictor: Node, low: Node, high: Node) -> Node:
+    """sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)): the first two, in logs."""
+    return log_expit(high - predictor) + log_expit(predictor - low)
+
+
+def _pick(table: Node, x: Node) -> Node:
+    """table[..., x], with broadcasting. The caller masks an x that is out of range."""
+    index = pg.astype(pg.where((x >= 0) & (x < table.shape[-1]), x, 0), "int64")
+    if table.ndim == 1:
+        return table[index]
+    rank = max(table.ndim, index.ndim + 1)
+    table, index = (pg.expand_dims(a, range(rank - a.ndim)) for a in (table, index[..., None]))
+    return pg.take_along_axis(table, index, -1)[..., 0]

@@ -1,0 +1,131 @@
+"""Families of counts with no upper limit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.node import Node
+from probgraph.core.ops.incomplete import log_beta_tails, log_gamma_tails
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.stirling import log_beta_density, log_gamma_density, log_rising_ratio
+from probgraph.core.rewrites.phases import stabilise
+from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.constraints import nonnegative, nonnegative_integer, positive
+from probgraph.distributions.discrete.binomial import Trials, count_times
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.precision import is_moderate
+from probgraph.distributions.numerics.tails import from_hazard, log_hazard
+
+
+class Poisson(Distribution):
+    """P(k) = rate^k exp(-rate) / k!."""
+
+    rate = Parameter(nonnegative)
+    support = nonnegative_integer
+
+    def _log_prob(self, x: Node) -> Node:
+        log_rate = pg.log(self.rate)
+        textbook = count_times(x, log_rate) - self.rate - pg.special.gammaln(x + 1)
+        saddle = log_gamma_density(x + 1, 0.0, log_rate, self.rate - x - 1)
+        return pg.where(is_moderate(x, self.rate), textbook, saddle)
+
+    def _log_tails(self, x: Node) -> Pair:
+        upper, lower = log_gamma_tails(x + 1, self.rate)
+        return pg.where(x == 0, -self.rate, lower), upper  # which keeps the slope at a rate of 0
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return variates.poisson(rng, self.rate, shape)
+
+    def _mean(self) -> Node:
+        return self.rate
+
+    _variance = _mean
+
+
+class _Mean(Parameter):
+    """A parameter that is also the `mean`, and so reads as one value for each of the batch."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Node:
+        given = super().__get__(instance, owner)
+        return given if instance is None else pg.broadcast_to(given, instance.batch_shape)
+
+
+class NegativeBinomial2(Distribution):
+    """Counts with the given mean, and variance mean + mean² / concentration."""
+
+    mean = _Mean(nonnegative)
+    concentration = Parameter(positive)
+    support = nonnegative_integer
+
+    def _log_prob(self, x: Node) -> Node:
+        mean, phi = self._mean(), self.concentration
+        log_p = -pg.log1p(mean / phi)
+        # A Poisson mass, times factors that tend to 1 as the concentration grows.
+        textbook = (
+            log_rising_ratio(phi, x)
+            + count_times(x, pg.log(mean))
+            + (x + phi) * log_p
+            - pg.special.gammaln(x + 1)
+        )
+        excess = (x + 1 - mean) * (phi / (phi + mean))
+        beta = log_beta_density(phi, x + 1, log_p, -pg.log1p(phi / mean), excess)
+        return pg.where(is_moderate(x, mean, phi), textbook, beta + log_p - pg.log(phi + x))
+
+    def _log_tails(self, x: Node) -> Pair:
+        mean, phi = self._mean(), self.concentration
+        logs = -pg.log1p(mean / phi), -pg.log1p(phi / mean)
+        lower, upper = log_beta_tails(phi, x + 1, phi / (phi + mean), mean / (phi + mean), logs)
+        return pg.where(x == 0, phi * logs[0], lower), upper  # which keeps the slope at a mean of 0
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        phi = pg.stop_gradient(self.concentration)
+        factor = pg.exp(variates.log_gamma(rng, phi, shape)) / phi
+        return variates.poisson(rng, self._mean() * factor, shape)
+
+    def _mean(self) -> Node:
+        return self.parameters["mean"]
+
+    def _variance(self) -> Node:
+        return self._mean() * (1 + self._mean() / self.concentration)
+
+
+class Geometric(Trials):
+    """The failures before the first success: P(k) = (1 - p)^k p."""
+
+    support = nonnegative_integer
+
+    def _relations(self) -> Iterator[Requirement]:
+        super()._relations()
+        ((name, x),) = self.parameters.items()
+        never = 0 if name == "probs" else -math.inf
+        # In logs, a link such as ndtr(-40) is above 0 although it rounds to that.
+        (in_logs,) = stabilise([pg.log(x) if name == "probs" else x])
+        yield Requirement(in_logs > -math.inf, f"{name} must be above {never}", {name: x})
+
+    def _log_prob(self, x: Node) -> Node:
+        log_p, log_q = self._log_chances
+        return log_p + count_times(x, log_q)
+
+    def _log_tails(self, x: Node) -> Pair:
+        log_p, log_q = self._log_chances
+        rare, _ = from_hazard(pg.log1p(x) + log_hazard(log_p))
+        lower = pg.where(log_p < log_q, rare, pg.special.log1mexp((x + 1) * log_q))
+        # A certain success has no log q to take slopes through.
+        return pg.where(x == 0, log_p, pg.where(log_q == -math.inf, 0, lower)), (x + 1) * log_q
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return variates.geometric(rng, self._log_chances[1], shape)
+
+    def _mean(self) -> Node:
+        p, q = self._chances
+        return q / p
+
+    def _variance(self) -> Node:
+        return self._mean() / self._chances[0]
+
+    def _entropy(self) -> Node:
+        return self._trial_entropy / self._chances[0]

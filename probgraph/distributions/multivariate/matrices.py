@@ -1,0 +1,309 @@
+"""Correlation and covariance matrices, and their Cholesky factors.
+
+Both families are written in terms of a triangle with independent entries, normal below the
+diagonal and chi on it (Bartlett 1933). A Wishart factor is that triangle times the scale's
+factor, and an LKJ factor is the triangle with each row scaled to length 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.arranging import diagonal_matrix
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.stirling import (
+    digamma_excess,
+    digamma_rise,
+    log_gamma_density,
+    log_peak,
+    log_rising_ratio,
+)
+from probgraph.distributions import constraints
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Pair,
+    Parameter,
+    Shape,
+    exactly_one,
+)
+from probgraph.distributions.base.lengths import checked_length
+from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.bijectors import (
+    CorrCholesky,
+    CorrelationFromCholesky,
+    CovarianceFromCholesky,
+)
+from probgraph.distributions.constraints import (
+    lower_cholesky,
+    nonsingular_positive_definite,
+    positive,
+    positive_definite,
+)
+from probgraph.distributions.multivariate.normal import NORMAL_ENTROPY, standard_log_prob
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.precision import is_moderate
+from probgraph.distributions.numerics.triangular import (
+    cholesky,
+    diagonal,
+    gram,
+    identity_like,
+    solve,
+    triangle_size,
+)
+
+_LOG_2 = math.log(2)
+
+
+class _Triangular(Distribution):
+    """The base of these families, in which half of A[i, i]² is Gamma(_shapes[i])."""
+
+    @property
+    def _shapes(self) -> Node:
+        raise NotImplementedError
+
+    @property
+    def _rows(self) -> Node:
+        return pg.arange(self.event_shape[0])
+
+    def _draw_triangle(self, rng: Keys, shape: Shape) -> Node:
+        size = shape + self.event_shape
+        log_gammas = variates.log_gamma(rng, self._shapes, size[:-1], self._dtype)
+        below = pg.tril(variates.normal(rng, size, self._dtype), -1)
+        return below + diagonal_matrix(pg.exp((log_gammas + _LOG_2) / 2))
+
+    def _triangle(self, below: ArrayLike, on: Node) -> Node:
+        rows = self._rows
+        return pg.where(rows[:, None] > rows, below, diagonal_matrix(on))
+
+
+class _Correlations(_Triangular):
+    """What LKJ and LKJCholesky share: each density is a product of powers of L[i, i]."""
+
+    concentration = Parameter(positive, 1.0)
+
+    def __init__(self, dimension: Any, concentration: ArrayLike = 1.0) -> None:
+        self.dimension = checked_length(self, "dimension", dimension)
+        super().__init__(concentration)
+
+    def _event_shape(self) -> Shape:
+        return self.dimension, self.dimension
+
+    @property
+    def _shapes(self) -> Node:
+        return self.concentration[..., None] + (self.dimension - 1 - self._rows) / 2
+
+    @property
+    def _powers(self) -> Node:
+        raise NotImplementedError
+
+    @property
+    def _log_normaliser(self) -> Node:
+        b, half = self._shapes, self._rows / 2
+        return pg.sum(half * pg.log(math.pi / b) - log_rising_ratio(b, half), -1)
+
+    @property
+    def _correlation_variance(self) -> Node:
+        return 1 / (2 * self.concentration[..., None, None] + (self.dimension - 1))
+
+    def _log_prob_of_factor(self, factor: Node) -> Node:
+        # A huge power would magnify the rounding of a diagonal entry near 1, but not of the rest.
+        plain, rest = pg.log(diagonal(factor)), pg.sum(pg.square(pg.tril(factor, -1)), -1)
+        careful = pg.where(rest < 0.5, 0.5 * pg.log1p(-rest), plain)
+        logs = pg.where(is_moderate(self.concentration, factor)[..., None], plain, careful)
+        return pg.sum(self._powers * logs, -1) - self._log_normaliser
+
+    def _draw_factor(self, rng: Keys, shape: Shape) -> Node:
+        triangle = self._draw_triangle(rng, shape)
+        return triangle / pg.linalg.norm(triangle, axis=-1, keepdims=True)
+
+    def _entropy(self) -> Node:
+        mean_logs = -0.5 * digamma_rise(self._shapes, self._rows / 2)
+        return self._log_normaliser - pg.sum(self._powers * mean_logs, -1)
+
+    def _typical_factors(self) -> Pair:
+        reach = pg.minimum(pg.sqrt(self._correlation_variance[..., 0]), 1)
+        free = reach * pg.ones(triangle_size(self.dimension - 1), self._dtype)
+        return CorrCholesky().forward(-free), CorrCholesky().forward(free)
+
+
+class LKJ(_Correlations):
+    """p(R) ∝ det(R)^(concentration - 1) over correlation matrices (Lewandowski et al. 2009)."""
+
+    support = constraints.corr_matrix
+
+    @property
+    def _powers(self) -> Node:
+        return 2 * (self.concentration[..., None] - 1)
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._log_prob_of_factor(cholesky(x))
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return CorrelationFromCholesky().forward(self._draw_factor(rng, shape))
+
+    def _mean(self) -> Node:
+        return pg.eye(self.dimension, dtype=self._dtype)
+
+    def _variance(self) -> Node:
+        return (1 - self._mean()) * self._correlation_variance
+
+    def _typical_range(self) -> Pair:
+        low, high = self._typical_factors()
+        return gram(low), gram(high)
+
+
+class LKJCholesky(_Correlations):
+    """The lower Cholesky factor of an `LKJ` matrix."""
+
+    support = constraints.corr_cholesky
+
+    @property
+    def _powers(self) -> Node:
+        return 2 * (self._shapes - 1)
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._log_prob_of_factor(x)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self._draw_factor(rng, shape)
+
+    @property
+    def _diagonal_moments(self) -> Pair:
+        """E[L[i, i]²], and the log of the share of it that is the squared mean."""
+        b, total = self._shapes, self._shapes[..., :1]
+        return b / total, 2 * (log_rising_ratio(b, 0.5) - log_rising_ratio(total, 0.5))
+
+    def _mean(self) -> Node:
+        square, log_share = self._diagonal_moments
+        return diagonal_matrix(pg.sqrt(square * pg.exp(log_share)))
+
+    def _variance(self) -> Node:
+        square, log_share = self._diagonal_moments
+        return self._triangle(self._correlation_variance, -square * pg.expm1(log_share))
+
+    def _typical_range(self) -> Pair:
+        return self._typical_factors()
+
+
+class _Covariances(_Triangular):
+    """What Wishart and WishartCholesky share, all of it about the factor."""
+
+    concentration = Parameter(positive)
+    scale_matrix = Parameter(nonsingular_positive_definite, None)
+    rate_matrix = Parameter(nonsingular_positive_definite, None)
+    scale_tril = Parameter(lower_cholesky, None)
+
+    def _event_shape(self) -> Shape:
+        exactly_one(self, "scale_matrix", "rate_matrix", "scale_tril")
+        return (self._scale_factor.shape[-1],) * 2
+
+    def _relations(self) -> Iterator[Requirement]:
+        rule = "concentration must be above the number of rows less 1"
+        holds = self.concentration > self.event_shape[0] - 1
+        yield Requirement(holds, rule, {"concentration": self.concentration})
+
+    @property
+    def _scale_factor(self) -> Node:
+        if self.rate_matrix is None:
+            return (
+                pg.tril(self.scale_tril)
+                if self.scale_matrix is None
+                else cholesky(self.scale_matrix)
+            )
+        # Factorised from the last row up, the rate is M' M with M the inverse of the factor.
+        inverse = pg.flip(cholesky(pg.flip(self.rate_matrix, (-2, -1))), (-2, -1)).mT
+        return solve(inverse, identity_like(inverse))
+
+    @property
+    def _shapes(self) -> Node:
+        return (self.concentration[..., None] - self._rows) / 2
+
+    @property
+    def _log_scales(self) -> Node:
+        return pg.log(diagonal(self._scale_factor))
+
+    def _log_prob_of_factor(self, factor: Node) -> Node:
+        triangle, a = solve(self._scale_factor, pg.tril(factor)), self._shapes
+        log_chi = pg.log(diagonal(factor)) - self._log_scales
+        excess = pg.square(diagonal(triangle)) / 2 - a
+        on = log_gamma_density(a, -_LOG_2, 2 * log_chi, excess) + _LOG_2 + log_chi
+        below = pg.sum(pg.tril(standard_log_prob(triangle), -1), -1)
+        return pg.sum(on + below - (self._rows + 1) * self._log_scales, -1)
+
+    def _draw_factor(self, rng: Keys, shape: Shape) -> Node:
+        return self._scale_factor @ self._draw_triangle(rng, shape)
+
+    @property
+    def _factor_entropy(self) -> Node:
+        a, rows = self._shapes, self._rows
+        chi = 0.5 * pg.log(a / 2) - log_peak(a) + (0.5 - a) * digamma_excess(a)
+        return pg.sum(chi + rows * NORMAL_ENTROPY + (rows + 1) * self._log_scales, -1)
+
+    def _typical_factors(self) -> Pair:
+        a, below = self._shapes, self.event_shape[0] ** -0.5
+        centre, ratio = pg.sqrt(2 * a), pg.exp(pg.minimum(0.5 / pg.sqrt(a), 1))
+        low, high = self._triangle(-below, centre / ratio), self._triangle(below, centre * ratio)
+        return self._scale_factor @ low, self._scale_factor @ high
+
+
+class Wishart(_Covariances):
+    """p(W) ∝ det(W)^((concentration - n - 1) / 2) exp(-trace(S⁻¹ W) / 2), for n rows.
+
+    Give exactly one of the scale S, its inverse the rate, and its lower Cholesky factor.
+    """
+
+    support = positive_definite
+
+    def _log_prob(self, x: Node) -> Node:
+        factor, log_det = CovarianceFromCholesky().inverse_and_log_det(x)
+        return self._log_prob_of_factor(factor) + log_det
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return gram(self._draw_factor(rng, shape))
+
+    def _mean(self) -> Node:
+        return self.concentration[..., None, None] * gram(self._scale_factor)
+
+    def _variance(self) -> Node:
+        scale = gram(self._scale_factor)
+        products = diagonal(scale)[..., None] * diagonal(scale)[..., None, :]
+        return self.concentration[..., None, None] * (pg.square(scale) + products)
+
+    def _entropy(self) -> Node:
+        a, n = self._shapes, self.event_shape[0]
+        mean_logs = self._log_scales + 0.5 * (pg.log(2 * a) + digamma_excess(a))
+        return self._factor_entropy + pg.sum(_LOG_2 + (n - self._rows) * mean_logs, -1)
+
+    def _typical_range(self) -> Pair:
+        low, high = self._typical_factors()
+        return gram(low), gram(high)
+
+
+class WishartCholesky(_Covariances):
+    """The lower Cholesky factor of a `Wishart` matrix."""
+
+    support = lower_cholesky
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._log_prob_of_factor(x)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self._draw_factor(rng, shape)
+
+    def _mean(self) -> Node:
+        chi = pg.sqrt(2 * self._shapes) * pg.exp(log_rising_ratio(self._shapes, 0.5))
+        return self._scale_factor * chi[..., None, :]
+
+    def _variance(self) -> Node:
+        chi = -2 * self._shapes * pg.expm1(2 * log_rising_ratio(self._shapes, 0.5))
+        return pg.square(self._scale_factor) @ self._triangle(1, chi)
+
+    def _entropy(self) -> Node:
+        return self._factor_entropy
+
+    def _typical_range(self) -> Pair:
+        return self._typical_factors()

@@ -1,0 +1,433 @@
+"""The base of normal distributions over vectors, any of whose entries may be missing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.casting import promote
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.stirling import LOG_SQRT_2PI, digamma_rise, log_rising_ratio
+from probgraph.distributions import constraints
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Pair,
+    Parameter,
+    Shape,
+    exactly_one,
+)
+from probgraph.distributions.base.lengths import check_rows, checked_length
+from probgraph.distributions.bijectors import ZeroSum
+from probgraph.distributions.constraints import (
+    Constraint,
+    last_axes,
+    lower_cholesky,
+    nonsingular_positive_definite,
+    positive,
+    real,
+)
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.triangular import (
+    cholesky,
+    cholesky_from_root,
+    diagonal,
+    gram,
+    identity_like,
+    log_diagonal_sum,
+    solve,
+    solve_vector,
+    times,
+)
+
+NORMAL_ENTROPY = 0.5 + LOG_SQRT_2PI
+
+
+def standard_log_prob(z: Node) -> Node:
+    """The log density of each entry under the standard normal."""
+    return -0.5 * pg.square(z) - LOG_SQRT_2PI
+
+
+def seen_part(covariance: Node, observed: Node) -> Node:
+    """The covariance, with each missing entry made independent and of variance 1."""
+    both = observed[..., None] & observed[..., None, :]
+    return pg.where(both, covariance, identity_like(covariance))
+
+
+class GaussianVector(Distribution):
+    """A family defines `_log_prob_observed`, and `_regression` or else `_completed`.
+
+    Those see zeros in the gaps, and a mask of the value's shape.
+    """
+
+    support = constraints.real_vector
+
+    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
+        raise self._lacks("marginal densities")
+
+    def _regression(self, residual: Node, observed: Node) -> Node:
+        """The mean of X - E[X], given that its observed entries equal `residual`."""
+        raise self._lacks("conditional means")
+
+    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+        """Matheron's rule: a free draw, moved by the regression on how far it misses the data."""
+        free = self._sample(rng, pg.broadcast_shapes(self.batch_shape, x.shape[:-1]))
+        return free + self._regression(pg.where(observed, x - free, 0), observed)
+
+    def log_prob_observed(self, value: ArrayLike, observed: ArrayLike) -> Node:
+        """The log density of the entries where `observed` holds, with the rest integrated out.
+
+        The other entries are not read, so they may be NaN.
+        """
+        x, mask = self._with_gaps(value, observed)
+        result = pg.where(pg.any(pg.isinf(x), -1), -math.inf, self._log_prob_observed(x, mask))
+        shape = pg.broadcast_shapes(self.batch_shape, x.shape[:-1])
+        return pg.broadcast_to(self._guarded(result, -math.inf), shape)
+
+    def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
+        """`value`, with the entries that are not `observed` drawn given those that are."""
+        x, mask = self._with_gaps(value, observed)
+        return self._if_valid(pg.where(mask, x, self._completed(rng, x, mask)))
+
+    def _with_gaps(self, value: ArrayLike, observed: ArrayLike) -> Pair:
+        (x, _), mask = promote(self._as_value(value), self._zero), pg.asarray(observed)
+        if mask.dtype != bool:
+            raise TypeError(f"observed must be an array of booleans, not of {mask.dtype}.")
+        x = pg.where(mask, x, 0)
+        return x, pg.broadcast_to(mask, x.shape)
+
+
+# MERGED """Normal and t distributions over vectors, by the form that their covariance is given in."
+
+
+class Centred(Distribution):
+    """The base of families with a `loc`, which may be one number for every entry, and a matrix."""
+
+    loc = Parameter(real, 0.0)
+
+    @property
+    def _matrix(self) -> Node:
+        """The parameter that has a row for each entry."""
+        return next(x for name, x in self.parameters.items() if self._rank(name) == 2)
+
+    def _rank(self, name: str) -> int:
+        return 1 if name == "loc" else self._declared[name].constraint.event_dim
+
+    def _batch_shapes(self) -> Iterator[Shape]:
+        for name, x in self.parameters.items():
+            yield x.shape[: max(x.ndim - self._rank(name), 0)]
+
+    def _event_shape(self) -> Shape:
+        vectors = {name: x for name, x in self.parameters.items() if self._rank(name) == 1}
+        check_rows(self, self._matrix, **vectors)
+        return (self._matrix.shape[-2],)
+
+    def _mean(self) -> Node:
+        return self.loc
+
+
+class MultivariateNormal(Centred, GaussianVector):
+    """p(x) = exp(-(x - loc)' Σ⁻¹ (x - loc) / 2) / √det(2π Σ).
+
+    Give exactly one of Σ, its inverse, and its lower Cholesky factor.
+    """
+
+    loc = Parameter(real, 0.0)
+    covariance_matrix = Parameter(nonsingular_positive_definite, None)
+    precision_matrix = Parameter(nonsingular_positive_definite, None)
+    scale_tril = Parameter(lower_cholesky, None)
+
+    def _settle(self) -> None:
+        exactly_one(self, "covariance_matrix", "precision_matrix", "scale_tril")
+        super()._settle()
+
+    @property
+    def _root(self) -> Node:
+        """A matrix A with A A' = Σ. It is lower triangular unless the precision was given."""
+        if self.precision_matrix is not None:
+            return solve(cholesky(self._matrix), identity_like(self._matrix), transposed=True)
+        return cholesky(self._matrix) if self.scale_tril is None else pg.tril(self.scale_tril)
+
+    @property
+    def _covariance(self) -> Node:
+        return gram(self._root) if self.covariance_matrix is None else self.covariance_matrix
+
+    @property
+    def _log_volume(self) -> Node:
+        """log √det Σ."""
+        if self.precision_matrix is None:
+            return log_diagonal_sum(self._root)
+        return -log_diagonal_sum(cholesky(self.precision_matrix))
+
+    def _log_prob(self, x: Node) -> Node:
+        if self.precision_matrix is None:
+            z = solve_vector(self._root, x - self.loc)
+        else:
+            z = times(cholesky(self.precision_matrix).mT, x - self.loc)
+        return pg.sum(standard_log_prob(z), -1) - self._log_volume
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        z = variates.normal(rng, shape + self.event_shape, self._dtype)
+        return self.loc + times(self._root, z)
+
+    def _variance(self) -> Node:
+        return diagonal(self._covariance)
+
+    def _entropy(self) -> Node:
+        return self.event_shape[0] * NORMAL_ENTROPY + self._log_volume
+
+    def _typical_range(self) -> Pair:
+        return _around(self.loc, pg.sqrt(self._variance()))
+
+    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
+        factor = self._observed_factor(observed)
+        z = solve_vector(factor, pg.where(observed, x - self.loc, 0))
+        return pg.sum(pg.where(observed, standard_log_prob(z), 0), -1) - log_diagonal_sum(factor)
+
+    def _regression(self, residual: Node, observed: Node) -> Node:
+        factor = self._observed_factor(observed)
+        return times(self._covariance, _inverse_times(factor, residual))
+
+    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+        """Gaps that are known, and the same for all, take one factorisation at most."""
+        known = known_value(observed)
+        if known is None or len(np.unique(known.reshape(-1, known.shape[-1]), axis=0)) != 1:
+            return super()._completed(rng, x, observed)
+        mask = known[(0,) * (known.ndim - 1)]
+        if mask.all() or not mask.any():
+            return super()._completed(rng, x, observed)
+        seen, gaps = np.flatnonzero(mask), np.flatnonzero(~mask)
+        order, count, residual = np.r_[seen, gaps], len(seen), (x - self.loc)[..., seen]
+        shape = pg.broadcast_shapes(self.batch_shape, x.shape[:-1])
+        noise = variates.normal(rng, (*shape, len(gaps)), self._dtype)
+        if (precision := self.precision_matrix) is not None:
+            factor = cholesky(precision[..., gaps[:, None], gaps])
+            pull = solve_vector(factor, times(precision[..., gaps[:, None], seen], residual))
+            new = solve_vector(factor, noise - pull, transposed=True)
+        else:
+            factor = self._reordered_factor(order)
+            z = solve_vector(factor[..., :count, :count], residual)
+            new = times(factor[..., count:, :count], z) + times(factor[..., count:, count:], noise)
+        return self.loc + new[..., np.maximum(np.cumsum(~mask) - 1, 0)]
+
+    def _reordered_factor(self, order: np.ndarray) -> Node:
+        if (np.diff(order) > 0).all():
+            return self._root
+        covariance = self._covariance[..., order[:, None], order]
+        if self.scale_tril is None:
+            return cholesky(covariance)
+        return cholesky_from_root(covariance, self._root[..., order, :])
+
+    def _observed_factor(self, observed: Node) -> Node:
+        """The Cholesky factor once each missing entry is swapped for an independent unit normal."""
+
+        def factor(mask: Node) -> Node:
+            covariance = seen_part(self._covariance, mask)
+            if self.covariance_matrix is not None:
+                return cholesky(covariance)
+            rows = mask[..., None]
+            parts = pg.where(rows, self._root, 0), pg.where(rows, 0, identity_like(self._root))
+            return cholesky_from_root(covariance, pg.concatenate(pg.broadcast_arrays(*parts), -1))
+
+        known = known_value(observed)
+        if known is None or known.ndim == 1 or self._matrix.ndim > 2:
+            return factor(observed)
+        # Rows with the same gaps share one factorisation.
+        patterns, kind = np.unique(known.reshape(-1, known.shape[-1]), axis=0, return_inverse=True)
+        return factor(pg.constant(patterns))[
+            0 if len(patterns) == 1 else kind.reshape(known.shape[:-1])
+        ]
+
+
+class LowRankMultivariateNormal(Centred, GaussianVector):
+    """The normal with Σ = W W' + diag(cov_diag), for a `cov_factor` W of n rows and k columns.
+
+    Every method costs n k², since no n by n matrix is formed.
+    """
+
+    loc = Parameter(real)
+    cov_factor = Parameter(constraints.real_matrix)
+    cov_diag = Parameter(constraints.independent(positive, 1))
+
+    def _capacitance(self, weights: Node) -> Node:
+        """The Cholesky factor of the precision of the k hidden causes, I + W' diag(weights) W."""
+        inner = (self.cov_factor * weights[..., None]).mT @ self.cov_factor
+        return cholesky(inner + identity_like(inner))
+
+    def _causes(self, residual: Node, weights: Node) -> Node:
+        pull = times(self.cov_factor.mT, weights * residual)
+        return _inverse_times(self._capacitance(weights), pull)
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._log_prob_observed(x, pg.ones(self.event_shape, bool))
+
+    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
+        # Woodbury's identity as a sum of two squares: its usual difference cancels for small noise.
+        weights, residual = pg.where(observed, 1 / self.cov_diag, 0), x - self.loc
+        causes = self._causes(residual, weights)
+        z = (residual - times(self.cov_factor, causes)) / pg.sqrt(self.cov_diag)
+        noise = pg.where(observed, standard_log_prob(z) - 0.5 * pg.log(self.cov_diag), 0)
+        hidden = 0.5 * pg.sum(pg.square(causes), -1) + log_diagonal_sum(self._capacitance(weights))
+        return pg.sum(noise, -1) - hidden
+
+    def _regression(self, residual: Node, observed: Node) -> Node:
+        weights = pg.where(observed, 1 / self.cov_diag, 0)
+        return times(self.cov_factor, self._causes(residual, weights))
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        noise, causes = (
+            variates.normal(rng, (*shape, n), self._dtype) for n in self.cov_factor.shape[-2:]
+        )
+        return self.loc + times(self.cov_factor, causes) + pg.sqrt(self.cov_diag) * noise
+
+    def _variance(self) -> Node:
+        return pg.sum(pg.square(self.cov_factor), -1) + self.cov_diag
+
+    @property
+    def _log_volume(self) -> Node:
+        """log √det Σ."""
+        weights = pg.ones(self.event_shape, self._dtype) / self.cov_diag
+        return log_diagonal_sum(self._capacitance(weights)) - 0.5 * pg.sum(pg.log(weights), -1)
+
+    def _entropy(self) -> Node:
+        return self.event_shape[0] * NORMAL_ENTROPY + self._log_volume
+
+    def _typical_range(self) -> Pair:
+        return _around(self.loc, pg.sqrt(self._variance()))
+
+
+class MultivariateStudentT(Centred):
+    """p(x) ∝ (1 + |z|² / df)^(-(df + n) / 2), where x = loc + scale_tril z has n entries."""
+
+    df = Parameter(positive)
+    loc = Parameter(real, 0.0)
+    scale_tril = Parameter(lower_cholesky, None)
+    support = constraints.real_vector
+
+    def _settle(self) -> None:
+        if self.scale_tril is None:
+            raise TypeError("MultivariateStudentT needs a scale_tril.")
+        super()._settle()
+
+    @property
+    def _log_height(self) -> Node:
+        n = self.event_shape[0]
+        standard = log_rising_ratio(self.df / 2, n / 2) - n * LOG_SQRT_2PI
+        return standard - log_diagonal_sum(self.scale_tril)
+
+    @property
+    def _squared_scales(self) -> Node:
+        return pg.sum(pg.square(pg.tril(self.scale_tril)), -1)
+
+    def _log_prob(self, x: Node) -> Node:
+        z = solve_vector(self.scale_tril, x - self.loc) / pg.sqrt(self.df)[..., None]
+        # Beyond 1e15 the 1 in 1 + |z|² is lost anyway, so z can be shrunk lest it overflow.
+        shrink = pg.stop_gradient(pg.maximum(pg.max(pg.abs(z), -1) / 1e15, 1))
+        log_size = pg.log1p(pg.sum(pg.square(z / shrink[..., None]), -1)) + 2 * pg.log(shrink)
+        return self._log_height - (self.df + self.event_shape[0]) / 2 * log_size
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        z = variates.normal(rng, shape + self.event_shape, self._dtype)
+        log_weight = variates.log_gamma(rng, self.df / 2, shape, self._dtype) - pg.log(self.df / 2)
+        return self.loc + times(pg.tril(self.scale_tril), z) * pg.exp(-log_weight / 2)[..., None]
+
+    def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
+        """`value`, with the entries that are not `observed` drawn given those that are.
+
+        It is normal with a precision that is scaled by w, which given k whitened entries z is
+        Gamma((df + k) / 2, (df + |z|²) / 2).
+        """
+        normal = MultivariateNormal(scale_tril=self.scale_tril)
+        x, mask = normal._with_gaps(self._as_value(value), observed)
+        residual = pg.where(mask, x - self.loc, 0)
+        z = solve_vector(normal._observed_factor(mask), residual)
+        shape = pg.broadcast_shapes(self.batch_shape, x.shape[:-1])
+        log_gamma = variates.log_gamma(rng, (self.df + pg.sum(mask, -1)) / 2, shape, self._dtype)
+        log_rate = pg.log((self.df + pg.sum(pg.square(z), -1)) / 2)
+        scale = pg.exp((log_rate - log_gamma) / 2)[..., None]
+        drawn = self.loc + scale * normal.sample_missing(rng, residual / scale, mask)
+        return self._if_valid(pg.where(mask, x, drawn))
+
+    def _mean(self) -> Node:
+        return pg.where(self.df[..., None] > 1, self.loc, math.nan)
+
+    def _variance(self) -> Node:
+        df = self.df[..., None]
+        diverged = pg.where(df > 1, math.inf, math.nan)
+        return pg.where(df > 2, self._squared_scales * (df / (df - 2)), diverged)
+
+    def _entropy(self) -> Node:
+        a, k = self.df / 2, self.event_shape[0] / 2
+        return (a + k) * digamma_rise(a, k) - self._log_height
+
+    def _typical_range(self) -> Pair:
+        return _around(self.loc, pg.sqrt(self._squared_scales))
+
+
+class ZeroSumNormal(Distribution):
+    """Independent Normal(0, scale) entries, given that they sum to zero along each event axis.
+
+    As in NumPyro and PyMC, the density is per unit of volume within that subspace.
+    """
+
+    scale = Parameter(positive)
+
+    def __init__(self, scale: ArrayLike, event_shape: Any) -> None:
+        lengths = event_shape if isinstance(event_shape, Sequence) else [event_shape]
+        if not lengths:
+            raise ValueError("In ZeroSumNormal, event_shape must have at least one axis.")
+        self._lengths = tuple(checked_length(self, "each of event_shape", n) for n in lengths)
+        super().__init__(scale)
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.zero_sum(self.event_dim)
+
+    def _event_shape(self) -> Shape:
+        return self._lengths
+
+    @property
+    def _freedom(self) -> Any:
+        return math.prod(n - 1 for n in self._lengths)
+
+    @property
+    def _entry_scale(self) -> Node:
+        return pg.expand_dims(self.scale, last_axes(self.event_dim))
+
+    def _log_prob(self, x: Node) -> Node:
+        squares = pg.sum(pg.square(x / self._entry_scale), last_axes(self.event_dim))
+        return -0.5 * squares - self._freedom * (pg.log(self.scale) + LOG_SQRT_2PI)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        size = (*shape, *(n - 1 for n in self._lengths))
+        return self._from_free(variates.normal(rng, size, self._dtype))
+
+    def _from_free(self, z: Node) -> Node:
+        return self._entry_scale * ZeroSum(self.event_dim).forward(z)
+
+    def _mean(self) -> Node:
+        return self._zero
+
+    def _variance(self) -> Node:
+        return pg.square(self._entry_scale) * (self._freedom / math.prod(self._lengths))
+
+    def _entropy(self) -> Node:
+        return self._freedom * (NORMAL_ENTROPY + pg.log(self.scale))
+
+    def _typical_range(self) -> Pair:
+        end = self._from_free(pg.ones([n - 1 for n in self._lengths], self._dtype))
+        return -end, end
+
+
+def _around(centre: Node, reach: Node) -> Pair:
+    return centre - reach, centre + reach
+
+
+def _inverse_times(factor: Node, vector: Node) -> Node:
+    """(L L')⁻¹ v."""
+    return solve_vector(factor, solve_vector(factor, vector), transposed=True)

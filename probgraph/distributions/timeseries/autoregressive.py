@@ -1,0 +1,359 @@
+"""Exact conditioning of a Gaussian series with a short memory, in time linear in its length.
+
+A backward pass gathers what later data say about each entry, as a quadratic form in the last p
+entries (the backward information filter), and a forward pass then draws each gap in turn. Unlike
+a correction to a free draw, this loses no digits when the series is explosive.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.arranging import diagonal_matrix
+from probgraph.core.ops.casting import promote
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.stirling import LOG_SQRT_2PI
+from probgraph.core.types import ShapeError
+from probgraph.distributions import constraints
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Pair,
+    Parameter,
+    Shape,
+    log_prob_inside,
+)
+from probgraph.distributions.base.lengths import Series, checked_length
+from probgraph.distributions.continuous.location_scale import Normal
+from probgraph.distributions.multivariate.normal import (
+    NORMAL_ENTROPY,
+    GaussianVector,
+    MultivariateNormal,
+    standard_log_prob,
+)
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.triangular import cholesky, identity_like, solve, times
+
+
+class Innovations(NamedTuple):
+    """The series for which each weights[t] · x[t - p : t + 1] - targets[t] is standard normal.
+
+    Attributes:
+        weights: Of shape (..., n, p + 1), with zeros for the times before the start.
+        targets: Of shape (..., n).
+    """
+
+    weights: Node
+    targets: Node
+
+
+def pushed(window: Node, newest: Node) -> Node:
+    """The window without its oldest entry, and with a new last one."""
+    return pg.concatenate([window[..., 1:], newest[..., None]], -1)
+
+
+def fill_gaps(series: Innovations, x: Node, observed: Node, noise: Node) -> Pair:
+    """x with its gaps filled, and each gap's precision given the data and the earlier gaps.
+
+    Standard normal `noise` gives a conditional draw, and zero gives the conditional mean.
+    """
+    weights, targets, x, noise = promote(*series, x, noise)
+    shape, p = pg.broadcast_shapes(targets.shape, x.shape), weights.shape[-1] - 1
+    weights = pg.moveaxis(pg.broadcast_to(weights, (*shape, p + 1)), -2, 0)
+    targets, x, observed, noise = (
+        pg.moveaxis(pg.broadcast_to(a, shape), -1, 0) for a in (targets, x, observed, noise)
+    )
+    window = pg.zeros((*shape[:-1], p), x.dtype)
+    message = pg.zeros((*shape[:-1], p, p), x.dtype), window
+    _, conditionals = pg.loop(_gather, message, (weights, targets, x, observed), reverse=True)
+    _, filled = pg.loop(_fill, window, (*conditionals, x, observed, noise))
+    return pg.moveaxis(filled, 0, -1), pg.moveaxis(conditionals[0], 0, -1)
+
+
+def _gather(message: Pair, row: tuple[Node, ...]) -> tuple[Pair, tuple[Node, ...]]:
+    """Multiply exp(h · s - s' J s / 2) by one innovation's density, and remove its last entry."""
+    weights, target, x, observed = row
+    batch = [(0, 0)] * x.ndim
+    known, shift = (
+        pg.pad(message[0], [*batch, (1, 0), (1, 0)]),
+        pg.pad(message[1], [*batch, (1, 0)]),
+    )
+    quadratic, linear = known + _outer(weights, weights), shift + weights * target[..., None]
+    precision, link = quadratic[..., -1, -1], quadratic[..., -1, :-1]
+    centre, slopes = linear[..., -1] / precision, link / precision[..., None]
+    if_seen = quadratic[..., :-1, :-1], linear[..., :-1] - link * x[..., None]
+
+    # A gap is replaced by its regression in the message and in the innovation apart. Where nothing
+    # later is known that gives exactly zero, not a rounding that an explosive series would grow.
+    own, cross = known[..., -1, -1:], known[..., -1, :-1]
+    rest = (weights[..., :-1] * own - weights[..., -1:] * cross) / precision[..., None]
+    moved = known[..., :-1, :-1] - _outer(cross, slopes) - _outer(slopes, cross - own * slopes)
+    if_missing = (
+        moved + _outer(rest, rest),
+        shift[..., :-1] - slopes * shift[..., -1:] + rest * target[..., None],
+    )
+    earlier = (
+        pg.where(observed[..., None, None], if_seen[0], if_missing[0]),
+        pg.where(observed[..., None], if_seen[1], if_missing[1]),
+    )
+    return earlier, (precision, centre, slopes)
+
+
+def _fill(window: Node, row: tuple[Node, ...]) -> Pair:
+    precision, centre, slopes, x, observed, noise = row
+    x = pg.where(observed, x, centre - pg.sum(slopes * window, -1) + noise / pg.sqrt(precision))
+    return pushed(window, x), x
+
+
+def _outer(a: Node, b: Node) -> Node:
+    return a[..., None] * b[..., None, :]
+
+
+# MERGED """Time series with normal innovations. Time runs along the last axis."""
+
+
+_FEW_LAGS = 16  # up to here a slice for each lag, which is cheaper to differentiate than a gather
+
+
+class GaussianRandomWalk(Series, GaussianVector):
+    """x[t] = x[t - 1] + scale ε[t] for `num_steps` standard normal ε, starting from x[-1] = 0."""
+
+    scale = Parameter(constraints.positive, 1.0)
+
+    def __init__(self, scale: ArrayLike = 1.0, num_steps: Any = 1) -> None:
+        self.num_steps = checked_length(self, "num_steps", num_steps)
+        super().__init__(scale)
+
+    def _event_shape(self) -> Shape:
+        return (self.num_steps,)
+
+    @property
+    def _times(self) -> Node:
+        return pg.arange(self.num_steps) + 1
+
+    def _log_prob(self, x: Node) -> Node:
+        z = pg.diff(_between(0, x)[..., :-1]) / self.scale[..., None]
+        return pg.sum(standard_log_prob(z), -1) - self.num_steps * pg.log(self.scale)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        steps = variates.normal(rng, shape + self.event_shape, self._dtype)
+        return self.scale[..., None] * pg.cumsum(steps, -1)
+
+    def _mean(self) -> Node:
+        return self._zero
+
+    def _variance(self) -> Node:
+        return pg.square(self.scale[..., None]) * self._times
+
+    def _entropy(self) -> Node:
+        return self.num_steps * (NORMAL_ENTROPY + pg.log(self.scale))
+
+    def _typical_range(self) -> Pair:
+        # Entries start independently of each other, so a wider range would give wild steps.
+        return -self.scale[..., None], self.scale[..., None]
+
+    def _neighbours(self, observed: Node) -> Pair:
+        """For each time, the last observed one before it (or 0), and the next (or the end + 1)."""
+        end, seen = self.num_steps + 1, pg.cumsum(observed, -1)
+        times = _between(0, pg.sort(pg.where(observed, self._times, end), -1), end)
+        return _at(times, seen - observed), _at(times, seen + 1)
+
+    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
+        before, _ = self._neighbours(observed)
+        scale = self.scale[..., None] * pg.sqrt(self._times - before)
+        z = (x - _at(_between(0, x), before)) / scale
+        return pg.sum(pg.where(observed, standard_log_prob(z) - pg.log(scale), 0), -1)
+
+    def _regression(self, residual: Node, observed: Node) -> Node:
+        before, after = self._neighbours(pg.broadcast_to(observed, residual.shape))
+        left, right = (_at(_between(0, residual), t) for t in (before, after))
+        rise = (right - left) * (self._times - before) / (after - before)
+        return left + pg.where(after > self.num_steps, 0, rise)
+
+
+class AR(Series, GaussianVector):
+    """x[t] = c + rho[0] x[t - 1] + ... + rho[p - 1] x[t - p] + sigma ε[t], under PyMC's names.
+
+    A value has p + steps entries.
+
+    Args:
+        rho: The coefficients, along the last axis.
+        sigma: The standard deviation of the innovations.
+        steps: How many entries follow the first p.
+        constant: Whether `rho` starts with c, which is otherwise zero.
+        init_dist: The distribution of each of the first p entries, or of the vector of them.
+            The default is Normal(0, 100). Only with a normal one are gaps summed out.
+    """
+
+    rho = Parameter(constraints.real_vector)
+    sigma = Parameter(constraints.positive, 1.0)
+    _counter = "steps"
+
+    def __init__(
+        self,
+        rho: ArrayLike,
+        sigma: ArrayLike = 1.0,
+        *,
+        steps: Any,
+        constant: bool = False,
+        init_dist: Distribution | None = None,
+    ) -> None:
+        self.init_dist = Normal(0.0, 100.0) if init_dist is None else init_dist
+        if not isinstance(self.init_dist, Distribution) or self.init_dist.support.is_discrete:
+            raise TypeError(f"In AR, init_dist must be a continuous distribution, not {init_dist}.")
+        self.steps, self.constant = checked_length(self, "steps", steps, 0), bool(constant)
+        super().__init__(rho, sigma)
+
+    def _parts(self) -> dict[str, Any]:
+        return {"init_dist": self.init_dist}
+
+    def _batch_shapes(self) -> Iterator[Shape]:
+        init = self.init_dist.batch_shape + self.init_dist.event_shape
+        yield from (self.rho.shape[:-1], self.sigma.shape, init[:-1])
+
+    def _event_shape(self) -> Shape:
+        init, p = self.init_dist, self._order
+        length = (1, *init.batch_shape, *init.event_shape)[-1]
+        is_known = isinstance(length, int) and isinstance(p, int)
+        is_shared = is_known and length == 1 and not init.event_dim
+        if init.event_dim > 1 or (is_known and length != p and not is_shared):
+            raise ShapeError(f"In AR, init_dist must give {p} first entries, but it is {init}.")
+        return (p + self.steps,)
+
+    @property
+    def _order(self) -> Any:
+        return checked_length(self, "the number of lags", self.rho.shape[-1] - int(self.constant))
+
+    @property
+    def _weights(self) -> Node:
+        """The coefficients of the last p entries, oldest first."""
+        return pg.flip(self.rho[..., int(self.constant) :], -1)
+
+    @property
+    def _intercept(self) -> Node:
+        return self.rho[..., :1] if self.constant else self._zero
+
+    def _forecasts(self, x: Node) -> Node:
+        p = self._order
+        if isinstance(p, int) and p <= _FEW_LAGS:
+            lags = (self._weights[..., i, None] * x[..., i : i - p] for i in range(p))
+            return sum(lags, self._intercept)
+        windows = x[..., pg.arange(self.steps)[:, None] + pg.arange(p)]
+        return self._intercept + times(windows, self._weights)
+
+    def _over_init(self, each: Node, shape: Shape) -> Node:
+        """A quantity of init_dist, summed over the first entries if it is one for each of them."""
+        if self.init_dist.event_dim:
+            return each
+        return pg.sum(pg.broadcast_to(each, (*shape, self._order)), -1)
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._log_prob_of_errors(x, x[..., self._order :] - self._forecasts(x))
+
+    def _log_prob_of_errors(self, x: Node, errors: Node) -> Node:
+        p, init, z = self._order, self.init_dist, errors / self.sigma[..., None]
+        is_free = init.support in (constraints.real, constraints.real_vector)
+        first = log_prob_inside(init, x[..., :p]) if is_free else init.log_prob(x[..., :p])
+        later = pg.sum(standard_log_prob(z), -1) - self.steps * pg.log(self.sigma)
+        return self._over_init(first, first.shape[:-1]) + later
+
+    def _run(self, first: Node, shocks: Node, shape: Shape) -> Node:
+        def step(window: Node, shock: Node) -> Pair:
+            x = pg.sum(self._weights * window, -1) + shock
+            return pushed(window, x), x
+
+        first = pg.full((*shape, self._order), first, self._dtype)
+        shocks = pg.full((*shape, self.steps), self._intercept + shocks, self._dtype)
+        _, later = pg.loop(step, first, pg.moveaxis(shocks, -1, 0))
+        return pg.concatenate([first, pg.moveaxis(later, 0, -1)], -1)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        first = self.init_dist._draw(
+            rng, shape if self.init_dist.event_dim else (*shape, self._order)
+        )
+        noise = variates.normal(rng, (*shape, self.steps), self._dtype)
+        return self._run(first, self.sigma[..., None] * noise, shape)
+
+    def _mean(self) -> Node:
+        return self._run(self.init_dist.mean, self._zero, self.batch_shape)
+
+    def _variance(self) -> Node:
+        def step(covariance: Node, _: None) -> Pair:
+            cross = times(covariance, self._weights)
+            variance = pg.sum(cross * self._weights, -1) + pg.square(self.sigma)
+            rows = pushed(covariance, cross).mT
+            return pushed(rows, pushed(cross, variance)), variance
+
+        p = self._order
+        start = pg.full((*self.batch_shape, p, p), self._init_covariance, self._dtype)
+        _, later = pg.loop(step, start, length=self.steps)
+        return pg.concatenate([pg.diagonal(start, 0, -2, -1), pg.moveaxis(later, 0, -1)], -1)
+
+    @property
+    def _init_covariance(self) -> Node:
+        init = self.init_dist
+        if isinstance(init, MultivariateNormal):
+            return init._covariance
+        if init.event_dim:
+            raise self._lacks(f"variances when init_dist is a {type(init).__name__}")
+        return diagonal_matrix(init.variance * pg.ones(self._order, self._dtype))
+
+    def _entropy(self) -> Node:
+        first = self._over_init(self.init_dist.entropy(), self.batch_shape)
+        return first + self.steps * (NORMAL_ENTROPY + pg.log(self.sigma))
+
+    @property
+    def _is_gaussian(self) -> bool:
+        return isinstance(self.init_dist, Normal | MultivariateNormal)
+
+    @property
+    def _innovations(self) -> Innovations:
+        if not self._is_gaussian:
+            raise self._lacks("gaps unless init_dist is Normal or MultivariateNormal")
+        p, batch, sigma = self._order, self.batch_shape, self.sigma[..., None]
+        factor = cholesky(self._init_covariance)
+        whitening, row = solve(factor, identity_like(factor)), pg.arange(p)[:, None]
+        column = row - p + pg.arange(p + 1)
+        first = pg.where(column >= 0, whitening[..., row, pg.maximum(column, 0)], 0)
+        later = _between(0, -self._weights, 1)[..., 1:] / sigma
+        weights = [
+            pg.broadcast_to(first, (*batch, p, p + 1)),
+            pg.broadcast_to(later[..., None, :], (*batch, self.steps, p + 1)),
+        ]
+        centre = pg.full((*batch, p), self.init_dist.mean, self._dtype)
+        targets = [
+            times(whitening, centre),
+            pg.broadcast_to(self._intercept / sigma, (*batch, self.steps)),
+        ]
+        return Innovations(pg.concatenate(weights, -2), pg.concatenate(targets, -1))
+
+    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
+        # p(observed) = p(all) / p(missing | observed), taken at the conditional mean.
+        filled, precision = fill_gaps(self._innovations, x, observed, self._zero)
+        log_peaks = pg.where(observed, 0, 0.5 * pg.log(precision) - LOG_SQRT_2PI)
+        # Past the last datum the errors are zero, which rounding would hide in an explosive series.
+        is_past = pg.cumsum(observed, -1) - observed == pg.sum(observed, -1, keepdims=True)
+        p = self._order
+        errors = pg.where(is_past[..., p:], 0, filled[..., p:] - self._forecasts(filled))
+        return self._log_prob_of_errors(filled, errors) - pg.sum(log_peaks, -1)
+
+    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+        shape = pg.broadcast_shapes(self.batch_shape + self.event_shape, x.shape)
+        if not self._is_gaussian and known_value(pg.all(observed[..., : self._order])):
+            # The first entries are given, so it does not matter how they were drawn.
+            normal = AR(self.rho, self.sigma, steps=self.steps, constant=self.constant)
+            return normal._completed(rng, pg.broadcast_to(x, shape), observed)
+        return fill_gaps(self._innovations, x, observed, variates.normal(rng, shape, x.dtype))[0]
+
+
+def _between(first: Any, x: Node, last: Any = 0) -> Node:
+    """x with one more entry at each end of its last axis."""
+    start, end = (pg.full((*x.shape[:-1], 1), value, x.dtype) for value in (first, last))
+    return pg.concatenate([start, x, end], -1)
+
+
+def _at(x: Node, times: Node) -> Node:
+    return pg.take_along_axis(x, times, -1)

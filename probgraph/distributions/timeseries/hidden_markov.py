@@ -1,0 +1,259 @@
+"""Hidden Markov models. Inside, time is the first axis and the state is the last.
+
+The recursions are in logs, so that no path underflows however unlikely it is for a while. A rule
+of the sampler's moves the likelihood out of logs where that is safe.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.identity import require
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.special_functions import if_possible
+from probgraph.distributions import constraints
+from probgraph.distributions.base.bounds import is_box
+from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, is_valid
+from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.combinators.mixture import MixtureSameFamily
+from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.discrete.categorical import Categorical
+from probgraph.distributions.multivariate.normal import GaussianVector
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.timeseries.state_space import StateSpace, without_gaps
+
+_OBSERVATIONS = "observation_distribution"
+
+
+class HiddenMarkovModel(StateSpace):
+    """A series y whose distribution at each step follows one of K hidden states z.
+
+        P(z[0] = k) = initial_probs[k],   P(z[t + 1] = k | z[t] = j) = transition_matrix[j, k]
+        y[t] ~ member z[t] of observation_distribution
+
+    The density sums over all paths by the forward algorithm, at a cost of K² a step. A probability
+    of zero forbids a start or a move.
+
+    Args:
+        initial_probs: Of shape (..., K).
+        transition_matrix: Of shape (..., K, K), with rows that sum to 1.
+        observation_distribution: Any distribution whose last batch axis has K members.
+        num_steps: The length of the series.
+        time_varying: Which of `transition_matrix` and `observation_distribution` have an axis of
+            `num_steps` before those of the states. The last step's transition is not used.
+    """
+
+    initial_probs = Parameter(constraints.simplex)
+    transition_matrix = Parameter(constraints.independent(constraints.simplex, 1))
+    _ranks = {"initial_probs": 1, "transition_matrix": 2, _OBSERVATIONS: 1}  # noqa: RUF012
+
+    def __init__(
+        self,
+        initial_probs: ArrayLike,
+        transition_matrix: ArrayLike,
+        observation_distribution: Distribution,
+        num_steps: Any,
+        *,
+        time_varying: str | Collection[str] = (),
+    ) -> None:
+        if not isinstance(observation_distribution, Distribution):
+            raise TypeError(
+                f"{_OBSERVATIONS} must be one distribution with a member for each state, such as "
+                f"Normal([0, 3], 1), not {observation_distribution!r}."
+            )
+        self.observation_distribution = observation_distribution
+        self._set_time(num_steps, time_varying)
+        super().__init__(initial_probs, transition_matrix)
+
+    def _parts(self) -> dict[str, Any]:
+        return {_OBSERVATIONS: self.observation_distribution}
+
+    def _watched(self) -> list[Node]:
+        """A state whose observations have invalid parameters must not just be avoided."""
+        each = self.observation_distribution
+        if (valid := is_valid(each)).is_constant:
+            return super()._watched()
+        own_axes = last_axes(1 + (_OBSERVATIONS in self.time_varying))
+        return [*super()._watched(), pg.all(pg.broadcast_to(valid, each.batch_shape), own_axes)]
+
+    def _event_shape(self) -> Shape:
+        self._log_chain()  # which checks the shapes
+        return (self.num_steps, *self.observation_distribution.event_shape)
+
+    @property
+    def support(self) -> Constraint:
+        one = self._mixture(pg.full(self._count, 1 / self._count)).support
+        if is_box(one):  # bounds that differ across the batch would not line up with a series
+            low, high = (x if x is None else f(x) for x, f in zip(one.bounds, (pg.min, pg.max)))
+            entry = constraints.integer_interval if one.is_discrete else constraints.interval
+            return constraints.independent(entry(low, high), self.event_dim)
+        return constraints.independent(one, 1)
+
+    # The states, given a series in which NaN marks a gap
+
+    def filter(self, value: ArrayLike) -> Node:
+        """P(z[t] = k | y[0], ..., y[t]), of shape (..., num_steps, K)."""
+        return self._shares(self._forward(self._evidence(*self._with_gaps(*without_gaps(value)))))
+
+    def smooth(self, value: ArrayLike) -> Node:
+        """P(z[t] = k | all of y), of shape (..., num_steps, K)."""
+        evidence = self._evidence(*self._with_gaps(*without_gaps(value)))
+
+        def back(ahead: Node, moves: Node, seen: Node) -> Pair:
+            """From log p(y[t + 1 :] | z[t + 1]) to log p(y[t:] | z[t]), up to constants."""
+            future = _normalised(pg.logsumexp(moves + ahead[..., None, :], -1))
+            return future + seen, future
+
+        _, futures = self._loop(back, pg.zeros_like(evidence[0]), evidence, reverse=True)
+        return self._shares(self._forward(evidence) + futures)
+
+    def viterbi(self, value: ArrayLike) -> Node:
+        """The most probable path of states, of shape (..., num_steps)."""
+        evidence = self._evidence(*self._with_gaps(*without_gaps(value)))
+        return self._if_valid(self._backtrack(self._forward(evidence, pg.max), 0.0))
+
+    def _sample_states(self, rng: Keys, x: Node, observed: Node) -> Node:
+        filtered = self._forward(self._evidence(x, observed))
+        return self._backtrack(filtered, variates.gumbel(rng, filtered.shape, filtered.dtype))
+
+    # The recursions
+
+    @property
+    def _count(self) -> Any:
+        return self.initial_probs.shape[-1]
+
+    def _log_chain(self) -> Pair:
+        """The log probabilities of the first state, and of the moves."""
+        count, first, moves = self._count, self.initial_probs, self.transition_matrix
+        first = self._fitted(
+            _OBSERVATIONS, first, self.observation_distribution.batch_shape, (count,)
+        )
+        moves = self._fitted("transition_matrix", moves, moves.shape, (count, count))
+        return if_possible(pg.log(first)), if_possible(pg.log(moves))
+
+    def _loop(self, step: Any, start: Node, rows: Any, reverse: bool = False) -> Pair:
+        """Run `step(carry, log moves out of t, rows[t])` over the first steps, one for each row."""
+        _, moves = self._log_chain()
+        if "transition_matrix" not in self.time_varying:
+            return pg.loop(lambda carry, row: step(carry, moves, row), start, rows, reverse=reverse)
+        rows = pg.moveaxis(moves, -3, 0)[: rows.shape[0]], rows
+        return pg.loop(lambda carry, row: step(carry, *row), start, rows, reverse=reverse)
+
+    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
+        def step(before: Node, moves: Node, seen: Node) -> tuple[Node, None]:
+            return pg.logsumexp(before[..., None] + moves, -2) + seen, None
+
+        evidence = self._evidence(x, observed)
+        last, _ = self._loop(step, self._log_chain()[0] + evidence[0], evidence[1:])
+        return pg.logsumexp(last, -1)
+
+    def _forward(self, evidence: Node, total: Any = pg.logsumexp) -> Node:
+        """log p(z[t], y[: t + 1]) up to a constant. With `pg.max`, that of the best path."""
+
+        def step(ahead: Node, moves: Node, seen: Node) -> Pair:
+            now = _normalised(ahead + seen)
+            return total(now[..., None] + moves, -2), now
+
+        first = self._log_chain()[0] + pg.zeros_like(evidence[0])
+        _, scores = self._loop(step, first, evidence)
+        is_possible = pg.all(pg.max(scores[-1], -1) > -math.inf)
+        return require(scores, is_possible, "no path of states can give this series")
+
+    def _backtrack(self, scores: Node, noise: ArrayLike) -> Node:
+        """From the end, pick the state with the best noisy score, given the one after it."""
+
+        def step(later: Node, moves: Node, score: Node) -> Pair:
+            into = pg.max(pg.where(self._is(later)[..., None, :], moves, -math.inf), -1)
+            state = pg.argmax(score + into, -1)
+            return state, state
+
+        scores = scores + noise
+        last = pg.argmax(scores[-1], -1)
+        _, earlier = self._loop(step, last, scores[:-1], reverse=True)
+        return pg.moveaxis(pg.concatenate([earlier, last[None]]), 0, -1)
+
+    def _is(self, state: Node) -> Node:
+        return state[..., None] == pg.arange(self._count)
+
+    def _shares(self, scores: Node) -> Node:
+        return self._if_valid(pg.moveaxis(pg.exp(_normalised(scores)), 0, -2))
+
+    # The observations
+
+    @property
+    def _entries(self) -> Distribution:
+        """The distribution of the observations, with the smallest events."""
+        return finest(self.observation_distribution)
+
+    @property
+    def _has_marginals(self) -> bool:
+        entries = self._entries
+        return isinstance(entries, GaussianVector) and getattr(entries, "_is_gaussian", True)
+
+    @property
+    def _gap_rank(self) -> int:
+        return 0 if self._has_marginals else self._entries.event_dim
+
+    def _time_axis(self, batch_rank: int) -> int:
+        """Where time must be, for the observations' own batch axes to line up with a series."""
+        return batch_rank if _OBSERVATIONS in self.time_varying else 0
+
+    def _against_states(self, x: Node) -> Node:
+        """A series, laid out to broadcast against the batch of the observations' distribution."""
+        rank = x.ndim - self.event_dim
+        return pg.expand_dims(pg.moveaxis(x, rank, self._time_axis(rank)), rank + 1)
+
+    def _evidence(self, x: Node, observed: Node) -> Node:
+        """log p(y[t] | z[t] = k), which is zero in a gap."""
+        entries, rank = self._entries, x.ndim - self.event_dim
+        x, observed = self._against_states(x), self._against_states(observed)
+        if self._has_marginals:
+            terms = entries.log_prob_observed(x, observed)  # type: ignore[attr-defined]
+        else:
+            whole, some = (f(observed, last_axes(entries.event_dim)) for f in (pg.all, pg.any))
+            rule = f"a value of {type(entries).__name__} can be missing only as a whole"
+            terms = pg.where(whole, entries.log_prob(x), 0)
+            terms = require(terms, pg.all(whole == some), rule) if entries.event_dim else terms
+        terms = pg.sum(terms, tuple(range(rank + 2, terms.ndim)))
+        return pg.moveaxis(if_possible(terms) + self._zero, self._time_axis(rank), 0)
+
+    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+        """Draw a path, then an observation from every state, and keep those on the path."""
+        rank, each = x.ndim - self.event_dim, self.observation_distribution
+        time = self._time_axis(rank)
+        chosen = self._is(pg.moveaxis(self._sample_states(rng, x, observed), -1, time))
+        if self._has_marginals:
+            every = pg.broadcast_to(self._against_states(x), chosen.shape + each.event_shape)
+            mask = self._against_states(observed)
+            draws = self._entries.sample_missing(rng, every, mask)  # type: ignore[attr-defined]
+        else:
+            draws = each._draw(rng, chosen.shape)
+        chosen = pg.expand_dims(chosen, last_axes(each.event_dim))
+        return pg.moveaxis(pg.sum(pg.where(chosen, draws, 0), rank + 1), time, rank)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self._completed(rng, *self._nothing_seen(shape))
+
+    def _mixture(self, probs: Node) -> Distribution:
+        return MixtureSameFamily(Categorical(probs), self.observation_distribution)
+
+    def _moment(self, name: str) -> Node:
+        rank = len(self.batch_shape)
+        shape = self.num_steps, *self.batch_shape, self._count
+        scores = self._forward(pg.zeros(shape, self._dtype))
+        each = self._mixture(pg.moveaxis(pg.exp(scores), 0, self._time_axis(rank)))
+        return pg.moveaxis(getattr(each, name), self._time_axis(rank), rank)
+
+    def _mean(self) -> Node:
+        return self._moment("mean")
+
+    def _variance(self) -> Node:
+        return self._moment("variance")
+
+
+def _normalised(scores: Node) -> Node:
+    return scores - pg.logsumexp(scores, -1, keepdims=True)

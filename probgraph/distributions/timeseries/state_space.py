@@ -1,0 +1,140 @@
+"""The base of series with a hidden state at each step, which their density sums out."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.node import ArrayLike, Node
+from probgraph.core.ops.casting import promote
+from probgraph.core.ops.identity import require
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.shapes import ShapeLike, as_lengths
+from probgraph.core.types import ShapeError
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape
+from probgraph.distributions.base.lengths import Series, checked_length
+from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.constraints import last_axes
+
+
+def without_gaps(value: ArrayLike) -> Pair:
+    """`value` with zeros for its NaNs, and which entries were not NaN."""
+    observed = ~pg.isnan(value)
+    pair = pg.where(observed, value, 0), observed
+    if not observed.is_constant:
+        return pair
+    x, observed = (pg.constant(known_value(node)) for node in pair)  # a model refuses NaN arrays
+    return x, observed
+
+
+class StateSpace(Series, Distribution):
+    """A series whose first event axis is time.
+
+    A family names its `_ranks`, and defines `_log_prob_observed`, `_sample_states` and
+    `_completed`. Those see a value in the shape of the whole batch, with zeros in its gaps, and a
+    mask of the same shape.
+
+    Attributes:
+        time_varying: The parameters that have an axis of time, between batch axes and their own.
+        _gap_rank: How many trailing axes of a value can be missing only as a whole.
+    """
+
+    _ranks: dict[str, int]  # how many axes of its own each parameter has
+
+    def _set_time(self, num_steps: Any, time_varying: str | Collection[str]) -> None:
+        self.num_steps = checked_length(self, "num_steps", num_steps)
+        self.time_varying = (time_varying,) if isinstance(time_varying, str) else (*time_varying,)
+        allowed = [name for name in self._ranks if not name.startswith("initial")]
+        if unknown := [name for name in self.time_varying if name not in allowed]:
+            raise ValueError(f"time_varying may name some of {allowed}, but not {unknown[0]!r}.")
+
+    @property
+    def _gap_rank(self) -> int:
+        return 0
+
+    def _batch_shapes(self) -> Iterator[Shape]:
+        for name, x in self.parameters.items():
+            shape = x.batch_shape if isinstance(x, Distribution) else x.shape
+            rank = self._ranks[name] + (name in self.time_varying)
+            yield shape[: max(len(shape) - rank, 0)]
+
+    @functools.cached_property
+    def _requirements(self) -> list[Requirement]:
+        """A condition on a parameter that varies must hold at every step."""
+        each = super()._requirements
+        return [_at_all_times(x) if x.operands.keys() & self.time_varying else x for x in each]
+
+    def _fitted(self, name: str, x: Node, shape: Shape, own: Shape) -> Node:
+        """`x`, once `shape` is known to end in `own`, after the axis of time if `name` has one."""
+        wanted = (self.num_steps, *own) if name in self.time_varying else own
+        given = shape[max(len(shape) - len(wanted), 0) :]
+        where = f"In {type(self).__name__}, the shape of {name}"
+        if len(given) < len(wanted) or any(
+            isinstance(m, int) and isinstance(n, int) and m != n for m, n in zip(given, wanted)
+        ):
+            raise ShapeError(f"{where} must end in {wanted}, but it is {shape}.")
+        for m, n in zip(given, wanted):
+            if m is not n:  # either may be known only at call time
+                x = require(x, m == n, where + " has {} where it needs {}", m, n)
+        return x
+
+    # What a family defines
+
+    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
+        raise NotImplementedError
+
+    def _sample_states(self, rng: Keys, x: Node, observed: Node) -> Node:
+        raise NotImplementedError
+
+    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+        """A draw that is right in the gaps, given the other entries."""
+        raise NotImplementedError
+
+    # What every family then offers
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._log_prob_observed(*self._with_gaps(x, True))
+
+    def log_prob_observed(self, value: ArrayLike, observed: ArrayLike) -> Node:
+        """The log density of the entries where `observed` holds. The others are not read."""
+        x, mask = self._with_gaps(value, observed)
+        is_infinite = pg.any(pg.isinf(x), last_axes(self.event_dim))
+        result = pg.where(is_infinite, -math.inf, self._log_prob_observed(x, mask))
+        return self._guarded(result, -math.inf)
+
+    def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
+        """`value`, with the entries that are not `observed` drawn given those that are."""
+        x, mask = self._with_gaps(value, observed)
+        return self._if_valid(pg.where(mask, x, self._completed(rng, x, mask)))
+
+    def sample_states(self, rng: Keys, value: ArrayLike, shape: ShapeLike = ()) -> Node:
+        """Whole paths of states drawn given `value`, in which NaN marks a gap.
+
+        The axes are `shape`, those of the batch, time, and then any that a state has.
+        """
+        given = self._with_gaps(*without_gaps(value))
+        x, mask = (pg.broadcast_to(a, (*as_lengths(shape), *a.shape)) for a in given)
+        return self._if_valid(self._sample_states(rng, x, mask))
+
+    def _with_gaps(self, value: ArrayLike, observed: ArrayLike) -> Pair:
+        (x, _), mask = promote(self._as_value(value), self._zero), pg.asarray(observed)
+        if mask.dtype != bool:
+            raise TypeError(f"observed must be an array of booleans, not of {mask.dtype}.")
+        shape = pg.broadcast_shapes(self._batch_of(x), self.batch_shape) + self.event_shape
+        return pg.broadcast_to(pg.where(mask, x, 0), shape), pg.broadcast_to(mask, shape)
+
+    def _batch_of(self, x: Node) -> Shape:
+        return x.shape[: x.ndim - self.event_dim]
+
+    def _nothing_seen(self, batch: Shape) -> Pair:
+        shape = batch + self.event_shape
+        return pg.zeros(shape, self._dtype), pg.zeros(shape, bool)
+
+
+def _at_all_times(requirement: Requirement) -> Requirement:
+    holds = requirement.holds
+    return requirement._replace(holds=pg.all(holds, -1) if holds.ndim else holds)
