@@ -26,7 +26,7 @@ def fit(posterior: str, seed: int, output: str) -> None:
     """One imported fit, measured as `benchmarks.nuts.worker` measures the others."""
     import probgraph as pg
     from benchmarks.nuts import with_numpyro
-    from probgraph.inference.convergence import diagnose
+    from probgraph.inference.results.convergence import diagnose
 
     data, from_numpyro = posteriors.load_data(posterior), pg.from_numpyro
     began = time.perf_counter()

@@ -58,8 +58,7 @@ _LAZY = {
     "experiments.tables": ("TableError", "read_counts"),
     "inference.checkpoint": ("CheckpointError",),
     "inference.calibration": ("Calibration", "calibrate"),
-    "inference.log_likelihood": ("compute_log_likelihood",),
-    "inference.log_prior": ("compute_log_prior",),
+    "inference.postfit.log_densities": ("compute_log_likelihood", "compute_log_prior"),
     "inference.modes": ("ModeError", "find_map", "laplace"),
     "inference.nested": (
         "Disagreement",
@@ -77,8 +76,8 @@ _LAZY = {
         "particle_filter",
         "particle_mcmc",
     ),
-    "inference.prediction": ("marginal_effect", "sample_predictive", "sample_prior"),
-    "inference.refits": ("SamplingWrapper",),
+    "inference.postfit.prediction": ("marginal_effect", "sample_predictive", "sample_prior"),
+    "inference.postfit.refits": ("SamplingWrapper",),
     "ppl.interventions": ("do",),
 }
 

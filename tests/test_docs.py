@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from probgraph.core.rewrites import phases
-from probgraph.ppl import density
+from probgraph.ppl.density import joint
 from tests.blocks import PAGES, ROOT, blocks, commands
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -80,4 +80,4 @@ def test_the_readme_links_every_page():
 
 def test_every_rule_is_listed():
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    assert [name for name in phases.RULES | density.RULES if f"`{name}`" not in text] == []
+    assert [name for name in phases.RULES | joint.RULES if f"`{name}`" not in text] == []

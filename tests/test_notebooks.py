@@ -5,7 +5,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from probgraph.inference.results import is_legacy
+from probgraph.inference.results.inference_data import is_legacy
 
 ROOT = Path(__file__).parents[1]
 each_notebook = pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.epidemics import problem
-from probgraph.inference.convergence import diagnose
+from probgraph.inference.results.convergence import diagnose
 
 PEERS = [
     f"numpyro/{form}/{metric}"

@@ -14,8 +14,8 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.core import backend
 from probgraph.inference.target import target_of
-from probgraph.ppl import starts
-from probgraph.ppl.density import Density
+from probgraph.ppl.density import starts
+from probgraph.ppl.density.joint import Density
 
 
 def build(counts: np.ndarray) -> pg.Model:

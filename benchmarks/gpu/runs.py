@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.nuts import posteriors
 from benchmarks.nuts.runs import Run
 from benchmarks.processes import UnfinishedError, figures_of
-from probgraph.inference.convergence import bulk_ess
+from probgraph.inference.results.convergence import bulk_ess
 
 
 class Key(NamedTuple):

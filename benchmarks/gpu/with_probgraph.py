@@ -33,7 +33,7 @@ def hierarchical(data: Data) -> pg.Model:
 def without_checks() -> Iterator[None]:
     """The peer checks neither R-hat nor rounding, and the suite checks both sides afterwards."""
     with (
-        mock.patch("probgraph.inference.diagnostics.warn_about"),
+        mock.patch("probgraph.inference.results.diagnostics.warn_about"),
         mock.patch("probgraph.inference.rounding.rounding_error", return_value=0.0),
     ):
         yield

@@ -19,7 +19,7 @@ CHAINS = 4
 DRAWS = 1000
 
 # Every sampler gets the same quick diagnostics. Importing the package would charge JAX to nutpie.
-_CONVERGENCE = ROOT / "probgraph/inference/convergence.py"
+_CONVERGENCE = ROOT / "probgraph/inference/results/convergence.py"
 
 
 class Sampler(NamedTuple):

@@ -13,7 +13,7 @@ import pandas as pd
 
 import probgraph as pg
 from probgraph.experiments.runs import Figures
-from probgraph.inference import results
+from probgraph.inference.results import inference_data
 
 FILE, LOO_FILE, NESTED_FILE = "comparison.csv", "loo.csv", "nested.npz"
 log = logging.getLogger("probgraph")
@@ -39,16 +39,18 @@ def loo(idata: Any) -> tuple[pd.DataFrame, Figures]:
     """ArviZ's PSIS-LOO over all the observed variables: a row for each point, and the totals."""
     import arviz
 
-    variables = results.group_arrays(idata, "log_likelihood").values()
-    points = np.concatenate([results.scalars(x) for x in variables])
+    variables = inference_data.group_arrays(idata, "log_likelihood").values()
+    points = np.concatenate([inference_data.scalars(x) for x in variables])
     likelihood = np.exp(points - points.max(axis=(1, 2), keepdims=True))
-    ess = results.diagnostic("ess_bulk", likelihood[results.varies(likelihood)][:256])
+    ess = inference_data.diagnostic("ess_bulk", likelihood[inference_data.varies(likelihood)][:256])
     efficiency = float(np.nanmean(ess)) / points[0].size if np.isfinite(ess).any() else 1.0
-    joined = results.to_arviz({"log_likelihood": {"all": np.moveaxis(points, 0, -1)}})
+    joined = inference_data.to_arviz({"log_likelihood": {"all": np.moveaxis(points, 0, -1)}})
     with warnings.catch_warnings(action="ignore"):  # `high_k` says the same
         found = arviz.loo(joined, pointwise=True, reff=efficiency)
-    elpd, p = (found.loo_i, found.p_loo) if results.is_legacy() else (found.elpd_i, found.p)
-    labels = pd.Index([name for x in variables for name in results.labels(x)], name="observation")
+    elpd, p = (found.loo_i, found.p_loo) if inference_data.is_legacy() else (found.elpd_i, found.p)
+    labels = pd.Index(
+        [name for x in variables for name in inference_data.labels(x)], name="observation"
+    )
     table = pd.DataFrame({"elpd_loo": elpd.values, "pareto_k": found.pareto_k.values}, labels)
     return table, {
         "elpd_loo": float(elpd.sum()),

@@ -1,21 +1,19 @@
 """The pictures in a run folder."""
 
 from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
+from typing import TYPE_CHECKING
+from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.figure import Figure
-
 from probgraph.core.runtime.archive import written_atomically
-from probgraph.inference import results
 from probgraph.models.epidemics.fan_chart import fan_chart
+from probgraph.inference.results import inference_data
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -59,7 +57,7 @@ def outbreak(problem: Problem, ahead: Forecast, interval: float) -> Figure:
     if problem.data:
         panels[0].set_ylabel(problem.data.label)
 
-    drawn = results.group_arrays(ahead.idata, "posterior_predictive")
+    drawn = inference_data.group_arrays(ahead.idata, "posterior_predictive")
     sizes = {
         name: drawn[name].sum("group") if "group" in drawn[name].dims else drawn[name]
         for name in _COLOURS
@@ -105,7 +103,9 @@ def simulations(title: str, counts: Mapping[str, xr.DataArray]) -> Figure:
 def marginals(title: str, variables: Mapping[str, xr.DataArray]) -> Figure:
     """A histogram for each of the first scalars, the smallest variables first."""
     ordered = sorted(variables.values(), key=lambda x: x.size)
-    scalars = (pair for x in ordered for pair in zip(results.labels(x), results.scalars(x)))
+    scalars = (
+        pair for x in ordered for pair in zip(inference_data.labels(x), inference_data.scalars(x))
+    )
     shown = list(itertools.islice(scalars, _MOST_PANELS))
     columns = min(len(shown), 4) or 1
     rows = math.ceil(len(shown) / columns) or 1

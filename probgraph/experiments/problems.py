@@ -12,8 +12,8 @@ import numpy as np
 import probgraph as pg
 from probgraph.experiments.observations import Observations
 from probgraph.models.epidemics.model import Epidemic
-from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.variables import Observed
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Observed
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -14,7 +14,8 @@ from probgraph.core.body import Body
 from probgraph.core.graph import dependents
 from probgraph.core.node import Node, toposort
 from probgraph.core.ops.shapes import BroadcastTo
-from probgraph.inference import diagnostics, options
+from probgraph.inference import options
+from probgraph.inference.results import diagnostics
 from probgraph.inference.target import Evaluate, Target
 
 FEWEST_ROWS = 32

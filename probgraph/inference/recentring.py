@@ -10,8 +10,8 @@ from probgraph.core.batching.driver import vectorize
 from probgraph.core.graph import evaluate
 from probgraph.core.leaves import tensor
 from probgraph.core.node import Node
-from probgraph.ppl import centring
-from probgraph.ppl.density import Density
+from probgraph.ppl.density import coordinates
+from probgraph.ppl.density.joint import Density
 
 
 class Recentring:
@@ -31,7 +31,7 @@ class Recentring:
     ) -> np.ndarray | None:
         """A clearly better centring for these draws, if there is one."""
         own = positions[:, self.entries], gradients[:, self.entries]
-        return centring.best_centring(*own, weights, *self._frames_at(positions, weights))
+        return coordinates.best_centring(*own, weights, *self._frames_at(positions, weights))
 
     def convert(
         self, positions: np.ndarray, weights: np.ndarray, new: np.ndarray
@@ -40,7 +40,7 @@ class Recentring:
         location, log_scale = self._frames_at(positions, weights)
         moved, stretch = positions.copy(), np.ones_like(positions)
         with np.errstate(all="ignore"):
-            moved[:, self.entries] = centring.recentred(
+            moved[:, self.entries] = coordinates.recentred(
                 positions[:, self.entries], weights, new, location, log_scale
             )
             stretch[:, self.entries] = np.exp((new - weights) * log_scale)

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from probgraph.core import backend, devices
 from probgraph.inference.placement import laid_out
 from probgraph.inference.target import Target, target_of
-from probgraph.ppl.density import Density
+from probgraph.ppl.density.joint import Density
 
 # At this d, rounding rejects 4% of proposals and moves a mean by up to 0.07 deviations, which is
 # the Monte Carlo error of 200 independent draws.

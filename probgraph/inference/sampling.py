@@ -1,30 +1,43 @@
 """`sample`: from a model to its posterior, in the form that ArviZ takes."""
 
 from __future__ import annotations
-
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
-
+from collections.abc import Callable
+from collections.abc import Collection
+from collections.abc import Mapping
+from collections.abc import Sequence
+from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+from typing import Any
 import numpy as np
-
 from probgraph.core import processes
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
 from probgraph.imports import importing
-from probgraph.inference import diagnostics, options, results, seeds, stopping
+from probgraph.inference import options
+from probgraph.inference import seeds
+from probgraph.inference import stopping
 from probgraph.inference import options as arguments
-from probgraph.inference.mcmc import Chains, Settings, run_chains
-from probgraph.inference.mcmc.backends.layout import Layout, layout_of
-from probgraph.inference.options import Init, Names
-from probgraph.inference.recording import Recorder
-from probgraph.inference.target import Target, require_continuous, target_of
-from probgraph.ppl import Model, starts
-from probgraph.ppl.density import Density
-from probgraph.ppl.ledger import checked_values
+from probgraph.inference.mcmc import Chains
+from probgraph.inference.mcmc import Settings
+from probgraph.inference.mcmc import run_chains
+from probgraph.inference.mcmc.backends.layout import Layout
+from probgraph.inference.mcmc.backends.layout import layout_of
+from probgraph.inference.options import Init
+from probgraph.inference.options import Names
+from probgraph.inference.target import Target
+from probgraph.inference.target import require_continuous
+from probgraph.inference.target import target_of
+from probgraph.ppl import Model
+from probgraph.inference.results import diagnostics
+from probgraph.inference.results import inference_data
+from probgraph.inference.results.recording import Recorder
+from probgraph.ppl.density import starts
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.spec.model_spec import checked_values
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -225,7 +238,7 @@ def _run(
 
         @functools.cache
         def preload() -> list[Future[Any]]:
-            return [pool.submit(results.preload), pool.submit(recorder.compile)]
+            return [pool.submit(inference_data.preload), pool.submit(recorder.compile)]
 
         def finish_preparing() -> None:
             nonlocal ready

@@ -6,9 +6,10 @@ import math
 
 import numpy as np
 
-from probgraph.inference import convergence, memory
-from probgraph.inference.mixing import least_ess
-from probgraph.inference.recording import Recorder
+from probgraph.inference import memory
+from probgraph.inference.results import convergence
+from probgraph.inference.results.diagnostics import least_ess
+from probgraph.inference.results.recording import Recorder
 
 MOST_EXTENSION = 100
 

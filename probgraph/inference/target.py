@@ -1,24 +1,22 @@
 """A model as a sampler sees it: a log density over a flat vector, and the search for a start."""
 
 from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
-
+from typing import NamedTuple
+from typing import TypeVar
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
-
 from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
 from probgraph.core.devices import unpadded
 from probgraph.core.precision import in_single
 from probgraph.inference.recentring import Recentring
-from probgraph.ppl import starts
-from probgraph.ppl.density import Density
-from probgraph.ppl.rewrites.offsets import without_offset
+from probgraph.ppl.density import starts
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.density.rewrites.constants import without_offset
 
 
 class Target(NamedTuple):

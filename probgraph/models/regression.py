@@ -19,11 +19,12 @@ from probgraph import distributions as dist
 from probgraph.core.node import ArrayLike, Node
 from probgraph.core.solvers.states import require_count
 from probgraph.imports import importing
-from probgraph.inference import results
+from probgraph.inference.results import inference_data
 from probgraph.models.priors import Priors, replaced
-from probgraph.ppl import Model, axes, checks, labels
-from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.variables import Observed
+from probgraph.ppl import Model, checks
+from probgraph.ppl.labels import axes, indexes
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Observed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,7 +70,7 @@ def sparse_interactions(
     values, response = checks.as_numbers(x).astype(float), checks.as_numbers(y).astype(float)
     if values.ndim != 2 or response.shape != values.shape[:1] or not values.size:
         raise ValueError(f"x must have a row for each y, not {values.shape} for {response.shape}.")
-    (of_x, _), (of_y,) = labels.axes_of("x", x), labels.axes_of("y", y)
+    (of_x, _), (of_y,) = indexes.axes_of("x", x), indexes.axes_of("y", y)
     if (order := axes.order_like(of_y, of_x)) is not None:
         response = response[order]
     present, count = response[~np.isnan(response)], values.shape[1]
@@ -131,7 +132,7 @@ def effects(
     if candidates:
         require_count("candidates", candidates)
     require_count("draws", draws)
-    posterior = results.group_arrays(idata, "posterior")
+    posterior = inference_data.group_arrays(idata, "posterior")
     if absent := [name for name in _SCALES if name not in posterior]:
         raise ValueError(
             f"The posterior has no {absent[0]!r}. Fit sparse_interactions, and keep it."

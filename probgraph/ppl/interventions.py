@@ -1,42 +1,42 @@
 """`do`: a model in which some variables are set, and no longer follow their distributions."""
 
 from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
-
+from typing import Any
+from typing import TypeVar
 import numpy as np
-
 from probgraph import core as pg
-from probgraph.core.graph import known_value, substitute
+from probgraph.core.graph import known_value
+from probgraph.core.graph import substitute
 from probgraph.core.leaves import placeholder
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.node import ArrayLike
+from probgraph.core.node import Node
 from probgraph.core.types import ShapeError
-from probgraph.distributions.base.tree import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.base.tree import rebuilt
 from probgraph.distributions.derived.loops import reads
-from probgraph.ppl import axes, checks, groups, labels
-from probgraph.ppl.ledger import (
-    bind,
-    context_of,
-    labels_of,
-    leaf_of,
-    variables_of,
-    with_data,
-)
+from probgraph.ppl import checks
 from probgraph.ppl.model import Model
 from probgraph.ppl.predictive.dependence import Dependence
-from probgraph.ppl.predictive.preparing import drawn_or_given
 from probgraph.ppl.predictive.request import entries_of
-from probgraph.ppl.variables import (
-    Data,
-    Deterministic,
-    Index,
-    Latent,
-    Observed,
-    Variable,
-    formulas_of,
-)
+from probgraph.ppl.labels import axes
+from probgraph.ppl.labels import groups
+from probgraph.ppl.labels import indexes
+from probgraph.ppl.predictive.data import drawn_or_given
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.model_spec import context_of
+from probgraph.ppl.spec.model_spec import labels_of
+from probgraph.ppl.spec.model_spec import leaf_of
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.model_spec import with_data
+from probgraph.ppl.spec.variables import Data
+from probgraph.ppl.spec.variables import Deterministic
+from probgraph.ppl.spec.variables import Index
+from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.spec.variables import Observed
+from probgraph.ppl.spec.variables import Variable
+from probgraph.ppl.spec.variables import formulas_of
 
 M = TypeVar("M", bound=Model)
 
@@ -167,7 +167,7 @@ def _aligned(model: Model, x: Variable, value: Any) -> np.ndarray:
     if hasattr(value, "dims") and set(value.dims) < set(x.dims):  # xarray broadcasts by name
         value = value.expand_dims([dim for dim in x.dims if dim not in value.dims])
     rank = np.ndim(value)
-    found = labels.read(x.name, value, x.dims[len(x.dims) - rank :], {}, {}, entries_of(x))
+    found = indexes.read(x.name, value, x.dims[len(x.dims) - rank :], {}, {}, entries_of(x))
     array, own = found.array, context.leaves[leaf_of(x)]
     for place, (axis, fitted) in enumerate(zip(found.axes, own[len(own) - rank :])):
         wanted = context.dimensions.get(axis.dim or "", fitted) if axis else None

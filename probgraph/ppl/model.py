@@ -1,42 +1,60 @@
 """`Model`: named variables, checked as they are declared."""
 
 from __future__ import annotations
-
 import functools
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, TypeVar
-
+from typing import Any
+from typing import TypeVar
 import numpy as np
-
-from probgraph.core.graph import evaluate, known_value, substitute
-from probgraph.core.leaves import Input, as_node, placeholder
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph import evaluate
+from probgraph.core.graph import known_value
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import Input
+from probgraph.core.leaves import as_node
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import ArrayLike
+from probgraph.core.node import Node
 from probgraph.core.rewrites.phases import stabilise
-from probgraph.core.types import FLOAT, INT, ShapeError, Type
+from probgraph.core.types import FLOAT
+from probgraph.core.types import INT
+from probgraph.core.types import ShapeError
+from probgraph.core.types import Type
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.distribution import log_prob_inside
 from probgraph.distributions.constraints import Constraint
-from probgraph.ppl import checks, dimensions, groups, labels, missing, restricted
-from probgraph.ppl.axes import Axes, Axis
-from probgraph.ppl.dimensions import DimsLike
-from probgraph.ppl.ledger import Ledger, as_data, bind, checked_values, context_of, variables_of
-from probgraph.ppl.variables import (
-    Data,
-    Deterministic,
-    Dims,
-    Factor,
-    Imputed,
-    Index,
-    Latent,
-    Observed,
-    Term,
-    Variable,
-)
+from probgraph.ppl import checks
+from probgraph.ppl.labels import dimensions
+from probgraph.ppl.labels import groups
+from probgraph.ppl.labels import indexes
+from probgraph.ppl.labels.axes import Axes
+from probgraph.ppl.labels.axes import Axis
+from probgraph.ppl.labels.dimensions import DimsLike
+from probgraph.ppl.spec import missing
+from probgraph.ppl.spec import restricted
+from probgraph.ppl.spec.model_spec import Ledger
+from probgraph.ppl.spec.model_spec import as_data
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.model_spec import checked_values
+from probgraph.ppl.spec.model_spec import context_of
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Data
+from probgraph.ppl.spec.variables import Deterministic
+from probgraph.ppl.spec.variables import Dims
+from probgraph.ppl.spec.variables import Factor
+from probgraph.ppl.spec.variables import Imputed
+from probgraph.ppl.spec.variables import Index
+from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.spec.variables import Observed
+from probgraph.ppl.spec.variables import Term
+from probgraph.ppl.spec.variables import Variable
 
 T = TypeVar("T")
 
@@ -176,7 +194,7 @@ class Model(Ledger):
         """
         with self._declaring("observed", name):
             categories = self._categories(distribution, value)
-            entries: labels.Entries = checks.as_numbers
+            entries: indexes.Entries = checks.as_numbers
             if categories is not None:
                 entries = functools.partial(groups.as_codes, categories)
             distribution, node, axes, array = self._to_score(
@@ -245,7 +263,7 @@ class Model(Ledger):
 
     def explain(self, disable_rules: str | Collection[str] = ()) -> str:
         """What `sample` would sum out and rewrite in the density, with the names of the rules."""
-        from probgraph.ppl.density import Density  # which is built on this module
+        from probgraph.ppl.density.joint import Density
 
         return Density(self, disable_rules).explain()
 
@@ -274,15 +292,17 @@ class Model(Ledger):
         name: str,
         value: Any,
         dims: DimsLike,
-        entries: labels.Entries = checks.as_numbers,
+        entries: indexes.Entries = checks.as_numbers,
         neighbours: Sequence[Axis] = (),
-    ) -> labels.Labelled:
+    ) -> indexes.Labelled:
         named = dimensions.as_dims(dims)
-        found = labels.read(name, value, named, self._coords, self._dimensions, entries, neighbours)
+        found = indexes.read(
+            name, value, named, self._coords, self._dimensions, entries, neighbours
+        )
         self._coords |= found.coords
         return found
 
-    def _leaf_for(self, name: str, found: labels.Labelled) -> tuple[Node, Dims]:
+    def _leaf_for(self, name: str, found: indexes.Labelled) -> tuple[Node, Dims]:
         """The leaf that stands for a known array, and the names of its axes."""
         array, axes = found.array, self._axes(found.dims, found.array.shape)
         node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
@@ -292,8 +312,8 @@ class Model(Ledger):
     def _record_axes(self, leaf: Node | None, own: Axes) -> None:
         """Keep the order of a leaf's entries, and what it shows of that of their dimensions."""
         if leaf is not None:
-            self._leaf_axes[leaf] = labels.declared(self._dimensions, own)
-        self._dimensions |= labels.learnt(self._dimensions, own)
+            self._leaf_axes[leaf] = indexes.declared(self._dimensions, own)
+        self._dimensions |= indexes.learnt(self._dimensions, own)
 
     def _prepared(self, holder: T, own: Axes) -> tuple[T, Axes]:
         return context_of(self).prepared(holder, own)
@@ -304,7 +324,7 @@ class Model(Ledger):
         distribution: Distribution,
         value: ArrayLike,
         dims: DimsLike,
-        entries: labels.Entries,
+        entries: indexes.Entries,
     ) -> tuple[Distribution, Node, Dims, np.ndarray]:
         """Check data against their distribution, and give that, their leaf, axes and values."""
         checks.require_distribution(distribution)
@@ -322,13 +342,13 @@ class Model(Ledger):
         return distribution, node, axes, found.array
 
     def _computed(
-        self, name: str, value: Node, dims: DimsLike, entries: labels.Entries
-    ) -> labels.Labelled:
+        self, name: str, value: Node, dims: DimsLike, entries: indexes.Entries
+    ) -> indexes.Labelled:
         """Observed values that are a formula of the data, with the labels that it gives them."""
         shape = bind(self, [value])[0].shape
         axes = self._axes(dims, shape)
         value, own = self._prepared(value, _blank(name, axes, shape))
-        return labels.Labelled(entries(self._known(value)), axes, {}, own)
+        return indexes.Labelled(entries(self._known(value)), axes, {}, own)
 
     def _categories(self, distribution: Distribution, value: Any) -> Any:
         """The categories whose codes are the outcome, or None if it is given as numbers."""

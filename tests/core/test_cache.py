@@ -19,8 +19,8 @@ from probgraph.core.compiling.program import Program
 from probgraph.core.devices import unpadded
 from probgraph.core.fingerprint import fingerprint
 from probgraph.core.ops.pointwise import transcendental
-from probgraph.inference.recording import Recorder
-from probgraph.ppl.density import Density
+from probgraph.inference.results.recording import Recorder
+from probgraph.ppl.density.joint import Density
 from tests.shares import executable_of
 
 a = pg.scalar("a")

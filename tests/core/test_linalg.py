@@ -11,7 +11,7 @@ from scipy import linalg, stats
 import probgraph as pg
 from probgraph.core.graph import evaluate
 from probgraph.core.ops.roots import GramRoot
-from probgraph.ppl.density import Density
+from probgraph.ppl.density.joint import Density
 
 
 def exact_expm(a):

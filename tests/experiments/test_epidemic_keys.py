@@ -11,9 +11,9 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.experiments.notes import about_peak
 from probgraph.experiments.replays import replay
-from probgraph.inference.results import group_arrays, to_arviz
-from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.variables import Latent
+from probgraph.inference.results.inference_data import group_arrays, to_arviz
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Latent
 
 CSV = "data=csv", "data.path=cases.csv", "data.population=5000"
 INCIDENCE = *CSV, "data.kind=incidence"

@@ -12,8 +12,8 @@ from probgraph import models
 from probgraph.experiments.tables import TableError, grids, workbooks
 from probgraph.experiments.tables.errors import worded
 from probgraph.experiments.tables.rows import MAX_ROWS
-from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.variables import Observed
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Observed
 
 DAYS = [datetime.date(2024, 1, 28) + datetime.timedelta(n) for n in (0, 1, 2, 3, 5, 6, 7)]
 COUNTS = [0, 48, None, 950, 1000, 12_345, 760]  # and 1 February is absent

@@ -17,7 +17,7 @@ from scipy import stats
 import probgraph as pg
 from benchmarks.nuts.posteriors import SIR_MOMENTS, faults
 from probgraph.experiments.tasks.fit import summary
-from probgraph.inference.results import to_arviz
+from probgraph.inference.results.inference_data import to_arviz
 
 ROOT = Path(__file__).parents[2]
 RUN = "hydra.run.dir=run"

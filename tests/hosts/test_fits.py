@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from probgraph.inference import results
+from probgraph.inference.results import inference_data
 from tests.crowd import COMMAND, free_port
 
 pytestmark = pytest.mark.slow(optimised=False)
@@ -72,7 +72,7 @@ def assert_exact(draws):
     covariance = np.linalg.inv(given["x"].T @ given["x"] + np.eye(2) / 9)
     mean, sd = covariance @ given["x"].T @ given["y"], np.sqrt(np.diag(covariance))
     by_scalar = np.moveaxis(draws, -1, 0)
-    errors = {name: results.diagnostic(name, by_scalar) for name in ("mcse_mean", "mcse_sd")}
+    errors = {name: inference_data.diagnostic(name, by_scalar) for name in ("mcse_mean", "mcse_sd")}
     assert (errors["mcse_mean"] < sd / 10).all()
     assert (abs(draws.mean(axis=(0, 1)) - mean) < 4 * errors["mcse_mean"]).all()
     assert (abs(draws.std(axis=(0, 1)) - sd) < 4 * errors["mcse_sd"]).all()

@@ -7,7 +7,7 @@ from scipy import special, stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference.modes.evidence import log_prior_mass
-from probgraph.ppl.density import CENTRING, Density
+from probgraph.ppl.density.joint import CENTRING, Density
 
 COUNTS = np.array([3, 1, 4, 1, 5])
 

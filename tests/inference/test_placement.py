@@ -13,7 +13,7 @@ from probgraph import distributions as dist
 from probgraph.core import devices
 from probgraph.inference.placement import place
 from probgraph.inference.target import target_of
-from probgraph.ppl.density import Density
+from probgraph.ppl.density.joint import Density
 
 ROWS, GROUPS = 1003, 7
 

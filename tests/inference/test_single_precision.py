@@ -14,7 +14,7 @@ from probgraph.core import devices
 from probgraph.core.precision import RangeError
 from probgraph.inference.rounding import rounding_error, rounding_warning
 from probgraph.inference.target import target_of
-from probgraph.ppl.density import Density
+from probgraph.ppl.density.joint import Density
 
 LITERAL_USE = r"stablehlo.constant .*tensor<f64>|@_where|convert .*\(tensor<f64>\)"
 X = np.random.default_rng(0).normal(size=(40, 3))

@@ -13,8 +13,8 @@ from probgraph.core.graph import known_value
 from probgraph.models import Counts
 from probgraph.models.epidemics.incidence import sign_of_running_totals
 from probgraph.models.epidemics.structure import new_cases
-from probgraph.ppl.ledger import bind, variables_of
-from probgraph.ppl.variables import Latent
+from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.variables import Latent
 
 NAN = np.nan
 SUNDAYS = pd.date_range("2024-01-07", periods=3, freq="7D")

@@ -9,10 +9,10 @@ import probgraph as pg
 from examples import ebola
 from probgraph import distributions as dist
 from probgraph import models
-from probgraph.inference import results
+from probgraph.inference.results import inference_data
 from probgraph.models.epidemics.scores import crps
-from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.variables import Latent
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Latent
 
 DAYS, AHEAD, DRAWS = 28, 21, 600
 DATES = pd.date_range("2021-03-01", periods=DAYS + AHEAD)
@@ -25,7 +25,7 @@ def as_posterior(model, draws, *others):
     prior = pg.sample_prior(model, draws, seed=1, var_names=names)["prior"]
     arrays = {name: x.values for name, x in prior.data_vars.items()}
     dims = {name: x.dims[2:] for name, x in prior.data_vars.items()}
-    return results.to_arviz({"posterior": arrays}, dims=dims, coords=model.coords)
+    return inference_data.to_arviz({"posterior": arrays}, dims=dims, coords=model.coords)
 
 
 @pytest.fixture(scope="module")

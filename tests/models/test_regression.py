@@ -10,7 +10,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph.core.graph import evaluate
-from probgraph.inference.results import to_arviz
+from probgraph.inference.results.inference_data import to_arviz
 from probgraph.models.regression import effects, interaction_kernel, sparse_interactions
 
 RNG = np.random.default_rng(0)

@@ -12,7 +12,7 @@ from examples import ebola_stochastic as ebola
 from probgraph import distributions as dist
 from probgraph import models
 from probgraph.core.graph import known_value
-from probgraph.inference import results
+from probgraph.inference.results import inference_data
 from probgraph.models import (
     Counts,
     Tally,
@@ -21,7 +21,7 @@ from probgraph.models import (
     stochastic_epidemic,
     stochastic_seir,
 )
-from probgraph.ppl.ledger import bind
+from probgraph.ppl.spec.model_spec import bind
 
 NAN = np.nan
 ONSETS, REMOVALS = [1, 0, 2, 1, 3, 1, 2, 0], [0, 1, 1, 0, 2, 1, 1, 2]
@@ -158,7 +158,7 @@ def test_no_run_dies_when_exact_counts_need_unlikely_infections(small):
 def test_forecasts_go_on_from_smoothed_paths(small):
     paths = pg.particle_filter(small, {"beta": 0.9}, particles=128, runs=400, seed=1).paths
     posterior = {"beta": np.full((1, 400), 0.9), "state": paths[None].astype(int)}
-    idata = results.to_arviz({"posterior": posterior})
+    idata = inference_data.to_arviz({"posterior": posterior})
     ahead = models.forecast(small, idata, days=3, scenario=0.0, seed=1)
     np.testing.assert_array_equal(ahead["exposed"][0, :, :8], paths[..., 1])
     assert not ahead["infections"][..., 8:].any()

@@ -1,6 +1,6 @@
 """What a prediction makes of new data, without compiling one."""
 
-from probgraph.ppl.predictive.setting import Setting
+from probgraph.ppl.predictive.data import Setting
 
 
 def new_value(model, name, data=None, coords=None):

@@ -7,7 +7,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.ppl.missing import can_fill, filled
+from probgraph.ppl.spec.missing import can_fill, filled
 
 N = 5000
 COV = np.array([[2.0, 0.6, 0.9], [0.6, 1.0, 0.3], [0.9, 0.3, 1.5]])

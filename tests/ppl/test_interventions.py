@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference import results
+from probgraph.inference.results import inference_data
 
 AGE, TREATED = np.array([20.0, 30, 40, 70]), np.array([0, 0, 1, 1])
 UNITS = np.array([1.0, -2, 3, 0])
@@ -15,7 +15,7 @@ UNITS = np.array([1.0, -2, 3, 0])
 
 def fit(draws=2, constant=None, **values):
     arrays = {name: np.broadcast_to(x, (1, draws, *np.shape(x))) for name, x in values.items()}
-    return results.to_arviz({"posterior": arrays, "constant_data": constant or {}})
+    return inference_data.to_arviz({"posterior": arrays, "constant_data": constant or {}})
 
 
 def predict(m, idata, name="y", **options):

@@ -9,7 +9,7 @@ import numpy as np
 
 from probgraph.experiments.report import words
 from probgraph.experiments.report.subject import Subject
-from probgraph.inference import results
+from probgraph.inference.results import inference_data
 
 TAIL = 0.0025  # of the prior, at either end
 # By Markov's inequality, a right prior leaves this share of an array's entries in its tails in at
@@ -39,13 +39,18 @@ def conflicts(subject: Subject, prior: Mapping[str, np.ndarray]) -> list[Conflic
     """One for each latent whose posterior median is in a tail of its prior, if any were drawn."""
     found = []
     for name, rows in prior.items():
-        before, after = rows.reshape(len(rows), -1).T, results.scalars(subject.posterior[name])
+        before, after = (
+            rows.reshape(len(rows), -1).T,
+            inference_data.scalars(subject.posterior[name]),
+        )
         with np.errstate(all="ignore"):
             outside, reach = _placed(np.median(after, axis=(1, 2)), before)
-        outside &= results.varies(after) | (rows.dtype.kind != "f")  # a constant has no tails
+        outside &= inference_data.varies(after) | (
+            rows.dtype.kind != "f"
+        )  # a constant has no tails
         if outside.mean() >= SHARE or (outside & (reach > REMOTE)).any():
             worst = np.argmax(np.where(outside, reach, -np.inf))
-            label = results.labels(subject.posterior[name])[worst]
+            label = inference_data.labels(subject.posterior[name])[worst]
             found.append(Conflict(label, before[worst], after[worst], int(outside.sum())))
     return found if prior else None
 

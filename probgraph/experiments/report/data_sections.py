@@ -17,7 +17,7 @@ from probgraph.models import Forecast
 from probgraph.models.epidemics.fan_chart import mark_days
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model
-from probgraph.ppl.variables import Observed
+from probgraph.ppl.spec.variables import Observed
 
 MOST_VARIABLES, MOST_POINTS, MOST_ROWS = 4, 300, 42
 

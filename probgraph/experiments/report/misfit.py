@@ -14,8 +14,8 @@ from scipy import special
 from probgraph.experiments.report import words
 from probgraph.experiments.report.subject import spaced
 from probgraph.ppl import Model
-from probgraph.ppl.ledger import outcomes, variables_of
-from probgraph.ppl.variables import Data, Observed
+from probgraph.ppl.spec.model_spec import outcomes, variables_of
+from probgraph.ppl.spec.variables import Data, Observed
 
 # A feature is missed if no more than this share of the replicates reach it, and it is this many
 # standard deviations from their median. The second keeps a small number of replicates honest.

@@ -14,7 +14,7 @@ from probgraph.experiments.report.conflict import Conflict
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import Draws
 from probgraph.experiments.report.subject import MOST_PLOTTED, Subject
-from probgraph.inference import results, summaries
+from probgraph.inference.results import inference_data, summaries
 from probgraph.models.epidemics.model import Epidemic
 
 if TYPE_CHECKING:
@@ -71,12 +71,14 @@ def _rows_for_each(subject: Subject) -> dict[str, int]:
 def _table(subject: Subject, counts: dict[str, int]) -> pd.DataFrame:
     arrays = [(subject.posterior[name], count) for name, count in counts.items()]
     if subject.nested is None:
-        draws = np.concatenate([results.scalars(x)[:count] for x, count in arrays])
-        table = summaries.summary(results.to_arviz({"posterior": {"x": np.moveaxis(draws, 0, -1)}}))
+        draws = np.concatenate([inference_data.scalars(x)[:count] for x, count in arrays])
+        table = summaries.summary(
+            inference_data.to_arviz({"posterior": {"x": np.moveaxis(draws, 0, -1)}})
+        )
     else:  # its weighted points are more exact than draws from them
         kept = np.concatenate([np.arange(x[0, 0].size) < count for x, count in arrays])
         table = subject.nested.summary(list(counts))[kept]
-    return table.set_axis([row for x, count in arrays for row in results.labels(x)[:count]])
+    return table.set_axis([row for x, count in arrays for row in inference_data.labels(x)[:count]])
 
 
 def _digits(middle: float, sd: float) -> int:
@@ -95,8 +97,10 @@ def prior_section(subject: Subject, prior: Draws, conflicts: Sequence[Conflict])
     shown = {x.label: (x.prior, x.posterior) for x in conflicts}
     for name in sorted(prior.values, key=lambda x: prior.values[x].size):
         before, variable = prior.values[name], subject.posterior[name]
-        pairs = zip(before.reshape(len(before), -1).T, results.scalars(variable))
-        shown |= {k: x for k, x in zip(results.labels(variable), pairs) if k in subject.parameters}
+        pairs = zip(before.reshape(len(before), -1).T, inference_data.scalars(variable))
+        shown |= {
+            k: x for k, x in zip(inference_data.labels(variable), pairs) if k in subject.parameters
+        }
     if shown:
         section.say(
             "Grey is the prior and blue the posterior, each scaled to the same height. Where the "

@@ -11,8 +11,8 @@ from probgraph.experiments.report import canvas, from_arviz, words
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.subject import Subject, spaced
 from probgraph.experiments.report.verdict import LEAST_BFMI, bfmi
-from probgraph.inference import results
 from probgraph.inference.nested import NestedResult
+from probgraph.inference.results import inference_data
 
 MOST_CHAINS, MOST_DRAWS, FEWEST_DRAWS = len(canvas.CHAIN_COLOURS), 1000, 8
 MOST_RANKED = 250  # a rank plot is slow, and reads best from draws that are nearly independent
@@ -70,7 +70,7 @@ def _shown(subject: Subject, most: int) -> tuple[np.ndarray, np.ndarray]:
 def _diverging(subject: Subject) -> np.ndarray:
     if "diverging" not in subject.stats:
         return np.zeros((subject.chains, subject.draws), bool)
-    return subject.stats["diverging"].transpose(*results.SAMPLE_DIMS).to_numpy().astype(bool)
+    return subject.stats["diverging"].transpose(*inference_data.SAMPLE_DIMS).to_numpy().astype(bool)
 
 
 def _traces(section: Section, subject: Subject) -> None:
@@ -116,7 +116,7 @@ def _energy(section: Section, subject: Subject) -> None:
     if "energy" not in subject.stats:
         section.omit("The energy plot: the result has no energies, which only NUTS and HMC give.")
         return
-    energy = subject.stats["energy"].transpose(*results.SAMPLE_DIMS).to_numpy()
+    energy = subject.stats["energy"].transpose(*inference_data.SAMPLE_DIMS).to_numpy()
     section.say(
         "Blue is the spread of the energy, and orange that of its change from draw to draw. If "
         f"orange is much narrower, and BFMI is under {LEAST_BFMI}, the tails are reached slowly."

@@ -14,13 +14,14 @@ from probgraph.distributions.streams import RandomStream
 from probgraph.experiments.report import words
 from probgraph.experiments.report.parts import Part, sources
 from probgraph.experiments.report.subject import Subject, spaced
-from probgraph.inference import results
-from probgraph.inference.prediction import sample_predictive, sample_prior
+from probgraph.inference.postfit.prediction import sample_predictive, sample_prior
+from probgraph.inference.results import inference_data
 from probgraph.models import Forecast, forecast
 from probgraph.models.epidemics.model import Epidemic
-from probgraph.ppl import Model, restricted
-from probgraph.ppl.ledger import gap_latents, outcomes, variables_of
-from probgraph.ppl.variables import Factor, Latent, Observed
+from probgraph.ppl import Model
+from probgraph.ppl.spec import restricted
+from probgraph.ppl.spec.model_spec import gap_latents, outcomes, variables_of
+from probgraph.ppl.spec.variables import Factor, Latent, Observed
 
 PRIOR_DRAWS, REPLICATES = 4000, 1000
 # Large models get fewer draws, so that no simulation holds more than this many numbers.
@@ -105,7 +106,7 @@ def short_forecast(subject: Subject, model: Epidemic, seed: int) -> Forecast:
     }
     dims = dict.fromkeys([*names, "scenario"], model.dims)
     coords = {**model.coords, "day": model.calendar.extended(days).labels}
-    return Forecast(model, days, results.to_arviz(groups, dims=dims, coords=coords))
+    return Forecast(model, days, inference_data.to_arviz(groups, dims=dims, coords=coords))
 
 
 def scenario_of(ahead: Forecast) -> np.ndarray:
@@ -153,5 +154,5 @@ def _affordable(variables: list[Any], most: int, reasons: dict[str, str]) -> tup
 
 
 def _rows(idata: Any, group: str) -> dict[str, np.ndarray]:
-    arrays = results.group_arrays(idata, group)
+    arrays = inference_data.group_arrays(idata, group)
     return {name: x.to_numpy().reshape(-1, *x.shape[2:]) for name, x in arrays.items() if x.size}

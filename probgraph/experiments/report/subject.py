@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.inference import results
 from probgraph.inference.nested import NestedResult
+from probgraph.inference.results import inference_data
 from probgraph.ppl import Model
-from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.variables import Deterministic, Latent, Observed
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Deterministic, Latent, Observed
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -37,12 +37,16 @@ class Subject:
             raise TypeError(f"model must be a probgraph.Model, not {model!r}.")
         self.model, self.nested = model, result if isinstance(result, NestedResult) else None
         self.idata = idata = result if self.nested is None else self.nested.to_arviz()
-        if not hasattr(idata, "attrs") or not (found := results.group_arrays(idata, "posterior")):
+        if not hasattr(idata, "attrs") or not (
+            found := inference_data.group_arrays(idata, "posterior")
+        ):
             raise TypeError(
                 "result must be a NestedResult, or have a posterior group as that of pg.sample has."
             )
-        self.posterior = {name: x.transpose(*results.SAMPLE_DIMS, ...) for name, x in found.items()}
-        self.stats = results.group_arrays(idata, "sample_stats")
+        self.posterior = {
+            name: x.transpose(*inference_data.SAMPLE_DIMS, ...) for name, x in found.items()
+        }
+        self.stats = inference_data.group_arrays(idata, "sample_stats")
         self.attrs = {**idata["posterior"].attrs, **idata.attrs}
         self.chains, self.draws = next(iter(self.posterior.values())).shape[:2]
         self.latents = [x.name for x in variables_of(model, Latent) if x.name in found]
@@ -62,9 +66,9 @@ class Subject:
         """The draws of each latent scalar that varies, by label, with single numbers first."""
         found: dict[str, np.ndarray] = {}
         for name in sorted(self.latents or self.posterior, key=lambda x: self.posterior[x].size):
-            draws = results.scalars(self.posterior[name])
-            labels = results.labels(self.posterior[name])
-            found |= {labels[i]: draws[i] for i in np.flatnonzero(results.varies(draws))}
+            draws = inference_data.scalars(self.posterior[name])
+            labels = inference_data.labels(self.posterior[name])
+            found |= {labels[i]: draws[i] for i in np.flatnonzero(inference_data.varies(draws))}
         return found
 
     @functools.cached_property
@@ -81,7 +85,7 @@ class Subject:
         kept: dict[str, xr.DataArray] = {
             x: self.posterior[x] for x in self.latents or self.posterior
         }
-        return results.to_arviz(
+        return inference_data.to_arviz(
             {"posterior": {name: x.to_numpy()[chain, draw][None] for name, x in kept.items()}},
             dims={name: [str(dim) for dim in x.dims[2:]] for name, x in kept.items()},
             coords={str(dim): x.get_index(dim) for x in kept.values() for dim in x.dims[2:]},
@@ -96,7 +100,7 @@ class Subject:
         for x in own:
             if (shape := self.posterior[x.name].shape[2:]) != x.shape:
                 faults.append(f"{x.name!r} has shape {shape} there, and {x.shape} in the model")
-        fitted = results.group_arrays(self.idata, "observed_data")
+        fitted = inference_data.group_arrays(self.idata, "observed_data")
         for y in variables_of(self.model, Observed):
             if y.name in fitted and not _are_alike(fitted[y.name].to_numpy(), y.value):
                 faults.append(f"it was fitted to other values of {y.name!r}")

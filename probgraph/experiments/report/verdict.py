@@ -12,7 +12,7 @@ from probgraph.experiments.report import words
 from probgraph.experiments.report.conflict import Conflict
 from probgraph.experiments.report.misfit import Check
 from probgraph.experiments.report.subject import APPROXIMATIONS, Subject
-from probgraph.inference import diagnostics, results
+from probgraph.inference.results import diagnostics, inference_data
 from probgraph.models.epidemics.model import Epidemic
 
 LEAST_BFMI = 0.3
@@ -162,7 +162,9 @@ def _sampler_troubles(subject: Subject) -> tuple[list[str], list[str]]:
     if count := subject.attrs.get("nan_proposals"):
         found.append(f"The likelihood was NaN at {count:,} proposals. Look for an overflow.")
     if "energy" in subject.stats and subject.draws > 1:
-        least = bfmi(subject.stats["energy"].transpose(*results.SAMPLE_DIMS).to_numpy()).min()
+        least = bfmi(
+            subject.stats["energy"].transpose(*inference_data.SAMPLE_DIMS).to_numpy()
+        ).min()
         if least < LEAST_BFMI:
             found.append(
                 f"The energy changes too slowly (BFMI {least:.2f}, under {LEAST_BFMI}), so the "

@@ -14,8 +14,8 @@ from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment, builtin
 from probgraph.experiments.schema.inference import Inference
 from probgraph.experiments.schema.nodes import keys_of
-from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.variables import Latent
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Latent
 
 _FOR_LANES = "chain_method", "devices", "split", "dtype", "superchains"
 

@@ -1,29 +1,30 @@
 """The fit task: sample a posterior, then summarise, plot and report it."""
 
 from __future__ import annotations
-
 import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
 import numpy as np
 import pandas as pd
-
 import probgraph as pg
 from probgraph import models
 from probgraph.core.runtime.archive import written_atomically
-from probgraph.experiments import comparison, notes, spreadsheets
+from probgraph.experiments import comparison
+from probgraph.experiments import notes
+from probgraph.experiments import spreadsheets
 from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.problems import Problem
 from probgraph.experiments.replays import replay
-from probgraph.experiments.runs import Figures, Run
+from probgraph.experiments.runs import Figures
+from probgraph.experiments.runs import Run
 from probgraph.experiments.schema import Experiment
-from probgraph.inference import results
 from probgraph.models.epidemics.model import Epidemic
-from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.variables import Deterministic, Latent
+from probgraph.inference.results import inference_data
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Deterministic
+from probgraph.ppl.spec.variables import Latent
 
 log = logging.getLogger("probgraph")
 
@@ -79,9 +80,11 @@ class Fitting:
             raise KeyboardInterrupt
         table = self._summarise(summary(self.problem.model, idata))
         self.figures |= {"r_hat": table["r_hat"].max(), "ess_bulk": table["ess_bulk"].min()}
-        if (diverging := results.group_arrays(idata, "sample_stats").get("diverging")) is not None:
+        if (
+            diverging := inference_data.group_arrays(idata, "sample_stats").get("diverging")
+        ) is not None:
             self.figures["divergences"] = int(diverging.sum())
-        if results.group_arrays(idata, "log_likelihood"):
+        if inference_data.group_arrays(idata, "log_likelihood"):
             self._cross_validate()
 
     def find_evidence(self, nested: Any, group: str) -> None:
@@ -119,7 +122,9 @@ class Fitting:
             shown = ahead or replay(model, self.idata, experiment.seed)
             figure = plots.outbreak(problem, shown, experiment.task.interval)
         else:
-            figure = plots.marginals(problem.title, results.group_arrays(self.idata, "posterior"))
+            figure = plots.marginals(
+                problem.title, inference_data.group_arrays(self.idata, "posterior")
+            )
         plots.save(figure, self.output("fit.png"))
         if not experiment.report:
             return
@@ -146,7 +151,7 @@ class Fitting:
         more = f"\n{rest} more rows are in summary.csv" if rest > 0 else ""
         print(f"\n{spreadsheets.as_text(shown[:_MOST_ROWS])}{more}\n", flush=True)
         if self.problem.is_epidemic:
-            for note in notes.about_peak(results.group_arrays(self.idata, "posterior")):
+            for note in notes.about_peak(inference_data.group_arrays(self.idata, "posterior")):
                 print(f"Note: {note}\n", flush=True)
         self.figures |= {f"mean {k}": x for k, x in shown["mean"][:_MOST_MEANS].items()}
         return table
@@ -166,17 +171,17 @@ def summary(model: pg.Model, idata: Any) -> pd.DataFrame:
 
     Theirs would take longer than the sampling, whose own warnings have covered them.
     """
-    posterior, tables = results.group_arrays(idata, "posterior"), []
+    posterior, tables = inference_data.group_arrays(idata, "posterior"), []
     long = {
         x.name for x in variables_of(model, Deterministic) if math.prod(x.shape) > _MOST_DIAGNOSED
     }
     for name in (name for name in posterior if name in long):
-        draws = results.scalars(posterior[name])
+        draws = inference_data.scalars(posterior[name])
         draws = draws.reshape(len(draws), -1)
         with np.errstate(invalid="ignore"):
-            cuts = np.quantile(draws, [results.TAIL, 0.5, 1 - results.TAIL], axis=1)
+            cuts = np.quantile(draws, [inference_data.TAIL, 0.5, 1 - inference_data.TAIL], axis=1)
             columns = np.column_stack([draws.mean(axis=1), draws.std(axis=1, ddof=1), *cuts])
-        tables.append(pd.DataFrame(columns, results.labels(posterior[name])))
+        tables.append(pd.DataFrame(columns, inference_data.labels(posterior[name])))
     full = pg.summary(idata, [name for name in posterior if name not in long])
     return pd.concat([full, *(x.set_axis(full.columns[:5], axis=1) for x in tables)])
 

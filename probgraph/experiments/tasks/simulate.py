@@ -13,7 +13,7 @@ from probgraph.experiments.errors import ConfigError
 from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
 from probgraph.experiments.tasks.fit import save_netcdf
-from probgraph.inference import results
+from probgraph.inference.results import inference_data
 from probgraph.models.epidemics.model import Epidemic
 
 if TYPE_CHECKING:
@@ -31,7 +31,9 @@ def simulate(experiment: Experiment, run: Run) -> Figures:
     model = problem.model
     idata = pg.sample_prior(model, task.draws, seed=experiment.seed)
     save_netcdf(idata, run.output("simulations.nc"))
-    prior, simulated = (results.group_arrays(idata, x) for x in ("prior", "prior_predictive"))
+    prior, simulated = (
+        inference_data.group_arrays(idata, x) for x in ("prior", "prior_predictive")
+    )
     scalars = pd.DataFrame({name: x.values[0] for name, x in prior.items() if x.ndim == 2})
     spreadsheets.write_csv(scalars.rename_axis("simulation"), run.output("parameters.csv"))
     if not scalars.empty:
@@ -52,6 +54,10 @@ def simulate(experiment: Experiment, run: Run) -> Figures:
 
 def _as_rows(variables: Mapping[str, xr.DataArray]) -> pd.DataFrame:
     """The first draw, with a row for each scalar."""
-    rows = [row for x in variables.values() for row in zip(results.labels(x), results.scalars(x))]
+    rows = [
+        row
+        for x in variables.values()
+        for row in zip(inference_data.labels(x), inference_data.scalars(x))
+    ]
     index = pd.Index([label for label, _ in rows], name="variable")
     return pd.DataFrame({"value": [draws[0, 0] for _, draws in rows]}, index)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probgraph.inference import convergence, entries
-from probgraph.inference.mixing import least_ess
+from probgraph.inference.results import convergence, display
+from probgraph.inference.results.diagnostics import least_ess
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -35,7 +35,7 @@ def ranked(
     length, longest = FIRST_THINNING * count, MOST_THINNING * count
     while True:
         draws, doubts = fit(length)
-        table = np.concatenate([entries.scalars(draws[name]) for name in truth]).astype(float)
+        table = np.concatenate([display.scalars(draws[name]) for name in truth]).astype(float)
         if np.isnan(table).any():
             raise ValueError("some draws are NaN")
         # It is NaN if every draw is the same, which the ranks will show if it is wrong.

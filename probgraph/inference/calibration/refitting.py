@@ -18,14 +18,15 @@ from probgraph.inference.calibration.ranking import Arrays, Posterior
 from probgraph.inference.mcmc import Settings, run_chains
 from probgraph.inference.options import Names
 from probgraph.inference.recentring import Recentring
-from probgraph.inference.recording import chosen
+from probgraph.inference.results.recording import chosen
 from probgraph.inference.target import Target, require_continuous
-from probgraph.ppl import Model, starts
-from probgraph.ppl.density import Density
-from probgraph.ppl.ledger import bind, variables_of, with_observed
-from probgraph.ppl.predictive.setting import Setting
-from probgraph.ppl.predictive.worlds import Counterfactual
-from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed
+from probgraph.ppl import Model
+from probgraph.ppl.density import starts
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.predictive.data import Setting
+from probgraph.ppl.predictive.fitted import Counterfactual
+from probgraph.ppl.spec.model_spec import bind, variables_of, with_observed
+from probgraph.ppl.spec.variables import Deterministic, Factor, Latent, Observed
 
 LOG_LIKELIHOOD = "log likelihood"
 BLOCK_ROWS = 128

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probgraph.inference import entries
 from probgraph.inference.calibration.uniformity import TESTS, Uniformity
-from probgraph.inference.figures import sized
 from probgraph.inference.options import Names
+from probgraph.inference.results import display
+from probgraph.inference.results.display import sized
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -116,7 +116,7 @@ class Calibration:
         variables: dict[str, list[str]] = {}
         for key in self.ranks:
             variables.setdefault(key.partition("[")[0], []).append(key)
-        return [variables[name][i] for name, i in entries.picked(var_names, variables)]
+        return [variables[name][i] for name, i in display.picked(var_names, variables)]
 
     def _worst_first(self) -> list[str]:
         return sorted(self.ranks, key=self.p_values.__getitem__)

@@ -1,25 +1,36 @@
 """`calibrate`: simulate, fit, and rank the truth among the draws, many times over."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
-
 import numpy as np
-
 from probgraph.core.thread_warnings import ignoring_warnings
-from probgraph.inference import diagnostics, entries, results, seeds
+from probgraph.inference import seeds
 from probgraph.inference.calibration.particles import ParticleSampler
-from probgraph.inference.calibration.ranking import Arrays, Posterior, ranked
-from probgraph.inference.calibration.refitting import OpenModel, Sampler, doubts_from, prior_of
+from probgraph.inference.calibration.ranking import Arrays
+from probgraph.inference.calibration.ranking import Posterior
+from probgraph.inference.calibration.ranking import ranked
+from probgraph.inference.calibration.refitting import OpenModel
+from probgraph.inference.calibration.refitting import Sampler
+from probgraph.inference.calibration.refitting import doubts_from
+from probgraph.inference.calibration.refitting import prior_of
 from probgraph.inference.calibration.result import Calibration
-from probgraph.inference.diagnostics import SamplingWarning
-from probgraph.inference.options import Names, flag, integer, positive, selected
+from probgraph.inference.options import Names
+from probgraph.inference.options import flag
+from probgraph.inference.options import integer
+from probgraph.inference.options import positive
+from probgraph.inference.options import selected
 from probgraph.inference.progress import progress_bar
 from probgraph.inference.smc import MarkovProcess
 from probgraph.ppl import Model
-from probgraph.ppl.ledger import variables_of
-from probgraph.ppl.variables import Latent, Variable
+from probgraph.inference.results import diagnostics
+from probgraph.inference.results import display
+from probgraph.inference.results import inference_data
+from probgraph.inference.results.diagnostics import SamplingWarning
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.spec.variables import Variable
 
 Simulate = Callable[[np.random.Generator], tuple[Arrays, Any]]
 
@@ -172,9 +183,11 @@ class _Trial:
             return Posterior({name: np.asarray(x) for name, x in found.items()})
         if found.attrs.get("interrupted"):
             raise KeyboardInterrupt
-        posterior = results.group_arrays(found, "posterior")
-        arrays = {name: x.transpose(*results.SAMPLE_DIMS, ...) for name, x in posterior.items()}
-        doubts = doubts_from(results.group_arrays(found, "sample_stats"))
+        posterior = inference_data.group_arrays(found, "posterior")
+        arrays = {
+            name: x.transpose(*inference_data.SAMPLE_DIMS, ...) for name, x in posterior.items()
+        }
+        doubts = doubts_from(inference_data.group_arrays(found, "sample_stats"))
         return Posterior({name: x.to_numpy() for name, x in arrays.items()}, doubts)
 
     def _labels(self, name: str, value: np.ndarray) -> list[str]:
@@ -183,7 +196,7 @@ class _Trial:
             model = self._model.original
             dims = next((x.dims for x in variables_of(model, Variable) if x.name == name), ())
             axes = [model.coords[dim] if dim else axis for dim, axis in zip(dims, axes)]
-        return entries.labels(name, axes)
+        return display.labels(name, axes)
 
 
 def _check_shapes(draws: Mapping[str, np.ndarray], truth: Arrays) -> None:

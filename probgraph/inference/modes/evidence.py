@@ -9,10 +9,10 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph import evaluate, substitute
 from probgraph.ppl import checks
-from probgraph.ppl.density import Density
-from probgraph.ppl.ledger import bind, gap_latents, variables_of
-from probgraph.ppl.proper import proper_prior
-from probgraph.ppl.variables import Latent
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.spec.model_spec import bind, gap_latents, variables_of
+from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.unit_cube.proper import proper_prior
 
 
 def log_prior_mass(density: Density, position: np.ndarray) -> float:

@@ -17,8 +17,8 @@ from probgraph.core.graph import evaluate
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.inference import scales
-from probgraph.ppl.density import Density
-from probgraph.ppl.variables import Latent
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.spec.variables import Latent
 
 
 class Surface:

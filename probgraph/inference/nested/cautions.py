@@ -10,7 +10,7 @@ from probgraph.core.graph import evaluate
 from probgraph.inference.nested import checks, shrinkage
 from probgraph.inference.nested.checks import Disagreement
 from probgraph.inference.nested.outcome import Outcome
-from probgraph.ppl.cube import CubeLikelihood
+from probgraph.ppl.unit_cube.cube import CubeLikelihood
 
 _FEW_FLOATS, _EDGE_MASS = 16, 0.01
 _UNLIKELY_RANKS = 1e-4

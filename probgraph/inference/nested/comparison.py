@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probgraph.inference import diagnostics
 from probgraph.inference.nested.named import Layout
 from probgraph.inference.nested.result import NestedResult
 from probgraph.inference.nested.shrinkage import log_sum_exp
+from probgraph.inference.results import diagnostics
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -16,10 +16,11 @@ from probgraph.core.compiling.program import Program
 from probgraph.inference.nested.named import Arrays, Layout, StoredValues
 from probgraph.inference.nested.problem import Data, Problem
 from probgraph.inference.options import Names
-from probgraph.inference.recording import Recorder, chosen
-from probgraph.ppl import Model, variables
-from probgraph.ppl.cube import CubeLikelihood
-from probgraph.ppl.ledger import constant_data, outcomes, variables_of
+from probgraph.inference.results.recording import Recorder, chosen
+from probgraph.ppl import Model
+from probgraph.ppl.spec import variables
+from probgraph.ppl.spec.model_spec import constant_data, outcomes, variables_of
+from probgraph.ppl.unit_cube.cube import CubeLikelihood
 
 _PROBES, _PROBED_ENTRIES = 16, 8
 

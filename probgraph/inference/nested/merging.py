@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probgraph.inference import diagnostics
 from probgraph.inference.nested import cautions, checks, points, shrinkage
 from probgraph.inference.nested.importance import MOST_APART
 from probgraph.inference.nested.named import StoredValues
 from probgraph.inference.nested.outcome import ImportanceEstimate, Outcome
 from probgraph.inference.nested.storage import Parts
+from probgraph.inference.results import diagnostics
 
 
 def merged(results: Sequence[Parts]) -> Parts:

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import gaussian_filter
 
-from probgraph.inference.figures import sized
 from probgraph.inference.nested.expectations import quantiles
 from probgraph.inference.nested.named import Arrays
+from probgraph.inference.results.display import sized
 
 if TYPE_CHECKING:
     from probgraph.inference.nested.result import NestedResult

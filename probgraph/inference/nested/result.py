@@ -1,24 +1,34 @@
 """What nested sampling found: the evidence, the weighted points, and what follows from them."""
 
 from __future__ import annotations
-
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
+from typing import TYPE_CHECKING
+from typing import Any
 import numpy as np
-
 from probgraph.core.runtime.archive import PathLike
 from probgraph.imports import importing
-from probgraph.inference import options, results
-from probgraph.inference.nested import checks, expectations, merging, phases, shrinkage, storage
+from probgraph.inference import options
+from probgraph.inference.nested import checks
+from probgraph.inference.nested import expectations
+from probgraph.inference.nested import merging
+from probgraph.inference.nested import phases
+from probgraph.inference.nested import shrinkage
+from probgraph.inference.nested import storage
 from probgraph.inference.nested.expectations import Estimate
-from probgraph.inference.nested.modes import PosteriorMode, mode_labels
-from probgraph.inference.nested.named import Arrays, Layout, Values, scalar_columns
+from probgraph.inference.nested.modes import PosteriorMode
+from probgraph.inference.nested.modes import mode_labels
+from probgraph.inference.nested.named import Arrays
+from probgraph.inference.nested.named import Layout
+from probgraph.inference.nested.named import Values
+from probgraph.inference.nested.named import scalar_columns
 from probgraph.inference.nested.outcome import Outcome
 from probgraph.inference.nested.points import live_counts
 from probgraph.inference.options import Names
+from probgraph.inference.results import inference_data
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -185,7 +195,7 @@ class NestedResult:
         table = np.where(weights > 0, table, 0.0)
         mean, error = expectations.expectation(self._points, table.T)
         sd = np.sqrt((table - mean[:, None]) ** 2 @ weights)
-        levels = results.TAIL, 0.5, 1 - results.TAIL
+        levels = inference_data.TAIL, 0.5, 1 - inference_data.TAIL
         cuts = np.reshape([expectations.quantiles(x, weights, levels) for x in table], (-1, 3))
         names = ["mean", "sd", "q5", "median", "q95", "mcse_mean"]
         return pd.DataFrame(np.column_stack([mean, sd, cuts, error]), list(columns), names)
@@ -211,7 +221,7 @@ class NestedResult:
         }
         kept = "log_evidence", "log_evidence_error", "information", "ess", "n_calls", "stopped"
         attrs = {"sampler": "nested", "seed": self.seeds[0]} | {x: getattr(self, x) for x in kept}
-        return results.to_arviz(groups, dims=layout.dims, coords=layout.coords, attrs=attrs)
+        return inference_data.to_arviz(groups, dims=layout.dims, coords=layout.coords, attrs=attrs)
 
     def merge(self, *others: NestedResult) -> NestedResult:
         """This and other results for the same model, from other seeds, as one."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probgraph.imports import importing
-from probgraph.inference.results import SAMPLE_DIMS
+from probgraph.inference.results.inference_data import SAMPLE_DIMS
 
 if TYPE_CHECKING:
     import xarray as xr

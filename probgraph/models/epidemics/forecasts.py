@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from probgraph.inference import results
-from probgraph.inference.prediction import predict
+from probgraph.inference.postfit.prediction import predict
+from probgraph.inference.results import inference_data
 from probgraph.models.epidemics import placing
 from probgraph.models.epidemics.calendar import MOST_DAYS, Calendar, Day
 from probgraph.models.epidemics.counts import Counts
@@ -20,7 +20,7 @@ from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.scenarios import factors_of, setting_of
 from probgraph.models.epidemics.scores import covers, crps
 from probgraph.models.epidemics.series import Reported, Series, about, by_name
-from probgraph.ppl.variables import Data
+from probgraph.ppl.spec.variables import Data
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,7 +84,7 @@ class Forecast:
         return self.model.calendar.extended(self.days)
 
     def __getitem__(self, name: str) -> xr.DataArray:
-        arrays = results.group_arrays(self.idata, "posterior_predictive")
+        arrays = inference_data.group_arrays(self.idata, "posterior_predictive")
         if name not in arrays:
             raise KeyError(f"The forecast has no {name!r}. It has {', '.join(arrays)}.")
         for series in self.model.series:
@@ -110,7 +110,9 @@ class Forecast:
             raise ValueError(f"No total of {draws.name} falls due on the new days. Forecast more.")
         is_counts = any(draws.name == x.name for x in self.model.series)
         method: Any = "inverted_cdf" if is_counts else "linear"
-        table = draws.quantile(np.atleast_1d(q), results.SAMPLE_DIMS, method=method, skipna=False)
+        table = draws.quantile(
+            np.atleast_1d(q), inference_data.SAMPLE_DIMS, method=method, skipna=False
+        )
         return table.transpose(..., "quantile").to_series().unstack("quantile", sort=False)
 
     def score(self, held_out: Reported, levels: Sequence[float] = (0.5, 0.9)) -> pd.DataFrame:

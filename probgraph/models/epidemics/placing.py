@@ -15,7 +15,7 @@ from probgraph.models.epidemics import incidence
 from probgraph.models.epidemics.calendar import DAY, MOST_DAYS, Calendar, Day, as_date
 from probgraph.models.epidemics.counts import Counts
 from probgraph.ppl.checks import as_numbers
-from probgraph.ppl.dimensions import are_same_set
+from probgraph.ppl.labels.dimensions import are_same_set
 
 
 def calendar_of(series: Sequence[Counts], start_date: Day | None) -> Calendar:

@@ -15,7 +15,7 @@ from probgraph.models.epidemics import structure
 from probgraph.models.epidemics.compartments import Compartments, Values
 from probgraph.models.epidemics.priors import Priors
 from probgraph.ppl import Model
-from probgraph.ppl.ledger import bind
+from probgraph.ppl.spec.model_spec import bind
 
 
 class Population(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from probgraph.models.epidemics.calendar import Calendar
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.priors import by_group
-from probgraph.ppl.predictive.setting import Setting
+from probgraph.ppl.predictive.data import Setting
 
 
 def setting_of(model: Epidemic, calendar: Calendar, factors: np.ndarray) -> Setting:

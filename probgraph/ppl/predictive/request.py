@@ -9,12 +9,20 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.types import ShapeError
-from probgraph.ppl import axes, checks, dimensions, groups, labels
-from probgraph.ppl.axes import Axis
-from probgraph.ppl.ledger import Ledger, context_of, labels_of, leaf_of, replaced, variables_of
+from probgraph.ppl import checks
+from probgraph.ppl.labels import axes, dimensions, groups, indexes
+from probgraph.ppl.labels.axes import Axis
 from probgraph.ppl.predictive.dependence import Dependence
 from probgraph.ppl.predictive.spaces import Space
-from probgraph.ppl.variables import Data, Imputed, Index, Latent, Observed, Variable
+from probgraph.ppl.spec.model_spec import (
+    Ledger,
+    context_of,
+    labels_of,
+    leaf_of,
+    replaced,
+    variables_of,
+)
+from probgraph.ppl.spec.variables import Data, Imputed, Index, Latent, Observed, Variable
 
 
 def values_by_name(model: Ledger, data: Any) -> tuple[dict[str, Any], bool]:
@@ -35,7 +43,7 @@ def values_by_name(model: Ledger, data: Any) -> tuple[dict[str, Any], bool]:
     return {name: data[name] for name in keys if name in names}, bool(unused)
 
 
-def entries_of(variable: Variable) -> labels.Entries:
+def entries_of(variable: Variable) -> indexes.Entries:
     """What reads a new value of this variable. That of an index holds labels."""
     if (categories := getattr(variable, "categories", None)) is not None:
         return functools.partial(groups.as_codes, categories)
@@ -101,9 +109,9 @@ class Request:
         whole = [x for x in known if x and x.length == space.length]
         return functools.reduce(axes.filled, whole or [Axis("the fitted data", space.length)])
 
-    def _read(self, x: Data | Observed, value: Any) -> labels.Labelled:
+    def _read(self, x: Data | Observed, value: Any) -> indexes.Labelled:
         with checks.about(x.label):
-            found = labels.read(x.name, value, x.dims, {}, {}, entries_of(x))
+            found = indexes.read(x.name, value, x.dims, {}, {}, entries_of(x))
             shape, is_open = found.array.shape, dimensions.resizable(x.dims)
             if len(shape) != len(x.shape) or any(
                 m != n and not free for m, n, free in zip(shape, x.shape, is_open)
@@ -115,7 +123,7 @@ class Request:
                 )
             return found._replace(array=like_fitted(x, found.array))
 
-    def _aligned(self, x: Data | Observed, found: labels.Labelled) -> np.ndarray:
+    def _aligned(self, x: Data | Observed, found: indexes.Labelled) -> np.ndarray:
         array = found.array
         for place, (space, axis) in enumerate(zip(self.dependence.axes(x), found.axes)):
             if space is None or axis is None:

@@ -10,7 +10,7 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.rewrites.phases import optimise
-from probgraph.ppl.density import Density
+from probgraph.ppl.density.joint import Density
 from tests.host import on_host
 
 a = pg.tensor("a", ())

@@ -11,7 +11,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.rewrites.phases import optimise
 from probgraph.core.special import erf, erfc, ndtr
-from probgraph.ppl.density import Density
+from probgraph.ppl.density.joint import Density
 from tests.host import on_host
 
 x = pg.tensor("x", ())

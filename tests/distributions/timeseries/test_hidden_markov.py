@@ -9,7 +9,7 @@ from scipy import special, stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.graph import evaluate
-from probgraph.ppl.density import Density
+from probgraph.ppl.density.joint import Density
 
 START = np.array([0.6, 0.4, 0.0])
 MOVES = np.array([[0.7, 0.3, 0.0], [0.1, 0.5, 0.4], [0.2, 0.0, 0.8]])

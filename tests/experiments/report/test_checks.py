@@ -10,7 +10,7 @@ from probgraph import models
 from probgraph.experiments.report import conflict, misfit, simulations, words
 from probgraph.experiments.report.subject import Subject
 from probgraph.experiments.report.verdict import judge
-from probgraph.inference.results import to_arviz
+from probgraph.inference.results.inference_data import to_arviz
 
 X = np.random.default_rng(0).uniform(-2, 2, 80)
 

@@ -15,7 +15,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph import models
 from probgraph.experiments.report import from_arviz
-from probgraph.inference.results import to_arviz
+from probgraph.inference.results.inference_data import to_arviz
 
 IN_BED = [3, 8, 26, 76, 225, 298, 258, 233, 189, 128, 68, 29, 14, 4]
 

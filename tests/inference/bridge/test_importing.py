@@ -20,9 +20,9 @@ from probgraph.core.graph import evaluate
 from probgraph.inference.bridge.importing import checking, families
 from probgraph.inference.bridge.importing.foreign import Foreign
 from probgraph.inference.bridge.jaxprs import primitives
-from probgraph.ppl.density import Density
-from probgraph.ppl.ledger import bind, variables_of
-from probgraph.ppl.variables import Deterministic, Latent, Observed
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.variables import Deterministic, Latent, Observed
 
 models = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("models.py"))))
 Y, SEEN = models.Y, models.SEEN

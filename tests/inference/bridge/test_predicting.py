@@ -14,8 +14,8 @@ from numpyro.infer import Predictive
 from scipy import stats
 
 import probgraph as pg
-from probgraph.inference import results
-from probgraph.ppl.ledger import constant_data, outcomes
+from probgraph.inference.results import inference_data
+from probgraph.ppl.spec.model_spec import constant_data, outcomes
 
 N = 4000
 Y, X = np.array([1.0, 3.0, 2.0, 8.0]), np.array([0.0, 1.0, 2.0, 4.0])
@@ -25,7 +25,9 @@ def fit_at(m, **point):
     """A result of `m` whose draws are all one point, so that predictions have closed forms."""
     posterior = {k: np.broadcast_to(x, (1, N, *np.shape(x))) for k, x in point.items()}
     data = {"observed_data": {x.name: x.value for x in outcomes(m)}}
-    return results.to_arviz({"posterior": posterior, "constant_data": constant_data(m), **data})
+    return inference_data.to_arviz(
+        {"posterior": posterior, "constant_data": constant_data(m), **data}
+    )
 
 
 def predicted(m, idata, **options):

@@ -15,7 +15,7 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.distributions import constraints
 from probgraph.inference.nested.from_model import problem_of
-from probgraph.ppl.cube import CubeLikelihood
+from probgraph.ppl.unit_cube.cube import CubeLikelihood
 
 Y = np.array([0.8, -0.4, 1.9])
 ROWS = np.array([[0.5, 0.9], [-1.2, -0.7], [0.3, -0.1], [1.5, 1.1]])

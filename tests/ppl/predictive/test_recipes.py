@@ -7,8 +7,8 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference import results
-from probgraph.ppl.predictive.setting import Setting
+from probgraph.inference.results import inference_data
+from probgraph.ppl.predictive.data import Setting
 
 DRAWS = 1000
 X = np.arange(10.0)
@@ -17,7 +17,7 @@ X = np.arange(10.0)
 def fit(draws=2, **values):
     """A posterior in which every draw has these values."""
     arrays = {name: np.broadcast_to(x, (1, draws, *np.shape(x))) for name, x in values.items()}
-    return results.to_arviz({"posterior": arrays})
+    return inference_data.to_arviz({"posterior": arrays})
 
 
 def predict(m, idata, name="y", **options):
@@ -171,7 +171,7 @@ def test_a_gaussian_process_at_other_inputs(spelling, x, expected):
     gain = k @ np.linalg.inv(k + 0.01 * np.eye(6))
     f = np.random.default_rng(0).multivariate_normal(gain @ GP_Y, k - gain @ k, (1, DRAWS))
     draws = {"f": f, "z": f @ np.linalg.inv(np.linalg.cholesky(k)).T, "b": f[..., 0]}
-    assert_mean(predict(m, results.to_arviz({"posterior": draws}), data={"x": x}), expected)
+    assert_mean(predict(m, inference_data.to_arviz({"posterior": draws}), data={"x": x}), expected)
 
 
 SERIES = np.arange(30.0)
@@ -464,6 +464,8 @@ def test_a_fitted_latent_is_not_redrawn_unless_it_is_named():
 
 
 def test_a_model_with_other_data_is_not_the_one_that_was_fitted():
-    idata = results.to_arviz({"posterior": {"b": np.ones((1, 2))}, "constant_data": {"x": X + 1}})
+    idata = inference_data.to_arviz(
+        {"posterior": {"b": np.ones((1, 2))}, "constant_data": {"x": X + 1}}
+    )
     with pytest.raises(ValueError, match="made with other values of 'x'"):
         predict(line(lambda m, x: slope(m) * x), idata)

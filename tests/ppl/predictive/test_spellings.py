@@ -13,7 +13,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference.results import to_arviz
+from probgraph.inference.results.inference_data import to_arviz
 from probgraph.ppl.predictive.entries import UnknownError
 
 N, DRAWS, RHO, NOISE = 8, 400, 0.7, 0.3

@@ -1,36 +1,49 @@
 """`to_numpyro`: a site for each variable, whose density and draws are our graphs."""
 
 from __future__ import annotations
-
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro.distributions import constraints as theirs
 from numpyro.distributions.util import validate_sample
-
 from probgraph import core as pg
 from probgraph.core.gradients.unchecked import UncheckedGradient
-from probgraph.core.graph import free_variables, substitute
+from probgraph.core.graph import free_variables
+from probgraph.core.graph import substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
-from probgraph.core.types import FLOAT, Type
+from probgraph.core.types import FLOAT
+from probgraph.core.types import Type
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import innermost
-from probgraph.distributions.base.tree import mapped, nodes_of
-from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.base.tree import mapped
+from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.bridge.exporting.functions import SiteFunction, Values, over_keys
-from probgraph.inference.bridge.exporting.supports import Support, mapped_support, named_support
+from probgraph.inference.bridge.exporting.functions import SiteFunction
+from probgraph.inference.bridge.exporting.functions import Values
+from probgraph.inference.bridge.exporting.functions import over_keys
+from probgraph.inference.bridge.exporting.supports import Support
+from probgraph.inference.bridge.exporting.supports import mapped_support
+from probgraph.inference.bridge.exporting.supports import named_support
 from probgraph.inference.options import require_model
-from probgraph.ppl import Model, enumeration, restricted
-from probgraph.ppl.coordinates import coordinates_of
-from probgraph.ppl.ledger import bind, variables_of
-from probgraph.ppl.variables import Deterministic, Factor, Latent, Observed, Term
+from probgraph.ppl import Model
+from probgraph.ppl.density import marginalisation
+from probgraph.ppl.density.coordinates import coordinates_of
+from probgraph.ppl.spec import restricted
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Deterministic
+from probgraph.ppl.spec.variables import Factor
+from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.spec.variables import Observed
+from probgraph.ppl.spec.variables import Term
 
 Step = Callable[[dict[Node, Any], bool], None]  # runs a site, and adds its value to those so far
 
@@ -81,7 +94,7 @@ class _Exporter:
         if sum_out and any(x.distribution.support.is_discrete for x in variables_of(model, Latent)):
             bound = dict(zip(variables, bind(model, [x.log_prob for x in variables])))
             try:
-                left, summed = enumeration.sum_out_all(model, bound)
+                left, summed = marginalisation.sum_out_all(model, bound)
             except ValueError as error:
                 error.add_note("With sum_out=False, to_numpyro leaves it as a discrete site.")
                 raise

@@ -17,8 +17,8 @@ from probgraph.core.ops.reductions import Reduction
 from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.inference.bridge.importing.sites import Kind, Site
 from probgraph.ppl import Model
-from probgraph.ppl.ledger import bind, variables_of
-from probgraph.ppl.variables import Term
+from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.variables import Term
 
 
 def idle_latents(model: Model, sites: Sequence[Site]) -> set[str]:

@@ -13,15 +13,15 @@ import jax
 import numpy as np
 
 from probgraph.core.backend import double_precision
-from probgraph.inference import posteriors, results
 from probgraph.inference.bridge.importing import tracing
 from probgraph.inference.bridge.importing.calls import Arrays, Call
 from probgraph.inference.bridge.importing.extending import extended, resized
 from probgraph.inference.bridge.importing.horizons import Unconditioned
 from probgraph.inference.bridge.importing.sites import Message, core_of, is_latent, own_name
+from probgraph.inference.results import inference_data, posteriors
 from probgraph.ppl import Model
-from probgraph.ppl.ledger import outcomes, replaced, variables_of
-from probgraph.ppl.variables import Latent
+from probgraph.ppl.spec.model_spec import outcomes, replaced, variables_of
+from probgraph.ppl.spec.variables import Latent
 
 TOLERANCE = 1e-7  # of a parameter's largest entry, which leaves room for a Cholesky factor
 _ALONE = "If the new arguments are meant to stand alone, import `lambda: model(...)`."
@@ -45,7 +45,8 @@ def matched(
         whole: Imports the call with those as latents.
     """
     posterior, observed, recorded = (
-        results.group_arrays(idata, x) for x in ("posterior", "observed_data", "constant_data")
+        inference_data.group_arrays(idata, x)
+        for x in ("posterior", "observed_data", "constant_data")
     )
     old = {name: recorded[name].to_numpy() for name in call.arrays if name in recorded}
     data = {x.name: x.value for x in outcomes(model)}
@@ -66,7 +67,11 @@ def matched(
     model = whole(call) if series else model
     redraw = {redraw} if isinstance(redraw, str) else redraw
     shapes = {x.name: x.shape for x in variables_of(model, Latent) if x.name not in redraw}
-    kept = {k: posterior[k].transpose(*results.SAMPLE_DIMS, ...) for k in shapes if k in posterior}
+    kept = {
+        k: posterior[k].transpose(*inference_data.SAMPLE_DIMS, ...)
+        for k in shapes
+        if k in posterior
+    }
     known = {name: x.to_numpy() for name, x in kept.items()}
     point = {name: x[0, 0] for name, x in known.items()}
     point |= {name: x for name, x in data.items() if name in shapes}
@@ -98,7 +103,11 @@ def matched(
         known = extended(model, given | known, seed)
         if point.keys() - known.keys() and (absent := shapes.keys() - point.keys() - other.keys()):
             raise ValueError(f"The posterior has no {min(absent)!r}, which the later steps need.")
-    return model, results.to_arviz({"posterior": known}, coords=labels) if known else idata, grown
+    return (
+        model,
+        inference_data.to_arviz({"posterior": known}, coords=labels) if known else idata,
+        grown,
+    )
 
 
 def _require_same_start(call: Call, old: Arrays, point: Arrays) -> None:

@@ -2,15 +2,18 @@
 
 import numpy as np
 import pytest
-from scipy import special, stats
-
+from scipy import special
+from scipy import stats
 import probgraph as pg
 from benchmarks.nuts.posteriors import Moments
 from probgraph import distributions as dist
-from probgraph.inference import convergence, diagnostics, results
 from probgraph.inference.mcmc.backends import layout
 from tests.inference.mcmc import models
-from tests.inference.mcmc.models import sample, unchecked
+from tests.inference.mcmc.models import sample
+from tests.inference.mcmc.models import unchecked
+from probgraph.inference.results import convergence
+from probgraph.inference.results import diagnostics
+from probgraph.inference.results import inference_data
 
 
 def test_auto_keeps_threads_on_a_cpu_unless_an_option_needs_lanes():
@@ -130,7 +133,7 @@ class TestRuns:
 
 def as_result(draws, superchains):
     attrs = {"superchain_size": len(draws) // superchains}
-    return results.to_arviz({"posterior": {"x": draws}}, attrs=attrs)
+    return inference_data.to_arviz({"posterior": {"x": draws}}, attrs=attrs)
 
 
 def test_nested_r_hat_is_that_of_its_definition():
@@ -175,7 +178,7 @@ def test_plain_r_hat_among_many_chains_passes_antithetic_ones_but_not_ones_that_
         draws[:, t] = -0.7 * draws[:, t - 1] + 0.51**0.5 * draws[:, t]
 
     def problems(x):
-        return diagnostics.problems(results.to_arviz({"posterior": {"x": x}}))
+        return diagnostics.problems(inference_data.to_arviz({"posterior": {"x": x}}))
 
     assert problems(draws) == []
     assert "R-hat is high for x" in problems(draws + 0.6 * rng.normal(size=(256, 1)))[0]
@@ -183,5 +186,5 @@ def test_plain_r_hat_among_many_chains_passes_antithetic_ones_but_not_ones_that_
 
 def test_a_selection_of_chains_keeps_only_whole_superchains():
     idata = as_result(np.zeros((12, 5)), 4)
-    assert results.superchains_of(idata.sel(chain=list(range(6)))) == 2
-    assert results.superchains_of(idata.sel(chain=list(range(7)))) is None
+    assert inference_data.superchains_of(idata.sel(chain=list(range(6)))) == 2
+    assert inference_data.superchains_of(idata.sel(chain=list(range(7)))) is None

@@ -1,0 +1,428 @@
+"""`sample_prior` and `sample_predictive`: simulations of a model, in the form that ArviZ takes."""
+
+from __future__ import annotations
+import contextlib
+import warnings
+from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
+import numpy as np
+from probgraph.core.graph import free_variables
+from probgraph.core.node import ArrayLike
+from probgraph.core.origin import callers_level
+from probgraph.distributions.base.tree import nodes_of
+from probgraph.inference import options
+from probgraph.inference import seeds
+from probgraph.inference import options as arguments
+from probgraph.inference.options import Names
+from probgraph.ppl import Model
+from probgraph.ppl.interventions import with_slope
+from probgraph.ppl.predictive.entries import UnknownError
+import math
+from collections.abc import Iterator
+from probgraph import core as pg
+from probgraph.core.node import Node
+from probgraph.distributions.overflow import MAX_COUNT
+from probgraph.distributions.overflow import CountOverflowError
+from probgraph.distributions.streams import RandomStream
+from probgraph.inference import memory
+from probgraph.inference.postfit import log_densities
+from probgraph.inference.results import inference_data
+from probgraph.inference.results import posteriors
+from probgraph.ppl.labels import dimensions
+from probgraph.ppl.predictive.data import Setting
+from probgraph.ppl.predictive.entries import Places
+from probgraph.ppl.predictive.entries import gathered
+from probgraph.ppl.predictive.entries import shape_after
+from probgraph.ppl.predictive.extension import Extension
+from probgraph.ppl.predictive.fitted import Counterfactual
+from probgraph.ppl.predictive.fitted import Drawing
+from probgraph.ppl.spec import restricted
+from probgraph.ppl.spec.model_spec import as_it_was
+from probgraph.ppl.spec.model_spec import gap_latents
+from probgraph.ppl.spec.model_spec import labels_of
+from probgraph.ppl.spec.model_spec import outcomes
+from probgraph.ppl.spec.model_spec import predictors
+from probgraph.ppl.spec.model_spec import replaced
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Data
+from probgraph.ppl.spec.variables import Deterministic
+from probgraph.ppl.spec.variables import Factor
+from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.spec.variables import Observed
+from probgraph.ppl.spec.variables import Variable
+
+
+def sample_prior(
+    model: Model, draws: int = 500, *, seed: int | None = None, var_names: Names | None = None
+) -> Any:
+    """Draw each variable in turn from its distribution, without regard to the observed values.
+
+    Args:
+        model: The model. Its latents may be discrete, but their priors must be proper.
+        draws: The number of draws, which make one chain.
+        seed: Fixes every draw. The result records the one used.
+        var_names: The variables to keep. The default is all of them.
+
+    Returns:
+        Latents and deterministics in the group `prior`, and simulated data in `prior_predictive`.
+    """
+    names = options.selected(var_names, _names_in(model))
+    size, seed = (1, options.integer("draws", draws)), seeds.resolved(seed)
+    setting = Setting(model)
+    arrays, _ = simulate(setting, None, size, seed, names)
+    _warn_of_weights(model)
+    observed = {x.name for x in variables_of(model, Observed)}
+    groups = {
+        "prior": {name: x for name, x in arrays.items() if name not in observed},
+        "prior_predictive": {name: x for name, x in arrays.items() if name in observed},
+    }
+    return _to_arviz(setting, groups | _data_groups(setting), {}, {"seed": seed})
+
+
+def sample_predictive(
+    model: Model,
+    idata: Any,
+    *,
+    data: Mapping[str, ArrayLike] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    redraw: Names = (),
+    seed: int | None = None,
+    var_names: Names | None = None,
+    predictions: bool = False,
+) -> Any:
+    """Draw from the model's joint distribution over the fitted and the new data, given the fit.
+
+    New rows and steps are joined to the fitted ones, and each latent's new entries are drawn given
+    its fitted ones. What was computed across the fitted rows, such as a mean, keeps its value.
+    What the model does not determine is refused by name.
+
+    Args:
+        model: The model that was fitted, or what `do` made of it. It is not changed.
+        idata: A result with a `posterior` group. It is not changed.
+        data: New values for some of the model's data, by name: a dict, or a table, which may have
+            other columns too. An index takes labels.
+        coords: The labels that are asked for along some dimensions, fitted or new, in any order.
+        redraw: Latents to draw afresh from their priors, as are those that depend on them.
+        seed: Fixes every draw. The result records the one used.
+        var_names: The variables to keep. The default is the observed ones. If anything is new, it
+            adds the deterministics that can be had and the latents that were not reused.
+        predictions: File the draws under `predictions`, as for cases that were not fitted.
+
+    Returns:
+        A new result with the group `posterior_predictive` or `predictions`. Data other than the
+        fitted ones are under `predictions_constant_data`. Its attributes `reused`, `extended`,
+        `drawn` and `moved` name the variables that were treated in each way.
+    """
+    seed, extended = seeds.resolved(seed), list[str]()
+    if hasattr(model, "matched_to_fit"):  # an import holds its new data in place of the fitted
+        model, idata, extended = model.matched_to_fit(idata, redraw, seed)
+    known = _names_in(model)
+    names = None if var_names is None else options.selected(var_names, known)
+    setting = Setting(model, data, coords, redraw, names)
+    return predict(setting, idata, seed, names, predictions, extended)
+
+
+def predict(
+    setting: Setting,
+    idata: Any,
+    seed: int | None,
+    names: list[str] | None,
+    predictions: bool = False,
+    extended: Sequence[str] = (),
+) -> Any:
+    """`sample_predictive` in any setting. `idata` has the new entries of the `extended` latents."""
+    model, labels, seed = setting.model, posteriors.sample_labels(idata), seeds.resolved(seed)
+    fit, optional = Fit(model, idata), list[str]()
+    is_replaced = not setting.is_as_fitted or bool(fit.before)
+    if names is None:
+        names = [*(x.name for x in outcomes(model)), *extended]
+        if is_replaced or extended or setting.redrawn or not names:
+            optional = [name for name in _names_in(model) if name not in names]
+    arrays, ways = simulate(setting, fit, tuple(map(len, labels.values())), seed, names, optional)
+    ways |= dict.fromkeys(extended, "extended")
+    attrs = {way: [name for name in ways if ways[name] == way] for way in _WAYS}
+    groups = {"predictions" if predictions else "posterior_predictive": arrays}
+    groups |= _data_groups(setting, is_replaced, predictions)
+    result = _to_arviz(setting, groups, labels, attrs | {"seed": seed})
+    return result if is_replaced or predictions else log_densities.like_fit(model, result, idata)
+
+
+def marginal_effect(
+    model: Model,
+    idata: Any,
+    of: str,
+    by: str,
+    *,
+    direction: ArrayLike | None = None,
+    data: Mapping[str, ArrayLike] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+) -> Any:
+    """The slope of each entry of one variable as another rises: d/dε of(by + ε direction) at 0.
+
+    The derivative is exact. Statistics of `by`, such as the mean that centres it, stay as fitted.
+
+    Args:
+        model: The model that was fitted, or what `do` made of it.
+        idata: A result with a `posterior` group.
+        of: The name of a deterministic, or of an observed variable, which stands for its mean.
+        by: The name of data, an observed variable or a latent, which holds floats.
+        direction: How fast each entry of `by` rises. By default all of a vector's rise together.
+            For a matrix's second column of three it is [0, 1, 0].
+        data: New cases at which to take the slope, as in `sample_predictive`.
+        coords: Likewise.
+        seed: Fixes the draws of any new entries of the latents.
+
+    Returns:
+        A `DataArray` with the axes chain and draw, and then those of `of`.
+    """
+    arguments.require_model(model)
+    other, name = with_slope(model, of, by, direction)
+    found = sample_predictive(other, idata, data=data, coords=coords, seed=seed, var_names=[name])
+    return found["posterior_predictive"][name]
+
+
+_WAYS = "reused", "extended", "drawn", "moved"
+
+
+def _data_groups(
+    setting: Setting, is_replaced: bool = False, predictions: bool = False
+) -> dict[str, dict[str, np.ndarray]]:
+    """The data on the asked entries. Under the fit's own names go only the fitted ones."""
+    model, known = setting.model, {}
+    for x in predictors(model):
+        with contextlib.suppress(UnknownError):  # it has no new value, and nothing needed one
+            known[x.name] = setting.asked_value(x).copy()
+    given = [x for x in outcomes(model) if x.name in setting.given or not is_replaced]
+    observed = {x.name: setting.asked_value(x).copy() for x in given}
+    if predictions:
+        return {
+            "predictions_constant_data": known
+            | {x: y for x, y in observed.items() if x in setting.given}
+        }
+    return {
+        "observed_data": observed,
+        "predictions_constant_data" if is_replaced else "constant_data": known,
+    }
+
+
+def _to_arviz(
+    setting: Setting, groups: dict[str, Any], labels: Mapping[str, Any], attrs: dict[str, Any]
+) -> Any:
+    model = setting.model
+    dims = {x.name: x.dims for x in variables_of(model, Variable)}
+    coords = {**model.coords, **{dim: dimensions.storable(x) for dim, x in setting.coords.items()}}
+    for arrays in groups.values():  # a length that follows from others has no labels
+        for name, array in arrays.items():
+            for dim, length in zip(reversed(dims[name]), reversed(array.shape)):
+                if dim and dim not in setting.coords and len(coords[dim]) != length:
+                    coords[dim] = np.arange(length)
+    return inference_data.to_arviz(groups, dims=dims, coords=coords | dict(labels), attrs=attrs)
+
+
+def _warn_of_weights(model: Model) -> None:
+    """Say which parts of the joint density drawing in turn leaves out."""
+    latents = {x.node for x in variables_of(model, Latent)}
+    gaps = gap_latents(model)
+    ignored = [x.label for x in variables_of(model, Factor)]
+    for x in variables_of(model, Latent):
+        prior, rest = restricted.narrowed(x.distribution, x.restriction)
+        is_even = prior is x.distribution and (
+            rest is None or restricted.is_sorted_draw(prior, rest)
+        )
+        nodes = nodes_of([x.distribution, x.restriction])
+        if not is_even and x not in gaps and not latents.isdisjoint(free_variables(nodes)):
+            ignored.append(f"the pull of the support= of {x.label} on earlier latents")
+    if ignored:
+        warnings.warn(
+            f"Draws from the prior take no account of {', '.join(ignored)}.",
+            stacklevel=callers_level(),
+        )
+
+
+def _names_in(model: Model) -> list[str]:
+    """The names of the variables that can be simulated."""
+    arguments.require_model(model)
+    gaps = gap_latents(model)
+    names = [x.name for x in variables_of(model, Latent, Observed, Deterministic) if x not in gaps]
+    if not names:
+        raise ValueError("There is nothing to simulate: the model has no variables.")
+    return names
+
+
+# Running the graph of one simulated draw for each draw of a posterior, or of the prior.
+
+
+_COPIES = 2  # the compiled loop's result, and the arrays that are returned
+
+
+class Fit:
+    """A posterior, checked against the data that the model has.
+
+    Attributes:
+        before: The variables that `do` has set since the fit, as they were fitted.
+    """
+
+    def __init__(self, model: Model, idata: Any) -> None:
+        self._idata, constant = idata, inference_data.group_arrays(idata, "constant_data")
+        is_fitted = {x.name: _is_stored(model, x, constant) for x in predictors(model)}
+        self.before = {name: x for name, x in replaced(model).items() if not is_fitted.get(name)}
+        self._model = model = as_it_was(model, self.before)
+        groups = (
+            (predictors(model), constant),
+            (outcomes(model), inference_data.group_arrays(idata, "observed_data")),
+        )
+        for variables, stored in groups:
+            if others := [x for x in variables if _is_stored(model, x, stored) is False]:
+                raise ValueError(
+                    f"The fit was made with other values of {others[0].name!r} than the model "
+                    "has. Pass the model that was fitted, and the new data in data=."
+                )
+
+    def draws(self, x: Latent, places: Places) -> np.ndarray:
+        """Some entries of a latent, as (chain * draw, ...)."""
+        found = posteriors.latent_draws(self._model, self._idata, [x.name])
+        if not found:
+            raise ValueError(
+                f"The posterior has no {x.name!r}, which the prediction needs. Sample this "
+                "model, and keep every latent in var_names."
+            )
+        return gathered(found[x.name], [None, *places])
+
+
+def _is_stored(model: Model, x: Data | Observed, stored: Mapping[str, Any]) -> bool | None:
+    """Whether a result has this value of an array. None if it has none to compare."""
+    if (array := stored.get(x.name)) is None or f"{x.name}_observed" in array.dims:
+        return None
+    if array.size != x.value.size:
+        return False
+    if np.array_equal(array.to_numpy().ravel(), x.value.ravel()):
+        return True
+    for dim in [dim for dim in x.dims if dim in array.indexes]:
+        if ((places := dimensions.positions(array.indexes[dim], labels_of(model)[dim])) >= 0).all():  # type: ignore[index]
+            array = array.isel({dim: places})
+    value = array.to_numpy().astype(float).ravel()
+    return bool(
+        (
+            np.isclose(value, x.value.ravel(), 1e-9, 0)
+            | np.isnan(value)
+            | np.isnan(x.value.ravel())
+        ).all()
+    )
+
+
+def simulate(
+    setting: Setting,
+    fit: Fit | None,
+    size: tuple[int, ...],
+    seed: int,
+    names: Sequence[str],
+    optional: Sequence[str] = (),
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The named variables with the axes (chain, draw) in front, and how each variable was made.
+
+    Those of the `optional` variables are added that can be had, and are not just as fitted.
+    """
+    run = _Run(setting, fit, math.prod(size), seed, names, optional)
+    try:
+        arrays = run(in_floats=False)
+    except CountOverflowError:  # It is raised anew if another variable reads such a count.
+        arrays = dict(_with_whole_counts(run(in_floats=True), run.dtypes))
+    return {name: x.reshape(size + x.shape[1:]) for name, x in arrays.items()}, run.ways
+
+
+class _Run:
+    """One loop over the draws. Each call makes the same ones."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        fit: Fit | None,
+        count: int,
+        seed: int,
+        names: Sequence[str],
+        optional: Sequence[str],
+    ) -> None:
+        self._setting, self._fit, self._count, self._seed = setting, fit, count, seed
+        self._names, self._optional = names, optional
+        self._inputs: dict[Node, tuple[Latent, Places]] = {}
+        self.ways: dict[str, str] = {}
+        self.dtypes: dict[str, np.dtype] = {}
+
+    def __call__(self, in_floats: bool) -> dict[str, np.ndarray]:
+        rng = RandomStream(self._seed)
+
+        def step(_: None, i: Node) -> tuple[None, list[Node]]:
+            kept = self._outputs(self._world(rng, i), in_floats)
+            _require_memory(self._count, kept)
+            return None, list(kept.values())
+
+        _, stacked = pg.loop(step, None, pg.arange(self._count))
+        inputs = [x for x in free_variables(stacked) if x in self._inputs]
+        given = [self._fit.draws(*self._inputs[x]) for x in inputs] if self._fit else []
+        return dict(zip(self.dtypes, pg.function(inputs, stacked)(*given)))
+
+    def _world(self, rng: RandomStream, i: Node) -> Drawing:
+        def draw(x: Latent, places: Places) -> Node:
+            shape = shape_after(x.shape, places) if places else x.shape
+            stack = pg.tensor(x.name, (self._count, *shape), x.node.dtype)
+            self._inputs[stack] = x, places
+            return stack[i]
+
+        if self._fit is None:
+            return Counterfactual(self._setting, rng, None, {})
+        return Extension(Counterfactual(self._setting, rng, draw, self._fit.before), rng, draw)
+
+    def _outputs(self, world: Drawing, in_floats: bool) -> dict[str, Node]:
+        variables = {x.name: x for x in self._setting.variables}
+        novel = [name for name in self._optional if world.ways.get(name) != "reused"]
+        names = (
+            [name for name in variables if name in (*self._names, *novel)]
+            if self._optional
+            else self._names
+        )
+        kept, refusals, self.dtypes = {}, [], {}
+        for name in names or self._optional:
+            try:
+                value = world.value(x := variables[name])
+            except (UnknownError, NotImplementedError) as error:
+                if name in self._names:
+                    raise
+                refusals.append(error)
+                continue
+            self.dtypes[name] = value.dtype
+            kept[name] = pg.asarray(
+                gathered(
+                    world.in_floats(x) if in_floats else value,
+                    self._setting.layout.chosen(self._setting.dependence.axes(x)),
+                )
+            )
+        if not kept:
+            raise refusals[0]
+        self.ways = {name: way for name, way in world.ways.items() if world.has(variables[name])}
+        return kept
+
+
+def _with_whole_counts(
+    arrays: Mapping[str, np.ndarray], dtypes: Mapping[str, np.dtype]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Counts that were drawn as floats stay so only if they overflow."""
+    for name, x in arrays.items():
+        if share := x.dtype != dtypes[name] and np.mean(np.abs(x) >= MAX_COUNT):
+            warnings.warn(
+                f"The counts of {name!r} overflow int64 in {100 * share:.2g}% of the draws, so "
+                "they are given as floats. If such counts are not plausible, narrow the priors.",
+                stacklevel=callers_level(),
+            )
+        yield name, x if share else x.astype(dtypes[name], copy=False)
+
+
+def _require_memory(count: int, kept: Mapping[str, Node]) -> None:
+    largest = max(kept, key=lambda name: kept[name].size)
+    memory.require(
+        _COPIES * count * sum(x.size * x.dtype.itemsize for x in kept.values()),
+        f"{count:,} draws",
+        f"The largest part of a draw is {largest!r}, of size {kept[largest].size:,}. Take fewer "
+        "draws, or keep less of each with var_names.",
+    )

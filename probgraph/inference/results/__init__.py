@@ -1,0 +1,1 @@
+"""Results in ArviZ's form: recording draws, diagnosing them and summarising them."""

@@ -1,0 +1,345 @@
+"""Which variables mix badly, judged from every one of their scalars and every chain."""
+
+from __future__ import annotations
+from collections.abc import Callable
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from statistics import NormalDist
+from typing import NamedTuple
+import numpy as np
+from probgraph.inference.devices import available_cores
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+from typing import Any
+from probgraph.core.origin import callers_level
+from probgraph.inference.results import convergence
+from probgraph.inference.results import inference_data
+from probgraph.inference.results import display as entries
+
+R_HAT_LIMIT = 1.01
+FALSE_ALARM_RATE = 0.002  # of the R-hat warning, among healthy scalars that mix about as well
+ESS_PER_CHAIN, ENOUGH_ESS = 100, 400
+ESS_PER_GROUP = 10  # the least that R-hat's limit assumes of a half-chain or a superchain
+MIN_DRAWS = 8  # in a chain, to tell its autocorrelation
+BLOCK_ENTRIES, MAX_THREADS = 2**17, 8  # which bound the working memory
+LARGEST = 1e300  # infinities are ranked as this, so that their differences are numbers
+
+Statistic = Callable[[np.ndarray], np.ndarray]
+
+
+def of_each_scalar(statistic: Statistic, scalars: np.ndarray, *shape: int) -> np.ndarray:
+    """Map (scalar, chain, draw) to (scalar, *shape) in blocks. A constant or a NaN gives NaN."""
+    found = np.full((len(scalars), *shape), np.nan)
+    if not scalars.size:
+        return found
+    step = max(BLOCK_ENTRIES // scalars[0].size, 1)
+
+    def fill(start: int) -> None:
+        block = scalars[start : start + step].astype(float, order="C")
+        usable = inference_data.varies(block.clip(-LARGEST, LARGEST, out=block))
+        if usable.any():
+            found[start : start + step][usable] = statistic(
+                block if usable.all() else block[usable]
+            )
+
+    starts = range(0, len(scalars), step)
+    threads = min(len(starts), available_cores(), MAX_THREADS)
+    if threads == 1 or scalars[0].size > BLOCK_ENTRIES:
+        for start in starts:
+            fill(start)
+    else:
+        with ThreadPoolExecutor(threads, "probgraph-diagnose") as pool:  # NumPy releases the GIL
+            list(pool.map(fill, starts))
+    return found
+
+
+def least_ess(draws: np.ndarray, ess: Statistic) -> float:
+    """The smallest `ess` in an array of shape (chain, draw, ...), or NaN if none can be told."""
+    if draws.shape[1] < 4:
+        return np.nan
+    return float(np.fmin.reduce(of_each_scalar(ess, entries.scalars(draws)), initial=np.nan))
+
+
+def are_separated(scalars: np.ndarray) -> np.ndarray:
+    """Whether a wide gap parts some chains from the rest, for each of (scalar, chain, draw).
+
+    R-hat averages over the chains, so among hundreds it misses a few that are in another mode. The
+    gap must exceed a typical chain's range, and twice the interquartile range of their middles.
+    """
+    _, chains, length = scalars.shape
+    if chains < 2 or length < MIN_DRAWS:
+        return np.zeros(len(scalars), bool)
+    # Ranges that leave a gap do so however their lower and upper ends are paired.
+    low, high = scalars.min(axis=2), scalars.max(axis=2)
+    with np.errstate(invalid="ignore"):
+        gap = (np.sort(low)[:, 1:] - np.sort(high)[:, :-1]).max(axis=1)
+        if not (gap > 0).any():
+            return np.zeros(len(scalars), bool)
+        first, third = np.quantile((low + high) / 2, [0.25, 0.75], axis=1)
+        return gap > np.maximum(np.median(high - low, axis=1), 2 * (third - first))
+
+
+class Fault(NamedTuple):
+    """A variable's worst entry by flat index, its statistic, and how many entries are at fault."""
+
+    name: str
+    entry: int
+    value: float
+    entries: int
+
+
+class Survey:
+    """The R-hat and the ESS of every scalar of some variables, each of shape (chain, draw, ...).
+
+    With `superchains`, R-hat is nested. The ESS is the lesser of the bulk and the tail ESS.
+    """
+
+    def __init__(self, variables: Mapping[str, np.ndarray], superchains: int | None) -> None:
+        self.chains, self.length = next(iter(variables.values())).shape[:2]
+        self.superchains = superchains
+        self.enough_ess = min(ESS_PER_CHAIN * self.chains, ENOUGH_ESS)
+        tables = [of_each_scalar(self._measure, entries.scalars(x), 4) for x in variables.values()]
+        self._names, self._ends = list(variables), np.cumsum([len(x) for x in tables])
+        self._r_hat, self._ess, self._folded_ess, self._is_separated = np.concatenate(tables).T
+
+    @property
+    def is_too_short(self) -> bool:
+        """Whether something varies, but nothing can be told of it."""
+        return not self._can_tell and not np.isnan(self._is_separated).all()
+
+    def high_r_hat(self) -> list[Fault]:
+        """The variables whose R-hat is over 1.01 and over what chance gives, worst first."""
+        groups, ess = self.superchains or 2 * self.chains, self._ess
+        high = self._r_hat > R_HAT_LIMIT
+        # Only scalars that mix about as slowly could reach the same R-hat by chance. Copies and
+        # multiples of one have the same ESS and R-hat, and count once.
+        distinct = np.unique(np.column_stack([ess, self._r_hat]).round(8), axis=0)[:, 0]
+        rivals = np.searchsorted(distinct, 2 * ess[high], "right")
+        limit = _chance_r_hat(np.fmin(ess, self._folded_ess)[high], groups, rivals)
+        if self.length >= MIN_DRAWS:
+            # Chains that disagree have a low ESS, which must not excuse their R-hat. Nor may any
+            # number of other scalars.
+            least = max(self.enough_ess, ESS_PER_GROUP * groups)
+            limit = np.minimum(limit, _chance_r_hat(np.array([least]), groups, np.ones(1)))
+        high[high] = self._r_hat[high] > limit
+        return self._faults(high, self._r_hat, worst=np.argmax)[::-1]
+
+    def low_ess(self) -> list[Fault]:
+        """The variables whose ESS is too low, worst first."""
+        return self._faults(self._ess < self.enough_ess, self._ess, worst=np.argmin)
+
+    def separated(self) -> list[str]:
+        """The variables in which some chains `are_separated`."""
+        return [x.name for x in self._faults(self._is_separated == 1, self._ess, np.argmin)]
+
+    @property
+    def _can_tell(self) -> bool:
+        return self.length >= MIN_DRAWS or self.superchains not in (None, self.chains)
+
+    def _measure(self, scalars: np.ndarray) -> np.ndarray:
+        r_hat = ess = np.full(len(scalars), np.nan)
+        if self.length >= MIN_DRAWS:
+            found = convergence.diagnose(scalars)
+            r_hat, ess = found["r_hat"], np.fmin(found["ess_bulk"], found["ess_tail"])
+        elif self._can_tell:  # each chain counts as one draw
+            ess = np.full(len(scalars), float(self.chains))
+        if self.superchains and self._can_tell:
+            r_hat = convergence.nested_r_hat(scalars, self.superchains)
+        # NUTS can give the folded draws a third of the ESS, and so a higher R-hat by chance.
+        folded = np.full(len(scalars), np.nan)
+        if self.length >= MIN_DRAWS and (high := r_hat > R_HAT_LIMIT).any():
+            folded[high] = convergence.folded_ess(scalars[high])
+        return np.column_stack([r_hat, ess, folded, are_separated(scalars)])
+
+    def _faults(
+        self, is_faulty: np.ndarray, values: np.ndarray, worst: Callable[[np.ndarray], np.intp]
+    ) -> list[Fault]:
+        """One for each variable that has an entry in the mask, in ascending order of value."""
+        found = []
+        parts = np.split(is_faulty, self._ends), np.split(values, self._ends)
+        for name, mask, own in zip(self._names, *parts):
+            if len(faulty := np.flatnonzero(mask)):
+                entry = int(faulty[worst(own[faulty])])
+                found.append(Fault(name, entry, float(own[entry]), len(faulty)))
+        return sorted(found, key=lambda fault: fault.value)
+
+
+def _chance_r_hat(ess: np.ndarray, groups: int, counts: np.ndarray) -> np.ndarray:
+    """The R-hat that the worst of `counts` converged scalars would rarely reach by chance.
+
+    With m half-chains or superchains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS.
+    The cube root of that ratio is nearly normal (Wilson and Hilferty 1931). With many groups it is
+    near 1, but the ESS of so many short chains can be overstated, so it is taken as at least 2.
+    """
+    variance = 2 / (9 * (groups - 1))
+    scores = -np.array([NormalDist().inv_cdf(FALSE_ALARM_RATE / n) for n in counts.tolist()])
+    quantiles = np.maximum((1 - variance + scores * variance**0.5) ** 3, 2.0)
+    return np.sqrt(1 + quantiles * groups / ess)
+
+
+# Warnings, in plain words, about draws that should not be trusted.
+
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+SATURATED_SHARE = 0.05
+OMITTED = "omitted_latent_warnings"  # the attribute that has a line for each
+
+
+class SamplingWarning(UserWarning):
+    """The draws may not represent the posterior."""
+
+
+def warn(*texts: str) -> None:
+    """Raise a `SamplingWarning` for each text, at the user's own line."""
+    for text in texts:
+        warnings.warn(text, SamplingWarning, stacklevel=callers_level())
+
+
+def warn_about(idata: Any, draws: int, rows: np.ndarray, sizes: Mapping[str, int]) -> None:
+    """Warn of chains that were interrupted before so many `draws`, and of their `problems`.
+
+    `rows` are the sampler's positions, of shape (chain, draw, size), of which each latent in
+    `sizes` has so many columns. They stand for the latents that `var_names` left out, whose faults
+    spoil what was kept too. The result records those faults, since it cannot show them.
+    """
+    if idata.attrs["interrupted"]:
+        warn(f"Interrupted: each chain has {idata['posterior'].sizes['draw']} of {draws} draws.")
+    kept = inference_data.group_arrays(idata, "posterior")
+    columns = np.split(rows, [*itertools.accumulate(sizes.values())], axis=2)
+    omitted = {name: x for name, x in zip(sizes, columns) if name not in kept}
+    if omitted and not stuck_chains(idata):
+        survey = Survey(omitted, inference_data.superchains_of(idata))
+        if texts := [*_mixing_problems(survey, {})]:
+            lines = "\n".join(f"{text} This concerns what var_names leaves out." for text in texts)
+            idata.attrs[OMITTED] = idata["posterior"].attrs[OMITTED] = lines
+    warn(*problems(idata))
+
+
+def problems(idata: Any) -> list[str]:
+    """What is wrong with a fit, and what to try. A healthy fit gives an empty list."""
+    posterior = inference_data.group_arrays(idata, "posterior")
+    stats = inference_data.group_arrays(idata, "sample_stats")
+    found = [*_sampler_problems(stats)]
+    if not posterior:
+        return found
+    if undefined := [name for name, each in posterior.items() if _has_nan(each.to_numpy())]:
+        found.append(f"Some draws of {_listed(undefined)} are NaN.")
+    if stuck := stuck_chains(idata):
+        return [
+            *found,
+            f"{_chains(stuck)} never moved, so the draws do not represent the posterior and have "
+            "no effective sample size. Look for a discontinuity or a wrong gradient near the "
+            "start, or allow a longer warm-up or a smaller step size.",
+        ]
+    arrays = {name: _by_chain(x) for name, x in posterior.items()}
+    survey = Survey(arrays, inference_data.superchains_of(idata))
+    if survey.is_too_short:
+        found.append(
+            f"{survey.length} draws per chain are too few to tell whether the chains have "
+            "converged."
+        )
+    found.extend(
+        _mixing_problems(survey, posterior, _by_chain(stats["lp"]) if "lp" in stats else None)
+    )
+    return found + idata["posterior"].attrs.get(OMITTED, "").splitlines()
+
+
+def stuck_chains(idata: Any) -> list[int]:
+    """The chains that never moved. The log density tells even if all that was kept is constant."""
+    variables = inference_data.group_arrays(idata, "posterior")
+    lp = inference_data.group_arrays(idata, "sample_stats").get("lp")
+    if lp is not None and all(_by_chain(x).shape[:2] == lp.shape for x in variables.values()):
+        variables["/lp"] = lp  # no variable has such a name
+    return inference_data.stuck_chains(variables)
+
+
+def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
+    if "diverging" in stats and (diverging := stats["diverging"].to_numpy()).any():
+        yield (
+            f"{diverging.sum()} of {diverging.size} draws ended in a divergence: the sampler met "
+            "curvature that it could not follow, and may have missed part of the posterior. "
+            "Raise target_accept, or reparameterise the model."
+        )
+    if "reached_max_treedepth" in stats:
+        saturated = stats["reached_max_treedepth"].to_numpy()
+        if saturated.sum() > SATURATED_SHARE * saturated.size:
+            yield (
+                f"{saturated.mean():.0%} of the draws reached the maximum tree depth, which makes "
+                "sampling slow. Look for parameters that the data cannot tell apart, or raise "
+                "max_tree_depth."
+            )
+
+
+def _mixing_problems(
+    survey: Survey, variables: Mapping[str, xr.DataArray], lp: np.ndarray | None = None
+) -> Iterator[str]:
+    """`variables` has the labels of the entries. Without them, only a variable is named."""
+
+    def named(faults: list[Fault], form: str) -> str:
+        return _listed([_described(x, form, variables.get(x.name)) for x in faults])
+
+    nested = survey.superchains is not None
+    if faults := survey.high_r_hat():
+        yield (
+            f"The chains disagree: {'nested ' * nested}R-hat is high for {named(faults, '.3f')}. "
+            "They have not converged, or have found different modes. "
+            f"{'Warm up' if nested else 'Run'} for longer, and look at the trace plots."
+            f"{_left_below(lp)}"
+        )
+    else:
+        apart = survey.separated()
+        if lp is not None and are_separated(entries.scalars(lp)).any():
+            apart.append("the log density")
+        if apart:
+            yield (
+                f"The chains disagree: some stay far from all the others in {_listed(apart)}. They "
+                "have not converged, or have found different modes. Look at the trace plots."
+                f"{_left_below(lp)}"
+            )
+    if faults := survey.low_ess():
+        yield (
+            f"The effective sample size is below {survey.enough_ess} for {named(faults, '.0f')}, "
+            "so means and intervals are imprecise. Take more draws, or reparameterise the model."
+        )
+
+
+def _left_below(lp: np.ndarray | None) -> str:
+    """A sentence on the chains whose log density never reached the best one's, if there are any."""
+    if lp is None or lp.shape[1] < MIN_DRAWS:
+        return ""
+    means = lp.mean(axis=1)
+    below = np.flatnonzero(lp.max(axis=1) < lp[means.argmax()].min())
+    if not len(below):
+        return ""
+    return (
+        f" {_chains(below.tolist())} stayed {means.max() - means[below].max():,.0f} or more below "
+        f"chain {means.argmax()} in log density. A wide region can still hold much of the mass; if "
+        "you know that it holds none, start every chain elsewhere with init."
+    )
+
+
+def _described(fault: Fault, form: str, variable: xr.DataArray | None) -> str:
+    label = fault.name if variable is None else inference_data.labels(variable)[fault.entry]
+    others = f", the worst of {fault.entries:,} entries" * (fault.entries > 1)
+    return f"{label} ({fault.value:{form}}{others})"
+
+
+def _by_chain(variable: xr.DataArray) -> np.ndarray:
+    return variable.transpose(*inference_data.SAMPLE_DIMS, ...).to_numpy()
+
+
+def _has_nan(x: np.ndarray) -> bool:
+    return bool(x.size and np.isnan(x.min()))  # with no array of flags as large as the draws
+
+
+def _chains(numbers: list[int], most: int = 4) -> str:
+    shown = [*map(str, numbers[:most]), *["others"] * (len(numbers) > most)]
+    return f"Chain{'s' * (len(numbers) > 1)} {_listed(shown)}"
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

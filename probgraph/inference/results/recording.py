@@ -1,0 +1,185 @@
+"""From a sampler's positions to the model's named variables."""
+
+from __future__ import annotations
+import functools
+from collections.abc import Callable
+from typing import Any
+import jax
+import numpy as np
+from probgraph.core import backend
+from probgraph.core.body import Body
+from probgraph.core.compiling.program import Program
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import tensor
+from probgraph.core.rewrites.driver import Phase
+from probgraph.core.rewrites.driver import rewrite
+from probgraph.core.rewrites.phases import optimise
+from probgraph.inference import memory
+from probgraph.inference import options
+from probgraph.inference.options import Names
+from probgraph.inference.traced import put
+from probgraph.inference.traced import read
+from probgraph.inference.postfit.log_densities import add_terms
+from probgraph.inference.results import inference_data
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.density.pointwise import log_likelihood_terms
+from probgraph.ppl.density.rewrites.constants import precompute_data
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.model_spec import constant_data
+from probgraph.ppl.spec.model_spec import outcomes
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Deterministic
+from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.spec.variables import Variable
+
+BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
+# Bytes for each draw: the sampler's statistics with their copies, and the work of checking one
+# scalar, of which the diagnostics take a few at a time in a long run.
+_STATISTICS_BYTES, _CHECKING_BYTES, _CHECKED_AT_ONCE = 220, 52, 6
+_CHAIN_BYTES = 2**19  # its buffers of random numbers
+
+
+class Recorder:
+    """Computes what a result holds for each draw.
+
+    Args:
+        density: What the positions are positions of.
+        var_names: The latents and deterministics to keep. None keeps them all.
+        log_likelihood: Whether to keep each observation's log density.
+    """
+
+    def __init__(self, density: Density, var_names: Names | None, log_likelihood: bool) -> None:
+        self._model = model = density.model
+        kept = chosen(variables_of(model, Latent, Deterministic), var_names)
+        nodes = {("posterior", x.name): x.node for x in kept}
+        self._posterior_count, self.names = len(nodes), [x.name for x in kept]
+        self._terms = log_likelihood_terms(model) if log_likelihood else {}
+        self._keys = [*nodes, *(("log_likelihood", name) for name in self._terms)]
+        outputs = bind(model, list(nodes.values())) + [x.node for x in self._terms.values()]
+        # A row is a position, and a uniform number for each discrete entry that is drawn again.
+        end = density.position.size
+        row = tensor("row", end + sum(x.value.size for x in density.summed))
+        for summed in density.summed:
+            start, end = end, end + summed.value.size
+            drawn = summed.draw(row[start:end].reshape(summed.value.shape))
+            outputs = substitute(outputs, {summed.value: drawn})
+        outputs = substitute(
+            density.at_position(outputs), {density.position: row[: density.position.size]}
+        )
+        outputs = rewrite(optimise(outputs), [Phase("data", (precompute_data,))], density.disabled)
+        self._program = Program([row, density.centring], outputs, embed_up_to=0)
+
+    def compile(self) -> tuple[Callable[..., Any], int]:
+        """The executable, and how many positions it takes at once, whatever the run's length."""
+        return _compile_rows(self._program.body)
+
+    def bytes_for(self, draws: int) -> int:
+        """About the most memory that so many draws take, from the sampler to the checked result."""
+        outputs, row = self._program.outputs, self._program.inputs[0]
+        kept = sum(x.size * x.dtype.itemsize for x in outputs)
+        scalars = sum(x.size for x in outputs[: self._posterior_count])
+        checking = _CHECKING_BYTES * min(scalars, _CHECKED_AT_ONCE)
+        # The positions are copied when a run is extended or resumed, before anything is kept.
+        return draws * (8 * row.size + max(8 * row.size, kept + checking) + _STATISTICS_BYTES)
+
+    def require_memory(
+        self, chains: int, draws: int, tuning: int = 0, *, are_lanes: bool = False
+    ) -> None:
+        """Raise `MemoryError` unless there is room for the `tuning` bytes and for the result."""
+        outputs = self._program.outputs
+        largest = max(range(len(outputs)), key=lambda i: outputs[i].size)
+        group, name = self._keys[largest]
+        memory.require(
+            max(self.bytes_for(chains * draws), tuning)
+            + (0 if are_lanes else chains * _CHAIN_BYTES),
+            f"{chains} chain{'s' * (chains > 1)} of {draws:,} draws",
+            f"The largest part of a draw is the {group.replace('_', ' ')} of {name!r}, of size "
+            f"{outputs[largest].size:,}. Take fewer draws, or keep less of each with "
+            f"{'var_names' if group == 'posterior' else 'log_likelihood=False'}.",
+        )
+
+    def posterior(self, positions: np.ndarray, centring: np.ndarray, seed: int) -> list[np.ndarray]:
+        """The kept variables alone, each of shape (chain, draw, ...)."""
+        return self._values(positions, centring, seed, self._posterior_count)
+
+    def to_arviz(
+        self,
+        positions: np.ndarray,
+        centring: np.ndarray,
+        stats: dict[str, np.ndarray],
+        attrs: dict[str, Any],
+    ) -> Any:
+        """The whole result, for positions of shape (chain, draw, size). `attrs` has the seed."""
+        model, count = self._model, self._posterior_count
+        values = self._values(positions, centring, attrs["seed"])
+        groups = {
+            "posterior": {name: x for (_, name), x in zip(self._keys[:count], values)},
+            "sample_stats": stats,
+            "observed_data": {x.name: x.value.copy() for x in outcomes(model)},
+            "constant_data": constant_data(model),
+        }
+        dims = {x.name: x.dims for x in variables_of(model, Variable)}
+        idata = inference_data.to_arviz(groups, dims=dims, coords=model.coords, attrs=attrs)
+        return add_terms(model, idata, self._terms, values[count:], attrs) if self._terms else idata
+
+    def _values(
+        self, positions: np.ndarray, centring: np.ndarray, seed: int, count: int | None = None
+    ) -> list[np.ndarray]:
+        chains, draws, size = positions.shape
+        if extra := self._program.inputs[0].size - size:
+            uniforms = np.random.default_rng(seed).random((draws, chains, extra))
+            positions = np.concatenate([positions, uniforms.swapaxes(0, 1)], 2)
+        columns = self._rows(positions.reshape(chains * draws, size + extra), centring, count)
+        return [rows.reshape(chains, draws, *rows.shape[1:]) for rows in columns]
+
+    def _rows(
+        self, positions: np.ndarray, centring: np.ndarray, count: int | None = None
+    ) -> list[np.ndarray]:
+        """The first `count` outputs, or all of them, at each of the positions."""
+        run, block = self.compile()
+        outputs = self._program.outputs[:count]
+        columns = [np.empty((len(positions), *x.shape), x.dtype) for x in outputs]
+        with backend.double_precision():
+            constants = jax.device_put((centring, *self._program.constants))
+            for start in range(0, len(positions), block):
+                rows = positions[start : start + block]
+                padded = np.pad(rows, ((0, block - len(rows)), (0, 0)), "edge")
+                for column, values in zip(columns, run(padded, len(rows), constants)):
+                    column[start : start + block] = np.asarray(values)[: len(rows)]
+        return columns
+
+
+def chosen(variables: list[Any], var_names: Names | None) -> list[Variable]:
+    known = {x.name: x for x in variables}
+    return [known[name] for name in options.selected(var_names, known)]
+
+
+def _compile_rows(body: Body) -> tuple[Callable[..., Any], int]:
+    backend.prepare()  # before the question starts the backend
+    position, *constants = body.arguments
+    width = position.size + sum(x.size for x in body.outputs)
+    is_serial = jax.default_backend() == "cpu"
+    if not is_serial:  # each row then has working arrays of its own, as large as the data
+        width += sum(x.size for x in constants) // 8
+    block = int(np.clip(BLOCK_ENTRIES // max(width, 1), 1, BLOCK_ROWS))
+    with backend.double_precision():
+        rows = jax.ShapeDtypeStruct((block, position.size), position.dtype)
+        examples = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in constants)
+    over_rows = functools.partial(_over_rows if is_serial else _at_once, body)
+    return backend.compile_function(over_rows, rows, 0, examples, one_kernel=True), block
+
+
+def _at_once(body: Body, rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:
+    """All rows together, since a loop would cost an accelerator a launch for each."""
+    return jax.vmap(lambda row: [*map(jax.numpy.asarray, body.lower(row, *constants))])(rows)
+
+
+def _over_rows(body: Body, rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:
+    """A loop over rows, which unlike a vmap needs the working memory of only one."""
+
+    def fill(i: jax.Array, columns: list[jax.Array]) -> list[jax.Array]:
+        values = body.lower(read(rows, i), *constants)
+        return [put(column, i, x) for column, x in zip(columns, values)]
+
+    empty = [jax.lax.full((len(rows), *x.shape), 0, x.dtype) for x in body.outputs]
+    return jax.lax.fori_loop(0, count, fill, empty)

@@ -1,0 +1,1 @@
+"""A model's joint density: its coordinates, its marginalisation and its rewrites."""

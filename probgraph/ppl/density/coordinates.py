@@ -1,0 +1,173 @@
+"""The free coordinates of a latent: real numbers that map onto its support."""
+
+from __future__ import annotations
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+from probgraph import core as pg
+from probgraph.core.graph import free_variables
+from probgraph.core.graph import known_value
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.core.rewrites.phases import optimise
+from probgraph.core.types import FLOAT
+from probgraph.core.types import ShapeError
+from probgraph.core.types import Type
+from probgraph.distributions import bijectors
+from probgraph.distributions import constraints
+from probgraph.distributions.base.bounds import overlap
+from probgraph.distributions.base.distribution import typical_range
+from probgraph.distributions.bijectors import Bijector
+from probgraph.distributions.bijectors import biject_to
+from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.constraints import Interval
+from probgraph.ppl import checks
+from probgraph.ppl.model import Model
+import numpy as np
+from probgraph.distributions import Distribution
+from probgraph.distributions import LogNormal
+from probgraph.distributions.unbounded import LocationScale
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.variables import Latent
+
+
+class Coordinates(NamedTuple):
+    """One latent's change of variables, as bound graphs that may use earlier latents' values.
+
+    Attributes:
+        value: The leaf that stands for the latent.
+        free: The leaf that stands for its coordinates.
+        forward: The value, given `free`.
+        log_det: The sum of log |det d value / d free|, given `free`.
+        inverse: The coordinates, given `value`.
+        typical: The coordinates of the two ends of the prior's bulk, if it has one.
+        frame: The location and the scale of the coordinates, if their prior has them.
+    """
+
+    latent: Latent
+    value: Node
+    free: Node
+    forward: Node
+    log_det: Node
+    inverse: Node
+    typical: list[Node]
+    frame: list[Node]
+
+
+def coordinates_of(latent: Latent, model: Model) -> Coordinates:
+    with checks.about(latent.label):
+        bijector = _bijector(latent.distribution.support, latent.restriction)
+        free = placeholder(Type(bijector.inverse_shape(latent.shape), FLOAT), latent.name)
+        forward, log_det = bijector.forward_and_log_det(free)
+        ends = typical_range(latent.distribution) or ()
+        typical = [bijector.inverse(pg.broadcast_to(end, latent.shape)) for end in ends]
+        graphs = [latent.node, forward, pg.sum(log_det), bijector.inverse(latent.node), *typical]
+        value, forward, log_det, inverse, *typical = bind(model, graphs, keep=[free])
+        if not all(x.type.is_inexact for x in free_variables([forward])):
+            raise ValueError("Its bounds cannot depend on a discrete latent.")
+        if not all(x.type.is_inexact for x in free_variables(typical)):
+            typical = []  # a discrete latent has no start to go by
+        if forward.shape != latent.shape:
+            raise ShapeError(f"Its bounds have shape {forward.shape}, but it has {latent.shape}.")
+    frame = bind(
+        model, location_and_scale(latent.distribution) if latent.restriction is None else []
+    )
+    return Coordinates(latent, value, free, forward, log_det, inverse, optimise(typical), frame)
+
+
+def flat(leaves: Sequence[Node], name: str) -> tuple[Node, dict[Node, Node]]:
+    """A vector that holds all the leaves, and each of them as a part of it."""
+    ends = [0, *itertools.accumulate(leaf.size for leaf in leaves)]
+    vector = placeholder(Type((ends[-1],), FLOAT), name)
+    spans = itertools.starmap(slice, itertools.pairwise(ends))
+    return vector, {leaf: pg.reshape(vector[span], leaf.shape) for leaf, span in zip(leaves, spans)}
+
+
+def _bijector(own: Constraint, restriction: Constraint | None) -> Bijector:
+    """A map onto the values that are in both sets.
+
+    If there is none at hand, it is onto the restriction, and the density rules out the rest.
+    """
+    if restriction is None:
+        return biject_to(own)
+    if isinstance(own, Interval) and isinstance(restriction, Interval):
+        return biject_to(constraints.interval(*overlap(own.bounds, restriction.bounds)))
+    if restriction is constraints.positive_ordered_vector and isinstance(own, Interval):
+        own = constraints.interval(*overlap(own.bounds, constraints.positive.bounds))
+        restriction = constraints.ordered_vector
+    if restriction is constraints.ordered_vector and isinstance(own, Interval):
+        return _ordered_within(*own.bounds)
+    if own.event_dim > restriction.event_dim and not isinstance(own, constraints.Independent):
+        raise NotImplementedError(f"There is no map onto {own} in which each is {restriction}.")
+    return biject_to(restriction)
+
+
+def _ordered_within(lower: Node | None, upper: Node | None) -> Bijector:
+    """An increasing map of an ordered vector is ordered, if every entry has the same bounds."""
+    bounds = [bound for bound in (lower, upper) if bound is not None]
+    if not bounds or any(bound.ndim for bound in bounds):
+        return bijectors.Ordered()
+    if upper is None and lower is not None and known_value(lower) == 0:
+        return bijectors.PositiveOrdered()
+    return bijectors.Chain([bijectors.Ordered(), bijectors.Interval(lower, upper)])
+
+
+# Partial centring of latents whose scale is itself unknown (Gorinova, Moore and Hoffman 2020).
+#
+# A latent z with location m and scale s is sampled as y, where
+#
+#     z = m + s^(1 - c) (y - c m),   with a c from 0 to 1 for each entry.
+#
+# With c = 1, y is z, which suits entries that the data pin down. With c = 0 it is (z - m) / s,
+# which suits those that follow their prior, and removes the funnel.
+
+
+CHOICES = np.linspace(0, 1, 11)
+# A change is made if the log of Var(y) Var(gradient) falls this much: on average, or anywhere.
+MEAN_GAIN, LARGEST_GAIN = 0.1, 1.0
+
+
+def location_and_scale(distribution: Distribution) -> Sequence[Node]:
+    """Those of the distribution's free coordinates, if they form a location-scale family."""
+    is_family = isinstance(distribution, LocationScale | LogNormal)
+    return (distribution.loc, distribution.scale) if is_family else ()  # type: ignore[attr-defined]
+
+
+def deviation(y: Node, c: Node, location: Node, scale: Node) -> tuple[Node, Node]:
+    """z - m, and the log Jacobian of z in y."""
+    log_stretch = (1 - c) * pg.log(scale)
+    return pg.exp(log_stretch) * (y - c * location), pg.sum(log_stretch)
+
+
+def recentred(
+    y: np.ndarray,
+    old: np.ndarray,
+    new: np.ndarray | float,
+    location: np.ndarray,
+    log_scale: np.ndarray,
+) -> np.ndarray:
+    """The coordinates of the same points under another centring."""
+    return new * location + np.exp((new - old) * log_scale) * (y - old * location)
+
+
+def best_centring(
+    y: np.ndarray, gradient: np.ndarray, c: np.ndarray, location: np.ndarray, log_scale: np.ndarray
+) -> np.ndarray | None:
+    """The centring that makes each column of some draws most Gaussian, unless c is about as good.
+
+    Var(y) Var(gradient) is at least 1, and is 1 only for a normal that is independent of the other
+    coordinates. Both follow for any c from the draws at hand, with no new likelihood calls.
+    """
+
+    def loss(new: np.ndarray | float) -> np.ndarray:
+        spread = recentred(y, c, new, location, log_scale).var(axis=0)
+        pull = (np.exp((c - new) * log_scale) * gradient).var(axis=0)
+        return np.nan_to_num(np.log(spread * pull), nan=np.inf, neginf=np.inf)
+
+    with np.errstate(all="ignore"):
+        losses = np.array([loss(choice) for choice in CHOICES])
+        gains = loss(c) - losses.min(axis=0)
+    gains = np.where(gains > 0, gains, 0)
+    if gains.mean() < MEAN_GAIN and gains.max() < LARGEST_GAIN:
+        return None
+    return np.where(gains > 0, CHOICES[losses.argmin(axis=0)], c)

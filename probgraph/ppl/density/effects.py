@@ -1,0 +1,230 @@
+"""The arrays of continuous unknowns in a model whose entries can be varied one at a time."""
+
+from __future__ import annotations
+import functools
+from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import NamedTuple
+from typing import TypeVar
+import numpy as np
+from probgraph import core as pg
+from probgraph.core.graph import dependents
+from probgraph.core.graph import known_value
+from probgraph.core.graph import rebuild
+from probgraph.core.graph import substitute
+from probgraph.core.graph import users
+from probgraph.core.node import Node
+from probgraph.core.node import toposort
+from probgraph.core.ops.casting import Cast
+from probgraph.core.ops.contraction import Contract
+from probgraph.core.ops.cumulative import Cumsum
+from probgraph.core.ops.indexing import Index
+from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.ops.shapes import BroadcastTo
+from probgraph.core.ops.shapes import Reshape
+from probgraph.distributions import Distribution
+from probgraph.distributions import MultivariateNormal
+from probgraph.distributions import Normal
+from probgraph.distributions import constraints
+from probgraph.distributions.base.bounds import is_box
+from probgraph.distributions.base.bounds import overlap
+from probgraph.distributions.base.distribution import Pair
+from probgraph.distributions.base.distribution import typical_range
+from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.base.tree import rebuilt
+from probgraph.distributions.bijectors import biject_to
+from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.leave_one_out import given_rest
+from probgraph.distributions.leave_one_out import normal_at
+from probgraph.distributions.numerics.triangular import cholesky
+from probgraph.distributions.numerics.triangular import solve
+from probgraph.distributions.numerics.triangular import solve_vector
+from probgraph.ppl.model import Model
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Latent
+
+T = TypeVar("T")
+# The longest vector worth a factorisation at each draw, if sampling it needed none.
+MAX_FACTORED = 500
+
+
+class Effect(NamedTuple):
+    """A latent, or an invertible linear map of one, as bound graphs.
+
+    Attributes:
+        leaf: What stands for the latent.
+        value: The leaf, or its map.
+        prior: The distribution of each entry, given the draws of the rest.
+        is_correlated: Whether that differs from the latent's own, and so must stand in for it.
+        bounds: Those of the entries.
+        whitened: For a dense normal vector, R and w in value = mean + R w, where w ~ N(0, I).
+    """
+
+    latent: Latent
+    leaf: Node
+    value: Node
+    prior: Distribution
+    is_correlated: bool
+    bounds: constraints.Bounds
+    whitened: Pair | None = None
+
+    def given_other_rows(self, log_likelihood: Node, slot: Node) -> Effect:
+        """With the other entries integrated out of each prior, under a sum of quadratics in them.
+
+        With the score g and the curvature W of those, the posterior covariance is
+        R (I + R' W R)⁻¹ R'. An entry's own quadratic is then divided out of its marginal.
+        """
+        assert self.whitened is not None
+        (root, white), score = self.whitened, pg.grad(pg.sum(log_likelihood), slot)
+        score, weights = substitute([score, -pg.grad(pg.sum(score), slot)], {slot: self.value})
+        factor = cholesky(pg.eye(slot.size) + root.T @ (weights[:, None] * root))
+        half = solve(factor, root.T)
+        variance = pg.sum(pg.square(half), 0)
+        shift = solve_vector(factor, score @ root - white) @ half
+        return self._replace(
+            prior=normal_at(self.value, shift / variance - score, 1 / variance - weights)
+        )
+
+    def along(self, places: np.ndarray, free: Node) -> tuple[Node, Node, Node, Node]:
+        """Put unbounded coordinates in some flat places.
+
+        Returns:
+            The value with those entries moved; the log Jacobian of each, plus its log prior if
+            they are correlated; and the coordinates of the draw and of the prior's bulk.
+        """
+
+        def picked(x: Node) -> Node:
+            return entries(pg.broadcast_to(x, self.value.shape), places, free)
+
+        bounds = (x if x is None or not x.ndim else picked(x) for x in self.bounds)
+        bijector = biject_to(constraints.interval(*bounds))
+        moved, log_weight = bijector.forward_and_log_det(free)
+        if len(places) < self.value.size:
+            rank = np.full(self.value.size, -1)
+            rank[places] = np.arange(len(places))
+            moved = pg.where(rank < 0, pg.ravel(self.value), moved[rank])
+        moved = moved.reshape(self.value.shape)
+        if self.is_correlated:
+            log_weight += picked(self.prior.log_prob(moved))
+        ends = typical_range(self.prior) or (self.value, self.value)
+        start, *bulk = (bijector.inverse(picked(x)) for x in (self.value, *ends))
+        return moved, pg.broadcast_to(log_weight, free.shape), start, pg.stack(bulk)
+
+
+def effects_of(model: Model, graphs: Sequence[Node]) -> Iterator[Effect]:
+    """Those with independent entries, the last declared first, and then the correlated ones."""
+    correlated: list[Effect] = []
+    for x in variables_of(model, Latent)[::-1]:
+        d, restriction = bound(model, (finest(x.distribution), x.restriction))
+        supports = [d.support, restriction or constraints.real]
+        (leaf,) = bind(model, [x.node])
+        if leaf.size < 2 or d.support.is_discrete or not all(map(is_box, supports)):
+            continue
+        bounds = overlap(supports[0].bounds, supports[1].bounds)
+        if not d.event_dim:
+            yield (effect := Effect(x, leaf, leaf, d, False, bounds))
+            if isinstance(d, Normal) and not restriction and leaf.ndim == 1:
+                correlated += _linear_maps(effect._replace(is_correlated=True), d, graphs)
+        elif prior := given_rest(d, leaf, np.ones(x.shape, bool)):
+            whitened = None
+            if isinstance(d, MultivariateNormal) and not restriction and leaf.ndim == 1:
+                whitened = d._root, pg.linalg.solve(d._root, leaf - d.loc)
+            correlated.append(Effect(x, leaf, leaf, prior, True, bounds, whitened))
+    yield from correlated
+
+
+def _linear_maps(effect: Effect, d: Normal, graphs: Sequence[Node]) -> Iterator[Effect]:
+    """Each `matrix @ z` or `cumsum(z)` of a normal vector z, which may be scaled first."""
+    z, order = effect.leaf, toposort(graphs)
+    readers, varying = users(order), dependents(order, [z])
+    scales = {z: pg.broadcast_to(d.scale, z.shape)}
+    for x in readers[z]:
+        if x.op is pg.multiply and x.shape == z.shape and not varying.issuperset(x.inputs):
+            scales[x] = scales[z] * x.inputs[x.inputs[0] is z]
+    white = (z - d.loc) / d.scale
+    for x, scale in scales.items():
+        for f in [f for f in readers[x] if f.shape == z.shape]:
+            if isinstance(f.op, Cumsum):
+                score, precision = pg.pad(-white / scale, (0, 1)), pg.pad(scale**-2, (0, 1))
+                prior = normal_at(f, -pg.diff(score), precision[:-1] + precision[1:])
+                yield effect._replace(value=f, prior=prior)
+            elif isinstance(f.op, Contract):
+                matrix = f.inputs[side := f.inputs[0] is x]
+                if matrix.shape == (z.size, z.size) and matrix not in varying:
+                    is_upright = (f.op.right if side else f.op.left)[0] == f.op.out[0]
+                    matrix = matrix if is_upright else matrix.T
+                    inverse = pg.linalg.inv(matrix)  # once for all draws, if the matrix is data
+                    score, precision = -(white / scale) @ inverse, scale**-2 @ pg.square(inverse)
+                    is_dear = matrix.is_constant and z.size > MAX_FACTORED
+                    yield effect._replace(
+                        value=f,
+                        prior=normal_at(f, score, precision),
+                        whitened=None if is_dear else (matrix * scale, white),
+                    )
+
+
+def is_normal_about(d: Distribution, value: Node) -> bool:
+    """Whether a distribution is normal, with only its mean reading a value, and that linearly."""
+    if not isinstance(d, Normal):
+        return False
+    varying = dependents(toposort([d.loc, d.scale], stop=lambda x: x is value), [value])
+
+    def is_linear(x: Node) -> bool:
+        reads = [operand in varying for operand in x.inputs]
+        if x.op is pg.multiply or isinstance(x.op, Contract):
+            return not all(reads)
+        is_first_alone = x.op is pg.divide or isinstance(x.op, Reshape | BroadcastTo | Index)
+        return x.op in (pg.add, pg.subtract, pg.negative) or (is_first_alone and not any(reads[1:]))
+
+    return d.scale not in varying and all(map(is_linear, varying - {value}))
+
+
+def bound(model: Model, holder: T) -> T:
+    """A distribution, or anything else that holds nodes, on the model's present data."""
+    nodes = nodes_of(holder)
+    return rebuilt(holder, dict(zip(nodes, bind(model, nodes))))
+
+
+def entries(node: Node, places: np.ndarray, leaf: Node) -> Node:
+    """`ravel(node)[places]`, computed for those entries alone as far back as ops read the leaf."""
+    varying = dependents(toposort([node]), [leaf])
+
+    @functools.cache
+    def pick(x: Node, key: bytes) -> Node:
+        x, places = _source(x, np.frombuffer(key, int))
+        if np.array_equal(places, np.arange(x.size)):
+            return pg.ravel(x)
+        if x in varying and isinstance(x.op, Contract) and x.ndim == 1:
+            operands = zip(x.inputs, (x.op.left, x.op.right))
+            rows = [
+                pg.take(y, places, own.index(x.op.out[0])) if x.op.out[0] in own else y
+                for y, own in operands
+            ]
+            return x.op(*rows)
+        new: dict[Node, Node] = {}
+        for y in toposort([x], stop=lambda y: not is_entrywise(y)):
+            if is_entrywise(y):
+                new[y] = rebuild(y, [new[operand] for operand in y.inputs])
+            elif y is x:
+                new[y] = pg.ravel(x)[places]
+            else:
+                new[y] = pick(pg.broadcast_to(y, x.shape), places.tobytes()) if y.ndim else y
+        return pg.broadcast_to(new[x], places.shape)
+
+    def is_entrywise(x: Node) -> bool:
+        return x in varying and isinstance(x.op, Elementwise | Cast) and bool(x.ndim)
+
+    return pick(node, places.astype(int).tobytes())
+
+
+def _source(node: Node, places: np.ndarray) -> tuple[Node, np.ndarray]:
+    """Follow some flat places back through ops that only move entries."""
+    while isinstance(node.op, Reshape | BroadcastTo | Index):
+        source, *rest = node.inputs
+        if not all(x.is_constant for x in rest):
+            break
+        positions = np.arange(source.size).reshape(source.shape)
+        positions = node.op.evaluate(node, positions, *map(known_value, rest))
+        node, places = source, np.ravel(positions)[places]
+    return node, places

@@ -1,0 +1,195 @@
+"""A model's joint density as a function of one flat vector of free coordinates."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.gradients.unchecked import unchecked
+from probgraph.core.graph import free_variables, substitute
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.core.precision import with_single_thresholds
+from probgraph.core.rewrites import phases
+from probgraph.core.rewrites.driver import Phase, rewrite
+from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
+from probgraph.core.types import FLOAT
+from probgraph.ppl.density import coordinates, marginalisation
+from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flat
+from probgraph.ppl.density.rewrites import cheaper, sums
+from probgraph.ppl.density.rewrites.forward import scale_forward_recursion
+from probgraph.ppl.model import Model
+from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.variables import Latent, Term
+
+Parts = tuple[dict[Term, Node], list[marginalisation.Summed], list[Coordinates]]
+
+CENTRING = "choose_centring"
+_CHEAPER = Phase(
+    "cheaper forms", (*phases.SIMPLIFY.rules, *cheaper.BEFORE_GRADIENT, hoist_loop_invariants)
+)
+_SHARED = Phase("shared work", cheaper.AFTER_GRADIENT)
+
+# What each rule does that a user can switch off, beside those of the core.
+RULES = {
+    CENTRING: "Choose in warm-up how far to centre each latent whose scale is unknown.",
+    **sums.RULES,
+    **{rule.name: str(rule.apply.__doc__) for rule in cheaper.BEFORE_GRADIENT + _SHARED.rules},
+}
+
+
+class Density:
+    """log p(x(u), data) + log |det dx/du|, where the position u holds every latent's coordinates.
+
+    Attributes:
+        blocks: Each continuous latent's coordinates, in the order in which the position has them.
+        summed: The discrete latents, in the order in which they were summed out.
+        position: The leaf that stands for u.
+        centring: The leaf for the c of `ppl.centring`, with an entry for each of `centred`.
+        centred: The entries of the position that have a choice of centring.
+        parents: The leaves that some block's bounds or prior depend on.
+        terms: For each variable that has one, its part of the sum, given the latents' values.
+        fired: How often each rule has applied.
+    """
+
+    def __init__(self, model: Model, disable_rules: str | Collection[str] = ()) -> None:
+        self.model, self.fired = model, Counter[str]()
+        self.disabled = phases.rule_names(disable_rules, RULES | phases.RULES)
+        self.terms, self.summed, self.blocks = self._parts()
+        uses = [x for block in self.blocks for x in (block.forward, *block.typical)]
+        self.parents = set(free_variables(uses))
+
+        self.position, self._slices = flat([block.free for block in self.blocks], "position")
+        self._frames = {} if CENTRING in self.disabled else _frames(self.blocks)
+        weights = {free: placeholder(free.type) for free in self._frames}
+        self.centring, pieces = flat(list(weights.values()), "centring")
+        self._slices |= pieces
+        sizes = [block.free.size for block in self.blocks]
+        self.centred = np.flatnonzero(np.repeat([b.free in weights for b in self.blocks], sizes))
+        self.fired.update([CENTRING] * len(weights))
+
+        self._values: dict[Node, Node] = {}
+        self._log_dets: dict[Term, Node] = {}
+        for block in self.blocks:
+            self._place(block, weights.get(block.free))
+
+    def for_single_precision(self) -> Density:
+        """The same density, by the formulas that suit float32. Its graphs are still float64."""
+
+        def retuned(graphs: Mapping[Any, Node]) -> dict[Any, Node]:
+            return dict(zip(graphs, with_single_thresholds(list(graphs.values()))))
+
+        other = copy.copy(self)
+        other.terms, other._log_dets = retuned(self.terms), retuned(self._log_dets)
+        values = retuned(self._values)
+        other._values = dict(zip(with_single_thresholds(list(values)), values.values()))
+        # Out of log space, the forward algorithm counts on the range of float64.
+        other.disabled, other.fired = self.disabled | {scale_forward_recursion.name}, Counter()
+        return other
+
+    def at_position(self, outputs: Sequence[Node]) -> list[Node]:
+        """Bound graphs, as functions of the position and the centring."""
+        return substitute(substitute(outputs, self._values), self._slices)
+
+    def frames(self) -> list[Node]:
+        """The location and the log scale of each of `centred`, at the position."""
+        pairs = [
+            [pg.ravel(pg.broadcast_to(x, free.shape)) for x in (location, pg.log(scale))]
+            for free, (location, scale) in self._frames.items()
+        ]
+        return phases.optimise(self.at_position([pg.concatenate(side) for side in zip(*pairs)]))
+
+    def total(self, term: Term | None = None, jacobian: bool = True) -> Node:
+        """The density, or one term as it was written, given the blocks' free coordinates."""
+        if term is None:
+            total, log_dets = self._sum_of(list(self.terms.values())), [*self._log_dets.values()]
+        else:
+            (total,) = substitute([pg.sum(self.terms[term])], self._values)
+            log_dets = [self._log_dets.get(term, pg.zeros(()))]
+        return self._simplified(functools.reduce(pg.add, log_dets if jacobian else [], total))
+
+    def value(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
+        """`total` at the position."""
+        return self.finished([self.total(term, jacobian)])
+
+    def value_and_grad(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
+        """`total` and its gradient, at the position, as a sampler takes them."""
+        total = self.total(term, jacobian)
+        return self.finished([total, unchecked(self.gradient(total))])
+
+    def gradient(self, total: Node) -> Node:
+        """The flat gradient of a scalar function of the blocks' free coordinates."""
+        # Taken block by block and joined: a gradient in the position would be a sum of scatters.
+        parts = pg.grad(total, [block.free for block in self.blocks], disconnected_inputs="ignore")
+        return pg.concatenate([pg.ravel(part) for part in parts] or [pg.zeros(0)])
+
+    def finished(self, outputs: Sequence[Node]) -> list[Node]:
+        """Functions of the blocks' free coordinates, at the position and ready to compile."""
+        outputs = phases.optimise(substitute(outputs, self._slices), self.disabled, self.fired)
+        return rewrite(outputs, [_SHARED], self.disabled, self.fired)
+
+    def explain(self) -> str:
+        """What is summed out and rewritten, one line for each."""
+        self.value_and_grad()
+        lines = [f"Summed out: {x.latent.label}, over {len(x.choices)} values" for x in self.summed]
+        lines += [
+            f"Centring is chosen for: {b.latent.label}"
+            for b in self.blocks
+            if b.free in self._frames
+        ]
+        described = RULES | phases.RULES
+        lines += [
+            f"{name} ({self.fired[name]}): {described[name]}"
+            for name in described
+            if self.fired[name]
+        ]
+        return "\n".join(lines or ["No rule fired."])
+
+    def _parts(self) -> Parts:
+        """The terms, the latents that were summed out of them, and the coordinates of the rest."""
+        variables, latents = variables_of(self.model, Term), variables_of(self.model, Latent)
+        terms = dict(zip(variables, bind(self.model, [x.log_prob for x in variables])))
+        terms, summed = marginalisation.sum_out_all(self.model, terms)
+        blocks = [coordinates_of(x, self.model) for x in latents if x.node.type.is_inexact]
+        return terms, summed, blocks
+
+    def _sum_of(self, terms: Sequence[Node]) -> Node:
+        """The sum of some bound arrays, rewritten, given the blocks' free coordinates."""
+        terms = phases.optimise(terms or [pg.zeros(())], self.disabled, self.fired, final=False)
+        terms = rewrite(terms, [_CHEAPER], self.disabled, self.fired)
+        return substitute([sums.summed(terms, self.disabled, self.fired)], self._values)[0]
+
+    def _simplified(self, total: Node) -> Node:
+        return phases.optimise([pg.astype(total, FLOAT)], self.disabled, self.fired, final=False)[0]
+
+    def _place(self, block: Coordinates, c: Node | None) -> None:
+        """Work out a latent's value from its coordinates and the values before it."""
+        forward, log_det = block.forward, block.log_det
+        if c is not None:
+            location, scale = self._frames[block.free]
+            deviation, stretch = coordinates.deviation(block.free, c, location, scale)
+            forward, log_det = substitute([forward, log_det], {block.free: location + deviation})
+            log_det += stretch
+            # The prior takes the location off again, which would round a narrow funnel away.
+            self._values[block.inverse - location] = substitute([deviation], self._values)[0]
+        self._values[block.value], self._log_dets[block.latent] = substitute(
+            [forward, log_det], self._values
+        )
+
+
+def _frames(blocks: Sequence[Coordinates]) -> Mapping[Node, Sequence[Node]]:
+    """The location and scale of those coordinates whose scale depends on continuous latents."""
+    continuous = {block.value for block in blocks}
+    return {
+        block.free: block.frame
+        for block in blocks
+        if block.frame
+        and not block.frame[1].is_constant
+        and continuous >= {*free_variables(block.frame)}
+    }

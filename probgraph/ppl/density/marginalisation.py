@@ -1,0 +1,237 @@
+"""Summing discrete latents out of a density, and drawing them again afterwards."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import dependents, known_value
+from probgraph.core.node import Node, toposort
+from probgraph.core.ops.casting import Cast
+from probgraph.core.ops.contraction import Contract
+from probgraph.core.ops.identity import Identity
+from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill
+from probgraph.core.ops.matrices import MatrixOp, Solve, SolveTriangular
+from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.ops.reductions import Reduction, Sum
+from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.ops.special_functions import if_possible, log_both
+from probgraph.core.rewrites.rule import addends
+from probgraph.distributions.constraints import Constraint
+from probgraph.ppl import checks
+from probgraph.ppl.model import Model
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.variables import Latent, Term
+
+MOST_ENTRIES = 2**26  # of a term, over all the values of a latent
+
+
+class NotSummableError(ValueError):
+    """A discrete latent has too many values, or entries that are tied, to be summed out."""
+
+
+class Summed(NamedTuple):
+    """A latent that was summed out.
+
+    Attributes:
+        value: The leaf that stood for it.
+        choices: The values that an entry can take.
+        logits: (choice, *shape): their log probabilities given all else, up to a constant.
+    """
+
+    latent: Latent
+    value: Node
+    choices: np.ndarray
+    logits: Node
+
+    def draw(self, uniform: Node) -> Node:
+        """The latent's value, given a uniform number for each entry."""
+        masses = pg.cumsum(pg.exp(self.logits - pg.max(self.logits, 0)), 0)
+        return int(self.choices[0]) + pg.sum(masses[:-1] <= uniform * masses[-1], 0)
+
+
+def sum_out_all(
+    model: Model, terms: Mapping[Term, Node], most_choices: int = MOST_ENTRIES
+) -> tuple[dict[Term, Node], list[Summed]]:
+    """Sum out each discrete latent that has a bound term. They are given in the order taken."""
+    latents = [x for x in terms if isinstance(x, Latent) and x.distribution.support.is_discrete]
+    terms, summed = dict(terms), []
+    for latent in latents:
+        with checks.about(latent.label):
+            terms[latent] = pg.where(_is_allowed(latent, model), terms[latent], -np.inf)
+    # Summing out a scalar ties together the entries of every array that it shares a term with.
+    for latent in sorted(latents, key=lambda x: math.prod(x.shape))[::-1]:
+        with checks.about(latent.label):
+            terms, record = _sum_out(latent, model, terms, most_choices)
+        summed.append(record)
+    return terms, summed
+
+
+def _supports(latent: Latent) -> list[Constraint]:
+    if advice := getattr(latent.distribution, "_advice", None):
+        raise ValueError(f"It is discrete, and cannot be summed out. {advice}")
+    supports = [x for x in (latent.distribution.support, latent.restriction) if x is not None]
+    if any(support.event_dim for support in supports):
+        raise _refusal("its support ties its entries together")
+    return supports
+
+
+def _is_allowed(latent: Latent, model: Model) -> Node:
+    """Entries may differ in their support, while all are tried on the same values."""
+    inside = bind(model, [support.contains(latent.node) for support in _supports(latent)])
+    return functools.reduce(pg.logical_and, inside)
+
+
+def _sum_out(
+    latent: Latent, model: Model, terms: Mapping[Term, Node], most_choices: int
+) -> tuple[dict[Term, Node], Summed]:
+    """The bound terms, with all that depend on the latent merged into its own."""
+    (value,), choices = bind(model, [latent.node]), choices_of(latent, model, most_choices)
+    affected = dependents(toposort(terms.values()), [value])
+    own = {term: node for term, node in terms.items() if node in affected}
+
+    def is_summed_already(x: Node) -> bool:
+        return x in affected and (isinstance(x.op, Sum) or (x.op is pg.add and not x.ndim))
+
+    logits, rest = [], []
+    for term, node in own.items():
+        for part in addends(node, is_summed_already):
+            if part.size * len(choices) > MOST_ENTRIES:
+                raise _refusal(f"{term.label} is too large to compute for {len(choices)} values")
+            first, last = owners(part, value)
+            if (first < last).any():
+                raise _refusal(f"an entry of {term.label} depends on several of its entries")
+            every = pg.broadcast_to(
+                pg.expand_dims(choices, range(1, value.ndim + 1)), (len(choices), *value.shape)
+            )
+            rows = pg.reshape(pg.vectorize(part, {value: every}), (len(choices), part.size))
+            owner = np.where(first == last, first, -1).astype(int).ravel()
+            if (owner < 0).any():  # by `where`, which keeps ruled-out values out of the gradient
+                rest.append(pg.sum(pg.where(owner < 0, rows[0], 0)))
+            logits.append(by_owner(rows, owner, value.size))
+    # At a value that one term rules out, the others need not be numbers.
+    joint = if_possible(functools.reduce(log_both, logits))
+    joint = pg.reshape(joint, (len(choices), *value.shape))
+    merged = functools.reduce(pg.add, rest, pg.sum(pg.logsumexp(joint, 0)))
+    others = {term: node for term, node in terms.items() if term not in own}
+    return others | {latent: merged}, Summed(latent, value, choices, joint)
+
+
+def _refusal(
+    reason: str, advice: str = "Sum it out yourself with pg.logsumexp and factor"
+) -> NotSummableError:
+    return NotSummableError(
+        f"It is discrete, so it must be summed out, but {reason}. {advice}, or give it a "
+        "continuous prior."
+    )
+
+
+def choices_of(latent: Latent, model: Model, most: int = MOST_ENTRIES) -> np.ndarray:
+    """The whole numbers that some entry may take."""
+    low, high = -math.inf, math.inf
+    for support in _supports(latent):
+        lower, upper = (x if x is None else known_value(*bind(model, [x])) for x in support.bounds)
+        is_strict = getattr(support, "strict", False)
+        if lower is not None:
+            low = max(low, np.floor(lower.min()) + 1 if is_strict else np.ceil(lower.min()))
+        if upper is not None:
+            high = min(high, np.ceil(upper.max()) - 1 if is_strict else np.floor(upper.max()))
+    if not 0 <= high - low < most:
+        raise _refusal(
+            "its entries do not each have a known, finite set of values",
+            "Bound it, as with support=constraints.integer_interval(0, 100)",
+        )
+    return np.arange(int(low), int(high) + 1)
+
+
+def by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
+    """(choice, entry of the term) -> (choice, entry of the latent)."""
+    if np.array_equal(owner, np.arange(count)):
+        return rows
+    owned = np.flatnonzero(owner >= 0)
+    if count == 1:
+        return pg.sum(rows[:, owned], 1, keepdims=True)
+    return pg.zeros((rows.shape[0], count)).at[:, owner[owned]].add(rows[:, owned])
+
+
+def owners(output: Node, leaf: Node) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry, the first and the last entry of the leaf that it may depend on."""
+    order = toposort([output])
+    affected = dependents(order, [leaf])
+    ends = []
+    for sign in 1, -1:
+        least = {leaf: sign * np.arange(leaf.size, dtype=float).reshape(leaf.shape)}
+        for node in order:
+            if node in affected and node is not leaf:
+                operands = [least.get(x, np.full(x.shape, np.inf)) for x in node.inputs]
+                least[node] = np.broadcast_to(_least_owner(node, operands), node.shape)
+        ends.append(sign * least.get(output, np.full(output.shape, np.inf)))
+    return ends[0], ends[1]
+
+
+def _least_owner(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """The least label among the entries that each entry of the node is computed from."""
+    op, overall = node.op, min(x.min(initial=np.inf) for x in operands)
+    if isinstance(op, Elementwise | Cast | InRange) or (
+        isinstance(op, Identity) and len(operands) == 1
+    ):
+        return functools.reduce(np.minimum, operands)
+    if isinstance(op, Reduction):
+        return operands[0].min(op.axes, initial=np.inf)
+    if isinstance(op, Reshape | Transpose | BroadcastTo | Concatenate):
+        return op.evaluate(node, *operands)
+    if isinstance(op, Contract):
+        for factor, labels, mine, others in zip(
+            node.inputs, operands[::-1], (op.left, op.right), (op.right, op.left)
+        ):
+            if factor.is_constant and len(others) == 1 and others[0] in mine:  # a design matrix
+                read = np.where(known_value(factor) == 0, np.inf, _along(labels, others, mine))
+                return _along(read, mine, op.out)
+        return np.minimum(
+            *(_along(x, own, op.out) for x, own in zip(operands, (op.left, op.right)))
+        )
+    if isinstance(op, MatrixOp) and not node.type.parts:
+        # The matrices of a batch are apart, and so are the columns of a right-hand side.
+        batch = operands[0].min((-2, -1), initial=np.inf)
+        whole = np.expand_dims(batch, tuple(range(batch.ndim, node.ndim)))
+        if isinstance(op, Solve | SolveTriangular):
+            return np.minimum(whole, operands[1].min(-2, keepdims=True, initial=np.inf))
+        for x in operands[1:]:
+            whole = np.minimum(whole, x.min((-2, -1), keepdims=True, initial=np.inf))
+        return whole
+    if isinstance(op, Update) and all(x.is_constant for x in node.inputs[2:]):
+        result = operands[0].copy()
+        np.minimum.at(
+            result, fill(op.pattern, [known_value(x) for x in node.inputs[2:]]), operands[1]
+        )
+        return result
+    if isinstance(op, Index):
+        # Where a position is not known, any entry along its axis may be read.
+        source, axes = operands[0], array_axes(key := fill(op.pattern, node.inputs[1:]))
+        items = [item for item in key if item is not None and item is not Ellipsis]
+        unknown = tuple(i for i, x in enumerate(items) if isinstance(x, Node) and not x.is_constant)
+        source = np.broadcast_to(source.min(unknown, keepdims=True), source.shape)
+        positions = [
+            known_value(x) if x.is_constant else np.zeros(x.shape, int) for x in node.inputs[1:]
+        ]
+        own = functools.reduce(np.minimum, operands[1:], np.array(np.inf))
+        return np.minimum(
+            op.evaluate(node, source, *positions),
+            own.reshape(own.shape + (1,) * (node.ndim - axes.stop)) if own.ndim else own,
+        )
+    return np.array(overall)
+
+
+def _along(labels: np.ndarray, own: Sequence[int], out: Sequence[int]) -> np.ndarray:
+    """An operand's labels, reduced over the summed axes and laid out like the product."""
+    kept = [label for label in own if label in out]
+    reduced = labels.min(
+        tuple(i for i, label in enumerate(own) if label not in out), initial=np.inf
+    )
+    ordered = reduced.transpose([kept.index(label) for label in out if label in kept])
+    return ordered[tuple(slice(None) if label in kept else None for label in out)]

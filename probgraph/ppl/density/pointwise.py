@@ -1,0 +1,324 @@
+"""The pointwise log likelihood: the log density of each observation, given all the others.
+
+LOO reweights the draws by 1 / p(y[i] | y[-i], θ). That is right whichever latents θ holds, but its
+variance is large if y[i] alone decides one of them. So those are taken out of θ, by
+
+    p(y[i] | y[-i], θ) = ∫ p(y, u | θ) du / ∫ p(y[-i], u | θ) du
+
+(Vehtari, Mononen, Tolvanen, Sivula and Winther 2016). Only the addends of the joint log density
+that read u matter. So each observation keeps track of its addend, and of what that would be
+without it.
+"""
+
+from __future__ import annotations
+import functools
+import math
+from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+import numpy as np
+from probgraph import core as pg
+from probgraph.core.graph import free_variables
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.reductions import Sum
+from probgraph.core.rewrites.rule import addends
+from probgraph.distributions import Flat
+from probgraph.distributions import Independent
+from probgraph.distributions import Normal
+from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.constraints import last_axes
+from probgraph.distributions.leave_one_out import draw_given_rest
+from probgraph.distributions.leave_one_out import log_prob_given_rest
+from probgraph.distributions.multivariate.normal import Centred
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.quadrature import log_integral
+from probgraph.ppl.model import Model
+from probgraph.ppl.density import marginalisation
+from probgraph.ppl.density.effects import Effect
+from probgraph.ppl.density.effects import bound
+from probgraph.ppl.density.effects import effects_of
+from probgraph.ppl.density.effects import entries
+from probgraph.ppl.density.effects import is_normal_about
+from probgraph.ppl.spec import missing
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.model_spec import outcomes
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.spec.variables import Observed
+from probgraph.ppl.spec.variables import Term
+
+MAX_READERS = 4  # of the outcomes that may share a row's effect, since each costs an integral
+_VANISHING = -1e6  # a log density that would round the others away in a sum
+
+
+@dataclass(eq=False)
+class Pointwise:
+    """The terms of one observed variable, as bound graphs of the latents.
+
+    Attributes:
+        node: The terms. If there are gaps, it is a vector of the other ones.
+        present: Over the leading axes of the data, which places have a term.
+        is_joint: Whether the terms add up to the variable's log density given every latent.
+        replicate: If asked for, a draw from the distribution that each term is the density of.
+            Its first axis is that of the flat terms.
+    """
+
+    node: Node
+    present: np.ndarray
+    is_joint: bool
+    replicate: Node | None = None
+
+
+class _Rows(NamedTuple):
+    """For each term of an outcome, the place of its addend, and that addend without it."""
+
+    terms: Pointwise
+    places: np.ndarray
+    without: Node
+
+
+@dataclass(eq=False)
+class _Part:
+    """A vector of addends of the joint log density, from one variable or else merged."""
+
+    addends: Node
+    source: Term | None
+    rows: Sequence[_Rows] = ()
+
+
+def log_likelihood_terms(
+    model: Model, joint: bool = False, rng: Keys | None = None
+) -> dict[str, Pointwise]:
+    """The terms of each outcome by name, with replicates if there is an `rng`.
+
+    If `joint`, they are the plain log densities of its events.
+    """
+    scored = {x.name: _observations(model, x, joint, rng) for x in outcomes(model)}
+    found = {name: part.rows[0].terms for name, part in scored.items()}
+    if joint:
+        return found
+    parts = [*_priors(model), *scored.values()]
+    for latent in sorted(variables_of(model, Latent), key=lambda x: math.prod(x.shape))[::-1]:
+        if latent.distribution.support.is_discrete:
+            parts = _sum_out(latent, model, parts, rng)
+    is_open = {x: np.ones(x.node.size, bool) for x in found.values()}
+    for effect in effects_of(model, [part.addends for part in parts]):
+        _integrate(effect, model, parts, is_open, rng)
+    return found
+
+
+def _priors(model: Model) -> Iterator[_Part]:
+    """The addends that hold no outcome, with the supports that a sampler's coordinates ensure."""
+
+    def is_sum(x: Node) -> bool:
+        return isinstance(x.op, Sum) or (x.op is pg.add and not x.ndim)
+
+    scored = outcomes(model)
+    for x in variables_of(model, Term):
+        graphs = [] if x in scored else [x.log_prob]
+        for support in (x.distribution.support, x.restriction) if isinstance(x, Latent) else ():
+            if support and (support.is_discrete or free_variables(bind(model, nodes_of(support)))):
+                graphs.append(pg.where(support.contains(x.node), 0.0, -math.inf))
+        for node in bind(model, graphs):
+            yield from (_Part(pg.ravel(part), x) for part in addends(node, is_sum))
+
+
+def _observations(model: Model, x: Observed, joint: bool, rng: Keys | None) -> _Part:
+    """An outcome's terms given every latent. A table of vectors has one for each of its rows."""
+    d, score, seen = x.distribution, x.log_prob, ~np.isnan(x.value)
+    if not joint and isinstance(d, Independent) and d.event_dim == seen.ndim and x.gaps is None:
+        d = finest(d)
+        score, _ = missing.summed_out(d, x.node, x.value)
+    known = seen | (x.gaps is not None)
+    scored, (events, value) = known.any(last_axes(d.event_dim)), bind(model, [score, x.node])
+    is_table = isinstance(getattr(d, "base_dist", d), Centred) and scored.size >= x.shape[-1]
+    each = None
+    if d.event_dim and not joint and not is_table:
+        each = log_prob_given_rest(bound(model, d), value, known)
+    if each is None:
+        terms = Pointwise(events, np.asarray(scored), True)
+        rows = _Rows(terms, np.arange(events.size), pg.zeros(events.size))
+    else:
+        present = seen.any(last_axes(seen.ndim - each.ndim))
+        each = each if present.all() else pg.ravel(each)[np.flatnonzero(present)]
+        places = (np.cumsum(scored) - 1).repeat(present.size // scored.size)[present.ravel()]
+        terms = Pointwise(each, present, False)
+        rows = _Rows(terms, places, pg.ravel(events)[places] - pg.ravel(each))
+    if rng:
+        d = bound(model, d)
+        drawn = (
+            d._draw(rng, scored.shape) if terms.is_joint else draw_given_rest(d, rng, value, known)
+        )
+        drawn = drawn.reshape(-1, *x.shape[terms.present.ndim :])
+        terms.replicate = drawn[np.flatnonzero(terms.present)]
+    return _Part(pg.ravel(events), x, [rows])
+
+
+def _sum_out(latent: Latent, model: Model, parts: list[_Part], rng: Keys | None) -> list[_Part]:
+    """Merge the addends that read each entry of a discrete latent, and renew their rows' terms.
+
+    One that cannot be summed keeps its draws.
+    """
+    try:
+        (value,), choices = bind(model, [latent.node]), marginalisation.choices_of(latent, model)
+    except ValueError:
+        return parts
+    own = [part for part in parts if value in set(free_variables([part.addends]))]
+    joined = pg.concatenate([part.addends for part in own])
+    first, last = marginalisation.owners(joined, value)
+    if (first < last).any():
+        return parts
+    # An addend that reads no entry is a group by itself.
+    owner = np.where(first == last, first, value.size + np.arange(joined.size))
+    groups, owner = np.unique(owner, return_inverse=True)
+    every = {value: choices.reshape(-1, *[1] * value.ndim) + pg.zeros(value.shape, value.dtype)}
+
+    def tried(node: Node) -> Node:
+        node = pg.vectorize(node, every)
+        return pg.where(pg.isnan(node), -math.inf, node)
+
+    # The sum of a group's other addends, in which a vanishing one must not be subtracted.
+    logs = tried(joined)
+    is_low = logs < _VANISHING
+    tiers = pg.where(is_low, 1.0, 0), pg.where(is_low, logs, 0), pg.where(is_low, 0, logs)
+    count, low, rest = (
+        marginalisation.by_owner(x, owner, len(groups))[:, owner] - x for x in tiers
+    )
+    others = rest + pg.where(count > 0, pg.where(low < _VANISHING, low, _VANISHING), 0)
+    merged = pg.logsumexp(marginalisation.by_owner(logs, owner, len(groups)), 0)
+
+    rows, offsets = [], np.cumsum([0, *(part.addends.size for part in own)])
+    for part, offset in zip(own, offsets):
+        for terms, places, without in part.rows:
+            logits = others[:, offset + places] + tried(without)
+            rows.append(new := _Rows(terms, owner[offset + places], pg.logsumexp(logits, 0)))
+            terms.node = (merged[new.places] - new.without).reshape(terms.node.shape)
+            terms.is_joint = False
+            if rng and terms.replicate is not None:
+                choice = pg.argmax(logits + variates.gumbel(rng, logits.shape), 0)
+                terms.replicate = pg.vectorize(terms.replicate, every)[
+                    choice, np.arange(choice.size)
+                ]
+    return [part for part in parts if part not in own] + [_Part(merged, None, rows)]
+
+
+def _integrate(
+    effect: Effect,
+    model: Model,
+    parts: list[_Part],
+    is_open: dict[Pointwise, np.ndarray],
+    rng: Keys | None,
+) -> None:
+    """Renew the open terms that have an entry of the effect to themselves, and close them."""
+    latent, slot = effect.latent, placeholder(effect.value.type)
+    readers = _readers(effect, slot, parts)
+    if not (is_own := _own_entries(readers, slot.size, is_open)).any():
+        return
+    if effect.whitened and all(
+        isinstance(x := part.source, Observed)
+        and is_normal_about(bound(model, finest(x.distribution)), effect.value)
+        and not ties.size
+        for part, _, _, ties in readers
+    ):
+        effect = effect.given_other_rows(pg.concatenate([x.addends for x in readers]), slot)
+    chosen, rank = np.flatnonzero(is_own), np.cumsum(is_own) - 1
+    free = pg.tensor("free", len(chosen))
+    moved, log_weight, start, bulk = effect.along(chosen, free)
+
+    def picked(node: Node, places: np.ndarray) -> Node:
+        return entries(substitute([node], {slot: moved})[0], places, free)
+
+    def pieces(absent: _Rows | None) -> Iterator[tuple[Term | None, Node, np.ndarray]]:
+        """The addends that read the chosen entries, without one outcome, and whose they are."""
+        for part, node, owner, _ in readers:
+            is_used = is_own[owner]
+            if absent and any(absent is rows for rows in part.rows):
+                own = np.flatnonzero(is_used[absent.places])
+                is_used[absent.places] = False
+                if not absent.without.is_constant:
+                    (without,) = substitute([absent.without], {effect.value: slot})
+                    yield None, picked(without, own), owner[absent.places[own]]
+            if is_used.any():
+                yield part.source, picked(node, np.flatnonzero(is_used)), owner[is_used]
+
+    def integral(absent: _Rows | None) -> Node:
+        total = log_weight
+        for _, node, owner in pieces(absent):
+            total += marginalisation.by_owner(node[None], rank[owner], len(chosen))[0]
+        return log_integral(total, free, start, bulk)
+
+    for reader in readers:
+        for rows in reader.part.rows:
+            terms, owner = rows.terms, reader.owner[rows.places]
+            own = np.flatnonzero(is_own[owner] & is_open[terms])
+            # Without its row, nothing but its prior may bear on the entry.
+            is_alone = all(source is latent for source, _, _ in pieces(rows))
+            is_plain = is_alone and latent.restriction is None
+            if not len(own) or (is_alone and isinstance(effect.prior, Flat)):
+                continue
+            if rng and terms.replicate is not None:
+                if not is_plain:
+                    continue
+                fresh = effect.prior._draw(rng, slot.shape)
+                (drawn,) = substitute([terms.replicate], {effect.value: fresh})
+                terms.replicate = terms.replicate.at[own].set(drawn[own])
+            is_normalised = is_plain and isinstance(effect.prior, Normal)
+            ratio = (integral(None) - (0 if is_normalised else integral(rows)))[rank[owner[own]]]
+            # Given the effect's draw, a term is as valid for LOO. It is only noisier.
+            flat = pg.ravel(terms.node)
+            flat = flat.at[own].set(pg.where(pg.isfinite(ratio), ratio, flat[own]))
+            terms.node, terms.is_joint = flat.reshape(terms.node.shape), False
+            is_open[terms][own] = False
+
+
+class _Reader(NamedTuple):
+    """A part that reads an effect.
+
+    Attributes:
+        addends: Its addends, with a slot for the effect.
+        owner: The one entry that each reads, or else the effect's size.
+        ties: (2, n): the first and the last entry of each addend that reads several.
+    """
+
+    part: _Part
+    addends: Node
+    owner: np.ndarray
+    ties: np.ndarray
+
+
+def _readers(effect: Effect, slot: Node, parts: list[_Part]) -> list[_Reader]:
+    """There are none if the latent is also read otherwise than through the effect."""
+    if effect.is_correlated:
+        if all(part.source is not effect.latent for part in parts):  # its prior reads a label
+            return []
+        parts = [part for part in parts if part.source is not effect.latent]
+    found = []
+    for part, node in zip(parts, substitute([x.addends for x in parts], {effect.value: slot})):
+        if effect.leaf in (leaves := set(free_variables([node]))):
+            return []
+        if slot in leaves:
+            first, last = ends = np.array(marginalisation.owners(node, slot))
+            owner = np.where(first == last, first, slot.size).astype(int)
+            found.append(_Reader(part, node, owner, ends[:, first < last].astype(int)))
+    return found
+
+
+def _own_entries(
+    readers: list[_Reader], size: int, is_open: dict[Pointwise, np.ndarray]
+) -> np.ndarray:
+    """Which entries can vary alone, and are read by an open term and no other of any outcome's."""
+    tally = functools.partial(np.bincount, minlength=size + 1)
+    total = np.zeros(size + 1, int)
+    is_shared, is_wanted = np.arange(size + 1) == size, total > 0
+    for part, _, owner, (first, last) in readers:
+        is_shared |= np.cumsum(tally(first) - tally(last + 1)) > 0
+        for terms, places, _ in part.rows:
+            total += (count := tally(owner[places]))
+            is_shared |= (count > 1) | (total > MAX_READERS)
+            is_wanted[owner[places][is_open[terms]]] = True
+    return is_wanted & ~is_shared

@@ -1,0 +1,118 @@
+"""Where to start a search of the density, and why a start is no good. It compiles nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from probgraph.core.graph import evaluate, substitute
+from probgraph.core.leaves import constant
+from probgraph.core.node import Node
+from probgraph.ppl import checks
+from probgraph.ppl.density.coordinates import Coordinates
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.variables import Latent, Observed, Term
+
+Values = Mapping[Node, np.ndarray]
+
+PLAIN_ATTEMPTS = 10
+
+
+def propose(density: Density, given: Values, rng: np.random.Generator, attempt: int) -> np.ndarray:
+    """A random position, at which the latents in `given` have those values.
+
+    Each of the others starts near the middle of its prior, given the starts of earlier ones.
+    """
+    values, parts = dict(given), []
+    if summed := [x.latent for x in density.summed if x.value in given]:
+        raise ValueError(f"The {summed[0].label} is summed out, so it takes no init.")
+    for block in density.blocks:
+        if block.value in given:
+            free = _given_coordinates(block, values)
+        else:
+            middle, reach = _search_box(block, values, attempt)
+            free = middle + reach * rng.uniform(-1, 1, block.free.shape)
+            if block.value in density.parents:
+                (values[block.value],) = evaluate([block.forward], values | {block.free: free})
+        parts.append(np.ravel(free))
+    return np.concatenate(parts)
+
+
+def _given_coordinates(block: Coordinates, values: Values) -> np.ndarray:
+    (free,) = evaluate([block.inverse], values)
+    (back,) = evaluate([block.forward], {**values, block.free: free})
+    if not np.allclose(back, values[block.value], rtol=1e-5) or not np.isfinite(free).all():
+        support = block.latent.restriction or block.latent.distribution.support
+        raise ValueError(
+            f"The init for {block.latent.label} is {values[block.value]}, but it must be "
+            f"{support}, within its prior's support and not on the edge."
+        )
+    return free
+
+
+def _search_box(block: Coordinates, values: Values, attempt: int) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and half-width of the coordinates to try.
+
+    A vague prior says little of where the posterior is, and its bulk may well overflow the
+    likelihood, so the first attempts reach no further than 1.
+    """
+    low, high = evaluate(block.typical, values) or np.full(2, np.nan)
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    with np.errstate(invalid="ignore"):
+        # A restriction may cut off either end of the prior's bulk, or both.
+        low = np.where(has_low, low, np.where(has_high, high - 2, -1))
+        high = np.where(has_high, high, low + 2)
+    middle, spread = (low + high) / 2, np.abs(high - low) / 2
+    if attempt < PLAIN_ATTEMPTS:
+        return middle, np.minimum(spread, 1)
+    cycle, way = divmod(attempt - PLAIN_ATTEMPTS, 3)
+    growth = 1.15**cycle
+    if way == 0:
+        return middle, spread * growth
+    if way == 1:
+        return middle, np.minimum(spread, 1) / growth**2
+    return np.zeros_like(middle), np.full_like(middle, 2 * growth)
+
+
+def blame(
+    density: Density, position: np.ndarray, gradient: bool = True, is_single: bool = False
+) -> str:
+    """Name the terms that are not finite at `position`, or else those whose gradient is not.
+
+    They are computed in float64, even if the sampler `is_single` precision.
+    """
+    at = {density.position: position, density.centring: np.ones(density.centring.shape)}
+    graphs = density.value_and_grad if gradient else density.value
+    found = {term: evaluate(graphs(term), at) for term in density.terms}
+    faults = [
+        f"the log density of {term.label} is {total}{_reason(density, term, at)}"
+        for term, (total, *_) in found.items()
+        if not np.isfinite(total)
+    ]
+    faults = faults or [
+        f"the gradient of the log density of {term.label} is not finite"
+        for term, (_, *slopes) in found.items()
+        if not np.isfinite(slopes).all()
+    ]
+    if is_single and not faults:
+        return 'every term is finite in float64. Rescale the data, or use dtype="float64".'
+    return "; ".join(faults[:5] or ["the sum of the terms overflows"]) + "."
+
+
+def _reason(density: Density, term: Term, at: Values) -> str:
+    """The first check that fails once the latents are fixed, in brackets."""
+
+    def fixed(outputs: Sequence[Node]) -> list[Node]:
+        graphs = density.at_position(bind(density.model, outputs))
+        return substitute(graphs, {leaf: constant(value) for leaf, value in at.items()})
+
+    try:
+        if isinstance(term, Latent | Observed):
+            checks.require_valid_parameters(term.distribution, fixed)
+        if isinstance(term, Observed):
+            checks.require_inside(term.value, term.distribution.support, fixed)
+    except ValueError as error:
+        return f" ({str(error).rstrip('.')})"
+    return ""

@@ -1,0 +1,330 @@
+"""Following labels through a formula, so that arrays meet by label as they would in pandas."""
+
+from __future__ import annotations
+import itertools
+from collections.abc import Callable
+from collections.abc import Container
+from collections.abc import Hashable
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
+import numpy as np
+from probgraph.core.graph import known_value
+from probgraph.core.graph import rebuild
+from probgraph.core.leaves import Constant
+from probgraph.core.leaves import LabelledConstant
+from probgraph.core.leaves import Shared
+from probgraph.core.loops.op import Loop
+from probgraph.core.node import Node
+from probgraph.core.node import toposort
+from probgraph.core.ops import indexing
+from probgraph.core.ops.contraction import Contract
+from probgraph.core.ops.identity import Output
+from probgraph.core.ops.ordering import Sort
+from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.ops.reductions import Reduction
+from probgraph.core.ops.shapes import BroadcastTo
+from probgraph.core.ops.shapes import Concatenate
+from probgraph.core.ops.shapes import Reshape
+from probgraph.core.ops.shapes import Transpose
+from probgraph.distributions import Distribution
+from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.base.tree import rebuilt
+from probgraph.distributions.derived.loops import reads
+from probgraph.ppl.labels import axes
+from probgraph.ppl.labels import indexes
+from probgraph.ppl.labels.axes import Axes
+from probgraph.ppl.labels.axes import Axis
+
+# For each axis of an operand or a result, a name that it shares with the axes that it meets.
+Keys = Sequence[Hashable]
+
+_IN_FORMULA = "a pandas object in the formula"
+
+
+class Alignment:
+    """The axes of the nodes of some formulas, and the formulas with their operands aligned.
+
+    Args:
+        leaves: The axes of the model's variables.
+        lookups: For each variable that holds positions, the dimension that they count along.
+        stated: The dimensions whose order the user knows.
+        may_move: Whether operands may be reordered. If not, those out of order are refused.
+    """
+
+    def __init__(
+        self,
+        leaves: Mapping[Node, Axes],
+        lookups: Mapping[Node, Axis],
+        stated: Container[str | None] = (),
+        may_move: bool = True,
+    ) -> None:
+        self._axes: dict[Node, Any] = dict(leaves)  # a node with several results has a list
+        self._new: dict[Node, Node] = {}
+        self._lookups, self._stated, self._may_move = lookups, stated, may_move
+
+    def axes_of(self, node: Node) -> Axes:
+        for x in toposort([node], stop=self._new.__contains__):
+            if x not in self._new:
+                self._visit(x)
+        return self._axes[node]
+
+    def aligned(self, holder: Any, own: Axes) -> tuple[Any, Axes]:
+        """A formula or a distribution in the order of a variable's axes, and what those become."""
+        nodes, found = nodes_of(holder), list(own)
+        pairs = list(self._pairs(holder, own))
+        paired = [(self._axes[x][i], place) for x, i, place in pairs]
+        axes.require_same_places([*zip(own, itertools.count()), *paired])
+        for place, axis in enumerate(own):
+            meeting = [(x, i) for x, i, other in pairs if other == place]
+            operands = [self._axes[x][i] for x, i in meeting]
+            found[place], orders = self._meet([axis, *operands])
+            for (x, i), order in zip(meeting, orders[1:]):
+                self._new[x] = _gathered(self._new[x], i, order, found[place])
+        changes = {x: self._new[x] for x in nodes if self._new[x] is not x}
+        return (rebuilt(holder, changes) if changes else holder), tuple(found)
+
+    def neighbours(self, distribution: Distribution) -> list[Axis]:
+        """The axes of declared data whose order an observation can take without losing its own.
+
+        The order within an event, such as a time series, may matter.
+        """
+        found = [axis for x in nodes_of(distribution) for axis in self.axes_of(x) if axis]
+        events = {n if isinstance(n, int) else None for n in distribution.event_shape}
+        return [x for x in found if x.length and not x.is_movable and not {None, x.length} & events]
+
+    def _pairs(self, holder: Any, own: Axes) -> Iterator[tuple[Node, int, int]]:
+        def lengths_of(x: Node) -> dict[int, int | None]:
+            return {i: axis.length for i, axis in enumerate(self.axes_of(x)) if axis}
+
+        return paired_axes(holder, [axis.length if axis else 1 for axis in own], lengths_of)
+
+    def _visit(self, node: Node) -> None:
+        inputs = [self._new[x] for x in node.inputs]
+        if not node.inputs:
+            found = self._axes[node] if node in self._axes else _of_leaf(node)
+        elif isinstance(node.op, Output):
+            found = self._axes[node.inputs[0]][node.op.position]
+        elif node.op.bodies:
+            found = self._of_bodies(node)
+        else:
+            found = self._of_op(node, inputs)
+        self._axes[node], self._new[node] = found, rebuild(node, inputs)
+
+    def _of_op(self, node: Node, inputs: list[Node]) -> Any:
+        """The axes of the result. Those of `inputs` that must be reordered are replaced."""
+        operands = [list(self._axes[x]) if not x.type.parts else [] for x in node.inputs]
+        if isinstance(node.op, indexing.Index | indexing.Update):
+            self._align_source(node, inputs, operands[0])
+        if (signature := signature_of(node)) is None:
+            for a, b in itertools.combinations(filter(None, itertools.chain(*operands)), 2):
+                if a.length == b.length:
+                    axes.order_like(a.part(), b.part())
+            alike = [x for x, y in zip(operands, node.inputs) if y.type.shape == node.type.shape]
+            blank = [(None,) * len(x.shape) for x in node.type.parts]
+            return blank or tuple(alike[0] if alike and alike[0] else [None] * node.ndim)
+        keys, result = signature
+        if isinstance(node.op, Elementwise):
+            axes.require_same_places((x, i) for own in operands for i, x in enumerate(own[::-1]))
+        else:
+            operands = [[x and x._replace(name=None) for x in own] for own in operands]
+        found: dict[Hashable, Axis | None] = {None: None}
+        for key in dict.fromkeys(itertools.chain(*keys)).keys() - {None}:
+            meeting = [(k, i) for k, own in enumerate(keys) for i, x in enumerate(own) if x == key]
+            met = [operands[k][i] for k, i in meeting]
+            if isinstance(key, str):  # only some of the entries go on, and none meet
+                found[key] = axes.in_turn([x for x in met if x])
+                continue
+            found[key], orders = self._meet(met)
+            for (k, i), order in zip(meeting, orders):
+                inputs[k] = _gathered(inputs[k], i, order, found[key])
+        return tuple(found.get(key) for key in result)
+
+    def _align_source(self, node: Node, inputs: list[Node], source: list[Axis | None]) -> None:
+        """Put an array in the order of the mask or the dimension by which it is looked up."""
+        for place, item in enumerate(_taken(node)):
+            if (own := source[place]) is None or not isinstance(item, Node):
+                continue
+            mask = _mask_of(item)
+            wanted = self._lookups.get(item.inputs[0]) if mask is None else self._axes[mask][0]
+            if wanted is not None and (mask is not None or axes.have_same_entries(own, wanted)):
+                wanted = wanted._replace(is_movable=False, moved=None, plain=None)
+                own = own._replace(is_movable=own.is_movable and mask is None)
+                source[place], (_, order) = self._meet([wanted, own])
+                inputs[0] = _gathered(inputs[0], place, order, source[place])
+            elif own.dim not in self._stated and any(x and x.has_index for x in self._axes[item]):
+                axes.require_plain_lookup(own)
+
+    def _of_bodies(self, node: Node) -> list[Axes]:
+        """The axes of the results of a loop or a branch, in which nothing is reordered."""
+        op = node.op
+        steps = op.split_inputs(node.inputs)[-1] if isinstance(op, Loop) else ()
+        outer = [self._axes[x] for x in node.inputs[: len(node.inputs) - len(steps)]]
+        outer += [self._axes[x][1:] for x in steps]
+        for body in op.bodies:
+            given = dict(zip(reversed(body.arguments), reversed(outer)))
+            inner = Alignment(given, {}, may_move=False)
+            found = [inner.axes_of(x) for x in body.outputs]
+        if not isinstance(op, Loop):
+            return found
+        along, _ = inner._meet([self._axes[x][0] for x in steps])
+        carry, ys, _ = op.split_outputs(found)
+        return [*carry, *((along, *y) for y in ys), ()]
+
+    def _meet(self, operands: Sequence[Axis | None]) -> tuple[Axis | None, list[np.ndarray | None]]:
+        """The axis on which some others meet, and the positions that put each in its order."""
+        orders: list[np.ndarray | None] = [None] * len(operands)
+        present = [(k, x) for k, x in enumerate(operands) if x is not None and x.length != 1]
+        if len({x.length for _, x in present} - {None}) != 1 and any(x.length for _, x in present):
+            return None, orders  # the shapes do not fit, which is reported elsewhere
+        found = None
+        for k, axis in sorted(present, key=lambda item: item[1].is_movable):
+            if found is not None:
+                orders[k] = axes.order_like(axis, found)
+                if orders[k] is not None and not (axis.is_movable and self._may_move):
+                    raise axes.mismatch(axis, found, "they are in another order")
+            axis = axis.taken(orders[k])
+            found = axis if found is None else axes.joined(found, axis)
+        return found, orders
+
+
+def _of_leaf(node: Node) -> Axes:
+    op = node.op
+    if isinstance(op, LabelledConstant):
+        found = indexes.axes_from(_IN_FORMULA, node.shape, op.indexes, op.names)
+        return tuple(x._replace(is_movable=True) for x in found)
+    if isinstance(op, Shared) and op.indexes:  # its value may change, so it cannot be reordered
+        return tuple(x.part() for x in indexes.axes_from(str(node), op.value.shape, op.indexes, ()))
+    if not isinstance(op, Constant):
+        return (None,) * node.ndim
+    source = f"a plain array of shape {node.shape}"
+    return tuple(
+        None if indexes.is_uniform(op.value, i) else Axis(source, n, is_movable=True, plain=source)
+        for i, n in enumerate(node.shape)
+    )
+
+
+def _gathered(x: Node, axis: int, order: np.ndarray | None, result: Axis | None) -> Node:
+    """`x` in another order. The positions carry its new labels, for later formulas to read."""
+    if order is None or result is None:
+        return x
+    import pandas as pd
+
+    index = result.rows if result.labels is None else pd.Index(result.labels, name="label")
+    return x[(slice(None),) * axis + (LabelledConstant(order, [index])(),)]
+
+
+def paired_axes(
+    holder: Any,
+    lengths: Sequence[int | None],
+    lengths_of: Callable[[Node], Mapping[int, int | None]],
+) -> Iterator[tuple[Node, int, int]]:
+    """Each parameter and axis of it that runs along an axis of the value, with that axis.
+
+    Combinators add and remove axes, so where position fails they are paired by length.
+
+    Args:
+        holder: A distribution, a constraint or a node.
+        lengths: The shape of the value.
+        lengths_of: For a parameter, the length of each axis that is to be paired.
+    """
+    event_dim, ranks = getattr(holder, "event_dim", 0), dict(_event_ranks(holder))
+    for x in nodes_of(holder):
+        rank, is_entrywise = ranks.get(x, (event_dim, False))
+        for i, length in lengths_of(x).items():
+            if is_entrywise and i >= x.ndim - rank:
+                continue  # such as cutpoints, which belong to no row
+            usual = min(len(lengths) - event_dim - (x.ndim - rank) + i, len(lengths) - 1)
+            fitting = [j for j, n in enumerate(lengths) if n is not None and n == length]
+            if usual in fitting or (usual >= 0 and None in (length, lengths[usual])):
+                yield x, i, usual
+            elif fitting:
+                yield x, i, fitting[-1]
+
+
+def _event_ranks(holder: Any) -> Iterator[tuple[Node, tuple[int, bool]]]:
+    """For each parameter, its number of event axes, and whether its family draws single numbers."""
+    for part in holder if isinstance(holder, tuple) else [holder]:
+        for name, x in getattr(part, "parameters", {}).items():
+            if isinstance(x, Distribution):
+                yield from _event_ranks(x)
+            elif isinstance(x, Node) and name in part._declared:
+                yield x, (part._declared[name].constraint.event_dim, not part.event_dim)
+
+
+def signature_of(node: Node) -> tuple[list[Keys], Keys] | None:
+    """The keys of the leading operands and of the result, as in `einsum`, if the op has such."""
+    op, ranks = node.op, [x.ndim for x in node.inputs]
+    same: list[Hashable] = list(range(ranks[0]))
+    if isinstance(op, Elementwise | BroadcastTo | indexing.InRange):
+        return [range(-n, 0) for n in ranks], range(-node.ndim, 0)
+    if isinstance(op, Contract):
+        return [op.left, op.right], op.out
+    if isinstance(op, Transpose):
+        return [same], op.axes
+    if isinstance(op, Reduction):
+        return [same], [i for i in same if i not in op.axes]
+    if isinstance(op, Concatenate | Sort):
+        same[op.axis] = "part" if isinstance(op, Concatenate) else None
+        return [same] * len(ranks), same
+    if isinstance(op, Reshape):
+        old, new = node.inputs[0].type.shape, node.type.shape
+        kept = [[i for i, n in enumerate(shape) if n != 1] for shape in (old, new)]
+        is_same = len(kept[0]) == len(kept[1]) and all(
+            None in (old[i], new[j]) or old[i] == new[j] for i, j in zip(*kept)
+        )
+        return [same], [*map(dict(zip(kept[1], kept[0] if is_same else ())).get, range(node.ndim))]
+    if isinstance(op, indexing.Index | indexing.Update):
+        return _index_signature(node)
+    return None
+
+
+def _index_signature(node: Node) -> tuple[list[Keys], Keys]:
+    """A lookup has the labels of its positions. A slice or a mask has part of its source's."""
+    operands = node.inputs[1 + isinstance(node.op, indexing.Update) :]
+    key = indexing.fill(node.op.pattern, operands)
+    source = [_key_of(item, place) for place, item in enumerate(_taken(node))]
+    places = iter(source)
+    taken = [(x, None if x is None else next(places)) for x in key if x is not Ellipsis]
+    result = [name for item, name in taken if not isinstance(item, Node)]
+    arrays = indexing.array_axes(key)
+    masked = [name for item, name in taken if isinstance(item, Node) and name]
+    is_part = masked and len(arrays) == 1
+    result[arrays.start : arrays.start] = masked[:1] if is_part else range(-len(arrays), 0)
+    positions: list[Keys] = [range(-x.ndim, 0) for x in operands]
+    if isinstance(node.op, indexing.Index):
+        return [source, *positions], result
+    whole = range(node.ndim)
+    return [whole, [None if isinstance(x, str) else x for x in result], *positions], whole
+
+
+def _key_of(item: Any, place: int) -> Hashable:
+    if isinstance(item, Node):
+        return f"part {place}" if _mask_of(item) is not None or _is_selection(item) else None
+    if item.start is None and item.stop is None and item.step is None:
+        return place
+    is_forward = item.step is None or (isinstance(item.step, int) and item.step > 0)
+    return f"part {place}" if is_forward else None
+
+
+def _is_selection(positions: Node) -> bool:
+    """Whether they are plain, increasing positions, which act as a mask does."""
+    if positions.ndim != 1 or any(isinstance(x.op, LabelledConstant) for x in reads([positions])):
+        return False
+    known = known_value(positions.inputs[0])
+    return known is not None and bool((np.diff(known) > 0).all())
+
+
+def _taken(node: Node) -> list[Any]:
+    """The slice or the positions that a lookup applies to each axis of its source."""
+    operands = node.inputs[1 + isinstance(node.op, indexing.Update) :]
+    key = indexing.fill(node.op.pattern, operands)
+    return [item for item in key if item is not None and item is not Ellipsis]
+
+
+def _mask_of(positions: Node) -> Node | None:
+    """The vector of booleans that these are the positions of, if they are."""
+    source = positions.inputs[0]
+    is_mask = isinstance(source.op, indexing.Nonzero) and source.inputs[0].ndim == 1
+    return source.inputs[0] if is_mask else None

@@ -1,0 +1,348 @@
+"""What a prediction is asked for: its entries along each space, and the data on those."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph import free_variables, known_value, substitute, transform
+from probgraph.core.leaves import SharedVariable
+from probgraph.core.loops.op import Loop
+from probgraph.core.node import Node
+from probgraph.core.ops.noise import KeyState
+from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
+from probgraph.core.types import ShapeError
+from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.ppl import checks
+from probgraph.ppl.labels import dimensions, groups
+from probgraph.ppl.model import Model
+from probgraph.ppl.predictive.dependence import Dependence, Item
+from probgraph.ppl.predictive.entries import (
+    Entries,
+    Layout,
+    UnknownError,
+    block,
+    can_grow,
+    gathered,
+    leading,
+    new_among,
+)
+from probgraph.ppl.predictive.matching import Array, Matching, Role, differences, require_no_labels
+from probgraph.ppl.predictive.request import Request, values_by_name
+from probgraph.ppl.predictive.spaces import JOINING, Kind, Space, families
+from probgraph.ppl.spec.model_spec import (
+    Ledger,
+    context_of,
+    gap_latents,
+    labels_of,
+    replaced,
+    simulation_forms,
+    variables_of,
+)
+from probgraph.ppl.spec.variables import (
+    Data,
+    Deterministic,
+    Imputed,
+    Index,
+    Latent,
+    Observed,
+    Variable,
+    formulas_of,
+    is_outcome,
+)
+
+
+class Setting:
+    """New values for some of a model's data, and new labels for some of its dimensions.
+
+    Args:
+        model: The model that was fitted.
+        data: The new values, by name.
+        coords: The new labels, by dimension.
+        redraw: The latents that are not to keep their fitted values.
+        names: The variables that are wanted. By default the outcomes, and all else that can be had.
+
+    Attributes:
+        variables: The model's data, latents, observed variables and deterministics, in order.
+        given: The new arrays, by name. That of an index holds working positions.
+        layout: The entries along each space.
+        coords: The labels of the asked entries, along the dimensions for which any are given.
+        changed: The arrays in the fitted shape, by name, in which a fitted entry has another value.
+        redrawn: For each latent that is redrawn, which of its fitted entries are.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        data: Any = None,
+        coords: Mapping[str, Any] | None = None,
+        redraw: str | Sequence[str] = (),
+        names: Collection[str] | None = None,
+    ) -> None:
+        self.model, self.variables = model, for_simulation(model)
+        latents = [x.name for x in self.variables if isinstance(x, Latent)]
+        redraw = [redraw] if isinstance(redraw, str) else redraw
+        self.redrawn: dict[str, Any] = dict.fromkeys(redraw, True)
+        if unknown := self.redrawn.keys() - latents:
+            raise ValueError(f"redraw has {min(unknown)!r}, but the latents are {latents}.")
+        stated = {dim: dimensions.as_labels(dim, x) for dim, x in (coords or {}).items()}
+        if unknown := stated.keys() - labels_of(model).keys():
+            raise ValueError(
+                f"The model has no dimension {min(unknown)!r}. It has {list(labels_of(model))}."
+            )
+        values, self._has_other_columns = values_by_name(model, data)
+        self.is_as_fitted = not (values or stated)
+        self._match(values, stated, names)
+        if values and (safe := self._with_safe_arithmetic()) != self.variables:
+            self.variables = safe
+            self._match(values, stated, names)
+
+    def working_value(self, x: Array) -> np.ndarray:
+        """An array on the working entries. An outcome has NaN where nothing is known."""
+        if entries := self.layout.entries.get(self.dependence.counts.get(x.node)):
+            return np.asarray(len(entries.working), x.value.dtype)
+        axes, given = self.dependence.axes(x), self.given.get(x.name)
+        places = self.layout.working(axes)
+        if all(each is None for each in places):
+            return x.value if given is None else given
+        value, unknown = gathered(x.value, places), new_among(x.shape, places).copy()
+        asked = block(value.shape, self.layout.chosen(axes))
+        if given is not None:
+            value = value.astype(np.result_type(value, given))
+            value[asked], unknown[asked] = given, False
+        if is_outcome(x):
+            return np.where(unknown, np.nan, value)
+        if unknown[asked].any() and not self._is_level(x):
+            if x.name in replaced(self.model):
+                raise UnknownError(
+                    "pg.do set it for the fitted rows alone. For new rows, set a scalar, or give "
+                    "its values in data= of a prediction without pg.do."
+                )
+            raise UnknownError("There are new entries along it, so it needs a new value in data=.")
+        if unknown.any() and not self._is_level(x) and x in self._coupled:
+            raise UnknownError(
+                "It is needed at entries that are neither fitted nor given, such as the steps "
+                "between the last fitted one and those that are asked for. Ask for those too."
+            )
+        return value
+
+    def asked_value(self, x: Array) -> np.ndarray:
+        """An array on the entries that are asked for. An index counts along the asked labels."""
+        dependence, layout = self.dependence, self.layout
+        if entries := layout.entries.get(dependence.counts.get(x.node)):
+            return np.asarray(len(entries.asked), x.value.dtype)
+        value = self.given.get(x.name)
+        if value is None:
+            value = gathered(self.working_value(x), layout.chosen(dependence.axes(x)))
+        entries = layout.entries.get(dependence.dims[x.into]) if isinstance(x, Index) else None
+        if entries is None or entries.chosen is None:
+            return value
+        positions = np.full(len(entries.working), -1)
+        positions[entries.chosen] = np.arange(len(entries.chosen))
+        if (positions[value] < 0).any():
+            raise UnknownError("It has labels that are not asked for.")
+        return positions[value]
+
+    def _match(
+        self, values: Mapping[str, Any], stated: Mapping[str, Any], names: Collection[str] | None
+    ) -> None:
+        self.dependence = dependence = Dependence(self.model, self.variables)
+        self._request = request = Request(self.model, dependence, values, stated)
+        self.given, self.layout, self.coords = request.given, Layout(), dict(stated)
+        counts = {
+            dependence.counts[x.node]: x for x in request.arrays if x.node in dependence.counts
+        }
+        self._find_needs(families([*counts, *request.orders]), names)
+        # Groups come first, since an index is located among them, and then what has labels.
+        self._settle([x for x in request.orders if x in dependence.indexed])
+        self.given |= {x.name: self._located(x) for x in request.arrays if isinstance(x, Index)}
+        self._settle([x for x in request.orders if x not in dependence.indexed])
+        for space, x in counts.items():
+            self._count(space, x)
+        self.changed = {x.name: y for x in request.arrays if (y := self._changed(x)) is not None}
+        for x in request.arrays:
+            self._refuse_absent_columns(x)
+            self._refuse_intervention(x)
+
+    def _find_needs(self, touched: set[Space], names: Collection[str] | None) -> None:
+        """What the required variables need decides the entries. Others are had if those suit."""
+        dependence = self.dependence
+        wanted = [
+            x for x in self.variables if not isinstance(x, Data) and (not names or x.name in names)
+        ]
+        required = wanted if names else [x for x in wanted if is_outcome(x)] or wanted
+        self._needed, self._wanted = (dependence.needed(x, touched) for x in (required, wanted))
+        uses = (dependence.uses_along(self._wanted, family, *JOINING) for family in touched)
+        self._coupled = dependence.needed([x for each in uses for x, _ in each], touched)
+        self._anchored: dict[Space | None, str] = {}  # what keeps its fitted entries along each
+        for x in self._needed:
+            if isinstance(x, Data | Imputed) and x.name not in self.given and not self._is_level(x):
+                self._anchored |= dict.fromkeys(filter(None, dependence.axes(x)), x.label)
+            for kind, space, array, axis in dependence.uses.get(x, ()):
+                if (
+                    kind is Kind.PLAIN
+                    and array is not None
+                    and not can_grow(known_value(array), axis)
+                ):
+                    self._anchored.setdefault(space, "a plain array")
+
+    def _is_level(self, x: Array) -> bool:
+        """Whether `do` set all its entries alike, so that new ones are too."""
+        return x.name in replaced(self.model) and x.value.size > 0 and not np.ptp(x.value * 1)
+
+    def _settle(self, spaces: Sequence[Space]) -> None:
+        request, asked = self._request, self.layout.asked
+        matchings = {
+            x: Matching(
+                x, Role(x, self.dependence, self._needed), request, asked, x in self._anchored
+            )
+            for x in spaces
+        }
+        for space, matching in sorted(matchings.items(), key=lambda x: not x[1].has_labels()):
+            self.layout.add(space, matching.entries(), matching.role.is_ordered)
+            self._label(space, request.orders[space].index_in_use)
+
+    def _label(self, space: Space, index: Any) -> None:
+        """Fitted entries keep their labels. New ones take their own index, or are numbered."""
+        asked = self.layout.asked[space]
+        if index is None or not getattr(index, "is_unique", True):
+            index = np.arange(len(asked))
+        for dim in [dim for dim, x in self.dependence.dims.items() if x is space]:
+            old = labels_of(self.model)[dim]
+            is_fitted = (asked >= 0).all() and not dimensions.are_numbered(old)
+            self.coords.setdefault(dim, old[asked] if is_fitted else index)
+
+    def _count(self, space: Space, x: Array) -> None:
+        """A new length, if nothing else sets it, keeps the first entries and adds later ones."""
+        length, layout = self.given[x.name], self.layout
+        if space.length is None:  # lengths only follow from it, as from a horizon in years
+            layout.changing.add(space.family)
+        elif length.dtype.kind != "i" or length < 0:
+            raise ShapeError(f"Data {x.name!r} sets a length, so it cannot be {length}.")
+        elif space not in layout.asked:
+            if (order := self._request.fitted_order(space)).is_stated and length > space.length:
+                require_no_labels(order.dim, space.length, int(length), self.variables)
+            layout.add(space, Entries(places := leading(space.length, int(length)), places), True)
+            self._label(space, None)
+        elif length not in (len(layout.asked[space]), layout.length(space)):
+            raise ShapeError(
+                f"Data {x.name!r} is {length}, but there are {len(layout.asked[space])} entries "
+                f"in {self._request.orders[space].source}, whose length it sets."
+            )
+
+    def _located(self, x: Index) -> np.ndarray:
+        advice = f"For a new group, list it in coords={{{x.into!r}: [...]}}."
+        with checks.about(x.label):
+            known = self.coords.get(x.into, labels_of(self.model)[x.into])
+            positions = groups.located(self.given[x.name], x.into, known, advice)
+        (chosen,) = self.layout.chosen([self.dependence.dims[x.into]])
+        return positions if chosen is None else chosen[positions]
+
+    def _changed(self, x: Array) -> np.ndarray | None:
+        """The fitted array with the new values of its entries put in, unless they are the same."""
+        new, places = self.given[x.name], [*map(self.layout.asked.get, self.dependence.axes(x))]
+        is_fitted = ~new_among(x.shape, places)
+        is_same = np.array_equal(gathered(x.value, places)[is_fitted], new[is_fitted], True)
+        if is_same or x.node in self.dependence.counts:
+            return None
+        value = x.value.astype(np.result_type(x.value, new))
+        positions = np.arange(value.size).reshape(value.shape)
+        np.put(value, gathered(positions, places)[is_fitted], new[is_fitted])
+        return value
+
+    def _refuse_absent_columns(self, x: Array) -> None:
+        """A table of other cases may lack a column because its name is misspelt."""
+        kept = [*filter(None, map(self._anchored.get, self.dependence.axes(x)))]
+        if self._has_other_columns and kept:
+            raise UnknownError(
+                f"The table has no column for {kept[0]}, which is needed beside {x.name!r}. Add "
+                "that column, or pass a dict to keep its fitted values."
+            )
+
+    def _refuse_intervention(self, x: Array) -> None:
+        """An outcome that others depend on takes new values only with the data of new cases."""
+        dependence, value = self.dependence, self.given[x.name]
+        if not (
+            is_outcome(x) and x.node in dependence.statistics.scored and x.node in self._needed
+        ):
+            return
+        axes = dependence.axes(x)
+        others = [y for y in self._request.arrays if not is_outcome(y)]
+        is_new = new_among(x.shape, [*map(self.layout.asked.get, axes)]) & ~np.isnan(value)
+        is_alone = all(dependence.axes(y)[:1] != axes[:1] for y in others)
+        if differences(dependence, x, value, self.layout.asked).any() or (
+            is_alone and is_new.any()
+        ):
+            raise UnknownError(seen_or_set(x))
+
+    def _with_safe_arithmetic(self) -> list[Variable]:
+        values: dict[Node, Node] = dict(context_of(self.model).values)
+        for x in self.dependence.leaves.values():
+            if x.name in self.given or self.layout.changing & self.dependence.families(x):
+                values.pop(x.node, None)
+            if x.name in self.given and isinstance(x, Data):
+                with contextlib.suppress(UnknownError):  # which is raised if the value is needed
+                    values[x.node] = pg.constant(self.working_value(x))
+        wanted: Collection[Item] = self._wanted
+        return [safe_for(self.model, x, values) if x in wanted else x for x in self.variables]
+
+
+def seen_or_set(x: Variable) -> str:
+    return (
+        f"data= has values for {x.label}, which later variables depend on. Seeing such values is "
+        f"not the same as setting them. To set them, use pg.do(model, {{{x.name!r}: ...}})."
+    )
+
+
+# A model's variables in the form in which a prediction reads them.
+
+
+def drawn_or_given(model: Ledger) -> list[Variable]:
+    """Its data, latents, observed variables and deterministics. Gaps belong to their variables."""
+    gaps, kinds = gap_latents(model), (Data, Latent, Observed, Deterministic)
+    return [x for x in variables_of(model, *kinds) if x not in gaps]
+
+
+def for_simulation(model: Ledger) -> list[Variable]:
+    """Those, in their simulation forms, with shared values as constants and statistics in sight."""
+    variables = drawn_or_given(model)
+    old = [node for x in variables for node in formulas_of(x)]
+    new = substitute(old, simulation_forms(model))
+    leaves = [x for x in free_variables(new) if not isinstance(x.op, KeyState)]
+    shared: dict[Node, Node] = {
+        x: pg.constant(x.get_value()) for x in leaves if isinstance(x, SharedVariable)
+    }
+    new = transform(substitute(new, shared), lambda _, node: _hoisted(node))
+    changes = {x: y for x, y in zip(old, new) if x is not y}
+
+    def change(holder: Any) -> Any:
+        return holder if changes.keys().isdisjoint(nodes_of(holder)) else rebuilt(holder, changes)
+
+    return [_with_formulas(x, change) for x in variables]
+
+
+def safe_for(model: Ledger, x: Variable, values: Mapping[Node, Node]) -> Variable:
+    """A variable whose formulas these data neither overflow nor look up a missing code by."""
+    try:
+        with checks.about(x.label):
+            return _with_formulas(x, context_of(model)._replace(values=values, safe={}).checked)
+    except (ShapeError, IndexError):  # it has arrays of the fitted length, which grow only later
+        return x
+
+
+def _hoisted(node: Node) -> Node:
+    """A scan, with what its steps share, such as a mean of the data, computed before it."""
+    is_scan = isinstance(node.op, Loop) and not node.op.stops
+    return node if not is_scan or (new := hoist_loop_invariants.apply(node)) is None else new
+
+
+def _with_formulas(x: Variable, change: Callable[[Any], Any]) -> Variable:
+    names = ["node"] if isinstance(x, Deterministic) else ["distribution", "restriction"]
+    old = {name: getattr(x, name) for name in names if hasattr(x, name)}
+    new = {name: change(holder) for name, holder in old.items()}
+    return x if all(new[name] is old[name] for name in old) else dataclasses.replace(x, **new)

@@ -1,0 +1,1 @@
+"""The model spec: the variables and data that a model has declared."""

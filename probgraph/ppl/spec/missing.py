@@ -1,0 +1,192 @@
+"""Gaps in observed data: summed out, made latent, or drawn given the rest."""
+
+from __future__ import annotations
+from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
+import numpy as np
+from probgraph import core as pg
+from probgraph.core.graph import known_value
+from probgraph.core.graph import substitute
+from probgraph.core.leaves import placeholder
+from probgraph.core.node import Node
+from probgraph.core.ops.noise import Keys
+from probgraph.core.ops.special_functions import log_both
+from probgraph.core.types import FLOAT
+from probgraph.core.types import Type
+from probgraph.distributions import Categorical
+from probgraph.distributions import Distribution
+from probgraph.distributions import Flat
+from probgraph.distributions import MixtureGeneral
+from probgraph.distributions import MixtureSameFamily
+from probgraph.distributions import Parameter
+from probgraph.distributions import TransformedDistribution
+from probgraph.distributions import constraints
+from probgraph.distributions.base.bounds import is_box
+from probgraph.distributions.base.distribution import Pair
+from probgraph.distributions.base.distribution import log_prob_inside
+from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.constraints import last_axes
+from probgraph.distributions.derived.loops import reads
+from probgraph.distributions.timeseries.state_space import without_gaps
+from probgraph.ppl.spec.variables import Dims
+from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.spec.variables import Observed
+
+
+class _Gaps(Flat):
+    """No prior of their own, since the observed variable scores them. Searches start nearby."""
+
+    near = Parameter(constraints.real)
+    reach = Parameter(constraints.nonnegative)
+
+    def _typical_range(self) -> Pair:
+        return self.near - self.reach, self.near + self.reach
+
+
+def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
+    """Whether the density of the other entries is at hand."""
+    base = finest(distribution)
+    has_marginals = hasattr(base, "log_prob_observed") and getattr(base, "_is_gaussian", True)
+    return not _splits(gaps, getattr(base, "_gap_rank", 0) if has_marginals else base.event_dim)
+
+
+def summed_out(
+    distribution: Distribution, node: Node, value: np.ndarray
+) -> tuple[Node, np.ndarray | None]:
+    """The log density of what is present, and which events are, unless that is all of them."""
+    gaps, base = np.isnan(value), finest(distribution)
+    if not gaps.any():
+        return distribution.log_prob(node), None
+    present = ~pg.isnan(node)
+    if splits_events(base, gaps):
+        terms = base.log_prob_observed(node, present)  # type: ignore[attr-defined]
+    else:
+        # Another event stands in for a missing one, so that only ordinary numbers are scored.
+        events = value[~gaps.any(last_axes(base.event_dim))]
+        terms = base.log_prob(pg.where(present, node, events[0] if len(events) else 0))
+    terms = pg.where(pg.any(present, last_axes(base.event_dim)), terms, 0)
+    terms = pg.sum(terms, last_axes(distribution.event_dim - base.event_dim))
+    scored = np.asarray(~gaps.all(last_axes(distribution.event_dim)))
+    return (terms, None) if scored.all() else (pg.ravel(terms)[np.flatnonzero(scored)], scored)
+
+
+def labels_where(mask: np.ndarray, dims: Dims, coords: Mapping[str, Any]) -> Any:
+    """The labels of the marked entries of a vector, or else their positions in the flat array."""
+    places, dim = np.flatnonzero(mask), dims[0] if mask.ndim == 1 else None
+    return coords[dim][places] if dim is not None and dim in coords else places
+
+
+def require_imputable(distribution: Distribution, value: np.ndarray) -> None:
+    """Refuse a predictor whose gaps could not be continuous latents that start among its values."""
+    if distribution.support.is_discrete or not is_box(distribution.support):
+        raise ValueError(
+            f"Only a continuous value with plain bounds can be imputed, and it is "
+            f"{distribution.support}. "
+            "Declare a latent for the gaps, and put it in with x.at[gaps].set(latent)."
+        )
+    if value.size and np.isnan(value).all():
+        raise ValueError("All of its values are missing. Declare it with Model.latent.")
+
+
+def as_latent(
+    name: str, dim: str, distribution: Distribution, node: Node, value: np.ndarray
+) -> tuple[Latent, Node]:
+    """A latent along `dim` for the gaps, and the data with that latent put in them."""
+    support, gaps = distribution.support, np.isnan(value)
+    if support.is_discrete or not is_box(support):
+        raise ValueError(
+            f"It has a gap at index {np.argwhere(gaps)[0].tolist()}, within a value of "
+            f"{type(distribution).__name__}. Such a gap cannot be summed out, and cannot become a "
+            f"latent, since the value is {support}. Mark the whole value as missing, or fill it in."
+        )
+    places = np.nonzero(gaps)
+    low, high = (
+        x if x is None or not x.ndim else pg.broadcast_to(x, value.shape)[places]
+        for x in support.bounds
+    )
+    near = np.interp(np.flatnonzero(gaps), np.flatnonzero(~gaps), value[~gaps])
+    leaf = placeholder(Type(near.shape, FLOAT), name)
+    prior, within = _Gaps(near, 0.1 * np.nanstd(value)), constraints.interval(low, high)
+    latent = Latent(name, leaf, near.shape, (dim,), log_prob_inside(prior, leaf), prior, within)
+    return latent, node.at[places].set(leaf)
+
+
+def refuse_as_predictors(observed: Sequence[Observed], graph: Node) -> None:
+    """Refuse a graph that reads data whose gaps have no values."""
+    holed = {x.node: x for x in observed if x.gaps is None and np.isnan(x.value).any()}
+    if not holed:
+        return
+    # A filter or a smoother knows of the gaps, and reads only these.
+    aware = {x: placeholder(x.type) for node in holed for x in without_gaps(node)}
+    if used := [holed[x] for x in reads(substitute([graph], aware)) if x in holed]:
+        raise ValueError(
+            f"It depends on {used[0].label}, which has gaps, and a predictor cannot. "
+            "Declare it with Model.impute, which makes its gaps latent."
+        )
+
+
+def can_fill(distribution: Distribution, gaps: np.ndarray) -> bool:
+    """Whether the gaps can be drawn given the other entries."""
+    base = finest(distribution)
+    if not splits_events(base, gaps):
+        return True
+    if isinstance(base, TransformedDistribution):
+        return base._is_entrywise and can_fill(base.base_dist, gaps)
+    if isinstance(base, MixtureSameFamily | MixtureGeneral):
+        return all(can_sum_out(part, gaps) for part in base._parts().values())
+    return hasattr(base, "sample_missing")
+
+
+def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray) -> Node:
+    """`value`, with its gaps drawn given the other entries."""
+    base = finest(distribution)
+    if not gaps.any():
+        return value
+    if not can_fill(base, gaps):
+        raise NotImplementedError(
+            f"Part of a value of {type(base).__name__} cannot be drawn given the rest."
+        )
+    if not splits_events(base, gaps):
+        drawn = base._draw(rng, gaps.shape[: gaps.ndim - base.event_dim])
+    elif isinstance(base, TransformedDistribution):
+        drawn = base._forward(filled(base.base_dist, rng, base._path(value)[0], gaps))
+    elif isinstance(base, MixtureSameFamily | MixtureGeneral):
+        drawn = _from_a_component(base, rng, value, gaps)
+    else:
+        return base.sample_missing(rng, value, ~gaps)  # type: ignore[attr-defined]
+    return pg.where(gaps, drawn, value)
+
+
+def _from_a_component(
+    mixture: MixtureSameFamily | MixtureGeneral, rng: Keys, value: Node, gaps: np.ndarray
+) -> Node:
+    """Draw the component given the entries that are present, and then the gaps given both."""
+
+    def evidence(part: Distribution, x: Node, holes: Node) -> Node:
+        base = finest(part)
+        if hasattr(base, "log_prob_observed"):
+            terms = base.log_prob_observed(x, ~holes)
+        else:
+            terms = pg.where(pg.any(holes, last_axes(base.event_dim)), 0, base.log_prob(x))
+        return pg.sum(terms, last_axes(part.event_dim - base.event_dim))
+
+    def completed(part: Distribution, x: Node, holes: Node) -> Node:
+        x, holes, _ = pg.broadcast_arrays(x, holes, pg.zeros(part.batch_shape + part.event_shape))
+        return filled(part, rng, x, np.asarray(known_value(holes)))
+
+    given = value, pg.constant(gaps)
+    terms = log_both(mixture._log_weights, mixture._each(evidence, *given))
+    label = Categorical(logits=terms).sample(rng)
+    return mixture._pick(label, mixture._each(completed, *given, event_dim=mixture.event_dim))
+
+
+def splits_events(distribution: Distribution, gaps: np.ndarray) -> bool:
+    """Whether some entries of one event are marked, and others are not."""
+    return _splits(gaps, finest(distribution).event_dim)
+
+
+def _splits(gaps: np.ndarray, rank: int) -> bool:
+    """Whether some block of the last `rank` axes is missing only in part."""
+    axes = last_axes(rank)
+    return bool((gaps.any(axes) != gaps.all(axes)).any())

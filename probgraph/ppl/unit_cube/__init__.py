@@ -1,0 +1,1 @@
+"""A model as a likelihood over the unit cube, for nested sampling."""

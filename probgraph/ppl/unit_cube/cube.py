@@ -1,0 +1,273 @@
+"""A model as a likelihood over the unit cube, whose integral is the model's evidence."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph import distributions as dist
+from probgraph.core.graph import evaluate, free_variables, substitute
+from probgraph.core.node import Node
+from probgraph.core.ops.elementwise import SELECT
+from probgraph.core.ops.indexing import Index
+from probgraph.distributions import Distribution
+from probgraph.distributions.atoms import has_atoms
+from probgraph.distributions.bounds import is_box
+from probgraph.distributions.cube import Cube, from_cube, ordered_from_cube
+from probgraph.distributions.distribution import log_prob_inside, requirements_of
+from probgraph.distributions.holders import nodes_of
+from probgraph.distributions.validity import Requirement
+from probgraph.ppl import checks
+from probgraph.ppl.density import marginalisation
+from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flat
+from probgraph.ppl.density.joint import Density, Parts
+from probgraph.ppl.model import Model
+from probgraph.ppl.spec.model_spec import bind, gap_latents, variables_of
+from probgraph.ppl.spec.variables import Factor, Latent, Observed, Term
+from probgraph.ppl.unit_cube.proper import Proper, parts_of, proper_prior
+
+MOST_CHOICES = 256  # a discrete latent with more values is quicker to sample than to sum out
+_GRID, _MASS_TOLERANCE = 2**14, 0.01
+
+
+class CubeLikelihood(Density):
+    """log p(data | x(u)), where x takes a uniform position u to a draw from the prior.
+
+    It is the joint density in coordinates whose Jacobian cancels the prior, so it has the same
+    rewrites. Discrete latents with few values are summed out, and the others are in the cube.
+
+    Attributes:
+        periodic: For each entry of the position, whether 0 and 1 lead to the same point.
+        owners: For each entry of the position, the name of its latent.
+    """
+
+    def __init__(self, model: Model, disable_rules: str | Collection[str] = ()) -> None:
+        self._maps: list[CubeMap] = []
+        self._priors: dict[Latent, Proper] = {}
+        super().__init__(model, disable_rules)
+        self.periodic = [flag for each in self._maps for flag in each.periodic]
+        self.owners = [b.latent.name for b in self.blocks for _ in range(b.free.size)]
+        for each in self._maps:
+            if each.ratios is not None:
+                with checks.about(each.block.latent.label):
+                    self._require_unit_mass(each)
+
+    def _parts(self) -> Parts:
+        model, priors = self.model, self._priors
+        gaps = gap_latents(model)
+        for latent in variables_of(model, Latent):
+            if latent not in gaps:
+                with checks.about(latent.label):
+                    priors[latent] = proper_prior(latent, model)
+        terms, summed = _likelihood(model, priors)
+        for latent in variables_of(model, Latent):
+            if latent in gaps:  # the observed variable scores them, so their own density is 1
+                self._maps.append(by_reference(latent, model, None))
+            elif all(latent is not x.latent for x in summed):
+                with checks.about(latent.label):
+                    self._maps.append(exact_or_by_reference(latent, model, priors[latent]))
+        return terms, summed, [each.block for each in self._maps]
+
+    def total(self, term: Term | None = None, jacobian: bool = True) -> Node:
+        """The log likelihood, or one term of it, given the blocks' coordinates."""
+        if term is not None:
+            return super().total(term, jacobian)
+        total = self._with_faults(super().total(jacobian=False))
+        weights = [x for x in self._log_dets.values() if not x.is_constant]
+        if not (jacobian and weights):
+            return self._simplified(total)
+        weight = functools.reduce(pg.add, weights)
+        return self._simplified(pg.where(weight == -math.inf, weight, total + weight))
+
+    def _with_faults(self, total: Node) -> Node:
+        """The total, or NaN where a parameter is NaN, or one of a summed prior is invalid."""
+        model, summed = self.model, frozenset(x.value for x in self.summed)
+        holed = [x for x in variables_of(model, Observed) if np.isnan(x.value).any()]
+        whole = [x for x in variables_of(model, Observed) if x not in holed]
+        # At a gap in the data a parameter may well be NaN, and then does no harm.
+        if faults := undefined_parameters(model, holed, summed):
+            total = pg.where(total == -math.inf, total + self._sum_of(faults), total)
+        faults = undefined_parameters(model, whole, summed)
+        faults += [invalid_prior(self._priors[x.latent].distribution, summed) for x in self.summed]
+        faults = [x for x in faults if not x.is_constant]
+        return total + self._sum_of(faults) if faults else total
+
+    def _require_unit_mass(self, each: CubeMap) -> None:
+        """Integrate a prior that is only a density, with earlier latents in mid-cube."""
+        assert each.ratios is not None
+        (ratios,), free = substitute([each.ratios], self._values), each.block.free
+        grid = np.broadcast_to((np.arange(_GRID)[:, None] + 0.5) / _GRID, (_GRID, free.size))
+        middle = {b.free: np.full(b.free.shape, 0.5) for b in self.blocks}
+        (masses,) = evaluate([pg.mean(pg.exp(pg.vectorize(ratios, {free: grid})), 0)], middle)
+        if (is_off := ~(np.abs(masses - 1) < _MASS_TOLERANCE)).any():
+            raise ValueError(
+                f"Its prior defines only a density, which integrates to {masses[is_off][0]:.3g} "
+                "and not to 1, so it may be improper. If it is normalised, define its _log_tails, "
+                "or a _typical_range that says where its mass is."
+            )
+
+
+def _likelihood(
+    model: Model, priors: dict[Latent, Proper]
+) -> tuple[dict[Term, Node], list[marginalisation.Summed]]:
+    """The bound observations and factors, with as many latents summed out of them as can be."""
+    scored: list[Term] = [*variables_of(model, Observed, Factor)]
+    terms = dict(zip(scored, bind(model, [x.log_prob for x in scored])))
+    best: tuple[dict[Term, Node], list[marginalisation.Summed]] = terms, []
+    needed: set[Node] = set()  # the values that some map from the cube depends on
+    for latent, (prior, _) in reversed(priors.items()):
+        (value,) = bind(model, [latent.node])
+        if prior.support.is_discrete and value not in needed:
+            tried: dict[Term, Node] = {latent: log_prob_inside(prior, value), **terms}
+            try:
+                best, terms = marginalisation.sum_out_all(model, tried, MOST_CHOICES), tried
+                continue
+            except marginalisation.NotSummableError:
+                pass
+        needed.update(free_variables(nodes_of(prior)))
+    return best
+
+
+# A latent's coordinates in the unit cube.
+
+
+class CubeMap(NamedTuple):
+    """One latent's part of the cube.
+
+    Attributes:
+        block: The map. Its `log_det` has the log prior in it too, so is zero if the map is exact.
+        periodic: For each of its coordinates, whether the ends meet.
+        ratios: For a univariate prior that is only a density, each entry's part of `log_det`.
+    """
+
+    block: Coordinates
+    periodic: list[bool]
+    ratios: Node | None = None
+
+
+def exact_or_by_reference(latent: Latent, model: Model, prior: Proper) -> CubeMap:
+    """The map that gives the prior itself if there is one, and otherwise `by_reference`."""
+    cube, distribution = Cube(), prior.distribution
+    shape = latent.shape[: len(latent.shape) - distribution.event_dim]
+    try:
+        value = (ordered_from_cube if prior.is_sorted else from_cube)(distribution, cube, shape)
+    except NotImplementedError as error:
+        if prior.is_sorted or has_atoms(distribution.support):
+            raise ValueError(f"Its prior has no map from the unit cube. {error}") from None
+        return by_reference(latent, model, distribution)
+    return _joined(latent, model, cube, value, invalid_prior(distribution))
+
+
+def by_reference(latent: Latent, model: Model, prior: Distribution | None) -> CubeMap:
+    """A map that gives a wide distribution q, with prior / q left for the likelihood to carry.
+
+    That changes neither the evidence nor the posterior. A prior of None has the density 1.
+    """
+    cube = Cube()
+    if prior is not None and prior.support.is_discrete:
+        low, high = prior.support.bounds
+        if low is None or high is None or not is_box(prior.support):
+            raise ValueError("Its prior has no map from the unit cube. Define its _log_tails.")
+        value = from_cube(even := dist.DiscreteUniform(low, high), cube, latent.shape)
+        ratio = pg.sum(prior.log_prob(value)) - pg.sum(log_prob_inside(even, value))
+        return _joined(latent, model, cube, value, ratio)
+
+    block = coordinates_of(latent, model)
+    reference = _wide_around(block)
+    free = from_cube(reference, cube, block.free.shape)
+    value, log_det = substitute([block.forward, block.log_det], {block.free: free})
+    log_prior = (dist.Flat() if prior is None else prior).log_prob(value)
+    # Far out in the reference's tails the value rounds to an end of its range, or overflows.
+    log_prior = pg.where(pg.isfinite(log_prior), log_prior, -math.inf)
+    log_reference = log_prob_inside(reference, free)
+    ratio = pg.sum(log_prior) + log_det - pg.sum(log_reference)
+    if prior is None or prior.event_dim:
+        return _joined(latent, model, cube, value, ratio)
+    (slopes,) = substitute([pg.grad(pg.sum(block.forward), block.free)], {block.free: free})
+    ratios = pg.where(log_prior > -math.inf, log_prior + pg.log(pg.abs(slopes)), -math.inf)
+    return _joined(latent, model, cube, value, ratio, ratios - log_reference)
+
+
+def _wide_around(block: Coordinates) -> dist.Cauchy:
+    """A distribution of the free coordinates, with heavy tails and the prior's bulk if known."""
+    if not block.typical:
+        return dist.Cauchy()
+    low, high = block.typical
+    is_known = pg.isfinite(high - low) & (low != high)
+    middle, reach = (low + high) / 2, pg.abs(high - low) / 2
+    return dist.Cauchy(pg.where(is_known, middle, 0.0), pg.where(is_known, reach, 1.0))
+
+
+def _joined(
+    latent: Latent, model: Model, cube: Cube, value: Node, ratio: Node, ratios: Node | None = None
+) -> CubeMap:
+    """The map on one flat vector of coordinates."""
+    (leaf,), used = bind(model, [latent.node]), cube.used_by([value])
+    free, pieces = flat(list(used), latent.name)
+    value = pg.astype(pg.broadcast_to(value, latent.shape), leaf.dtype)
+    value, ratio = substitute([value, ratio], pieces)
+    no_inverse = pg.full(free.shape, math.nan)
+    return CubeMap(
+        Coordinates(latent, leaf, free, value, ratio, no_inverse, [], []),
+        [is_periodic for x, is_periodic in used.items() for _ in range(x.size)],
+        None if ratios is None else substitute([ratios], pieces)[0],
+    )
+
+
+# NaN where a model is undefined. A density would pass that off as minus infinity, unreported.
+
+
+_KEEP_NAN = pg.add, pg.subtract, pg.multiply, pg.divide, pg.exp, pg.log, pg.sqrt
+
+
+def invalid_prior(prior: Distribution, summed: frozenset[Node] = frozenset()) -> Node:
+    """NaN or 0. Invalid parameters take mass from the joint prior, so the evidence loses it too."""
+    fault = pg.constant(0.0)
+    for holds, _, _ in _requirements(prior):
+        if not holds.is_constant and summed.isdisjoint(free_variables([holds])):
+            fault = pg.where(pg.all(holds), fault, math.nan)
+    return fault
+
+
+def undefined_parameters(
+    model: Model, observed: Iterable[Observed], summed: frozenset[Node]
+) -> list[Node]:
+    """Arrays that are NaN where a parameter is, and otherwise 0. They use no `summed` value."""
+    operands = [
+        x
+        for each in observed
+        for r in _requirements(each.distribution)
+        for x in r.operands.values()
+    ]
+    watched = (part for x in bind(model, operands) for part in _chosen_from(x, summed))
+    return [
+        pg.where(pg.isnan(x), math.nan, 0.0)
+        for x in dict.fromkeys(watched)
+        if x.inputs and not x.is_constant and x.type.is_inexact
+    ]
+
+
+def _requirements(distribution: Distribution) -> list[Requirement]:
+    return [each for part in parts_of(distribution) for each in requirements_of(part)]
+
+
+def _chosen_from(node: Node, summed: frozenset[Node]) -> Iterator[Node]:
+    """The parts of a parameter that pass their NaN to it, for some choice of the summed latents."""
+    waiting, seen = [node], set()
+    while waiting:
+        if (x := waiting.pop()) in seen:
+            continue
+        seen.add(x)
+        if summed.isdisjoint(free_variables([x])):
+            yield x
+        elif x.op in _KEEP_NAN:
+            waiting += x.inputs
+        elif isinstance(x.op, Index):
+            waiting.append(x.inputs[0])
+        elif x.op is SELECT and summed.issuperset(free_variables(x.inputs[:1])):
+            waiting += x.inputs[1:]

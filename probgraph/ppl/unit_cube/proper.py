@@ -1,0 +1,142 @@
+"""A latent's prior with a mass of exactly 1, as an evidence needs it, or the reason why not."""
+
+from __future__ import annotations
+from collections.abc import Iterator
+from typing import NamedTuple
+import numpy as np
+from probgraph import core as pg
+from probgraph import distributions as dist
+from probgraph.core.graph import known_value
+from probgraph.core.node import Node
+from probgraph.distributions import Distribution
+from probgraph.distributions import constraints
+from probgraph.distributions.base.bounds import innermost
+from probgraph.distributions.base.bounds import is_box
+from probgraph.distributions.base.tree import mapped
+from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.combinators.censored import Flagged
+from probgraph.distributions.constraints import Constraint
+from probgraph.ppl.model import Model
+from probgraph.ppl.spec import restricted
+from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.variables import Latent
+
+
+class Proper(NamedTuple):
+    """A bound distribution, whose draws may then be sorted along their last axis."""
+
+    distribution: Distribution
+    is_sorted: bool = False
+
+
+class _FlatCorrCholesky(dist.LKJCholesky):
+    """Uniform in the entries below the diagonal: each row's are uniform in the unit ball."""
+
+    @property
+    def _shapes(self) -> Node:
+        return pg.ones(self.dimension)
+
+
+def proper_prior(latent: Latent, model: Model) -> Proper:
+    """The prior divided by its mass within the latent's `support=`.
+
+    That mass must be a constant. Dividing by one that depends on other latents would change their
+    posterior from the one that the model's density gives.
+    """
+    nodes = nodes_of(parts := (latent.distribution, latent.restriction))
+    prior, support = mapped(parts, Node, dict(zip(nodes, bind(model, nodes))).__getitem__)
+    found = Proper(prior) if support is None else _within(prior, support, latent.shape)
+    for part in parts_of(found.distribution):
+        if isinstance(part, dist.Flat):
+            raise _improper()
+        if isinstance(part, Flagged):
+            raise ValueError(f"{type(part).__name__} scores data, and cannot be a prior.")
+    return found
+
+
+def parts_of(distribution: Distribution) -> Iterator[Distribution]:
+    """The distribution, and all those that it is built from."""
+    yield distribution
+    for part in distribution.parameters.values():
+        if isinstance(part, Distribution):
+            yield from parts_of(part)
+
+
+def _within(prior: Distribution, support: Constraint, shape: tuple[int, ...]) -> Proper:
+    while isinstance(prior, dist.Independent):
+        prior = prior.base_dist
+    support = innermost(support)
+    if support == prior.support:
+        return Proper(prior)
+    if isinstance(prior, dist.Flat):
+        return Proper(_uniform_on(support, shape))
+    if is_box(support):
+        return Proper(_truncated(prior, support))
+    if support not in (constraints.ordered_vector, constraints.positive_ordered_vector):
+        raise _not_normalised(prior, support, "Give it a prior that lies there by itself.")
+    if not restricted.is_sorted_draw(prior, constraints.ordered_vector):
+        raise _not_normalised(
+            prior,
+            support,
+            "Give every entry the same continuous prior, or pass the prior through "
+            "TransformedDistribution(prior, bijectors.Ordered()).",
+        )
+    is_positive = support == constraints.positive_ordered_vector
+    return Proper(_truncated(prior, constraints.positive) if is_positive else prior, True)
+
+
+def _uniform_on(support: Constraint, shape: tuple[int, ...]) -> Distribution:
+    if support == constraints.simplex:
+        return dist.Dirichlet(np.ones(shape[-1]))
+    if support == constraints.corr_matrix:
+        return dist.LKJ(shape[-1])
+    if support == constraints.corr_cholesky:
+        return _FlatCorrCholesky(shape[-1])
+    low, high = support.bounds
+    if not is_box(support) or low is None or high is None:
+        raise _improper()
+    if (width := known_value(high - low)) is None:
+        raise _varying_mass(dist.Flat(), support, "Uniform")
+    if np.isinf(width).any():
+        raise _improper()
+    return dist.Uniform(low, high)
+
+
+def _truncated(prior: Distribution, support: Constraint) -> Distribution:
+    bounds = restricted.closed_bounds(prior, support)
+    if restricted.cuts_nothing(bounds, prior.support.bounds):
+        return prior
+    if prior.event_dim:
+        raise _not_normalised(prior, support, "Give it a prior that lies there by itself.")
+    if not restricted.is_cut_evenly(prior, bounds):
+        raise _varying_mass(prior, support, "TruncatedDistribution")
+    truncated = dist.TruncatedDistribution(prior, *bounds)
+    try:
+        mass = known_value(truncated._log_mass(*truncated._limits))
+    except NotImplementedError:
+        raise _not_normalised(prior, support, "Define its _log_tails.") from None
+    if mass is not None and np.isneginf(mass).any():
+        raise ValueError(f"Its prior has no mass where it is {support}.")
+    return truncated
+
+
+def _improper() -> ValueError:
+    return ValueError(
+        "Its prior is improper, so the model has no evidence. In place of Flat, give it a proper "
+        "prior, or a support= with both bounds."
+    )
+
+
+def _not_normalised(prior: Distribution, support: Constraint, advice: str) -> ValueError:
+    return ValueError(
+        f"An evidence needs a normalised prior, but the mass that this {type(prior).__name__} has "
+        f"where it is {support} is not known exactly. {advice}"
+    )
+
+
+def _varying_mass(prior: Distribution, support: Constraint, family: str) -> ValueError:
+    return ValueError(
+        f"An evidence needs a normalised prior, but the mass that this {type(prior).__name__} has "
+        f"where it is {support} depends on other latents. In place of support=, use {family}, "
+        "which is normalised at each value of theirs."
+    )
