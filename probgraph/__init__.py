@@ -11,9 +11,9 @@ with _uncollected():
     from probgraph.core import *  # noqa: F403
     from probgraph.distributions.derived import NotDerivableError, logp
     from probgraph.distributions.streams import RandomStream
-    from probgraph.inference.diagnostics import SamplingWarning
+    from probgraph.inference.results.diagnostics import SamplingWarning
+    from probgraph.inference.results.summaries import summary
     from probgraph.inference.sampling import sample
-    from probgraph.inference.summaries import summary
     from probgraph.ppl import Model, NotSummableError
 
 if TYPE_CHECKING:
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from probgraph.inference.bridge import fit_variational, from_numpyro, to_numpyro
     from probgraph.inference.calibration import Calibration, calibrate
     from probgraph.inference.checkpoint import CheckpointError
-    from probgraph.inference.log_likelihood import compute_log_likelihood
-    from probgraph.inference.log_prior import compute_log_prior
     from probgraph.inference.modes import ModeError, find_map, laplace
     from probgraph.inference.nested import (
         Disagreement,
@@ -37,8 +35,13 @@ if TYPE_CHECKING:
         compare_evidence,
         nested_sample,
     )
-    from probgraph.inference.prediction import marginal_effect, sample_predictive, sample_prior
-    from probgraph.inference.refits import SamplingWrapper
+    from probgraph.inference.postfit.log_densities import compute_log_likelihood, compute_log_prior
+    from probgraph.inference.postfit.prediction import (
+        marginal_effect,
+        sample_predictive,
+        sample_prior,
+    )
+    from probgraph.inference.postfit.refits import SamplingWrapper
     from probgraph.inference.smc import (
         FilterResult,
         Guide,

@@ -1,19 +1,21 @@
 """The pictures in a run folder."""
 
 from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
 import matplotlib
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.figure import Figure
+
 from probgraph.core.runtime.archive import written_atomically
-from probgraph.models.epidemics.fan_chart import fan_chart
 from probgraph.inference.results import inference_data
+from probgraph.models.epidemics.fan_chart import fan_chart
 
 if TYPE_CHECKING:
     import xarray as xr

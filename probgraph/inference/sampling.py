@@ -1,40 +1,29 @@
 """`sample`: from a model to its posterior, in the form that ArviZ takes."""
 
 from __future__ import annotations
+
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
-from collections.abc import Collection
-from collections.abc import Mapping
-from collections.abc import Sequence
-from concurrent.futures import Future
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
+
 from probgraph.core import processes
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
 from probgraph.imports import importing
-from probgraph.inference import options
-from probgraph.inference import seeds
-from probgraph.inference import stopping
+from probgraph.inference import options, seeds, stopping
 from probgraph.inference import options as arguments
-from probgraph.inference.mcmc import Chains
-from probgraph.inference.mcmc import Settings
-from probgraph.inference.mcmc import run_chains
-from probgraph.inference.mcmc.backends.layout import Layout
-from probgraph.inference.mcmc.backends.layout import layout_of
-from probgraph.inference.options import Init
-from probgraph.inference.options import Names
-from probgraph.inference.target import Target
-from probgraph.inference.target import require_continuous
-from probgraph.inference.target import target_of
-from probgraph.ppl import Model
-from probgraph.inference.results import diagnostics
-from probgraph.inference.results import inference_data
+from probgraph.inference.mcmc import Chains, Settings, run_chains
+from probgraph.inference.mcmc.backends.layout import Layout, layout_of
+from probgraph.inference.options import Init, Names
+from probgraph.inference.results import diagnostics, inference_data
 from probgraph.inference.results.recording import Recorder
+from probgraph.inference.target import Target, require_continuous, target_of
+from probgraph.ppl import Model
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.spec.model_spec import checked_values

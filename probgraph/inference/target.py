@@ -1,14 +1,16 @@
 """A model as a sampler sees it: a log density over a flat vector, and the search for a start."""
 
 from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
+
 from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
 from probgraph.core.devices import unpadded

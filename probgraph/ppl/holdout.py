@@ -1,31 +1,26 @@
 """Holding some observations out of a model, by a mask that leaves its program as it is."""
 
 from __future__ import annotations
+
 import math
 from dataclasses import dataclass
+
 import numpy as np
+
 from probgraph import core as pg
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import Identity
-from probgraph.distributions import Distribution
-from probgraph.distributions import TransformedDistribution
+from probgraph.distributions import Distribution, TransformedDistribution
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.leave_one_out import log_prob_given_rest
-from probgraph.ppl.model import Model
 from probgraph.ppl.density.marginalisation import owners
+from probgraph.ppl.model import Model
 from probgraph.ppl.spec import missing
-from probgraph.ppl.spec.model_spec import as_data
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import leaf_of
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.model_spec import without
-from probgraph.ppl.spec.variables import Factor
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Term
+from probgraph.ppl.spec.model_spec import as_data, bind, leaf_of, variables_of, without
+from probgraph.ppl.spec.variables import Factor, Latent, Observed, Term
 
 
 @dataclass(frozen=True)

@@ -1,42 +1,43 @@
 """`do`: a model in which some variables are set, and no longer follow their distributions."""
 
 from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
-from typing import TypeVar
+from typing import Any, TypeVar
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.graph import substitute
+from probgraph.core.graph import known_value, substitute
 from probgraph.core.leaves import placeholder
-from probgraph.core.node import ArrayLike
-from probgraph.core.node import Node
+from probgraph.core.node import ArrayLike, Node
 from probgraph.core.types import ShapeError
-from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.base.tree import rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl import checks
+from probgraph.ppl.labels import axes, groups, indexes
 from probgraph.ppl.model import Model
+from probgraph.ppl.predictive.data import drawn_or_given
 from probgraph.ppl.predictive.dependence import Dependence
 from probgraph.ppl.predictive.request import entries_of
-from probgraph.ppl.labels import axes
-from probgraph.ppl.labels import groups
-from probgraph.ppl.labels import indexes
-from probgraph.ppl.predictive.data import drawn_or_given
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import context_of
-from probgraph.ppl.spec.model_spec import labels_of
-from probgraph.ppl.spec.model_spec import leaf_of
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.model_spec import with_data
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Index
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Variable
-from probgraph.ppl.spec.variables import formulas_of
+from probgraph.ppl.spec.model_spec import (
+    bind,
+    context_of,
+    labels_of,
+    leaf_of,
+    variables_of,
+    with_data,
+)
+from probgraph.ppl.spec.variables import (
+    Data,
+    Deterministic,
+    Index,
+    Latent,
+    Observed,
+    Variable,
+    formulas_of,
+)
 
 M = TypeVar("M", bound=Model)
 

@@ -1,60 +1,51 @@
 """`Model`: named variables, checked as they are declared."""
 
 from __future__ import annotations
+
 import functools
 import operator
-from collections.abc import Collection
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any
-from typing import TypeVar
+from typing import Any, TypeVar
+
 import numpy as np
-from probgraph.core.graph import evaluate
-from probgraph.core.graph import known_value
-from probgraph.core.graph import substitute
-from probgraph.core.leaves import Input
-from probgraph.core.leaves import as_node
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import ArrayLike
-from probgraph.core.node import Node
+
+from probgraph.core.graph import evaluate, known_value, substitute
+from probgraph.core.leaves import Input, as_node, placeholder
+from probgraph.core.node import ArrayLike, Node
 from probgraph.core.rewrites.phases import stabilise
-from probgraph.core.types import FLOAT
-from probgraph.core.types import INT
-from probgraph.core.types import ShapeError
-from probgraph.core.types import Type
+from probgraph.core.types import FLOAT, INT, ShapeError, Type
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.distribution import log_prob_inside
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl import checks
-from probgraph.ppl.labels import dimensions
-from probgraph.ppl.labels import groups
-from probgraph.ppl.labels import indexes
-from probgraph.ppl.labels.axes import Axes
-from probgraph.ppl.labels.axes import Axis
+from probgraph.ppl.labels import dimensions, groups, indexes
+from probgraph.ppl.labels.axes import Axes, Axis
 from probgraph.ppl.labels.dimensions import DimsLike
-from probgraph.ppl.spec import missing
-from probgraph.ppl.spec import restricted
-from probgraph.ppl.spec.model_spec import Ledger
-from probgraph.ppl.spec.model_spec import as_data
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import checked_values
-from probgraph.ppl.spec.model_spec import context_of
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Dims
-from probgraph.ppl.spec.variables import Factor
-from probgraph.ppl.spec.variables import Imputed
-from probgraph.ppl.spec.variables import Index
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Term
-from probgraph.ppl.spec.variables import Variable
+from probgraph.ppl.spec import missing, restricted
+from probgraph.ppl.spec.model_spec import (
+    Ledger,
+    as_data,
+    bind,
+    checked_values,
+    context_of,
+    variables_of,
+)
+from probgraph.ppl.spec.variables import (
+    Data,
+    Deterministic,
+    Dims,
+    Factor,
+    Imputed,
+    Index,
+    Latent,
+    Observed,
+    Term,
+    Variable,
+)
 
 T = TypeVar("T")
 

@@ -1,12 +1,14 @@
 import tracemalloc
+
 import numpy as np
 import pytest
+
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference import memory
-from tests.inference.checkpoint import cases
 from probgraph.inference.results.recording import Recorder
 from probgraph.ppl.density.joint import Density
+from tests.inference.checkpoint import cases
 
 GB = 10**9
 MACHINE = {"proc/meminfo": "MemTotal: 64000000 kB\nMemAvailable: 7812500 kB\nSwapFree: 0 kB\n"}

@@ -1,20 +1,19 @@
 """As little of a model as a simulation needs, so that the rest can neither stop nor slow it."""
 
 from __future__ import annotations
-from collections.abc import Collection
-from collections.abc import Mapping
+
+from collections.abc import Collection, Mapping
 from typing import Any
+
 import numpy as np
+
 from probgraph.core.graph import free_variables
 from probgraph.core.node import Node
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.experiments.host_draws import SAMPLERS
 from probgraph.ppl import Model
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.model_spec import without
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
+from probgraph.ppl.spec.model_spec import variables_of, without
+from probgraph.ppl.spec.variables import Data, Latent, Observed
 
 
 class Part:

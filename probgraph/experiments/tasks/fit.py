@@ -1,30 +1,29 @@
 """The fit task: sample a posterior, then summarise, plot and report it."""
 
 from __future__ import annotations
+
 import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
 import numpy as np
 import pandas as pd
+
 import probgraph as pg
 from probgraph import models
 from probgraph.core.runtime.archive import written_atomically
-from probgraph.experiments import comparison
-from probgraph.experiments import notes
-from probgraph.experiments import spreadsheets
+from probgraph.experiments import comparison, notes, spreadsheets
 from probgraph.experiments.hosts import leaders_work
 from probgraph.experiments.problems import Problem
 from probgraph.experiments.replays import replay
-from probgraph.experiments.runs import Figures
-from probgraph.experiments.runs import Run
+from probgraph.experiments.runs import Figures, Run
 from probgraph.experiments.schema import Experiment
-from probgraph.models.epidemics.model import Epidemic
 from probgraph.inference.results import inference_data
+from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.spec.variables import Deterministic, Latent
 
 log = logging.getLogger("probgraph")
 

@@ -1,36 +1,26 @@
 """`calibrate`: simulate, fit, and rank the truth among the draws, many times over."""
 
 from __future__ import annotations
-from collections.abc import Callable
-from collections.abc import Mapping
+
+from collections.abc import Callable, Mapping
 from typing import Any
+
 import numpy as np
+
 from probgraph.core.thread_warnings import ignoring_warnings
 from probgraph.inference import seeds
 from probgraph.inference.calibration.particles import ParticleSampler
-from probgraph.inference.calibration.ranking import Arrays
-from probgraph.inference.calibration.ranking import Posterior
-from probgraph.inference.calibration.ranking import ranked
-from probgraph.inference.calibration.refitting import OpenModel
-from probgraph.inference.calibration.refitting import Sampler
-from probgraph.inference.calibration.refitting import doubts_from
-from probgraph.inference.calibration.refitting import prior_of
+from probgraph.inference.calibration.ranking import Arrays, Posterior, ranked
+from probgraph.inference.calibration.refitting import OpenModel, Sampler, doubts_from, prior_of
 from probgraph.inference.calibration.result import Calibration
-from probgraph.inference.options import Names
-from probgraph.inference.options import flag
-from probgraph.inference.options import integer
-from probgraph.inference.options import positive
-from probgraph.inference.options import selected
+from probgraph.inference.options import Names, flag, integer, positive, selected
 from probgraph.inference.progress import progress_bar
+from probgraph.inference.results import diagnostics, display, inference_data
+from probgraph.inference.results.diagnostics import SamplingWarning
 from probgraph.inference.smc import MarkovProcess
 from probgraph.ppl import Model
-from probgraph.inference.results import diagnostics
-from probgraph.inference.results import display
-from probgraph.inference.results import inference_data
-from probgraph.inference.results.diagnostics import SamplingWarning
 from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Variable
+from probgraph.ppl.spec.variables import Latent, Variable
 
 Simulate = Callable[[np.random.Generator], tuple[Arrays, Any]]
 

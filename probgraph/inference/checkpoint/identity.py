@@ -5,26 +5,23 @@ model is known by its variables, by its data, and by what it computes at some st
 """
 
 from __future__ import annotations
+
 import hashlib
 import platform
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from typing import Any
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
 import jax
 import numpy as np
+
 from probgraph.core import processes
 from probgraph.core.body import every_node
 from probgraph.core.fingerprint import fingerprint
-from probgraph.core.node import Node
-from probgraph.core.node import toposort
+from probgraph.core.node import Node, toposort
 from probgraph.core.solvers.states import Approximate
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Term
+from probgraph.ppl.spec.variables import Data, Observed, Term
 
 ROUNDING = 1e-11  # the relative difference that counts as none
 DRIFT = 1e-5  # what another machine or release may add to that

@@ -1,38 +1,28 @@
 """`find_map` and `laplace`."""
 
 from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence
 from typing import Any
+
 import numpy as np
-from probgraph.core.graph import evaluate
-from probgraph.core.graph import free_variables
-from probgraph.inference import options
-from probgraph.inference import seeds
+
+from probgraph.core.graph import evaluate, free_variables
+from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.modes.evidence import log_prior_mass
-from probgraph.inference.modes.search import FLAT_CURVATURE
-from probgraph.inference.modes.search import Curvature
-from probgraph.inference.modes.search import ModeError
-from probgraph.inference.modes.search import find_mode
+from probgraph.inference.modes.search import FLAT_CURVATURE, Curvature, ModeError, find_mode
 from probgraph.inference.modes.surface import Surface
-from probgraph.inference.options import Names
-from probgraph.inference.options import Start
-from probgraph.inference.target import first_start
-from probgraph.inference.target import require_continuous
+from probgraph.inference.options import Names, Start
+from probgraph.inference.results.recording import Recorder, chosen
+from probgraph.inference.target import first_start, require_continuous
 from probgraph.ppl import Model
-from probgraph.inference.results.recording import Recorder
-from probgraph.inference.results.recording import chosen
-from probgraph.ppl.density.joint import CENTRING
-from probgraph.ppl.density.joint import Density
-from probgraph.ppl.density.starts import blame
-from probgraph.ppl.density.starts import propose
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import checked_values
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Latent
+from probgraph.ppl.density.joint import CENTRING, Density
+from probgraph.ppl.density.starts import blame, propose
+from probgraph.ppl.spec.model_spec import bind, checked_values, variables_of
+from probgraph.ppl.spec.variables import Deterministic, Latent
 
 LAPLACE_SIZE = 5000  # the Hessian then takes 200 MB
 

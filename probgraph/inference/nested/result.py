@@ -1,30 +1,21 @@
 """What nested sampling found: the evidence, the weighted points, and what follows from them."""
 
 from __future__ import annotations
+
 import functools
-from collections.abc import Callable
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
+
 from probgraph.core.runtime.archive import PathLike
 from probgraph.imports import importing
 from probgraph.inference import options
-from probgraph.inference.nested import checks
-from probgraph.inference.nested import expectations
-from probgraph.inference.nested import merging
-from probgraph.inference.nested import phases
-from probgraph.inference.nested import shrinkage
-from probgraph.inference.nested import storage
+from probgraph.inference.nested import checks, expectations, merging, phases, shrinkage, storage
 from probgraph.inference.nested.expectations import Estimate
-from probgraph.inference.nested.modes import PosteriorMode
-from probgraph.inference.nested.modes import mode_labels
-from probgraph.inference.nested.named import Arrays
-from probgraph.inference.nested.named import Layout
-from probgraph.inference.nested.named import Values
-from probgraph.inference.nested.named import scalar_columns
+from probgraph.inference.nested.modes import PosteriorMode, mode_labels
+from probgraph.inference.nested.named import Arrays, Layout, Values, scalar_columns
 from probgraph.inference.nested.outcome import Outcome
 from probgraph.inference.nested.points import live_counts
 from probgraph.inference.options import Names

@@ -1,29 +1,24 @@
 """`nested_sample`: from a model to its evidence."""
 
 from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Collection
 from typing import TYPE_CHECKING
-from probgraph.core import callbacks
-from probgraph.core import processes
+
+from probgraph.core import callbacks, processes
 from probgraph.core.devices import Devices
-from probgraph.inference import memory
-from probgraph.inference import options
-from probgraph.inference import seeds
+from probgraph.inference import memory, options, seeds
 from probgraph.inference.nested import cautions
-from probgraph.inference.nested.driver import live_points_for
-from probgraph.inference.nested.driver import run_nested
-from probgraph.inference.nested.from_model import ModelValues
-from probgraph.inference.nested.from_model import kept_names
-from probgraph.inference.nested.from_model import layout_of
-from probgraph.inference.nested.from_model import problem_of
+from probgraph.inference.nested.driver import live_points_for, run_nested
+from probgraph.inference.nested.from_model import ModelValues, kept_names, layout_of, problem_of
 from probgraph.inference.nested.problem import Problem
 from probgraph.inference.nested.result import NestedResult
 from probgraph.inference.nested.settings import Settings
 from probgraph.inference.options import Names
-from probgraph.ppl import Model
 from probgraph.inference.results import diagnostics
+from probgraph.ppl import Model
 from probgraph.ppl.spec import variables
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.unit_cube.cube import CubeLikelihood

@@ -1,31 +1,25 @@
 """The group `log_likelihood` of a result, and the groups that ArviZ pairs with it."""
 
 from __future__ import annotations
+
 import warnings
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
 import numpy as np
+
 from probgraph.core.ops.noise import Keys
 from probgraph.core.origin import callers_level
 from probgraph.distributions.numerics.quadrature import TOLERANCE
-from probgraph.inference import options
-from probgraph.inference import seeds
+from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.options import Names
+from probgraph.inference.results import inference_data, posteriors
 from probgraph.ppl import Model
-from probgraph.inference.results import inference_data
-from probgraph.inference.results import posteriors
-from probgraph.ppl.density.pointwise import Pointwise
-from probgraph.ppl.density.pointwise import log_likelihood_terms
+from probgraph.ppl.density.pointwise import Pointwise, log_likelihood_terms
 from probgraph.ppl.spec.missing import labels_where
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import gap_latents
-from probgraph.ppl.spec.model_spec import outcomes
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Factor
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
+from probgraph.ppl.spec.model_spec import bind, gap_latents, outcomes, variables_of
+from probgraph.ppl.spec.variables import Factor, Latent, Observed
 
 
 def compute_log_likelihood(

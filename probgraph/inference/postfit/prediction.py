@@ -1,56 +1,45 @@
 """`sample_prior` and `sample_predictive`: simulations of a model, in the form that ArviZ takes."""
 
 from __future__ import annotations
+
 import contextlib
+import math
 import warnings
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
 import numpy as np
+
+from probgraph import core as pg
 from probgraph.core.graph import free_variables
-from probgraph.core.node import ArrayLike
+from probgraph.core.node import ArrayLike, Node
 from probgraph.core.origin import callers_level
 from probgraph.distributions.base.tree import nodes_of
-from probgraph.inference import options
-from probgraph.inference import seeds
+from probgraph.distributions.numerics.precision import MAX_COUNT, CountOverflowError
+from probgraph.distributions.streams import RandomStream
+from probgraph.inference import memory, options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.options import Names
+from probgraph.inference.postfit import log_densities
+from probgraph.inference.results import inference_data, posteriors
 from probgraph.ppl import Model
 from probgraph.ppl.interventions import with_slope
-from probgraph.ppl.predictive.entries import UnknownError
-import math
-from collections.abc import Iterator
-from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.distributions.overflow import MAX_COUNT
-from probgraph.distributions.overflow import CountOverflowError
-from probgraph.distributions.streams import RandomStream
-from probgraph.inference import memory
-from probgraph.inference.postfit import log_densities
-from probgraph.inference.results import inference_data
-from probgraph.inference.results import posteriors
 from probgraph.ppl.labels import dimensions
 from probgraph.ppl.predictive.data import Setting
-from probgraph.ppl.predictive.entries import Places
-from probgraph.ppl.predictive.entries import gathered
-from probgraph.ppl.predictive.entries import shape_after
+from probgraph.ppl.predictive.entries import Places, UnknownError, gathered, shape_after
 from probgraph.ppl.predictive.extension import Extension
-from probgraph.ppl.predictive.fitted import Counterfactual
-from probgraph.ppl.predictive.fitted import Drawing
+from probgraph.ppl.predictive.fitted import Counterfactual, Drawing
 from probgraph.ppl.spec import restricted
-from probgraph.ppl.spec.model_spec import as_it_was
-from probgraph.ppl.spec.model_spec import gap_latents
-from probgraph.ppl.spec.model_spec import labels_of
-from probgraph.ppl.spec.model_spec import outcomes
-from probgraph.ppl.spec.model_spec import predictors
-from probgraph.ppl.spec.model_spec import replaced
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Factor
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Variable
+from probgraph.ppl.spec.model_spec import (
+    as_it_was,
+    gap_latents,
+    labels_of,
+    outcomes,
+    predictors,
+    replaced,
+    variables_of,
+)
+from probgraph.ppl.spec.variables import Data, Deterministic, Factor, Latent, Observed, Variable
 
 
 def sample_prior(

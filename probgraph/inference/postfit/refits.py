@@ -1,31 +1,28 @@
 """`SamplingWrapper`: exact refits for ArviZ's `reloo` and `loo_kfold`."""
 
 from __future__ import annotations
+
 import contextlib
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
 import arviz
 import numpy as np
 import xarray as xr
+
 from probgraph import core as pg
-from probgraph.inference import options
-from probgraph.inference import seeds
+from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.mcmc.settings import SAMPLERS
+from probgraph.inference.postfit.log_densities import compute_log_likelihood
+from probgraph.inference.results import inference_data, posteriors
 from probgraph.inference.sampling import sample
 from probgraph.ppl import Model
-from probgraph.ppl.holdout import Holdout
-from probgraph.inference.postfit.log_densities import compute_log_likelihood
-from probgraph.inference.results import inference_data
-from probgraph.inference.results import posteriors
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.pointwise import log_likelihood_terms
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import checked_values
-from probgraph.ppl.spec.model_spec import outcomes
-from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.holdout import Holdout
+from probgraph.ppl.spec.model_spec import bind, checked_values, outcomes, variables_of
 from probgraph.ppl.spec.variables import Latent
 
 _RECORDED = ("sampler", "target_accept", "max_tree_depth", "chain_method", "dtype", "superchains")

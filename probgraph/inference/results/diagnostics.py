@@ -1,21 +1,19 @@
 """Which variables mix badly, judged from every one of their scalars and every chain."""
 
 from __future__ import annotations
-from collections.abc import Callable
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from statistics import NormalDist
-from typing import NamedTuple
-import numpy as np
-from probgraph.inference.devices import available_cores
+
 import itertools
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
 from probgraph.core.origin import callers_level
-from probgraph.inference.results import convergence
-from probgraph.inference.results import inference_data
+from probgraph.inference.devices import available_cores
+from probgraph.inference.results import convergence, inference_data
 from probgraph.inference.results import display as entries
 
 R_HAT_LIMIT = 1.01

@@ -1,36 +1,31 @@
 """From a sampler's positions to the model's named variables."""
 
 from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any
+
 import jax
 import numpy as np
+
 from probgraph.core import backend
 from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
 from probgraph.core.graph import substitute
 from probgraph.core.leaves import tensor
-from probgraph.core.rewrites.driver import Phase
-from probgraph.core.rewrites.driver import rewrite
+from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import optimise
-from probgraph.inference import memory
-from probgraph.inference import options
+from probgraph.inference import memory, options
 from probgraph.inference.options import Names
-from probgraph.inference.traced import put
-from probgraph.inference.traced import read
 from probgraph.inference.postfit.log_densities import add_terms
 from probgraph.inference.results import inference_data
+from probgraph.inference.traced import put, read
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.pointwise import log_likelihood_terms
 from probgraph.ppl.density.rewrites.constants import precompute_data
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import constant_data
-from probgraph.ppl.spec.model_spec import outcomes
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Variable
+from probgraph.ppl.spec.model_spec import bind, constant_data, outcomes, variables_of
+from probgraph.ppl.spec.variables import Deterministic, Latent, Variable
 
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
 # Bytes for each draw: the sampler's statistics with their copies, and the work of checking one

@@ -1,74 +1,48 @@
 """One run of a particle filter through a model's data, as a graph."""
 
 from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
 import jax
 import numpy as np
 from jax.sharding import Mesh
+
 from probgraph import core as pg
 from probgraph.core import backend
-from probgraph.core.batching.driver import Lanes
-from probgraph.core.batching.driver import batch
-from probgraph.core.body import Body
-from probgraph.core.body import every_node
-from probgraph.core.compiling.layout import laid_out
-from probgraph.core.compiling.layout import outline
+from probgraph.core.batching.driver import Lanes, batch
+from probgraph.core.body import Body, every_node
+from probgraph.core.compiling.layout import laid_out, outline
 from probgraph.core.compiling.program import Program
 from probgraph.core.devices import placed
-from probgraph.core.graph import dependents
-from probgraph.core.graph import free_variables
+from probgraph.core.graph import dependents, free_variables
 from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
-from probgraph.core.node import toposort
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
 from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.identity import Identity
-from probgraph.core.ops.identity import Mark
-from probgraph.core.ops.identity import results
-from probgraph.core.ops.indexing import Index
-from probgraph.core.ops.indexing import InRange
-from probgraph.core.ops.indexing import Span
-from probgraph.core.ops.indexing import array_axes
-from probgraph.core.ops.indexing import fill
+from probgraph.core.ops.identity import Identity, Mark, results
+from probgraph.core.ops.indexing import Index, InRange, Span, array_axes, fill
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction
-from probgraph.core.ops.shapes import BroadcastTo
-from probgraph.core.ops.shapes import Concatenate
-from probgraph.core.ops.shapes import Reshape
-from probgraph.core.ops.shapes import Transpose
+from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.core.rewrites.phases import optimise
-from probgraph.core.types import FLOAT
-from probgraph.core.types import Type
+from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import Distribution
-from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.base.tree import rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.numerics import variates
 from probgraph.inference import options
-from probgraph.inference.smc.noise import KEY
-from probgraph.inference.smc.noise import KeyedStream
-from probgraph.inference.smc.noise import QuickFold
-from probgraph.inference.smc.noise import quickened
-from probgraph.inference.smc.process import MarkovProcess
-from probgraph.inference.smc.process import first_state
-from probgraph.inference.smc.process import like
-from probgraph.inference.smc.process import next_state
-from probgraph.inference.smc.process import row_of
-from probgraph.inference.smc.resampling import Lineage
-from probgraph.inference.smc.resampling import Resample
-from probgraph.ppl import Model
-from probgraph.ppl import checks
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Term
+from probgraph.inference.smc.noise import KEY, KeyedStream, QuickFold, quickened
+from probgraph.inference.smc.process import MarkovProcess, first_state, like, next_state, row_of
+from probgraph.inference.smc.resampling import Lineage, Resample
+from probgraph.ppl import Model, checks
+from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.variables import Latent, Observed, Term
 
 MOST_BYTES = 2**31  # of the history that one run keeps on a device
 _MOST_COLUMNS = 64

@@ -1,32 +1,26 @@
 """`particle_filter`: the likelihood of given parameters, and the states that go with them."""
 
 from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core import backend
-from probgraph.core import callbacks
-from probgraph.core import processes
-from probgraph.core.devices import Devices
-from probgraph.core.devices import to_host
-from probgraph.core.graph import evaluate
-from probgraph.core.graph import free_variables
+from probgraph.core import backend, callbacks, processes
+from probgraph.core.devices import Devices, to_host
+from probgraph.core.graph import evaluate, free_variables
 from probgraph.core.node import ArrayLike
-from probgraph.inference import options
-from probgraph.inference import seeds
+from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.devices import mesh_for
-from probgraph.inference.smc.filter_graph import Kernel
-from probgraph.inference.smc.filter_graph import Run
-from probgraph.inference.smc.filter_graph import Sweep
+from probgraph.inference.results import diagnostics
+from probgraph.inference.smc.filter_graph import Kernel, Run, Sweep
 from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model
-from probgraph.inference.results import diagnostics
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import checked_values
-from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.model_spec import bind, checked_values, variables_of
 from probgraph.ppl.spec.variables import Latent
 
 MOST_SPREAD = 2.0  # the sd of the log estimates, past which a few rare runs make up their mean

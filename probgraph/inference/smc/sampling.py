@@ -1,45 +1,33 @@
 """`particle_mcmc`: from a model with a `MarkovProcess` to its posterior, paths included."""
 
 from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-from typing import Any
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
 import numpy as np
 from jax.sharding import Mesh
-from probgraph.core import backend
-from probgraph.core import callbacks
-from probgraph.core import processes
+
+from probgraph.core import backend, callbacks, processes
 from probgraph.core.devices import Devices
 from probgraph.core.node import Node
-from probgraph.inference import options
-from probgraph.inference import seeds
+from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.devices import mesh_for
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.options import Init
-from probgraph.inference.options import Names
-from probgraph.inference.smc import warmup as warming
-from probgraph.inference.smc.filtering import MOST_SPREAD
-from probgraph.inference.smc.metropolis import Chain
-from probgraph.inference.smc.metropolis import Estimates
-from probgraph.inference.smc.metropolis import Mark
-from probgraph.inference.smc.metropolis import Outcome
-from probgraph.inference.smc.metropolis import Plan
-from probgraph.inference.smc.metropolis import Record
-from probgraph.inference.smc.sharded import TeamChain
-from probgraph.inference.smc.sharded import TeamEstimator
-from probgraph.inference.smc.target import NoisyTarget
-from probgraph.ppl import Model
+from probgraph.inference.options import Init, Names
 from probgraph.inference.results import diagnostics
 from probgraph.inference.results.recording import Recorder
+from probgraph.inference.smc import warmup as warming
+from probgraph.inference.smc.filtering import MOST_SPREAD
+from probgraph.inference.smc.metropolis import Chain, Estimates, Mark, Outcome, Plan, Record
+from probgraph.inference.smc.sharded import TeamChain, TeamEstimator
+from probgraph.inference.smc.target import NoisyTarget
+from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import checked_values
 
 if TYPE_CHECKING:

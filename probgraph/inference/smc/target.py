@@ -1,26 +1,22 @@
 """A model as particle MCMC sees it: a density of the parameters that is known only with noise."""
 
 from __future__ import annotations
+
 import copy
-from collections.abc import Mapping
-from collections.abc import Sequence
-from typing import Any
-from typing import NamedTuple
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
 import numpy as np
+
 from probgraph import core as pg
 from probgraph.core.body import every_node
-from probgraph.core.graph import free_variables
-from probgraph.core.graph import substitute
+from probgraph.core.graph import free_variables, substitute
 from probgraph.core.node import Node
-from probgraph.inference.smc.filter_graph import Kernel
-from probgraph.inference.smc.filter_graph import Sweep
+from probgraph.inference.smc.filter_graph import Kernel, Sweep
 from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model
-from probgraph.ppl.density.joint import CENTRING
-from probgraph.ppl.density.joint import Density
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import without
+from probgraph.ppl.density.joint import CENTRING, Density
+from probgraph.ppl.spec.model_spec import bind, without
 from probgraph.ppl.spec.variables import Variable
 
 V = TypeVar("V", bound=Variable)

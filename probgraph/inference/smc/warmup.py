@@ -1,26 +1,27 @@
 """Starting the chains, and tuning the proposal, the number of particles and the thinning."""
 
 from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import NormalDist
-from typing import Any
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
 import numpy as np
+
 from probgraph.core.node import Node
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.smc import metropolis
-from probgraph.inference.smc.metropolis import Chain
-from probgraph.inference.smc.metropolis import Estimates
-from probgraph.inference.smc.metropolis import Outcome
-from probgraph.inference.smc.metropolis import Plan
-from probgraph.inference.smc.metropolis import Proposal
-from probgraph.inference.smc.metropolis import Record
-from probgraph.inference.smc.metropolis import State
-from probgraph.inference.smc.target import Estimate
-from probgraph.inference.smc.target import NoisyTarget
+from probgraph.inference.smc.metropolis import (
+    Chain,
+    Estimates,
+    Outcome,
+    Plan,
+    Proposal,
+    Record,
+    State,
+)
+from probgraph.inference.smc.target import Estimate, NoisyTarget
 from probgraph.inference.target import START_ATTEMPTS
 from probgraph.ppl.density import starts
 

@@ -1,32 +1,27 @@
 """The free coordinates of a latent: real numbers that map onto its support."""
 
 from __future__ import annotations
+
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph import free_variables
-from probgraph.core.graph import known_value
+from probgraph.core.graph import free_variables, known_value
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.rewrites.phases import optimise
-from probgraph.core.types import FLOAT
-from probgraph.core.types import ShapeError
-from probgraph.core.types import Type
-from probgraph.distributions import bijectors
-from probgraph.distributions import constraints
+from probgraph.core.types import FLOAT, ShapeError, Type
+from probgraph.distributions import Distribution, LogNormal, bijectors, constraints
 from probgraph.distributions.base.bounds import overlap
 from probgraph.distributions.base.distribution import typical_range
-from probgraph.distributions.bijectors import Bijector
-from probgraph.distributions.bijectors import biject_to
-from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.constraints import Interval
+from probgraph.distributions.bijectors import Bijector, biject_to
+from probgraph.distributions.constraints import Constraint, Interval
+from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.ppl import checks
 from probgraph.ppl.model import Model
-import numpy as np
-from probgraph.distributions import Distribution
-from probgraph.distributions import LogNormal
-from probgraph.distributions.unbounded import LocationScale
 from probgraph.ppl.spec.model_spec import bind
 from probgraph.ppl.spec.variables import Latent
 

@@ -1,47 +1,32 @@
 """The arrays of continuous unknowns in a model whose entries can be varied one at a time."""
 
 from __future__ import annotations
+
 import functools
-from collections.abc import Iterator
-from collections.abc import Sequence
-from typing import NamedTuple
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph import dependents
-from probgraph.core.graph import known_value
-from probgraph.core.graph import rebuild
-from probgraph.core.graph import substitute
-from probgraph.core.graph import users
-from probgraph.core.node import Node
-from probgraph.core.node import toposort
+from probgraph.core.graph import dependents, known_value, rebuild, substitute, users
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
 from probgraph.core.ops.cumulative import Cumsum
 from probgraph.core.ops.indexing import Index
 from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import BroadcastTo
-from probgraph.core.ops.shapes import Reshape
-from probgraph.distributions import Distribution
-from probgraph.distributions import MultivariateNormal
-from probgraph.distributions import Normal
-from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import is_box
-from probgraph.distributions.base.bounds import overlap
-from probgraph.distributions.base.distribution import Pair
-from probgraph.distributions.base.distribution import typical_range
-from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.base.tree import rebuilt
+from probgraph.core.ops.shapes import BroadcastTo, Reshape
+from probgraph.distributions import Distribution, MultivariateNormal, Normal, constraints
+from probgraph.distributions.base.bounds import is_box, overlap
+from probgraph.distributions.base.distribution import Pair, typical_range
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.bijectors import biject_to
 from probgraph.distributions.combinators.independent import finest
-from probgraph.distributions.leave_one_out import given_rest
-from probgraph.distributions.leave_one_out import normal_at
-from probgraph.distributions.numerics.triangular import cholesky
-from probgraph.distributions.numerics.triangular import solve
-from probgraph.distributions.numerics.triangular import solve_vector
+from probgraph.distributions.leave_one_out import given_rest, normal_at
+from probgraph.distributions.numerics.triangular import cholesky, solve, solve_vector
 from probgraph.ppl.model import Model
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.model_spec import bind, variables_of
 from probgraph.ppl.spec.variables import Latent
 
 T = TypeVar("T")

@@ -11,46 +11,36 @@ without it.
 """
 
 from __future__ import annotations
+
 import functools
 import math
-from collections.abc import Iterator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph import free_variables
-from probgraph.core.graph import substitute
+from probgraph.core.graph import free_variables, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.reductions import Sum
 from probgraph.core.rewrites.rule import addends
-from probgraph.distributions import Flat
-from probgraph.distributions import Independent
-from probgraph.distributions import Normal
+from probgraph.distributions import Flat, Independent, Normal
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.leave_one_out import draw_given_rest
-from probgraph.distributions.leave_one_out import log_prob_given_rest
+from probgraph.distributions.leave_one_out import draw_given_rest, log_prob_given_rest
 from probgraph.distributions.multivariate.normal import Centred
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.quadrature import log_integral
-from probgraph.ppl.model import Model
 from probgraph.ppl.density import marginalisation
-from probgraph.ppl.density.effects import Effect
-from probgraph.ppl.density.effects import bound
-from probgraph.ppl.density.effects import effects_of
-from probgraph.ppl.density.effects import entries
-from probgraph.ppl.density.effects import is_normal_about
+from probgraph.ppl.density.effects import Effect, bound, effects_of, entries, is_normal_about
+from probgraph.ppl.model import Model
 from probgraph.ppl.spec import missing
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import outcomes
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Term
+from probgraph.ppl.spec.model_spec import bind, outcomes, variables_of
+from probgraph.ppl.spec.variables import Latent, Observed, Term
 
 MAX_READERS = 4  # of the outcomes that may share a row's effect, since each costs an integral
 _VANISHING = -1e6  # a log density that would round the others away in a sum

@@ -1,41 +1,29 @@
 """Following labels through a formula, so that arrays meet by label as they would in pandas."""
 
 from __future__ import annotations
+
 import itertools
-from collections.abc import Callable
-from collections.abc import Container
-from collections.abc import Hashable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
+
 import numpy as np
-from probgraph.core.graph import known_value
-from probgraph.core.graph import rebuild
-from probgraph.core.leaves import Constant
-from probgraph.core.leaves import LabelledConstant
-from probgraph.core.leaves import Shared
+
+from probgraph.core.graph import known_value, rebuild
+from probgraph.core.leaves import Constant, LabelledConstant, Shared
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node
-from probgraph.core.node import toposort
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops import indexing
 from probgraph.core.ops.contraction import Contract
 from probgraph.core.ops.identity import Output
 from probgraph.core.ops.ordering import Sort
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Reduction
-from probgraph.core.ops.shapes import BroadcastTo
-from probgraph.core.ops.shapes import Concatenate
-from probgraph.core.ops.shapes import Reshape
-from probgraph.core.ops.shapes import Transpose
+from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import Distribution
-from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.base.tree import rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.derived.loops import reads
-from probgraph.ppl.labels import axes
-from probgraph.ppl.labels import indexes
-from probgraph.ppl.labels.axes import Axes
-from probgraph.ppl.labels.axes import Axis
+from probgraph.ppl.labels import axes, indexes
+from probgraph.ppl.labels.axes import Axes, Axis
 
 # For each axis of an operand or a result, a name that it shares with the axes that it meets.
 Keys = Sequence[Hashable]

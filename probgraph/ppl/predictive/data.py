@@ -17,7 +17,7 @@ from probgraph.core.node import Node
 from probgraph.core.ops.noise import KeyState
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.core.types import ShapeError
-from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.ppl import checks
 from probgraph.ppl.labels import dimensions, groups
 from probgraph.ppl.model import Model

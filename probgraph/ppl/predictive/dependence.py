@@ -1,16 +1,13 @@
 """How a model's variables lie along its spaces, and what it computes across their entries."""
 
 from __future__ import annotations
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
 from probgraph import core as pg
-from probgraph.core.graph import rebuild
-from probgraph.core.graph import substitute
-from probgraph.core.node import Node
-from probgraph.core.node import toposort
+from probgraph.core.graph import rebuild, substitute
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops.matrices import MatrixOp
 from probgraph.core.ops.shapes import Dim
 from probgraph.core.specialise import size_variables
@@ -18,28 +15,22 @@ from probgraph.distributions import Derived
 from probgraph.distributions.base.lengths import Series
 from probgraph.distributions.base.tree import mapped
 from probgraph.distributions.derived.loops import reads
-from probgraph.ppl.predictive.spaces import Axes
-from probgraph.ppl.predictive.spaces import Kind
-from probgraph.ppl.predictive.spaces import Space
-from probgraph.ppl.predictive.spaces import Spaces
-from probgraph.ppl.predictive.spaces import Use
-from probgraph.ppl.predictive.spaces import families
-from probgraph.ppl.predictive.spaces import merge
-from probgraph.ppl.predictive.statistics import Statistics
 from probgraph.ppl.labels.alignment import paired_axes
-from probgraph.ppl.spec.model_spec import Ledger
-from probgraph.ppl.spec.model_spec import labels_of
-from probgraph.ppl.spec.model_spec import system_dims
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Imputed
-from probgraph.ppl.spec.variables import Index
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Variable
-from probgraph.ppl.spec.variables import event_rank
-from probgraph.ppl.spec.variables import formulas_of
-from probgraph.ppl.spec.variables import is_outcome
+from probgraph.ppl.predictive.spaces import Axes, Kind, Space, Spaces, Use, families, merge
+from probgraph.ppl.predictive.statistics import Statistics
+from probgraph.ppl.spec.model_spec import Ledger, labels_of, system_dims
+from probgraph.ppl.spec.variables import (
+    Data,
+    Deterministic,
+    Imputed,
+    Index,
+    Latent,
+    Observed,
+    Variable,
+    event_rank,
+    formulas_of,
+    is_outcome,
+)
 
 Item = Node | Variable
 

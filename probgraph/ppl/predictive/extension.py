@@ -1,41 +1,39 @@
 """One draw of each variable at the new entries, given its value at the fitted ones."""
 
 from __future__ import annotations
+
 from typing import Any
+
 import numpy as np
+
 from probgraph import core as pg
 from probgraph.core.graph import known_length
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.distributions import Distribution
-from probgraph.distributions.base.lengths import time_axis
-from probgraph.distributions.base.lengths import with_length
-from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.base.tree import rebuilt
+from probgraph.distributions.base.lengths import time_axis, with_length
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.derived.loops import reads
-from probgraph.ppl.predictive.entries import Places
-from probgraph.ppl.predictive.entries import UnknownError
-from probgraph.ppl.predictive.entries import gathered
-from probgraph.ppl.predictive.entries import new_among
-from probgraph.ppl.predictive.formulas import Formulas
 from probgraph.ppl.labels import dimensions
 from probgraph.ppl.predictive.data import seen_or_set
-from probgraph.ppl.predictive.fitted import Cause
-from probgraph.ppl.predictive.fitted import Counterfactual
-from probgraph.ppl.predictive.fitted import Draw
+from probgraph.ppl.predictive.entries import Places, UnknownError, gathered, new_among
+from probgraph.ppl.predictive.fitted import Cause, Counterfactual, Draw
+from probgraph.ppl.predictive.formulas import Formulas
 from probgraph.ppl.spec import missing
 from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Factor
-from probgraph.ppl.spec.variables import Imputed
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import event_rank
-from probgraph.ppl.spec.variables import formulas_of
-from probgraph.ppl.spec.variables import is_outcome
+from probgraph.ppl.spec.variables import (
+    Data,
+    Deterministic,
+    Factor,
+    Imputed,
+    Latent,
+    Observed,
+    event_rank,
+    formulas_of,
+    is_outcome,
+)
 
 
 class Extension(Formulas):

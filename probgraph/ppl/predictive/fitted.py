@@ -1,45 +1,42 @@
 """The fitted entries in one posterior draw: as they were, and under other values."""
 
 from __future__ import annotations
+
 import contextlib
 import copy
 import enum
 import functools
-from collections.abc import Callable
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph import rebuild
-from probgraph.core.graph import substitute
-from probgraph.core.node import Node
-from probgraph.core.node import toposort
+from probgraph.core.graph import rebuild, substitute
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops.noise import Keys
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.distributions import Distribution
-from probgraph.distributions.base.tree import mapped
-from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.counterfactual import transport
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.numerics import precision
 from probgraph.ppl import checks
-from probgraph.ppl.predictive.entries import Places
-from probgraph.ppl.predictive.entries import UnknownError
-from probgraph.ppl.predictive.spaces import Space
 from probgraph.ppl.predictive.data import Setting
-from probgraph.ppl.spec import missing
-from probgraph.ppl.spec import restricted
-from probgraph.ppl.spec.model_spec import context_of
-from probgraph.ppl.spec.model_spec import gap_latents
-from probgraph.ppl.spec.model_spec import leaf_of
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Imputed
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Variable
-from probgraph.ppl.spec.variables import event_rank
-from probgraph.ppl.spec.variables import formulas_of
+from probgraph.ppl.predictive.entries import Places, UnknownError
+from probgraph.ppl.predictive.spaces import Space
+from probgraph.ppl.spec import missing, restricted
+from probgraph.ppl.spec.model_spec import context_of, gap_latents, leaf_of
+from probgraph.ppl.spec.variables import (
+    Data,
+    Deterministic,
+    Imputed,
+    Latent,
+    Observed,
+    Variable,
+    event_rank,
+    formulas_of,
+)
 
 # A latent's entries at some places, or all of them, in one posterior draw.
 Draw = Callable[[Latent, Places], Node]

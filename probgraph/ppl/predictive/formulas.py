@@ -1,44 +1,28 @@
 """A model's formulas on the working entries: the fitted ones that are needed, and the new ones."""
 
 from __future__ import annotations
-from collections.abc import Callable
-from collections.abc import Sequence
+
+from collections.abc import Callable, Sequence
+
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.graph import rebuild
-from probgraph.core.graph import substitute
+from probgraph.core.graph import known_value, rebuild, substitute
 from probgraph.core.loops.op import Loop
 from probgraph.core.node import Node
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.identity import Output
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.indexing import Index
-from probgraph.core.ops.indexing import InRange
+from probgraph.core.ops.identity import Output, require
+from probgraph.core.ops.indexing import Index, InRange
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.pointwise import Elementwise
 from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import Dim
-from probgraph.core.ops.shapes import ToShape
-from probgraph.core.ops.shapes import as_length
+from probgraph.core.ops.shapes import Dim, ToShape, as_length
 from probgraph.core.types import ShapeError
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.predictive.dependence import Item
-from probgraph.ppl.predictive.entries import Places
-from probgraph.ppl.predictive.entries import UnknownError
-from probgraph.ppl.predictive.entries import followed
-from probgraph.ppl.predictive.entries import gathered
-from probgraph.ppl.predictive.entries import new_among
-from probgraph.ppl.predictive.spaces import JOINING
-from probgraph.ppl.predictive.spaces import ORDERING
-from probgraph.ppl.predictive.spaces import Kind
-from probgraph.ppl.predictive.spaces import Space
-from probgraph.ppl.predictive.spaces import Use
-from probgraph.ppl.predictive.spaces import families
-from probgraph.ppl.predictive.fitted import Counterfactual
-from probgraph.ppl.predictive.fitted import Drawing
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import event_rank
+from probgraph.ppl.predictive.entries import Places, UnknownError, followed, gathered, new_among
+from probgraph.ppl.predictive.fitted import Counterfactual, Drawing
+from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Kind, Space, Use, families
+from probgraph.ppl.spec.variables import Data, event_rank
 
 # A fitted entry counts as unchanged within this share of the spread of them all, which leaves room
 # for a solver's error and for the rounding in a factorisation.

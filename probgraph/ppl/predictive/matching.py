@@ -5,44 +5,44 @@ have the same length proves nothing.
 """
 
 from __future__ import annotations
+
 import functools
-from collections.abc import Collection
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
+
 import numpy as np
-from probgraph.core.node import Node
-from probgraph.core.node import toposort
+
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.cumulative import Cumulative
 from probgraph.core.ops.indexing import Update
 from probgraph.core.types import ShapeError
 from probgraph.distributions.derived.loops import reads
-from probgraph.ppl.predictive.dependence import Dependence
-from probgraph.ppl.predictive.dependence import Item
-from probgraph.ppl.predictive.entries import Entries
-from probgraph.ppl.predictive.entries import UnknownError
-from probgraph.ppl.predictive.entries import gathered
-from probgraph.ppl.predictive.entries import leading
-from probgraph.ppl.predictive.entries import new_among
-from probgraph.ppl.predictive.request import Request
-from probgraph.ppl.predictive.spaces import JOINING
-from probgraph.ppl.predictive.spaces import ORDERING
-from probgraph.ppl.predictive.spaces import Kind
-from probgraph.ppl.predictive.spaces import Space
-from probgraph.ppl.predictive.spaces import families
 from probgraph.ppl.labels import dimensions
 from probgraph.ppl.labels import indexes as labels
 from probgraph.ppl.predictive import entries as ordering
-from probgraph.ppl.predictive.entries import HOW_TO_SAY
-from probgraph.ppl.predictive.entries import Clock
-from probgraph.ppl.spec.variables import Data
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Imputed
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import event_rank
-from probgraph.ppl.spec.variables import formulas_of
-from probgraph.ppl.spec.variables import is_outcome
+from probgraph.ppl.predictive.dependence import Dependence, Item
+from probgraph.ppl.predictive.entries import (
+    HOW_TO_SAY,
+    Clock,
+    Entries,
+    UnknownError,
+    gathered,
+    leading,
+    new_among,
+)
+from probgraph.ppl.predictive.request import Request
+from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Kind, Space, families
+from probgraph.ppl.spec.variables import (
+    Data,
+    Deterministic,
+    Imputed,
+    Latent,
+    Observed,
+    event_rank,
+    formulas_of,
+    is_outcome,
+)
 
 Array = Data | Observed
 Asked = Mapping[Space | None, np.ndarray]  # for some spaces, the fitted position of each entry

@@ -1,44 +1,30 @@
 """Which axes of a model's graph run over the same entries, and what each op does along them."""
 
 from __future__ import annotations
+
 import enum
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
-from collections.abc import Mapping
-from collections.abc import Sequence
-from typing import Any
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
 import numpy as np
+
 from probgraph import core as pg
 from probgraph.core.body import Body
 from probgraph.core.branching import Cond
-from probgraph.core.graph import evaluate
-from probgraph.core.graph import known_length
-from probgraph.core.graph import known_value
+from probgraph.core.graph import evaluate, known_length, known_value
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node
-from probgraph.core.node import toposort
+from probgraph.core.node import Node, toposort
 from probgraph.core.ops import indexing
 from probgraph.core.ops.casting import Cast
 from probgraph.core.ops.creation import Iota
 from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.identity import Identity
-from probgraph.core.ops.identity import Output
-from probgraph.core.ops.matrices import Cholesky
-from probgraph.core.ops.matrices import Inverse
-from probgraph.core.ops.matrices import Solve
-from probgraph.core.ops.matrices import SolveTriangular
-from probgraph.core.ops.ordering import Argsort
-from probgraph.core.ops.ordering import Interp
-from probgraph.core.ops.ordering import Searchsorted
-from probgraph.core.ops.ordering import Sort
+from probgraph.core.ops.identity import Identity, Output
+from probgraph.core.ops.matrices import Cholesky, Inverse, Solve, SolveTriangular
+from probgraph.core.ops.ordering import Argsort, Interp, Searchsorted, Sort
 from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import Concatenate
-from probgraph.core.ops.shapes import Dim
-from probgraph.core.ops.shapes import Reshape
-from probgraph.core.ops.shapes import SumTo
-from probgraph.core.ops.shapes import ToShape
+from probgraph.core.ops.shapes import Concatenate, Dim, Reshape, SumTo, ToShape
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels.alignment import signature_of
 

@@ -7,31 +7,22 @@ taken over the entries that are asked for.
 """
 
 from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
 from probgraph import core as pg
-from probgraph.core.graph import dependents
-from probgraph.core.graph import users
+from probgraph.core.graph import dependents, users
 from probgraph.core.loops.op import Loop
 from probgraph.core.node import Node
 from probgraph.core.ops.identity import Identity
-from probgraph.core.ops.indexing import Index
-from probgraph.core.ops.indexing import Update
-from probgraph.core.ops.reductions import Logsumexp
-from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import BroadcastTo
-from probgraph.core.ops.shapes import Dim
-from probgraph.core.ops.shapes import Reshape
+from probgraph.core.ops.indexing import Index, Update
+from probgraph.core.ops.reductions import Logsumexp, Sum
+from probgraph.core.ops.shapes import BroadcastTo, Dim, Reshape
 from probgraph.distributions.derived.loops import reads
-from probgraph.ppl.predictive.spaces import Kind
-from probgraph.ppl.predictive.spaces import Space
-from probgraph.ppl.predictive.spaces import Use
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Imputed
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import formulas_of
-from probgraph.ppl.spec.variables import is_outcome
+from probgraph.ppl.predictive.spaces import Kind, Space, Use
+from probgraph.ppl.spec.variables import Deterministic, Imputed, Latent, formulas_of, is_outcome
 
 if TYPE_CHECKING:
     from probgraph.ppl.predictive.dependence import Dependence

@@ -1,37 +1,36 @@
 """Gaps in observed data: summed out, made latent, or drawn given the rest."""
 
 from __future__ import annotations
-from collections.abc import Mapping
-from collections.abc import Sequence
+
+from collections.abc import Mapping, Sequence
 from typing import Any
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.graph import substitute
+from probgraph.core.graph import known_value, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
 from probgraph.core.ops.noise import Keys
 from probgraph.core.ops.special_functions import log_both
-from probgraph.core.types import FLOAT
-from probgraph.core.types import Type
-from probgraph.distributions import Categorical
-from probgraph.distributions import Distribution
-from probgraph.distributions import Flat
-from probgraph.distributions import MixtureGeneral
-from probgraph.distributions import MixtureSameFamily
-from probgraph.distributions import Parameter
-from probgraph.distributions import TransformedDistribution
-from probgraph.distributions import constraints
+from probgraph.core.types import FLOAT, Type
+from probgraph.distributions import (
+    Categorical,
+    Distribution,
+    Flat,
+    MixtureGeneral,
+    MixtureSameFamily,
+    Parameter,
+    TransformedDistribution,
+    constraints,
+)
 from probgraph.distributions.base.bounds import is_box
-from probgraph.distributions.base.distribution import Pair
-from probgraph.distributions.base.distribution import log_prob_inside
+from probgraph.distributions.base.distribution import Pair, log_prob_inside
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.timeseries.state_space import without_gaps
-from probgraph.ppl.spec.variables import Dims
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
+from probgraph.ppl.spec.variables import Dims, Latent, Observed
 
 
 class _Gaps(Flat):

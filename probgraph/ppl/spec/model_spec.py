@@ -16,7 +16,7 @@ from probgraph.core.ops.noise import KeyState
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.core.specialise import require_static
 from probgraph.core.types import FLOAT
-from probgraph.distributions.holders import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.ppl import checks
 from probgraph.ppl.labels import axes, groups
 from probgraph.ppl.labels.alignment import Alignment

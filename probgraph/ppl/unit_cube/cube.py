@@ -16,12 +16,12 @@ from probgraph.core.node import Node
 from probgraph.core.ops.elementwise import SELECT
 from probgraph.core.ops.indexing import Index
 from probgraph.distributions import Distribution
-from probgraph.distributions.atoms import has_atoms
-from probgraph.distributions.bounds import is_box
-from probgraph.distributions.cube import Cube, from_cube, ordered_from_cube
-from probgraph.distributions.distribution import log_prob_inside, requirements_of
-from probgraph.distributions.holders import nodes_of
-from probgraph.distributions.validity import Requirement
+from probgraph.distributions.base.atoms import has_atoms
+from probgraph.distributions.base.bounds import is_box
+from probgraph.distributions.base.distribution import log_prob_inside, requirements_of
+from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.unit_cube import Cube, from_cube, ordered_from_cube
 from probgraph.ppl import checks
 from probgraph.ppl.density import marginalisation
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flat

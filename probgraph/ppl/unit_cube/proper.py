@@ -1,19 +1,19 @@
 """A latent's prior with a mass of exactly 1, as an evidence needs it, or the reason why not."""
 
 from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import NamedTuple
+
 import numpy as np
+
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
-from probgraph.distributions import Distribution
-from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import innermost
-from probgraph.distributions.base.bounds import is_box
-from probgraph.distributions.base.tree import mapped
-from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions import Distribution, constraints
+from probgraph.distributions.base.bounds import innermost, is_box
+from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl.model import Model

@@ -1,20 +1,17 @@
 import pickle
 import warnings
 from pathlib import Path
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from scipy import special
-from scipy import stats
+from scipy import special, stats
+
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.runtime import archive
-from probgraph.inference.nested import cautions
-from probgraph.inference.nested import expectations
-from probgraph.inference.nested import modes
-from probgraph.inference.nested import shrinkage
-from probgraph.inference.nested.points import Points
-from probgraph.inference.nested.points import join
+from probgraph.inference.nested import cautions, expectations, modes, shrinkage
+from probgraph.inference.nested.points import Points, join
 from probgraph.ppl.unit_cube.cube import CubeLikelihood
 
 CENTRES, SHARES, WIDTH = np.array([[-2.0, 1.0], [2.0, -1.0]]), np.array([0.75, 0.25]), 0.25

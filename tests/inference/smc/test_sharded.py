@@ -3,25 +3,21 @@
 import functools
 import re
 import warnings
+
 import jax
 import numpy as np
 import pytest
+
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core import backend
 from probgraph.core.devices import mesh_of
-from probgraph.inference.smc import metropolis
-from probgraph.inference.smc import resampling
-from probgraph.inference.smc import sharded
-from probgraph.inference.smc.filter_graph import Kernel
-from probgraph.inference.smc.filter_graph import Sweep
-from probgraph.inference.smc.filter_graph import program_of
+from probgraph.inference.smc import metropolis, resampling, sharded
+from probgraph.inference.smc.filter_graph import Kernel, Sweep, program_of
 from probgraph.inference.smc.target import NoisyTarget
-from tests.inference.smc.test_particles import EXACT
-from tests.inference.smc.test_particles import STEPS
-from tests.inference.smc.test_particles import autoregression
-from tests.test_cuda_export import assert_exports
 from probgraph.ppl.spec.model_spec import bind
+from tests.inference.smc.test_particles import EXACT, STEPS, autoregression
+from tests.test_cuda_export import assert_exports
 
 slow = pytest.mark.slow(optimised=False)
 

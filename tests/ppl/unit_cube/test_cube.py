@@ -2,17 +2,16 @@
 
 import itertools
 import math
+
 import numpy as np
 import pytest
-from scipy import special
-from scipy import stats
+from scipy import special, stats
+
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.graph import evaluate
-from probgraph.distributions import bijectors
-from probgraph.distributions import constraints
-from probgraph.distributions.unit_cube import Cube
-from probgraph.distributions.unit_cube import from_cube
+from probgraph.distributions import bijectors, constraints
+from probgraph.distributions.unit_cube import Cube, from_cube
 from probgraph.ppl.spec import restricted
 from probgraph.ppl.unit_cube.cube import CubeLikelihood
 

@@ -1,49 +1,38 @@
 """`to_numpyro`: a site for each variable, whose density and draws are our graphs."""
 
 from __future__ import annotations
+
 import functools
-from collections.abc import Callable
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro.distributions import constraints as theirs
 from numpyro.distributions.util import validate_sample
+
 from probgraph import core as pg
 from probgraph.core.gradients.unchecked import UncheckedGradient
-from probgraph.core.graph import free_variables
-from probgraph.core.graph import substitute
+from probgraph.core.graph import free_variables, substitute
 from probgraph.core.leaves import placeholder
 from probgraph.core.node import Node
-from probgraph.core.types import FLOAT
-from probgraph.core.types import Type
+from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import innermost
-from probgraph.distributions.base.tree import mapped
-from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.constraints import last_axes
+from probgraph.distributions.base.tree import mapped, nodes_of
+from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.bridge.exporting.functions import SiteFunction
-from probgraph.inference.bridge.exporting.functions import Values
-from probgraph.inference.bridge.exporting.functions import over_keys
-from probgraph.inference.bridge.exporting.supports import Support
-from probgraph.inference.bridge.exporting.supports import mapped_support
-from probgraph.inference.bridge.exporting.supports import named_support
+from probgraph.inference.bridge.exporting.functions import SiteFunction, Values, over_keys
+from probgraph.inference.bridge.exporting.supports import Support, mapped_support, named_support
 from probgraph.inference.options import require_model
 from probgraph.ppl import Model
 from probgraph.ppl.density import marginalisation
 from probgraph.ppl.density.coordinates import coordinates_of
 from probgraph.ppl.spec import restricted
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Factor
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Observed
-from probgraph.ppl.spec.variables import Term
+from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.variables import Deterministic, Factor, Latent, Observed, Term
 
 Step = Callable[[dict[Node, Any], bool], None]  # runs a site, and adds its value to those so far
 

@@ -1,27 +1,27 @@
 """A second opinion: NumPyro's NUTS, with its own transforms and warm-up."""
 
 from __future__ import annotations
+
 import dataclasses
 import math
 import time
-from collections.abc import Callable
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
 import jax
 import numpy as np
 from numpyro.infer import NUTS
+
 from probgraph.core import backend
 from probgraph.inference import seeds
 from probgraph.inference.bridge.exporting.posterior import Posterior
 from probgraph.inference.devices import available_cores
 from probgraph.inference.mcmc import Settings
-from probgraph.inference.options import Init
-from probgraph.inference.options import Names
-from probgraph.inference.options import init_by_chain
+from probgraph.inference.options import Init, Names, init_by_chain
 from probgraph.inference.progress import progress_bar
-from probgraph.ppl import Model
 from probgraph.inference.results import diagnostics
+from probgraph.ppl import Model
 
 WARMUP = 1000
 CHUNK = 50  # draws from one call of compiled code, after which Ctrl-C is heard

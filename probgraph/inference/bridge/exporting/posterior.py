@@ -1,28 +1,27 @@
 """An exported model in NumPyro's free coordinates: where to start, and how to report."""
 
 from __future__ import annotations
+
 import functools
 from collections.abc import Mapping
 from typing import Any
+
 import jax
 import numpy as np
 from numpyro import handlers
 from numpyro.infer import util
+
 from probgraph.core import backend
 from probgraph.core.graph import evaluate
 from probgraph.core.leaves import placeholder
-from probgraph.core.node import ArrayLike
-from probgraph.core.node import Node
+from probgraph.core.node import ArrayLike, Node
 from probgraph.inference.bridge.exporting.model import for_fitting
 from probgraph.inference.options import Names
-from probgraph.inference.target import first_start
-from probgraph.inference.target import require_continuous
-from probgraph.ppl import Model
 from probgraph.inference.results.recording import Recorder
+from probgraph.inference.target import first_start, require_continuous
+from probgraph.ppl import Model
 from probgraph.ppl.density import starts
-from probgraph.ppl.density.joint import CENTRING
-from probgraph.ppl.density.joint import Density
-from probgraph.ppl.density.joint import Parts
+from probgraph.ppl.density.joint import CENTRING, Density, Parts
 from probgraph.ppl.spec.model_spec import checked_values
 
 Point = dict[str, Any]  # an array for each continuous latent

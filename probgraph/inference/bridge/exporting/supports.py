@@ -1,21 +1,23 @@
 """Our supports as NumPyro's constraints."""
 
 from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any
+
 import numpy as np
 from numpyro.distributions import biject_to
 from numpyro.distributions import constraints as theirs
 from numpyro.distributions.transforms import Transform
+
 from probgraph.core.graph import known_value
 from probgraph.core.node import Node
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms
 from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.constraints import Constraint
-from probgraph.inference.bridge.exporting.functions import SiteFunction
-from probgraph.inference.bridge.exporting.functions import Values
+from probgraph.inference.bridge.exporting.functions import SiteFunction, Values
 from probgraph.inference.bridge.sets import SHARED_SETS
 from probgraph.ppl.density.coordinates import Coordinates
 

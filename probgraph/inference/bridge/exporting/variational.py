@@ -1,37 +1,30 @@
 """`fit_variational`: NumPyro's SVI, run until the ELBO and the guide have settled."""
 
 from __future__ import annotations
+
 import copy
 import functools
 import math
-from collections.abc import Callable
-from collections.abc import Iterator
-from typing import Any
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax.flatten_util import ravel_pytree
-from numpyro.distributions import ImproperUniform
-from numpyro.distributions import constraints
-from numpyro.infer import SVI
-from numpyro.infer import Trace_ELBO
-from numpyro.infer import autoguide
-from numpyro.infer import init_to_value
+from numpyro.distributions import ImproperUniform, constraints
+from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
+
 from probgraph.core import backend
-from probgraph.inference import options
-from probgraph.inference import seeds
+from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.bridge.exporting import standardising
-from probgraph.inference.bridge.exporting.posterior import Point
-from probgraph.inference.bridge.exporting.posterior import Posterior
-from probgraph.inference.options import Names
-from probgraph.inference.options import Start
+from probgraph.inference.bridge.exporting.posterior import Point, Posterior
+from probgraph.inference.options import Names, Start
 from probgraph.inference.progress import progress_bar
+from probgraph.inference.results import diagnostics, inference_data
 from probgraph.ppl import Model
-from probgraph.inference.results import diagnostics
-from probgraph.inference.results import inference_data
 
 GUIDES = {
     "normal": autoguide.AutoNormal,

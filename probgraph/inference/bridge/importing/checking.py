@@ -1,35 +1,27 @@
 """Comparing an imported model with NumPyro's own figures, site by site."""
 
 from __future__ import annotations
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from typing import Any
-from typing import NamedTuple
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
 import jax
 import numpy as np
+
 from probgraph import core as pg
 from probgraph.core import backend
-from probgraph.core.graph import evaluate
-from probgraph.core.graph import known_value
+from probgraph.core.graph import evaluate, known_value
 from probgraph.core.node import Node
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import innermost
-from probgraph.inference.bridge.importing.plans import filled
-from probgraph.inference.bridge.importing.plans import positions
+from probgraph.inference.bridge.importing.plans import filled, positions
 from probgraph.inference.bridge.importing.sites import Reference
-from probgraph.inference.bridge.importing.tracing import Examples
-from probgraph.inference.bridge.importing.tracing import Trace
-from probgraph.inference.bridge.jaxprs.values import computed
-from probgraph.inference.bridge.jaxprs.values import opened
+from probgraph.inference.bridge.importing.tracing import Examples, Trace
+from probgraph.inference.bridge.jaxprs.values import computed, opened
 from probgraph.ppl import Model
-from probgraph.ppl.density.coordinates import Coordinates
-from probgraph.ppl.density.coordinates import coordinates_of
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Latent
-from probgraph.ppl.spec.variables import Term
+from probgraph.ppl.density.coordinates import Coordinates, coordinates_of
+from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.variables import Deterministic, Latent, Term
 
 POINTS = 2
 # Wide enough for JAX's special functions, some of which have only 7 digits.

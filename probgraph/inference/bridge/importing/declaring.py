@@ -1,46 +1,28 @@
 """From sites on placeholders to the variables of a `Model`."""
 
 from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from collections.abc import Collection
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph import evaluate
-from probgraph.core.graph import free_variables
-from probgraph.core.graph import known_value
-from probgraph.core.graph import substitute
-from probgraph.core.leaves import Constant
-from probgraph.core.leaves import as_node
-from probgraph.core.node import ArrayLike
-from probgraph.core.node import Node
-from probgraph.core.node import toposort
+from probgraph.core.graph import evaluate, free_variables, known_value, substitute
+from probgraph.core.leaves import Constant, as_node
+from probgraph.core.node import ArrayLike, Node, toposort
 from probgraph.core.types import FLOAT
-from probgraph.distributions import Distribution
-from probgraph.distributions import Flat
-from probgraph.distributions import Independent
-from probgraph.distributions import constraints
+from probgraph.distributions import Distribution, Flat, Independent, constraints
 from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.distribution import log_prob_inside
-from probgraph.distributions.base.tree import mapped
-from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.constraints import last_axes
-from probgraph.inference.bridge.importing.series import Group
-from probgraph.inference.bridge.importing.series import Series
-from probgraph.inference.bridge.importing.series import Simulator
-from probgraph.inference.bridge.importing.sites import Kind
-from probgraph.inference.bridge.importing.sites import Site
-from probgraph.inference.bridge.importing.wrappers import Weighted
-from probgraph.inference.bridge.importing.wrappers import expanded
-from probgraph.ppl import Model
-from probgraph.ppl import checks
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import checked_values
+from probgraph.distributions.base.tree import mapped, nodes_of
+from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.inference.bridge.importing.series import Group, Series, Simulator
+from probgraph.inference.bridge.importing.sites import Kind, Site
+from probgraph.inference.bridge.importing.wrappers import Weighted, expanded
+from probgraph.ppl import Model, checks
+from probgraph.ppl.spec.model_spec import bind, checked_values
 
 
 class ImportedModel(Model):

@@ -1,22 +1,21 @@
 """The later entries of an imported model's latents, drawn given their first ones."""
 
 from __future__ import annotations
+
 from typing import Any
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph import free_variables
-from probgraph.core.graph import substitute
+from probgraph.core.graph import free_variables, substitute
 from probgraph.core.node import Node
-from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.base.tree import rebuilt
+from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.bridge.importing.calls import Arrays
 from probgraph.inference.bridge.importing.series import Series
-from probgraph.ppl import Model
-from probgraph.ppl import checks
+from probgraph.ppl import Model, checks
 from probgraph.ppl.spec import missing
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.model_spec import bind, variables_of
 from probgraph.ppl.spec.variables import Latent
 
 

@@ -2,18 +2,15 @@
 
 import numpy as np
 import pytest
-from scipy import special
-from scipy import stats
+from scipy import special, stats
+
 import probgraph as pg
 from benchmarks.nuts.posteriors import Moments
 from probgraph import distributions as dist
 from probgraph.inference.mcmc.backends import layout
+from probgraph.inference.results import convergence, diagnostics, inference_data
 from tests.inference.mcmc import models
-from tests.inference.mcmc.models import sample
-from tests.inference.mcmc.models import unchecked
-from probgraph.inference.results import convergence
-from probgraph.inference.results import diagnostics
-from probgraph.inference.results import inference_data
+from tests.inference.mcmc.models import sample, unchecked
 
 
 def test_auto_keeps_threads_on_a_cpu_unless_an_option_needs_lanes():

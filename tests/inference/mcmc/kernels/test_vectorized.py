@@ -3,24 +3,23 @@
 import functools
 import re
 import types
+
 import jax
 import numpy as np
 import pytest
+
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core import backend
 from probgraph.inference.mcmc.backends import vectorized
-from probgraph.inference.mcmc.kernels import chunk
-from probgraph.inference.mcmc.kernels import nuts
-from probgraph.inference.mcmc.kernels import vectorized
+from probgraph.inference.mcmc.kernels import chunk, nuts, vectorized
 from probgraph.inference.mcmc.kernels.metric import Metric
-from probgraph.inference.target import target_of
-from tests.inference.mcmc import models
-from tests.inference.mcmc.models import sample
-from tests.inference.mcmc.models import unchecked
-from tests.test_cuda_export import program_of
 from probgraph.inference.results import recording
+from probgraph.inference.target import target_of
 from probgraph.ppl.density.joint import Density
+from tests.inference.mcmc import models
+from tests.inference.mcmc.models import sample, unchecked
+from tests.test_cuda_export import program_of
 
 CHAINS, DEPTH = 32, 6
 PLAIN = {"chains": CHAINS, "metric": "unit", "max_tree_depth": DEPTH, "warmup": 0}
