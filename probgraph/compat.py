@@ -15,14 +15,14 @@ import jax
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph.core import graph
+from probgraph.core.graph import traversal
+from probgraph.core.graph.node import ArrayLike, Node, toposort
+from probgraph.core.graph.types import shapes_agree
 from probgraph.core.loops.enclosing import enclosing_steps
 from probgraph.core.nn import losses
-from probgraph.core.node import ArrayLike, Node, toposort
-from probgraph.core.ops import identity as checks
-from probgraph.core.ops import indexing
-from probgraph.core.ops.arranging import checked_labels
-from probgraph.core.types import shapes_agree
+from probgraph.core.numpy.manipulation import checked_labels
+from probgraph.core.primitives import identity as checks
+from probgraph.core.primitives import indexing
 
 as_tensor, cast, switch = pg.asarray, pg.astype, pg.where
 eq, neq = pg.equal, pg.not_equal
@@ -147,7 +147,7 @@ def ifelse(condition: ArrayLike, then_branch: Any, else_branch: Any) -> Any:
 
     def branch(position: int) -> Callable[..., Any]:
         def rebuilt(*inner: Node) -> Any:
-            both = graph.substitute(branches, dict(zip(variables, inner)))
+            both = traversal.substitute(branches, dict(zip(variables, inner)))
             return jax.tree.unflatten(structure, both)[position]
 
         return rebuilt

@@ -1,7 +1,7 @@
 import jax
 
-from probgraph.core.graph import evaluate, free_variables
-from probgraph.core.leaves import SharedVariable
+from probgraph.core.graph.leaves import SharedVariable
+from probgraph.core.graph.traversal import evaluate, free_variables
 
 
 def on_host(outputs, values=None):

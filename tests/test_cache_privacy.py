@@ -148,6 +148,6 @@ def test_the_search_finds_constants_that_are_compiled_in(folder, monkeypatch):
 
 
 def test_a_program_that_reads_a_constant_in_another_way_is_not_stored(folder, monkeypatch):
-    monkeypatch.setattr("probgraph.core.leaves.traced_constant", lambda value: value)
+    monkeypatch.setattr("probgraph.core.graph.leaves.traced_constant", lambda value: value)
     function()
     assert not list(folder.iterdir())

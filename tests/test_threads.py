@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import probgraph as pg
-from probgraph.core.ops import expansions
+from probgraph.core.primitives import pointwise
+from probgraph.core.special import expansions
 from probgraph.core.thread_warnings import collecting_warnings, ignoring_warnings
 from probgraph.inference.devices import _blas, serial_blas
 
@@ -77,7 +78,7 @@ def test_every_kind_of_fit_can_be_the_first_at_once():
 
 
 def test_an_op_that_two_threads_need_at_once_is_made_once(monkeypatch):
-    both, make = threading.Barrier(2), expansions.transcendental
+    both, make = threading.Barrier(2), pointwise.transcendental
 
     def slowly(*args):
         with pytest.raises(threading.BrokenBarrierError):

@@ -1,25 +1,35 @@
 """The graph: nodes, array functions, loops, derivatives and compilation."""
 
-from probgraph.core import fft, linalg, nn, special
+from probgraph.core import nn, special
+from probgraph.core.autodiff.derivatives import hessian, hessian_vector_product, jacobian, jvp, vjp
+from probgraph.core.autodiff.grad import DisconnectedInputError, grad
+from probgraph.core.autodiff.verify import GradientError, verify_grad
+from probgraph.core.autodiff.wrapping import wrap_jax, wrap_numpy
 from probgraph.core.batching import rules as _rules  # noqa: F401  (registers batched forms)
 from probgraph.core.batching.driver import vectorize
 from probgraph.core.branching import cond
 from probgraph.core.compiling.callable import Function
 from probgraph.core.compiling.compiled import function, substitute
 from probgraph.core.compiling.export import to_jax
-from probgraph.core.gradients import decompositions as _eigh  # noqa: F401  (registers derivatives)
-from probgraph.core.gradients.custom import custom_gradient
-from probgraph.core.gradients.derivatives import hessian, hessian_vector_product, jacobian, jvp, vjp
-from probgraph.core.gradients.grad import DisconnectedInputError, grad
-from probgraph.core.gradients.verify import GradientError, verify_grad
-from probgraph.core.graph import MissingInputError
-from probgraph.core.leaves import SharedVariable, constant, matrix, scalar, shared, tensor, vector
+from probgraph.core.graph.leaves import (
+    SharedVariable,
+    constant,
+    matrix,
+    scalar,
+    shared,
+    tensor,
+    vector,
+)
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.printing import debug_print, dprint, to_dot
+from probgraph.core.graph.traversal import MissingInputError
+from probgraph.core.graph.types import ShapeError
 from probgraph.core.loops import reverse as _reverse  # noqa: F401  (registers a derivative)
 from probgraph.core.loops.scan import foldl, foldr, map, reduce, scan, scan_checkpoints
 from probgraph.core.loops.scanning import until
 from probgraph.core.loops.tracing import loop, while_loop
-from probgraph.core.node import Node
-from probgraph.core.ops.arranging import (
+from probgraph.core.numpy import fft, linalg
+from probgraph.core.numpy.manipulation import (
     atleast_1d,
     atleast_2d,
     column_stack,
@@ -42,7 +52,39 @@ from probgraph.core.ops.arranging import (
     triu,
     vstack,
 )
-from probgraph.core.ops.assorted import (
+from probgraph.core.numpy.mathematics import (
+    allclose,
+    angle,
+    average,
+    cbrt,
+    count_nonzero,
+    cross,
+    deg2rad,
+    exp2,
+    identity,
+    inner,
+    isclose,
+    linspace,
+    nan_to_num,
+    nanmean,
+    nansum,
+    nonzero,
+    ptp,
+    rad2deg,
+    round,
+    trapezoid,
+)
+from probgraph.core.numpy.products import einsum
+from probgraph.core.numpy.sorting import (
+    argsort,
+    interp,
+    median,
+    quantile,
+    searchsorted,
+    sort,
+    top_k,
+)
+from probgraph.core.numpy.statistics import (
     append,
     bincount,
     convolve,
@@ -58,9 +100,10 @@ from probgraph.core.ops.assorted import (
     vdot,
     vecdot,
 )
-from probgraph.core.ops.casting import asarray, astype
-from probgraph.core.ops.contraction import dot, matmul, outer, tensordot
-from probgraph.core.ops.creation import (
+from probgraph.core.precision import RangeError
+from probgraph.core.primitives.casting import asarray, astype
+from probgraph.core.primitives.contraction import dot, matmul, outer, tensordot
+from probgraph.core.primitives.creation import (
     arange,
     eye,
     full,
@@ -70,9 +113,9 @@ from probgraph.core.ops.creation import (
     zeros,
     zeros_like,
 )
-from probgraph.core.ops.cumulative import cumprod, cumsum, prod
-from probgraph.core.ops.einsum import einsum
-from probgraph.core.ops.elementwise import (
+from probgraph.core.primitives.cumulative import cumprod, cumsum, prod
+from probgraph.core.primitives.custom_gradient import custom_gradient
+from probgraph.core.primitives.elementwise import (
     abs,
     add,
     arccos,
@@ -137,32 +180,10 @@ from probgraph.core.ops.elementwise import (
     trunc,
     where,
 )
-from probgraph.core.ops.formulas import (
-    allclose,
-    angle,
-    average,
-    cbrt,
-    count_nonzero,
-    cross,
-    deg2rad,
-    exp2,
-    identity,
-    inner,
-    isclose,
-    linspace,
-    nan_to_num,
-    nanmean,
-    nansum,
-    nonzero,
-    ptp,
-    rad2deg,
-    round,
-    trapezoid,
-)
-from probgraph.core.ops.identity import stop_gradient
-from probgraph.core.ops.indexing import flip, take
-from probgraph.core.ops.ordering import argsort, interp, median, quantile, searchsorted, sort, top_k
-from probgraph.core.ops.reductions import (
+from probgraph.core.primitives.identity import shard, stop_gradient
+from probgraph.core.primitives.indexing import flip, take
+from probgraph.core.primitives.linalg import decompositions as _eigh  # noqa: F401
+from probgraph.core.primitives.reductions import (
     all,
     any,
     argmax,
@@ -175,7 +196,7 @@ from probgraph.core.ops.reductions import (
     sum,
     var,
 )
-from probgraph.core.ops.shapes import (
+from probgraph.core.primitives.shapes import (
     broadcast_arrays,
     broadcast_shapes,
     broadcast_to,
@@ -190,14 +211,9 @@ from probgraph.core.ops.shapes import (
     swapaxes,
     transpose,
 )
-from probgraph.core.ops.sharding import shard
-from probgraph.core.ops.special_functions import softplus
-from probgraph.core.precision import RangeError
-from probgraph.core.printing import debug_print, dprint, to_dot
+from probgraph.core.primitives.special import softplus
 from probgraph.core.solvers.fixed_point import fixed_point
 from probgraph.core.solvers.ode import odeint
-from probgraph.core.types import ShapeError
-from probgraph.core.wrapping import wrap_jax, wrap_numpy
 
 # NumPy's other spellings
 absolute, conjugate, mod, true_divide = abs, conj, remainder, divide

@@ -10,17 +10,22 @@ from typing import Any
 import jax
 from jax import lax
 
-from probgraph.core.body import Body, Scope
-from probgraph.core.gradients.backprop import backprop
-from probgraph.core.gradients.flow import Flow, fresh_flow, live_entries
-from probgraph.core.gradients.pullback import Flows, pull_back
-from probgraph.core.graph import evaluate, substitute
-from probgraph.core.leaves import as_node, placeholder
-from probgraph.core.node import ArrayLike, Node, Op, intern
-from probgraph.core.ops.casting import Cast, astype
-from probgraph.core.ops.creation import zeros_like
-from probgraph.core.ops.identity import results
-from probgraph.core.types import BOOL, ShapeError, Type, promote_types, shapes_agree
+from probgraph.core.graph.body import Body, Scope
+from probgraph.core.graph.leaves import as_node, placeholder
+from probgraph.core.graph.node import ArrayLike, Node, Op, intern
+from probgraph.core.graph.traversal import evaluate, substitute
+from probgraph.core.graph.types import BOOL, ShapeError, Type, promote_types, shapes_agree
+from probgraph.core.primitives.backward import (
+    Flow,
+    Flows,
+    backprop,
+    fresh_flow,
+    live_entries,
+    pull_back,
+)
+from probgraph.core.primitives.casting import Cast, astype
+from probgraph.core.primitives.creation import zeros_like
+from probgraph.core.primitives.identity import results
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.core.body import Body
-from probgraph.core.graph import users
-from probgraph.core.leaves import Constant, placeholder
-from probgraph.core.node import Node, Op, toposort
-from probgraph.core.ops import elementwise as ops
-from probgraph.core.ops.casting import Cast, astype
-from probgraph.core.origin import attributed_to
-from probgraph.core.thresholds import Threshold
-from probgraph.core.types import Type
-from probgraph.core.wrapping import Wrapped
+from probgraph.core.autodiff.wrapping import Wrapped
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import Constant, placeholder
+from probgraph.core.graph.node import Node, Op, toposort
+from probgraph.core.graph.origin import attributed_to
+from probgraph.core.graph.traversal import users
+from probgraph.core.graph.types import Type
+from probgraph.core.primitives import elementwise as ops
+from probgraph.core.primitives.casting import Cast, Threshold, astype
 
 _LIMITS = np.finfo(np.float32)
 _NARROWER = {

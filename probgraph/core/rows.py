@@ -14,20 +14,20 @@ from jax import lax
 from jax.sharding import Mesh
 
 from probgraph.core import devices
-from probgraph.core.graph import known_length, rebuild
+from probgraph.core.graph.node import Node, Op, toposort
+from probgraph.core.graph.traversal import known_length, rebuild
+from probgraph.core.graph.types import Type
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node, Op, toposort
-from probgraph.core.ops import small_matrices
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.identity import Identity, Output
-from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill, known_range
-from probgraph.core.ops.matrices import Solve, SolveTriangular
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.reductions import Reduction
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, SumTo, Transpose
-from probgraph.core.types import Type
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.cumulative import Cumulative
+from probgraph.core.primitives.identity import Identity, Output
+from probgraph.core.primitives.indexing import Index, InRange, Update, array_axes, fill, known_range
+from probgraph.core.primitives.linalg import small_matrices
+from probgraph.core.primitives.linalg.matrices import Solve, SolveTriangular
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.reductions import Reduction
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, SumTo, Transpose
 
 
 class Fate(enum.Enum):

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.thresholds import Threshold
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.primitives.casting import Threshold, promote
 from probgraph.distributions.numerics.triangular import cholesky, diagonal, solve_vector
 
 __all__ = [

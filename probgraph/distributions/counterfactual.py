@@ -11,7 +11,7 @@ import math
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.node import Node, toposort
+from probgraph.core.graph.node import Node, toposort
 from probgraph.distributions.base import quantiles
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.distribution import Distribution

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.arranging import diagonal_matrix
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.stirling import digamma_excess, log_peak, small_log1pmx
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.numpy.manipulation import diagonal_matrix
+from probgraph.core.primitives.identity import require
+from probgraph.core.special.stirling import digamma_excess, log_peak, small_log1pmx
 from probgraph.distributions.base.distribution import Distribution, Pair, as_float
 from probgraph.distributions.combinators.independent import Independent
 from probgraph.distributions.constraints import last_axes

@@ -10,10 +10,10 @@ from __future__ import annotations
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.leaves import placeholder
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
 from probgraph.core.nn import log_softmax
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys
+from probgraph.core.primitives.random import Keys
 from probgraph.distributions.base.distribution import Distribution, Pair
 from probgraph.distributions.combinators.transformed import TransformedDistribution
 from probgraph.distributions.continuous.location_scale import Normal, StudentT

@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import known_value
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.reductions import widened
-from probgraph.core.ops.shapes import ShapeLike, as_lengths
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.reductions import widened
+from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions.base.distribution import Distribution, as_float, requirements_of
 from probgraph.distributions.base.draws import marked
 from probgraph.distributions.base.requirements import Requirement

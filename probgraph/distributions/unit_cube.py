@@ -10,18 +10,18 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.body import every_node
-from probgraph.core.graph import free_variables, known_length, known_value, transform
-from probgraph.core.leaves import placeholder
+from probgraph.core.graph.body import every_node
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, Op
+from probgraph.core.graph.traversal import free_variables, known_length, known_value, transform
+from probgraph.core.graph.types import FLOAT, Type
 from probgraph.core.loops.op import UNBOUNDED, Loop
 from probgraph.core.loops.spec import Carry, LoopSpec
-from probgraph.core.node import Node, Op
-from probgraph.core.ops import noise
-from probgraph.core.ops.arranging import diagonal_matrix
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.incomplete import log_gamma_quantile, logit_beta_quantile
-from probgraph.core.ops.special_functions import log1mexp, log1p_square
-from probgraph.core.types import FLOAT, Type
+from probgraph.core.numpy.manipulation import diagonal_matrix
+from probgraph.core.primitives import random
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.special import log1mexp, log1p_square
+from probgraph.core.special.incomplete import log_gamma_quantile, logit_beta_quantile
 from probgraph.distributions.base import quantiles
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.distribution import Distribution, Shape, requirements_of
@@ -126,11 +126,11 @@ def _is_continuous(distribution: Distribution) -> bool:
 
 # The distribution of each kind of noise, given the operands after its key.
 _NOISES: dict[type[Op], Callable[..., Distribution]] = {
-    noise.Uniform: lambda _: dist.Uniform(),
-    noise.Normal: lambda _: dist.Normal(),
-    noise.Between: dist.DiscreteUniform,
-    noise.Binomial: dist.Binomial,
-    noise.Poisson: dist.Poisson,
+    random.Uniform: lambda _: dist.Uniform(),
+    random.Normal: lambda _: dist.Normal(),
+    random.Between: dist.DiscreteUniform,
+    random.Binomial: dist.Binomial,
+    random.Poisson: dist.Poisson,
 }
 
 
@@ -207,7 +207,7 @@ def _without_chance(outputs: Sequence[Node], cube: Cube) -> list[Node]:
             return _loop_without_chance(node, cube)
         if isinstance(node.op, Draw):
             value = _checked_draw(node.op.distribution(node), cube, node.shape)
-        elif isinstance(node.op, noise.LogGamma):
+        elif isinstance(node.op, random.LogGamma):
             value = log_gamma_quantile(node.inputs[1], u := cube.take(node.shape), 1 - u)
         elif type(node.op) in _NOISES:
             value = from_cube(_NOISES[type(node.op)](*node.inputs[1:]), cube, node.shape)

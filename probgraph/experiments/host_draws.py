@@ -9,7 +9,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 
 
 class Sampler(NamedTuple):

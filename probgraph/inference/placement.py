@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 
 from probgraph.core import devices, rows
 from probgraph.core.backend import double_precision
-from probgraph.core.body import Body
-from probgraph.core.graph import dependents
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.shapes import BroadcastTo
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents
+from probgraph.core.primitives.shapes import BroadcastTo
 from probgraph.inference import options
 from probgraph.inference.results import diagnostics
 from probgraph.inference.target import Evaluate, Target

@@ -7,9 +7,9 @@ import functools
 import numpy as np
 
 from probgraph.core.batching.driver import vectorize
-from probgraph.core.graph import evaluate
-from probgraph.core.leaves import tensor
-from probgraph.core.node import Node
+from probgraph.core.graph.leaves import tensor
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import evaluate
 from probgraph.ppl.density import coordinates
 from probgraph.ppl.density.joint import Density
 

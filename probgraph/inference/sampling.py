@@ -13,7 +13,7 @@ import numpy as np
 
 from probgraph.core import processes
 from probgraph.core.devices import Devices
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.imports import importing
 from probgraph.inference import options, seeds, stopping
 from probgraph.inference import options as arguments

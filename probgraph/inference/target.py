@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
 from probgraph.core.devices import unpadded
+from probgraph.core.graph.body import Body
 from probgraph.core.precision import in_single
 from probgraph.inference.recentring import Recentring
 from probgraph.ppl.density import starts

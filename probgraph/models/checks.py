@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.arranging import checked_labels
-from probgraph.core.ops.identity import require
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import shapes_agree
+from probgraph.core.numpy.manipulation import checked_labels
+from probgraph.core.primitives.identity import require
 from probgraph.core.solvers.states import require_count
-from probgraph.core.types import shapes_agree
 
 
 def shaped_like(value: ArrayLike, name: str, like: Node, described: str) -> Node:

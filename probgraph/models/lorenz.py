@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.models.state_space import EnsembleResult, ensemble_kalman_filter
 
 __all__ = ["assimilate", "simulate", "tendency"]

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.graph import known_value
-from probgraph.core.leaves import Constant, as_array, has_masked_entries
-from probgraph.core.node import Node, toposort
-from probgraph.core.types import FLOAT, wide_dtype
+from probgraph.core.graph.leaves import Constant, as_array, has_masked_entries
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.graph.types import FLOAT, wide_dtype
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.base.atoms import WithAtoms
 from probgraph.distributions.base.bounds import innermost

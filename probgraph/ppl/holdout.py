@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.identity import Identity
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.identity import Identity
 from probgraph.distributions import Distribution, TransformedDistribution
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value, substitute
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import known_value, substitute
+from probgraph.core.graph.types import ShapeError
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl import checks

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from probgraph.core.graph import evaluate, known_value, substitute
-from probgraph.core.leaves import Input, as_node, placeholder
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.leaves import Input, as_node, placeholder
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import evaluate, known_value, substitute
+from probgraph.core.graph.types import FLOAT, INT, ShapeError, Type
 from probgraph.core.rewrites.phases import stabilise
-from probgraph.core.types import FLOAT, INT, ShapeError, Type
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.bounds import innermost

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import probgraph as pg
-from probgraph.core.body import every_node
+from probgraph.core.graph.body import every_node
 from tests.host import on_host
 
 attention = pg.nn.dot_product_attention

@@ -14,11 +14,11 @@ import pytest
 
 import probgraph as pg
 from probgraph.core import backend, cache
-from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
 from probgraph.core.devices import unpadded
 from probgraph.core.fingerprint import fingerprint
-from probgraph.core.ops.pointwise import transcendental
+from probgraph.core.graph.body import Body
+from probgraph.core.primitives.pointwise import transcendental
 from probgraph.inference.results.recording import Recorder
 from probgraph.ppl.density.joint import Density
 from tests.shares import executable_of

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import probgraph as pg
-from tests.core.op_table import ROWS
-from tests.core.test_ops import OURS, arguments_of, run
+from tests.core.primitives.op_table import ROWS
+from tests.core.primitives.test_ops import OURS, arguments_of, run
 from tests.shares import executable_of, flops_of, shapes_in
 
 rng = np.random.default_rng(0)

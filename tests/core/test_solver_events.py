@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate
 
 import probgraph as pg
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 
 T, C = pg.scalar("T"), 1.3
 

@@ -9,8 +9,8 @@ from scipy import integrate, linalg, optimize, special
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.gradients.unchecked import unchecked
-from probgraph.core.graph import evaluate
+from probgraph.core.autodiff.grad import unchecked
+from probgraph.core.graph.traversal import evaluate
 
 TIMES = np.array([0.0, 0.3, 0.3, 1.0, 2.5, 6.0])
 THETA, START = np.array([1.5, 1.0, 3.0, 0.8]), np.array([2.0, 1.0])

@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.distributions.combinators.independent import Independent
 
 # Each entry is a distribution and SciPy's twin. Every ordered pair within a group is tried.

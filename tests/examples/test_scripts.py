@@ -54,7 +54,7 @@ def test_an_example_uses_the_public_interface_alone(script):
 @pytest.mark.parametrize(
     "source",
     [
-        "from probgraph.core.node import Node",
+        "from probgraph.core.graph.node import Node",
         "import probgraph.core",
         "import probgraph as pg; pg.core.graph",
         "from probgraph.models.layers import init_parts",

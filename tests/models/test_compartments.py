@@ -4,7 +4,7 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import eigvals
 
 import probgraph as pg
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.models import (
     SEIR,
     SEIRD,

@@ -9,7 +9,7 @@ import xarray as xr
 
 from probgraph import distributions as dist
 from probgraph import models
-from probgraph.core.graph import known_value
+from probgraph.core.graph.traversal import known_value
 from probgraph.models import Counts
 from probgraph.models.epidemics.incidence import sign_of_running_totals
 from probgraph.models.epidemics.structure import new_cases

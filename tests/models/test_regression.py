@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import probgraph as pg
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.inference.results.inference_data import to_arviz
 from probgraph.models.regression import effects, interaction_kernel, sparse_interactions
 

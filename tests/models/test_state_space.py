@@ -7,7 +7,7 @@ from scipy import integrate, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.models import lorenz
 from probgraph.models.state_space import ensemble_kalman_filter, stochastic_volatility
 

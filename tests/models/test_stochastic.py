@@ -11,7 +11,7 @@ import probgraph as pg
 from examples import ebola_stochastic as ebola
 from probgraph import distributions as dist
 from probgraph import models
-from probgraph.core.graph import known_value
+from probgraph.core.graph.traversal import known_value
 from probgraph.inference.results import inference_data
 from probgraph.models import (
     Counts,

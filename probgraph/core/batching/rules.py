@@ -6,27 +6,27 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from probgraph.core.autodiff.grad import UncheckedGradient
 from probgraph.core.batching.driver import Lanes, batch, batch_op
-from probgraph.core.body import Body
 from probgraph.core.branching import Cond, choose
-from probgraph.core.gradients.custom import CustomGradient
-from probgraph.core.gradients.unchecked import UncheckedGradient
-from probgraph.core.leaves import placeholder
-from probgraph.core.linalg import solve_with
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, Op
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import Carry, LoopSpec
-from probgraph.core.node import Node, Op
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import Contract, contract
-from probgraph.core.ops.creation import arange
-from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.foreign import JaxOp, Vmapped
-from probgraph.core.ops.identity import Named, Require, StopGradient, results
-from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill
-from probgraph.core.ops.matrices import MatrixOp, Solve, SolveTriangular
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.reductions import Reduction
-from probgraph.core.ops.shapes import (
+from probgraph.core.numpy.linalg import solve_with
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import Contract, contract
+from probgraph.core.primitives.creation import arange
+from probgraph.core.primitives.cumulative import Cumulative
+from probgraph.core.primitives.custom_gradient import CustomGradient
+from probgraph.core.primitives.foreign import JaxOp, Vmapped
+from probgraph.core.primitives.identity import Named, Require, Shard, StopGradient, results
+from probgraph.core.primitives.indexing import Index, InRange, Update, array_axes, fill
+from probgraph.core.primitives.linalg.matrices import MatrixOp, Solve, SolveTriangular
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.reductions import Reduction
+from probgraph.core.primitives.shapes import (
     BroadcastTo,
     Concatenate,
     Dim,
@@ -40,7 +40,6 @@ from probgraph.core.ops.shapes import (
     sum_to,
     swapaxes,
 )
-from probgraph.core.ops.sharding import Shard
 
 Inputs = Sequence[Lanes]
 

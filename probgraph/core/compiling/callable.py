@@ -13,22 +13,22 @@ import numpy as np
 from jax.sharding import Mesh
 
 from probgraph.core.backend import Executable, compile_function, double_precision
-from probgraph.core.body import Body
 from probgraph.core.callbacks import original_errors
 from probgraph.core.compiling import layout, nan_hunt
 from probgraph.core.compiling.checks import Checks
 from probgraph.core.compiling.nesting import flat_arguments
 from probgraph.core.compiling.program import Program
 from probgraph.core.devices import Devices, held, mesh_of, to_host
-from probgraph.core.graph import MissingInputError, free_variables, substitute
-from probgraph.core.leaves import Constant, SharedVariable, conform, placeholder
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import Constant, SharedVariable, conform, placeholder
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.sizes import require_static, size_variables
+from probgraph.core.graph.traversal import MissingInputError, free_variables, substitute
+from probgraph.core.graph.types import ShapeError, shapes_agree
 from probgraph.core.loops.padded import Padded
-from probgraph.core.node import ArrayLike, Node
 from probgraph.core.rewrites.driver import rewrite
 from probgraph.core.rewrites.phases import RULES, STABILISE, optimise
 from probgraph.core.rewrites.sliding import resolve_windows
-from probgraph.core.specialise import require_static, size_variables
-from probgraph.core.types import ShapeError, shapes_agree
 
 DONATION = "update_in_place"
 _RULES = RULES | {DONATION: "Write a shared variable's new value over its old one."}

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph.core.branching import Cond, choose
-from probgraph.core.graph import transform
-from probgraph.core.leaves import constant, placeholder
+from probgraph.core.graph.leaves import constant, placeholder
+from probgraph.core.graph.node import Failure, Node
+from probgraph.core.graph.origin import Origin
+from probgraph.core.graph.traversal import transform
+from probgraph.core.graph.types import INT
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import Carry, LoopSpec
-from probgraph.core.node import Failure, Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.casting import astype
-from probgraph.core.ops.elementwise import where
-from probgraph.core.ops.identity import Bundle
-from probgraph.core.ops.shapes import broadcast_to, ravel
-from probgraph.core.origin import Origin
-from probgraph.core.types import INT
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import astype
+from probgraph.core.primitives.elementwise import where
+from probgraph.core.primitives.identity import Bundle
+from probgraph.core.primitives.shapes import broadcast_to, ravel
 
 
 class Record(NamedTuple):

@@ -11,18 +11,18 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from probgraph.core import graph
 from probgraph.core.choices import check_choice
 from probgraph.core.compiling.callable import DONATION, Function
 from probgraph.core.compiling.layout import checked_axis
 from probgraph.core.devices import Devices
-from probgraph.core.graph import free_variables
-from probgraph.core.leaves import SharedVariable, as_node, placeholder
-from probgraph.core.node import ArrayLike, Node, toposort
-from probgraph.core.ops.casting import astype
-from probgraph.core.ops.noise import KeyState, advanced
+from probgraph.core.graph import traversal
+from probgraph.core.graph.leaves import SharedVariable, as_node, placeholder
+from probgraph.core.graph.node import ArrayLike, Node, toposort
+from probgraph.core.graph.traversal import free_variables
+from probgraph.core.graph.types import promote_types, shapes_agree
+from probgraph.core.primitives.casting import astype
+from probgraph.core.primitives.random import KeyState, advanced
 from probgraph.core.rewrites.phases import RULES, rule_names
-from probgraph.core.types import promote_types, shapes_agree
 
 Pairs = Mapping[Any, ArrayLike] | Iterable[tuple[Any, ArrayLike]]
 
@@ -71,12 +71,12 @@ def function(
     new_values = _replacements(updates, "update")
     if others := [x for x in new_values if not isinstance(x, SharedVariable)]:
         raise TypeError(f"Only a shared variable can be updated, not {others[0]}.")
-    results = graph.substitute(
+    results = traversal.substitute(
         [*map(as_node, leaves), *new_values.values()], _replacements(givens, "given")
     )
     # An input may be any node, and the graph is then cut there.
     cuts = {x: placeholder(x.type, x.name) for x in inputs if x.inputs}
-    results, inputs = graph.substitute(results, cuts), [cuts.get(x, x) for x in inputs]
+    results, inputs = traversal.substitute(results, cuts), [cuts.get(x, x) for x in inputs]
     _report_unused(inputs, results, on_unused_input)
     streams = [x for x in free_variables(results) if isinstance(x.op, KeyState)]
     defaults = {} if no_default_updates else {x: advanced(x) for x in streams}
@@ -96,7 +96,9 @@ def function(
 def substitute(outputs: Any, replace: Pairs) -> Any:
     """The outputs with some nodes replaced, all at once, each by a value of its shape and dtype."""
     leaves, structure = jax.tree.flatten(outputs)
-    nodes = graph.substitute([as_node(x) for x in leaves], _replacements(replace, "replacement"))
+    nodes = traversal.substitute(
+        [as_node(x) for x in leaves], _replacements(replace, "replacement")
+    )
     return jax.tree.unflatten(structure, nodes)
 
 

@@ -10,17 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probgraph.core.body import Body
 from probgraph.core.compiling.nesting import flat_arguments
-from probgraph.core.graph import MissingInputError, free_variables, substitute
-from probgraph.core.leaves import Constant, SharedVariable, as_node, conform, placeholder
-from probgraph.core.node import Node
-from probgraph.core.ops.casting import jax_dtype
-from probgraph.core.ops.noise import KeyState
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import Constant, SharedVariable, as_node, conform, placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.sizes import require_static, size_variables
+from probgraph.core.graph.traversal import MissingInputError, free_variables, substitute
+from probgraph.core.graph.types import ShapeError, Type, as_dtype, shapes_agree
+from probgraph.core.primitives.casting import jax_dtype
+from probgraph.core.primitives.random import KeyState
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.core.rewrites.sliding import resolve_windows
-from probgraph.core.specialise import require_static, size_variables
-from probgraph.core.types import ShapeError, Type, as_dtype, shapes_agree
 from probgraph.imports import importing
 
 if TYPE_CHECKING:

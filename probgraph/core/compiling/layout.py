@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from probgraph.core import devices
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.types import ShapeError
 
 
 def checked_axis(axis: Any, ndim: int, name: object) -> int:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.branching import Cond
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import evaluate
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.elementwise import GUARD, MASK, SELECT
-from probgraph.core.ops.identity import Named, Output
+from probgraph.core.primitives.elementwise import GUARD, MASK, SELECT
+from probgraph.core.primitives.identity import Named, Output
 
 Values = Mapping[Node, Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 
 
 def flat_arguments(inputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:

@@ -18,17 +18,17 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from probgraph.core.autodiff.derivatives import vjp
 from probgraph.core.batching.driver import Lanes, batch
-from probgraph.core.body import Body
-from probgraph.core.gradients.derivatives import vjp
-from probgraph.core.graph import dependents, substitute
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import jax_dtype
-from probgraph.core.ops.creation import zeros_like
-from probgraph.core.ops.shapes import BroadcastTo
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, substitute
+from probgraph.core.graph.types import Type
+from probgraph.core.primitives.casting import jax_dtype
+from probgraph.core.primitives.creation import zeros_like
+from probgraph.core.primitives.shapes import BroadcastTo
 from probgraph.core.rewrites.phases import optimise
-from probgraph.core.types import Type
 
 _KEPT = 256
 

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from probgraph.core.autodiff.wrapping import Wrapped
 from probgraph.core.backend import double_precision
-from probgraph.core.body import Body, every_node
 from probgraph.core.compiling.layout import is_key
-from probgraph.core.leaves import Constant
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.foreign import JaxOp, Pullback, Vmapped
-from probgraph.core.specialise import require_static
-from probgraph.core.wrapping import Wrapped
+from probgraph.core.graph.body import Body, every_node
+from probgraph.core.graph.leaves import Constant
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.sizes import require_static
+from probgraph.core.primitives.foreign import JaxOp, Pullback, Vmapped
 
 
 class Program:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from probgraph.core.leaves import constant, placeholder
+from probgraph.core.graph.leaves import constant, placeholder
+from probgraph.core.graph.node import Node
 from probgraph.core.loops.op import INDEX
 from probgraph.core.loops.spec import Carry, LoopSpec, Steps
-from probgraph.core.node import Node
-from probgraph.core.ops.creation import zeros
-from probgraph.core.ops.elementwise import minimum
-from probgraph.core.ops.shapes import as_length, concatenate, reshape
+from probgraph.core.primitives.creation import zeros
+from probgraph.core.primitives.elementwise import minimum
+from probgraph.core.primitives.shapes import as_length, concatenate, reshape
 
 
 def in_blocks(spec: LoopSpec, size: int) -> LoopSpec:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 
 _indices: ContextVar[tuple[Node, ...]] = ContextVar("enclosing steps", default=())
 

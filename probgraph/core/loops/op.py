@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 from jax import dtypes, lax
 
-from probgraph.core.body import Body
-from probgraph.core.graph import evaluate, known_length
-from probgraph.core.node import Node, Op, intern
-from probgraph.core.ops.identity import results
-from probgraph.core.types import INT, ShapeError, Type, common_length, shapes_agree
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.node import Node, Op, intern
+from probgraph.core.graph.traversal import evaluate, known_length
+from probgraph.core.graph.types import INT, ShapeError, Type, common_length, shapes_agree
+from probgraph.core.primitives.identity import results
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from probgraph.core.node import Node, Op
-from probgraph.core.ops.identity import Identity
-from probgraph.core.types import ShapeError, Type
+from probgraph.core.graph.node import Node, Op
+from probgraph.core.graph.types import ShapeError, Type
+from probgraph.core.primitives.identity import Identity
 
 
 @dataclass(frozen=True)

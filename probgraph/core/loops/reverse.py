@@ -8,18 +8,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from probgraph.core.gradients.backprop import active_nodes, backprop
-from probgraph.core.gradients.flow import Flow, fresh_flow, live_entries
-from probgraph.core.gradients.pullback import Flows, pull_back
-from probgraph.core.graph import dependents, known_length
-from probgraph.core.leaves import placeholder
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, known_length
 from probgraph.core.loops.op import UNBOUNDED, Loop
 from probgraph.core.loops.spec import Carry, LoopSpec, Results, Steps
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.creation import zeros_like
-from probgraph.core.ops.elementwise import maximum, minimum
-from probgraph.core.ops.identity import results
-from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.primitives.backward import (
+    Flow,
+    Flows,
+    active_nodes,
+    backprop,
+    fresh_flow,
+    live_entries,
+    pull_back,
+)
+from probgraph.core.primitives.creation import zeros_like
+from probgraph.core.primitives.elementwise import maximum, minimum
+from probgraph.core.primitives.identity import results
+from probgraph.core.primitives.pointwise import Elementwise
 
 
 @pull_back.register

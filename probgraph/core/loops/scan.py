@@ -6,11 +6,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.loops.checkpoints import in_blocks
 from probgraph.core.loops.padded import Padded
 from probgraph.core.loops.scanning import Scan
 from probgraph.core.loops.spec import LoopSpec
-from probgraph.core.node import ArrayLike, Node
 
 
 def scan(

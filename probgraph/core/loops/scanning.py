@@ -8,18 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from probgraph.core.graph import MissingInputError, dependents, known_length, substitute
-from probgraph.core.leaves import SharedVariable, as_node, placeholder
+from probgraph.core.graph.leaves import SharedVariable, as_node, placeholder
+from probgraph.core.graph.node import ArrayLike, Node, toposort
+from probgraph.core.graph.traversal import MissingInputError, dependents, known_length, substitute
+from probgraph.core.graph.types import BOOL, ShapeError
 from probgraph.core.loops.spec import LoopSpec, Results, Steps
 from probgraph.core.loops.taps import Recurrence, as_list, sequence_rows
 from probgraph.core.loops.tracing import trace
-from probgraph.core.node import ArrayLike, Node, toposort
-from probgraph.core.ops.casting import astype
-from probgraph.core.ops.elementwise import clip, minimum
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.noise import KeyState
-from probgraph.core.ops.shapes import as_length
-from probgraph.core.types import BOOL, ShapeError
+from probgraph.core.primitives.casting import astype
+from probgraph.core.primitives.elementwise import clip, minimum
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.random import KeyState
+from probgraph.core.primitives.shapes import as_length
 
 
 @dataclass(frozen=True, eq=False)

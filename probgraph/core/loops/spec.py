@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from probgraph.core.body import Body
-from probgraph.core.graph import substitute
-from probgraph.core.leaves import placeholder
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import substitute
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node
-from probgraph.core.ops.creation import arange
-from probgraph.core.ops.identity import Bundle, results
-from probgraph.core.ops.shapes import as_length, expand_dims
+from probgraph.core.primitives.creation import arange
+from probgraph.core.primitives.identity import Bundle, results
+from probgraph.core.primitives.shapes import as_length, expand_dims
 
 
 @dataclass(frozen=True, eq=False)

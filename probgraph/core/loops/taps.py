@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from probgraph.core.leaves import as_node
-from probgraph.core.node import Node
-from probgraph.core.ops.identity import require
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.leaves import as_node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.primitives.identity import require
 
 # Up to this depth each past value is a state of its own. Beyond it they share a ring buffer.
 _MOST_REGISTERS = 16

@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 
-from probgraph.core.body import Scope
-from probgraph.core.leaves import as_node
+from probgraph.core.graph.body import Scope
+from probgraph.core.graph.leaves import as_node
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import BOOL, ShapeError, Type, promote_types, shapes_agree
 from probgraph.core.loops.enclosing import at_step
 from probgraph.core.loops.op import INDEX, UNBOUNDED
 from probgraph.core.loops.spec import Carry, LoopSpec, Steps
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import Cast, astype
-from probgraph.core.ops.elementwise import where
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.shapes import as_length
-from probgraph.core.types import BOOL, ShapeError, Type, promote_types, shapes_agree
+from probgraph.core.primitives.casting import Cast, astype
+from probgraph.core.primitives.elementwise import where
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.shapes import as_length
 
 # (index, states, rows) -> (next states, ys, stop flag or None)
 FlatStep = Callable[[Node, list[Node], list[Node]], tuple[list[Node], list[Node], Node | None]]

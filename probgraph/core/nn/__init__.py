@@ -6,8 +6,8 @@ from probgraph.core.nn.convolution import convolve, correlate
 from probgraph.core.nn.losses import binary_cross_entropy, cross_entropy, hierarchical_softmax
 from probgraph.core.nn.normalisation import batch_norm_test, batch_norm_train, layer_norm
 from probgraph.core.nn.pooling import pool
-from probgraph.core.ops.elementwise import sigmoid
-from probgraph.core.ops.special_functions import softplus
+from probgraph.core.primitives.elementwise import sigmoid
+from probgraph.core.primitives.special import softplus
 
 __all__ = [
     "batch_norm_test", "batch_norm_train", "binary_cross_entropy", "convolve", "correlate",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.elementwise import exp, expm1, isfinite, log, sigmoid, tanh, where
-from probgraph.core.ops.gaussian import ndtr
-from probgraph.core.ops.identity import stop_gradient
-from probgraph.core.types import Axes
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import Axes
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.elementwise import exp, expm1, isfinite, log, sigmoid, tanh, where
+from probgraph.core.primitives.identity import stop_gradient
+from probgraph.core.primitives.special import ndtr
 
 
 def relu(x: ArrayLike, alpha: ArrayLike = 0) -> Node:

@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.leaves import as_node
+from probgraph.core.graph.leaves import as_node
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import ShapeError
 from probgraph.core.nn.blockwise import Blockwise
 from probgraph.core.nn.dropout import dropout_key
 from probgraph.core.nn.scoring import Scoring
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import astype, promote
-from probgraph.core.ops.creation import arange
-from probgraph.core.ops.elementwise import where
-from probgraph.core.ops.identity import require_lengths
-from probgraph.core.ops.shapes import broadcast_to, expand_dims, reshape, swapaxes
-from probgraph.core.ops.sharding import shard
-from probgraph.core.types import ShapeError
+from probgraph.core.primitives.casting import astype, promote
+from probgraph.core.primitives.creation import arange
+from probgraph.core.primitives.elementwise import where
+from probgraph.core.primitives.identity import require_lengths, shard
+from probgraph.core.primitives.shapes import broadcast_to, expand_dims, reshape, swapaxes
 
 _SCORE_AXES = "batch", "heads", "queries", "keys"
 

@@ -12,23 +12,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core.gradients.custom import custom_gradient
-from probgraph.core.gradients.derivatives import vjp
-from probgraph.core.graph import known_length, substitute
-from probgraph.core.leaves import as_node
+from probgraph.core.autodiff.derivatives import vjp
+from probgraph.core.graph.leaves import as_node
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_length, substitute
 from probgraph.core.loops.spec import Steps
 from probgraph.core.loops.tracing import trace
 from probgraph.core.nn.scoring import Scoring, exp_below, with_four_axes
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import reductions
-from probgraph.core.ops.arranging import with_length
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import contract
-from probgraph.core.ops.creation import full, ones, zeros, zeros_like
-from probgraph.core.ops.elementwise import clip, masked, maximum, minimum
-from probgraph.core.ops.noise import FoldIn
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import as_length, broadcast_to, concatenate, moveaxis, reshape
+from probgraph.core.numpy.manipulation import with_length
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import contract
+from probgraph.core.primitives.creation import full, ones, zeros, zeros_like
+from probgraph.core.primitives.custom_gradient import custom_gradient
+from probgraph.core.primitives.elementwise import clip, masked, maximum, minimum
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.random import FoldIn
+from probgraph.core.primitives.shapes import as_length, broadcast_to, concatenate, moveaxis, reshape
 
 
 class _Axis(NamedTuple):

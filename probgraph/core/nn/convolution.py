@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.foreign import JaxOp
-from probgraph.core.ops.indexing import flip
-from probgraph.core.types import ShapeError, Type
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import ShapeError, Type
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.foreign import JaxOp
+from probgraph.core.primitives.indexing import flip
 
 Sizes = int | Sequence[int]
 Border = str | tuple[tuple[int, int], ...]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from probgraph.core.leaves import constant
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.creation import zeros
-from probgraph.core.ops.elementwise import where
-from probgraph.core.ops.noise import Keys, Uniform
+from probgraph.core.graph.leaves import constant
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.creation import zeros
+from probgraph.core.primitives.elementwise import where
+from probgraph.core.primitives.random import Keys, Uniform
 
 
 def dropout(x: ArrayLike, rate: float, rng: Keys | None) -> Node:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from probgraph.core.leaves import as_node
+from probgraph.core.graph.leaves import as_node
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import ShapeError
 from probgraph.core.nn.activations import log_softmax
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.arranging import checked_labels, take_along_axis
-from probgraph.core.ops.einsum import einsum
-from probgraph.core.ops.elementwise import exp, where
-from probgraph.core.ops.identity import require_lengths
-from probgraph.core.ops.shapes import reshape
-from probgraph.core.ops.special_functions import log_expit
-from probgraph.core.types import ShapeError
+from probgraph.core.numpy.manipulation import checked_labels, take_along_axis
+from probgraph.core.numpy.products import einsum
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.elementwise import exp, where
+from probgraph.core.primitives.identity import require_lengths
+from probgraph.core.primitives.shapes import reshape
+from probgraph.core.primitives.special import log_expit
 
 
 def _weighted(weight: Node, log_p: Node) -> Node:

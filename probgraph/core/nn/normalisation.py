@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from probgraph.core.choices import check_choice
-from probgraph.core.leaves import as_node
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.elementwise import maximum, sqrt
-from probgraph.core.ops.reductions import mean as average
-from probgraph.core.ops.reductions import var as variance
-from probgraph.core.ops.shapes import expand_dims, reshape
-from probgraph.core.types import Axes, normalise_axes
+from probgraph.core.graph.leaves import as_node
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import Axes, normalise_axes
+from probgraph.core.primitives.elementwise import maximum, sqrt
+from probgraph.core.primitives.reductions import mean as average
+from probgraph.core.primitives.reductions import var as variance
+from probgraph.core.primitives.shapes import expand_dims, reshape
 
 
 def _batch_axes(x: Node, axis: Axes | str) -> tuple[int, ...]:

@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from probgraph.core.choices import check_choice
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import ShapeError
 from probgraph.core.nn.convolution import Sizes, per_axis
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops import arranging, reductions
-from probgraph.core.ops.arranging import along, with_length
-from probgraph.core.ops.casting import astype, promote
-from probgraph.core.ops.creation import arange
-from probgraph.core.ops.elementwise import maximum, minimum
-from probgraph.core.ops.shapes import expand_dims, reshape, stack
-from probgraph.core.types import ShapeError
+from probgraph.core.numpy import manipulation
+from probgraph.core.numpy.manipulation import along, with_length
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import astype, promote
+from probgraph.core.primitives.creation import arange
+from probgraph.core.primitives.elementwise import maximum, minimum
+from probgraph.core.primitives.shapes import expand_dims, reshape, stack
 
 _MODES = ("max", "sum", "average_inc_pad", "average_exc_pad")
 
@@ -56,7 +57,7 @@ def pool(
         count = _window_count(length + 2 * margin, width, step, ignore_border)
         span = maximum(count - 1, 0) * step + width
         widths = with_length([(0, 0)] * x.ndim, axis, (margin, maximum(span - length - margin, 0)))
-        padded = along(arranging.pad(x, widths, constant_values=neutral), axis, slice(span))
+        padded = along(manipulation.pad(x, widths, constant_values=neutral), axis, slice(span))
         x = _reduce_windows(reduce, padded, axis, count, width, step)
         if mode.startswith("average"):
             extra, starts = margin * (mode == "average_inc_pad"), arange(count) * step - margin

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.core.graph.node import Node
 from probgraph.core.nn.dropout import dropped
-from probgraph.core.node import Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.contraction import contract
-from probgraph.core.ops.elementwise import GUARD, exp, logical_and, masked, where
-from probgraph.core.ops.identity import stop_gradient
-from probgraph.core.ops.shapes import expand_dims
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.contraction import contract
+from probgraph.core.primitives.elementwise import GUARD, exp, logical_and, masked, where
+from probgraph.core.primitives.identity import stop_gradient
+from probgraph.core.primitives.shapes import expand_dims
 
 
 class Scoring(NamedTuple):

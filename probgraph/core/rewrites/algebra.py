@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from probgraph.core.branching import Cond
-from probgraph.core.gradients.custom import CustomGradient
-from probgraph.core.graph import known_value
-from probgraph.core.leaves import Constant
-from probgraph.core.node import Node, Op, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import Contract, contract
-from probgraph.core.ops.creation import zeros_like
-from probgraph.core.ops.elementwise import (
+from probgraph.core.graph.leaves import Constant
+from probgraph.core.graph.node import Node, Op, toposort
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import Contract, contract
+from probgraph.core.primitives.creation import zeros_like
+from probgraph.core.primitives.custom_gradient import CustomGradient
+from probgraph.core.primitives.elementwise import (
     GUARD,
     MASK,
     SELECT,
@@ -28,11 +28,11 @@ from probgraph.core.ops.elementwise import (
     square,
     subtract,
 )
-from probgraph.core.ops.identity import Bundle, Mark, RequireForGradient, StopGradient
-from probgraph.core.ops.indexing import Index, Span, Update, fill, known_range
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import BroadcastTo, Reshape, broadcast_to, reshape
+from probgraph.core.primitives.identity import Bundle, Mark, RequireForGradient, StopGradient
+from probgraph.core.primitives.indexing import Index, Span, Update, fill, known_range
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.reductions import Sum
+from probgraph.core.primitives.shapes import BroadcastTo, Reshape, broadcast_to, reshape
 from probgraph.core.rewrites.rule import bare, both_orders, number, operand, rule
 
 # Folding may make a constant this large out of smaller ones, and no larger.

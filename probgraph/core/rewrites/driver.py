@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from probgraph.core.body import Body, every_node
-from probgraph.core.graph import rebuild
-from probgraph.core.node import Node, Op
-from probgraph.core.origin import attributed_to
+from probgraph.core.graph.body import Body, every_node
+from probgraph.core.graph.node import Node, Op
+from probgraph.core.graph.origin import attributed_to
+from probgraph.core.graph.traversal import rebuild
 from probgraph.core.rewrites.rule import GraphRule, Rule
 
 

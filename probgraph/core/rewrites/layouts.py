@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from probgraph.core.graph import known_value, rebuild
-from probgraph.core.leaves import Constant, constant
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.creation import Iota
-from probgraph.core.ops.elementwise import equal
-from probgraph.core.ops.indexing import Index, Span
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import BroadcastTo, Transpose, expand_dims
+from probgraph.core.graph.leaves import Constant, constant
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_value, rebuild
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.creation import Iota
+from probgraph.core.primitives.elementwise import equal
+from probgraph.core.primitives.indexing import Index, Span
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.shapes import BroadcastTo, Transpose, expand_dims
 
 WHOLE = Span(None, None, None)
 

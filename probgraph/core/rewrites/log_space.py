@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import reductions
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.cumulative import Cumprod, Cumsum, Prod
-from probgraph.core.ops.elementwise import (
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.cumulative import Cumprod, Cumsum, Prod
+from probgraph.core.primitives.elementwise import (
     GUARD,
     SELECT,
     add,
@@ -35,17 +35,17 @@ from probgraph.core.ops.elementwise import (
     tanh,
     where,
 )
-from probgraph.core.ops.gaussian import log_ndtr
-from probgraph.core.ops.identity import Mark, Require
-from probgraph.core.ops.indexing import Index, Update
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
-from probgraph.core.ops.special_functions import (
+from probgraph.core.primitives.identity import Mark, Require
+from probgraph.core.primitives.indexing import Index, Update
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.primitives.special import (
     erf,
     erfc,
     if_possible,
     log1mexp,
     log_cloglog,
     log_expit,
+    log_ndtr,
     softplus,
 )
 from probgraph.core.rewrites.rule import bare, number, operand

@@ -5,15 +5,15 @@ They run last, since they hide from the other rules that an array is read or wri
 
 from __future__ import annotations
 
-from probgraph.core.graph import known_length
-from probgraph.core.leaves import placeholder
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_length
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import Carry, LoopSpec, Results
-from probgraph.core.node import Node
-from probgraph.core.ops.creation import zeros
-from probgraph.core.ops.elementwise import add, multiply, negative, subtract
-from probgraph.core.ops.indexing import Index, Slot, Span, Update, fill, known_range
-from probgraph.core.ops.shapes import concatenate, stack
+from probgraph.core.primitives.creation import zeros
+from probgraph.core.primitives.elementwise import add, multiply, negative, subtract
+from probgraph.core.primitives.indexing import Index, Slot, Span, Update, fill, known_range
+from probgraph.core.primitives.shapes import concatenate, stack
 from probgraph.core.rewrites.rule import rule
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from probgraph.core.graph import dependents, transform
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, transform
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import LoopSpec
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.elementwise import add, multiply, subtract
+from probgraph.core.primitives.elementwise import add, multiply, subtract
 from probgraph.core.rewrites.rule import rule
 
 _Term = tuple[int, Node]  # a sign and a value

@@ -7,17 +7,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from probgraph.core.body import every_node
-from probgraph.core.graph import known_length, known_value, users
-from probgraph.core.leaves import placeholder
+from probgraph.core.graph.body import every_node
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_length, known_value, users
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import Carry, LoopSpec, Steps
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.creation import zeros
-from probgraph.core.ops.elementwise import where
-from probgraph.core.ops.identity import Output, results
-from probgraph.core.ops.indexing import Index, InRange, fill, known_range
-from probgraph.core.ops.shapes import as_length
+from probgraph.core.primitives.creation import zeros
+from probgraph.core.primitives.elementwise import where
+from probgraph.core.primitives.identity import Output, results
+from probgraph.core.primitives.indexing import Index, InRange, fill, known_range
+from probgraph.core.primitives.shapes import as_length
 from probgraph.core.rewrites.rule import graph_rule
 
 

@@ -9,20 +9,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from probgraph.core.batching.driver import Lanes, batch, has_batch_rule
-from probgraph.core.graph import dependents, known_length, substitute, users
-from probgraph.core.leaves import placeholder
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, known_length, substitute, users
+from probgraph.core.graph.types import INT
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import Carry, LoopSpec, Results
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import reductions
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.creation import arange, zeros_like
-from probgraph.core.ops.elementwise import add, masked, subtract
-from probgraph.core.ops.indexing import Update
-from probgraph.core.ops.shapes import BroadcastTo, broadcast_to
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.creation import arange, zeros_like
+from probgraph.core.primitives.elementwise import add, masked, subtract
+from probgraph.core.primitives.indexing import Update
+from probgraph.core.primitives.shapes import BroadcastTo, broadcast_to
 from probgraph.core.rewrites.rule import number, rule
-from probgraph.core.types import INT
 
 # An array with a row for each step may always have this many entries. A larger one may be this
 # many times the rows that the loop holds anyway, so that memory never grows in kind.

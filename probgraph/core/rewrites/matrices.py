@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import reductions
-from probgraph.core.ops.arranging import diagonal
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.creation import ones_like
-from probgraph.core.ops.elementwise import abs, log
-from probgraph.core.ops.identity import Bundle, results
-from probgraph.core.ops.matrices import Cholesky, Det, Inverse, Slogdet, Solve
-from probgraph.core.ops.shapes import reshape, transpose
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.numpy.manipulation import diagonal
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.creation import ones_like
+from probgraph.core.primitives.elementwise import abs, log
+from probgraph.core.primitives.identity import Bundle, results
+from probgraph.core.primitives.linalg.matrices import Cholesky, Det, Inverse, Slogdet, Solve
+from probgraph.core.primitives.shapes import reshape, transpose
 from probgraph.core.rewrites.rule import bare, graph_rule, rule
 
 

@@ -10,22 +10,36 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.graph import known_length
+from probgraph.core.graph.node import Node, Op, toposort
+from probgraph.core.graph.traversal import known_length
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.padded import AtMost, Padded
 from probgraph.core.loops.spec import LoopSpec, Results
-from probgraph.core.node import Node, Op, toposort
-from probgraph.core.ops import reductions
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.creation import Iota, arange
-from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.elementwise import add, clip, maximum, minimum, power, subtract, where
-from probgraph.core.ops.identity import Named, Output, Require, StopGradient, require
-from probgraph.core.ops.indexing import Index, array_axes, fill
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Dim, Reshape, as_length, expand_dims
-from probgraph.core.ops.sharding import Shard
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.creation import Iota, arange
+from probgraph.core.primitives.cumulative import Cumulative
+from probgraph.core.primitives.elementwise import (
+    add,
+    clip,
+    maximum,
+    minimum,
+    power,
+    subtract,
+    where,
+)
+from probgraph.core.primitives.identity import Named, Output, Require, Shard, StopGradient, require
+from probgraph.core.primitives.indexing import Index, array_axes, fill
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.shapes import (
+    BroadcastTo,
+    Concatenate,
+    Dim,
+    Reshape,
+    as_length,
+    expand_dims,
+)
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.rule import rule
 

@@ -6,9 +6,9 @@ import difflib
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from probgraph.core.graph.node import Node
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node
-from probgraph.core.ops.matrices import MatrixOp
+from probgraph.core.primitives.linalg.matrices import MatrixOp
 from probgraph.core.rewrites import (
     algebra,
     loop_cleanup,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from probgraph.core.leaves import Constant
-from probgraph.core.node import Node, Op
-from probgraph.core.ops.elementwise import add
-from probgraph.core.ops.identity import Named
+from probgraph.core.graph.leaves import Constant
+from probgraph.core.graph.node import Node, Op
+from probgraph.core.primitives.elementwise import add
+from probgraph.core.primitives.identity import Named
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from probgraph.core.graph import known_length
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.creation import arange
-from probgraph.core.ops.elementwise import add, clip, maximum, multiply, negative, subtract
-from probgraph.core.ops.identity import Named, require
-from probgraph.core.ops.indexing import Index, Update, fill
-from probgraph.core.ops.shapes import Dim, as_length
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_length
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.creation import arange
+from probgraph.core.primitives.elementwise import add, clip, maximum, multiply, negative, subtract
+from probgraph.core.primitives.identity import Named, require
+from probgraph.core.primitives.indexing import Index, Update, fill
+from probgraph.core.primitives.shapes import Dim, as_length
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.rule import rule
 

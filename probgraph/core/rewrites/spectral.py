@@ -13,23 +13,24 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from probgraph.core.body import Body
-from probgraph.core.gradients.decompositions import least_gap
-from probgraph.core.gradients.matrix_functions import MatrixFunction
-from probgraph.core.graph import rebuild
-from probgraph.core.leaves import Constant, constant, placeholder
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import elementwise as ops
-from probgraph.core.ops import reductions
-from probgraph.core.ops.arranging import with_length
-from probgraph.core.ops.casting import Cast, astype
-from probgraph.core.ops.contraction import Contract, contract
-from probgraph.core.ops.creation import arange, eye
-from probgraph.core.ops.identity import Named, Output, results, stop_gradient
-from probgraph.core.ops.indexing import Index, InRange
-from probgraph.core.ops.matrices import Eigh, Solve, Svd
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import (
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import Constant, constant, placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import rebuild
+from probgraph.core.graph.types import Type
+from probgraph.core.numpy.manipulation import with_length
+from probgraph.core.primitives import elementwise as ops
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import Cast, Threshold, astype, threshold
+from probgraph.core.primitives.contraction import Contract, contract
+from probgraph.core.primitives.creation import arange, eye
+from probgraph.core.primitives.identity import Named, Output, results, stop_gradient
+from probgraph.core.primitives.indexing import Index, InRange
+from probgraph.core.primitives.linalg.decompositions import least_gap
+from probgraph.core.primitives.linalg.matrices import Eigh, Solve, Svd
+from probgraph.core.primitives.linalg.matrix_functions import MatrixFunction
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.shapes import (
     BroadcastTo,
     Reshape,
     Transpose,
@@ -39,8 +40,6 @@ from probgraph.core.ops.shapes import (
 )
 from probgraph.core.rewrites.layouts import WHOLE, is_identity, new_places, unbroadcast
 from probgraph.core.rewrites.rule import graph_rule, number
-from probgraph.core.thresholds import Threshold, threshold
-from probgraph.core.types import Type
 
 _AS_WRITTEN = Named("as written")  # a label that is not looked through
 # The operands in which each of these ops is linear.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import math
 
-from probgraph.core.node import Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.cumulative import Prod
-from probgraph.core.ops.elementwise import (
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.cumulative import Prod
+from probgraph.core.primitives.elementwise import (
     abs,
     add,
     divide,
@@ -25,16 +25,16 @@ from probgraph.core.ops.elementwise import (
     square,
     subtract,
 )
-from probgraph.core.ops.special_functions import (
+from probgraph.core.primitives.special import (
     erf,
     erfc,
     log1mexp,
     logit,
     softplus,
+    times_log,
     xlog1py,
     xlogy,
 )
-from probgraph.core.ops.stirling import times_log
 from probgraph.core.rewrites.log_space import log_of, log_of_weight
 from probgraph.core.rewrites.rule import Rule, bare, both_orders, number, one_plus, operand, rule
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from probgraph.core.node import Node
-from probgraph.core.ops.elementwise import add
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.elementwise import add
 from probgraph.core.solvers import adaptive
 from probgraph.core.solvers.adaptive import Slope
 from probgraph.core.solvers.problem import Problem

@@ -12,21 +12,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from probgraph.core.autodiff.derivatives import jvp
 from probgraph.core.branching import cond
-from probgraph.core.gradients.derivatives import jvp
-from probgraph.core.leaves import constant, placeholder
+from probgraph.core.graph.leaves import constant, placeholder
+from probgraph.core.graph.node import Node
 from probgraph.core.loops.tracing import while_loop
-from probgraph.core.node import Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.assorted import append
-from probgraph.core.ops.casting import astype
-from probgraph.core.ops.creation import arange
-from probgraph.core.ops.elementwise import abs, isfinite, logical_or, sign, where
-from probgraph.core.ops.identity import stop_gradient
-from probgraph.core.ops.shapes import ravel, reshape
+from probgraph.core.numpy.statistics import append
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import astype, threshold
+from probgraph.core.primitives.creation import arange
+from probgraph.core.primitives.elementwise import abs, isfinite, logical_or, sign, where
+from probgraph.core.primitives.identity import stop_gradient
+from probgraph.core.primitives.shapes import ravel, reshape
 from probgraph.core.solvers import runge_kutta
 from probgraph.core.solvers.problem import Point, Problem
-from probgraph.core.thresholds import threshold
 
 _MAX_TURNS = 8  # of the gaps within one step, which error control keeps to one or two
 

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from probgraph.core.body import Body
-from probgraph.core.gradients.grad import pull
-from probgraph.core.graph import substitute
-from probgraph.core.leaves import constant, placeholder
+from probgraph.core.autodiff.grad import pull
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import constant, placeholder
+from probgraph.core.graph.node import Node, Op
+from probgraph.core.graph.traversal import substitute
+from probgraph.core.graph.types import INT, Type
 from probgraph.core.loops.tracing import while_loop
-from probgraph.core.node import Node, Op
-from probgraph.core.ops import reductions
-from probgraph.core.ops.creation import zeros_like
-from probgraph.core.ops.elementwise import abs, conj, isfinite, maximum, real
-from probgraph.core.ops.identity import results, stop_gradient
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import Threshold, threshold
+from probgraph.core.primitives.creation import zeros_like
+from probgraph.core.primitives.elementwise import abs, conj, isfinite, maximum, real
+from probgraph.core.primitives.identity import results, stop_gradient
 from probgraph.core.solvers import states
 from probgraph.core.solvers.rounding import magnitudes
 from probgraph.core.solvers.states import Check, Outcome, State, every
-from probgraph.core.thresholds import Threshold, threshold
-from probgraph.core.types import INT, Type
 
 Update = Callable[[list[Node]], list[Node]]
 

@@ -8,11 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import make_jaxpr
 
-from probgraph.core.body import every_node
-from probgraph.core.graph import dependents
+from probgraph.core.graph.body import every_node
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents
 from probgraph.core.loops.spec import LoopSpec
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.foreign import needed
+from probgraph.core.primitives.foreign import needed
 from probgraph.imports import importing
 
 # What a value follows. One that is computed from several follows the last of them in this order.

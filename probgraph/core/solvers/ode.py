@@ -9,19 +9,19 @@ import jax
 import numpy as np
 
 from probgraph.core.choices import check_choice
-from probgraph.core.graph import known_value
-from probgraph.core.leaves import as_node, constant, placeholder
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.arranging import diff
-from probgraph.core.ops.casting import astype
-from probgraph.core.ops.elementwise import isfinite
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.shapes import concatenate
+from probgraph.core.graph.leaves import as_node, constant, placeholder
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.graph.types import INT, ShapeError
+from probgraph.core.numpy.manipulation import diff
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import astype
+from probgraph.core.primitives.elementwise import isfinite
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.shapes import concatenate
 from probgraph.core.solvers import dormand_prince, fixed_steps, runge_kutta, states, stiff
 from probgraph.core.solvers.problem import Field, Problem
 from probgraph.core.solvers.states import Check, Outcome, State
-from probgraph.core.types import INT, ShapeError
 
 # Each method, with its default rtol.
 _METHODS = {

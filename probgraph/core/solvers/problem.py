@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from probgraph.core.graph import substitute
-from probgraph.core.leaves import constant, placeholder
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import elementwise as ew
-from probgraph.core.ops.identity import Require, RequireForGradient, stop_gradient
+from probgraph.core.graph.leaves import constant, placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import substitute
+from probgraph.core.primitives import elementwise as ew
+from probgraph.core.primitives.identity import Require, RequireForGradient, stop_gradient
 from probgraph.core.solvers.rounding import magnitudes
 from probgraph.core.solvers.states import Approximate, closed
 from probgraph.core.solvers.switches import Reader

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from probgraph.core.graph import dependents
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import reductions
-from probgraph.core.ops.casting import astype
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.elementwise import (
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import astype
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.elementwise import (
     MASK,
     SELECT,
     abs,
@@ -22,9 +22,9 @@ from probgraph.core.ops.elementwise import (
     subtract,
     where,
 )
-from probgraph.core.ops.identity import Identity
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import broadcast_to
+from probgraph.core.primitives.identity import Identity
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.shapes import broadcast_to
 from probgraph.core.solvers.states import largest
 
 

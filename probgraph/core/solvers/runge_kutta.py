@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.elementwise import abs, maximum
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.elementwise import abs, maximum
 from probgraph.core.solvers.states import State
 
 # The estimate is of lower order than the step, so the true error is usually far below this.

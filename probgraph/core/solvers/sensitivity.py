@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.gradients.derivatives import jvp
-from probgraph.core.leaves import constant, placeholder
+from probgraph.core.autodiff.derivatives import jvp
+from probgraph.core.graph.leaves import constant, placeholder
+from probgraph.core.graph.node import Node
 from probgraph.core.loops.spec import Steps
-from probgraph.core.node import Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.arranging import diff
-from probgraph.core.ops.casting import astype
-from probgraph.core.ops.creation import arange, ones_like, zeros_like
-from probgraph.core.ops.elementwise import abs, logical_or, where
-from probgraph.core.ops.identity import stop_gradient
-from probgraph.core.ops.shapes import as_length, reshape
+from probgraph.core.numpy.manipulation import diff
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import astype
+from probgraph.core.primitives.creation import arange, ones_like, zeros_like
+from probgraph.core.primitives.elementwise import abs, logical_or, where
+from probgraph.core.primitives.identity import stop_gradient
+from probgraph.core.primitives.shapes import as_length, reshape
 from probgraph.core.solvers.problem import Point, Problem
 from probgraph.core.solvers.states import largest, run
 

@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from probgraph.core.body import Body, Scope
-from probgraph.core.graph import substitute
-from probgraph.core.leaves import as_node, constant
+from probgraph.core.graph.body import Body, Scope
+from probgraph.core.graph.leaves import as_node, constant
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import substitute
+from probgraph.core.graph.types import ShapeError, shapes_agree
 from probgraph.core.loops.spec import Steps
 from probgraph.core.loops.tracing import FlatStep, trace
-from probgraph.core.node import Node
-from probgraph.core.ops import reductions
-from probgraph.core.ops.assorted import append
-from probgraph.core.ops.casting import astype, promote
-from probgraph.core.ops.creation import zeros
-from probgraph.core.ops.elementwise import logical_and, maximum, where
-from probgraph.core.ops.identity import Mark, require, stop_gradient
-from probgraph.core.ops.shapes import broadcast_to
-from probgraph.core.types import ShapeError, shapes_agree
+from probgraph.core.numpy.statistics import append
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import astype, promote
+from probgraph.core.primitives.creation import zeros
+from probgraph.core.primitives.elementwise import logical_and, maximum, where
+from probgraph.core.primitives.identity import Mark, require, stop_gradient
+from probgraph.core.primitives.shapes import broadcast_to
 
 # A node, or a tuple, list or dict of states.
 State = Any

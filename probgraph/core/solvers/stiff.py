@@ -15,21 +15,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from probgraph.core.body import Body
 from probgraph.core.branching import cond
 from probgraph.core.compiling.export import to_jax
-from probgraph.core.graph import substitute
-from probgraph.core.leaves import Constant, placeholder
-from probgraph.core.node import Node, intern, toposort
-from probgraph.core.ops import reductions
-from probgraph.core.ops.creation import full_like
-from probgraph.core.ops.elementwise import isfinite
-from probgraph.core.ops.foreign import JaxOp
-from probgraph.core.ops.identity import results
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import Constant, placeholder
+from probgraph.core.graph.node import Node, intern, toposort
+from probgraph.core.graph.traversal import substitute
+from probgraph.core.graph.types import Type
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.creation import full_like
+from probgraph.core.primitives.elementwise import isfinite
+from probgraph.core.primitives.foreign import JaxOp
+from probgraph.core.primitives.identity import results
 from probgraph.core.solvers import adaptive
 from probgraph.core.solvers.problem import Problem
 from probgraph.core.solvers.states import Outcome, closed, every
-from probgraph.core.types import Type
 from probgraph.imports import importing
 
 

@@ -11,24 +11,24 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from probgraph.core.body import every_node
+from probgraph.core.autodiff.derivatives import jvp
+from probgraph.core.autodiff.wrapping import Wrapped
 from probgraph.core.branching import Cond, choose
-from probgraph.core.gradients.derivatives import jvp
-from probgraph.core.graph import known_length, known_value, rebuild, substitute
+from probgraph.core.graph.body import every_node
+from probgraph.core.graph.leaves import constant, placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_length, known_value, rebuild, substitute
 from probgraph.core.late import core
-from probgraph.core.leaves import constant, placeholder
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import LoopSpec
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import elementwise as ew
-from probgraph.core.ops import reductions
-from probgraph.core.ops.casting import Cast, astype
-from probgraph.core.ops.identity import Bundle, Require
-from probgraph.core.ops.ordering import Argsort, Interp, Searchsorted, searchsorted
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import Dim, expand_dims, stack
+from probgraph.core.numpy.sorting import Argsort, Interp, Searchsorted, searchsorted
+from probgraph.core.primitives import elementwise as ew
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.casting import Cast, astype
+from probgraph.core.primitives.identity import Bundle, Require
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.shapes import Dim, expand_dims, stack
 from probgraph.core.solvers import hidden
-from probgraph.core.wrapping import Wrapped
 
 _COMPARISONS = ew.less, ew.less_equal, ew.greater, ew.greater_equal, ew.equal, ew.not_equal
 _STEPS = ew.sign, ew.floor, ew.ceil, ew.trunc, ew.rint

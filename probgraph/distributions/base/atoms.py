@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.special_functions import log1mexp
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.special import log1mexp
 from probgraph.distributions.base.distribution import Distribution, as_float
 from probgraph.distributions.constraints import Bounds, Constraint, Independent
 

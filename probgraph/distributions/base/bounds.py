@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
-from probgraph.core.ops.casting import promote
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.casting import promote
 from probgraph.distributions import constraints
 from probgraph.distributions.constraints import Bounds, Constraint
 

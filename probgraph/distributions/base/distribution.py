@@ -11,15 +11,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_length
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.elementwise import GUARD
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.shapes import ShapeLike, as_lengths
-from probgraph.core.thresholds import threshold
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import known_length
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.primitives.casting import promote, threshold
+from probgraph.core.primitives.elementwise import GUARD
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions import constraints
 from probgraph.distributions.base import quantiles
 from probgraph.distributions.base.bounds import ends

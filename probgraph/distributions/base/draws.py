@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from probgraph.core.batching.driver import Lanes, batch_op
-from probgraph.core.node import Node
-from probgraph.core.ops.identity import Mark
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.identity import Mark
 from probgraph.distributions.base.tree import mapped, nodes_of
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ import copy
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from probgraph.core.graph import known_length
-from probgraph.core.node import Node
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.shapes import as_length
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_length
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.shapes import as_length
 from probgraph.distributions.base.tree import mapped, rebuilt
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.incomplete import implicit
-from probgraph.core.thresholds import threshold
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.casting import threshold
+from probgraph.core.special.incomplete import implicit
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 
 if TYPE_CHECKING:

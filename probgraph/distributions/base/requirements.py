@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
 
 
 class Requirement(NamedTuple):

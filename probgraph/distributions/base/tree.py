@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import ShapeError
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Pair, Shape, as_float
 from probgraph.distributions.base.requirements import Requirement

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Pair, Shape
 from probgraph.distributions.bijectors.base import Bijector

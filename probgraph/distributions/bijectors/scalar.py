@@ -6,11 +6,10 @@ import math
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.special_functions import log1mexp, logit, softplus
-from probgraph.core.ops.stirling import times_log
-from probgraph.core.types import ShapeError, common_length
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import ShapeError, common_length
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.special import log1mexp, logit, softplus, times_log
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import choose, ends
 from probgraph.distributions.base.distribution import Pair

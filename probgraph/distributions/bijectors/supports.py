@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
-from probgraph.core.thresholds import threshold
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.casting import threshold
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import choose, ends
 from probgraph.distributions.base.distribution import Pair

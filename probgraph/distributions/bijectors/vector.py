@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.arranging import along
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.special_functions import softplus
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.numpy.manipulation import along
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.special import softplus
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Pair, Shape
 from probgraph.distributions.base.requirements import Requirement

@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.thresholds import threshold
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.casting import promote, threshold
 from probgraph.distributions.base.atoms import atoms_of
 from probgraph.distributions.base.distribution import Distribution, as_float
 from probgraph.distributions.base.quantiles import bisect

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.noise import Keys
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.random import Keys
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms, atoms_of, log_from
 from probgraph.distributions.base.bounds import ends

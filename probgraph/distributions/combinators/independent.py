@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.primitives.random import Keys
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import (
     Distribution,

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.special_functions import log_both
-from probgraph.core.types import ShapeError, shapes_agree
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.graph.types import ShapeError, shapes_agree
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import log_both
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms, atoms_of, has_atoms, heaviest
 from probgraph.distributions.base.bounds import ends, has_volume, hull, is_box

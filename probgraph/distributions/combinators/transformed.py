@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys
-from probgraph.core.thresholds import threshold
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.casting import threshold
+from probgraph.core.primitives.random import Keys
 from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.base.atoms import WithAtoms, has_atoms, log_below, log_from
 from probgraph.distributions.base.bounds import choose, ends, has_volume, innermost, is_box

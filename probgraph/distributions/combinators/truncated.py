@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.thresholds import threshold
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.casting import threshold
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import (
     WithAtoms,

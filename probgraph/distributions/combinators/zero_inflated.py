@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.special_functions import log_both
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import log_both
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms, atoms_of, has_atoms
 from probgraph.distributions.base.bounds import hull

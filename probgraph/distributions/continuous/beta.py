@@ -7,32 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.incomplete import (
-    log_beta_tails,
-    logit_beta_quantile,
-)
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.special_functions import (
-    digamma,
-    horner,
-    log1mexp,
-)
-from probgraph.core.ops.stirling import (
-    gamma_entropy,
-    log_beta,
-    log_beta_density,
-    times_log,
-)
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import digamma, horner, log1mexp, times_log
+from probgraph.core.special.incomplete import log_beta_tails, logit_beta_quantile
+from probgraph.core.special.stirling import gamma_entropy, log_beta, log_beta_density
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
 from probgraph.distributions.base.requirements import Requirement
-from probgraph.distributions.constraints import (
-    Constraint,
-    interval,
-    positive,
-    real,
-    unit_interval,
-)
+from probgraph.distributions.constraints import Constraint, interval, positive, real, unit_interval
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import known_moderate
 from probgraph.distributions.numerics.tails import (

@@ -7,23 +7,10 @@ import math
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.special_functions import (
-    gammaln,
-    horner,
-    log1mexp,
-)
-from probgraph.core.ops.stirling import (
-    times_log,
-)
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.special import gammaln, horner, log1mexp, times_log
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter
-from probgraph.distributions.constraints import (
-    Constraint,
-    interval,
-    nonnegative,
-    positive,
-    real,
-)
+from probgraph.distributions.constraints import Constraint, interval, nonnegative, positive, real
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.distributions.numerics.tails import exprel, from_hazard, hazard, log_ratio
 

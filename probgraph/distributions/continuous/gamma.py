@@ -5,29 +5,21 @@ from __future__ import annotations
 import math
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.gaussian import erfinv, log_ndtr, ndtri
-from probgraph.core.ops.incomplete import (
-    log_gamma_quantile,
-    log_gamma_tails,
-)
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.special_functions import (
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import (
     digamma,
     erf,
+    erfinv,
     gammaln,
-)
-from probgraph.core.ops.stirling import (
-    gamma_entropy,
-    log_gamma_density,
+    log_ndtr,
+    ndtri,
     times_log,
 )
+from probgraph.core.special.incomplete import log_gamma_quantile, log_gamma_tails
+from probgraph.core.special.stirling import gamma_entropy, log_gamma_density
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
-from probgraph.distributions.constraints import (
-    nonnegative,
-    positive,
-    real,
-)
+from probgraph.distributions.constraints import nonnegative, positive, real
 from probgraph.distributions.continuous.location_scale import (
     Cauchy,
     LocationScale,

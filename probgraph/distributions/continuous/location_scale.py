@@ -7,28 +7,13 @@ import math
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.gaussian import log_ndtr, ndtri
-from probgraph.core.ops.incomplete import (
-    log_beta_tails,
-    logit_beta_quantile,
-)
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.special_functions import (
-    log1mexp,
-    log1p_square,
-    log_expit,
-)
-from probgraph.core.ops.stirling import (
-    LOG_SQRT_2PI,
-    digamma_excess,
-    log_rising_ratio,
-)
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import log1mexp, log1p_square, log_expit, log_ndtr, ndtri
+from probgraph.core.special.incomplete import log_beta_tails, logit_beta_quantile
+from probgraph.core.special.stirling import LOG_SQRT_2PI, digamma_excess, log_rising_ratio
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
-from probgraph.distributions.constraints import (
-    positive,
-    real,
-)
+from probgraph.distributions.constraints import positive, real
 from probgraph.distributions.numerics import variates
 
 

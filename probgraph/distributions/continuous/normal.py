@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable, Iterator
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.gaussian import erfcx, log_ndtr, ndtr, ndtri_exp
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.quadrature import reach
-from probgraph.core.ops.special_functions import erf, log1mexp
-from probgraph.core.ops.stirling import LOG_SQRT_2PI
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import erf, erfcx, log1mexp, log_ndtr, ndtr, ndtri_exp
+from probgraph.core.special.expansions import reach
+from probgraph.core.special.stirling import LOG_SQRT_2PI
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
 from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.constraints import Constraint, extended_real, interval, positive, real

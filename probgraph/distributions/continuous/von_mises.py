@@ -7,23 +7,15 @@ import math
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops import noise
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.quadrature import DROP
-from probgraph.core.ops.special_functions import (
-    horner,
-)
-from probgraph.core.ops.stirling import (
-    LOG_SQRT_2PI,
-)
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives import random
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import horner
+from probgraph.core.special.expansions import DROP
+from probgraph.core.special.stirling import LOG_SQRT_2PI
 from probgraph.distributions.base import quantiles
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
-from probgraph.distributions.constraints import (
-    interval,
-    nonnegative,
-    real,
-)
+from probgraph.distributions.constraints import interval, nonnegative, real
 from probgraph.distributions.numerics.tails import from_smaller, integral
 
 # 1 - I₁(κ) / I₀(κ) = sum of c[n] / κ^(n + 1), where the difference would cancel.
@@ -81,7 +73,7 @@ class VonMises(Distribution):
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         k = pg.full(shape, pg.stop_gradient(self.concentration), self._dtype)
-        offset = noise.VonMises()(rng._next_key(), k)
+        offset = random.VonMises()(rng._next_key(), k)
         return _wrapped(
             self.loc + quantiles.reparameterised(offset, VonMises(0, self.concentration))
         )

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node, Op, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.elementwise import SELECT
-from probgraph.core.ops.identity import Identity, require
-from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.graph.node import Node, Op, toposort
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.elementwise import SELECT
+from probgraph.core.primitives.identity import Identity, require
+from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.distributions.base.atoms import atoms_of, has_atoms, log_below
 from probgraph.distributions.base.bounds import has_volume
 from probgraph.distributions.base.distribution import Distribution, Pair, as_float

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.body import Body
-from probgraph.core.graph import dependents, free_variables, substitute
-from probgraph.core.leaves import Input, LabelledConstant, as_node, placeholder
-from probgraph.core.node import ArrayLike, Node, toposort
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.noise import Keys, KeyState
-from probgraph.core.specialise import with_example_shapes
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import Input, LabelledConstant, as_node, placeholder
+from probgraph.core.graph.node import ArrayLike, Node, toposort
+from probgraph.core.graph.sizes import with_example_shapes
+from probgraph.core.graph.traversal import dependents, free_variables, substitute
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.random import Keys, KeyState
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape, as_events, as_float

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
-from probgraph.core.ops.special_functions import log1p_square
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.special import log1p_square
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import ends
 from probgraph.distributions.base.distribution import Pair

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node, Op
-from probgraph.core.ops.cumulative import Cumsum
-from probgraph.core.ops.indexing import Index, Span, fill
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.graph.node import Node, Op
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.cumulative import Cumsum
+from probgraph.core.primitives.indexing import Index, Span, fill
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import ends
 from probgraph.distributions.base.distribution import Pair, as_float

@@ -9,16 +9,16 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.batching.driver import Lanes, batch
 from probgraph.core.branching import Cond
-from probgraph.core.graph import dependents, evaluate
-from probgraph.core.leaves import placeholder
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, evaluate
+from probgraph.core.graph.types import Type
 from probgraph.core.loops.op import INDEX, Loop
 from probgraph.core.loops.spec import Carry, LoopSpec
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.identity import Identity, Output
-from probgraph.core.ops.indexing import Index, Update
-from probgraph.core.ops.shapes import Concatenate, Dim, Reshape
-from probgraph.core.types import Type
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.identity import Identity, Output
+from probgraph.core.primitives.indexing import Index, Update
+from probgraph.core.primitives.shapes import Concatenate, Dim, Reshape
 from probgraph.distributions.derived import switches
 from probgraph.distributions.derived.derivation import (
     Derivation,

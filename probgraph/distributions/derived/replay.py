@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.graph import rebuild
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import rebuild
 from probgraph.core.loops.spec import Carry, LoopSpec
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.identity import require
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.identity import require
 
 
 class Rerun(NamedTuple):

@@ -8,17 +8,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from probgraph import core as pg
-from probgraph.core.graph import dependents, known_value
-from probgraph.core.node import Node
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.elementwise import SELECT
-from probgraph.core.ops.identity import Identity
-from probgraph.core.ops.indexing import Index, InRange, Span, array_axes, fill
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import BroadcastTo
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.sizes import with_example_shapes
+from probgraph.core.graph.traversal import dependents, known_value
+from probgraph.core.graph.types import shapes_agree
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.elementwise import SELECT
+from probgraph.core.primitives.identity import Identity
+from probgraph.core.primitives.indexing import Index, InRange, Span, array_axes, fill
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.shapes import BroadcastTo
 from probgraph.core.rewrites.phases import optimise
-from probgraph.core.specialise import with_example_shapes
-from probgraph.core.types import shapes_agree
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import heaviest
 from probgraph.distributions.base.bounds import ends, hull

@@ -8,12 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.expansions import MOST_TERMS, iterative, series
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.incomplete import log_beta_tails
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.stirling import log_beta_density, log_choose, log_rising_ratio
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.random import Keys
+from probgraph.core.special.expansions import MOST_TERMS, iterative, series
+from probgraph.core.special.incomplete import log_beta_tails
+from probgraph.core.special.stirling import log_beta_density, log_choose, log_rising_ratio
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import (
     Distribution,

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.special_functions import log1mexp, log_expit
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.special import log1mexp, log_expit
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, exactly_one
 from probgraph.distributions.constraints import Constraint

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.incomplete import log_beta_tails, log_gamma_tails
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.stirling import log_beta_density, log_gamma_density, log_rising_ratio
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.random import Keys
 from probgraph.core.rewrites.phases import stabilise
+from probgraph.core.special.incomplete import log_beta_tails, log_gamma_tails
+from probgraph.core.special.stirling import log_beta_density, log_gamma_density, log_rising_ratio
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
 from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.constraints import nonnegative, nonnegative_integer, positive

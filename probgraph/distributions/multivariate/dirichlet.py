@@ -7,15 +7,14 @@ saddle-point form, divided by the density of their sum.
 from __future__ import annotations
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.special_functions import gammaln
-from probgraph.core.ops.stirling import (
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import gammaln, times_log
+from probgraph.core.special.stirling import (
     digamma_excess,
     log_gamma_density,
     log_peak,
     log_rising_ratio,
-    times_log,
 )
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape

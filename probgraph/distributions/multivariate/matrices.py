@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.arranging import diagonal_matrix
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.stirling import (
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.numpy.manipulation import diagonal_matrix
+from probgraph.core.primitives.random import Keys
+from probgraph.core.special.stirling import (
     digamma_excess,
     digamma_rise,
     log_gamma_density,

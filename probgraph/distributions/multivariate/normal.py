@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.stirling import LOG_SQRT_2PI, digamma_rise, log_rising_ratio
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.random import Keys
+from probgraph.core.special.stirling import LOG_SQRT_2PI, digamma_rise, log_rising_ratio
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import (
     Distribution,

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.body import Body, every_node
-from probgraph.core.graph import known_value, rebuild
-from probgraph.core.node import ArrayLike, Failure, Node, toposort
-from probgraph.core.ops import noise
-from probgraph.core.ops.casting import Cast, promote
-from probgraph.core.ops.identity import Require, require
-from probgraph.core.thresholds import Threshold
-from probgraph.core.types import FLOAT, INT
+from probgraph.core.graph.body import Body, every_node
+from probgraph.core.graph.node import ArrayLike, Failure, Node, toposort
+from probgraph.core.graph.traversal import known_value, rebuild
+from probgraph.core.graph.types import FLOAT, INT
+from probgraph.core.primitives import random
+from probgraph.core.primitives.casting import Cast, Threshold, promote
+from probgraph.core.primitives.identity import Require, require
 
 # Below 2⁶³ by more than a Poisson count ever exceeds its mean.
 MAX_COUNT = 9.2e18
@@ -109,9 +108,9 @@ def as_float_draw(x: Node, given: Collection[Node]) -> Node:
             new[node] = rebuild(node, inputs)
             continue
         count, fits, size = inputs
-        if isinstance(count.op, noise.Poisson):
+        if isinstance(count.op, random.Poisson):
             key, rate = count.inputs
-            size = rate * (1 + noise.Normal()(key, rate) / pg.sqrt(rate))
+            size = rate * (1 + random.Normal()(key, rate) / pg.sqrt(rate))
         new[node] = pg.where(fits, pg.astype(count, FLOAT), size)
     return new.get(x, x)
 

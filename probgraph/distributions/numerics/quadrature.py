@@ -15,7 +15,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 
 TOLERANCE = 1e-6  # of a panel, relative to the integral
 _DEPTH = 30  # how far the log integrand must have fallen for the rest of a tail to be left out

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.quadrature import POINTS, WEIGHTS
-from probgraph.core.ops.special_functions import horner, log1mexp
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.special import horner, log1mexp
+from probgraph.core.special.expansions import POINTS, WEIGHTS
 
 Pair = tuple[Node, Node]
 

@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.gradients.custom import with_gradient
-from probgraph.core.graph import known_length
-from probgraph.core.linalg import solve_with
-from probgraph.core.node import Node
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.matrices import Cholesky, SolveTriangular, cholesky_vjp
-from probgraph.core.ops.roots import GramRoot
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_length
+from probgraph.core.numpy.linalg import solve_with
+from probgraph.core.primitives.custom_gradient import with_gradient
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.linalg.matrices import Cholesky, SolveTriangular, cholesky_vjp
+from probgraph.core.primitives.linalg.roots import GramRoot
 
 
 def cholesky(matrix: Node) -> Node:

@@ -7,10 +7,10 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops import noise
-from probgraph.core.ops.incomplete import implicit, log_gamma_miss
-from probgraph.core.ops.noise import Keys
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives import random
+from probgraph.core.primitives.random import Keys
+from probgraph.core.special.incomplete import implicit, log_gamma_miss
 from probgraph.distributions.numerics.precision import as_count, checked_count
 
 Shape = tuple[Any, ...]
@@ -18,11 +18,11 @@ Shape = tuple[Any, ...]
 
 def uniform(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
     """Strictly between 0 and 1, and such that 1 - u is exact."""
-    return noise.Uniform()(rng._next_key(), pg.zeros(shape, dtype))
+    return random.Uniform()(rng._next_key(), pg.zeros(shape, dtype))
 
 
 def normal(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
-    return noise.Normal()(rng._next_key(), pg.zeros(shape, dtype))
+    return random.Normal()(rng._next_key(), pg.zeros(shape, dtype))
 
 
 def gumbel(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
@@ -35,7 +35,7 @@ def log_gamma(
 ) -> Node:
     """The log of a Gamma(concentration, 1) draw, differentiable in the concentration."""
     a = pg.astype(concentration, dtype)
-    draw = noise.LogGamma()(rng._next_key(), pg.broadcast_to(pg.stop_gradient(a), shape))
+    draw = random.LogGamma()(rng._next_key(), pg.broadcast_to(pg.stop_gradient(a), shape))
     return implicit(draw, log_gamma_miss, [a])
 
 
@@ -47,17 +47,17 @@ def below(rng: Keys, limit: ArrayLike, shape: Shape) -> Node:
 def between(rng: Keys, low: ArrayLike, high: ArrayLike, shape: Shape) -> Node:
     """A whole number from `low` to `high`, both included."""
     low, high = (pg.full(shape, as_count(x), "int64") for x in (low, high))
-    return noise.Between()(rng._next_key(), low, high)
+    return random.Between()(rng._next_key(), low, high)
 
 
 def binomial(rng: Keys, trials: ArrayLike, chance: ArrayLike, shape: Shape) -> Node:
     operands = pg.full(shape, as_count(trials), "int64"), pg.full(shape, chance, "float64")
-    return noise.Binomial()(rng._next_key(), *operands)
+    return random.Binomial()(rng._next_key(), *operands)
 
 
 def poisson(rng: Keys, rate: ArrayLike, shape: Shape) -> Node:
     rate = pg.astype(rate, "float64")
-    return checked_count(noise.Poisson()(rng._next_key(), pg.full(shape, rate, "float64")), rate)
+    return checked_count(random.Poisson()(rng._next_key(), pg.full(shape, rate, "float64")), rate)
 
 
 def geometric(rng: Keys, log_failure: Node, shape: Shape) -> Node:

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.arranging import diagonal_matrix
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.stirling import LOG_SQRT_2PI
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.numpy.manipulation import diagonal_matrix
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.random import Keys
+from probgraph.core.special.stirling import LOG_SQRT_2PI
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import (
     Distribution,

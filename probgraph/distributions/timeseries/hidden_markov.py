@@ -11,10 +11,10 @@ from collections.abc import Collection
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.special_functions import if_possible
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import if_possible
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import is_box
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, is_valid

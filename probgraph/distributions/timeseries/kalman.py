@@ -14,11 +14,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.gradients.custom import with_gradient
-from probgraph.core.node import Node
-from probgraph.core.ops.identity import RequireAccuracy
-from probgraph.core.ops.roots import GramRoot
-from probgraph.core.thresholds import threshold
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.casting import threshold
+from probgraph.core.primitives.custom_gradient import with_gradient
+from probgraph.core.primitives.identity import RequireAccuracy
+from probgraph.core.primitives.linalg.roots import GramRoot
 from probgraph.distributions.multivariate.normal import seen_part, standard_log_prob
 from probgraph.distributions.numerics.triangular import (
     as_cholesky,

@@ -6,11 +6,11 @@ from collections.abc import Collection
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.roots import SemidefiniteRoot
-from probgraph.core.thresholds import threshold
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.casting import threshold
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.linalg.roots import SemidefiniteRoot
+from probgraph.core.primitives.random import Keys
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Pair, Parameter, Shape
 from probgraph.distributions.constraints import real, real_matrix

@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.shapes import ShapeLike, as_lengths
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape
 from probgraph.distributions.base.lengths import Series, checked_length
 from probgraph.distributions.base.requirements import Requirement

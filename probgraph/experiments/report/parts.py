@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.graph import free_variables
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.experiments.host_draws import SAMPLERS
 from probgraph.ppl import Model

@@ -10,9 +10,9 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.compiling.program import Program
-from probgraph.core.graph import substitute
-from probgraph.core.node import Node
-from probgraph.core.types import FLOAT, INT
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import substitute
+from probgraph.core.graph.types import FLOAT, INT
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.calibration.ranking import Arrays, Posterior
 from probgraph.inference.mcmc import Settings, run_chains

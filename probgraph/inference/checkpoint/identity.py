@@ -15,9 +15,9 @@ import jax
 import numpy as np
 
 from probgraph.core import processes
-from probgraph.core.body import every_node
 from probgraph.core.fingerprint import fingerprint
-from probgraph.core.node import Node, toposort
+from probgraph.core.graph.body import every_node
+from probgraph.core.graph.node import Node, toposort
 from probgraph.core.solvers.states import Approximate
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import variables_of

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.graph import evaluate, free_variables
+from probgraph.core.graph.traversal import evaluate, free_variables
 from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.modes.evidence import log_prior_mass

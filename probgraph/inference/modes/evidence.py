@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import evaluate, substitute
+from probgraph.core.graph.traversal import evaluate, substitute
 from probgraph.ppl import checks
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.spec.model_spec import bind, gap_latents, variables_of

@@ -11,11 +11,11 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core import backend, callbacks
-from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
-from probgraph.core.graph import evaluate
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import evaluate
 from probgraph.inference import scales
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.spec.variables import Latent

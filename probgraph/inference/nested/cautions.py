@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.inference.nested import checks, shrinkage
 from probgraph.inference.nested.checks import Disagreement
 from probgraph.inference.nested.outcome import Outcome

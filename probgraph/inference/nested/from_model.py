@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from probgraph.core import backend, callbacks
-from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
+from probgraph.core.graph.body import Body
 from probgraph.inference.nested.named import Arrays, Layout, StoredValues
 from probgraph.inference.nested.problem import Data, Problem
 from probgraph.inference.options import Names

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.ops.noise import Keys
-from probgraph.core.origin import callers_level
+from probgraph.core.graph.origin import callers_level
+from probgraph.core.primitives.random import Keys
 from probgraph.distributions.numerics.quadrature import TOLERANCE
 from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments

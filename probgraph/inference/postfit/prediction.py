@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import free_variables
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.origin import callers_level
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.origin import callers_level
+from probgraph.core.graph.traversal import free_variables
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.numerics.precision import MAX_COUNT, CountOverflowError
 from probgraph.distributions.streams import RandomStream

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import free_variables, substitute
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import KeyState
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, substitute
+from probgraph.core.primitives.random import KeyState
 from probgraph.inference import memory
 from probgraph.inference.results import inference_data
 from probgraph.ppl import Model

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from probgraph.core import backend
-from probgraph.core.body import Body
 from probgraph.core.compiling.program import Program
-from probgraph.core.graph import substitute
-from probgraph.core.leaves import tensor
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import tensor
+from probgraph.core.graph.traversal import substitute
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import optimise
 from probgraph.inference import memory, options

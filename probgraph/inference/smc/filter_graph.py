@@ -14,23 +14,23 @@ from jax.sharding import Mesh
 from probgraph import core as pg
 from probgraph.core import backend
 from probgraph.core.batching.driver import Lanes, batch
-from probgraph.core.body import Body, every_node
 from probgraph.core.compiling.layout import laid_out, outline
 from probgraph.core.compiling.program import Program
 from probgraph.core.devices import placed
-from probgraph.core.graph import dependents, free_variables
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.identity import Identity, Mark, results
-from probgraph.core.ops.indexing import Index, InRange, Span, array_axes, fill
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.reductions import Reduction
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.graph.body import Body, every_node
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, free_variables
+from probgraph.core.graph.types import FLOAT, Type
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.cumulative import Cumulative
+from probgraph.core.primitives.identity import Identity, Mark, results
+from probgraph.core.primitives.indexing import Index, InRange, Span, array_axes, fill
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.reductions import Reduction
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.core.rewrites.phases import optimise
-from probgraph.core.types import FLOAT, Type
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.combinators.independent import finest

@@ -11,8 +11,8 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core import backend, callbacks, processes
 from probgraph.core.devices import Devices, to_host
-from probgraph.core.graph import evaluate, free_variables
-from probgraph.core.node import ArrayLike
+from probgraph.core.graph.node import ArrayLike
+from probgraph.core.graph.traversal import evaluate, free_variables
 from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.devices import mesh_for

@@ -20,14 +20,14 @@ from jax import lax
 from jax.extend.random import define_prng_impl
 
 from probgraph.core.batching.driver import Lanes, batch_op
-from probgraph.core.leaves import as_node, placeholder
+from probgraph.core.graph.leaves import as_node, placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.types import Type
 from probgraph.core.loops.enclosing import enclosing_steps
-from probgraph.core.node import Node
-from probgraph.core.ops.foreign import JaxOp
-from probgraph.core.ops.noise import Binomial, FoldIn, Noise
+from probgraph.core.primitives.foreign import JaxOp
+from probgraph.core.primitives.random import Binomial, FoldIn, Noise
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.rule import rule
-from probgraph.core.types import Type
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.traced import STRIDE, mix
 

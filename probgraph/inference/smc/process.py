@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.body import Body
-from probgraph.core.graph import dependents, known_value
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import ArrayLike, Node, Op, toposort
-from probgraph.core.ops.noise import Keys
-from probgraph.core.types import FLOAT, INT, ShapeError, Type, shapes_agree
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import ArrayLike, Node, Op, toposort
+from probgraph.core.graph.traversal import dependents, known_value
+from probgraph.core.graph.types import FLOAT, INT, ShapeError, Type, shapes_agree
+from probgraph.core.primitives.random import Keys
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.base.distribution import Shape
 from probgraph.distributions.base.lengths import Series, checked_length

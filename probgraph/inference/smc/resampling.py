@@ -15,9 +15,9 @@ from jax import lax
 from jax.sharding import Mesh
 
 from probgraph.core.devices import held
-from probgraph.core.node import Node
-from probgraph.core.ops.foreign import JaxOp
-from probgraph.core.types import FLOAT, Type
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.types import FLOAT, Type
+from probgraph.core.primitives.foreign import JaxOp
 from probgraph.inference.traced import put, read
 
 PARENT = np.dtype("int32")

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from probgraph.core import backend, callbacks, processes
 from probgraph.core.devices import Devices
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.devices import mesh_for

@@ -18,9 +18,9 @@ from jax import lax
 from jax.sharding import Mesh
 
 from probgraph.core import backend
-from probgraph.core.body import Body
 from probgraph.core.compiling.layout import outline
 from probgraph.core.devices import along, padded_count, placed, to_host
+from probgraph.core.graph.body import Body
 from probgraph.inference.devices import is_cpu
 from probgraph.inference.smc import metropolis
 from probgraph.inference.smc.filter_graph import program_of

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.body import every_node
-from probgraph.core.graph import free_variables, substitute
-from probgraph.core.node import Node
+from probgraph.core.graph.body import every_node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.inference.smc.filter_graph import Kernel, Sweep
 from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.smc import metropolis
 from probgraph.inference.smc.metropolis import (

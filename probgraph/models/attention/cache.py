@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require, require_lengths
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require, require_lengths
 from probgraph.models.attention.masks import lengths_to_paddings
 from probgraph.models.attention.rows import alike, as_counts
 

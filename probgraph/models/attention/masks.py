@@ -7,8 +7,8 @@ where a position holds nothing.
 from __future__ import annotations
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require
 from probgraph.models.attention.rows import alike, as_ids, as_paddings, integers
 from probgraph.models.attention.segments import filled, positions_within, segment_numbers
 

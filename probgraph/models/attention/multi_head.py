@@ -10,11 +10,11 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import normalise_axes
 from probgraph.core.nn.attention import check_block_size
 from probgraph.core.nn.dropout import check_rate
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require_lengths
-from probgraph.core.types import normalise_axes
+from probgraph.core.primitives.identity import require_lengths
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.cache import KeyValueCache, Slots, extended
 from probgraph.models.attention.masks import padding_mask

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require_lengths
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require_lengths
 from probgraph.models.checks import as_flags
 
 

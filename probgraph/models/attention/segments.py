@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 
 
 def positions_within(numbers: Node, paddings: Node | None) -> Node:

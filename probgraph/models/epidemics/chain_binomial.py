@@ -10,7 +10,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.smc import Guide, MarkovProcess
 from probgraph.models.epidemics import stages

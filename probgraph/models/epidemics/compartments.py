@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 
 # Sizes and parameters by name. Each is a scalar, or has a last axis of groups.
 Values = Mapping[str, Any]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph import distributions as dist
-from probgraph.core.graph import known_value
+from probgraph.core.graph.traversal import known_value
 
 Delay = ArrayLike | Mapping[int, float] | dist.Distribution | None
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.solvers import dormand_prince, refinement, runge_kutta
 from probgraph.core.solvers.problem import Field, Point, Problem
 from probgraph.core.solvers.states import every, largest

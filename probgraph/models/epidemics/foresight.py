@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 
 # Small counts are far from normal, and too firm a view of the future starves the filter.
 TRUST, LEAST_VARIANCE = 0.85, 0.3

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.models.epidemics import structure
 from probgraph.models.epidemics.calendar import Day
 from probgraph.models.epidemics.compartments import Compartments, Values

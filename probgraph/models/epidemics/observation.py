@@ -6,7 +6,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.models.epidemics.calendar import Calendar
 from probgraph.models.epidemics.compartments import Values
 from probgraph.models.epidemics.series import Series

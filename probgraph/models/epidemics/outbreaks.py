@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from probgraph import distributions as dist
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.models.epidemics import variables
 from probgraph.models.epidemics.calendar import Day
 from probgraph.models.epidemics.compartments import SEIR, SEIRD, SIR, Compartments

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from probgraph import distributions as dist
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.models.epidemics import structure
 from probgraph.models.epidemics.compartments import Values
 from probgraph.models.epidemics.model import Epidemic, reproduction_of

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.leaves import indexes_of
+from probgraph.core.graph.leaves import indexes_of
 from probgraph.models.epidemics import incidence
 from probgraph.models.epidemics.calendar import DAY, MOST_DAYS, Calendar, Day, as_date
 from probgraph.models.epidemics.counts import Counts

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
 from probgraph.models.epidemics import structure
 from probgraph.models.epidemics.compartments import Compartments, Values
 from probgraph.models.epidemics.priors import Priors

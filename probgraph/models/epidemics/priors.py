@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph import distributions as dist
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
 from probgraph.ppl import Model
 
 # A distribution for a parameter that is estimated, or numbers for one that is known.

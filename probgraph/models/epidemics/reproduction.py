@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.models.epidemics import structure
 from probgraph.models.epidemics.compartments import Compartments, Values, value_of, weights_of
 

@@ -14,10 +14,10 @@ import numpy as np
 from jax import lax
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.pointwise import transcendental
-from probgraph.core.ops.special_functions import gammaln
-from probgraph.core.ops.stirling import stirling_error
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.pointwise import transcendental
+from probgraph.core.primitives.special import gammaln
+from probgraph.core.special.stirling import stirling_error
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.smc import Guide
 from probgraph.models.epidemics import stages

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.models.epidemics import variables
 from probgraph.models.epidemics.calendar import Day
 from probgraph.models.epidemics.chain_binomial import Chain

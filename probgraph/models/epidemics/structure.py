@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.models.epidemics.compartments import Compartments, Flow, Values, value_of, weights_of
 
 

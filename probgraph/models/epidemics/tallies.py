@@ -8,7 +8,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.models.epidemics.chain_binomial import Chain
 from probgraph.models.epidemics.compartments import Values
 from probgraph.models.epidemics.counts import Counts

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.models.epidemics import parameters, structure
 from probgraph.models.epidemics.compartments import Values
 from probgraph.models.epidemics.model import Epidemic, reproduction_of

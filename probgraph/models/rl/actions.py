@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.identity import require
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.identity import require
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import checked_ids, flags_like, require_flags, with_axes

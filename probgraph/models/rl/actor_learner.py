@@ -12,7 +12,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.devices import Devices
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.core.runtime.archive import PathLike
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import check_sizes

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import check_sizes, features, shaped_like

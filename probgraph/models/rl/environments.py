@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.solvers.states import require_count
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import flags_like, scalar_or_shaped_like, shaped_like

@@ -6,9 +6,9 @@ import math
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.identity import require
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.identity import require
 from probgraph.models.checks import (
     as_discounts,
     flags_like,

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.models.checks import check_sizes, ending_in
 from probgraph.models.layers import Dense, Params, Seed, init_parts, normal, parameter
 

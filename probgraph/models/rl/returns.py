@@ -12,10 +12,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.gradients.custom import with_gradient
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.identity import require
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.custom_gradient import with_gradient
+from probgraph.core.primitives.identity import require
 from probgraph.models.checks import (
     as_discounts,
     flags_like,

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
-from probgraph.core.types import shapes_agree
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import shapes_agree
+from probgraph.core.primitives.identity import require
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import (
     check_sizes,

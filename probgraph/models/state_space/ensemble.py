@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require
 from probgraph.distributions.base.distribution import as_float
 from probgraph.distributions.constraints import nonsingular_positive_definite
 from probgraph.distributions.multivariate.normal import seen_part

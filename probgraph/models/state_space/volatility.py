@@ -6,7 +6,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.node import ArrayLike
+from probgraph.core.graph.node import ArrayLike
 from probgraph.models.priors import Priors, replaced
 from probgraph.ppl import Model
 

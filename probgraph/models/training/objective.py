@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from probgraph import core as pg
 from probgraph.core.compiling.checks import Checks
 from probgraph.core.compiling.program import Program
-from probgraph.core.graph import free_variables
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.noise import KeyState
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import free_variables
+from probgraph.core.primitives.random import KeyState
 from probgraph.core.rewrites.phases import optimise, stabilise
 from probgraph.core.rewrites.sliding import resolve_windows
 from probgraph.distributions.streams import RandomStream

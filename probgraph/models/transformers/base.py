@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from probgraph import core as pg
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import check_names, check_sizes
 from probgraph.models.layers import Params, Seed, dropout, init_parts

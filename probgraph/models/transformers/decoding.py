@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require
 from probgraph.core.solvers.states import require_count
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import KeyValueCache

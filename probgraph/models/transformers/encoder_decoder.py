@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.masks import segment_mask
 from probgraph.models.attention.rows import as_ids, as_paddings

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.rows import alike, as_ids, by_position

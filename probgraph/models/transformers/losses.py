@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require
 from probgraph.models.attention.rows import alike, by_position
 from probgraph.models.attention.segments import sum_by_segment
 from probgraph.models.checks import checked_ids

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.arranging import checked_labels
-from probgraph.core.ops.casting import promote
-from probgraph.core.ops.identity import require, require_lengths
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.numpy.manipulation import checked_labels
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.identity import require, require_lengths
 from probgraph.core.solvers.states import require_count
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream

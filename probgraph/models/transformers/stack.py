@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import KeyValueCache, MultiHeadAttention
 from probgraph.models.attention.masks import lengths_to_paddings

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from probgraph.core.node import ArrayLike
+from probgraph.core.graph.node import ArrayLike
 from probgraph.core.runtime.archive import PathLike
 from probgraph.core.solvers.states import require_count
 from probgraph.models.training.data import Batches

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.identity import require, require_lengths
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require, require_lengths
 from probgraph.models.attention.masks import segment_mask
 from probgraph.models.attention.rows import alike, as_ids, as_paddings
 from probgraph.models.attention.segments import filled, positions_within, segment_numbers

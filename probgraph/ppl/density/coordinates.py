@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import free_variables, known_value
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, known_value
+from probgraph.core.graph.types import FLOAT, ShapeError, Type
 from probgraph.core.rewrites.phases import optimise
-from probgraph.core.types import FLOAT, ShapeError, Type
 from probgraph.distributions import Distribution, LogNormal, bijectors, constraints
 from probgraph.distributions.base.bounds import overlap
 from probgraph.distributions.base.distribution import typical_range

@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import dependents, known_value, rebuild, substitute, users
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.cumulative import Cumsum
-from probgraph.core.ops.indexing import Index
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import BroadcastTo, Reshape
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, known_value, rebuild, substitute, users
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.cumulative import Cumsum
+from probgraph.core.primitives.indexing import Index
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.shapes import BroadcastTo, Reshape
 from probgraph.distributions import Distribution, MultivariateNormal, Normal, constraints
 from probgraph.distributions.base.bounds import is_box, overlap
 from probgraph.distributions.base.distribution import Pair, typical_range

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.gradients.unchecked import unchecked
-from probgraph.core.graph import free_variables, substitute
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
+from probgraph.core.autodiff.grad import unchecked
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, substitute
+from probgraph.core.graph.types import FLOAT
 from probgraph.core.precision import with_single_thresholds
 from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
-from probgraph.core.types import FLOAT
 from probgraph.ppl.density import coordinates, marginalisation
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flat
 from probgraph.ppl.density.rewrites import cheaper, sums

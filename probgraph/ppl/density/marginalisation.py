@@ -10,17 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import dependents, known_value
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.identity import Identity
-from probgraph.core.ops.indexing import Index, InRange, Update, array_axes, fill
-from probgraph.core.ops.matrices import MatrixOp, Solve, SolveTriangular
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.reductions import Reduction, Sum
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
-from probgraph.core.ops.special_functions import if_possible, log_both
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, known_value
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.identity import Identity
+from probgraph.core.primitives.indexing import Index, InRange, Update, array_axes, fill
+from probgraph.core.primitives.linalg.matrices import MatrixOp, Solve, SolveTriangular
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.reductions import Reduction, Sum
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.primitives.special import if_possible, log_both
 from probgraph.core.rewrites.rule import addends
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl import checks

@@ -21,11 +21,11 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import free_variables, substitute
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.reductions import Sum
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, substitute
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.reductions import Sum
 from probgraph.core.rewrites.rule import addends
 from probgraph.distributions import Flat, Independent, Normal
 from probgraph.distributions.base.tree import nodes_of

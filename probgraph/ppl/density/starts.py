@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from probgraph.core.graph import evaluate, substitute
-from probgraph.core.leaves import constant
-from probgraph.core.node import Node
+from probgraph.core.graph.leaves import constant
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import evaluate, substitute
 from probgraph.ppl import checks
 from probgraph.ppl.density.coordinates import Coordinates
 from probgraph.ppl.density.joint import Density

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.graph import known_value, rebuild
-from probgraph.core.leaves import Constant, LabelledConstant, Shared
+from probgraph.core.graph.leaves import Constant, LabelledConstant, Shared
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_value, rebuild
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import indexing
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.identity import Output
-from probgraph.core.ops.ordering import Sort
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.reductions import Reduction
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.numpy.sorting import Sort
+from probgraph.core.primitives import indexing
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.identity import Output
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.reductions import Reduction
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.derived.loops import reads

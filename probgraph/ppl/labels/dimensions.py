@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.types import ShapeError
 from probgraph.ppl.spec.variables import Dims
 
 DimsLike = str | Sequence[str | None] | None

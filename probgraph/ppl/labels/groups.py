@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value, substitute
-from probgraph.core.leaves import Constant, LabelledConstant
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import indexing
-from probgraph.core.ops.elementwise import SELECT
-from probgraph.core.ops.pointwise import Elementwise, Kind
-from probgraph.core.ops.shapes import Dim
-from probgraph.core.types import INT
+from probgraph.core.graph.leaves import Constant, LabelledConstant
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_value, substitute
+from probgraph.core.graph.types import INT
+from probgraph.core.primitives import indexing
+from probgraph.core.primitives.elementwise import SELECT
+from probgraph.core.primitives.pointwise import Elementwise, Kind
+from probgraph.core.primitives.shapes import Dim
 from probgraph.ppl import checks
 from probgraph.ppl.labels import dimensions
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core.leaves import indexes_of, names_of
+from probgraph.core.graph.leaves import indexes_of, names_of
 from probgraph.ppl import checks
 from probgraph.ppl.labels import axes, dimensions
 from probgraph.ppl.labels.axes import Axes, Axis

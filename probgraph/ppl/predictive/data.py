@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import free_variables, known_value, substitute, transform
-from probgraph.core.leaves import SharedVariable
+from probgraph.core.graph.leaves import SharedVariable
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, known_value, substitute, transform
+from probgraph.core.graph.types import ShapeError
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import KeyState
+from probgraph.core.primitives.random import KeyState
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
-from probgraph.core.types import ShapeError
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.ppl import checks
 from probgraph.ppl.labels import dimensions, groups

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
 from probgraph.ppl.labels import dimensions, indexes
 from probgraph.ppl.predictive.spaces import Axes, Space
 

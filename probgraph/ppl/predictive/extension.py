@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_length
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_length
+from probgraph.core.primitives.random import Keys
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.lengths import time_axis, with_length

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import rebuild, substitute
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.noise import Keys
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import rebuild, substitute
+from probgraph.core.primitives.random import Keys
 from probgraph.core.rewrites.padding import resolve_padding
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.tree import mapped, nodes_of

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value, rebuild, substitute
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value, rebuild, substitute
+from probgraph.core.graph.types import ShapeError
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.identity import Output, require
-from probgraph.core.ops.indexing import Index, InRange
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import Dim, ToShape, as_length
-from probgraph.core.types import ShapeError
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.identity import Output, require
+from probgraph.core.primitives.indexing import Index, InRange
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.reductions import Sum
+from probgraph.core.primitives.shapes import Dim, ToShape, as_length
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.predictive.dependence import Item
 from probgraph.ppl.predictive.entries import Places, UnknownError, followed, gathered, new_among

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.indexing import Update
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.cumulative import Cumulative
+from probgraph.core.primitives.indexing import Update
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels import dimensions
 from probgraph.ppl.labels import indexes as labels

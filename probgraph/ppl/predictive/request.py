@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.types import ShapeError
+from probgraph.core.graph.types import ShapeError
 from probgraph.ppl import checks
 from probgraph.ppl.labels import axes, dimensions, groups, indexes
 from probgraph.ppl.labels.axes import Axis

@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.body import Body
 from probgraph.core.branching import Cond
-from probgraph.core.graph import evaluate, known_length, known_value
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import evaluate, known_length, known_value
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops import indexing
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.creation import Iota
-from probgraph.core.ops.cumulative import Cumulative
-from probgraph.core.ops.identity import Identity, Output
-from probgraph.core.ops.matrices import Cholesky, Inverse, Solve, SolveTriangular
-from probgraph.core.ops.ordering import Argsort, Interp, Searchsorted, Sort
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import Concatenate, Dim, Reshape, SumTo, ToShape
+from probgraph.core.numpy.sorting import Argsort, Interp, Searchsorted, Sort
+from probgraph.core.primitives import indexing
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.creation import Iota
+from probgraph.core.primitives.cumulative import Cumulative
+from probgraph.core.primitives.identity import Identity, Output
+from probgraph.core.primitives.linalg.matrices import Cholesky, Inverse, Solve, SolveTriangular
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.shapes import Concatenate, Dim, Reshape, SumTo, ToShape
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels.alignment import signature_of
 

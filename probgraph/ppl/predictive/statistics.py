@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from probgraph import core as pg
-from probgraph.core.graph import dependents, users
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import dependents, users
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node
-from probgraph.core.ops.identity import Identity
-from probgraph.core.ops.indexing import Index, Update
-from probgraph.core.ops.reductions import Logsumexp, Sum
-from probgraph.core.ops.shapes import BroadcastTo, Dim, Reshape
+from probgraph.core.primitives.identity import Identity
+from probgraph.core.primitives.indexing import Index, Update
+from probgraph.core.primitives.reductions import Logsumexp, Sum
+from probgraph.core.primitives.shapes import BroadcastTo, Dim, Reshape
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.predictive.spaces import Kind, Space, Use
 from probgraph.ppl.spec.variables import Deterministic, Imputed, Latent, formulas_of, is_outcome

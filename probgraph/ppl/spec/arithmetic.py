@@ -13,22 +13,22 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.body import Body
-from probgraph.core.graph import evaluate, rebuild, substitute
-from probgraph.core.leaves import Constant, SharedVariable, placeholder
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import Constant, SharedVariable, placeholder
+from probgraph.core.graph.node import Node, Op, toposort
+from probgraph.core.graph.origin import attributed_to
+from probgraph.core.graph.traversal import evaluate, rebuild, substitute
+from probgraph.core.graph.types import BOOL, FLOAT, INT, Type, wide_dtype
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import LoopSpec
-from probgraph.core.node import Node, Op, toposort
-from probgraph.core.ops.casting import Cast, promote
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.cumulative import Cumprod, Cumsum, Cumulative, Prod
-from probgraph.core.ops.identity import Output
-from probgraph.core.ops.indexing import Update
-from probgraph.core.ops.pointwise import Elementwise, Kind
-from probgraph.core.ops.reductions import Max, Min, Sum
-from probgraph.core.ops.shapes import Concatenate, Dim
-from probgraph.core.origin import attributed_to
-from probgraph.core.types import BOOL, FLOAT, INT, Type, wide_dtype
+from probgraph.core.primitives.casting import Cast, promote
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.cumulative import Cumprod, Cumsum, Cumulative, Prod
+from probgraph.core.primitives.identity import Output
+from probgraph.core.primitives.indexing import Update
+from probgraph.core.primitives.pointwise import Elementwise, Kind
+from probgraph.core.primitives.reductions import Max, Min, Sum
+from probgraph.core.primitives.shapes import Concatenate, Dim
 from probgraph.ppl import checks
 
 _LIMIT = 2.0**63

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value, substitute
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.special_functions import log_both
-from probgraph.core.types import FLOAT, Type
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value, substitute
+from probgraph.core.graph.types import FLOAT, Type
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.special import log_both
 from probgraph.distributions import (
     Categorical,
     Distribution,

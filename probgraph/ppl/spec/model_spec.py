@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from probgraph.core.graph import free_variables, substitute
-from probgraph.core.leaves import LabelledConstant, Shared, SharedVariable, constant
-from probgraph.core.node import ArrayLike, Node, toposort
-from probgraph.core.ops.noise import KeyState
+from probgraph.core.graph.leaves import LabelledConstant, Shared, SharedVariable, constant
+from probgraph.core.graph.node import ArrayLike, Node, toposort
+from probgraph.core.graph.sizes import require_static
+from probgraph.core.graph.traversal import free_variables, substitute
+from probgraph.core.graph.types import FLOAT
+from probgraph.core.primitives.random import KeyState
 from probgraph.core.rewrites.padding import resolve_padding
-from probgraph.core.specialise import require_static
-from probgraph.core.types import FLOAT
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.ppl import checks
 from probgraph.ppl.labels import axes, groups

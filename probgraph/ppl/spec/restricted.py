@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
-from probgraph.core.ops.identity import require
-from probgraph.core.ops.noise import Keys
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.shapes import BroadcastTo
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.shapes import BroadcastTo
 from probgraph.distributions import (
     Distribution,
     Flat,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest

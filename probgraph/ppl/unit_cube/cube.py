@@ -11,10 +11,10 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate, free_variables, substitute
-from probgraph.core.node import Node
-from probgraph.core.ops.elementwise import SELECT
-from probgraph.core.ops.indexing import Index
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import evaluate, free_variables, substitute
+from probgraph.core.primitives.elementwise import SELECT
+from probgraph.core.primitives.indexing import Index
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.bounds import is_box

@@ -9,8 +9,8 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.base.bounds import innermost, is_box
 from probgraph.distributions.base.tree import mapped, nodes_of

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import probgraph as pg
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.distributions import bijectors as b
 from probgraph.distributions import constraints as c
 

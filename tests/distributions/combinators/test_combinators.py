@@ -7,7 +7,7 @@ from scipy import integrate, special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.distributions import bijectors
 
 X = np.array([-3.0, -1.0, -0.5, 0.0, 0.3, 1.0, 1.5, 2.0, 3.0, 4.0, 7.0])

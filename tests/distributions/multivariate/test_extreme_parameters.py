@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 
 lg = mp.loggamma
 

@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import log_prob_inside
 from probgraph.distributions.bijectors import Identity, biject_to

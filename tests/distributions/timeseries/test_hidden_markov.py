@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.ppl.density.joint import Density
 
 START = np.array([0.6, 0.4, 0.0])

@@ -7,7 +7,7 @@ from scipy import linalg, special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 
 STEPS, DRAWS = 5, 20_000
 Y = np.array([[0.3, 1.0], [np.nan, -0.5], [np.nan, np.nan], [2.0, 0.1], [1.2, np.nan]])

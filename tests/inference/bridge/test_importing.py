@@ -16,7 +16,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from benchmarks.nuts import posteriors, with_numpyro, with_probgraph
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.inference.bridge.importing import checking, families
 from probgraph.inference.bridge.importing.foreign import Foreign
 from probgraph.inference.bridge.jaxprs import primitives

@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.node import toposort
-from probgraph.core.ops.noise import Noise
+from probgraph.core.graph.node import toposort
+from probgraph.core.primitives.random import Noise
 from probgraph.models.transformers import (
     CausalLanguageModel,
     Encoder,

@@ -6,7 +6,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.node import toposort
+from probgraph.core.graph.node import toposort
 from probgraph.ppl.density.pointwise import log_likelihood_terms
 from probgraph.ppl.spec.model_spec import bind
 from tests.host import on_host

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
-from probgraph.core.node import toposort
-from probgraph.core.ops.indexing import Index
+from probgraph.core.graph.node import toposort
+from probgraph.core.graph.traversal import evaluate
+from probgraph.core.primitives.indexing import Index
 from probgraph.inference.target import target_of
 from probgraph.ppl.density.joint import RULES, Density
 from probgraph.ppl.density.rewrites import sufficient

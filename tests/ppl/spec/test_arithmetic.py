@@ -7,7 +7,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate, free_variables
+from probgraph.core.graph.traversal import evaluate, free_variables
 from probgraph.inference.results.inference_data import to_arviz
 from probgraph.ppl.spec.model_spec import bind
 

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.graph import evaluate
+from probgraph.core.graph.traversal import evaluate
 from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.unit_cube import Cube, from_cube
 from probgraph.ppl.spec import restricted

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from probgraph import core as pg
-from probgraph.core.graph import free_variables
-from probgraph.core.node import Node
-from probgraph.core.ops.casting import jax_dtype
-from probgraph.core.ops.noise import KeyState
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables
+from probgraph.core.primitives.casting import jax_dtype
+from probgraph.core.primitives.random import KeyState
 
 Values = Mapping[Node, Any]  # by the leaf that stands for each site
 

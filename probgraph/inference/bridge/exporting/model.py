@@ -14,11 +14,11 @@ from numpyro.distributions import constraints as theirs
 from numpyro.distributions.util import validate_sample
 
 from probgraph import core as pg
-from probgraph.core.gradients.unchecked import UncheckedGradient
-from probgraph.core.graph import free_variables, substitute
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
-from probgraph.core.types import FLOAT, Type
+from probgraph.core.autodiff.grad import UncheckedGradient
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, substitute
+from probgraph.core.graph.types import FLOAT, Type
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.tree import mapped, nodes_of

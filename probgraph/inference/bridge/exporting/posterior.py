@@ -12,9 +12,9 @@ from numpyro import handlers
 from numpyro.infer import util
 
 from probgraph.core import backend
-from probgraph.core.graph import evaluate
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.traversal import evaluate
 from probgraph.inference.bridge.exporting.model import for_fitting
 from probgraph.inference.options import Names
 from probgraph.inference.results.recording import Recorder

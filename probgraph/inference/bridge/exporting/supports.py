@@ -11,8 +11,8 @@ from numpyro.distributions import biject_to
 from numpyro.distributions import constraints as theirs
 from numpyro.distributions.transforms import Transform
 
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms
 from probgraph.distributions.base.bounds import innermost

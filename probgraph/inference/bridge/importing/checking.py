@@ -10,8 +10,8 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core import backend
-from probgraph.core.graph import evaluate, known_value
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import evaluate, known_value
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import innermost
 from probgraph.inference.bridge.importing.plans import filled, positions

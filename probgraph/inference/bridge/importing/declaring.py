@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import evaluate, free_variables, known_value, substitute
-from probgraph.core.leaves import Constant, as_node
-from probgraph.core.node import ArrayLike, Node, toposort
-from probgraph.core.types import FLOAT
+from probgraph.core.graph.leaves import Constant, as_node
+from probgraph.core.graph.node import ArrayLike, Node, toposort
+from probgraph.core.graph.traversal import evaluate, free_variables, known_value, substitute
+from probgraph.core.graph.types import FLOAT
 from probgraph.distributions import Distribution, Flat, Independent, constraints
 from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.distribution import log_prob_inside

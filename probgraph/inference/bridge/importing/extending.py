@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import free_variables, substitute
-from probgraph.core.node import Node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.bridge.importing.calls import Arrays

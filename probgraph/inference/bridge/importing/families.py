@@ -11,10 +11,10 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.leaves import as_node
-from probgraph.core.node import Node
-from probgraph.core.ops.shapes import BroadcastTo
-from probgraph.core.types import FLOAT
+from probgraph.core.graph.leaves import as_node
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.types import FLOAT
+from probgraph.core.primitives.shapes import BroadcastTo
 from probgraph.distributions import Distribution, bijectors
 from probgraph.inference.bridge.importing.plans import Plan, numpyro_name, plan
 from probgraph.inference.bridge.importing.wrappers import expanded

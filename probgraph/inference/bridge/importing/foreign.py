@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys, Noise
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.random import Keys, Noise
 from probgraph.core.thread_warnings import ignoring_warnings
 from probgraph.distributions import Distribution, Flat, constraints
 from probgraph.distributions.base.distribution import Pair, Shape

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probgraph.core.graph import dependents, known_value
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.elementwise import SELECT
-from probgraph.core.ops.indexing import Index
-from probgraph.core.ops.pointwise import Elementwise
-from probgraph.core.ops.reductions import Reduction
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, known_value
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.elementwise import SELECT
+from probgraph.core.primitives.indexing import Index
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.reductions import Reduction
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.inference.bridge.importing.sites import Kind, Site
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import bind, variables_of

@@ -13,9 +13,9 @@ from jax.extend.core import Primitive
 
 from probgraph import core as pg
 from probgraph.core.backend import double_precision
-from probgraph.core.graph import substitute
-from probgraph.core.node import Node
-from probgraph.core.ops.noise import Keys
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import substitute
+from probgraph.core.primitives.random import Keys
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.distribution import Shape
 from probgraph.distributions.constraints import Constraint

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from numpyro.distributions import biject_to
 from numpyro.distributions import constraints as theirs
 
-from probgraph.core.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.base.distribution import Pair, Shape, as_float
 from probgraph.distributions.constraints import Constraint

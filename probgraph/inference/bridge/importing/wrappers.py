@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import ArrayLike, Node
-from probgraph.core.ops.noise import Keys
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.random import Keys
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.distribution import Pair, Shape, log_prob_inside, typical_range
 from probgraph.distributions.combinators.base import Combinator

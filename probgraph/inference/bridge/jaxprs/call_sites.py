@@ -15,7 +15,7 @@ import numpyro
 from jax.lax import GatherScatterMode
 
 from probgraph.core import jax_internals
-from probgraph.core.origin import Origin
+from probgraph.core.graph.origin import Origin
 from probgraph.inference.bridge.jaxprs.values import JAX_FOLDER, Equation
 
 _NUMPYRO_FOLDER = os.path.dirname(numpyro.__file__) + os.sep

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.types import BOOL, INT
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.types import BOOL, INT
 from probgraph.inference.bridge.jaxprs.primitives import ENTRYWISE
 from probgraph.inference.bridge.jaxprs.values import Equation, is_jaxs_own
 

@@ -13,9 +13,9 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node
-from probgraph.core.types import INT
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.graph.types import INT
 from probgraph.inference.bridge.jaxprs.values import Equation, folded
 
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import free_variables, substitute
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.rewrites.rule import both_orders
 from probgraph.inference.bridge.jaxprs.values import Equation, computed, folded
 

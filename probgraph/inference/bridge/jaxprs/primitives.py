@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.node import Node
-from probgraph.core.ops.contraction import contract
-from probgraph.core.ops.matrices import Cholesky, SolveTriangular
+from probgraph.core.graph.node import Node
+from probgraph.core.primitives.contraction import contract
+from probgraph.core.primitives.linalg.matrices import Cholesky, SolveTriangular
 from probgraph.core.rewrites.rule import number
 from probgraph.inference.bridge.jaxprs import indexing
 from probgraph.inference.bridge.jaxprs.values import Equation

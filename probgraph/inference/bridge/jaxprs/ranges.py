@@ -9,11 +9,11 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from probgraph import core as pg
-from probgraph.core.graph import free_variables
-from probgraph.core.leaves import placeholder
-from probgraph.core.node import Node
-from probgraph.core.ops.foreign import needed
-from probgraph.core.types import INT
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables
+from probgraph.core.graph.types import INT
+from probgraph.core.primitives.foreign import needed
 from probgraph.inference.bridge.jaxprs import call_sites, loops
 from probgraph.inference.bridge.jaxprs.guards import Guards, guards_of, selectors
 from probgraph.inference.bridge.jaxprs.translation import Jaxpr, Translator

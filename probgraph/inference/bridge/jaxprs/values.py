@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.body import every_node
-from probgraph.core.graph import evaluate, known_length
+from probgraph.core.graph.body import every_node
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import evaluate, known_length
+from probgraph.core.graph.types import Type
 from probgraph.core.loops.op import Loop
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.foreign import JaxOp
+from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.rewrites.algebra import fold_constants
-from probgraph.core.types import Type
 
 Equation = Any  # a JaxprEqn
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.elementwise import SELECT, add, divide, multiply, negative, subtract
-from probgraph.core.ops.indexing import Index
-from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.elementwise import SELECT, add, divide, multiply, negative, subtract
+from probgraph.core.primitives.indexing import Index
+from probgraph.core.primitives.reductions import Sum
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 
 MOST_SLOTS = 2048
 SMALL_SOURCE = 128

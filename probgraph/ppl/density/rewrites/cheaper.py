@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.elementwise import (
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.primitives.elementwise import (
     divide,
     greater,
     greater_equal,
@@ -21,7 +21,7 @@ from probgraph.core.ops.elementwise import (
     sqrt,
     square,
 )
-from probgraph.core.ops.special_functions import softplus
+from probgraph.core.primitives.special import softplus
 from probgraph.core.rewrites.rule import graph_rule, number, operand, rule
 from probgraph.ppl.density.rewrites.constants import precompute_data
 from probgraph.ppl.density.rewrites.forward import scale_forward_recursion

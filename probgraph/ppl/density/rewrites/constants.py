@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.body import every_node
-from probgraph.core.graph import dependents, evaluate, known_value, rebuild
-from probgraph.core.leaves import Constant
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.elementwise import GUARD, add, multiply, negative, subtract
-from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import BroadcastTo, Reshape, reshape
+from probgraph.core.graph.body import every_node
+from probgraph.core.graph.leaves import Constant
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, evaluate, known_value, rebuild
+from probgraph.core.primitives.elementwise import GUARD, add, multiply, negative, subtract
+from probgraph.core.primitives.reductions import Sum
+from probgraph.core.primitives.shapes import BroadcastTo, Reshape, reshape
 from probgraph.core.rewrites.rule import graph_rule, number
 
 

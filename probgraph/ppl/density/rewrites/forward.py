@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 
 from probgraph import core as pg
 from probgraph.core.branching import choose
-from probgraph.core.graph import dependents, known_length, substitute
-from probgraph.core.leaves import placeholder
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, known_length, substitute
 from probgraph.core.loops.op import Loop
 from probgraph.core.loops.spec import Carry, LoopSpec
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.identity import Output, results
-from probgraph.core.ops.indexing import Index, Span
-from probgraph.core.ops.reductions import Logsumexp
-from probgraph.core.ops.shapes import Reshape
+from probgraph.core.primitives.identity import Output, results
+from probgraph.core.primitives.indexing import Index, Span
+from probgraph.core.primitives.reductions import Logsumexp
+from probgraph.core.primitives.shapes import Reshape
 from probgraph.core.rewrites.rule import addends, graph_rule
 
 # If no move is this much less likely than another, in logs, then what underflows in one step is

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import known_value, substitute
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.casting import Cast
-from probgraph.core.ops.elementwise import divide
-from probgraph.core.ops.pointwise import Elementwise
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_value, substitute
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.elementwise import divide
+from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.ppl.density.rewrites.affine import Affine, Slot, affine_form
 
 

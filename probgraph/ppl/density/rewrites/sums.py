@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph import evaluate, known_value
-from probgraph.core.node import Node, toposort
-from probgraph.core.ops.contraction import Contract
-from probgraph.core.ops.elementwise import (
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import evaluate, known_value
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.elementwise import (
     GUARD,
     SELECT,
     add,
@@ -31,9 +31,9 @@ from probgraph.core.ops.elementwise import (
     square,
     subtract,
 )
-from probgraph.core.ops.indexing import Index, fill
-from probgraph.core.ops.reductions import Sum
-from probgraph.core.ops.shapes import BroadcastTo, Concatenate, Reshape
+from probgraph.core.primitives.indexing import Index, fill
+from probgraph.core.primitives.reductions import Sum
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape
 from probgraph.core.rewrites.rule import number
 from probgraph.ppl.density.rewrites.sufficient import distinct_entries, sum_of_squares
 

@@ -1,1 +1,0 @@
-"""Array operations. Each op is one record: type rule, lowering and derivative."""

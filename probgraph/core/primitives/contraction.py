@@ -1,0 +1,136 @@
+"""Matrix products. All of them are one op, whose derivatives are that op again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from probgraph.core.graph.node import ArrayLike, Node, Op
+from probgraph.core.graph.types import ShapeError, Type, common_length, normalise_axes
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to, ravel
+
+Labels = tuple[int, ...]
+
+# XLA hands a product of two matrices to a library. A call takes as long as this many
+# multiplications, and stops the loop around it from being one kernel.
+_MOST_INLINE_PRODUCTS = 4000
+
+
+@dataclass(frozen=True)
+class Contract(Op):
+    """result[out] = sum of a[left] * b[right] over the labels that are not in `out`.
+
+    Each label stands in at least two of the three lists, and at most once in each.
+    """
+
+    left: Labels
+    right: Labels
+    out: Labels
+    costly = True
+
+    def infer(self, *inputs: Node) -> Type:
+        a, b = inputs
+        lengths = dict(zip(self.left, a.type.shape))
+        for label, length in zip(self.right, b.type.shape):
+            lengths[label] = common_length([lengths.get(label), length], "paired axes")
+        return Type(tuple(lengths[i] for i in self.out), a.dtype, a.type.weak and b.type.weak)
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        lengths = dict(zip(self.left + self.right, args[0].shape + args[1].shape))
+        is_small = 0 < math.prod(lengths.values()) <= _MOST_INLINE_PRODUCTS
+        if is_small and len(self.out) > 1 and node.dtype.kind == "f":
+            return self._inline(lengths, *args)
+        return self._by_library(*args)
+
+    def _inline(self, lengths: dict[int, int], *args: Any) -> Any:
+        """As products and sums, which XLA fuses with their neighbours."""
+        labels = [*(i for i in lengths if i not in self.out), *self.out]
+        shape = [lengths[i] for i in labels]
+        factors = []
+        for x, own in zip(args, (self.left, self.right)):
+            places = [labels.index(i) for i in own]
+            ordered = lax.transpose(x, np.argsort(places).tolist())
+            factors.append(lax.broadcast_in_dim(ordered, shape, sorted(places)))
+        return lax.reduce_sum(lax.mul(*factors), range(len(labels) - len(self.out)))
+
+    def _by_library(self, *args: Any) -> Any:
+        shared = [i for i in self.left if i in self.right]
+        batch = [i for i in shared if i in self.out]
+        summed = [i for i in shared if i not in self.out]
+        sides = list(zip((self.left, self.right), args))
+        # Order the operands as the result does, where that saves a transpose.
+        if next((i for i in self.out if i not in batch), None) in self.right:
+            sides.reverse()
+        (first, a), (second, b) = sides
+        numbers: Any = [
+            ([first.index(i) for i in group], [second.index(i) for i in group])
+            for group in (summed, batch)
+        ]
+        product = lax.dot_general(a, b, numbers, precision=lax.Precision.HIGHEST)
+        order = batch + [i for i in first + second if i not in shared]
+        return lax.transpose(product, [order.index(i) for i in self.out])
+
+    def evaluate(self, node: Node, *args: Any) -> Any:
+        return np.einsum(args[0], self.left, args[1], self.right, self.out, optimize=True)
+
+    def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        a, b = node.inputs
+        return [
+            contract(g, self.out, b, self.right, self.left) if wanted[0] else None,
+            contract(a, self.left, g, self.out, self.right) if wanted[1] else None,
+        ]
+
+
+def contract(
+    a: ArrayLike,
+    left: Sequence[Hashable],
+    b: ArrayLike,
+    right: Sequence[Hashable],
+    out: Sequence[Hashable],
+) -> Node:
+    """Apply `Contract` with labels of any kind, numbered so that equal products are one node."""
+    number = {label: i for i, label in enumerate(dict.fromkeys([*left, *right]))}
+    op = Contract(*(tuple(number[label] for label in labels) for labels in (left, right, out)))
+    return op(*promote(a, b))
+
+
+def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Node:
+    """The matrix product over the last two axes, broadcast over the others."""
+    a, b = promote(x1, x2)
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"matmul needs at least one axis on each side, but got {a} and {b}.")
+    if a.ndim > 2 and b.ndim > 2:
+        common = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (broadcast_to(x, common + x.shape[-2:]) for x in (a, b))
+    rows, columns = ["row"] * (a.ndim > 1), ["column"] * (b.ndim > 1)
+    left, right = [*range(a.ndim - 2), *rows, "sum"], [*range(b.ndim - 2), "sum", *columns]
+    return contract(a, left, b, right, [*range(max(a.ndim, b.ndim) - 2), *rows, *columns])
+
+
+def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Any] = 2) -> Node:
+    """Sum products over pairs of axes: two lists, or a's last `axes` with b's first."""
+    a, b = promote(a, b)
+    of_a, of_b = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
+    of_a, of_b = normalise_axes(of_a, a.ndim), normalise_axes(of_b, b.ndim)
+    if len(of_a) != len(of_b):
+        raise ShapeError(f"tensordot needs as many axes on each side, but got {axes}.")
+    partner = dict(zip(of_b, of_a))
+    left, right = range(a.ndim), [partner.get(i, a.ndim + i) for i in range(b.ndim)]
+    return contract(a, left, b, right, [i for i in [*left, *right] if i not in of_a])
+
+
+def dot(a: ArrayLike, b: ArrayLike) -> Node:
+    """Sum products over the last axis of `a` and the last but one (or only) axis of `b`."""
+    a, b = promote(a, b)
+    return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
+
+
+def outer(a: ArrayLike, b: ArrayLike) -> Node:
+    """The matrix a[i] * b[j] of the flattened arrays."""
+    return ravel(a)[:, None] * ravel(b)

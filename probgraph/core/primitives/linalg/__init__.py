@@ -1,0 +1,1 @@
+"""The ops of linear algebra, and their derivatives."""

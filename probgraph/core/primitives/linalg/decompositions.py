@@ -1,0 +1,190 @@
+"""The derivatives of `eigh` and `svd`, which fail a check where repeated values leave none.
+
+Vectors of a repeated value are any basis of a subspace, and a formula that divides by the gap
+gives a wrong number for them. So each pair of values is checked, if the result reads either one.
+`rewrites.spectral` first takes out the formulas that are smooth whatever the gaps. A sampler
+skips the checks, so a pair whose gap is only rounding adds nothing, and the result stays finite.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from probgraph.core.graph.node import Node
+from probgraph.core.numpy.manipulation import diagonal_matrix, pad
+from probgraph.core.primitives import reductions
+from probgraph.core.primitives.backward import Flow, Flows, any_live, pull_back
+from probgraph.core.primitives.casting import Threshold, threshold
+from probgraph.core.primitives.creation import arange, ones, zeros, zeros_like
+from probgraph.core.primitives.elementwise import abs, conj, masked, real, where
+from probgraph.core.primitives.foreign import NumpyOp
+from probgraph.core.primitives.identity import RequireAccuracy, results
+from probgraph.core.primitives.linalg.matrices import Eigh, MatrixOp, Svd, adjoint
+from probgraph.core.primitives.linalg.sparsity import possibly_nonzero
+
+_OF_VECTORS = (
+    "the derivative of {0} reads a vector whose {1} is repeated, or nearly so: use the vectors "
+    "only as in {2}, or only those of simple values, or use cholesky, solve, pinv or expm instead"
+)
+_OF_VALUES = (
+    "the derivative singles out one {0} among repeated ones, or nearly repeated: treat them "
+    "alike, as a sum or a function of the matrix does, or use cholesky or solve instead"
+)
+_OF_ZERO = "a singular value has no derivative at zero: leave it out, or use its square"
+_OF_EIGENVECTORS = _OF_VECTORS.format("eigh", "eigenvalue", "(V * f(w)) @ V.T")
+_OF_SINGULAR_VECTORS = _OF_VECTORS.format("svd", "singular value is zero or", "(U * f(s)) @ Vh")
+
+
+@dataclass(frozen=True)
+class ReducedResolvent(NumpyOp, MatrixOp):
+    """(A, w, V, G, which columns) -> for each such column k, z = (w[k] - A)⁺ g; and else zero.
+
+    Its derivative follows from (w[k] - A) z = g - v v' g and v' z = 0, where v is column k of V.
+    So it reads no other eigenvector, and the other eigenvalues may repeat.
+    """
+
+    def compute(self, xp: Any, *args: Any) -> Any:
+        _, w, v, g, read = args
+        gaps, size = w[..., None, :] - w[..., None], xp.max(xp.abs(w), -1, initial=0)
+        counts = read & (xp.abs(gaps) > _rounding(np.finfo(w.dtype)) * size[..., None, None])
+        product = np.matmul if xp is np else functools.partial(xp.matmul, precision="highest")
+        return product(v, xp.where(counts, product(v.mT.conj(), g) / gaps, 0))
+
+    def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        a, w, v, given, read = node.inputs
+        pulled, own = self(a, w, v, conj(g), read), masked(read, v)
+
+        def dots(x: Node, y: Node) -> Node:
+            return reductions.sum(conj(x) * y, -2, keepdims=True)
+
+        whole = pulled @ adjoint(node)
+        return [
+            conj(whole + adjoint(whole)) / 2,
+            masked(read[..., 0, :], -real(dots(pulled, node))[..., 0, :]),
+            masked(read, -conj(pulled * dots(given, own) + node * dots(conj(g), own))),
+            masked(read, conj(pulled)),
+        ]
+
+
+@pull_back.register
+def _(op: Eigh, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
+    """The symmetric part of the sum over k of (w̄[k] v[k] + (w[k] - A)⁺ v̄[k]) v[k]'."""
+    (w, v), parts = results(node), []
+    if flows[0] is not None:
+        parts.append(_through_values(w, v, v, flows[0], "eigenvalue"))
+    if flows[1] is not None:
+        is_read = reductions.any(_read_entries(flows[1]), -2)
+        is_near = abs(w[..., None] - w[..., None, :]) <= least_gap(w)[..., None]
+        is_apart = ~reductions.any(_pairs(is_read) & is_near)
+        read = is_read[..., None, :]
+        solved = ReducedResolvent()(*node.inputs, w, v, conj(flows[1].node), read)
+        parts.append(RequireAccuracy(_OF_EIGENVECTORS)(solved @ adjoint(masked(read, v)), is_apart))
+    whole = sum(parts[1:], parts[0])
+    return [Flow(conj(whole + adjoint(whole)) / 2).within(any_live(flows))]
+
+
+@pull_back.register
+def _(op: Svd, node: Node, flow: Flows | Flow, wanted: Sequence[bool]) -> Flows:
+    """The vectors turn by terms in 1 / (s[j] - s[i]), 1 / (s[j] + s[i]) and 1 / s[j]."""
+    flows = flow if isinstance(flow, list) else [None, flow, None]
+    (a,), parts = node.inputs, []
+    reads_vectors = flows[0] is not None or flows[2] is not None
+    u, s, vh = results(node if reads_vectors else Svd(False, True)(a))
+    v = adjoint(vh)
+    if op.full and reads_vectors:
+        u, v = u[..., : s.shape[-1]], v[..., : s.shape[-1]]
+    if flows[1] is not None:
+        g, eps = flows[1].node, threshold(lambda limits: limits.eps, s.dtype)
+        is_kink = reductions.any((s <= 4 * eps * _size(s)) & (abs(g) > eps**0.25 * _size(g)))
+        part = _through_values(s, u, v, flows[1], "singular value")
+        parts.append(RequireAccuracy(_OF_ZERO)(part, ~is_kink))
+    if reads_vectors:
+        parts.append(_through_singular_vectors(u, s, v, flows[0], flows[2]))
+    return [Flow(conj(sum(parts[1:], parts[0]))).within(any_live(flows))]
+
+
+def _through_values(values: Node, left: Node, right: Node, flow: Flow, noun: str) -> Node:
+    """U diag(g) V', which depends on the choice of vectors unless g is equal where values are."""
+    g, is_read = flow.node, possibly_nonzero(flow)
+    eps = threshold(lambda limits: limits.eps, values.dtype)
+    tiny = threshold(lambda limits: limits.tiny**0.5, values.dtype)
+    rounding = eps * _size(values)[..., None] + tiny
+    gaps, differences = (abs(x[..., None] - x[..., None, :]) for x in (values, g))
+    # Rounding turns two vectors into each other by about rounding / gap.
+    is_lost = rounding * differences > eps**0.25 * _size(g)[..., None] * (gaps + rounding)
+    if is_read is not None:  # so that a second derivative does not read the other vectors
+        left, right = (masked(is_read[..., None, :], x) for x in (left, right))
+    result = (left * g[..., None, :]) @ adjoint(right)
+    return RequireAccuracy(_OF_VALUES.format(noun))(result, ~reductions.any(is_lost))
+
+
+def _through_singular_vectors(
+    u: Node, s: Node, v: Node, of_u: Flow | None, of_vh: Flow | None
+) -> Node:
+    count, least, noise = s.shape[-1], least_gap(s), threshold(_rounding, s.dtype) * _size(s)
+    is_read, fails, outside, turns = zeros(s.shape, bool), zeros((), bool), [], []
+    for basis, other, flow in (u, v, of_u), (v, u, of_vh):
+        if flow is None:
+            turns.append(diagonal_matrix(zeros_like(s)))
+            continue
+        is_left = not turns
+        g = conj(flow.node) if is_left else flow.node.mT
+        read = reductions.any(_read_entries(flow), -2 if is_left else -1)
+        fails |= reductions.any(read[..., count:])  # a basis of the null space
+        g, read = g[..., :count], read[..., :count]
+        is_read, inside = is_read | read, adjoint(basis) @ g
+        turns.append(_skew(inside))
+        leaves = read & (basis.shape[-2] > count)
+        fails |= reductions.any(leaves & (s <= least))
+        leaves &= s > noise
+        part = _over(g - basis @ inside, s[..., None, :], leaves[..., None, :]) @ adjoint(other)
+        outside.append(part if is_left else adjoint(part))
+    pairs, gaps, sums = (
+        _pairs(is_read),
+        s[..., None, :] - s[..., None],
+        s[..., None, :] + s[..., None],
+    )
+    fails |= reductions.any(pairs & (abs(gaps) <= least[..., None]))
+    with_phase = (pairs | is_read[..., None]) & (sums > noise[..., None])
+    pairs &= abs(gaps) > noise[..., None]
+    middle = _over(turns[0] + turns[1], gaps, pairs) + _over(turns[0] - turns[1], sums, with_phase)
+    return RequireAccuracy(_OF_SINGULAR_VECTORS)(sum(outside, u @ middle @ adjoint(v)), ~fails)
+
+
+def _read_entries(flow: Flow) -> Node:
+    is_read = possibly_nonzero(flow)
+    return ones(flow.value.shape, bool) if is_read is None else is_read
+
+
+def _pairs(is_read: Node) -> Node:
+    """The pairs of different columns of which at least one is read."""
+    index = arange(is_read.shape[-1])
+    return (is_read[..., None] | is_read[..., None, :]) & (index[:, None] != index)
+
+
+def _size(x: Node) -> Node:
+    """The largest absolute value along the last axis, which may be empty."""
+    return reductions.max(pad(abs(x), [(0, 0)] * (x.ndim - 1) + [(0, 1)]), -1, keepdims=True)
+
+
+def least_gap(values: Node) -> Node:
+    """A derivative's relative error is eps over the relative gap, so this keeps 6 digits, or 3."""
+    return Threshold(1e-9 if values.dtype == "float64" else 1e-4, single=1e-4)() * _size(values)
+
+
+def _rounding(limits: np.finfo) -> float:
+    """The relative gap below which a quotient has fewer than 3 digits, or 1 in float32."""
+    return limits.eps**0.8
+
+
+def _skew(x: Node) -> Node:
+    return (x - adjoint(x)) / 2
+
+
+def _over(x: Node, divisor: Node, counts: Node) -> Node:
+    return where(counts, x / where(counts, divisor, 1), 0)
