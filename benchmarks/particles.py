@@ -11,7 +11,7 @@ import numpy as np
 
 import probgraph as pg
 from probgraph import models
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference.smc import filter_graph
 from probgraph.models import Tally, chain_binomial, stochastic_epidemic
 
@@ -44,7 +44,7 @@ def measure(counts, days, particles):
     kernel = filter_graph.Kernel([filter_.key], [pg.sum(run.increments), run.path])
     compile_seconds = time.perf_counter() - began
     seconds, logs = [], []
-    with backend.double_precision():
+    with xla.double_precision():
         for k in range(max(4, 3_000_000 // (days * particles))):
             began = time.perf_counter()
             logs.append(float(kernel(np.array([0, k], np.uint32))[0]))

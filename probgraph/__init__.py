@@ -17,9 +17,9 @@ with _uncollected():
     from probgraph.ppl import Model, NotSummableError
 
 if TYPE_CHECKING:
-    from probgraph.core.hosts import join_hosts
-    from probgraph.core.processes import HostsError, is_leader, this_host_alone
     from probgraph.core.runtime.archive import ArchiveError
+    from probgraph.core.runtime.hosts import join_hosts
+    from probgraph.core.runtime.processes import HostsError, is_leader, this_host_alone
     from probgraph.experiments.report import Verdict, write_report
     from probgraph.experiments.tables import TableError, read_counts
     from probgraph.inference.bridge import fit_variational, from_numpyro, to_numpyro
@@ -53,8 +53,8 @@ if TYPE_CHECKING:
 
 # Each of these is imported at its first use, so that a program waits only for what it runs.
 _LAZY = {
-    "core.hosts": ("join_hosts",),
-    "core.processes": ("HostsError", "is_leader", "this_host_alone"),
+    "core.runtime.hosts": ("join_hosts",),
+    "core.runtime.processes": ("HostsError", "is_leader", "this_host_alone"),
     "core.runtime.archive": ("ArchiveError",),
     "inference.bridge": ("fit_variational", "from_numpyro", "to_numpyro"),
     "experiments.report": ("Verdict", "write_report"),

@@ -15,10 +15,10 @@ import jax
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
+from probgraph.core.control_flow.enclosing import enclosing_steps
 from probgraph.core.graph import traversal
 from probgraph.core.graph.node import ArrayLike, Node, toposort
 from probgraph.core.graph.types import shapes_agree
-from probgraph.core.loops.enclosing import enclosing_steps
 from probgraph.core.nn import losses
 from probgraph.core.numpy.manipulation import checked_labels
 from probgraph.core.primitives import identity as checks

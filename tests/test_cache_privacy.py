@@ -13,7 +13,7 @@ import pytest
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core import backend, cache, hoisting
+from probgraph.core.runtime import cache, hoisting, xla
 from probgraph.models.training import Trainer, epochs
 
 X, Y = np.random.default_rng(0).uniform(0.5, 1.5, (2, 5))
@@ -27,10 +27,10 @@ QUIET = {"seed": 1, "progress": False}
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path))
-    monkeypatch.setattr(backend, "_WORTH_KEEPING_SECONDS", 0)
-    backend._in_memory.cache_clear()
+    monkeypatch.setattr(xla, "_WORTH_KEEPING_SECONDS", 0)
+    xla._in_memory.cache_clear()
     yield tmp_path
-    backend._in_memory.cache_clear()
+    xla._in_memory.cache_clear()
 
 
 def decoded(path):

@@ -31,8 +31,8 @@ def program_of(call):
         raise Intercepted(jax.jit(function), examples)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("probgraph.core.backend.compile_function", intercept)
-        patch.setattr("probgraph.core.compiling.callable.compile_function", intercept)
+        patch.setattr("probgraph.core.runtime.xla.compile_function", intercept)
+        patch.setattr("probgraph.core.compile.function.compile_function", intercept)
         with pytest.raises(Intercepted) as caught:
             call()
     return caught.value.args

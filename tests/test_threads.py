@@ -10,8 +10,8 @@ import pytest
 
 import probgraph as pg
 from probgraph.core.primitives import pointwise
+from probgraph.core.runtime.thread_warnings import collecting_warnings, ignoring_warnings
 from probgraph.core.special import expansions
-from probgraph.core.thread_warnings import collecting_warnings, ignoring_warnings
 from probgraph.inference.devices import _blas, serial_blas
 
 FIRST_USE = """

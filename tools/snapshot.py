@@ -60,7 +60,7 @@ def command_words() -> Iterator[tuple[str, str]]:
     """What the command takes beside keys. Of Hydra's flags, those that the manual shows."""
     import hydra._internal.utils  # no public call gives its parser
 
-    from probgraph.core.cache import FOLDER_VARIABLE
+    from probgraph.core.runtime.cache import FOLDER_VARIABLE
     from probgraph.experiments import hydra_versions
 
     manual = (interface.ROOT / "docs" / "experiments.md").read_text("utf-8")

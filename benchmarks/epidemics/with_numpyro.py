@@ -17,7 +17,7 @@ from numpyro.infer.util import potential_energy
 from benchmarks.epidemics import problem
 from benchmarks.nuts.posteriors import runge_kutta_step
 from benchmarks.nuts.with_numpyro import set_up
-from probgraph.core.backend import _ONE_KERNEL_OPTIONS, _PLAIN_SUMS
+from probgraph.core.runtime.xla import _ONE_KERNEL_OPTIONS, _PLAIN_SUMS
 
 BLOCK, CENTRED_MODES = 20, 2
 XLA_OPTIONS = _ONE_KERNEL_OPTIONS | _PLAIN_SUMS  # they speed up NumPyro's gradient too

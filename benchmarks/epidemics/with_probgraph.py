@@ -12,7 +12,7 @@ import probgraph as pg
 from benchmarks.epidemics import problem
 from probgraph import distributions as dist
 from probgraph import models
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference.target import target_of
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import Density
@@ -45,10 +45,10 @@ def fit(counts: np.ndarray, chains: int, draws: int, seed: int) -> dict[str, Any
 
 def gradient_cost(days: int) -> tuple[float, int]:
     target = target_of(density := Density(build(problem.simulate(days))))
-    with backend.double_precision():
+    with xla.double_precision():
         return problem.gradient_cost(
             lambda x, data: target.evaluate(x, data)[1],
-            functools.partial(backend.compile_function, one_kernel=True),
+            functools.partial(xla.compile_function, one_kernel=True),
             *jax.device_put((_start(density), target.data)),
         )
 

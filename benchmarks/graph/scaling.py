@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 import probgraph as pg
-from probgraph.core.backend import compile_function
 from probgraph.core.rewrites.phases import optimise
+from probgraph.core.runtime.xla import compile_function
 
 STATE = 100  # the entries of a loop's state
 

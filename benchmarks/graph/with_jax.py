@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks.graph.cases import Case
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 
 
 def recurrence(a: Any, b: Any, xs: Any) -> Any:
@@ -50,7 +50,7 @@ def convnet(first: Any, second: Any, dense: Any, x: Any, labels: Any) -> Any:
 
 
 def build(case: Case) -> Callable[..., Any]:
-    backend.prepare()
+    xla.prepare()
     jax.config.update("jax_enable_x64", True)
     both = jax.jit(jax.value_and_grad(globals()[case.kind], range(len(case.parameters))))
     return lambda *arrays: [np.asarray(x) for x in jax.tree.leaves(both(*arrays))]

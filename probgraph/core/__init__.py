@@ -7,10 +7,14 @@ from probgraph.core.autodiff.verify import GradientError, verify_grad
 from probgraph.core.autodiff.wrapping import wrap_jax, wrap_numpy
 from probgraph.core.batching import rules as _rules  # noqa: F401  (registers batched forms)
 from probgraph.core.batching.driver import vectorize
-from probgraph.core.branching import cond
-from probgraph.core.compiling.callable import Function
-from probgraph.core.compiling.compiled import function, substitute
-from probgraph.core.compiling.export import to_jax
+from probgraph.core.compile.export import to_jax
+from probgraph.core.compile.function import Function, function, substitute
+from probgraph.core.compile.precision import RangeError
+from probgraph.core.control_flow import loop_gradient as _reverse  # noqa: F401  (registers a derivative)
+from probgraph.core.control_flow.cond import cond
+from probgraph.core.control_flow.scan import foldl, foldr, map, reduce, scan, scan_checkpoints
+from probgraph.core.control_flow.scan_tracing import until
+from probgraph.core.control_flow.tracing import loop, while_loop
 from probgraph.core.graph.leaves import (
     SharedVariable,
     constant,
@@ -24,10 +28,6 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.printing import debug_print, dprint, to_dot
 from probgraph.core.graph.traversal import MissingInputError
 from probgraph.core.graph.types import ShapeError
-from probgraph.core.loops import reverse as _reverse  # noqa: F401  (registers a derivative)
-from probgraph.core.loops.scan import foldl, foldr, map, reduce, scan, scan_checkpoints
-from probgraph.core.loops.scanning import until
-from probgraph.core.loops.tracing import loop, while_loop
 from probgraph.core.numpy import fft, linalg
 from probgraph.core.numpy.manipulation import (
     atleast_1d,
@@ -100,7 +100,6 @@ from probgraph.core.numpy.statistics import (
     vdot,
     vecdot,
 )
-from probgraph.core.precision import RangeError
 from probgraph.core.primitives.casting import asarray, astype
 from probgraph.core.primitives.contraction import dot, matmul, outer, tensordot
 from probgraph.core.primitives.creation import (

@@ -13,11 +13,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from probgraph.core import devices
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.node import Node, Op, toposort
 from probgraph.core.graph.traversal import known_length, rebuild
 from probgraph.core.graph.types import Type
-from probgraph.core.loops.op import Loop
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.cumulative import Cumulative
@@ -28,6 +27,7 @@ from probgraph.core.primitives.linalg.matrices import Solve, SolveTriangular
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.reductions import Reduction
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, SumTo, Transpose
+from probgraph.core.runtime import devices
 
 
 class Fate(enum.Enum):

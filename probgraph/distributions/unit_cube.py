@@ -10,13 +10,12 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
+from probgraph.core.control_flow.loop import UNBOUNDED, Carry, Loop, LoopSpec
 from probgraph.core.graph.body import every_node
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, Op
 from probgraph.core.graph.traversal import free_variables, known_length, known_value, transform
 from probgraph.core.graph.types import FLOAT, Type
-from probgraph.core.loops.op import UNBOUNDED, Loop
-from probgraph.core.loops.spec import Carry, LoopSpec
 from probgraph.core.numpy.manipulation import diagonal_matrix
 from probgraph.core.primitives import random
 from probgraph.core.primitives.identity import require

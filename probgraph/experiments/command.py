@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 import probgraph as pg
-from probgraph.core import processes
+from probgraph.core.runtime import processes
 from probgraph.experiments import errors, hosts, hydra_versions, resuming, schema, sweeps
 from probgraph.experiments.arguments import Arguments
 from probgraph.experiments.records import RECORD

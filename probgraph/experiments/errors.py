@@ -15,8 +15,8 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from probgraph.core.hosts import watch
-from probgraph.core.processes import HostsError
+from probgraph.core.runtime import heartbeat
+from probgraph.core.runtime.processes import HostsError
 
 FULL_ERROR = "HYDRA_FULL_ERROR"
 # These come with a message that is meant for the user.
@@ -107,11 +107,11 @@ def ending() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as error:
-        watch.fail(error, lambda: complain("interrupted"))
-        sys.exit(watch.INTERRUPTED)
+        heartbeat.fail(error, lambda: complain("interrupted"))
+        sys.exit(heartbeat.INTERRUPTED)
     except Exception as error:
-        watch.fail(error, functools.partial(complain, explain(error)))
-        sys.exit(watch.FAILED)
+        heartbeat.fail(error, functools.partial(complain, explain(error)))
+        sys.exit(heartbeat.FAILED)
 
 
 def complain(message: str) -> None:

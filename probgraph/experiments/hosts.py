@@ -15,7 +15,7 @@ import hydra
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from probgraph.core import processes
+from probgraph.core.runtime import processes
 from probgraph.experiments import errors, hydra_versions, schema
 from probgraph.experiments.arguments import Arguments, setting
 from probgraph.experiments.schema import builtin, nodes

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probgraph.core import backend, cache, devices
+from probgraph.core.runtime import cache, devices, xla
 from probgraph.experiments import records
 from probgraph.inference.devices import available_cores
 
@@ -24,7 +24,7 @@ _VARIABLES = ("XLA_FLAGS", "JAX_PLATFORMS", "JAX_NUM_CPU_DEVICES", "CUDA_VISIBLE
 def describe() -> str:
     """Lines of a name and a value."""
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    backend.prepare()
+    xla.prepare()
     kinds = collections.Counter(f"{x.device_kind} ({x.platform})" for x in jax.devices())
     facts = {
         **{name: version or "not installed" for name, version in records.versions().items()},
@@ -45,9 +45,9 @@ def _fast_path() -> str:
         cpu = jax.devices("cpu")[:1]
     except RuntimeError:
         return "unused: JAX_PLATFORMS leaves out the CPU"
-    with backend.double_precision():
+    with xla.double_precision():
         start = devices.placed(np.ones(1000), devices.mesh_of(cpu))
-    text = backend.compile_function(_loop, start, one_kernel=True).as_text() or ""
+    text = xla.compile_function(_loop, start, one_kernel=True).as_text() or ""
     if "xla_cpu_small_call" in text and " while(" not in text.partition("\nENTRY")[2]:
         return "on: a loop compiles to one kernel"
     return "off: loops run step by step, which slows small models. Check XLA_FLAGS, or upgrade JAX"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from probgraph.core import processes
+from probgraph.core.runtime import processes
 from probgraph.experiments import hosts, hydra_versions, records, sweeps
 from probgraph.experiments.arguments import Arguments, setting
 from probgraph.experiments.errors import ConfigError

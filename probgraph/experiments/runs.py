@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from probgraph.core import processes
+from probgraph.core.runtime import processes
 from probgraph.core.runtime.archive import written_atomically
 from probgraph.experiments import schema
 from probgraph.experiments.errors import ConfigError, explain, flattened

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from probgraph.core import backend, processes
-from probgraph.core.devices import Devices, mesh_of
+from probgraph.core.runtime import processes, xla
+from probgraph.core.runtime.devices import Devices, mesh_of
 
 
 def mesh_for(devices: Devices | None, calls_host: bool) -> Mesh | None:
@@ -32,14 +32,14 @@ def mesh_for(devices: Devices | None, calls_host: bool) -> Mesh | None:
 
 
 def is_accelerated() -> bool:
-    backend.prepare()  # before the question starts the backend
+    xla.prepare()  # before the question starts the backend
     return jax.default_backend() != "cpu"
 
 
 def default_mesh() -> Mesh:
     """The one device on which JAX would run a program."""
-    backend.prepare()
-    return mesh_of([backend.default_device()])
+    xla.prepare()
+    return mesh_of([xla.default_device()])
 
 
 def is_cpu(mesh: Mesh) -> bool:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core import devices, rows
-from probgraph.core.backend import double_precision
+from probgraph.core import rows
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import dependents
 from probgraph.core.primitives.shapes import BroadcastTo
+from probgraph.core.runtime import devices
+from probgraph.core.runtime.xla import double_precision
 from probgraph.inference import options
 from probgraph.inference.results import diagnostics
 from probgraph.inference.target import Evaluate, Target

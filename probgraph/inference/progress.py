@@ -6,7 +6,7 @@ import contextlib
 import sys
 from typing import Any, Self, TextIO
 
-from probgraph.core import processes
+from probgraph.core.runtime import processes
 
 CHUNK_SECONDS = 0.05  # how long progress and Ctrl-C may have to wait for compiled code
 REFRESH_SECONDS = 0.1

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core import backend, devices
+from probgraph.core.runtime import devices, xla
 from probgraph.inference.placement import laid_out
 from probgraph.inference.target import Target, target_of
 from probgraph.ppl.density.joint import Density
@@ -86,10 +86,10 @@ def _values(
 
         return jax.lax.map(value, (points, centrings), batch_size=AT_ONCE)
 
-    with backend.double_precision():
+    with xla.double_precision():
         rows = points, centrings
         if mesh is not None:
             target, rows = laid_out(target, mesh, divide=True), devices.placed(rows, mesh)
         arguments = (*rows, target.data[1:])
-        found = backend.compile_function(values, *arguments)(*arguments)
+        found = xla.compile_function(values, *arguments)(*arguments)
     return devices.to_host(found).astype(float)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.core import processes
-from probgraph.core.devices import Devices
 from probgraph.core.graph.node import Node
+from probgraph.core.runtime import processes
+from probgraph.core.runtime.devices import Devices
 from probgraph.imports import importing
 from probgraph.inference import options, seeds, stopping
 from probgraph.inference import options as arguments

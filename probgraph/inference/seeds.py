@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from probgraph.core import processes
+from probgraph.core.runtime import processes
 from probgraph.imports import importing
 from probgraph.inference import options
 from probgraph.ppl import Model

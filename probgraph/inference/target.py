@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from probgraph.core.compiling.program import Program
-from probgraph.core.devices import unpadded
+from probgraph.core.compile.precision import in_single
+from probgraph.core.compile.program import Program
 from probgraph.core.graph.body import Body
-from probgraph.core.precision import in_single
+from probgraph.core.runtime.devices import unpadded
 from probgraph.inference.recentring import Recentring
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import Density

@@ -15,7 +15,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.nn.dropout import dropout
+from probgraph.core.nn.layers import dropout
 from probgraph.models.checks import check_sizes, checked_ids, ending_in, features
 
 __all__ = ["Dense", "Embedding", "LayerNorm", "dropout"]

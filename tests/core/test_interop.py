@@ -67,7 +67,7 @@ def test_wrap_jax():
 @pytest.mark.parametrize("has_buffers", [True, False])
 def test_wrap_numpy_keeps_double_precision_in_loops_and_gradients(has_buffers, monkeypatch):
     if not has_buffers:  # as on an accelerator
-        monkeypatch.setattr("probgraph.core.callbacks._buffer_callback", lambda: None)
+        monkeypatch.setattr("probgraph.core.runtime.callbacks._buffer_callback", lambda: None)
 
     def slope(g, y, x):
         return -g * scipy.special.j1(x)

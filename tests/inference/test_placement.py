@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core import devices
+from probgraph.core.runtime import devices
 from probgraph.inference.placement import place
 from probgraph.inference.target import target_of
 from probgraph.ppl.density.joint import Density

@@ -10,8 +10,8 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core import devices
-from probgraph.core.precision import RangeError
+from probgraph.core.compile.precision import RangeError
+from probgraph.core.runtime import devices
 from probgraph.inference.rounding import rounding_error, rounding_warning
 from probgraph.inference.target import target_of
 from probgraph.ppl.density.joint import Density

@@ -9,16 +9,16 @@ import jax
 
 from probgraph.core.autodiff.grad import grad, pull
 from probgraph.core.batching.driver import vectorize
+from probgraph.core.control_flow.padded import Padded
 from probgraph.core.graph.leaves import as_node, placeholder
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import ShapeError, Type, shapes_agree
-from probgraph.core.loops.padded import Padded
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.creation import arange, eye, zeros, zeros_like
 from probgraph.core.primitives.elementwise import sin
 from probgraph.core.primitives.shapes import reshape
-from probgraph.core.rewrites.padding import resolve_padding
+from probgraph.core.rewrites.dynamic_shapes import resolve_padding
 
 
 def vjp(outputs: Any, wrt: Any, cotangents: Any) -> Any:

@@ -10,7 +10,6 @@ from typing import Any, Literal
 import jax
 
 from probgraph.core.autodiff.zero_weights import with_linear_weights
-from probgraph.core.choices import check_choice
 from probgraph.core.graph.leaves import as_node, constant
 from probgraph.core.graph.node import ArrayLike, Node, toposort
 from probgraph.core.graph.traversal import substitute, transform
@@ -23,6 +22,7 @@ from probgraph.core.primitives.shapes import Dim, broadcast_to
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import SMOOTH, stabilise
 from probgraph.core.rewrites.rule import Rule
+from probgraph.core.runtime.arguments import check_choice
 
 
 class DisconnectedInputError(ValueError):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.autodiff.grad import grad
-from probgraph.core.compiling.compiled import function
+from probgraph.core.compile.function import function
 from probgraph.core.graph.leaves import as_node, tensor
 from probgraph.core.graph.node import ArrayLike
 from probgraph.core.primitives import reductions

@@ -13,8 +13,6 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from probgraph.core import callbacks
-from probgraph.core.backend import double_precision
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node, Op
 from probgraph.core.graph.sizes import with_example_shapes
@@ -24,6 +22,8 @@ from probgraph.core.primitives.creation import zeros
 from probgraph.core.primitives.custom_gradient import VjpRule, with_gradient
 from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.primitives.identity import results, stop_gradient
+from probgraph.core.runtime import callbacks
+from probgraph.core.runtime.xla import double_precision
 
 # Samplers run on several threads, and much scientific code first sets the parameters of a shared
 # object and then evaluates it. One lock serves all functions, since several may share the object.

@@ -17,12 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core.branching import Cond, choose
+from probgraph.core.control_flow.cond import Cond, choose
+from probgraph.core.control_flow.loop import Carry, Loop, LoopSpec
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_value, transform
-from probgraph.core.loops.op import Loop
-from probgraph.core.loops.spec import Carry, LoopSpec
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.backward import active_nodes
 from probgraph.core.primitives.casting import astype

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from probgraph.core.control_flow.loop import INDEX, LoopSpec, Steps
 from probgraph.core.graph.leaves import as_node, placeholder
 from probgraph.core.graph.node import ArrayLike, Node, Op, toposort
 from probgraph.core.graph.origin import attributed_to
 from probgraph.core.graph.traversal import rebuild
 from probgraph.core.graph.types import ShapeError, shapes_agree
-from probgraph.core.loops.op import INDEX
-from probgraph.core.loops.spec import LoopSpec, Steps
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.identity import Output, results
 from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to, reshape

@@ -8,12 +8,11 @@ from typing import Any
 
 from probgraph.core.autodiff.grad import UncheckedGradient
 from probgraph.core.batching.driver import Lanes, batch, batch_op
-from probgraph.core.branching import Cond, choose
+from probgraph.core.control_flow.cond import Cond, choose
+from probgraph.core.control_flow.loop import Carry, Loop, LoopSpec
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, Op
-from probgraph.core.loops.op import Loop
-from probgraph.core.loops.spec import Carry, LoopSpec
 from probgraph.core.numpy.linalg import solve_with
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract, contract

@@ -13,11 +13,11 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import DTypeLike
 
-from probgraph.core.devices import placed
 from probgraph.core.graph.node import ArrayLike, Node, Op, intern
 from probgraph.core.graph.types import Shape, ShapeError, Type, as_dtype, shapes_agree
-from probgraph.core.hoisting import traced_constant
 from probgraph.core.late import core
+from probgraph.core.runtime.devices import placed
+from probgraph.core.runtime.hoisting import traced_constant
 
 
 @dataclass(frozen=True, eq=False)

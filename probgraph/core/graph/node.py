@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probgraph.core.backend import double_precision
 from probgraph.core.graph.origin import Origin, attributed_to, current_origin
 from probgraph.core.graph.types import ShapeError, Type
 from probgraph.core.numpy.methods import ArrayMethods
+from probgraph.core.runtime.xla import double_precision
 
 if TYPE_CHECKING:
     from probgraph.core.graph.body import Body

@@ -11,13 +11,13 @@ from typing import Any, TextIO
 import jax
 import numpy as np
 
-from probgraph.core import callbacks
-from probgraph.core.compiling.callable import Function
+from probgraph.core.compile.function import Function
+from probgraph.core.control_flow.enclosing import enclosing_steps
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import Constant, as_node
 from probgraph.core.graph.node import ArrayLike, Node, Op, toposort
-from probgraph.core.loops.enclosing import enclosing_steps
 from probgraph.core.primitives.identity import Identity
+from probgraph.core.runtime import callbacks
 
 
 @dataclass(frozen=True)

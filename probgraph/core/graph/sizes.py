@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from probgraph.core.control_flow.padded import Padded
 from probgraph.core.graph.leaves import Input, placeholder
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import free_variables, known_value, substitute
 from probgraph.core.graph.types import ShapeError
-from probgraph.core.loops.padded import Padded
 from probgraph.core.primitives.shapes import Dim
 
 

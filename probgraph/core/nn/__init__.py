@@ -1,11 +1,19 @@
 """The layers and losses of neural networks, as functions on graphs."""
 
-from probgraph.core.nn.activations import elu, gelu, log_softmax, relu, silu, softmax
 from probgraph.core.nn.attention import dot_product_attention
-from probgraph.core.nn.convolution import convolve, correlate
+from probgraph.core.nn.convolution import convolve, correlate, pool
+from probgraph.core.nn.layers import (
+    batch_norm_test,
+    batch_norm_train,
+    elu,
+    gelu,
+    layer_norm,
+    log_softmax,
+    relu,
+    silu,
+    softmax,
+)
 from probgraph.core.nn.losses import binary_cross_entropy, cross_entropy, hierarchical_softmax
-from probgraph.core.nn.normalisation import batch_norm_test, batch_norm_train, layer_norm
-from probgraph.core.nn.pooling import pool
 from probgraph.core.primitives.elementwise import sigmoid
 from probgraph.core.primitives.special import softplus
 

@@ -10,9 +10,8 @@ import numpy as np
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import ShapeError
-from probgraph.core.nn.blockwise import Blockwise
-from probgraph.core.nn.dropout import dropout_key
-from probgraph.core.nn.scoring import Scoring
+from probgraph.core.nn.attention_sums import Blockwise, Scoring
+from probgraph.core.nn.layers import dropout_key
 from probgraph.core.primitives.casting import astype, promote
 from probgraph.core.primitives.creation import arange
 from probgraph.core.primitives.elementwise import where

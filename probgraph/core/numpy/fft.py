@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.choices import check_choice
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import Axes, ShapeError, Type, normalise_axes
@@ -18,6 +17,7 @@ from probgraph.core.primitives.creation import arange, zeros
 from probgraph.core.primitives.elementwise import conj, maximum, real, where
 from probgraph.core.primitives.foreign import NumpyOp
 from probgraph.core.primitives.shapes import moveaxis
+from probgraph.core.runtime.arguments import check_choice
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "ifft", "ifft2", "ifftn", "ifftshift", "irfft",

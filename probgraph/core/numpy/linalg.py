@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core.choices import check_choice
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node, Op
 from probgraph.core.graph.traversal import known_value
@@ -27,6 +26,7 @@ from probgraph.core.primitives.linalg import matrices
 from probgraph.core.primitives.linalg.exponential import Expm
 from probgraph.core.primitives.linalg.matrices import Svd, adjoint
 from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to, expand_dims, moveaxis
+from probgraph.core.runtime.arguments import check_choice
 
 __all__ = [
     "EighResult", "QRResult", "SVDResult", "SlogdetResult", "cho_solve", "cholesky", "det", "eigh",

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from probgraph.core.choices import check_choice
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
@@ -31,6 +30,7 @@ from probgraph.core.primitives.shapes import (
     ravel,
     reshape,
 )
+from probgraph.core.runtime.arguments import check_choice
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 

@@ -110,7 +110,7 @@ class ArrayMethods:
 
     def eval(self, inputs: Mapping[Any, Any] | None = None) -> np.ndarray:
         """Compute the value, given a value for each input or for its name."""
-        return core.compiling.compiled.evaluate_once(
+        return core.compile.function.evaluate_once(
             cast("Node", self), {} if inputs is None else inputs
         )
 

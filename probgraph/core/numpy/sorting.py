@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from probgraph.core.choices import check_choice
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import (
@@ -28,6 +27,7 @@ from probgraph.core.primitives.elementwise import ceil, floor, isnan, where
 from probgraph.core.primitives.foreign import JaxOp, NumpyOp
 from probgraph.core.primitives.identity import require, results
 from probgraph.core.primitives.shapes import as_length, expand_dims, moveaxis, ravel, reshape
+from probgraph.core.runtime.arguments import check_choice
 
 
 @dataclass(frozen=True)

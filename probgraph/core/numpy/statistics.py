@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from probgraph.core.choices import check_choice
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import Axes, ShapeError
@@ -20,6 +19,7 @@ from probgraph.core.primitives.creation import ones_like, zeros_like
 from probgraph.core.primitives.elementwise import conj, isnan, maximum, minimum, real, sqrt, where
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.shapes import concatenate, ravel
+from probgraph.core.runtime.arguments import check_choice
 
 
 def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Node:

@@ -10,9 +10,9 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from probgraph.core.control_flow.tracing import loop
 from probgraph.core.graph.node import ArrayLike, Node, PortableOp
 from probgraph.core.graph.types import Axes, Type, normalise_axis
-from probgraph.core.loops.tracing import loop
 from probgraph.core.primitives.creation import ones, zeros
 from probgraph.core.primitives.indexing import flip
 from probgraph.core.primitives.reductions import Reduction, widened

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probgraph.core import devices
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Failure, Node, Op, intern
 from probgraph.core.graph.origin import current_origin
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.graph.types import ShapeError, Type, normalise_axis
 from probgraph.core.late import core
+from probgraph.core.runtime import devices
 
 
 class Identity(Op):

@@ -24,13 +24,13 @@ from probgraph.core.graph.types import (
     normalise_axis,
     shapes_agree,
 )
-from probgraph.core.hoisting import traced_constant
 from probgraph.core.primitives import windows
 from probgraph.core.primitives.casting import astype, promote
 from probgraph.core.primitives.creation import arange, full_like, zeros_like
 from probgraph.core.primitives.elementwise import masked, where
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.shapes import as_length, broadcast_to, expand_dims, ravel, reshape
+from probgraph.core.runtime.hoisting import traced_constant
 
 _OUT_OF_RANGE = "index {} is out of range for an axis of length {}"
 _MASK_MISFITS = "a mask of length {} indexes an axis of length {}"

@@ -20,13 +20,13 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from probgraph.core import processes
+from probgraph.core.control_flow.enclosing import enclosing_steps
 from probgraph.core.graph.leaves import Shared, SharedVariable, as_node
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import INT, Type
-from probgraph.core.loops.enclosing import enclosing_steps
 from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.primitives.identity import enclosing_mesh
+from probgraph.core.runtime import processes
 
 _WORD = np.dtype("uint32")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from probgraph.core.branching import Cond
+from probgraph.core.control_flow.cond import Cond
 from probgraph.core.graph.leaves import Constant
 from probgraph.core.graph.node import Node, Op, toposort
 from probgraph.core.graph.traversal import known_value

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from probgraph.core.control_flow.loop import Loop, LoopSpec, Results
 from probgraph.core.graph.leaves import Constant
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import substitute
-from probgraph.core.loops.op import Loop
-from probgraph.core.loops.spec import LoopSpec, Results
 from probgraph.core.primitives.elementwise import maximum, minimum
 from probgraph.core.primitives.identity import Output
 from probgraph.core.primitives.shapes import BroadcastTo, broadcast_to

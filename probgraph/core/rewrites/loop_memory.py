@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from probgraph.core.control_flow.loop import Carry, Loop, LoopSpec, Steps
 from probgraph.core.graph.body import every_node
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_length, known_value, users
-from probgraph.core.loops.op import Loop
-from probgraph.core.loops.spec import Carry, LoopSpec, Steps
 from probgraph.core.primitives.creation import zeros
 from probgraph.core.primitives.elementwise import where
 from probgraph.core.primitives.identity import Output, results

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from probgraph.core.batching.driver import Lanes, batch, has_batch_rule
+from probgraph.core.control_flow.loop import Carry, Loop, LoopSpec, Results
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import dependents, known_length, substitute, users
 from probgraph.core.graph.types import INT
-from probgraph.core.loops.op import Loop
-from probgraph.core.loops.spec import Carry, LoopSpec, Results
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract

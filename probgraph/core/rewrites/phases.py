@@ -6,19 +6,17 @@ import difflib
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.node import Node
-from probgraph.core.loops.op import Loop
 from probgraph.core.primitives.linalg.matrices import MatrixOp
 from probgraph.core.rewrites import (
     algebra,
+    dynamic_shapes,
     loop_cleanup,
-    loop_copies,
-    loop_latency,
     loop_memory,
     loop_motion,
+    loop_tuning,
     matrices,
-    padding,
-    sliding,
     spectral,
     stability,
 )
@@ -28,7 +26,7 @@ from probgraph.core.rewrites.driver import Phase, rewrite
 STABILISE = Phase(
     "stabilise",
     (
-        padding.honour_length,
+        dynamic_shapes.honour_length,
         algebra.broadcast_late,
         algebra.small_powers,
         algebra.double_negation,
@@ -40,7 +38,7 @@ SIMPLIFY = Phase(
     "simplify",
     (
         algebra.drop_labels,
-        sliding.slide_window,
+        dynamic_shapes.slide_window,
         *STABILISE.rules,
         algebra.fold_constants,
         algebra.merge_shape_changes,
@@ -81,9 +79,9 @@ TUNE = Phase(
     "tune loops",
     (
         *SIMPLIFY.rules,
-        loop_copies.share_shifted_histories,
-        loop_copies.read_sequences_in_place,
-        loop_latency.add_state_last,
+        loop_tuning.share_shifted_histories,
+        loop_tuning.read_sequences_in_place,
+        loop_tuning.add_state_last,
     ),
     needs=Loop,
 )
@@ -101,7 +99,7 @@ RULES = {
     rule.name: " ".join((rule.apply.__doc__ or "").split("\n\n")[0].split())
     for phase in FINAL_PHASES
     for rule in phase.rules
-    if rule not in (padding.honour_length, sliding.slide_window)
+    if rule not in (dynamic_shapes.honour_length, dynamic_shapes.slide_window)
 }
 # Those that apply to loops alone, which a user can switch off together.
 LOOP_RULES = frozenset(

@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 
 import jax
 
-from probgraph.core.branching import cond
+from probgraph.core.control_flow.cond import cond
+from probgraph.core.control_flow.loop import Steps
+from probgraph.core.control_flow.tracing import trace
 from probgraph.core.graph.leaves import constant
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import INT
-from probgraph.core.loops.spec import Steps
-from probgraph.core.loops.tracing import trace
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype, threshold
 from probgraph.core.primitives.creation import zeros
 from probgraph.core.primitives.elementwise import abs, clip, isnan, maximum, minimum, sign, where
 from probgraph.core.primitives.identity import stop_gradient
 from probgraph.core.primitives.shapes import as_length
+from probgraph.core.solvers.common import Check, Outcome, largest
 from probgraph.core.solvers.events import Events
 from probgraph.core.solvers.problem import Point, Problem
 from probgraph.core.solvers.sensitivity import REST, Probe
-from probgraph.core.solvers.states import Check, Outcome, largest
 
 Slope = Callable[[list[Node], Node], list[Node]]
 # (slope, y, t, h, the absolute tolerances) -> the new state, and an estimate of its error

@@ -9,8 +9,8 @@ from probgraph.core.graph.node import Node
 from probgraph.core.primitives.elementwise import add
 from probgraph.core.solvers import adaptive
 from probgraph.core.solvers.adaptive import Slope
+from probgraph.core.solvers.common import Outcome
 from probgraph.core.solvers.problem import Problem
-from probgraph.core.solvers.states import Outcome
 
 # The time and the weights of each stage after the first. The last stage is at the new state.
 _STAGES = (

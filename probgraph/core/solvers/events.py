@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from probgraph.core.autodiff.derivatives import jvp
-from probgraph.core.branching import cond
+from probgraph.core.control_flow.cond import cond
+from probgraph.core.control_flow.tracing import while_loop
 from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import Node
-from probgraph.core.loops.tracing import while_loop
 from probgraph.core.numpy.statistics import append
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype, threshold

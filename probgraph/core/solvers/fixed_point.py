@@ -10,20 +10,19 @@ import jax
 import numpy as np
 
 from probgraph.core.autodiff.grad import pull
+from probgraph.core.control_flow.tracing import while_loop
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import Node, Op
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import INT, Type
-from probgraph.core.loops.tracing import while_loop
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Threshold, threshold
 from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.elementwise import abs, conj, isfinite, maximum, real
 from probgraph.core.primitives.identity import results, stop_gradient
-from probgraph.core.solvers import states
-from probgraph.core.solvers.rounding import magnitudes
-from probgraph.core.solvers.states import Check, Outcome, State, every
+from probgraph.core.solvers import common
+from probgraph.core.solvers.common import Check, Outcome, State, every, magnitudes
 
 Update = Callable[[list[Node]], list[Node]]
 
@@ -54,13 +53,13 @@ def fixed_point(
         full_output: Return `(x, info)` with the nodes `info.success` and `info.steps`. A failure
             then gives NaN and no error.
     """
-    states.require_args(args)
-    states.require_count("max_steps", max_steps)
-    start, structure = states.flatten_start(x0, "x0")
-    rtol, atol = states.tolerances(rtol, atol, _default_rtol(start[0].dtype))
+    common.require_args(args)
+    common.require_count("max_steps", max_steps)
+    start, structure = common.flatten_start(x0, "x0")
+    rtol, atol = common.tolerances(rtol, atol, _default_rtol(start[0].dtype))
 
     def update(x: list[Node]) -> list[Node]:
-        return states.flatten_like(func(jax.tree.unflatten(structure, x), *args), structure, x)
+        return common.flatten_like(func(jax.tree.unflatten(structure, x), *args), structure, x)
 
     search = _Search("the iteration of fixed_point", rtol, int(max_steps), raises=not full_output)
     outcome = search.run(update, start, atol)
@@ -104,7 +103,7 @@ class _Search(NamedTuple):
     raises: bool
 
     def run(self, update: Update, start: list[Node], atol: float | None = None) -> Outcome:
-        body, parameters = states.closed(update, start)
+        body, parameters = common.closed(update, start)
         sizes = Body(body.arguments, magnitudes(body.outputs, body.arguments[: len(start)]))
         rtol, eps = _attainable(self.rtol), threshold(lambda limits: limits.eps, start[0].dtype)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from probgraph.core.control_flow.loop import Steps
+from probgraph.core.control_flow.tracing import loop
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import INT
-from probgraph.core.loops.spec import Steps
-from probgraph.core.loops.tracing import loop
 from probgraph.core.numpy.manipulation import diff, repeat
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import asarray, astype
@@ -16,10 +16,10 @@ from probgraph.core.primitives.elementwise import abs, maximum, minimum, where
 from probgraph.core.primitives.identity import RequireAccuracy, RequireForGradient, stop_gradient
 from probgraph.core.primitives.shapes import as_length, ravel
 from probgraph.core.solvers import adaptive, runge_kutta
+from probgraph.core.solvers.common import Check, Outcome, every, largest, run
 from probgraph.core.solvers.problem import Point, Problem
 from probgraph.core.solvers.runge_kutta import TOLERANCE
 from probgraph.core.solvers.sensitivity import Probe
-from probgraph.core.solvers.states import Check, Outcome, every, largest, run
 
 _NEGLIGIBLE = 1e-9  # as a fraction of the smallest start, for an entry that starts at zero
 

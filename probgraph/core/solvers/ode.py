@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.core.choices import check_choice
 from probgraph.core.graph.leaves import as_node, constant, placeholder
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
@@ -19,9 +18,10 @@ from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.elementwise import isfinite
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.shapes import concatenate
-from probgraph.core.solvers import dormand_prince, fixed_steps, runge_kutta, states, stiff
+from probgraph.core.runtime.arguments import check_choice
+from probgraph.core.solvers import common, dormand_prince, fixed_steps, runge_kutta, stiff
+from probgraph.core.solvers.common import Check, Outcome, State
 from probgraph.core.solvers.problem import Field, Problem
-from probgraph.core.solvers.states import Check, Outcome, State
 
 # Each method, with its default rtol.
 _METHODS = {
@@ -73,21 +73,21 @@ def odeint(
         The state, with a leading axis of times on each part. The first row is `y0`.
     """
     check_choice("method", method, _METHODS)
-    states.require_args(args)
-    states.require_count("substeps", substeps)
-    states.require_count("max_steps", max_steps)
+    common.require_args(args)
+    common.require_count("substeps", substeps)
+    common.require_count("max_steps", max_steps)
     solve, default = _METHODS[method]
-    start, structure = states.flatten_start(y0, "y0")
+    start, structure = common.flatten_start(y0, "y0")
     times, in_order = _times(t, np.finfo(start[0].dtype).dtype)
     inputs, layout = jax.tree.flatten(forcing)
 
     def slope(y: list[Node], time: Node, rows: list[Node]) -> list[Node]:
         row = () if forcing is None else (jax.tree.unflatten(layout, rows),)
         result = func(jax.tree.unflatten(structure, y), time, *row, *args)
-        return states.flatten_like(result, structure, y)
+        return common.flatten_like(result, structure, y)
 
     inputs = [_with_rows(as_node(x), times.shape[0] - 1) for x in inputs]
-    limits = *states.tolerances(rtol, atol, default), int(substeps), int(max_steps)
+    limits = *common.tolerances(rtol, atol, default), int(substeps), int(max_steps)
     rows = [placeholder(x.type.with_shape(x.type.shape[1:])) for x in inputs]
     field = Field(slope, start, times[0], rows)
     if times.type.shape == (1,):

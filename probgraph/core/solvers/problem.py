@@ -11,8 +11,7 @@ from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.primitives import elementwise as ew
 from probgraph.core.primitives.identity import Require, RequireForGradient, stop_gradient
-from probgraph.core.solvers.rounding import magnitudes
-from probgraph.core.solvers.states import Approximate, closed
+from probgraph.core.solvers.common import Approximate, closed, magnitudes
 from probgraph.core.solvers.switches import Reader
 
 # Functions that give NaN for some numbers, and so are often guarded by a `where`.

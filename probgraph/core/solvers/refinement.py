@@ -12,18 +12,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from probgraph.core.autodiff.grad import pull
+from probgraph.core.control_flow.loop import Steps
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import Node, Op
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import INT, Type
-from probgraph.core.loops.spec import Steps
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.elementwise import where
 from probgraph.core.primitives.identity import Identity, results, stop_gradient
 from probgraph.core.primitives.shapes import as_length
-from probgraph.core.solvers.states import closed, run
+from probgraph.core.solvers.common import closed, run
 
 # (state, k, n) -> the state after the k-th of n equal parts, and whether that part was accurate
 Part = Callable[[list[Node], Node, Node], tuple[list[Node], Node]]

@@ -9,7 +9,7 @@ import jax
 
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.primitives.elementwise import abs, maximum
-from probgraph.core.solvers.states import State
+from probgraph.core.solvers.common import State
 
 # The estimate is of lower order than the step, so the true error is usually far below this.
 TOLERANCE = 3e-3

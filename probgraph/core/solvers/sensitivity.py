@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.autodiff.derivatives import jvp
+from probgraph.core.control_flow.loop import Steps
 from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import Node
-from probgraph.core.loops.spec import Steps
 from probgraph.core.numpy.manipulation import diff
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype
@@ -25,8 +25,8 @@ from probgraph.core.primitives.creation import arange, ones_like, zeros_like
 from probgraph.core.primitives.elementwise import abs, logical_or, where
 from probgraph.core.primitives.identity import stop_gradient
 from probgraph.core.primitives.shapes import as_length, reshape
+from probgraph.core.solvers.common import largest, run
 from probgraph.core.solvers.problem import Point, Problem
-from probgraph.core.solvers.states import largest, run
 
 REST = 0.01  # an entry is at rest if its terms cancel to this fraction of their size
 _GOLDEN = 0.6180339887

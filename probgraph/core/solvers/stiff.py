@@ -15,8 +15,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from probgraph.core.branching import cond
-from probgraph.core.compiling.export import to_jax
+from probgraph.core.compile.export import to_jax
+from probgraph.core.control_flow.cond import cond
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import Constant, placeholder
 from probgraph.core.graph.node import Node, intern, toposort
@@ -28,8 +28,8 @@ from probgraph.core.primitives.elementwise import isfinite
 from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.primitives.identity import results
 from probgraph.core.solvers import adaptive
+from probgraph.core.solvers.common import Outcome, closed, every
 from probgraph.core.solvers.problem import Problem
-from probgraph.core.solvers.states import Outcome, closed, every
 from probgraph.imports import importing
 
 

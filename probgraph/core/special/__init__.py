@@ -6,7 +6,7 @@ import math
 
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import Axes
-from probgraph.core.nn import activations
+from probgraph.core.nn import layers
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.creation import arange
@@ -88,12 +88,12 @@ def beta(a: ArrayLike, b: ArrayLike, /) -> Node:
 
 def softmax(x: ArrayLike, axis: Axes = None) -> Node:
     """exp(x) / sum(exp(x)). As in SciPy, the default is over all axes."""
-    return activations.softmax(x, axis)
+    return layers.softmax(x, axis)
 
 
 def log_softmax(x: ArrayLike, axis: Axes = None) -> Node:
     """x - logsumexp(x). As in SciPy, the default is over all axes."""
-    return activations.log_softmax(x, axis)
+    return layers.log_softmax(x, axis)
 
 
 def __dir__() -> list[str]:

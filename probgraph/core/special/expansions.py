@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from probgraph.core.backend import double_precision
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.pointwise import Elementwise, transcendental
 from probgraph.core.primitives.special import horner
+from probgraph.core.runtime.xla import double_precision
 
 MOST_TERMS = 2_000_000  # near the middle of a distribution they take about sqrt(shape) terms
 

@@ -10,10 +10,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from probgraph.core.autodiff.grad import pull
+from probgraph.core.control_flow.tracing import while_loop
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value, substitute
-from probgraph.core.loops.tracing import while_loop
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import promote, threshold
 from probgraph.core.primitives.custom_gradient import with_gradient

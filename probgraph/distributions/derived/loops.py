@@ -8,13 +8,12 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.batching.driver import Lanes, batch
-from probgraph.core.branching import Cond
+from probgraph.core.control_flow.cond import Cond
+from probgraph.core.control_flow.loop import INDEX, Carry, Loop, LoopSpec
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import dependents, evaluate
 from probgraph.core.graph.types import Type
-from probgraph.core.loops.op import INDEX, Loop
-from probgraph.core.loops.spec import Carry, LoopSpec
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.identity import Identity, Output
 from probgraph.core.primitives.indexing import Index, Update

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from probgraph import core as pg
+from probgraph.core.control_flow.loop import Carry, LoopSpec
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import rebuild
-from probgraph.core.loops.spec import Carry, LoopSpec
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.identity import require
 

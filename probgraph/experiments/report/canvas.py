@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from probgraph.core.thread_warnings import ignoring_warnings
+from probgraph.core.runtime.thread_warnings import ignoring_warnings
 from probgraph.experiments.report.page import Picture
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a939b"

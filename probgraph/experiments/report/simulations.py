@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.thread_warnings import collecting_warnings
+from probgraph.core.runtime.thread_warnings import collecting_warnings
 from probgraph.distributions.streams import RandomStream
 from probgraph.experiments.report import words
 from probgraph.experiments.report.parts import Part, sources

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
-from probgraph.core.thread_warnings import ignoring_warnings
+from probgraph.core.runtime.thread_warnings import ignoring_warnings
 from probgraph.experiments.tables.errors import TableError, either, quoted
 from probgraph.experiments.tables.rows import (
     UNCALCULATED,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import optax
 
-from probgraph.core import processes
+from probgraph.core.runtime import processes
 from probgraph.experiments import plots
 from probgraph.experiments.errors import ConfigError, blaming_arguments
 from probgraph.experiments.records import file_hash

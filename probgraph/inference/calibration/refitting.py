@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.compiling.program import Program
+from probgraph.core.compile.program import Program
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import FLOAT, INT

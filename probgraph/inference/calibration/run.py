@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.thread_warnings import ignoring_warnings
+from probgraph.core.runtime.thread_warnings import ignoring_warnings
 from probgraph.inference import seeds
 from probgraph.inference.calibration.particles import ParticleSampler
 from probgraph.inference.calibration.ranking import Arrays, Posterior, ranked

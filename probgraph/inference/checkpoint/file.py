@@ -12,8 +12,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from probgraph.core import processes
-from probgraph.core.runtime import archive
+from probgraph.core.runtime import archive, processes
 from probgraph.core.runtime.archive import ArchiveError, PathLike
 from probgraph.inference import seeds
 from probgraph.inference.checkpoint import identity, locking, schema

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from probgraph.core import processes
-from probgraph.core.fingerprint import fingerprint
 from probgraph.core.graph.body import every_node
 from probgraph.core.graph.node import Node, toposort
-from probgraph.core.solvers.states import Approximate
+from probgraph.core.runtime import processes
+from probgraph.core.runtime.fingerprint import fingerprint
+from probgraph.core.solvers.common import Approximate
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Data, Observed, Term

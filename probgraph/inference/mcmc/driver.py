@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core import backend, callbacks
+from probgraph.core.runtime import callbacks, xla
 from probgraph.inference.mcmc.backends.threads import Draws, Plan
 from probgraph.inference.mcmc.methods import METHODS, Method
 from probgraph.inference.mcmc.runner import Runner
@@ -80,7 +80,7 @@ def run_chains(
             checkpoint.witness(name, method.restored(positions)[0], method.kernel.coordinates)
 
     runner = Runner(settings, checkpoint)
-    with backend.double_precision(), callbacks.original_errors(), runner:
+    with xla.double_precision(), callbacks.original_errors(), runner:
         if checkpoint is not None:
             checkpoint.verify(method.evaluate, target.size, centred=len(method.kernel.coordinates))
         seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)

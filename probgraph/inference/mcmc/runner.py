@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference.devices import available_cores
 from probgraph.inference.mcmc.backends.buffer import Filled, Room
 from probgraph.inference.mcmc.settings import Settings
@@ -138,7 +138,7 @@ class Runner:
             raise
 
     def _work(self, turns: deque[Iterator[int]]) -> None:
-        with backend.double_precision():
+        with xla.double_precision():
             while not self._stop.is_set() and _take_turn(turns):
                 pass
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core import backend, callbacks, devices
+from probgraph.core.runtime import callbacks, devices, xla
 from probgraph.inference.mcmc.adaptation.schedule import jitter_of
 from probgraph.inference.mcmc.adaptation.vectorized import Tuning, Warmup
 from probgraph.inference.mcmc.backends.batch import Batch, Stance
@@ -67,7 +67,7 @@ def run_lanes(
     `starts` is asked about each superchain, if there are any. `exact` is the same target in
     float64, by which a checkpoint knows its model on any devices.
     """
-    with backend.double_precision(), callbacks.original_errors(), contextlib.ExitStack() as stack:
+    with xla.double_precision(), callbacks.original_errors(), contextlib.ExitStack() as stack:
         fleet = Fleet(target, settings, layout, on_compile)
         if on_ready is not None:
             on_ready()
@@ -207,7 +207,7 @@ def _starts(
 def _evaluator(target: Target, layout: Layout) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """`(points, centring) ->` a row of the log density and its gradient for each point."""
     origin = devices.placed(np.zeros(target.size), layout.mesh)
-    run = backend.compile_function(target.evaluate, origin, target.data)
+    run = xla.compile_function(target.evaluate, origin, target.data)
 
     def evaluate(points: np.ndarray, centring: np.ndarray) -> np.ndarray:
         data = (devices.placed(centring, layout.mesh), *target.data[1:])

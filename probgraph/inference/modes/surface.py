@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core import backend, callbacks
-from probgraph.core.compiling.program import Program
+from probgraph.core.compile.program import Program
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import evaluate
+from probgraph.core.runtime import callbacks, xla
 from probgraph.inference import scales
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.spec.variables import Latent
@@ -75,15 +75,15 @@ class Surface:
 
 def _compiled(inputs: Sequence[Node], outputs: Sequence[Node]) -> Callable[..., list[np.ndarray]]:
     program = Program(inputs, outputs, 0)
-    backend.prepare()  # before the data start the backend
-    with backend.double_precision():
+    xla.prepare()  # before the data start the backend
+    with xla.double_precision():
         constants = jax.device_put(program.constants)
     examples = *(np.zeros(x.shape) for x in inputs), *constants
     function = functools.partial(Body.lower, program.body)
-    run = backend.compile_function(function, *examples, one_kernel=True)
+    run = xla.compile_function(function, *examples, one_kernel=True)
 
     def call(*vectors: Any) -> list[np.ndarray]:
-        with backend.double_precision(), callbacks.original_errors():
+        with xla.double_precision(), callbacks.original_errors():
             return [np.array(x) for x in run(*vectors, *constants)]
 
     return call

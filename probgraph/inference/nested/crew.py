@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from probgraph.core import backend, callbacks, processes
+from probgraph.core.runtime import callbacks, processes, xla
 from probgraph.inference.devices import available_cores
 from probgraph.inference.nested.answers import Answers
 from probgraph.inference.nested.kernel import Kernel, direction_count
@@ -87,7 +87,7 @@ class Crew:
 
     def probe(self, positions: np.ndarray) -> np.ndarray:
         """The log likelihoods of a few positions, which are not counted and obey no budget."""
-        with backend.double_precision():
+        with xla.double_precision():
             return Meter(self, 0).probe(positions)
 
     def look_up(self, question: Sequence[float]) -> None:
@@ -117,8 +117,8 @@ class Meter:
         self.tally, self.is_cut_short = Tally(0, 0, None), False
         self._crew, self._allowance = crew, allowance
         size = crew.kernel.size
-        self._table = backend.aligned_zeros((crew.kernel.capacity, size + 1))
-        self._directions = backend.aligned_zeros((direction_count(size), size + 1))
+        self._table = xla.aligned_zeros((crew.kernel.capacity, size + 1))
+        self._directions = xla.aligned_zeros((direction_count(size), size + 1))
 
     def evaluate(self, positions: np.ndarray) -> np.ndarray:
         """The log likelihoods, with minus infinity for NaN and for a point outside the cube."""
@@ -202,7 +202,7 @@ class Meter:
 
 
 def _work(task: Callable[[Item, Meter], Result], item: Item, meter: Meter) -> Result:
-    with backend.double_precision():
+    with xla.double_precision():
         return task(item, meter)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.core import backend, callbacks
-from probgraph.core.compiling.program import Program
+from probgraph.core.compile.program import Program
 from probgraph.core.graph.body import Body
+from probgraph.core.runtime import callbacks, xla
 from probgraph.inference.nested.named import Arrays, Layout, StoredValues
 from probgraph.inference.nested.problem import Data, Problem
 from probgraph.inference.options import Names
@@ -94,8 +94,8 @@ class ModelValues:
         problem = self._problem
         # Multiples of square roots fill the cube evenly, and are the same under any NumPy.
         probes = np.outer(np.arange(1, _PROBES + 1), np.sqrt(np.arange(problem.size) + np.pi)) % 1
-        run = backend.compile_function(problem.log_likelihood, probes[0], problem.data)
-        with backend.double_precision(), callbacks.original_errors():
+        run = xla.compile_function(problem.log_likelihood, probes[0], problem.data)
+        with xla.double_precision(), callbacks.original_errors():
             parts = [np.array([run(probe, problem.data) for probe in probes], float)]
         medians = np.full((_PROBES, self._summed), 0.5)  # for the summed latents, whatever the seed
         for values in self._record(np.hstack([probes[:, : self._size], medians])).values():

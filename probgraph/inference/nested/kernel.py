@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference.nested.moves import Controls, Mover, Tally
 from probgraph.inference.nested.problem import Data, Problem
 from probgraph.inference.traced import put, read
@@ -39,14 +39,14 @@ class Kernel:
     wave, spans_processes = 1, False
 
     def __init__(self, problem: Problem) -> None:
-        backend.prepare()  # before the data start the backend
+        xla.prepare()  # before the data start the backend
         self.size = problem.size
         self.capacity = -(-int(np.clip(2**14 // self.size, 16, 4096)) // self.wave) * self.wave
         self.seconds_per_call = math.inf
         self._fixed = (problem.log_likelihood, tuple(map(bool, problem.periodic)))
         self._lock = threading.Lock()
         self._in_probit: Walk | None = None
-        with backend.double_precision():
+        with xla.double_precision():
             self.data = self._on_device(tuple(problem.data))
         self.run = self._compiled(in_probit=False)
 
@@ -61,7 +61,7 @@ class Kernel:
 
     def _compiled(self, in_probit: bool) -> Walk:
         walk = functools.partial(_walk, *self._fixed, in_probit)
-        return backend.compile_function(walk, *self._blanks(), self.data, one_kernel=True)
+        return xla.compile_function(walk, *self._blanks(), self.data, one_kernel=True)
 
     def _blanks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         table = np.zeros((self.capacity, self.size + 1))

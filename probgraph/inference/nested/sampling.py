@@ -7,8 +7,8 @@ import math
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from probgraph.core import callbacks, processes
-from probgraph.core.devices import Devices
+from probgraph.core.runtime import callbacks, processes
+from probgraph.core.runtime.devices import Devices
 from probgraph.inference import memory, options, seeds
 from probgraph.inference.nested import cautions
 from probgraph.inference.nested.driver import live_points_for, run_nested

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from probgraph.core.devices import Devices
+from probgraph.core.runtime.devices import Devices
 from probgraph.inference.options import flag, integer, positive, settle
 
 FEWEST_PER_RUN = 20

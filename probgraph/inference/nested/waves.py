@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from probgraph.core import backend
-from probgraph.core.devices import AXIS, along, placed, to_host
+from probgraph.core.runtime import xla
+from probgraph.core.runtime.devices import AXIS, along, placed, to_host
 from probgraph.inference.devices import is_cpu
 from probgraph.inference.nested.kernel import Kernel, Walk
 from probgraph.inference.nested.moves import Controls, Mover, Tally
@@ -43,10 +43,10 @@ class WaveKernel(Kernel):
         return placed(data, self._mesh)
 
     def _compiled(self, in_probit: bool) -> Walk:
-        with backend.double_precision():
+        with xla.double_precision():
             arguments = *self._dealt(*self._blanks()), self.data
         walk = functools.partial(walk_in_waves, *self._fixed, in_probit, self._mesh)
-        program = backend.compile_function(walk, *arguments, one_kernel=True)
+        program = xla.compile_function(walk, *arguments, one_kernel=True)
         return functools.partial(self._run, program)
 
     def _dealt(self, table: np.ndarray, *common: np.ndarray) -> tuple[Array, ...]:
@@ -55,7 +55,7 @@ class WaveKernel(Kernel):
 
     def _run(
         self,
-        program: backend.Executable,
+        program: xla.Executable,
         table: np.ndarray,
         directions: np.ndarray,
         controls: np.ndarray,

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.core import backend
-from probgraph.core.compiling.program import Program
+from probgraph.core.compile.program import Program
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import tensor
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import optimise
+from probgraph.core.runtime import xla
 from probgraph.inference import memory, options
 from probgraph.inference.options import Names
 from probgraph.inference.postfit.log_densities import add_terms
@@ -134,7 +134,7 @@ class Recorder:
         run, block = self.compile()
         outputs = self._program.outputs[:count]
         columns = [np.empty((len(positions), *x.shape), x.dtype) for x in outputs]
-        with backend.double_precision():
+        with xla.double_precision():
             constants = jax.device_put((centring, *self._program.constants))
             for start in range(0, len(positions), block):
                 rows = positions[start : start + block]
@@ -150,18 +150,18 @@ def chosen(variables: list[Any], var_names: Names | None) -> list[Variable]:
 
 
 def _compile_rows(body: Body) -> tuple[Callable[..., Any], int]:
-    backend.prepare()  # before the question starts the backend
+    xla.prepare()  # before the question starts the backend
     position, *constants = body.arguments
     width = position.size + sum(x.size for x in body.outputs)
     is_serial = jax.default_backend() == "cpu"
     if not is_serial:  # each row then has working arrays of its own, as large as the data
         width += sum(x.size for x in constants) // 8
     block = int(np.clip(BLOCK_ENTRIES // max(width, 1), 1, BLOCK_ROWS))
-    with backend.double_precision():
+    with xla.double_precision():
         rows = jax.ShapeDtypeStruct((block, position.size), position.dtype)
         examples = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in constants)
     over_rows = functools.partial(_over_rows if is_serial else _at_once, body)
-    return backend.compile_function(over_rows, rows, 0, examples, one_kernel=True), block
+    return xla.compile_function(over_rows, rows, 0, examples, one_kernel=True), block
 
 
 def _at_once(body: Body, rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:

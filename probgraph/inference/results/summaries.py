@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probgraph.core.thread_warnings import ignoring_warnings
+from probgraph.core.runtime.thread_warnings import ignoring_warnings
 from probgraph.inference import options
 from probgraph.inference.options import Names
 from probgraph.inference.results import convergence, diagnostics, display, inference_data

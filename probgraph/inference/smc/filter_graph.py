@@ -12,11 +12,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from probgraph import core as pg
-from probgraph.core import backend
 from probgraph.core.batching.driver import Lanes, batch
-from probgraph.core.compiling.layout import laid_out, outline
-from probgraph.core.compiling.program import Program
-from probgraph.core.devices import placed
+from probgraph.core.compile.layout import laid_out, outline
+from probgraph.core.compile.program import Program
 from probgraph.core.graph.body import Body, every_node
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, toposort
@@ -31,6 +29,8 @@ from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.reductions import Reduction
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.core.rewrites.phases import optimise
+from probgraph.core.runtime import xla
+from probgraph.core.runtime.devices import placed
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.combinators.independent import finest
@@ -216,7 +216,7 @@ class Kernel:
     ) -> None:
         program, self._mesh = program_of(inputs, outputs), mesh
         self.executable = _compile(program.body, len(inputs), mesh)
-        with backend.double_precision():
+        with xla.double_precision():
             self._constants = tuple(laid_out(x, mesh) for x in program.constants)
 
     def __call__(self, *values: Any) -> Sequence[jax.Array]:
@@ -228,11 +228,11 @@ def program_of(inputs: Sequence[Node], outputs: Sequence[Node]) -> Program:
     return Program(inputs, optimise(outputs, _STORING_RULES), embed_up_to=0)
 
 
-def _compile(body: Body, count: int, mesh: Mesh | None) -> backend.Executable:
-    with backend.double_precision():
+def _compile(body: Body, count: int, mesh: Mesh | None) -> xla.Executable:
+    with xla.double_precision():
         shapes = tuple(outline(x, mesh) for x in body.arguments)
     function = functools.partial(_filter, body)
-    return backend.compile_function(function, shapes[:count], shapes[count:], one_kernel=True)
+    return xla.compile_function(function, shapes[:count], shapes[count:], one_kernel=True)
 
 
 def _filter(body: Body, values: Any, constants: Any) -> list[jax.Array]:

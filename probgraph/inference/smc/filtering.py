@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core import backend, callbacks, processes
-from probgraph.core.devices import Devices, to_host
 from probgraph.core.graph.node import ArrayLike
 from probgraph.core.graph.traversal import evaluate, free_variables
+from probgraph.core.runtime import callbacks, processes, xla
+from probgraph.core.runtime.devices import Devices, to_host
 from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.devices import mesh_for
@@ -108,7 +108,7 @@ def particle_filter(
     with seeds.opened(None, model, seed, **fixed) as (agreed, _):
         keys = np.random.default_rng(agreed).integers(2**32, size=(runs, 2), dtype=KEY.dtype)
     kernel = Kernel([sweep.key, *given], graphs, mesh)
-    with backend.double_precision(), callbacks.original_errors():
+    with xla.double_precision(), callbacks.original_errors():
         each = [to_host(kernel(key, *given.values())) for key in keys]
     found = Run(*map(np.stack, zip(*each)))
     if (is_broken := ~(found.increments < np.inf)).any():

@@ -20,10 +20,10 @@ from jax import lax
 from jax.extend.random import define_prng_impl
 
 from probgraph.core.batching.driver import Lanes, batch_op
+from probgraph.core.control_flow.enclosing import enclosing_steps
 from probgraph.core.graph.leaves import as_node, placeholder
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import Type
-from probgraph.core.loops.enclosing import enclosing_steps
 from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.primitives.random import Binomial, FoldIn, Noise
 from probgraph.core.rewrites.driver import Phase, rewrite

@@ -14,10 +14,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from probgraph.core.devices import held
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import FLOAT, Type
 from probgraph.core.primitives.foreign import JaxOp
+from probgraph.core.runtime.devices import held
 from probgraph.inference.traced import put, read
 
 PARENT = np.dtype("int32")

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core import backend, callbacks, processes
-from probgraph.core.devices import Devices
 from probgraph.core.graph.node import Node
+from probgraph.core.runtime import callbacks, processes, xla
+from probgraph.core.runtime.devices import Devices
 from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.devices import mesh_for
@@ -164,7 +164,7 @@ def run_chains(
             checkpoint.witness(name, np.array([chain.state.position for chain in chains]))
 
     runner = Runner(settings, checkpoint)
-    with backend.double_precision(), callbacks.original_errors(), runner:
+    with xla.double_precision(), callbacks.original_errors(), runner:
         if checkpoint is not None:
             evaluate = functools.partial(_evaluated, estimate)
             checkpoint.verify(evaluate, target.size, repeats=_REPEATS)

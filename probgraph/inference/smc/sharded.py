@@ -17,10 +17,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from probgraph.core import backend
-from probgraph.core.compiling.layout import outline
-from probgraph.core.devices import along, padded_count, placed, to_host
+from probgraph.core.compile.layout import outline
 from probgraph.core.graph.body import Body
+from probgraph.core.runtime import xla
+from probgraph.core.runtime.devices import along, padded_count, placed, to_host
 from probgraph.inference.devices import is_cpu
 from probgraph.inference.smc import metropolis
 from probgraph.inference.smc.filter_graph import program_of
@@ -37,7 +37,7 @@ class TeamEstimator:
         self._expected: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
         self._ready: dict[bytes, Estimate] = {}
         at_once = 1 if is_cpu(mesh) else target.sweep.most_particles // particles
-        with backend.double_precision():
+        with xla.double_precision():
             self._constants = placed((*target.data.values(), *program.constants), mesh)
         self.executable = _compile(program.body, mesh, self._count, at_once)
 
@@ -100,12 +100,12 @@ def filters(
     return spread(positions, keys, constants)
 
 
-def _compile(body: Body, mesh: Mesh, count: int, at_once: int) -> backend.Executable:
-    with backend.double_precision():
+def _compile(body: Body, mesh: Mesh, count: int, at_once: int) -> xla.Executable:
+    with xla.double_precision():
         own = [
             jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=along(mesh))
             for x in body.arguments[:2]
         ]
         constants = tuple(outline(x, mesh) for x in body.arguments[2:])
     function = functools.partial(filters, body, mesh, at_once)
-    return backend.compile_function(function, *own, constants, one_kernel=True)
+    return xla.compile_function(function, *own, constants, one_kernel=True)

@@ -13,7 +13,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import normalise_axes
 from probgraph.core.nn.attention import check_block_size
-from probgraph.core.nn.dropout import check_rate
+from probgraph.core.nn.layers import check_rate
 from probgraph.core.primitives.identity import require_lengths
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.cache import KeyValueCache, Slots, extended

@@ -12,8 +12,8 @@ from probgraph import core as pg
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.solvers import dormand_prince, refinement, runge_kutta
+from probgraph.core.solvers.common import every, largest
 from probgraph.core.solvers.problem import Field, Point, Problem
-from probgraph.core.solvers.states import every, largest
 from probgraph.models.epidemics import stages
 from probgraph.models.epidemics.compartments import Compartments, Values
 

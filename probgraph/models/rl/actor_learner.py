@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.devices import Devices
 from probgraph.core.graph.node import Node
 from probgraph.core.runtime.archive import PathLike
+from probgraph.core.runtime.devices import Devices
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import check_sizes
 from probgraph.models.layers import Params

@@ -9,7 +9,7 @@ import jax
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.solvers.states import require_count
+from probgraph.core.solvers.common import require_count
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import flags_like, scalar_or_shaped_like, shaped_like
 from probgraph.models.rl.actions import sample_actions

@@ -7,7 +7,7 @@ from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.solvers.states import require_count
+from probgraph.core.solvers.common import require_count
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import check_sizes, flags_like, with_axes
 from probgraph.models.rl.environments import Environment, select

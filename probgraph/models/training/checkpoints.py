@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from probgraph.core import processes
-from probgraph.core.compiling.layout import is_key
-from probgraph.core.runtime import archive
+from probgraph.core.compile.layout import is_key
+from probgraph.core.runtime import archive, processes
 from probgraph.core.runtime.archive import ArchiveError, PathLike
 from probgraph.inference.checkpoint import CheckpointError
 from probgraph.models.training.metrics import Table, Tables

@@ -10,7 +10,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from probgraph.core.solvers.states import require_count
+from probgraph.core.solvers.common import require_count
 from probgraph.models.training.trees import as_arrays, named_leaves
 
 Batches = Callable[[np.random.Generator, int], Any]

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from probgraph import core as pg
-from probgraph.core.compiling.checks import Checks
-from probgraph.core.compiling.program import Program
+from probgraph.core.compile.checks import Checks
+from probgraph.core.compile.program import Program
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import free_variables
 from probgraph.core.primitives.random import KeyState
+from probgraph.core.rewrites.dynamic_shapes import resolve_windows
 from probgraph.core.rewrites.phases import optimise, stabilise
-from probgraph.core.rewrites.sliding import resolve_windows
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import scalar
 from probgraph.models.training.trees import first_difference, named_leaves

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core import backend, callbacks
-from probgraph.core.compiling import layout
-from probgraph.core.devices import held
+from probgraph.core.compile import layout
+from probgraph.core.runtime import callbacks, xla
+from probgraph.core.runtime.devices import held
 from probgraph.imports import importing
 from probgraph.models.training.checkpoints import Position
 from probgraph.models.training.data import batch_axes
@@ -51,12 +51,12 @@ class Steps:
         self._version_for(as_arrays(batch, "batch"), training)
 
     def initial_optimizer_state(self, params: Any) -> Any:
-        with backend.double_precision():
-            return backend.compile_function(self._optimizer.init, params)(params)
+        with xla.double_precision():
+            return xla.compile_function(self._optimizer.init, params)(params)
 
     def on_devices(self, at: Position) -> Position:
         """The same position, so that no step or measurement has to copy it from the host."""
-        with backend.double_precision():
+        with xla.double_precision():
             trees = jax.tree.map(lambda x: layout.laid_out(x, self._mesh), at[2:])
         return Position(at.seed, at.step, *trees)
 
@@ -112,17 +112,17 @@ class _Version:
         self._objective, self._optimizer = objective, optimizer
         self._mesh, self._axes, self.rows = mesh, axes, objective.rows
         self._names = [*objective.names, *["gradient_norm"] * objective.training]
-        self._compiled: tuple[backend.Executable, Any] | None = None
+        self._compiled: tuple[xla.Executable, Any] | None = None
 
     def __call__(self, at: Position, batch: Any, key: np.ndarray) -> tuple[Metrics, Any]:
         args: Any = batch, at.optimizer, at.params, at.state, np.int64(at.step), key
-        with backend.double_precision(), callbacks.original_errors():
+        with xla.double_precision(), callbacks.original_errors():
             if self._compiled is None:
                 constants = [layout.laid_out(x, self._mesh) for x in self._objective.constants]
                 # Not the arrays: those of a cached executable have a layout, which `cond` refuses.
                 types = self._each(layout.outline, *args, constants)
                 work = layout.partitioned(self._work, self._mesh)
-                self._compiled = backend.compile_function(work, *types), constants
+                self._compiled = xla.compile_function(work, *types), constants
             executable, constants = self._compiled
             if self._mesh is not None:
                 args = self._each(layout.laid_out, *args)

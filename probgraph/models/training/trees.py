@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.core import processes
+from probgraph.core.runtime import processes
 
 
 def named_leaves(tree: Any, root: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.primitives.identity import require
-from probgraph.core.solvers.states import require_count
+from probgraph.core.solvers.common import require_count
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import KeyValueCache
 from probgraph.models.attention.cache import Slots

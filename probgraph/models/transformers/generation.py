@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.devices import Devices, mesh_of
 from probgraph.core.graph.node import ArrayLike
+from probgraph.core.runtime.devices import Devices, mesh_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.masks import lengths_to_paddings
 from probgraph.models.layers import Params

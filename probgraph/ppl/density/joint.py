@@ -12,11 +12,11 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.autodiff.grad import unchecked
+from probgraph.core.compile.precision import with_single_thresholds
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.graph.types import FLOAT
-from probgraph.core.precision import with_single_thresholds
 from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants

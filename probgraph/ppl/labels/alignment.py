@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.leaves import Constant, LabelledConstant, Shared
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_value, rebuild
-from probgraph.core.loops.op import Loop
 from probgraph.core.numpy.sorting import Sort
 from probgraph.core.primitives import indexing
 from probgraph.core.primitives.contraction import Contract

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.leaves import SharedVariable
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import free_variables, known_value, substitute, transform
 from probgraph.core.graph.types import ShapeError
-from probgraph.core.loops.op import Loop
 from probgraph.core.primitives.random import KeyState
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.distributions.base.tree import nodes_of, rebuilt

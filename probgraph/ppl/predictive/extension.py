@@ -10,7 +10,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_length
 from probgraph.core.primitives.random import Keys
-from probgraph.core.rewrites.padding import resolve_padding
+from probgraph.core.rewrites.dynamic_shapes import resolve_padding
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.lengths import time_axis, with_length
 from probgraph.distributions.base.tree import nodes_of, rebuilt

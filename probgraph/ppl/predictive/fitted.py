@@ -15,7 +15,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import rebuild, substitute
 from probgraph.core.primitives.random import Keys
-from probgraph.core.rewrites.padding import resolve_padding
+from probgraph.core.rewrites.dynamic_shapes import resolve_padding
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.counterfactual import transport

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from probgraph import core as pg
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value, rebuild, substitute
 from probgraph.core.graph.types import ShapeError
-from probgraph.core.loops.op import Loop
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.identity import Output, require

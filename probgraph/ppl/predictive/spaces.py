@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.branching import Cond
+from probgraph.core.control_flow.cond import Cond
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import evaluate, known_length, known_value
-from probgraph.core.loops.op import Loop
 from probgraph.core.numpy.sorting import Argsort, Interp, Searchsorted, Sort
 from probgraph.core.primitives import indexing
 from probgraph.core.primitives.casting import Cast

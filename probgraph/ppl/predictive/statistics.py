@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from probgraph import core as pg
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import dependents, users
-from probgraph.core.loops.op import Loop
 from probgraph.core.primitives.identity import Identity
 from probgraph.core.primitives.indexing import Index, Update
 from probgraph.core.primitives.reductions import Logsumexp, Sum

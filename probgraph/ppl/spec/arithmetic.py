@@ -13,14 +13,13 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.control_flow.loop import Loop, LoopSpec
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import Constant, SharedVariable, placeholder
 from probgraph.core.graph.node import Node, Op, toposort
 from probgraph.core.graph.origin import attributed_to
 from probgraph.core.graph.traversal import evaluate, rebuild, substitute
 from probgraph.core.graph.types import BOOL, FLOAT, INT, Type, wide_dtype
-from probgraph.core.loops.op import Loop
-from probgraph.core.loops.spec import LoopSpec
 from probgraph.core.primitives.casting import Cast, promote
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.cumulative import Cumprod, Cumsum, Cumulative, Prod

@@ -15,7 +15,7 @@ from probgraph.core.graph.sizes import require_static
 from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.graph.types import FLOAT
 from probgraph.core.primitives.random import KeyState
-from probgraph.core.rewrites.padding import resolve_padding
+from probgraph.core.rewrites.dynamic_shapes import resolve_padding
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.ppl import checks
 from probgraph.ppl.labels import axes, groups

@@ -6,9 +6,9 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.node import toposort
 from probgraph.core.graph.traversal import evaluate
-from probgraph.core.loops.op import Loop
 
 N = stats.norm
 X = np.array([-2.0, -1.0, -0.4, 0.0, 0.3, 0.9, 1.0, 2.0, 3.0, 5.0])

@@ -6,9 +6,9 @@ from jax import lax
 from jax.scipy import linalg, special
 
 import probgraph as pg
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.body import every_node
 from probgraph.core.graph.traversal import evaluate
-from probgraph.core.loops.op import Loop
 from probgraph.inference.bridge.jaxprs import Translator
 from probgraph.inference.bridge.jaxprs.values import Opaque
 

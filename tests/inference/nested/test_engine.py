@@ -12,7 +12,7 @@ from scipy import special, stats
 
 from benchmarks.nested import problems
 from benchmarks.nested.accuracy import honesty
-from probgraph.core import callbacks
+from probgraph.core.runtime import callbacks
 from probgraph.inference.nested import checks, driver, importance, shrinkage
 from probgraph.inference.nested.driver import run_nested
 from probgraph.inference.nested.points import live_counts

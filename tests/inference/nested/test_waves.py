@@ -11,8 +11,8 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core import backend
-from probgraph.core.devices import mesh_of
+from probgraph.core.runtime import xla
+from probgraph.core.runtime.devices import mesh_of
 from probgraph.inference import devices as spreading
 from probgraph.inference.nested import crew
 from probgraph.inference.nested.directions import directions
@@ -62,7 +62,7 @@ def walked(kernel, controls, in_probit=False):
     table[: len(cloud), :3] = cloud = special.ndtri(cloud) if in_probit else cloud
     lines = directions(cloud, (), rng)
     lines[1::8, -1] = 1
-    with backend.double_precision():
+    with xla.double_precision():
         run = kernel.in_probit() if in_probit else kernel.run
         table, done, tally = run(table, lines, np.array(controls, float), kernel.data)
     return np.asarray(table)[: int(done)], jax.tree.map(np.asarray, tally)
@@ -101,7 +101,7 @@ def test_every_device_walks_its_share_and_none_waits_for_another():
     (program,) = kernel.run.args
     table, lines, _ = kernel._blanks()
     controls = np.array(Controls(30, 0, -np.inf, 100, 0), float)
-    with backend.double_precision():
+    with xla.double_precision():
         reports = program(*kernel._dealt(table + 0.5, lines, controls), kernel.data)
     calls = {x.device: np.asarray(x.data)[..., -2].sum() for x in reports.addressable_shards}
     assert calls == dict(zip(jax.devices(), [8, 8, 7, 7], strict=True))

@@ -10,7 +10,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference.smc import Guide, MarkovProcess, metropolis, resampling
 from probgraph.inference.smc.filter_graph import Sweep
 from probgraph.inference.smc.noise import KeyedStream, quickened
@@ -131,7 +131,7 @@ def test_vector_observations_with_gaps_equal_the_dense_gaussian():
 
 def test_systematic_resampling_equals_a_search():
     rng = np.random.default_rng(0)
-    with backend.double_precision():
+    with xla.double_precision():
         resample = jax.jit(resampling.systematic, static_argnums=2)
         for _ in range(200):
             weights = (

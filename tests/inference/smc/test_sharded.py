@@ -10,8 +10,8 @@ import pytest
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core import backend
-from probgraph.core.devices import mesh_of
+from probgraph.core.runtime import xla
+from probgraph.core.runtime.devices import mesh_of
 from probgraph.inference.smc import metropolis, resampling, sharded
 from probgraph.inference.smc.filter_graph import Kernel, Sweep, program_of
 from probgraph.inference.smc.target import NoisyTarget
@@ -79,7 +79,7 @@ def test_resampling_all_at_once_picks_the_particle_under_each_point(count):
     rng = np.random.default_rng(0)
     weights = rng.exponential(size=(40, 50)) ** 3 * (rng.random((40, 50)) < 0.6)
     weights, offsets = weights / weights.sum(1, keepdims=True), rng.random(40)
-    with backend.double_precision():
+    with xla.double_precision():
         found = jax.jit(jax.vmap(functools.partial(resampling._at_once, count=count)))(
             weights, offsets
         )
@@ -99,7 +99,7 @@ def test_chains_that_a_device_vectorises_equal_single_runs():
     program = program_of(*target.graphs(16))
     filters = functools.partial(sharded.filters, program.body, mesh, 2)
     positions, keys = np.linspace(0, 2, 6)[:, None], np.arange(12, dtype=np.uint32).reshape(6, 2)
-    with backend.double_precision():
+    with xla.double_precision():
         numbers, paths = jax.jit(filters)(positions, keys, program.constants)
         assert {x.device for x in paths.addressable_shards} == set(jax.devices()[:2])
         expected = [target.estimator(16)._kernel(*own) for own in zip(positions, keys)]

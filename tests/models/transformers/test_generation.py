@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import probgraph as pg
-from probgraph.core.compiling import callable as compiling
+from probgraph.core.compile import function as compiling
 from probgraph.models.transformers import CausalLanguageModel, Encoder, generate, sample_tokens
 from tests.host import on_host
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from numpyro.infer import NUTS
 
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference import seeds
 from probgraph.inference.bridge.exporting.posterior import Posterior
 from probgraph.inference.devices import available_cores
@@ -50,7 +50,7 @@ def sample_with_numpyro(
         metric="diagonal" if settings.metric == "auto" else settings.metric,
     )
     began = time.perf_counter()
-    with backend.double_precision():
+    with xla.double_precision():
         posterior = Posterior(model, var_names, log_likelihood)
         posterior.recorder.require_memory(settings.chains, settings.draws)
         advance, states = _prepared(posterior, settings, init)
@@ -112,7 +112,7 @@ def _prepared(
     def advance(state: Any) -> Any:
         return jax.lax.scan(step, state, length=CHUNK)
 
-    return backend.compile_function(advance, states[0], one_kernel=True), states
+    return xla.compile_function(advance, states[0], one_kernel=True), states
 
 
 def _run(
@@ -121,7 +121,7 @@ def _run(
     """Arrays of shape (chain, draw, ...), which Ctrl-C leaves shorter than was asked for."""
 
     def chunk(state: Any) -> tuple[Any, Columns]:
-        with backend.double_precision():
+        with xla.double_precision():
             state, columns = advance(state)
             return state, jax.device_get(columns)
 

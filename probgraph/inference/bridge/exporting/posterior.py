@@ -11,10 +11,10 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer import util
 
-from probgraph.core import backend
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import evaluate
+from probgraph.core.runtime import xla
 from probgraph.inference.bridge.exporting.model import for_fitting
 from probgraph.inference.options import Names
 from probgraph.inference.results.recording import Recorder
@@ -37,7 +37,7 @@ class Posterior:
     """
 
     def __init__(self, model: Model, var_names: Names | None, log_likelihood: bool) -> None:
-        backend.prepare()
+        xla.prepare()
         self._exported = for_fitting(model)
         self._density = Density(model, [CENTRING])
         require_continuous(self._density)

@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from numpyro.distributions import ImproperUniform, constraints
 from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference import options, seeds
 from probgraph.inference import options as arguments
 from probgraph.inference.bridge.exporting import standardising
@@ -85,7 +85,7 @@ def fit_variational(
     options.flag("progress", progress)
     init, seed = arguments.one_init(init), seeds.resolved(seed)
     rng = np.random.default_rng(seed)
-    with backend.double_precision():
+    with xla.double_precision():
         posterior = Posterior(model, var_names, log_likelihood)
         posterior.recorder.require_memory(1, draws)
         start = posterior.start(init, rng).z

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core import backend
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import evaluate, known_value
+from probgraph.core.runtime import xla
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import innermost
 from probgraph.inference.bridge.importing.plans import filled, positions
@@ -102,7 +102,7 @@ def _compiled(trace: Trace, latents: Examples) -> Any:
         outputs = jax.core.eval_jaxpr(opened(trace.closed), consts, *values)
         return jax.numpy.array([outputs[i] for i in slots], float)
 
-    backend.prepare()
+    xla.prepare()
     consts = list(trace.closed.consts)
     lowered = jax.jit(figures).lower(consts, list(latents.values()))
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}

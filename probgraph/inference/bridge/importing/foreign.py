@@ -13,7 +13,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.random import Keys, Noise
-from probgraph.core.thread_warnings import ignoring_warnings
+from probgraph.core.runtime.thread_warnings import ignoring_warnings
 from probgraph.distributions import Distribution, Flat, constraints
 from probgraph.distributions.base.distribution import Pair, Shape
 from probgraph.distributions.constraints import Constraint

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.core.backend import double_precision
+from probgraph.core.runtime.xla import double_precision
 from probgraph.inference.bridge.importing import tracing
 from probgraph.inference.bridge.importing.calls import Arrays, Call
 from probgraph.inference.bridge.importing.extending import extended, resized

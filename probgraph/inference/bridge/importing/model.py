@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.core.backend import double_precision
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.origin import callers_level
+from probgraph.core.runtime.xla import double_precision
 from probgraph.distributions.base.tree import mapped
 from probgraph.inference.bridge.importing import checking, series, tracing
 from probgraph.inference.bridge.importing.calls import Call

@@ -12,10 +12,10 @@ import jax
 from jax.extend.core import Primitive
 
 from probgraph import core as pg
-from probgraph.core.backend import double_precision
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.primitives.random import Keys
+from probgraph.core.runtime.xla import double_precision
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.distribution import Shape
 from probgraph.distributions.constraints import Constraint

@@ -14,8 +14,8 @@ from types import CodeType
 import numpyro
 from jax.lax import GatherScatterMode
 
-from probgraph.core import jax_internals
 from probgraph.core.graph.origin import Origin
+from probgraph.core.runtime import jax_internals
 from probgraph.inference.bridge.jaxprs.values import JAX_FOLDER, Equation
 
 _NUMPYRO_FOLDER = os.path.dirname(numpyro.__file__) + os.sep

@@ -10,12 +10,12 @@ import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
 from probgraph import core as pg
-from probgraph.core.backend import double_precision
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import Type
 from probgraph.core.primitives.foreign import needed
 from probgraph.core.primitives.identity import results
+from probgraph.core.runtime.xla import double_precision
 from probgraph.inference.bridge.jaxprs import loops
 from probgraph.inference.bridge.jaxprs.primitives import RULES, Rule
 from probgraph.inference.bridge.jaxprs.values import (

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.body import every_node
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import evaluate, known_length
 from probgraph.core.graph.types import Type
-from probgraph.core.loops.op import Loop
 from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.rewrites.algebra import fold_constants
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core import processes
-from probgraph.core.devices import Devices, mesh_of
+from probgraph.core.runtime import processes
+from probgraph.core.runtime.devices import Devices, mesh_of
 from probgraph.inference import options
 from probgraph.inference.devices import default_mesh, is_accelerated
 from probgraph.inference.mcmc.settings import Settings

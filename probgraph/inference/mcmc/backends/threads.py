@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probgraph.core.backend import aligned_zeros
+from probgraph.core.runtime.xla import aligned_zeros
 from probgraph.inference.mcmc.backends.buffer import Room
 from probgraph.inference.mcmc.kernels import nuts
 from probgraph.inference.mcmc.kernels.chunk import UNIFORMS_SHAPE, Controls, Cursor, Kernel, Summary

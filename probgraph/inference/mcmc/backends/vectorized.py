@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from probgraph.core import backend, devices, processes
+from probgraph.core.runtime import devices, processes, xla
 from probgraph.inference.mcmc.backends.batch import Batch, Stance
 from probgraph.inference.mcmc.backends.layout import Layout
 from probgraph.inference.mcmc.kernels import metric as metrics
@@ -88,7 +88,7 @@ class Fleet:
         capacity = int(np.clip(CHUNK_ENTRIES // (self.count * self.size), 8, 256))
         mesh = self._mesh if self._mesh.size > 1 else None
         chunk = functools.partial(_chunk, program, evaluate, capacity, mesh, self._axis)
-        self._run = backend.compile_function(
+        self._run = xla.compile_function(
             chunk, *self._examples(), one_kernel=True, on_compile=on_compile
         )
 

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference.mcmc.kernels import metric as metrics
 from probgraph.inference.mcmc.kernels import nuts as trees
 from probgraph.inference.mcmc.kernels import yeo_johnson as warps
@@ -86,7 +86,7 @@ class Kernel:
         on_compile: Callable[[], object] | None = None,
         grow: Callable[..., tuple[Array, Tree]] = trees.grow,
     ) -> None:
-        backend.prepare()  # before the data start the backend
+        xla.prepare()  # before the data start the backend
         self.size = size = target.size
         self.room = metrics.most_directions(size, metric_form)
         self.capacity = int(np.clip(2**15 // size, 4, 512))  # draws per chunk
@@ -98,7 +98,7 @@ class Kernel:
         self.may_warp = metric_form == "auto" and size <= warps.LARGEST_SIZE
         if self.may_warp:
             evaluate, data = warps.Warped(evaluate), (*data, np.array(Warp.identity(size)))
-        with backend.double_precision():
+        with xla.double_precision():
             self.data, self._stack, self._records = jax.device_put((data, stack, records))
             arguments = (
                 self.state_at(np.zeros(size), np.zeros(size), 0.0, Cursor(0, 0, 0, 0, 0)),
@@ -107,7 +107,7 @@ class Kernel:
                 np.zeros(UNIFORMS_SHAPE),
                 self.data,
             )
-        self.run = backend.compile_function(
+        self.run = xla.compile_function(
             partial(_chunk, evaluate, grow), *arguments, one_kernel=True, on_compile=on_compile
         )
 

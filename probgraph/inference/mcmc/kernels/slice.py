@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference.mcmc.backends.threads import Draws, Plan
 from probgraph.inference.mcmc.kernels import metric as metrics
 from probgraph.inference.mcmc.kernels.metric import Metric
@@ -57,19 +57,17 @@ class SliceKernel:
     def __init__(
         self, target: Target, metric_form: str, on_compile: Callable[[], object] | None
     ) -> None:
-        backend.prepare()  # before the data start the backend
+        xla.prepare()  # before the data start the backend
         self.size, self.coordinates = target.size, target.data[0]
         self.room = metrics.most_directions(self.size, metric_form)
         self.capacity = int(np.clip(2**15 // self.size, 4, 512))  # moves per chunk
-        with backend.double_precision():
+        with xla.double_precision():
             self.data = jax.device_put(target.data)
         packed = metrics.pack(Metric.diagonal(np.ones(self.size)), self.room)
         uniforms = np.zeros((self.capacity, UNIFORMS))
         arguments = (np.zeros(self.size + 1), np.zeros(2, np.int64), packed, uniforms, self.data)
         chunk = functools.partial(_chunk, target.evaluate)
-        self.run = backend.compile_function(
-            chunk, *arguments, one_kernel=True, on_compile=on_compile
-        )
+        self.run = xla.compile_function(chunk, *arguments, one_kernel=True, on_compile=on_compile)
 
 
 class SliceChain:
@@ -81,7 +79,7 @@ class SliceChain:
         self.evaluations = self._moves_made = 0
         self.seconds_per_draw = math.inf
         self._kernel, self._rng = kernel, np.random.default_rng(seed.spawn(1)[0])
-        self._uniforms = backend.aligned_zeros((kernel.capacity, UNIFORMS))
+        self._uniforms = xla.aligned_zeros((kernel.capacity, UNIFORMS))
 
     def place(self, position: np.ndarray) -> bool:
         """Move to `position` if the log density is finite there.

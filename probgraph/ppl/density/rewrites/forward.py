@@ -7,12 +7,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 from probgraph import core as pg
-from probgraph.core.branching import choose
+from probgraph.core.control_flow.cond import choose
+from probgraph.core.control_flow.loop import Carry, Loop, LoopSpec
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import dependents, known_length, substitute
-from probgraph.core.loops.op import Loop
-from probgraph.core.loops.spec import Carry, LoopSpec
 from probgraph.core.primitives.identity import Output, results
 from probgraph.core.primitives.indexing import Index, Span
 from probgraph.core.primitives.reductions import Logsumexp

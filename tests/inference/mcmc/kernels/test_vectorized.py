@@ -10,7 +10,7 @@ import pytest
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core import backend
+from probgraph.core.runtime import xla
 from probgraph.inference.mcmc.backends import vectorized
 from probgraph.inference.mcmc.kernels import chunk, nuts, vectorized
 from probgraph.inference.mcmc.kernels.metric import Metric
@@ -53,7 +53,7 @@ def test_a_lane_draws_what_the_threaded_kernel_does_from_the_same_random_numbers
     keys = np.random.SeedSequence(1).generate_state(2 * CHAINS).reshape(-1, 2)
     names = "energy", "acceptance_rate", "n_steps", "max_energy_error", "diverging"
     found = np.stack([stats[name] for name in names], axis=-1)
-    with backend.double_precision():
+    with xla.double_precision():
         evaluate, unit = jax.jit(target.evaluate), threaded.pack(Metric.diagonal(np.ones(2)))
         for chain, draw in np.ndindex(positions.shape[:2]):
             x = positions[chain, draw - 1] if draw else start
@@ -114,7 +114,7 @@ def series():
 )
 def test_the_programs_export_for_cuda_with_no_callback(model, options):
     program, examples = program_of(lambda: sample(model(), chains=16, **options))
-    with backend.double_precision():
+    with xla.double_precision():
         exported = jax.export.export(program, platforms=["cuda"])(*examples)
     text = exported.mlir_module()
     assert exported.platforms == ("cuda",)

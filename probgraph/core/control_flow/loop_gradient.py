@@ -1,0 +1,191 @@
+"""The derivative of a loop: another loop, over the same steps in the opposite order.
+
+The forward loop is extended to store what the reverse one reads. A rewrite later merges it with
+the original, so that a value and its gradient share one forward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from probgraph.core.control_flow.loop import UNBOUNDED, Carry, Loop, LoopSpec, Results, Steps
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, known_length
+from probgraph.core.primitives.backward import (
+    Flow,
+    Flows,
+    active_nodes,
+    backprop,
+    fresh_flow,
+    live_entries,
+    pull_back,
+)
+from probgraph.core.primitives.creation import zeros_like
+from probgraph.core.primitives.elementwise import maximum, minimum
+from probgraph.core.primitives.identity import results
+from probgraph.core.primitives.pointwise import Elementwise
+
+
+@pull_back.register
+def _(op: Loop, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
+    forward = LoopSpec.of(node)
+    if known_length(forward.steps.bound) == UNBOUNDED:
+        raise ValueError(
+            f"The gradient of a while loop stores each step, so give it max_steps=.\n"
+            f"  Built at {node.origin}"
+        )
+    sources = _active_arguments(forward, wanted[3:])
+    final_flows = {x: flow for x, flow in zip(forward.carries, flows) if x in sources}
+    steps = _steps_back(forward, edge=results(node)[-1])
+    back = _ReverseLoop(forward, steps)
+
+    y_seeds = [(y, back.read(flow, y)) for y, flow in zip(forward.ys, flows[op.n_carry :]) if flow]
+    state_seeds, inner = _body_flows(forward, y_seeds, final_flows, sources)
+    for x, seed in state_seeds.items():
+        back.carry(seed, final_flows[x], inner.get(x), forward.carries[x].init)
+    sums = {
+        x: back.accumulate(inner[x], outer) for x, outer in forward.consts.items() if x in inner
+    }
+    rows = {x: back.stack(inner[x]) for x in forward.xs if x in inner}
+    ran = back.build()
+
+    outer: dict[Node, Flow] = {x: _final(ran, flow) for x, flow in sums.items()}
+    for x, seed in state_seeds.items():
+        outer[x] = _final(ran, seed).within(_reaches_start(forward.steps, steps))
+    for x, (value, live) in rows.items():
+        flow = Flow(ran.ys[value], None if live is None else ran.ys[live])
+        outer[x] = flow.within(steps.visited(x.ndim), zeroed=True)
+    return [None, None, None, *(outer.get(x) for x in forward.arguments[1:])]
+
+
+def _active_arguments(spec: LoopSpec, wanted: Sequence[bool]) -> set[Node]:
+    """The arguments whose inputs are wanted, and the states that come to depend on those."""
+    sources = {x for x, needed in zip(spec.arguments[1:], wanted) if needed}
+    order = toposort(spec.outputs)
+    while True:
+        active = active_nodes(order, sources)
+        reached = {x for x, carry in spec.carries.items() if carry.update in active}
+        if reached <= sources:
+            return sources
+        sources |= reached
+
+
+def _body_flows(
+    spec: LoopSpec,
+    y_seeds: list[tuple[Node, Flow]],
+    final_flows: dict[Node, Flow | None],
+    sources: set[Node],
+) -> tuple[dict[Node, Flow], dict[Node, Flow]]:
+    """The backward pass through one step: a seed for each state, and the flows into arguments.
+
+    Which states carry a cotangent, and which of those carry a mask too, are found by iteration.
+    """
+    wrt = [x for x in spec.arguments if x in sources]
+    has_mask = {x: flow.live is not None for x, flow in final_flows.items() if flow}
+    while True:
+        seeds = {x: fresh_flow(x.type, has_mask[x]) for x in spec.carries if x in has_mask}
+        flows = backprop([*y_seeds, *((spec.carries[x].update, seeds[x]) for x in seeds)], wrt)
+        inner = {x: flow for x, flow in zip(wrt, flows) if flow}
+        found = {
+            x: has_mask.get(x, False) or inner[x].live is not None
+            for x in spec.carries
+            if x in inner
+        }
+        if found.items() <= has_mask.items():
+            return seeds, inner
+        has_mask |= found
+
+
+def _final(ran: Results, state: Flow) -> Flow:
+    return Flow(ran.finals[state.value], None if state.live is None else ran.finals[state.live])
+
+
+class _ReverseLoop:
+    """The reverse loop while it is put together. It takes flows where a loop takes nodes."""
+
+    def __init__(self, forward: LoopSpec, steps: Steps) -> None:
+        self.forward = forward
+        self.spec = LoopSpec(steps, forward.index, dict(forward.consts), {}, dict(forward.xs), [])
+
+    def read(self, flow: Flow, row: Node) -> Flow:
+        """Read an outer flow row by row."""
+        inner = fresh_flow(row.type, flow.live is not None)
+        self.spec.xs[inner.value] = flow.node
+        if inner.live is not None:
+            self.spec.xs[inner.live] = live_entries(flow, flow.value)
+        return inner
+
+    def carry(self, state: Flow, init: Flow | None, update: Flow | None, like: Node) -> None:
+        """Hand a flow from step to step. `like` is an outer node of its shape."""
+        first = zeros_like(like) if init is None else init.node
+        later = zeros_like(state.value) if update is None else update.node
+        self.spec.carries[state.value] = Carry(first, later)
+        if state.live is not None:
+            masks = live_entries(init, like), live_entries(update, state.value)
+            self.spec.carries[state.live] = Carry(*masks)
+
+    def accumulate(self, flow: Flow, like: Node) -> Flow:
+        """Add a flow up over the steps."""
+        state = fresh_flow(like.type, flow.live is not None)
+        live = None if state.live is None else state.live | flow.live
+        self.carry(state, None, Flow(state.value + flow.node, live), like)
+        return state
+
+    def stack(self, flow: Flow) -> tuple[int, int | None]:
+        """Stack a flow. Returns the positions of its value and its mask among the ys."""
+        position = len(self.spec.ys)
+        self.spec.ys.append(flow.node)
+        if flow.live is None:
+            return position, None
+        self.spec.ys.append(live_entries(flow, flow.value))
+        return position, position + 1
+
+    def build(self) -> Results:
+        """Run the forward loop for the values that are read, and then this one."""
+        stored = self._residuals()
+        histories = self.forward.replace(ys=[*self.forward.ys, *stored]).build().ys
+        rows = {node: placeholder(node.type) for node in stored}
+        xs = self.spec.xs | dict(zip(rows.values(), histories[len(self.forward.ys) :]))
+        return self.spec.substituted(rows).replace(xs=xs).build()
+
+    def _residuals(self) -> list[Node]:
+        """The states, and the costly results that follow from them. The rest is computed again.
+
+        A costly array that only the derivative needs, such as cos(x) for sin(x), is stored in
+        place of its operand. A scalar is not: later it is computed for all steps at once.
+        """
+        forward, order = set(toposort(self.forward.outputs)), toposort(self.spec.outputs)
+        varying = dependents(order, self.forward.carries)
+        cotangents = dependents(order, set(self.spec.arguments) - set(self.forward.arguments))
+
+        def is_stored(node: Node) -> bool:
+            if node in self.forward.carries or node.type.parts:
+                return node in self.forward.carries
+            is_costly = node in varying and node.op.costly
+            if node in forward:
+                return is_costly or not node.op.repeatable
+            is_entrywise = isinstance(node.op, Elementwise) and node.ndim > 0
+            return is_costly and is_entrywise and node not in cotangents
+
+        return [node for node in toposort(self.spec.outputs, stop=is_stored) if is_stored(node)]
+
+
+def _steps_back(spec: LoopSpec, edge: Node) -> Steps:
+    """The steps that ran, or the last few of them if the gradient is truncated."""
+    steps = spec.steps
+    start, stop = steps.start, steps.stop
+    if spec.until is not None:
+        start, stop = (edge, stop) if steps.reverse else (start, edge)
+    if steps.truncate is not None and steps.reverse:
+        stop = minimum(stop, start + steps.truncate)
+    elif steps.truncate is not None:
+        start = maximum(start, stop - steps.truncate)
+    return Steps(steps.bound, start, stop, not steps.reverse)
+
+
+def _reaches_start(forward: Steps, back: Steps) -> Node | None:
+    """Whether the reverse loop gets back to the first step, or None if that is certain."""
+    if forward.truncate is None:
+        return None
+    return back.stop == forward.stop if forward.reverse else back.start == forward.start
