@@ -43,7 +43,7 @@ test-oldest-here: $(VENV)/installed-oldest
 	rm -rf $(VENV)/fit
 	$(BIN)/probgraph hydra.run.dir=$(VENV)/fit inference.progress=false
 	test -s $(VENV)/fit/report.html
-	$(PYTEST) -m "not long" -k "not every_family and not benchmark" tests/inference/bridge $(ARGS)
+	$(PYTEST) -m "not long" -k "not every_family and not benchmark" tests/inference/numpyro $(ARGS)
 
 # In an environment of its own, so that the tests' NumPy is not held back with that of the lint extra.
 lint:

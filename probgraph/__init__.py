@@ -22,10 +22,8 @@ if TYPE_CHECKING:
     from probgraph.core.runtime.processes import HostsError, is_leader, this_host_alone
     from probgraph.experiments.report import Verdict, write_report
     from probgraph.experiments.tables import TableError, read_counts
-    from probgraph.inference.bridge import fit_variational, from_numpyro, to_numpyro
     from probgraph.inference.calibration import Calibration, calibrate
     from probgraph.inference.checkpoint import CheckpointError
-    from probgraph.inference.modes import ModeError, find_map, laplace
     from probgraph.inference.nested import (
         Disagreement,
         Estimate,
@@ -35,6 +33,8 @@ if TYPE_CHECKING:
         compare_evidence,
         nested_sample,
     )
+    from probgraph.inference.numpyro import fit_variational, from_numpyro, to_numpyro
+    from probgraph.inference.optimize import ModeError, find_map, laplace
     from probgraph.inference.postfit.log_densities import compute_log_likelihood, compute_log_prior
     from probgraph.inference.postfit.prediction import (
         marginal_effect,
@@ -56,13 +56,13 @@ _LAZY = {
     "core.runtime.hosts": ("join_hosts",),
     "core.runtime.processes": ("HostsError", "is_leader", "this_host_alone"),
     "core.runtime.archive": ("ArchiveError",),
-    "inference.bridge": ("fit_variational", "from_numpyro", "to_numpyro"),
+    "inference.numpyro": ("fit_variational", "from_numpyro", "to_numpyro"),
     "experiments.report": ("Verdict", "write_report"),
     "experiments.tables": ("TableError", "read_counts"),
     "inference.checkpoint": ("CheckpointError",),
     "inference.calibration": ("Calibration", "calibrate"),
     "inference.postfit.log_densities": ("compute_log_likelihood", "compute_log_prior"),
-    "inference.modes": ("ModeError", "find_map", "laplace"),
+    "inference.optimize": ("ModeError", "find_map", "laplace"),
     "inference.nested": (
         "Disagreement",
         "Estimate",

@@ -138,7 +138,7 @@ def sample(
         options.positive("target_ess", target_ess)
     if sampler == "numpyro":
         with importing:
-            from probgraph.inference.bridge import sample_with_numpyro
+            from probgraph.inference.numpyro import sample_with_numpyro
         ours = {"target_ess": target_ess, "disable_rules": disable_rules, "checkpoint": checkpoint}
         if used := [name for name, value in ours.items() if value]:
             raise ValueError(f"{used[0]} has no meaning for sampler='numpyro'")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,11 +15,16 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import FLOAT, INT
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.calibration.ranking import Arrays, Posterior
 from probgraph.inference.mcmc import Settings, run_chains
 from probgraph.inference.options import Names
 from probgraph.inference.recentring import Recentring
+from probgraph.inference.results import convergence, display
+from probgraph.inference.results.diagnostics import least_ess
 from probgraph.inference.results.recording import chosen
+from probgraph.inference.smc.filtering import MOST_SPREAD
+from probgraph.inference.smc.sampling import check_effort
+from probgraph.inference.smc.sampling import run_chains as run_particle_chains
+from probgraph.inference.smc.target import NoisyTarget
 from probgraph.inference.target import Target, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
@@ -213,3 +219,81 @@ def _over_rows(
         }
 
     return run
+
+
+# From one fit's draws to the ranks of the true values.
+
+
+Arrays = Mapping[str, np.ndarray]
+
+FIRST_THINNING, MOST_THINNING = 5, 100
+TIE = 1e-12  # values that are relatively this close differ by rounding alone
+
+
+class Posterior(NamedTuple):
+    """Draws by name, each of shape (chain, draw, ...), and any reasons to doubt them."""
+
+    draws: Arrays
+    doubts: tuple[str, ...] = ()
+
+
+def ranked(
+    truth: Arrays, fit: Callable[[int], Posterior], count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The rank of each true scalar among `count` nearly independent draws, and any doubts.
+
+    `fit(length)` runs chains of that length. It is run again, for longer, until every scalar has
+    an effective sample size of `count` (Talts et al. 2018, algorithm 2).
+    """
+    length, longest = FIRST_THINNING * count, MOST_THINNING * count
+    while True:
+        draws, doubts = fit(length)
+        table = np.concatenate([display.scalars(draws[name]) for name in truth]).astype(float)
+        if np.isnan(table).any():
+            raise ValueError("some draws are NaN")
+        # It is NaN if every draw is the same, which the ranks will show if it is wrong.
+        ess = least_ess(np.moveaxis(table, 0, -1), convergence.lesser_ess)
+        if not ess < count or length == longest:
+            break
+        length = min(math.ceil(1.5 * length * count / ess), longest)
+    if ess < count:
+        doubts += (f"its effective sample size stayed below {count}",)
+
+    rows = table.reshape(len(table), -1)
+    kept = rows[:, (np.arange(count) + 1) * rows.shape[1] // count - 1]
+    true = np.concatenate([np.ravel(x) for x in truth.values()]).astype(float)[:, None]
+    if np.isnan(true).any():
+        raise ValueError("a true value is NaN")
+    tied = np.isclose(kept, true, rtol=TIE, atol=0)
+    return np.sum((kept < true) & ~tied, 1) + rng.integers(tied.sum(1) + 1), doubts
+
+
+# Refitting a model that has a `MarkovProcess`.
+
+
+class ParticleSampler:
+    """`pg.particle_mcmc` for an open model. It compiles once for each number of particles."""
+
+    options = ("chains", "particles", "thin", "threads", "warmup")
+
+    def __init__(
+        self, model: OpenModel, particles: Any = None, thin: Any = None, **options: Any
+    ) -> None:
+        check_effort(particles, thin)
+        self._particles, self._thin = particles, thin
+        self._options = {"chains": 1, **options, "progress": False}
+        self._leaves = list(model.inputs.values())
+        blanks = {x: np.zeros(x.shape, x.dtype) for x in self._leaves}
+        self._target = NoisyTarget(model.model, blanks)
+        self._latents = latents_at(model, self._target.with_path(), self._leaves)
+
+    def __call__(self, data: Arrays, draws: int, seed: int) -> Posterior:
+        target, settings = self._target, Settings(**self._options, draws=draws, seed=seed)
+        target.data.update(zip(self._leaves, data.values()))
+        given = [target.data] * settings.chains
+        run = run_particle_chains(target, settings, given, self._particles, self._thin)
+        if run.info["interrupted"]:
+            raise KeyboardInterrupt
+        is_noisy = run.info["log_likelihood_sd"] > MOST_SPREAD
+        doubts = ("its filter had too few particles",) if is_noisy else ()
+        return Posterior(self._latents(run.rows, list(data.values()), seed), doubts)

@@ -9,9 +9,16 @@ import numpy as np
 
 from probgraph.core.runtime.thread_warnings import ignoring_warnings
 from probgraph.inference import seeds
-from probgraph.inference.calibration.particles import ParticleSampler
-from probgraph.inference.calibration.ranking import Arrays, Posterior, ranked
-from probgraph.inference.calibration.refitting import OpenModel, Sampler, doubts_from, prior_of
+from probgraph.inference.calibration.refitting import (
+    Arrays,
+    OpenModel,
+    ParticleSampler,
+    Posterior,
+    Sampler,
+    doubts_from,
+    prior_of,
+    ranked,
+)
 from probgraph.inference.calibration.result import Calibration
 from probgraph.inference.options import Names, flag, integer, positive, selected
 from probgraph.inference.progress import progress_bar

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import numpy as np
+
+from probgraph.core.runtime.devices import Devices
+from probgraph.inference.options import flag, integer, positive, settle
 
 Data = tuple[jax.Array, ...]
 
@@ -33,3 +37,128 @@ class Problem(NamedTuple):
     data: tuple[np.ndarray, ...] = ()
     periodic: tuple[bool, ...] = ()
     is_costly: bool = False
+
+
+# What a user may ask of nested sampling.
+
+
+FEWEST_PER_RUN = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `nested_sample` that the engine reads, checked when they are made."""
+
+    live_points: int | None = None
+    runs: int = 4
+    target_error: float | None = None
+    target_ess: float | None = None
+    max_calls: int | None = None
+    max_seconds: float | None = None
+    importance: bool = True
+    seed: int | None = None
+    threads: int | None = None
+    devices: Devices | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("runs", "live_points", "threads"):
+            settle(self, name, integer)
+        fewest = FEWEST_PER_RUN * self.runs
+        settle(self, "max_calls", integer, fewest)
+        settle(self, "seed", integer, 0)
+        for name in ("target_error", "target_ess", "max_seconds"):
+            settle(self, name, positive)
+        for name in ("importance", "progress"):
+            settle(self, name, flag)
+        if self.live_points is not None and self.live_points < fewest:
+            raise ValueError(
+                f"live_points must be at least {fewest}, which is {FEWEST_PER_RUN} for each of "
+                f"the {self.runs} runs, not {self.live_points}"
+            )
+
+
+# How much effort goes where. It depends on the problem and never on a clock, so seeds repeat.
+
+
+class Tactics(NamedTuple):
+    """The sampler's own settings.
+
+    Attributes:
+        size: The dimension.
+        periodic: Which coordinates wrap round.
+        live_points: In all, if the user does not say.
+        moves: The fewest slice moves for a new point.
+        most_moves: The most, however slowly walkers forget their starts.
+        calls_per_walk: A region is used while a new point from it costs fewer calls than this,
+            or than walks have come to cost.
+        cost_of_try: A draw from a region, before any call, in calls.
+        first_fit: The nats of prior volume for which draws come from the whole cube. A loose
+            region keeps finding small modes that no live point is in.
+        between_fits: The nats between fits of a region.
+        cuts_anywhere: Whether a region may be cut where there is no gap, as across a curved mode.
+        most_on_plateau: The most draws to make on a plateau, for each live point.
+        most_prior_draws: The most that a run makes in search of a likelihood above zero.
+        climbs: The climbs that start from each run.
+        searched: How many of the first dead points are searched for the basin of a lost mode.
+        importance_draws: The fewest and the most, unless a target asks for more.
+        importance_error: The error that the importance stage aims for within those.
+    """
+
+    size: int
+    periodic: tuple[bool, ...]
+    live_points: int
+    moves: int
+    most_moves: int
+    calls_per_walk: float
+    cost_of_try: float
+    first_fit: float
+    between_fits: float
+    cuts_anywhere: bool
+    most_on_plateau: int
+    most_prior_draws: int
+    climbs: int
+    searched: int
+    importance_draws: tuple[int, int]
+    importance_error: float
+
+
+def tactics_for(problem: Problem) -> Tactics:
+    size, moves = problem.size, 4 * problem.size + 4
+    if problem.is_costly:
+        return Tactics(
+            size,
+            problem.periodic,
+            live_points=max(500, 40 * size),
+            moves=moves,
+            most_moves=2 * moves,
+            calls_per_walk=3 * moves,
+            cost_of_try=0.01,
+            first_fit=1.0,
+            between_fits=0.5,
+            cuts_anywhere=True,
+            most_on_plateau=4,
+            most_prior_draws=2**13,
+            climbs=1,
+            searched=2**10,
+            importance_draws=(2**11, 2**14),
+            importance_error=0.02,
+        )
+    return Tactics(
+        size,
+        problem.periodic,
+        live_points=2000 if size <= 4 else max(1000, 40 * size),
+        moves=moves,
+        most_moves=6 * moves,
+        calls_per_walk=max(120, 3 * moves),
+        cost_of_try=0.5,
+        first_fit=4.5,
+        between_fits=2.0,
+        cuts_anywhere=False,
+        most_on_plateau=8,
+        most_prior_draws=min(2**18, 2**22 // size),
+        climbs=2,
+        searched=2**13,
+        importance_draws=(2**14, 2**17),
+        importance_error=0.01,
+    )

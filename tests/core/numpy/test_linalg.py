@@ -160,7 +160,7 @@ def test_a_fit_keeps_the_points_where_a_kronecker_kernel_has_repeated_values(dec
     assert slope[0] == expected
     if decomposition == "svd":
         pytest.importorskip("numpyro")
-        from probgraph.inference.bridge.exporting.posterior import Posterior
+        from probgraph.inference.numpyro.exporting.posterior import Posterior
 
         with jax.enable_x64(True):
             potentials = jax.vmap(Posterior(m, None, False).potential)

@@ -15,7 +15,7 @@ from probgraph.inference.checkpoint import file
 from probgraph.inference.mcmc import runner
 from probgraph.inference.mcmc.backends import threads as chain
 from probgraph.inference.mcmc.kernels import slice
-from probgraph.inference.nested import crew
+from probgraph.inference.nested.proposals import pool
 from probgraph.inference.smc import metropolis
 
 STORED = Path(__file__).parents[1] / "checkpoints"
@@ -99,7 +99,7 @@ def watch(patch, before=lambda count: None):
     patch.setattr(chain.Chain, "_controls", controls)
     for module in slice, metropolis:
         patch.setattr(module, "CHUNK_SECONDS", 0.0)
-    pieces = ((slice.SliceChain, "_moves"), (metropolis, "step"), (crew.Meter, "_run"))
+    pieces = ((slice.SliceChain, "_moves"), (metropolis, "step"), (pool.Meter, "_run"))
     for owner, name in pieces:
         patch.setattr(owner, name, watched(getattr(owner, name)))
     return counter
@@ -108,7 +108,7 @@ def watch(patch, before=lambda count: None):
 def write_often(patch):
     for name, value in {"SHORTEST_PAUSE": 0, "LONGEST_PAUSE": 0, "PAUSE_PER_WRITE": 0.5}.items():
         patch.setattr(file, name, value)
-    for module in runner, crew:
+    for module in runner, pool:
         patch.setattr(module, "REFRESH_SECONDS", 0.002)
 
 

@@ -253,7 +253,7 @@ def test_a_slow_likelihood_is_not_asked_twice(path):
     m.factor("fit", pg.wrap_numpy(likelihood)(m.latent("x", dist.Normal(0, 1), shape=2)))
     options = {"target_ess": None, "threads": 1}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cases.crew, "CHUNK_SECONDS", 1e-3)
+        patch.setattr(cases.pool, "CHUNK_SECONDS", 1e-3)
         whole = run("nested", m, **options)
         calls.clear(), stops.append(whole.n_calls - 400)  # late in the importance stage
         assert run("nested", m, checkpoint=path, **options).stopped == "interrupted"

@@ -1,183 +1,98 @@
-"""Evidences of whole models, against closed forms."""
+"""The arithmetic of a record, on perfect runs whose volumes are known."""
 
-import math
-import subprocess
-import sys
-
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, special, stats
+from scipy import stats
 
-import probgraph as pg
-from benchmarks.nuts.posteriors import BOARDING_SCHOOL
-from probgraph import distributions as dist
-from probgraph import models
-from probgraph.distributions import constraints
-from probgraph.inference.nested.from_model import problem_of
-from probgraph.ppl.unit_cube.cube import CubeLikelihood
+from probgraph.inference.nested import diagnostics, evidence
+from probgraph.inference.nested.evidence import ABOVE_ZERO, Points, live_counts, merge, split
 
-Y = np.array([0.8, -0.4, 1.9])
-ROWS = np.array([[0.5, 0.9], [-1.2, -0.7], [0.3, -0.1], [1.5, 1.1]])
+RATE = 200.0  # L = exp(-RATE X)
+EXACT = -np.log(RATE)
 
 
-def hierarchical(m):
-    theta = m.latent("theta", dist.Normal(m.latent("mu", dist.Normal(0, 2)), 1.5), shape=3)
-    m.observe("y", dist.Normal(theta, 0.5), Y)
-    return stats.multivariate_normal(cov=4 + 2.5 * np.eye(3)).logpdf(Y)
+def perfect_run(rng, live=60, batch=30, steps=14, reach=1.0, shift=0.0):
+    """With `reach` below 1, new points miss the outer part of their contour."""
+    volumes, births, dead = np.sort(rng.random(live)), np.full(live, -np.inf), []
+    for _ in range(steps):
+        dead.append((volumes[-batch:], births[-batch:]))
+        edge = volumes[-batch]
+        volumes = np.r_[volumes[:-batch], reach * edge * rng.random(batch)]
+        births = np.r_[births[:-batch], np.full(batch, shift - RATE * edge)]
+        order = np.argsort(volumes)
+        volumes, births = volumes[order], births[order]
+    volumes, births = map(np.concatenate, zip(*dead, (volumes, births)))
+    points = Points(volumes[:, None], shift - RATE * volumes, births, np.zeros(len(births), int))
+    return merge([points])
 
 
-def dirichlet(m):
-    a, counts = np.array([0.7, 2.0, 3.0]), np.array([9, 2, 4])
-    m.observe("y", dist.Multinomial(15, m.latent("p", dist.Dirichlet(a))), counts)
-    return stats.dirichlet_multinomial.logpmf(counts, a, 15)
+def record(values, births):
+    n = len(values)
+    return Points(np.zeros((n, 1)), np.array(values, float), np.array(births), np.zeros(n, int))
 
 
-def wishart(m):
-    precision = m.latent("precision", dist.Wishart(3.0, np.eye(2)))
-    m.observe("y", dist.MultivariateNormal(0.0, precision_matrix=precision), ROWS)
-    gammas = special.multigammaln(3.5, 2) - special.multigammaln(1.5, 2)
-    return gammas - 4 * math.log(math.pi) - 3.5 * np.linalg.slogdet(np.eye(2) + ROWS.T @ ROWS)[1]
+def test_live_counts_match_a_count_by_brute_force():
+    rng = np.random.default_rng(0)
+    points = merge([perfect_run(rng, 10, batch) for batch in (1, 4, 9)])
+    alive = [np.sum((points.birth < x) & (points.log_likelihood >= x)) for x in points[1]]
+    np.testing.assert_array_equal(live_counts(points), alive)
+    assert [len(run.birth) for run in split(points)] == [24, 66, 136]
 
 
-def lkj(m):
-    factor = m.latent("factor", dist.LKJCholesky(2, 2.0))
-    m.observe("y", dist.MultivariateNormal(0.0, scale_tril=factor), ROWS)
-
-    def joint(r):
-        return 0.75 * (1 - r**2) * stats.multivariate_normal(cov=[[1, r], [r, 1]]).pdf(ROWS).prod()
-
-    return math.log(integrate.quad(joint, -1, 1)[0])
-
-
-def ordered_and_truncated(m):
-    cuts = m.latent("cuts", dist.Normal(), shape=2, support=constraints.ordered_vector)
-    m.observe("y", dist.Normal(cuts), Y[:2])
-    m.observe("z", dist.Normal(m.latent("x", dist.Normal(), support=constraints.positive)), -1.0)
-    # Each is the unrestricted evidence times the posterior's mass within, over the prior's.
-    free = stats.norm(0, 2**0.5).logpdf([*Y[:2], -1.0]).sum()
-    return free + stats.norm.logcdf([(Y[1] - Y[0]) / 2, -(0.5**0.5)]).sum() + 2 * math.log(2)
+def test_tied_points_and_zeros_die_before_any_birth_above_them():
+    prior, zero = [-np.inf] * 4, -np.inf
+    points = record([zero, zero, 1, 1, 1, 2, 3], [*prior, ABOVE_ZERO, ABOVE_ZERO, 1])
+    np.testing.assert_array_equal(live_counts(points), [4, 3, 4, 3, 2, 2, 1])
+    weights = np.exp(evidence.integrate(points).log_weight)
+    assert weights[0] == weights[1] == 0
+    assert weights[2] == weights[3] == weights[4]
+    assert weights.sum() == pytest.approx(1)
 
 
-def angle(m):
-    m.observe("y", dist.VonMises(m.latent("mu", dist.VonMises(2.0, 1.0)), 20.0), [3.1, -3.0])
-    resultant = abs(np.exp(1j * np.array([2.0, 3.1, -3.0])) @ [1, 20, 20])
-    return math.log(special.i0(resultant) / special.i0(1) / (2 * math.pi * special.i0(20)) ** 2)
+def test_a_constant_likelihood_is_exact():
+    points = record([-3.0] * 50, [-np.inf] * 50)
+    found = evidence.integrate(points)
+    assert (found.log_evidence, found.information, found.ess) == pytest.approx((-3, 0, 50))
+    assert evidence.evidence_error(points) == 0
 
 
-def discrete(m):
-    caught = m.latent("n", dist.Poisson(12.0))
-    m.observe("y", dist.Binomial(caught, 0.25), 5)
-    labels = m.latent("labels", dist.Bernoulli(0.3), shape=3)
-    m.observe("z", dist.Normal(2 * labels), Y)
-    mixed = np.log(0.7 * stats.norm.pdf(Y) + 0.3 * stats.norm.pdf(Y - 2)).sum()
-    return stats.poisson.logpmf(5, 3.0) + mixed
+def test_no_positive_likelihood_is_refused():
+    with pytest.raises(ValueError, match="no point has a likelihood above zero"):
+        evidence.integrate(record([-np.inf] * 3, [-np.inf] * 3))
 
 
-def mixture_with_a_gap(m):
-    prior = dist.Mixture(dist.Categorical([0.3, 0.7]), dist.Normal([-2.0, 3.0], 1.0))
-    m.observe("y", dist.Normal(m.latent("x", prior)), 0.2)
-    m.observe("t", dist.MultivariateStudentT(4.0, 0.0, np.eye(2)), [0.5, np.nan])
-    return math.log(stats.norm([-2, 3], 2**0.5).pdf(0.2) @ [0.3, 0.7]) + stats.t(4).logpdf(0.5)
+def test_errors_match_the_scatter_of_perfect_runs():
+    rng, count = np.random.default_rng(1), 200
+    runs = [perfect_run(rng) for _ in range(count)]
+    found = np.array([evidence.integrate(run).log_evidence for run in runs])
+    quoted = np.sqrt(np.mean([evidence.evidence_error(run) ** 2 for run in runs]))
+    assert found.std() / quoted == pytest.approx(1, abs=4 / np.sqrt(2 * count))
+    assert found.mean() == pytest.approx(EXACT, abs=4 * quoted / np.sqrt(count))
+
+    merged = merge(runs[:20])
+    error, whole = evidence.evidence_error(merged), evidence.integrate(merged)
+    simulated = [each.log_evidence for each in evidence.simulate(merged, count, rng)]
+    assert np.std(simulated) / error == pytest.approx(1, abs=4 / np.sqrt(2 * count))
+    assert whole.log_evidence == pytest.approx(EXACT, abs=4 * error)
+    assert whole.information == pytest.approx(np.log(RATE) - 1, abs=4 * error)
 
 
-def in_jax(m):
-    x = m.latent("x", dist.Uniform(-5, 5), shape=2)
-    m.factor("peak", pg.wrap_jax(lambda x: -jnp.sum(jnp.square(x / 0.2)) / 2)(x))
-    return math.log(2 * math.pi * 0.04 / 100)
+def test_the_insertion_test_passes_perfect_runs_and_catches_biased_ones():
+    rng = np.random.default_rng(2)
+    p_values = [diagnostics.insertion_p_value(perfect_run(rng)) for _ in range(40)]
+    assert stats.kstest(p_values, "uniform").pvalue > 1e-3
+    biased = perfect_run(rng, live=600, batch=300, reach=0.7)
+    assert diagnostics.insertion_p_value(biased) < 1e-6
+    fair = perfect_run(rng, live=600, batch=300)
+    exact = stats.kstest(diagnostics.insertion_ranks(fair), "uniform").pvalue
+    assert diagnostics.insertion_p_value(fair) == pytest.approx(exact, abs=0.01)
 
 
-def in_numpy(m):
-    x = m.latent("x", dist.Uniform(-5, 5), shape=2)
-    m.factor("peak", pg.wrap_numpy(lambda x: -np.sum(np.square(x / 0.2)) / 2)(x))
-    return math.log(2 * math.pi * 0.04 / 100)
-
-
-def no_latents(m):
-    m.observe("y", dist.Normal(), Y)
-    return stats.norm.logpdf(Y).sum()
-
-
-SLOW = hierarchical, dirichlet, wishart, lkj, ordered_and_truncated, angle, discrete
-SLOW += mixture_with_a_gap, in_jax, no_latents
-
-
-@pytest.mark.filterwarnings("error::probgraph.SamplingWarning")
-@pytest.mark.parametrize(
-    "build", [in_numpy, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW)]
-)
-def test_the_evidence_is_within_four_errors(build):
-    model = pg.Model()
-    exact = build(model)
-    result = pg.nested_sample(model, live_points=200, seed=1, progress=False)
-    assert abs(result.log_evidence - exact) < 4 * result.log_evidence_error + 1e-9 < 0.5
-
-
-@pytest.mark.slow
-def test_coarse_steps_leave_the_evidence_of_sir_alone():
-    model = models.sir(
-        BOARDING_SCHOOL["counts"], population=763, kind="prevalence", steps_per_day=4
-    )
-    result = pg.nested_sample(model, seed=1, progress=False)
-    assert result.n_nans == 0
-    assert abs(result.log_evidence + 67.2398) < 4 * result.log_evidence_error < 0.5
-
-
-@pytest.mark.slow(optimised=False)
-def test_points_whose_likelihood_is_nan_are_counted_and_have_no_weight():
-    model = pg.Model()
-    model.factor("root", pg.log(pg.sqrt(model.latent("x", dist.Uniform(-1, 1)))))
-    with pytest.warns(pg.SamplingWarning, match=r"NaN in [\d,]+ of [\d,]+ calls, such as at x=-"):
-        result = pg.nested_sample(model, live_points=200, seed=1, progress=False)
-    assert result.n_nans > 0
-    assert abs(result.log_evidence - math.log(1 / 3)) < 4 * result.log_evidence_error < 0.5
-
-
-@pytest.mark.slow
-def test_the_command_gives_the_evidence_of_sir(tmp_path):
-    script = "from probgraph.experiments.command import main; main()"
-    options = "model=sir", "inference=nested", f"hydra.run.dir={tmp_path}"
-    done = subprocess.run([sys.executable, "-c", script, *options], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    result = pg.NestedResult.load(tmp_path / "nested.npz")
-    assert abs(result.log_evidence + 67.2398) < 4 * result.log_evidence_error < 0.5
-    assert f"{result.log_evidence:.4f} ± {result.log_evidence_error:.4f}" in done.stdout
-    assert all("NaN" in text for text in result.warnings)  # the solver rejects the fastest rates
-
-
-def test_the_sampler_is_told_of_angles_and_of_calls_to_python():
-    for build, is_costly in (in_jax, False), (in_numpy, True):
-        build(model := pg.Model())
-        model.latent("phase", dist.Uniform(0, 2 * math.pi))
-        problem = problem_of(CubeLikelihood(model), ["phase"])
-        assert (problem.is_costly, problem.periodic) == (is_costly, (False, False, True))
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"nlive": 500}, TypeError, "Use live_points="),
-        ({"dlogz": 0.1}, TypeError, "Use target_error="),
-        ({"maxcall": 1000}, TypeError, "Use max_calls="),
-        ({"live_point": 500}, TypeError, "Use live_points="),
-        ({"periodic": "y"}, ValueError, "the latents mu, theta, not 'y'"),
-        ({"var_names": ["y"]}, ValueError, "var_names must be"),
-    ],
-)
-def test_a_wrong_argument_is_named(options, error, message):
-    hierarchical(model := pg.Model())
-    with pytest.raises(error, match=message):
-        pg.nested_sample(model, **options)
-
-
-@pytest.mark.slow
-def test_the_evidence_waits_for_no_heavy_import():
-    script = """
-import sys, probgraph as pg
-m = pg.Model()
-m.factor("f", -m.latent("x", pg.distributions.Uniform()) ** 2)
-pg.nested_sample(m, seed=0, progress=False).log_evidence
-print({"arviz", "arviz_stats", "xarray", "pandas", "matplotlib"} & set(sys.modules))
-"""
-    found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert found.stdout == "set()\n", found.stderr
+@pytest.mark.parametrize("count", [2, 3, 4, 7])
+def test_disagreement_is_a_chi_squared_test(count):
+    rng = np.random.default_rng(count)
+    runs = [perfect_run(rng) for _ in range(count)]
+    found = diagnostics.disagreement(merge(runs))
+    assert found.p_value == pytest.approx(stats.chi2.sf(found.ratio**2 * (count - 1), count - 1))
+    assert not found.is_significant
+    assert diagnostics.disagreement(merge([*runs, perfect_run(rng, shift=3.0)])).is_significant

@@ -1,5 +1,0 @@
-"""JAX's traced programs as graphs: common primitives as our ops, and the rest whole and opaque."""
-
-from probgraph.inference.bridge.jaxprs.translation import Traced, Translator
-
-__all__ = ["Traced", "Translator"]

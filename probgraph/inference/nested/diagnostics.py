@@ -1,0 +1,275 @@
+"""Two tests of a record: are new points uniform within their contour, and do the runs agree?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from probgraph.core.graph.traversal import evaluate
+from probgraph.inference.nested import evidence
+from probgraph.inference.nested.evidence import Points, split
+from probgraph.ppl.unit_cube.cube import CubeLikelihood
+
+SIGNIFICANCE = 0.003  # about three standard deviations
+DOUBTFUL = 0.05  # below this p-value, the runs' scatter widens the plain error
+_BLOCK = 128
+
+
+class Disagreement(NamedTuple):
+    """The plain estimates of the independent runs, side by side.
+
+    Attributes:
+        log_evidence: (runs,).
+        error: (runs,).
+        ratio: Their scatter over their errors: the root of chi-squared per degree of freedom.
+        p_value: The chance of a scatter so large if the errors are right. 1 for a single run.
+    """
+
+    log_evidence: np.ndarray
+    error: np.ndarray
+    ratio: float
+    p_value: float
+
+    @property
+    def is_significant(self) -> bool:
+        """Whether the scatter is beyond chance, which raises a warning."""
+        return self.p_value < SIGNIFICANCE
+
+
+def widening(found: Disagreement) -> float:
+    """The factor for the error of the runs' joint estimate."""
+    return found.ratio if found.p_value < DOUBTFUL else 1.0
+
+
+def disagreement(points: Points) -> Disagreement:
+    """Compare the runs that found a likelihood above zero."""
+    runs = [run for run in split(points) if run.log_likelihood[-1] > -np.inf]
+    values = np.array([evidence.integrate(run).log_evidence for run in runs])
+    errors = np.array([evidence.evidence_error(run) for run in runs])
+    if len(runs) < 2:
+        return Disagreement(values, errors, 0.0, 1.0)
+    # A run that saw only one plateau claims no error, but it cannot resolve less than one point.
+    precision = 1 / (errors**2 + np.array([len(run.birth) for run in runs]) ** -2.0)
+    chi_squared = float(precision @ (values - np.average(values, weights=precision)) ** 2)
+    freedom = len(runs) - 1
+    ratio = math.sqrt(chi_squared / freedom)
+    return Disagreement(values, errors, ratio, _chi_squared_tail(chi_squared, freedom))
+
+
+def insertion_ranks(points: Points) -> np.ndarray:
+    """Each new point's rank among the live points of its run, as a fraction, in order of birth.
+
+    If the sampler is right they are independent and uniform on (0, 1) (Fowlie et al., arXiv
+    2006.03371). Points born together are inserted in a random order, ties are broken at random,
+    and each rank is spread over its cell. Draws of the whole prior are left out.
+    """
+    rng, ranks, births = np.random.default_rng(0), [np.empty(0)], [np.empty(0)]
+    for run in split(points):
+        height = np.argsort(np.lexsort((rng.random(len(run.birth)), run.log_likelihood)))
+        for contour in np.unique(run.birth[run.birth > -np.inf]):
+            live = np.sort(height[(run.birth < contour) & (run.log_likelihood > contour)])
+            new = rng.permutation(height[run.birth == contour])
+            cells = len(live) + 1 + np.arange(len(new))
+            ranks.append((_ranks_in_turn(live, new) + rng.random(len(new))) / cells)
+            births.append(np.full(len(new), contour))
+    return np.concatenate(ranks)[np.argsort(np.concatenate(births), kind="stable")]
+
+
+def insertion_p_value(points: Points) -> float:
+    """The Kolmogorov-Smirnov test of the insertion ranks, with Stephens' (1970) correction."""
+    ranks = np.sort(insertion_ranks(points))
+    if not (n := len(ranks)):
+        return 1.0
+    gap = np.max(np.abs(ranks - (np.arange(n) + 0.5) / n)) + 0.5 / n
+    scaled, k = gap * (math.sqrt(n) + 0.12 + 0.11 / math.sqrt(n)), np.arange(1, 101)
+    tail = 2 * np.sum((-1.0) ** (k - 1) * np.exp(-2 * (k * scaled) ** 2))
+    return 1.0 if scaled < 0.1 else float(np.clip(tail, 0, 1))
+
+
+def _ranks_in_turn(live: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """For each of `new`, how many of the sorted `live` and of the earlier `new` are below it."""
+    ranks = []
+    for block in np.split(new, range(_BLOCK, len(new), _BLOCK)):
+        within = np.tril(block[:, None] > block).sum(1)
+        ranks.append(np.searchsorted(live, block) + within)
+        live = np.sort(np.concatenate([live, block]), kind="stable")
+    return np.concatenate(ranks)
+
+
+def _chi_squared_tail(value: float, freedom: int) -> float:
+    """Q(freedom / 2, value / 2), by its finite series, since SciPy is slow to import."""
+    if (half := value / 2) == 0:
+        return 1.0
+    powers = np.arange(freedom % 2 / 2, freedom / 2)
+    terms = sum(math.exp(a * math.log(half) - half - math.lgamma(a + 1)) for a in powers)
+    return min(1.0, terms + freedom % 2 * math.erfc(math.sqrt(half)))
+
+
+# What nested sampling hands back.
+
+
+class ImportanceEstimate(NamedTuple):
+    """The estimate from fresh draws of a frozen proposal, and its check.
+
+    Attributes:
+        log_evidence: The log of the mean weight.
+        error: Its standard error.
+        pareto_k: The shape of the weights' tail. Above 0.5 their variance is in doubt.
+        ess: Kish's effective sample size of the weights.
+        draws: How many draws it rests on.
+        failure: Why the check failed, as a clause. Empty if it passed.
+        lost: About what share of the posterior lies in modes that it found and the runs did not.
+    """
+
+    log_evidence: float
+    error: float
+    pareto_k: float
+    ess: float
+    draws: int
+    failure: str
+    lost: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        """Whether the check passed, so that this is the estimate that a result reports."""
+        return not self.failure
+
+
+class Outcome(NamedTuple):
+    """The result of all the runs.
+
+    Attributes:
+        points: Their merged record, which gives the plain estimate and the posterior.
+        log_evidence: The importance estimate if that passed its check, and otherwise the plain one.
+        error: Its standard error. The plain one is widened if the runs disagree.
+        importance: None if that stage was turned off, not needed or not reached.
+        calls: Evaluations of the likelihood, by every stage.
+        nans: How many of them gave NaN. Each was taken as L = 0.
+        nan_position: A point of the cube that gave NaN, if any did.
+        stopped: "converged", "max_calls", "max_seconds" or "interrupted".
+        disagreement: The runs' own estimates, and the test of their scatter.
+        concerns: Sentences to warn with, about anything other than `nans`, `stopped`,
+            `disagreement` and `importance`: such as a peak that the live points never reached.
+        live_points: How many the runs began with, in all.
+        seconds: The time taken, compilation included.
+    """
+
+    points: Points
+    log_evidence: float
+    error: float
+    importance: ImportanceEstimate | None
+    calls: int
+    nans: int
+    nan_position: np.ndarray | None
+    stopped: str
+    disagreement: Disagreement
+    concerns: tuple[str, ...]
+    live_points: int
+    seconds: float
+
+
+# Errors and warnings, in plain words, about an evidence that should not be trusted.
+
+
+_FEW_FLOATS, _EDGE_MASS = 16, 0.01
+_UNLIKELY_RANKS = 1e-4
+_STAND_IN = -1e9
+_REASONS = {
+    "max_calls": "it reached max_calls",
+    "max_seconds": "it reached max_seconds",
+    "interrupted": "it was interrupted",
+}
+
+
+def about_run(outcome: Outcome, likelihood: CubeLikelihood) -> list[str]:
+    """What is wrong with a result, and what to try. A healthy one gives an empty list.
+
+    Raises:
+        ValueError: If no amount of sampling could give this model's evidence.
+    """
+    if outcome.stopped == "converged":  # otherwise the weight may be all on one point
+        _require_allowed_point(outcome)
+        _require_resolution(outcome, likelihood)
+    return [
+        *_about_stop(outcome),
+        *about_disagreement(outcome.disagreement),
+        *_about_nans(outcome, likelihood),
+        *_about_ranks(outcome),
+        *outcome.concerns,
+    ]
+
+
+def about_disagreement(found: Disagreement) -> Iterator[str]:
+    if found.is_significant:
+        order = np.argsort(found.log_evidence)
+        ends = [f"{found.log_evidence[i]:.2f} ± {found.error[i]:.2f}" for i in order[[0, -1]]]
+        yield (
+            f"The {len(order)} independent runs disagree beyond their errors: their log evidences "
+            f"range from {ends[0]} to {ends[1]}. Some have probably lost a mode, and the true "
+            "value may be above them all. Raise live_points."
+        )
+
+
+def _about_stop(outcome: Outcome) -> Iterator[str]:
+    if outcome.stopped != "converged":
+        yield (
+            f"Nested sampling stopped early, after {outcome.calls:,} calls of the likelihood, as "
+            f"{_REASONS[outcome.stopped]}. If the live points had not yet reached the bulk of the "
+            "posterior, the log evidence is too low by more than its error."
+        )
+
+
+def _about_nans(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
+    if not outcome.nans:
+        return
+    example = ""
+    if outcome.nan_position is not None and likelihood.blocks:
+        at = {likelihood.position: outcome.nan_position}
+        values = evaluate(likelihood.at_position([x.value for x in likelihood.blocks]), at)
+        texts = [
+            f"{block.latent.name}={np.array2string(x, precision=4, threshold=6, separator=', ')}"
+            for block, x in zip(likelihood.blocks[:8], values)
+        ]
+        example = f", such as at {', '.join(texts)}{', ...' * (len(values) > len(texts))}"
+    yield (
+        f"The likelihood was NaN in {outcome.nans:,} of {outcome.calls:,} calls{example}. It was "
+        "taken as zero there, so the evidence is right only if those points deserve no weight."
+    )
+
+
+def _require_allowed_point(outcome: Outcome) -> None:
+    """A number such as -1e30 often stands for minus infinity, which would have been refused."""
+    values = outcome.points.log_likelihood
+    if values[-1] <= _STAND_IN and values[-1] == values[values > -np.inf][0]:
+        raise ValueError(
+            f"The log likelihood was {values[-1]:.3g} at best, in all {outcome.calls:,} calls. If "
+            "that stands for minus infinity, no allowed point was found. Narrow the priors to "
+            "where the likelihood is positive."
+        )
+
+
+def _require_resolution(outcome: Outcome, likelihood: CubeLikelihood) -> None:
+    u, weights = outcome.points.position, np.exp(evidence.integrate(outcome.points).log_weight)
+    heaviest = u[np.argmax(weights)]
+    is_crowded = weights @ (np.abs(u - heaviest) < _FEW_FLOATS * np.spacing(heaviest)) > 0.5
+    is_pressed = weights @ (1 - u < _FEW_FLOATS * np.spacing(0.5)) > _EDGE_MASS
+    if names := [name for name, bad in zip(likelihood.owners, is_crowded | is_pressed) if bad]:
+        raise ValueError(
+            f"The posterior of {names[0]!r} is too narrow beside its prior, or too far into the "
+            "prior's upper tail, for the floats of the unit cube to resolve, so its evidence "
+            "cannot be found. Give it a prior that is nearer the data."
+        )
+
+
+def _about_ranks(outcome: Outcome) -> Iterator[str]:
+    """An importance estimate that passed its own check does not rest on the ranks."""
+    is_plain = outcome.importance is None or not outcome.importance.passed
+    if is_plain and (p := insertion_p_value(outcome.points)) < _UNLIKELY_RANKS:
+        yield (
+            f"New points do not rank uniformly among the live ones (p = {p:.1g}), so they were not "
+            "drawn evenly from within their contours, and the evidence may be biased. Raise "
+            "live_points."
+        )

@@ -1,0 +1,1 @@
+"""The last stage: importance sampling from a mixture fitted to the runs' points."""

@@ -1,0 +1,1 @@
+"""New points above a likelihood threshold, from ellipsoids or by slice moves."""

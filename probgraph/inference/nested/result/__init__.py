@@ -1,0 +1,1 @@
+"""`NestedResult`, and storing, merging, comparing and plotting results."""

@@ -1,0 +1,127 @@
+"""A result on disk: our own archive, and the table that other tools read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probgraph.core.runtime import archive
+from probgraph.core.runtime.archive import ArchiveError, PathLike
+from probgraph.inference.nested import diagnostics
+from probgraph.inference.nested.diagnostics import ImportanceEstimate, Outcome
+from probgraph.inference.nested.evidence import ABOVE_ZERO, Points
+from probgraph.inference.nested.result.variables import Arrays, Layout, StoredValues, Values
+
+KIND, VERSION = "nested sampling result", 1
+
+_PLAIN_FIELDS = "log_evidence", "error", "calls", "nans", "stopped", "live_points", "seconds"
+# anesthetic drops a point below -1e30, and its share of the prior with it.
+_LOWEST = -1e28
+_OWN_COLUMNS = {"logL", "logL_birth", "nlive"}
+
+
+class Parts(NamedTuple):
+    """All that a `NestedResult` is made from."""
+
+    outcome: Outcome
+    layout: Layout
+    values: Values
+    seeds: Sequence[int]
+    warnings: Sequence[str]
+
+
+def save(path: PathLike, parts: Parts) -> None:
+    """Arrays are stored by position, since a variable's name may not suit a file in a zip."""
+    outcome, layout, values, seeds, warnings = parts
+    groups = {
+        "samples": values.samples,
+        "observed": layout.observed,
+        "data": layout.data,
+        "coords": {dim: _storable(labels) for dim, labels in layout.coords.items()},
+    }
+    arrays = outcome.points._asdict() | {"signature": values.signature}
+    for group, members in groups.items():
+        arrays |= {f"{group}/{i}": x for i, x in enumerate(members.values())}
+    metadata = {
+        "names": {group: list(members) for group, members in groups.items()},
+        "dims": layout.dims,
+        "periodic": list(map(bool, layout.periodic)),
+        "seeds": list(seeds),
+        "warnings": list(warnings),
+        "outcome": _plain({name: getattr(outcome, name) for name in _PLAIN_FIELDS}),
+        "importance": None if outcome.importance is None else _plain(outcome.importance._asdict()),
+    }
+    archive.save(path, arrays, kind=KIND, version=VERSION, metadata=metadata)
+
+
+def load(path: PathLike) -> Parts:
+    arrays, metadata, _ = archive.load(path, kind=KIND, version=VERSION)
+    try:
+        return _assembled(arrays, metadata)
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise ArchiveError(f"{path} is a damaged {KIND}: {error!r}") from error
+
+
+def _assembled(arrays: Arrays, metadata: Mapping[str, Any]) -> Parts:
+    groups = {
+        group: {name: arrays[f"{group}/{i}"] for i, name in enumerate(names)}
+        for group, names in metadata["names"].items()
+    }
+    points = Points(*(arrays[name] for name in Points._fields))
+    if len({len(x) for x in (*points, *groups["samples"].values())}) != 1:
+        raise ValueError("its arrays differ in length")
+    stage = metadata["importance"]
+    outcome = Outcome(
+        points=points,
+        importance=None if stage is None else ImportanceEstimate(**stage),
+        nan_position=None,
+        disagreement=diagnostics.disagreement(points),
+        concerns=(),
+        **metadata["outcome"],
+    )
+    layout = Layout(
+        groups["observed"], groups["data"], metadata["dims"], groups["coords"], metadata["periodic"]
+    )
+    values = StoredValues(groups["samples"], arrays["signature"])
+    return Parts(outcome, layout, values, metadata["seeds"], metadata["warnings"])
+
+
+def write_dead_birth(root: PathLike, columns: Arrays, points: Points) -> Path:
+    """PolyChord's two files: the scalars' names, and a row of (*scalars, log L, birth) a point."""
+    names = [re.sub(r"[\s*]+", "_", name.replace(", ", ",")) for name in columns]
+    if clashes := [x for i, x in enumerate(names) if x in _OWN_COLUMNS or x in names[:i]]:
+        raise ValueError(f"The table would have two columns {clashes[0]!r}. Pass var_names.")
+    death = np.maximum(points.log_likelihood, ABOVE_ZERO)
+    table = np.column_stack([*columns.values(), _raised(np.column_stack([death, points.birth]))])
+    path = Path(f"{root}_dead-birth.txt")
+    with archive.written_atomically(path) as file:
+        np.savetxt(file, table, "%.17g")
+    with archive.written_atomically(f"{root}.paramnames") as file:
+        file.write("".join(f"{name}\n" for name in names).encode())
+    return path
+
+
+def _raised(contours: np.ndarray) -> np.ndarray:
+    """The contours in the same order, with none of the finite ones far below `_LOWEST`."""
+    is_low = np.isfinite(contours) & (contours < _LOWEST)
+    levels, rank = np.unique(contours[is_low], return_inverse=True)
+    raised = contours.copy()
+    raised[is_low] = _LOWEST * (2 - rank / max(len(levels), 1))
+    return raised
+
+
+def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: x.item() if isinstance(x, np.generic) else x for name, x in fields.items()}
+
+
+def _storable(labels: Any) -> np.ndarray:
+    """Labels that are Python objects become numbers or dates if they can, and otherwise text."""
+    array = np.asarray(labels)
+    if array.dtype.kind in "OT":
+        array = np.array(array.tolist())
+    is_plain = array.dtype != object and array.ndim == 1
+    return array if is_plain else np.array([str(label) for label in labels])

@@ -1,0 +1,157 @@
+"""Our supports as NumPyro's constraints."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import biject_to
+from numpyro.distributions import constraints as theirs
+from numpyro.distributions.transforms import Transform
+
+from probgraph import core as pg
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, known_value
+from probgraph.core.primitives.casting import jax_dtype
+from probgraph.core.primitives.random import KeyState
+from probgraph.distributions import constraints
+from probgraph.distributions.base.atoms import WithAtoms
+from probgraph.distributions.base.bounds import innermost
+from probgraph.distributions.constraints import Constraint
+from probgraph.inference.numpyro.sets import SHARED_SETS
+from probgraph.ppl.density.coordinates import Coordinates
+
+# A model's graphs as JAX functions of the values of its sites.
+
+
+Values = Mapping[Node, Any]  # by the leaf that stands for each site
+
+
+class SiteFunction:
+    """Bound graphs, computed from those values that they need."""
+
+    def __init__(self, *outputs: Node) -> None:
+        self.leaves = [x for x in free_variables(outputs) if not isinstance(x.op, KeyState)]
+        self._function = pg.to_jax(self.leaves, list(outputs))
+
+    def __call__(self, values: Values, key: jax.Array | None = None) -> list[jax.Array]:
+        arrays = (jnp.asarray(values[x]).astype(jax_dtype(x)) for x in self.leaves)
+        return self._function(*arrays, key=key)
+
+    def of(self, leaf: Node, values: Values) -> Callable[[Any], jax.Array]:
+        """Its one output as a function of one leaf, whose value may have more axes in front."""
+
+        def function(x: Any) -> jax.Array:
+            if jnp.ndim(x) > leaf.ndim:
+                return jax.vmap(function)(x)
+            return self({**values, leaf: jnp.broadcast_to(x, leaf.shape)})[0]
+
+        return function
+
+
+def over_keys(draw: Callable[[jax.Array], jax.Array], key: jax.Array, shape: Sequence[int]) -> Any:
+    """Independent draws, with `shape` in front."""
+    if not shape:
+        return draw(key)
+    return jax.vmap(lambda own: over_keys(draw, own, shape[1:]))(jax.random.split(key, shape[0]))
+
+
+Support = Callable[[Values], Any]  # NumPyro's constraint, given the values of earlier sites
+
+
+def named_support(support: Constraint) -> Support | None:
+    """A bound set as NumPyro's own, if it has one like it."""
+    support = innermost(support)
+    if isinstance(support, WithAtoms):
+        return None
+    if isinstance(support, constraints.Interval):
+        return _interval(support)
+    if isinstance(support, constraints.ZeroSum):
+        return lambda _: theirs.zero_sum(support.event_dim)
+    if isinstance(support, constraints.Multinomial):
+        total = _bound(support.total)
+        return lambda values: theirs.multinomial(total(values))
+    for name in SHARED_SETS:
+        if support == getattr(constraints, name):
+            return functools.partial(lambda name, _: getattr(theirs, name), name)
+    return None
+
+
+def _interval(support: constraints.Interval) -> Support | None:
+    known = [known_value(x) for x in support.bounds if x is not None]
+    if not all(x is None or np.isfinite(x).all() for x in known):
+        return None  # NumPyro's maps need every entry to have a bound, or none
+    low, high = (None if x is None else _bound(x) for x in support.bounds)
+
+    def given(values: Values) -> Any:
+        if low is not None and high is not None:
+            between = theirs.integer_interval if support.is_discrete else theirs.interval
+            return between(low(values), high(values))
+        if support.is_discrete:
+            return theirs.integer_greater_than(-np.inf if low is None else low(values))
+        if low is not None:
+            return (theirs.greater_than if support.strict else theirs.greater_than_eq)(low(values))
+        if high is not None:
+            return (theirs.less_than if support.strict else theirs.less_than_eq)(high(values))
+        return theirs.real
+
+    return given
+
+
+def _bound(node: Node) -> Callable[[Values], Any]:
+    if (known := known_value(node)) is not None:
+        # NumPyro takes any bound but a Python number to depend on latents.
+        return lambda _: known if known.ndim else known.item()
+    function = SiteFunction(node)
+    return lambda values: function(values)[0]
+
+
+def mapped_support(block: Coordinates, contains: Node) -> Support:
+    """A set that NumPyro has no name for, which it reaches by our own change of variables."""
+    graphs = contains, block.forward, block.inverse, block.log_det
+    leaves = block.value, block.free, block.value, block.free
+    functions = [SiteFunction(graph) for graph in graphs]
+    return lambda values: _Image(block, *(f.of(x, values) for f, x in zip(functions, leaves)))
+
+
+class _Image(theirs.Constraint):
+    def __init__(self, block: Coordinates, *functions: Callable[[Any], Any]) -> None:
+        self.shape, self.free_shape = block.value.shape, block.free.shape
+        self.event_dim = len(self.shape)
+        self.contains, self.forward, self.inverse, self.log_det = functions
+
+    def __call__(self, x: Any) -> Any:
+        return self.contains(x)
+
+
+@biject_to.register(_Image)
+class _Onto(Transform):
+    def __init__(self, image: _Image) -> None:
+        self.image = image
+
+    @property
+    def domain(self) -> Any:
+        return theirs.independent(theirs.real, len(self.image.free_shape))
+
+    @property
+    def codomain(self) -> Any:
+        return self.image
+
+    def __call__(self, x: Any) -> Any:
+        return self.image.forward(x)
+
+    def _inverse(self, y: Any) -> Any:
+        return self.image.inverse(y)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+        return self.image.log_det(x)
+
+    def forward_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[: len(shape) - len(self.image.free_shape)] + self.image.shape
+
+    def inverse_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[: len(shape) - len(self.image.shape)] + self.image.free_shape

@@ -1,0 +1,256 @@
+"""The distributions of NumPyro's that are the same as ours."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from probgraph import core as pg
+from probgraph import distributions as dist
+from probgraph.core.graph.leaves import as_node
+from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.types import FLOAT
+from probgraph.core.primitives.random import Keys
+from probgraph.core.primitives.shapes import BroadcastTo
+from probgraph.distributions import Distribution, bijectors
+from probgraph.distributions.base.distribution import Pair, Shape, log_prob_inside, typical_range
+from probgraph.distributions.combinators.base import Combinator
+from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.unit_cube import Cube, from_cube, mapping
+from probgraph.inference.numpyro.importing.plans import Plan, numpyro_name, plan
+
+# These have the same name, and an attribute for each parameter that ours declares.
+_SAME = (
+    "Beta BetaBinomial Cauchy Chi2 Dirichlet DirichletMultinomial DiscreteUniform Exponential "
+    "Gamma Gumbel HalfCauchy HalfNormal InverseGamma Kumaraswamy Laplace LogNormal LogUniform "
+    "Logistic LowRankMultivariateNormal MultivariateStudentT Normal OrderedLogistic Pareto Poisson "
+    "StudentT Uniform VonMises Weibull"
+)
+# Our family, and the attributes that are its arguments.
+_FAMILIES: dict[str, tuple[type[Distribution], tuple[str, ...]]] = {
+    **{name: (family := getattr(dist, name), (*family._declared,)) for name in _SAME.split()},
+    **{
+        f"{name}{chance.title()}": (getattr(dist, name), (*counts, chance))
+        for chance in ("probs", "logits")
+        for names, counts in [
+            (["Bernoulli", "Categorical", "Geometric"], []),
+            (["Binomial", "Multinomial"], ["total_count"]),
+        ]
+        for name in names
+    },
+    "BetaProportion": (dist.Beta, ("concentration1", "concentration0")),
+    "GaussianRandomWalk": (dist.GaussianRandomWalk, ("scale", "num_steps")),
+    "LKJ": (dist.LKJ, ("dimension", "concentration")),
+    "LKJCholesky": (dist.LKJCholesky, ("dimension", "concentration")),
+    "Wishart": (dist.Wishart, ("concentration", "scale_tril")),
+    "WishartCholesky": (dist.WishartCholesky, ("concentration", "scale_tril")),
+}
+_BIJECTORS: dict[str, tuple[Any, ...]] = {
+    "AffineTransform": (bijectors.Affine, "loc", "scale"),
+    "ExpTransform": (bijectors.Exp,),
+    "LowerCholeskyAffine": (bijectors.LowerCholeskyAffine, "loc", "scale_tril"),
+    "OrderedTransform": (bijectors.Ordered,),
+    "PowerTransform": (bijectors.Power, "exponent"),
+    "SigmoidTransform": (bijectors.Sigmoid,),
+    "SoftplusTransform": (bijectors.Softplus,),
+}
+
+
+class UnknownFamily(Exception):
+    """We have no distribution that is the same."""
+
+
+def family_of(d: Any) -> Plan:
+    """Our form of a NumPyro distribution, whose batch shape may be smaller but broadcasts."""
+    name = numpyro_name(d)
+    if name in _FAMILIES:
+        family, arguments = _FAMILIES[name]
+        return _planned(family, d, *arguments)
+    if name in _COMPOSED:
+        return _COMPOSED[name](d)
+    raise UnknownFamily
+
+
+def _planned(family: type[Distribution], d: Any, *names: str) -> Plan:
+    return plan(_family, family, **{name: getattr(d, name) for name in names})
+
+
+def _family(family: type[Distribution], *parts: Distribution, **arguments: Any) -> Distribution:
+    for name in arguments.keys() & family._declared.keys():
+        arguments[name] = _lean(arguments[name], family._declared[name].constraint.event_dim)
+    return family(*parts, **arguments)
+
+
+def _lean(value: Any, event_dim: int = 0) -> Node:
+    """A parameter without the broadcasting that NumPyro does, which hides that it is one number."""
+    x = pg.astype(as_node(value if isinstance(value, Node) else np.asarray(value)), FLOAT)
+    event = x.shape[x.ndim - event_dim :]
+    while isinstance(x.op, BroadcastTo):
+        x = x.inputs[0]
+    shape = pg.broadcast_shapes(x.shape, event)
+    first = next((i for i, n in enumerate(shape[: len(shape) - event_dim]) if n != 1), None)
+    return pg.reshape(pg.broadcast_to(x, shape), event if first is None else shape[first:])
+
+
+def _whole(d: Any) -> Plan:
+    """With its full batch shape, for a distribution that counts those axes."""
+    return plan(expanded, family_of(d), tuple(d.batch_shape))
+
+
+def _negative_binomial(concentration: Any, rate: Any) -> Distribution:
+    concentration, rate = _lean(concentration), _lean(rate)
+    is_from_mean = rate.op is pg.divide and _lean(rate.inputs[0]) is concentration
+    mean = rate.inputs[1] if is_from_mean else concentration / rate
+    return dist.NegativeBinomial2(mean, concentration)
+
+
+def _multivariate_normal(d: Any) -> Plan:
+    given = (x for x in ("covariance_matrix", "precision_matrix") if vars(d).get(x) is not None)
+    return _planned(dist.MultivariateNormal, d, "loc", next(given, "scale_tril"))
+
+
+def _zero_sum_normal(d: Any) -> Plan:
+    if np.ndim(d.scale):
+        raise UnknownFamily
+    return _planned(dist.ZeroSumNormal, d, "scale", "event_shape")
+
+
+def _truncated(d: Any) -> Plan:
+    bounds = {name: getattr(d, name) for name in ("low", "high") if name in d.arg_constraints}
+    if numpyro_name(base := d.base_dist) == "Normal":
+        return plan(_family, dist.TruncatedNormal, loc=base.loc, scale=base.scale, **bounds)
+    return plan(_family, dist.TruncatedDistribution, family_of(base), **bounds)
+
+
+def _folded(d: Any) -> Plan:
+    base, name = d.base_dist, numpyro_name(d.base_dist)
+    if name not in ("Normal", "Cauchy", "StudentT"):
+        raise UnknownFamily
+    if isinstance(base.loc, jax.core.Tracer) or np.any(np.asarray(base.loc)):
+        raise UnknownFamily
+    if name == "StudentT":
+        return plan(_family, dist.HalfStudentT, nu=base.df, sigma=base.scale)
+    return _planned(getattr(dist, f"Half{name}"), base, "scale")
+
+
+def _zero_inflated(gate: str, d: Any) -> Plan:
+    arguments = {gate: getattr(d, gate)}
+    return plan(_family, dist.ZeroInflatedDistribution, family_of(d.base_dist), **arguments)
+
+
+def _bijector(transform: Any) -> Plan:
+    if (name := numpyro_name(transform)) == "ComposeTransform":
+        return plan(bijectors.Chain, [_bijector(part) for part in transform.parts])
+    if name not in _BIJECTORS:
+        raise UnknownFamily
+    kind, *names = _BIJECTORS[name]
+    return plan(kind, *(getattr(transform, name) for name in names))
+
+
+_COMPOSED: dict[str, Callable[[Any], Plan]] = {
+    **dict.fromkeys(
+        ["GammaPoisson", *(f"NegativeBinomial{end}" for end in ("2", "Probs", "Logits"))],
+        lambda d: plan(_negative_binomial, d.concentration, d.rate),
+    ),
+    **{f"{side}TruncatedDistribution": _truncated for side in ("Left", "Right", "TwoSided")},
+    "ExpandedDistribution": lambda d: family_of(d.base_dist),
+    "FoldedDistribution": _folded,
+    "Independent": lambda d: plan(
+        dist.Independent, _whole(d.base_dist), d.reinterpreted_batch_ndims
+    ),
+    "MixtureGeneral": lambda d: plan(
+        dist.MixtureGeneral,
+        family_of(d.mixing_distribution),
+        [family_of(part) for part in d.component_distributions],
+    ),
+    "MixtureSameFamily": lambda d: plan(
+        dist.MixtureSameFamily, family_of(d.mixing_distribution), _whole(d.component_distribution)
+    ),
+    "MultivariateNormal": _multivariate_normal,
+    "TransformedDistribution": lambda d: plan(
+        dist.TransformedDistribution, family_of(d.base_dist), [*map(_bijector, d.transforms)]
+    ),
+    "ZeroInflatedLogits": functools.partial(_zero_inflated, "gate_logits"),
+    "ZeroInflatedPoisson": functools.partial(_zero_inflated, "gate"),
+    "ZeroInflatedProbs": functools.partial(_zero_inflated, "gate"),
+    "ZeroSumNormal": _zero_sum_normal,
+}
+
+
+# Distributions that widen or weight another, as NumPyro's `expand`, `mask` and `scale` do.
+
+
+class Expanded(Combinator):
+    """Independent copies of `base_dist`, in a batch of the given shape."""
+
+    def __init__(self, base_dist: Distribution, shape: Shape) -> None:
+        self.base_dist, self.shape = base_dist, tuple(shape)
+        super().__init__()
+
+    def _parts(self) -> dict[str, Any]:
+        return {"base_dist": self.base_dist}
+
+    def _batch_shapes(self) -> Iterator[Shape]:
+        yield from (self.base_dist.batch_shape, self.shape)
+
+    def _event_shape(self) -> Shape:
+        return self.base_dist.event_shape
+
+    @property
+    def support(self) -> Constraint:
+        return self.base_dist.support
+
+    def _log_prob(self, x: Node) -> Node:
+        return log_prob_inside(self.base_dist, x)
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self.base_dist._draw(rng, shape)
+
+    def _log_tails(self, x: Node) -> Pair:
+        return self.base_dist.log_cdf(x), self.base_dist.log_sf(x)
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return self.base_dist._checked_quantile(lower, upper)
+
+    def _typical_range(self) -> Pair | None:
+        return typical_range(self.base_dist)
+
+
+def expanded(base: Distribution, shape: Shape) -> Distribution:
+    is_whole = pg.broadcast_shapes(base.batch_shape, shape) == base.batch_shape
+    return base if is_whole else Expanded(base, shape)
+
+
+class Weighted(Expanded):
+    """The log density of `base_dist` times `weights`, or 0 where they are 0. Draws ignore them."""
+
+    def __init__(self, base_dist: Distribution, weights: Node) -> None:
+        self.weights = weights
+        super().__init__(base_dist, weights.shape)
+
+    def log_prob(self, value: ArrayLike) -> Node:
+        return self._weighted(self.base_dist.log_prob(value))
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._weighted(log_prob_inside(self.base_dist, x))
+
+    def _weighted(self, terms: Node) -> Node:
+        return pg.where(self.weights != 0, self.weights * terms, 0)
+
+
+def not_normalised() -> ValueError:
+    return ValueError(
+        "Its prior is masked, scaled or improper, so it is not normalised and the model has no "
+        "evidence. Give it a proper prior, and keep masks and scales to the observed sites."
+    )
+
+
+@mapping.register
+def _(distribution: Expanded, cube: Cube, shape: Shape) -> Node:
+    if isinstance(distribution, Weighted):
+        raise not_normalised()
+    return from_cube(distribution.base_dist, cube, shape)

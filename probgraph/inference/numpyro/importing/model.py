@@ -1,0 +1,298 @@
+"""`from_numpyro`."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.origin import callers_level
+from probgraph.core.graph.traversal import evaluate, known_value
+from probgraph.core.runtime import xla
+from probgraph.core.runtime.xla import double_precision
+from probgraph.distributions import constraints
+from probgraph.distributions.base.bounds import innermost
+from probgraph.distributions.base.tree import mapped
+from probgraph.inference.numpyro.importing import series, tracing
+from probgraph.inference.numpyro.importing.declaring import Declarer, ImportedModel
+from probgraph.inference.numpyro.importing.matching import Call, matched
+from probgraph.inference.numpyro.importing.plans import filled, positions
+from probgraph.inference.numpyro.importing.sites import Kind, Reference, Site, idle_latents
+from probgraph.inference.numpyro.importing.tracing import Examples, Shortened, Trace, Unconditioned
+from probgraph.inference.numpyro.jaxprs import Translator
+from probgraph.inference.numpyro.jaxprs.ranges import index_ranges, require_in_range
+from probgraph.inference.numpyro.jaxprs.values import computed, opened, type_of
+from probgraph.ppl import Model
+from probgraph.ppl.density.coordinates import Coordinates, coordinates_of
+from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.variables import Deterministic, Latent, Term
+
+_WIDER = {np.dtype("float32"): np.float64, np.dtype("int32"): np.int64}
+
+
+class _Differs(Exception):
+    """NumPyro scores these sites otherwise than our family, or their declared support, says."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+
+def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
+    """A NumPyro model, called with these arguments, as a `Model` with a variable for each site.
+
+    The model is traced in float64, and the result is checked against NumPyro's own log density.
+    Plates name the dimensions. A `numpyro.param` keeps its first value, as in NumPyro's MCMC, and a
+    warning names it. A scan that runs past the data of its `condition` is fitted over those data,
+    and `sample_predictive` draws its later steps.
+
+    Raises:
+        ValueError: Some site cannot be imported exactly. The message names it.
+        IndexError: An index is out of range, and its call names no `mode`.
+    """
+    if isinstance(model, Model) or not callable(model):
+        raise TypeError(f"model must be a function with NumPyro's sites in it, not {model!r}")
+    with double_precision():
+        call = Call(model, [*map(_widened, args)], {k: _widened(x) for k, x in kwargs.items()})
+        whole = Unconditioned(call.program())
+        latents, series = _latents(whole), {name for each in whole.scans for name in each}
+        program = Shortened(whole) if series else whole
+        imported, trace = _read(program, _latents(program) if series else latents)
+    imported._arguments = call.arrays
+    imported._match = functools.partial(matched, call, series, _whole)
+    if trace.params:
+        warnings.warn(
+            f"The numpyro.param {', '.join(map(repr, trace.params))} will be held fixed, as in "
+            "NumPyro's MCMC. To estimate a param, make it a numpyro.sample with a prior.",
+            stacklevel=callers_level(),
+        )
+    return imported
+
+
+def _whole(call: Call) -> Model:
+    """The model with all the steps of its scans, in which a series that ends early is a latent."""
+    program = Unconditioned(call.program())
+    with double_precision():
+        return _read(program, _latents(program))[0]
+
+
+def _read(
+    program: tracing.Program, latents: tracing.Examples
+) -> tuple[ImportedModel, tracing.Trace]:
+    as_foreign = set[str]()
+    while True:
+        trace = tracing.trace(program, latents, as_foreign)
+        try:
+            return _imported(program, trace, latents, as_foreign), trace
+        except _Differs as found:
+            as_foreign |= found.names
+
+
+def _widened(argument: Any) -> Any:
+    """With 64 bits for the 32 that `jax.numpy` gives by default, which no scan could mix in."""
+    narrow = []
+
+    def widen(x: Any) -> Any:
+        if x.dtype not in _WIDER:
+            return x
+        narrow.append(x)
+        wide = jax.device_get(x).astype(_WIDER[x.dtype])
+        return jax.device_put(wide) if isinstance(x, jax.Array) else wide
+
+    wide = mapped(argument, jax.Array | np.ndarray | np.generic, widen)  # type: ignore[arg-type]
+    return wide if narrow else argument
+
+
+def _latents(program: tracing.Program) -> tracing.Examples:
+    try:
+        return tracing.latents_of(program)
+    except jax.errors.ConcretizationTypeError as error:
+        error.add_note("from_numpyro traces the model, so Python cannot branch on a latent.")
+        raise
+    except TypeError as error:
+        if "float32" in str(error):
+            error.add_note(
+                "from_numpyro traces in float64. Pass the model its float32 arrays as arguments, "
+                "which are widened, or make them NumPy's float64."
+            )
+        raise
+
+
+def _imported(
+    program: tracing.Program, trace: tracing.Trace, latents: tracing.Examples, as_foreign: set[str]
+) -> ImportedModel:
+    if not trace.sites:
+        raise ValueError("The function ran no NumPyro site, so there is no model to import.")
+    leaves = {name: placeholder(type_of(x), name) for name, x in latents.items()}
+    ranges = index_ranges(trace.closed, list(leaves.values()))
+    require_in_range(ranges, {})
+    slots = positions(trace.sites)
+    nodes = Translator()(trace.closed, list(leaves.values()), wanted=slots)
+    sites: list[Site] = filled(trace.sites, dict(zip(slots, nodes)))
+    assumed = {x.name for x in sites if x.is_native or x.kind is Kind.OBSERVED} - as_foreign
+    simulator = functools.partial(series.simulator, program, latents, as_foreign)
+
+    declarer = Declarer(sites, leaves, simulator)
+    try:
+        model = declarer.declare()
+    except ValueError as error:
+        # NumPyro may score what our family refuses. If it does not, the error comes again.
+        if declarer.current is None or declarer.current.name not in assumed:
+            raise
+        raise _Differs({declarer.current.name}) from error
+    for values in filter(None, discrete_ends(model, leaves)):
+        require_in_range(ranges, values)
+    _verify(declarer, compare(model, trace, latents, declarer.groups), assumed)
+    idle = idle_latents(model, sites)
+    while idle:
+        proper = Declarer(sites, leaves, simulator, idle).declare()
+        # Padding may give masked entries a scale of 0 or NaN, and then they have no prior to keep.
+        if not (undefined := never_finite(proper, proper.idle_priors)):
+            return proper
+        idle = idle - undefined
+    return model
+
+
+def _verify(declarer: Declarer, found: list[list[Finding]], assumed: set[str]) -> None:
+    wrong: dict[str, Finding] = {}
+    for names, findings in zip(declarer.groups, found):
+        if declarer.with_nan.intersection(names) and all(x.is_nan for x in findings):
+            raise ValueError(f"The log density of {names[0]!r} is NaN, as are some of its data.")
+        wrong |= {name: x for name in names for x in findings if x.agrees is False}
+    if differing := assumed.intersection(wrong):
+        raise _Differs(differing)
+    for name, finding in wrong.items():
+        raise ValueError(
+            f"The site {name!r} cannot be imported exactly: at a test point it comes to "
+            f"{finding.ours:.10g}, where NumPyro has {finding.theirs:.10g}."
+        )
+
+
+# Comparing an imported model with NumPyro's own figures, site by site.
+
+
+POINTS = 2
+# Wide enough for JAX's special functions, some of which have only 7 digits.
+TOLERANCE, SINGLE_TOLERANCE = 1e-5, 1e-3
+# A chaotic or ill-conditioned model magnifies rounding, by as much as it does a nudge.
+NUDGE, NUDGES = 1e-13, 1000
+
+Point = dict[Node, np.ndarray]
+
+
+class Finding(NamedTuple):
+    """The two figures for some sites at one point.
+
+    Attributes:
+        agrees: None if NumPyro's figure says nothing, as when it is not finite.
+    """
+
+    ours: float
+    theirs: float
+    agrees: bool | None
+    is_nan: bool
+
+
+def compare(
+    model: Model, trace: Trace, latents: Examples, groups: Sequence[Sequence[str]]
+) -> list[list[Finding]]:
+    """For each group of sites, what was found at each of a few points near the priors' middle."""
+    graphs = {x.name: x.log_prob for x in variables_of(model, Term)}
+    graphs |= {x.name: pg.real(x.node) for x in variables_of(model, Deterministic)}
+    totals = bind(model, [pg.sum(pg.astype(x, float)) for x in graphs.values()])
+    leaves, numpyro = bind(model, [model[name] for name in latents]), _compiled(trace, latents)
+    is_single = any(x.aval.dtype == np.float32 for e in trace.closed.eqns for x in e.outvars)
+    tolerance, rng = SINGLE_TOLERANCE if is_single else TOLERANCE, np.random.default_rng(0)
+    found: list[list[Finding]] = [[] for _ in groups]
+    for point in _points(model, rng):
+        ours, values = dict(zip(graphs, computed(totals, point))), [point[x] for x in leaves]
+        nudged = [
+            x * (1 + NUDGE * rng.normal(size=x.shape)) if x.dtype.kind == "f" else x for x in values
+        ]
+        theirs, nearby = numpyro(values), numpyro(nudged)
+        for findings, names in zip(found, groups):
+            own = sum(float(ours[name]) for name in names)
+            with np.errstate(invalid="ignore"):
+                total, size, is_nan = np.sum([theirs[name] for name in names], 0)
+                noise = abs(total - sum(nearby[name].total for name in names))
+            slack = tolerance * (1 + size) + (NUDGES * noise if np.isfinite(noise) else 0)
+            agrees = bool(abs(own - total) <= slack) if np.isfinite(total) else None
+            findings.append(Finding(own, float(total), agrees, bool(is_nan)))
+    return found
+
+
+def discrete_ends(model: Model, leaves: Mapping[str, Node]) -> list[Point]:
+    """The leaves of discrete latents at their least values, and at their greatest, where known."""
+    ends: list[Point] = [{}, {}]
+    for x in variables_of(model, Latent):
+        support = innermost(x.distribution.support)
+        if x.node.type.is_inexact or isinstance(support, constraints.Multinomial):
+            continue
+        for point, bound in zip(ends, support.bounds):
+            known = None if bound is None else known_value(pg.broadcast_to(bound, x.shape))
+            if known is not None and np.isfinite(known).all():
+                point[leaves[x.name]] = known.astype(leaves[x.name].dtype)
+    return ends
+
+
+def never_finite(model: Model, scalars: Mapping[str, Node]) -> set[str]:
+    """The names of the graphs that are finite at none of a few points."""
+    graphs = bind(model, list(scalars.values()))
+    values = [computed(graphs, point) for point in _points(model, np.random.default_rng(0))]
+    return {name for name, each in zip(scalars, zip(*values)) if not np.isfinite(each).any()}
+
+
+def _compiled(trace: Trace, latents: Examples) -> Any:
+    """NumPyro's figures as a function of the latents, compiled as quickly as XLA can."""
+    slots = positions(trace.references)
+
+    def figures(consts: Any, values: Any) -> jax.Array:
+        outputs = jax.core.eval_jaxpr(opened(trace.closed), consts, *values)
+        return jax.numpy.array([outputs[i] for i in slots], float)
+
+    xla.prepare()
+    consts = list(trace.closed.consts)
+    lowered = jax.jit(figures).lower(consts, list(latents.values()))
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    compiled = lowered.compile(options)
+
+    def references(values: list[np.ndarray]) -> dict[str, Reference]:
+        return filled(trace.references, dict(zip(slots, np.asarray(compiled(consts, values)))))
+
+    return references
+
+
+def _points(model: Model, rng: np.random.Generator) -> Iterator[Point]:
+    latents = variables_of(model, Latent)
+    blocks = {x: coordinates_of(x, model) for x in latents if x.node.type.is_inexact}
+    for _ in range(POINTS):
+        point: Point = {}
+        for x in latents:
+            value = _inside(blocks[x], point, rng) if x in blocks else _full(x, model, point, rng)
+            point[bind(model, [x.node])[0]] = value
+        yield point
+
+
+def _inside(block: Coordinates, point: Point, rng: np.random.Generator) -> np.ndarray:
+    ends = evaluate(block.typical, point) or [np.array(np.nan)] * 2
+    with np.errstate(invalid="ignore"):
+        middle, reach = (ends[0] + ends[1]) / 2, np.fmin(np.abs(ends[1] - ends[0]) / 2, 0.5)
+    free = np.where(np.isfinite(middle), middle, 0) + reach * rng.uniform(-1, 1, block.free.shape)
+    return evaluate([block.forward], point | {block.free: free})[0]
+
+
+def _full(latent: Latent, model: Model, point: Point, rng: np.random.Generator) -> np.ndarray:
+    support = innermost(latent.distribution.support)
+    if isinstance(support, constraints.Multinomial):
+        value = support.total[..., None] * (np.arange(latent.shape[-1]) == 0)
+    else:
+        low, high = support.bounds
+        value = pg.clip(rng.integers(0, 3, latent.shape) + (0 if low is None else low), None, high)
+    (found,) = evaluate(bind(model, [pg.broadcast_to(value, latent.shape)]), point)
+    return found.astype(latent.node.dtype)

@@ -1,0 +1,278 @@
+"""What one of NumPyro's messages says, in a form that outlives the trace."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import dependents, known_value
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.elementwise import SELECT
+from probgraph.core.primitives.indexing import Index
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.reductions import Reduction
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.distributions import Flat
+from probgraph.inference.numpyro.importing.families import UnknownFamily, family_of
+from probgraph.inference.numpyro.importing.foreign import foreign, known_support, latent_support
+from probgraph.inference.numpyro.importing.plans import Plan, numpyro_name, plan
+from probgraph.ppl import Model
+from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.variables import Term
+
+Message = Mapping[str, Any]
+
+_WRAPPERS = ("ExpandedDistribution", "Independent", "MaskedDistribution")
+# NumPyro clamps a chance near 0 or 1, so below this its log masses may be too high.
+_CLAMPED = -15.0
+
+
+class Kind(enum.Enum):
+    LATENT = "latent"
+    OBSERVED = "observed"
+    FACTOR = "factor"
+    DETERMINISTIC = "deterministic"
+
+
+class Site(NamedTuple):
+    """A site. Its arrays are tracers at first, and then nodes.
+
+    Attributes:
+        value: For a factor, its log density.
+        plates: For each axis, the name of its plate or None.
+        prior: Its distribution, without any `expand`, `to_event` or `mask` around it.
+        restriction: The support of an improper prior.
+        mask: Which of the batch of `prior` count.
+        scale: What their log densities are multiplied by.
+        event_dim: How many axes the site counts as one event.
+        is_native: Whether `prior` is one of our families.
+    """
+
+    name: str
+    kind: Kind
+    value: Any
+    plates: tuple[str | None, ...] = ()
+    prior: Plan | None = None
+    restriction: Plan | None = None
+    mask: Any = None
+    scale: Any = None
+    event_dim: int = 0
+    is_native: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind.value} {self.name!r}"
+
+
+class Reference(NamedTuple):
+    """NumPyro's own figure for a site, which is NaN if it is not to be trusted.
+
+    Attributes:
+        total: The sum of its log densities, or of a deterministic's entries.
+        size: The sum of their absolute values.
+        is_nan: Whether NumPyro's figure itself is NaN.
+    """
+
+    total: Any
+    size: Any
+    is_nan: Any
+
+    @classmethod
+    def of(cls, terms: Any, is_clamped: Any = False) -> Reference:
+        terms = jnp.asarray(terms, float)
+        total = terms.sum()
+        return cls(jnp.where(is_clamped, jnp.nan, total), jnp.abs(terms).sum(), jnp.isnan(total))
+
+
+def is_latent(message: Message) -> bool:
+    return message["type"] == "sample" and not message["is_observed"]
+
+
+def own_name(name: str) -> str:
+    """NumPyro's scopes join names with a slash, which a NetCDF file cannot hold."""
+    return name.replace("/", ".")
+
+
+def core_of(d: Any) -> Any:
+    while numpyro_name(d) in _WRAPPERS:
+        d = d.base_dist
+    return d
+
+
+def deterministic_sites(message: Message) -> Iterator[tuple[Site, Reference]]:
+    """One site for each array in the value."""
+    for path, leaf in jax.tree.flatten_with_path(message["value"])[0]:
+        name, value = own_name(message["name"] + jax.tree_util.keystr(path)), _array(leaf)
+        depth = max((-frame.dim for frame in message["cond_indep_stack"]), default=0)
+        plates = _plates(message, value.shape, max(value.ndim - depth, 0))
+        yield Site(name, Kind.DETERMINISTIC, value, plates), Reference.of(value.real)
+
+
+def sample_site(message: Message, as_foreign: bool, step: Any = None) -> tuple[Site, Reference]:
+    """A latent, an observed site or a factor.
+
+    Args:
+        message: NumPyro's record of it.
+        as_foreign: Whether to use the distribution's own methods even if we have its family.
+        step: For a site in a scan, the distribution of one step.
+    """
+    d, value, scale = message["fn"], _array(message["value"]), message["scale"]
+    name, core = own_name(message["name"]), core_of(d)
+    terms = _log_prob(d, value)
+    scaled = terms if scale is None else scale * terms
+    if numpyro_name(core) == "Unit":
+        return Site(name, Kind.FACTOR, scaled), Reference.of(scaled)
+
+    rank = max(d.event_dim, value.ndim - terms.ndim)  # a user's class may not declare its event
+    shape = jnp.broadcast_shapes(value.shape, scaled.shape + value.shape[value.ndim - rank :])
+    kind = Kind.LATENT if is_latent(message) else Kind.OBSERVED
+    like = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(value.dtype))
+    try:
+        prior = prior_of(core, like, rank - d.event_dim, kind, as_foreign, step)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        if kind is Kind.LATENT:
+            raise
+        warnings.warn(
+            f"The log_prob of {name!r} works only on known data, so the site becomes a factor, "
+            "with no predictions or pointwise log likelihood.",
+            stacklevel=2,
+        )
+        return Site(name, Kind.FACTOR, scaled), Reference.of(scaled)
+    site = Site(
+        name,
+        kind,
+        jnp.broadcast_to(value, shape) if shape != value.shape else value,
+        _plates(message, shape, rank),
+        mask=_mask(d),
+        scale=None if scale is None else _by_entry(scale, d),
+        event_dim=rank,
+        **prior,
+    )
+    may_clamp = site.is_native and str(numpyro_name(core)).endswith(("Probs", "OrderedLogistic"))
+    return site, Reference.of(scaled, may_clamp and jnp.any(terms < _CLAMPED))
+
+
+def prior_of(
+    core: Any, like: Any, undeclared: int, kind: Kind, as_foreign: bool, step: Any = None
+) -> dict[str, Any]:
+    """The fields of a `Site` that say what its distribution is, for values such as `like`."""
+    if kind is Kind.LATENT and numpyro_name(core) == "Delta":
+        raise ValueError("A Delta has no density to sample. Use numpyro.deterministic.")
+    if kind is Kind.LATENT and numpyro_name(core) == "ImproperUniform":
+        support = latent_support(core.support, like.shape)
+        return {"prior": plan(Flat), "restriction": support}
+    if kind is Kind.LATENT and _is_restricted(step) and not _is_restricted(core):
+        raise ValueError("A scan drops a support that is set on one object. Set it on a subclass.")
+    try:
+        if not (as_foreign or (kind is Kind.LATENT and _is_restricted(core))):
+            return {"prior": family_of(core), "is_native": True}
+    except UnknownFamily:
+        pass
+    rank, inside = core.event_dim + undeclared, None
+    if kind is Kind.LATENT:
+        inside = latent_support(core.support, like.shape)
+        rank = max(rank, core.support.event_dim)
+    elif not as_foreign or (core._validate_args and numpyro_name(core)):
+        # Or else `log_prob` may score data outside the support, as a user's hurdle does at zero.
+        inside = known_support(core.support)
+    step = None if step is None else core_of(step)
+    return {"prior": foreign(core, like, rank, inside, kind is Kind.LATENT, step)}
+
+
+def _is_restricted(d: Any) -> bool:
+    """Whether the user has given it, or a part of it, a support other than its family's."""
+    if not (own := getattr(d, "__dict__", None)):
+        return False
+    if numpyro_name(d) == "MixtureGeneral":
+        is_narrower = d._support is not None and numpyro_name(d._support) != "_Real"
+        return is_narrower or any(map(_is_restricted, d.component_distributions))
+    parts = own.get("base_dist"), own.get("_component_distribution")
+    return "support" in own or any(map(_is_restricted, parts))
+
+
+def _log_prob(d: Any, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(d.log_prob(value))
+    except jax.errors.TracerArrayConversionError:
+        # NumPyro checks NumPy's arrays with NumPy, even against a bound that is a latent.
+        return jnp.asarray(d.log_prob(jnp.asarray(value)))
+
+
+def _array(value: Any) -> Any:
+    return value if isinstance(value, jax.Array) else np.asarray(value)
+
+
+def _by_entry(array: Any, d: Any) -> jax.Array:
+    """An array for the batch of `d`, as one for the batch of its core."""
+    return jnp.asarray(array).reshape(
+        jnp.shape(array) + (1,) * (d.event_dim - core_of(d).event_dim)
+    )
+
+
+def _mask(d: Any) -> jax.Array | None:
+    masks = []
+    while (name := numpyro_name(d)) in _WRAPPERS:
+        masks += [_by_entry(d._mask, d)] if name == "MaskedDistribution" else []
+        d = d.base_dist
+    return functools.reduce(jnp.logical_and, masks) if masks else None
+
+
+def _plates(message: Message, shape: tuple[int, ...], event_dim: int) -> tuple[str | None, ...]:
+    found = {
+        (len(shape) - event_dim + frame.dim, frame.size): own_name(frame.name)
+        for frame in message["cond_indep_stack"]
+    }
+    return tuple(map(found.get, enumerate(shape)))
+
+
+# Finding the latents whose masked entries no part of the density reads.
+
+
+def idle_latents(model: Model, sites: Sequence[Site]) -> set[str]:
+    """Such as the entries that `obs_mask` makes for the data that are not missing."""
+    found = set()
+    for site in sites:
+        is_masked = site.kind is Kind.LATENT and site.mask is not None and site.restriction is None
+        if not is_masked or (mask := known_value(site.mask)) is None or site.prior is None:
+            continue
+        leaf, *terms = bind(
+            model, [model[site.name], *(x.log_prob for x in variables_of(model, Term))]
+        )
+        masked = ~mask.reshape(mask.shape + (1,) * site.prior.build().event_dim)
+        if not _reads(terms, leaf, np.broadcast_to(masked, leaf.shape)):
+            found.add(site.name)
+    return found
+
+
+def _reads(outputs: Sequence[Node], leaf: Node, entries: np.ndarray) -> bool:
+    """Whether any output may depend on those entries of the leaf."""
+    order = toposort(outputs)
+    affected, marks = dependents(order, [leaf]), {leaf: entries}
+    for node in order:
+        if node in affected and node is not leaf:
+            operands = [marks.get(x, np.zeros(x.shape, bool)) for x in node.inputs]
+            marks[node] = np.broadcast_to(_marked(node, operands), node.shape)
+    return any(marks[x].any() for x in outputs if x in marks)
+
+
+def _marked(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+    op = node.op
+    if op is SELECT and (taken := known_value(node.inputs[0])) is not None:
+        return np.where(taken, *operands[1:])
+    if isinstance(op, Elementwise | Cast):
+        return functools.reduce(np.logical_or, operands)
+    if isinstance(op, Reduction):
+        return np.asarray(operands[0].any(op.axes))
+    if isinstance(op, Reshape | Transpose | BroadcastTo | Concatenate):
+        return op.evaluate(node, *operands)
+    if isinstance(op, Index) and all(x.is_constant for x in node.inputs[1:]):
+        return op.evaluate(node, operands[0], *map(known_value, node.inputs[1:]))
+    return np.array(any(x.any() for x in operands))

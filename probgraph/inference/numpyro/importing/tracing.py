@@ -1,0 +1,229 @@
+"""Running a NumPyro model on abstract values of its latents."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.primitives import Messenger
+
+from probgraph.inference.numpyro.importing.plans import emptied
+from probgraph.inference.numpyro.importing.sites import (
+    Message,
+    Reference,
+    Site,
+    deterministic_sites,
+    is_latent,
+    own_name,
+    sample_site,
+)
+from probgraph.ppl import checks
+
+Program = Callable[[], Any]  # the model, with its arguments given
+Examples = dict[str, jax.ShapeDtypeStruct]  # for each latent, by our name for it
+
+
+class Trace(NamedTuple):
+    """A model as one jaxpr of its latents, whose outputs fill the slots in the rest.
+
+    Attributes:
+        params: The names of its `numpyro.param` sites.
+    """
+
+    closed: Any
+    sites: list[Site]
+    references: dict[str, Reference]
+    params: list[str]
+
+
+class _AsInMcmc(Messenger):
+    """Treats what is not a site as NumPyro's MCMC does."""
+
+    _is_reversed = False
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        if message["type"] == "prng_key" and message["value"] is None:
+            message["value"] = jax.random.key(0)
+        elif message["type"] == "plate" and message["args"][1] not in (None, message["args"][0]):
+            raise ValueError(
+                f"The plate {message['name']!r} takes a subsample, so the model has no fixed "
+                "density. Leave out subsample_size."
+            )
+        elif message["type"] == "control_flow":
+            self._is_reversed = is_scan(message) and message["args"][4]
+        elif self._is_reversed and message.get("_control_flow_done") and is_latent(message):
+            # A reversed scan reads a latent in the order of its steps, and stacks it the other way.
+            for key in "fn", "value":
+                message[key] = jax.tree.map(lambda x: x[::-1] if jnp.ndim(x) else x, message[key])
+
+
+def is_scan(message: Message) -> bool:
+    return message["type"] == "control_flow" and message["fn"].__name__ == "scan_wrapper"
+
+
+def run(program: Program, value_of: Callable[[Message], Any]) -> dict[str, Message]:
+    """The sample and deterministic sites. `value_of` sees each sample site, and sets a latent."""
+
+    def choose(message: Message) -> Any:
+        return value_of(message) if message["type"] == "sample" else None
+
+    with handlers.trace() as found, _AsInMcmc(), handlers.substitute(substitute_fn=choose):
+        program()
+    kept = [x for x in found.values() if x["type"] in ("sample", "deterministic")]
+    return {x["name"]: x for x in kept}
+
+
+def example_of(message: Message) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of a latent, which within a scan are those of one step."""
+    d = message["fn"]
+    is_discrete = getattr(d.support, "is_discrete", False)
+    return jax.ShapeDtypeStruct(
+        d.shape(message["kwargs"]["sample_shape"]), int if is_discrete else float
+    )
+
+
+def latents_of(program: Program) -> Examples:
+    found: Examples = {}
+
+    def look(unknown: jax.Array) -> None:
+        def stand_in(message: Message) -> Any:
+            if not is_latent(message):
+                return None
+            example = example_of(message)
+            return jnp.broadcast_to(unknown, example.shape).astype(example.dtype)
+
+        for name, message in run(program, stand_in).items():
+            if is_latent(message):
+                value = message["value"]
+                found[own_name(name)] = jax.ShapeDtypeStruct(value.shape, value.dtype)
+
+    jax.eval_shape(look, jax.ShapeDtypeStruct((), float))
+    return found
+
+
+def trace(program: Program, latents: Examples, as_foreign: Collection[str]) -> Trace:
+    """`as_foreign` names the sites that are to use their own methods, whatever their family."""
+    described: list[Any] = []
+    params: list[str] = []
+
+    def describe(*values: jax.Array) -> Sequence[jax.Array]:
+        steps: dict[str, Any] = {}
+        with handlers.trace() as every:
+            messages = run(program, functools.partial(_given, dict(zip(latents, values)), steps))
+        params[:] = [name for name, x in every.items() if x["type"] == "param"]
+        found: list[tuple[Site, Reference]] = []
+        for name, message in messages.items():
+            with checks.about(f"site {name!r}"):
+                if message["type"] == "deterministic":
+                    found += deterministic_sites(message)
+                else:
+                    found.append(
+                        sample_site(message, own_name(name) in as_foreign, steps.get(name))
+                    )
+        described[:], arrays = emptied([[x for x, _ in found], {x.name: y for x, y in found}])
+        return arrays
+
+    closed = jax.make_jaxpr(describe)(*latents.values())
+    sites, references = described
+    return Trace(closed, sites, references, params)
+
+
+def _given(values: Mapping[str, jax.Array], steps: dict[str, Any], message: Message) -> Any:
+    if message["infer"].get("_scan_current_index") is not None:
+        steps[message["name"]] = message["fn"]
+    return values[own_name(message["name"])] if is_latent(message) else None
+
+
+# Scans that run past their data, under a `condition` with fewer values than there are steps.
+#
+# NumPyro draws the later steps. Here a fit leaves them out, and a prediction draws them.
+#
+
+
+class Unconditioned(Messenger):
+    """The program in which such a series is a latent.
+
+    Attributes:
+        scans: Once it has run, the length of each such series in each scan, by name.
+    """
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.scans: list[dict[str, int]] = []
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self.scans = []
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        if is_scan(message):
+            self.scans.append({})
+            stack = message["kwargs"]["substitute_stack"]
+            stack[:] = [
+                (kind, functools.partial(self._value, message, x) if kind == "condition" else x)
+                for kind, x in stack
+            ]
+
+    def _value(self, scan: dict[str, Any], data: Any, site: dict[str, Any]) -> Any:
+        value = data(site) if callable(data) else data.get(site["name"])
+        rank = len(site["fn"].shape(site["kwargs"]["sample_shape"]))
+        if value is None:
+            return None
+        if np.ndim(value) != rank + 1 or len(value) >= _length(scan):
+            return jnp.asarray(value)  # which the step's index can read
+        self.scans[-1][own_name(site["name"])] = len(value)
+        return None
+
+
+class Shortened(Messenger):
+    """The program in which such a scan stops where its data do. What it would return is NaN."""
+
+    def __init__(self, whole: Unconditioned) -> None:
+        super().__init__(whole)  # which will find no series that ends early
+        self._lengths = whole.scans
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._scans, self._names, self._left = iter(self._lengths), dict[str, int](), 0
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        if is_scan(message):
+            self._names = next(self._scans)
+            if self._names:
+                step, init, xs, _, is_reversed = message["args"]
+                steps, *others = set(self._names.values())
+                if others or is_reversed:
+                    self._refuse("its series must end together, and it cannot be reversed")
+                self._left = _length(message) - steps
+                message["args"] = step, init, jax.tree.map(lambda x: x[:steps], xs), steps, False
+        elif message.get("_control_flow_done"):
+            name = own_name(message["name"])
+            if self._names and message.get("is_observed") and name not in self._names:
+                self._refuse(f"{name!r} cannot have data for the later steps")
+        elif self._left and message["type"] == "deterministic":
+            message["stop"] = True  # it may read the later steps, so only a prediction has it
+
+    def postprocess_message(self, message: dict[str, Any]) -> None:
+        if is_scan(message) and self._names:
+            (count, key, carry), (trace, ys) = message["value"]
+            carry = jax.tree.map(lambda x: x * np.nan, carry)
+            ys = jax.tree.map(
+                lambda y: jnp.concatenate([y, jnp.full((self._left, *y.shape[1:]), np.nan)]), ys
+            )
+            message["value"] = (count, key, carry), (trace, ys)
+
+    def _refuse(self, rule: str) -> None:
+        raise ValueError(
+            f"A scan runs past the data of {min(self._names)!r}, so {rule}. Give every "
+            "step a value, and mark those that are missing with obs_mask."
+        )
+
+
+def _length(scan: dict[str, Any]) -> int:
+    _, _, xs, length, _ = scan["args"]
+    return len(jax.tree.leaves(xs)[0]) if length is None else length

@@ -1,0 +1,5 @@
+"""JAX's traced programs as graphs: common primitives as our ops, and the rest whole and opaque."""
+
+from probgraph.inference.numpyro.jaxprs.translation import Traced, Translator
+
+__all__ = ["Traced", "Translator"]

@@ -1,0 +1,309 @@
+"""Climbing to a mode, and making sure that it is one.
+
+An optimiser's own verdict is worth little: it reports success on a plateau that rises for ever, and
+failure at a mode found to the last bit. So its answer is judged by the shape of the density there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from probgraph import core as pg
+from probgraph.core.compile.program import Program
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import evaluate
+from probgraph.core.runtime import callbacks, xla
+from probgraph.imports import importing
+from probgraph.inference import scales
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.spec.variables import Latent
+
+HESSIAN_SIZE = 1000  # up to this size, Newton's method finishes the climb
+MOST_ROUNDS, MOST_NEWTON_STEPS = 20, 50
+TOLERANCE = 1e-7  # on the log density, so about 0.0004 standard deviations
+FLAT_CURVATURE = 1e-13  # as a share of the curvature along the axes
+REACHES = 4.0 ** np.arange(13)
+OVERFLOW = 1e290
+
+
+class ModeError(RuntimeError):
+    """No mode was found, or the density is not shaped like a normal one there."""
+
+
+class Curvature(NamedTuple):
+    """-H = D^-1 V diag(values) V' D^-1, where D = diag(scale) takes out the latents' units."""
+
+    scale: np.ndarray
+    values: np.ndarray  # ascending
+    vectors: np.ndarray  # as columns
+
+    @classmethod
+    def of(cls, hessian: np.ndarray) -> Curvature:
+        diagonal = np.abs(np.diag(hessian))
+        scale = np.where(diagonal > 1 / OVERFLOW, diagonal, 1.0) ** -0.5
+        return cls(scale, *np.linalg.eigh(-hessian * scale * scale[:, None]))
+
+    def newton_step(self, gradient: np.ndarray) -> np.ndarray:
+        """Uphill even at a saddle, since it takes each curvature's absolute value."""
+        along = (self.scale * gradient) @ self.vectors
+        return self.scale * (self.vectors @ (along / np.maximum(abs(self.values), FLAT_CURVATURE)))
+
+
+def find_mode(surface: Surface, starts: Sequence[np.ndarray], max_steps: int) -> np.ndarray:
+    """The highest point that is reached from any of `starts`, if it is a mode."""
+    with np.errstate(all="ignore"):
+        best = max((_climb(surface, x, max_steps) for x in starts), key=surface.height)
+        for _ in range(MOST_ROUNDS):
+            position, curvature = _polish(surface, best)
+            _refuse_overflow(surface, position)
+            scales = surface.scales(position)
+            higher = _look_around(surface, position, curvature, scales)
+            if higher is None:
+                _require_stationary(surface, position, curvature, scales)
+                return position
+            best = _climb(surface, higher, max_steps)
+    raise _unbounded(surface, best - position)
+
+
+def _climb(surface: Surface, position: np.ndarray, max_steps: int) -> np.ndarray:
+    """Run SciPy's optimiser afresh from where it stopped, until that gains nothing.
+
+    Each run has its origin there, and measures in the local scales, so that units do not matter.
+    """
+    with importing:
+        from scipy.optimize import minimize
+
+    height, scales = surface.height(position), surface.scales(position)
+    origin = np.zeros(surface.size)
+
+    def loss(z: np.ndarray) -> tuple[float, np.ndarray] | float:
+        value, *gradient = surface(x := position + scales * z)
+        if value == math.inf:
+            raise _unbounded(surface, x)
+        if not (np.isfinite(value) and np.isfinite(gradient).all()):
+            # A line search backs away from a finite wall, but gives up at an infinite one.
+            value, gradient = np.array(height - abs(height) - 1), [np.zeros_like(x)]
+        return (-float(value), -scales * gradient[0]) if surface.uses_gradient else -float(value)
+
+    options: dict[str, Any]
+    if surface.uses_gradient:
+        method, options = "L-BFGS-B", {"ftol": 1e-15, "gtol": 0, "maxcor": 20, "maxfun": math.inf}
+    else:
+        method, options = "Nelder-Mead", {"adaptive": surface.size > 2}
+        options["initial_simplex"] = np.eye(surface.size + 1, surface.size, -1)
+    left = max_steps
+    for _ in range(MOST_ROUNDS):
+        if not surface.uses_gradient:
+            options["xatol"] = options["fatol"] = _slack(height) / 100
+        found = minimize(
+            loss,
+            origin,
+            method=method,
+            jac=surface.uses_gradient or None,
+            options=options | {"maxiter": left},
+        )
+        end = position + scales * found.x
+        gain, left = surface.height(end) - height, left - max(found.nit, 1)
+        if gain > 0:
+            position, height = end, height + gain
+        if not gain > _slack(height):
+            break
+        _refuse_overflow(surface, position)
+        if left <= 0:
+            raise ModeError(
+                f"The search for a mode did not converge in {max_steps} steps. Raise "
+                "max_steps, give a better init, or check that the density has a maximum."
+            )
+        scales = surface.scales(position, scales)
+    return position
+
+
+def _polish(surface: Surface, position: np.ndarray) -> tuple[np.ndarray, Curvature | None]:
+    """Newton's method, which unlike L-BFGS is blind to scales and correlations."""
+    curvature = None
+    if not surface.uses_gradient or surface.size > HESSIAN_SIZE:
+        return position, None
+    with contextlib.suppress(NotImplementedError):  # a user's vjp has no derivative of its own
+        for _ in range(MOST_NEWTON_STEPS):
+            if not np.isfinite(hessian := surface.hessian(position)).all():
+                return position, None
+            curvature, (height, gradient) = Curvature.of(hessian), surface(position)
+            step = curvature.newton_step(gradient)
+            trials = (position + step / 2**halvings for halvings in range(30))
+            better = next((x for x in trials if height < surface.height(x) < math.inf), None)
+            if better is None:
+                break
+            position = better
+    return position, curvature
+
+
+def _look_around(
+    surface: Surface, position: np.ndarray, curvature: Curvature | None, scales: np.ndarray
+) -> np.ndarray | None:
+    """A higher point far along some line, if there is one. The density must fall along the rest.
+
+    It may stay level only while a latent approaches a bound, where the mode then lies.
+    """
+    height, level = surface.height(position), None
+    for line in _lines(position, curvature, np.maximum(scales, 1)):
+        for direction in (line, -line):
+            last = None
+            for reach in REACHES:
+                point = position + reach * direction
+                rise = surface.height(point) - height
+                if rise == math.inf:
+                    raise _unbounded(surface, direction)
+                if rise > _slack(height):
+                    return point
+                if not abs(rise) <= _slack(height):
+                    break
+                last = point
+            has_fallen = -math.inf < rise < -_slack(height)
+            if last is not None and not has_fallen:
+                here, there = surface.values(position), surface.values(last)
+                level = level if np.allclose(here, there, 1e-5, 1e-5) else direction
+    if level is not None:
+        raise ModeError(
+            f"There is no single finite mode: the density does not fall as the "
+            f"{surface.blamed(level)} moves. Give it a proper prior that is not flat, or look "
+            "for parameters that the data cannot tell apart."
+        )
+    return None
+
+
+def _lines(
+    position: np.ndarray, curvature: Curvature | None, units: np.ndarray
+) -> Iterator[np.ndarray]:
+    """The axes, the ray from the origin, and the direction of least curvature."""
+    for i, x in enumerate(position):
+        yield max(units[i], abs(x)) * np.eye(1, len(position), i)[0]
+    if np.abs(position / units).max() > 1:
+        yield position
+    if curvature is not None:
+        line = curvature.scale * curvature.vectors[:, 0]
+        yield line / np.abs(line / units).max()
+
+
+def _require_stationary(
+    surface: Surface, position: np.ndarray, curvature: Curvature | None, scales: np.ndarray
+) -> None:
+    if not surface.uses_gradient:
+        return
+    height, gradient = surface(position)
+    step = curvature.newton_step(gradient) if curvature else scales**2 * gradient
+    if not gradient @ step <= 100 * _slack(float(height)):
+        raise ModeError(
+            f"The search for a mode did not converge: it stalled where the density still has a "
+            f"slope in the {surface.blamed(gradient * step)}. The density may grow without bound, "
+            "as when a hierarchical scale shrinks to zero. If instead it has a kink or a wall at "
+            "its mode, use find_map with gradient=False."
+        )
+
+
+def _refuse_overflow(surface: Surface, position: np.ndarray) -> None:
+    """Refuse a density that is still rising where a latent reaches the limits of floats."""
+    for i in np.flatnonzero(np.abs(position) > math.log(OVERFLOW)):
+        axis = np.sign(position) * (np.arange(len(position)) == i)
+        step = 0.2 * abs(position[i]) * axis
+        at_limit = not math.isfinite(surface.height(position + step)) or np.array_equal(
+            surface.values(position), surface.values(position + step)
+        )
+        height = surface.height(position)
+        if at_limit and height - surface.height(position - step) > 1:
+            # Past a true mode that is merely large, such as a year, it falls before it overflows.
+            ahead = (surface.height(position + step / reach) for reach in REACHES)
+            if not any(-math.inf < x < height - _slack(height) for x in ahead):
+                raise _unbounded(surface, axis)
+
+
+def _unbounded(surface: Surface, direction: np.ndarray) -> ModeError:
+    return ModeError(
+        "There is no finite mode: the density grows without bound as the "
+        f"{surface.blamed(direction)} moves. Sample the posterior instead, or use a prior that "
+        "keeps it from there."
+    )
+
+
+def _slack(height: float) -> float:
+    """The change in log density that counts as none, allowing for rounding in a large sum."""
+    return TOLERANCE + 1e-13 * abs(height)
+
+
+# A model's log density and its derivatives, as functions on NumPy vectors.
+
+
+class Surface:
+    """The log density over the free coordinates of a `Density` that has no centring.
+
+    Attributes:
+        uses_gradient: Whether calls return a gradient after the value.
+        owners: The latent that each coordinate belongs to.
+    """
+
+    def __init__(self, density: Density, *, jacobian: bool, gradient: bool) -> None:
+        self.density, self.size, self.uses_gradient = density, density.position.size, gradient
+        self.owners: list[Latent] = [b.latent for b in density.blocks for _ in range(b.free.size)]
+        total = density.total(jacobian=jacobian)
+        self._gradient = [density.gradient(total)] if gradient else []
+        self._first = _compiled([density.position], density.finished([total, *self._gradient]))
+        self._values = density.at_position([block.value for block in density.blocks])
+
+    def __call__(self, position: np.ndarray) -> list[np.ndarray]:
+        return self._first(position)
+
+    def height(self, position: np.ndarray) -> float:
+        return float(self(position)[0])
+
+    def scales(self, position: np.ndarray, guess: np.ndarray | None = None) -> np.ndarray:
+        """The length of each coordinate over which the log density bends by about 1."""
+        guess = np.ones(self.size) if guess is None else guess
+        if not self.uses_gradient:
+            return scales.from_values(self.height, position, guess)
+        return scales.from_gradients(
+            lambda x: np.array([self(row)[1] for row in x]), position, guess
+        )
+
+    def hessian(self, position: np.ndarray) -> np.ndarray:
+        """Exact, and a column at a time, which needs the working memory of only one."""
+        columns = np.array([self._product(position, axis)[0] for axis in np.eye(self.size)])
+        return (columns + columns.T) / 2
+
+    def values(self, position: np.ndarray) -> np.ndarray:
+        """The entries of every latent, on its own scale, in one vector."""
+        found = evaluate(self._values, {self.density.position: position})
+        return np.concatenate([np.ravel(x) for x in found])
+
+    def blamed(self, direction: np.ndarray) -> str:
+        """The latent that moves most along `direction`."""
+        return self.owners[int(np.argmax(np.abs(direction)))].label
+
+    @functools.cached_property
+    def _product(self) -> Callable[..., list[np.ndarray]]:
+        density, vector = self.density, placeholder(self.density.position.type)
+        product = density.gradient(pg.sum(self._gradient[0] * vector))
+        return _compiled([density.position, vector], density.finished([product]))
+
+
+def _compiled(inputs: Sequence[Node], outputs: Sequence[Node]) -> Callable[..., list[np.ndarray]]:
+    program = Program(inputs, outputs, 0)
+    xla.prepare()  # before the data start the backend
+    with xla.double_precision():
+        constants = jax.device_put(program.constants)
+    examples = *(np.zeros(x.shape) for x in inputs), *constants
+    function = functools.partial(Body.lower, program.body)
+    run = xla.compile_function(function, *examples, one_kernel=True)
+
+    def call(*vectors: Any) -> list[np.ndarray]:
+        with xla.double_precision(), callbacks.original_errors():
+            return [np.array(x) for x in run(*vectors, *constants)]
+
+    return call
