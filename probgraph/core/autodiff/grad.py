@@ -14,7 +14,7 @@ from probgraph.core.graph.leaves import as_node, constant
 from probgraph.core.graph.node import ArrayLike, Node, toposort
 from probgraph.core.graph.traversal import substitute, transform
 from probgraph.core.graph.types import ShapeError, shapes_agree
-from probgraph.core.primitives.backward import Flow, backprop
+from probgraph.core.primitives.backward import Cotangent, backprop
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.identity import Identity, Mark, RequireAccuracy
@@ -98,7 +98,11 @@ def pull(
     safe = dict(zip(order, rewrite(stabilise(marked), [SMOOTH])))
     safe = dict(zip(order, with_linear_weights(list(safe.values()), [safe[x] for x in wrt])))
     flows = backprop(
-        [(safe[node], Flow.of(_cotangent(node, g))) for node, g in seeds if node.type.is_inexact],
+        [
+            (safe[node], Cotangent.of(_cotangent(node, g)))
+            for node, g in seeds
+            if node.type.is_inexact
+        ],
         [safe[x] for x in wrt],
         {safe[x] for x in blocked},
         {safe[x] for x in settled},

@@ -16,10 +16,10 @@ from probgraph.core.graph.node import ArrayLike, Node, Op, intern
 from probgraph.core.graph.traversal import evaluate, substitute
 from probgraph.core.graph.types import BOOL, ShapeError, Type, promote_types, shapes_agree
 from probgraph.core.primitives.backward import (
-    Flow,
-    Flows,
+    Cotangent,
+    Cotangents,
     backprop,
-    fresh_flow,
+    cotangent_placeholder,
     live_entries,
     pull_back,
 )
@@ -113,15 +113,15 @@ def _alike(a: Node, b: Node) -> tuple[Node, Node]:
 
 
 @pull_back.register
-def _(op: Cond, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
+def _(op: Cond, node: Node, flows: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     """The derivative is another choice. An operand is dead in a branch that does not use it."""
     condition, *operands = node.inputs
     inner = [placeholder(x.type) for x in operands]
     arguments = dict(zip(inner, operands))
-    seeds: dict[int, Flow] = {}
+    seeds: dict[int, Cotangent] = {}
     for i, (flow, part) in enumerate(zip(flows, results(node))):
         if flow is not None:
-            seed = seeds[i] = fresh_flow(part.type, flow.live is not None)
+            seed = seeds[i] = cotangent_placeholder(part.type, flow.live is not None)
             arguments[seed.value] = flow.node
             if seed.live is not None:
                 arguments[seed.live] = live_entries(flow, part)
@@ -142,4 +142,4 @@ def _(op: Cond, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
     ]
     chosen = choose(condition, arguments, branches)
     values, masks = dict(zip(pairs, chosen)), dict(zip(masked, chosen[len(pairs) :]))
-    return [None, *(Flow(values[x], masks.get(x)) if x in pairs else None for x in inner)]
+    return [None, *(Cotangent(values[x], masks.get(x)) if x in pairs else None for x in inner)]

@@ -13,11 +13,11 @@ from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import dependents, known_length
 from probgraph.core.primitives.backward import (
-    Flow,
-    Flows,
+    Cotangent,
+    Cotangents,
     active_nodes,
     backprop,
-    fresh_flow,
+    cotangent_placeholder,
     live_entries,
     pull_back,
 )
@@ -28,7 +28,7 @@ from probgraph.core.primitives.pointwise import Elementwise
 
 
 @pull_back.register
-def _(op: Loop, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
+def _(op: Loop, node: Node, flows: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     forward = LoopSpec.of(node)
     if known_length(forward.steps.bound) == UNBOUNDED:
         raise ValueError(
@@ -50,11 +50,11 @@ def _(op: Loop, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
     rows = {x: back.stack(inner[x]) for x in forward.xs if x in inner}
     ran = back.build()
 
-    outer: dict[Node, Flow] = {x: _final(ran, flow) for x, flow in sums.items()}
+    outer: dict[Node, Cotangent] = {x: _final(ran, flow) for x, flow in sums.items()}
     for x, seed in state_seeds.items():
         outer[x] = _final(ran, seed).within(_reaches_start(forward.steps, steps))
     for x, (value, live) in rows.items():
-        flow = Flow(ran.ys[value], None if live is None else ran.ys[live])
+        flow = Cotangent(ran.ys[value], None if live is None else ran.ys[live])
         outer[x] = flow.within(steps.visited(x.ndim), zeroed=True)
     return [None, None, None, *(outer.get(x) for x in forward.arguments[1:])]
 
@@ -73,10 +73,10 @@ def _active_arguments(spec: LoopSpec, wanted: Sequence[bool]) -> set[Node]:
 
 def _body_flows(
     spec: LoopSpec,
-    y_seeds: list[tuple[Node, Flow]],
-    final_flows: dict[Node, Flow | None],
+    y_seeds: list[tuple[Node, Cotangent]],
+    final_flows: dict[Node, Cotangent | None],
     sources: set[Node],
-) -> tuple[dict[Node, Flow], dict[Node, Flow]]:
+) -> tuple[dict[Node, Cotangent], dict[Node, Cotangent]]:
     """The backward pass through one step: a seed for each state, and the flows into arguments.
 
     Which states carry a cotangent, and which of those carry a mask too, are found by iteration.
@@ -84,7 +84,9 @@ def _body_flows(
     wrt = [x for x in spec.arguments if x in sources]
     has_mask = {x: flow.live is not None for x, flow in final_flows.items() if flow}
     while True:
-        seeds = {x: fresh_flow(x.type, has_mask[x]) for x in spec.carries if x in has_mask}
+        seeds = {
+            x: cotangent_placeholder(x.type, has_mask[x]) for x in spec.carries if x in has_mask
+        }
         flows = backprop([*y_seeds, *((spec.carries[x].update, seeds[x]) for x in seeds)], wrt)
         inner = {x: flow for x, flow in zip(wrt, flows) if flow}
         found = {
@@ -97,8 +99,10 @@ def _body_flows(
         has_mask |= found
 
 
-def _final(ran: Results, state: Flow) -> Flow:
-    return Flow(ran.finals[state.value], None if state.live is None else ran.finals[state.live])
+def _final(ran: Results, state: Cotangent) -> Cotangent:
+    return Cotangent(
+        ran.finals[state.value], None if state.live is None else ran.finals[state.live]
+    )
 
 
 class _ReverseLoop:
@@ -108,15 +112,17 @@ class _ReverseLoop:
         self.forward = forward
         self.spec = LoopSpec(steps, forward.index, dict(forward.consts), {}, dict(forward.xs), [])
 
-    def read(self, flow: Flow, row: Node) -> Flow:
+    def read(self, flow: Cotangent, row: Node) -> Cotangent:
         """Read an outer flow row by row."""
-        inner = fresh_flow(row.type, flow.live is not None)
+        inner = cotangent_placeholder(row.type, flow.live is not None)
         self.spec.xs[inner.value] = flow.node
         if inner.live is not None:
             self.spec.xs[inner.live] = live_entries(flow, flow.value)
         return inner
 
-    def carry(self, state: Flow, init: Flow | None, update: Flow | None, like: Node) -> None:
+    def carry(
+        self, state: Cotangent, init: Cotangent | None, update: Cotangent | None, like: Node
+    ) -> None:
         """Hand a flow from step to step. `like` is an outer node of its shape."""
         first = zeros_like(like) if init is None else init.node
         later = zeros_like(state.value) if update is None else update.node
@@ -125,14 +131,14 @@ class _ReverseLoop:
             masks = live_entries(init, like), live_entries(update, state.value)
             self.spec.carries[state.live] = Carry(*masks)
 
-    def accumulate(self, flow: Flow, like: Node) -> Flow:
+    def accumulate(self, flow: Cotangent, like: Node) -> Cotangent:
         """Add a flow up over the steps."""
-        state = fresh_flow(like.type, flow.live is not None)
+        state = cotangent_placeholder(like.type, flow.live is not None)
         live = None if state.live is None else state.live | flow.live
-        self.carry(state, None, Flow(state.value + flow.node, live), like)
+        self.carry(state, None, Cotangent(state.value + flow.node, live), like)
         return state
 
-    def stack(self, flow: Flow) -> tuple[int, int | None]:
+    def stack(self, flow: Cotangent) -> tuple[int, int | None]:
         """Stack a flow. Returns the positions of its value and its mask among the ys."""
         position = len(self.spec.ys)
         self.spec.ys.append(flow.node)

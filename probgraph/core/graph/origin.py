@@ -6,9 +6,10 @@ import linecache
 import os
 import sys
 from contextvars import ContextVar
+from pathlib import Path
 from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 class Origin(NamedTuple):

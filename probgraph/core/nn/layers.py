@@ -91,7 +91,7 @@ def dropout_key(rate: float, rng: Keys | None) -> Node | None:
     check_rate(rate)
     if rng is not None and not isinstance(rng, Keys):
         raise TypeError(f"rng must be a pg.RandomStream or None, not {rng!r}.")
-    return rng._next_key() if rng is not None and rate else None
+    return rng.next_key() if rng is not None and rate else None
 
 
 def dropped(x: Node, rate: float, key: Node | None) -> Node:

@@ -43,7 +43,7 @@ from probgraph.core.primitives.shapes import (
 
 
 @dataclass(frozen=True, eq=False)
-class Flow:
+class Cotangent:
     """A cotangent.
 
     Attributes:
@@ -57,7 +57,7 @@ class Flow:
     zeroed: bool = True
 
     @classmethod
-    def of(cls, g: Node) -> Flow:
+    def of(cls, g: Node) -> Cotangent:
         """The flow for a node, which has dead entries if a derivative rule `masked` it."""
         if g.op is not MASK:
             return cls(g)
@@ -71,46 +71,46 @@ class Flow:
         """The cotangent with zeros in its dead entries."""
         return self.value if self.live is None or self.zeroed else masked(self.live, self.value)
 
-    def within(self, live: Node | None, zeroed: bool = False) -> Flow:
+    def within(self, live: Node | None, zeroed: bool = False) -> Cotangent:
         """The same flow, dead wherever `live` does not hold."""
         if live is None:
             return self
         both = live if self.live is None or self.live is live else live & self.live
-        return Flow(self.value, both, zeroed and self.zeroed)
+        return Cotangent(self.value, both, zeroed and self.zeroed)
 
 
-def flows_of(cotangents: Sequence[Node | None]) -> list[Flow | None]:
+def as_cotangents(cotangents: Sequence[Node | None]) -> list[Cotangent | None]:
     """The flows for what a derivative rule returned."""
-    return [None if g is None else Flow.of(g) for g in cotangents]
+    return [None if g is None else Cotangent.of(g) for g in cotangents]
 
 
-def fresh_flow(type: Type, has_mask: bool) -> Flow:
+def cotangent_placeholder(type: Type, has_mask: bool) -> Cotangent:
     """Placeholders for a flow that enters a body."""
     live = placeholder(Type(type.shape, BOOL)) if has_mask else None
-    return Flow(placeholder(Type(type.shape, type.dtype)), live)
+    return Cotangent(placeholder(Type(type.shape, type.dtype)), live)
 
 
-def live_entries(flow: Flow | None, like: Node) -> Node:
+def live_entries(flow: Cotangent | None, like: Node) -> Node:
     """The mask of a flow, or of no flow at all, in the full shape of `like`."""
     if flow is None or flow.live is None:
         return full(like.shape, flow is not None)
     return broadcast_to(flow.live, like.shape)
 
 
-def total(flows: Sequence[Flow]) -> Flow:
+def sum_cotangents(flows: Sequence[Cotangent]) -> Cotangent:
     """The sum of flows. An entry is live if it is live in any of them."""
-    by_mask: dict[Node | None, Flow] = {}
+    by_mask: dict[Node | None, Cotangent] = {}
     for flow in flows:
         if (other := by_mask.get(flow.live)) is not None:
-            flow = Flow(other.value + flow.value, flow.live, other.zeroed and flow.zeroed)
+            flow = Cotangent(other.value + flow.value, flow.live, other.zeroed and flow.zeroed)
         by_mask[flow.live] = flow
     if len(by_mask) == 1:
         return next(iter(by_mask.values()))
     value = functools.reduce(add, (flow.node for flow in by_mask.values()))
     masks = [live for live in by_mask if live is not None]
     if None in by_mask or any(m.op is logical_not and m.inputs[0] in by_mask for m in masks):
-        return Flow(value)
-    return Flow(value, _any_of(masks))
+        return Cotangent(value)
+    return Cotangent(value, _any_of(masks))
 
 
 def _any_of(masks: Sequence[Node]) -> Node:
@@ -122,11 +122,11 @@ def _any_of(masks: Sequence[Node]) -> Node:
     return union if len(parts) < 8 else logical_not(logical_not(union))
 
 
-Flows = list[Flow | None]
+Cotangents = list[Cotangent | None]
 
 
 @functools.singledispatch
-def pull_back(op: Op, node: Node, flow: Any, wanted: Sequence[bool]) -> Flows:
+def pull_back(op: Op, node: Node, flow: Any, wanted: Sequence[bool]) -> Cotangents:
     """The flows into the inputs of `node`. For an op with several results, `flow` is a list."""
     if isinstance(flow, list):
         cotangents = [None if part is None else part.node for part in flow]
@@ -139,12 +139,12 @@ def pull_back(op: Op, node: Node, flow: Any, wanted: Sequence[bool]) -> Flows:
     # The mask moves just as the entries do.
     reached = op.vjp(node, astype(broadcast_to(flow.live, node.shape), node.dtype), wanted)
     return [
-        None if g is None or count is None else Flow(g, count != 0)
+        None if g is None or count is None else Cotangent(g, count != 0)
         for g, count in zip(op.vjp(node, flow.node, wanted), reached)
     ]
 
 
-def any_live(flows: Sequence[Flow | None]) -> Node | None:
+def any_live(flows: Sequence[Cotangent | None]) -> Node | None:
     """Whether any entry of the flows is live, or None if that is certain."""
     masks = [flow.live for flow in flows if flow is not None]
     if any(live is None for live in masks):
@@ -152,24 +152,26 @@ def any_live(flows: Sequence[Flow | None]) -> Node | None:
     return functools.reduce(logical_or, map(reductions.any, masks))
 
 
-def _within(cotangents: Sequence[Node | None], live: Node | None, zeroed: bool = False) -> Flows:
-    return [flow and flow.within(live, zeroed) for flow in flows_of(cotangents)]
+def _within(
+    cotangents: Sequence[Node | None], live: Node | None, zeroed: bool = False
+) -> Cotangents:
+    return [flow and flow.within(live, zeroed) for flow in as_cotangents(cotangents)]
 
 
 @pull_back.register(Identity)
 @pull_back.register(Cast)
-def _(op: Op, node: Node, flow: Flow, wanted: Sequence[bool]) -> Flows:
+def _(op: Op, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
     return _within(op.vjp(node, flow.value, wanted), flow.live, flow.zeroed)
 
 
 @pull_back.register
-def _(op: CustomGradient, node: Node, flow: Flow, wanted: Sequence[bool]) -> Flows:
+def _(op: CustomGradient, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
     """A user's rule may mix entries, so it gets a zeroed cotangent and no mask."""
     return [flow, *_within(op.vjp(node, flow.node, wanted)[1:], any_live([flow]))]
 
 
 @pull_back.register
-def _(op: Elementwise, node: Node, flow: Flow, wanted: Sequence[bool]) -> Flows:
+def _(op: Elementwise, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
     zeroed = flow.zeroed and op in (add, subtract, negative)
     flows = _within(op.vjp(node, flow.value, wanted), flow.live, zeroed)
     return [
@@ -178,15 +180,15 @@ def _(op: Elementwise, node: Node, flow: Flow, wanted: Sequence[bool]) -> Flows:
     ]
 
 
-def _unbroadcast(flow: Flow, x: Node) -> Flow:
+def _unbroadcast(flow: Cotangent, x: Node) -> Cotangent:
     if flow.live is None or flow.live.ndim == 0:
-        return Flow(sum_to(flow.value, x.shape), flow.live, flow.zeroed)
+        return Cotangent(sum_to(flow.value, x.shape), flow.live, flow.zeroed)
     live = sum_to(broadcast_to(flow.live, flow.value.shape), x.shape)
-    return Flow(sum_to(flow.node, x.shape), live)
+    return Cotangent(sum_to(flow.node, x.shape), live)
 
 
 @pull_back.register
-def _(op: reductions.Reduction, node: Node, flow: Flow, wanted: Sequence[bool]) -> Flows:
+def _(op: reductions.Reduction, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
     live = flow.live
     if live is not None and live.ndim:
         live = expand_dims(broadcast_to(live, node.shape), op.axes)
@@ -196,14 +198,14 @@ def _(op: reductions.Reduction, node: Node, flow: Flow, wanted: Sequence[bool]) 
 
 
 @pull_back.register
-def _(op: Contract, node: Node, flow: Flow, wanted: Sequence[bool]) -> Flows:
+def _(op: Contract, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
     if flow.live is None or flow.live.ndim == 0:
         return _within(op.vjp(node, flow.value, wanted), flow.live)
     # A row that feeds dead entries alone may hold NaN, which must not reach the other operand.
     live = broadcast_to(flow.live, node.shape)
     masks = [_project(live, op.out, labels) for labels in (op.left, op.right)]
     guarded = op(*map(masked, masks, node.inputs))
-    cotangents = flows_of(op.vjp(guarded, flow.node, wanted))
+    cotangents = as_cotangents(op.vjp(guarded, flow.node, wanted))
     return [part and part.within(mask) for part, mask in zip(cotangents, masks)]
 
 
@@ -226,11 +228,11 @@ def active_nodes(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
 
 
 def backprop(
-    seeds: Sequence[tuple[Node, Flow]],
+    seeds: Sequence[tuple[Node, Cotangent]],
     wrt: Sequence[Node],
     blocked: Set[Node] = frozenset(),
     settled: Set[Node] = frozenset(),
-) -> list[Flow | None]:
+) -> list[Cotangent | None]:
     """The flow into each of `wrt`, or None where nothing arrives.
 
     Args:
@@ -241,8 +243,8 @@ def backprop(
     """
     order = toposort([node for node, _ in seeds], stop=blocked.__contains__)
     active = active_nodes(order, wrt)
-    arriving: defaultdict[Node, list[Flow]] = defaultdict(list)
-    parts: dict[Node, list[Flow | None]] = {}  # for the ops with several results
+    arriving: defaultdict[Node, list[Cotangent]] = defaultdict(list)
+    parts: dict[Node, list[Cotangent | None]] = {}  # for the ops with several results
     found: dict[Node, Any] = {}
     for node, flow in seeds:
         arriving[node].append(flow)
@@ -250,13 +252,13 @@ def backprop(
         if node not in active or (node not in arriving and node not in parts):
             continue
         with attributed_to(node.origin):
-            found[node] = parts.pop(node) if node in parts else total(arriving.pop(node))
+            found[node] = parts.pop(node) if node in parts else sum_cotangents(arriving.pop(node))
             wanted = [x in active and x not in settled for x in node.inputs]
             if node in blocked or not any(wanted):
                 continue
             if isinstance(node.op, Output):
                 (source,) = node.inputs
-                empty: list[Flow | None] = [None] * len(source.type.parts)
+                empty: list[Cotangent | None] = [None] * len(source.type.parts)
                 parts.setdefault(source, empty)[node.op.position] = found[node]
                 continue
             flows = pull_back(node.op, node, found[node], wanted)

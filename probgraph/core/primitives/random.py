@@ -79,7 +79,8 @@ class Keys:
         words = np.random.SeedSequence(seed).generate_state(2)
         self._state.set_value(np.array([*words, 0], _WORD))
 
-    def _next_key(self) -> Node:
+    def next_key(self) -> Node:
+        """A key that no other draw, call or step of a loop shares: two words of uint32."""
         self._count += 1
         numbers = [self._state[2], as_node(self._count), *enclosing_steps()]
         return functools.reduce(FoldIn(), numbers, as_node(self._state))

@@ -73,7 +73,7 @@ class VonMises(Distribution):
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         k = pg.full(shape, pg.stop_gradient(self.concentration), self._dtype)
-        offset = random.VonMises()(rng._next_key(), k)
+        offset = random.VonMises()(rng.next_key(), k)
         return _wrapped(
             self.loc + quantiles.reparameterised(offset, VonMises(0, self.concentration))
         )

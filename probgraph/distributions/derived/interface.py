@@ -69,7 +69,7 @@ class Derived(Distribution):
             raise TypeError(f"Derived takes a function such as lambda rng: ..., not {generate!r}.")
         rng = RandomStream(0)
         variable = as_node(generate(rng))
-        (stream,) = [x for x in free_variables([rng._next_key()]) if isinstance(x.op, KeyState)]
+        (stream,) = [x for x in free_variables([rng.next_key()]) if isinstance(x.op, KeyState)]
         # Whatever does not depend on its own draws is a parameter, even another stream's draw.
         order = toposort([variable])
         inner = dependents(order, [stream])
@@ -198,7 +198,7 @@ class Derived(Distribution):
 
 def _stream(rng: Keys) -> Node:
     """The state of a new stream, split off from `rng`."""
-    return pg.concatenate([rng._next_key(), np.zeros(1, "uint32")])
+    return pg.concatenate([rng.next_key(), np.zeros(1, "uint32")])
 
 
 def _stand_in(x: Node) -> Node:

@@ -123,7 +123,7 @@ class Sweep:
         def for_each(graphs: Sequence[Node], rng: KeyedStream, given: Any) -> list[Node]:
             # Each particle has a key of its own, for draws that cannot be made for all at once.
             lane = pg.scalar(dtype="int64")
-            own = QuickFold()(rng._next_key(), lane)
+            own = QuickFold()(rng.next_key(), lane)
             (keys,) = batch([own], {lane: Lanes(numbers)}, count)
             return [x.full(count) for x in batch(graphs, given | {self._rng.key: keys}, count)]
 
@@ -143,11 +143,11 @@ class Sweep:
             shares = pg.expand_dims(pg.exp(weights - total), range(1, state.ndim))
             mean = pg.sum(pg.where(shares > 0, shares * state, 0), 0)
             after = pg.where(after == -np.inf, after, after - ahead)
-            return (rng._next_key(), after, chosen), (total, effective, mean, parents, columns)
+            return (rng.next_key(), after, chosen), (total, effective, mean, parents, columns)
 
         (first,) = for_each(self._first, rng, {})
         # The key is carried, or the draws of all steps would be made, and stored, before the loop.
-        start = rng._next_key(), pg.full(count, -math.log(count), FLOAT), self._columns(first)
+        start = rng.next_key(), pg.full(count, -math.log(count), FLOAT), self._columns(first)
         xs = pg.arange(steps) == steps - 1, list(self._rows.series.values())
         (_, weights, _), (totals, effective, mean, *history) = pg.loop(step, start, xs)
         line = Lineage(mesh)(weights, variates.uniform(rng, ()), history[0], *history[1])

@@ -44,7 +44,7 @@ class KeyedStream(RandomStream):
     def __init__(self, key: Node | None = None) -> None:
         self.key, self._count = placeholder(KEY, "key") if key is None else key, 0
 
-    def _next_key(self) -> Node:
+    def next_key(self) -> Node:
         self._count += 1
         return functools.reduce(FoldIn(), [as_node(self._count), *enclosing_steps()], self.key)
 

@@ -152,12 +152,12 @@ class MarkovProcess(Series, Distribution):
 
 def first_state(process: MarkovProcess, rng: Keys) -> Node:
     """A draw of the initial state."""
-    return process._initial(rng._next_key(), *process._initial_operands)[0]
+    return process._initial(rng.next_key(), *process._initial_operands)[0]
 
 
 def next_state(process: MarkovProcess, rng: Keys, state: Node, x: Any) -> Node:
     """A draw of the state that follows `state`, given that step's row of the inputs."""
-    return process._step(rng._next_key(), state, *jax.tree.leaves(x), *process._operands)[0]
+    return process._step(rng.next_key(), state, *jax.tree.leaves(x), *process._operands)[0]
 
 
 @dataclass(frozen=True)

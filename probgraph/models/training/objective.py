@@ -90,7 +90,7 @@ class Objective:
         params, state = _inputs(params, "params"), _inputs(state, "state")
         batch, step = _inputs(batch, "batch"), pg.scalar("step", "int64")
         rng = RandomStream(0)
-        (stream,) = free_variables([rng._next_key()])
+        (stream,) = free_variables([rng.next_key()])
         found = _as_loss(loss(params, batch, Context(rng, training, state, step)))
         self.rows = _rows(batch, axes) if found.weight is None else {}
         weight = next(iter(self.rows.values()), 1) if found.weight is None else found.weight

@@ -18,7 +18,7 @@ import numpy as np
 from probgraph.core.graph.node import Node
 from probgraph.core.numpy.manipulation import diagonal_matrix, pad
 from probgraph.core.primitives import reductions
-from probgraph.core.primitives.backward import Flow, Flows, any_live, pull_back
+from probgraph.core.primitives.backward import Cotangent, Cotangents, any_live, pull_back
 from probgraph.core.primitives.casting import Threshold, threshold
 from probgraph.core.primitives.creation import arange, ones, zeros, zeros_like
 from probgraph.core.primitives.elementwise import abs, conj, masked, real, where
@@ -72,7 +72,7 @@ class ReducedResolvent(NumpyOp, MatrixOp):
 
 
 @pull_back.register
-def _(op: Eigh, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
+def _(op: Eigh, node: Node, flows: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     """The symmetric part of the sum over k of (w̄[k] v[k] + (w[k] - A)⁺ v̄[k]) v[k]'."""
     (w, v), parts = results(node), []
     if flows[0] is not None:
@@ -85,11 +85,11 @@ def _(op: Eigh, node: Node, flows: Flows, wanted: Sequence[bool]) -> Flows:
         solved = ReducedResolvent()(*node.inputs, w, v, conj(flows[1].node), read)
         parts.append(RequireAccuracy(_OF_EIGENVECTORS)(solved @ adjoint(masked(read, v)), is_apart))
     whole = sum(parts[1:], parts[0])
-    return [Flow(conj(whole + adjoint(whole)) / 2).within(any_live(flows))]
+    return [Cotangent(conj(whole + adjoint(whole)) / 2).within(any_live(flows))]
 
 
 @pull_back.register
-def _(op: Svd, node: Node, flow: Flows | Flow, wanted: Sequence[bool]) -> Flows:
+def _(op: Svd, node: Node, flow: Cotangents | Cotangent, wanted: Sequence[bool]) -> Cotangents:
     """The vectors turn by terms in 1 / (s[j] - s[i]), 1 / (s[j] + s[i]) and 1 / s[j]."""
     flows = flow if isinstance(flow, list) else [None, flow, None]
     (a,), parts = node.inputs, []
@@ -105,10 +105,10 @@ def _(op: Svd, node: Node, flow: Flows | Flow, wanted: Sequence[bool]) -> Flows:
         parts.append(RequireAccuracy(_OF_ZERO)(part, ~is_kink))
     if reads_vectors:
         parts.append(_through_singular_vectors(u, s, v, flows[0], flows[2]))
-    return [Flow(conj(sum(parts[1:], parts[0]))).within(any_live(flows))]
+    return [Cotangent(conj(sum(parts[1:], parts[0]))).within(any_live(flows))]
 
 
-def _through_values(values: Node, left: Node, right: Node, flow: Flow, noun: str) -> Node:
+def _through_values(values: Node, left: Node, right: Node, flow: Cotangent, noun: str) -> Node:
     """U diag(g) V', which depends on the choice of vectors unless g is equal where values are."""
     g, is_read = flow.node, possibly_nonzero(flow)
     eps = threshold(lambda limits: limits.eps, values.dtype)
@@ -124,7 +124,7 @@ def _through_values(values: Node, left: Node, right: Node, flow: Flow, noun: str
 
 
 def _through_singular_vectors(
-    u: Node, s: Node, v: Node, of_u: Flow | None, of_vh: Flow | None
+    u: Node, s: Node, v: Node, of_u: Cotangent | None, of_vh: Cotangent | None
 ) -> Node:
     count, least, noise = s.shape[-1], least_gap(s), threshold(_rounding, s.dtype) * _size(s)
     is_read, fails, outside, turns = zeros(s.shape, bool), zeros((), bool), [], []
@@ -156,7 +156,7 @@ def _through_singular_vectors(
     return RequireAccuracy(_OF_SINGULAR_VECTORS)(sum(outside, u @ middle @ adjoint(v)), ~fails)
 
 
-def _read_entries(flow: Flow) -> Node:
+def _read_entries(flow: Cotangent) -> Node:
     is_read = possibly_nonzero(flow)
     return ones(flow.value.shape, bool) if is_read is None else is_read
 

@@ -23,7 +23,7 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import Type
 from probgraph.core.primitives import reductions
-from probgraph.core.primitives.backward import Flow, backprop
+from probgraph.core.primitives.backward import Cotangent, backprop
 from probgraph.core.primitives.casting import astype, threshold
 from probgraph.core.primitives.creation import ones_like, zeros_like
 from probgraph.core.primitives.elementwise import abs, add, minimum, multiply, where
@@ -64,7 +64,9 @@ class MatrixFunction(MatrixOp):
         arguments = [placeholder(x.type) for x in values]
         found = [astype(broadcast_to(self.function(*arguments)[0], arguments[0].shape), w.dtype)]
         for position in self.partials + (0,) * (count - 1):
-            (flow,) = backprop([(found[-1], Flow(ones_like(found[-1])))], [arguments[position]])
+            (flow,) = backprop(
+                [(found[-1], Cotangent(ones_like(found[-1])))], [arguments[position]]
+            )
             found.append(zeros_like(found[0]) if flow is None else astype(flow.node, w.dtype))
         return substitute(found[-count:], dict(zip(arguments, values)))
 

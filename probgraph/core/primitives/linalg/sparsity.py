@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.primitives import elementwise as ops
-from probgraph.core.primitives.backward import Flow
+from probgraph.core.primitives.backward import Cotangent
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.creation import ones
@@ -19,7 +19,7 @@ from probgraph.core.primitives.indexing import Index, Update
 from probgraph.core.primitives.shapes import BroadcastTo, Reshape, SumTo, Transpose, broadcast_to
 
 
-def possibly_nonzero(flow: Flow) -> Node | None:
+def possibly_nonzero(flow: Cotangent) -> Node | None:
     """Booleans that are false where an index, mask or constant makes a flow zero, if any does."""
     g = flow.value if flow.live is None else ops.masked(flow.live, flow.value)
     found: dict[Node, Node] = {}

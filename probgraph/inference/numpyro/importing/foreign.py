@@ -132,7 +132,7 @@ class Foreign(Distribution):
         closed, consts = self.sampler
         own = type_of(closed.out_avals[0])
         operands = map(as_operand, consts, (var.aval for var in opened(closed).constvars))
-        return _Sampled(closed)(rng._next_key(), pg.zeros(own.shape, own.dtype), *operands)
+        return _Sampled(closed)(rng.next_key(), pg.zeros(own.shape, own.dtype), *operands)
 
     def _typical_range(self) -> Pair | None:
         if self.bulk is None:
