@@ -23,9 +23,9 @@ hydra:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   callbacks:
     hosts:
-      _target_: probgraph.experiments.hosts.Joining
+      _target_: probgraph.experiments.tasks.hosts.Joining
     sweep:
-      _target_: probgraph.experiments.sweeps.Sweep
+      _target_: probgraph.experiments.cli.sweeps.Sweep
   # Leave out what JAX and other libraries log at the level INFO.
   hydra_logging:
     loggers:

@@ -1,6 +1,6 @@
 """Fit a model: `python scripts/fit.py model=sir` is `probgraph task=fit model=sir`."""
 
-from probgraph.experiments.command import main
+from probgraph.experiments.cli.command import main
 
 if __name__ == "__main__":
     main("fit")

@@ -39,7 +39,7 @@ def config_keys() -> Iterator[tuple[str, str]]:
     import hydra
     from omegaconf import OmegaConf
 
-    from probgraph.experiments import hydra_versions, schema
+    from probgraph.experiments.config import hydra_versions, schema
 
     schema.register()
     folder = interface.ROOT / "conf"
@@ -61,7 +61,7 @@ def command_words() -> Iterator[tuple[str, str]]:
     import hydra._internal.utils  # no public call gives its parser
 
     from probgraph.core.runtime.cache import FOLDER_VARIABLE
-    from probgraph.experiments import hydra_versions
+    from probgraph.experiments.config import hydra_versions
 
     manual = (interface.ROOT / "docs" / "experiments.md").read_text("utf-8")
     with hydra_versions.lazy_help_allowed():

@@ -56,7 +56,7 @@ class Moments(NamedTuple):
     mcse_sd: float = 0.0
 
 
-# By quadrature, which tests/models/test_epidemics.py repeats.
+# By quadrature, which tests/models/epidemics/test_outbreaks.py repeats.
 SIR_MOMENTS = {
     "beta": Moments(1.7349, 0.0529),
     "gamma": Moments(0.5420, 0.0454),

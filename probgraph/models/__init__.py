@@ -5,15 +5,28 @@ from probgraph.models.epidemics.chain_binomial import (
     chain_binomial,
     chain_binomial_log_prob,
 )
-from probgraph.models.epidemics.compartments import SEIR, SEIRD, SIR, Compartments, Flow, Infection
+from probgraph.models.epidemics.compartments import (
+    SEIR,
+    SEIRD,
+    SIR,
+    Compartments,
+    Flow,
+    Infection,
+    reproduction_number,
+)
 from probgraph.models.epidemics.counts import Counts
 from probgraph.models.epidemics.deterministic import integrate
 from probgraph.models.epidemics.forecasts import Forecast, forecast
 from probgraph.models.epidemics.model import Epidemic
-from probgraph.models.epidemics.outbreaks import epidemic, seir, seird, sir
-from probgraph.models.epidemics.reproduction import reproduction_number
-from probgraph.models.epidemics.stochastic import stochastic_epidemic, stochastic_seir
-from probgraph.models.epidemics.tallies import Tally
+from probgraph.models.epidemics.observation import Tally
+from probgraph.models.epidemics.outbreaks import (
+    epidemic,
+    seir,
+    seird,
+    sir,
+    stochastic_epidemic,
+    stochastic_seir,
+)
 from probgraph.models.epidemics.transmission import Changes, Decay, RandomWalk, Transmission
 
 __all__ = [

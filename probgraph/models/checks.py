@@ -6,6 +6,7 @@ Arrays must line up exactly, since broadcasting (T,) against (T, 1) would give T
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
@@ -13,6 +14,7 @@ from probgraph.core.graph.types import shapes_agree
 from probgraph.core.numpy.manipulation import checked_labels
 from probgraph.core.primitives.identity import require
 from probgraph.core.solvers.common import require_count
+from probgraph.distributions import Distribution
 
 
 def shaped_like(value: ArrayLike, name: str, like: Node, described: str) -> Node:
@@ -122,3 +124,17 @@ def check_sizes(layer: object, *names: str, optional: Sequence[str] = ()) -> Non
     """Refuse a field that is not a positive whole number. The `optional` ones may be None."""
     for name in [*names, *(name for name in optional if getattr(layer, name) is not None)]:
         require_count(f"In {type(layer).__name__}, {name}", getattr(layer, name))
+
+
+# MERGED """Default priors that a user may replace by name."""
+
+
+Priors = Mapping[str, Distribution]
+P = TypeVar("P")
+
+
+def replaced(defaults: Mapping[str, P], priors: Mapping[str, P] | None) -> dict[str, P]:
+    """The defaults in their order, with the user's prior wherever one is given."""
+    if unknown := [name for name in priors or {} if name not in defaults]:
+        raise ValueError(f"priors has no {unknown[0]!r}. The names are {', '.join(defaults)}.")
+    return {**defaults, **(priors or {})}

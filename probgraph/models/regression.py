@@ -20,7 +20,7 @@ from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.solvers.common import require_count
 from probgraph.imports import importing
 from probgraph.inference.results import inference_data
-from probgraph.models.priors import Priors, replaced
+from probgraph.models.checks import Priors, replaced
 from probgraph.ppl import Model, checks
 from probgraph.ppl.labels import axes, indexes
 from probgraph.ppl.spec.model_spec import variables_of

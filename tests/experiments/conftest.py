@@ -5,9 +5,9 @@ import hydra
 import pytest
 from hydra.core.hydra_config import HydraConfig
 
-from probgraph.experiments import hydra_versions, schema
-from probgraph.experiments.arguments import Arguments
-from probgraph.experiments.command import main
+from probgraph.experiments.cli.command import main
+from probgraph.experiments.config import hydra_versions, nodes, schema
+from probgraph.experiments.config.arguments import Arguments
 
 # Its settings are data, so that every test shares one compiled sampler.
 TINY = """\
@@ -87,7 +87,7 @@ def problem(monkeypatch, tmp_path):
     schema.register()
 
     def build(*overrides):
-        with hydra_versions.initialize(schema.builtin.FOLDER):
+        with hydra_versions.initialize(nodes.FOLDER):
             config = hydra.compose("config", Arguments.parse(overrides).overrides)
         return schema.load(config).problem()
 

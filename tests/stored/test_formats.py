@@ -26,7 +26,7 @@ def versions_in_the_source():
         if re.search(r"^[\w, ]*VERSION\b[\w, :]* =", path.read_text("utf-8"), re.MULTILINE):
             module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
             names = {name.lstrip("_"): x for name, x in vars(module).items()}
-            is_run = module.__name__ == "probgraph.experiments.records"
+            is_run = module.__name__ == "probgraph.experiments.tasks.runs"
             yield from (
                 (kind, names["VERSION"]) for kind in (RECORDS if is_run else [names["KIND"]])
             )

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from probgraph.experiments.report import canvas, misfit, words
-from probgraph.experiments.report.misfit import Check
+from probgraph.experiments.report import checks as misfit
+from probgraph.experiments.report import figures, words
+from probgraph.experiments.report.checks import Check
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import scenario_of
 from probgraph.experiments.report.subject import spaced
 from probgraph.models import Forecast
-from probgraph.models.epidemics.fan_chart import mark_days
+from probgraph.models.epidemics.forecasts import mark_days
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model
 from probgraph.ppl.spec.variables import Observed
@@ -47,15 +48,15 @@ def _forecast(section: Section, ahead: Forecast) -> None:
     pictures = []
     captions = {x.name: f"Counts of {x.of}" for x in model.series}
     for name, caption in (captions | {"r_t": "Effective reproduction number"}).items():
-        axes = ahead.plot(name, ax=canvas.panel(canvas.WIDE))
+        axes = ahead.plot(name, ax=figures.panel(figures.WIDE))
         axes.set_ylim(bottom=0)
         for line in axes.lines:
             line.set_clip_on(False)  # so that a count of zero is a whole dot
-        canvas.label(axes, axes.get_xlabel())
+        figures.label(axes, axes.get_xlabel())
         if name == "r_t":
             axes.axhline(1, color="black", linewidth=0.6)
         period = f"from {calendar.name(0)} to {calendar.name(days - 1)}"
-        pictures.append(canvas.picture(axes, caption, f"Fan chart: {caption.lower()}, {period}."))
+        pictures.append(figures.picture(axes, caption, f"Fan chart: {caption.lower()}, {period}."))
     section.gallery(pictures, wide=True)
 
     for name, caption in captions.items():
@@ -123,17 +124,17 @@ def _intervals(model: Model, x: Observed, sets: np.ndarray, shown: np.ndarray) -
     """Each value against its own replicates, by date, by a lone predictor, or else by position."""
     name, places = _abscissa(model, x)
     low, middle, high = np.quantile(sets[1:], [0.05, 0.5, 0.95], axis=0)
-    axes, width = canvas.panel(canvas.WIDE), min(max(150 / len(shown), 0.8), 5)
-    axes.vlines(places[shown], low, high, canvas.BLUE, lw=width, alpha=0.35, label="90% interval")
-    axes.plot(places[shown], middle, "_", color=canvas.BLUE, markersize=width + 2, label="Median")
+    axes, width = figures.panel(figures.WIDE), min(max(150 / len(shown), 0.8), 5)
+    axes.vlines(places[shown], low, high, figures.BLUE, lw=width, alpha=0.35, label="90% interval")
+    axes.plot(places[shown], middle, "_", color=figures.BLUE, markersize=width + 2, label="Median")
     axes.plot(places[shown], sets[0], ".", color="black", markersize=width + 2, label="Data")
     if places.dtype.kind != "f":
         mark_days(axes, places)
-    canvas.label(axes, name, x.name)
+    figures.label(axes, name, x.name)
     _legend_above(axes)
     inside = np.mean((low <= sets[0]) & (sets[0] <= high))
     caption = f"{x.name} by {name}: {inside:.0%} within their intervals"
-    return canvas.picture(axes, caption, f"Each value of {x.name} and 90% of its replicates.")
+    return figures.picture(axes, caption, f"Each value of {x.name} and 90% of its replicates.")
 
 
 def _abscissa(model: Model, x: Observed) -> tuple[str, np.ndarray]:
@@ -151,14 +152,14 @@ def _distributions(x: Observed, sets: np.ndarray) -> Picture:
     ends = np.quantile(sets[1:], [0.005, 0.995])
     grid = np.linspace(min(ends[0], sets[0].min()), max(ends[1], sets[0].max()), 400)
     shares = misfit.distribution_functions(sets, grid)
-    axes, band = canvas.panel(canvas.WIDE), np.quantile(shares[1:], [0.05, 0.95], axis=0)
-    style: dict[str, Any] = {"color": canvas.BLUE, "alpha": 0.35, "lw": 0, "step": "post"}
+    axes, band = figures.panel(figures.WIDE), np.quantile(shares[1:], [0.05, 0.95], axis=0)
+    style: dict[str, Any] = {"color": figures.BLUE, "alpha": 0.35, "lw": 0, "step": "post"}
     axes.fill_between(grid, *band, label="90% of replicates", **style)
     axes.step(grid, shares[0], where="post", color="black", linewidth=1.2, label="Data")
-    canvas.label(axes, x.name, "Share at or below")
+    figures.label(axes, x.name, "Share at or below")
     _legend_above(axes)
     text = f"The distribution function of {x.name}, and the band of its replicates."
-    return canvas.picture(axes, f"The distribution of {x.name}", text)
+    return figures.picture(axes, f"The distribution of {x.name}", text)
 
 
 def _legend_above(axes: Axes) -> None:

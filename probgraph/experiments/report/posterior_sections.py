@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probgraph.experiments import notes
-from probgraph.experiments.report import canvas, words
-from probgraph.experiments.report.conflict import Conflict
+from probgraph.experiments.config import notes
+from probgraph.experiments.report import figures, words
+from probgraph.experiments.report.checks import Conflict
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import Draws
 from probgraph.experiments.report.subject import MOST_PLOTTED, Subject
@@ -123,10 +123,10 @@ def _overlay(name: str, prior: np.ndarray, posterior: np.ndarray) -> Picture:
     ends, reach = np.quantile(prior, [0.02, 0.98]), 8 * (high - low)
     if ends[0] < high and low < ends[1]:
         ends = np.clip(ends, low - reach, high + reach)
-    axes = canvas.panel()
+    axes = figures.panel()
     for label, colour, x, window in (
-        ("Prior", canvas.GREY, prior, (min(ends[0], low), max(ends[1], high))),
-        ("Posterior", canvas.BLUE, posterior, (low, high)),
+        ("Prior", figures.GREY, prior, (min(ends[0], low), max(ends[1], high))),
+        ("Posterior", figures.BLUE, posterior, (low, high)),
     ):
         counts, edges = np.histogram(x, _edges(x, *window))
         heights = counts / counts.max(initial=1)
@@ -136,7 +136,7 @@ def _overlay(name: str, prior: np.ndarray, posterior: np.ndarray) -> Picture:
     axes.legend(loc="upper right", ncols=2, borderaxespad=0)
     before, after = (words.span(*np.quantile(x, [0.05, 0.95])) for x in (prior, posterior))
     text = f"90% of {name} is from {before} in the prior, and from {after} in the posterior."
-    return canvas.picture(axes, name, text)
+    return figures.picture(axes, name, text)
 
 
 def _edges(x: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -7,14 +7,14 @@ import itertools
 import numpy as np
 from matplotlib.figure import Figure
 
-from probgraph.experiments.report import canvas, from_arviz, words
+from probgraph.experiments.report import figures, words
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.subject import Subject, spaced
 from probgraph.experiments.report.verdict import LEAST_BFMI, bfmi
 from probgraph.inference.nested import NestedResult
 from probgraph.inference.results import inference_data
 
-MOST_CHAINS, MOST_DRAWS, FEWEST_DRAWS = len(canvas.CHAIN_COLOURS), 1000, 8
+MOST_CHAINS, MOST_DRAWS, FEWEST_DRAWS = len(figures.CHAIN_COLOURS), 1000, 8
 MOST_RANKED = 250  # a rank plot is slow, and reads best from draws that are nearly independent
 MOST_PAIRS, MOST_PAIRED, MOST_DOTS = 6, 200, 2000
 
@@ -57,7 +57,7 @@ def _nested_run(section: Section, result: NestedResult) -> None:
     figure = result.plot_run(figure=Figure())
     figure.set_size_inches(5, 5.5)
     description = "Live points, likelihood, posterior mass and log evidence by prior volume."
-    section.gallery([canvas.picture(figure, "The nested run", description)], wide=True)
+    section.gallery([figures.picture(figure, "The nested run", description)], wide=True)
 
 
 def _shown(subject: Subject, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -78,16 +78,16 @@ def _traces(section: Section, subject: Subject) -> None:
         "Each colour is a chain. They should overlap in one level band, with no drift and no flat "
         "stretch. Black ticks mark any divergences."
     )
-    panels = [canvas.panel() for _ in subject.plotted]
-    from_arviz.trace(*_shown(subject, MOST_DRAWS), panels)
+    panels = [figures.panel() for _ in subject.plotted]
+    figures.trace(*_shown(subject, MOST_DRAWS), panels)
     pictures = []
     for axes, (name, x) in zip(panels, subject.plotted.items()):
         axes.set_title("")
         axes.tick_params(labelsize=9)
-        canvas.label(axes, "Draw" if subject.draws <= MOST_DRAWS else "Thinned draw")
+        figures.label(axes, "Draw" if subject.draws <= MOST_DRAWS else "Thinned draw")
         means = words.span(x.mean(axis=1).min(), x.mean(axis=1).max())
         pictures.append(
-            canvas.picture(axes, name, f"Trace of {name}. Chain means run from {means}.")
+            figures.picture(axes, name, f"Trace of {name}. Chain means run from {means}.")
         )
     section.gallery(pictures)
 
@@ -96,18 +96,18 @@ def _ranks(section: Section, subject: Subject) -> None:
     draws, _ = _shown(subject, MOST_RANKED)
     section.say(
         f"From each chain {draws.shape[-1]} evenly spaced draws are taken, and all are ranked "
-        f"together. If the chains agree, {from_arviz.RANK_GUIDE}."
+        f"together. If the chains agree, {figures.RANK_GUIDE}."
     )
     if subject.chains == 1:
         section.say("The two halves of the one chain stand in for chains.")
         draws = draws[..., draws.shape[-1] % 2 :].reshape(len(draws), 2, -1)
-    panels = [canvas.panel() for _ in subject.plotted]
-    from_arviz.rank(draws, panels)
+    panels = [figures.panel() for _ in subject.plotted]
+    figures.rank(draws, panels)
     for axes in panels:
         axes.set_title("")
-        canvas.label(axes, "Rank among all draws")
+        figures.label(axes, "Rank among all draws")
     section.gallery(
-        canvas.picture(axes, name, f"The ranks of each chain's draws of {name}.")
+        figures.picture(axes, name, f"The ranks of each chain's draws of {name}.")
         for axes, name in zip(panels, subject.plotted)
     )
 
@@ -121,12 +121,12 @@ def _energy(section: Section, subject: Subject) -> None:
         "Blue is the spread of the energy, and orange that of its change from draw to draw. If "
         f"orange is much narrower, and BFMI is under {LEAST_BFMI}, the tails are reached slowly."
     )
-    from_arviz.energy(energy, axes := canvas.panel())
-    canvas.label(axes, "Energy, less its mean")
+    figures.energy(energy, axes := figures.panel())
+    figures.label(axes, "Energy, less its mean")
     found = bfmi(energy)
     unit = "chain" if len(found) == len(energy) else "group of chains"
     caption = f"Least BFMI of a {unit}: {found.min():.2f}"
-    section.gallery([canvas.picture(axes, caption, "Densities of the energy and of its changes.")])
+    section.gallery([figures.picture(axes, caption, "Densities of the energy and of its changes.")])
 
 
 def _pairs(section: Section, subject: Subject) -> None:
@@ -158,9 +158,9 @@ def _pairs(section: Section, subject: Subject) -> None:
 def _pair(
     names: list[str], draws: np.ndarray, kept: np.ndarray, diverging: np.ndarray, correlation: float
 ) -> Picture:
-    axes = canvas.panel()
-    axes.plot(*draws[:, kept], ".", color=canvas.BLUE, markersize=3.5, alpha=0.3, mew=0)
-    axes.plot(*draws[:, diverging], ".", color=canvas.ORANGE, markersize=5, mew=0)
-    canvas.label(axes, *names)
+    axes = figures.panel()
+    axes.plot(*draws[:, kept], ".", color=figures.BLUE, markersize=3.5, alpha=0.3, mew=0)
+    axes.plot(*draws[:, diverging], ".", color=figures.ORANGE, markersize=5, mew=0)
+    figures.label(axes, *names)
     caption = f"{names[1]} against {names[0]}"
-    return canvas.picture(axes, caption, f"{caption}, with rank correlation {correlation:.2f}.")
+    return figures.picture(axes, caption, f"{caption}, with rank correlation {correlation:.2f}.")

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from probgraph.experiments.report import words
-from probgraph.experiments.report.conflict import Conflict
-from probgraph.experiments.report.misfit import Check
+from probgraph.experiments.report.checks import Check, Conflict
 from probgraph.experiments.report.subject import APPROXIMATIONS, Subject
 from probgraph.inference.results import diagnostics, inference_data
 from probgraph.models.epidemics.model import Epidemic

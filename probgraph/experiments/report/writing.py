@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.runtime.archive import PathLike, written_atomically
-from probgraph.experiments.report import conflict, misfit, page, simulations, words
+from probgraph.experiments.report import checks as conflict
+from probgraph.experiments.report import checks as misfit
+from probgraph.experiments.report import page, simulations, words
 from probgraph.experiments.report.subject import Subject
 from probgraph.experiments.report.verdict import Verdict, judge
 from probgraph.imports import importing, uncollected
@@ -88,12 +90,12 @@ def write_report(
     with importing, uncollected():
         inference_data.plotting()
         from probgraph.experiments.report import (
-            canvas,
             data_sections,
+            figures,
             posterior_sections,
             sampler_section,
         )
-    with canvas.styled():
+    with figures.styled():
         sections = [
             posterior_sections.summary_section(subject),
             data_sections.predictive_section(model, checks, unchecked),

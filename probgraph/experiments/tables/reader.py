@@ -14,12 +14,12 @@ import numpy as np
 
 from probgraph.experiments.tables.dates import read_dates
 from probgraph.experiments.tables.errors import TableError, quoted
-from probgraph.experiments.tables.grids import read_grid
+from probgraph.experiments.tables.files import read_grid
+from probgraph.experiments.tables.groups import Place, choose_rows, shared_labels
 from probgraph.experiments.tables.layout import find_table
 from probgraph.experiments.tables.numbers import MARKS, read_numbers
-from probgraph.experiments.tables.places import Place, choose_rows, shared_labels
 from probgraph.experiments.tables.rows import refuse_uncalculated
-from probgraph.models.epidemics import incidence
+from probgraph.models.epidemics import counts as incidence
 
 if TYPE_CHECKING:
     import pandas as pd

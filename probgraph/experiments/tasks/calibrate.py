@@ -8,12 +8,14 @@ from typing import Any
 import pandas as pd
 
 import probgraph as pg
-from probgraph.experiments import plots, spreadsheets
-from probgraph.experiments.errors import ConfigError, blaming_arguments
-from probgraph.experiments.runs import Figures, Run
-from probgraph.experiments.schema import Experiment, builtin
-from probgraph.experiments.schema.inference import Inference
-from probgraph.experiments.schema.nodes import keys_of
+from probgraph.experiments.config import nodes
+from probgraph.experiments.config.errors import ConfigError, blaming_arguments
+from probgraph.experiments.config.inference import Inference
+from probgraph.experiments.config.nodes import keys_of
+from probgraph.experiments.config.schema import Experiment
+from probgraph.experiments.tables import writing
+from probgraph.experiments.tasks import plots
+from probgraph.experiments.tasks.runs import Figures, Run
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Latent
 
@@ -33,7 +35,7 @@ def calibrate(experiment: Experiment, run: Run) -> Figures:
 
     fitted = [k for k in range(found.simulations) if k not in found.failures]
     ranks = pd.DataFrame(found.ranks, pd.Index(fitted, name="simulation"))
-    spreadsheets.write_csv(ranks, run.output("ranks.csv"))
+    writing.write_csv(ranks, run.output("ranks.csv"))
     plots.save(found.plot(), run.output("calibration.png"))
     print(f"\n{found}\n", flush=True)
     if found.simulations < task.simulations:
@@ -43,7 +45,7 @@ def calibrate(experiment: Experiment, run: Run) -> Figures:
 
 
 def _sampler_options(inference: Inference) -> dict[str, Any]:
-    options, usual = dataclasses.asdict(inference), builtin.values(f"inference/{inference.choice}")
+    options, usual = dataclasses.asdict(inference), nodes.values(f"inference/{inference.choice}")
     options.pop("log_likelihood", None)  # it is always ranked
     for_lanes = [x for x in _FOR_LANES if x in options and options.pop(x) != usual[x]]
     if options.get("sampler") == "chees":

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from probgraph.experiments import comparison, spreadsheets
-from probgraph.experiments.errors import ConfigError
-from probgraph.experiments.hosts import leaders_work
-from probgraph.experiments.problems import Problem
-from probgraph.experiments.runs import Figures, Run
-from probgraph.experiments.schema import Experiment, candidates
+from probgraph.experiments.config import candidates
+from probgraph.experiments.config.errors import ConfigError
+from probgraph.experiments.config.problems import Problem
+from probgraph.experiments.config.schema import Experiment
+from probgraph.experiments.tables import writing
+from probgraph.experiments.tasks import comparison
 from probgraph.experiments.tasks.fit import Fitting
+from probgraph.experiments.tasks.hosts import leaders_work
+from probgraph.experiments.tasks.runs import Figures, Run
 
 # An ELPD difference below 4 is small whatever its error (Sivula et al. 2020), and a Bayes factor
 # below 3 is "not worth more than a bare mention" (Kass and Raftery 1995).
@@ -45,8 +47,8 @@ def _rank(entries: dict[str, comparison.Entry], run: Run) -> Figures:
     table = comparison.table(entries).rename_axis("model")
     scores = [name for name in ("elpd_loo", "log_evidence") if name in table]
     table = table.sort_values(scores, ascending=False)
-    spreadsheets.write_csv(table, run.output(comparison.FILE))
-    print(spreadsheets.as_text(comparison.headline(table)), "", *_conclusions(table), sep="\n")
+    writing.write_csv(table, run.output(comparison.FILE))
+    print(writing.as_text(comparison.headline(table)), "", *_conclusions(table), sep="\n")
     return {f"best by {name}": table[name].idxmax() for name in scores}
 
 

@@ -14,12 +14,14 @@ import pandas as pd
 import probgraph as pg
 from probgraph import models
 from probgraph.core.runtime.archive import written_atomically
-from probgraph.experiments import comparison, notes, spreadsheets
-from probgraph.experiments.hosts import leaders_work
-from probgraph.experiments.problems import Problem
-from probgraph.experiments.replays import replay
-from probgraph.experiments.runs import Figures, Run
-from probgraph.experiments.schema import Experiment
+from probgraph.experiments.config import notes
+from probgraph.experiments.config.problems import Problem
+from probgraph.experiments.config.schema import Experiment
+from probgraph.experiments.tables import writing
+from probgraph.experiments.tasks import comparison
+from probgraph.experiments.tasks.hosts import leaders_work
+from probgraph.experiments.tasks.plots import replay
+from probgraph.experiments.tasks.runs import Figures, Run
 from probgraph.inference.results import inference_data
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl.spec.model_spec import variables_of
@@ -103,7 +105,7 @@ class Fitting:
             save_netcdf(self.idata, self.output("posterior.nc"))
             self._summarise(result.summary())
 
-        from probgraph.experiments import plots
+        from probgraph.experiments.tasks import plots
 
         plots.save(result.plot_run(), self.output("run.png"))
         if names := [x.name for x in variables_of(self.problem.model, Latent) if not x.shape]:
@@ -112,7 +114,7 @@ class Fitting:
     @leaders_work
     def present(self, ahead: models.Forecast | None = None, **facts: str) -> None:
         """Write `fit.png` and `report.html`. Held-out days are shown even with no forecast."""
-        from probgraph.experiments import plots
+        from probgraph.experiments.tasks import plots
 
         experiment, problem, model = self.experiment, self.problem, self.problem.model
         if isinstance(model, Epidemic):
@@ -142,13 +144,13 @@ class Fitting:
 
     def _summarise(self, table: pd.DataFrame) -> pd.DataFrame:
         """Save it whole, and print its first rows: the scalars, and no epidemic's daily values."""
-        spreadsheets.write_csv(table.rename_axis("variable"), self.output("summary.csv"))
+        writing.write_csv(table.rename_axis("variable"), self.output("summary.csv"))
         is_scalar = table.index.isin(list(self.problem.model))
         scalars = table[is_scalar]
         shown = scalars if self.problem.is_epidemic else pd.concat([scalars, table[~is_scalar]])
         rest = len(shown) - _MOST_ROWS
         more = f"\n{rest} more rows are in summary.csv" if rest > 0 else ""
-        print(f"\n{spreadsheets.as_text(shown[:_MOST_ROWS])}{more}\n", flush=True)
+        print(f"\n{writing.as_text(shown[:_MOST_ROWS])}{more}\n", flush=True)
         if self.problem.is_epidemic:
             for note in notes.about_peak(inference_data.group_arrays(self.idata, "posterior")):
                 print(f"Note: {note}\n", flush=True)
@@ -161,7 +163,7 @@ class Fitting:
         except ValueError as error:  # such as too few draws, which must not cost the rest
             log.warning("LOO could not be computed: %s", error)
             return
-        spreadsheets.write_csv(points, self.output(comparison.LOO_FILE))
+        writing.write_csv(points, self.output(comparison.LOO_FILE))
         self.figures |= figures
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import pandas as pd
 
 from probgraph import models
-from probgraph.experiments import spreadsheets
-from probgraph.experiments.errors import ConfigError, blaming
-from probgraph.experiments.hosts import leaders_work
-from probgraph.experiments.runs import Figures, Run
-from probgraph.experiments.schema import Experiment
+from probgraph.experiments.config.errors import ConfigError, blaming
+from probgraph.experiments.config.schema import Experiment
+from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks.fit import Fitting, save_netcdf
+from probgraph.experiments.tasks.hosts import leaders_work
+from probgraph.experiments.tasks.runs import Figures, Run
 from probgraph.models.epidemics.model import Epidemic
 
 _QUANTILES = {0.05: "q5", 0.25: "q25", 0.5: "median", 0.75: "q75", 0.95: "q95"}
@@ -40,13 +40,13 @@ def _run_on(fitting: Fitting, model: Epidemic, days: int) -> Figures:
     save_netcdf(ahead.idata, run.output("forecast.nc"))
     tables = {x.name: ahead.quantiles(x.name, list(_QUANTILES)) for x in model.series}
     table = pd.concat(tables, names=["series"]).rename(columns=_QUANTILES).rename_axis(columns=None)
-    spreadsheets.write_csv(table, run.output("forecast.csv"))
-    print(f"{spreadsheets.as_text(table)}\n", flush=True)
+    writing.write_csv(table, run.output("forecast.csv"))
+    print(f"{writing.as_text(table)}\n", flush=True)
     figures = {"forecast_final_size": float(ahead["final_size"].median())}
     if held_out := problem.held_out():
         scores = ahead.score(held_out).rename_axis("series")
-        spreadsheets.write_csv(scores, run.output("scores.csv"))
-        print(f"On the held-out days:\n{spreadsheets.as_text(scores)}\n", flush=True)
+        writing.write_csv(scores, run.output("scores.csv"))
+        print(f"On the held-out days:\n{writing.as_text(scores)}\n", flush=True)
         figures |= {name: float(x) for name, x in scores.iloc[0].drop("n").items()}
     scenario = {} if task.scenario == 1 else {"Scenario": f"transmission times {task.scenario}"}
     fitting.present(ahead, **scenario)

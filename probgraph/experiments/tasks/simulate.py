@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 import probgraph as pg
-from probgraph.experiments import plots, spreadsheets
-from probgraph.experiments.errors import ConfigError
-from probgraph.experiments.runs import Figures, Run
-from probgraph.experiments.schema import Experiment
+from probgraph.experiments.config.errors import ConfigError
+from probgraph.experiments.config.schema import Experiment
+from probgraph.experiments.tables import writing
+from probgraph.experiments.tasks import plots
 from probgraph.experiments.tasks.fit import save_netcdf
+from probgraph.experiments.tasks.runs import Figures, Run
 from probgraph.inference.results import inference_data
 from probgraph.models.epidemics.model import Epidemic
 
@@ -35,10 +36,10 @@ def simulate(experiment: Experiment, run: Run) -> Figures:
         inference_data.group_arrays(idata, x) for x in ("prior", "prior_predictive")
     )
     scalars = pd.DataFrame({name: x.values[0] for name, x in prior.items() if x.ndim == 2})
-    spreadsheets.write_csv(scalars.rename_axis("simulation"), run.output("parameters.csv"))
+    writing.write_csv(scalars.rename_axis("simulation"), run.output("parameters.csv"))
     if not scalars.empty:
         spread = scalars.astype(float).quantile([0.05, 0.5, 0.95])
-        print(f"\n{spreadsheets.as_text(spread.set_axis(['q5', 'median', 'q95']).T)}\n")
+        print(f"\n{writing.as_text(spread.set_axis(['q5', 'median', 'q95']).T)}\n")
 
     if isinstance(model, Epidemic) and all(x.ndim == 3 for x in simulated.values()):
         counts = {x.key or "count": x.when_due(simulated[x.name]) for x in model.series}
@@ -47,7 +48,7 @@ def simulate(experiment: Experiment, run: Run) -> Figures:
         figure = plots.simulations(problem.title, counts)
     else:
         first, figure = _as_rows(simulated), plots.marginals(problem.title, simulated | prior)
-    spreadsheets.write_csv(first, run.output("simulated.csv"))
+    writing.write_csv(first, run.output("simulated.csv"))
     plots.save(figure, run.output("simulations.png"))
     return {f"mean {name}": float(x.mean()) for name, x in scalars.items()}
 

@@ -13,13 +13,12 @@ import numpy as np
 import optax
 
 from probgraph.core.runtime import processes
-from probgraph.experiments import plots
-from probgraph.experiments.errors import ConfigError, blaming_arguments
-from probgraph.experiments.records import file_hash
-from probgraph.experiments.runs import Figures, Run
-from probgraph.experiments.schema import Experiment
-from probgraph.experiments.schema.learners import Cartpole, Characters, Train
-from probgraph.experiments.spreadsheets import write_csv
+from probgraph.experiments.config.errors import ConfigError, blaming_arguments
+from probgraph.experiments.config.schema import Experiment
+from probgraph.experiments.config.tasks import Cartpole, Characters, Train
+from probgraph.experiments.tables.writing import write_csv
+from probgraph.experiments.tasks import plots
+from probgraph.experiments.tasks.runs import Figures, Run, file_hash
 from probgraph.models import rl
 from probgraph.models.training import Context, Loss, Trainer, load_params
 from probgraph.models.transformers import CausalLanguageModel, CharacterCorpus, generate

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.primitives.identity import require
-from probgraph.models.attention.rows import alike, as_ids, as_paddings, integers
-from probgraph.models.attention.segments import filled, positions_within, segment_numbers
+from probgraph.core.primitives.identity import require, require_lengths
+from probgraph.models.checks import as_flags
 
 
 def lengths_to_paddings(lengths: ArrayLike, max_length: ArrayLike) -> Node:
@@ -41,3 +40,81 @@ def segment_positions(segment_ids: ArrayLike, paddings: ArrayLike = None) -> Nod
     ids = as_ids(segment_ids, "segment_ids")
     paddings = None if paddings is None else alike(as_paddings(paddings), ids, "paddings")
     return positions_within(segment_numbers(filled(ids, paddings)), paddings)
+
+
+# MERGED """Checks of the arrays that have an entry for each row and position."""
+
+
+def as_paddings(paddings: ArrayLike) -> Node:
+    return as_flags(by_position(paddings, "paddings"), "paddings")
+
+
+def as_ids(x: ArrayLike, name: str) -> Node:
+    return by_position(integers(x, name), name)
+
+
+def integers(x: ArrayLike, name: str) -> Node:
+    x = pg.asarray(x)
+    if x.dtype.kind not in "iu":
+        raise TypeError(f"The {name} must be integers, not {x}.")
+    return pg.astype(x, "int64")
+
+
+def by_position(x: ArrayLike, name: str) -> Node:
+    x = pg.asarray(x)
+    if x.ndim != 2:
+        raise pg.ShapeError(f"The {name} need the axes (batch, length), but are {x}.")
+    return x
+
+
+def alike(x: Node, other: Node, name: str) -> Node:
+    """`x`, whose axes must be as long as the first ones of `other`."""
+    for axis, (m, n) in enumerate(zip(x.shape, other.shape)):
+        message = f"axis {axis} of the {name} must have the length {{}}, not {{}}"
+        x = require_lengths(x, m == n, message, n, m)
+    return x
+
+
+def as_counts(lengths: ArrayLike, x: Node) -> Node:
+    """How many of each row's positions in `x` are real: all, unless `lengths` says otherwise."""
+    if lengths is None:
+        return pg.full(x.shape[:1], x.shape[1], "int64")
+    counts = integers(lengths, "lengths")
+    if counts.ndim != 1:
+        raise pg.ShapeError(f"The lengths need one entry for each row, but are {counts}.")
+    return alike(counts, x, "lengths")
+
+
+# MERGED """Counting along rows that hold padding, or several sequences."""
+
+
+def positions_within(numbers: Node, paddings: Node | None) -> Node:
+    """`segment_positions`, for runs that are numbered from 0."""
+    real = pg.ones(numbers.shape, bool) if paddings is None else ~paddings
+    sizes = sum_by_segment(pg.astype(real, "int64"), numbers)
+    before = pg.take_along_axis(pg.cumsum(sizes, 1) - sizes, numbers, 1)
+    return pg.where(real, pg.cumsum(real, 1) - 1 - before, 0)
+
+
+def filled(x: Node, paddings: Node | None, lag: int = 0) -> Node:
+    """At each position, the latest real entry of its row, or the one `lag` real entries earlier.
+
+    Where there is none so early, it is the row's first real entry.
+    """
+    places = pg.arange(x.shape[1])
+    if paddings is None:
+        return x[:, pg.maximum(places - lag, 0)] if lag else x
+    rank = pg.maximum(pg.cumsum(~paddings, 1) - 1, 0)
+    by_rank = sum_by_segment(pg.where(paddings, 0, places), rank)
+    rows = pg.arange(x.shape[0])[:, None]
+    return x[rows, by_rank[rows, pg.maximum(rank - lag, 0)]]
+
+
+def segment_numbers(ids: Node) -> Node:
+    """Along each row, the runs of equal ids numbered from 0."""
+    return pg.cumsum(ids != pg.concatenate([ids[:, :1], ids[:, :-1]], 1), 1)
+
+
+def sum_by_segment(x: Node, numbers: Node) -> Node:
+    """In column s, the sum of each row's entries that have the number s."""
+    return pg.zeros_like(x).at[pg.arange(x.shape[0])[:, None], numbers].add(x)

@@ -13,7 +13,7 @@ from probgraph import distributions as dist
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.smc import Guide, MarkovProcess
-from probgraph.models.epidemics import stages
+from probgraph.models.epidemics import deterministic
 from probgraph.models.epidemics.compartments import Compartments, Values
 
 Series = dict[str, Node]
@@ -81,10 +81,10 @@ def chain_binomial_log_prob(
                 log_probs[name] = dist.Binomial(left, share).log_prob(counts[name])
                 left -= counts[name]
         after = chain.moved(sizes, counts)
-        return after, (stages.sizes(compartments, after), log_probs)
+        return after, (deterministic.sizes(compartments, after), log_probs)
 
     counts = {name: pg.asarray(x, float) for name, x in transitions.items()}
-    start = stages.start(compartments, initial)
+    start = deterministic.initial_stages(compartments, initial)
     days = pg.arange(next(iter(counts.values())).shape[0])
     return ScoredTransitions(*pg.loop(step, start, (days, dict(daily or {}), counts))[1])
 
@@ -102,9 +102,9 @@ class Chain:
     def __init__(self, compartments: Compartments, memory: Mapping[str, int] | None = None) -> None:
         self.compartments, self.memory = compartments, dict(memory or {})
         plain = {name: flow._replace(rate=1.0) for name, flow in compartments.flows.items()}
-        empty = stages.start(compartments, {})
+        empty = deterministic.initial_stages(compartments, {})
         self.stages = list(empty)
-        moves = stages.moves(replace(compartments, flows=plain), empty, {}, 0)
+        moves = deterministic.moves(replace(compartments, flows=plain), empty, {}, 0)
         self.moves = {
             flow or f"{source}>{target}": (source, target) for flow, source, target, _ in moves
         }
@@ -119,7 +119,7 @@ class Chain:
 
     def parts(self, name: str) -> list[str]:
         """The entries whose sum is a compartment, or else the one entry of this name."""
-        return stages.within(self.compartments, name)
+        return deterministic.within(self.compartments, name)
 
     def total(self, path: Node, name: str) -> Node:
         """A compartment or an entry, on each day of a path."""
@@ -151,7 +151,7 @@ class Chain:
         A size that is not whole is rounded up or down at random, which keeps its mean. The first
         compartment makes up the difference, which keeps the population.
         """
-        first, *rest = stages.start(self.compartments, initial).values()
+        first, *rest = deterministic.initial_stages(self.compartments, initial).values()
         whole = [pg.floor(x) + (rng.random(x.shape) < x - pg.floor(x)) for x in rest]
         sizes = [pg.round(first + sum(rest) - sum(whole)), *whole]
         zeros = [pg.zeros_like(first)] * (len(self.entries) - len(sizes))
@@ -159,7 +159,7 @@ class Chain:
 
     def chances(self, sizes: Values, p: Values, t: Any) -> tuple[Series, Series]:
         """One person's chance of each move today, and of staying in each stage."""
-        moves = stages.moves(self.compartments, sizes, p, t)
+        moves = deterministic.moves(self.compartments, sizes, p, t)
         rates = {name: pg.asarray(move.rate, float) for name, move in zip(self.moves, moves)}
         chances, stays = {}, {}
         for source, names in self.exits.items():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.solvers import dormand_prince, refinement, runge_kutta
 from probgraph.core.solvers.common import every, largest
 from probgraph.core.solvers.problem import Field, Point, Problem
-from probgraph.models.epidemics import stages
+from probgraph.models.epidemics import compartments as structure
 from probgraph.models.epidemics.compartments import Compartments, Values
 
 State = dict[str, Node]
@@ -58,7 +59,7 @@ def integrate(
     """
     if not (isinstance(steps_per_day, Integral) and steps_per_day >= 1):
         raise ValueError(f"steps_per_day must be a positive integer, not {steps_per_day!r}.")
-    start = stages.start(compartments, initial)
+    start = initial_stages(compartments, initial)
     fixed = {name: pg.asarray(x) for name, x in parameters.items()}
     rows = {name: pg.asarray(x) for name, x in (daily or {}).items()}
     # Each flow has a counter beside the sizes.
@@ -68,7 +69,7 @@ def integrate(
     def slope(y: list[Node], t: Node, today: list[Node]) -> list[Node]:
         state, p = dict(zip(start, y)), fixed | dict(zip(rows, today))
         change: dict[Any, Any] = dict.fromkeys(start, 0.0)
-        for flow, source, target, rate in stages.moves(compartments, state, p, t):
+        for flow, source, target, rate in moves(compartments, state, p, t):
             change[flow] = moving = rate * state[source]
             change[source] -= moving
             change[target] += moving
@@ -83,7 +84,7 @@ def integrate(
     else:
         found, trusted = _in_equal_steps(*problem, int(steps_per_day), most)
     solution = dict(zip(names, found))
-    path = stages.sizes(compartments, solution) | {k: solution[k] for k in compartments.flows}
+    path = sizes(compartments, solution) | {k: solution[k] for k in compartments.flows}
     return {name: field.solution(x) * pg.where(trusted, 1.0, np.nan) for name, x in path.items()}
 
 
@@ -150,3 +151,49 @@ def _between_events(
 
 def _never_negative(state: list[Node]) -> Node:
     return every([pg.all(x >= 0) for x in state])
+
+
+# MERGED """The state of the solvers, which has an entry for each stage of each compartment."""
+
+
+class Move(NamedTuple):
+    """A flow between stages. `flow` names the declared one, and is None within a compartment."""
+
+    flow: str | None
+    source: str
+    target: str
+    rate: Any
+
+
+def within(compartments: Compartments, name: str) -> list[str]:
+    """The entries of the state that make up a compartment, first to last."""
+    count = compartments.stages.get(name, 1)
+    return [name] if count == 1 else [f"{name}[{k}]" for k in range(count)]
+
+
+def initial_stages(compartments: Compartments, initial: Values) -> dict[str, Node]:
+    """Floats of one shape, with these sizes in the first stages and 0 everywhere else."""
+    if unknown := initial.keys() - compartments.names:
+        raise ValueError(f"There is no compartment {min(unknown)!r}, only {compartments.names}.")
+    state = {stage: 0 for name in compartments.names for stage in within(compartments, name)}
+    state |= {within(compartments, name)[0]: size for name, size in initial.items()}
+    return dict(zip(state, pg.broadcast_arrays(*(pg.asarray(x, float) for x in state.values()))))
+
+
+def sizes(compartments: Compartments, state: Values) -> dict[str, Any]:
+    """Each compartment's size, summed over its stages."""
+    parts = {name: [state[x] for x in within(compartments, name)] for name in compartments.names}
+    return {name: sum(rest, first) for name, (first, *rest) in parts.items()}
+
+
+def moves(compartments: Compartments, state: Values, p: Values, t: Any) -> list[Move]:
+    """Every move between stages, with its rate for one member. Moves may share a source."""
+    rates = structure.flow_rates(compartments, sizes(compartments, state), p, t)
+    found, flows = [], compartments.flows
+    for name in compartments.names:
+        stages = within(compartments, name)
+        exits = {k: len(stages) * rates[k] for k, x in flows.items() if x.source == name}
+        found += [Move(None, a, b, sum(exits.values())) for a, b in pairwise(stages)]
+        for k, rate in exits.items():
+            found.append(Move(k, stages[-1], within(compartments, flows[k].target)[0], rate))
+    return found

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from probgraph.imports import importing
 from probgraph.inference.postfit.prediction import predict
 from probgraph.inference.results import inference_data
-from probgraph.models.epidemics import placing
+from probgraph.inference.results.inference_data import SAMPLE_DIMS
+from probgraph.models.epidemics import alignment
 from probgraph.models.epidemics.calendar import MOST_DAYS, Calendar, Day
 from probgraph.models.epidemics.counts import Counts
-from probgraph.models.epidemics.fan_chart import fan_chart
 from probgraph.models.epidemics.model import Epidemic
-from probgraph.models.epidemics.scenarios import factors_of, setting_of
-from probgraph.models.epidemics.scores import covers, crps
+from probgraph.models.epidemics.priors import by_group
 from probgraph.models.epidemics.series import Reported, Series, about, by_name
+from probgraph.ppl.predictive.data import Setting
 from probgraph.ppl.spec.variables import Data
 
 if TYPE_CHECKING:
@@ -195,10 +196,119 @@ class Forecast:
         cumulative = fitted.cumulative if given.cumulative is None else given.cumulative
         form: dict[str, Any] = {"cumulative": cumulative, "absent": given.absent or fitted.absent}
         counts = Counts(given.values, dates=given.dates, every=every, **form)
-        counts = placing.settled(counts, series.of in self.model.compartments.flows)
-        counts = placing.as_new_cases(counts)
+        counts = alignment.settled(counts, series.of in self.model.compartments.flows)
+        counts = alignment.as_new_cases(counts)
         (sizes, groups, _), first = self.model.population, series.last + 1
-        daily = placing.by_day(counts, self._calendar, sizes, groups, first).astype(float)
+        daily = alignment.by_day(counts, self._calendar, sizes, groups, first).astype(float)
         if daily.ndim != series.daily.ndim:
             raise ValueError(f"held_out must have groups if, and only if, {series.name} has them.")
         return daily
+
+
+# MERGED """A scenario: factors on transmission by day and group, and the days that they change."""
+
+
+def setting_of(model: Epidemic, calendar: Calendar, factors: np.ndarray) -> Setting:
+    """A scenario, in which a stochastic path is drawn again from the first changed day on."""
+    setting = Setting(model, {"scenario": factors}, {"day": calendar.labels})
+    fitted = factors[: model.calendar.days]
+    is_changed = np.cumsum((fitted != 1).reshape(len(fitted), -1).any(1)) > 0
+    if "state" in model and is_changed.any():
+        setting.redrawn["state"] = np.expand_dims(is_changed, tuple(range(1, model["state"].ndim)))
+    return setting
+
+
+def factors_of(scenario: Any, calendar: Calendar, model: Epidemic) -> np.ndarray:
+    """The scenario's factor for each day and group."""
+    shape, groups = model.population.sizes.shape, model.population.groups
+    keys = set(scenario.keys()) if hasattr(scenario, "items") else None
+    by_date = keys is not None and (groups is None or keys != set(groups.tolist()))
+    changes = scenario.items() if by_date else [(model.calendar.days + 1, scenario)]
+    factors = np.ones((calendar.days, *shape))
+    for day, given in sorted(changes, key=lambda change: calendar.position(change[0])):
+        position = calendar.position(day)
+        factor = np.asarray(by_group(given, groups, "scenario"), float)
+        if by_date and not 0 <= position < calendar.days:
+            first, last = calendar.name(0), calendar.name(calendar.days - 1)
+            raise ValueError(f"scenario has the day {day}, which is not from {first} to {last}.")
+        if factor.shape not in ((), shape) or not (np.isfinite(factor) & (factor >= 0)).all():
+            each = ", or one for each group" if shape else ""
+            raise ValueError(f"scenario needs a factor of 0 or more{each}, not {factor}.")
+        factors[position:] = factor
+    return factors
+
+
+# MERGED """How well draws met the values that they were to predict."""
+
+
+def crps(draws: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """The continuous ranked probability score E|X - y| - E|X - X'| / 2, over the first axis.
+
+    It is in the units of y, and lower is better. The second term is found by sorting.
+    """
+    count = len(draws)
+    weights = (2 * np.arange(count) + 1 - count) / count**2
+    return np.abs(draws - observed).mean(axis=0) - weights @ np.sort(draws, axis=0)
+
+
+def covers(draws: np.ndarray, observed: np.ndarray, level: float) -> np.ndarray:
+    """Whether each value lies in the central interval of its draws with this probability."""
+    if not 0 < level < 1:
+        raise ValueError(f"levels must be between 0 and 1, not {level!r}.")
+    low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
+    return (low <= observed) & (observed <= high)
+
+
+# MERGED """The picture of a forecast."""
+
+
+if TYPE_CHECKING:
+    import xarray as xr
+    from matplotlib.axes import Axes
+
+COLOUR = "#0072b2"
+BANDS = {0.95: 0.14, 0.8: 0.2, 0.5: 0.3}  # each central interval's opacity
+
+
+def fan_chart(
+    draws: xr.DataArray, points: Mapping[str, tuple[Any, Any]], last_fitted: Any, ax: Axes | None
+) -> Axes:
+    """The median and central intervals of draws by day, with the days and values of `points`."""
+    if ax is None:
+        with importing:
+            from matplotlib import pyplot
+        _, ax = pyplot.subplots(figsize=(8, 4), layout="constrained")
+    days = draws["day"].values
+    for level, alpha in BANDS.items():
+        low, high = draws.quantile([(1 - level) / 2, (1 + level) / 2], SAMPLE_DIMS).values
+        ax.fill_between(days, low, high, color=COLOUR, alpha=alpha, lw=0, label=f"{level:.0%}")
+    ax.plot(days, draws.median(SAMPLE_DIMS).values, color=COLOUR, label="Median")
+    for (label, (x, y)), face in zip(points.items(), ["black", "white"]):
+        ax.plot(x, y, "o", color="black", markerfacecolor=face, markersize=3.5, label=label)
+    if days[-1] > last_fitted:
+        ax.axvline(last_fitted, color="grey", linestyle="--", linewidth=1)
+
+    mark_days(ax, days)
+    if days.dtype.kind != "M":
+        ax.set_xlabel("Day")
+    ax.set_ylabel(str(draws.name), parse_math=False)
+    ax.margins(x=0.01)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(frameon=False)
+    return ax
+
+
+def mark_days(ax: Axes, days: np.ndarray) -> None:
+    """Ticks at dates or whole numbers. A day names its month, or "15, Feb" would read as a date."""
+    with importing:
+        from matplotlib import dates, ticker
+    if days.dtype.kind != "M":
+        ax.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
+        return
+    # Round days would crowd at a month's end, but round months show where each year begins.
+    is_long = bool(np.ptp(days) > np.timedelta64(100, "D"))
+    locator = dates.AutoDateLocator(minticks=3, maxticks=7, interval_multiples=is_long)
+    formatter = dates.ConciseDateFormatter(locator)
+    formatter.formats[2] = formatter.zero_formats[2] = "%d %b"  # the level of days
+    formatter.offset_formats[2] = "%Y"
+    ax.xaxis.set(major_locator=locator, major_formatter=formatter)

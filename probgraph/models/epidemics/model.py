@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from probgraph import core as pg
+from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
-from probgraph.models.epidemics import structure
+from probgraph.models.checks import replaced
+from probgraph.models.epidemics import compartments as structure
 from probgraph.models.epidemics.calendar import Day
-from probgraph.models.epidemics.compartments import Compartments, Values
-from probgraph.models.epidemics.population import Population
-from probgraph.models.epidemics.reproduction import reproduction_number
-from probgraph.models.epidemics.series import Reported, placed
+from probgraph.models.epidemics.compartments import Compartments, Values, reproduction_number
+from probgraph.models.epidemics.population import Population, initial_priors, initial_sizes
+from probgraph.models.epidemics.priors import Prior, Priors, around, parameter
+from probgraph.models.epidemics.series import UNDER_WAY, Reported, placed
+from probgraph.models.epidemics.transmission import Transmission, daily_factor, priors_of
 from probgraph.ppl import Model
 
 
@@ -33,7 +39,9 @@ class Epidemic(Model):
         *,
         in_daily_steps: bool = False,
     ) -> None:
-        if not isinstance(compartments, Compartments) or not structure.infections(compartments):
+        if not isinstance(compartments, Compartments) or not structure.infection_flows(
+            compartments
+        ):
             raise TypeError("compartments must be Compartments with an Infection among its rates.")
         self.compartments, self.population = compartments, population
         self.in_daily_steps = in_daily_steps
@@ -50,3 +58,141 @@ class Epidemic(Model):
 def reproduction_of(model: Epidemic, sizes: Values, p: Values, t: Any = 0.0) -> Node:
     """The reproduction number, for the model's kind of step."""
     return reproduction_number(model.compartments, sizes, p, t, in_daily_steps=model.in_daily_steps)
+
+
+# MERGED """An epidemic's parameters: those with a prior, and those that follow from them."""
+
+
+DEFAULT_PRIORS: Priors = {
+    "r0": around(3.0, 0.75),
+    "latent_period": around(1.5, 0.5),
+    "infectious_period": around(2.5, 0.5),
+    "fatality": dist.Beta(1.0, 1.0),
+}
+# A rate per day that may be given a prior in place of a parameter in natural units.
+RATES = {"r0": "beta", "infectious_period": "gamma"}
+
+
+def _declare_parameters(
+    model: Epidemic,
+    transmission: Transmission,
+    priors: Priors,
+    initial_infectious: Prior | str | None,
+) -> dict[str, Node]:
+    """Declare every parameter, and derive the rates from the natural units or the reverse."""
+    people = model.population
+    read = [
+        x
+        for x in structure.names_read(model.compartments, people.sizes.shape)
+        if x not in people.values
+    ]
+    priors, estimated = _with_first_cases(model, priors, initial_infectious)
+    defaults = _rate_priors(read, priors)
+    for own in priors_of(transmission), *(x.priors for x in model.series):
+        defaults |= own
+    defaults |= initial_priors(model.compartments, people, priors, estimated)
+
+    p, fractions = people.declare(model), ["fatality", *(x.own("reporting") for x in model.series)]
+    for name, prior in replaced(defaults, priors).items():
+        p[name] = parameter(model, name, prior, fraction=name in fractions)
+        if p[name].ndim and name in ("r0", *priors_of(transmission)):
+            instead = " For each group, give 'beta'." if name == "r0" else ""
+            raise ValueError(f"priors[{name!r}] must be over single numbers.{instead}")
+
+    def derive(name: str, value: Node) -> None:
+        p[name] = model.deterministic(name, value, dims=("group",)[: value.ndim])
+
+    if "infectious_period" in read and "gamma" not in read:
+        known, other = ("gamma", "infectious_period")[:: 1 if "gamma" in p else -1]
+        derive(other, 1 / p[known])
+    if "beta" in p:
+        derive("r0", _r0(model, p["beta"], p))
+        return p
+    # The fitted contacts fix beta, so that other contacts in a prediction give another R. Beside
+    # rates that differ by group they are data, and so follow the groups' labels as those do.
+    differ = any(p[name].ndim for name in read if name != "beta")
+    fitted = people.declare(model, "fitted_") if differ else people.values
+    derive("beta", p["r0"] / _r0(model, 1.0, p | fitted))
+    return p
+
+
+def _r0(model: Epidemic, beta: Any, p: Values) -> Node:
+    sizes = dict.fromkeys(model.compartments.names, 0.0 * p["population"])
+    sizes[structure.infection_flows(model.compartments)[0].source] = p["population"]
+    return reproduction_of(model, sizes, {**p, "beta": beta})
+
+
+def _rate_priors(read: list[str], given: Priors) -> dict[str, Prior]:
+    """A prior for each name that the rates read, under the name that the user chose for it."""
+    found = {}
+    for name in ["r0", *(x for x in read if x != "beta")]:
+        if (rate := RATES.get(name, "")) in given and (name == "r0" or rate not in read):
+            if name in given:
+                raise ValueError(f"priors has both {name!r} and {rate!r}, which fix each other.")
+            name = rate
+        if name not in given and name not in DEFAULT_PRIORS:
+            raise ValueError(f"priors needs {name!r}, which a rate reads and which has no default.")
+        found[name] = given[name] if name in given else DEFAULT_PRIORS[name]
+    return found
+
+
+def _with_first_cases(
+    model: Epidemic, priors: Priors, initial_infectious: Prior | str | None
+) -> tuple[Priors, bool]:
+    """The priors with that of the first cases, and whether those are by default estimated."""
+    seed = f"initial_{structure.infectious(model.compartments)[0]}"
+    if initial_infectious is None:
+        return priors, any(
+            x.of in model.compartments.flows or np.nansum(x.daily[0]) > UNDER_WAY
+            for x in model.series
+        )
+    if seed in priors:
+        raise ValueError(f"initial_infectious is given twice: also as priors[{seed!r}].")
+    if isinstance(initial_infectious, str) and initial_infectious == "estimate":
+        return priors, True
+    return {**priors, seed: initial_infectious}, False
+
+
+# MERGED """The variables that every epidemic model has: what drives its path, and what follows from it."""
+
+
+def declare(
+    model: Epidemic,
+    transmission: Transmission | None,
+    priors: Priors | None,
+    initial_infectious: Prior | str | None,
+) -> tuple[Values, Node, Values]:
+    """Declare what drives it: the parameters, beta on each day, and the initial sizes."""
+    if not isinstance(transmission, Transmission | None):
+        raise TypeError(f"transmission must be such as RandomWalk(), not {transmission!r}.")
+    transmission = transmission or Transmission()
+    p = _declare_parameters(model, transmission, priors or {}, initial_infectious)
+    # Ones, until a scenario replaces them. Their number is the number of days.
+    ones = np.ones((model.calendar.days, *model.population.sizes.shape))
+    scale = model.data("scenario", ones, dims=model.dims)
+    factor = daily_factor(transmission, model, p, model.calendar, pg.arange(scale.shape[0]))
+    beta = p["beta"] * (scale * (factor if scale.ndim == 1 else factor[:, None]))
+    model.deterministic("transmission", beta, dims=model.dims)
+    return p, beta, initial_sizes(model, model.compartments, p)
+
+
+def record(model: Epidemic, path: Values, p: Values, beta: Node, initial: Values) -> None:
+    """Record each compartment and flow, and the outcomes that follow from them."""
+    for name, values in path.items():
+        model.deterministic(name, values, dims=model.dims)
+
+    def on_day(_: None, day: tuple[Values, Node, Node]) -> tuple[None, Node]:
+        sizes, beta, t = day
+        return None, reproduction_of(model, sizes, {**p, "beta": beta}, t)
+
+    sizes = {name: path[name] for name in model.compartments.names}
+    _, r_t = pg.loop(on_day, None, (sizes, beta, pg.arange(beta.shape[0]) + 1.0))
+    model.deterministic("r_t", r_t, dims="day")
+
+    infectious = sum(path[name] for name in structure.infectious(model.compartments))
+    infectious = infectious if beta.ndim == 1 else pg.sum(infectious, -1)
+    model.deterministic("peak", pg.max(infectious))
+    model.deterministic("peak_day", pg.argmax(infectious) + 1)
+    cases = [path[name] for name in structure.new_cases(model.compartments)]
+    cases += [initial[name] for name in structure.infected(model.compartments) if name in initial]
+    model.deterministic("final_size", sum(map(pg.sum, cases)))

@@ -11,7 +11,7 @@ from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
-from probgraph.models.epidemics import structure
+from probgraph.models.epidemics import compartments as structure
 from probgraph.models.epidemics.compartments import Compartments, Values
 from probgraph.models.epidemics.priors import Priors
 from probgraph.ppl import Model
@@ -69,7 +69,7 @@ def initial_priors(
     unknown = dist.LogUniform(0.1, population.sizes.sum() / 4)
     seed, source = (
         structure.infectious(compartments)[0],
-        structure.infections(compartments)[0].source,
+        structure.infection_flows(compartments)[0].source,
     )
     others = [f"initial_{name}" for name in compartments.names if name not in (source, seed)]
     return {f"initial_{seed}": unknown if estimated else 1.0} | {
@@ -83,7 +83,7 @@ def initial_sizes(model: Model, compartments: Compartments, p: Values) -> dict[s
     One number is shared among the groups in proportion to their sizes. If the number infectious is
     estimated, the outbreak is under way, and by default as many again are newly infected.
     """
-    (susceptible, entry, _), everyone = structure.infections(compartments)[0], p["population"]
+    (susceptible, entry, _), everyone = structure.infection_flows(compartments)[0], p["population"]
     sizes = {name: p[f"initial_{name}"] for name in compartments.names if f"initial_{name}" in p}
     seed = sizes[structure.infectious(compartments)[0]]
     if _known(model, seed) is None:

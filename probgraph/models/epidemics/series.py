@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph import distributions as dist
-from probgraph.models.epidemics import incidence, placing, structure
+from probgraph.models.epidemics import alignment
+from probgraph.models.epidemics import compartments as structure
+from probgraph.models.epidemics import counts as incidence
 from probgraph.models.epidemics.calendar import Calendar, Day
 from probgraph.models.epidemics.compartments import Compartments
-from probgraph.models.epidemics.counts import Counts
-from probgraph.models.epidemics.delays import delay_chances
+from probgraph.models.epidemics.counts import Counts, delay_chances
 from probgraph.models.epidemics.population import Population
 from probgraph.models.epidemics.priors import Priors
 from probgraph.ppl import checks
@@ -92,12 +93,12 @@ def placed(
         counted[key] = _counted(compartments, each.of or key, kind)
         with about(key):
             named[key] = _as_counted(each, compartments, counted[key])
-    calendar = placing.calendar_of(list(named.values()), start)
+    calendar = alignment.calendar_of(list(named.values()), start)
     for key, each in named.items():
         with about(key):
-            daily = placing.by_day(each, calendar, people.sizes, people.groups)
+            daily = alignment.by_day(each, calendar, people.sizes, people.groups)
             lags = np.convolve(delay_chances(each.delay), np.ones(each.every or 1))
-        last = int(placing.positions(each, calendar.start).max())
+        last = int(alignment.positions(each, calendar.start).max())
         series.append(Series(key, each, counted[key], daily, last, lags))
         _check_first_days(series[-1], calendar)
     return calendar, series
@@ -139,19 +140,19 @@ def _as_counted(given: Counts, compartments: Compartments, of: str) -> Counts:
     is_flow = of in compartments.flows
     if given.cumulative and not is_flow:
         raise ValueError("counts are running totals, whose differences need kind='incidence'.")
-    counts = placing.settled(given, is_flow)
+    counts = alignment.settled(given, is_flow)
     if is_flow or any(flow.source == of for flow in compartments.flows.values()):
         _refuse_running_totals(counts, is_flow)  # a compartment that nobody leaves is rightly one
     if is_flow and counts.absent != "zero":
         _refuse_unclear_gaps(counts, may_be_weekly=given.every is None and not given.cumulative)
-    return placing.as_new_cases(counts)
+    return alignment.as_new_cases(counts)
 
 
 def _refuse_running_totals(counts: Counts, is_flow: bool) -> None:
     # `read_counts` marks a series whose meaning has been stated.
     if counts.cumulative is not None or "cumulative" in getattr(counts.values, "attrs", ()):
         return
-    name, (_, rows) = getattr(counts.values, "name", ""), placing.in_order(counts)
+    name, (_, rows) = getattr(counts.values, "name", ""), alignment.in_order(counts)
     if sign := incidence.sign_of_running_totals(name, rows, is_flow):
         raise ValueError(
             f"counts look like running totals: they {sign}. Give them as Counts(..., "
@@ -160,17 +161,17 @@ def _refuse_running_totals(counts: Counts, is_flow: bool) -> None:
 
 
 def _refuse_unclear_gaps(counts: Counts, may_be_weekly: bool) -> None:
-    days, rows = placing.in_order(counts)
+    days, rows = alignment.in_order(counts)
     if may_be_weekly and (day := incidence.turns_weekly(days, rows)) is not None:
         raise ValueError(
-            f"counts are a week apart from the day {placing.day_label(counts, day)}, and "
+            f"counts are a week apart from the day {alignment.day_label(counts, day)}, and "
             "others are daily. If they are weekly totals, add up the daily ones too and give them "
             "as Counts(..., every=7). Give every=1 if each is one day's."
         )
     day = None if counts.absent else incidence.likely_zero(days, rows, bool(counts.cumulative))
     if day is not None:
         raise ValueError(
-            f"counts are small but never 0, and lack the day {placing.day_label(counts, day)}, as "
+            f"counts are small but never 0, and lack the day {alignment.day_label(counts, day)}, as "
             "when a list of cases is grouped by date. Does an absent date mean zero? Give them as "
             "Counts(..., absent='zero') if it had no cases, or else absent='missing'."
         )

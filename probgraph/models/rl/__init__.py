@@ -2,15 +2,16 @@
 
 from probgraph.models.rl.actions import policy_entropy, sample_actions
 from probgraph.models.rl.actor_learner import ActorLearner
-from probgraph.models.rl.cartpole import CartPole
 from probgraph.models.rl.environments import (
+    CartPole,
     Environment,
     Episodes,
+    FrameStack,
     Trajectory,
     begin_episodes,
     rollout,
+    stack_frames,
 )
-from probgraph.models.rl.frames import FrameStack, stack_frames
 from probgraph.models.rl.losses import ImpalaLoss, impala_loss, q_learning_loss
 from probgraph.models.rl.networks import AtariNet, FrameStackMLP
 from probgraph.models.rl.returns import VTraceTargets, leaky_vtrace, vtrace, vtrace_targets

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -10,9 +12,17 @@ import jax
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.solvers.common import require_count
+from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.checks import flags_like, scalar_or_shaped_like, shaped_like
-from probgraph.models.rl.actions import sample_actions
+from probgraph.models.checks import (
+    check_sizes,
+    features,
+    flags_like,
+    scalar_or_shaped_like,
+    shaped_like,
+    with_axes,
+)
+from probgraph.models.rl.actions import at_actions, sample_actions
 
 Policy = Callable[[Node], Node]  # observations -> logits
 
@@ -141,3 +151,109 @@ def _play(
     reached = environment.observe(state)
     row = Trajectory(seen, action, log_prob, reward, reached, terminated, truncated, after.returns)
     return after, row
+
+
+# MERGED """Stacks of the latest observations, oldest first. An episode's first fills the whole stack."""
+
+
+@dataclass(frozen=True)
+class FrameStack:
+    """An `Environment` that shows the latest observations of another: (count, frames, ...)."""
+
+    environment: Environment
+    frames: int
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "frames")
+
+    @property
+    def time_limit(self) -> int:
+        """That of the environment."""
+        return self.environment.time_limit
+
+    def reset(self, rng: RandomStream, count: int) -> tuple[Any, Node]:
+        """The environment's first states, and stacks of their observations."""
+        inner = self.environment.reset(rng, count)
+        return inner, pg.stack([self.environment.observe(inner)] * self.frames, 1)
+
+    def observe(self, state: tuple[Any, Node]) -> Node:
+        """The stacks."""
+        return state[1]
+
+    def step(self, rng: RandomStream, state: Any, action: Node) -> tuple[Any, Node, Node]:
+        """The environment's step, whose observation pushes the oldest out of each stack."""
+        inner, reward, terminated = self.environment.step(rng, state[0], action)
+        stack = pg.concatenate([state[1][:, 1:], self.environment.observe(inner)[:, None]], 1)
+        return (inner, stack), reward, terminated
+
+
+def stack_frames(observations: ArrayLike, ended: ArrayLike, frames: int) -> Node:
+    """What `FrameStack` shows, from recorded observations.
+
+    Args:
+        observations: (time, *batch, *shape). The first row is taken to begin an episode.
+        ended: (time, *batch), true where the step from that observation ended its episode.
+        frames: The size of a stack.
+
+    Returns:
+        (time, *batch, frames, *shape).
+    """
+    require_count("frames", frames)
+    x, ended = pg.asarray(observations), with_axes(ended, "ended", "time")
+    leading = pg.zeros(x.shape[: ended.ndim])
+    ended = flags_like(ended, "ended", leading, "the first axes of observations")
+    begins, stack = _delayed(ended), [x]
+    while len(stack) < frames:
+        stack.insert(0, select(begins, x, _delayed(stack[0])))
+    return pg.stack(stack, ended.ndim)
+
+
+def _delayed(x: Node) -> Node:
+    """Each row a step later. The first stays too."""
+    return pg.concatenate([x[:1], x[:-1]])
+
+
+# MERGED """Balancing a pole on a cart (Barto, Sutton and Anderson 1983)."""
+
+
+_GRAVITY, _FORCE, _SECONDS = 9.8, 10.0, 0.02
+_POLE_MASS, _TOTAL_MASS, _HALF_LENGTH = 0.1, 1.1, 0.5
+_TRACK, _TILT = 2.4, math.radians(12)
+
+
+@dataclass(frozen=True)
+class CartPole:
+    """An `Environment` with the constants and Euler steps of Gymnasium's CartPole-v1.
+
+    The state and the observation are (count, 4) in float32: position, velocity, angle and angular
+    velocity. Action 0 pushes left and 1 right. Each step earns 1, until the cart is 2.4 from the
+    centre or the pole 12 degrees from upright.
+    """
+
+    time_limit: int = 500
+
+    def __post_init__(self) -> None:
+        check_sizes(self, "time_limit")
+
+    def reset(self, rng: RandomStream, count: int) -> Node:
+        """`count` states, each entry uniform between -0.05 and 0.05."""
+        return 0.1 * variates.uniform(rng, (count, 4), "float32") - 0.05
+
+    def observe(self, state: Node) -> Node:
+        """The state itself."""
+        return state
+
+    def step(self, rng: RandomStream, state: Node, action: Node) -> tuple[Node, Node, Node]:
+        """The states 0.02 seconds later, the rewards, and which episodes have ended."""
+        state = features(state, 4, self)
+        velocity, angle, spin = (state[..., i] for i in (1, 2, 3))
+        action = shaped_like(action, "action", angle, "the batch of environments")
+        force = _FORCE * at_actions(pg.astype([-1, 1], state.dtype), action)
+        sin, cos, moment = pg.sin(angle), pg.cos(angle), _POLE_MASS * _HALF_LENGTH
+        push = (force + moment * spin**2 * sin) / _TOTAL_MASS
+        inertia = _HALF_LENGTH * 4 / 3 - moment * cos**2 / _TOTAL_MASS
+        swing = (_GRAVITY * sin - cos * push) / inertia
+        acceleration = push - moment * swing * cos / _TOTAL_MASS
+        state = state + _SECONDS * pg.stack([velocity, acceleration, spin, swing], -1)
+        fell = (pg.abs(state[..., 0]) > _TRACK) | (pg.abs(state[..., 2]) > _TILT)
+        return state, pg.ones_like(angle), fell

@@ -14,8 +14,8 @@ from probgraph.core.compile.layout import is_key
 from probgraph.core.runtime import archive, processes
 from probgraph.core.runtime.archive import ArchiveError, PathLike
 from probgraph.inference.checkpoint import CheckpointError
-from probgraph.models.training.metrics import Table, Tables
-from probgraph.models.training.trees import as_arrays, first_difference, named_leaves
+from probgraph.models.training.data import as_arrays, first_difference, named_leaves
+from probgraph.models.training.history import Table, Tables
 
 _KIND, _VERSION = "training checkpoint", 1
 _TREES = ("params", "state", "optimizer")

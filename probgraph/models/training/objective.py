@@ -20,7 +20,7 @@ from probgraph.core.rewrites.dynamic_shapes import resolve_windows
 from probgraph.core.rewrites.phases import optimise, stabilise
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import scalar
-from probgraph.models.training.trees import first_difference, named_leaves
+from probgraph.models.training.data import first_difference, named_leaves
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,9 @@ from probgraph.core.runtime import callbacks, xla
 from probgraph.core.runtime.devices import held
 from probgraph.imports import importing
 from probgraph.models.training.checkpoints import Position
-from probgraph.models.training.data import batch_axes
-from probgraph.models.training.metrics import Metrics
+from probgraph.models.training.data import as_arrays, batch_axes, named_leaves
+from probgraph.models.training.history import Metrics
 from probgraph.models.training.objective import LossFunction, Objective, Outcome
-from probgraph.models.training.trees import as_arrays, named_leaves
 
 _SHAPES_KEPT = 64
 

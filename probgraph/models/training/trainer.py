@@ -23,12 +23,10 @@ from probgraph.inference.checkpoint import CheckpointError
 from probgraph.inference.progress import progress_bar
 from probgraph.models.training import checkpoints
 from probgraph.models.training.checkpoints import Position
-from probgraph.models.training.data import Batches
-from probgraph.models.training.history import History
-from probgraph.models.training.metrics import Metrics, Table, Tables, pooled
+from probgraph.models.training.data import Batches, as_arrays, leaders_tree, named_leaves
+from probgraph.models.training.history import History, Metrics, Table, Tables, pooled
 from probgraph.models.training.objective import LossFunction
 from probgraph.models.training.steps import Steps
-from probgraph.models.training.trees import as_arrays, leaders_tree, named_leaves
 
 # Each use of randomness has its own branch of the seed, and within it one for each step or batch.
 _DATA, _TRAINING, _EVALUATION, _PARAMS = range(4)

@@ -16,9 +16,8 @@ from probgraph.core.runtime.devices import Devices, mesh_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.masks import lengths_to_paddings
 from probgraph.models.layers import Params
-from probgraph.models.transformers.encoder_decoder import EncoderDecoder
-from probgraph.models.transformers.language import CausalLanguageModel
-from probgraph.models.transformers.sampling import Generated
+from probgraph.models.transformers.decoding import Generated
+from probgraph.models.transformers.language import CausalLanguageModel, EncoderDecoder
 
 
 def generate(

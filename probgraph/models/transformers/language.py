@@ -7,19 +7,28 @@ token nor its segment id is read. `rng=` turns dropout on.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.identity import require
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.attention.rows import alike, as_ids, by_position
+from probgraph.models.attention.masks import (
+    alike,
+    as_ids,
+    as_paddings,
+    by_position,
+    filled,
+    segment_mask,
+    segment_numbers,
+)
+from probgraph.models.checks import check_sizes
 from probgraph.models.layers import Params
 from probgraph.models.transformers.base import TokenModel
-from probgraph.models.transformers.decoding import Decoder, DecoderCache
-from probgraph.models.transformers.losses import TokenLoss, token_loss
-from probgraph.models.transformers.sampling import Generated
-from probgraph.models.transformers.tokens import Tokens
+from probgraph.models.transformers.decoding import Decoder, DecoderCache, Generated
+from probgraph.models.transformers.tokens import TokenLoss, Tokens, token_loss
 
 
 class Encoder(TokenModel):
@@ -185,3 +194,146 @@ class MaskedLanguageModel(TokenModel):
         if scored.dtype != bool:
             raise TypeError(f"chosen must be booleans, not {scored}. Pass numbers as weights=.")
         return token_loss(logits, Tokens.of(tokens, paddings, segment_ids), weights, scored)
+
+
+# MERGED """The encoder-decoder of Vaswani et al. (2017)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderDecoder(Decoder):
+    """A causal language model of target tokens that also attends to a source.
+
+    A target starts with a token of your choice that is not predicted. In packed rows, a target
+    attends to the source that has its segment id, which no other source of that row may have. The
+    sizes are those of `TokenModel`, and these.
+
+    Attributes:
+        source_vocab_size: If given, the source has its own vocabulary and embedding.
+        encoder_layers: If it is not `layers`.
+    """
+
+    source_vocab_size: int | None = None
+    encoder_layers: int | None = None
+
+    def __post_init__(self) -> None:
+        check_sizes(self, optional=["source_vocab_size", "encoder_layers"])
+        super().__post_init__()
+
+    def _parts(self) -> dict[str, Any]:
+        own = self.source_vocab_size
+        return {
+            **({"source_embedding": self._embedding(own)} if own else {}),
+            "encoder": self._stack(self.encoder_layers or self.layers),
+            "embedding": self._embedding(self.vocab_size),
+            "transformer": self._stack(self.layers, cross_attention=True),
+            **self._softmax(self.vocab_size),
+        }
+
+    def encode(
+        self,
+        params: Params,
+        source: ArrayLike,
+        *,
+        paddings: ArrayLike = None,
+        segment_ids: ArrayLike = None,
+        rng: RandomStream | None = None,
+    ) -> Node:
+        """The memory that the decoder attends to, (batch, source length, width)."""
+        names = "source_embedding" if self.source_vocab_size else "embedding", "encoder"
+        return self._vectors(params, Tokens.of(source, paddings, segment_ids), rng, names)
+
+    def __call__(
+        self,
+        params: Params,
+        source: ArrayLike,
+        tokens: ArrayLike,
+        *,
+        paddings: ArrayLike = None,
+        segment_ids: ArrayLike = None,
+        source_paddings: ArrayLike = None,
+        source_segment_ids: ArrayLike = None,
+        rng: RandomStream | None = None,
+    ) -> Node:
+        """(batch, length, vocab_size): at each target token, the logits of the next."""
+        memory = self._memory(params, source, source_paddings, source_segment_ids, segment_ids, rng)
+        given = Tokens.of(tokens, paddings, segment_ids)
+        return self._logits(params, self._vectors(params, given, rng, causal=True, **memory))
+
+    def loss(
+        self,
+        params: Params,
+        source: ArrayLike,
+        tokens: ArrayLike,
+        *,
+        paddings: ArrayLike = None,
+        segment_ids: ArrayLike = None,
+        source_paddings: ArrayLike = None,
+        source_segment_ids: ArrayLike = None,
+        weights: ArrayLike = None,
+        rng: RandomStream | None = None,
+    ) -> TokenLoss:
+        """The loss of each target token but a sequence's first."""
+        given = Tokens.of(tokens, paddings, segment_ids)
+        ids = None if segment_ids is None else as_ids(segment_ids, "segment_ids")[:, :-1]
+        memory = self._memory(params, source, source_paddings, source_segment_ids, ids, rng)
+        return self._loss(params, given, weights, rng, **memory)
+
+    def decode(
+        self,
+        params: Params,
+        memory: ArrayLike,
+        tokens: ArrayLike,
+        cache: DecoderCache,
+        *,
+        lengths: ArrayLike = None,
+        source_paddings: ArrayLike = None,
+    ) -> tuple[Node, DecoderCache]:
+        """As `CausalLanguageModel.decode`, given the memory from `encode`."""
+        seen = {"memory": memory, "memory_paddings": source_paddings}
+        vectors, cache = self._advance(params, tokens, cache, lengths, **seen)
+        return self._logits(params, vectors), cache
+
+    def generate(
+        self,
+        params: Params,
+        source: ArrayLike,
+        prompts: ArrayLike,
+        steps: int,
+        *,
+        lengths: ArrayLike = None,
+        source_paddings: ArrayLike = None,
+        temperature: ArrayLike = 0.0,
+        top_k: int | None = None,
+        end_token: int | None = None,
+        rng: RandomStream | None = None,
+    ) -> Generated:
+        """As `CausalLanguageModel.generate`. A prompt has at least the starting token."""
+        memory = self._memory(params, source, source_paddings, None, None, None)
+        choice = {"temperature": temperature, "top_k": top_k, "end_token": end_token, "rng": rng}
+        return self._generate(params, prompts, lengths, steps, memory, **choice)
+
+    def _memory(
+        self,
+        params: Params,
+        source: ArrayLike,
+        paddings: ArrayLike,
+        source_ids: ArrayLike,
+        target_ids: ArrayLike,
+        rng: RandomStream | None,
+    ) -> dict[str, Any]:
+        if (source_ids is None) != (target_ids is None):
+            raise ValueError("Give both segment_ids and source_segment_ids, or neither.")
+        memory = self.encode(params, source, paddings=paddings, segment_ids=source_ids, rng=rng)
+        packed = None
+        if source_ids is not None:
+            packed = segment_mask(target_ids, source_ids)
+            message = "two sources in a row have one segment id, so a target would attend to both"
+            memory = require(memory, _are_distinct(source_ids, paddings), message)
+        return {"memory": memory, "memory_paddings": paddings, "memory_mask": packed}
+
+
+def _are_distinct(segment_ids: ArrayLike, paddings: ArrayLike) -> Node:
+    """Whether no id has two runs in a row. If one has, sorting leaves fewer runs."""
+    paddings = None if paddings is None else as_paddings(paddings)
+    ids = filled(as_ids(segment_ids, "source_segment_ids"), paddings)
+    return pg.all(segment_numbers(ids)[:, -1] == segment_numbers(pg.sort(ids))[:, -1])

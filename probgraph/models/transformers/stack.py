@@ -13,8 +13,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import KeyValueCache, MultiHeadAttention
-from probgraph.models.attention.masks import lengths_to_paddings
-from probgraph.models.attention.rows import alike, as_counts, as_paddings
+from probgraph.models.attention.masks import alike, as_counts, as_paddings, lengths_to_paddings
 from probgraph.models.checks import check_names, check_sizes
 from probgraph.models.layers import Dense, LayerNorm, Params, Seed, dropout, init_parts
 

@@ -7,7 +7,9 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph import models
-from probgraph.experiments.report import conflict, misfit, simulations, words
+from probgraph.experiments.report import checks as conflict
+from probgraph.experiments.report import checks as misfit
+from probgraph.experiments.report import simulations, words
 from probgraph.experiments.report.subject import Subject
 from probgraph.experiments.report.verdict import judge
 from probgraph.inference.results.inference_data import to_arviz

@@ -14,7 +14,7 @@ from matplotlib import image, pyplot
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph import models
-from probgraph.experiments.report import from_arviz
+from probgraph.experiments.report import figures
 from probgraph.inference.results.inference_data import to_arviz
 
 IN_BED = [3, 8, 26, 76, 225, 298, 258, 233, 189, 128, 68, 29, 14, 4]
@@ -148,7 +148,7 @@ def test_what_cannot_be_drawn_is_named_and_the_rest_is_checked(report):
 def test_a_plot_that_fails_costs_only_itself(tmp_path, monkeypatch):
     m = pg.Model()
     m.latent("x", dist.Flat())
-    monkeypatch.setattr(from_arviz, "rank", lambda *_: 1 / 0)
+    monkeypatch.setattr(figures, "rank", lambda *_: 1 / 0)
     draws = np.random.default_rng(4).normal(size=(2, 500))
     verdict = pg.write_report(m, result_of(m, {"x": draws}), tmp_path / "report.html")
     assert (verdict.converged, verdict.fits, verdict.agrees_with_prior) == (True, None, None)

@@ -135,7 +135,7 @@ def test_points_whose_likelihood_is_nan_are_counted_and_have_no_weight():
 
 @pytest.mark.slow
 def test_the_command_gives_the_evidence_of_sir(tmp_path):
-    script = "from probgraph.experiments.command import main; main()"
+    script = "from probgraph.experiments.cli.command import main; main()"
     options = "model=sir", "inference=nested", f"hydra.run.dir={tmp_path}"
     done = subprocess.run([sys.executable, "-c", script, *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -3,9 +3,9 @@ import sys
 import jax
 import pytest
 
-from probgraph.experiments.command import main
+from probgraph.experiments.cli.command import main
 
-INFO = "import sys; from probgraph.experiments.command import main; main()", "info"
+INFO = "import sys; from probgraph.experiments.cli.command import main; main()", "info"
 
 
 def facts(text):

@@ -7,7 +7,7 @@ import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 
-from probgraph.experiments import errors, hydra_versions, schema
+from probgraph.experiments.config import errors, hydra_versions, nodes, schema
 from tests.crowd import COMMAND
 
 MODEL = """
@@ -28,7 +28,7 @@ SWEEP = "task=simulate", "model=custom", "model.path=../m.py", "hydra.sweep.dir=
 
 def launcher_config(name):
     schema.register()
-    with hydra_versions.initialize(schema.builtin.FOLDER):
+    with hydra_versions.initialize(nodes.FOLDER):
         return hydra.compose("config", [f"hydra/launcher={name}"], return_hydra_config=True).hydra
 
 

@@ -1,0 +1,1 @@
+"""The command line: parsing it, resuming a run, sweeps, and `probgraph info`."""

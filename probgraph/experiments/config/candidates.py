@@ -1,0 +1,77 @@
+"""`task.models`: the models that `task=compare` fits."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import hydra
+from omegaconf import DictConfig, OmegaConf
+
+from probgraph.experiments.config import nodes
+from probgraph.experiments.config.custom import Custom
+from probgraph.experiments.config.epidemics import Seir, Seird, Sir
+from probgraph.experiments.config.errors import ConfigError, explain, flattened
+
+_SCHEMAS: dict[str, Any] = {x.choice: x for x in (Sir, Seir, Seird, Custom)}
+_KEY = "task.models"
+
+
+def spelled_out(entries: Any, shared: DictConfig) -> list[dict[str, Any]]:
+    """Each entry as its name, its built-in base, and a value for every key of that.
+
+    A key in `shared` goes to each model that has it. If none has, all are left to judge it.
+    """
+    own = [_as_mapping(x) for x in _plain(entries)]
+    names = [str(entry.pop("name")) for entry in own]
+    if len(names) < 2 or len({folder_of(name).casefold() for name in names}) < len(names):
+        raise ConfigError(_KEY, f"must be two or more models with different names, not {names}.")
+    configs = [hydra.compose("config", [f"model={entry.pop('base')}"]) for entry in own]
+    settings, found = flattened(_plain(shared)), []
+    keys = [flattened(_plain(config.model)) for config in configs]
+    for name, entry, config, its in zip(names, own, configs, keys):
+        with about(name):
+            schema = OmegaConf.get_type(config.model)
+            if schema not in _SCHEMAS.values():
+                raise ConfigError(_KEY, f"it must build on one of {', '.join(_SCHEMAS)}.")
+            taken = {k: x for k, x in settings.items() if k in its or not any(k in y for y in keys)}
+            for key, value in (taken | entry).items():
+                OmegaConf.update(config.model, key, value)
+            nodes.make_paths_absolute(config.model)
+            found.append({"name": name, "base": schema.choice, **_plain(config.model)})  # type: ignore[union-attr]
+    return found
+
+
+def model_of(entry: dict[str, Any]) -> Any:
+    """The model's config, from an entry that has been spelled out and resolved."""
+    return _SCHEMAS[entry["base"]](**{k: x for k, x in entry.items() if k not in ("name", "base")})
+
+
+def folder_of(name: str) -> str:
+    return "models/" + re.sub(r"[^\w+-]", "_", name)
+
+
+@contextlib.contextmanager
+def about(name: str) -> Iterator[None]:
+    """Say which model a message is about."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"For the model {name!r}: {explain(error)}") from error
+
+
+def _as_mapping(entry: Any) -> dict[str, Any]:
+    if isinstance(entry, str):
+        is_file = entry.endswith(".py")
+        entry = {"base": "custom", "path": entry} if is_file else {"base": entry}
+    if not (isinstance(entry, dict) and "base" in entry):
+        raise ConfigError(_KEY, f"{entry} is not a model, a Python file or {{base: <model>, ...}}.")
+    return {"name": Path(str(entry.get("path") or entry["base"])).stem} | entry
+
+
+def _plain(node: Any) -> Any:
+    """Any `${key}` is left, to be resolved against the run's own config."""
+    return OmegaConf.to_container(node)

@@ -1,0 +1,121 @@
+"""The group `inference`: each type holds the arguments of one sampler."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import probgraph as pg
+from probgraph.experiments.config.errors import ConfigError, blaming_arguments
+from probgraph.experiments.config.nodes import keys_of
+
+
+@dataclass
+class Inference:
+    choice: ClassVar[str]
+    function: ClassVar[str]  # by name, since a sampler is imported at its first use
+
+    def run(
+        self, model: pg.Model, seed: int, checkpoint: Path | None, group: str = "inference"
+    ) -> Any:
+        """Sample. `group` is where these keys are in the config."""
+        sampler, options = getattr(pg, self.function), dataclasses.asdict(self)
+        with blaming_arguments(keys_of(group, self)):
+            return sampler(model, seed=seed, checkpoint=checkpoint, **options)
+
+
+@dataclass
+class Nuts(Inference):
+    choice, function = "nuts", "sample"
+
+    sampler: str
+    draws: int
+    chains: int
+    warmup: int | None
+    target_accept: float
+    max_tree_depth: int
+    metric: str
+    log_likelihood: bool
+    threads: int | None
+    chain_method: str
+    devices: int | str | None
+    split: str
+    dtype: str
+    superchains: int | None
+    progress: bool
+
+
+@dataclass
+class Nested(Inference):
+    choice, function = "nested", "nested_sample"
+
+    live_points: int | None
+    runs: int
+    target_error: float | None
+    target_ess: float | None
+    max_calls: int | None
+    max_seconds: float | None
+    importance: bool
+    threads: int | None
+    devices: int | str | None
+    progress: bool
+
+
+@dataclass
+class Particles(Inference):
+    choice, function = "particles", "particle_mcmc"
+
+    draws: int
+    chains: int
+    warmup: int | None
+    particles: int | None
+    thin: int | None
+    threads: int | None
+    devices: int | str | None
+    progress: bool
+
+
+# MERGED """The group `hosts`: the arguments of `join_hosts`. They are no part of a run's saved config."""
+
+
+@dataclass
+class Single:
+    """One process."""
+
+    choice: ClassVar[str] = "single"
+
+    def join(self) -> None:
+        pass
+
+
+@dataclass
+class Slurm:
+    """The tasks of a step of `srun`."""
+
+    choice: ClassVar[str] = "slurm"
+
+    coordinator: str | None
+    listen: str | None
+    local_devices: list[int] | None
+    timeout: float
+    join_timeout: float
+
+    def join(self) -> None:
+        with blaming_arguments(keys_of("hosts", self)):
+            pg.join_hosts(**dataclasses.asdict(self))
+
+
+@dataclass
+class Manual(Slurm):
+    """Processes that are each told their place."""
+
+    choice = "manual"
+
+    processes: int
+    index: int | None
+
+    def __post_init__(self) -> None:
+        if self.index is None:
+            raise ConfigError("hosts.index", "give each process its own, counting from 0.")

@@ -1,0 +1,155 @@
+"""What the config's data become: counts by day, and what they mean."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import probgraph as pg
+from probgraph.models.epidemics.model import Epidemic
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Observed
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observations:
+    """Counts as a model gets them. A user's own function receives this as `data`.
+
+    Attributes:
+        counts: A value for each date or numbered day, or for one in `every`. NaN is missing.
+        deaths: New deaths in the same form, if they were counted.
+        population: Its size, if that was given.
+        kind: "incidence" or "prevalence".
+        every: The days that each count of new cases or deaths totals, ending on its date.
+        initial_infectious: The number on the day before the first count, if that is known.
+        from_start: Whether nothing happened before the first modelled day.
+        title: What the data are.
+        label: What is counted.
+        files: Where they were read from, by config key.
+        column: The name of the table's column that was read, if they are from a table.
+        inherited: The keys that still have the default data's values, though the counts are others.
+        held_out: The later days of `counts` and `deaths`, which are not fitted.
+    """
+
+    counts: pd.Series
+    deaths: pd.Series | None = None
+    population: int | None
+    kind: str
+    every: int
+    initial_infectious: float | None = None
+    from_start: bool = False
+    title: str
+    label: str
+    files: dict[str, Path] = field(default_factory=dict)
+    column: str | None = None
+    inherited: dict[str, Any] = field(default_factory=dict)
+    held_out: dict[str, pd.Series] = field(default_factory=dict)
+
+    def blank(self, days: int | None) -> Observations:
+        """Zeros without gaps from the same start, for a simulation to replace."""
+        import pandas as pd
+
+        def zeros(series: pd.Series, step: int) -> pd.Series:
+            first, unit = series.index[0], day_of(series)
+            span = days or (series.index[-1] - first) // unit + step
+            return pd.Series(0.0, [first + k * step * unit for k in range(-(-span // step))])
+
+        counts = zeros(self.counts, self.every if self.kind == "incidence" else 1)
+        deaths = None if self.deaths is None else zeros(self.deaths, self.every)
+        return dataclasses.replace(self, counts=counts, deaths=deaths, held_out={})
+
+    def facts(self) -> dict[str, str]:
+        """What the report states of them."""
+        period = "each day" if self.every == 1 else f"in the {self.every} days up to each date"
+        meaning = f"new cases {period}" if self.kind == "incidence" else "the number infectious"
+        facts = {"Data": self.title, "Kind of counts": f"{self.kind}: {meaning}"}
+        first, last = (name_of(day) for day in self.counts.index[[0, -1]])
+        missing = int(self.counts.isna().sum())
+        facts["Span"] = (
+            f"{self.counts.count()} counts from {first} to {last}, with {missing} missing"
+        )
+        if self.column is not None:
+            facts["Span"] += f", in the column {self.column!r}"
+        if self.population is not None:
+            facts["Population"] = f"{self.population:,}"
+        if later := self.held_out:
+            facts["Held out"] = f"{sum(x.count() for x in later.values())} later counts"
+        return facts
+
+
+def day_of(series: pd.Series) -> Any:
+    """One day, in the units of the index."""
+    return np.timedelta64(1, "D") if series.index.dtype.kind == "M" else 1
+
+
+def name_of(day: Any) -> str:
+    return f"{day:%Y-%m-%d}" if hasattr(day, "date") else f"day {day}"
+
+
+# MERGED """What the config's model becomes, for a task to work on."""
+
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A model of some data.
+
+    Attributes:
+        name: What to call the model.
+        data: The counts that it was given, if it took any.
+        files: The files that it was made from, by what each is for.
+        facts: What the report states of it.
+        notes: What the user should know before trusting a fit.
+    """
+
+    model: pg.Model
+    name: str
+    data: Observations | None
+    files: dict[str, Path]
+    facts: dict[str, str]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}: {self.data.title}" if self.data else self.name
+
+    @property
+    def is_epidemic(self) -> bool:
+        return isinstance(self.model, Epidemic)
+
+    def data_hash(self) -> str | None:
+        """SHA-256 of the observed values in order, less the gaps, as little-endian doubles."""
+        values = [np.asarray(x.value, "<f8").ravel() for x in variables_of(self.model, Observed)]
+        present = b"".join(x[~np.isnan(x)].tobytes() for x in values)
+        return hashlib.sha256(present).hexdigest() if values else None
+
+    def held_out(self) -> dict[Any, pd.Series]:
+        """The later counts by the key of their series. The first series is that of the cases."""
+        if not (self.data and isinstance(self.model, Epidemic)):
+            return {}
+        first, *others = (series.key for series in self.model.series)
+        keys = {"counts": first} | {key: key for key in others}
+        return {keys[name]: x for name, x in self.data.held_out.items() if name in keys}
+
+    def held_out_days(self) -> int:
+        """How far past the fitted days the held-out counts reach."""
+        assert isinstance(self.model, Epidemic)
+        calendar = self.model.calendar
+        ends = [calendar.position(x.index[-1]) + 1 for x in self.held_out().values()]
+        return max([calendar.days, *ends]) - calendar.days
+
+    def introduce(self) -> None:
+        facts = self.data.facts() if self.data else {}
+        read = [f"{facts['Span']}; {facts['Kind of counts']}"] if facts else []
+        print(self.title, *read, *(f"Note: {note}" for note in self.notes), sep="\n", flush=True)

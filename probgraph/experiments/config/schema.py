@@ -1,0 +1,122 @@
+"""The type of every config key. The values are in `conf/`.
+
+Each type's `choice` names the built-in file that has a value for every one of its keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from probgraph.experiments.config import candidates, hydra_versions, nodes
+from probgraph.experiments.config.custom import Custom
+from probgraph.experiments.config.data import Counts, Csv
+from probgraph.experiments.config.epidemics import Epidemic, Seir, Seird, Sir
+from probgraph.experiments.config.errors import ConfigError, check_at_least
+from probgraph.experiments.config.inference import Manual, Nested, Nuts, Particles, Single, Slurm
+from probgraph.experiments.config.problems import Observations, Problem
+from probgraph.experiments.config.tasks import (
+    Calibrate,
+    Cartpole,
+    Characters,
+    Compare,
+    Fit,
+    Forecast,
+    Simulate,
+    Train,
+)
+
+GROUPS: dict[str, tuple[Any, ...]] = {
+    "task": (Fit, Compare, Forecast, Simulate, Calibrate, Train),
+    "model": (Sir, Seir, Seird, Custom, Cartpole, Characters),
+    "data": (Csv, Counts),
+    "inference": (Nuts, Nested, Particles),
+}
+HOSTS = Single, Manual, Slurm
+_OPTIONAL = "data", "inference"
+# The kinds of inference that each task can use. The others use none.
+_INFERENCE: dict[type, tuple[Any, ...]] = {
+    Fit: GROUPS["inference"],
+    Forecast: GROUPS["inference"],
+    Compare: (Nuts,),
+    Calibrate: (Nuts, Particles),
+}
+
+
+@dataclass(kw_only=True)
+class Experiment:
+    """A whole config. Each group's choice brings its own type."""
+
+    task: Any
+    model: Any
+    data: Any = None
+    inference: Any = None
+    hosts: Any
+    seed: int
+    checkpoint: bool
+    report: bool
+    resume: str | None
+
+    def __post_init__(self) -> None:
+        check_at_least("seed", self.seed, 0)
+        task, trains = f"task={self.task.choice}", isinstance(self.task, Train)
+        if isinstance(self.model, Cartpole | Characters) != trains:
+            raise ConfigError("model", f"this one needs task={'fit' if trains else 'train'}.")
+        if trains and self.data is not None:
+            raise ConfigError("data", f"{task} takes none.")
+        if isinstance(self.task, Simulate | Calibrate) and not isinstance(self.hosts, Single):
+            raise ConfigError("hosts", f"{task} runs in one process.")
+        usable = _INFERENCE.get(type(self.task), ())
+        if not isinstance(self.inference, usable or type(None)):
+            wanted = " or ".join(x.choice for x in usable) or "none"
+            raise ConfigError("inference", f"{task} takes {wanted}.")
+        if isinstance(self.model, Epidemic) and self.inference is not None:
+            self.model.check_inference(type(self.inference))
+
+    def observations(self) -> Observations | None:
+        return None if self.data is None else cast(Observations, self.data.load())
+
+    def problem(self, data: Observations | None = None) -> Problem:
+        """The model of these data, or else of the config's."""
+        problem: Problem = self.model.build(data or self.observations())
+        self.check_data_used([problem])
+        return problem
+
+    def check_data_used(self, problems: Iterable[Problem]) -> None:
+        if isinstance(self.data, Csv) and not any(problem.data for problem in problems):
+            raise ConfigError("data", "the model's function has no argument `data` to take them.")
+
+
+def register() -> None:
+    """Offer each type to the files in `conf/`, as `<name>_schema`."""
+    for schema in Experiment, *HOSTS, *(x for schemas in GROUPS.values() for x in schemas):
+        hydra_versions.store(f"{schema.__name__.lower()}_schema", nodes.typed(schema))
+    hydra_versions.store("shared_settings", nodes.open_mapping())
+
+
+def load(config: DictConfig) -> Experiment:
+    """Complete the config in place, so that it needs no other file, and give it as objects."""
+    if OmegaConf.get_type(config) is not Experiment:
+        raise ValueError("A whole config of your own must start with 'defaults: [config, _self_]'.")
+    nodes.check_keys(config)
+    is_comparison = OmegaConf.get_type(config, "task") is Compare
+    for group, schemas in (GROUPS | {"hosts": HOSTS}).items():
+        found = OmegaConf.get_type(config, group)
+        if group == "model" and is_comparison:
+            if found is not dict:
+                raise ConfigError("model", "task=compare takes task.models=[...] in its place.")
+        elif found not in schemas and (config[group] is not None or group not in _OPTIONAL):
+            example = f"'defaults: [{schemas[0].choice}, _self_]'"
+            raise ConfigError(group, f"its file must build on one of ours, as by {example}.")
+        nodes.make_paths_absolute(config[group])
+    if is_comparison:
+        config.task.models = candidates.spelled_out(config.task.models, config.model)
+    return cast(Experiment, OmegaConf.to_object(config))
+
+
+def choices(config: DictConfig) -> dict[str, str | None]:
+    """For each group, the built-in file of the type that it has."""
+    return {x: getattr(OmegaConf.get_type(config, x), "choice", None) for x in GROUPS}
