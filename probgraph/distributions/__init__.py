@@ -17,37 +17,38 @@ from probgraph.distributions.combinators.zero_inflated import (
     ZeroInflatedNegativeBinomial2,
     ZeroInflatedPoisson,
 )
-from probgraph.distributions.continuous.beta import Beta, Kumaraswamy, LogUniform, Uniform
+from probgraph.distributions.continuous.beta import Beta, Kumaraswamy
 from probgraph.distributions.continuous.extreme_value import GenExtreme, Gumbel, Pareto, Weibull
-from probgraph.distributions.continuous.gamma import (
-    Chi2,
-    Exponential,
-    Gamma,
-    HalfCauchy,
-    HalfNormal,
-    HalfStudentT,
-    InverseGamma,
-    LogNormal,
-)
+from probgraph.distributions.continuous.gamma import Chi2, Exponential, Gamma, InverseGamma
 from probgraph.distributions.continuous.location_scale import (
     Cauchy,
-    Flat,
+    HalfCauchy,
+    HalfStudentT,
     Laplace,
     Logistic,
-    Normal,
     StudentT,
 )
-from probgraph.distributions.continuous.normal import SkewNormal, TruncatedNormal
+from probgraph.distributions.continuous.normal import (
+    HalfNormal,
+    LogNormal,
+    Normal,
+    SkewNormal,
+    TruncatedNormal,
+)
+from probgraph.distributions.continuous.uniform import Flat, LogUniform, Uniform
 from probgraph.distributions.continuous.von_mises import VonMises
 from probgraph.distributions.derived import Derived
 from probgraph.distributions.discrete.binomial import (
     Bernoulli,
     BetaBinomial,
     Binomial,
-    DiscreteUniform,
     HyperGeometric,
 )
-from probgraph.distributions.discrete.categorical import Categorical, OrderedLogistic
+from probgraph.distributions.discrete.categorical import (
+    Categorical,
+    DiscreteUniform,
+    OrderedLogistic,
+)
 from probgraph.distributions.discrete.poisson import Geometric, NegativeBinomial2, Poisson
 from probgraph.distributions.divergence import kl_divergence
 from probgraph.distributions.multivariate.dirichlet import (

@@ -11,16 +11,18 @@ import math
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.node import Node
 from probgraph.distributions.base import quantiles
 from probgraph.distributions.base.atoms import has_atoms
-from probgraph.distributions.base.distribution import Distribution
-from probgraph.distributions.base.draws import Draw
+from probgraph.distributions.base.distribution import Distribution, support_ends
 from probgraph.distributions.base.tree import mapped
+from probgraph.distributions.combinators.transformed import pull_back, push_forward
 from probgraph.distributions.continuous.location_scale import LocationScale
-from probgraph.distributions.continuous.von_mises import _wrapped
-from probgraph.distributions.multivariate.normal import Centred
+from probgraph.distributions.continuous.von_mises import wrap_angle
+from probgraph.distributions.derived.interface import count_draws
+from probgraph.distributions.multivariate.normal import Centred, covariance_root
 from probgraph.distributions.numerics.triangular import cholesky, solve_vector, times
+from probgraph.distributions.timeseries.autoregressive import transport_series
 
 
 def transport(value: Node, old: Distribution, new: Distribution) -> Node:
@@ -39,7 +41,7 @@ def _same_rank(old: Distribution, new: Distribution, x: Node) -> Node:
     below, above = old.log_cdf(x), old.log_sf(x)
     is_lower, tail = below < above, pg.minimum(below, above)
     moved = quantiles.solve_tail(new, is_lower, tail, pg.stop_gradient(x))
-    return pg.where(tail == -math.inf, pg.where(is_lower, *new._ends), moved)
+    return pg.where(tail == -math.inf, pg.where(is_lower, *support_ends(new)), moved)
 
 
 _transport = functools.singledispatch(_same_rank)
@@ -61,13 +63,12 @@ def _(old: dist.Independent, new: dist.Independent, x: Node) -> Node:
 
 @_transport.register
 def _(old: dist.TransformedDistribution, new: dist.TransformedDistribution, x: Node) -> Node:
-    return new._forward(transport(old._path(x)[0], old.base_dist, new.base_dist))
+    return push_forward(new, transport(pull_back(old, x)[0], old.base_dist, new.base_dist))
 
 
 @_transport.register
 def _(old: dist.Derived, new: dist.Derived, x: Node) -> Node:
-    draws = sum(isinstance(node.op, Draw) for node in toposort([old._template[0]]))
-    return (_same_rank if draws == 1 else _refuse)(old, new, x)
+    return (_same_rank if count_draws(old) == 1 else _refuse)(old, new, x)
 
 
 @_transport.register
@@ -86,7 +87,7 @@ def _(old: dist.LogNormal, new: dist.LogNormal, x: Node) -> Node:
 def _(old: dist.VonMises, new: dist.VonMises, x: Node) -> Node:
     """An angle keeps the rank of its turn from the centre."""
     before, after = (dist.VonMises(0.0, each.concentration) for each in (old, new))
-    return _wrapped(new.loc + _same_rank(before, after, _wrapped(x - old.loc)))
+    return wrap_angle(new.loc + _same_rank(before, after, wrap_angle(x - old.loc)))
 
 
 @_transport.register(dist.GaussianRandomWalk)
@@ -108,15 +109,17 @@ def _(old: Centred, new: Centred, x: Node) -> Node:
         for each in (old, new)
     )
     if before.precision_matrix is None:
-        return new.loc + times(after._root, solve_vector(before._root, x - old.loc))
-    return new.loc + times(after._root, times(cholesky(old._matrix).mT, x - old.loc))
+        return new.loc + times(
+            covariance_root(after), solve_vector(covariance_root(before), x - old.loc)
+        )
+    return new.loc + times(
+        covariance_root(after), times(cholesky(before.precision_matrix).mT, x - old.loc)
+    )
 
 
 @_transport.register
 def _(old: dist.AR, new: dist.AR, x: Node) -> Node:
-    p = old._order
-    shocks = (x[..., p:] - old._forecasts(x)) * (new.sigma / old.sigma)[..., None]
-    return new._run(transport(x[..., :p], old.init_dist, new.init_dist), shocks, x.shape[:-1])
+    return transport_series(old, new, x, transport)
 
 
 @_transport.register

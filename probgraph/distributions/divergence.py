@@ -16,26 +16,40 @@ from probgraph.core.graph.types import ShapeError
 from probgraph.core.numpy.manipulation import diagonal_matrix
 from probgraph.core.primitives.identity import require
 from probgraph.core.special.stirling import digamma_excess, log_peak, small_log1pmx
-from probgraph.distributions.base.distribution import Distribution, Pair, as_float
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Pair,
+    as_float,
+    float_dtype,
+    where_valid,
+)
 from probgraph.distributions.combinators.independent import Independent
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.continuous.beta import Beta, Uniform
-from probgraph.distributions.continuous.gamma import (
-    Chi2,
-    Exponential,
-    Gamma,
-    HalfNormal,
-    InverseGamma,
-    LogNormal,
+from probgraph.distributions.continuous.beta import Beta
+from probgraph.distributions.continuous.gamma import Chi2, Exponential, Gamma, InverseGamma
+from probgraph.distributions.continuous.location_scale import Cauchy, Laplace
+from probgraph.distributions.continuous.normal import HalfNormal, LogNormal, Normal
+from probgraph.distributions.continuous.uniform import Uniform
+from probgraph.distributions.discrete.binomial import (
+    Bernoulli,
+    Binomial,
+    outcome_log_probs,
+    outcome_probs,
 )
-from probgraph.distributions.continuous.location_scale import Cauchy, Laplace, Normal
-from probgraph.distributions.discrete.binomial import Bernoulli, Binomial
-from probgraph.distributions.discrete.categorical import Categorical, OrderedLogistic
+from probgraph.distributions.discrete.categorical import (
+    Categorical,
+    OrderedLogistic,
+    category_log_probs,
+)
 from probgraph.distributions.discrete.poisson import Geometric, Poisson
 from probgraph.distributions.multivariate.dirichlet import Dirichlet, Multinomial
 from probgraph.distributions.multivariate.normal import (
     LowRankMultivariateNormal,
     MultivariateNormal,
+    capacitance_factor,
+    covariance_of,
+    covariance_root,
+    low_rank_log_volume,
 )
 from probgraph.distributions.numerics.triangular import (
     cholesky,
@@ -67,7 +81,7 @@ def kl_divergence(p: Distribution, q: Distribution) -> Node:
     ):
         raise ShapeError(f"The event shapes {p.event_shape} and {q.event_shape} differ.")
     result = pg.broadcast_to(rule(p, q), pg.broadcast_shapes(p.batch_shape, q.batch_shape))
-    return p._guarded(q._guarded(result, math.nan), math.nan)
+    return where_valid(p, where_valid(q, result, math.nan), math.nan)
 
 
 def _unknown(p: Distribution, q: Distribution) -> NotImplementedError:
@@ -173,13 +187,13 @@ def _poisson(p: Poisson, q: Poisson) -> Node:
 
 @_between(Bernoulli)
 def _trial(p: Any, q: Any) -> Node:
-    success, failure = map(_of_masses, p._log_chances, q._log_chances)
+    success, failure = map(_of_masses, outcome_log_probs(p), outcome_log_probs(q))
     return success + failure
 
 
 @_between(Geometric)
 def _geometric(p: Geometric, q: Geometric) -> Node:
-    return _trial(p, q) / p._chances[0]
+    return _trial(p, q) / outcome_probs(p)[0]
 
 
 @_between(Binomial)
@@ -189,8 +203,9 @@ def _binomial(p: Binomial, q: Binomial) -> Node:
 
 @_between(Categorical, OrderedLogistic)
 def _choice(p: Any, q: Any) -> Node:
-    log_p = _same(p._log_shares, p._count, q._count, "numbers of categories")
-    return pg.sum(_of_masses(log_p, q._log_shares), -1)
+    log_p, log_q = category_log_probs(p), category_log_probs(q)
+    log_p = _same(log_p, log_p.shape[-1], log_q.shape[-1], "numbers of categories")
+    return pg.sum(_of_masses(log_p, log_q), -1)
 
 
 @_between(Multinomial)
@@ -211,8 +226,8 @@ def _independent(p: Independent, q: Independent) -> Node:
 @_between(LowRankMultivariateNormal)
 def _low_rank(p: LowRankMultivariateNormal, q: LowRankMultivariateNormal) -> Node:
     """With Woodbury's identity, q's precision is diag(weights) - V' V."""
-    weights = pg.ones(q.event_shape, q._dtype) / q.cov_diag
-    v = solve(q._capacitance(weights), (q.cov_factor * weights[..., None]).mT)
+    weights = pg.ones(q.event_shape, float_dtype(q)) / q.cov_diag
+    v = solve(capacitance_factor(q, weights), (q.cov_factor * weights[..., None]).mT)
 
     def squares(columns: Node) -> Node:
         whole = pg.sum(weights[..., None] * pg.square(columns), (-2, -1))
@@ -221,7 +236,7 @@ def _low_rank(p: LowRankMultivariateNormal, q: LowRankMultivariateNormal) -> Nod
     offset = (p.loc - q.loc) * pg.ones_like(weights)
     trace = squares(p.cov_factor) + pg.sum(p.cov_diag * (weights - pg.sum(pg.square(v), -2)), -1)
     spread = trace + squares(offset[..., None]) - p.event_shape[0]
-    return 0.5 * spread + q._log_volume - p._log_volume
+    return 0.5 * spread + low_rank_log_volume(q) - low_rank_log_volume(p)
 
 
 @_between(MultivariateNormal, LowRankMultivariateNormal, Independent)
@@ -237,8 +252,10 @@ def _gaussian(p: Any, q: Any) -> Node:
 def _loc_and_factor(d: Any) -> Pair | None:
     """The mean of a normal vector, and the Cholesky factor of its covariance."""
     if isinstance(d, MultivariateNormal):
-        return d.mean, d._root if d.precision_matrix is None else cholesky(d._covariance)
-    ones = pg.ones(d.event_shape, d._dtype)
+        return d.mean, covariance_root(d) if d.precision_matrix is None else cholesky(
+            covariance_of(d)
+        )
+    ones = pg.ones(d.event_shape, float_dtype(d))
     if isinstance(d, LowRankMultivariateNormal):
         return d.mean, cholesky(gram(d.cov_factor) + diagonal_matrix(d.cov_diag * ones))
     if type(d.base_dist) is Normal:

@@ -18,7 +18,13 @@ from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.reductions import widened
 from probgraph.core.primitives.shapes import ShapeLike, as_lengths
-from probgraph.distributions.base.distribution import Distribution, as_float, requirements_of
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    as_float,
+    draw_from,
+    requirements_of,
+    set_requirements,
+)
 from probgraph.distributions.base.draws import marked
 from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.base.tree import rebuilt
@@ -40,7 +46,7 @@ class RandomStream(Keys):
         """A draw from any distribution. `size` includes its batch axes, but not its event axes."""
         if not isinstance(distribution, Distribution):
             raise TypeError(f"draw takes a distribution, not {distribution!r}.")
-        return distribution._draw(self, distribution.batch_shape if size is None else size)
+        return draw_from(distribution, self, distribution.batch_shape if size is None else size)
 
     # Continuous
 
@@ -248,7 +254,7 @@ def _up_to_limit(
     others = (
         r for r in requirements_of(strict) if all(x is not stand_in for x in r.operands.values())
     )
-    distribution._requirements = [*others, rule]
+    set_requirements(distribution, [*others, rule])
     return distribution
 
 

@@ -21,15 +21,21 @@ from probgraph.core.primitives import random
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.special import log1mexp, log1p_square
 from probgraph.core.special.incomplete import log_gamma_quantile, logit_beta_quantile
-from probgraph.distributions.base import quantiles
 from probgraph.distributions.base.atoms import has_atoms
-from probgraph.distributions.base.distribution import Distribution, Shape, requirements_of
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Shape,
+    not_defined,
+    requirements_of,
+    search_quantile,
+)
 from probgraph.distributions.base.draws import Draw
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.bijectors import CorrCholesky, CorrelationFromCholesky, StickBreaking
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.derived.derivation import is_noise
 from probgraph.distributions.discrete.categorical import sums_onwards
+from probgraph.distributions.multivariate.matrices import bartlett_shapes, scale_factor
 from probgraph.distributions.numerics.triangular import fill_triangle, gram, times, triangle_size
 from probgraph.distributions.streams import RandomStream
 
@@ -49,7 +55,7 @@ def quantile(distribution: Distribution, lower: Node, upper: Node) -> Node:
 @quantile.register(dist.MixtureSameFamily)
 def _by_newton(distribution: Distribution, lower: Node, upper: Node) -> Node:
     if _is_continuous(distribution):
-        return quantiles.quantile(distribution, lower, upper)
+        return search_quantile(distribution, lower, upper)
     return distribution._quantile(lower, upper)
 
 
@@ -114,13 +120,6 @@ def _known(node: Node) -> np.ndarray:
 
 def _is_continuous(distribution: Distribution) -> bool:
     return not distribution.support.is_discrete and not has_atoms(distribution.support)
-
-
-# MERGED """The general map from the cube: a quantile function, or else the graph that makes a draw.
-# MERGED
-# MERGED In that graph each source of chance is replaced by the quantile of a fresh coordinate. So w
-# MERGED can be simulated from other distributions has an exact map, loops included.
-# MERGED """
 
 
 # The distribution of each kind of noise, given the operands after its key.
@@ -194,7 +193,7 @@ def mapping(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
 def _simulated(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
     (value,) = _without_chance([distribution._sample(RandomStream(0), shape)], cube)
     if any(is_noise(node.op) for node in every_node([value])):
-        raise distribution._lacks("a draw that takes a fixed count of random numbers")
+        raise not_defined(distribution, "a draw that takes a fixed count of random numbers")
     return value
 
 
@@ -248,12 +247,6 @@ def _loop_without_chance(node: Node, cube: Cube) -> Node:
     return spec.build().bundled()
 
 
-# MERGED """One-to-one maps for the families whose draws take more random numbers than they have fre
-# MERGED
-# MERGED Each is a chain of conditional quantiles (Rosenblatt 1952).
-# MERGED """
-
-
 @mapping.register
 def _(distribution: dist.Dirichlet, cube: Cube, shape: Shape) -> Node:
     """Entry i takes a Beta(a[i], the sum of the later a) share of what is left."""
@@ -267,7 +260,7 @@ def _(distribution: dist.Dirichlet, cube: Cube, shape: Shape) -> Node:
 def _(distribution: dist.LKJ | dist.LKJCholesky, cube: Cube, shape: Shape) -> Node:
     """The partial correlations are independent, each a symmetric beta variable on (-1, 1)."""
     row, column = np.tril_indices(distribution.dimension, -1)
-    b = distribution._shapes[..., row] + (row - 1 - column) / 2
+    b = bartlett_shapes(distribution)[..., row] + (row - 1 - column) / 2
     factor = CorrCholesky().forward(_logit_beta(b, b, cube.take((*shape, len(row)))) / 2)
     is_matrix = isinstance(distribution, dist.LKJ)
     return CorrelationFromCholesky().forward(factor) if is_matrix else factor
@@ -279,9 +272,9 @@ def _(distribution: dist.Wishart | dist.WishartCholesky, cube: Cube, shape: Shap
     """Bartlett's triangle: chi variables on the diagonal, and normal ones below it."""
     n = distribution.event_shape[0]
     u = cube.take((*shape, n))
-    chi = pg.exp((log_gamma_quantile(distribution._shapes, u, 1 - u) + math.log(2)) / 2)
+    chi = pg.exp((log_gamma_quantile(bartlett_shapes(distribution), u, 1 - u) + math.log(2)) / 2)
     below = from_cube(dist.Normal(), cube, (*shape, triangle_size(n - 1)))
-    factor = distribution._scale_factor @ (fill_triangle(below, strict=True) + diagonal_matrix(chi))
+    factor = scale_factor(distribution) @ (fill_triangle(below, strict=True) + diagonal_matrix(chi))
     return gram(factor) if isinstance(distribution, dist.Wishart) else factor
 
 

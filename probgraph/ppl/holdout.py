@@ -11,6 +11,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.identity import Identity
 from probgraph.distributions import Distribution, TransformedDistribution
+from probgraph.distributions.base.missing import Marginalisable, has_marginals
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
@@ -115,7 +116,8 @@ class Holdout:
         is_holed = outcome.gaps is None and gaps.any()
         is_split = self._is_entry or (is_holed and (gaps.any(axes) != gaps.all(axes)).any())
         if is_split and self._has_marginals:
-            return base.log_prob_observed(value, kept)  # type: ignore[attr-defined]
+            assert isinstance(base, Marginalisable)
+            return base.log_prob_observed(value, kept)
         if is_holed:  # score only ordinary numbers
             value = pg.where(gaps, outcome.value[~gaps.any(axes)][0], value)
         log_prob = base.log_prob(value)
@@ -140,7 +142,7 @@ class Holdout:
 def _has_closed_conditionals(family: Distribution) -> bool:
     if isinstance(family, TransformedDistribution):
         return _has_closed_conditionals(family.base_dist)
-    return getattr(family, "_is_gaussian", True)
+    return has_marginals(family) or not isinstance(family, Marginalisable)
 
 
 def _refuse_readers(model: Model, outcome: Observed) -> None:

@@ -9,7 +9,11 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.distributions.base.distribution import typical_range
+from probgraph.distributions.base.distribution import (
+    checked_quantile,
+    declared_parameters,
+    typical_range,
+)
 from tests.distributions.univariate_table import TABLE
 
 each_row = pytest.mark.parametrize("row", TABLE, ids=lambda row: row.id)
@@ -94,7 +98,7 @@ def summary(peer, name):
 @each_row
 def test_an_invalid_constant_is_refused_by_name_and_value(row):
     for position, name in enumerate(row.names.split()):
-        allowed = row.family._declared[name].constraint
+        allowed = declared_parameters(row.family)[name].constraint
         for bad in (np.nan, -2.5):
             if not pg.core.graph.known_value(allowed.contains(bad)):
                 values = list(row.bulk[0])
@@ -166,14 +170,14 @@ def test_far_tails_their_quantiles_and_all_slopes_agree_with_mpmath(row):
     is_discrete = family.support.is_discrete
     wrt = {0: x} if not is_discrete else {}
     for position, p in enumerate(parameters, 1):
-        if not row.family._declared[p.name].constraint.is_discrete:
+        if not declared_parameters(row.family)[p.name].constraint.is_discrete:
             wrt[position] = p
 
     def slopes(y):
         return pg.grad(pg.sum(y), list(wrt.values()), disconnected_inputs="ignore") if wrt else []
 
     logs = [getattr(family, name)(x) for name in METHODS]
-    quantile = family._checked_quantile(lower, upper)
+    quantile = checked_quantile(family, lower, upper)
     outputs = logs, [slopes(y) for y in logs], quantile, [] if is_discrete else slopes(quantile)
     expected, arguments = exact_values(row, cases), columns(cases)
     # A discrete quantile jumps at these very masses, so they are moved just inside the step.

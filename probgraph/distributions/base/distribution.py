@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -84,6 +84,7 @@ class Distribution(Holder):
     _declared: ClassVar[dict[str, Parameter]] = {}
     _signature: ClassVar[inspect.Signature]
     _derived = ("batch_shape", "event_shape")
+    _advice: ClassVar[str] = ""  # see `fitting_advice`
 
     def __init_subclass__(cls) -> None:
         own = {name: x for name, x in vars(cls).items() if isinstance(x, Parameter)}
@@ -179,7 +180,7 @@ class Distribution(Holder):
 
         Unless a family knows better, it is searched for in the tails.
         """
-        return quantiles.quantile(self, lower, upper)
+        return search_quantile(self, lower, upper)
 
     def _quantile_guess(self, lower: Node, upper: Node) -> Node | None:
         """Where the search for a quantile starts."""
@@ -243,25 +244,7 @@ class Distribution(Holder):
         Continuous draws are differentiable in the parameters, and discrete ones are integers.
         An invalid parameter is an error when the draw is computed.
         """
-        return self._draw(rng, (*as_lengths(shape), *self.batch_shape))
-
-    def _draw(self, rng: Keys, size: ShapeLike) -> Node:
-        if not isinstance(rng, Keys):
-            raise TypeError(f"A draw needs a probgraph.RandomStream, not {rng!r}.")
-        shape = tuple(n if (m := known_length(n)) is None else m for n in as_lengths(size))
-        try:
-            pg.broadcast_to(pg.zeros(self.batch_shape), shape)
-        except ShapeError:
-            raise ShapeError(
-                f"The size {shape} does not fit {self!r}, whose batch shape is {self.batch_shape}."
-            ) from None
-        value = pg.broadcast_to(self._sample(rng, shape), shape + self.event_shape)
-        if self.support.is_discrete:
-            value = exact_count(value, type(self).__name__)
-        for holds, rule, _ in self._requirements:
-            if not holds.is_constant:
-                value = require(value, pg.all(holds), f"in {type(self).__name__}, {rule}")
-        return marked(value, self)
+        return draw_from(self, rng, (*as_lengths(shape), *self.batch_shape))
 
     @property
     def mean(self) -> Node:
@@ -294,12 +277,12 @@ class Distribution(Holder):
         q, _ = promote(as_float(q), self._zero)
         if self.support.is_discrete:  # so that rounding in cdf(k) does not give k + 1
             q = pg.where(q < 1, q * threshold(lambda limits: 1 - 2 * limits.eps, q.dtype), q)
-        return self._checked_quantile(q, 1 - q)
+        return checked_quantile(self, q, 1 - q)
 
     def isf(self, q: ArrayLike) -> Node:
         """`icdf(1 - q)`, but exact however small q is."""
         q, _ = promote(as_float(q), self._zero)
-        return self._checked_quantile(1 - q, q)
+        return checked_quantile(self, 1 - q, q)
 
     def _as_value(self, value: ArrayLike) -> Node:
         self._refuse_rounding(value)
@@ -326,17 +309,10 @@ class Distribution(Holder):
                 )
         return result
 
-    @property
-    def _ends(self) -> Pair:
-        """The least and the greatest value of a univariate distribution."""
-        if self.event_shape:
-            raise self._lacks("a distribution function or quantiles, as it is not univariate")
-        return ends(self.support.bounds)
-
     def _tail(
         self, inside: Callable[[Node], Node], value: ArrayLike, before: float, after: float
     ) -> Node:
-        (low, high), (x, _) = self._ends, promote(as_float(value), self._zero)
+        (low, high), (x, _) = support_ends(self), promote(as_float(value), self._zero)
         is_discrete = self.support.is_discrete
         self._refuse_rounding(value)
         if is_discrete and x.dtype != (given := as_float(value)).dtype:
@@ -347,23 +323,9 @@ class Distribution(Holder):
         result = pg.where(x >= high, after, pg.where(is_before, before, result))
         return self._entrywise(pg.where(pg.isnan(x), math.nan, result))
 
-    def _checked_quantile(self, lower: Node, upper: Node) -> Node:
-        low, high = self._ends
-        x = self._quantile(lower, upper)
-        x = pg.where(x < low, low, pg.where(x > high, high, x))  # rounding may step outside
-        x = pg.where(lower == 0, low, pg.where(upper == 0, high, x))
-        return self._entrywise(pg.where((lower >= 0) & (upper >= 0), x, math.nan))
-
     def _entrywise(self, result: Node) -> Node:
         shape = pg.broadcast_shapes(self.batch_shape, result.shape)
-        return pg.broadcast_to(self._guarded(result, math.nan), shape)
-
-    def _guarded(self, result: Node, otherwise: float) -> Node:
-        """`result` where the parameters are valid. It has the batch's axes last."""
-        watched = self._watched()
-        if not watched:
-            return result
-        return GUARD(functools.reduce(pg.logical_and, watched), result, otherwise)
+        return pg.broadcast_to(where_valid(self, result, math.nan), shape)
 
     def _if_valid(self, result: Node) -> Node:
         """`result`, which is an error to compute if a parameter is invalid."""
@@ -385,7 +347,7 @@ def log_prob_inside(distribution: Distribution, value: ArrayLike) -> Node:
     batch = x.shape[: x.ndim - distribution.event_dim]
     shape = pg.broadcast_shapes(distribution.batch_shape, batch)
     result, _ = promote(distribution._log_prob(x), x)
-    return pg.broadcast_to(distribution._guarded(result, -math.inf), shape)
+    return pg.broadcast_to(where_valid(distribution, result, -math.inf), shape)
 
 
 def typical_range(distribution: Distribution) -> Pair | None:
@@ -437,3 +399,89 @@ def exactly_one(family: Distribution, *names: str) -> None:
     """Refuse a distribution that was not given exactly one of several alternative parameters."""
     if sum(name in family.parameters for name in names) != 1:
         raise TypeError(f"{type(family).__name__} takes exactly one of {' and '.join(names)}.")
+
+
+def draw_from(distribution: Distribution, rng: Keys, size: ShapeLike) -> Node:
+    """A draw of shape `size + event_shape`. Unlike in `sample`, `size` includes the batch axes."""
+    if not isinstance(rng, Keys):
+        raise TypeError(f"A draw needs a probgraph.RandomStream, not {rng!r}.")
+    shape = tuple(n if (m := known_length(n)) is None else m for n in as_lengths(size))
+    try:
+        pg.broadcast_to(pg.zeros(distribution.batch_shape), shape)
+    except ShapeError:
+        raise ShapeError(
+            f"The size {shape} does not fit {distribution!r}, "
+            f"whose batch shape is {distribution.batch_shape}."
+        ) from None
+    value = pg.broadcast_to(distribution._sample(rng, shape), shape + distribution.event_shape)
+    if distribution.support.is_discrete:
+        value = exact_count(value, type(distribution).__name__)
+    for holds, rule, _ in distribution._requirements:
+        if not holds.is_constant:
+            value = require(value, pg.all(holds), f"in {type(distribution).__name__}, {rule}")
+    return marked(value, distribution)
+
+
+def checked_quantile(distribution: Distribution, lower: Node, upper: Node) -> Node:
+    """The value with these masses below and above it, kept in the support. NaN if one is < 0."""
+    low, high = support_ends(distribution)
+    x = distribution._quantile(lower, upper)
+    x = pg.where(x < low, low, pg.where(x > high, high, x))  # rounding may step outside
+    x = pg.where(lower == 0, low, pg.where(upper == 0, high, x))
+    return distribution._entrywise(pg.where((lower >= 0) & (upper >= 0), x, math.nan))
+
+
+def support_ends(distribution: Distribution) -> Pair:
+    """The least and the greatest value of a univariate distribution."""
+    if distribution.event_shape:
+        raise not_defined(
+            distribution, "a distribution function or quantiles, as it is not univariate"
+        )
+    return ends(distribution.support.bounds)
+
+
+def where_valid(distribution: Distribution, result: Node, otherwise: float) -> Node:
+    """`result`, whose last axes are the batch's, where the parameters are valid."""
+    watched = distribution._watched()
+    if not watched:
+        return result
+    return GUARD(functools.reduce(pg.logical_and, watched), result, otherwise)
+
+
+def not_defined(distribution: Distribution, what: str) -> NotImplementedError:
+    """The error for something that a family does not define."""
+    return distribution._lacks(what)
+
+
+def search_quantile(distribution: Distribution, lower: Node, upper: Node) -> Node:
+    """The least x with a mass of `lower` at or below it, found by a search in the log tails."""
+    support_ends(distribution)  # refuses one that is not univariate
+    shape = pg.broadcast_shapes(distribution.batch_shape, lower.shape, upper.shape)
+    is_lower, fixed = (
+        pg.broadcast_to(lower < upper, shape),
+        quantiles.without_gradients(distribution),
+    )
+    guess = fixed._quantile_guess(pg.stop_gradient(lower), pg.stop_gradient(upper))
+    return quantiles.solve_tail(
+        distribution, is_lower, pg.log(pg.where(is_lower, lower, upper)), guess
+    )
+
+
+def declared_parameters(family: Distribution | type[Distribution]) -> Mapping[str, Parameter]:
+    """Each `Parameter` of a family, by name and in the order of its signature."""
+    return family._declared
+
+
+def float_dtype(distribution: Distribution) -> np.dtype:
+    """The floats that a distribution computes in."""
+    return distribution._dtype
+
+
+def fitting_advice(distribution: Distribution) -> str:
+    """How to fit a latent of a family that needs a sampler of its own. Empty for the others."""
+    return distribution._advice
+
+
+def set_requirements(distribution: Distribution, requirements: list[Requirement]) -> None:
+    """Replace the conditions on the parameters of a distribution that was just built."""
+    distribution._requirements = requirements

@@ -10,6 +10,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.casting import threshold
 from probgraph.core.special.incomplete import implicit
+from probgraph.distributions.base.bounds import ends
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 
 if TYPE_CHECKING:
@@ -21,23 +22,15 @@ State = tuple[Node, Node, Node, Node, Node]  # the bracket, the next guess, who 
 _NEWTON_STEPS = 30  # after these only bisection, which ends within the next 80 or so
 
 
-def quantile(distribution: Distribution, lower: Node, upper: Node) -> Node:
-    """The least x with a mass of `lower` at or below it, and so `upper` above it.
-
-    Newton's method on the log of the smaller tail is kept inside a bracket, which is halved
-    when a step would leave it, and always for whole numbers.
-    """
-    shape = pg.broadcast_shapes(distribution.batch_shape, lower.shape, upper.shape)
-    is_lower = pg.broadcast_to(lower < upper, shape)
-    guess = _fixed(distribution)._quantile_guess(pg.stop_gradient(lower), pg.stop_gradient(upper))
-    return solve_tail(distribution, is_lower, pg.log(pg.where(is_lower, lower, upper)), guess)
-
-
 def solve_tail(
     distribution: Distribution, is_lower: Node, target: Node, guess: Node | None
 ) -> Node:
-    """The x at which the log of the lower tail, or else of the upper one, equals `target`."""
-    root = _search(_fixed(distribution), is_lower, pg.stop_gradient(target), guess)
+    """The x at which the log of the lower tail, or else of the upper one, equals `target`.
+
+    Newton's method is kept inside a bracket, which is halved when a step would leave it, and
+    always for whole numbers.
+    """
+    root = _search(without_gradients(distribution), is_lower, pg.stop_gradient(target), guess)
     return root if distribution.support.is_discrete else _tied(root, distribution, is_lower, target)
 
 
@@ -50,7 +43,8 @@ def _varying(distribution: Distribution) -> list[Node]:
     return [x for x in nodes_of(distribution) if x.type.is_inexact and not x.is_constant]
 
 
-def _fixed(distribution: Distribution) -> Distribution:
+def without_gradients(distribution: Distribution) -> Distribution:
+    """A copy through whose parameters no gradient flows."""
     return rebuilt(distribution, {x: pg.stop_gradient(x) for x in _varying(distribution)})
 
 
@@ -72,7 +66,9 @@ def _miss(distribution: Distribution, is_lower: Node, target: Node, x: Node) -> 
 
 def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Node | None) -> Node:
     is_discrete = distribution.support.is_discrete
-    low, high = (pg.full_like(target, pg.stop_gradient(x)) for x in distribution._ends)
+    low, high = (
+        pg.full_like(target, pg.stop_gradient(x)) for x in ends(distribution.support.bounds)
+    )
     low = low - 1 if is_discrete else low
     slack = threshold(lambda limits: float(limits.eps) ** 0.82, target.dtype)
     tolerance = threshold(lambda limits: float(limits.eps) ** 0.6, target.dtype)

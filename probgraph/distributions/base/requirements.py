@@ -39,3 +39,14 @@ def _entry(operand: Node, batch_shape: tuple[int, ...], at: tuple[int, ...]) -> 
     value = np.asarray(known_value(operand))
     value = value[at] if value.ndim > len(at) else np.broadcast_to(value, batch_shape)[at]
     return np.array2string(value, threshold=20) if value.ndim else f"{value:.15g}"
+
+
+def at_most(**operands: Node) -> Requirement:
+    """The condition that the first of two named parameters is at most the second."""
+    (small, x), (large, y) = operands.items()
+    return Requirement(x <= y, f"{small} must be at most {large}", operands)
+
+
+def in_order(low: Node, high: Node) -> Requirement:
+    """The condition that `low` is below `high`."""
+    return Requirement(low < high, "low must be below high", {"low": low, "high": high})

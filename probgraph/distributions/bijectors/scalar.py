@@ -124,9 +124,6 @@ class Interval(Bijector):
         return self._by_kind(y, above, below, above + below)
 
 
-# MERGED """The monotone spline of Durkan et al. (2019), "Neural spline flows"."""
-
-
 class _Bin(NamedTuple):
     """The piece of the spline that each point lies in, or is nearest to."""
 

@@ -68,9 +68,6 @@ def _equals(bound: Node | None, number: float) -> bool:
     return bound is not None and not bound.ndim and bool(known_value(bound) == number)
 
 
-# MERGED """What an entrywise bijector does to bounds and to tails, since it is monotone."""
-
-
 def increases(bijector: Bijector) -> Node:
     """Whether the map is increasing, for each entry."""
     if isinstance(bijector, Affine):

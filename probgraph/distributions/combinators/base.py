@@ -9,7 +9,11 @@ from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.primitives.casting import promote, threshold
 from probgraph.distributions.base.atoms import atoms_of
-from probgraph.distributions.base.distribution import Distribution, as_float
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    as_float,
+    support_ends,
+)
 from probgraph.distributions.base.quantiles import bisect
 
 
@@ -44,7 +48,7 @@ class Combinator(Distribution):
             from_left = self.log_cdf(x) >= pg.log(lower) * (1 + slack)
             return pg.where(on_left, from_left, self.log_sf(x) <= pg.log(upper) * (1 - slack))
 
-        low, high = (pg.full(shape, end, dtype) for end in self._ends)
+        low, high = (pg.full(shape, end, dtype) for end in support_ends(self))
         high = pg.where(reaches(low), low, high)
         x = pg.stop_gradient(bisect(reaches, low, high, is_discrete))
         if is_discrete:

@@ -13,7 +13,14 @@ from probgraph.core.primitives.random import Keys
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms, atoms_of, log_from
 from probgraph.distributions.base.bounds import ends
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Pair,
+    Parameter,
+    Shape,
+    checked_quantile,
+    draw_from,
+)
 from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint, boolean, extended_real
@@ -75,7 +82,7 @@ class Censored(Combinator):
         return result
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self._clip(self.base_dist._draw(rng, shape))
+        return self._clip(draw_from(self.base_dist, rng, shape))
 
     def _log_tails(self, x: Node) -> Pair:
         lower, upper = self._limits
@@ -85,7 +92,7 @@ class Censored(Combinator):
         )
 
     def _quantile(self, lower: Node, upper: Node) -> Node:
-        return self._clip(self.base_dist._checked_quantile(lower, upper))
+        return self._clip(checked_quantile(self.base_dist, lower, upper))
 
 
 class Flagged(Combinator):
@@ -115,7 +122,7 @@ class Flagged(Combinator):
         return WithAtoms(inside, lambda x: is_limit | atoms_of(whole, x))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self.base_dist._draw(rng, shape)
+        return draw_from(self.base_dist, rng, shape)
 
     def _quantile(self, lower: Node, upper: Node) -> Node:
         raise self._lacks("a quantile function")

@@ -14,6 +14,7 @@ from probgraph.distributions.base.distribution import (
     Distribution,
     Pair,
     Shape,
+    draw_from,
     log_prob_inside,
     typical_range,
 )
@@ -58,7 +59,7 @@ class Independent(Combinator):
         return self._summed(log_prob_inside(self.base_dist, x))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self.base_dist._draw(rng, shape + self.base_dist.batch_shape[self._split :])
+        return draw_from(self.base_dist, rng, shape + self.base_dist.batch_shape[self._split :])
 
     def _mean(self) -> Node:
         return self.base_dist.mean

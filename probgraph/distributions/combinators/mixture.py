@@ -20,12 +20,14 @@ from probgraph.distributions.base.distribution import (
     Pair,
     Shape,
     as_float,
+    draw_from,
     is_valid,
     typical_range,
 )
 from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
+from probgraph.distributions.discrete.categorical import Categorical
 from probgraph.distributions.numerics.tails import from_smaller
 
 
@@ -101,7 +103,9 @@ class _Mixture(Combinator):
         return self._average(self._each(spread, self._mean(), event_dim=self.event_dim))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self._pick(self.mixing_distribution._draw(rng, shape), self._draw_each(rng, shape))
+        return self._pick(
+            draw_from(self.mixing_distribution, rng, shape), self._draw_each(rng, shape)
+        )
 
     def _pick(self, label: Node, draws: Node) -> Node:
         chosen = pg.expand_dims(
@@ -168,7 +172,7 @@ class MixtureSameFamily(_Mixture):
         return method(self.component_distribution, *spread)
 
     def _draw_each(self, rng: Keys, shape: Shape) -> Node:
-        return self.component_distribution._draw(rng, (*shape, self._count))
+        return draw_from(self.component_distribution, rng, (*shape, self._count))
 
     def _widest(self, low: Node | None, high: Node | None) -> Any:
         return tuple(
@@ -219,7 +223,7 @@ class MixtureGeneral(_Mixture):
         return pg.stack(pg.broadcast_arrays(*results), -1 - event_dim)
 
     def _draw_each(self, rng: Keys, shape: Shape) -> Node:
-        return self._each(lambda part: part._draw(rng, shape), event_dim=self.event_dim)
+        return self._each(lambda part: draw_from(part, rng, shape), event_dim=self.event_dim)
 
     @property
     def support(self) -> Constraint:
@@ -239,6 +243,22 @@ def Mixture(
     if isinstance(component_distributions, Distribution):
         return MixtureSameFamily(mixing_distribution, component_distributions)
     return MixtureGeneral(mixing_distribution, component_distributions)
+
+
+def sample_given(
+    mixture: _Mixture,
+    rng: Keys,
+    log_likelihood: Callable[..., Node],
+    draw: Callable[..., Node],
+    *data: Node,
+) -> Node:
+    """Choose a component by its posterior probability given `data`, and take that one's draw.
+
+    Both functions are called as `function(component, *data)`.
+    """
+    terms = log_both(mixture._log_weights, mixture._each(log_likelihood, *data))
+    label = Categorical(logits=terms).sample(rng)
+    return mixture._pick(label, mixture._each(draw, *data, event_dim=mixture.event_dim))
 
 
 def _count_atoms(part: Distribution, x: Node) -> Node:

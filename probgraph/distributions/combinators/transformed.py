@@ -14,7 +14,14 @@ from probgraph.core.primitives.random import Keys
 from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.base.atoms import WithAtoms, has_atoms, log_below, log_from
 from probgraph.distributions.base.bounds import choose, ends, has_volume, innermost, is_box
-from probgraph.distributions.base.distribution import Distribution, Pair, Shape, typical_range
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Pair,
+    Shape,
+    checked_quantile,
+    draw_from,
+    typical_range,
+)
 from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.bijectors import Bijector, supports
 from probgraph.distributions.combinators.base import Combinator
@@ -35,7 +42,7 @@ class TransformedDistribution(Combinator):
         self.base_dist = self._checked(base_distribution, "base_distribution")
         self.transforms = list(_flattened(transforms))
         support = self.base_dist.support
-        if has_atoms(support) or (support.is_discrete and not self._is_entrywise):
+        if has_atoms(support) or (support.is_discrete and not is_entrywise(self)):
             raise ValueError(
                 f"A Jacobian has no meaning for {support}. Transform first, then censor or inflate."
             )
@@ -45,15 +52,8 @@ class TransformedDistribution(Combinator):
         return {"base_dist": self.base_dist}
 
     @property
-    def _is_entrywise(self) -> bool:
-        return not any(f.event_dim or f.domain.event_dim for f in self.transforms)
-
-    @property
     def _is_affine(self) -> bool:
         return all(isinstance(f, bijectors.Affine) for f in self.transforms)
-
-    def _forward(self, x: Node) -> Node:
-        return functools.reduce(lambda x, f: f.forward(x), self.transforms, x)
 
     def _supports(self) -> list[Constraint]:
         """Where the value lies before each transform, and after the last."""
@@ -86,7 +86,7 @@ class TransformedDistribution(Combinator):
 
     def _shapes(self) -> tuple[Shape, Shape]:
         base = self.base_dist
-        shape = self._forward(pg.zeros(base.batch_shape + base.event_shape)).shape
+        shape = push_forward(self, pg.zeros(base.batch_shape + base.event_shape)).shape
         split = len(shape) - self._supports()[-1].event_dim
         return shape[:split], shape[split:]
 
@@ -96,17 +96,10 @@ class TransformedDistribution(Combinator):
     def _event_shape(self) -> Shape:
         return self._shapes()[1]
 
-    def _path(self, y: Node) -> list[Node]:
-        """The value before each transform, and after the last."""
-        path = [y]
-        for f in reversed(self.transforms):
-            path.insert(0, supports.preimage(f, path[0]))
-        if self.base_dist.support.is_discrete:
-            path[0] = supports.snap(path[0], y, self._forward(pg.rint(path[0])))
-        return path
-
     def _log_prob(self, x: Node) -> Node:
-        path = self._path(pg.broadcast_arrays(x, pg.zeros(self.batch_shape + self.event_shape))[0])
+        path = pull_back(
+            self, pg.broadcast_arrays(x, pg.zeros(self.batch_shape + self.event_shape))[0]
+        )
         rank = path[-1].ndim - self.event_dim
 
         def summed(terms: Node) -> Node:
@@ -122,8 +115,8 @@ class TransformedDistribution(Combinator):
         shape += self.event_shape
         for f in reversed(self.transforms):
             shape = f.inverse_shape(shape)
-        return self._forward(
-            self.base_dist._draw(rng, shape[: len(shape) - self.base_dist.event_dim])
+        return push_forward(
+            self, draw_from(self.base_dist, rng, shape[: len(shape) - self.base_dist.event_dim])
         )
 
     @property
@@ -133,7 +126,7 @@ class TransformedDistribution(Combinator):
         )
 
     def _log_tails(self, x: Node) -> Pair:
-        base, rises, path = self.base_dist, self._rises, self._path(x)
+        base, rises, path = self.base_dist, self._rises, pull_back(self, x)
         # A point's own mass belongs to the tail that ends up on the left.
         tails = (
             choose(rises, base.log_cdf(path[0]), log_below(base, path[0])),
@@ -151,7 +144,7 @@ class TransformedDistribution(Combinator):
             choose(self._rises, lower, upper * (1 + nudge)),
             choose(self._rises, upper, lower * (1 - nudge)),
         )
-        return self._forward(self.base_dist._checked_quantile(*masses))
+        return push_forward(self, checked_quantile(self.base_dist, *masses))
 
     def _scale(self, what: str) -> Node:
         if not self._is_affine:
@@ -160,7 +153,7 @@ class TransformedDistribution(Combinator):
 
     def _mean(self) -> Node:
         self._scale("a mean")
-        return self._forward(self.base_dist.mean)
+        return push_forward(self, self.base_dist.mean)
 
     def _variance(self) -> Node:
         return pg.square(self._scale("a variance")) * self.base_dist.variance
@@ -173,9 +166,9 @@ class TransformedDistribution(Combinator):
         return self.base_dist.entropy() + pg.sum(stretch, last_axes(self.event_dim))
 
     def _typical_range(self) -> Pair | None:
-        if (bulk := typical_range(self.base_dist)) is None or not self._is_entrywise:
+        if (bulk := typical_range(self.base_dist)) is None or not is_entrywise(self):
             return None
-        a, b = map(self._forward, bulk)
+        a, b = (push_forward(self, x) for x in bulk)
         return pg.minimum(a, b), pg.maximum(a, b)
 
 
@@ -205,3 +198,23 @@ def _flattened(transforms: object) -> Iterator[Bijector]:
         yield transforms
     else:
         raise TypeError(f"A transform must be one of distributions.bijectors, not {transforms!r}.")
+
+
+def is_entrywise(d: TransformedDistribution) -> bool:
+    """Whether each of its transforms acts entry by entry."""
+    return not any(f.event_dim or f.domain.event_dim for f in d.transforms)
+
+
+def push_forward(d: TransformedDistribution, x: Node) -> Node:
+    """A value of the base, after every transform."""
+    return functools.reduce(lambda x, f: f.forward(x), d.transforms, x)
+
+
+def pull_back(d: TransformedDistribution, y: Node) -> list[Node]:
+    """The value before each transform, and after the last."""
+    path = [y]
+    for f in reversed(d.transforms):
+        path.insert(0, supports.preimage(f, path[0]))
+    if d.base_dist.support.is_discrete:
+        path[0] = supports.snap(path[0], y, push_forward(d, pg.rint(path[0])))
+    return path

@@ -119,3 +119,8 @@ class TruncatedDistribution(Combinator):
         start = pg.maximum(low, pg.minimum(bulk[0], high - width))
         stop = pg.minimum(high, start + width)
         return 0.82 * start + 0.18 * stop, 0.18 * start + 0.82 * stop
+
+
+def log_interval_mass(distribution: TruncatedDistribution) -> Node:
+    """log P(low <= X <= high) under the base."""
+    return distribution._log_mass(*distribution._limits)

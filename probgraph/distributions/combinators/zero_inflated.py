@@ -18,6 +18,7 @@ from probgraph.distributions.base.distribution import (
     Pair,
     Parameter,
     Shape,
+    draw_from,
     exactly_one,
     is_valid,
 )
@@ -81,7 +82,7 @@ class ZeroInflatedDistribution(Combinator):
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         is_zero = pg.log(variates.uniform(rng, shape)) < self._log_chances[0]
-        return pg.where(is_zero, 0, self._rest._draw(rng, shape))
+        return pg.where(is_zero, 0, draw_from(self._rest, rng, shape))
 
     def _log_tails(self, x: Node) -> Pair:
         rest, (gated, other) = self._rest, self._log_chances

@@ -9,159 +9,16 @@ from probgraph.core.graph.node import Node
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import (
     digamma,
-    erf,
-    erfinv,
     gammaln,
-    log_ndtr,
-    ndtri,
     times_log,
 )
 from probgraph.core.special.incomplete import log_gamma_quantile, log_gamma_tails
 from probgraph.core.special.stirling import gamma_entropy, log_gamma_density
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
-from probgraph.distributions.constraints import nonnegative, positive, real
-from probgraph.distributions.continuous.location_scale import (
-    Cauchy,
-    LocationScale,
-    Normal,
-    StudentT,
-)
+from probgraph.distributions.constraints import nonnegative, positive
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import known_moderate
-from probgraph.distributions.numerics.tails import from_hazard, from_smaller, hazard
-
-
-class Folded(Distribution):
-    """The base of families scale |z|, for a standard variable z that is symmetric about zero."""
-
-    support = nonnegative
-
-    @property
-    def _scale(self) -> Node:
-        return self.parameters["scale"]
-
-    @property
-    def _unfolded(self) -> LocationScale:
-        raise NotImplementedError
-
-    def _log_prob(self, x: Node) -> Node:
-        return self._unfolded._standard_log_prob(x / self._scale) + (
-            math.log(2) - pg.log(self._scale)
-        )
-
-    def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self._scale * pg.abs(self._unfolded._standard_sample(rng, shape, self._dtype))
-
-    def _entropy(self) -> Node:
-        return self._unfolded._standard_entropy() + pg.log(self._scale / 2)
-
-    def _typical_range(self) -> Pair:
-        return 0.3 * self._scale, 1.5 * self._scale
-
-
-class HalfNormal(Folded):
-    """The absolute value of Normal(0, scale)."""
-
-    scale = Parameter(positive, 1.0)
-    _unfolded = Normal()
-
-    def _log_tails(self, x: Node) -> Pair:
-        z = x / self.scale
-        return from_smaller(pg.log(erf(z * math.sqrt(0.5))), math.log(2) + log_ndtr(-z))
-
-    def _quantile(self, lower: Node, upper: Node) -> Node:
-        return self.scale * pg.where(lower < upper, math.sqrt(2) * erfinv(lower), -ndtri(upper / 2))
-
-    def _mean(self) -> Node:
-        return self.scale * math.sqrt(2 / math.pi)
-
-    def _variance(self) -> Node:
-        return pg.square(self.scale) * (1 - 2 / math.pi)
-
-
-class HalfCauchy(Folded):
-    """The absolute value of Cauchy(0, scale)."""
-
-    scale = Parameter(positive, 1.0)
-    _unfolded = Cauchy()
-
-    def _log_tails(self, x: Node) -> Pair:
-        lower, upper = (pg.arctan(z) * (2 / math.pi) for z in (x / self.scale, self.scale / x))
-        return from_smaller(pg.log(lower), pg.log(upper))
-
-    def _quantile(self, lower: Node, upper: Node) -> Node:
-        near, far = pg.tan(math.pi / 2 * lower), 1 / pg.tan(math.pi / 2 * upper)
-        return self.scale * pg.where(lower < upper, near, far)
-
-    def _mean(self) -> Node:
-        return as_float(math.inf)
-
-    _variance = _mean
-
-
-class HalfStudentT(Folded):
-    """The absolute value of StudentT(nu, 0, sigma)."""
-
-    nu = Parameter(positive)
-    sigma = Parameter(positive, 1.0)
-
-    @property
-    def _scale(self) -> Node:
-        return self.sigma
-
-    @property
-    def _unfolded(self) -> StudentT:
-        return StudentT(self.nu)
-
-    def _log_tails(self, x: Node) -> Pair:
-        return self._unfolded._folded_log_tails(x / self.sigma)
-
-    def _quantile(self, lower: Node, upper: Node) -> Node:
-        return self.sigma * self._unfolded._folded_quantile(lower, upper)
-
-    def _mean(self) -> Node:
-        finite = 2 * self.sigma * pg.exp(self._unfolded._log_peak) * (self.nu / (self.nu - 1))
-        return pg.where(self.nu > 1, finite, math.inf)
-
-    def _variance(self) -> Node:
-        finite = pg.square(self.sigma) * (self.nu / (self.nu - 2)) - pg.square(self._mean())
-        return pg.where(self.nu > 2, finite, math.inf)
-
-
-class LogNormal(Distribution):
-    """exp(y), for y ~ Normal(loc, scale)."""
-
-    loc = Parameter(real, 0.0)
-    scale = Parameter(positive, 1.0)
-    support = positive
-
-    @property
-    def _of_log(self) -> Normal:
-        return Normal(self.loc, self.scale)
-
-    def _log_prob(self, x: Node) -> Node:
-        return self._of_log._log_prob(pg.log(x)) - pg.log(x)
-
-    def _log_tails(self, x: Node) -> Pair:
-        return self._of_log._log_tails(pg.log(x))
-
-    def _quantile(self, lower: Node, upper: Node) -> Node:
-        return pg.exp(self._of_log._quantile(lower, upper))
-
-    def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return pg.exp(self.loc + self.scale * variates.normal(rng, shape, self._dtype))
-
-    def _mean(self) -> Node:
-        return pg.exp(self.loc + pg.square(self.scale) / 2)
-
-    def _variance(self) -> Node:
-        return pg.expm1(pg.square(self.scale)) * pg.square(self._mean())
-
-    def _entropy(self) -> Node:
-        return self._of_log._entropy() + self.loc
-
-    def _typical_range(self) -> Pair:
-        return pg.exp(self.loc - self.scale), pg.exp(self.loc + self.scale)
+from probgraph.distributions.numerics.tails import from_hazard, hazard
 
 
 class Exponential(Distribution):

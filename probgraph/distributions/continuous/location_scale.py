@@ -9,21 +9,13 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.random import Keys
-from probgraph.core.primitives.special import log1mexp, log1p_square, log_expit, log_ndtr, ndtri
+from probgraph.core.primitives.special import log1mexp, log1p_square, log_expit
 from probgraph.core.special.incomplete import log_beta_tails, logit_beta_quantile
 from probgraph.core.special.stirling import LOG_SQRT_2PI, digamma_excess, log_rising_ratio
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
-from probgraph.distributions.constraints import positive, real
+from probgraph.distributions.constraints import nonnegative, positive, real
 from probgraph.distributions.numerics import variates
-
-
-class Flat(Distribution):
-    """The improper density that is 1 everywhere."""
-
-    support = real
-
-    def _log_prob(self, x: Node) -> Node:
-        return pg.zeros_like(x)
+from probgraph.distributions.numerics.tails import from_smaller
 
 
 class LocationScale(Distribution):
@@ -78,28 +70,6 @@ class LocationScale(Distribution):
         return self.loc - self.scale, self.loc + self.scale
 
 
-class Normal(LocationScale):
-    """p(z) = exp(-z² / 2) / √(2π)."""
-
-    def _standard_log_prob(self, z: Node) -> Node:
-        return -0.5 * pg.square(z) - LOG_SQRT_2PI
-
-    def _standard_log_tails(self, z: Node) -> Pair:
-        return log_ndtr(z), log_ndtr(-z)
-
-    def _standard_quantile(self, lower: Node, upper: Node) -> Node:
-        return _signed(lower, upper, -ndtri(_lesser(lower, upper)))
-
-    def _standard_sample(self, rng: Keys, shape: Shape, dtype: np.dtype) -> Node:
-        return variates.normal(rng, shape, dtype)
-
-    def _standard_moments(self) -> tuple[float, float]:
-        return 0.0, 1.0
-
-    def _standard_entropy(self) -> float:
-        return 0.5 + LOG_SQRT_2PI
-
-
 class Cauchy(LocationScale):
     """p(z) = 1 / (π (1 + z²))."""
 
@@ -112,9 +82,9 @@ class Cauchy(LocationScale):
         return _mirrored(z, pg.log(angle / math.pi))
 
     def _standard_quantile(self, lower: Node, upper: Node) -> Node:
-        mass = _lesser(lower, upper)
+        mass = smaller_mass(lower, upper)
         far, near = 1 / pg.tan(math.pi * mass), pg.tan(math.pi * (0.5 - mass))
-        return _signed(lower, upper, pg.where(mass < 0.25, far, near))
+        return with_side(lower, upper, pg.where(mass < 0.25, far, near))
 
     def _standard_moments(self) -> tuple[float, float]:
         return math.nan, math.nan
@@ -133,7 +103,7 @@ class Laplace(LocationScale):
         return _mirrored(z, -_size(z) - math.log(2))
 
     def _standard_quantile(self, lower: Node, upper: Node) -> Node:
-        return _signed(lower, upper, -pg.log(2 * _lesser(lower, upper)))
+        return with_side(lower, upper, -pg.log(2 * smaller_mass(lower, upper)))
 
     def _standard_moments(self) -> tuple[float, float]:
         return 0.0, 2.0
@@ -152,7 +122,7 @@ class Logistic(LocationScale):
         return log_expit(z), log_expit(-z)
 
     def _standard_quantile(self, lower: Node, upper: Node) -> Node:
-        return _signed(lower, upper, -pg.special.logit(_lesser(lower, upper)))
+        return with_side(lower, upper, -pg.special.logit(smaller_mass(lower, upper)))
 
     def _standard_moments(self) -> tuple[float, float]:
         return 0.0, math.pi**2 / 3
@@ -197,11 +167,11 @@ class StudentT(LocationScale):
         return _mirrored(z, pg.where(bend < 1e-7, central, outer))
 
     def _standard_quantile(self, lower: Node, upper: Node) -> Node:
-        beyond = 2 * _lesser(lower, upper)
+        beyond = 2 * smaller_mass(lower, upper)
         linear = (1 - beyond) / 2 * pg.exp(-self._log_peak)
         bend = pg.square(linear) * (1 + 1 / self.df) / 6
         size = pg.where(bend < 1e-7, linear * (1 + bend), self._folded_quantile(1 - beyond, beyond))
-        return _signed(lower, upper, size)
+        return with_side(lower, upper, size)
 
     def _standard_sample(self, rng: Keys, shape: Shape, dtype: np.dtype) -> Node:
         log_precision = variates.log_gamma(rng, self.df / 2, shape, dtype) - pg.log(self.df / 2)
@@ -217,6 +187,83 @@ class StudentT(LocationScale):
         return (half + 0.5) * step - self._log_peak
 
 
+class Folded(Distribution):
+    """The base of families scale |z|, for a standard variable z that is symmetric about zero."""
+
+    support = nonnegative
+
+    @property
+    def _scale(self) -> Node:
+        return self.parameters["scale"]
+
+    @property
+    def _unfolded(self) -> LocationScale:
+        raise NotImplementedError
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._unfolded._standard_log_prob(x / self._scale) + (
+            math.log(2) - pg.log(self._scale)
+        )
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self._scale * pg.abs(self._unfolded._standard_sample(rng, shape, self._dtype))
+
+    def _entropy(self) -> Node:
+        return self._unfolded._standard_entropy() + pg.log(self._scale / 2)
+
+    def _typical_range(self) -> Pair:
+        return 0.3 * self._scale, 1.5 * self._scale
+
+
+class HalfCauchy(Folded):
+    """The absolute value of Cauchy(0, scale)."""
+
+    scale = Parameter(positive, 1.0)
+    _unfolded = Cauchy()
+
+    def _log_tails(self, x: Node) -> Pair:
+        lower, upper = (pg.arctan(z) * (2 / math.pi) for z in (x / self.scale, self.scale / x))
+        return from_smaller(pg.log(lower), pg.log(upper))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        near, far = pg.tan(math.pi / 2 * lower), 1 / pg.tan(math.pi / 2 * upper)
+        return self.scale * pg.where(lower < upper, near, far)
+
+    def _mean(self) -> Node:
+        return as_float(math.inf)
+
+    _variance = _mean
+
+
+class HalfStudentT(Folded):
+    """The absolute value of StudentT(nu, 0, sigma)."""
+
+    nu = Parameter(positive)
+    sigma = Parameter(positive, 1.0)
+
+    @property
+    def _scale(self) -> Node:
+        return self.sigma
+
+    @property
+    def _unfolded(self) -> StudentT:
+        return StudentT(self.nu)
+
+    def _log_tails(self, x: Node) -> Pair:
+        return self._unfolded._folded_log_tails(x / self.sigma)
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return self.sigma * self._unfolded._folded_quantile(lower, upper)
+
+    def _mean(self) -> Node:
+        finite = 2 * self.sigma * pg.exp(self._unfolded._log_peak) * (self.nu / (self.nu - 1))
+        return pg.where(self.nu > 1, finite, math.inf)
+
+    def _variance(self) -> Node:
+        finite = pg.square(self.sigma) * (self.nu / (self.nu - 2)) - pg.square(self._mean())
+        return pg.where(self.nu > 2, finite, math.inf)
+
+
 # Unlike `abs` and `minimum`, these take one side at a tie, which keeps the slopes at the median.
 
 
@@ -224,11 +271,11 @@ def _size(z: Node) -> Node:
     return pg.where(z < 0, -z, z)
 
 
-def _lesser(lower: Node, upper: Node) -> Node:
+def smaller_mass(lower: Node, upper: Node) -> Node:
     return pg.where(lower < upper, lower, upper)
 
 
-def _signed(lower: Node, upper: Node, size: Node) -> Node:
+def with_side(lower: Node, upper: Node, size: Node) -> Node:
     return pg.where(lower < upper, -size, size)
 
 

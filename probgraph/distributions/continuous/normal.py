@@ -5,18 +5,117 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.random import Keys
-from probgraph.core.primitives.special import erf, erfcx, log1mexp, log_ndtr, ndtr, ndtri_exp
+from probgraph.core.primitives.special import (
+    erf,
+    erfcx,
+    erfinv,
+    log1mexp,
+    log_ndtr,
+    ndtr,
+    ndtri,
+    ndtri_exp,
+)
 from probgraph.core.special.expansions import reach
 from probgraph.core.special.stirling import LOG_SQRT_2PI
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.requirements import Requirement, in_order
 from probgraph.distributions.constraints import Constraint, extended_real, interval, positive, real
-from probgraph.distributions.continuous.beta import in_order
+from probgraph.distributions.continuous.location_scale import (
+    Folded,
+    LocationScale,
+    smaller_mass,
+    with_side,
+)
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.tails import from_smaller, integral
+
+
+class Normal(LocationScale):
+    """p(z) = exp(-z² / 2) / √(2π)."""
+
+    def _standard_log_prob(self, z: Node) -> Node:
+        return -0.5 * pg.square(z) - LOG_SQRT_2PI
+
+    def _standard_log_tails(self, z: Node) -> Pair:
+        return log_ndtr(z), log_ndtr(-z)
+
+    def _standard_quantile(self, lower: Node, upper: Node) -> Node:
+        return with_side(lower, upper, -ndtri(smaller_mass(lower, upper)))
+
+    def _standard_sample(self, rng: Keys, shape: Shape, dtype: np.dtype) -> Node:
+        return variates.normal(rng, shape, dtype)
+
+    def _standard_moments(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def _standard_entropy(self) -> float:
+        return 0.5 + LOG_SQRT_2PI
+
+
+def normal_at(x: Node, score: Node, precision: Node) -> Normal:
+    """The normal distribution that has this score at x."""
+    return Normal(x + score / precision, 1 / pg.sqrt(precision))
+
+
+class HalfNormal(Folded):
+    """The absolute value of Normal(0, scale)."""
+
+    scale = Parameter(positive, 1.0)
+    _unfolded = Normal()
+
+    def _log_tails(self, x: Node) -> Pair:
+        z = x / self.scale
+        return from_smaller(pg.log(erf(z * math.sqrt(0.5))), math.log(2) + log_ndtr(-z))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return self.scale * pg.where(lower < upper, math.sqrt(2) * erfinv(lower), -ndtri(upper / 2))
+
+    def _mean(self) -> Node:
+        return self.scale * math.sqrt(2 / math.pi)
+
+    def _variance(self) -> Node:
+        return pg.square(self.scale) * (1 - 2 / math.pi)
+
+
+class LogNormal(Distribution):
+    """exp(y), for y ~ Normal(loc, scale)."""
+
+    loc = Parameter(real, 0.0)
+    scale = Parameter(positive, 1.0)
+    support = positive
+
+    @property
+    def _of_log(self) -> Normal:
+        return Normal(self.loc, self.scale)
+
+    def _log_prob(self, x: Node) -> Node:
+        return self._of_log._log_prob(pg.log(x)) - pg.log(x)
+
+    def _log_tails(self, x: Node) -> Pair:
+        return self._of_log._log_tails(pg.log(x))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return pg.exp(self._of_log._quantile(lower, upper))
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return pg.exp(self.loc + self.scale * variates.normal(rng, shape, self._dtype))
+
+    def _mean(self) -> Node:
+        return pg.exp(self.loc + pg.square(self.scale) / 2)
+
+    def _variance(self) -> Node:
+        return pg.expm1(pg.square(self.scale)) * pg.square(self._mean())
+
+    def _entropy(self) -> Node:
+        return self._of_log._entropy() + self.loc
+
+    def _typical_range(self) -> Pair:
+        return pg.exp(self.loc - self.scale), pg.exp(self.loc + self.scale)
 
 
 class SkewNormal(Distribution):
@@ -81,9 +180,6 @@ def _log_thin_tail(z: Node, alpha: Node) -> Node:
 
     area = integral(height, reach(pg.stop_gradient(start)))
     return pg.log(area) - pg.log(stretch) - 0.5 * pg.square(start) - LOG_SQRT_2PI
-
-
-# MERGED """The truncated normal, which stays exact however far out or narrow its interval is."""
 
 
 class TruncatedNormal(Distribution):

@@ -74,12 +74,12 @@ class VonMises(Distribution):
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         k = pg.full(shape, pg.stop_gradient(self.concentration), self._dtype)
         offset = random.VonMises()(rng.next_key(), k)
-        return _wrapped(
+        return wrap_angle(
             self.loc + quantiles.reparameterised(offset, VonMises(0, self.concentration))
         )
 
     def _mean(self) -> Node:
-        return _wrapped(self.loc)
+        return wrap_angle(self.loc)
 
     def _variance(self) -> Node:
         k = self.concentration
@@ -96,7 +96,8 @@ class VonMises(Distribution):
         return centre - spread, centre + spread
 
 
-def _wrapped(angle: Node) -> Node:
+def wrap_angle(angle: Node) -> Node:
+    """The same angle, between -π and π."""
     turned = (angle + math.pi) % (2 * math.pi) - math.pi
     return pg.where(pg.abs(angle) <= math.pi, angle, turned)
 

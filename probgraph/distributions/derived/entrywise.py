@@ -249,9 +249,6 @@ def _compared(node: Node, place: int, value: Node, state: Derivation) -> Score:
     return Score(terms, Kind.DISCRETE, pg.constant(True), (as_float(0), as_float(1)), tails=tails)
 
 
-# MERGED """Draws of zero width, such as `rng.normal(0, 0)`, which a stream allows as NumPy does."""
-
-
 def point_of(distribution: Distribution) -> Node | None:
     """The one value that it can draw, if it is known to have no width."""
     found = _collapse(distribution)

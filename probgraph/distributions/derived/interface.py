@@ -20,6 +20,7 @@ from probgraph.core.primitives.random import Keys, KeyState
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape, as_events, as_float
+from probgraph.distributions.base.draws import Draw
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.derived.derivation import Derivation, Kind, NotDerivableError, Score
 from probgraph.distributions.derived.loops import reads
@@ -229,3 +230,8 @@ def _for_each(function: Callable[[Node], Node], variable: Node, value: Node) -> 
         return function(value)
     row = placeholder(value.type.with_shape(variable.type.shape))
     return pg.vectorize(function(row), {row: value})
+
+
+def count_draws(distribution: Derived) -> int:
+    """How many draws its generating graph makes, outside any loop."""
+    return sum(isinstance(node.op, Draw) for node in toposort([distribution._template[0]]))

@@ -112,9 +112,6 @@ INVERTIBLE: dict[tuple[str, int], Callable[..., list[Bijector]]] = {
 }
 
 
-# MERGED """When a map of whole numbers that is one to one on paper is so in a computer too."""
-
-
 _LARGEST = 2.0**52  # stands in for an infinite count, and has whole neighbours
 _USUAL = 2.0**31  # int64 arithmetic that holds a count this large is taken to be safe
 _LOG_NEGLIGIBLE = math.log(1e-100)

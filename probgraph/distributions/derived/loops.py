@@ -125,9 +125,6 @@ def _needed_states(
     return needed
 
 
-# MERGED """The state before each step of a loop whose outputs are known. A lag needs no loop for th
-
-
 Rows = dict[Node, Lanes]
 
 _COPIES = (Index, Update, Concatenate, Reshape, Cast, Identity)

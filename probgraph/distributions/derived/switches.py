@@ -22,7 +22,7 @@ from probgraph.core.rewrites.phases import optimise
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import heaviest
 from probgraph.distributions.base.bounds import ends, hull
-from probgraph.distributions.base.distribution import Distribution, Pair
+from probgraph.distributions.base.distribution import Distribution, Pair, declared_parameters
 from probgraph.distributions.base.draws import Draw
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.constraints import Bounds, last_axes
@@ -258,6 +258,6 @@ def _batch_ranks(distribution: Distribution, moved: Collection[Node]) -> Iterato
     """The number of batch axes of each parameter that is moved, or -1 where that is not plain."""
     for name, x in distribution.parameters.items():
         if isinstance(x, Node) and x in moved:
-            yield x.ndim - distribution._declared[name].constraint.event_dim
+            yield x.ndim - declared_parameters(distribution)[name].constraint.event_dim
     direct = {x for x in distribution.parameters.values() if isinstance(x, Node)}
     yield from (-1 for x in nodes_of(distribution) if x in moved and x not in direct)

@@ -22,11 +22,10 @@ from probgraph.distributions.base.distribution import (
     Shape,
     exactly_one,
 )
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.requirements import Requirement, at_most
 from probgraph.distributions.constraints import (
     Constraint,
     extended_real,
-    integer,
     integer_interval,
     nonnegative_integer,
     positive,
@@ -53,27 +52,14 @@ class Trials(Distribution):
         return iter(())
 
     @property
-    def _chances(self) -> Pair:
-        """The probabilities of success and of failure."""
-        if self.logits is None:
-            return self.probs, 1 - self.probs
-        return pg.sigmoid(self.logits), pg.sigmoid(-self.logits)
-
-    @property
-    def _log_chances(self) -> Pair:
-        if self.logits is None:
-            return pg.log(self.probs), pg.log1p(-self.probs)
-        return pg.special.log_expit(self.logits), pg.special.log_expit(-self.logits)
-
-    @property
     def _trial_entropy(self) -> Node:
-        (p, q), (log_p, log_q) = self._chances, self._log_chances
+        (p, q), (log_p, log_q) = outcome_probs(self), outcome_log_probs(self)
         return -count_times(p, log_p) - count_times(q, log_q)
 
     def _log_sequence(self, successes: Node, failures: Node) -> Node:
         """The log probability of one sequence of outcomes."""
         if self.logits is None:
-            log_p, log_q = self._log_chances
+            log_p, log_q = outcome_log_probs(self)
             return count_times(successes, log_p) + count_times(failures, log_q)
         # In terms of the rarer outcome, so that one softplus serves and nothing cancels.
         likely = self.logits > 0
@@ -91,20 +77,20 @@ class Bernoulli(Trials):
 
     def _log_prob(self, x: Node) -> Node:
         if self.logits is None:
-            return pg.where(x == 1, *self._log_chances)
+            return pg.where(x == 1, *outcome_log_probs(self))
         return -pg.special.softplus((1 - 2 * x) * self.logits)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return variates.uniform(rng, shape) < self._chances[0]
+        return variates.uniform(rng, shape) < outcome_probs(self)[0]
 
     def _mean(self) -> Node:
-        return self._chances[0]
+        return outcome_probs(self)[0]
 
     def _variance(self) -> Node:
-        return pg.multiply(*self._chances)
+        return pg.multiply(*outcome_probs(self))
 
     def _log_tails(self, x: Node) -> Pair:
-        return self._log_chances[::-1]
+        return outcome_log_probs(self)[::-1]
 
     def _entropy(self) -> Node:
         return self._trial_entropy
@@ -122,66 +108,26 @@ class Binomial(Trials):
         return constraints.integer_interval(0, self.total_count)
 
     def _log_prob(self, x: Node) -> Node:
-        n, (p, q) = self.total_count, self._chances
+        n, (p, q) = self.total_count, outcome_probs(self)
         textbook = log_choose(n, x) + self._log_sequence(x, n - x)
         a, b = x + 1, n - x + 1
-        saddle = log_beta_density(a, b, *self._log_chances, b * p - a * q) - pg.log1p(n)
+        saddle = log_beta_density(a, b, *outcome_log_probs(self), b * p - a * q) - pg.log1p(n)
         return pg.where(is_moderate(pg.minimum(x, n - x), p), textbook, saddle)
 
     def _log_tails(self, x: Node) -> Pair:
-        n, (log_p, log_q) = self.total_count, self._log_chances
-        upper, lower = log_beta_tails(x + 1, n - x, *self._chances, (log_p, log_q))
+        n, (log_p, log_q) = self.total_count, outcome_log_probs(self)
+        upper, lower = log_beta_tails(x + 1, n - x, *outcome_probs(self), (log_p, log_q))
         # A tail of one term keeps its slope where the chance is 0 or 1.
         return pg.where(x == 0, n * log_q, lower), pg.where(x == n - 1, n * log_p, upper)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return variates.successes(rng, self.total_count, *self._chances, shape)
+        return variates.successes(rng, self.total_count, *outcome_probs(self), shape)
 
     def _mean(self) -> Node:
-        return self.total_count * self._chances[0]
+        return self.total_count * outcome_probs(self)[0]
 
     def _variance(self) -> Node:
-        return self._mean() * self._chances[1]
-
-
-# MERGED """Families of draws from an urn, whose tails are sums of their masses."""
-
-
-class DiscreteUniform(Distribution):
-    """Each whole number from `low` to `high`, both included, is equally likely."""
-
-    low = Parameter(integer, 0)
-    high = Parameter(integer, 1)
-
-    @property
-    def support(self) -> Constraint:
-        return integer_interval(self.low, self.high)
-
-    def _relations(self) -> Iterator[Requirement]:
-        yield _at_most(low=self.low, high=self.high)
-
-    @property
-    def _count(self) -> Node:
-        return self.high - self.low + 1
-
-    def _log_prob(self, x: Node) -> Node:
-        return -pg.log(self._count)
-
-    def _log_tails(self, x: Node) -> Pair:
-        lower, upper = (x - self.low + 1) / self._count, (self.high - x) / self._count
-        return from_smaller(pg.log(lower), pg.log(upper))
-
-    def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return variates.between(rng, self.low, self.high, shape)
-
-    def _mean(self) -> Node:
-        return (self.low + self.high) / 2
-
-    def _variance(self) -> Node:
-        return (pg.square(self._count) - 1) / 12
-
-    def _entropy(self) -> Node:
-        return pg.log(self._count)
+        return self._mean() * outcome_probs(self)[1]
 
 
 class BetaBinomial(Distribution):
@@ -246,8 +192,8 @@ class HyperGeometric(Distribution):
         return integer_interval(pg.maximum(self.n + self.k - self.N, 0), pg.minimum(self.k, self.n))
 
     def _relations(self) -> Iterator[Requirement]:
-        yield _at_most(k=self.k, N=self.N)
-        yield _at_most(n=self.n, N=self.N)
+        yield at_most(k=self.k, N=self.N)
+        yield at_most(n=self.n, N=self.N)
 
     def _log_prob(self, x: Node) -> Node:
         # Two binomials given their sum, at any chance. At about n / N nothing cancels.
@@ -265,11 +211,6 @@ class HyperGeometric(Distribution):
     def _variance(self) -> Node:
         share = (self.N - self.k) / pg.maximum(self.N, 1)
         return self._mean() * share * (self.N - self.n) / pg.maximum(self.N - 1, 1)
-
-
-def _at_most(**operands: Node) -> Requirement:
-    (small, x), (large, y) = operands.items()
-    return Requirement(x <= y, f"{small} must be at most {large}", operands)
 
 
 def _summed(family: Distribution, x: Node, n: Node, below: Node, above: Node) -> Pair:
@@ -309,3 +250,17 @@ def _hypergeometric_sum(x: Any, n: Any, good: Any, bad: Any) -> Any:
         return jnp.where((wins >= 0) & (losses <= bad) & (x <= jnp.minimum(n, good)), step, 0)
 
     return series(ratio, x)
+
+
+def outcome_probs(d: Trials) -> Pair:
+    """The probabilities of success and of failure."""
+    if d.logits is None:
+        return d.probs, 1 - d.probs
+    return pg.sigmoid(d.logits), pg.sigmoid(-d.logits)
+
+
+def outcome_log_probs(d: Trials) -> Pair:
+    """The log probabilities of success and of failure."""
+    if d.logits is None:
+        return pg.log(d.probs), pg.log1p(-d.probs)
+    return pg.special.log_expit(d.logits), pg.special.log_expit(-d.logits)

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
+from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import log1mexp, log_expit
 from probgraph.distributions import constraints
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, exactly_one
-from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Pair,
+    Parameter,
+    Shape,
+    exactly_one,
+)
+from probgraph.distributions.base.requirements import Requirement, at_most
+from probgraph.distributions.constraints import Constraint, integer, integer_interval
+from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.tails import from_smaller
 
 
 def log_shares(logits: Node) -> Node:
@@ -138,6 +149,48 @@ class OrderedLogistic(Choice):
     def _log_tails(self, x: Node) -> Pair:
         margin = _pick(self._edges[1], x) - self.predictor
         return log_expit(margin), log_expit(-margin)
+
+
+def category_log_probs(distribution: Choice | Shares) -> Node:
+    """The log probability of each category, along the last axis."""
+    return distribution._log_shares
+
+
+class DiscreteUniform(Distribution):
+    """Each whole number from `low` to `high`, both included, is equally likely."""
+
+    low = Parameter(integer, 0)
+    high = Parameter(integer, 1)
+
+    @property
+    def support(self) -> Constraint:
+        return integer_interval(self.low, self.high)
+
+    def _relations(self) -> Iterator[Requirement]:
+        yield at_most(low=self.low, high=self.high)
+
+    @property
+    def _count(self) -> Node:
+        return self.high - self.low + 1
+
+    def _log_prob(self, x: Node) -> Node:
+        return -pg.log(self._count)
+
+    def _log_tails(self, x: Node) -> Pair:
+        lower, upper = (x - self.low + 1) / self._count, (self.high - x) / self._count
+        return from_smaller(pg.log(lower), pg.log(upper))
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return variates.between(rng, self.low, self.high, shape)
+
+    def _mean(self) -> Node:
+        return (self.low + self.high) / 2
+
+    def _variance(self) -> Node:
+        return (pg.square(self._count) - 1) / 12
+
+    def _entropy(self) -> Node:
+        return pg.log(self._count)
 
 
 def _log_between(predictor: Node, low: Node, high: Node) -> Node:

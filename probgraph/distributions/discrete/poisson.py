@@ -15,7 +15,12 @@ from probgraph.core.special.stirling import log_beta_density, log_gamma_density,
 from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
 from probgraph.distributions.base.requirements import Requirement
 from probgraph.distributions.constraints import nonnegative, nonnegative_integer, positive
-from probgraph.distributions.discrete.binomial import Trials, count_times
+from probgraph.distributions.discrete.binomial import (
+    Trials,
+    count_times,
+    outcome_log_probs,
+    outcome_probs,
+)
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import is_moderate
 from probgraph.distributions.numerics.tails import from_hazard, log_hazard
@@ -107,25 +112,25 @@ class Geometric(Trials):
         yield Requirement(in_logs > -math.inf, f"{name} must be above {never}", {name: x})
 
     def _log_prob(self, x: Node) -> Node:
-        log_p, log_q = self._log_chances
+        log_p, log_q = outcome_log_probs(self)
         return log_p + count_times(x, log_q)
 
     def _log_tails(self, x: Node) -> Pair:
-        log_p, log_q = self._log_chances
+        log_p, log_q = outcome_log_probs(self)
         rare, _ = from_hazard(pg.log1p(x) + log_hazard(log_p))
         lower = pg.where(log_p < log_q, rare, pg.special.log1mexp((x + 1) * log_q))
         # A certain success has no log q to take slopes through.
         return pg.where(x == 0, log_p, pg.where(log_q == -math.inf, 0, lower)), (x + 1) * log_q
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return variates.geometric(rng, self._log_chances[1], shape)
+        return variates.geometric(rng, outcome_log_probs(self)[1], shape)
 
     def _mean(self) -> Node:
-        p, q = self._chances
+        p, q = outcome_probs(self)
         return q / p
 
     def _variance(self) -> Node:
-        return self._mean() / self._chances[0]
+        return self._mean() / outcome_probs(self)[0]
 
     def _entropy(self) -> Node:
-        return self._trial_entropy / self._chances[0]
+        return self._trial_entropy / outcome_probs(self)[0]

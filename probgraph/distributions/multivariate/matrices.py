@@ -199,7 +199,7 @@ class _Covariances(_Triangular):
 
     def _event_shape(self) -> Shape:
         exactly_one(self, "scale_matrix", "rate_matrix", "scale_tril")
-        return (self._scale_factor.shape[-1],) * 2
+        return (scale_factor(self).shape[-1],) * 2
 
     def _relations(self) -> Iterator[Requirement]:
         rule = "concentration must be above the number of rows less 1"
@@ -207,27 +207,15 @@ class _Covariances(_Triangular):
         yield Requirement(holds, rule, {"concentration": self.concentration})
 
     @property
-    def _scale_factor(self) -> Node:
-        if self.rate_matrix is None:
-            return (
-                pg.tril(self.scale_tril)
-                if self.scale_matrix is None
-                else cholesky(self.scale_matrix)
-            )
-        # Factorised from the last row up, the rate is M' M with M the inverse of the factor.
-        inverse = pg.flip(cholesky(pg.flip(self.rate_matrix, (-2, -1))), (-2, -1)).mT
-        return solve(inverse, identity_like(inverse))
-
-    @property
     def _shapes(self) -> Node:
         return (self.concentration[..., None] - self._rows) / 2
 
     @property
     def _log_scales(self) -> Node:
-        return pg.log(diagonal(self._scale_factor))
+        return pg.log(diagonal(scale_factor(self)))
 
     def _log_prob_of_factor(self, factor: Node) -> Node:
-        triangle, a = solve(self._scale_factor, pg.tril(factor)), self._shapes
+        triangle, a = solve(scale_factor(self), pg.tril(factor)), self._shapes
         log_chi = pg.log(diagonal(factor)) - self._log_scales
         excess = pg.square(diagonal(triangle)) / 2 - a
         on = log_gamma_density(a, -_LOG_2, 2 * log_chi, excess) + _LOG_2 + log_chi
@@ -235,7 +223,7 @@ class _Covariances(_Triangular):
         return pg.sum(on + below - (self._rows + 1) * self._log_scales, -1)
 
     def _draw_factor(self, rng: Keys, shape: Shape) -> Node:
-        return self._scale_factor @ self._draw_triangle(rng, shape)
+        return scale_factor(self) @ self._draw_triangle(rng, shape)
 
     @property
     def _factor_entropy(self) -> Node:
@@ -247,7 +235,7 @@ class _Covariances(_Triangular):
         a, below = self._shapes, self.event_shape[0] ** -0.5
         centre, ratio = pg.sqrt(2 * a), pg.exp(pg.minimum(0.5 / pg.sqrt(a), 1))
         low, high = self._triangle(-below, centre / ratio), self._triangle(below, centre * ratio)
-        return self._scale_factor @ low, self._scale_factor @ high
+        return scale_factor(self) @ low, scale_factor(self) @ high
 
 
 class Wishart(_Covariances):
@@ -266,10 +254,10 @@ class Wishart(_Covariances):
         return gram(self._draw_factor(rng, shape))
 
     def _mean(self) -> Node:
-        return self.concentration[..., None, None] * gram(self._scale_factor)
+        return self.concentration[..., None, None] * gram(scale_factor(self))
 
     def _variance(self) -> Node:
-        scale = gram(self._scale_factor)
+        scale = gram(scale_factor(self))
         products = diagonal(scale)[..., None] * diagonal(scale)[..., None, :]
         return self.concentration[..., None, None] * (pg.square(scale) + products)
 
@@ -296,14 +284,28 @@ class WishartCholesky(_Covariances):
 
     def _mean(self) -> Node:
         chi = pg.sqrt(2 * self._shapes) * pg.exp(log_rising_ratio(self._shapes, 0.5))
-        return self._scale_factor * chi[..., None, :]
+        return scale_factor(self) * chi[..., None, :]
 
     def _variance(self) -> Node:
         chi = -2 * self._shapes * pg.expm1(2 * log_rising_ratio(self._shapes, 0.5))
-        return pg.square(self._scale_factor) @ self._triangle(1, chi)
+        return pg.square(scale_factor(self)) @ self._triangle(1, chi)
 
     def _entropy(self) -> Node:
         return self._factor_entropy
 
     def _typical_range(self) -> Pair:
         return self._typical_factors()
+
+
+def scale_factor(d: _Covariances) -> Node:
+    """The lower Cholesky factor of a Wishart's scale matrix, in whichever form it was given."""
+    if d.rate_matrix is None:
+        return pg.tril(d.scale_tril) if d.scale_matrix is None else cholesky(d.scale_matrix)
+    # Factorised from the last row up, the rate is M' M with M the inverse of the factor.
+    inverse = pg.flip(cholesky(pg.flip(d.rate_matrix, (-2, -1))), (-2, -1)).mT
+    return solve(inverse, identity_like(inverse))
+
+
+def bartlett_shapes(d: _Triangular) -> Node:
+    """For each row i of Bartlett's triangle A, the shape of the gamma variable A[i, i]² / 2."""
+    return d._shapes

@@ -11,7 +11,6 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
-from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.random import Keys
 from probgraph.core.special.stirling import LOG_SQRT_2PI, digamma_rise, log_rising_ratio
 from probgraph.distributions import constraints
@@ -23,6 +22,7 @@ from probgraph.distributions.base.distribution import (
     exactly_one,
 )
 from probgraph.distributions.base.lengths import check_rows, checked_length
+from probgraph.distributions.base.missing import Marginalisable
 from probgraph.distributions.bijectors import ZeroSum
 from probgraph.distributions.constraints import (
     Constraint,
@@ -59,50 +59,22 @@ def seen_part(covariance: Node, observed: Node) -> Node:
     return pg.where(both, covariance, identity_like(covariance))
 
 
-class GaussianVector(Distribution):
-    """A family defines `_log_prob_observed`, and `_regression` or else `_completed`.
+class GaussianVector(Marginalisable):
+    """A family defines `_log_prob_observed`, and `_regression` or else `_complete`.
 
     Those see zeros in the gaps, and a mask of the value's shape.
     """
 
     support = constraints.real_vector
 
-    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
-        raise self._lacks("marginal densities")
-
     def _regression(self, residual: Node, observed: Node) -> Node:
         """The mean of X - E[X], given that its observed entries equal `residual`."""
         raise self._lacks("conditional means")
 
-    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+    def _complete(self, rng: Keys, x: Node, observed: Node) -> Node:
         """Matheron's rule: a free draw, moved by the regression on how far it misses the data."""
         free = self._sample(rng, pg.broadcast_shapes(self.batch_shape, x.shape[:-1]))
         return free + self._regression(pg.where(observed, x - free, 0), observed)
-
-    def log_prob_observed(self, value: ArrayLike, observed: ArrayLike) -> Node:
-        """The log density of the entries where `observed` holds, with the rest integrated out.
-
-        The other entries are not read, so they may be NaN.
-        """
-        x, mask = self._with_gaps(value, observed)
-        result = pg.where(pg.any(pg.isinf(x), -1), -math.inf, self._log_prob_observed(x, mask))
-        shape = pg.broadcast_shapes(self.batch_shape, x.shape[:-1])
-        return pg.broadcast_to(self._guarded(result, -math.inf), shape)
-
-    def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
-        """`value`, with the entries that are not `observed` drawn given those that are."""
-        x, mask = self._with_gaps(value, observed)
-        return self._if_valid(pg.where(mask, x, self._completed(rng, x, mask)))
-
-    def _with_gaps(self, value: ArrayLike, observed: ArrayLike) -> Pair:
-        (x, _), mask = promote(self._as_value(value), self._zero), pg.asarray(observed)
-        if mask.dtype != bool:
-            raise TypeError(f"observed must be an array of booleans, not of {mask.dtype}.")
-        x = pg.where(mask, x, 0)
-        return x, pg.broadcast_to(mask, x.shape)
-
-
-# MERGED """Normal and t distributions over vectors, by the form that their covariance is given in."
 
 
 class Centred(Distribution):
@@ -147,36 +119,25 @@ class MultivariateNormal(Centred, GaussianVector):
         super()._settle()
 
     @property
-    def _root(self) -> Node:
-        """A matrix A with A A' = Σ. It is lower triangular unless the precision was given."""
-        if self.precision_matrix is not None:
-            return solve(cholesky(self._matrix), identity_like(self._matrix), transposed=True)
-        return cholesky(self._matrix) if self.scale_tril is None else pg.tril(self.scale_tril)
-
-    @property
-    def _covariance(self) -> Node:
-        return gram(self._root) if self.covariance_matrix is None else self.covariance_matrix
-
-    @property
     def _log_volume(self) -> Node:
         """log √det Σ."""
         if self.precision_matrix is None:
-            return log_diagonal_sum(self._root)
+            return log_diagonal_sum(covariance_root(self))
         return -log_diagonal_sum(cholesky(self.precision_matrix))
 
     def _log_prob(self, x: Node) -> Node:
         if self.precision_matrix is None:
-            z = solve_vector(self._root, x - self.loc)
+            z = solve_vector(covariance_root(self), x - self.loc)
         else:
             z = times(cholesky(self.precision_matrix).mT, x - self.loc)
         return pg.sum(standard_log_prob(z), -1) - self._log_volume
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         z = variates.normal(rng, shape + self.event_shape, self._dtype)
-        return self.loc + times(self._root, z)
+        return self.loc + times(covariance_root(self), z)
 
     def _variance(self) -> Node:
-        return diagonal(self._covariance)
+        return diagonal(covariance_of(self))
 
     def _entropy(self) -> Node:
         return self.event_shape[0] * NORMAL_ENTROPY + self._log_volume
@@ -191,16 +152,25 @@ class MultivariateNormal(Centred, GaussianVector):
 
     def _regression(self, residual: Node, observed: Node) -> Node:
         factor = self._observed_factor(observed)
-        return times(self._covariance, _inverse_times(factor, residual))
+        return times(covariance_of(self), _inverse_times(factor, residual))
 
-    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+    def _score_and_precision(self, x: Node, observed: np.ndarray) -> Pair:
+        is_at_hand = observed.all() and self.precision_matrix is None
+        factor = (
+            covariance_root(self) if is_at_hand else self._observed_factor(pg.constant(observed))
+        )
+        whitened = solve_vector(factor, pg.where(observed, self.loc - x, 0))
+        inverse = solve(factor, identity_like(factor))
+        return solve_vector(factor, whitened, transposed=True), pg.sum(pg.square(inverse), -2)
+
+    def _complete(self, rng: Keys, x: Node, observed: Node) -> Node:
         """Gaps that are known, and the same for all, take one factorisation at most."""
         known = known_value(observed)
         if known is None or len(np.unique(known.reshape(-1, known.shape[-1]), axis=0)) != 1:
-            return super()._completed(rng, x, observed)
+            return super()._complete(rng, x, observed)
         mask = known[(0,) * (known.ndim - 1)]
         if mask.all() or not mask.any():
-            return super()._completed(rng, x, observed)
+            return super()._complete(rng, x, observed)
         seen, gaps = np.flatnonzero(mask), np.flatnonzero(~mask)
         order, count, residual = np.r_[seen, gaps], len(seen), (x - self.loc)[..., seen]
         shape = pg.broadcast_shapes(self.batch_shape, x.shape[:-1])
@@ -217,21 +187,24 @@ class MultivariateNormal(Centred, GaussianVector):
 
     def _reordered_factor(self, order: np.ndarray) -> Node:
         if (np.diff(order) > 0).all():
-            return self._root
-        covariance = self._covariance[..., order[:, None], order]
+            return covariance_root(self)
+        covariance = covariance_of(self)[..., order[:, None], order]
         if self.scale_tril is None:
             return cholesky(covariance)
-        return cholesky_from_root(covariance, self._root[..., order, :])
+        return cholesky_from_root(covariance, covariance_root(self)[..., order, :])
 
     def _observed_factor(self, observed: Node) -> Node:
         """The Cholesky factor once each missing entry is swapped for an independent unit normal."""
 
         def factor(mask: Node) -> Node:
-            covariance = seen_part(self._covariance, mask)
+            covariance = seen_part(covariance_of(self), mask)
             if self.covariance_matrix is not None:
                 return cholesky(covariance)
             rows = mask[..., None]
-            parts = pg.where(rows, self._root, 0), pg.where(rows, 0, identity_like(self._root))
+            parts = (
+                pg.where(rows, covariance_root(self), 0),
+                pg.where(rows, 0, identity_like(covariance_root(self))),
+            )
             return cholesky_from_root(covariance, pg.concatenate(pg.broadcast_arrays(*parts), -1))
 
         known = known_value(observed)
@@ -254,14 +227,9 @@ class LowRankMultivariateNormal(Centred, GaussianVector):
     cov_factor = Parameter(constraints.real_matrix)
     cov_diag = Parameter(constraints.independent(positive, 1))
 
-    def _capacitance(self, weights: Node) -> Node:
-        """The Cholesky factor of the precision of the k hidden causes, I + W' diag(weights) W."""
-        inner = (self.cov_factor * weights[..., None]).mT @ self.cov_factor
-        return cholesky(inner + identity_like(inner))
-
     def _causes(self, residual: Node, weights: Node) -> Node:
         pull = times(self.cov_factor.mT, weights * residual)
-        return _inverse_times(self._capacitance(weights), pull)
+        return _inverse_times(capacitance_factor(self, weights), pull)
 
     def _log_prob(self, x: Node) -> Node:
         return self._log_prob_observed(x, pg.ones(self.event_shape, bool))
@@ -272,12 +240,21 @@ class LowRankMultivariateNormal(Centred, GaussianVector):
         causes = self._causes(residual, weights)
         z = (residual - times(self.cov_factor, causes)) / pg.sqrt(self.cov_diag)
         noise = pg.where(observed, standard_log_prob(z) - 0.5 * pg.log(self.cov_diag), 0)
-        hidden = 0.5 * pg.sum(pg.square(causes), -1) + log_diagonal_sum(self._capacitance(weights))
+        hidden = 0.5 * pg.sum(pg.square(causes), -1) + log_diagonal_sum(
+            capacitance_factor(self, weights)
+        )
         return pg.sum(noise, -1) - hidden
 
     def _regression(self, residual: Node, observed: Node) -> Node:
         weights = pg.where(observed, 1 / self.cov_diag, 0)
         return times(self.cov_factor, self._causes(residual, weights))
+
+    def _score_and_precision(self, x: Node, observed: np.ndarray) -> Pair:
+        weights, residual = pg.where(observed, 1 / self.cov_diag, 0), x - self.loc
+        explained = times(self.cov_factor, self._causes(residual, weights))
+        whitened = solve(capacitance_factor(self, weights), self.cov_factor.mT)
+        leverage = weights * pg.sum(pg.square(whitened), -2)
+        return weights * (explained - residual), (1 - leverage) / self.cov_diag
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         noise, causes = (
@@ -288,14 +265,8 @@ class LowRankMultivariateNormal(Centred, GaussianVector):
     def _variance(self) -> Node:
         return pg.sum(pg.square(self.cov_factor), -1) + self.cov_diag
 
-    @property
-    def _log_volume(self) -> Node:
-        """log √det Σ."""
-        weights = pg.ones(self.event_shape, self._dtype) / self.cov_diag
-        return log_diagonal_sum(self._capacitance(weights)) - 0.5 * pg.sum(pg.log(weights), -1)
-
     def _entropy(self) -> Node:
-        return self.event_shape[0] * NORMAL_ENTROPY + self._log_volume
+        return self.event_shape[0] * NORMAL_ENTROPY + low_rank_log_volume(self)
 
     def _typical_range(self) -> Pair:
         return _around(self.loc, pg.sqrt(self._variance()))
@@ -431,3 +402,27 @@ def _around(centre: Node, reach: Node) -> Pair:
 def _inverse_times(factor: Node, vector: Node) -> Node:
     """(L L')⁻¹ v."""
     return solve_vector(factor, solve_vector(factor, vector), transposed=True)
+
+
+def covariance_root(d: MultivariateNormal) -> Node:
+    """A matrix A with A A' = Σ. It is lower triangular unless the precision was given."""
+    if d.precision_matrix is not None:
+        return solve(cholesky(d._matrix), identity_like(d._matrix), transposed=True)
+    return cholesky(d._matrix) if d.scale_tril is None else pg.tril(d.scale_tril)
+
+
+def covariance_of(d: MultivariateNormal) -> Node:
+    """Σ, in whichever form it was given."""
+    return gram(covariance_root(d)) if d.covariance_matrix is None else d.covariance_matrix
+
+
+def capacitance_factor(d: LowRankMultivariateNormal, weights: Node) -> Node:
+    """The Cholesky factor of I + W' diag(weights) W, the precision of the k latent factors."""
+    inner = (d.cov_factor * weights[..., None]).mT @ d.cov_factor
+    return cholesky(inner + identity_like(inner))
+
+
+def low_rank_log_volume(d: LowRankMultivariateNormal) -> Node:
+    """log √det Σ."""
+    weights = pg.ones(d.event_shape, d._dtype) / d.cov_diag
+    return log_diagonal_sum(capacitance_factor(d, weights)) - 0.5 * pg.sum(pg.log(weights), -1)

@@ -115,14 +115,6 @@ def as_float_draw(x: Node, given: Collection[Node]) -> Node:
     return new.get(x, x)
 
 
-# MERGED """When a textbook density is accurate enough.
-# MERGED
-# MERGED The terms of a gamma or count density grow as n log n while their sum stays near log n. Up
-# MERGED moderate n that costs no digit that matters, and the textbook form is the cheapest and the
-# MERGED that rewrites can see into. Beyond it the families use the saddle-point form.
-# MERGED """
-
-
 def is_moderate(size: Node, *operands: Node) -> Node:
     """Whether `size` is moderate at the precision that it and the operands are computed in."""
     dtype = promote(size, *operands)[0].dtype

@@ -7,10 +7,13 @@ a correction to a free draw, this loses no digits when the series is explosive.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from probgraph import core as pg
+from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.graph.types import ShapeError
@@ -24,18 +27,24 @@ from probgraph.distributions.base.distribution import (
     Pair,
     Parameter,
     Shape,
+    draw_from,
     log_prob_inside,
+    typical_range,
 )
 from probgraph.distributions.base.lengths import Series, checked_length
-from probgraph.distributions.continuous.location_scale import Normal
+from probgraph.distributions.base.missing import score_and_precision
+from probgraph.distributions.continuous.normal import Normal, normal_at
 from probgraph.distributions.multivariate.normal import (
     NORMAL_ENTROPY,
     GaussianVector,
     MultivariateNormal,
+    covariance_of,
     standard_log_prob,
 )
 from probgraph.distributions.numerics import variates
+from probgraph.distributions.numerics.quadrature import log_integral
 from probgraph.distributions.numerics.triangular import cholesky, identity_like, solve, times
+from probgraph.distributions.timeseries.linear_gaussian import LinearGaussianStateSpace
 
 
 class Innovations(NamedTuple):
@@ -112,9 +121,6 @@ def _outer(a: Node, b: Node) -> Node:
     return a[..., None] * b[..., None, :]
 
 
-# MERGED """Time series with normal innovations. Time runs along the last axis."""
-
-
 _FEW_LAGS = 16  # up to here a slice for each lag, which is cheaper to differentiate than a gather
 
 
@@ -172,6 +178,12 @@ class GaussianRandomWalk(Series, GaussianVector):
         left, right = (_at(_between(0, residual), t) for t in (before, after))
         rise = (right - left) * (self._times - before) / (after - before)
         return left + pg.where(after > self.num_steps, 0, rise)
+
+    def _score_and_precision(self, x: Node, observed: np.ndarray) -> Pair:
+        (before, after), t = self._neighbours(mask := pg.constant(observed)), self._times
+        links = 1 / (t - before) + pg.where(after > self.num_steps, 0, 1 / (after - t))
+        precision = links / pg.square(self.scale[..., None])
+        return precision * (self._regression(x, mask) - x), precision
 
 
 class AR(Series, GaussianVector):
@@ -271,8 +283,8 @@ class AR(Series, GaussianVector):
         return pg.concatenate([first, pg.moveaxis(later, 0, -1)], -1)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        first = self.init_dist._draw(
-            rng, shape if self.init_dist.event_dim else (*shape, self._order)
+        first = draw_from(
+            self.init_dist, rng, shape if self.init_dist.event_dim else (*shape, self._order)
         )
         noise = variates.normal(rng, (*shape, self.steps), self._dtype)
         return self._run(first, self.sigma[..., None] * noise, shape)
@@ -296,7 +308,7 @@ class AR(Series, GaussianVector):
     def _init_covariance(self) -> Node:
         init = self.init_dist
         if isinstance(init, MultivariateNormal):
-            return init._covariance
+            return covariance_of(init)
         if init.event_dim:
             raise self._lacks(f"variances when init_dist is a {type(init).__name__}")
         return diagonal_matrix(init.variance * pg.ones(self._order, self._dtype))
@@ -306,12 +318,12 @@ class AR(Series, GaussianVector):
         return first + self.steps * (NORMAL_ENTROPY + pg.log(self.sigma))
 
     @property
-    def _is_gaussian(self) -> bool:
+    def _has_marginals(self) -> bool:
         return isinstance(self.init_dist, Normal | MultivariateNormal)
 
     @property
     def _innovations(self) -> Innovations:
-        if not self._is_gaussian:
+        if not self._has_marginals:
             raise self._lacks("gaps unless init_dist is Normal or MultivariateNormal")
         p, batch, sigma = self._order, self.batch_shape, self.sigma[..., None]
         factor = cholesky(self._init_covariance)
@@ -340,13 +352,55 @@ class AR(Series, GaussianVector):
         errors = pg.where(is_past[..., p:], 0, filled[..., p:] - self._forecasts(filled))
         return self._log_prob_of_errors(filled, errors) - pg.sum(log_peaks, -1)
 
-    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+    def _complete(self, rng: Keys, x: Node, observed: Node) -> Node:
         shape = pg.broadcast_shapes(self.batch_shape + self.event_shape, x.shape)
-        if not self._is_gaussian and known_value(pg.all(observed[..., : self._order])):
+        if not self._has_marginals and known_value(pg.all(observed[..., : self._order])):
             # The first entries are given, so it does not matter how they were drawn.
             normal = AR(self.rho, self.sigma, steps=self.steps, constant=self.constant)
-            return normal._completed(rng, pg.broadcast_to(x, shape), observed)
+            return normal._complete(rng, pg.broadcast_to(x, shape), observed)
         return fill_gaps(self._innovations, x, observed, variates.normal(rng, shape, x.dtype))[0]
+
+    def _score_and_precision(self, x: Node, observed: np.ndarray) -> Pair:
+        if not observed.all():
+            found = score_and_precision(self._as_state_space(), x[..., None], observed[..., None])
+            assert found is not None
+            return found[0][..., 0], found[1][..., 0]
+        p, init = self._order, MultivariateNormal(self.init_dist.mean, self._init_covariance)
+        first = score_and_precision(init, x[..., :p], observed[..., :p])
+        assert first is not None
+        score, precision = self._later_score_and_precision(x)
+        return score.at[..., :p].add(first[0]), precision.at[..., :p].add(first[1])
+
+    def _later_score_and_precision(self, x: Node) -> Pair:
+        """What the steps after the first p add to the score and to the precision."""
+        p, variance = self._order, pg.square(self.sigma[..., None])
+        errors, score, precision = (
+            x[..., p:] - self._forecasts(x),
+            pg.zeros(x.shape),
+            pg.zeros(x.shape),
+        )
+        for i in range(p + 1):
+            weight, span = (
+                self._weights[..., i, None] if i < p else -1.0,
+                slice(i, i + errors.shape[-1]),
+            )
+            score = score.at[..., span].add(weight * errors / variance)
+            precision = precision.at[..., span].add(weight**2 / variance)
+        return score, precision
+
+    def _as_state_space(self) -> LinearGaussianStateSpace:
+        """The state at t holds the entries from t to t + p - 1, and the first is seen exactly."""
+        eye = np.eye(self._order)
+        return LinearGaussianStateSpace(
+            np.eye(len(eye), k=1) + eye[:, -1:] * self._weights[..., None, :],
+            np.diag(eye[-1]) * pg.square(self.sigma[..., None, None]),
+            eye[:1],
+            np.zeros((1, 1)),
+            self.init_dist.mean + np.zeros(len(eye)),
+            self._init_covariance,
+            self.event_shape[0],
+            transition_offset=eye[-1] * self._intercept,
+        )
 
 
 def _between(first: Any, x: Node, last: Any = 0) -> Node:
@@ -357,3 +411,27 @@ def _between(first: Any, x: Node, last: Any = 0) -> Node:
 
 def _at(x: Node, times: Node) -> Node:
     return pg.take_along_axis(x, times, -1)
+
+
+def log_prob_given_rest_by_quadrature(d: AR, x: Node) -> Node:
+    """log p(x[i] | the other entries) when `init_dist` is not normal, which needs quadrature."""
+    p, (score, precision) = d._order, d._later_score_and_precision(x)
+    first = x[..., :p]
+    flat = placeholder(pg.ravel(first).type)
+    shift = (moved := flat.reshape(first.shape)) - first
+    log_f = d.init_dist.log_prob(moved) + shift * (score[..., :p] - precision[..., :p] * shift / 2)
+    ends = typical_range(d.init_dist) or (first, first)
+    bulk = pg.stack([pg.ravel(pg.broadcast_to(end, first.shape)) for end in ends])
+    total = log_integral(pg.ravel(log_f), flat, pg.ravel(first), bulk)
+    later = normal_at(x[..., p:], score[..., p:], precision[..., p:]).log_prob(x[..., p:])
+    return pg.concatenate([d.init_dist.log_prob(first) - total.reshape(first.shape), later], -1)
+
+
+def transport_series(old: AR, new: AR, x: Node, transport: Callable[..., Node]) -> Node:
+    """The series that `new` makes from the noise with which `old` made x.
+
+    `transport(value, old, new)` does the same for the first p entries.
+    """
+    p = old._order
+    shocks = (x[..., p:] - old._forecasts(x)) * (new.sigma / old.sigma)[..., None]
+    return new._run(transport(x[..., :p], old.init_dist, new.init_dist), shocks, x.shape[:-1])

@@ -10,14 +10,25 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.nn import log_softmax
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import if_possible
 from probgraph.distributions import constraints
 from probgraph.distributions.base.bounds import is_box
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, is_valid
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Pair,
+    Parameter,
+    Shape,
+    draw_from,
+    is_valid,
+)
+from probgraph.distributions.base.missing import Marginalisable, SamplesMissing, has_marginals
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.combinators.mixture import MixtureSameFamily
 from probgraph.distributions.constraints import Constraint, last_axes
@@ -190,13 +201,12 @@ class HiddenMarkovModel(StateSpace):
         return finest(self.observation_distribution)
 
     @property
-    def _has_marginals(self) -> bool:
-        entries = self._entries
-        return isinstance(entries, GaussianVector) and getattr(entries, "_is_gaussian", True)
+    def _entries_have_marginals(self) -> bool:
+        return isinstance(self._entries, GaussianVector) and has_marginals(self._entries)
 
     @property
     def _gap_rank(self) -> int:
-        return 0 if self._has_marginals else self._entries.event_dim
+        return 0 if self._entries_have_marginals else self._entries.event_dim
 
     def _time_axis(self, batch_rank: int) -> int:
         """Where time must be, for the observations' own batch axes to line up with a series."""
@@ -211,8 +221,9 @@ class HiddenMarkovModel(StateSpace):
         """log p(y[t] | z[t] = k), which is zero in a gap."""
         entries, rank = self._entries, x.ndim - self.event_dim
         x, observed = self._against_states(x), self._against_states(observed)
-        if self._has_marginals:
-            terms = entries.log_prob_observed(x, observed)  # type: ignore[attr-defined]
+        if self._entries_have_marginals:
+            assert isinstance(entries, Marginalisable)
+            terms = entries.log_prob_observed(x, observed)
         else:
             whole, some = (f(observed, last_axes(entries.event_dim)) for f in (pg.all, pg.any))
             rule = f"a value of {type(entries).__name__} can be missing only as a whole"
@@ -221,22 +232,23 @@ class HiddenMarkovModel(StateSpace):
         terms = pg.sum(terms, tuple(range(rank + 2, terms.ndim)))
         return pg.moveaxis(if_possible(terms) + self._zero, self._time_axis(rank), 0)
 
-    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+    def _complete(self, rng: Keys, x: Node, observed: Node) -> Node:
         """Draw a path, then an observation from every state, and keep those on the path."""
         rank, each = x.ndim - self.event_dim, self.observation_distribution
         time = self._time_axis(rank)
         chosen = self._is(pg.moveaxis(self._sample_states(rng, x, observed), -1, time))
-        if self._has_marginals:
+        if self._entries_have_marginals:
             every = pg.broadcast_to(self._against_states(x), chosen.shape + each.event_shape)
             mask = self._against_states(observed)
-            draws = self._entries.sample_missing(rng, every, mask)  # type: ignore[attr-defined]
+            assert isinstance(self._entries, SamplesMissing)
+            draws = self._entries.sample_missing(rng, every, mask)
         else:
-            draws = each._draw(rng, chosen.shape)
+            draws = draw_from(each, rng, chosen.shape)
         chosen = pg.expand_dims(chosen, last_axes(each.event_dim))
         return pg.moveaxis(pg.sum(pg.where(chosen, draws, 0), rank + 1), time, rank)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self._completed(rng, *self._nothing_seen(shape))
+        return self._complete(rng, *self._nothing_seen(shape))
 
     def _mixture(self, probs: Node) -> Distribution:
         return MixtureSameFamily(Categorical(probs), self.observation_distribution)
@@ -253,6 +265,35 @@ class HiddenMarkovModel(StateSpace):
 
     def _variance(self) -> Node:
         return self._moment("variance")
+
+
+def log_prob_given_other_steps(d: HiddenMarkovModel, x: Node, observed: np.ndarray) -> Node:
+    """log p(y[t] | the other observed steps), for each t."""
+    evidence = d._evidence(*d._with_gaps(x, observed))
+    return pg.moveaxis(pg.logsumexp(_log_states(d, evidence) + evidence, -1), 0, -1)
+
+
+def draw_given_other_steps(d: HiddenMarkovModel, rng: Keys, x: Node, observed: np.ndarray) -> Node:
+    """For each t by itself, a draw of y[t] given the other observed steps."""
+    rank, logs = x.ndim - d.event_dim, _log_states(d, d._evidence(*d._with_gaps(x, observed)))
+    steps = d._mixture(pg.moveaxis(pg.exp(logs), 0, d._time_axis(rank)))
+    return pg.moveaxis(steps.sample(rng), d._time_axis(rank), rank)
+
+
+def _log_states(d: HiddenMarkovModel, evidence: Node) -> Node:
+    """The log probabilities of each step's states, given the earlier and the later steps."""
+
+    def forward(past: Node, moves: Node, seen: Node) -> Pair:
+        return log_softmax(pg.logsumexp((past + seen)[..., None] + moves, -2)), past
+
+    def back(ahead: Node, moves: Node, seen: Node) -> Pair:
+        future = log_softmax(pg.logsumexp(moves + ahead[..., None, :], -1))
+        return future + seen, future
+
+    zeros = pg.zeros_like(evidence[0])
+    _, pasts = d._loop(forward, d._log_chain()[0] + zeros, evidence)
+    _, futures = d._loop(back, zeros, evidence, reverse=True)
+    return log_softmax(pasts + futures)
 
 
 def _normalised(scores: Node) -> Node:

@@ -216,14 +216,6 @@ def forward(
     return updates, pg.sum(log_probs, 0)
 
 
-# MERGED """The square-root Kalman smoother, which works on the filter's whitened states.
-# MERGED
-# MERGED Each of them is an orthogonal mix of the next innovation, the next whitened state and fresh
-# MERGED So its covariance given the whole series is a sum of squares, with nothing inverted or subt
-# MERGED As in the filter, derivatives follow recursions in the covariances themselves.
-# MERGED """
-
-
 _VAGUE = 100  # a variance that smoothing shrinks by more than this cancels in P - P N P
 _INACCURATE = (
     "the derivative of a smoothed covariance would be lost to rounding: make initial_covariance "

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.primitives.casting import threshold
@@ -15,10 +17,18 @@ from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Pair, Parameter, Shape
 from probgraph.distributions.constraints import real, real_matrix
 from probgraph.distributions.numerics import variates
-from probgraph.distributions.numerics.triangular import cholesky, diagonal, identity_like, times
+from probgraph.distributions.numerics.triangular import (
+    cholesky,
+    diagonal,
+    gram,
+    identity_like,
+    sandwich,
+    solve,
+    times,
+)
 from probgraph.distributions.timeseries import kalman
 from probgraph.distributions.timeseries import kalman as smoother
-from probgraph.distributions.timeseries.kalman import Moments, System
+from probgraph.distributions.timeseries.kalman import Moments, System, Update
 from probgraph.distributions.timeseries.state_space import StateSpace, without_gaps
 
 # The axes of each parameter: z is the length of a state, and y that of an observation.
@@ -177,6 +187,26 @@ class LinearGaussianStateSpace(StateSpace):
     def _log_prob_observed(self, x: Node, observed: Node) -> Node:
         return self._forward(x, observed)[1]
 
+    def _score_and_precision(self, x: Node, observed: np.ndarray) -> Pair:
+        """By the smoothing errors and their variances (de Jong 1989)."""
+
+        def step(later: Pair, system: System, told: Update) -> tuple[Pair, Pair]:
+            back, whitening = (
+                system.transition_matrix.mT,
+                solve(told.factor, identity_like(told.factor)),
+            )
+            score, information = times(back, later[0]), sandwich(back, later[1])
+            errors = times(whitening.mT, told.whitened) - times(told.gain.mT, score)
+            precision = diagonal(gram(whitening.mT) + sandwich(told.gain.mT, information))
+            kept = identity_like(information) - told.gain @ told.sensor
+            information = gram((whitening @ told.sensor).mT) + sandwich(kept.mT, information)
+            return (score + times(told.sensor.mT, errors), information), (-errors, precision)
+
+        updates = self._updates(*self._with_gaps(x, observed))
+        last = tuple(pg.zeros(a.shape[1:]) for a in updates.state)
+        _, (score, precision) = self._over_time(step, last, updates, reverse=True)
+        return pg.moveaxis(score, 0, -2), pg.moveaxis(precision, 0, -2)
+
     # Draws and moments
 
     def _simulate(self, rng: Keys, batch: Shape) -> Pair:
@@ -208,7 +238,7 @@ class LinearGaussianStateSpace(StateSpace):
     def _sample_states(self, rng: Keys, x: Node, observed: Node) -> Node:
         return self._given(rng, x, observed)[0]
 
-    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
+    def _complete(self, rng: Keys, x: Node, observed: Node) -> Node:
         return self._given(rng, x, observed)[1]
 
     def _marginals(self) -> Moments:

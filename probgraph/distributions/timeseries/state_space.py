@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -11,14 +10,13 @@ from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.graph.types import ShapeError
-from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape
 from probgraph.distributions.base.lengths import Series, checked_length
+from probgraph.distributions.base.missing import Marginalisable
 from probgraph.distributions.base.requirements import Requirement
-from probgraph.distributions.constraints import last_axes
 
 
 def without_gaps(value: ArrayLike) -> Pair:
@@ -31,16 +29,15 @@ def without_gaps(value: ArrayLike) -> Pair:
     return x, observed
 
 
-class StateSpace(Series, Distribution):
+class StateSpace(Series, Marginalisable):
     """A series whose first event axis is time.
 
     A family names its `_ranks`, and defines `_log_prob_observed`, `_sample_states` and
-    `_completed`. Those see a value in the shape of the whole batch, with zeros in its gaps, and a
+    `_complete`. Those see a value in the shape of the whole batch, with zeros in its gaps, and a
     mask of the same shape.
 
     Attributes:
         time_varying: The parameters that have an axis of time, between batch axes and their own.
-        _gap_rank: How many trailing axes of a value can be missing only as a whole.
     """
 
     _ranks: dict[str, int]  # how many axes of its own each parameter has
@@ -51,10 +48,6 @@ class StateSpace(Series, Distribution):
         allowed = [name for name in self._ranks if not name.startswith("initial")]
         if unknown := [name for name in self.time_varying if name not in allowed]:
             raise ValueError(f"time_varying may name some of {allowed}, but not {unknown[0]!r}.")
-
-    @property
-    def _gap_rank(self) -> int:
-        return 0
 
     def _batch_shapes(self) -> Iterator[Shape]:
         for name, x in self.parameters.items():
@@ -84,32 +77,13 @@ class StateSpace(Series, Distribution):
 
     # What a family defines
 
-    def _log_prob_observed(self, x: Node, observed: Node) -> Node:
-        raise NotImplementedError
-
     def _sample_states(self, rng: Keys, x: Node, observed: Node) -> Node:
-        raise NotImplementedError
-
-    def _completed(self, rng: Keys, x: Node, observed: Node) -> Node:
-        """A draw that is right in the gaps, given the other entries."""
         raise NotImplementedError
 
     # What every family then offers
 
     def _log_prob(self, x: Node) -> Node:
         return self._log_prob_observed(*self._with_gaps(x, True))
-
-    def log_prob_observed(self, value: ArrayLike, observed: ArrayLike) -> Node:
-        """The log density of the entries where `observed` holds. The others are not read."""
-        x, mask = self._with_gaps(value, observed)
-        is_infinite = pg.any(pg.isinf(x), last_axes(self.event_dim))
-        result = pg.where(is_infinite, -math.inf, self._log_prob_observed(x, mask))
-        return self._guarded(result, -math.inf)
-
-    def sample_missing(self, rng: Keys, value: ArrayLike, observed: ArrayLike) -> Node:
-        """`value`, with the entries that are not `observed` drawn given those that are."""
-        x, mask = self._with_gaps(value, observed)
-        return self._if_valid(pg.where(mask, x, self._completed(rng, x, mask)))
 
     def sample_states(self, rng: Keys, value: ArrayLike, shape: ShapeLike = ()) -> Node:
         """Whole paths of states drawn given `value`, in which NaN marks a gap.
@@ -121,11 +95,9 @@ class StateSpace(Series, Distribution):
         return self._if_valid(self._sample_states(rng, x, mask))
 
     def _with_gaps(self, value: ArrayLike, observed: ArrayLike) -> Pair:
-        (x, _), mask = promote(self._as_value(value), self._zero), pg.asarray(observed)
-        if mask.dtype != bool:
-            raise TypeError(f"observed must be an array of booleans, not of {mask.dtype}.")
+        x, mask = super()._with_gaps(value, observed)
         shape = pg.broadcast_shapes(self._batch_of(x), self.batch_shape) + self.event_shape
-        return pg.broadcast_to(pg.where(mask, x, 0), shape), pg.broadcast_to(mask, shape)
+        return pg.broadcast_to(x, shape), pg.broadcast_to(mask, shape)
 
     def _batch_of(self, x: Node) -> Shape:
         return x.shape[: x.ndim - self.event_dim]

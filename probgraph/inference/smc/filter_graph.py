@@ -32,6 +32,7 @@ from probgraph.core.rewrites.phases import optimise
 from probgraph.core.runtime import xla
 from probgraph.core.runtime.devices import placed
 from probgraph.distributions import Distribution
+from probgraph.distributions.base.missing import Marginalisable
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
@@ -309,7 +310,8 @@ class Rows:
             return pg.sum(today.log_prob(y))
         present = ~pg.isnan(y)
         if (gaps.any(events) != gaps.all(events)).any():
-            terms = today.log_prob_observed(y, present)  # type: ignore[attr-defined]
+            assert isinstance(today, Marginalisable)
+            terms = today.log_prob_observed(y, present)
         else:
             terms = today.log_prob(y)
         return pg.sum(pg.where(pg.any(present, events), terms, 0))

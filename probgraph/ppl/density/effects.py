@@ -23,7 +23,9 @@ from probgraph.distributions.base.distribution import Pair, typical_range
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.bijectors import biject_to
 from probgraph.distributions.combinators.independent import finest
-from probgraph.distributions.leave_one_out import given_rest, normal_at
+from probgraph.distributions.continuous.normal import normal_at
+from probgraph.distributions.leave_one_out import given_rest
+from probgraph.distributions.multivariate.normal import covariance_root
 from probgraph.distributions.numerics.triangular import cholesky, solve, solve_vector
 from probgraph.ppl.model import Model
 from probgraph.ppl.spec.model_spec import bind, variables_of
@@ -114,7 +116,7 @@ def effects_of(model: Model, graphs: Sequence[Node]) -> Iterator[Effect]:
         elif prior := given_rest(d, leaf, np.ones(x.shape, bool)):
             whitened = None
             if isinstance(d, MultivariateNormal) and not restriction and leaf.ndim == 1:
-                whitened = d._root, pg.linalg.solve(d._root, leaf - d.loc)
+                whitened = covariance_root(d), pg.linalg.solve(covariance_root(d), leaf - d.loc)
             correlated.append(Effect(x, leaf, leaf, prior, True, bounds, whitened))
     yield from correlated
 

@@ -22,6 +22,7 @@ from probgraph.core.primitives.reductions import Reduction, Sum
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.core.primitives.special import if_possible, log_both
 from probgraph.core.rewrites.rule import addends
+from probgraph.distributions.base.distribution import fitting_advice
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl import checks
 from probgraph.ppl.model import Model
@@ -73,7 +74,7 @@ def sum_out_all(
 
 
 def _supports(latent: Latent) -> list[Constraint]:
-    if advice := getattr(latent.distribution, "_advice", None):
+    if advice := fitting_advice(latent.distribution):
         raise ValueError(f"It is discrete, and cannot be summed out. {advice}")
     supports = [x for x in (latent.distribution.support, latent.restriction) if x is not None]
     if any(support.event_dim for support in supports):

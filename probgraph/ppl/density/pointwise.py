@@ -28,6 +28,7 @@ from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.reductions import Sum
 from probgraph.core.rewrites.rule import addends
 from probgraph.distributions import Flat, Independent, Normal
+from probgraph.distributions.base.distribution import draw_from
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
@@ -142,7 +143,9 @@ def _observations(model: Model, x: Observed, joint: bool, rng: Keys | None) -> _
     if rng:
         d = bound(model, d)
         drawn = (
-            d._draw(rng, scored.shape) if terms.is_joint else draw_given_rest(d, rng, value, known)
+            draw_from(d, rng, scored.shape)
+            if terms.is_joint
+            else draw_given_rest(d, rng, value, known)
         )
         drawn = drawn.reshape(-1, *x.shape[terms.present.ndim :])
         terms.replicate = drawn[np.flatnonzero(terms.present)]
@@ -254,7 +257,7 @@ def _integrate(
             if rng and terms.replicate is not None:
                 if not is_plain:
                     continue
-                fresh = effect.prior._draw(rng, slot.shape)
+                fresh = draw_from(effect.prior, rng, slot.shape)
                 (drawn,) = substitute([terms.replicate], {effect.value: fresh})
                 terms.replicate = terms.replicate.at[own].set(drawn[own])
             is_normalised = is_plain and isinstance(effect.prior, Normal)

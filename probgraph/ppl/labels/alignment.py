@@ -20,6 +20,7 @@ from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.reductions import Reduction
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import Distribution
+from probgraph.distributions.base.distribution import declared_parameters
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels import axes, indexes
@@ -237,8 +238,8 @@ def _event_ranks(holder: Any) -> Iterator[tuple[Node, tuple[int, bool]]]:
         for name, x in getattr(part, "parameters", {}).items():
             if isinstance(x, Distribution):
                 yield from _event_ranks(x)
-            elif isinstance(x, Node) and name in part._declared:
-                yield x, (part._declared[name].constraint.event_dim, not part.event_dim)
+            elif isinstance(x, Node) and name in declared_parameters(part):
+                yield x, (declared_parameters(part)[name].constraint.event_dim, not part.event_dim)
 
 
 def signature_of(node: Node) -> tuple[list[Keys], Keys] | None:

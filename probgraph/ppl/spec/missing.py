@@ -13,9 +13,7 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value, substitute
 from probgraph.core.graph.types import FLOAT, Type
 from probgraph.core.primitives.random import Keys
-from probgraph.core.primitives.special import log_both
 from probgraph.distributions import (
-    Categorical,
     Distribution,
     Flat,
     MixtureGeneral,
@@ -25,8 +23,11 @@ from probgraph.distributions import (
     constraints,
 )
 from probgraph.distributions.base.bounds import is_box
-from probgraph.distributions.base.distribution import Pair, log_prob_inside
+from probgraph.distributions.base.distribution import Pair, draw_from, log_prob_inside
+from probgraph.distributions.base.missing import Marginalisable, SamplesMissing, gap_rank
 from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.combinators.mixture import sample_given
+from probgraph.distributions.combinators.transformed import is_entrywise, pull_back, push_forward
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.timeseries.state_space import without_gaps
@@ -45,9 +46,7 @@ class _Gaps(Flat):
 
 def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the density of the other entries is at hand."""
-    base = finest(distribution)
-    has_marginals = hasattr(base, "log_prob_observed") and getattr(base, "_is_gaussian", True)
-    return not _splits(gaps, getattr(base, "_gap_rank", 0) if has_marginals else base.event_dim)
+    return not _splits(gaps, gap_rank(finest(distribution)))
 
 
 def summed_out(
@@ -59,7 +58,8 @@ def summed_out(
         return distribution.log_prob(node), None
     present = ~pg.isnan(node)
     if splits_events(base, gaps):
-        terms = base.log_prob_observed(node, present)  # type: ignore[attr-defined]
+        assert isinstance(base, Marginalisable)
+        terms = base.log_prob_observed(node, present)
     else:
         # Another event stands in for a missing one, so that only ordinary numbers are scored.
         events = value[~gaps.any(last_axes(base.event_dim))]
@@ -131,10 +131,10 @@ def can_fill(distribution: Distribution, gaps: np.ndarray) -> bool:
     if not splits_events(base, gaps):
         return True
     if isinstance(base, TransformedDistribution):
-        return base._is_entrywise and can_fill(base.base_dist, gaps)
+        return is_entrywise(base) and can_fill(base.base_dist, gaps)
     if isinstance(base, MixtureSameFamily | MixtureGeneral):
-        return all(can_sum_out(part, gaps) for part in base._parts().values())
-    return hasattr(base, "sample_missing")
+        return all(can_sum_out(part, gaps) for part in base.parameters.values())
+    return isinstance(base, SamplesMissing)
 
 
 def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray) -> Node:
@@ -147,13 +147,14 @@ def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray)
             f"Part of a value of {type(base).__name__} cannot be drawn given the rest."
         )
     if not splits_events(base, gaps):
-        drawn = base._draw(rng, gaps.shape[: gaps.ndim - base.event_dim])
+        drawn = draw_from(base, rng, gaps.shape[: gaps.ndim - base.event_dim])
     elif isinstance(base, TransformedDistribution):
-        drawn = base._forward(filled(base.base_dist, rng, base._path(value)[0], gaps))
+        drawn = push_forward(base, filled(base.base_dist, rng, pull_back(base, value)[0], gaps))
     elif isinstance(base, MixtureSameFamily | MixtureGeneral):
         drawn = _from_a_component(base, rng, value, gaps)
     else:
-        return base.sample_missing(rng, value, ~gaps)  # type: ignore[attr-defined]
+        assert isinstance(base, SamplesMissing)
+        return base.sample_missing(rng, value, ~gaps)
     return pg.where(gaps, drawn, value)
 
 
@@ -164,7 +165,7 @@ def _from_a_component(
 
     def evidence(part: Distribution, x: Node, holes: Node) -> Node:
         base = finest(part)
-        if hasattr(base, "log_prob_observed"):
+        if isinstance(base, Marginalisable):
             terms = base.log_prob_observed(x, ~holes)
         else:
             terms = pg.where(pg.any(holes, last_axes(base.event_dim)), 0, base.log_prob(x))
@@ -174,10 +175,7 @@ def _from_a_component(
         x, holes, _ = pg.broadcast_arrays(x, holes, pg.zeros(part.batch_shape + part.event_shape))
         return filled(part, rng, x, np.asarray(known_value(holes)))
 
-    given = value, pg.constant(gaps)
-    terms = log_both(mixture._log_weights, mixture._each(evidence, *given))
-    label = Categorical(logits=terms).sample(rng)
-    return mixture._pick(label, mixture._each(completed, *given, event_dim=mixture.event_dim))
+    return sample_given(mixture, rng, evidence, completed, value, pg.constant(gaps))
 
 
 def splits_events(distribution: Distribution, gaps: np.ndarray) -> bool:

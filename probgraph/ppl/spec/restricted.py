@@ -19,6 +19,7 @@ from probgraph.distributions import (
 )
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.bounds import innermost, is_box
+from probgraph.distributions.base.distribution import declared_parameters, draw_from
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.constraints import Bounds, Constraint, last_axes
 from probgraph.distributions.continuous.location_scale import LocationScale
@@ -134,7 +135,7 @@ def draw(
         raise ValueError("Its prior is improper, so nothing can be drawn from it.")
 
     def attempt() -> Node:
-        return prior._draw(rng, shape[: len(shape) - prior.event_dim])
+        return draw_from(prior, rng, shape[: len(shape) - prior.event_dim])
 
     if support is None:
         return attempt()
@@ -163,7 +164,9 @@ def is_sorted_draw(prior: Distribution, support: Constraint) -> bool:
     if support != constraints.ordered_vector or prior.event_dim or may_tie:
         return False
     return pg.zeros(prior.batch_shape).type.shape[-1:] in ((), (1,)) or all(
-        isinstance(x, Node) and not prior._declared[name].constraint.event_dim and _is_level(x)
+        isinstance(x, Node)
+        and not declared_parameters(prior)[name].constraint.event_dim
+        and _is_level(x)
         for name, x in prior.parameters.items()
     )
 

@@ -15,6 +15,7 @@ from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.base.bounds import innermost, is_box
 from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.combinators.censored import Flagged
+from probgraph.distributions.combinators.truncated import log_interval_mass
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl.model import Model
 from probgraph.ppl.spec import restricted
@@ -112,7 +113,7 @@ def _truncated(prior: Distribution, support: Constraint) -> Distribution:
         raise _varying_mass(prior, support, "TruncatedDistribution")
     truncated = dist.TruncatedDistribution(prior, *bounds)
     try:
-        mass = known_value(truncated._log_mass(*truncated._limits))
+        mass = known_value(log_interval_mass(truncated))
     except NotImplementedError:
         raise _not_normalised(prior, support, "Define its _log_tails.") from None
     if mass is not None and np.isneginf(mass).any():

@@ -17,7 +17,15 @@ from probgraph.core.graph.types import FLOAT
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.shapes import BroadcastTo
 from probgraph.distributions import Distribution, bijectors
-from probgraph.distributions.base.distribution import Pair, Shape, log_prob_inside, typical_range
+from probgraph.distributions.base.distribution import (
+    Pair,
+    Shape,
+    checked_quantile,
+    declared_parameters,
+    draw_from,
+    log_prob_inside,
+    typical_range,
+)
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.unit_cube import Cube, from_cube, mapping
@@ -32,7 +40,10 @@ _SAME = (
 )
 # Our family, and the attributes that are its arguments.
 _FAMILIES: dict[str, tuple[type[Distribution], tuple[str, ...]]] = {
-    **{name: (family := getattr(dist, name), (*family._declared,)) for name in _SAME.split()},
+    **{
+        name: (family := getattr(dist, name), (*declared_parameters(family),))
+        for name in _SAME.split()
+    },
     **{
         f"{name}{chance.title()}": (getattr(dist, name), (*counts, chance))
         for chance in ("probs", "logits")
@@ -80,8 +91,10 @@ def _planned(family: type[Distribution], d: Any, *names: str) -> Plan:
 
 
 def _family(family: type[Distribution], *parts: Distribution, **arguments: Any) -> Distribution:
-    for name in arguments.keys() & family._declared.keys():
-        arguments[name] = _lean(arguments[name], family._declared[name].constraint.event_dim)
+    for name in arguments.keys() & declared_parameters(family).keys():
+        arguments[name] = _lean(
+            arguments[name], declared_parameters(family)[name].constraint.event_dim
+        )
     return family(*parts, **arguments)
 
 
@@ -208,13 +221,13 @@ class Expanded(Combinator):
         return log_prob_inside(self.base_dist, x)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self.base_dist._draw(rng, shape)
+        return draw_from(self.base_dist, rng, shape)
 
     def _log_tails(self, x: Node) -> Pair:
         return self.base_dist.log_cdf(x), self.base_dist.log_sf(x)
 
     def _quantile(self, lower: Node, upper: Node) -> Node:
-        return self.base_dist._checked_quantile(lower, upper)
+        return checked_quantile(self.base_dist, lower, upper)
 
     def _typical_range(self) -> Pair | None:
         return typical_range(self.base_dist)

@@ -17,7 +17,7 @@ from probgraph.core.graph.traversal import substitute
 from probgraph.core.primitives.random import Keys
 from probgraph.core.runtime.xla import double_precision
 from probgraph.distributions import Distribution
-from probgraph.distributions.base.distribution import Shape
+from probgraph.distributions.base.distribution import Shape, draw_from, not_defined
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.unit_cube import Cube, mapping
 from probgraph.inference.numpyro.importing import tracing
@@ -88,7 +88,7 @@ def simulator(
         def draw(equation: Equation, *operands: Node) -> Node:
             drawing = equation.params["drawing"]
             prior, shape = filled(drawing.prior, operands).build(), drawing.example.shape
-            return prior._draw(rng, shape[: len(shape) - prior.event_dim])
+            return draw_from(prior, rng, shape[: len(shape) - prior.event_dim])
 
         # The members do not depend on the latents that are not given.
         zeros = {name: pg.zeros(*type_of(x)[:2]) for name, x in latents.items()}
@@ -169,5 +169,5 @@ def _(distribution: Series, cube: Cube, shape: Shape) -> Node:
     if not distribution.group.is_normalised:
         raise not_normalised()
     if len(distribution.group.members) > 1:  # each would get coordinates for the others' noise
-        raise distribution._lacks("a map of its own from the cube")
+        raise not_defined(distribution, "a map of its own from the cube")
     return mapping.dispatch(object)(distribution, cube, shape)
