@@ -27,7 +27,7 @@ QUIET = {"seed": 1, "progress": False}
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path))
-    monkeypatch.setattr(xla, "_WORTH_KEEPING_SECONDS", 0)
+    monkeypatch.setattr(xla, "_MIN_COMPILE_SECONDS", 0)
     xla._in_memory.cache_clear()
     yield tmp_path
     xla._in_memory.cache_clear()
@@ -142,7 +142,7 @@ def test_no_entry_holds_data(folder, name):
 
 
 def test_the_search_finds_constants_that_are_compiled_in(folder, monkeypatch):
-    monkeypatch.setattr(hoisting.Hoisted, "_stays", lambda *_: True)
+    monkeypatch.setattr(hoisting.HoistedConstants, "_stays_in_code", lambda *_: True)
     function()
     assert {*X, Y.mean(), SCALAR, COUNT} <= set(marks_in(folder))
 

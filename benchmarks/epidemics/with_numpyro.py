@@ -17,10 +17,10 @@ from numpyro.infer.util import potential_energy
 from benchmarks.epidemics import problem
 from benchmarks.nuts.posteriors import runge_kutta_step
 from benchmarks.nuts.with_numpyro import set_up
-from probgraph.core.runtime.xla import _ONE_KERNEL_OPTIONS, _PLAIN_SUMS
+from probgraph.core.runtime.xla import ONE_KERNEL_OPTIONS, PLAIN_SUM_OPTIONS
 
 BLOCK, CENTRED_MODES = 20, 2
-XLA_OPTIONS = _ONE_KERNEL_OPTIONS | _PLAIN_SUMS  # they speed up NumPyro's gradient too
+XLA_OPTIONS = ONE_KERNEL_OPTIONS | PLAIN_SUM_OPTIONS  # they speed up NumPyro's gradient too
 # Orthonormal rows of rising degree, the first of which is positive.
 _Q, _R = np.linalg.qr(np.polynomial.legendre.legvander(np.linspace(-1, 1, BLOCK), BLOCK - 1))
 POLYNOMIALS = (_Q * np.sign(np.diag(_R))).T

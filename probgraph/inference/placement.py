@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core import rows
+from probgraph.core.compile import sharding
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import dependents
@@ -71,7 +71,7 @@ def _divided(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
     order = toposort(body.outputs)
     position, _, *arrays = body.arguments
     flows = [
-        rows.follow(order, x, axis)
+        sharding.follow(order, x, axis)
         for x in arrays
         for axis, length in enumerate(x.shape)
         if length >= FEWEST_ROWS
@@ -82,16 +82,16 @@ def _divided(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
         flows = kept
     chosen = _compatible(flows)
     axes = {flow.source: flow.axes[flow.source] for flow in chosen}
-    partitioned = Body(body.arguments, rows.partitioned(body.outputs, chosen, mesh))
+    partitioned = Body(body.arguments, sharding.partitioned(body.outputs, chosen, mesh))
     return partitioned, {i: axes[x] for i, x in enumerate(arrays, start=1) if x in axes}
 
 
-def _worthwhile(flows: Sequence[rows.Flow], unknown: set[Node]) -> list[rows.Flow]:
+def _worthwhile(flows: Sequence[sharding.Flow], unknown: set[Node]) -> list[sharding.Flow]:
     """The flows for which the devices would exchange much less than they hold."""
     # An unknown for each row, such as the state of a series, has a gradient for each row too.
     whole = unknown.difference(*(flow.axes for flow in flows))
 
-    def pays(flow: rows.Flow) -> bool:
+    def pays(flow: sharding.Flow) -> bool:
         met = {
             x for node in flow.axes for x in node.inputs if x in whole and flow.length in x.shape
         }
@@ -101,7 +101,7 @@ def _worthwhile(flows: Sequence[rows.Flow], unknown: set[Node]) -> list[rows.Flo
     return list(filter(pays, flows))
 
 
-def _compatible(flows: Sequence[rows.Flow]) -> list[rows.Flow]:
+def _compatible(flows: Sequence[sharding.Flow]) -> list[sharding.Flow]:
     """Flows that divide no array along two axes, with those of the largest arrays first."""
     chosen, layout = [], dict[Node, int]()
     for flow in sorted(flows, key=lambda x: (-x.source.size, x.traffic / x.length)):

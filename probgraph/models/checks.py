@@ -13,7 +13,7 @@ from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import shapes_agree
 from probgraph.core.numpy.manipulation import checked_labels
 from probgraph.core.primitives.identity import require
-from probgraph.core.solvers.common import require_count
+from probgraph.core.runtime.arguments import require_count
 from probgraph.distributions import Distribution
 
 

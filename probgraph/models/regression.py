@@ -17,7 +17,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.solvers.common import require_count
+from probgraph.core.runtime.arguments import require_count
 from probgraph.imports import importing
 from probgraph.inference.results import inference_data
 from probgraph.models.checks import Priors, replaced

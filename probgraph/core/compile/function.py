@@ -7,16 +7,15 @@ import operator
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core.compile import layout
 from probgraph.core.compile.checks import Checks
 from probgraph.core.compile.debug import has_nan, raise_at_source
-from probgraph.core.compile.layout import checked_axis
 from probgraph.core.compile.program import Program, flat_arguments
 from probgraph.core.control_flow.padded import Padded
 from probgraph.core.graph import traversal
@@ -24,7 +23,7 @@ from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import Constant, SharedVariable, as_node, conform, placeholder
 from probgraph.core.graph.node import ArrayLike, Node, toposort
 from probgraph.core.graph.sizes import require_static, size_variables
-from probgraph.core.graph.traversal import MissingInputError, free_variables, substitute
+from probgraph.core.graph.traversal import MissingInputError, free_variables
 from probgraph.core.graph.types import ShapeError, promote_types, shapes_agree
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.random import KeyState, advanced
@@ -33,7 +32,15 @@ from probgraph.core.rewrites.dynamic_shapes import resolve_windows
 from probgraph.core.rewrites.phases import RULES, STABILISE, optimise, rule_names
 from probgraph.core.runtime.arguments import check_choice
 from probgraph.core.runtime.callbacks import original_errors
-from probgraph.core.runtime.devices import Devices, held, mesh_of, to_host
+from probgraph.core.runtime.devices import (
+    Devices,
+    held,
+    laid_out,
+    mesh_of,
+    outline,
+    partitioned,
+    to_host,
+)
 from probgraph.core.runtime.xla import Executable, compile_function, double_precision
 
 Pairs = Mapping[Any, ArrayLike] | Iterable[tuple[Any, ArrayLike]]
@@ -162,8 +169,17 @@ def _split_axes(inputs: Sequence[Node], split: Any, devices: Devices | None) -> 
         if not isinstance(x, Node) or x not in axes:
             hint = " To divide the work on any other node, use pg.shard." * isinstance(x, Node)
             raise ValueError(f"Only an input can be split, and {x!r} is not one of {inputs}.{hint}")
-        axes[x] = checked_axis(split[x] if isinstance(split, Mapping) else 0, x.ndim, x)
+        axes[x] = _normalise_axis(split[x] if isinstance(split, Mapping) else 0, x.ndim, x)
     return list(axes.values())
+
+
+def _normalise_axis(axis: Any, ndim: int, name: object) -> int:
+    """An axis to divide, counted from the front."""
+    if not isinstance(axis, Integral) or isinstance(axis, bool):
+        raise TypeError(f"The axis to split {name} along must be a whole number, not {axis!r}.")
+    if not -ndim <= int(axis) < ndim:
+        raise ShapeError(f"There is no axis {axis} to split {name} along: it has {ndim} axes.")
+    return int(axis) % ndim
 
 
 def _replacements(pairs: Pairs | None, role: str) -> dict[Any, Node]:
@@ -393,8 +409,8 @@ class _Version:
     @functools.cached_property
     def _compiled(self) -> tuple[Executable, Any]:
         mesh, count = self._mesh, len(self.program.inputs)
-        constants = [layout.laid_out(x, mesh) for x in self.program.constants]
-        examples = [layout.outline(x, mesh, i) for x, i in zip(self.program.inputs, self._axes)]
+        constants = [laid_out(x, mesh) for x in self.program.constants]
+        examples = [outline(x, mesh, i) for x, i in zip(self.program.inputs, self._axes)]
         traced = functools.partial(_traced, self.program.body, mesh, self._state.start)
         # A closure is no key of the cache, which would keep all that the user's code captures.
         function = (lambda *args: traced(*args)) if self.program.calls_users_code else traced
@@ -413,7 +429,7 @@ class _Version:
         if self._mesh is None:
             found = executable(*values, *constants)
         else:
-            arrays = [layout.laid_out(x, self._mesh, i) for x, i in zip(values, self._axes)]
+            arrays = [laid_out(x, self._mesh, i) for x, i in zip(values, self._axes)]
             found = executable(*arrays, *constants)
             found[: self._state.start] = to_host(found[: self._state.start])
         if self.program.calls_host:
@@ -435,7 +451,7 @@ def _traced(body: Body, mesh: Mesh | None, outputs: int, *arrays: Any) -> list[A
         found = body.lower(*arrays)
         return [*found[:outputs], *held(found[outputs:], mesh)]  # as the next call expects
 
-    return layout.partitioned(run, mesh)(*arrays)
+    return partitioned(run, mesh)(*arrays)
 
 
 def _shared_variables(results: Sequence[Node], inputs: Sequence[Node]) -> list[SharedVariable]:

@@ -42,7 +42,7 @@ def compute_on_host(
 ) -> jax.Array:
     """`function(*args)`, which has no side effects and returns an array of this type."""
 
-    def computed(*arrays: np.ndarray) -> np.ndarray:
+    def compute(*arrays: np.ndarray) -> np.ndarray:
         try:
             return function(*arrays).astype(dtype)
         except BaseException as failure:
@@ -50,12 +50,12 @@ def compute_on_host(
             raise RuntimeError(f"{type(failure).__name__}: {failure} {_tag(failure)}") from failure
 
     def in_place(_: Any, result: Any, *buffers: Any) -> None:
-        np.asarray(result)[...] = computed(*(np.asarray(x).copy() for x in buffers))
+        np.asarray(result)[...] = compute(*(np.asarray(x).copy() for x in buffers))
 
     # With several devices, each would make this call, where `pure_callback` makes it once.
     if (
         jax.default_backend() == "cpu"
-        and not _is_divided(args)
+        and not _is_partitioned(args)
         and (wrap := _buffer_callback()) is not None
     ):
         return wrap(in_place, jax.ShapeDtypeStruct(shape, dtype), vmap_method="sequential")(*args)
@@ -63,10 +63,10 @@ def compute_on_host(
     decode = _decoder(args)
 
     def on_bytes(*raw: Any) -> np.ndarray:
-        return np.ravel(computed(*decode(raw))).view(np.uint8)
+        return np.ravel(compute(*decode(raw))).view(np.uint8)
 
     size = jax.ShapeDtypeStruct((int(np.prod(shape)) * dtype.itemsize,), np.uint8)
-    raw = jax.pure_callback(on_bytes, size, *map(_bytes, args), vmap_method="sequential")
+    raw = jax.pure_callback(on_bytes, size, *map(_to_bytes, args), vmap_method="sequential")
     return raw.view(dtype).reshape(shape)
 
 
@@ -86,19 +86,19 @@ def run_on_host(action: Callable[..., None], *args: Any) -> None:
     def act(*raw: Any) -> None:
         action(*decode(raw))
 
-    if _is_divided(args):  # JAX can keep only this kind in order across devices
-        io_callback(act, None, *map(_bytes, args), ordered=True)
+    if _is_partitioned(args):  # JAX can keep only this kind in order across devices
+        io_callback(act, None, *map(_to_bytes, args), ordered=True)
     else:
-        jax.debug.callback(act, *map(_bytes, args), ordered=True)
+        jax.debug.callback(act, *map(_to_bytes, args), ordered=True)
 
 
-def _is_divided(args: Sequence[Any]) -> bool:
+def _is_partitioned(args: Sequence[Any]) -> bool:
     """Whether XLA is to partition the program that is being traced."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args)]
     return any(mesh.auto_axes and mesh.size > 1 for mesh in meshes)
 
 
-def _bytes(x: Any) -> jax.Array:
+def _to_bytes(x: Any) -> jax.Array:
     flat = jnp.ravel(x)
     return lax.convert_element_type(flat, np.uint8) if x.dtype == bool else flat.view(np.uint8)
 

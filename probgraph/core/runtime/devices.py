@@ -1,17 +1,19 @@
-"""Which devices a call uses, and how arrays are laid out on them.
+"""Which devices a call uses, and how its arrays are laid out on them.
 
-A `Split` array changes where the work is done and never what is computed: XLA partitions the one
-program and adds the sums across devices. So it suits any graph, and any length.
+Throughout, `axis` is the axis to divide among the devices, and None puts a copy on each. The layout
+changes where the work is done and never what is computed: XLA partitions the one program and adds
+the sums across devices. So it suits any graph, and any length.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -24,9 +26,9 @@ Devices = int | Literal["all"] | Sequence[Any]
 
 
 def mesh_of(devices: Devices) -> Mesh:
-    """A line of devices: the first so many of `jax.devices()`, "all" of them, or those listed."""
-    xla.prepare()  # before the question starts the backend
-    chosen = _chosen(devices, jax.devices() if processes.are_several() else jax.local_devices())
+    """A mesh with one axis, of the first n of `jax.devices()`, "all" of them, or those listed."""
+    xla.prepare()  # since listing the devices starts the backend
+    chosen = _select(devices, jax.devices() if processes.are_several() else jax.local_devices())
     hosts = {device.process_index for device in chosen}
     if hosts != {jax.process_index()} and len(hosts) < jax.process_count():
         raise ValueError(
@@ -36,7 +38,7 @@ def mesh_of(devices: Devices) -> Mesh:
     return Mesh(np.array(chosen), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def _chosen(devices: Devices, present: Sequence[Any]) -> Sequence[Any]:
+def _select(devices: Devices, present: Sequence[Any]) -> Sequence[Any]:
     if isinstance(devices, str) and devices == "all":
         return present
     if isinstance(devices, Integral) and not isinstance(devices, bool):
@@ -65,7 +67,7 @@ def padded_count(count: int, mesh: Mesh) -> int:
 
 
 def placed(tree: Any, mesh: Mesh, axis: int | None = None) -> Any:
-    """Host arrays on the devices, as copies or divided along an `axis` that they divide.
+    """Put host arrays on the devices. The length of `axis` must be a multiple of their number.
 
     Each process must hold the same arrays. Call it in double precision.
     """
@@ -78,7 +80,7 @@ def placed(tree: Any, mesh: Mesh, axis: int | None = None) -> Any:
 
 
 def held(tree: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
-    """In traced code, what `placed` is on the host. The devices need not divide the `axis`."""
+    """In traced code, ask XLA for this layout of the arrays. The `axis` may have any length."""
     return tree if mesh is None else lax.with_sharding_constraint(tree, along(mesh, axis))
 
 
@@ -90,19 +92,21 @@ def to_host(tree: Any) -> Any:
         if is_here or array.is_fully_replicated:
             return np.asarray(array)
         with xla.double_precision():
-            return np.asarray(jax.jit(_same, out_shardings=along(array.sharding.mesh, None))(array))
+            return np.asarray(
+                jax.jit(_identity, out_shardings=along(array.sharding.mesh, None))(array)
+            )
 
     return jax.tree.map(fetch, tree)
 
 
-def _same(array: jax.Array) -> jax.Array:
+def _identity(array: jax.Array) -> jax.Array:
     return array
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Split:
-    """An argument that is divided among devices, padded to a length that they divide."""
+    """An argument that is divided among devices, and padded to a multiple of their number."""
 
     padded: Any
     length: int = field(metadata={"static": True})
@@ -110,7 +114,7 @@ class Split:
 
 
 def split(array: Any, mesh: Mesh, axis: int = 0) -> Split:
-    """A host array, divided along `axis`. Call it in double precision."""
+    """Pad a host array and divide it along `axis`. Call it in double precision."""
     array = np.asarray(array)
     length, widths = array.shape[axis], [(0, 0)] * array.ndim
     widths[axis] = (0, padded_count(length, mesh) - length)
@@ -119,9 +123,50 @@ def split(array: Any, mesh: Mesh, axis: int = 0) -> Split:
 
 
 def unpadded(tree: Any) -> Any:
-    """In traced code, the array that each `Split` stands for. Its parts stay where they are."""
+    """In traced code, cut the padding off each `Split`. Nothing moves between devices."""
 
     def trim(x: Any) -> Any:
         return lax.slice_in_dim(x.padded, 0, x.length, axis=x.axis) if isinstance(x, Split) else x
 
     return jax.tree.map(trim, tree, is_leaf=lambda x: isinstance(x, Split))
+
+
+def outline(x: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
+    """The shape, dtype and layout that `laid_out` would give `x`, to compile for."""
+    if mesh is None or axis is None or 0 in x.shape:
+        sharding = None if mesh is None else along(mesh, None)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+    shape = [padded_count(n, mesh) if i == axis else n for i, n in enumerate(x.shape)]
+    padded = jax.ShapeDtypeStruct(shape, x.dtype, sharding=along(mesh, axis))
+    return Split(padded, x.shape[axis], axis)
+
+
+def laid_out(x: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
+    """Put an argument on the devices, unless it is there already. Call it in double precision."""
+    if mesh is None:
+        return jax.device_put(x)
+    if axis is not None and x.size:
+        return split(x, mesh, axis)
+    if isinstance(x, jax.Array) and x.sharding.is_equivalent_to(along(mesh, None), x.ndim):
+        return x
+    if is_key(x):
+        data = placed(jax.random.key_data(x), mesh)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return placed(x, mesh)
+
+
+def partitioned(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
+    """Wrap a function so that it takes arguments from `laid_out`, and is traced on the mesh."""
+    if mesh is None:
+        return function
+
+    def on_devices(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return function(*unpadded(args))
+
+    return on_devices
+
+
+def is_key(x: Any) -> bool:
+    """Whether `x` is a JAX random key, which NumPy can hold only as its `key_data`."""
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

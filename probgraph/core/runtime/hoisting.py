@@ -17,16 +17,16 @@ import numpy as np
 
 ROUND_DIGITS = 2
 
-_current: ContextVar[Hoisted | None] = ContextVar("hoisted constants", default=None)
+_current: ContextVar[HoistedConstants | None] = ContextVar("hoisted constants", default=None)
 
 
 def traced_constant(value: np.ndarray) -> Any:
-    """What a lowering uses for an array that the graph holds."""
+    """A graph's constant as a lowering must use it: read from the extra argument, if any."""
     hoisted = _current.get()
     return value if hoisted is None else hoisted.read(value)
 
 
-class Hoisted:
+class HoistedConstants:
     """The constants of one function, whose arguments have axes of these `lengths`.
 
     Attributes:
@@ -35,7 +35,7 @@ class Hoisted:
 
     def __init__(self, arrays: Iterable[np.ndarray], lengths: Iterable[int]) -> None:
         self._bounds = {n + shift for n in lengths for shift in (-1, 0, 1)}  # of loops
-        distinct = {_key(x): x for x in arrays if not self._stays(x)}
+        distinct = {_key(x): x for x in arrays if not self._stays_in_code(x)}
         self._starts: dict[Hashable, int] = {}
         self.vectors: dict[str, np.ndarray] = {}
         for name in {x.dtype.name for x in distinct.values()}:
@@ -68,7 +68,7 @@ class Hoisted:
             _current.reset(token)
 
     def read(self, value: np.ndarray) -> Any:
-        if self._stays(value):
+        if self._stays_in_code(value):
             return value
         start = self._starts.get(key := _key(value))
         if start is None or self._traced is None:
@@ -78,7 +78,7 @@ class Hoisted:
         entries = jax.lax.slice(self._traced[value.dtype.name], (start,), (start + value.size,))
         return jax.lax.reshape(entries, value.shape)
 
-    def _stays(self, value: np.ndarray) -> bool:
+    def _stays_in_code(self, value: np.ndarray) -> bool:
         if value.ndim:
             return not value.size
         number = value.item()

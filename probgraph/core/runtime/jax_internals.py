@@ -64,7 +64,7 @@ def frames_of(equation: Any) -> list[tuple[CodeType, int]]:
 
 
 def left_out_of_text(lowered: jax.stages.Lowered) -> list[Any]:
-    """The larger arrays that a program closes over, the arguments it reads, and its weak types."""
+    """What a program's text omits: large captured arrays, the arguments read, and weak types."""
     captured = _attribute(lowered, "_lowering.const_args")
     details = _attribute(lowered, "_lowering.compile_args")
     try:

@@ -19,7 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 
-import probgraph.core.runtime.jax_internals as jax_internals
+from probgraph.core.runtime import jax_internals
 
 _PIECE_BYTES = 2**26  # one message of gRPC holds under 2 GiB
 _WAIT_MS = 1000  # between chances for Ctrl-C
@@ -74,31 +74,31 @@ def or_all(devices: Any) -> Any:
 
 
 def everyones(value: Any, topic: str = "a value") -> list[Any]:
-    """The `value` of each process, which JSON can hold."""
+    """The `value` of every process, in order. It is sent as JSON; `topic` names it in errors."""
     if not are_several():
         return [value]
-    return [json.loads(each) for each in _exchanged(json.dumps(value).encode(), topic)]
+    return [json.loads(each) for each in _exchange(json.dumps(value).encode(), topic)]
 
 
 def leaders(value: Any) -> Any:
-    """The leader's `value`, which JSON can hold."""
+    """The leader's `value`, in every process. It is sent as JSON."""
     return everyones(value if is_leader() else None, "the leader's value")[0]
 
 
 def leaders_bytes(content: bytes) -> bytes:
-    """What the leader passed."""
+    """The leader's `content`, in every process."""
     if not are_several():
         return content
     pieces: list[bytes] = []
     while not pieces or len(pieces[-1]) == _PIECE_BYTES:
         start = len(pieces) * _PIECE_BYTES
         own = content[start : start + _PIECE_BYTES] if is_leader() else b""
-        pieces.append(_exchanged(own, "the leader's bytes")[0])
+        pieces.append(_exchange(own, "the leader's bytes")[0])
     return b"".join(pieces)
 
 
 def leaders_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The leader's arrays, by name."""
+    """The leader's arrays by name, in every process."""
     shared = {}
     for name in leaders(list(arrays)):
         file = io.BytesIO()
@@ -140,17 +140,17 @@ def abandon(reason: str) -> None:
     _abandoned.append(reason)
 
 
-def _exchanged(content: bytes, topic: str) -> list[bytes]:
-    """What each process passed. It returns once all have."""
+def _exchange(content: bytes, topic: str) -> list[bytes]:
+    """The `content` of every process. It waits until all have made the call."""
     store, number = jax_internals.coordinator_store(), next(_rounds)
     own_index = jax_internals.process_index()
     own = topic.encode() + b"\n" + content
     store.key_value_set_bytes(_key(number, own_index), own)
     messages = [
-        own if index == own_index else _awaited(store, _key(number, index))
+        own if index == own_index else _wait_for(store, _key(number, index))
         for index in range(jax_internals.process_count())
     ]
-    if number:  # whoever has spoken in this round has read the last
+    if number:  # all have written to this round, so all have read the one before
         store.key_value_delete(_key(number - 1, own_index))
     topics, contents = zip(*(message.split(b"\n", 1) for message in messages))
     for index, other in enumerate(topics):
@@ -167,7 +167,7 @@ def _key(number: int, index: int) -> str:
     return f"probgraph/round/{number}/{index}"
 
 
-def _awaited(store: Any, key: str) -> bytes:
+def _wait_for(store: Any, key: str) -> bytes:
     while not _abandoned:
         try:
             return store.blocking_key_value_get_bytes(key, _WAIT_MS)

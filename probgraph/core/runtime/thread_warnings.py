@@ -19,7 +19,7 @@ def ignoring_warnings(
     category: type[Warning] = Warning, message: str = "", module: str = ""
 ) -> contextlib.AbstractContextManager[None]:
     """A block that ignores this thread's warnings. The arguments are those of `filterwarnings`."""
-    return _filtered("ignore", category, message, module)
+    return _thread_filter("ignore", category, message, module)
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def collecting_warnings() -> Iterator[list[Warning]]:
         else:
             show(message, *args, **kwargs)
 
-    with _collecting, _filtered("always", Warning, "", ""):
+    with _collecting, _thread_filter("always", Warning, "", ""):
         show, warnings.showwarning = warnings.showwarning, collect
         try:
             yield caught
@@ -42,7 +42,7 @@ def collecting_warnings() -> Iterator[list[Warning]]:
 
 
 @contextlib.contextmanager
-def _filtered(
+def _thread_filter(
     action: Literal["ignore", "always"], category: type[Warning], message: str, module: str
 ) -> Iterator[None]:
     """A filter whose category has subclasses only when this thread asks, within this block."""

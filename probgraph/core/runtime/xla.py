@@ -1,4 +1,4 @@
-"""How we drive XLA: scoped precision, and the settings that make a loop one CPU kernel."""
+"""Compiling with XLA: scoped float64, the settings that make a loop one kernel, and caching."""
 
 from __future__ import annotations
 
@@ -18,23 +18,23 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-import probgraph.core.runtime.cache as cache
-import probgraph.core.runtime.jax_internals as jax_internals
-from probgraph.core.runtime.fingerprint import fingerprint
-from probgraph.core.runtime.hoisting import Hoisted
+from probgraph.core.runtime import cache, jax_internals
+from probgraph.core.runtime.hoisting import HoistedConstants
 
 T = TypeVar("T")
 
-KEPT_EXECUTABLES = 48  # in memory
-_MOST_CAPTURED_BYTES = 2**23  # a program that holds more is not kept once its user lets go of it
-_WORTH_KEEPING_SECONDS = 0.03
+_MAX_EXECUTABLES = 48  # in memory
+_MAX_CAPTURED_BYTES = (
+    2**23
+)  # a program that holds more is not cached, so that its data can be freed
+_MIN_COMPILE_SECONDS = 0.03  # a program that compiles faster is not stored on disk
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
 # Without this, XLA hands large reductions to a library, and the loop around them is split up.
-_ONE_KERNEL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+ONE_KERNEL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # Summing by a tree stores every summand first, which costs a third of the time to compile and run.
 # Only float32 needs it for accuracy.
-_PLAIN_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+PLAIN_SUM_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 
 def double_precision() -> AbstractContextManager[Any]:
@@ -56,9 +56,9 @@ def prepare() -> None:
 def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
     """A float64 array that XLA on a CPU reads in place, since it starts at a multiple of 64."""
     size = math.prod(shape)
-    room = np.zeros(size + 8)
-    start = -room.ctypes.data % 64 // room.itemsize
-    return room[start : start + size].reshape(shape)
+    padded = np.zeros(size + 8)
+    start = -padded.ctypes.data % 64 // padded.itemsize
+    return padded[start : start + size].reshape(shape)
 
 
 class Executable:
@@ -92,14 +92,16 @@ def compile_function(
     """
     prepare()
     with double_precision():
-        examples = jax.tree.map(_outline, example_args)
+        examples = jax.tree.map(_abstract_value, example_args)
         leaves, structure = jax.tree.flatten(examples)
         mesh = next((x.sharding.mesh for x in leaves if x.sharding is not None), None)
         devices = (default_device(),) if mesh is None else tuple(mesh.devices.flat)
         options = _one_kernel_options(leaves, devices[0]) if one_kernel else {}
         context = structure, *leaves, donate, *options.items(), devices, cache.settings()
-        job = _Job(examples, donate, options, mesh, devices, context, on_compile)
-        return _remembered(_identity(function), context, lambda: job.executable(function))
+        compilation = _Compilation(examples, donate, options, mesh, devices, context, on_compile)
+        return _from_memory(
+            _function_key(function), context, lambda: compilation.executable(function)
+        )
 
 
 @dataclass
@@ -108,49 +110,50 @@ class _Slot:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-@functools.lru_cache(KEPT_EXECUTABLES)
-def _in_memory(identity: Hashable, context: Hashable) -> _Slot:
+@functools.lru_cache(_MAX_EXECUTABLES)
+def _in_memory(key: Hashable, context: Hashable) -> _Slot:
     return _Slot()
 
 
-def _remembered(identity: Hashable | None, context: Hashable, make: Callable[[], T]) -> T:
-    """What `make` gave for this identity and context. Threads that ask together make it once."""
-    slot = _Slot() if identity is None else _in_memory(identity, context)
+def _from_memory(key: Hashable | None, context: Hashable, make: Callable[[], T]) -> T:
+    """The cached result of `make` for this key. Threads that ask together call it once."""
+    slot = _Slot() if key is None else _in_memory(key, context)
     with slot.lock:
         if slot.program is None:
             slot.program = make()
         return slot.program
 
 
-def _identity(function: Callable[..., Any]) -> Hashable | None:
-    """A closure has none: it is equal only to itself, and would keep all that it refers to."""
+def _function_key(function: Callable[..., Any]) -> Hashable | None:
+    """The key of a function in memory. A closure has none, as it would keep its data alive."""
     if not isinstance(function, functools.partial):
         return None
-    identity = function.func, function.args, *function.keywords.items()
+    key = function.func, function.args, *function.keywords.items()
     try:
-        hash(identity)
+        hash(key)
     except TypeError:
         return None
-    return identity
+    return key
 
 
-def _traced_identity(lowered: jax.stages.Lowered) -> Hashable | None:
+def _trace_key(lowered: jax.stages.Lowered) -> Hashable | None:
+    """The key of a traced program in memory, or None if it cannot be told from others."""
     text = lowered.as_text()
     if "callback" in text:  # the text does not say which function it calls
         return None
     try:
         captured: list[np.ndarray] = []
-        rest = fingerprint(jax_internals.left_out_of_text(lowered), captured)
+        rest = cache.fingerprint(jax_internals.left_out_of_text(lowered), captured)
     except (jax_internals.MissingInternalError, TypeError):  # a random key is no NumPy array
         return None
-    if len(text) + sum(x.nbytes for x in captured) > _MOST_CAPTURED_BYTES:
+    if len(text) + sum(x.nbytes for x in captured) > _MAX_CAPTURED_BYTES:
         return None
     return rest and (hashlib.sha256(text.encode()).digest(), rest, lowered.out_tree)
 
 
 @dataclass
-class _Job:
-    """How to compile a function. `context` is all else that the machine code depends on."""
+class _Compilation:
+    """One compilation. `context` is all that the machine code depends on, besides the function."""
 
     examples: tuple[Any, ...]
     donate: int | tuple[int, ...]
@@ -162,24 +165,28 @@ class _Job:
 
     def executable(self, function: Callable[..., Any]) -> Executable:
         arrays: list[np.ndarray] = []
-        name = fingerprint(function, arrays)
+        name = cache.fingerprint(function, arrays)
         lengths = {n for x in jax.tree.leaves(self.examples) for n in x.shape}
-        hoisted = Hoisted(arrays if name else [], lengths)
+        hoisted = HoistedConstants(arrays if name else [], lengths)
         with jax.ensure_compile_time_eval():
-            constants = jax.tree.map(self._placed, hoisted.vectors)
-        examples = *self.examples, jax.tree.map(_outline, constants)
-        return Executable(self._compiled(function, name, hoisted, examples), constants)
+            constants = jax.tree.map(self._to_devices, hoisted.vectors)
+        examples = *self.examples, jax.tree.map(_abstract_value, constants)
+        return Executable(self._load_or_compile(function, name, hoisted, examples), constants)
 
-    def _placed(self, vector: np.ndarray) -> jax.Array:
+    def _to_devices(self, vector: np.ndarray) -> jax.Array:
         if self.mesh is None:
             return jax.device_put(vector)
         copies = NamedSharding(self.mesh, PartitionSpec())
         return jax.make_array_from_callback(vector.shape, copies, vector.__getitem__)
 
-    def _compiled(
-        self, function: Callable[..., Any], name: str | None, hoisted: Hoisted, examples: Any
+    def _load_or_compile(
+        self,
+        function: Callable[..., Any],
+        name: str | None,
+        hoisted: HoistedConstants,
+        examples: Any,
     ) -> jax.stages.Compiled:
-        """Tracing takes longer than loading, so an entry is named by the function's fingerprint."""
+        """Load the function by its fingerprint, which needs no tracing, or compile and store it."""
         in_tree = jax.tree.structure((examples, {}))
         entry = cache.entry_for(name, str(self.context))
         if (compiled := cache.load(entry, self.devices, in_tree)) is not None:
@@ -190,7 +197,7 @@ class _Job:
             self.on_compile()
         if name is None:
             compiled_now = functools.partial(_compile, lowered, self.options)
-            return _remembered(_traced_identity(lowered), self.context, compiled_now)
+            return _from_memory(_trace_key(lowered), self.context, compiled_now)
         text = lowered.as_text() if entry is not None else ""
         if not hoisted.is_complete or "callback" in text:  # data, or addresses of this process
             entry = None
@@ -200,13 +207,13 @@ class _Job:
                 return compiled
         began = time.perf_counter()
         compiled = _compile(lowered, self.options)
-        if entry is not None and time.perf_counter() - began > _WORTH_KEEPING_SECONDS:
+        if entry is not None and time.perf_counter() - began > _MIN_COMPILE_SECONDS:
             cache.store(entry, compiled)
         return compiled
 
 
-def _outline(array: Any) -> jax.ShapeDtypeStruct:
-    """An array from a cached executable has a layout in its type, which can break `lax.cond`."""
+def _abstract_value(array: Any) -> jax.ShapeDtypeStruct:
+    """An array's type without its memory layout, which can break `lax.cond` if it is kept."""
     kind, sharding = jax.typeof(array), getattr(array, "sharding", None)
     sharding = sharding if isinstance(sharding, NamedSharding) else None
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
@@ -223,7 +230,7 @@ def _one_kernel_options(leaves: list[Any], device: Any) -> dict[str, str]:
         return {}
     is_single = any(x.dtype == np.float32 for x in leaves)
     is_users = "xla_disable_hlo_passes" in os.environ.get("XLA_FLAGS", "")
-    return _ONE_KERNEL_OPTIONS | ({} if is_single or is_users else _PLAIN_SUMS)
+    return ONE_KERNEL_OPTIONS | ({} if is_single or is_users else PLAIN_SUM_OPTIONS)
 
 
 def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
@@ -142,11 +142,6 @@ def run(step: FlatStep, steps: Steps, first: list[Node], rows: Sequence[Node] = 
 def require_args(args: Any) -> None:
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, such as (rate,), not {args!r}.")
-
-
-def require_count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
 
 
 def tolerances(rtol: Any, atol: Any, default: float) -> tuple[float, float | None]:

@@ -21,6 +21,7 @@ from probgraph.core.primitives.casting import Threshold, threshold
 from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.elementwise import abs, conj, isfinite, maximum, real
 from probgraph.core.primitives.identity import results, stop_gradient
+from probgraph.core.runtime.arguments import require_count
 from probgraph.core.solvers import common
 from probgraph.core.solvers.common import Check, Outcome, State, every, magnitudes
 
@@ -54,7 +55,7 @@ def fixed_point(
             then gives NaN and no error.
     """
     common.require_args(args)
-    common.require_count("max_steps", max_steps)
+    require_count("max_steps", max_steps)
     start, structure = common.flatten_start(x0, "x0")
     rtol, atol = common.tolerances(rtol, atol, _default_rtol(start[0].dtype))
 

@@ -18,7 +18,7 @@ from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.elementwise import isfinite
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.shapes import concatenate
-from probgraph.core.runtime.arguments import check_choice
+from probgraph.core.runtime.arguments import check_choice, require_count
 from probgraph.core.solvers import common, dormand_prince, fixed_steps, runge_kutta, stiff
 from probgraph.core.solvers.common import Check, Outcome, State
 from probgraph.core.solvers.problem import Field, Problem
@@ -74,8 +74,8 @@ def odeint(
     """
     check_choice("method", method, _METHODS)
     common.require_args(args)
-    common.require_count("substeps", substeps)
-    common.require_count("max_steps", max_steps)
+    require_count("substeps", substeps)
+    require_count("max_steps", max_steps)
     solve, default = _METHODS[method]
     start, structure = common.flatten_start(y0, "y0")
     times, in_order = _times(t, np.finfo(start[0].dtype).dtype)

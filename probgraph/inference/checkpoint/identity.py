@@ -17,7 +17,7 @@ import numpy as np
 from probgraph.core.graph.body import every_node
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.runtime import processes
-from probgraph.core.runtime.fingerprint import fingerprint
+from probgraph.core.runtime.cache import fingerprint
 from probgraph.core.solvers.common import Approximate
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import variables_of

@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 
 from probgraph import core as pg
 from probgraph.core.batching.driver import Lanes, batch
-from probgraph.core.compile.layout import laid_out, outline
 from probgraph.core.compile.program import Program
 from probgraph.core.graph.body import Body, every_node
 from probgraph.core.graph.leaves import placeholder
@@ -30,7 +29,7 @@ from probgraph.core.primitives.reductions import Reduction
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.core.rewrites.phases import optimise
 from probgraph.core.runtime import xla
-from probgraph.core.runtime.devices import placed
+from probgraph.core.runtime.devices import laid_out, outline, placed
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.missing import Marginalisable
 from probgraph.distributions.base.tree import nodes_of, rebuilt

@@ -17,10 +17,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from probgraph.core.compile.layout import outline
 from probgraph.core.graph.body import Body
 from probgraph.core.runtime import xla
-from probgraph.core.runtime.devices import along, padded_count, placed, to_host
+from probgraph.core.runtime.devices import along, outline, padded_count, placed, to_host
 from probgraph.inference.devices import is_cpu
 from probgraph.inference.smc import metropolis
 from probgraph.inference.smc.filter_graph import program_of

@@ -11,7 +11,7 @@ import jax
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.solvers.common import require_count
+from probgraph.core.runtime.arguments import require_count
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import (

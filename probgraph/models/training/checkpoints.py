@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from probgraph.core.compile.layout import is_key
 from probgraph.core.runtime import archive, processes
 from probgraph.core.runtime.archive import ArchiveError, PathLike
+from probgraph.core.runtime.devices import is_key
 from probgraph.inference.checkpoint import CheckpointError
 from probgraph.models.training.data import as_arrays, first_difference, named_leaves
 from probgraph.models.training.history import Table, Tables

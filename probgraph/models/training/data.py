@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from probgraph.core.runtime import processes
-from probgraph.core.solvers.common import require_count
+from probgraph.core.runtime.arguments import require_count
 
 Batches = Callable[[np.random.Generator, int], Any]
 

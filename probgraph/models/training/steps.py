@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core.compile import layout
-from probgraph.core.runtime import callbacks, xla
+from probgraph.core.runtime import callbacks, devices, xla
 from probgraph.core.runtime.devices import held
 from probgraph.imports import importing
 from probgraph.models.training.checkpoints import Position
@@ -56,7 +55,7 @@ class Steps:
     def on_devices(self, at: Position) -> Position:
         """The same position, so that no step or measurement has to copy it from the host."""
         with xla.double_precision():
-            trees = jax.tree.map(lambda x: layout.laid_out(x, self._mesh), at[2:])
+            trees = jax.tree.map(lambda x: devices.laid_out(x, self._mesh), at[2:])
         return Position(at.seed, at.step, *trees)
 
     def train(self, at: Position, batch: Any, key: np.ndarray) -> tuple[Position, Metrics]:
@@ -117,14 +116,14 @@ class _Version:
         args: Any = batch, at.optimizer, at.params, at.state, np.int64(at.step), key
         with xla.double_precision(), callbacks.original_errors():
             if self._compiled is None:
-                constants = [layout.laid_out(x, self._mesh) for x in self._objective.constants]
+                constants = [devices.laid_out(x, self._mesh) for x in self._objective.constants]
                 # Not the arrays: those of a cached executable have a layout, which `cond` refuses.
-                types = self._each(layout.outline, *args, constants)
-                work = layout.partitioned(self._work, self._mesh)
+                types = self._each(devices.outline, *args, constants)
+                work = devices.partitioned(self._work, self._mesh)
                 self._compiled = xla.compile_function(work, *types), constants
             executable, constants = self._compiled
             if self._mesh is not None:
-                args = self._each(layout.laid_out, *args)
+                args = self._each(devices.laid_out, *args)
             pairs, failure, moved = executable(*args, constants)
             self._objective.checks.raise_for(np.asarray(failure).tolist())
             return dict(zip(self._names, map(tuple, np.asarray(pairs).tolist()))), moved

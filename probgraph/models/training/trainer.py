@@ -17,8 +17,8 @@ import numpy as np
 
 from probgraph.core.runtime import processes
 from probgraph.core.runtime.archive import PathLike
+from probgraph.core.runtime.arguments import require_count
 from probgraph.core.runtime.devices import Devices, mesh_of
-from probgraph.core.solvers.common import require_count
 from probgraph.inference.checkpoint import CheckpointError
 from probgraph.inference.progress import progress_bar
 from probgraph.models.training import checkpoints

@@ -15,7 +15,7 @@ from probgraph.core.graph.traversal import known_value
 from probgraph.core.numpy.manipulation import checked_labels
 from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.identity import require, require_lengths
-from probgraph.core.solvers.common import require_count
+from probgraph.core.runtime.arguments import require_count
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import KeyValueCache

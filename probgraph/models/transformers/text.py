@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from probgraph.core.graph.node import ArrayLike
 from probgraph.core.runtime.archive import PathLike
-from probgraph.core.solvers.common import require_count
+from probgraph.core.runtime.arguments import require_count
 from probgraph.models.training.data import Batches
 
 

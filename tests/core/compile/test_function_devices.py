@@ -167,7 +167,7 @@ def test_shard_is_the_identity_anywhere_else():
 @pytest.mark.slow(optimised=False)
 def test_the_disk_cache_tells_layouts_apart(monkeypatch, tmp_path):
     monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("probgraph.core.runtime.xla._WORTH_KEEPING_SECONDS", 0)
+    monkeypatch.setattr("probgraph.core.runtime.xla._MIN_COMPILE_SECONDS", 0)
     data = rng.normal(size=(4, 4))
     for devices, axis in [(4, 0), (4, 1), (2, 0), (jax.devices()[2:], 0)] * 2:
         mean = pg.shared(np.zeros(4))
@@ -179,7 +179,7 @@ def test_the_disk_cache_tells_layouts_apart(monkeypatch, tmp_path):
 
 def test_the_disk_cache_heeds_jaxs_default_device(monkeypatch, tmp_path):
     monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("probgraph.core.runtime.xla._WORTH_KEEPING_SECONDS", 0)
+    monkeypatch.setattr("probgraph.core.runtime.xla._MIN_COMPILE_SECONDS", 0)
     with jax.default_device(jax.devices()[2]):
         for is_cached in False, True:
             if is_cached:

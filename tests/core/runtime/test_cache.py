@@ -17,8 +17,8 @@ from probgraph.core.compile.program import Program
 from probgraph.core.graph.body import Body
 from probgraph.core.primitives.pointwise import transcendental
 from probgraph.core.runtime import cache, xla
+from probgraph.core.runtime.cache import fingerprint
 from probgraph.core.runtime.devices import unpadded
-from probgraph.core.runtime.fingerprint import fingerprint
 from probgraph.inference.results.recording import Recorder
 from probgraph.ppl.density.joint import Density
 from tests.shares import executable_of
@@ -29,7 +29,7 @@ a = pg.scalar("a")
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(xla, "_WORTH_KEEPING_SECONDS", 0)
+    monkeypatch.setattr(xla, "_MIN_COMPILE_SECONDS", 0)
     xla._in_memory.cache_clear()
     return tmp_path / "cache"
 
@@ -57,6 +57,16 @@ def test_an_entry_is_private_reused_and_replaced_if_damaged(folder, compilations
     assert [compilations(), compilations()] == [1, 0]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have their own folders")
+def test_the_default_folder_is_under_the_home_or_xdg_cache_home(tmp_path, monkeypatch):
+    monkeypatch.delenv("PROBGRAPH_CACHE", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache.folder() == tmp_path / ".cache" / "probgraph"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert cache.folder() == tmp_path / "xdg" / "probgraph"
+
+
 def test_a_folder_that_others_can_write_to_is_not_used(folder, compilations):
     compilations()
     folder.chmod(0o777)
@@ -71,7 +81,7 @@ def test_a_folder_that_cannot_be_made_is_no_error(folder, compilations):
 def test_the_oldest_entries_go_and_other_files_stay(folder, compilations, monkeypatch):
     compilations()
     (first,) = folder.iterdir()
-    monkeypatch.setattr(cache, "MOST_BYTES", 2.5 * first.stat().st_size)
+    monkeypatch.setattr(cache, "MAX_BYTES", 2.5 * first.stat().st_size)
     (folder / "notes.txt").write_text("mine")
     assert [compilations(factor) for factor in (3.0, 2.0, 5.0, 2.0, 3.0)] == [1, 0, 1, 0, 1]
     assert len(list(folder.iterdir())) == 3
@@ -93,7 +103,7 @@ def test_a_jax_function_is_read_again_and_never_stored(folder, size, jit):
 
 
 def test_large_data_that_a_wrapped_function_captures_go_when_the_function_does(monkeypatch):
-    monkeypatch.setattr(xla, "_MOST_CAPTURED_BYTES", 10_000)
+    monkeypatch.setattr(xla, "_MAX_CAPTURED_BYTES", 10_000)
 
     def run():
         table = np.linspace(0, 1, 2000)
@@ -157,7 +167,7 @@ def test_an_entry_that_cannot_be_loaded_or_is_too_large_costs_a_compilation(
     compilations()
     (first,) = folder.iterdir()
     monkeypatch.setattr(cache.serialize_executable, "deserialize_and_load", lambda *_, **__: {}[1])
-    monkeypatch.setattr(cache, "MOST_BYTES", 100)
+    monkeypatch.setattr(cache, "MAX_BYTES", 100)
     assert [compilations(), compilations(3.0)] == [1, 1]
     assert list(folder.iterdir()) == [first]
 
@@ -166,7 +176,7 @@ FIT = """
 import sys, numpy as np, jax, probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.runtime import xla
-xla._WORTH_KEEPING_SECONDS = 0
+xla._MIN_COMPILE_SECONDS = 0
 m = pg.Model()
 m.observe("y", dist.Poisson(pg.exp(m.latent("x", dist.Normal(0, 2)))), [3, 1, 4])
 if sys.argv[1] == "warm":

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import probgraph as pg
-from probgraph.core.runtime import addresses
+from probgraph.core.runtime import hosts
 from tests.crowd import free_port
 
 TIMEOUT = 8
@@ -54,12 +54,12 @@ def slurm(nodes, **others):
     ],
 )
 def test_slurm_names_the_first_node_unless_it_is_the_only_one(nodes, host):
-    assert addresses.under_slurm(slurm(nodes))[:3] == ((host, 61441), 4, 3)
+    assert hosts.slurm_role(slurm(nodes))[:3] == ((host, 61441), 4, 3)
 
 
 def test_slurm_tasks_that_share_a_node_take_a_gpu_each():
     def taken(**others):
-        return addresses.under_slurm(slurm("n[1-4]", **others)).local_devices
+        return hosts.slurm_role(slurm("n[1-4]", **others)).local_devices
 
     assert taken(STEP_NUM_NODES=2) == [1]
     assert taken(STEP_NUM_NODES=4) is None
@@ -68,7 +68,7 @@ def test_slurm_tasks_that_share_a_node_take_a_gpu_each():
 
 @pytest.mark.parametrize("text", ["node1:80", "[::1]:29400", "127.0.0.1:65535"])
 def test_an_address_is_read_as_it_is_written(text):
-    assert str(addresses.Address.parse(text)) == text
+    assert str(hosts.Address.parse(text)) == text
 
 
 @pytest.mark.parametrize(
@@ -99,9 +99,9 @@ def test_joining_needs_slurm_or_an_index_and_must_come_first(monkeypatch):
 
 def test_a_port_in_use_is_refused():
     with socket.create_server(("127.0.0.1", 0), reuse_port=sys.platform != "win32") as other:
-        address = addresses.Address(*other.getsockname())
+        address = hosts.Address(*other.getsockname())
         with pytest.raises(pg.HostsError, match=f"cannot listen on {address}"):
-            addresses.check_free(address)
+            hosts.check_free(address)
 
 
 @pytest.mark.slow
