@@ -150,18 +150,22 @@ def sample(
         devices=layout and layout.mesh.size,
     )
     began = time.perf_counter()
-    density = Density(model, disable_rules)
-    require_continuous(density)
-    recorder = Recorder(density, var_names, log_likelihood)
-    recorder.require_memory(
-        settings.chains, settings.draws, _tuning_bytes(density, settings), are_lanes=bool(layout)
-    )
     given = _given(model, init, settings, layout)
-    sampling = _sampling(density, settings, layout, is_kept=checkpoint is not None)
-
     fixed = settings.fixed() | (layout.fixed(settings) if layout else {})
-    fixed.update(init=arguments.by_name(given), disable_rules=arguments.listed(disable_rules))
+    fixed.update(init=options.by_name(given), disable_rules=options.listed(disable_rules))
     with seeds.opened(checkpoint, model, **fixed) as (seed, kept):
+        density = Density(model, [*fixed["disable_rules"], *(kept.unused_rules if kept else ())])
+        require_continuous(density)
+        if kept is not None:
+            kept.set_density(density)
+        recorder = Recorder(density, var_names, log_likelihood)
+        recorder.require_memory(
+            settings.chains,
+            settings.draws,
+            _tuning_bytes(density, settings),
+            are_lanes=bool(layout),
+        )
+        sampling = _sampling(density, settings, layout, is_kept=kept is not None)
         settings = dataclasses.replace(settings, seed=seed)
         more = (
             stopping.EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None

@@ -1,4 +1,4 @@
-"""One run's checkpoint: refusing a file that is not its own, and writing it from time to time."""
+"""A run's checkpoint file: locking it, refusing one of another run, and saving to it."""
 
 from __future__ import annotations
 
@@ -8,30 +8,35 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from probgraph.core.runtime import archive, processes
 from probgraph.core.runtime.archive import ArchiveError, PathLike
 from probgraph.inference import seeds
-from probgraph.inference.checkpoint import identity, locking, schema
-from probgraph.inference.checkpoint.identity import Origin, Witness
+from probgraph.inference.checkpoint import identity, locking
+from probgraph.inference.checkpoint.identity import Origin, Probe
+from probgraph.inference.checkpoint.migrations import migrate
+from probgraph.inference.checkpoint.schema import Record, Schema, join_arrays, split_arrays
 from probgraph.ppl import Model
+from probgraph.ppl.density.joint import RULES, Density
 
-T = TypeVar("T")
 Evaluate = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-KIND, VERSION = "sampler checkpoint", 1
+KIND, VERSION = "sampler checkpoint", 2
 
 # The pause between writes is a share of the time so far, within these bounds.
-SHORTEST_PAUSE, LONGEST_PAUSE, PAUSE_SHARE = 1.0, 60.0, 0.1
+MIN_PAUSE, MAX_PAUSE, PAUSE_SHARE = 1.0, 60.0, 0.1
 # It is also this many times the last write, so that a file that grows costs a fixed share.
 PAUSE_PER_WRITE = 50.0
 
 _ADVICE = "The file is unchanged. To start afresh, delete it or choose another path."
+_OTHER_COORDINATES = "another model, whose latents have other coordinates"
 _NO_CENTRING = np.zeros(0)
-_FROM_POSTERIOR = ("tuned", "draws", "last")  # the witnesses that a sampler takes there
+_FROM_POSTERIOR = ("tuned", "draws", "last")  # the probes that a sampler takes in the posterior
+_ORIGIN = Record(Origin, software="software", host="host")
+_PROBE = Record(Probe, points="points", centring="centring", values="values")
 
 
 class CheckpointError(ArchiveError):
@@ -41,12 +46,13 @@ class CheckpointError(ArchiveError):
 class Checkpoint:
     """The file of a run. Entering locks and reads it, and leaving writes it, however that comes.
 
-    A sampler calls `verify`, then `stored`. From then on it calls `hold` whenever it has a new
-    state, and `offer` as often as it likes.
+    A sampler builds its density without the `unused_rules` and passes it to `set_density`. It then
+    calls `verify` and `load_state`. From then on it calls `set_state` whenever it has a new state,
+    and `maybe_save` as often as it likes.
 
     Among several processes only the leader touches the file, and it hands what it read to the
-    others. All must enter and `verify`. `hold`, `offer` and leaving wait for no one, so the state
-    must be whole on the leader's host.
+    others. All must enter and `verify`. Saving waits for no one, so the state must be whole on
+    the leader's host.
 
     Args:
         path: The file.
@@ -62,8 +68,11 @@ class Checkpoint:
         self._model, self._origin = identity.described(model), Origin.here()
         self._solves_equations = identity.solves_equations(model)
         self._settings = identity.plain(settings)
-        self._witnesses: dict[str, Witness] = {}
+        self._probes: dict[str, Probe] = {}
         self._stored: Any = None
+        self._schema = Schema()
+        self._rules = list(RULES)
+        self._coordinates: list[dict[str, Any]] | None = None
         self._is_writer = processes.is_leader()
         self._state: Callable[[], object] | None = None
         self._began, self._due, self._is_failing = time.perf_counter(), 0.0, False
@@ -72,9 +81,10 @@ class Checkpoint:
         with contextlib.ExitStack() as stack:
             with processes.shared_errors(CheckpointError):
                 is_locked = self._is_writer and self._take_lock(stack)
-                arrays, header = self._read() if self._is_writer else ({}, None)
-            if (header := processes.leaders(header)) is not None:
-                self._take_up(processes.leaders_arrays(arrays), header)
+                arrays, header, version = self._read() if self._is_writer else ({}, None, VERSION)
+            header, version = processes.leaders((header, version))
+            if header is not None:
+                self._parse(processes.leaders_arrays(arrays), header, version)
             if is_locked:
                 archive.discard_drafts(self._path)
             if self._settings["seed"] is None:
@@ -94,6 +104,20 @@ class Checkpoint:
     def seed(self) -> int:
         return int(self._settings["seed"])
 
+    @property
+    def unused_rules(self) -> list[str]:
+        """The rewrites that the stored run did without, such as those of a later release."""
+        return [name for name in RULES if name not in self._rules]
+
+    def set_density(self, density: Density) -> None:
+        """Record the density's rules and coordinates, and refuse a file that has others."""
+        coordinates = [{"latent": x.latent.name, "size": x.free.size} for x in density.blocks]
+        with processes.shared_errors(CheckpointError):
+            if self._coordinates not in (None, coordinates):
+                self._refuse(_OTHER_COORDINATES)
+        self._rules = [name for name in RULES if name not in density.disabled]
+        self._coordinates = coordinates
+
     def verify(self, evaluate: Evaluate, size: int, *, centred: int = 0, repeats: int = 0) -> None:
         """Refuse the file unless the model computes what it did when the file was written.
 
@@ -105,16 +129,16 @@ class Checkpoint:
             repeats: How many of the last columns are simulated estimates of one number.
         """
         self._evaluate, is_exact = evaluate, True
-        for name, (points, centring, then) in self._witnesses.items():
+        for name, (points, centring, then) in self._probes.items():
             if (points.shape[1], len(centring)) != (size, centred):
-                self._refuse("another model, whose latents have other coordinates")
+                self._refuse(_OTHER_COORDINATES)
             now = evaluate(points, centring)
             is_exact &= bool(identity.agree(then, now, identity.ROUNDING).all())
             agrees = self._agreement(then, now, repeats)
             if name in _FROM_POSTERIOR:
                 agrees &= identity.agree_in_the_bulk(then[:, 0], now[:, 0])
             elif self._has_other_solver:  # far from the posterior it may be finer, or not give up
-                has_draws = any(x in self._witnesses for x in _FROM_POSTERIOR)
+                has_draws = any(x in self._probes for x in _FROM_POSTERIOR)
                 agrees |= has_draws | ~np.isfinite(then[:, 0])
             with processes.shared_errors(CheckpointError):  # tolerances differ between hosts
                 if not agrees.all():
@@ -123,39 +147,35 @@ class Checkpoint:
                         f"another model or other data: at one point {contrast}. "
                         "A prior, a likelihood, a constant or a wrapped function has changed"
                     )
-            self._witnesses[name] = Witness(points, centring, now)
+            self._probes[name] = Probe(points, centring, now)
         if not is_exact:
             _warn(
                 f"{self._path} comes from another machine or release, where the model gave "
                 "slightly different numbers. New draws will not be those of an unbroken run."
             )
 
-    def witness(self, name: str, points: np.ndarray, centring: np.ndarray = _NO_CENTRING) -> None:
-        """Note what the model computes at a few of these points, once for each name.
+    def add_probe(self, name: str, points: np.ndarray, centring: np.ndarray = _NO_CENTRING) -> None:
+        """Record what the model computes at a few of these points, once for each name.
 
         The "starts" may be round numbers, at which models agree, so they get neighbours.
         """
-        if name not in self._witnesses:
+        if name not in self._probes:
             few = identity.with_neighbours(points) if name == "starts" else identity.telling(points)
-            self._witnesses[name] = Witness(few, centring, self._evaluate(few, centring))
+            self._probes[name] = Probe(few, centring, self._evaluate(few, centring))
 
-    def stored(self, kind: type[T]) -> T | None:
-        """The file's state, or None for a new run. It is given once, to free its memory."""
-        stored, self._stored = self._stored, None
-        return None if stored is None else self.typed(kind, stored)
-
-    def typed(self, kind: type[T], part: Any) -> T:
-        """A part of the stored state whose annotation was `Any`."""
+    def load_state(self, schema: Schema) -> Any:
+        """The file's state, or None for a new run. Later states are saved by the same `schema`."""
+        stored, self._stored, self._schema = self._stored, None, schema
         with self._parsing():
-            return schema.typed(kind, part)
+            return None if stored is None else schema.decode(stored)
 
-    def hold(self, state: Callable[[], object]) -> None:
-        """Write `state()` from now on. Whenever it is called, a run must be able to go on there."""
+    def set_state(self, state: Callable[[], object]) -> None:
+        """Save `state()` from now on. Whenever it is called, a run must be able to go on there."""
         self._state = state
-        self.offer()
+        self.maybe_save()
 
-    def offer(self) -> None:
-        """Write the state if it is time to."""
+    def maybe_save(self) -> None:
+        """Write the state if the pause since the last write is over."""
         if time.perf_counter() >= self._due:
             self._write()
 
@@ -165,23 +185,24 @@ class Checkpoint:
         except locking.BusyError:
             raise CheckpointError(f"{self._path} is in use by another run.") from None
 
-    def _read(self) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
+    def _read(self) -> tuple[dict[str, np.ndarray], dict[str, Any] | None, int]:
         path = self._path
         if not os.path.exists(path):
-            return {}, None
+            return {}, None, VERSION
         if not path.is_file():
             raise CheckpointError(f"{path} is not a regular file, so it cannot be a checkpoint.")
         with self._parsing():
-            arrays, header, _ = archive.load(path, kind=KIND, version=VERSION)
-        return arrays, header
+            return archive.load(path, kind=KIND, version=VERSION)
 
-    def _take_up(self, arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> None:
+    def _parse(self, arrays: Mapping[str, np.ndarray], header: Any, version: int) -> None:
         with self._parsing():
-            self._compare(header["settings"], header["model"])
-            self._stored_origin = schema.typed(Origin, header["origin"])
-            witnesses, self._stored = schema.joined([header["witnesses"], header["state"]], arrays)
-            self._witnesses = schema.typed(dict[str, Witness], witnesses)
-        self._due = time.perf_counter() + SHORTEST_PAUSE
+            contents = migrate(join_arrays(header, arrays), version)
+            self._compare(contents["settings"], contents["model"])
+            self._rules, self._coordinates = list(contents["rules"]), contents["coordinates"]
+            self._stored_origin = _ORIGIN.decode(contents["origin"])
+            self._probes = {name: _PROBE.decode(x) for name, x in contents["probes"].items()}
+            self._stored = contents["state"]
+        self._due = time.perf_counter() + MIN_PAUSE
 
     def _compare(self, settings: Mapping[str, Any], model: Mapping[str, Any]) -> None:
         if self._settings["seed"] is None:
@@ -191,7 +212,7 @@ class Checkpoint:
         for change in identity.changes(model, self._model):
             self._refuse(change)
         for name, now in self._settings.items():
-            if (then := settings.get(name, now)) != now:  # a later release may have more
+            if (then := settings[name]) != now:
                 how = "has changed" if name == "init" else f"was {then!r}, and is now {now!r}"
                 self._refuse(f"other settings: {name} {how}")
 
@@ -207,14 +228,24 @@ class Checkpoint:
     def _has_other_solver(self) -> bool:
         return self._solves_equations and self._stored_origin.software != self._origin.software
 
+    def _contents(self, state: object) -> dict[str, Any]:
+        return {
+            "settings": self._settings,
+            "model": self._model,
+            "rules": self._rules,
+            "coordinates": self._coordinates,
+            "origin": _ORIGIN.encode(self._origin),
+            "probes": {name: _PROBE.encode(x) for name, x in self._probes.items()},
+            "state": self._schema.encode(state),
+        }
+
     def _write(self) -> None:
         if self._state is None or not self._is_writer:
             return
         began = time.perf_counter()
-        about = {"settings": self._settings, "model": self._model, "origin": self._origin._asdict()}
         try:
-            parts, arrays = schema.flattened({"witnesses": self._witnesses, "state": self._state()})
-            archive.save(self._path, arrays, kind=KIND, version=VERSION, metadata=about | parts)
+            header, arrays = split_arrays(self._contents(self._state()))
+            archive.save(self._path, arrays, kind=KIND, version=VERSION, metadata=header)
             self._is_failing = False
         except (OSError, MemoryError) as error:
             was_failing, self._is_failing = self._is_failing, True
@@ -224,7 +255,7 @@ class Checkpoint:
                     "memory are safe, and so is any earlier state in the file."
                 )
         now = time.perf_counter()
-        pause = min(max(PAUSE_SHARE * (now - self._began), SHORTEST_PAUSE), LONGEST_PAUSE)
+        pause = min(max(PAUSE_SHARE * (now - self._began), MIN_PAUSE), MAX_PAUSE)
         self._due = now + max(pause, PAUSE_PER_WRITE * (now - began))
 
     def _refuse(self, source: str) -> NoReturn:
@@ -240,7 +271,10 @@ class Checkpoint:
             raise CheckpointError(f"{str(error).rstrip('.')}. {_ADVICE}") from error
         except OSError as error:
             raise CheckpointError(f"{self._path} cannot be read: {error!r}. {_ADVICE}") from error
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except KeyError as error:
+            lack = f"it lacks the key {error}"
+            raise CheckpointError(f"{self._path} is damaged: {lack}. {_ADVICE}") from error
+        except (TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"{self._path} is damaged: {error!r}. {_ADVICE}") from error
 
 

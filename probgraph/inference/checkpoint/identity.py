@@ -31,7 +31,7 @@ _NOISE_SDS = 8.0
 _NUDGE = 0.1
 
 
-class Witness(NamedTuple):
+class Probe(NamedTuple):
     """What a model computed at some points."""
 
     points: np.ndarray

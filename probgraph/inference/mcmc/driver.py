@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probgraph.core.runtime import callbacks, xla
+from probgraph.imports import importing
 from probgraph.inference.mcmc.backends.threads import Draws, Plan
 from probgraph.inference.mcmc.methods import METHODS, Method
 from probgraph.inference.mcmc.runner import Runner
@@ -77,14 +78,14 @@ def run_chains(
 
     def witness(name: str, positions: np.ndarray) -> None:
         if checkpoint is not None:
-            checkpoint.witness(name, method.restored(positions)[0], method.kernel.coordinates)
+            checkpoint.add_probe(name, method.restored(positions)[0], method.kernel.coordinates)
 
     runner = Runner(settings, checkpoint)
     with xla.double_precision(), callbacks.original_errors(), runner:
         if checkpoint is not None:
             checkpoint.verify(method.evaluate, target.size, centred=len(method.kernel.coordinates))
         seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-        tuning, marks = runner.resume(*method.saved_as)
+        tuning, marks = runner.resume(lambda: _schema(settings))
         if marks:
             chains: list[Any] = [method.chain(seed) for seed in seeds]
             for chain, mark in zip(chains, marks):
@@ -121,6 +122,12 @@ def run_chains(
             "interrupted": not is_complete,
         },
     )
+
+
+def _schema(settings: Settings) -> Any:
+    with importing:
+        from probgraph.inference.mcmc import storage
+    return storage.HAMILTONIAN if settings.uses_gradient else storage.SLICE
 
 
 def _start(

@@ -13,11 +13,11 @@ from probgraph.inference.mcmc.adaptation.covariance import SliceTuning
 from probgraph.inference.mcmc.adaptation.schedule import jitter_of
 from probgraph.inference.mcmc.adaptation.tuning import Tuning
 from probgraph.inference.mcmc.adaptation.warmup import Warmup
-from probgraph.inference.mcmc.backends.threads import Chain, Draws, Mark, Plan
+from probgraph.inference.mcmc.backends.threads import Chain, Draws, Plan
 from probgraph.inference.mcmc.kernels import nuts
 from probgraph.inference.mcmc.kernels.chunk import Kernel
 from probgraph.inference.mcmc.kernels.hmc import StaticTrajectory
-from probgraph.inference.mcmc.kernels.slice import SliceChain, SliceKernel, SliceMark, Sweeps
+from probgraph.inference.mcmc.kernels.slice import SliceChain, SliceKernel, Sweeps
 from probgraph.inference.mcmc.kernels.yeo_johnson import unwarped
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
@@ -30,7 +30,6 @@ class Hamiltonian:
     """NUTS or static HMC. Making one compiles its kernel."""
 
     needs = "log density and gradient"
-    saved_as = Tuning, Mark
 
     def __init__(self, target: Target, settings: Settings, on_compile: OnCompile) -> None:
         self._settings, self._recentring = settings, target.recentring
@@ -85,7 +84,6 @@ class Slice:
     """Slice sampling. Making one compiles its kernel."""
 
     needs = "log density"
-    saved_as = SliceTuning, SliceMark
 
     def __init__(self, target: Target, settings: Settings, on_compile: OnCompile) -> None:
         self._settings = settings

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from probgraph.inference.progress import REFRESH_SECONDS, Stages
 
 if TYPE_CHECKING:
     from probgraph.inference.checkpoint import Checkpoint
+    from probgraph.inference.checkpoint.schema import Schema
 
-T = TypeVar("T")
 R = TypeVar("R", bound=Room)
 
 WORTH_THREADS = 0.002  # seconds of work below which handing it over costs more than it saves
@@ -34,14 +34,6 @@ class Runnable(Protocol):
     def mark(self) -> Any: ...
 
     def run(self, room: Any, plan: Any, /) -> Iterator[int]: ...
-
-
-class Saved(NamedTuple):
-    """What a checkpoint holds of chains: the tuning before a run of draws, and that run so far."""
-
-    tuning: Any
-    chains: list[Filled]
-    seconds: float
 
 
 class Runner:
@@ -71,14 +63,13 @@ class Runner:
         """The time so far, in this process and in those that it goes on from."""
         return time.perf_counter() - self._began
 
-    def resume(self, tuning: type[T], mark: type) -> tuple[T | None, list[Any]]:
+    def resume(self, schema: Callable[[], Schema]) -> tuple[Any, list[Any]]:
         """The checkpoint's tuning and marks, if it has any. Its draws go in the next `rooms`."""
-        if (checkpoint := self._checkpoint) is None or (saved := checkpoint.stored(Saved)) is None:
+        if self._checkpoint is None or (saved := self._checkpoint.load_state(schema())) is None:
             return None, []
-        marks: list[Any] = [checkpoint.typed(mark, each.mark) for each in saved.chains]
-        self._resumed = [each._replace(mark=own) for each, own in zip(saved.chains, marks)]
-        self._began -= saved.seconds
-        return checkpoint.typed(tuning, saved.tuning), marks
+        self._resumed = saved["chains"]
+        self._began -= saved["seconds"]
+        return saved["warmup"], [each.mark for each in self._resumed]
 
     def announce(self, stage: str, draws_per_chain: int | None, done: int = 0) -> None:
         """Begin a new stage on the progress bar, of which each chain has `done` some."""
@@ -111,7 +102,13 @@ class Runner:
         if checkpoint is not None and any(room.count < len(room.positions) for room in rooms):
             for chain, room in zip(chains, rooms):
                 room.mark = room.mark or chain.mark()
-            checkpoint.hold(lambda: Saved(tuning, [room.filled() for room in rooms], self.seconds))
+            checkpoint.set_state(
+                lambda: {
+                    "warmup": tuning,
+                    "chains": [room.filled() for room in rooms],
+                    "seconds": self.seconds,
+                }
+            )
         turns = deque(chain.run(room, plan) for chain, room in zip(chains, rooms))
         seconds = sum(c.seconds_per_draw * len(room.positions) for c, room in zip(chains, rooms))
         shown = self._bar.count
@@ -119,7 +116,7 @@ class Runner:
         def report() -> None:
             self._bar.show(shown + sum(room.count for room in rooms))
             if checkpoint is not None:
-                checkpoint.offer()
+                checkpoint.maybe_save()
 
         if self._threads == 1 or seconds < WORTH_THREADS:
             while _take_turn(turns):

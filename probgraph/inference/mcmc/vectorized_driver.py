@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probgraph.core.runtime import callbacks, devices, xla
+from probgraph.inference.mcmc import storage
 from probgraph.inference.mcmc.adaptation.schedule import jitter_of
 from probgraph.inference.mcmc.adaptation.vectorized import Tuning, Warmup
 from probgraph.inference.mcmc.backends.batch import Batch, Stance
@@ -40,14 +41,6 @@ class Taken(NamedTuple):
     def of(cls, batch: Batch) -> Taken:
         counts = batch.counts
         return cls(counts, batch.positions[:, : counts.max()], batch.table[:, : counts.max()])
-
-
-class Saved(NamedTuple):
-    """What a checkpoint holds of lanes. It has nothing of the devices or of the programs."""
-
-    tuning: Tuning
-    taken: Taken | None
-    seconds: float
 
 
 def run_lanes(
@@ -78,21 +71,23 @@ def run_lanes(
         if checkpoint is not None:
             evaluate = _evaluator(exact or target, layout)
             checkpoint.verify(evaluate, target.size, centred=len(centring))
-            saved = checkpoint.stored(Saved)
+            saved = checkpoint.load_state(storage.VECTORIZED)
         if saved is None:
             stance = Stance.at(_starts(fleet, target, starts, settings.seed, layout.superchains))
             tuning = Tuning(stance=stance, centring=centring, relocated=np.zeros(fleet.count, bool))
             tuning.gradient_count = fleet.gradient_count
-            saved = Saved(tuning, None, 0.0)
+            saved = {"warmup": tuning, "draws": None, "seconds": 0.0}
             run.witness("starts", stance.positions, tuning)
 
-        run.began -= saved.seconds
+        run.began -= saved["seconds"]
         run.announce("Warming up", settings.warmup)
-        warmup = Warmup(fleet, settings, target.recentring, saved.tuning, run.warm)
+        warmup = Warmup(fleet, settings, target.recentring, saved["warmup"], run.warm)
         warmup.run()
         tuning = warmup.tuning
         run.witness("tuned", tuning.stance.positions, tuning)
-        taken, count, is_complete = run.sample(tuning, saved.taken, more)
+        taken, count, is_complete = run.sample(
+            tuning, saved["draws"] and Taken(**saved["draws"]), more
+        )
         if is_complete:
             run.witness("draws", taken.positions[0, :count], tuning)
         seconds = time.perf_counter() - run.began
@@ -127,7 +122,7 @@ class _Run:
 
     def witness(self, name: str, positions: np.ndarray, tuning: Tuning) -> None:
         if self._checkpoint is not None:
-            self._checkpoint.witness(name, unwarped(tuning.warp, positions)[0], tuning.centring)
+            self._checkpoint.add_probe(name, unwarped(tuning.warp, positions)[0], tuning.centring)
 
     def warm(self, tuning: Tuning, batch: Batch, plan: Plan) -> None:
         """Take a window. A run that is stopped in it goes on from its start."""
@@ -169,18 +164,18 @@ class _Run:
         return batch
 
     def _hold(self, tuning: Tuning, batch: Batch | None) -> None:
-        def state() -> Saved:
-            taken = None if batch is None else Taken.of(batch)
-            return Saved(tuning, taken, time.perf_counter() - self.began)
+        def state() -> dict[str, Any]:
+            taken = None if batch is None else Taken.of(batch)._asdict()
+            return {"warmup": tuning, "draws": taken, "seconds": time.perf_counter() - self.began}
 
         if self._checkpoint is not None:
-            self._checkpoint.hold(state)
+            self._checkpoint.set_state(state)
 
     def _fill(self, stance: Stance, batch: Batch, plan: Plan, done: int = 0) -> None:
         for _ in self._fleet.run(stance, batch, plan):
             self._bar.show(int(np.sum(done + batch.counts.clip(max=batch.length))))
             if self._checkpoint is not None:
-                self._checkpoint.offer()
+                self._checkpoint.maybe_save()
 
 
 def _starts(

@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from probgraph.inference.checkpoint.schema import Many, Nullable, Record
 from probgraph.inference.nested.diagnostics import ImportanceEstimate
 from probgraph.inference.nested.evidence import Points
+from probgraph.inference.nested.geometry import Shape
 from probgraph.inference.nested.maximize import Peak
 from probgraph.inference.nested.problem import Settings
+from probgraph.inference.nested.proposals.ellipsoids import Region
 from probgraph.inference.nested.proposals.kernel import Tally
 from probgraph.inference.nested.proposals.pool import Answers, Crew, Packed
+from probgraph.inference.nested.proposals.slicing import Gait
 from probgraph.inference.nested.runs import Run, Stretch
 
 if TYPE_CHECKING:
@@ -92,6 +96,83 @@ class Saved(NamedTuple):
     seconds: float
 
 
+# Each row is `key="field"`. The keys are the file format, and are documented in
+# docs/inference/checkpoints.md: changing one takes a new version and a migration.
+_POINTS = Record(
+    Points, position="position", log_likelihood="log_likelihood", birth="birth", run="run"
+)
+_ELLIPSOID = Record(Shape, centre="centre", axes="axes", inverse="inverse", log_det="log_det")
+_REGION = Record(
+    Region,
+    ellipsoids=("ellipsoids", Many(_ELLIPSOID)),
+    periodic_offset="seam",
+    log_volume="log_volume",
+    volume_fraction="kept",
+)
+_SLICE_PROPOSAL = Record(Gait, moves="moves", in_probit="in_probit", directions="directions")
+_RUN = Record(
+    Run,
+    number="number",
+    live_points="refill",
+    rng="rng",
+    live=("live", _POINTS),
+    dead=("dead", Many(_POINTS)),
+    threshold="contour",
+    log_volume="log_volume",
+    log_evidence="log_evidence",
+    is_plateau="is_level",
+    shape_points="guides",
+    region=("region", _REGION),
+    next_fit="next_fit",
+    slice_proposal=("gait", _SLICE_PROPOSAL),
+    next_directions="next_directions",
+)
+_BATCH = Record(
+    Stretch,
+    threshold="contour",
+    log_volume="log_volume",
+    last_threshold="last_contour",
+    last_log_volume="last_log_volume",
+    live_points="live_points",
+)
+_IMPORTANCE = Record(
+    ImportanceEstimate,
+    log_evidence="log_evidence",
+    error="error",
+    pareto_k="pareto_k",
+    ess="ess",
+    draws="draws",
+    failure="failure",
+    missed_mass="lost",
+)
+_PROGRESS = Record(
+    Progress,
+    live_points="live_points",
+    runs=("runs", Many(_RUN, list)),
+    rng="rng",
+    maximum=("peak", Record(Peak, log_likelihood="log_likelihood", position="position")),
+    stage="stage",
+    batch=("stretch", Nullable(_BATCH)),
+    importance=("importance", Nullable(_IMPORTANCE)),
+    diagnostics="concerns",
+)
+_SNAPSHOT = Record(
+    Snapshot,
+    progress=("progress", _PROGRESS),
+    counts=("tally", Record(Tally, calls="calls", nans="nans", nan_position="nan_position")),
+    stopped="stopped",
+)
+_REQUEST = Record(Request, precision="precision", ess="ess", calls="calls", seconds="seconds")
+NESTED = Record(
+    Saved,
+    latest=("latest", _SNAPSHOT),
+    likelihood_cache=("answers", Record(Packed, keys="keys", ends="ends", numbers="numbers")),
+    ending=("ending", Nullable(_SNAPSHOT)),
+    request=("request", _REQUEST),
+    seconds="seconds",
+)
+
+
 class Keeper:
     """Between the runs and their checkpoint. With none, it only keeps the time."""
 
@@ -113,9 +194,9 @@ class Keeper:
         if checkpoint is None:
             return None
         checkpoint.verify(lambda points, _: crew.probe(points)[:, None], size)
-        crew.on_progress = checkpoint.offer
-        if (saved := checkpoint.stored(Saved)) is None:
-            checkpoint.witness("cube", np.random.default_rng(0).random((64, size)))
+        crew.on_progress = checkpoint.maybe_save
+        if (saved := checkpoint.load_state(NESTED)) is None:
+            checkpoint.add_probe("cube", np.random.default_rng(0).random((64, size)))
             crew.answers = Answers(size)
             return None
 
@@ -139,7 +220,7 @@ class Keeper:
             return
         if self._latest is not None and crew.tally.calls > self._latest.tally.calls:
             crew.answers = Answers(crew.kernel.size)
-            checkpoint.witness("live" if progress.stage == "explore" else "last", _best(progress))
+            checkpoint.add_probe("live" if progress.stage == "explore" else "last", _best(progress))
         self._latest = Snapshot(_copied(progress), crew.tally, "")
         self._hold(ending=None)
 
@@ -164,7 +245,7 @@ class Keeper:
             end = ending and _compact(ending)
             return Saved(_compact(latest), answers.packed(), end, self._request, self.seconds)
 
-        self._checkpoint.hold(saved)
+        self._checkpoint.set_state(saved)
 
 
 def _copied(progress: Progress) -> Progress:

@@ -215,9 +215,6 @@ def nested_sample(
         progress=progress,
     )
     names = kept_names(model, var_names)  # a wrong name is refused now, and not after the run
-    likelihood = CubeLikelihood(model, disable_rules)
-    problem = problem_of(likelihood, options.listed(periodic))
-    _require_memory(model, names, problem, settings)
     processes.require_same(target_error=target_error, target_ess=target_ess, max_calls=max_calls)
     with (
         seeds.opened(
@@ -233,6 +230,12 @@ def nested_sample(
         ) as (seed, kept),
         callbacks.original_errors(),
     ):
+        unused_rules = kept.unused_rules if kept else []
+        likelihood = CubeLikelihood(model, [*options.listed(disable_rules), *unused_rules])
+        if kept is not None:
+            kept.set_density(likelihood)
+        problem = problem_of(likelihood, options.listed(periodic))
+        _require_memory(model, names, problem, settings)
         outcome = run_nested(problem, dataclasses.replace(settings, seed=seed), checkpoint=kept)
     texts = cautions.about_run(outcome, likelihood)
     diagnostics.warn(*texts)

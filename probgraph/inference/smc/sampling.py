@@ -24,8 +24,9 @@ from probgraph.inference.results import diagnostics
 from probgraph.inference.results.recording import Recorder
 from probgraph.inference.smc import warmup as warming
 from probgraph.inference.smc.filtering import MOST_SPREAD
-from probgraph.inference.smc.metropolis import Chain, Estimates, Mark, Outcome, Plan, Record
+from probgraph.inference.smc.metropolis import Chain, Estimates, Outcome, Plan, Record
 from probgraph.inference.smc.sharded import TeamChain, TeamEstimator
+from probgraph.inference.smc.storage import PARTICLE_MCMC
 from probgraph.inference.smc.target import NoisyTarget
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import checked_values
@@ -123,6 +124,11 @@ def particle_mcmc(
         thin=thin,
     ) as (seed, kept):
         settings = dataclasses.replace(settings, seed=seed)
+        if kept is not None:
+            if set(kept.unused_rules) - target.density.disabled:
+                target = NoisyTarget(model, disable_rules=kept.unused_rules)
+                recorder = Recorder(target.with_path(), var_names, log_likelihood=False)
+            kept.set_density(target.density)
         run = run_chains(target, settings, given, particles, thin, kept, mesh)
     idata = recorder.to_arviz(run.rows, np.zeros(0), run.stats, run.info)
     diagnostics.warn(*_problems(run.info))
@@ -161,14 +167,14 @@ def run_chains(
 
     def witness(name: str) -> None:
         if checkpoint is not None:
-            checkpoint.witness(name, np.array([chain.state.position for chain in chains]))
+            checkpoint.add_probe(name, np.array([chain.state.position for chain in chains]))
 
     runner = Runner(settings, checkpoint)
     with xla.double_precision(), callbacks.original_errors(), runner:
         if checkpoint is not None:
             evaluate = functools.partial(_evaluated, estimate)
             checkpoint.verify(evaluate, target.size, repeats=_REPEATS)
-        tuning, marks = runner.resume(warming.Tuning, Mark)
+        tuning, marks = runner.resume(lambda: PARTICLE_MCMC)
         chains = [kind(mark.state) for mark in marks]
         if tuning is None:
             sequences = np.random.SeedSequence(settings.seed).spawn(settings.chains)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -61,11 +61,17 @@ class NoisyTarget:
             They may be replaced with no new compilation.
     """
 
-    def __init__(self, model: Model, data: Mapping[Node, np.ndarray] | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        data: Mapping[Node, np.ndarray] | None = None,
+        disable_rules: Collection[str] = (),
+    ) -> None:
         self.data = dict(data or {})
         self.sweep = sweep = Sweep(model)
         self.density = Density(
-            without(model, [x.name for x in (sweep.latent, *sweep.terms)]), CENTRING
+            without(model, [x.name for x in (sweep.latent, *sweep.terms)]),
+            [CENTRING, *disable_rules],
         )
         self.size = self.density.position.size
         used = set(free_variables(bind(model, [x.log_prob for x in (sweep.latent, *sweep.terms)])))

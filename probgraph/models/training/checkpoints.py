@@ -18,7 +18,6 @@ from probgraph.models.training.data import as_arrays, first_difference, named_le
 from probgraph.models.training.history import Table, Tables
 
 _KIND, _VERSION = "training checkpoint", 1
-_TREES = ("params", "state", "optimizer")
 
 
 class Position(NamedTuple):
@@ -38,9 +37,9 @@ def save(path: PathLike, position: Position, tables: Tables, about: Mapping[str,
     with _refusing():
         archive.check_replaceable(path, kind=_KIND, version=_VERSION)
     arrays: dict[str, np.ndarray] = {}
-    for root in _TREES:
-        arrays |= _stored(getattr(position, root), root)
-    for split, table in tables._asdict().items():
+    for root, tree in _trees(position).items():
+        arrays |= _stored(tree, root)
+    for split, table in {"training": tables.training, "evaluation": tables.evaluation}.items():
         arrays |= {f"{split}/{name}": x for name, x in table.to_arrays().items()}
     metadata = {"seed": position.seed, "step": position.step, "about": about}
     archive.save(path, arrays, kind=_KIND, version=_VERSION, metadata=metadata)
@@ -63,7 +62,7 @@ def load(
     try:
         saved = {**metadata["about"], "seed": int(metadata["seed"])}
         step = int(metadata["step"])
-        tables = Tables(*(Table(_within(arrays, split)) for split in Tables._fields))
+        training, evaluation = (Table(_within(arrays, x)) for x in ("training", "evaluation"))
     except (LookupError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is a damaged {_KIND}: {error!r}") from error
     wanted = json.loads(json.dumps(about)) | {"seed": saved["seed"] if seed is None else seed}
@@ -73,8 +72,9 @@ def load(
                 f"{path} belongs to another run: its {name} is {saved.get(name)!r}, "
                 f"not {wanted.get(name)!r}."
             )
-    trees = [_restored(path, arrays, getattr(like, root), root) for root in _TREES]
-    return Position(saved["seed"], step, *trees), tables
+    params, state, optimizer = (_restored(path, arrays, x, key) for key, x in _trees(like).items())
+    position = Position(saved["seed"], step, params=params, state=state, optimizer=optimizer)
+    return position, Tables(training=training, evaluation=evaluation)
 
 
 def load_params(path: PathLike, like: Any) -> Any:
@@ -82,6 +82,11 @@ def load_params(path: PathLike, like: Any) -> Any:
     with _refusing():
         arrays = archive.load(path, kind=_KIND, version=_VERSION).arrays
     return _restored(path, arrays, as_arrays(like, "params"), "params")
+
+
+def _trees(position: Position) -> dict[str, Any]:
+    """The trees of arrays, under the keys that they have in the file."""
+    return {"params": position.params, "state": position.state, "optimizer": position.optimizer}
 
 
 @contextlib.contextmanager

@@ -106,7 +106,7 @@ def watch(patch, before=lambda count: None):
 
 
 def write_often(patch):
-    for name, value in {"SHORTEST_PAUSE": 0, "LONGEST_PAUSE": 0, "PAUSE_PER_WRITE": 0.5}.items():
+    for name, value in {"MIN_PAUSE": 0, "MAX_PAUSE": 0, "PAUSE_PER_WRITE": 0.5}.items():
         patch.setattr(file, name, value)
     for module in runner, pool:
         patch.setattr(module, "REFRESH_SECONDS", 0.002)

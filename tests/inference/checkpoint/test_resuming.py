@@ -61,7 +61,7 @@ def test_a_killed_run_goes_on_to_the_draws_of_an_unbroken_one(name, path):
 @pytest.mark.parametrize("name", CASES)
 def test_every_stage_can_be_gone_on_from(name, path, monkeypatch):
     """It takes the file at the start of each window or round, and at random moments within them."""
-    rng, files, hold = np.random.default_rng(1), [], Checkpoint.hold
+    rng, files, hold = np.random.default_rng(1), [], Checkpoint.set_state
 
     def copy(self):
         self._write()
@@ -70,8 +70,10 @@ def test_every_stage_can_be_gone_on_from(name, path, monkeypatch):
     whole, total = pieces_of(name)
     with monkeypatch.context() as patch:
         cases.watch(patch)
-        patch.setattr(Checkpoint, "offer", lambda self: rng.random() < 8 / total and copy(self))
-        patch.setattr(Checkpoint, "hold", lambda self, state: (hold(self, state), copy(self)))
+        patch.setattr(
+            Checkpoint, "maybe_save", lambda self: rng.random() < 8 / total and copy(self)
+        )
+        patch.setattr(Checkpoint, "set_state", lambda self, state: (hold(self, state), copy(self)))
         kept = run(name, checkpoint=path, threads=1)
     assert_same(kept, whole)
     assert len(files) > 8
@@ -82,9 +84,9 @@ def test_every_stage_can_be_gone_on_from(name, path, monkeypatch):
 
 def test_the_nuts_case_changes_its_coordinates_in_both_ways(path):
     run("nuts", checkpoint=path)
-    tuning = state_in(path)["tuning"]
+    tuning = state_in(path)["warmup"]
     assert tuning["recentrings"]
-    assert tuning["warp"]
+    assert tuning["yeo_johnson"]
 
 
 @pytest.mark.quick_for("0.9-nuts", "0.2-nested")
@@ -166,13 +168,13 @@ def chained_normals():
     ],
 )
 def test_what_warm_up_learns_comes_back_to_the_bit(name, model, options, learnt, path, monkeypatch):
-    files, hold = [], Checkpoint.hold
+    files, hold = [], Checkpoint.set_state
 
     def copy(self, state):
         hold(self, state), self._write(), files.append(path.read_bytes())
 
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "hold", copy)
+        patch.setattr(Checkpoint, "set_state", copy)
         whole = run(name, model, checkpoint=path, **options)
     assert whole.attrs[learnt[0]] > learnt[1]
     for content in files[::-2]:

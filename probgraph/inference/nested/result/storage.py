@@ -11,6 +11,7 @@ import numpy as np
 
 from probgraph.core.runtime import archive
 from probgraph.core.runtime.archive import ArchiveError, PathLike
+from probgraph.inference.checkpoint.schema import Nullable, Record
 from probgraph.inference.nested import diagnostics
 from probgraph.inference.nested.diagnostics import ImportanceEstimate, Outcome
 from probgraph.inference.nested.evidence import ABOVE_ZERO, Points
@@ -18,7 +19,32 @@ from probgraph.inference.nested.result.variables import Arrays, Layout, StoredVa
 
 KIND, VERSION = "nested sampling result", 1
 
-_PLAIN_FIELDS = "log_evidence", "error", "calls", "nans", "stopped", "live_points", "seconds"
+# Each row is `key="field"`. The keys are the file format: changing one takes a new version.
+_POINTS = Record(
+    Points, position="position", log_likelihood="log_likelihood", birth="birth", run="run"
+)
+_SUMMARY = Record(
+    dict,
+    log_evidence="log_evidence",
+    error="error",
+    calls="calls",
+    nans="nans",
+    stopped="stopped",
+    live_points="live_points",
+    seconds="seconds",
+)
+_IMPORTANCE = Nullable(
+    Record(
+        ImportanceEstimate,
+        log_evidence="log_evidence",
+        error="error",
+        pareto_k="pareto_k",
+        ess="ess",
+        draws="draws",
+        failure="failure",
+        lost="lost",
+    )
+)
 # anesthetic drops a point below -1e30, and its share of the prior with it.
 _LOWEST = -1e28
 _OWN_COLUMNS = {"logL", "logL_birth", "nlive"}
@@ -43,7 +69,7 @@ def save(path: PathLike, parts: Parts) -> None:
         "data": layout.data,
         "coords": {dim: _storable(labels) for dim, labels in layout.coords.items()},
     }
-    arrays = outcome.points._asdict() | {"signature": values.signature}
+    arrays = _POINTS.encode(outcome.points) | {"signature": values.signature}
     for group, members in groups.items():
         arrays |= {f"{group}/{i}": x for i, x in enumerate(members.values())}
     metadata = {
@@ -52,8 +78,8 @@ def save(path: PathLike, parts: Parts) -> None:
         "periodic": list(map(bool, layout.periodic)),
         "seeds": list(seeds),
         "warnings": list(warnings),
-        "outcome": _plain({name: getattr(outcome, name) for name in _PLAIN_FIELDS}),
-        "importance": None if outcome.importance is None else _plain(outcome.importance._asdict()),
+        "outcome": _SUMMARY.encode(outcome),
+        "importance": _IMPORTANCE.encode(outcome.importance),
     }
     archive.save(path, arrays, kind=KIND, version=VERSION, metadata=metadata)
 
@@ -71,17 +97,18 @@ def _assembled(arrays: Arrays, metadata: Mapping[str, Any]) -> Parts:
         group: {name: arrays[f"{group}/{i}"] for i, name in enumerate(names)}
         for group, names in metadata["names"].items()
     }
-    points = Points(*(arrays[name] for name in Points._fields))
+    points = _POINTS.decode(arrays)
     if len({len(x) for x in (*points, *groups["samples"].values())}) != 1:
         raise ValueError("its arrays differ in length")
-    stage = metadata["importance"]
+    if (importance := metadata["importance"]) is not None:
+        importance = {"lost": 0.0} | importance  # the first files of version 1 have no such key
     outcome = Outcome(
         points=points,
-        importance=None if stage is None else ImportanceEstimate(**stage),
+        importance=_IMPORTANCE.decode(importance),
         nan_position=None,
         disagreement=diagnostics.disagreement(points),
         concerns=(),
-        **metadata["outcome"],
+        **_SUMMARY.decode(metadata["outcome"]),
     )
     layout = Layout(
         groups["observed"], groups["data"], metadata["dims"], groups["coords"], metadata["periodic"]
@@ -112,10 +139,6 @@ def _raised(contours: np.ndarray) -> np.ndarray:
     raised = contours.copy()
     raised[is_low] = _LOWEST * (2 - rank / max(len(levels), 1))
     return raised
-
-
-def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: x.item() if isinstance(x, np.generic) else x for name, x in fields.items()}
 
 
 def _storable(labels: Any) -> np.ndarray:

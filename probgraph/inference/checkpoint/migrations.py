@@ -1,0 +1,128 @@
+"""Bringing the contents of an older checkpoint up to the present version of the format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+# An old key maps to its new one, or to that and the renames within its value.
+Renames = Mapping[str, "str | tuple[str, Renames]"]
+
+# The rewrites of a model's density in every release that wrote version 1.
+_RULES_OF_VERSION_1 = (
+    "choose_centring",
+    "group_rows",
+    "precompute_data",
+    "scale_forward_recursion",
+    "separate_known_scale",
+    "share_exponentials",
+    "skip_root",
+    "split_sums",
+    "sufficient_statistics",
+)
+
+_WARMUP: Renames = {"length": "window_length", "depth": "max_depth", "warp": "yeo_johnson"}
+_CHAIN: Renames = {"count": "draw_count", "lp": "log_density"}
+_DRAWS: Renames = {"forces": "whitened_gradients", "table": "statistics"}
+
+
+def _chains(warmup: Renames, state: Renames, draws: Renames) -> Renames:
+    chain: Renames = {"mark": ("state", {**_CHAIN, **state}), "columns": ("draws", draws)}
+    return {"tuning": ("warmup", warmup), "chains": ("chains", chain)}
+
+
+_HAMILTONIAN = _chains(
+    {**_WARMUP, "recent": ("last_window", _DRAWS)},
+    {
+        "force": "whitened_gradient",
+        "log_step": "log_step_change",
+        "reversals": "sign_changes",
+        "last_miss": "acceptance_error",
+        "ticks": "gradient_count",
+        "normals": "momentum_rng",
+        "momenta": "momenta_used",
+    },
+    _DRAWS,
+)
+_SLICE = _chains(_WARMUP, {"evaluations": "evaluation_count", "moves": "move_count"}, _DRAWS)
+_PARTICLE_MCMC = _chains(
+    {"spread": "log_likelihood_sd", "proposal": ("proposal", {"share": "independent_share"})},
+    {"state": "chain"},
+    {"logs": "log_densities", "outcomes": "statistics"},
+)
+_VECTORIZED: Renames = {
+    "tuning": (
+        "warmup",
+        {
+            **_WARMUP,
+            "stance": ("chains", {"reversals": "sign_changes", "length": "trajectory_steps"}),
+            "recent": ("last_window", {"x": "positions", "g": "gradients"}),
+            "errors": "energy_errors",
+        },
+    ),
+    "taken": ("draws", _DRAWS),
+}
+
+_NESTED_RUN: Renames = {
+    "refill": "live_points",
+    "guides": "shape_points",
+    "region": ("region", {"seam": "periodic_offset", "kept": "volume_fraction"}),
+    "gait": "slice_proposal",
+    "contour": "threshold",
+    "is_level": "is_plateau",
+}
+_NESTED_SNAPSHOT: Renames = {
+    "progress": (
+        "progress",
+        {
+            "runs": ("runs", _NESTED_RUN),
+            "peak": "maximum",
+            "stretch": ("batch", {"contour": "threshold", "last_contour": "last_threshold"}),
+            "importance": ("importance", {"lost": "missed_mass"}),
+            "concerns": "diagnostics",
+        },
+    ),
+    "tally": "counts",
+}
+_NESTED: Renames = {
+    "latest": ("latest", _NESTED_SNAPSHOT),
+    "ending": ("ending", _NESTED_SNAPSHOT),
+    "answers": "likelihood_cache",
+}
+
+_STATES = {
+    "nuts": _HAMILTONIAN,
+    "hmc": _HAMILTONIAN,
+    "slice": _SLICE,
+    "vectorized nuts": _VECTORIZED,
+    "vectorized hmc": _VECTORIZED,
+    "vectorized chees": _VECTORIZED,
+    "particle_mcmc": _PARTICLE_MCMC,
+    "nested": _NESTED,
+}
+
+
+def migrate(contents: dict[str, Any], version: int) -> dict[str, Any]:
+    """The `contents` of a file of this `version`, arrays included, in the present version."""
+    return _from_version_1(contents) if version == 1 else contents
+
+
+def _from_version_1(contents: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had other keys, and recorded neither rules nor coordinates."""
+    state = _STATES[contents["settings"]["sampler"]]
+    renamed = _rename(contents, {"witnesses": "probes", "state": ("state", state)})
+    return {**renamed, "rules": list(_RULES_OF_VERSION_1), "coordinates": None}
+
+
+def _rename(tree: Any, renames: Renames) -> Any:
+    """Rename the keys of a record, or of each record in a list. Other keys stay as they are."""
+    if tree is None or not renames:
+        return tree
+    if isinstance(tree, list):
+        return [_rename(x, renames) for x in tree]
+    renamed = {}
+    for old, value in tree.items():
+        entry = renames.get(old, old)
+        new, within = (entry, {}) if isinstance(entry, str) else entry
+        renamed[new] = _rename(value, within)
+    return renamed
