@@ -40,7 +40,7 @@ class Recentring:
         location, log_scale = self._frames_at(positions, weights)
         moved, stretch = positions.copy(), np.ones_like(positions)
         with np.errstate(all="ignore"):
-            moved[:, self.entries] = coordinates.recentred(
+            moved[:, self.entries] = coordinates.recentre(
                 positions[:, self.entries], weights, new, location, log_scale
             )
             stretch[:, self.entries] = np.exp((new - weights) * log_scale)

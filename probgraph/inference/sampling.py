@@ -163,7 +163,7 @@ def sample(
             settings.chains,
             settings.draws,
             _tuning_bytes(density, settings),
-            are_lanes=bool(layout),
+            vectorized=bool(layout),
         )
         sampling = _sampling(density, settings, layout, is_kept=kept is not None)
         settings = dataclasses.replace(settings, seed=seed)

@@ -8,7 +8,7 @@ import numpy as np
 
 from probgraph.inference import memory
 from probgraph.inference.results import convergence
-from probgraph.inference.results.diagnostics import least_ess
+from probgraph.inference.results.diagnostics import min_ess
 from probgraph.inference.results.recording import Recorder
 
 MOST_EXTENSION = 100
@@ -27,7 +27,7 @@ class EssTarget:
         chains, count, _ = positions.shape
         kept = self._recorder.posterior(positions, centring, self._seed)
         self._by_name = {
-            name: least_ess(x, convergence.bulk_ess) for name, x in zip(self._recorder.names, kept)
+            name: min_ess(x, convergence.bulk_ess) for name, x in zip(self._recorder.names, kept)
         }
         self._ess = float(np.fmin.reduce([*self._by_name.values()]))
         shortfall = self._target / self._ess

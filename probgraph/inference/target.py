@@ -76,7 +76,7 @@ def target_of(density: Density, gradient: bool = True, dtype: DTypeLike = "float
         density.position.size,
         Evaluate(program.body),
         (np.ones(density.centring.shape, dtype), *program.constants),
-        functools.partial(starts.blame, density, gradient=gradient, is_single=is_single),
+        functools.partial(starts.explain_failure, density, gradient=gradient, is_single=is_single),
         Recentring(density) if density.centring.size else None,
         offset,
     )

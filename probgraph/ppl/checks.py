@@ -40,7 +40,7 @@ def as_numbers(value: Any) -> np.ndarray:
 
     Masked entries, None and pandas' NA become NaN.
     """
-    array = as_array(_unmasked(value) if has_masked_entries(value) else value)
+    array = as_array(_fill_masked(value) if has_masked_entries(value) else value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"The values must be real numbers, but {_instead_of_numbers(value, array)}")
     dtype = wide_dtype(array.dtype)
@@ -56,9 +56,9 @@ def as_numbers(value: Any) -> np.ndarray:
     return array
 
 
-def _unmasked(value: Any) -> Any:
+def _fill_masked(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_unmasked(x) for x in value]
+        return [_fill_masked(x) for x in value]
     return np.ma.filled(value.astype(float), np.nan) if has_masked_entries(value) else value
 
 
@@ -86,7 +86,7 @@ def require_distribution(candidate: object) -> None:
 def refuse_nan(values: np.ndarray, what: str) -> None:
     if values.dtype.kind == "f" and (missing := np.isnan(values)).any():
         raise ValueError(
-            f"{what} is NaN{place(missing)}. Fill it in, or declare it with Model.impute."
+            f"{what} is NaN{where(missing)}. Fill it in, or declare it with Model.impute."
         )
 
 
@@ -116,7 +116,7 @@ def require_inside(value: np.ndarray, support: Constraint, bind: Bind) -> None:
     if inside is not None and not inside.all():
         culprit = value[tuple(np.argwhere(~inside)[0])] if inside.ndim else value
         raise ValueError(
-            f"The value {culprit}{place(~inside)} is outside the support: it must be {support}."
+            f"The value {culprit}{where(~inside)} is outside the support: it must be {support}."
         )
 
 
@@ -132,7 +132,7 @@ def _known_part(support: Constraint, bind: Bind) -> Constraint:
     return constraints.Interval(lower, upper, support.strict, support.is_discrete)
 
 
-def place(wrong: np.ndarray) -> str:
+def where(wrong: np.ndarray) -> str:
     """Where the first wrong entry is, for a message."""
     if not wrong.ndim:
         return ""

@@ -17,10 +17,17 @@ from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.leave_one_out import log_prob_given_rest
-from probgraph.ppl.density.marginalisation import owners
+from probgraph.ppl.density.marginalisation import dependency_range
 from probgraph.ppl.model import Model
 from probgraph.ppl.spec import missing
-from probgraph.ppl.spec.model_spec import as_data, bind, leaf_of, variables_of, without
+from probgraph.ppl.spec.model_spec import (
+    as_data,
+    bind,
+    leaf_of,
+    variables_of,
+    with_variables,
+    without_variables,
+)
 from probgraph.ppl.spec.variables import Factor, Latent, Observed, Term
 
 
@@ -99,9 +106,8 @@ class Holdout:
         name, kept = self._outcome.name, Opaque()(as_data(self.kept(held_out)))
         log_prob = self._log_prob(kept)
         shape = bind(self._model, [log_prob])[0].shape
-        other = without(self._model, [name])
-        other._variables[name] = Factor(name, log_prob, shape, (None,) * len(shape), log_prob)
-        return other
+        factor = Factor(name, log_prob, shape, (None,) * len(shape), log_prob)
+        return with_variables(without_variables(self._model, [name]), [factor])
 
     def _entries(self, observations: np.ndarray) -> np.ndarray:
         """A mask of the outcome's shape, which marks the entries of some observations."""
@@ -133,7 +139,9 @@ class Holdout:
         log_prob = self._log_prob(pg.constant(self.kept(np.zeros(0, int))))
         log_prob, *labels = bind(self._model, [log_prob, *labels])
         for label in labels:
-            read = np.hstack([x.reshape(-1, self._parts) for x in owners(log_prob, label)])
+            read = np.hstack(
+                [x.reshape(-1, self._parts) for x in dependency_range(log_prob, label)]
+            )
             if (read != read[:, :1]).any() or len(np.unique(read)) < len(read):
                 return True
         return False

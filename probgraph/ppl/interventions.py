@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -18,16 +19,16 @@ from probgraph.distributions.derived.loops import reads
 from probgraph.ppl import checks
 from probgraph.ppl.labels import axes, groups, indexes
 from probgraph.ppl.model import Model
-from probgraph.ppl.predictive.data import drawn_or_given
+from probgraph.ppl.predictive.data import predictive_variables
 from probgraph.ppl.predictive.dependence import Dependence
-from probgraph.ppl.predictive.request import entries_of
+from probgraph.ppl.predictive.request import converter_for
 from probgraph.ppl.spec.model_spec import (
+    as_data,
     bind,
-    context_of,
-    labels_of,
     leaf_of,
+    spec_of,
     variables_of,
-    with_data,
+    with_variables,
 )
 from probgraph.ppl.spec.variables import (
     Data,
@@ -57,7 +58,7 @@ def do(model: M, values: Mapping[str, ArrayLike]) -> M:
     """
     if not isinstance(model, Model) or not hasattr(values, "keys"):
         raise TypeError('do takes a model and values by name, as in pg.do(m, {"dose": 1}).')
-    known = {x.name: x for x in drawn_or_given(model) if not isinstance(x, Deterministic)}
+    known = {x.name: x for x in predictive_variables(model) if not isinstance(x, Deterministic)}
     data = []
     for name, value in dict(values).items():
         if name not in known:
@@ -70,12 +71,17 @@ def do(model: M, values: Mapping[str, ArrayLike]) -> M:
     old = [known[x.name] for x in data]
     # Those of data with gaps depend on the posterior, and a prediction sees to them.
     whole = [x for x in old if isinstance(x, Data | Observed) and not np.isnan(x.value).any()]
-    changes = _held_statistics(model, {x.node: pg.constant(x.value) for x in whole})
+    changes = _fix_statistics(model, {x.node: pg.constant(x.value) for x in whole})
     leaves = {x.node: leaf_of(x) for x in old}
     changes = dict(zip(changes, substitute(list(changes.values()), leaves))) | leaves
     dropped = {getattr(x, "gaps", None) for x in old}
-    rest = [_rewritten(x, changes) for x in variables_of(model, Variable) if x not in dropped]
-    return with_data(model, rest, data)
+    rest = [_substitute_in(x, changes) for x in variables_of(model, Variable) if x not in dropped]
+    old_spec, spec = spec_of(model), spec_of(other := copy.copy(model))
+    spec.variables = {x.name: x for x in [*rest, *data]}
+    spec.bindings |= {x.node: as_data(x.value) for x in data}
+    gone = {name: x for name, x in old_spec.variables.items() if x in old or x in dropped}
+    spec.before_do = gone | old_spec.before_do
+    return other
 
 
 def with_slope(model: M, of: str, by: str, direction: ArrayLike | None) -> tuple[M, str]:
@@ -97,7 +103,7 @@ def with_slope(model: M, of: str, by: str, direction: ArrayLike | None) -> tuple
     shifted = cause.node + step * pg.asarray(1.0 if direction is None else direction)
     # The statistics read a stand-in while the shift is put in, so that they do not move.
     same = placeholder(cause.node.type)
-    held = {} if isinstance(cause, Latent) else _held_statistics(model, {cause.node: same})
+    held = {} if isinstance(cause, Latent) else _fix_statistics(model, {cause.node: same})
     mean = outcome.distribution.mean if isinstance(outcome, Observed) else outcome.node
     (mean,) = substitute([mean], held)
     _require_direct(model, cause, mean, held)
@@ -105,15 +111,13 @@ def with_slope(model: M, of: str, by: str, direction: ArrayLike | None) -> tuple
     slope = pg.jvp(mean, step, 1.0)
     (slope,) = substitute([slope], {shifted: cause.node, same: cause.node, step: pg.constant(0.0)})
     slope = pg.broadcast_to(slope, outcome.node.shape)
-    name, others = f"d{of}_d{by}", variables_of(model, Variable)
-    return with_data(
-        model, [*others, Deterministic(name, slope, outcome.shape, outcome.dims)], []
-    ), name
+    name = f"d{of}_d{by}"
+    return with_variables(model, [Deterministic(name, slope, outcome.shape, outcome.dims)]), name
 
 
 def _require_direct(model: Model, cause: Variable, mean: Node, held: Mapping[Node, Node]) -> None:
     """Refuse an effect that passes through a draw, where a derivative of the formula misses it."""
-    if Dependence(model, drawn_or_given(model)).is_in_covariance(cause.node, held):
+    if Dependence(model, predictive_variables(model)).is_in_covariance(cause.node, held):
         raise ValueError(
             f"The covariance of the rows reads {cause.name!r}, as in a Gaussian process. Predict "
             "at new inputs that are close together, in one call, and take their difference."
@@ -131,7 +135,7 @@ def _require_direct(model: Model, cause: Variable, mean: Node, held: Mapping[Nod
 
 
 def _as_data(model: Model, x: Any, value: Any) -> Data:
-    if isinstance(x, Observed) and hasattr(model, "matched_to_fit"):
+    if isinstance(x, Observed) and spec_of(model).match_fit is not None:
         raise ValueError(
             "The imported function holds its data as plain numbers. Set it there, with "
             "numpyro.handlers.do, and import that."
@@ -140,16 +144,16 @@ def _as_data(model: Model, x: Any, value: Any) -> Data:
         value = known_value(bind(model, [value])[0])
         if value is None:
             raise ValueError("Its new value depends on latents. It can be a formula of data alone.")
-    array = _aligned(model, x, value)
+    array = _align_value(model, x, value)
     if isinstance(x, Index):
         advice = "An intervention is on the fitted groups."
-        array = groups.located(array, x.into, labels_of(model)[x.into], advice)
+        array = groups.locate(array, x.into, spec_of(model).coords[x.into], advice)
     checks.refuse_nan(array, "The new value")
     whole = array.astype(x.node.dtype)
     array = whole if whole.dtype.kind == "f" or (whole == array).all() else array
     if (
         not x.shape
-        and x.node in Dependence(model, drawn_or_given(model)).counts
+        and x.node in Dependence(model, predictive_variables(model)).counts
         and array != x.value
     ):
         raise ShapeError(
@@ -162,16 +166,18 @@ def _as_data(model: Model, x: Any, value: Any) -> Data:
     return Data(x.name, leaf_of(x), x.shape, x.dims, array)
 
 
-def _aligned(model: Model, x: Variable, value: Any) -> np.ndarray:
+def _align_value(model: Model, x: Variable, value: Any) -> np.ndarray:
     """The value in the variable's shape, and in the order of its labels."""
-    context = context_of(model)
+    spec = spec_of(model)
     if hasattr(value, "dims") and set(value.dims) < set(x.dims):  # xarray broadcasts by name
         value = value.expand_dims([dim for dim in x.dims if dim not in value.dims])
     rank = np.ndim(value)
-    found = indexes.read(x.name, value, x.dims[len(x.dims) - rank :], {}, {}, entries_of(x))
-    array, own = found.array, context.leaves[leaf_of(x)]
+    found = indexes.read_array(
+        x.name, value, x.dims[len(x.dims) - rank :], {}, {}, converter_for(x)
+    )
+    array, own = found.array, spec.leaf_axes[leaf_of(x)]
     for place, (axis, fitted) in enumerate(zip(found.axes, own[len(own) - rank :])):
-        wanted = context.dimensions.get(axis.dim or "", fitted) if axis else None
+        wanted = spec.dimensions.get(axis.dim or "", fitted) if axis else None
         if axis and wanted and axis.has_index:
             order = axes.order_like(axis, wanted)
             array = array if order is None else array.take(order, place)
@@ -184,13 +190,13 @@ def _aligned(model: Model, x: Variable, value: Any) -> np.ndarray:
         ) from None
 
 
-def _held_statistics(model: Model, present: Mapping[Node, Node]) -> dict[Node, Node]:
+def _fix_statistics(model: Model, present: Mapping[Node, Node]) -> dict[Node, Node]:
     """The nodes that read a statistic of some leaves, with that taken of their `present` values."""
-    found = Dependence(model, drawn_or_given(model)).with_fitted_statistics(present)
+    found = Dependence(model, predictive_variables(model)).with_fitted_statistics(present)
     return {old: new for old, new in found.items() if old is not new}
 
 
-def _rewritten(x: Variable, changes: Mapping[Node, Node]) -> Variable:
+def _substitute_in(x: Variable, changes: Mapping[Node, Node]) -> Variable:
     names = {"log_prob", "distribution", "restriction"} | (
         {"node"} if not isinstance(x, Data | Latent | Observed) else set()
     )

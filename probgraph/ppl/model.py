@@ -6,8 +6,7 @@ import functools
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -22,22 +21,21 @@ from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.distribution import log_prob_inside
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl import checks
+from probgraph.ppl.density.joint import Density
 from probgraph.ppl.labels import dimensions, groups, indexes
 from probgraph.ppl.labels.axes import Axes, Axis
-from probgraph.ppl.labels.dimensions import DimsLike
+from probgraph.ppl.labels.dimensions import Dims, DimsLike
 from probgraph.ppl.spec import missing, restricted
 from probgraph.ppl.spec.model_spec import (
-    Ledger,
+    ModelBase,
     as_data,
     bind,
     checked_values,
-    context_of,
     variables_of,
 )
 from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,
-    Dims,
     Factor,
     Imputed,
     Index,
@@ -47,10 +45,8 @@ from probgraph.ppl.spec.variables import (
     Variable,
 )
 
-T = TypeVar("T")
 
-
-class Model(Ledger):
+class Model(ModelBase):
     """A joint distribution, built by declaring its variables in order.
 
     Each method returns a node, from which later variables are built. A declaration that is
@@ -62,26 +58,20 @@ class Model(Ledger):
 
     def __init__(self, coords: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        for dim, given in (coords or {}).items():
-            self._coords[dim] = dimensions.as_labels(dim, given)
-            self._dimensions[dim] = Axis.of_coords(dim, self._coords[dim])
-
-    @property
-    def coords(self) -> Mapping[str, Any]:
-        """The labels along each named dimension, as a result has them."""
-        return MappingProxyType({dim: dimensions.storable(x) for dim, x in self._coords.items()})
+        for dim, labels in (coords or {}).items():
+            self._add_dimension(dim, dimensions.as_labels(dim, labels))
 
     def __getitem__(self, name: str) -> Node:
         """The node of the variable with this name."""
-        if name not in self._variables:
-            raise KeyError(f"The model has no {name!r}. It has {', '.join(self._variables)}.")
-        return self._variables[name].node
+        if name not in self._spec.variables:
+            raise KeyError(f"The model has no {name!r}. It has {', '.join(self._spec.variables)}.")
+        return self._spec.variables[name].node
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._variables)
+        return iter(self._spec.variables)
 
     def __repr__(self) -> str:
-        rows = [f"\n  {x.label}, shape {x.shape}" for x in self._variables.values()]
+        rows = [f"\n  {x.label}, shape {x.shape}" for x in self._spec.variables.values()]
         return f"<Model{''.join(rows)}>"
 
     def data(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
@@ -112,12 +102,11 @@ class Model(Ledger):
             dimensions.check_name(into, "dimension")
             if into == name:  # a result would take its positions for that dimension's labels
                 raise ValueError(f"It needs another name than its dimension, such as '{into}_of'.")
-            if into not in self._coords:
-                self._coords[into] = groups.levels(into, value)
-                self._dimensions[into] = Axis.of_coords(into, self._coords[into])
-            found = self._labelled(name, value, dims, groups.as_members)
+            if into not in self._spec.coords:
+                self._add_dimension(into, groups.levels(into, value))
+            found = self._labelled(name, value, dims, groups.as_label_array)
             advice = "Add it in Model(coords=...), or drop its rows."
-            array = groups.located(found.array, into, self._coords[into], advice)
+            array = groups.locate(found.array, into, self._spec.coords[into], advice)
             node, axes = self._leaf_for(name, found._replace(array=array))
             return self._add(Index(name, node, array.shape, axes, array, into), as_data(array))
 
@@ -150,13 +139,13 @@ class Model(Ledger):
             if shape is not None:
                 lengths = tuple(shape) if isinstance(shape, Sequence) else (shape,)
             elif named is not None:
-                lengths = dimensions.shape_from_dims(named, self._coords, batch + event)
+                lengths = dimensions.shape_from_dims(named, self._spec.coords, batch + event)
             fixed = self._lengths(lengths)
             dimensions.check_fits(batch, event, fixed)
             axes = self._axes(named, fixed)
             _check_restriction(support, distribution, fixed)
-            distribution, own = self._prepared(distribution, _blank(name, axes, fixed))
-            support, own = self._prepared(support, own)
+            distribution, own = self._spec.prepare(distribution, _blank(name, axes, fixed))
+            support, own = self._spec.prepare(support, own)
             with_data = functools.partial(bind, self)
             checks.require_valid_parameters(distribution, with_data)
             if not unnormalised:
@@ -185,15 +174,15 @@ class Model(Ledger):
         """
         with self._declaring("observed", name):
             categories = self._categories(distribution, value)
-            entries: indexes.Entries = checks.as_numbers
+            convert: indexes.Converter = checks.as_numbers
             if categories is not None:
-                entries = functools.partial(groups.as_codes, categories)
+                convert = functools.partial(groups.as_codes, categories)
             distribution, node, axes, array = self._to_score(
-                name, distribution, value, dims, entries
+                name, distribution, value, dims, convert
             )
             if not missing.can_sum_out(distribution, np.isnan(array)):
                 return self._add_whole(Observed, name, distribution, node, axes, array)
-            log_prob, scored = missing.summed_out(distribution, node, array)
+            log_prob, scored = missing.marginal_log_prob(distribution, node, array)
             parts = name, node, array.shape, axes, log_prob, distribution, array, scored
             return self._add(Observed(*parts, categories=categories), as_data(array))
 
@@ -218,7 +207,7 @@ class Model(Ledger):
             node = as_node(value)
             shape = bind(self, [node])[0].shape
             axes = self._axes(dims, shape)
-            node, own = self._prepared(node, _blank(name, axes, shape))
+            node, own = self._spec.prepare(node, _blank(name, axes, shape))
             self._record_axes(None, own)
             return self._add(Deterministic(name, node, shape, axes))
 
@@ -231,7 +220,7 @@ class Model(Ledger):
                     f"A log density must be real numbers, not {node.dtype}. "
                     "For a hard condition, use pg.where(condition, 0, -np.inf)."
                 )
-            node, _ = self._prepared(node, ())
+            node, _ = self._spec.prepare(node, ())
             shape = bind(self, [node])[0].shape
             return self._add(Factor(name, node, shape, (None,) * len(shape), node))
 
@@ -254,60 +243,57 @@ class Model(Ledger):
 
     def explain(self, disable_rules: str | Collection[str] = ()) -> str:
         """What `sample` would sum out and rewrite in the density, with the names of the rules."""
-        from probgraph.ppl.density.joint import Density
-
         return Density(self, disable_rules).explain()
+
+    def _add_dimension(self, dim: str, labels: Any) -> None:
+        """Name a dimension and its labels. A subclass may do so at any time before it is used."""
+        self._spec.coords[dim] = labels
+        self._spec.dimensions[dim] = Axis.of_coords(dim, labels)
 
     @contextmanager
     def _declaring(self, kind: str, name: str) -> Iterator[None]:
+        """An error in this block names the variable, and leaves the model as it was."""
         dimensions.check_name(name, "variable")
         self._require_free(name)
-        with checks.about(f"{kind} {name!r}"), self._all_or_nothing():
-            yield
+        before = self._spec.copy()
+        try:
+            with checks.about(f"{kind} {name!r}"):
+                yield
+        except BaseException:
+            self._spec = before
+            raise
 
     def _require_free(self, name: str) -> None:
-        if name in self._variables:
-            raise ValueError(f"The name {name!r} is taken, by {self._variables[name].label}.")
-
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        tables = {name: dict(x) for name, x in vars(self).items() if type(x) is dict}
-        try:
-            yield
-        except BaseException:
-            vars(self).update(tables)
-            raise
+        if name in self._spec.variables:
+            raise ValueError(f"The name {name!r} is taken, by {self._spec.variables[name].label}.")
 
     def _labelled(
         self,
         name: str,
         value: Any,
         dims: DimsLike,
-        entries: indexes.Entries = checks.as_numbers,
+        convert: indexes.Converter = checks.as_numbers,
         neighbours: Sequence[Axis] = (),
-    ) -> indexes.Labelled:
+    ) -> indexes.LabelledArray:
         named = dimensions.as_dims(dims)
-        found = indexes.read(
-            name, value, named, self._coords, self._dimensions, entries, neighbours
+        found = indexes.read_array(
+            name, value, named, self._spec.coords, self._spec.dimensions, convert, neighbours
         )
-        self._coords |= found.coords
+        self._spec.coords |= found.coords
         return found
 
-    def _leaf_for(self, name: str, found: indexes.Labelled) -> tuple[Node, Dims]:
+    def _leaf_for(self, name: str, found: indexes.LabelledArray) -> tuple[Node, Dims]:
         """The leaf that stands for a known array, and the names of its axes."""
         array, axes = found.array, self._axes(found.dims, found.array.shape)
-        node = _open_input(name, array.dtype, array.shape, dimensions.resizable(axes))
+        node = _open_input(name, array.dtype, array.shape, dimensions.resizable_axes(axes))
         self._record_axes(node, found.axes)
         return node, axes
 
     def _record_axes(self, leaf: Node | None, own: Axes) -> None:
         """Keep the order of a leaf's entries, and what it shows of that of their dimensions."""
         if leaf is not None:
-            self._leaf_axes[leaf] = indexes.declared(self._dimensions, own)
-        self._dimensions |= indexes.learnt(self._dimensions, own)
-
-    def _prepared(self, holder: T, own: Axes) -> tuple[T, Axes]:
-        return context_of(self).prepared(holder, own)
+            self._spec.leaf_axes[leaf] = indexes.declared_axes(self._spec.dimensions, own)
+        self._spec.dimensions |= indexes.dimension_axes(self._spec.dimensions, own)
 
     def _to_score(
         self,
@@ -315,31 +301,31 @@ class Model(Ledger):
         distribution: Distribution,
         value: ArrayLike,
         dims: DimsLike,
-        entries: indexes.Entries,
+        convert: indexes.Converter,
     ) -> tuple[Distribution, Node, Dims, np.ndarray]:
         """Check data against their distribution, and give that, their leaf, axes and values."""
         checks.require_distribution(distribution)
-        neighbours = context_of(self).neighbours(distribution)
+        neighbours = self._spec.neighbours(distribution)
         if isinstance(value, Node):
-            found = self._computed(name, value, dims, entries)
+            found = self._computed(name, value, dims, convert)
         else:
-            found = self._labelled(name, value, dims, entries, neighbours)
+            found = self._labelled(name, value, dims, convert, neighbours)
         dimensions.check_fits(*self._shapes_of(distribution), found.array.shape)
         node, axes = self._leaf_for(name, found)
-        distribution, own = self._prepared(distribution, found.axes)
+        distribution, own = self._spec.prepare(distribution, found.axes)
         self._record_axes(None, own)
         checks.require_valid_parameters(distribution, functools.partial(bind, self))
         checks.require_inside(found.array, distribution.support, functools.partial(bind, self))
         return distribution, node, axes, found.array
 
     def _computed(
-        self, name: str, value: Node, dims: DimsLike, entries: indexes.Entries
-    ) -> indexes.Labelled:
+        self, name: str, value: Node, dims: DimsLike, convert: indexes.Converter
+    ) -> indexes.LabelledArray:
         """Observed values that are a formula of the data, with the labels that it gives them."""
         shape = bind(self, [value])[0].shape
         axes = self._axes(dims, shape)
-        value, own = self._prepared(value, _blank(name, axes, shape))
-        return indexes.Labelled(entries(self._known(value)), axes, {}, own)
+        value, own = self._spec.prepare(value, _blank(name, axes, shape))
+        return indexes.LabelledArray(convert(self._known(value)), axes, {}, own)
 
     def _categories(self, distribution: Distribution, value: Any) -> Any:
         """The categories whose codes are the outcome, or None if it is given as numbers."""
@@ -361,11 +347,11 @@ class Model(Ledger):
         array: np.ndarray,
     ) -> Node:
         """Add data that are scored in full, with a latent in any gaps."""
-        self._bindings[node], gaps = as_data(array), None
+        self._spec.bindings[node], gaps = as_data(array), None
         if np.isnan(array).any():
-            if (dim := f"{name}_gap") in self._coords:
+            if (dim := f"{name}_gap") in self._spec.coords:
                 raise ValueError(f"Its gaps need the dimension {dim!r}, which is taken.")
-            self._coords[dim] = missing.labels_where(np.isnan(array), axes, self._coords)
+            self._spec.coords[dim] = missing.labels_where(np.isnan(array), axes, self._spec.coords)
             gaps, node = missing.as_latent(f"{name}_missing", dim, distribution, node, array)
             self._require_free(gaps.name)
             self._add(gaps, placeholder(gaps.node.type, gaps.name))
@@ -381,16 +367,16 @@ class Model(Ledger):
             checks.refuse_nan_arrays(variable.log_prob)
         graph = variable.log_prob if isinstance(variable, Term) else variable.node
         missing.refuse_as_predictors(variables_of(self, Observed), graph)
-        for name in filter(None, [*self._coords, *variable.dims]):
-            namesake = variable if name == variable.name else self._variables.get(name)
+        for name in filter(None, [*self._spec.coords, *variable.dims]):
+            namesake = variable if name == variable.name else self._spec.variables.get(name)
             if isinstance(namesake, Latent | Deterministic | Observed):
                 raise ValueError(f"{name!r} cannot name both a variable and a dimension.")
         for dim, length in zip(variable.dims, variable.shape):
             if dim is not None:
-                self._coords.setdefault(dim, np.arange(length))
-                self._dimensions.setdefault(dim, Axis.of_coords(dim, self._coords[dim]))
-        self._variables[variable.name] = variable
-        self._bindings |= own
+                self._spec.coords.setdefault(dim, np.arange(length))
+                self._spec.dimensions.setdefault(dim, Axis.of_coords(dim, self._spec.coords[dim]))
+        self._spec.variables[variable.name] = variable
+        self._spec.bindings |= own
         return variable.node
 
     def _known(self, node: Node) -> np.ndarray:
@@ -415,7 +401,7 @@ class Model(Ledger):
     def _axes(self, dims: DimsLike, shape: tuple[int, ...]) -> Dims:
         named = dimensions.as_dims(dims)
         axes = (None,) * len(shape) if named is None else named
-        dimensions.check_dims(axes, shape, self._coords)
+        dimensions.check_dims(axes, shape, self._spec.coords)
         return axes
 
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.ppl.spec.missing import can_fill, filled
+from probgraph.ppl.spec.missing import can_fill, fill_gaps
 
 N = 5000
 COV = np.array([[2.0, 0.6, 0.9], [0.6, 1.0, 0.3], [0.9, 0.3, 1.5]])
@@ -18,7 +18,7 @@ REST = COV[2, 2] - GAIN @ COV[:2, 2]
 
 def draws_of(family, x=X, gaps=LAST):
     every = pg.constant(np.tile(x, (N, 1)))
-    found = filled(family, pg.RandomStream(0), every, np.tile(gaps, (N, 1))).eval()
+    found = fill_gaps(family, pg.RandomStream(0), every, np.tile(gaps, (N, 1))).eval()
     assert (found[:, ~gaps] == x[~gaps]).all()
     return found[:, gaps]
 

@@ -23,7 +23,7 @@ from probgraph.models import Forecast, forecast
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model
 from probgraph.ppl.spec import restricted
-from probgraph.ppl.spec.model_spec import gap_latents, outcomes, variables_of, without
+from probgraph.ppl.spec.model_spec import gap_latents, outcomes, variables_of, without_variables
 from probgraph.ppl.spec.variables import Data, Factor, Latent, Observed
 
 PRIOR_DRAWS, REPLICATES = 4000, 1000
@@ -137,7 +137,9 @@ def _undrawable(model: Model, drawn: list[Any]) -> dict[str, str]:
             reasons[x.name] = f"it depends on {blocked[0]}, which cannot be drawn."
         else:
             try:
-                narrowed = restricted.narrowed(x.distribution, getattr(x, "restriction", None))
+                narrowed = restricted.truncate_to_support(
+                    x.distribution, getattr(x, "restriction", None)
+                )
                 restricted.draw(*narrowed, RandomStream(0), x.shape)  # only builds a graph
             except Exception as error:
                 reasons[x.name] = words.cause(error)
@@ -181,7 +183,7 @@ class Part:
         ]
         kept -= {x.name for x in counts}
         data = {x.name for x in variables_of(model, Data)}
-        self.model: Any = without(model, set(model) - kept - data)
+        self.model: Any = without_variables(model, set(model) - kept - data)
         self._plain = [name for name in names if name in kept]
         self._counts: dict[Observed, list[str]] = {x: [] for x in counts}
         for x, parameters in self._counts.items():

@@ -19,8 +19,8 @@ from probgraph.inference.mcmc import Settings, run_chains
 from probgraph.inference.options import Names
 from probgraph.inference.recentring import Recentring
 from probgraph.inference.results import convergence, display
-from probgraph.inference.results.diagnostics import least_ess
-from probgraph.inference.results.recording import chosen
+from probgraph.inference.results.diagnostics import min_ess
+from probgraph.inference.results.recording import select_variables
 from probgraph.inference.smc.filtering import MOST_SPREAD
 from probgraph.inference.smc.sampling import check_effort
 from probgraph.inference.smc.sampling import run_chains as run_particle_chains
@@ -29,7 +29,7 @@ from probgraph.inference.target import Target, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import Density
-from probgraph.ppl.predictive.data import Setting
+from probgraph.ppl.predictive.data import PredictionData
 from probgraph.ppl.predictive.fitted import Counterfactual
 from probgraph.ppl.spec.model_spec import bind, variables_of, with_observed
 from probgraph.ppl.spec.variables import Deterministic, Factor, Latent, Observed
@@ -55,7 +55,7 @@ class OpenModel:
         if not self.latents:
             raise ValueError("There is nothing to calibrate: the model has no latent.")
         candidates = variables_of(model, Latent, Deterministic)
-        tested = self.latents if var_names is None else chosen(candidates, var_names)
+        tested = self.latents if var_names is None else select_variables(candidates, var_names)
         outputs = {x.name: x.node for x in tested}
         if self._observed:
             outputs[LOG_LIKELIHOOD] = pg.sum([pg.sum(x.log_prob) for x in self._observed])
@@ -118,7 +118,9 @@ class Sampler:
             density.position.size,
             self._evaluate,
             (np.ones(density.centring.shape), *data.values(), *self._program.constants),
-            lambda at: starts.blame(Density(self._model.with_data(data)), at, self._gradient),
+            lambda at: starts.explain_failure(
+                Density(self._model.with_data(data)), at, self._gradient
+            ),
             self._recentring,
         )
         run = run_chains(
@@ -167,7 +169,7 @@ def prior_of(model: Model) -> Callable[[np.random.Generator], tuple[Arrays, Arra
             "a function that draws the latents and the data."
         )
     stream = RandomStream(0)
-    world = Counterfactual(setting := Setting(model), stream, None, {})
+    world = Counterfactual(setting := PredictionData(model), stream, None, {})
     groups = ([x for x in setting.variables if isinstance(x, kind)] for kind in (Latent, Observed))
     draw = pg.function([], tuple({x.name: world.value(x) for x in group} for group in groups))
 
@@ -248,11 +250,11 @@ def ranked(
     length, longest = FIRST_THINNING * count, MOST_THINNING * count
     while True:
         draws, doubts = fit(length)
-        table = np.concatenate([display.scalars(draws[name]) for name in truth]).astype(float)
+        table = np.concatenate([display.as_scalars(draws[name]) for name in truth]).astype(float)
         if np.isnan(table).any():
             raise ValueError("some draws are NaN")
         # It is NaN if every draw is the same, which the ranks will show if it is wrong.
-        ess = least_ess(np.moveaxis(table, 0, -1), convergence.lesser_ess)
+        ess = min_ess(np.moveaxis(table, 0, -1), convergence.min_bulk_tail_ess)
         if not ess < count or length == longest:
             break
         length = min(math.ceil(1.5 * length * count / ess), longest)

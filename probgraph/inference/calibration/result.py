@@ -14,7 +14,7 @@ import numpy as np
 from probgraph.imports import importing
 from probgraph.inference.options import Names
 from probgraph.inference.results import display
-from probgraph.inference.results.display import sized
+from probgraph.inference.results.display import make_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -88,7 +88,7 @@ class Calibration:
         names = self._worst_first()[:MOST_PANELS] if var_names is None else self._keys(var_names)
         columns = min(len(names), 3)
         rows = math.ceil(len(names) / columns)
-        figure = sized(figure, 3.2 * columns + 0.5, 2.3 * rows + 0.6)
+        figure = make_figure(figure, 3.2 * columns + 0.5, 2.3 * rows + 0.6)
         uniform = np.arange(1, self.draws + 1) / (self.draws + 1)
         band = self._uniformity.plain.band(self.level / (TESTS * len(self.ranks)))
         for i, name in enumerate(names, 1):
@@ -116,7 +116,7 @@ class Calibration:
         variables: dict[str, list[str]] = {}
         for key in self.ranks:
             variables.setdefault(key.partition("[")[0], []).append(key)
-        return [variables[name][i] for name, i in display.picked(var_names, variables)]
+        return [variables[name][i] for name, i in display.select_entries(var_names, variables)]
 
     def _worst_first(self) -> list[str]:
         return sorted(self.ranks, key=self.p_values.__getitem__)

@@ -193,7 +193,7 @@ class _Trial:
             model = self._model.original
             dims = next((x.dims for x in variables_of(model, Variable) if x.name == name), ())
             axes = [model.coords[dim] if dim else axis for dim, axis in zip(dims, axes)]
-        return display.labels(name, axes)
+        return display.entry_labels(name, axes)
 
 
 def _check_shapes(draws: Mapping[str, np.ndarray], truth: Arrays) -> None:

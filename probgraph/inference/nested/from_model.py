@@ -24,7 +24,7 @@ from probgraph.inference.nested.result.variables import Arrays, Layout, StoredVa
 from probgraph.inference.nested.sampler import live_points_for, run_nested
 from probgraph.inference.options import Names
 from probgraph.inference.results import diagnostics
-from probgraph.inference.results.recording import Recorder, chosen
+from probgraph.inference.results.recording import Recorder, select_variables
 from probgraph.ppl import Model
 from probgraph.ppl.spec import variables
 from probgraph.ppl.spec.model_spec import constant_data, outcomes, variables_of
@@ -72,7 +72,9 @@ def layout_of(model: Model, problem: Problem) -> Layout:
 
 
 def kept_names(model: Model, var_names: Names | None) -> list[str]:
-    kept = chosen(variables_of(model, variables.Latent, variables.Deterministic), var_names)
+    kept = select_variables(
+        variables_of(model, variables.Latent, variables.Deterministic), var_names
+    )
     return list(dict.fromkeys(x.name for x in kept))
 
 

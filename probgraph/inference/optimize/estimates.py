@@ -21,11 +21,11 @@ from probgraph.inference.optimize.search import (
     find_mode,
 )
 from probgraph.inference.options import Names, Start
-from probgraph.inference.results.recording import Recorder, chosen
+from probgraph.inference.results.recording import Recorder, select_variables
 from probgraph.inference.target import first_start, require_continuous
 from probgraph.ppl import Model, checks
 from probgraph.ppl.density.joint import CENTRING, Density
-from probgraph.ppl.density.starts import blame, propose
+from probgraph.ppl.density.starts import explain_failure, propose
 from probgraph.ppl.spec.model_spec import bind, checked_values, gap_latents, variables_of
 from probgraph.ppl.spec.variables import Deterministic, Latent
 from probgraph.ppl.unit_cube.proper import proper_prior
@@ -64,7 +64,7 @@ def find_map(
     density = _density(model, starts=starts, max_steps=max_steps)
     kept: Sequence[Any] = [block.latent for block in density.blocks]
     if var_names is not None:
-        kept = chosen(variables_of(model, Latent, Deterministic), var_names)
+        kept = select_variables(variables_of(model, Latent, Deterministic), var_names)
     graphs = density.at_position(bind(model, [x.node for x in kept]))
     for variable, graph in zip(kept, graphs):
         if not {density.position} >= set(free_variables([graph])):
@@ -187,7 +187,7 @@ def _starts(
         return first_start(
             functools.partial(propose, density, given, rng),
             place,
-            functools.partial(blame, density, gradient=surface.uses_gradient),
+            functools.partial(explain_failure, density, gradient=surface.uses_gradient),
             "The search for a mode",
             "log density" + " and gradient" * surface.uses_gradient,
         )

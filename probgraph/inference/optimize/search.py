@@ -254,7 +254,7 @@ class Surface:
         self.owners: list[Latent] = [b.latent for b in density.blocks for _ in range(b.free.size)]
         total = density.total(jacobian=jacobian)
         self._gradient = [density.gradient(total)] if gradient else []
-        self._first = _compiled([density.position], density.finished([total, *self._gradient]))
+        self._first = _compiled([density.position], density.finish([total, *self._gradient]))
         self._values = density.at_position([block.value for block in density.blocks])
 
     def __call__(self, position: np.ndarray) -> list[np.ndarray]:
@@ -290,7 +290,7 @@ class Surface:
     def _product(self) -> Callable[..., list[np.ndarray]]:
         density, vector = self.density, placeholder(self.density.position.type)
         product = density.gradient(pg.sum(self._gradient[0] * vector))
-        return _compiled([density.position, vector], density.finished([product]))
+        return _compiled([density.position, vector], density.finish([product]))
 
 
 def _compiled(inputs: Sequence[Node], outputs: Sequence[Node]) -> Callable[..., list[np.ndarray]]:

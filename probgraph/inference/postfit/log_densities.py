@@ -152,7 +152,7 @@ def _drop_gaps(model: Model, idata: Any, x: Observed, present: np.ndarray) -> No
         if leading and x.name not in inference_data.group_arrays(idata, "predictions"):
             inference_data.set_variable(idata, "predictions", whole)
         inference_data.set_variable(
-            idata, group, inference_data.selected(whole, leading, present, dim, labels)
+            idata, group, inference_data.select_masked(whole, leading, present, dim, labels)
         )
 
 

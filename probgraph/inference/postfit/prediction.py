@@ -25,19 +25,18 @@ from probgraph.inference.results import inference_data, posteriors
 from probgraph.ppl import Model
 from probgraph.ppl.interventions import with_slope
 from probgraph.ppl.labels import dimensions
-from probgraph.ppl.predictive.data import Setting
-from probgraph.ppl.predictive.entries import Places, UnknownError, gathered, shape_after
+from probgraph.ppl.predictive.data import PredictionData, Redraw
+from probgraph.ppl.predictive.entries import Places, UnknownError, gather, shape_after
 from probgraph.ppl.predictive.extension import Extension
-from probgraph.ppl.predictive.fitted import Counterfactual, Drawing
+from probgraph.ppl.predictive.fitted import Counterfactual, Simulation
 from probgraph.ppl.spec import restricted
 from probgraph.ppl.spec.model_spec import (
-    as_it_was,
     gap_latents,
-    labels_of,
     outcomes,
     predictors,
-    replaced,
+    spec_of,
     variables_of,
+    with_variables,
 )
 from probgraph.ppl.spec.variables import Data, Deterministic, Factor, Latent, Observed, Variable
 
@@ -58,7 +57,7 @@ def sample_prior(
     """
     names = options.selected(var_names, _names_in(model))
     size, seed = (1, options.integer("draws", draws)), seeds.resolved(seed)
-    setting = Setting(model)
+    setting = PredictionData(model)
     arrays, _ = simulate(setting, None, size, seed, names)
     _warn_of_weights(model)
     observed = {x.name for x in variables_of(model, Observed)}
@@ -75,7 +74,7 @@ def sample_predictive(
     *,
     data: Mapping[str, ArrayLike] | None = None,
     coords: Mapping[str, Any] | None = None,
-    redraw: Names = (),
+    redraw: Redraw = (),
     seed: int | None = None,
     var_names: Names | None = None,
     predictions: bool = False,
@@ -92,7 +91,8 @@ def sample_predictive(
         data: New values for some of the model's data, by name: a dict, or a table, which may have
             other columns too. An index takes labels.
         coords: The labels that are asked for along some dimensions, fitted or new, in any order.
-        redraw: Latents to draw afresh from their priors, as are those that depend on them.
+        redraw: Latents to draw afresh from their priors, as are those that depend on them. A dict
+            gives for each a mask of the fitted entries to draw, and keeps the others.
         seed: Fixes every draw. The result records the one used.
         var_names: The variables to keep. The default is the observed ones. If anything is new, it
             adds the deterministics that can be had and the latents that were not reused.
@@ -104,16 +104,17 @@ def sample_predictive(
         `drawn` and `moved` name the variables that were treated in each way.
     """
     seed, extended = seeds.resolved(seed), list[str]()
-    if hasattr(model, "matched_to_fit"):  # an import holds its new data in place of the fitted
-        model, idata, extended = model.matched_to_fit(idata, redraw, seed)
+    arguments.require_model(model)
+    if (match_fit := spec_of(model).match_fit) is not None:
+        model, idata, extended = match_fit(model, idata, redraw, seed)
     known = _names_in(model)
     names = None if var_names is None else options.selected(var_names, known)
-    setting = Setting(model, data, coords, redraw, names)
+    setting = PredictionData(model, data, coords, redraw, names)
     return predict(setting, idata, seed, names, predictions, extended)
 
 
 def predict(
-    setting: Setting,
+    setting: PredictionData,
     idata: Any,
     seed: int | None,
     names: list[str] | None,
@@ -122,7 +123,7 @@ def predict(
 ) -> Any:
     """`sample_predictive` in any setting. `idata` has the new entries of the `extended` latents."""
     model, labels, seed = setting.model, posteriors.sample_labels(idata), seeds.resolved(seed)
-    fit, optional = Fit(model, idata), list[str]()
+    fit, optional = CheckedFit(model, idata), list[str]()
     is_replaced = not setting.is_as_fitted or bool(fit.before)
     if names is None:
         names = [*(x.name for x in outcomes(model)), *extended]
@@ -176,7 +177,7 @@ _WAYS = "reused", "extended", "drawn", "moved"
 
 
 def _data_groups(
-    setting: Setting, is_replaced: bool = False, predictions: bool = False
+    setting: PredictionData, is_replaced: bool = False, predictions: bool = False
 ) -> dict[str, dict[str, np.ndarray]]:
     """The data on the asked entries. Under the fit's own names go only the fitted ones."""
     model, known = setting.model, {}
@@ -197,11 +198,17 @@ def _data_groups(
 
 
 def _to_arviz(
-    setting: Setting, groups: dict[str, Any], labels: Mapping[str, Any], attrs: dict[str, Any]
+    setting: PredictionData,
+    groups: dict[str, Any],
+    labels: Mapping[str, Any],
+    attrs: dict[str, Any],
 ) -> Any:
     model = setting.model
     dims = {x.name: x.dims for x in variables_of(model, Variable)}
-    coords = {**model.coords, **{dim: dimensions.storable(x) for dim, x in setting.coords.items()}}
+    coords = {
+        **model.coords,
+        **{dim: dimensions.storable_labels(x) for dim, x in setting.coords.items()},
+    }
     for arrays in groups.values():  # a length that follows from others has no labels
         for name, array in arrays.items():
             for dim, length in zip(reversed(dims[name]), reversed(array.shape)):
@@ -216,7 +223,7 @@ def _warn_of_weights(model: Model) -> None:
     gaps = gap_latents(model)
     ignored = [x.label for x in variables_of(model, Factor)]
     for x in variables_of(model, Latent):
-        prior, rest = restricted.narrowed(x.distribution, x.restriction)
+        prior, rest = restricted.truncate_to_support(x.distribution, x.restriction)
         is_even = prior is x.distribution and (
             rest is None or restricted.is_sorted_draw(prior, rest)
         )
@@ -246,7 +253,7 @@ def _names_in(model: Model) -> list[str]:
 _COPIES = 2  # the compiled loop's result, and the arrays that are returned
 
 
-class Fit:
+class CheckedFit:
     """A posterior, checked against the data that the model has.
 
     Attributes:
@@ -256,8 +263,10 @@ class Fit:
     def __init__(self, model: Model, idata: Any) -> None:
         self._idata, constant = idata, inference_data.group_arrays(idata, "constant_data")
         is_fitted = {x.name: _is_stored(model, x, constant) for x in predictors(model)}
-        self.before = {name: x for name, x in replaced(model).items() if not is_fitted.get(name)}
-        self._model = model = as_it_was(model, self.before)
+        self.before = {
+            name: x for name, x in spec_of(model).before_do.items() if not is_fitted.get(name)
+        }
+        self._model = model = with_variables(model, self.before.values())
         groups = (
             (predictors(model), constant),
             (outcomes(model), inference_data.group_arrays(idata, "observed_data")),
@@ -277,7 +286,7 @@ class Fit:
                 f"The posterior has no {x.name!r}, which the prediction needs. Sample this "
                 "model, and keep every latent in var_names."
             )
-        return gathered(found[x.name], [None, *places])
+        return gather(found[x.name], [None, *places])
 
 
 def _is_stored(model: Model, x: Data | Observed, stored: Mapping[str, Any]) -> bool | None:
@@ -289,7 +298,9 @@ def _is_stored(model: Model, x: Data | Observed, stored: Mapping[str, Any]) -> b
     if np.array_equal(array.to_numpy().ravel(), x.value.ravel()):
         return True
     for dim in [dim for dim in x.dims if dim in array.indexes]:
-        if ((places := dimensions.positions(array.indexes[dim], labels_of(model)[dim])) >= 0).all():  # type: ignore[index]
+        if (
+            (places := dimensions.positions(array.indexes[dim], spec_of(model).coords[dim])) >= 0
+        ).all():  # type: ignore[index]
             array = array.isel({dim: places})
     value = array.to_numpy().astype(float).ravel()
     return bool(
@@ -302,8 +313,8 @@ def _is_stored(model: Model, x: Data | Observed, stored: Mapping[str, Any]) -> b
 
 
 def simulate(
-    setting: Setting,
-    fit: Fit | None,
+    setting: PredictionData,
+    fit: CheckedFit | None,
     size: tuple[int, ...],
     seed: int,
     names: Sequence[str],
@@ -313,7 +324,7 @@ def simulate(
 
     Those of the `optional` variables are added that can be had, and are not just as fitted.
     """
-    run = _Run(setting, fit, math.prod(size), seed, names, optional)
+    run = _SimulationLoop(setting, fit, math.prod(size), seed, names, optional)
     try:
         arrays = run(in_floats=False)
     except CountOverflowError:  # It is raised anew if another variable reads such a count.
@@ -321,13 +332,13 @@ def simulate(
     return {name: x.reshape(size + x.shape[1:]) for name, x in arrays.items()}, run.ways
 
 
-class _Run:
+class _SimulationLoop:
     """One loop over the draws. Each call makes the same ones."""
 
     def __init__(
         self,
-        setting: Setting,
-        fit: Fit | None,
+        setting: PredictionData,
+        fit: CheckedFit | None,
         count: int,
         seed: int,
         names: Sequence[str],
@@ -352,7 +363,7 @@ class _Run:
         given = [self._fit.draws(*self._inputs[x]) for x in inputs] if self._fit else []
         return dict(zip(self.dtypes, pg.function(inputs, stacked)(*given)))
 
-    def _world(self, rng: RandomStream, i: Node) -> Drawing:
+    def _world(self, rng: RandomStream, i: Node) -> Simulation:
         def draw(x: Latent, places: Places) -> Node:
             shape = shape_after(x.shape, places) if places else x.shape
             stack = pg.tensor(x.name, (self._count, *shape), x.node.dtype)
@@ -363,7 +374,7 @@ class _Run:
             return Counterfactual(self._setting, rng, None, {})
         return Extension(Counterfactual(self._setting, rng, draw, self._fit.before), rng, draw)
 
-    def _outputs(self, world: Drawing, in_floats: bool) -> dict[str, Node]:
+    def _outputs(self, world: Simulation, in_floats: bool) -> dict[str, Node]:
         variables = {x.name: x for x in self._setting.variables}
         novel = [name for name in self._optional if world.ways.get(name) != "reused"]
         names = (
@@ -382,7 +393,7 @@ class _Run:
                 continue
             self.dtypes[name] = value.dtype
             kept[name] = pg.asarray(
-                gathered(
+                gather(
                     world.in_floats(x) if in_floats else value,
                     self._setting.layout.chosen(self._setting.dependence.axes(x)),
                 )

@@ -46,7 +46,7 @@ def folded_ess(draws: np.ndarray) -> np.ndarray:
         return _ess(_normal_scores(_Ranking.of(halves).folded(halves)))
 
 
-def lesser_ess(draws: np.ndarray) -> np.ndarray:
+def min_bulk_tail_ess(draws: np.ndarray) -> np.ndarray:
     """The smaller of the bulk and the tail ESS."""
     found = diagnose(draws)
     return np.fmin(found["ess_bulk"], found["ess_tail"])
@@ -108,8 +108,8 @@ class _Ranking(NamedTuple):
         order += size * np.arange(count)[:, None]
         values = rows.take(order)
         for i in np.flatnonzero((values[:, 1:] < values[:, :-1]).any(axis=1)):  # near ties
-            mending = values[i].argsort(kind="stable")
-            values[i], order[i] = values[i, mending], order[i, mending]
+            resorted = values[i].argsort(kind="stable")
+            values[i], order[i] = values[i, resorted], order[i, resorted]
         return cls(values, order, x.shape)
 
     def folded(self, x: np.ndarray) -> _Ranking:
@@ -150,11 +150,11 @@ def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     _, chains, length = x.shape
     means = x.mean(axis=2, keepdims=True)
     centred = x - means
-    within = _lagged(centred, 0) / (chains * (length - 1))
+    within = _lag_product(centred, 0) / (chains * (length - 1))
     return centred, within, within * (1 - 1 / length) + means.var(axis=(1, 2), ddof=1)
 
 
-def _lagged(x: np.ndarray, lag: int) -> np.ndarray:
+def _lag_product(x: np.ndarray, lag: int) -> np.ndarray:
     """The sum of x[t] x[t + lag] over all chains."""
     return np.vecdot(x[..., lag:], x[..., : x.shape[2] - lag]).sum(axis=1)
 
@@ -181,7 +181,7 @@ def _ess(x: np.ndarray) -> np.ndarray:
             spectrum = np.fft.rfft(centred, 2 * length)
             products = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).sum(axis=1))[:, :lags]
         else:
-            more = [_lagged(centred, lag) for lag in range(products.shape[1], count)]
+            more = [_lag_product(centred, lag) for lag in range(products.shape[1], count)]
             products = np.column_stack([products, *more])
         shortfall = within[rows, None] - products / (chains * length)
         time[rows], has_ended = _geyer_sum(1 - shortfall / pooled[rows, None])

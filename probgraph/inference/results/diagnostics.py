@@ -22,12 +22,12 @@ ESS_PER_CHAIN, ENOUGH_ESS = 100, 400
 ESS_PER_GROUP = 10  # the least that R-hat's limit assumes of a half-chain or a superchain
 MIN_DRAWS = 8  # in a chain, to tell its autocorrelation
 BLOCK_ENTRIES, MAX_THREADS = 2**17, 8  # which bound the working memory
-LARGEST = 1e300  # infinities are ranked as this, so that their differences are numbers
+MAX_MAGNITUDE = 1e300  # infinities are ranked as this, so that their differences are numbers
 
 Statistic = Callable[[np.ndarray], np.ndarray]
 
 
-def of_each_scalar(statistic: Statistic, scalars: np.ndarray, *shape: int) -> np.ndarray:
+def map_scalars(statistic: Statistic, scalars: np.ndarray, *shape: int) -> np.ndarray:
     """Map (scalar, chain, draw) to (scalar, *shape) in blocks. A constant or a NaN gives NaN."""
     found = np.full((len(scalars), *shape), np.nan)
     if not scalars.size:
@@ -36,7 +36,7 @@ def of_each_scalar(statistic: Statistic, scalars: np.ndarray, *shape: int) -> np
 
     def fill(start: int) -> None:
         block = scalars[start : start + step].astype(float, order="C")
-        usable = inference_data.varies(block.clip(-LARGEST, LARGEST, out=block))
+        usable = inference_data.varies(block.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE, out=block))
         if usable.any():
             found[start : start + step][usable] = statistic(
                 block if usable.all() else block[usable]
@@ -53,11 +53,11 @@ def of_each_scalar(statistic: Statistic, scalars: np.ndarray, *shape: int) -> np
     return found
 
 
-def least_ess(draws: np.ndarray, ess: Statistic) -> float:
+def min_ess(draws: np.ndarray, ess: Statistic) -> float:
     """The smallest `ess` in an array of shape (chain, draw, ...), or NaN if none can be told."""
     if draws.shape[1] < 4:
         return np.nan
-    return float(np.fmin.reduce(of_each_scalar(ess, entries.scalars(draws)), initial=np.nan))
+    return float(np.fmin.reduce(map_scalars(ess, entries.as_scalars(draws)), initial=np.nan))
 
 
 def are_separated(scalars: np.ndarray) -> np.ndarray:
@@ -79,7 +79,7 @@ def are_separated(scalars: np.ndarray) -> np.ndarray:
         return gap > np.maximum(np.median(high - low, axis=1), 2 * (third - first))
 
 
-class Fault(NamedTuple):
+class WorstEntry(NamedTuple):
     """A variable's worst entry by flat index, its statistic, and how many entries are at fault."""
 
     name: str
@@ -88,7 +88,7 @@ class Fault(NamedTuple):
     entries: int
 
 
-class Survey:
+class MixingStatistics:
     """The R-hat and the ESS of every scalar of some variables, each of shape (chain, draw, ...).
 
     With `superchains`, R-hat is nested. The ESS is the lesser of the bulk and the tail ESS.
@@ -98,7 +98,7 @@ class Survey:
         self.chains, self.length = next(iter(variables.values())).shape[:2]
         self.superchains = superchains
         self.enough_ess = min(ESS_PER_CHAIN * self.chains, ENOUGH_ESS)
-        tables = [of_each_scalar(self._measure, entries.scalars(x), 4) for x in variables.values()]
+        tables = [map_scalars(self._measure, entries.as_scalars(x), 4) for x in variables.values()]
         self._names, self._ends = list(variables), np.cumsum([len(x) for x in tables])
         self._r_hat, self._ess, self._folded_ess, self._is_separated = np.concatenate(tables).T
 
@@ -107,7 +107,7 @@ class Survey:
         """Whether something varies, but nothing can be told of it."""
         return not self._can_tell and not np.isnan(self._is_separated).all()
 
-    def high_r_hat(self) -> list[Fault]:
+    def high_r_hat(self) -> list[WorstEntry]:
         """The variables whose R-hat is over 1.01 and over what chance gives, worst first."""
         groups, ess = self.superchains or 2 * self.chains, self._ess
         high = self._r_hat > R_HAT_LIMIT
@@ -115,16 +115,16 @@ class Survey:
         # multiples of one have the same ESS and R-hat, and count once.
         distinct = np.unique(np.column_stack([ess, self._r_hat]).round(8), axis=0)[:, 0]
         rivals = np.searchsorted(distinct, 2 * ess[high], "right")
-        limit = _chance_r_hat(np.fmin(ess, self._folded_ess)[high], groups, rivals)
+        limit = _r_hat_limit(np.fmin(ess, self._folded_ess)[high], groups, rivals)
         if self.length >= MIN_DRAWS:
             # Chains that disagree have a low ESS, which must not excuse their R-hat. Nor may any
             # number of other scalars.
             least = max(self.enough_ess, ESS_PER_GROUP * groups)
-            limit = np.minimum(limit, _chance_r_hat(np.array([least]), groups, np.ones(1)))
+            limit = np.minimum(limit, _r_hat_limit(np.array([least]), groups, np.ones(1)))
         high[high] = self._r_hat[high] > limit
         return self._faults(high, self._r_hat, worst=np.argmax)[::-1]
 
-    def low_ess(self) -> list[Fault]:
+    def low_ess(self) -> list[WorstEntry]:
         """The variables whose ESS is too low, worst first."""
         return self._faults(self._ess < self.enough_ess, self._ess, worst=np.argmin)
 
@@ -153,18 +153,18 @@ class Survey:
 
     def _faults(
         self, is_faulty: np.ndarray, values: np.ndarray, worst: Callable[[np.ndarray], np.intp]
-    ) -> list[Fault]:
+    ) -> list[WorstEntry]:
         """One for each variable that has an entry in the mask, in ascending order of value."""
         found = []
         parts = np.split(is_faulty, self._ends), np.split(values, self._ends)
         for name, mask, own in zip(self._names, *parts):
             if len(faulty := np.flatnonzero(mask)):
                 entry = int(faulty[worst(own[faulty])])
-                found.append(Fault(name, entry, float(own[entry]), len(faulty)))
+                found.append(WorstEntry(name, entry, float(own[entry]), len(faulty)))
         return sorted(found, key=lambda fault: fault.value)
 
 
-def _chance_r_hat(ess: np.ndarray, groups: int, counts: np.ndarray) -> np.ndarray:
+def _r_hat_limit(ess: np.ndarray, groups: int, counts: np.ndarray) -> np.ndarray:
     """The R-hat that the worst of `counts` converged scalars would rarely reach by chance.
 
     With m half-chains or superchains, R-hat^2 - 1 is about chi^2(m - 1) / (m - 1) times m / ESS.
@@ -210,8 +210,8 @@ def warn_about(idata: Any, draws: int, rows: np.ndarray, sizes: Mapping[str, int
     columns = np.split(rows, [*itertools.accumulate(sizes.values())], axis=2)
     omitted = {name: x for name, x in zip(sizes, columns) if name not in kept}
     if omitted and not stuck_chains(idata):
-        survey = Survey(omitted, inference_data.superchains_of(idata))
-        if texts := [*_mixing_problems(survey, {})]:
+        mixing = MixingStatistics(omitted, inference_data.superchains_of(idata))
+        if texts := [*_mixing_problems(mixing, {})]:
             lines = "\n".join(f"{text} This concerns what var_names leaves out." for text in texts)
             idata.attrs[OMITTED] = idata["posterior"].attrs[OMITTED] = lines
     warn(*problems(idata))
@@ -225,7 +225,7 @@ def problems(idata: Any) -> list[str]:
     if not posterior:
         return found
     if undefined := [name for name, each in posterior.items() if _has_nan(each.to_numpy())]:
-        found.append(f"Some draws of {_listed(undefined)} are NaN.")
+        found.append(f"Some draws of {_join_words(undefined)} are NaN.")
     if stuck := stuck_chains(idata):
         return [
             *found,
@@ -234,14 +234,14 @@ def problems(idata: Any) -> list[str]:
             "start, or allow a longer warm-up or a smaller step size.",
         ]
     arrays = {name: _by_chain(x) for name, x in posterior.items()}
-    survey = Survey(arrays, inference_data.superchains_of(idata))
-    if survey.is_too_short:
+    mixing = MixingStatistics(arrays, inference_data.superchains_of(idata))
+    if mixing.is_too_short:
         found.append(
-            f"{survey.length} draws per chain are too few to tell whether the chains have "
+            f"{mixing.length} draws per chain are too few to tell whether the chains have "
             "converged."
         )
     found.extend(
-        _mixing_problems(survey, posterior, _by_chain(stats["lp"]) if "lp" in stats else None)
+        _mixing_problems(mixing, posterior, _by_chain(stats["lp"]) if "lp" in stats else None)
     )
     return found + idata["posterior"].attrs.get(OMITTED, "").splitlines()
 
@@ -273,39 +273,39 @@ def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
 
 
 def _mixing_problems(
-    survey: Survey, variables: Mapping[str, xr.DataArray], lp: np.ndarray | None = None
+    mixing: MixingStatistics, variables: Mapping[str, xr.DataArray], lp: np.ndarray | None = None
 ) -> Iterator[str]:
     """`variables` has the labels of the entries. Without them, only a variable is named."""
 
-    def named(faults: list[Fault], form: str) -> str:
-        return _listed([_described(x, form, variables.get(x.name)) for x in faults])
+    def named(faults: list[WorstEntry], form: str) -> str:
+        return _join_words([_describe(x, form, variables.get(x.name)) for x in faults])
 
-    nested = survey.superchains is not None
-    if faults := survey.high_r_hat():
+    nested = mixing.superchains is not None
+    if faults := mixing.high_r_hat():
         yield (
             f"The chains disagree: {'nested ' * nested}R-hat is high for {named(faults, '.3f')}. "
             "They have not converged, or have found different modes. "
             f"{'Warm up' if nested else 'Run'} for longer, and look at the trace plots."
-            f"{_left_below(lp)}"
+            f"{_low_density_note(lp)}"
         )
     else:
-        apart = survey.separated()
-        if lp is not None and are_separated(entries.scalars(lp)).any():
+        apart = mixing.separated()
+        if lp is not None and are_separated(entries.as_scalars(lp)).any():
             apart.append("the log density")
         if apart:
             yield (
-                f"The chains disagree: some stay far from all the others in {_listed(apart)}. They "
-                "have not converged, or have found different modes. Look at the trace plots."
-                f"{_left_below(lp)}"
+                f"The chains disagree: some stay far from all the others in {_join_words(apart)}. "
+                "They have not converged, or have found different modes. Look at the trace plots."
+                f"{_low_density_note(lp)}"
             )
-    if faults := survey.low_ess():
+    if faults := mixing.low_ess():
         yield (
-            f"The effective sample size is below {survey.enough_ess} for {named(faults, '.0f')}, "
+            f"The effective sample size is below {mixing.enough_ess} for {named(faults, '.0f')}, "
             "so means and intervals are imprecise. Take more draws, or reparameterise the model."
         )
 
 
-def _left_below(lp: np.ndarray | None) -> str:
+def _low_density_note(lp: np.ndarray | None) -> str:
     """A sentence on the chains whose log density never reached the best one's, if there are any."""
     if lp is None or lp.shape[1] < MIN_DRAWS:
         return ""
@@ -320,7 +320,7 @@ def _left_below(lp: np.ndarray | None) -> str:
     )
 
 
-def _described(fault: Fault, form: str, variable: xr.DataArray | None) -> str:
+def _describe(fault: WorstEntry, form: str, variable: xr.DataArray | None) -> str:
     label = fault.name if variable is None else inference_data.labels(variable)[fault.entry]
     others = f", the worst of {fault.entries:,} entries" * (fault.entries > 1)
     return f"{label} ({fault.value:{form}}{others})"
@@ -336,8 +336,8 @@ def _has_nan(x: np.ndarray) -> bool:
 
 def _chains(numbers: list[int], most: int = 4) -> str:
     shown = [*map(str, numbers[:most]), *["others"] * (len(numbers) > most)]
-    return f"Chain{'s' * (len(numbers) > 1)} {_listed(shown)}"
+    return f"Chain{'s' * (len(numbers) > 1)} {_join_words(shown)}"
 
 
-def _listed(items: list[str]) -> str:
+def _join_words(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

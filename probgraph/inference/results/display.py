@@ -13,7 +13,7 @@ from probgraph.imports import importing
 from probgraph.inference.options import Names, selected
 
 
-def labels(name: str, axes: Sequence[Iterable[object]]) -> list[str]:
+def entry_labels(name: str, axes: Sequence[Iterable[object]]) -> list[str]:
     """A label for each entry of a variable that has these labels along its axes."""
     if not axes:
         return [name]
@@ -21,12 +21,12 @@ def labels(name: str, axes: Sequence[Iterable[object]]) -> list[str]:
     return [f"{name}[{', '.join(index)}]" for index in itertools.product(*texts)]
 
 
-def scalars(draws: np.ndarray) -> np.ndarray:
+def as_scalars(draws: np.ndarray) -> np.ndarray:
     """(chain, draw, ...) -> (scalar, chain, draw)."""
     return np.moveaxis(draws.reshape(*draws.shape[:2], math.prod(draws.shape[2:])), -1, 0)
 
 
-def picked(
+def select_entries(
     var_names: Names | None, variables: Mapping[str, Sequence[str]]
 ) -> list[tuple[str, int]]:
     """The variable and the flat index of each entry that is named, or is of a variable that is.
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def sized(figure: Figure | None, width: float, height: float) -> Figure:
+def make_figure(figure: Figure | None, width: float, height: float) -> Figure:
     """The user's figure, or a new one of pyplot's, at this size in inches."""
     if figure is None:
         with importing:

@@ -86,7 +86,7 @@ def set_variable(idata: Any, group: str, array: xr.DataArray) -> None:
     _set_group(idata, group, dataset.assign_attrs(idata[group].attrs if group in idata else {}))
 
 
-def selected(array: xr.DataArray, axis: int, mask: np.ndarray, dim: str, labels: Any) -> Any:
+def select_masked(array: xr.DataArray, axis: int, mask: np.ndarray, dim: str, labels: Any) -> Any:
     """The entries that a mask over the axes from `axis` on marks, along one new dimension."""
     dims = array.dims[axis : axis + mask.ndim]
     places = {old: type(array)(x, dims=dim) for old, x in zip(dims, np.nonzero(mask))}
@@ -145,7 +145,7 @@ def scalars(variable: xr.DataArray) -> np.ndarray:
 def labels(variable: xr.DataArray) -> list[str]:
     """A name such as `theta[Choate]` for each of `scalars(variable)`."""
     axes = [variable.get_index(dim) for dim in variable.dims if dim not in SAMPLE_DIMS]
-    return display.labels(str(variable.name), [axis.astype(str).tolist() for axis in axes])
+    return display.entry_labels(str(variable.name), [axis.astype(str).tolist() for axis in axes])
 
 
 def varies(draws: np.ndarray) -> np.ndarray:

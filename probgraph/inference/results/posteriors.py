@@ -14,9 +14,8 @@ from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.primitives.random import KeyState
 from probgraph.inference import memory
 from probgraph.inference.results import inference_data
-from probgraph.ppl import Model
 from probgraph.ppl.labels import dimensions
-from probgraph.ppl.spec.model_spec import bind, labels_of, variables_of
+from probgraph.ppl.spec.model_spec import ModelBase, bind, spec_of, variables_of
 from probgraph.ppl.spec.variables import Latent
 
 
@@ -30,7 +29,7 @@ def sample_labels(idata: Any) -> dict[str, np.ndarray]:
 
 
 def latent_draws(
-    model: Model, idata: Any, names: Collection[str] | None = None
+    model: ModelBase, idata: Any, names: Collection[str] | None = None
 ) -> dict[str, np.ndarray]:
     """The draws of the named latents, or of all, as (chain * draw, ...) in the model's order.
 
@@ -50,7 +49,7 @@ def latent_draws(
                 f"{x.shape}. Pass the model that was fitted, and the new data in data=."
             )
         for dim in [dim for dim in x.dims if dim and dim in array.indexes]:
-            places = _places(array.indexes[dim], labels_of(model)[dim])
+            places = _places(array.indexes[dim], spec_of(model).coords[dim])
             if (places < 0).any():
                 raise ValueError(f"The posterior of {x.name!r} has other labels than the model.")
             if (np.diff(places) != 1).any():
@@ -60,7 +59,7 @@ def latent_draws(
 
 
 def at_draws(
-    model: Model,
+    model: ModelBase,
     idata: Any,
     outputs: Sequence[Node],
     given: Mapping[Node, np.ndarray] | None = None,

@@ -45,7 +45,7 @@ class Recorder:
 
     def __init__(self, density: Density, var_names: Names | None, log_likelihood: bool) -> None:
         self._model = model = density.model
-        kept = chosen(variables_of(model, Latent, Deterministic), var_names)
+        kept = select_variables(variables_of(model, Latent, Deterministic), var_names)
         nodes = {("posterior", x.name): x.node for x in kept}
         self._posterior_count, self.names = len(nodes), [x.name for x in kept]
         self._terms = log_likelihood_terms(model) if log_likelihood else {}
@@ -78,7 +78,7 @@ class Recorder:
         return draws * (8 * row.size + max(8 * row.size, kept + checking) + _STATISTICS_BYTES)
 
     def require_memory(
-        self, chains: int, draws: int, tuning: int = 0, *, are_lanes: bool = False
+        self, chains: int, draws: int, tuning: int = 0, *, vectorized: bool = False
     ) -> None:
         """Raise `MemoryError` unless there is room for the `tuning` bytes and for the result."""
         outputs = self._program.outputs
@@ -86,7 +86,7 @@ class Recorder:
         group, name = self._keys[largest]
         memory.require(
             max(self.bytes_for(chains * draws), tuning)
-            + (0 if are_lanes else chains * _CHAIN_BYTES),
+            + (0 if vectorized else chains * _CHAIN_BYTES),
             f"{chains} chain{'s' * (chains > 1)} of {draws:,} draws",
             f"The largest part of a draw is the {group.replace('_', ' ')} of {name!r}, of size "
             f"{outputs[largest].size:,}. Take fewer draws, or keep less of each with "
@@ -144,7 +144,7 @@ class Recorder:
         return columns
 
 
-def chosen(variables: list[Any], var_names: Names | None) -> list[Variable]:
+def select_variables(variables: list[Any], var_names: Names | None) -> list[Variable]:
     known = {x.name: x for x in variables}
     return [known[name] for name in options.selected(var_names, known)]
 

@@ -62,7 +62,7 @@ def summary(
         columns[name] = np.full(len(draws), np.nan)
         if name == "r_hat" and superchains:
             nested = functools.partial(convergence.nested_r_hat, superchains=superchains)
-            columns[name] = mixing.of_each_scalar(nested, draws)
+            columns[name] = mixing.map_scalars(nested, draws)
         elif name == "r_hat" or not stuck:
             columns[name][usable] = inference_data.diagnostic(name, draws[usable])
     return pd.DataFrame(columns, index=labels)
@@ -87,7 +87,7 @@ def _rows(
 ) -> tuple[list[str], np.ndarray]:
     """The labels of the scalars that are asked for, and their draws as (scalar, chain, draw)."""
     labels = {name: inference_data.labels(x) for name, x in variables.items()}
-    picked = display.picked(var_names, labels)
+    picked = display.select_entries(var_names, labels)
     tables = {}
     for name in dict(picked):
         if not {*inference_data.SAMPLE_DIMS} <= {*(dims := variables[name].dims)}:

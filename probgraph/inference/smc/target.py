@@ -16,7 +16,7 @@ from probgraph.inference.smc.filter_graph import Kernel, Sweep
 from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model
 from probgraph.ppl.density.joint import CENTRING, Density
-from probgraph.ppl.spec.model_spec import bind, without
+from probgraph.ppl.spec.model_spec import bind, without_variables
 from probgraph.ppl.spec.variables import Variable
 
 V = TypeVar("V", bound=Variable)
@@ -70,7 +70,7 @@ class NoisyTarget:
         self.data = dict(data or {})
         self.sweep = sweep = Sweep(model)
         self.density = Density(
-            without(model, [x.name for x in (sweep.latent, *sweep.terms)]),
+            without_variables(model, [x.name for x in (sweep.latent, *sweep.terms)]),
             [CENTRING, *disable_rules],
         )
         self.size = self.density.position.size

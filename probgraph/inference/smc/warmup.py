@@ -104,7 +104,7 @@ def _best(target: NoisyTarget, tried: list[_Try]) -> _Try:
     if found := _survived(tried):
         return max(found, key=lambda each: each.estimate.log_density)
     if not any(np.isfinite(each.log_prior) for _, each in tried):
-        reason = starts.blame(target.density, tried[0].position, gradient=False)
+        reason = starts.explain_failure(target.density, tried[0].position, gradient=False)
     else:
         reason = (
             f"the filter never got past step {max(each.steps for _, each in tried)}, where every "

@@ -20,7 +20,7 @@ from probgraph.models.epidemics.counts import Counts
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.priors import by_group
 from probgraph.models.epidemics.series import Reported, Series, about, by_name
-from probgraph.ppl.predictive.data import Setting
+from probgraph.ppl.predictive.data import PredictionData
 from probgraph.ppl.spec.variables import Data
 
 if TYPE_CHECKING:
@@ -208,9 +208,9 @@ class Forecast:
 # MERGED """A scenario: factors on transmission by day and group, and the days that they change."""
 
 
-def setting_of(model: Epidemic, calendar: Calendar, factors: np.ndarray) -> Setting:
+def setting_of(model: Epidemic, calendar: Calendar, factors: np.ndarray) -> PredictionData:
     """A scenario, in which a stochastic path is drawn again from the first changed day on."""
-    setting = Setting(model, {"scenario": factors}, {"day": calendar.labels})
+    setting = PredictionData(model, {"scenario": factors}, {"day": calendar.labels})
     fitted = factors[: model.calendar.days]
     is_changed = np.cumsum((fitted != 1).reshape(len(fitted), -1).any(1)) > 0
     if "state" in model and is_changed.any():

@@ -146,7 +146,7 @@ class _Stochastic(Epidemic):
         super().__init__(*arguments, in_daily_steps=True)
         reaches = sorted((len(x.lags) - 1, x.of) for x in self.series)
         self.chain = Chain(self.compartments, {name: days for days, name in reaches if days})
-        self._coords["entry"] = np.array(self.chain.entries)
+        self._add_dimension("entry", np.array(self.chain.entries))
 
 
 def stochastic_seir(

@@ -21,8 +21,7 @@ from probgraph.distributions.bijectors import Bijector, biject_to
 from probgraph.distributions.constraints import Constraint, Interval
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.ppl import checks
-from probgraph.ppl.model import Model
-from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent
 
 
@@ -49,7 +48,7 @@ class Coordinates(NamedTuple):
     frame: list[Node]
 
 
-def coordinates_of(latent: Latent, model: Model) -> Coordinates:
+def coordinates_of(latent: Latent, model: ModelBase) -> Coordinates:
     with checks.about(latent.label):
         bijector = _bijector(latent.distribution.support, latent.restriction)
         free = placeholder(Type(bijector.inverse_shape(latent.shape), FLOAT), latent.name)
@@ -70,7 +69,7 @@ def coordinates_of(latent: Latent, model: Model) -> Coordinates:
     return Coordinates(latent, value, free, forward, log_det, inverse, optimise(typical), frame)
 
 
-def flat(leaves: Sequence[Node], name: str) -> tuple[Node, dict[Node, Node]]:
+def flatten(leaves: Sequence[Node], name: str) -> tuple[Node, dict[Node, Node]]:
     """A vector that holds all the leaves, and each of them as a part of it."""
     ends = [0, *itertools.accumulate(leaf.size for leaf in leaves)]
     vector = placeholder(Type((ends[-1],), FLOAT), name)
@@ -117,9 +116,9 @@ def _ordered_within(lower: Node | None, upper: Node | None) -> Bijector:
 # which suits those that follow their prior, and removes the funnel.
 
 
-CHOICES = np.linspace(0, 1, 11)
+CENTRING_GRID = np.linspace(0, 1, 11)
 # A change is made if the log of Var(y) Var(gradient) falls this much: on average, or anywhere.
-MEAN_GAIN, LARGEST_GAIN = 0.1, 1.0
+MIN_MEAN_GAIN, MIN_ENTRY_GAIN = 0.1, 1.0
 
 
 def location_and_scale(distribution: Distribution) -> Sequence[Node]:
@@ -134,7 +133,7 @@ def deviation(y: Node, c: Node, location: Node, scale: Node) -> tuple[Node, Node
     return pg.exp(log_stretch) * (y - c * location), pg.sum(log_stretch)
 
 
-def recentred(
+def recentre(
     y: np.ndarray,
     old: np.ndarray,
     new: np.ndarray | float,
@@ -155,14 +154,14 @@ def best_centring(
     """
 
     def loss(new: np.ndarray | float) -> np.ndarray:
-        spread = recentred(y, c, new, location, log_scale).var(axis=0)
-        pull = (np.exp((c - new) * log_scale) * gradient).var(axis=0)
-        return np.nan_to_num(np.log(spread * pull), nan=np.inf, neginf=np.inf)
+        variance = recentre(y, c, new, location, log_scale).var(axis=0)
+        gradient_variance = (np.exp((c - new) * log_scale) * gradient).var(axis=0)
+        return np.nan_to_num(np.log(variance * gradient_variance), nan=np.inf, neginf=np.inf)
 
     with np.errstate(all="ignore"):
-        losses = np.array([loss(choice) for choice in CHOICES])
+        losses = np.array([loss(choice) for choice in CENTRING_GRID])
         gains = loss(c) - losses.min(axis=0)
     gains = np.where(gains > 0, gains, 0)
-    if gains.mean() < MEAN_GAIN and gains.max() < LARGEST_GAIN:
+    if gains.mean() < MIN_MEAN_GAIN and gains.max() < MIN_ENTRY_GAIN:
         return None
-    return np.where(gains > 0, CHOICES[losses.argmin(axis=0)], c)
+    return np.where(gains > 0, CENTRING_GRID[losses.argmin(axis=0)], c)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,18 +20,15 @@ from probgraph.core.primitives.shapes import BroadcastTo, Reshape
 from probgraph.distributions import Distribution, MultivariateNormal, Normal, constraints
 from probgraph.distributions.base.bounds import is_box, overlap
 from probgraph.distributions.base.distribution import Pair, typical_range
-from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.bijectors import biject_to
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.continuous.normal import normal_at
 from probgraph.distributions.leave_one_out import given_rest
 from probgraph.distributions.multivariate.normal import covariance_root
 from probgraph.distributions.numerics.triangular import cholesky, solve, solve_vector
-from probgraph.ppl.model import Model
-from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.model_spec import ModelBase, bind, bind_tree, variables_of
 from probgraph.ppl.spec.variables import Latent
 
-T = TypeVar("T")
 # The longest vector worth a factorisation at each draw, if sampling it needed none.
 MAX_FACTORED = 500
 
@@ -81,10 +78,10 @@ class Effect(NamedTuple):
             they are correlated; and the coordinates of the draw and of the prior's bulk.
         """
 
-        def picked(x: Node) -> Node:
-            return entries(pg.broadcast_to(x, self.value.shape), places, free)
+        def at_places(x: Node) -> Node:
+            return take_entries(pg.broadcast_to(x, self.value.shape), places, free)
 
-        bounds = (x if x is None or not x.ndim else picked(x) for x in self.bounds)
+        bounds = (x if x is None or not x.ndim else at_places(x) for x in self.bounds)
         bijector = biject_to(constraints.interval(*bounds))
         moved, log_weight = bijector.forward_and_log_det(free)
         if len(places) < self.value.size:
@@ -93,17 +90,17 @@ class Effect(NamedTuple):
             moved = pg.where(rank < 0, pg.ravel(self.value), moved[rank])
         moved = moved.reshape(self.value.shape)
         if self.is_correlated:
-            log_weight += picked(self.prior.log_prob(moved))
+            log_weight += at_places(self.prior.log_prob(moved))
         ends = typical_range(self.prior) or (self.value, self.value)
-        start, *bulk = (bijector.inverse(picked(x)) for x in (self.value, *ends))
+        start, *bulk = (bijector.inverse(at_places(x)) for x in (self.value, *ends))
         return moved, pg.broadcast_to(log_weight, free.shape), start, pg.stack(bulk)
 
 
-def effects_of(model: Model, graphs: Sequence[Node]) -> Iterator[Effect]:
+def effects_of(model: ModelBase, graphs: Sequence[Node]) -> Iterator[Effect]:
     """Those with independent entries, the last declared first, and then the correlated ones."""
     correlated: list[Effect] = []
     for x in variables_of(model, Latent)[::-1]:
-        d, restriction = bound(model, (finest(x.distribution), x.restriction))
+        d, restriction = bind_tree(model, (finest(x.distribution), x.restriction))
         supports = [d.support, restriction or constraints.real]
         (leaf,) = bind(model, [x.node])
         if leaf.size < 2 or d.support.is_discrete or not all(map(is_box, supports)):
@@ -143,11 +140,11 @@ def _linear_maps(effect: Effect, d: Normal, graphs: Sequence[Node]) -> Iterator[
                     matrix = matrix if is_upright else matrix.T
                     inverse = pg.linalg.inv(matrix)  # once for all draws, if the matrix is data
                     score, precision = -(white / scale) @ inverse, scale**-2 @ pg.square(inverse)
-                    is_dear = matrix.is_constant and z.size > MAX_FACTORED
+                    is_too_costly = matrix.is_constant and z.size > MAX_FACTORED
                     yield effect._replace(
                         value=f,
                         prior=normal_at(f, score, precision),
-                        whitened=None if is_dear else (matrix * scale, white),
+                        whitened=None if is_too_costly else (matrix * scale, white),
                     )
 
 
@@ -167,13 +164,7 @@ def is_normal_about(d: Distribution, value: Node) -> bool:
     return d.scale not in varying and all(map(is_linear, varying - {value}))
 
 
-def bound(model: Model, holder: T) -> T:
-    """A distribution, or anything else that holds nodes, on the model's present data."""
-    nodes = nodes_of(holder)
-    return rebuilt(holder, dict(zip(nodes, bind(model, nodes))))
-
-
-def entries(node: Node, places: np.ndarray, leaf: Node) -> Node:
+def take_entries(node: Node, places: np.ndarray, leaf: Node) -> Node:
     """`ravel(node)[places]`, computed for those entries alone as far back as ops read the leaf."""
     varying = dependents(toposort([node]), [leaf])
 

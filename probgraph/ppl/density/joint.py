@@ -21,14 +21,13 @@ from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.ppl.density import coordinates, marginalisation
-from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flat
+from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flatten
 from probgraph.ppl.density.rewrites import cheaper, sums
 from probgraph.ppl.density.rewrites.forward import scale_forward_recursion
-from probgraph.ppl.model import Model
-from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.model_spec import ModelBase, bind, variables_of
 from probgraph.ppl.spec.variables import Latent, Term
 
-Parts = tuple[dict[Term, Node], list[marginalisation.Summed], list[Coordinates]]
+Parts = tuple[dict[Term, Node], list[marginalisation.SummedLatent], list[Coordinates]]
 
 CENTRING = "choose_centring"
 _CHEAPER = Phase(
@@ -58,17 +57,17 @@ class Density:
         fired: How often each rule has applied.
     """
 
-    def __init__(self, model: Model, disable_rules: str | Collection[str] = ()) -> None:
+    def __init__(self, model: ModelBase, disable_rules: str | Collection[str] = ()) -> None:
         self.model, self.fired = model, Counter[str]()
         self.disabled = phases.rule_names(disable_rules, RULES | phases.RULES)
         self.terms, self.summed, self.blocks = self._parts()
         uses = [x for block in self.blocks for x in (block.forward, *block.typical)]
         self.parents = set(free_variables(uses))
 
-        self.position, self._slices = flat([block.free for block in self.blocks], "position")
+        self.position, self._slices = flatten([block.free for block in self.blocks], "position")
         self._frames = {} if CENTRING in self.disabled else _frames(self.blocks)
         weights = {free: placeholder(free.type) for free in self._frames}
-        self.centring, pieces = flat(list(weights.values()), "centring")
+        self.centring, pieces = flatten(list(weights.values()), "centring")
         self._slices |= pieces
         sizes = [block.free.size for block in self.blocks]
         self.centred = np.flatnonzero(np.repeat([b.free in weights for b in self.blocks], sizes))
@@ -116,12 +115,12 @@ class Density:
 
     def value(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
         """`total` at the position."""
-        return self.finished([self.total(term, jacobian)])
+        return self.finish([self.total(term, jacobian)])
 
     def value_and_grad(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
         """`total` and its gradient, at the position, as a sampler takes them."""
         total = self.total(term, jacobian)
-        return self.finished([total, unchecked(self.gradient(total))])
+        return self.finish([total, unchecked(self.gradient(total))])
 
     def gradient(self, total: Node) -> Node:
         """The flat gradient of a scalar function of the blocks' free coordinates."""
@@ -129,7 +128,7 @@ class Density:
         parts = pg.grad(total, [block.free for block in self.blocks], disconnected_inputs="ignore")
         return pg.concatenate([pg.ravel(part) for part in parts] or [pg.zeros(0)])
 
-    def finished(self, outputs: Sequence[Node]) -> list[Node]:
+    def finish(self, outputs: Sequence[Node]) -> list[Node]:
         """Functions of the blocks' free coordinates, at the position and ready to compile."""
         outputs = phases.optimise(substitute(outputs, self._slices), self.disabled, self.fired)
         return rewrite(outputs, [_SHARED], self.disabled, self.fired)
@@ -163,7 +162,7 @@ class Density:
         """The sum of some bound arrays, rewritten, given the blocks' free coordinates."""
         terms = phases.optimise(terms or [pg.zeros(())], self.disabled, self.fired, final=False)
         terms = rewrite(terms, [_CHEAPER], self.disabled, self.fired)
-        return substitute([sums.summed(terms, self.disabled, self.fired)], self._values)[0]
+        return substitute([sums.sum_terms(terms, self.disabled, self.fired)], self._values)[0]
 
     def _simplified(self, total: Node) -> Node:
         return phases.optimise([pg.astype(total, FLOAT)], self.disabled, self.fired, final=False)[0]

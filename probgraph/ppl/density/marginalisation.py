@@ -25,18 +25,17 @@ from probgraph.core.rewrites.rule import addends
 from probgraph.distributions.base.distribution import fitting_advice
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl import checks
-from probgraph.ppl.model import Model
-from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent, Term
 
-MOST_ENTRIES = 2**26  # of a term, over all the values of a latent
+MAX_ENTRIES = 2**26  # of a term, over all the values of a latent
 
 
 class NotSummableError(ValueError):
     """A discrete latent has too many values, or entries that are tied, to be summed out."""
 
 
-class Summed(NamedTuple):
+class SummedLatent(NamedTuple):
     """A latent that was summed out.
 
     Attributes:
@@ -57,8 +56,8 @@ class Summed(NamedTuple):
 
 
 def sum_out_all(
-    model: Model, terms: Mapping[Term, Node], most_choices: int = MOST_ENTRIES
-) -> tuple[dict[Term, Node], list[Summed]]:
+    model: ModelBase, terms: Mapping[Term, Node], max_choices: int = MAX_ENTRIES
+) -> tuple[dict[Term, Node], list[SummedLatent]]:
     """Sum out each discrete latent that has a bound term. They are given in the order taken."""
     latents = [x for x in terms if isinstance(x, Latent) and x.distribution.support.is_discrete]
     terms, summed = dict(terms), []
@@ -68,7 +67,7 @@ def sum_out_all(
     # Summing out a scalar ties together the entries of every array that it shares a term with.
     for latent in sorted(latents, key=lambda x: math.prod(x.shape))[::-1]:
         with checks.about(latent.label):
-            terms, record = _sum_out(latent, model, terms, most_choices)
+            terms, record = _sum_out(latent, model, terms, max_choices)
         summed.append(record)
     return terms, summed
 
@@ -82,17 +81,17 @@ def _supports(latent: Latent) -> list[Constraint]:
     return supports
 
 
-def _is_allowed(latent: Latent, model: Model) -> Node:
+def _is_allowed(latent: Latent, model: ModelBase) -> Node:
     """Entries may differ in their support, while all are tried on the same values."""
     inside = bind(model, [support.contains(latent.node) for support in _supports(latent)])
     return functools.reduce(pg.logical_and, inside)
 
 
 def _sum_out(
-    latent: Latent, model: Model, terms: Mapping[Term, Node], most_choices: int
-) -> tuple[dict[Term, Node], Summed]:
+    latent: Latent, model: ModelBase, terms: Mapping[Term, Node], max_choices: int
+) -> tuple[dict[Term, Node], SummedLatent]:
     """The bound terms, with all that depend on the latent merged into its own."""
-    (value,), choices = bind(model, [latent.node]), choices_of(latent, model, most_choices)
+    (value,), choices = bind(model, [latent.node]), choices_of(latent, model, max_choices)
     affected = dependents(toposort(terms.values()), [value])
     own = {term: node for term, node in terms.items() if node in affected}
 
@@ -102,9 +101,9 @@ def _sum_out(
     logits, rest = [], []
     for term, node in own.items():
         for part in addends(node, is_summed_already):
-            if part.size * len(choices) > MOST_ENTRIES:
+            if part.size * len(choices) > MAX_ENTRIES:
                 raise _refusal(f"{term.label} is too large to compute for {len(choices)} values")
-            first, last = owners(part, value)
+            first, last = dependency_range(part, value)
             if (first < last).any():
                 raise _refusal(f"an entry of {term.label} depends on several of its entries")
             every = pg.broadcast_to(
@@ -114,13 +113,13 @@ def _sum_out(
             owner = np.where(first == last, first, -1).astype(int).ravel()
             if (owner < 0).any():  # by `where`, which keeps ruled-out values out of the gradient
                 rest.append(pg.sum(pg.where(owner < 0, rows[0], 0)))
-            logits.append(by_owner(rows, owner, value.size))
+            logits.append(sum_by_owner(rows, owner, value.size))
     # At a value that one term rules out, the others need not be numbers.
     joint = if_possible(functools.reduce(log_both, logits))
     joint = pg.reshape(joint, (len(choices), *value.shape))
     merged = functools.reduce(pg.add, rest, pg.sum(pg.logsumexp(joint, 0)))
     others = {term: node for term, node in terms.items() if term not in own}
-    return others | {latent: merged}, Summed(latent, value, choices, joint)
+    return others | {latent: merged}, SummedLatent(latent, value, choices, joint)
 
 
 def _refusal(
@@ -132,7 +131,7 @@ def _refusal(
     )
 
 
-def choices_of(latent: Latent, model: Model, most: int = MOST_ENTRIES) -> np.ndarray:
+def choices_of(latent: Latent, model: ModelBase, max_choices: int = MAX_ENTRIES) -> np.ndarray:
     """The whole numbers that some entry may take."""
     low, high = -math.inf, math.inf
     for support in _supports(latent):
@@ -142,7 +141,7 @@ def choices_of(latent: Latent, model: Model, most: int = MOST_ENTRIES) -> np.nda
             low = max(low, np.floor(lower.min()) + 1 if is_strict else np.ceil(lower.min()))
         if upper is not None:
             high = min(high, np.ceil(upper.max()) - 1 if is_strict else np.floor(upper.max()))
-    if not 0 <= high - low < most:
+    if not 0 <= high - low < max_choices:
         raise _refusal(
             "its entries do not each have a known, finite set of values",
             "Bound it, as with support=constraints.integer_interval(0, 100)",
@@ -150,7 +149,7 @@ def choices_of(latent: Latent, model: Model, most: int = MOST_ENTRIES) -> np.nda
     return np.arange(int(low), int(high) + 1)
 
 
-def by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
+def sum_by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
     """(choice, entry of the term) -> (choice, entry of the latent)."""
     if np.array_equal(owner, np.arange(count)):
         return rows
@@ -160,7 +159,7 @@ def by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
     return pg.zeros((rows.shape[0], count)).at[:, owner[owned]].add(rows[:, owned])
 
 
-def owners(output: Node, leaf: Node) -> tuple[np.ndarray, np.ndarray]:
+def dependency_range(output: Node, leaf: Node) -> tuple[np.ndarray, np.ndarray]:
     """For each entry, the first and the last entry of the leaf that it may depend on."""
     order = toposort([output])
     affected = dependents(order, [leaf])
@@ -170,12 +169,12 @@ def owners(output: Node, leaf: Node) -> tuple[np.ndarray, np.ndarray]:
         for node in order:
             if node in affected and node is not leaf:
                 operands = [least.get(x, np.full(x.shape, np.inf)) for x in node.inputs]
-                least[node] = np.broadcast_to(_least_owner(node, operands), node.shape)
+                least[node] = np.broadcast_to(_first_dependency(node, operands), node.shape)
         ends.append(sign * least.get(output, np.full(output.shape, np.inf)))
     return ends[0], ends[1]
 
 
-def _least_owner(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+def _first_dependency(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
     """The least label among the entries that each entry of the node is computed from."""
     op, overall = node.op, min(x.min(initial=np.inf) for x in operands)
     if isinstance(op, Elementwise | Cast | InRange) or (

@@ -37,10 +37,9 @@ from probgraph.distributions.multivariate.normal import Centred
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.quadrature import log_integral
 from probgraph.ppl.density import marginalisation
-from probgraph.ppl.density.effects import Effect, bound, effects_of, entries, is_normal_about
-from probgraph.ppl.model import Model
+from probgraph.ppl.density.effects import Effect, effects_of, is_normal_about, take_entries
 from probgraph.ppl.spec import missing
-from probgraph.ppl.spec.model_spec import bind, outcomes, variables_of
+from probgraph.ppl.spec.model_spec import ModelBase, bind, bind_tree, outcomes, variables_of
 from probgraph.ppl.spec.variables import Latent, Observed, Term
 
 MAX_READERS = 4  # of the outcomes that may share a row's effect, since each costs an integral
@@ -83,7 +82,7 @@ class _Part:
 
 
 def log_likelihood_terms(
-    model: Model, joint: bool = False, rng: Keys | None = None
+    model: ModelBase, joint: bool = False, rng: Keys | None = None
 ) -> dict[str, Pointwise]:
     """The terms of each outcome by name, with replicates if there is an `rng`.
 
@@ -103,7 +102,7 @@ def log_likelihood_terms(
     return found
 
 
-def _priors(model: Model) -> Iterator[_Part]:
+def _priors(model: ModelBase) -> Iterator[_Part]:
     """The addends that hold no outcome, with the supports that a sampler's coordinates ensure."""
 
     def is_sum(x: Node) -> bool:
@@ -119,18 +118,18 @@ def _priors(model: Model) -> Iterator[_Part]:
             yield from (_Part(pg.ravel(part), x) for part in addends(node, is_sum))
 
 
-def _observations(model: Model, x: Observed, joint: bool, rng: Keys | None) -> _Part:
+def _observations(model: ModelBase, x: Observed, joint: bool, rng: Keys | None) -> _Part:
     """An outcome's terms given every latent. A table of vectors has one for each of its rows."""
     d, score, seen = x.distribution, x.log_prob, ~np.isnan(x.value)
     if not joint and isinstance(d, Independent) and d.event_dim == seen.ndim and x.gaps is None:
         d = finest(d)
-        score, _ = missing.summed_out(d, x.node, x.value)
+        score, _ = missing.marginal_log_prob(d, x.node, x.value)
     known = seen | (x.gaps is not None)
     scored, (events, value) = known.any(last_axes(d.event_dim)), bind(model, [score, x.node])
     is_table = isinstance(getattr(d, "base_dist", d), Centred) and scored.size >= x.shape[-1]
     each = None
     if d.event_dim and not joint and not is_table:
-        each = log_prob_given_rest(bound(model, d), value, known)
+        each = log_prob_given_rest(bind_tree(model, d), value, known)
     if each is None:
         terms = Pointwise(events, np.asarray(scored), True)
         rows = _Rows(terms, np.arange(events.size), pg.zeros(events.size))
@@ -141,7 +140,7 @@ def _observations(model: Model, x: Observed, joint: bool, rng: Keys | None) -> _
         terms = Pointwise(each, present, False)
         rows = _Rows(terms, places, pg.ravel(events)[places] - pg.ravel(each))
     if rng:
-        d = bound(model, d)
+        d = bind_tree(model, d)
         drawn = (
             draw_from(d, rng, scored.shape)
             if terms.is_joint
@@ -152,7 +151,7 @@ def _observations(model: Model, x: Observed, joint: bool, rng: Keys | None) -> _
     return _Part(pg.ravel(events), x, [rows])
 
 
-def _sum_out(latent: Latent, model: Model, parts: list[_Part], rng: Keys | None) -> list[_Part]:
+def _sum_out(latent: Latent, model: ModelBase, parts: list[_Part], rng: Keys | None) -> list[_Part]:
     """Merge the addends that read each entry of a discrete latent, and renew their rows' terms.
 
     One that cannot be summed keeps its draws.
@@ -163,7 +162,7 @@ def _sum_out(latent: Latent, model: Model, parts: list[_Part], rng: Keys | None)
         return parts
     own = [part for part in parts if value in set(free_variables([part.addends]))]
     joined = pg.concatenate([part.addends for part in own])
-    first, last = marginalisation.owners(joined, value)
+    first, last = marginalisation.dependency_range(joined, value)
     if (first < last).any():
         return parts
     # An addend that reads no entry is a group by itself.
@@ -180,10 +179,10 @@ def _sum_out(latent: Latent, model: Model, parts: list[_Part], rng: Keys | None)
     is_low = logs < _VANISHING
     tiers = pg.where(is_low, 1.0, 0), pg.where(is_low, logs, 0), pg.where(is_low, 0, logs)
     count, low, rest = (
-        marginalisation.by_owner(x, owner, len(groups))[:, owner] - x for x in tiers
+        marginalisation.sum_by_owner(x, owner, len(groups))[:, owner] - x for x in tiers
     )
     others = rest + pg.where(count > 0, pg.where(low < _VANISHING, low, _VANISHING), 0)
-    merged = pg.logsumexp(marginalisation.by_owner(logs, owner, len(groups)), 0)
+    merged = pg.logsumexp(marginalisation.sum_by_owner(logs, owner, len(groups)), 0)
 
     rows, offsets = [], np.cumsum([0, *(part.addends.size for part in own)])
     for part, offset in zip(own, offsets):
@@ -202,7 +201,7 @@ def _sum_out(latent: Latent, model: Model, parts: list[_Part], rng: Keys | None)
 
 def _integrate(
     effect: Effect,
-    model: Model,
+    model: ModelBase,
     parts: list[_Part],
     is_open: dict[Pointwise, np.ndarray],
     rng: Keys | None,
@@ -214,7 +213,7 @@ def _integrate(
         return
     if effect.whitened and all(
         isinstance(x := part.source, Observed)
-        and is_normal_about(bound(model, finest(x.distribution)), effect.value)
+        and is_normal_about(bind_tree(model, finest(x.distribution)), effect.value)
         and not ties.size
         for part, _, _, ties in readers
     ):
@@ -224,7 +223,7 @@ def _integrate(
     moved, log_weight, start, bulk = effect.along(chosen, free)
 
     def picked(node: Node, places: np.ndarray) -> Node:
-        return entries(substitute([node], {slot: moved})[0], places, free)
+        return take_entries(substitute([node], {slot: moved})[0], places, free)
 
     def pieces(absent: _Rows | None) -> Iterator[tuple[Term | None, Node, np.ndarray]]:
         """The addends that read the chosen entries, without one outcome, and whose they are."""
@@ -242,7 +241,7 @@ def _integrate(
     def integral(absent: _Rows | None) -> Node:
         total = log_weight
         for _, node, owner in pieces(absent):
-            total += marginalisation.by_owner(node[None], rank[owner], len(chosen))[0]
+            total += marginalisation.sum_by_owner(node[None], rank[owner], len(chosen))[0]
         return log_integral(total, free, start, bulk)
 
     for reader in readers:
@@ -295,7 +294,7 @@ def _readers(effect: Effect, slot: Node, parts: list[_Part]) -> list[_Reader]:
         if effect.leaf in (leaves := set(free_variables([node]))):
             return []
         if slot in leaves:
-            first, last = ends = np.array(marginalisation.owners(node, slot))
+            first, last = ends = np.array(marginalisation.dependency_range(node, slot))
             owner = np.where(first == last, first, slot.size).astype(int)
             found.append(_Reader(part, node, owner, ends[:, first < last].astype(int)))
     return found

@@ -76,7 +76,7 @@ def _search_box(block: Coordinates, values: Values, attempt: int) -> tuple[np.nd
     return np.zeros_like(middle), np.full_like(middle, 2 * growth)
 
 
-def blame(
+def explain_failure(
     density: Density, position: np.ndarray, gradient: bool = True, is_single: bool = False
 ) -> str:
     """Name the terms that are not finite at `position`, or else those whose gradient is not.

@@ -27,7 +27,7 @@ from probgraph.ppl.labels import axes, indexes
 from probgraph.ppl.labels.axes import Axes, Axis
 
 # For each axis of an operand or a result, a name that it shares with the axes that it meets.
-Keys = Sequence[Hashable]
+Subscripts = Sequence[Hashable]
 
 _IN_FORMULA = "a pandas object in the formula"
 
@@ -59,7 +59,7 @@ class Alignment:
                 self._visit(x)
         return self._axes[node]
 
-    def aligned(self, holder: Any, own: Axes) -> tuple[Any, Axes]:
+    def align(self, holder: Any, own: Axes) -> tuple[Any, Axes]:
         """A formula or a distribution in the order of a variable's axes, and what those become."""
         nodes, found = nodes_of(holder), list(own)
         pairs = list(self._pairs(holder, own))
@@ -70,7 +70,7 @@ class Alignment:
             operands = [self._axes[x][i] for x, i in meeting]
             found[place], orders = self._meet([axis, *operands])
             for (x, i), order in zip(meeting, orders[1:]):
-                self._new[x] = _gathered(self._new[x], i, order, found[place])
+                self._new[x] = _reorder(self._new[x], i, order, found[place])
         changes = {x: self._new[x] for x in nodes if self._new[x] is not x}
         return (rebuilt(holder, changes) if changes else holder), tuple(found)
 
@@ -123,11 +123,11 @@ class Alignment:
             meeting = [(k, i) for k, own in enumerate(keys) for i, x in enumerate(own) if x == key]
             met = [operands[k][i] for k, i in meeting]
             if isinstance(key, str):  # only some of the entries go on, and none meet
-                found[key] = axes.in_turn([x for x in met if x])
+                found[key] = axes.concatenate([x for x in met if x])
                 continue
             found[key], orders = self._meet(met)
             for (k, i), order in zip(meeting, orders):
-                inputs[k] = _gathered(inputs[k], i, order, found[key])
+                inputs[k] = _reorder(inputs[k], i, order, found[key])
         return tuple(found.get(key) for key in result)
 
     def _align_source(self, node: Node, inputs: list[Node], source: list[Axis | None]) -> None:
@@ -141,7 +141,7 @@ class Alignment:
                 wanted = wanted._replace(is_movable=False, moved=None, plain=None)
                 own = own._replace(is_movable=own.is_movable and mask is None)
                 source[place], (_, order) = self._meet([wanted, own])
-                inputs[0] = _gathered(inputs[0], place, order, source[place])
+                inputs[0] = _reorder(inputs[0], place, order, source[place])
             elif own.dim not in self._stated and any(x and x.has_index for x in self._axes[item]):
                 axes.require_plain_lookup(own)
 
@@ -172,9 +172,9 @@ class Alignment:
             if found is not None:
                 orders[k] = axes.order_like(axis, found)
                 if orders[k] is not None and not (axis.is_movable and self._may_move):
-                    raise axes.mismatch(axis, found, "they are in another order")
-            axis = axis.taken(orders[k])
-            found = axis if found is None else axes.joined(found, axis)
+                    raise axes.mismatch_error(axis, found, "they are in another order")
+            axis = axis.reorder(orders[k])
+            found = axis if found is None else axes.join(found, axis)
         return found, orders
 
 
@@ -194,7 +194,7 @@ def _of_leaf(node: Node) -> Axes:
     )
 
 
-def _gathered(x: Node, axis: int, order: np.ndarray | None, result: Axis | None) -> Node:
+def _reorder(x: Node, axis: int, order: np.ndarray | None, result: Axis | None) -> Node:
     """`x` in another order. The positions carry its new labels, for later formulas to read."""
     if order is None or result is None:
         return x
@@ -242,7 +242,7 @@ def _event_ranks(holder: Any) -> Iterator[tuple[Node, tuple[int, bool]]]:
                 yield x, (declared_parameters(part)[name].constraint.event_dim, not part.event_dim)
 
 
-def signature_of(node: Node) -> tuple[list[Keys], Keys] | None:
+def signature_of(node: Node) -> tuple[list[Subscripts], Subscripts] | None:
     """The keys of the leading operands and of the result, as in `einsum`, if the op has such."""
     op, ranks = node.op, [x.ndim for x in node.inputs]
     same: list[Hashable] = list(range(ranks[0]))
@@ -269,7 +269,7 @@ def signature_of(node: Node) -> tuple[list[Keys], Keys] | None:
     return None
 
 
-def _index_signature(node: Node) -> tuple[list[Keys], Keys]:
+def _index_signature(node: Node) -> tuple[list[Subscripts], Subscripts]:
     """A lookup has the labels of its positions. A slice or a mask has part of its source's."""
     operands = node.inputs[1 + isinstance(node.op, indexing.Update) :]
     key = indexing.fill(node.op.pattern, operands)
@@ -281,7 +281,7 @@ def _index_signature(node: Node) -> tuple[list[Keys], Keys]:
     masked = [name for item, name in taken if isinstance(item, Node) and name]
     is_part = masked and len(arrays) == 1
     result[arrays.start : arrays.start] = masked[:1] if is_part else range(-len(arrays), 0)
-    positions: list[Keys] = [range(-x.ndim, 0) for x in operands]
+    positions: list[Subscripts] = [range(-x.ndim, 0) for x in operands]
     if isinstance(node.op, indexing.Index):
         return [source, *positions], result
     whole = range(node.ndim)

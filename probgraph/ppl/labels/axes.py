@@ -57,7 +57,7 @@ class Axis(NamedTuple):
     def index_in_use(self) -> Any:
         return self.rows if self.labels is None else self.labels
 
-    def taken(self, order: np.ndarray | None) -> Axis:
+    def reorder(self, order: np.ndarray | None) -> Axis:
         """The axis with its entries in another order."""
         if order is None:
             return self
@@ -74,16 +74,18 @@ Axes = tuple[Axis | None, ...]
 
 def order_like(own: Axis, wanted: Axis) -> np.ndarray | None:
     """The positions that put `own` in the order of `wanted`, or None if it can stay as it is."""
-    if (pair := _comparable(own, wanted)) is None:
+    if (pair := _matching_indexes(own, wanted)) is None:
         for a, b in (own, wanted), (wanted, own):
             is_shuffled = a.rows is not None and not a.rows.is_monotonic_increasing
             if is_shuffled and b.labels is not None and not b.is_stated:
-                raise mismatch(own, wanted, "one has only row numbers, which are out of order")
+                raise mismatch_error(
+                    own, wanted, "one has only row numbers, which are out of order"
+                )
         return None
     stated = own.is_stated + wanted.is_stated if own.dim != wanted.dim else 0
     if pair[0] is pair[1] or stated == 2:  # the labels of two dimensions need not be related
         return None
-    ours, theirs = dimensions.comparable(*pair)
+    ours, theirs = dimensions.comparable_indexes(*pair)
     if ours.equals(theirs):
         return None
     if own.length is None or wanted.length is None:
@@ -96,11 +98,11 @@ def order_like(own: Axis, wanted: Axis) -> np.ndarray | None:
         # Beside labels, row numbers in another order may as well be those of another table.
         is_unsure = pair[1] is wanted.rows or dimensions.are_numbered(ours)
         if pair[0] is own.rows and wanted.labels is not None and is_unsure:
-            raise mismatch(own, wanted, "its row numbers are in another order")
+            raise mismatch_error(own, wanted, "its row numbers are in another order")
         return order
     if stated and not ours.isin(theirs).any():
         return None  # such as the coefficients' own names, beside a table's columns
-    raise mismatch(own, wanted, _difference(ours, theirs))
+    raise mismatch_error(own, wanted, _difference(ours, theirs))
 
 
 def require_same_places(named: Iterable[tuple[Axis | None, int]]) -> None:
@@ -126,14 +128,14 @@ def require_plain_lookup(source: Axis) -> None:
 
 def have_same_entries(own: Axis, other: Axis) -> bool:
     """Whether their indexes differ at most in order."""
-    pair = _comparable(own, other)
+    pair = _matching_indexes(own, other)
     return pair is not None and dimensions.are_same_set(*pair)
 
 
-def joined(first: Axis, second: Axis) -> Axis:
+def join(first: Axis, second: Axis) -> Axis:
     """The axis of a result, from those of two operands that are in the same order."""
     plain = first.plain or second.plain
-    if first.has_index and second.has_index and _comparable(second, first) is None:
+    if first.has_index and second.has_index and _matching_indexes(second, first) is None:
         plain = plain or (first if first.labels is None else second).source
     if (moved := first.moved or second.moved) and plain:
         raise ValueError(
@@ -142,12 +144,12 @@ def joined(first: Axis, second: Axis) -> Axis:
             "order first."
         )
     source = (second if second.has_index and not first.has_index else first).source
-    return filled(first, second)._replace(
+    return fill_in(first, second)._replace(
         source=source, is_movable=first.is_movable and second.is_movable, moved=moved, plain=plain
     )
 
 
-def filled(first: Axis, second: Axis) -> Axis:
+def fill_in(first: Axis, second: Axis) -> Axis:
     """`first`, with what only `second` knows of the entries."""
     if (first.length is None) != (second.length is None):  # a part's labels are not its own
         is_kept = first.has_index and (first.length is not None or not second.has_index)
@@ -163,7 +165,7 @@ def filled(first: Axis, second: Axis) -> Axis:
     )
 
 
-def in_turn(pieces: Sequence[Axis]) -> Axis | None:
+def concatenate(pieces: Sequence[Axis]) -> Axis | None:
     """The axis of entries that are taken from each of the pieces in turn, if it has an order."""
     indexed = [x for x in pieces if x.has_index] or pieces
     if len(indexed) == 1:
@@ -179,17 +181,17 @@ def in_turn(pieces: Sequence[Axis]) -> Axis | None:
 
 
 def are_comparable(own: Axis, other: Axis) -> bool:
-    return _comparable(own, other) is not None
+    return _matching_indexes(own, other) is not None
 
 
-def mismatch(own: Axis, wanted: Axis, problem: str) -> ValueError:
+def mismatch_error(own: Axis, wanted: Axis, problem: str) -> ValueError:
     return ValueError(
         f"The labels of {own.source} are not those of {wanted.source}: {problem}. Give both the "
         "same index in the same order, or pass .to_numpy() to go by position."
     )
 
 
-def _comparable(own: Axis, other: Axis) -> tuple[Any, Any] | None:
+def _matching_indexes(own: Axis, other: Axis) -> tuple[Any, Any] | None:
     """The two indexes by which the axes are matched, if they have such."""
     if own.labels is not None and other.labels is not None:
         return own.labels, other.labels
@@ -222,7 +224,7 @@ def _require_same_direction(ours: Any, theirs: Any, own: Axis, wanted: Axis) -> 
     short, long = sorted([ours[ours.isin(theirs)], theirs[theirs.isin(ours)]], key=len)
     remaining = iter(long)
     if not (short.equals(long) or all(label in remaining for label in short)):
-        raise mismatch(own, wanted, "they are in another order")
+        raise mismatch_error(own, wanted, "they are in another order")
 
 
 def _difference(ours: Any, theirs: Any) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.graph.types import ShapeError
-from probgraph.ppl.spec.variables import Dims
 
+Dims = tuple[str | None, ...]  # for each axis, the name of its dimension or None
 DimsLike = str | Sequence[str | None] | None
 Coords = Mapping[str, Any]
 
@@ -30,7 +30,7 @@ def check_name(name: object, what: str) -> None:
 def as_labels(dim: str, labels: Any) -> Any:
     """A copy of the labels along a dimension, as an array or a pandas index."""
     check_name(dim, "dimension")
-    result = simplified(labels) if hasattr(labels, "get_indexer") else np.array(labels)
+    result = simplify_index(labels) if hasattr(labels, "get_indexer") else np.array(labels)
     if result.ndim != 1:
         raise ValueError(
             f"coords[{dim!r}] must be a sequence of labels, such as range(8), not {labels!r}."
@@ -38,7 +38,7 @@ def as_labels(dim: str, labels: Any) -> Any:
     if result.dtype == object and not all(isinstance(label, str) for label in result):
         import pandas as pd
 
-        result = simplified(pd.Index(result))
+        result = simplify_index(pd.Index(result))
     if repeated := [label for label, count in Counter(result.tolist()).items() if count > 1]:
         raise ValueError(
             f"coords[{dim!r}] has the label {repeated[0]!r} more than once. "
@@ -47,7 +47,7 @@ def as_labels(dim: str, labels: Any) -> Any:
     return result
 
 
-def simplified(index: Any) -> Any:
+def simplify_index(index: Any) -> Any:
     """An index of numbers, times or text. A period becomes its start, and other objects text."""
     import pandas as pd
 
@@ -67,7 +67,7 @@ def simplified(index: Any) -> Any:
     return index if is_plain else index.astype(str)
 
 
-def storable(labels: Any) -> Any:
+def storable_labels(labels: Any) -> Any:
     """Labels that NetCDF can hold. It has no time zones, so times are given by the local clock.
 
     If that clock shows a time twice, as when it goes back, they become text with their offsets.
@@ -78,7 +78,7 @@ def storable(labels: Any) -> Any:
     return local if local.nunique() == labels.nunique() else labels.astype(str)
 
 
-def comparable(first: Any, second: Any) -> tuple[Any, Any]:
+def comparable_indexes(first: Any, second: Any) -> tuple[Any, Any]:
     """Two sets of labels as pandas indexes. Times in two zones are compared as instants.
 
     Beside labels with no zone, such as those of a result, times with one go by their own clock.
@@ -93,7 +93,7 @@ def comparable(first: Any, second: Any) -> tuple[Any, Any]:
 
 def _by_clock(labels: Any, other: Any) -> Any:
     is_text = _has_zone(labels) and other.inferred_type == "string"
-    return labels.astype(str) if is_text else storable(labels)
+    return labels.astype(str) if is_text else storable_labels(labels)
 
 
 def _has_zone(labels: Any) -> bool:
@@ -102,7 +102,7 @@ def _has_zone(labels: Any) -> bool:
 
 def positions(labels: Any, wanted: Any) -> np.ndarray:
     """Where each wanted label is among `labels`, or -1 if it is not."""
-    labels, wanted = comparable(labels, wanted)
+    labels, wanted = comparable_indexes(labels, wanted)
     return labels.get_indexer(wanted)
 
 
@@ -110,7 +110,7 @@ def are_same_set(own: Any, other: Any) -> bool:
     """Whether both have the same labels, once each, in any order."""
     if len(own) != len(other):
         return False
-    own, other = comparable(own, other)
+    own, other = comparable_indexes(own, other)
     if len(own) and own.dtype == other.dtype and other[0] not in own:
         return False  # as is usual, and far quicker to see
     return own.is_unique and other.is_unique and bool((own.get_indexer(other) >= 0).all())
@@ -173,6 +173,6 @@ def check_fits(batch: tuple[int, ...], event: tuple[int, ...], shape: tuple[int,
         )
 
 
-def resizable(dims: Dims) -> list[bool]:
+def resizable_axes(dims: Dims) -> list[bool]:
     """New data may differ in the number of rows, and along any named dimension."""
     return [axis == 0 or dim is not None for axis, dim in enumerate(dims)]

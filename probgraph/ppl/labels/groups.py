@@ -21,7 +21,7 @@ from probgraph.ppl import checks
 from probgraph.ppl.labels import dimensions
 
 
-def as_members(value: Any) -> np.ndarray:
+def as_label_array(value: Any) -> np.ndarray:
     """An array of labels, with none missing."""
     import pandas as pd
 
@@ -30,7 +30,7 @@ def as_members(value: Any) -> np.ndarray:
     gaps = np.asarray(pd.isna(array) | (value.mask if np.ma.is_masked(value) else False))
     if gaps.any():
         raise ValueError(
-            f"The label{checks.place(gaps)} is missing. Drop such rows, or give them a label."
+            f"The label{checks.where(gaps)} is missing. Drop such rows, or give them a label."
         )
     return array
 
@@ -40,7 +40,9 @@ def levels(dim: str, value: Any) -> Any:
     import pandas as pd
 
     declared = getattr(getattr(value, "dtype", None), "categories", None)
-    found = pd.Categorical(as_members(value).ravel()).categories if declared is None else declared
+    found = (
+        pd.Categorical(as_label_array(value).ravel()).categories if declared is None else declared
+    )
     return dimensions.as_labels(dim, found)
 
 
@@ -72,23 +74,23 @@ def as_codes(categories: Any, value: Any) -> np.ndarray:
     codes, gaps = categories.get_indexer(array.ravel()).reshape(array.shape), pd.isna(array)
     if (is_unknown := (codes < 0) & ~gaps).any():
         raise ValueError(
-            f"{array[is_unknown][0]!r}{checks.place(is_unknown)} is not among its categories, "
+            f"{array[is_unknown][0]!r}{checks.where(is_unknown)} is not among its categories, "
             f"which are {categories.tolist()}."
         )
     return checks.as_numbers(np.where(gaps, np.nan, codes) if gaps.any() else codes)
 
 
-def located(members: np.ndarray, dim: str, labels: Any, advice: str) -> np.ndarray:
+def locate(members: np.ndarray, dim: str, labels: Any, advice: str) -> np.ndarray:
     """The position of each member among the labels of `dim`."""
     import pandas as pd
 
-    flat = dimensions.simplified(pd.Index(members.ravel()))
+    flat = dimensions.simplify_index(pd.Index(members.ravel()))
     places = dimensions.positions(labels, flat)
     if (is_unknown := places < 0).any():
         shown = np.array2string(np.asarray(labels), threshold=6, separator=", ")
         raise ValueError(
             f"The label {flat[is_unknown].tolist()[0]!r}"
-            f"{checks.place(is_unknown.reshape(members.shape))} is not among those of {dim!r}, "
+            f"{checks.where(is_unknown.reshape(members.shape))} is not among those of {dim!r}, "
             f"which are {shown}. {advice}"
         )
     return checks.as_numbers(places.reshape(members.shape).astype(INT))
@@ -100,13 +102,13 @@ def located(members: np.ndarray, dim: str, labels: Any, advice: str) -> np.ndarr
 # such as `x[-1]` and `x[[0, -1]]`, count from the end as in NumPy.
 
 
-def refuse_missing(outputs: Sequence[Node], values: Mapping[Node, Node]) -> None:
+def refuse_missing_codes(outputs: Sequence[Node], values: Mapping[Node, Node]) -> None:
     """Refuse formulas that use what they look up at a missing code. `values` has the data."""
     order = toposort(outputs)
     columns = {x: repr(x.name) for x in order if x in values and _has_gaps(values[x])}
     columns |= {x: "a column" for x in order if _may_be_codes(x) and _has_gaps(x)}
     if columns:
-        _check(outputs, values, columns)
+        _check_lookups(outputs, values, columns)
 
 
 def _may_be_codes(node: Node) -> bool:
@@ -130,7 +132,9 @@ def _has_gaps(node: Node) -> bool:
     return bool((value < 0).any() and (value.max() >= 0 or value.min() == -1))
 
 
-def _check(outputs: Sequence[Node], values: Mapping[Node, Node], columns: dict[Node, str]) -> None:
+def _check_lookups(
+    outputs: Sequence[Node], values: Mapping[Node, Node], columns: dict[Node, str]
+) -> None:
     def known(node: Node) -> np.ndarray | None:
         return known_value(substitute([node], values)[0])
 
@@ -148,11 +152,11 @@ def _check(outputs: Sequence[Node], values: Mapping[Node, Node], columns: dict[N
         for body in op.bodies:
             pairs = zip(reversed(body.arguments), reversed(node.inputs))
             if inner := {x: columns[outer] for x, outer in pairs if outer in columns}:
-                _check(body.outputs, {}, inner)
+                _check_lookups(body.outputs, {}, inner)
         if not wrong.keys().isdisjoint(node.inputs) and not isinstance(op, Dim):
             if not isinstance(op, Elementwise):
                 raise _refusal(culprit)
-            if (left := _unmasked(node, wrong, known)).any():
+            if (left := _unmasked_entries(node, wrong, known)).any():
                 wrong[node] = left
         for positions in node.inputs[1:]:
             codes = positions.inputs[0] if isinstance(positions.op, indexing.InRange) else None
@@ -171,7 +175,7 @@ def _check(outputs: Sequence[Node], values: Mapping[Node, Node], columns: dict[N
         raise _refusal(culprit)
 
 
-def _unmasked(
+def _unmasked_entries(
     node: Node, wrong: Mapping[Node, np.ndarray], known: Callable[[Node], np.ndarray | None]
 ) -> np.ndarray:
     """The wrong entries of an elementwise result, less those that `where` or a zero leaves out."""

@@ -13,15 +13,14 @@ from probgraph.core.graph.leaves import indexes_of, names_of
 from probgraph.ppl import checks
 from probgraph.ppl.labels import axes, dimensions
 from probgraph.ppl.labels.axes import Axes, Axis
-from probgraph.ppl.labels.dimensions import Coords
-from probgraph.ppl.spec.variables import Dims
+from probgraph.ppl.labels.dimensions import Coords, Dims
 
-Entries = Callable[[Any], np.ndarray]
+Converter = Callable[[Any], np.ndarray]
 
 _UNNAMED = re.compile(r"(.*_)?dim_\d+")  # as xarray and our results call such an axis
 
 
-class Labelled(NamedTuple):
+class LabelledArray(NamedTuple):
     """An array whose entries stand in the order of its dimensions' labels.
 
     Attributes:
@@ -34,16 +33,16 @@ class Labelled(NamedTuple):
     axes: Axes
 
 
-def read(
+def read_array(
     name: str,
     value: Any,
     dims: Dims | None,
     coords: Coords,
     known: Mapping[str, Axis],
-    entries: Entries = checks.as_numbers,
+    convert: Converter = checks.as_numbers,
     neighbours: Sequence[Axis] = (),
-) -> Labelled:
-    """The `entries` of `value`, in the order of its dimensions.
+) -> LabelledArray:
+    """The entries of `value`, in the order of its dimensions.
 
     Args:
         name: The variable's name.
@@ -51,35 +50,37 @@ def read(
         dims: The names of its axes.
         coords: The labels along each dimension.
         known: The order along each dimension.
-        entries: What reads the array.
+        convert: What turns `value` into an array.
         neighbours: Axes that it will meet, whose order it takes where no dimension sets one.
     """
-    array, indexes = entries(value), _indexes(value)
+    array, indexes = convert(value), _indexes(value)
     names = list(names_of(value) or (getattr(index, "name", None) for index in indexes))
     own = axes_from(repr(name), array.shape, indexes, names_of(value))
     if dims and len(dims) == len(names) == len(set(names)) and set(dims) == set(names):
         places = [names.index(dim) for dim in dims]
         array, own = array.transpose(places), [own[place] for place in places]
     if dims is not None and len(dims) != array.ndim:
-        return Labelled(array, dims, {}, ())
+        return LabelledArray(array, dims, {}, ())
     if dims is None:
-        dims = _own_dims(name, own, names, coords) if indexes else (None,) * array.ndim
+        dims = _infer_dims(name, own, names, coords) if indexes else (None,) * array.ndim
     found, named, new = [], list(dims), dict[str, Any]()
     for place, (dim, axis) in enumerate(zip(dims, own)):
         axis = axis._replace(dim=dim)
-        wanted = known.get(dim or "") or _leader(axis, {**coords, **new}, neighbours)
+        wanted = known.get(dim or "") or _axis_to_follow(axis, {**coords, **new}, neighbours)
         order = axes.order_like(axis, wanted) if wanted and axis.has_index else None
         if order is not None:
-            array, axis = array.take(order, place), axis.taken(order)
+            array, axis = array.take(order, place), axis.reorder(order)
             array.flags.writeable = False
             named[place] = dim = dim or f"{name}_dim_{place}"
         if dim is not None and dim not in coords and _brings_labels(axis):
             new[dim] = axis.index_in_use
-        found.append(_along(axis._replace(dim=dim), known.get(dim or ""), array, place))
-    return Labelled(array, tuple(named), new, tuple(found))
+        found.append(
+            _mark_if_positional(axis._replace(dim=dim), known.get(dim or ""), array, place)
+        )
+    return LabelledArray(array, tuple(named), new, tuple(found))
 
 
-def declared(known: Mapping[str, Axis], own: Axes) -> Axes:
+def declared_axes(known: Mapping[str, Axis], own: Axes) -> Axes:
     """The axes as later formulas see them. What is declared along `coords` is in their order."""
     return tuple(
         x._replace(plain=None) if x and x.dim and x.dim in known and known[x.dim].is_stated else x
@@ -87,10 +88,10 @@ def declared(known: Mapping[str, Axis], own: Axes) -> Axes:
     )
 
 
-def learnt(known: Mapping[str, Axis], own: Axes) -> dict[str, Axis]:
+def dimension_axes(known: Mapping[str, Axis], own: Axes) -> dict[str, Axis]:
     """The dimensions that these axes lie along, with any index that they are the first to bring."""
     return {
-        x.dim: axes.filled(known.get(x.dim, Axis(f"the dimension {x.dim!r}", x.length)), x)
+        x.dim: axes.fill_in(known.get(x.dim, Axis(f"the dimension {x.dim!r}", x.length)), x)
         for x in own
         if x and x.dim is not None and x.length is not None
     }
@@ -109,7 +110,7 @@ def axes_from(
     for length, index, name in itertools.zip_longest(shape, indexes, names):
         axis = Axis(source, length, name=_name(name))
         if index is not None:
-            simple = dimensions.simplified(index)
+            simple = dimensions.simplify_index(index)
             is_rows = are_row_numbers(simple)
             axis = axis._replace(rows=simple) if is_rows else axis._replace(labels=simple)
         found.append(axis)
@@ -126,7 +127,7 @@ def is_uniform(array: np.ndarray, axis: int) -> bool:
     return not array.size or bool((array == array.take([0], axis)).all())
 
 
-def namesakes(own: Any, coords: Coords) -> Iterator[str]:
+def _dims_with_labels(own: Any, coords: Coords) -> Iterator[str]:
     """The dimensions with these same labels. Numbers do not count, as unrelated ones share them."""
     if own.dtype.kind not in "biuf":
         yield from (dim for dim, known in coords.items() if dimensions.are_same_set(own, known))
@@ -151,14 +152,14 @@ def _brings_labels(axis: Axis) -> bool:
     return axis.rows is None or axis.moved is not None or not dimensions.are_numbered(axis.rows)
 
 
-def _leader(axis: Axis, coords: Coords, neighbours: Sequence[Axis]) -> Axis | None:
+def _axis_to_follow(axis: Axis, coords: Coords, neighbours: Sequence[Axis]) -> Axis | None:
     """The same towns under another name, or along a matrix's other axis, must line up too."""
-    if axis.labels is not None and (dim := next(namesakes(axis.labels, coords), None)):
+    if axis.labels is not None and (dim := next(_dims_with_labels(axis.labels, coords), None)):
         return Axis.of_coords(dim, coords[dim])
     return next((x for x in neighbours if axes.have_same_entries(axis, x)), None)
 
 
-def _along(axis: Axis, dimension: Axis | None, array: np.ndarray, place: int) -> Axis:
+def _mark_if_positional(axis: Axis, dimension: Axis | None, array: np.ndarray, place: int) -> Axis:
     """The axis, noting if it goes by position."""
     is_matched = axis.has_index and (
         dimension is None or not dimension.has_index or axes.are_comparable(axis, dimension)
@@ -166,7 +167,7 @@ def _along(axis: Axis, dimension: Axis | None, array: np.ndarray, place: int) ->
     return axis if is_matched or is_uniform(array, place) else axis._replace(plain=axis.source)
 
 
-def _own_dims(variable: str, own: list[Axis], names: list[Any], coords: Coords) -> Dims:
+def _infer_dims(variable: str, own: list[Axis], names: list[Any], coords: Coords) -> Dims:
     """Unnamed axes with the same labels, such as the columns of one table, share a dimension.
 
     Row numbers must be in the same order too, as unrelated tables have the same ones.
@@ -180,7 +181,7 @@ def _own_dims(variable: str, own: list[Axis], names: list[Any], coords: Coords) 
             unnamed = (dim for dim in coords if _UNNAMED.fullmatch(dim) and dim not in dims)
             is_same = dimensions.are_same_set if axis.rows is None else np.array_equal
             alike = (dim for dim in unnamed if is_same(labels, coords[dim]))
-            named = (dim for dim in namesakes(labels, coords) if dim not in dims)
+            named = (dim for dim in _dims_with_labels(labels, coords) if dim not in dims)
             name = next(alike, None) or next(named, f"{variable}_dim_{place}")
         dims.append(name)
     return dimensions.as_dims(dims) or ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -20,28 +21,32 @@ from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.ppl import checks
 from probgraph.ppl.labels import dimensions, groups
-from probgraph.ppl.model import Model
 from probgraph.ppl.predictive.dependence import Dependence, Item
 from probgraph.ppl.predictive.entries import (
     Entries,
-    Layout,
+    EntryLayout,
     UnknownError,
-    block,
+    block_index,
     can_grow,
-    gathered,
-    leading,
-    new_among,
+    gather,
+    new_mask,
+    prefix_places,
 )
-from probgraph.ppl.predictive.matching import Array, Matching, Role, differences, require_no_labels
-from probgraph.ppl.predictive.request import Request, values_by_name
-from probgraph.ppl.predictive.spaces import JOINING, Kind, Space, families
+from probgraph.ppl.predictive.matching import (
+    Array,
+    Matching,
+    SpaceUsage,
+    differences,
+    require_no_labels,
+)
+from probgraph.ppl.predictive.request import PredictionRequest, values_by_name
+from probgraph.ppl.predictive.spaces import JOINING, Space, UseKind, families
 from probgraph.ppl.spec.model_spec import (
-    Ledger,
-    context_of,
+    ModelBase,
     gap_latents,
-    labels_of,
-    replaced,
+    make_safe,
     simulation_forms,
+    spec_of,
     variables_of,
 )
 from probgraph.ppl.spec.variables import (
@@ -56,8 +61,10 @@ from probgraph.ppl.spec.variables import (
     is_outcome,
 )
 
+Redraw = str | Sequence[str] | Mapping[str, Any]
 
-class Setting:
+
+class PredictionData:
     """New values for some of a model's data, and new labels for some of its dimensions.
 
     Args:
@@ -78,22 +85,18 @@ class Setting:
 
     def __init__(
         self,
-        model: Model,
+        model: ModelBase,
         data: Any = None,
         coords: Mapping[str, Any] | None = None,
-        redraw: str | Sequence[str] = (),
+        redraw: Redraw = (),
         names: Collection[str] | None = None,
     ) -> None:
-        self.model, self.variables = model, for_simulation(model)
-        latents = [x.name for x in self.variables if isinstance(x, Latent)]
-        redraw = [redraw] if isinstance(redraw, str) else redraw
-        self.redrawn: dict[str, Any] = dict.fromkeys(redraw, True)
-        if unknown := self.redrawn.keys() - latents:
-            raise ValueError(f"redraw has {min(unknown)!r}, but the latents are {latents}.")
+        self.model, self.variables = model, _simulation_variables(model)
+        self.redrawn = _redraw_masks(redraw, self.variables)
         stated = {dim: dimensions.as_labels(dim, x) for dim, x in (coords or {}).items()}
-        if unknown := stated.keys() - labels_of(model).keys():
+        if unknown := stated.keys() - model.coords.keys():
             raise ValueError(
-                f"The model has no dimension {min(unknown)!r}. It has {list(labels_of(model))}."
+                f"The model has no dimension {min(unknown)!r}. It has {list(model.coords)}."
             )
         values, self._has_other_columns = values_by_name(model, data)
         self.is_as_fitted = not (values or stated)
@@ -110,15 +113,15 @@ class Setting:
         places = self.layout.working(axes)
         if all(each is None for each in places):
             return x.value if given is None else given
-        value, unknown = gathered(x.value, places), new_among(x.shape, places).copy()
-        asked = block(value.shape, self.layout.chosen(axes))
+        value, unknown = gather(x.value, places), new_mask(x.shape, places).copy()
+        asked = block_index(value.shape, self.layout.chosen(axes))
         if given is not None:
             value = value.astype(np.result_type(value, given))
             value[asked], unknown[asked] = given, False
         if is_outcome(x):
             return np.where(unknown, np.nan, value)
         if unknown[asked].any() and not self._is_level(x):
-            if x.name in replaced(self.model):
+            if x.name in spec_of(self.model).before_do:
                 raise UnknownError(
                     "pg.do set it for the fitted rows alone. For new rows, set a scalar, or give "
                     "its values in data= of a prediction without pg.do."
@@ -138,7 +141,7 @@ class Setting:
             return np.asarray(len(entries.asked), x.value.dtype)
         value = self.given.get(x.name)
         if value is None:
-            value = gathered(self.working_value(x), layout.chosen(dependence.axes(x)))
+            value = gather(self.working_value(x), layout.chosen(dependence.axes(x)))
         entries = layout.entries.get(dependence.dims[x.into]) if isinstance(x, Index) else None
         if entries is None or entries.chosen is None:
             return value
@@ -152,8 +155,8 @@ class Setting:
         self, values: Mapping[str, Any], stated: Mapping[str, Any], names: Collection[str] | None
     ) -> None:
         self.dependence = dependence = Dependence(self.model, self.variables)
-        self._request = request = Request(self.model, dependence, values, stated)
-        self.given, self.layout, self.coords = request.given, Layout(), dict(stated)
+        self._request = request = PredictionRequest(self.model, dependence, values, stated)
+        self.given, self.layout, self.coords = request.given, EntryLayout(), dict(stated)
         counts = {
             dependence.counts[x.node]: x for x in request.arrays if x.node in dependence.counts
         }
@@ -185,7 +188,7 @@ class Setting:
                 self._anchored |= dict.fromkeys(filter(None, dependence.axes(x)), x.label)
             for kind, space, array, axis in dependence.uses.get(x, ()):
                 if (
-                    kind is Kind.PLAIN
+                    kind is UseKind.PLAIN
                     and array is not None
                     and not can_grow(known_value(array), axis)
                 ):
@@ -193,13 +196,15 @@ class Setting:
 
     def _is_level(self, x: Array) -> bool:
         """Whether `do` set all its entries alike, so that new ones are too."""
-        return x.name in replaced(self.model) and x.value.size > 0 and not np.ptp(x.value * 1)
+        return (
+            x.name in spec_of(self.model).before_do and x.value.size > 0 and not np.ptp(x.value * 1)
+        )
 
     def _settle(self, spaces: Sequence[Space]) -> None:
         request, asked = self._request, self.layout.asked
         matchings = {
             x: Matching(
-                x, Role(x, self.dependence, self._needed), request, asked, x in self._anchored
+                x, SpaceUsage(x, self.dependence, self._needed), request, asked, x in self._anchored
             )
             for x in spaces
         }
@@ -213,7 +218,7 @@ class Setting:
         if index is None or not getattr(index, "is_unique", True):
             index = np.arange(len(asked))
         for dim in [dim for dim, x in self.dependence.dims.items() if x is space]:
-            old = labels_of(self.model)[dim]
+            old = spec_of(self.model).coords[dim]
             is_fitted = (asked >= 0).all() and not dimensions.are_numbered(old)
             self.coords.setdefault(dim, old[asked] if is_fitted else index)
 
@@ -227,7 +232,9 @@ class Setting:
         elif space not in layout.asked:
             if (order := self._request.fitted_order(space)).is_stated and length > space.length:
                 require_no_labels(order.dim, space.length, int(length), self.variables)
-            layout.add(space, Entries(places := leading(space.length, int(length)), places), True)
+            layout.add(
+                space, Entries(places := prefix_places(space.length, int(length)), places), True
+            )
             self._label(space, None)
         elif length not in (len(layout.asked[space]), layout.length(space)):
             raise ShapeError(
@@ -238,21 +245,21 @@ class Setting:
     def _located(self, x: Index) -> np.ndarray:
         advice = f"For a new group, list it in coords={{{x.into!r}: [...]}}."
         with checks.about(x.label):
-            known = self.coords.get(x.into, labels_of(self.model)[x.into])
-            positions = groups.located(self.given[x.name], x.into, known, advice)
+            known = self.coords.get(x.into, spec_of(self.model).coords[x.into])
+            positions = groups.locate(self.given[x.name], x.into, known, advice)
         (chosen,) = self.layout.chosen([self.dependence.dims[x.into]])
         return positions if chosen is None else chosen[positions]
 
     def _changed(self, x: Array) -> np.ndarray | None:
         """The fitted array with the new values of its entries put in, unless they are the same."""
         new, places = self.given[x.name], [*map(self.layout.asked.get, self.dependence.axes(x))]
-        is_fitted = ~new_among(x.shape, places)
-        is_same = np.array_equal(gathered(x.value, places)[is_fitted], new[is_fitted], True)
+        is_fitted = ~new_mask(x.shape, places)
+        is_same = np.array_equal(gather(x.value, places)[is_fitted], new[is_fitted], True)
         if is_same or x.node in self.dependence.counts:
             return None
         value = x.value.astype(np.result_type(x.value, new))
         positions = np.arange(value.size).reshape(value.shape)
-        np.put(value, gathered(positions, places)[is_fitted], new[is_fitted])
+        np.put(value, gather(positions, places)[is_fitted], new[is_fitted])
         return value
 
     def _refuse_absent_columns(self, x: Array) -> None:
@@ -273,15 +280,15 @@ class Setting:
             return
         axes = dependence.axes(x)
         others = [y for y in self._request.arrays if not is_outcome(y)]
-        is_new = new_among(x.shape, [*map(self.layout.asked.get, axes)]) & ~np.isnan(value)
+        is_new = new_mask(x.shape, [*map(self.layout.asked.get, axes)]) & ~np.isnan(value)
         is_alone = all(dependence.axes(y)[:1] != axes[:1] for y in others)
         if differences(dependence, x, value, self.layout.asked).any() or (
             is_alone and is_new.any()
         ):
-            raise UnknownError(seen_or_set(x))
+            raise UnknownError(intervention_message(x))
 
     def _with_safe_arithmetic(self) -> list[Variable]:
-        values: dict[Node, Node] = dict(context_of(self.model).values)
+        values = spec_of(self.model).data
         for x in self.dependence.leaves.values():
             if x.name in self.given or self.layout.changing & self.dependence.families(x):
                 values.pop(x.node, None)
@@ -289,10 +296,26 @@ class Setting:
                 with contextlib.suppress(UnknownError):  # which is raised if the value is needed
                     values[x.node] = pg.constant(self.working_value(x))
         wanted: Collection[Item] = self._wanted
-        return [safe_for(self.model, x, values) if x in wanted else x for x in self.variables]
+        return [_with_safe_formulas(x, values) if x in wanted else x for x in self.variables]
 
 
-def seen_or_set(x: Variable) -> str:
+def _redraw_masks(redraw: Redraw, variables: Sequence[Variable]) -> dict[str, np.ndarray]:
+    """For each latent that is to be redrawn, a mask of the fitted entries that are."""
+    shapes = {x.name: x.shape for x in variables if isinstance(x, Latent)}
+    if not isinstance(redraw, Mapping):
+        redraw = dict.fromkeys([redraw] if isinstance(redraw, str) else redraw, True)
+    if unknown := redraw.keys() - shapes.keys():
+        raise ValueError(f"redraw has {min(unknown)!r}, but the latents are {list(shapes)}.")
+    masks = {name: np.asarray(mask) for name, mask in redraw.items()}
+    for name, mask in masks.items():
+        shape = shapes[name]
+        fits = mask.ndim == len(shape) and all(m in (1, n) for m, n in zip(mask.shape, shape))
+        if mask.dtype != bool or (mask.ndim and not fits):
+            raise ValueError(f"redraw needs booleans of shape {shape} for {name!r}, not {mask!r}.")
+    return masks
+
+
+def intervention_message(x: Variable) -> str:
     return (
         f"data= has values for {x.label}, which later variables depend on. Seeing such values is "
         f"not the same as setting them. To set them, use pg.do(model, {{{x.name!r}: ...}})."
@@ -302,22 +325,22 @@ def seen_or_set(x: Variable) -> str:
 # A model's variables in the form in which a prediction reads them.
 
 
-def drawn_or_given(model: Ledger) -> list[Variable]:
+def predictive_variables(model: ModelBase) -> list[Variable]:
     """Its data, latents, observed variables and deterministics. Gaps belong to their variables."""
     gaps, kinds = gap_latents(model), (Data, Latent, Observed, Deterministic)
     return [x for x in variables_of(model, *kinds) if x not in gaps]
 
 
-def for_simulation(model: Ledger) -> list[Variable]:
+def _simulation_variables(model: ModelBase) -> list[Variable]:
     """Those, in their simulation forms, with shared values as constants and statistics in sight."""
-    variables = drawn_or_given(model)
+    variables = predictive_variables(model)
     old = [node for x in variables for node in formulas_of(x)]
     new = substitute(old, simulation_forms(model))
     leaves = [x for x in free_variables(new) if not isinstance(x.op, KeyState)]
     shared: dict[Node, Node] = {
         x: pg.constant(x.get_value()) for x in leaves if isinstance(x, SharedVariable)
     }
-    new = transform(substitute(new, shared), lambda _, node: _hoisted(node))
+    new = transform(substitute(new, shared), lambda _, node: _hoist_invariants(node))
     changes = {x: y for x, y in zip(old, new) if x is not y}
 
     def change(holder: Any) -> Any:
@@ -326,16 +349,16 @@ def for_simulation(model: Ledger) -> list[Variable]:
     return [_with_formulas(x, change) for x in variables]
 
 
-def safe_for(model: Ledger, x: Variable, values: Mapping[Node, Node]) -> Variable:
+def _with_safe_formulas(x: Variable, values: Mapping[Node, Node]) -> Variable:
     """A variable whose formulas these data neither overflow nor look up a missing code by."""
     try:
         with checks.about(x.label):
-            return _with_formulas(x, context_of(model)._replace(values=values, safe={}).checked)
+            return _with_formulas(x, functools.partial(make_safe, data=values, safe=set()))
     except (ShapeError, IndexError):  # it has arrays of the fitted length, which grow only later
         return x
 
 
-def _hoisted(node: Node) -> Node:
+def _hoist_invariants(node: Node) -> Node:
     """A scan, with what its steps share, such as a mean of the data, computed before it."""
     is_scan = isinstance(node.op, Loop) and not node.op.stops
     return node if not is_scan or (new := hoist_loop_invariants.apply(node)) is None else new

@@ -16,9 +16,9 @@ from probgraph.distributions.base.lengths import Series
 from probgraph.distributions.base.tree import mapped
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels.alignment import paired_axes
-from probgraph.ppl.predictive.spaces import Axes, Kind, Space, Spaces, Use, families, merge
+from probgraph.ppl.predictive.spaces import AxisSpaces, Space, Spaces, Use, UseKind, families, merge
 from probgraph.ppl.predictive.statistics import Statistics
-from probgraph.ppl.spec.model_spec import Ledger, labels_of, system_dims
+from probgraph.ppl.spec.model_spec import ModelBase, spec_of, system_dims
 from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,
@@ -55,9 +55,9 @@ class Dependence:
         statistics: Which of the nodes keep their fitted values.
     """
 
-    def __init__(self, model: Ledger, variables: Sequence[Variable]) -> None:
+    def __init__(self, model: ModelBase, variables: Sequence[Variable]) -> None:
         self.variables = variables
-        self.dims = {dim: Space(len(x)) for dim, x in labels_of(model).items()}
+        self.dims = {dim: Space(len(x)) for dim, x in spec_of(model).coords.items()}
         self.leaves = {x.node: x for x in variables if not isinstance(x, Deterministic)}
         self.leaves |= {x.node.inputs[0]: x for x in variables if getattr(x, "gaps", None)}
         self._axes = {x.name: self._declared(x) for x in variables}
@@ -79,7 +79,7 @@ class Dependence:
         self.independent = families(x for axes, rank in outcomes for x in axes[: len(axes) - rank])
         self.statistics = Statistics(self)
 
-    def axes(self, item: Item) -> Axes:
+    def axes(self, item: Item) -> AxisSpaces:
         """The space of each axis of a variable or a node."""
         if isinstance(item, Node):
             return self._spaces.of(item)
@@ -102,7 +102,7 @@ class Dependence:
         return node.is_constant or node in self.leaves
 
     def uses_along(
-        self, items: Iterable[Item], family: Space, *kinds: Kind
+        self, items: Iterable[Item], family: Space, *kinds: UseKind
     ) -> Iterator[tuple[Item, Use]]:
         """The uses of these kinds that the items make of a family."""
         for x in items:
@@ -137,7 +137,7 @@ class Dependence:
     def is_in_covariance(self, leaf: Node, formulas: Mapping[Node, Node]) -> bool:
         """Whether a covariance between rows reads a leaf's, as a Gaussian process's kernel does."""
         for family in self.row_families(leaf) - self.systems:
-            for x, _ in self.uses_along(self.uses, family, Kind.COUPLES):
+            for x, _ in self.uses_along(self.uses, family, UseKind.COUPLES):
                 if isinstance(x, Node):
                     is_factor = isinstance(x.op, MatrixOp) and x in self.statistics.scored
                     operands = [x.inputs[0]] if is_factor else []
@@ -164,7 +164,7 @@ class Dependence:
                 (new[node],) = substitute([new[node]], held)
         return new
 
-    def _declared(self, x: Variable) -> Axes:
+    def _declared(self, x: Variable) -> AxisSpaces:
         return tuple(
             self.dims[dim] if dim else None if static == 1 else Space(n)
             for dim, n, static in zip(x.dims, x.shape, x.node.type.shape)
@@ -195,7 +195,9 @@ class Dependence:
         mapped(x.distribution, (Series, Derived), series.append, settle=False)
         for i, space in enumerate(own[len(own) - event_rank(x) :]):
             if space:
-                uses.append(Use(Kind.ACCUMULATES if series and not i else Kind.COUPLES, space))
+                uses.append(
+                    Use(UseKind.ACCUMULATES if series and not i else UseKind.COUPLES, space)
+                )
         return uses
 
     def _tie_results(self) -> None:
@@ -214,7 +216,7 @@ class Dependence:
         for uses in self._spaces.uses.values():
             for kind, space, key, _ in uses:
                 index = None if key is None or not key.inputs else self.leaves.get(key.inputs[0])
-                if kind is Kind.LOOKS_UP and isinstance(index, Index):
+                if kind is UseKind.LOOKS_UP and isinstance(index, Index):
                     merge([self.dims[index.into], space])
 
 

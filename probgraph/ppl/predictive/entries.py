@@ -12,7 +12,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.ppl.labels import dimensions, indexes
-from probgraph.ppl.predictive.spaces import Axes, Space
+from probgraph.ppl.predictive.spaces import AxisSpaces, Space
 
 # For each axis of a new array, the old position of each entry or -1, or None if it is unchanged.
 Places = Sequence[np.ndarray | None]
@@ -42,13 +42,13 @@ class Entries(NamedTuple):
     def joined(cls, asked: np.ndarray, fitted: int, later: np.ndarray | None = None) -> Entries:
         """The new entries after the fitted ones, each at its offset in `later` or else in turn."""
         later = np.arange((asked < 0).sum()) if later is None else later
-        working = leading(fitted, fitted + int(later.max(initial=-1)) + 1)
+        working = prefix_places(fitted, fitted + int(later.max(initial=-1)) + 1)
         chosen = asked.copy()
         chosen[asked < 0] = fitted + later
         return cls(asked, working, None if np.array_equal(chosen, range(len(working))) else chosen)
 
 
-class Layout:
+class EntryLayout:
     """The entries along all the spaces of a prediction.
 
     Attributes:
@@ -101,7 +101,7 @@ class Layout:
         return self._starts_as_fitted(family) and not (is_ordered and self.selects(family))
 
     def places(
-        self, axes: Axes, static: Sequence[int | None], old: Sequence[int], new: Sequence[int]
+        self, axes: AxisSpaces, static: Sequence[int | None], old: Sequence[int], new: Sequence[int]
     ) -> Places:
         """As `working`, derived axes too, given an array's declared, fitted and working shapes."""
         found = list(self.working(axes))
@@ -109,7 +109,7 @@ class Layout:
             if space is None or space in self.entries:
                 continue
             if static[i] or not self.is_derived(space) or self._starts_as_fitted(space.family):
-                found[i] = None if m == n else leading(n, m)
+                found[i] = None if m == n else prefix_places(n, m)
             elif all((x.working < 0).all() for x, _ in self._along(space.family)):
                 found[i] = np.full(m, -1)
             else:
@@ -126,16 +126,17 @@ class Layout:
 
     def _starts_as_fitted(self, family: Space) -> bool:
         return all(
-            np.array_equal(x.working, leading(n, len(x.working))) for x, n in self._along(family)
+            np.array_equal(x.working, prefix_places(n, len(x.working)))
+            for x, n in self._along(family)
         )
 
 
-def leading(fitted: int, length: int) -> np.ndarray:
+def prefix_places(fitted: int, length: int) -> np.ndarray:
     """The places of `length` entries that start with the fitted ones."""
     return np.where(np.arange(length) < fitted, np.arange(length), -1)
 
 
-def gathered(old: Any, places: Places) -> Any:
+def gather(old: Any, places: Places) -> Any:
     """An array or a node, with its entries in their new places. A new entry gets any old one."""
     for axis, positions in enumerate(places):
         if positions is not None and not old.shape[axis]:
@@ -145,7 +146,7 @@ def gathered(old: Any, places: Places) -> Any:
     return old
 
 
-def new_among(shape: Sequence[int], places: Places) -> np.ndarray:
+def new_mask(shape: Sequence[int], places: Places) -> np.ndarray:
     """Which entries are new, once an array of this shape is gathered."""
     new = np.zeros((1,) * len(shape), bool)
     for axis, positions in enumerate(places):
@@ -158,7 +159,7 @@ def shape_after(shape: Sequence[int], places: Places) -> tuple[int, ...]:
     return tuple(n if x is None else len(x) for n, x in zip(shape, places))
 
 
-def block(shape: Sequence[int], places: Places) -> tuple[np.ndarray, ...]:
+def block_index(shape: Sequence[int], places: Places) -> tuple[np.ndarray, ...]:
     """The index of the entries at these positions along each axis."""
     return np.ix_(*(np.arange(n) if x is None else x for n, x in zip(shape, places)))
 
@@ -171,12 +172,12 @@ def can_grow(array: Any, axis: int) -> bool:
     return is_square and np.array_equal(array, np.where(np.eye(len(array)), *array[0, :2]))
 
 
-def followed(array: Node, places: Places) -> Node:
+def extend_constant(array: Node, places: Places) -> Node:
     """A plain array of a formula, on the working entries."""
     value: Any = known_value(array)
     grown = {axis: x for axis, x in enumerate(places) if x is not None and (x < 0).any()}
     if all(indexes.is_uniform(value, axis) for axis in grown):
-        return pg.asarray(gathered(array, places))
+        return pg.asarray(gather(array, places))
     if len(grown) == 2 and can_grow(value, 0) and grown[0] is grown[1]:
         return pg.where(np.eye(len(grown[0]), dtype=bool), array[0, 0], array[0, 1])
     raise UnknownError(
@@ -189,7 +190,7 @@ def followed(array: Node, places: Places) -> Node:
 
 
 MAX_SKIPPED_STEPS = 1_000_000
-HOW_TO_SAY = (
+HOW_TO_SPECIFY = (
     "Give labels in coords=, or the fitted entries followed by every new one. For the fitted "
     "entries under other values, use pg.do."
 )
@@ -215,18 +216,18 @@ def as_dates(labels: Any) -> Any:
         return labels
 
 
-class Clock(NamedTuple):
+class Timeline(NamedTuple):
     """The times of the fitted steps and of the asked ones, as pandas indexes."""
 
     fitted: Any
     asked: Any
 
     @classmethod
-    def of(cls, fitted: Any, asked: Any) -> Clock | None:
+    def of(cls, fitted: Any, asked: Any) -> Timeline | None:
         """None unless the fitted values are in order, and the asked ones are distinct and alike."""
         if not is_monotone(fitted):
             return None
-        fitted, asked = dimensions.comparable(fitted, asked)
+        fitted, asked = dimensions.comparable_indexes(fitted, asked)
         kinds = {fitted.dtype.kind, asked.dtype.kind}
         return (
             cls(fitted, asked)
@@ -279,7 +280,7 @@ class Clock(NamedTuple):
         if not may_insert or (first < self.fitted[0]) == (self._direction > 0):
             raise UnknownError(
                 "Each step of the model follows from those before it, so new steps must come after "
-                f"the last fitted one, {self.fitted[-1]}, and {first} does not. {HOW_TO_SAY}"
+                f"the last fitted one, {self.fitted[-1]}, and {first} does not. {HOW_TO_SPECIFY}"
             )
         if places[0] == 0 and is_monotone(self.asked):  # another grid from the same start
             return Entries(places, places, is_whole=True)

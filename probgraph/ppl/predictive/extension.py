@@ -17,8 +17,8 @@ from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels import dimensions
-from probgraph.ppl.predictive.data import seen_or_set
-from probgraph.ppl.predictive.entries import Places, UnknownError, gathered, new_among
+from probgraph.ppl.predictive.data import intervention_message
+from probgraph.ppl.predictive.entries import Places, UnknownError, gather, new_mask
 from probgraph.ppl.predictive.fitted import Cause, Counterfactual, Draw
 from probgraph.ppl.predictive.formulas import Formulas
 from probgraph.ppl.spec import missing
@@ -83,7 +83,7 @@ class Extension(Formulas):
         if not self._is_changing(x):
             return self._fitted.value(x)
         places = self._places(x, x.shape, self._shape_of(x))
-        if not (new := new_among(x.shape, places)).any():
+        if not (new := new_mask(x.shape, places)).any():
             return self._old(x, places)
         self.ways[x.name] = "drawn" if new.all() or self.ways[x.name] == "drawn" else "extended"
         self._unknown.add(x.node)
@@ -100,7 +100,7 @@ class Extension(Formulas):
     def _old(self, x: Latent, places: Places) -> Node:
         """The fitted entries at these places. If they are as fitted, no others are even read."""
         if x.node in self._fitted.causes:
-            return pg.asarray(gathered(self._fitted.value(x), places))
+            return pg.asarray(gather(self._fitted.value(x), places))
         return self._draws(x, places)
 
     def _imputed(self, x: Imputed) -> Node:
@@ -125,13 +125,13 @@ class Extension(Formulas):
     def _given_data(self, x: Observed, distribution: Distribution, replicate: Node) -> Node:
         """The replicate, with the entries that have no datum drawn given the data."""
         places, value, gaps = self._known_part(x, replicate.shape)
-        new, is_joint = new_among(x.shape, places), event_rank(x) > 0
+        new, is_joint = new_mask(x.shape, places), event_rank(x) > 0
         self._refuse_unclear(x, new, gaps)
         drawn = (
             self._draw(x, distribution, None, value, gaps) if is_joint and gaps.any() else replicate
         )
         whole = pg.where(gaps, drawn, value)
-        old_gaps = gathered(np.isnan(x.value), places) & ~new
+        old_gaps = gather(np.isnan(x.value), places) & ~new
         dtype = np.result_type(x.node.dtype, replicate.dtype)
         self._known[x.node] = pg.astype(pg.where(gaps & old_gaps, np.nan, whole), dtype)
         self._unknown.update([x.node] if (gaps & new).any() else [])
@@ -156,18 +156,18 @@ class Extension(Formulas):
         # A value of a new case would say something of that case's own latents.
         is_used = x.node in self._statistics.scored or (event_rank(x) and gaps.any())
         if is_used and (new & ~gaps).any() and not self._unknown.isdisjoint(reads(formulas_of(x))):
-            raise UnknownError(seen_or_set(x))
+            raise UnknownError(intervention_message(x))
 
     def _known_part(self, x: Observed, shape: tuple[int, ...]) -> tuple[Places, Node, np.ndarray]:
         """The places of its working entries, their values, and which of them have none."""
         places = self._places(x, x.shape, shape)
-        new = new_among(x.shape, places)
+        new = new_mask(x.shape, places)
         has_values = x.name in self.setting.given or isinstance(x, Imputed)
         array = self.setting.working_value(x) if has_values else np.full(shape, np.nan)
         if new.all():
             return places, pg.constant(array), np.isnan(array)
-        old = pg.asarray(gathered(self._fitted.value(x), places))
-        gaps = np.where(new, np.isnan(array), gathered(self._fitted.gaps(x), places))
+        old = pg.asarray(gather(self._fitted.value(x), places))
+        gaps = np.where(new, np.isnan(array), gather(self._fitted.gaps(x), places))
         return places, pg.where(new, array, old) if new.any() else old, gaps
 
     def _bound(

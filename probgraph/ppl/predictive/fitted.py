@@ -22,11 +22,11 @@ from probgraph.distributions.counterfactual import transport
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.numerics import precision
 from probgraph.ppl import checks
-from probgraph.ppl.predictive.data import Setting
+from probgraph.ppl.predictive.data import PredictionData
 from probgraph.ppl.predictive.entries import Places, UnknownError
 from probgraph.ppl.predictive.spaces import Space
 from probgraph.ppl.spec import missing, restricted
-from probgraph.ppl.spec.model_spec import context_of, gap_latents, leaf_of
+from probgraph.ppl.spec.model_spec import gap_latents, leaf_of, spec_of
 from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,
@@ -44,7 +44,7 @@ Draw = Callable[[Latent, Places], Node]
 _REFUSALS = ValueError, TypeError, IndexError, NotImplementedError
 
 
-class World:
+class Evaluator:
     """A value for each node of a model's graph, built as it is asked for.
 
     An error is kept in place of a value, and raised only if that value is used. So what cannot be
@@ -82,14 +82,14 @@ class World:
         return rebuild(node, [self(x) for x in node.inputs])
 
 
-class Drawing(World):
+class Simulation(Evaluator):
     """A world in which variables are drawn.
 
     Attributes:
         ways: How each latent and observed variable got its value, by name.
     """
 
-    def __init__(self, setting: Setting, rng: Keys) -> None:
+    def __init__(self, setting: PredictionData, rng: Keys) -> None:
         super().__init__()
         self.setting, self._rng = setting, rng
         self._label = ""  # that of the variable that is being declared
@@ -121,13 +121,13 @@ class Drawing(World):
     ) -> Node:
         """`value`, with its `gaps` drawn given its other entries."""
         checks.require_valid_parameters(distribution, list)
-        distribution, support = restricted.narrowed(distribution, support)
+        distribution, support = restricted.truncate_to_support(distribution, support)
         if gaps.all():
             value = restricted.draw(distribution, support, self._rng, gaps.shape)
         elif support is not None:
             raise NotImplementedError(f"It must be {support}, so it cannot take new entries.")
         else:
-            value = missing.filled(distribution, self._rng, pg.asarray(value), gaps)
+            value = missing.fill_gaps(distribution, self._rng, pg.asarray(value), gaps)
         given = self.parameters.setdefault(x.name, set())
         given.update(nodes_of(distribution))
         value = pg.astype(value, x.node.dtype) if isinstance(x, Latent) else value
@@ -142,7 +142,7 @@ class Cause(enum.IntEnum):
     REDRAWN = enum.auto()
 
 
-class Counterfactual(Drawing):
+class Counterfactual(Simulation):
     """The fitted entries, once data have other values and some variables are set or redrawn.
 
     Args:
@@ -158,11 +158,11 @@ class Counterfactual(Drawing):
     """
 
     def __init__(
-        self, setting: Setting, rng: Keys, draw: Draw | None, before: Mapping[str, Variable]
+        self, setting: PredictionData, rng: Keys, draw: Draw | None, before: Mapping[str, Variable]
     ) -> None:
         super().__init__(setting, rng)
-        self._fit, self._draws, self._before = World(), draw, before
-        self._bindings = context_of(setting.model).values
+        self._fit, self._draws, self._before = Evaluator(), draw, before
+        self._bindings = spec_of(setting.model).data
         self.causes: dict[Node, Cause] = {}
         self.simulated: set[Variable] = set()
         self._formulas: Mapping[Node, Node] = {}
@@ -272,7 +272,9 @@ class Counterfactual(Drawing):
         """The value that the same noise gives under its new prior."""
         self.ways[x.name] = "moved"
         prior = x.distribution, getattr(x, "restriction", None)
-        (old, _), (new, rest) = (restricted.narrowed(*y.bound(prior)) for y in (self._fit, self))
+        (old, _), (new, rest) = (
+            restricted.truncate_to_support(*y.bound(prior)) for y in (self._fit, self)
+        )
         try:
             if rest is not None:
                 raise NotImplementedError(f"It must stay {rest}.")
@@ -305,7 +307,7 @@ class Counterfactual(Drawing):
             # A series goes on from where it would have been. If that is unknown, it cannot go on.
             with contextlib.suppress(NotImplementedError):
                 old, gaps = self._fit.bound(x.distribution), np.isnan(x.value) & (x.gaps is None)
-                whole = missing.filled(old, self._rng, self._fit(x.node), gaps)
+                whole = missing.fill_gaps(old, self._rng, self._fit(x.node), gaps)
                 return transport(whole, old, self.bound(x.distribution))
         self.simulated.add(x)
         return self._draw(x, self.bound(x.distribution), None, None, np.broadcast_to(True, x.shape))

@@ -19,9 +19,9 @@ from probgraph.core.primitives.reductions import Sum
 from probgraph.core.primitives.shapes import Dim, ToShape, as_length
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.predictive.dependence import Item
-from probgraph.ppl.predictive.entries import Places, UnknownError, followed, gathered, new_among
-from probgraph.ppl.predictive.fitted import Counterfactual, Drawing
-from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Kind, Space, Use, families
+from probgraph.ppl.predictive.entries import Places, UnknownError, extend_constant, gather, new_mask
+from probgraph.ppl.predictive.fitted import Counterfactual, Simulation
+from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Space, Use, UseKind, families
 from probgraph.ppl.spec.variables import Data, event_rank
 
 # A fitted entry counts as unchanged within this share of the spread of them all, which leaves room
@@ -42,7 +42,7 @@ _NEW_POSITIONS = (
 )
 
 
-class Formulas(Drawing):
+class Formulas(Simulation):
     """A world whose spaces have their working entries.
 
     Statistics keep their values from `fitted`, and aggregates are taken over the asked entries.
@@ -76,9 +76,9 @@ class Formulas(Drawing):
             value = self._if_unchanged(
                 value, value, old, self._places(node, old.shape, value.shape)
             )
-        plain = {x.axis: x.space for x in self._uses(reader, Kind.PLAIN) if x.operand is node}
+        plain = {x.axis: x.space for x in self._uses(reader, UseKind.PLAIN) if x.operand is node}
         return (
-            followed(value, self._layout.working(map(plain.get, range(node.ndim))))
+            extend_constant(value, self._layout.working(map(plain.get, range(node.ndim))))
             if plain
             else value
         )
@@ -89,13 +89,13 @@ class Formulas(Drawing):
 
     def _if_unchanged(self, result: Node, value: Node, old: Node, places: Places) -> Node:
         """`result`, once the fitted entries of `value` are known to equal those of `old`."""
-        new, was = pg.astype(value, float), pg.astype(gathered(old, places), float)
+        new, was = pg.astype(value, float), pg.astype(gather(old, places), float)
         if new.shape != was.shape:
             raise UnknownError(_FIXED_LENGTH)
         if not (finite := pg.where(pg.isfinite(was), was, 0)).size:
             return result
         slack = _TOLERANCE * (finite.max() - finite.min()) + 1e-9 * abs(finite).max()
-        holds = ~pg.any((abs(new - was) > slack) & ~new_among(old.shape, places))
+        holds = ~pg.any((abs(new - was) > slack) & ~new_mask(old.shape, places))
         if holds.is_constant and not known_value(holds):
             raise UnknownError(f"I{_INCONSISTENT[1:]}.")
         return require(result, holds, f"in {self._label}, {_INCONSISTENT}")
@@ -107,12 +107,12 @@ class Formulas(Drawing):
             return old
         value = compute(node)
         places = self._places(node, old.shape, value.shape)
-        return pg.where(new_among(old.shape, places), value, gathered(old, places))
+        return pg.where(new_mask(old.shape, places), value, gather(old, places))
 
     def _is_changing(self, item: Item) -> bool:
         return not self._layout.changing.isdisjoint(self._dependence.families(item))
 
-    def _uses(self, item: Item, *kinds: Kind) -> list[Use]:
+    def _uses(self, item: Item, *kinds: UseKind) -> list[Use]:
         """Each of an item's uses of these kinds, along the families that have other entries."""
         uses = {
             (x.kind, x.space, id(x.operand), x.axis): x for x in self._dependence.uses.get(item, ())
@@ -143,12 +143,12 @@ class Formulas(Drawing):
     def _applied(self, node: Node) -> Node:
         """The node's op on the working entries of its inputs."""
         self._require_joined(node)
-        keys = {x.operand: x.space for x in self._uses(node, Kind.LOOKS_UP)}
+        keys = {x.operand: x.space for x in self._uses(node, UseKind.LOOKS_UP)}
         inputs = [
             self._key(node, x, keys[x]) if x in keys else self._operand(node, x)
             for x in node.inputs
         ]
-        for use in self._uses(node, Kind.REDUCES):
+        for use in self._uses(node, UseKind.REDUCES):
             if use.space.family not in self._statistics.across(node):
                 inputs = self._aggregated(node, use, inputs)
                 self._totals.add(node)
@@ -156,7 +156,7 @@ class Formulas(Drawing):
         for place, space in self._fixed_lengths(node).items():
             if space in self._layout.entries and node.inputs[place].is_constant:
                 inputs[place] = as_length(self._layout.length(space))
-        coupled = families(x.space for x in self._uses(node, Kind.COUPLES, Kind.SHIFTS))
+        coupled = families(x.space for x in self._uses(node, UseKind.COUPLES, UseKind.SHIFTS))
         if node.op.bodies:
             self._refuse_new_positions(node, coupled)
         inherited = set[Space]().union(*(self._suspect.get(x, ()) for x in node.inputs))
@@ -174,7 +174,7 @@ class Formulas(Drawing):
         if not isinstance(node.op, Loop):
             return {}
         bound, _, stop = node.inputs[:3]
-        steps = [x.space for x in self._uses(node, Kind.PLAIN) if x.operand is bound]
+        steps = [x.space for x in self._uses(node, UseKind.PLAIN) if x.operand is bound]
         return {0: steps[0], 2: steps[0] if stop is bound else None} if steps else {}
 
     def _key(self, node: Node, key: Node, space: Space) -> Node:
@@ -195,7 +195,7 @@ class Formulas(Drawing):
         if (known := known_value(positions)) is not None:
             return bool((known < 0).all())
         return any(
-            self._is_given(x) or (self._uses(x, Kind.REDUCES) and not self._statistics.across(x))
+            self._is_given(x) or (self._uses(x, UseKind.REDUCES) and not self._statistics.across(x))
             for x in reads([positions])
         )
 
@@ -246,7 +246,7 @@ class Formulas(Drawing):
                 self._asked_length(y) if is_length(y) else z for y, z in zip(node.inputs, inputs)
             ]
         places = layout.chosen(use.space if i == use.axis else None for i in range(x.ndim))
-        return [gathered(z, places) if y is x else z for y, z in zip(node.inputs, inputs)]
+        return [gather(z, places) if y is x else z for y, z in zip(node.inputs, inputs)]
 
     def _asked_length(self, length: Node) -> Node:
         """An integer that follows from lengths, with those of the asked entries."""

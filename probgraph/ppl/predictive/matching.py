@@ -23,16 +23,16 @@ from probgraph.ppl.labels import indexes as labels
 from probgraph.ppl.predictive import entries as ordering
 from probgraph.ppl.predictive.dependence import Dependence, Item
 from probgraph.ppl.predictive.entries import (
-    HOW_TO_SAY,
-    Clock,
+    HOW_TO_SPECIFY,
     Entries,
+    Timeline,
     UnknownError,
-    gathered,
-    leading,
-    new_among,
+    gather,
+    new_mask,
+    prefix_places,
 )
-from probgraph.ppl.predictive.request import Request
-from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Kind, Space, families
+from probgraph.ppl.predictive.request import PredictionRequest
+from probgraph.ppl.predictive.spaces import JOINING, ORDERING, Space, UseKind, families
 from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,
@@ -51,14 +51,14 @@ Asked = Mapping[Space | None, np.ndarray]  # for some spaces, the fitted positio
 def differences(dependence: Dependence, x: Array, new: np.ndarray, asked: Asked) -> np.ndarray:
     """Which entries of a new value were fitted with another. A gap agrees with anything."""
     places = [
-        asked.get(space, None if m == n else leading(n, m))
+        asked.get(space, None if m == n else prefix_places(n, m))
         for space, m, n in zip(dependence.axes(x), new.shape, x.shape)
     ]
-    old = gathered(x.value, places)
-    return ~new_among(x.shape, places) & ((old < new) | (old > new))
+    old = gather(x.value, places)
+    return ~new_mask(x.shape, places) & ((old < new) | (old > new))
 
 
-class Role:
+class SpaceUsage:
     """What the part of a model that is `needed` does along one space.
 
     Attributes:
@@ -75,8 +75,8 @@ class Role:
         self._uses = functools.partial(dependence.uses_along, needed, space.family)
         self.coupled = dependence.needed([x for x, _ in self._uses(*JOINING)], {space.family})
         self.is_ordered = any(self._uses(*ORDERING))
-        shifts = [x for x, _ in self._uses(Kind.SHIFTS) if isinstance(x, Node)]
-        self.differenced = {y for x in shifts for y in _moved_whole(x)}
+        shifts = [x for x, _ in self._uses(UseKind.SHIFTS) if isinstance(x, Node)]
+        self.differenced = {y for x in shifts for y in _unchanged_sources(x)}
         self.is_system = space.family in dependence.systems
         self.is_indexed = space in dependence.indexed
         along = [x for x in dependence.variables if space.family in dependence.families(x)]
@@ -106,12 +106,12 @@ class Role:
         scored = [y for x in others if not isinstance(x, Deterministic) for y in formulas_of(x)]
         if all(self._family not in dependence.families(x) for x in reads(scored)):
             return True  # such as a grid that is only for prediction
-        keys = reads([x.operand for _, x in self._uses(Kind.LOOKS_UP) if x.operand is not None])
+        keys = reads([x.operand for _, x in self._uses(UseKind.LOOKS_UP) if x.operand is not None])
         has_new_keys = any(
             dependence.leaves[x].name in given for x in keys if x in dependence.leaves
         )
         is_summed_by_group = any(
-            isinstance(x, Node) and isinstance(x.op, Update) for x, _ in self._uses(Kind.REDUCES)
+            isinstance(x, Node) and isinstance(x.op, Update) for x, _ in self._uses(UseKind.REDUCES)
         )
         return has_new_keys or is_summed_by_group or (is_resized and not self.own)
 
@@ -128,14 +128,19 @@ class Matching:
     """
 
     def __init__(
-        self, space: Space, role: Role, request: Request, settled: Asked, is_anchored: bool
+        self,
+        space: Space,
+        role: SpaceUsage,
+        request: PredictionRequest,
+        settled: Asked,
+        is_anchored: bool,
     ) -> None:
         self._space, self.role, self._request = space, role, request
         self._dependence, self._values = request.dependence, request.given
         self._settled, self._is_anchored = settled, is_anchored
         self._old, self._new = request.fitted_order(space), request.orders[space]
         self._n, self._m = int(space.length or 0), int(self._new.length or 0)
-        self._start, self._none = leading(self._n, self._m), np.full(self._m, -1)
+        self._start, self._none = prefix_places(self._n, self._m), np.full(self._m, -1)
         self._given = [x for x in request.arrays if space in self._dependence.axes(x)]
         old = self._old.labels
         self._had_labels = old is not None and (role.is_indexed or not labels.are_row_numbers(old))
@@ -176,19 +181,19 @@ class Matching:
         pairs = (self._old.index_in_use, self._n), (self._new.index_in_use, self._m)
         return [np.arange(n) if index is None else index for index, n in pairs]
 
-    def _by_label(self) -> tuple[np.ndarray, Clock | None]:
+    def _by_label(self) -> tuple[np.ndarray, Timeline | None]:
         """The asked entries, and the clock that orders any new ones."""
         indexes = self._indexes()
         if self.role.is_ordered or any(x.dtype.kind == "M" for x in indexes):
             dates = [ordering.as_dates(x) for x in indexes]
             indexes = dates if all(x.dtype.kind == "M" for x in dates) else indexes
-        clock = Clock.of(*indexes)
+        clock = Timeline.of(*indexes)
         has_rounding = clock is not None and indexes[0].dtype.kind == "f"
         return clock.positions() if clock and has_rounding else dimensions.positions(
             *indexes
         ), clock
 
-    def _without_labels(self) -> tuple[np.ndarray, Clock | None]:
+    def _without_labels(self) -> tuple[np.ndarray, Timeline | None]:
         """The asked entries, and the clock that orders any new ones."""
         role, evidence, is_resized = self.role, self._evidence(), self._m != self._n
         is_stated = self._had_labels and self._old.is_stated
@@ -201,7 +206,7 @@ class Matching:
         agrees = not any(self._differs(x, numbered) for x in evidence)
         if agrees and (numbered >= 0).any() and not self._may_be_chance(numbered, evidence):
             is_appended = np.array_equal(numbered, self._start)  # then each row is the next step
-            return numbered, None if is_appended else Clock.of(*self._indexes())
+            return numbered, None if is_appended else Timeline.of(*self._indexes())
         if self._is_anchored and has_effects and not is_resized and (numbered >= 0).all():
             raise UnknownError(
                 self._unclear("have other values, while other arrays along them keep theirs")
@@ -219,7 +224,7 @@ class Matching:
         return self._by_data(evidence) if is_process else self._none, None
 
     def _unclear(self, problem: str) -> str:
-        return f"The new entries of {self._given[0].name!r} {problem}. {HOW_TO_SAY}"
+        return f"The new entries of {self._given[0].name!r} {problem}. {HOW_TO_SPECIFY}"
 
     def _evidence(self) -> list[Array]:
         """The new arrays whose change would mean other entries. If none, entries go by position."""
@@ -274,27 +279,27 @@ class Matching:
         old, new = np.split(np.unique(table, axis=0, return_inverse=True)[1].ravel(), [self._n])
         return dimensions.positions(old, new) if len(np.unique(old)) == self._n else self._none
 
-    def _clock(self, arrays: list[Array]) -> Clock | None:
+    def _clock(self, arrays: list[Array]) -> Timeline | None:
         """That of a column whose differences are read, or else of one with even steps.
 
         The latter may as well be a predictor, so it is trusted only if no step is left out.
         """
-        clocks = {x: Clock.of(x.value, self._values[x.name]) for x in arrays if type(x) is Data}
+        clocks = {x: Timeline.of(x.value, self._values[x.name]) for x in arrays if type(x) is Data}
         for x, clock in clocks.items():
             if clock and (x.node in self.role.differenced or clock.goes_on(clock.positions())):
                 return clock
         if unsure := [x.name for x, clock in clocks.items() if clock and clock.is_even]:
             raise UnknownError(
                 f"The order of steps matters in this model. If {unsure[0]!r} is the time, its new "
-                f"values leave out steps, or fall between them. {HOW_TO_SAY}"
+                f"values leave out steps, or fall between them. {HOW_TO_SPECIFY}"
             )
         return None
 
     def _steps(
         self, evidence: list[Array], numbered: np.ndarray, agrees: bool
-    ) -> tuple[np.ndarray, Clock | None]:
+    ) -> tuple[np.ndarray, Timeline | None]:
         """Steps are known by their table's row numbers, by a column of times, or by their data."""
-        numbers, rows = self._indexes()[1], Clock.of(*self._indexes())
+        numbers, rows = self._indexes()[1], Timeline.of(*self._indexes())
         if self._had_labels or numbers.dtype.kind not in "iu" or dimensions.are_numbered(numbers):
             rows = None
         if rows and rows.goes_on(numbered):
@@ -317,7 +322,7 @@ class Matching:
         raise UnknownError(self._unclear(problem))
 
 
-def _moved_whole(node: Node) -> list[Node]:
+def _unchanged_sources(node: Node) -> list[Node]:
     """The nodes whose entries a node holds, with no arithmetic done on them."""
     return toposort(
         [node],

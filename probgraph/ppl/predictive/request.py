@@ -15,17 +15,15 @@ from probgraph.ppl.labels.axes import Axis
 from probgraph.ppl.predictive.dependence import Dependence
 from probgraph.ppl.predictive.spaces import Space
 from probgraph.ppl.spec.model_spec import (
-    Ledger,
-    context_of,
-    labels_of,
+    ModelBase,
     leaf_of,
-    replaced,
+    spec_of,
     variables_of,
 )
 from probgraph.ppl.spec.variables import Data, Imputed, Index, Latent, Observed, Variable
 
 
-def values_by_name(model: Ledger, data: Any) -> tuple[dict[str, Any], bool]:
+def values_by_name(model: ModelBase, data: Any) -> tuple[dict[str, Any], bool]:
     """What `data=` has for the model, and whether it is a table that has other columns too."""
     names = [x.name for x in variables_of(model, Data, Observed)]
     is_table = hasattr(data, "columns") or hasattr(data, "data_vars")
@@ -33,7 +31,7 @@ def values_by_name(model: Ledger, data: Any) -> tuple[dict[str, Any], bool]:
         raise TypeError(f"data must hold values by name, as a dict or a table does, not {data!r}.")
     keys = [] if data is None else list(data.columns if hasattr(data, "columns") else data.keys())
     for name in keys:
-        if name in replaced(model):
+        if name in spec_of(model).before_do:
             raise ValueError(f"{name!r} is set by pg.do and given in data= too. Leave out one.")
         if any(x.name == name for x in variables_of(model, Latent)):
             raise ValueError(f"{name!r} is a latent, not data. Set it with pg.do(model, {{...}}).")
@@ -43,14 +41,14 @@ def values_by_name(model: Ledger, data: Any) -> tuple[dict[str, Any], bool]:
     return {name: data[name] for name in keys if name in names}, bool(unused)
 
 
-def entries_of(variable: Variable) -> indexes.Entries:
+def converter_for(variable: Variable) -> indexes.Converter:
     """What reads a new value of this variable. That of an index holds labels."""
     if (categories := getattr(variable, "categories", None)) is not None:
         return functools.partial(groups.as_codes, categories)
-    return groups.as_members if isinstance(variable, Index) else checks.as_numbers
+    return groups.as_label_array if isinstance(variable, Index) else checks.as_numbers
 
 
-def like_fitted(variable: Data | Observed, array: np.ndarray) -> np.ndarray:
+def _in_fitted_dtype(variable: Data | Observed, array: np.ndarray) -> np.ndarray:
     """A new value in the fitted dtype, unless that would lose its fractions or its gaps."""
     if type(variable) in (Observed, Index):
         return array
@@ -60,7 +58,7 @@ def like_fitted(variable: Data | Observed, array: np.ndarray) -> np.ndarray:
     return converted if converted.dtype.kind == "f" or (converted == array).all() else array
 
 
-class Request:
+class PredictionRequest:
     """New values and labels, with the entries along each space in one order.
 
     Args:
@@ -78,7 +76,7 @@ class Request:
 
     def __init__(
         self,
-        model: Ledger,
+        model: ModelBase,
         dependence: Dependence,
         data: Mapping[str, Any],
         coords: Mapping[str, Any],
@@ -98,21 +96,21 @@ class Request:
 
     def fitted_order(self, space: Space) -> Axis:
         """What is known of the order of the fitted entries."""
-        context, dependence = context_of(self._model), self.dependence
+        spec, dependence = spec_of(self._model), self.dependence
         dims = sorted(
             (dim for dim, x in dependence.dims.items() if x is space), key=self.coords.__contains__
         )
-        known = [context.dimensions.get(dim) for dim in reversed(dims)]
+        known = [spec.dimensions.get(dim) for dim in reversed(dims)]
         for x in dependence.leaves.values():
-            own = context.leaves.get(leaf_of(x), ())
+            own = spec.leaf_axes.get(leaf_of(x), ())
             known += [axis for axis, y in zip(own, dependence.axes(x)) if y is space]
         whole = [x for x in known if x and x.length == space.length]
-        return functools.reduce(axes.filled, whole or [Axis("the fitted data", space.length)])
+        return functools.reduce(axes.fill_in, whole or [Axis("the fitted data", space.length)])
 
-    def _read(self, x: Data | Observed, value: Any) -> indexes.Labelled:
+    def _read(self, x: Data | Observed, value: Any) -> indexes.LabelledArray:
         with checks.about(x.label):
-            found = indexes.read(x.name, value, x.dims, {}, {}, entries_of(x))
-            shape, is_open = found.array.shape, dimensions.resizable(x.dims)
+            found = indexes.read_array(x.name, value, x.dims, {}, {}, converter_for(x))
+            shape, is_open = found.array.shape, dimensions.resizable_axes(x.dims)
             if len(shape) != len(x.shape) or any(
                 m != n and not free for m, n, free in zip(shape, x.shape, is_open)
             ):
@@ -121,9 +119,9 @@ class Request:
                     f"Its shape was {x.shape}, and cannot become {shape}. Only the first axis and "
                     f"named ones may change.{advice}"
                 )
-            return found._replace(array=like_fitted(x, found.array))
+            return found._replace(array=_in_fitted_dtype(x, found.array))
 
-    def _aligned(self, x: Data | Observed, found: indexes.Labelled) -> np.ndarray:
+    def _aligned(self, x: Data | Observed, found: indexes.LabelledArray) -> np.ndarray:
         array = found.array
         for place, (space, axis) in enumerate(zip(self.dependence.axes(x), found.axes)):
             if space is None or axis is None:
@@ -135,7 +133,7 @@ class Request:
                 wanted = Axis.of_coords(axis.dim, self.coords[axis.dim])
             order = axes.order_like(axis, wanted) if wanted and axis.has_index else None
             if order is not None:
-                array, axis = array.take(order, place), axis.taken(order)
+                array, axis = array.take(order, place), axis.reorder(order)
             is_known = space in self.stated or self.orders.get(space, axis).is_stated
             self._meet(space, axis._replace(plain=None) if is_known else axis)
         return array
@@ -147,7 +145,7 @@ class Request:
                 f"There are {axis.length} entries in {axis.source} and {known.length} in "
                 f"{known.source}, along axes that the model lines up."
             )
-        self.orders[space] = axes.joined(known, axis) if known else axis
+        self.orders[space] = axes.join(known, axis) if known else axis
 
     def _are_fitted_columns(self, space: Space, axis: Axis) -> bool:
         """Whether a table's columns must be the fitted ones, in whose order they are then put."""
@@ -156,4 +154,4 @@ class Request:
         # Other columns are new ones only if the model has a dimension for them, as `beta` may.
         named = [x for x in variables_of(self._model, Latent, Observed) if axis.dim in x.dims]
         is_text = axis.labels is not None and axis.labels.inferred_type == "string"
-        return is_text and not named and axis.dim in labels_of(self._model)
+        return is_text and not named and axis.dim in spec_of(self._model).coords

@@ -63,7 +63,7 @@ class Space:
         return x
 
 
-Axes = tuple[Space | None, ...]  # None for an axis of length 1, which broadcasts
+AxisSpaces = tuple[Space | None, ...]  # None for an axis of length 1, which broadcasts
 
 
 def merge(spaces: Iterable[Space | None]) -> Space | None:
@@ -88,7 +88,7 @@ def families(axes: Iterable[Space | None]) -> set[Space]:
     return {x.family for x in axes if x}
 
 
-class Kind(enum.Enum):
+class UseKind(enum.Enum):
     """What an op does along a space, other than to treat each entry by itself."""
 
     PLAIN = enum.auto()  # it takes a constant array along it
@@ -99,14 +99,18 @@ class Kind(enum.Enum):
     ACCUMULATES = enum.auto()  # an entry depends on its position and on earlier ones alone
 
 
-ORDERING = Kind.SHIFTS, Kind.ACCUMULATES
-JOINING = Kind.LOOKS_UP, Kind.COUPLES, *ORDERING  # these need the fitted entries beside new ones
+ORDERING = UseKind.SHIFTS, UseKind.ACCUMULATES
+JOINING = (
+    UseKind.LOOKS_UP,
+    UseKind.COUPLES,
+    *ORDERING,
+)  # these need the fitted entries beside new ones
 
 
 class Use(NamedTuple):
     """One thing that an op does along a space, to an axis of one of its operands."""
 
-    kind: Kind
+    kind: UseKind
     space: Space
     operand: Node | None = None
     axis: int = 0
@@ -124,38 +128,40 @@ class Spaces:
         counted: For each integer that follows from lengths alone, the spaces of those.
     """
 
-    def __init__(self, leaves: Mapping[Node, Axes], sizes: Mapping[Node, Space | None]) -> None:
+    def __init__(
+        self, leaves: Mapping[Node, AxisSpaces], sizes: Mapping[Node, Space | None]
+    ) -> None:
         self._axes: dict[Node, Any] = dict(leaves)  # a node with several results has a list
         self._sizes = dict(sizes)
         self.uses: defaultdict[Node, list[Use]] = defaultdict(list)
         self.counted = {x: {s} for x, s in sizes.items() if s and not x.type.is_inexact}
         self._positions: set[Node] = set()  # arrays that hold just 0, 1, 2, ...
 
-    def of(self, node: Node) -> Axes:
+    def of(self, node: Node) -> AxisSpaces:
         """The space of each axis. A constant has none, since unrelated ones are the same node."""
         for x in toposort([node], stop=lambda x: x.is_constant or x in self._axes):
             if x not in self._axes:
                 self._axes[x] = (None,) * x.ndim if x.is_constant else self._visit(x)
         return () if node.type.parts else tuple(x and x.root for x in self._axes[node])
 
-    def operand(self, node: Node, uses: list[Use]) -> Axes:
+    def operand(self, node: Node, uses: list[Use]) -> AxisSpaces:
         """As `of`, but a constant gets spaces for this one use, which is added to `uses`."""
         if node in self._positions:
-            uses += [Use(Kind.ACCUMULATES, x) for x in self.of(node) if x]
+            uses += [Use(UseKind.ACCUMULATES, x) for x in self.of(node) if x]
         if not node.is_constant:
             return self.of(node)
-        axes = _fresh(node.type.shape)
-        uses += [Use(Kind.PLAIN, x, node, i) for i, x in enumerate(axes) if x]
+        axes = _new_spaces(node.type.shape)
+        uses += [Use(UseKind.PLAIN, x, node, i) for i, x in enumerate(axes) if x]
         return axes
 
     def sized(self, size: Any) -> Space | None:
         """The space whose length is the given int or scalar node."""
         if not isinstance(size, Node) or size.is_constant:
-            return _fresh([known_length(size) if isinstance(size, Node) else size])[0]
+            return _new_spaces([known_length(size) if isinstance(size, Node) else size])[0]
         self.of(size)
         if size not in self._sizes:
             sources = [x for x in reads([size]) if x in self._sizes and _is_source(x)]
-            is_same = size in self.counted and _probed(size, sources) == _PROBE
+            is_same = size in self.counted and _probe_length(size, sources) == _PROBE
             spaces = [self._sizes[x] for x in sources]
             self._sizes[size] = space = merge(spaces) if is_same else Space()
             relate([space, *spaces])
@@ -166,7 +172,7 @@ class Spaces:
         if isinstance(op, Output):
             found = self._axes[node.inputs[0]][op.position]
             inputs = [x for y in node.inputs[0].inputs for x in self.of(y) if x]
-            uses += [Use(Kind.REDUCES, x) for x in inputs if x.family not in families(found)]
+            uses += [Use(UseKind.REDUCES, x) for x in inputs if x.family not in families(found)]
             return found
         if isinstance(op, Dim):
             self._sizes[node] = space = self.of(node.inputs[0])[op.axis]
@@ -198,11 +204,11 @@ class Spaces:
         if not isinstance(node.op, Elementwise | Cast | Identity):
             return
         if node.type.is_inexact:
-            self.uses[node] += [Use(Kind.REDUCES, x) for x in counted]
+            self.uses[node] += [Use(UseKind.REDUCES, x) for x in counted]
         elif not node.ndim and all(x in self.counted for x in varying):
             self.counted[node] = counted
         elif node.ndim and not isinstance(node.op, Identity):
-            self.uses[node] += [Use(Kind.COUPLES, x) for x in counted]
+            self.uses[node] += [Use(UseKind.COUPLES, x) for x in counted]
 
     def _holds_positions(self, node: Node) -> bool:
         if not node.inputs or node.inputs[0] not in self._positions:
@@ -223,12 +229,12 @@ class Spaces:
         is_diagonal = node.op in (pg.equal, pg.not_equal) and len(held) == 2
         return held if is_diagonal else set()
 
-    def _by_rule(self, node: Node, operands: list[Axes]) -> Any:
+    def _by_rule(self, node: Node, operands: list[AxisSpaces]) -> Any:
         op, uses = node.op, self.uses[node]
         if isinstance(op, Iota):
             return (self.sized(node.inputs[0]),)
         if isinstance(op, Cumulative) and (along := operands[0][op.axis]):
-            uses.append(Use(Kind.ACCUMULATES, along))
+            uses.append(Use(UseKind.ACCUMULATES, along))
         if isinstance(op, Cast | Identity | Cumulative):
             return operands[0]
         if isinstance(op, indexing.Nonzero):
@@ -242,15 +248,15 @@ class Spaces:
             for i, (space, key) in enumerate(zip(axes, own)):
                 meeting[key].append(space)
                 if space and (key is None or key not in result):
-                    uses.append(Use(Kind.REDUCES, space, x, i))
+                    uses.append(Use(UseKind.REDUCES, space, x, i))
         parts = [x for x in meeting.pop("part", ()) if not x or x.length != 0]
         met = {key: merge(spaces) for key, spaces in meeting.items() if key is not None}
         if isinstance(op, _SQUARE) and (side := met[-2]):
-            uses.append(Use(Kind.COUPLES, side))
+            uses.append(Use(UseKind.COUPLES, side))
         if isinstance(op, Concatenate):
             length = node.type.shape[op.axis]
             met["part"] = parts[0] if len(parts) == 1 else self._shifted(node, parts, length)
-        blank = _fresh(node.type.shape)
+        blank = _new_spaces(node.type.shape)
         return tuple(met.get(key) or new for key, new in zip(result, blank))
 
     def _shifted(
@@ -258,20 +264,20 @@ class Spaces:
     ) -> Space | None:
         """A space whose entries are some of those of `sources`, at other positions."""
         relate([space := Space(length), *sources])
-        self.uses[node].append(Use(Kind.SHIFTS, space))
+        self.uses[node].append(Use(UseKind.SHIFTS, space))
         return None if length == 1 else space
 
-    def _opaque(self, node: Node, operands: list[Axes]) -> Any:
+    def _opaque(self, node: Node, operands: list[AxisSpaces]) -> Any:
         """An op with no rule may couple everything. Its results lie along its operands."""
         spaces = [x for axes in operands for x in axes if x]
-        self.uses[node] += [Use(Kind.COUPLES, x) for x in spaces]
+        self.uses[node] += [Use(UseKind.COUPLES, x) for x in spaces]
         shapes = [x.type.shape for x in node.inputs]
         opened = [x for own in zip(operands, shapes) for x, n in zip(*own) if n is None]
 
-        def axes_of(shape: tuple[int | None, ...]) -> Axes:
+        def axes_of(shape: tuple[int | None, ...]) -> AxisSpaces:
             if alike := [axes for axes, own in zip(operands, shapes) if own == shape]:
                 return alike[0]
-            found = _fresh(shape)
+            found = _new_spaces(shape)
             if None in shape:
                 relate([*(x for x, n in zip(found, shape) if n is None), *opened])
             return found
@@ -279,22 +285,24 @@ class Spaces:
         if node.type.parts:
             return [axes_of(x.shape) for x in node.type.parts]
         found = axes_of(node.type.shape)
-        self.uses[node] += [Use(Kind.REDUCES, x) for x in spaces if x.family not in families(found)]
+        self.uses[node] += [
+            Use(UseKind.REDUCES, x) for x in spaces if x.family not in families(found)
+        ]
         return found
 
-    def _reshaped(self, node: Node, old: Axes) -> Axes:
+    def _reshaped(self, node: Node, old: AxisSpaces) -> AxisSpaces:
         new = [None if known_length(n) == -1 else self.sized(n) for n in node.inputs[1:]]
-        new = [x or y for x, y in zip(new, _fresh(node.type.shape))]
+        new = [x or y for x, y in zip(new, _new_spaces(node.type.shape))]
         for x, key in zip(new, _signature(node)[1]):  # type: ignore[index]
             merge([x, None if key is None else old[key]])
         before, after = ([x.root for x in axes if x] for axes in (old, new))
         lost, gained = ([x for x in a if x not in b] for a, b in [(before, after), (after, before)])
         relate([*lost, *gained])
         if len(gained) > 1:  # as when days are put in weeks
-            self.uses[node].append(Use(Kind.SHIFTS, gained[0]))
+            self.uses[node].append(Use(UseKind.SHIFTS, gained[0]))
         return tuple(new)
 
-    def _indexed(self, node: Node, operands: list[Axes]) -> Axes:
+    def _indexed(self, node: Node, operands: list[AxisSpaces]) -> AxisSpaces:
         writes, uses = isinstance(node.op, indexing.Update), self.uses[node]
         key = indexing.fill(node.op.pattern, node.inputs[1 + writes :])
         axes_of, source = dict(zip(node.inputs, operands)), enumerate(operands[0])
@@ -316,9 +324,9 @@ class Spaces:
             ):
                 continue  # each entry picks itself
             elif space:
-                uses.append(Use(Kind.LOOKS_UP, space, item, axis))
+                uses.append(Use(UseKind.LOOKS_UP, space, item, axis))
                 if writes and not item.ndim:
-                    uses.append(Use(Kind.SHIFTS, space))
+                    uses.append(Use(UseKind.SHIFTS, space))
         arrays = [x for x in key if isinstance(x, Node)]
         columns = itertools.zip_longest(*(reversed(axes_of[x]) for x in arrays))
         where = indexing.array_axes(key)
@@ -328,7 +336,7 @@ class Spaces:
         for pair in zip(picked, operands[1]):
             merge(pair)
         for x, axes in (node.inputs[1], where), *((x, range(x.ndim)) for x in arrays):
-            uses += [Use(Kind.REDUCES, space, x, i) for i in axes if (space := axes_of[x][i])]
+            uses += [Use(UseKind.REDUCES, space, x, i) for i in axes if (space := axes_of[x][i])]
         return operands[0]
 
     def _sliced(self, node: Node, space: Space, axis: int, span: slice) -> Space | None:
@@ -339,15 +347,15 @@ class Spaces:
         is_fixed = not bounds and step >= 0 and (stop > 0 <= start or start < 0 >= stop)
         if is_fixed and isinstance(node.op, indexing.Index):  # the first few, or the last few
             self.uses[node] += [
-                Use(Kind.REDUCES, space, node.inputs[0] if start < 0 else None, axis),
-                Use(Kind.LOOKS_UP, space),
+                Use(UseKind.REDUCES, space, node.inputs[0] if start < 0 else None, axis),
+                Use(UseKind.LOOKS_UP, space),
             ]
-            return _fresh([len(range(start, stop, step or 1))])[0]
+            return _new_spaces([len(range(start, stop, step or 1))])[0]
         part = self._shifted(node, [space, *map(self.sized, bounds)], None)
         is_head = isinstance(stop, Node) and span.start is None and span.step is None
         return merge([part, self.sized(stop)]) if is_head else part
 
-    def _loop(self, node: Node, operands: list[Axes]) -> list[Axes]:
+    def _loop(self, node: Node, operands: list[AxisSpaces]) -> list[AxisSpaces]:
         op = node.op
         _, consts, init, xs = op.split_inputs(operands)
         steps = merge([self.sized(node.inputs[0]), *(x[0] for x in xs)])
@@ -355,22 +363,26 @@ class Spaces:
         outputs = self._body(node, op.body, [pg.constant(0), *node.inputs[3:]], arguments)
         updates, ys, _ = op.split_outputs(outputs)
         if steps and (init or op.body.arguments[0] in set(reads(op.body.outputs))):
-            self.uses[node].append(Use(Kind.SHIFTS if op.reverse else Kind.ACCUMULATES, steps))
+            self.uses[node].append(
+                Use(UseKind.SHIFTS if op.reverse else UseKind.ACCUMULATES, steps)
+            )
         if steps and node.inputs[0].is_constant:
-            self.uses[node].append(Use(Kind.PLAIN, steps, node.inputs[0]))
+            self.uses[node].append(Use(UseKind.PLAIN, steps, node.inputs[0]))
         carries = [tuple(map(merge, zip(*pair))) for pair in zip(init, updates)]
         return [*carries, *((steps, *y) for y in ys), ()]
 
     def _body(
-        self, node: Node, body: Body, inputs: Sequence[Node], axes: Sequence[Axes]
-    ) -> list[Axes]:
+        self, node: Node, body: Body, inputs: Sequence[Node], axes: Sequence[AxisSpaces]
+    ) -> list[AxisSpaces]:
         """The axes of a body's outputs. Nothing in it can be changed, so it only couples."""
         counts = [i for i, x in enumerate(inputs) if x in self.counted or i in body.size_positions]
         sizes = {body.arguments[i]: self.sized(inputs[i]) for i in counts if not inputs[i].ndim}
         inner, uses = Spaces(dict(zip(body.arguments, axes)), sizes), list[Use]()
         outputs = [inner.operand(x, uses) for x in body.outputs]
         for use in itertools.chain(uses, *inner.uses.values()):
-            kind = use.kind if use.kind in (Kind.SHIFTS, Kind.ACCUMULATES) else Kind.COUPLES
+            kind = (
+                use.kind if use.kind in (UseKind.SHIFTS, UseKind.ACCUMULATES) else UseKind.COUPLES
+            )
             self.uses[node].append(Use(kind, use.space))
         return outputs
 
@@ -395,7 +407,7 @@ def _signature(node: Node) -> tuple[list[Any], Any] | None:
     return signature_of(node) if ranks else None
 
 
-def _fresh(shape: Sequence[int | None]) -> Axes:
+def _new_spaces(shape: Sequence[int | None]) -> AxisSpaces:
     return tuple(None if n == 1 else Space(n) for n in shape)
 
 
@@ -403,7 +415,7 @@ def _is_source(node: Node) -> bool:
     return isinstance(node.op, Dim) or not node.inputs
 
 
-def _probed(size: Node, sources: Sequence[Node]) -> int | None:
+def _probe_length(size: Node, sources: Sequence[Node]) -> int | None:
     """What a length would be if those that it follows from were all `_PROBE`."""
     return int(evaluate([size], {x: np.asarray(_PROBE) for x in sources})[0]) if sources else None
 

@@ -21,7 +21,7 @@ from probgraph.core.primitives.indexing import Index, Update
 from probgraph.core.primitives.reductions import Logsumexp, Sum
 from probgraph.core.primitives.shapes import BroadcastTo, Dim, Reshape
 from probgraph.distributions.derived.loops import reads
-from probgraph.ppl.predictive.spaces import Kind, Space, Use
+from probgraph.ppl.predictive.spaces import Space, Use, UseKind
 from probgraph.ppl.spec.variables import Deterministic, Imputed, Latent, formulas_of, is_outcome
 
 if TYPE_CHECKING:
@@ -86,8 +86,8 @@ class Statistics:
     def _classified(self, node: Node, use: Use) -> Sequence[Use]:
         """The uses that stand for this one, once any statistic is noted."""
         dependence, family = self._dependence, use.space.family
-        key = use.operand if use.kind is Kind.LOOKS_UP else None
-        if (key is None and use.kind is not Kind.REDUCES) or family in dependence.systems:
+        key = use.operand if use.kind is UseKind.LOOKS_UP else None
+        if (key is None and use.kind is not UseKind.REDUCES) or family in dependence.systems:
             return [use]
         kept = [] if key is None else [use]
         if node not in self._reached:  # it is a check, of all the entries that are computed
@@ -102,14 +102,14 @@ class Statistics:
         is_size = use.operand is None and not node.ndim and node in self._sizing
         # A smoother starts from its filter's last step, which is the last of all.
         if family in dependence.families(node) or is_size or (goes_back and node in self._filtered):
-            return [*kept, Use(Kind.COUPLES, use.space)]
+            return [*kept, Use(UseKind.COUPLES, use.space)]
         if key is not None and not key.type.is_static:
             return [use]  # such as each row's group, and unlike the first entry or the knots
         if self._is_normaliser(node):
             if family not in dependence.independent:  # shares among the options that are asked for
                 return [use]
             if node in self._random:  # the rows compete, so a new one takes from the fitted ones
-                return [Use(Kind.COUPLES, use.space)]
+                return [Use(UseKind.COUPLES, use.space)]
         if goes_back or (node in self._in_prior and (key is None or not key.ndim)):
             self._across[node].add(family)
         return [use]

@@ -39,8 +39,8 @@ def is_at_risk(nodes: Iterable[Node], safe: Container[Node] = ()) -> bool:
     """Whether any of the nodes, less those known to be safe, is narrow or could overflow."""
     return any(
         wide_dtype(x.dtype) != x.dtype
-        or _grows(x)
-        or _counts(x)
+        or _can_grow(x)
+        or _adds_booleans(x)
         or any(is_at_risk(toposort(body.outputs)) for body in x.op.bodies)
         for x in nodes
         if x not in safe
@@ -52,13 +52,13 @@ def is_final(node: Node) -> bool:
     return node.dtype == FLOAT or bool(node.type.parts)
 
 
-def widened(outputs: Sequence[Node], arguments: Mapping[Node, Node] | None = None) -> list[Node]:
+def widen(outputs: Sequence[Node], arguments: Mapping[Node, Node] | None = None) -> list[Node]:
     """The graphs in int64 and float64, with sums of booleans as counts."""
     new = dict(arguments or {})
     for node in toposort(outputs):
         if node not in new:
             with attributed_to(node.origin):
-                found = _widened(node, [new[x] for x in node.inputs])
+                found = _widen_node(node, [new[x] for x in node.inputs])
                 new[node] = _cast(found, wide_dtype(found.dtype))
     return [new[x] for x in outputs]
 
@@ -80,33 +80,33 @@ def without_overflow(outputs: Sequence[Node], values: Mapping[Node, Node]) -> li
     return [found.real[x] if x in found.overflowed else found.new[x] for x in outputs]
 
 
-def _widened(node: Node, inputs: list[Node]) -> Node:
+def _widen_node(node: Node, inputs: list[Node]) -> Node:
     op = node.op
     if isinstance(op, Constant) and node.dtype == np.uint64 and (op.value >= 2**63).any():
         return pg.astype(node, checks.as_numbers(op.value).dtype)
     if isinstance(op, Cast):
         return Cast(wide_dtype(op.dtype), op.weak)(*inputs)
-    if _counts(node):
-        return _applied(node, [_cast(x, INT) for x in inputs])
+    if _adds_booleans(node):
+        return _apply(node, [_cast(x, INT) for x in inputs])
     if not op.bodies and all(new is old for new, old in zip(inputs, node.inputs)):
         return node
-    if _passes_on(node) or isinstance(op, Dim | Output):
-        return _applied(node, inputs)
+    if _is_dtype_generic(node) or isinstance(op, Dim | Output):
+        return _apply(node, inputs)
     if _fixes_dtypes(op):
         return op(*(_cast(new, old.dtype) for new, old in zip(inputs, node.inputs)))
     inputs = [_cast(new, wide_dtype(old.dtype)) for new, old in zip(inputs, node.inputs)]
-    bodies = [_widened_body(body) for body in op.bodies]
+    bodies = [_widen_body(body) for body in op.bodies]
     is_same = bodies == list(op.bodies)
     return rebuild(node, inputs) if is_same else op.with_bodies(bodies)(*inputs)
 
 
-def _widened_body(body: Body) -> Body:
+def _widen_body(body: Body) -> Body:
     arguments = {
         x: placeholder(x.type._replace(dtype=wide_dtype(x.dtype)))
         for x in body.arguments
         if wide_dtype(x.dtype) != x.dtype
     }
-    outputs = widened(body.outputs, arguments)
+    outputs = widen(body.outputs, arguments)
     outputs = [_cast(new, wide_dtype(old.dtype)) for new, old in zip(outputs, body.outputs)]
     return Body([arguments.get(x, x) for x in body.arguments], outputs)
 
@@ -153,7 +153,7 @@ class _Overflow:
         is_test = isinstance(op, Elementwise) and op.kind is Kind.TEST
         if node.dtype != INT and (is_test or isinstance(op, Cast)):
             return rebuild(node, [self.real.get(x, self.new[x]) for x in node.inputs])
-        exact = [] if isinstance(op, Dim) else node.inputs[len(_entries(node)) :]
+        exact = [] if isinstance(op, Dim) else node.inputs[len(_value_inputs(node)) :]
         self._refuse(self.overflowed.intersection(exact), op)
         if isinstance(op, Loop):
             self._watch_states(self._bound.get(node, node))
@@ -197,13 +197,13 @@ class _Overflow:
 
     def _follow(self, node: Node) -> None:
         """Find the size of a whole number, and its form in floats if it needs one."""
-        entries, bound = _entries(node), self._bound.get(node, node)
+        entries, bound = _value_inputs(node), self._bound.get(node, node)
         is_known = bound.is_constant and bound.type.is_static
         is_spoilt = not self.overflowed.isdisjoint(entries)
         if not is_known:
             sizes = [self._sizes.get(x, 0.0) for x in entries]
-            size = _largest(bound, sizes) if entries else _ASSUMED_SIZE
-        elif _grows(node) or is_spoilt:
+            size = _magnitude_bound(bound, sizes) if entries else _ASSUMED_SIZE
+        elif _can_grow(node) or is_spoilt:
             estimate = self._estimate(node, bound)
             size = np.abs(estimate).max(initial=0)
             is_spoilt = size >= _LIMIT or (is_spoilt and not self._has_cancelled(node, estimate))
@@ -212,7 +212,7 @@ class _Overflow:
         else:
             size = np.abs(self._value(node), dtype=FLOAT).max(initial=0)
         self._sizes[node] = float(size)
-        is_at_risk = (_grows(node) and size >= _LIMIT) or any(x in self.real for x in entries)
+        is_at_risk = (_can_grow(node) and size >= _LIMIT) or any(x in self.real for x in entries)
         if is_spoilt or (is_at_risk and not is_known):
             reals = [
                 self.real.get(x, self.new[x] if x.dtype == BOOL else _cast(self.new[x], FLOAT))
@@ -232,7 +232,7 @@ class _Overflow:
     def _estimate(self, node: Node, bound: Node) -> np.ndarray:
         """The value of a constant, computed in floats."""
         args = [self._estimates.get(x, self._value(x)) for x in node.inputs]
-        count = len(_entries(node))
+        count = len(_value_inputs(node))
         args[:count] = [x if x.dtype == BOOL else x.astype(FLOAT) for x in args[:count]]
         is_cast = isinstance(node.op, Cast)
         return np.asarray(args[0] if is_cast else node.op.evaluate(bound, *args))
@@ -244,7 +244,7 @@ class _Overflow:
         return node.op in (pg.add, pg.subtract) and rounding < _LIMIT / 4 and bool(is_near.all())
 
 
-def _largest(node: Node, sizes: list[float]) -> float:
+def _magnitude_bound(node: Node, sizes: list[float]) -> float:
     """A bound on the magnitude of a node, given one on that of each of its `_entries`."""
     op, a, b = node.op, np.float64(sizes[0]), sizes[-1]
     count = math.prod(_ASSUMED_SIZE if n is None else n for n in node.inputs[0].type.shape)
@@ -258,10 +258,10 @@ def _largest(node: Node, sizes: list[float]) -> float:
         return a**count
     if isinstance(op, Contract):
         return a * b * count
-    return max(sizes) * (count if _grows(node) else 1)
+    return max(sizes) * (count if _can_grow(node) else 1)
 
 
-def _grows(node: Node) -> bool:
+def _can_grow(node: Node) -> bool:
     """Whether it is a whole number that can exceed its operands. Lengths are left out."""
     op = node.op
     is_arithmetic = op in (pg.add, pg.subtract, pg.multiply, pg.square, pg.power) or isinstance(
@@ -271,7 +271,7 @@ def _grows(node: Node) -> bool:
     return node.dtype == INT and not is_length and (is_arithmetic or _accumulates(op))
 
 
-def _counts(node: Node) -> bool:
+def _adds_booleans(node: Node) -> bool:
     """Whether it adds booleans, which NumPy does by "or"."""
     op = node.op
     return node.dtype == BOOL and (op is pg.add or isinstance(op, Contract) or _accumulates(op))
@@ -281,7 +281,7 @@ def _accumulates(op: Op) -> bool:
     return isinstance(op, Update) and op.adds
 
 
-def _passes_on(node: Node) -> bool:
+def _is_dtype_generic(node: Node) -> bool:
     """Whether the op does the same to its operands' entries, whatever their dtype."""
     op = node.op
     if isinstance(op, Elementwise):
@@ -289,10 +289,10 @@ def _passes_on(node: Node) -> bool:
     return op.moves_entries or isinstance(op, Sum | Prod | Max | Min | Cumulative | Contract)
 
 
-def _entries(node: Node) -> tuple[Node, ...]:
+def _value_inputs(node: Node) -> tuple[Node, ...]:
     """The leading inputs for which floats could stand. The rest are positions or lengths."""
     op = node.op
-    if not _passes_on(node) or (node.dtype == INT and op.label in _NEED_EVERY_DIGIT):
+    if not _is_dtype_generic(node) or (node.dtype == INT and op.label in _NEED_EVERY_DIGIT):
         return ()
     if isinstance(op, Cast) and node.inputs[0].dtype != INT:
         return ()
@@ -301,11 +301,11 @@ def _entries(node: Node) -> tuple[Node, ...]:
     return node.inputs[: 2 if isinstance(op, Update) else 1]
 
 
-def _applied(node: Node, inputs: list[Node]) -> Node:
+def _apply(node: Node, inputs: list[Node]) -> Node:
     """The node's op on inputs whose entries may have other dtypes than they had."""
     if isinstance(node.op, Elementwise | Dim | Output):
         return node.op(*inputs)
-    count = len(_entries(node))
+    count = len(_value_inputs(node))
     rest = [_cast(x, wide_dtype(old.dtype)) for x, old in zip(inputs, node.inputs)][count:]
     return node.op(*promote(*inputs[:count]), *rest)
 

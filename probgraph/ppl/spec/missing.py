@@ -31,7 +31,8 @@ from probgraph.distributions.combinators.transformed import is_entrywise, pull_b
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.timeseries.state_space import without_gaps
-from probgraph.ppl.spec.variables import Dims, Latent, Observed
+from probgraph.ppl.labels.dimensions import Dims
+from probgraph.ppl.spec.variables import Latent, Observed
 
 
 class _Gaps(Flat):
@@ -49,7 +50,7 @@ def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
     return not _splits(gaps, gap_rank(finest(distribution)))
 
 
-def summed_out(
+def marginal_log_prob(
     distribution: Distribution, node: Node, value: np.ndarray
 ) -> tuple[Node, np.ndarray | None]:
     """The log density of what is present, and which events are, unless that is all of them."""
@@ -137,7 +138,7 @@ def can_fill(distribution: Distribution, gaps: np.ndarray) -> bool:
     return isinstance(base, SamplesMissing)
 
 
-def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray) -> Node:
+def fill_gaps(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray) -> Node:
     """`value`, with its gaps drawn given the other entries."""
     base = finest(distribution)
     if not gaps.any():
@@ -149,16 +150,16 @@ def filled(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray)
     if not splits_events(base, gaps):
         drawn = draw_from(base, rng, gaps.shape[: gaps.ndim - base.event_dim])
     elif isinstance(base, TransformedDistribution):
-        drawn = push_forward(base, filled(base.base_dist, rng, pull_back(base, value)[0], gaps))
+        drawn = push_forward(base, fill_gaps(base.base_dist, rng, pull_back(base, value)[0], gaps))
     elif isinstance(base, MixtureSameFamily | MixtureGeneral):
-        drawn = _from_a_component(base, rng, value, gaps)
+        drawn = _fill_from_component(base, rng, value, gaps)
     else:
         assert isinstance(base, SamplesMissing)
         return base.sample_missing(rng, value, ~gaps)
     return pg.where(gaps, drawn, value)
 
 
-def _from_a_component(
+def _fill_from_component(
     mixture: MixtureSameFamily | MixtureGeneral, rng: Keys, value: Node, gaps: np.ndarray
 ) -> Node:
     """Draw the component given the entries that are present, and then the gaps given both."""
@@ -171,11 +172,11 @@ def _from_a_component(
             terms = pg.where(pg.any(holes, last_axes(base.event_dim)), 0, base.log_prob(x))
         return pg.sum(terms, last_axes(part.event_dim - base.event_dim))
 
-    def completed(part: Distribution, x: Node, holes: Node) -> Node:
+    def complete(part: Distribution, x: Node, holes: Node) -> Node:
         x, holes, _ = pg.broadcast_arrays(x, holes, pg.zeros(part.batch_shape + part.event_shape))
-        return filled(part, rng, x, np.asarray(known_value(holes)))
+        return fill_gaps(part, rng, x, np.asarray(known_value(holes)))
 
-    return sample_given(mixture, rng, evidence, completed, value, pg.constant(gaps))
+    return sample_given(mixture, rng, evidence, complete, value, pg.constant(gaps))
 
 
 def splits_events(distribution: Distribution, gaps: np.ndarray) -> bool:

@@ -25,17 +25,17 @@ from probgraph.distributions.constraints import Bounds, Constraint, last_axes
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.ppl.checks import Bind
 
-MOST_TRIES = 10_000
+MAX_TRIES = 10_000
 
 
-def narrowed(
+def truncate_to_support(
     prior: Distribution, support: Constraint | None
 ) -> tuple[Distribution, Constraint | None]:
     """The prior truncated to as much of the support as bounds can say, and the rest of it."""
     if support is None or prior.event_dim:
         return prior, support
     if support == constraints.positive_ordered_vector:
-        return narrowed(prior, constraints.positive)[0], constraints.ordered_vector
+        return truncate_to_support(prior, constraints.positive)[0], constraints.ordered_vector
     if not is_box(support):
         return prior, support
     low, high = closed_bounds(prior, support)
@@ -72,7 +72,7 @@ def require_constant_mass(prior: Distribution, support: Constraint | None, bind:
         )
 
 
-def is_cut_evenly(prior: Distribution, bounds: Bounds) -> bool:
+def has_constant_mass(prior: Distribution, bounds: Bounds) -> bool:
     """Whether the mass within the bounds is the same at any value of the latents."""
     ends = [x for x in bounds if x is not None and not _is_certain(pg.isinf(x))]
     if cuts_nothing(bounds, prior.support.bounds):
@@ -99,23 +99,23 @@ def _loses_constant_mass(prior: Distribution, support: Constraint) -> bool:
         low, high = closed_bounds(prior, support)
         # An upper bound on a count is only where its sum stops.
         is_limit = prior.support.is_discrete and prior.support.bounds[1] is None
-        return is_cut_evenly(prior, (low, None if is_limit else high))
+        return has_constant_mass(prior, (low, None if is_limit else high))
     if support not in (constraints.ordered_vector, constraints.positive_ordered_vector):
         return False
     is_alike = is_sorted_draw(prior, constraints.ordered_vector)
     if support == constraints.positive_ordered_vector:
-        return is_alike and is_cut_evenly(prior, constraints.positive.bounds)
-    return is_alike or _moves_as_one(prior)
+        return is_alike and has_constant_mass(prior, constraints.positive.bounds)
+    return is_alike or _shifts_together(prior)
 
 
-def _moves_as_one(prior: Distribution) -> bool:
+def _shifts_together(prior: Distribution) -> bool:
     """Whether latents only add the same amount to each entry, which leaves their order alone."""
     if not isinstance(prior, LocationScale):
         return False
     terms = prior.loc.inputs if prior.loc.op in (pg.add, pg.subtract) else [prior.loc]
     others = [x for name, x in prior.parameters.items() if name != "loc"]
     return all(x.is_constant for x in nodes_of(tuple(others))) and all(
-        x.is_constant or _is_level(x) for x in terms
+        x.is_constant or _is_uniform(x) for x in terms
     )
 
 
@@ -148,14 +148,14 @@ def draw(
             pg.all(support.contains(x), last_axes(rank - support.event_dim)), last_axes(rank)
         )
 
-    def goes_on(state: tuple[Node, Node]) -> Node:
-        return ~pg.all(fits(state[0])) & (state[1] < MOST_TRIES)
+    def should_retry(state: tuple[Node, Node]) -> Node:
+        return ~pg.all(fits(state[0])) & (state[1] < MAX_TRIES)
 
     def retry(state: tuple[Node, Node]) -> tuple[Node, Node]:
         return pg.where(fits(state[0]), state[0], attempt()), state[1] + 1
 
-    x, _ = pg.while_loop(goes_on, retry, (attempt(), 0))
-    return require(x, pg.all(fits(x)), f"none of {MOST_TRIES} draws from a prior was {support}")
+    x, _ = pg.while_loop(should_retry, retry, (attempt(), 0))
+    return require(x, pg.all(fits(x)), f"none of {MAX_TRIES} draws from a prior was {support}")
 
 
 def is_sorted_draw(prior: Distribution, support: Constraint) -> bool:
@@ -166,15 +166,15 @@ def is_sorted_draw(prior: Distribution, support: Constraint) -> bool:
     return pg.zeros(prior.batch_shape).type.shape[-1:] in ((), (1,)) or all(
         isinstance(x, Node)
         and not declared_parameters(prior)[name].constraint.event_dim
-        and _is_level(x)
+        and _is_uniform(x)
         for name, x in prior.parameters.items()
     )
 
 
-def _is_level(x: Node) -> bool:
+def _is_uniform(x: Node) -> bool:
     """Whether an array is known to be the same all along its last axis."""
     if x.type.shape[-1:] in ((), (1,)):
         return True
     if (known := known_value(x)) is not None:
         return bool((known == known[..., :1]).all())
-    return isinstance(x.op, Elementwise | BroadcastTo) and all(map(_is_level, x.inputs))
+    return isinstance(x.op, Elementwise | BroadcastTo) and all(map(_is_uniform, x.inputs))

@@ -12,8 +12,7 @@ from probgraph.distributions import Distribution
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.constraints import Constraint
-
-Dims = tuple[str | None, ...]
+from probgraph.ppl.labels.dimensions import Dims
 
 
 @dataclass(frozen=True, eq=False)

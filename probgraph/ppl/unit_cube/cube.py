@@ -24,14 +24,13 @@ from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.unit_cube import Cube, from_cube, ordered_from_cube
 from probgraph.ppl import checks
 from probgraph.ppl.density import marginalisation
-from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flat
+from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flatten
 from probgraph.ppl.density.joint import Density, Parts
-from probgraph.ppl.model import Model
-from probgraph.ppl.spec.model_spec import bind, gap_latents, variables_of
+from probgraph.ppl.spec.model_spec import ModelBase, bind, gap_latents, variables_of
 from probgraph.ppl.spec.variables import Factor, Latent, Observed, Term
-from probgraph.ppl.unit_cube.proper import Proper, parts_of, proper_prior
+from probgraph.ppl.unit_cube.proper import ProperPrior, parts_of, proper_prior
 
-MOST_CHOICES = 256  # a discrete latent with more values is quicker to sample than to sum out
+MAX_CHOICES = 256  # a discrete latent with more values is quicker to sample than to sum out
 _GRID, _MASS_TOLERANCE = 2**14, 0.01
 
 
@@ -46,9 +45,9 @@ class CubeLikelihood(Density):
         owners: For each entry of the position, the name of its latent.
     """
 
-    def __init__(self, model: Model, disable_rules: str | Collection[str] = ()) -> None:
+    def __init__(self, model: ModelBase, disable_rules: str | Collection[str] = ()) -> None:
         self._maps: list[CubeMap] = []
-        self._priors: dict[Latent, Proper] = {}
+        self._priors: dict[Latent, ProperPrior] = {}
         super().__init__(model, disable_rules)
         self.periodic = [flag for each in self._maps for flag in each.periodic]
         self.owners = [b.latent.name for b in self.blocks for _ in range(b.free.size)]
@@ -67,10 +66,10 @@ class CubeLikelihood(Density):
         terms, summed = _likelihood(model, priors)
         for latent in variables_of(model, Latent):
             if latent in gaps:  # the observed variable scores them, so their own density is 1
-                self._maps.append(by_reference(latent, model, None))
+                self._maps.append(reference_map(latent, model, None))
             elif all(latent is not x.latent for x in summed):
                 with checks.about(latent.label):
-                    self._maps.append(exact_or_by_reference(latent, model, priors[latent]))
+                    self._maps.append(cube_map(latent, model, priors[latent]))
         return terms, summed, [each.block for each in self._maps]
 
     def total(self, term: Term | None = None, jacobian: bool = True) -> Node:
@@ -87,10 +86,10 @@ class CubeLikelihood(Density):
     def _with_faults(self, total: Node) -> Node:
         """The total, or NaN where a parameter is NaN, or one of a summed prior is invalid."""
         model, summed = self.model, frozenset(x.value for x in self.summed)
-        holed = [x for x in variables_of(model, Observed) if np.isnan(x.value).any()]
-        whole = [x for x in variables_of(model, Observed) if x not in holed]
+        with_gaps = [x for x in variables_of(model, Observed) if np.isnan(x.value).any()]
+        whole = [x for x in variables_of(model, Observed) if x not in with_gaps]
         # At a gap in the data a parameter may well be NaN, and then does no harm.
-        if faults := undefined_parameters(model, holed, summed):
+        if faults := undefined_parameters(model, with_gaps, summed):
             total = pg.where(total == -math.inf, total + self._sum_of(faults), total)
         faults = undefined_parameters(model, whole, summed)
         faults += [invalid_prior(self._priors[x.latent].distribution, summed) for x in self.summed]
@@ -113,19 +112,19 @@ class CubeLikelihood(Density):
 
 
 def _likelihood(
-    model: Model, priors: dict[Latent, Proper]
-) -> tuple[dict[Term, Node], list[marginalisation.Summed]]:
+    model: ModelBase, priors: dict[Latent, ProperPrior]
+) -> tuple[dict[Term, Node], list[marginalisation.SummedLatent]]:
     """The bound observations and factors, with as many latents summed out of them as can be."""
     scored: list[Term] = [*variables_of(model, Observed, Factor)]
     terms = dict(zip(scored, bind(model, [x.log_prob for x in scored])))
-    best: tuple[dict[Term, Node], list[marginalisation.Summed]] = terms, []
+    best: tuple[dict[Term, Node], list[marginalisation.SummedLatent]] = terms, []
     needed: set[Node] = set()  # the values that some map from the cube depends on
     for latent, (prior, _) in reversed(priors.items()):
         (value,) = bind(model, [latent.node])
         if prior.support.is_discrete and value not in needed:
             tried: dict[Term, Node] = {latent: log_prob_inside(prior, value), **terms}
             try:
-                best, terms = marginalisation.sum_out_all(model, tried, MOST_CHOICES), tried
+                best, terms = marginalisation.sum_out_all(model, tried, MAX_CHOICES), tried
                 continue
             except marginalisation.NotSummableError:
                 pass
@@ -150,7 +149,7 @@ class CubeMap(NamedTuple):
     ratios: Node | None = None
 
 
-def exact_or_by_reference(latent: Latent, model: Model, prior: Proper) -> CubeMap:
+def cube_map(latent: Latent, model: ModelBase, prior: ProperPrior) -> CubeMap:
     """The map that gives the prior itself if there is one, and otherwise `by_reference`."""
     cube, distribution = Cube(), prior.distribution
     shape = latent.shape[: len(latent.shape) - distribution.event_dim]
@@ -159,11 +158,11 @@ def exact_or_by_reference(latent: Latent, model: Model, prior: Proper) -> CubeMa
     except NotImplementedError as error:
         if prior.is_sorted or has_atoms(distribution.support):
             raise ValueError(f"Its prior has no map from the unit cube. {error}") from None
-        return by_reference(latent, model, distribution)
-    return _joined(latent, model, cube, value, invalid_prior(distribution))
+        return reference_map(latent, model, distribution)
+    return _flat_map(latent, model, cube, value, invalid_prior(distribution))
 
 
-def by_reference(latent: Latent, model: Model, prior: Distribution | None) -> CubeMap:
+def reference_map(latent: Latent, model: ModelBase, prior: Distribution | None) -> CubeMap:
     """A map that gives a wide distribution q, with prior / q left for the likelihood to carry.
 
     That changes neither the evidence nor the posterior. A prior of None has the density 1.
@@ -175,7 +174,7 @@ def by_reference(latent: Latent, model: Model, prior: Distribution | None) -> Cu
             raise ValueError("Its prior has no map from the unit cube. Define its _log_tails.")
         value = from_cube(even := dist.DiscreteUniform(low, high), cube, latent.shape)
         ratio = pg.sum(prior.log_prob(value)) - pg.sum(log_prob_inside(even, value))
-        return _joined(latent, model, cube, value, ratio)
+        return _flat_map(latent, model, cube, value, ratio)
 
     block = coordinates_of(latent, model)
     reference = _wide_around(block)
@@ -187,10 +186,10 @@ def by_reference(latent: Latent, model: Model, prior: Distribution | None) -> Cu
     log_reference = log_prob_inside(reference, free)
     ratio = pg.sum(log_prior) + log_det - pg.sum(log_reference)
     if prior is None or prior.event_dim:
-        return _joined(latent, model, cube, value, ratio)
+        return _flat_map(latent, model, cube, value, ratio)
     (slopes,) = substitute([pg.grad(pg.sum(block.forward), block.free)], {block.free: free})
     ratios = pg.where(log_prior > -math.inf, log_prior + pg.log(pg.abs(slopes)), -math.inf)
-    return _joined(latent, model, cube, value, ratio, ratios - log_reference)
+    return _flat_map(latent, model, cube, value, ratio, ratios - log_reference)
 
 
 def _wide_around(block: Coordinates) -> dist.Cauchy:
@@ -203,12 +202,17 @@ def _wide_around(block: Coordinates) -> dist.Cauchy:
     return dist.Cauchy(pg.where(is_known, middle, 0.0), pg.where(is_known, reach, 1.0))
 
 
-def _joined(
-    latent: Latent, model: Model, cube: Cube, value: Node, ratio: Node, ratios: Node | None = None
+def _flat_map(
+    latent: Latent,
+    model: ModelBase,
+    cube: Cube,
+    value: Node,
+    ratio: Node,
+    ratios: Node | None = None,
 ) -> CubeMap:
     """The map on one flat vector of coordinates."""
     (leaf,), used = bind(model, [latent.node]), cube.used_by([value])
-    free, pieces = flat(list(used), latent.name)
+    free, pieces = flatten(list(used), latent.name)
     value = pg.astype(pg.broadcast_to(value, latent.shape), leaf.dtype)
     value, ratio = substitute([value, ratio], pieces)
     no_inverse = pg.full(free.shape, math.nan)
@@ -235,7 +239,7 @@ def invalid_prior(prior: Distribution, summed: frozenset[Node] = frozenset()) ->
 
 
 def undefined_parameters(
-    model: Model, observed: Iterable[Observed], summed: frozenset[Node]
+    model: ModelBase, observed: Iterable[Observed], summed: frozenset[Node]
 ) -> list[Node]:
     """Arrays that are NaN where a parameter is, and otherwise 0. They use no `summed` value."""
     operands = [
@@ -244,7 +248,7 @@ def undefined_parameters(
         for r in _requirements(each.distribution)
         for x in r.operands.values()
     ]
-    watched = (part for x in bind(model, operands) for part in _chosen_from(x, summed))
+    watched = (part for x in bind(model, operands) for part in _nan_sources(x, summed))
     return [
         pg.where(pg.isnan(x), math.nan, 0.0)
         for x in dict.fromkeys(watched)
@@ -256,7 +260,7 @@ def _requirements(distribution: Distribution) -> list[Requirement]:
     return [each for part in parts_of(distribution) for each in requirements_of(part)]
 
 
-def _chosen_from(node: Node, summed: frozenset[Node]) -> Iterator[Node]:
+def _nan_sources(node: Node, summed: frozenset[Node]) -> Iterator[Node]:
     """The parts of a parameter that pass their NaN to it, for some choice of the summed latents."""
     waiting, seen = [node], set()
     while waiting:

@@ -17,13 +17,12 @@ from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.combinators.truncated import log_interval_mass
 from probgraph.distributions.constraints import Constraint
-from probgraph.ppl.model import Model
 from probgraph.ppl.spec import restricted
-from probgraph.ppl.spec.model_spec import bind
+from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent
 
 
-class Proper(NamedTuple):
+class ProperPrior(NamedTuple):
     """A bound distribution, whose draws may then be sorted along their last axis."""
 
     distribution: Distribution
@@ -38,7 +37,7 @@ class _FlatCorrCholesky(dist.LKJCholesky):
         return pg.ones(self.dimension)
 
 
-def proper_prior(latent: Latent, model: Model) -> Proper:
+def proper_prior(latent: Latent, model: ModelBase) -> ProperPrior:
     """The prior divided by its mass within the latent's `support=`.
 
     That mass must be a constant. Dividing by one that depends on other latents would change their
@@ -46,10 +45,10 @@ def proper_prior(latent: Latent, model: Model) -> Proper:
     """
     nodes = nodes_of(parts := (latent.distribution, latent.restriction))
     prior, support = mapped(parts, Node, dict(zip(nodes, bind(model, nodes))).__getitem__)
-    found = Proper(prior) if support is None else _within(prior, support, latent.shape)
+    found = ProperPrior(prior) if support is None else _restrict(prior, support, latent.shape)
     for part in parts_of(found.distribution):
         if isinstance(part, dist.Flat):
-            raise _improper()
+            raise _improper_error()
         if isinstance(part, Flagged):
             raise ValueError(f"{type(part).__name__} scores data, and cannot be a prior.")
     return found
@@ -63,27 +62,27 @@ def parts_of(distribution: Distribution) -> Iterator[Distribution]:
             yield from parts_of(part)
 
 
-def _within(prior: Distribution, support: Constraint, shape: tuple[int, ...]) -> Proper:
+def _restrict(prior: Distribution, support: Constraint, shape: tuple[int, ...]) -> ProperPrior:
     while isinstance(prior, dist.Independent):
         prior = prior.base_dist
     support = innermost(support)
     if support == prior.support:
-        return Proper(prior)
+        return ProperPrior(prior)
     if isinstance(prior, dist.Flat):
-        return Proper(_uniform_on(support, shape))
+        return ProperPrior(_uniform_on(support, shape))
     if is_box(support):
-        return Proper(_truncated(prior, support))
+        return ProperPrior(_truncate(prior, support))
     if support not in (constraints.ordered_vector, constraints.positive_ordered_vector):
-        raise _not_normalised(prior, support, "Give it a prior that lies there by itself.")
+        raise _unknown_mass_error(prior, support, "Give it a prior that lies there by itself.")
     if not restricted.is_sorted_draw(prior, constraints.ordered_vector):
-        raise _not_normalised(
+        raise _unknown_mass_error(
             prior,
             support,
             "Give every entry the same continuous prior, or pass the prior through "
             "TransformedDistribution(prior, bijectors.Ordered()).",
         )
     is_positive = support == constraints.positive_ordered_vector
-    return Proper(_truncated(prior, constraints.positive) if is_positive else prior, True)
+    return ProperPrior(_truncate(prior, constraints.positive) if is_positive else prior, True)
 
 
 def _uniform_on(support: Constraint, shape: tuple[int, ...]) -> Distribution:
@@ -95,47 +94,47 @@ def _uniform_on(support: Constraint, shape: tuple[int, ...]) -> Distribution:
         return _FlatCorrCholesky(shape[-1])
     low, high = support.bounds
     if not is_box(support) or low is None or high is None:
-        raise _improper()
+        raise _improper_error()
     if (width := known_value(high - low)) is None:
-        raise _varying_mass(dist.Flat(), support, "Uniform")
+        raise _varying_mass_error(dist.Flat(), support, "Uniform")
     if np.isinf(width).any():
-        raise _improper()
+        raise _improper_error()
     return dist.Uniform(low, high)
 
 
-def _truncated(prior: Distribution, support: Constraint) -> Distribution:
+def _truncate(prior: Distribution, support: Constraint) -> Distribution:
     bounds = restricted.closed_bounds(prior, support)
     if restricted.cuts_nothing(bounds, prior.support.bounds):
         return prior
     if prior.event_dim:
-        raise _not_normalised(prior, support, "Give it a prior that lies there by itself.")
-    if not restricted.is_cut_evenly(prior, bounds):
-        raise _varying_mass(prior, support, "TruncatedDistribution")
+        raise _unknown_mass_error(prior, support, "Give it a prior that lies there by itself.")
+    if not restricted.has_constant_mass(prior, bounds):
+        raise _varying_mass_error(prior, support, "TruncatedDistribution")
     truncated = dist.TruncatedDistribution(prior, *bounds)
     try:
         mass = known_value(log_interval_mass(truncated))
     except NotImplementedError:
-        raise _not_normalised(prior, support, "Define its _log_tails.") from None
+        raise _unknown_mass_error(prior, support, "Define its _log_tails.") from None
     if mass is not None and np.isneginf(mass).any():
         raise ValueError(f"Its prior has no mass where it is {support}.")
     return truncated
 
 
-def _improper() -> ValueError:
+def _improper_error() -> ValueError:
     return ValueError(
         "Its prior is improper, so the model has no evidence. In place of Flat, give it a proper "
         "prior, or a support= with both bounds."
     )
 
 
-def _not_normalised(prior: Distribution, support: Constraint, advice: str) -> ValueError:
+def _unknown_mass_error(prior: Distribution, support: Constraint, advice: str) -> ValueError:
     return ValueError(
         f"An evidence needs a normalised prior, but the mass that this {type(prior).__name__} has "
         f"where it is {support} is not known exactly. {advice}"
     )
 
 
-def _varying_mass(prior: Distribution, support: Constraint, family: str) -> ValueError:
+def _varying_mass_error(prior: Distribution, support: Constraint, family: str) -> ValueError:
     return ValueError(
         f"An evidence needs a normalised prior, but the mass that this {type(prior).__name__} has "
         f"where it is {support} depends on other latents. In place of support=, use {family}, "

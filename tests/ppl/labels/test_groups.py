@@ -8,7 +8,7 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference.results.inference_data import to_arviz
-from probgraph.ppl.predictive.data import Setting
+from probgraph.ppl.predictive.data import PredictionData
 from tests.ppl.new_data import new_value
 
 NAN = np.nan
@@ -100,14 +100,14 @@ def test_a_prediction_takes_labels_and_draws_a_new_group():
 
 def test_an_index_that_is_not_given_follows_its_labels():
     moved = {"site": ["c", "new", "b", "a"]}
-    assert not Setting(by_site(), None, moved).changed
+    assert not PredictionData(by_site(), None, moved).changed
     for m, coords in (by_site(), moved), (by_site(shape=3), moved), (by_site(), {"site": ["a"]}):
         assert (predicted(m, "mean", {"effect": EFFECTS}, coords=coords) == [20, 10, 30, 10]).all()
 
 
 def test_a_prediction_refuses_labels_that_it_cannot_place():
     with pytest.raises(ValueError, match=r"Index 'site_of'.*'typo'.*coords="):
-        Setting(by_site(), {"site_of": ["typo"]}, None)
+        PredictionData(by_site(), {"site_of": ["typo"]}, None)
 
 
 def with_gaps(x=(1, NAN, 3)):
@@ -242,7 +242,9 @@ def test_an_ordered_categorical_outcome_is_its_codes(levels):
     m.observe("y", dist.OrderedLogistic(0.0, [-1.0, 2.0]), y)
     expected = 2 * stats.logistic.logsf(2) + stats.logistic.logcdf(-1)
     assert m.log_density({}) == pytest.approx(expected)
-    np.testing.assert_array_equal(Setting(m, {"y": [levels[1], None]}, None).given["y"], [1, NAN])
+    np.testing.assert_array_equal(
+        PredictionData(m, {"y": [levels[1], None]}, None).given["y"], [1, NAN]
+    )
 
 
 def test_categories_that_do_not_fit_the_outcome_are_refused():

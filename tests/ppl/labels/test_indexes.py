@@ -8,7 +8,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference.results import inference_data
 from probgraph.inference.results.posteriors import latent_draws
-from probgraph.ppl.predictive.data import Setting
+from probgraph.ppl.predictive.data import PredictionData
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Data, Observed
 from tests.ppl.new_data import new_value
@@ -43,7 +43,7 @@ def test_entries_are_matched_by_label(form):
 def test_the_same_labels_line_up_under_any_name(name):
     m = regression(X, Y[::-1].rename_axis(name))
     assert only(m, Observed).dims == (name or "town",)
-    assert list(Setting(m, {"x": X[::-1]}).coords[name or "town"]) == list(TOWNS)[::-1]
+    assert list(PredictionData(m, {"x": X[::-1]}).coords[name or "town"]) == list(TOWNS)[::-1]
     assert m.log_density({"slope": 0.7}) == pytest.approx(stats.norm(0.7 * X).logpdf(Y).sum())
 
 
@@ -73,7 +73,7 @@ def test_latents_without_labels_follow_the_rows_and_columns_of_new_data():
     drawn = new["posterior_predictive"]["y"].squeeze().to_series()
     assert drawn.to_dict() == pytest.approx((X + 10 * Y + [100, 200, 300]).to_dict())
     with pytest.raises(ValueError, match="lacks 'dose'"):
-        Setting(m, {"x": table.rename(columns={"dose": "weight"})}, None)
+        PredictionData(m, {"x": table.rename(columns={"dose": "weight"})}, None)
 
 
 def test_plain_values_beside_reordered_data_are_refused():
@@ -99,7 +99,7 @@ def test_the_labels_reach_the_result_and_new_data_bring_their_own():
 
 
 def test_labels_that_no_latent_has_do_not_bind_new_data():
-    assert len(Setting(regression(X, Y), {"x": np.ones(5)}, None).coords["town"]) == 5
+    assert len(PredictionData(regression(X, Y), {"x": np.ones(5)}, None).coords["town"]) == 5
 
 
 def test_tables_are_matched_along_both_axes():

@@ -8,7 +8,7 @@ from scipy import special, stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference.results import inference_data
-from probgraph.ppl.predictive.data import Setting
+from probgraph.ppl.predictive.data import PredictionData
 
 DRAWS = 1000
 X = np.arange(10.0)
@@ -223,9 +223,9 @@ def test_where_labelled_steps_stand(fitted, asked, expected):
     m.deterministic("level", pg.cumsum(m.latent("z", dist.Normal(), dims="t")), dims="t")
     if isinstance(expected, str):
         with pytest.raises(ValueError, match=expected):
-            Setting(m, coords={"t": asked})
+            PredictionData(m, coords={"t": asked})
     else:
-        (entries,) = Setting(m, coords={"t": asked}).layout.entries.values()
+        (entries,) = PredictionData(m, coords={"t": asked}).layout.entries.values()
         assert entries.chosen.tolist() == expected
 
 
@@ -359,7 +359,7 @@ NAMED = pd.Series([0.0, 1, 1], ["p", "q", "r"])
     ],
 )
 def test_which_rows_are_fitted_ones(fitted, new, expected):
-    setting = Setting(counts(fitted), **new)
+    setting = PredictionData(counts(fitted), **new)
     entries = setting.layout.entries.get(setting.dependence.dims["row"])
     assert (list(entries.asked) if entries else [0, 1, 2]) == expected
 
@@ -370,7 +370,7 @@ def test_as_many_rows_that_may_or_may_not_be_the_fitted_ones_are_refused(fitted)
     if fitted is not NAMED:
         m.observe("z", dist.Normal(m.data("other", [1.0, 2, 3], dims="row"), 1), [0, 0, 0])
     with pytest.raises(ValueError, match=r"coords=.*pg\.do"):
-        Setting(m, {"x": [5, 6, 7]})
+        PredictionData(m, {"x": [5, 6, 7]})
 
 
 def test_independent_rows_are_predicted_without_the_fitted_ones(monkeypatch):

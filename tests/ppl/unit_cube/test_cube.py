@@ -454,5 +454,5 @@ def test_a_prior_of_unknown_mass_is_refused_by_name(prior, options, reason):
 
 
 def test_a_strict_bound_leaves_its_whole_number_out():
-    prior, _ = restricted.narrowed(dist.Geometric(0.5), constraints.positive)
+    prior, _ = restricted.truncate_to_support(dist.Geometric(0.5), constraints.positive)
     np.testing.assert_allclose(np.exp(evaluate([prior.log_prob([0, 1, 2])], {})[0]), [0, 0.5, 0.25])

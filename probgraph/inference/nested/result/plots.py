@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter
 
 from probgraph.inference.nested.evidence import quantiles
 from probgraph.inference.nested.result.variables import Arrays
-from probgraph.inference.results.display import sized
+from probgraph.inference.results.display import make_figure
 
 if TYPE_CHECKING:
     from probgraph.inference.nested.result.nested_result import NestedResult
@@ -33,7 +33,7 @@ _STYLE: dict[Any, Any] = {
 
 @matplotlib.rc_context(_STYLE)
 def run(result: NestedResult, figure: Figure | None) -> Figure:
-    figure = sized(figure, 7.5, 8)
+    figure = make_figure(figure, 7.5, 8)
     live, height, mass, evidence = figure.subplots(4, sharex=True)
     depth, weights = -result.log_volume, result.weights
     live.plot(depth, result.live_count, color=_BLUE, linewidth=0.8)
@@ -57,7 +57,7 @@ def run(result: NestedResult, figure: Figure | None) -> Figure:
 
 @matplotlib.rc_context(_STYLE)
 def trace(result: NestedResult, columns: Arrays, figure: Figure | None) -> Figure:
-    figure = sized(figure, 9, 0.8 + 1.7 * _count(columns))
+    figure = make_figure(figure, 9, 0.8 + 1.7 * _count(columns))
     rows = figure.subplots(len(columns), 2, squeeze=False, width_ratios=(5, 2))
     shown = slice(None, None, -(-len(result.weights) // _MOST_DOTS))
     # Weight for each unit of log X, so that the colour does not follow the live count.
@@ -78,7 +78,7 @@ def trace(result: NestedResult, columns: Arrays, figure: Figure | None) -> Figur
 @matplotlib.rc_context(_STYLE)
 def corner(result: NestedResult, columns: Arrays, figure: Figure | None) -> Figure:
     n, weights = _count(columns), result.weights
-    figure = sized(figure, 1 + 2 * n, 1 + 2 * n)
+    figure = make_figure(figure, 1 + 2 * n, 1 + 2 * n)
     grid = figure.add_gridspec(n, n)
     names, values = list(columns), list(columns.values())
     edges = [_edges(x, weights) for x in values]

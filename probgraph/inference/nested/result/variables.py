@@ -54,8 +54,11 @@ def scalar_columns(samples: Arrays, layout: Layout, var_names: Names | None) -> 
     for name, values in samples.items():
         dims = zip(layout.dims[name], values.shape[1:])
         axes = [range(length) if dim is None else layout.coords[dim] for dim, length in dims]
-        labels[name], tables[name] = display.labels(name, axes), values.reshape(len(values), -1).T
-    picked = display.picked(var_names, labels)
+        labels[name], tables[name] = (
+            display.entry_labels(name, axes),
+            values.reshape(len(values), -1).T,
+        )
+    picked = display.select_entries(var_names, labels)
     return {labels[name][i]: tables[name][i].astype(float) for name, i in picked}
 
 

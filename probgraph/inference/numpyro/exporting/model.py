@@ -168,7 +168,9 @@ class _Exporter:
 
     def draw(self, x: Latent | Observed) -> Node:
         prior, restriction = self.bound((x.distribution, getattr(x, "restriction", None)))
-        return restricted.draw(*restricted.narrowed(prior, restriction), RandomStream(0), x.shape)
+        return restricted.draw(
+            *restricted.truncate_to_support(prior, restriction), RandomStream(0), x.shape
+        )
 
 
 def _factor(name: str, log_prob: Node) -> Step:

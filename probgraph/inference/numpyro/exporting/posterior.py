@@ -57,7 +57,9 @@ class Posterior:
             return found if all(np.isfinite(x).all() for x in jax.tree.leaves(found)) else None
 
         propose = functools.partial(starts.propose, density, given, rng)
-        return first_start(propose, place, functools.partial(starts.blame, density), "NumPyro")
+        return first_start(
+            propose, place, functools.partial(starts.explain_failure, density), "NumPyro"
+        )
 
     def row(self, point: Point) -> jax.Array:
         """The latents' values at a point, as one vector."""

@@ -32,14 +32,9 @@ class ImportedModel(Model):
     NumPyro they are flat and drift without end. No other variable's posterior changes.
     """
 
-    _match: Callable[..., Any]
-
     def __init__(self) -> None:
         super().__init__()
         self.idle_priors: dict[str, Node] = {}
-
-    def matched_to_fit(self, idata: Any, redraw: Any, seed: int) -> tuple[Model, Any, list[str]]:
-        return self._match(self, idata, redraw, seed)
 
     def log_density(self, values: Mapping[str, ArrayLike]) -> float:
         """NumPyro's joint log density, which leaves out the priors of those entries."""

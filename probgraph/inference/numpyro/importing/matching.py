@@ -29,7 +29,7 @@ from probgraph.inference.numpyro.importing.tracing import Program, Unconditioned
 from probgraph.inference.results import inference_data, posteriors
 from probgraph.ppl import Model, checks
 from probgraph.ppl.spec import missing
-from probgraph.ppl.spec.model_spec import bind, outcomes, replaced, variables_of
+from probgraph.ppl.spec.model_spec import bind, outcomes, spec_of, variables_of
 from probgraph.ppl.spec.variables import Latent
 
 TOLERANCE = 1e-7  # of a parameter's largest entry, which leaves room for a Cholesky factor
@@ -62,13 +62,13 @@ def matched(
     other = {  # the outcomes that differ, but for those that `do` has set or LOO has compacted
         name: x
         for name, x in observed.items()
-        if name not in replaced(model) and f"{name}_observed" not in x.dims
+        if name not in spec_of(model).before_do and f"{name}_observed" not in x.dims
         if not _are_equal(x.to_numpy(), data.get(name))
     }
     is_same = not (other or series) and all(_are_equal(x, call.arrays[k]) for k, x in old.items())
     if is_same or not posterior:
         return model, idata, []
-    if replaced(model):
+    if spec_of(model).before_do:
         raise ValueError(
             "An intervention is on the fitted units, and this import has other rows or steps. "
             "Give pg.do the import that was fitted, or use numpyro.handlers.do on the function."
@@ -340,7 +340,7 @@ def extended(model: Model, known: Arrays, seed: int) -> Arrays:
                     if isinstance(prior, Series):
                         drawn |= _gone_on(prior, rng, first, old)
                     else:
-                        drawn[x.name] = missing.filled(prior, rng, first[x.name], gaps)
+                        drawn[x.name] = missing.fill_gaps(prior, rng, first[x.name], gaps)
             values[bind(model, [x.node])[0]] = pg.astype((first | drawn)[x.name], x.node.dtype)
         return None, drawn
 

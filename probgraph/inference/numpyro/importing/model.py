@@ -31,7 +31,7 @@ from probgraph.inference.numpyro.jaxprs.ranges import index_ranges, require_in_r
 from probgraph.inference.numpyro.jaxprs.values import computed, opened, type_of
 from probgraph.ppl import Model
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of
-from probgraph.ppl.spec.model_spec import bind, variables_of
+from probgraph.ppl.spec.model_spec import bind, spec_of, variables_of
 from probgraph.ppl.spec.variables import Deterministic, Latent, Term
 
 _WIDER = {np.dtype("float32"): np.float64, np.dtype("int32"): np.int64}
@@ -64,8 +64,8 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
         latents, series = _latents(whole), {name for each in whole.scans for name in each}
         program = Shortened(whole) if series else whole
         imported, trace = _read(program, _latents(program) if series else latents)
-    imported._arguments = call.arrays
-    imported._match = functools.partial(matched, call, series, _whole)
+    spec_of(imported).arguments = call.arrays
+    spec_of(imported).match_fit = functools.partial(matched, call, series, _whole)
     if trace.params:
         warnings.warn(
             f"The numpyro.param {', '.join(map(repr, trace.params))} will be held fixed, as in "

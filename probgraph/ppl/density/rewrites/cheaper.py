@@ -26,7 +26,7 @@ from probgraph.core.rewrites.rule import graph_rule, number, operand, rule
 from probgraph.ppl.density.rewrites.constants import precompute_data
 from probgraph.ppl.density.rewrites.forward import scale_forward_recursion
 
-DEEPEST_SCALE = 4  # operations, as in 1 / sqrt(precision * weights)
+MAX_SCALE_DEPTH = 4  # operations, as in 1 / sqrt(precision * weights)
 
 
 @rule(log, square, greater, isfinite)
@@ -50,7 +50,7 @@ def separate_known_scale(node: Node) -> Node | None:
     whole = node.inputs[node.op is divide]
     if whole.is_constant or not whole.ndim or whole.dtype.kind != "f":
         return None
-    if (parts := _separated(whole, DEEPEST_SCALE)) is None:
+    if (parts := _split_scale(whole, MAX_SCALE_DEPTH)) is None:
         return None
     known, scale = parts
     if node.op is divide:
@@ -62,7 +62,7 @@ def separate_known_scale(node: Node) -> Node | None:
     return None
 
 
-def _separated(x: Node, depth: int) -> tuple[Node, Node] | None:
+def _split_scale(x: Node, depth: int) -> tuple[Node, Node] | None:
     """(k, s), if x is k s for positive data k and a scalar s."""
     one = pg.constant(1, x.dtype)
     if not x.ndim:
@@ -76,11 +76,11 @@ def _separated(x: Node, depth: int) -> tuple[Node, Node] | None:
     is_power = x.op is sqrt or (x.op is power and number(x.inputs[1]) is not None)
     if not depth or not (is_power or x.op in (multiply, divide)):
         return None
-    if (first := _separated(x.inputs[0], depth - 1)) is None:
+    if (first := _split_scale(x.inputs[0], depth - 1)) is None:
         return None
     if is_power:
         return x.op(first[0], *x.inputs[1:]), x.op(first[1], *x.inputs[1:])
-    if (second := _separated(x.inputs[1], depth - 1)) is None:
+    if (second := _split_scale(x.inputs[1], depth - 1)) is None:
         return None
     return x.op(first[0], second[0]), x.op(first[1], second[1])
 

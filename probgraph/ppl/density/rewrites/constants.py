@@ -25,20 +25,20 @@ def without_offset(total: Node) -> tuple[Node, float]:
     """(rest, offset), whose sum is the scalar `total`."""
     # For each node, what is left of it, if anything, and the sum of the entries taken out.
     parts: dict[Node, tuple[Node | None, float]] = {}
-    for node in toposort([total], stop=lambda x: not _carriers(x)):
+    for node in toposort([total], stop=lambda x: not _linear_inputs(x)):
         parts[node] = node, 0.0
         if (value := known_value(node)) is not None:
             if node.dtype.kind == "f" and np.isfinite(value).all():
                 parts[node] = None, float(value.sum())
-        elif carriers := _carriers(node):
-            rests = [parts[x][0] if i in carriers else x for i, x in enumerate(node.inputs)]
-            offset = sum(weight * parts[node.inputs[i]][1] for i, weight in carriers.items())
-            parts[node] = _rebuilt(node, rests), offset
+        elif weights := _linear_inputs(node):
+            rests = [parts[x][0] if i in weights else x for i, x in enumerate(node.inputs)]
+            offset = sum(weight * parts[node.inputs[i]][1] for i, weight in weights.items())
+            parts[node] = _rebuild_without_offsets(node, rests), offset
     rest, offset = parts[total]
     return pg.zeros(()) if rest is None else rest, offset
 
 
-def _carriers(node: Node) -> dict[int, float]:
+def _linear_inputs(node: Node) -> dict[int, float]:
     """The inputs in which the node is linear, each with the weight of its sum in the node's."""
     signs: dict[int, float] = {}
     if isinstance(node.op, Sum | Reshape):
@@ -53,7 +53,7 @@ def _carriers(node: Node) -> dict[int, float]:
     return {i: sign * node.size / max(node.inputs[i].size, 1) for i, sign in signs.items()}
 
 
-def _rebuilt(node: Node, rests: list[Node | None]) -> Node:
+def _rebuild_without_offsets(node: Node, rests: list[Node | None]) -> Node:
     if node.op in (add, subtract) and (right := rests[1]) is not None and rests[0] is None:
         return pg.broadcast_to(right if node.op is add else -right, node.shape)
     if node.op in (add, subtract) and (left := rests[0]) is not None and rests[1] is None:
@@ -67,7 +67,7 @@ def _rebuilt(node: Node, rests: list[Node | None]) -> Node:
 # expansion or the factor of a fixed kernel matrix. A sampler would compute them at every step.
 
 
-MOST_ENTRIES = 2**27
+MAX_ENTRIES = 2**27
 
 
 @graph_rule
@@ -82,7 +82,7 @@ def precompute_data(outputs: Sequence[Node]) -> Mapping[Node, Node]:
         for x in dict.fromkeys(map(_unbroadcast, used))
         if x not in varying and x.inputs and not x.type.parts and x.type.is_static
         # A constant scalar is folded already, and a pattern such as `eye` is cheaper unstored.
-        if x.size <= MOST_ENTRIES and (not x.is_constant or (x.ndim and x in on_data))
+        if x.size <= MAX_ENTRIES and (not x.is_constant or (x.ndim and x in on_data))
     ]
     # A scalar is kept as an array, which compiled code can take as an argument.
     return {

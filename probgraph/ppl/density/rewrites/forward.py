@@ -20,9 +20,9 @@ from probgraph.core.rewrites.rule import addends, graph_rule
 
 # If no move is this much less likely than another, in logs, then what underflows in one step is
 # below 1e-170 of what every state gets from the likeliest. Otherwise log space is kept.
-WIDEST_RANGE = 300.0
+MAX_LOG_RANGE = 300.0
 # With fewer in all, compiling both forms takes longer than the scaled one saves.
-FEWEST_EXPONENTIALS = 2000
+MIN_EXPONENTIALS = 2000
 
 
 @graph_rule
@@ -40,12 +40,12 @@ def scale_forward_recursion(outputs: Sequence[Node]) -> Mapping[Node, Node]:
                 1,
                 2,
             )
-            if is_plain and not loop.op.stops and (found := _scaled_or_not(loop)) is not None:
+            if is_plain and not loop.op.stops and (found := _scale_if_safe(loop)) is not None:
                 replacements[node] = found
     return replacements
 
 
-def _parts(spec: LoopSpec) -> tuple[Node, Node] | None:
+def _hmm_parts(spec: LoopSpec) -> tuple[Node, Node] | None:
     """The log moves (from, to) and the log emissions, if the loop has that form."""
     ((state, carry),) = spec.carries.items()
     order = toposort([carry.update])
@@ -54,7 +54,7 @@ def _parts(spec: LoopSpec) -> tuple[Node, Node] | None:
     if state.ndim != 1 or len(mixed) != 1 or not isinstance(mixed[0].op, Logsumexp):
         return None
     (table,), (count,) = mixed[0].inputs, state.shape
-    if count**2 * (known_length(spec.steps.bound) or 0) < FEWEST_EXPONENTIALS:
+    if count**2 * (known_length(spec.steps.bound) or 0) < MIN_EXPONENTIALS:
         return None
     if table.shape != (count, count) or len(mixed[0].op.axes) != 1:
         return None
@@ -63,18 +63,20 @@ def _parts(spec: LoopSpec) -> tuple[Node, Node] | None:
     if len(before) != 1 or not _is_spread(before[0], state, (count, 1) if by_rows else (1, count)):
         return None
     emissions = [x for x in addends(carry.update) if x not in on_state]
-    moves = [pg.zeros((count, count))]
+    transitions = [pg.zeros((count, count))]
     for x in addends(table):
         turned = pg.atleast_2d(x) if by_rows else pg.atleast_2d(x).T
         if x in on_state:
             continue
         if x not in by_step:
-            moves.append(turned)
+            transitions.append(turned)
         elif turned.shape[0] == 1:
             emissions.append(turned[0])
         else:
             return None
-    return functools.reduce(pg.add, moves), functools.reduce(pg.add, emissions, pg.zeros(count))
+    return functools.reduce(pg.add, transitions), functools.reduce(
+        pg.add, emissions, pg.zeros(count)
+    )
 
 
 def _is_spread(x: Node, state: Node, shape: tuple[int, int]) -> bool:
@@ -85,35 +87,35 @@ def _is_spread(x: Node, state: Node, shape: tuple[int, int]) -> bool:
     return x is state and shape[0] == 1
 
 
-def _scaled_or_not(loop: Node) -> Node | None:
-    if (outer := _parts(spec := LoopSpec.of(loop))) is None:
+def _scale_if_safe(loop: Node) -> Node | None:
+    if (outer := _hmm_parts(spec := LoopSpec.of(loop))) is None:
         return None
-    (moves,) = substitute(outer[:1], spec.consts)
-    is_safe = pg.max(moves) - pg.min(moves) < WIDEST_RANGE
+    (transitions,) = substitute(outer[:1], spec.consts)
+    is_safe = pg.max(transitions) - pg.min(transitions) < MAX_LOG_RANGE
     inner = {x: placeholder(x.type) for x in loop.inputs if x.ndim or not x.is_constant}
     copy = loop.op(*(inner.get(x, x) for x in loop.inputs))
     # The sum is spelled another way here, or this rule would apply to it again.
     in_logs = pg.logsumexp(results(copy)[0][None])
     arguments = {new: old for old, new in inner.items()}
-    return choose(is_safe, arguments, [[_scaled(LoopSpec.of(copy))], [in_logs]])[0]
+    return choose(is_safe, arguments, [[_scaled_forward(LoopSpec.of(copy))], [in_logs]])[0]
 
 
-def _scaled(spec: LoopSpec) -> Node:
-    parts = _parts(spec)
+def _scaled_forward(spec: LoopSpec) -> Node:
+    parts = _hmm_parts(spec)
     assert parts is not None
-    moves, emissions = parts
+    transitions, emissions = parts
     ((state, carry),) = spec.carries.items()
     total = placeholder(state.type.with_shape(()))
     # Any shift gives the same sum, so none needs a gradient.
-    best_move, best_emission = (pg.stop_gradient(pg.max(x)) for x in (moves, emissions))
+    best_transition, best_emission = (pg.stop_gradient(pg.max(x)) for x in (transitions, emissions))
     best_emission = pg.where(pg.isfinite(best_emission), best_emission, 0)
-    chances = pg.exp(moves - best_move)
-    weights = pg.sum(state[:, None] * chances, 0) * pg.exp(emissions - best_emission)
+    probabilities = pg.exp(transitions - best_transition)
+    weights = pg.sum(state[:, None] * probabilities, 0) * pg.exp(emissions - best_emission)
     mass, start = pg.sum(weights), pg.logsumexp(carry.init)
     # A series that is impossible has a log likelihood of -inf, and not NaN.
     first = pg.exp(carry.init - pg.where(start == -math.inf, 0, start))
     carries = {
         state: Carry(first, weights / pg.where(mass == 0, 1, mass)),
-        total: Carry(start, total + (pg.log(mass) + best_move + best_emission)),
+        total: Carry(start, total + (pg.log(mass) + best_transition + best_emission)),
     }
     return spec.replace(carries=carries).build().finals[total]

@@ -14,10 +14,10 @@ from probgraph.core.graph.traversal import known_value, substitute
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.elementwise import divide
 from probgraph.core.primitives.pointwise import Elementwise
-from probgraph.ppl.density.rewrites.affine import Affine, Slot, affine_form
+from probgraph.ppl.density.rewrites.affine import AffineForm, Summand, affine_form
 
 
-class Groups(NamedTuple):
+class RowGroups(NamedTuple):
     """Rows sorted into groups.
 
     Attributes:
@@ -29,23 +29,23 @@ class Groups(NamedTuple):
     members: np.ndarray
 
 
-def group_rows(keys: Iterable[np.ndarray], count: int, most: float) -> Groups | None:
+def group_rows(keys: Iterable[np.ndarray], count: int, max_groups: float) -> RowGroups | None:
     """The rows that agree in every key, or None as soon as there are more than `most` groups."""
-    groups = Groups(np.zeros(count, int), np.zeros(1, int))
+    groups = RowGroups(np.zeros(count, int), np.zeros(1, int))
     for key in keys:
         if np.array_equal(key, key[groups.members][groups.of_row]):
             continue
         distinct, codes = np.unique(key, return_inverse=True)
-        if len(distinct) > most:
+        if len(distinct) > max_groups:
             return None
         _, members, of_row = np.unique(groups.of_row * len(distinct) + codes, True, True)
-        if len(members) > most:
+        if len(members) > max_groups:
             return None
-        groups = Groups(of_row, members)
+        groups = RowGroups(of_row, members)
     return groups
 
 
-def bucket(count: int) -> int:
+def padded_size(count: int) -> int:
     """The least of 1, 2, ..., 8, 10, 12, 14, 16, 20, 24, ... that holds `count`.
 
     Padded to this, new data with about as many groups find their kernel compiled.
@@ -54,7 +54,7 @@ def bucket(count: int) -> int:
     return -(-count // step) * step
 
 
-class Entries(NamedTuple):
+class EntrywiseArray(NamedTuple):
     """Some entries of an array, as an entrywise function of affine forms.
 
     Attributes:
@@ -65,11 +65,11 @@ class Entries(NamedTuple):
 
     node: Node
     places: np.ndarray
-    forms: dict[Node, Affine]
+    forms: dict[Node, AffineForm]
     scalars: list[Node]
 
     @classmethod
-    def of(cls, node: Node, places: np.ndarray) -> Entries | None:
+    def of(cls, node: Node, places: np.ndarray) -> EntrywiseArray | None:
         def is_operand(x: Node) -> bool:
             is_entrywise = isinstance(x.op, Elementwise | Cast) and x.shape == node.shape
             return x.is_constant or not is_entrywise
@@ -105,12 +105,12 @@ def distinct_entries(node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray]
     """A shorter vector and its weights, with the same weighted sum. Weights of zero are dropped."""
     weights = np.broadcast_to(weights, node.shape).ravel()
     live = np.flatnonzero(weights)
-    if not len(live) or (entries := Entries.of(node, live)) is None:
+    if not len(live) or (entries := EntrywiseArray.of(node, live)) is None:
         return None
     if (groups := group_rows(entries.keys(), len(live), node.size / 2)) is None:
         return None
     # The padding repeats groups, and shares their weight.
-    kept = np.arange(bucket(len(groups.members))) % len(groups.members)
+    kept = np.arange(padded_size(len(groups.members))) % len(groups.members)
     totals = np.bincount(groups.of_row, weights[live]) / np.bincount(kept)
     return entries.graph(groups.members[kept]), totals[kept]
 
@@ -118,13 +118,13 @@ def distinct_entries(node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray]
 # The sufficient statistics of a sum of squares.
 #
 # For residuals r = X θ - y and [X y] = Q R, |r|² = |R (θ, -1)|², however many rows X has. Unlike
-# the normal equations, this loses nothing when the predictors are nearly collinear or far from zero.
+# the normal equations, this loses nothing if predictors are nearly collinear or far from zero.
 
 
 GATHER_COST = 8  # of reading a group effect and adding to its gradient, in multiply-adds
 # One factorisation may take this many multiply-adds, or else as many as this many gradients.
-MOST_WORK, MOST_GRADIENTS = 2e10, 4000
-MOST_SWEEPS = 100  # over all the rows, by Gram-Schmidt
+MAX_WORK, MAX_GRADIENTS = 2e10, 4000
+MAX_SWEEPS = 100  # over all the rows, by Gram-Schmidt
 BLOCK_ROWS = 8192
 
 
@@ -137,14 +137,14 @@ def sum_of_squares(residual: Node, weights: np.ndarray) -> Node | None:
     width = sum(len(columns) for columns in _columns(parts).values()) + 1
     rows = sum(len(part.offset) for part in parts)
     cost = _cost(parts)
-    if width**2 < cost and rows * width**2 < max(MOST_WORK, MOST_GRADIENTS * cost):
+    if width**2 < cost and rows * width**2 < max(MAX_WORK, MAX_GRADIENTS * cost):
         parts = [_triangular(parts)]
     if _cost(parts) > _cost([form]) / 2:
         return None
     return pg.sum(pg.stack([pg.sum(pg.square(part.graph())) for part in parts]))
 
 
-def _weighted_rows(node: Node, weights: np.ndarray) -> Affine | None:
+def _weighted_rows(node: Node, weights: np.ndarray) -> AffineForm | None:
     """sqrt(weights) * node, where that has any weight, if it is affine and finite."""
     largest = weights.size // 2
     if (form := affine_form(node, largest, deep=True) or affine_form(node, largest)) is not None:
@@ -155,32 +155,29 @@ def _weighted_rows(node: Node, weights: np.ndarray) -> Affine | None:
 def _with_unknown_scales(ratio: Node, weights: np.ndarray) -> Node | None:
     """sum(weights * (error / scale)²), by a triangle for each set of rows that share a scale."""
     error, scale = ratio.inputs
-    scales = Entries.of(pg.broadcast_to(scale, weights.shape), np.flatnonzero(weights))
+    scales = EntrywiseArray.of(pg.broadcast_to(scale, weights.shape), np.flatnonzero(weights))
     if scales is None or (form := _weighted_rows(error, weights)) is None:
         return None
     count, sweeps = len(form.offset), len(form.slots)
     keys = itertools.chain(scales.keys(), (slot.columns for slot in form.slots))
-    if (
-        sweeps > MOST_SWEEPS
-        or (groups := group_rows(keys, count, count / 2 / (sweeps + 1))) is None
-    ):
+    if sweeps > MAX_SWEEPS or (groups := group_rows(keys, count, count / 2 / (sweeps + 1))) is None:
         return None
-    members = np.resize(groups.members, bucket(len(groups.members)))
-    parts, rest = _swept(form, sweeps, groups, members)
-    parts.append(Affine(np.sqrt(np.bincount(groups.of_row, rest.offset**2, len(members))), []))
+    members = np.resize(groups.members, padded_size(len(groups.members)))
+    parts, rest = _gram_schmidt(form, sweeps, groups, members)
+    parts.append(AffineForm(np.sqrt(np.bincount(groups.of_row, rest.offset**2, len(members))), []))
     if _cost(parts) > _cost([form]) / 2:
         return None
     return pg.sum(pg.square(pg.stack([part.graph() for part in parts]) / scales.graph(members)))
 
 
-def _cost(parts: list[Affine]) -> int:
+def _cost(parts: list[AffineForm]) -> int:
     return sum(
         len(offset) * (1 + sum(1 if slot.is_dense else GATHER_COST for slot in slots))
         for offset, slots in parts
     )
 
 
-def _columns(parts: list[Affine]) -> dict[Node, np.ndarray]:
+def _columns(parts: list[AffineForm]) -> dict[Node, np.ndarray]:
     """The entries of each source that are read."""
     found: dict[Node, np.ndarray] = {}
     for source, columns, _ in (slot for part in parts for slot in part.slots):
@@ -188,7 +185,7 @@ def _columns(parts: list[Affine]) -> dict[Node, np.ndarray]:
     return found
 
 
-def _triangular(parts: list[Affine]) -> Affine:
+def _triangular(parts: list[AffineForm]) -> AffineForm:
     """One dense form with a row for each column, built up a block of rows at a time."""
     columns = _columns(parts)
     starts = dict(zip(columns, np.cumsum([0, *map(len, columns.values())])))
@@ -204,11 +201,11 @@ def _triangular(parts: list[Affine]) -> Affine:
                 block[np.arange(len(block)), places] += weights[rows]
             factor = np.asarray(np.linalg.qr(np.vstack([factor, block]), mode="r"))
     entries = [(source, column) for source, read in columns.items() for column in read]
-    slots = [Slot(x, np.full(width, i), factor[:, j]) for j, (x, i) in enumerate(entries)]
-    return Affine(factor[:, -1], slots)
+    slots = [Summand(x, np.full(width, i), factor[:, j]) for j, (x, i) in enumerate(entries)]
+    return AffineForm(factor[:, -1], slots)
 
 
-def _within_groups(form: Affine) -> list[Affine] | None:
+def _within_groups(form: AffineForm) -> list[AffineForm] | None:
     """A row for each group and group effect, and a triangle for what is left of the predictors.
 
     This keeps the sparsity that one triangle over a thousand group effects would lose.
@@ -216,21 +213,25 @@ def _within_groups(form: Affine) -> list[Affine] | None:
     sparse = [slot for slot in form.slots if not slot.is_dense]
     dense = [slot for slot in form.slots if slot.is_dense]
     count = len(form.offset)
-    if not 0 < len(sparse) <= MOST_SWEEPS:
+    if not 0 < len(sparse) <= MAX_SWEEPS:
         return None
     groups = group_rows((slot.columns for slot in sparse), count, count / 2 / len(sparse))
     if groups is None:
         return None
     # With one group for each effect, as is usual, the effects are read with no gather at all.
     size = len(groups.members)
-    members = np.resize(groups.members, size if size == sparse[0].source.size else bucket(size))
-    parts, rest = _swept(Affine(form.offset, sparse + dense), len(sparse), groups, members)
+    members = np.resize(
+        groups.members, size if size == sparse[0].source.size else padded_size(size)
+    )
+    parts, rest = _gram_schmidt(
+        AffineForm(form.offset, sparse + dense), len(sparse), groups, members
+    )
     return [*parts, _triangular([rest])]
 
 
-def _swept(
-    form: Affine, sweeps: int, groups: Groups, members: np.ndarray
-) -> tuple[list[Affine], Affine]:
+def _gram_schmidt(
+    form: AffineForm, sweeps: int, groups: RowGroups, members: np.ndarray
+) -> tuple[list[AffineForm], AffineForm]:
     """Modified Gram-Schmidt on the first `sweeps` slots, within all the groups at once.
 
     Returns each slot's row of the groups' triangles, and what is left of the other slots.
@@ -242,8 +243,10 @@ def _swept(
         norms = np.sqrt(np.bincount(groups.of_row, left[0] ** 2))[groups.of_row]
         unit = np.divide(left[0], norms, out=np.zeros(len(norms)), where=norms > 0)
         along = [np.bincount(groups.of_row, unit * x, len(members)) for x in left]
-        slots = [Slot(s.source, s.columns[members], w) for s, w in zip(form.slots[first:], along)]
-        parts.append(Affine(along[-1], slots))
+        slots = [
+            Summand(s.source, s.columns[members], w) for s, w in zip(form.slots[first:], along)
+        ]
+        parts.append(AffineForm(along[-1], slots))
         left = [x - unit * share[groups.of_row] for x, share in zip(left[1:], along[1:])]
     slots = [slot._replace(weights=w) for slot, w in zip(form.slots[sweeps:], left)]
-    return parts, Affine(left[-1], slots)
+    return parts, AffineForm(left[-1], slots)

@@ -42,10 +42,10 @@ RULES = {
     "sufficient_statistics": "Reduce a sum of squares that is affine in the latents by QR.",
     "group_rows": "Compute repeated rows once, and weight them by their count.",
 }
-FEWEST_ENTRIES = 32  # a smaller array is left as it is
+MIN_ENTRIES = 32  # a smaller array is left as it is
 
 
-def summed(terms: Sequence[Node], disabled: Collection[str], fired: Counter[str]) -> Node:
+def sum_terms(terms: Sequence[Node], disabled: Collection[str], fired: Counter[str]) -> Node:
     """The sum of all entries of the terms, which are bound and simplified."""
     if "split_sums" in disabled:
         return functools.reduce(add, map(pg.sum, terms))
@@ -57,7 +57,7 @@ def summed(terms: Sequence[Node], disabled: Collection[str], fired: Counter[str]
 
 
 def _is_large(node: Node) -> bool:
-    return node.size >= FEWEST_ENTRIES and not node.is_constant
+    return node.size >= MIN_ENTRIES and not node.is_constant
 
 
 def _sums_of_rows(terms: Sequence[Node]) -> set[Node]:
@@ -216,7 +216,7 @@ class _WeightedSum:
         return found
 
     def _require(self, valid: Node, weights: np.ndarray) -> None:
-        if valid.size >= FEWEST_ENTRIES:
+        if valid.size >= MIN_ENTRIES:
             valid, weights = self._grouped(valid, weights)
         self._conditions.append(pg.all(valid if weights.all() else valid | (weights == 0)))
 
