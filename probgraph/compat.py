@@ -15,12 +15,12 @@ import jax
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph.core.control_flow.enclosing import enclosing_steps
 from probgraph.core.graph import traversal
+from probgraph.core.graph.body import enclosing_steps
 from probgraph.core.graph.node import ArrayLike, Node, toposort
 from probgraph.core.graph.types import shapes_agree
 from probgraph.core.nn import losses
-from probgraph.core.numpy.manipulation import checked_labels
+from probgraph.core.numpy.indexing import checked_labels
 from probgraph.core.primitives import identity as checks
 from probgraph.core.primitives import indexing
 

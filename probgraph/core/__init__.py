@@ -3,15 +3,14 @@
 from probgraph.core import nn, special
 from probgraph.core.autodiff.derivatives import hessian, hessian_vector_product, jacobian, jvp, vjp
 from probgraph.core.autodiff.grad import DisconnectedInputError, grad
-from probgraph.core.autodiff.verify import GradientError, verify_grad
-from probgraph.core.autodiff.wrapping import wrap_jax, wrap_numpy
-from probgraph.core.batching import rules as _rules  # noqa: F401  (registers batched forms)
-from probgraph.core.batching.driver import vectorize
 from probgraph.core.compile.export import to_jax
 from probgraph.core.compile.function import Function, function, substitute
 from probgraph.core.compile.precision import RangeError
+from probgraph.core.compile.verify import GradientError, verify_grad
 from probgraph.core.control_flow import loop_gradient as _reverse  # noqa: F401  (registers a derivative)
+from probgraph.core.control_flow.batching import vectorize
 from probgraph.core.control_flow.cond import cond
+from probgraph.core.control_flow.cumulative import cumprod, cumsum, prod
 from probgraph.core.control_flow.scan import foldl, foldr, map, reduce, scan, scan_checkpoints
 from probgraph.core.control_flow.scan_tracing import until
 from probgraph.core.control_flow.tracing import loop, while_loop
@@ -25,83 +24,90 @@ from probgraph.core.graph.leaves import (
     vector,
 )
 from probgraph.core.graph.node import Node
-from probgraph.core.graph.printing import debug_print, dprint, to_dot
+from probgraph.core.graph.printing import dprint, to_dot
 from probgraph.core.graph.traversal import MissingInputError
 from probgraph.core.graph.types import ShapeError
 from probgraph.core.numpy import fft, linalg
+from probgraph.core.numpy.indexing import (
+    diagonal,
+    nonzero,
+    one_hot,
+    segment_sum,
+    select,
+    take,
+    take_along_axis,
+)
 from probgraph.core.numpy.manipulation import (
+    append,
     atleast_1d,
     atleast_2d,
     column_stack,
     diag,
-    diagonal,
-    diff,
     hstack,
-    kron,
+    identity,
+    linspace,
     meshgrid,
-    one_hot,
     pad,
     repeat,
     roll,
-    segment_sum,
     split,
-    take_along_axis,
+    squeeze,
     tile,
-    trace,
-    tril,
-    triu,
     vstack,
 )
 from probgraph.core.numpy.mathematics import (
     allclose,
     angle,
-    average,
     cbrt,
-    count_nonzero,
-    cross,
+    clip,
+    convolve,
     deg2rad,
+    diff,
     exp2,
-    identity,
-    inner,
+    heaviside,
+    interp,
     isclose,
-    linspace,
+    isin,
     nan_to_num,
-    nanmean,
-    nansum,
-    nonzero,
-    ptp,
+    polyval,
     rad2deg,
+    reciprocal,
     round,
     trapezoid,
 )
-from probgraph.core.numpy.products import einsum
-from probgraph.core.numpy.sorting import (
-    argsort,
-    interp,
-    median,
-    quantile,
-    searchsorted,
-    sort,
-    top_k,
-)
-from probgraph.core.numpy.statistics import (
-    append,
-    bincount,
-    convolve,
-    corrcoef,
-    cov,
-    heaviside,
-    isin,
-    nanmax,
-    nanmin,
-    percentile,
-    polyval,
-    select,
+from probgraph.core.numpy.methods import register_counterparts
+from probgraph.core.numpy.products import (
+    cross,
+    dot,
+    einsum,
+    inner,
+    kron,
+    outer,
+    tensordot,
+    trace,
     vdot,
     vecdot,
 )
+from probgraph.core.numpy.statistics import (
+    average,
+    bincount,
+    corrcoef,
+    count_nonzero,
+    cov,
+    mean,
+    median,
+    nanmax,
+    nanmean,
+    nanmin,
+    nansum,
+    percentile,
+    ptp,
+    quantile,
+    std,
+    var,
+)
 from probgraph.core.primitives.casting import asarray, astype
-from probgraph.core.primitives.contraction import dot, matmul, outer, tensordot
+from probgraph.core.primitives.contraction import matmul
 from probgraph.core.primitives.creation import (
     arange,
     eye,
@@ -109,10 +115,11 @@ from probgraph.core.primitives.creation import (
     full_like,
     ones,
     ones_like,
+    tril,
+    triu,
     zeros,
     zeros_like,
 )
-from probgraph.core.primitives.cumulative import cumprod, cumsum, prod
 from probgraph.core.primitives.custom_gradient import custom_gradient
 from probgraph.core.primitives.elementwise import (
     abs,
@@ -128,7 +135,6 @@ from probgraph.core.primitives.elementwise import (
     bitwise_or,
     bitwise_xor,
     ceil,
-    clip,
     conj,
     cos,
     cosh,
@@ -164,7 +170,6 @@ from probgraph.core.primitives.elementwise import (
     not_equal,
     power,
     real,
-    reciprocal,
     remainder,
     rint,
     sigmoid,
@@ -179,22 +184,10 @@ from probgraph.core.primitives.elementwise import (
     trunc,
     where,
 )
-from probgraph.core.primitives.identity import shard, stop_gradient
-from probgraph.core.primitives.indexing import flip, take
-from probgraph.core.primitives.linalg import decompositions as _eigh  # noqa: F401
-from probgraph.core.primitives.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    logsumexp,
-    max,
-    mean,
-    min,
-    std,
-    sum,
-    var,
-)
+from probgraph.core.primitives.foreign import wrap_jax, wrap_numpy
+from probgraph.core.primitives.identity import debug_print, shard, stop_gradient
+from probgraph.core.primitives.indexing import flip
+from probgraph.core.primitives.reductions import all, any, argmax, argmin, logsumexp, max, min, sum
 from probgraph.core.primitives.shapes import (
     broadcast_arrays,
     broadcast_shapes,
@@ -205,11 +198,11 @@ from probgraph.core.primitives.shapes import (
     ravel,
     reshape,
     shape,
-    squeeze,
     stack,
     swapaxes,
     transpose,
 )
+from probgraph.core.primitives.sorting import argsort, searchsorted, sort, top_k
 from probgraph.core.primitives.special import softplus
 from probgraph.core.solvers.fixed_point import fixed_point
 from probgraph.core.solvers.ode import odeint
@@ -247,3 +240,8 @@ __all__ = [
     "vdot", "vecdot", "vector", "vectorize", "verify_grad", "vjp", "vstack", "where", "while_loop",
     "wrap_jax", "wrap_numpy", "zeros", "zeros_like",
 ]  # fmt: skip
+
+register_counterparts(globals())
+register_counterparts(vars(special))
+register_counterparts(vars(linalg), "linalg")
+register_counterparts(vars(fft), "fft")

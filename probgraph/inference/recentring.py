@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from probgraph.core.batching.driver import vectorize
+from probgraph.core.control_flow.batching import vectorize
 from probgraph.core.graph.leaves import tensor
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import evaluate

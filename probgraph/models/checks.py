@@ -11,7 +11,7 @@ from typing import TypeVar
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import shapes_agree
-from probgraph.core.numpy.manipulation import checked_labels
+from probgraph.core.numpy.indexing import checked_labels
 from probgraph.core.primitives.identity import require
 from probgraph.core.runtime.arguments import require_count
 from probgraph.distributions import Distribution

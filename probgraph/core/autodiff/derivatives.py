@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from probgraph.core.autodiff.grad import grad, pull
-from probgraph.core.batching.driver import vectorize
-from probgraph.core.control_flow.padded import Padded
+from probgraph.core.control_flow.batching import vectorize
 from probgraph.core.graph.leaves import as_node, placeholder
 from probgraph.core.graph.node import Node
+from probgraph.core.graph.sizes import Padded
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import ShapeError, Type, shapes_agree
 from probgraph.core.primitives.casting import astype

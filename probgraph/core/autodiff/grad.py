@@ -11,14 +11,15 @@ import jax
 
 from probgraph.core.autodiff.zero_weights import with_linear_weights
 from probgraph.core.graph.leaves import as_node, constant
-from probgraph.core.graph.node import ArrayLike, Node, toposort
+from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node, toposort
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import substitute, transform
 from probgraph.core.graph.types import ShapeError, shapes_agree
 from probgraph.core.primitives.backward import Cotangent, backprop
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.identity import Identity, Mark, RequireAccuracy
-from probgraph.core.primitives.shapes import Dim, broadcast_to
+from probgraph.core.primitives.shapes import broadcast_to
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import SMOOTH, stabilise
 from probgraph.core.rewrites.rule import Rule
@@ -159,3 +160,6 @@ class UncheckedGradient(Mark):
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [unchecked(g)]
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return self(inputs[0].node)

@@ -17,12 +17,12 @@ from jax.sharding import Mesh
 from probgraph.core.compile.checks import Checks
 from probgraph.core.compile.debug import has_nan, raise_at_source
 from probgraph.core.compile.program import Program, flat_arguments
-from probgraph.core.control_flow.padded import Padded
 from probgraph.core.graph import traversal
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import Constant, SharedVariable, as_node, conform, placeholder
-from probgraph.core.graph.node import ArrayLike, Node, toposort
-from probgraph.core.graph.sizes import require_static, size_variables
+from probgraph.core.graph.node import ArrayLike, Node, bind, toposort
+from probgraph.core.graph.printing import outputs_of
+from probgraph.core.graph.sizes import Padded, require_static, size_variables
 from probgraph.core.graph.traversal import MissingInputError, free_variables
 from probgraph.core.graph.types import ShapeError, promote_types, shapes_agree
 from probgraph.core.primitives.casting import astype
@@ -462,3 +462,16 @@ def _shared_variables(results: Sequence[Node], inputs: Sequence[Node]) -> list[S
         elif x not in given:
             raise MissingInputError(f"{x} is needed, but is not an input.\n  Made at {x.origin}")
     return shared
+
+
+@outputs_of.register
+def _(function: Function) -> list[Node]:
+    return function._graph
+
+
+def _eval(self: Node, inputs: Mapping[Any, Any] | None = None) -> np.ndarray:
+    """Compute the value, given a value for each input or for its name."""
+    return evaluate_once(self, {} if inputs is None else inputs)
+
+
+bind(eval=_eval)

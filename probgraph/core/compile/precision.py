@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.core.autodiff.wrapping import Wrapped
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import Constant, placeholder
 from probgraph.core.graph.node import Node, Op, toposort
@@ -18,6 +17,7 @@ from probgraph.core.graph.traversal import users
 from probgraph.core.graph.types import Type
 from probgraph.core.primitives import elementwise as ops
 from probgraph.core.primitives.casting import Cast, Threshold, astype
+from probgraph.core.primitives.foreign import Wrapped
 
 _LIMITS = np.finfo(np.float32)
 _NARROWER = {

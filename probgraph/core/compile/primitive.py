@@ -19,10 +19,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from probgraph.core.autodiff.derivatives import vjp
-from probgraph.core.batching.driver import Lanes, batch
+from probgraph.core.control_flow.batching import batch
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.node import Batched, Node, toposort
 from probgraph.core.graph.traversal import dependents, substitute
 from probgraph.core.graph.types import Type
 from probgraph.core.primitives.casting import jax_dtype
@@ -141,7 +141,7 @@ def _transpose(cotangents: Any, *args: Any, call: Call) -> list[Any]:
 @functools.lru_cache(_KEPT)
 def _batched(body: Body, batched: tuple[bool, ...], length: int) -> tuple[Call, list[int | None]]:
     lanes = [
-        Lanes(placeholder(x.type.with_shape((length,) * is_batched + x.shape)), is_batched)
+        Batched(placeholder(x.type.with_shape((length,) * is_batched + x.shape)), is_batched)
         for x, is_batched in zip(body.arguments, batched)
     ]
     found = batch(body.outputs, dict(zip(body.arguments, lanes)), length)

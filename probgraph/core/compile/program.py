@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from probgraph.core.autodiff.wrapping import Wrapped
 from probgraph.core.graph.body import Body, every_node
 from probgraph.core.graph.leaves import Constant
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.sizes import require_static
-from probgraph.core.primitives.foreign import JaxOp, Pullback, Vmapped
+from probgraph.core.primitives.foreign import JaxOp, Pullback, Vmapped, Wrapped
 from probgraph.core.runtime.devices import is_key
 from probgraph.core.runtime.xla import double_precision
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import enum
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,27 +12,13 @@ from jax import lax
 from jax.sharding import Mesh
 
 from probgraph.core.control_flow.loop import Loop
-from probgraph.core.graph.node import Node, Op, toposort
+from probgraph.core.graph.node import Collective, Node, Op, toposort
 from probgraph.core.graph.traversal import known_length, rebuild
 from probgraph.core.graph.types import Type
-from probgraph.core.primitives.casting import Cast
-from probgraph.core.primitives.contraction import Contract
-from probgraph.core.primitives.cumulative import Cumulative
-from probgraph.core.primitives.identity import Identity, Output
-from probgraph.core.primitives.indexing import Index, InRange, Update, array_axes, fill, known_range
-from probgraph.core.primitives.linalg import small_matrices
-from probgraph.core.primitives.linalg.matrices import Solve, SolveTriangular
-from probgraph.core.primitives.pointwise import Elementwise
-from probgraph.core.primitives.reductions import Reduction
-from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, SumTo, Transpose
+from probgraph.core.primitives.identity import Output
+from probgraph.core.primitives.indexing import Update, array_axes, fill
+from probgraph.core.primitives.linalg.matrices import LinearSolve
 from probgraph.core.runtime import devices
-
-
-class Fate(enum.Enum):
-    """What an op does with rows that its result does not keep."""
-
-    COMBINED = enum.auto()  # each device reduces its own, and they exchange the results
-    GATHERED = enum.auto()  # it needs them all in one place
 
 
 class Flow(NamedTuple):
@@ -76,13 +60,13 @@ def _follow(order: Sequence[Node], sources: Mapping[Node, int]) -> Flow:
         if isinstance(node.op, Output) and node.op.position in loops.get(node.inputs[0], {}):
             axes[node] = loops[node.inputs[0]][node.op.position]
         for position, axis in held.items():
-            x, fate = node.inputs[position], _fate(node, position, axis)
-            if fate is Fate.COMBINED:
+            x, kept = node.inputs[position], node.op.shard_axis(node, position, axis)
+            if kept is Collective.ALL_REDUCE:
                 exchanged.add(node)
                 if isinstance(node.op, Update):
                     last = x.ndim if position == 1 else array_axes(_key(node)).stop
                     scattered[node] = last - x.ndim + axis
-            elif fate is Fate.GATHERED or axes.setdefault(node, fate) != fate:
+            elif kept is Collective.ALL_GATHER or axes.setdefault(node, kept) != kept:
                 gathered.add((node, x))
                 exchanged.add(x)
     traffic += sum(x.size for x in exchanged if x.size > 1)
@@ -115,64 +99,8 @@ def _through_loop(loop: Node, held: Mapping[int, int]) -> tuple[dict[int, int], 
     return results, flow.traffic * (known_length(loop.inputs[0]) or 1)
 
 
-def _fate(node: Node, position: int, axis: int) -> int | Fate:
-    """The axis of the result that an axis of an operand becomes, if any."""
-    op, x = node.op, node.inputs[position]
-    if isinstance(op, Elementwise | Cast | InRange | BroadcastTo | SumTo):
-        kept = axis + node.ndim - x.ndim
-        return kept if kept >= 0 and node.shape[kept] == x.shape[axis] else Fate.COMBINED
-    if isinstance(op, Identity):
-        return axis if position == 0 else Fate.COMBINED
-    if isinstance(op, Reduction):
-        return Fate.COMBINED if axis in op.axes else axis - sum(i < axis for i in op.axes)
-    if isinstance(op, Contract):
-        label = (op.left, op.right)[position][axis]
-        return op.out.index(label) if label in op.out else Fate.COMBINED
-    if isinstance(op, Transpose):
-        return op.axes.index(axis)
-    if isinstance(op, Concatenate | Cumulative) and op.axis != axis:
-        return axis
-    if isinstance(op, Reshape):
-        place = math.prod(x.shape[:axis]), x.shape[axis]
-        places = [(math.prod(node.shape[:i]), length) for i, length in enumerate(node.shape)]
-        return places.index(place) if place in places else Fate.GATHERED
-    if isinstance(op, Index | Update):
-        return _indexed(node, position, axis)
-    if isinstance(op, Solve | SolveTriangular):
-        is_batch = axis < x.ndim - 2 and small_matrices.is_small(node.inputs[0])
-        return axis if is_batch or (position, axis) == (1, x.ndim - 1) else Fate.GATHERED
-    return Fate.GATHERED
-
-
 def _key(node: Node) -> tuple[object, ...]:
     return fill(node.op.pattern, node.inputs[1 + isinstance(node.op, Update) :])
-
-
-def _indexed(node: Node, position: int, axis: int) -> int | Fate:
-    writes, key = isinstance(node.op, Update), _key(node)
-    arrays, whole = array_axes(key), _whole_axes(key, node.inputs[0].shape)
-    if position == 0:
-        return (axis if writes else whole[axis]) if axis in whole else Fate.GATHERED
-    if not writes:
-        return arrays.stop - node.inputs[position].ndim + axis
-    if position == 1 and axis not in arrays:
-        return next((own for own, picked in whole.items() if picked == axis), Fate.GATHERED)
-    return Fate.COMBINED if node.op.adds else Fate.GATHERED
-
-
-def _whole_axes(key: tuple[object, ...], shape: Sequence[int]) -> dict[int, int]:
-    """For each axis of x that `x[key]` takes whole, the axis that it becomes."""
-    arrays, own = array_axes(key), iter(range(len(shape)))
-    picked = (i for i in range(len(key) + len(arrays)) if i not in arrays)
-    whole = {}
-    for item in key:
-        if isinstance(item, slice):
-            before, after = next(own), next(picked)
-            if known_range(item, shape[before]) == range(shape[before]):
-                whole[before] = after
-        elif item is not Ellipsis:
-            next(picked if item is None else own)
-    return whole
 
 
 def partitioned(outputs: Sequence[Node], flows: Sequence[Flow], mesh: Mesh) -> list[Node]:
@@ -185,7 +113,7 @@ def partitioned(outputs: Sequence[Node], flows: Sequence[Flow], mesh: Mesh) -> l
         inputs = [_Gather(mesh)(new[x]) if (node, x) in gathered else new[x] for x in node.inputs]
         if node in scattered:
             inputs[1:] = _evened(node, inputs[1:], scattered[node], mesh)
-        if isinstance(node.op, Solve | SolveTriangular) and axes.get(node) == node.ndim - 1:
+        if isinstance(node.op, LinearSolve) and axes.get(node) == node.ndim - 1:
             wide = _Pad(node.ndim - 1, devices.padded_count(node.shape[-1], mesh))(inputs[1])
             new[node] = _ByColumns(node.op, mesh, node.type)(inputs[0], wide)
         else:
@@ -227,7 +155,7 @@ class _Pad(Op):
 class _ByColumns(Op):
     """A solve in which each device takes its own padded columns. XLA would gather them."""
 
-    solve: Solve | SolveTriangular
+    solve: LinearSolve
     mesh: Mesh
     type: Type
     foldable = False

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 from jax import lax
 
-from probgraph.core.graph.body import Body, Scope
+from probgraph.core.graph.body import Body, Scope, batched_arguments
 from probgraph.core.graph.leaves import as_node, placeholder
-from probgraph.core.graph.node import ArrayLike, Node, Op, intern
+from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node, Op, intern
 from probgraph.core.graph.traversal import evaluate, substitute
 from probgraph.core.graph.types import BOOL, ShapeError, Type, promote_types, shapes_agree
 from probgraph.core.primitives.backward import (
@@ -67,6 +67,22 @@ class Cond(Op):
 
     def with_bodies(self, bodies: Sequence[Body]) -> Op:
         return Cond(*bodies)
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> list[Batched] | None:
+        condition, *operands = inputs
+        if condition.batched:
+            return None
+        inner = batched_arguments(operands)
+        rows = next(x.node for x in inner if x.batched).shape[0]
+        branches = [
+            [
+                x.full(rows)
+                for x in batch.graph(body.outputs, dict(zip(body.arguments, inner)), rows)
+            ]
+            for body in self.bodies
+        ]
+        arguments = {x.node: outer.node for x, outer in zip(inner, operands)}
+        return list(map(Batched, choose(condition.node, arguments, branches)))
 
 
 def choose(

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jax import dtypes, lax
 
-from probgraph.core.graph.body import Body
+from probgraph.core.graph.body import Body, batched_arguments
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import Node, Op, intern
+from probgraph.core.graph.node import Batch, Batched, Node, Op, intern
 from probgraph.core.graph.traversal import evaluate, known_length, substitute
 from probgraph.core.graph.types import INT, ShapeError, Type, common_length, shapes_agree
 from probgraph.core.primitives.creation import arange
 from probgraph.core.primitives.identity import Bundle, results
-from probgraph.core.primitives.shapes import as_length, expand_dims
+from probgraph.core.primitives.shapes import as_length, expand_dims, swapaxes
 
 T = TypeVar("T")
 
@@ -138,6 +138,52 @@ class Loop(Op):
 
     def with_bodies(self, bodies: Sequence[Body]) -> Op:
         return dataclasses.replace(self, body=bodies[0])
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> list[Batched] | None:
+        """One loop for the whole batch, unless its members would take different steps."""
+        spec = LoopSpec.of(node)
+        limits, consts, init, xs = self.split_inputs(inputs)
+        xs = [Batched(swapaxes(x.node, 0, 1)) if x.batched else x for x in xs]
+        rows = [
+            Batched(placeholder(x.node.type.with_shape(x.node.type.shape[1:])), x.batched)
+            for x in xs
+        ]
+        while True:  # a state is batched if its start or its update is
+            states, constants = batched_arguments(init), batched_arguments(consts)
+            inner = [*constants, *states, *rows]
+            size = next((x.node.shape[0] for x in inner if x.batched), batch.length)
+            outputs = batch.graph(spec.outputs, dict(zip(spec.arguments[1:], inner)), size)
+            updates, ys, flags = self.split_outputs(outputs)
+            if all(first.batched >= later.batched for first, later in zip(init, updates)):
+                break
+            init = [
+                Batched(x.full(batch.length)) if later.batched else x
+                for x, later in zip(init, updates)
+            ]
+        if any(x.batched for x in (*limits, *flags)):
+            return None
+
+        bound, start, stop = (x.node for x in limits)
+        finals, stacked, edge = LoopSpec(
+            dataclasses.replace(spec.steps, bound=bound, start=start, stop=stop),
+            spec.index,
+            {x.node: outer.node for x, outer in zip(constants, consts)},
+            {
+                x.node: Carry(first.node, later.full(size) if x.batched else later.node)
+                for x, first, later in zip(states, init, updates)
+            },
+            {x.node: outer.node for x, outer in zip(rows, xs)},
+            [y.node for y in ys],
+            next((flag.node for flag in flags), None),
+        ).build()
+        return [
+            *(Batched(finals[x.node], x.batched) for x in states),
+            *(
+                Batched(swapaxes(h, 0, 1) if y.batched else h, y.batched)
+                for h, y in zip(stacked, ys)
+            ),
+            Batched(edge, False),
+        ]
 
 
 @dataclass(frozen=True, eq=False)

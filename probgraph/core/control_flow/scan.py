@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from probgraph.core.control_flow.loop import INDEX, Carry, LoopSpec, Steps
-from probgraph.core.control_flow.padded import Padded
 from probgraph.core.control_flow.scan_tracing import Scan
 from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.sizes import Padded
 from probgraph.core.primitives.creation import zeros
 from probgraph.core.primitives.elementwise import minimum
 from probgraph.core.primitives.shapes import as_length, concatenate, reshape

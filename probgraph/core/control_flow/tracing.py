@@ -7,9 +7,8 @@ from typing import Any
 
 import jax
 
-from probgraph.core.control_flow.enclosing import at_step
 from probgraph.core.control_flow.loop import INDEX, UNBOUNDED, Carry, LoopSpec, Steps
-from probgraph.core.graph.body import Scope
+from probgraph.core.graph.body import Scope, at_step
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import BOOL, ShapeError, Type, promote_types, shapes_agree

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from probgraph.core.graph.leaves import Constant, placeholder
-from probgraph.core.graph.node import Node, Op, next_serial, toposort
+from probgraph.core.graph.node import Batched, Node, Op, next_serial, toposort
 from probgraph.core.graph.sizes import size_variables
 from probgraph.core.graph.traversal import lower, substitute
 from probgraph.core.graph.types import Type
@@ -84,6 +86,11 @@ class Body:
         return steps, [place[x] for x in self.outputs]
 
 
+def batched_arguments(operands: Sequence[Batched]) -> list[Batched]:
+    """A fresh argument for each operand, batched if that is."""
+    return [Batched(placeholder(x.node.type), x.batched) for x in operands]
+
+
 def every_node(outputs: Sequence[Node]) -> Iterator[Node]:
     """The nodes of a graph, and of every body in it."""
     for node in toposort(outputs):
@@ -119,3 +126,21 @@ class Scope:
         if node in self._arguments or node.type.parts:
             return False
         return node.serial < self._start or not node.inputs
+
+
+_enclosing_steps: ContextVar[tuple[Node, ...]] = ContextVar("enclosing steps", default=())
+
+
+def enclosing_steps() -> tuple[Node, ...]:
+    """The step index of each loop that is being traced, outermost first."""
+    return _enclosing_steps.get()
+
+
+@contextmanager
+def at_step(index: Node) -> Iterator[None]:
+    """Nodes built in this block belong to the step `index` of one more loop."""
+    token = _enclosing_steps.set((*_enclosing_steps.get(), index))
+    try:
+        yield
+    finally:
+        _enclosing_steps.reset(token)

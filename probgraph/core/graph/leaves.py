@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import operator
 from collections.abc import Sequence
@@ -15,7 +16,6 @@ from numpy.typing import DTypeLike
 
 from probgraph.core.graph.node import ArrayLike, Node, Op, intern
 from probgraph.core.graph.types import Shape, ShapeError, Type, as_dtype, shapes_agree
-from probgraph.core.late import core
 from probgraph.core.runtime.devices import placed
 from probgraph.core.runtime.hoisting import traced_constant
 
@@ -235,14 +235,11 @@ def shared(
     return variable
 
 
+@functools.singledispatch
 def as_node(value: ArrayLike) -> Node:
-    """A node for a node, a number, an array, or a nested list of these."""
+    """A node for a node, a number or an array. `primitives.shapes` adds nested lists of these."""
     if isinstance(value, Node):
         return value
-    if isinstance(value, list | tuple) and any(
-        isinstance(x, Node) or hasattr(x, "iloc") for x in jax.tree.leaves(value)
-    ):
-        return core.stack(value)
     if value is None or isinstance(value, str | dict) or callable(value):
         advice = " Call it on nodes, and pass what it returns." if callable(value) else ""
         raise TypeError(f"Expected a number, an array or a node, but got {value!r}.{advice}")

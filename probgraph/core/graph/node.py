@@ -1,12 +1,14 @@
-"""Immutable, interned nodes, and the record that describes an op."""
+"""Immutable, interned nodes, and the base class of the ops that they apply."""
 
 from __future__ import annotations
 
+import enum
 import itertools
+import math
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -16,7 +18,6 @@ import numpy as np
 
 from probgraph.core.graph.origin import Origin, attributed_to, current_origin
 from probgraph.core.graph.types import ShapeError, Type
-from probgraph.core.numpy.methods import ArrayMethods
 from probgraph.core.runtime.xla import double_precision
 
 if TYPE_CHECKING:
@@ -42,8 +43,46 @@ class Failure(NamedTuple):
     details: tuple[Node, ...] = ()
 
 
+class Batched(NamedTuple):
+    """A value across a batch: a row for each member if `batched`, and otherwise one for all."""
+
+    node: Node
+    batched: bool = True
+
+    def full(self, length: Any) -> Node:
+        """The value with a row for each member, in either case."""
+        node: Any = self.node
+        return node if self.batched else np.broadcast_to(node, (length, *node.shape))
+
+    def aligned(self, ndim: int) -> Node:
+        """The value with axes inserted, so that each row broadcasts against one of `ndim` axes."""
+        node, missing = self.node, ndim + 1 - self.node.ndim
+        if not self.batched or not missing:
+            return node
+        return node.reshape([node.shape[0], *[1] * missing, *node.shape[1:]])
+
+
+class Batch(NamedTuple):
+    """What a batching rule needs besides its operands.
+
+    Attributes:
+        length: The number of members: an int or an integer scalar node.
+        graph: `(outputs, batched ancestors, length) -> batched outputs`, for an op with bodies.
+    """
+
+    length: Any
+    graph: Callable[[Sequence[Node], Mapping[Node, Batched], Any], list[Batched]]
+
+
+class Collective(enum.Enum):
+    """What devices must exchange when an op's result does not keep an axis that is sharded."""
+
+    ALL_REDUCE = enum.auto()  # each device reduces its own rows, and they combine the results
+    ALL_GATHER = enum.auto()  # each device needs all the rows
+
+
 class Op:
-    """One operation: its type rule, its lowering to JAX and its derivative.
+    """One operation: its type rule, lowering, evaluation, derivative, batching and sharding.
 
     Subclasses are frozen dataclasses whose fields are the op's parameters, so equal ops are
     interchangeable and can key a cache.
@@ -95,6 +134,18 @@ class Op:
         """
         raise NotImplementedError(f"{self.label} has no derivative (built at {node.origin}).")
 
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Any:
+        """The result for a whole batch, given inputs of which at least one is batched.
+
+        Return a node with the batch as its first axis, or a `Batched` if the result may be shared,
+        or a list of those for several results. With None, the op runs in a loop over the batch.
+        """
+        return None
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        """The result's axis that a sharded axis of one input becomes, or else the collective."""
+        return Collective.ALL_GATHER
+
     def failure(self, node: Node) -> Failure | None:
         """What `function` should look out for while it runs. Every length is known by now."""
         return None
@@ -113,6 +164,13 @@ class Op:
         return self
 
 
+def broadcast_axis(node: Node, position: int, axis: int) -> int | Collective:
+    """The sharding rule of an op whose inputs line up with its result as in broadcasting."""
+    x = node.inputs[position]
+    kept = axis + node.ndim - x.ndim
+    return kept if kept >= 0 and node.shape[kept] == x.shape[axis] else Collective.ALL_REDUCE
+
+
 class PortableOp(Op):
     """An op that is written the same way in NumPy and in `jax.numpy`."""
 
@@ -126,7 +184,7 @@ class PortableOp(Op):
         return self.compute(np, node, *args)
 
 
-class Node(ArrayMethods):
+class Node:
     """A symbolic array. It is immutable, and equal expressions are one object.
 
     Nodes come from `tensor`, `constant` and the array functions, never from this constructor.
@@ -135,6 +193,37 @@ class Node(ArrayMethods):
     """
 
     __slots__ = ("__weakref__", "facts", "inputs", "is_constant", "op", "origin", "serial", "type")
+    __pandas_priority__ = 5000  # so that `series * node` comes to us
+
+    # These are built on ops, so `numpy.methods` binds them, and `compile.function` binds `eval`.
+    shape: tuple[Any, ...]
+    at: Any
+    T: Node
+    mT: Node
+    real: Node
+    imag: Node
+    eval: Callable[..., np.ndarray]
+    if TYPE_CHECKING:
+
+        def _method(self, *args: Any, **kwargs: Any) -> Node: ...
+        def _operator(self, other: ArrayLike, /) -> Node: ...
+
+        all = any = argmax = argmin = argsort = astype = clip = conj = cumprod = cumsum = _method
+        diagonal = dimshuffle = dot = flatten = max = mean = min = named = prod = ravel = _method
+        repeat = reshape = round = squeeze = std = sum = swapaxes = take = trace = _method
+        transpose = var = __neg__ = __pos__ = __abs__ = __invert__ = _method
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _operator
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _operator
+        __rpow__ = __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = _operator
+        __and__ = __or__ = __xor__ = __rand__ = __ror__ = __rxor__ = __getitem__ = _operator
+
+        def nonzero(self) -> tuple[Node, ...]: ...
+        def __eq__(self, other: object) -> Any: ...
+        def __ne__(self, other: object) -> Any: ...
+        def __hash__(self) -> int: ...
+        def __index__(self) -> int: ...
+        def __float__(self) -> float: ...
+        def __array__(self) -> np.ndarray: ...
 
     def __init__(self, op: Op, inputs: tuple[Node, ...], type: Type, origin: Origin) -> None:
         self.op: Any = op  # a rule reads the parameters of the kind of op that it was given
@@ -150,6 +239,44 @@ class Node(ArrayMethods):
         """The name of an input, or the label given by `named`."""
         return getattr(self.op, "name", None)
 
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of its entries."""
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.type.shape)
+
+    @property
+    def size(self) -> Any:
+        """The number of entries: an int if it is known, and otherwise a scalar node."""
+        return math.prod(self.shape)
+
+    def __divmod__(self, other: Any) -> tuple[Node, Node]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Node, Node]:
+        return other // self, other % self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("A node cannot be changed. Use `x = x.at[index].set(value)`.")
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError(f"{self} is a scalar, so it has no length.")
+        try:
+            return int(self.shape[0])
+        except TypeError:
+            raise TypeError(
+                f"The length of {self} is not known yet, so Python cannot count or iterate over "
+                "it. Use .shape[0], pg.sum or pg.loop, or declare its shape."
+            ) from None
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter([self[i] for i in range(len(self))])
+
     def __repr__(self) -> str:
         return f"<{self.name or self.op.label}: {self.type}>"
 
@@ -158,6 +285,12 @@ class Node(ArrayMethods):
         position = {node: i for i, node in enumerate(toposort([self]))}
         steps = [(n.op, [position[x] for x in n.inputs], n.origin) for n in position]
         return _replay, (steps,)
+
+
+def bind(**members: Any) -> None:
+    """Give `Node` the methods and properties that it declares."""
+    for name, member in members.items():
+        setattr(Node, name, member)
 
 
 next_serial: Callable[[], int] = itertools.count().__next__

@@ -1,47 +1,17 @@
-"""Seeing a graph, and the values in it."""
+"""Printing a graph as text, or for Graphviz."""
 
 from __future__ import annotations
 
 import functools
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TextIO
 
 import jax
-import numpy as np
 
-from probgraph.core.compile.function import Function
-from probgraph.core.control_flow.enclosing import enclosing_steps
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import Constant, as_node
-from probgraph.core.graph.node import ArrayLike, Node, Op, toposort
-from probgraph.core.primitives.identity import Identity
-from probgraph.core.runtime import callbacks
-
-
-@dataclass(frozen=True)
-class Print(Identity):
-    """(x, the step of each loop around it) -> x."""
-
-    message: str
-    foldable = False
-    repeatable = False
-    calls_host = True
-
-    def lower(self, node: Node, *args: Any) -> Any:
-        callbacks.run_on_host(self._show, *args)
-        return args[0]
-
-    def _show(self, value: np.ndarray, *steps: np.ndarray) -> None:
-        place = f" (step {', '.join(map(str, steps))})" if steps else ""
-        print(f"{self.message}{place}: {value}", flush=True)
-
-
-def debug_print(x: ArrayLike, message: str | None = None) -> Node:
-    """`x`, printed each time that it is computed. Inside a loop the step is printed too."""
-    x = as_node(x)
-    return Print(message or x.name or "value")(x, *enclosing_steps())
+from probgraph.core.graph.node import Node, Op, toposort
 
 
 def dprint(graph: Any, file: TextIO | str | None = None) -> str | None:
@@ -51,7 +21,7 @@ def dprint(graph: Any, file: TextIO | str | None = None) -> str | None:
         graph: A node, a structure of nodes, or a compiled function, whose rewritten graph is shown.
         file: Where to print. With "str", the text is returned instead.
     """
-    text = "\n".join(_lines(_outputs(graph), ""))
+    text = "\n".join(_lines(outputs_of(graph), ""))
     if isinstance(file, str):
         if file != "str":
             raise ValueError(f"file must be an open file or 'str', not {file!r}.")
@@ -62,12 +32,14 @@ def dprint(graph: Any, file: TextIO | str | None = None) -> str | None:
 
 def to_dot(graph: Any) -> str:
     """A graph in Graphviz's language, with each body in a box. `graph` is as for `dprint`."""
-    lines = _dot_lines(_outputs(graph), "n")
+    lines = _dot_lines(outputs_of(graph), "n")
     return "\n".join(["digraph {", "node [shape=box];", *lines, "}"])
 
 
-def _outputs(graph: Any) -> list[Node]:
-    return graph._graph if isinstance(graph, Function) else [*map(as_node, jax.tree.leaves(graph))]
+@functools.singledispatch
+def outputs_of(graph: Any) -> list[Node]:
+    """The nodes to print for a node or a structure of nodes. `Function` registers its own."""
+    return [*map(as_node, jax.tree.leaves(graph))]
 
 
 def _is_number(node: Node) -> bool:

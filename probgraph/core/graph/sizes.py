@@ -3,15 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from probgraph.core.control_flow.padded import Padded
-from probgraph.core.graph.leaves import Input, placeholder
-from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.leaves import Input, constant, placeholder
+from probgraph.core.graph.node import Batch, Batched, Node, Op, intern, toposort
 from probgraph.core.graph.traversal import free_variables, known_value, substitute
-from probgraph.core.graph.types import ShapeError
-from probgraph.core.primitives.shapes import Dim
+from probgraph.core.graph.types import INT, ShapeError, Type
+
+
+@dataclass(frozen=True)
+class Dim(Op):
+    """The length of an axis. It becomes a constant as soon as it is known."""
+
+    axis: int
+    foldable = False
+
+    def __call__(self, *inputs: Node) -> Node:
+        length = inputs[0].type.shape[self.axis]
+        return intern(self, inputs) if length is None else constant(length)
+
+    def infer(self, *inputs: Node) -> Type:
+        return Type((), INT, weak=True)
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Batched:
+        return Batched(Dim(self.axis + 1)(inputs[0].node), batched=False)
+
+
+@dataclass(frozen=True)
+class Padded(Op):
+    """The first `length` rows of a buffer. The inputs are (buffer, length).
+
+    It is never computed: `rewrites.padding` hands the buffer to the ops that can honour the
+    length, and `function` trims a result.
+    """
+
+    foldable = False
+
+    def infer(self, *inputs: Node) -> Type:
+        buffer = inputs[0].type
+        return buffer.with_shape((None, *buffer.shape[1:]))
+
+    def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
+        raise ShapeError(
+            "A derivative can pass through the history of a loop whose length is found while it "
+            f"runs only where it is indexed or reduced.\n  Built at {node.origin}"
+        )
 
 
 def size_variables(outputs: Sequence[Node]) -> list[Node]:

@@ -7,6 +7,8 @@ import math
 from probgraph.core.graph.leaves import as_node, constant
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import Axes, normalise_axes
+from probgraph.core.numpy.statistics import mean as average
+from probgraph.core.numpy.statistics import var as variance
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.creation import zeros
@@ -23,8 +25,6 @@ from probgraph.core.primitives.elementwise import (
 )
 from probgraph.core.primitives.identity import stop_gradient
 from probgraph.core.primitives.random import Keys, Uniform
-from probgraph.core.primitives.reductions import mean as average
-from probgraph.core.primitives.reductions import var as variance
 from probgraph.core.primitives.shapes import expand_dims, reshape
 from probgraph.core.primitives.special import ndtr
 from probgraph.core.runtime.arguments import check_choice

@@ -6,7 +6,7 @@ from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import ShapeError
 from probgraph.core.nn.layers import log_softmax
-from probgraph.core.numpy.manipulation import checked_labels, take_along_axis
+from probgraph.core.numpy.indexing import checked_labels, take_along_axis
 from probgraph.core.numpy.products import einsum
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.elementwise import exp, where

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.graph.types import Axes, ShapeError, Type, normalise_axes
-from probgraph.core.numpy.manipulation import along, pad, roll
+from probgraph.core.graph.types import Axes, normalise_axes
+from probgraph.core.numpy.manipulation import roll
 from probgraph.core.primitives.casting import astype, promote
 from probgraph.core.primitives.creation import arange, zeros
-from probgraph.core.primitives.elementwise import conj, maximum, real, where
-from probgraph.core.primitives.foreign import NumpyOp
+from probgraph.core.primitives.linalg.signal import Fourier, resize_last_axis
 from probgraph.core.primitives.shapes import moveaxis
 from probgraph.core.runtime.arguments import check_choice
 
@@ -27,48 +25,6 @@ __all__ = [
 _POWERS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}  # of 1 / n, going forward
 
 
-@dataclass(frozen=True)
-class Fourier(NumpyOp):
-    """(x, a vector as long as the signal) -> a transform along the last axis, with no scaling."""
-
-    kind: str
-
-    @property
-    def label(self) -> str:
-        return self.kind
-
-    def infer(self, *inputs: Node) -> Type:
-        x, (n,) = inputs[0], inputs[1].type.shape
-        if n == 0:
-            raise ShapeError("a transform needs at least one point")
-        length = n and n // 2 + 1 if self.kind == "rfft" else n
-        spectrum = np.result_type(x.dtype, np.complex64)
-        dtype = np.finfo(spectrum).dtype if self.kind == "irfft" else spectrum
-        return Type((*x.type.shape[:-1], length), dtype)
-
-    def compute(self, xp: Any, *args: Any) -> Any:
-        norm = "forward" if self.kind.startswith("i") else "backward"
-        return getattr(xp.fft, self.kind)(args[0], len(args[1]), norm=norm)
-
-    def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
-        """The complex transforms are symmetric matrices, and the real ones are halves of them."""
-        signal = node.inputs[1]
-        n = signal.shape[0]
-        if self.kind == "rfft":
-            return [real(Fourier("fft")(_resized(g, n), signal))]
-        if self.kind == "irfft":
-            k = arange(n // 2 + 1)
-            return [conj(Fourier("rfft")(g, signal)) * where((k == 0) | (2 * k == n), 1.0, 2.0)]
-        return [self(g, signal)]
-
-
-def _resized(x: Node, length: Any) -> Node:
-    if length is x.shape[-1]:
-        return x
-    widths = [(0, 0)] * (x.ndim - 1) + [(0, maximum(length - x.shape[-1], 0))]
-    return along(pad(x, widths), -1, slice(length))
-
-
 def _transform(kind: str, a: ArrayLike, n: Any, axis: int, norm: str | None) -> Node:
     check_choice("norm", norm, _POWERS)
     (x,) = promote(moveaxis(a, axis, -1), inexact=True)
@@ -77,7 +33,7 @@ def _transform(kind: str, a: ArrayLike, n: Any, axis: int, norm: str | None) -> 
     elif x.dtype.kind == "c":
         raise TypeError(f"rfft takes real numbers, not {x}.")
     if n is not None:
-        x = _resized(x, n // 2 + 1 if kind == "irfft" else n)
+        x = resize_last_axis(x, n // 2 + 1 if kind == "irfft" else n)
     else:
         n = 2 * (x.shape[-1] - 1) if kind == "irfft" else x.shape[-1]
     y = Fourier(kind)(x, zeros(n, bool))

@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probgraph.core.graph.leaves import as_node
-from probgraph.core.graph.node import ArrayLike, Node, Op
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.graph.types import Axes, ShapeError, normalise_axes
-from probgraph.core.numpy.manipulation import tril, triu
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Threshold, promote, threshold
-from probgraph.core.primitives.creation import eye
+from probgraph.core.primitives.creation import eye, tril, triu
 from probgraph.core.primitives.custom_gradient import with_gradient
 from probgraph.core.primitives.elementwise import abs, conj, sqrt, square, where
 from probgraph.core.primitives.identity import require_lengths, results, stop_gradient
 from probgraph.core.primitives.linalg import matrices
+from probgraph.core.primitives.linalg.decompositions import Eigh, Qr, Svd
 from probgraph.core.primitives.linalg.exponential import Expm
-from probgraph.core.primitives.linalg.matrices import Svd, adjoint
-from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to, expand_dims, moveaxis
+from probgraph.core.primitives.linalg.matrices import adjoint, solve_with
+from probgraph.core.primitives.shapes import broadcast_to, expand_dims, moveaxis
 from probgraph.core.runtime.arguments import check_choice
 
 __all__ = [
@@ -74,20 +74,6 @@ def cholesky(a: ArrayLike, *, upper: bool = False, lower: bool | None = None) ->
         raise ValueError("A Cholesky factor is either upper or lower.")
     factor = matrices.Cholesky()(_matrix(a, "cholesky"))
     return conj(factor.mT) if upper or lower is False else factor
-
-
-def solve_with(op: Op, a: ArrayLike, b: ArrayLike) -> Node:
-    """Apply a solver with NumPy's broadcasting, in which only a `b` of one axis is a vector."""
-    a, b = promote(_matrix(a, op.label), b, inexact=True)
-    if b.ndim == 1:
-        return solve_with(op, a, b[:, None])[..., 0]
-    matrices.require_matrix(b, op.label)
-    if a.ndim == 2 and b.ndim > 2:  # one factorisation serves every right-hand side
-        columns = moveaxis(b, -2, 0)
-        flat = columns.reshape(columns.shape[0], math.prod(columns.shape[1:]))
-        return moveaxis(op(a, flat).reshape(columns.shape), 0, -2)
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return op(*(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
 
 
 def solve(a: ArrayLike, b: ArrayLike) -> Node:
@@ -159,7 +145,7 @@ def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:
     check_choice("UPLO", UPLO, ("L", "U"))
     a = _matrix(a, "eigh")
     doubled = tril(a) + tril(a, -1) if UPLO == "L" else triu(a) + triu(a, 1)
-    return EighResult(*results(matrices.Eigh()(doubled)))
+    return EighResult(*results(Eigh()(doubled)))
 
 
 def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Node:
@@ -170,13 +156,13 @@ def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Node:
 def qr(a: ArrayLike, mode: str = "reduced") -> Any:
     """Q and R, "reduced" or "complete"; or R alone, for the mode "r"."""
     check_choice("mode", mode, ("reduced", "complete", "r"))
-    found = QRResult(*results(matrices.Qr(mode == "complete")(_matrix(a, "qr"))))
+    found = QRResult(*results(Qr(mode == "complete")(_matrix(a, "qr"))))
     return found.R if mode == "r" else found
 
 
 def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """U, S and Vh, or S alone. Vectors beyond the last singular value have no derivative."""
-    found = matrices.Svd(full_matrices and compute_uv, compute_uv)(_matrix(a, "svd"))
+    found = Svd(full_matrices and compute_uv, compute_uv)(_matrix(a, "svd"))
     return SVDResult(*results(found)) if compute_uv else found
 
 

@@ -1,9 +1,8 @@
-"""NumPy's ways to cut, join and repeat arrays, all made of indexing and reshaping."""
+"""NumPy's routines that make, cut, join, repeat and pad arrays."""
 
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -14,19 +13,18 @@ from numpy.typing import DTypeLike
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
-from probgraph.core.graph.types import Axes, ShapeError, normalise_axis
-from probgraph.core.primitives import reductions
-from probgraph.core.primitives.casting import astype, promote
-from probgraph.core.primitives.creation import arange, full, zeros
-from probgraph.core.primitives.elementwise import clip, maximum, minimum, where
+from probgraph.core.graph.types import Axes, ShapeError, as_dtype, normalise_axes, normalise_axis
+from probgraph.core.numpy.indexing import along, diagonal, take, with_length
+from probgraph.core.primitives.casting import asarray, promote
+from probgraph.core.primitives.creation import arange, eye, full
+from probgraph.core.primitives.elementwise import floor, maximum, minimum, where
 from probgraph.core.primitives.identity import require
-from probgraph.core.primitives.indexing import take
 from probgraph.core.primitives.shapes import (
+    as_length,
     broadcast_arrays,
     broadcast_to,
     concatenate,
     expand_dims,
-    moveaxis,
     ravel,
     reshape,
 )
@@ -35,20 +33,20 @@ from probgraph.core.runtime.arguments import check_choice
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def along(a: Node, axis: int, key: Any) -> Node:
-    """`a[..., key, ...]`, with the key on the given axis."""
-    return a[(slice(None),) * normalise_axis(axis, a.ndim) + (key,)]
-
-
-def with_length(shape: Sequence[Any], axis: int, *lengths: Any) -> tuple[Any, ...]:
-    """`shape` with the given lengths in place of one axis."""
-    axis = normalise_axis(axis, len(shape))
-    return (*shape[:axis], *lengths, *shape[axis + 1 :])
-
-
 def _several(value: Any) -> tuple[Any, ...]:
     """The entries of a sequence or a vector, or a scalar alone."""
     return tuple(value) if isinstance(value, Sequence) or np.ndim(value) else (value,)
+
+
+def squeeze(a: ArrayLike, axis: Axes = None) -> Node:
+    """Remove axes of length one: those given, or else all."""
+    a = as_node(a)
+    if axis is None and not a.type.is_static:
+        raise ShapeError(f"Name the axes to squeeze, since not every length of {a} is known.")
+    if axis is None:
+        axis = [i for i, n in enumerate(a.type.shape) if n == 1]
+    dropped = normalise_axes(axis, a.ndim)
+    return reshape(a, [n for i, n in enumerate(a.shape) if i not in dropped])
 
 
 def atleast_1d(a: ArrayLike) -> Node:
@@ -75,6 +73,12 @@ def vstack(tup: Sequence[ArrayLike]) -> Node:
 def column_stack(tup: Sequence[ArrayLike]) -> Node:
     """Join arrays along their second axis, with vectors as columns."""
     return concatenate([a[:, None] if a.ndim == 1 else a for a in map(atleast_1d, tup)], 1)
+
+
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Node:
+    """`values` joined to the end of an axis, or of the flattened array."""
+    parts = [arr, values]
+    return concatenate([ravel(x) for x in parts]) if axis is None else concatenate(parts, axis)
 
 
 def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Node]:
@@ -174,40 +178,36 @@ def _pairs(value: Any, ndim: int) -> list[Any]:
 
 def _folded(positions: Node, length: Any, mode: str) -> Node:
     if mode in ("edge", "wrap"):
-        return clip(positions, 0, length - 1) if mode == "edge" else positions % length
+        return minimum(maximum(positions, 0), length - 1) if mode == "edge" else positions % length
     period = maximum(2 * length - 2, 1) if mode == "reflect" else 2 * length
     return minimum(positions % period, period - (mode == "symmetric") - positions % period)
 
 
-def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Node:
-    """The entries at `indices` along an axis, matched up along the other axes."""
-    a, indices = ravel(arr) if axis is None else as_node(arr), as_node(indices)
-    if a.ndim != indices.ndim:
-        raise ShapeError(f"take_along_axis needs equal ranks, but got {a} and {indices}.")
-    key = [expand_dims(arange(n), range(1, a.ndim - i)) for i, n in enumerate(a.shape)]
-    return a[with_length(key, axis or 0, indices)]
+def identity(n: ArrayLike, dtype: DTypeLike = "float64") -> Node:
+    """The n by n identity matrix."""
+    return eye(n, dtype=dtype)
 
 
-def diff(
-    a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+def linspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: ArrayLike = 50,
+    endpoint: bool = True,
+    *,
+    dtype: DTypeLike | None = None,
 ) -> Node:
-    """The differences of neighbours along an axis, taken `n` times.
-
-    `prepend` and `append` are joined to its ends first. A scalar there fills one slice.
-    """
-    if n < 0:
-        raise ValueError(f"The order of diff cannot be negative, but is {n}.")
-    a = as_node(a)
-    if n and (prepend is not None or append is not None):
-        parts, one = (
-            [x for x in (prepend, a, append) if x is not None],
-            with_length(a.shape, axis, 1),
-        )
-        a = concatenate([x if x.ndim else broadcast_to(x, one) for x in map(as_node, parts)], axis)
-    for _ in range(n):
-        later, earlier = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
-        a = later != earlier if a.dtype == bool else later - earlier
-    return a
+    """`num` evenly spaced values, along a new first axis."""
+    start, stop = promote(start, stop, inexact=True)
+    num = require(as_length(num), num >= 0, "linspace cannot make {} values", num)
+    steps = expand_dims(arange(num), range(1, (stop - start).ndim + 1))
+    gaps = maximum(num - endpoint, 1)
+    if dtype is not None and as_dtype(dtype).kind in "iu":
+        # Dividing last keeps whole values exact, where 49 * (1 / 49) would be rounded down to 0.
+        start, stop = asarray(start, "float64"), asarray(stop, "float64")
+        inner = floor(start) + ((start - floor(start)) * gaps + steps * (stop - start)) // gaps
+        return asarray(where(steps == gaps, floor(stop), inner), dtype)
+    share = steps / gaps
+    return asarray(where(share == 1, stop, start + share * (stop - start)), dtype)
 
 
 def meshgrid(*xi: ArrayLike, indexing: str = "xy") -> list[Node]:
@@ -216,15 +216,6 @@ def meshgrid(*xi: ArrayLike, indexing: str = "xy") -> list[Node]:
     axes = [1 - i if indexing == "xy" and i < 2 <= len(xi) else i for i in range(len(xi))]
     lines = [expand_dims(ravel(x), range(1, len(xi) - axis)) for x, axis in zip(xi, axes)]
     return broadcast_arrays(*lines)
-
-
-def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
-    """The entries a[i, i + offset], along a new last axis."""
-    a = moveaxis(a, (axis1, axis2), (-2, -1))
-    a = a[..., max(-offset, 0) :, max(offset, 0) :]
-    rows, columns = a.shape[-2:]
-    flat = reshape(a, (*a.shape[:-2], rows * columns))
-    return flat[..., : minimum(rows, columns) * columns : columns + 1]
 
 
 def diagonal_matrix(v: Node, k: int = 0) -> Node:
@@ -241,57 +232,3 @@ def diag(v: ArrayLike, k: int = 0) -> Node:
     if (v := as_node(v)).ndim not in (1, 2):
         raise ShapeError(f"diag takes a vector or a matrix, not {v}.")
     return diagonal(v, k) if v.ndim == 2 else diagonal_matrix(v, k)
-
-
-def trace(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
-    """The sum of a diagonal."""
-    return reductions.sum(diagonal(a, offset, axis1, axis2), -1)
-
-
-def tril(m: ArrayLike, k: ArrayLike = 0) -> Node:
-    """Zero the entries above the k-th diagonal of the last two axes."""
-    m = as_node(m)
-    return where(_diagonal_numbers(m) <= k, m, m.dtype.type(0))
-
-
-def triu(m: ArrayLike, k: ArrayLike = 0) -> Node:
-    """Zero the entries below the k-th diagonal of the last two axes."""
-    m = as_node(m)
-    return where(_diagonal_numbers(m) >= k, m, m.dtype.type(0))
-
-
-def _diagonal_numbers(m: Node) -> Node:
-    if not m.ndim:
-        raise ShapeError(f"A triangle is cut from a matrix, not from {m}.")
-    return arange(m.shape[-1]) - arange(m.shape[max(-2, -m.ndim)])[:, None]
-
-
-def one_hot(x: ArrayLike, num_classes: ArrayLike, dtype: DTypeLike = "float64") -> Node:
-    """Along a new last axis, 1 at position `x` and 0 elsewhere."""
-    labels = checked_labels(x, num_classes)
-    return astype(labels[..., None] == arange(num_classes), dtype)
-
-
-def checked_labels(x: ArrayLike, count: ArrayLike, noun: str = "label") -> Node:
-    """Integers that must lie from 0 to `count` - 1. Unlike an index, a negative one is an error."""
-    labels = as_node(x)
-    if labels.dtype.kind not in "iu":
-        raise TypeError(f"{noun.capitalize()}s must be integers, not {labels}.")
-    labels = astype(labels, "int64")  # a count of 256 does not fit the dtype of bytes
-    inside = reductions.all((labels >= 0) & (labels < count))
-    return require(labels, inside, f"a {noun} is outside the range from 0 to {{}}", count - 1)
-
-
-def segment_sum(data: ArrayLike, segment_ids: ArrayLike, num_segments: ArrayLike) -> Node:
-    """For each segment, the sum of the rows of `data` that belong to it."""
-    rows, ids = reductions.widened(data, None), checked_labels(segment_ids, num_segments)
-    return zeros((num_segments, *rows.shape[ids.ndim :]), rows.dtype).at[ids].add(rows)
-
-
-def kron(a: ArrayLike, b: ArrayLike) -> Node:
-    """The Kronecker product."""
-    a, b = promote(a, b)
-    pairs = list(zip((1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape))
-    outer = reshape(a, [n for m, _ in pairs for n in (m, 1)])
-    inner = reshape(b, [n for _, m in pairs for n in (1, m)])
-    return reshape(outer * inner, list(map(math.prod, pairs)))

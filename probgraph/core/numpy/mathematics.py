@@ -1,28 +1,29 @@
-"""NumPy's functions that are a line or two of the others."""
+"""NumPy's mathematical and logic functions that are composed of others."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.graph.types import Axes, ShapeError, as_dtype, normalise_axes, normalise_axis
-from probgraph.core.numpy.manipulation import along, diff
+from probgraph.core.graph.types import ShapeError, normalise_axis
+from probgraph.core.numpy.indexing import along, select, with_length
 from probgraph.core.primitives import reductions
-from probgraph.core.primitives.casting import asarray, promote
-from probgraph.core.primitives.contraction import tensordot
-from probgraph.core.primitives.creation import arange, eye
+from probgraph.core.primitives.casting import asarray, astype, promote
+from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.elementwise import (
     abs,
     arctan2,
-    floor,
+    divide,
     imag,
     isfinite,
     isnan,
     maximum,
+    minimum,
     power,
     real,
     rint,
@@ -30,8 +31,36 @@ from probgraph.core.primitives.elementwise import (
     where,
 )
 from probgraph.core.primitives.identity import require
-from probgraph.core.primitives.indexing import Nonzero
-from probgraph.core.primitives.shapes import as_length, broadcast_to, expand_dims, stack
+from probgraph.core.primitives.linalg.signal import Convolve
+from probgraph.core.primitives.shapes import (
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    ravel,
+)
+from probgraph.core.primitives.sorting import Interp
+from probgraph.core.runtime.arguments import check_choice
+
+
+def clip(
+    a: ArrayLike,
+    a_min: ArrayLike = None,
+    a_max: ArrayLike = None,
+    *,
+    min: ArrayLike = None,
+    max: ArrayLike = None,
+) -> Node:
+    """`a` limited to [a_min, a_max], which NumPy also calls `min` and `max`. None is no limit."""
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ValueError("Give clip each limit once: a_min or min, and a_max or max.")
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    a = as_node(a) if low is None else maximum(a, low)
+    return a if high is None else minimum(a, high)
+
+
+def reciprocal(x: ArrayLike, /) -> Node:
+    """1 / x."""
+    return divide(1, x)
 
 
 def exp2(x: ArrayLike, /) -> Node:
@@ -79,6 +108,17 @@ def nan_to_num(
     return where(isnan(x), nan, x)
 
 
+def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Node:
+    """0 where x1 is negative, 1 where it is positive, and x2 where it is zero."""
+    x1, x2 = promote(x1, x2, inexact=True)
+    return select([x1 == 0, isnan(x1)], [x2, x1], astype(x1 > 0, x1.dtype))
+
+
+def isin(element: ArrayLike, test_elements: ArrayLike) -> Node:
+    """Whether each entry is among the test elements. Every pair is compared."""
+    return reductions.any(as_node(element)[..., None] == ravel(test_elements), -1)
+
+
 def isclose(
     a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Node:
@@ -95,77 +135,26 @@ def allclose(
     return reductions.all(isclose(a, b, rtol, atol, equal_nan))
 
 
-def identity(n: ArrayLike, dtype: DTypeLike = "float64") -> Node:
-    """The n by n identity matrix."""
-    return eye(n, dtype=dtype)
-
-
-def linspace(
-    start: ArrayLike,
-    stop: ArrayLike,
-    num: ArrayLike = 50,
-    endpoint: bool = True,
-    *,
-    dtype: DTypeLike | None = None,
+def diff(
+    a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
 ) -> Node:
-    """`num` evenly spaced values, along a new first axis."""
-    start, stop = promote(start, stop, inexact=True)
-    num = require(as_length(num), num >= 0, "linspace cannot make {} values", num)
-    steps = expand_dims(arange(num), range(1, (stop - start).ndim + 1))
-    gaps = maximum(num - endpoint, 1)
-    if dtype is not None and as_dtype(dtype).kind in "iu":
-        # Dividing last keeps whole values exact, where 49 * (1 / 49) would be rounded down to 0.
-        start, stop = asarray(start, "float64"), asarray(stop, "float64")
-        inner = floor(start) + ((start - floor(start)) * gaps + steps * (stop - start)) // gaps
-        return asarray(where(steps == gaps, floor(stop), inner), dtype)
-    share = steps / gaps
-    return asarray(where(share == 1, stop, start + share * (stop - start)), dtype)
+    """The differences of neighbours along an axis, taken `n` times.
 
-
-def nonzero(a: ArrayLike) -> tuple[Node, ...]:
-    """The positions of the entries that are not zero. They set a size, so `a` must be known."""
-    if not (mask := asarray(a, bool)).ndim:
-        raise ShapeError(f"nonzero needs an array with at least one axis, not {mask}.")
-    return tuple(Nonzero()(mask, *map(as_length, mask.shape)))
-
-
-def count_nonzero(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    """How many entries are not zero."""
-    return reductions.sum(asarray(a, bool), axis, keepdims=keepdims)
-
-
-def ptp(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    """The largest entry less the smallest."""
-    return reductions.max(a, axis, keepdims=keepdims) - reductions.min(a, axis, keepdims=keepdims)
-
-
-def nansum(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    """The sum of the entries that are not NaN."""
-    return reductions.sum(where(isnan(a), 0, a), axis, keepdims=keepdims)
-
-
-def nanmean(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    """The mean of the entries that are not NaN."""
-    return nansum(a, axis, keepdims=keepdims) / count_nonzero(~isnan(a), axis, keepdims=keepdims)
-
-
-def average(
-    a: ArrayLike, axis: Axes = None, weights: ArrayLike = None, *, keepdims: bool = False
-) -> Node:
-    """The weighted mean. The weights have the shape of `a`, or lie along the axis."""
-    if weights is None:
-        return reductions.mean(a, axis, keepdims=keepdims)
-    a, weights = promote(a, weights)
-    if weights.ndim != a.ndim:
-        axes = normalise_axes(axis, a.ndim)
-        if weights.ndim != 1 or len(axes) != 1:
-            raise ShapeError(
-                f"The weights {weights} need the shape of {a}, or one axis to lie along."
-            )
-        weights = expand_dims(weights, range(1, a.ndim - axes[0]))
-    weights = broadcast_to(weights, a.shape)
-    total, weight = (reductions.sum(x, axis, keepdims=keepdims) for x in (a * weights, weights))
-    return total / weight
+    `prepend` and `append` are joined to its ends first. A scalar there fills one slice.
+    """
+    if n < 0:
+        raise ValueError(f"The order of diff cannot be negative, but is {n}.")
+    a = as_node(a)
+    if n and (prepend is not None or append is not None):
+        parts, one = (
+            [x for x in (prepend, a, append) if x is not None],
+            with_length(a.shape, axis, 1),
+        )
+        a = concatenate([x if x.ndim else broadcast_to(x, one) for x in map(as_node, parts)], axis)
+    for _ in range(n):
+        later, earlier = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
+        a = later != earlier if a.dtype == bool else later - earlier
+    return a
 
 
 def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Node:
@@ -180,15 +169,46 @@ def trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int 
     )
 
 
-def inner(a: ArrayLike, b: ArrayLike) -> Node:
-    """Sum products over the last axis of each."""
-    a, b = promote(a, b)
-    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+def polyval(p: Any, x: ArrayLike) -> Node:
+    """The polynomial with the coefficients `p`, highest first, whose number must be known."""
+    result = zeros_like(x, promote(x, p)[0].dtype)
+    for coefficient in as_node(p):
+        result = result * x + coefficient
+    return result
 
 
-def cross(a: ArrayLike, b: ArrayLike) -> Node:
-    """The cross product of vectors of length 3, along the last axis."""
-    a, b = (require(x, x.shape[-1] == 3, "cross needs vectors of length 3") for x in promote(a, b))
-    return stack(
-        [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], -1
-    )
+def interp(
+    x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: ArrayLike = None, right: ArrayLike = None
+) -> Node:
+    """The broken line through the points (xp, fp), at `x`. Beyond its ends it is flat."""
+    x, xp, fp = promote(x, xp, fp, inexact=True)
+    y = Interp()(x, xp, fp)
+    y = require(y, ~reductions.any(xp[1:] < xp[:-1]), "the xp of interp must be increasing")
+    y = y if left is None else where(x < xp[0], left, y)
+    return y if right is None else where(x > xp[-1], right, y)
+
+
+def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Node:
+    """y[n] = sum of a[n - k] v[k], for two vectors, two images, or two arrays of any equal rank.
+
+    The mode is "full", "same" or "valid". "same" keeps the longer of two vectors' lengths, as in
+    NumPy, and otherwise the shape of `a`, as in SciPy. For batches and strides, see `nn.convolve`.
+    Integers are exact, and are refused if a sum could reach 2^53.
+    """
+    check_choice("mode", mode, ("full", "same", "valid"))
+    a, v = promote(a, v)
+    if a.ndim != v.ndim or not a.ndim:
+        raise ShapeError(f"convolve takes arrays with equally many axes, not {a} and {v}.")
+    gaps = [n - m for n, m in zip(a.shape, v.shape)]
+    a = require(a, minimum(a.size, v.size) > 0, "convolve needs arrays that are not empty")
+    if mode == "valid":
+        for gap, other in itertools.combinations(gaps, 2):
+            a = require(a, gap * other >= 0, 'For "valid", one array must fit inside the other')
+    op = Convolve(mode)
+    if a.type.is_inexact:
+        return op(a, v)
+    # Accelerators convolve only floats. Through int64, a narrower type wraps round as in NumPy.
+    x, w = astype(a, "float64"), astype(v, "float64")
+    sizes = [reductions.max(abs(p)) * reductions.sum(abs(q)) for p, q in ((x, w), (w, x))]
+    message = "These integers are too large to convolve exactly; cast them to float"
+    return astype(astype(op(require(x, minimum(*sizes) < 2.0**53, message), w), "int64"), a.dtype)

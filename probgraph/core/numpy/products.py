@@ -1,4 +1,4 @@
-"""`einsum`, as a sequence of pairwise products."""
+"""Products of vectors and tensors. `einsum` is a sequence of pairwise products."""
 
 from __future__ import annotations
 
@@ -6,21 +6,90 @@ import math
 import re
 from collections.abc import Sequence
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.graph.types import ShapeError
-from probgraph.core.numpy.manipulation import diagonal
+from probgraph.core.graph.types import ShapeError, normalise_axes
+from probgraph.core.numpy.indexing import diagonal
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.contraction import contract
-from probgraph.core.primitives.identity import require_lengths
-from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to, transpose
+from probgraph.core.primitives.elementwise import conj
+from probgraph.core.primitives.identity import require, require_lengths
+from probgraph.core.primitives.shapes import (
+    broadcast_shapes,
+    broadcast_to,
+    ravel,
+    reshape,
+    stack,
+    transpose,
+)
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 _GUESSED_LENGTH = 64  # of an axis whose length is unknown, when choosing the order
 
 Label = str | int  # the axes of an ellipsis count back from -1
+
+
+def dot(a: ArrayLike, b: ArrayLike) -> Node:
+    """Sum products over the last axis of `a` and the last but one (or only) axis of `b`."""
+    a, b = promote(a, b)
+    return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
+
+
+def outer(a: ArrayLike, b: ArrayLike) -> Node:
+    """The matrix a[i] * b[j] of the flattened arrays."""
+    return ravel(a)[:, None] * ravel(b)
+
+
+def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Any] = 2) -> Node:
+    """Sum products over pairs of axes: two lists, or a's last `axes` with b's first."""
+    a, b = promote(a, b)
+    of_a, of_b = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
+    of_a, of_b = normalise_axes(of_a, a.ndim), normalise_axes(of_b, b.ndim)
+    if len(of_a) != len(of_b):
+        raise ShapeError(f"tensordot needs as many axes on each side, but got {axes}.")
+    partner = dict(zip(of_b, of_a))
+    left, right = range(a.ndim), [partner.get(i, a.ndim + i) for i in range(b.ndim)]
+    return contract(a, left, b, right, [i for i in [*left, *right] if i not in of_a])
+
+
+def inner(a: ArrayLike, b: ArrayLike) -> Node:
+    """Sum products over the last axis of each."""
+    a, b = promote(a, b)
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+def cross(a: ArrayLike, b: ArrayLike) -> Node:
+    """The cross product of vectors of length 3, along the last axis."""
+    a, b = (require(x, x.shape[-1] == 3, "cross needs vectors of length 3") for x in promote(a, b))
+    return stack(
+        [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], -1
+    )
+
+
+def vdot(a: ArrayLike, b: ArrayLike) -> Node:
+    """The sum of conj(a) b over the flattened arrays."""
+    return conj(ravel(a)) @ ravel(b)
+
+
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Node:
+    """The sum of conj(x1) x2 along an axis."""
+    return reductions.sum(conj(x1) * x2, axis)
+
+
+def kron(a: ArrayLike, b: ArrayLike) -> Node:
+    """The Kronecker product."""
+    a, b = promote(a, b)
+    pairs = list(zip((1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape))
+    outer = reshape(a, [n for m, _ in pairs for n in (m, 1)])
+    inner = reshape(b, [n for _, m in pairs for n in (1, m)])
+    return reshape(outer * inner, list(map(math.prod, pairs)))
+
+
+def trace(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
+    """The sum of a diagonal."""
+    return reductions.sum(diagonal(a, offset, axis1, axis2), -1)
 
 
 class _Operand(NamedTuple):

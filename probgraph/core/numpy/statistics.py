@@ -1,52 +1,69 @@
-"""More of NumPy's everyday functions: selecting, counting, signals and statistics."""
+"""NumPy's statistics: averages, counts, order statistics and covariances."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.graph.types import Axes, ShapeError
-from probgraph.core.late import core
-from probgraph.core.numpy.manipulation import atleast_2d, diagonal, segment_sum
-from probgraph.core.numpy.sorting import quantile
+from probgraph.core.graph.types import INT, Axes, ShapeError, normalise_axes
+from probgraph.core.numpy.indexing import diagonal, segment_sum
+from probgraph.core.numpy.manipulation import atleast_2d
 from probgraph.core.primitives import reductions
-from probgraph.core.primitives.casting import astype, promote
-from probgraph.core.primitives.creation import ones_like, zeros_like
-from probgraph.core.primitives.elementwise import conj, isnan, maximum, minimum, real, sqrt, where
+from probgraph.core.primitives.casting import asarray, astype, promote
+from probgraph.core.primitives.creation import ones_like
+from probgraph.core.primitives.elementwise import (
+    abs,
+    ceil,
+    conj,
+    floor,
+    isnan,
+    maximum,
+    real,
+    sqrt,
+    square,
+    where,
+)
 from probgraph.core.primitives.identity import require
-from probgraph.core.primitives.shapes import concatenate, ravel
-from probgraph.core.runtime.arguments import check_choice
+from probgraph.core.primitives.reductions import widened
+from probgraph.core.primitives.shapes import (
+    as_length,
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    moveaxis,
+    reshape,
+)
+from probgraph.core.primitives.sorting import sort
 
 
-def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Node:
-    """`values` joined to the end of an axis, or of the flattened array."""
-    parts = [arr, values]
-    return concatenate([ravel(x) for x in parts]) if axis is None else concatenate(parts, axis)
+def _count(a: Node, axis: Axes) -> Any:
+    return math.prod(a.shape[i] for i in normalise_axes(axis, a.ndim))
 
 
-def select(
-    condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0
+def mean(
+    a: ArrayLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
-    """The choice of the first condition that holds, and the default where none does."""
-    result = as_node(default)
-    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
-        result = where(condition, choice, result)
-    return result
+    """The average over the given axes, or over all."""
+    (a,) = promote(widened(a, dtype), inexact=True)
+    return reductions.sum(a, axis, keepdims=keepdims) / _count(a, axis)
 
 
-def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Node:
-    """0 where x1 is negative, 1 where it is positive, and x2 where it is zero."""
-    x1, x2 = promote(x1, x2, inexact=True)
-    return select([x1 == 0, isnan(x1)], [x2, x1], astype(x1 > 0, x1.dtype))
+def var(a: ArrayLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Node:
+    """sum(|a - mean(a)|^2) / (n - ddof), which is not finite unless n is above `ddof`."""
+    deviation = as_node(a) - mean(a, axis, keepdims=True)
+    squares = square(abs(deviation) if deviation.dtype.kind == "c" else deviation)
+    freedom = maximum(_count(squares, axis) - ddof, 0) if ddof else _count(squares, axis)
+    return reductions.sum(squares, axis, keepdims=keepdims) / freedom
 
 
-def isin(element: ArrayLike, test_elements: ArrayLike) -> Node:
-    """Whether each entry is among the test elements. Every pair is compared."""
-    return reductions.any(as_node(element)[..., None] == ravel(test_elements), -1)
+def std(a: ArrayLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Node:
+    """The square root of `var`."""
+    return sqrt(var(a, axis, ddof=ddof, keepdims=keepdims))
 
 
 def bincount(x: ArrayLike, weights: ArrayLike = None, minlength: ArrayLike = 0) -> Node:
@@ -58,6 +75,45 @@ def bincount(x: ArrayLike, weights: ArrayLike = None, minlength: ArrayLike = 0) 
     if x.is_constant and x.size:
         minlength = maximum(minlength, reductions.max(x) + 1)
     return segment_sum(ones_like(x, "int64") if weights is None else weights, x, minlength)
+
+
+def average(
+    a: ArrayLike, axis: Axes = None, weights: ArrayLike = None, *, keepdims: bool = False
+) -> Node:
+    """The weighted mean. The weights have the shape of `a`, or lie along the axis."""
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    a, weights = promote(a, weights)
+    if weights.ndim != a.ndim:
+        axes = normalise_axes(axis, a.ndim)
+        if weights.ndim != 1 or len(axes) != 1:
+            raise ShapeError(
+                f"The weights {weights} need the shape of {a}, or one axis to lie along."
+            )
+        weights = expand_dims(weights, range(1, a.ndim - axes[0]))
+    weights = broadcast_to(weights, a.shape)
+    total, weight = (reductions.sum(x, axis, keepdims=keepdims) for x in (a * weights, weights))
+    return total / weight
+
+
+def count_nonzero(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """How many entries are not zero."""
+    return reductions.sum(asarray(a, bool), axis, keepdims=keepdims)
+
+
+def ptp(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The largest entry less the smallest."""
+    return reductions.max(a, axis, keepdims=keepdims) - reductions.min(a, axis, keepdims=keepdims)
+
+
+def nansum(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The sum of the entries that are not NaN."""
+    return reductions.sum(where(isnan(a), 0, a), axis, keepdims=keepdims)
+
+
+def nanmean(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The mean of the entries that are not NaN."""
+    return nansum(a, axis, keepdims=keepdims) / count_nonzero(~isnan(a), axis, keepdims=keepdims)
 
 
 def nanmax(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
@@ -72,53 +128,31 @@ def nanmin(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
     return -nanmax(-promote(a, inexact=True)[0], axis, keepdims=keepdims)
 
 
+def quantile(a: ArrayLike, q: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """Quantiles, by linear interpolation between sorted entries. The axes of `q` come first."""
+    (a,), q = promote(a, inexact=True), as_node(q)
+    q = require(q, reductions.all((q >= 0) & (q <= 1)), "a quantile must be from 0 to 1")
+    axes = normalise_axes(axis, a.ndim)
+    moved = moveaxis(a, axes, range(len(axes)))
+    count, rest = math.prod(moved.shape[: len(axes)]), moved.shape[len(axes) :]
+    count = require(as_length(count), count > 0, "a quantile needs at least one entry")
+    rows = sort(reshape(moved, (count, *rest)), 0)
+    place = q * (rows.shape[0] - 1)
+    below, above = (rows[astype(whole(place), INT)] for whole in (floor, ceil))
+    share = astype(place - floor(place), a.dtype)[(..., *[None] * (rows.ndim - 1))]
+    between = where(share == 0, below, (1 - share) * below + share * above)
+    result = where(isnan(rows[-1]), np.nan, between)
+    return expand_dims(result, [q.ndim + i for i in axes]) if keepdims else result
+
+
+def median(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The middle entry over the given axes, or the mean of the middle two."""
+    return quantile(a, 0.5, axis, keepdims=keepdims)
+
+
 def percentile(a: ArrayLike, q: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """`quantile`, for q from 0 to 100."""
     return quantile(a, as_node(q) / 100, axis, keepdims=keepdims)
-
-
-def vdot(a: ArrayLike, b: ArrayLike) -> Node:
-    """The sum of conj(a) b over the flattened arrays."""
-    return conj(ravel(a)) @ ravel(b)
-
-
-def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Node:
-    """The sum of conj(x1) x2 along an axis."""
-    return reductions.sum(conj(x1) * x2, axis)
-
-
-def polyval(p: Any, x: ArrayLike) -> Node:
-    """The polynomial with the coefficients `p`, highest first, whose number must be known."""
-    result = zeros_like(x, promote(x, p)[0].dtype)
-    for coefficient in as_node(p):
-        result = result * x + coefficient
-    return result
-
-
-def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Node:
-    """y[n] = sum of a[n - k] v[k], for two vectors, two images, or two arrays of any equal rank.
-
-    The mode is "full", "same" or "valid". "same" keeps the longer of two vectors' lengths, as in
-    NumPy, and otherwise the shape of `a`, as in SciPy. For batches and strides, see `nn.convolve`.
-    Integers are exact, and are refused if a sum could reach 2^53.
-    """
-    check_choice("mode", mode, ("full", "same", "valid"))
-    a, v = promote(a, v)
-    if a.ndim != v.ndim or not a.ndim:
-        raise ShapeError(f"convolve takes arrays with equally many axes, not {a} and {v}.")
-    gaps = [n - m for n, m in zip(a.shape, v.shape)]
-    a = require(a, minimum(a.size, v.size) > 0, "convolve needs arrays that are not empty")
-    if mode == "valid":
-        for gap, other in itertools.combinations(gaps, 2):
-            a = require(a, gap * other >= 0, 'For "valid", one array must fit inside the other')
-    op = core.nn.convolution.Convolve(mode)
-    if a.type.is_inexact:
-        return op(a, v)
-    # Accelerators convolve only floats. Through int64, a narrower type wraps round as in NumPy.
-    x, w = astype(a, "float64"), astype(v, "float64")
-    sizes = [reductions.max(abs(p)) * reductions.sum(abs(q)) for p, q in ((x, w), (w, x))]
-    message = "These integers are too large to convolve exactly; cast them to float"
-    return astype(astype(op(require(x, minimum(*sizes) < 2.0**53, message), w), "int64"), a.dtype)
 
 
 def cov(m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, *, ddof: int = 1) -> Node:
@@ -127,7 +161,7 @@ def cov(m: ArrayLike, y: ArrayLike = None, rowvar: bool = True, *, ddof: int = 1
     if others := [x for x in parts if x.ndim not in (1, 2)]:
         raise ShapeError(f"cov takes vectors or matrices, not {others[0]}.")
     rows = concatenate([atleast_2d(x if rowvar else x.T) for x in parts])
-    centred = rows - reductions.mean(rows, 1, keepdims=True)
+    centred = rows - mean(rows, 1, keepdims=True)
     result = centred @ conj(centred).T / (rows.shape[1] - ddof)
     return result[0, 0] if y is None and parts[0].ndim == 1 else result
 

@@ -11,9 +11,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from probgraph.core.graph.leaves import Constant, as_node
-from probgraph.core.graph.node import ArrayLike, Node, Op, intern
+from probgraph.core.graph.node import (
+    ArrayLike,
+    Batch,
+    Batched,
+    Collective,
+    Node,
+    Op,
+    intern,
+)
 from probgraph.core.graph.types import FLOAT, Type, as_dtype, promote_types
-from probgraph.core.late import core
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,13 @@ class Cast(Op):
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         (x,) = node.inputs
-        return [astype(g if x.dtype.kind == "c" else core.real(g), x.dtype)]
+        return [astype(g if x.dtype.kind == "c" else g.real, x.dtype)]
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return self(inputs[0].node)
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return axis
 
 
 def jax_dtype(node: Node) -> np.dtype:

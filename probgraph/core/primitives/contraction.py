@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from probgraph.core.graph.node import ArrayLike, Node, Op
-from probgraph.core.graph.types import ShapeError, Type, common_length, normalise_axes
+from probgraph.core.graph.node import ArrayLike, Batch, Batched, Collective, Node, Op
+from probgraph.core.graph.types import ShapeError, Type, common_length
 from probgraph.core.primitives.casting import promote
-from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to, ravel
+from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to
 
 Labels = tuple[int, ...]
 
@@ -86,6 +86,15 @@ class Contract(Op):
             contract(a, self.left, g, self.out, self.right) if wanted[1] else None,
         ]
 
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        a, b = inputs
+        left, right = ["batch"] * a.batched + [*self.left], ["batch"] * b.batched + [*self.right]
+        return contract(a.node, left, b.node, right, ["batch", *self.out])
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        label = (self.left, self.right)[position][axis]
+        return self.out.index(label) if label in self.out else Collective.ALL_REDUCE
+
 
 def contract(
     a: ArrayLike,
@@ -111,26 +120,3 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Node:
     rows, columns = ["row"] * (a.ndim > 1), ["column"] * (b.ndim > 1)
     left, right = [*range(a.ndim - 2), *rows, "sum"], [*range(b.ndim - 2), "sum", *columns]
     return contract(a, left, b, right, [*range(max(a.ndim, b.ndim) - 2), *rows, *columns])
-
-
-def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Any] = 2) -> Node:
-    """Sum products over pairs of axes: two lists, or a's last `axes` with b's first."""
-    a, b = promote(a, b)
-    of_a, of_b = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
-    of_a, of_b = normalise_axes(of_a, a.ndim), normalise_axes(of_b, b.ndim)
-    if len(of_a) != len(of_b):
-        raise ShapeError(f"tensordot needs as many axes on each side, but got {axes}.")
-    partner = dict(zip(of_b, of_a))
-    left, right = range(a.ndim), [partner.get(i, a.ndim + i) for i in range(b.ndim)]
-    return contract(a, left, b, right, [i for i in [*left, *right] if i not in of_a])
-
-
-def dot(a: ArrayLike, b: ArrayLike) -> Node:
-    """Sum products over the last axis of `a` and the last but one (or only) axis of `b`."""
-    a, b = promote(a, b)
-    return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
-
-
-def outer(a: ArrayLike, b: ArrayLike) -> Node:
-    """The matrix a[i] * b[j] of the flattened arrays."""
-    return ravel(a)[:, None] * ravel(b)

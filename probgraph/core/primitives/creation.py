@@ -15,7 +15,7 @@ from probgraph.core.graph.node import ArrayLike, Node, Op
 from probgraph.core.graph.traversal import known_length
 from probgraph.core.graph.types import INT, ShapeError, Type
 from probgraph.core.primitives.casting import asarray, astype, jax_dtype, promote
-from probgraph.core.primitives.elementwise import ceil
+from probgraph.core.primitives.elementwise import ceil, where
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.shapes import ShapeLike, as_length, broadcast_to
 
@@ -91,3 +91,21 @@ def ones_like(a: ArrayLike, dtype: DTypeLike | None = None) -> Node:
 def eye(N: ArrayLike, M: ArrayLike = None, k: ArrayLike = 0, dtype: DTypeLike = "float64") -> Node:
     """An N by M matrix with ones on the k-th diagonal."""
     return astype(arange(N)[:, None] + k == arange(N if M is None else M), dtype)
+
+
+def tril(m: ArrayLike, k: ArrayLike = 0) -> Node:
+    """Zero the entries above the k-th diagonal of the last two axes."""
+    m = as_node(m)
+    return where(_diagonal_numbers(m) <= k, m, m.dtype.type(0))
+
+
+def triu(m: ArrayLike, k: ArrayLike = 0) -> Node:
+    """Zero the entries below the k-th diagonal of the last two axes."""
+    m = as_node(m)
+    return where(_diagonal_numbers(m) >= k, m, m.dtype.type(0))
+
+
+def _diagonal_numbers(m: Node) -> Node:
+    if not m.ndim:
+        raise ShapeError(f"A triangle is cut from a matrix, not from {m}.")
+    return arange(m.shape[-1]) - arange(m.shape[max(-2, -m.ndim)])[:, None]

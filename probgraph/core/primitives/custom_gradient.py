@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from probgraph.core.graph.body import Body, Scope
-from probgraph.core.graph.leaves import as_node
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.leaves import as_node, placeholder
+from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import ShapeError, shapes_agree
 from probgraph.core.primitives.casting import astype
@@ -36,6 +36,14 @@ class CustomGradient(Identity):
         found = dict(zip(self.positions, self.rule(g, node, *node.inputs[1:])))
         # What the function captures, unlike its arguments, is differentiated as usual.
         return [g, *map(found.get, range(len(node.inputs) - 1))]
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        """The rule runs for each member. A shared argument gets the sum, by broadcasting."""
+        operands = [x.full(batch.length) for x in inputs]
+        inner = [placeholder(x.type) for x in (operands[0], *operands)]
+        rows, given = inner[0].shape[0], dict(zip(self.rule.arguments, map(Batched, inner)))
+        rule = Body(inner, [g.full(rows) for g in batch.graph(self.rule.outputs, given, rows)])
+        return CustomGradient(rule, self.positions)(*operands)
 
 
 def with_gradient(value: Node, arguments: Sequence[Node], vjp: VjpRule) -> Node:

@@ -96,22 +96,6 @@ minimum = Elementwise(
 )
 
 
-def clip(
-    a: ArrayLike,
-    a_min: ArrayLike = None,
-    a_max: ArrayLike = None,
-    *,
-    min: ArrayLike = None,
-    max: ArrayLike = None,
-) -> Node:
-    """`a` limited to [a_min, a_max], which NumPy also calls `min` and `max`. None is no limit."""
-    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
-        raise ValueError("Give clip each limit once: a_min or min, and a_max or max.")
-    low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    a = as_node(a) if low is None else maximum(a, low)
-    return a if high is None else minimum(a, high)
-
-
 # Arithmetic
 
 
@@ -211,11 +195,6 @@ floor = _steps("floor", refuses="c", doc="x, rounded down.")
 ceil = _steps("ceil", refuses="c", doc="x, rounded up.")
 trunc = _steps("trunc", refuses="c", doc="x, rounded towards zero.")
 rint = _steps("rint", doc="The nearest whole number. Halves go to the even side.")
-
-
-def reciprocal(x: ArrayLike, /) -> Node:
-    """1 / x."""
-    return divide(1, x)
 
 
 # Complex numbers. Cotangents follow JAX: they are not conjugated.

@@ -10,13 +10,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from probgraph.core.graph.body import enclosing_steps
 from probgraph.core.graph.leaves import as_node
-from probgraph.core.graph.node import ArrayLike, Failure, Node, Op, intern
+from probgraph.core.graph.node import (
+    ArrayLike,
+    Batch,
+    Batched,
+    Collective,
+    Failure,
+    Node,
+    Op,
+    intern,
+)
 from probgraph.core.graph.origin import current_origin
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.graph.types import ShapeError, Type, normalise_axis
-from probgraph.core.late import core
-from probgraph.core.runtime import devices
+from probgraph.core.primitives.shapes import broadcast_arrays
+from probgraph.core.runtime import callbacks, devices
 
 
 class Identity(Op):
@@ -36,6 +46,9 @@ class Identity(Op):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [g]
 
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return axis if position == 0 else Collective.ALL_REDUCE
+
 
 class Mark(Identity):
     """The base of ops that only say something about a value. Compiling drops them."""
@@ -45,11 +58,17 @@ class Mark(Identity):
 class Named(Mark):
     name: str
 
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return self(inputs[0].node)
+
 
 @dataclass(frozen=True)
 class StopGradient(Identity):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return []
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return self(inputs[0].node)
 
 
 @dataclass(frozen=True)
@@ -68,7 +87,7 @@ class Require(Identity):
         return x
 
     def failure(self, node: Node) -> Failure:
-        condition, *details = core.broadcast_arrays(*node.inputs[1:])
+        condition, *details = broadcast_arrays(*node.inputs[1:])
         return Failure(~condition, ValueError, self.message, tuple(details))
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
@@ -86,6 +105,9 @@ class Require(Identity):
 
     def evaluate(self, node: Node, *args: Any) -> Any:
         return np.where(args[1], args[0], np.nan) if node.type.is_inexact else args[0]
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return self(inputs[0].full(batch.length), *(x.aligned(node.ndim) for x in inputs[1:]))
 
 
 @dataclass(frozen=True)
@@ -165,6 +187,9 @@ class Shard(Identity):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [self(g)]
 
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return Shard(self.axis + 1)(inputs[0].node)
+
 
 def shard(x: ArrayLike, axis: int = 0) -> Node:
     """`x`, with `axis` divided among the `devices=` of the function or trainer that computes it.
@@ -180,3 +205,27 @@ def enclosing_mesh() -> Any:
     """In traced code, the several devices over which XLA is to partition it, or else None."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh if devices.AXIS in mesh.auto_axes and mesh.size > 1 else None
+
+
+@dataclass(frozen=True)
+class Print(Identity):
+    """(x, the step of each loop around it) -> x."""
+
+    message: str
+    foldable = False
+    repeatable = False
+    calls_host = True
+
+    def lower(self, node: Node, *args: Any) -> Any:
+        callbacks.run_on_host(self._show, *args)
+        return args[0]
+
+    def _show(self, value: np.ndarray, *steps: np.ndarray) -> None:
+        place = f" (step {', '.join(map(str, steps))})" if steps else ""
+        print(f"{self.message}{place}: {value}", flush=True)
+
+
+def debug_print(x: ArrayLike, message: str | None = None) -> Node:
+    """`x`, printed each time that it is computed. Inside a loop the step is printed too."""
+    x = as_node(x)
+    return Print(message or x.name or "value")(x, *enclosing_steps())

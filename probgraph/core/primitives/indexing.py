@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,17 @@ import numpy as np
 from jax import lax
 
 from probgraph.core.graph.leaves import as_node, constant
-from probgraph.core.graph.node import ArrayLike, Failure, Node, Op, PortableOp
+from probgraph.core.graph.node import (
+    ArrayLike,
+    Batch,
+    Batched,
+    Collective,
+    Failure,
+    Node,
+    Op,
+    PortableOp,
+    broadcast_axis,
+)
 from probgraph.core.graph.traversal import known_length, known_value
 from probgraph.core.graph.types import (
     INT,
@@ -21,15 +32,19 @@ from probgraph.core.graph.types import (
     Type,
     broadcast_types,
     normalise_axes,
-    normalise_axis,
     shapes_agree,
 )
-from probgraph.core.primitives import windows
 from probgraph.core.primitives.casting import astype, promote
 from probgraph.core.primitives.creation import arange, full_like, zeros_like
 from probgraph.core.primitives.elementwise import masked, where
 from probgraph.core.primitives.identity import require
-from probgraph.core.primitives.shapes import as_length, broadcast_to, expand_dims, ravel, reshape
+from probgraph.core.primitives.shapes import (
+    as_length,
+    broadcast_to,
+    expand_dims,
+    moveaxis,
+    reshape,
+)
 from probgraph.core.runtime.hoisting import traced_constant
 
 _OUT_OF_RANGE = "index {} is out of range for an axis of length {}"
@@ -98,6 +113,12 @@ class InRange(PortableOp):
         positions, length = args
         return xp.where((positions < 0) & (positions >= -length), positions + length, positions)
 
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return self(inputs[0].full(batch.length), *(x.aligned(node.ndim) for x in inputs[1:]))
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return broadcast_axis(node, position, axis)
+
 
 @dataclass(frozen=True)
 class Nonzero(Op):
@@ -134,7 +155,7 @@ class Index(Op):
 
     def lower(self, node: Node, *args: Any) -> Any:
         key = static_key(self.pattern, node.inputs[1:], args[1:])
-        if (window := windows.find(key, args[0].shape)) is not None:
+        if (window := find_window(key, args[0].shape)) is not None:
             return lax.reshape(window.read(args[0]), node.shape)
         if not args[0].size:  # any position is out of range, which JAX refuses to trace
             return lax.full(node.shape, 0, args[0].dtype)
@@ -149,6 +170,18 @@ class Index(Op):
 
     def size_operands(self, node: Node) -> Sequence[Node]:
         return _bounds(fill(self.pattern, node.inputs[1:]))
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        x, *operands = inputs
+        rows = batch.length if x.batched else None
+        key, found, wanted = _batch_key(self.pattern, node.inputs[1:], operands, rows)
+        return moveaxis(x.node[key], found, wanted)
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        key = fill(self.pattern, node.inputs[1:])
+        if position == 0:
+            return _whole_axes(key, node.inputs[0].shape).get(axis, Collective.ALL_GATHER)
+        return array_axes(key).stop - node.inputs[position].ndim + axis
 
 
 @dataclass(frozen=True)
@@ -165,7 +198,7 @@ class Update(Op):
     def lower(self, node: Node, *args: Any) -> Any:
         x, value, *operands = args
         key = static_key(self.pattern, node.inputs[2:], operands)
-        if (window := windows.find(key, x.shape)) is not None and x.dtype != bool:
+        if (window := find_window(key, x.shape)) is not None and x.dtype != bool:
             return window.write(x, value, self.adds)
         if not x.size:
             return x
@@ -194,6 +227,56 @@ class Update(Op):
 
     def size_operands(self, node: Node) -> Sequence[Node]:
         return _bounds(fill(self.pattern, node.inputs[2:]))
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        x, value, *operands = inputs
+        key, found, wanted = _batch_key(self.pattern, node.inputs[2:], operands, batch.length)
+        target, rows = (
+            x.full(batch.length).at[key],
+            moveaxis(value.full(batch.length), wanted, found),
+        )
+        return target.add(rows) if self.adds else target.set(rows)
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        key, gather = fill(self.pattern, node.inputs[2:]), Collective.ALL_GATHER
+        whole = _whole_axes(key, node.shape)
+        if position == 0:
+            return axis if axis in whole else gather
+        if position == 1 and axis not in array_axes(key):
+            return next((own for own, picked in whole.items() if picked == axis), gather)
+        return Collective.ALL_REDUCE if self.adds else gather
+
+
+def _batch_key(
+    pattern: Pattern, originals: Sequence[Node], operands: Sequence[Batched], rows: Any
+) -> tuple[tuple[Any, ...], list[int], list[int]]:
+    """A key for the whole batch, and the moves of axes that give its result the batch first.
+
+    `rows` is the batch's length, or None if the array that is indexed has no batch axis.
+    """
+    own = array_axes(fill(pattern, originals))
+    key = fill(pattern, [x.aligned(len(own)) for x in operands])
+    if not any(x.batched for x in operands):
+        key = (slice(None), *key)
+        return key, [*array_axes(key)], [axis + 1 for axis in own]
+    if rows is not None:
+        key = (Batched(arange(rows)).aligned(len(own)), *key)
+    return key, [*array_axes(key)], [0, *(axis + 1 for axis in own)]
+
+
+def _whole_axes(key: tuple[object, ...], shape: Sequence[int]) -> dict[int, int]:
+    """For each axis of x that `x[key]` takes whole, the axis that it becomes."""
+    arrays, own = array_axes(key), iter(range(len(shape)))
+    picked = (i for i in range(len(key) + len(arrays)) if i not in arrays)
+    whole = {}
+    for item in key:
+        if isinstance(item, slice):
+            before, after = next(own), next(picked)
+            if known_range(item, shape[before]) == range(shape[before]):
+                whole[before] = after
+        elif item is not Ellipsis:
+            next(picked if item is None else own)
+    return whole
 
 
 def _bounds(key: tuple[Any, ...]) -> list[Node]:
@@ -250,7 +333,7 @@ def _access(operands: Sequence[Node]) -> dict[str, Any]:
     return {"mode": mode, "wrap_negative_indices": False}
 
 
-def _as_positions(item: Any) -> Node:
+def as_positions(item: Any) -> Node:
     node = constant(item, INT) if isinstance(item, list) and not item else as_node(item)
     if node.type.is_inexact or (node.dtype == bool and not node.ndim):
         raise IndexError(f"An index must be integers, a slice or a boolean array, not {node}.")
@@ -260,7 +343,7 @@ def _as_positions(item: Any) -> Node:
 def _parse(x: Node, key: Any) -> tuple[Pattern, list[Node]]:
     """Split a Python index into a pattern that covers every axis, and its operands."""
     items = [
-        item if item is None or item is Ellipsis or isinstance(item, slice) else _as_positions(item)
+        item if item is None or item is Ellipsis or isinstance(item, slice) else as_positions(item)
         for item in (key if isinstance(key, tuple) else (key,))
     ]
     ellipses = sum(item is Ellipsis for item in items)
@@ -340,16 +423,71 @@ class Updater:
         return Update(pattern, adds)(x, value, *operands)
 
 
-def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None) -> Node:
-    """The entries at the given positions along an axis, or in the flattened array."""
-    a = ravel(a) if axis is None else as_node(a)
-    if (positions := _as_positions(indices)).dtype == bool:
-        raise IndexError(f"take needs positions, not the mask {positions}. Write a[mask].")
-    return a[(slice(None),) * normalise_axis(axis or 0, a.ndim) + (positions,)]
-
-
 def flip(m: ArrayLike, axis: Axes = None) -> Node:
     """Reverse the order of entries along the given axes, or along all."""
     m = as_node(m)
     axes = normalise_axes(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if i in axes else None) for i in range(m.ndim))]
+
+
+class FixedWindow(NamedTuple):
+    """A block whose place is known when compiling: a range on each axis."""
+
+    ranges: list[range]
+
+    def read(self, x: Any) -> Any:
+        return lax.slice(x, *zip(*((r.start, r[-1] + 1, r.step) for r in self.ranges)))
+
+    def write(self, x: Any, value: Any, adds: bool) -> Any:
+        block = lax.reshape(value, list(map(len, self.ranges)))
+        padding = [(r.start, n - r[-1] - 1, r.step - 1) for r, n in zip(self.ranges, x.shape)]
+        padded = lax.pad(block, np.zeros((), x.dtype), padding)
+        if adds:
+            return lax.add(x, padded)
+        return lax.select(lax.pad(lax.full(block.shape, True), np.False_, padding), padded, x)
+
+
+class MovingWindow(NamedTuple):
+    """A block at computed positions. Out of range, a read gives NaN and a write does nothing."""
+
+    starts: list[Any]
+    sizes: list[int]
+    inside: Any
+
+    def read(self, x: Any) -> Any:
+        block = self._block(x)
+        missing = np.nan if np.issubdtype(x.dtype, np.inexact) else 0
+        return lax.select(self.inside, block, lax.full_like(block, missing))
+
+    def write(self, x: Any, value: Any, adds: bool) -> Any:
+        old, new = self._block(x), lax.reshape(value, self.sizes)
+        block = lax.select(self.inside, lax.add(old, new) if adds else new, old)
+        return lax.dynamic_update_slice(x, block, self.starts, allow_negative_indices=False)
+
+    def _block(self, x: Any) -> Any:
+        return lax.dynamic_slice(x, self.starts, self.sizes, allow_negative_indices=False)
+
+
+def find_window(key: tuple[Any, ...], shape: tuple[int, ...]) -> FixedWindow | MovingWindow | None:
+    """The one block that the key picks, if it runs forwards and is not empty.
+
+    A block is lowered to slices. A gather or a scatter would do, but is slower, and can stop XLA
+    from making a loop one kernel.
+    """
+    items = [item for item in key if item is not None and item is not Ellipsis]
+    if not items or 0 in shape or any(getattr(item, "ndim", 0) for item in items):
+        return None
+    moving = {axis: i for axis, i in enumerate(items) if not isinstance(i, int | slice)}
+    ranges = [
+        range(1) if axis in moving else range(n)[i] if isinstance(i, slice) else range(i, i + 1)
+        for axis, (i, n) in enumerate(zip(items, shape))
+    ]
+    if not all(r and r.step > 0 for r in ranges):
+        return None
+    if not moving:
+        return FixedWindow(ranges)
+    if any(r.step > 1 for r in ranges):
+        return None
+    inside = [(i >= 0) & (i < shape[axis]) for axis, i in moving.items()]
+    starts = [moving.get(axis, r.start) for axis, r in enumerate(ranges)]
+    return MovingWindow(starts, list(map(len, ranges)), functools.reduce(lax.bitwise_and, inside))

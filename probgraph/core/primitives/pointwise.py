@@ -13,7 +13,16 @@ import jax
 import numpy as np
 
 from probgraph.core.graph.leaves import as_node
-from probgraph.core.graph.node import ArrayLike, Node, Op, intern
+from probgraph.core.graph.node import (
+    ArrayLike,
+    Batch,
+    Batched,
+    Collective,
+    Node,
+    Op,
+    broadcast_axis,
+    intern,
+)
 from probgraph.core.graph.types import BOOL, Type, broadcast_types
 from probgraph.core.primitives.casting import astype, promote
 
@@ -124,6 +133,12 @@ class Elementwise(Op):
             as_node(partial(g, node, *node.inputs)) if partial and needed else None
             for partial, needed in zip(self.partials, wanted)
         ]
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return self(*(x.aligned(node.ndim) for x in inputs))
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return broadcast_axis(node, position, axis)
 
 
 def transcendental(

@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from probgraph.core.control_flow.enclosing import enclosing_steps
+from probgraph.core.graph.body import enclosing_steps
 from probgraph.core.graph.leaves import Shared, SharedVariable, as_node
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import INT, Type

@@ -13,10 +13,10 @@ from jax import lax
 from numpy.typing import DTypeLike
 
 from probgraph.core.graph.leaves import as_node
-from probgraph.core.graph.node import ArrayLike, Node, Op, PortableOp
+from probgraph.core.graph.node import ArrayLike, Batch, Batched, Collective, Node, Op, PortableOp
 from probgraph.core.graph.types import BOOL, INT, Axes, ShapeError, Type, normalise_axes
 from probgraph.core.primitives.casting import astype, promote
-from probgraph.core.primitives.elementwise import abs, exp, masked, maximum, sqrt, square, where
+from probgraph.core.primitives.elementwise import exp, masked, where
 from probgraph.core.primitives.shapes import broadcast_to, expand_dims, ravel, reshape
 
 
@@ -50,6 +50,14 @@ class Reduction(Op):
     def spread(self, g: Node, y: Node, x: Node) -> Node:
         """The cotangent of `x`, given `g` and the result `y` with the reduced axes kept."""
         raise NotImplementedError
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return type(self)(tuple(axis + 1 for axis in self.axes))(inputs[0].node)
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        if axis in self.axes:
+            return Collective.ALL_REDUCE
+        return axis - len([i for i in self.axes if i < axis])
 
 
 class Sum(Reduction):
@@ -171,28 +179,3 @@ def logsumexp(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Nod
     """log(sum(exp(a))), without overflow. An entry of -inf has a gradient of zero."""
     (a,) = promote(a, inexact=True)
     return Logsumexp.over(a, axis, keepdims)
-
-
-def _count(a: Node, axis: Axes) -> Any:
-    return math.prod(a.shape[i] for i in normalise_axes(axis, a.ndim))
-
-
-def mean(
-    a: ArrayLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
-) -> Node:
-    """The average over the given axes, or over all."""
-    (a,) = promote(widened(a, dtype), inexact=True)
-    return sum(a, axis, keepdims=keepdims) / _count(a, axis)
-
-
-def var(a: ArrayLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Node:
-    """sum(|a - mean(a)|^2) / (n - ddof), which is not finite unless n is above `ddof`."""
-    deviation = as_node(a) - mean(a, axis, keepdims=True)
-    squares = square(abs(deviation) if deviation.dtype.kind == "c" else deviation)
-    freedom = maximum(_count(squares, axis) - ddof, 0) if ddof else _count(squares, axis)
-    return sum(squares, axis, keepdims=keepdims) / freedom
-
-
-def std(a: ArrayLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Node:
-    """The square root of `var`."""
-    return sqrt(var(a, axis, ddof=ddof, keepdims=keepdims))

@@ -9,15 +9,26 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from probgraph.core.graph.leaves import as_node, constant
-from probgraph.core.graph.node import ArrayLike, Node, Op, PortableOp, intern
+from probgraph.core.graph.node import (
+    ArrayLike,
+    Batch,
+    Batched,
+    Collective,
+    Node,
+    Op,
+    PortableOp,
+    broadcast_axis,
+    intern,
+)
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import known_length
 from probgraph.core.graph.types import (
     INT,
-    Axes,
     Shape,
     ShapeError,
     Type,
@@ -32,21 +43,6 @@ from probgraph.core.primitives.pointwise import broadcast_value
 
 # One length or a sequence of them, each an int or an integer scalar node.
 ShapeLike = Any
-
-
-@dataclass(frozen=True)
-class Dim(Op):
-    """The length of an axis. It becomes a constant as soon as it is known."""
-
-    axis: int
-    foldable = False
-
-    def __call__(self, *inputs: Node) -> Node:
-        length = inputs[0].type.shape[self.axis]
-        return intern(self, inputs) if length is None else constant(length)
-
-    def infer(self, *inputs: Node) -> Type:
-        return Type((), INT, weak=True)
 
 
 class ToShape(Op):
@@ -96,6 +92,15 @@ class Reshape(ToShape):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [reshape(g, node.inputs[0].shape)]
 
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return _reshape_rows(inputs[0].node, node, inputs[1:], batch)
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        x = node.inputs[position]
+        place = math.prod(x.shape[:axis]), x.shape[axis]
+        places = [(math.prod(node.shape[:i]), length) for i, length in enumerate(node.shape)]
+        return places.index(place) if place in places else Collective.ALL_GATHER
+
 
 @dataclass(frozen=True)
 class BroadcastTo(ToShape):
@@ -115,6 +120,13 @@ class BroadcastTo(ToShape):
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [sum_to(g, node.inputs[0].shape)]
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        x, *lengths = inputs
+        return broadcast_to(x.aligned(node.ndim), (batch.length, *(n.node for n in lengths)))
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return broadcast_axis(node, position, axis)
 
 
 @dataclass(frozen=True)
@@ -138,6 +150,14 @@ class SumTo(ToShape, PortableOp):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [broadcast_to(g, node.inputs[0].shape)]
 
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        x, row = inputs[0].node, [n.node for n in inputs[1:]]
+        summed = sum_to(x, (batch.length, *[1] * (x.ndim - 1 - len(row)), *row))
+        return _reshape_rows(summed, node, inputs[1:], batch)
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return broadcast_axis(node, position, axis)
+
 
 @dataclass(frozen=True)
 class Transpose(Op):
@@ -158,6 +178,12 @@ class Transpose(Op):
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [transpose(g, np.argsort(self.axes).tolist())]
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return Transpose((0, *(axis + 1 for axis in self.axes)))(inputs[0].node)
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return self.axes.index(axis)
 
 
 @dataclass(frozen=True)
@@ -188,6 +214,18 @@ class Concatenate(Op):
             g[(slice(None),) * self.axis + (slice(start, stop),)] if needed else None
             for (start, stop), needed in zip(itertools.pairwise(edges), wanted)
         ]
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return Concatenate(self.axis + 1)(*(x.full(batch.length) for x in inputs))
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return Collective.ALL_GATHER if axis == self.axis else axis
+
+
+def _reshape_rows(x: Node, like: Node, lengths: Sequence[Batched], batch: Batch) -> Node:
+    # A known length stands in for -1, which an empty batch would leave open.
+    row = [n.node if known is None else known for n, known in zip(lengths, like.type.shape)]
+    return reshape(x, (batch.length, *row))
 
 
 def as_length(length: Any) -> Node:
@@ -227,17 +265,6 @@ def expand_dims(a: ArrayLike, axis: int | Sequence[int]) -> Node:
     ndim = a.ndim + np.size(axis)
     new, old = normalise_axes(axis, ndim), iter(a.shape)
     return reshape(a, [1 if i in new else next(old) for i in range(ndim)])
-
-
-def squeeze(a: ArrayLike, axis: Axes = None) -> Node:
-    """Remove axes of length one: those given, or else all."""
-    a = as_node(a)
-    if axis is None and not a.type.is_static:
-        raise ShapeError(f"Name the axes to squeeze, since not every length of {a} is known.")
-    if axis is None:
-        axis = [i for i, n in enumerate(a.type.shape) if n == 1]
-    dropped = normalise_axes(axis, a.ndim)
-    return reshape(a, [n for i, n in enumerate(a.shape) if i not in dropped])
 
 
 def broadcast_to(array: ArrayLike, shape: ShapeLike) -> Node:
@@ -316,3 +343,10 @@ def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0) -> Node:
 def stack(arrays: Sequence[ArrayLike], axis: int = 0) -> Node:
     """Join arrays of one shape along a new axis."""
     return concatenate([expand_dims(x, axis) for x in arrays], axis)
+
+
+@as_node.register(list | tuple)
+def _list_as_node(value: Sequence[Any]) -> Node:
+    """A list is stacked if it holds nodes, or pandas objects whose labels must be kept."""
+    is_plain = not any(isinstance(x, Node) or hasattr(x, "iloc") for x in jax.tree.leaves(value))
+    return constant(value) if is_plain else stack(value)

@@ -8,22 +8,23 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from probgraph.core.control_flow.cumulative import Cumulative
 from probgraph.core.control_flow.loop import Loop, LoopSpec, Results
-from probgraph.core.control_flow.padded import AtMost, Padded
 from probgraph.core.graph.node import Node, Op, toposort
+from probgraph.core.graph.sizes import Dim, Padded
 from probgraph.core.graph.traversal import known_length
+from probgraph.core.numpy.mathematics import clip
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.creation import Iota, arange
-from probgraph.core.primitives.cumulative import Cumulative
 from probgraph.core.primitives.elementwise import (
     add,
-    clip,
     maximum,
     minimum,
     multiply,
@@ -32,19 +33,31 @@ from probgraph.core.primitives.elementwise import (
     subtract,
     where,
 )
-from probgraph.core.primitives.identity import Named, Output, Require, Shard, StopGradient, require
+from probgraph.core.primitives.identity import (
+    Identity,
+    Named,
+    Output,
+    Require,
+    Shard,
+    StopGradient,
+    require,
+)
 from probgraph.core.primitives.indexing import Index, Update, array_axes, fill
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.shapes import (
     BroadcastTo,
     Concatenate,
-    Dim,
     Reshape,
     as_length,
     expand_dims,
 )
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.rule import rule
+
+
+@dataclass(frozen=True)
+class AtMost(Identity):
+    """(a length that is found while running, the rows of the buffer that holds it) -> length."""
 
 
 @rule(Op)

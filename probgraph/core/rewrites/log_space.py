@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probgraph.core.control_flow.cumulative import Cumprod, Cumsum, Prod
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Cast
-from probgraph.core.primitives.cumulative import Cumprod, Cumsum, Prod
 from probgraph.core.primitives.elementwise import (
     GUARD,
     SELECT,

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from probgraph.core.batching.driver import Lanes, batch, has_batch_rule
+from probgraph.core.control_flow.batching import batch, has_batch_rule
 from probgraph.core.control_flow.loop import Carry, Loop, LoopSpec, Results
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.node import Batched, Node, toposort
 from probgraph.core.graph.traversal import dependents, known_length, substitute, users
 from probgraph.core.graph.types import INT
 from probgraph.core.primitives import reductions
@@ -194,8 +194,8 @@ def _for_all_steps(
     """Nodes of the body as outer arrays with a row for each step."""
     length = known_length(spec.steps.bound)
     by_step = {spec.index: Cast(INT, weak=True)(arange(length)), **spec.xs, **(stored or {})}
-    given = {x: Lanes(outer, False) for x, outer in spec.consts.items()}
-    given |= {x: Lanes(outer) for x, outer in by_step.items()}
+    given = {x: Batched(outer, False) for x, outer in spec.consts.items()}
+    given |= {x: Batched(outer) for x, outer in by_step.items()}
     return [lanes.full(length) for lanes in batch(outputs, given, length)]
 
 

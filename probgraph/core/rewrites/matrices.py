@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from probgraph.core.graph.node import Node, toposort
-from probgraph.core.numpy.manipulation import diagonal
+from probgraph.core.numpy.indexing import diagonal
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.creation import ones_like

@@ -20,7 +20,7 @@ from probgraph.core.graph.leaves import Constant, constant, placeholder
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_value, rebuild
 from probgraph.core.graph.types import Type
-from probgraph.core.numpy.manipulation import with_length
+from probgraph.core.numpy.indexing import with_length
 from probgraph.core.primitives import elementwise as ops
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Cast, Threshold, astype, threshold
@@ -29,8 +29,8 @@ from probgraph.core.primitives.creation import Iota, arange, eye
 from probgraph.core.primitives.elementwise import equal
 from probgraph.core.primitives.identity import Named, Output, results, stop_gradient
 from probgraph.core.primitives.indexing import Index, InRange, Span
-from probgraph.core.primitives.linalg.decompositions import least_gap
-from probgraph.core.primitives.linalg.matrices import Eigh, Solve, Svd
+from probgraph.core.primitives.linalg.decompositions import Eigh, Svd, least_gap
+from probgraph.core.primitives.linalg.matrices import Solve
 from probgraph.core.primitives.linalg.matrix_functions import MatrixFunction
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.shapes import (

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 
+from probgraph.core.control_flow.cumulative import Prod
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives import reductions
-from probgraph.core.primitives.cumulative import Prod
 from probgraph.core.primitives.elementwise import (
     abs,
     add,

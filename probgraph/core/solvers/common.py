@@ -19,7 +19,7 @@ from probgraph.core.graph.leaves import as_node, constant
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import dependents, substitute
 from probgraph.core.graph.types import ShapeError, shapes_agree
-from probgraph.core.numpy.statistics import append
+from probgraph.core.numpy.manipulation import append
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype, promote
 from probgraph.core.primitives.contraction import Contract

@@ -17,7 +17,7 @@ from probgraph.core.control_flow.cond import cond
 from probgraph.core.control_flow.tracing import while_loop
 from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import Node
-from probgraph.core.numpy.statistics import append
+from probgraph.core.numpy.manipulation import append
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype, threshold
 from probgraph.core.primitives.creation import arange

@@ -8,7 +8,8 @@ from probgraph.core.control_flow.loop import Steps
 from probgraph.core.control_flow.tracing import loop
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import INT
-from probgraph.core.numpy.manipulation import diff, repeat
+from probgraph.core.numpy.manipulation import repeat
+from probgraph.core.numpy.mathematics import diff
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import asarray, astype
 from probgraph.core.primitives.creation import arange, zeros_like

@@ -12,7 +12,7 @@ from probgraph.core.graph.leaves import as_node, constant, placeholder
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.graph.types import INT, ShapeError
-from probgraph.core.numpy.manipulation import diff
+from probgraph.core.numpy.mathematics import diff
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.elementwise import isfinite

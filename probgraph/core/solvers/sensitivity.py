@@ -18,7 +18,7 @@ from probgraph.core.autodiff.derivatives import jvp
 from probgraph.core.control_flow.loop import Steps
 from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import Node
-from probgraph.core.numpy.manipulation import diff
+from probgraph.core.numpy.mathematics import diff
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.creation import arange, ones_like, zeros_like

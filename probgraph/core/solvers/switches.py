@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from jax import make_jaxpr
 
 from probgraph.core.autodiff.derivatives import jvp
-from probgraph.core.autodiff.wrapping import Wrapped
 from probgraph.core.control_flow.cond import Cond, choose
 from probgraph.core.control_flow.loop import Loop, LoopSpec
 from probgraph.core.graph.body import every_node
 from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import (
     dependents,
     known_length,
@@ -28,15 +28,16 @@ from probgraph.core.graph.traversal import (
     rebuild,
     substitute,
 )
-from probgraph.core.late import core
-from probgraph.core.numpy.sorting import Argsort, Interp, Searchsorted, searchsorted
+from probgraph.core.numpy.indexing import take_along_axis
+from probgraph.core.numpy.mathematics import clip
 from probgraph.core.primitives import elementwise as ew
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Cast, astype
-from probgraph.core.primitives.foreign import needed
+from probgraph.core.primitives.foreign import Wrapped, needed
 from probgraph.core.primitives.identity import Bundle, Require
 from probgraph.core.primitives.pointwise import Elementwise
-from probgraph.core.primitives.shapes import Dim, expand_dims, stack
+from probgraph.core.primitives.shapes import expand_dims, stack
+from probgraph.core.primitives.sorting import Argsort, Interp, Searchsorted, searchsorted
 from probgraph.imports import importing
 
 _COMPARISONS = ew.less, ew.less_equal, ew.greater, ew.greater_equal, ew.equal, ew.not_equal
@@ -144,14 +145,14 @@ class Reader:
         elif op is ew.floor_divide:
             gap = a / rest[0]
         elif isinstance(op, Searchsorted):
-            crossed = ew.clip(ew.minimum(mode, node), 0, a.shape[0] - 1)
+            crossed = clip(ew.minimum(mode, node), 0, a.shape[0] - 1)
             gap, knots = rest[0] - a[crossed], knots * a.shape[0]
         elif isinstance(op, reductions.Argmax):
             (axis,) = op.axes
-            old, new = (core.take_along_axis(a, expand_dims(i, axis), axis) for i in (mode, node))
+            old, new = (take_along_axis(a, expand_dims(i, axis), axis) for i in (mode, node))
             gap, knots = reductions.sum(old - new, axis), a.size
         elif isinstance(op, Argsort):
-            old, new = (core.take_along_axis(a, i, op.axis) for i in (mode, node))
+            old, new = (take_along_axis(a, i, op.axis) for i in (mode, node))
             gap = old - new
         else:
             gap = a
@@ -279,7 +280,7 @@ def _piecewise(node: Node) -> Node:
         find = reductions.Argmax if isinstance(node.op, reductions.Max) else reductions.Argmin
         for axis in reversed(node.op.axes):
             winner = expand_dims(find((axis,))(x), axis)
-            x = reductions.sum(core.take_along_axis(x, winner, axis), axis)
+            x = reductions.sum(take_along_axis(x, winner, axis), axis)
         return x
     knots, values = rest
     after = searchsorted(knots, x, "right")

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from probgraph.core.batching.driver import Lanes, batch_op
-from probgraph.core.graph.node import Node
+from probgraph.core.graph.node import Batch, Batched, Node
 from probgraph.core.primitives.identity import Mark
 from probgraph.distributions.base.tree import mapped, nodes_of
 
@@ -39,14 +38,12 @@ class Draw(Mark):
         """The distribution that `node` is drawn from, on the node's present inputs."""
         return mapped(self.blank, _Slot, lambda slot: node.inputs[slot.position])
 
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Batched:
+        """The members of a batch may share their noise, so together they are no longer a draw."""
+        return inputs[0]
+
 
 def marked(value: Node, distribution: Distribution) -> Node:
     """`value`, marked as a draw from `distribution`."""
     slots = {x: _Slot(i) for i, x in enumerate(nodes_of(distribution), 1)}
     return Draw(mapped(distribution, Node, slots.__getitem__, settle=False))(value, *slots)
-
-
-@batch_op.register
-def _(op: Draw, node: Node, inputs: Sequence[Lanes], length: Any) -> Lanes:
-    """The members of a batch may share their noise, so together they are no longer a draw."""
-    return inputs[0]

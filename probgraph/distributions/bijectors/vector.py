@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.numpy.manipulation import along
+from probgraph.core.numpy.indexing import along
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.special import softplus
 from probgraph.distributions import constraints

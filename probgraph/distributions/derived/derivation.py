@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from probgraph import core as pg
 from probgraph.core.graph.body import every_node
 from probgraph.core.graph.node import Node, Op, toposort
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import known_value, substitute
 from probgraph.core.primitives.casting import threshold
 from probgraph.core.primitives.foreign import Vmapped
 from probgraph.core.primitives.identity import Output, require
 from probgraph.core.primitives.random import Noise
-from probgraph.core.primitives.shapes import Dim
 from probgraph.distributions.base.distribution import Pair, as_float
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.derived.replay import Replay, as_value_of

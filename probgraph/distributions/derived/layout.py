@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from probgraph import core as pg
+from probgraph.core.control_flow.cumulative import Cumsum
 from probgraph.core.graph.node import Node, Op
 from probgraph.core.graph.traversal import known_value
-from probgraph.core.primitives.cumulative import Cumsum
 from probgraph.core.primitives.indexing import Index, Span, fill
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import constraints

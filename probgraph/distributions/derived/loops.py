@@ -7,17 +7,18 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.batching.driver import Lanes, batch
+from probgraph.core.control_flow.batching import batch
 from probgraph.core.control_flow.cond import Cond
 from probgraph.core.control_flow.loop import INDEX, Carry, Loop, LoopSpec
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.node import Batched, Node, toposort
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import dependents, evaluate
 from probgraph.core.graph.types import Type
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.identity import Identity, Output
 from probgraph.core.primitives.indexing import Index, Update
-from probgraph.core.primitives.shapes import Concatenate, Dim, Reshape
+from probgraph.core.primitives.shapes import Concatenate, Reshape
 from probgraph.distributions.derived import switches
 from probgraph.distributions.derived.derivation import (
     Derivation,
@@ -125,7 +126,7 @@ def _needed_states(
     return needed
 
 
-Rows = dict[Node, Lanes]
+Rows = dict[Node, Batched]
 
 _COPIES = (Index, Update, Concatenate, Reshape, Cast, Identity)
 
@@ -137,10 +138,10 @@ def reads(outputs: Sequence[Node]) -> list[Node]:
 
 def histories(spec: LoopSpec, needed: Collection[Node]) -> Rows:
     """Each argument of the body across the steps. A state that is not needed keeps its start."""
-    rows = {spec.index: Lanes(Cast(spec.index.dtype, weak=True)(pg.arange(spec.steps.bound)))}
-    rows |= {x: Lanes(outer, False) for x, outer in spec.consts.items()}
-    rows |= {x: Lanes(carry.init, False) for x, carry in spec.carries.items()}
-    rows |= {x: Lanes(outer) for x, outer in spec.xs.items()}
+    rows = {spec.index: Batched(Cast(spec.index.dtype, weak=True)(pg.arange(spec.steps.bound)))}
+    rows |= {x: Batched(outer, False) for x, outer in spec.consts.items()}
+    rows |= {x: Batched(carry.init, False) for x, carry in spec.carries.items()}
+    rows |= {x: Batched(outer) for x, outer in spec.xs.items()}
     left = {x: carry for x, carry in spec.carries.items() if x in needed}
     progress = True
     while progress:
@@ -148,7 +149,7 @@ def histories(spec: LoopSpec, needed: Collection[Node]) -> Rows:
         for x, carry in list(left.items()):
             is_ready = (left.keys() - {x}).isdisjoint(reads([carry.update]))
             if is_ready and (history := _lagged(x, spec, rows)) is not None:
-                rows[x], progress = Lanes(history), True
+                rows[x], progress = Batched(history), True
                 del left[x]
     if left:  # the loop finds these states alone, and the density is computed outside it
         used = set(toposort(carry.update for carry in left.values())) - {spec.index, *left}
@@ -157,7 +158,7 @@ def histories(spec: LoopSpec, needed: Collection[Node]) -> Rows:
             {x: y.node for x, y in others.items() if y.batched is b} for b in (False, True)
         )
         ran = spec.replace(consts=consts, carries=left, xs=xs, ys=list(left)).build()
-        rows |= dict(zip(left, map(Lanes, ran.ys)))
+        rows |= dict(zip(left, map(Batched, ran.ys)))
     return rows
 
 
@@ -175,9 +176,9 @@ def _lagged(x: Node, spec: LoopSpec, rows: Rows) -> Node | None:
     for _ in range(memory):  # each pass makes one more step of the past right
         after = batch([update], rows | {x: history}, length)[0].full(length)
         if spec.steps.reverse:
-            history = Lanes(pg.concatenate([after, init[None]])[1:])
+            history = Batched(pg.concatenate([after, init[None]])[1:])
         else:
-            history = Lanes(pg.concatenate([init[None], after])[:-1])
+            history = Batched(pg.concatenate([init[None], after])[:-1])
     return history.node
 
 

@@ -12,16 +12,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from probgraph import core as pg
-from probgraph.core.batching.driver import Lanes, batch
 from probgraph.core.compile.program import Program
+from probgraph.core.control_flow.batching import batch
+from probgraph.core.control_flow.cumulative import Cumulative
 from probgraph.core.graph.body import Body, every_node
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.node import Batched, Node, toposort
 from probgraph.core.graph.traversal import dependents, free_variables
 from probgraph.core.graph.types import FLOAT, Type
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
-from probgraph.core.primitives.cumulative import Cumulative
 from probgraph.core.primitives.identity import Identity, Mark, results
 from probgraph.core.primitives.indexing import Index, InRange, Span, array_axes, fill
 from probgraph.core.primitives.pointwise import Elementwise
@@ -124,13 +124,13 @@ class Sweep:
             # Each particle has a key of its own, for draws that cannot be made for all at once.
             lane = pg.scalar(dtype="int64")
             own = QuickFold()(rng.next_key(), lane)
-            (keys,) = batch([own], {lane: Lanes(numbers)}, count)
+            (keys,) = batch([own], {lane: Batched(numbers)}, count)
             return [x.full(count) for x in batch(graphs, given | {self._rng.key: keys}, count)]
 
         def step(carry: Any, xs: Any) -> tuple[Any, Any]:
             (key, before, columns), (is_last, rows) = carry, xs
-            rng, given = KeyedStream(key), {x: Lanes(row, False) for x, row in zip(leaves, rows)}
-            given[self._state] = Lanes(self._joined(columns))
+            rng, given = KeyedStream(key), {x: Batched(row, False) for x, row in zip(leaves, rows)}
+            given[self._state] = Batched(self._joined(columns))
             state, weight, ahead = for_each(self._next, rng, given)
             ahead = pg.where(is_last, 0.0, ahead)
             # What a dead particle computes need not be a number.

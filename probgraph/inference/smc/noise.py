@@ -19,10 +19,9 @@ import numpy as np
 from jax import lax
 from jax.extend.random import define_prng_impl
 
-from probgraph.core.batching.driver import Lanes, batch_op
-from probgraph.core.control_flow.enclosing import enclosing_steps
+from probgraph.core.graph.body import enclosing_steps
 from probgraph.core.graph.leaves import as_node, placeholder
-from probgraph.core.graph.node import Node
+from probgraph.core.graph.node import Batch, Batched, Node
 from probgraph.core.graph.types import Type
 from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.primitives.random import Binomial, FoldIn, Noise
@@ -100,12 +99,10 @@ class QuickNoise(JaxOp):
         draw = binomial if type(self.op) is Binomial else self.op.draw
         return draw(jax.random.wrap_key_data(args[0], impl=_SPLITMIX), *args[1:])
 
-
-@batch_op.register
-def _(op: QuickNoise, node: Node, inputs: Sequence[Lanes], length: Any) -> Lanes:
-    """The entries of a draw are independent, so the first particle's key serves them all."""
-    key, *operands = inputs
-    return Lanes(op(key.full(length)[0], *(x.full(length) for x in operands)))
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        """The entries of a draw are independent, so the first particle's key serves them all."""
+        key, *operands = inputs
+        return self(key.full(batch.length)[0], *(x.full(batch.length) for x in operands))
 
 
 @rule(FoldIn, Noise)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
-from probgraph.core.numpy.manipulation import checked_labels
+from probgraph.core.numpy.indexing import checked_labels
 from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.identity import require, require_lengths
 from probgraph.core.runtime.arguments import require_count

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.control_flow.cumulative import Cumsum
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import dependents, known_value, rebuild, substitute, users
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
-from probgraph.core.primitives.cumulative import Cumsum
 from probgraph.core.primitives.indexing import Index
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.shapes import BroadcastTo, Reshape

@@ -12,13 +12,13 @@ from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.leaves import Constant, LabelledConstant, Shared
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_value, rebuild
-from probgraph.core.numpy.sorting import Sort
 from probgraph.core.primitives import indexing
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.identity import Output
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.reductions import Reduction
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.primitives.sorting import Sort
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.distribution import declared_parameters
 from probgraph.distributions.base.tree import nodes_of, rebuilt

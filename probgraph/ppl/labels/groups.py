@@ -11,12 +11,12 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph.leaves import Constant, LabelledConstant
 from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import known_value, substitute
 from probgraph.core.graph.types import INT
 from probgraph.core.primitives import indexing
 from probgraph.core.primitives.elementwise import SELECT
 from probgraph.core.primitives.pointwise import Elementwise, Kind
-from probgraph.core.primitives.shapes import Dim
 from probgraph.ppl import checks
 from probgraph.ppl.labels import dimensions
 

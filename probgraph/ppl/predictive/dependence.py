@@ -7,10 +7,9 @@ from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node, toposort
-from probgraph.core.graph.sizes import size_variables
+from probgraph.core.graph.sizes import Dim, size_variables
 from probgraph.core.graph.traversal import rebuild, substitute
 from probgraph.core.primitives.linalg.matrices import MatrixOp
-from probgraph.core.primitives.shapes import Dim
 from probgraph.distributions import Derived
 from probgraph.distributions.base.lengths import Series
 from probgraph.distributions.base.tree import mapped

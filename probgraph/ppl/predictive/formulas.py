@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from probgraph import core as pg
 from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.node import Node
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import known_value, rebuild, substitute
 from probgraph.core.graph.types import ShapeError
 from probgraph.core.primitives.casting import Cast
@@ -16,7 +17,7 @@ from probgraph.core.primitives.indexing import Index, InRange
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.reductions import Sum
-from probgraph.core.primitives.shapes import Dim, ToShape, as_length
+from probgraph.core.primitives.shapes import ToShape, as_length
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.predictive.dependence import Item
 from probgraph.ppl.predictive.entries import Places, UnknownError, extend_constant, gather, new_mask

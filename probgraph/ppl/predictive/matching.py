@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from probgraph.core.control_flow.cumulative import Cumulative
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.types import ShapeError
 from probgraph.core.primitives.casting import Cast
-from probgraph.core.primitives.cumulative import Cumulative
 from probgraph.core.primitives.indexing import Update
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels import dimensions

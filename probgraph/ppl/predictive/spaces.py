@@ -12,19 +12,20 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.control_flow.cond import Cond
+from probgraph.core.control_flow.cumulative import Cumulative
 from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import evaluate, known_length, known_value
-from probgraph.core.numpy.sorting import Argsort, Interp, Searchsorted, Sort
 from probgraph.core.primitives import indexing
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.creation import Iota
-from probgraph.core.primitives.cumulative import Cumulative
 from probgraph.core.primitives.identity import Identity, Output
 from probgraph.core.primitives.linalg.matrices import Cholesky, Inverse, Solve, SolveTriangular
 from probgraph.core.primitives.pointwise import Elementwise
-from probgraph.core.primitives.shapes import Concatenate, Dim, Reshape, SumTo, ToShape
+from probgraph.core.primitives.shapes import Concatenate, Reshape, SumTo, ToShape
+from probgraph.core.primitives.sorting import Argsort, Interp, Searchsorted, Sort
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels.alignment import signature_of
 

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING
 from probgraph import core as pg
 from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.node import Node
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import dependents, users
 from probgraph.core.primitives.identity import Identity
 from probgraph.core.primitives.indexing import Index, Update
 from probgraph.core.primitives.reductions import Logsumexp, Sum
-from probgraph.core.primitives.shapes import BroadcastTo, Dim, Reshape
+from probgraph.core.primitives.shapes import BroadcastTo, Reshape
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.predictive.spaces import Space, Use, UseKind
 from probgraph.ppl.spec.variables import Deterministic, Imputed, Latent, formulas_of, is_outcome

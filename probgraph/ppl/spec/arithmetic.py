@@ -13,21 +13,22 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 import numpy as np
 
 from probgraph import core as pg
+from probgraph.core.control_flow.cumulative import Cumprod, Cumsum, Cumulative, Prod
 from probgraph.core.control_flow.loop import Loop, LoopSpec
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import Constant, SharedVariable, placeholder
 from probgraph.core.graph.node import Node, Op, toposort
 from probgraph.core.graph.origin import attributed_to
+from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import evaluate, rebuild, substitute
 from probgraph.core.graph.types import BOOL, FLOAT, INT, Type, wide_dtype
 from probgraph.core.primitives.casting import Cast, promote
 from probgraph.core.primitives.contraction import Contract
-from probgraph.core.primitives.cumulative import Cumprod, Cumsum, Cumulative, Prod
 from probgraph.core.primitives.identity import Output
 from probgraph.core.primitives.indexing import Update
 from probgraph.core.primitives.pointwise import Elementwise, Kind
 from probgraph.core.primitives.reductions import Max, Min, Sum
-from probgraph.core.primitives.shapes import Concatenate, Dim
+from probgraph.core.primitives.shapes import Concatenate
 from probgraph.ppl import checks
 
 _LIMIT = 2.0**63

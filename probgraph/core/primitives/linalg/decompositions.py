@@ -1,4 +1,4 @@
-"""The derivatives of `eigh` and `svd`, which fail a check where repeated values leave none.
+"""`eigh`, `qr` and `svd`. A derivative that repeated values leave undefined fails a check.
 
 Vectors of a repeated value are any basis of a subspace, and a formula that divides by the gap
 gives a wrong number for them. So each pair of values is checked, if the result reads either one.
@@ -9,23 +9,35 @@ skips the checks, so a pair whose gap is only rounding adds nothing, and the res
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from probgraph.core.graph.node import Node
-from probgraph.core.numpy.manipulation import diagonal_matrix, pad
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.graph.traversal import known_value
+from probgraph.core.graph.types import Shape, Type
+from probgraph.core.primitives import elementwise as ops
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.backward import Cotangent, Cotangents, any_live, pull_back
-from probgraph.core.primitives.casting import Threshold, threshold
-from probgraph.core.primitives.creation import arange, ones, zeros, zeros_like
+from probgraph.core.primitives.casting import Threshold, astype, threshold
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.creation import arange, ones, zeros
 from probgraph.core.primitives.elementwise import abs, conj, masked, real, where
 from probgraph.core.primitives.foreign import NumpyOp
 from probgraph.core.primitives.identity import RequireAccuracy, results
-from probgraph.core.primitives.linalg.matrices import Eigh, MatrixOp, Svd, adjoint
-from probgraph.core.primitives.linalg.sparsity import possibly_nonzero
+from probgraph.core.primitives.indexing import Index, Update
+from probgraph.core.primitives.linalg.matrices import MatrixOp, adjoint, real_type
+from probgraph.core.primitives.shapes import (
+    BroadcastTo,
+    Reshape,
+    SumTo,
+    Transpose,
+    broadcast_to,
+    concatenate,
+)
 
 _OF_VECTORS = (
     "the derivative of {0} reads a vector whose {1} is repeated, or nearly so: use the vectors "
@@ -38,6 +50,55 @@ _OF_VALUES = (
 _OF_ZERO = "a singular value has no derivative at zero: leave it out, or use its square"
 _OF_EIGENVECTORS = _OF_VECTORS.format("eigh", "eigenvalue", "(V * f(w)) @ V.T")
 _OF_SINGULAR_VECTORS = _OF_VECTORS.format("svd", "singular value is zero or", "(U * f(s)) @ Vh")
+
+
+@dataclass(frozen=True)
+class Eigh(MatrixOp):
+    """The eigenvalues and eigenvectors of (A + A') / 2."""
+
+    def infer(self, *inputs: Node) -> Type:
+        vectors = super().infer(*inputs)._replace(weak=False)
+        return Type.tuple_of([real_type(inputs[0], vectors.shape[:-1]), vectors])
+
+    def apply(self, *args: Any) -> Any:
+        return tuple(jnp.linalg.eigh(args[0]))
+
+
+def _sides(a: Node, full: bool) -> tuple[Shape, Any, Any, Any, Any, Any]:
+    """The batch, rows, columns, their minimum, and the inner sides of the two factors."""
+    *batch, rows, columns = a.type.shape
+    rank = None if rows is None or columns is None else min(rows, columns)
+    return tuple(batch), rows, columns, rank, *((rows, columns) if full else (rank, rank))
+
+
+@dataclass(frozen=True)
+class Qr(MatrixOp):
+    full: bool
+
+    def infer(self, *inputs: Node) -> Type:
+        batch, rows, columns, _, inner, _ = _sides(inputs[0], self.full)
+        shapes = (*batch, rows, inner), (*batch, inner, columns)
+        return Type.tuple_of(Type(shape, inputs[0].dtype) for shape in shapes)
+
+    def apply(self, *args: Any) -> Any:
+        return tuple(jnp.linalg.qr(args[0], "complete" if self.full else "reduced"))
+
+
+@dataclass(frozen=True)
+class Svd(MatrixOp):
+    full: bool
+    vectors: bool
+
+    def infer(self, *inputs: Node) -> Type:
+        (a,) = inputs
+        batch, rows, columns, rank, left, right = _sides(a, self.full)
+        values = real_type(a, (*batch, rank))
+        u, vh = Type((*batch, rows, left), a.dtype), Type((*batch, right, columns), a.dtype)
+        return Type.tuple_of([u, values, vh]) if self.vectors else values
+
+    def apply(self, *args: Any) -> Any:
+        found: Any = jnp.linalg.svd(args[0], self.full, self.vectors)
+        return tuple(found) if self.vectors else found
 
 
 @dataclass(frozen=True)
@@ -130,7 +191,7 @@ def _through_singular_vectors(
     is_read, fails, outside, turns = zeros(s.shape, bool), zeros((), bool), [], []
     for basis, other, flow in (u, v, of_u), (v, u, of_vh):
         if flow is None:
-            turns.append(diagonal_matrix(zeros_like(s)))
+            turns.append(zeros((*s.shape, count), s.dtype))
             continue
         is_left = not turns
         g = conj(flow.node) if is_left else flow.node.mT
@@ -169,7 +230,9 @@ def _pairs(is_read: Node) -> Node:
 
 def _size(x: Node) -> Node:
     """The largest absolute value along the last axis, which may be empty."""
-    return reductions.max(pad(abs(x), [(0, 0)] * (x.ndim - 1) + [(0, 1)]), -1, keepdims=True)
+    sizes = abs(x)
+    padded = concatenate([sizes, zeros((*x.shape[:-1], 1), sizes.dtype)], -1)
+    return reductions.max(padded, -1, keepdims=True)
 
 
 def least_gap(values: Node) -> Node:
@@ -188,3 +251,47 @@ def _skew(x: Node) -> Node:
 
 def _over(x: Node, divisor: Node, counts: Node) -> Node:
     return where(counts, x / where(counts, divisor, 1), 0)
+
+
+def possibly_nonzero(flow: Cotangent) -> Node | None:
+    """False where an index, mask or constant makes a cotangent zero; or None if none does.
+
+    An entry that is merely zero at the point says nothing of its neighbourhood. In V log(w) V' at the
+    identity the cotangent of V is zero, yet the whole derivative comes from its ratio to a gap.
+    """
+    g = flow.value if flow.live is None else ops.masked(flow.live, flow.value)
+    found: dict[Node, Node] = {}
+    for node in toposort([g], stop=lambda x: not _linear_operands(x)):
+        if (entries := _entries(node, found)) is not None:
+            found[node] = broadcast_to(entries, node.shape)
+    return found.get(g)
+
+
+def _linear_operands(node: Node) -> int:
+    """How many of its first operands the node's zeros can be worked out from."""
+    op = node.op
+    if node.is_constant or not node.type.is_inexact:
+        return 0
+    if isinstance(op, Update | Contract) or op in (ops.add, ops.subtract, ops.multiply, ops.MASK):
+        return 2
+    moves = isinstance(op, Index | BroadcastTo | Reshape | SumTo | Transpose)
+    return int(moves or op in (ops.divide, ops.negative, ops.CONJ))
+
+
+def _entries(node: Node, found: Mapping[Node, Node]) -> Node | None:
+    op, count = node.op, _linear_operands(node)
+    operands, rest = node.inputs[:count], node.inputs[count:]
+    if node.is_constant and node.type.is_inexact and not node.type.parts:
+        return None if known_value(node).all() else node != 0  # type: ignore[union-attr]
+    if op is ops.MASK and count:
+        return operands[0] & found.get(operands[1], True)
+    if not any(x in found for x in operands):
+        return None
+    if op in (ops.add, ops.subtract):
+        return found[operands[0]] | found[operands[1]] if {*operands} <= found.keys() else None
+    if op in (ops.divide, ops.negative, ops.CONJ):
+        return found[operands[0]]
+    counts = [
+        astype(found[x], "float32") if x in found else ones(x.shape, "float32") for x in operands
+    ]
+    return op(*counts, *rest) > 0

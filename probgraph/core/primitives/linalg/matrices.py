@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from probgraph.core.graph.node import Failure, Node
+from probgraph.core.graph.node import ArrayLike, Batch, Batched, Collective, Failure, Node, Op
 from probgraph.core.graph.types import Shape, ShapeError, Type, common_length
-from probgraph.core.numpy.manipulation import tril, triu
 from probgraph.core.primitives import reductions
-from probgraph.core.primitives.creation import eye
+from probgraph.core.primitives.casting import promote
+from probgraph.core.primitives.creation import eye, tril, triu
 from probgraph.core.primitives.elementwise import abs, conj, isfinite
 from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.primitives.linalg import small_matrices
+from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to, moveaxis
 
 _ASYMMETRY = 1e-3  # of the largest entry: far above rounding and finite differences
 
@@ -40,6 +42,9 @@ class MatrixOp(JaxOp):
         finite = [reductions.all(isfinite(x)) for x in (node, node.inputs[0], node.inputs[-1])]
         return Failure(~finite[0] & finite[1] & finite[2], np.linalg.LinAlgError, self.problem)
 
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return self(*(x.full(batch.length) for x in inputs))
+
 
 def _side(a: Node) -> int | None:
     return common_length(a.type.shape[-2:], "the sides of a square matrix")
@@ -50,7 +55,8 @@ def _solve(a: Any, b: Any) -> Any:
     return small_matrices.solve(a, b) if is_small else jnp.linalg.solve(a, b)
 
 
-def _real(a: Node, shape: Shape) -> Type:
+def real_type(a: Node, shape: Shape) -> Type:
+    """The type of a real array of this shape, in the precision of `a`."""
     return Type(shape, np.finfo(a.dtype).dtype)
 
 
@@ -100,16 +106,31 @@ def cholesky_vjp(factor: Node, g: Node) -> Node:
     return (whole + whole.mT) / 2
 
 
-@dataclass(frozen=True)
-class Solve(MatrixOp):
-    """(A, B) -> X with A X = B."""
-
-    problem = "the matrix is singular"
+class LinearSolve(MatrixOp):
+    """The base of ops (A, B) -> X that solve a linear system for each column of B."""
 
     def infer(self, *inputs: Node) -> Type:
         a, b = inputs
         rows = common_length([_side(a), b.type.shape[-2]], "the matrix and the right-hand side")
         return Type((*b.type.shape[:-2], rows, b.type.shape[-1]), b.dtype)
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        a, b = inputs
+        if node.ndim == 2 and not a.batched:
+            return solve_with(self, a.node, b.node)
+        return super().batch(node, inputs, batch)
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        ndim = node.inputs[position].ndim
+        is_batch = axis < ndim - 2 and small_matrices.is_small(node.inputs[0])
+        return axis if is_batch or (position, axis) == (1, ndim - 1) else Collective.ALL_GATHER
+
+
+@dataclass(frozen=True)
+class Solve(LinearSolve):
+    """(A, B) -> X with A X = B."""
+
+    problem = "the matrix is singular"
 
     def apply(self, *args: Any) -> Any:
         return _solve(*args)
@@ -123,7 +144,7 @@ class Solve(MatrixOp):
 
 
 @dataclass(frozen=True)
-class SolveTriangular(MatrixOp):
+class SolveTriangular(LinearSolve):
     """(A, B) -> X with A X = B, or A' X = B. Only one triangle of A is read."""
 
     lower_half: bool
@@ -131,7 +152,6 @@ class SolveTriangular(MatrixOp):
     unit_diagonal: bool = False
     checked: bool = True
     problem = "the triangular matrix is singular"
-    infer = Solve.infer
 
     def apply(self, *args: Any) -> Any:
         a, b = args
@@ -189,7 +209,7 @@ class Det(MatrixOp):
 class Slogdet(MatrixOp):
     def infer(self, *inputs: Node) -> Type:
         batch = super().infer(*inputs).shape[:-2]
-        return Type.tuple_of([Type(batch, inputs[0].dtype), _real(inputs[0], batch)])
+        return Type.tuple_of([Type(batch, inputs[0].dtype), real_type(inputs[0], batch)])
 
     def apply(self, *args: Any) -> Any:
         library = small_matrices if small_matrices.is_small(args[0]) else jnp.linalg
@@ -202,55 +222,6 @@ class Slogdet(MatrixOp):
         return [] if g[1] is None else [g[1][..., None, None] * Inverse()(a).mT]
 
 
-@dataclass(frozen=True)
-class Eigh(MatrixOp):
-    """The eigenvalues and eigenvectors of (A + A') / 2. Its derivative is in `decompositions`."""
-
-    def infer(self, *inputs: Node) -> Type:
-        vectors = super().infer(*inputs)._replace(weak=False)
-        return Type.tuple_of([_real(inputs[0], vectors.shape[:-1]), vectors])
-
-    def apply(self, *args: Any) -> Any:
-        return tuple(jnp.linalg.eigh(args[0]))
-
-
-def _sides(a: Node, full: bool) -> tuple[Shape, Any, Any, Any, Any, Any]:
-    """The batch, rows, columns, their minimum, and the inner sides of the two factors."""
-    *batch, rows, columns = a.type.shape
-    rank = None if rows is None or columns is None else min(rows, columns)
-    return tuple(batch), rows, columns, rank, *((rows, columns) if full else (rank, rank))
-
-
-@dataclass(frozen=True)
-class Qr(MatrixOp):
-    full: bool
-
-    def infer(self, *inputs: Node) -> Type:
-        batch, rows, columns, _, inner, _ = _sides(inputs[0], self.full)
-        shapes = (*batch, rows, inner), (*batch, inner, columns)
-        return Type.tuple_of(Type(shape, inputs[0].dtype) for shape in shapes)
-
-    def apply(self, *args: Any) -> Any:
-        return tuple(jnp.linalg.qr(args[0], "complete" if self.full else "reduced"))
-
-
-@dataclass(frozen=True)
-class Svd(MatrixOp):
-    full: bool
-    vectors: bool
-
-    def infer(self, *inputs: Node) -> Type:
-        (a,) = inputs
-        batch, rows, columns, rank, left, right = _sides(a, self.full)
-        values = _real(a, (*batch, rank))
-        u, vh = Type((*batch, rows, left), a.dtype), Type((*batch, right, columns), a.dtype)
-        return Type.tuple_of([u, values, vh]) if self.vectors else values
-
-    def apply(self, *args: Any) -> Any:
-        found: Any = jnp.linalg.svd(args[0], self.full, self.vectors)
-        return tuple(found) if self.vectors else found
-
-
 def adjoint(a: Node) -> Node:
     """The conjugate transpose."""
     return conj(a.mT)
@@ -260,3 +231,17 @@ def require_matrix(a: Node, function: str) -> Node:
     if a.ndim < 2:
         raise ShapeError(f"{function} needs a matrix, or a batch of them, not {a}.")
     return a
+
+
+def solve_with(op: Op, a: ArrayLike, b: ArrayLike) -> Node:
+    """Apply a solver with NumPy's broadcasting, in which only a `b` of one axis is a vector."""
+    a, b = promote(require_matrix(promote(a, inexact=True)[0], op.label), b, inexact=True)
+    if b.ndim == 1:
+        return solve_with(op, a, b[:, None])[..., 0]
+    require_matrix(b, op.label)
+    if a.ndim == 2 and b.ndim > 2:  # one factorisation serves every right-hand side
+        columns = moveaxis(b, -2, 0)
+        flat = columns.reshape(columns.shape[0], math.prod(columns.shape[1:]))
+        return moveaxis(op(a, flat).reshape(columns.shape), 0, -2)
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return op(*(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))

@@ -1,32 +1,26 @@
-"""Sorting, searching, and what is made of them."""
+"""Ops that sort, search and interpolate."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from jax import lax
 
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import (
     INT,
-    Axes,
     ShapeError,
     Type,
     common_length,
-    normalise_axes,
     normalise_axis,
 )
-from probgraph.core.primitives import reductions
-from probgraph.core.primitives.casting import astype, promote
+from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.creation import zeros
-from probgraph.core.primitives.elementwise import ceil, floor, isnan, where
 from probgraph.core.primitives.foreign import JaxOp, NumpyOp
-from probgraph.core.primitives.identity import require, results
-from probgraph.core.primitives.shapes import as_length, expand_dims, moveaxis, ravel, reshape
+from probgraph.core.primitives.identity import results
+from probgraph.core.primitives.shapes import moveaxis, ravel
 from probgraph.core.runtime.arguments import check_choice
 
 
@@ -113,36 +107,3 @@ def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left") -> Node:
     """Where each of `v` would go in the sorted vector `a`."""
     check_choice("side", side, ("left", "right"))
     return Searchsorted(side)(*promote(a, v))
-
-
-def interp(
-    x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: ArrayLike = None, right: ArrayLike = None
-) -> Node:
-    """The broken line through the points (xp, fp), at `x`. Beyond its ends it is flat."""
-    x, xp, fp = promote(x, xp, fp, inexact=True)
-    y = Interp()(x, xp, fp)
-    y = require(y, ~reductions.any(xp[1:] < xp[:-1]), "the xp of interp must be increasing")
-    y = y if left is None else where(x < xp[0], left, y)
-    return y if right is None else where(x > xp[-1], right, y)
-
-
-def quantile(a: ArrayLike, q: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    """Quantiles, by linear interpolation between sorted entries. The axes of `q` come first."""
-    (a,), q = promote(a, inexact=True), as_node(q)
-    q = require(q, reductions.all((q >= 0) & (q <= 1)), "a quantile must be from 0 to 1")
-    axes = normalise_axes(axis, a.ndim)
-    moved = moveaxis(a, axes, range(len(axes)))
-    count, rest = math.prod(moved.shape[: len(axes)]), moved.shape[len(axes) :]
-    count = require(as_length(count), count > 0, "a quantile needs at least one entry")
-    rows = sort(reshape(moved, (count, *rest)), 0)
-    place = q * (rows.shape[0] - 1)
-    below, above = (rows[astype(whole(place), INT)] for whole in (floor, ceil))
-    share = astype(place - floor(place), a.dtype)[(..., *[None] * (rows.ndim - 1))]
-    between = where(share == 0, below, (1 - share) * below + share * above)
-    result = where(isnan(rows[-1]), np.nan, between)
-    return expand_dims(result, [q.ndim + i for i in axes]) if keepdims else result
-
-
-def median(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    """The middle entry over the given axes, or the mean of the middle two."""
-    return quantile(a, 0.5, axis, keepdims=keepdims)

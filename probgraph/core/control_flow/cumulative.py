@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from probgraph.core.control_flow.tracing import loop
-from probgraph.core.graph.node import ArrayLike, Node, PortableOp
+from probgraph.core.graph.node import ArrayLike, Batch, Batched, Collective, Node, PortableOp
 from probgraph.core.graph.types import Axes, Type, normalise_axis
 from probgraph.core.primitives.creation import ones, zeros
 from probgraph.core.primitives.indexing import flip
@@ -35,6 +35,12 @@ class Cumulative(PortableOp):
 
     def compute(self, xp: ModuleType, node: Node, *args: Any) -> Any:
         return getattr(xp, self.label)(args[0], self.axis, args[0].dtype)
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+        return type(self)(self.axis + 1)(inputs[0].node)
+
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return Collective.ALL_GATHER if axis == self.axis else axis
 
 
 class Cumsum(Cumulative):

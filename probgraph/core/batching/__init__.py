@@ -1,1 +1,0 @@
-"""Running a graph for each row of some inputs, as one graph."""
