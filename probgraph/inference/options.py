@@ -6,6 +6,7 @@ import difflib
 import functools
 import inspect
 import math
+import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar
@@ -46,6 +47,11 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def resolve_seed(seed: int | None) -> int:
+    """The user's seed, checked, or for None a fresh one that a result can record."""
+    return secrets.randbits(63) if seed is None else integer("seed", seed, 0)
 
 
 def selected(

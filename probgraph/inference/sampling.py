@@ -15,13 +15,13 @@ from probgraph.core.graph.node import Node
 from probgraph.core.runtime import processes
 from probgraph.core.runtime.devices import Devices
 from probgraph.imports import importing
-from probgraph.inference import options, seeds, stopping
-from probgraph.inference import options as arguments
+from probgraph.inference import options
 from probgraph.inference.mcmc import Chains, Settings, run_chains
 from probgraph.inference.mcmc.backends.layout import Layout, layout_of
 from probgraph.inference.options import Init, Names
 from probgraph.inference.results import diagnostics, inference_data
 from probgraph.inference.results.recording import Recorder
+from probgraph.inference.run import EssTarget, open_run
 from probgraph.inference.target import Target, require_continuous, target_of
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 _LONG_CHAINS, _SHORT_CHAINS = (4, 1000), (256, 100)  # how many, and their draws
 
 
-@arguments.entry_point()
+@options.entry_point()
 def sample(
     model: Model,
     draws: int | None = None,
@@ -153,7 +153,7 @@ def sample(
     given = _given(model, init, settings, layout)
     fixed = settings.fixed() | (layout.fixed(settings) if layout else {})
     fixed.update(init=options.by_name(given), disable_rules=options.listed(disable_rules))
-    with seeds.opened(checkpoint, model, **fixed) as (seed, kept):
+    with open_run(checkpoint, model, **fixed) as (seed, kept):
         density = Density(model, [*fixed["disable_rules"], *(kept.unused_rules if kept else ())])
         require_continuous(density)
         if kept is not None:
@@ -167,9 +167,7 @@ def sample(
         )
         sampling = _sampling(density, settings, layout, is_kept=kept is not None)
         settings = dataclasses.replace(settings, seed=seed)
-        more = (
-            stopping.EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
-        )
+        more = EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
         run, ready = _run(density, sampling, settings, given, recorder, more, kept)
 
     info = run.info | {"compile_time": ready - began}
@@ -193,7 +191,7 @@ def _given(
     """The checked `init` of each chain, or of each superchain if there are any."""
     groups = layout.superchains if layout else None
     counted = (groups, "superchains") if groups else (settings.chains, "chains")
-    inits = arguments.init_by_chain(init, *counted)
+    inits = options.init_by_chain(init, *counted)
     if inits is init:
         return [checked_values(model, each) for each in inits]
     return [checked_values(model, inits[0])] * len(inits)
@@ -222,7 +220,7 @@ def _run(
     settings: Settings,
     given: Sequence[Mapping[Node, np.ndarray]],
     recorder: Recorder,
-    more: stopping.EssTarget | None,
+    more: EssTarget | None,
     checkpoint: Checkpoint | None,
 ) -> tuple[Chains, float]:
     """The chains, and the time at which all was compiled."""

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.runtime.thread_warnings import ignoring_warnings
-from probgraph.inference import seeds
 from probgraph.inference.calibration.refitting import (
     Arrays,
     OpenModel,
@@ -79,7 +78,7 @@ def calibrate(
         The ranks, and a verdict on whether they are uniform.
     """
     simulations, draws = integer("simulations", simulations, 2), integer("draws", draws, 2)
-    level, seed = positive("level", level, below=1), seeds.resolved(seed)
+    level, seed = positive("level", level, below=1), options.resolve_seed(seed)
     flag("progress", progress)
     generators = np.random.default_rng(seed).spawn(simulations)
     trial = _Trial(model, simulate, fit, var_names, options)

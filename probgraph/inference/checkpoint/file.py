@@ -14,8 +14,9 @@ import numpy as np
 
 from probgraph.core.runtime import archive, processes
 from probgraph.core.runtime.archive import ArchiveError, PathLike
-from probgraph.inference import seeds
-from probgraph.inference.checkpoint import identity, locking
+from probgraph.imports import importing
+from probgraph.inference import options
+from probgraph.inference.checkpoint import identity
 from probgraph.inference.checkpoint.identity import Origin, Probe
 from probgraph.inference.checkpoint.migrations import migrate
 from probgraph.inference.checkpoint.schema import Record, Schema, join_arrays, split_arrays
@@ -65,9 +66,9 @@ class Checkpoint:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
         self._path = Path(os.path.realpath(Path(path).expanduser()))
-        self._model, self._origin = identity.described(model), Origin.here()
+        self._model, self._origin = identity.describe(model), Origin.here()
         self._solves_equations = identity.solves_equations(model)
-        self._settings = identity.plain(settings)
+        self._settings = identity.to_json(settings)
         self._probes: dict[str, Probe] = {}
         self._stored: Any = None
         self._schema = Schema()
@@ -88,7 +89,7 @@ class Checkpoint:
             if is_locked:
                 archive.discard_drafts(self._path)
             if self._settings["seed"] is None:
-                self._settings["seed"] = processes.leaders(seeds.resolved(None))
+                self._settings["seed"] = processes.leaders(options.resolve_seed(None))
             self._lock = stack.pop_all()
         return self
 
@@ -142,7 +143,7 @@ class Checkpoint:
                 agrees |= has_draws | ~np.isfinite(then[:, 0])
             with processes.shared_errors(CheckpointError):  # tolerances differ between hosts
                 if not agrees.all():
-                    contrast = _contrast(then, now, int(agrees.argmin()))
+                    contrast = _describe_difference(then, now, int(agrees.argmin()))
                     self._refuse(
                         f"another model or other data: at one point {contrast}. "
                         "A prior, a likelihood, a constant or a wrapped function has changed"
@@ -160,7 +161,11 @@ class Checkpoint:
         The "starts" may be round numbers, at which models agree, so they get neighbours.
         """
         if name not in self._probes:
-            few = identity.with_neighbours(points) if name == "starts" else identity.telling(points)
+            few = (
+                identity.with_neighbours(points)
+                if name == "starts"
+                else identity.choose_probe_points(points)
+            )
             self._probes[name] = Probe(few, centring, self._evaluate(few, centring))
 
     def load_state(self, schema: Schema) -> Any:
@@ -180,10 +185,19 @@ class Checkpoint:
             self._write()
 
     def _take_lock(self, stack: contextlib.ExitStack) -> bool:
+        """Lock the file until `stack` closes. False where locks cannot be had."""
+        with importing:
+            import filelock
+
+        marker = self._path.with_name(f".{self._path.name}.lock")
         try:
-            return stack.enter_context(locking.locked(self._path))
-        except locking.BusyError:
+            stack.enter_context(filelock.FileLock(marker, timeout=0))
+        except filelock.Timeout:
             raise CheckpointError(f"{self._path} is in use by another run.") from None
+        except (OSError, NotImplementedError):
+            return False
+        stack.callback(_remove, marker)
+        return True
 
     def _read(self) -> tuple[dict[str, np.ndarray], dict[str, Any] | None, int]:
         path = self._path
@@ -278,7 +292,12 @@ class Checkpoint:
             raise CheckpointError(f"{self._path} is damaged: {error!r}. {_ADVICE}") from error
 
 
-def _contrast(then: np.ndarray, now: np.ndarray, row: int) -> str:
+def _remove(marker: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot remove a file that is open
+        marker.unlink()
+
+
+def _describe_difference(then: np.ndarray, now: np.ndarray, row: int) -> str:
     old, new = then[row, 0], now[row, 0]
     if np.isclose(old, new, identity.ROUNDING, 0, equal_nan=True):
         return "its gradient or its filter gives other numbers"

@@ -1,7 +1,7 @@
-"""Telling whether a checkpoint belongs to a model, in any process and any release.
+"""Checking whether a checkpoint belongs to a model, in any process and any release.
 
-Code has no lasting name: a graph changes with the library, and a function with its file. So a
-model is known by its variables, by its data, and by what it computes at some stored points.
+A hash of code would not last: a graph changes with the library, and a function with its file. So a
+model is recognised by its variables, its data, and what it computes at some stored probe points.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ DRIFT = 1e-5  # what another machine or release may add to that
 SOLVER_DRIFT = 1e-2  # what another release's steps through a differential equation may
 HARMLESS = 0.01  # a change in the log density that no posterior or evidence would show
 _NOISE_SDS = 8.0
-_NUDGE = 0.1
+_NEIGHBOUR_DISTANCE = 0.1
 
 
 class Probe(NamedTuple):
-    """What a model computed at some points."""
+    """Points at which a model was evaluated, the centring that they are in, and the results."""
 
     points: np.ndarray
     centring: np.ndarray
@@ -61,19 +61,19 @@ def digest(value: str | np.ndarray) -> str:
     return hashlib.sha256(numbers.reshape(-1).data).hexdigest()[:32]
 
 
-def plain(setting: Any) -> Any:
+def to_json(setting: Any) -> Any:
     """A setting as it comes back from JSON, with digests for arrays."""
     if isinstance(setting, np.ndarray):
         return digest(setting)
     if isinstance(setting, Mapping):
-        return {name: plain(x) for name, x in setting.items()}
+        return {name: to_json(x) for name, x in setting.items()}
     if isinstance(setting, list | tuple):
-        return [plain(x) for x in setting]
+        return [to_json(x) for x in setting]
     return setting.item() if isinstance(setting, np.generic) else setting
 
 
-def described(model: Model) -> dict[str, Any]:
-    """The shape and data of all that the density may read. Deterministics change no draw."""
+def describe(model: Model) -> dict[str, Any]:
+    """The shape of each variable that the density may read, and a digest of its data."""
     return {
         x.label: {
             "shape": list(x.shape),
@@ -90,7 +90,7 @@ def solves_equations(model: Model) -> bool:
 
 
 def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    """How two results of `described` differ, as what follows "it was made from"."""
+    """How two results of `describe` differ, as what follows "it was made from"."""
     for label in {**then, **now}:
         if label not in then or label not in now:
             yield f"another model, {'with' if label in then else 'without'} the {label}"
@@ -101,7 +101,7 @@ def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
             yield f"other data: the values of the {label} have changed"
 
 
-def telling(points: np.ndarray) -> np.ndarray:
+def choose_probe_points(points: np.ndarray) -> np.ndarray:
     """At most 16 of the points: those furthest out along some axes, and some from first to last."""
     count, size = points.shape
     axes = np.linspace(0, size - 1, min(size, 6)).astype(int)
@@ -113,7 +113,7 @@ def with_neighbours(starts: np.ndarray) -> np.ndarray:
     """The first few points, and one near each of them."""
     starts = starts[:4]
     offsets = np.sin(np.arange(1, starts.size + 1)).reshape(starts.shape)
-    return np.concatenate([starts, starts + _NUDGE * offsets])
+    return np.concatenate([starts, starts + _NEIGHBOUR_DISTANCE * offsets])
 
 
 def agree(then: np.ndarray, now: np.ndarray, tolerance: float) -> np.ndarray:
@@ -146,10 +146,10 @@ def agree_within_noise(then: np.ndarray, now: np.ndarray, repeats: int) -> np.nd
 
 def require_same_run(model: Model, settings: Mapping[str, Any]) -> None:
     """Raise `HostsError` in every process unless all are about to compute the same thing."""
-    processes.require_same(**plain(settings))
+    processes.require_same(**to_json(settings))
     terms: Sequence[Term] = variables_of(model, Term)
-    graphs = {term.label: _outline([term.log_prob]) for term in terms}
-    own = described(model), graphs
+    graphs = {term.label: _graph_digest([term.log_prob]) for term in terms}
+    own = describe(model), graphs
     (variables, graphs), *others = processes.everyones(own, "their models")
     for index, (other_variables, other_graphs) in enumerate(others, 1):
         differences = list(changes(variables, other_variables)) or [
@@ -164,12 +164,12 @@ def require_same_run(model: Model, settings: Mapping[str, Any]) -> None:
             )
 
 
-def _outline(outputs: Sequence[Node]) -> str:
+def _graph_digest(outputs: Sequence[Node]) -> str:
     """A digest of a graph, which holds within one release. A user's function is not read."""
     place = {node: i for i, node in enumerate(toposort(outputs))}
     steps = [
         (
-            [_outline(body.outputs) for body in node.op.bodies] or fingerprint(node.op),
+            [_graph_digest(body.outputs) for body in node.op.bodies] or fingerprint(node.op),
             type(node.op).__name__,
             [place[x] for x in node.inputs],
         )

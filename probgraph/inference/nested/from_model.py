@@ -16,7 +16,7 @@ from probgraph.core.compile.program import Program
 from probgraph.core.graph.body import Body
 from probgraph.core.runtime import callbacks, processes, xla
 from probgraph.core.runtime.devices import Devices
-from probgraph.inference import memory, options, seeds
+from probgraph.inference import memory, options
 from probgraph.inference.nested import diagnostics as cautions
 from probgraph.inference.nested.problem import Data, Problem, Settings
 from probgraph.inference.nested.result.nested_result import NestedResult
@@ -25,6 +25,7 @@ from probgraph.inference.nested.sampler import live_points_for, run_nested
 from probgraph.inference.options import Names
 from probgraph.inference.results import diagnostics
 from probgraph.inference.results.recording import Recorder, select_variables
+from probgraph.inference.run import open_run
 from probgraph.ppl import Model
 from probgraph.ppl.spec import variables
 from probgraph.ppl.spec.model_spec import constant_data, outcomes, variables_of
@@ -219,7 +220,7 @@ def nested_sample(
     names = kept_names(model, var_names)  # a wrong name is refused now, and not after the run
     processes.require_same(target_error=target_error, target_ess=target_ess, max_calls=max_calls)
     with (
-        seeds.opened(
+        open_run(
             checkpoint,
             model,
             settings.seed,

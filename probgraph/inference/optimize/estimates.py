@@ -11,8 +11,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.graph.traversal import evaluate, free_variables, substitute
-from probgraph.inference import options, seeds
-from probgraph.inference import options as arguments
+from probgraph.inference import options
 from probgraph.inference.optimize.search import (
     FLAT_CURVATURE,
     Curvature,
@@ -33,7 +32,7 @@ from probgraph.ppl.unit_cube.proper import proper_prior
 LAPLACE_SIZE = 5000  # the Hessian then takes 200 MB
 
 
-@arguments.entry_point()
+@options.entry_point()
 def find_map(
     model: Model,
     *,
@@ -76,13 +75,13 @@ def find_map(
             raise
         message = f"This model has no gradient. Use gradient=False, or supply it: {error}"
         raise NotImplementedError(message) from error
-    rng = np.random.default_rng(seeds.resolved(seed))
+    rng = np.random.default_rng(options.resolve_seed(seed))
     mode = find_mode(surface, _starts(surface, init, starts, rng), max_steps)
     values = evaluate(graphs, {density.position: mode})
     return {variable.name: np.array(value) for variable, value in zip(kept, values)}
 
 
-@arguments.entry_point()
+@options.entry_point()
 def laplace(
     model: Model,
     draws: int = 4000,
@@ -119,7 +118,7 @@ def laplace(
     Raises:
         ModeError: No mode was found, or the Hessian there is not negative definite.
     """
-    seed = seeds.resolved(seed)
+    seed = options.resolve_seed(seed)
     density = _density(model, draws=draws, starts=starts, max_steps=max_steps)
     if (size := density.position.size) > LAPLACE_SIZE:
         raise ValueError(f"laplace takes at most {LAPLACE_SIZE} free coordinates, not {size}.")
@@ -178,7 +177,7 @@ def _starts(
     surface: Surface, init: Start | None, count: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
     density = surface.density
-    given = checked_values(density.model, arguments.one_init(init))
+    given = checked_values(density.model, options.one_init(init))
 
     def place(position: np.ndarray) -> np.ndarray | None:
         return position if all(np.isfinite(x).all() for x in surface(position)) else None

@@ -11,8 +11,7 @@ import numpy as np
 from probgraph.core.graph.origin import callers_level
 from probgraph.core.primitives.random import Keys
 from probgraph.distributions.numerics.quadrature import TOLERANCE
-from probgraph.inference import options, seeds
-from probgraph.inference import options as arguments
+from probgraph.inference import options
 from probgraph.inference.options import Names
 from probgraph.inference.results import inference_data, posteriors
 from probgraph.ppl import Model
@@ -46,10 +45,10 @@ def compute_log_likelihood(
             `loo_expectations` need. The draws replace any of that name in `posterior_predictive`.
         seed: Fixes those draws.
     """
-    arguments.require_model(model)
+    options.require_model(model)
     if not (known := [x.name for x in outcomes(model)]):
         raise ValueError("The model has no observed variable, so it has no pointwise likelihood.")
-    rng = Keys(seeds.resolved(seed)) if options.flag("replicates", replicates) else None
+    rng = Keys(options.resolve_seed(seed)) if options.flag("replicates", replicates) else None
     terms = log_likelihood_terms(model, options.flag("joint", joint), rng)
     terms = {name: terms[name] for name in options.selected(var_names, known)}
     drawn = {name: x.replicate for name, x in terms.items() if x.replicate is not None}
@@ -183,7 +182,7 @@ def compute_log_prior(model: Model, idata: Any, *, var_names: Names | None = Non
         var_names: The latents to score, and any factors that serve as priors. The default is every
             latent but those for gaps in the data, which have no prior of their own.
     """
-    arguments.require_model(model)
+    options.require_model(model)
     gaps = gap_latents(model)
     latents = {x.name: x for x in variables_of(model, Latent) if x not in gaps}
     factors = {x.name: x for x in variables_of(model, Factor)}

@@ -17,8 +17,7 @@ from probgraph.core.graph.traversal import free_variables
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.numerics.precision import MAX_COUNT, CountOverflowError
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference import memory, options, seeds
-from probgraph.inference import options as arguments
+from probgraph.inference import memory, options
 from probgraph.inference.options import Names
 from probgraph.inference.postfit import log_densities
 from probgraph.inference.results import inference_data, posteriors
@@ -56,7 +55,7 @@ def sample_prior(
         Latents and deterministics in the group `prior`, and simulated data in `prior_predictive`.
     """
     names = options.selected(var_names, _names_in(model))
-    size, seed = (1, options.integer("draws", draws)), seeds.resolved(seed)
+    size, seed = (1, options.integer("draws", draws)), options.resolve_seed(seed)
     setting = PredictionData(model)
     arrays, _ = simulate(setting, None, size, seed, names)
     _warn_of_weights(model)
@@ -103,8 +102,8 @@ def sample_predictive(
         fitted ones are under `predictions_constant_data`. Its attributes `reused`, `extended`,
         `drawn` and `moved` name the variables that were treated in each way.
     """
-    seed, extended = seeds.resolved(seed), list[str]()
-    arguments.require_model(model)
+    seed, extended = options.resolve_seed(seed), list[str]()
+    options.require_model(model)
     if (match_fit := spec_of(model).match_fit) is not None:
         model, idata, extended = match_fit(model, idata, redraw, seed)
     known = _names_in(model)
@@ -122,7 +121,7 @@ def predict(
     extended: Sequence[str] = (),
 ) -> Any:
     """`sample_predictive` in any setting. `idata` has the new entries of the `extended` latents."""
-    model, labels, seed = setting.model, posteriors.sample_labels(idata), seeds.resolved(seed)
+    model, labels, seed = setting.model, posteriors.sample_labels(idata), options.resolve_seed(seed)
     fit, optional = CheckedFit(model, idata), list[str]()
     is_replaced = not setting.is_as_fitted or bool(fit.before)
     if names is None:
@@ -167,7 +166,7 @@ def marginal_effect(
     Returns:
         A `DataArray` with the axes chain and draw, and then those of `of`.
     """
-    arguments.require_model(model)
+    options.require_model(model)
     other, name = with_slope(model, of, by, direction)
     found = sample_predictive(other, idata, data=data, coords=coords, seed=seed, var_names=[name])
     return found["posterior_predictive"][name]
@@ -239,7 +238,7 @@ def _warn_of_weights(model: Model) -> None:
 
 def _names_in(model: Model) -> list[str]:
     """The names of the variables that can be simulated."""
-    arguments.require_model(model)
+    options.require_model(model)
     gaps = gap_latents(model)
     names = [x.name for x in variables_of(model, Latent, Observed, Deterministic) if x not in gaps]
     if not names:

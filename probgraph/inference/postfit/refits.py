@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from probgraph import core as pg
-from probgraph.inference import options, seeds
+from probgraph.inference import options
 from probgraph.inference import options as arguments
 from probgraph.inference.mcmc.settings import SAMPLERS
 from probgraph.inference.postfit.log_densities import compute_log_likelihood
@@ -79,7 +79,7 @@ class SamplingWrapper(arviz.SamplingWrapper):
             self.flat = _with_terms(idata, name, flat, {f"{name}_cell": np.arange(flat.shape[2])})
         super().__init__(model, fit if inference_data.can_reloo_tables() else self.flat)
         self._options = _fit_options(model, idata, sample_options)
-        self._seed = seeds.resolved(self._options.pop("seed"))
+        self._seed = options.resolve_seed(self._options.pop("seed"))
 
     def check_implemented_methods(self, methods: Sequence[str]) -> list[str]:
         """None is lacking. ArviZ 0.23 would find that out by running a refit."""

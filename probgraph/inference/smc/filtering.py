@@ -13,10 +13,10 @@ from probgraph.core.graph.node import ArrayLike
 from probgraph.core.graph.traversal import evaluate, free_variables
 from probgraph.core.runtime import callbacks, processes, xla
 from probgraph.core.runtime.devices import Devices, to_host
-from probgraph.inference import options, seeds
-from probgraph.inference import options as arguments
+from probgraph.inference import options
 from probgraph.inference.devices import mesh_for
 from probgraph.inference.results import diagnostics
+from probgraph.inference.run import open_run
 from probgraph.inference.smc.filter_graph import Kernel, Run, Sweep
 from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model
@@ -73,7 +73,7 @@ class FilterResult:
         )
 
 
-@arguments.entry_point()
+@options.entry_point()
 def particle_filter(
     model: Model,
     values: Mapping[str, ArrayLike] | None = None,
@@ -104,8 +104,8 @@ def particle_filter(
     mesh = None if processes.or_all(devices) is None else mesh_for(devices, sweep.calls_host)
     graphs = sweep.run(particles, mesh)
     given = _given(sweep, graphs, values or {})
-    fixed = {"particles": particles, "runs": runs, "values": arguments.by_name([given])}
-    with seeds.opened(None, model, seed, **fixed) as (agreed, _):
+    fixed = {"particles": particles, "runs": runs, "values": options.by_name([given])}
+    with open_run(None, model, seed, **fixed) as (agreed, _):
         keys = np.random.default_rng(agreed).integers(2**32, size=(runs, 2), dtype=KEY.dtype)
     kernel = Kernel([sweep.key, *given], graphs, mesh)
     with xla.double_precision(), callbacks.original_errors():

@@ -14,14 +14,14 @@ from jax.sharding import Mesh
 from probgraph.core.graph.node import Node
 from probgraph.core.runtime import callbacks, processes, xla
 from probgraph.core.runtime.devices import Devices
-from probgraph.inference import options, seeds
-from probgraph.inference import options as arguments
+from probgraph.inference import options
 from probgraph.inference.devices import mesh_for
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.options import Init, Names
 from probgraph.inference.results import diagnostics
 from probgraph.inference.results.recording import Recorder
+from probgraph.inference.run import open_run
 from probgraph.inference.smc import warmup as warming
 from probgraph.inference.smc.filtering import MOST_SPREAD
 from probgraph.inference.smc.metropolis import Chain, Estimates, Outcome, Plan, Record
@@ -52,7 +52,7 @@ class Chains(NamedTuple):
     info: dict[str, Any]
 
 
-@arguments.entry_point()
+@options.entry_point()
 def particle_mcmc(
     model: Model,
     draws: int = 1000,
@@ -107,19 +107,19 @@ def particle_mcmc(
     target = NoisyTarget(model)
     mesh = mesh_for(devices, target.calls_host)
     processes.require_same(draws=settings.draws)
-    given = [checked_values(model, x) for x in arguments.init_by_chain(init, settings.chains)]
+    given = [checked_values(model, x) for x in options.init_by_chain(init, settings.chains)]
     if any(target.sweep.path in values for values in given):
         raise ValueError(f"The {target.sweep.latent.label} is filtered, so it takes no init.")
     recorder = Recorder(target.with_path(), var_names, log_likelihood=False)
     recorder.require_memory(settings.chains, settings.draws)
-    with seeds.opened(
+    with open_run(
         checkpoint,
         model,
         settings.seed,
         sampler="particle_mcmc",
         chains=settings.chains,
         warmup=settings.warmup,
-        init=arguments.by_name(given),
+        init=options.by_name(given),
         particles=particles,
         thin=thin,
     ) as (seed, kept):

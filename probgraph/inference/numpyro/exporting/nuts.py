@@ -14,7 +14,7 @@ import numpy as np
 from numpyro.infer import NUTS
 
 from probgraph.core.runtime import xla
-from probgraph.inference import seeds
+from probgraph.inference import options
 from probgraph.inference.devices import available_cores
 from probgraph.inference.mcmc import Settings
 from probgraph.inference.numpyro.exporting.posterior import Posterior
@@ -45,7 +45,7 @@ def sample_with_numpyro(
     warmup = WARMUP if settings.warmup is None else settings.warmup
     settings = dataclasses.replace(
         settings,
-        seed=seeds.resolved(settings.seed),
+        seed=options.resolve_seed(settings.seed),
         warmup=warmup,
         metric="diagonal" if settings.metric == "auto" else settings.metric,
     )

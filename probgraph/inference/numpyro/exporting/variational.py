@@ -18,7 +18,7 @@ from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 
 from probgraph.core.runtime import xla
 from probgraph.imports import importing
-from probgraph.inference import options, scales, seeds
+from probgraph.inference import options, scales
 from probgraph.inference import options as arguments
 from probgraph.inference.numpyro.exporting.posterior import Point, Posterior
 from probgraph.inference.options import Names, Start
@@ -83,7 +83,7 @@ def fit_variational(
         options.integer(name, count)
     options.positive("learning_rate", learning_rate)
     options.flag("progress", progress)
-    init, seed = arguments.one_init(init), seeds.resolved(seed)
+    init, seed = arguments.one_init(init), options.resolve_seed(seed)
     rng = np.random.default_rng(seed)
     with xla.double_precision():
         posterior = Posterior(model, var_names, log_likelihood)

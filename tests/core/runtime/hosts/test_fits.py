@@ -35,7 +35,7 @@ def model():
 
 FITS = f"""{MODEL}
 import sys, time
-from probgraph.inference.checkpoints import checkpoint
+from probgraph.inference.checkpoint import Checkpoint
 
 index, port, stage = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 pg.join_hosts(processes=2, index=index, coordinator=f"127.0.0.1:{{port}}", timeout={TIMEOUT})
@@ -46,15 +46,15 @@ def fit(name, **options):
     np.save(name, idata["posterior"]["beta"].to_numpy())
 
 # Every state is saved and announced, and the worker waits to be killed among its draws.
-def offer(self):
+def maybe_save(self):
     self._write()
-    taken = self._state().taken
-    done = -1 if taken is None else taken.counts.min()
+    draws = self._contents(self._state())["state"]["draws"]
+    done = -1 if draws is None else draws["counts"].min()
     print(f"<has {{done}} draws>")
     if stage == "first" and index == 1 and done > 0:
         time.sleep(600)
 
-checkpoint.Checkpoint.offer = offer
+Checkpoint.maybe_save = maybe_save
 if stage == "first":
     fit("data", seed=2, split="data")
     fit("chains", seed=1)

@@ -156,7 +156,7 @@ def test_an_error_in_one_stops_the_other_without_waiting_for_the_timeout(start, 
 
 
 DIFFERENCES = """
-from probgraph.inference import seeds
+from probgraph.inference.run import open_run
 
 def model(scale=1.0, y=(1.0, 2.0)):
     m = pg.Model()
@@ -165,7 +165,7 @@ def model(scale=1.0, y=(1.0, 2.0)):
 
 def attempt(m, path=None, **fixed):
     try:
-        with seeds.opened(path, m, None, sampler="nuts", **fixed) as (seed, _):
+        with open_run(path, m, None, sampler="nuts", **fixed) as (seed, _):
             print("seed", seed)
     except (pg.HostsError, pg.CheckpointError) as error:
         print(error)

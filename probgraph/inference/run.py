@@ -1,17 +1,50 @@
-"""Sampling until an effective sample size is reached."""
+"""The lifecycle of a run, which every sampler shares."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.core.runtime import processes
+from probgraph.imports import importing
 from probgraph.inference import memory
+from probgraph.inference.options import resolve_seed
 from probgraph.inference.results import convergence
 from probgraph.inference.results.diagnostics import min_ess
 from probgraph.inference.results.recording import Recorder
+from probgraph.ppl import Model
 
-MOST_EXTENSION = 100
+if TYPE_CHECKING:
+    from probgraph.core.runtime.archive import PathLike
+    from probgraph.inference.checkpoint import Checkpoint
+
+MAX_EXTENSION = 100  # times the draws that were asked for
+
+
+@contextlib.contextmanager
+def open_run(
+    path: PathLike | None, model: Model, seed: int | None, **fixed: Any
+) -> Iterator[tuple[int, Checkpoint | None]]:
+    """Give the seed of a run, and its checkpoint if it has a `path`.
+
+    `fixed` holds the other settings that decide the draws. Every process of a run must call this,
+    and they all get the same seed.
+    """
+    if processes.are_several():
+        with importing:
+            from probgraph.inference.checkpoint.identity import require_same_run
+        require_same_run(model, fixed | {"seed": seed, "having a checkpoint": path is not None})
+    if path is None:
+        yield processes.leaders(resolve_seed(None)) if seed is None else resolve_seed(seed), None
+        return
+    with importing:
+        from probgraph.inference.checkpoint import Checkpoint
+    with Checkpoint(path, model, fixed | {"seed": seed}) as checkpoint:
+        yield checkpoint.seed, checkpoint
 
 
 class EssTarget:
@@ -20,7 +53,7 @@ class EssTarget:
     def __init__(self, target: float, draws: int, recorder: Recorder, seed: int) -> None:
         self._ess, self._is_out_of_memory = math.nan, False
         self._by_name: dict[str, float] = {}
-        self._target, self._most = target, MOST_EXTENSION * draws
+        self._target, self._most = target, MAX_EXTENSION * draws
         self._recorder, self._seed = recorder, seed
 
     def __call__(self, positions: np.ndarray, centring: np.ndarray) -> int:
