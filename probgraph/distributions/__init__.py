@@ -1,7 +1,8 @@
 """Probability distributions as graphs, under the names that NumPyro gives them."""
 
 from probgraph.distributions import bijectors, constraints
-from probgraph.distributions.base.distribution import Distribution, Parameter
+from probgraph.distributions.base.distribution import Distribution
+from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.combinators.censored import (
     Censored,
     LeftCensoredDistribution,

@@ -22,11 +22,11 @@ from probgraph.distributions.base.distribution import (
     Distribution,
     as_float,
     draw_from,
+    marked,
     requirements_of,
     set_requirements,
 )
-from probgraph.distributions.base.draws import marked
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.parameters import Requirement
 from probgraph.distributions.base.tree import rebuilt
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import as_count

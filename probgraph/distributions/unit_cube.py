@@ -24,18 +24,18 @@ from probgraph.core.special.incomplete import log_gamma_quantile, logit_beta_qua
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.distribution import (
     Distribution,
+    Draw,
     Shape,
     not_defined,
     requirements_of,
     search_quantile,
 )
-from probgraph.distributions.base.draws import Draw
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.bijectors import CorrCholesky, CorrelationFromCholesky, StickBreaking
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.derived.derivation import is_noise
-from probgraph.distributions.discrete.categorical import sums_onwards
 from probgraph.distributions.multivariate.matrices import bartlett_shapes, scale_factor
+from probgraph.distributions.numerics.tails import sums_onwards
 from probgraph.distributions.numerics.triangular import fill_triangle, gram, times, triangle_size
 from probgraph.distributions.streams import RandomStream
 

@@ -14,8 +14,8 @@ from probgraph.core.primitives.identity import require
 from probgraph.distributions.base.distribution import as_float
 from probgraph.distributions.constraints import nonsingular_positive_definite
 from probgraph.distributions.multivariate.normal import seen_part
+from probgraph.distributions.timeseries.base import without_gaps
 from probgraph.distributions.timeseries.kalman import innovation_log_prob
-from probgraph.distributions.timeseries.state_space import without_gaps
 from probgraph.models.checks import Priors, replaced
 from probgraph.ppl import Model
 

@@ -14,10 +14,9 @@ from probgraph.core.graph.traversal import known_value
 from probgraph.core.graph.types import FLOAT, wide_dtype
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.base.atoms import WithAtoms
-from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.distribution import requirements_of
-from probgraph.distributions.base.requirements import Requirement
-from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.base.parameters import Requirement
+from probgraph.distributions.constraints import Constraint, innermost
 
 # Puts values in for some of a graph's leaves.
 Bind = Callable[[Sequence[Node]], list[Node]]

@@ -17,22 +17,15 @@ from probgraph.core.graph.types import FLOAT, INT, ShapeError, Type
 from probgraph.core.rewrites.phases import stabilise
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.atoms import has_atoms
-from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.distribution import log_prob_inside
-from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.constraints import Constraint, innermost
 from probgraph.ppl import checks
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.labels import dimensions, groups, indexes
 from probgraph.ppl.labels.axes import Axes, Axis
 from probgraph.ppl.labels.dimensions import Dims, DimsLike
 from probgraph.ppl.spec import missing, restricted
-from probgraph.ppl.spec.model_spec import (
-    ModelBase,
-    as_data,
-    bind,
-    checked_values,
-    variables_of,
-)
+from probgraph.ppl.spec.model_spec import ModelBase, as_data, bind, checked_values, variables_of
 from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,

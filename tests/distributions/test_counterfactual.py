@@ -6,8 +6,8 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.distributions.base.lengths import time_axis, with_length
 from probgraph.distributions.counterfactual import transport
+from probgraph.distributions.timeseries.base import time_axis, with_length
 from tests.host import on_host
 
 MATRIX = np.array([[2.0, 0.6, 0.1], [0.6, 1.0, 0.3], [0.1, 0.3, 1.5]])

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.distributions.base.draws import Draw
+from probgraph.distributions.base.distribution import Draw
 
 COVARIANCE = [[2.0, 0.9], [0.9, 1.0]]
 CALLS = [

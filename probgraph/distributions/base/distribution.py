@@ -5,27 +5,26 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node
 from probgraph.core.graph.traversal import known_length
 from probgraph.core.graph.types import ShapeError
 from probgraph.core.primitives.casting import promote, threshold
 from probgraph.core.primitives.elementwise import GUARD
-from probgraph.core.primitives.identity import require
+from probgraph.core.primitives.identity import Mark, require
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions import constraints
 from probgraph.distributions.base import quantiles
-from probgraph.distributions.base.bounds import ends
-from probgraph.distributions.base.draws import marked
-from probgraph.distributions.base.requirements import Requirement
-from probgraph.distributions.base.tree import Holder, nodes_of
-from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.base.parameters import Parameter, Requirement, as_argument
+from probgraph.distributions.base.tree import Holder, mapped, nodes_of
+from probgraph.distributions.constraints import Constraint, ends, last_axes
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import exact_count, refuse_rounding
 
@@ -34,38 +33,6 @@ Pair = tuple[Node, Node]
 
 # A real parameter that is not finite spoils the density by itself, so no check is compiled in.
 _UNWATCHED = (constraints.real, constraints.extended_real, constraints.real_vector)
-
-
-class Parameter:
-    """Declares a parameter of a family. Its place in the class is its place in the signature.
-
-    Args:
-        constraint: The values that it may take. Its event axes are not batch axes.
-        default: Its value when none is given. With None, the parameter may be left out.
-        keyword_only: Whether it must be given by name.
-    """
-
-    def __init__(
-        self,
-        constraint: Constraint,
-        default: Any = inspect.Parameter.empty,
-        *,
-        keyword_only: bool = False,
-    ) -> None:
-        self.constraint, self.default, self.keyword_only = constraint, default, keyword_only
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Node:
-        if instance is None:
-            return self  # type: ignore[return-value]
-        return instance.parameters.get(self.name)
-
-    def _as_argument(self) -> inspect.Parameter:
-        kinds = inspect.Parameter
-        kind = kinds.KEYWORD_ONLY if self.keyword_only else kinds.POSITIONAL_OR_KEYWORD
-        return inspect.Parameter(self.name, kind, default=self.default)
 
 
 class Distribution(Holder):
@@ -89,7 +56,7 @@ class Distribution(Holder):
     def __init_subclass__(cls) -> None:
         own = {name: x for name, x in vars(cls).items() if isinstance(x, Parameter)}
         cls._declared = own or cls._declared
-        cls._signature = inspect.Signature([x._as_argument() for x in cls._declared.values()])
+        cls._signature = inspect.Signature([*map(as_argument, cls._declared.values())])
         # What help() shows, unless the family spells out its own arguments.
         is_generic = cls.__init__ is Distribution.__init__
         cls.__signature__ = cls._signature if is_generic else None  # type: ignore[attr-defined]
@@ -485,3 +452,38 @@ def fitting_advice(distribution: Distribution) -> str:
 def set_requirements(distribution: Distribution, requirements: list[Requirement]) -> None:
     """Replace the conditions on the parameters of a distribution that was just built."""
     distribution._requirements = requirements
+
+
+@dataclass(frozen=True)
+class _Slot:
+    position: int
+
+
+@dataclass(frozen=True, eq=False)
+class Draw(Mark):
+    """(value, *the nodes of its distribution) -> value.
+
+    Attributes:
+        blank: The distribution with a slot for each node. The nodes themselves are inputs, so
+            that they follow every substitution.
+    """
+
+    blank: Any
+
+    @property
+    def label(self) -> str:
+        return f"{type(self.blank).__name__} draw"
+
+    def distribution(self, node: Node) -> Distribution:
+        """The distribution that `node` is drawn from, on the node's present inputs."""
+        return mapped(self.blank, _Slot, lambda slot: node.inputs[slot.position])
+
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Batched:
+        """The members of a batch may share their noise, so together they are no longer a draw."""
+        return inputs[0]
+
+
+def marked(value: Node, distribution: Distribution) -> Node:
+    """`value`, marked as a draw from `distribution`."""
+    slots = {x: _Slot(i) for i, x in enumerate(nodes_of(distribution), 1)}
+    return Draw(mapped(distribution, Node, slots.__getitem__, settle=False))(value, *slots)

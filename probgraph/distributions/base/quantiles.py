@@ -10,8 +10,8 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.casting import threshold
 from probgraph.core.special.incomplete import implicit
-from probgraph.distributions.base.bounds import ends
 from probgraph.distributions.base.tree import nodes_of, rebuilt
+from probgraph.distributions.constraints import ends
 
 if TYPE_CHECKING:
     from probgraph.distributions.base.distribution import Distribution

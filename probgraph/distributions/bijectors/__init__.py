@@ -1,13 +1,7 @@
 """Invertible maps with their Jacobians, and the standard map onto each constraint."""
 
 from probgraph.distributions.bijectors.base import Bijector, Chain, Identity, Independent, Invert
-from probgraph.distributions.bijectors.matrix import (
-    CorrCholesky,
-    CorrelationFromCholesky,
-    CovarianceFromCholesky,
-    LowerCholesky,
-)
-from probgraph.distributions.bijectors.scalar import (
+from probgraph.distributions.bijectors.elementwise import (
     Affine,
     Exp,
     Interval,
@@ -17,8 +11,11 @@ from probgraph.distributions.bijectors.scalar import (
     Softplus,
     Tanh,
 )
-from probgraph.distributions.bijectors.supports import biject_to
-from probgraph.distributions.bijectors.vector import (
+from probgraph.distributions.bijectors.multivariate import (
+    CorrCholesky,
+    CorrelationFromCholesky,
+    CovarianceFromCholesky,
+    LowerCholesky,
     LowerCholeskyAffine,
     Ordered,
     Permute,
@@ -26,6 +23,7 @@ from probgraph.distributions.bijectors.vector import (
     StickBreaking,
     ZeroSum,
 )
+from probgraph.distributions.bijectors.supports import biject_to
 
 __all__ = [
     "Affine",

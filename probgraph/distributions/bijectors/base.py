@@ -9,7 +9,7 @@ from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import ShapeError
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Pair, Shape, as_float
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.parameters import Requirement
 from probgraph.distributions.constraints import Constraint, last_axes
 
 

@@ -9,23 +9,20 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.primitives.casting import threshold
 from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import choose, ends
 from probgraph.distributions.base.distribution import Pair
 from probgraph.distributions.bijectors.base import Bijector, Chain, Identity, Independent
-from probgraph.distributions.bijectors.matrix import (
+from probgraph.distributions.bijectors.elementwise import Affine, Exp, Interval, Sigmoid
+from probgraph.distributions.bijectors.multivariate import (
     CorrCholesky,
     CorrelationFromCholesky,
     CovarianceFromCholesky,
     LowerCholesky,
-)
-from probgraph.distributions.bijectors.scalar import Affine, Exp, Interval, Sigmoid
-from probgraph.distributions.bijectors.vector import (
     Ordered,
     PositiveOrdered,
     StickBreaking,
     ZeroSum,
 )
-from probgraph.distributions.constraints import Bounds, Constraint
+from probgraph.distributions.constraints import Bounds, Constraint, choose, ends
 
 _FIXED: dict[Constraint, Bijector] = {
     constraints.ordered_vector: Ordered(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
@@ -19,6 +20,11 @@ from probgraph.distributions.base.quantiles import bisect
 
 class Combinator(Distribution):
     """A distribution built on the public methods of its parts, so its tails hold everywhere."""
+
+    base_dist: Distribution  # its one part, unless it defines `_parts`
+
+    def _parts(self) -> dict[str, Any]:
+        return {"base_dist": self.base_dist}
 
     def _checked(self, part: object, name: str, univariate: bool = False) -> Distribution:
         family = type(self).__name__

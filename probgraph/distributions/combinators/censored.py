@@ -12,18 +12,16 @@ from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.primitives.random import Keys
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms, atoms_of, log_from
-from probgraph.distributions.base.bounds import ends
 from probgraph.distributions.base.distribution import (
     Distribution,
     Pair,
-    Parameter,
     Shape,
     checked_quantile,
     draw_from,
 )
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.parameters import Parameter, Requirement
 from probgraph.distributions.combinators.base import Combinator
-from probgraph.distributions.constraints import Constraint, boolean, extended_real
+from probgraph.distributions.constraints import Constraint, boolean, ends, extended_real
 
 
 class Censored(Combinator):
@@ -40,9 +38,6 @@ class Censored(Combinator):
     ) -> None:
         self.base_dist = self._checked(base_dist, "base_dist", univariate=True)
         super().__init__(lower, upper)
-
-    def _parts(self) -> dict[str, Any]:
-        return {"base_dist": self.base_dist}
 
     @property
     def _limits(self) -> Pair:
@@ -107,9 +102,6 @@ class Flagged(Combinator):
     def __init__(self, base_dist: Distribution, censored: ArrayLike = False) -> None:
         self.base_dist = self._checked(base_dist, "base_dist", univariate=True)
         super().__init__(censored)
-
-    def _parts(self) -> dict[str, Any]:
-        return {"base_dist": self.base_dist}
 
     @property
     def support(self) -> Constraint:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
@@ -34,9 +33,6 @@ class Independent(Combinator):
             )
         self.reinterpreted_batch_ndims = reinterpreted_batch_ndims
         super().__init__()
-
-    def _parts(self) -> dict[str, Any]:
-        return {"base_dist": self.base_dist}
 
     @property
     def _split(self) -> int:

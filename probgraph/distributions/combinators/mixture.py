@@ -14,7 +14,6 @@ from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import log_both
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms, atoms_of, has_atoms, heaviest
-from probgraph.distributions.base.bounds import ends, has_volume, hull, is_box
 from probgraph.distributions.base.distribution import (
     Distribution,
     Pair,
@@ -24,9 +23,17 @@ from probgraph.distributions.base.distribution import (
     is_valid,
     typical_range,
 )
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.parameters import Requirement
 from probgraph.distributions.combinators.base import Combinator
-from probgraph.distributions.constraints import Bounds, Constraint, last_axes
+from probgraph.distributions.constraints import (
+    Bounds,
+    Constraint,
+    ends,
+    has_volume,
+    hull,
+    is_box,
+    last_axes,
+)
 from probgraph.distributions.discrete.categorical import Categorical
 from probgraph.distributions.numerics.tails import from_smaller
 

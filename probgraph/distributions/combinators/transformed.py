@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
@@ -13,7 +12,6 @@ from probgraph.core.primitives.casting import threshold
 from probgraph.core.primitives.random import Keys
 from probgraph.distributions import bijectors, constraints
 from probgraph.distributions.base.atoms import WithAtoms, has_atoms, log_below, log_from
-from probgraph.distributions.base.bounds import choose, ends, has_volume, innermost, is_box
 from probgraph.distributions.base.distribution import (
     Distribution,
     Pair,
@@ -22,10 +20,18 @@ from probgraph.distributions.base.distribution import (
     draw_from,
     typical_range,
 )
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.parameters import Requirement
 from probgraph.distributions.bijectors import Bijector, supports
 from probgraph.distributions.combinators.base import Combinator
-from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.constraints import (
+    Constraint,
+    choose,
+    ends,
+    has_volume,
+    innermost,
+    is_box,
+    last_axes,
+)
 
 
 class TransformedDistribution(Combinator):
@@ -47,9 +53,6 @@ class TransformedDistribution(Combinator):
                 f"A Jacobian has no meaning for {support}. Transform first, then censor or inflate."
             )
         super().__init__()
-
-    def _parts(self) -> dict[str, Any]:
-        return {"base_dist": self.base_dist}
 
     @property
     def _is_affine(self) -> bool:

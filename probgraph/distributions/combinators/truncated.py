@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
@@ -17,11 +16,10 @@ from probgraph.distributions.base.atoms import (
     log_difference,
     log_from,
 )
-from probgraph.distributions.base.bounds import ends, overlap
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, typical_range
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.distribution import Distribution, Pair, typical_range
+from probgraph.distributions.base.parameters import Parameter, Requirement
 from probgraph.distributions.combinators.base import Combinator
-from probgraph.distributions.constraints import Bounds, Constraint, extended_real
+from probgraph.distributions.constraints import Bounds, Constraint, ends, extended_real, overlap
 from probgraph.distributions.numerics.tails import from_smaller
 
 
@@ -40,9 +38,6 @@ class TruncatedDistribution(Combinator):
     ) -> None:
         self.base_dist = self._checked(base_dist, "base_dist", univariate=True)
         super().__init__(low, high)
-
-    def _parts(self) -> dict[str, Any]:
-        return {"base_dist": self.base_dist}
 
     @property
     def _limits(self) -> Bounds:

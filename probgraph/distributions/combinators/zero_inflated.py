@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
@@ -12,21 +11,19 @@ from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import log_both
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms, atoms_of, has_atoms
-from probgraph.distributions.base.bounds import hull
 from probgraph.distributions.base.distribution import (
     Distribution,
     Pair,
-    Parameter,
     Shape,
     draw_from,
     exactly_one,
     is_valid,
 )
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.parameters import Parameter, Requirement
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.combinators.truncated import TruncatedDistribution
-from probgraph.distributions.constraints import Constraint, extended_real, unit_interval
+from probgraph.distributions.constraints import Constraint, extended_real, hull, unit_interval
 from probgraph.distributions.discrete.poisson import NegativeBinomial2, Poisson
 from probgraph.distributions.numerics import variates
 
@@ -45,9 +42,6 @@ class ZeroInflatedDistribution(Combinator):
             raise ValueError("The zeros would escape the censoring. Add them first, then censor.")
         super().__init__(gate=gate, gate_logits=gate_logits)
         exactly_one(self, "gate", "gate_logits")
-
-    def _parts(self) -> dict[str, Any]:
-        return {"base_dist": self.base_dist}
 
     def _watched(self) -> list[Node]:
         """The gate's zero must not stand in for a base that is invalid."""

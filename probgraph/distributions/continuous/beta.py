@@ -10,7 +10,8 @@ from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import digamma, log1mexp, times_log
 from probgraph.core.special.incomplete import log_beta_tails, logit_beta_quantile
 from probgraph.core.special.stirling import gamma_entropy, log_beta, log_beta_density
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape
+from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.constraints import positive, unit_interval
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import known_moderate

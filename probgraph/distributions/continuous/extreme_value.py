@@ -9,7 +9,8 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.special import gammaln, horner, log1mexp, times_log
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter
+from probgraph.distributions.base.distribution import Distribution, Pair
+from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.constraints import Constraint, interval, nonnegative, positive, real
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.distributions.numerics.tails import exprel, from_hazard, hazard, log_ratio

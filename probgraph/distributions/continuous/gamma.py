@@ -14,7 +14,8 @@ from probgraph.core.primitives.special import (
 )
 from probgraph.core.special.incomplete import log_gamma_quantile, log_gamma_tails
 from probgraph.core.special.stirling import gamma_entropy, log_gamma_density
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, as_float
+from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.constraints import nonnegative, positive
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import known_moderate

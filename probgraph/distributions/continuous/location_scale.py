@@ -12,7 +12,8 @@ from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import log1mexp, log1p_square, log_expit
 from probgraph.core.special.incomplete import log_beta_tails, logit_beta_quantile
 from probgraph.core.special.stirling import LOG_SQRT_2PI, digamma_excess, log_rising_ratio
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, as_float
+from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.constraints import nonnegative, positive, real
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.tails import from_smaller

@@ -22,8 +22,8 @@ from probgraph.core.primitives.special import (
 )
 from probgraph.core.special.expansions import reach
 from probgraph.core.special.stirling import LOG_SQRT_2PI
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape, as_float
-from probgraph.distributions.base.requirements import Requirement, in_order
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, as_float
+from probgraph.distributions.base.parameters import Parameter, Requirement, in_order
 from probgraph.distributions.constraints import Constraint, extended_real, interval, positive, real
 from probgraph.distributions.continuous.location_scale import (
     Folded,
@@ -34,12 +34,19 @@ from probgraph.distributions.continuous.location_scale import (
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.tails import from_smaller, integral
 
+NORMAL_ENTROPY = 0.5 + LOG_SQRT_2PI
+
+
+def standard_log_prob(z: Node) -> Node:
+    """The log density of each entry under the standard normal."""
+    return -0.5 * pg.square(z) - LOG_SQRT_2PI
+
 
 class Normal(LocationScale):
     """p(z) = exp(-z² / 2) / √(2π)."""
 
     def _standard_log_prob(self, z: Node) -> Node:
-        return -0.5 * pg.square(z) - LOG_SQRT_2PI
+        return standard_log_prob(z)
 
     def _standard_log_tails(self, z: Node) -> Pair:
         return log_ndtr(z), log_ndtr(-z)
@@ -54,7 +61,7 @@ class Normal(LocationScale):
         return 0.0, 1.0
 
     def _standard_entropy(self) -> float:
-        return 0.5 + LOG_SQRT_2PI
+        return NORMAL_ENTROPY
 
 
 def normal_at(x: Node, score: Node, precision: Node) -> Normal:

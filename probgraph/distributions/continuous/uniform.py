@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.special import horner
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter
-from probgraph.distributions.base.requirements import Requirement, in_order
+from probgraph.distributions.base.distribution import Distribution, Pair
+from probgraph.distributions.base.parameters import Parameter, Requirement, in_order
 from probgraph.distributions.constraints import Constraint, interval, positive, real
 from probgraph.distributions.numerics.tails import from_smaller, log_ratio
 

@@ -14,7 +14,8 @@ from probgraph.core.primitives.special import horner
 from probgraph.core.special.expansions import DROP
 from probgraph.core.special.stirling import LOG_SQRT_2PI
 from probgraph.distributions.base import quantiles
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape
+from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.constraints import interval, nonnegative, real
 from probgraph.distributions.numerics.tails import from_smaller, integral
 

@@ -17,13 +17,11 @@ from probgraph.core.primitives.elementwise import SELECT
 from probgraph.core.primitives.identity import Identity, require
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.distributions.base.atoms import atoms_of, has_atoms, log_below
-from probgraph.distributions.base.bounds import has_volume
-from probgraph.distributions.base.distribution import Distribution, Pair, as_float
-from probgraph.distributions.base.draws import Draw
+from probgraph.distributions.base.distribution import Distribution, Draw, Pair, as_float
 from probgraph.distributions.base.tree import mapped, rebuilt
 from probgraph.distributions.bijectors import Bijector, Power, supports
 from probgraph.distributions.combinators.censored import Flagged
-from probgraph.distributions.constraints import last_axes
+from probgraph.distributions.constraints import has_volume, last_axes
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.distributions.derived import inverses, switches
 from probgraph.distributions.derived.derivation import (

@@ -19,8 +19,14 @@ from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.random import Keys, KeyState
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms
-from probgraph.distributions.base.distribution import Distribution, Pair, Shape, as_events, as_float
-from probgraph.distributions.base.draws import Draw
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Draw,
+    Pair,
+    Shape,
+    as_events,
+    as_float,
+)
 from probgraph.distributions.constraints import Constraint, last_axes
 from probgraph.distributions.derived.derivation import Derivation, Kind, NotDerivableError, Score
 from probgraph.distributions.derived.loops import reads

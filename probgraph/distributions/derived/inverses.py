@@ -15,7 +15,6 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.primitives.special import log1p_square
 from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import ends
 from probgraph.distributions.base.distribution import Pair
 from probgraph.distributions.bijectors import (
     Affine,
@@ -28,7 +27,7 @@ from probgraph.distributions.bijectors import (
     Tanh,
     supports,
 )
-from probgraph.distributions.constraints import Bounds, Constraint
+from probgraph.distributions.constraints import Bounds, Constraint, ends
 from probgraph.distributions.derived.derivation import Derivation, Score
 
 Function = Callable[[Node], Node]

@@ -14,8 +14,8 @@ from probgraph.core.graph.traversal import known_value
 from probgraph.core.primitives.indexing import Index, Span, fill
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import ends
 from probgraph.distributions.base.distribution import Pair, as_float
+from probgraph.distributions.constraints import ends
 from probgraph.distributions.derived import switches
 from probgraph.distributions.derived.derivation import (
     Derivation,

@@ -23,13 +23,13 @@ from probgraph.distributions.derived import switches
 from probgraph.distributions.derived.derivation import (
     Derivation,
     Kind,
+    Rerun,
     Score,
     draws,
     refusal,
     rule,
     spread,
 )
-from probgraph.distributions.derived.replay import Rerun
 
 
 @rule.register

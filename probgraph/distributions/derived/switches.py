@@ -21,11 +21,9 @@ from probgraph.core.primitives.shapes import BroadcastTo
 from probgraph.core.rewrites.phases import optimise
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import heaviest
-from probgraph.distributions.base.bounds import ends, hull
-from probgraph.distributions.base.distribution import Distribution, Pair, declared_parameters
-from probgraph.distributions.base.draws import Draw
+from probgraph.distributions.base.distribution import Distribution, Draw, Pair, declared_parameters
 from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.constraints import Bounds, last_axes
+from probgraph.distributions.constraints import Bounds, ends, hull, last_axes
 from probgraph.distributions.derived.derivation import (
     Derivation,
     Kind,

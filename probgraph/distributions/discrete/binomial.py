@@ -15,14 +15,8 @@ from probgraph.core.special.expansions import MOST_TERMS, iterative, series
 from probgraph.core.special.incomplete import log_beta_tails
 from probgraph.core.special.stirling import log_beta_density, log_choose, log_rising_ratio
 from probgraph.distributions import constraints
-from probgraph.distributions.base.distribution import (
-    Distribution,
-    Pair,
-    Parameter,
-    Shape,
-    exactly_one,
-)
-from probgraph.distributions.base.requirements import Requirement, at_most
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, exactly_one
+from probgraph.distributions.base.parameters import Parameter, Requirement, at_most
 from probgraph.distributions.constraints import (
     Constraint,
     extended_real,

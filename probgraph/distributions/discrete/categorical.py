@@ -11,17 +11,11 @@ from probgraph.core.graph.node import Node
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import log1mexp, log_expit
 from probgraph.distributions import constraints
-from probgraph.distributions.base.distribution import (
-    Distribution,
-    Pair,
-    Parameter,
-    Shape,
-    exactly_one,
-)
-from probgraph.distributions.base.requirements import Requirement, at_most
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, exactly_one
+from probgraph.distributions.base.parameters import Parameter, Requirement, at_most
 from probgraph.distributions.constraints import Constraint, integer, integer_interval
 from probgraph.distributions.numerics import variates
-from probgraph.distributions.numerics.tails import from_smaller
+from probgraph.distributions.numerics.tails import from_smaller, sums_onwards
 
 
 def log_shares(logits: Node) -> Node:
@@ -30,11 +24,6 @@ def log_shares(logits: Node) -> Node:
     is_top = pg.astype(shifted == 0, logits.dtype)
     others = pg.sum(pg.exp(shifted) - is_top, -1) + (pg.sum(is_top, -1) - 1)
     return shifted - pg.log1p(others)[..., None]
-
-
-def sums_onwards(x: Node) -> Node:
-    """For each entry along the last axis, the sum of it and all later ones."""
-    return pg.flip(pg.cumsum(pg.flip(x, -1), -1), -1)
 
 
 class Shares(Distribution):

@@ -12,8 +12,8 @@ from probgraph.core.primitives.random import Keys
 from probgraph.core.rewrites.phases import stabilise
 from probgraph.core.special.incomplete import log_beta_tails, log_gamma_tails
 from probgraph.core.special.stirling import log_beta_density, log_gamma_density, log_rising_ratio
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape
+from probgraph.distributions.base.parameters import Parameter, Requirement
 from probgraph.distributions.constraints import nonnegative, nonnegative_integer, positive
 from probgraph.distributions.discrete.binomial import (
     Trials,

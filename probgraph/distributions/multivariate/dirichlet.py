@@ -17,13 +17,15 @@ from probgraph.core.special.stirling import (
     log_rising_ratio,
 )
 from probgraph.distributions import constraints
-from probgraph.distributions.base.distribution import Distribution, Pair, Parameter, Shape
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape
+from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.bijectors import StickBreaking
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.discrete.binomial import count_times
-from probgraph.distributions.discrete.categorical import Shares, log_shares, sums_onwards
+from probgraph.distributions.discrete.categorical import Shares, log_shares
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import as_count, is_moderate
+from probgraph.distributions.numerics.tails import sums_onwards
 
 _POSITIVE_VECTOR = constraints.independent(constraints.positive, 1)
 

@@ -23,15 +23,8 @@ from probgraph.core.special.stirling import (
     log_rising_ratio,
 )
 from probgraph.distributions import constraints
-from probgraph.distributions.base.distribution import (
-    Distribution,
-    Pair,
-    Parameter,
-    Shape,
-    exactly_one,
-)
-from probgraph.distributions.base.lengths import checked_length
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, exactly_one
+from probgraph.distributions.base.parameters import Parameter, Requirement, checked_length
 from probgraph.distributions.bijectors import (
     CorrCholesky,
     CorrelationFromCholesky,
@@ -43,7 +36,7 @@ from probgraph.distributions.constraints import (
     positive,
     positive_definite,
 )
-from probgraph.distributions.multivariate.normal import NORMAL_ENTROPY, standard_log_prob
+from probgraph.distributions.continuous.normal import NORMAL_ENTROPY, standard_log_prob
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import is_moderate
 from probgraph.distributions.numerics.triangular import (

@@ -14,15 +14,9 @@ from probgraph.core.graph.traversal import known_value
 from probgraph.core.primitives.random import Keys
 from probgraph.core.special.stirling import LOG_SQRT_2PI, digamma_rise, log_rising_ratio
 from probgraph.distributions import constraints
-from probgraph.distributions.base.distribution import (
-    Distribution,
-    Pair,
-    Parameter,
-    Shape,
-    exactly_one,
-)
-from probgraph.distributions.base.lengths import check_rows, checked_length
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, exactly_one
 from probgraph.distributions.base.missing import Marginalisable
+from probgraph.distributions.base.parameters import Parameter, check_rows, checked_length
 from probgraph.distributions.bijectors import ZeroSum
 from probgraph.distributions.constraints import (
     Constraint,
@@ -32,6 +26,7 @@ from probgraph.distributions.constraints import (
     positive,
     real,
 )
+from probgraph.distributions.continuous.normal import NORMAL_ENTROPY, standard_log_prob
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.triangular import (
     cholesky,
@@ -44,13 +39,6 @@ from probgraph.distributions.numerics.triangular import (
     solve_vector,
     times,
 )
-
-NORMAL_ENTROPY = 0.5 + LOG_SQRT_2PI
-
-
-def standard_log_prob(z: Node) -> Node:
-    """The log density of each entry under the standard normal."""
-    return -0.5 * pg.square(z) - LOG_SQRT_2PI
 
 
 def seen_part(covariance: Node, observed: Node) -> Node:

@@ -54,3 +54,8 @@ def integral(f: Callable[[Node], Node], width: Node) -> Node:
     """∫ f(t) dt from 0 to `width`, by a fixed rule. `f` gets the points along a new last axis."""
     points, weights = (x.astype(width.dtype) for x in (POINTS, WEIGHTS))
     return width * pg.sum(f(width[..., None] * points) * weights, -1)
+
+
+def sums_onwards(x: Node) -> Node:
+    """For each entry along the last axis, the sum of it and all later ones."""
+    return pg.flip(pg.cumsum(pg.flip(x, -1), -1), -1)

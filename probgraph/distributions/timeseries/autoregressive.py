@@ -25,25 +25,28 @@ from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import (
     Distribution,
     Pair,
-    Parameter,
     Shape,
     draw_from,
     log_prob_inside,
     typical_range,
 )
-from probgraph.distributions.base.lengths import Series, checked_length
 from probgraph.distributions.base.missing import score_and_precision
-from probgraph.distributions.continuous.normal import Normal, normal_at
-from probgraph.distributions.multivariate.normal import (
+from probgraph.distributions.base.parameters import Parameter, checked_length
+from probgraph.distributions.continuous.normal import (
     NORMAL_ENTROPY,
+    Normal,
+    normal_at,
+    standard_log_prob,
+)
+from probgraph.distributions.multivariate.normal import (
     GaussianVector,
     MultivariateNormal,
     covariance_of,
-    standard_log_prob,
 )
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.quadrature import log_integral
 from probgraph.distributions.numerics.triangular import cholesky, identity_like, solve, times
+from probgraph.distributions.timeseries.base import Series
 from probgraph.distributions.timeseries.linear_gaussian import LinearGaussianStateSpace
 
 

@@ -19,23 +19,16 @@ from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import if_possible
 from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import is_box
-from probgraph.distributions.base.distribution import (
-    Distribution,
-    Pair,
-    Parameter,
-    Shape,
-    draw_from,
-    is_valid,
-)
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, draw_from, is_valid
 from probgraph.distributions.base.missing import Marginalisable, SamplesMissing, has_marginals
+from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.combinators.mixture import MixtureSameFamily
-from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.constraints import Constraint, is_box, last_axes
 from probgraph.distributions.discrete.categorical import Categorical
 from probgraph.distributions.multivariate.normal import GaussianVector
 from probgraph.distributions.numerics import variates
-from probgraph.distributions.timeseries.state_space import StateSpace, without_gaps
+from probgraph.distributions.timeseries.base import StateSpace, without_gaps
 
 _OBSERVATIONS = "observation_distribution"
 

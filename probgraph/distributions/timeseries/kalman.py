@@ -19,7 +19,8 @@ from probgraph.core.primitives.casting import threshold
 from probgraph.core.primitives.custom_gradient import with_gradient
 from probgraph.core.primitives.identity import RequireAccuracy
 from probgraph.core.primitives.linalg.roots import GramRoot
-from probgraph.distributions.multivariate.normal import seen_part, standard_log_prob
+from probgraph.distributions.continuous.normal import standard_log_prob
+from probgraph.distributions.multivariate.normal import seen_part
 from probgraph.distributions.numerics.triangular import (
     as_cholesky,
     diagonal,

@@ -14,7 +14,8 @@ from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.linalg.roots import SemidefiniteRoot
 from probgraph.core.primitives.random import Keys
 from probgraph.distributions import constraints
-from probgraph.distributions.base.distribution import Pair, Parameter, Shape
+from probgraph.distributions.base.distribution import Pair, Shape
+from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.constraints import real, real_matrix
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.triangular import (
@@ -28,8 +29,8 @@ from probgraph.distributions.numerics.triangular import (
 )
 from probgraph.distributions.timeseries import kalman
 from probgraph.distributions.timeseries import kalman as smoother
+from probgraph.distributions.timeseries.base import StateSpace, without_gaps
 from probgraph.distributions.timeseries.kalman import Moments, System, Update
-from probgraph.distributions.timeseries.state_space import StateSpace, without_gaps
 
 # The axes of each parameter: z is the length of a state, and y that of an observation.
 _AXES = {

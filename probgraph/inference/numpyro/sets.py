@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import innermost
-from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.constraints import Constraint, innermost
 
 # The sets that have one name, and one measure for their densities, in both libraries.
 SHARED_SETS = (

@@ -19,10 +19,11 @@ from probgraph.core.graph.types import FLOAT, INT, ShapeError, Type, shapes_agre
 from probgraph.core.primitives.random import Keys
 from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.base.distribution import Shape
-from probgraph.distributions.base.lengths import Series, checked_length
+from probgraph.distributions.base.parameters import checked_length
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.streams import RandomStream
+from probgraph.distributions.timeseries.base import Series
 from probgraph.inference.smc.noise import KEY, KeyedStream, quickened
 
 Step = Callable[[RandomStream, Node, Any], ArrayLike]

@@ -15,10 +15,9 @@ from probgraph.core.graph.traversal import free_variables, known_value
 from probgraph.core.graph.types import FLOAT, ShapeError, Type
 from probgraph.core.rewrites.phases import optimise
 from probgraph.distributions import Distribution, LogNormal, bijectors, constraints
-from probgraph.distributions.base.bounds import overlap
 from probgraph.distributions.base.distribution import typical_range
 from probgraph.distributions.bijectors import Bijector, biject_to
-from probgraph.distributions.constraints import Constraint, Interval
+from probgraph.distributions.constraints import Constraint, Interval, overlap
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.ppl import checks
 from probgraph.ppl.spec.model_spec import ModelBase, bind

@@ -18,10 +18,10 @@ from probgraph.core.primitives.indexing import Index
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.shapes import BroadcastTo, Reshape
 from probgraph.distributions import Distribution, MultivariateNormal, Normal, constraints
-from probgraph.distributions.base.bounds import is_box, overlap
 from probgraph.distributions.base.distribution import Pair, typical_range
 from probgraph.distributions.bijectors import biject_to
 from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.constraints import is_box, overlap
 from probgraph.distributions.continuous.normal import normal_at
 from probgraph.distributions.leave_one_out import given_rest
 from probgraph.distributions.multivariate.normal import covariance_root

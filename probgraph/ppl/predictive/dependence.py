@@ -11,9 +11,9 @@ from probgraph.core.graph.sizes import Dim, size_variables
 from probgraph.core.graph.traversal import rebuild, substitute
 from probgraph.core.primitives.linalg.matrices import MatrixOp
 from probgraph.distributions import Derived
-from probgraph.distributions.base.lengths import Series
 from probgraph.distributions.base.tree import mapped
 from probgraph.distributions.derived.loops import reads
+from probgraph.distributions.timeseries.base import Series
 from probgraph.ppl.labels.alignment import paired_axes
 from probgraph.ppl.predictive.spaces import AxisSpaces, Space, Spaces, Use, UseKind, families, merge
 from probgraph.ppl.predictive.statistics import Statistics

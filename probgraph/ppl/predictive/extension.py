@@ -12,10 +12,10 @@ from probgraph.core.graph.traversal import known_length
 from probgraph.core.primitives.random import Keys
 from probgraph.core.rewrites.dynamic_shapes import resolve_padding
 from probgraph.distributions import Distribution
-from probgraph.distributions.base.lengths import time_axis, with_length
 from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.derived.loops import reads
+from probgraph.distributions.timeseries.base import time_axis, with_length
 from probgraph.ppl.labels import dimensions
 from probgraph.ppl.predictive.data import intervention_message
 from probgraph.ppl.predictive.entries import Places, UnknownError, gather, new_mask

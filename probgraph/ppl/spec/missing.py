@@ -22,15 +22,14 @@ from probgraph.distributions import (
     TransformedDistribution,
     constraints,
 )
-from probgraph.distributions.base.bounds import is_box
 from probgraph.distributions.base.distribution import Pair, draw_from, log_prob_inside
 from probgraph.distributions.base.missing import Marginalisable, SamplesMissing, gap_rank
 from probgraph.distributions.combinators.independent import finest
 from probgraph.distributions.combinators.mixture import sample_given
 from probgraph.distributions.combinators.transformed import is_entrywise, pull_back, push_forward
-from probgraph.distributions.constraints import last_axes
+from probgraph.distributions.constraints import is_box, last_axes
 from probgraph.distributions.derived.loops import reads
-from probgraph.distributions.timeseries.state_space import without_gaps
+from probgraph.distributions.timeseries.base import without_gaps
 from probgraph.ppl.labels.dimensions import Dims
 from probgraph.ppl.spec.variables import Latent, Observed
 

@@ -18,10 +18,9 @@ from probgraph.distributions import (
     constraints,
 )
 from probgraph.distributions.base.atoms import has_atoms
-from probgraph.distributions.base.bounds import innermost, is_box
 from probgraph.distributions.base.distribution import declared_parameters, draw_from
 from probgraph.distributions.base.tree import nodes_of, rebuilt
-from probgraph.distributions.constraints import Bounds, Constraint, last_axes
+from probgraph.distributions.constraints import Bounds, Constraint, innermost, is_box, last_axes
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.ppl.checks import Bind
 

@@ -17,10 +17,10 @@ from probgraph.core.primitives.elementwise import SELECT
 from probgraph.core.primitives.indexing import Index
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.atoms import has_atoms
-from probgraph.distributions.base.bounds import is_box
 from probgraph.distributions.base.distribution import log_prob_inside, requirements_of
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.parameters import Requirement
 from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.constraints import is_box
 from probgraph.distributions.unit_cube import Cube, from_cube, ordered_from_cube
 from probgraph.ppl import checks
 from probgraph.ppl.density import marginalisation

@@ -12,11 +12,10 @@ from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.distributions import Distribution, constraints
-from probgraph.distributions.base.bounds import innermost, is_box
 from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.combinators.truncated import log_interval_mass
-from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.constraints import Constraint, innermost, is_box
 from probgraph.ppl.spec import restricted
 from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent

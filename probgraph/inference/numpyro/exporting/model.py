@@ -20,9 +20,8 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.graph.types import FLOAT, Type
 from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.tree import mapped, nodes_of
-from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.constraints import Constraint, innermost, last_axes
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.numpyro.exporting.supports import (
     SiteFunction,

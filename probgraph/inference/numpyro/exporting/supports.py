@@ -20,8 +20,7 @@ from probgraph.core.primitives.casting import jax_dtype
 from probgraph.core.primitives.random import KeyState
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms
-from probgraph.distributions.base.bounds import innermost
-from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.constraints import Constraint, innermost
 from probgraph.inference.numpyro.sets import SHARED_SETS
 from probgraph.ppl.density.coordinates import Coordinates
 

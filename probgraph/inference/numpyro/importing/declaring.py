@@ -14,10 +14,9 @@ from probgraph.core.graph.node import ArrayLike, Node, toposort
 from probgraph.core.graph.traversal import evaluate, free_variables, known_value, substitute
 from probgraph.core.graph.types import FLOAT
 from probgraph.distributions import Distribution, Flat, Independent, constraints
-from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.distribution import log_prob_inside
 from probgraph.distributions.base.tree import mapped, nodes_of
-from probgraph.distributions.constraints import Constraint, last_axes
+from probgraph.distributions.constraints import Constraint, innermost, last_axes
 from probgraph.inference.numpyro.importing.families import Weighted, expanded
 from probgraph.inference.numpyro.importing.series import Group, Series, Simulator
 from probgraph.inference.numpyro.importing.sites import Kind, Site

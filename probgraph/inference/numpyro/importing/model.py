@@ -18,8 +18,8 @@ from probgraph.core.graph.traversal import evaluate, known_value
 from probgraph.core.runtime import xla
 from probgraph.core.runtime.xla import double_precision
 from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import innermost
 from probgraph.distributions.base.tree import mapped
+from probgraph.distributions.constraints import innermost
 from probgraph.inference.numpyro.importing import series, tracing
 from probgraph.inference.numpyro.importing.declaring import Declarer, ImportedModel
 from probgraph.inference.numpyro.importing.matching import Call, matched

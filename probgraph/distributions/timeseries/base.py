@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
@@ -14,9 +15,44 @@ from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape
-from probgraph.distributions.base.lengths import Series, checked_length
 from probgraph.distributions.base.missing import Marginalisable
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.parameters import Requirement, checked_length
+from probgraph.distributions.base.tree import mapped, rebuilt
+
+T = TypeVar("T")
+
+
+class Series:
+    """A distribution whose first event axis is time, and whose steps do not depend on later ones.
+
+    Attributes:
+        _counter: The attribute that holds its number of steps.
+    """
+
+    _counter = "num_steps"
+    event_shape: tuple[Any, ...]
+
+
+def time_axis(distribution: object) -> int | None:
+    """The axis of time, from the end, if it holds a series whose steps are counted by an int."""
+    found: list[Series] = []
+    mapped(distribution, Series, found.append, settle=False)
+    fixed = (x for x in found if isinstance(getattr(x, x._counter), int))
+    return next((-len(x.event_shape) for x in fixed), None)
+
+
+def with_length(distribution: T, length: int, replacements: Mapping[Node, Node] = {}) -> T:
+    """A copy with some nodes replaced, in which a series counted by an int has `length` entries."""
+
+    def resized(x: Node | Series) -> Any:
+        if isinstance(x, Node):
+            return replacements.get(x, x)
+        clone, steps = copy.copy(x), getattr(x, x._counter)
+        if isinstance(steps, int):
+            setattr(clone, x._counter, steps + length - x.event_shape[0])
+        return rebuilt(clone, replacements)
+
+    return mapped(distribution, (Node, Series), resized)
 
 
 def without_gaps(value: ArrayLike) -> Pair:

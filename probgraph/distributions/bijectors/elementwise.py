@@ -11,9 +11,9 @@ from probgraph.core.graph.types import ShapeError, common_length
 from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.special import log1mexp, logit, softplus, times_log
 from probgraph.distributions import constraints
-from probgraph.distributions.base.bounds import choose, ends
 from probgraph.distributions.base.distribution import Pair
 from probgraph.distributions.bijectors.base import Bijector
+from probgraph.distributions.constraints import choose, ends
 
 
 class Exp(Bijector):

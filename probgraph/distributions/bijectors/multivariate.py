@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.numpy.indexing import along
@@ -9,9 +11,22 @@ from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.special import softplus
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Pair, Shape
-from probgraph.distributions.base.requirements import Requirement
+from probgraph.distributions.base.parameters import Requirement
 from probgraph.distributions.bijectors.base import Bijector
-from probgraph.distributions.numerics.triangular import log_diagonal_sum, solve_vector, times
+from probgraph.distributions.bijectors.elementwise import Tanh
+from probgraph.distributions.numerics.tails import sums_onwards
+from probgraph.distributions.numerics.triangular import (
+    cholesky,
+    diagonal,
+    fill_triangle,
+    gram,
+    log_diagonal_sum,
+    read_triangle,
+    solve_vector,
+    times,
+    triangle_side,
+    triangle_size,
+)
 
 
 class Ordered(Bijector):
@@ -56,7 +71,7 @@ class StickBreaking(Bijector):
         return pg.exp(log_y), pg.sum(log_y, -1)
 
     def _inverse(self, y: Node) -> Node:
-        later = pg.flip(pg.cumsum(pg.flip(y[..., 1:], -1), -1), -1)
+        later = sums_onwards(y[..., 1:])
         return pg.log(y[..., :-1]) - pg.log(later) + _log_remaining(later)
 
     def forward_shape(self, shape: Shape) -> Shape:
@@ -142,3 +157,85 @@ def _reordered(x: Node, order: Node) -> Node:
 
 def _log_remaining(x: Node) -> Node:
     return pg.log(x.shape[-1] - pg.arange(x.shape[-1]))
+
+
+class LowerCholesky(Bijector):
+    """n (n + 1) / 2 numbers fill a lower triangle row by row, with exp taken on the diagonal."""
+
+    domain, codomain = constraints.real_vector, constraints.lower_cholesky
+
+    def _forward(self, x: Node) -> Pair:
+        free = fill_triangle(x)
+        return pg.where(_on_diagonal(free), pg.exp(free), free), pg.sum(diagonal(free), -1)
+
+    def _inverse(self, y: Node) -> Node:
+        return read_triangle(pg.where(_on_diagonal(y), pg.log(y), y))
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], *[triangle_side(shape[-1])] * 2)
+
+    def inverse_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-2], triangle_size(shape[-1]))
+
+
+class CorrCholesky(Bijector):
+    """From n (n - 1) / 2 numbers onto the Cholesky factors of correlation matrices.
+
+    The numbers fill the strict lower triangle row by row, and their tanh are the partial
+    correlations z of Lewandowski, Kurowicka and Joe (2009). With z[i, i] = 1,
+    L[i, j] = z[i, j] √(1 - z[i, 0]²) ... √(1 - z[i, j - 1]²). The product is taken in logs, so
+    the diagonal stays positive where tanh rounds to 1.
+    """
+
+    domain, codomain = constraints.real_vector, constraints.corr_cholesky
+
+    def _forward(self, x: Node) -> Pair:
+        partial, log_slope = Tanh()._forward(x)
+        shrink = fill_triangle(log_slope / 2, strict=True)
+        log_left = pg.cumsum(shrink, -1) - shrink
+        z = pg.where(_on_diagonal(shrink), 1, fill_triangle(partial, strict=True))
+        log_det = pg.sum(log_slope, -1) + pg.sum(pg.tril(log_left, -1), (-2, -1))
+        return z * pg.exp(log_left), log_det
+
+    def _inverse(self, y: Node) -> Node:
+        # sinh x is an entry over the length of the rest of its row, in which nothing cancels.
+        onwards = sums_onwards(pg.square(y))
+        rest = read_triangle(pg.roll(onwards, -1, -1), strict=True)
+        return pg.arcsinh(read_triangle(y, strict=True) / pg.sqrt(rest))
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], *[triangle_side(shape[-1]) + 1] * 2)
+
+    def inverse_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-2], triangle_size(shape[-1] - 1))
+
+
+class CovarianceFromCholesky(Bijector):
+    """Y = L L', for which |det J| = 2^n ∏ L[i, i]^(n - i), counting from zero."""
+
+    domain, codomain = constraints.lower_cholesky, constraints.positive_definite
+
+    def _forward(self, x: Node) -> Pair:
+        n = x.shape[-1]
+        return gram(x), n * math.log(2) + pg.sum((n - pg.arange(n)) * pg.log(diagonal(x)), -1)
+
+    def _inverse(self, y: Node) -> Node:
+        return cholesky(y)
+
+
+class CorrelationFromCholesky(Bijector):
+    """Y = L L' for rows of length 1, for which |det J| = ∏ L[i, i]^(n - 1 - i)."""
+
+    domain, codomain = constraints.corr_cholesky, constraints.corr_matrix
+
+    def _forward(self, x: Node) -> Pair:
+        n = x.shape[-1]
+        log_det = pg.sum((n - 1 - pg.arange(n)) * pg.log(diagonal(x)), -1)
+        return pg.where(_on_diagonal(x), 1, gram(x)), log_det
+
+    def _inverse(self, y: Node) -> Node:
+        return cholesky(y)
+
+
+def _on_diagonal(matrix: Node) -> Node:
+    return pg.eye(matrix.shape[-1], dtype=bool)
