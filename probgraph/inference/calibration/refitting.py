@@ -1,8 +1,7 @@
-"""One model, compiled once for any observed data of its shapes."""
+"""Fitting one model to many simulated data sets, with one compilation."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,8 +17,6 @@ from probgraph.distributions.streams import RandomStream
 from probgraph.inference.mcmc import Settings, run_chains
 from probgraph.inference.options import Names
 from probgraph.inference.recentring import Recentring
-from probgraph.inference.results import convergence, display
-from probgraph.inference.results.diagnostics import min_ess
 from probgraph.inference.results.recording import select_variables
 from probgraph.inference.smc.filtering import MOST_SPREAD
 from probgraph.inference.smc.sampling import check_effort
@@ -34,11 +31,20 @@ from probgraph.ppl.predictive.fitted import Counterfactual
 from probgraph.ppl.spec.model_spec import bind, variables_of, with_observed
 from probgraph.ppl.spec.variables import Deterministic, Factor, Latent, Observed
 
+Arrays = Mapping[str, np.ndarray]
+
 LOG_LIKELIHOOD = "log likelihood"
 BLOCK_ROWS = 128
 
 
-class OpenModel:
+class FitDraws(NamedTuple):
+    """Draws by name, each of shape (chain, draw, ...), and any reasons to doubt them."""
+
+    draws: Arrays
+    doubts: tuple[str, ...] = ()
+
+
+class RefittableModel:
     """A model whose observed values are inputs, so that no rewrite can depend on them.
 
     Attributes:
@@ -59,17 +65,17 @@ class OpenModel:
         outputs = {x.name: x.node for x in tested}
         if self._observed:
             outputs[LOG_LIKELIHOOD] = pg.sum([pg.sum(x.log_prob) for x in self._observed])
-        self._quantities = _over_rows(
+        self._quantities = _compile_blockwise(
             dict(zip(outputs, bind(self.model, list(outputs.values())))),
             bind(self.model, [x.node for x in self.latents]),
             list(self.inputs.values()),
         )
 
-    def conformed(self, truth: Arrays, data: Arrays) -> tuple[Arrays, Arrays]:
-        """A simulation in the model's types, with gaps where the model's own data have them."""
-        truth, holed = dict(truth), {}
+    def conform(self, truth: Arrays, data: Arrays) -> tuple[Arrays, Arrays]:
+        """Cast a simulation to the model's types, with gaps where the model's data have them."""
+        truth, with_gaps = dict(truth), {}
         for x in self._observed:
-            value, gaps = _entry(data, x, "observed"), np.isnan(x.value)
+            value, gaps = _require_entry(data, x, "observed"), np.isnan(x.value)
             if np.isnan(value).any(where=~gaps):
                 raise ValueError(f"the simulated {x.name!r} is NaN")
             if x.gaps is not None:
@@ -77,8 +83,10 @@ class OpenModel:
             dtype = self.inputs[x.name].dtype
             if dtype == INT and (value != np.round(value)).any():
                 raise TypeError(f"simulate must give whole numbers for {x.name!r}.")
-            holed[x.name] = (np.where(gaps, np.nan, value) if gaps.any() else value).astype(dtype)
-        return {x.name: _entry(truth, x, "true") for x in self.latents}, holed
+            with_gaps[x.name] = (np.where(gaps, np.nan, value) if gaps.any() else value).astype(
+                dtype
+            )
+        return {x.name: _require_entry(truth, x, "true") for x in self.latents}, with_gaps
 
     def quantities(self, latents: Arrays, data: Arrays) -> Arrays:
         """What is ranked, for values of the latents with the axes (chain, draw) in front."""
@@ -91,8 +99,8 @@ class OpenModel:
         return with_observed(self.original, data)
 
 
-class Sampler:
-    """`pg.sample` for an open model. Only the first call compiles."""
+class McmcRefitter:
+    """`pg.sample` for a `RefittableModel`. Only the first call compiles."""
 
     options = (
         "chains", "disable_rules", "leapfrog_steps", "max_tree_depth", "metric", "sampler",
@@ -100,7 +108,7 @@ class Sampler:
     )  # fmt: skip
 
     def __init__(
-        self, model: OpenModel, disable_rules: str | Collection[str] = (), **options: Any
+        self, model: RefittableModel, disable_rules: str | Collection[str] = (), **options: Any
     ) -> None:
         self._model, self._options = model, {"chains": 1, **options, "progress": False}
         self._gradient = Settings(**self._options).uses_gradient
@@ -110,9 +118,9 @@ class Sampler:
         outputs = density.value_and_grad() if self._gradient else density.value()
         self._program = Program([density.position, *inputs], outputs, 0)
         self._recentring = Recentring(density) if density.centring.size else None
-        self._latents = latents_at(model, density, inputs)
+        self._latents = compile_latents(model, density, inputs)
 
-    def __call__(self, data: Arrays, draws: int, seed: int) -> Posterior:
+    def __call__(self, data: Arrays, draws: int, seed: int) -> FitDraws:
         density, given = self._density, dict(zip(self._model.inputs.values(), data.values()))
         target = Target(
             density.position.size,
@@ -131,14 +139,42 @@ class Sampler:
         if run.info["interrupted"]:
             raise KeyboardInterrupt
         latents = self._latents(run.positions, [run.coordinates, *data.values()], seed)
-        return Posterior(latents, doubts_from(run.stats))
+        return FitDraws(latents, doubts_from(run.stats))
 
     def _evaluate(self, position: jax.Array, data: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return tuple(map(jax.numpy.asarray, self._program.body.lower(position, *data)))
 
 
-def latents_at(
-    model: OpenModel, density: Density, inputs: Sequence[Node]
+class ParticleRefitter:
+    """`pg.particle_mcmc` for a `RefittableModel`. It compiles once for each particle count."""
+
+    options = ("chains", "particles", "thin", "threads", "warmup")
+
+    def __init__(
+        self, model: RefittableModel, particles: Any = None, thin: Any = None, **options: Any
+    ) -> None:
+        check_effort(particles, thin)
+        self._particles, self._thin = particles, thin
+        self._options = {"chains": 1, **options, "progress": False}
+        self._leaves = list(model.inputs.values())
+        blanks = {x: np.zeros(x.shape, x.dtype) for x in self._leaves}
+        self._target = NoisyTarget(model.model, blanks)
+        self._latents = compile_latents(model, self._target.with_path(), self._leaves)
+
+    def __call__(self, data: Arrays, draws: int, seed: int) -> FitDraws:
+        target, settings = self._target, Settings(**self._options, draws=draws, seed=seed)
+        target.data.update(zip(self._leaves, data.values()))
+        given = [target.data] * settings.chains
+        run = run_particle_chains(target, settings, given, self._particles, self._thin)
+        if run.info["interrupted"]:
+            raise KeyboardInterrupt
+        is_noisy = run.info["log_likelihood_sd"] > MOST_SPREAD
+        doubts = ("its filter had too few particles",) if is_noisy else ()
+        return FitDraws(self._latents(run.rows, list(data.values()), seed), doubts)
+
+
+def compile_latents(
+    model: RefittableModel, density: Density, inputs: Sequence[Node]
 ) -> Callable[[np.ndarray, Sequence[np.ndarray], int], Arrays]:
     """`(positions, values of the inputs, seed) -> each latent`, with (chain, draw) in front."""
     # Each discrete entry that was summed out is drawn again, from a uniform number.
@@ -147,7 +183,7 @@ def latents_at(
     for summed, uniform in zip(density.summed, uniforms):
         values = substitute(values, {summed.value: summed.draw(uniform)})
     named = {x.name: value for x, value in zip(model.latents, density.at_position(values))}
-    compute = _over_rows(named, [density.position, *uniforms], inputs)
+    compute = _compile_blockwise(named, [density.position, *uniforms], inputs)
 
     def latents(positions: np.ndarray, given: Sequence[np.ndarray], seed: int) -> Arrays:
         rng = np.random.default_rng(seed)
@@ -161,7 +197,7 @@ def doubts_from(stats: Mapping[str, Any]) -> tuple[str, ...]:
     return ("it had divergences",) if np.any(stats.get("diverging", False)) else ()
 
 
-def prior_of(model: Model) -> Callable[[np.random.Generator], tuple[Arrays, Arrays]]:
+def compile_prior(model: Model) -> Callable[[np.random.Generator], tuple[Arrays, Arrays]]:
     """A compiled function that draws every latent, and then the data."""
     if factors := variables_of(model, Factor):
         raise ValueError(
@@ -181,13 +217,13 @@ def prior_of(model: Model) -> Callable[[np.random.Generator], tuple[Arrays, Arra
 
 
 def _dtype_for(x: Observed) -> np.dtype:
-    """The data may happen to be whole numbers, or small ones, where simulations are not."""
+    """A dtype that holds any simulation, though the declared data may be small whole numbers."""
     if x.value.dtype.kind == "f":
         return x.value.dtype
     return INT if x.distribution.support.is_discrete else FLOAT
 
 
-def _entry(values: Arrays, x: Latent | Observed, kind: str) -> np.ndarray:
+def _require_entry(values: Arrays, x: Latent | Observed, kind: str) -> np.ndarray:
     if x.name not in values or np.shape(values[x.name]) != x.shape:
         found = {name: np.shape(value) for name, value in values.items()}
         raise TypeError(
@@ -196,7 +232,7 @@ def _entry(values: Arrays, x: Latent | Observed, kind: str) -> np.ndarray:
     return np.asarray(values[x.name])
 
 
-def _over_rows(
+def _compile_blockwise(
     outputs: dict[str, Node], varying: Sequence[Node], shared: Sequence[Node]
 ) -> Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], Arrays]:
     """The outputs for arrays (chain, draw, ...) of `varying`, in blocks of one compiled size."""
@@ -221,81 +257,3 @@ def _over_rows(
         }
 
     return run
-
-
-# From one fit's draws to the ranks of the true values.
-
-
-Arrays = Mapping[str, np.ndarray]
-
-FIRST_THINNING, MOST_THINNING = 5, 100
-TIE = 1e-12  # values that are relatively this close differ by rounding alone
-
-
-class Posterior(NamedTuple):
-    """Draws by name, each of shape (chain, draw, ...), and any reasons to doubt them."""
-
-    draws: Arrays
-    doubts: tuple[str, ...] = ()
-
-
-def ranked(
-    truth: Arrays, fit: Callable[[int], Posterior], count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """The rank of each true scalar among `count` nearly independent draws, and any doubts.
-
-    `fit(length)` runs chains of that length. It is run again, for longer, until every scalar has
-    an effective sample size of `count` (Talts et al. 2018, algorithm 2).
-    """
-    length, longest = FIRST_THINNING * count, MOST_THINNING * count
-    while True:
-        draws, doubts = fit(length)
-        table = np.concatenate([display.as_scalars(draws[name]) for name in truth]).astype(float)
-        if np.isnan(table).any():
-            raise ValueError("some draws are NaN")
-        # It is NaN if every draw is the same, which the ranks will show if it is wrong.
-        ess = min_ess(np.moveaxis(table, 0, -1), convergence.min_bulk_tail_ess)
-        if not ess < count or length == longest:
-            break
-        length = min(math.ceil(1.5 * length * count / ess), longest)
-    if ess < count:
-        doubts += (f"its effective sample size stayed below {count}",)
-
-    rows = table.reshape(len(table), -1)
-    kept = rows[:, (np.arange(count) + 1) * rows.shape[1] // count - 1]
-    true = np.concatenate([np.ravel(x) for x in truth.values()]).astype(float)[:, None]
-    if np.isnan(true).any():
-        raise ValueError("a true value is NaN")
-    tied = np.isclose(kept, true, rtol=TIE, atol=0)
-    return np.sum((kept < true) & ~tied, 1) + rng.integers(tied.sum(1) + 1), doubts
-
-
-# Refitting a model that has a `MarkovProcess`.
-
-
-class ParticleSampler:
-    """`pg.particle_mcmc` for an open model. It compiles once for each number of particles."""
-
-    options = ("chains", "particles", "thin", "threads", "warmup")
-
-    def __init__(
-        self, model: OpenModel, particles: Any = None, thin: Any = None, **options: Any
-    ) -> None:
-        check_effort(particles, thin)
-        self._particles, self._thin = particles, thin
-        self._options = {"chains": 1, **options, "progress": False}
-        self._leaves = list(model.inputs.values())
-        blanks = {x: np.zeros(x.shape, x.dtype) for x in self._leaves}
-        self._target = NoisyTarget(model.model, blanks)
-        self._latents = latents_at(model, self._target.with_path(), self._leaves)
-
-    def __call__(self, data: Arrays, draws: int, seed: int) -> Posterior:
-        target, settings = self._target, Settings(**self._options, draws=draws, seed=seed)
-        target.data.update(zip(self._leaves, data.values()))
-        given = [target.data] * settings.chains
-        run = run_particle_chains(target, settings, given, self._particles, self._thin)
-        if run.info["interrupted"]:
-            raise KeyboardInterrupt
-        is_noisy = run.info["log_likelihood_sd"] > MOST_SPREAD
-        doubts = ("its filter had too few particles",) if is_noisy else ()
-        return Posterior(self._latents(run.rows, list(data.values()), seed), doubts)

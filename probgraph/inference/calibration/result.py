@@ -19,7 +19,8 @@ from probgraph.inference.results.display import make_figure
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_PANELS, MOST_LINES = 12, 5
+MAX_PANELS, MAX_LINES = 12, 5
+TESTS = 2  # for each quantity: of the ranks, and of the folded ranks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,7 +33,7 @@ class Calibration:
         simulations: How many simulations were run, the failed ones included.
         failures: Why a simulation has no ranks, by its number.
         doubts: Why a fit that has ranks may be poor, by the simulation's number.
-        level: The most chance that exact inference fails the test.
+        level: The greatest probability that exact inference fails the test.
         seed: The seed that repeats the run.
     """
 
@@ -46,7 +47,7 @@ class Calibration:
 
     @functools.cached_property
     def p_values(self) -> dict[str, float]:
-        """For each quantity by itself, the chance of ranks as far from uniform as these."""
+        """For each quantity by itself, the probability of ranks as far from uniform as these."""
         return {name: self._uniformity.p_value(ranks) for name, ranks in self.ranks.items()}
 
     @property
@@ -71,11 +72,13 @@ class Calibration:
             f"Calibration {self.verdict}: p = {self.p_value:.2g} at level {self.level:g}, for "
             f"{len(self.ranks)} quantities in {self._count} fits of {self.draws} draws."
         ]
-        for name in self._worst_first()[:MOST_LINES]:
+        for name in self._worst_first()[:MAX_LINES]:
             if (p := len(self.ranks) * self.p_values[name]) <= self.level:
-                lines.append(f"  {name}: {_fault(self.ranks[name], self.draws)} (p = {p:.2g})")
-        lines += self._counted(self.failures, "failed, and have no ranks")
-        lines += self._counted(self.doubts, "are in doubt")
+                lines.append(
+                    f"  {name}: {_describe_bias(self.ranks[name], self.draws)} (p = {p:.2g})"
+                )
+        lines += self._count_reasons(self.failures, "failed, and have no ranks")
+        lines += self._count_reasons(self.doubts, "are in doubt")
         return "\n".join(lines)
 
     def plot(self, var_names: Names | None = None, *, figure: Figure | None = None) -> Figure:
@@ -85,7 +88,7 @@ class Calibration:
             var_names: Some variables, or keys of `ranks`. The default is the twelve least uniform.
             figure: A matplotlib figure to draw on. The default is a new one.
         """
-        names = self._worst_first()[:MOST_PANELS] if var_names is None else self._keys(var_names)
+        names = self._worst_first()[:MAX_PANELS] if var_names is None else self._keys(var_names)
         columns = min(len(names), 3)
         rows = math.ceil(len(names) / columns)
         figure = make_figure(figure, 3.2 * columns + 0.5, 2.3 * rows + 0.6)
@@ -121,15 +124,15 @@ class Calibration:
     def _worst_first(self) -> list[str]:
         return sorted(self.ranks, key=self.p_values.__getitem__)
 
-    def _counted(self, reasons: dict[int, str], what: str) -> Iterator[str]:
+    def _count_reasons(self, reasons: dict[int, str], what: str) -> Iterator[str]:
         if reasons:
             yield f"{len(reasons)} of {self.simulations} simulations {what}:"
-        for reason, count in Counter(reasons.values()).most_common(MOST_LINES):
+        for reason, count in Counter(reasons.values()).most_common(MAX_LINES):
             yield f"  {count} times: {reason.splitlines()[0]}"
 
 
-def _fault(ranks: np.ndarray, draws: int) -> str:
-    """Whichever of the ranks' location and spread is further from that of uniform ones."""
+def _describe_bias(ranks: np.ndarray, draws: int) -> str:
+    """Say how the posterior errs, by whichever of the ranks' location and spread is worse."""
     offsets, uniform = ranks - draws / 2, np.arange(draws + 1) - draws / 2
     shift = offsets.mean() / uniform.std()
     spread = (np.abs(offsets).mean() - np.abs(uniform).mean()) / (np.abs(uniform).std() or 1)
@@ -139,35 +142,24 @@ def _fault(ranks: np.ndarray, draws: int) -> str:
     return f"the posterior is too {'narrow' if spread > 0 else 'wide'}"
 
 
-# An exact test that ranks are uniform on 0, ..., L (Säilynoja, Bürkner and Vehtari 2022).
-#
-# The number of ranks up to k is binomial. The statistic is the smallest tail probability of those
-# counts over all k, and the p-value is the chance that uniform ranks would give one as small. The
-# same is done for each rank's distance from the nearer end, which shows a wrong width sooner.
-#
+class EcdfTest:
+    """The test that `count` values fell in ordered cells with these `probabilities`."""
 
-
-TESTS = 2  # for each quantity: of the ranks, and of the folded ranks
-
-
-class CountingTest:
-    """The test that `count` values fell in ordered cells with these `chances`."""
-
-    def __init__(self, chances: np.ndarray, count: int) -> None:
+    def __init__(self, probabilities: np.ndarray, count: int) -> None:
         with importing:
             from scipy import stats
         self._count, totals = count, np.arange(count + 1)
-        below = np.cumsum(chances)[:-1, None]
+        below = np.cumsum(probabilities)[:-1, None]
         null = stats.binom(count, below)
         self._tails = np.minimum(null.cdf(totals), null.sf(totals - 1))  # (threshold, total)
         # Independent Poisson counts, given their sum, are multinomial.
-        self._arrivals = stats.poisson.pmf(totals, count * chances[:, None])
+        self._arrivals = stats.poisson.pmf(totals, count * probabilities[:, None])
         self._remainders = stats.poisson.pmf(count - totals, count * (1 - below))
-        self._chance_of_sum = stats.poisson.pmf(count, count)
+        self._probability_of_sum = stats.poisson.pmf(count, count)
 
     def p_value(self, cells: np.ndarray) -> float:
         totals = np.cumsum(np.bincount(cells, minlength=len(self._arrivals)))[:-1]
-        return self._chance_of_tail(self._tails[np.arange(len(totals)), totals].min(initial=1))
+        return self._tail_p_value(self._tails[np.arange(len(totals)), totals].min(initial=1))
 
     def band(self, level: float) -> np.ndarray:
         """The least and the most values up to each threshold that give a p-value above `level`."""
@@ -175,30 +167,36 @@ class CountingTest:
         low, high = 0, len(candidates)
         while low < high:
             middle = (low + high) // 2
-            is_rejected = self._chance_of_tail(candidates[middle]) <= level
+            is_rejected = self._tail_p_value(candidates[middle]) <= level
             low, high = (middle + 1, high) if is_rejected else (low, middle)
         allowed = self._tails > (candidates[low - 1] if low else 0)
         return np.array([allowed.argmax(1), self._count - allowed[:, ::-1].argmax(1)])
 
-    def _chance_of_tail(self, tail: float) -> float:
-        """The chance that the count at some threshold has a tail probability this small."""
+    def _tail_p_value(self, tail: float) -> float:
+        """The probability that the count at some threshold has a tail probability this small."""
         extreme = self._tails <= tail * (1 + 1e-9)  # mirrored counts differ by rounding
-        # Each path is counted where it first leaves the band, so a tiny chance keeps its digits.
-        paths, chance = np.ones(1), 0.0
+        # Each path is counted where it first leaves the band, so a tiny sum keeps its digits.
+        paths, probability = np.ones(1), 0.0
         for arrivals, leaves, rest in zip(self._arrivals, extreme, self._remainders):
             paths = np.convolve(paths, np.trim_zeros(arrivals, "b"))[: self._count + 1]
-            chance += (paths * leaves[: len(paths)]) @ rest[: len(paths)]
+            probability += (paths * leaves[: len(paths)]) @ rest[: len(paths)]
             paths = paths * ~leaves[: len(paths)]
-        return min(float(chance / self._chance_of_sum), 1.0)
+        return min(float(probability / self._probability_of_sum), 1.0)
 
 
 class Uniformity:
-    """The tests of `count` ranks, each among `draws` draws."""
+    """An exact test that `count` ranks are uniform on 0, ..., `draws`.
+
+    The number of ranks up to k is binomial. The statistic is the smallest tail probability of those
+    counts over all k, and the p-value is the probability that uniform ranks would give one as small
+    (Säilynoja, Bürkner and Vehtari 2022). The same is done for each rank's distance from the nearer
+    end, which shows a wrong width sooner.
+    """
 
     def __init__(self, draws: int, count: int) -> None:
         self._draws, ranks = draws, np.arange(draws + 1)
-        self.plain = CountingTest(np.full(draws + 1, 1 / (draws + 1)), count)
-        self._folded = CountingTest(np.bincount(self._fold(ranks)) / (draws + 1), count)
+        self.plain = EcdfTest(np.full(draws + 1, 1 / (draws + 1)), count)
+        self._folded = EcdfTest(np.bincount(self._fold(ranks)) / (draws + 1), count)
 
     def p_value(self, ranks: np.ndarray) -> float:
         """Both tests, joined by Bonferroni's bound."""

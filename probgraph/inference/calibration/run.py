@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,19 +11,18 @@ import numpy as np
 from probgraph.core.runtime.thread_warnings import ignoring_warnings
 from probgraph.inference.calibration.refitting import (
     Arrays,
-    OpenModel,
-    ParticleSampler,
-    Posterior,
-    Sampler,
+    FitDraws,
+    McmcRefitter,
+    ParticleRefitter,
+    RefittableModel,
+    compile_prior,
     doubts_from,
-    prior_of,
-    ranked,
 )
 from probgraph.inference.calibration.result import Calibration
 from probgraph.inference.options import Names, flag, integer, positive, selected
 from probgraph.inference.progress import progress_bar
-from probgraph.inference.results import diagnostics, display, inference_data
-from probgraph.inference.results.diagnostics import SamplingWarning
+from probgraph.inference.results import convergence, diagnostics, display, inference_data
+from probgraph.inference.results.diagnostics import SamplingWarning, min_ess
 from probgraph.inference.smc import MarkovProcess
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import variables_of
@@ -30,9 +30,12 @@ from probgraph.ppl.spec.variables import Latent, Variable
 
 Simulate = Callable[[np.random.Generator], tuple[Arrays, Any]]
 
-# What bad luck can raise. Any other error is a mistake in the set-up, and ends the run.
-_MISHAPS = (ArithmeticError, RuntimeError, ValueError)
-_PATIENCE = 20  # if this many fail and none works, it is not bad luck either
+FIRST_THINNING, MAX_THINNING = 5, 100
+TIE = 1e-12  # values that are relatively this close differ by rounding alone
+
+# What an unlucky simulation can raise. Any other error is a mistake, and ends the run.
+_FAILURES = (ArithmeticError, RuntimeError, ValueError)
+_MAX_INITIAL_FAILURES = 20  # if this many fail before any works, the set-up is at fault
 
 
 def calibrate(
@@ -64,7 +67,7 @@ def calibrate(
         seed: Fixes every simulation and fit. The result records the one used.
         progress: Whether to show a progress bar.
         var_names: The latents and deterministics to rank. The default is every latent.
-        level: The most chance that exact inference fails.
+        level: The greatest probability that exact inference fails the test.
         simulate: Where the truth and the data come from, in place of the model's own prior:
             another model, or `simulate(rng) -> (truth, data)` for a NumPy generator. The truth is
             a dict by name, and so are the data if there is a model.
@@ -91,9 +94,9 @@ def calibrate(
         for number, rng in enumerate(bar):
             try:
                 ranks, reasons = trial.run(draws, rng)
-            except _MISHAPS as error:
+            except _FAILURES as error:
                 failures[number] = f"{type(error).__name__}: {error}"
-                if len(failures) == number + 1 == min(_PATIENCE, simulations):
+                if len(failures) == number + 1 == min(_MAX_INITIAL_FAILURES, simulations):
                     raise ValueError(f"Every simulation failed. The last: {error}") from error
                 continue
             rows.append(ranks)
@@ -134,14 +137,16 @@ class _Trial:
                 "both functions."
             )
         priors = [] if model is None else [x.distribution for x in variables_of(model, Latent)]
-        sampler = ParticleSampler if any(isinstance(x, MarkovProcess) for x in priors) else Sampler
+        sampler = (
+            ParticleRefitter if any(isinstance(x, MarkovProcess) for x in priors) else McmcRefitter
+        )
         if fit is None and (unknown := options.keys() - set(sampler.options)):
             raise TypeError(
                 f"calibrate() has no argument {min(unknown)!r}. It passes on {sampler.options}."
             )
         source = model if simulate is None else simulate
-        self._simulate: Any = prior_of(source) if isinstance(source, Model) else source
-        self._model = None if model is None else OpenModel(model, var_names)
+        self._simulate: Any = compile_prior(source) if isinstance(source, Model) else source
+        self._model = None if model is None else RefittableModel(model, var_names)
         self._fit, self._options = fit, options
         self._sampler = sampler(self._model, **options) if self._model and not fit else None
         self._names = var_names if model is None else None
@@ -153,21 +158,21 @@ class _Trial:
             raise TypeError(f"simulate must return a pair (truth, data), not {simulated!r}.")
         (truth, data), model = simulated, self._model
         if model is not None:
-            latents, data = model.conformed(truth, data)
+            latents, data = model.conform(truth, data)
             found = model.quantities({name: x[None, None] for name, x in latents.items()}, data)
             truth = {name: x[0, 0] for name, x in found.items()}
         truth = {name: np.asarray(truth[name]) for name in selected(self._names, truth)}
         self.labels = self.labels or [x for name in truth for x in self._labels(name, truth[name])]
 
-        def fit(length: int) -> Posterior:
+        def fit(length: int) -> FitDraws:
             found, doubts = self._posterior(data, length, int(rng.integers(2**32)))
             found = found if model is None else model.quantities(found, data)
             _check_shapes(found, truth)
-            return Posterior(found, doubts)
+            return FitDraws(found, doubts)
 
-        return ranked(truth, fit, draws, rng)
+        return rank_truth(truth, fit, draws, rng)
 
-    def _posterior(self, data: Any, draws: int, seed: int) -> Posterior:
+    def _posterior(self, data: Any, draws: int, seed: int) -> FitDraws:
         if self._sampler is not None:
             return self._sampler(data, draws, seed)
         assert self._fit is not None
@@ -176,7 +181,7 @@ class _Trial:
         with ignoring_warnings(SamplingWarning):
             found = self._fit(problem, draws=draws, seed=seed, **self._options)
         if not hasattr(found, "attrs"):
-            return Posterior({name: np.asarray(x) for name, x in found.items()})
+            return FitDraws({name: np.asarray(x) for name, x in found.items()})
         if found.attrs.get("interrupted"):
             raise KeyboardInterrupt
         posterior = inference_data.group_arrays(found, "posterior")
@@ -184,7 +189,7 @@ class _Trial:
             name: x.transpose(*inference_data.SAMPLE_DIMS, ...) for name, x in posterior.items()
         }
         doubts = doubts_from(inference_data.group_arrays(found, "sample_stats"))
-        return Posterior({name: x.to_numpy() for name, x in arrays.items()}, doubts)
+        return FitDraws({name: x.to_numpy() for name, x in arrays.items()}, doubts)
 
     def _labels(self, name: str, value: np.ndarray) -> list[str]:
         axes: list[Any] = [range(n) for n in value.shape]
@@ -193,6 +198,37 @@ class _Trial:
             dims = next((x.dims for x in variables_of(model, Variable) if x.name == name), ())
             axes = [model.coords[dim] if dim else axis for dim, axis in zip(dims, axes)]
         return display.entry_labels(name, axes)
+
+
+def rank_truth(
+    truth: Arrays, fit: Callable[[int], FitDraws], count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The rank of each true scalar among `count` nearly independent draws, and any doubts.
+
+    `fit(length)` runs chains of that length. It is run again, for longer, until every scalar has
+    an effective sample size of `count` (Talts et al. 2018, algorithm 2).
+    """
+    length, longest = FIRST_THINNING * count, MAX_THINNING * count
+    while True:
+        draws, doubts = fit(length)
+        table = np.concatenate([display.as_scalars(draws[name]) for name in truth]).astype(float)
+        if np.isnan(table).any():
+            raise ValueError("some draws are NaN")
+        # It is NaN if every draw is the same, which the ranks will show if it is wrong.
+        ess = min_ess(np.moveaxis(table, 0, -1), convergence.min_bulk_tail_ess)
+        if not ess < count or length == longest:
+            break
+        length = min(math.ceil(1.5 * length * count / ess), longest)
+    if ess < count:
+        doubts += (f"its effective sample size stayed below {count}",)
+
+    rows = table.reshape(len(table), -1)
+    kept = rows[:, (np.arange(count) + 1) * rows.shape[1] // count - 1]
+    true = np.concatenate([np.ravel(x) for x in truth.values()]).astype(float)[:, None]
+    if np.isnan(true).any():
+        raise ValueError("a true value is NaN")
+    tied = np.isclose(kept, true, rtol=TIE, atol=0)
+    return np.sum((kept < true) & ~tied, 1) + rng.integers(tied.sum(1) + 1), doubts
 
 
 def _check_shapes(draws: Mapping[str, np.ndarray], truth: Arrays) -> None:

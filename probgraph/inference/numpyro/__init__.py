@@ -1,4 +1,4 @@
-"""NumPyro both ways: its models as ours, and ours under its samplers."""
+"""The bridge to NumPyro: importing its models, and fitting ours with its algorithms."""
 
 from probgraph.imports import uncollected
 

@@ -16,7 +16,7 @@ from probgraph.inference.optimize.search import (
     FLAT_CURVATURE,
     Curvature,
     ModeError,
-    Surface,
+    Objective,
     find_mode,
 )
 from probgraph.inference.options import Names, Start
@@ -29,7 +29,7 @@ from probgraph.ppl.spec.model_spec import bind, checked_values, gap_latents, var
 from probgraph.ppl.spec.variables import Deterministic, Latent
 from probgraph.ppl.unit_cube.proper import proper_prior
 
-LAPLACE_SIZE = 5000  # the Hessian then takes 200 MB
+MAX_LAPLACE_SIZE = 5000  # the Hessian then takes 200 MB
 
 
 @options.entry_point()
@@ -69,14 +69,14 @@ def find_map(
         if not {density.position} >= set(free_variables([graph])):
             raise ValueError(f"The {variable.label} has no mode: discrete latents are summed out.")
     try:
-        surface = Surface(density, jacobian=False, gradient=gradient)
+        objective = Objective(density, jacobian=False, gradient=gradient)
     except NotImplementedError as error:
         if not gradient:
             raise
         message = f"This model has no gradient. Use gradient=False, or supply it: {error}"
         raise NotImplementedError(message) from error
     rng = np.random.default_rng(options.resolve_seed(seed))
-    mode = find_mode(surface, _starts(surface, init, starts, rng), max_steps)
+    mode = find_mode(objective, _starts(objective, init, starts, rng), max_steps)
     values = evaluate(graphs, {density.position: mode})
     return {variable.name: np.array(value) for variable, value in zip(kept, values)}
 
@@ -120,14 +120,14 @@ def laplace(
     """
     seed = options.resolve_seed(seed)
     density = _density(model, draws=draws, starts=starts, max_steps=max_steps)
-    if (size := density.position.size) > LAPLACE_SIZE:
-        raise ValueError(f"laplace takes at most {LAPLACE_SIZE} free coordinates, not {size}.")
+    if (size := density.position.size) > MAX_LAPLACE_SIZE:
+        raise ValueError(f"laplace takes at most {MAX_LAPLACE_SIZE} free coordinates, not {size}.")
     recorder, rng = Recorder(density, var_names, log_likelihood), np.random.default_rng(seed)
     recorder.require_memory(1, draws)
     try:
-        surface = Surface(density, jacobian=True, gradient=True)
-        mode = find_mode(surface, _starts(surface, init, starts, rng), max_steps)
-        scale, values, vectors = _curvature_at(surface, mode)
+        objective = Objective(density, jacobian=True, gradient=True)
+        mode = find_mode(objective, _starts(objective, init, starts, rng), max_steps)
+        scale, values, vectors = _curvature_at(objective, mode)
     except NotImplementedError as error:
         message = f"laplace needs second derivatives, and this model has none: {error}"
         raise NotImplementedError(message) from error
@@ -140,27 +140,27 @@ def laplace(
     except ValueError as error:
         attrs["no_evidence"] = str(error)
     else:
-        attrs["log_evidence"] = float(surface.height(mode) + log_volume - log_mass)
+        attrs["log_evidence"] = float(objective.log_density(mode) + log_volume - log_mass)
     return recorder.to_arviz(positions, np.ones(0), {}, attrs)
 
 
-def _curvature_at(surface: Surface, mode: np.ndarray) -> Curvature:
-    hessian = surface.hessian(mode)
+def _curvature_at(objective: Objective, mode: np.ndarray) -> Curvature:
+    hessian = objective.hessian(mode)
     worst = ~np.isfinite(hessian).all(axis=0)
     if not worst.any():
         curvature = Curvature.of(hessian)
         worst = curvature.vectors[:, 0]
-        if curvature.values[0] > FLAT_CURVATURE * surface.size:
-            # Where the true curvature is zero, that found a hair from the mode is not. The normal
-            # is then absurdly wide, and the curvature changes within a sliver of its width.
+        if curvature.values[0] > FLAT_CURVATURE * objective.size:
+            # A curvature of zero at the mode looks positive just beside it. So check the Hessian
+            # against differences of the gradient, over a small fraction of the normal's width.
             step = 1e-4 * curvature.scale[:, None] * curvature.vectors / np.sqrt(curvature.values)
-            slopes = [surface(mode + x)[1] - surface(mode - x)[1] for x in step.T]
-            errors = np.abs(np.einsum("ij,ji->i", slopes, step) / 2e-8 + 1)
+            differences = [objective(mode + x)[1] - objective(mode - x)[1] for x in step.T]
+            errors = np.abs(np.einsum("ij,ji->i", differences, step) / 2e-8 + 1)
             if np.all(errors < 0.5):
                 return curvature
             worst = curvature.vectors[:, np.argmax(errors)]
     raise ModeError(
-        f"The Hessian at the mode is not negative definite in the {surface.blamed(worst)}, so "
+        f"The Hessian at the mode is not negative definite in the {objective.culprit(worst)}, so "
         "there is no normal approximation. Sample the posterior instead."
     )
 
@@ -174,27 +174,24 @@ def _density(model: Model, **counts: int) -> Density:
 
 
 def _starts(
-    surface: Surface, init: Start | None, count: int, rng: np.random.Generator
+    objective: Objective, init: Start | None, count: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    density = surface.density
+    density = objective.density
     given = checked_values(density.model, options.one_init(init))
 
     def place(position: np.ndarray) -> np.ndarray | None:
-        return position if all(np.isfinite(x).all() for x in surface(position)) else None
+        return position if all(np.isfinite(x).all() for x in objective(position)) else None
 
     def start() -> np.ndarray:
         return first_start(
             functools.partial(propose, density, given, rng),
             place,
-            functools.partial(explain_failure, density, gradient=surface.uses_gradient),
+            functools.partial(explain_failure, density, gradient=objective.uses_gradient),
             "The search for a mode",
-            "log density" + " and gradient" * surface.uses_gradient,
+            "log density" + " and gradient" * objective.uses_gradient,
         )
 
     return [start() for _ in range(1 if len(given) == len(density.blocks) else count)]
-
-
-# What makes the mass of a model's density its evidence: priors that have a mass of 1.
 
 
 def log_prior_mass(density: Density, position: np.ndarray) -> float:

@@ -160,10 +160,10 @@ def test_a_fit_keeps_the_points_where_a_kronecker_kernel_has_repeated_values(dec
     assert slope[0] == expected
     if decomposition == "svd":
         pytest.importorskip("numpyro")
-        from probgraph.inference.numpyro.exporting.posterior import Posterior
+        from probgraph.inference.numpyro.exporting.posterior import ExportedPosterior
 
         with jax.enable_x64(True):
-            potentials = jax.vmap(Posterior(m, None, False).potential)
+            potentials = jax.vmap(ExportedPosterior(m, None, False).potential)
             assert jax.grad(lambda x: -potentials({"log_length": x})[0])(np.zeros(1))[0] == expected
 
 

@@ -8,7 +8,7 @@ from scipy import signal, special, stats
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.inference.calibration.result import CountingTest
+from probgraph.inference.calibration.result import EcdfTest
 
 LEVEL = 0.001
 X = np.random.default_rng(0).normal(size=(20, 2))
@@ -16,12 +16,12 @@ ERRORS = np.array([0.2, 0.5, 1.0, 1.0, 2.0, 4.0])
 
 
 def test_the_p_value_and_the_band_are_exact():
-    chances, count = np.array([0.4, 0.4, 0.1, 0.1]), 6
-    test = CountingTest(chances, count)
+    probabilities, count = np.array([0.4, 0.4, 0.1, 0.1]), 6
+    test = EcdfTest(probabilities, count)
     samples = np.array(list(itertools.combinations_with_replacement(range(4), count)))
     tallies = np.array([np.bincount(sample, minlength=4) for sample in samples])
-    masses, totals = stats.multinomial.pmf(tallies, count, chances), tallies.cumsum(1)[:, :-1]
-    null = stats.binom(count, chances.cumsum()[:-1])
+    masses, totals = stats.multinomial.pmf(tallies, count, probabilities), tallies.cumsum(1)[:, :-1]
+    null = stats.binom(count, probabilities.cumsum()[:-1])
     tails = np.minimum(null.cdf(totals), null.sf(totals - 1)).min(1)
     exact = (tails <= tails[:, None] * (1 + 1e-9)) @ masses
     np.testing.assert_allclose([test.p_value(sample) for sample in samples], exact, rtol=1e-9)

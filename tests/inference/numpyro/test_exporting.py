@@ -169,7 +169,7 @@ def test_a_variational_fit_does_not_depend_on_units(guide):
 
 
 @pytest.mark.parametrize("start", [-3e-3, 9e-4, 2e-3, 5e-3])
-def test_the_rough_fit_comes_down_from_an_exponential_wall(start):
+def test_the_rough_fit_converges_from_an_exponentially_steep_start(start):
     """A count of 1,000 at the rate exp(b x), for x = 90,000, has b x = log Gamma(1000)."""
 
     def potential(b):

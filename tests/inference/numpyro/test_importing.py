@@ -18,8 +18,8 @@ import probgraph as pg
 from benchmarks.nuts import posteriors, with_numpyro, with_probgraph
 from probgraph.core.graph.traversal import evaluate
 from probgraph.inference.numpyro.importing import families
-from probgraph.inference.numpyro.importing import model as checking
 from probgraph.inference.numpyro.importing.foreign import Foreign
+from probgraph.inference.numpyro.importing.model import _test_points
 from probgraph.inference.numpyro.jaxprs import primitives
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.spec.model_spec import bind, variables_of
@@ -41,7 +41,7 @@ def assert_same_density(model, *args):
 
     leaves = {x.name: bind(m, [x.node])[0] for x in variables_of(m, Latent)}
     compiled = None
-    for values in checking._points(m, np.random.default_rng(7)):
+    for values in _test_points(m, np.random.default_rng(7)):
         point = {name: values[leaf] for name, leaf in leaves.items()}
         with jax.enable_x64(True):
             compiled = compiled or jax.jit(theirs).lower(point).compile(
@@ -70,7 +70,7 @@ OTHERS = (
 
 @pytest.mark.quick_for(*QUICK.split())
 @pytest.mark.parametrize("name", [*QUICK.split(), *OTHERS.split()])
-def test_the_density_is_numpyros(name):
+def test_the_log_density_equals_numpyros(name):
     m = assert_same_density(getattr(models, name))
     expected = {
         "beyond_our_families": {"fractions", "unnormalised"},
@@ -205,16 +205,16 @@ def test_numpy_data_may_have_a_latent_bound():
     assert m.log_density({"top": 3.0}) == pytest.approx(-np.log(2) - 6 * np.log(5))
 
 
-def test_idle_entries_under_a_scale_change_no_posterior():
+def test_unread_masked_entries_under_a_scale_change_no_posterior():
     def model():
         width = sample("width", nd.HalfNormal())
         with handlers.scale(scale=3.0):
             sample("z", nd.Normal(0, width).expand([2]).mask(np.array([True, False])))
 
     m, point = pg.from_numpyro(model), {"width": 0.7, "z": np.array([0.2, -0.5])}
-    live, idle = stats.norm(0, 0.7).logpdf(point["z"])
+    live, unread = stats.norm(0, 0.7).logpdf(point["z"])
     assert m.log_density(point) == pytest.approx(stats.halfnorm.logpdf(0.7) + 3 * live)
-    assert pg.Model.log_density(m, point) == pytest.approx(m.log_density(point) + idle)
+    assert pg.Model.log_density(m, point) == pytest.approx(m.log_density(point) + unread)
 
 
 def test_single_precision_arguments_are_widened():
@@ -258,7 +258,7 @@ def bounded_by_its_past():
     ],
 )
 @pytest.mark.filterwarnings("ignore:Out-of-support")
-def test_what_cannot_be_right_is_refused_by_name(model, message):
+def test_unsupported_models_are_refused_by_name(model, message):
     with pytest.raises((ValueError, NotImplementedError), match=message):
         pg.from_numpyro(model)
 

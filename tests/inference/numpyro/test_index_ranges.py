@@ -94,7 +94,7 @@ def test_groups_that_count_from_one_are_refused(name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_groups_that_count_from_zero_are_not(name):
+def test_groups_that_count_from_zero_are_accepted(name):
     imported(SPELLINGS[name], GROUPS)
 
 

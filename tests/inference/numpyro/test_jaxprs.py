@@ -146,7 +146,7 @@ def translated(function):
 
 @pytest.mark.slow_for("others", "weighted logsumexp")
 @pytest.mark.parametrize("name", [*TRANSLATED, *OPAQUE])
-def test_values_and_gradients_are_jaxs(name):
+def test_values_and_gradients_equal_those_of_jax(name):
     function = (TRANSLATED | OPAQUE)[name]
 
     def cost(outputs, xp):

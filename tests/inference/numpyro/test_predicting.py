@@ -177,7 +177,7 @@ def test_fitted_rows_may_be_cut_or_followed_and_a_fit_may_lack_its_arguments():
         (lambda x: np.linspace(0, 1, len(x)), np.r_[X, 9]),
     ],
 )
-def test_what_is_computed_across_the_rows_is_refused(feature, new):
+def test_a_function_whose_rows_depend_on_each_other_is_refused(feature, new):
     idata = fit_at(pg.from_numpyro(line, X, Y, feature), slope=2.0)
     with pytest.raises(ValueError, match="A row of 'y' depends on the other rows"):
         predicted(pg.from_numpyro(line, new, feature=feature), idata, redraw="y")
@@ -198,7 +198,7 @@ def test_new_rows_in_a_table_with_their_count_and_outcomes(form):
 
 
 @pytest.mark.slow(optimised=False)
-def test_an_intervention_is_on_the_import_that_was_fitted():
+def test_an_intervention_applies_only_to_the_fitted_import():
     m = pg.from_numpyro(autoregression, Y)
     idata = fit_at(m, rho=0.5)
     assert_gaussian(predicted(pg.do(m, {"rho": 1}), idata)["y"], np.r_[0, Y[:-1]], np.eye(4))

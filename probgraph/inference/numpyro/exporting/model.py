@@ -27,9 +27,8 @@ from probgraph.inference.numpyro.exporting.supports import (
     SiteFunction,
     Support,
     Values,
-    mapped_support,
-    named_support,
-    over_keys,
+    builtin_constraint,
+    transformed_constraint,
 )
 from probgraph.inference.options import require_model
 from probgraph.ppl import Model
@@ -53,18 +52,18 @@ def to_numpyro(model: Model, *, sum_out: bool = True) -> Callable[..., None]:
         sum_out: Whether to sum out discrete latents, as NUTS and SVI need. All that depends on
             one is then a single factor under its name. With False, they are ordinary sites.
     """
-    return _running(_Exporter(model, sum_out).steps())
+    return _model_function(_Exporter(model, sum_out).steps())
 
 
-def for_fitting(model: Model) -> Callable[..., None]:
+def export_for_fitting(model: Model) -> Callable[..., None]:
     """`to_numpyro`, without the checks on the accuracy of gradients."""
     exporter = _Exporter(model, sum_out=True)
     marked = {x: UncheckedGradient()(x) for x in exporter.leaves.values() if x.type.is_inexact}
     exporter.terms = dict(zip(exporter.terms, substitute([*exporter.terms.values()], marked)))
-    return _running(exporter.steps())
+    return _model_function(exporter.steps())
 
 
-def _running(steps: Sequence[Step]) -> Callable[..., None]:
+def _model_function(steps: Sequence[Step]) -> Callable[..., None]:
     def probgraph_model(observed: bool = True) -> None:
         values: dict[Node, Any] = {}
         for step in steps:
@@ -74,6 +73,8 @@ def _running(steps: Sequence[Step]) -> Callable[..., None]:
 
 
 class _Exporter:
+    """Builds one `Step` for each variable of a model, in the model's order."""
+
     def __init__(self, model: Model, sum_out: bool) -> None:
         require_model(model)
         self.model = model
@@ -98,9 +99,9 @@ class _Exporter:
     def bind(self, nodes: Sequence[Node]) -> list[Node]:
         return bind(self.model, substitute(nodes, self.leaves), keep=self.leaves.values())
 
-    def bound(self, holder: Any) -> Any:
-        nodes = nodes_of(holder)
-        return mapped(holder, Node, dict(zip(nodes, self.bind(nodes))).__getitem__)
+    def bind_within(self, tree: Any) -> Any:
+        nodes = nodes_of(tree)
+        return mapped(tree, Node, dict(zip(nodes, self.bind(nodes))).__getitem__)
 
     def steps(self) -> list[Step]:
         steps, summed = [], self.summed.values()
@@ -123,7 +124,7 @@ class _Exporter:
         density = self.terms[x] if is_scored else pg.zeros(x.shape)
         if x.restriction is not None and x.distribution.support.is_discrete:
             # No change of variables keeps a discrete site within its `support=`.
-            inside = self.bound(x.restriction).contains(leaf)
+            inside = self.bind_within(x.restriction).contains(leaf)
             inside = pg.all(inside, last_axes(max(inside.ndim - density.ndim, 0)))
             inside = pg.expand_dims(inside, last_axes(density.ndim - inside.ndim))
             density = pg.where(inside, density, -np.inf)
@@ -143,7 +144,9 @@ class _Exporter:
             flat = pg.zeros(x.scored.size).at[np.flatnonzero(x.scored)].set(density)
             density = flat.reshape(x.scored.shape)
         site = _Site(leaf, density, functools.partial(self.draw, x))
-        support = named_support(self.bound(x.distribution.support)) or (lambda _: theirs.real)
+        support = builtin_constraint(self.bind_within(x.distribution.support)) or (
+            lambda _: theirs.real
+        )
 
         def step(values: dict[Node, Any], observed: bool) -> None:
             # Our graph checks the support itself, and knows a gap from a value outside it.
@@ -153,20 +156,20 @@ class _Exporter:
         return step
 
     def support_of(self, x: Latent) -> Support:
-        sets: list[Constraint] = [innermost(self.bound(x.distribution.support))]
+        sets: list[Constraint] = [innermost(self.bind_within(x.distribution.support))]
         if x.restriction is not None:
             is_free = isinstance(sets[0], constraints.Interval) and not nodes_of(sets[0])
-            sets = [*sets[is_free:], self.bound(x.restriction)]
+            sets = [*sets[is_free:], self.bind_within(x.restriction)]
         is_whole = len(sets) == 1 or x.distribution.support.is_discrete
-        if is_whole and (support := named_support(sets[0])) is not None:
+        if is_whole and (support := builtin_constraint(sets[0])) is not None:
             return support
         block = coordinates_of(x, self.model)
-        return mapped_support(
+        return transformed_constraint(
             block, pg.all(pg.stack([s.contains(block.value).all() for s in sets]))
         )
 
     def draw(self, x: Latent | Observed) -> Node:
-        prior, restriction = self.bound((x.distribution, getattr(x, "restriction", None)))
+        prior, restriction = self.bind_within((x.distribution, getattr(x, "restriction", None)))
         return restricted.draw(
             *restricted.truncate_to_support(prior, restriction), RandomStream(0), x.shape
         )
@@ -225,10 +228,12 @@ class _GraphDistribution(numpyro.distributions.Distribution):
 
     @validate_sample
     def log_prob(self, value: Any) -> jax.Array:
-        return self._site.density(self.event_dim).of(self._site.leaf, self._values)(value)
+        return self._site.density(self.event_dim).as_function_of(self._site.leaf, self._values)(
+            value
+        )
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
-        return over_keys(lambda own: self._site.sampler(self._values, own)[0], key, sample_shape)
+        return _draw_batch(lambda own: self._site.sampler(self._values, own)[0], key, sample_shape)
 
     @property
     def has_enumerate_support(self) -> bool:
@@ -239,3 +244,12 @@ class _GraphDistribution(numpyro.distributions.Distribution):
         choices = jnp.arange(int(self.support.lower_bound), int(self.support.upper_bound) + 1)
         column = choices.reshape(-1, *[1] * len(self.batch_shape))
         return jnp.broadcast_to(column, (len(choices), *self.batch_shape)) if expand else column
+
+
+def _draw_batch(
+    draw: Callable[[jax.Array], jax.Array], key: jax.Array, shape: Sequence[int]
+) -> Any:
+    """Independent draws, stacked along leading axes of the given `shape`."""
+    if not shape:
+        return draw(key)
+    return jax.vmap(lambda own: _draw_batch(draw, own, shape[1:]))(jax.random.split(key, shape[0]))

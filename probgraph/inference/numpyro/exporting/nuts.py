@@ -1,4 +1,4 @@
-"""A second opinion: NumPyro's NUTS, with its own transforms and warm-up."""
+"""`sample(model, sampler="numpyro")`: NumPyro's NUTS, with its own transforms and warm-up."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from probgraph.core.runtime import xla
 from probgraph.inference import options
 from probgraph.inference.devices import available_cores
 from probgraph.inference.mcmc import Settings
-from probgraph.inference.numpyro.exporting.posterior import Posterior
+from probgraph.inference.numpyro.exporting.posterior import ExportedPosterior
 from probgraph.inference.options import Init, Names, init_by_chain
 from probgraph.inference.progress import progress_bar
 from probgraph.inference.results import diagnostics
 from probgraph.ppl import Model
 
 WARMUP = 1000
-CHUNK = 50  # draws from one call of compiled code, after which Ctrl-C is heard
+CHUNK = 50  # draws from one call of compiled code, between which Ctrl-C takes effect
 
 Columns = dict[str, np.ndarray]
 
@@ -36,7 +36,7 @@ def sample_with_numpyro(
     var_names: Names | None,
     log_likelihood: bool,
 ) -> Any:
-    """What `sample(model, sampler="numpyro")` runs. It has the same result and warnings.
+    """Fit a model with NumPyro's NUTS, and give the result and the warnings of `sample`.
 
     The warm-up is 1,000 draws by default, and the metric "auto" is diagonal.
     """
@@ -51,9 +51,9 @@ def sample_with_numpyro(
     )
     began = time.perf_counter()
     with xla.double_precision():
-        posterior = Posterior(model, var_names, log_likelihood)
+        posterior = ExportedPosterior(model, var_names, log_likelihood)
         posterior.recorder.require_memory(settings.chains, settings.draws)
-        advance, states = _prepared(posterior, settings, init)
+        advance, states = _compile_chains(posterior, settings, init)
     ready = time.perf_counter()
     stats = _run(advance, states, settings, warmup)
     rows = stats.pop("rows")
@@ -76,10 +76,10 @@ def sample_with_numpyro(
     return idata
 
 
-def _prepared(
-    posterior: Posterior, settings: Settings, init: Init | None
+def _compile_chains(
+    posterior: ExportedPosterior, settings: Settings, init: Init | None
 ) -> tuple[Callable[[Any], Any], list[Any]]:
-    """The compiled function from a state to the next and a chunk of draws, and the first states."""
+    """The compiled function `state -> (state, chunk of draws)`, and each chain's initial state."""
     kernel = NUTS(
         potential_fn=posterior.potential,
         step_size=settings.step_size or 1.0,

@@ -1,4 +1,4 @@
-"""An exported model in NumPyro's free coordinates: where to start, and how to report."""
+"""An exported model in NumPyro's unconstrained coordinates, shared by NUTS and SVI."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import evaluate
 from probgraph.core.runtime import xla
-from probgraph.inference.numpyro.exporting.model import for_fitting
+from probgraph.inference.numpyro.exporting.model import export_for_fitting
 from probgraph.inference.options import Names
 from probgraph.inference.results.recording import Recorder
 from probgraph.inference.target import first_start, require_continuous
@@ -27,8 +27,8 @@ from probgraph.ppl.spec.model_spec import checked_values
 Point = dict[str, Any]  # an array for each continuous latent
 
 
-class Posterior:
-    """Use it under `backend.double_precision`.
+class ExportedPosterior:
+    """Finds starting points and records results. Use it in double precision.
 
     Attributes:
         potential: Minus the log density of a point of free coordinates.
@@ -38,13 +38,13 @@ class Posterior:
 
     def __init__(self, model: Model, var_names: Names | None, log_likelihood: bool) -> None:
         xla.prepare()
-        self._exported = for_fitting(model)
+        self._exported = export_for_fitting(model)
         self._density = Density(model, [CENTRING])
         require_continuous(self._density)
-        self.recorder = Recorder(_ByValue(model, [CENTRING]), var_names, log_likelihood)
+        self.recorder = Recorder(_ConstrainedDensity(model, [CENTRING]), var_names, log_likelihood)
         self.shapes = {block.latent.name: block.value.shape for block in self._density.blocks}
-        self.potential = jax.jit(self._alone(util.potential_energy))
-        self._place = jax.jit(self._placed)
+        self.potential = jax.jit(self._blocked(util.potential_energy))
+        self._place = jax.jit(self._param_info)
 
     def start(self, init: Mapping[str, ArrayLike], rng: np.random.Generator) -> util.ParamInfo:
         """The first of our usual proposals at which the density and its gradient are finite."""
@@ -63,23 +63,23 @@ class Posterior:
 
     def row(self, point: Point) -> jax.Array:
         """The latents' values at a point, as one vector."""
-        values = self._alone(util.constrain_fn)(point)
+        values = self._blocked(util.constrain_fn)(point)
         return jax.numpy.concatenate([values[name].ravel() for name in self.shapes])
 
     def to_arviz(self, rows: np.ndarray, stats: dict[str, Any], attrs: dict[str, Any]) -> Any:
         """The whole result, for rows of shape (chain, draw, size). `attrs` has the seed."""
         return self.recorder.to_arviz(rows, np.ones(0), stats, attrs)
 
-    def _placed(self, values: Point) -> util.ParamInfo:
-        point = self._alone(util.unconstrain_fn)(values)
+    def _param_info(self, values: Point) -> util.ParamInfo:
+        point = self._blocked(util.unconstrain_fn)(values)
         return util.ParamInfo(point, *jax.value_and_grad(self.potential)(point))
 
-    def _alone(self, utility: Any) -> Any:
-        """One of NumPyro's functions of the model, whose sites no outer handler sees."""
+    def _blocked(self, utility: Any) -> Any:
+        """One of NumPyro's utilities applied to the model, with its sites hidden from handlers."""
         return handlers.block(functools.partial(utility, self._exported, (), {}))
 
 
-class _ByValue(Density):
+class _ConstrainedDensity(Density):
     """Positions that hold the latents' own values, since NumPyro's coordinates are not ours."""
 
     def _parts(self) -> Parts:

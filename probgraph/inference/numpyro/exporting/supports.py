@@ -1,9 +1,9 @@
-"""Our supports as NumPyro's constraints."""
+"""Our supports as NumPyro's constraints, whose bounds may be functions of earlier sites."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -21,17 +21,14 @@ from probgraph.core.primitives.random import KeyState
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms
 from probgraph.distributions.constraints import Constraint, innermost
-from probgraph.inference.numpyro.sets import SHARED_SETS
+from probgraph.inference.numpyro.supports import SHARED_SETS
 from probgraph.ppl.density.coordinates import Coordinates
-
-# A model's graphs as JAX functions of the values of its sites.
-
 
 Values = Mapping[Node, Any]  # by the leaf that stands for each site
 
 
 class SiteFunction:
-    """Bound graphs, computed from those values that they need."""
+    """Graphs of a model as a JAX function of the values of the sites that they read."""
 
     def __init__(self, *outputs: Node) -> None:
         self.leaves = [x for x in free_variables(outputs) if not isinstance(x.op, KeyState)]
@@ -41,7 +38,7 @@ class SiteFunction:
         arrays = (jnp.asarray(values[x]).astype(jax_dtype(x)) for x in self.leaves)
         return self._function(*arrays, key=key)
 
-    def of(self, leaf: Node, values: Values) -> Callable[[Any], jax.Array]:
+    def as_function_of(self, leaf: Node, values: Values) -> Callable[[Any], jax.Array]:
         """Its one output as a function of one leaf, whose value may have more axes in front."""
 
         def function(x: Any) -> jax.Array:
@@ -52,18 +49,11 @@ class SiteFunction:
         return function
 
 
-def over_keys(draw: Callable[[jax.Array], jax.Array], key: jax.Array, shape: Sequence[int]) -> Any:
-    """Independent draws, with `shape` in front."""
-    if not shape:
-        return draw(key)
-    return jax.vmap(lambda own: over_keys(draw, own, shape[1:]))(jax.random.split(key, shape[0]))
-
-
 Support = Callable[[Values], Any]  # NumPyro's constraint, given the values of earlier sites
 
 
-def named_support(support: Constraint) -> Support | None:
-    """A bound set as NumPyro's own, if it has one like it."""
+def builtin_constraint(support: Constraint) -> Support | None:
+    """NumPyro's own constraint for a support, or None if it has no equivalent."""
     support = innermost(support)
     if isinstance(support, WithAtoms):
         return None
@@ -109,15 +99,17 @@ def _bound(node: Node) -> Callable[[Values], Any]:
     return lambda values: function(values)[0]
 
 
-def mapped_support(block: Coordinates, contains: Node) -> Support:
-    """A set that NumPyro has no name for, which it reaches by our own change of variables."""
+def transformed_constraint(block: Coordinates, contains: Node) -> Support:
+    """A constraint that NumPyro lacks, with our change of variables as its transform."""
     graphs = contains, block.forward, block.inverse, block.log_det
     leaves = block.value, block.free, block.value, block.free
     functions = [SiteFunction(graph) for graph in graphs]
-    return lambda values: _Image(block, *(f.of(x, values) for f, x in zip(functions, leaves)))
+    return lambda values: _GraphConstraint(
+        block, *(f.as_function_of(x, values) for f, x in zip(functions, leaves))
+    )
 
 
-class _Image(theirs.Constraint):
+class _GraphConstraint(theirs.Constraint):
     def __init__(self, block: Coordinates, *functions: Callable[[Any], Any]) -> None:
         self.shape, self.free_shape = block.value.shape, block.free.shape
         self.event_dim = len(self.shape)
@@ -127,9 +119,9 @@ class _Image(theirs.Constraint):
         return self.contains(x)
 
 
-@biject_to.register(_Image)
-class _Onto(Transform):
-    def __init__(self, image: _Image) -> None:
+@biject_to.register(_GraphConstraint)
+class _GraphTransform(Transform):
+    def __init__(self, image: _GraphConstraint) -> None:
         self.image = image
 
     @property

@@ -1,4 +1,4 @@
-"""`fit_variational`: NumPyro's SVI, run until the ELBO and the guide have settled."""
+"""`fit_variational`: NumPyro's SVI, run until the ELBO and the guide have converged."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from numpyro.infer import SVI, Trace_ELBO, autoguide, init_to_value
 
 from probgraph.core.runtime import xla
 from probgraph.imports import importing
-from probgraph.inference import options, scales
-from probgraph.inference import options as arguments
-from probgraph.inference.numpyro.exporting.posterior import Point, Posterior
+from probgraph.inference import options
+from probgraph.inference.numpyro.exporting.posterior import ExportedPosterior, Point
+from probgraph.inference.optimize import scales
 from probgraph.inference.options import Names, Start
 from probgraph.inference.progress import progress_bar
 from probgraph.inference.results import diagnostics, inference_data
@@ -31,14 +31,26 @@ GUIDES = {
     "multivariate_normal": autoguide.AutoMultivariateNormal,
     "low_rank": autoguide.AutoLowRankMultivariateNormal,
 }
-ROUND = 500  # steps at one learning rate, whose losses are averaged
-CUT, FEWEST_CUTS = 0.3, 3
+ROUND_STEPS = 500  # steps at one learning rate, whose losses are averaged
+RATE_DECAY, MIN_CUTS = 0.3, 3
 SMALL_GAIN = 0.02  # nats
 MOMENTUM = 0.9
-SKIPPED_SHARE = 0.01
+MAX_SKIPPED_SHARE = 0.01
 
 
-@arguments.entry_point()
+# For the rough first fit, which standardises the coordinates.
+MAX_ROUNDS, STEPS_PER_ROUND = 30, 100
+MAX_DENSE_SIZE, DIFFERENCE = 2000, 1e-3  # the second is in standard deviations
+MAX_LOG_STRETCH = 5.0  # of a scale in one round
+SMALL_ROUGH_GAIN = 0.01  # nats
+LONG_STRIDE = 1e3  # after a step of this many scales, the scales are measured again
+FIRST_SHARE, MAX_SHRINKS = 0.1, 20  # of the local scales, so that the fit starts near `init`
+
+# From rows of points, minus the log density of each, and its gradient.
+Potential = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+@options.entry_point()
 def fit_variational(
     model: Model,
     draws: int = 4000,
@@ -83,15 +95,15 @@ def fit_variational(
         options.integer(name, count)
     options.positive("learning_rate", learning_rate)
     options.flag("progress", progress)
-    init, seed = arguments.one_init(init), options.resolve_seed(seed)
+    init, seed = options.one_init(init), options.resolve_seed(seed)
     rng = np.random.default_rng(seed)
     with xla.double_precision():
-        posterior = Posterior(model, var_names, log_likelihood)
+        posterior = ExportedPosterior(model, var_names, log_likelihood)
         posterior.recorder.require_memory(1, draws)
         start = posterior.start(init, rng).z
         family = GUIDES[guide] if isinstance(guide, str) else guide
-        frame = _standardise(posterior, start, family, rng)
-        target = functools.partial(_in_standard_coordinates, posterior, frame)
+        standard = _standardise(posterior, start, family, rng)
+        target = functools.partial(_in_standard_coordinates, posterior, standard)
         origin = jax.tree.map(jnp.zeros_like, start)
         fitted = family(target, init_loc_fn=init_to_value(values=origin))
         svi = SVI(target, fitted, _adam(learning_rate), Trace_ELBO(particles))
@@ -100,7 +112,9 @@ def fit_variational(
 
         def rows(parameters: Any) -> jax.Array:
             points = fitted.sample_posterior(second, parameters, sample_shape=(draws,))
-            return jax.vmap(lambda z: posterior.row(frame.free(z)))({x: points[x] for x in start})
+            return jax.vmap(lambda z: posterior.row(standard.free(z)))(
+                {x: points[x] for x in start}
+            )
 
         found = np.asarray(jax.jit(rows)(svi.get_params(fit.state)))
     attrs = {
@@ -112,7 +126,7 @@ def fit_variational(
         "steps": fit.steps,
     }
     idata = posterior.to_arviz(found[None], {}, attrs)
-    diagnostics.warn(*_problems(fit, idata))
+    diagnostics.warn(*_warnings(fit, idata))
     return idata
 
 
@@ -135,7 +149,7 @@ class _Round(NamedTuple):
         return other.loss - self.loss > SMALL_GAIN + 2 * min(self.error, other.error) * math.sqrt(2)
 
 
-class _Fit(NamedTuple):
+class _SviResult(NamedTuple):
     state: Any
     last: _Round
     steps: int
@@ -143,29 +157,29 @@ class _Fit(NamedTuple):
     converged: bool
 
 
-def _optimise(svi: SVI, state: Any, rate: float, most: int, progress: bool) -> _Fit:
-    run = jax.jit(functools.partial(_steps, svi))
+def _optimise(svi: SVI, state: Any, rate: float, max_steps: int, progress: bool) -> _SviResult:
+    run = jax.jit(functools.partial(_run_steps, svi))
     previous = plateau = last = _Round(math.inf, 0.0, 0, True)
     done = skipped = cuts = 0
     with progress_bar(desc="Fitting", unit=" steps", disable=not progress) as bar:
-        while done < most:
-            count = min(ROUND, most - done)
+        while done < max_steps:
+            count = min(ROUND_STEPS, max_steps - done)
             state, losses, drift = run(state, rate, count)
-            previous, last = last, _summary(np.asarray(losses)[:count], np.asarray(drift))
+            previous, last = last, _summarise_round(np.asarray(losses)[:count], np.asarray(drift))
             done, skipped = done + count, skipped + last.skipped
             bar.set_postfix(elbo=f"{-last.loss:.2f}", refresh=False)
             bar.update(count)
             if last.skipped == count:
                 break
-            if last.is_drifting or last.improves_on(previous) or count < ROUND:
+            if last.is_drifting or last.improves_on(previous) or count < ROUND_STEPS:
                 continue
-            if cuts >= FEWEST_CUTS and not last.improves_on(plateau):
-                return _Fit(state, last, done, skipped, True)
-            plateau, rate, cuts = last, rate * CUT, cuts + 1
-    return _Fit(state, last, done, skipped, False)
+            if cuts >= MIN_CUTS and not last.improves_on(plateau):
+                return _SviResult(state, last, done, skipped, True)
+            plateau, rate, cuts = last, rate * RATE_DECAY, cuts + 1
+    return _SviResult(state, last, done, skipped, False)
 
 
-def _steps(svi: SVI, state: Any, rate: jax.Array, count: jax.Array) -> tuple[Any, Any, Any]:
+def _run_steps(svi: SVI, state: Any, rate: jax.Array, count: jax.Array) -> tuple[Any, Any, Any]:
     """The new state, the losses, and each parameter's move in standard errors of a random walk."""
     svi = copy.copy(svi)
     svi.optim = _adam(rate)
@@ -178,14 +192,14 @@ def _steps(svi: SVI, state: Any, rate: jax.Array, count: jax.Array) -> tuple[Any
         after, loss = svi.stable_update(before)
         return after, losses.at[i].set(loss), squares + (flat(after) - flat(before)) ** 2
 
-    start = state, jnp.zeros(ROUND), jnp.zeros_like(flat(state))
+    start = state, jnp.zeros(ROUND_STEPS), jnp.zeros_like(flat(state))
     end, losses, squares = jax.lax.fori_loop(0, count, step, start)
     # Momentum correlates the steps, which widens the walk.
     spread = jnp.sqrt(squares * (1 + MOMENTUM) / (1 - MOMENTUM))
     return end, losses, jnp.where(spread > 0, jnp.abs(flat(end) - flat(state)) / spread, 0)
 
 
-def _summary(losses: np.ndarray, drift: np.ndarray) -> _Round:
+def _summarise_round(losses: np.ndarray, drift: np.ndarray) -> _Round:
     finite = losses[np.isfinite(losses)]
     if not len(finite):
         return _Round(math.nan, math.nan, len(losses), False)
@@ -200,7 +214,7 @@ def _adam(rate: Any) -> Any:
     return numpyro.optim.Adam(rate, b1=MOMENTUM, b2=0.99)
 
 
-class _Frame(NamedTuple):
+class _Standardisation(NamedTuple):
     """Maps the guide's coordinates z to the free ones, location + scale * (shear @ z).
 
     Attributes:
@@ -224,9 +238,9 @@ class _Frame(NamedTuple):
 
 
 def _standardise(
-    posterior: Posterior, start: Point, family: Any, rng: np.random.Generator
-) -> _Frame:
-    """A frame with no correlations beyond those that the guide stands for."""
+    posterior: ExportedPosterior, start: Point, family: Any, rng: np.random.Generator
+) -> _Standardisation:
+    """Standardise the coordinates, removing only the correlations that the guide can express."""
     flat, unravel = ravel_pytree(start)
     run = jax.jit(jax.vmap(jax.value_and_grad(lambda x: posterior.potential(unravel(x)))))
 
@@ -239,21 +253,24 @@ def _standardise(
     shear = None
     if rank := ranks.get(family):
         shear = covariance_root(potential, location, scale, noise, rank)
-    return _Frame(start, location, scale, shear)
+    return _Standardisation(start, location, scale, shear)
 
 
-def _in_standard_coordinates(posterior: Posterior, frame: _Frame) -> None:
-    """An autoguide fixes each site's bounds at its start, although they may depend on latents."""
+def _in_standard_coordinates(posterior: ExportedPosterior, standard: _Standardisation) -> None:
+    """The model that the guide is fitted to, with one unconstrained site for each latent.
+
+    An autoguide fixes each site's bounds at its start, although they may depend on latents.
+    """
     point = {
         name: numpyro.sample(name, ImproperUniform(constraints.real, (), x.shape))
-        for name, x in frame.like.items()
+        for name, x in standard.like.items()
     }
-    log_density = frame.log_det - posterior.potential(frame.free(point))
+    log_density = standard.log_det - posterior.potential(standard.free(point))
     numpyro.factor("/density", log_density)  # no variable has such a name
 
 
-def _problems(fit: _Fit, idata: Any) -> Iterator[str]:
-    if fit.last.skipped or fit.skipped > SKIPPED_SHARE * fit.steps:
+def _warnings(fit: _SviResult, idata: Any) -> Iterator[str]:
+    if fit.last.skipped or fit.skipped > MAX_SKIPPED_SHARE * fit.steps:
         yield (
             f"In {fit.skipped} of {fit.steps} steps the loss or its gradient was NaN or infinite, "
             "and the step was skipped. The guide reaches values that the model rules out, so the "
@@ -269,26 +286,6 @@ def _problems(fit: _Fit, idata: Any) -> Iterator[str]:
         yield f"Some draws of {', '.join(undefined)} are NaN."
 
 
-# A location and a scale for each free coordinate, in which a guide is fitted.
-#
-# Adam moves each parameter by about its learning rate, so it needs coordinates in which the posteri
-# is near 0 and about 1 wide. They come from a rough fit of independent normals, by L-BFGS on an ELB
-# whose draws are fixed (Giordano, Ingram and Broderick 2024). That fit is repeated in its own
-# coordinates, so it does not depend on units either.
-#
-
-
-MAX_ROUNDS, STEPS_PER_ROUND = 30, 100
-MAX_DENSE_SIZE, DIFFERENCE = 2000, 1e-3  # the second is in standard deviations
-MAX_LOG_STRETCH = 5.0  # of a scale in one round
-SMALL_NEWTON_GAIN = 0.01  # nats
-FAR = 1e3  # after strides of so many scales, those are measured afresh
-FIRST_SHARE, MAX_SHRINKS = 0.1, 20  # of the local scales, so that the fit starts where it was told
-
-# From rows of points, minus the log density of each, and its gradient.
-Potential = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-
-
 def fixed_draws(rng: np.random.Generator, size: int) -> np.ndarray:
     """Rows of normal numbers. Each column has a mean of exactly 0 and a variance of exactly 1."""
     noise = rng.standard_normal((scales.PROBES, size))
@@ -298,7 +295,13 @@ def fixed_draws(rng: np.random.Generator, size: int) -> np.ndarray:
 def location_and_scale(
     potential: Potential, start: np.ndarray, noise: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation of each coordinate under the rough fit."""
+    """The mean and standard deviation of each coordinate, from a rough fit of independent normals.
+
+    Adam moves each parameter by about its learning rate, so it needs coordinates in which the
+    posterior is near 0 and about 1 wide. This fit is L-BFGS on an ELBO whose draws are fixed
+    (Giordano, Ingram and Broderick 2024). It is repeated in its own coordinates, so that it does
+    not depend on units either.
+    """
     with importing:
         from scipy.optimize import minimize
 
@@ -306,41 +309,41 @@ def location_and_scale(
     location, scale, stride = start, np.ones(size), math.inf
 
     def loss(
-        change: np.ndarray, wall: float = math.inf, stride: float = 1.0, unit: float = 1.0
+        change: np.ndarray, penalty: float = math.inf, stride: float = 1.0, unit: float = 1.0
     ) -> tuple[float, np.ndarray]:
         """Minus the ELBO in `unit`s, after a shift in `stride`s of the scale, and a log stretch."""
         shift, log_stretch = np.split(change, 2)
         offsets = scale * np.exp(log_stretch) * noise
         values, gradients = potential(location + stride * scale * shift + offsets)
         value = float(values.mean() - log_stretch.sum())
-        slope = stride * scale * gradients.mean(axis=0)
-        gradient = np.append(slope, (gradients * offsets).mean(axis=0) - 1)
+        by_shift = stride * scale * gradients.mean(axis=0)
+        gradient = np.append(by_shift, (gradients * offsets).mean(axis=0) - 1)
         is_finite = math.isfinite(value) and np.isfinite(gradient).all()
-        return (value / unit, gradient / unit) if is_finite else (wall, np.zeros_like(change))
+        return (value / unit, gradient / unit) if is_finite else (penalty, np.zeros_like(change))
 
-    still = np.zeros(2 * size)
+    zero = np.zeros(2 * size)
     bounds = [(None, None)] * size + [(-MAX_LOG_STRETCH, MAX_LOG_STRETCH)] * size
     options = {"maxiter": STEPS_PER_ROUND, "ftol": 1e-13, "gtol": 1e-9}
     with np.errstate(all="ignore"):
         for _ in range(MAX_ROUNDS):
-            if stride > FAR:
+            if stride > LONG_STRIDE:
                 scale = scales.from_gradients(lambda x: potential(x)[1], location, scale)
                 for _ in range(MAX_SHRINKS):
                     scale = FIRST_SHARE * scale
-                    if loss(still)[0] < math.inf:
+                    if loss(zero)[0] < math.inf:
                         break
-            before, gradient = loss(still)
-            # High on a wall such as exp(x), a shift of one scale is lost in rounding. So a stride
-            # is the shorter of Newton's step and the one that would bring the loss to 0.
-            slope = max(float(np.abs(gradient[:size]).max()), 1.0)
-            stride = min(slope, max(abs(before), 1.0) / slope)
-            unit = stride * slope
-            # A line search backs away from a finite wall, but gives up at an infinite one.
+            before, gradient = loss(zero)
+            # Where the loss is as steep as exp(x), a shift of one scale is lost in rounding. So a
+            # stride is the shorter of Newton's step and the one that would bring the loss to 0.
+            steepness = max(float(np.abs(gradient[:size]).max()), 1.0)
+            stride = min(steepness, max(abs(before), 1.0) / steepness)
+            unit = stride * steepness
+            # A line search recovers from a large finite loss, but not from an infinite one.
             args = (before + abs(before) + 1) / unit, stride, unit
-            found = minimize(loss, still, args, "L-BFGS-B", True, bounds=bounds, options=options)
+            found = minimize(loss, zero, args, "L-BFGS-B", True, bounds=bounds, options=options)
             shift, log_stretch = np.split(found.x, 2)
             location, scale = location + stride * scale * shift, scale * np.exp(log_stretch)
-            if not before - unit * found.fun > SMALL_NEWTON_GAIN:
+            if not before - unit * found.fun > SMALL_ROUGH_GAIN:
                 break
     return location, scale
 

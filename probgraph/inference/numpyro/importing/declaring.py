@@ -1,4 +1,4 @@
-"""From sites on placeholders to the variables of a `Model`."""
+"""Declaring traced sites as the variables of a `Model`."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from probgraph.distributions import Distribution, Flat, Independent, constraints
 from probgraph.distributions.base.distribution import log_prob_inside
 from probgraph.distributions.base.tree import mapped, nodes_of
 from probgraph.distributions.constraints import Constraint, innermost, last_axes
-from probgraph.inference.numpyro.importing.families import Weighted, expanded
-from probgraph.inference.numpyro.importing.series import Group, Series, Simulator
-from probgraph.inference.numpyro.importing.sites import Kind, Site
+from probgraph.inference.numpyro.importing.families import Weighted, expand
+from probgraph.inference.numpyro.importing.series import LatentGroup, Series, Simulator
+from probgraph.inference.numpyro.importing.sites import Site, SiteKind
 from probgraph.ppl import Model, checks
 from probgraph.ppl.spec.model_spec import bind, checked_values
 
@@ -33,23 +33,23 @@ class ImportedModel(Model):
 
     def __init__(self) -> None:
         super().__init__()
-        self.idle_priors: dict[str, Node] = {}
+        self.unread_priors: dict[str, Node] = {}
 
     def log_density(self, values: Mapping[str, ArrayLike]) -> float:
         """NumPyro's joint log density, which leaves out the priors of those entries."""
         total = super().log_density(values)
         if not math.isfinite(total):
             return total
-        idle = bind(self, list(self.idle_priors.values()))
-        return total - float(sum(evaluate(idle, checked_values(self, values))))
+        unread = bind(self, list(self.unread_priors.values()))
+        return total - float(sum(evaluate(unread, checked_values(self, values))))
 
 
-class Declarer:
+class ModelBuilder:
     """Declares the sites, each after the latents that it depends on.
 
     Args:
         sites: The sites, on `leaves`.
-        leaves: The placeholder of each latent, by name.
+        leaves: The placetree of each latent, by name.
         simulator: Gives the draws of a group of latents, by their names.
         idle: The latents whose masked entries nothing reads.
 
@@ -64,9 +64,9 @@ class Declarer:
         sites: Sequence[Site],
         leaves: Mapping[str, Node],
         simulator: Callable[[Sequence[str]], Simulator],
-        idle: Collection[str] = (),
+        unread: Collection[str] = (),
     ) -> None:
-        self._sites, self._leaves, self._simulator, self._idle = sites, leaves, simulator, idle
+        self._sites, self._leaves, self._simulator, self._unread = sites, leaves, simulator, unread
         self._values: dict[Node, Node] = {}
         self._taken = {site.name for site in sites} | {"chain", "draw"}
         self.model = ImportedModel()
@@ -75,37 +75,39 @@ class Declarer:
         self.current: Site | None = None
 
     def declare(self) -> ImportedModel:
-        for group, is_cyclic in _in_order(self._sites, self._leaves):
+        for group, is_cyclic in _sort_sites(self._sites, self._leaves):
             self.groups.append([site.name for site in group])
             self.current = group[0]
             if is_cyclic:
-                self._series(group)
+                self._declare_series(group)
             else:
-                self._single(self._bound(group[0]))
+                self._declare_site(self._bind(group[0]))
         return self.model
 
-    def _single(self, site: Site) -> None:
-        if site.kind is Kind.DETERMINISTIC:
+    def _declare_site(self, site: Site) -> None:
+        if site.kind is SiteKind.DETERMINISTIC:
             self.model.deterministic(site.name, site.value, dims=self._dims(site))
-        elif site.kind is Kind.FACTOR:
+        elif site.kind is SiteKind.FACTOR:
             self.model.factor(site.name, site.value)
-        elif site.kind is Kind.OBSERVED:
-            self._observed(site)
+        elif site.kind is SiteKind.OBSERVED:
+            self._declare_observed(site)
         else:
             with checks.about(site.label):
                 prior, restriction = self._prior(site)
-            self._latent(site, prior, restriction)
-            if site.name in self._idle:
-                self._note_idle(site, self._values[self._leaves[site.name]])
+            self._declare_latent(site, prior, restriction)
+            if site.name in self._unread:
+                self._record_unread_prior(site, self._values[self._leaves[site.name]])
 
-    def _latent(self, site: Site, prior: Distribution, restriction: Constraint | None) -> None:
+    def _declare_latent(
+        self, site: Site, prior: Distribution, restriction: Constraint | None
+    ) -> None:
         leaf = self._leaves[site.name]
         node = self.model.latent(
             site.name, prior, shape=leaf.shape, dims=self._dims(site), support=restriction
         )
         self._values[leaf] = pg.reshape(node, leaf.shape)  # the jaxpr's shapes are fixed
 
-    def _observed(self, site: Site) -> None:
+    def _declare_observed(self, site: Site) -> None:
         value = as_node(site.value)
         with checks.about(site.label):
             base, data = _base(site), known_value(value)
@@ -116,22 +118,22 @@ class Declarer:
                     raise ValueError("Its data have NaN where they are not masked out.")
                 data = data if kept.all() else np.where(kept, data, np.nan)
                 site = site._replace(mask=None)  # they are gaps now, which LOO leaves out
-            scored = _weighted(base, site.mask, site.scale)
+            scored = _apply_weights(base, site.mask, site.scale)
             if data is not None and (extra := site.event_dim - base.event_dim):
                 batch = value.shape[: value.ndim - base.event_dim]
-                scored = Independent(expanded(scored, batch), extra)
+                scored = Independent(expand(scored, batch), extra)
         if data is None:
             self.model.factor(site.name, scored.log_prob(value))
         else:
             self.model.observe(site.name, scored, data, dims=self._dims(site))
 
-    def _series(self, sites: Sequence[Site]) -> None:
+    def _declare_series(self, sites: Sequence[Site]) -> None:
         members = {site.name: self._leaves[site.name] for site in sites}
         terms, supports, is_normalised = [], [], True
         for site in sites:
             self.current = site
             with checks.about(site.label):
-                prior, restriction = self._prior(self._without_nan(site))
+                prior, restriction = self._prior(self._mask_nan(site))
                 supports.append(innermost(restriction or prior.support))
                 if set(members.values()) & set(free_variables(nodes_of(supports[-1]))):
                     raise NotImplementedError(
@@ -143,45 +145,46 @@ class Declarer:
         read = set(free_variables(nodes_of(sites)))
         parents = {k: x for k, x in self._leaves.items() if x in read and k not in members}
         simulate = self._simulator(list(members))
-        group = Group(members, parents, sum(terms[1:], terms[0]), simulate, is_normalised)
+        group = LatentGroup(members, parents, sum(terms[1:], terms[0]), simulate, is_normalised)
         for site, support in zip(sites, supports):
             known = {**parents, **members}.items()
             given = {name: self._values[x] for name, x in known if x in self._values}
-            self._latent(
-                site, Series(group, site.name, given, _replaced(support, self._values)), None
+            self._declare_latent(
+                site, Series(group, site.name, given, _substitute(support, self._values)), None
             )
         for site in sites:
-            if site.name in self._idle:
-                self._note_idle(self._bound(site), self._values[members[site.name]])
+            if site.name in self._unread:
+                self._record_unread_prior(self._bind(site), self._values[members[site.name]])
 
     def _prior(self, site: Site) -> tuple[Distribution, Constraint | None]:
         restriction = None if site.restriction is None else site.restriction.build()
         if restriction is not None:  # a flat density is the same under any mask or scale
             return _base(site), None if restriction is constraints.real else restriction
-        if site.name not in self._idle:
-            return _weighted(_base(site), site.mask, site.scale), None
-        # A scaled prior is not normalised, so idle entries would pull on its parameters.
+        if site.name not in self._unread:
+            return _apply_weights(_base(site), site.mask, site.scale), None
+        # A scaled prior is not normalised, so unread entries would bias its parameters.
         scale = None if site.scale is None else pg.where(site.mask, site.scale, 1)
-        return _weighted(_base(site), None, scale), None
+        return _apply_weights(_base(site), None, scale), None
 
-    def _note_idle(self, site: Site, value: Node) -> None:
-        rest = _weighted(_base(site), ~site.mask, None)
-        self.model.idle_priors[site.name] = pg.sum(log_prob_inside(rest, value))
+    def _record_unread_prior(self, site: Site, value: Node) -> None:
+        rest = _apply_weights(_base(site), ~site.mask, None)
+        self.model.unread_priors[site.name] = pg.sum(log_prob_inside(rest, value))
 
-    def _bound(self, site: Site) -> Site:
+    def _bind(self, site: Site) -> Site:
         """The site on the model's own nodes."""
-        return _replaced(self._without_nan(site), self._values)
+        return _substitute(self._mask_nan(site), self._values)
 
-    def _without_nan(self, site: Site) -> Site:
-        """A model refuses an array with NaN, which NumPyro's users pass in and then mask out."""
+    def _mask_nan(self, site: Site) -> Site:
+        """Rebuild each constant with NaN as a `where`, since a model refuses such an array."""
         arrays = [x for x in toposort(nodes_of(site)) if isinstance(x.op, Constant) and x.ndim]
-        holed = {x: gaps for x in arrays if (gaps := np.isnan(x.op.value)).any()}
-        if holed and site.kind is not Kind.DETERMINISTIC:
+        with_gaps = {x: gaps for x in arrays if (gaps := np.isnan(x.op.value)).any()}
+        if with_gaps and site.kind is not SiteKind.DETERMINISTIC:
             self.with_nan.add(site.name)
         rebuilt = {
-            x: pg.where(gaps, np.nan, np.where(gaps, 0, x.op.value)) for x, gaps in holed.items()
+            x: pg.where(gaps, np.nan, np.where(gaps, 0, x.op.value))
+            for x, gaps in with_gaps.items()
         }
-        return _replaced(site, rebuilt) if holed else site
+        return _substitute(site, rebuilt) if with_gaps else site
 
     def _dims(self, site: Site) -> list[str | None]:
         """The plates, less any whose name is taken or was used for another length."""
@@ -192,9 +195,9 @@ class Declarer:
         ]
 
 
-def _replaced(holder: Any, replacements: Mapping[Node, Node]) -> Any:
-    nodes = nodes_of(holder)
-    return mapped(holder, Node, dict(zip(nodes, substitute(nodes, replacements))).__getitem__)
+def _substitute(tree: Any, replacements: Mapping[Node, Node]) -> Any:
+    nodes = nodes_of(tree)
+    return mapped(tree, Node, dict(zip(nodes, substitute(nodes, replacements))).__getitem__)
 
 
 def _base(site: Site) -> Distribution:
@@ -202,7 +205,7 @@ def _base(site: Site) -> Distribution:
     return site.prior.build()
 
 
-def _weighted(base: Distribution, mask: Node | None, scale: Node | None) -> Distribution:
+def _apply_weights(base: Distribution, mask: Node | None, scale: Node | None) -> Distribution:
     weights = pg.astype(
         pg.where(True if mask is None else mask, 1 if scale is None else scale, 0), FLOAT
     )
@@ -210,7 +213,7 @@ def _weighted(base: Distribution, mask: Node | None, scale: Node | None) -> Dist
     return base if is_plain else Weighted(base, weights)
 
 
-def _in_order(
+def _sort_sites(
     sites: Sequence[Site], leaves: Mapping[str, Node]
 ) -> Iterator[tuple[list[Site], bool]]:
     """Groups of sites that can be declared in turn, and whether each depends on itself.
@@ -221,7 +224,7 @@ def _in_order(
     pending = {site.name: site for site in sites}
     reads = {}
     for site in sites:
-        used = nodes_of(site._replace(value=None) if site.kind is Kind.LATENT else site)
+        used = nodes_of(site._replace(value=None) if site.kind is SiteKind.LATENT else site)
         reads[site.name] = {names[leaf] for leaf in free_variables(used)}
 
     def ancestors(name: str) -> set[str]:

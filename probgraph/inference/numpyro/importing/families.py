@@ -1,4 +1,4 @@
-"""The distributions of NumPyro's that are the same as ours."""
+"""NumPyro's distributions as our own families, and our forms of `expand`, `mask` and `scale`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from probgraph.distributions.base.distribution import (
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.unit_cube import Cube, from_cube, mapping
-from probgraph.inference.numpyro.importing.plans import Plan, numpyro_name, plan
+from probgraph.inference.numpyro.importing.deferred import Deferred, defer, numpyro_name
 
 # These have the same name, and an attribute for each parameter that ours declares.
 _SAME = (
@@ -45,8 +45,8 @@ _FAMILIES: dict[str, tuple[type[Distribution], tuple[str, ...]]] = {
         for name in _SAME.split()
     },
     **{
-        f"{name}{chance.title()}": (getattr(dist, name), (*counts, chance))
-        for chance in ("probs", "logits")
+        f"{name}{parameter.title()}": (getattr(dist, name), (*counts, parameter))
+        for parameter in ("probs", "logits")
         for names, counts in [
             (["Bernoulli", "Categorical", "Geometric"], []),
             (["Binomial", "Multinomial"], ["total_count"]),
@@ -72,34 +72,34 @@ _BIJECTORS: dict[str, tuple[Any, ...]] = {
 
 
 class UnknownFamily(Exception):
-    """We have no distribution that is the same."""
+    """None of our families equals this distribution."""
 
 
-def family_of(d: Any) -> Plan:
+def family_of(d: Any) -> Deferred:
     """Our form of a NumPyro distribution, whose batch shape may be smaller but broadcasts."""
     name = numpyro_name(d)
     if name in _FAMILIES:
         family, arguments = _FAMILIES[name]
-        return _planned(family, d, *arguments)
+        return _defer_family(family, d, *arguments)
     if name in _COMPOSED:
         return _COMPOSED[name](d)
     raise UnknownFamily
 
 
-def _planned(family: type[Distribution], d: Any, *names: str) -> Plan:
-    return plan(_family, family, **{name: getattr(d, name) for name in names})
+def _defer_family(family: type[Distribution], d: Any, *names: str) -> Deferred:
+    return defer(_family, family, **{name: getattr(d, name) for name in names})
 
 
 def _family(family: type[Distribution], *parts: Distribution, **arguments: Any) -> Distribution:
     for name in arguments.keys() & declared_parameters(family).keys():
-        arguments[name] = _lean(
+        arguments[name] = _unbroadcast(
             arguments[name], declared_parameters(family)[name].constraint.event_dim
         )
     return family(*parts, **arguments)
 
 
-def _lean(value: Any, event_dim: int = 0) -> Node:
-    """A parameter without the broadcasting that NumPyro does, which hides that it is one number."""
+def _unbroadcast(value: Any, event_dim: int = 0) -> Node:
+    """A parameter without NumPyro's broadcasting, which hides a scalar from the rewrites."""
     x = pg.astype(as_node(value if isinstance(value, Node) else np.asarray(value)), FLOAT)
     event = x.shape[x.ndim - event_dim :]
     while isinstance(x.op, BroadcastTo):
@@ -109,82 +109,84 @@ def _lean(value: Any, event_dim: int = 0) -> Node:
     return pg.reshape(pg.broadcast_to(x, shape), event if first is None else shape[first:])
 
 
-def _whole(d: Any) -> Plan:
-    """With its full batch shape, for a distribution that counts those axes."""
-    return plan(expanded, family_of(d), tuple(d.batch_shape))
+def _with_full_batch(d: Any) -> Deferred:
+    """The family with its full batch shape, as `Independent` and mixtures need."""
+    return defer(expand, family_of(d), tuple(d.batch_shape))
 
 
 def _negative_binomial(concentration: Any, rate: Any) -> Distribution:
-    concentration, rate = _lean(concentration), _lean(rate)
-    is_from_mean = rate.op is pg.divide and _lean(rate.inputs[0]) is concentration
+    concentration, rate = _unbroadcast(concentration), _unbroadcast(rate)
+    is_from_mean = rate.op is pg.divide and _unbroadcast(rate.inputs[0]) is concentration
     mean = rate.inputs[1] if is_from_mean else concentration / rate
     return dist.NegativeBinomial2(mean, concentration)
 
 
-def _multivariate_normal(d: Any) -> Plan:
+def _multivariate_normal(d: Any) -> Deferred:
     given = (x for x in ("covariance_matrix", "precision_matrix") if vars(d).get(x) is not None)
-    return _planned(dist.MultivariateNormal, d, "loc", next(given, "scale_tril"))
+    return _defer_family(dist.MultivariateNormal, d, "loc", next(given, "scale_tril"))
 
 
-def _zero_sum_normal(d: Any) -> Plan:
+def _zero_sum_normal(d: Any) -> Deferred:
     if np.ndim(d.scale):
         raise UnknownFamily
-    return _planned(dist.ZeroSumNormal, d, "scale", "event_shape")
+    return _defer_family(dist.ZeroSumNormal, d, "scale", "event_shape")
 
 
-def _truncated(d: Any) -> Plan:
+def _truncated(d: Any) -> Deferred:
     bounds = {name: getattr(d, name) for name in ("low", "high") if name in d.arg_constraints}
     if numpyro_name(base := d.base_dist) == "Normal":
-        return plan(_family, dist.TruncatedNormal, loc=base.loc, scale=base.scale, **bounds)
-    return plan(_family, dist.TruncatedDistribution, family_of(base), **bounds)
+        return defer(_family, dist.TruncatedNormal, loc=base.loc, scale=base.scale, **bounds)
+    return defer(_family, dist.TruncatedDistribution, family_of(base), **bounds)
 
 
-def _folded(d: Any) -> Plan:
+def _folded(d: Any) -> Deferred:
     base, name = d.base_dist, numpyro_name(d.base_dist)
     if name not in ("Normal", "Cauchy", "StudentT"):
         raise UnknownFamily
     if isinstance(base.loc, jax.core.Tracer) or np.any(np.asarray(base.loc)):
         raise UnknownFamily
     if name == "StudentT":
-        return plan(_family, dist.HalfStudentT, nu=base.df, sigma=base.scale)
-    return _planned(getattr(dist, f"Half{name}"), base, "scale")
+        return defer(_family, dist.HalfStudentT, nu=base.df, sigma=base.scale)
+    return _defer_family(getattr(dist, f"Half{name}"), base, "scale")
 
 
-def _zero_inflated(gate: str, d: Any) -> Plan:
+def _zero_inflated(gate: str, d: Any) -> Deferred:
     arguments = {gate: getattr(d, gate)}
-    return plan(_family, dist.ZeroInflatedDistribution, family_of(d.base_dist), **arguments)
+    return defer(_family, dist.ZeroInflatedDistribution, family_of(d.base_dist), **arguments)
 
 
-def _bijector(transform: Any) -> Plan:
+def _bijector(transform: Any) -> Deferred:
     if (name := numpyro_name(transform)) == "ComposeTransform":
-        return plan(bijectors.Chain, [_bijector(part) for part in transform.parts])
+        return defer(bijectors.Chain, [_bijector(part) for part in transform.parts])
     if name not in _BIJECTORS:
         raise UnknownFamily
     kind, *names = _BIJECTORS[name]
-    return plan(kind, *(getattr(transform, name) for name in names))
+    return defer(kind, *(getattr(transform, name) for name in names))
 
 
-_COMPOSED: dict[str, Callable[[Any], Plan]] = {
+_COMPOSED: dict[str, Callable[[Any], Deferred]] = {
     **dict.fromkeys(
         ["GammaPoisson", *(f"NegativeBinomial{end}" for end in ("2", "Probs", "Logits"))],
-        lambda d: plan(_negative_binomial, d.concentration, d.rate),
+        lambda d: defer(_negative_binomial, d.concentration, d.rate),
     ),
     **{f"{side}TruncatedDistribution": _truncated for side in ("Left", "Right", "TwoSided")},
     "ExpandedDistribution": lambda d: family_of(d.base_dist),
     "FoldedDistribution": _folded,
-    "Independent": lambda d: plan(
-        dist.Independent, _whole(d.base_dist), d.reinterpreted_batch_ndims
+    "Independent": lambda d: defer(
+        dist.Independent, _with_full_batch(d.base_dist), d.reinterpreted_batch_ndims
     ),
-    "MixtureGeneral": lambda d: plan(
+    "MixtureGeneral": lambda d: defer(
         dist.MixtureGeneral,
         family_of(d.mixing_distribution),
         [family_of(part) for part in d.component_distributions],
     ),
-    "MixtureSameFamily": lambda d: plan(
-        dist.MixtureSameFamily, family_of(d.mixing_distribution), _whole(d.component_distribution)
+    "MixtureSameFamily": lambda d: defer(
+        dist.MixtureSameFamily,
+        family_of(d.mixing_distribution),
+        _with_full_batch(d.component_distribution),
     ),
     "MultivariateNormal": _multivariate_normal,
-    "TransformedDistribution": lambda d: plan(
+    "TransformedDistribution": lambda d: defer(
         dist.TransformedDistribution, family_of(d.base_dist), [*map(_bijector, d.transforms)]
     ),
     "ZeroInflatedLogits": functools.partial(_zero_inflated, "gate_logits"),
@@ -192,9 +194,6 @@ _COMPOSED: dict[str, Callable[[Any], Plan]] = {
     "ZeroInflatedProbs": functools.partial(_zero_inflated, "gate"),
     "ZeroSumNormal": _zero_sum_normal,
 }
-
-
-# Distributions that widen or weight another, as NumPyro's `expand`, `mask` and `scale` do.
 
 
 class Expanded(Combinator):
@@ -233,7 +232,7 @@ class Expanded(Combinator):
         return typical_range(self.base_dist)
 
 
-def expanded(base: Distribution, shape: Shape) -> Distribution:
+def expand(base: Distribution, shape: Shape) -> Distribution:
     is_whole = pg.broadcast_shapes(base.batch_shape, shape) == base.batch_shape
     return base if is_whole else Expanded(base, shape)
 

@@ -1,4 +1,7 @@
-"""Any other distribution, through its own `log_prob`, support and sampler."""
+"""NumPyro's constraints as our supports, and distributions for which we have no family.
+
+Such a foreign distribution works through its own traced `log_prob`, support and sampler.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +22,18 @@ from probgraph.core.runtime.thread_warnings import ignoring_warnings
 from probgraph.distributions import Distribution, Flat, bijectors, constraints
 from probgraph.distributions.base.distribution import Pair, Shape, as_float
 from probgraph.distributions.constraints import Constraint
-from probgraph.inference.numpyro.importing.plans import Plan, numpyro_name, plan
-from probgraph.inference.numpyro.jaxprs import Traced, Translator
-from probgraph.inference.numpyro.jaxprs.values import as_operand, opened, type_of
-from probgraph.inference.numpyro.sets import SHARED_SETS, with_rank
+from probgraph.inference.numpyro.importing.deferred import Deferred, defer, numpyro_name
+from probgraph.inference.numpyro.jaxprs import TracedFunction, Translator
+from probgraph.inference.numpyro.jaxprs.values import as_operand, inner_jaxpr, type_of
+from probgraph.inference.numpyro.supports import SHARED_SETS, with_event_dim
 
-BULK = (0.16, 0.84)
+BULK_QUANTILES = (0.16, 0.84)
 
 
 def foreign(
-    d: Any, value: Any, rank: int, support: Plan | None, is_latent: bool, step: Any
-) -> Plan:
-    """The plan of a `Foreign`.
+    d: Any, value: Any, rank: int, support: Deferred | None, is_latent: bool, step: Any
+) -> Deferred:
+    """The deferred construction of a `Foreign`.
 
     Args:
         d: NumPyro's distribution.
@@ -48,32 +51,32 @@ def foreign(
 
     def sample(key: jax.Array) -> jax.Array:
         own = value.shape[: value.ndim - d.event_dim]
-        drawn = d.expand(own).sample(key) if step is None else _by_step(d, step, key, own)
+        drawn = d.expand(own).sample(key) if step is None else _sample_by_step(d, step, key, own)
         return jnp.reshape(drawn, value.shape)
 
     def quantiles() -> list[jax.Array]:
-        return [jnp.broadcast_to(d.icdf(q), value.shape) for q in BULK]
+        return [jnp.broadcast_to(d.icdf(q), value.shape) for q in BULK_QUANTILES]
 
     def moments() -> list[jax.Array]:
         spread = jnp.sqrt(d.variance)
         return [jnp.broadcast_to(d.mean + side * spread, value.shape) for side in (-1, 1)]
 
-    bulk = (_if_defined(quantiles) or _if_defined(moments)) if is_latent else None
-    sampler = _if_defined(sample, jax.eval_shape(jax.random.key, 0))
-    density = Traced.of(log_prob, value)
-    return plan(Foreign, type(d).__name__, density, sampler, bulk, support, _is_improper(d))
+    bulk = (_try_trace(quantiles) or _try_trace(moments)) if is_latent else None
+    sampler = _try_trace(sample, jax.eval_shape(jax.random.key, 0))
+    density = TracedFunction.of(log_prob, value)
+    return defer(Foreign, type(d).__name__, density, sampler, bulk, support, _is_improper(d))
 
 
-def _if_defined(function: Callable[..., Any], *examples: Any) -> Traced | None:
+def _try_trace(function: Callable[..., Any], *examples: Any) -> TracedFunction | None:
     try:
         with ignoring_warnings():
-            return Traced.of(function, *examples)
-    except Exception:  # a fit needs none of these, so its author may never have run it
+            return TracedFunction.of(function, *examples)
+    except Exception:  # a fit needs none of these methods, so they may be missing or broken
         return None
 
 
-def _by_step(stacked: Any, step: Any, key: jax.Array, batch: tuple[int, ...]) -> jax.Array:
-    """The parts of a stacked distribution keep the shapes of one step, and would share noise."""
+def _sample_by_step(stacked: Any, step: Any, key: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    """Draw each step of a distribution that a scan stacked, lest the steps share their noise."""
     examples, structure = jax.tree.flatten(step)
     leaves = [
         jnp.reshape(x, (batch[0], *jnp.shape(like)))
@@ -97,9 +100,9 @@ class Foreign(Distribution):
     def __init__(
         self,
         name: str,
-        density: Traced,
-        sampler: Traced | None,
-        bulk: Traced | None,
+        density: TracedFunction,
+        sampler: TracedFunction | None,
+        bulk: TracedFunction | None,
         support: Constraint | None,
         is_improper: bool,
     ) -> None:
@@ -121,7 +124,7 @@ class Foreign(Distribution):
 
     @property
     def support(self) -> Constraint:
-        return with_rank(self.inside, self.event_dim)
+        return with_event_dim(self.inside, self.event_dim)
 
     def _log_prob(self, x: Node) -> Node:
         return self.density(x)[0]
@@ -131,7 +134,7 @@ class Foreign(Distribution):
             raise self._lacks(f"a way to draw a batch of shape {shape} that JAX can trace")
         closed, consts = self.sampler
         own = type_of(closed.out_avals[0])
-        operands = map(as_operand, consts, (var.aval for var in opened(closed).constvars))
+        operands = map(as_operand, consts, (var.aval for var in inner_jaxpr(closed).constvars))
         return _Sampled(closed)(rng.next_key(), pg.zeros(own.shape, own.dtype), *operands)
 
     def _typical_range(self) -> Pair | None:
@@ -151,10 +154,7 @@ class _Sampled(Noise):
     closed: Any
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
-        return jax.core.eval_jaxpr(opened(self.closed), [jnp.asarray(x) for x in rest], key)[0]
-
-
-# NumPyro's constraints as our supports.
+        return jax.core.eval_jaxpr(inner_jaxpr(self.closed), [jnp.asarray(x) for x in rest], key)[0]
 
 
 _STRICT = ("_GreaterThan", "_LessThan", "_OpenInterval", "_Positive", "_SoftplusPositive")
@@ -166,38 +166,38 @@ _CLOSED = (
     "_Nonnegative",
     "_UnitInterval",
 )
-_WHOLE = ("_IntegerGreaterThan", "_IntegerInterval", "_IntegerNonnegative", "_IntegerPositive")
+_INTEGER = ("_IntegerGreaterThan", "_IntegerInterval", "_IntegerNonnegative", "_IntegerPositive")
 _NAMED = {
     **{type(getattr(theirs, name)).__name__: name for name in (*SHARED_SETS, "boolean", "real")},
     "_SoftplusLowerCholesky": "lower_cholesky",
 }
 
 
-def known_support(constraint: Any) -> Plan | None:
-    """The innermost set, if we have one like it."""
+def known_support(constraint: Any) -> Deferred | None:
+    """Our equivalent of a constraint, less any `independent` around it, or None."""
     while isinstance(constraint, theirs.independent):
         constraint = constraint.base_constraint
     name = numpyro_name(constraint)
     if name in _NAMED:
-        return plan(getattr, constraints, _NAMED[name])
-    if name in _STRICT + _CLOSED + _WHOLE:
+        return defer(getattr, constraints, _NAMED[name])
+    if name in _STRICT + _CLOSED + _INTEGER:
         bounds = (getattr(constraint, end, None) for end in ("lower_bound", "upper_bound"))
-        return plan(_interval, *bounds, strict=name in _STRICT, is_discrete=name in _WHOLE)
+        return defer(_interval, *bounds, strict=name in _STRICT, is_discrete=name in _INTEGER)
     if name == "_Multinomial":
-        return plan(constraints.multinomial, constraint.upper_bound)
-    return plan(constraints.zero_sum, constraint.event_dim) if name == "_ZeroSum" else None
+        return defer(constraints.multinomial, constraint.upper_bound)
+    return defer(constraints.zero_sum, constraint.event_dim) if name == "_ZeroSum" else None
 
 
-def latent_support(constraint: Any, shape: tuple[int, ...]) -> Plan:
-    """Ours if there is one, and otherwise the constraint's own test and change of variables."""
+def latent_support(constraint: Any, shape: tuple[int, ...]) -> Deferred:
+    """Our equivalent of a constraint, or else a `ForeignSet` with NumPyro's test and transform."""
     if constraint is None or theirs.is_dependent(constraint):
         raise ValueError("Its distribution has no support, which a latent needs. Declare one.")
     if (known := known_support(constraint)) is not None:
         return known
     value = jax.ShapeDtypeStruct(shape, float)
-    test, name = Traced.of(constraint, value), type(constraint).__name__.strip("_")
+    test, name = TracedFunction.of(constraint, value), type(constraint).__name__.strip("_")
     if constraint.is_discrete:
-        return plan(ForeignSet, name, test, constraint.event_dim, None)
+        return defer(ForeignSet, name, test, constraint.event_dim, None)
     try:
         transform = biject_to(constraint)
     except NotImplementedError:
@@ -214,8 +214,10 @@ def latent_support(constraint: Any, shape: tuple[int, ...]) -> Plan:
     free = jax.ShapeDtypeStruct(transform.inverse_shape(shape), float)
     rank = transform.codomain.event_dim
     batch = shape[: len(shape) - rank]
-    maps = Traced.of(forward, free), Traced.of(lambda y: transform.inv(y), value)
-    return plan(ForeignSet, name, test, rank, plan(_ForeignBijector, *maps, free.shape, len(batch)))
+    maps = TracedFunction.of(forward, free), TracedFunction.of(lambda y: transform.inv(y), value)
+    return defer(
+        ForeignSet, name, test, rank, defer(_ForeignBijector, *maps, free.shape, len(batch))
+    )
 
 
 def _interval(lower: ArrayLike, upper: ArrayLike, strict: bool, is_discrete: bool) -> Constraint:
@@ -226,7 +228,7 @@ class ForeignSet(Constraint):
     """A constraint of NumPyro's. `biject_to` gives its `bijector`, which a discrete one lacks."""
 
     def __init__(
-        self, name: str, test: Traced, event_dim: int, bijector: bijectors.Bijector | None
+        self, name: str, test: TracedFunction, event_dim: int, bijector: bijectors.Bijector | None
     ) -> None:
         self.name, self.test, self.event_dim, self.bijector = name, test, event_dim, bijector
         self.is_discrete = bijector is None
@@ -239,17 +241,23 @@ class ForeignSet(Constraint):
 
 
 class _ForeignBijector(bijectors.Bijector):
-    def __init__(self, forward: Traced, inverse: Traced, free_shape: Shape, batch_dim: int) -> None:
-        self.there, self.back, self.free_shape = forward, inverse, tuple(free_shape)
+    def __init__(
+        self, forward: TracedFunction, inverse: TracedFunction, free_shape: Shape, batch_dim: int
+    ) -> None:
+        self._traced_forward, self._traced_inverse, self.free_shape = (
+            forward,
+            inverse,
+            tuple(free_shape),
+        )
         ranks = (len(f.closed.in_avals[0].shape) - batch_dim for f in (forward, inverse))
         self.domain, self.codomain = (constraints.independent(constraints.real, n) for n in ranks)
 
     def _forward(self, x: Node) -> Pair:
-        y, log_det = self.there(x)
+        y, log_det = self._traced_forward(x)
         return y, log_det
 
     def _inverse(self, y: Node) -> Node:
-        return self.back(y)[0]
+        return self._traced_inverse(y)[0]
 
     def inverse_shape(self, shape: Shape) -> Shape:
         return self.free_shape

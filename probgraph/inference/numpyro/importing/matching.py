@@ -1,7 +1,7 @@
-"""Predicting with a function that is imported again, on other arguments than it was fitted to.
+"""Predicting with a function that is imported again, with other arguments than the fitted ones.
 
 What the function does with its arguments is not in the graph, since NumPy has done it by then. So
-it is run on the fitted rows, on the new ones and on both, and no row may change with its company.
+it is run on the fitted rows, on the new ones and on both, and no row may depend on the other rows.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from probgraph.distributions.base.tree import nodes_of, rebuilt
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.numpyro.importing import tracing
 from probgraph.inference.numpyro.importing.series import Series
-from probgraph.inference.numpyro.importing.sites import Message, core_of, is_latent, own_name
-from probgraph.inference.numpyro.importing.tracing import Program, Unconditioned
+from probgraph.inference.numpyro.importing.sites import Message, is_latent, site_name, unwrap
+from probgraph.inference.numpyro.importing.tracing import BoundModel, Unconditioned
 from probgraph.inference.results import inference_data, posteriors
 from probgraph.ppl import Model, checks
 from probgraph.ppl.spec import missing
@@ -33,21 +33,54 @@ from probgraph.ppl.spec.model_spec import bind, outcomes, spec_of, variables_of
 from probgraph.ppl.spec.variables import Latent
 
 TOLERANCE = 1e-7  # of a parameter's largest entry, which leaves room for a Cholesky factor
-_ALONE = "If the new arguments are meant to stand alone, import `lambda: model(...)`."
+_REMEDY = "If the new arguments are meant to stand alone, import `lambda: model(...)`."
 
+Arrays = dict[str, np.ndarray]
 Sites = dict[str, list[np.ndarray]]  # each one's value, and then its parameters
 
 
-def matched(
-    call: Call,
+class ModelCall:
+    """A NumPyro function and its arguments, which a fit records and a prediction compares.
+
+    Attributes:
+        arrays: A copy of each array of numbers and each int among the arguments, also within a
+            dict or a table, under a name such as `argument.x`.
+    """
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        while isinstance(function, functools.partial):
+            args, kwargs = (*function.args, *args), function.keywords | kwargs
+            function = function.func
+        self._function, self._count = function, len(args)
+        inner = function
+        while not inspect.isroutine(inner) and callable(getattr(inner, "fn", None)):
+            inner = inner.fn  # type: ignore[attr-defined]  # a handler passes its arguments on
+        declared = inspect.signature(inner).parameters.values()
+        names = [x.name for x in declared if x.kind <= x.POSITIONAL_OR_KEYWORD]
+        self._arguments = dict(zip([*names, *range(len(args))], args)) | kwargs
+        self.arrays: Arrays = {}
+        _map_arrays(self._arguments, "argument", self.arrays.setdefault)
+
+    def program(self, arrays: Arrays | None = None, start: int = 0) -> BoundModel:
+        """The call, with some other arrays. A table's text repeats, from the row `start`."""
+        given = self._arguments
+        if arrays:
+            given = _map_arrays(given, "argument", (self.arrays | arrays).get, start)
+        items = list(given.items())
+        args = [x for _, x in items[: self._count]]
+        return functools.partial(self._function, *args, **dict(items[self._count :]))
+
+
+def match_to_fit(
+    call: ModelCall,
     series: set[str],
-    whole: Callable[[Call], Model],
+    whole: Callable[[ModelCall], Model],
     model: Model,
     idata: Any,
     redraw: str | Collection[str],
     seed: int,
 ) -> tuple[Model, Any, list[str]]:
-    """A model and a posterior that fit each other, and the names of the latents that grew.
+    """A model and a posterior of matching shapes, and the names of the latents that grew.
 
     Args:
         series: The names of the series that end before their scans do.
@@ -109,7 +142,7 @@ def matched(
     elif any(x.shape != shapes[name] for name, x in point.items()):
         size = tuple(map(len, labels.values()))
         given = {name: np.broadcast_to(x, size + x.shape) for name, x in point.items()}
-        known = extended(model, given | known, seed)
+        known = extend_draws(model, given | known, seed)
         if point.keys() - known.keys() and (absent := shapes.keys() - point.keys() - other.keys()):
             raise ValueError(f"The posterior has no {min(absent)!r}, which the later steps need.")
     return (
@@ -119,7 +152,7 @@ def matched(
     )
 
 
-def _require_same_start(call: Call, old: Arrays, point: Arrays) -> None:
+def _require_same_start(call: ModelCall, old: Arrays, point: Arrays) -> None:
     """Refuse more or fewer rows if they change those that both calls have."""
     if all(_are_equal(x, call.arrays[name]) for name, x in old.items()):
         return
@@ -130,8 +163,8 @@ def _require_same_start(call: Call, old: Arrays, point: Arrays) -> None:
         _require_agreement(scored, now, point, False)
 
 
-def _require_separate_rows(call: Call, old: Arrays, point: Arrays) -> None:
-    """Refuse new rows unless they and the fitted ones are each the same when they are joined."""
+def _require_separate_rows(call: ModelCall, old: Arrays, point: Arrays) -> None:
+    """Refuse new rows if joining them to the fitted rows changes any of either."""
     new = call.arrays
     axes = {
         name: int(np.argmax(np.not_equal(x.shape, new[name].shape[: x.ndim])))
@@ -155,7 +188,7 @@ def _require_separate_rows(call: Call, old: Arrays, point: Arrays) -> None:
     _require_agreement(_sites(call, first, point, start), both, point, False)
 
 
-def _sites(call: Call, arrays: Arrays, point: Arrays, start: int = 0) -> Sites:
+def _sites(call: ModelCall, arrays: Arrays, point: Arrays, start: int = 0) -> Sites:
     """What the function computes from these arguments, at one draw of the latents."""
 
     def run(values: Arrays) -> dict[str, list[Any]]:
@@ -163,22 +196,22 @@ def _sites(call: Call, arrays: Arrays, point: Arrays, start: int = 0) -> Sites:
             if not is_latent(message):
                 return None
             blank = jax.numpy.zeros_like(tracing.example_of(message))
-            name = own_name(message["name"])
+            name = site_name(message["name"])
             return values[name] if name in values else message["fn"].support.feasible_like(blank)
 
         found = tracing.run(program, value_of).items()
-        return {own_name(k): jax.tree.leaves([x["value"], core_of(x.get("fn"))]) for k, x in found}
+        return {site_name(k): jax.tree.leaves([x["value"], unwrap(x.get("fn"))]) for k, x in found}
 
     try:
         with double_precision():
             program = Unconditioned(call.program(arrays, start))
             shapes = {name: x.shape for name, x in tracing.latents_of(program).items()}
-            values = {name: resized(x, shapes[name]) for name, x in point.items() if name in shapes}
+            values = {name: resize(x, shapes[name]) for name, x in point.items() if name in shapes}
             return jax.device_get(jax.jit(run)(values))
     except (TypeError, ValueError, IndexError, AssertionError) as error:
         raise ValueError(
-            f"The function cannot be run on the fitted and the new {_listed(arrays or call.arrays)}"
-            f", so it is not known whether the fit applies to the new. {_ALONE}"
+            f"The function cannot be run on the fitted and the new {_quote(arrays or call.arrays)}"
+            f", so it is not known whether the fit applies to the new. {_REMEDY}"
         ) from error
 
 
@@ -192,7 +225,7 @@ def _require_agreement(part: Sites, whole: Sites, fitted: Collection[str], at_en
                 f"A row of {name!r} depends on the other rows that the function is given, so the "
                 "fit does not apply to the new ones. Work out a mean, a scale or a list of groups "
                 "outside the function, from the fitted rows. For a series or a Gaussian process, "
-                f"pass the fitted rows followed by the new, and leave it out of redraw=. {_ALONE}"
+                f"pass the fitted rows followed by the new, and leave it out of redraw=. {_REMEDY}"
             )
 
 
@@ -226,56 +259,18 @@ def _is_shorter(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
 
 
 def _count(x: np.ndarray) -> int:
-    """How many rows an array has, or an int may be counting."""
+    """The number of rows of an array, or the value of an int, which may be such a number."""
     return len(x) if x.ndim else int(x)
 
 
-def _listed(arrays: Arrays) -> str:
+def _quote(arrays: Arrays) -> str:
     return ", ".join(repr(name.partition(".")[2]) for name in arrays)
 
 
-# A NumPyro function with its arguments, which a fit records and a prediction compares.
-
-
-Arrays = dict[str, np.ndarray]
-
-
-class Call:
-    """A function and what it is called with.
-
-    Attributes:
-        arrays: A copy of each array of numbers and each int among the arguments, also within a
-            dict or a table, under a name such as `argument.x`.
-    """
-
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        while isinstance(function, functools.partial):
-            args, kwargs = (*function.args, *args), function.keywords | kwargs
-            function = function.func
-        self._function, self._count = function, len(args)
-        inner = function
-        while not inspect.isroutine(inner) and callable(getattr(inner, "fn", None)):
-            inner = inner.fn  # type: ignore[attr-defined]  # a handler passes its arguments on
-        declared = inspect.signature(inner).parameters.values()
-        names = [x.name for x in declared if x.kind <= x.POSITIONAL_OR_KEYWORD]
-        self._arguments = dict(zip([*names, *range(len(args))], args)) | kwargs
-        self.arrays: Arrays = {}
-        _replaced(self._arguments, "argument", self.arrays.setdefault)
-
-    def program(self, arrays: Arrays | None = None, start: int = 0) -> Program:
-        """The call, with some other arrays. A table's text repeats, from the row `start`."""
-        given = self._arguments
-        if arrays:
-            given = _replaced(given, "argument", (self.arrays | arrays).get, start)
-        items = list(given.items())
-        args = [x for _, x in items[: self._count]]
-        return functools.partial(self._function, *args, **dict(items[self._count :]))
-
-
-def _replaced(x: Any, name: str, change: Callable[[str, Any], Any], start: int = 0) -> Any:
+def _map_arrays(x: Any, name: str, change: Callable[[str, Any], Any], start: int = 0) -> Any:
     """A copy in which each array is `change(its name, the array)`, in the form that it had."""
     if isinstance(x, Mapping | pd.DataFrame):
-        new = {k: _replaced(y, own_name(f"{name}.{k}"), change, start) for k, y in x.items()}
+        new = {k: _map_arrays(y, site_name(f"{name}.{k}"), change, start) for k, y in x.items()}
         if isinstance(x, Mapping):
             return new
         count = next((len(y) for y in new.values() if _is_numeric(y)), len(x))
@@ -298,24 +293,21 @@ def _is_numeric(x: Any) -> bool:
     return is_array and isinstance(x.dtype, np.dtype) and x.dtype.kind in "biuf" and x.ndim > 0
 
 
-# The later entries of an imported model's latents, drawn given their first ones.
-
-
-def resized(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def resize(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """The array, cut to that shape or with its last entries repeated."""
     if x.ndim != len(shape):
         raise ValueError(f"Draws of shape {x.shape} cannot be given the shape {shape}.")
     return x[np.ix_(*(np.minimum(np.arange(n), m - 1) for m, n in zip(x.shape, shape)))]
 
 
-def extended(model: Model, known: Arrays, seed: int) -> Arrays:
-    """Draws of shape (chain, draw, ...) in the model's shapes. Some may have too few entries.
+def extend_draws(model: Model, known: Arrays, seed: int) -> Arrays:
+    """Complete draws of shape (chain, draw, ...), by drawing later entries given earlier ones.
 
     A latent is left out if its new entries depend on one that is not known.
     """
     size = next(iter(known.values())).shape[:2]
     latents = [x for x in variables_of(model, Latent) if x.name in known]
-    rows = {x.name: resized(known[x.name], size + x.shape).reshape(-1, *x.shape) for x in latents}
+    rows = {x.name: resize(known[x.name], size + x.shape).reshape(-1, *x.shape) for x in latents}
     inputs = {x.name: pg.tensor(x.name, rows[x.name].shape, x.node.dtype) for x in latents}
     old = {name: x.shape[2:] for name, x in known.items()}
     rng = RandomStream(int(np.random.default_rng(seed).integers(2**63)))  # not the prediction's
@@ -338,7 +330,7 @@ def extended(model: Model, known: Arrays, seed: int) -> Arrays:
                     if x.restriction is not None:
                         raise ValueError("Its prior is improper, so it cannot take new entries.")
                     if isinstance(prior, Series):
-                        drawn |= _gone_on(prior, rng, first, old)
+                        drawn |= _continue_series(prior, rng, first, old)
                     else:
                         drawn[x.name] = missing.fill_gaps(prior, rng, first[x.name], gaps)
             values[bind(model, [x.node])[0]] = pg.astype((first | drawn)[x.name], x.node.dtype)
@@ -350,7 +342,7 @@ def extended(model: Model, known: Arrays, seed: int) -> Arrays:
     return {name: x.reshape(size + x.shape[1:]) for name, x in rows.items()}
 
 
-def _gone_on(
+def _continue_series(
     prior: Series, rng: RandomStream, first: dict[str, Node], old: dict[str, Any]
 ) -> dict[str, Node]:
     """All the members of a group, simulated onward from the steps that they have."""

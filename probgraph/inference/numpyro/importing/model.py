@@ -1,4 +1,4 @@
-"""`from_numpyro`."""
+"""`from_numpyro`: import a model, and check it against NumPyro's own log density, site by site."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from probgraph.distributions import constraints
 from probgraph.distributions.base.tree import mapped
 from probgraph.distributions.constraints import innermost
 from probgraph.inference.numpyro.importing import series, tracing
-from probgraph.inference.numpyro.importing.declaring import Declarer, ImportedModel
-from probgraph.inference.numpyro.importing.matching import Call, matched
-from probgraph.inference.numpyro.importing.plans import filled, positions
-from probgraph.inference.numpyro.importing.sites import Kind, Reference, Site, idle_latents
+from probgraph.inference.numpyro.importing.declaring import ImportedModel, ModelBuilder
+from probgraph.inference.numpyro.importing.deferred import fill_slots, slot_positions
+from probgraph.inference.numpyro.importing.matching import ModelCall, match_to_fit
+from probgraph.inference.numpyro.importing.sites import NumPyroTotal, Site, SiteKind, unread_latents
 from probgraph.inference.numpyro.importing.tracing import Examples, Shortened, Trace, Unconditioned
 from probgraph.inference.numpyro.jaxprs import Translator
 from probgraph.inference.numpyro.jaxprs.ranges import index_ranges, require_in_range
-from probgraph.inference.numpyro.jaxprs.values import computed, opened, type_of
+from probgraph.inference.numpyro.jaxprs.values import compute, inner_jaxpr, type_of
 from probgraph.ppl import Model
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of
 from probgraph.ppl.spec.model_spec import bind, spec_of, variables_of
@@ -37,8 +37,17 @@ from probgraph.ppl.spec.variables import Deterministic, Latent, Term
 _WIDER = {np.dtype("float32"): np.float64, np.dtype("int32"): np.int64}
 
 
-class _Differs(Exception):
-    """NumPyro scores these sites otherwise than our family, or their declared support, says."""
+POINTS = 2
+# Wide enough for JAX's special functions, some of which have only 7 digits.
+TOLERANCE, SINGLE_TOLERANCE = 1e-5, 1e-3
+# A chaotic or ill-conditioned model magnifies rounding as much as it does a perturbation.
+PERTURBATION, NOISE_FACTOR = 1e-13, 1000
+
+Point = dict[Node, np.ndarray]
+
+
+class _MismatchError(Exception):
+    """NumPyro's log density of these sites differs from that of our family or support."""
 
     def __init__(self, names: set[str]) -> None:
         self.names = names
@@ -59,13 +68,13 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
     if isinstance(model, Model) or not callable(model):
         raise TypeError(f"model must be a function with NumPyro's sites in it, not {model!r}")
     with double_precision():
-        call = Call(model, [*map(_widened, args)], {k: _widened(x) for k, x in kwargs.items()})
+        call = ModelCall(model, [*map(_widen, args)], {k: _widen(x) for k, x in kwargs.items()})
         whole = Unconditioned(call.program())
-        latents, series = _latents(whole), {name for each in whole.scans for name in each}
+        latents, series = _find_latents(whole), {name for each in whole.scans for name in each}
         program = Shortened(whole) if series else whole
-        imported, trace = _read(program, _latents(program) if series else latents)
+        imported, trace = _import_program(program, _find_latents(program) if series else latents)
     spec_of(imported).arguments = call.arrays
-    spec_of(imported).match_fit = functools.partial(matched, call, series, _whole)
+    spec_of(imported).match_fit = functools.partial(match_to_fit, call, series, _import_all_steps)
     if trace.params:
         warnings.warn(
             f"The numpyro.param {', '.join(map(repr, trace.params))} will be held fixed, as in "
@@ -75,27 +84,28 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
     return imported
 
 
-def _whole(call: Call) -> Model:
+def _import_all_steps(call: ModelCall) -> Model:
     """The model with all the steps of its scans, in which a series that ends early is a latent."""
     program = Unconditioned(call.program())
     with double_precision():
-        return _read(program, _latents(program))[0]
+        return _import_program(program, _find_latents(program))[0]
 
 
-def _read(
-    program: tracing.Program, latents: tracing.Examples
+def _import_program(
+    program: tracing.BoundModel, latents: tracing.Examples
 ) -> tuple[ImportedModel, tracing.Trace]:
+    """Import the model, falling back on NumPyro's own methods for each site that differs."""
     as_foreign = set[str]()
     while True:
         trace = tracing.trace(program, latents, as_foreign)
         try:
-            return _imported(program, trace, latents, as_foreign), trace
-        except _Differs as found:
+            return _build_model(program, trace, latents, as_foreign), trace
+        except _MismatchError as found:
             as_foreign |= found.names
 
 
-def _widened(argument: Any) -> Any:
-    """With 64 bits for the 32 that `jax.numpy` gives by default, which no scan could mix in."""
+def _widen(argument: Any) -> Any:
+    """The argument with its 32-bit arrays widened to 64 bits, since a scan cannot mix the two."""
     narrow = []
 
     def widen(x: Any) -> Any:
@@ -109,7 +119,7 @@ def _widened(argument: Any) -> Any:
     return wide if narrow else argument
 
 
-def _latents(program: tracing.Program) -> tracing.Examples:
+def _find_latents(program: tracing.BoundModel) -> tracing.Examples:
     try:
         return tracing.latents_of(program)
     except jax.errors.ConcretizationTypeError as error:
@@ -124,73 +134,64 @@ def _latents(program: tracing.Program) -> tracing.Examples:
         raise
 
 
-def _imported(
-    program: tracing.Program, trace: tracing.Trace, latents: tracing.Examples, as_foreign: set[str]
+def _build_model(
+    program: tracing.BoundModel,
+    trace: tracing.Trace,
+    latents: tracing.Examples,
+    as_foreign: set[str],
 ) -> ImportedModel:
     if not trace.sites:
         raise ValueError("The function ran no NumPyro site, so there is no model to import.")
     leaves = {name: placeholder(type_of(x), name) for name, x in latents.items()}
     ranges = index_ranges(trace.closed, list(leaves.values()))
     require_in_range(ranges, {})
-    slots = positions(trace.sites)
+    slots = slot_positions(trace.sites)
     nodes = Translator()(trace.closed, list(leaves.values()), wanted=slots)
-    sites: list[Site] = filled(trace.sites, dict(zip(slots, nodes)))
-    assumed = {x.name for x in sites if x.is_native or x.kind is Kind.OBSERVED} - as_foreign
+    sites: list[Site] = fill_slots(trace.sites, dict(zip(slots, nodes)))
+    assumed = {x.name for x in sites if x.is_native or x.kind is SiteKind.OBSERVED} - as_foreign
     simulator = functools.partial(series.simulator, program, latents, as_foreign)
 
-    declarer = Declarer(sites, leaves, simulator)
+    builder = ModelBuilder(sites, leaves, simulator)
     try:
-        model = declarer.declare()
+        model = builder.declare()
     except ValueError as error:
         # NumPyro may score what our family refuses. If it does not, the error comes again.
-        if declarer.current is None or declarer.current.name not in assumed:
+        if builder.current is None or builder.current.name not in assumed:
             raise
-        raise _Differs({declarer.current.name}) from error
+        raise _MismatchError({builder.current.name}) from error
     for values in filter(None, discrete_ends(model, leaves)):
         require_in_range(ranges, values)
-    _verify(declarer, compare(model, trace, latents, declarer.groups), assumed)
-    idle = idle_latents(model, sites)
-    while idle:
-        proper = Declarer(sites, leaves, simulator, idle).declare()
+    _verify(builder, compare(model, trace, latents, builder.groups), assumed)
+    unread = unread_latents(model, sites)
+    while unread:
+        proper = ModelBuilder(sites, leaves, simulator, unread).declare()
         # Padding may give masked entries a scale of 0 or NaN, and then they have no prior to keep.
-        if not (undefined := never_finite(proper, proper.idle_priors)):
+        if not (undefined := never_finite(proper, proper.unread_priors)):
             return proper
-        idle = idle - undefined
+        unread = unread - undefined
     return model
 
 
-def _verify(declarer: Declarer, found: list[list[Finding]], assumed: set[str]) -> None:
-    wrong: dict[str, Finding] = {}
-    for names, findings in zip(declarer.groups, found):
-        if declarer.with_nan.intersection(names) and all(x.is_nan for x in findings):
+def _verify(builder: ModelBuilder, found: list[list[Comparison]], assumed: set[str]) -> None:
+    wrong: dict[str, Comparison] = {}
+    for names, comparisons in zip(builder.groups, found):
+        if builder.with_nan.intersection(names) and all(x.is_nan for x in comparisons):
             raise ValueError(f"The log density of {names[0]!r} is NaN, as are some of its data.")
-        wrong |= {name: x for name in names for x in findings if x.agrees is False}
+        wrong |= {name: x for name in names for x in comparisons if x.agrees is False}
     if differing := assumed.intersection(wrong):
-        raise _Differs(differing)
-    for name, finding in wrong.items():
+        raise _MismatchError(differing)
+    for name, comparison in wrong.items():
         raise ValueError(
             f"The site {name!r} cannot be imported exactly: at a test point it comes to "
-            f"{finding.ours:.10g}, where NumPyro has {finding.theirs:.10g}."
+            f"{comparison.ours:.10g}, where NumPyro has {comparison.theirs:.10g}."
         )
 
 
-# Comparing an imported model with NumPyro's own figures, site by site.
-
-
-POINTS = 2
-# Wide enough for JAX's special functions, some of which have only 7 digits.
-TOLERANCE, SINGLE_TOLERANCE = 1e-5, 1e-3
-# A chaotic or ill-conditioned model magnifies rounding, by as much as it does a nudge.
-NUDGE, NUDGES = 1e-13, 1000
-
-Point = dict[Node, np.ndarray]
-
-
-class Finding(NamedTuple):
-    """The two figures for some sites at one point.
+class Comparison(NamedTuple):
+    """Our value and NumPyro's for one group of sites at one point.
 
     Attributes:
-        agrees: None if NumPyro's figure says nothing, as when it is not finite.
+        agrees: None if NumPyro's value cannot be compared, as when it is not finite.
     """
 
     ours: float
@@ -201,29 +202,33 @@ class Finding(NamedTuple):
 
 def compare(
     model: Model, trace: Trace, latents: Examples, groups: Sequence[Sequence[str]]
-) -> list[list[Finding]]:
-    """For each group of sites, what was found at each of a few points near the priors' middle."""
+) -> list[list[Comparison]]:
+    """For each group of sites, a comparison at each of a few points near the priors' middle."""
     graphs = {x.name: x.log_prob for x in variables_of(model, Term)}
     graphs |= {x.name: pg.real(x.node) for x in variables_of(model, Deterministic)}
     totals = bind(model, [pg.sum(pg.astype(x, float)) for x in graphs.values()])
-    leaves, numpyro = bind(model, [model[name] for name in latents]), _compiled(trace, latents)
+    leaves, numpyro = (
+        bind(model, [model[name] for name in latents]),
+        _compile_reference(trace, latents),
+    )
     is_single = any(x.aval.dtype == np.float32 for e in trace.closed.eqns for x in e.outvars)
     tolerance, rng = SINGLE_TOLERANCE if is_single else TOLERANCE, np.random.default_rng(0)
-    found: list[list[Finding]] = [[] for _ in groups]
-    for point in _points(model, rng):
-        ours, values = dict(zip(graphs, computed(totals, point))), [point[x] for x in leaves]
-        nudged = [
-            x * (1 + NUDGE * rng.normal(size=x.shape)) if x.dtype.kind == "f" else x for x in values
+    found: list[list[Comparison]] = [[] for _ in groups]
+    for point in _test_points(model, rng):
+        ours, values = dict(zip(graphs, compute(totals, point))), [point[x] for x in leaves]
+        perturbed = [
+            x * (1 + PERTURBATION * rng.normal(size=x.shape)) if x.dtype.kind == "f" else x
+            for x in values
         ]
-        theirs, nearby = numpyro(values), numpyro(nudged)
-        for findings, names in zip(found, groups):
+        theirs, nearby = numpyro(values), numpyro(perturbed)
+        for comparisons, names in zip(found, groups):
             own = sum(float(ours[name]) for name in names)
             with np.errstate(invalid="ignore"):
                 total, size, is_nan = np.sum([theirs[name] for name in names], 0)
                 noise = abs(total - sum(nearby[name].total for name in names))
-            slack = tolerance * (1 + size) + (NUDGES * noise if np.isfinite(noise) else 0)
+            slack = tolerance * (1 + size) + (NOISE_FACTOR * noise if np.isfinite(noise) else 0)
             agrees = bool(abs(own - total) <= slack) if np.isfinite(total) else None
-            findings.append(Finding(own, float(total), agrees, bool(is_nan)))
+            comparisons.append(Comparison(own, float(total), agrees, bool(is_nan)))
     return found
 
 
@@ -244,16 +249,16 @@ def discrete_ends(model: Model, leaves: Mapping[str, Node]) -> list[Point]:
 def never_finite(model: Model, scalars: Mapping[str, Node]) -> set[str]:
     """The names of the graphs that are finite at none of a few points."""
     graphs = bind(model, list(scalars.values()))
-    values = [computed(graphs, point) for point in _points(model, np.random.default_rng(0))]
+    values = [compute(graphs, point) for point in _test_points(model, np.random.default_rng(0))]
     return {name for name, each in zip(scalars, zip(*values)) if not np.isfinite(each).any()}
 
 
-def _compiled(trace: Trace, latents: Examples) -> Any:
-    """NumPyro's figures as a function of the latents, compiled as quickly as XLA can."""
-    slots = positions(trace.references)
+def _compile_reference(trace: Trace, latents: Examples) -> Any:
+    """NumPyro's totals as a function of the latents, compiled with no optimisation."""
+    slots = slot_positions(trace.references)
 
     def figures(consts: Any, values: Any) -> jax.Array:
-        outputs = jax.core.eval_jaxpr(opened(trace.closed), consts, *values)
+        outputs = jax.core.eval_jaxpr(inner_jaxpr(trace.closed), consts, *values)
         return jax.numpy.array([outputs[i] for i in slots], float)
 
     xla.prepare()
@@ -262,24 +267,28 @@ def _compiled(trace: Trace, latents: Examples) -> Any:
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
     compiled = lowered.compile(options)
 
-    def references(values: list[np.ndarray]) -> dict[str, Reference]:
-        return filled(trace.references, dict(zip(slots, np.asarray(compiled(consts, values)))))
+    def references(values: list[np.ndarray]) -> dict[str, NumPyroTotal]:
+        return fill_slots(trace.references, dict(zip(slots, np.asarray(compiled(consts, values)))))
 
     return references
 
 
-def _points(model: Model, rng: np.random.Generator) -> Iterator[Point]:
+def _test_points(model: Model, rng: np.random.Generator) -> Iterator[Point]:
     latents = variables_of(model, Latent)
     blocks = {x: coordinates_of(x, model) for x in latents if x.node.type.is_inexact}
     for _ in range(POINTS):
         point: Point = {}
         for x in latents:
-            value = _inside(blocks[x], point, rng) if x in blocks else _full(x, model, point, rng)
+            value = (
+                _continuous_point(blocks[x], point, rng)
+                if x in blocks
+                else _discrete_point(x, model, point, rng)
+            )
             point[bind(model, [x.node])[0]] = value
         yield point
 
 
-def _inside(block: Coordinates, point: Point, rng: np.random.Generator) -> np.ndarray:
+def _continuous_point(block: Coordinates, point: Point, rng: np.random.Generator) -> np.ndarray:
     ends = evaluate(block.typical, point) or [np.array(np.nan)] * 2
     with np.errstate(invalid="ignore"):
         middle, reach = (ends[0] + ends[1]) / 2, np.fmin(np.abs(ends[1] - ends[0]) / 2, 0.5)
@@ -287,7 +296,9 @@ def _inside(block: Coordinates, point: Point, rng: np.random.Generator) -> np.nd
     return evaluate([block.forward], point | {block.free: free})[0]
 
 
-def _full(latent: Latent, model: Model, point: Point, rng: np.random.Generator) -> np.ndarray:
+def _discrete_point(
+    latent: Latent, model: Model, point: Point, rng: np.random.Generator
+) -> np.ndarray:
     support = innermost(latent.distribution.support)
     if isinstance(support, constraints.Multinomial):
         value = support.total[..., None] * (np.arange(latent.shape[-1]) == 0)

@@ -21,26 +21,26 @@ from probgraph.distributions.base.distribution import Shape, draw_from, not_defi
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.unit_cube import Cube, mapping
 from probgraph.inference.numpyro.importing import tracing
+from probgraph.inference.numpyro.importing.deferred import extract_arrays, fill_slots
 from probgraph.inference.numpyro.importing.families import not_normalised
-from probgraph.inference.numpyro.importing.plans import emptied, filled
 from probgraph.inference.numpyro.importing.sites import (
-    Kind,
     Message,
-    core_of,
+    SiteKind,
     is_latent,
-    own_name,
     prior_of,
+    site_name,
+    unwrap,
 )
 from probgraph.inference.numpyro.jaxprs import Translator
 from probgraph.inference.numpyro.jaxprs.values import Equation, type_of
-from probgraph.inference.numpyro.sets import with_rank
+from probgraph.inference.numpyro.supports import with_event_dim
 
 Simulator = Callable[..., list[Node]]  # (rng, latents by name, steps that are done=0) -> members
 
 
 @dataclass(frozen=True, eq=False)
-class _Drawing:
-    """The parameter of `_draw`: a plan with slots for the operands, and the result's type."""
+class _DrawSpec:
+    """The parameter of `_draw`: a deferred prior with slots for operands, and the result type."""
 
     prior: Any
     example: jax.ShapeDtypeStruct
@@ -53,28 +53,30 @@ _draw.def_abstract_eval(
 
 
 def simulator(
-    program: tracing.Program,
+    program: tracing.BoundModel,
     latents: tracing.Examples,
     as_foreign: Collection[str],
     members: Sequence[str],
 ) -> Simulator:
-    """Draws of the members given other latents: the model's own scan, with our draws in it."""
+    """A function that draws `members` given the other latents, by running the model's scan."""
 
     def simulate(done: int, *values: jax.Array) -> list[jax.Array]:
         def value_of(message: Message) -> Any:
             if not is_latent(message):
                 return None
-            name = own_name(message["name"])
+            name = site_name(message["name"])
             given = dict(zip(latents, values))[name]
             if name not in members:
                 return given
-            example, core = tracing.example_of(message), core_of(message["fn"])
-            prior, arrays = emptied(prior_of(core, example, 0, Kind.LATENT, name in as_foreign))
-            drawn = _draw.bind(*arrays, drawing=_Drawing(prior["prior"], example))
+            example, core = tracing.example_of(message), unwrap(message["fn"])
+            prior, arrays = extract_arrays(
+                prior_of(core, example, 0, SiteKind.LATENT, name in as_foreign)
+            )
+            drawn = _draw.bind(*arrays, drawing=_DrawSpec(prior["prior"], example))
             step = message["infer"].get("_scan_current_index")
             return jax.numpy.where(step < done, given[step], drawn) if done else drawn
 
-        found = {own_name(name): x for name, x in tracing.run(program, value_of).items()}
+        found = {site_name(name): x for name, x in tracing.run(program, value_of).items()}
         return [found[name]["value"] for name in members]
 
     @functools.cache
@@ -87,7 +89,7 @@ def simulator(
     def graph(rng: Keys, given: Mapping[str, Node], done: int = 0) -> list[Node]:
         def draw(equation: Equation, *operands: Node) -> Node:
             drawing = equation.params["drawing"]
-            prior, shape = filled(drawing.prior, operands).build(), drawing.example.shape
+            prior, shape = fill_slots(drawing.prior, operands).build(), drawing.example.shape
             return draw_from(prior, rng, shape[: len(shape) - prior.event_dim])
 
         # The members do not depend on the latents that are not given.
@@ -97,7 +99,7 @@ def simulator(
     return graph
 
 
-class Group:
+class LatentGroup:
     """Latents with one joint distribution, which does not factor into one after another.
 
     Args:
@@ -133,7 +135,9 @@ class Series(Distribution):
 
     advice = "Its steps depend on one another. Write it as distributions.HiddenMarkovModel."
 
-    def __init__(self, group: Group, name: str, given: dict[str, Node], inside: Constraint) -> None:
+    def __init__(
+        self, group: LatentGroup, name: str, given: dict[str, Node], inside: Constraint
+    ) -> None:
         self.group, self.name, self.given, self.inside = group, name, given, inside
         super().__init__()
 
@@ -145,7 +149,7 @@ class Series(Distribution):
 
     @property
     def support(self) -> Constraint:
-        return with_rank(self.inside, self.event_dim)
+        return with_event_dim(self.inside, self.event_dim)
 
     def _log_prob(self, x: Node) -> Node:
         if self.name != list(self.group.members)[-1]:

@@ -1,4 +1,4 @@
-"""What one of NumPyro's messages says, in a form that outlives the trace."""
+"""The sites of a NumPyro model, read from its messages into records that outlive the trace."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.reductions import Reduction
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.distributions import Flat
+from probgraph.inference.numpyro.importing.deferred import Deferred, defer, numpyro_name
 from probgraph.inference.numpyro.importing.families import UnknownFamily, family_of
 from probgraph.inference.numpyro.importing.foreign import foreign, known_support, latent_support
-from probgraph.inference.numpyro.importing.plans import Plan, numpyro_name, plan
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import bind, variables_of
 from probgraph.ppl.spec.variables import Term
@@ -31,11 +31,11 @@ from probgraph.ppl.spec.variables import Term
 Message = Mapping[str, Any]
 
 _WRAPPERS = ("ExpandedDistribution", "Independent", "MaskedDistribution")
-# NumPyro clamps a chance near 0 or 1, so below this its log masses may be too high.
+# NumPyro clamps a probability near 0 or 1, so below this its log masses may be too high.
 _CLAMPED = -15.0
 
 
-class Kind(enum.Enum):
+class SiteKind(enum.Enum):
     LATENT = "latent"
     OBSERVED = "observed"
     FACTOR = "factor"
@@ -57,11 +57,11 @@ class Site(NamedTuple):
     """
 
     name: str
-    kind: Kind
+    kind: SiteKind
     value: Any
     plates: tuple[str | None, ...] = ()
-    prior: Plan | None = None
-    restriction: Plan | None = None
+    prior: Deferred | None = None
+    restriction: Deferred | None = None
     mask: Any = None
     scale: Any = None
     event_dim: int = 0
@@ -72,8 +72,8 @@ class Site(NamedTuple):
         return f"{self.kind.value} {self.name!r}"
 
 
-class Reference(NamedTuple):
-    """NumPyro's own figure for a site, which is NaN if it is not to be trusted.
+class NumPyroTotal(NamedTuple):
+    """NumPyro's own value for a site, against which ours is checked. NaN if it is unreliable.
 
     Attributes:
         total: The sum of its log densities, or of a deterministic's entries.
@@ -86,7 +86,7 @@ class Reference(NamedTuple):
     is_nan: Any
 
     @classmethod
-    def of(cls, terms: Any, is_clamped: Any = False) -> Reference:
+    def of(cls, terms: Any, is_clamped: Any = False) -> NumPyroTotal:
         terms = jnp.asarray(terms, float)
         total = terms.sum()
         return cls(jnp.where(is_clamped, jnp.nan, total), jnp.abs(terms).sum(), jnp.isnan(total))
@@ -96,27 +96,28 @@ def is_latent(message: Message) -> bool:
     return message["type"] == "sample" and not message["is_observed"]
 
 
-def own_name(name: str) -> str:
-    """NumPyro's scopes join names with a slash, which a NetCDF file cannot hold."""
+def site_name(name: str) -> str:
+    """Our name for a site. A scope's slash becomes a dot, since NetCDF cannot hold a slash."""
     return name.replace("/", ".")
 
 
-def core_of(d: Any) -> Any:
+def unwrap(d: Any) -> Any:
+    """The distribution inside any `expand`, `to_event` and `mask`."""
     while numpyro_name(d) in _WRAPPERS:
         d = d.base_dist
     return d
 
 
-def deterministic_sites(message: Message) -> Iterator[tuple[Site, Reference]]:
+def deterministic_sites(message: Message) -> Iterator[tuple[Site, NumPyroTotal]]:
     """One site for each array in the value."""
     for path, leaf in jax.tree.flatten_with_path(message["value"])[0]:
-        name, value = own_name(message["name"] + jax.tree_util.keystr(path)), _array(leaf)
+        name, value = site_name(message["name"] + jax.tree_util.keystr(path)), _array(leaf)
         depth = max((-frame.dim for frame in message["cond_indep_stack"]), default=0)
         plates = _plates(message, value.shape, max(value.ndim - depth, 0))
-        yield Site(name, Kind.DETERMINISTIC, value, plates), Reference.of(value.real)
+        yield Site(name, SiteKind.DETERMINISTIC, value, plates), NumPyroTotal.of(value.real)
 
 
-def sample_site(message: Message, as_foreign: bool, step: Any = None) -> tuple[Site, Reference]:
+def sample_site(message: Message, as_foreign: bool, step: Any = None) -> tuple[Site, NumPyroTotal]:
     """A latent, an observed site or a factor.
 
     Args:
@@ -125,66 +126,66 @@ def sample_site(message: Message, as_foreign: bool, step: Any = None) -> tuple[S
         step: For a site in a scan, the distribution of one step.
     """
     d, value, scale = message["fn"], _array(message["value"]), message["scale"]
-    name, core = own_name(message["name"]), core_of(d)
+    name, core = site_name(message["name"]), unwrap(d)
     terms = _log_prob(d, value)
     scaled = terms if scale is None else scale * terms
     if numpyro_name(core) == "Unit":
-        return Site(name, Kind.FACTOR, scaled), Reference.of(scaled)
+        return Site(name, SiteKind.FACTOR, scaled), NumPyroTotal.of(scaled)
 
     rank = max(d.event_dim, value.ndim - terms.ndim)  # a user's class may not declare its event
     shape = jnp.broadcast_shapes(value.shape, scaled.shape + value.shape[value.ndim - rank :])
-    kind = Kind.LATENT if is_latent(message) else Kind.OBSERVED
+    kind = SiteKind.LATENT if is_latent(message) else SiteKind.OBSERVED
     like = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(value.dtype))
     try:
         prior = prior_of(core, like, rank - d.event_dim, kind, as_foreign, step)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        if kind is Kind.LATENT:
+        if kind is SiteKind.LATENT:
             raise
         warnings.warn(
             f"The log_prob of {name!r} works only on known data, so the site becomes a factor, "
             "with no predictions or pointwise log likelihood.",
             stacklevel=2,
         )
-        return Site(name, Kind.FACTOR, scaled), Reference.of(scaled)
+        return Site(name, SiteKind.FACTOR, scaled), NumPyroTotal.of(scaled)
     site = Site(
         name,
         kind,
         jnp.broadcast_to(value, shape) if shape != value.shape else value,
         _plates(message, shape, rank),
         mask=_mask(d),
-        scale=None if scale is None else _by_entry(scale, d),
+        scale=None if scale is None else _align_with_base(scale, d),
         event_dim=rank,
         **prior,
     )
     may_clamp = site.is_native and str(numpyro_name(core)).endswith(("Probs", "OrderedLogistic"))
-    return site, Reference.of(scaled, may_clamp and jnp.any(terms < _CLAMPED))
+    return site, NumPyroTotal.of(scaled, may_clamp and jnp.any(terms < _CLAMPED))
 
 
 def prior_of(
-    core: Any, like: Any, undeclared: int, kind: Kind, as_foreign: bool, step: Any = None
+    core: Any, like: Any, undeclared: int, kind: SiteKind, as_foreign: bool, step: Any = None
 ) -> dict[str, Any]:
     """The fields of a `Site` that say what its distribution is, for values such as `like`."""
-    if kind is Kind.LATENT and numpyro_name(core) == "Delta":
+    if kind is SiteKind.LATENT and numpyro_name(core) == "Delta":
         raise ValueError("A Delta has no density to sample. Use numpyro.deterministic.")
-    if kind is Kind.LATENT and numpyro_name(core) == "ImproperUniform":
+    if kind is SiteKind.LATENT and numpyro_name(core) == "ImproperUniform":
         support = latent_support(core.support, like.shape)
-        return {"prior": plan(Flat), "restriction": support}
-    if kind is Kind.LATENT and _is_restricted(step) and not _is_restricted(core):
+        return {"prior": defer(Flat), "restriction": support}
+    if kind is SiteKind.LATENT and _is_restricted(step) and not _is_restricted(core):
         raise ValueError("A scan drops a support that is set on one object. Set it on a subclass.")
     try:
-        if not (as_foreign or (kind is Kind.LATENT and _is_restricted(core))):
+        if not (as_foreign or (kind is SiteKind.LATENT and _is_restricted(core))):
             return {"prior": family_of(core), "is_native": True}
     except UnknownFamily:
         pass
     rank, inside = core.event_dim + undeclared, None
-    if kind is Kind.LATENT:
+    if kind is SiteKind.LATENT:
         inside = latent_support(core.support, like.shape)
         rank = max(rank, core.support.event_dim)
     elif not as_foreign or (core._validate_args and numpyro_name(core)):
         # Or else `log_prob` may score data outside the support, as a user's hurdle does at zero.
         inside = known_support(core.support)
-    step = None if step is None else core_of(step)
-    return {"prior": foreign(core, like, rank, inside, kind is Kind.LATENT, step)}
+    step = None if step is None else unwrap(step)
+    return {"prior": foreign(core, like, rank, inside, kind is SiteKind.LATENT, step)}
 
 
 def _is_restricted(d: Any) -> bool:
@@ -210,37 +211,37 @@ def _array(value: Any) -> Any:
     return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
-def _by_entry(array: Any, d: Any) -> jax.Array:
-    """An array for the batch of `d`, as one for the batch of its core."""
-    return jnp.asarray(array).reshape(
-        jnp.shape(array) + (1,) * (d.event_dim - core_of(d).event_dim)
-    )
+def _align_with_base(array: Any, d: Any) -> jax.Array:
+    """Reshape an array over the batch of `d` to broadcast against the batch of `unwrap(d)`."""
+    return jnp.asarray(array).reshape(jnp.shape(array) + (1,) * (d.event_dim - unwrap(d).event_dim))
 
 
 def _mask(d: Any) -> jax.Array | None:
     masks = []
     while (name := numpyro_name(d)) in _WRAPPERS:
-        masks += [_by_entry(d._mask, d)] if name == "MaskedDistribution" else []
+        masks += [_align_with_base(d._mask, d)] if name == "MaskedDistribution" else []
         d = d.base_dist
     return functools.reduce(jnp.logical_and, masks) if masks else None
 
 
 def _plates(message: Message, shape: tuple[int, ...], event_dim: int) -> tuple[str | None, ...]:
     found = {
-        (len(shape) - event_dim + frame.dim, frame.size): own_name(frame.name)
+        (len(shape) - event_dim + frame.dim, frame.size): site_name(frame.name)
         for frame in message["cond_indep_stack"]
     }
     return tuple(map(found.get, enumerate(shape)))
 
 
-# Finding the latents whose masked entries no part of the density reads.
+def unread_latents(model: Model, sites: Sequence[Site]) -> set[str]:
+    """The latents whose masked entries no term of the density reads.
 
-
-def idle_latents(model: Model, sites: Sequence[Site]) -> set[str]:
-    """Such as the entries that `obs_mask` makes for the data that are not missing."""
+    `obs_mask` makes such entries, for the data that are not missing.
+    """
     found = set()
     for site in sites:
-        is_masked = site.kind is Kind.LATENT and site.mask is not None and site.restriction is None
+        is_masked = (
+            site.kind is SiteKind.LATENT and site.mask is not None and site.restriction is None
+        )
         if not is_masked or (mask := known_value(site.mask)) is None or site.prior is None:
             continue
         leaf, *terms = bind(
@@ -259,11 +260,11 @@ def _reads(outputs: Sequence[Node], leaf: Node, entries: np.ndarray) -> bool:
     for node in order:
         if node in affected and node is not leaf:
             operands = [marks.get(x, np.zeros(x.shape, bool)) for x in node.inputs]
-            marks[node] = np.broadcast_to(_marked(node, operands), node.shape)
+            marks[node] = np.broadcast_to(_propagate_marks(node, operands), node.shape)
     return any(marks[x].any() for x in outputs if x in marks)
 
 
-def _marked(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+def _propagate_marks(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
     op = node.op
     if op is SELECT and (taken := known_value(node.inputs[0])) is not None:
         return np.where(taken, *operands[1:])

@@ -1,4 +1,8 @@
-"""Running a NumPyro model on abstract values of its latents."""
+"""Running a NumPyro model on abstract values of its latents.
+
+A scan may have more steps than its `condition` has values, and NumPyro then draws the later steps.
+Here a fit leaves those out (`Shortened`), and a prediction draws them (`Unconditioned`).
+"""
 
 from __future__ import annotations
 
@@ -12,19 +16,19 @@ import numpy as np
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from probgraph.inference.numpyro.importing.plans import emptied
+from probgraph.inference.numpyro.importing.deferred import extract_arrays
 from probgraph.inference.numpyro.importing.sites import (
     Message,
-    Reference,
+    NumPyroTotal,
     Site,
     deterministic_sites,
     is_latent,
-    own_name,
     sample_site,
+    site_name,
 )
 from probgraph.ppl import checks
 
-Program = Callable[[], Any]  # the model, with its arguments given
+BoundModel = Callable[[], Any]  # the model, with its arguments given
 Examples = dict[str, jax.ShapeDtypeStruct]  # for each latent, by our name for it
 
 
@@ -37,12 +41,12 @@ class Trace(NamedTuple):
 
     closed: Any
     sites: list[Site]
-    references: dict[str, Reference]
+    references: dict[str, NumPyroTotal]
     params: list[str]
 
 
 class _AsInMcmc(Messenger):
-    """Treats what is not a site as NumPyro's MCMC does."""
+    """A handler that treats keys, plates and control flow as NumPyro's MCMC does."""
 
     _is_reversed = False
 
@@ -66,8 +70,8 @@ def is_scan(message: Message) -> bool:
     return message["type"] == "control_flow" and message["fn"].__name__ == "scan_wrapper"
 
 
-def run(program: Program, value_of: Callable[[Message], Any]) -> dict[str, Message]:
-    """The sample and deterministic sites. `value_of` sees each sample site, and sets a latent."""
+def run(program: BoundModel, value_of: Callable[[Message], Any]) -> dict[str, Message]:
+    """Run the model, with each latent set by `value_of`, and give its sites' messages by name."""
 
     def choose(message: Message) -> Any:
         return value_of(message) if message["type"] == "sample" else None
@@ -87,7 +91,8 @@ def example_of(message: Message) -> jax.ShapeDtypeStruct:
     )
 
 
-def latents_of(program: Program) -> Examples:
+def latents_of(program: BoundModel) -> Examples:
+    """The shape and dtype of each latent."""
     found: Examples = {}
 
     def look(unknown: jax.Array) -> None:
@@ -100,32 +105,36 @@ def latents_of(program: Program) -> Examples:
         for name, message in run(program, stand_in).items():
             if is_latent(message):
                 value = message["value"]
-                found[own_name(name)] = jax.ShapeDtypeStruct(value.shape, value.dtype)
+                found[site_name(name)] = jax.ShapeDtypeStruct(value.shape, value.dtype)
 
     jax.eval_shape(look, jax.ShapeDtypeStruct((), float))
     return found
 
 
-def trace(program: Program, latents: Examples, as_foreign: Collection[str]) -> Trace:
-    """`as_foreign` names the sites that are to use their own methods, whatever their family."""
+def trace(program: BoundModel, latents: Examples, as_foreign: Collection[str]) -> Trace:
+    """Trace the model. The sites in `as_foreign` use their own methods, whatever their family."""
     described: list[Any] = []
     params: list[str] = []
 
     def describe(*values: jax.Array) -> Sequence[jax.Array]:
         steps: dict[str, Any] = {}
         with handlers.trace() as every:
-            messages = run(program, functools.partial(_given, dict(zip(latents, values)), steps))
+            messages = run(
+                program, functools.partial(_latent_value, dict(zip(latents, values)), steps)
+            )
         params[:] = [name for name, x in every.items() if x["type"] == "param"]
-        found: list[tuple[Site, Reference]] = []
+        found: list[tuple[Site, NumPyroTotal]] = []
         for name, message in messages.items():
             with checks.about(f"site {name!r}"):
                 if message["type"] == "deterministic":
                     found += deterministic_sites(message)
                 else:
                     found.append(
-                        sample_site(message, own_name(name) in as_foreign, steps.get(name))
+                        sample_site(message, site_name(name) in as_foreign, steps.get(name))
                     )
-        described[:], arrays = emptied([[x for x, _ in found], {x.name: y for x, y in found}])
+        described[:], arrays = extract_arrays(
+            [[x for x, _ in found], {x.name: y for x, y in found}]
+        )
         return arrays
 
     closed = jax.make_jaxpr(describe)(*latents.values())
@@ -133,26 +142,20 @@ def trace(program: Program, latents: Examples, as_foreign: Collection[str]) -> T
     return Trace(closed, sites, references, params)
 
 
-def _given(values: Mapping[str, jax.Array], steps: dict[str, Any], message: Message) -> Any:
+def _latent_value(values: Mapping[str, jax.Array], steps: dict[str, Any], message: Message) -> Any:
     if message["infer"].get("_scan_current_index") is not None:
         steps[message["name"]] = message["fn"]
-    return values[own_name(message["name"])] if is_latent(message) else None
-
-
-# Scans that run past their data, under a `condition` with fewer values than there are steps.
-#
-# NumPyro draws the later steps. Here a fit leaves them out, and a prediction draws them.
-#
+    return values[site_name(message["name"])] if is_latent(message) else None
 
 
 class Unconditioned(Messenger):
-    """The program in which such a series is a latent.
+    """The model in which a series whose data end before its scan does is a latent.
 
     Attributes:
         scans: Once it has run, the length of each such series in each scan, by name.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: BoundModel) -> None:
         super().__init__(program)
         self.scans: list[dict[str, int]] = []
 
@@ -176,12 +179,12 @@ class Unconditioned(Messenger):
             return None
         if np.ndim(value) != rank + 1 or len(value) >= _length(scan):
             return jnp.asarray(value)  # which the step's index can read
-        self.scans[-1][own_name(site["name"])] = len(value)
+        self.scans[-1][site_name(site["name"])] = len(value)
         return None
 
 
 class Shortened(Messenger):
-    """The program in which such a scan stops where its data do. What it would return is NaN."""
+    """The model in which each scan stops where its data do. Its later outputs are NaN."""
 
     def __init__(self, whole: Unconditioned) -> None:
         super().__init__(whole)  # which will find no series that ends early
@@ -202,7 +205,7 @@ class Shortened(Messenger):
                 self._left = _length(message) - steps
                 message["args"] = step, init, jax.tree.map(lambda x: x[:steps], xs), steps, False
         elif message.get("_control_flow_done"):
-            name = own_name(message["name"])
+            name = site_name(message["name"])
             if self._names and message.get("is_observed") and name not in self._names:
                 self._refuse(f"{name!r} cannot have data for the later steps")
         elif self._left and message["type"] == "deterministic":

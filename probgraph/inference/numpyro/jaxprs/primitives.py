@@ -1,6 +1,10 @@
-"""The first-order primitives that are one of our ops, or nearly.
+"""Rules that translate JAX's first-order primitives into our ops.
 
 A rule takes the equation and its operands. It returns None for a case that it does not cover.
+
+Gathers and scatters read or write a batch of windows. They become NumPy's indexing, with JAX's way
+of treating a bad index. Their axes have labels: an operand's is its number, and the batch's is
+("batch", number).
 """
 
 from __future__ import annotations
@@ -20,150 +24,7 @@ from probgraph.core.graph.types import INT
 from probgraph.core.primitives.contraction import contract
 from probgraph.core.primitives.linalg.matrices import Cholesky, SolveTriangular
 from probgraph.core.rewrites.rule import number
-from probgraph.inference.numpyro.jaxprs.values import Equation, folded
-
-# XLA's gathers and scatters as NumPy's indexing, with JAX's way of treating a bad index.
-#
-# Each of them reads or writes a batch of windows. Axes are known by labels: an operand's by its
-# number, and the batch's by ("batch", number).
-#
-
-
-class _Windows:
-    """Windows of `sizes` in an array like `x`, moved to lie within it.
-
-    Args:
-        starts: For some axes, where each window begins, in the batch's shape. The rest begin at 0.
-
-    Attributes:
-        inside: Whether each window was within the array as it was given.
-        labels: The axes of what `read` gives and `write` takes.
-    """
-
-    def __init__(self, x: Node, starts: Mapping[int, Node], sizes: Sequence[int]) -> None:
-        self.inside, spans, arrays = pg.constant(True), {}, {}
-        for axis, (length, size) in enumerate(zip(x.shape, sizes)):
-            start = pg.astype(starts.get(axis, 0), INT)
-            self.inside = folded(self.inside & (start >= 0) & (start <= length - size))
-            start = folded(pg.clip(start, 0, length - size))
-            if start.ndim == 0 and (known := known_value(start)) is not None:
-                spans[axis] = slice(int(known), int(known) + size)
-            else:
-                arrays[axis] = start
-        wide = [axis for axis in arrays if sizes[axis] != 1]
-        rank = max((start.ndim for start in starts.values()), default=0)
-        for axis, start in arrays.items():
-            arrays[axis] = pg.reshape(start, (*start.shape, *[1] * len(wide)))
-            if axis in wide:
-                later = len(wide) - wide.index(axis) - 1
-                arrays[axis] += np.arange(sizes[axis]).reshape(-1, *[1] * later)
-        self._order, self._key = [*arrays, *spans], (*map(folded, arrays.values()), *spans.values())
-        self.labels: list[Hashable] = [*_batch_labels(rank), *wide, *spans]
-        self._x = pg.transpose(x, self._order)
-
-    @property
-    def is_inside(self) -> bool | None:
-        """Whether they all are, if that is known."""
-        return None if (known := known_value(self.inside)) is None else bool(known.all())
-
-    def read(self) -> Node:
-        return self._x[self._key]
-
-    def write(self, values: Node, labels: Sequence[Hashable], adds: bool) -> Node:
-        values = _arranged(values, labels, self.labels, self.read().shape)
-        target = self._x.at[self._key]
-        written = target.add(values) if adds else target.set(values)
-        return pg.transpose(written, np.argsort(self._order).tolist())
-
-    def where_inside(self, x: Node, labels: Sequence[Hashable], otherwise: Any) -> Node:
-        shape = [n if isinstance(label, tuple) else 1 for n, label in zip(x.shape, labels)]
-        inside = pg.reshape(self.inside, shape) if self.inside.ndim else self.inside
-        return pg.where(inside, x, pg.constant(otherwise, x.dtype))
-
-
-def _batch_labels(rank: int) -> list[Hashable]:
-    return [("batch", axis) for axis in range(rank)]
-
-
-def _arranged(x: Node, old: Sequence[Hashable], new: Sequence[Hashable], shape: Any) -> Node:
-    """The array with other axes. Those that only one side has are of length 1."""
-    order = sorted(range(x.ndim), key=lambda axis: new.index(old[axis]) if old[axis] in new else -1)
-    long = [axis for axis in order if x.shape[axis] != 1]
-    return pg.reshape(x if long == sorted(long) else pg.transpose(x, order), shape)
-
-
-def _starts(
-    indices: Node, axes: Sequence[int], paired: Sequence[int], partners: Sequence[int]
-) -> dict[int, Node]:
-    """`indices` has a start for each of `axes` last. The `paired` axes follow the batch's."""
-    batch = indices.shape[:-1]
-    columns = [indices[..., i] for i in range(len(axes))] if len(axes) > 1 else [indices]
-    starts = {axis: pg.reshape(column, batch) for axis, column in zip(axes, columns)}
-    for axis, partner in zip(paired, partners):
-        counts = np.arange(batch[partner]).reshape(-1, *[1] * (len(batch) - partner - 1))
-        starts[axis] = pg.broadcast_to(counts, batch)
-    return starts
-
-
-def _layout(rank: int, places: Sequence[int], axes: Sequence[int]) -> list[Hashable]:
-    """The labels of an array that has the windows' `axes` at `places`, and the batch elsewhere."""
-    own, batch = dict(zip(places, axes)), iter(_batch_labels(rank))
-    return [own[place] if place in own else next(batch) for place in range(rank)]
-
-
-def gather(equation: Equation, x: Node, indices: Node) -> Node | None:
-    p, shape = equation.params, equation.outvars[0].aval.shape
-    d = p["dimension_numbers"]
-    if not (d.start_index_map and x.size and indices.size):
-        return None
-    starts = _starts(
-        indices, d.start_index_map, d.operand_batching_dims, d.start_indices_batching_dims
-    )
-    windows = _Windows(x, starts, p["slice_sizes"])
-    dropped = {*d.collapsed_slice_dims, *d.operand_batching_dims}
-    labels = _layout(len(shape), d.offset_dims, [i for i in range(x.ndim) if i not in dropped])
-    found = _arranged(windows.read(), windows.labels, labels, shape)
-    if p["mode"] == GatherScatterMode.FILL_OR_DROP and not windows.is_inside:
-        return windows.where_inside(found, labels, p["fill_value"])
-    return found
-
-
-def scatter(equation: Equation, x: Node, indices: Node, values: Node, adds: bool) -> Node | None:
-    d = equation.params["dimension_numbers"]
-    if not (d.scatter_dims_to_operand_dims and x.size and indices.size):
-        return None
-    dropped = {*d.inserted_window_dims, *d.operand_batching_dims}
-    labels = _layout(
-        values.ndim, d.update_window_dims, [i for i in range(x.ndim) if i not in dropped]
-    )
-    lengths = dict(zip(labels, values.shape))
-    starts = _starts(
-        indices,
-        d.scatter_dims_to_operand_dims,
-        d.operand_batching_dims,
-        d.scatter_indices_batching_dims,
-    )
-    windows = _Windows(x, starts, [lengths.get(axis, 1) for axis in range(x.ndim)])
-    if equation.params["mode"] != GatherScatterMode.CLIP and not windows.is_inside:
-        if not adds:
-            return None
-        values = windows.where_inside(values, labels, 0)
-    return windows.write(values, labels, adds)
-
-
-def dynamic_slice(equation: Equation, x: Node, *starts: Node) -> Node | None:
-    if not x.size:
-        return None
-    sizes = equation.params["slice_sizes"]
-    windows = _Windows(x, dict(enumerate(starts)), sizes)
-    return _arranged(windows.read(), windows.labels, range(x.ndim), sizes)
-
-
-def dynamic_update_slice(_: Equation, x: Node, values: Node, *starts: Node) -> Node | None:
-    if not x.size:
-        return None
-    return _Windows(x, dict(enumerate(starts)), values.shape).write(values, range(x.ndim), False)
-
+from probgraph.inference.numpyro.jaxprs.values import Equation, fold_if_constant
 
 Rule = Callable[..., Any]
 
@@ -216,8 +77,8 @@ def _shape(equation: Equation) -> tuple[int, ...]:
     return tuple(equation.outvars[0].aval.shape)
 
 
-def _widened(equation: Equation, *operands: Node) -> list[Node]:
-    """A product may be asked for in a wider dtype than its operands have."""
+def _cast_to_output(equation: Equation, *operands: Node) -> list[Node]:
+    """The operands in the output's dtype, which for a product may be wider than theirs."""
     return [pg.astype(x, equation.outvars[0].aval.dtype) for x in operands]
 
 
@@ -260,7 +121,7 @@ def _select(_: Equation, which: Node, *cases: Node) -> Node:
     return result
 
 
-def _reshaped(x: Node, shape: tuple[int, ...]) -> Node:
+def _reshape_to(x: Node, shape: tuple[int, ...]) -> Node:
     """New axes in front are a broadcast, which the rewrites see through."""
     is_broadcast = len(shape) >= x.ndim and shape[len(shape) - x.ndim :] == x.shape
     return pg.broadcast_to(x, shape) if is_broadcast else pg.reshape(x, shape)
@@ -268,7 +129,7 @@ def _reshaped(x: Node, shape: tuple[int, ...]) -> Node:
 
 def _reshape(equation: Equation, x: Node) -> Node:
     order = equation.params.get("dimensions") if equation.primitive.name == "reshape" else None
-    return _reshaped(x if order is None else pg.transpose(x, order), _shape(equation))
+    return _reshape_to(x if order is None else pg.transpose(x, order), _shape(equation))
 
 
 def _broadcast(equation: Equation, x: Node) -> Node:
@@ -310,7 +171,7 @@ def _pad(equation: Equation, x: Node, value: Node) -> Node | None:
 
 
 def _dot(equation: Equation, *operands: Node) -> Node:
-    a, b = _widened(equation, *operands)
+    a, b = _cast_to_output(equation, *operands)
     (summed, their_summed), (batch, their_batch) = equation.params["dimension_numbers"]
     partner = dict(zip([*their_summed, *their_batch], [*summed, *batch]))
     left, right = range(a.ndim), [partner.get(axis, a.ndim + axis) for axis in range(b.ndim)]
@@ -329,9 +190,148 @@ def _cholesky(_: Equation, a: Node) -> Node:
 
 def _triangular_solve(equation: Equation, a: Node, b: Node) -> Node:
     p = equation.params
-    is_turned = p["transpose_a"] == p["left_side"]
-    solve = SolveTriangular(p["lower"], is_turned, p["unit_diagonal"], checked=False)
+    is_transposed = p["transpose_a"] == p["left_side"]
+    solve = SolveTriangular(p["lower"], is_transposed, p["unit_diagonal"], checked=False)
     return solve(a, b) if p["left_side"] else solve(a, b.mT).mT
+
+
+class _Windows:
+    """Windows of `sizes` in an array like `x`, moved to lie within it.
+
+    Args:
+        starts: For some axes, where each window begins, in the batch's shape. The rest begin at 0.
+
+    Attributes:
+        inside: Whether each window was within the array as it was given.
+        labels: The axes of what `read` gives and `write` takes.
+    """
+
+    def __init__(self, x: Node, starts: Mapping[int, Node], sizes: Sequence[int]) -> None:
+        self.inside, spans, arrays = pg.constant(True), {}, {}
+        for axis, (length, size) in enumerate(zip(x.shape, sizes)):
+            start = pg.astype(starts.get(axis, 0), INT)
+            self.inside = fold_if_constant(self.inside & (start >= 0) & (start <= length - size))
+            start = fold_if_constant(pg.clip(start, 0, length - size))
+            if start.ndim == 0 and (known := known_value(start)) is not None:
+                spans[axis] = slice(int(known), int(known) + size)
+            else:
+                arrays[axis] = start
+        wide = [axis for axis in arrays if sizes[axis] != 1]
+        rank = max((start.ndim for start in starts.values()), default=0)
+        for axis, start in arrays.items():
+            arrays[axis] = pg.reshape(start, (*start.shape, *[1] * len(wide)))
+            if axis in wide:
+                later = len(wide) - wide.index(axis) - 1
+                arrays[axis] += np.arange(sizes[axis]).reshape(-1, *[1] * later)
+        self._order, self._key = (
+            [*arrays, *spans],
+            (*map(fold_if_constant, arrays.values()), *spans.values()),
+        )
+        self.labels: list[Hashable] = [*_batch_labels(rank), *wide, *spans]
+        self._x = pg.transpose(x, self._order)
+
+    @property
+    def is_inside(self) -> bool | None:
+        """Whether they all are, if that is known."""
+        return None if (known := known_value(self.inside)) is None else bool(known.all())
+
+    def read(self) -> Node:
+        return self._x[self._key]
+
+    def write(self, values: Node, labels: Sequence[Hashable], adds: bool) -> Node:
+        values = _rearrange(values, labels, self.labels, self.read().shape)
+        target = self._x.at[self._key]
+        written = target.add(values) if adds else target.set(values)
+        return pg.transpose(written, np.argsort(self._order).tolist())
+
+    def where_inside(self, x: Node, labels: Sequence[Hashable], otherwise: Any) -> Node:
+        shape = [n if isinstance(label, tuple) else 1 for n, label in zip(x.shape, labels)]
+        inside = pg.reshape(self.inside, shape) if self.inside.ndim else self.inside
+        return pg.where(inside, x, pg.constant(otherwise, x.dtype))
+
+
+def _batch_labels(rank: int) -> list[Hashable]:
+    return [("batch", axis) for axis in range(rank)]
+
+
+def _rearrange(x: Node, old: Sequence[Hashable], new: Sequence[Hashable], shape: Any) -> Node:
+    """Transpose from the `old` labels to the `new`. An axis that only one has is of length 1."""
+    order = sorted(range(x.ndim), key=lambda axis: new.index(old[axis]) if old[axis] in new else -1)
+    long = [axis for axis in order if x.shape[axis] != 1]
+    return pg.reshape(x if long == sorted(long) else pg.transpose(x, order), shape)
+
+
+def _starts(
+    indices: Node, axes: Sequence[int], paired: Sequence[int], partners: Sequence[int]
+) -> dict[int, Node]:
+    """`indices` has a start for each of `axes` last. The `paired` axes follow the batch's."""
+    batch = indices.shape[:-1]
+    columns = [indices[..., i] for i in range(len(axes))] if len(axes) > 1 else [indices]
+    starts = {axis: pg.reshape(column, batch) for axis, column in zip(axes, columns)}
+    for axis, partner in zip(paired, partners):
+        counts = np.arange(batch[partner]).reshape(-1, *[1] * (len(batch) - partner - 1))
+        starts[axis] = pg.broadcast_to(counts, batch)
+    return starts
+
+
+def _layout(rank: int, places: Sequence[int], axes: Sequence[int]) -> list[Hashable]:
+    """The labels of an array that has the windows' `axes` at `places`, and the batch elsewhere."""
+    own, batch = dict(zip(places, axes)), iter(_batch_labels(rank))
+    return [own[place] if place in own else next(batch) for place in range(rank)]
+
+
+def gather(equation: Equation, x: Node, indices: Node) -> Node | None:
+    p, shape = equation.params, equation.outvars[0].aval.shape
+    d = p["dimension_numbers"]
+    if not (d.start_index_map and x.size and indices.size):
+        return None
+    starts = _starts(
+        indices, d.start_index_map, d.operand_batching_dims, d.start_indices_batching_dims
+    )
+    windows = _Windows(x, starts, p["slice_sizes"])
+    dropped = {*d.collapsed_slice_dims, *d.operand_batching_dims}
+    labels = _layout(len(shape), d.offset_dims, [i for i in range(x.ndim) if i not in dropped])
+    found = _rearrange(windows.read(), windows.labels, labels, shape)
+    if p["mode"] == GatherScatterMode.FILL_OR_DROP and not windows.is_inside:
+        return windows.where_inside(found, labels, p["fill_value"])
+    return found
+
+
+def scatter(equation: Equation, x: Node, indices: Node, values: Node, adds: bool) -> Node | None:
+    d = equation.params["dimension_numbers"]
+    if not (d.scatter_dims_to_operand_dims and x.size and indices.size):
+        return None
+    dropped = {*d.inserted_window_dims, *d.operand_batching_dims}
+    labels = _layout(
+        values.ndim, d.update_window_dims, [i for i in range(x.ndim) if i not in dropped]
+    )
+    lengths = dict(zip(labels, values.shape))
+    starts = _starts(
+        indices,
+        d.scatter_dims_to_operand_dims,
+        d.operand_batching_dims,
+        d.scatter_indices_batching_dims,
+    )
+    windows = _Windows(x, starts, [lengths.get(axis, 1) for axis in range(x.ndim)])
+    if equation.params["mode"] != GatherScatterMode.CLIP and not windows.is_inside:
+        if not adds:
+            return None
+        values = windows.where_inside(values, labels, 0)
+    return windows.write(values, labels, adds)
+
+
+def dynamic_slice(equation: Equation, x: Node, *starts: Node) -> Node | None:
+    if not x.size:
+        return None
+    sizes = equation.params["slice_sizes"]
+    windows = _Windows(x, dict(enumerate(starts)), sizes)
+    return _rearrange(windows.read(), windows.labels, range(x.ndim), sizes)
+
+
+def dynamic_update_slice(_: Equation, x: Node, values: Node, *starts: Node) -> Node | None:
+    if not x.size:
+        return None
+    return _Windows(x, dict(enumerate(starts)), values.shape).write(values, range(x.ndim), False)
 
 
 ENTRYWISE = {*_ONE_OP, "convert_element_type", "div", "integer_pow", "mul", "rem"}
@@ -341,7 +341,7 @@ RULES: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "cholesky": _cholesky,
     "concatenate": lambda equation, *xs: pg.concatenate(xs, equation.params["dimension"]),
-    "convert_element_type": lambda equation, x: _widened(equation, x)[0],
+    "convert_element_type": lambda equation, x: _cast_to_output(equation, x)[0],
     "cumprod": functools.partial(_accumulate, pg.cumprod),
     "cumsum": functools.partial(_accumulate, pg.cumsum),
     "div": _divide,
@@ -351,7 +351,7 @@ RULES: dict[str, Rule] = {
     "gather": gather,
     "integer_pow": _integer_power,
     "iota": _iota,
-    "mul": lambda equation, *xs: pg.multiply(*_widened(equation, *xs)),
+    "mul": lambda equation, *xs: pg.multiply(*_cast_to_output(equation, *xs)),
     "pad": _pad,
     "rem": _remainder,
     "reshape": _reshape,

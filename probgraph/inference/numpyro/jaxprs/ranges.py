@@ -1,4 +1,10 @@
-"""Finding the indices of a jaxpr that are out of range, which JAX would clamp or drop unseen."""
+"""Finding the indices of a jaxpr that are out of range, which JAX would silently clamp or drop.
+
+Two kinds are allowed. The first has an explicit mode. A jaxpr does not record that, since
+`x.at[i].add(y)` traces alike with `mode="drop"`, so it is read from the calls that led to the
+equation. The second is guarded: JAX computes both branches of `jnp.where(t < len(y), y[t], 0)`,
+and so reads past the end on purpose.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +34,20 @@ from probgraph.inference.numpyro.jaxprs.translation import Jaxpr, Translator
 from probgraph.inference.numpyro.jaxprs.values import (
     JAX_FOLDER,
     Equation,
-    computed,
-    is_jaxs_own,
-    opened,
+    compute,
+    inner_jaxpr,
+    is_jax_builtin,
     type_of,
 )
+
+_NUMPYRO_FOLDER = os.path.dirname(numpyro.__file__) + os.sep
+_NUMPYRO_INDEXING = os.path.join(_NUMPYRO_FOLDER, "ops", "indexing.py")  # `Vindex`, for users
+# `repeat`, `nonzero`, `unique` and their like work by dropping entries.
+_ARRAY_ROUTINES = ("lax_numpy.py", "setops.py")
+_KEYWORDS = {"mode", "fill_value"}
+
+# The conditions under which a variable's entry is used. Each is a scalar or has its shape.
+Guards = frozenset[Node]
 
 
 class IndexRange(NamedTuple):
@@ -57,21 +72,23 @@ class IndexRange(NamedTuple):
 def index_ranges(
     closed: Jaxpr, args: Sequence[Node], site: Equation | None = None
 ) -> list[IndexRange]:
-    """All those at any depth, except where the program says what a bad index is to give."""
-    jaxpr = opened(closed)
+    """The range of every index at any depth, except those with an explicit mode."""
+    jaxpr = inner_jaxpr(closed)
     equations = needed(jaxpr.eqns, jaxpr.outvars)
-    straying = {i: x for i, x in enumerate(equations) if _may_stray(x, site)}
-    if not straying:
+    unchecked = {i: x for i, x in enumerate(equations) if _needs_check(x, site)}
+    if not unchecked:
         return []
     unknown = [var for var, x in zip(jaxpr.invars, args) if x.type.is_inexact and not x.is_constant]
     variables = selectors(equations, unknown)
-    variables += [var for equation in straying.values() for var in _deciding(equation)]
+    variables += [var for equation in unchecked.values() for var in _index_operands(equation)]
     nodes = dict(zip(map(id, variables), Translator().values(closed, args, variables)))
     guards = guards_of(equations, jaxpr.outvars, nodes)
     return [
         found.only_if(*(x for x in guards[i] if not x.ndim))
-        for i, equation in straying.items()
-        for found in _ranges(equation, [nodes[id(x)] for x in _deciding(equation)], guards[i], site)
+        for i, equation in unchecked.items()
+        for found in _ranges(
+            equation, [nodes[id(x)] for x in _index_operands(equation)], guards[i], site
+        )
     ]
 
 
@@ -87,7 +104,7 @@ def require_in_range(ranges: Sequence[IndexRange], values: Mapping[Node, np.ndar
     for site, length, nodes in ranges:
         if not is_known(nodes[0]):
             continue
-        first, last, *conditions = computed(list(filter(is_known, nodes)), values)
+        first, last, *conditions = compute(list(filter(is_known, nodes)), values)
         is_taken = np.all([np.ones(first.shape, bool), *conditions], 0)
         if outside := [*last[is_taken & (last >= length)], *first[is_taken & (first < 0)]]:
             which = f"The index {outside[0]}" if outside[0] >= length else "A negative index"
@@ -95,7 +112,7 @@ def require_in_range(ranges: Sequence[IndexRange], values: Mapping[Node, np.ndar
                 f"{which} is out of range for an axis of length {length}, so JAX would take "
                 "another entry or leave it out. Do the indices count from 1? If this is meant, "
                 'write the mode in the call: x.at[i].get(mode="clip"), or mode="drop" for an '
-                f"update or a segment_sum.\n  Indexed at {place_of(site)}"
+                f"update or a segment_sum.\n  Indexed at {call_location(site)}"
             )
 
 
@@ -104,23 +121,23 @@ def _is_indexing(equation: Equation) -> bool:
     return name in ("gather", "dynamic_slice", "dynamic_update_slice") or name.startswith("scatter")
 
 
-def _may_stray(equation: Equation, site: Equation | None) -> bool:
+def _needs_check(equation: Equation, site: Equation | None) -> bool:
     """Whether it is, or holds, an index that is to be checked."""
     if not _is_indexing(equation):
-        site = _site_within(equation, site)
+        site = _calling_equation(equation, site)
         inner = (x for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns)
-        return any(_may_stray(x, site) for x in inner)
-    is_asked_for = clips(equation) or is_deliberate(site or equation)
+        return any(_needs_check(x, site) for x in inner)
+    is_asked_for = clips(equation) or is_intentional(site or equation)
     return not is_asked_for and all(var.aval.size for var in equation.invars)
 
 
-def _site_within(equation: Equation, site: Equation | None) -> Equation | None:
-    """JAX traces a jitted function of its own once, so only the outer equation knows the caller."""
-    is_library = equation.primitive.name == "jit" and is_jaxs_own(equation.params["jaxpr"])
+def _calling_equation(equation: Equation, site: Equation | None) -> Equation | None:
+    """The equation that knows the caller: JAX traces its own jitted functions only once."""
+    is_library = equation.primitive.name == "jit" and is_jax_builtin(equation.params["jaxpr"])
     return site or (equation if is_library else None)
 
 
-def _deciding(equation: Equation) -> Sequence[Any]:
+def _index_operands(equation: Equation) -> Sequence[Any]:
     """The operands on which its indices can depend."""
     if not _is_indexing(equation):
         return equation.invars
@@ -156,9 +173,11 @@ def _ranges(
     else:
         called = [params[key] for key in ("jaxpr", "call_jaxpr") if key in params]
         for closed in called:
-            own = [placeholder(type_of(var.aval)) for var in opened(closed).invars]
+            own = [placeholder(type_of(var.aval)) for var in inner_jaxpr(closed).invars]
             is_call = [x.shape for x in own] == [x.shape for x in args]
-            yield from index_ranges(closed, args if is_call else own, _site_within(equation, site))
+            yield from index_ranges(
+                closed, args if is_call else own, _calling_equation(equation, site)
+            )
 
 
 def _windows(equation: Equation, indices: list[Node]) -> dict[int, tuple[Node, int]]:
@@ -189,55 +208,41 @@ def _in_scan(equation: Equation, args: list[Node], site: Equation | None) -> lis
         carries = Translator()(closed, values, wanted=range(count))
         return [*carries, *(x for found in inner for x in found.nodes)]
 
-    stacked = iter(translation.least_loop(body, equation, *args)[count:])
+    stacked = iter(translation.simplify_scan(body, equation, *args)[count:])
     return [found._replace(nodes=[next(stacked) for _ in found.nodes]) for found in inner]
-
-
-# What the line that made an equation says of an index that is out of range.
-#
-# A jaxpr does not record whether a mode was asked for: `x.at[i].add(y)` and the same call with
-# `mode="drop"` trace alike. So the answer is read from the calls that led to the equation.
-#
-
-
-_NUMPYRO_FOLDER = os.path.dirname(numpyro.__file__) + os.sep
-_NUMPYROS_INDEXING = os.path.join(_NUMPYRO_FOLDER, "ops", "indexing.py")  # `Vindex`, for users
-# `repeat`, `nonzero`, `unique` and their like work by dropping entries.
-_ARRAY_ROUTINES = ("lax_numpy.py", "setops.py")
-_KEYWORDS = {"mode", "fill_value"}
 
 
 def clips(equation: Equation) -> bool:
     """Whether clipping was asked for. JAX picks that mode itself when it batches a slice."""
-    within_jax = itertools.takewhile(_is_jaxs, jax_internals.frames_of(equation))
+    within_jax = itertools.takewhile(_is_jax_frame, jax_internals.frames_of(equation))
     is_slice = any(code.co_name.endswith("slice") for code, _ in within_jax)
     return equation.params.get("mode") == GatherScatterMode.CLIP and not is_slice
 
 
-def is_deliberate(equation: Equation) -> bool:
+def is_intentional(equation: Equation) -> bool:
     """Whether the call names a mode, or the index is a library's own and not the model's."""
     frames = jax_internals.frames_of(equation)
-    within_jax = [code for code, _ in itertools.takewhile(_is_jaxs, frames)]
+    within_jax = [code for code, _ in itertools.takewhile(_is_jax_frame, frames)]
     routines = [x.co_name for x in within_jax if x.co_filename.endswith(_ARRAY_ROUTINES)]
     if routines and routines[-1] != "bincount":
         return True
-    if (caller := next(itertools.filterfalse(_is_jaxs, frames), None)) is None:
+    if (caller := next(itertools.filterfalse(_is_jax_frame, frames), None)) is None:
         return False
     file = caller[0].co_filename
-    is_numpyros = file.startswith(_NUMPYRO_FOLDER) and file != _NUMPYROS_INDEXING
+    is_numpyros = file.startswith(_NUMPYRO_FOLDER) and file != _NUMPYRO_INDEXING
     return is_numpyros or not _KEYWORDS.isdisjoint(_keywords(*caller))
 
 
-def place_of(equation: Equation) -> str:
+def call_location(equation: Equation) -> str:
     """The file and line of the call, for a message."""
-    for code, offset in itertools.filterfalse(_is_jaxs, jax_internals.frames_of(equation)):
+    for code, offset in itertools.filterfalse(_is_jax_frame, jax_internals.frames_of(equation)):
         if not code.co_filename.startswith(_NUMPYRO_FOLDER):
             line = next(line for _, end, line in code.co_lines() if offset < end)
             return str(Origin(code.co_filename, line or code.co_firstlineno))
     return "a line that JAX did not record"
 
 
-def _is_jaxs(frame: tuple[CodeType, int]) -> bool:
+def _is_jax_frame(frame: tuple[CodeType, int]) -> bool:
     return frame[0].co_filename.startswith(JAX_FOLDER)
 
 
@@ -252,16 +257,6 @@ def _keywords(code: CodeType, offset: int) -> tuple[str, ...]:
     return ()
 
 
-# Where a value is of no account, since a `where` further on takes its other branch.
-#
-# JAX computes both branches, so `jnp.where(t < len(y), y[t], 0)` reads past the end on purpose.
-#
-
-
-# Each is a scalar, or has the variable's shape. An entry matters only where all of them hold.
-Guards = frozenset[Node]
-
-
 def selectors(equations: Sequence[Equation], unknown: Iterable[Any]) -> list[Any]:
     """The variables that choose between branches, less those that depend on `unknown` ones."""
     varying = set(map(id, unknown))
@@ -274,7 +269,7 @@ def selectors(equations: Sequence[Equation], unknown: Iterable[Any]) -> list[Any
 def guards_of(
     equations: Sequence[Equation], outputs: Sequence[Any], nodes: Mapping[int, Node]
 ) -> list[Guards]:
-    """For the results of each equation. `nodes` has the graph of each selector, by its id."""
+    """The guards of each equation's results. `nodes` has the graph of each selector, by its id."""
     of_variable = dict.fromkeys(map(id, outputs), Guards())
     found = []
     for equation in reversed(equations):
@@ -291,7 +286,7 @@ def guards_of(
 
 def _selects(equation: Equation) -> bool:
     name, params = equation.primitive.name, equation.params
-    is_where = name == "jit" and params["name"] == "_where" and is_jaxs_own(params["jaxpr"])
+    is_where = name == "jit" and params["name"] == "_where" and is_jax_builtin(params["jaxpr"])
     return is_where or name == "select_n"
 
 

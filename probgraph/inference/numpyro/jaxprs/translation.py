@@ -1,4 +1,4 @@
-"""The walk over a jaxpr, and the primitives that hold other jaxprs."""
+"""Translating a jaxpr into a graph, with the primitives that hold other jaxprs."""
 
 from __future__ import annotations
 
@@ -24,15 +24,16 @@ from probgraph.inference.numpyro.jaxprs.values import (
     Equation,
     Opaque,
     as_operand,
-    computed,
-    folded,
-    is_jaxs_own,
+    compute,
+    fold_if_constant,
+    inner_jaxpr,
+    is_jax_builtin,
     is_key,
-    opened,
     type_of,
 )
 
 Jaxpr = Any  # with its constants
+ScanBody = Callable[[Sequence[Node]], list[Node]]  # (*consts, *carries, *rows) -> (*carries, *ys)
 
 _CALLS = ("jit", "pjit")
 # Functions of JAX's own that have a custom derivative, and are each one op of ours, with the same
@@ -53,7 +54,7 @@ class Translator:
     """
 
     def __init__(self, draws: Mapping[str, Rule] | None = None) -> None:
-        self._loop = whole_loop if draws else least_loop
+        self._loop = translate_scan if draws else simplify_scan
         self._rules: dict[str, Rule] = {
             **RULES,
             **dict.fromkeys(_CALLS, self._call),
@@ -71,7 +72,7 @@ class Translator:
         wanted: Sequence[int] | None = None,
     ) -> list[Node]:
         """The outputs, or those at the `wanted` places. `consts` replace the jaxpr's own."""
-        outputs = opened(closed).outvars
+        outputs = inner_jaxpr(closed).outvars
         chosen = outputs if wanted is None else [outputs[i] for i in wanted]
         return self.values(closed, args, chosen, consts)
 
@@ -83,7 +84,7 @@ class Translator:
         consts: Sequence[Any] | None = None,
     ) -> list[Node]:
         """The graphs of any of the jaxpr's variables."""
-        jaxpr = opened(closed)
+        jaxpr = inner_jaxpr(closed)
         given = [*(getattr(closed, "consts", ()) if consts is None else consts), *args]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
@@ -110,7 +111,8 @@ class Translator:
             found = results(Opaque(equation, Type.tuple_of(types))(*operands))
         nodes = [found] if isinstance(found, Node) else found
         return [
-            folded(pg.broadcast_to(pg.astype(x, t.dtype), t.shape)) for x, t in zip(nodes, types)
+            fold_if_constant(pg.broadcast_to(pg.astype(x, t.dtype), t.shape))
+            for x, t in zip(nodes, types)
         ]
 
     def _call(self, equation: Equation, *args: Node) -> list[Node] | None:
@@ -137,14 +139,14 @@ class Translator:
         return from_branch(0)
 
 
-class Traced(NamedTuple):
+class TracedFunction(NamedTuple):
     """A function that was traced within a model, with what it took from there as `consts`."""
 
     closed: Jaxpr
     consts: list[Any]
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *examples: Any) -> Traced:
+    def of(cls, function: Callable[..., Any], *examples: Any) -> TracedFunction:
         closed = jax.make_jaxpr(function)(*examples)
         return cls(closed, list(closed.consts))
 
@@ -159,7 +161,7 @@ class Traced(NamedTuple):
 
 
 def _primitives(equation: Equation) -> Iterator[str]:
-    """The names of all those within an equation."""
+    """The names of all the primitives nested within an equation."""
     for jaxpr in jaxprs_in_params(equation.params):
         for inner in jaxpr.eqns:
             yield inner.primitive.name
@@ -167,10 +169,10 @@ def _primitives(equation: Equation) -> Iterator[str]:
 
 
 def _library_function(equation: Equation, *args: Node) -> Node | None:
-    body = opened(equation.params["call_jaxpr"])
+    body = inner_jaxpr(equation.params["call_jaxpr"])
     name = (body.debug_info.func_src_info or "").partition(" at ")[0]
     is_real = all(var.aval.dtype.kind == "f" for var in [*equation.invars, *equation.outvars])
-    if not (is_jaxs_own(body) and is_real and len(equation.outvars) == 1):
+    if not (is_jax_builtin(body) and is_real and len(equation.outvars) == 1):
         return None
     if name == "_logsumexp_impl" and len(args) == 1 and "mul" not in _primitives(equation):
         sums = [x.params["axes"] for x in body.eqns if x.primitive.name == "reduce_sum"]
@@ -182,17 +184,6 @@ def _library_function(equation: Equation, *args: Node) -> Node | None:
     return None
 
 
-# `scan` as a loop, less whatever needs no loop.
-#
-# NumPyro scores a series by scanning over its known values, so most of its carries only count the
-# steps or hold the last value. Written as whole arrays, each output depends on just the latents
-# that it reads, and the rewrites of sums apply to it.
-#
-
-
-Body = Callable[[Sequence[Node]], list[Node]]  # (*consts, *carries, *rows) -> (*carries, *ys)
-
-
 def operands(equation: Equation, args: Sequence[Node]) -> list[list[Node]]:
     """The consts, the first carries and the sequences."""
     p = equation.params
@@ -202,8 +193,8 @@ def operands(equation: Equation, args: Sequence[Node]) -> list[list[Node]]:
     return [list(args[:first]), list(args[first:second]), list(args[second:])]
 
 
-def whole_loop(body: Body, equation: Equation, *args: Node) -> list[Node]:
-    """The scan as it stands, which is the form for a body that draws."""
+def translate_scan(body: ScanBody, equation: Equation, *args: Node) -> list[Node]:
+    """The scan as one loop, unchanged. A body that makes random draws needs this form."""
     consts, init, xs = operands(equation, args)
 
     def step(carries: list[Node], rows: list[Node]) -> tuple[list[Node], list[Node]]:
@@ -214,8 +205,13 @@ def whole_loop(body: Body, equation: Equation, *args: Node) -> list[Node]:
     return [*finals, *ys]
 
 
-def least_loop(body: Body, equation: Equation, *args: Node) -> list[Node]:
-    """The scan, with a loop over only those carries that are truly recursive."""
+def simplify_scan(body: ScanBody, equation: Equation, *args: Node) -> list[Node]:
+    """The scan as whole arrays, with a loop over only those carries that are recursive.
+
+    NumPyro scores a series by scanning over its known values, so most of its carries only count the
+    steps or hold the last value. Written as whole arrays, each output depends on just the latents
+    that it reads, and the rewrites of sums apply to it.
+    """
     consts, init, xs = operands(equation, args)
     states = [placeholder(x.type) for x in init]
     rows = [placeholder(x.type.with_shape(x.shape[1:])) for x in xs]
@@ -223,14 +219,14 @@ def least_loop(body: Body, equation: Equation, *args: Node) -> list[Node]:
     scan = _Scan(equation, dict(zip(states, init)), dict(zip(states, found)), dict(zip(rows, xs)))
     while solved := scan.shifts() or scan.counters() or scan.known():
         for state, history in solved.items():
-            scan.settle(state, history)
+            scan.replace_by_sequence(state, history)
     ys = found[len(init) :]
     recursive = [y for y in ys if not scan.is_mappable(y)]
-    finals, stacked = scan.looped(list(scan.init), recursive) if scan.init else ([], [])
+    finals, stacked = scan.loop_over(list(scan.init), recursive) if scan.init else ([], [])
     scan.finals.update(zip(scan.init, finals))
     looped = dict(zip(recursive, stacked))
     return [scan.finals[x] for x in states] + [
-        looped[y] if y in looped else scan.mapped(y) for y in ys
+        looped[y] if y in looped else scan.vectorize(y) for y in ys
     ]
 
 
@@ -243,7 +239,7 @@ class _Scan:
         init: The first value of each carry that is still one.
         updates: Each carry's next value.
         rows: The sequence behind each leaf that stands for a row.
-        finals: The last values of the carries that are settled.
+        finals: The last values of the carries that were replaced by sequences.
     """
 
     def __init__(
@@ -260,15 +256,15 @@ class _Scan:
     def is_mappable(self, y: Node) -> bool:
         return self.init.keys().isdisjoint(free_variables([y]))
 
-    def mapped(self, y: Node) -> Node:
+    def vectorize(self, y: Node) -> Node:
         used = {x: self.rows[x] for x in free_variables([y]) if x in self.rows}
-        return folded(
+        return fold_if_constant(
             pg.broadcast_to(pg.vectorize(y, used) if used else y, (self.length, *y.shape))
         )
 
     def shifts(self) -> dict[Node, Node]:
         """The histories of the carries whose next value reads no carry."""
-        return {x: self.mapped(y) for x in self.init if self.is_mappable(y := self.updates[x])}
+        return {x: self.vectorize(y) for x in self.init if self.is_mappable(y := self.updates[x])}
 
     def counters(self) -> dict[Node, Node]:
         """The histories of whole numbers that go up by a constant."""
@@ -289,16 +285,16 @@ class _Scan:
             states = closed
         if not states:
             return {}
-        _, histories = self.looped(states, [self.updates[x] for x in states])
-        return dict(zip(states, map(pg.constant, computed(histories, {}))))
+        _, histories = self.loop_over(states, [self.updates[x] for x in states])
+        return dict(zip(states, map(pg.constant, compute(histories, {}))))
 
-    def settle(self, state: Node, history: Node) -> None:
+    def replace_by_sequence(self, state: Node, history: Node) -> None:
         first = self.init.pop(state)[None]
         parts = [history[1:], first] if self.reverse else [first, history[:-1]]
-        self.rows[state] = folded(pg.concatenate(parts))
+        self.rows[state] = fold_if_constant(pg.concatenate(parts))
         self.finals[state] = history[0 if self.reverse else -1]
 
-    def looped(self, states: list[Node], ys: list[Node]) -> tuple[list[Node], list[Node]]:
+    def loop_over(self, states: list[Node], ys: list[Node]) -> tuple[list[Node], list[Node]]:
         outputs = [*(self.updates[x] for x in states), *ys]
         leaves = [x for x in free_variables(outputs) if x in self.rows]
 

@@ -1,4 +1,4 @@
-"""JAX's values and equations as nodes, with no knowledge of what they mean."""
+"""JAX's values and equations as nodes, and the op for an equation that is not translated."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ from probgraph.core.rewrites.algebra import fold_constants
 
 Equation = Any  # a JaxprEqn
 
-MOST_HOST_STEPS = 50_000  # ops in loops, beyond which compiling is quicker than NumPy
+MAX_HOST_STEPS = 50_000  # ops in loops, beyond which compiling is quicker than NumPy
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
-def opened(closed: Any) -> Any:
+def inner_jaxpr(closed: Any) -> Any:
     """The variables and equations of a jaxpr, which before jax 0.11 were in an object within it."""
     return closed if hasattr(closed, "outvars") else closed.jaxpr
 
 
-def is_jaxs_own(closed: Any) -> bool:
-    """Whether the jaxpr is that of one of JAX's functions."""
-    source = opened(closed).debug_info.func_src_info or ""
+def is_jax_builtin(closed: Any) -> bool:
+    """Whether the jaxpr comes from a function that JAX itself defines."""
+    source = inner_jaxpr(closed).debug_info.func_src_info or ""
     return source.partition(" at ")[2].startswith(JAX_FOLDER)
 
 
@@ -42,7 +42,7 @@ def is_key(aval: Any) -> bool:
 
 
 def type_of(aval: Any) -> Type:
-    """A graph holds a random key as its words."""
+    """The type of a JAX value. A random key is held as its raw integers."""
     aval = jax.eval_shape(jax.random.key_data, aval) if is_key(aval) else aval
     return Type(tuple(aval.shape), np.dtype(aval.dtype))
 
@@ -58,20 +58,20 @@ def as_operand(value: Any, aval: Any) -> Node:
     return pg.constant(np.asarray(value, dtype))
 
 
-def folded(node: Node) -> Node:
-    """Data are worked out at once, so that later steps can tell which entries they pick."""
+def fold_if_constant(node: Node) -> Node:
+    """Evaluate a node of constants now, so that later steps can tell which entries it picks."""
     found = fold_constants.apply(node)
     return node if found is None else found
 
 
-def computed(outputs: Sequence[Node], values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
-    """`evaluate`, unless there are loops long enough to be worth compiling."""
+def compute(outputs: Sequence[Node], values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
+    """Evaluate graphs with NumPy, or compile them if they hold long loops."""
     steps = sum(
         (known_length(x.inputs[0]) or 0) * len(toposort(x.op.body.outputs))
         for x in every_node(outputs)
         if isinstance(x.op, Loop)
     )
-    if steps <= MOST_HOST_STEPS:
+    if steps <= MAX_HOST_STEPS:
         return evaluate(outputs, values)
     return pg.function(list(values), list(outputs), on_unused_input="ignore")(*values.values())
 

@@ -1,4 +1,4 @@
-"""How to build one of our objects, written down while its arrays are still JAX's tracers."""
+"""Deferred calls that build our objects, recorded while their arrays are still JAX's tracers."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ import jax
 from probgraph.distributions.base.tree import mapped
 
 
-class Plan(NamedTuple):
-    """A call to make once its arrays are nodes. Its arguments may hold other plans."""
+class Deferred(NamedTuple):
+    """A call to make once its arrays are nodes. Its arguments may hold other deferred calls."""
 
     make: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     def build(self) -> Any:
-        args, kwargs = mapped((self.args, self.kwargs), Plan, Plan.build)
+        args, kwargs = mapped((self.args, self.kwargs), Deferred, Deferred.build)
         return self.make(*args, **kwargs)
 
 
-def plan(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    return Plan(make, args, kwargs)
+def defer(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Deferred:
+    return Deferred(make, args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Slot:
     position: int
 
 
-def emptied(structure: Any) -> tuple[Any, list[jax.Array]]:
-    """The structure with a slot for each of JAX's arrays, and those arrays."""
+def extract_arrays(structure: Any) -> tuple[Any, list[jax.Array]]:
+    """The structure with a `Slot` in place of each JAX array, and those arrays."""
     arrays: list[jax.Array] = []
 
     def take(array: jax.Array) -> Slot:
@@ -45,17 +45,17 @@ def emptied(structure: Any) -> tuple[Any, list[jax.Array]]:
     return mapped(structure, jax.Array, take), arrays
 
 
-def positions(structure: Any) -> list[int]:
+def slot_positions(structure: Any) -> list[int]:
     found: list[int] = []
     mapped(structure, Slot, lambda slot: found.append(slot.position))
     return found
 
 
-def filled(structure: Any, values: Any) -> Any:
+def fill_slots(structure: Any, values: Any) -> Any:
     return mapped(structure, Slot, lambda slot: values[slot.position])
 
 
 def numpyro_name(value: object) -> str | None:
-    """The name of its class if that is NumPyro's own. A subclass may mean something else."""
+    """The name of the value's class if NumPyro defines it, and None for a user's subclass."""
     kind = type(value)
     return kind.__name__ if kind.__module__.startswith("numpyro.distributions.") else None

@@ -21,11 +21,11 @@ def from_gradients(
     """Scales from the `gradients` at a few rows of points, however many coordinates there are."""
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (PROBES, len(position)))
 
-    def bends(scales: np.ndarray) -> np.ndarray:
+    def curvatures(scales: np.ndarray) -> np.ndarray:
         ahead, back = np.split(gradients(position + scales * np.vstack([signs, -signs])), 2)
         return scales * np.abs(ahead - back).mean(axis=0) / 2
 
-    return _equilibrate(bends, guess)
+    return _equilibrate(curvatures, guess)
 
 
 def from_values(
@@ -34,22 +34,22 @@ def from_values(
     """Scales from second differences along each axis."""
     twice = 2 * log_density(position)
 
-    def bends(scales: np.ndarray) -> np.ndarray:
+    def curvatures(scales: np.ndarray) -> np.ndarray:
         sums = [log_density(position + x) + log_density(position - x) for x in np.diag(scales)]
         return np.abs(np.array(sums) - twice)
 
-    return _equilibrate(bends, guess)
+    return _equilibrate(curvatures, guess)
 
 
-def _equilibrate(bends: Callable[[np.ndarray], np.ndarray], scales: np.ndarray) -> np.ndarray:
-    """Solve bends(scales) = 1, as if each bend went as the square of its scale.
+def _equilibrate(curvatures: Callable[[np.ndarray], np.ndarray], scales: np.ndarray) -> np.ndarray:
+    """Solve curvatures(scales) = 1, as if each went as the square of its scale.
 
-    A scale's greatest change is halved whenever it turns back, so at a wall this is a bisection.
+    A scale's greatest change is halved whenever it reverses, so at a boundary this is a bisection.
     """
     limits, last = np.full(len(scales), math.log(MAX_FACTOR)), np.zeros(len(scales))
     with np.errstate(all="ignore"):
         for _ in range(MAX_ROUNDS):
-            wanted = -np.log(np.nan_to_num(bends(scales), nan=np.inf)) / 2
+            wanted = -np.log(np.nan_to_num(curvatures(scales), nan=np.inf)) / 2
             limits = np.where(wanted * last < 0, limits / 2, limits)
             last = np.clip(wanted, -limits, limits)
             scales = scales * np.exp(last)

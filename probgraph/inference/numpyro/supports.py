@@ -1,4 +1,4 @@
-"""What both directions know of supports."""
+"""Supports, as both importing and exporting need them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SHARED_SETS = (
 )
 
 
-def with_rank(support: Constraint, event_dim: int) -> Constraint:
-    """The set, with that many axes to one value."""
+def with_event_dim(support: Constraint, event_dim: int) -> Constraint:
+    """The same support, with its last `event_dim` axes counted as one event."""
     support = innermost(support)
     return constraints.independent(support, event_dim - support.event_dim)
