@@ -350,7 +350,7 @@ def ends(bounds: Bounds) -> tuple[Node, Node]:
     return low, high
 
 
-def choose(condition: Node, x: Node, y: Node) -> Node:
+def static_where(condition: Node, x: Node, y: Node) -> Node:
     """`where`, decided now if the condition is known and the same throughout.
 
     A bound that is infinite, or a map that is increasing, then leaves no trace of the other case.
@@ -379,18 +379,18 @@ def overlap(a: Bounds, b: Bounds) -> Bounds:
     )
 
 
-def innermost(support: Constraint) -> Constraint:
+def entry_constraint(support: Constraint) -> Constraint:
     """The set, with no batch axes counted as part of one value."""
-    return innermost(support.base) if isinstance(support, Independent) else support
+    return entry_constraint(support.base) if isinstance(support, Independent) else support
 
 
 def is_box(support: Constraint) -> bool:
     """Whether the set is told by each entry's bounds."""
-    return isinstance(innermost(support), Interval)
+    return isinstance(entry_constraint(support), Interval)
 
 
 def has_volume(support: Constraint) -> bool:
     """Whether a density on it has as many dimensions as entries, unlike one on a simplex."""
-    support = innermost(support)
+    support = entry_constraint(support)
     ordered = ordered_vector, positive_ordered_vector
     return is_box(support) or support in ordered

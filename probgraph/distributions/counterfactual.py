@@ -15,7 +15,7 @@ from probgraph.core.graph.node import Node
 from probgraph.distributions.base import quantiles
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.distribution import Distribution, support_ends
-from probgraph.distributions.base.tree import mapped
+from probgraph.distributions.base.tree import tree_map
 from probgraph.distributions.combinators.transformed import pull_back, push_forward
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.distributions.continuous.von_mises import wrap_angle
@@ -137,5 +137,5 @@ def _changed(old: Distribution, new: Distribution) -> set[str]:
 def _nodes(distribution: Distribution) -> list[int]:
     """The identity of each node that it holds, in order and with repeats."""
     found: list[int] = []
-    mapped(distribution, Node, lambda x: found.append(id(x)), settle=False)
+    tree_map(distribution, Node, lambda x: found.append(id(x)), recompute=False)
     return found

@@ -22,12 +22,12 @@ from probgraph.distributions.base.distribution import (
     Distribution,
     as_float,
     draw_from,
-    marked,
+    mark_draw,
     requirements_of,
     set_requirements,
 )
 from probgraph.distributions.base.parameters import Requirement
-from probgraph.distributions.base.tree import rebuilt
+from probgraph.distributions.base.tree import replace_nodes
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import as_count
 
@@ -176,7 +176,9 @@ class RandomStream(Keys):
         # Drawn in integers, since the floats of a distribution end at 2⁵³.
         shape = pg.broadcast_shapes(low.shape, high.shape) if size is None else size
         value = variates.between(self, low, last, tuple(as_lengths(shape)))
-        return pg.astype(marked(value, dist.DiscreteUniform(as_float(low), as_float(last))), dtype)
+        return pg.astype(
+            mark_draw(value, dist.DiscreteUniform(as_float(low), as_float(last))), dtype
+        )
 
     # Vectors
 
@@ -250,7 +252,7 @@ def _up_to_limit(
     stand_in = placeholder(value.type)
     strict = build(stand_in)
     rule.enforce(type(strict).__name__)
-    distribution = rebuilt(strict, {stand_in: value})
+    distribution = replace_nodes(strict, {stand_in: value})
     others = (
         r for r in requirements_of(strict) if all(x is not stand_in for x in r.operands.values())
     )

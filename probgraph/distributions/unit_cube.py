@@ -76,7 +76,7 @@ def _(distribution: dist.TruncatedDistribution, lower: Node, upper: Node) -> Nod
     return _by_newton(distribution, lower, upper) if closed is None else closed
 
 
-def tabulated(distribution: Distribution, u: Node) -> Node | None:
+def table_quantile(distribution: Distribution, u: Node) -> Node | None:
     """The quantile of a fixed discrete distribution, if a short table holds all of its mass."""
     low, _ = distribution.support.bounds
     is_fixed = all(x.is_constant for x in nodes_of(distribution))
@@ -159,7 +159,7 @@ def from_cube(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
     Raises:
         NotImplementedError: If the distribution can be neither inverted nor simulated.
     """
-    return pg.broadcast_to(mapping(distribution, cube, shape), shape + distribution.event_shape)
+    return pg.broadcast_to(cube_map(distribution, cube, shape), shape + distribution.event_shape)
 
 
 def ordered_from_cube(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
@@ -174,12 +174,12 @@ def ordered_from_cube(distribution: Distribution, cube: Cube, shape: Shape) -> N
 
 
 @functools.singledispatch
-def mapping(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
+def cube_map(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
     """The map of a family, which may leave its result to be broadcast."""
     if distribution.event_dim:
         return _simulated(distribution, cube, shape)
     u = cube.take(shape, periodic=isinstance(distribution, dist.VonMises))
-    if (from_table := tabulated(distribution, u)) is not None:
+    if (from_table := table_quantile(distribution, u)) is not None:
         return from_table
     try:
         return quantile(distribution, u, 1 - u)
@@ -187,9 +187,9 @@ def mapping(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
         return _simulated(distribution, cube, shape)
 
 
-@mapping.register(dist.Derived)
-@mapping.register(dist.Independent)
-@mapping.register(dist.TransformedDistribution)
+@cube_map.register(dist.Derived)
+@cube_map.register(dist.Independent)
+@cube_map.register(dist.TransformedDistribution)
 def _simulated(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
     (value,) = _without_chance([distribution._sample(RandomStream(0), shape)], cube)
     if any(is_noise(node.op) for node in every_node([value])):
@@ -247,7 +247,7 @@ def _loop_without_chance(node: Node, cube: Cube) -> Node:
     return spec.build().bundled()
 
 
-@mapping.register
+@cube_map.register
 def _(distribution: dist.Dirichlet, cube: Cube, shape: Shape) -> Node:
     """Entry i takes a Beta(a[i], the sum of the later a) share of what is left."""
     a, count = distribution.concentration, distribution.event_shape[0] - 1
@@ -255,8 +255,8 @@ def _(distribution: dist.Dirichlet, cube: Cube, shape: Shape) -> Node:
     return StickBreaking().forward(logits + np.log(count - np.arange(count)))
 
 
-@mapping.register(dist.LKJ)
-@mapping.register(dist.LKJCholesky)
+@cube_map.register(dist.LKJ)
+@cube_map.register(dist.LKJCholesky)
 def _(distribution: dist.LKJ | dist.LKJCholesky, cube: Cube, shape: Shape) -> Node:
     """The partial correlations are independent, each a symmetric beta variable on (-1, 1)."""
     row, column = np.tril_indices(distribution.dimension, -1)
@@ -266,8 +266,8 @@ def _(distribution: dist.LKJ | dist.LKJCholesky, cube: Cube, shape: Shape) -> No
     return CorrelationFromCholesky().forward(factor) if is_matrix else factor
 
 
-@mapping.register(dist.Wishart)
-@mapping.register(dist.WishartCholesky)
+@cube_map.register(dist.Wishart)
+@cube_map.register(dist.WishartCholesky)
 def _(distribution: dist.Wishart | dist.WishartCholesky, cube: Cube, shape: Shape) -> Node:
     """Bartlett's triangle: chi variables on the diagonal, and normal ones below it."""
     n = distribution.event_shape[0]
@@ -278,7 +278,7 @@ def _(distribution: dist.Wishart | dist.WishartCholesky, cube: Cube, shape: Shap
     return gram(factor) if isinstance(distribution, dist.Wishart) else factor
 
 
-@mapping.register
+@cube_map.register
 def _(distribution: dist.MultivariateStudentT, cube: Cube, shape: Shape) -> Node:
     """Given the k before it, z[k] is t with df + k, and a squared scale (df + Σ z²) / (df + k)."""
     n, df = distribution.event_shape[0], distribution.df[..., None]
@@ -289,7 +289,7 @@ def _(distribution: dist.MultivariateStudentT, cube: Cube, shape: Shape) -> Node
     return distribution.loc + times(pg.tril(distribution.scale_tril), z)
 
 
-@mapping.register
+@cube_map.register
 def _(distribution: dist.LowRankMultivariateNormal, cube: Cube, shape: Shape) -> Node:
     covariance = gram(distribution.cov_factor) + diagonal_matrix(
         pg.broadcast_to(distribution.cov_diag, distribution.batch_shape + distribution.event_shape)

@@ -16,7 +16,7 @@ from probgraph.distributions import Distribution, constraints
 from probgraph.distributions.base.atoms import WithAtoms
 from probgraph.distributions.base.distribution import requirements_of
 from probgraph.distributions.base.parameters import Requirement
-from probgraph.distributions.constraints import Constraint, innermost
+from probgraph.distributions.constraints import Constraint, entry_constraint
 
 # Puts values in for some of a graph's leaves.
 Bind = Callable[[Sequence[Node]], list[Node]]
@@ -123,7 +123,7 @@ def _known_part(support: Constraint, bind: Bind) -> Constraint:
     """The support without those bounds that depend on latents."""
     if isinstance(support, WithAtoms):
         return _known_part(support.hull, bind)
-    support = innermost(support)
+    support = entry_constraint(support)
     if not isinstance(support, constraints.Interval):
         return support
     bounds = [None if bound is None else bind([bound])[0] for bound in support.bounds]

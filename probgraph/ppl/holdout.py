@@ -13,7 +13,7 @@ from probgraph.core.primitives.identity import Identity
 from probgraph.distributions import Distribution, TransformedDistribution
 from probgraph.distributions.base.missing import Marginalisable, has_marginals
 from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.leave_one_out import log_prob_given_rest
@@ -59,7 +59,11 @@ class Holdout:
         if not present.any():
             raise ValueError(f"There is no value of {outcome.label} to hold out.")
         _refuse_readers(model, outcome)
-        self._model, self._outcome, self._base = model, outcome, finest(outcome.distribution)
+        self._model, self._outcome, self._base = (
+            model,
+            outcome,
+            unwrap_independent(outcome.distribution),
+        )
         self._gaps = gaps = np.isnan(outcome.value)
         self._places, self._width = np.flatnonzero(present), gaps.size // present.size
         base_size = math.prod(gaps.shape[gaps.ndim - self._base.event_dim :])

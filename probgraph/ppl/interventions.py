@@ -14,7 +14,7 @@ from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value, substitute
 from probgraph.core.graph.types import ShapeError
-from probgraph.distributions.base.tree import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl import checks
 from probgraph.ppl.labels import axes, groups, indexes
@@ -204,5 +204,5 @@ def _substitute_in(x: Variable, changes: Mapping[Node, Node]) -> Variable:
     for name in names & vars(x).keys():
         nodes = nodes_of(holder := getattr(x, name))
         new = {old: y for old, y in zip(nodes, substitute(nodes, changes)) if y is not old}
-        fields |= {name: rebuilt(holder, new)} if new else {}
+        fields |= {name: replace_nodes(holder, new)} if new else {}
     return dataclasses.replace(x, **fields) if fields else x

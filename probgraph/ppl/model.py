@@ -18,7 +18,7 @@ from probgraph.core.rewrites.phases import stabilise
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.distribution import log_prob_inside
-from probgraph.distributions.constraints import Constraint, innermost
+from probgraph.distributions.constraints import Constraint, entry_constraint
 from probgraph.ppl import checks
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.labels import dimensions, groups, indexes
@@ -325,7 +325,7 @@ class Model(ModelBase):
         if (categories := groups.ordered_categories(value)) is None:
             return None
         checks.require_distribution(distribution)
-        support = innermost(distribution.support)
+        support = entry_constraint(distribution.support)
         bounds = [x for x in support.bounds if x is not None and support.is_discrete]
         ends = [known_value(x) for x in bind(self, bounds)]
         return categories if groups.are_coded(categories, ends) else None

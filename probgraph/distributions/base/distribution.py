@@ -23,7 +23,7 @@ from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions import constraints
 from probgraph.distributions.base import quantiles
 from probgraph.distributions.base.parameters import Parameter, Requirement, as_argument
-from probgraph.distributions.base.tree import Holder, mapped, nodes_of
+from probgraph.distributions.base.tree import NodeTree, nodes_of, tree_map
 from probgraph.distributions.constraints import Constraint, ends, last_axes
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import exact_count, refuse_rounding
@@ -35,7 +35,7 @@ Pair = tuple[Node, Node]
 _UNWATCHED = (constraints.real, constraints.extended_real, constraints.real_vector)
 
 
-class Distribution(Holder):
+class Distribution(NodeTree):
     """A batch of probability distributions, whose methods build graphs.
 
     A family declares each `Parameter` and its `support`, and defines `_log_prob`. The methods
@@ -386,7 +386,7 @@ def draw_from(distribution: Distribution, rng: Keys, size: ShapeLike) -> Node:
     for holds, rule, _ in distribution._requirements:
         if not holds.is_constant:
             value = require(value, pg.all(holds), f"in {type(distribution).__name__}, {rule}")
-    return marked(value, distribution)
+    return mark_draw(value, distribution)
 
 
 def checked_quantile(distribution: Distribution, lower: Node, upper: Node) -> Node:
@@ -476,14 +476,14 @@ class Draw(Mark):
 
     def distribution(self, node: Node) -> Distribution:
         """The distribution that `node` is drawn from, on the node's present inputs."""
-        return mapped(self.blank, _Slot, lambda slot: node.inputs[slot.position])
+        return tree_map(self.blank, _Slot, lambda slot: node.inputs[slot.position])
 
     def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Batched:
         """The members of a batch may share their noise, so together they are no longer a draw."""
         return inputs[0]
 
 
-def marked(value: Node, distribution: Distribution) -> Node:
+def mark_draw(value: Node, distribution: Distribution) -> Node:
     """`value`, marked as a draw from `distribution`."""
     slots = {x: _Slot(i) for i, x in enumerate(nodes_of(distribution), 1)}
-    return Draw(mapped(distribution, Node, slots.__getitem__, settle=False))(value, *slots)
+    return Draw(tree_map(distribution, Node, slots.__getitem__, recompute=False))(value, *slots)

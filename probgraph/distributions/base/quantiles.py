@@ -10,7 +10,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.casting import threshold
 from probgraph.core.special.incomplete import implicit
-from probgraph.distributions.base.tree import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.distributions.constraints import ends
 
 if TYPE_CHECKING:
@@ -45,14 +45,14 @@ def _varying(distribution: Distribution) -> list[Node]:
 
 def without_gradients(distribution: Distribution) -> Distribution:
     """A copy through whose parameters no gradient flows."""
-    return rebuilt(distribution, {x: pg.stop_gradient(x) for x in _varying(distribution)})
+    return replace_nodes(distribution, {x: pg.stop_gradient(x) for x in _varying(distribution)})
 
 
 def _tied(root: Node, distribution: Distribution, is_lower: Node, target: Node) -> Node:
     nodes = _varying(distribution)
 
     def miss(x: Node, target: Node, *others: Node) -> Pair:
-        return _miss(rebuilt(distribution, dict(zip(nodes, others))), is_lower, target, x)
+        return _miss(replace_nodes(distribution, dict(zip(nodes, others))), is_lower, target, x)
 
     return implicit(root, miss, [target, *nodes])
 

@@ -12,7 +12,7 @@ from probgraph.core.graph.node import Node
 T = TypeVar("T")
 
 
-class Holder:
+class NodeTree:
     """An object that keeps nodes in its attributes, and can be copied onto other nodes.
 
     Attributes:
@@ -25,9 +25,9 @@ class Holder:
         """Set the derived attributes."""
 
 
-def mapped(item: Any, kind: Any, change: Callable[[Any], Any], settle: bool = True) -> Any:
+def tree_map(item: Any, kind: Any, change: Callable[[Any], Any], settle: bool = True) -> Any:
     """A copy of `item` with `change(x)` for each x of the given kind that it holds."""
-    inner = functools.partial(mapped, kind=kind, change=change, settle=settle)
+    inner = functools.partial(tree_map, kind=kind, change=change, recompute=settle)
     if isinstance(item, kind):
         return change(item)
     if isinstance(item, dict):
@@ -43,7 +43,7 @@ def mapped(item: Any, kind: Any, change: Callable[[Any], Any], settle: bool = Tr
             del vars(clone)[name]
         else:
             vars(clone)[name] = inner(x)
-    if settle and isinstance(clone, Holder):
+    if settle and isinstance(clone, NodeTree):
         clone._settle()
     return clone
 
@@ -51,13 +51,13 @@ def mapped(item: Any, kind: Any, change: Callable[[Any], Any], settle: bool = Tr
 def nodes_of(item: Any) -> list[Node]:
     """The distinct nodes that `item` holds."""
     found: dict[Node, None] = {}
-    mapped(item, Node, found.setdefault, settle=False)
+    tree_map(item, Node, found.setdefault, recompute=False)
     return list(found)
 
 
-def rebuilt(item: T, replacements: Mapping[Node, Node]) -> T:
+def replace_nodes(item: T, replacements: Mapping[Node, Node]) -> T:
     """A copy of `item` with some of the nodes that it holds replaced."""
-    return mapped(item, Node, lambda x: replacements.get(x, x))
+    return tree_map(item, Node, lambda x: replacements.get(x, x))
 
 
 def _may_hold_nodes(item: Any) -> bool:

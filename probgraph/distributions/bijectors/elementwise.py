@@ -13,7 +13,7 @@ from probgraph.core.primitives.special import log1mexp, logit, softplus, times_l
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Pair
 from probgraph.distributions.bijectors.base import Bijector
-from probgraph.distributions.constraints import choose, ends
+from probgraph.distributions.constraints import ends, static_where
 
 
 class Exp(Bijector):
@@ -110,8 +110,11 @@ class Interval(Bijector):
     def _by_kind(self, free: Node, above: Node, below: Node, between: Node) -> Node:
         """For each entry, the result that suits which of its bounds are finite."""
         has_lower, has_upper = pg.isfinite(self._lower), pg.isfinite(self._upper)
-        capped, uncapped = choose(has_lower, between, below), choose(has_lower, above, free)
-        return choose(has_upper, capped, uncapped)
+        capped, uncapped = (
+            static_where(has_lower, between, below),
+            static_where(has_lower, above, free),
+        )
+        return static_where(has_upper, capped, uncapped)
 
     def _forward(self, x: Node) -> Pair:
         lower, upper, width = self._lower, self._upper, self._upper - self._lower

@@ -22,7 +22,7 @@ from probgraph.distributions.bijectors.multivariate import (
     StickBreaking,
     ZeroSum,
 )
-from probgraph.distributions.constraints import Bounds, Constraint, choose, ends
+from probgraph.distributions.constraints import Bounds, Constraint, ends, static_where
 
 _FIXED: dict[Constraint, Bijector] = {
     constraints.ordered_vector: Ordered(),
@@ -89,7 +89,7 @@ def image(bijector: Bijector, bounds: Bounds) -> Bounds:
 
     def end(if_rising: Node | None, if_falling: Node | None, limit: Node) -> Node:
         both = (limit if x is None else bijector.forward(x) for x in (if_rising, if_falling))
-        return choose(rising, *both)
+        return static_where(rising, *both)
 
     return constraints.interval(end(low, high, limits[0]), end(high, low, limits[1])).bounds
 
@@ -103,7 +103,7 @@ def in_image(bijector: Bijector, y: Node) -> Node:
 def carry_tails(bijector: Bijector, y: Node, tails: Pair) -> Pair:
     """The log tails to either side of y, from those to either side of its preimage."""
     rising, (low, high) = increases(bijector), bijector.codomain.bounds
-    below, above = choose(rising, *tails), choose(rising, *tails[::-1])
+    below, above = static_where(rising, *tails), static_where(rising, *tails[::-1])
     if low is not None:
         below, above = pg.where(y < low, -math.inf, below), pg.where(y < low, 0, above)
     if high is not None:

@@ -73,6 +73,10 @@ class Independent(Combinator):
         return typical_range(self.base_dist)
 
 
-def finest(distribution: Distribution) -> Distribution:
+def unwrap_independent(distribution: Distribution) -> Distribution:
     """The same distribution with the smallest events."""
-    return finest(distribution.base_dist) if isinstance(distribution, Independent) else distribution
+    return (
+        unwrap_independent(distribution.base_dist)
+        if isinstance(distribution, Independent)
+        else distribution
+    )

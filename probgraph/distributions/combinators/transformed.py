@@ -25,12 +25,12 @@ from probgraph.distributions.bijectors import Bijector, supports
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import (
     Constraint,
-    choose,
     ends,
+    entry_constraint,
     has_volume,
-    innermost,
     is_box,
     last_axes,
+    static_where,
 )
 
 
@@ -74,7 +74,7 @@ class TransformedDistribution(Combinator):
     def _relations(self) -> Iterator[Requirement]:
         for f, before in zip(self.transforms, self._supports()):
             if is_box(f.domain):
-                is_positive = innermost(before) is constraints.positive_ordered_vector
+                is_positive = entry_constraint(before) is constraints.positive_ordered_vector
                 bounds = (constraints.positive if is_positive else before).bounds
                 low, high = ends(bounds)
                 rule = f"the input of {type(f).__name__} must always be {f.domain}"
@@ -132,8 +132,8 @@ class TransformedDistribution(Combinator):
         base, rises, path = self.base_dist, self._rises, pull_back(self, x)
         # A point's own mass belongs to the tail that ends up on the left.
         tails = (
-            choose(rises, base.log_cdf(path[0]), log_below(base, path[0])),
-            choose(rises, base.log_sf(path[0]), log_from(base, path[0])),
+            static_where(rises, base.log_cdf(path[0]), log_below(base, path[0])),
+            static_where(rises, base.log_sf(path[0]), log_from(base, path[0])),
         )
         for f, after in zip(self.transforms, path[1:]):
             tails = supports.carry_tails(f, after, tails)
@@ -144,8 +144,8 @@ class TransformedDistribution(Combinator):
         is_discrete = self.base_dist.support.is_discrete
         nudge = threshold(lambda limits: float(limits.eps) ** 0.7 * is_discrete, lower.dtype)
         masses = (
-            choose(self._rises, lower, upper * (1 + nudge)),
-            choose(self._rises, upper, lower * (1 - nudge)),
+            static_where(self._rises, lower, upper * (1 + nudge)),
+            static_where(self._rises, upper, lower * (1 - nudge)),
         )
         return push_forward(self, checked_quantile(self.base_dist, *masses))
 
@@ -177,7 +177,7 @@ class TransformedDistribution(Combinator):
 
 def _require_same_space(f: Bijector, support: Constraint) -> None:
     """Refuse a bijector whose domain is another kind of set. Bounds are checked apart."""
-    inner, domain = innermost(support), innermost(f.domain)
+    inner, domain = entry_constraint(support), entry_constraint(f.domain)
     if is_box(domain):
         if not has_volume(support):
             raise ValueError(f"{f!r} has no Jacobian on {support}, which fills no volume.")

@@ -18,7 +18,7 @@ from probgraph.core.primitives.identity import Identity, require
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.distributions.base.atoms import atoms_of, has_atoms, log_below
 from probgraph.distributions.base.distribution import Distribution, Draw, Pair, as_float
-from probgraph.distributions.base.tree import mapped, rebuilt
+from probgraph.distributions.base.tree import replace_nodes, tree_map
 from probgraph.distributions.bijectors import Bijector, Power, supports
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.constraints import has_volume, last_axes
@@ -58,9 +58,9 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
     noise = [x for x in toposort([drawn], stop=given.__contains__) if x not in given and draws(x)]
     # A copy of a draw with other parameters is another node, but it has the same keys.
     state.spend(node, [node, *(x.inputs[0] for x in noise if not x.op.bodies)])
-    distribution = rebuilt(op.distribution(node), {x: state.resolved(x) for x in given})
+    distribution = replace_nodes(op.distribution(node), {x: state.resolved(x) for x in given})
     # Flags say how data were censored. What is drawn is the base, and so that is what is scored.
-    distribution = mapped(distribution, Flagged, lambda flagged: flagged.base_dist)
+    distribution = tree_map(distribution, Flagged, lambda flagged: flagged.base_dist)
     if (point := point_of(distribution)) is not None:
         return point_mass(point, value)
     return _drawn_from(with_width(distribution), value, state)
@@ -263,7 +263,7 @@ def with_width(distribution: Distribution) -> Distribution:
         f"no density can be derived for a {type(distribution).__name__} draw of zero width. "
         "Write its value as a constant, and choose between the two with pg.where"
     )
-    return rebuilt(distribution, {x: require(x, ~pg.any(collapses), message)})
+    return replace_nodes(distribution, {x: require(x, ~pg.any(collapses), message)})
 
 
 def _collapse(distribution: Distribution) -> tuple[Node, Node] | None:

@@ -205,7 +205,7 @@ class AR(Series, GaussianVector):
 
     rho = Parameter(constraints.real_vector)
     sigma = Parameter(constraints.positive, 1.0)
-    _counter = "steps"
+    _length_attribute = "steps"
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape
 from probgraph.distributions.base.missing import Marginalisable
 from probgraph.distributions.base.parameters import Requirement, checked_length
-from probgraph.distributions.base.tree import mapped, rebuilt
+from probgraph.distributions.base.tree import replace_nodes, tree_map
 
 T = TypeVar("T")
 
@@ -26,18 +26,18 @@ class Series:
     """A distribution whose first event axis is time, and whose steps do not depend on later ones.
 
     Attributes:
-        _counter: The attribute that holds its number of steps.
+        _length_attribute: The attribute that holds its number of steps.
     """
 
-    _counter = "num_steps"
+    _length_attribute = "num_steps"
     event_shape: tuple[Any, ...]
 
 
 def time_axis(distribution: object) -> int | None:
     """The axis of time, from the end, if it holds a series whose steps are counted by an int."""
     found: list[Series] = []
-    mapped(distribution, Series, found.append, settle=False)
-    fixed = (x for x in found if isinstance(getattr(x, x._counter), int))
+    tree_map(distribution, Series, found.append, recompute=False)
+    fixed = (x for x in found if isinstance(getattr(x, x._length_attribute), int))
     return next((-len(x.event_shape) for x in fixed), None)
 
 
@@ -47,12 +47,12 @@ def with_length(distribution: T, length: int, replacements: Mapping[Node, Node] 
     def resized(x: Node | Series) -> Any:
         if isinstance(x, Node):
             return replacements.get(x, x)
-        clone, steps = copy.copy(x), getattr(x, x._counter)
+        clone, steps = copy.copy(x), getattr(x, x._length_attribute)
         if isinstance(steps, int):
-            setattr(clone, x._counter, steps + length - x.event_shape[0])
-        return rebuilt(clone, replacements)
+            setattr(clone, x._length_attribute, steps + length - x.event_shape[0])
+        return replace_nodes(clone, replacements)
 
-    return mapped(distribution, (Node, Series), resized)
+    return tree_map(distribution, (Node, Series), resized)
 
 
 def without_gaps(value: ArrayLike) -> Pair:

@@ -22,7 +22,7 @@ from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape, draw_from, is_valid
 from probgraph.distributions.base.missing import Marginalisable, SamplesMissing, has_marginals
 from probgraph.distributions.base.parameters import Parameter
-from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.combinators.mixture import MixtureSameFamily
 from probgraph.distributions.constraints import Constraint, is_box, last_axes
 from probgraph.distributions.discrete.categorical import Categorical
@@ -191,7 +191,7 @@ class HiddenMarkovModel(StateSpace):
     @property
     def _entries(self) -> Distribution:
         """The distribution of the observations, with the smallest events."""
-        return finest(self.observation_distribution)
+        return unwrap_independent(self.observation_distribution)
 
     @property
     def _entries_have_marginals(self) -> bool:

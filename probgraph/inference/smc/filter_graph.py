@@ -32,8 +32,8 @@ from probgraph.core.runtime import xla
 from probgraph.core.runtime.devices import laid_out, outline, placed
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.missing import Marginalisable
-from probgraph.distributions.base.tree import nodes_of, rebuilt
-from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
+from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.numerics import variates
 from probgraph.inference import options
@@ -182,7 +182,9 @@ class Sweep:
         nodes = nodes_of(term.distribution)
         value, *bound = bind(self.model, [term.node, *nodes])
         gaps = np.isnan(term.value) & (term.gaps is None)
-        return self._rows.log_prob(rebuilt(term.distribution, dict(zip(nodes, bound))), value, gaps)
+        return self._rows.log_prob(
+            replace_nodes(term.distribution, dict(zip(nodes, bound))), value, gaps
+        )
 
     def _read(self, series: Any) -> Any:
         leaves, structure = jax.tree.flatten(series)
@@ -294,7 +296,7 @@ class Rows:
 
     def log_prob(self, distribution: Distribution, value: Node, gaps: np.ndarray) -> Node:
         """The log density of this step's row of `value`, without the entries that are NaN."""
-        distribution = finest(distribution)
+        distribution = unwrap_independent(distribution)
         rank, events = value.ndim - distribution.event_dim, last_axes(distribution.event_dim)
         if not rank or value.shape[0] != self._steps:
             raise _refusal(f"it has no separate term for each of the {self._steps} steps")
@@ -304,7 +306,7 @@ class Rows:
         )
         if any(x in moving and x not in timed for x in nodes_of(distribution)):
             raise _refusal("a parameter reads the path, but does not follow it step by step")
-        today, y = rebuilt(distribution, {x: self.of(x) for x in timed}), self.of(value)
+        today, y = replace_nodes(distribution, {x: self.of(x) for x in timed}), self.of(value)
         if not gaps.any():
             return pg.sum(today.log_prob(y))
         present = ~pg.isnan(y)
@@ -319,7 +321,7 @@ class Rows:
         """Whether its first axis is the first of `rank` batch axes: one more would add another."""
         if parameter.shape[:1] != (self._steps,):
             return False
-        return len(rebuilt(distribution, {parameter: parameter[None]}).batch_shape) > rank
+        return len(replace_nodes(distribution, {parameter: parameter[None]}).batch_shape) > rank
 
     def _rebuilt(self, node: Node, moving: set[Node]) -> Node:
         if isinstance(node.op, Mark):

@@ -66,7 +66,7 @@ class MarkovProcess(Series, Distribution):
         guide: A `Guide`, or just its `propose`. By default a filter proposes with `step`.
     """
 
-    _counter = "_steps"
+    _length_attribute = "_steps"
     _advice = "A MarkovProcess is fitted by pg.particle_mcmc."
 
     def __init__(

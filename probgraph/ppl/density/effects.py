@@ -20,7 +20,7 @@ from probgraph.core.primitives.shapes import BroadcastTo, Reshape
 from probgraph.distributions import Distribution, MultivariateNormal, Normal, constraints
 from probgraph.distributions.base.distribution import Pair, typical_range
 from probgraph.distributions.bijectors import biject_to
-from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import is_box, overlap
 from probgraph.distributions.continuous.normal import normal_at
 from probgraph.distributions.leave_one_out import given_rest
@@ -100,7 +100,7 @@ def effects_of(model: ModelBase, graphs: Sequence[Node]) -> Iterator[Effect]:
     """Those with independent entries, the last declared first, and then the correlated ones."""
     correlated: list[Effect] = []
     for x in variables_of(model, Latent)[::-1]:
-        d, restriction = bind_tree(model, (finest(x.distribution), x.restriction))
+        d, restriction = bind_tree(model, (unwrap_independent(x.distribution), x.restriction))
         supports = [d.support, restriction or constraints.real]
         (leaf,) = bind(model, [x.node])
         if leaf.size < 2 or d.support.is_discrete or not all(map(is_box, supports)):

@@ -30,7 +30,7 @@ from probgraph.core.rewrites.rule import addends
 from probgraph.distributions import Flat, Independent, Normal
 from probgraph.distributions.base.distribution import draw_from
 from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.leave_one_out import draw_given_rest, log_prob_given_rest
 from probgraph.distributions.multivariate.normal import Centred
@@ -122,7 +122,7 @@ def _observations(model: ModelBase, x: Observed, joint: bool, rng: Keys | None) 
     """An outcome's terms given every latent. A table of vectors has one for each of its rows."""
     d, score, seen = x.distribution, x.log_prob, ~np.isnan(x.value)
     if not joint and isinstance(d, Independent) and d.event_dim == seen.ndim and x.gaps is None:
-        d = finest(d)
+        d = unwrap_independent(d)
         score, _ = missing.marginal_log_prob(d, x.node, x.value)
     known = seen | (x.gaps is not None)
     scored, (events, value) = known.any(last_axes(d.event_dim)), bind(model, [score, x.node])
@@ -213,7 +213,7 @@ def _integrate(
         return
     if effect.whitened and all(
         isinstance(x := part.source, Observed)
-        and is_normal_about(bind_tree(model, finest(x.distribution)), effect.value)
+        and is_normal_about(bind_tree(model, unwrap_independent(x.distribution)), effect.value)
         and not ties.size
         for part, _, _, ties in readers
     ):

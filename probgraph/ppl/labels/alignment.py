@@ -21,7 +21,7 @@ from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, 
 from probgraph.core.primitives.sorting import Sort
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.distribution import declared_parameters
-from probgraph.distributions.base.tree import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels import axes, indexes
 from probgraph.ppl.labels.axes import Axes, Axis
@@ -72,7 +72,7 @@ class Alignment:
             for (x, i), order in zip(meeting, orders[1:]):
                 self._new[x] = _reorder(self._new[x], i, order, found[place])
         changes = {x: self._new[x] for x in nodes if self._new[x] is not x}
-        return (rebuilt(holder, changes) if changes else holder), tuple(found)
+        return (replace_nodes(holder, changes) if changes else holder), tuple(found)
 
     def neighbours(self, distribution: Distribution) -> list[Axis]:
         """The axes of declared data whose order an observation can take without losing its own.

@@ -18,7 +18,7 @@ from probgraph.core.graph.traversal import free_variables, known_value, substitu
 from probgraph.core.graph.types import ShapeError
 from probgraph.core.primitives.random import KeyState
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
-from probgraph.distributions.base.tree import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.ppl import checks
 from probgraph.ppl.labels import dimensions, groups
 from probgraph.ppl.predictive.dependence import Dependence, Item
@@ -344,7 +344,11 @@ def _simulation_variables(model: ModelBase) -> list[Variable]:
     changes = {x: y for x, y in zip(old, new) if x is not y}
 
     def change(holder: Any) -> Any:
-        return holder if changes.keys().isdisjoint(nodes_of(holder)) else rebuilt(holder, changes)
+        return (
+            holder
+            if changes.keys().isdisjoint(nodes_of(holder))
+            else replace_nodes(holder, changes)
+        )
 
     return [_with_formulas(x, change) for x in variables]
 

@@ -11,7 +11,7 @@ from probgraph.core.graph.sizes import Dim, size_variables
 from probgraph.core.graph.traversal import rebuild, substitute
 from probgraph.core.primitives.linalg.matrices import MatrixOp
 from probgraph.distributions import Derived
-from probgraph.distributions.base.tree import mapped
+from probgraph.distributions.base.tree import tree_map
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.timeseries.base import Series
 from probgraph.ppl.labels.alignment import paired_axes
@@ -191,7 +191,7 @@ class Dependence:
             for node, i, place in paired_axes(holder, x.shape, unpaired):
                 merge([own[place], axes[node][i]])
         series: list[Any] = []
-        mapped(x.distribution, (Series, Derived), series.append, settle=False)
+        tree_map(x.distribution, (Series, Derived), series.append, recompute=False)
         for i, space in enumerate(own[len(own) - event_rank(x) :]):
             if space:
                 uses.append(

@@ -12,8 +12,8 @@ from probgraph.core.graph.traversal import known_length
 from probgraph.core.primitives.random import Keys
 from probgraph.core.rewrites.dynamic_shapes import resolve_padding
 from probgraph.distributions import Distribution
-from probgraph.distributions.base.tree import nodes_of, rebuilt
-from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
+from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.timeseries.base import time_axis, with_length
 from probgraph.ppl.labels import dimensions
@@ -178,23 +178,23 @@ class Extension(Formulas):
         restriction = getattr(x, "restriction", None)
         values = {node: self._operand(x, node) for node in nodes_of([x.distribution, restriction])}
         if (axis := time_axis(x.distribution)) is None:
-            distribution = rebuilt(x.distribution, values)
+            distribution = replace_nodes(x.distribution, values)
         else:
             distribution = with_length(x.distribution, shape[axis], values)
         batch, event = map(_static, (distribution.batch_shape, distribution.event_shape))
         dimensions.check_fits(batch, event, shape)
-        return self._with_fitted_margin(x, distribution, places), rebuilt(restriction, values)
+        return self._with_fitted_margin(x, distribution, places), replace_nodes(restriction, values)
 
     def _with_fitted_margin(self, x: Any, distribution: Distribution, places: Places) -> Any:
         """Check a precision matrix, since more rows of it change the margin of the earlier ones."""
-        precision = getattr(finest(distribution), "precision_matrix", None)
+        precision = getattr(unwrap_independent(distribution), "precision_matrix", None)
         if precision is None or places[-1] is None or precision.ndim != 2:
             return distribution
-        old = self._fitted.of(finest(x.distribution).precision_matrix)  # type: ignore[attr-defined]
+        old = self._fitted.of(unwrap_independent(x.distribution).precision_matrix)  # type: ignore[attr-defined]
         checked = self._if_unchanged(
             precision, pg.linalg.inv(precision), pg.linalg.inv(old), [places[-1]] * 2
         )
-        return rebuilt(distribution, {precision: checked})
+        return replace_nodes(distribution, {precision: checked})
 
     def _shape_of(self, x: Latent | Observed) -> tuple[int, ...]:
         """An axis follows its space, its declared length or its distribution, in that order."""

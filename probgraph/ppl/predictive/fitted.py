@@ -17,7 +17,7 @@ from probgraph.core.graph.traversal import rebuild, substitute
 from probgraph.core.primitives.random import Keys
 from probgraph.core.rewrites.dynamic_shapes import resolve_padding
 from probgraph.distributions import Distribution
-from probgraph.distributions.base.tree import mapped, nodes_of
+from probgraph.distributions.base.tree import nodes_of, tree_map
 from probgraph.distributions.counterfactual import transport
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.numerics import precision
@@ -76,7 +76,7 @@ class Evaluator:
 
     def bound(self, holder: Any) -> Any:
         """A distribution or a constraint, on this world's values."""
-        return mapped(holder, Node, self)
+        return tree_map(holder, Node, self)
 
     def _computed(self, node: Node) -> Node:
         return rebuild(node, [self(x) for x in node.inputs])
@@ -181,7 +181,7 @@ class Counterfactual(Simulation):
         return self(self._formulas.get(node, node))
 
     def bound(self, holder: Any) -> Any:
-        return mapped(holder, Node, self.of)
+        return tree_map(holder, Node, self.of)
 
     def gaps(self, x: Observed) -> np.ndarray:
         """The entries of an observed variable that have no value here."""

@@ -24,7 +24,7 @@ from probgraph.distributions import (
 )
 from probgraph.distributions.base.distribution import Pair, draw_from, log_prob_inside
 from probgraph.distributions.base.missing import Marginalisable, SamplesMissing, gap_rank
-from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.combinators.mixture import sample_given
 from probgraph.distributions.combinators.transformed import is_entrywise, pull_back, push_forward
 from probgraph.distributions.constraints import is_box, last_axes
@@ -46,14 +46,14 @@ class _Gaps(Flat):
 
 def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the density of the other entries is at hand."""
-    return not _splits(gaps, gap_rank(finest(distribution)))
+    return not _splits(gaps, gap_rank(unwrap_independent(distribution)))
 
 
 def marginal_log_prob(
     distribution: Distribution, node: Node, value: np.ndarray
 ) -> tuple[Node, np.ndarray | None]:
     """The log density of what is present, and which events are, unless that is all of them."""
-    gaps, base = np.isnan(value), finest(distribution)
+    gaps, base = np.isnan(value), unwrap_independent(distribution)
     if not gaps.any():
         return distribution.log_prob(node), None
     present = ~pg.isnan(node)
@@ -127,7 +127,7 @@ def refuse_as_predictors(observed: Sequence[Observed], graph: Node) -> None:
 
 def can_fill(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether the gaps can be drawn given the other entries."""
-    base = finest(distribution)
+    base = unwrap_independent(distribution)
     if not splits_events(base, gaps):
         return True
     if isinstance(base, TransformedDistribution):
@@ -139,7 +139,7 @@ def can_fill(distribution: Distribution, gaps: np.ndarray) -> bool:
 
 def fill_gaps(distribution: Distribution, rng: Keys, value: Node, gaps: np.ndarray) -> Node:
     """`value`, with its gaps drawn given the other entries."""
-    base = finest(distribution)
+    base = unwrap_independent(distribution)
     if not gaps.any():
         return value
     if not can_fill(base, gaps):
@@ -164,7 +164,7 @@ def _fill_from_component(
     """Draw the component given the entries that are present, and then the gaps given both."""
 
     def evidence(part: Distribution, x: Node, holes: Node) -> Node:
-        base = finest(part)
+        base = unwrap_independent(part)
         if isinstance(base, Marginalisable):
             terms = base.log_prob_observed(x, ~holes)
         else:
@@ -180,7 +180,7 @@ def _fill_from_component(
 
 def splits_events(distribution: Distribution, gaps: np.ndarray) -> bool:
     """Whether some entries of one event are marked, and others are not."""
-    return _splits(gaps, finest(distribution).event_dim)
+    return _splits(gaps, unwrap_independent(distribution).event_dim)
 
 
 def _splits(gaps: np.ndarray, rank: int) -> bool:

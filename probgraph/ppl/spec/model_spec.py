@@ -21,7 +21,7 @@ from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.graph.types import FLOAT
 from probgraph.core.primitives.random import KeyState
 from probgraph.core.rewrites.dynamic_shapes import resolve_padding
-from probgraph.distributions.base.tree import nodes_of, rebuilt
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.ppl import checks
 from probgraph.ppl.labels import axes, dimensions, groups
 from probgraph.ppl.labels.alignment import Alignment
@@ -202,7 +202,7 @@ def bind(model: ModelBase, outputs: Sequence[Node], keep: Iterable[Node] = ()) -
 def bind_tree(model: ModelBase, tree: T) -> T:
     """`bind` for a distribution, or anything else that holds nodes."""
     nodes = nodes_of(tree)
-    return rebuilt(tree, dict(zip(nodes, bind(model, nodes))))
+    return replace_nodes(tree, dict(zip(nodes, bind(model, nodes))))
 
 
 def make_safe(tree: T, data: Mapping[Node, Node], safe: set[Node]) -> T:
@@ -216,7 +216,7 @@ def make_safe(tree: T, data: Mapping[Node, Node], safe: set[Node]) -> T:
         new = arithmetic.without_overflow(arithmetic.widen(old), data)
     safe.update(filter(arithmetic.is_final, toposort(new)))
     changes = {x: y for x, y in zip(old, new) if x is not y}
-    return rebuilt(tree, changes) if changes else tree
+    return replace_nodes(tree, changes) if changes else tree
 
 
 def checked_values(model: ModelBase, values: Mapping[str, ArrayLike]) -> dict[Node, np.ndarray]:

@@ -19,8 +19,14 @@ from probgraph.distributions import (
 )
 from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.distribution import declared_parameters, draw_from
-from probgraph.distributions.base.tree import nodes_of, rebuilt
-from probgraph.distributions.constraints import Bounds, Constraint, innermost, is_box, last_axes
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
+from probgraph.distributions.constraints import (
+    Bounds,
+    Constraint,
+    entry_constraint,
+    is_box,
+    last_axes,
+)
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.ppl.checks import Bind
 
@@ -45,7 +51,7 @@ def truncate_to_support(
 
 def closed_bounds(prior: Distribution, support: Constraint) -> Bounds:
     """The bounds of a box. For a discrete prior, a strict one moves in to a whole number."""
-    support = innermost(support)
+    support = entry_constraint(support)
     low, high = support.bounds
     if not (prior.support.is_discrete and getattr(support, "strict", False)):
         return low, high
@@ -61,8 +67,8 @@ def require_constant_mass(prior: Distribution, support: Constraint | None, bind:
     nodes = nodes_of((prior, support))
     if support is None or all(x.is_constant for x in bind(nodes)):
         return
-    prior, support = rebuilt((prior, support), dict(zip(nodes, bind(nodes))))
-    if not _loses_constant_mass(prior, innermost(support)):
+    prior, support = replace_nodes((prior, support), dict(zip(nodes, bind(nodes))))
+    if not _loses_constant_mass(prior, entry_constraint(support)):
         raise ValueError(
             f"The mass that this {type(prior).__name__} has where it is {support} may depend on "
             "other latents, and support= would then pull on them. To renormalise it, use "
@@ -92,7 +98,7 @@ def cuts_nothing(bounds: Bounds, own: Bounds) -> bool:
 def _loses_constant_mass(prior: Distribution, support: Constraint) -> bool:
     while isinstance(prior, Independent):
         prior = prior.base_dist
-    if isinstance(prior, Flat) or support == innermost(prior.support):
+    if isinstance(prior, Flat) or support == entry_constraint(prior.support):
         return True
     if is_box(support):
         low, high = closed_bounds(prior, support)

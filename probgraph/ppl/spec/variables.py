@@ -10,7 +10,7 @@ import numpy as np
 from probgraph.core.graph.node import Node
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.tree import nodes_of
-from probgraph.distributions.combinators.independent import finest
+from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl.labels.dimensions import Dims
 
@@ -121,4 +121,4 @@ def formulas_of(x: Variable) -> list[Node]:
 
 def event_rank(x: Variable) -> int:
     """How many of a variable's last axes hold entries that its distribution draws together."""
-    return finest(x.distribution).event_dim if isinstance(x, Latent | Observed) else 0
+    return unwrap_independent(x.distribution).event_dim if isinstance(x, Latent | Observed) else 0

@@ -12,10 +12,10 @@ from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.distributions import Distribution, constraints
-from probgraph.distributions.base.tree import mapped, nodes_of
+from probgraph.distributions.base.tree import nodes_of, tree_map
 from probgraph.distributions.combinators.censored import Flagged
 from probgraph.distributions.combinators.truncated import log_interval_mass
-from probgraph.distributions.constraints import Constraint, innermost, is_box
+from probgraph.distributions.constraints import Constraint, entry_constraint, is_box
 from probgraph.ppl.spec import restricted
 from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent
@@ -43,7 +43,7 @@ def proper_prior(latent: Latent, model: ModelBase) -> ProperPrior:
     posterior from the one that the model's density gives.
     """
     nodes = nodes_of(parts := (latent.distribution, latent.restriction))
-    prior, support = mapped(parts, Node, dict(zip(nodes, bind(model, nodes))).__getitem__)
+    prior, support = tree_map(parts, Node, dict(zip(nodes, bind(model, nodes))).__getitem__)
     found = ProperPrior(prior) if support is None else _restrict(prior, support, latent.shape)
     for part in parts_of(found.distribution):
         if isinstance(part, dist.Flat):
@@ -64,7 +64,7 @@ def parts_of(distribution: Distribution) -> Iterator[Distribution]:
 def _restrict(prior: Distribution, support: Constraint, shape: tuple[int, ...]) -> ProperPrior:
     while isinstance(prior, dist.Independent):
         prior = prior.base_dist
-    support = innermost(support)
+    support = entry_constraint(support)
     if support == prior.support:
         return ProperPrior(prior)
     if isinstance(prior, dist.Flat):
