@@ -20,7 +20,7 @@ from probgraph.distributions.combinators.transformed import pull_back, push_forw
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.distributions.continuous.von_mises import wrap_angle
 from probgraph.distributions.derived.interface import count_draws
-from probgraph.distributions.multivariate.normal import Centred, covariance_root
+from probgraph.distributions.multivariate.normal import Elliptical, covariance_root
 from probgraph.distributions.numerics.triangular import cholesky, solve_vector, times
 from probgraph.distributions.timeseries.autoregressive import transport_series
 
@@ -97,7 +97,7 @@ def _(old: dist.ZeroSumNormal, new: dist.ZeroSumNormal, x: Node) -> Node:
 
 
 @_transport.register
-def _(old: Centred, new: Centred, x: Node) -> Node:
+def _(old: Elliptical, new: Elliptical, x: Node) -> Node:
     """x = loc + A z, where A is the Cholesky factor, or the inverse transpose of a precision's."""
     changed = _changed(old, new) - {"loc"}
     if not changed:

@@ -25,9 +25,9 @@ class NodeTree:
         """Set the derived attributes."""
 
 
-def tree_map(item: Any, kind: Any, change: Callable[[Any], Any], settle: bool = True) -> Any:
+def tree_map(item: Any, kind: Any, change: Callable[[Any], Any], recompute: bool = True) -> Any:
     """A copy of `item` with `change(x)` for each x of the given kind that it holds."""
-    inner = functools.partial(tree_map, kind=kind, change=change, recompute=settle)
+    inner = functools.partial(tree_map, kind=kind, change=change, recompute=recompute)
     if isinstance(item, kind):
         return change(item)
     if isinstance(item, dict):
@@ -43,7 +43,7 @@ def tree_map(item: Any, kind: Any, change: Callable[[Any], Any], settle: bool = 
             del vars(clone)[name]
         else:
             vars(clone)[name] = inner(x)
-    if settle and isinstance(clone, NodeTree):
+    if recompute and isinstance(clone, NodeTree):
         clone._settle()
     return clone
 

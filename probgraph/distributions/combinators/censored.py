@@ -90,7 +90,7 @@ class Censored(Combinator):
         return self._clip(checked_quantile(self.base_dist, lower, upper))
 
 
-class Flagged(Combinator):
+class FlaggedCensoring(Combinator):
     """The likelihood of values of which those flagged as `censored` are only limits.
 
     The limits of the other values are unknown, so a draw is of the base, without censoring.
@@ -120,7 +120,7 @@ class Flagged(Combinator):
         raise self._lacks("a quantile function")
 
 
-class LeftCensoredDistribution(Flagged):
+class LeftCensoredDistribution(FlaggedCensoring):
     """Scores x by P(X <= x) where `censored` is 1, and by the base elsewhere."""
 
     _open_end = "upper", math.inf
@@ -129,7 +129,7 @@ class LeftCensoredDistribution(Flagged):
         return pg.where(self.censored, self.base_dist.log_cdf(x), self.base_dist.log_prob(x))
 
 
-class RightCensoredDistribution(Flagged):
+class RightCensoredDistribution(FlaggedCensoring):
     """Scores x by P(X > x) where `censored` is 1, and by the base elsewhere."""
 
     _open_end = "lower", -math.inf

@@ -20,7 +20,7 @@ from probgraph.distributions.base.atoms import atoms_of, has_atoms, log_below
 from probgraph.distributions.base.distribution import Distribution, Draw, Pair, as_float
 from probgraph.distributions.base.tree import replace_nodes, tree_map
 from probgraph.distributions.bijectors import Bijector, Power, supports
-from probgraph.distributions.combinators.censored import Flagged
+from probgraph.distributions.combinators.censored import FlaggedCensoring
 from probgraph.distributions.constraints import has_volume, last_axes
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.distributions.derived import inverses, switches
@@ -60,7 +60,7 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
     state.spend(node, [node, *(x.inputs[0] for x in noise if not x.op.bodies)])
     distribution = replace_nodes(op.distribution(node), {x: state.resolved(x) for x in given})
     # Flags say how data were censored. What is drawn is the base, and so that is what is scored.
-    distribution = tree_map(distribution, Flagged, lambda flagged: flagged.base_dist)
+    distribution = tree_map(distribution, FlaggedCensoring, lambda flagged: flagged.base_dist)
     if (point := point_of(distribution)) is not None:
         return point_mass(point, value)
     return _drawn_from(with_width(distribution), value, state)

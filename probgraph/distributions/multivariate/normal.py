@@ -65,7 +65,7 @@ class GaussianVector(Marginalisable):
         return free + self._regression(pg.where(observed, x - free, 0), observed)
 
 
-class Centred(Distribution):
+class Elliptical(Distribution):
     """The base of families with a `loc`, which may be one number for every entry, and a matrix."""
 
     loc = Parameter(real, 0.0)
@@ -91,7 +91,7 @@ class Centred(Distribution):
         return self.loc
 
 
-class MultivariateNormal(Centred, GaussianVector):
+class MultivariateNormal(Elliptical, GaussianVector):
     """p(x) = exp(-(x - loc)' Σ⁻¹ (x - loc) / 2) / √det(2π Σ).
 
     Give exactly one of Σ, its inverse, and its lower Cholesky factor.
@@ -205,7 +205,7 @@ class MultivariateNormal(Centred, GaussianVector):
         ]
 
 
-class LowRankMultivariateNormal(Centred, GaussianVector):
+class LowRankMultivariateNormal(Elliptical, GaussianVector):
     """The normal with Σ = W W' + diag(cov_diag), for a `cov_factor` W of n rows and k columns.
 
     Every method costs n k², since no n by n matrix is formed.
@@ -260,7 +260,7 @@ class LowRankMultivariateNormal(Centred, GaussianVector):
         return _around(self.loc, pg.sqrt(self._variance()))
 
 
-class MultivariateStudentT(Centred):
+class MultivariateStudentT(Elliptical):
     """p(x) ∝ (1 + |z|² / df)^(-(df + n) / 2), where x = loc + scale_tril z has n entries."""
 
     df = Parameter(positive)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from probgraph.distributions import constraints
-from probgraph.distributions.constraints import Constraint, innermost
+from probgraph.distributions.constraints import Constraint, entry_constraint
 
 # The sets that have one name, and one measure for their densities, in both libraries.
 SHARED_SETS = (
@@ -19,5 +19,5 @@ SHARED_SETS = (
 
 def with_event_dim(support: Constraint, event_dim: int) -> Constraint:
     """The same support, with its last `event_dim` axes counted as one event."""
-    support = innermost(support)
+    support = entry_constraint(support)
     return constraints.independent(support, event_dim - support.event_dim)

@@ -33,7 +33,7 @@ from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.leave_one_out import draw_given_rest, log_prob_given_rest
-from probgraph.distributions.multivariate.normal import Centred
+from probgraph.distributions.multivariate.normal import Elliptical
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.quadrature import log_integral
 from probgraph.ppl.density import marginalisation
@@ -126,7 +126,7 @@ def _observations(model: ModelBase, x: Observed, joint: bool, rng: Keys | None) 
         score, _ = missing.marginal_log_prob(d, x.node, x.value)
     known = seen | (x.gaps is not None)
     scored, (events, value) = known.any(last_axes(d.event_dim)), bind(model, [score, x.node])
-    is_table = isinstance(getattr(d, "base_dist", d), Centred) and scored.size >= x.shape[-1]
+    is_table = isinstance(getattr(d, "base_dist", d), Elliptical) and scored.size >= x.shape[-1]
     each = None
     if d.event_dim and not joint and not is_table:
         each = log_prob_given_rest(bind_tree(model, d), value, known)

@@ -20,8 +20,8 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.graph.types import FLOAT, Type
 from probgraph.distributions import constraints
-from probgraph.distributions.base.tree import mapped, nodes_of
-from probgraph.distributions.constraints import Constraint, innermost, last_axes
+from probgraph.distributions.base.tree import nodes_of, tree_map
+from probgraph.distributions.constraints import Constraint, entry_constraint, last_axes
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.numpyro.exporting.supports import (
     SiteFunction,
@@ -101,7 +101,7 @@ class _Exporter:
 
     def bind_within(self, tree: Any) -> Any:
         nodes = nodes_of(tree)
-        return mapped(tree, Node, dict(zip(nodes, self.bind(nodes))).__getitem__)
+        return tree_map(tree, Node, dict(zip(nodes, self.bind(nodes))).__getitem__)
 
     def steps(self) -> list[Step]:
         steps, summed = [], self.summed.values()
@@ -156,7 +156,7 @@ class _Exporter:
         return step
 
     def support_of(self, x: Latent) -> Support:
-        sets: list[Constraint] = [innermost(self.bind_within(x.distribution.support))]
+        sets: list[Constraint] = [entry_constraint(self.bind_within(x.distribution.support))]
         if x.restriction is not None:
             is_free = isinstance(sets[0], constraints.Interval) and not nodes_of(sets[0])
             sets = [*sets[is_free:], self.bind_within(x.restriction)]

@@ -20,7 +20,7 @@ from probgraph.core.primitives.casting import jax_dtype
 from probgraph.core.primitives.random import KeyState
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import WithAtoms
-from probgraph.distributions.constraints import Constraint, innermost
+from probgraph.distributions.constraints import Constraint, entry_constraint
 from probgraph.inference.numpyro.supports import SHARED_SETS
 from probgraph.ppl.density.coordinates import Coordinates
 
@@ -54,7 +54,7 @@ Support = Callable[[Values], Any]  # NumPyro's constraint, given the values of e
 
 def builtin_constraint(support: Constraint) -> Support | None:
     """NumPyro's own constraint for a support, or None if it has no equivalent."""
-    support = innermost(support)
+    support = entry_constraint(support)
     if isinstance(support, WithAtoms):
         return None
     if isinstance(support, constraints.Interval):

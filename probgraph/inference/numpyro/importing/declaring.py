@@ -15,8 +15,8 @@ from probgraph.core.graph.traversal import evaluate, free_variables, known_value
 from probgraph.core.graph.types import FLOAT
 from probgraph.distributions import Distribution, Flat, Independent, constraints
 from probgraph.distributions.base.distribution import log_prob_inside
-from probgraph.distributions.base.tree import mapped, nodes_of
-from probgraph.distributions.constraints import Constraint, innermost, last_axes
+from probgraph.distributions.base.tree import nodes_of, tree_map
+from probgraph.distributions.constraints import Constraint, entry_constraint, last_axes
 from probgraph.inference.numpyro.importing.families import Weighted, expand
 from probgraph.inference.numpyro.importing.series import LatentGroup, Series, Simulator
 from probgraph.inference.numpyro.importing.sites import Site, SiteKind
@@ -134,7 +134,7 @@ class ModelBuilder:
             self.current = site
             with checks.about(site.label):
                 prior, restriction = self._prior(self._mask_nan(site))
-                supports.append(innermost(restriction or prior.support))
+                supports.append(entry_constraint(restriction or prior.support))
                 if set(members.values()) & set(free_variables(nodes_of(supports[-1]))):
                     raise NotImplementedError(
                         "Its bounds depend on earlier steps of the same scan. Sample a variable "
@@ -197,7 +197,7 @@ class ModelBuilder:
 
 def _substitute(tree: Any, replacements: Mapping[Node, Node]) -> Any:
     nodes = nodes_of(tree)
-    return mapped(tree, Node, dict(zip(nodes, substitute(nodes, replacements))).__getitem__)
+    return tree_map(tree, Node, dict(zip(nodes, substitute(nodes, replacements))).__getitem__)
 
 
 def _base(site: Site) -> Distribution:

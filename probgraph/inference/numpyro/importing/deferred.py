@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from probgraph.distributions.base.tree import mapped
+from probgraph.distributions.base.tree import tree_map
 
 
 class Deferred(NamedTuple):
@@ -19,7 +19,7 @@ class Deferred(NamedTuple):
     kwargs: dict[str, Any]
 
     def build(self) -> Any:
-        args, kwargs = mapped((self.args, self.kwargs), Deferred, Deferred.build)
+        args, kwargs = tree_map((self.args, self.kwargs), Deferred, Deferred.build)
         return self.make(*args, **kwargs)
 
 
@@ -42,17 +42,17 @@ def extract_arrays(structure: Any) -> tuple[Any, list[jax.Array]]:
         arrays.append(array)
         return Slot(len(arrays) - 1)
 
-    return mapped(structure, jax.Array, take), arrays
+    return tree_map(structure, jax.Array, take), arrays
 
 
 def slot_positions(structure: Any) -> list[int]:
     found: list[int] = []
-    mapped(structure, Slot, lambda slot: found.append(slot.position))
+    tree_map(structure, Slot, lambda slot: found.append(slot.position))
     return found
 
 
 def fill_slots(structure: Any, values: Any) -> Any:
-    return mapped(structure, Slot, lambda slot: values[slot.position])
+    return tree_map(structure, Slot, lambda slot: values[slot.position])
 
 
 def numpyro_name(value: object) -> str | None:

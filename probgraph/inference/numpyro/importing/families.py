@@ -1,37 +1,35 @@
 """NumPyro's distributions as our own families, and our forms of `expand`, `mask` and `scale`."""
 
 from __future__ import annotations
+
 import functools
-from collections.abc import Callable
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
 import jax
 import numpy as np
+
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.graph.leaves import as_node
-from probgraph.core.graph.node import ArrayLike
-from probgraph.core.graph.node import Node
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import FLOAT
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.shapes import BroadcastTo
-from probgraph.distributions import Distribution
-from probgraph.distributions import bijectors
-from probgraph.distributions.base.distribution import Pair
-from probgraph.distributions.base.distribution import Shape
-from probgraph.distributions.base.distribution import checked_quantile
-from probgraph.distributions.base.distribution import declared_parameters
-from probgraph.distributions.base.distribution import draw_from
-from probgraph.distributions.base.distribution import log_prob_inside
-from probgraph.distributions.base.distribution import typical_range
+from probgraph.distributions import Distribution, bijectors
+from probgraph.distributions.base.distribution import (
+    Pair,
+    Shape,
+    checked_quantile,
+    declared_parameters,
+    draw_from,
+    log_prob_inside,
+    typical_range,
+)
 from probgraph.distributions.combinators.base import Combinator
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.unit_cube import Cube
-from probgraph.distributions.unit_cube import from_cube
-from probgraph.inference.numpyro.importing.deferred import Deferred
-from probgraph.inference.numpyro.importing.deferred import defer
-from probgraph.inference.numpyro.importing.deferred import numpyro_name
-from probgraph.distributions.unit_cube import cube_map
+from probgraph.distributions.unit_cube import Cube, cube_map, from_cube
+from probgraph.inference.numpyro.importing.deferred import Deferred, defer, numpyro_name
 
 # These have the same name, and an attribute for each parameter that ours declares.
 _SAME = (

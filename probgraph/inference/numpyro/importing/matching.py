@@ -5,42 +5,32 @@ it is run on the fitted rows, on the new ones and on both, and no row may depend
 """
 
 from __future__ import annotations
+
 import functools
 import inspect
 import numbers
-from collections.abc import Callable
-from collections.abc import Collection
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
 import jax
 import numpy as np
 import pandas as pd
+
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
-from probgraph.core.graph.traversal import free_variables
-from probgraph.core.graph.traversal import substitute
+from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.runtime.xla import double_precision
-from probgraph.distributions.base.tree import nodes_of
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.numpyro.importing import tracing
 from probgraph.inference.numpyro.importing.series import Series
-from probgraph.inference.numpyro.importing.sites import Message
-from probgraph.inference.numpyro.importing.sites import is_latent
-from probgraph.inference.numpyro.importing.sites import site_name
-from probgraph.inference.numpyro.importing.sites import unwrap
-from probgraph.inference.numpyro.importing.tracing import BoundModel
-from probgraph.inference.numpyro.importing.tracing import Unconditioned
-from probgraph.inference.results import inference_data
-from probgraph.inference.results import posteriors
-from probgraph.ppl import Model
-from probgraph.ppl import checks
+from probgraph.inference.numpyro.importing.sites import Message, is_latent, site_name, unwrap
+from probgraph.inference.numpyro.importing.tracing import BoundModel, Unconditioned
+from probgraph.inference.results import inference_data, posteriors
+from probgraph.ppl import Model, checks
 from probgraph.ppl.spec import missing
-from probgraph.ppl.spec.model_spec import bind
-from probgraph.ppl.spec.model_spec import outcomes
-from probgraph.ppl.spec.model_spec import spec_of
-from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.model_spec import bind, outcomes, spec_of, variables_of
 from probgraph.ppl.spec.variables import Latent
-from probgraph.distributions.base.tree import replace_nodes
 
 TOLERANCE = 1e-7  # of a parameter's largest entry, which leaves room for a Cholesky factor
 _REMEDY = "If the new arguments are meant to stand alone, import `lambda: model(...)`."

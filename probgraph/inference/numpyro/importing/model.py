@@ -18,8 +18,8 @@ from probgraph.core.graph.traversal import evaluate, known_value
 from probgraph.core.runtime import xla
 from probgraph.core.runtime.xla import double_precision
 from probgraph.distributions import constraints
-from probgraph.distributions.base.tree import mapped
-from probgraph.distributions.constraints import innermost
+from probgraph.distributions.base.tree import tree_map
+from probgraph.distributions.constraints import entry_constraint
 from probgraph.inference.numpyro.importing import series, tracing
 from probgraph.inference.numpyro.importing.declaring import ImportedModel, ModelBuilder
 from probgraph.inference.numpyro.importing.deferred import fill_slots, slot_positions
@@ -115,7 +115,7 @@ def _widen(argument: Any) -> Any:
         wide = jax.device_get(x).astype(_WIDER[x.dtype])
         return jax.device_put(wide) if isinstance(x, jax.Array) else wide
 
-    wide = mapped(argument, jax.Array | np.ndarray | np.generic, widen)  # type: ignore[arg-type]
+    wide = tree_map(argument, jax.Array | np.ndarray | np.generic, widen)  # type: ignore[arg-type]
     return wide if narrow else argument
 
 
@@ -236,7 +236,7 @@ def discrete_ends(model: Model, leaves: Mapping[str, Node]) -> list[Point]:
     """The leaves of discrete latents at their least values, and at their greatest, where known."""
     ends: list[Point] = [{}, {}]
     for x in variables_of(model, Latent):
-        support = innermost(x.distribution.support)
+        support = entry_constraint(x.distribution.support)
         if x.node.type.is_inexact or isinstance(support, constraints.Multinomial):
             continue
         for point, bound in zip(ends, support.bounds):
@@ -299,7 +299,7 @@ def _continuous_point(block: Coordinates, point: Point, rng: np.random.Generator
 def _discrete_point(
     latent: Latent, model: Model, point: Point, rng: np.random.Generator
 ) -> np.ndarray:
-    support = innermost(latent.distribution.support)
+    support = entry_constraint(latent.distribution.support)
     if isinstance(support, constraints.Multinomial):
         value = support.total[..., None] * (np.arange(latent.shape[-1]) == 0)
     else:

@@ -1,43 +1,39 @@
 """Latents in a scan whose distributions depend on their own earlier values, or on each other's."""
 
 from __future__ import annotations
+
 import functools
 import weakref
-from collections.abc import Callable
-from collections.abc import Collection
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
 import jax
 from jax.extend.core import Primitive
+
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.primitives.random import Keys
 from probgraph.core.runtime.xla import double_precision
 from probgraph.distributions import Distribution
-from probgraph.distributions.base.distribution import Shape
-from probgraph.distributions.base.distribution import draw_from
-from probgraph.distributions.base.distribution import not_defined
+from probgraph.distributions.base.distribution import Shape, draw_from, not_defined
 from probgraph.distributions.constraints import Constraint
-from probgraph.distributions.unit_cube import Cube
+from probgraph.distributions.unit_cube import Cube, cube_map
 from probgraph.inference.numpyro.importing import tracing
-from probgraph.inference.numpyro.importing.deferred import extract_arrays
-from probgraph.inference.numpyro.importing.deferred import fill_slots
+from probgraph.inference.numpyro.importing.deferred import extract_arrays, fill_slots
 from probgraph.inference.numpyro.importing.families import not_normalised
-from probgraph.inference.numpyro.importing.sites import Message
-from probgraph.inference.numpyro.importing.sites import SiteKind
-from probgraph.inference.numpyro.importing.sites import is_latent
-from probgraph.inference.numpyro.importing.sites import prior_of
-from probgraph.inference.numpyro.importing.sites import site_name
-from probgraph.inference.numpyro.importing.sites import unwrap
+from probgraph.inference.numpyro.importing.sites import (
+    Message,
+    SiteKind,
+    is_latent,
+    prior_of,
+    site_name,
+    unwrap,
+)
 from probgraph.inference.numpyro.jaxprs import Translator
-from probgraph.inference.numpyro.jaxprs.values import Equation
-from probgraph.inference.numpyro.jaxprs.values import type_of
+from probgraph.inference.numpyro.jaxprs.values import Equation, type_of
 from probgraph.inference.numpyro.supports import with_event_dim
-from probgraph.distributions.unit_cube import cube_map
 
 Simulator = Callable[..., list[Node]]  # (rng, latents by name, steps that are done=0) -> members
 
