@@ -9,7 +9,7 @@ import numpy as np
 
 from probgraph.core.control_flow.cond import Cond, choose
 from probgraph.core.control_flow.loop import Carry, Loop, LoopSpec
-from probgraph.core.graph.leaves import constant, placeholder
+from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Failure, Node
 from probgraph.core.graph.origin import Origin
 from probgraph.core.graph.traversal import transform
@@ -22,7 +22,7 @@ from probgraph.core.primitives.shapes import broadcast_to, ravel
 
 
 class Record(NamedTuple):
-    """Integer scalars that describe a failure. Its number is zero if there was none."""
+    """Integer scalars that describe a failure. `number` says which check failed, or is zero."""
 
     number: Node
     first_detail: Node
@@ -33,12 +33,12 @@ class Record(NamedTuple):
     def of(cls, *values: object) -> Record:
         return cls._make(astype(x, INT) for x in values)
 
-    def unless_empty(self, later: Record) -> Record:
+    def or_else(self, later: Record) -> Record:
         return Record._make(where(self.number != 0, a, b) for a, b in zip(self, later))
 
 
 class Checks:
-    """The ways in which a graph can fail."""
+    """The run-time checks of a graph: `watch` adds them, and `raise_for` reports a failure."""
 
     def __init__(self) -> None:
         self._failures: list[tuple[Failure, Origin]] = []
@@ -56,7 +56,7 @@ class Checks:
             else:
                 own = self._record_for(node)
             if own is not None:
-                record = own if record is None else record.unless_empty(own)
+                record = own if record is None else record.or_else(own)
             return node
 
         return transform(outputs, visit), record
@@ -90,9 +90,7 @@ class Checks:
         updates, ys, flags = node.op.split_outputs(outputs)
         empty = Record.of(0, 0, 0, -1)
         states = Record._make(placeholder(x.type) for x in empty)
-        record = states.unless_empty(
-            inner._replace(step=where(inner.step < 0, spec.index, inner.step))
-        )
+        record = states.or_else(inner._replace(step=where(inner.step < 0, spec.index, inner.step)))
         carries = {x: Carry(c.init, new) for (x, c), new in zip(spec.carries.items(), updates)}
         carries |= {x: Carry(*pair) for x, *pair in zip(states, empty, record)}
         # After a failure a loop's own condition may never come true.
@@ -107,7 +105,7 @@ class Checks:
         watched = [self.watch(body(*inner)) for body in node.op.bodies]
         if not any(record for _, record in watched):
             return node, None
-        empty = Record.of(*map(constant, (0, 0, 0, -1)))
+        empty = Record.of(0, 0, 0, -1)
         branches = [[*outputs, *(record or empty)] for outputs, record in watched]
         chosen = choose(condition, dict(zip(inner, operands)), branches)
         return Bundle()(*chosen[: -len(empty)]), Record._make(chosen[-len(empty) :])

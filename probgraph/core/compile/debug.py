@@ -51,7 +51,7 @@ def _follow(node: Node, values: Values, place: str) -> Node:
             node = enter(node.inputs[0], node.op.position, values, place)
             continue
         maker = node.inputs[0] if isinstance(node.op, Output) else node
-        if (earlier := _tainted_input(maker, values)) is None:
+        if (earlier := _input_with_nan(maker, values)) is None:
             operands = ", ".join(np.array2string(values[x], threshold=8) for x in maker.inputs)
             name = f"{maker.op.label} ({label!r})" if label else maker.op.label
             raise FloatingPointError(
@@ -62,7 +62,7 @@ def _follow(node: Node, values: Values, place: str) -> Node:
     return node
 
 
-def _tainted_input(node: Node, values: Values) -> Node | None:
+def _input_with_nan(node: Node, values: Values) -> Node | None:
     if node.op in (SELECT, MASK, GUARD):
         taken = values[node.inputs[0]]
         branches = zip(node.inputs[1:], (taken, ~taken))

@@ -44,16 +44,16 @@ def to_jax(inputs: Sequence[Any] | Callable[..., Any], outputs: Any = None) -> C
     """
     if callable(inputs) != (outputs is None):
         raise TypeError("to_jax takes a list of inputs and the outputs, or a function alone.")
-    return _of_function(inputs) if callable(inputs) else _of_graph(inputs, outputs)
+    return _export_function(inputs) if callable(inputs) else _export_graph(inputs, outputs)
 
 
-def _of_function(build: Callable[..., Any]) -> Callable[..., Any]:
+def _export_function(build: Callable[..., Any]) -> Callable[..., Any]:
     @functools.lru_cache(maxsize=128, typed=True)
-    def specialised(structure: Any, *signature: Any) -> Callable[..., Any]:
+    def specialise(structure: Any, *signature: Any) -> Callable[..., Any]:
         leaves = [placeholder(x) if isinstance(x, Type) else x for x in signature]
         args, kwargs = jax.tree.unflatten(structure, leaves)
         inputs = [leaf for leaf, x in zip(leaves, signature) if isinstance(x, Type)]
-        return _of_graph(inputs, build(*args, **kwargs))
+        return _export_graph(inputs, build(*args, **kwargs))
 
     @functools.wraps(build, updated=())
     def function(*args: Any, key: jax.Array | None = None, **kwargs: Any) -> Any:
@@ -62,7 +62,7 @@ def _of_function(build: Callable[..., Any]) -> Callable[..., Any]:
             raise TypeError("A function from to_jax takes arrays. Give nodes to the original.")
         signature = [_type(x) if isinstance(x, _ARRAYS) else x for x in leaves]
         arrays = [x for x in leaves if isinstance(x, _ARRAYS)]
-        return specialised(structure, *signature)(*arrays, key=key)
+        return specialise(structure, *signature)(*arrays, key=key)
 
     return function
 
@@ -78,7 +78,7 @@ def _type(array: Any) -> Type:
     return Type(found.shape, as_dtype(dtype), found.weak_type)
 
 
-def _of_graph(inputs: Sequence[Any], outputs: Any) -> Callable[..., Any]:
+def _export_graph(inputs: Sequence[Any], outputs: Any) -> Callable[..., Any]:
     with importing:
         from probgraph.core.compile.primitive import Call
     flat = jax.tree.leaves(inputs, is_leaf=lambda x: x is None)
@@ -93,7 +93,7 @@ def _of_graph(inputs: Sequence[Any], outputs: Any) -> Callable[..., Any]:
     sizes = {x for x in size_variables(results) if x.ndim == 0}
 
     @functools.lru_cache(maxsize=128)
-    def specialised(*signature: Any) -> Call:
+    def specialise(*signature: Any) -> Call:
         new = {
             x: key() if x in sizes else placeholder(x.type.with_shape(key), x.name)
             for x, key in zip(variables, signature)
@@ -113,7 +113,7 @@ def _of_graph(inputs: Sequence[Any], outputs: Any) -> Callable[..., Any]:
             x: (_size if x in sizes else _array)(x, a)
             for x, a in zip(variables, flat_arguments(inputs, args))
         }
-        call = specialised(*(a if x in sizes else a.shape for x, a in given.items()))
+        call = specialise(*(a if x in sizes else a.shape for x, a in given.items()))
         states = jax.random.bits(key, (len(streams), 3), "uint32") if key is not None else ()
         arrays = [a for x, a in given.items() if x not in sizes]
         return jax.tree.unflatten(structure, call(*arrays, *states))

@@ -1,4 +1,4 @@
-"""`function`: checking what the user asks to have compiled."""
+"""`function`: a graph as a callable on NumPy arrays, compiled for each set of shapes."""
 
 from __future__ import annotations
 
@@ -45,6 +45,18 @@ from probgraph.core.runtime.xla import Executable, compile_function, double_prec
 
 Pairs = Mapping[Any, ArrayLike] | Iterable[tuple[Any, ArrayLike]]
 
+DONATION = "update_in_place"
+_RULES = RULES | {DONATION: "Write a shared variable's new value over its old one."}
+_MAX_VERSIONS = 128
+# The settings of JAX that can change a graph's results. Reading all would take longer than a call.
+_settings = operator.attrgetter(
+    "jax_default_device",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_high_dynamic_range_gumbel",
+    "jax_threefry_partitionable",
+)
+
 
 def function(
     inputs: Sequence[Any],
@@ -84,7 +96,7 @@ def function(
         debug: Whether a NaN in a result is an error, which names the node that made it.
         name: A name for messages.
     """
-    inputs, nesting = checked_inputs(inputs), jax.tree.structure(list(inputs))
+    inputs, nesting = _flatten_inputs(inputs), jax.tree.structure(list(inputs))
     axes = _split_axes(inputs, split, devices)
     leaves, structure = jax.tree.flatten(outputs)
     new_values = _replacements(updates, "update")
@@ -143,7 +155,7 @@ def _function_for(node: Node, *inputs: Node) -> Function:
     return function(inputs, node)
 
 
-def checked_inputs(inputs: Sequence[Any]) -> list[Node]:
+def _flatten_inputs(inputs: Sequence[Any]) -> list[Node]:
     """The variables in the inputs, in order."""
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"The inputs of a function must be a list of variables, not {inputs!r}.")
@@ -189,16 +201,12 @@ def _replacements(pairs: Pairs | None, role: str) -> dict[Any, Node]:
         new = as_node(value)
         if not isinstance(old, Node) or old in result:
             raise ValueError(f"Each {role} needs a node of its own, but one is for {old!r}.")
-        _check_shape(old, new, role)
+        if not shapes_agree(old.type.shape, new.type.shape):
+            raise TypeError(f"The {role} for {old} has another shape: it is {new.type}.")
         if promote_types((old.dtype, False), (new.dtype, new.type.weak))[0] != old.dtype:
             raise TypeError(f"The {role} for {old} is {new.type}. Convert it with astype.")
         result[old] = astype(new, old.dtype)
     return result
-
-
-def _check_shape(old: Node, new: Node, role: str) -> None:
-    if not shapes_agree(old.type.shape, new.type.shape):
-        raise TypeError(f"The {role} for {old} has another shape: it is {new.type}.")
 
 
 def _report_unused(inputs: Sequence[Node], results: Sequence[Node], action: str) -> None:
@@ -208,19 +216,6 @@ def _report_unused(inputs: Sequence[Node], results: Sequence[Node], action: str)
         if action == "raise":
             raise ValueError(f"Nothing depends on the inputs {unused}.")
         warnings.warn(f"Nothing depends on the inputs {unused}.", stacklevel=3)
-
-
-DONATION = "update_in_place"
-_RULES = RULES | {DONATION: "Write a shared variable's new value over its old one."}
-_EXECUTABLES_KEPT = 128
-# The settings of JAX that can change a graph's results. Reading all would take longer than a call.
-_settings = operator.attrgetter(
-    "jax_default_device",
-    "jax_default_matmul_precision",
-    "jax_default_prng_impl",
-    "jax_high_dynamic_range_gumbel",
-    "jax_threefry_partitionable",
-)
 
 
 class Function:
@@ -255,12 +250,12 @@ class Function:
         self._variables = [*self._leaves, *self._shared]
         self._mesh = None if devices is None else mesh_of(devices)
         self._devices, self._axes = devices, tuple(axes)
-        self._exact = self._usual = _Form(self._results, self._variables)
+        self._exact = self._preferred = _Form(self._results, self._variables)
         if any(self._exact.sets_size):
             # One compilation serves data[i * n : (i + 1) * n] for every i but a short last batch.
             sliding = _Form(resolve_windows(self._results), self._variables)
-            self._usual = sliding if sliding.sets_size != self._exact.sets_size else self._exact
-        self._version = functools.lru_cache(_EXECUTABLES_KEPT)(self._specialise)
+            self._preferred = sliding if sliding.sets_size != self._exact.sets_size else self._exact
+        self._version = functools.lru_cache(_MAX_VERSIONS)(self._specialise)
         self._latest: _Version | None = None
 
     def __call__(self, *args: ArrayLike, **kwargs: ArrayLike) -> Any:
@@ -269,9 +264,9 @@ class Function:
         with double_precision():
             values += [x.op.on_device(self._mesh) for x in self._shared]
             try:
-                outputs, updated = self._version_for(self._usual, values).run(values)
+                outputs, updated = self._version_for(self._preferred, values).run(values)
             except (ValueError, IndexError):
-                if self._usual is self._exact:
+                if self._preferred is self._exact:
                     raise
                 outputs, updated = self._version_for(self._exact, values).run(values)
         for variable, value in zip(self.updates, updated):
@@ -286,7 +281,7 @@ class Function:
         fired: Counter[str] = Counter()
         if args or kwargs or not self.inputs:
             values = [*self._bind(args, kwargs), *(x.op.value for x in self._shared)]
-            fired = self._version_for(self._usual, values).fired
+            fired = self._version_for(self._preferred, values).fired
         elif self._latest is not None:
             fired = self._latest.fired
         else:
@@ -331,7 +326,7 @@ class Function:
         return [*args, *(kwargs[str(name)] for name in names)]
 
     def _version_for(self, form: _Form, values: Sequence[Any]) -> _Version:
-        """It is known by each variable's shape, or by its very value if that sets a size."""
+        """The version compiled for these shapes, and for the values of those that set sizes."""
         signature = [
             Constant(np.asarray(value)) if sets_size else value.shape
             for value, sets_size in zip(values, form.sets_size)
@@ -358,7 +353,7 @@ class Function:
 
 
 class _Form:
-    """One way to write a function's results, and which variables set a size in it."""
+    """A function's results, with moving slices rewritten or not, and which inputs set sizes."""
 
     def __init__(self, results: Sequence[Node], variables: Sequence[Node]) -> None:
         sizes = set(size_variables(results))
@@ -379,7 +374,7 @@ class _Version:
         mesh: Mesh | None,
         axes: Sequence[int | None],
     ) -> None:
-        # It is by its arguments that a program is known to run on several devices.
+        # A program takes its devices from its arguments, so one with none has no mesh.
         self._mesh = mesh if arguments else None
         self._axes = [*axes, *[None] * (len(arguments) - len(axes))]
         self.fired: Counter[str] = Counter()
@@ -391,7 +386,7 @@ class _Version:
             results[i], length = results[i].inputs
             results.append(length)
         require_static(results)
-        self._debugged = results if debug else None
+        self._debug_graph = results if debug else None
 
         self._checks = Checks()
         results, record = self._checks.watch(results)
@@ -411,8 +406,8 @@ class _Version:
         mesh, count = self._mesh, len(self.program.inputs)
         constants = [laid_out(x, mesh) for x in self.program.constants]
         examples = [outline(x, mesh, i) for x, i in zip(self.program.inputs, self._axes)]
-        traced = functools.partial(_traced, self.program.body, mesh, self._state.start)
-        # A closure is no key of the cache, which would keep all that the user's code captures.
+        traced = functools.partial(_lower, self.program.body, mesh, self._state.start)
+        # A closure is not cached by identity, which would keep all that the user's code captures.
         function = (lambda *args: traced(*args)) if self.program.calls_users_code else traced
         donated = tuple(range(count - self._donated, count))
         return compile_function(function, *examples, *constants, donate=donated), constants
@@ -440,13 +435,13 @@ class _Version:
         outputs = [np.asarray(x).copy() for x in found[: self._state.start]]
         for i, length in zip(self._padded, extras):
             outputs[i] = outputs[i][: int(length)]
-        if self._debugged and any(map(has_nan, [*outputs, *found[self._state]])):
+        if self._debug_graph and any(map(has_nan, [*outputs, *found[self._state]])):
             given = dict(zip(self.program.inputs, map(np.asarray, values)))
-            raise_at_source(self._debugged, given)
+            raise_at_source(self._debug_graph, given)
         return outputs, found[self._state]
 
 
-def _traced(body: Body, mesh: Mesh | None, outputs: int, *arrays: Any) -> list[Any]:
+def _lower(body: Body, mesh: Mesh | None, outputs: int, *arrays: Any) -> list[Any]:
     def run(*arrays: Any) -> list[Any]:
         found = body.lower(*arrays)
         return [*found[:outputs], *held(found[outputs:], mesh)]  # as the next call expects

@@ -59,22 +59,22 @@ def in_single(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Nod
     Raises:
         RangeError: A constant would overflow or vanish.
     """
-    new = {x: placeholder(_narrowed(x.type), x.name) for x in inputs}
+    new = {x: placeholder(_narrow(x.type), x.name) for x in inputs}
     order = toposort(outputs)
     readers = users(order)
     for node in order:
         if isinstance(node.op, Constant):
-            new[node] = _rounded(node, readers[node])
+            new[node] = _round_constant(node, readers[node])
         elif node not in new:
             with attributed_to(node.origin):
-                found = _with_fields(node.op, _narrowed)(*(new[x] for x in node.inputs))
-                dtype = _narrowed(node.dtype)
+                found = _with_fields(node.op, _narrow)(*(new[x] for x in node.inputs))
+                dtype = _narrow(node.dtype)
                 new[node] = found if found.dtype == dtype else astype(found, dtype)
     return [new[x] for x in inputs], [new[node] for node in outputs]
 
 
 def _with_fields(op: Op, change: Callable[[Any], Any]) -> Any:
-    """The op with `change` made to it and to each parameter, down through the ops among them."""
+    """Apply `change` to the op and to each of its fields, including those of nested ops."""
     if not dataclasses.is_dataclass(op):
         return op
     changes = {}
@@ -86,13 +86,13 @@ def _with_fields(op: Op, change: Callable[[Any], Any]) -> Any:
     return change(dataclasses.replace(op, **changes) if changes else op)
 
 
-def _narrowed(x: Any) -> Any:
+def _narrow(x: Any) -> Any:
     """A dtype, a type, a body or an op, in single precision. Anything else is left as it is."""
     if isinstance(x, np.dtype):
         return _NARROWER.get(x, x)
     if isinstance(x, Type):  # a weak float would give way to nothing narrower anyway
         weak = x.weak and not x.is_inexact
-        return Type(x.shape, _narrowed(x.dtype), weak, tuple(map(_narrowed, x.parts)))
+        return Type(x.shape, _narrow(x.dtype), weak, tuple(map(_narrow, x.parts)))
     if isinstance(x, Body):
         return Body(*in_single(x.arguments, x.outputs))
     if isinstance(x, Cast) and x.dtype.kind in "fc":
@@ -118,8 +118,8 @@ class _Without64Bits:
             return jax.tree.map(jax.numpy.asarray, self.function(*args, **kwargs))
 
 
-def _rounded(node: Node, readers: Sequence[Node]) -> Node:
-    value, dtype = node.op.value, _narrowed(node.dtype)
+def _round_constant(node: Node, readers: Sequence[Node]) -> Node:
+    value, dtype = node.op.value, _narrow(node.dtype)
     if dtype == node.dtype:
         return node
     if isinstance(node.op, Threshold):

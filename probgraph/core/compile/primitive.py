@@ -30,7 +30,7 @@ from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.shapes import BroadcastTo
 from probgraph.core.rewrites.phases import optimise
 
-_KEPT = 256
+_MAX_CACHED = 256
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Call:
         if self.linear_from is None:
             return self.body
         count = len(self.body.arguments)
-        return _transposed(self.body, tuple(i >= self.linear_from for i in range(count)))
+        return _transpose_body(self.body, tuple(i >= self.linear_from for i in range(count)))
 
     @property
     def results(self) -> Sequence[Node]:
@@ -65,8 +65,8 @@ def _fresh(nodes: Sequence[Node]) -> list[Node]:
     return [placeholder(Type(x.type.shape, x.dtype)) for x in nodes]
 
 
-@functools.lru_cache(_KEPT)
-def _transposed(body: Body, linear: tuple[bool, ...]) -> Body:
+@functools.lru_cache(_MAX_CACHED)
+def _transpose_body(body: Body, linear: tuple[bool, ...]) -> Body:
     """(*other arguments, *cotangents) -> the cotangents of the arguments that it is linear in."""
     arguments, cotangents = [placeholder(x.type) for x in body.arguments], _fresh(body.outputs)
     wrt = list(itertools.compress(arguments, linear))
@@ -75,8 +75,8 @@ def _transposed(body: Body, linear: tuple[bool, ...]) -> Body:
     return Body([*others, *cotangents], substitute(pulled, {x: zeros_like(x) for x in wrt}))
 
 
-@functools.lru_cache(_KEPT)
-def _linearised(body: Body, active: tuple[bool, ...]) -> tuple[Call, Call]:
+@functools.lru_cache(_MAX_CACHED)
+def _linearise(body: Body, active: tuple[bool, ...]) -> tuple[Call, Call]:
     """Calls for (*outputs, *residuals), and for the tangents of the outputs that are floats."""
     arguments = [placeholder(x.type) for x in body.arguments]
     outputs = body(*arguments)
@@ -101,13 +101,13 @@ def _linearised(body: Body, active: tuple[bool, ...]) -> tuple[Call, Call]:
     return Call(Body(arguments, [*outputs, *residuals])), linear
 
 
-@functools.lru_cache(_KEPT)
-def _optimised(body: Body) -> Body:
+@functools.lru_cache(_MAX_CACHED)
+def _optimise_body(body: Body) -> Body:
     return Body(body.arguments, optimise(body.outputs))
 
 
 def _lower(*args: Any, call: Call) -> list[jax.Array]:
-    return [jnp.asarray(x) for x in _optimised(call.graph).lower(*args)]
+    return [jnp.asarray(x) for x in _optimise_body(call.graph).lower(*args)]
 
 
 def _types(*_: Any, call: Call) -> list[Any]:
@@ -119,7 +119,7 @@ def _jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[list[Any], list[An
         not isinstance(t, ad.Zero) and x.type.is_inexact
         for t, x in zip(tangents, call.graph.arguments)
     )
-    forward, linear = _linearised(call.graph, active)
+    forward, linear = _linearise(call.graph, active)
     found = forward(*primals)
     outputs, residuals = found[: len(call.results)], found[len(call.results) :]
     pushed = iter(linear(*residuals, *itertools.compress(tangents, active)))
@@ -133,13 +133,15 @@ def _transpose(cotangents: Any, *args: Any, call: Call) -> list[Any]:
     linear = tuple(map(ad.is_undefined_primal, args))
     known = [x for x, is_linear in zip(args, linear) if not is_linear]
     is_expected = call.linear_from == len(known) and not any(linear[: len(known)])
-    transposed = call.body if is_expected else _transposed(call.graph, linear)
+    transposed = call.body if is_expected else _transpose_body(call.graph, linear)
     pulled = iter(Call(transposed)(*known, *map(ad.instantiate_zeros, cotangents)))
     return [next(pulled) if is_linear else None for is_linear in linear]
 
 
-@functools.lru_cache(_KEPT)
-def _batched(body: Body, batched: tuple[bool, ...], length: int) -> tuple[Call, list[int | None]]:
+@functools.lru_cache(_MAX_CACHED)
+def _batch_body(
+    body: Body, batched: tuple[bool, ...], length: int
+) -> tuple[Call, list[int | None]]:
     lanes = [
         Batched(placeholder(x.type.with_shape((length,) * is_batched + x.shape)), is_batched)
         for x, is_batched in zip(body.arguments, batched)
@@ -154,7 +156,7 @@ def _batch(_: Any, args: Any, axes: Any, *, call: Call) -> tuple[list[Any], list
         return call(*args), [None] * len(call.results)
     rows = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes)]
     batched = tuple(axis is not None for axis in axes)
-    new, result_axes = _batched(call.graph, batched, len(rows[batched.index(True)]))
+    new, result_axes = _batch_body(call.graph, batched, len(rows[batched.index(True)]))
     return new(*rows), result_axes
 
 

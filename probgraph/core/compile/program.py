@@ -20,7 +20,7 @@ from probgraph.core.runtime.xla import double_precision
 
 
 class Program:
-    """`program(arguments, program.constants)` gives the outputs.
+    """A graph as a function: `program(arguments, program.constants)` gives the outputs.
 
     Arrays of more than `embed_up_to` entries are passed in rather than compiled in, since XLA
     is slow to compile large ones, and the executable then serves for other values too.
@@ -46,7 +46,7 @@ class Program:
             and node not in sizes
         }
         self.constants = tuple(lifted.values())
-        self.body = _Snapshot([*inputs, *lifted], outputs)
+        self.body = _TracedBody([*inputs, *lifted], outputs)
 
     @functools.cached_property
     def calls_host(self) -> bool:
@@ -60,7 +60,7 @@ class Program:
         return self.body.lower(*arguments, *constants)
 
 
-class _Snapshot(Body):
+class _TracedBody(Body):
     """A body that equals another only if the user's JAX functions in them traced alike.
 
     Such a function may read a global or an attribute that has changed since it was last compiled.
@@ -88,20 +88,20 @@ def _digest_of_trace(op: JaxOp, inputs: Sequence[Node]) -> int:
         examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
         traced = jax.make_jaxpr(lambda *args: op.apply(*args))(*examples)  # JAX caches by function
         digest = hashlib.sha256(str(traced).encode())
-        for array in _captured(traced):
-            words = jax.random.key_data(array) if is_key(array) else array
-            digest.update(np.asarray(words).tobytes())
+        for array in _captured_arrays(traced):
+            data = jax.random.key_data(array) if is_key(array) else array
+            digest.update(np.asarray(data).tobytes())
     return int.from_bytes(digest.digest())
 
 
-def _captured(jaxpr: Any) -> Iterator[Any]:
-    """The arrays that its text leaves out: its constants, and those of each `jit` within it."""
+def _captured_arrays(jaxpr: Any) -> Iterator[Any]:
+    """The arrays that a jaxpr's text leaves out: its constants, and those of each nested `jit`."""
     yield from getattr(jaxpr, "consts", ())
     for equation in jaxpr.eqns:
         yield from (x.val for x in equation.invars if hasattr(x, "val") and x.aval.ndim)
         for inner in jax.tree.leaves(equation.params):
             if hasattr(inner, "eqns"):
-                yield from _captured(inner)
+                yield from _captured_arrays(inner)
 
 
 def flat_arguments(inputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:

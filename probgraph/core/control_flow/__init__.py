@@ -1,1 +1,1 @@
-"""The one loop node, its derivative, and the ways to write it."""
+"""Loops and branches: their ops, their derivatives, and the functions that build them."""

@@ -1,4 +1,4 @@
-"""The loop node."""
+"""The loop op, and `LoopSpec`, which names a loop's parts for code that builds or edits one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jax import dtypes, lax
 
 from probgraph.core.graph.body import Body, batched_arguments
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import Batch, Batched, Node, Op, intern
+from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node, Op, intern
 from probgraph.core.graph.traversal import evaluate, known_length, substitute
 from probgraph.core.graph.types import INT, ShapeError, Type, common_length, shapes_agree
 from probgraph.core.primitives.creation import arange
@@ -32,7 +32,7 @@ class Loop(Op):
     The inputs are (bound, start, stop, *consts, *init, *xs), with 0 <= start and stop <= bound.
     The results are (*carry, *ys, edge). Each of xs and ys has `bound` rows, and the rows of steps
     that did not run are zero. The edge is where the run ended: the steps that ran are
-    [start, edge), or [edge, stop) in reverse. Its derivative is in `loops.reverse`.
+    [start, edge), or [edge, stop) in reverse. Its derivative is in `loop_gradient.py`.
 
     Attributes:
         body: (t, *consts, *carry, *x) -> (*carry, *y), and then the stop flag if there is one.
@@ -188,7 +188,7 @@ class Loop(Op):
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """Which steps a loop takes. See `Loop`."""
+    """Which steps a loop takes. `Loop` describes the fields."""
 
     bound: Node
     start: Node
@@ -199,7 +199,14 @@ class Steps:
     @classmethod
     def counting(cls, length: Node | int, reverse: bool = False) -> Steps:
         """All of `length` steps."""
-        return cls(as_length(length), as_length(0), as_length(length), reverse)
+        return cls.between(0, length, length, reverse)
+
+    @classmethod
+    def between(
+        cls, start: ArrayLike, stop: ArrayLike, bound: ArrayLike, reverse: bool = False
+    ) -> Steps:
+        """The steps from `start` up to `stop`, which is at most `bound`."""
+        return cls(as_length(bound), as_length(start), as_length(stop), reverse)
 
     @property
     def is_full(self) -> bool:

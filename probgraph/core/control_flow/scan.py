@@ -63,7 +63,7 @@ def scan(
         go_backwards=go_backwards,
         strict=strict,
     )
-    return _returned(*_histories(traced, traced.spec), name, return_updates, return_list)
+    return _package(*_histories(traced, traced.spec), name, return_updates, return_list)
 
 
 def scan_checkpoints(
@@ -89,8 +89,8 @@ def scan_checkpoints(
         raise ValueError(f"save_every_N must be at least 1, not {save_every_N}.")
     arguments = fn, sequences, outputs_info, non_sequences, n_steps
     traced = Scan(*arguments, go_backwards=go_backwards, max_steps=max_steps)
-    spec = in_blocks(traced.spec, operator.index(save_every_N))
-    return _returned(*_histories(traced, spec), name, return_updates)
+    spec = _in_blocks(traced.spec, operator.index(save_every_N))
+    return _package(*_histories(traced, spec), name, return_updates)
 
 
 def map(
@@ -137,7 +137,7 @@ def reduce(
             last[i] = last[i][-1]
         else:
             last[i] = recurrence.read([next(states) for _ in recurrence.init], ran.edge, -1)
-    return _returned(last, traced.updates(ran), name, return_updates)
+    return _package(last, traced.updates(ran), name, return_updates)
 
 
 def foldl(
@@ -176,7 +176,7 @@ def _histories(traced: Scan, spec: LoopSpec) -> tuple[list[Node], dict[Node, Nod
     return [y if is_whole else Padded()(y, ran.edge) for y in ran.ys], traced.updates(ran)
 
 
-def _returned(
+def _package(
     outputs: list[Node],
     updates: dict[Node, Node],
     name: str | None,
@@ -190,8 +190,8 @@ def _returned(
     return (result, updates) if return_updates else result
 
 
-def in_blocks(spec: LoopSpec, size: int) -> LoopSpec:
-    """A forward loop as a loop over blocks of `size` steps, whose ys are each block's last.
+def _in_blocks(spec: LoopSpec, size: int) -> LoopSpec:
+    """A forward loop as a loop over blocks of `size` steps, keeping each block's last outputs.
 
     The reverse pass stores the states between blocks, and runs one block again at a time.
     """
@@ -222,12 +222,12 @@ def in_blocks(spec: LoopSpec, size: int) -> LoopSpec:
         block,
         {consts[x]: outer for x, outer in spec.consts.items()} | {stop: steps.stop},
         {states[x]: Carry(carry.init, finals[x]) for x, carry in spec.carries.items()},
-        {rows[x]: _blocked(outer, count, size) for x, outer in spec.xs.items()},
+        {rows[x]: _split_rows(outer, count, size) for x, outer in spec.xs.items()},
         [y[edge - 1] for y in ys],
         finals.get(stopped),
     )
 
 
-def _blocked(x: Node, count: Node, size: int) -> Node:
+def _split_rows(x: Node, count: Node, size: int) -> Node:
     padding = zeros((count * size - x.shape[0], *x.shape[1:]), x.dtype)
     return reshape(concatenate([x, padding]), (count, size, *x.shape[1:]))

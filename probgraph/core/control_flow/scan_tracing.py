@@ -1,4 +1,4 @@
-"""Theano's description of a loop, traced into our one loop node."""
+"""Theano's description of a loop (sequences, taps and updates), traced into a `LoopSpec`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,9 @@ from probgraph.core.primitives.elementwise import minimum
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import KeyState
 from probgraph.core.primitives.shapes import as_length
+
+# Up to this depth each past value is a state of its own. Beyond it they share a ring buffer.
+_MAX_REGISTERS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +56,11 @@ class Scan:
         if truncate_gradient < -1:
             raise ValueError(f"truncate_gradient is -1 or a count, not {truncate_gradient}.")
         self._fn, self._strict = fn, strict
-        self._non_sequences = [as_node(x) for x in as_list(non_sequences)]
+        self._non_sequences = [as_node(x) for x in _as_list(non_sequences)]
         self.recurrences = [
-            Recurrence.of(x, f"outputs_info[{i}]") for i, x in enumerate(as_list(outputs_info))
+            Recurrence.of(x, f"outputs_info[{i}]") for i, x in enumerate(_as_list(outputs_info))
         ]
-        rows = [sequence_rows(x, f"sequences[{i}]") for i, x in enumerate(as_list(sequences))]
+        rows = [_sequence_rows(x, f"sequences[{i}]") for i, x in enumerate(_as_list(sequences))]
         xs = [x[::-1] if go_backwards else x for x in itertools.chain(*rows)]
         bound, stop, xs = _lengths(xs, n_steps, max_steps)
         truncate = None if truncate_gradient == -1 else truncate_gradient
@@ -93,7 +96,7 @@ class Scan:
         # The rest is passed as it is, so that a step can take a derivative of one in another.
         moving = dependents(toposort(self._non_sequences), carried) - set(carried)
         passed = [placeholder(x.type, x.name) if x in moving else x for x in self._non_sequences]
-        outputs, updates, flag = _parse(_called(self._fn, rows, past, passed))
+        outputs, updates, flag = _parse(_call_step(self._fn, rows, past, passed))
         if self.recurrences and len(outputs) != len(self.recurrences):
             raise ValueError(
                 f"The step returns {len(outputs)} outputs, but outputs_info has "
@@ -116,7 +119,9 @@ class Scan:
         return following + rest[: len(carried)], outputs, rest[-1] if flag else None
 
 
-def _called(fn: Callable[..., Any], rows: list[Node], past: list[Node], fixed: list[Node]) -> Any:
+def _call_step(
+    fn: Callable[..., Any], rows: list[Node], past: list[Node], fixed: list[Node]
+) -> Any:
     try:
         return fn(*rows, *past, *fixed)
     except TypeError as error:
@@ -162,13 +167,13 @@ def _parse(result: Any) -> tuple[list[Node], dict[Node, Node], list[Node]]:
     outputs: list[Any] = []
     updates: dict[Node, Node] = {}
     flag: list[Node] = []
-    for item in [result] if _is_updates(result) else as_list(result):
+    for item in [result] if _is_updates(result) else _as_list(result):
         if isinstance(item, until):
             flag = [astype(item.condition, BOOL)]
         elif _is_updates(item):
             updates |= {x: as_node(value) for x, value in dict(item).items()}
         else:
-            outputs += as_list(item)
+            outputs += _as_list(item)
     if flag and flag[0].ndim:
         raise ShapeError(f"until needs a scalar, not {flag[0]}. Reduce it with pg.any or pg.all.")
     if others := [x for x in updates if not isinstance(x, SharedVariable)]:
@@ -195,15 +200,11 @@ def _refuse_captured(outputs: Sequence[Node], allowed: set[Node]) -> None:
             raise MissingInputError(f"The scan is strict, but {x} is not among its non_sequences.")
 
 
-# Up to this depth each past value is a state of its own. Beyond it they share a ring buffer.
-_MOST_REGISTERS = 16
-
-
-def as_list(items: Any) -> list[Any]:
+def _as_list(items: Any) -> list[Any]:
     return [] if items is None else list(items) if isinstance(items, list | tuple) else [items]
 
 
-def sequence_rows(description: Any, label: str) -> list[Node]:
+def _sequence_rows(description: Any, label: str) -> list[Node]:
     """One array for each tap of a sequence, shifted so that row t is what step t reads."""
     value, taps = _unpack(description, "input", label)
     x, taps = as_node(value), taps or [0]
@@ -246,7 +247,7 @@ class Recurrence:
         if not initial.ndim or initial.type.shape[0] not in (None, depth):
             raise ShapeError(f"{problem}, but is {initial.type}.")
         initial = require(initial, initial.shape[0] == depth, problem)
-        if depth > _MOST_REGISTERS:
+        if depth > _MAX_REGISTERS:
             return cls(taps, [initial])
         return cls(taps, [initial[i] for i in range(depth)])
 
@@ -256,10 +257,11 @@ class Recurrence:
 
     def read(self, states: Sequence[Node], t: Node, tap: int) -> Node:
         """The output of step t + tap."""
-        return states[0][(t + tap) % self.depth] if self.depth > _MOST_REGISTERS else states[tap]
+        return states[0][(t + tap) % self.depth] if self.depth > _MAX_REGISTERS else states[tap]
 
     def advance(self, states: Sequence[Node], t: Node, new: Node) -> list[Node]:
-        if self.depth > _MOST_REGISTERS:
+        """The states after step t, whose output is `new`."""
+        if self.depth > _MAX_REGISTERS:
             return [states[0].at[t % self.depth].set(new)]
         return [*states[1:], new]
 

@@ -92,6 +92,13 @@ def trace(
     return spec.substituted(stand_ins).replace(consts={new: old for old, new in stand_ins.items()})
 
 
+def run_loop(
+    step: FlatStep, steps: Steps, init: Sequence[Node], xs: Sequence[Node] = ()
+) -> list[Node]:
+    """Trace a loop and build it, for the last values of its states."""
+    return list(trace(step, steps, init, xs, ["state"] * len(init)).build().finals.values())
+
+
 def _state_type(init: Node, update: Node, label: str) -> Type:
     before, after = init.type, update.type
     dtype, weak = promote_types((before.dtype, before.weak), (after.dtype, after.weak))
@@ -117,7 +124,7 @@ def while_loop(
     """
     leaves, structure, labels = _flatten_state(init_val)
 
-    def goes_on(states: Sequence[Node]) -> Node:
+    def should_continue(states: Sequence[Node]) -> Node:
         condition = astype(cond_fun(jax.tree.unflatten(structure, states)), BOOL)
         if condition.ndim:
             raise ShapeError(f"The condition of a while loop must be a scalar, not {condition}.")
@@ -125,10 +132,13 @@ def while_loop(
 
     def flat_step(_: Node, states: list[Node], rows: list[Node]) -> tuple[Any, Any, Node]:
         updates = _same_structure(body_fun(jax.tree.unflatten(structure, states[:-1])), structure)
-        more = goes_on(updates)
+        more = should_continue(updates)
         return [*updates, more], [], ~more
 
-    bound, begins = as_length(UNBOUNDED if max_steps is None else max_steps), goes_on(leaves)
+    bound, begins = (
+        as_length(UNBOUNDED if max_steps is None else max_steps),
+        should_continue(leaves),
+    )
     steps = Steps(bound, as_length(0), where(begins, bound, 0))
     ran = trace(flat_step, steps, [*leaves, begins], [], [*labels, "condition"]).build()
     *finals, unfinished = ran.finals.values()

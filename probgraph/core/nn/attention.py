@@ -46,9 +46,9 @@ def dot_product_attention(
         value: (batch, keys, key heads, value depth).
         bias: Floats that broadcast to (batch, heads, queries, keys). -inf masks a key.
         mask: Booleans that broadcast likewise, true where the query may see the key.
-        causal: Whether a query sees no later key. The last query is level with the last key.
+        causal: Whether a query sees no later key. The last query is aligned with the last key.
         scale: A scalar, 1 / sqrt(depth) by default.
-        dropout: The chance that a weight is dropped, if there is an `rng`.
+        dropout: The probability that a weight is dropped, if there is an `rng`.
         rng: A `RandomStream`.
         block_size: If given, scores are held for this many queries and keys at a time, so that
             memory is linear in the length, for the gradient too.
@@ -66,17 +66,17 @@ def dot_product_attention(
         mask = as_node(mask)
         if mask.dtype != bool:
             raise TypeError(f"A mask is booleans, not {mask}. Pass what is added as bias=.")
-        query = _fitting(query, mask, "mask", sizes)
+        query = _check_broadcast(query, mask, "mask", sizes)
         conditions.append(mask)
     if bias is not None:
         bias = as_node(bias)
         if bias.dtype == bool:
             raise TypeError(f"A bias is numbers, not {bias}. Pass booleans as mask=.")
         query, key, value, bias = promote(query, key, value, bias)
-        query, bias = _fitting(query, bias, "bias", sizes), _widened(bias)
+        query, bias = _check_broadcast(query, bias, "bias", sizes), _widen(bias)
         conditions.append(bias != -np.inf)
     is_half = query.dtype == np.float16
-    query, key, value = map(_widened, (query, key, value))
+    query, key, value = map(_widen, (query, key, value))
 
     scoring = Scoring.of(conditions, bias, dropout, dropout_key(dropout, rng))
     check_block_size(block_size)
@@ -97,7 +97,7 @@ def dot_product_attention(
 
 
 def causal_mask(queries: ArrayLike, keys: ArrayLike = None) -> Node:
-    """(queries, keys), true where the key is no later than the query. Their last ones are level."""
+    """(queries, keys), true where the key is no later than the query. The last ones align."""
     keys = queries if keys is None else keys
     return arange(keys) <= (arange(queries) + (keys - queries))[:, None]
 
@@ -140,8 +140,8 @@ def _for_each_head(x: Node, heads: Any) -> Node:
     return reshape(groups, (batch, heads, *rest))
 
 
-def _fitting(query: Node, x: Node, name: str, sizes: tuple[Any, ...]) -> Node:
-    """The query, once `x` is seen to broadcast to the scores."""
+def _check_broadcast(query: Node, x: Node, name: str, sizes: tuple[Any, ...]) -> Node:
+    """The query, with a check that `x` broadcasts to the scores."""
     if x.ndim > 4:
         raise ShapeError(f"The {name} must broadcast to ({', '.join(_SCORE_AXES)}), but is {x}.")
     for m, n, axis in zip(x.shape[::-1], sizes[::-1], _SCORE_AXES[::-1]):
@@ -152,8 +152,8 @@ def _fitting(query: Node, x: Node, name: str, sizes: tuple[Any, ...]) -> Node:
     return query
 
 
-def _widened(x: Node) -> Node:
-    """The scores and the sums would overflow float16 long before the result does."""
+def _widen(x: Node) -> Node:
+    """float16 as float32, since the scores and the sums would overflow long before the result."""
     return astype(x, np.float32) if x.dtype == np.float16 else x
 
 

@@ -1,4 +1,10 @@
-"""The sums of attention, with all the scores held at once. Heads come before positions here."""
+"""The two sums whose ratio is attention, from all the scores at once or block by block.
+
+Arrays here have the axes (batch, heads, length, depth). In blocks, the forward pass keeps a running
+maximum (Rabe and Staats 2021), and the backward pass computes each block's scores again (Dao et al.
+2022). A mask or a bias that is an elementwise formula, such as `ids[:, None] == ids`, is evaluated
+block by block too, so that it is never held whole.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +16,11 @@ import numpy as np
 
 from probgraph.core.autodiff.derivatives import vjp
 from probgraph.core.control_flow.loop import Steps
-from probgraph.core.control_flow.tracing import trace
+from probgraph.core.control_flow.tracing import run_loop
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_length, substitute
-from probgraph.core.nn.layers import dropped
+from probgraph.core.nn.layers import apply_dropout
 from probgraph.core.numpy.indexing import with_length
 from probgraph.core.numpy.mathematics import clip
 from probgraph.core.primitives import reductions
@@ -35,7 +41,6 @@ from probgraph.core.primitives.identity import stop_gradient
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.random import FoldIn
 from probgraph.core.primitives.shapes import (
-    as_length,
     broadcast_to,
     concatenate,
     expand_dims,
@@ -45,13 +50,13 @@ from probgraph.core.primitives.shapes import (
 
 
 class Scoring(NamedTuple):
-    """What turns products of queries and keys into weights.
+    """The mask, bias and dropout that turn products of queries and keys into weights.
 
     Attributes:
         allowed: Booleans that broadcast to (batch, heads, queries, keys), or None for all true.
         bias: Floats that broadcast likewise. It comes with `allowed`, which is false at its -inf.
-        rate: That of dropout.
-        noise: The random key of dropout.
+        rate: The probability that a weight is dropped.
+        noise: The random key of dropout, or None for no dropout.
     """
 
     allowed: Node | None
@@ -81,21 +86,21 @@ class Scoring(NamedTuple):
         # The weight there is zero, and so is its derivative, with no mask to carry backwards.
         return GUARD(self.allowed, scores, -np.inf)
 
-    def dropped(self, weights: Node) -> Node:
-        return dropped(weights, self.rate, self.noise)
+    def drop(self, weights: Node) -> Node:
+        return apply_dropout(weights, self.rate, self.noise)
 
     def weigh(self, weights: Node, value: Node) -> tuple[Node, Node]:
         """The weighted sum of the values, and the sum of the weights."""
-        weighted = contract(self.dropped(weights), "bhqk", value, "bhkd", "bhqd")
+        weighted = contract(self.drop(weights), "bhqk", value, "bhkd", "bhqd")
         return weighted, reductions.sum(weights, 3, keepdims=True)
 
     def sums(self, query: Node, key: Node, value: Node) -> tuple[Node, Node]:
         """Two sums whose ratio is the attention. Dividing last spares a pass over the scores."""
         scores = self.scores(query, key)
-        return self.weigh(exp_below(scores, reductions.max(scores, 3, keepdims=True)), value)
+        return self.weigh(shifted_exp(scores, reductions.max(scores, 3, keepdims=True)), value)
 
 
-def exp_below(scores: Node, top: Node) -> Node:
+def shifted_exp(scores: Node, top: Node) -> Node:
     """exp(scores - top), and 0 if both are -inf. `top` cancels in a ratio, so it is a constant."""
     top = stop_gradient(top)
     return exp(scores - where(top == -np.inf, 0, top))
@@ -113,13 +118,13 @@ class _Axis(NamedTuple):
     blocks: Node
 
     @classmethod
-    def of(cls, length: Any, most: int) -> _Axis:
+    def of(cls, length: Any, max_size: int) -> _Axis:
         """The blocks are as even as can be, which leaves the least to pad."""
-        blocks = maximum((length + most - 1) // most, 1)
+        blocks = maximum((length + max_size - 1) // max_size, 1)
         return cls(length, maximum((length + blocks - 1) // blocks, 1), blocks)
 
     @property
-    def spare(self) -> Node:
+    def padding(self) -> Node:
         return self.blocks * self.size - self.length
 
     def split(self, x: Node, axis: int) -> Node:
@@ -127,8 +132,8 @@ class _Axis(NamedTuple):
         if x.type.shape[axis] == 1:
             return x[None]
         x = broadcast_to(x, with_length(x.shape, axis, self.length))
-        if known_length(self.spare) != 0:
-            x = concatenate([x, zeros(with_length(x.shape, axis, self.spare), x.dtype)], axis)
+        if known_length(self.padding) != 0:
+            x = concatenate([x, zeros(with_length(x.shape, axis, self.padding), x.dtype)], axis)
         shape = (*x.shape[:axis], self.blocks, self.size, *x.shape[axis + 1 :])
         return moveaxis(reshape(x, shape), axis, 0)
 
@@ -144,9 +149,9 @@ class Blockwise:
 
     def __init__(self, scoring: Scoring, queries: Any, keys: Any, size: int, causal: bool) -> None:
         self.rows, self.columns, self.causal = _Axis.of(queries, size), _Axis.of(keys, size), causal
-        # These are padded with False, which masks the spare positions of the last blocks.
+        # These are padded with False, which masks the padding of the last blocks.
         edges = [(self.rows, (queries, 1)), (self.columns, (keys,))]
-        real = [ones(shape, bool) for axis, shape in edges if known_length(axis.spare) != 0]
+        real = [ones(shape, bool) for axis, shape in edges if known_length(axis.padding) != 0]
         conditions = real if scoring.allowed is None else [scoring.allowed, *real]
         self.scoring = Scoring.of(conditions, *scoring[1:])
         self.operands = _operands([x for x in self.scoring[:2] if x is not None])
@@ -159,13 +164,13 @@ class Blockwise:
         leading = with_four_axes(self.scoring.allowed).shape[:2]
 
         def step(i: Node, j: Node, sees: Node, is_seen: Node) -> list[Node]:
-            by_query, by_key = self._block(_pick(self.tiles, i, j), i, j).in_use()
+            by_query, by_key = self._block(_blocks_at(self.tiles, i, j), i, j).in_use()
             return [sees.at[i].add(by_query), is_seen.at[j].add(by_key)]
 
         starts = [
             zeros((x.blocks, *leading, x.size, 1), "int32") for x in (self.rows, self.columns)
         ]
-        sees, is_seen = self._sweep(step, starts)
+        sees, is_seen = self._for_each_block(step, starts)
         return self.rows.join(sees) > 0, self.columns.join(is_seen) > 0
 
     def sums(self, query: Node, key: Node, value: Node) -> tuple[Node, Node]:
@@ -174,21 +179,21 @@ class Blockwise:
         return found[..., :-2], found[..., -2:-1]
 
     def _forward(self, query: Node, key: Node, value: Node, *tiles: Node) -> Node:
-        """Side by side: the weighted sum, the sum of the weights, and the score they start from."""
+        """The weighted sum, the sum of the weights and the largest score, along the last axis."""
 
         def step(i: Node, j: Node, weighted: Node, total: Node, top: Node) -> list[Node]:
-            block = self._block(_pick(tiles, i, j), i, j)
+            block = self._block(_blocks_at(tiles, i, j), i, j)
             scores = block.scores(query[i], key[j])
             new_top = maximum(top[i], reductions.max(scores, 3, keepdims=True))
-            shrink = exp_below(top[i], new_top)
-            terms = block.weigh(exp_below(scores, new_top), value[j])
+            shrink = shifted_exp(top[i], new_top)
+            terms = block.weigh(shifted_exp(scores, new_top), value[j])
             sums = [x.at[i].set(shrink * x[i] + y) for x, y in zip((weighted, total), terms)]
             return [*sums, top.at[i].set(new_top)]
 
         shape, dtype = query.shape[:-1], query.dtype
         starts = [zeros((*shape, depth), dtype) for depth in (value.shape[-1], 1)]
         lowest = full((*shape, 1), -np.inf, dtype)
-        return concatenate(self._sweep(step, [*starts, lowest]), -1)
+        return concatenate(self._for_each_block(step, [*starts, lowest]), -1)
 
     def _backward(
         self, g: Node, found: Node, query: Node, key: Node, value: Node, *tiles: Node
@@ -196,23 +201,23 @@ class Blockwise:
         g_weighted, g_total, top = g[..., :-2], g[..., -2:-1], found[..., -1:]
 
         def step(i: Node, j: Node, g_query: Node, g_key: Node, g_value: Node, *rest: Node) -> Any:
-            parts = _pick(tiles, i, j)
+            parts = _blocks_at(tiles, i, j)
             block = self._block(parts, i, j)
-            weights = exp_below(block.scores(query[i], key[j]), top[i])
-            g_weights = block.dropped(contract(g_weighted[i], "bhqd", value[j], "bhkd", "bhqk"))
+            weights = shifted_exp(block.scores(query[i], key[j]), top[i])
+            g_weights = block.drop(contract(g_weighted[i], "bhqd", value[j], "bhkd", "bhqk"))
             g_scores = weights * (g_weights + g_total[i])
-            by_value = contract(block.dropped(weights), "bhqk", g_weighted[i], "bhqd", "bhkd")
+            by_value = contract(block.drop(weights), "bhqk", g_weighted[i], "bhqd", "bhkd")
             return [
                 g_query.at[i].add(contract(g_scores, "bhqk", key[j], "bhkd", "bhqd")),
                 g_key.at[j].add(contract(g_scores, "bhqk", query[i], "bhqd", "bhkd")),
                 g_value.at[j].add(by_value),
                 *(
-                    _add_through_bias(x, _place(x, i, j), block, part, g_scores)
+                    _add_through_bias(x, _block_index(x, i, j), block, part, g_scores)
                     for x, part in zip(rest, parts)
                 ),
             ]
 
-        return self._sweep(step, [zeros_like(x) for x in (query, key, value, *tiles)])
+        return self._for_each_block(step, [zeros_like(x) for x in (query, key, value, *tiles)])
 
     def _block(self, parts: Sequence[Node], i: Node, j: Node) -> Scoring:
         """The scoring of one block, from that block of each operand."""
@@ -222,31 +227,23 @@ class Blockwise:
         noise = noise if noise is None else FoldIn()(FoldIn()(noise, i), j)
         return Scoring(allowed, bias, rate, noise)
 
-    def _sweep(self, step: Callable[..., list[Node]], states: list[Node]) -> list[Node]:
-        """`states = step(i, j, *states)` for each block, but for those wholly in the future."""
+    def _for_each_block(self, step: Callable[..., list[Node]], states: list[Node]) -> list[Node]:
+        """`states = step(i, j, *states)` for each block, skipping any that a causal mask hides."""
         rows, columns = self.rows, self.columns
 
-        def row(i: Node, *states: Node) -> list[Node]:
+        def row(i: Node, states: list[Node], _: object) -> tuple[list[Node], list[Node], None]:
             stop = columns.blocks
             if self.causal:
                 seen = minimum((i + 1) * rows.size, rows.length) + columns.length - rows.length
                 stop = clip((seen + columns.size - 1) // columns.size, 0, stop)
-            return _repeat(lambda j, *states: step(i, j, *states), states, stop, columns.blocks)
+            steps = Steps.between(0, stop, columns.blocks)
+            return run_loop(lambda j, now, _: (step(i, j, *now), [], None), steps, states), [], None
 
-        return _repeat(row, states, rows.blocks, rows.blocks)
-
-
-def _repeat(
-    step: Callable[..., list[Node]], states: Sequence[Node], stop: Node, bound: Node
-) -> list[Node]:
-    steps = Steps(as_length(bound), as_length(0), as_length(stop))
-    labels = ["sum"] * len(states)
-    spec = trace(lambda t, now, _: (step(t, *now), [], None), steps, states, [], labels)
-    return list(spec.build().finals.values())
+        return run_loop(row, Steps.counting(rows.blocks), states)
 
 
 def _operands(formulas: Sequence[Node]) -> list[Node]:
-    """The arrays from which elementwise ops make these arrays over queries and keys."""
+    """The operands from which elementwise ops compute these (queries, keys) arrays."""
 
     def is_operand(x: Node) -> bool:
         is_square = x.ndim > 1 and 1 not in x.type.shape[-2:]
@@ -256,16 +253,16 @@ def _operands(formulas: Sequence[Node]) -> list[Node]:
     return [x for x in order if is_operand(x) and (x.ndim or not x.is_constant)]
 
 
-def _place(tiles: Node, i: Node, j: Node) -> tuple[Node, ...]:
+def _block_index(tiles: Node, i: Node, j: Node) -> tuple[Node, ...]:
     return tuple(as_node(0) if n == 1 else t for t, n in zip((i, j), tiles.type.shape))
 
 
-def _pick(tiles: Sequence[Node], i: Node, j: Node) -> list[Node]:
-    return [x[_place(x, i, j)] for x in tiles]
+def _blocks_at(tiles: Sequence[Node], i: Node, j: Node) -> list[Node]:
+    return [x[_block_index(x, i, j)] for x in tiles]
 
 
 def _add_through_bias(total: Node, place: Any, block: Scoring, part: Node, g_scores: Node) -> Node:
-    """The cotangent `total` of an operand, with that of its block `part` added in its place."""
+    """Add the cotangent of `part`, one block of an operand of the bias, to its `total`."""
     if block.bias is None or not part.type.is_inexact:
         return total
     assert block.allowed is not None

@@ -1,4 +1,4 @@
-"""Convolution and correlation of batches of signals, images and volumes."""
+"""Windows that slide over signals, images and volumes: convolution, correlation and pooling."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from probgraph.core.runtime.arguments import check_choice
 Sizes = int | Sequence[int]
 
 _BORDERS = ("valid", "full", "half", "same")
+_POOLING_MODES = ("max", "sum", "average_inc_pad", "average_exc_pad")
 
 
 def per_axis(sizes: Sizes, ndim: int, name: str, least: int = 1) -> tuple[int, ...]:
@@ -88,9 +89,6 @@ def _border(mode: Any, ndim: int) -> Border:
     return tuple((before, after) for before, after in pairs)
 
 
-_MODES = ("max", "sum", "average_inc_pad", "average_exc_pad")
-
-
 def pool(
     x: ArrayLike,
     window: Sequence[int],
@@ -99,7 +97,7 @@ def pool(
     padding: Sizes = 0,
     mode: str = "max",
 ) -> Node:
-    """Reduce windows that slide over the last `len(window)` axes.
+    """Reduce windows that slide over the last `len(window)` axes. Any derivative can be taken.
 
     Args:
         x: An array with at least that many axes.
@@ -115,7 +113,7 @@ def pool(
     (x,), ndim = promote(x, inexact=True), len(window)
     windows, pads = per_axis(window, ndim, "window"), per_axis(padding, ndim, "padding", least=0)
     steps = windows if stride is None else per_axis(stride, ndim, "stride")
-    check_choice("mode", mode, _MODES)
+    check_choice("mode", mode, _POOLING_MODES)
     if any(p >= w for p, w in zip(pads, windows)) or (any(pads) and not ignore_border):
         raise ValueError(f"padding={padding} must be below the window, and needs ignore_border.")
     if x.ndim < ndim:

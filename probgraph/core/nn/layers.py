@@ -1,4 +1,4 @@
-"""Activation functions."""
+"""Activation functions, dropout, and batch and layer normalisation."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Node:
     return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-def _below_top(x: ArrayLike, axis: Axes) -> Node:
+def _subtract_max(x: ArrayLike, axis: Axes) -> Node:
     (x,) = promote(x, inexact=True)
     top = stop_gradient(reductions.max(x, axis, keepdims=True))
     return x - where(isfinite(top), top, 0)
@@ -63,7 +63,7 @@ def _below_top(x: ArrayLike, axis: Axes) -> Node:
 
 def log_softmax(x: ArrayLike, axis: Axes = -1) -> Node:
     """x - logsumexp(x)."""
-    shifted = _below_top(x, axis)
+    shifted = _subtract_max(x, axis)
     return shifted - log(reductions.sum(exp(shifted), axis, keepdims=True))
 
 
@@ -73,12 +73,13 @@ def softmax(x: ArrayLike, axis: Axes = -1) -> Node:
 
 
 def dropout(x: ArrayLike, rate: float, rng: Keys | None) -> Node:
-    """Each entry times 0 with the chance `rate`, and otherwise times 1 / (1 - rate).
+    """Each entry times 0 with probability `rate`, and otherwise times 1 / (1 - rate).
 
-    Without the `RandomStream` `rng`, as in evaluation, it is `x` itself.
+    `rng` is a `RandomStream`. With None, as in evaluation, the result is `x` itself. The method is
+    that of Srivastava et al. (2014).
     """
     (x,) = promote(x, inexact=True)
-    return dropped(x, rate, dropout_key(rate, rng))
+    return apply_dropout(x, rate, dropout_key(rate, rng))
 
 
 def check_rate(rate: float) -> None:
@@ -94,7 +95,7 @@ def dropout_key(rate: float, rng: Keys | None) -> Node | None:
     return rng.next_key() if rng is not None and rate else None
 
 
-def dropped(x: Node, rate: float, key: Node | None) -> Node:
+def apply_dropout(x: Node, rate: float, key: Node | None) -> Node:
     """Dropout by a given key, which drops the same entries each time."""
     if key is None:
         return x
@@ -110,8 +111,8 @@ def _batch_axes(x: Node, axis: Axes | str) -> tuple[int, ...]:
     return (0, *range(2, x.ndim)) if axis == "spatial" else (0,)
 
 
-def _spread(parameter: ArrayLike, x: Node, axes: tuple[int, ...]) -> Node:
-    """A parameter that lacks the normalised axes, made to broadcast along them."""
+def _expand(parameter: ArrayLike, x: Node, axes: tuple[int, ...]) -> Node:
+    """Give a parameter the normalised axes, with length 1, if it lacks them."""
     parameter = as_node(parameter)
     return expand_dims(parameter, axes) if parameter.ndim == x.ndim - len(axes) else parameter
 
@@ -175,7 +176,7 @@ def batch_norm_test(
 ) -> Node:
     """The output of `batch_norm_train`, by given moments, as for inference."""
     x = as_node(x)
-    gamma, beta, mean, var = (_spread(p, x, _batch_axes(x, axis)) for p in (gamma, beta, mean, var))
+    gamma, beta, mean, var = (_expand(p, x, _batch_axes(x, axis)) for p in (gamma, beta, mean, var))
     return (x - mean) * (gamma / sqrt(var + epsilon)) + beta
 
 

@@ -15,7 +15,7 @@ from probgraph.core.primitives.shapes import reshape
 from probgraph.core.primitives.special import log_expit
 
 
-def _weighted(weight: Node, log_p: Node) -> Node:
+def _times_log(weight: Node, log_p: Node) -> Node:
     """weight log p, with 0 log 0 = 0."""
     return where((weight == 0) & (log_p == -float("inf")), 0, weight * log_p)
 
@@ -26,7 +26,7 @@ def categorical_loss(log_p: Node, target: Node) -> Node:
         given, count = target.shape[-1], log_p.shape[-1]
         message = "a target over {} classes is scored against {}; labels have no axis of classes"
         target = require_lengths(target, given == count, message, given, count)
-        return -reductions.sum(_weighted(target, log_p), -1)
+        return -reductions.sum(_times_log(target, log_p), -1)
     if target.ndim != log_p.ndim - 1:
         raise ShapeError(f"The target for {log_p} must be labels or distributions, not {target}.")
     labels = checked_labels(target, log_p.shape[-1])
@@ -35,7 +35,7 @@ def categorical_loss(log_p: Node, target: Node) -> Node:
 
 def binary_loss(log_p: Node, log_q: Node, target: Node) -> Node:
     """-(target log p + (1 - target) log q)."""
-    return -(_weighted(target, log_p) + _weighted(1 - target, log_q))
+    return -(_times_log(target, log_p) + _times_log(1 - target, log_q))
 
 
 def cross_entropy(logits: ArrayLike, target: ArrayLike) -> Node:

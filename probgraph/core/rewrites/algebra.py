@@ -33,11 +33,19 @@ from probgraph.core.primitives.indexing import Index, Span, Update, fill, known_
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.reductions import Sum
 from probgraph.core.primitives.shapes import BroadcastTo, Reshape, broadcast_to, reshape
-from probgraph.core.rewrites.rule import bare, both_orders, number, operand, rule
+from probgraph.core.rewrites.rule import (
+    as_slice,
+    bare,
+    before_broadcast,
+    both_orders,
+    number,
+    operand,
+    rule,
+)
 
 # Folding may make a constant this large out of smaller ones, and no larger.
-_FOLDED_SIZE = 2**16
-_LARGEST_UNROLLED_POWER = 8
+_MAX_FOLDED_SIZE = 2**16
+_MAX_UNROLLED_POWER = 8
 
 
 @rule(Op)
@@ -48,7 +56,7 @@ def fold_constants(node: Node) -> Node | None:
     if isinstance(node.op, Reshape) and number(node.inputs[0]) is not None:
         return broadcast_to(node.inputs[0], node.shape)  # other rules know a number as a scalar
     stored = sum(x.size for x in node.inputs if isinstance(x.op, Constant))
-    if isinstance(node.op, BroadcastTo) or node.size > max(stored, _FOLDED_SIZE):
+    if isinstance(node.op, BroadcastTo) or node.size > max(stored, _MAX_FOLDED_SIZE):
         return None
     value = np.asarray(known_value(node))
     if node.ndim == 0 and node.dtype.kind == "f" and any(x.ndim for x in toposort([node])):
@@ -74,8 +82,7 @@ def broadcast_late(node: Node) -> Node | None:
     """f(broadcast_to(x, shape), y) -> broadcast_to(f(x, y), shape)."""
     if not node.type.is_static or not any(isinstance(x.op, BroadcastTo) for x in node.inputs):
         return None
-    inputs = [x.inputs[0] if isinstance(x.op, BroadcastTo) else x for x in node.inputs]
-    return broadcast_to(node.op(*inputs), node.shape)
+    return broadcast_to(node.op(*map(before_broadcast, node.inputs)), node.shape)
 
 
 @rule(BroadcastTo, Reshape)
@@ -101,7 +108,7 @@ def merge_slices(node: Node) -> Node | None:
         return x
     if (inner := _ranges(x)) is None:
         return None
-    return x.inputs[0][tuple(_as_slice(a[_as_slice(b)]) for a, b in zip(inner, outer))]
+    return x.inputs[0][tuple(as_slice(a[as_slice(b)]) for a, b in zip(inner, outer))]
 
 
 def _ranges(node: Node) -> list[range] | None:
@@ -111,10 +118,6 @@ def _ranges(node: Node) -> list[range] | None:
     x, *operands = node.inputs
     ranges = list(map(known_range, fill(node.op.pattern, operands), x.type.shape))
     return list(filter(None, ranges)) if all(ranges) else None
-
-
-def _as_slice(rows: range) -> slice:
-    return slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step)
 
 
 @rule(multiply, power)
@@ -127,7 +130,7 @@ def small_powers(node: Node) -> Node | None:
         return None
     if n in (0.5, -1) and x.type.is_inexact:
         return sqrt(x) if n == 0.5 else 1 / x
-    if n not in range(1, _LARGEST_UNROLLED_POWER + 1):
+    if n not in range(1, _MAX_UNROLLED_POWER + 1):
         return None
     half, odd = divmod(int(n.real), 2)
     return x if not half else x * square(x**half) if odd else square(x**half)

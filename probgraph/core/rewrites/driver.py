@@ -41,7 +41,7 @@ def rewrite(
 
 
 class _Run:
-    """One phase at work on one graph."""
+    """One run of a phase over a graph, with what it has already rewritten."""
 
     def __init__(self, rules: Sequence[Rule | GraphRule], fired: Counter[str]) -> None:
         self._rules = [r for r in rules if isinstance(r, Rule)]
@@ -52,7 +52,7 @@ class _Run:
         self._finished: set[Node] = set()  # no rule applies to these or their ancestors
 
     def graph(self, outputs: Sequence[Node]) -> list[Node]:
-        outputs = _sweep(outputs, {}, self._step)
+        outputs = _rewrite_bottom_up(outputs, {}, self._step)
         changed = True
         while changed:
             changed = False
@@ -60,8 +60,10 @@ class _Run:
                 if replacements := rule.apply(outputs):
                     for old, new in replacements.items():
                         self._record(rule.name, old, new)
-                    # In two sweeps, since other rules may well lead back to a replaced node.
-                    outputs = _sweep(_sweep(outputs, replacements, rebuild), {}, self._step)
+                    # In two passes, since other rules may well lead back to a replaced node.
+                    outputs = _rewrite_bottom_up(
+                        _rewrite_bottom_up(outputs, replacements, rebuild), {}, self._step
+                    )
                     changed = True
         return list(outputs)
 
@@ -98,7 +100,7 @@ class _Run:
         self._fired[name] += 1
 
 
-def _sweep(
+def _rewrite_bottom_up(
     outputs: Sequence[Node],
     replacements: Mapping[Node, Node],
     step: Callable[[Node, Sequence[Node]], Node],

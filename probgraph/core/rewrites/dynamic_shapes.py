@@ -1,4 +1,8 @@
-"""Ops on a padded history, restated on its buffer. This is no optimisation, and is always on."""
+"""Rules that give fixed shapes to arrays whose length or place is found at run time.
+
+An op on a padded history is restated on its buffer, and a moving slice such as x[t : t + 3] becomes
+an index of fixed size. These are always on, since XLA could not compile the graph without them.
+"""
 
 from __future__ import annotations
 
@@ -53,6 +57,9 @@ from probgraph.core.primitives.shapes import (
 )
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.rule import rule
+
+# A sum of products: the coefficient of each, by its factors in their order of creation.
+_Polynomial = Counter[tuple[Node, ...]]
 
 
 @dataclass(frozen=True)
@@ -117,23 +124,24 @@ def _spans_rows(x: Node, result: Node) -> bool:
     return x.ndim == result.ndim and x.type.shape[0] != 1
 
 
-def _resized(x: Node, rows: Any) -> Node:
+def _resize(x: Node, rows: Any) -> Node:
     """`x` with that many rows. What the new ones hold does not matter."""
     if as_length(x.shape[0]) is as_length(rows):
         return x
     return x[minimum(arange(rows), x.shape[0] - 1)]
 
 
-def _matched(x: Node, history: Node) -> Node:
-    """An array with as many rows as a history, laid out like that history's buffer."""
+def _pad_like(x: Node, history: Node) -> Node:
+    """Pad an array that has as many rows as a history to the size of that history's buffer."""
     buffer, length = history.inputs
     own, count = x.inputs if isinstance(x.op, Padded) else (x, as_length(x.shape[0]))
-    own = _resized(own, buffer.shape[0])
+    own = _resize(own, buffer.shape[0])
     message = "a history of {} steps meets an array of {} rows"
     return own if count is length else require(own, count == length, message, length, count)
 
 
 def resolve_padding(outputs: Sequence[Node]) -> list[Node]:
+    """The graph after `honour_length` alone."""
     return rewrite(outputs, [Phase("padding", (honour_length,))])
 
 
@@ -152,9 +160,11 @@ def _(op: Op, node: Node, inputs: list[Node], length: Node) -> Node | None:
     histories = [x for x in node.inputs if isinstance(x.op, Padded)]
     if any(x.ndim < node.ndim for x in histories):
         return None
-    inputs = [_matched(x, histories[0]) if _spans_rows(x, node) else x for x in node.inputs]
+    inputs = [_pad_like(x, histories[0]) if _spans_rows(x, node) else x for x in node.inputs]
     if op is power and not node.type.is_inexact and _spans_rows(inputs[1], node):
-        inputs[1] = _filled(inputs[1], length, 0)  # a negative exponent in the padding is no error
+        inputs[1] = _fill_padding(
+            inputs[1], length, 0
+        )  # a negative exponent in the padding is no error
     return Padded()(op(*inputs), length)
 
 
@@ -167,7 +177,7 @@ def _(op: Require, node: Node, inputs: list[Node], length: Node) -> Node | None:
 def _(op: Concatenate, node: Node, inputs: list[Node], length: Node) -> Node:
     if op.axis:
         history = next(x for x in node.inputs if isinstance(x.op, Padded))
-        return Padded()(op(*(_matched(x, history) for x in node.inputs)), length)
+        return Padded()(op(*(_pad_like(x, history) for x in node.inputs)), length)
     joined = op(*inputs)
     capacity = as_length(joined.shape[0])
     rows = sources = arange(capacity)
@@ -193,7 +203,7 @@ def _on_loop(node: Node) -> Node | None:
         x: outer.inputs[0] if isinstance(outer.op, Padded) else outer
         for x, outer in spec.xs.items()
     }
-    xs = {x: _resized(outer, rows) for x, outer in xs.items()}
+    xs = {x: _resize(outer, rows) for x, outer in xs.items()}
     steps = dataclasses.replace(spec.steps, bound=rows)
     finals, ys, edge = spec.replace(steps=steps, xs=xs).build()
     return Results(finals, [Padded()(y, count) for y in ys], edge).bundled()
@@ -218,9 +228,9 @@ def _(op: Contract, node: Node, inputs: list[Node], length: Node) -> Node | None
     history, rows = next((x, labels[0]) for x, labels in sides if isinstance(x.op, Padded))
     if any(labels[0] != rows for x, labels in sides if isinstance(x.op, Padded) or rows in labels):
         return None
-    inputs = [_matched(x, history) if rows in labels else x for x, labels in sides]
+    inputs = [_pad_like(x, history) if rows in labels else x for x, labels in sides]
     if rows not in op.out:
-        return op(*(_filled(x, length, 0) for x in inputs))
+        return op(*(_fill_padding(x, length, 0) for x in inputs))
     return Padded()(op(*inputs), length) if op.out[0] == rows else None
 
 
@@ -230,9 +240,9 @@ def _(op: reductions.Reduction, node: Node, inputs: list[Node], length: Node) ->
     if 0 not in op.axes:
         return Padded()(op(buffer), length)
     if op.identity is not None:
-        return op(_filled(buffer, length, op.identity))
+        return op(_fill_padding(buffer, length, op.identity))
     is_min = isinstance(op, reductions.Min | reductions.Argmin)
-    result = op(_filled(buffer, length, _extreme(buffer.dtype, highest=is_min)))
+    result = op(_fill_padding(buffer, length, _extreme(buffer.dtype, highest=is_min)))
     return require(result, length > 0, f"{op.label} of an empty history has nothing to choose")
 
 
@@ -271,7 +281,7 @@ def _slice_of(span: slice, step: int, length: Node) -> tuple[Node, Node]:
     return start, maximum(-((start - stop) // step), 0)
 
 
-def _filled(buffer: Node, length: Node, value: float) -> Node:
+def _fill_padding(buffer: Node, length: Node, value: float) -> Node:
     ran = expand_dims(arange(buffer.shape[0]) < length, range(1, buffer.ndim))
     return where(ran, buffer, buffer.dtype.type(value))
 
@@ -282,10 +292,6 @@ def _extreme(dtype: np.dtype, highest: bool) -> float:
     return highest if dtype.kind == "b" else math.inf if highest else -math.inf
 
 
-# A sum of products: the coefficient of each, by its factors in their order of creation.
-_Polynomial = Counter[tuple[Node, ...]]
-
-
 @rule(Index, Update)
 def slide_window(node: Node) -> Node | None:
     """x[t : t + n] -> x[t + arange(n)], whose size does not depend on t. It must fit in x."""
@@ -293,7 +299,7 @@ def slide_window(node: Node) -> Node | None:
     key = list(fill(node.op.pattern, node.inputs[skipped:]))
     places = [i for i, item in enumerate(key) if item is not None and item is not Ellipsis]
     for axis, place in enumerate(places):
-        if (width := _steady_width(span := key[place])) is None:
+        if (width := _fixed_width(span := key[place])) is None:
             continue
         fits = (span.start >= 0) & (span.stop >= 0) & (span.stop <= x.shape[axis])
         message = "the moving slice {}:{} must lie within its axis"
@@ -310,10 +316,11 @@ def slide_window(node: Node) -> Node | None:
 
 
 def resolve_windows(outputs: Sequence[Node]) -> list[Node]:
+    """The graph after `slide_window` alone."""
     return rewrite(outputs, [Phase("windows", (slide_window,))])
 
 
-def _steady_width(span: object) -> Node | None:
+def _fixed_width(span: object) -> Node | None:
     """stop - start, if it is free of some variable that the bounds have."""
     if not isinstance(span, slice) or span.step is not None:
         return None

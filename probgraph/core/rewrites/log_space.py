@@ -48,7 +48,7 @@ from probgraph.core.primitives.special import (
     log_ndtr,
     softplus,
 )
-from probgraph.core.rewrites.rule import bare, number, operand
+from probgraph.core.rewrites.rule import bare, before_broadcast, number, operand
 
 _ROOT_TWO = math.sqrt(2)
 
@@ -74,15 +74,14 @@ class _Complement(NamedTuple):
 
 
 def log_of(x: Node, signed: bool = False) -> Node | None:
-    """log(x) by way of log space. Unless `signed`, only for an x that cannot be negative."""
-    form = _plain(_form_of(x))
+    """log(x) computed in log space, or None. Unless `signed`, x must never be negative."""
+    form = _unscale(_form_of(x))
     return None if form is None or (form.signed and not signed) else form.log
 
 
 def log_of_weight(x: Node) -> Node | None:
-    """log(x) for a constant that is not negative. A variable could be, or be at zero."""
-    source = x.inputs[0] if isinstance(x.op, BroadcastTo) else x
-    value = known_value(source) if x.dtype.kind == "f" else None
+    """log(x) if x is a constant that is not negative, and None for any other."""
+    value = known_value(before_broadcast(x)) if x.dtype.kind == "f" else None
     return log(x) if value is not None and np.all(value >= 0) else None
 
 
@@ -108,8 +107,10 @@ def with_copied(node: Node, operands: Sequence[Node]) -> Node:
     return node.op(*node.inputs[: places.start], *operands, *node.inputs[places.stop :])
 
 
-def _fact(x: Node, name: str, reads: Callable[[Node], Any], find: Callable[[Node], Any]) -> Any:
-    """`find(x)`, which is first noted, once, on each ancestor that `reads` leads to."""
+def _cached_fact(
+    x: Node, name: str, reads: Callable[[Node], Any], find: Callable[[Node], Any]
+) -> Any:
+    """`find(x)`, cached in `facts` for x and first for each ancestor that `reads` leads to."""
     for node in toposort([x], stop=lambda node: name in node.facts or not reads(node)):
         if name not in node.facts:
             node.facts[name] = find(node) if node.dtype.kind == "f" else None
@@ -136,7 +137,7 @@ _IN_LOGS: dict[object, Callable[..., Node]] = {
 
 
 def _form_of(x: Node) -> Form | None:
-    return _fact(x, "log form", _terms, _find_form)
+    return _cached_fact(x, "log form", _terms, _find_form)
 
 
 def _terms(node: Node) -> Sequence[Node]:
@@ -157,16 +158,16 @@ def _find_form(node: Node) -> Form | None:
     if not any(forms):
         return None
     if copied_operands(node):
-        return _copy(node, terms, forms)
+        return _copy_form(node, terms, forms)
     if node.op is negative and (inner := bare(terms[0])).op is subtract:
         return _form_of(inner.inputs[1] - inner.inputs[0])
     if (affine := _affine(node, forms)) is not None:
         return affine
     if node.op is subtract:
         return _difference(terms, forms)
-    if node.op is divide and (shares := _normalised(node, _plain(forms[0]))) is not None:
+    if node.op is divide and (shares := _share_of_sum(node, _unscale(forms[0]))) is not None:
         return shares
-    parts = [part for term, form in zip(terms, forms) if (part := _plain_or_weight(term, form))]
+    parts = [part for term, form in zip(terms, forms) if (part := _unscale_or_weight(term, form))]
     signed = sum(part.signed for part in parts)
     # One factor may be negative, since the whole is then negative too.
     if len(parts) < len(terms) or signed > (node.op in (multiply, divide)):
@@ -180,20 +181,20 @@ def _find_form(node: Node) -> Form | None:
     return Form(reduce(logs[0], node.op.axes))
 
 
-def _copy(node: Node, terms: Sequence[Node], forms: Sequence[Form | None]) -> Form | None:
+def _copy_form(node: Node, terms: Sequence[Node], forms: Sequence[Form | None]) -> Form | None:
     if len(forms) == 1 and (form := forms[0]) is not None:
         # An entry that is left out may be zero or negative, and must not spoil the gradient.
         is_risky = form.signed and isinstance(node.op, Index)
         return form._replace(
             log=with_copied(node, [if_possible(form.log) if is_risky else form.log])
         )
-    found = list(map(_plain_or_weight, terms, forms))
+    found = list(map(_unscale_or_weight, terms, forms))
     if node.op in (SELECT, GUARD):
-        if not any(map(_plain, forms)):
+        if not any(map(_unscale, forms)):
             return None
         logs = [log(term) if part is None else part.log for term, part in zip(terms, found)]
         chosen = with_copied(node, logs)
-        # Any but a choice among links counts as signed, so that not every ratio goes through it.
+        # Only a choice among link functions counts as unsigned, so that other ratios are kept.
         rest = _complement_of(chosen) if all(part and not part.signed for part in found) else None
         return Form(chosen, signed=rest is None or not rest.bounded)
     if len(parts := list(filter(None, found))) < len(terms):
@@ -222,8 +223,8 @@ def _affine(node: Node, forms: Sequence[Form | None]) -> Form | None:
     return form._replace(scale=scale, offset=offset) if is_exact or node.op is negative else None
 
 
-def _plain(form: Form | None) -> Form | None:
-    """The same value with a scale of 1 and no offset, if its logarithm can be had."""
+def _unscale(form: Form | None) -> Form | None:
+    """The same value with a scale of 1 and no offset, if that can be done accurately."""
     if form is None:
         return None
     log_u, scale, offset, signed = form
@@ -241,8 +242,8 @@ def _plain(form: Form | None) -> Form | None:
     return Form(_times(offset, rest.log), signed=not rest.bounded)
 
 
-def _plain_or_weight(term: Node, form: Form | None) -> Form | None:
-    if (plain := _plain(form)) is not None:
+def _unscale_or_weight(term: Node, form: Form | None) -> Form | None:
+    if (plain := _unscale(form)) is not None:
         return plain
     return None if (known := log_of_weight(term)) is None else Form(known)
 
@@ -255,7 +256,7 @@ def _difference(terms: Sequence[Node], forms: Sequence[Form | None]) -> Form | N
     """a - b. For two probabilities near 1 it is (1 - b) - (1 - a), from their other tails."""
     a, b = forms
     if a is None or b is None or (a.scale, a.offset) != (b.scale, b.offset):
-        a, b = map(_plain_or_weight, terms, forms)
+        a, b = map(_unscale_or_weight, terms, forms)
     if a is None or b is None or a.signed or b.signed:
         return None
     larger, smaller = (a.log, b.log) if a.scale > 0 else (b.log, a.log)
@@ -273,8 +274,8 @@ def _difference(terms: Sequence[Node], forms: Sequence[Form | None]) -> Form | N
     return Form(found, abs(a.scale), signed=True)
 
 
-def _normalised(ratio: Node, form: Form | None) -> Form | None:
-    """x / sum(x) for differences, which is positive too if all of them are negative."""
+def _share_of_sum(ratio: Node, form: Form | None) -> Form | None:
+    """x / sum(x) where x is a difference. It is positive if all of x is negative, too."""
     x, total = ratio.inputs
     inner = bare(total.inputs[0] if isinstance(total.op, Reshape | Index) else total)
     is_own_sum = isinstance(inner.op, reductions.Sum) and bare(inner.inputs[0]) is bare(x)
@@ -293,7 +294,7 @@ def _log_complement(log_p: Node) -> Node:
 
 
 def _complement_of(log_p: Node) -> _Complement | None:
-    return _fact(log_p, "complement", copied_operands, _find_complement)
+    return _cached_fact(log_p, "complement", copied_operands, _find_complement)
 
 
 def _find_complement(node: Node) -> _Complement | None:
@@ -306,7 +307,7 @@ def _find_complement(node: Node) -> _Complement | None:
     if node.op is negative and (x := operand(node.inputs[0], softplus)) is not None:
         return _Complement(log_expit(x))
     if node.op in (negative, multiply, divide):
-        log_hazard = _log_of_negated(node)
+        log_hazard = _log_of_negation(node)
         return None if log_hazard is None else _Complement(log_cloglog(log_hazard))
     terms = [node.inputs[i] for i in copied_operands(node)]
     found = [term.facts["complement"] for term in terms]
@@ -319,7 +320,7 @@ def _find_complement(node: Node) -> _Complement | None:
     return _Complement(with_copied(node, [x.log for x in parts]), all(x.bounded for x in parts))
 
 
-def _log_of_negated(x: Node) -> Node | None:
+def _log_of_negation(x: Node) -> Node | None:
     """log(-x), if x is minus an exponential, which may have a constant factor such as a time."""
     if x.op is negative:
         return log_of(x.inputs[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 from probgraph.core.control_flow.loop import Loop, LoopSpec, Results
 from probgraph.core.graph.leaves import Constant
@@ -11,8 +11,8 @@ from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.primitives.elementwise import maximum, minimum
 from probgraph.core.primitives.identity import Output
-from probgraph.core.primitives.shapes import BroadcastTo, broadcast_to
-from probgraph.core.rewrites.rule import graph_rule, rule
+from probgraph.core.primitives.shapes import broadcast_to
+from probgraph.core.rewrites.rule import before_broadcast, graph_rule, rule
 
 
 @graph_rule
@@ -57,10 +57,13 @@ def drop_unused_loop_inputs(node: Node) -> Node | None:
     """Drop the consts and sequences that the body does not read."""
     spec = LoopSpec.of(node)
     used = set(toposort(spec.outputs))
-    if used >= {*spec.consts, *spec.xs}:
-        return None
-    consts, xs = ({x: group[x] for x in group if x in used} for group in (spec.consts, spec.xs))
-    return spec.replace(consts=consts, xs=xs).build().bundled()
+    unused = {*spec.consts, *spec.xs} - used
+    return _drop_inputs(spec, unused).build().bundled() if unused else None
+
+
+def _drop_inputs(spec: LoopSpec, dropped: Container[Node]) -> LoopSpec:
+    consts, xs = ({x: g[x] for x in g if x not in dropped} for g in (spec.consts, spec.xs))
+    return spec.replace(consts=consts, xs=xs)
 
 
 @rule(Loop)
@@ -69,13 +72,10 @@ def inline_loop_constants(node: Node) -> Node | None:
     spec = LoopSpec.of(node)
     inlined = {}
     for x, outer in (spec.consts | spec.xs).items():
-        value = outer.inputs[0] if isinstance(outer.op, BroadcastTo) else outer
+        value = before_broadcast(outer)
         if isinstance(value.op, Constant) and value.ndim == 0 and outer.type.is_static:
             inlined[x] = broadcast_to(value, x.shape)
-    if not inlined:
-        return None
-    consts, xs = ({x: g[x] for x in g if x not in inlined} for g in (spec.consts, spec.xs))
-    return spec.substituted(inlined).replace(consts=consts, xs=xs).build().bundled()
+    return _drop_inputs(spec.substituted(inlined), inlined).build().bundled() if inlined else None
 
 
 @rule(Loop)
@@ -89,10 +89,7 @@ def merge_duplicate_loop_inputs(node: Node) -> Node | None:
 def _with_distinct_inputs(spec: LoopSpec) -> LoopSpec:
     """The same loop with each const and each sequence passed once."""
     same = _duplicates(spec.consts) | _duplicates(spec.xs)
-    if not same:
-        return spec
-    consts, xs = ({x: g[x] for x in g if x not in same} for g in (spec.consts, spec.xs))
-    return spec.substituted(same).replace(consts=consts, xs=xs)
+    return _drop_inputs(spec.substituted(same), same) if same else spec
 
 
 @rule(Loop)
@@ -114,8 +111,8 @@ def merge_equal_loop_outputs(node: Node) -> Node | None:
 def _equal_states(spec: LoopSpec) -> dict[Node, Node]:
     """For each state that always equals an earlier one, that one.
 
-    By induction: suppose that all states with the same start are equal, and part those whose next
-    values then differ, until none do.
+    By induction: suppose that all states with the same start are equal, and separate those whose
+    next values then differ, until none do.
     """
     same = _duplicates({x: carry.init for x, carry in spec.carries.items()})
     while same:

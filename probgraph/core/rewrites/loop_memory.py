@@ -1,4 +1,4 @@
-"""Rules for a loop of whose history only some rows are read."""
+"""Rules that save steps and memory when only some rows of a loop's history are read."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from probgraph.core.primitives.elementwise import where
 from probgraph.core.primitives.identity import Output, results
 from probgraph.core.primitives.indexing import Index, InRange, fill, known_range
 from probgraph.core.primitives.shapes import as_length
-from probgraph.core.rewrites.rule import graph_rule
+from probgraph.core.rewrites.rule import as_slice, graph_rule
 
 
 class _Read(NamedTuple):
@@ -142,6 +142,5 @@ def _reread(read: _Read, rows: Node, offset: int) -> Node:
     """The same read from an array that holds the history from row `offset` on."""
     first, *rest = fill(read.node.op.pattern, read.node.inputs[1:])
     assert read.rows is not None
-    start, stop = read.rows.start - offset, read.rows.stop - offset
-    span = slice(start, stop if stop >= 0 else None, read.rows.step)
-    return rows[(span if isinstance(first, slice) else start, *rest)]
+    shifted = range(read.rows.start - offset, read.rows.stop - offset, read.rows.step)
+    return rows[(as_slice(shifted) if isinstance(first, slice) else shifted.start, *rest)]

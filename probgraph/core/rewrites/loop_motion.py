@@ -21,11 +21,11 @@ from probgraph.core.primitives.creation import arange, zeros_like
 from probgraph.core.primitives.elementwise import add, masked, subtract
 from probgraph.core.primitives.indexing import Update
 from probgraph.core.primitives.shapes import BroadcastTo, broadcast_to
-from probgraph.core.rewrites.rule import number, rule
+from probgraph.core.rewrites.rule import before_broadcast, number, rule
 
 # An array with a row for each step may always have this many entries. A larger one may be this
-# many times the rows that the loop holds anyway, so that memory never grows in kind.
-_SMALL, _GROWTH = 2**18, 64
+# many times the rows that the loop holds anyway, so memory grows by a constant factor at most.
+_MAX_FREE_SIZE, _MAX_GROWTH = 2**18, 64
 
 
 @rule(Loop)
@@ -55,7 +55,7 @@ def vectorise_map(node: Node) -> Node | None:
     spec = LoopSpec.of(node)
     if spec.carries or spec.until is not None or not _is_movable(spec):
         return None
-    if _stuck(spec, toposort(spec.ys)):
+    if _immovable_nodes(spec, toposort(spec.ys)):
         return None
     rows = [_where_visited(spec, y) for y in _for_all_steps(spec, spec.ys)]
     edge = spec.steps.start if spec.steps.reverse else spec.steps.stop
@@ -69,7 +69,7 @@ def hoist_sequence_work(node: Node) -> Node | None:
     if spec.until is not None or not _is_movable(spec):  # it may stop long before its bound
         return None
     order = toposort(spec.outputs)
-    stays = dependents(order, [*spec.carries, *_stuck(spec, order)])
+    stays = dependents(order, [*spec.carries, *_immovable_nodes(spec, order)])
     by_step = dependents(order, [spec.index, *spec.xs]) - stays
     worthwhile = dependents(order, [x for x in by_step if x.op.costly]) - stays
 
@@ -141,10 +141,8 @@ def sink_accumulated_updates(node: Node) -> Node | None:
 
 
 def _adds_to_zeros(node: Node) -> bool:
-    if not isinstance(node.op, Update) or not node.op.adds:
-        return False
-    base = node.inputs[0]
-    return number(base.inputs[0] if isinstance(base.op, BroadcastTo) else base) == 0
+    is_addition = isinstance(node.op, Update) and node.op.adds
+    return is_addition and number(before_broadcast(node.inputs[0])) == 0
 
 
 @rule(Loop)
@@ -167,15 +165,15 @@ def _is_movable(spec: LoopSpec) -> bool:
     return bool(known_length(spec.steps.bound)) and all(x.type.is_static for x in spec.arguments)
 
 
-def _widest_row(spec: LoopSpec) -> int:
+def _max_row_size(spec: LoopSpec) -> int:
     """The most entries that may be held for each step."""
     held = sum(x.size for x in [*spec.xs, *spec.ys])
-    return max(_SMALL // (known_length(spec.steps.bound) or 1), _GROWTH * held)
+    return max(_MAX_FREE_SIZE // (known_length(spec.steps.bound) or 1), _MAX_GROWTH * held)
 
 
-def _stuck(spec: LoopSpec, order: Iterable[Node]) -> list[Node]:
+def _immovable_nodes(spec: LoopSpec, order: Iterable[Node]) -> list[Node]:
     """The nodes of a sorted body that cannot, or should not, be computed for all steps at once."""
-    widest = _widest_row(spec)
+    max_size = _max_row_size(spec)
     order = list(order)
     varying = dependents(order, [spec.index, *spec.carries, *spec.xs])
     return [
@@ -183,7 +181,8 @@ def _stuck(spec: LoopSpec, order: Iterable[Node]) -> list[Node]:
         for x in order
         if x.inputs
         and (
-            not x.op.repeatable or (x in varying and (not has_batch_rule(x.op) or x.size > widest))
+            not x.op.repeatable
+            or (x in varying and (not has_batch_rule(x.op) or x.size > max_size))
         )
     ]
 
@@ -233,7 +232,7 @@ def _accumulators(spec: LoopSpec) -> dict[Node, list[Node]]:
 
 
 def _movable_terms(total: Node) -> list[Node]:
-    """A sum's products and updates at an index, apart, so that each can leave the loop."""
+    """Split a sum into its products and indexed updates, so that each can leave the loop."""
     if total.op is add and any(isinstance(x.op, Contract) for x in total.inputs):
         return [t for x in total.inputs for t in _movable_terms(broadcast_to(x, total.shape))]
     updates = []
@@ -251,10 +250,12 @@ def _pays_to_sink(spec: LoopSpec, outputs: Sequence[Node], inside: set[Node]) ->
     # A product that is summed at once is never held for all steps.
     summed = {x for x in outputs if isinstance(x.op, Contract) and x not in set(spec.ys)}
     stored = sum(x.size for x in order if x in inside)
-    if stored > _widest_row(spec):
+    if stored > _max_row_size(spec):
         return False
-    stuck = set(_stuck(spec, toposort(outputs))).intersection(order) - inside
-    return all(x in summed and dependents(order, inside | {*spec.xs}) >= {*x.inputs} for x in stuck)
+    immovable = set(_immovable_nodes(spec, toposort(outputs))).intersection(order) - inside
+    return all(
+        x in summed and dependents(order, inside | {*spec.xs}) >= {*x.inputs} for x in immovable
+    )
 
 
 def _after_loop(

@@ -1,4 +1,4 @@
-"""Rules that spare a loop the copies of arrays that it has anyway.
+"""Rules that make a loop's steps quicker: fewer copies of arrays, and a shorter critical path.
 
 They run last, since they hide from the other rules that an array is read or written row by row.
 """
@@ -17,9 +17,11 @@ from probgraph.core.primitives.indexing import Index, Slot, Span, Update, fill, 
 from probgraph.core.primitives.shapes import concatenate, stack
 from probgraph.core.rewrites.rule import rule
 
+_Term = tuple[int, Node]  # a sign and a value
 
-def _is_worth_sparing(length: int, row: Node) -> bool:
-    """A small copy stays in the fastest cache, and finding a short row costs more than its copy."""
+
+def _is_large(length: int, row: Node) -> bool:
+    """Whether to avoid a copy. A small one is cheap, and a short row costs more to find."""
     return row.size >= 8 and length * row.size >= 2**12
 
 
@@ -40,7 +42,7 @@ def share_shifted_histories(node: Node) -> Node | None:
         chain = [newest]  # each holds what the one before it held a step ago
         while (state := earlier.get(chain[-1])) in stacked - set(chain):
             chain.append(state)
-        if len(chain) > 1 and _is_worth_sparing(length, newest):
+        if len(chain) > 1 and _is_large(length, newest):
             return _with_one_history(spec, chain, length)
     return None
 
@@ -69,14 +71,14 @@ def read_sequences_in_place(node: Node) -> Node | None:
     """Read a sequence such as x[2:], x[::-1] or 2 * x from x itself."""
     spec = LoopSpec.of(node)
     for row, outer in spec.xs.items():
-        if not outer.type.is_static or not _is_worth_sparing(outer.shape[0], row):
+        if not outer.type.is_static or not _is_large(outer.shape[0], row):
             continue
         inner = {x: placeholder(x.type) for x in outer.inputs}
         if (rows := _rows_taken(outer)) is not None:
             whole = inner[outer.inputs[0]]
             new = Index(_row(whole))(whole, rows.start + rows.step * spec.index)
             consts, xs = {whole: outer.inputs[0]}, {}
-        elif (source := _scaled(outer)) is not None:
+        elif (source := _scaled_operand(outer)) is not None:
             inner[source] = placeholder(row.type)
             new = outer.op(*(inner[x] for x in outer.inputs))
             consts, xs = {inner[x]: x for x in inner if x is not source}, {inner[source]: source}
@@ -96,13 +98,10 @@ def _rows_taken(x: Node) -> range | None:
     return known_range(first, x.inputs[0].type.shape[0]) if isinstance(first, slice) else None
 
 
-def _scaled(x: Node) -> Node | None:
+def _scaled_operand(x: Node) -> Node | None:
     """The array of which `x` is a multiple or a shift by a scalar."""
     arrays = [operand for operand in x.inputs if operand.ndim]
     return arrays[0] if len(arrays) == 1 and x.op in (add, subtract, multiply, negative) else None
-
-
-_Term = tuple[int, Node]  # a sign and a value
 
 
 @rule(Loop)
@@ -115,14 +114,14 @@ def add_state_last(node: Node) -> Node | None:
     spec = LoopSpec.of(node)
     updates = [carry.update for carry in spec.carries.values()]
     stateful = dependents(toposort(updates), spec.carries)
-    # 2 waits for the last step, 1 for an earlier one, and 0 for none.
+    # A value's lateness is 2 if it waits for the last step, 1 for an earlier one, and 0 for none.
     lateness = {
         x: 0 if carry.update not in stateful else 1 if carry.update in spec.carries else 2
         for x, carry in spec.carries.items()
     }
 
     def reorder(_: Node, total: Node) -> Node:
-        result = _reordered(total, lateness) if total.dtype.kind == "f" else total
+        result = _reorder_sum(total, lateness) if total.dtype.kind == "f" else total
         for x in toposort([result], stop=lateness.__contains__):
             lateness.setdefault(x, max((lateness.get(y, 0) for y in x.inputs), default=0))
         return result
@@ -133,13 +132,13 @@ def add_state_last(node: Node) -> Node | None:
     return spec.substituted(changed).build().bundled() if changed else None
 
 
-def _reordered(total: Node, lateness: dict[Node, int]) -> Node:
+def _reorder_sum(total: Node, lateness: dict[Node, int]) -> Node:
     for (sign, inner), last in () if total.ndim else _splits(total):
         for (own, product), first in _splits(inner):
             others = max(lateness[first[1]], lateness[last[1]])
             if product.op is multiply and lateness[product] > others:
-                early = _joined((sign * first[0], first[1]), last)
-                direction, result = _joined(early, (sign * own, product))
+                early = _add_terms((sign * first[0], first[1]), last)
+                direction, result = _add_terms(early, (sign * own, product))
                 return result if direction > 0 else -result
     return total
 
@@ -151,6 +150,6 @@ def _splits(node: Node) -> Iterator[tuple[_Term, _Term]]:
         yield from [(a, b), (b, a)]
 
 
-def _joined(first: _Term, second: _Term) -> _Term:
+def _add_terms(first: _Term, second: _Term) -> _Term:
     (m, a), (n, b) = first, second
     return (m, a + b) if m == n else (1, a - b if m > 0 else b - a)

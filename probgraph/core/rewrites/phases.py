@@ -94,7 +94,7 @@ PHASES = [STABILISE, SIMPLIFY]
 # These are for a graph that will not be differentiated again.
 FINAL_PHASES = [STABILISE, FORGET, SIMPLIFY, TRIM, MOVE, TUNE]
 
-# What each rule that can be switched off does. Without the other two, some graphs would not run.
+# What each rule that can be switched off does. The two of `dynamic_shapes` cannot be.
 RULES = {
     rule.name: " ".join((rule.apply.__doc__ or "").split("\n\n")[0].split())
     for phase in FINAL_PHASES

@@ -1,4 +1,4 @@
-"""What a rewrite rule is, and the few words in which rules are written."""
+"""What a rewrite rule is, and helpers for matching patterns in a graph."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from probgraph.core.graph.leaves import Constant
 from probgraph.core.graph.node import Node, Op
 from probgraph.core.primitives.elementwise import add
 from probgraph.core.primitives.identity import Named
+from probgraph.core.primitives.shapes import BroadcastTo
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def graph_rule(function: Callable[[Sequence[Node]], Mapping[Node, Node]]) -> Gra
 
 
 def bare(node: Node) -> Node:
-    """The node behind any labels."""
+    """The node without the labels that `named` puts on it."""
     while isinstance(node.op, Named):
         (node,) = node.inputs
     return node
@@ -70,7 +71,7 @@ def both_orders(node: Node, op: Op) -> Iterator[tuple[Node, Node]]:
 
 
 def addends(node: Node, is_sum: Callable[[Node], bool] = lambda x: x.op is add) -> list[Node]:
-    """The operands, from left to right, of the nest of sums that ends in the node."""
+    """The operands, from left to right, of the node and of all the sums nested in it."""
     found, stack = [], [node]
     while stack:
         if is_sum(x := stack.pop()):
@@ -84,6 +85,16 @@ def number(node: Node) -> complex | None:
     """The value of a scalar constant."""
     op = bare(node).op
     return op.value.item() if isinstance(op, Constant) and node.ndim == 0 else None
+
+
+def before_broadcast(node: Node) -> Node:
+    """x, if the node is broadcast_to(x, shape), and otherwise the node itself."""
+    return node.inputs[0] if isinstance(node.op, BroadcastTo) else node
+
+
+def as_slice(rows: range) -> slice:
+    """The slice that picks these positions, none of which is negative."""
+    return slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step)
 
 
 def one_plus(node: Node) -> Node | None:

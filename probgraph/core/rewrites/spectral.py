@@ -43,12 +43,13 @@ from probgraph.core.primitives.shapes import (
 )
 from probgraph.core.rewrites.rule import graph_rule, number
 
+_WHOLE = Span(None, None, None)
 _AS_WRITTEN = Named("as written")  # a label that is not looked through
 # The operands in which each of these ops is linear.
 _LINEAR = {ops.multiply: (0, 1), ops.MASK: (1,), ops.divide: (0,), ops.negative: (0,)}
 
 
-class _Source:
+class _Decomposition:
     """One decomposition, and the scalars in which functions of its eigenvalues are written.
 
     Attributes:
@@ -75,7 +76,7 @@ class _Source:
 
 
 class _Term(NamedTuple):
-    """What a node is: weight(w) along an axis, times V' x along it for each x of the factors.
+    """A node written as weight(w) along an axis, times V' x along it for each factor x.
 
     Attributes:
         axis: It comes after those of the batch, which are the node's first.
@@ -83,7 +84,7 @@ class _Term(NamedTuple):
         diagonal: Whether the node is diag(weight(w)), on its last two axes.
     """
 
-    source: _Source
+    source: _Decomposition
     axis: int
     weight: Node
     factors: tuple[Node, ...] = ()
@@ -101,7 +102,7 @@ Terms = dict[Node, _Term]
 def matrix_functions(outputs: Sequence[Node]) -> Mapping[Node, Node]:
     """V f(w) V' -> f(A), whose derivatives hold at repeated eigenvalues."""
     terms: Terms = {}
-    source_of, replacements = functools.cache(_Source), {}
+    source_of, replacements = functools.cache(_Decomposition), {}
     for node in toposort(outputs):
         whole = node.inputs[0] if isinstance(node.op, Output) else node
         if isinstance(whole.op, Eigh | Svd) and whole.inputs[0].dtype.kind == "f":
@@ -123,7 +124,7 @@ def _is_stretched(node: Node, term: _Term, terms: Terms) -> bool:
     return 1 in lengths and node.type.shape[term.axis] != 1
 
 
-def _result(source: _Source, node: Node) -> _Term:
+def _result(source: _Decomposition, node: Node) -> _Term:
     """The term of one result of the decomposition."""
     w, rank, side = source.eigenvalue, len(source.batch), source.matrix.shape[-1]
     if node.ndim == rank + 1:
@@ -148,10 +149,10 @@ def _follow(op: Any, node: Node, terms: Terms) -> _Term | Node | None:
 @_follow.register(Transpose | Index | Reshape | BroadcastTo)
 def _(op: Any, node: Node, terms: Terms) -> _Term | None:
     x = node.inputs[0]
-    term, places = terms[x], new_places(node)
+    term, places = terms[x], _new_places(node)
     rank = len(term.source.batch)
     if places is None:
-        return _picked(node, term) if isinstance(op, Index) and not term.diagonal else None
+        return _index_term(node, term) if isinstance(op, Index) and not term.diagonal else None
     if places[:rank] != list(range(rank)) or node.type.shape[:rank] != x.type.shape[:rank]:
         return None
     if term.diagonal:
@@ -166,12 +167,12 @@ def _(op: Any, node: Node, terms: Terms) -> _Term | None:
     return term._replace(axis=axis, factors=tuple(factors))
 
 
-def _picked(node: Node, term: _Term) -> _Term | None:
+def _index_term(node: Node, term: _Term) -> _Term | None:
     """The term of an index that only sorts or selects the eigenvalues."""
     x, *operands = node.inputs
     items = [item for item in node.op.pattern if item is not Ellipsis]
     others = [item for i, item in enumerate(items) if i != term.axis]
-    if node.ndim != x.ndim or any(item != WHOLE for item in others):
+    if node.ndim != x.ndim or any(item != _WHOLE for item in others):
         return None
     before = arange(term.source.values.shape[-1]) if term.picked is None else term.picked
     if operands and isinstance(operands[0].op, InRange):  # which also reads the axis's length
@@ -194,7 +195,7 @@ def _(op: Any, node: Node, terms: Terms) -> _Term | None:
         return None
     if not term.factors and node.ndim == rank + 2 and _makes_diagonal(node, followed[0]):
         return term._replace(axis=rank + 1, diagonal=True)
-    others = {x: unbroadcast(x, node.ndim) for x in node.inputs if x not in terms}
+    others = {x: _unbroadcast(x, node.ndim) for x in node.inputs if x not in terms}
     factors = [x for each in own for x in each.factors] * (2 if op is ops.square else 1)
     if not factors:
         if any(n != 1 for x in others.values() for n in x.type.shape[rank:]):
@@ -220,8 +221,8 @@ def _(op: Any, node: Node, terms: Terms) -> _Term | None:
 def _makes_diagonal(node: Node, x: Node) -> bool:
     """Whether the node is where(I, x, 0) or I * x, for an identity matrix I."""
     if node.op is ops.SELECT:
-        return is_identity(node.inputs[0]) and node.inputs[1] is x and number(node.inputs[2]) == 0
-    return node.op is ops.multiply and any(map(is_identity, node.inputs))
+        return _is_identity(node.inputs[0]) and node.inputs[1] is x and number(node.inputs[2]) == 0
+    return node.op is ops.multiply and any(map(_is_identity, node.inputs))
 
 
 @_follow.register
@@ -229,7 +230,7 @@ def _(op: reductions.Sum, node: Node, terms: Terms) -> Node | None:
     term = terms[node.inputs[0]]
     if len(term.factors) != 2 or term.axis not in op.axes:
         return None
-    return _closed(node, term, lambda x: op(x * term.factors[1]))
+    return _apply_matrix_function(node, term, lambda x: op(x * term.factors[1]))
 
 
 @_follow.register
@@ -259,14 +260,18 @@ def _(op: Contract, node: Node, terms: Terms) -> _Term | Node | None:
     elif right[other.axis] != label:
         return None
     if len(term.factors) == len(other.factors) == 1 and label not in out:
-        return _closed(node, term, lambda x: contract(x, left, other.factors[0], right, out))
+        return _apply_matrix_function(
+            node, term, lambda x: contract(x, left, other.factors[0], right, out)
+        )
     if other.factors or len(right) != len(batch) + 1:
         return None
     if label in out and keeps_batch:
         order = Transpose(tuple(map(left.index, out)))
         return term._replace(axis=out.index(label), factors=tuple(map(order, term.factors)))
     if label not in out and len(term.factors) == 2:
-        return _closed(node, term, lambda x: contract(x, left, term.factors[1], left, out))
+        return _apply_matrix_function(
+            node, term, lambda x: contract(x, left, term.factors[1], left, out)
+        )
     return None
 
 
@@ -287,10 +292,10 @@ def _(op: Solve, node: Node, terms: Terms) -> _Term | Node | None:
     return _follow(product.op, product, terms)
 
 
-def _closed(node: Node, term: _Term, finish: Callable[[Node], Node]) -> Node:
-    """What `finish` makes of the term's first factor, once f(A) is applied to it along the axis.
+def _apply_matrix_function(node: Node, term: _Term, finish: Callable[[Node], Node]) -> Node:
+    """The node's replacement: `finish` of f(A) times the term's first factor, along its axis.
 
-    If only the values can tell whether that equals the node, it is chosen at run time.
+    If it depends on the values whether that equals the node, the choice is made at run time.
     """
     source, weight, conditions = term.source, term.weight, []
     a, w, rank = source.matrix, source.values, len(source.batch)
@@ -332,8 +337,8 @@ def _band(values: Node, w: Node, picked: Node) -> tuple[Node, Node, Node]:
     return low, high, reductions.all(counts == is_near)
 
 
-def _suits_squaring(source: _Source, weights: Node) -> Node:
-    """A' A costs digits, so it is used only at a near tie, and if f leaves out every small s."""
+def _suits_squaring(source: _Decomposition, weights: Node) -> Node:
+    """Whether to use A' A, which costs digits: only at a near tie, and if f drops each small s."""
     s, (rows, columns) = source.values, source.matrix.shape[-2:]
     share = Threshold(1e-3 if s.dtype == "float64" else 0.03, single=0.03)()
     is_small = s <= share * s[..., :1]
@@ -343,10 +348,7 @@ def _suits_squaring(source: _Source, weights: Node) -> Node:
     return is_needed & reductions.all(~is_small | (weights == 0)) & is_complete
 
 
-WHOLE = Span(None, None, None)
-
-
-def new_places(node: Node) -> list[int] | None:
+def _new_places(node: Node) -> list[int] | None:
     """Where a transpose, broadcast, index or reshape puts each axis, if it keeps them all whole."""
     op, (x, *lengths) = node.op, node.inputs
     if isinstance(op, Transpose):
@@ -356,7 +358,7 @@ def new_places(node: Node) -> list[int] | None:
     if isinstance(op, Index):
         items = [item for item in op.pattern if item is not Ellipsis]
         places = [i for i, item in enumerate(items) if item is not None]
-        return places if all(items[i] == WHOLE for i in places) else None
+        return places if all(items[i] == _WHOLE for i in places) else None
     if x.ndim == 1 and node.type.shape.count(1) == node.ndim - 1:
         return [next(i for i, n in enumerate(node.type.shape) if n != 1)]
     places = []
@@ -369,14 +371,14 @@ def new_places(node: Node) -> list[int] | None:
     return places if len(places) == x.ndim else None
 
 
-def unbroadcast(x: Node, ndim: int) -> Node:
+def _unbroadcast(x: Node, ndim: int) -> Node:
     """x without the broadcasts that it was computed from. It is a scalar, or has `ndim` axes."""
 
     def is_followed(node: Node) -> bool:
-        adds_axes = isinstance(node.op, Index) and new_places(node) is not None
+        adds_axes = isinstance(node.op, Index) and _new_places(node) is not None
         return adds_axes or isinstance(node.op, Elementwise | Cast | BroadcastTo)
 
-    def padded(node: Node, ndim: int) -> Node:
+    def pad(node: Node, ndim: int) -> Node:
         return expand_dims(node, range(ndim - node.ndim)) if node.ndim else node
 
     new: dict[Node, Node] = {}
@@ -389,12 +391,12 @@ def unbroadcast(x: Node, ndim: int) -> Node:
         elif isinstance(node.op, Elementwise | Cast):
             new[node] = rebuild(node, [new[each] for each in node.inputs])
         else:
-            inner = padded(new[node.inputs[0]], node.inputs[0].ndim)
+            inner = pad(new[node.inputs[0]], node.inputs[0].ndim)
             new[node] = node.op(inner) if isinstance(node.op, Index) and inner.ndim else inner
-    return padded(new[x], ndim)
+    return pad(new[x], ndim)
 
 
-def is_identity(x: Node) -> bool:
+def _is_identity(x: Node) -> bool:
     """Whether x is an identity matrix, of numbers or of booleans. Its size may be unknown."""
     if x.ndim != 2:
         return False

@@ -1,4 +1,4 @@
-"""What the solvers share: states that are pytrees, and what becomes of a solve that fails."""
+"""What the solvers share: states that are pytrees, tolerances, rounding error, and failure."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from probgraph.core.control_flow.loop import Steps
-from probgraph.core.control_flow.tracing import FlatStep, trace
 from probgraph.core.graph.body import Body, Scope
 from probgraph.core.graph.leaves import as_node, constant
 from probgraph.core.graph.node import Node, toposort
@@ -32,6 +30,7 @@ from probgraph.core.primitives.elementwise import (
     divide,
     isfinite,
     logical_and,
+    logical_or,
     maximum,
     multiply,
     negative,
@@ -73,8 +72,8 @@ class Outcome(NamedTuple):
     steps: Node
     checks: list[Check]
 
-    def guarded(self, raises: bool) -> list[Node]:
-        """The values, which after a failure are an error, or NaN where none is raised."""
+    def checked_values(self, raises: bool) -> list[Node]:
+        """The values, checked. A failure is an error if `raises` is true, and otherwise NaN."""
         if not raises:
             return [x * where(self.info.success, 1.0, np.nan) for x in self.values]
         values = self.values
@@ -88,17 +87,28 @@ class Outcome(NamedTuple):
 
 
 def every(conditions: Sequence[Node]) -> Node:
+    """The conjunction of the conditions."""
     return functools.reduce(logical_and, conditions, constant(True))
 
 
+def all_true(arrays: Iterable[Node]) -> Node:
+    """Whether every entry of every array is true."""
+    return every([reductions.all(x) for x in arrays])
+
+
+def any_true(arrays: Iterable[Node]) -> Node:
+    """Whether some entry of some array is true."""
+    return functools.reduce(logical_or, map(reductions.any, arrays), constant(False))
+
+
 def largest(arrays: Iterable[Node]) -> Node:
-    """The largest entry of any of them, or NaN if any is. An empty array counts as 0."""
+    """The largest entry of all the arrays, or NaN if one is. An empty array counts as 0."""
     each = (reductions.max(append(x, zeros(1, x.dtype))) if x.ndim else x for x in arrays)
     return stop_gradient(functools.reduce(maximum, each))
 
 
 def flatten_start(start: State, name: str) -> tuple[list[Node], Any]:
-    """The parts of a first state in their common floating dtype, and its structure."""
+    """The leaves of an initial state in their common floating dtype, and its structure."""
     leaves, structure = jax.tree.flatten(start)
     if not leaves:
         raise ValueError(f"{name} must hold at least one number, not {start!r}.")
@@ -106,7 +116,7 @@ def flatten_start(start: State, name: str) -> tuple[list[Node], Any]:
 
 
 def flatten_like(result: State, structure: Any, parts: Sequence[Node]) -> list[Node]:
-    """The parts of what a user's function returned, which must match those of the state."""
+    """The leaves of what a user's function returned, which must match the state's `parts`."""
     like = jax.tree.unflatten(structure, parts)
     if type(like) in (list, tuple) and isinstance(result, list | tuple):
         result = type(like)(result)
@@ -122,21 +132,15 @@ def flatten_like(result: State, structure: Any, parts: Sequence[Node]) -> list[N
     return [broadcast_to(astype(x, part.dtype), part.shape) for x, part in zip(found, parts)]
 
 
-def closed(
+def trace_body(
     function: Callable[[list[Node]], list[Node]], examples: Sequence[Node]
 ) -> tuple[Body, list[Node]]:
-    """`function` as a body that also takes the outer nodes that it uses, and those nodes."""
+    """Trace `function` into a body, and list the outer nodes that it takes as further arguments."""
     scope = Scope()
     arguments = [scope.argument(x.type) for x in examples]
     outputs = function(arguments)
     stand_ins = scope.stand_ins(outputs)
     return Body([*arguments, *stand_ins.values()], substitute(outputs, stand_ins)), [*stand_ins]
-
-
-def run(step: FlatStep, steps: Steps, first: list[Node], rows: Sequence[Node] = ()) -> list[Node]:
-    """The last states of a loop."""
-    spec = trace(step, steps, first, list(rows), ["state"] * len(first))
-    return list(spec.build().finals.values())
 
 
 def require_args(args: Any) -> None:
@@ -156,7 +160,7 @@ def tolerances(rtol: Any, atol: Any, default: float) -> tuple[float, float | Non
 
 
 def magnitudes(outputs: Sequence[Node], sources: Sequence[Node]) -> list[Node]:
-    """For each output, what it would be if no terms cancelled: |a| + |b| for a - b.
+    """The size that each output would have if no terms cancelled, such as |a| + |b| for a - b.
 
     Rounding the sources, and what is computed from them, changes it by about eps times this.
     """

@@ -21,17 +21,18 @@ from probgraph.core.numpy.manipulation import append
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype, threshold
 from probgraph.core.primitives.creation import arange
-from probgraph.core.primitives.elementwise import abs, isfinite, logical_or, sign, where
+from probgraph.core.primitives.elementwise import abs, isfinite, sign, where
 from probgraph.core.primitives.identity import stop_gradient
 from probgraph.core.primitives.shapes import ravel, reshape
 from probgraph.core.solvers import runge_kutta
+from probgraph.core.solvers.common import any_true
 from probgraph.core.solvers.problem import Point, Problem
 
-_MAX_TURNS = 8  # of the gaps within one step, which error control keeps to one or two
+_MAX_TURNS = 8  # of a gap within one step; error control keeps it to one or two
 
 
 class Events:
-    """The switches and landmarks of a problem. If it has none, they add nothing to a step."""
+    """The switches and breakpoints of a problem. If it has none, they add nothing to a step."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._field = problem, problem.field
@@ -39,18 +40,18 @@ class Events:
         self._eps = threshold(lambda limits: limits.eps, problem.times.dtype)
 
     def resolution(self, t: Node) -> Node:
-        """The least time that is told apart from none."""
+        """The shortest time that can be resolved near `t`."""
         return stop_gradient(4 * self._eps * (abs(t) + self._eps * abs(self._span)))
 
     def modes(self, point: Point) -> list[Node]:
-        """The modes that hold just after a point, whatever its own are."""
+        """The modes that hold just after a point. The point's own modes are ignored."""
         point = self._just_after(point)._replace(modes=[])
         for switch in self._field.switches:
             point.modes.extend(map(stop_gradient, self._field.at([switch.value], point)))
         return point.modes
 
     def cross(self, point: Point) -> tuple[Point, Node]:
-        """The point past one switch that is due there, and whether another is still due.
+        """Cross one switch that changes at the point. Also returns whether another is still due.
 
         Switches that coincide are crossed one by one, since each has its own derivative.
         """
@@ -58,7 +59,9 @@ class Events:
             return point, constant(False)
 
         def is_due(point: Point) -> Node:
-            return _any(self._stale(self._just_after(point))) & (point.t != self._problem.times[-1])
+            return any_true(self._stale(self._just_after(point))) & (
+                point.t != self._problem.times[-1]
+            )
 
         t, y, modes = cond(
             is_due(point), lambda: self._cross(point), lambda: (point.t, point.y, point.modes)
@@ -69,16 +72,16 @@ class Events:
     def next_in_time(self, point: Point, end: Node) -> Node:
         """`end`, or the first time before it at which a function of time jumps or turns."""
         field = self._field
-        values = [x.value for x in field.switches if not x.on_state] + field.landmarks
+        values = [x.value for x in field.switches if not x.on_state] + field.breakpoints
         if not values:
             return end
         point = self._just_after(point)
         before = field.at(values, point)
 
         def has_changed(t: Node) -> Node:
-            return _any(list(map(_differs, field.at(values, point._replace(t=t)), before)))
+            return any_true(map(_differs, field.at(values, point._replace(t=t)), before))
 
-        found = self._first(has_changed, point.t, end)
+        found = self._bisect(has_changed, point.t, end)
         return where((end - found) * sign(self._span) > self.resolution(end), found, end)
 
     def next_in_state(self, point: Point, new: Point) -> Node:
@@ -96,7 +99,7 @@ class Events:
             here = point._replace(y=list(y), t=t)
             pairs = zip(self._stale(here), self._rates(here, slopes), field.switches)
             stale, rising = zip(*((due, rate > 0) for due, rate, x in pairs if x.on_state))
-            return _any(stale), list(rising)
+            return any_true(stale), list(rising)
 
         def to_next_turn(state: Any) -> Any:
             t, _, turns = state
@@ -104,17 +107,17 @@ class Events:
 
             def has_changed(t: Node) -> Node:
                 is_due, rising = read(t)
-                return is_due | (_any(list(map(_differs, rising, before))) & (turns < _MAX_TURNS))
+                return is_due | (any_true(map(_differs, rising, before)) & (turns < _MAX_TURNS))
 
-            t = self._first(has_changed, t, new.t)
+            t = self._bisect(has_changed, t, new.t)
             return t, read(t)[0], turns + 1
 
-        def goes_on(state: Any) -> Node:
+        def should_continue(state: Any) -> Node:
             t, is_due, turns = state
             return ~is_due & ((new.t - t) * self._span > 0) & (turns <= _MAX_TURNS)
 
         first = self._just_after(point).t, False, 0
-        t, is_due, _ = while_loop(goes_on, to_next_turn, first)
+        t, is_due, _ = while_loop(should_continue, to_next_turn, first)
         return stop_gradient(where(is_due, t, new.t))
 
     def _just_after(self, point: Point) -> Point:
@@ -125,7 +128,7 @@ class Events:
         values = self._field.at([switch.value for switch in self._field.switches], point)
         return list(map(_differs, values, point.modes))
 
-    def _first(self, has_changed: Callable[[Node], Node], start: Node, end: Node) -> Node:
+    def _bisect(self, has_changed: Callable[[Node], Node], start: Node, end: Node) -> Node:
         """The earliest time at which a condition holds, by bisection, or `end` if it does not."""
 
         def halve(bracket: Any) -> Any:
@@ -156,11 +159,11 @@ class Events:
         field, ahead = self._field, self._just_after(point)
         chosen: list[Node] = []
         for stale in reversed(self._stale(ahead)):
-            chosen.insert(0, _first_entry(stale) & ~_any(chosen))
+            chosen.insert(0, _first_entry(stale) & ~any_true(chosen))
         modes: list[Node] = []
         for i, (switch, old) in enumerate(zip(field.switches, point.modes)):
             (value,) = field.at([switch.value], ahead._replace(modes=[*modes, old]))
-            modes.append(stop_gradient(where(chosen[i] | _any(chosen[:i]), value, old)))
+            modes.append(stop_gradient(where(chosen[i] | any_true(chosen[:i]), value, old)))
 
         def of_chosen(arrays: Sequence[Node]) -> Node:
             total = sum(reductions.sum(where(own, x, 0)) for own, x in zip(chosen, arrays))
@@ -174,26 +177,22 @@ class Events:
             is_regular = isfinite(gap) & isfinite(rate) & (rate != 0)
             return where(is_regular, (stop_gradient(gap) - gap) / rate, 0)
 
-        def moved(point: Point, h: Node, slopes: list[Node]) -> Point:
+        def advance(point: Point, h: Node, slopes: list[Node]) -> Point:
             return point._replace(y=[y + h * k for y, k in zip(point.y, slopes)], t=point.t + h)
 
         # Heun's step and one more correction make second derivatives right too.
         slopes = slope(point)
         rate = stop_gradient(of_chosen(self._rates(ahead, slopes)))
         h = delay(point)
-        point = moved(
-            point, h, [(a + b) / 2 for a, b in zip(slopes, slope(moved(point, h, slopes)))]
+        point = advance(
+            point, h, [(a + b) / 2 for a, b in zip(slopes, slope(advance(point, h, slopes)))]
         )
-        point = moved(point, delay(point), slopes)
+        point = advance(point, delay(point), slopes)
         return point.t, point.y, modes
 
 
 def _differs(value: Node, mode: Node) -> Node:
     return (value != mode) & (value == value)  # NaN is left for the step to fail on
-
-
-def _any(arrays: Sequence[Node]) -> Node:
-    return functools.reduce(logical_or, map(reductions.any, arrays), constant(False))
 
 
 def _first_entry(mask: Node) -> Node:

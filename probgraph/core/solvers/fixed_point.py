@@ -16,14 +16,19 @@ from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import Node, Op
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import INT, Type
-from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Threshold, threshold
 from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.elementwise import abs, conj, isfinite, maximum, real
 from probgraph.core.primitives.identity import results, stop_gradient
 from probgraph.core.runtime.arguments import require_count
 from probgraph.core.solvers import common
-from probgraph.core.solvers.common import Check, Outcome, State, every, magnitudes
+from probgraph.core.solvers.common import (
+    Check,
+    Outcome,
+    State,
+    all_true,
+    magnitudes,
+)
 
 Update = Callable[[list[Node]], list[Node]]
 
@@ -62,9 +67,11 @@ def fixed_point(
     def update(x: list[Node]) -> list[Node]:
         return common.flatten_like(func(jax.tree.unflatten(structure, x), *args), structure, x)
 
-    search = _Search("the iteration of fixed_point", rtol, int(max_steps), raises=not full_output)
-    outcome = search.run(update, start, atol)
-    x = jax.tree.unflatten(structure, outcome.guarded(search.raises))
+    iteration = _Iteration(
+        "the iteration of fixed_point", rtol, int(max_steps), raises=not full_output
+    )
+    outcome = iteration.run(update, start, atol)
+    x = jax.tree.unflatten(structure, outcome.checked_values(iteration.raises))
     return (x, outcome.info) if full_output else x
 
 
@@ -72,20 +79,20 @@ def _default_rtol(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).eps) ** (2 / 3)
 
 
-def _attainable(rtol: float) -> Node:
-    """A relative tolerance, which is eased to float32's default if the graph is recast to that."""
+def _attainable_rtol(rtol: float) -> Node:
+    """A relative tolerance, which is loosened to float32's default if the graph is recast."""
     return Threshold(rtol, max(rtol, _default_rtol(np.dtype("float32"))))()
 
 
 class _Iterate(NamedTuple):
-    """A part of the state, its last step, the largest that it has been, and what has converged."""
+    """One leaf of the state, its last step, its largest size, and which entries have converged."""
 
     x: Node
     step: Node
     peak: Node
     is_close: Node
 
-    def moved(self, x: Node, tolerance: Node, noise: Node) -> _Iterate:
+    def advance(self, x: Node, tolerance: Node, noise: Node) -> _Iterate:
         """The next iterate. Steps that shrink by the ratio r have step / (1 - r) still to go."""
         step = x - self.x
         now, before = abs(step), abs(self.step)
@@ -95,8 +102,8 @@ class _Iterate(NamedTuple):
         return _Iterate(x, step, maximum(self.peak, abs(x)), is_close)
 
 
-class _Search(NamedTuple):
-    """The settings of an iteration, which that for its derivative inherits."""
+class _Iteration(NamedTuple):
+    """The settings of an iteration. The iteration for its derivative inherits them."""
 
     name: str
     rtol: float
@@ -104,30 +111,33 @@ class _Search(NamedTuple):
     raises: bool
 
     def run(self, update: Update, start: list[Node], atol: float | None = None) -> Outcome:
-        body, parameters = common.closed(update, start)
+        body, parameters = common.trace_body(update, start)
         sizes = Body(body.arguments, magnitudes(body.outputs, body.arguments[: len(start)]))
-        rtol, eps = _attainable(self.rtol), threshold(lambda limits: limits.eps, start[0].dtype)
+        rtol, eps = (
+            _attainable_rtol(self.rtol),
+            threshold(lambda limits: limits.eps, start[0].dtype),
+        )
 
         def step(state: Any) -> Any:
             entries, count, _, _ = state
             point = [*(entry.x for entry in entries), *parameters]
             entries = [
-                entry.moved(x, (atol or 0) + rtol * abs(x), 2 * eps * size)
+                entry.advance(x, (atol or 0) + rtol * abs(x), 2 * eps * size)
                 for entry, x, size in zip(entries, body(*point), sizes(*point))
             ]
-            finite = every([reductions.all(isfinite(entry.x)) for entry in entries])
-            return entries, count + 1, finite, every([reductions.all(e.is_close) for e in entries])
+            finite = all_true(isfinite(entry.x) for entry in entries)
+            return entries, count + 1, finite, all_true(entry.is_close for entry in entries)
 
-        def goes_on(state: Any) -> Node:
+        def should_continue(state: Any) -> Node:
             _, count, finite, close = state
             return finite & ~close & (count < self.max_steps)
 
         first = [_Iterate(x, zeros_like(x), abs(x), zeros_like(x, bool)) for x in start]
         state = first, constant(0, INT), True, False
-        entries, count, finite, _ = while_loop(goes_on, step, state)
+        entries, count, finite, _ = while_loop(should_continue, step, state)
         # No relative tolerance is ever met on the way to zero.
         done = [e.is_close | (abs(e.x) + abs(e.step) <= 100 * eps * e.peak) for e in entries]
-        close = every([reductions.all(x) for x in done])
+        close = all_true(done)
         x = [entry.x for entry in entries]
         checks = [
             Check(finite, self.name + " met a value that is not finite at step {}", (count,)),
@@ -142,7 +152,7 @@ class Implicit(Op):
     """(*x, *parameters) -> x, where x is a fixed point of `update`, which takes the same inputs."""
 
     update: Body
-    search: _Search
+    iteration: _Iteration
     costly = True
 
     def infer(self, *inputs: Node) -> Type:
@@ -160,16 +170,18 @@ class Implicit(Op):
         g = [zeros_like(part) if own is None else own for part, own in zip(x, g)]
         point = [*x, *node.inputs[len(x) :]]
 
-        def pulled(u: list[Node], positions: Sequence[int]) -> list[Node]:
+        def pull_back(u: list[Node], positions: Sequence[int]) -> list[Node]:
             inner = [placeholder(each.type) for each in (*point, *u)]
             seeds = list(zip(self.update(*inner[: len(point)]), inner[len(point) :]))
             found = pull(seeds, [inner[i] for i in positions])
             parts = [zeros_like(inner[i]) if y is None else y for i, y in zip(positions, found)]
             return substitute(parts, dict(zip(inner, [*point, *u])))
 
-        rtol = self.search.rtol or _default_rtol(x[0].dtype)
-        search = self.search._replace(name="the derivative of fixed_point", rtol=rtol)
-        outcome = search.run(lambda u: [a + b for a, b in zip(g, pulled(u, range(len(x))))], g)
+        rtol = self.iteration.rtol or _default_rtol(x[0].dtype)
+        iteration = self.iteration._replace(name="the derivative of fixed_point", rtol=rtol)
+        outcome = iteration.run(
+            lambda u: [a + b for a, b in zip(g, pull_back(u, range(len(x))))], g
+        )
         positions = [i for i in range(len(x), len(point)) if wanted[i]]
-        found = dict(zip(positions, pulled(outcome.guarded(search.raises), positions)))
+        found = dict(zip(positions, pull_back(outcome.checked_values(iteration.raises), positions)))
         return [found.get(i) for i in range(len(point))]

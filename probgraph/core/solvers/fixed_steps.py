@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from probgraph.core.control_flow.loop import Steps
-from probgraph.core.control_flow.tracing import loop
+from probgraph.core.control_flow.tracing import loop, run_loop
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import INT
 from probgraph.core.numpy.manipulation import repeat
@@ -17,10 +17,10 @@ from probgraph.core.primitives.elementwise import abs, maximum, minimum, where
 from probgraph.core.primitives.identity import RequireAccuracy, RequireForGradient, stop_gradient
 from probgraph.core.primitives.shapes import as_length, ravel
 from probgraph.core.solvers import adaptive, runge_kutta
-from probgraph.core.solvers.common import Check, Outcome, every, largest, run
+from probgraph.core.solvers.common import Check, Outcome, all_true, any_true, largest
 from probgraph.core.solvers.problem import Point, Problem
 from probgraph.core.solvers.runge_kutta import TOLERANCE
-from probgraph.core.solvers.sensitivity import Probe
+from probgraph.core.solvers.sensitivity import Sensitivity
 
 _NEGLIGIBLE = 1e-9  # as a fraction of the smallest start, for an entry that starts at zero
 
@@ -45,34 +45,34 @@ def solve(problem: Problem) -> Outcome:
         return (new, list(map(maximum, worst, excess)), list(map(maximum, peaks, sizes))), new
 
     rows = starts, repeat(widths, n), [repeat(x, n, axis=0) for x in problem.forcing]
-    none = [zeros_like(abs(x)) for x in problem.start]
-    (_, worst, peaks), path = loop(advance, (problem.start, none, none), rows)
+    zero = [zeros_like(abs(x)) for x in problem.start]
+    (_, worst, peaks), path = loop(advance, (problem.start, zero, zero), rows)
     ends = [y[n - 1 :: n] for y in path]
-    floors = _floors(problem, peaks, widths)
-    trusted = every([reductions.all(a <= b) for a, b in zip(worst, floors)])
+    atols = _absolute_tolerances(problem, peaks, widths)
+    is_accurate = all_true(a <= b for a, b in zip(worst, atols))
     advice = f"Raise substeps, which is {n}, or use method='dopri5'"
 
-    def checked(resolved: Node, fault: str) -> list[Node]:
+    def check_gradient(resolved: Node, fault: str) -> list[Node]:
         check = RequireForGradient(RequireAccuracy(f"{fault}. {advice}"))
         return [check(y, resolved) for y in ends]
 
-    if (probe := Probe(problem)).exists:
+    if (sensitivity := Sensitivity(problem)).exists:
         # On dy/dt = a y, the estimate of a step's relative error is (a h)^4 / 72.
-        ends = checked(
-            probe.resolves_rest(ends, 72 * max(problem.rtol, TOLERANCE)),
+        ends = check_gradient(
+            sensitivity.resolves_rest(ends, 72 * max(problem.rtol, TOLERANCE)),
             "the solution of odeint is at rest, but its derivative moves too fast for a step",
         )
         if field.reads_time:
-            ends = checked(
-                _resolves_idle_terms(problem, probe, [*rows[:2], *rows[2]]),
+            ends = check_gradient(
+                _resolves_zero_parameters(problem, sensitivity, [*rows[:2], *rows[2]]),
                 "a term of odeint whose coefficient is zero varies too fast for a derivative",
             )
     message = f"a step of odeint was unstable or inaccurate, or func is not finite. {advice}"
-    return Outcome(ends, asarray(starts.shape[0], INT), [Check(trusted, message)])
+    return Outcome(ends, asarray(starts.shape[0], INT), [Check(is_accurate, message)])
 
 
-def _floors(problem: Problem, peaks: list[Node], widths: Node) -> list[Node]:
-    """The absolute tolerance of each entry. One above its whole path would let any error pass.
+def _absolute_tolerances(problem: Problem, peaks: list[Node], widths: Node) -> list[Node]:
+    """The absolute tolerance of each entry, capped by the solution's size so that it can fail.
 
     An entry's scale is its start, or its peak after that. If its terms cancel, as when it lingers
     near zero among larger ones, it is at least what they would add in the first step.
@@ -93,7 +93,7 @@ def _floors(problem: Problem, peaks: list[Node], widths: Node) -> list[Node]:
     return [share * x + where(inverse > 0, 0, _NEGLIGIBLE) * largest(scales) for x in scales]
 
 
-def _resolves_idle_terms(problem: Problem, probe: Probe, rows: list[Node]) -> Node:
+def _resolves_zero_parameters(problem: Problem, sensitivity: Sensitivity, rows: list[Node]) -> Node:
     """Whether the steps suit the derivative in the parameters that are zero, if any are."""
     field, size = problem.field, len(problem.start)
 
@@ -103,30 +103,30 @@ def _resolves_idle_terms(problem: Problem, probe: Probe, rows: list[Node]) -> No
 
         def slope(both: list[Node], t: Node) -> list[Node]:
             point = Point(both[:size], t, [*forcing, *field.parameters], [])
-            return [*field.slope(point), *probe.slope(point, both[size:], lambda x: x == 0)]
+            return [*field.slope(point), *sensitivity.slope(point, both[size:], lambda x: x == 0)]
 
         new, errors = runge_kutta.step(slope, both, t, h, reads_time=True)
         peaks = list(map(maximum, peaks, map(abs, new[size:])))
         return [*new, *map(maximum, worst, errors[size:]), *peaks], [], None
 
-    count, none = as_length(rows[0].shape[0]), [zeros_like(abs(x)) for x in problem.start]
-    steps = Steps(count, as_length(0), where(probe.has_idle_term(), count, 0))
-    last = run(
-        advance, steps, [*problem.start, *map(zeros_like, problem.start), *none, *none], rows
+    count, zero = as_length(rows[0].shape[0]), [zeros_like(abs(x)) for x in problem.start]
+    steps = Steps(count, as_length(0), where(sensitivity.has_zero_parameter(), count, 0))
+    last = run_loop(
+        advance, steps, [*problem.start, *map(zeros_like, problem.start), *zero, *zero], rows
     )
     worst, peaks = last[2 * size : -size], last[-size:]
     share, least = max(problem.rtol, TOLERANCE), _NEGLIGIBLE * largest(peaks)
-    return every([~reductions.any(a > share * b + least) for a, b in zip(worst, peaks)])
+    return ~any_true(a > share * b + least for a, b in zip(worst, peaks))
 
 
 def _between_events(problem: Problem) -> Outcome:
-    """Events break up the equal steps, so these adapt, and are no longer than those."""
+    """Solve a problem with events by adaptive steps, no longer than the equal ones would be."""
 
-    def step(slope: adaptive.Slope, y: list[Node], t: Node, h: Node, _: object) -> Any:
+    def step(slope: runge_kutta.Slope, y: list[Node], t: Node, h: Node, _: object) -> Any:
         return runge_kutta.step(slope, y, t, h, problem.field.reads_time)
 
-    # Steps that grow to fit a tolerance use all of it, where fixed ones stay far within theirs.
-    # That tolerance may take four steps for one that was just short enough.
+    # Adaptive steps use up their whole tolerance, while fixed ones stay far within it. So the
+    # tolerance is tightened, which may take four steps in place of one.
     spare = 4 * problem.substeps * problem.times.shape[0]
     rtol = min(problem.rtol, TOLERANCE**2)
     problem = problem._replace(rtol=rtol, max_steps=problem.max_steps + spare)

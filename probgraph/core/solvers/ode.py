@@ -19,13 +19,13 @@ from probgraph.core.primitives.elementwise import isfinite
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.shapes import concatenate
 from probgraph.core.runtime.arguments import check_choice, require_count
-from probgraph.core.solvers import common, dormand_prince, fixed_steps, runge_kutta, stiff
+from probgraph.core.solvers import adaptive, common, fixed_steps, runge_kutta, stiff
 from probgraph.core.solvers.common import Check, Outcome, State
 from probgraph.core.solvers.problem import Field, Problem
 
 # Each method, with its default rtol.
 _METHODS = {
-    "dopri5": (dormand_prince.solve, 1e-6),
+    "dopri5": (adaptive.solve, 1e-6),
     "rk4": (fixed_steps.solve, runge_kutta.TOLERANCE),
     "kvaerno5": (stiff.solve, 1e-6),
 }
@@ -78,7 +78,7 @@ def odeint(
     require_count("max_steps", max_steps)
     solve, default = _METHODS[method]
     start, structure = common.flatten_start(y0, "y0")
-    times, in_order = _times(t, np.finfo(start[0].dtype).dtype)
+    times, in_order = _check_times(t, np.finfo(start[0].dtype).dtype)
     inputs, layout = jax.tree.flatten(forcing)
 
     def slope(y: list[Node], time: Node, rows: list[Node]) -> list[Node]:
@@ -86,25 +86,25 @@ def odeint(
         result = func(jax.tree.unflatten(structure, y), time, *row, *args)
         return common.flatten_like(result, structure, y)
 
-    inputs = [_with_rows(as_node(x), times.shape[0] - 1) for x in inputs]
+    inputs = [_check_forcing(as_node(x), times.shape[0] - 1) for x in inputs]
     limits = *common.tolerances(rtol, atol, default), int(substeps), int(max_steps)
     rows = [placeholder(x.type.with_shape(x.type.shape[1:])) for x in inputs]
     field = Field(slope, start, times[0], rows)
     if times.type.shape == (1,):
-        solve = _stay
+        solve = _no_steps
     later, steps, checks = solve(Problem(field, start, times, inputs, *limits))
     paths = [field.solution(concatenate([x[None], rest])) for x, rest in zip(start, later)]
     outcome = Outcome(paths, steps, [in_order, *checks])
-    y = jax.tree.unflatten(structure, outcome.guarded(raises=not full_output))
+    y = jax.tree.unflatten(structure, outcome.checked_values(raises=not full_output))
     return (y, outcome.info) if full_output else y
 
 
-def _stay(problem: Problem) -> Outcome:
+def _no_steps(problem: Problem) -> Outcome:
     """The solution when there is no time but the first."""
     return Outcome([x[None][:0] for x in problem.start], constant(0, INT), [])
 
 
-def _times(t: ArrayLike, dtype: np.dtype) -> tuple[Node, Check]:
+def _check_times(t: ArrayLike, dtype: np.dtype) -> tuple[Node, Check]:
     """The times, and the check of their order, which is made at once if they are known."""
     times = astype(t, dtype)
     if times.ndim != 1 or times.type.shape == (0,):
@@ -119,7 +119,7 @@ def _times(t: ArrayLike, dtype: np.dtype) -> tuple[Node, Check]:
     return times, Check(holds, message)
 
 
-def _with_rows(x: Node, count: Any) -> Node:
+def _check_forcing(x: Node, count: Any) -> Node:
     if not x.ndim:
         raise ShapeError(
             f"Each array of forcing needs a row for each interval, but one is {x}. A list is "

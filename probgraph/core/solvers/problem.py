@@ -11,15 +11,15 @@ from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.primitives import elementwise as ew
 from probgraph.core.primitives.identity import Require, RequireForGradient, stop_gradient
-from probgraph.core.solvers.common import Approximate, closed, magnitudes
-from probgraph.core.solvers.switches import Reader
+from probgraph.core.solvers.common import Approximate, magnitudes, trace_body
+from probgraph.core.solvers.switches import SwitchFinder
 
 # Functions that give NaN for some numbers, and so are often guarded by a `where`.
 _PARTIAL = ew.sqrt, ew.power, ew.log, ew.log1p, ew.log2, ew.log10, ew.arcsin, ew.arccos
 
 
 class Point(NamedTuple):
-    """What a right-hand side reads. Its inputs are the rows of forcing, and then its parameters."""
+    """The arguments of a right-hand side. `inputs` are the rows of forcing, then the parameters."""
 
     y: list[Node]
     t: Node
@@ -32,7 +32,9 @@ class Point(NamedTuple):
 
 
 class Field:
-    """The right-hand side dy/dt = func(y, t, rows), traced once, with modes for its jumps.
+    """The right-hand side dy/dt = func(y, t, rows), traced once, with a mode for each of its jumps.
+
+    `switches.py` says what modes, switches and breakpoints are.
 
     Attributes:
         arguments: The placeholders of its graphs.
@@ -48,24 +50,24 @@ class Field:
         rows: Sequence[Node],
     ) -> None:
         size = len(y)
-        body, self.parameters = closed(
+        body, self.parameters = trace_body(
             lambda x: func(x[:size], x[size], x[size + 1 :]), [*y, t, *rows]
         )
         fresh = [placeholder(x.type) for x in body.arguments]
         y, t, inputs = fresh[:size], fresh[size], fresh[size + 1 :]
-        reader = Reader(y, t)
-        self.slopes = reader.smooth(body(*fresh))
-        self.switches, self.landmarks = reader.switches, reader.landmarks
-        self._hidden_jump = reader.hidden_jump
+        finder = SwitchFinder(y, t)
+        self.slopes = finder.smooth(body(*fresh))
+        self.switches, self.breakpoints = finder.switches, finder.breakpoints
+        self._hidden_jump = finder.hidden_jump
         self.arguments = Point(y, t, inputs, [switch.mode for switch in self.switches])
         self.reads_time = t in set(toposort(self.slopes))
 
     @property
     def has_events(self) -> bool:
-        return bool(self.switches or self.landmarks)
+        return bool(self.switches or self.breakpoints)
 
     def solution(self, path: Node) -> Node:
-        """A path as it is handed out. It has no derivative if the solver may have missed a jump."""
+        """Mark a path as a solution, which has no derivative if the solver may miss a jump."""
         if self._hidden_jump:
             path = RequireForGradient(Require(self._hidden_jump))(path, constant(False))
         return Approximate()(path)
@@ -73,7 +75,7 @@ class Field:
     def at(
         self, nodes: Sequence[Node], point: Point, more: Mapping[Node, Node] | None = None
     ) -> list[Node]:
-        """Graphs in the field's placeholders, at a point. `more` gives any other leaves."""
+        """The nodes with the point's values for the field's arguments, and `more` for others."""
         return substitute(nodes, {**dict(zip(self.arguments.nodes, point.nodes)), **(more or {})})
 
     def slope(self, point: Point) -> list[Node]:
@@ -89,7 +91,10 @@ class Field:
 
     @functools.cached_property
     def _finite_slopes(self) -> list[Node]:
-        """Where a held branch has left its domain, as in where(y > 0, sqrt(y), 0), the true one."""
+        """The slopes, with the true branch wherever the held one is not finite.
+
+        A step may carry y below zero in where(y > 0, sqrt(y), 0) before the mode changes.
+        """
         released: dict[Node, Node] = {}
         for switch in self.switches:
             if switch.mode.dtype == bool:
@@ -117,5 +122,5 @@ class Problem(NamedTuple):
     max_steps: int
 
     def inputs(self, interval: Node | int) -> list[Node]:
-        """What the field reads from times[interval] to the next time."""
+        """The field's inputs from times[interval] to the next time."""
         return [*(x[interval] for x in self.forcing), *self.field.parameters]

@@ -1,8 +1,7 @@
-"""A step that divides itself until it is accurate, and stores nothing for its gradient.
+"""A step that is split into equal parts until it is accurate, and stores nothing for its gradient.
 
 A loop of unknown length needs room for its longest run, which would have to be cleared for every
-gradient. So the parts of a step are computed again on the way back. A step that was not divided
-repeats nothing.
+gradient. So the backward pass computes the parts again. A step that was not split repeats nothing.
 """
 
 from __future__ import annotations
@@ -13,6 +12,7 @@ from typing import Any
 
 from probgraph.core.autodiff.grad import pull
 from probgraph.core.control_flow.loop import Steps
+from probgraph.core.control_flow.tracing import run_loop
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import constant, placeholder
 from probgraph.core.graph.node import Node, Op
@@ -22,8 +22,7 @@ from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.elementwise import where
 from probgraph.core.primitives.identity import Identity, results, stop_gradient
-from probgraph.core.primitives.shapes import as_length
-from probgraph.core.solvers.common import closed, run
+from probgraph.core.solvers.common import trace_body
 
 # (state, k, n) -> the state after the k-th of n equal parts, and whether that part was accurate
 Part = Callable[[list[Node], Node, Node], tuple[list[Node], Node]]
@@ -32,9 +31,10 @@ _CHECKPOINT_SPACING = 16  # a power of two
 
 
 def refine(part: Part, start: list[Node], wanted: Node, max_parts: int) -> tuple[list[Node], Node]:
-    """The state after the fewest of 1, 2, 4, ... parts that are all accurate, and whether any are.
+    """Take a step in 1, 2, 4, ... parts until all are accurate.
 
-    Unless `wanted` holds, nothing is computed and the step has failed.
+    Returns the new state, and whether at most `max_parts` parts were enough. Unless `wanted` holds,
+    nothing is computed and the step has failed.
     """
     one = constant(1, INT)
 
@@ -42,7 +42,7 @@ def refine(part: Part, start: list[Node], wanted: Node, max_parts: int) -> tuple
         state, accurate = part(arguments[2:], *arguments[:2])
         return [*state, accurate]
 
-    body, parameters = closed(flat, [one, one, *start])
+    body, parameters = trace_body(flat, [one, one, *start])
 
     def attempt(_: Node, states: list[Node], __: object) -> tuple[list[Node], list[Node], Node]:
         count = 2 * states[0] + (states[0] == 0)
@@ -51,12 +51,16 @@ def refine(part: Part, start: list[Node], wanted: Node, max_parts: int) -> tuple
             *state, accurate = body(astype(k, INT), count, *states[:-1], *parameters)
             return [*state, accurate], [], ~accurate
 
-        *state, accurate = run(advance, _range(0, count, max_parts), [*start, constant(False)])
+        *state, accurate = run_loop(
+            advance, Steps.between(0, count, max_parts), [*start, constant(False)]
+        )
         return [count, *state, accurate], [], accurate
 
     tries = max_parts.bit_length()
     first = [constant(0, INT), *start, constant(False)]
-    count, *end, accurate = run(attempt, _range(0, where(wanted, tries, 0), tries), first)
+    count, *end, accurate = run_loop(
+        attempt, Steps.between(0, where(wanted, tries, 0), tries), first
+    )
     op = Divided(Body(body.arguments, body.outputs[:-1]), max_parts)
     taken = Stored()(where(accurate, count, 0))
     return results(op(*map(stop_gradient, end), taken, *start, *parameters)), accurate
@@ -108,7 +112,9 @@ class Divided(Op):
                 return [*state, *kept], [], None
 
             base = [where(is_stale, *pair) for pair in zip(start, saved)]
-            ahead = run(forward, _range(where(is_stale, 0, mark), k, self.max_parts), base * 2)
+            ahead = run_loop(
+                forward, Steps.between(where(is_stale, 0, mark), k, self.max_parts), base * 2
+            )
             point = dict(zip(inner, [k, count, *ahead[:size], *parameters]))
             point |= {seed: cotangents[i] for i, seed in seeds.items()}
             found = zip(pulled, substitute([*pulled.values()], point))
@@ -119,7 +125,9 @@ class Divided(Op):
             )
 
         first = [zeros_like(operands[i]) if i >= size or g[i] is None else g[i] for i in pulled]
-        last = run(back, _range(0, count, self.max_parts, reverse=True), [*start, *first])
+        last = run_loop(
+            back, Steps.between(0, count, self.max_parts, reverse=True), [*start, *first]
+        )
         found = dict(zip(pulled, last[size:]))
         return [*[None] * (size + 1), *map(found.get, range(len(operands)))]
 
@@ -139,7 +147,3 @@ class Divided(Op):
             if (reached := {i for i in pulled if i < len(outputs)}) <= live:
                 return seeds, {i: zeros_like(operands[i]) for i in seeds} | pulled
             live |= reached
-
-
-def _range(start: Node | int, stop: Node, bound: int, reverse: bool = False) -> Steps:
-    return Steps(as_length(bound), as_length(start), as_length(stop), reverse)

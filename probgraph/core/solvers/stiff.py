@@ -22,14 +22,14 @@ from probgraph.core.graph.leaves import Constant, placeholder
 from probgraph.core.graph.node import Node, intern, toposort
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import Type
-from probgraph.core.primitives import reductions
 from probgraph.core.primitives.creation import full_like
 from probgraph.core.primitives.elementwise import isfinite
 from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.primitives.identity import results
 from probgraph.core.solvers import adaptive
-from probgraph.core.solvers.common import Outcome, closed, every
+from probgraph.core.solvers.common import Outcome, all_true, trace_body
 from probgraph.core.solvers.problem import Problem
+from probgraph.core.solvers.runge_kutta import Slope
 from probgraph.imports import importing
 
 
@@ -85,10 +85,10 @@ class Kvaerno(JaxOp):
         return [*new, *errors]
 
     def vjp(self, node: Node, g: Any, wanted: Sequence[bool]) -> Sequence[Node | None]:
-        """NaN unless all is finite, without running the linear solver that would raise."""
+        """The derivative, or NaN if any value is not finite, where Diffrax's solver would raise."""
         parts = [*results(node), *(x for x in g if x is not None)]
         found = cond(
-            every([reductions.all(isfinite(x)) for x in parts]),
+            all_true(isfinite(x) for x in parts),
             lambda: JaxOp.vjp(self, node, g, wanted),
             lambda: [full_like(x, jnp.nan) if w else None for x, w in zip(node.inputs, wanted)],
         )
@@ -98,7 +98,7 @@ class Kvaerno(JaxOp):
 def _weighted_norm(h: Any, bounds: list[tuple[Any, Any]], changes: Any) -> Any:
     """The largest change, as a multiple of the sum of its absolute and relative bounds.
 
-    One far within them counts as none, or rounding noise that grew would be taken for divergence.
+    A change far within them counts as zero, so that rounding noise is not taken for divergence.
     """
     sizes = []
     for (absolute, relative), change in zip(bounds, jax.tree.leaves(changes), strict=True):
@@ -113,9 +113,9 @@ def solve(problem: Problem) -> Outcome:
         raise ImportError("method='kvaerno5' needs Diffrax: pip install 'probgraph[stiff]'")
 
     def step(
-        slope: adaptive.Slope, y: list[Node], t: Node, h: Node, atol: list[Node]
+        slope: Slope, y: list[Node], t: Node, h: Node, atol: list[Node]
     ) -> tuple[list[Node], list[Node]]:
-        body, parameters = closed(lambda x: slope(x[1:], x[0]), [t, *y])
+        body, parameters = trace_body(lambda x: slope(x[1:], x[0]), [t, *y])
         found = results(Kvaerno(body, problem.rtol)(*atol, h, t, *y, *parameters))
         return found[: len(y)], found[len(y) :]
 

@@ -1,14 +1,16 @@
-"""Reading a right-hand side for the places where it jumps, bends or peaks.
+"""Finding the places where the right-hand side of an ODE jumps, has a kink, or peaks.
 
-Each discontinuous node, such as a comparison or a floor, is replaced by a mode: a value that is
-held over a step, so that what is integrated is smooth. A landmark is a value that changes where a
-function of time turns, so that no step passes a peak, or two crossings of one level, unseen.
+A switch is a discontinuous node, such as a comparison or a floor. It is replaced by a mode: a value
+that is held over a step, so that what is integrated is smooth. A breakpoint is a value that changes
+where a function of time turns, so that no step misses a peak, or two crossings of one level.
+
+No mode can be put inside a wrapped JAX function or a while loop. Jumps there are only detected.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -57,9 +59,9 @@ class Switch(NamedTuple):
     Attributes:
         mode: The placeholder that stands for it.
         value: What the mode should be.
-        gap: A smooth function whose level marks the jump: a - b for a < b, or x for floor(x).
+        gap: The smooth event function that marks the jump: a - b for a < b, or x for floor(x).
         on_state: Whether it depends on the state, and not on the time alone.
-        knots: How many jumps it is known to have room for.
+        knots: How many jumps to allow steps for, such as the length of a table.
     """
 
     mode: Node
@@ -69,16 +71,16 @@ class Switch(NamedTuple):
     knots: Node | int
 
 
-class Reader:
-    """Finds the switches and the landmarks of graphs in the placeholders `y` and `t`."""
+class SwitchFinder:
+    """Finds the switches and the breakpoints of graphs in the placeholders `y` and `t`."""
 
     def __init__(self, y: Sequence[Node], t: Node) -> None:
         self.switches: list[Switch] = []
-        self.landmarks: list[Node] = []
+        self.breakpoints: list[Node] = []
         self.hidden_jump: str | None = None  # why there is no derivative, if there is none
         self._t = t
         self._varying, self._on_state = {*y, t}, set(y)
-        self._monotone, self._watched = {t}, set[Node]()
+        self._monotone, self._visited = {t}, set[Node]()
         self._smooth: dict[Node, Node] = {}
 
     def smooth(self, outputs: Sequence[Node]) -> list[Node]:
@@ -117,22 +119,22 @@ class Reader:
     def _replace(self, node: Node, decides: bool) -> Node:
         op, on_state = node.op, node in self._on_state
         if isinstance(op, Cond):
-            return self._in_branches(node)
+            return self._smooth_branches(node)
         if isinstance(op, Loop) and LoopSpec.of(node).until is None:
-            return self._unrolled(node)
+            return self._unroll(node)
         if isinstance(op, Loop | Wrapped):
-            self._look_inside(node)
+            self._check_opaque(node)
         if _jumps(node):
             return self._switch(node)
         # Error control deals with a kink in the state, unless it hides a jump, as in |y| < w.
-        if _bends(node) and (decides or not on_state):
+        if _has_kink(node) and (decides or not on_state):
             return self.smooth([_piecewise(node)])[0]
         if op in _WAVES and on_state and decides:  # a phase may go round many times in a step
             self.smooth([_quarter_turns(node)])
         if op.label in _SIGMOIDS and not on_state:
-            self.landmarks.append(node.inputs[0] > 0)
+            self.breakpoints.append(node.inputs[0] > 0)
         if _can_peak(node):
-            self._watch(node.inputs[1:] if op is ew.divide else node.inputs)
+            self._add_breakpoints(node.inputs[1:] if op is ew.divide else node.inputs)
         return node
 
     def _switch(self, node: Node) -> Node:
@@ -157,34 +159,34 @@ class Reader:
         else:
             gap = a
         self.switches.append(Switch(mode, node, gap, node in self._on_state, knots))
-        self._watch([gap] if op in _COMPARISONS else node.inputs)
+        self._add_breakpoints([gap] if op in _COMPARISONS else node.inputs)
         return mode
 
-    def _watch(self, arguments: Sequence[Node]) -> None:
-        """Add landmarks between which what these read of the time only rises or only falls."""
-        for node in toposort(arguments, stop=self._watched.__contains__):
-            if node in self._watched:
+    def _add_breakpoints(self, arguments: Sequence[Node]) -> None:
+        """Add breakpoints between which every function of time in these graphs is monotone."""
+        for node in toposort(arguments, stop=self._visited.__contains__):
+            if node in self._visited:
                 continue
-            self._watched.add(node)
+            self._visited.add(node)
             self._classify(node)
             is_of_time = node in self._varying and node not in self._on_state
             if not is_of_time or node in self._monotone or not _is_real(node):
                 continue
             if node.op in _WAVES:
-                self.landmarks.append(_quarter_turns(node))
+                self.breakpoints.append(_quarter_turns(node))
             elif _may_turn(node, self._varying):
                 try:
-                    self.landmarks.append(jvp(node, self._t, 1.0) > 0)
+                    self.breakpoints.append(jvp(node, self._t, 1.0) > 0)
                 except NotImplementedError:  # code from outside the graph, with no derivative
                     continue
 
-    def _look_inside(self, node: Node) -> None:
-        """Refuse a jump in time that no mode can stand for, and note one on the state."""
-        follows = [(x in self._varying) + (x in self._on_state) for x in node.inputs]
+    def _check_opaque(self, node: Node) -> None:
+        """In a wrapped function or a while loop, refuse a jump in time and note any other."""
+        depends = [(x in self._varying) + (x in self._on_state) for x in node.inputs]
         if isinstance(node.op, Wrapped):
-            place, found = f"wrap_jax ({node.op.label})", in_wrapped(node, follows)
+            place, found = f"wrap_jax ({node.op.label})", _jumps_in_wrapped(node, depends)
         else:
-            place, found = "a while loop", in_while_loop(node, follows, _jumps)
+            place, found = "a while loop", _jumps_in_while_loop(node, depends)
         advice = "Compute that part outside with probgraph, as in y > 8 or pg.interp(t, ...)"
         if TIME in found:
             raise ValueError(
@@ -197,7 +199,7 @@ class Reader:
                 f"state of odeint. {advice}"
             )
 
-    def _in_branches(self, node: Node) -> Node:
+    def _smooth_branches(self, node: Node) -> Node:
         """A `cond` whose branches read modes. It still computes only one of them."""
         condition, *operands = node.inputs
         branches = [self.smooth(body(*operands)) for body in node.op.bodies]
@@ -206,7 +208,7 @@ class Reader:
         chosen = choose(condition, {new: old for old, new in inner.items()}, closed)
         return chosen[0].inputs[0]
 
-    def _unrolled(self, node: Node) -> Node:
+    def _unroll(self, node: Node) -> Node:
         """A loop that holds jumps, written out so that each step has modes of its own."""
         spec = LoopSpec.of(node)
         if not any(map(_jumps, every_node(spec.outputs))):
@@ -243,7 +245,7 @@ def _jumps(node: Node) -> bool:
     return (is_step or is_search) and _is_real(node.inputs[0])
 
 
-def _bends(node: Node) -> bool:
+def _has_kink(node: Node) -> bool:
     is_kink = node.op in _KINKS or isinstance(node.op, Interp | reductions.Max | reductions.Min)
     return is_kink and _is_real(node.inputs[0])
 
@@ -290,83 +292,93 @@ def _piecewise(node: Node) -> Node:
     return astype(values[left] + rise * (x - knots[left]), node.dtype)
 
 
-# What a value follows. One that is computed from several follows the last of them in this order.
+# What a value depends on. One that is computed from several takes the greatest of their levels.
 NOTHING, TIME, STATE = range(3)
 
-_JUMPS = {"lt", "le", "gt", "ge", "lt_to", "le_to", "sign", "floor", "ceil", "round", "rem"}
-_JUMPS |= {"argmax", "argmin"}
+_JAX_JUMPS = {"lt", "le", "gt", "ge", "lt_to", "le_to", "sign", "floor", "ceil", "round", "rem"}
+_JAX_JUMPS |= {"argmax", "argmin"}
 # JAX's functions that compare only to choose between formulas that meet.
-_CONTINUOUS = {"_interp", "_ndtr", "expm", "_solve", "solve", "inv", "det", "hypot", "elu", "selu"}
-_CONTINUOUS |= {"leaky_relu", "sinc"}
+_JAX_CONTINUOUS = {
+    "_interp",
+    "_ndtr",
+    "expm",
+    "_solve",
+    "solve",
+    "inv",
+    "det",
+    "hypot",
+    "elu",
+    "selu",
+}
+_JAX_CONTINUOUS |= {"leaky_relu", "sinc"}
 
 
-def in_wrapped(node: Node, follows: Sequence[int]) -> set[int]:
-    """What the jumps of a wrapped function follow, given what its operands do."""
+def _jumps_in_wrapped(node: Node, depends: Sequence[int]) -> set[int]:
+    """What the jumps in a wrapped function depend on, given what its operands do."""
     traced = node.op.outline(node.inputs, lambda f, *xs: make_jaxpr(f)(*xs))
-    return set(_in_jaxpr(traced, follows))
+    return set(_jumps_in_jaxpr(traced, depends))
 
 
-def _in_jaxpr(jaxpr: Any, arguments: Sequence[int]) -> Iterator[int]:
+def _jumps_in_jaxpr(jaxpr: Any, arguments: Sequence[int]) -> Iterator[int]:
     with importing:
         from jax.extend.core import Literal, jaxprs_in_params  # which is slow to import
 
     # The operands that a branch or a loop does not take come first.
-    follows = dict(zip(reversed(jaxpr.invars), reversed(arguments)))
+    depends = dict(zip(reversed(jaxpr.invars), reversed(arguments)))
     for equation in needed(jaxpr.eqns, jaxpr.outvars):
-        own = [NOTHING if isinstance(x, Literal) else follows.get(x, 0) for x in equation.invars]
+        own = [NOTHING if isinstance(x, Literal) else depends.get(x, 0) for x in equation.invars]
         name, level = equation.primitive.name, max(own, default=NOTHING)
-        follows |= dict.fromkeys(equation.outvars, level)
-        if _is_jump(equation):
+        depends |= dict.fromkeys(equation.outvars, level)
+        if _is_jax_jump(equation):
             yield level
-        if name in ("scan", "while"):  # a carry comes to follow whatever the loop reads
+        if name in ("scan", "while"):  # a carry comes to depend on whatever the loop reads
             own = [level] * len(own)
         # Error control deals with a kink in the state, and a custom rule vouches for a derivative.
-        is_continuous = name.startswith("custom_") or equation.params.get("name") in _CONTINUOUS
+        is_continuous = name.startswith("custom_") or equation.params.get("name") in _JAX_CONTINUOUS
         for inner in jaxprs_in_params(equation.params):
-            yield from (x for x in _in_jaxpr(inner, own) if x == TIME or not is_continuous)
+            yield from (x for x in _jumps_in_jaxpr(inner, own) if x == TIME or not is_continuous)
 
 
-def _is_jump(equation: Any) -> bool:
+def _is_jax_jump(equation: Any) -> bool:
     if not equation.invars or not jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating):
         return False
     if equation.primitive.name == "convert_element_type":
         return not jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact)
-    return equation.primitive.name in _JUMPS
+    return equation.primitive.name in _JAX_JUMPS
 
 
-def in_while_loop(node: Node, follows: Sequence[int], jumps: Callable[[Node], bool]) -> set[int]:
-    """What the jumps of a loop with a stop flag follow, given what its operands do."""
-    spec, levels = LoopSpec.of(node), dict(zip(node.inputs, follows))
+def _jumps_in_while_loop(node: Node, depends: Sequence[int]) -> set[int]:
+    """What the jumps in a loop with a stop flag depend on, given what its operands do."""
+    spec, levels = LoopSpec.of(node), dict(zip(node.inputs, depends))
     anywhere, on_state = (
-        _moving_jumps(spec, {x for x in levels if levels[x] >= least}, jumps)
-        for least in (TIME, STATE)
+        _moving_jumps(spec, {x for x in levels if levels[x] >= least}) for least in (TIME, STATE)
     )
     return {STATE if x in on_state else TIME for x in anywhere}
 
 
-def _moving_jumps(spec: LoopSpec, sources: set[Node], jumps: Callable[[Node], bool]) -> set[Node]:
-    """The jumps in a loop's numbers that move with some of its operands.
+def _moving_jumps(spec: LoopSpec, sources: set[Node]) -> set[Node]:
+    """The discontinuous nodes in a loop's body that depend on the operands in `sources`.
 
-    The stop is one too, unless it watches an iteration that reads them: that has converged.
+    The stop flag counts too, unless it tests the convergence of an iteration that reads them.
     """
     assert spec.until is not None
     reads = [x for x, outer in (spec.consts | spec.xs).items() if outer in sources]
     starts = [x for x, carry in spec.carries.items() if carry.init in sources]
-    moving, driven = _reached(spec, [*reads, *starts]), _reached(spec, reads)
+    moving, driven = _loop_dependents(spec, [*reads, *starts]), _loop_dependents(spec, reads)
     numbers = [carry.update for x, carry in spec.carries.items() if x.dtype != bool] + spec.ys
     flags = [spec.carries[x].update for x in toposort(numbers) if x in spec.carries]
     found = {
         x
         for x in moving.intersection(toposort([*numbers, *flags]))
-        if jumps(x) or any(any(map(jumps, every_node(body.outputs))) for body in x.op.bodies)
+        if _jumps(x) or any(any(map(_jumps, every_node(body.outputs))) for body in x.op.bodies)
     }
     watched = set(toposort([spec.until])) & driven
     converges = any(x.type.is_inexact and x in watched for x in spec.carries)
     return found | {spec.until} if spec.until in moving and not converges else found
 
 
-def _reached(spec: LoopSpec, arguments: Sequence[Node]) -> set[Node]:
+def _loop_dependents(spec: LoopSpec, arguments: Sequence[Node]) -> set[Node]:
     """The nodes of a loop's body that depend on these arguments, at this step or an earlier one."""
     found = dependents(toposort(spec.outputs), arguments)
     more = [x for x, carry in spec.carries.items() if carry.update in found and x not in found]
-    return _reached(spec, [*arguments, *more]) if more else found
+    return _loop_dependents(spec, [*arguments, *more]) if more else found

@@ -12,7 +12,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.solvers import dormand_prince, refinement, runge_kutta
+from probgraph.core.solvers import adaptive, refinement, runge_kutta
 from probgraph.core.solvers.common import every, largest
 from probgraph.core.solvers.problem import Field, Point, Problem
 from probgraph.models.epidemics import compartments as structure
@@ -137,7 +137,7 @@ def _between_events(
     """Adaptive steps, for rates that jump within a day or come in pulses."""
     times, spare = pg.astype(pg.arange(days + 1), float), 4096 + days * max_steps // 16
     problem = Problem(field, [*start, *counters], times, rows, _ADAPTIVE_RTOL, None, 1, spare)
-    outcome = dormand_prince.solve(problem)
+    outcome = adaptive.solve(problem)
     sizes, totals = outcome.values[: len(start)], outcome.values[len(start) :]
     path = [
         *sizes,
