@@ -17,7 +17,7 @@ from probgraph.core.runtime import devices
 from probgraph.core.runtime.xla import double_precision
 from probgraph.inference import options
 from probgraph.inference.results import diagnostics
-from probgraph.inference.target import Evaluate, Target
+from probgraph.inference.target import Evaluate, Target, TargetData
 
 FEWEST_ROWS = 32
 LARGE = 2**20  # entries, from which a matrix is worth dividing even if it is not tall
@@ -33,7 +33,7 @@ def place(target: Target, mesh: Mesh, split: str) -> Target:
     options.choice("split", split, ("chains", "data"))
     divide = split == "data" and mesh.size > 1
     placed = laid_out(target, mesh, divide)
-    if divide and (message := _shortfall(target.data, placed.data)):
+    if divide and (message := _shortfall(target.data.arrays, placed.data.arrays)):
         diagnostics.warn(message)
     return placed
 
@@ -59,11 +59,11 @@ def laid_out(target: Target, mesh: Mesh, divide: bool) -> Target:
         body, axes = _divided(target.evaluate.body, mesh)
         target = target._replace(evaluate=Evaluate(body))
     with double_precision():
-        data: list[Any] = [
+        arrays = tuple(
             devices.split(x, mesh, axes[i]) if i in axes else devices.placed(x, mesh)
-            for i, x in enumerate(target.data)
-        ]
-    return target._replace(data=tuple(data))
+            for i, x in enumerate(target.data.arrays)
+        )
+        return target._replace(data=TargetData(devices.placed(target.data.centring, mesh), arrays))
 
 
 def _divided(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
@@ -83,7 +83,7 @@ def _divided(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
     chosen = _compatible(flows)
     axes = {flow.source: flow.axes[flow.source] for flow in chosen}
     partitioned = Body(body.arguments, sharding.partitioned(body.outputs, chosen, mesh))
-    return partitioned, {i: axes[x] for i, x in enumerate(arrays, start=1) if x in axes}
+    return partitioned, {i: axes[x] for i, x in enumerate(arrays) if x in axes}
 
 
 def _worthwhile(flows: Sequence[sharding.Flow], unknown: set[Node]) -> list[sharding.Flow]:

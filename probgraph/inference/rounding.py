@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from probgraph.core.runtime import devices, xla
 from probgraph.inference.placement import laid_out
-from probgraph.inference.target import Target, target_of
+from probgraph.inference.target import Target, TargetData, target_of
 from probgraph.ppl.density.joint import Density
 
 # At this d, rounding rejects 4% of proposals and moves a mean by up to 0.07 deviations, which is
@@ -80,9 +80,10 @@ def _values(
 ) -> np.ndarray:
     """The log densities in batches, as the sampler computes them, since that sets a sum's order."""
 
-    def values(points: Any, centrings: Any, data: Any) -> Any:
+    def values(points: Any, centrings: Any, arrays: Any) -> Any:
         def value(row: Any) -> Any:
-            return target.evaluate(row[0], (row[1], *data))[0]
+            point, centring = row
+            return target.evaluate(point, TargetData(centring, arrays))[0]
 
         return jax.lax.map(value, (points, centrings), batch_size=AT_ONCE)
 
@@ -90,6 +91,6 @@ def _values(
         rows = points, centrings
         if mesh is not None:
             target, rows = laid_out(target, mesh, divide=True), devices.placed(rows, mesh)
-        arguments = (*rows, target.data[1:])
+        arguments = (*rows, target.data.arrays)
         found = xla.compile_function(values, *arguments)(*arguments)
     return devices.to_host(found).astype(float)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,13 @@ from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.rewrites.constants import without_offset
 
 
+class TargetData(NamedTuple):
+    """The arrays that a log density takes as arguments, so that none is compiled into it."""
+
+    centring: Any  # how far each entry of a location-scale latent is centred, from 0 to 1
+    arrays: tuple[Any, ...]  # the model's data and constants
+
+
 class Target(NamedTuple):
     """A log density on R^size.
 
@@ -30,13 +37,13 @@ class Target(NamedTuple):
             gradient-free sampler leaves the gradient out.
         data: Arrays that are passed as arguments rather than compiled in.
         blame: `position -> text` that names the terms that are not finite there.
-        recentring: Offers other coordinates, which the first array of the data then sets.
+        recentring: Offers other coordinates, which `data.centring` then sets.
         offset: What `evaluate` leaves out of the log density, to keep the digits of float32.
     """
 
     size: int
-    evaluate: Callable[[jax.Array, tuple[jax.Array, ...]], tuple[jax.Array, ...]]
-    data: tuple[np.ndarray, ...]
+    evaluate: Callable[[jax.Array, TargetData], tuple[jax.Array, ...]]
+    data: TargetData
     blame: Callable[[np.ndarray], str]
     recentring: Recentring | None = None
     offset: float = 0.0
@@ -48,8 +55,9 @@ class Evaluate:
 
     body: Body
 
-    def __call__(self, position: jax.Array, data: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return tuple(map(jax.numpy.asarray, self.body.lower(position, *unpadded(data))))
+    def __call__(self, position: jax.Array, data: TargetData) -> tuple[jax.Array, ...]:
+        outputs = self.body.lower(position, data.centring, *unpadded(data.arrays))
+        return tuple(map(jax.numpy.asarray, outputs))
 
 
 def require_continuous(density: Density) -> None:
@@ -75,7 +83,7 @@ def target_of(density: Density, gradient: bool = True, dtype: DTypeLike = "float
     return Target(
         density.position.size,
         Evaluate(program.body),
-        (np.ones(density.centring.shape, dtype), *program.constants),
+        TargetData(np.ones(density.centring.shape, dtype), tuple(program.constants)),
         functools.partial(starts.explain_failure, density, gradient=gradient, is_single=is_single),
         Recentring(density) if density.centring.size else None,
         offset,

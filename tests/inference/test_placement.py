@@ -205,7 +205,9 @@ def test_a_tall_product_is_one_matmul_in_full_precision():
 
 def test_chains_get_copies_and_other_splits_are_refused():
     target, mesh = target_of(Density(logistic()[0])), devices.mesh_of(4)
-    for copy, array in zip(place(target, mesh, "chains").data, target.data, strict=True):
+    for copy, array in zip(
+        *map(jax.tree.leaves, (place(target, mesh, "chains").data, target.data)), strict=True
+    ):
         assert copy.is_fully_replicated
         assert len(copy.devices()) == 4
         assert copy.dtype == array.dtype
@@ -255,7 +257,9 @@ def test_a_large_matrix_stays_divided_when_its_product_is_gathered():
     target = target_of(Density(m))
     divided, points = place(target, devices.mesh_of(4), "data"), points_for(target)
     *found, text = run(divided, points)
-    assert [x.padded.shape for x in divided.data if isinstance(x, devices.Split)] == [(16_388, 64)]
+    assert [x.padded.shape for x in divided.data.arrays if isinstance(x, devices.Split)] == [
+        (16_388, 64)
+    ]
     assert largest_exchange(text) <= len(points) * 16_388
     for ours, whole in zip(found, run(target, points)):
         np.testing.assert_allclose(ours, whole, rtol=1e-9)

@@ -12,7 +12,7 @@ from scipy import stats
 import probgraph as pg
 from benchmarks.nuts.posteriors import Moments, faults
 from probgraph import distributions as dist
-from probgraph.inference.mcmc.backends.threads import Chain
+from probgraph.inference.mcmc.backends.threads import HamiltonianChain
 
 pytestmark = pytest.mark.filterwarnings("error::probgraph.SamplingWarning")
 ROOT = Path(__file__).parents[2]
@@ -200,7 +200,7 @@ def test_no_ess_is_claimed_for_stuck_chains():
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_returns_the_draws_so_far(monkeypatch, threads):
-    run, pressed = Chain.run, []
+    run, pressed = HamiltonianChain.run, []
 
     def interrupting(chain, draws, plan):
         for count in run(chain, draws, plan):
@@ -208,7 +208,7 @@ def test_ctrl_c_returns_the_draws_so_far(monkeypatch, threads):
                 pressed.append(_thread.interrupt_main())
             yield count
 
-    monkeypatch.setattr(Chain, "run", interrupting)
+    monkeypatch.setattr(HamiltonianChain, "run", interrupting)
     with pytest.warns(pg.SamplingWarning, match="Interrupted"):
         kept = draws_of(sample(line(), draws=1_000_000, threads=threads))["slope"]
     assert 1000 < kept.shape[1] < 1_000_000
@@ -235,11 +235,11 @@ def in_fresh_process(code):
 def test_the_chunk_compiles_to_one_kernel():
     text = in_fresh_process("""
 from probgraph import models
-from probgraph.inference.mcmc.kernel import Kernel
+from probgraph.inference.mcmc.kernels.chunk import HamiltonianKernel
 from probgraph.inference.target import target_of
 from probgraph.ppl.density import Density
 model = models.seir([3, 8, 26, 76, 225, 298], population=763, kind="prevalence")
-print(Kernel(target_of(Density(model)), 10, "auto").run.as_text())
+print(HamiltonianKernel(target_of(Density(model)), 10, "auto").run.as_text())
 """)
     entry = text[text.index("\nENTRY") :]
     assert " while(" in text

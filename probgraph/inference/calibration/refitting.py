@@ -22,7 +22,7 @@ from probgraph.inference.smc.filtering import MOST_SPREAD
 from probgraph.inference.smc.sampling import check_effort
 from probgraph.inference.smc.sampling import run_chains as run_particle_chains
 from probgraph.inference.smc.target import NoisyTarget
-from probgraph.inference.target import Target, require_continuous
+from probgraph.inference.target import Target, TargetData, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import Density
@@ -125,7 +125,7 @@ class McmcRefitter:
         target = Target(
             density.position.size,
             self._evaluate,
-            (np.ones(density.centring.shape), *data.values(), *self._program.constants),
+            TargetData(np.ones(density.centring.shape), (*data.values(), *self._program.constants)),
             lambda at: starts.explain_failure(
                 Density(self._model.with_data(data)), at, self._gradient
             ),
@@ -141,8 +141,9 @@ class McmcRefitter:
         latents = self._latents(run.positions, [run.coordinates, *data.values()], seed)
         return FitDraws(latents, doubts_from(run.stats))
 
-    def _evaluate(self, position: jax.Array, data: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return tuple(map(jax.numpy.asarray, self._program.body.lower(position, *data)))
+    def _evaluate(self, position: jax.Array, data: TargetData) -> tuple[jax.Array, ...]:
+        outputs = self._program.body.lower(position, data.centring, *data.arrays)
+        return tuple(map(jax.numpy.asarray, outputs))
 
 
 class ParticleRefitter:

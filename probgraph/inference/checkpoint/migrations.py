@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 # An old key maps to its new one, or to that and the renames within its value.
 Renames = Mapping[str, "str | tuple[str, Renames]"]
 
@@ -109,9 +111,30 @@ def migrate(contents: dict[str, Any], version: int) -> dict[str, Any]:
 
 def _from_version_1(contents: dict[str, Any]) -> dict[str, Any]:
     """Version 1 had other keys, and recorded neither rules nor coordinates."""
-    state = _STATES[contents["settings"]["sampler"]]
-    renamed = _rename(contents, {"witnesses": "probes", "state": ("state", state)})
+    renames = _STATES[contents["settings"]["sampler"]]
+    renamed = _rename(contents, {"witnesses": "probes", "state": ("state", renames)})
+    if renamed["state"] is not None and renames in (_HAMILTONIAN, _VECTORIZED):
+        _regroup_warmup(renamed["state"], is_vectorized=renames is _VECTORIZED)
     return {**renamed, "rules": list(_RULES_OF_VERSION_1), "coordinates": None}
+
+
+def _regroup_warmup(state: dict[str, Any], is_vectorized: bool) -> None:
+    """Version 1 had a warm-up record of its own for each back end."""
+    warmup = state["warmup"]
+    chains = warmup.setdefault("chains", {})
+    chains.update({key: warmup.pop(key) for key in ("centring", "yeo_johnson")})
+    if is_vectorized:
+        state["gradient_count"] = warmup.pop("gradient_count")
+        if not chains["pooled"].any():
+            chains["metric"] = None
+        return
+    warmup["relocated"] = np.isin(np.arange(len(state["chains"])), warmup["relocated"])
+    windows, warmup["last_window"], warmup["energy_errors"] = warmup["last_window"], None, None
+    if windows:
+        keys = "positions", "gradients"
+        warmup["last_window"] = {key: np.array([x[key] for x in windows]) for key in keys}
+        # The sixth statistic is the largest energy error. The first five draws do not count.
+        warmup["energy_errors"] = np.concatenate([x["statistics"][5:, 5] for x in windows])
 
 
 def _rename(tree: Any, renames: Renames) -> Any:

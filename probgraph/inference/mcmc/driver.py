@@ -11,10 +11,13 @@ import numpy as np
 
 from probgraph.core.runtime import callbacks, xla
 from probgraph.imports import importing
-from probgraph.inference.mcmc.backends.threads import Draws, Plan
+from probgraph.inference.mcmc.backends.threads import (
+    HamiltonianBuffer,
+)
 from probgraph.inference.mcmc.methods import METHODS, Method
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.state import DrawPlan
 from probgraph.inference.target import Target, first_start
 
 if TYPE_CHECKING:
@@ -29,7 +32,7 @@ class Chains(NamedTuple):
 
     Attributes:
         positions: (chain, draw, size).
-        coordinates: The first array of the target's data, which says what the positions mean.
+        coordinates: The centring, which says what the positions mean.
         stats: Arrays of shape (chain, draw), under the names of ArviZ's `sample_stats`.
         info: Plain values that describe the run.
     """
@@ -78,18 +81,18 @@ def run_chains(
 
     def witness(name: str, positions: np.ndarray) -> None:
         if checkpoint is not None:
-            checkpoint.add_probe(name, method.restored(positions)[0], method.kernel.coordinates)
+            checkpoint.add_probe(name, method.restored(positions)[0], method.kernel.centring)
 
     runner = Runner(settings, checkpoint)
     with xla.double_precision(), callbacks.original_errors(), runner:
         if checkpoint is not None:
-            checkpoint.verify(method.evaluate, target.size, centred=len(method.kernel.coordinates))
+            checkpoint.verify(method.evaluate, target.size, centred=len(method.kernel.centring))
         seeds = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-        tuning, marks = runner.resume(lambda: _schema(settings))
-        if marks:
+        tuning, snapshots = runner.resume(lambda: _schema(settings))
+        if snapshots:
             chains: list[Any] = [method.chain(seed) for seed in seeds]
-            for chain, mark in zip(chains, marks):
-                chain.resume(mark)
+            for chain, snapshot in zip(chains, snapshots):
+                chain.resume(snapshot)
         else:
             chains = [_start(method, target, starts, *numbered) for numbered in enumerate(seeds)]
             witness("starts", np.array([chain.position for chain in chains]))
@@ -110,7 +113,7 @@ def run_chains(
     metric = max((chain.metric for chain in chains), key=lambda metric: metric.rank)
     return Chains(
         positions,
-        method.kernel.coordinates,
+        method.kernel.centring,
         stats,
         {
             "sampler": settings.sampler,
@@ -151,11 +154,11 @@ def _start(
 
 
 def _sample(
-    method: Method, runner: Runner, chains: list[Any], plan: Plan, count: int, more: More | None
-) -> tuple[np.ndarray, list[Draws], bool]:
+    method: Method, runner: Runner, chains: list[Any], plan: DrawPlan, count: int, more: More | None
+) -> tuple[np.ndarray, list[HamiltonianBuffer], bool]:
     """The positions that every chain has reached, their rooms, and whether those are all.
 
-    Further draws go on from the same marks, so they are those of a run that asked for them at once.
+    Further draws are those of a run that asked for them all at once.
     """
     make = functools.partial(method.draws, plan=plan)
     positions, draws = runner.rooms(make, count, method.kernel.size)
@@ -163,7 +166,7 @@ def _sample(
     with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():
         while True:
             runner.fill(chains, draws, plan, method.tuning)
-            extra = more(method.restored(positions)[0], method.kernel.coordinates) if more else 0
+            extra = more(method.restored(positions)[0], method.kernel.centring) if more else 0
             if not extra:
                 return positions, draws, True
             count += extra

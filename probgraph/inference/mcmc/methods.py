@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from probgraph.inference.mcmc.adaptation import covariance
-from probgraph.inference.mcmc.adaptation.covariance import SliceTuning
-from probgraph.inference.mcmc.adaptation.schedule import jitter_of
-from probgraph.inference.mcmc.adaptation.tuning import Tuning
-from probgraph.inference.mcmc.adaptation.warmup import Warmup
-from probgraph.inference.mcmc.backends.threads import Chain, Draws, Plan
+from probgraph.inference.mcmc.adaptation.covariance import SliceWarmupState
+from probgraph.inference.mcmc.adaptation.warmup import sampling_plan, warm_up
+from probgraph.inference.mcmc.backends.threads import (
+    HamiltonianBuffer,
+    HamiltonianChain,
+    SliceBuffer,
+    SliceChain,
+    ThreadedChains,
+)
 from probgraph.inference.mcmc.kernels import nuts
-from probgraph.inference.mcmc.kernels.chunk import Kernel
+from probgraph.inference.mcmc.kernels.chunk import HamiltonianKernel
 from probgraph.inference.mcmc.kernels.hmc import StaticTrajectory
-from probgraph.inference.mcmc.kernels.slice import SliceChain, SliceKernel, Sweeps
-from probgraph.inference.mcmc.kernels.yeo_johnson import unwarped
+from probgraph.inference.mcmc.kernels.metric import Metric
+from probgraph.inference.mcmc.kernels.slice import SliceKernel
+from probgraph.inference.mcmc.kernels.yeo_johnson import untransform
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.state import DrawPlan, WarmupState
 from probgraph.inference.target import Target
 
 OnCompile = Callable[[], object] | None
@@ -35,30 +42,42 @@ class Hamiltonian:
         self._settings, self._recentring = settings, target.recentring
         self._is_static = settings.sampler == "hmc"
         grow = StaticTrajectory(settings.leapfrog_steps) if self._is_static else nuts.grow
-        self.kernel = Kernel(target, settings.max_tree_depth, settings.metric, on_compile, grow)
-        self._unwarped = copy.copy(self.kernel)
+        self.kernel = HamiltonianKernel(
+            target, settings.max_tree_depth, settings.metric, on_compile, grow
+        )
+        self._untransformed = copy.copy(self.kernel)
 
-    def chain(self, seed: np.random.SeedSequence) -> Chain:
-        return Chain(self.kernel, seed)
+    def chain(self, seed: np.random.SeedSequence) -> HamiltonianChain:
+        return HamiltonianChain(self.kernel, seed)
 
-    def draws(self, positions: np.ndarray, plan: Plan) -> Draws:
-        return (_StaticDraws if self._is_static else Draws)(positions, plan)
+    def draws(self, positions: np.ndarray, plan: DrawPlan) -> HamiltonianBuffer:
+        return (_StaticDraws if self._is_static else HamiltonianBuffer)(positions, plan)
 
-    def warm_up(self, chains: Sequence[Any], runner: Runner, start: Any) -> Plan:
-        parts = chains, self._settings, runner, self.kernel, self._recentring
-        warmup = Warmup(*parts, start or Tuning())
-        warmup.run()
-        self.tuning = warmup.tuning
-        return Plan(self._settings.max_tree_depth, jitter=jitter_of(self._settings))
+    def warm_up(self, chains: Sequence[Any], runner: Runner, start: Any) -> DrawPlan:
+        def draw(state: WarmupState, length: int, plan: DrawPlan) -> list[HamiltonianBuffer]:
+            _, buffers = runner.rooms(lambda rows: self.draws(rows, plan), length, self.kernel.size)
+            runner.fill(chains, buffers, plan, state)
+            return buffers
+
+        backend, centring = ThreadedChains(self.kernel, chains, draw), self.kernel.centring
+        if start is None:
+            start = WarmupState.at(backend.get_state(centring, None))
+        else:  # the chains have resumed from their snapshots, and only the coordinates are stored
+            stored = start.chains
+            centring = centring if stored.centring is None else stored.centring
+            start = start._replace(chains=backend.get_state(centring, stored.transform))
+        self.tuning = warm_up(backend, start, self._settings, self._recentring)
+        backend.set_state(self.tuning.chains)
+        return sampling_plan(self.tuning, self._settings)
 
     def restored(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
         """Draws in the target's own coordinates, and what to take from their log densities."""
-        return unwarped(self.kernel.warp, positions)
+        return untransform(self.kernel.transform, positions)
 
     def evaluate(self, points: np.ndarray, centring: np.ndarray) -> np.ndarray:
         """A row of the log density and its gradient for each point, or NaN if not all is finite."""
-        self._unwarped.coordinates = centring
-        chain = Chain(self._unwarped, np.random.SeedSequence(0))
+        self._untransformed.set_coordinates(centring, None)
+        chain = HamiltonianChain(self._untransformed, np.random.SeedSequence(0))
         values = np.full((len(points), 1 + self.kernel.size), np.nan)
         for row, point in zip(values, points):
             if chain.place(point):
@@ -69,13 +88,13 @@ class Hamiltonian:
         return {
             "gradient_count": sum(chain.gradient_count for chain in chains),
             "warmup_draws": self.tuning.draws,
-            "relocated_chains": len(self.tuning.relocated),
+            "relocated_chains": int(self.tuning.relocated.sum()),
             "target_accept": self._settings.target_accept,
             "max_tree_depth": self._settings.max_tree_depth,
         }
 
 
-class _StaticDraws(Draws):
+class _StaticDraws(HamiltonianBuffer):
     def stats(self) -> dict[str, np.ndarray]:
         return {name: x for name, x in super().stats().items() if name != "tree_depth"}
 
@@ -92,12 +111,25 @@ class Slice:
     def chain(self, seed: np.random.SeedSequence) -> SliceChain:
         return SliceChain(self.kernel, seed)
 
-    def draws(self, positions: np.ndarray, plan: Plan) -> Draws:
-        return Sweeps(positions, plan)
+    def draws(self, positions: np.ndarray, plan: DrawPlan) -> HamiltonianBuffer:
+        return SliceBuffer(positions, plan)
 
-    def warm_up(self, chains: Sequence[Any], runner: Runner, start: Any) -> Plan:
-        self.tuning = covariance.warm_up(chains, self._settings, runner, start or SliceTuning())
-        return covariance.PLAN
+    def warm_up(self, chains: Sequence[Any], runner: Runner, start: Any) -> DrawPlan:
+        plan = DrawPlan(max_depth=0)  # a slice move has nothing to plan
+
+        def advance(state: SliceWarmupState, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
+            for chain in chains:
+                chain.metric = metric
+            make = functools.partial(SliceBuffer, plan=plan)
+            positions, buffers = runner.rooms(make, state.window_length, self.kernel.size)
+            runner.fill(chains, buffers, plan, state)
+            return positions, np.array([each.draw_stats.lp for each in buffers])
+
+        start, metric = start or SliceWarmupState(), chains[0].metric
+        self.tuning, metric = covariance.warm_up(advance, start, metric, self._settings)
+        for chain in chains:
+            chain.metric = metric
+        return plan
 
     def restored(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
         """Its draws are in the target's own coordinates already."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from probgraph.core.runtime import xla
 from probgraph.inference.devices import available_cores
-from probgraph.inference.mcmc.backends.buffer import Filled, Room
+from probgraph.inference.mcmc.backends.buffer import DrawBuffer, SavedDraws
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.progress import REFRESH_SECONDS, Stages
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from probgraph.inference.checkpoint import Checkpoint
     from probgraph.inference.checkpoint.schema import Schema
 
-R = TypeVar("R", bound=Room)
+R = TypeVar("R", bound=DrawBuffer)
 
 WORTH_THREADS = 0.002  # seconds of work below which handing it over costs more than it saves
 
@@ -31,9 +31,9 @@ class Runnable(Protocol):
 
     seconds_per_draw: float
 
-    def mark(self) -> Any: ...
+    def snapshot(self) -> Any: ...
 
-    def run(self, room: Any, plan: Any, /) -> Iterator[int]: ...
+    def run(self, buffer: Any, plan: Any, /) -> Iterator[int]: ...
 
 
 class Runner:
@@ -45,7 +45,7 @@ class Runner:
     def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
         self._chains, self._checkpoint = settings.chains, checkpoint
         self._began = time.perf_counter()
-        self._resumed: Sequence[Filled] = ()
+        self._resumed: Sequence[SavedDraws] = ()
         self._threads = min(settings.threads or available_cores(), settings.chains)
         self._pool = ThreadPoolExecutor(self._threads, "probgraph-chain")
         self._stop = threading.Event()
@@ -64,12 +64,12 @@ class Runner:
         return time.perf_counter() - self._began
 
     def resume(self, schema: Callable[[], Schema]) -> tuple[Any, list[Any]]:
-        """The checkpoint's tuning and marks, if it has any. Its draws go in the next `rooms`."""
+        """The checkpoint's tuning and snapshots, if any. Its draws go in the next `rooms`."""
         if self._checkpoint is None or (saved := self._checkpoint.load_state(schema())) is None:
             return None, []
         self._resumed = saved["chains"]
         self._began -= saved["seconds"]
-        return saved["warmup"], [each.mark for each in self._resumed]
+        return saved["warmup"], [each.snapshot for each in self._resumed]
 
     def announce(self, stage: str, draws_per_chain: int | None, done: int = 0) -> None:
         """Begin a new stage on the progress bar, of which each chain has `done` some."""
@@ -77,44 +77,50 @@ class Runner:
         self._bar.show(done * self._chains)
 
     def rooms(
-        self, make: Callable[[np.ndarray], R], count: int, size: int, after: Sequence[Room] = ()
+        self,
+        make: Callable[[np.ndarray], R],
+        count: int,
+        size: int,
+        after: Sequence[DrawBuffer] = (),
     ) -> tuple[np.ndarray, list[R]]:
-        """An array of (chain, `count`, `size`), and a room in it for each chain.
+        """An array of (chain, `count`, `size`), and a buffer in it for each chain.
 
         They begin with the draws in `after` or in the checkpoint, and keep any beyond `count`.
         """
-        earlier, self._resumed = self._resumed or [room.filled() for room in after], ()
-        lengths = [max(count, each.mark.count) for each in earlier] or [count] * self._chains
+        earlier, self._resumed = self._resumed or [buffer.save() for buffer in after], ()
+        lengths = [max(count, each.snapshot.count) for each in earlier] or [count] * self._chains
         positions = np.empty((self._chains, max(lengths), size))
         rooms = [make(rows[:length]) for rows, length in zip(positions, lengths)]
-        for room, filled in zip(rooms, earlier):
-            room.take_up(filled)
+        for buffer, saved in zip(rooms, earlier):
+            buffer.restore(saved)
         return positions[:, :count], rooms
 
     def fill(
-        self, chains: Sequence[Runnable], rooms: Sequence[Room], plan: object, tuning: object
+        self, chains: Sequence[Runnable], rooms: Sequence[DrawBuffer], plan: object, tuning: object
     ) -> None:
-        """Run each chain until its room is full. An exception stops them all.
+        """Run each chain until its buffer is full. An exception stops them all.
 
         `tuning` is the rest of the sampler's state, from which it would come straight back here.
         """
         checkpoint = self._checkpoint
-        if checkpoint is not None and any(room.count < len(room.positions) for room in rooms):
-            for chain, room in zip(chains, rooms):
-                room.mark = room.mark or chain.mark()
+        if checkpoint is not None and any(buffer.count < len(buffer.positions) for buffer in rooms):
+            for chain, buffer in zip(chains, rooms):
+                buffer.snapshot = buffer.snapshot or chain.snapshot()
             checkpoint.set_state(
                 lambda: {
                     "warmup": tuning,
-                    "chains": [room.filled() for room in rooms],
+                    "chains": [buffer.save() for buffer in rooms],
                     "seconds": self.seconds,
                 }
             )
-        turns = deque(chain.run(room, plan) for chain, room in zip(chains, rooms))
-        seconds = sum(c.seconds_per_draw * len(room.positions) for c, room in zip(chains, rooms))
+        turns = deque(chain.run(buffer, plan) for chain, buffer in zip(chains, rooms))
+        seconds = sum(
+            c.seconds_per_draw * len(buffer.positions) for c, buffer in zip(chains, rooms)
+        )
         shown = self._bar.count
 
         def report() -> None:
-            self._bar.show(shown + sum(room.count for room in rooms))
+            self._bar.show(shown + sum(buffer.count for buffer in rooms))
             if checkpoint is not None:
                 checkpoint.maybe_save()
 

@@ -6,51 +6,83 @@ docs/inference/checkpoints.md: changing one takes a new version and a migration.
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from probgraph.inference.checkpoint.schema import Many, Nullable, Record, Schema
-from probgraph.inference.mcmc.adaptation import vectorized
-from probgraph.inference.mcmc.adaptation.covariance import SliceTuning
-from probgraph.inference.mcmc.adaptation.fisher import Pairs
-from probgraph.inference.mcmc.adaptation.tuning import Tuning, Window
-from probgraph.inference.mcmc.backends.batch import Stance
-from probgraph.inference.mcmc.backends.buffer import Filled
-from probgraph.inference.mcmc.backends.threads import Mark
-from probgraph.inference.mcmc.kernels.metric import Metric
-from probgraph.inference.mcmc.kernels.slice import SliceMark
-from probgraph.inference.mcmc.kernels.yeo_johnson import Warp
+from probgraph.inference.mcmc.adaptation.covariance import SliceWarmupState
+from probgraph.inference.mcmc.backends.buffer import SavedDraws
+from probgraph.inference.mcmc.backends.threads import (
+    ChainSnapshot,
+    SliceSnapshot,
+)
+from probgraph.inference.mcmc.backends.vectorized import (
+    metrics_of,
+    shared_metric,
+)
+from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
+from probgraph.inference.mcmc.kernels.yeo_johnson import YeoJohnson
+from probgraph.inference.mcmc.state import AdaptedState, WarmupState
 
 _METRIC = Record(Metric, scale="scale", directions="directions", stretch="stretch")
-_YEO_JOHNSON = Nullable(Record(Warp, centre="centre", width="width", skew="skew"))
-_DRAWS = Record(dict, positions="positions", whitened_gradients="forces", statistics="table")
+_YEO_JOHNSON = Nullable(Record(YeoJohnson, centre="centre", width="width", skew="skew"))
+_DRAWS = Record(
+    dict, positions="positions", whitened_gradients="whitened_gradients", statistics="table"
+)
 
 
 def threaded_chains(warmup: Schema, state: Schema, draws: Schema) -> Record:
     """The warm-up before a run of draws, and each chain's state and draws so far in that run."""
-    chain = Record(Filled, state=("mark", state), draws=("columns", draws))
+    chain = Record(SavedDraws, state=("snapshot", state), draws=("columns", draws))
     chains = "chains", Many(chain)
     return Record(dict, warmup=("warmup", warmup), chains=chains, seconds="seconds")
 
 
-HAMILTONIAN = threaded_chains(
-    Record(
-        Tuning,
+def _warmup(chains: Record) -> Record:
+    """The warm-up of NUTS, HMC and ChEES. Only `chains` depends on the back end."""
+    window = Nullable(Record(DrawsAndGradients, positions="positions", gradients="gradients"))
+    return Record(
+        WarmupState,
+        chains=("chains", chains),
+        relocated="relocated",
         phase="phase",
         draws="draws",
-        window_length="length",
-        max_depth="depth",
+        window_length="window_length",
+        max_depth="max_depth",
         recentrings="recentrings",
-        relocated=("relocated", Many(Schema())),
-        last_window=(
-            "recent",
-            Many(Record(Window, positions="positions", gradients="gradients", statistics="table")),
-        ),
-        centring="centring",
-        yeo_johnson=("warp", _YEO_JOHNSON),
-    ),
+        last_window=("recent", window),
+        energy_errors="recent_errors",
+    )
+
+
+class _Coordinates(NamedTuple):
+    """What an `AdaptedState` holds beyond the snapshots of chains on threads."""
+
+    centring: np.ndarray | None  # None is the model as it was written
+    transform: YeoJohnson | None
+
+
+class _VectorizedState(Record):
+    """An `AdaptedState`, with one shared metric and a diagonal for each chain."""
+
+    def encode(self, value: AdaptedState) -> dict[str, Any]:
+        metric = shared_metric(value) if value.pooled.any() else None
+        return super().encode(value._asdict() | {"scales": value.scales, "metric": metric})
+
+    def decode(self, stored: Any) -> AdaptedState:
+        fields = super().decode(stored)
+        metrics = metrics_of(fields.pop("metric"), fields.pop("scales"), fields["pooled"])
+        return AdaptedState(metrics=metrics, **fields)
+
+
+HAMILTONIAN = threaded_chains(
+    _warmup(Record(_Coordinates, centring="centring", yeo_johnson=("transform", _YEO_JOHNSON))),
     Record(
-        Mark,
+        ChainSnapshot,
         draw_count="count",
         position="position",
-        whitened_gradient="force",
+        whitened_gradient="whitened_gradient",
         log_density="lp",
         metric=("metric", _METRIC),
         step_size="step_size",
@@ -65,9 +97,9 @@ HAMILTONIAN = threaded_chains(
 )
 
 SLICE = threaded_chains(
-    Record(SliceTuning, draws="draws", window_length="length"),
+    Record(SliceWarmupState, draws="draws", window_length="window_length"),
     Record(
-        SliceMark,
+        SliceSnapshot,
         draw_count="count",
         position="position",
         log_density="lp",
@@ -78,35 +110,23 @@ SLICE = threaded_chains(
     _DRAWS,
 )
 
-_VECTORIZED_CHAINS = Record(
-    Stance,
+_VECTORIZED_CHAINS = _VectorizedState(
+    dict,
     positions="positions",
     scales="scales",
     pooled="pooled",
     step_sizes="step_sizes",
     sign_changes="reversals",
-    metric=("metric", _METRIC),
-    trajectory_steps="length",
-)
-_VECTORIZED_WARMUP = Record(
-    vectorized.Tuning,
-    phase="phase",
-    draws="draws",
-    window_length="length",
-    max_depth="depth",
-    recentrings="recentrings",
-    chains=("stance", _VECTORIZED_CHAINS),
+    metric=("metric", Nullable(_METRIC)),
+    trajectory_steps="max_steps",
     centring="centring",
-    relocated="relocated",
-    yeo_johnson=("warp", _YEO_JOHNSON),
-    gradient_count="gradient_count",
-    last_window=("recent", Nullable(Record(Pairs, positions="x", gradients="g"))),
-    energy_errors="errors",
+    yeo_johnson=("transform", _YEO_JOHNSON),
 )
 _VECTORIZED_DRAWS = Record(dict, counts="counts", positions="positions", statistics="table")
 VECTORIZED = Record(
     dict,
-    warmup=("warmup", _VECTORIZED_WARMUP),
+    warmup=("warmup", _warmup(_VECTORIZED_CHAINS)),
+    gradient_count="gradient_count",
     draws=("draws", Nullable(_VECTORIZED_DRAWS)),
     seconds="seconds",
 )

@@ -1,4 +1,4 @@
-"""A whole run of lanes: compile, find starts, warm up, sample.
+"""A whole run of vectorized chains: compile, find starts, warm up, sample.
 
 Under `jax.distributed` every process runs this on the same gathered values.
 """
@@ -14,15 +14,20 @@ import numpy as np
 
 from probgraph.core.runtime import callbacks, devices, xla
 from probgraph.inference.mcmc import storage
-from probgraph.inference.mcmc.adaptation.schedule import jitter_of
-from probgraph.inference.mcmc.adaptation.vectorized import Tuning, Warmup
-from probgraph.inference.mcmc.backends.batch import Batch, Stance
+from probgraph.inference.mcmc.adaptation.warmup import sampling_plan, warm_up
 from probgraph.inference.mcmc.backends.layout import Layout
-from probgraph.inference.mcmc.backends.threads import statistics
-from probgraph.inference.mcmc.backends.vectorized import Fleet, Plan
+from probgraph.inference.mcmc.backends.vectorized import (
+    VectorizedBuffer,
+    VectorizedChains,
+    shared_metric,
+)
 from probgraph.inference.mcmc.driver import Chains, More, Starts
-from probgraph.inference.mcmc.kernels.yeo_johnson import unwarped
+from probgraph.inference.mcmc.kernels.hamiltonian import (
+    sample_stats,
+)
+from probgraph.inference.mcmc.kernels.yeo_johnson import untransform
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.state import AdaptedState, DrawPlan, WarmupState
 from probgraph.inference.progress import Stages
 from probgraph.inference.target import START_ATTEMPTS, Target, no_start
 
@@ -31,14 +36,14 @@ if TYPE_CHECKING:
 
 
 class Taken(NamedTuple):
-    """The draws after warm-up. Each lane has filled its first `counts` rows."""
+    """The draws after warm-up. Each chain has filled its first `counts` rows."""
 
     counts: np.ndarray
     positions: np.ndarray
     table: np.ndarray
 
     @classmethod
-    def of(cls, batch: Batch) -> Taken:
+    def of(cls, batch: VectorizedBuffer) -> Taken:
         counts = batch.counts
         return cls(counts, batch.positions[:, : counts.max()], batch.table[:, : counts.max()])
 
@@ -61,30 +66,30 @@ def run_lanes(
     float64, by which a checkpoint knows its model on any devices.
     """
     with xla.double_precision(), callbacks.original_errors(), contextlib.ExitStack() as stack:
-        fleet = Fleet(target, settings, layout, on_compile)
+        backend = VectorizedChains(
+            target, settings, layout, lambda *window: run.warm(*window), on_compile
+        )
         if on_ready is not None:
             on_ready()
-        run = _Run(
-            fleet, settings, checkpoint, stack.enter_context(Stages(settings.progress, " draws"))
-        )
-        centring, saved = np.ones(target.data[0].shape), None
+        bar = stack.enter_context(Stages(settings.progress, " draws"))
+        run: _Run = _Run(backend, settings, checkpoint, bar)
+        centring, saved = np.ones(target.data.centring.shape), None
         if checkpoint is not None:
             evaluate = _evaluator(exact or target, layout)
             checkpoint.verify(evaluate, target.size, centred=len(centring))
             saved = checkpoint.load_state(storage.VECTORIZED)
         if saved is None:
-            stance = Stance.at(_starts(fleet, target, starts, settings.seed, layout.superchains))
-            tuning = Tuning(stance=stance, centring=centring, relocated=np.zeros(fleet.count, bool))
-            tuning.gradient_count = fleet.gradient_count
-            saved = {"warmup": tuning, "draws": None, "seconds": 0.0}
-            run.witness("starts", stance.positions, tuning)
+            start = _starts(backend, target, starts, settings.seed, layout.superchains)
+            saved = {"warmup": WarmupState.at(start), "draws": None, "seconds": 0.0}
+            run.witness("starts", start.positions, saved["warmup"])
+        else:
+            backend.gradient_count = saved["gradient_count"]
 
         run.began -= saved["seconds"]
         run.announce("Warming up", settings.warmup)
-        warmup = Warmup(fleet, settings, target.recentring, saved["warmup"], run.warm)
-        warmup.run()
-        tuning = warmup.tuning
-        run.witness("tuned", tuning.stance.positions, tuning)
+        tuning = warm_up(backend, saved["warmup"], settings, target.recentring)
+        warmup_gradients = backend.gradient_count
+        run.witness("tuned", tuning.chains.positions, tuning)
         taken, count, is_complete = run.sample(
             tuning, saved["draws"] and Taken(**saved["draws"]), more
         )
@@ -94,108 +99,129 @@ def run_lanes(
 
     if not count:
         raise KeyboardInterrupt
-    positions, excess = unwarped(tuning.warp, taken.positions[:, :count])
-    stats = statistics(taken.table[:, :count])
+    positions, excess = untransform(tuning.chains.transform, taken.positions[:, :count])
+    stats = sample_stats(taken.table[:, :count])
     stats["lp"] = stats["lp"] - excess + target.offset
     stats["energy"] = stats["energy"] - target.offset
     if settings.sampler != "nuts":
         del stats["tree_depth"]
     info = _info(settings, layout, tuning) | {
         "sampling_time": seconds,
-        "gradient_count": tuning.gradient_count + int(stats["n_steps"].sum()),
+        "gradient_count": warmup_gradients + int(stats["n_steps"].sum()),
         "interrupted": not is_complete,
     }
-    return Chains(positions, tuning.centring, stats, info)
+    return Chains(positions, tuning.chains.centring, stats, info)
 
 
 class _Run:
-    """Takes the lanes through runs of draws, under a progress bar and with a checkpoint."""
+    """Takes the chains through runs of draws, under a progress bar and with a checkpoint."""
 
     def __init__(
-        self, fleet: Fleet, settings: Settings, checkpoint: Checkpoint | None, bar: Stages
+        self,
+        backend: VectorizedChains,
+        settings: Settings,
+        checkpoint: Checkpoint | None,
+        bar: Stages,
     ) -> None:
-        self._fleet, self._settings, self._checkpoint = fleet, settings, checkpoint
+        self._backend, self._settings, self._checkpoint = backend, settings, checkpoint
         self._bar, self.began = bar, time.perf_counter()
 
     def announce(self, stage: str, draws_per_chain: int | None) -> None:
-        self._bar.restart(stage, draws_per_chain and draws_per_chain * self._fleet.count)
+        self._bar.restart(stage, draws_per_chain and draws_per_chain * self._backend.count)
 
-    def witness(self, name: str, positions: np.ndarray, tuning: Tuning) -> None:
+    def witness(self, name: str, positions: np.ndarray, tuning: WarmupState) -> None:
         if self._checkpoint is not None:
-            self._checkpoint.add_probe(name, unwarped(tuning.warp, positions)[0], tuning.centring)
+            self._checkpoint.add_probe(
+                name, untransform(tuning.chains.transform, positions)[0], tuning.chains.centring
+            )
 
-    def warm(self, tuning: Tuning, batch: Batch, plan: Plan) -> None:
+    def warm(self, tuning: WarmupState, batch: VectorizedBuffer, plan: DrawPlan) -> None:
         """Take a window. A run that is stopped in it goes on from its start."""
-        self._hold(tuning, None)
-        self._fill(tuning.stance, batch, plan, tuning.draws)
+        self._hold(tuning, None, self._backend.gradient_count)
+        self._fill(tuning.chains, batch, plan, tuning.draws)
 
     def sample(
-        self, tuning: Tuning, taken: Taken | None, more: More | None
+        self, tuning: WarmupState, taken: Taken | None, more: More | None
     ) -> tuple[Taken, int, bool]:
-        """The draws, how many of them count for every lane, and whether those are all."""
+        """The draws, how many of them count for every chain, and whether those are all."""
         settings, count = self._settings, self._settings.draws
-        plan = Plan(tuning.draws, settings.max_tree_depth, jitter_of(settings))
-        batch = self._batch(count, taken)
+        plan = sampling_plan(tuning, settings)
+        batch, warmup_gradients = self._batch(count, taken), self._backend.gradient_count
         self.announce("Sampling", count)
         with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():
             while True:
                 if batch.counts.min() < count:
-                    self._hold(tuning, batch)
+                    self._hold(tuning, batch, warmup_gradients)
                     last = batch.positions[np.arange(len(batch.counts)), batch.counts - 1]
-                    where = np.where(batch.counts[:, None] > 0, last, tuning.stance.positions)
-                    self._fill(tuning.stance._replace(positions=where), batch, plan)
+                    where = np.where(batch.counts[:, None] > 0, last, tuning.chains.positions)
+                    self._fill(tuning.chains._replace(positions=where), batch, plan)
                 if more is None:
                     return Taken.of(batch), count, True
-                positions, _ = unwarped(tuning.warp, batch.positions[:, :count])
-                if not (extra := self._fleet.agreed(more(positions, tuning.centring))):
+                positions, _ = untransform(tuning.chains.transform, batch.positions[:, :count])
+                if not (extra := self._backend.broadcast(more(positions, tuning.chains.centring))):
                     return Taken.of(batch), count, True
                 count += extra
                 self.announce("Sampling further", count)
                 batch = self._batch(count, Taken.of(batch))
         return Taken.of(batch), min(count, int(batch.counts.min())), False
 
-    def _batch(self, count: int, taken: Taken | None) -> Batch:
-        """Room for `count` draws, which begins with those `taken` and keeps any beyond."""
+    def _batch(self, count: int, taken: Taken | None) -> VectorizedBuffer:
+        """A buffer for `count` draws, which begins with those `taken` and keeps any beyond."""
         known = 0 if taken is None else taken.table.shape[1]
-        batch = Batch(self._fleet.count, max(count, known), self._fleet.size)
+        batch = VectorizedBuffer(self._backend.count, max(count, known), self._backend.size)
         batch.length = count
         if taken is not None:
             batch.counts, batch.positions[:, :known], batch.table[:, :known] = taken
         return batch
 
-    def _hold(self, tuning: Tuning, batch: Batch | None) -> None:
+    def _hold(
+        self, tuning: WarmupState, batch: VectorizedBuffer | None, gradient_count: int
+    ) -> None:
         def state() -> dict[str, Any]:
             taken = None if batch is None else Taken.of(batch)._asdict()
-            return {"warmup": tuning, "draws": taken, "seconds": time.perf_counter() - self.began}
+            return {
+                "warmup": tuning,
+                "draws": taken,
+                "gradient_count": gradient_count,
+                "seconds": time.perf_counter() - self.began,
+            }
 
         if self._checkpoint is not None:
             self._checkpoint.set_state(state)
 
-    def _fill(self, stance: Stance, batch: Batch, plan: Plan, done: int = 0) -> None:
-        for _ in self._fleet.run(stance, batch, plan):
+    def _fill(
+        self, state: AdaptedState, batch: VectorizedBuffer, plan: DrawPlan, done: int = 0
+    ) -> None:
+        for _ in self._backend.run(state, batch, plan):
             self._bar.show(int(np.sum(done + batch.counts.clip(max=batch.length))))
             if self._checkpoint is not None:
                 self._checkpoint.maybe_save()
 
 
 def _starts(
-    fleet: Fleet, target: Target, starts: Starts, seed: int | None, superchains: int | None
-) -> np.ndarray:
-    """For each lane, the first start proposed for its superchain at which all is finite."""
-    count = superchains or fleet.count
+    backend: VectorizedChains,
+    target: Target,
+    starts: Starts,
+    seed: int | None,
+    superchains: int | None,
+) -> AdaptedState:
+    """For each chain, the first start proposed for its superchain at which all is finite."""
+    count = superchains or backend.count
     rngs = [*map(np.random.default_rng, np.random.SeedSequence(seed).spawn(count))]
     points, lacking = np.zeros((count, target.size)), np.arange(count)
     for attempt in range(START_ATTEMPTS):
         points[lacking] = [starts(index, rngs[index], attempt) for index in lacking.tolist()]
         if attempt == 0:
             first = points.copy()  # later attempts stray further from what the user meant
-        positions = np.repeat(points, fleet.count // count, axis=0)
-        is_finite = np.isfinite(fleet.evaluate(positions)[1])
+        positions = np.repeat(points, backend.count // count, axis=0)
+        state = AdaptedState.at(positions, np.ones(target.data.centring.shape))
+        lp, gradients = backend.evaluate_all(state, positions)
+        is_finite = np.isfinite(lp)
         if not len(lacking := np.flatnonzero(~is_finite.reshape(count, -1).all(axis=1))):
-            return positions
-    needs = f"log density and gradient{' in float32' * (fleet.dtype == np.float32)}"
+            return state._replace(lp=lp, gradients=gradients)
+    needs = f"log density and gradient{' in float32' * (backend.dtype == np.float32)}"
     raise no_start(
-        f"chain {lacking[0] * fleet.count // count}", needs, target.blame(first[lacking[0]])
+        f"chain {lacking[0] * backend.count // count}", needs, target.blame(first[lacking[0]])
     )
 
 
@@ -205,20 +231,18 @@ def _evaluator(target: Target, layout: Layout) -> Callable[[np.ndarray, np.ndarr
     run = xla.compile_function(target.evaluate, origin, target.data)
 
     def evaluate(points: np.ndarray, centring: np.ndarray) -> np.ndarray:
-        data = (devices.placed(centring, layout.mesh), *target.data[1:])
+        data = target.data._replace(centring=devices.placed(centring, layout.mesh))
         found = (devices.to_host(run(devices.placed(x, layout.mesh), data)) for x in points)
         return np.array([np.append(lp, gradient) for lp, gradient in found])
 
     return evaluate
 
 
-def _info(settings: Settings, layout: Layout, tuning: Tuning) -> dict[str, Any]:
-    stance, superchains = tuning.stance, layout.superchains
-    metric = stance.metric
-    if not stance.pooled.any():
-        metric = metric._replace(scale=stance.scales[0])
+def _info(settings: Settings, layout: Layout, tuning: WarmupState) -> dict[str, Any]:
+    state, superchains = tuning.chains, layout.superchains
+    metric = shared_metric(state)
     is_chees = settings.sampler == "chees"
-    longest = stance.length * float(np.median(stance.step_sizes))
+    longest = state.max_steps * float(np.median(state.step_sizes))
     return {
         "sampler": settings.sampler,
         "seed": settings.seed,

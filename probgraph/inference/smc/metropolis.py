@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from probgraph.inference.mcmc.backends.buffer import Room
+from probgraph.inference.mcmc.backends.buffer import DrawBuffer
 from probgraph.inference.progress import CHUNK_SECONDS
 from probgraph.inference.smc.target import Estimate
 
@@ -163,8 +163,8 @@ class Mark(NamedTuple):
     state: State
 
 
-class Record(Room):
-    """Room for a chain's draws.
+class Record(DrawBuffer):
+    """A buffer for a chain's draws.
 
     Attributes:
         positions: A row for each: the position, and then the path if there is room for it.
@@ -186,7 +186,7 @@ class Chain:
     def __init__(self, state: State) -> None:
         self.state, self._pause = state, 0.0
 
-    def mark(self) -> Mark:
+    def snapshot(self) -> Mark:
         return Mark(0, self.state)
 
     def run(self, record: Record, plan: Plan) -> Iterator[int]:
@@ -199,7 +199,7 @@ class Chain:
             row[: position.size] = position
             row[position.size :] = estimate.path.ravel()[: len(row) - position.size]
             record.logs[i], record.count = estimate[:2], i + 1
-            record.mark = Mark(record.count, self.state)
+            record.snapshot = Mark(record.count, self.state)
 
     def _iterate(self, record: Record, plan: Plan, draw: int) -> Iterator[int]:
         self._step(record, plan, draw)

@@ -14,7 +14,6 @@ from probgraph import distributions as dist
 from probgraph.inference.checkpoint import file
 from probgraph.inference.mcmc import runner
 from probgraph.inference.mcmc.backends import threads as chain
-from probgraph.inference.mcmc.kernels import slice
 from probgraph.inference.nested.proposals import pool
 from probgraph.inference.smc import metropolis
 
@@ -90,16 +89,16 @@ def watch(patch, before=lambda count: None):
 
         return piece
 
-    def controls(self, plan, draws, tick, usual=chain.Chain._controls):
+    def controls(self, plan, draws, tick, usual=chain.HamiltonianChain._controls):
         if plan.max_depth > 1:  # and not the evaluation of a single point
             before(next(counter))
         limit = min(tick + 59, len(self._uniforms))  # mostly within a tree
         return usual(self, plan, draws, tick)._replace(tick_limit=limit)
 
-    patch.setattr(chain.Chain, "_controls", controls)
-    for module in slice, metropolis:
-        patch.setattr(module, "CHUNK_SECONDS", 0.0)
-    pieces = ((slice.SliceChain, "_moves"), (metropolis, "step"), (pool.Meter, "_run"))
+    patch.setattr(chain.HamiltonianChain, "_controls", controls)
+    patch.setattr(metropolis, "CHUNK_SECONDS", 0.0)
+    patch.setattr(chain.SliceChain, "_affordable_moves", lambda self: 1)
+    pieces = ((chain.SliceChain, "_moves"), (metropolis, "step"), (pool.Meter, "_run"))
     for owner, name in pieces:
         patch.setattr(owner, name, watched(getattr(owner, name)))
     return counter

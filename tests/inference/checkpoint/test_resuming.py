@@ -190,13 +190,13 @@ def test_the_share_of_time_spent_on_writing_is_bounded(path, monkeypatch):
         writes.append(5e-3 * max(map(len, arrays.values())))
         clock[0] += writes[-1]
 
-    def recorded(*args, original=chain._recorded):
+    def recorded(*args, original=chain._record):
         clock[0] += 1
         return original(*args)
 
     monkeypatch.setattr(file, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     monkeypatch.setattr(archive, "save", save)
-    monkeypatch.setattr(chain, "_recorded", recorded)
+    monkeypatch.setattr(chain, "_record", recorded)
     cases.watch(monkeypatch)
     run("nuts", checkpoint=path, draws=3000, chains=1)
     assert len(writes) > 4

@@ -1,4 +1,4 @@
-"""Small posteriors whose moments are known exactly, and a way to stop a run of lanes."""
+"""Small posteriors whose moments are known exactly, and a way to stop a vectorized run."""
 
 import itertools
 import warnings
@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 import probgraph as pg
 from benchmarks.nuts.posteriors import Moments, moments, scalars
 from probgraph import distributions as dist
-from probgraph.inference.mcmc.backends import batch, vectorized
+from probgraph.inference.mcmc.backends.vectorized import VectorizedBuffer, VectorizedChains
 
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
@@ -112,13 +112,13 @@ def growth_exact():
 
 def stop_at(patch, moment):
     """Cut a run into small chunks and press Ctrl-C in one of them. Returns their counter."""
-    counter, add = itertools.count(), batch.Batch.add
+    counter, add = itertools.count(), VectorizedBuffer.add
 
     def watched(self, records, counts):
         if next(counter) == moment:
             raise KeyboardInterrupt
         add(self, records, counts)
 
-    patch.setattr(vectorized.Fleet, "_pace", lambda self, *_: setattr(self, "_ticks", 40))
-    patch.setattr(batch.Batch, "add", watched)
+    patch.setattr(VectorizedChains, "_pace", lambda self, *_: setattr(self, "_ticks", 40))
+    patch.setattr(VectorizedBuffer, "add", watched)
     return counter

@@ -1,72 +1,64 @@
-"""Warm-up without gradients: the metric is the pooled covariance of windows that grow."""
+"""The warm-up of slice sampling: the metric is the pooled covariance of windows that grow."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from probgraph.inference.devices import serial_blas
-from probgraph.inference.mcmc.adaptation import checks
-from probgraph.inference.mcmc.backends.threads import Draws, Plan
-from probgraph.inference.mcmc.kernels.metric import Metric, most_directions
-from probgraph.inference.mcmc.kernels.slice import SliceChain, Sweeps
-from probgraph.inference.mcmc.runner import Runner
+from probgraph.inference.mcmc.adaptation import rules
+from probgraph.inference.mcmc.kernels.metric import Metric, max_rank
 from probgraph.inference.mcmc.settings import Settings
 
 FIRST_WINDOW, WINDOW_GROWTH = 8, 1.3
-FEWEST_DRAWS, MOST_DRAWS = 100, 1000  # for each chain, unless the user says otherwise
-SETTLED_DISTANCE = 1.5
-PLAN = Plan(max_depth=0)  # a slice move has nothing to plan
+MIN_DRAWS, MAX_DRAWS = 100, 1000  # for each chain, unless the user says otherwise
+MAX_SETTLED_DISTANCE = 1.5
 
 
-class SliceTuning(NamedTuple):
-    """A warm-up between windows. The chains hold the metric."""
+class SliceWarmupState(NamedTuple):
+    """The warm-up between two windows, apart from the metric, which the chains hold."""
 
     draws: int = 0  # that each chain has taken
-    length: int = FIRST_WINDOW  # of the next window, or 0 once it is over
+    window_length: int = FIRST_WINDOW  # of the next window, or 0 once the warm-up is over
+
+
+# Takes the state's next window under a metric. Returns positions and lp, with a leading chain axis.
+Advance = Callable[[SliceWarmupState, Metric], tuple[np.ndarray, np.ndarray]]
 
 
 def warm_up(
-    chains: Sequence[SliceChain], settings: Settings, runner: Runner, tuning: SliceTuning
-) -> SliceTuning:
-    """Tune `chains` in place, from `tuning` on."""
-    total = MOST_DRAWS if settings.warmup is None else settings.warmup
-    metric, size = chains[0].metric, len(chains[0].position)
-    dense = most_directions(size, settings.metric) == size
-    count, length = tuning
+    advance: Advance, state: SliceWarmupState, metric: Metric, settings: Settings
+) -> tuple[SliceWarmupState, Metric]:
+    """Go on from `state`, at which the chains have `metric`, to the end of warm-up."""
+    total, size = MAX_DRAWS if settings.warmup is None else settings.warmup, len(metric.scale)
+    count, length = state.draws, state.window_length
     while length and (left := total - count):
         length = left if left < 2 * length else length
-        _, window = runner.rooms(lambda rows: Sweeps(rows, PLAN), length, size)
-        runner.fill(chains, window, PLAN, SliceTuning(count, length))
+        positions, lp = advance(SliceWarmupState(count, length), metric)
         count, old = count + length, metric
         if settings.metric != "unit" and length >= FIRST_WINDOW:
             with serial_blas():
-                metric = _refitted(old, window, dense)
-        for chain in chains:
-            chain.metric = metric
-        if settings.warmup is None and count >= FEWEST_DRAWS and _settled(window, old, metric):
+                metric = fit_covariance(old, positions, max_rank(size, settings.metric) == size)
+        if (
+            settings.warmup is None
+            and count >= MIN_DRAWS
+            and metric.distance(old) < MAX_SETTLED_DISTANCE
+            and rules.agree(lp)
+            and not rules.are_climbing(lp, size).any()
+        ):
             break
         length = int(length * WINDOW_GROWTH)
-    return SliceTuning(count, 0)
+    return SliceWarmupState(count, window_length=0), metric
 
 
-def _settled(window: Sequence[Draws], old: Metric, new: Metric) -> bool:
-    lp = checks.lp_of(window)
-    return (
-        new.distance(old) < SETTLED_DISTANCE
-        and checks.agree(lp)
-        and not checks.are_climbing(lp, len(new.scale)).any()
-    )
+def fit_covariance(metric: Metric, positions: np.ndarray, dense: bool) -> Metric:
+    """The covariance of (chain, draw, size), with correlations shrunk towards those of `metric`.
 
-
-def _refitted(metric: Metric, window: Sequence[Draws], dense: bool) -> Metric:
-    """The covariance, with correlations shrunk towards those that `metric` already has.
-
-    Each chain is centred alone, so that the gap between two modes is not a direction.
+    Each chain is centred alone, so that the gap between two modes is not taken for a direction.
     """
-    z = metric.whiten(np.concatenate([d.positions - d.positions.mean(axis=0) for d in window]))
+    z = metric.whiten(np.concatenate(positions - positions.mean(axis=1, keepdims=True)))
     count, size = z.shape
     variance = np.mean(z**2, axis=0)
     variance[variance == 0] = 1e-12  # every move ran out of shrinking, so the axis is far too long

@@ -1,4 +1,4 @@
-"""Bounds on the mass of the region that a chain is in, which alone may justify moving it.
+"""Bounds on the posterior mass of a chain's region. Nothing else may justify moving a chain.
 
 If a chain's draws x follow the density within a region, with gradients g of its log, then
 
@@ -46,12 +46,12 @@ def min_draws(size: int) -> int:
 
 
 def are_negligible(lp: np.ndarray, x: np.ndarray, g: np.ndarray, evaluate: Evaluate) -> np.ndarray:
-    """Whether the most mass that each chain's region can hold is far below the least of another."""
+    """Whether the upper bound on each chain's mass is far below the lower bound on another's."""
     _, count, size = x.shape
     if count < min_draws(size):
         return np.zeros(len(x), bool)
-    least, most = np.array([*map(log_mass_bounds, lp, x, g)]).T
-    is_shown = most < least.max() - margin(size)
+    lower, upper = np.array([*map(log_mass_bounds, lp, x, g)]).T
+    is_shown = upper < lower.max() - margin(size)
 
     # A chain that mixes slowly shares the verdict of one that has explored the same region. Among
     # very many, a few may seem to have explored it by luck.
@@ -110,11 +110,11 @@ def log_mass_bounds(lp: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[float
 
         # Gradients do not feel a hard wall, so the spread of the draws caps the lower bound.
         narrowing = np.log(np.maximum(x_sd * np.hypot(g_sd, g.mean(axis=0)), 1)).sum()
-        least = widest - max(narrowing, -np.log(correlations).sum() / 2)
+        lower = widest - max(narrowing, -np.log(correlations).sum() / 2)
         is_explored = _has_mixed(np.column_stack([z, w])) and _has_mixed(lp[:, None])
         if not is_explored or np.abs(g.mean(axis=0) / g_sd).max() > MAX_MEAN_GRADIENT:
-            return least, np.inf
-        return least, widest + _unseen_log_volume(z, w * (x_sd * g_sd))
+            return lower, np.inf
+        return lower, widest + _unseen_log_volume(z, w * (x_sd * g_sd))
 
 
 def _has_mixed(series: np.ndarray) -> bool:

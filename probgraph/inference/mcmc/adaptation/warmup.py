@@ -1,240 +1,344 @@
-"""The warm-up of chains on threads, by the rules of `schedule`."""
+"""The warm-up of NUTS, HMC and ChEES, on any back end: windows of draws with tuning in between.
+
+1. Approach. Far from the posterior each chain meets its own geometry, so it has its own metric.
+2. Learn. The chains pool their draws and share a metric, until a new fit no longer beats it.
+   They may also change coordinates, for a model that offers a choice of centring.
+3. Finish. Skew is removed, the metric is frozen and the chains agree on a step size.
+
+Within a window, the kernel adapts each chain's step size. Between windows, `rules` do the rest.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from probgraph.inference.devices import serial_blas
-from probgraph.inference.mcmc.adaptation import checks, fisher, schedule
-from probgraph.inference.mcmc.adaptation.schedule import (
-    JITTER,
-    LARGEST_VALUE,
-    UNTUNED_DRAWS,
-    Schedule,
-    Stage,
-)
-from probgraph.inference.mcmc.adaptation.tuning import Tuning, Window
-from probgraph.inference.mcmc.backends.threads import Chain, Draws, Plan
-from probgraph.inference.mcmc.kernels.chunk import Kernel
-from probgraph.inference.mcmc.kernels.metric import MATRIX_SIZE, Metric
-from probgraph.inference.mcmc.kernels.yeo_johnson import fit_warp
-from probgraph.inference.mcmc.runner import Runner
+from probgraph.inference.mcmc.adaptation import fisher, mass, rules
+from probgraph.inference.mcmc.kernels.chees import UNIT_TIME
+from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
+from probgraph.inference.mcmc.kernels.yeo_johnson import fit_yeo_johnson, may_transform
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.state import (
+    FIRST_DEPTH,
+    AdaptedState,
+    Backend,
+    DrawPlan,
+    WarmupState,
+    Window,
+    limit_blas,
+)
 from probgraph.inference.recentring import Recentring
 
+APPROACH_WINDOWS = (6, 8, 10)
+WINDOW_GROWTH = 1.5
+LAST_DRAWS = 200  # for the step size, over all chains
+MAX_DRAWS = 1000  # for each chain, unless the user says otherwise
+MIN_DRAWS = 20  # with fewer, the metric is left alone
+UNTUNED_DRAWS = 5  # the first of a window may be spent on finding the step for a new metric
+PATIENCE = 75  # draws before learning may end, or a chain that is left behind may be moved
+MIN_SETTLED_DRAWS, MAX_SETTLED_SPEEDUP = 300, 1.25  # of the fit that ends the learning
+FIRST_CENTRING, MAX_RECENTRINGS = 0.5, 4
+JITTER = 0.1
+SAFE_ACCEPT = 0.8  # a lower target asks for long steps, so they are not shortened for safety
+STRAGGLERS = 0.1  # the share of vectorized chains that may fail a check, or lag in a window
+MAX_POOLED_DRAWS = 4096  # beyond so many in a window, some vectorized chains stand for all
 
-class Warmup(Schedule[list[Draws]]):
-    """Tunes `chains` in place, from `start` on. See `Tuning` for its state."""
+
+def warm_up(
+    backend: Backend, state: WarmupState, settings: Settings, recentring: Recentring | None
+) -> WarmupState:
+    """Go on from `state` to the end of warm-up. Call it in double precision."""
+    warmup = _Warmup(backend, settings, recentring, size=state.chains.positions.shape[1])
+    while state.phase != "done":
+        state = warmup.phases[state.phase](state)
+    return state
+
+
+def sampling_plan(state: WarmupState, settings: Settings) -> DrawPlan:
+    """How to take the draws that follow warm-up. A step size that was given is not jittered."""
+    jitter = JITTER if settings.step_size is None else 0.0
+    return DrawPlan(settings.max_tree_depth, first_draw=state.draws, jitter=jitter)
+
+
+def split_warmup(settings: Settings) -> tuple[int, int]:
+    """The most draws that a chain spends on the metric, and the draws of its last window."""
+    last, total = max(LAST_DRAWS // settings.chains, 40), settings.warmup
+    if total is None:
+        return MAX_DRAWS - last, last
+    last = total if total < MIN_DRAWS else max(min(last, total // 3), total // 7)
+    return total - last, last
+
+
+class _Warmup:
+    """The phases of one run's warm-up. Each takes a `WarmupState` and returns a later one."""
 
     def __init__(
-        self,
-        chains: Sequence[Chain],
-        settings: Settings,
-        runner: Runner,
-        kernel: Kernel,
-        recentring: Recentring | None,
-        start: Tuning,
+        self, backend: Backend, settings: Settings, recentring: Recentring | None, size: int
     ) -> None:
-        super().__init__(settings, kernel.size, recentring, Stage(*start[:5]))
-        self._chains, self._runner, self._kernel = chains, runner, kernel
-        self._data_size = sum(x.size for x in kernel.data)
-        self._relocated = set(start.relocated)
-        self._recent = [window.draws() for window in start.recent]
-        if start.centring is not None:
-            kernel.coordinates = start.centring
-        if start.warp is not None:
-            kernel.adopt(start.warp)
+        self._backend, self._settings, self._size = backend, settings, size
+        self._fits_metric = settings.metric != "unit"
+        self._recentring = recentring if self._fits_metric else None
+        self._budget, self._last_length = split_warmup(settings)
+        self._everyone = np.ones(settings.chains, bool)
+        # Among hundreds of chains, a few fail any check by chance.
+        self._stragglers = int(STRAGGLERS * settings.chains) if backend.is_vectorized else 0
+        self.phases = {
+            "start": self._start,
+            "approach": self._approach,
+            "learn": self._learn,
+            "finish": self._finish,
+        }
 
-    @property
-    def tuning(self) -> Tuning:
-        return Tuning(*dataclasses.astuple(self._stage))._replace(
-            relocated=tuple(sorted(self._relocated)),
-            recent=tuple(map(Window.of, self._recent)),
-            centring=None if self._recentring is None else self._kernel.coordinates,
-            warp=self._kernel.warp,
+    def _start(self, state: WarmupState) -> WarmupState:
+        step_size = rules.natural_step_size(self._size)
+        chains = state.chains._replace(
+            step_sizes=np.full(self._settings.chains, step_size), max_steps=UNIT_TIME / step_size
         )
+        if not self._budget:
+            if self._settings.step_size is None:
+                chains = self._guess_step_sizes(chains)
+            return state._replace(chains=chains, phase="finish")
+        if self._recentring is not None:
+            chains = self._change_centring(chains, np.full_like(chains.centring, FIRST_CENTRING))
+        if self._fits_metric:
+            assert chains.gradients is not None, "the starts have been evaluated"
+            scales = (1.0 + np.abs(chains.gradients)) ** -0.5
+            chains = chains._replace(metrics=tuple(map(Metric.diagonal, scales)))
+        return state._replace(chains=chains, phase="approach")
 
-    @property
-    def _centring(self) -> np.ndarray:
-        return self._kernel.coordinates
+    def _approach(self, state: WarmupState) -> WarmupState:
+        for end in itertools.accumulate(APPROACH_WINDOWS):
+            if self._fits_metric and state.draws < end <= self._budget:
+                state, window = self._take_window(state, end - state.draws, FIRST_DEPTH)
+                chains = rules.fit_own_diagonals(state.chains, window.draws, self._everyone)
+                state = state._replace(chains=chains)
+        return state._replace(phase="learn")
 
-    @property
-    def _is_steady(self) -> bool:
-        return bool(self._recent)
+    def _learn(self, state: WarmupState) -> WarmupState:
+        is_settled = False
+        while not is_settled and (left := self._budget - state.draws) > 0:
+            length = left if left < 2 * state.window_length else state.window_length
+            state, window = self._take_window(state, length, state.max_depth)
+            state = state._replace(max_depth=state.max_depth + 1)
+            with limit_blas(self._backend, self._size):
+                state, is_settled = self._learn_from(state, window)
+        with limit_blas(self._backend, self._size):
+            return self._remove_skew(state)._replace(phase="finish")
 
-    def _forget(self) -> None:
-        self._recent = []
+    def _finish(self, state: WarmupState) -> WarmupState:
+        chains, settings, length = state.chains, self._settings, self._last_length
+        plan = sampling_plan(state, settings)._replace(is_warmup=True)
+        if settings.step_size is None:
+            plan = plan._replace(target_accept=settings.target_accept)
+        else:
+            ratio = float(np.median(chains.step_sizes)) / settings.step_size
+            step_sizes = np.full(settings.chains, settings.step_size)
+            chains = chains._replace(step_sizes=step_sizes, max_steps=chains.max_steps * ratio)
+            state = state._replace(chains=chains)
 
-    def _reset_steps(self) -> None:
-        for chain in self._chains:
-            chain.step_size = self._natural_step
-
-    def _guess_steps(self) -> None:
-        for chain in self._chains:
-            chain.guess_step_size()
-
-    def _gradients(self) -> np.ndarray:
-        return np.array([chain.gradient for chain in self._chains])
-
-    def _evaluate(self, position: np.ndarray) -> tuple[float, np.ndarray]:
-        return self._chains[0].evaluate(position)
-
-    def _set_scales(self, scales: np.ndarray) -> None:
-        for chain, scale in zip(self._chains, scales):
-            chain.metric = Metric.diagonal(scale)
-
-    def _fit_each(self, window: list[Draws]) -> None:
-        for chain, draws in zip(self._chains, window):
-            if checks.moves(draws.positions) >= 2:
-                self._adopt([chain], fisher.fit_diagonal(self._pairs([draws]), chain.metric.scale))
-
-    def _review(self, window: list[Draws], budget: int) -> bool:
-        lp = checks.lp_of(window)
-        climbing = checks.are_climbing(lp, self._size)
-        behind = checks.left_behind(window)
-        ahead = [i for i in range(len(window)) if i not in behind]
-        pooled = self._recent + [window[i] for i in ahead]
-        speedup = self._refit([self._chains[i] for i in ahead], pooled)
-        self._recent = [] if any(climbing[i] for i in ahead) else [window[i] for i in ahead]
-
-        is_behind = np.isin(np.arange(len(window)), behind)
-        with self._serial_blas():
-            is_moved = self._to_relocate(is_behind, lp, lambda: _stacked(window), budget)
-        for i in behind:
-            if is_moved[i]:
-                self._chains[i].join(self._chains[ahead[i % len(ahead)]])
-                self._relocated.add(i)
-            else:
-                self._refit([self._chains[i]], [window[i]])
-
-        return (
-            len(self._recent) == len(window)
-            and self._may_end(sum(draws.count for draws in pooled), speedup)
-            and checks.agree(lp)
-        )
-
-    def _evidence(self, window: list[Draws]) -> fisher.Pairs:
-        behind = checks.left_behind(window)
-        pooled = self._recent + [draws for i, draws in enumerate(window) if i not in behind]
-        stride = math.ceil(sum(draws.count for draws in pooled) / 400)
-        x = np.concatenate([draws.positions[::stride] for draws in pooled])
-        g = np.concatenate([draws.gradients[::stride] for draws in pooled])
-        return fisher.Pairs(x, g)
-
-    def _stretch(self, factors: np.ndarray) -> None:
-        for chain in self._chains:
-            self._adopt([chain], chain.metric._replace(scale=chain.metric.scale * factors))
-
-    def _move_to(self, centring: np.ndarray) -> bool:
-        assert self._recentring is not None
-        old, before = self._kernel.coordinates, np.array([c.position for c in self._chains])
-        after, _ = self._recentring.convert(before, old, centring)
-        for self._kernel.coordinates, positions in (centring, after), (old, before):
-            if all(map(Chain.place, self._chains, positions)):
-                break
-        return positions is after
-
-    def _unskew(self) -> None:
-        if not self._kernel.may_warp:
-            return
-        x, g = _stacked(self._recent)
-        if (warp := fit_warp(fisher.Pairs(np.concatenate(x), np.concatenate(g)))) is None:
-            return
-        self._kernel.adopt(warp)
-        for chain in self._chains:
-            (chain.position, chain.gradient), change = warp.pull_back(
-                fisher.Pairs(chain.position, chain.gradient)
-            )
-            chain.lp += float(change)
-        for draws, y, gradient in zip(self._recent, *warp.pull_back(fisher.Pairs(x, g))[0]):
-            draws.positions, draws.gradients = y, gradient
-        self._refit(self._chains, self._recent)
-        self._forget()
-
-    def _finish(self, length: int) -> None:
-        settings = self._settings
-        if settings.step_size is not None:
-            for chain in self._chains:
-                chain.step_size = settings.step_size
-            self._draw(length, Plan(settings.max_tree_depth))
-            return
-
-        window = self._draw(length, Plan(settings.max_tree_depth, settings.target_accept, JITTER))
-        self._share_step_size(self._chains)
-        errors = [draws.summary.max_energy_error[UNTUNED_DRAWS:] for draws in self._recent + window]
-        factor = self._caution(np.concatenate(errors), length)
-        for chain in self._chains:
-            chain.step_size *= factor
-
-    def _window(self, length: int, depth: int) -> list[Draws]:
-        depth, target = min(depth, self._settings.max_tree_depth), self._settings.target_accept
-        return self._draw(length, Plan(depth, target, JITTER, keep_gradients=True))
-
-    def _draw(self, length: int, plan: Plan) -> list[Draws]:
-        _, window = self._runner.rooms(lambda rows: Draws(rows, plan), length, self._size)
+        factor = 1.0
         if length:
-            self._runner.fill(self._chains, window, plan, self.tuning)
-        self._stage.draws += length
-        schedule.require_proper(np.array([chain.position for chain in self._chains]))
-        return window
-
-    def _refit(self, chains: Sequence[Chain], windows: Sequence[Draws]) -> float:
-        """Give `chains` a metric fitted to `windows`, and return its predicted speedup."""
-        if not self._fits_metric:
-            return 1.0
-        moved = [draws for draws in windows if checks.moves(draws.positions) >= 2]
-        if not moved:
-            return math.inf
-        with self._serial_blas():
-            choice = fisher.choose_metric(
-                self._pairs(moved), chains[0].metric, self._settings.metric, self._data_size
+            state, window = self._advance(state, length, plan)
+            if length >= MIN_DRAWS and settings.target_accept >= SAFE_ACCEPT:
+                errors = _energy_errors(window, self._everyone)
+                if state.recent_errors is not None:
+                    errors = np.append(errors, state.recent_errors)
+                factor = rules.safety_factor(errors)
+        chains = state.chains
+        if settings.step_size is None:
+            chains = self._share_step_size(chains, self._everyone)
+            chains = chains._replace(
+                step_sizes=chains.step_sizes * factor, max_steps=chains.max_steps / factor
             )
-            self._adopt(chains, choice.metric)
-        self._share_step_size(chains)
-        return choice.speedup
+        return _forget_recent(state)._replace(chains=chains, phase="done")
 
-    def _serial_blas(self) -> contextlib.AbstractContextManager[None]:
-        """Finding the BLAS library takes longer than all the algebra of a small model."""
-        return serial_blas() if self._size > MATRIX_SIZE else contextlib.nullcontext()
+    def _learn_from(self, state: WarmupState, window: Window) -> tuple[WarmupState, bool]:
+        """Tune the chains after a window, and say whether the learning can end."""
+        lp, stragglers = window.stats.lp, self._stragglers
+        behind = rules.are_behind(lp, window.draws)
+        in_pool = ~behind
+        if stragglers:  # one lucky chain among many must not put all the rest out of the pool
+            in_pool = ~rules.are_behind(lp, window.draws, rank=(len(lp) - 1) // 4)
+        earlier = [] if state.recent is None else [state.recent]
 
-    def _pairs(self, windows: Sequence[Draws]) -> fisher.Pairs:
-        """Each window is centred alone, so that the gap between two modes is not a direction."""
-        most = schedule.most_pairs(self._size, self._settings.metric)
-        stride = math.ceil(sum(draws.count for draws in windows) / most)
+        if self._recentring is not None and self._may_recentre(state):
+            draws = rules.pool(
+                [*earlier, self._draws_of(window, in_pool)], 1000 if stragglers else 400
+            )
+            state, has_changed = self._recentre(state, draws, self._recentring)
+            if has_changed:  # the window says little of the metric in the new coordinates
+                return state, False
 
-        def joined(blocks: list[np.ndarray]) -> np.ndarray:
-            rows = np.concatenate([(block - block.mean(axis=0))[::stride] for block in blocks])
-            return np.clip(rows, -LARGEST_VALUE, LARGEST_VALUE, out=rows)
+        climbing = rules.are_climbing(lp, self._size)
+        is_steady = np.sum(climbing & in_pool) <= stragglers
+        useful = in_pool & ~climbing if is_steady else in_pool
+        latest = self._draws_of(window, useful)
+        chains, speedup = self._refit(state.chains, in_pool, [*earlier, latest])
+        state = self._handle_outsiders(
+            state._replace(chains=chains), window, in_pool, useful, behind
+        )
+        if not is_steady:
+            depth = min(state.max_depth, FIRST_DEPTH + 2)
+            return _forget_recent(state)._replace(max_depth=depth), False
 
-        return fisher.Pairs(
-            joined([draws.positions for draws in windows]),
-            joined([draws.gradients for draws in windows]),
+        is_settled = (
+            self._settings.warmup is None
+            and state.draws >= PATIENCE
+            and rules.count_draws([*earlier, latest]) >= MIN_SETTLED_DRAWS
+            and speedup < MAX_SETTLED_SPEEDUP
+            and in_pool.all()
+            and behind.sum() <= stragglers
+            and window.is_complete.any()
+            and rules.agree(lp[window.is_complete])
+        )
+        return state._replace(
+            window_length=int(state.window_length * WINDOW_GROWTH),
+            recent=latest,
+            recent_errors=_energy_errors(window, useful),
+        ), bool(is_settled)
+
+    def _handle_outsiders(
+        self,
+        state: WarmupState,
+        window: Window,
+        in_pool: np.ndarray,
+        useful: np.ndarray,
+        behind: np.ndarray,
+    ) -> WarmupState:
+        """Move the chains whose region is shown to hold no mass, and refit others outside the pool.
+
+        A chain that is in any doubt stays where it is, so that R-hat sees it.
+        """
+        chains, lp = state.chains, window.stats.lp
+
+        def evaluate(position: np.ndarray) -> tuple[float, np.ndarray]:
+            found = self._backend.evaluate(chains, position[None])
+            return (-math.inf, position) if found is None else (float(found[0][0]), found[1][0])
+
+        moving = behind & ~rules.are_climbing(lp, self._size)
+        moving &= state.draws >= min(PATIENCE, 0.6 * self._budget)
+        if moving.any():
+            moving &= mass.are_negligible(lp, *window.draws, evaluate)
+
+        alone = ~in_pool & ~moving & self._fits_metric
+        if self._backend.is_vectorized:  # its kernels hold the directions of one metric only
+            chains = rules.fit_own_diagonals(chains, window.draws, alone)
+        else:
+            for member in np.eye(len(lp), dtype=bool)[alone]:
+                chains, _ = self._refit(chains, member, [window.draws.take(member)])
+        hosts = useful & ~behind if (useful & ~behind).any() else ~behind
+        return state._replace(
+            chains=rules.relocate(chains, moving, hosts), relocated=state.relocated | moving
         )
 
-    def _adopt(self, chains: Sequence[Chain], metric: Metric) -> None:
-        old, change = None, 1.0
-        for chain in chains:
-            if chain.metric is not old:
-                old, change = chain.metric, metric.distance(chain.metric)
-            chain.metric = metric
-            kept = self._carried_over(change, chain.step_size, chain.reversals)
-            chain.step_size, chain.reversals = map(float, kept)
+    def _refit(
+        self, chains: AdaptedState, members: np.ndarray, windows: list[DrawsAndGradients]
+    ) -> tuple[AdaptedState, float]:
+        """Give the members one metric and step size. Also returns the predicted speedup."""
+        if not self._fits_metric:
+            return chains._replace(pooled=members), 1.0
+        windows = [rules.centre(each.take(rules.have_moved(each.positions))) for each in windows]
+        if not rules.count_draws(windows):
+            return chains, math.inf
+        form, numbers = self._settings.metric, np.flatnonzero(members).tolist()
+        draws = rules.pool(windows, fisher.max_useful_draws(self._size, form))
+        current = chains.metrics[numbers[0]]
+        metric, speedup = fisher.choose_metric(draws, current, form, self._backend.data_size)
+        chains = rules.replace_metrics(chains, dict.fromkeys(numbers, metric))
+        return self._share_step_size(chains._replace(pooled=members), members), speedup
 
-    @staticmethod
-    def _share_step_size(chains: Sequence[Chain]) -> None:
-        logs = schedule.shared_log_steps([chain.step_size for chain in chains])
-        for chain, log_step in zip(chains, logs):
-            chain.step_size = math.exp(log_step)
+    def _may_recentre(self, state: WarmupState) -> bool:
+        return state.draws < 0.7 * self._budget and state.recentrings < MAX_RECENTRINGS
+
+    def _recentre(
+        self, state: WarmupState, draws: DrawsAndGradients, recentring: Recentring
+    ) -> tuple[WarmupState, bool]:
+        """Change the centring if some pooled draws call for it, and say whether it has changed."""
+        old = state.chains.centring
+        if (new := recentring.best(draws.positions, draws.gradients, old)) is None:
+            return state, False
+        chains = self._change_centring(state.chains, new)
+        if chains.centring is old:
+            return state._replace(chains=chains), False
+        _, stretch = recentring.convert(draws.positions, old, new)
+        chains = rules.rescale_metrics(chains, np.exp(np.log(stretch).mean(axis=0)))
+        return _forget_recent(state)._replace(
+            chains=chains, recentrings=state.recentrings + 1
+        ), True
+
+    def _change_centring(self, chains: AdaptedState, centring: np.ndarray) -> AdaptedState:
+        """The chains, evaluated in the new centring, or in the old one if they would overflow."""
+        assert self._recentring is not None
+        positions, _ = self._recentring.convert(chains.positions, chains.centring, centring)
+        for candidate in chains._replace(positions=positions, centring=centring), chains:
+            if (found := self._backend.evaluate(candidate, candidate.positions)) is not None:
+                lp, gradients = found
+                return candidate._replace(lp=lp, gradients=gradients)
+        return chains
+
+    def _remove_skew(self, state: WarmupState) -> WarmupState:
+        """Transform the coordinates that are skewed, and fit the metric again to the same draws."""
+        settings, recent = self._settings, state.recent
+        is_wanted = settings.step_size is None and may_transform(self._size, settings.metric)
+        if recent is None or not is_wanted:
+            return state
+        if (transform := fit_yeo_johnson(rules.pool([recent]))) is None:
+            return state
+        draws, _ = transform.pull_back(recent)
+        chains = rules.apply_transform(state.chains, transform)
+        chains, _ = self._refit(chains, self._everyone, [draws])
+        return _forget_recent(state)._replace(chains=chains)
+
+    def _guess_step_sizes(self, chains: AdaptedState) -> AdaptedState:
+        """Without moving, halve each step size until a single step would mostly be accepted."""
+        is_long = self._everyone.copy()
+        for _ in range(100):
+            is_long[is_long] = ~(self._backend.probe(chains, is_long) > 0.8)
+            if not is_long.any():
+                break
+            chains = chains._replace(step_sizes=chains.step_sizes / (1 + is_long))
+        return chains
+
+    def _share_step_size(self, chains: AdaptedState, members: np.ndarray) -> AdaptedState:
+        # The more chains there are, the further the most extreme step size is off by chance.
+        slack = max(members.sum() / 4, 1) ** 0.5 if self._stragglers else 1.0
+        return rules.share_step_size(chains, members, max_ratio=3.0 * slack)
+
+    def _draws_of(self, window: Window, members: np.ndarray) -> DrawsAndGradients:
+        """The draws of the chains in a mask, or among very many, of as many as a fit can use."""
+        numbers = np.flatnonzero(members)
+        if self._stragglers:
+            count = len(numbers) * window.draws.positions.shape[1]
+            numbers = numbers[:: max(count // MAX_POOLED_DRAWS, 1)]
+        return window.draws.take(numbers)
+
+    def _take_window(
+        self, state: WarmupState, length: int, depth: int
+    ) -> tuple[WarmupState, Window]:
+        """Take draws to fit a metric to, with trees no deeper than `depth`."""
+        plan = DrawPlan(
+            max_depth=min(depth, self._settings.max_tree_depth),
+            first_draw=state.draws,
+            jitter=JITTER,
+            target_accept=self._settings.target_accept,
+            is_warmup=True,
+            keep_gradients=True,
+        )
+        return self._advance(state, length, plan)
+
+    def _advance(
+        self, state: WarmupState, length: int, plan: DrawPlan
+    ) -> tuple[WarmupState, Window]:
+        chains, window = self._backend.advance(state, length, plan)
+        rules.require_proper(chains.positions, self._backend.dtype)
+        return state._replace(chains=chains, draws=state.draws + length), window
 
 
-def _stacked(window: Sequence[Draws]) -> fisher.Pairs:
-    """The positions and gradients, each of shape (chain, draw, size)."""
-    return fisher.Pairs(
-        np.array([draws.positions for draws in window]),
-        np.array([draws.gradients for draws in window]),
-    )
+def _forget_recent(state: WarmupState) -> WarmupState:
+    return state._replace(recent=None, recent_errors=None)
+
+
+def _energy_errors(window: Window, members: np.ndarray) -> np.ndarray:
+    return window.stats.max_energy_error[members, UNTUNED_DRAWS:].ravel()

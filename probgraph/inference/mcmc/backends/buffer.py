@@ -1,4 +1,4 @@
-"""Room for a run of one chain's draws, from which the chain can go on in any process."""
+"""A buffer for a run of one chain's draws, from which the chain can go on in any process."""
 
 from __future__ import annotations
 
@@ -7,32 +7,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Filled(NamedTuple):
+class SavedDraws(NamedTuple):
     """The draws that a chain has finished, and its state just after them."""
 
-    mark: Any
+    snapshot: Any
     columns: dict[str, np.ndarray]
 
 
-class Room:
+class DrawBuffer:
     """Arrays with a row for each draw, of which the first `count` are filled.
 
     Attributes:
-        mark: All that the chain is after its first `mark.count` draws here. The chain replaces it
-            whole, once those are written, so another thread may read it without stopping the chain.
+        snapshot: The chain's state after its first `snapshot.count` draws here. The chain replaces
+            it whole once those are written, so another thread may read it while the chain runs.
     """
 
     def __init__(self, positions: np.ndarray, **others: np.ndarray) -> None:
         self.positions, self.count = positions, 0
-        self.mark: Any = None
+        self.snapshot: Any = None
         self._columns = {"positions": positions, **others}
 
-    def filled(self) -> Filled:
-        mark = self.mark
-        return Filled(mark, {name: rows[: mark.count] for name, rows in self._columns.items()})
+    def save(self) -> SavedDraws:
+        snapshot = self.snapshot
+        columns = {name: rows[: snapshot.count] for name, rows in self._columns.items()}
+        return SavedDraws(snapshot, columns)
 
-    def take_up(self, filled: Filled) -> None:
-        """Begin with the draws that another room held."""
-        for name, rows in filled.columns.items():
+    def restore(self, saved: SavedDraws) -> None:
+        """Begin with the draws that another buffer held."""
+        for name, rows in saved.columns.items():
             self._columns[name][: len(rows)] = rows
-        self.mark, self.count = filled.mark, filled.mark.count
+        self.snapshot, self.count = saved.snapshot, saved.snapshot.count

@@ -1,4 +1,7 @@
-"""The compiled program of the lanes on its devices, and the host's calls of it."""
+"""The back end for accelerators: all chains advance side by side in one compiled program.
+
+See docs/inference/many-chains.md.
+"""
 
 from __future__ import annotations
 
@@ -6,194 +9,310 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from probgraph.core.runtime import devices, processes, xla
-from probgraph.inference.mcmc.backends.batch import Batch, Stance
+from probgraph.inference.mcmc.adaptation import mass
+from probgraph.inference.mcmc.adaptation.warmup import MAX_POOLED_DRAWS, STRAGGLERS
 from probgraph.inference.mcmc.backends.layout import Layout
-from probgraph.inference.mcmc.kernels import metric as metrics
-from probgraph.inference.mcmc.kernels import yeo_johnson as warps
-from probgraph.inference.mcmc.kernels.asynchronous import BURST, Ticking
-from probgraph.inference.mcmc.kernels.chees import Chees
-from probgraph.inference.mcmc.kernels.nuts import Sample
-from probgraph.inference.mcmc.kernels.trajectories import NoUTurn, Static
+from probgraph.inference.mcmc.kernels.asynchronous import (
+    TICKS_PER_TEST,
+    AsynchronousKernel,
+    MaskedHmc,
+    MaskedNuts,
+)
+from probgraph.inference.mcmc.kernels.chees import CheesKernel
+from probgraph.inference.mcmc.kernels.hamiltonian import Candidate, DrawStats
+from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric, max_rank
 from probgraph.inference.mcmc.kernels.vectorized import (
+    ChainState,
+    ChunkParameters,
+    ChunkRecords,
     Directions,
     Evaluate,
-    Lane,
-    Orders,
-    Records,
-    Step,
+    StepSize,
 )
-from probgraph.inference.mcmc.kernels.yeo_johnson import Warp
+from probgraph.inference.mcmc.kernels.yeo_johnson import (
+    Transformed,
+    TransformedData,
+    YeoJohnson,
+    may_transform,
+)
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.state import AdaptedState, DrawPlan, WarmupState, Window
 from probgraph.inference.target import Target
 
 CHUNK_SECONDS = 0.25  # how long progress and Ctrl-C may have to wait
 CHUNK_ENTRIES = 2**21  # of the positions in one chunk's records
 UNLIMITED = 2**31 - 1
-STRAGGLERS = 0.1  # the share of lanes for which a window of warm-up does not wait
+MIN_KEPT_DRAWS = 16  # of each chain's positions in a window
+MAX_BOUNDED_SIZE = 32  # up to this size, each chain keeps enough positions to bound its mass
+PROBE_DRAW = 2**30  # the number of a draw that no run reaches
 
 
-class Plan(NamedTuple):
-    """How to take a run of draws."""
-
-    first: int  # the number of its first draw, which sets the random numbers
-    max_depth: int
-    jitter: float = 0.0
-    target_accept: float | None = None  # None holds the step sizes still
-    is_warmup: bool = False
-    is_patient: bool = True  # whether to wait for the stragglers
-
-
-class Fleet:
-    """Every lane of a run. Making one compiles it. Use it in double precision.
+class VectorizedBuffer:
+    """Space for `length` draws of every chain, of which each has filled its first `counts`.
 
     Attributes:
-        gradient_count: The gradients that the lanes have taken.
-        stance: Where the last run that finished left them.
+        positions: (chain, draw, size), for every `stride`-th draw.
+        whitened_gradients: Likewise, with respect to z, if they were asked for.
+        table: (chain, draw, column of `DrawStats`), for every draw.
     """
 
-    stance: Stance
+    def __init__(
+        self, chains: int, length: int, size: int, stride: int = 1, keep_gradients: bool = False
+    ) -> None:
+        self.length, self.stride, self.counts = length, stride, np.zeros(chains, int)
+        self.positions = np.zeros((chains, -(-length // stride), size))
+        self.whitened_gradients = np.zeros(self.positions.shape) if keep_gradients else None
+        self.table = np.zeros((chains, length, len(DrawStats._fields)))
+
+    @property
+    def stats(self) -> DrawStats:
+        return DrawStats.of(self.table)
+
+    def add(self, records: ChunkRecords, counts: np.ndarray) -> None:
+        """Take a chunk's draws. The counts change last, so an interruption leaves them true."""
+        chain, row = np.nonzero(np.arange(records.table.shape[1]) < (counts - self.counts)[:, None])
+        draw = self.counts[chain] + row
+        self.table[chain, draw] = records.table[chain, row]
+        chain, row, draw = (x[draw % self.stride == 0] for x in (chain, row, draw))
+        self.positions[chain, draw // self.stride] = records.positions[chain, row]
+        if self.whitened_gradients is not None:
+            self.whitened_gradients[chain, draw // self.stride] = records.gradients[chain, row]
+        self.counts = counts
+
+    def pad(self) -> None:
+        """Repeat the last draw of each chain that was cut short, as if it had stood still."""
+        short = np.flatnonzero(self.counts < self.length)[:, None]
+        last = self.counts[short] - 1
+        for rows, stride in (
+            (self.table, 1),
+            (self.positions, self.stride),
+            (self.whitened_gradients, self.stride),
+        ):
+            if rows is not None:
+                draws = np.arange(rows.shape[1])
+                rows[short, draws] = rows[short, np.minimum(draws, last // stride)]
+
+
+class VectorizedChains:
+    """Every chain of a run, as a `Backend`. Making one compiles it. Use it in double precision.
+
+    `fill(state, buffer, plan)` takes a window of warm-up, by exhausting `run`.
+
+    Attributes:
+        gradient_count: The gradients that the chains have taken.
+    """
+
+    is_vectorized = True
 
     def __init__(
         self,
         target: Target,
         settings: Settings,
         layout: Layout,
+        fill: Callable[[WarmupState, VectorizedBuffer, DrawPlan], None],
         on_compile: Callable[[], object] | None = None,
     ) -> None:
         self.count, self.size, self.dtype = settings.chains, target.size, np.dtype(layout.dtype)
-        self.data_size = sum(x.size for x in jax.eval_shape(devices.unpadded, target.data))
-        self.may_warp = settings.metric == "auto" and self.size <= warps.LARGEST_SIZE
-        self.gradient_count, self._ticks = 0, BURST
-        self._mesh, self._room = layout.mesh, metrics.most_directions(self.size, settings.metric)
+        unpadded = jax.eval_shape(devices.unpadded, target.data)
+        self.data_size = sum(x.size for x in jax.tree.leaves(unpadded))
+        self._fill, self._is_chees = fill, settings.sampler == "chees"
+        self.gradient_count, self._ticks = 0, TICKS_PER_TEST
+        self._mesh, self._max_rank = layout.mesh, max_rank(self.size, settings.metric)
         self._axis = 0 if layout.split == "chains" and layout.mesh.size > 1 else None
         self._width = (
             self.count if self._axis is None else devices.padded_count(self.count, self._mesh)
         )
         self._is_shared = any(x.process_index != jax.process_index() for x in self._mesh.devices)
 
-        evaluate = target.evaluate
-        self._data: tuple[Any, ...] = target.data
-        if self.may_warp:
-            evaluate, self._data = warps.Warped(evaluate), (*self._data, None)
-        self.adopt(np.ones(target.data[0].shape), None)
-        program = _program(settings)
-        self._blank = self._blank_lanes(program, settings.seed)
+        self._model_data = target.data
+        self._may_transform = may_transform(self.size, settings.metric)
+        evaluate = Transformed(target.evaluate) if self._may_transform else target.evaluate
+        kernel = _kernel_of(settings)
+        self._initial = self._initial_chains(kernel, settings.seed)
         capacity = int(np.clip(CHUNK_ENTRIES // (self.count * self.size), 8, 256))
         mesh = self._mesh if self._mesh.size > 1 else None
-        chunk = functools.partial(_chunk, program, evaluate, capacity, mesh, self._axis)
-        self._run = xla.compile_function(
-            chunk, *self._examples(), one_kernel=True, on_compile=on_compile
+        chunk = functools.partial(_chunk, kernel, evaluate, capacity, mesh, self._axis)
+        origin = AdaptedState.at(
+            np.zeros((self.count, self.size)), np.ones(target.data.centring.shape)
         )
+        examples = self._to_devices(origin), self._parameters(DrawPlan(1), 0), *self._shared(origin)
+        self._run = xla.compile_function(chunk, *examples, one_kernel=True, on_compile=on_compile)
 
-    def adopt(self, centring: np.ndarray, warp: Warp | None) -> None:
-        """From now on, positions are in these coordinates."""
-        data = [self._copies(centring.astype(self.dtype)), *self._data[1:]]
-        if self.may_warp:
-            data[-1] = self._copies(np.array(warp or Warp.identity(self.size), self.dtype))
-        self._data = tuple(data)
-
-    def agreed(self, value: Any) -> Any:
-        """The leader's `value`, if other processes share these lanes."""
+    def broadcast(self, value: Any) -> Any:
+        """The leader's `value`, if other processes share these chains."""
         return processes.leaders(value) if self._is_shared else value
 
-    def evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each lane's gradient, and its log density, or -inf unless both are finite."""
-        lanes, directions = self._lanes(Stance.at(positions))
-        lanes, _ = self._run(lanes, self._orders(Plan(0, 1), 0), directions, self._data)
-        lp, gradients = self._fetch((lanes.point.lp, lanes.point.force))
+    def advance(
+        self, state: WarmupState, length: int, plan: DrawPlan
+    ) -> tuple[AdaptedState, Window]:
+        kept = max(MAX_POOLED_DRAWS // self.count, MIN_KEPT_DRAWS) if plan.keep_gradients else 1
+        if plan.keep_gradients and self.size <= MAX_BOUNDED_SIZE:
+            kept = max(kept, 2 * mass.min_draws(self.size))  # a stride keeps at least half
+        buffer = VectorizedBuffer(
+            self.count, length, self.size, math.ceil(length / kept), plan.keep_gradients
+        )
+        self._fill(state, buffer, plan)
+        buffer.pad()
+        draws, shared = buffer.positions[:, :0], shared_metric(state.chains)
+        window = Window(DrawsAndGradients(draws, draws), buffer.stats, buffer.counts == length)
+        pooled, scales = state.chains.pooled, state.chains.scales
+        if (whitened := buffer.whitened_gradients) is not None:
+            if shared.rank:
+                whitened[pooled] = shared.colour_gradient(whitened[pooled]) * shared.scale
+            window = window._replace(
+                draws=DrawsAndGradients(buffer.positions, whitened / scales[:, None])
+            )
+        return self._end._replace(metrics=metrics_of(shared, scales, pooled)), window
+
+    def evaluate(
+        self, chains: AdaptedState, positions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        lp, gradients = self.evaluate_all(chains, np.resize(positions, (self.count, self.size)))
+        asked = slice(len(positions))
+        return (lp[asked], gradients[asked]) if np.isfinite(lp).all() else None
+
+    def evaluate_all(
+        self, chains: AdaptedState, positions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The log density, or -inf unless all is finite, and its gradient, at one row a chain."""
+        unit = AdaptedState.at(positions, chains.centring)._replace(transform=chains.transform)
+        end, _ = self._run(
+            self._to_devices(unit), self._parameters(DrawPlan(1), 0), *self._shared(unit)
+        )
+        lp, gradients = self._fetch((end.point.lp, end.point.gradient))
         self.gradient_count += self.count
         is_finite = np.isfinite(np.column_stack([lp, gradients, positions])).all(axis=1)
-        return gradients.astype(float), np.where(is_finite, lp.astype(float), -np.inf)
+        return np.where(is_finite, lp.astype(float), -np.inf), gradients.astype(float)
 
-    def run(self, stance: Stance, batch: Batch, plan: Plan) -> Iterator[None]:
-        """Fill the rest of `batch` from `stance` on, yielding after each chunk."""
-        lanes, directions = self._lanes(stance, batch.counts)
-        positions, spent = stance.positions.copy(), np.zeros(self.count, int)
-        budget = UNLIMITED if plan.is_patient else 2 * batch.length
-        while (wanting := batch.counts < batch.length).any():
-            if not (spent[wanting] < budget).any() and not (budget := _more_time(batch, budget)):
+    def probe(self, chains: AdaptedState, members: np.ndarray) -> np.ndarray:
+        buffer = VectorizedBuffer(self.count, 1, self.size)
+        for _ in self.run(chains, buffer, DrawPlan(max_depth=1, first_draw=PROBE_DRAW)):
+            pass
+        return buffer.stats.acceptance_rate[members, 0]
+
+    def run(self, start: AdaptedState, buffer: VectorizedBuffer, plan: DrawPlan) -> Iterator[None]:
+        """Fill the rest of `buffer` from `start` on, yielding after each chunk.
+
+        A window that is only for fitting a metric does not wait for the slowest chains.
+        """
+        chains, shared = self._to_devices(start, buffer.counts), self._shared(start)
+        positions, spent = start.positions.copy(), np.zeros(self.count, int)
+        budget = 2 * buffer.length if plan.keep_gradients and not self._is_chees else UNLIMITED
+        while (unfinished := buffer.counts < buffer.length).any():
+            if (spent[unfinished] >= budget).all() and not (
+                budget := extend_budget(buffer, budget)
+            ):
                 break
-            began, orders = time.perf_counter(), self._orders(plan, batch.length, budget)
-            lanes, records = self._run(lanes, orders, directions, self._data)
-            earlier, (counts, spent) = spent, self._fetch((lanes.count, lanes.spent))
+            began, parameters = time.perf_counter(), self._parameters(plan, buffer.length, budget)
+            chains, records = self._run(chains, parameters, *shared)
+            earlier, (counts, spent) = spent, self._fetch((chains.draws, chains.gradients))
             self._pace(int((spent - earlier).max()), time.perf_counter() - began)
 
             records = self._fetch(
-                records._replace(forces=None) if batch.forces is None else records
+                records if plan.keep_gradients else records._replace(gradients=None)
             )
-            moved = np.flatnonzero(new := counts - batch.counts)
+            moved = np.flatnonzero(new := counts - buffer.counts)
             positions[moved] = records.positions[moved, new[moved] - 1]
-            batch.add(records, counts.astype(int))
+            buffer.add(records, counts.astype(int))
             yield
-        step, lengths = self._fetch((lanes.step, lanes.length))
+        step, max_steps = self._fetch((chains.step, chains.max_steps))
         self.gradient_count += int(spent.sum())
-        self.stance = stance._replace(
+        self._end = start._replace(
             positions=positions,
             step_sizes=step.size.astype(float),
             reversals=step.reversals.astype(float),
-            length=float(lengths[0]),
+            max_steps=float(max_steps[0]),
+            lp=None,
+            gradients=None,
         )
 
     def _pace(self, ticks: int, seconds: float) -> None:
         """Size the next chunk, which changes no draw. One that ended early says little."""
         if ticks >= self._ticks or self._is_shared or seconds > CHUNK_SECONDS:
             fitting = min(ticks * CHUNK_SECONDS / seconds, 16 * self._ticks, 2**20)
-            self._ticks = self.agreed(max(int(fitting), BURST))
+            self._ticks = self.broadcast(max(int(fitting), TICKS_PER_TEST))
 
-    def _blank_lanes(self, program: Ticking | Chees, seed: int | None) -> Lane:
+    def _initial_chains(
+        self, kernel: AsynchronousKernel | CheesKernel, seed: int | None
+    ) -> ChainState:
+        """Chains that have their random keys and nothing else."""
         zero, vector = np.zeros((), self.dtype), np.zeros(self.size, self.dtype)
-        point, count = Sample._make((vector, vector, zero, zero)), np.int32(0)
-        step, own = Step(zero, zero, zero), program.blank(point)
-        lane = Lane(None, vector, np.False_, zero, step, zero, count, count, point, own)
-        lanes = jax.tree.map(lambda x: np.broadcast_to(x, (self.count, *x.shape)), lane)
-        keys = np.random.SeedSequence(seed).generate_state(2 * self.count).reshape(-1, 2)
-        return self._spread(lanes._replace(key=keys))
-
-    def _lanes(self, stance: Stance, counts: np.ndarray | int = 0) -> tuple[Lane, Directions]:
-        def floats(x: Any) -> np.ndarray:
-            with np.errstate(over="ignore"):  # the lane then has no finite density
-                return np.asarray(x, self.dtype)
-
-        blank, each = self._blank, np.ones(self.count)
-        weights = np.pad(floats(stance.pooled), (0, self._width - self.count))
-        step = Step(floats(stance.step_sizes), floats(stance.reversals), floats(0 * each))
-        lanes = blank._replace(
-            scale=self._spread(floats(stance.scales)),
-            pooled=self._spread(stance.pooled),
-            weight=self._spread(weights),
-            step=self._spread(step),
-            length=self._spread(floats(stance.length * each)),
-            count=self._spread((counts * each).astype(np.int32)),
-            point=blank.point._replace(position=self._spread(floats(stance.positions))),
+        point = Candidate._make((vector, vector, zero, zero))
+        chain = ChainState(
+            key=None,
+            scale=vector,
+            pooled=np.False_,
+            weight=zero,
+            step=StepSize(zero, zero, zero),
+            max_steps=zero,
+            draws=np.int32(0),
+            gradients=np.int32(0),
+            point=point,
+            trajectory=kernel.initial_state(point),
         )
-        metric, spare = stance.metric, (0, self._room - stance.metric.rank)
-        rows = floats(np.pad(metric.directions, (spare, (0, 0))))
-        stretch = floats(np.pad(metric.stretch, spare, constant_values=1))
-        return lanes, self._copies(Directions(rows, stretch))
+        chains = jax.tree.map(lambda x: np.broadcast_to(x, (self.count, *x.shape)), chain)
+        keys = np.random.SeedSequence(seed).generate_state(2 * self.count).reshape(-1, 2)
+        return self._shard(chains._replace(key=keys))
 
-    def _orders(self, plan: Plan, quota: int, budget: int = UNLIMITED) -> Orders:
-        counts = map(np.int32, (plan.first, quota, budget, self._ticks, plan.max_depth))
-        rates = plan.jitter, plan.target_accept is not None, plan.target_accept or 0.0
-        jitter, *adaptation = map(self.dtype.type, rates)
-        orders = Orders._make((*counts, jitter, np.bool_(plan.is_warmup), *adaptation))
-        return self._copies(orders)
+    def _to_devices(self, state: AdaptedState, counts: np.ndarray | int = 0) -> ChainState:
+        """The chains at `state`, once they have taken `counts` draws of a run."""
+        cast, initial, ones = self._cast, self._initial, np.ones(self.count)
+        weights = np.pad(cast(state.pooled), (0, self._width - self.count))
+        step = StepSize(cast(state.step_sizes), cast(state.reversals), last_miss=cast(0 * ones))
+        return initial._replace(
+            scale=self._shard(cast(state.scales)),
+            pooled=self._shard(state.pooled),
+            weight=self._shard(weights),
+            step=self._shard(step),
+            max_steps=self._shard(cast(state.max_steps * ones)),
+            draws=self._shard((counts * ones).astype(np.int32)),
+            point=initial.point._replace(position=self._shard(cast(state.positions))),
+        )
 
-    def _examples(self) -> tuple[Any, ...]:
-        lanes, directions = self._lanes(Stance.at(np.zeros((self.count, self.size))))
-        return lanes, self._orders(Plan(0, 1), 0), directions, self._data
+    def _shared(self, state: AdaptedState) -> tuple[Directions, Any]:
+        """What all chains share at `state`: the metric's directions, and the density's data."""
+        metric = shared_metric(state)
+        spare = 0, self._max_rank - metric.rank
+        rows = self._cast(np.pad(metric.directions, (spare, (0, 0))))
+        stretch = self._cast(np.pad(metric.stretch, spare, constant_values=1))
+        data: Any = self._model_data._replace(centring=self._replicate(self._cast(state.centring)))
+        if self._may_transform:
+            transform = self._cast(state.transform or YeoJohnson.identity(self.size))
+            data = TransformedData(data, self._replicate(transform))
+        return self._replicate(Directions(rows, stretch)), data
 
-    def _copies(self, tree: Any) -> Any:
+    def _parameters(
+        self, plan: DrawPlan, max_draws: int, budget: int = UNLIMITED
+    ) -> ChunkParameters:
+        parameters = ChunkParameters(
+            first_draw=np.int32(plan.first_draw),
+            max_draws=np.int32(max_draws),
+            max_gradients=np.int32(budget),
+            max_ticks=np.int32(self._ticks),
+            max_depth=np.int32(plan.max_depth),
+            jitter=self._cast(plan.jitter),
+            is_warmup=np.bool_(plan.is_warmup),
+            adapting=self._cast(plan.target_accept is not None),
+            target_accept=self._cast(plan.target_accept or 0.0),
+        )
+        return self._replicate(parameters)
+
+    def _cast(self, values: Any) -> np.ndarray:
+        with np.errstate(over="ignore"):  # the chain then has no finite density
+            return np.asarray(values, self.dtype)
+
+    def _replicate(self, tree: Any) -> Any:
         return devices.placed(tree, self._mesh)
 
-    def _spread(self, tree: Any) -> Any:
-        """Arrays with a row for each lane. Padding repeats the last, so it takes no longer."""
+    def _shard(self, tree: Any) -> Any:
+        """Arrays with a row for each chain. Padding repeats the last, so it adds no time."""
         source = np.arange(self._width)
         padded = jax.tree.map(lambda rows: rows[np.minimum(source, len(rows) - 1)], tree)
         return devices.placed(padded, self._mesh, self._axis)
@@ -202,42 +321,55 @@ class Fleet:
         return jax.tree.map(lambda rows: rows[: self.count], devices.to_host(tree))
 
 
-def _program(settings: Settings) -> Ticking | Chees:
-    if settings.sampler == "chees":
-        return Chees()
-    is_static = settings.sampler == "hmc"
-    return Ticking(
-        Static(settings.leapfrog_steps) if is_static else NoUTurn(settings.max_tree_depth)
+def shared_metric(state: AdaptedState) -> Metric:
+    """The metric of the pooled chains. Without any, it is the diagonal of the first chain's."""
+    metric = state.metrics[int(np.argmax(state.pooled))]
+    return metric if state.pooled.any() else Metric.diagonal(metric.scale)
+
+
+def metrics_of(shared: Metric, scales: np.ndarray, pooled: np.ndarray) -> tuple[Metric, ...]:
+    """The metric of each chain: the shared one if it is pooled, or else its own diagonal."""
+    return tuple(
+        shared if is_pooled else Metric.diagonal(own) for own, is_pooled in zip(scales, pooled)
     )
 
 
-def _more_time(batch: Batch, budget: int) -> int:
-    """The gradients that each lane should get in all, or 0 if the window can end.
+def _kernel_of(settings: Settings) -> AsynchronousKernel | CheesKernel:
+    if settings.sampler == "chees":
+        return CheesKernel()
+    is_static = settings.sampler == "hmc"
+    return AsynchronousKernel(
+        MaskedHmc(settings.leapfrog_steps) if is_static else MaskedNuts(settings.max_tree_depth)
+    )
+
+
+def extend_budget(buffer: VectorizedBuffer, budget: int) -> int:
+    """The gradients that each chain should get in all, or 0 if the window can end.
 
     It can once all but the stragglers are done, and those have a quarter of their draws. The
     answer depends on the draws alone, and never on a clock.
     """
-    counts = np.sort(batch.counts)
-    typical, fewest = counts[int(STRAGGLERS * len(counts))], max(batch.length // 4, 3)
-    shortfall = max(batch.length / max(typical, 1), min(fewest, batch.length) / max(counts[0], 1))
+    counts = np.sort(buffer.counts)
+    typical, fewest = counts[int(STRAGGLERS * len(counts))], max(buffer.length // 4, 3)
+    shortfall = max(buffer.length / max(typical, 1), min(fewest, buffer.length) / max(counts[0], 1))
     if shortfall <= 1 and counts[0]:
         return 0
     return min(math.ceil(budget * np.clip(shortfall, 1.1, 4)), UNLIMITED)
 
 
 def _chunk(
-    program: Ticking | Chees,
+    kernel: AsynchronousKernel | CheesKernel,
     evaluate: Evaluate,
     capacity: int,
     mesh: Mesh | None,
     axis: int | None,
     *arguments: Any,
-) -> tuple[Lane, Records]:
-    """`program` on the devices, which have some lanes each, or with no `axis`, some data each."""
+) -> tuple[ChainState, ChunkRecords]:
+    """`kernel` on the devices, which divide the chains, or with no `axis`, the data."""
 
-    def advance(*arguments: Any) -> tuple[Lane, Records]:
+    def advance(*arguments: Any) -> tuple[ChainState, ChunkRecords]:
         with jax.default_matmul_precision("highest"):  # a GPU would round float32 to 10 bits
-            return program(evaluate, capacity, None if axis is None else devices.AXIS, *arguments)
+            return kernel(evaluate, capacity, None if axis is None else devices.AXIS, *arguments)
 
     if mesh is None or axis is None:
         return devices.held(advance(*arguments), mesh)

@@ -1,12 +1,12 @@
-"""The program of ChEES-HMC (Hoffman, Radul and Sountsov 2021).
+"""The vectorized kernel of ChEES-HMC (Hoffman, Radul and Sountsov 2021).
 
-In each draw every lane takes the same number of steps: a share of `Lane.length` that follows the
-Halton sequence. Warm-up moves that length up the gradient of the change in the estimator of the
+In each draw every chain takes the same number of steps: a share of `max_steps` that follows the
+Halton sequence. Warm-up tunes that length by gradient ascent on the change in the estimator of the
 expected square, from a start z to a proposal z' in whitened coordinates:
 
     ChEES = E (|z' - E z|^2 - |z - E z|^2)^2 / 4.
 
-The step sizes adapt lane by lane, as those of NUTS do, so that a lane which starts badly can
+The step sizes adapt chain by chain, as those of NUTS do, so that a chain which starts badly can
 recover without shortening the steps of all the others.
 """
 
@@ -21,121 +21,165 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from probgraph.inference.mcmc.kernels import nuts as trees
-from probgraph.inference.mcmc.kernels import trajectories, vectorized
-from probgraph.inference.mcmc.kernels.chunk import Summary
-from probgraph.inference.mcmc.kernels.nuts import Dynamics, End, Sample, choose
-from probgraph.inference.mcmc.kernels.vectorized import Directions, Evaluate, Lane, Orders, Records
+from probgraph.inference.mcmc.kernels.hamiltonian import (
+    FOR_JITTER,
+    FOR_PROPOSAL,
+    MAX_ENERGY_ERROR,
+    Candidate,
+    DrawStats,
+    Dynamics,
+    PhasePoint,
+    acceptance_probability,
+    begin_leapfrog,
+    candidate_at,
+    choose,
+    energy_error,
+    finish_leapfrog,
+    jitter_step_size,
+    outcome_of,
+    total_energy,
+)
+from probgraph.inference.mcmc.kernels.vectorized import (
+    Carry,
+    ChainState,
+    ChunkParameters,
+    ChunkRecords,
+    Directions,
+    Evaluate,
+    dynamics_of,
+    empty_records,
+    random_numbers,
+    record_of,
+)
 
 UNIT_TIME = 2.25  # the longest time that maximises ChEES for a unit normal
-LEARNING_RATE, POWER_MEMORY, LENGTH_MEMORY = 0.1, 0.95, 0.9
-
-Carry = tuple[Array, Lane, Array]  # the ticks so far, the lanes and their rows of records
+LEARNING_RATE, MEAN_SQUARE_MEMORY, LENGTH_MEMORY = 0.1, 0.95, 0.9
 
 
-class Ascent(NamedTuple):
-    """Adam without momentum, on the log of the length. `Lane.length` averages its iterates."""
+class LengthOptimizer(NamedTuple):
+    """Adam without momentum, on the log of the length. `max_steps` averages its iterates."""
 
     length: Any
-    power: Any  # the running mean of the squared gradient
+    mean_square: Any  # a running mean of the squared gradient
 
 
-class Move(NamedTuple):
-    """One lane's draw, and what ChEES needs of it."""
+class Transition(NamedTuple):
+    """One chain's draw, and what ChEES needs of it."""
 
-    point: Sample
-    summary: Summary
-    end: End
+    point: Candidate
+    stats: DrawStats
+    end: PhasePoint
 
 
 @dataclass(frozen=True)
-class Chees:
-    """Advances lanes until they are done, the ticks are spent, or the records are full."""
+class CheesKernel:
+    """Advances chains until they are done, the ticks run out, or the records are full."""
 
-    def blank(self, point: Sample) -> Ascent:
-        """The `Lane.own` of a lane that has spent nothing."""
-        return Ascent(point.lp, point.lp)
+    def initial_state(self, point: Candidate) -> LengthOptimizer:
+        """The initial state of the optimizer."""
+        return LengthOptimizer(point.lp, point.lp)
 
     def __call__(
         self,
         evaluate: Evaluate,
         capacity: int,
         axis: str | None,
-        lanes: Lane,
-        orders: Orders,
+        chains: ChainState,
+        parameters: ChunkParameters,
         directions: Directions,
         data: Any,
-    ) -> tuple[Lane, Records]:
-        stretched, unstretched = directions.map(1), directions.map(-1)
-        earlier, most = lanes.count[0], (1 << orders.max_depth) - 1
-        length = jnp.where(lanes.spent == 0, lanes.length, lanes.own.length)
-        lanes = lanes._replace(own=lanes.own._replace(length=length))
+    ) -> tuple[ChainState, ChunkRecords]:
+        stretch, unstretch = directions.map(1), directions.map(-1)
+        earlier, step_limit = chains.draws[0], (1 << parameters.max_depth) - 1
+        length = jnp.where(chains.gradients == 0, chains.max_steps, chains.trajectory.length)
+        chains = chains._replace(trajectory=chains.trajectory._replace(length=length))
 
-        def goes_on(carry: Carry) -> Array:
-            ticks, lanes, _ = carry
-            has_room = lanes.count[0] < jnp.minimum(orders.quota, earlier + capacity)
-            return (ticks < orders.ticks) & (has_room | (lanes.spent[0] == 0))
+        def has_work(carry: Carry) -> Array:
+            ticks, chains, _ = carry
+            has_space = chains.draws[0] < jnp.minimum(parameters.max_draws, earlier + capacity)
+            return (ticks < parameters.max_ticks) & (has_space | (chains.gradients[0] == 0))
 
         def one_draw(carry: Carry) -> Carry:
-            ticks, lanes, records = carry
-            is_fresh, count = lanes.spent[0] == 0, lanes.count[0]
-            wanted = jnp.ceil(_halton(orders.first + count + 1) * lanes.own.length[0])
-            steps = jnp.where(is_fresh, 1, jnp.clip(wanted, 1, most).astype(jnp.int32))
+            ticks, chains, records = carry
+            is_first, count = chains.gradients[0] == 0, chains.draws[0]
+            wanted = jnp.ceil(
+                _halton(parameters.first_draw + count + 1) * chains.trajectory.length[0]
+            )
+            steps = jnp.where(is_first, 1, jnp.clip(wanted, 1, step_limit).astype(jnp.int32))
 
-            def one_lane(lane: Lane) -> Move:
-                dynamics = vectorized.dynamics_of(lane, stretched, evaluate, data)
-                return _move(lane, dynamics, orders, steps, wanted > most)
+            def one_chain(chain: ChainState) -> Transition:
+                dynamics = dynamics_of(chain, stretch, evaluate, data)
+                return _transition(chain, dynamics, parameters, steps, wanted > step_limit)
 
-            def tuned(lanes: Lane) -> Lane:
-                slope = _slope(lanes, moves, unstretched, axis)
-                step = lanes.step.after(moves.summary.acceptance_rate, orders)
-                return _ascended(lanes, slope, 2.0 * most)._replace(step=step)
+            def adapt(chains: ChainState) -> ChainState:
+                gradient = _chees_gradient(chains, transitions, unstretch, axis)
+                step = chains.step.adapt(transitions.stats.acceptance_rate, parameters)
+                return _adapt_length(chains, gradient, 2.0 * step_limit)._replace(step=step)
 
-            moves = jax.vmap(one_lane)(lanes)
-            lanes = lax.cond(orders.warming & ~is_fresh, tuned, lambda lanes: lanes, lanes)
-            rows = jax.vmap(vectorized.row_of)(moves.point, moves.summary)
+            transitions = jax.vmap(one_chain)(chains)
+            chains = lax.cond(
+                parameters.is_warmup & ~is_first, adapt, lambda chains: chains, chains
+            )
+            rows = jax.vmap(record_of)(transitions.point, transitions.stats)
             records = lax.dynamic_update_index_in_dim(records, rows, count - earlier, 1)
-            counts = lanes.count + ~is_fresh
-            lanes = lanes._replace(point=moves.point, count=counts, spent=lanes.spent + steps)
-            return ticks + steps, lanes, records
+            counts = chains.draws + ~is_first
+            chains = chains._replace(
+                point=transitions.point, draws=counts, gradients=chains.gradients + steps
+            )
+            return ticks + steps, chains, records
 
-        start = jnp.int32(0), lanes, vectorized.blank_rows(lanes, capacity)
-        _, lanes, records = lax.while_loop(goes_on, one_draw, start)
-        return lanes, Records.of(records)
+        start = jnp.int32(0), chains, empty_records(chains, capacity)
+        _, chains, records = lax.while_loop(has_work, one_draw, start)
+        return chains, ChunkRecords.of(records)
 
 
-def _move(lane: Lane, dynamics: Dynamics, orders: Orders, steps: Array, is_full: Array) -> Move:
-    """A trajectory and its Metropolis test. That of a fresh lane stays still, and is accepted."""
-    is_fresh, (momentum, uniforms) = lane.spent == 0, vectorized.noise(lane, orders, 0)
-    root = lane.point._replace(energy=trees.total_energy(lane.point.lp, momentum))
-    step = jnp.where(is_fresh, 0, lane.step.jittered(uniforms[trees.FOR_JITTER], orders))
+def _transition(
+    chain: ChainState, dynamics: Dynamics, parameters: ChunkParameters, steps: Array, is_full: Array
+) -> Transition:
+    """A trajectory and its Metropolis test. A chain's first only evaluates its position."""
+    is_first, (momentum, uniforms) = chain.gradients == 0, random_numbers(chain, parameters, 0)
+    root = chain.point._replace(energy=total_energy(chain.point.lp, momentum))
+    step = jnp.where(
+        is_first, 0, jitter_step_size(chain.step.size, parameters.jitter, uniforms[FOR_JITTER])
+    )
 
-    def drifted(end: End, is_still: Array) -> End:
-        momentum = end.momentum + 0.5 * step * end.force
-        moved = End(end.position + step * dynamics.velocity(momentum), end.force, momentum)
-        return choose(is_still, end, moved)
+    def begin_step(end: PhasePoint, is_still: Array) -> PhasePoint:
+        return choose(is_still, end, begin_leapfrog(end, step, dynamics))
 
-    def one_step(index: Array, carry: tuple[End, Array, Array]) -> tuple[End, Array, Array]:
+    def one_step(
+        index: Array, carry: tuple[PhasePoint, Array, Array]
+    ) -> tuple[PhasePoint, Array, Array]:
         end, _, worst = carry
-        lp, force = dynamics.lp_and_force(end.position)
-        end = End(end.position, force, end.momentum + 0.5 * step * force)
-        error = vectorized.energy_error(trees.total_energy(lp, end.momentum), root.energy)
+        end, lp = finish_leapfrog(end, step, dynamics)
+        error = energy_error(total_energy(lp, end.momentum), root.energy)
         worst = jnp.maximum(worst, error)
-        # A lane that has diverged stands still, so that the model is not asked about NaN.
-        return drifted(end, (index + 1 == steps) | (worst > trees.MAX_ENERGY_ERROR)), lp, worst
+        # A chain that has diverged stands still, so that the model is not asked about NaN.
+        return begin_step(end, (index + 1 == steps) | (worst > MAX_ENERGY_ERROR)), lp, worst
 
-    start = drifted(End(root.position, root.force, momentum), is_fresh)
+    start = begin_step(PhasePoint(root.position, root.gradient, momentum), is_first)
     end, lp, worst = lax.fori_loop(0, steps, one_step, (start, root.lp, jnp.zeros_like(root.lp)))
-    last = Sample(end.position, end.force, lp, trees.total_energy(lp, end.momentum))
-    diverged = worst > trees.MAX_ENERGY_ERROR
-    rate = jnp.where(diverged, 0, trajectories.acceptance(last.energy - root.energy))
-    point = choose(is_fresh | (uniforms[trees.FOR_PROPOSAL] < rate), last, root)
-    outcome = trajectories.outcome_of(diverged, ~is_full, is_full)
-    return Move(point, Summary(point.lp, point.energy, rate, step, steps, worst, outcome), end)
+    last = candidate_at(end, lp)
+    diverged = worst > MAX_ENERGY_ERROR
+    rate = jnp.where(diverged, 0, acceptance_probability(last.energy - root.energy))
+    point = choose(is_first | (uniforms[FOR_PROPOSAL] < rate), last, root)
+    outcome = outcome_of(diverged, ~is_full, is_full)
+    stats = DrawStats(
+        lp=point.lp,
+        energy=point.energy,
+        acceptance_rate=rate,
+        step_size=step,
+        n_steps=steps,
+        max_energy_error=worst,
+        outcome=outcome,
+    )
+    return Transition(point, stats, end)
 
 
-def _slope(
-    lanes: Lane, moves: Move, unstretched: Callable[[Array], Array], axis: str | None
+def _chees_gradient(
+    chains: ChainState,
+    transitions: Transition,
+    unstretch: Callable[[Array], Array],
+    axis: str | None,
 ) -> Array:
     """The derivative of ChEES in the log of the length, with proposals weighted by acceptance."""
 
@@ -145,26 +189,35 @@ def _slope(
         total, weight = sums if axis is None else lax.psum(sums, axis)
         return total / jnp.where(weight > 0, weight, 1)
 
-    def whitened(positions: Array, weights: Array) -> Array:
-        return jax.vmap(unstretched)((positions - mean(positions, weights)) / lanes.scale)
+    def whiten(positions: Array, weights: Array) -> Array:
+        return jax.vmap(unstretch)((positions - mean(positions, weights)) / chains.scale)
 
-    summary, weights = moves.summary, lanes.weight * moves.summary.acceptance_rate
-    start, end = whitened(lanes.point.position, lanes.weight), whitened(moves.end.position, weights)
-    change = jnp.sum(end**2 - start**2, axis=1)
-    slopes = (
-        summary.step_size * summary.n_steps * change * jnp.sum(end * moves.end.momentum, axis=1)
+    stats, weights = transitions.stats, chains.weight * transitions.stats.acceptance_rate
+    start, end = (
+        whiten(chains.point.position, chains.weight),
+        whiten(transitions.end.position, weights),
     )
-    return mean(slopes, weights)
+    change = jnp.sum(end**2 - start**2, axis=1)
+    gradients = (
+        stats.step_size * stats.n_steps * change * jnp.sum(end * transitions.end.momentum, axis=1)
+    )
+    return mean(gradients, weights)
 
 
-def _ascended(lanes: Lane, slope: Array, longest: Array) -> Lane:
-    slope = jnp.where(jnp.isfinite(slope**2), slope, 0)
-    power = POWER_MEMORY * lanes.own.power + (1 - POWER_MEMORY) * slope**2
-    unbiased = power / (1 - POWER_MEMORY ** (lanes.count + 1).astype(power.dtype))
-    change = LEARNING_RATE * slope * lax.rsqrt(jnp.where(power > 0, unbiased, 1))
-    length = jnp.clip(lanes.own.length * jnp.exp(change), 1, longest).astype(power.dtype)
-    average = lanes.length * (length / lanes.length) ** (1 - LENGTH_MEMORY)
-    return lanes._replace(length=average, own=Ascent(length, power))
+def _adapt_length(chains: ChainState, gradient: Array, longest: Array) -> ChainState:
+    gradient = jnp.where(jnp.isfinite(gradient**2), gradient, 0)
+    mean_square = (
+        MEAN_SQUARE_MEMORY * chains.trajectory.mean_square + (1 - MEAN_SQUARE_MEMORY) * gradient**2
+    )
+    unbiased = mean_square / (
+        1 - MEAN_SQUARE_MEMORY ** (chains.draws + 1).astype(mean_square.dtype)
+    )
+    change = LEARNING_RATE * gradient * lax.rsqrt(jnp.where(mean_square > 0, unbiased, 1))
+    length = jnp.clip(chains.trajectory.length * jnp.exp(change), 1, longest).astype(
+        mean_square.dtype
+    )
+    average = chains.max_steps * (length / chains.max_steps) ** (1 - LENGTH_MEMORY)
+    return chains._replace(max_steps=average, trajectory=LengthOptimizer(length, mean_square))
 
 
 def _halton(number: Array) -> Array:

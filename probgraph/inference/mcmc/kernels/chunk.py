@@ -1,7 +1,7 @@
-"""The one compiled function: grow trees and record draws until a limit is reached.
+"""The compiled kernel of one NUTS or HMC chain, which takes a chunk of draws in each call.
 
-It holds no random number generator and one call of the gradient. It can stop at any tick and go
-on from there, so where a run is cut into chunks has no effect on its draws.
+It holds no random number generator, and one call of the gradient. It can stop after any leapfrog
+step, or tick, and go on from there, so where a run is cut into chunks has no effect on its draws.
 """
 
 from __future__ import annotations
@@ -17,21 +17,35 @@ from jax import Array, lax
 
 from probgraph.core.runtime import xla
 from probgraph.inference.mcmc.kernels import metric as metrics
-from probgraph.inference.mcmc.kernels import nuts as trees
-from probgraph.inference.mcmc.kernels import yeo_johnson as warps
-from probgraph.inference.mcmc.kernels.nuts import End, Sample, Tally, Tree, choose
-from probgraph.inference.mcmc.kernels.yeo_johnson import Warp
+from probgraph.inference.mcmc.kernels import nuts
+from probgraph.inference.mcmc.kernels.hamiltonian import (
+    FOR_JITTER,
+    GROWING,
+    Candidate,
+    DrawStats,
+    Dynamics,
+    PhasePoint,
+    adapt_step_size,
+    choose,
+    jitter_step_size,
+)
+from probgraph.inference.mcmc.kernels.nuts import Tree, TreeScalars
+from probgraph.inference.mcmc.kernels.yeo_johnson import (
+    Transformed,
+    TransformedData,
+    YeoJohnson,
+    may_transform,
+)
 from probgraph.inference.target import Target
 from probgraph.inference.traced import read, write
 
 UNIFORMS_SHAPE = (4096, 4)  # a row per tick: three for the tree, one for the step's jitter
 USUAL_DEPTH = 12  # any limit up to this shares one executable
-STEP_GAIN = 2.0
 MAX_LOG_STEP = 50.0  # a flat density would otherwise drive the step to infinity
 
 
 class Cursor(NamedTuple):
-    """Where a chain stands between ticks, apart from its tree."""
+    """A chain's counters and step-size adaptation between two ticks."""
 
     draw: Any  # the next row of the momenta and of the records
     tick: Any  # the next row of the uniforms
@@ -52,30 +66,29 @@ class Controls(NamedTuple):
     target_accept: Any
 
 
-class Summary(NamedTuple):
-    """The columns that follow position and force in the record of a draw."""
-
-    lp: Any
-    energy: Any
-    acceptance_rate: Any
-    step_size: Any
-    n_steps: Any
-    max_energy_error: Any
-    outcome: Any
-
-
-class State(NamedTuple):
+class ChunkState(NamedTuple):
     """All that one chunk hands to the next. Few arrays make for a cheap call."""
 
-    # A Cursor, Controls, lp and energy of the proposal and of the candidate, then a Tally. Unpacked
-    # outside the loop, the controls would be so many steps that XLA gave them to a pool of threads.
+    # A Cursor, Controls, lp and energy of the proposal and of the candidate, then TreeScalars. They
+    # are unpacked inside the loop: outside it, XLA would hand so many slices to a pool of threads.
     scalars: Any
     vectors: Any  # (10, size): those of the proposal, the candidate, the tip and the tail
     stack: Any
-    records: Any  # (capacity, 2 size + len(Summary))
+    records: Any  # (capacity, 2 size + len(DrawStats))
+
+    @property
+    def cursor(self) -> Cursor:
+        """Read on the host."""
+        return Cursor(*np.asarray(self.scalars)[: len(Cursor._fields)].tolist())
+
+    def with_controls(self, cursor: Cursor, controls: Controls) -> ChunkState:
+        """The state to pass to the next chunk."""
+        scalars = np.array(self.scalars)
+        scalars[: len(cursor) + len(controls)] = (*cursor, *controls)
+        return self._replace(scalars=scalars)
 
 
-class Kernel:
+class HamiltonianKernel:
     """The compiled chunk for one target, and the arrays that its chains share."""
 
     def __init__(
@@ -84,24 +97,24 @@ class Kernel:
         max_depth: int,
         metric_form: str,
         on_compile: Callable[[], object] | None = None,
-        grow: Callable[..., tuple[Array, Tree]] = trees.grow,
+        grow: Callable[..., tuple[Array, Tree]] = nuts.grow,
     ) -> None:
         xla.prepare()  # before the data start the backend
         self.size = size = target.size
-        self.room = metrics.most_directions(size, metric_form)
+        self._max_rank = metrics.max_rank(size, metric_form)
         self.capacity = int(np.clip(2**15 // size, 4, 512))  # draws per chunk
         stack = np.zeros((max(max_depth, USUAL_DEPTH) + 2, 3 * size))
-        records = np.zeros((self.capacity, 2 * size + len(Summary._fields)))
+        records = np.zeros((self.capacity, 2 * size + len(DrawStats._fields)))
         self._packed: tuple[metrics.Metric, Array] | None = None
-        evaluate, data = target.evaluate, target.data
-        self.warp: Warp | None = None
-        self.may_warp = metric_form == "auto" and size <= warps.LARGEST_SIZE
-        if self.may_warp:
-            evaluate, data = warps.Warped(evaluate), (*data, np.array(Warp.identity(size)))
+        self._may_transform = may_transform(size, metric_form)
+        evaluate = Transformed(target.evaluate) if self._may_transform else target.evaluate
         with xla.double_precision():
-            self.data, self._stack, self._records = jax.device_put((data, stack, records))
+            self._model_data, self._stack, self._records = jax.device_put(
+                (target.data, stack, records)
+            )
+            self.set_coordinates(target.data.centring, None)
             arguments = (
-                self.state_at(np.zeros(size), np.zeros(size), 0.0, Cursor(0, 0, 0, 0, 0)),
+                self.state_at(np.zeros(size), np.zeros(size), 0.0),
                 self.pack(metrics.Metric.diagonal(np.ones(size))),
                 np.zeros((self.capacity, size)),
                 np.zeros(UNIFORMS_SHAPE),
@@ -111,37 +124,35 @@ class Kernel:
             partial(_chunk, evaluate, grow), *arguments, one_kernel=True, on_compile=on_compile
         )
 
-    @property
-    def coordinates(self) -> np.ndarray:
-        """The first array of the data. Set it in double precision."""
-        return np.asarray(self.data[0])
-
-    @coordinates.setter
-    def coordinates(self, values: np.ndarray) -> None:
-        self.data = (jax.device_put(values), *self.data[1:])
-
-    def adopt(self, warp: Warp) -> None:
-        """From now on, positions are the y of `warp`. Call it in double precision."""
-        self.warp, self.data = warp, (*self.data[:-1], jax.device_put(np.array(warp)))
+    def set_coordinates(self, centring: np.ndarray, transform: YeoJohnson | None) -> None:
+        """Say what positions mean from now on. Call it in double precision."""
+        self.centring, self.transform = centring, transform
+        self.data: Any = self._model_data._replace(centring=jax.device_put(centring))
+        if self._may_transform:
+            parameters = np.array(transform or YeoJohnson.identity(self.size))
+            self.data = TransformedData(self.data, jax.device_put(parameters))
 
     def pack(self, metric: metrics.Metric) -> Array:
         """`metric` as the chunk takes it. Chains mostly share one, so the last is remembered."""
         known = self._packed
         if known is None or known[0] is not metric:
-            known = self._packed = (metric, _resident(metrics.pack(metric, self.room)))
+            known = self._packed = (
+                metric,
+                _to_device_if_large(metrics.pack(metric, self._max_rank)),
+            )
         return known[1]
 
-    def state_at(self, position: np.ndarray, force: np.ndarray, lp: float, cursor: Cursor) -> State:
-        """The state of a chain that stands between two draws."""
-        tree = np.zeros(4 + len(Tally._fields))  # unplanted
+    def state_at(self, position: np.ndarray, gradient: np.ndarray, lp: float) -> ChunkState:
+        """The state of a chain between two draws. `gradient` is with respect to z."""
+        tree = np.zeros(4 + len(TreeScalars._fields))  # its outcome is NOT_STARTED
         tree[0] = lp
-        scalars = np.concatenate([cursor, np.zeros(len(Controls._fields)), tree])
+        scalars = np.concatenate([np.zeros(len(Cursor._fields) + len(Controls._fields)), tree])
         vectors = np.zeros((10, self.size))
-        vectors[:2] = position, force
-        return State(scalars, vectors, self._stack, self._records)
+        vectors[:2] = position, gradient
+        return ChunkState(scalars, vectors, self._stack, self._records)
 
 
-def _resident(array: np.ndarray) -> Any:
+def _to_device_if_large(array: np.ndarray) -> Any:
     """A large array is moved to the device once; a small one is cheaper to pass each time."""
     return jax.device_put(array) if array.size > 2**12 else array
 
@@ -149,85 +160,85 @@ def _resident(array: np.ndarray) -> Any:
 def _chunk(
     value_and_grad: Callable[..., tuple[Array, ...]],
     grow: Callable[..., tuple[Array, Tree]],
-    state: State,
+    state: ChunkState,
     metric: Array,
     momenta: Array,
     uniforms: Array,
-    data: tuple[Array, ...],
-) -> State:
+    data: Any,
+) -> ChunkState:
     """Advance until `draw_limit` draws are recorded or `tick_limit` uniforms are spent."""
 
-    def lp_and_force(position: Array) -> tuple[Array, Array]:
+    def lp_and_gradient(position: Array) -> tuple[Array, Array]:
         lp, gradient = value_and_grad(position, data)
         return lp.astype(float), metrics.multiply(metric, gradient.astype(float), transpose=True)
 
-    dynamics = trees.Dynamics(partial(metrics.multiply, metric), lp_and_force)
+    dynamics = Dynamics(partial(metrics.multiply, metric), lp_and_gradient)
 
-    def has_room(state: State) -> Array:
-        cursor, asked = _orders(iter(_split(state.scalars)))
-        return (cursor.draw < asked.draw_limit) & (cursor.tick < asked.tick_limit)
+    def has_work(state: ChunkState) -> Array:
+        cursor, controls = _unpack_controls(iter(_split(state.scalars)))
+        return (cursor.draw < controls.draw_limit) & (cursor.tick < controls.tick_limit)
 
-    def one_draw(state: State) -> State:
-        cursor, asked, tree = _unpack(state)
+    def one_draw(state: ChunkState) -> ChunkState:
+        cursor, controls, tree = _unpack(state)
         draw, tick = cursor.draw.astype(int), cursor.tick.astype(int)
-        wobble = 2.0 * _split(read(uniforms, tick))[trees.FOR_JITTER] - 1.0
-        step_size = asked.step_factor * lax.exp(cursor.log_step) * (1.0 + asked.jitter * wobble)
-        tree = trees.plant(tree, read(momenta, draw), step_size)
-        max_depth, tick_limit = asked.max_depth.astype(int), asked.tick_limit.astype(int)
+        step_size = controls.step_factor * lax.exp(cursor.log_step)
+        step_size = jitter_step_size(
+            step_size, controls.jitter, _split(read(uniforms, tick))[FOR_JITTER]
+        )
+        tree = nuts.start_tree(tree, read(momenta, draw), step_size)
+        max_depth, tick_limit = controls.max_depth.astype(int), controls.tick_limit.astype(int)
         tick, tree = grow(tree, dynamics, max_depth, uniforms, tick, tick_limit)
 
         # The record of an unfinished tree is written too, and overwritten when the tree ends.
-        tally, point = tree.tally, tree.proposal
-        acceptance_rate = tally.acceptance / tally.steps.astype(float)
-        summary = Summary(
+        totals, point = tree.scalars, tree.proposal
+        acceptance_rate = totals.acceptance / totals.steps.astype(float)
+        stats = DrawStats(
             lp=point.lp,
             energy=point.energy,
             acceptance_rate=acceptance_rate,
-            step_size=lax.abs(tally.step),
-            n_steps=tally.steps,
-            max_energy_error=tally.worst_error,
-            outcome=tally.outcome,
+            step_size=lax.abs(totals.step),
+            n_steps=totals.steps,
+            max_energy_error=totals.max_energy_error,
+            outcome=totals.outcome,
         )
-        records = write(state.records, draw, point.position, point.force, _join(summary))
-        following = _next_draw(cursor, acceptance_rate, asked)
-        cursor = choose(tally.outcome == trees.GROWING, cursor, following)
-        return _pack(cursor._replace(tick=tick), asked, tree, records)
+        records = write(state.records, draw, point.position, point.gradient, _join(stats))
+        following = _next_draw(cursor, acceptance_rate, controls)
+        cursor = choose(totals.outcome == GROWING, cursor, following)
+        return _pack(cursor._replace(tick=tick), controls, tree, records)
 
-    return lax.while_loop(has_room, one_draw, state)
-
-
-def _next_draw(cursor: Cursor, acceptance_rate: Array, asked: Controls) -> Cursor:
-    """Count a draw, and in warm-up move the step size towards the target acceptance rate.
-
-    This is Robbins-Monro with Kesten's (1958) rule: the gain falls only when the step changes
-    course, so a step that is wrong by orders of magnitude is mended at full speed.
-    """
-    miss = asked.adapting * (acceptance_rate - asked.target_accept)
-    reversals = cursor.reversals + (miss * cursor.last_miss < 0.0).astype(float)
-    log_step = lax.min(cursor.log_step + STEP_GAIN * miss / (1.0 + reversals), MAX_LOG_STEP)
-    return Cursor(cursor.draw + 1.0, cursor.tick, log_step, reversals, miss)
+    return lax.while_loop(has_work, one_draw, state)
 
 
-def _pack(cursor: Cursor, asked: Controls, tree: Tree, records: Array) -> State:
-    scalars = _join((*cursor, *asked, *tree.proposal[2:], *tree.candidate[2:], *tree.tally))
+def _next_draw(cursor: Cursor, acceptance_rate: Array, controls: Controls) -> Cursor:
+    """Count a draw, and in warm-up move the step size towards the target acceptance rate."""
+    miss = controls.adapting * (acceptance_rate - controls.target_accept)
+    change, reversals = adapt_step_size(miss, cursor.last_miss, cursor.reversals)
+    log_step = lax.min(cursor.log_step + change, MAX_LOG_STEP)
+    return cursor._replace(
+        draw=cursor.draw + 1.0, log_step=log_step, reversals=reversals, last_miss=miss
+    )
+
+
+def _pack(cursor: Cursor, controls: Controls, tree: Tree, records: Array) -> ChunkState:
+    scalars = _join((*cursor, *controls, *tree.proposal[2:], *tree.candidate[2:], *tree.scalars))
     vectors = (*tree.proposal[:2], *tree.candidate[:2], *tree.tip, *tree.tail)
     rows = lax.concatenate([lax.reshape(v, (1, len(v))) for v in vectors], 0)
-    return State(scalars, rows, tree.stack, records)
+    return ChunkState(scalars, rows, tree.stack, records)
 
 
-def _orders(scalars: Iterator[Array]) -> tuple[Cursor, Controls]:
+def _unpack_controls(scalars: Iterator[Array]) -> tuple[Cursor, Controls]:
     cursor = Cursor(*islice(scalars, len(Cursor._fields)))
     return cursor, Controls(*islice(scalars, len(Controls._fields)))
 
 
-def _unpack(state: State) -> tuple[Cursor, Controls, Tree]:
+def _unpack(state: ChunkState) -> tuple[Cursor, Controls, Tree]:
     scalars, vectors = iter(_split(state.scalars)), iter(_split(state.vectors))
-    cursor, asked = _orders(scalars)
-    proposal, candidate = (Sample(*islice(vectors, 2), *islice(scalars, 2)) for _ in range(2))
-    tip, tail = (End(*islice(vectors, 3)) for _ in range(2))
+    cursor, controls = _unpack_controls(scalars)
+    proposal, candidate = (Candidate(*islice(vectors, 2), *islice(scalars, 2)) for _ in range(2))
+    tip, tail = (PhasePoint(*islice(vectors, 3)) for _ in range(2))
     counts = [x.astype(int) for x in islice(scalars, 4)]
-    tally = Tally(*counts, *scalars)
-    return cursor, asked, Tree(proposal, candidate, tip, tail, tally, state.stack)
+    tree_scalars = TreeScalars(*counts, *scalars)
+    return cursor, controls, Tree(proposal, candidate, tip, tail, tree_scalars, state.stack)
 
 
 def _split(array: Array) -> list[Array]:

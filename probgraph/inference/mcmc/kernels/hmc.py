@@ -1,28 +1,40 @@
 """Static HMC (Neal 2011): a trajectory whose length is chosen first, then a Metropolis test.
 
-It stands in for `tree.grow`, and keeps its state in a `Tree`, so the kernel serves for both.
+It takes the place of `nuts.grow` and keeps its state in a `Tree`, so one kernel serves for both.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
+import jax.numpy as jnp
 from jax import Array, lax
 
-from probgraph.inference.mcmc.kernels import nuts as trees
-from probgraph.inference.mcmc.kernels.nuts import Dynamics, Sample, Tree, choose
+from probgraph.inference.mcmc.kernels.hamiltonian import (
+    FOR_PROPOSAL,
+    FOR_SIDE,
+    GROWING,
+    MAX_ENERGY_ERROR,
+    Dynamics,
+    acceptance_probability,
+    candidate_at,
+    choose,
+    energy_error,
+    leapfrog,
+    outcome_of,
+)
+from probgraph.inference.mcmc.kernels.nuts import Tree
 from probgraph.inference.traced import read
 
 # A unit normal forgets its start after a time of pi / 2. A fixed time could resonate.
-SHORTEST_TIME, LONGEST_TIME = 1.0, 3.0
+MIN_TIME, MAX_TIME = 1.0, 3.0
 
 
 @dataclass(frozen=True)
 class StaticTrajectory:
     """Takes `steps` leapfrog steps, or if that is None, enough to last a random time.
 
-    `Tally.depth` holds the number of steps planned.
+    `TreeScalars.depth` holds the number of steps planned.
     """
 
     steps: int | None
@@ -36,45 +48,53 @@ class StaticTrajectory:
         tick: Array,
         limit: Array,
     ) -> tuple[Array, Tree]:
-        most = (1 << max_depth) - 1
-        wanted = self._length(read(uniforms, tick)[trees.FOR_SIDE], tree.tally.step)
-        planned = lax.select(tree.tally.steps == 0, wanted, tree.tally.depth)
-        tree = tree._replace(tally=tree.tally._replace(depth=planned))
+        wanted = planned_steps(self.steps, read(uniforms, tick)[FOR_SIDE], tree.scalars.step)
+        planned = lax.select(tree.scalars.steps == 0, wanted, tree.scalars.depth)
+        tree = tree._replace(scalars=tree.scalars._replace(depth=planned))
 
         def growing(state: tuple[Array, Tree]) -> Array:
             tick, tree = state
-            return (tree.tally.outcome == trees.GROWING) & (tick < limit)
+            return (tree.scalars.outcome == GROWING) & (tick < limit)
 
         def one_tick(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
             tick, tree = state
-            return tick + 1, _step(tree, dynamics, most, read(uniforms, tick)[trees.FOR_PROPOSAL])
+            return tick + 1, _step(tree, dynamics, max_depth, read(uniforms, tick)[FOR_PROPOSAL])
 
         return lax.while_loop(growing, one_tick, (tick, tree))
 
-    def _length(self, uniform: Array, step_size: Array) -> Array:
-        if self.steps is not None:
-            return lax.full((), self.steps, int)
-        time = SHORTEST_TIME + (LONGEST_TIME - SHORTEST_TIME) * uniform
-        return lax.clamp(1.0, lax.round(time / step_size), 2.0**31).astype(int)
+
+def planned_steps(steps: int | None, uniform: Array, step_size: Array) -> Array:
+    """The given number of `steps`, or if that is None, enough to last a random time."""
+    if steps is not None:
+        return lax.full((), steps, int)
+    time = MIN_TIME + (MAX_TIME - MIN_TIME) * uniform
+    return jnp.clip(jnp.round(time / step_size), 1, 2**30).astype(int)
 
 
-def _step(tree: Tree, dynamics: Dynamics, most: Array, uniform: Array) -> Tree:
-    """Take a step, and if it is the last, accept it with probability min(1, exp(-error))."""
-    tally = tree.tally
-    tip, lp = trees.leapfrog(tree.tip, tally.step, dynamics)
-    energy = trees.total_energy(lp, tip.momentum)
-    error = lax.select(lax.is_finite(energy), energy - tally.first_energy, np.inf)
-    acceptance, steps = lax.exp(lax.min(-error, 0.0)), tally.steps + 1
+def metropolis_step(
+    error: Array, steps: Array, planned: Array, max_depth: Array, uniform: Array
+) -> tuple[Array, Array, Array]:
+    """After so many `steps`: the outcome, the acceptance probability and whether to accept.
 
-    outcome = lax.select(steps == most, trees.FULL, trees.GROWING)
-    outcome = lax.select(steps == tally.depth, trees.TURNED, outcome)
-    outcome = lax.select(error > trees.MAX_ENERGY_ERROR, trees.DIVERGED, outcome)
-    accepted = (outcome != trees.GROWING) & (uniform < acceptance)
-    tally = tally._replace(
+    Only the last point of a trajectory can be accepted.
+    """
+    outcome = outcome_of(error > MAX_ENERGY_ERROR, steps == planned, steps == (1 << max_depth) - 1)
+    probability = acceptance_probability(error)
+    return outcome, probability, (outcome != GROWING) & (uniform < probability)
+
+
+def _step(tree: Tree, dynamics: Dynamics, max_depth: Array, uniform: Array) -> Tree:
+    scalars = tree.scalars
+    tip, lp = leapfrog(tree.tip, scalars.step, dynamics)
+    point, steps = candidate_at(tip, lp), scalars.steps + 1
+    error = energy_error(point.energy, scalars.first_energy)
+    outcome, probability, accepted = metropolis_step(
+        error, steps, scalars.depth, max_depth, uniform
+    )
+    scalars = scalars._replace(
         outcome=outcome,
         steps=steps,
-        acceptance=acceptance * steps.astype(float),  # the kernel divides by the steps
-        worst_error=lax.max(tally.worst_error, error),
+        acceptance=probability * steps.astype(float),  # the kernel divides by the steps
+        max_energy_error=lax.max(scalars.max_energy_error, error),
     )
-    proposal = choose(accepted, Sample(tip.position, tip.force, lp, energy), tree.proposal)
-    return tree._replace(proposal=proposal, tip=tip, tally=tally)
+    return tree._replace(proposal=choose(accepted, point, tree.proposal), tip=tip, scalars=scalars)

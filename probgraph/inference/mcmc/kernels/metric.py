@@ -16,8 +16,8 @@ from jax import lax
 from probgraph.inference.traced import read
 
 MATRIX_SIZE = 32  # up to this size, multiplying by A itself is cheaper than by its factors
-DENSE_SIZE = 512  # the largest size at which a dense metric is chosen unasked
-LOW_RANK = 64  # the most directions in a low-rank metric
+MAX_DENSE_SIZE = 512  # the largest size at which a dense metric is chosen unasked
+MAX_LOW_RANK = 64  # the most directions in a low-rank metric
 
 
 class Metric(NamedTuple):
@@ -43,19 +43,19 @@ class Metric(NamedTuple):
 
     def colour(self, z: np.ndarray) -> np.ndarray:
         """A z."""
-        return self.scale * self._stretched(z, 1)
+        return self.scale * self._stretch(z, 1)
 
     def whiten(self, x: np.ndarray) -> np.ndarray:
         """The inverse of `colour`."""
-        return self._stretched(x / self.scale, -1)
+        return self._stretch(x / self.scale, -1)
 
     def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """A' g: the gradient with respect to z."""
-        return self._stretched(self.scale * gradient, 1)
+        return self._stretch(self.scale * gradient, 1)
 
-    def colour_gradient(self, force: np.ndarray) -> np.ndarray:
+    def colour_gradient(self, gradient: np.ndarray) -> np.ndarray:
         """The inverse of `whiten_gradient`."""
-        return self._stretched(force, -1) / self.scale
+        return self._stretch(gradient, -1) / self.scale
 
     def distance(self, other: Metric) -> float:
         """The largest factor by which the two differ, along the axes and directions of either."""
@@ -65,31 +65,51 @@ class Metric(NamedTuple):
         for one, two in ((self, other), (other, self)):
             if one.rank:
                 ratios.append(np.linalg.norm(two.whiten(one.colour(one.directions)), axis=1))
-        joined = np.concatenate(ratios)
-        return float(max(joined.max(), 1 / joined.min()))
+        all_ratios = np.concatenate(ratios)
+        return float(max(all_ratios.max(), 1 / all_ratios.min()))
 
-    def _stretched(self, v: np.ndarray, power: int) -> np.ndarray:
+    def _stretch(self, v: np.ndarray, power: int) -> np.ndarray:
         if self.rank == 0:
             return v
         return v + (v @ self.directions.T * (self.stretch**power - 1)) @ self.directions
 
 
-def most_directions(size: int, form: str) -> int:
-    """The room that the kernel keeps for directions, so that no choice needs a new kernel."""
+class DrawsAndGradients(NamedTuple):
+    """Positions, and the gradients of the log density there, as arrays of one shape."""
+
+    positions: np.ndarray
+    gradients: np.ndarray
+
+    def take(self, index: slice | np.ndarray) -> DrawsAndGradients:
+        """Index both along their first axis."""
+        return DrawsAndGradients(self.positions[index], self.gradients[index])
+
+    def whiten(self, metric: Metric) -> DrawsAndGradients:
+        return DrawsAndGradients(
+            metric.whiten(self.positions), metric.whiten_gradient(self.gradients)
+        )
+
+    def project(self, directions: np.ndarray) -> DrawsAndGradients:
+        """The components along some orthonormal rows."""
+        return DrawsAndGradients(self.positions @ directions.T, self.gradients @ directions.T)
+
+
+def max_rank(size: int, form: str) -> int:
+    """The most directions that a metric may have. A kernel is compiled with space for all."""
     if form in ("unit", "diagonal"):
         return 0
-    if form == "dense" or (form == "auto" and size <= DENSE_SIZE):
+    if form == "dense" or (form == "auto" and size <= MAX_DENSE_SIZE):
         return size
-    return min(size, LOW_RANK)
+    return min(size, MAX_LOW_RANK)
 
 
-def pack(metric: Metric, room: int) -> np.ndarray:
-    """Lay a metric out for `multiply`, in a shape that depends on its size and `room` alone."""
+def pack(metric: Metric, capacity: int) -> np.ndarray:
+    """Lay a metric out for `multiply`, in a shape that depends on its size and `capacity` alone."""
     size = len(metric.scale)
     if size <= MATRIX_SIZE:
         return metric.colour(np.eye(size))  # A', whose rows are the columns of A
     # The scale and the rank, then each direction and its stretch - 1.
-    rows = np.zeros((room + 1, size + 1))
+    rows = np.zeros((capacity + 1, size + 1))
     rows[0] = np.append(metric.scale, metric.rank)
     rows[1 : metric.rank + 1] = np.column_stack([metric.directions, metric.stretch - 1])
     return rows

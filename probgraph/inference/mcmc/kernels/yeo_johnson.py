@@ -1,6 +1,6 @@
-"""Taking the skew out of single coordinates, which no linear metric can do.
+"""The Yeo-Johnson transform, which removes skew from coordinates, as no linear metric can.
 
-The log of a scale that may be near zero has one long tail and one steep wall. The wall limits the
+The log of a scale that may be near zero has one long tail and one steep side. The side limits the
 step, and the tail then takes many of them. So a small model is sampled in y, where x = centre +
 width g((y - centre) / width), and g is the inverse of Yeo and Johnson's (2000) power transform:
 
@@ -19,14 +19,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from probgraph.inference.mcmc.adaptation.fisher import Pairs
+from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients
 
-LARGEST_SIZE = 32  # beyond it, warm-up has too few draws to tell skew from correlation
+MAX_SIZE = 32  # beyond it, warm-up has too few draws to tell skew from correlation
 SKEWS = np.linspace(-0.5, 0.5, 9)
-LEAST_GAIN = 0.05  # in the log of the product of variances, which is 0 for a Gaussian
+MIN_GAIN = 0.05  # in the log of the product of variances, which is 0 for a Gaussian
 
 
-class Warp(NamedTuple):
+class YeoJohnson(NamedTuple):
     """The map from y to x. Each array has an entry for each coordinate."""
 
     centre: Any
@@ -34,19 +34,19 @@ class Warp(NamedTuple):
     skew: Any
 
     @classmethod
-    def identity(cls, size: int) -> Warp:
+    def identity(cls, size: int) -> YeoJohnson:
         return cls(np.zeros(size), np.ones(size), np.zeros(size))
 
     def forward(self, y: Any, xp: ModuleType = np) -> tuple[Any, Any, Any, Any]:
-        """x, dx/dy, its logarithm, and the slope of that in y."""
+        """x, dx/dy, its logarithm, and the derivative of that in y."""
         t = (y - self.centre) / self.width
         sign = xp.where(t < 0, -1.0, 1.0)
         power = 1 + sign * self.skew
         base = 1 + power * xp.abs(t)
-        log_slope = (1 / power - 1) * xp.log(base)
-        slope = xp.exp(log_slope)
-        x = xp.where(self.skew == 0, y, self.centre + self.width * sign * (base * slope - 1))
-        return x, slope, log_slope, -self.skew / (base * self.width)
+        log_jacobian = (1 / power - 1) * xp.log(base)
+        derivative = xp.exp(log_jacobian)
+        x = xp.where(self.skew == 0, y, self.centre + self.width * sign * (base * derivative - 1))
+        return x, derivative, log_jacobian, -self.skew / (base * self.width)
 
     def inverse(self, x: np.ndarray) -> np.ndarray:
         u = (x - self.centre) / self.width
@@ -54,51 +54,71 @@ class Warp(NamedTuple):
         t = np.sign(u) * ((1 + np.abs(u)) ** power - 1) / power
         return np.where(self.skew == 0, x, self.centre + self.width * t)
 
-    def pull_back(self, pairs: Pairs) -> tuple[Pairs, np.ndarray]:
+    def pull_back(self, draws: DrawsAndGradients) -> tuple[DrawsAndGradients, np.ndarray]:
         """Points x and gradients there as those in y, and what that adds to the log density."""
-        y = self.inverse(pairs.x)
-        _, slope, log_slope, bend = self.forward(y)
-        return Pairs(y, pairs.g * slope + bend), log_slope.sum(axis=-1)
+        y = self.inverse(draws.positions)
+        _, derivative, log_jacobian, jacobian_gradient = self.forward(y)
+        return DrawsAndGradients(
+            y, draws.gradients * derivative + jacobian_gradient
+        ), log_jacobian.sum(axis=-1)
+
+
+class TransformedData(NamedTuple):
+    """The data of a `Transformed` density."""
+
+    model: Any
+    transform: Any  # (3, size): the fields of a `YeoJohnson`
 
 
 @dataclass(frozen=True)
-class Warped:
-    """A log density and its gradient in y. The last array of the data is the warp."""
+class Transformed:
+    """A log density and its gradient as functions of y, given them as functions of x."""
 
     value_and_grad: Callable[..., tuple[Any, ...]]
 
-    def __call__(self, y: Any, data: tuple[Any, ...]) -> tuple[Any, Any]:
-        x, slope, log_slope, bend = Warp(*data[-1]).forward(y, jnp)
-        value, gradient = self.value_and_grad(x, data[:-1])
-        return value + log_slope.sum(), gradient * slope + bend
+    def __call__(self, y: Any, data: TransformedData) -> tuple[Any, Any]:
+        x, derivative, log_jacobian, jacobian_gradient = YeoJohnson(*data.transform).forward(y, jnp)
+        value, gradient = self.value_and_grad(x, data.model)
+        return value + log_jacobian.sum(), gradient * derivative + jacobian_gradient
 
 
-def unwarped(warp: Warp | None, y: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
-    """Draws as x, and what to take from their log densities."""
-    if warp is None:
+def may_transform(size: int, metric_form: str) -> bool:
+    """Whether the kernel of such a run is compiled with the transform."""
+    return metric_form == "auto" and size <= MAX_SIZE
+
+
+def untransform(
+    transform: YeoJohnson | None, y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | float]:
+    """Draws of y as draws of x, and the log Jacobian to subtract from their log densities."""
+    if transform is None:
         return y, 0.0
-    moved, x = np.flatnonzero(warp.skew), y.copy()
-    x[..., moved], _, log_slope, _ = Warp(*np.array(warp)[:, moved]).forward(y[..., moved])
-    return x, log_slope.sum(axis=-1)
+    skewed, x = np.flatnonzero(transform.skew), y.copy()
+    x[..., skewed], _, log_jacobian, _ = YeoJohnson(*np.array(transform)[:, skewed]).forward(
+        y[..., skewed]
+    )
+    return x, log_jacobian.sum(axis=-1)
 
 
-def fit_warp(pairs: Pairs) -> Warp | None:
+def fit_yeo_johnson(draws: DrawsAndGradients) -> YeoJohnson | None:
     """The skews that bring some draws, not centred, closest to a Gaussian; None if all are zero.
 
     The measure is log det Cov(y) + log det Cov(gradient), which ignores any linear map. A change
     in one coordinate changes it by the logs of that coordinate's variances given the others, so
-    a warp that would bend a straight ridge is not chosen.
+    a transform that would bend a straight ridge is not chosen.
     """
-    centre, width = np.median(pairs.x, axis=0), pairs.x.std(axis=0)
-    if len(pairs.x) < 8 * len(centre) or not (width > 0).all():
+    centre, width = np.median(draws.positions, axis=0), draws.positions.std(axis=0)
+    if len(draws.positions) < 8 * len(centre) or not (width > 0).all():
         return None
     with np.errstate(all="ignore"):
-        trials, _ = Warp(centre, width, SKEWS[:, None, None]).pull_back(pairs)
-        losses = np.add(*(np.log(_variance_given_others(*each)) for each in zip(trials, pairs)))
+        trials, _ = YeoJohnson(centre, width, SKEWS[:, None, None]).pull_back(draws)
+        losses = np.add(*(np.log(_variance_given_others(*each)) for each in zip(trials, draws)))
     losses = np.nan_to_num(losses, nan=np.inf, neginf=np.inf)
-    is_better = losses.min(axis=0) < losses[len(SKEWS) // 2] - LEAST_GAIN
+    is_better = losses.min(axis=0) < losses[len(SKEWS) // 2] - MIN_GAIN
     return (
-        Warp(centre, width, SKEWS[losses.argmin(axis=0)] * is_better) if is_better.any() else None
+        YeoJohnson(centre, width, SKEWS[losses.argmin(axis=0)] * is_better)
+        if is_better.any()
+        else None
     )
 
 

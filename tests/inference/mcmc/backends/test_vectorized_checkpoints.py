@@ -1,4 +1,4 @@
-"""Stopping lanes and going on. The files of format 1 are never to be made again."""
+"""Stopping vectorized chains and going on. The files of format 1 are never to be made again."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Choosing lanes, and the options that they share with threads."""
+"""Choosing vectorized chains, and the options that they share with threads."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from tests.inference.mcmc import models
 from tests.inference.mcmc.models import sample, unchecked
 
 
-def test_auto_keeps_threads_on_a_cpu_unless_an_option_needs_lanes():
+def test_auto_keeps_threads_on_a_cpu_unless_an_option_needs_vectorized_chains():
     assert layout.layout_of("nuts", 512) is None
     for options in {"devices": 1}, {"dtype": np.float32}, {"superchains": 2}:
         assert layout.layout_of("nuts", 4, **options).mesh.size == 1
@@ -100,7 +100,7 @@ class TestRuns:
         assert list(one["posterior"].data_vars) == ["b"]
 
     @pytest.mark.long
-    def test_a_numpy_function_is_called_for_each_lane(self):
+    def test_a_numpy_function_is_called_for_each_chain(self):
         m = pg.Model()
         pull = pg.wrap_numpy(lambda x: -0.5 * (x - 2) ** 2, vjp=lambda g, y, x: (g * (2 - x),))
         m.factor("pull", pull(m.latent("x", dist.Normal(0, 1))))

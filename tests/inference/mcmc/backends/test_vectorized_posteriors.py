@@ -1,4 +1,4 @@
-"""Lanes against exact answers, on any devices and in either precision."""
+"""Vectorized chains against exact answers, on any devices and in either precision."""
 
 import numpy as np
 import pytest
@@ -96,7 +96,7 @@ def ridge(size=40):
 
 
 @long
-def test_lanes_learn_a_metric_with_directions():
+def test_vectorized_chains_learn_a_metric_with_directions():
     model, exact = ridge()
     idata = sample(model, 200, chains=16)
     assert_right(idata, exact)

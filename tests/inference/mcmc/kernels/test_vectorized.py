@@ -1,4 +1,4 @@
-"""The compiled programs: the same algorithm as on threads, no waiting, and fit for a GPU."""
+"""The vectorized kernels: the same algorithm as on threads, no waiting, and fit for a GPU."""
 
 import functools
 import re
@@ -11,9 +11,11 @@ import pytest
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.runtime import xla
-from probgraph.inference.mcmc.backends import vectorized
-from probgraph.inference.mcmc.kernels import chunk, nuts, vectorized
+from probgraph.inference.mcmc.backends.vectorized import VectorizedChains, extend_budget
+from probgraph.inference.mcmc.kernels import chunk
+from probgraph.inference.mcmc.kernels.hamiltonian import DIVERGED, DrawStats
 from probgraph.inference.mcmc.kernels.metric import Metric
+from probgraph.inference.mcmc.kernels.vectorized import random_numbers
 from probgraph.inference.results import recording
 from probgraph.inference.target import target_of
 from probgraph.ppl.density.joint import Density
@@ -35,7 +37,7 @@ def banana():
 
 @pytest.mark.quick_for("diverging")
 @pytest.mark.parametrize(("step", "event"), [(0.25, "diverging"), (0.1, "reached_max_treedepth")])
-def test_a_lane_draws_what_the_threaded_kernel_does_from_the_same_random_numbers(step, event):
+def test_both_nuts_kernels_make_the_same_draws_from_the_same_random_numbers(step, event):
     start = np.array([3.0, 4.5])
     idata = unchecked(banana(), 20, step_size=step, init={"x": start}, **PLAIN)
     positions, stats = idata["posterior"]["x"].values, idata["sample_stats"]
@@ -44,12 +46,12 @@ def test_a_lane_draws_what_the_threaded_kernel_does_from_the_same_random_numbers
 
     @jax.jit
     def noise(key, number):
-        lane = types.SimpleNamespace(key=key, count=number, scale=start)
-        of_step = functools.partial(vectorized.noise, lane, types.SimpleNamespace(first=0))
+        chain = types.SimpleNamespace(key=key, draws=number, scale=start)
+        of_step = functools.partial(random_numbers, chain, types.SimpleNamespace(first_draw=0))
         return jax.vmap(of_step)(np.arange(2**DEPTH))
 
     target = target_of(Density(banana()))
-    threaded = chunk.Kernel(target, DEPTH, "unit")
+    threaded = chunk.HamiltonianKernel(target, DEPTH, "unit")
     keys = np.random.SeedSequence(1).generate_state(2 * CHAINS).reshape(-1, 2)
     names = "energy", "acceptance_rate", "n_steps", "max_energy_error", "diverging"
     found = np.stack([stats[name] for name in names], axis=-1)
@@ -57,24 +59,25 @@ def test_a_lane_draws_what_the_threaded_kernel_does_from_the_same_random_numbers
         evaluate, unit = jax.jit(target.evaluate), threaded.pack(Metric.diagonal(np.ones(2)))
         for chain, draw in np.ndindex(positions.shape[:2]):
             x = positions[chain, draw - 1] if draw else start
-            lp, force = evaluate(x, target.data)
-            before = threaded.state_at(x, force, lp, chunk.Cursor(0, 0, 0, 0, 0))
-            before.scalars[5:12] = chunk.Controls(1, 2**DEPTH, DEPTH, step, 0, 0, 0)
+            lp, gradient = evaluate(x, target.data)
+            before = threaded.state_at(x, gradient, lp).with_controls(
+                chunk.Cursor(0, 0, 0, 0, 0), chunk.Controls(1, 2**DEPTH, DEPTH, step, 0, 0, 0)
+            )
             momenta, rows = map(np.asarray, noise(keys[chain], draw))
             momenta, uniforms = np.resize(momenta, (512, 2)), np.resize(rows, chunk.UNIFORMS_SHAPE)
             after = threaded.run(before, unit, momenta, uniforms, threaded.data)
             record = np.asarray(after.records)[0]
-            summary = chunk.Summary(*record[4:])._asdict()
-            summary["diverging"] = summary["outcome"] == nuts.DIVERGED
+            summary = DrawStats(*record[4:])._asdict()
+            summary["diverging"] = summary["outcome"] == DIVERGED
             np.testing.assert_allclose(positions[chain, draw], record[:2], 1e-7)
             np.testing.assert_allclose(found[chain, draw], [*map(summary.get, names)], 1e-6, 1e-9)
 
 
 @pytest.mark.slow(optimised=False)
-def test_no_lane_waits_for_the_slowest_tree(monkeypatch):
-    ticks, pace = [], vectorized.Fleet._pace
+def test_no_chain_waits_for_the_slowest_tree(monkeypatch):
+    ticks, pace = [], VectorizedChains._pace
     monkeypatch.setattr(
-        vectorized.Fleet, "_pace", lambda *args: (ticks.append(args[1]), pace(*args))
+        VectorizedChains, "_pace", lambda *args: (ticks.append(args[1]), pace(*args))
     )
     steps = unchecked(banana(), 600, step_size=0.1, **PLAIN)["sample_stats"]["n_steps"].values
     in_step, busiest = steps.max(axis=0).sum(), steps.sum(axis=1).max()
@@ -84,8 +87,8 @@ def test_no_lane_waits_for_the_slowest_tree(monkeypatch):
 
 def test_warm_up_does_not_wait_for_a_straggler():
     def ended(counts):
-        batch = types.SimpleNamespace(counts=np.array(counts), length=40)
-        return vectorized._more_time(batch, 100) == 0
+        buffer = types.SimpleNamespace(counts=np.array(counts), length=40)
+        return extend_budget(buffer, 100) == 0
 
     assert ended([10] + [40] * 19)
     assert not ended([9] + [40] * 19)
