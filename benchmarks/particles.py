@@ -39,9 +39,9 @@ def measure(counts, days, particles):
         priors=RATES | {f"initial_{name}": size for name, size in START.items()},
     )
     began = time.perf_counter()
-    filter_ = filter_graph.Sweep(model)
+    filter_ = filter_graph.FilterGraph(model)
     run = filter_.run(particles)
-    kernel = filter_graph.Kernel([filter_.key], [pg.sum(run.increments), run.path])
+    kernel = filter_graph.CompiledFilter([filter_.key], [pg.sum(run.increments), run.path])
     compile_seconds = time.perf_counter() - began
     seconds, logs = [], []
     with xla.double_precision():

@@ -12,7 +12,7 @@ import probgraph as pg
 from probgraph.core.primitives import pointwise
 from probgraph.core.runtime.thread_warnings import collecting_warnings, ignoring_warnings
 from probgraph.core.special import expansions
-from probgraph.inference.devices import _blas, serial_blas
+from probgraph.inference.hardware import _blas, serial_blas
 
 FIRST_USE = """
 import gc, sys, threading, warnings

@@ -12,7 +12,7 @@ import numpy as np
 
 from probgraph.core.runtime import cache, devices, xla
 from probgraph.experiments.tasks import runs
-from probgraph.inference.devices import available_cores
+from probgraph.inference.hardware import available_cores
 
 _OPTIONAL = (
     "numpyro", "jax-cuda12-plugin", "jax-cuda13-plugin", "hydra-joblib-launcher",

@@ -18,7 +18,7 @@ from probgraph.inference.mcmc import Settings, run_chains
 from probgraph.inference.options import Names
 from probgraph.inference.recentring import Recentring
 from probgraph.inference.results.recording import select_variables
-from probgraph.inference.smc.filtering import MOST_SPREAD
+from probgraph.inference.smc.filtering import MAX_LOG_LIKELIHOOD_SD
 from probgraph.inference.smc.sampling import check_effort
 from probgraph.inference.smc.sampling import run_chains as run_particle_chains
 from probgraph.inference.smc.target import NoisyTarget
@@ -169,7 +169,7 @@ class ParticleRefitter:
         run = run_particle_chains(target, settings, given, self._particles, self._thin)
         if run.info["interrupted"]:
             raise KeyboardInterrupt
-        is_noisy = run.info["log_likelihood_sd"] > MOST_SPREAD
+        is_noisy = run.info["log_likelihood_sd"] > MAX_LOG_LIKELIHOOD_SD
         doubts = ("its filter had too few particles",) if is_noisy else ()
         return FitDraws(self._latents(run.rows, list(data.values()), seed), doubts)
 

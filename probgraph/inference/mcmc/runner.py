@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 import numpy as np
 
 from probgraph.core.runtime import xla
-from probgraph.inference.devices import available_cores
+from probgraph.inference.hardware import available_cores
 from probgraph.inference.mcmc.backends.buffer import DrawBuffer, SavedDraws
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.progress import REFRESH_SECONDS, Stages

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from probgraph.inference.devices import serial_blas
+from probgraph.inference.hardware import serial_blas
 from probgraph.inference.mcmc.kernels.hamiltonian import DrawStats
 from probgraph.inference.mcmc.kernels.metric import MATRIX_SIZE, DrawsAndGradients, Metric
 from probgraph.inference.mcmc.kernels.yeo_johnson import YeoJohnson

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from probgraph.inference.devices import mesh_for, serial_blas
+from probgraph.inference.hardware import mesh_for, serial_blas
 from probgraph.inference.nested import diagnostics, evidence, geometry
 from probgraph.inference.nested import runs as branches
 from probgraph.inference.nested.checkpointing import Keeper, Progress

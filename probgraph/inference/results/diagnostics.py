@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probgraph.core.graph.origin import callers_level
-from probgraph.inference.devices import available_cores
+from probgraph.inference.hardware import available_cores
 from probgraph.inference.results import convergence, inference_data
 from probgraph.inference.results import display as entries
 

@@ -37,20 +37,26 @@ from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.numerics import variates
 from probgraph.inference import options
-from probgraph.inference.smc.noise import KEY, KeyedStream, QuickFold, quickened
-from probgraph.inference.smc.process import MarkovProcess, first_state, like, next_state, row_of
+from probgraph.inference.smc.noise import KEY, KeyedStream, SplitMixFold, use_splitmix
+from probgraph.inference.smc.process import (
+    MarkovProcess,
+    conform_state,
+    first_state,
+    next_state,
+    row_of,
+)
 from probgraph.inference.smc.resampling import Lineage, Resample
 from probgraph.ppl import Model, checks
 from probgraph.ppl.spec.model_spec import bind, variables_of
 from probgraph.ppl.spec.variables import Latent, Observed, Term
 
-MOST_BYTES = 2**31  # of the history that one run keeps on a device
-_MOST_COLUMNS = 64
-# It would store more arrays of (steps, particles), to vectorise what is vectorised already.
+MAX_BYTES = 2**31  # of the history that one run keeps on a device
+_MAX_COLUMNS = 64
+# These rules are off: they would store more (steps, particles) arrays and vectorise nothing new.
 _STORING_RULES = ("sink_output_work",)
 
 
-class Run(NamedTuple):
+class FilterRun(NamedTuple):
     """What a run of the filter gives.
 
     Attributes:
@@ -66,8 +72,8 @@ class Run(NamedTuple):
     mean: Any
 
 
-class Sweep:
-    """A model, read as a process and a weight for each of its steps.
+class FilterGraph:
+    """The graph of a particle filter: a model's process, and a weight for each of its steps.
 
     Attributes:
         latent: The path.
@@ -93,28 +99,28 @@ class Sweep:
             )
         self._rng = KeyedStream()
         self._state = placeholder(Type(self.path.shape[1:], self.path.dtype), "state")
-        self._rows = Rows(self.path, self._state)
-        self._first = quickened(self._bind([first_state(self.process, self._rng)]))
-        self._next = quickened(self._one_step())
+        self._rows = StepSlicer(self.path, self._state)
+        self._first = use_splitmix(self._bind([first_state(self.process, self._rng)]))
+        self._next = use_splitmix(self._one_step())
 
     @property
-    def most_particles(self) -> int:
-        return MOST_BYTES // (8 * self.path.size + 4 * self.path.shape[0])
+    def max_particles(self) -> int:
+        return MAX_BYTES // (8 * self.path.size + 4 * self.path.shape[0])
 
     @property
     def calls_host(self) -> bool:
         graphs = [*self._first, *self._next, *self._rows.series.values()]
         return any(node.op.calls_host for node in every_node(graphs))
 
-    def run(self, particles: int, mesh: Mesh | None = None) -> Run:
+    def run(self, particles: int, mesh: Mesh | None = None) -> FilterRun:
         """The graphs of a run, as functions of `key` and of the other latents.
 
         With a `mesh`, the particles are divided among its devices.
         """
-        most = self.most_particles * (1 if mesh is None else mesh.size)
+        most = self.max_particles * (1 if mesh is None else mesh.size)
         if (count := options.integer("particles", particles)) > most:
             raise ValueError(
-                f"{count} paths of shape {self.path.shape} would take over {MOST_BYTES >> 30} GiB "
+                f"{count} paths of shape {self.path.shape} would take over {MAX_BYTES >> 30} GiB "
                 f"on a device. Use at most {most} particles."
             )
         rng, steps, leaves = KeyedStream(self.key), self.path.shape[0], list(self._rows.series)
@@ -122,15 +128,15 @@ class Sweep:
 
         def for_each(graphs: Sequence[Node], rng: KeyedStream, given: Any) -> list[Node]:
             # Each particle has a key of its own, for draws that cannot be made for all at once.
-            lane = pg.scalar(dtype="int64")
-            own = QuickFold()(rng.next_key(), lane)
-            (keys,) = batch([own], {lane: Batched(numbers)}, count)
+            particle = pg.scalar(dtype="int64")
+            own = SplitMixFold()(rng.next_key(), particle)
+            (keys,) = batch([own], {particle: Batched(numbers)}, count)
             return [x.full(count) for x in batch(graphs, given | {self._rng.key: keys}, count)]
 
         def step(carry: Any, xs: Any) -> tuple[Any, Any]:
             (key, before, columns), (is_last, rows) = carry, xs
             rng, given = KeyedStream(key), {x: Batched(row, False) for x, row in zip(leaves, rows)}
-            given[self._state] = Batched(self._joined(columns))
+            given[self._state] = Batched(self._join(columns))
             state, weight, ahead = for_each(self._next, rng, given)
             ahead = pg.where(is_last, 0.0, ahead)
             # What a dead particle computes need not be a number.
@@ -151,7 +157,7 @@ class Sweep:
         xs = pg.arange(steps) == steps - 1, list(self._rows.series.values())
         (_, weights, _), (totals, effective, mean, *history) = pg.loop(step, start, xs)
         line = Lineage(mesh)(weights, variates.uniform(rng, ()), history[0], *history[1])
-        return Run(*quickened([totals, effective, self._joined(results(line)), mean]))
+        return FilterRun(*use_splitmix([totals, effective, self._join(results(line)), mean]))
 
     def _one_step(self) -> list[Node]:
         """One particle's next state, the log of its weight for the step, and its lookahead."""
@@ -165,11 +171,11 @@ class Sweep:
                 if absent := set(guide.scores) - observed.keys():
                     raise ValueError(f"Its guide scores {min(absent)!r}, which is not observed.")
                 cue = self._read(guide.cues(observed) if guide.cues else observed)
-                state, weight = _pair(guide.propose(rng, before, x, cue))
-                state = like(before, state, "guide")
+                state, weight = _checked_proposal(guide.propose(rng, before, x, cue))
+                state = conform_state(before, state, "guide")
                 ahead = pg.sum(guide.lookahead(state, cue)) if guide.lookahead else ahead
             state, weight, ahead = self._bind([state, pg.sum(weight), ahead])
-            like(before, state, "step")
+            conform_state(before, state, "step")
         for term in self.terms:
             if guide is None or term.name not in guide.scores:
                 with checks.about(term.label):
@@ -197,16 +203,16 @@ class Sweep:
     @property
     def _is_split(self) -> bool:
         """Whether each entry of the state has its own array, which lets XLA vectorise a step."""
-        return bool(self._state.ndim) and 0 < self._state.shape[0] <= _MOST_COLUMNS
+        return bool(self._state.ndim) and 0 < self._state.shape[0] <= _MAX_COLUMNS
 
     def _columns(self, states: Node) -> list[Node]:
         return [states[:, k] for k in range(states.shape[1])] if self._is_split else [states]
 
-    def _joined(self, columns: Sequence[Node]) -> Node:
+    def _join(self, columns: Sequence[Node]) -> Node:
         return pg.stack(list(columns), 1) if self._is_split else columns[0]
 
 
-class Kernel:
+class CompiledFilter:
     """Bound graphs as one piece of machine code. Call it on arrays, under `double_precision`.
 
     Graphs that are divided along a `mesh` must be called from one thread, and awaited each time:
@@ -216,7 +222,7 @@ class Kernel:
     def __init__(
         self, inputs: Sequence[Node], outputs: Sequence[Node], mesh: Mesh | None = None
     ) -> None:
-        program, self._mesh = program_of(inputs, outputs), mesh
+        program, self._mesh = filter_program(inputs, outputs), mesh
         self.executable = _compile(program.body, len(inputs), mesh)
         with xla.double_precision():
             self._constants = tuple(laid_out(x, mesh) for x in program.constants)
@@ -226,7 +232,7 @@ class Kernel:
         return self.executable(values, self._constants)
 
 
-def program_of(inputs: Sequence[Node], outputs: Sequence[Node]) -> Program:
+def filter_program(inputs: Sequence[Node], outputs: Sequence[Node]) -> Program:
     return Program(inputs, optimise(outputs, _STORING_RULES), embed_up_to=0)
 
 
@@ -255,13 +261,13 @@ def _path_of(model: Model) -> tuple[Latent, MarkovProcess]:
     return latent, process
 
 
-def _pair(proposed: Any) -> tuple[Any, Any]:
+def _checked_proposal(proposed: Any) -> tuple[Any, Any]:
     if not isinstance(proposed, tuple) or len(proposed) != 2:
         raise TypeError(f"A guide must return (state, log p - log q), not {proposed!r}.")
     return proposed
 
 
-class Rows:
+class StepSlicer:
     """Turns bound graphs of the whole `path` into graphs of one step's `state`.
 
     Time is the first axis, and is kept with a length of 1, so that every op applies as it is.
@@ -286,12 +292,12 @@ class Rows:
     def of(self, node: Node) -> Node:
         """This step's row of any array whose first axis is time."""
         order = toposort([node])
-        moving = dependents(order, [self._path])
-        if node not in moving:
+        dependent = dependents(order, [self._path])
+        if node not in dependent:
             return self.read(node)[None]
         for x in order:
-            if x in moving and x not in self._rows:
-                self._rows[x] = self._rebuilt(x, moving)
+            if x in dependent and x not in self._rows:
+                self._rows[x] = self._rebuild(x, dependent)
         return self._rows[node]
 
     def log_prob(self, distribution: Distribution, value: Node, gaps: np.ndarray) -> Node:
@@ -300,11 +306,11 @@ class Rows:
         rank, events = value.ndim - distribution.event_dim, last_axes(distribution.event_dim)
         if not rank or value.shape[0] != self._steps:
             raise _refusal(f"it has no separate term for each of the {self._steps} steps")
-        moving = dependents(toposort(nodes_of(distribution)), [self._path])
+        dependent = dependents(toposort(nodes_of(distribution)), [self._path])
         timed = dict.fromkeys(
             x for x in nodes_of(distribution) if self._is_timed(distribution, x, rank)
         )
-        if any(x in moving and x not in timed for x in nodes_of(distribution)):
+        if any(x in dependent and x not in timed for x in nodes_of(distribution)):
             raise _refusal("a parameter reads the path, but does not follow it step by step")
         today, y = replace_nodes(distribution, {x: self.of(x) for x in timed}), self.of(value)
         if not gaps.any():
@@ -323,11 +329,11 @@ class Rows:
             return False
         return len(replace_nodes(distribution, {parameter: parameter[None]}).batch_shape) > rank
 
-    def _rebuilt(self, node: Node, moving: set[Node]) -> Node:
+    def _rebuild(self, node: Node, dependent: set[Node]) -> Node:
         if isinstance(node.op, Mark):
             return self._rows[node.inputs[0]]
-        timed = set(_timed_inputs(node, moving) if node.type.shape[:1] == (self._steps,) else ())
-        if timed >= moving.intersection(node.inputs):
+        timed = set(_timed_inputs(node, dependent) if node.type.shape[:1] == (self._steps,) else ())
+        if timed >= dependent.intersection(node.inputs):
             inputs = [
                 self.of(x) if x in timed and x.shape[0] == self._steps else x for x in node.inputs
             ]
@@ -338,7 +344,7 @@ class Rows:
         raise _refusal(f"{node.op.label} at {node.origin} may mix the steps of the path")
 
 
-def _timed_inputs(node: Node, moving: set[Node]) -> Sequence[Node]:
+def _timed_inputs(node: Node, dependent: set[Node]) -> Sequence[Node]:
     """The inputs whose row t is all that row t of the node takes from them."""
     op, inputs = node.op, node.inputs
     if isinstance(op, Elementwise | Cast | Identity | InRange | BroadcastTo):
@@ -351,7 +357,7 @@ def _timed_inputs(node: Node, moving: set[Node]) -> Sequence[Node]:
     if isinstance(op, Index):
         axes = array_axes(fill(op.pattern, inputs[1:]))
         if 0 in axes:  # a table that is looked up with the state
-            return [] if inputs[0] in moving else [x for x in inputs[1:] if x.ndim == len(axes)]
+            return [] if inputs[0] in dependent else [x for x in inputs[1:] if x.ndim == len(axes)]
         return inputs[:1] if op.pattern[0] == Span(None, None, None) else []
     keeps_time = (
         (isinstance(op, Reduction) and 0 not in op.axes)

@@ -14,16 +14,18 @@ from probgraph.core.graph.traversal import evaluate, free_variables
 from probgraph.core.runtime import callbacks, processes, xla
 from probgraph.core.runtime.devices import Devices, to_host
 from probgraph.inference import options
-from probgraph.inference.devices import mesh_for
+from probgraph.inference.hardware import mesh_for
 from probgraph.inference.results import diagnostics
 from probgraph.inference.run import open_run
-from probgraph.inference.smc.filter_graph import Kernel, Run, Sweep
+from probgraph.inference.smc.filter_graph import CompiledFilter, FilterGraph, FilterRun
 from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import bind, checked_values, variables_of
 from probgraph.ppl.spec.variables import Latent
 
-MOST_SPREAD = 2.0  # the sd of the log estimates, past which a few rare runs make up their mean
+MAX_LOG_LIKELIHOOD_SD = (
+    2.0  # the sd of the log estimates, past which a few rare runs make up their mean
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,24 +101,24 @@ def particle_filter(
             changes the result only by rounding.
     """
     options.integer("runs", runs)
-    sweep = Sweep(model)
+    graph = FilterGraph(model)
     # A single accelerator needs no layout.
-    mesh = None if processes.or_all(devices) is None else mesh_for(devices, sweep.calls_host)
-    graphs = sweep.run(particles, mesh)
-    given = _given(sweep, graphs, values or {})
+    mesh = None if processes.or_all(devices) is None else mesh_for(devices, graph.calls_host)
+    graphs = graph.run(particles, mesh)
+    given = _check_values(graph, graphs, values or {})
     fixed = {"particles": particles, "runs": runs, "values": options.by_name([given])}
     with open_run(None, model, seed, **fixed) as (agreed, _):
         keys = np.random.default_rng(agreed).integers(2**32, size=(runs, 2), dtype=KEY.dtype)
-    kernel = Kernel([sweep.key, *given], graphs, mesh)
+    kernel = CompiledFilter([graph.key, *given], graphs, mesh)
     with xla.double_precision(), callbacks.original_errors():
         each = [to_host(kernel(key, *given.values())) for key in keys]
-    found = Run(*map(np.stack, zip(*each)))
+    found = FilterRun(*map(np.stack, zip(*each)))
     if (is_broken := ~(found.increments < np.inf)).any():
         raise ValueError(
             f"At step {is_broken.any(0).argmax()} the weight of a particle is NaN or infinite. "
             "Look for an invalid parameter or an overflow in the step, or in the guide."
         )
-    log_likelihoods, guide = found.increments.sum(1), sweep.process.guide
+    log_likelihoods, guide = found.increments.sum(1), graph.process.guide
     paths = found.path.astype(float)
     paths[log_likelihoods == -np.inf] = np.nan
     looks_ahead = guide is not None and (guide.cues or guide.lookahead)
@@ -126,11 +128,13 @@ def particle_filter(
     return result
 
 
-def _given(sweep: Sweep, graphs: Run, values: Mapping[str, ArrayLike]) -> dict[pg.Node, np.ndarray]:
+def _check_values(
+    graph: FilterGraph, graphs: FilterRun, values: Mapping[str, ArrayLike]
+) -> dict[pg.Node, np.ndarray]:
     """The values for the leaves that the graphs use, checked against their supports."""
-    model, used = sweep.model, set(free_variables(graphs))
-    if sweep.latent.name in values:
-        raise ValueError(f"The {sweep.latent.label} is what the filter finds: it takes no value.")
+    model, used = graph.model, set(free_variables(graphs))
+    if graph.latent.name in values:
+        raise ValueError(f"The {graph.latent.label} is what the filter finds: it takes no value.")
     checked, given = checked_values(model, values), {}
     for x in variables_of(model, Latent):
         if (leaf := bind(model, [x.node])[0]) not in used:
@@ -148,7 +152,7 @@ def _given(sweep: Sweep, graphs: Run, values: Mapping[str, ArrayLike]) -> dict[p
     return given
 
 
-def _pooled_mean(found: Run) -> np.ndarray:
+def _pooled_mean(found: FilterRun) -> np.ndarray:
     """The runs' means, each weighted by its likelihood so far. NaN once all have died."""
     so_far = np.cumsum(found.increments, 1)
     with np.errstate(invalid="ignore"):
@@ -164,7 +168,7 @@ def _warn_about(result: FilterResult) -> None:
             "at the latest, so those estimate a likelihood of 0. Either the data are impossible "
             "at these values, or the filter needs more particles or a guide."
         )
-    elif logs.std() > MOST_SPREAD:
+    elif logs.std() > MAX_LOG_LIKELIHOOD_SD:
         text = (
             f"The runs' log likelihoods have an sd of {logs.std():.1f}, so their mean is likely "
             "too low and its error is not reliable. Use more particles, or a guide."

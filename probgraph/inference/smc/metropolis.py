@@ -19,7 +19,7 @@ from probgraph.inference.smc.target import Estimate
 
 DEGREES = 5  # of the t distribution, whose tails should be heavier than the posterior's
 WALK_ACCEPTANCE = 0.15  # lower than the usual 0.234, since noise rejects proposals too
-PATIENCE = 10  # rejections in a row after which the early warm-up distrusts its estimate
+PATIENCE = 10  # rejections in a row after which the early warm-up estimates the likelihood again
 
 
 class Estimates(Protocol):
@@ -39,19 +39,19 @@ class Proposal(NamedTuple):
     Attributes:
         centre: The posterior mean, as far as it is known.
         factor: The Cholesky factor of its covariance.
-        share: The chance of a draw from the t distribution.
+        share: The probability of a draw from the t distribution.
     """
 
     centre: np.ndarray
     factor: np.ndarray
     share: float
 
-    def whitened(self, offset: np.ndarray) -> np.ndarray:
+    def whiten(self, offset: np.ndarray) -> np.ndarray:
         return np.linalg.solve(self.factor, offset)
 
     def log_density(self, position: np.ndarray) -> float:
-        """That of the t distribution, up to a constant."""
-        z = self.whitened(position - self.centre)
+        """The log density of the t distribution, up to a constant."""
+        z = self.whiten(position - self.centre)
         return -(DEGREES + z.size) / 2 * math.log1p(z @ z / DEGREES)
 
 
@@ -63,18 +63,18 @@ class Plan(NamedTuple):
         proposal: Where to move.
         thin: The iterations in a draw.
         adapts: Whether the length of the walk's steps is tuned.
-        forgets: Whether a lucky estimate is replaced, which frees a chain but is not exact.
+        refreshes: Whether a stuck chain's estimate is made again, which frees it but is not exact.
     """
 
     estimate: Estimates
     proposal: Proposal
     thin: int = 1
     adapts: bool = False
-    forgets: bool = False
+    refreshes: bool = False
 
 
 class State(NamedTuple):
-    """All that a chain is, as plain numbers and arrays.
+    """The whole state of a chain, as plain numbers and arrays.
 
     Attributes:
         key: With `iteration`, it fixes the next random numbers.
@@ -101,9 +101,9 @@ class Outcome(NamedTuple):
     """One iteration's proposal.
 
     Attributes:
-        acceptance: The chance that it had.
+        acceptance: Its acceptance probability.
         is_independent: Whether it came from the t distribution.
-        jump: Its squared length for each coordinate, in posterior sds, times that chance.
+        jump: Its squared length for each coordinate, in posterior sds, times that probability.
         is_broken: Whether the filter gave NaN.
     """
 
@@ -117,7 +117,7 @@ def walk_scale(size: int) -> float:
     return 2.38 / math.sqrt(max(size, 1))
 
 
-def proposed(
+def propose(
     state: State, proposal: Proposal, rng: np.random.Generator
 ) -> tuple[np.ndarray, float, bool]:
     """A new position, log q(back) - log q(forth), and whether it came from the t distribution."""
@@ -133,24 +133,24 @@ def proposed(
 
 def step(state: State, plan: Plan) -> tuple[State, Outcome]:
     rng, proposal, here = state.rng(), plan.proposal, state.position
-    there, log_ratio, is_independent = proposed(state, proposal, rng)
+    there, log_ratio, is_independent = propose(state, proposal, rng)
     estimate = plan.estimate(there, rng)
     log_ratio += estimate.log_density - state.estimate.log_density
-    chance, z = math.exp(min(log_ratio, 0)), proposal.whitened(there - here)
+    probability, z = math.exp(min(log_ratio, 0)), proposal.whiten(there - here)
 
     log_scale = state.log_scale
     if plan.adapts and not is_independent:
-        log_scale += (0.3 if plan.forgets else 0.1) * (chance - WALK_ACCEPTANCE)
+        log_scale += (0.3 if plan.refreshes else 0.1) * (probability - WALK_ACCEPTANCE)
     state = state._replace(iteration=state.iteration + 1, log_scale=log_scale)
-    if rng.random() < chance:
+    if rng.random() < probability:
         state = state._replace(position=there, estimate=estimate, rejections=0)
     else:
         state = state._replace(rejections=state.rejections + 1)
-    jump = chance * (z @ z / z.size if z.size else 2)
-    return state, Outcome(chance, is_independent, jump, math.isnan(estimate.log_likelihood))
+    jump = probability * (z @ z / z.size if z.size else 2)
+    return state, Outcome(probability, is_independent, jump, math.isnan(estimate.log_likelihood))
 
 
-def refreshed(state: State, new: Estimate) -> State:
+def refresh(state: State, new: Estimate) -> State:
     """The state with a `new` estimate from its position and `rng`, unless every particle died."""
     kept = new if new.log_density > -np.inf else state.estimate
     return state._replace(iteration=state.iteration + 1, estimate=kept, rejections=0)
@@ -214,7 +214,7 @@ class Chain:
         record.outcomes[draw] += np.divide(outcome, plan.thin)
 
     def _is_stuck(self, plan: Plan) -> bool:
-        return plan.forgets and self.state.rejections > PATIENCE
+        return plan.refreshes and self.state.rejections > PATIENCE
 
     def _refresh(self, plan: Plan) -> None:
-        self.state = refreshed(self.state, plan.estimate(self.state.position, self.state.rng()))
+        self.state = refresh(self.state, plan.estimate(self.state.position, self.state.rng()))

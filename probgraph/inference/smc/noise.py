@@ -1,7 +1,7 @@
-"""Random numbers for a process, and for a cloud of its particles.
+"""Random numbers for a Markov process and its particle filter.
 
-A filter is little else than draws, and on a CPU JAX's Threefry costs more than all the rest. So
-the same samplers are fed from SplitMix64 (Steele, Lea and Flood 2014), which takes two
+A filter spends most of its time on draws, and on a CPU JAX's Threefry costs more than all the rest.
+So the same samplers are fed from SplitMix64 (Steele, Lea and Flood 2014), which takes two
 multiplications for each number.
 """
 
@@ -76,7 +76,7 @@ _SPLITMIX = define_prng_impl(
 
 
 @dataclass(frozen=True)
-class QuickFold(JaxOp):
+class SplitMixFold(JaxOp):
     def infer(self, *inputs: Node) -> Type:
         return KEY
 
@@ -85,7 +85,7 @@ class QuickFold(JaxOp):
 
 
 @dataclass(frozen=True)
-class QuickNoise(JaxOp):
+class SplitMixNoise(JaxOp):
     """The draw `op`, made from SplitMix64."""
 
     op: Noise
@@ -106,26 +106,29 @@ class QuickNoise(JaxOp):
 
 
 @rule(FoldIn, Noise)
-def _quicken(node: Node) -> Node:
-    return (QuickFold() if isinstance(node.op, FoldIn) else QuickNoise(node.op))(*node.inputs)
+def _to_splitmix(node: Node) -> Node:
+    return (SplitMixFold() if isinstance(node.op, FoldIn) else SplitMixNoise(node.op))(*node.inputs)
 
 
-def quickened(outputs: Sequence[Node]) -> list[Node]:
+def use_splitmix(outputs: Sequence[Node]) -> list[Node]:
     """The graphs with SplitMix64 behind every draw."""
-    return rewrite(outputs, [Phase("quick noise", (_quicken,))])
+    return rewrite(outputs, [Phase("splitmix", (_to_splitmix,))])
 
 
-_FEW = 40  # expected successes, or failures, up to which inversion is the quicker
+_MAX_INVERSION_MEAN = 40  # of the successes, or failures, up to which inversion is quicker
 _UNROLLED = 4
-_MOST_TRIALS = 2.0**63
+_MAX_TRIALS = 2.0**63
 
 
 def binomial(key: jax.Array, trials: jax.Array, p: jax.Array) -> jax.Array:
-    """Successes in the trials with the chance p, as integers. An invalid entry gives -1."""
+    """Exact binomial draws, as integers. An invalid entry gives -1.
+
+    It needs float64. In return it is faster than the general sampler, to run and to compile.
+    """
     n = trials.astype(float)
-    valid = (n >= 0) & (n < _MOST_TRIALS) & (p >= 0) & (p <= 1)
+    valid = (n >= 0) & (n < _MAX_TRIALS) & (p >= 0) & (p <= 1)
     rare = jnp.where(valid, jnp.minimum(p, 1 - p), 0)
-    is_large = n * rare > _FEW
+    is_large = n * rare > _MAX_INVERSION_MEAN
     count = _by_inversion(jax.random.uniform(key, n.shape), jnp.where(is_large, 0, n), rare)
     count = _by_rejection(key, n, rare, jnp.where(is_large, -1, count)).astype(int)
     return jnp.where(valid, jnp.where(p > 0.5, trials.astype(int) - count, count), -1)
@@ -175,6 +178,6 @@ def _by_rejection(key: jax.Array, n: jax.Array, p: jax.Array, count: jax.Array) 
 
 
 def _remainder(k: jax.Array) -> jax.Array:
-    """What Stirling's formula lacks of log k!. It is rough only at k that next to never occur."""
+    """log k! less Stirling's formula. It is inexact only at k that almost never occur."""
     w = 1 / (k + 1)
     return w * (1 / 12 - w * w * (1 / 360 - w * w / 1260))

@@ -24,7 +24,7 @@ from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.streams import RandomStream
 from probgraph.distributions.timeseries.base import Series
-from probgraph.inference.smc.noise import KEY, KeyedStream, quickened
+from probgraph.inference.smc.noise import KEY, KeyedStream, use_splitmix
 
 Step = Callable[[RandomStream, Node, Any], ArrayLike]
 Propose = Callable[[RandomStream, Node, Any, Any], tuple[ArrayLike, ArrayLike]]
@@ -32,7 +32,7 @@ Propose = Callable[[RandomStream, Node, Any, Any], tuple[ArrayLike, ArrayLike]]
 
 @dataclass(frozen=True)
 class Guide:
-    """How a filter steers its particles toward the data. It changes the noise, never the mean.
+    """A guided proposal for the filter. It changes the estimate's variance, but never its mean.
 
     Attributes:
         propose: `(rng, state, x, cue) -> (new state, log p - log q)`, where p is the density of
@@ -98,8 +98,10 @@ class MarkovProcess(Series, Distribution):
             after = _as_state(step(rng, state, jax.tree.unflatten(self._structure, rows)))
             if np.can_cast(after.dtype, dtype):
                 break
-        self._initial, self._initial_operands = _closed([rng.key], pg.astype(first, dtype))
-        self._step, self._operands = _closed([rng.key, state, *rows], like(state, after, "step"))
+        self._initial, self._initial_operands = _close_over([rng.key], pg.astype(first, dtype))
+        self._step, self._operands = _close_over(
+            [rng.key, state, *rows], conform_state(state, after, "step")
+        )
         super().__init__()
 
     def __repr__(self) -> str:
@@ -182,8 +184,8 @@ def row_of(series: Node) -> Node:
     return placeholder(Type(series.type.shape[1:], series.dtype), series.name)
 
 
-def like(state: Node, after: ArrayLike, source: str) -> Node:
-    """`after`, which must be able to take the place of `state`."""
+def conform_state(state: Node, after: ArrayLike, source: str) -> Node:
+    """`after` in the type of `state`, or an error if it cannot take its place."""
     after = _as_state(after)
     if not shapes_agree(state.type.shape, after.type.shape):
         raise ShapeError(f"The state is {state.type}, but the {source} makes it {after.type}.")
@@ -199,11 +201,11 @@ def _as_state(value: ArrayLike) -> Node:
     return pg.astype(state, FLOAT if state.type.is_inexact else INT)
 
 
-def _closed(arguments: Sequence[Node], output: Node) -> tuple[Body, list[Node]]:
+def _close_over(arguments: Sequence[Node], output: Node) -> tuple[Body, list[Node]]:
     """`output` as a function of the arguments and then of the outer nodes that it uses."""
     order = toposort([output])
     inner = dependents(order, arguments)
     used = [output, *(x for node in order if node in inner for x in node.inputs)]
     operands = [x for x in dict.fromkeys(used) if x not in inner and not x.is_constant]
     body = Body([*arguments, *operands], [output])
-    return Body(body.arguments, quickened(body.outputs)), operands
+    return Body(body.arguments, use_splitmix(body.outputs)), operands

@@ -1,4 +1,4 @@
-"""The ops on a whole cloud of particles: resampling it, and following one line of descent."""
+"""The ops that act on all particles at once: resampling, and tracing one particle's ancestors."""
 
 from __future__ import annotations
 
@@ -21,26 +21,27 @@ from probgraph.core.runtime.devices import held
 from probgraph.inference.traced import put, read
 
 PARENT = np.dtype("int32")
-LEAST_SHARE = 0.5  # of the particles, below which their effective number calls for resampling
+RESAMPLING_THRESHOLD = 0.5  # resample when the effective share of particles is below this
 
 
 def systematic(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
-    """The particles under the points (k + u) / count, with weights that sum to 1 laid end to end.
+    """Systematic resampling: the particles under the points (k + u) / count.
 
+    The weights sum to 1, and are laid end to end.
     Each particle marks the first point at or after its own start, and an unmarked point belongs
     to the last mark before it. That is two passes, with no sort and no search.
     """
-    in_turn, at_once = (functools.partial(way, count=count) for way in (_in_turn, _at_once))
-    return lax.platform_dependent(weights, u, cpu=in_turn, default=at_once)
+    sequential, parallel = (functools.partial(way, count=count) for way in (_sequential, _parallel))
+    return lax.platform_dependent(weights, u, cpu=sequential, default=parallel)
 
 
-def _at_once(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
+def _parallel(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
     firsts = _first_point(jnp.pad(jnp.cumsum(weights[:-1]), (1, 0)), weights, u, count)
     marks = jnp.zeros(count + 1, PARENT).at[firsts].max(jnp.arange(len(weights), dtype=PARENT))
     return lax.cummax(marks[:count])
 
 
-def _in_turn(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
+def _sequential(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
     def mark(i: jax.Array, state: Any) -> Any:
         total, marks = state
         weight = read(weights, i)
@@ -56,7 +57,7 @@ def _in_turn(weights: jax.Array, u: jax.Array, count: int) -> jax.Array:
 
 
 def _first_point(start: jax.Array, weight: jax.Array, u: jax.Array, count: int) -> jax.Array:
-    """`count` stands for none."""
+    """The first point at or after `start`, or `count` for a particle of no weight."""
     first = jnp.where(weight > 0, jnp.clip(jnp.ceil(start * count - u), 0, count), count)
     return first.astype(PARENT)
 
@@ -88,7 +89,7 @@ class Resample(JaxOp):
         total = jnp.sum(weights)
         log_total = top + jnp.log(total)
         effective = jnp.where(is_dead, 0, total**2 / jnp.sum(weights**2))
-        is_due = (effective < LEAST_SHARE * count) & ~is_dead
+        is_due = (effective < RESAMPLING_THRESHOLD * count) & ~is_dead
         parents, log_weights = lax.cond(
             is_due,
             lambda: (systematic(weights / total, u, count), jnp.full(count, -math.log(count))),
@@ -98,12 +99,12 @@ class Resample(JaxOp):
             ),
         )
         if mesh is None:
-            return log_total, effective, parents, log_weights, *_taken(columns, parents)
+            return log_total, effective, parents, log_weights, *_take(columns, parents)
         parents, log_weights = held(held((parents, log_weights), mesh, None), mesh, 0)
         # States cross between devices only in the steps that resample.
         chosen = lax.cond(
             is_due,
-            lambda own: held(_taken(held(own, mesh, None), parents), mesh, 0),
+            lambda own: held(_take(held(own, mesh, None), parents), mesh, 0),
             lambda own: own,
             held(columns, mesh, 0),
         )
@@ -142,6 +143,6 @@ class Lineage(JaxOp):
         return lax.scan(back, last, jnp.arange(len(parents)), reverse=True)[1]
 
 
-def _taken(columns: Sequence[jax.Array], parents: jax.Array) -> list[jax.Array]:
+def _take(columns: Sequence[jax.Array], parents: jax.Array) -> list[jax.Array]:
     places = parents.astype("uint32")  # which spares the test for a negative index
     return [x.at[places].get(mode="promise_in_bounds") for x in columns]

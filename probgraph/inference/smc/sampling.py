@@ -15,7 +15,7 @@ from probgraph.core.graph.node import Node
 from probgraph.core.runtime import callbacks, processes, xla
 from probgraph.core.runtime.devices import Devices
 from probgraph.inference import options
-from probgraph.inference.devices import mesh_for
+from probgraph.inference.hardware import mesh_for
 from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.options import Init, Names
@@ -23,9 +23,9 @@ from probgraph.inference.results import diagnostics
 from probgraph.inference.results.recording import Recorder
 from probgraph.inference.run import open_run
 from probgraph.inference.smc import warmup as warming
-from probgraph.inference.smc.filtering import MOST_SPREAD
+from probgraph.inference.smc.filtering import MAX_LOG_LIKELIHOOD_SD
 from probgraph.inference.smc.metropolis import Chain, Estimates, Outcome, Plan, Record
-from probgraph.inference.smc.sharded import TeamChain, TeamEstimator
+from probgraph.inference.smc.sharded import ShardedChain, ShardedEstimator
 from probgraph.inference.smc.storage import PARTICLE_MCMC
 from probgraph.inference.smc.target import NoisyTarget
 from probgraph.ppl import Model
@@ -108,8 +108,8 @@ def particle_mcmc(
     mesh = mesh_for(devices, target.calls_host)
     processes.require_same(draws=settings.draws)
     given = [checked_values(model, x) for x in options.init_by_chain(init, settings.chains)]
-    if any(target.sweep.path in values for values in given):
-        raise ValueError(f"The {target.sweep.latent.label} is filtered, so it takes no init.")
+    if any(target.graph.path in values for values in given):
+        raise ValueError(f"The {target.graph.latent.label} is filtered, so it takes no init.")
     recorder = Recorder(target.with_path(), var_names, log_likelihood=False)
     recorder.require_memory(settings.chains, settings.draws)
     with open_run(
@@ -133,7 +133,7 @@ def particle_mcmc(
     idata = recorder.to_arviz(run.rows, np.zeros(0), run.stats, run.info)
     diagnostics.warn(*_problems(run.info))
     sizes = {block.latent.name: block.free.size for block in target.density.blocks}
-    sizes[target.sweep.latent.name] = target.sweep.path.size
+    sizes[target.graph.latent.name] = target.graph.path.size
     diagnostics.warn_about(idata, settings.draws, run.rows, sizes)
     return idata
 
@@ -154,14 +154,16 @@ def run_chains(
     mesh: Mesh | None = None,
 ) -> Chains:
     """Start, warm up and sample. Ctrl-C is raised as usual until every chain has a draw."""
-    most = min(warming.MOST_PARTICLES, target.sweep.most_particles)
+    most = min(warming.MAX_PARTICLES, target.graph.max_particles)
     first = min(warming.FIRST_PARTICLES, max(most, 1))
     count, most = (first, most) if particles is None else (particles, particles)
     estimator: Callable[[int], Estimates] = target.estimator
     kind = Chain
     if mesh is not None:
-        estimator = functools.cache(functools.partial(TeamEstimator, target, mesh, settings.chains))
-        kind, settings = TeamChain, dataclasses.replace(settings, threads=1)
+        estimator = functools.cache(
+            functools.partial(ShardedEstimator, target, mesh, settings.chains)
+        )
+        kind, settings = ShardedChain, dataclasses.replace(settings, threads=1)
     estimate = estimator(count)
     length = warming.default_length(target.size) if settings.warmup is None else settings.warmup
 
@@ -179,13 +181,13 @@ def run_chains(
         if tuning is None:
             sequences = np.random.SeedSequence(settings.seed).spawn(settings.chains)
             chains = [kind(state) for state in warming.start(target, estimate, given, sequences)]
-            tuning = warming.untuned(chains, count)
+            tuning = warming.initial_warmup(chains, count)
             witness("starts")
         runner.announce("Warming up", length, tuning.history.shape[1])
         tuning = warming.warm_up(chains, runner, length, estimator, most, tuning)
         witness("tuned")
         plan = Plan(estimator(tuning.particles), tuning.proposal, int(thin or tuning.thin))
-        rows, records = runner.rooms(Record, settings.draws, target.size + target.sweep.path.size)
+        rows, records = runner.rooms(Record, settings.draws, target.size + target.graph.path.size)
         runner.announce("Sampling", settings.draws)
         with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():
             runner.fill(chains, records, plan, tuning)
@@ -221,7 +223,7 @@ def _evaluated(estimate: Estimates, points: np.ndarray, _: np.ndarray) -> np.nda
 
 
 def _problems(info: Mapping[str, Any]) -> Iterator[str]:
-    if info["log_likelihood_sd"] > MOST_SPREAD:
+    if info["log_likelihood_sd"] > MAX_LOG_LIKELIHOOD_SD:
         yield (
             f"With {info['particles']} particles the log likelihood has an sd of "
             f"{info['log_likelihood_sd']:.1f}, so chains stick. Use more particles or a guide, or "

@@ -1,8 +1,8 @@
 """Chains on several devices: one program runs a filter for each chain.
 
-Chains exchange nothing, whereas a filter that is spread exchanges its weights at every step. The
-chains take turns on one host thread. Each first says which run it will need, and the first to ask
-for its own then sets off all of them. So no clock has a say, and processes stay in step.
+Chains exchange nothing, whereas a sharded filter exchanges its weights at every step. The chains
+take turns on one host thread. Each first announces the filter run that it needs, and the first to
+ask for its result launches them all. Nothing depends on timing, so processes stay in step.
 """
 
 from __future__ import annotations
@@ -20,28 +20,28 @@ from jax.sharding import Mesh
 from probgraph.core.graph.body import Body
 from probgraph.core.runtime import xla
 from probgraph.core.runtime.devices import along, outline, padded_count, placed, to_host
-from probgraph.inference.devices import is_cpu
+from probgraph.inference.hardware import is_cpu
 from probgraph.inference.smc import metropolis
-from probgraph.inference.smc.filter_graph import program_of
+from probgraph.inference.smc.filter_graph import filter_program
 from probgraph.inference.smc.metropolis import Chain, Plan, Record
 from probgraph.inference.smc.target import Estimate, NoisyTarget, key_from
 
 
-class TeamEstimator:
+class ShardedEstimator:
     """An `Estimator` that makes the runs of all `chains` at once."""
 
     def __init__(self, target: NoisyTarget, mesh: Mesh, chains: int, particles: int) -> None:
-        program = program_of(*target.graphs(particles))
+        program = filter_program(*target.graphs(particles))
         self._mesh, self._count = mesh, padded_count(chains, mesh)
         self._expected: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
         self._ready: dict[bytes, Estimate] = {}
-        at_once = 1 if is_cpu(mesh) else target.sweep.most_particles // particles
+        max_batch = 1 if is_cpu(mesh) else target.graph.max_particles // particles
         with xla.double_precision():
             self._constants = placed((*target.data.values(), *program.constants), mesh)
-        self.executable = _compile(program.body, mesh, self._count, at_once)
+        self.executable = _compile(program.body, mesh, self._count, max_batch)
 
     def expect(self, position: np.ndarray, rng: np.random.Generator) -> bytes:
-        """Make this run with the next ones, and keep it for the call that has these arguments."""
+        """Add this run to the next launch, whose result a call with these arguments gets."""
         key = key_from(rng)
         if (name := position.tobytes() + key.tobytes()) not in self._ready:
             self._expected[name] = position, key
@@ -66,13 +66,13 @@ class TeamEstimator:
         self._ready.update(zip(expected, map(Estimate.of, *found)))
 
 
-class TeamChain(Chain):
-    """A chain whose plans have a `TeamEstimator`. Run a team of them on one thread."""
+class ShardedChain(Chain):
+    """A chain whose plans have a `ShardedEstimator`. Run all such chains on one thread."""
 
     def _iterate(self, record: Record, plan: Plan, draw: int) -> Iterator[int]:
-        assert isinstance(plan.estimate, TeamEstimator)
+        assert isinstance(plan.estimate, ShardedEstimator)
         rng = self.state.rng()
-        plan.estimate.expect(metropolis.proposed(self.state, plan.proposal, rng)[0], rng)
+        plan.estimate.expect(metropolis.propose(self.state, plan.proposal, rng)[0], rng)
         yield draw
         self._step(record, plan, draw)
         if self._is_stuck(plan):
@@ -81,30 +81,32 @@ class TeamChain(Chain):
             self._refresh(plan)
 
 
-def filters(
-    body: Body, mesh: Mesh, at_once: int, positions: Any, keys: Any, constants: Sequence[Any]
+def run_filters(
+    body: Body, mesh: Mesh, max_batch: int, positions: Any, keys: Any, constants: Sequence[Any]
 ) -> Any:
-    """A run for each position and key. A device vectorises up to `at_once` of its own."""
+    """A run for each position and key. A device vectorises up to `max_batch` of its own."""
 
     def on_device(positions: Any, keys: Any, constants: Sequence[Any]) -> Any:
         def run(own: tuple[Any, Any]) -> list[jax.Array]:
             return [jnp.asarray(x) for x in body.lower(*own, *constants)]
 
-        batch = min(at_once, len(keys))
+        batch = min(max_batch, len(keys))
         return lax.map(run, (positions, keys), batch_size=batch if batch > 1 else None)
 
-    dealt, copied = along(mesh).spec, along(mesh, None).spec
-    layouts = dealt, dealt, copied
-    spread = jax.shard_map(on_device, mesh=mesh, in_specs=layouts, out_specs=dealt, check_vma=False)
-    return spread(positions, keys, constants)
+    sharded, copied = along(mesh).spec, along(mesh, None).spec
+    layouts = sharded, sharded, copied
+    mapped = jax.shard_map(
+        on_device, mesh=mesh, in_specs=layouts, out_specs=sharded, check_vma=False
+    )
+    return mapped(positions, keys, constants)
 
 
-def _compile(body: Body, mesh: Mesh, count: int, at_once: int) -> xla.Executable:
+def _compile(body: Body, mesh: Mesh, count: int, max_batch: int) -> xla.Executable:
     with xla.double_precision():
         own = [
             jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=along(mesh))
             for x in body.arguments[:2]
         ]
         constants = tuple(outline(x, mesh) for x in body.arguments[2:])
-    function = functools.partial(filters, body, mesh, at_once)
+    function = functools.partial(run_filters, body, mesh, max_batch)
     return xla.compile_function(function, *own, constants, one_kernel=True)

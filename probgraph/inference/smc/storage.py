@@ -6,11 +6,11 @@ from probgraph.inference.checkpoint.schema import Record
 from probgraph.inference.mcmc.storage import threaded_chains
 from probgraph.inference.smc.metropolis import Mark, Proposal, State
 from probgraph.inference.smc.target import Estimate
-from probgraph.inference.smc.warmup import Tuning
+from probgraph.inference.smc.warmup import ParticleWarmup
 
 _PROPOSAL = Record(Proposal, centre="centre", factor="factor", independent_share="share")
 _WARMUP = Record(
-    Tuning,
+    ParticleWarmup,
     history="history",
     proposal=("proposal", _PROPOSAL),
     particles="particles",

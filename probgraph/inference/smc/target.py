@@ -12,7 +12,7 @@ from probgraph import core as pg
 from probgraph.core.graph.body import every_node
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import free_variables, substitute
-from probgraph.inference.smc.filter_graph import Kernel, Sweep
+from probgraph.inference.smc.filter_graph import CompiledFilter, FilterGraph
 from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model
 from probgraph.ppl.density.joint import CENTRING, Density
@@ -54,7 +54,7 @@ class NoisyTarget:
     """The posterior of a model's parameters, with its path left to a filter.
 
     Attributes:
-        sweep: The filter.
+        graph: The filter.
         density: The terms that do not read the path, over the parameters' free coordinates.
         size: The length of a position.
         data: Values for the leaves that the model has in place of observed data, if it has any.
@@ -68,13 +68,13 @@ class NoisyTarget:
         disable_rules: Collection[str] = (),
     ) -> None:
         self.data = dict(data or {})
-        self.sweep = sweep = Sweep(model)
+        self.graph = graph = FilterGraph(model)
         self.density = Density(
-            without_variables(model, [x.name for x in (sweep.latent, *sweep.terms)]),
+            without_variables(model, [x.name for x in (graph.latent, *graph.terms)]),
             [CENTRING, *disable_rules],
         )
         self.size = self.density.position.size
-        used = set(free_variables(bind(model, [x.log_prob for x in (sweep.latent, *sweep.terms)])))
+        used = set(free_variables(bind(model, [x.log_prob for x in (graph.latent, *graph.terms)])))
         if discrete := [x.latent for x in self.density.summed if x.value in used]:
             raise ValueError(
                 f"The filter depends on the discrete {discrete[0].label}, which cannot be summed "
@@ -85,15 +85,15 @@ class NoisyTarget:
     @property
     def calls_host(self) -> bool:
         exact = every_node(self.density.value())
-        return self.sweep.calls_host or any(node.op.calls_host for node in exact)
+        return self.graph.calls_host or any(node.op.calls_host for node in exact)
 
     def graphs(self, particles: int) -> tuple[list[Node], list[Node]]:
         """The leaves (position, key, *data), and an estimate's numbers and path from those."""
-        run, density = self.sweep.run(particles), self.density
+        run, density = self.graph.run(particles), self.density
         numbers = [pg.sum(run.increments), pg.sum(run.increments > -np.inf)]
         *numbers, path = density.at_position([*numbers, run.path])
         outputs = [pg.stack([*density.value(), *numbers]), path]
-        return [density.position, self.sweep.key, *self.data], outputs
+        return [density.position, self.graph.key, *self.data], outputs
 
     def estimator(self, particles: int) -> Estimator:
         if particles not in self._estimators:
@@ -102,9 +102,9 @@ class NoisyTarget:
 
     def with_path(self) -> Density:
         """The whole model, at positions that are followed by the entries of a path."""
-        density, path, size = self.density, self.sweep.path, self.size
+        density, path, size = self.density, self.graph.path, self.size
         joint: Any = copy.copy(density)
-        joint.model, joint.position = self.sweep.model, pg.tensor("row", size + path.size)
+        joint.model, joint.position = self.graph.model, pg.tensor("row", size + path.size)
         parts = {
             density.position: joint.position[:size],
             path: pg.astype(joint.position[size:].reshape(path.shape), path.dtype),
@@ -121,7 +121,7 @@ class Estimator:
     """A compiled filter. Call it under `double_precision`."""
 
     def __init__(self, target: NoisyTarget, particles: int) -> None:
-        self._kernel, self._data = Kernel(*target.graphs(particles)), target.data
+        self._kernel, self._data = CompiledFilter(*target.graphs(particles)), target.data
 
     def __call__(self, position: np.ndarray, rng: np.random.Generator) -> Estimate:
         return Estimate.of(*self._kernel(position, key_from(rng), *self._data.values()))

@@ -25,20 +25,20 @@ from probgraph.inference.smc.target import Estimate, NoisyTarget
 from probgraph.inference.target import START_ATTEMPTS
 from probgraph.ppl.density import starts
 
-FIRST_PARTICLES, MOST_PARTICLES = 64, 16384
+FIRST_PARTICLES, MAX_PARTICLES = 64, 16384
 START_CANDIDATES = 8
-MOST_THINNING = 16
+MAX_THINNING = 16
 
 _WINDOW_ENDS = (0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # as shares of the warm-up
-_WALKING, _FORGETTING = 2, 4  # the first windows only walk, and more of them forget lucky runs
+_WALKING, _REFRESHING = 2, 4  # how many windows only walk, and how many refresh stuck chains
 _COUNTING = (1, 2, 3)  # the windows after which the number of particles is chosen
 _REPEATS = 48  # runs of the filter, in all, that measure its variance
 # Doucet et al. (2015) and Sherlock et al. (2015) find variances of 1 to 3 the most efficient.
-_MOST_VARIANCE = 1.3
+_MAX_VARIANCE = 1.3
 _STUCK = 100.0  # the variance at which a chain would never move
 
 
-class Tuning(NamedTuple):
+class ParticleWarmup(NamedTuple):
     """All of the warm-up that the chains do not hold, between two of its windows.
 
     Attributes:
@@ -70,20 +70,20 @@ def start(
 ) -> list[State]:
     """Each chain at the best of a few random positions at which the filter survives."""
     rngs = [np.random.default_rng(seed) for seed in seeds]
-    tried: list[list[_Try]] = [[] for _ in seeds]
+    tried: list[list[_Candidate]] = [[] for _ in seeds]
 
-    def proposed(chain: int, attempt: int) -> np.ndarray:
+    def propose(chain: int, attempt: int) -> np.ndarray:
         if not target.size:
             return np.zeros(0)
         return np.asarray(starts.propose(target.density, given[chain], rngs[chain], attempt), float)
 
     for attempt in range(START_ATTEMPTS):
-        seeking = [i for i, own in enumerate(tried) if len(_survived(own)) < START_CANDIDATES]
+        seeking = [i for i, own in enumerate(tried) if len(_survivors(own)) < START_CANDIDATES]
         if not seeking:
             break
-        positions = [proposed(chain, attempt) for chain in seeking]
+        positions = [propose(chain, attempt) for chain in seeking]
         found = estimate.each(positions, [rngs[chain] for chain in seeking])
-        for chain, each in zip(seeking, map(_Try, positions, found)):
+        for chain, each in zip(seeking, map(_Candidate, positions, found)):
             tried[chain].append(each)
     return [
         State(seed.generate_state(2, np.uint64), 0, *_best(target, own))
@@ -91,17 +91,17 @@ def start(
     ]
 
 
-class _Try(NamedTuple):
+class _Candidate(NamedTuple):
     position: np.ndarray
     estimate: Estimate
 
 
-def _survived(tried: list[_Try]) -> list[_Try]:
+def _survivors(tried: list[_Candidate]) -> list[_Candidate]:
     return [each for each in tried if each.estimate.log_density > -np.inf]
 
 
-def _best(target: NoisyTarget, tried: list[_Try]) -> _Try:
-    if found := _survived(tried):
+def _best(target: NoisyTarget, tried: list[_Candidate]) -> _Candidate:
+    if found := _survivors(tried):
         return max(found, key=lambda each: each.estimate.log_density)
     if not any(np.isfinite(each.log_prior) for _, each in tried):
         reason = starts.explain_failure(target.density, tried[0].position, gradient=False)
@@ -114,11 +114,11 @@ def _best(target: NoisyTarget, tried: list[_Try]) -> _Try:
     raise ValueError(f"A chain found no start in {START_ATTEMPTS} attempts: {reason}")
 
 
-def untuned(chains: list[Chain], particles: int) -> Tuning:
+def initial_warmup(chains: list[Chain], particles: int) -> ParticleWarmup:
     positions = np.array([chain.state.position for chain in chains])
     size = positions.shape[1]
     proposal = Proposal(positions.mean(0), 0.1 * np.eye(size), 0.0)
-    return Tuning(np.empty((len(chains), 0, size)), proposal, particles)
+    return ParticleWarmup(np.empty((len(chains), 0, size)), proposal, particles)
 
 
 def warm_up(
@@ -126,9 +126,9 @@ def warm_up(
     runner: Runner,
     length: int,
     estimator: Callable[[int], Estimates],
-    most_particles: int,
-    tuning: Tuning,
-) -> Tuning:
+    max_particles: int,
+    tuning: ParticleWarmup,
+) -> ParticleWarmup:
     """Go on from `tuning` to the end. All chains share what they learn."""
     if tuning.spread is not None:
         return tuning
@@ -137,23 +137,25 @@ def warm_up(
         if begin >= end:
             continue
         positions, records = runner.rooms(Record, end - begin, size)
-        forgets = window < _FORGETTING
-        plan = Plan(estimator(tuning.particles), tuning.proposal, adapts=True, forgets=forgets)
+        refreshes = window < _REFRESHING
+        plan = Plan(estimator(tuning.particles), tuning.proposal, adapts=True, refreshes=refreshes)
         runner.fill(chains, records, plan, tuning._replace(window=window))
 
         history = np.concatenate([tuning.history, positions], 1)
         outcomes = Outcome(*np.concatenate([record.outcomes for record in records]).T)
         log_scale = float(np.median([chain.state.log_scale for chain in chains]))
-        proposal = _fitted(history[:, end // 2 :], plan.proposal, log_scale)
+        proposal = _fit_proposal(history[:, end // 2 :], plan.proposal, log_scale)
         share, jump = _mixture(outcomes) if window >= _WALKING else (0.5 * window, 0.0)
         # The autocorrelation time is about 4 / jump iterations. This makes it 2 draws.
-        thin = math.ceil(2 / max(jump, 2 / MOST_THINNING))
+        thin = math.ceil(2 / max(jump, 2 / MAX_THINNING))
         for chain in chains:
             chain.state = chain.state._replace(log_scale=min(log_scale, 0) * (end == length))
         particles = tuning.particles
-        if window in _COUNTING and particles < most_particles:
-            particles = _enough_particles(chains, estimator, particles, most_particles)
-        tuning = Tuning(history, proposal._replace(share=share), particles, window + 1, thin)
+        if window in _COUNTING and particles < max_particles:
+            particles = _enough_particles(chains, estimator, particles, max_particles)
+        tuning = ParticleWarmup(
+            history, proposal._replace(share=share), particles, window + 1, thin
+        )
     spread = math.sqrt(variance(chains, estimator(tuning.particles)))
     return tuning._replace(history=tuning.history[..., :0].copy(), spread=spread)
 
@@ -162,11 +164,11 @@ def _enough_particles(
     chains: list[Chain], estimator: Callable[[int], Estimates], particles: int, most: int
 ) -> int:
     """The number to go on with. If it rises, the chains get estimates that were made with it."""
-    excess = variance(chains, estimator(particles)) / _MOST_VARIANCE
+    excess = variance(chains, estimator(particles)) / _MAX_VARIANCE
     if excess > 1:
         particles = min(particles * 2 ** math.ceil(math.log2(min(excess, 8))), most)
         for chain, new in zip(chains, estimator(particles).each(*_positions_and_rngs(chains))):
-            chain.state = metropolis.refreshed(chain.state, new)
+            chain.state = metropolis.refresh(chain.state, new)
     return particles
 
 
@@ -187,19 +189,19 @@ def _positions_and_rngs(chains: list[Chain]) -> tuple[list[np.ndarray], list[np.
 def effective_variance(logs: np.ndarray) -> float:
     """The variance of the normal noise that would hold a chain back as much as these estimates'.
 
-    A chain that proposed its own position would accept with the chance E min(w, w') / E w, which is
-    2 Φ(-sd / √2) for normal noise in log w (Pitt et al. 2012). The plain variance is ruled by rare
-    runs that nearly die, which cost a chain only one rejection each.
+    A chain that proposed its own position would accept with probability E min(w, w') / E w, which
+    is 2 Φ(-sd / √2) for normal noise in log w (Pitt et al. 2012). The plain variance is dominated
+    by rare runs that nearly die, which cost a chain only one rejection each.
     """
     if not (alive := logs > -np.inf).any():
         return _STUCK
     weights = np.sort(np.where(alive, np.exp(logs - logs[alive].max()), 0))
     larger = np.arange(len(weights))[::-1]
-    chance = 2 * (weights @ larger) / (len(weights) - 1) / weights.sum()
-    return min(2 * NormalDist().inv_cdf(max(chance, 1e-300) / 2) ** 2, _STUCK)
+    probability = 2 * (weights @ larger) / (len(weights) - 1) / weights.sum()
+    return min(2 * NormalDist().inv_cdf(max(probability, 1e-300) / 2) ** 2, _STUCK)
 
 
-def _fitted(draws: np.ndarray, before: Proposal, log_scale: float) -> Proposal:
+def _fit_proposal(draws: np.ndarray, before: Proposal, log_scale: float) -> Proposal:
     """The moments of (chain, draw, size), drawn toward the last proposal while moves are few."""
     chains, length, size = draws.shape
     rows, moves = draws.reshape(chains * length, size), np.diff(draws, axis=1).any(2).sum()

@@ -12,8 +12,8 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.runtime import xla
 from probgraph.inference.smc import Guide, MarkovProcess, metropolis, resampling
-from probgraph.inference.smc.filter_graph import Sweep
-from probgraph.inference.smc.noise import KeyedStream, quickened
+from probgraph.inference.smc.filter_graph import FilterGraph
+from probgraph.inference.smc.noise import KeyedStream, use_splitmix
 from probgraph.inference.smc.warmup import effective_variance
 
 STEPS, PERSISTENCE, SHOCK, NOISE = 20, 0.8, 0.7, 0.5
@@ -143,41 +143,46 @@ def test_systematic_resampling_equals_a_search():
 
 
 @pytest.mark.slow
-def test_the_quick_binomial_follows_its_distribution_and_its_streams_are_independent():
+def test_the_filters_binomial_follows_its_distribution_and_its_streams_are_independent():
     rng, n, p, size = KeyedStream(), pg.scalar(), pg.scalar(), 200_000
     draws = [rng.binomial(n, p, size), rng.random(size), rng.random(size)]
-    draw = pg.function([rng.key, n, p], quickened(draws))
+    draw = pg.function([rng.key, n, p], use_splitmix(draws))
     cases = [(1, 0.3), (12, 0.9), (80, 0.5), (81, 0.5), (5e6, 2e-6), (5e6, 1e-5), (1e6, 0.7)]
-    for seed, (trials, chance) in enumerate(cases):
-        counts, u, v = draw(np.array([0, seed], "uint32"), trials, chance)
+    for seed, (trials, probability) in enumerate(cases):
+        counts, u, v = draw(np.array([0, seed], "uint32"), trials, probability)
         # Spread over its own step of the distribution function, an exact draw is uniform.
-        low, high = (stats.binom.cdf(k, trials, chance) for k in (counts[::2] - 1, counts[::2]))
+        low, high = (
+            stats.binom.cdf(k, trials, probability) for k in (counts[::2] - 1, counts[::2])
+        )
         assert stats.kstest(low + u[::2] * (high - low), "uniform").pvalue > 1e-3
         for other in v, np.roll(u, 1):
             assert abs(np.corrcoef(u, other)[0, 1]) < 4 / math.sqrt(size)
-    for trials, chance in [(0, 0.5), (7, 0), (7, 1)]:
-        assert (draw(np.zeros(2, "uint32"), trials, chance)[0] == trials * chance).all()
+    for trials, probability in [(0, 0.5), (7, 0), (7, 1)]:
+        assert (draw(np.zeros(2, "uint32"), trials, probability)[0] == trials * probability).all()
 
 
 @pytest.fixture(scope="module")
 def doomed():
     """A count that rises by at most 1 a step cannot be 9 at step 2."""
     m = pg.Model()
-    chance, scale = m.latent("chance", dist.Beta(2, 2)), m.latent("scale", dist.Normal(1, 0.1))
-    x = m.latent("x", MarkovProcess(0, lambda rng, x, _: x + (rng.random() < chance), steps=4))
+    probability, scale = (
+        m.latent("probability", dist.Beta(2, 2)),
+        m.latent("scale", dist.Normal(1, 0.1)),
+    )
+    x = m.latent("x", MarkovProcess(0, lambda rng, x, _: x + (rng.random() < probability), steps=4))
     m.factor("room", pg.where(x >= np.array([0, 0, 9, 0]), pg.log(scale), -np.inf))
     return m
 
 
 def test_the_death_of_every_particle_is_reported(doomed):
     with pytest.warns(pg.SamplingWarning, match="died in 3 of 3 runs, at step 2"):
-        found = pg.particle_filter(doomed, {"chance": 0.5, "scale": 1}, particles=64, runs=3)
+        found = pg.particle_filter(doomed, {"probability": 0.5, "scale": 1}, particles=64, runs=3)
     assert found.log_likelihood == -np.inf
     assert found.died_at.tolist() == [2, 2, 2]
     assert np.isnan(found.paths).all()
     assert np.isfinite(found.filtered_mean).tolist() == [True, True, False, False]
     with pytest.raises(ValueError, match="At step 0 the weight of a particle is NaN"):
-        pg.particle_filter(doomed, {"chance": 0.5, "scale": -1}, particles=64, runs=1)
+        pg.particle_filter(doomed, {"probability": 0.5, "scale": -1}, particles=64, runs=1)
 
 
 @pytest.mark.slow
@@ -189,8 +194,8 @@ def test_a_chain_that_finds_no_start_says_where_the_filter_died(doomed):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"values": {"scale": 1}}, "needs a value for the latent 'chance'"),
-        ({"values": {"scale": 1, "chance": 2}}, "'chance' must be"),
+        ({"values": {"scale": 1}}, "needs a value for the latent 'probability'"),
+        ({"values": {"scale": 1, "probability": 2}}, "'probability' must be"),
         ({"values": {"x": 1}}, "what the filter finds"),
         ({"particles": 0}, "particles must be at least 1"),
         ({"particles": 10**9}, "Use at most"),
@@ -227,7 +232,7 @@ def test_observations_that_mix_the_steps_are_refused(mean):
     m, x = walk()
     m.observe("y", dist.Normal(mean(x), 1), np.zeros(4))
     with pytest.raises(ValueError, match=r"Observed 'y'.*that step's state alone"):
-        Sweep(m)
+        FilterGraph(m)
 
 
 def test_other_mistakes_are_named():
@@ -238,13 +243,13 @@ def test_other_mistakes_are_named():
     with pytest.raises(pg.ShapeError, match="the step makes it"):
         MarkovProcess(0.0, lambda rng, x, _: rng.normal(x, size=2), steps=3)
     with pytest.raises(TypeError, match="A guide must return"):
-        Sweep(walk(guide=lambda rng, x, *_: x)[0])
+        FilterGraph(walk(guide=lambda rng, x, *_: x)[0])
     m, x = walk()
     with pytest.raises(ValueError, match=r"fitted by pg\.particle_mcmc"):
         pg.sample(m, progress=False)
     m.latent("z", dist.Normal(x[0, 0], 1))
     with pytest.raises(ValueError, match="'z' depends on the path"):
-        Sweep(m)
+        FilterGraph(m)
 
 
 @pytest.fixture(scope="module")
@@ -294,7 +299,7 @@ def test_a_seed_fixes_the_draws_and_ctrl_c_keeps_them(fit, monkeypatch):
     np.testing.assert_array_equal(part["posterior"]["x"], whole["posterior"]["x"][:, :19])
 
 
-def test_the_noise_that_tunes_the_particles_is_not_ruled_by_a_rare_low_run():
+def test_effective_variance_ignores_a_rare_low_estimate():
     logs = np.random.default_rng(0).normal(-400, 1, 4000)
     # Over seeds the estimate has an sd of about 0.03.
     assert effective_variance(logs) == pytest.approx(1, abs=0.12)

@@ -13,7 +13,7 @@ from probgraph import distributions as dist
 from probgraph.core.runtime import xla
 from probgraph.core.runtime.devices import mesh_of
 from probgraph.inference.smc import metropolis, resampling, sharded
-from probgraph.inference.smc.filter_graph import Kernel, Sweep, program_of
+from probgraph.inference.smc.filter_graph import CompiledFilter, FilterGraph, filter_program
 from probgraph.inference.smc.target import NoisyTarget
 from probgraph.ppl.spec.model_spec import bind
 from tests.inference.smc.test_particles import EXACT, STEPS, autoregression
@@ -48,7 +48,7 @@ def filtered(devices):
 
 @slow
 @pytest.mark.parametrize("devices", [1, 2, 4])
-def test_the_filter_is_that_of_one_device(devices):
+def test_sharded_filter_matches_one_device(devices):
     found = filtered(devices)
     assert abs(found.log_likelihood - EXACT) < 4 * found.log_likelihood_error < 0.25
     assert (found.effective_particles < 250).any()  # so it resampled
@@ -57,7 +57,7 @@ def test_the_filter_is_that_of_one_device(devices):
 
 @slow
 @pytest.mark.parametrize("particles", [pytest.param(3, marks=pytest.mark.long), 202])
-def test_so_is_one_of_counts_even_with_fewer_particles_than_devices(particles):
+def test_sharded_count_filter_matches_one_device(particles):
     options = {"particles": particles, "runs": 6, "seed": 2}
     with warnings.catch_warnings(action="ignore", category=pg.SamplingWarning):
         assert_same_runs(*(pg.particle_filter(outbreak(), devices=x, **options) for x in (4, None)))
@@ -65,9 +65,9 @@ def test_so_is_one_of_counts_even_with_fewer_particles_than_devices(particles):
 
 @slow
 def test_each_device_holds_a_quarter_of_the_history():
-    sweep, mesh = Sweep(autoregression()), mesh_of(4)
-    (level,) = bind(sweep.model, [sweep.model["level"]])
-    program = Kernel([sweep.key, level], sweep.run(4002, mesh), mesh).executable
+    graph, mesh = FilterGraph(autoregression()), mesh_of(4)
+    (level,) = bind(graph.model, [graph.model["level"]])
+    program = CompiledFilter([graph.key, level], graph.run(4002, mesh), mesh).executable
     text = program.as_text()
     assert f"f64[{STEPS},1001]" in text
     assert not re.search(rf"\[{STEPS},400\d\]", text)
@@ -75,12 +75,12 @@ def test_each_device_holds_a_quarter_of_the_history():
 
 
 @pytest.mark.parametrize("count", [1, 50])
-def test_resampling_all_at_once_picks_the_particle_under_each_point(count):
+def test_parallel_resampling_picks_the_particle_under_each_point(count):
     rng = np.random.default_rng(0)
     weights = rng.exponential(size=(40, 50)) ** 3 * (rng.random((40, 50)) < 0.6)
     weights, offsets = weights / weights.sum(1, keepdims=True), rng.random(40)
     with xla.double_precision():
-        found = jax.jit(jax.vmap(functools.partial(resampling._at_once, count=count)))(
+        found = jax.jit(jax.vmap(functools.partial(resampling._parallel, count=count)))(
             weights, offsets
         )
     for parents, own, u in zip(np.asarray(found), weights, offsets):
@@ -96,8 +96,8 @@ def test_a_filter_of_counts_exports_for_cuda():
 @slow
 def test_chains_that_a_device_vectorises_equal_single_runs():
     target, mesh = NoisyTarget(autoregression()), mesh_of(2)
-    program = program_of(*target.graphs(16))
-    filters = functools.partial(sharded.filters, program.body, mesh, 2)
+    program = filter_program(*target.graphs(16))
+    filters = functools.partial(sharded.run_filters, program.body, mesh, 2)
     positions, keys = np.linspace(0, 2, 6)[:, None], np.arange(12, dtype=np.uint32).reshape(6, 2)
     with xla.double_precision():
         numbers, paths = jax.jit(filters)(positions, keys, program.constants)
@@ -132,10 +132,12 @@ def assert_same_draws(ours, theirs):
 
 @slow
 @pytest.mark.parametrize("devices", [1, 2, 4])
-def test_chains_on_devices_are_those_on_threads_and_share_their_launches(devices, monkeypatch):
-    sizes, usual = [], sharded.TeamEstimator._run_expected
+def test_sharded_chains_match_threaded_ones_and_share_their_launches(devices, monkeypatch):
+    sizes, usual = [], sharded.ShardedEstimator._run_expected
     monkeypatch.setattr(
-        sharded.TeamEstimator, "_run_expected", lambda x: sizes.append(len(x._expected)) or usual(x)
+        sharded.ShardedEstimator,
+        "_run_expected",
+        lambda x: sizes.append(len(x._expected)) or usual(x),
     )
     assert_same_draws(fit(devices=devices), on_threads())
     assert sizes[-80:] == [3] * 80

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probgraph.inference.devices import serial_blas
+from probgraph.inference.hardware import serial_blas
 from probgraph.inference.mcmc.adaptation import rules
 from probgraph.inference.mcmc.kernels.metric import Metric, max_rank
 from probgraph.inference.mcmc.settings import Settings

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from probgraph.core.runtime import processes
 from probgraph.core.runtime.devices import Devices, mesh_of
 from probgraph.inference import options
-from probgraph.inference.devices import default_mesh, is_accelerated
+from probgraph.inference.hardware import default_mesh, is_accelerated
 from probgraph.inference.mcmc.settings import Settings
 
 CHAIN_METHODS = ("auto", "threads", "vectorized")

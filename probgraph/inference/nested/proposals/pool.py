@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph.core.runtime import callbacks, processes, xla
-from probgraph.inference.devices import available_cores
+from probgraph.inference.hardware import available_cores
 from probgraph.inference.nested.evidence import ABOVE_ZERO
 from probgraph.inference.nested.problem import FEWEST_PER_RUN, Settings
 from probgraph.inference.nested.proposals.kernel import Controls, Kernel, Tally, direction_count

@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 
 from probgraph.core.runtime import xla
 from probgraph.core.runtime.devices import AXIS, along, placed, to_host
-from probgraph.inference.devices import is_cpu
+from probgraph.inference.hardware import is_cpu
 from probgraph.inference.nested.problem import Data, Problem
 from probgraph.inference.nested.proposals.kernel import Controls, Kernel, Mover, Tally, Walk
 

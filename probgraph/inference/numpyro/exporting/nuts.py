@@ -15,7 +15,7 @@ from numpyro.infer import NUTS
 
 from probgraph.core.runtime import xla
 from probgraph.inference import options
-from probgraph.inference.devices import available_cores
+from probgraph.inference.hardware import available_cores
 from probgraph.inference.mcmc import Settings
 from probgraph.inference.numpyro.exporting.posterior import ExportedPosterior
 from probgraph.inference.options import Init, Names, init_by_chain

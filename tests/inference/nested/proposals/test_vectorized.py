@@ -13,7 +13,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.runtime import xla
 from probgraph.core.runtime.devices import mesh_of
-from probgraph.inference import devices as spreading
+from probgraph.inference import hardware
 from probgraph.inference.nested.problem import Problem
 from probgraph.inference.nested.proposals import pool
 from probgraph.inference.nested.proposals.kernel import Controls, Kernel
@@ -121,10 +121,10 @@ def test_python_likelihoods_and_unknown_devices_are_refused():
 
 
 def test_an_accelerator_is_used_unasked_unless_the_model_calls_python(monkeypatch):
-    assert spreading.mesh_for(None, calls_host=False) is None
+    assert hardware.mesh_for(None, calls_host=False) is None
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert spreading.mesh_for(None, calls_host=False) == mesh_of(1)
-    assert spreading.mesh_for(None, calls_host=True) is None
+    assert hardware.mesh_for(None, calls_host=False) == mesh_of(1)
+    assert hardware.mesh_for(None, calls_host=True) is None
 
 
 @slow
