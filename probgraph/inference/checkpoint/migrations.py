@@ -115,6 +115,10 @@ def _from_version_1(contents: dict[str, Any]) -> dict[str, Any]:
     renamed = _rename(contents, {"witnesses": "probes", "state": ("state", renames)})
     if renamed["state"] is not None and renames in (_HAMILTONIAN, _VECTORIZED):
         _regroup_warmup(renamed["state"], is_vectorized=renames is _VECTORIZED)
+    if renamed["state"] is not None and renames is _NESTED:
+        for snapshot in filter(None, (renamed["state"]["latest"], renamed["state"]["ending"])):
+            if snapshot["progress"]["stage"] == "sharpen":
+                snapshot["progress"]["stage"] = "importance"
     return {**renamed, "rules": list(_RULES_OF_VERSION_1), "coordinates": None}
 
 

@@ -1,21 +1,40 @@
-"""Two tests of a record: are new points uniform within their contour, and do the runs agree?"""
+"""The outcome of nested sampling, the tests of it, and the warnings and errors that they raise.
+
+The tests ask whether new points are uniform within their contour, and whether the runs agree.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from probgraph.core.graph.traversal import evaluate
-from probgraph.inference.nested import evidence
+from probgraph.inference.nested import evidence, geometry
 from probgraph.inference.nested.evidence import Points, split
+from probgraph.inference.nested.importance.estimate import (
+    MAX_MISSED_MASS,
+    MAX_Z_SCORE,
+    ImportanceEstimate,
+)
+from probgraph.inference.nested.maximize import Peak
+from probgraph.inference.nested.problem import Heuristics
+from probgraph.inference.nested.runs import NestedRun
 from probgraph.ppl.unit_cube.cube import CubeLikelihood
 
 SIGNIFICANCE = 0.003  # about three standard deviations
-DOUBTFUL = 0.05  # below this p-value, the runs' scatter widens the plain error
+WIDEN_BELOW_P = 0.05  # below this p-value, the runs' scatter widens the plain error
 _BLOCK = 128
+_FEW_FLOATS, _EDGE_MASS = 16, 0.01
+_UNLIKELY_RANKS = 1e-4
+_MAX_STAND_IN = -1e9
+_REASONS = {
+    "max_calls": "it reached max_calls",
+    "max_seconds": "it reached max_seconds",
+    "interrupted": "it was interrupted",
+}
 
 
 class Disagreement(NamedTuple):
@@ -25,7 +44,7 @@ class Disagreement(NamedTuple):
         log_evidence: (runs,).
         error: (runs,).
         ratio: Their scatter over their errors: the root of chi-squared per degree of freedom.
-        p_value: The chance of a scatter so large if the errors are right. 1 for a single run.
+        p_value: The probability of a scatter so large if the errors are right. 1 for a single run.
     """
 
     log_evidence: np.ndarray
@@ -39,9 +58,37 @@ class Disagreement(NamedTuple):
         return self.p_value < SIGNIFICANCE
 
 
-def widening(found: Disagreement) -> float:
-    """The factor for the error of the runs' joint estimate."""
-    return found.ratio if found.p_value < DOUBTFUL else 1.0
+class NestedOutcome(NamedTuple):
+    """The result of all the runs.
+
+    Attributes:
+        points: Their merged record, which gives the plain estimate and the posterior.
+        log_evidence: The importance estimate if that passed its check, and otherwise the plain one.
+        error: Its standard error. The plain one is widened if the runs disagree.
+        importance: None if that stage was turned off, not needed or not reached.
+        calls: Evaluations of the likelihood, by every stage.
+        nans: How many of them gave NaN. Each was taken as L = 0.
+        nan_position: A point of the cube that gave NaN, if any did.
+        stopped: "converged", "max_calls", "max_seconds" or "interrupted".
+        disagreement: The runs' own estimates, and the test of their scatter.
+        diagnostics: The text of each warning that the other fields do not imply, such as one of a
+            peak that the live points never reached.
+        live_points: How many the runs began with, in all.
+        seconds: The time taken, compilation included.
+    """
+
+    points: Points
+    log_evidence: float
+    error: float
+    importance: ImportanceEstimate | None
+    calls: int
+    nans: int
+    nan_position: np.ndarray | None
+    stopped: str
+    disagreement: Disagreement
+    diagnostics: tuple[str, ...]
+    live_points: int
+    seconds: float
 
 
 def disagreement(points: Points) -> Disagreement:
@@ -59,6 +106,11 @@ def disagreement(points: Points) -> Disagreement:
     return Disagreement(values, errors, ratio, _chi_squared_tail(chi_squared, freedom))
 
 
+def plain_error(points: Points, found: Disagreement) -> float:
+    """The error of the plain estimate, widened if the runs scatter more than it allows."""
+    return evidence.evidence_error(points) * (found.ratio if found.p_value < WIDEN_BELOW_P else 1.0)
+
+
 def insertion_ranks(points: Points) -> np.ndarray:
     """Each new point's rank among the live points of its run, as a fraction, in order of birth.
 
@@ -68,10 +120,10 @@ def insertion_ranks(points: Points) -> np.ndarray:
     """
     rng, ranks, births = np.random.default_rng(0), [np.empty(0)], [np.empty(0)]
     for run in split(points):
-        height = np.argsort(np.lexsort((rng.random(len(run.birth)), run.log_likelihood)))
+        order = np.argsort(np.lexsort((rng.random(len(run.birth)), run.log_likelihood)))
         for contour in np.unique(run.birth[run.birth > -np.inf]):
-            live = np.sort(height[(run.birth < contour) & (run.log_likelihood > contour)])
-            new = rng.permutation(height[run.birth == contour])
+            live = np.sort(order[(run.birth < contour) & (run.log_likelihood > contour)])
+            new = rng.permutation(order[run.birth == contour])
             cells = len(live) + 1 + np.arange(len(new))
             ranks.append((_ranks_in_turn(live, new) + rng.random(len(new))) / cells)
             births.append(np.full(len(new), contour))
@@ -108,84 +160,8 @@ def _chi_squared_tail(value: float, freedom: int) -> float:
     return min(1.0, terms + freedom % 2 * math.erfc(math.sqrt(half)))
 
 
-# What nested sampling hands back.
-
-
-class ImportanceEstimate(NamedTuple):
-    """The estimate from fresh draws of a frozen proposal, and its check.
-
-    Attributes:
-        log_evidence: The log of the mean weight.
-        error: Its standard error.
-        pareto_k: The shape of the weights' tail. Above 0.5 their variance is in doubt.
-        ess: Kish's effective sample size of the weights.
-        draws: How many draws it rests on.
-        failure: Why the check failed, as a clause. Empty if it passed.
-        lost: About what share of the posterior lies in modes that it found and the runs did not.
-    """
-
-    log_evidence: float
-    error: float
-    pareto_k: float
-    ess: float
-    draws: int
-    failure: str
-    lost: float = 0.0
-
-    @property
-    def passed(self) -> bool:
-        """Whether the check passed, so that this is the estimate that a result reports."""
-        return not self.failure
-
-
-class Outcome(NamedTuple):
-    """The result of all the runs.
-
-    Attributes:
-        points: Their merged record, which gives the plain estimate and the posterior.
-        log_evidence: The importance estimate if that passed its check, and otherwise the plain one.
-        error: Its standard error. The plain one is widened if the runs disagree.
-        importance: None if that stage was turned off, not needed or not reached.
-        calls: Evaluations of the likelihood, by every stage.
-        nans: How many of them gave NaN. Each was taken as L = 0.
-        nan_position: A point of the cube that gave NaN, if any did.
-        stopped: "converged", "max_calls", "max_seconds" or "interrupted".
-        disagreement: The runs' own estimates, and the test of their scatter.
-        concerns: Sentences to warn with, about anything other than `nans`, `stopped`,
-            `disagreement` and `importance`: such as a peak that the live points never reached.
-        live_points: How many the runs began with, in all.
-        seconds: The time taken, compilation included.
-    """
-
-    points: Points
-    log_evidence: float
-    error: float
-    importance: ImportanceEstimate | None
-    calls: int
-    nans: int
-    nan_position: np.ndarray | None
-    stopped: str
-    disagreement: Disagreement
-    concerns: tuple[str, ...]
-    live_points: int
-    seconds: float
-
-
-# Errors and warnings, in plain words, about an evidence that should not be trusted.
-
-
-_FEW_FLOATS, _EDGE_MASS = 16, 0.01
-_UNLIKELY_RANKS = 1e-4
-_STAND_IN = -1e9
-_REASONS = {
-    "max_calls": "it reached max_calls",
-    "max_seconds": "it reached max_seconds",
-    "interrupted": "it was interrupted",
-}
-
-
-def about_run(outcome: Outcome, likelihood: CubeLikelihood) -> list[str]:
-    """What is wrong with a result, and what to try. A healthy one gives an empty list.
+def warnings_for(outcome: NestedOutcome, likelihood: CubeLikelihood) -> list[str]:
+    """The text of each warning about an outcome, with its remedy. A healthy one has none.
 
     Raises:
         ValueError: If no amount of sampling could give this model's evidence.
@@ -194,15 +170,15 @@ def about_run(outcome: Outcome, likelihood: CubeLikelihood) -> list[str]:
         _require_allowed_point(outcome)
         _require_resolution(outcome, likelihood)
     return [
-        *_about_stop(outcome),
-        *about_disagreement(outcome.disagreement),
-        *_about_nans(outcome, likelihood),
-        *_about_ranks(outcome),
-        *outcome.concerns,
+        *_stop_warnings(outcome),
+        *disagreement_warnings(outcome.disagreement),
+        *_nan_warnings(outcome, likelihood),
+        *_rank_warnings(outcome),
+        *outcome.diagnostics,
     ]
 
 
-def about_disagreement(found: Disagreement) -> Iterator[str]:
+def disagreement_warnings(found: Disagreement) -> Iterator[str]:
     if found.is_significant:
         order = np.argsort(found.log_evidence)
         ends = [f"{found.log_evidence[i]:.2f} ± {found.error[i]:.2f}" for i in order[[0, -1]]]
@@ -213,7 +189,49 @@ def about_disagreement(found: Disagreement) -> Iterator[str]:
         )
 
 
-def _about_stop(outcome: Outcome) -> Iterator[str]:
+def peak_warnings(peak: Peak, runs: Sequence[NestedRun], heuristics: Heuristics) -> Iterator[str]:
+    """Warn of a high peak away from the live points. One among them is too small to matter."""
+    gap = peak.log_likelihood - max(run.best for run in runs)
+    if gap > 5 + heuristics.size / 2 and not any(_surrounds(run, peak, heuristics) for run in runs):
+        yield (
+            f"A climb found a log likelihood {gap:.3g} above that of any live point, and away "
+            "from them all, so a mode may have been lost. Use more live points."
+        )
+
+
+def importance_warnings(
+    found: ImportanceEstimate | None, points: Points, error: float
+) -> Iterator[str]:
+    """Warn of missed modes. A poor proposal errs low, so a high estimate is a sign of one."""
+    if found is None:
+        return
+    plain = evidence.integrate(points).log_evidence
+    if found.lost > MAX_MISSED_MASS:
+        lacking = "though the evidence includes it" if found.passed else "and so does the evidence"
+        yield (
+            f"Every run lost a narrow mode that holds about {found.lost:.0%} of the posterior. "
+            f"The samples lack it, {lacking}. Use many more live points, or narrower priors."
+        )
+    elif not found.passed and found.log_evidence - plain > MAX_Z_SCORE * math.hypot(
+        found.error, error
+    ):
+        yield (
+            f"The importance stage found a log evidence of {found.log_evidence:.3f} ± "
+            f"{found.error:.3f}, well above the plain {plain:.3f} ± {error:.3f} that is reported. "
+            "The runs may have lost a mode. Use more live points."
+        )
+
+
+def _surrounds(run: NestedRun, peak: Peak, heuristics: Heuristics) -> bool:
+    if run.best == -np.inf:
+        return False
+    offset = geometry.periodic_offset_of(run.live.position, heuristics.periodic)
+    live, top = (geometry.rotate(x, -offset) for x in (run.live.position, peak.position[None]))
+    shape = geometry.fit_ellipsoid(live)
+    return bool(shape.distances(top)[0] <= 2 * shape.distances(live).max())
+
+
+def _stop_warnings(outcome: NestedOutcome) -> Iterator[str]:
     if outcome.stopped != "converged":
         yield (
             f"Nested sampling stopped early, after {outcome.calls:,} calls of the likelihood, as "
@@ -222,7 +240,7 @@ def _about_stop(outcome: Outcome) -> Iterator[str]:
         )
 
 
-def _about_nans(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
+def _nan_warnings(outcome: NestedOutcome, likelihood: CubeLikelihood) -> Iterator[str]:
     if not outcome.nans:
         return
     example = ""
@@ -240,10 +258,10 @@ def _about_nans(outcome: Outcome, likelihood: CubeLikelihood) -> Iterator[str]:
     )
 
 
-def _require_allowed_point(outcome: Outcome) -> None:
-    """A number such as -1e30 often stands for minus infinity, which would have been refused."""
+def _require_allowed_point(outcome: NestedOutcome) -> None:
+    """Refuse a likelihood that was always one number such as -1e30, meant as minus infinity."""
     values = outcome.points.log_likelihood
-    if values[-1] <= _STAND_IN and values[-1] == values[values > -np.inf][0]:
+    if values[-1] <= _MAX_STAND_IN and values[-1] == values[values > -np.inf][0]:
         raise ValueError(
             f"The log likelihood was {values[-1]:.3g} at best, in all {outcome.calls:,} calls. If "
             "that stands for minus infinity, no allowed point was found. Narrow the priors to "
@@ -251,7 +269,7 @@ def _require_allowed_point(outcome: Outcome) -> None:
         )
 
 
-def _require_resolution(outcome: Outcome, likelihood: CubeLikelihood) -> None:
+def _require_resolution(outcome: NestedOutcome, likelihood: CubeLikelihood) -> None:
     u, weights = outcome.points.position, np.exp(evidence.integrate(outcome.points).log_weight)
     heaviest = u[np.argmax(weights)]
     is_crowded = weights @ (np.abs(u - heaviest) < _FEW_FLOATS * np.spacing(heaviest)) > 0.5
@@ -264,8 +282,8 @@ def _require_resolution(outcome: Outcome, likelihood: CubeLikelihood) -> None:
         )
 
 
-def _about_ranks(outcome: Outcome) -> Iterator[str]:
-    """An importance estimate that passed its own check does not rest on the ranks."""
+def _rank_warnings(outcome: NestedOutcome) -> Iterator[str]:
+    """Warn of a failed insertion test, unless the evidence is from importance sampling."""
     is_plain = outcome.importance is None or not outcome.importance.passed
     if is_plain and (p := insertion_p_value(outcome.points)) < _UNLIKELY_RANKS:
         yield (

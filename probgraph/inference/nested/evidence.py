@@ -1,7 +1,12 @@
-"""The record of nested sampling: where each point was, and the contours of its birth and death.
+"""The points of nested sampling, and the evidence and the expectations that follow from them.
 
-Live counts follow from the two contours alone (Higson et al. 2019), so deletion in batches, merged
-runs, added live points and the last live points are all one calculation.
+Each point has the contours (likelihood thresholds) of its birth and its death. Live counts follow
+from those alone (Higson et al. 2019), so deletion in batches, merged runs, added live points and
+the last live points are all one calculation.
+
+A death among K live points shrinks the prior volume X by a factor t ~ Beta(K, 1), so that log t has
+mean -1/K and variance 1/K^2 (Skilling 2006). Point i stands for the volume X[i-1] - X[i], and the
+last for all that is left. Tied points share their volume equally.
 """
 
 from __future__ import annotations
@@ -13,6 +18,10 @@ import numpy as np
 
 # The birth contour of a point drawn from where L > 0. Minus infinity means from the whole prior.
 ABOVE_ZERO = float(np.finfo(float).min)
+SIMULATIONS = 200
+_MAX_SCATTER_RATIO = (
+    2.0  # runs that scatter this much more than the simulated error says set the error
+)
 
 
 class Points(NamedTuple):
@@ -41,12 +50,12 @@ class Points(NamedTuple):
 
 def join(parts: Sequence[Points]) -> Points:
     """All the points in order, each keeping the number of its run."""
-    joined = Points(*map(np.concatenate, zip(*parts)))
-    return joined.take(np.argsort(joined.log_likelihood, kind="stable"))
+    together = Points(*map(np.concatenate, zip(*parts)))
+    return together.take(np.argsort(together.log_likelihood, kind="stable"))
 
 
 def merge(records: Sequence[Points]) -> Points:
-    """Independent records of one problem as one, with their runs numbered in turn."""
+    """The points of independent results for one problem, with their runs numbered in turn."""
     firsts = np.cumsum([0, *(points.runs for points in records)])
     return join([points._replace(run=points.run + n) for points, n in zip(records, firsts)])
 
@@ -64,14 +73,6 @@ def live_counts(points: Points) -> np.ndarray:
     births = np.sort(points.birth)
     born = np.searchsorted(births, np.maximum(points.log_likelihood, ABOVE_ZERO))
     return born - np.arange(len(births))
-
-
-# Volumes, weights and evidence, from the order in which points died.
-#
-# A death among K live points shrinks the prior volume X by a factor t ~ Beta(K, 1), so that log t h
-# mean -1/K and variance 1/K^2 (Skilling 2006). Point i stands for the volume X[i-1] - X[i], and the
-# last for all that is left. Tied points share their volume equally.
-#
 
 
 class Integral(NamedTuple):
@@ -117,8 +118,8 @@ def variance_shares(points: Points) -> np.ndarray:
     found = integrate(points)
     later = 1 - np.cumsum(np.exp(found.log_weight))
     floor = np.exp(points.log_likelihood - found.log_evidence + found.log_volume)
-    slope = np.where(points.log_likelihood < points.log_likelihood[-1], later - floor, 0.0)
-    return (slope / live_counts(points)) ** 2
+    derivative = np.where(points.log_likelihood < points.log_likelihood[-1], later - floor, 0.0)
+    return (derivative / live_counts(points)) ** 2
 
 
 def log_sum_exp(values: np.ndarray) -> float:
@@ -140,20 +141,13 @@ def _integral(log_likelihood: np.ndarray, log_shrinkage: np.ndarray) -> Integral
         raise ValueError("no point has a likelihood above zero, so there is no posterior")
     log_volume = np.cumsum(log_shrinkage)
     top = float(log_likelihood[-1])
-    height = log_likelihood - top  # or a huge log likelihood would round the widths away
-    log_mass = height + log_widths(log_likelihood, log_volume)
+    relative = log_likelihood - top  # or a huge log likelihood would round the widths away
+    log_mass = relative + log_widths(log_likelihood, log_volume)
     total = log_sum_exp(log_mass)
     weight = np.exp(log_mass - total)
-    information = max(float(weight @ np.where(weight > 0, height - total, 0.0)), 0.0)
+    information = max(float(weight @ np.where(weight > 0, relative - total, 0.0)), 0.0)
     ess = float(1 / np.sum(weight**2))
     return Integral(top + total, log_volume, log_mass - total, information, ess)
-
-
-# Posterior averages over weighted points, and how far they may be off.
-
-
-SIMULATIONS = 200
-_WIDER = 2.0  # runs that scatter this much more than the simulated error says set the error
 
 
 class Estimate(NamedTuple):
@@ -186,7 +180,7 @@ def expectation(points: Points, values: np.ndarray) -> Estimate:
     ]
     if len(by_run) > 1:
         scatter = np.std(by_run, axis=0, ddof=1) / np.sqrt(len(by_run))
-        error = np.where(scatter > _WIDER * error, scatter, error)
+        error = np.where(scatter > _MAX_SCATTER_RATIO * error, scatter, error)
     shape = values.shape[1:]
     return Estimate(*(x.reshape(shape) if shape else float(x[0]) for x in (mean, error)))
 
@@ -197,7 +191,7 @@ def quantiles(values: np.ndarray, weights: np.ndarray, levels: Sequence[float]) 
     return np.quantile(values[kept], levels, weights=weights[kept], method="inverted_cdf")
 
 
-def resampled(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def systematic_resample(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """The indices of equally weighted draws, by systematic resampling, in rising order."""
     ends = np.cumsum(weights)
     marks = (rng.random() + np.arange(count)) / count * ends[-1]
@@ -205,7 +199,7 @@ def resampled(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.n
 
 
 def _simulated_weights(points: Points) -> Iterator[np.ndarray]:
-    """The points of a plateau share its weight at random: a Bayesian bootstrap within it."""
+    """Weights under random shrinkages, with a Bayesian bootstrap among tied points."""
     rng = np.random.default_rng(0)
     _, level, tied = np.unique(points.log_likelihood, return_inverse=True, return_counts=True)
     for integral in simulate(points, SIMULATIONS, rng):

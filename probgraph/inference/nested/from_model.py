@@ -1,4 +1,4 @@
-"""Between a model and the sampler: its likelihood going in, and its variables coming out."""
+"""`nested_sample`: from a model to a likelihood on the unit cube, and from points to a result."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from probgraph.core.graph.body import Body
 from probgraph.core.runtime import callbacks, processes, xla
 from probgraph.core.runtime.devices import Devices
 from probgraph.inference import memory, options
-from probgraph.inference.nested import diagnostics as cautions
-from probgraph.inference.nested.problem import Data, Problem, Settings
+from probgraph.inference.nested import diagnostics
+from probgraph.inference.nested.problem import CubeProblem, Data, NestedSettings
 from probgraph.inference.nested.result.nested_result import NestedResult
-from probgraph.inference.nested.result.variables import Arrays, Layout, StoredValues
+from probgraph.inference.nested.result.variables import Arrays, ModelLayout, StoredValues
 from probgraph.inference.nested.sampler import live_points_for, run_nested
 from probgraph.inference.options import Names
-from probgraph.inference.results import diagnostics
+from probgraph.inference.results.diagnostics import warn
 from probgraph.inference.results.recording import Recorder, select_variables
 from probgraph.inference.run import open_run
 from probgraph.ppl import Model
@@ -31,105 +31,11 @@ from probgraph.ppl.spec import variables
 from probgraph.ppl.spec.model_spec import constant_data, outcomes, variables_of
 from probgraph.ppl.unit_cube.cube import CubeLikelihood
 
-_PROBES, _PROBED_ENTRIES = 16, 8
-
-
-@dataclass(frozen=True)
-class _Evaluate:
-    """Equal for equal graphs, so that another run of the same model finds its kernel compiled."""
-
-    body: Body
-
-    def __call__(self, position: jax.Array, data: Data) -> jax.Array:
-        return jax.numpy.asarray(self.body.lower(position[: self.body.arguments[0].size], *data)[0])
-
-
-def problem_of(likelihood: CubeLikelihood, periodic: Collection[str] = ()) -> Problem:
-    """The sampler's view. A model with nothing in the cube gets one idle coordinate."""
-    if unknown := [name for name in periodic if name not in likelihood.owners]:
-        names = ", ".join(dict.fromkeys(likelihood.owners))
-        raise ValueError(
-            f"periodic takes names from among the latents {names}, not {unknown[0]!r}."
-        )
-    flags = [own or name in periodic for own, name in zip(likelihood.periodic, likelihood.owners)]
-    program = Program([likelihood.position], likelihood.value(), 0)
-    return Problem(
-        size=max(likelihood.position.size, 1),
-        log_likelihood=_Evaluate(program.body),
-        data=program.constants,
-        periodic=tuple(flags) if any(flags) else (),
-        is_costly=program.calls_host,
-    )
-
-
-def layout_of(model: Model, problem: Problem) -> Layout:
-    return Layout(
-        {x.name: x.value for x in outcomes(model)},
-        constant_data(model),
-        {x.name: x.dims for x in variables_of(model, variables.Variable)},
-        dict(model.coords),
-        problem.periodic or (False,) * problem.size,
-    )
-
-
-def kept_names(model: Model, var_names: Names | None) -> list[str]:
-    kept = select_variables(
-        variables_of(model, variables.Latent, variables.Deterministic), var_names
-    )
-    return list(dict.fromkeys(x.name for x in kept))
-
-
-class ModelValues:
-    """The `Values` of a run, from the model as it was then. They are compiled on first use."""
-
-    def __init__(
-        self,
-        likelihood: CubeLikelihood,
-        problem: Problem,
-        positions: np.ndarray,
-        var_names: Names | None,
-        seed: int,
-    ) -> None:
-        self._names = kept_names(likelihood.model, var_names)
-        self._recorder = Recorder(likelihood, var_names, log_likelihood=False)
-        self._problem, self._positions, self._seed = problem, positions, seed
-        self._size = likelihood.position.size
-        self._summed = sum(x.value.size for x in likelihood.summed)
-
-    @functools.cached_property
-    def samples(self) -> Arrays:
-        return self._record(self._positions[:, : self._size])
-
-    @functools.cached_property
-    def signature(self) -> np.ndarray:
-        problem = self._problem
-        # Multiples of square roots fill the cube evenly, and are the same under any NumPy.
-        probes = np.outer(np.arange(1, _PROBES + 1), np.sqrt(np.arange(problem.size) + np.pi)) % 1
-        run = xla.compile_function(problem.log_likelihood, probes[0], problem.data)
-        with xla.double_precision(), callbacks.original_errors():
-            parts = [np.array([run(probe, problem.data) for probe in probes], float)]
-        medians = np.full((_PROBES, self._summed), 0.5)  # for the summed latents, whatever the seed
-        for values in self._record(np.hstack([probes[:, : self._size], medians])).values():
-            parts.append(values.reshape(_PROBES, -1)[:, :_PROBED_ENTRIES].ravel())
-        return np.concatenate(parts)
-
-    def _record(self, rows: np.ndarray) -> Arrays:
-        """The variables. Summed latents are drawn again, unless the rows end in their quantiles."""
-        if not self._names:
-            return {}
-        with callbacks.original_errors():
-            chains = self._recorder.posterior(rows[None], np.zeros(0), self._seed)
-        return {name: chain for name, (chain,) in zip(self._names, chains)}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StoredValues, (self.samples, self.signature)
-
-
-# `nested_sample`: from a model to its evidence.
-
-
 if TYPE_CHECKING:
     from probgraph.core.runtime.archive import PathLike
+
+_PROBES, _PROBED_ENTRIES = 16, 8
+
 
 _POINTS_PER_LIVE_POINT = 4  # the fewest that a run can end with
 _COPIES = 4  # of their positions, while they are merged and sorted
@@ -186,7 +92,7 @@ def nested_sample(
         target_ess: Go on until the weighted points have at least this effective sample size.
         max_calls: Stop rather than call the likelihood more often than this.
         max_seconds: Stop after about this long.
-        importance: Whether to sharpen the evidence with a last, checked importance stage.
+        importance: Whether to refine the evidence by a last, checked stage of importance sampling.
         periodic: The latents whose two bounds are the same point, such as a uniform phase.
         var_names: The latents and deterministics to keep. The default is all of them.
         threads: The most runs to advance at once. The default is one for each core.
@@ -204,7 +110,7 @@ def nested_sample(
         CheckpointError: The checkpoint is damaged, in use, or from another model, data or settings.
         MemoryError: The points would not fit. This is raised before sampling.
     """
-    settings = Settings(
+    settings = NestedSettings(
         live_points=live_points,
         runs=runs,
         target_error=target_error,
@@ -240,14 +146,107 @@ def nested_sample(
         problem = problem_of(likelihood, options.listed(periodic))
         _require_memory(model, names, problem, settings)
         outcome = run_nested(problem, dataclasses.replace(settings, seed=seed), checkpoint=kept)
-    texts = cautions.about_run(outcome, likelihood)
-    diagnostics.warn(*texts)
+    texts = diagnostics.warnings_for(outcome, likelihood)
+    warn(*texts)
     values = ModelValues(likelihood, problem, outcome.points.position, var_names, seed)
     return NestedResult(outcome, layout_of(model, problem), values, [seed], texts)
 
 
-def _require_memory(model: Model, names: list[str], problem: Problem, settings: Settings) -> None:
-    """How long a run will be is not known before it, so this refuses only what cannot fit."""
+@dataclass(frozen=True)
+class _Evaluate:
+    """Equal for equal graphs, so that another run of the same model finds its kernel compiled."""
+
+    body: Body
+
+    def __call__(self, position: jax.Array, data: Data) -> jax.Array:
+        return jax.numpy.asarray(self.body.lower(position[: self.body.arguments[0].size], *data)[0])
+
+
+def problem_of(likelihood: CubeLikelihood, periodic: Collection[str] = ()) -> CubeProblem:
+    """The model as the sampler sees it. One with nothing in the cube gets one unused coordinate."""
+    if unknown := [name for name in periodic if name not in likelihood.owners]:
+        names = ", ".join(dict.fromkeys(likelihood.owners))
+        raise ValueError(
+            f"periodic takes names from among the latents {names}, not {unknown[0]!r}."
+        )
+    flags = [own or name in periodic for own, name in zip(likelihood.periodic, likelihood.owners)]
+    program = Program([likelihood.position], likelihood.value(), 0)
+    return CubeProblem(
+        size=max(likelihood.position.size, 1),
+        log_likelihood=_Evaluate(program.body),
+        data=program.constants,
+        periodic=tuple(flags) if any(flags) else (),
+        is_costly=program.calls_host,
+    )
+
+
+def layout_of(model: Model, problem: CubeProblem) -> ModelLayout:
+    return ModelLayout(
+        {x.name: x.value for x in outcomes(model)},
+        constant_data(model),
+        {x.name: x.dims for x in variables_of(model, variables.Variable)},
+        dict(model.coords),
+        problem.periodic or (False,) * problem.size,
+    )
+
+
+def kept_names(model: Model, var_names: Names | None) -> list[str]:
+    kept = select_variables(
+        variables_of(model, variables.Latent, variables.Deterministic), var_names
+    )
+    return list(dict.fromkeys(x.name for x in kept))
+
+
+class ModelValues:
+    """The `Values` of a run, from the model as it was then. They are compiled on first use."""
+
+    def __init__(
+        self,
+        likelihood: CubeLikelihood,
+        problem: CubeProblem,
+        positions: np.ndarray,
+        var_names: Names | None,
+        seed: int,
+    ) -> None:
+        self._names = kept_names(likelihood.model, var_names)
+        self._recorder = Recorder(likelihood, var_names, log_likelihood=False)
+        self._problem, self._positions, self._seed = problem, positions, seed
+        self._size = likelihood.position.size
+        self._summed = sum(x.value.size for x in likelihood.summed)
+
+    @functools.cached_property
+    def samples(self) -> Arrays:
+        return self._record(self._positions[:, : self._size])
+
+    @functools.cached_property
+    def signature(self) -> np.ndarray:
+        problem = self._problem
+        # Multiples of square roots fill the cube evenly, and are the same under any NumPy.
+        probes = np.outer(np.arange(1, _PROBES + 1), np.sqrt(np.arange(problem.size) + np.pi)) % 1
+        run = xla.compile_function(problem.log_likelihood, probes[0], problem.data)
+        with xla.double_precision(), callbacks.original_errors():
+            parts = [np.array([run(probe, problem.data) for probe in probes], float)]
+        medians = np.full((_PROBES, self._summed), 0.5)  # for the summed latents, whatever the seed
+        for values in self._record(np.hstack([probes[:, : self._size], medians])).values():
+            parts.append(values.reshape(_PROBES, -1)[:, :_PROBED_ENTRIES].ravel())
+        return np.concatenate(parts)
+
+    def _record(self, rows: np.ndarray) -> Arrays:
+        """The variables. Summed latents are drawn again, unless the rows end in their quantiles."""
+        if not self._names:
+            return {}
+        with callbacks.original_errors():
+            chains = self._recorder.posterior(rows[None], np.zeros(0), self._seed)
+        return {name: chain for name, (chain,) in zip(self._names, chains)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredValues, (self.samples, self.signature)
+
+
+def _require_memory(
+    model: Model, names: list[str], problem: CubeProblem, settings: NestedSettings
+) -> None:
+    """Refuse a run whose shortest possible form would not fit in memory."""
     live_points = live_points_for(problem, settings)
     points = min(_POINTS_PER_LIVE_POINT * live_points, settings.max_calls or math.inf)
     kept = sum(

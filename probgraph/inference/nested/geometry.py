@@ -1,4 +1,4 @@
-"""The shape of a cloud of points, and where to cut it in two."""
+"""The geometry of points in the unit cube: ellipsoids, clusters, and maps to the real line."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ import numpy as np
 
 from probgraph.imports import importing
 
-_THINNEST = 1e-15  # the least eigenvalue of a correlation matrix that is not rounding
+_MIN_EIGENVALUE = 1e-15  # the least eigenvalue of a correlation matrix that is not rounding
 _CLEAR_GAP = 20.0  # within one mode, a gap scores about 1.5 times a standard exponential
+Map = Callable[[np.ndarray], np.ndarray]
 
 
-class Shape(NamedTuple):
-    """The affine map x = centre + y @ axes.
+class Ellipsoid(NamedTuple):
+    """The image of the unit ball under the affine map x = centre + y @ axes.
 
     Attributes:
         centre: (size,).
         axes: (size, size). Its rows lie as near to the coordinate axes as correlation lets them.
-        inverse: Of the axes.
-        log_det: Of the axes.
+        inverse: The inverse of `axes`.
+        log_det: The log determinant of `axes`.
     """
 
     centre: np.ndarray
@@ -34,42 +35,42 @@ class Shape(NamedTuple):
         whitened = (points - self.centre) @ self.inverse
         return np.einsum("ij,ij->i", whitened, whitened)
 
-    def scaled(self, factor: float) -> Shape:
+    def scaled(self, factor: float) -> Ellipsoid:
         log_det = self.log_det + len(self.centre) * np.log(factor)
-        return Shape(self.centre, self.axes * factor, self.inverse / factor, log_det)
+        return Ellipsoid(self.centre, self.axes * factor, self.inverse / factor, log_det)
 
 
-def shape_of(points: np.ndarray) -> Shape:
-    """The map that whitens `points`. Too few to show correlation are taken to have none."""
+def fit_ellipsoid(points: np.ndarray) -> Ellipsoid:
+    """The points' mean and covariance, as an ellipsoid. It is diagonal if they are too few."""
     centre = points.mean(0)
     offsets = points - centre
     covariance = offsets.T @ offsets / len(points)
     is_few = len(points) < points.shape[1] + 3
-    return shape_from(centre, np.diag(np.diag(covariance)) if is_few else covariance)
+    return from_covariance(centre, np.diag(np.diag(covariance)) if is_few else covariance)
 
 
-def shape_from(centre: np.ndarray, covariance: np.ndarray) -> Shape:
+def from_covariance(centre: np.ndarray, covariance: np.ndarray) -> Ellipsoid:
     spread = np.maximum(np.sqrt(np.diag(covariance)), 1e-16 * np.abs(centre) + 1e-150)
     correlation = covariance / spread / spread[:, None]
     np.fill_diagonal(correlation, 1.0)
     variances, vectors = np.linalg.eigh(correlation)
-    roots = np.sqrt(np.maximum(variances, _THINNEST))
+    roots = np.sqrt(np.maximum(variances, _MIN_EIGENVALUE))
     axes, inverse = (vectors * roots) @ vectors.T, (vectors / roots) @ vectors.T
-    return Shape(centre, axes * spread, inverse / spread[:, None], np.log(roots * spread).sum())
+    return Ellipsoid(centre, axes * spread, inverse / spread[:, None], np.log(roots * spread).sum())
 
 
-def seam_of(points: np.ndarray, periodic: tuple[bool, ...]) -> np.ndarray:
-    """Where to open each periodic coordinate: in the widest gap. Other coordinates get 0."""
-    seam = np.zeros(points.shape[1])
+def periodic_offset_of(points: np.ndarray, periodic: tuple[bool, ...]) -> np.ndarray:
+    """Where to cut open each periodic coordinate: in the widest gap. Others get 0."""
+    offset = np.zeros(points.shape[1])
     for axis in np.flatnonzero(periodic):
         values = np.sort(points[:, axis])
         gaps = np.diff(values, append=values[0] + 1)
-        seam[axis] = (values[gaps.argmax()] + gaps.max() / 2) % 1
-    return seam
+        offset[axis] = (values[gaps.argmax()] + gaps.max() / 2) % 1
+    return offset
 
 
-def turned(points: np.ndarray, by: np.ndarray) -> np.ndarray:
-    """Points of the cube, moved round their periodic coordinates."""
+def rotate(points: np.ndarray, by: np.ndarray) -> np.ndarray:
+    """Shift points of the cube along their periodic coordinates, wrapping round."""
     return np.where(by == 0, points, (points + by) % 1) if by.any() else points
 
 
@@ -82,66 +83,60 @@ def standard_scores(points: np.ndarray) -> np.ndarray:
 
 def cut_at_gap(points: np.ndarray) -> np.ndarray | None:
     """A mask of the points on one side of a clear gap, if there is one."""
-    views, ordered, balance = _views(points)
+    projections, ordered, balance = _projections(points)
     gaps = np.diff(ordered) * balance
-    return _side(views, ordered, gaps) if gaps.max() > _CLEAR_GAP else None
+    return _side(projections, ordered, gaps) if gaps.max() > _CLEAR_GAP else None
 
 
-def cut_in_two(points: np.ndarray, fewest: int) -> np.ndarray | None:
-    """The cut that explains most of its direction's variance (Otsu 1979), if any leaves enough."""
-    if len(points) < 2 * fewest:
+def cut_in_two(points: np.ndarray, min_count: int) -> np.ndarray | None:
+    """A mask for the cut that explains most variance (Otsu 1979), or None if too few are left."""
+    if len(points) < 2 * min_count:
         return None
-    views, ordered, balance = _views(points)
+    projections, ordered, balance = _projections(points)
     merit = -np.cumsum(ordered[:, :-1], 1) / balance * (np.diff(ordered) > 0)
-    merit[:, : fewest - 1] = merit[:, len(points) - fewest :] = 0
-    return _side(views, ordered, merit) if merit.max() > 0 else None
+    merit[:, : min_count - 1] = merit[:, len(points) - min_count :] = 0
+    return _side(projections, ordered, merit) if merit.max() > 0 else None
 
 
-def islands(points: np.ndarray, fewest: int) -> list[np.ndarray]:
-    """The points in groups that clear gaps divide. A group of under `fewest` is not cut further."""
+def clusters(points: np.ndarray, min_count: int) -> list[np.ndarray]:
+    """Divide the points at clear gaps. A group of under `min_count` is not cut further."""
     found, waiting = [], [points]
     while waiting:
         group = waiting.pop()
-        if len(group) >= fewest and (side := cut_at_gap(group)) is not None:
+        if len(group) >= min_count and (side := cut_at_gap(group)) is not None:
             waiting += [group[side], group[~side]]
         else:
             found.append(group)
     return found
 
 
-def _views(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _projections(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Standard scores along each coordinate and the two main axes, by row, and the same sorted.
 
     The third array holds sqrt(left * right) for the counts on either side of each place to cut.
     """
     n, scores = len(points), standard_scores(points)
     variances, vectors = np.linalg.eigh(scores @ scores.T / n)
-    principal = (vectors[:, -2:] / np.sqrt(np.maximum(variances[-2:], _THINNEST))).T @ scores
-    views, left = np.concatenate([scores, principal]), np.arange(1.0, n)
-    return views, np.sort(views), np.sqrt(left * (n - left))
+    principal = (vectors[:, -2:] / np.sqrt(np.maximum(variances[-2:], _MIN_EIGENVALUE))).T @ scores
+    projections, left = np.concatenate([scores, principal]), np.arange(1.0, n)
+    return projections, np.sort(projections), np.sqrt(left * (n - left))
 
 
-def _side(views: np.ndarray, ordered: np.ndarray, merit: np.ndarray) -> np.ndarray:
+def _side(projections: np.ndarray, ordered: np.ndarray, merit: np.ndarray) -> np.ndarray:
     view, place = divmod(int(merit.argmax()), merit.shape[1])
-    return views[view] <= ordered[view, place]
-
-
-# Maps from the unit interval to the line.
-#
-# Under normal priors, a likelihood that ties parameters together makes a ridge that is straight in
-# probit coordinates and curved in the cube. Under uniform priors it is the other way round.
-#
-
-
-Map = Callable[[np.ndarray], np.ndarray]
+    return projections[view] <= ordered[view, place]
 
 
 class Link(NamedTuple):
-    """A map z(u), its inverse, log du/dz as a function of z, and about the variance of z."""
+    """A map z(u) from the unit interval to the line, its inverse, log du/dz, and about Var z.
+
+    Under normal priors, a likelihood that ties parameters together makes a ridge that is straight
+    in probit coordinates and curved in the cube. Under uniform priors it is the other way round.
+    """
 
     to_line: Map
     to_cube: Map
-    log_slope: Map
+    log_jacobian: Map
     variance: float
 
 
@@ -178,5 +173,5 @@ PROBIT = Link(_probit, _normal_cdf, lambda z: -(z**2 + math.log(2 * math.pi)) / 
 def probit_gain(positions: np.ndarray) -> float:
     """How much better one Gaussian fits the points in probit coordinates, in nats for each."""
     z = PROBIT.to_line(positions)
-    in_probit = shape_of(z).log_det + PROBIT.log_slope(z).sum(1).mean()
-    return shape_of(positions).log_det - in_probit
+    in_probit = fit_ellipsoid(z).log_det + PROBIT.log_jacobian(z).sum(1).mean()
+    return fit_ellipsoid(positions).log_det - in_probit

@@ -1,4 +1,4 @@
-"""What nested sampling knows of a model: a log likelihood over the unit cube."""
+"""The inputs of nested sampling: the likelihood, the user's settings, and the heuristics."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from probgraph.core.runtime.devices import Devices
 from probgraph.inference.options import flag, integer, positive, settle
 
 Data = tuple[jax.Array, ...]
+MIN_POINTS_PER_RUN = 20
 
 
-class Problem(NamedTuple):
+class CubeProblem(NamedTuple):
     """A log likelihood on the open cube (0, 1)^size, under a uniform prior.
 
     The function is the key under which its kernel is remembered. If it is equal for equal models,
-    a second run compiles nothing. No gradient is needed: the climb takes differences, which cost
-    few calls beside the sampling and no second compilation.
+    a second run compiles nothing. No gradient is needed: maximization takes differences, which
+    cost few calls beside the sampling and no second compilation.
 
     Attributes:
         size: The length of a position.
@@ -39,15 +40,9 @@ class Problem(NamedTuple):
     is_costly: bool = False
 
 
-# What a user may ask of nested sampling.
-
-
-FEWEST_PER_RUN = 20
-
-
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The options of `nested_sample` that the engine reads, checked when they are made."""
+class NestedSettings:
+    """The options of `nested_sample` that the sampler reads, checked when they are made."""
 
     live_points: int | None = None
     runs: int = 4
@@ -64,100 +59,97 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("runs", "live_points", "threads"):
             settle(self, name, integer)
-        fewest = FEWEST_PER_RUN * self.runs
-        settle(self, "max_calls", integer, fewest)
+        least = MIN_POINTS_PER_RUN * self.runs
+        settle(self, "max_calls", integer, least)
         settle(self, "seed", integer, 0)
         for name in ("target_error", "target_ess", "max_seconds"):
             settle(self, name, positive)
         for name in ("importance", "progress"):
             settle(self, name, flag)
-        if self.live_points is not None and self.live_points < fewest:
+        if self.live_points is not None and self.live_points < least:
             raise ValueError(
-                f"live_points must be at least {fewest}, which is {FEWEST_PER_RUN} for each of "
+                f"live_points must be at least {least}, which is {MIN_POINTS_PER_RUN} for each of "
                 f"the {self.runs} runs, not {self.live_points}"
             )
 
 
-# How much effort goes where. It depends on the problem and never on a clock, so seeds repeat.
-
-
-class Tactics(NamedTuple):
-    """The sampler's own settings.
+class Heuristics(NamedTuple):
+    """How much effort goes where. It depends on the problem, never on a clock, so seeds repeat.
 
     Attributes:
         size: The dimension.
         periodic: Which coordinates wrap round.
-        live_points: In all, if the user does not say.
-        moves: The fewest slice moves for a new point.
-        most_moves: The most, however slowly walkers forget their starts.
-        calls_per_walk: A region is used while a new point from it costs fewer calls than this,
-            or than walks have come to cost.
-        cost_of_try: A draw from a region, before any call, in calls.
-        first_fit: The nats of prior volume for which draws come from the whole cube. A loose
-            region keeps finding small modes that no live point is in.
-        between_fits: The nats between fits of a region.
-        cuts_anywhere: Whether a region may be cut where there is no gap, as across a curved mode.
-        most_on_plateau: The most draws to make on a plateau, for each live point.
-        most_prior_draws: The most that a run makes in search of a likelihood above zero.
-        climbs: The climbs that start from each run.
-        searched: How many of the first dead points are searched for the basin of a lost mode.
+        live_points: The default number, over all runs.
+        moves: The fewest slice moves in the walk that makes a new point.
+        max_moves: The most, however slowly the walks mix.
+        calls_per_walk: Ellipsoids are used while a new point from them costs fewer calls than
+            this, or than walks have come to cost.
+        cost_of_try: The sampler's own work on one draw from the ellipsoids, in calls.
+        first_fit: The nats of prior volume for which draws come from the whole cube, which keeps
+            finding small modes that no live point is in.
+        between_fits: The nats between fits of the ellipsoids.
+        cuts_anywhere: Whether an ellipsoid may be split where there is no gap, as on a curved mode.
+        max_plateau_draws: The most draws to make on a plateau, for each live point.
+        max_prior_draws: The most that a run makes in search of a likelihood above zero.
+        maximizations: How many searches for a maximum start from each run.
+        searched: How many of the first dead points are searched for the basin of a missed mode.
         importance_draws: The fewest and the most, unless a target asks for more.
-        importance_error: The error that the importance stage aims for within those.
+        importance_error: The error that importance sampling aims for within those.
     """
 
     size: int
     periodic: tuple[bool, ...]
     live_points: int
     moves: int
-    most_moves: int
+    max_moves: int
     calls_per_walk: float
     cost_of_try: float
     first_fit: float
     between_fits: float
     cuts_anywhere: bool
-    most_on_plateau: int
-    most_prior_draws: int
-    climbs: int
+    max_plateau_draws: int
+    max_prior_draws: int
+    maximizations: int
     searched: int
     importance_draws: tuple[int, int]
     importance_error: float
 
 
-def tactics_for(problem: Problem) -> Tactics:
+def choose_heuristics(problem: CubeProblem) -> Heuristics:
     size, moves = problem.size, 4 * problem.size + 4
     if problem.is_costly:
-        return Tactics(
+        return Heuristics(
             size,
             problem.periodic,
             live_points=max(500, 40 * size),
             moves=moves,
-            most_moves=2 * moves,
+            max_moves=2 * moves,
             calls_per_walk=3 * moves,
             cost_of_try=0.01,
             first_fit=1.0,
             between_fits=0.5,
             cuts_anywhere=True,
-            most_on_plateau=4,
-            most_prior_draws=2**13,
-            climbs=1,
+            max_plateau_draws=4,
+            max_prior_draws=2**13,
+            maximizations=1,
             searched=2**10,
             importance_draws=(2**11, 2**14),
             importance_error=0.02,
         )
-    return Tactics(
+    return Heuristics(
         size,
         problem.periodic,
         live_points=2000 if size <= 4 else max(1000, 40 * size),
         moves=moves,
-        most_moves=6 * moves,
+        max_moves=6 * moves,
         calls_per_walk=max(120, 3 * moves),
         cost_of_try=0.5,
         first_fit=4.5,
         between_fits=2.0,
         cuts_anywhere=False,
-        most_on_plateau=8,
-        most_prior_draws=min(2**18, 2**22 // size),
-        climbs=2,
+        max_plateau_draws=8,
+        max_prior_draws=min(2**18, 2**22 // size),
+        maximizations=2,
         searched=2**13,
         importance_draws=(2**14, 2**17),
         importance_error=0.01,

@@ -98,7 +98,7 @@ def watch(patch, before=lambda count: None):
     patch.setattr(chain.HamiltonianChain, "_controls", controls)
     patch.setattr(metropolis, "CHUNK_SECONDS", 0.0)
     patch.setattr(chain.SliceChain, "_affordable_moves", lambda self: 1)
-    pieces = ((chain.SliceChain, "_moves"), (metropolis, "step"), (pool.Meter, "_run"))
+    pieces = ((chain.SliceChain, "_moves"), (metropolis, "step"), (pool.BudgetedLikelihood, "_run"))
     for owner, name in pieces:
         patch.setattr(owner, name, watched(getattr(owner, name)))
     return counter

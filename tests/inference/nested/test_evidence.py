@@ -1,4 +1,4 @@
-"""The arithmetic of a record, on perfect runs whose volumes are known."""
+"""The evidence and its diagnostics, on perfect runs whose volumes are known."""
 
 import numpy as np
 import pytest
@@ -69,9 +69,9 @@ def test_errors_match_the_scatter_of_perfect_runs():
     assert found.std() / quoted == pytest.approx(1, abs=4 / np.sqrt(2 * count))
     assert found.mean() == pytest.approx(EXACT, abs=4 * quoted / np.sqrt(count))
 
-    merged = merge(runs[:20])
-    error, whole = evidence.evidence_error(merged), evidence.integrate(merged)
-    simulated = [each.log_evidence for each in evidence.simulate(merged, count, rng)]
+    merge_parts = merge(runs[:20])
+    error, whole = evidence.evidence_error(merge_parts), evidence.integrate(merge_parts)
+    simulated = [each.log_evidence for each in evidence.simulate(merge_parts, count, rng)]
     assert np.std(simulated) / error == pytest.approx(1, abs=4 / np.sqrt(2 * count))
     assert whole.log_evidence == pytest.approx(EXACT, abs=4 * error)
     assert whole.information == pytest.approx(np.log(RATE) - 1, abs=4 * error)

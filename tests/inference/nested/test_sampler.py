@@ -13,10 +13,10 @@ from scipy import special, stats
 from benchmarks.nested import problems
 from benchmarks.nested.accuracy import honesty
 from probgraph.core.runtime import callbacks
-from probgraph.inference.nested import diagnostics, evidence, runs, sampler
+from probgraph.inference.nested import ImportanceEstimate, diagnostics, evidence, runs, sampler
 from probgraph.inference.nested.evidence import live_counts
 from probgraph.inference.nested.importance import extension, mixture
-from probgraph.inference.nested.problem import Problem, Settings
+from probgraph.inference.nested.problem import CubeProblem, NestedSettings
 from probgraph.inference.nested.sampler import run_nested
 
 
@@ -69,24 +69,26 @@ def any_on_square(u, data):
 
 def run(name, seed=1, is_costly=False, **options):
     data = (np.array(list(FUNCTIONS).index(name)),)
-    problem = Problem(2, any_on_square, data, is_costly=is_costly)
-    return run_nested(problem, Settings(seed=seed, **{"progress": False} | options))
+    problem = CubeProblem(2, any_on_square, data, is_costly=is_costly)
+    return run_nested(problem, NestedSettings(seed=seed, **{"progress": False} | options))
 
 
-def two_seams(u, data):
+def two_periodic_modes(u, data):
     """In 12 dimensions, which takes slice moves. Each mode lies across a periodic end."""
     modes = [bump((u - centre + 0.5) % 1, 0.5, 0.01) for centre in data[0]]
     return jnp.logaddexp(modes[0] + np.log(0.25), modes[1] + np.log(0.75))
 
 
-SEAMS = Problem(12, two_seams, (np.array([[0.0, 0.3] * 6, [0.5, 0.0] * 6]),), (True,) * 12)
+PERIODIC_MODES = CubeProblem(
+    12, two_periodic_modes, (np.array([[0.0, 0.3] * 6, [0.5, 0.0] * 6]),), (True,) * 12
+)
 
 
 def assert_right(outcome, exact):
     plain = evidence.integrate(outcome.points).log_evidence
     assert outcome.log_evidence == pytest.approx(exact, abs=4 * outcome.error)
     assert plain == pytest.approx(exact, abs=4 * evidence.evidence_error(outcome.points))
-    assert (outcome.stopped, outcome.concerns) == ("converged", ())
+    assert (outcome.stopped, outcome.diagnostics) == ("converged", ())
 
 
 def mass(outcome, where):
@@ -125,8 +127,8 @@ def test_nans_are_counted_and_never_used():
     assert mass(outcome, outcome.points.position[:, 0] >= 0.5) == 0
 
 
-def test_without_the_climb_a_spike_is_missed(monkeypatch):
-    monkeypatch.setattr(sampler, "climb", lambda start, *_: start)
+def test_without_maximization_a_spike_is_missed(monkeypatch):
+    monkeypatch.setattr(sampler, "maximize", lambda start, *_: start)
     assert run("spike", live_points=1000, importance=False).log_evidence < 0.3
 
 
@@ -147,8 +149,8 @@ def wide_and_narrow(u, data):
 @pytest.mark.slow
 @pytest.mark.parametrize("share", [0.2, 0.01])
 def test_a_mode_that_every_run_loses_is_counted_and_warned_of(share):
-    problem = Problem(8, wide_and_narrow, (np.array(share),))
-    outcome = run_nested(problem, Settings(seed=1, progress=False))
+    problem = CubeProblem(8, wide_and_narrow, (np.array(share),))
+    outcome = run_nested(problem, NestedSettings(seed=1, progress=False))
     assert mass(outcome, outcome.points.position.mean(1) > 0.7) < 1e-6
     assert outcome.log_evidence == pytest.approx(0, abs=4 * outcome.error)
     assert outcome.error < 0.02
@@ -157,7 +159,7 @@ def test_a_mode_that_every_run_loses_is_counted_and_warned_of(share):
     assert special.logit(outcome.importance.lost) == pytest.approx(
         special.logit(share), abs=4 * error
     )
-    assert ("Every run lost a narrow mode" in "".join(outcome.concerns)) == (share > 0.05)
+    assert ("Every run lost a narrow mode" in "".join(outcome.diagnostics)) == (share > 0.05)
 
 
 def test_a_proposal_that_misses_a_mode_is_caught(monkeypatch):
@@ -169,8 +171,8 @@ def test_a_proposal_that_misses_a_mode_is_caught(monkeypatch):
         shares = found.shares * np.r_[1e-9, 1e-9, np.ones(len(found.shares) - 2)]  # no defence
         return found._replace(shares=shares / shares.sum())
 
-    monkeypatch.setattr(extension, "extended", lambda proposal, *_: proposal)
-    monkeypatch.setattr(extension, "recovered", lambda proposal, *_: (proposal, -np.inf))
+    monkeypatch.setattr(extension, "extend_proposal", lambda proposal, *_: proposal)
+    monkeypatch.setattr(extension, "add_missed_modes", lambda proposal, *_: (proposal, -np.inf))
     monkeypatch.setattr(mixture, "fit", blind)
     outcome = run("unlike modes")
     assert not outcome.importance.passed
@@ -179,7 +181,7 @@ def test_a_proposal_that_misses_a_mode_is_caught(monkeypatch):
 
 @pytest.mark.slow
 def test_slice_moves_cross_periodic_ends_and_weigh_modes():
-    outcome = run_nested(SEAMS, Settings(seed=1, progress=False))
+    outcome = run_nested(PERIODIC_MODES, NestedSettings(seed=1, progress=False))
     assert_right(outcome, 0.0)
     assert outcome.error < 0.02
     assert diagnostics.insertion_p_value(outcome.points) > 1e-4
@@ -188,9 +190,9 @@ def test_slice_moves_cross_periodic_ends_and_weigh_modes():
 
 
 @pytest.mark.parametrize("max_calls", [pytest.param(None, marks=pytest.mark.slow), 100_000])
-def test_threads_change_nothing(max_calls):
+def test_the_thread_count_does_not_change_the_result(max_calls):
     options = {"seed": 2, "live_points": 160, "max_calls": max_calls, "progress": False}
-    one, three = (run_nested(SEAMS, Settings(threads=n, **options)) for n in (1, 3))
+    one, three = (run_nested(PERIODIC_MODES, NestedSettings(threads=n, **options)) for n in (1, 3))
     np.testing.assert_equal(tuple(one.points), tuple(three.points))
     assert (one.log_evidence, one.calls) == (three.log_evidence, three.calls)
     assert max_calls or abs(one.log_evidence) < 4 * one.error
@@ -221,9 +223,9 @@ def test_the_importance_stage_meets_a_tight_target_without_more_points():
     assert len(outcome.points.birth) == len(usual.points.birth)
 
 
-def test_a_target_that_only_added_points_meet_is_reported_from_them(monkeypatch):
+def test_the_plain_estimate_is_reported_if_only_it_meets_the_target(monkeypatch):
     monkeypatch.setattr(
-        sampler, "sharpen", lambda *_: diagnostics.ImportanceEstimate(0.0, 0.15, 0.3, 99, 999, "")
+        sampler, "importance_sample", lambda *_: ImportanceEstimate(0.0, 0.15, 0.3, 99, 999, "")
     )
     outcome = run("bump", live_points=200, target_error=0.1)
     assert outcome.error <= 0.1
@@ -232,7 +234,7 @@ def test_a_target_that_only_added_points_meet_is_reported_from_them(monkeypatch)
 
 def test_a_target_out_of_reach_is_given_up_at_once():
     outcome = run("bump", live_points=200, target_error=1e-7)
-    assert "target_error was not reached" in outcome.concerns[0]
+    assert "target_error was not reached" in outcome.diagnostics[0]
 
 
 @pytest.mark.parametrize("max_calls", [80, 1001, 30_000])
@@ -243,19 +245,19 @@ def test_a_budget_of_calls_is_kept(max_calls):
     assert np.isfinite([outcome.log_evidence, outcome.error]).all()
 
 
-def test_a_budget_of_seconds_that_is_gone_at_once_leaves_a_result():
+def test_an_expired_time_budget_still_gives_a_result():
     outcome = run("bump", max_seconds=1e-9)
     assert outcome.stopped == "max_seconds"
     assert np.isfinite(outcome.log_evidence)
 
 
-def test_ctrl_c_returns_what_there_is(monkeypatch):
+def test_ctrl_c_returns_the_points_so_far(monkeypatch):
     step, once = runs.step, threading.Lock()
 
-    def pressing(tactics, run, meter):
+    def pressing(heuristics, run, likelihood):
         if run.log_volume < -3 and once.acquire(blocking=False):
             os.kill(os.getpid(), signal.SIGINT)
-        return step(tactics, run, meter)
+        return step(heuristics, run, likelihood)
 
     monkeypatch.setattr(sampler, "step", pressing)
     outcome = run("corner")
@@ -293,10 +295,10 @@ def test_calls_of_python_are_counted_exactly_and_its_errors_come_through():
         seen.append(u)
         return np.sum(-50 * (u - 0.5) ** 2) if u[0] < 0.7 else np.float64("nan")
 
-    problem = Problem(
+    problem = CubeProblem(
         3, lambda u, _: callbacks.compute_on_host(on_host, (), np.dtype(float), u), is_costly=True
     )
-    settings = Settings(seed=1, live_points=80, max_calls=400, progress=False)
+    settings = NestedSettings(seed=1, live_points=80, max_calls=400, progress=False)
     outcome = run_nested(problem, settings)
     assert (outcome.calls, outcome.nans) == (len(seen), sum(u[0] >= 0.7 for u in seen))
     seen.clear(), failure.append(KeyboardInterrupt())
@@ -311,22 +313,22 @@ def test_a_ridge_that_is_straight_under_normal_priors():
     rng = np.random.default_rng(0)
     design = rng.standard_normal((8, 8)) * np.logspace(0, 3, 8)[:, None]
     y = design @ rng.standard_normal(8) + rng.standard_normal(8)
-    problem = Problem(8, lambda u, _: bump(design @ jax.scipy.special.ndtri(u), y, 1.0))
-    outcome = run_nested(problem, Settings(seed=1, progress=False))
+    problem = CubeProblem(8, lambda u, _: bump(design @ jax.scipy.special.ndtri(u), y, 1.0))
+    outcome = run_nested(problem, NestedSettings(seed=1, progress=False))
     assert_right(outcome, stats.multivariate_normal(cov=design @ design.T + np.eye(8)).logpdf(y))
     assert outcome.error < 0.02
 
 
 def problem_of(name):
     function = on_cube(case := problems.CASES[name])
-    return Problem(case.size, lambda u, _: function(u)), case.log_evidence
+    return CubeProblem(case.size, lambda u, _: function(u)), case.log_evidence
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, c in problems.CASES.items() if c.size > 2])
 def test_evidence_in_many_dimensions(name):
     problem, exact = problem_of(name)
-    outcome = run_nested(problem, Settings(seed=1, progress=False))
+    outcome = run_nested(problem, NestedSettings(seed=1, progress=False))
     assert outcome.log_evidence == pytest.approx(exact, abs=4 * outcome.error)
 
 
@@ -339,7 +341,9 @@ def test_error_bars_are_honest(name):
         outcomes, exact = [run(name, seed) for seed in seeds], SQUARE[name][1]
     else:
         problem, exact = problem_of(name)
-        outcomes = [run_nested(problem, Settings(seed=seed, progress=False)) for seed in seeds]
+        outcomes = [
+            run_nested(problem, NestedSettings(seed=seed, progress=False)) for seed in seeds
+        ]
     low, high = np.sqrt(stats.chi2.ppf([1e-3, 1 - 1e-3], len(seeds) - 1) / (len(seeds) - 1))
     reported = [(each.log_evidence, each.error) for each in outcomes]
     plain = [
@@ -350,3 +354,21 @@ def test_error_bars_are_honest(name):
         found = honesty(*zip(*estimates), exact)
         assert found.holds
         assert low < found.scatter < high
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"live_points": 79}, ValueError, "at least 80"),
+        ({"live_points": 100.0}, TypeError, "live_points must be an integer"),
+        ({"runs": 0}, ValueError, "runs must be at least 1"),
+        ({"max_calls": 10}, ValueError, "max_calls must be at least 80"),
+        ({"max_seconds": 0}, ValueError, "max_seconds must be positive"),
+        ({"target_error": np.nan}, ValueError, "target_error must be positive"),
+        ({"target_ess": "many"}, TypeError, "target_ess must be a number"),
+        ({"importance": "no"}, TypeError, "importance must be True or False"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(options, error, text):
+    with pytest.raises(error, match=text):
+        NestedSettings(**options)

@@ -1,4 +1,4 @@
-"""The last stage: the evidence as a mean of L / q over fresh draws from a frozen mixture q.
+"""Importance nested sampling: the evidence as a mean of L / q over fresh draws of a mixture q.
 
 Plain nested sampling cannot beat an error of sqrt(H / K). This can, but a region that q misses
 would bias it silently. So it is checked by its own weights, against the plain estimate, and by the
@@ -9,59 +9,90 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from probgraph.inference.nested import evidence
-from probgraph.inference.nested.diagnostics import ImportanceEstimate
 from probgraph.inference.nested.evidence import Points
 from probgraph.inference.nested.geometry import Link
 from probgraph.inference.nested.importance import extension, mixture
-from probgraph.inference.nested.importance.mixture import Mixture
-from probgraph.inference.nested.problem import Tactics
-from probgraph.inference.nested.proposals.pool import Crew, Meter
+from probgraph.inference.nested.importance.mixture import StudentTMixture
+from probgraph.inference.nested.problem import Heuristics
+from probgraph.inference.nested.proposals.pool import BudgetedLikelihood, LikelihoodPool
 
 TEMPERING = 0.7  # the proposal is fitted to the dead points' weights to this power
-MOST_PARETO_K = 0.7
-MOST_APART = 4.0  # from the plain estimate, in their joint error
-MOST_MISSED = 0.05  # of the posterior
-FEWEST_DRAWS = 256
-MOST_DRAWS = 2**25
+MAX_PARETO_K = 0.7
+MAX_Z_SCORE = 4.0  # the distance from the plain estimate, in their joint error
+MAX_MISSED_MASS = 0.05  # of the posterior
+MIN_DRAWS = 256
+MAX_DRAWS = 2**25
 _TASKS = 4  # fixed, so that the draws do not depend on the threads
 
 
-def sharpen(
+class ImportanceEstimate(NamedTuple):
+    """The evidence by importance sampling from a fixed proposal, and the result of its checks.
+
+    Attributes:
+        log_evidence: The log of the mean weight.
+        error: Its standard error.
+        pareto_k: The shape of the weights' tail. Above 0.5 their variance is in doubt.
+        ess: Kish's effective sample size of the weights.
+        draws: How many draws it rests on.
+        failure: Why the check failed, as a clause. Empty if it passed.
+        lost: About what share of the posterior lies in modes that it found and the runs did not.
+    """
+
+    log_evidence: float
+    error: float
+    pareto_k: float
+    ess: float
+    draws: int
+    failure: str
+    lost: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        """Whether the check passed, so that this is the estimate that a result reports."""
+        return not self.failure
+
+
+def importance_sample(
     points: Points,
     plain_error: float,
     target_error: float | None,
     link: Link,
-    tactics: Tactics,
-    crew: Crew,
+    heuristics: Heuristics,
+    pool: LikelihoodPool,
     rng: np.random.Generator,
 ) -> ImportanceEstimate | None:
-    """The checked estimate, or None if the budget left too few draws for one."""
-    plain, (count, most) = evidence.integrate(points), tactics.importance_draws
-    if crew.calls_left < FEWEST_DRAWS:
+    """The checked importance estimate, or None if the budget left too few draws for one."""
+    plain, (count, limit) = evidence.integrate(points), heuristics.importance_draws
+    if pool.calls_left < MIN_DRAWS:
         return None
-    proposal, witnessed, lost = _proposal(points, plain, link, tactics, crew, rng)
+    proposal, posterior_log_weights, lost = _build_proposal(
+        points, plain, link, heuristics, pool, rng
+    )
     expected = float(np.logaddexp(plain.log_evidence, lost))
 
     found, log_weights = None, np.empty(0)
-    while not crew.stopped and (each := min(count, crew.calls_left, 2**20) // _TASKS) > 0:
-        batches = crew.map(functools.partial(_log_weights, proposal, each), rng.spawn(_TASKS))
+    while not pool.stopped and (each := min(count, pool.calls_left, 2**20) // _TASKS) > 0:
+        batches = pool.map(functools.partial(_log_weights, proposal, each), rng.spawn(_TASKS))
         log_weights = np.concatenate([log_weights, *batches])
-        if (n := len(log_weights)) < FEWEST_DRAWS:
+        if (n := len(log_weights)) < MIN_DRAWS:
             break
-        missed = float(np.mean(witnessed > log_weights.max()))
-        found = _checked(log_weights, missed, expected, plain_error)
+        missed = float(np.mean(posterior_log_weights > log_weights.max()))
+        found = _check_estimate(log_weights, missed, expected, plain_error)
         found = found._replace(lost=math.exp(lost - expected))
-        crew.announce("Sharpening", f"log Z = {found.log_evidence:.3f} ± {found.error:.3f}")
-        wanted = min(n * (found.error / tactics.importance_error) ** 2, most)
+        pool.set_stage(
+            "Importance sampling", f"log Z = {found.log_evidence:.3f} ± {found.error:.3f}"
+        )
+        wanted = min(n * (found.error / heuristics.importance_error) ** 2, limit)
         if not found.passed:
-            wanted = min(4 * n, most)
+            wanted = min(4 * n, limit)
         elif target_error is not None:
             needed = n * (found.error / target_error) ** 2
-            wanted = max(wanted, needed) if needed < MOST_DRAWS else wanted
+            wanted = max(wanted, needed) if needed < MAX_DRAWS else wanted
         if wanted <= n:
             break
         count = math.ceil(1.1 * wanted) - n
@@ -72,6 +103,7 @@ def pareto_k(log_weights: np.ndarray) -> float:
     """The shape of a generalised Pareto fit to the largest weights.
 
     The fit is Zhang and Stephens' (2009), with the tail and the prior of Vehtari et al. (2024).
+    ArviZ has it too, but importing that takes nearly as long as a small run does.
     """
     n = math.ceil(min(len(log_weights) / 5, 3 * math.sqrt(len(log_weights))))
     largest = np.sort(np.partition(log_weights, -n - 1)[-n - 1 :])
@@ -88,54 +120,56 @@ def pareto_k(log_weights: np.ndarray) -> float:
     return float((n * np.log1p(-rate * tail).mean() + 5) / (n + 10))
 
 
-def _proposal(
+def _build_proposal(
     points: Points,
     plain: evidence.Integral,
     link: Link,
-    tactics: Tactics,
-    crew: Crew,
+    heuristics: Heuristics,
+    pool: LikelihoodPool,
     rng: np.random.Generator,
-) -> tuple[Mixture, np.ndarray, float]:
-    """The frozen proposal, log(L / q) at a sample of the posterior, and the log evidence lost."""
+) -> tuple[StudentTMixture, np.ndarray, float]:
+    """The proposal q, log(L / q) at a sample of the posterior, and the missed log evidence."""
     log_weight = plain.log_weight
-    rows = np.unique(_resampled(TEMPERING * log_weight, max(3000, 400 * tactics.size), rng))
+    rows = np.unique(_resample(TEMPERING * log_weight, max(3000, 400 * heuristics.size), rng))
     proposal = mixture.fit(
-        points.position[rows], points.log_likelihood[rows], tactics.periodic, link
+        points.position[rows], points.log_likelihood[rows], heuristics.periodic, link
     )
-    dead = points.take(_resampled(log_weight, 2048, rng))
-    trial = proposal.draw(min(tactics.importance_draws[0], crew.calls_left) // 4, rng)
-    (values,) = crew.map(lambda positions, meter: meter.evaluate(positions), [trial])
-    draws = extension.weighed(proposal, trial[: len(values)], values)
-    posterior = extension.weighed(proposal, dead.position, dead.log_likelihood)
-    proposal = extension.extended(proposal, posterior, draws, tactics, crew, rng)
+    dead = points.take(_resample(log_weight, 2048, rng))
+    trial = proposal.draw(min(heuristics.importance_draws[0], pool.calls_left) // 4, rng)
+    (values,) = pool.map(lambda positions, likelihood: likelihood.evaluate(positions), [trial])
+    draws = extension.weigh(proposal, trial[: len(values)], values)
+    posterior = extension.weigh(proposal, dead.position, dead.log_likelihood)
+    proposal = extension.extend_proposal(proposal, posterior, draws, heuristics, pool, rng)
     search = functools.partial(
-        extension.recovered, proposal, points, posterior, plain.log_evidence, tactics
+        extension.add_missed_modes, proposal, points, posterior, plain.log_evidence, heuristics
     )
-    ((proposal, lost),) = crew.map(search, [rng])
-    return (
-        proposal,
-        extension.weighed(proposal, dead.position, dead.log_likelihood).log_weight,
-        lost,
-    )
+    ((proposal, lost),) = pool.map(search, [rng])
+    return proposal, dead.log_likelihood - proposal.log_density(dead.position), lost
 
 
 def _log_weights(
-    proposal: Mixture, count: int, rng: np.random.Generator, meter: Meter
+    proposal: StudentTMixture, count: int, rng: np.random.Generator, likelihood: BudgetedLikelihood
 ) -> np.ndarray:
-    """Draws come grouped by component, so a block that a budget cuts short is left out."""
+    """The log weights of `count` fresh draws, or of fewer if the budget runs out.
+
+    Draws come grouped by component, so a block that is cut short is left out whole.
+    """
     blocks = [np.empty(0)]
     for done in range(0, count, 4096):
         positions = proposal.draw(min(4096, count - done), rng)
-        if len(values := meter.evaluate(positions)) < len(positions):
+        if len(values := likelihood.evaluate(positions)) < len(positions):
             break
         blocks.append(values - proposal.log_density(positions))
     return np.concatenate(blocks)
 
 
-def _checked(
+def _check_estimate(
     log_weights: np.ndarray, missed: float, plain: float, plain_error: float
 ) -> ImportanceEstimate:
-    """`missed` is the dead points' posterior mass where the weight is above any that was drawn."""
+    """The estimate from these weights, with the reason for any check that it fails.
+
+    `missed` is the dead points' posterior mass where the weight is above any that was drawn.
+    """
     n, total = len(log_weights), evidence.log_sum_exp(log_weights)
     if total == -np.inf:
         return ImportanceEstimate(
@@ -144,16 +178,16 @@ def _checked(
     ess = float(1 / np.sum(np.exp(2 * (log_weights - total))))
     error = math.sqrt(max(1 / ess - 1 / n, 0.0) + missed**2)
     estimate, k = total - math.log(n), pareto_k(log_weights)
-    apart = abs(estimate - plain) / math.hypot(error, plain_error)
+    z_score = abs(estimate - plain) / math.hypot(error, plain_error)
     faults = {
-        f"its weights have a heavy tail (Pareto k = {k:.2f})": not k <= MOST_PARETO_K,
-        f"its draws missed {missed:.0%} of the posterior": missed > MOST_MISSED,
-        f"it is {apart:.1f} errors from the plain estimate": apart > MOST_APART,
+        f"its weights have a heavy tail (Pareto k = {k:.2f})": not k <= MAX_PARETO_K,
+        f"its draws missed {missed:.0%} of the posterior": missed > MAX_MISSED_MASS,
+        f"it is {z_score:.1f} errors from the plain estimate": z_score > MAX_Z_SCORE,
         "its error is no smaller than the plain estimate's": error >= plain_error,
     }
     failure = " and ".join(text for text, is_so in faults.items() if is_so)
     return ImportanceEstimate(estimate, error, k, ess, n, failure)
 
 
-def _resampled(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    return evidence.resampled(np.exp(log_weights - log_weights.max()), count, rng)
+def _resample(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    return evidence.systematic_resample(np.exp(log_weights - log_weights.max()), count, rng)

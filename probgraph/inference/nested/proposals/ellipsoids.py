@@ -13,8 +13,8 @@ import numpy as np
 
 from probgraph.inference.nested import geometry
 from probgraph.inference.nested.evidence import log_sum_exp
-from probgraph.inference.nested.geometry import Shape
-from probgraph.inference.nested.problem import Tactics
+from probgraph.inference.nested.geometry import Ellipsoid
+from probgraph.inference.nested.problem import Heuristics
 
 MARGIN = 2.0  # in volume
 SMALL_SAMPLE = 30.0  # an ellipsoid on this many points gets that margin again
@@ -26,15 +26,15 @@ class Region(NamedTuple):
 
     Attributes:
         ellipsoids: Each maps the unit ball.
-        seam: Where their frame opens the periodic coordinates.
-        log_volume: The sum of the ellipsoids' volumes.
-        kept: The share of that sum which the region takes up.
+        periodic_offset: Where each periodic coordinate is cut open.
+        log_volume: The log of the sum of the ellipsoids' volumes.
+        volume_fraction: The share of that sum which the region takes up.
     """
 
-    ellipsoids: tuple[Shape, ...]
-    seam: np.ndarray
+    ellipsoids: tuple[Ellipsoid, ...]
+    periodic_offset: np.ndarray
     log_volume: float = 0.0
-    kept: float = 1.0
+    volume_fraction: float = 1.0
 
 
 def whole_cube(size: int) -> Region:
@@ -42,18 +42,23 @@ def whole_cube(size: int) -> Region:
 
 
 def fit(
-    points: np.ndarray, log_volume: float, tactics: Tactics, rng: np.random.Generator
+    points: np.ndarray, log_volume: float, heuristics: Heuristics, rng: np.random.Generator
 ) -> Region:
     """A region round `points`, which are uniform in a contour of about this volume."""
-    seam, log_cell = geometry.seam_of(points, tactics.periodic), log_volume - math.log(len(points))
-    ellipsoids = _cover(geometry.turned(points, -seam), log_cell, tactics.cuts_anywhere)
-    region = Region(tuple(ellipsoids), seam, _log_volume(ellipsoids))
-    return region._replace(kept=(len(draw(region, _TRIAL_DRAWS, rng)) + 0.1) / _TRIAL_DRAWS)
+    offset, log_cell = (
+        geometry.periodic_offset_of(points, heuristics.periodic),
+        log_volume - math.log(len(points)),
+    )
+    ellipsoids = _cover(geometry.rotate(points, -offset), log_cell, heuristics.cuts_anywhere)
+    region = Region(tuple(ellipsoids), offset, _log_volume(ellipsoids))
+    return region._replace(
+        volume_fraction=(len(draw(region, _TRIAL_DRAWS, rng)) + 0.1) / _TRIAL_DRAWS
+    )
 
 
 def draw(region: Region, tries: int, rng: np.random.Generator) -> np.ndarray:
-    """Independent uniform points, about `region.kept` of them for each try."""
-    size = len(region.seam)
+    """Independent uniform points, about `region.volume_fraction` of them for each try."""
+    size = len(region.periodic_offset)
     if not region.ellipsoids:
         return rng.random((tries, size))
     points = rng.standard_normal((tries, size))
@@ -68,40 +73,40 @@ def draw(region: Region, tries: int, rng: np.random.Generator) -> np.ndarray:
         overlaps = sum(each.distances(points) <= 1 for each in region.ellipsoids)
         # Shuffled, since a budget may leave only the first of them evaluated.
         points = points[rng.permutation(np.flatnonzero(rng.random(len(points)) * overlaps < 1))]
-    return geometry.turned(points, region.seam)
+    return geometry.rotate(points, region.periodic_offset)
 
 
-def fewest_points(size: int) -> int:
-    """How many it takes to fit an ellipsoid."""
+def min_points(size: int) -> int:
+    """The fewest points to which an ellipsoid is fitted."""
     return 2 * size + 5
 
 
-def _cover(points: np.ndarray, log_cell: float, anywhere: bool) -> list[Shape]:
-    """One ellipsoid, or those of two halves if they are much smaller. A point fills a cell."""
+def _cover(points: np.ndarray, log_cell: float, anywhere: bool) -> list[Ellipsoid]:
+    """One ellipsoid, or those of two halves if much smaller. `log_cell` is the volume per point."""
     n, size = points.shape
     whole, excess = _ellipsoid(points, log_cell)
-    if n <= fewest_points(size):
+    if n <= min_points(size):
         return [whole]
     side = geometry.cut_at_gap(points)
     if side is None and anywhere and excess > 1:
-        side = geometry.cut_in_two(points, fewest_points(size))
+        side = geometry.cut_in_two(points, min_points(size))
     if side is None:
         return [whole]
     fewer, more = sorted((points[side], points[~side]), key=len)
-    if len(more) < fewest_points(size):
+    if len(more) < min_points(size):
         return [whole]
     parts = _cover(more, log_cell, anywhere)
-    if len(fewer) < fewest_points(size):
+    if len(fewer) < min_points(size):
         parts += _copies(max(parts, key=lambda each: each.log_det), fewer)
     else:
         parts += _cover(fewer, log_cell, anywhere)
     return parts if _log_volume(parts) < _log_volume([whole]) - math.log(1.5) else [whole]
 
 
-def _ellipsoid(points: np.ndarray, log_cell: float) -> tuple[Shape, float]:
-    """The enlarged ellipsoid, and the log of how far it exceeded its points' cells before that."""
+def _ellipsoid(points: np.ndarray, log_cell: float) -> tuple[Ellipsoid, float]:
+    """The enlarged ellipsoid, and its log volume before that, less the points' expected one."""
     n, size = points.shape
-    shape = geometry.shape_of(points)
+    shape = geometry.fit_ellipsoid(points)
     farthest = max(shape.distances(points).max(), 1.0)
     left_out = farthest * n / max(n - 1 - farthest, 0.1)
     shape = shape.scaled(math.sqrt(left_out))
@@ -110,8 +115,8 @@ def _ellipsoid(points: np.ndarray, log_cell: float) -> tuple[Shape, float]:
     return shape.scaled(math.exp(log_margin / size)), excess
 
 
-def _copies(model: Shape, points: np.ndarray) -> list[Shape]:
-    """Points too few for a shape of their own borrow their neighbours' largest."""
+def _copies(model: Ellipsoid, points: np.ndarray) -> list[Ellipsoid]:
+    """Cover points that are too few for a shape of their own with copies of `model`."""
     copies = []
     while len(points):
         copies.append(model._replace(centre=points[0]))
@@ -119,7 +124,7 @@ def _copies(model: Shape, points: np.ndarray) -> list[Shape]:
     return copies
 
 
-def _log_volume(ellipsoids: list[Shape]) -> float:
+def _log_volume(ellipsoids: list[Ellipsoid]) -> float:
     half = len(ellipsoids[0].centre) / 2
     log_ball = half * math.log(math.pi) - math.lgamma(half + 1)
     return log_ball + float(np.logaddexp.reduce([each.log_det for each in ellipsoids]))

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from probgraph.inference.nested.evidence import log_sum_exp
-from probgraph.inference.nested.result.nested_result import NestedResult
-from probgraph.inference.nested.result.variables import Layout
-from probgraph.inference.results import diagnostics
+from probgraph.inference.nested.result.nested_result import NestedResult, scored_data
+from probgraph.inference.results.diagnostics import warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,7 +47,7 @@ def compare_evidence(
         _require_same_data(results)
     for name, result in results.items():
         if result.warnings:
-            diagnostics.warn(f"The evidence of {name!r} came with a warning: {result.warnings[0]}")
+            warn(f"The evidence of {name!r} came with a warning: {result.warnings[0]}")
 
     best, is_own = np.argmax(log_odds), np.eye(len(log_z), dtype=bool)
     probability = np.exp(log_odds - log_sum_exp(log_odds))
@@ -78,7 +77,7 @@ def _log_prior(prior: Mapping[str, float] | None, names: list[str]) -> np.ndarra
 
 def _require_same_data(results: Mapping[str, NestedResult]) -> None:
     """Models may split and order the same data differently. One of factors alone shows none."""
-    seen = {name: _scored(x._layout) for name, x in results.items() if x._layout.observed}
+    seen = {name: data for name, x in results.items() if (data := scored_data(x)) is not None}
     first = next(iter(seen), "")
     if others := [name for name in seen if not np.array_equal(seen[name], seen[first])]:
         raise ValueError(
@@ -86,9 +85,3 @@ def _require_same_data(results: Mapping[str, NestedResult]) -> None:
             "compared. Observe the same values in both, as with a LogNormal in place of a Normal "
             "of logarithms. If a factor makes up for the difference, pass check_data=False."
         )
-
-
-def _scored(layout: Layout) -> np.ndarray:
-    """The sorted values that an evidence is the density of. Data with gaps were imputed."""
-    imputed = [x for k, x in layout.data.items() if k in layout.dims and np.isnan(x).any()]
-    return np.sort(np.concatenate([x[~np.isnan(x)] for x in (*layout.observed.values(), *imputed)]))

@@ -1,8 +1,8 @@
-"""Separate peaks of the posterior, found from the points alone.
+"""The separate modes of the posterior, found from the points alone.
 
-Points are joined to their neighbours from the highest likelihood down. Two hills that meet stay
-apart if the lower rises well above the pass between them (persistence-based clustering: Chazal,
-Guibas, Oudot and Skraba 2013). So a ring or a curved ridge is one mode.
+Points are joined to their neighbours from the highest likelihood down. Two clusters that meet stay
+apart if the lower peak rises well above the saddle between them (persistence-based clustering:
+Chazal, Guibas, Oudot and Skraba 2013). So a ring or a curved ridge is one mode.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from probgraph.imports import importing
 from probgraph.inference.nested.evidence import Points
 
 NEIGHBOURS = 16
-PROMINENCE = 2.5  # in log L, of a peak above the pass that leads to a higher one
+PROMINENCE = 2.5  # in log L, of a peak above the saddle that leads to a higher one
 _LEFT_OUT = 1e-3  # the share of the posterior, in its lightest points, that is not searched
-_MOST_POINTS, _METRIC_POINTS, _METRIC_ROUNDS = 4000, 1000, 6
+_MAX_POINTS, _METRIC_POINTS, _METRIC_ROUNDS = 4000, 1000, 6
 
 
 class PosteriorMode(NamedTuple):
@@ -44,21 +44,23 @@ def mode_labels(points: Points, weights: np.ndarray, periodic: Sequence[bool]) -
     with importing:
         from scipy.spatial import KDTree
     rng, by_weight = np.random.default_rng(0), np.argsort(weights)
-    heavy = rng.permutation(by_weight[np.cumsum(weights[by_weight]) > _LEFT_OUT])[:_MOST_POINTS]
+    heavy = rng.permutation(by_weight[np.cumsum(weights[by_weight]) > _LEFT_OUT])[:_MAX_POINTS]
     if len(heavy) <= 2 * NEIGHBOURS + points.position.shape[1]:
         return np.zeros(len(weights), int)
-    x = _unwrapped(points.position, weights, periodic)
+    x = _unwrap(points.position, weights, periodic)
     x = (x - x[heavy[0]]) @ _local_metric(x[heavy[:_METRIC_POINTS]])
     tree = KDTree(x[heavy])
-    hills = _hills(points.log_likelihood[heavy], tree.query(x[heavy], NEIGHBOURS + 1)[1])
-    if not hills.any():
+    clusters = _cluster_by_persistence(
+        points.log_likelihood[heavy], tree.query(x[heavy], NEIGHBOURS + 1)[1]
+    )
+    if not clusters.any():
         return np.zeros(len(weights), int)
-    labels = hills[tree.query(x, eps=1.0)[1]]
-    labels[heavy] = hills
+    labels = clusters[tree.query(x, eps=1.0)[1]]
+    labels[heavy] = clusters
     return labels
 
 
-def _unwrapped(position: np.ndarray, weights: np.ndarray, periodic: Sequence[bool]) -> np.ndarray:
+def _unwrap(position: np.ndarray, weights: np.ndarray, periodic: Sequence[bool]) -> np.ndarray:
     """Each periodic coordinate, cut open where the posterior has least mass."""
     x = position.copy()
     for i in np.flatnonzero(periodic):
@@ -86,13 +88,13 @@ def _local_metric(x: np.ndarray) -> np.ndarray:
     return total
 
 
-def _hills(height: np.ndarray, near: np.ndarray) -> np.ndarray:
-    """The number of each point's hill. `near` lists each point's neighbours, nearest first."""
+def _cluster_by_persistence(level: np.ndarray, near: np.ndarray) -> np.ndarray:
+    """The number of each point's cluster. `near` lists each point's neighbours, nearest first."""
     links = [list(row) for row in near.tolist()]
     for i, row in enumerate(near.tolist()):
         for j in row:
             links[j].append(i)
-    parent: dict[int, int] = {}  # leads from each point that was reached to the top of its hill
+    parent: dict[int, int] = {}  # leads from each point that was reached to the top of its cluster
     size: dict[int, int] = {}
 
     def top(i: int) -> int:
@@ -101,14 +103,14 @@ def _hills(height: np.ndarray, near: np.ndarray) -> np.ndarray:
             i = parent[i]
         return i
 
-    for i in np.argsort(-height, kind="stable").tolist():
+    for i in np.argsort(-level, kind="stable").tolist():
         tops = list(dict.fromkeys(top(j) for j in links[i] if j in parent))
-        highest = max(tops, key=height.__getitem__, default=i)
+        highest = max(tops, key=level.__getitem__, default=i)
         parent[i] = tops[0] if tops else i
         size[parent[i]] = size.get(parent[i], 0) + 1
         for other in tops:
-            is_slight = height[other] - height[i] < PROMINENCE or size[other] < NEIGHBOURS / 2
+            is_slight = level[other] - level[i] < PROMINENCE or size[other] < NEIGHBOURS / 2
             if other != highest and is_slight:
                 parent[other] = highest
                 size[highest] += size[other]
-    return np.unique([top(i) for i in range(len(height))], return_inverse=True)[1]
+    return np.unique([top(i) for i in range(len(level))], return_inverse=True)[1]

@@ -12,26 +12,23 @@ import numpy as np
 from probgraph.core.runtime.archive import PathLike
 from probgraph.imports import importing
 from probgraph.inference import options
-from probgraph.inference.nested import diagnostics as cautions
-from probgraph.inference.nested import diagnostics as checks
-from probgraph.inference.nested import evidence
-from probgraph.inference.nested import evidence as points
-from probgraph.inference.nested.diagnostics import ImportanceEstimate, Outcome
+from probgraph.inference.nested import diagnostics, evidence
+from probgraph.inference.nested.diagnostics import NestedOutcome
 from probgraph.inference.nested.evidence import Estimate, live_counts
-from probgraph.inference.nested.importance.estimate import MOST_APART
+from probgraph.inference.nested.importance.estimate import MAX_Z_SCORE, ImportanceEstimate
 from probgraph.inference.nested.result import storage, variables
 from probgraph.inference.nested.result.modes import PosteriorMode, mode_labels
 from probgraph.inference.nested.result.storage import Parts
 from probgraph.inference.nested.result.variables import (
     Arrays,
-    Layout,
+    ModelLayout,
     StoredValues,
     Values,
     scalar_columns,
 )
 from probgraph.inference.options import Names
-from probgraph.inference.results import diagnostics
 from probgraph.inference.results import inference_data as results
+from probgraph.inference.results.diagnostics import warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,8 +63,8 @@ class NestedResult:
 
     def __init__(
         self,
-        outcome: Outcome,
-        layout: Layout,
+        outcome: NestedOutcome,
+        layout: ModelLayout,
         values: Values,
         seeds: Sequence[int],
         warnings: Sequence[str],
@@ -141,12 +138,12 @@ class NestedResult:
     @functools.cached_property
     def insertion_ranks(self) -> np.ndarray:
         """Each new point's rank among the live ones, from 0 to 1. They should be uniform."""
-        return checks.insertion_ranks(self._points)
+        return diagnostics.insertion_ranks(self._points)
 
     @functools.cached_property
     def insertion_p_value(self) -> float:
         """The p-value of a Kolmogorov-Smirnov test that the `insertion_ranks` are uniform."""
-        return checks.insertion_p_value(self._points)
+        return diagnostics.insertion_p_value(self._points)
 
     def expectation(self, function: str | Callable[[Arrays], Any]) -> Estimate:
         """The posterior mean of a variable or a function, and its error.
@@ -179,9 +176,9 @@ class NestedResult:
         for k in np.argsort(-masses):
             top = np.flatnonzero(members[:, k])[-1]
             peak = {name: x[top] for name, x in self.samples.items()}
-            height = float(self.log_likelihood[top])
+            level = float(self.log_likelihood[top])
             found.append(
-                PosteriorMode(float(masses[k]), float(errors[k]), height, peak, members[:, k])
+                PosteriorMode(float(masses[k]), float(errors[k]), level, peak, members[:, k])
             )
         return found
 
@@ -214,7 +211,7 @@ class NestedResult:
         rng = np.random.default_rng(
             self.seeds if seed is None else options.integer("seed", seed, 0)
         )
-        chosen = rng.permutation(evidence.resampled(self.weights, count, rng))[None]
+        chosen = rng.permutation(evidence.systematic_resample(self.weights, count, rng))[None]
         layout = self._layout
         groups = {
             "posterior": {name: x[chosen] for name, x in self.samples.items()},
@@ -231,7 +228,7 @@ class NestedResult:
         for other in others:
             if not isinstance(other, NestedResult):
                 raise TypeError(f"merge takes results of nested_sample, not {other!r}")
-        return NestedResult(*merged([x._parts for x in (self, *others)])) if others else self
+        return NestedResult(*merge_parts([x._parts for x in (self, *others)])) if others else self
 
     def save(self, path: PathLike) -> None:
         """Write the whole result to one file, which `load` reads without the model."""
@@ -269,11 +266,20 @@ class NestedResult:
 
     def _shown(self, var_names: Names | None) -> Arrays:
         turns = self._points.position[:, np.flatnonzero(self._layout.periodic)]
-        return variables.unwrapped(self._columns(var_names), turns, self.weights)
+        return variables.unwrap_phases(self._columns(var_names), turns, self.weights)
 
     @property
-    def _parts(self) -> storage.Parts:
-        return storage.Parts(self._outcome, self._layout, self._values, self.seeds, self.warnings)
+    def _parts(self) -> Parts:
+        return Parts(self._outcome, self._layout, self._values, self.seeds, self.warnings)
+
+
+def scored_data(result: NestedResult) -> np.ndarray | None:
+    """The sorted values whose density the evidence is, or None if the model observes nothing."""
+    layout = result._layout
+    if not layout.observed:
+        return None
+    imputed = [x for k, x in layout.data.items() if k in layout.dims and np.isnan(x).any()]
+    return np.sort(np.concatenate([x[~np.isnan(x)] for x in (*layout.observed.values(), *imputed)]))
 
 
 def _plots() -> Any:
@@ -282,10 +288,8 @@ def _plots() -> Any:
     return plots
 
 
-# Independent results for one model, as one result.
-
-
-def merged(results: Sequence[Parts]) -> Parts:
+def merge_parts(results: Sequence[Parts]) -> Parts:
+    """Independent results for one model, as one result."""
     first = results[0]
     for other in results[1:]:
         if reason := _difference(first, other):
@@ -295,16 +299,16 @@ def merged(results: Sequence[Parts]) -> Parts:
         raise ValueError(f"Two of the results have the seed {repeated[0]}, so are not independent.")
 
     outcomes = [each.outcome for each in results]
-    outcome = _pooled(outcomes)
+    outcome = _pool_outcomes(outcomes)
     order = np.argsort(np.concatenate([x.points.log_likelihood for x in outcomes]), kind="stable")
     samples = {
         name: np.concatenate([each.values.samples[name] for each in results])[order]
         for name in first.values.samples
     }
-    new = list(cautions.about_disagreement(outcome.disagreement))
+    new = list(diagnostics.disagreement_warnings(outcome.disagreement))
     if outcome.importance is not None and not outcome.importance.passed:
         new.append(f"The merged evidence is the plain estimate, as {outcome.importance.failure}.")
-    diagnostics.warn(*new)
+    warn(*new)
     texts = list(dict.fromkeys([*(text for each in results for text in each.warnings), *new]))
     return Parts(outcome, first.layout, StoredValues(samples, first.values.signature), seeds, texts)
 
@@ -325,18 +329,18 @@ def _difference(a: Parts, b: Parts) -> str:
     return ""
 
 
-def _pooled(outcomes: Sequence[Outcome]) -> Outcome:
-    record = points.merge([x.points for x in outcomes])
-    agreement = checks.disagreement(record)
-    plain, error = evidence.integrate(record).log_evidence, evidence.evidence_error(record)
-    error *= checks.widening(agreement)
+def _pool_outcomes(outcomes: Sequence[NestedOutcome]) -> NestedOutcome:
+    record = evidence.merge([x.points for x in outcomes])
+    agreement = diagnostics.disagreement(record)
+    plain = evidence.integrate(record).log_evidence
+    error = diagnostics.plain_error(record, agreement)
     stages = [x.importance for x in outcomes if x.importance is not None and x.importance.passed]
-    stage = _pooled_importance(stages, plain, error) if stages else None
+    stage = _pool_importance(stages, plain, error) if stages else None
     if stage is not None and agreement.is_significant and len(stages) < len(outcomes):
         stage = stage._replace(failure="the runs disagree, and only some have an importance stage")
     estimate = (plain, error) if stage is None or not stage.passed else stage[:2]
     stops = [x.stopped for x in outcomes if x.stopped != "converged"]
-    return Outcome(
+    return NestedOutcome(
         points=record,
         log_evidence=estimate[0],
         error=estimate[1],
@@ -346,13 +350,13 @@ def _pooled(outcomes: Sequence[Outcome]) -> Outcome:
         nan_position=None,
         stopped=stops[0] if stops else "converged",
         disagreement=agreement,
-        concerns=(),
+        diagnostics=(),
         live_points=sum(x.live_points for x in outcomes),
         seconds=sum(x.seconds for x in outcomes),
     )
 
 
-def _pooled_importance(
+def _pool_importance(
     stages: Sequence[ImportanceEstimate], plain: float, error: float
 ) -> ImportanceEstimate:
     """Their mean by inverse variance, checked against each of them and the plain estimate."""
@@ -360,7 +364,7 @@ def _pooled_importance(
     errors = np.maximum([x.error for x in stages] + [error], 1e-9)
     precision = errors[:-1] ** -2
     mean, spread = np.average(values[:-1], weights=precision), precision.sum() ** -0.5
-    agree = (np.abs(values - mean) <= MOST_APART * np.hypot(errors, spread)).all()
+    agree = (np.abs(values - mean) <= MAX_Z_SCORE * np.hypot(errors, spread)).all()
     return ImportanceEstimate(
         log_evidence=float(mean),
         error=float(spread),

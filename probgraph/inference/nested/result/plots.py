@@ -18,8 +18,8 @@ from probgraph.inference.results.display import make_figure
 if TYPE_CHECKING:
     from probgraph.inference.nested.result.nested_result import NestedResult
 
-MOST_SCALARS = 20
-_MOST_DOTS, _BINS = 5000, 48
+MAX_SCALARS = 20
+_MAX_DOTS, _BINS = 5000, 48
 _BLUE, _ORANGE = "#0072b2", "#d55e00"
 _VOLUME = "-log X, for the prior mass X inside the contour"
 _STYLE: dict[Any, Any] = {
@@ -34,13 +34,13 @@ _STYLE: dict[Any, Any] = {
 @matplotlib.rc_context(_STYLE)
 def run(result: NestedResult, figure: Figure | None) -> Figure:
     figure = make_figure(figure, 7.5, 8)
-    live, height, mass, evidence = figure.subplots(4, sharex=True)
+    live, level, mass, evidence = figure.subplots(4, sharex=True)
     depth, weights = -result.log_volume, result.weights
     live.plot(depth, result.live_count, color=_BLUE, linewidth=0.8)
-    height.plot(depth, np.exp(result.log_likelihood - result.log_likelihood[-1]), color=_BLUE)
+    level.plot(depth, np.exp(result.log_likelihood - result.log_likelihood[-1]), color=_BLUE)
     density, edges = np.histogram(depth, 100, weights=weights, density=True)
     mass.stairs(density, edges, fill=True, color=_BLUE, alpha=0.6)
-    for axes, label in (live, "Live points"), (height, "L / max L"), (mass, "Posterior mass"):
+    for axes, label in (live, "Live points"), (level, "L / max L"), (mass, "Posterior mass"):
         axes.set(ylabel=label, ylim=(0, None))
 
     (plain, plain_error), found = result.plain_log_evidence, np.cumsum(weights)
@@ -59,7 +59,7 @@ def run(result: NestedResult, figure: Figure | None) -> Figure:
 def trace(result: NestedResult, columns: Arrays, figure: Figure | None) -> Figure:
     figure = make_figure(figure, 9, 0.8 + 1.7 * _count(columns))
     rows = figure.subplots(len(columns), 2, squeeze=False, width_ratios=(5, 2))
-    shown = slice(None, None, -(-len(result.weights) // _MOST_DOTS))
+    shown = slice(None, None, -(-len(result.weights) // _MAX_DOTS))
     # Weight for each unit of log X, so that the colour does not follow the live count.
     shade = (result.weights * result.live_count)[shown]
     for (path, marginal), (name, x) in zip(rows, columns.items()):
@@ -150,8 +150,8 @@ def _edges(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _count(columns: Arrays) -> int:
-    if not 0 < len(columns) <= MOST_SCALARS:
+    if not 0 < len(columns) <= MAX_SCALARS:
         raise ValueError(
-            f"A plot takes from 1 to {MOST_SCALARS} scalars, not {len(columns)}. Pass var_names."
+            f"A plot takes from 1 to {MAX_SCALARS} scalars, not {len(columns)}. Pass var_names."
         )
     return len(columns)

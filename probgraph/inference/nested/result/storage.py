@@ -13,9 +13,10 @@ from probgraph.core.runtime import archive
 from probgraph.core.runtime.archive import ArchiveError, PathLike
 from probgraph.inference.checkpoint.schema import Nullable, Record
 from probgraph.inference.nested import diagnostics
-from probgraph.inference.nested.diagnostics import ImportanceEstimate, Outcome
+from probgraph.inference.nested.diagnostics import NestedOutcome
 from probgraph.inference.nested.evidence import ABOVE_ZERO, Points
-from probgraph.inference.nested.result.variables import Arrays, Layout, StoredValues, Values
+from probgraph.inference.nested.importance.estimate import ImportanceEstimate
+from probgraph.inference.nested.result.variables import Arrays, ModelLayout, StoredValues, Values
 
 KIND, VERSION = "nested sampling result", 1
 
@@ -53,8 +54,8 @@ _OWN_COLUMNS = {"logL", "logL_birth", "nlive"}
 class Parts(NamedTuple):
     """All that a `NestedResult` is made from."""
 
-    outcome: Outcome
-    layout: Layout
+    outcome: NestedOutcome
+    layout: ModelLayout
     values: Values
     seeds: Sequence[int]
     warnings: Sequence[str]
@@ -87,12 +88,12 @@ def save(path: PathLike, parts: Parts) -> None:
 def load(path: PathLike) -> Parts:
     arrays, metadata, _ = archive.load(path, kind=KIND, version=VERSION)
     try:
-        return _assembled(arrays, metadata)
+        return _assemble(arrays, metadata)
     except (KeyError, TypeError, ValueError, IndexError) as error:
         raise ArchiveError(f"{path} is a damaged {KIND}: {error!r}") from error
 
 
-def _assembled(arrays: Arrays, metadata: Mapping[str, Any]) -> Parts:
+def _assemble(arrays: Arrays, metadata: Mapping[str, Any]) -> Parts:
     groups = {
         group: {name: arrays[f"{group}/{i}"] for i, name in enumerate(names)}
         for group, names in metadata["names"].items()
@@ -102,15 +103,15 @@ def _assembled(arrays: Arrays, metadata: Mapping[str, Any]) -> Parts:
         raise ValueError("its arrays differ in length")
     if (importance := metadata["importance"]) is not None:
         importance = {"lost": 0.0} | importance  # the first files of version 1 have no such key
-    outcome = Outcome(
+    outcome = NestedOutcome(
         points=points,
         importance=_IMPORTANCE.decode(importance),
         nan_position=None,
         disagreement=diagnostics.disagreement(points),
-        concerns=(),
+        diagnostics=(),
         **_SUMMARY.decode(metadata["outcome"]),
     )
-    layout = Layout(
+    layout = ModelLayout(
         groups["observed"], groups["data"], metadata["dims"], groups["coords"], metadata["periodic"]
     )
     values = StoredValues(groups["samples"], arrays["signature"])
@@ -123,7 +124,9 @@ def write_dead_birth(root: PathLike, columns: Arrays, points: Points) -> Path:
     if clashes := [x for i, x in enumerate(names) if x in _OWN_COLUMNS or x in names[:i]]:
         raise ValueError(f"The table would have two columns {clashes[0]!r}. Pass var_names.")
     death = np.maximum(points.log_likelihood, ABOVE_ZERO)
-    table = np.column_stack([*columns.values(), _raised(np.column_stack([death, points.birth]))])
+    table = np.column_stack(
+        [*columns.values(), _raise_low_contours(np.column_stack([death, points.birth]))]
+    )
     path = Path(f"{root}_dead-birth.txt")
     with archive.written_atomically(path) as file:
         np.savetxt(file, table, "%.17g")
@@ -132,7 +135,7 @@ def write_dead_birth(root: PathLike, columns: Arrays, points: Points) -> Path:
     return path
 
 
-def _raised(contours: np.ndarray) -> np.ndarray:
+def _raise_low_contours(contours: np.ndarray) -> np.ndarray:
     """The contours in the same order, with none of the finite ones far below `_LOWEST`."""
     is_low = np.isfinite(contours) & (contours < _LOWEST)
     levels, rank = np.unique(contours[is_low], return_inverse=True)

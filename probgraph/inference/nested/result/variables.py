@@ -11,9 +11,10 @@ from probgraph.inference.options import Names
 from probgraph.inference.results import display
 
 Arrays = dict[str, np.ndarray]
+_STRAIGHT = 1e-6  # the share of its period by which a variable may stray from a line in the cube
 
 
-class Layout(NamedTuple):
+class ModelLayout(NamedTuple):
     """What is known of a model without computing anything.
 
     Attributes:
@@ -48,7 +49,7 @@ class StoredValues(NamedTuple):
     signature: np.ndarray
 
 
-def scalar_columns(samples: Arrays, layout: Layout, var_names: Names | None) -> Arrays:
+def scalar_columns(samples: Arrays, layout: ModelLayout, var_names: Names | None) -> Arrays:
     """A vector of floats for each scalar, under a name such as `theta[Choate]`."""
     labels, tables = {}, {}
     for name, values in samples.items():
@@ -62,13 +63,7 @@ def scalar_columns(samples: Arrays, layout: Layout, var_names: Names | None) -> 
     return {labels[name][i]: tables[name][i].astype(float) for name, i in picked}
 
 
-# Periodic variables whose posterior lies across their bounds, put into one piece.
-
-
-_STRAIGHT = 1e-6  # the share of its period by which a variable may stray from a line in the cube
-
-
-def unwrapped(columns: Arrays, turns: np.ndarray, weights: np.ndarray) -> Arrays:
+def unwrap_phases(columns: Arrays, turns: np.ndarray, weights: np.ndarray) -> Arrays:
     """The columns, with each phase moved by whole periods to within half of one of its mean.
 
     A phase is a column that is linear in one of `turns`, the cube's periodic coordinates, of shape
@@ -91,7 +86,7 @@ def _shifts(turn: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _period(x: np.ndarray, turn: np.ndarray) -> float:
-    """The slope of x against the coordinate, or 0 if they do not lie on a line."""
+    """The slope of x against the periodic coordinate, or 0 if they do not lie on a line."""
     first, last = turn.argmin(), turn.argmax()
     with np.errstate(all="ignore"):
         slope = (x[last] - x[first]) / (turn[last] - turn[first])

@@ -5,17 +5,16 @@ import pytest
 from scipy import stats
 
 from probgraph.inference.nested import geometry
-from probgraph.inference.nested import geometry as links
 from probgraph.inference.nested.importance import estimate, mixture
-from probgraph.inference.nested.problem import Problem, Settings, tactics_for
+from probgraph.inference.nested.problem import CubeProblem, choose_heuristics
 from probgraph.inference.nested.proposals import ellipsoids
 
 CENTRES, RADIUS = np.array([[0.0, 0.5], [0.5, 0.2], [0.55, 0.8]]), 0.03
 PERIODIC = (True, False)
 
 
-def tactics(size, periodic=()):
-    return tactics_for(Problem(size, None, periodic=periodic))
+def heuristics(size, periodic=()):
+    return choose_heuristics(CubeProblem(size, None, periodic=periodic))
 
 
 def in_discs(rng, count):
@@ -31,7 +30,7 @@ def distances(points):
 
 def test_a_region_covers_separate_modes_tightly_and_evenly():
     rng, area = np.random.default_rng(0), 3 * np.pi * RADIUS**2
-    region = ellipsoids.fit(in_discs(rng, 300), np.log(area), tactics(2, PERIODIC), rng)
+    region = ellipsoids.fit(in_discs(rng, 300), np.log(area), heuristics(2, PERIODIC), rng)
     found = distances(ellipsoids.draw(region, tries := 40_000, rng))
     inside = found[found.min(1) < 1]
     assert len(inside) / tries > 0.2
@@ -43,7 +42,7 @@ def test_a_region_covers_separate_modes_tightly_and_evenly():
 
 def test_overlapping_ellipsoids_are_not_drawn_from_twice():
     rng = np.random.default_rng(1)
-    spans = [geometry.shape_from(np.array([x]), np.array([[0.09]])) for x in (0.2, 0.6)]
+    spans = [geometry.from_covariance(np.array([x]), np.array([[0.09]])) for x in (0.2, 0.6)]
     drawn = ellipsoids.draw(ellipsoids.Region(tuple(spans), np.zeros(1)), 20_000, rng)
     assert stats.kstest(drawn[:, 0], stats.uniform(0, 0.9).cdf).pvalue > 1e-3
 
@@ -51,20 +50,20 @@ def test_overlapping_ellipsoids_are_not_drawn_from_twice():
 def test_a_lone_point_keeps_its_mode():
     rng = np.random.default_rng(2)
     points = np.r_[0.3 + 0.01 * rng.random((200, 3)), [[0.8, 0.8, 0.8]]]
-    region = ellipsoids.fit(points, np.log(1e-6), tactics(3), rng)
+    region = ellipsoids.fit(points, np.log(1e-6), heuristics(3), rng)
     assert region.log_volume < np.log(1e-4)
     assert (ellipsoids.draw(region, 1000, rng) > 0.7).all(1).mean() > 0.2
 
 
-def test_islands_are_found_only_where_there_are_gaps():
+def test_clusters_are_split_only_at_gaps():
     rng = np.random.default_rng(3)
     cloud = rng.standard_normal((200, 10))
-    assert len(geometry.islands(cloud, 12)) == 1
+    assert len(geometry.clusters(cloud, 12)) == 1
     cloud[:70] += 6.0
-    assert sorted(map(len, geometry.islands(cloud, 12))) == [70, 130]
+    assert sorted(map(len, geometry.clusters(cloud, 12))) == [70, 130]
 
 
-@pytest.mark.parametrize("link", [links.LOGIT, links.PROBIT])
+@pytest.mark.parametrize("link", [geometry.LOGIT, geometry.PROBIT])
 def test_the_proposal_has_the_density_that_it_claims(link):
     rng = np.random.default_rng(4)
     sample = in_discs(rng, 2000)
@@ -96,24 +95,6 @@ def test_pareto_k_recovers_a_known_tail(shape):
 )
 def test_each_check_of_the_importance_stage(scale, missed, plain, plain_error, failure):
     log_weights = scale * np.random.default_rng(6).standard_normal(10_000)
-    found = estimate._checked(log_weights, missed, plain, plain_error)
+    found = estimate._check_estimate(log_weights, missed, plain, plain_error)
     assert failure in found.failure
     assert found.passed == (not failure)
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "text"),
-    [
-        ({"live_points": 79}, ValueError, "at least 80"),
-        ({"live_points": 100.0}, TypeError, "live_points must be an integer"),
-        ({"runs": 0}, ValueError, "runs must be at least 1"),
-        ({"max_calls": 10}, ValueError, "max_calls must be at least 80"),
-        ({"max_seconds": 0}, ValueError, "max_seconds must be positive"),
-        ({"target_error": np.nan}, ValueError, "target_error must be positive"),
-        ({"target_ess": "many"}, TypeError, "target_ess must be a number"),
-        ({"importance": "no"}, TypeError, "importance must be True or False"),
-    ],
-)
-def test_bad_settings_are_refused_by_name(options, error, text):
-    with pytest.raises(error, match=text):
-        Settings(**options)

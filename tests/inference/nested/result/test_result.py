@@ -241,13 +241,13 @@ def test_a_budget_stops_it_with_a_warning():
         pg.compare_evidence({"short": short})
 
 
-def test_what_is_warned_of(result):
+def test_each_fault_of_an_outcome_gets_its_warning(result):
     points = result._points
     edge = points._replace(position=points.position * [1, 0] + [0, 1 - 1e-15])
 
     def said(**changes):
         outcome = result._outcome._replace(**changes)
-        return "".join(diagnostics.about_run(outcome, CubeLikelihood(two_peaks())))
+        return "".join(diagnostics.warnings_for(outcome, CubeLikelihood(two_peaks())))
 
     with pytest.raises(ValueError, match="posterior of 'x' is too narrow"):
         said(points=edge)
