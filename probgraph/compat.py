@@ -20,7 +20,7 @@ from probgraph.core.graph.body import enclosing_steps
 from probgraph.core.graph.node import ArrayLike, Node, toposort
 from probgraph.core.graph.types import shapes_agree
 from probgraph.core.nn import losses
-from probgraph.core.numpy.indexing import checked_labels
+from probgraph.core.numpy.indexing import require_labels
 from probgraph.core.primitives import identity as checks
 from probgraph.core.primitives import indexing
 
@@ -228,7 +228,7 @@ def h_softmax(
     layers = W1, b1, specify_shape(W2, (n_classes, None, n_outputs_per_class)), b2
     if target is None:
         return pg.nn.hierarchical_softmax(x, *layers)[:, :n_outputs]
-    return pg.nn.hierarchical_softmax(x, *layers, checked_labels(target, n_outputs))
+    return pg.nn.hierarchical_softmax(x, *layers, require_labels(target, n_outputs))
 
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))

@@ -90,7 +90,7 @@ def test_an_op_that_two_threads_need_at_once_is_made_once(monkeypatch):
 
     monkeypatch.setattr(expansions, "transcendental", slowly)
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(expansions.iterative, [doubled_in_threads] * 2, [1, 1])
+        first, second = pool.map(expansions.iterative_op, [doubled_in_threads] * 2, [1, 1])
     assert first is second
 
 

@@ -16,7 +16,7 @@ from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import Keys
-from probgraph.core.primitives.reductions import widened
+from probgraph.core.primitives.reductions import as_sum_dtype
 from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions.base.distribution import (
     Distribution,
@@ -152,7 +152,7 @@ class RandomStream(Keys):
         self, ngood: ArrayLike, nbad: ArrayLike, nsample: ArrayLike, size: ShapeLike = None
     ) -> Node:
         """The good items in a sample taken without replacement."""
-        total = widened(ngood, None) + widened(nbad, None)
+        total = as_sum_dtype(ngood, None) + as_sum_dtype(nbad, None)
         return self.draw(dist.HyperGeometric(total, ngood, nsample), size)
 
     def integers(

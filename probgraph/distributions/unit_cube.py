@@ -124,11 +124,11 @@ def _is_continuous(distribution: Distribution) -> bool:
 
 # The distribution of each kind of noise, given the operands after its key.
 _NOISES: dict[type[Op], Callable[..., Distribution]] = {
-    random.Uniform: lambda _: dist.Uniform(),
-    random.Normal: lambda _: dist.Normal(),
-    random.Between: dist.DiscreteUniform,
-    random.Binomial: dist.Binomial,
-    random.Poisson: dist.Poisson,
+    random.UniformNoise: lambda _: dist.Uniform(),
+    random.NormalNoise: lambda _: dist.Normal(),
+    random.IntegerNoise: dist.DiscreteUniform,
+    random.BinomialNoise: dist.Binomial,
+    random.PoissonNoise: dist.Poisson,
 }
 
 
@@ -205,7 +205,7 @@ def _without_chance(outputs: Sequence[Node], cube: Cube) -> list[Node]:
             return _loop_without_chance(node, cube)
         if isinstance(node.op, Draw):
             value = _checked_draw(node.op.distribution(node), cube, node.shape)
-        elif isinstance(node.op, random.LogGamma):
+        elif isinstance(node.op, random.LogGammaNoise):
             value = log_gamma_quantile(node.inputs[1], u := cube.take(node.shape), 1 - u)
         elif type(node.op) in _NOISES:
             value = from_cube(_NOISES[type(node.op)](*node.inputs[1:]), cube, node.shape)

@@ -11,7 +11,7 @@ from typing import TypeVar
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import shapes_agree
-from probgraph.core.numpy.indexing import checked_labels
+from probgraph.core.numpy.indexing import require_labels
 from probgraph.core.primitives.identity import require
 from probgraph.core.runtime.arguments import require_count
 from probgraph.distributions import Distribution
@@ -109,7 +109,7 @@ def checked_ids(ids: ArrayLike, count: ArrayLike, noun: str) -> Node:
     Where no error can be raised, any other becomes `count`, which reads NaN from a table. A
     negative one would count from its end.
     """
-    ids = checked_labels(ids, count, noun)
+    ids = require_labels(ids, count, noun)
     return pg.where((ids >= 0) & (ids < count), ids, count)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from probgraph.core.autodiff.grad import grad, pull
+from probgraph.core.autodiff.grad import grad, pull_cotangents
 from probgraph.core.control_flow.batching import vectorize
 from probgraph.core.graph.leaves import as_node, placeholder
 from probgraph.core.graph.node import Node
@@ -27,7 +27,7 @@ def vjp(outputs: Any, wrt: Any, cotangents: Any) -> Any:
     Each argument is a node, or a tuple, list or dict of them. The result is shaped like `wrt`.
     """
     variables, structure = jax.tree.flatten(wrt)
-    found = pull(_paired(outputs, cotangents, "cotangent"), variables)
+    found = pull_cotangents(_paired(outputs, cotangents, "cotangent"), variables)
     return jax.tree.unflatten(structure, _or_zeros(found, variables))
 
 
@@ -42,9 +42,9 @@ def jvp(outputs: Any, wrt: Any, tangents: Any) -> Any:
     pairs = _paired(wrt, tangents, "tangent")
     variables, directions = [x for x, _ in pairs], [v for _, v in pairs]
     probes = {y: _probe(y) for y in nodes if y.type.is_inexact}
-    pulled = pull(list(probes.items()), variables)
+    pulled = pull_cotangents(list(probes.items()), variables)
     seeds = [(g, v) for g, v in zip(pulled, directions) if g is not None]
-    pushed = _or_zeros(pull(seeds, list(probes.values())), list(probes))
+    pushed = _or_zeros(pull_cotangents(seeds, list(probes.values())), list(probes))
     found = dict(zip(probes, substitute(pushed, {u: _irregular(y) for y, u in probes.items()})))
     changes = [trim(found[y] if y in found else zeros(y.shape)) for y, trim in histories]
     return jax.tree.unflatten(structure, changes)

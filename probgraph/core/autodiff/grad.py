@@ -11,14 +11,14 @@ import jax
 
 from probgraph.core.autodiff.zero_weights import with_linear_weights
 from probgraph.core.graph.leaves import as_node, constant
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node, toposort
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Node, toposort
 from probgraph.core.graph.sizes import Dim
 from probgraph.core.graph.traversal import substitute, transform
 from probgraph.core.graph.types import ShapeError, shapes_agree
 from probgraph.core.primitives.backward import Cotangent, backprop
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.creation import zeros_like
-from probgraph.core.primitives.identity import Identity, Mark, RequireAccuracy
+from probgraph.core.primitives.identity import Annotation, Identity, RequireAccuracy
 from probgraph.core.primitives.shapes import broadcast_to
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import SMOOTH, stabilise
@@ -67,7 +67,7 @@ def grad(
     if isinstance(consider_constant, Node):
         raise TypeError(f"consider_constant must be a list of nodes, not {consider_constant}.")
     blocked = list(consider_constant or ())
-    gradients = pull(seeds, variables, blocked, settled=[node for node, _ in known])
+    gradients = pull_cotangents(seeds, variables, blocked, settled=[node for node, _ in known])
 
     ends = set(blocked)
     reached = set(toposort([n for n, _ in seeds], lambda n: n in ends or isinstance(n.op, Dim)))
@@ -80,7 +80,7 @@ def grad(
     return jax.tree.unflatten(structure, results)
 
 
-def pull(
+def pull_cotangents(
     seeds: Sequence[tuple[Node, ArrayLike]],
     wrt: Sequence[Node],
     blocked: Sequence[Node] = (),
@@ -150,16 +150,16 @@ def _report_disconnected(x: Node, action: str) -> None:
 _DROP = Rule("drop_accuracy_checks", (RequireAccuracy,), lambda node: node.inputs[0])
 
 
-def unchecked(gradient: Node) -> Node:
+def drop_accuracy_checks(gradient: Node) -> Node:
     return rewrite([gradient], [Phase("unchecked gradient", (_DROP,), needs=RequireAccuracy)])[0]
 
 
 @dataclass(frozen=True)
-class UncheckedGradient(Mark):
+class UncheckedGradient(Annotation):
     """x, in which any gradient is `unchecked`."""
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
-        return [unchecked(g)]
+        return [drop_accuracy_checks(g)]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return self(inputs[0].node)

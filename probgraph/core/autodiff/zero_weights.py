@@ -23,13 +23,13 @@ from probgraph.core.control_flow.loop import Carry, Loop, LoopSpec
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_value, transform
-from probgraph.core.numpy.mathematics import clip
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.backward import active_nodes
 from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.creation import full, ones_like
 from probgraph.core.primitives.elementwise import (
     add,
+    clip,
     exp,
     expm1,
     isfinite,

@@ -26,7 +26,7 @@ from probgraph.core.graph.sizes import Padded, require_static, size_variables
 from probgraph.core.graph.traversal import MissingInputError, free_variables
 from probgraph.core.graph.types import ShapeError, promote_types, shapes_agree
 from probgraph.core.primitives.casting import astype
-from probgraph.core.primitives.random import KeyState, advanced
+from probgraph.core.primitives.random import KeyState, advance_key
 from probgraph.core.rewrites.driver import rewrite
 from probgraph.core.rewrites.dynamic_shapes import resolve_windows
 from probgraph.core.rewrites.phases import RULES, STABILISE, optimise, rule_names
@@ -110,7 +110,7 @@ def function(
     results, inputs = traversal.substitute(results, cuts), [cuts.get(x, x) for x in inputs]
     _report_unused(inputs, results, on_unused_input)
     streams = [x for x in free_variables(results) if isinstance(x.op, KeyState)]
-    defaults = {} if no_default_updates else {x: advanced(x) for x in streams}
+    defaults = {} if no_default_updates else {x: advance_key(x) for x in streams}
     return Function(
         jax.tree.unflatten(nesting, inputs),
         jax.tree.unflatten(structure, results[: len(leaves)]),

@@ -10,7 +10,7 @@ import jax
 
 from probgraph.core.control_flow.loop import INDEX, LoopSpec, Steps
 from probgraph.core.graph.leaves import as_node, placeholder
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node, Op, toposort
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Node, Op, toposort
 from probgraph.core.graph.origin import attributed_to
 from probgraph.core.graph.traversal import rebuild
 from probgraph.core.graph.types import ShapeError, shapes_agree
@@ -48,7 +48,7 @@ def batch(outputs: Sequence[Node], given: Mapping[Node, Batched], length: Any) -
 
 def _batch_node(node: Node, inputs: Sequence[Batched], length: Any) -> Batched | list[Batched]:
     """Apply the op's batching rule, or without one, run the op in a loop over the batch."""
-    found = node.op.batch(node, inputs, Batch(length, batch))
+    found = node.op.batch(node, inputs, BatchContext(length, batch))
     if isinstance(found, Node):
         return list(map(Batched, results(found))) if found.type.parts else Batched(found)
     if found is not None:

@@ -12,7 +12,7 @@ from jax import lax
 
 from probgraph.core.graph.body import Body, Scope, batched_arguments
 from probgraph.core.graph.leaves import as_node, placeholder
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node, Op, intern
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Node, Op, intern
 from probgraph.core.graph.traversal import evaluate, substitute
 from probgraph.core.graph.types import BOOL, ShapeError, Type, promote_types, shapes_agree
 from probgraph.core.primitives.backward import (
@@ -68,7 +68,9 @@ class Cond(Op):
     def with_bodies(self, bodies: Sequence[Body]) -> Op:
         return Cond(*bodies)
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> list[Batched] | None:
+    def batch(
+        self, node: Node, inputs: Sequence[Batched], batch: BatchContext
+    ) -> list[Batched] | None:
         condition, *operands = inputs
         if condition.batched:
             return None

@@ -11,11 +11,11 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from probgraph.core.control_flow.tracing import loop
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Collective, Node, PortableOp
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Collective, Node, PortableOp
 from probgraph.core.graph.types import Axes, Type, normalise_axis
 from probgraph.core.primitives.creation import ones, zeros
 from probgraph.core.primitives.indexing import flip
-from probgraph.core.primitives.reductions import Reduction, widened
+from probgraph.core.primitives.reductions import Reduction, as_sum_dtype
 from probgraph.core.primitives.shapes import concatenate, moveaxis, ravel, reshape
 
 
@@ -36,7 +36,7 @@ class Cumulative(PortableOp):
     def compute(self, xp: ModuleType, node: Node, *args: Any) -> Any:
         return getattr(xp, self.label)(args[0], self.axis, args[0].dtype)
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return type(self)(self.axis + 1)(inputs[0].node)
 
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
@@ -84,16 +84,16 @@ def _product_before(x: Node) -> Node:
 
 def cumsum(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
     """The running sum along an axis, or of the flattened array."""
-    return Cumsum.along(widened(a, dtype), axis)
+    return Cumsum.along(as_sum_dtype(a, dtype), axis)
 
 
 def cumprod(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
     """The running product along an axis, or of the flattened array."""
-    return Cumprod.along(widened(a, dtype), axis)
+    return Cumprod.along(as_sum_dtype(a, dtype), axis)
 
 
 def prod(
     a: ArrayLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """The product over the given axes, or over all."""
-    return Prod.over(widened(a, dtype), axis, keepdims)
+    return Prod.over(as_sum_dtype(a, dtype), axis, keepdims)

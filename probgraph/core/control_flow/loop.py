@@ -12,7 +12,7 @@ from jax import dtypes, lax
 
 from probgraph.core.graph.body import Body, batched_arguments
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node, Op, intern
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Node, Op, intern
 from probgraph.core.graph.traversal import evaluate, known_length, substitute
 from probgraph.core.graph.types import INT, ShapeError, Type, common_length, shapes_agree
 from probgraph.core.primitives.creation import arange
@@ -139,7 +139,9 @@ class Loop(Op):
     def with_bodies(self, bodies: Sequence[Body]) -> Op:
         return dataclasses.replace(self, body=bodies[0])
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> list[Batched] | None:
+    def batch(
+        self, node: Node, inputs: Sequence[Batched], batch: BatchContext
+    ) -> list[Batched] | None:
         """One loop for the whole batch, unless its members would take different steps."""
         spec = LoopSpec.of(node)
         limits, consts, init, xs = self.split_inputs(inputs)

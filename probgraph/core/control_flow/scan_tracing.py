@@ -15,9 +15,8 @@ from probgraph.core.graph.leaves import SharedVariable, as_node, placeholder
 from probgraph.core.graph.node import ArrayLike, Node, toposort
 from probgraph.core.graph.traversal import MissingInputError, dependents, known_length, substitute
 from probgraph.core.graph.types import BOOL, ShapeError
-from probgraph.core.numpy.mathematics import clip
 from probgraph.core.primitives.casting import astype
-from probgraph.core.primitives.elementwise import minimum
+from probgraph.core.primitives.elementwise import clip, minimum
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import KeyState
 from probgraph.core.primitives.shapes import as_length

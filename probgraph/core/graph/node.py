@@ -62,7 +62,7 @@ class Batched(NamedTuple):
         return node.reshape([node.shape[0], *[1] * missing, *node.shape[1:]])
 
 
-class Batch(NamedTuple):
+class BatchContext(NamedTuple):
     """What a batching rule needs besides its operands.
 
     Attributes:
@@ -134,7 +134,7 @@ class Op:
         """
         raise NotImplementedError(f"{self.label} has no derivative (built at {node.origin}).")
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Any:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Any:
         """The result for a whole batch, given inputs of which at least one is batched.
 
         Return a node with the batch as its first axis, or a `Batched` if the result may be shared,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from probgraph.core.graph.leaves import Input, constant, placeholder
-from probgraph.core.graph.node import Batch, Batched, Node, Op, intern, toposort
+from probgraph.core.graph.node import BatchContext, Batched, Node, Op, intern, toposort
 from probgraph.core.graph.traversal import free_variables, known_value, substitute
 from probgraph.core.graph.types import INT, ShapeError, Type
 
@@ -27,7 +27,7 @@ class Dim(Op):
     def infer(self, *inputs: Node) -> Type:
         return Type((), INT, weak=True)
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Batched:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Batched:
         return Batched(Dim(self.axis + 1)(inputs[0].node), batched=False)
 
 

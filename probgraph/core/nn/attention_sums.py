@@ -22,7 +22,6 @@ from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import known_length, substitute
 from probgraph.core.nn.layers import apply_dropout
 from probgraph.core.numpy.indexing import with_length
-from probgraph.core.numpy.mathematics import clip
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import contract
@@ -30,6 +29,7 @@ from probgraph.core.primitives.creation import full, ones, zeros, zeros_like
 from probgraph.core.primitives.custom_gradient import custom_gradient
 from probgraph.core.primitives.elementwise import (
     GUARD,
+    clip,
     exp,
     logical_and,
     masked,

@@ -24,7 +24,7 @@ from probgraph.core.primitives.elementwise import (
     where,
 )
 from probgraph.core.primitives.identity import stop_gradient
-from probgraph.core.primitives.random import Keys, Uniform
+from probgraph.core.primitives.random import Keys, UniformNoise
 from probgraph.core.primitives.shapes import expand_dims, reshape
 from probgraph.core.primitives.special import ndtr
 from probgraph.core.runtime.arguments import check_choice
@@ -100,7 +100,7 @@ def apply_dropout(x: Node, rate: float, key: Node | None) -> Node:
     if key is None:
         return x
     return x * where(
-        Uniform()(key, zeros(x.shape, "float32")) < rate, 0, constant(1 / (1 - rate), x.dtype)
+        UniformNoise()(key, zeros(x.shape, "float32")) < rate, 0, constant(1 / (1 - rate), x.dtype)
     )
 
 

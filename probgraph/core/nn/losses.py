@@ -6,7 +6,7 @@ from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import ShapeError
 from probgraph.core.nn.layers import log_softmax
-from probgraph.core.numpy.indexing import checked_labels, take_along_axis
+from probgraph.core.numpy.indexing import require_labels, take_along_axis
 from probgraph.core.numpy.products import einsum
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.elementwise import exp, where
@@ -29,7 +29,7 @@ def categorical_loss(log_p: Node, target: Node) -> Node:
         return -reductions.sum(_times_log(target, log_p), -1)
     if target.ndim != log_p.ndim - 1:
         raise ShapeError(f"The target for {log_p} must be labels or distributions, not {target}.")
-    labels = checked_labels(target, log_p.shape[-1])
+    labels = require_labels(target, log_p.shape[-1])
     return -take_along_axis(log_p, labels[..., None], -1)[..., 0]
 
 
@@ -83,6 +83,6 @@ def hierarchical_softmax(
     if target is None:
         within = log_softmax(einsum("bf,cfo->bco", x, weights) + bias)
         return exp(reshape(of_class[..., None] + within, (batch, classes * members)))
-    group, member = divmod(checked_labels(reshape(target, batch), classes * members), members)
+    group, member = divmod(require_labels(reshape(target, batch), classes * members), members)
     within = log_softmax(einsum("bf,bfo->bo", x, weights[group]) + bias[group])
     return exp(-categorical_loss(of_class, group) - categorical_loss(within, member))

@@ -73,7 +73,7 @@ def select(
     return result
 
 
-def checked_labels(x: ArrayLike, count: ArrayLike, noun: str = "label") -> Node:
+def require_labels(x: ArrayLike, count: ArrayLike, noun: str = "label") -> Node:
     """Integers that must lie from 0 to `count` - 1. Unlike an index, a negative one is an error."""
     labels = as_node(x)
     if labels.dtype.kind not in "iu":
@@ -85,11 +85,11 @@ def checked_labels(x: ArrayLike, count: ArrayLike, noun: str = "label") -> Node:
 
 def one_hot(x: ArrayLike, num_classes: ArrayLike, dtype: DTypeLike = "float64") -> Node:
     """Along a new last axis, 1 at position `x` and 0 elsewhere."""
-    labels = checked_labels(x, num_classes)
+    labels = require_labels(x, num_classes)
     return astype(labels[..., None] == arange(num_classes), dtype)
 
 
 def segment_sum(data: ArrayLike, segment_ids: ArrayLike, num_segments: ArrayLike) -> Node:
     """For each segment, the sum of the rows of `data` that belong to it."""
-    rows, ids = reductions.widened(data, None), checked_labels(segment_ids, num_segments)
+    rows, ids = reductions.as_sum_dtype(data, None), require_labels(segment_ids, num_segments)
     return zeros((num_segments, *rows.shape[ids.ndim :]), rows.dtype).at[ids].add(rows)

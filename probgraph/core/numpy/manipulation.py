@@ -17,7 +17,7 @@ from probgraph.core.graph.types import Axes, ShapeError, as_dtype, normalise_axe
 from probgraph.core.numpy.indexing import along, diagonal, take, with_length
 from probgraph.core.primitives.casting import asarray, promote
 from probgraph.core.primitives.creation import arange, eye, full
-from probgraph.core.primitives.elementwise import floor, maximum, minimum, where
+from probgraph.core.primitives.elementwise import clip, floor, maximum, minimum, where
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.shapes import (
     as_length,
@@ -178,7 +178,7 @@ def _pairs(value: Any, ndim: int) -> list[Any]:
 
 def _folded(positions: Node, length: Any, mode: str) -> Node:
     if mode in ("edge", "wrap"):
-        return minimum(maximum(positions, 0), length - 1) if mode == "edge" else positions % length
+        return clip(positions, 0, length - 1) if mode == "edge" else positions % length
     period = maximum(2 * length - 2, 1) if mode == "reflect" else 2 * length
     return minimum(positions % period, period - (mode == "symmetric") - positions % period)
 

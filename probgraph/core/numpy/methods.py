@@ -133,9 +133,9 @@ bind(
 )
 
 _METHODS: list[Callable[..., Any]] = [
-    astype, cumulative.cumprod, cumulative.cumsum, cumulative.prod, elementwise.conj,
-    indexing.diagonal, indexing.nonzero, indexing.take, manipulation.repeat, manipulation.squeeze,
-    mathematics.clip, mathematics.round, products.dot, products.trace, reductions.all,
+    astype, cumulative.cumprod, cumulative.cumsum, cumulative.prod, elementwise.clip,
+    elementwise.conj, indexing.diagonal, indexing.nonzero, indexing.take, manipulation.repeat,
+    manipulation.squeeze, mathematics.round, products.dot, products.trace, reductions.all,
     reductions.any, reductions.argmax, reductions.argmin, reductions.max, reductions.min,
     reductions.sum, shapes.ravel, shapes.swapaxes, sorting.argsort, statistics.mean, statistics.std,
     statistics.var,

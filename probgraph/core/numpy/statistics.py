@@ -29,7 +29,7 @@ from probgraph.core.primitives.elementwise import (
     where,
 )
 from probgraph.core.primitives.identity import require
-from probgraph.core.primitives.reductions import widened
+from probgraph.core.primitives.reductions import as_sum_dtype
 from probgraph.core.primitives.shapes import (
     as_length,
     broadcast_to,
@@ -49,7 +49,7 @@ def mean(
     a: ArrayLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """The average over the given axes, or over all."""
-    (a,) = promote(widened(a, dtype), inexact=True)
+    (a,) = promote(as_sum_dtype(a, dtype), inexact=True)
     return reductions.sum(a, axis, keepdims=keepdims) / _count(a, axis)
 
 

@@ -11,15 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from probgraph.core.graph.leaves import Constant, as_node
-from probgraph.core.graph.node import (
-    ArrayLike,
-    Batch,
-    Batched,
-    Collective,
-    Node,
-    Op,
-    intern,
-)
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Collective, Node, Op, intern
 from probgraph.core.graph.types import FLOAT, Type, as_dtype, promote_types
 
 
@@ -53,7 +45,7 @@ class Cast(Op):
         (x,) = node.inputs
         return [astype(g if x.dtype.kind == "c" else g.real, x.dtype)]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return self(inputs[0].node)
 
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:

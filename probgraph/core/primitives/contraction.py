@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Collective, Node, Op
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Collective, Node, Op
 from probgraph.core.graph.types import ShapeError, Type, common_length
 from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to
@@ -86,7 +86,7 @@ class Contract(Op):
             contract(a, self.left, g, self.out, self.right) if wanted[1] else None,
         ]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         a, b = inputs
         left, right = ["batch"] * a.batched + [*self.left], ["batch"] * b.batched + [*self.right]
         return contract(a.node, left, b.node, right, ["batch", *self.out])

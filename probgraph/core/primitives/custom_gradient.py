@@ -9,7 +9,7 @@ from typing import Any
 
 from probgraph.core.graph.body import Body, Scope
 from probgraph.core.graph.leaves import as_node, placeholder
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import ShapeError, shapes_agree
 from probgraph.core.primitives.casting import astype
@@ -37,7 +37,7 @@ class CustomGradient(Identity):
         # What the function captures, unlike its arguments, is differentiated as usual.
         return [g, *map(found.get, range(len(node.inputs) - 1))]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         """The rule runs for each member. A shared argument gets the sum, by broadcasting."""
         operands = [x.full(batch.length) for x in inputs]
         inner = [placeholder(x.type) for x in (operands[0], *operands)]

@@ -99,6 +99,22 @@ minimum = Elementwise(
 # Arithmetic
 
 
+def clip(
+    a: ArrayLike,
+    a_min: ArrayLike = None,
+    a_max: ArrayLike = None,
+    *,
+    min: ArrayLike = None,
+    max: ArrayLike = None,
+) -> Node:
+    """`a` limited to [a_min, a_max], which NumPy also calls `min` and `max`. None is no limit."""
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ValueError("Give clip each limit once: a_min or min, and a_max or max.")
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    a = as_node(a) if low is None else maximum(a, low)
+    return a if high is None else minimum(a, high)
+
+
 class _Power(Elementwise):
     """A negative power of a whole number is not whole, and XLA would give arbitrary bits for it."""
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from probgraph.core.graph.leaves import as_node, placeholder
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node, Op
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Node, Op
 from probgraph.core.graph.sizes import with_example_shapes
 from probgraph.core.graph.types import ShapeError, Type, as_dtype, common_length
 from probgraph.core.primitives.casting import jax_dtype
@@ -46,7 +46,7 @@ class JaxOp(Op):
         found = iter(results(op(*node.inputs, *(x for x in cotangents if x is not None))))
         return [next(found) if needed else None for needed in wanted]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return Vmapped(self, tuple(x.batched for x in inputs))(*(x.node for x in inputs))
 
 
@@ -117,7 +117,7 @@ class Vmapped(JaxOp):
         return jax.vmap(self.op.apply, tuple(0 if b else None for b in self.batched))(*args)
 
 
-def needed(equations: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+def live_equations(equations: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
     """The equations of a jaxpr on which the outputs depend."""
     live, kept = {id(var) for var in outputs}, []
     for equation in reversed(equations):

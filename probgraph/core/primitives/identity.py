@@ -14,7 +14,7 @@ from probgraph.core.graph.body import enclosing_steps
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import (
     ArrayLike,
-    Batch,
+    BatchContext,
     Batched,
     Collective,
     Failure,
@@ -50,15 +50,15 @@ class Identity(Op):
         return axis if position == 0 else Collective.ALL_REDUCE
 
 
-class Mark(Identity):
+class Annotation(Identity):
     """The base of ops that only say something about a value. Compiling drops them."""
 
 
 @dataclass(frozen=True)
-class Named(Mark):
+class Named(Annotation):
     name: str
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return self(inputs[0].node)
 
 
@@ -67,7 +67,7 @@ class StopGradient(Identity):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return []
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return self(inputs[0].node)
 
 
@@ -106,7 +106,7 @@ class Require(Identity):
     def evaluate(self, node: Node, *args: Any) -> Any:
         return np.where(args[1], args[0], np.nan) if node.type.is_inexact else args[0]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return self(inputs[0].full(batch.length), *(x.aligned(node.ndim) for x in inputs[1:]))
 
 
@@ -187,7 +187,7 @@ class Shard(Identity):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [self(g)]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return Shard(self.axis + 1)(inputs[0].node)
 
 

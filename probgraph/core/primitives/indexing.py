@@ -15,7 +15,7 @@ from jax import lax
 from probgraph.core.graph.leaves import as_node, constant
 from probgraph.core.graph.node import (
     ArrayLike,
-    Batch,
+    BatchContext,
     Batched,
     Collective,
     Failure,
@@ -113,7 +113,7 @@ class InRange(PortableOp):
         positions, length = args
         return xp.where((positions < 0) & (positions >= -length), positions + length, positions)
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return self(inputs[0].full(batch.length), *(x.aligned(node.ndim) for x in inputs[1:]))
 
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
@@ -171,7 +171,7 @@ class Index(Op):
     def size_operands(self, node: Node) -> Sequence[Node]:
         return _bounds(fill(self.pattern, node.inputs[1:]))
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         x, *operands = inputs
         rows = batch.length if x.batched else None
         key, found, wanted = _batch_key(self.pattern, node.inputs[1:], operands, rows)
@@ -228,7 +228,7 @@ class Update(Op):
     def size_operands(self, node: Node) -> Sequence[Node]:
         return _bounds(fill(self.pattern, node.inputs[2:]))
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         x, value, *operands = inputs
         key, found, wanted = _batch_key(self.pattern, node.inputs[2:], operands, batch.length)
         target, rows = (

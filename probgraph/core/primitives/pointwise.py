@@ -15,7 +15,7 @@ import numpy as np
 from probgraph.core.graph.leaves import as_node
 from probgraph.core.graph.node import (
     ArrayLike,
-    Batch,
+    BatchContext,
     Batched,
     Collective,
     Node,
@@ -134,7 +134,7 @@ class Elementwise(Op):
             for partial, needed in zip(self.partials, wanted)
         ]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return self(*(x.aligned(node.ndim) for x in inputs))
 
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:

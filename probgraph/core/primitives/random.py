@@ -44,7 +44,7 @@ class KeyState(Shared):
         return super()._moved(value, mesh)
 
 
-def advanced(state: Node) -> Node:
+def advance_key(state: Node) -> Node:
     """A key state after one more call."""
     return state + np.array([0, 0, 1], _WORD)
 
@@ -100,7 +100,7 @@ class Noise(JaxOp):
 
 
 @dataclass(frozen=True)
-class Uniform(Noise):
+class UniformNoise(Noise):
     """Strictly between 0 and 1, so that any quantile function is finite there."""
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
@@ -108,13 +108,13 @@ class Uniform(Noise):
 
 
 @dataclass(frozen=True)
-class Normal(Noise):
+class NormalNoise(Noise):
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
         return _flat(jax.random.normal, key, x.shape, x.dtype)
 
 
 @dataclass(frozen=True)
-class LogGamma(Noise):
+class LogGammaNoise(Noise):
     """The log of a Gamma(x, 1) draw, which does not underflow."""
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
@@ -122,7 +122,7 @@ class LogGamma(Noise):
 
 
 @dataclass(frozen=True)
-class VonMises(Noise):
+class VonMisesNoise(Noise):
     """An angle about zero with the concentration x (Best and Fisher 1979).
 
     It is written in half angles, in which nothing cancels at either extreme of x.
@@ -146,7 +146,7 @@ class VonMises(Noise):
 
 
 @dataclass(frozen=True)
-class Between(Noise):
+class IntegerNoise(Noise):
     """A whole number from x to the one that follows, both included, with no bias at any range."""
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
@@ -162,7 +162,7 @@ class Between(Noise):
 
 
 @dataclass(frozen=True)
-class Binomial(Noise):
+class BinomialNoise(Noise):
     """Successes in x trials, each with the chance that follows. An invalid one gives -1.
 
     Beta draws halve the trials until few successes are left to expect (Devroye 1986, X.4.3),
@@ -179,7 +179,7 @@ class Binomial(Noise):
 
 
 @dataclass(frozen=True)
-class Poisson(Binomial):
+class PoissonNoise(BinomialNoise):
     """A count with the mean x. JAX's own sampler works in float32, which spoils large means."""
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
@@ -236,7 +236,7 @@ def _log_gamma(key: jax.Array, a: jax.Array) -> jax.Array:
     return jnp.log(d) + 3 * _by_rejection(first, a, propose) + boost
 
 
-_FEW = 24  # expected successes, or failures, below which inversion is the quicker
+_MAX_INVERSION_MEAN = 24  # expected successes, or failures, below which inversion is the quicker
 
 
 def _binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
@@ -251,7 +251,7 @@ def _binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
 
     def is_large(state: Sequence[Any]) -> Any:
         _, n, p, *_ = state
-        return n * p > _FEW
+        return n * p > _MAX_INVERSION_MEAN
 
     def split(state: Sequence[Any]) -> Any:
         """Draw the uniform whose rank is the expected count, and go on to one side of it."""

@@ -13,7 +13,15 @@ from jax import lax
 from numpy.typing import DTypeLike
 
 from probgraph.core.graph.leaves import as_node
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Collective, Node, Op, PortableOp
+from probgraph.core.graph.node import (
+    ArrayLike,
+    BatchContext,
+    Batched,
+    Collective,
+    Node,
+    Op,
+    PortableOp,
+)
 from probgraph.core.graph.types import BOOL, INT, Axes, ShapeError, Type, normalise_axes
 from probgraph.core.primitives.casting import astype, promote
 from probgraph.core.primitives.elementwise import exp, masked, where
@@ -51,7 +59,7 @@ class Reduction(Op):
         """The cotangent of `x`, given `g` and the result `y` with the reduced axes kept."""
         raise NotImplementedError
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return type(self)(tuple(axis + 1 for axis in self.axes))(inputs[0].node)
 
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
@@ -124,7 +132,7 @@ class Logsumexp(Reduction, PortableOp):
         return g * where(x == -np.inf, 0, exp(x - y))  # not NaN when every entry is -inf
 
 
-def widened(a: ArrayLike, dtype: DTypeLike | None) -> Node:
+def as_sum_dtype(a: ArrayLike, dtype: DTypeLike | None) -> Node:
     """`a` in the dtype that it is summed in: booleans and small integers could overflow."""
     a = as_node(a)
     if dtype is not None:
@@ -136,7 +144,7 @@ def sum(
     a: ArrayLike, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """The sum over the given axes, or over all."""
-    return Sum.over(widened(a, dtype), axis, keepdims)
+    return Sum.over(as_sum_dtype(a, dtype), axis, keepdims)
 
 
 def max(a: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Node:

@@ -16,7 +16,7 @@ from jax import lax
 from probgraph.core.graph.leaves import as_node, constant
 from probgraph.core.graph.node import (
     ArrayLike,
-    Batch,
+    BatchContext,
     Batched,
     Collective,
     Node,
@@ -92,7 +92,7 @@ class Reshape(ToShape):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [reshape(g, node.inputs[0].shape)]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return _reshape_rows(inputs[0].node, node, inputs[1:], batch)
 
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
@@ -121,7 +121,7 @@ class BroadcastTo(ToShape):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [sum_to(g, node.inputs[0].shape)]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         x, *lengths = inputs
         return broadcast_to(x.aligned(node.ndim), (batch.length, *(n.node for n in lengths)))
 
@@ -150,7 +150,7 @@ class SumTo(ToShape, PortableOp):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [broadcast_to(g, node.inputs[0].shape)]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         x, row = inputs[0].node, [n.node for n in inputs[1:]]
         summed = sum_to(x, (batch.length, *[1] * (x.ndim - 1 - len(row)), *row))
         return _reshape_rows(summed, node, inputs[1:], batch)
@@ -179,7 +179,7 @@ class Transpose(Op):
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [transpose(g, np.argsort(self.axes).tolist())]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return Transpose((0, *(axis + 1 for axis in self.axes)))(inputs[0].node)
 
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
@@ -215,14 +215,14 @@ class Concatenate(Op):
             for (start, stop), needed in zip(itertools.pairwise(edges), wanted)
         ]
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return Concatenate(self.axis + 1)(*(x.full(batch.length) for x in inputs))
 
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
         return Collective.ALL_GATHER if axis == self.axis else axis
 
 
-def _reshape_rows(x: Node, like: Node, lengths: Sequence[Batched], batch: Batch) -> Node:
+def _reshape_rows(x: Node, like: Node, lengths: Sequence[Batched], batch: BatchContext) -> Node:
     # A known length stands in for -1, which an empty batch would leave open.
     row = [n.node if known is None else known for n, known in zip(lengths, like.type.shape)]
     return reshape(x, (batch.length, *row))

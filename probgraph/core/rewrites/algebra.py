@@ -28,7 +28,7 @@ from probgraph.core.primitives.elementwise import (
     square,
     subtract,
 )
-from probgraph.core.primitives.identity import Bundle, Mark, RequireForGradient, StopGradient
+from probgraph.core.primitives.identity import Annotation, Bundle, RequireForGradient, StopGradient
 from probgraph.core.primitives.indexing import Index, Span, Update, fill, known_range
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.reductions import Sum
@@ -65,7 +65,7 @@ def fold_constants(node: Node) -> Node | None:
     return Constant(value, node.type.weak)()
 
 
-@rule(Mark)
+@rule(Annotation)
 def drop_labels(node: Node) -> Node:
     """x.named("y") -> x."""
     return node.inputs[0]

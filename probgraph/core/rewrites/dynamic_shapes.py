@@ -22,13 +22,13 @@ from probgraph.core.control_flow.loop import Loop, LoopSpec, Results
 from probgraph.core.graph.node import Node, Op, toposort
 from probgraph.core.graph.sizes import Dim, Padded
 from probgraph.core.graph.traversal import known_length
-from probgraph.core.numpy.mathematics import clip
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.creation import Iota, arange
 from probgraph.core.primitives.elementwise import (
     add,
+    clip,
     maximum,
     minimum,
     multiply,

@@ -35,7 +35,7 @@ from probgraph.core.primitives.elementwise import (
     tanh,
     where,
 )
-from probgraph.core.primitives.identity import Mark, Require
+from probgraph.core.primitives.identity import Annotation, Require
 from probgraph.core.primitives.indexing import Index, Update
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.core.primitives.special import (
@@ -88,7 +88,7 @@ def log_of_weight(x: Node) -> Node | None:
 def copied_operands(node: Node) -> range:
     """The positions of the operands whose entries the node only selects or rearranges."""
     op = node.op
-    if isinstance(op, Mark | Require | Index | BroadcastTo | Reshape | Transpose):
+    if isinstance(op, Annotation | Require | Index | BroadcastTo | Reshape | Transpose):
         return range(1)
     if isinstance(op, Cast):
         return range(node.dtype.kind == node.inputs[0].dtype.kind)
@@ -101,7 +101,7 @@ def copied_operands(node: Node) -> range:
 
 def with_copied(node: Node, operands: Sequence[Node]) -> Node:
     """The same selection or rearrangement of other operands."""
-    if isinstance(node.op, Mark):
+    if isinstance(node.op, Annotation):
         return operands[0]
     places = copied_operands(node)
     return node.op(*node.inputs[: places.start], *operands, *node.inputs[places.stop :])

@@ -29,7 +29,7 @@ from probgraph.core.primitives.creation import Iota, arange, eye
 from probgraph.core.primitives.elementwise import equal
 from probgraph.core.primitives.identity import Named, Output, results, stop_gradient
 from probgraph.core.primitives.indexing import Index, InRange, Span
-from probgraph.core.primitives.linalg.decompositions import Eigh, Svd, least_gap
+from probgraph.core.primitives.linalg.decompositions import Eigh, Svd, min_gap
 from probgraph.core.primitives.linalg.matrices import Solve
 from probgraph.core.primitives.linalg.matrix_functions import MatrixFunction
 from probgraph.core.primitives.pointwise import Elementwise
@@ -330,7 +330,7 @@ def _band(values: Node, w: Node, picked: Node) -> tuple[Node, Node, Node]:
     def ends(x: Node) -> list[Node]:
         return [end(x[..., picked], -1, keepdims=True) for end in (reductions.min, reductions.max)]
 
-    (low, high), margin = ends(values), least_gap(values)
+    (low, high), margin = ends(values), min_gap(values)
     counts = reductions.sum(arange(w.shape[-1])[:, None] == picked, -1)
     is_near = (values >= low - margin) & (values <= high + margin)
     low, high = ends(stop_gradient(w))

@@ -17,11 +17,10 @@ from probgraph.core.control_flow.tracing import trace
 from probgraph.core.graph.leaves import constant
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import INT
-from probgraph.core.numpy.mathematics import clip
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype, threshold
 from probgraph.core.primitives.creation import zeros
-from probgraph.core.primitives.elementwise import abs, isnan, maximum, minimum, sign, where
+from probgraph.core.primitives.elementwise import abs, clip, isnan, maximum, minimum, sign, where
 from probgraph.core.primitives.identity import stop_gradient
 from probgraph.core.primitives.shapes import as_length
 from probgraph.core.solvers.common import Check, Outcome, largest

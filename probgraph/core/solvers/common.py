@@ -37,7 +37,7 @@ from probgraph.core.primitives.elementwise import (
     subtract,
     where,
 )
-from probgraph.core.primitives.identity import Identity, Mark, require, stop_gradient
+from probgraph.core.primitives.identity import Annotation, Identity, require, stop_gradient
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.shapes import broadcast_to
 
@@ -46,7 +46,7 @@ State = Any
 
 
 @dataclass(frozen=True)
-class Approximate(Mark):
+class Approximate(Annotation):
     """The solution of a differential equation, whose last digits depend on the release."""
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from probgraph.core.autodiff.grad import pull
+from probgraph.core.autodiff.grad import pull_cotangents
 from probgraph.core.control_flow.tracing import while_loop
 from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import constant, placeholder
@@ -22,13 +22,7 @@ from probgraph.core.primitives.elementwise import abs, conj, isfinite, maximum, 
 from probgraph.core.primitives.identity import results, stop_gradient
 from probgraph.core.runtime.arguments import require_count
 from probgraph.core.solvers import common
-from probgraph.core.solvers.common import (
-    Check,
-    Outcome,
-    State,
-    all_true,
-    magnitudes,
-)
+from probgraph.core.solvers.common import Check, Outcome, State, all_true, magnitudes
 
 Update = Callable[[list[Node]], list[Node]]
 
@@ -173,7 +167,7 @@ class Implicit(Op):
         def pull_back(u: list[Node], positions: Sequence[int]) -> list[Node]:
             inner = [placeholder(each.type) for each in (*point, *u)]
             seeds = list(zip(self.update(*inner[: len(point)]), inner[len(point) :]))
-            found = pull(seeds, [inner[i] for i in positions])
+            found = pull_cotangents(seeds, [inner[i] for i in positions])
             parts = [zeros_like(inner[i]) if y is None else y for i, y in zip(positions, found)]
             return substitute(parts, dict(zip(inner, [*point, *u])))
 

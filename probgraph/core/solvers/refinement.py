@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from probgraph.core.autodiff.grad import pull
+from probgraph.core.autodiff.grad import pull_cotangents
 from probgraph.core.control_flow.loop import Steps
 from probgraph.core.control_flow.tracing import run_loop
 from probgraph.core.graph.body import Body
@@ -140,7 +140,7 @@ class Divided(Op):
         live = {i for i, own in enumerate(g) if own is not None}
         while True:
             seeds = {i: placeholder(outputs[i].type) for i in sorted(live)}
-            found = pull(
+            found = pull_cotangents(
                 [(outputs[i], x) for i, x in seeds.items()], [operands[i] for i in positions]
             )
             pulled = {i: x for i, x in zip(positions, found) if x is not None}

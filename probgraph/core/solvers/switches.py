@@ -31,11 +31,11 @@ from probgraph.core.graph.traversal import (
     substitute,
 )
 from probgraph.core.numpy.indexing import take_along_axis
-from probgraph.core.numpy.mathematics import clip
 from probgraph.core.primitives import elementwise as ew
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import Cast, astype
-from probgraph.core.primitives.foreign import Wrapped, needed
+from probgraph.core.primitives.elementwise import clip
+from probgraph.core.primitives.foreign import Wrapped, live_equations
 from probgraph.core.primitives.identity import Bundle, Require
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.shapes import expand_dims, stack
@@ -325,7 +325,7 @@ def _jumps_in_jaxpr(jaxpr: Any, arguments: Sequence[int]) -> Iterator[int]:
 
     # The operands that a branch or a loop does not take come first.
     depends = dict(zip(reversed(jaxpr.invars), reversed(arguments)))
-    for equation in needed(jaxpr.eqns, jaxpr.outvars):
+    for equation in live_equations(jaxpr.eqns, jaxpr.outvars):
         own = [NOTHING if isinstance(x, Literal) else depends.get(x, 0) for x in equation.invars]
         name, level = equation.primitive.name, max(own, default=NOTHING)
         depends |= dict.fromkeys(equation.outvars, level)

@@ -21,12 +21,12 @@ from probgraph.core.primitives.pointwise import Elementwise, transcendental
 from probgraph.core.primitives.special import horner
 from probgraph.core.runtime.xla import double_precision
 
-MOST_TERMS = 2_000_000  # near the middle of a distribution they take about sqrt(shape) terms
+MAX_TERMS = 2_000_000  # near the middle of a distribution they take about sqrt(shape) terms
 
 _making = threading.Lock()  # an op's name can be taken only once
 
 
-def iterative(kernel: Callable[..., Any], arity: int, *taken: int) -> Elementwise:
+def iterative_op(kernel: Callable[..., Any], arity: int, *taken: int) -> Elementwise:
     """The op for a JAX function, differentiated in the arguments at the positions `taken`."""
     with _making:
         return _iterative(kernel, arity, *taken)
@@ -44,13 +44,13 @@ def _iterative(kernel: Callable[..., Any], arity: int, *taken: int) -> Elementwi
             return np.asarray(compiled(*np.broadcast_arrays(*args)))
 
     def partial(position: int, g: Node, y: Node, *operands: Node) -> Node:
-        return g * iterative(kernel, arity, *sorted((*taken, position)))(*operands)
+        return g * iterative_op(kernel, arity, *sorted((*taken, position)))(*operands)
 
     label = kernel.__name__.strip("_") + "".join(f"_d{position}" for position in taken)
     op = transcendental(
         label, on_host, compiled, *(functools.partial(partial, i) for i in range(arity))
     )
-    op.recipe = iterative, (kernel, arity, *taken)
+    op.recipe = iterative_op, (kernel, arity, *taken)
     return op
 
 
@@ -98,29 +98,29 @@ def continued_fraction(first: Any, terms: Callable[[Any, float], tuple[Any, Any]
 
 
 def _iterate(step: Callable[[Any], Any], state: Any) -> Any:
-    return lax.while_loop(lambda state: state[-1].any() & (state[0] < MOST_TERMS), step, state)
+    return lax.while_loop(lambda state: state[-1].any() & (state[0] < MAX_TERMS), step, state)
 
 
-DROP = 45.0
+LOG_DROP = 45.0
 
 _points, _weights = np.polynomial.legendre.leggauss(36)
 POINTS, WEIGHTS = (_points + 1) / 2, _weights / 2  # on the unit interval
 
 
-def reach(slope: Any, curvature: Any = 1.0) -> Any:
+def integration_width(slope: Any, curvature: Any = 1.0) -> Any:
     """The t > 0 at which slope t + curvature t² / 2 is `DROP`, for arrays or nodes."""
     size = abs(slope) + curvature**0.5  # scaled, so that no square overflows
-    root = ((slope / size) ** 2 + 2 * DROP * (curvature / size / size)) ** 0.5
-    return 2 * DROP / (slope + size * root)
+    root = ((slope / size) ** 2 + 2 * LOG_DROP * (curvature / size / size)) ** 0.5
+    return 2 * LOG_DROP / (slope + size * root)
 
 
-_LARGE = 1000.0
-TINY = 0.05  # below this shape, the lower tail is too close to 1 to give its complement
+_LARGE_SHAPE = 1000.0
+TINY_SHAPE = 0.05  # below this shape, the lower tail is too close to 1 to give its complement
 
 
 def gamma_expansion(a: Any, x: Any) -> Any:
     """P(a, x) below x = a + 1, and Q(a, x) above, over x^a exp(-x) / Γ(a) (DLMF 8.7.1, 8.9.2)."""
-    below, large = x < a + 1, a > _LARGE
+    below, large = x < a + 1, a > _LARGE_SHAPE
     side = jnp.where(below, -1, 1)[..., None]
     slope = jnp.where(below, a - x, x - a)
     integral = _integral(large, slope, x, lambda t: x[..., None] * _exp_remainder(side * t))
@@ -139,7 +139,7 @@ def gamma_expansion(a: Any, x: Any) -> Any:
 
 def beta_expansion(a: Any, b: Any, x: Any, y: Any) -> Any:
     """I_x(a, b) over x^a y^b / B(a, b), with y = 1 - x (Didonato and Morris 1992)."""
-    large = jnp.minimum(a, b) > _LARGE
+    large = jnp.minimum(a, b) > _LARGE_SHAPE
 
     def bend(t: Any) -> Any:
         total, p, q = (a + b)[..., None], x[..., None], y[..., None]
@@ -199,7 +199,7 @@ def _integral(wanted: Any, slope: Any, curvature: Any, bend: Callable[[Any], Any
     """∫ exp(-slope t - bend(t)) dt over t > 0, where bend(t) starts as curvature t² / 2."""
 
     def compute() -> Any:
-        width = lax.stop_gradient(reach(slope, curvature))
+        width = lax.stop_gradient(integration_width(slope, curvature))
         t = width[..., None] * POINTS.astype(slope.dtype)
         heights = jnp.exp(-slope[..., None] * t - bend(t))
         return width * (heights * WEIGHTS.astype(slope.dtype)).sum(-1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from probgraph.core.autodiff.grad import pull
+from probgraph.core.autodiff.grad import pull_cotangents
 from probgraph.core.control_flow.tracing import while_loop
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import ArrayLike, Node
@@ -32,10 +32,10 @@ from probgraph.core.primitives.identity import stop_gradient
 from probgraph.core.primitives.shapes import broadcast_arrays
 from probgraph.core.primitives.special import log1mexp, log_expit
 from probgraph.core.special.expansions import (
-    TINY,
+    TINY_SHAPE,
     beta_expansion,
     gamma_expansion,
-    iterative,
+    iterative_op,
     tiny_beta,
     tiny_gamma,
 )
@@ -46,10 +46,10 @@ Pair = tuple[Node, Node]
 
 def _unless_tiny(a: Node, applies: Node, exact: Callable[[], Node], usual: Node) -> Node:
     """The lower tail in the form for tiny shapes, where that is needed."""
-    known = known_value(a < TINY)
+    known = known_value(a < TINY_SHAPE)
     if known is not None and not known.any():
         return usual
-    return where((a < TINY) & applies, exact(), usual)
+    return where((a < TINY_SHAPE) & applies, exact(), usual)
 
 
 def _both_tails(log_tail: Node, is_lower: Node) -> Pair:
@@ -66,8 +66,8 @@ def log_gamma_tails(a: Node, x: Node, log_x: Node | None = None) -> Pair:
     """log P(a, x) and log Q(a, x). Give `log_x` where x may have underflowed."""
     a, x = promote(a, x, inexact=True)
     log_x = log(x) if log_x is None else log_x
-    tail = _gamma_slope(a, x, log_x) + log(iterative(gamma_expansion, 2)(a, x))
-    tail = _unless_tiny(a, x < a + 1, lambda: a * log_x + iterative(tiny_gamma, 2)(a, x), tail)
+    tail = _gamma_slope(a, x, log_x) + log(iterative_op(gamma_expansion, 2)(a, x))
+    tail = _unless_tiny(a, x < a + 1, lambda: a * log_x + iterative_op(tiny_gamma, 2)(a, x), tail)
     tail = where(abs(log_x) == math.inf, -math.inf, tail)
     return _both_tails(where(a > 0, tail, math.nan), x < a + 1)
 
@@ -83,12 +83,12 @@ def log_beta_tails(a: Node, b: Node, p: Node, q: Node, logs: Pair | None = None)
     log_p, log_q = logs or (where(q < 0.5, log1p(-q), log(p)), where(p < 0.5, log1p(-p), log(q)))
     is_lower = p * (b + 1) < q * (a + 1)
     oriented = [where(is_lower, x, y) for x, y in ((a, b), (b, a), (p, q), (q, p))]
-    tail = _beta_slope(a, b, p, q, log_p, log_q) + log(iterative(beta_expansion, 4)(*oriented))
+    tail = _beta_slope(a, b, p, q, log_p, log_q) + log(iterative_op(beta_expansion, 4)(*oriented))
     own, log_x = oriented[0], where(is_lower, log_p, log_q)
     tail = _unless_tiny(
         minimum(a, b),
-        own < TINY,
-        lambda: own * log_x + iterative(tiny_beta, 3)(*oriented[:3]),
+        own < TINY_SHAPE,
+        lambda: own * log_x + iterative_op(tiny_beta, 3)(*oriented[:3]),
         tail,
     )
     tail = where((log_p == -math.inf) | (log_q == -math.inf), -math.inf, tail)
@@ -134,11 +134,11 @@ def _slopes(g: Node, miss: Callable[..., Pair], root: Node, *operands: Node) -> 
     """The cotangents of the operands, for a root of `miss`, which also gives its slope there."""
     free = [placeholder(x.type) for x in operands]
     error, slope = miss(root, *free)
-    found = pull([(error, -g / slope)], free)
+    found = pull_cotangents([(error, -g / slope)], free)
     return [x if x is None else substitute([x], dict(zip(free, operands)))[0] for x in found]
 
 
-def implicit(root: Node, miss: Callable[..., Pair], operands: Sequence[Node]) -> Node:
+def implicit_root(root: Node, miss: Callable[..., Pair], operands: Sequence[Node]) -> Node:
     """`root`, with the derivatives that keep `miss(root, *operands)[0]` as it is.
 
     The second result of `miss` is the slope of the first in the root.
@@ -148,7 +148,7 @@ def implicit(root: Node, miss: Callable[..., Pair], operands: Sequence[Node]) ->
     return with_gradient(stop_gradient(root), operands, lambda g, *rest: _slopes(g, miss, *rest))
 
 
-def log_gamma_miss(u: Node, a: Node) -> Pair:
+def log_gamma_residual(u: Node, a: Node) -> Pair:
     """The log of the smaller tail of a gamma variable at exp(u), and its slope in u."""
     below, above, log_slope = _gamma_in_logs(u, a)
     tail = where(below < above, below, above)
@@ -188,7 +188,7 @@ def _invert(tails: Tails, start: Node, lower: Node, upper: Node, *shapes: Node) 
         lambda state: reductions.any(state[1]) & (state[2] < 500), newton, first
     )
 
-    root = implicit(where(unsettled | isnan(target), math.nan, root), miss, [target, *shapes])
+    root = implicit_root(where(unsettled | isnan(target), math.nan, root), miss, [target, *shapes])
     return where(target == -math.inf, where(is_lower, -math.inf, math.inf), root)
 
 

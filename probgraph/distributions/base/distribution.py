@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Node
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Node
 from probgraph.core.graph.traversal import known_length
 from probgraph.core.graph.types import ShapeError
 from probgraph.core.primitives.casting import promote, threshold
 from probgraph.core.primitives.elementwise import GUARD
-from probgraph.core.primitives.identity import Mark, require
+from probgraph.core.primitives.identity import Annotation, require
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.shapes import ShapeLike, as_lengths
 from probgraph.distributions import constraints
@@ -460,7 +460,7 @@ class _Slot:
 
 
 @dataclass(frozen=True, eq=False)
-class Draw(Mark):
+class Draw(Annotation):
     """(value, *the nodes of its distribution) -> value.
 
     Attributes:
@@ -478,7 +478,7 @@ class Draw(Mark):
         """The distribution that `node` is drawn from, on the node's present inputs."""
         return tree_map(self.blank, _Slot, lambda slot: node.inputs[slot.position])
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Batched:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Batched:
         """The members of a batch may share their noise, so together they are no longer a draw."""
         return inputs[0]
 

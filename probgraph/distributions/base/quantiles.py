@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.casting import threshold
-from probgraph.core.special.incomplete import implicit
+from probgraph.core.special.incomplete import implicit_root
 from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.distributions.constraints import ends
 
@@ -54,7 +54,7 @@ def _tied(root: Node, distribution: Distribution, is_lower: Node, target: Node) 
     def miss(x: Node, target: Node, *others: Node) -> Pair:
         return _miss(replace_nodes(distribution, dict(zip(nodes, others))), is_lower, target, x)
 
-    return implicit(root, miss, [target, *nodes])
+    return implicit_root(root, miss, [target, *nodes])
 
 
 def _miss(distribution: Distribution, is_lower: Node, target: Node, x: Node) -> Pair:

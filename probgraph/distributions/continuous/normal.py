@@ -20,7 +20,7 @@ from probgraph.core.primitives.special import (
     ndtri,
     ndtri_exp,
 )
-from probgraph.core.special.expansions import reach
+from probgraph.core.special.expansions import integration_width
 from probgraph.core.special.stirling import LOG_SQRT_2PI
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape, as_float
 from probgraph.distributions.base.parameters import Parameter, Requirement, in_order
@@ -185,7 +185,7 @@ def _log_thin_tail(z: Node, alpha: Node) -> Node:
         u = start[..., None]
         return pg.exp(-t * (u + t / 2)) * erfcx(lean[..., None] * (u + t))
 
-    area = integral(height, reach(pg.stop_gradient(start)))
+    area = integral(height, integration_width(pg.stop_gradient(start)))
     return pg.log(area) - pg.log(stretch) - 0.5 * pg.square(start) - LOG_SQRT_2PI
 
 
@@ -277,7 +277,7 @@ class TruncatedNormal(Distribution):
         """The mean of f((x - mode) / scale), by quadrature: the closed forms cancel far out."""
         (low, high), mode = self._limits, self._mode(*self.support.bounds)
         slope = (mode - self.loc) / self.scale
-        furthest = reach(pg.abs(pg.stop_gradient(slope)))
+        furthest = integration_width(pg.abs(pg.stop_gradient(slope)))
         start = pg.maximum((low - mode) / self.scale, -furthest)
         width = pg.minimum((high - mode) / self.scale, furthest) - start
 

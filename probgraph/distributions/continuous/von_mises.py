@@ -11,7 +11,7 @@ from probgraph.core.graph.node import Node
 from probgraph.core.primitives import random
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import horner
-from probgraph.core.special.expansions import DROP
+from probgraph.core.special.expansions import LOG_DROP
 from probgraph.core.special.stirling import LOG_SQRT_2PI
 from probgraph.distributions.base import quantiles
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape
@@ -74,7 +74,7 @@ class VonMises(Distribution):
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         k = pg.full(shape, pg.stop_gradient(self.concentration), self._dtype)
-        offset = random.VonMises()(rng.next_key(), k)
+        offset = random.VonMisesNoise()(rng.next_key(), k)
         return wrap_angle(
             self.loc + quantiles.reparameterised(offset, VonMises(0, self.concentration))
         )
@@ -106,6 +106,6 @@ def wrap_angle(angle: Node) -> Node:
 def _reach(angle: Node, k: Node) -> Node:
     """How far beyond `angle` from the mode the log density falls by `DROP`, if it ever does."""
     angle = pg.clip(angle, 0, math.pi)
-    goal, slope = pg.square(pg.sin(angle / 2)) + DROP / (2 * k), k * pg.sin(angle)
+    goal, slope = pg.square(pg.sin(angle / 2)) + LOG_DROP / (2 * k), k * pg.sin(angle)
     exact = pg.where(goal < 1, 2 * pg.arcsin(pg.sqrt(goal)) - angle, math.inf)
-    return pg.where(slope * pg.sin(angle) > 1e4, DROP / slope, exact)  # there, `exact` cancels
+    return pg.where(slope * pg.sin(angle) > 1e4, LOG_DROP / slope, exact)  # there, `exact` cancels

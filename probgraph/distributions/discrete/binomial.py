@@ -11,7 +11,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import Keys
-from probgraph.core.special.expansions import MOST_TERMS, iterative, series
+from probgraph.core.special.expansions import MAX_TERMS, iterative_op, series
 from probgraph.core.special.incomplete import log_beta_tails
 from probgraph.core.special.stirling import log_beta_density, log_choose, log_rising_ratio
 from probgraph.distributions import constraints
@@ -154,7 +154,7 @@ class BetaBinomial(Distribution):
 
     def _log_tails(self, x: Node) -> Pair:
         a, b, n = self.concentration1, self.concentration0, self.total_count
-        total = iterative(_beta_binomial_sum, 4)
+        total = iterative_op(_beta_binomial_sum, 4)
         return _summed(self, x, n, total(x, n, a, b), total(n - x - 1, n, b, a))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
@@ -196,7 +196,7 @@ class HyperGeometric(Distribution):
         return good._log_prob(x) + bad._log_prob(self.n - x) - both._log_prob(self.n)
 
     def _log_tails(self, x: Node) -> Pair:
-        good, bad, n, total = self.k, self.N - self.k, self.n, iterative(_hypergeometric_sum, 4)
+        good, bad, n, total = self.k, self.N - self.k, self.n, iterative_op(_hypergeometric_sum, 4)
         return _summed(self, x, n, total(x, n, good, bad), total(n - x - 1, n, bad, good))
 
     def _mean(self) -> Node:
@@ -214,11 +214,11 @@ def _summed(family: Distribution, x: Node, n: Node, below: Node, above: Node) ->
     )
     unfinished = (
         pg.isnan(tails[0])
-        & (n > MOST_TERMS)
+        & (n > MAX_TERMS)
         & family.support.contains(x)
         & family.support.contains(x + 1)
     )
-    message = f"a tail of {type(family).__name__} would need more than {MOST_TERMS} terms"
+    message = f"a tail of {type(family).__name__} would need more than {MAX_TERMS} terms"
     return require(tails[0], ~pg.any(unfinished), message), require(
         tails[1], ~pg.any(unfinished), message
     )

@@ -108,9 +108,9 @@ def as_float_draw(x: Node, given: Collection[Node]) -> Node:
             new[node] = rebuild(node, inputs)
             continue
         count, fits, size = inputs
-        if isinstance(count.op, random.Poisson):
+        if isinstance(count.op, random.PoissonNoise):
             key, rate = count.inputs
-            size = rate * (1 + random.Normal()(key, rate) / pg.sqrt(rate))
+            size = rate * (1 + random.NormalNoise()(key, rate) / pg.sqrt(rate))
         new[node] = pg.where(fits, pg.astype(count, FLOAT), size)
     return new.get(x, x)
 

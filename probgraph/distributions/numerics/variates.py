@@ -10,7 +10,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.primitives import random
 from probgraph.core.primitives.random import Keys
-from probgraph.core.special.incomplete import implicit, log_gamma_miss
+from probgraph.core.special.incomplete import implicit_root, log_gamma_residual
 from probgraph.distributions.numerics.precision import as_count, checked_count
 
 Shape = tuple[Any, ...]
@@ -18,11 +18,11 @@ Shape = tuple[Any, ...]
 
 def uniform(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
     """Strictly between 0 and 1, and such that 1 - u is exact."""
-    return random.Uniform()(rng.next_key(), pg.zeros(shape, dtype))
+    return random.UniformNoise()(rng.next_key(), pg.zeros(shape, dtype))
 
 
 def normal(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
-    return random.Normal()(rng.next_key(), pg.zeros(shape, dtype))
+    return random.NormalNoise()(rng.next_key(), pg.zeros(shape, dtype))
 
 
 def gumbel(rng: Keys, shape: Shape, dtype: DTypeLike = "float64") -> Node:
@@ -35,8 +35,8 @@ def log_gamma(
 ) -> Node:
     """The log of a Gamma(concentration, 1) draw, differentiable in the concentration."""
     a = pg.astype(concentration, dtype)
-    draw = random.LogGamma()(rng.next_key(), pg.broadcast_to(pg.stop_gradient(a), shape))
-    return implicit(draw, log_gamma_miss, [a])
+    draw = random.LogGammaNoise()(rng.next_key(), pg.broadcast_to(pg.stop_gradient(a), shape))
+    return implicit_root(draw, log_gamma_residual, [a])
 
 
 def below(rng: Keys, limit: ArrayLike, shape: Shape) -> Node:
@@ -47,17 +47,19 @@ def below(rng: Keys, limit: ArrayLike, shape: Shape) -> Node:
 def between(rng: Keys, low: ArrayLike, high: ArrayLike, shape: Shape) -> Node:
     """A whole number from `low` to `high`, both included."""
     low, high = (pg.full(shape, as_count(x), "int64") for x in (low, high))
-    return random.Between()(rng.next_key(), low, high)
+    return random.IntegerNoise()(rng.next_key(), low, high)
 
 
 def binomial(rng: Keys, trials: ArrayLike, chance: ArrayLike, shape: Shape) -> Node:
     operands = pg.full(shape, as_count(trials), "int64"), pg.full(shape, chance, "float64")
-    return random.Binomial()(rng.next_key(), *operands)
+    return random.BinomialNoise()(rng.next_key(), *operands)
 
 
 def poisson(rng: Keys, rate: ArrayLike, shape: Shape) -> Node:
     rate = pg.astype(rate, "float64")
-    return checked_count(random.Poisson()(rng.next_key(), pg.full(shape, rate, "float64")), rate)
+    return checked_count(
+        random.PoissonNoise()(rng.next_key(), pg.full(shape, rate, "float64")), rate
+    )
 
 
 def geometric(rng: Keys, log_failure: Node, shape: Shape) -> Node:

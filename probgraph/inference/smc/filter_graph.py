@@ -22,7 +22,7 @@ from probgraph.core.graph.traversal import dependents, free_variables
 from probgraph.core.graph.types import FLOAT, Type
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
-from probgraph.core.primitives.identity import Identity, Mark, results
+from probgraph.core.primitives.identity import Annotation, Identity, results
 from probgraph.core.primitives.indexing import Index, InRange, Span, array_axes, fill
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.reductions import Reduction
@@ -330,7 +330,7 @@ class StepSlicer:
         return len(replace_nodes(distribution, {parameter: parameter[None]}).batch_shape) > rank
 
     def _rebuild(self, node: Node, dependent: set[Node]) -> Node:
-        if isinstance(node.op, Mark):
+        if isinstance(node.op, Annotation):
             return self._rows[node.inputs[0]]
         timed = set(_timed_inputs(node, dependent) if node.type.shape[:1] == (self._steps,) else ())
         if timed >= dependent.intersection(node.inputs):

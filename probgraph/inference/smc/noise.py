@@ -21,10 +21,10 @@ from jax.extend.random import define_prng_impl
 
 from probgraph.core.graph.body import enclosing_steps
 from probgraph.core.graph.leaves import as_node, placeholder
-from probgraph.core.graph.node import Batch, Batched, Node
+from probgraph.core.graph.node import BatchContext, Batched, Node
 from probgraph.core.graph.types import Type
 from probgraph.core.primitives.foreign import JaxOp
-from probgraph.core.primitives.random import Binomial, FoldIn, Noise
+from probgraph.core.primitives.random import BinomialNoise, FoldIn, Noise
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.rule import rule
 from probgraph.distributions.streams import RandomStream
@@ -96,10 +96,10 @@ class SplitMixNoise(JaxOp):
     def apply(self, *args: Any) -> Any:
         if not jax.config.read("jax_enable_x64"):
             raise TypeError("A MarkovProcess draws in 64 bits. Turn on jax_enable_x64.")
-        draw = binomial if type(self.op) is Binomial else self.op.draw
+        draw = binomial if type(self.op) is BinomialNoise else self.op.draw
         return draw(jax.random.wrap_key_data(args[0], impl=_SPLITMIX), *args[1:])
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         """The entries of a draw are independent, so the first particle's key serves them all."""
         key, *operands = inputs
         return self(key.full(batch.length)[0], *(x.full(batch.length) for x in operands))

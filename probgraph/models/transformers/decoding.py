@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
-from probgraph.core.numpy.indexing import checked_labels
+from probgraph.core.numpy.indexing import require_labels
 from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.identity import require, require_lengths
 from probgraph.core.runtime.arguments import require_count
@@ -175,7 +175,7 @@ def generate_from(
 ) -> Generated:
     """Choose from the logits, and get the next by `step(tokens, cache)`, until every row ends."""
     batch, count = logits.shape
-    end = -1 if end_token is None else checked_labels(end_token, count, "end token")
+    end = -1 if end_token is None else require_labels(end_token, count, "end token")
 
     def goes_on(state: tuple[Any, ...]) -> Node:
         t, last, *_ = state

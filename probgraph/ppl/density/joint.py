@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.autodiff.grad import unchecked
+from probgraph.core.autodiff.grad import drop_accuracy_checks
 from probgraph.core.compile.precision import with_single_thresholds
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node
@@ -120,7 +120,7 @@ class Density:
     def value_and_grad(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
         """`total` and its gradient, at the position, as a sampler takes them."""
         total = self.total(term, jacobian)
-        return self.finish([total, unchecked(self.gradient(total))])
+        return self.finish([total, drop_accuracy_checks(self.gradient(total))])
 
     def gradient(self, total: Node) -> Node:
         """The flat gradient of a scalar function of the blocks' free coordinates."""

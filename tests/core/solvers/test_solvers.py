@@ -9,7 +9,7 @@ from scipy import integrate, linalg, optimize, special
 
 import probgraph as pg
 from probgraph import distributions as dist
-from probgraph.core.autodiff.grad import unchecked
+from probgraph.core.autodiff.grad import drop_accuracy_checks
 from probgraph.core.graph.traversal import evaluate
 
 TIMES = np.array([0.0, 0.3, 0.3, 1.0, 2.5, 6.0])
@@ -189,7 +189,7 @@ def test_a_derivative_is_right_where_the_solution_is_at_rest():
     np.testing.assert_allclose(found, 2 - np.exp(-1.5) - np.exp(-12), rtol=1e-5)
     with pytest.raises(ValueError, match="at rest, but its derivative"):
         slope(method="rk4", substeps=3).eval({level: 1.0})
-    in_a_fit = unchecked(slope(method="rk4", substeps=3))  # which must not lose the point
+    in_a_fit = drop_accuracy_checks(slope(method="rk4", substeps=3))  # a fit keeps the point
     assert np.isfinite(on_host([in_a_fit], {level: 1.0})).all()
     small = pg.odeint(lambda y, t: (-y[0] / 9, 3 * (level - y[1])), (1, 1e-9), times, method="rk4")
     with pytest.raises(ValueError, match="at rest, but its derivative"):

@@ -140,7 +140,7 @@ def _(op: Eigh, node: Node, flows: Cotangents, wanted: Sequence[bool]) -> Cotang
         parts.append(_through_values(w, v, v, flows[0], "eigenvalue"))
     if flows[1] is not None:
         is_read = reductions.any(_read_entries(flows[1]), -2)
-        is_near = abs(w[..., None] - w[..., None, :]) <= least_gap(w)[..., None]
+        is_near = abs(w[..., None] - w[..., None, :]) <= min_gap(w)[..., None]
         is_apart = ~reductions.any(_pairs(is_read) & is_near)
         read = is_read[..., None, :]
         solved = ReducedResolvent()(*node.inputs, w, v, conj(flows[1].node), read)
@@ -187,7 +187,7 @@ def _through_values(values: Node, left: Node, right: Node, flow: Cotangent, noun
 def _through_singular_vectors(
     u: Node, s: Node, v: Node, of_u: Cotangent | None, of_vh: Cotangent | None
 ) -> Node:
-    count, least, noise = s.shape[-1], least_gap(s), threshold(_rounding, s.dtype) * _size(s)
+    count, least, noise = s.shape[-1], min_gap(s), threshold(_rounding, s.dtype) * _size(s)
     is_read, fails, outside, turns = zeros(s.shape, bool), zeros((), bool), [], []
     for basis, other, flow in (u, v, of_u), (v, u, of_vh):
         if flow is None:
@@ -235,7 +235,7 @@ def _size(x: Node) -> Node:
     return reductions.max(padded, -1, keepdims=True)
 
 
-def least_gap(values: Node) -> Node:
+def min_gap(values: Node) -> Node:
     """A derivative's relative error is eps over the relative gap, so this keeps 6 digits, or 3."""
     return Threshold(1e-9 if values.dtype == "float64" else 1e-4, single=1e-4)() * _size(values)
 
@@ -256,8 +256,8 @@ def _over(x: Node, divisor: Node, counts: Node) -> Node:
 def possibly_nonzero(flow: Cotangent) -> Node | None:
     """False where an index, mask or constant makes a cotangent zero; or None if none does.
 
-    An entry that is merely zero at the point says nothing of its neighbourhood. In V log(w) V' at the
-    identity the cotangent of V is zero, yet the whole derivative comes from its ratio to a gap.
+    An entry that is merely zero at the point says nothing of its neighbourhood. In V log(w) V' at
+    the identity the cotangent of V is zero, yet the whole derivative comes from its ratio to a gap.
     """
     g = flow.value if flow.live is None else ops.masked(flow.live, flow.value)
     found: dict[Node, Node] = {}

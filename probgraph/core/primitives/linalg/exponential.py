@@ -122,6 +122,6 @@ def _squared(excess: Any, squarings: Any) -> Any:
 
 
 def _product(a: Any, b: Any) -> Any:
-    if a.shape[-1] <= small_matrices.LARGEST_SIDE // 2:
+    if a.shape[-1] <= small_matrices.MAX_SIDE // 2:
         return jnp.sum(a[..., None] * b[..., None, :, :], -2)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

@@ -11,7 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from probgraph.core.graph.node import ArrayLike, Batch, Batched, Collective, Failure, Node, Op
+from probgraph.core.graph.node import (
+    ArrayLike,
+    BatchContext,
+    Batched,
+    Collective,
+    Failure,
+    Node,
+    Op,
+)
 from probgraph.core.graph.types import Shape, ShapeError, Type, common_length
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import promote
@@ -42,7 +50,7 @@ class MatrixOp(JaxOp):
         finite = [reductions.all(isfinite(x)) for x in (node, node.inputs[0], node.inputs[-1])]
         return Failure(~finite[0] & finite[1] & finite[2], np.linalg.LinAlgError, self.problem)
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         return self(*(x.full(batch.length) for x in inputs))
 
 
@@ -51,7 +59,7 @@ def _side(a: Node) -> int | None:
 
 
 def _solve(a: Any, b: Any) -> Any:
-    is_small = small_matrices.is_small(a) and b.shape[-1] <= small_matrices.LARGEST_SIDE
+    is_small = small_matrices.is_small(a) and b.shape[-1] <= small_matrices.MAX_SIDE
     return small_matrices.solve(a, b) if is_small else jnp.linalg.solve(a, b)
 
 
@@ -114,7 +122,7 @@ class LinearSolve(MatrixOp):
         rows = common_length([_side(a), b.type.shape[-2]], "the matrix and the right-hand side")
         return Type((*b.type.shape[:-2], rows, b.type.shape[-1]), b.dtype)
 
-    def batch(self, node: Node, inputs: Sequence[Batched], batch: Batch) -> Node:
+    def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Node:
         a, b = inputs
         if node.ndim == 2 and not a.batched:
             return solve_with(self, a.node, b.node)
@@ -155,7 +163,7 @@ class SolveTriangular(LinearSolve):
 
     def apply(self, *args: Any) -> Any:
         a, b = args
-        if small_matrices.is_small(a) and b.shape[-1] <= small_matrices.LARGEST_SIDE:
+        if small_matrices.is_small(a) and b.shape[-1] <= small_matrices.MAX_SIDE:
             a, lower = (a.mT, not self.lower_half) if self.transposed else (a, self.lower_half)
             return small_matrices.solve_triangular(a, b, lower, self.unit_diagonal)
         options = {"transpose_a": self.transposed, "unit_diagonal": self.unit_diagonal}

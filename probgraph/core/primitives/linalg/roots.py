@@ -18,7 +18,7 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import Type
 from probgraph.core.primitives.foreign import NumpyOp
 from probgraph.core.primitives.linalg.matrices import MatrixOp
-from probgraph.core.primitives.linalg.small_matrices import LARGEST_SIDE, with_row
+from probgraph.core.primitives.linalg.small_matrices import MAX_SIDE, with_row
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _gram_root(xp: Any, a: Any) -> Any:
             return rest, np.where(index[:, None] == j, products, upper)
         return rest, with_row(upper, products, j)
 
-    if n > LARGEST_SIDE:
+    if n > MAX_SIDE:
         upper = xp.linalg.qr(xp.concatenate([zeros, a.mT], -2), mode="r")
         return upper.mT * xp.sign(xp.diagonal(upper, 0, -2, -1))[..., None, :]
     lower = _repeat(xp, n, step, (a.mT, zeros))[1].mT

@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-LARGEST_SIDE = 32
+MAX_SIDE = 32
 
 _row = functools.partial(lax.dynamic_index_in_dim, axis=-2, allow_negative_indices=False)
 _column = functools.partial(lax.dynamic_index_in_dim, axis=-1, allow_negative_indices=False)
 
 
 def is_small(a: Any) -> bool:
-    return 0 < a.shape[-1] <= LARGEST_SIDE and a.dtype.kind == "f"
+    return 0 < a.shape[-1] <= MAX_SIDE and a.dtype.kind == "f"
 
 
 def with_row(a: Any, row: Any, i: Any) -> Any:

@@ -26,7 +26,7 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.origin import Origin
 from probgraph.core.graph.traversal import free_variables
 from probgraph.core.graph.types import BOOL, INT
-from probgraph.core.primitives.foreign import needed
+from probgraph.core.primitives.foreign import live_equations
 from probgraph.core.runtime import jax_internals
 from probgraph.inference.numpyro.jaxprs import translation
 from probgraph.inference.numpyro.jaxprs.primitives import ENTRYWISE
@@ -74,7 +74,7 @@ def index_ranges(
 ) -> list[IndexRange]:
     """The range of every index at any depth, except those with an explicit mode."""
     jaxpr = inner_jaxpr(closed)
-    equations = needed(jaxpr.eqns, jaxpr.outvars)
+    equations = live_equations(jaxpr.eqns, jaxpr.outvars)
     unchecked = {i: x for i, x in enumerate(equations) if _needs_check(x, site)}
     if not unchecked:
         return []

@@ -15,7 +15,7 @@ from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.graph.types import Type
-from probgraph.core.primitives.foreign import needed
+from probgraph.core.primitives.foreign import live_equations
 from probgraph.core.primitives.identity import results
 from probgraph.core.rewrites.rule import both_orders
 from probgraph.core.runtime.xla import double_precision
@@ -95,7 +95,7 @@ class Translator:
             return values[var]
 
         with double_precision():
-            for equation in needed(jaxpr.eqns, outputs):
+            for equation in live_equations(jaxpr.eqns, outputs):
                 found = self._apply(equation, [read(var) for var in equation.invars])
                 values.update(zip(equation.outvars, found, strict=True))
             return [read(var) for var in outputs]
