@@ -141,7 +141,7 @@ def test_no_entry_holds_data(folder, name):
     assert marks_in(folder) == []
 
 
-def test_the_search_finds_constants_that_are_compiled_in(folder, monkeypatch):
+def test_search_detects_constants_that_are_compiled_in(folder, monkeypatch):
     monkeypatch.setattr(hoisting.HoistedConstants, "_stays_in_code", lambda *_: True)
     function()
     assert {*X, Y.mean(), SCALAR, COUNT} <= set(marks_in(folder))

@@ -1,29 +1,39 @@
 """`cond`: a choice between two graphs, of which only one is computed."""
 
 from __future__ import annotations
-
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
-
 import jax
 from jax import lax
-
-from probgraph.core.graph.body import Body, Scope, batched_arguments
-from probgraph.core.graph.leaves import as_node, placeholder
-from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Node, Op, intern
-from probgraph.core.graph.traversal import evaluate, substitute
-from probgraph.core.graph.types import BOOL, ShapeError, Type, promote_types, shapes_agree
-from probgraph.core.primitives.backward import (
-    Cotangent,
-    Cotangents,
-    backprop,
-    cotangent_placeholder,
-    live_entries,
-    pull_back,
-)
-from probgraph.core.primitives.casting import Cast, astype
+from probgraph.core.graph.body import Body
+from probgraph.core.graph.body import Scope
+from probgraph.core.graph.body import batched_arguments
+from probgraph.core.graph.leaves import as_node
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.graph.node import ArrayLike
+from probgraph.core.graph.node import BatchContext
+from probgraph.core.graph.node import Batched
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.node import Op
+from probgraph.core.graph.node import intern
+from probgraph.core.graph.traversal import evaluate
+from probgraph.core.graph.traversal import substitute
+from probgraph.core.graph.types import BOOL
+from probgraph.core.graph.types import ShapeError
+from probgraph.core.graph.types import Type
+from probgraph.core.graph.types import promote_types
+from probgraph.core.graph.types import shapes_agree
+from probgraph.core.primitives.backward import Cotangent
+from probgraph.core.primitives.backward import Cotangents
+from probgraph.core.primitives.backward import backprop
+from probgraph.core.primitives.backward import cotangent_placeholder
+from probgraph.core.primitives.backward import live_entries
+from probgraph.core.primitives.backward import pull_back
+from probgraph.core.primitives.casting import Cast
+from probgraph.core.primitives.casting import astype
 from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.identity import results
 
@@ -118,31 +128,31 @@ def cond(
         raise TypeError(f"One branch of cond returns {shape}, and the other {other}.")
     if not first:
         raise TypeError("The branches of cond must return at least one value.")
-    branches = list(zip(*map(_alike, map(as_node, first), map(as_node, second))))
+    branches = list(zip(*map(_promote_pair, map(as_node, first), map(as_node, second))))
     stand_ins = scope.stand_ins([*branches[0], *branches[1]])
     arguments |= {new: old for old, new in stand_ins.items()}
     closed = [substitute(outputs, stand_ins) for outputs in branches]
     return jax.tree.unflatten(shape, choose(condition, arguments, closed))
 
 
-def _alike(a: Node, b: Node) -> tuple[Node, Node]:
+def _promote_pair(a: Node, b: Node) -> tuple[Node, Node]:
     cast = Cast(*promote_types((a.dtype, a.type.weak), (b.dtype, b.type.weak)))
     return cast(a), cast(b)
 
 
 @pull_back.register
-def _(op: Cond, node: Node, flows: Cotangents, wanted: Sequence[bool]) -> Cotangents:
-    """The derivative is another choice. An operand is dead in a branch that does not use it."""
+def _cond_pullback(op: Cond, node: Node, gs: Cotangents, wanted: Sequence[bool]) -> Cotangents:
+    """The derivative is another choice. An operand is masked in a branch that does not use it."""
     condition, *operands = node.inputs
     inner = [placeholder(x.type) for x in operands]
     arguments = dict(zip(inner, operands))
     seeds: dict[int, Cotangent] = {}
-    for i, (flow, part) in enumerate(zip(flows, results(node))):
-        if flow is not None:
-            seed = seeds[i] = cotangent_placeholder(part.type, flow.live is not None)
-            arguments[seed.value] = flow.node
+    for i, (g, part) in enumerate(zip(gs, results(node))):
+        if g is not None:
+            seed = seeds[i] = cotangent_placeholder(part.type, g.live is not None)
+            arguments[seed.value] = g.node
             if seed.live is not None:
-                arguments[seed.live] = live_entries(flow, part)
+                arguments[seed.live] = live_entries(g, part)
 
     wrt = [x for x, needed in zip(inner, wanted[1:]) if needed]
     found = [
@@ -154,7 +164,7 @@ def _(op: Cond, node: Node, flows: Cotangents, wanted: Sequence[bool]) -> Cotang
         return []
     masked = [x for x, pair in pairs.items() if any(f is None or f.live is not None for f in pair)]
     branches = [
-        [zeros_like(x) if (flow := pair[side]) is None else flow.node for x, pair in pairs.items()]
+        [zeros_like(x) if (g := pair[side]) is None else g.node for x, pair in pairs.items()]
         + [live_entries(pairs[x][side], x) for x in masked]
         for side in (0, 1)
     ]

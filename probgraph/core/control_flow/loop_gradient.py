@@ -28,7 +28,7 @@ from probgraph.core.primitives.pointwise import Elementwise
 
 
 @pull_back.register
-def _(op: Loop, node: Node, flows: Cotangents, wanted: Sequence[bool]) -> Cotangents:
+def _loop_pullback(op: Loop, node: Node, gs: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     forward = LoopSpec.of(node)
     if known_length(forward.steps.bound) == UNBOUNDED:
         raise ValueError(
@@ -36,26 +36,26 @@ def _(op: Loop, node: Node, flows: Cotangents, wanted: Sequence[bool]) -> Cotang
             f"  Built at {node.origin}"
         )
     sources = _active_arguments(forward, wanted[3:])
-    final_flows = {x: flow for x, flow in zip(forward.carries, flows) if x in sources}
+    final_gs = {x: g for x, g in zip(forward.carries, gs) if x in sources}
     steps = _steps_back(forward, edge=results(node)[-1])
     back = _ReverseLoop(forward, steps)
 
-    y_seeds = [(y, back.read(flow, y)) for y, flow in zip(forward.ys, flows[op.n_carry :]) if flow]
-    state_seeds, inner = _body_flows(forward, y_seeds, final_flows, sources)
+    y_seeds = [(y, back.read(g, y)) for y, g in zip(forward.ys, gs[op.n_carry :]) if g]
+    state_seeds, inner = _step_backward(forward, y_seeds, final_gs, sources)
     for x, seed in state_seeds.items():
-        back.carry(seed, final_flows[x], inner.get(x), forward.carries[x].init)
+        back.carry(seed, final_gs[x], inner.get(x), forward.carries[x].init)
     sums = {
         x: back.accumulate(inner[x], outer) for x, outer in forward.consts.items() if x in inner
     }
     rows = {x: back.stack(inner[x]) for x in forward.xs if x in inner}
     ran = back.build()
 
-    outer: dict[Node, Cotangent] = {x: _final(ran, flow) for x, flow in sums.items()}
+    outer: dict[Node, Cotangent] = {x: _final(ran, g) for x, g in sums.items()}
     for x, seed in state_seeds.items():
         outer[x] = _final(ran, seed).within(_reaches_start(forward.steps, steps))
     for x, (value, live) in rows.items():
-        flow = Cotangent(ran.ys[value], None if live is None else ran.ys[live])
-        outer[x] = flow.within(steps.visited(x.ndim), zeroed=True)
+        g = Cotangent(ran.ys[value], None if live is None else ran.ys[live])
+        outer[x] = g.within(steps.visited(x.ndim), zeroed=True)
     return [None, None, None, *(outer.get(x) for x in forward.arguments[1:])]
 
 
@@ -71,24 +71,24 @@ def _active_arguments(spec: LoopSpec, wanted: Sequence[bool]) -> set[Node]:
         sources |= reached
 
 
-def _body_flows(
+def _step_backward(
     spec: LoopSpec,
     y_seeds: list[tuple[Node, Cotangent]],
-    final_flows: dict[Node, Cotangent | None],
+    final_gs: dict[Node, Cotangent | None],
     sources: set[Node],
 ) -> tuple[dict[Node, Cotangent], dict[Node, Cotangent]]:
-    """The backward pass through one step: a seed for each state, and the flows into arguments.
+    """The backward pass through one step: each state's seed, and the arguments' cotangents.
 
     Which states carry a cotangent, and which of those carry a mask too, are found by iteration.
     """
     wrt = [x for x in spec.arguments if x in sources]
-    has_mask = {x: flow.live is not None for x, flow in final_flows.items() if flow}
+    has_mask = {x: g.live is not None for x, g in final_gs.items() if g}
     while True:
         seeds = {
             x: cotangent_placeholder(x.type, has_mask[x]) for x in spec.carries if x in has_mask
         }
-        flows = backprop([*y_seeds, *((spec.carries[x].update, seeds[x]) for x in seeds)], wrt)
-        inner = {x: flow for x, flow in zip(wrt, flows) if flow}
+        gs = backprop([*y_seeds, *((spec.carries[x].update, seeds[x]) for x in seeds)], wrt)
+        inner = {x: g for x, g in zip(wrt, gs) if g}
         found = {
             x: has_mask.get(x, False) or inner[x].live is not None
             for x in spec.carries
@@ -106,24 +106,24 @@ def _final(ran: Results, state: Cotangent) -> Cotangent:
 
 
 class _ReverseLoop:
-    """The reverse loop while it is put together. It takes flows where a loop takes nodes."""
+    """A builder of the reverse loop. Its sequences, states and outputs are masked cotangents."""
 
     def __init__(self, forward: LoopSpec, steps: Steps) -> None:
         self.forward = forward
         self.spec = LoopSpec(steps, forward.index, dict(forward.consts), {}, dict(forward.xs), [])
 
-    def read(self, flow: Cotangent, row: Node) -> Cotangent:
-        """Read an outer flow row by row."""
-        inner = cotangent_placeholder(row.type, flow.live is not None)
-        self.spec.xs[inner.value] = flow.node
+    def read(self, g: Cotangent, row: Node) -> Cotangent:
+        """Read an outer cotangent row by row."""
+        inner = cotangent_placeholder(row.type, g.live is not None)
+        self.spec.xs[inner.value] = g.node
         if inner.live is not None:
-            self.spec.xs[inner.live] = live_entries(flow, flow.value)
+            self.spec.xs[inner.live] = live_entries(g, g.value)
         return inner
 
     def carry(
         self, state: Cotangent, init: Cotangent | None, update: Cotangent | None, like: Node
     ) -> None:
-        """Hand a flow from step to step. `like` is an outer node of its shape."""
+        """Pass a cotangent from step to step. `like` is an outer node of its shape."""
         first = zeros_like(like) if init is None else init.node
         later = zeros_like(state.value) if update is None else update.node
         self.spec.carries[state.value] = Carry(first, later)
@@ -131,20 +131,20 @@ class _ReverseLoop:
             masks = live_entries(init, like), live_entries(update, state.value)
             self.spec.carries[state.live] = Carry(*masks)
 
-    def accumulate(self, flow: Cotangent, like: Node) -> Cotangent:
-        """Add a flow up over the steps."""
-        state = cotangent_placeholder(like.type, flow.live is not None)
-        live = None if state.live is None else state.live | flow.live
-        self.carry(state, None, Cotangent(state.value + flow.node, live), like)
+    def accumulate(self, g: Cotangent, like: Node) -> Cotangent:
+        """Sum a cotangent over the steps."""
+        state = cotangent_placeholder(like.type, g.live is not None)
+        live = None if state.live is None else state.live | g.live
+        self.carry(state, None, Cotangent(state.value + g.node, live), like)
         return state
 
-    def stack(self, flow: Cotangent) -> tuple[int, int | None]:
-        """Stack a flow. Returns the positions of its value and its mask among the ys."""
+    def stack(self, g: Cotangent) -> tuple[int, int | None]:
+        """Stack a cotangent. Returns the positions of its value and its mask among the ys."""
         position = len(self.spec.ys)
-        self.spec.ys.append(flow.node)
-        if flow.live is None:
+        self.spec.ys.append(g.node)
+        if g.live is None:
             return position, None
-        self.spec.ys.append(live_entries(flow, flow.value))
+        self.spec.ys.append(live_entries(g, g.value))
         return position, position + 1
 
     def build(self) -> Results:

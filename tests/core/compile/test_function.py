@@ -43,7 +43,7 @@ def test_state_is_never_aliased_or_lost():
     assert u.get_value()[0] == 3
 
 
-def test_precision_is_not_lost_unasked():
+def test_inputs_are_not_downcast_by_default():
     small = pg.vector("small", "float32")
     with pytest.raises(TypeError, match="allow_input_downcast"):
         pg.function([small], small)(np.ones(2))
@@ -124,7 +124,7 @@ def test_graphs_can_be_shown():
     assert set(re.findall(r"(\w+) -> ", dot)) <= set(re.findall(r"(\w+) \[label", dot))
 
 
-def test_theanos_spellings():
+def test_theano_spellings_work():
     m, (i, j), t = pt.fmatrix("m"), pt.iscalars("ij"), pt.tensor3()
     assert (m.dtype, i.dtype, j.name, t.ndim) == ("float32", "int32", "j", 3)
     y = pt.inc_subtensor(pt.set_subtensor(m[i], pt.alloc(7, 2))[:, j:], 1)
@@ -143,6 +143,6 @@ def test_an_input_may_be_a_structure_of_variables(compile_graph):
         f({"x": [1.0, 2.0]}, 0.5)
 
 
-def test_a_function_of_a_structure_pickles_and_takes_the_rest_by_name():
+def test_function_with_nested_inputs_pickles_and_takes_keywords():
     f = pickle.loads(pickle.dumps(pg.function([{"x": x}, a], a * x)))
     assert_array_equal(f({"x": [1.0, 2.0]}, a=2.0), [2, 4])

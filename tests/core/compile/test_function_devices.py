@@ -17,7 +17,7 @@ x, y, w = pg.matrix("x"), pg.vector("y"), pg.vector("w")
 
 
 @pytest.mark.parametrize(("devices", "rows"), [(1, 7), (2, 7), (4, 8), (4, 7), (4, 2), (4, 0)])
-def test_means_and_gradients_equal_numpys(devices, rows):
+def test_sharded_means_and_gradients_match_numpy(devices, rows):
     errors = x @ w - y
     loss = pg.sum(errors**2) / pg.maximum(x.shape[0], 1)
     outputs = [errors, loss, pg.grad(loss, w), pg.sum(pg.exp(x)), pg.mean(y + 1), pg.cumsum(y)]
@@ -45,7 +45,7 @@ def test_each_device_holds_and_computes_its_share(rows):
 
 @pytest.mark.parametrize("by_rejection", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.slow(optimised=False)
-def test_a_scan_with_draws_over_a_later_axis(by_rejection):
+def test_scan_with_random_draws_sharded_on_a_later_axis(by_rejection):
     def twice(**options):
         stream = pg.RandomStream(3)
 
@@ -88,7 +88,7 @@ def test_shared_variables_move_between_functions_on_any_devices():
     assert_allclose(own.get_value(), 1 + 2 * data.sum(0), atol=1e-13)
 
 
-def test_checks_see_every_row_and_no_padding():
+def test_run_time_checks_see_every_row_and_no_padding():
     i, calls = pg.vector("i", "int64"), pg.shared(0)
     outputs = pg.sum(w[i - 5] + pg.log(y))  # a row of zeros would fail in both
     options = {"updates": {calls: calls + 1}, "debug": True, "devices": 4, "split": [i, y]}
@@ -103,7 +103,7 @@ def test_checks_see_every_row_and_no_padding():
 
 @pytest.mark.long
 @pytest.mark.parametrize("row", ROWS)
-def test_every_op_and_its_gradient_on_lengths_that_do_not_divide(row):
+def test_every_op_and_its_gradient_on_uneven_shards(row):
     values = arguments_of(row)
     inputs = {name: pg.tensor(name, a.shape, a.dtype) for name, a in values.items()}
     result = run(row, OURS, inputs)
@@ -118,7 +118,7 @@ def test_every_op_and_its_gradient_on_lengths_that_do_not_divide(row):
             assert_allclose(a, b, rtol=1e-9, atol=1e-11, strict=True)
 
 
-def test_a_loop_that_stops_and_a_mask_that_sets_a_size():
+def test_sharding_with_early_stopping_and_boolean_masks():
     keep = pg.vector("keep", "bool")
     halved, _ = pg.scan(lambda v: (v / 2, pg.until(pg.max(v) < 2)), outputs_info=y, n_steps=10)
     f = pg.function([y, keep], [halved, y[keep]], devices=4, split=[y, keep])
@@ -128,7 +128,7 @@ def test_a_loop_that_stops_and_a_mask_that_sets_a_size():
     assert_array_equal(kept, [3, 4])
 
 
-def test_calls_of_python_get_whole_arrays_once(capsys):
+def test_python_callbacks_get_whole_arrays_once(capsys):
     seen = []
 
     def ranks(values):
@@ -155,7 +155,7 @@ def test_shard_divides_the_work_on_any_node():
     assert "all-reduce" not in executable_of(one).as_text()
 
 
-def test_shard_is_the_identity_anywhere_else():
+def test_shard_is_the_identity_without_devices():
     assert pg.shard(np.arange(3)).eval().tolist() == [0, 1, 2]
     as_jax = pg.to_jax([y], pg.sum(pg.shard(y) ** 2))
     assert_array_equal(jax.grad(as_jax)(np.ones(3, "f")), [2, 2, 2])
@@ -177,7 +177,7 @@ def test_the_disk_cache_tells_layouts_apart(monkeypatch, tmp_path):
     assert len(list((tmp_path / "cache").iterdir())) == 4
 
 
-def test_the_disk_cache_heeds_jaxs_default_device(monkeypatch, tmp_path):
+def test_disk_cache_respects_the_default_device(monkeypatch, tmp_path):
     monkeypatch.setenv("PROBGRAPH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("probgraph.core.runtime.xla._MIN_COMPILE_SECONDS", 0)
     with jax.default_device(jax.devices()[2]):
@@ -202,6 +202,6 @@ def test_the_disk_cache_heeds_jaxs_default_device(monkeypatch, tmp_path):
         ({"devices": 2, "split": {x: 0.5}}, TypeError, "whole number"),
     ],
 )
-def test_misuse(options, error, message):
+def test_bad_devices_and_split_arguments_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         pg.function([x], x, **options)

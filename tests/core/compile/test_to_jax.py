@@ -13,7 +13,7 @@ def affine(params, x, *, scale=1.0, axis=None):
 PARAMS, X = {"w": jnp.array([2.0, 3.0]), "b": 1.0}, np.array([[1.0, 2.0], [3.0, 4.0]])
 
 
-def test_arrays_are_inputs_and_all_else_is_passed_as_it_is():
+def test_array_arguments_are_traced_and_others_are_static():
     f = pg.to_jax(affine)
     assert f(PARAMS, X)["sum"] == 30
     assert f(PARAMS, X, axis=1)["sum"].tolist() == [10, 20]
@@ -53,6 +53,6 @@ def test_draws_follow_the_key():
         (lambda: pg.to_jax(pg.exp, pg.scalar()), "or a function alone"),
     ],
 )
-def test_mixing_the_two_worlds_names_the_way_across(call, message):
+def test_passing_nodes_or_keys_as_arrays_gives_a_helpful_error(call, message):
     with pytest.raises(TypeError, match=message):
         call()

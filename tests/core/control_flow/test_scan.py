@@ -49,7 +49,7 @@ def test_stopping_early_with_a_gradient():
         "xp.stack([ys, 2 * ys], 1)", "ys[:, 0] * np.arange(4)",
     ],
 )  # fmt: skip
-def test_a_stopped_history_acts_as_its_true_length(use):
+def test_history_of_an_early_stop_has_its_true_length(use):
     def by_hand(a):
         return eval(use, {"ys": np.array([[a, 2 * a]]) ** [[1], [2], [3], [4]], "xp": np, "np": np})
 
@@ -62,7 +62,7 @@ def test_a_stopped_history_acts_as_its_true_length(use):
     assert slope == pytest.approx(expected, rel=1e-6)
 
 
-def test_other_ops_refuse_a_stopped_history():
+def test_unsupported_ops_refuse_the_history_of_an_early_stop():
     ys = scan(lambda x: (x, pg.until(x > 1)), x)
     with pytest.raises(pg.ShapeError, match="sort cannot take the history"):
         pg.sort(ys).eval({x: [1.0, 2.0, 3.0]})
@@ -146,7 +146,7 @@ def test_nested_scans_have_third_derivatives():
 @pytest.mark.quick_for("True-11-4", "False-0-3")
 @pytest.mark.parametrize(("length", "every"), [(0, 3), (1, 3), (9, 3), (11, 4), (5, 1), (3, 10)])
 @pytest.mark.parametrize("stops", [False, True])
-def test_checkpoints_change_nothing_but_what_is_kept(length, every, stops):
+def test_scan_checkpoints_matches_scan_at_the_saved_steps(length, every, stops):
     def step(x0, x1, y1, y2):
         y = pg.sin(a * y1 + x0) + x1 * y2
         return [y, 2 * y, *[pg.until(x1 > 0.6)] * stops]
@@ -211,7 +211,7 @@ def test_mistakes_are_explained(build, message):
         build()
 
 
-def test_a_stopped_history_can_be_scanned_and_differentiated():
+def test_history_of_an_early_stop_can_be_scanned_and_differentiated():
     ys = scan(lambda x: (a * x, pg.until(x > 2.5)), x)
     products = scan(lambda y, x, p: p * y + x, [ys, x], 1.0)
     derivatives = [pg.grad(products[-1], a), pg.jacobian(products, a), pg.jvp(ys, a, 1.0)]
@@ -222,7 +222,7 @@ def test_a_stopped_history_can_be_scanned_and_differentiated():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_a_step_can_differentiate_one_non_sequence_in_another(strict):
+def test_step_can_take_gradients_between_non_sequences(strict):
     y = x**2 * x[::-1]
     rows = scan(
         lambda i, y, x: pg.grad(y[i], x), pg.arange(y.shape[0]), None, [y, x], strict=strict

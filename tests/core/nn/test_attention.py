@@ -58,7 +58,7 @@ def test_value_and_gradients_agree_with_jax(block_size):
 @both_forms
 @pytest.mark.parametrize("through", ["mask", "bias"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_what_no_query_sees_has_no_effect(block_size, through, poison):
+def test_masked_keys_and_values_have_no_effect(block_size, through, poison):
     query, key, value, bias, cotangent, mask = map(np.copy, case())
     hide, hidden = (mask, False) if through == "mask" else (bias, -np.inf)
     hide[..., 4] = hide[..., 2, :] = hidden
@@ -96,7 +96,7 @@ def test_one_query_and_three_keys_with_equal_scores(block_size):
 
 @both_forms
 @pytest.mark.parametrize(("queries", "keys"), [(4, 8), (8, 4)])
-def test_causal_puts_the_last_query_level_with_the_last_key(block_size, queries, keys):
+def test_causal_mask_aligns_the_last_query_with_the_last_key(block_size, queries, keys):
     query, key, value = normal((1, queries, 1, 2), (1, keys, 1, 2), (1, keys, 1, 3))
     y = on_host(attention(query, key, value, causal=True, scale=0.3, block_size=block_size))
     for i in range(queries):
@@ -132,7 +132,7 @@ def formula_graph(length, block_size):
     return pg.function([x, slope, ids], [y, *pg.grad(pg.sum(y**2), [x, slope])])
 
 
-def test_formulas_for_mask_and_bias_give_the_same_in_blocks():
+def test_blockwise_matches_dense_for_computed_masks_and_biases():
     values = *normal((1, 10, 2, 8), 2, dtype="float32"), np.arange(10) // 4
     forms = (formula_graph(10, size) for size in (None, 3))
     for whole, blocks in zip(*(on_host(f.outputs, dict(zip(f.inputs, values))) for f in forms)):
@@ -158,7 +158,7 @@ def test_second_and_forward_derivatives_pass_through_the_blocks():
 
 
 @pytest.mark.parametrize("block_size", [None, 16])
-def test_dropout_drops_weights_and_the_gradient_sees_the_same(block_size):
+def test_gradient_uses_the_same_dropout_mask_as_the_value(block_size):
     value, flat = pg.tensor("value", (1, 32, 1, 32)), np.zeros((1, 32, 1, 1))
     y = attention(flat, flat, value, dropout=0.25, rng=pg.RandomStream(0), block_size=block_size)
     identity = np.eye(32)[None, :, None]
@@ -172,7 +172,7 @@ def test_dropout_drops_weights_and_the_gradient_sees_the_same(block_size):
 
 @pytest.mark.slow
 @both_forms
-def test_jax_can_map_and_differentiate_it(block_size):
+def test_attention_works_under_jax_vmap_and_grad(block_size):
     x = pg.tensor("x", (1, None, 2, 4), "float32")
     ours = pg.to_jax([x], pg.sum(attention(x, x, x, causal=True, block_size=block_size) ** 2))
 
@@ -207,7 +207,7 @@ def test_bad_arguments_are_named(changes, error, message):
         attention(**dict.fromkeys(["query", "key", "value"], np.ones((2, 3, 4, 5))) | changes)
 
 
-def test_lengths_that_are_known_late_are_checked_too():
+def test_unknown_lengths_are_checked_at_the_call():
     *arrays, mask = case()
     with pytest.raises(ValueError, match="axis for batch has the length 2, which does not"):
         general(None)(*(x[:1] for x in arrays), mask)

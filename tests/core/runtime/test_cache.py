@@ -78,7 +78,9 @@ def test_a_folder_that_cannot_be_made_is_no_error(folder, compilations):
     assert [compilations(), compilations()] == [1, 1]
 
 
-def test_the_oldest_entries_go_and_other_files_stay(folder, compilations, monkeypatch):
+def test_least_recently_used_entries_are_evicted_and_other_files_kept(
+    folder, compilations, monkeypatch
+):
     compilations()
     (first,) = folder.iterdir()
     monkeypatch.setattr(cache, "MAX_BYTES", 2.5 * first.stat().st_size)
@@ -88,7 +90,7 @@ def test_the_oldest_entries_go_and_other_files_stay(folder, compilations, monkey
 
 
 @pytest.mark.parametrize(("size", "jit"), [(0, False), (3, False), (1000, False), (3, True)])
-def test_a_jax_function_is_read_again_and_never_stored(folder, size, jit):
+def test_wrapped_jax_function_is_retraced_and_never_stored(folder, size, jit):
     captured, programs, within = {}, [], jax.jit if jit else lambda f: f
     y = pg.wrap_jax(lambda x: within(lambda: jnp.sum(x * x * captured.get("table", 0.0)))())(a)
     for last in 1.0, 1 + 2**-40, 1.0:
@@ -102,7 +104,7 @@ def test_a_jax_function_is_read_again_and_never_stored(folder, size, jit):
     assert not list(folder.iterdir())
 
 
-def test_large_data_that_a_wrapped_function_captures_go_when_the_function_does(monkeypatch):
+def test_large_captured_arrays_are_freed_with_their_function(monkeypatch):
     monkeypatch.setattr(xla, "_MAX_CAPTURED_BYTES", 10_000)
 
     def run():
@@ -135,7 +137,7 @@ def compiled_result(function, *args):
 
 
 @pytest.mark.parametrize("size", [3, 1000])
-def test_a_closure_is_known_by_its_trace_and_the_arrays_that_it_captures(size, monkeypatch):
+def test_closures_are_cached_by_trace_and_captured_arrays(size, monkeypatch):
     compiled, compile = [], xla._compile
     monkeypatch.setattr(xla, "_compile", lambda *args: compiled.append(1) or compile(*args))
     for last in 1.0, 2.0, 1.0:
@@ -155,7 +157,7 @@ Namesake = collections.namedtuple("Namesake", "w")
 Namesake.__name__ = "State"  # as a class of another module might be
 
 
-def test_containers_of_one_name_are_told_apart(folder):
+def test_pytree_classes_with_the_same_name_are_told_apart(folder):
     for kind in State, Namesake:
         assert type(compiled_result(unpadded, kind(1.0))) is kind
         assert type(compiled_result(lambda x, kind=kind: kind(3 * x), np.ones(2))) is kind
@@ -238,7 +240,7 @@ def test_a_program_is_kept_in_memory_for_the_settings_that_it_was_compiled_with(
 
 @pytest.mark.quick_for("recorder", "function")
 @pytest.mark.parametrize("kind", ["recorder", "function", "filter"])
-def test_recorded_values_functions_and_filters_follow_the_settings_too(kind, monkeypatch):
+def test_changing_a_jax_setting_recompiles_every_kind_of_program(kind, monkeypatch):
     m, compiled, compile = pg.Model(), [], xla._compile
     if kind == "filter":
         x = m.latent("x", pg.MarkovProcess(0.0, lambda rng, x, _: rng.normal(x, 1), steps=2))

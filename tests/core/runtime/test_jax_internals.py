@@ -15,14 +15,14 @@ PRIVATE = re.compile(
 )
 
 
-def test_no_other_module_has_a_private_name_of_jaxs():
+def test_only_one_module_uses_private_jax_names():
     files = Path(pg.__file__).parent.rglob("*.py")
     assert [x.name for x in files if PRIVATE.search(x.read_text("utf-8"))] == ["jax_internals.py"]
     source = Path(jax_internals.__file__).read_text("utf-8")
     assert not re.search(r"(?m)^(from|import) jax(lib|\.)", source)
 
 
-def test_a_name_that_has_gone_is_an_error_only_where_it_is_needed(monkeypatch):
+def test_missing_private_name_fails_only_where_it_is_used(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", None)
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     xla.prepare.__wrapped__()

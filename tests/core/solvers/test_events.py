@@ -88,7 +88,7 @@ SPELLINGS = {
 @pytest.mark.quick_for("mod")
 @pytest.mark.ci_for("mod", "abs", "heaviside", "cond", "index", "searchsorted", "wave")
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_a_switch_on_time_however_it_is_spelt(name):
+def test_switch_in_time_is_found_in_every_spelling(name):
     is_on, windows = SPELLINGS[name]
     end = pg.odeint(lambda y, t: is_on(t) - y, 0.0, [0, 3])[-1]
     expected = inflow(*windows(C)), slope_of(lambda c: inflow(*windows(c)), C)
@@ -133,7 +133,7 @@ def test_a_pulse_may_share_its_formula_with_the_state():
 
 
 @pytest.mark.long
-def test_a_switch_that_leaves_an_equilibrium_alone_has_its_derivative():
+def test_derivative_across_a_switch_at_equilibrium():
     end = pg.odeint(lambda y, t: 5 * (pg.where(t > 8, T, 1) - y), 0.0, [0, 8.3])[-1]
     assert on_host([pg.grad(end, T)], {T: 1})[0] == pytest.approx(-np.expm1(-1.5), rel=1e-5)
 
@@ -206,7 +206,7 @@ ON_STATE = {
 @pytest.mark.slow(optimised=False)
 @pytest.mark.ci_for("threshold")
 @pytest.mark.parametrize("name", ON_STATE)
-def test_a_switch_on_the_state_carries_the_derivative_across(name):
+def test_derivative_across_a_switch_on_the_state(name):
     func, start, exact = ON_STATE[name]
     path = pg.odeint(func, start, [0, 3])
     end = (path[-1] if isinstance(path, tuple) else path)[-1]
@@ -215,7 +215,7 @@ def test_a_switch_on_the_state_carries_the_derivative_across(name):
 
 
 @pytest.mark.slow(optimised=False)
-def test_what_cannot_be_followed_is_refused():
+def test_jumps_that_cannot_be_located_are_refused():
     with pytest.raises(ValueError, match="both sides of a switch"):
         pg.odeint(lambda y, t: 0.1 - pg.sign(y), 1.0, [0, 3]).eval()
     with pytest.raises(ValueError, match="jump inside wrap_jax"):

@@ -2,11 +2,12 @@
 
 import pickle
 import warnings
-
 import numpy as np
 import pytest
-from scipy import integrate, linalg, optimize, special
-
+from scipy import integrate
+from scipy import linalg
+from scipy import optimize
+from scipy import special
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.autodiff.grad import drop_accuracy_checks
@@ -107,12 +108,12 @@ def test_the_dtype_is_that_of_the_state(method, dtype, rate):
 
 
 @each_method
-def test_one_time_gives_the_start(method):
+def test_a_single_output_time_returns_the_initial_state(method):
     assert pg.odeint(lambda y, t: y, 3.0, [1.0], method=method).eval().tolist() == [3]
 
 
 @each_method
-def test_a_failure_is_a_flag_and_nan(method):
+def test_full_output_reports_failure_by_a_flag_and_nan(method):
     """dy/dt = a y^2 has the solution 1 / (1 - a t), which blows up at t = 1 / a."""
     a = pg.scalar("a")
     y, info = pg.odeint(
@@ -136,7 +137,7 @@ def test_a_fixed_step_that_is_too_long_fails_in_any_units():
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
-def test_the_tolerance_follows_each_entry(dtype):
+def test_default_tolerance_scales_with_each_entry(dtype):
     """Beside a large constant, a small entry decays, and feeds one that starts at zero."""
     start = tuple(np.array([1e6, 1e-10, 0], dtype))
     _, *small = pg.odeint(lambda y, t: (0, -y[1], y[1] - 2 * y[2]), start, [0, 10])
@@ -144,7 +145,7 @@ def test_the_tolerance_follows_each_entry(dtype):
     np.testing.assert_allclose(np.array(on_host(small))[:, -1], expected, rtol=1e-4)
 
 
-def test_a_small_start_decays_to_its_digits():
+def test_small_initial_values_keep_their_relative_accuracy():
     (y,) = on_host([pg.odeint(lambda y, t: -y, 1e-10, [0, 10, 40])])
     np.testing.assert_allclose(y[1:], [4.539993e-15, 4.248354e-28], rtol=1e-4)
 
@@ -220,7 +221,7 @@ def test_a_derivative_is_right_in_a_coefficient_that_is_zero():
     ],
     ids=["time", "small", "from zero"],
 )
-def test_a_fixed_step_sees_fast_time_and_small_entries(func, start):
+def test_rk4_detects_errors_from_fast_time_dependence_and_small_entries(func, start):
     solves = [
         pg.odeint(func, start, range(3), method="rk4", substeps=n, full_output=True)[1].success
         for n in (1, 30)
@@ -254,7 +255,7 @@ def test_a_failure_is_an_error_that_says_why():
         pg.odeint(lambda y, t: -5 * y, 1.0, [0, 1], method="rk4", substeps=2).eval()
 
 
-def test_a_rejected_step_that_is_nan_leaves_the_gradient_alone():
+def test_nan_in_a_rejected_step_does_not_reach_the_gradient():
     """A long step takes the tank below empty, where the root is NaN."""
     k = pg.scalar("k")
     level = pg.odeint(lambda y, t: -k * pg.sqrt(y), 1.0, [0.0, 1.99], rtol=1e-9, atol=1e-12)[-1]
@@ -285,7 +286,7 @@ def test_bad_arguments_are_refused(change, error, message):
 
 
 @pytest.mark.slow
-def test_a_stiff_problem_agrees_with_scipy_or_fails_by_name():
+def test_stiff_problem_agrees_with_scipy_or_raises():
     pytest.importorskip("diffrax", reason="stiff problems need Diffrax")
 
     def robertson(y, t, k):
@@ -366,7 +367,7 @@ def test_a_fixed_point_may_be_a_pytree_of_any_lengths():
     np.testing.assert_allclose(slope.ravel(), expected, rtol=1e-7)
 
 
-def test_a_fixed_point_is_found_in_any_units_or_not_at_all():
+def test_fixed_point_convergence_does_not_depend_on_units():
     rate, limit, start = pg.scalar("rate"), pg.scalar("limit"), pg.scalar("start")
     x, _ = pg.fixed_point(lambda x: (1 - rate) * x + rate * limit, start, full_output=True)
     f = pg.function([rate, limit, start], x)

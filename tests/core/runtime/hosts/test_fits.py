@@ -126,7 +126,7 @@ def posterior(folder):
 
 
 @pytest.mark.parametrize("processes", [2, pytest.param(1, marks=pytest.mark.long)])
-def test_the_command_writes_once_and_goes_on(start, tmp_path, processes):
+def test_command_writes_from_the_leader_only_and_resumes(start, tmp_path, processes):
     (tmp_path / "m.py").write_text(MODEL)
     fit = "model=custom", "model.path=../m.py", "inference.draws=100", "inference.chains=3"
     folder = under_slurm(start, *fit, "report=false", "hydra.run.dir=run")
@@ -153,14 +153,14 @@ def test_the_command_writes_once_and_goes_on(start, tmp_path, processes):
         ("task=train model=characters model.path=../m.py model.context=8 task.steps=4", "best.npz"),
     ],
 )
-def test_each_task_runs_among_processes(start, tmp_path, words, written):
+def test_each_task_runs_across_processes(start, tmp_path, words, written):
     for name in "m.py", "n.py":
         (tmp_path / name).write_text(MODEL)
     assert (under_slurm(start, *words.split(), "hydra.run.dir=run") / written).exists()
 
 
 @pytest.mark.long
-def test_the_command_refuses_processes_with_other_keys(start):
+def test_command_refuses_processes_with_different_configs(start):
     hosts = "hosts=manual", f"hosts.coordinator=127.0.0.1:{free_port()}"
     members = [start(i, COMMAND, *hosts, f"hosts.index={i}", f"seed={i}") for i in (0, 1)]
     for member in members:

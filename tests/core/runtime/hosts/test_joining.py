@@ -105,7 +105,7 @@ def test_a_port_in_use_is_refused():
 
 
 @pytest.mark.slow
-def test_a_process_that_never_comes_is_given_up_on(start):
+def test_joining_times_out_if_a_process_is_missing(start):
     program = "import probgraph as pg; pg.join_hosts(processes=2, index={}, coordinator='{}', "
     with socket.socket() as reserved:  # nothing listens here, and nothing else can
         reserved.bind(("127.0.0.1", 0))

@@ -36,7 +36,7 @@ def launcher_config(name):
     ("name", "kind"),
     [("parallel", "JoblibLauncher"), ("local", "LocalLauncher"), ("slurm", "SlurmLauncher")],
 )
-def test_each_ready_config_is_one_of_its_plugins(name, kind):
+def test_each_launcher_config_matches_its_plugin(name, kind):
     assert launcher_config(name).launcher._target_.endswith(kind)
 
 
@@ -77,7 +77,7 @@ def test_joblib_runs_jobs_in_other_processes_and_keeps_a_failure_apart(start, tm
 
 
 @pytest.mark.slow
-def test_submitit_ends_in_the_table_though_a_job_is_killed(start, tmp_path):
+def test_submitit_sweep_writes_its_table_when_a_job_is_killed(start, tmp_path):
     member, table = sweep(start, tmp_path, "hydra/launcher=local", "model.args.centre=3,fatal")
     assert list(table["status"]) == ["finished", "failed"]
     assert table["mean mu"][0] == pytest.approx(3, abs=5 * 0.1 / 200**0.5)
