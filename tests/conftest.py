@@ -6,6 +6,8 @@ import signal
 import jax
 import pytest
 
+from tests.crowd import crowd
+
 # Tests neither read nor fill the user's cache of executables. Those of the cache set their own.
 os.environ["PROBGRAPH_CACHE"] = "off"
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
@@ -72,3 +74,10 @@ def compiled():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """A function that starts a process on this machine. Each is ended with the test."""
+    with crowd(tmp_path) as start:
+        yield start

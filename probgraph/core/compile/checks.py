@@ -1,23 +1,28 @@
-"""Errors at run time. XLA cannot raise, so the first failure is computed as one more output."""
+"""Errors from compiled code: failed checks, and the source of a NaN.
+
+XLA cannot raise, so the first check to fail is computed as one more output. The source of a NaN is
+found by running the graph again with NumPy, and following the NaN back from the result. So one in a
+branch that was not taken is never blamed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from probgraph.core.control_flow.cond import Cond, choose
 from probgraph.core.control_flow.loop import Carry, Loop, LoopSpec
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import Failure, Node
+from probgraph.core.graph.node import Failure, Node, toposort
 from probgraph.core.graph.origin import Origin
-from probgraph.core.graph.traversal import transform
+from probgraph.core.graph.traversal import evaluate, transform
 from probgraph.core.graph.types import INT
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import astype
-from probgraph.core.primitives.elementwise import where
-from probgraph.core.primitives.identity import Bundle
+from probgraph.core.primitives.elementwise import GUARD, MASK, SELECT, where
+from probgraph.core.primitives.identity import Bundle, Named, Output
 from probgraph.core.primitives.shapes import broadcast_to, ravel
 
 
@@ -109,3 +114,83 @@ class Checks:
         branches = [[*outputs, *(record or empty)] for outputs, record in watched]
         chosen = choose(condition, dict(zip(inner, operands)), branches)
         return Bundle()(*chosen[: -len(empty)]), Record._make(chosen[-len(empty) :])
+
+
+Values = Mapping[Node, Any]
+
+
+def has_nan(value: Any) -> bool:
+    return np.asarray(value).dtype.kind in "fc" and bool(np.isnan(value).any())
+
+
+def raise_at_nan_source(outputs: Sequence[Node], given: Values) -> None:
+    """Raise a FloatingPointError for the node whose NaN reaches the first output that has one."""
+    values = _all_values(outputs, given)
+    for output in outputs:
+        if has_nan(values[output]):
+            leaf = _follow_nan(output, values, "")
+            raise FloatingPointError(f"The value of {leaf} holds NaN.\n  Made at {leaf.origin}")
+    raise FloatingPointError(
+        "A result holds NaN, but NumPy gives none for the same graph. XLA flushes subnormal "
+        "numbers to zero, and rewrites change rounding: try disable_rules='all'."
+    )
+
+
+def _all_values(outputs: Sequence[Node], given: Values) -> dict[Node, Any]:
+    order = toposort(outputs)
+    return dict(given) | dict(zip(order, evaluate(order, given)))
+
+
+def _follow_nan(node: Node, values: Values, place: str) -> Node:
+    """Raise for the node that made the NaN, or return the leaf that it came in through."""
+    label = None
+    while node.inputs:
+        if isinstance(node.op, Output) and isinstance(node.inputs[0].op, Loop | Cond):
+            enter = _enter_loop if isinstance(node.inputs[0].op, Loop) else _enter_cond
+            node = enter(node.inputs[0], node.op.position, values, place)
+            continue
+        maker = node.inputs[0] if isinstance(node.op, Output) else node
+        if (earlier := _input_with_nan(maker, values)) is None:
+            operands = ", ".join(np.array2string(values[x], threshold=8) for x in maker.inputs)
+            name = f"{maker.op.label} ({label!r})" if label else maker.op.label
+            raise FloatingPointError(
+                f"The first NaN comes from {name}{place}.\n"
+                f"  Operands: {operands}\n  Built at {maker.origin}"
+            )
+        node, label = earlier, node.name if isinstance(node.op, Named) else None
+    return node
+
+
+def _input_with_nan(node: Node, values: Values) -> Node | None:
+    if node.op in (SELECT, MASK, GUARD):
+        taken = values[node.inputs[0]]
+        branches = zip(node.inputs[1:], (taken, ~taken))
+        return next(x for x, used in branches if has_nan(np.where(used, values[x], 0)))
+    return next((x for x in node.inputs if has_nan(values[x])), None)
+
+
+def _enter_cond(node: Node, position: int, values: Values, place: str) -> Node:
+    condition, *operands = node.inputs
+    body = node.op.if_true if values[condition] else node.op.if_false
+    inner = _all_values(body.outputs, {x: values[y] for x, y in zip(body.arguments, operands)})
+    leaf = _follow_nan(body.outputs[position], inner, place)
+    return dict(zip(body.arguments, operands)).get(leaf, leaf)
+
+
+def _enter_loop(node: Node, position: int, values: Values, place: str) -> Node:
+    """Replay the loop, and follow the NaN back through its steps."""
+    op, body = node.op, node.op.body
+    steps = []
+    for _, arguments, outputs in op.evaluate_steps(*(values[x] for x in node.inputs)):
+        steps.append(arguments)
+        if position >= op.n_carry and has_nan(outputs[position]):
+            break
+    outer = dict(zip(body.arguments[1:], node.inputs[3:]))
+    states = {x: i for i, x in enumerate(body.arguments[1 + op.n_consts :][: op.n_carry])}
+    for arguments in reversed(steps):
+        here = f", at step {arguments[body.arguments[0]]} of a loop{place}"
+        leaf = _follow_nan(body.outputs[position], _all_values(body.outputs, arguments), here)
+        if leaf not in states:
+            return outer.get(leaf, leaf)
+        position = states[leaf]
+    return node.inputs[3 + op.n_consts + position]

@@ -14,8 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from probgraph.core.compile.checks import Checks
-from probgraph.core.compile.debug import has_nan, raise_at_source
+from probgraph.core.compile.checks import Checks, has_nan, raise_at_nan_source
 from probgraph.core.compile.program import Program, flat_arguments
 from probgraph.core.graph import traversal
 from probgraph.core.graph.body import Body
@@ -437,7 +436,7 @@ class _Version:
             outputs[i] = outputs[i][: int(length)]
         if self._debug_graph and any(map(has_nan, [*outputs, *found[self._state]])):
             given = dict(zip(self.program.inputs, map(np.asarray, values)))
-            raise_at_source(self._debug_graph, given)
+            raise_at_nan_source(self._debug_graph, given)
         return outputs, found[self._state]
 
 

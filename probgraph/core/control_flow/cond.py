@@ -1,39 +1,29 @@
 """`cond`: a choice between two graphs, of which only one is computed."""
 
 from __future__ import annotations
+
 import functools
-from collections.abc import Callable
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
 import jax
 from jax import lax
-from probgraph.core.graph.body import Body
-from probgraph.core.graph.body import Scope
-from probgraph.core.graph.body import batched_arguments
-from probgraph.core.graph.leaves import as_node
-from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import ArrayLike
-from probgraph.core.graph.node import BatchContext
-from probgraph.core.graph.node import Batched
-from probgraph.core.graph.node import Node
-from probgraph.core.graph.node import Op
-from probgraph.core.graph.node import intern
-from probgraph.core.graph.traversal import evaluate
-from probgraph.core.graph.traversal import substitute
-from probgraph.core.graph.types import BOOL
-from probgraph.core.graph.types import ShapeError
-from probgraph.core.graph.types import Type
-from probgraph.core.graph.types import promote_types
-from probgraph.core.graph.types import shapes_agree
-from probgraph.core.primitives.backward import Cotangent
-from probgraph.core.primitives.backward import Cotangents
-from probgraph.core.primitives.backward import backprop
-from probgraph.core.primitives.backward import cotangent_placeholder
-from probgraph.core.primitives.backward import live_entries
-from probgraph.core.primitives.backward import pull_back
-from probgraph.core.primitives.casting import Cast
-from probgraph.core.primitives.casting import astype
+
+from probgraph.core.graph.body import Body, Scope, batched_arguments
+from probgraph.core.graph.leaves import as_node, placeholder
+from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Node, Op, intern
+from probgraph.core.graph.traversal import evaluate, substitute
+from probgraph.core.graph.types import BOOL, ShapeError, Type, promote_types, shapes_agree
+from probgraph.core.primitives.backward import (
+    Cotangent,
+    Cotangents,
+    backprop,
+    cotangent_placeholder,
+    live_entries,
+    pull_back,
+)
+from probgraph.core.primitives.casting import Cast, astype
 from probgraph.core.primitives.creation import zeros_like
 from probgraph.core.primitives.identity import results
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -112,19 +112,27 @@ class Loop(Op):
         return (*carry, *buffers, edge)
 
     def evaluate(self, node: Node, *args: Any) -> Any:
-        (_, start, stop), consts, carry, xs = self.split_inputs(args)
+        (_, start, stop), _, carry, _ = self.split_inputs(args)
         buffers = [np.zeros(y.shape, y.dtype) for y in results(node)[self.n_carry : -1]]
         edge = stop if self.reverse else start
-        for t in range(start, stop)[:: -1 if self.reverse else 1]:
-            values = map(np.asarray, (t, *consts, *carry, *(x[t] for x in xs)))
-            outputs = evaluate(self.body.outputs, dict(zip(self.body.arguments, values)))
-            carry, ys, flags = self.split_outputs(outputs)
+        for t, _, outputs in self.evaluate_steps(*args):
+            carry, ys, _ = self.split_outputs(outputs)
             for buffer, y in zip(buffers, ys):
                 buffer[t] = y
             edge = t if self.reverse else t + 1
+        return (*carry, *buffers, edge)
+
+    def evaluate_steps(self, *args: Any) -> Iterator[tuple[int, dict[Node, Any], list[Any]]]:
+        """Run the loop with NumPy, yielding each step's index, arguments and outputs."""
+        (_, start, stop), consts, carry, xs = self.split_inputs(args)
+        for t in range(start, stop)[:: -1 if self.reverse else 1]:
+            values = map(np.asarray, (t, *consts, *carry, *(x[t] for x in xs)))
+            arguments: dict[Node, Any] = dict(zip(self.body.arguments, values))
+            outputs = evaluate(self.body.outputs, arguments)
+            yield t, arguments, outputs
+            carry, _, flags = self.split_outputs(outputs)
             if any(flags):
                 break
-        return (*carry, *buffers, edge)
 
     def size_operands(self, node: Node) -> Sequence[Node]:
         (bound, _, _), consts, _, xs = self.split_inputs(node.inputs)

@@ -16,7 +16,6 @@ from probgraph.core.rewrites import (
     loop_memory,
     loop_motion,
     loop_tuning,
-    matrices,
     spectral,
     stability,
 )
@@ -30,8 +29,10 @@ STABILISE = Phase(
         algebra.broadcast_late,
         algebra.small_powers,
         algebra.double_negation,
-        *stability.RULES,
-        *matrices.RULES,
+        *stability.SCALAR_RULES,
+        stability.inverse_to_solve,
+        stability.log_determinant,
+        stability.determinant_by_cholesky,
     ),
 )
 SIMPLIFY = Phase(

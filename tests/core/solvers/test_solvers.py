@@ -2,12 +2,11 @@
 
 import pickle
 import warnings
+
 import numpy as np
 import pytest
-from scipy import integrate
-from scipy import linalg
-from scipy import optimize
-from scipy import special
+from scipy import integrate, linalg, optimize, special
+
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.autodiff.grad import drop_accuracy_checks
