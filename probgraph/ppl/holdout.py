@@ -123,12 +123,12 @@ class Holdout:
         """The log density of the kept entries, by the smallest events, as labels need it."""
         base, outcome, gaps = self._base, self._outcome, self._gaps
         value, axes = outcome.node, last_axes(base.event_dim)
-        is_holed = outcome.gaps is None and gaps.any()
-        is_split = self._is_entry or (is_holed and (gaps.any(axes) != gaps.all(axes)).any())
+        has_gaps = outcome.gaps is None and gaps.any()
+        is_split = self._is_entry or (has_gaps and (gaps.any(axes) != gaps.all(axes)).any())
         if is_split and self._has_marginals:
             assert isinstance(base, Marginalisable)
             return base.log_prob_observed(value, kept)
-        if is_holed:  # score only ordinary numbers
+        if has_gaps:  # score only ordinary numbers
             value = pg.where(gaps, outcome.value[~gaps.any(axes)][0], value)
         log_prob = base.log_prob(value)
         if is_split:  # p(others) = p(all) / p(one | others)

@@ -69,7 +69,7 @@ def do(model: M, values: Mapping[str, ArrayLike]) -> M:
         with checks.about(known[name].label):
             data.append(_as_data(model, known[name], value))
     old = [known[x.name] for x in data]
-    # Those of data with gaps depend on the posterior, and a prediction sees to them.
+    # The statistics of data with gaps depend on the posterior, so a prediction fixes those.
     whole = [x for x in old if isinstance(x, Data | Observed) and not np.isnan(x.value).any()]
     changes = _fix_statistics(model, {x.node: pg.constant(x.value) for x in whole})
     leaves = {x.node: leaf_of(x) for x in old}
@@ -151,11 +151,8 @@ def _as_data(model: Model, x: Any, value: Any) -> Data:
     checks.refuse_nan(array, "The new value")
     whole = array.astype(x.node.dtype)
     array = whole if whole.dtype.kind == "f" or (whole == array).all() else array
-    if (
-        not x.shape
-        and x.node in Dependence(model, predictive_variables(model)).counts
-        and array != x.value
-    ):
+    is_count = not x.shape and x.node in Dependence(model, predictive_variables(model)).counts
+    if is_count and array != x.value:
         raise ShapeError(
             "It sets a length, and an intervention is on the fitted units. For more or fewer, "
             "pass it in data= of sample_predictive."
@@ -197,12 +194,13 @@ def _fix_statistics(model: Model, present: Mapping[Node, Node]) -> dict[Node, No
 
 
 def _substitute_in(x: Variable, changes: Mapping[Node, Node]) -> Variable:
-    names = {"log_prob", "distribution", "restriction"} | (
-        {"node"} if not isinstance(x, Data | Latent | Observed) else set()
-    )
+    """A variable's record, with the changes made in all its formulas."""
+    names = {"log_prob", "distribution", "restriction"}
+    if not isinstance(x, Data | Latent | Observed):
+        names.add("node")
     fields: dict[str, Any] = {}
     for name in names & vars(x).keys():
-        nodes = nodes_of(holder := getattr(x, name))
+        nodes = nodes_of(tree := getattr(x, name))
         new = {old: y for old, y in zip(nodes, substitute(nodes, changes)) if y is not old}
-        fields |= {name: replace_nodes(holder, new)} if new else {}
+        fields |= {name: replace_nodes(tree, new)} if new else {}
     return dataclasses.replace(x, **fields) if fields else x

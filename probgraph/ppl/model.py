@@ -74,7 +74,7 @@ class Model(ModelBase):
         a dimension that has some already.
         """
         with self._declaring("data", name):
-            found = self._labelled(name, value, dims)
+            found = self._read_array(name, value, dims)
             checks.refuse_nan(array := found.array, "The value")
             node, axes = self._leaf_for(name, found)
             return self._add(Data(name, node, array.shape, axes, array), as_data(array))
@@ -97,7 +97,7 @@ class Model(ModelBase):
                 raise ValueError(f"It needs another name than its dimension, such as '{into}_of'.")
             if into not in self._spec.coords:
                 self._add_dimension(into, groups.levels(into, value))
-            found = self._labelled(name, value, dims, groups.as_label_array)
+            found = self._read_array(name, value, dims, groups.as_label_array)
             advice = "Add it in Model(coords=...), or drop its rows."
             array = groups.locate(found.array, into, self._spec.coords[into], advice)
             node, axes = self._leaf_for(name, found._replace(array=array))
@@ -122,7 +122,7 @@ class Model(ModelBase):
             dims: The names of its axes, which can stand in for `shape`.
             support: A set to restrict it to. The prior is not renormalised, so the mass that it
                 loses must not depend on other latents.
-            unnormalised: Allow that mass to depend on them, and to pull on them, as in Stan.
+            unnormalised: Allow that mass to depend on them, and so to weigh on them, as in Stan.
         """
         with self._declaring("latent", name):
             checks.require_distribution(distribution)
@@ -133,12 +133,14 @@ class Model(ModelBase):
                 lengths = tuple(shape) if isinstance(shape, Sequence) else (shape,)
             elif named is not None:
                 lengths = dimensions.shape_from_dims(named, self._spec.coords, batch + event)
-            fixed = self._lengths(lengths)
+            fixed = self._known_lengths(lengths)
             dimensions.check_fits(batch, event, fixed)
-            axes = self._axes(named, fixed)
+            axes = self._check_dims(named, fixed)
             _check_restriction(support, distribution, fixed)
-            distribution, own = self._spec.prepare(distribution, _blank(name, axes, fixed))
-            support, own = self._spec.prepare(support, own)
+            distribution, orders = self._spec.prepare(
+                distribution, _unordered_axes(name, axes, fixed)
+            )
+            support, orders = self._spec.prepare(support, orders)
             with_data = functools.partial(bind, self)
             checks.require_valid_parameters(distribution, with_data)
             if not unnormalised:
@@ -147,12 +149,11 @@ class Model(ModelBase):
             dtype = INT if distribution.support.is_discrete else FLOAT
             varies = [dim is not None or isinstance(n, Node) for dim, n in zip(axes, lengths)]
             node = _open_input(name, dtype, fixed, varies)
-            self._record_axes(node, own)
-            score = (
-                log_prob_inside(distribution, node)
-                if support is None
-                else distribution.log_prob(node)
-            )
+            self._record_axes(node, orders)
+            if support is None:
+                score = log_prob_inside(distribution, node)
+            else:
+                score = distribution.log_prob(node)
             latent = Latent(name, node, fixed, axes, score, distribution, support, lengths)
             return self._add(latent, placeholder(Type(fixed, dtype), name))
 
@@ -170,11 +171,10 @@ class Model(ModelBase):
             convert: indexes.Converter = checks.as_numbers
             if categories is not None:
                 convert = functools.partial(groups.as_codes, categories)
-            distribution, node, axes, array = self._to_score(
-                name, distribution, value, dims, convert
-            )
+            scored_data = self._read_scored(name, distribution, value, dims, convert)
+            distribution, node, axes, array = scored_data
             if not missing.can_sum_out(distribution, np.isnan(array)):
-                return self._add_whole(Observed, name, distribution, node, axes, array)
+                return self._add_with_gap_latent(Observed, name, distribution, node, axes, array)
             log_prob, scored = missing.marginal_log_prob(distribution, node, array)
             parts = name, node, array.shape, axes, log_prob, distribution, array, scored
             return self._add(Observed(*parts, categories=categories), as_data(array))
@@ -188,20 +188,19 @@ class Model(ModelBase):
         as in `observe`, but a prediction keeps its values, or takes new ones, as for `data`.
         """
         with self._declaring("imputed", name):
-            distribution, node, axes, array = self._to_score(
-                name, distribution, value, dims, _as_floats
-            )
+            scored_data = self._read_scored(name, distribution, value, dims, _as_floats)
+            distribution, node, axes, array = scored_data
             missing.require_imputable(distribution, array)
-            return self._add_whole(Imputed, name, distribution, node, axes, array)
+            return self._add_with_gap_latent(Imputed, name, distribution, node, axes, array)
 
     def deterministic(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
         """A function of other variables, which is recorded with each draw."""
         with self._declaring("deterministic", name):
             node = as_node(value)
             shape = bind(self, [node])[0].shape
-            axes = self._axes(dims, shape)
-            node, own = self._spec.prepare(node, _blank(name, axes, shape))
-            self._record_axes(None, own)
+            axes = self._check_dims(dims, shape)
+            node, orders = self._spec.prepare(node, _unordered_axes(name, axes, shape))
+            self._record_axes(None, orders)
             return self._add(Deterministic(name, node, shape, axes))
 
     def factor(self, name: str, log_prob: ArrayLike) -> Node:
@@ -260,7 +259,7 @@ class Model(ModelBase):
         if name in self._spec.variables:
             raise ValueError(f"The name {name!r} is taken, by {self._spec.variables[name].label}.")
 
-    def _labelled(
+    def _read_array(
         self,
         name: str,
         value: Any,
@@ -277,18 +276,18 @@ class Model(ModelBase):
 
     def _leaf_for(self, name: str, found: indexes.LabelledArray) -> tuple[Node, Dims]:
         """The leaf that stands for a known array, and the names of its axes."""
-        array, axes = found.array, self._axes(found.dims, found.array.shape)
+        array, axes = found.array, self._check_dims(found.dims, found.array.shape)
         node = _open_input(name, array.dtype, array.shape, dimensions.resizable_axes(axes))
         self._record_axes(node, found.axes)
         return node, axes
 
-    def _record_axes(self, leaf: Node | None, own: Axes) -> None:
-        """Keep the order of a leaf's entries, and what it shows of that of their dimensions."""
+    def _record_axes(self, leaf: Node | None, orders: Axes) -> None:
+        """Record the order of a leaf's entries, and what that shows of their dimensions."""
         if leaf is not None:
-            self._spec.leaf_axes[leaf] = indexes.declared_axes(self._spec.dimensions, own)
-        self._spec.dimensions |= indexes.dimension_axes(self._spec.dimensions, own)
+            self._spec.leaf_axes[leaf] = indexes.declared_axes(self._spec.dimensions, orders)
+        self._spec.dimensions |= indexes.dimension_axes(self._spec.dimensions, orders)
 
-    def _to_score(
+    def _read_scored(
         self,
         name: str,
         distribution: Distribution,
@@ -296,29 +295,29 @@ class Model(ModelBase):
         dims: DimsLike,
         convert: indexes.Converter,
     ) -> tuple[Distribution, Node, Dims, np.ndarray]:
-        """Check data against their distribution, and give that, their leaf, axes and values."""
+        """Check data against their distribution. Return it, and their leaf, dims and values."""
         checks.require_distribution(distribution)
         neighbours = self._spec.neighbours(distribution)
         if isinstance(value, Node):
-            found = self._computed(name, value, dims, convert)
+            found = self._read_formula(name, value, dims, convert)
         else:
-            found = self._labelled(name, value, dims, convert, neighbours)
+            found = self._read_array(name, value, dims, convert, neighbours)
         dimensions.check_fits(*self._shapes_of(distribution), found.array.shape)
         node, axes = self._leaf_for(name, found)
-        distribution, own = self._spec.prepare(distribution, found.axes)
-        self._record_axes(None, own)
+        distribution, orders = self._spec.prepare(distribution, found.axes)
+        self._record_axes(None, orders)
         checks.require_valid_parameters(distribution, functools.partial(bind, self))
         checks.require_inside(found.array, distribution.support, functools.partial(bind, self))
         return distribution, node, axes, found.array
 
-    def _computed(
+    def _read_formula(
         self, name: str, value: Node, dims: DimsLike, convert: indexes.Converter
     ) -> indexes.LabelledArray:
         """Observed values that are a formula of the data, with the labels that it gives them."""
         shape = bind(self, [value])[0].shape
-        axes = self._axes(dims, shape)
-        value, own = self._spec.prepare(value, _blank(name, axes, shape))
-        return indexes.LabelledArray(convert(self._known(value)), axes, {}, own)
+        axes = self._check_dims(dims, shape)
+        value, orders = self._spec.prepare(value, _unordered_axes(name, axes, shape))
+        return indexes.LabelledArray(convert(self._known_value(value)), axes, {}, orders)
 
     def _categories(self, distribution: Distribution, value: Any) -> Any:
         """The categories whose codes are the outcome, or None if it is given as numbers."""
@@ -330,7 +329,7 @@ class Model(ModelBase):
         ends = [known_value(x) for x in bind(self, bounds)]
         return categories if groups.are_coded(categories, ends) else None
 
-    def _add_whole(
+    def _add_with_gap_latent(
         self,
         kind: type[Observed],
         name: str,
@@ -354,9 +353,10 @@ class Model(ModelBase):
         )
 
     def _add(self, variable: Variable, binding: Node | None = None) -> Node:
-        own = {} if binding is None else {variable.node: binding}
+        """Check a variable against the rest of the model, and record it."""
+        bindings = {} if binding is None else {variable.node: binding}
         if isinstance(variable, Term):
-            bind(self, substitute([variable.log_prob], own), keep=own.values())
+            bind(self, substitute([variable.log_prob], bindings), keep=bindings.values())
             checks.refuse_nan_arrays(variable.log_prob)
         graph = variable.log_prob if isinstance(variable, Term) else variable.node
         missing.refuse_as_predictors(variables_of(self, Observed), graph)
@@ -369,10 +369,10 @@ class Model(ModelBase):
                 self._spec.coords.setdefault(dim, np.arange(length))
                 self._spec.dimensions.setdefault(dim, Axis.of_coords(dim, self._spec.coords[dim]))
         self._spec.variables[variable.name] = variable
-        self._spec.bindings |= own
+        self._spec.bindings |= bindings
         return variable.node
 
-    def _known(self, node: Node) -> np.ndarray:
+    def _known_value(self, node: Node) -> np.ndarray:
         value = known_value(bind(self, [node])[0])
         if value is None:
             raise ValueError(
@@ -381,24 +381,26 @@ class Model(ModelBase):
             )
         return value
 
-    def _lengths(self, shape: Sequence[Any]) -> tuple[int, ...]:
-        lengths = [self._known(n)[()] if isinstance(n, Node) else n for n in shape]
+    def _known_lengths(self, shape: Sequence[Any]) -> tuple[int, ...]:
+        lengths = [self._known_value(n)[()] if isinstance(n, Node) else n for n in shape]
         if not all(isinstance(n, int | np.integer) and n >= 0 for n in lengths):
             raise ShapeError(f"A shape must be whole numbers, none negative, not {tuple(lengths)}.")
         return tuple(map(operator.index, lengths))
 
     def _shapes_of(self, distribution: Distribution) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The batch and event shapes of a distribution, with the present data."""
-        return self._lengths(distribution.batch_shape), self._lengths(distribution.event_shape)
+        return self._known_lengths(distribution.batch_shape), self._known_lengths(
+            distribution.event_shape
+        )
 
-    def _axes(self, dims: DimsLike, shape: tuple[int, ...]) -> Dims:
+    def _check_dims(self, dims: DimsLike, shape: tuple[int, ...]) -> Dims:
         named = dimensions.as_dims(dims)
         axes = (None,) * len(shape) if named is None else named
         dimensions.check_dims(axes, shape, self._spec.coords)
         return axes
 
 
-def _blank(name: str, dims: Dims, shape: tuple[int, ...]) -> Axes:
+def _unordered_axes(name: str, dims: Dims, shape: tuple[int, ...]) -> Axes:
     """Axes with no order of their own, which take that of their dimension or their formula."""
     return tuple(Axis(repr(name), n, dim=dim, is_movable=not dim) for dim, n in zip(dims, shape))
 

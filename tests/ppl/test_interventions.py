@@ -56,7 +56,7 @@ def test_a_treatment_is_set_for_the_same_units(mediator):
         np.testing.assert_allclose(found[0], BASE + own + effect, atol=1e-6)
 
 
-def test_an_observed_treatment_is_read_as_it_was_and_cannot_be_replaced_as_data():
+def test_an_observed_treatment_keeps_its_data_and_is_refused_in_new_data():
     m, idata = trial(), fit(b=2.0)
     np.testing.assert_allclose(predict(m, idata)[0], BASE + 2 * TREATED - 1, atol=1e-6)
     for data in {"T": np.ones(4)}, {"T": np.zeros(4), "age": AGE}, {"b": 1.0}:
@@ -66,7 +66,7 @@ def test_an_observed_treatment_is_read_as_it_was_and_cannot_be_replaced_as_data(
         predict(pg.do(m, {"T": 1}), idata, data={"T": TREATED})
 
 
-def test_new_cases_take_a_treatment_that_is_set_or_that_they_had():
+def test_new_cases_take_a_treatment_from_do_or_from_their_data():
     m, idata = trial(), fit(b=2.0)
     cases = pd.DataFrame({"age": [40.0, 40], "T": [1, 0]}, ["u", "v"])
     np.testing.assert_allclose(predict(m, idata, data=cases)[0], [1, -1], atol=1e-6)
@@ -119,7 +119,7 @@ def hierarchy():
     return m
 
 
-def test_what_is_set_leaves_the_density():
+def test_do_drops_the_term_of_a_variable_that_it_sets():
     found = pg.do(hierarchy(), {"tau": 2}).log_density({"mu": 0.5, "theta": UNITS + 1})
     terms = stats.norm.logpdf([0.5, 1, 1, 1, 1]).sum() + stats.norm.logpdf(UNITS + 1, 0.5, 2).sum()
     assert found == pytest.approx(terms)
@@ -132,7 +132,7 @@ def test_effects_move_with_their_prior_unless_it_was_set_before_the_fit():
     np.testing.assert_allclose(predict(m, own, "theta")[0], UNITS)
 
 
-def test_a_series_goes_on_from_where_it_would_have_been():
+def test_a_series_continues_from_its_counterfactual_path():
     m = pg.Model()
     m.observe(
         "y", dist.GaussianRandomWalk(m.latent("s", dist.HalfNormal()), m.data("n", 3)), [1, 2, 30]
@@ -150,7 +150,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_mistakes_are_named(message):
+def test_bad_interventions_are_refused_by_name(message):
     with pytest.raises(ValueError, match=message):
         pg.do(trial(), MISTAKES[message])
 

@@ -39,6 +39,9 @@ from probgraph.ppl.spec.model_spec import (
 )
 from probgraph.ppl.spec.variables import Data, Deterministic, Factor, Latent, Observed, Variable
 
+_TREATMENTS = "reused", "extended", "drawn", "moved"
+_COPIES = 2  # in memory at once: the compiled loop's result, and the arrays that are returned
+
 
 def sample_prior(
     model: Model, draws: int = 500, *, seed: int | None = None, var_names: Names | None = None
@@ -56,15 +59,15 @@ def sample_prior(
     """
     names = options.selected(var_names, _names_in(model))
     size, seed = (1, options.integer("draws", draws)), options.resolve_seed(seed)
-    setting = PredictionData(model)
-    arrays, _ = simulate(setting, None, size, seed, names)
+    new_data = PredictionData(model)
+    arrays, _ = simulate(new_data, None, size, seed, names)
     _warn_of_weights(model)
     observed = {x.name for x in variables_of(model, Observed)}
     groups = {
         "prior": {name: x for name, x in arrays.items() if name not in observed},
         "prior_predictive": {name: x for name, x in arrays.items() if name in observed},
     }
-    return _to_arviz(setting, groups | _data_groups(setting), {}, {"seed": seed})
+    return _to_arviz(new_data, groups | _data_groups(new_data), {}, {"seed": seed})
 
 
 def sample_predictive(
@@ -94,7 +97,7 @@ def sample_predictive(
             gives for each a mask of the fitted entries to draw, and keeps the others.
         seed: Fixes every draw. The result records the one used.
         var_names: The variables to keep. The default is the observed ones. If anything is new, it
-            adds the deterministics that can be had and the latents that were not reused.
+            adds the deterministics that the data determine, and the latents that were not reused.
         predictions: File the draws under `predictions`, as for cases that were not fitted.
 
     Returns:
@@ -108,33 +111,44 @@ def sample_predictive(
         model, idata, extended = match_fit(model, idata, redraw, seed)
     known = _names_in(model)
     names = None if var_names is None else options.selected(var_names, known)
-    setting = PredictionData(model, data, coords, redraw, names)
-    return predict(setting, idata, seed, names, predictions, extended)
+    new_data = PredictionData(model, data, coords, redraw, names)
+    return predict(new_data, idata, seed, names, predictions, extended)
 
 
 def predict(
-    setting: PredictionData,
+    new_data: PredictionData,
     idata: Any,
     seed: int | None,
     names: list[str] | None,
     predictions: bool = False,
     extended: Sequence[str] = (),
 ) -> Any:
-    """`sample_predictive` in any setting. `idata` has the new entries of the `extended` latents."""
-    model, labels, seed = setting.model, posteriors.sample_labels(idata), options.resolve_seed(seed)
+    """`sample_predictive` on matched data. `idata` has the new entries of `extended` latents."""
+    model, labels, seed = (
+        new_data.model,
+        posteriors.sample_labels(idata),
+        options.resolve_seed(seed),
+    )
     fit, optional = CheckedFit(model, idata), list[str]()
-    is_replaced = not setting.is_as_fitted or bool(fit.before)
+    is_replaced = not new_data.is_as_fitted or bool(fit.before)
     if names is None:
         names = [*(x.name for x in outcomes(model)), *extended]
-        if is_replaced or extended or setting.redrawn or not names:
+        if is_replaced or extended or new_data.redrawn or not names:
             optional = [name for name in _names_in(model) if name not in names]
-    arrays, ways = simulate(setting, fit, tuple(map(len, labels.values())), seed, names, optional)
-    ways |= dict.fromkeys(extended, "extended")
-    attrs = {way: [name for name in ways if ways[name] == way] for way in _WAYS}
+    arrays, treatments = simulate(
+        new_data, fit, tuple(map(len, labels.values())), seed, names, optional
+    )
+    treatments |= dict.fromkeys(extended, "extended")
+    attrs = {
+        treatment: [name for name in treatments if treatments[name] == treatment]
+        for treatment in _TREATMENTS
+    }
     groups = {"predictions" if predictions else "posterior_predictive": arrays}
-    groups |= _data_groups(setting, is_replaced, predictions)
-    result = _to_arviz(setting, groups, labels, attrs | {"seed": seed})
-    return result if is_replaced or predictions else log_densities.like_fit(model, result, idata)
+    groups |= _data_groups(new_data, is_replaced, predictions)
+    result = _to_arviz(new_data, groups, labels, attrs | {"seed": seed})
+    if is_replaced or predictions:
+        return result
+    return log_densities.drop_gaps_like_fit(model, result, idata)
 
 
 def marginal_effect(
@@ -172,24 +186,19 @@ def marginal_effect(
     return found["posterior_predictive"][name]
 
 
-_WAYS = "reused", "extended", "drawn", "moved"
-
-
 def _data_groups(
-    setting: PredictionData, is_replaced: bool = False, predictions: bool = False
+    new_data: PredictionData, is_replaced: bool = False, predictions: bool = False
 ) -> dict[str, dict[str, np.ndarray]]:
-    """The data on the asked entries. Under the fit's own names go only the fitted ones."""
-    model, known = setting.model, {}
+    """The groups of data, on the asked entries. Only fitted data go in the fit's own groups."""
+    model, known = new_data.model, {}
     for x in predictors(model):
         with contextlib.suppress(UnknownError):  # it has no new value, and nothing needed one
-            known[x.name] = setting.asked_value(x).copy()
-    given = [x for x in outcomes(model) if x.name in setting.given or not is_replaced]
-    observed = {x.name: setting.asked_value(x).copy() for x in given}
+            known[x.name] = new_data.asked_value(x).copy()
+    given = [x for x in outcomes(model) if x.name in new_data.given or not is_replaced]
+    observed = {x.name: new_data.asked_value(x).copy() for x in given}
     if predictions:
-        return {
-            "predictions_constant_data": known
-            | {x: y for x, y in observed.items() if x in setting.given}
-        }
+        new = {name: x for name, x in observed.items() if name in new_data.given}
+        return {"predictions_constant_data": known | new}
     return {
         "observed_data": observed,
         "predictions_constant_data" if is_replaced else "constant_data": known,
@@ -197,35 +206,34 @@ def _data_groups(
 
 
 def _to_arviz(
-    setting: PredictionData,
+    new_data: PredictionData,
     groups: dict[str, Any],
     labels: Mapping[str, Any],
     attrs: dict[str, Any],
 ) -> Any:
-    model = setting.model
+    model = new_data.model
     dims = {x.name: x.dims for x in variables_of(model, Variable)}
     coords = {
         **model.coords,
-        **{dim: dimensions.storable_labels(x) for dim, x in setting.coords.items()},
+        **{dim: dimensions.storable_labels(x) for dim, x in new_data.coords.items()},
     }
     for arrays in groups.values():  # a length that follows from others has no labels
         for name, array in arrays.items():
             for dim, length in zip(reversed(dims[name]), reversed(array.shape)):
-                if dim and dim not in setting.coords and len(coords[dim]) != length:
+                if dim and dim not in new_data.coords and len(coords[dim]) != length:
                     coords[dim] = np.arange(length)
     return inference_data.to_arviz(groups, dims=dims, coords=coords | dict(labels), attrs=attrs)
 
 
 def _warn_of_weights(model: Model) -> None:
-    """Say which parts of the joint density drawing in turn leaves out."""
+    """Warn of the parts of the joint density that drawing each variable in turn leaves out."""
     latents = {x.node for x in variables_of(model, Latent)}
     gaps = gap_latents(model)
     ignored = [x.label for x in variables_of(model, Factor)]
     for x in variables_of(model, Latent):
         prior, rest = restricted.truncate_to_support(x.distribution, x.restriction)
-        is_even = prior is x.distribution and (
-            rest is None or restricted.is_sorted_draw(prior, rest)
-        )
+        is_exact = rest is None or restricted.is_sorted_draw(prior, rest)
+        is_even = prior is x.distribution and is_exact
         nodes = nodes_of([x.distribution, x.restriction])
         if not is_even and x not in gaps and not latents.isdisjoint(free_variables(nodes)):
             ignored.append(f"the pull of the support= of {x.label} on earlier latents")
@@ -244,12 +252,6 @@ def _names_in(model: Model) -> list[str]:
     if not names:
         raise ValueError("There is nothing to simulate: the model has no variables.")
     return names
-
-
-# Running the graph of one simulated draw for each draw of a posterior, or of the prior.
-
-
-_COPIES = 2  # the compiled loop's result, and the arrays that are returned
 
 
 class CheckedFit:
@@ -296,23 +298,16 @@ def _is_stored(model: Model, x: Data | Observed, stored: Mapping[str, Any]) -> b
         return False
     if np.array_equal(array.to_numpy().ravel(), x.value.ravel()):
         return True
-    for dim in [dim for dim in x.dims if dim in array.indexes]:
-        if (
-            (places := dimensions.positions(array.indexes[dim], spec_of(model).coords[dim])) >= 0
-        ).all():  # type: ignore[index]
+    for dim in [dim for dim in x.dims if dim and dim in array.indexes]:
+        places = dimensions.positions(array.indexes[dim], spec_of(model).coords[dim])
+        if (places >= 0).all():
             array = array.isel({dim: places})
-    value = array.to_numpy().astype(float).ravel()
-    return bool(
-        (
-            np.isclose(value, x.value.ravel(), 1e-9, 0)
-            | np.isnan(value)
-            | np.isnan(x.value.ravel())
-        ).all()
-    )
+    old, new = array.to_numpy().astype(float).ravel(), x.value.ravel()
+    return bool((np.isclose(old, new, 1e-9, 0) | np.isnan(old) | np.isnan(new)).all())
 
 
 def simulate(
-    setting: PredictionData,
+    new_data: PredictionData,
     fit: CheckedFit | None,
     size: tuple[int, ...],
     seed: int,
@@ -321,39 +316,39 @@ def simulate(
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The named variables with the axes (chain, draw) in front, and how each variable was made.
 
-    Those of the `optional` variables are added that can be had, and are not just as fitted.
+    An `optional` variable is added if it can be computed, and is not just as it was fitted.
     """
-    run = _SimulationLoop(setting, fit, math.prod(size), seed, names, optional)
+    run = _SimulationLoop(new_data, fit, math.prod(size), seed, names, optional)
     try:
         arrays = run(in_floats=False)
     except CountOverflowError:  # It is raised anew if another variable reads such a count.
         arrays = dict(_with_whole_counts(run(in_floats=True), run.dtypes))
-    return {name: x.reshape(size + x.shape[1:]) for name, x in arrays.items()}, run.ways
+    return {name: x.reshape(size + x.shape[1:]) for name, x in arrays.items()}, run.treatments
 
 
 class _SimulationLoop:
-    """One loop over the draws. Each call makes the same ones."""
+    """One compiled loop over the draws. Every call gives the same draws."""
 
     def __init__(
         self,
-        setting: PredictionData,
+        new_data: PredictionData,
         fit: CheckedFit | None,
         count: int,
         seed: int,
         names: Sequence[str],
         optional: Sequence[str],
     ) -> None:
-        self._setting, self._fit, self._count, self._seed = setting, fit, count, seed
+        self._new_data, self._fit, self._count, self._seed = new_data, fit, count, seed
         self._names, self._optional = names, optional
         self._inputs: dict[Node, tuple[Latent, Places]] = {}
-        self.ways: dict[str, str] = {}
+        self.treatments: dict[str, str] = {}
         self.dtypes: dict[str, np.dtype] = {}
 
     def __call__(self, in_floats: bool) -> dict[str, np.ndarray]:
         rng = RandomStream(self._seed)
 
         def step(_: None, i: Node) -> tuple[None, list[Node]]:
-            kept = self._outputs(self._world(rng, i), in_floats)
+            kept = self._outputs(self._simulation(rng, i), in_floats)
             _require_memory(self._count, kept)
             return None, list(kept.values())
 
@@ -362,7 +357,7 @@ class _SimulationLoop:
         given = [self._fit.draws(*self._inputs[x]) for x in inputs] if self._fit else []
         return dict(zip(self.dtypes, pg.function(inputs, stacked)(*given)))
 
-    def _world(self, rng: RandomStream, i: Node) -> Simulation:
+    def _simulation(self, rng: RandomStream, i: Node) -> Simulation:
         def draw(x: Latent, places: Places) -> Node:
             shape = shape_after(x.shape, places) if places else x.shape
             stack = pg.tensor(x.name, (self._count, *shape), x.node.dtype)
@@ -370,36 +365,34 @@ class _SimulationLoop:
             return stack[i]
 
         if self._fit is None:
-            return Counterfactual(self._setting, rng, None, {})
-        return Extension(Counterfactual(self._setting, rng, draw, self._fit.before), rng, draw)
+            return Counterfactual(self._new_data, rng, None, {})
+        return Extension(Counterfactual(self._new_data, rng, draw, self._fit.before), rng, draw)
 
-    def _outputs(self, world: Simulation, in_floats: bool) -> dict[str, Node]:
-        variables = {x.name: x for x in self._setting.variables}
-        novel = [name for name in self._optional if world.ways.get(name) != "reused"]
-        names = (
-            [name for name in variables if name in (*self._names, *novel)]
-            if self._optional
-            else self._names
-        )
+    def _outputs(self, simulation: Simulation, in_floats: bool) -> dict[str, Node]:
+        variables = {x.name: x for x in self._new_data.variables}
+        novel = [name for name in self._optional if simulation.treatments.get(name) != "reused"]
+        names = self._names
+        if self._optional:
+            names = [name for name in variables if name in (*self._names, *novel)]
         kept, refusals, self.dtypes = {}, [], {}
         for name in names or self._optional:
             try:
-                value = world.value(x := variables[name])
+                value = simulation.value(x := variables[name])
             except (UnknownError, NotImplementedError) as error:
                 if name in self._names:
                     raise
                 refusals.append(error)
                 continue
             self.dtypes[name] = value.dtype
-            kept[name] = pg.asarray(
-                gather(
-                    world.in_floats(x) if in_floats else value,
-                    self._setting.layout.chosen(self._setting.dependence.axes(x)),
-                )
-            )
+            asked = self._new_data.layout.chosen(self._new_data.dependence.axes(x))
+            kept[name] = pg.asarray(gather(simulation.in_floats(x) if in_floats else value, asked))
         if not kept:
             raise refusals[0]
-        self.ways = {name: way for name, way in world.ways.items() if world.has(variables[name])}
+        self.treatments = {
+            name: treatment
+            for name, treatment in simulation.treatments.items()
+            if simulation.has(variables[name])
+        }
         return kept
 
 

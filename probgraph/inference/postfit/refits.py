@@ -12,7 +12,6 @@ import xarray as xr
 
 from probgraph import core as pg
 from probgraph.inference import options
-from probgraph.inference import options as arguments
 from probgraph.inference.mcmc.settings import SAMPLERS
 from probgraph.inference.postfit.log_densities import compute_log_likelihood
 from probgraph.inference.results import inference_data, posteriors
@@ -49,7 +48,7 @@ class SamplingWrapper(arviz.SamplingWrapper):
     def __init__(
         self, model: Model, idata: Any, *, var_name: str | None = None, **sample_options: Any
     ) -> None:
-        arguments.require_model(model)
+        options.require_model(model)
         known = {x.name: x for x in outcomes(model)}
         if not known:
             raise ValueError("The model has no observed variable, so nothing can be held out.")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 TAILS = (0.05, 0.95)
-LAGS = (6, 12, 24)  # even numbers of lags to try in turn, for less than a Fourier transform
+LAGS = (6, 12, 24)  # even numbers of lags to try before a Fourier transform, which costs more
 
 
 def diagnose(draws: np.ndarray) -> dict[str, np.ndarray]:
@@ -34,7 +34,7 @@ def diagnose(draws: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def bulk_ess(draws: np.ndarray) -> np.ndarray:
-    """That part of `diagnose` alone."""
+    """The bulk ESS of each scalar."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return _ess(_normal_scores(_Ranking.of(_halves(draws))))
 
@@ -93,7 +93,7 @@ class _Ranking(NamedTuple):
 
     @classmethod
     def of(cls, x: np.ndarray) -> _Ranking:
-        """`sort` is twice as quick as `argsort`, so each key carries its index in its last bits.
+        """Rank by `sort`, which is twice as quick as `argsort`, with indices in the last bits.
 
         Floats that are not negative have the order of their bits.
         """

@@ -1,4 +1,4 @@
-"""Which variables mix badly, judged from every one of their scalars and every chain."""
+"""Diagnosing a fit from every scalar and chain, and warning of what is wrong in plain words."""
 
 from __future__ import annotations
 
@@ -13,16 +13,20 @@ import numpy as np
 
 from probgraph.core.graph.origin import callers_level
 from probgraph.inference.hardware import available_cores
-from probgraph.inference.results import convergence, inference_data
-from probgraph.inference.results import display as entries
+from probgraph.inference.results import convergence, display, inference_data
 
-R_HAT_LIMIT = 1.01
-FALSE_ALARM_RATE = 0.002  # of the R-hat warning, among healthy scalars that mix about as well
+if TYPE_CHECKING:
+    import xarray as xr
+
+MAX_R_HAT = 1.01
+MAX_SATURATED_SHARE = 0.05  # of draws that reach the maximum tree depth
+FALSE_ALARM_RATE = 0.002  # of the R-hat warning among healthy scalars that mix about as well
 ESS_PER_CHAIN, ENOUGH_ESS = 100, 400
 ESS_PER_GROUP = 10  # the least that R-hat's limit assumes of a half-chain or a superchain
-MIN_DRAWS = 8  # in a chain, to tell its autocorrelation
+MIN_DRAWS = 8  # in a chain, to estimate its autocorrelation
 BLOCK_ENTRIES, MAX_THREADS = 2**17, 8  # which bound the working memory
 MAX_MAGNITUDE = 1e300  # infinities are ranked as this, so that their differences are numbers
+OMITTED = "omitted_latent_warnings"  # the attribute with the warnings on latents that are not kept
 
 Statistic = Callable[[np.ndarray], np.ndarray]
 
@@ -38,9 +42,8 @@ def map_scalars(statistic: Statistic, scalars: np.ndarray, *shape: int) -> np.nd
         block = scalars[start : start + step].astype(float, order="C")
         usable = inference_data.varies(block.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE, out=block))
         if usable.any():
-            found[start : start + step][usable] = statistic(
-                block if usable.all() else block[usable]
-            )
+            block = block if usable.all() else block[usable]
+            found[start : start + step][usable] = statistic(block)
 
     starts = range(0, len(scalars), step)
     threads = min(len(starts), available_cores(), MAX_THREADS)
@@ -54,10 +57,10 @@ def map_scalars(statistic: Statistic, scalars: np.ndarray, *shape: int) -> np.nd
 
 
 def min_ess(draws: np.ndarray, ess: Statistic) -> float:
-    """The smallest `ess` in an array of shape (chain, draw, ...), or NaN if none can be told."""
+    """The smallest `ess` in an array of shape (chain, draw, ...), or NaN if there is none."""
     if draws.shape[1] < 4:
         return np.nan
-    return float(np.fmin.reduce(map_scalars(ess, entries.as_scalars(draws)), initial=np.nan))
+    return float(np.fmin.reduce(map_scalars(ess, display.as_scalars(draws)), initial=np.nan))
 
 
 def are_separated(scalars: np.ndarray) -> np.ndarray:
@@ -98,19 +101,19 @@ class MixingStatistics:
         self.chains, self.length = next(iter(variables.values())).shape[:2]
         self.superchains = superchains
         self.enough_ess = min(ESS_PER_CHAIN * self.chains, ENOUGH_ESS)
-        tables = [map_scalars(self._measure, entries.as_scalars(x), 4) for x in variables.values()]
+        tables = [map_scalars(self._measure, display.as_scalars(x), 4) for x in variables.values()]
         self._names, self._ends = list(variables), np.cumsum([len(x) for x in tables])
         self._r_hat, self._ess, self._folded_ess, self._is_separated = np.concatenate(tables).T
 
     @property
     def is_too_short(self) -> bool:
-        """Whether something varies, but nothing can be told of it."""
-        return not self._can_tell and not np.isnan(self._is_separated).all()
+        """Whether some scalar varies, but the chains are too short to diagnose it."""
+        return not self._can_diagnose and not np.isnan(self._is_separated).all()
 
     def high_r_hat(self) -> list[WorstEntry]:
         """The variables whose R-hat is over 1.01 and over what chance gives, worst first."""
         groups, ess = self.superchains or 2 * self.chains, self._ess
-        high = self._r_hat > R_HAT_LIMIT
+        high = self._r_hat > MAX_R_HAT
         # Only scalars that mix about as slowly could reach the same R-hat by chance. Copies and
         # multiples of one have the same ESS and R-hat, and count once.
         distinct = np.unique(np.column_stack([ess, self._r_hat]).round(8), axis=0)[:, 0]
@@ -133,7 +136,7 @@ class MixingStatistics:
         return [x.name for x in self._faults(self._is_separated == 1, self._ess, np.argmin)]
 
     @property
-    def _can_tell(self) -> bool:
+    def _can_diagnose(self) -> bool:
         return self.length >= MIN_DRAWS or self.superchains not in (None, self.chains)
 
     def _measure(self, scalars: np.ndarray) -> np.ndarray:
@@ -141,13 +144,13 @@ class MixingStatistics:
         if self.length >= MIN_DRAWS:
             found = convergence.diagnose(scalars)
             r_hat, ess = found["r_hat"], np.fmin(found["ess_bulk"], found["ess_tail"])
-        elif self._can_tell:  # each chain counts as one draw
+        elif self._can_diagnose:  # each chain counts as one draw
             ess = np.full(len(scalars), float(self.chains))
-        if self.superchains and self._can_tell:
+        if self.superchains and self._can_diagnose:
             r_hat = convergence.nested_r_hat(scalars, self.superchains)
         # NUTS can give the folded draws a third of the ESS, and so a higher R-hat by chance.
         folded = np.full(len(scalars), np.nan)
-        if self.length >= MIN_DRAWS and (high := r_hat > R_HAT_LIMIT).any():
+        if self.length >= MIN_DRAWS and (high := r_hat > MAX_R_HAT).any():
             folded[high] = convergence.folded_ess(scalars[high])
         return np.column_stack([r_hat, ess, folded, are_separated(scalars)])
 
@@ -175,16 +178,6 @@ def _r_hat_limit(ess: np.ndarray, groups: int, counts: np.ndarray) -> np.ndarray
     scores = -np.array([NormalDist().inv_cdf(FALSE_ALARM_RATE / n) for n in counts.tolist()])
     quantiles = np.maximum((1 - variance + scores * variance**0.5) ** 3, 2.0)
     return np.sqrt(1 + quantiles * groups / ess)
-
-
-# Warnings, in plain words, about draws that should not be trusted.
-
-
-if TYPE_CHECKING:
-    import xarray as xr
-
-SATURATED_SHARE = 0.05
-OMITTED = "omitted_latent_warnings"  # the attribute that has a line for each
 
 
 class SamplingWarning(UserWarning):
@@ -264,7 +257,7 @@ def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
         )
     if "reached_max_treedepth" in stats:
         saturated = stats["reached_max_treedepth"].to_numpy()
-        if saturated.sum() > SATURATED_SHARE * saturated.size:
+        if saturated.sum() > MAX_SATURATED_SHARE * saturated.size:
             yield (
                 f"{saturated.mean():.0%} of the draws reached the maximum tree depth, which makes "
                 "sampling slow. Look for parameters that the data cannot tell apart, or raise "
@@ -290,7 +283,7 @@ def _mixing_problems(
         )
     else:
         apart = mixing.separated()
-        if lp is not None and are_separated(entries.as_scalars(lp)).any():
+        if lp is not None and are_separated(display.as_scalars(lp)).any():
             apart.append("the log density")
         if apart:
             yield (

@@ -1,4 +1,4 @@
-"""The scalar entries of variables: their draws, and labels such as `theta[Choate]`."""
+"""What tables and plots of results share: entries such as `theta[Choate]`, and figures."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ import numpy as np
 
 from probgraph.imports import importing
 from probgraph.inference.options import Names, selected
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def entry_labels(name: str, axes: Sequence[Iterable[object]]) -> list[str]:
@@ -37,13 +40,6 @@ def select_entries(
     single = {variables[name][i]: [(name, i)] for own in whole.values() for name, i in own}
     groups = single | whole
     return [entry for name in selected(var_names, whole, single) for entry in groups[name]]
-
-
-# The figure that a result's plot is drawn on.
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def make_figure(figure: Figure | None, width: float, height: float) -> Figure:

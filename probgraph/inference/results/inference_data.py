@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 SAMPLE_DIMS = ("chain", "draw")
-DATA_GROUPS = ("observed_data", "constant_data", "predictions_constant_data")  # without those
+DATA_GROUPS = ("observed_data", "constant_data", "predictions_constant_data")  # with no draws
 TAIL = 0.05  # the quantile, at either end, of the tail ESS and of the summary's interval
 
 

@@ -64,7 +64,7 @@ def at_draws(
     outputs: Sequence[Node],
     given: Mapping[Node, np.ndarray] | None = None,
 ) -> list[np.ndarray]:
-    """The values of bound graphs (see `ledger.bind`) at each draw, as (chain, draw, ...).
+    """The values of bound graphs (see `bind`) at each draw, as (chain, draw, ...).
 
     `given` has values for any leaves that are not latents. They are arguments of the program.
     A random node is drawn afresh for each draw.

@@ -1,9 +1,9 @@
-"""From a sampler's positions to the model's named variables."""
+"""From a sampler's positions to a result: named variables, and the pointwise log likelihood."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,16 +16,17 @@ from probgraph.core.graph.traversal import substitute
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.phases import optimise
 from probgraph.core.runtime import xla
+from probgraph.distributions.numerics.quadrature import TOLERANCE
 from probgraph.inference import memory, options
 from probgraph.inference.options import Names
-from probgraph.inference.postfit.log_densities import add_terms
-from probgraph.inference.results import inference_data
+from probgraph.inference.results import inference_data, posteriors
 from probgraph.inference.traced import put, read
 from probgraph.ppl.density.joint import Density
-from probgraph.ppl.density.pointwise import log_likelihood_terms
+from probgraph.ppl.density.pointwise import Pointwise, log_likelihood_terms
 from probgraph.ppl.density.rewrites.constants import precompute_data
-from probgraph.ppl.spec.model_spec import bind, constant_data, outcomes, variables_of
-from probgraph.ppl.spec.variables import Deterministic, Latent, Variable
+from probgraph.ppl.spec.missing import labels_where
+from probgraph.ppl.spec.model_spec import ModelBase, bind, constant_data, outcomes, variables_of
+from probgraph.ppl.spec.variables import Deterministic, Latent, Observed, Variable
 
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
 # Bytes for each draw: the sampler's statistics with their copies, and the work of checking one
@@ -38,7 +39,7 @@ class Recorder:
     """Computes what a result holds for each draw.
 
     Args:
-        density: What the positions are positions of.
+        density: The density that was sampled.
         var_names: The latents and deterministics to keep. None keeps them all.
         log_likelihood: Whether to keep each observation's log density.
     """
@@ -144,13 +145,76 @@ class Recorder:
         return columns
 
 
+def add_terms(
+    model: ModelBase,
+    idata: Any,
+    terms: Mapping[str, Pointwise],
+    arrays: Sequence[np.ndarray],
+    attrs: Mapping[str, Any],
+) -> Any:
+    """Store the values of the terms, and then of any replicates, with the gaps left out."""
+    variables, values = {x.name: x for x in outcomes(model)}, dict(zip(terms, arrays))
+    dims = {
+        name: [dim or f"{name}_dim_{i}" for i, dim in enumerate(variables[name].dims)]
+        for name in terms
+    }
+    coords = {**model.coords, **posteriors.sample_labels(idata)}
+    for name, term in terms.items():
+        _break_ties(values[name], 0 if term.is_joint else TOLERANCE / 10)
+        if not term.present.all():
+            dim = f"{name}_observed"
+            coords[dim] = labels_where(term.present, variables[name].dims, model.coords)
+            dims[name][: term.present.ndim] = [dim]
+            drop_gaps(model, idata, variables[name], term.present)
+    for name, drawn in zip(terms, arrays[len(terms) :]):
+        group = {name: drawn.reshape(values[name].shape + drawn.shape[3:])}
+        made = inference_data.to_arviz({"posterior_predictive": group}, dims=dims, coords=coords)
+        array = made["posterior_predictive"][name].assign_attrs(is_joint=int(terms[name].is_joint))
+        inference_data.set_variable(idata, "posterior_predictive", array)
+    attrs = {**attrs, "is_joint": all(x.is_joint for x in terms.values())}
+    inference_data.add_group(idata, "log_likelihood", values, dims=dims, coords=coords, attrs=attrs)
+    for name, term in terms.items():
+        idata["log_likelihood"][name].attrs["is_joint"] = int(term.is_joint)
+    return idata
+
+
+def drop_gaps(model: ModelBase, idata: Any, x: Observed, present: np.ndarray) -> None:
+    """Leave the gaps of an outcome out of a result's data and replicates.
+
+    ArviZ pairs these with the terms entry by entry, and takes no NaN. The whole replicates,
+    which impute the gaps, move to the group `predictions`.
+    """
+    dim, labels = f"{x.name}_observed", labels_where(present, x.dims, model.coords)
+    for group, leading in ("observed_data", 0), ("posterior_predictive", 2):
+        whole = inference_data.group_arrays(idata, group).get(x.name)
+        if whole is None or dim in whole.dims or whole.shape[leading:] != x.shape:
+            continue
+        if not leading and (whole.isnull().to_numpy() != np.isnan(x.value)).any():
+            return  # it was fitted to other data
+        if leading and x.name not in inference_data.group_arrays(idata, "predictions"):
+            inference_data.set_variable(idata, "predictions", whole)
+        kept = inference_data.select_masked(whole, leading, present, dim, labels)
+        inference_data.set_variable(idata, group, kept)
+
+
+def _break_ties(terms: np.ndarray, noise: float) -> None:
+    """Tilt by 1e-11 each term that no draw changes, since ArviZ cannot smooth equal weights."""
+    if terms.size:
+        with np.errstate(invalid="ignore"):
+            is_constant = np.ptp(terms, axis=(0, 1)) <= noise
+        level, size = terms[0, 0, is_constant], terms.shape[:2]
+        tilt = np.linspace(0, 1e-11, size[0] * size[1]).reshape(*size, 1)
+        terms[:, :, is_constant] = level + tilt * (1 + np.abs(level))
+
+
 def select_variables(variables: list[Any], var_names: Names | None) -> list[Variable]:
+    """The variables that `var_names` names, or all of them."""
     known = {x.name: x for x in variables}
     return [known[name] for name in options.selected(var_names, known)]
 
 
 def _compile_rows(body: Body) -> tuple[Callable[..., Any], int]:
-    xla.prepare()  # before the question starts the backend
+    xla.prepare()  # before `default_backend` starts XLA
     position, *constants = body.arguments
     width = position.size + sum(x.size for x in body.outputs)
     is_serial = jax.default_backend() == "cpu"

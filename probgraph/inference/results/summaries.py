@@ -11,7 +11,7 @@ from probgraph.core.runtime.thread_warnings import ignoring_warnings
 from probgraph.inference import options
 from probgraph.inference.options import Names
 from probgraph.inference.results import convergence, diagnostics, display, inference_data
-from probgraph.inference.results import diagnostics as mixing
+from probgraph.inference.results.inference_data import TAIL
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,22 +47,18 @@ def summary(
     labels, draws = _rows(dict(dataset.data_vars), var_names)
     flat = draws.reshape(len(draws), -1)
     with ignoring_warnings(RuntimeWarning):
-        low, median, high = np.quantile(
-            flat, [inference_data.TAIL, 0.5, 1 - inference_data.TAIL], axis=1
-        )
+        low, median, high = np.quantile(flat, [TAIL, 0.5, 1 - TAIL], axis=1)
         columns = {"mean": flat.mean(axis=1), "sd": flat.std(axis=1, ddof=1)}
         if flat.shape[1] > 1:  # the rounding of a long sum would give a constant some spread
             columns["sd"][np.ptp(flat, axis=1) == 0] = 0.0
     columns |= {"q5": low, "median": median, "q95": high}
-    usable, superchains = (
-        inference_data.varies(draws),
-        inference_data.superchains_of({"posterior": dataset}),
-    )
+    usable = inference_data.varies(draws)
+    superchains = inference_data.superchains_of({"posterior": dataset})
     for name in ("mcse_mean", "mcse_sd", "ess_bulk", "ess_tail", "r_hat"):
         columns[name] = np.full(len(draws), np.nan)
         if name == "r_hat" and superchains:
             nested = functools.partial(convergence.nested_r_hat, superchains=superchains)
-            columns[name] = mixing.map_scalars(nested, draws)
+            columns[name] = diagnostics.map_scalars(nested, draws)
         elif name == "r_hat" or not stuck:
             columns[name][usable] = inference_data.diagnostic(name, draws[usable])
     return pd.DataFrame(columns, index=labels)

@@ -1,4 +1,13 @@
-"""The free coordinates of a latent: real numbers that map onto its support."""
+"""The free coordinates of a latent: real numbers that map onto its support.
+
+A latent z whose scale s is itself unknown is partly centred (Gorinova, Moore and Hoffman 2020).
+With its location m, it is sampled as y, where
+
+    z = m + s^(1 - c) (y - c m),   with a c from 0 to 1 for each entry.
+
+With c = 1, y is z, which suits entries that the data pin down. With c = 0 it is (z - m) / s,
+which suits those that follow their prior, and removes the funnel.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +23,7 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import free_variables, known_value
 from probgraph.core.graph.types import FLOAT, ShapeError, Type
 from probgraph.core.rewrites.phases import optimise
-from probgraph.distributions import Distribution, LogNormal, bijectors, constraints
+from probgraph.distributions import LogNormal, bijectors, constraints
 from probgraph.distributions.base.distribution import typical_range
 from probgraph.distributions.bijectors import Bijector, biject_to
 from probgraph.distributions.constraints import Constraint, Interval, overlap
@@ -22,6 +31,10 @@ from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.ppl import checks
 from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent
+
+CENTRING_GRID = np.linspace(0, 1, 11)
+# The centring changes if log(Var(y) Var(gradient)) falls this much on average, or at any entry.
+MIN_MEAN_GAIN, MIN_ENTRY_GAIN = 0.1, 1.0
 
 
 class Coordinates(NamedTuple):
@@ -48,6 +61,7 @@ class Coordinates(NamedTuple):
 
 
 def coordinates_of(latent: Latent, model: ModelBase) -> Coordinates:
+    """The map from unconstrained numbers onto a continuous latent's support."""
     with checks.about(latent.label):
         bijector = _bijector(latent.distribution.support, latent.restriction)
         free = placeholder(Type(bijector.inverse_shape(latent.shape), FLOAT), latent.name)
@@ -62,9 +76,7 @@ def coordinates_of(latent: Latent, model: ModelBase) -> Coordinates:
             typical = []  # a discrete latent has no start to go by
         if forward.shape != latent.shape:
             raise ShapeError(f"Its bounds have shape {forward.shape}, but it has {latent.shape}.")
-    frame = bind(
-        model, location_and_scale(latent.distribution) if latent.restriction is None else []
-    )
+    frame = bind(model, _location_and_scale(latent)) if latent.restriction is None else []
     return Coordinates(latent, value, free, forward, log_det, inverse, optimise(typical), frame)
 
 
@@ -105,25 +117,12 @@ def _ordered_within(lower: Node | None, upper: Node | None) -> Bijector:
     return bijectors.Chain([bijectors.Ordered(), bijectors.Interval(lower, upper)])
 
 
-# Partial centring of latents whose scale is itself unknown (Gorinova, Moore and Hoffman 2020).
-#
-# A latent z with location m and scale s is sampled as y, where
-#
-#     z = m + s^(1 - c) (y - c m),   with a c from 0 to 1 for each entry.
-#
-# With c = 1, y is z, which suits entries that the data pin down. With c = 0 it is (z - m) / s,
-# which suits those that follow their prior, and removes the funnel.
-
-
-CENTRING_GRID = np.linspace(0, 1, 11)
-# A change is made if the log of Var(y) Var(gradient) falls this much: on average, or anywhere.
-MIN_MEAN_GAIN, MIN_ENTRY_GAIN = 0.1, 1.0
-
-
-def location_and_scale(distribution: Distribution) -> Sequence[Node]:
-    """Those of the distribution's free coordinates, if they form a location-scale family."""
-    is_family = isinstance(distribution, LocationScale | LogNormal)
-    return (distribution.loc, distribution.scale) if is_family else ()  # type: ignore[attr-defined]
+def _location_and_scale(latent: Latent) -> Sequence[Node]:
+    """The location and scale of a latent's free coordinates, if their prior has them."""
+    distribution = latent.distribution
+    if isinstance(distribution, LocationScale | LogNormal):
+        return distribution.loc, distribution.scale
+    return ()
 
 
 def deviation(y: Node, c: Node, location: Node, scale: Node) -> tuple[Node, Node]:

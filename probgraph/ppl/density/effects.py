@@ -41,7 +41,7 @@ class Effect(NamedTuple):
         value: The leaf, or its map.
         prior: The distribution of each entry, given the draws of the rest.
         is_correlated: Whether that differs from the latent's own, and so must stand in for it.
-        bounds: Those of the entries.
+        bounds: The bounds of the entries.
         whitened: For a dense normal vector, R and w in value = mean + R w, where w ~ N(0, I).
     """
 
@@ -54,9 +54,9 @@ class Effect(NamedTuple):
     whitened: Pair | None = None
 
     def given_other_rows(self, log_likelihood: Node, slot: Node) -> Effect:
-        """With the other entries integrated out of each prior, under a sum of quadratics in them.
+        """The effect with the other entries integrated out of each prior, for a normal likelihood.
 
-        With the score g and the curvature W of those, the posterior covariance is
+        With the score g and the curvature W of that, the posterior covariance is
         R (I + R' W R)⁻¹ R'. An entry's own quadratic is then divided out of its marginal.
         """
         assert self.whitened is not None
@@ -70,7 +70,7 @@ class Effect(NamedTuple):
             prior=normal_at(self.value, shift / variance - score, 1 / variance - weights)
         )
 
-    def along(self, places: np.ndarray, free: Node) -> tuple[Node, Node, Node, Node]:
+    def vary(self, places: np.ndarray, free: Node) -> tuple[Node, Node, Node, Node]:
         """Put unbounded coordinates in some flat places.
 
         Returns:
@@ -97,7 +97,7 @@ class Effect(NamedTuple):
 
 
 def effects_of(model: ModelBase, graphs: Sequence[Node]) -> Iterator[Effect]:
-    """Those with independent entries, the last declared first, and then the correlated ones."""
+    """The effects with independent entries, last declared first, and then the correlated ones."""
     correlated: list[Effect] = []
     for x in variables_of(model, Latent)[::-1]:
         d, restriction = bind_tree(model, (unwrap_independent(x.distribution), x.restriction))

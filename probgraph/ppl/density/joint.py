@@ -50,7 +50,7 @@ class Density:
         blocks: Each continuous latent's coordinates, in the order in which the position has them.
         summed: The discrete latents, in the order in which they were summed out.
         position: The leaf that stands for u.
-        centring: The leaf for the c of `ppl.centring`, with an entry for each of `centred`.
+        centring: The leaf for the c of `coordinates`, with an entry for each of `centred`.
         centred: The entries of the position that have a choice of centring.
         parents: The leaves that some block's bounds or prior depend on.
         terms: For each variable that has one, its part of the sum, given the latents' values.
@@ -76,17 +76,17 @@ class Density:
         self._values: dict[Node, Node] = {}
         self._log_dets: dict[Term, Node] = {}
         for block in self.blocks:
-            self._place(block, weights.get(block.free))
+            self._add_block(block, weights.get(block.free))
 
     def for_single_precision(self) -> Density:
         """The same density, by the formulas that suit float32. Its graphs are still float64."""
 
-        def retuned(graphs: Mapping[Any, Node]) -> dict[Any, Node]:
+        def for_float32(graphs: Mapping[Any, Node]) -> dict[Any, Node]:
             return dict(zip(graphs, with_single_thresholds(list(graphs.values()))))
 
         other = copy.copy(self)
-        other.terms, other._log_dets = retuned(self.terms), retuned(self._log_dets)
-        values = retuned(self._values)
+        other.terms, other._log_dets = for_float32(self.terms), for_float32(self._log_dets)
+        values = for_float32(self._values)
         other._values = dict(zip(with_single_thresholds(list(values)), values.values()))
         # Out of log space, the forward algorithm counts on the range of float64.
         other.disabled, other.fired = self.disabled | {scale_forward_recursion.name}, Counter()
@@ -137,17 +137,11 @@ class Density:
         """What is summed out and rewritten, one line for each."""
         self.value_and_grad()
         lines = [f"Summed out: {x.latent.label}, over {len(x.choices)} values" for x in self.summed]
-        lines += [
-            f"Centring is chosen for: {b.latent.label}"
-            for b in self.blocks
-            if b.free in self._frames
-        ]
+        centred = [block.latent for block in self.blocks if block.free in self._frames]
+        lines += [f"Centring is chosen for: {x.label}" for x in centred]
         described = RULES | phases.RULES
-        lines += [
-            f"{name} ({self.fired[name]}): {described[name]}"
-            for name in described
-            if self.fired[name]
-        ]
+        fired = [name for name in described if self.fired[name]]
+        lines += [f"{name} ({self.fired[name]}): {described[name]}" for name in fired]
         return "\n".join(lines or ["No rule fired."])
 
     def _parts(self) -> Parts:
@@ -167,19 +161,18 @@ class Density:
     def _simplified(self, total: Node) -> Node:
         return phases.optimise([pg.astype(total, FLOAT)], self.disabled, self.fired, final=False)[0]
 
-    def _place(self, block: Coordinates, c: Node | None) -> None:
-        """Work out a latent's value from its coordinates and the values before it."""
+    def _add_block(self, block: Coordinates, c: Node | None) -> None:
+        """Record a latent's value and log Jacobian, given its coordinates and earlier values."""
         forward, log_det = block.forward, block.log_det
         if c is not None:
             location, scale = self._frames[block.free]
             deviation, stretch = coordinates.deviation(block.free, c, location, scale)
             forward, log_det = substitute([forward, log_det], {block.free: location + deviation})
             log_det += stretch
-            # The prior takes the location off again, which would round a narrow funnel away.
+            # The prior subtracts the location again, which would lose a small deviation.
             self._values[block.inverse - location] = substitute([deviation], self._values)[0]
-        self._values[block.value], self._log_dets[block.latent] = substitute(
-            [forward, log_det], self._values
-        )
+        value, log_det = substitute([forward, log_det], self._values)
+        self._values[block.value], self._log_dets[block.latent] = value, log_det
 
 
 def _frames(blocks: Sequence[Coordinates]) -> Mapping[Node, Sequence[Node]]:

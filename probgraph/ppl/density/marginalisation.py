@@ -25,6 +25,12 @@ from probgraph.core.rewrites.rule import addends
 from probgraph.distributions.base.distribution import fitting_advice
 from probgraph.distributions.constraints import Constraint
 from probgraph.ppl import checks
+from probgraph.ppl.labels.signatures import (
+    Subscripts,
+    index_items,
+    index_key,
+    signature_of,
+)
 from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent, Term
 
@@ -58,7 +64,7 @@ class SummedLatent(NamedTuple):
 def sum_out_all(
     model: ModelBase, terms: Mapping[Term, Node], max_choices: int = MAX_ENTRIES
 ) -> tuple[dict[Term, Node], list[SummedLatent]]:
-    """Sum out each discrete latent that has a bound term. They are given in the order taken."""
+    """Sum out each discrete latent that has a bound term. The records are in that order."""
     latents = [x for x in terms if isinstance(x, Latent) and x.distribution.support.is_discrete]
     terms, summed = dict(terms), []
     for latent in latents:
@@ -82,7 +88,7 @@ def _supports(latent: Latent) -> list[Constraint]:
 
 
 def _is_allowed(latent: Latent, model: ModelBase) -> Node:
-    """Entries may differ in their support, while all are tried on the same values."""
+    """Whether each entry is in its own support, since all are tried on the same values."""
     inside = bind(model, [support.contains(latent.node) for support in _supports(latent)])
     return functools.reduce(pg.logical_and, inside)
 
@@ -93,22 +99,21 @@ def _sum_out(
     """The bound terms, with all that depend on the latent merged into its own."""
     (value,), choices = bind(model, [latent.node]), choices_of(latent, model, max_choices)
     affected = dependents(toposort(terms.values()), [value])
-    own = {term: node for term, node in terms.items() if node in affected}
+    reading = {term: node for term, node in terms.items() if node in affected}
 
     def is_summed_already(x: Node) -> bool:
         return x in affected and (isinstance(x.op, Sum) or (x.op is pg.add and not x.ndim))
 
     logits, rest = [], []
-    for term, node in own.items():
+    for term, node in reading.items():
         for part in addends(node, is_summed_already):
             if part.size * len(choices) > MAX_ENTRIES:
                 raise _refusal(f"{term.label} is too large to compute for {len(choices)} values")
             first, last = dependency_range(part, value)
             if (first < last).any():
                 raise _refusal(f"an entry of {term.label} depends on several of its entries")
-            every = pg.broadcast_to(
-                pg.expand_dims(choices, range(1, value.ndim + 1)), (len(choices), *value.shape)
-            )
+            column = pg.expand_dims(choices, range(1, value.ndim + 1))
+            every = pg.broadcast_to(column, (len(choices), *value.shape))
             rows = pg.reshape(pg.vectorize(part, {value: every}), (len(choices), part.size))
             owner = np.where(first == last, first, -1).astype(int).ravel()
             if (owner < 0).any():  # by `where`, which keeps ruled-out values out of the gradient
@@ -118,7 +123,7 @@ def _sum_out(
     joint = if_possible(functools.reduce(log_both, logits))
     joint = pg.reshape(joint, (len(choices), *value.shape))
     merged = functools.reduce(pg.add, rest, pg.sum(pg.logsumexp(joint, 0)))
-    others = {term: node for term, node in terms.items() if term not in own}
+    others = {term: node for term, node in terms.items() if term not in reading}
     return others | {latent: merged}, SummedLatent(latent, value, choices, joint)
 
 
@@ -150,7 +155,7 @@ def choices_of(latent: Latent, model: ModelBase, max_choices: int = MAX_ENTRIES)
 
 
 def sum_by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
-    """(choice, entry of the term) -> (choice, entry of the latent)."""
+    """Sum (choice, entry of a term) to (choice, entry of a latent), by the entry each reads."""
     if np.array_equal(owner, np.arange(count)):
         return rows
     owned = np.flatnonzero(owner >= 0)
@@ -175,26 +180,23 @@ def dependency_range(output: Node, leaf: Node) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _first_dependency(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """The least label among the entries that each entry of the node is computed from."""
-    op, overall = node.op, min(x.min(initial=np.inf) for x in operands)
-    if isinstance(op, Elementwise | Cast | InRange) or (
-        isinstance(op, Identity) and len(operands) == 1
-    ):
+    """For each entry of a node, the least of the `operands` at the entries that it reads."""
+    op = node.op
+    is_copy = isinstance(op, Identity) and len(operands) == 1
+    if is_copy or isinstance(op, Elementwise | Cast | InRange):
         return functools.reduce(np.minimum, operands)
-    if isinstance(op, Reduction):
-        return operands[0].min(op.axes, initial=np.inf)
-    if isinstance(op, Reshape | Transpose | BroadcastTo | Concatenate):
+    if isinstance(op, Reshape | BroadcastTo | Concatenate):
         return op.evaluate(node, *operands)
     if isinstance(op, Contract):
-        for factor, labels, mine, others in zip(
-            node.inputs, operands[::-1], (op.left, op.right), (op.right, op.left)
-        ):
-            if factor.is_constant and len(others) == 1 and others[0] in mine:  # a design matrix
-                read = np.where(known_value(factor) == 0, np.inf, _along(labels, others, mine))
-                return _along(read, mine, op.out)
-        return np.minimum(
-            *(_along(x, own, op.out) for x, own in zip(operands, (op.left, op.right)))
-        )
+        sides = zip(node.inputs, operands[::-1], (op.left, op.right), (op.right, op.left))
+        for matrix, vector, rows, columns in sides:
+            if matrix.is_constant and len(columns) == 1 and columns[0] in rows:
+                # A zero in a design matrix reads nothing.
+                read = np.where(known_value(matrix) == 0, np.inf, _min_to(vector, columns, rows))
+                return _min_to(read, rows, op.out)
+    if isinstance(op, Contract | Reduction | Transpose) and (signature := signature_of(node)):
+        parts = [_min_to(x, names, signature[1]) for x, names in zip(operands, signature[0])]
+        return functools.reduce(np.minimum, parts)
     if isinstance(op, MatrixOp) and not node.type.parts:
         # The matrices of a batch are apart, and so are the columns of a right-hand side.
         batch = operands[0].min((-2, -1), initial=np.inf)
@@ -205,33 +207,31 @@ def _first_dependency(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
             whole = np.minimum(whole, x.min((-2, -1), keepdims=True, initial=np.inf))
         return whole
     if isinstance(op, Update) and all(x.is_constant for x in node.inputs[2:]):
-        result = operands[0].copy()
-        np.minimum.at(
-            result, fill(op.pattern, [known_value(x) for x in node.inputs[2:]]), operands[1]
-        )
+        result, key = operands[0].copy(), fill(op.pattern, [*map(known_value, node.inputs[2:])])
+        np.minimum.at(result, key, operands[1])
         return result
     if isinstance(op, Index):
-        # Where a position is not known, any entry along its axis may be read.
-        source, axes = operands[0], array_axes(key := fill(op.pattern, node.inputs[1:]))
-        items = [item for item in key if item is not None and item is not Ellipsis]
-        unknown = tuple(i for i, x in enumerate(items) if isinstance(x, Node) and not x.is_constant)
-        source = np.broadcast_to(source.min(unknown, keepdims=True), source.shape)
-        positions = [
-            known_value(x) if x.is_constant else np.zeros(x.shape, int) for x in node.inputs[1:]
-        ]
-        own = functools.reduce(np.minimum, operands[1:], np.array(np.inf))
-        return np.minimum(
-            op.evaluate(node, source, *positions),
-            own.reshape(own.shape + (1,) * (node.ndim - axes.stop)) if own.ndim else own,
+        return _first_looked_up(node, operands)
+    return np.array(min(x.min(initial=np.inf) for x in operands))
+
+
+def _first_looked_up(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """The same for a lookup. Where a position is not known, any entry on its axis may be read."""
+    items, source = enumerate(index_items(node)), operands[0]
+    unknown = tuple(i for i, x in items if isinstance(x, Node) and not x.is_constant)
+    source = np.broadcast_to(source.min(unknown, keepdims=True), source.shape)
+    keys = [known_value(x) if x.is_constant else np.zeros(x.shape, int) for x in node.inputs[1:]]
+    by_key = functools.reduce(np.minimum, operands[1:], np.array(np.inf))
+    if by_key.ndim:
+        by_key = by_key.reshape(
+            by_key.shape + (1,) * (node.ndim - array_axes(index_key(node)).stop)
         )
-    return np.array(overall)
+    return np.minimum(node.op.evaluate(node, source, *keys), by_key)
 
 
-def _along(labels: np.ndarray, own: Sequence[int], out: Sequence[int]) -> np.ndarray:
-    """An operand's labels, reduced over the summed axes and laid out like the product."""
-    kept = [label for label in own if label in out]
-    reduced = labels.min(
-        tuple(i for i, label in enumerate(own) if label not in out), initial=np.inf
-    )
-    ordered = reduced.transpose([kept.index(label) for label in out if label in kept])
-    return ordered[tuple(slice(None) if label in kept else None for label in out)]
+def _min_to(x: np.ndarray, names: Subscripts, result: Subscripts) -> np.ndarray:
+    """The minimum over the axes that `result` lacks, with the others laid out as it has them."""
+    kept = [name for name in names if name in result]
+    x = x.min(tuple(i for i, name in enumerate(names) if name not in result), initial=np.inf)
+    x = x.transpose([kept.index(name) for name in result if name in kept])
+    return x[tuple(slice(None) if name in kept else None for name in result)]

@@ -73,7 +73,7 @@ class _Rows(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Part:
+class _Addends:
     """A vector of addends of the joint log density, from one variable or else merged."""
 
     addends: Node
@@ -96,13 +96,13 @@ def log_likelihood_terms(
     for latent in sorted(variables_of(model, Latent), key=lambda x: math.prod(x.shape))[::-1]:
         if latent.distribution.support.is_discrete:
             parts = _sum_out(latent, model, parts, rng)
-    is_open = {x: np.ones(x.node.size, bool) for x in found.values()}
+    is_pending = {x: np.ones(x.node.size, bool) for x in found.values()}
     for effect in effects_of(model, [part.addends for part in parts]):
-        _integrate(effect, model, parts, is_open, rng)
+        _integrate(effect, model, parts, is_pending, rng)
     return found
 
 
-def _priors(model: ModelBase) -> Iterator[_Part]:
+def _priors(model: ModelBase) -> Iterator[_Addends]:
     """The addends that hold no outcome, with the supports that a sampler's coordinates ensure."""
 
     def is_sum(x: Node) -> bool:
@@ -115,10 +115,10 @@ def _priors(model: ModelBase) -> Iterator[_Part]:
             if support and (support.is_discrete or free_variables(bind(model, nodes_of(support)))):
                 graphs.append(pg.where(support.contains(x.node), 0.0, -math.inf))
         for node in bind(model, graphs):
-            yield from (_Part(pg.ravel(part), x) for part in addends(node, is_sum))
+            yield from (_Addends(pg.ravel(part), x) for part in addends(node, is_sum))
 
 
-def _observations(model: ModelBase, x: Observed, joint: bool, rng: Keys | None) -> _Part:
+def _observations(model: ModelBase, x: Observed, joint: bool, rng: Keys | None) -> _Addends:
     """An outcome's terms given every latent. A table of vectors has one for each of its rows."""
     d, score, seen = x.distribution, x.log_prob, ~np.isnan(x.value)
     if not joint and isinstance(d, Independent) and d.event_dim == seen.ndim and x.gaps is None:
@@ -148,13 +148,15 @@ def _observations(model: ModelBase, x: Observed, joint: bool, rng: Keys | None) 
         )
         drawn = drawn.reshape(-1, *x.shape[terms.present.ndim :])
         terms.replicate = drawn[np.flatnonzero(terms.present)]
-    return _Part(pg.ravel(events), x, [rows])
+    return _Addends(pg.ravel(events), x, [rows])
 
 
-def _sum_out(latent: Latent, model: ModelBase, parts: list[_Part], rng: Keys | None) -> list[_Part]:
-    """Merge the addends that read each entry of a discrete latent, and renew their rows' terms.
+def _sum_out(
+    latent: Latent, model: ModelBase, parts: list[_Addends], rng: Keys | None
+) -> list[_Addends]:
+    """Merge the addends that read each entry of a discrete latent, and update their rows' terms.
 
-    One that cannot be summed keeps its draws.
+    A latent that cannot be summed keeps its draws.
     """
     try:
         (value,), choices = bind(model, [latent.node]), marginalisation.choices_of(latent, model)
@@ -170,46 +172,44 @@ def _sum_out(latent: Latent, model: ModelBase, parts: list[_Part], rng: Keys | N
     groups, owner = np.unique(owner, return_inverse=True)
     every = {value: choices.reshape(-1, *[1] * value.ndim) + pg.zeros(value.shape, value.dtype)}
 
-    def tried(node: Node) -> Node:
+    def for_each_choice(node: Node) -> Node:
         node = pg.vectorize(node, every)
         return pg.where(pg.isnan(node), -math.inf, node)
 
     # The sum of a group's other addends, in which a vanishing one must not be subtracted.
-    logs = tried(joined)
+    logs = for_each_choice(joined)
     is_low = logs < _VANISHING
     tiers = pg.where(is_low, 1.0, 0), pg.where(is_low, logs, 0), pg.where(is_low, 0, logs)
-    count, low, rest = (
-        marginalisation.sum_by_owner(x, owner, len(groups))[:, owner] - x for x in tiers
-    )
+    by_group = functools.partial(marginalisation.sum_by_owner, owner=owner, count=len(groups))
+    count, low, rest = (by_group(x)[:, owner] - x for x in tiers)
     others = rest + pg.where(count > 0, pg.where(low < _VANISHING, low, _VANISHING), 0)
-    merged = pg.logsumexp(marginalisation.sum_by_owner(logs, owner, len(groups)), 0)
+    merged = pg.logsumexp(by_group(logs), 0)
 
     rows, offsets = [], np.cumsum([0, *(part.addends.size for part in own)])
     for part, offset in zip(own, offsets):
         for terms, places, without in part.rows:
-            logits = others[:, offset + places] + tried(without)
+            logits = others[:, offset + places] + for_each_choice(without)
             rows.append(new := _Rows(terms, owner[offset + places], pg.logsumexp(logits, 0)))
             terms.node = (merged[new.places] - new.without).reshape(terms.node.shape)
             terms.is_joint = False
             if rng and terms.replicate is not None:
                 choice = pg.argmax(logits + variates.gumbel(rng, logits.shape), 0)
-                terms.replicate = pg.vectorize(terms.replicate, every)[
-                    choice, np.arange(choice.size)
-                ]
-    return [part for part in parts if part not in own] + [_Part(merged, None, rows)]
+                candidates = pg.vectorize(terms.replicate, every)
+                terms.replicate = candidates[choice, np.arange(choice.size)]
+    return [part for part in parts if part not in own] + [_Addends(merged, None, rows)]
 
 
 def _integrate(
     effect: Effect,
     model: ModelBase,
-    parts: list[_Part],
-    is_open: dict[Pointwise, np.ndarray],
+    parts: list[_Addends],
+    is_pending: dict[Pointwise, np.ndarray],
     rng: Keys | None,
 ) -> None:
-    """Renew the open terms that have an entry of the effect to themselves, and close them."""
+    """Integrate an entry of the effect out of each pending term that alone reads that entry."""
     latent, slot = effect.latent, placeholder(effect.value.type)
     readers = _readers(effect, slot, parts)
-    if not (is_own := _own_entries(readers, slot.size, is_open)).any():
+    if not (is_private := _private_entries(readers, slot.size, is_pending)).any():
         return
     if effect.whitened and all(
         isinstance(x := part.source, Observed)
@@ -218,25 +218,25 @@ def _integrate(
         for part, _, _, ties in readers
     ):
         effect = effect.given_other_rows(pg.concatenate([x.addends for x in readers]), slot)
-    chosen, rank = np.flatnonzero(is_own), np.cumsum(is_own) - 1
+    chosen, rank = np.flatnonzero(is_private), np.cumsum(is_private) - 1
     free = pg.tensor("free", len(chosen))
-    moved, log_weight, start, bulk = effect.along(chosen, free)
+    moved, log_weight, start, bulk = effect.vary(chosen, free)
 
-    def picked(node: Node, places: np.ndarray) -> Node:
+    def at_places(node: Node, places: np.ndarray) -> Node:
         return take_entries(substitute([node], {slot: moved})[0], places, free)
 
     def pieces(absent: _Rows | None) -> Iterator[tuple[Term | None, Node, np.ndarray]]:
         """The addends that read the chosen entries, without one outcome, and whose they are."""
         for part, node, owner, _ in readers:
-            is_used = is_own[owner]
+            is_used = is_private[owner]
             if absent and any(absent is rows for rows in part.rows):
                 own = np.flatnonzero(is_used[absent.places])
                 is_used[absent.places] = False
                 if not absent.without.is_constant:
                     (without,) = substitute([absent.without], {effect.value: slot})
-                    yield None, picked(without, own), owner[absent.places[own]]
+                    yield None, at_places(without, own), owner[absent.places[own]]
             if is_used.any():
-                yield part.source, picked(node, np.flatnonzero(is_used)), owner[is_used]
+                yield part.source, at_places(node, np.flatnonzero(is_used)), owner[is_used]
 
     def integral(absent: _Rows | None) -> Node:
         total = log_weight
@@ -247,8 +247,8 @@ def _integrate(
     for reader in readers:
         for rows in reader.part.rows:
             terms, owner = rows.terms, reader.owner[rows.places]
-            own = np.flatnonzero(is_own[owner] & is_open[terms])
-            # Without its row, nothing but its prior may bear on the entry.
+            own = np.flatnonzero(is_private[owner] & is_pending[terms])
+            # Whether, without its row, only its prior bears on the entry.
             is_alone = all(source is latent for source, _, _ in pieces(rows))
             is_plain = is_alone and latent.restriction is None
             if not len(own) or (is_alone and isinstance(effect.prior, Flat)):
@@ -265,7 +265,7 @@ def _integrate(
             flat = pg.ravel(terms.node)
             flat = flat.at[own].set(pg.where(pg.isfinite(ratio), ratio, flat[own]))
             terms.node, terms.is_joint = flat.reshape(terms.node.shape), False
-            is_open[terms][own] = False
+            is_pending[terms][own] = False
 
 
 class _Reader(NamedTuple):
@@ -277,14 +277,14 @@ class _Reader(NamedTuple):
         ties: (2, n): the first and the last entry of each addend that reads several.
     """
 
-    part: _Part
+    part: _Addends
     addends: Node
     owner: np.ndarray
     ties: np.ndarray
 
 
-def _readers(effect: Effect, slot: Node, parts: list[_Part]) -> list[_Reader]:
-    """There are none if the latent is also read otherwise than through the effect."""
+def _readers(effect: Effect, slot: Node, parts: list[_Addends]) -> list[_Reader]:
+    """The parts that read an effect, or none if its latent is also read in some other way."""
     if effect.is_correlated:
         if all(part.source is not effect.latent for part in parts):  # its prior reads a label
             return []
@@ -300,10 +300,10 @@ def _readers(effect: Effect, slot: Node, parts: list[_Part]) -> list[_Reader]:
     return found
 
 
-def _own_entries(
-    readers: list[_Reader], size: int, is_open: dict[Pointwise, np.ndarray]
+def _private_entries(
+    readers: list[_Reader], size: int, is_pending: dict[Pointwise, np.ndarray]
 ) -> np.ndarray:
-    """Which entries can vary alone, and are read by an open term and no other of any outcome's."""
+    """Which entries can vary alone, and are read by a pending term and no other of its outcome."""
     tally = functools.partial(np.bincount, minlength=size + 1)
     total = np.zeros(size + 1, int)
     is_shared, is_wanted = np.arange(size + 1) == size, total > 0
@@ -312,5 +312,5 @@ def _own_entries(
         for terms, places, _ in part.rows:
             total += (count := tally(owner[places]))
             is_shared |= (count > 1) | (total > MAX_READERS)
-            is_wanted[owner[places][is_open[terms]]] = True
+            is_wanted[owner[places][is_pending[terms]]] = True
     return is_wanted & ~is_shared

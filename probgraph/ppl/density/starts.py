@@ -1,4 +1,4 @@
-"""Where to start a search of the density, and why a start is no good. It compiles nothing."""
+"""Where to start a search of the density, and why a start failed. Nothing is compiled."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ def propose(density: Density, given: Values, rng: np.random.Generator, attempt: 
         if block.value in given:
             free = _given_coordinates(block, values)
         else:
-            middle, reach = _search_box(block, values, attempt)
-            free = middle + reach * rng.uniform(-1, 1, block.free.shape)
+            middle, half_width = _search_box(block, values, attempt)
+            free = middle + half_width * rng.uniform(-1, 1, block.free.shape)
             if block.value in density.parents:
                 (values[block.value],) = evaluate([block.forward], values | {block.free: free})
         parts.append(np.ravel(free))
@@ -93,8 +93,8 @@ def explain_failure(
     ]
     faults = faults or [
         f"the gradient of the log density of {term.label} is not finite"
-        for term, (_, *slopes) in found.items()
-        if not np.isfinite(slopes).all()
+        for term, (_, *gradients) in found.items()
+        if not np.isfinite(gradients).all()
     ]
     if is_single and not faults:
         return 'every term is finite in float64. Rescale the data, or use dtype="float64".'

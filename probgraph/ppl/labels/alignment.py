@@ -11,23 +11,16 @@ import numpy as np
 from probgraph.core.control_flow.loop import Loop
 from probgraph.core.graph.leaves import Constant, LabelledConstant, Shared
 from probgraph.core.graph.node import Node, toposort
-from probgraph.core.graph.traversal import known_value, rebuild
+from probgraph.core.graph.traversal import rebuild
 from probgraph.core.primitives import indexing
-from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.identity import Output
 from probgraph.core.primitives.pointwise import Elementwise
-from probgraph.core.primitives.reductions import Reduction
-from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
-from probgraph.core.primitives.sorting import Sort
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.distribution import declared_parameters
 from probgraph.distributions.base.tree import nodes_of, replace_nodes
-from probgraph.distributions.derived.loops import reads
 from probgraph.ppl.labels import axes, indexes
 from probgraph.ppl.labels.axes import Axes, Axis
-
-# For each axis of an operand or a result, a name that it shares with the axes that it meets.
-Subscripts = Sequence[Hashable]
+from probgraph.ppl.labels.signatures import index_items, mask_of, signature_of
 
 _IN_FORMULA = "a pandas object in the formula"
 
@@ -50,19 +43,19 @@ class Alignment:
         may_move: bool = True,
     ) -> None:
         self._axes: dict[Node, Any] = dict(leaves)  # a node with several results has a list
-        self._new: dict[Node, Node] = {}
+        self._aligned: dict[Node, Node] = {}
         self._lookups, self._stated, self._may_move = lookups, stated, may_move
 
     def axes_of(self, node: Node) -> Axes:
-        for x in toposort([node], stop=self._new.__contains__):
-            if x not in self._new:
+        for x in toposort([node], stop=self._aligned.__contains__):
+            if x not in self._aligned:
                 self._visit(x)
         return self._axes[node]
 
-    def align(self, holder: Any, own: Axes) -> tuple[Any, Axes]:
+    def align(self, tree: Any, own: Axes) -> tuple[Any, Axes]:
         """A formula or a distribution in the order of a variable's axes, and what those become."""
-        nodes, found = nodes_of(holder), list(own)
-        pairs = list(self._pairs(holder, own))
+        nodes, found = nodes_of(tree), list(own)
+        pairs = list(self._pairs(tree, own))
         paired = [(self._axes[x][i], place) for x, i, place in pairs]
         axes.require_same_places([*zip(own, itertools.count()), *paired])
         for place, axis in enumerate(own):
@@ -70,9 +63,9 @@ class Alignment:
             operands = [self._axes[x][i] for x, i in meeting]
             found[place], orders = self._meet([axis, *operands])
             for (x, i), order in zip(meeting, orders[1:]):
-                self._new[x] = _reorder(self._new[x], i, order, found[place])
-        changes = {x: self._new[x] for x in nodes if self._new[x] is not x}
-        return (replace_nodes(holder, changes) if changes else holder), tuple(found)
+                self._aligned[x] = _reorder(self._aligned[x], i, order, found[place])
+        changes = {x: self._aligned[x] for x in nodes if self._aligned[x] is not x}
+        return (replace_nodes(tree, changes) if changes else tree), tuple(found)
 
     def neighbours(self, distribution: Distribution) -> list[Axis]:
         """The axes of declared data whose order an observation can take without losing its own.
@@ -83,25 +76,25 @@ class Alignment:
         events = {n if isinstance(n, int) else None for n in distribution.event_shape}
         return [x for x in found if x.length and not x.is_movable and not {None, x.length} & events]
 
-    def _pairs(self, holder: Any, own: Axes) -> Iterator[tuple[Node, int, int]]:
+    def _pairs(self, tree: Any, own: Axes) -> Iterator[tuple[Node, int, int]]:
         def lengths_of(x: Node) -> dict[int, int | None]:
             return {i: axis.length for i, axis in enumerate(self.axes_of(x)) if axis}
 
-        return paired_axes(holder, [axis.length if axis else 1 for axis in own], lengths_of)
+        return paired_axes(tree, [axis.length if axis else 1 for axis in own], lengths_of)
 
     def _visit(self, node: Node) -> None:
-        inputs = [self._new[x] for x in node.inputs]
+        inputs = [self._aligned[x] for x in node.inputs]
         if not node.inputs:
-            found = self._axes[node] if node in self._axes else _of_leaf(node)
+            found = self._axes[node] if node in self._axes else _leaf_axes(node)
         elif isinstance(node.op, Output):
             found = self._axes[node.inputs[0]][node.op.position]
         elif node.op.bodies:
-            found = self._of_bodies(node)
+            found = self._visit_bodies(node)
         else:
-            found = self._of_op(node, inputs)
-        self._axes[node], self._new[node] = found, rebuild(node, inputs)
+            found = self._visit_op(node, inputs)
+        self._axes[node], self._aligned[node] = found, rebuild(node, inputs)
 
-    def _of_op(self, node: Node, inputs: list[Node]) -> Any:
+    def _visit_op(self, node: Node, inputs: list[Node]) -> Any:
         """The axes of the result. Those of `inputs` that must be reordered are replaced."""
         operands = [list(self._axes[x]) if not x.type.parts else [] for x in node.inputs]
         if isinstance(node.op, indexing.Index | indexing.Update):
@@ -132,10 +125,10 @@ class Alignment:
 
     def _align_source(self, node: Node, inputs: list[Node], source: list[Axis | None]) -> None:
         """Put an array in the order of the mask or the dimension by which it is looked up."""
-        for place, item in enumerate(_taken(node)):
+        for place, item in enumerate(index_items(node)):
             if (own := source[place]) is None or not isinstance(item, Node):
                 continue
-            mask = _mask_of(item)
+            mask = mask_of(item)
             wanted = self._lookups.get(item.inputs[0]) if mask is None else self._axes[mask][0]
             if wanted is not None and (mask is not None or axes.have_same_entries(own, wanted)):
                 wanted = wanted._replace(is_movable=False, moved=None, plain=None)
@@ -145,7 +138,7 @@ class Alignment:
             elif own.dim not in self._stated and any(x and x.has_index for x in self._axes[item]):
                 axes.require_plain_lookup(own)
 
-    def _of_bodies(self, node: Node) -> list[Axes]:
+    def _visit_bodies(self, node: Node) -> list[Axes]:
         """The axes of the results of a loop or a branch, in which nothing is reordered."""
         op = node.op
         steps = op.split_inputs(node.inputs)[-1] if isinstance(op, Loop) else ()
@@ -178,7 +171,7 @@ class Alignment:
         return found, orders
 
 
-def _of_leaf(node: Node) -> Axes:
+def _leaf_axes(node: Node) -> Axes:
     op = node.op
     if isinstance(op, LabelledConstant):
         found = indexes.axes_from(_IN_FORMULA, node.shape, op.indexes, op.names)
@@ -205,7 +198,7 @@ def _reorder(x: Node, axis: int, order: np.ndarray | None, result: Axis | None) 
 
 
 def paired_axes(
-    holder: Any,
+    tree: Any,
     lengths: Sequence[int | None],
     lengths_of: Callable[[Node], Mapping[int, int | None]],
 ) -> Iterator[tuple[Node, int, int]]:
@@ -214,12 +207,12 @@ def paired_axes(
     Combinators add and remove axes, so where position fails they are paired by length.
 
     Args:
-        holder: A distribution, a constraint or a node.
+        tree: A distribution, a constraint or a node.
         lengths: The shape of the value.
         lengths_of: For a parameter, the length of each axis that is to be paired.
     """
-    event_dim, ranks = getattr(holder, "event_dim", 0), dict(_event_ranks(holder))
-    for x in nodes_of(holder):
+    event_dim, ranks = getattr(tree, "event_dim", 0), dict(_event_ranks(tree))
+    for x in nodes_of(tree):
         rank, is_entrywise = ranks.get(x, (event_dim, False))
         for i, length in lengths_of(x).items():
             if is_entrywise and i >= x.ndim - rank:
@@ -232,88 +225,11 @@ def paired_axes(
                 yield x, i, fitting[-1]
 
 
-def _event_ranks(holder: Any) -> Iterator[tuple[Node, tuple[int, bool]]]:
+def _event_ranks(tree: Any) -> Iterator[tuple[Node, tuple[int, bool]]]:
     """For each parameter, its number of event axes, and whether its family draws single numbers."""
-    for part in holder if isinstance(holder, tuple) else [holder]:
+    for part in tree if isinstance(tree, tuple) else [tree]:
         for name, x in getattr(part, "parameters", {}).items():
             if isinstance(x, Distribution):
                 yield from _event_ranks(x)
             elif isinstance(x, Node) and name in declared_parameters(part):
                 yield x, (declared_parameters(part)[name].constraint.event_dim, not part.event_dim)
-
-
-def signature_of(node: Node) -> tuple[list[Subscripts], Subscripts] | None:
-    """The keys of the leading operands and of the result, as in `einsum`, if the op has such."""
-    op, ranks = node.op, [x.ndim for x in node.inputs]
-    same: list[Hashable] = list(range(ranks[0]))
-    if isinstance(op, Elementwise | BroadcastTo | indexing.InRange):
-        return [range(-n, 0) for n in ranks], range(-node.ndim, 0)
-    if isinstance(op, Contract):
-        return [op.left, op.right], op.out
-    if isinstance(op, Transpose):
-        return [same], op.axes
-    if isinstance(op, Reduction):
-        return [same], [i for i in same if i not in op.axes]
-    if isinstance(op, Concatenate | Sort):
-        same[op.axis] = "part" if isinstance(op, Concatenate) else None
-        return [same] * len(ranks), same
-    if isinstance(op, Reshape):
-        old, new = node.inputs[0].type.shape, node.type.shape
-        kept = [[i for i, n in enumerate(shape) if n != 1] for shape in (old, new)]
-        is_same = len(kept[0]) == len(kept[1]) and all(
-            None in (old[i], new[j]) or old[i] == new[j] for i, j in zip(*kept)
-        )
-        return [same], [*map(dict(zip(kept[1], kept[0] if is_same else ())).get, range(node.ndim))]
-    if isinstance(op, indexing.Index | indexing.Update):
-        return _index_signature(node)
-    return None
-
-
-def _index_signature(node: Node) -> tuple[list[Subscripts], Subscripts]:
-    """A lookup has the labels of its positions. A slice or a mask has part of its source's."""
-    operands = node.inputs[1 + isinstance(node.op, indexing.Update) :]
-    key = indexing.fill(node.op.pattern, operands)
-    source = [_key_of(item, place) for place, item in enumerate(_taken(node))]
-    places = iter(source)
-    taken = [(x, None if x is None else next(places)) for x in key if x is not Ellipsis]
-    result = [name for item, name in taken if not isinstance(item, Node)]
-    arrays = indexing.array_axes(key)
-    masked = [name for item, name in taken if isinstance(item, Node) and name]
-    is_part = masked and len(arrays) == 1
-    result[arrays.start : arrays.start] = masked[:1] if is_part else range(-len(arrays), 0)
-    positions: list[Subscripts] = [range(-x.ndim, 0) for x in operands]
-    if isinstance(node.op, indexing.Index):
-        return [source, *positions], result
-    whole = range(node.ndim)
-    return [whole, [None if isinstance(x, str) else x for x in result], *positions], whole
-
-
-def _key_of(item: Any, place: int) -> Hashable:
-    if isinstance(item, Node):
-        return f"part {place}" if _mask_of(item) is not None or _is_selection(item) else None
-    if item.start is None and item.stop is None and item.step is None:
-        return place
-    is_forward = item.step is None or (isinstance(item.step, int) and item.step > 0)
-    return f"part {place}" if is_forward else None
-
-
-def _is_selection(positions: Node) -> bool:
-    """Whether they are plain, increasing positions, which act as a mask does."""
-    if positions.ndim != 1 or any(isinstance(x.op, LabelledConstant) for x in reads([positions])):
-        return False
-    known = known_value(positions.inputs[0])
-    return known is not None and bool((np.diff(known) > 0).all())
-
-
-def _taken(node: Node) -> list[Any]:
-    """The slice or the positions that a lookup applies to each axis of its source."""
-    operands = node.inputs[1 + isinstance(node.op, indexing.Update) :]
-    key = indexing.fill(node.op.pattern, operands)
-    return [item for item in key if item is not None and item is not Ellipsis]
-
-
-def _mask_of(positions: Node) -> Node | None:
-    """The vector of booleans that these are the positions of, if they are."""
-    source = positions.inputs[0]
-    is_mask = isinstance(source.op, indexing.Nonzero) and source.inputs[0].ndim == 1
-    return source.inputs[0] if is_mask else None

@@ -26,8 +26,8 @@ class Axis(NamedTuple):
         name: Its name in xarray, until it is moved by hand, as by a transpose.
         is_stated: Whether the labels were given as `coords`, so that the user knows their order.
         is_movable: Whether it comes from pandas objects in a formula alone, which may be reordered.
-        moved: An array along it whose entries were reordered.
-        plain: An array along it that goes by position.
+        moved: For messages, some array along it whose entries were reordered.
+        plain: For messages, some array along it that is matched by position.
     """
 
     source: str
@@ -72,24 +72,24 @@ class Axis(NamedTuple):
 Axes = tuple[Axis | None, ...]
 
 
-def order_like(own: Axis, wanted: Axis) -> np.ndarray | None:
-    """The positions that put `own` in the order of `wanted`, or None if it can stay as it is."""
-    if (pair := _matching_indexes(own, wanted)) is None:
-        for a, b in (own, wanted), (wanted, own):
+def order_like(axis: Axis, wanted: Axis) -> np.ndarray | None:
+    """The positions that put `axis` in the order of `wanted`, or None if it can stay as it is."""
+    if (pair := _matching_indexes(axis, wanted)) is None:
+        for a, b in (axis, wanted), (wanted, axis):
             is_shuffled = a.rows is not None and not a.rows.is_monotonic_increasing
             if is_shuffled and b.labels is not None and not b.is_stated:
                 raise mismatch_error(
-                    own, wanted, "one has only row numbers, which are out of order"
+                    axis, wanted, "one has only row numbers, which are out of order"
                 )
         return None
-    stated = own.is_stated + wanted.is_stated if own.dim != wanted.dim else 0
+    stated = axis.is_stated + wanted.is_stated if axis.dim != wanted.dim else 0
     if pair[0] is pair[1] or stated == 2:  # the labels of two dimensions need not be related
         return None
     ours, theirs = dimensions.comparable_indexes(*pair)
     if ours.equals(theirs):
         return None
-    if own.length is None or wanted.length is None:
-        _require_same_direction(ours, theirs, own, wanted)
+    if axis.length is None or wanted.length is None:
+        _require_same_direction(ours, theirs, axis, wanted)
         return None
     order = ours.get_indexer(theirs) if ours.is_unique else np.full(len(theirs), -1)
     if len(ours) == len(theirs) and theirs.is_unique and (order >= 0).all():
@@ -97,12 +97,12 @@ def order_like(own: Axis, wanted: Axis) -> np.ndarray | None:
             return None
         # Beside labels, row numbers in another order may as well be those of another table.
         is_unsure = pair[1] is wanted.rows or dimensions.are_numbered(ours)
-        if pair[0] is own.rows and wanted.labels is not None and is_unsure:
-            raise mismatch_error(own, wanted, "its row numbers are in another order")
+        if pair[0] is axis.rows and wanted.labels is not None and is_unsure:
+            raise mismatch_error(axis, wanted, "its row numbers are in another order")
         return order
     if stated and not ours.isin(theirs).any():
         return None  # such as the coefficients' own names, beside a table's columns
-    raise mismatch_error(own, wanted, _difference(ours, theirs))
+    raise mismatch_error(axis, wanted, _difference(ours, theirs))
 
 
 def require_same_places(named: Iterable[tuple[Axis | None, int]]) -> None:
@@ -126,9 +126,9 @@ def require_plain_lookup(source: Axis) -> None:
         )
 
 
-def have_same_entries(own: Axis, other: Axis) -> bool:
+def have_same_entries(axis: Axis, other: Axis) -> bool:
     """Whether their indexes differ at most in order."""
-    pair = _matching_indexes(own, other)
+    pair = _matching_indexes(axis, other)
     return pair is not None and dimensions.are_same_set(*pair)
 
 
@@ -174,30 +174,28 @@ def concatenate(pieces: Sequence[Axis]) -> Axis | None:
         indexes = [getattr(x, field) for x in indexed]
         is_alike = all(x is not None and x.dtype == indexes[0].dtype for x in indexes)
         if indexes and is_alike and (whole := indexes[0].append(indexes[1:])).is_unique:
-            return Axis(f"a concatenation with {indexed[0].source}", None)._replace(
-                **{field: whole}
-            )
+            return Axis(f"a concatenation with {indexed[0].source}", None, **{field: whole})
     return None
 
 
-def are_comparable(own: Axis, other: Axis) -> bool:
-    return _matching_indexes(own, other) is not None
+def are_comparable(axis: Axis, other: Axis) -> bool:
+    return _matching_indexes(axis, other) is not None
 
 
-def mismatch_error(own: Axis, wanted: Axis, problem: str) -> ValueError:
+def mismatch_error(axis: Axis, wanted: Axis, problem: str) -> ValueError:
     return ValueError(
-        f"The labels of {own.source} are not those of {wanted.source}: {problem}. Give both the "
+        f"The labels of {axis.source} are not those of {wanted.source}: {problem}. Give both the "
         "same index in the same order, or pass .to_numpy() to go by position."
     )
 
 
-def _matching_indexes(own: Axis, other: Axis) -> tuple[Any, Any] | None:
+def _matching_indexes(axis: Axis, other: Axis) -> tuple[Any, Any] | None:
     """The two indexes by which the axes are matched, if they have such."""
-    if own.labels is not None and other.labels is not None:
-        return own.labels, other.labels
-    if own.rows is not None and other.rows is not None:
-        return own.rows, other.rows
-    pairs = (own.labels, _numbers(other, own)), (_numbers(own, other), other.labels)
+    if axis.labels is not None and other.labels is not None:
+        return axis.labels, other.labels
+    if axis.rows is not None and other.rows is not None:
+        return axis.rows, other.rows
+    pairs = (axis.labels, _numbers(other, axis)), (_numbers(axis, other), other.labels)
     for pair in pairs:  # numbers may be labels without a name
         are_numbers = all(x is not None and x.dtype.kind in "iu" for x in pair)
         if are_numbers and (dimensions.are_same_set(*pair) or _is_shifted(*pair)):
@@ -219,12 +217,12 @@ def _numbers(axis: Axis, other: Axis) -> Any:
     return np.arange(axis.length or 0) if is_numbered else axis.rows
 
 
-def _require_same_direction(ours: Any, theirs: Any, own: Axis, wanted: Axis) -> None:
+def _require_same_direction(ours: Any, theirs: Any, axis: Axis, wanted: Axis) -> None:
     """Slices go by position, as lags must, if the labels that they share run the same way."""
     short, long = sorted([ours[ours.isin(theirs)], theirs[theirs.isin(ours)]], key=len)
     remaining = iter(long)
     if not (short.equals(long) or all(label in remaining for label in short)):
-        raise mismatch_error(own, wanted, "they are in another order")
+        raise mismatch_error(axis, wanted, "they are in another order")
 
 
 def _difference(ours: Any, theirs: Any) -> str:

@@ -96,14 +96,12 @@ def locate(members: np.ndarray, dim: str, labels: Any, advice: str) -> np.ndarra
     return checks.as_numbers(places.reshape(members.shape).astype(INT))
 
 
-# Refusing a lookup by category codes in which -1 marks a missing group.
-#
-# As a position, -1 is the last group. Positions that are computed, such as `t - 1`, or written out,
-# such as `x[-1]` and `x[[0, -1]]`, count from the end as in NumPy.
-
-
 def refuse_missing_codes(outputs: Sequence[Node], values: Mapping[Node, Node]) -> None:
-    """Refuse formulas that use what they look up at a missing code. `values` has the data."""
+    """Refuse a lookup by category codes in which -1 marks a missing group. `values` has the data.
+
+    As a position, -1 is the last group. Positions that are computed, such as `t - 1`, or written
+    out, such as `x[-1]` and `x[[0, -1]]`, count from the end as in NumPy.
+    """
     order = toposort(outputs)
     columns = {x: repr(x.name) for x in order if x in values and _has_gaps(values[x])}
     columns |= {x: "a column" for x in order if _may_be_codes(x) and _has_gaps(x)}
@@ -112,9 +110,10 @@ def refuse_missing_codes(outputs: Sequence[Node], values: Mapping[Node, Node]) -
 
 
 def _may_be_codes(node: Node) -> bool:
-    """A categorical's codes have a small dtype.
+    """Whether a constant looks like category codes.
 
-    Those of `pd.factorize` differ from `arange(n) - 1` and `[0, -1]` by repeats, or a -1 inside.
+    A categorical's have a small dtype. Those of `pd.factorize` differ from `arange(n) - 1` and
+    `[0, -1]` by repeats, or a -1 inside.
     """
     op = node.op
     if not isinstance(op, Constant):
@@ -126,7 +125,7 @@ def _may_be_codes(node: Node) -> bool:
 
 
 def _has_gaps(node: Node) -> bool:
-    """Several numbers that are all negative, such as -3, -2, -1, do count from the end."""
+    """Whether codes mark a missing group. All-negative ones, as -3, -2, -1, count from the end."""
     if not node.ndim or (value := known_value(node)) is None or value.dtype.kind not in "if":
         return False
     return bool((value < 0).any() and (value.max() >= 0 or value.min() == -1))

@@ -153,14 +153,14 @@ def _brings_labels(axis: Axis) -> bool:
 
 
 def _axis_to_follow(axis: Axis, coords: Coords, neighbours: Sequence[Axis]) -> Axis | None:
-    """The same towns under another name, or along a matrix's other axis, must line up too."""
+    """A dimension or a neighbouring axis with the same labels, whose order the axis must take."""
     if axis.labels is not None and (dim := next(_dims_with_labels(axis.labels, coords), None)):
         return Axis.of_coords(dim, coords[dim])
     return next((x for x in neighbours if axes.have_same_entries(axis, x)), None)
 
 
 def _mark_if_positional(axis: Axis, dimension: Axis | None, array: np.ndarray, place: int) -> Axis:
-    """The axis, noting if it goes by position."""
+    """The axis, marked `plain` if its entries can only be matched by position."""
     is_matched = axis.has_index and (
         dimension is None or not dimension.has_index or axes.are_comparable(axis, dimension)
     )
@@ -168,9 +168,10 @@ def _mark_if_positional(axis: Axis, dimension: Axis | None, array: np.ndarray, p
 
 
 def _infer_dims(variable: str, own: list[Axis], names: list[Any], coords: Coords) -> Dims:
-    """Unnamed axes with the same labels, such as the columns of one table, share a dimension.
+    """The dimensions of an array that was given no `dims`.
 
-    Row numbers must be in the same order too, as unrelated tables have the same ones.
+    Unnamed axes with the same labels, such as the columns of one table, share one. Row numbers
+    must be in the same order too, as unrelated tables have the same ones.
     """
     dims: list[str | None] = []
     for place, (axis, name) in enumerate(zip(own, map(_name, names))):

@@ -1,11 +1,14 @@
 """Drawing from a model's joint distribution over the fitted data and new data, given a fit.
 
-The modules, in the order in which a prediction goes through them:
+A *space* is a set of axes that run over the same entries, such as a table's rows. Along each, the
+*asked* entries are those that the user wants, fitted or new. The *working* entries are those that
+are computed: the asked ones, or all fitted and new ones if they depend on each other.
 
-1. `spaces`, `dependence` and `statistics` read the graph: which axes run over the same rows, and
-   what is computed across those.
-2. `request` reads the new data. `matching` and `ordering` decide which of their rows were fitted,
-   and where the others stand. `setting` runs these steps, and holds the result as `entries`.
-3. `worlds` gives the fitted rows their values, under any intervention. `formulas` and `extension`
-   then add the new rows.
+A prediction goes through the modules in this order:
+
+1. `spaces` and `dependence` read the graph: its spaces, and what is computed across them.
+2. `request` reads the new data, and `matching` decides which of their entries were fitted. `data`
+   runs these steps, and holds the result in the records of `entries`.
+3. `fitted` gives the fitted entries their values, under any intervention. `formulas` and
+   `extension` then add the new entries.
 """

@@ -71,8 +71,8 @@ class PredictionData:
         model: The model that was fitted.
         data: The new values, by name.
         coords: The new labels, by dimension.
-        redraw: The latents that are not to keep their fitted values.
-        names: The variables that are wanted. By default the outcomes, and all else that can be had.
+        redraw: The latents that are not to keep their fitted values, or a mask for each.
+        names: The variables that are wanted. The default is all, but only outcomes must succeed.
 
     Attributes:
         variables: The model's data, latents, observed variables and deterministics, in order.
@@ -120,14 +120,14 @@ class PredictionData:
             value[asked], unknown[asked] = given, False
         if is_outcome(x):
             return np.where(unknown, np.nan, value)
-        if unknown[asked].any() and not self._is_level(x):
+        if unknown[asked].any() and not self._is_uniform(x):
             if x.name in spec_of(self.model).before_do:
                 raise UnknownError(
                     "pg.do set it for the fitted rows alone. For new rows, set a scalar, or give "
                     "its values in data= of a prediction without pg.do."
                 )
             raise UnknownError("There are new entries along it, so it needs a new value in data=.")
-        if unknown.any() and not self._is_level(x) and x in self._coupled:
+        if unknown.any() and not self._is_uniform(x) and x in self._coupled:
             raise UnknownError(
                 "It is needed at entries that are neither fitted nor given, such as the steps "
                 "between the last fitted one and those that are asked for. Ask for those too."
@@ -157,63 +157,60 @@ class PredictionData:
         self.dependence = dependence = Dependence(self.model, self.variables)
         self._request = request = PredictionRequest(self.model, dependence, values, stated)
         self.given, self.layout, self.coords = request.given, EntryLayout(), dict(stated)
-        counts = {
-            dependence.counts[x.node]: x for x in request.arrays if x.node in dependence.counts
-        }
+        sizes = [x for x in request.arrays if x.node in dependence.counts]
+        counts = {dependence.counts[x.node]: x for x in sizes}
         self._find_needs(families([*counts, *request.orders]), names)
         # Groups come first, since an index is located among them, and then what has labels.
-        self._settle([x for x in request.orders if x in dependence.indexed])
-        self.given |= {x.name: self._located(x) for x in request.arrays if isinstance(x, Index)}
-        self._settle([x for x in request.orders if x not in dependence.indexed])
+        self._match_spaces([x for x in request.orders if x in dependence.indexed])
+        self.given |= {x.name: self._locate(x) for x in request.arrays if isinstance(x, Index)}
+        self._match_spaces([x for x in request.orders if x not in dependence.indexed])
         for space, x in counts.items():
-            self._count(space, x)
-        self.changed = {x.name: y for x in request.arrays if (y := self._changed(x)) is not None}
+            self._set_length(space, x)
+        self.changed = {
+            x.name: y for x in request.arrays if (y := self._changed_value(x)) is not None
+        }
         for x in request.arrays:
             self._refuse_absent_columns(x)
             self._refuse_intervention(x)
 
     def _find_needs(self, touched: set[Space], names: Collection[str] | None) -> None:
-        """What the required variables need decides the entries. Others are had if those suit."""
+        """Find what the required variables need, which decides the working entries.
+
+        The other wanted variables are computed only if those entries suit them.
+        """
         dependence = self.dependence
-        wanted = [
-            x for x in self.variables if not isinstance(x, Data) and (not names or x.name in names)
-        ]
+        simulated = [x for x in self.variables if not isinstance(x, Data)]
+        wanted = [x for x in simulated if not names or x.name in names]
         required = wanted if names else [x for x in wanted if is_outcome(x)] or wanted
         self._needed, self._wanted = (dependence.needed(x, touched) for x in (required, wanted))
         uses = (dependence.uses_along(self._wanted, family, *JOINING) for family in touched)
         self._coupled = dependence.needed([x for each in uses for x, _ in each], touched)
-        self._anchored: dict[Space | None, str] = {}  # what keeps its fitted entries along each
+        self._kept: dict[Space | None, str] = {}  # an array along each that has no new value
         for x in self._needed:
-            if isinstance(x, Data | Imputed) and x.name not in self.given and not self._is_level(x):
-                self._anchored |= dict.fromkeys(filter(None, dependence.axes(x)), x.label)
+            if isinstance(x, Data | Imputed) and not (x.name in self.given or self._is_uniform(x)):
+                self._kept |= dict.fromkeys(filter(None, dependence.axes(x)), x.label)
             for kind, space, array, axis in dependence.uses.get(x, ()):
-                if (
-                    kind is UseKind.PLAIN
-                    and array is not None
-                    and not can_grow(known_value(array), axis)
-                ):
-                    self._anchored.setdefault(space, "a plain array")
+                is_constant = kind is UseKind.PLAIN
+                if is_constant and array is not None and not can_grow(known_value(array), axis):
+                    self._kept.setdefault(space, "a plain array")
 
-    def _is_level(self, x: Array) -> bool:
-        """Whether `do` set all its entries alike, so that new ones are too."""
-        return (
-            x.name in spec_of(self.model).before_do and x.value.size > 0 and not np.ptp(x.value * 1)
-        )
+    def _is_uniform(self, x: Array) -> bool:
+        """Whether `do` gave all its entries one value, which new entries then get too."""
+        is_set = x.name in spec_of(self.model).before_do
+        return is_set and x.value.size > 0 and not np.ptp(x.value * 1)
 
-    def _settle(self, spaces: Sequence[Space]) -> None:
-        request, asked = self._request, self.layout.asked
-        matchings = {
-            x: Matching(
-                x, SpaceUsage(x, self.dependence, self._needed), request, asked, x in self._anchored
-            )
-            for x in spaces
-        }
+    def _match_spaces(self, spaces: Sequence[Space]) -> None:
+        """Match the entries of each space, those with labels first."""
+        request, matchings = self._request, {}
+        for x in spaces:
+            usage = SpaceUsage(x, self.dependence, self._needed)
+            matchings[x] = Matching(x, usage, request, self.layout.asked, x in self._kept)
         for space, matching in sorted(matchings.items(), key=lambda x: not x[1].has_labels()):
-            self.layout.add(space, matching.entries(), matching.role.is_ordered)
-            self._label(space, request.orders[space].index_in_use)
+            self.layout.add(space, matching.entries(), matching.usage.is_ordered)
+            self._set_labels(space, request.orders[space].index_in_use)
 
-    def _label(self, space: Space, index: Any) -> None:
-        """Fitted entries keep their labels. New ones take their own index, or are numbered."""
+    def _set_labels(self, space: Space, index: Any) -> None:
+        """Label the asked entries: as fitted if all are, or else by their index or by number."""
         asked = self.layout.asked[space]
         if index is None or not getattr(index, "is_unique", True):
             index = np.arange(len(asked))
@@ -222,8 +219,8 @@ class PredictionData:
             is_fitted = (asked >= 0).all() and not dimensions.are_numbered(old)
             self.coords.setdefault(dim, old[asked] if is_fitted else index)
 
-    def _count(self, space: Space, x: Array) -> None:
-        """A new length, if nothing else sets it, keeps the first entries and adds later ones."""
+    def _set_length(self, space: Space, x: Array) -> None:
+        """Apply a new length. Unless data set the entries, it keeps the first and adds to them."""
         length, layout = self.given[x.name], self.layout
         if space.length is None:  # lengths only follow from it, as from a horizon in years
             layout.changing.add(space.family)
@@ -235,14 +232,15 @@ class PredictionData:
             layout.add(
                 space, Entries(places := prefix_places(space.length, int(length)), places), True
             )
-            self._label(space, None)
+            self._set_labels(space, None)
         elif length not in (len(layout.asked[space]), layout.length(space)):
             raise ShapeError(
                 f"Data {x.name!r} is {length}, but there are {len(layout.asked[space])} entries "
                 f"in {self._request.orders[space].source}, whose length it sets."
             )
 
-    def _located(self, x: Index) -> np.ndarray:
+    def _locate(self, x: Index) -> np.ndarray:
+        """The working position of each label in the new value of an index."""
         advice = f"For a new group, list it in coords={{{x.into!r}: [...]}}."
         with checks.about(x.label):
             known = self.coords.get(x.into, spec_of(self.model).coords[x.into])
@@ -250,7 +248,7 @@ class PredictionData:
         (chosen,) = self.layout.chosen([self.dependence.dims[x.into]])
         return positions if chosen is None else chosen[positions]
 
-    def _changed(self, x: Array) -> np.ndarray | None:
+    def _changed_value(self, x: Array) -> np.ndarray | None:
         """The fitted array with the new values of its entries put in, unless they are the same."""
         new, places = self.given[x.name], [*map(self.layout.asked.get, self.dependence.axes(x))]
         is_fitted = ~new_mask(x.shape, places)
@@ -263,8 +261,8 @@ class PredictionData:
         return value
 
     def _refuse_absent_columns(self, x: Array) -> None:
-        """A table of other cases may lack a column because its name is misspelt."""
-        kept = [*filter(None, map(self._anchored.get, self.dependence.axes(x)))]
+        """Refuse a table that lacks a needed column, whose name may have been misspelt."""
+        kept = [*filter(None, map(self._kept.get, self.dependence.axes(x)))]
         if self._has_other_columns and kept:
             raise UnknownError(
                 f"The table has no column for {kept[0]}, which is needed beside {x.name!r}. Add "
@@ -272,22 +270,21 @@ class PredictionData:
             )
 
     def _refuse_intervention(self, x: Array) -> None:
-        """An outcome that others depend on takes new values only with the data of new cases."""
+        """Refuse new values of an outcome that others read, except among the data of new cases."""
         dependence, value = self.dependence, self.given[x.name]
-        if not (
-            is_outcome(x) and x.node in dependence.statistics.scored and x.node in self._needed
-        ):
+        is_read = x.node in dependence.statistics.scored and x.node in self._needed
+        if not (is_outcome(x) and is_read):
             return
         axes = dependence.axes(x)
         others = [y for y in self._request.arrays if not is_outcome(y)]
         is_new = new_mask(x.shape, [*map(self.layout.asked.get, axes)]) & ~np.isnan(value)
         is_alone = all(dependence.axes(y)[:1] != axes[:1] for y in others)
-        if differences(dependence, x, value, self.layout.asked).any() or (
-            is_alone and is_new.any()
-        ):
+        differs = differences(dependence, x, value, self.layout.asked).any()
+        if differs or (is_alone and is_new.any()):
             raise UnknownError(intervention_message(x))
 
     def _with_safe_arithmetic(self) -> list[Variable]:
+        """The variables, with the wanted ones checked for overflow on the new data."""
         values = spec_of(self.model).data
         for x in self.dependence.leaves.values():
             if x.name in self.given or self.layout.changing & self.dependence.families(x):
@@ -322,17 +319,14 @@ def intervention_message(x: Variable) -> str:
     )
 
 
-# A model's variables in the form in which a prediction reads them.
-
-
 def predictive_variables(model: ModelBase) -> list[Variable]:
-    """Its data, latents, observed variables and deterministics. Gaps belong to their variables."""
+    """The data, latents, observed variables and deterministics, less the latents for gaps."""
     gaps, kinds = gap_latents(model), (Data, Latent, Observed, Deterministic)
     return [x for x in variables_of(model, *kinds) if x not in gaps]
 
 
 def _simulation_variables(model: ModelBase) -> list[Variable]:
-    """Those, in their simulation forms, with shared values as constants and statistics in sight."""
+    """Those in simulation form, with shared values as constants and statistics outside loops."""
     variables = predictive_variables(model)
     old = [node for x in variables for node in formulas_of(x)]
     new = substitute(old, simulation_forms(model))
@@ -343,18 +337,14 @@ def _simulation_variables(model: ModelBase) -> list[Variable]:
     new = transform(substitute(new, shared), lambda _, node: _hoist_invariants(node))
     changes = {x: y for x, y in zip(old, new) if x is not y}
 
-    def change(holder: Any) -> Any:
-        return (
-            holder
-            if changes.keys().isdisjoint(nodes_of(holder))
-            else replace_nodes(holder, changes)
-        )
+    def change(tree: Any) -> Any:
+        return tree if changes.keys().isdisjoint(nodes_of(tree)) else replace_nodes(tree, changes)
 
     return [_with_formulas(x, change) for x in variables]
 
 
 def _with_safe_formulas(x: Variable, values: Mapping[Node, Node]) -> Variable:
-    """A variable whose formulas these data neither overflow nor look up a missing code by."""
+    """The variable, with `make_safe` applied to its formulas for these values of the data."""
     try:
         with checks.about(x.label):
             return _with_formulas(x, functools.partial(make_safe, data=values, safe=set()))
@@ -371,5 +361,5 @@ def _hoist_invariants(node: Node) -> Node:
 def _with_formulas(x: Variable, change: Callable[[Any], Any]) -> Variable:
     names = ["node"] if isinstance(x, Deterministic) else ["distribution", "restriction"]
     old = {name: getattr(x, name) for name in names if hasattr(x, name)}
-    new = {name: change(holder) for name, holder in old.items()}
+    new = {name: change(tree) for name, tree in old.items()}
     return x if all(new[name] is old[name] for name in old) else dataclasses.replace(x, **new)

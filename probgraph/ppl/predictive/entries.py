@@ -1,4 +1,4 @@
-"""Where the entries of a prediction stand among the fitted ones."""
+"""Where the entries of a prediction stand among the fitted ones, by position or in time."""
 
 from __future__ import annotations
 
@@ -17,6 +17,13 @@ from probgraph.ppl.predictive.spaces import AxisSpaces, Space
 # For each axis of a new array, the old position of each entry or -1, or None if it is unchanged.
 Places = Sequence[np.ndarray | None]
 
+MAX_SKIPPED_STEPS = 1_000_000
+HOW_TO_SPECIFY = (
+    "Give labels in coords=, or the fitted entries followed by every new one. For the fitted "
+    "entries under other values, use pg.do."
+)
+_ROUNDING = 1e-6  # the share of a step by which two times may differ and count as the same
+
 
 class UnknownError(ValueError):
     """The model, the fit and the new data do not determine what was asked for."""
@@ -30,16 +37,16 @@ class Entries(NamedTuple):
         working: The same for each entry that is computed. Where entries depend on each other, these
             are all the fitted ones and then the new ones.
         chosen: The position of each asked entry among the working ones. None if they are the same.
-        is_whole: Whether they describe the whole space again, and need not agree with the fit.
+        replaces_fit: Whether they describe the whole space again, so need not agree with the fit.
     """
 
     asked: np.ndarray
     working: np.ndarray
     chosen: np.ndarray | None = None
-    is_whole: bool = False
+    replaces_fit: bool = False
 
     @classmethod
-    def joined(cls, asked: np.ndarray, fitted: int, later: np.ndarray | None = None) -> Entries:
+    def join(cls, asked: np.ndarray, fitted: int, later: np.ndarray | None = None) -> Entries:
         """The new entries after the fitted ones, each at its offset in `later` or else in turn."""
         later = np.arange((asked < 0).sum()) if later is None else later
         working = prefix_places(fitted, fitted + int(later.max(initial=-1)) + 1)
@@ -53,24 +60,26 @@ class EntryLayout:
 
     Attributes:
         asked: The asked entries of each space along which something is given.
-        entries: Those of each space along which they are not just the fitted ones.
+        entries: The entries of each space along which other than the fitted ones are asked for.
         changing: The families of those spaces.
-        whole: The families whose entries need not agree with the fit.
+        replaced: The families whose entries need not agree with the fit.
     """
 
     def __init__(self) -> None:
         self.asked: dict[Space | None, np.ndarray] = {}
         self.entries: dict[Space | None, Entries] = {}
-        self.changing, self.whole, self._ordered = set[Space](), set[Space](), set[Space]()
+        self.changing, self.replaced, self._ordered = set[Space](), set[Space](), set[Space]()
 
     def add(self, space: Space, entries: Entries, is_ordered: bool) -> None:
-        """Settle a space. `is_ordered` says whether its new entries were put in their order."""
+        """Record a space's entries. `is_ordered` says whether the new ones were put in order."""
         self.asked[space] = asked = entries.asked
         if len(asked) != space.length or (asked != np.arange(len(asked))).any():
             self.entries[space] = entries
             self.changing.add(space.family)
-        self.whole.update([space.family] * entries.is_whole)
-        self._ordered.update([space.family] * is_ordered)
+        if entries.replaces_fit:
+            self.replaced.add(space.family)
+        if is_ordered:
+            self._ordered.add(space.family)
 
     def working(self, axes: Iterable[Space | None]) -> Places:
         """Where the working entries along these axes stand among the fitted ones."""
@@ -90,20 +99,20 @@ class EntryLayout:
         """Whether its length follows from that of another space, whose entries change."""
         return space is not None and space not in self.asked and space.family in self.changing
 
-    def selects(self, family: Space) -> bool:
+    def computes_extra(self, family: Space) -> bool:
         """Whether the entries that are computed along a family are not just the asked ones."""
         return any(x.chosen is not None for x, _ in self._along(family))
 
-    def suits(self, family: Space, is_ordered: bool) -> bool:
+    def can_couple(self, family: Space, is_ordered: bool) -> bool:
         """Whether a formula that couples entries, perhaps by their order, can be computed."""
-        if family in self._ordered or family in self.whole:
+        if family in self._ordered or family in self.replaced:
             return True
-        return self._starts_as_fitted(family) and not (is_ordered and self.selects(family))
+        return self._starts_as_fitted(family) and not (is_ordered and self.computes_extra(family))
 
     def places(
         self, axes: AxisSpaces, static: Sequence[int | None], old: Sequence[int], new: Sequence[int]
     ) -> Places:
-        """As `working`, derived axes too, given an array's declared, fitted and working shapes."""
+        """`working` with derived axes too, given an array's declared, fitted and working shapes."""
         found = list(self.working(axes))
         for i, (space, n, m) in enumerate(zip(axes, old, new)):
             if space is None or space in self.entries:
@@ -156,6 +165,7 @@ def new_mask(shape: Sequence[int], places: Places) -> np.ndarray:
 
 
 def shape_after(shape: Sequence[int], places: Places) -> tuple[int, ...]:
+    """The shape of an array once it is gathered."""
     return tuple(n if x is None else len(x) for n, x in zip(shape, places))
 
 
@@ -165,7 +175,7 @@ def block_index(shape: Sequence[int], places: Places) -> tuple[np.ndarray, ...]:
 
 
 def can_grow(array: Any, axis: int) -> bool:
-    """Whether a plain array has one evident form at any length: level, or a level diagonal."""
+    """Whether a constant has one evident form at any length: uniform, or a uniform diagonal."""
     if not array.ndim or indexes.is_uniform(array, axis):
         return True
     is_square = array.ndim == 2 and array.shape[0] == array.shape[1]
@@ -173,7 +183,7 @@ def can_grow(array: Any, axis: int) -> bool:
 
 
 def extend_constant(array: Node, places: Places) -> Node:
-    """A plain array of a formula, on the working entries."""
+    """A constant array in a formula, on the working entries."""
     value: Any = known_value(array)
     grown = {axis: x for axis, x in enumerate(places) if x is not None and (x < 0).any()}
     if all(indexes.is_uniform(value, axis) for axis in grown):
@@ -184,17 +194,6 @@ def extend_constant(array: Node, places: Places) -> Node:
         f"It uses a plain array of shape {array.shape}, which has no values for the new entries. "
         "Declare that array with Model.data, and give its new value in data=."
     )
-
-
-# Where new steps stand in time, for a model in which each step follows from those before it.
-
-
-MAX_SKIPPED_STEPS = 1_000_000
-HOW_TO_SPECIFY = (
-    "Give labels in coords=, or the fitted entries followed by every new one. For the fitted "
-    "entries under other values, use pg.do."
-)
-_ROUNDING = 1e-6  # of a step, by which two times may differ and be the same
 
 
 def is_monotone(times: Any) -> bool:
@@ -224,16 +223,13 @@ class Timeline(NamedTuple):
 
     @classmethod
     def of(cls, fitted: Any, asked: Any) -> Timeline | None:
-        """None unless the fitted values are in order, and the asked ones are distinct and alike."""
+        """A timeline, if the fitted values are in order and the asked ones distinct and alike."""
         if not is_monotone(fitted):
             return None
         fitted, asked = dimensions.comparable_indexes(fitted, asked)
         kinds = {fitted.dtype.kind, asked.dtype.kind}
-        return (
-            cls(fitted, asked)
-            if asked.is_unique and (len(kinds) == 1 or kinds <= set("iuf"))
-            else None
-        )
+        are_alike = len(kinds) == 1 or kinds <= set("iuf")
+        return cls(fitted, asked) if asked.is_unique and are_alike else None
 
     @property
     def _direction(self) -> int:
@@ -248,8 +244,8 @@ class Timeline(NamedTuple):
         shares = np.asarray((fitted[1:] - fitted[:-1]) / (fitted[1] - fitted[0]))
         return bool(np.abs(shares - 1).max() <= _ROUNDING)
 
-    def goes_on(self, places: np.ndarray) -> bool:
-        """Whether the new steps are the next ones of an even clock, with none left out."""
+    def continues(self, places: np.ndarray) -> bool:
+        """Whether the new steps are the next ones of an even timeline, with none left out."""
         steps = (self.asked[places < 0] - self.fitted[-1]) / (self.fitted[1] - self.fitted[0])
         return self.is_even and np.allclose(np.sort(steps), np.arange(len(steps)) + 1, _ROUNDING)
 
@@ -263,19 +259,19 @@ class Timeline(NamedTuple):
         new, last = self.asked[places < 0], self.fitted[-1]
         return bool((new > last if self._direction > 0 else new < last).all())
 
-    def joined(self, places: np.ndarray, is_read: bool, may_insert: bool) -> Entries:
+    def join(self, places: np.ndarray, reads_times: bool, may_insert: bool) -> Entries:
         """The fitted steps and the new ones, in the order of time.
 
         Args:
             places: The fitted position of each asked step, or -1.
-            is_read: Whether the model reads the times. A long interval is then one step.
+            reads_times: Whether the model reads the times. A long interval is then one step.
             may_insert: Whether nothing was fitted at each step, as for the times of an ODE.
         """
         new, count = self.asked[places < 0], len(self.fitted)
         if self.are_later(places):
-            steps = None if is_read or new.empty else self._steps_to(new)
+            steps = None if reads_times or new.empty else self._steps_to(new)
             ranks = new.argsort()[:: self._direction].argsort()
-            return Entries.joined(places, count, ranks if steps is None else steps - 1)
+            return Entries.join(places, count, ranks if steps is None else steps - 1)
         first = new.min() if self._direction > 0 else new.max()
         if not may_insert or (first < self.fitted[0]) == (self._direction > 0):
             raise UnknownError(
@@ -283,8 +279,8 @@ class Timeline(NamedTuple):
                 f"the last fitted one, {self.fitted[-1]}, and {first} does not. {HOW_TO_SPECIFY}"
             )
         if places[0] == 0 and is_monotone(self.asked):  # another grid from the same start
-            return Entries(places, places, is_whole=True)
-        appended = Entries.joined(places, count)
+            return Entries(places, places, replaces_fit=True)
+        appended = Entries.join(places, count)
         order = self.fitted.append(new).argsort()[:: self._direction]
         chosen = np.arange(len(order)) if appended.chosen is None else appended.chosen
         return Entries(places, appended.working[order], order.argsort()[chosen])
@@ -305,9 +301,8 @@ class Timeline(NamedTuple):
                 f"would have to be drawn. The limit is {MAX_SKIPPED_STEPS:,}."
             )
         if calendar:  # such as months, or working days
-            steps = pd.date_range(fitted[-1], times[steps.argmax()], freq=calendar).get_indexer(
-                times
-            )
+            grid = pd.date_range(fitted[-1], times[steps.argmax()], freq=calendar)
+            steps = grid.get_indexer(times)
         if (is_off := (steps < 0.5) | (np.abs(steps - steps.round()) > _ROUNDING * steps)).any():
             raise UnknownError(
                 f"The fitted steps are {calendar or step} apart, and {times[is_off][0]} is not a "

@@ -52,101 +52,107 @@ class Extension(Formulas):
     def __init__(self, fitted: Counterfactual, rng: Keys, draw: Draw) -> None:
         super().__init__(fitted, rng)
         self._draws = draw
-        self._unknown: set[Node] = set()  # the leaves that have drawn entries
-        formulas = [node for x in self.setting.variables for node in formulas_of(x)]
+        self._partly_drawn: set[Node] = set()  # the leaves that have drawn entries
+        formulas = [node for x in self.new_data.variables for node in formulas_of(x)]
         self._read = set(reads(formulas))
         rules = {Data: self._data, Latent: self._latent, Deterministic: self._deterministic}
-        self._declare_all(rules | {Observed: self._outcome, Imputed: self._imputed})
+        self._simulate_all(rules | {Observed: self._outcome, Imputed: self._imputed})
 
     def _data(self, x: Data) -> Node:
-        if (
-            x.name in self.setting.given
-            or self._is_changing(x)
-            or x.node in self._dependence.counts
-        ):
-            return pg.constant(self.setting.working_value(x))
+        is_count = x.node in self._dependence.counts
+        if is_count or x.name in self.new_data.given or self._is_changing(x):
+            return pg.constant(self.new_data.working_value(x))
         return self._fitted.value(x)
 
     def _deterministic(self, x: Deterministic) -> Node:
-        self(x.node)  # which finds out whether it is suspect
+        self(x.node)  # which finds out whether its fitted entries may have changed
         sources = (self._dependence.leaves.get(node) for node in reads([x.node]))
-        if self._suspect.get(x.node) and any(y and is_outcome(y) for y in sources):
+        if self._unchecked.get(x.node) and any(y and is_outcome(y) for y in sources):
             # As for a smoother, which at the fitted steps should see no simulated future.
-            value = self._overlaid(x.node, self)
+            value = self._overlay(x.node, self)
         else:
             value = self._operand(x, x.node)
         return resolve_padding([value])[0]
 
     def _latent(self, x: Latent) -> Node:
-        self.ways[x.name] = self._fitted.ways.get(x.name, "reused")
+        self.treatments[x.name] = self._fitted.treatments.get(x.name, "reused")
         self.parameters[x.name] = set(self._fitted.parameters.get(x.name, ()))
         if not self._is_changing(x):
             return self._fitted.value(x)
         places = self._places(x, x.shape, self._shape_of(x))
         if not (new := new_mask(x.shape, places)).any():
-            return self._old(x, places)
-        self.ways[x.name] = "drawn" if new.all() or self.ways[x.name] == "drawn" else "extended"
-        self._unknown.add(x.node)
-        for factor in variables_of(self.setting.model, Factor):
-            if x.name not in self.setting.redrawn and x.node in set(reads([factor.node])):
+            return self._fitted_entries(x, places)
+        self.treatments[x.name] = (
+            "drawn" if new.all() or self.treatments[x.name] == "drawn" else "extended"
+        )
+        self._partly_drawn.add(x.node)
+        for factor in variables_of(self.new_data.model, Factor):
+            if x.name not in self.new_data.redrawn and x.node in set(reads([factor.node])):
                 raise UnknownError(
                     f"It has new entries, and {factor.label} weighs its values, which no draw can "
                     "allow for. Write that term as a distribution, or fit the model again with "
                     "the new entries as gaps."
                 )
-        prior, support = self._bound(x, places, new.shape)
-        return self._draw(x, prior, support, None if new.all() else self._old(x, places), new)
+        prior, support = self._working_distribution(x, places, new.shape)
+        return self._draw(
+            x, prior, support, None if new.all() else self._fitted_entries(x, places), new
+        )
 
-    def _old(self, x: Latent, places: Places) -> Node:
-        """The fitted entries at these places. If they are as fitted, no others are even read."""
+    def _fitted_entries(self, x: Latent, places: Places) -> Node:
+        """A latent's fitted entries at these places. If they are reused, only those are read."""
         if x.node in self._fitted.causes:
             return pg.asarray(gather(self._fitted.value(x), places))
         return self._draws(x, places)
 
     def _imputed(self, x: Imputed) -> Node:
-        places, value, gaps = self._known_part(x, self.setting.working_value(x).shape)
-        self.ways[x.name] = "extended" if gaps.any() else self._fitted.ways.get(x.name, "reused")
+        places, value, gaps = self._known_part(x, self.new_data.working_value(x).shape)
+        self.treatments[x.name] = (
+            "extended" if gaps.any() else self._fitted.treatments.get(x.name, "reused")
+        )
         if not gaps.any():
             return value
-        self._unknown.add(x.node)
-        return self._draw(x, self._bound(x, places, gaps.shape)[0], None, value, gaps)
+        self._partly_drawn.add(x.node)
+        return self._draw(
+            x, self._working_distribution(x, places, gaps.shape)[0], None, value, gaps
+        )
 
     def _outcome(self, x: Observed) -> Node:
         shape, is_read = self._shape_of(x), x.node in self._read
         if is_read and not self._is_changing(x):  # whether or not it can be replicated
             self.define(x.node, lambda: self._fitted.value(x))
-        distribution = self._bound(x, self._places(x, x.shape, shape), shape)[0]
+        distribution = self._working_distribution(x, self._places(x, x.shape, shape), shape)[0]
         replicate = self._draw(x, distribution, None, None, np.broadcast_to(True, shape))
-        self.ways[x.name] = "drawn"
-        return (
-            self._given_data(x, distribution, replicate) if is_read or event_rank(x) else replicate
-        )
+        self.treatments[x.name] = "drawn"
+        if is_read or event_rank(x):
+            return self._condition_on_data(x, distribution, replicate)
+        return replicate
 
-    def _given_data(self, x: Observed, distribution: Distribution, replicate: Node) -> Node:
+    def _condition_on_data(self, x: Observed, distribution: Distribution, replicate: Node) -> Node:
         """The replicate, with the entries that have no datum drawn given the data."""
         places, value, gaps = self._known_part(x, replicate.shape)
         new, is_joint = new_mask(x.shape, places), event_rank(x) > 0
-        self._refuse_unclear(x, new, gaps)
-        drawn = (
-            self._draw(x, distribution, None, value, gaps) if is_joint and gaps.any() else replicate
-        )
+        self._refuse_undetermined(x, new, gaps)
+        drawn = replicate
+        if is_joint and gaps.any():
+            drawn = self._draw(x, distribution, None, value, gaps)
         whole = pg.where(gaps, drawn, value)
         old_gaps = gather(np.isnan(x.value), places) & ~new
         dtype = np.result_type(x.node.dtype, replicate.dtype)
-        self._known[x.node] = pg.astype(pg.where(gaps & old_gaps, np.nan, whole), dtype)
-        self._unknown.update([x.node] if (gaps & new).any() else [])
+        self._values[x.node] = pg.astype(pg.where(gaps & old_gaps, np.nan, whole), dtype)
+        if (gaps & new).any():
+            self._partly_drawn.add(x.node)
         if is_joint and (new & ~gaps).any():  # a value that is given is not its own prediction
             drawn = pg.where(gaps, drawn, self._draw(x, distribution, None, value, gaps | new))
         whole = pg.astype(pg.where(gaps | new, drawn, value), replicate.dtype)
         if x in self._fitted.simulated:  # what later variables read is the replicate
             self.parameters[x.name] |= self._fitted.parameters[x.name]
             return whole
-        unseen = is_joint & (gaps | new | (old_gaps & (x.name not in self.setting.changed)))
+        unseen = is_joint & (gaps | new | (old_gaps & (x.name not in self.new_data.changed)))
         if unseen.any() and not unseen.all():
-            self.ways[x.name] = "extended"
+            self.treatments[x.name] = "extended"
         return pg.where(unseen, whole, replicate) if unseen.any() else replicate
 
-    def _refuse_unclear(self, x: Observed, new: np.ndarray, gaps: np.ndarray) -> None:
+    def _refuse_undetermined(self, x: Observed, new: np.ndarray, gaps: np.ndarray) -> None:
         is_lost = x in self._fitted.simulated and self._fitted.causes[x.node] is not Cause.REDRAWN
         if is_lost and event_rank(x) and missing.splits_events(x.distribution, new):
             raise UnknownError(
@@ -155,22 +161,26 @@ class Extension(Formulas):
             )
         # A value of a new case would say something of that case's own latents.
         is_used = x.node in self._statistics.scored or (event_rank(x) and gaps.any())
-        if is_used and (new & ~gaps).any() and not self._unknown.isdisjoint(reads(formulas_of(x))):
+        if (
+            is_used
+            and (new & ~gaps).any()
+            and not self._partly_drawn.isdisjoint(reads(formulas_of(x)))
+        ):
             raise UnknownError(intervention_message(x))
 
     def _known_part(self, x: Observed, shape: tuple[int, ...]) -> tuple[Places, Node, np.ndarray]:
         """The places of its working entries, their values, and which of them have none."""
         places = self._places(x, x.shape, shape)
         new = new_mask(x.shape, places)
-        has_values = x.name in self.setting.given or isinstance(x, Imputed)
-        array = self.setting.working_value(x) if has_values else np.full(shape, np.nan)
+        has_values = x.name in self.new_data.given or isinstance(x, Imputed)
+        array = self.new_data.working_value(x) if has_values else np.full(shape, np.nan)
         if new.all():
             return places, pg.constant(array), np.isnan(array)
         old = pg.asarray(gather(self._fitted.value(x), places))
         gaps = np.where(new, np.isnan(array), gather(self._fitted.gaps(x), places))
         return places, pg.where(new, array, old) if new.any() else old, gaps
 
-    def _bound(
+    def _working_distribution(
         self, x: Latent | Observed, places: Places, shape: tuple[int, ...]
     ) -> tuple[Any, Any]:
         """A variable's distribution and restriction, for a value of this shape."""
@@ -181,36 +191,35 @@ class Extension(Formulas):
             distribution = replace_nodes(x.distribution, values)
         else:
             distribution = with_length(x.distribution, shape[axis], values)
-        batch, event = map(_static, (distribution.batch_shape, distribution.event_shape))
+        batch, event = map(_known_lengths, (distribution.batch_shape, distribution.event_shape))
         dimensions.check_fits(batch, event, shape)
         return self._with_fitted_margin(x, distribution, places), replace_nodes(restriction, values)
 
     def _with_fitted_margin(self, x: Any, distribution: Distribution, places: Places) -> Any:
-        """Check a precision matrix, since more rows of it change the margin of the earlier ones."""
+        """The distribution, checked so that a larger precision matrix keeps the fitted margin."""
         precision = getattr(unwrap_independent(distribution), "precision_matrix", None)
         if precision is None or places[-1] is None or precision.ndim != 2:
             return distribution
-        old = self._fitted.of(unwrap_independent(x.distribution).precision_matrix)  # type: ignore[attr-defined]
-        checked = self._if_unchanged(
-            precision, pg.linalg.inv(precision), pg.linalg.inv(old), [places[-1]] * 2
-        )
+        fitted: Any = unwrap_independent(x.distribution)
+        old = self._fitted.of(fitted.precision_matrix)
+        covariances = pg.linalg.inv(precision), pg.linalg.inv(old)
+        checked = self._if_unchanged(precision, *covariances, [places[-1]] * 2)
         return replace_nodes(distribution, {precision: checked})
 
     def _shape_of(self, x: Latent | Observed) -> tuple[int, ...]:
-        """An axis follows its space, its declared length or its distribution, in that order."""
+        """The working shape: each axis follows its space, declared length or distribution."""
         declared = getattr(x, "lengths", None) or x.shape
         natural = (None,) * len(x.shape) + x.distribution.batch_shape + x.distribution.event_shape
         shape: list[Any] = []
-        for space, old, *lengths in zip(
-            self._dependence.axes(x), x.shape, declared, natural[len(natural) - len(x.shape) :]
-        ):
+        natural = natural[len(natural) - len(x.shape) :]
+        for space, old, *lengths in zip(self._dependence.axes(x), x.shape, declared, natural):
             if not self._layout.is_derived(space):
                 shape.append(old if space is None else self._layout.length(space))
                 continue
-            found = _static([self(n) for n in lengths if isinstance(n, Node)])
+            found = _known_lengths([self(n) for n in lengths if isinstance(n, Node)])
             shape.append(next((n for n in found if n != 1 or old == 1), old))
         return tuple(shape)
 
 
-def _static(lengths: Any) -> tuple[Any, ...]:
+def _known_lengths(lengths: Any) -> tuple[Any, ...]:
     return tuple(known_length(n) if isinstance(n, Node) else n for n in lengths)

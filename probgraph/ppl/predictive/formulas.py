@@ -44,45 +44,46 @@ _NEW_POSITIONS = (
 
 
 class Formulas(Simulation):
-    """A world whose spaces have their working entries.
+    """Evaluates formulas on the working entries of each space.
 
     Statistics keep their values from `fitted`, and aggregates are taken over the asked entries.
     Where an op may carry new entries into fitted ones, each draw checks that it did not.
     """
 
     def __init__(self, fitted: Counterfactual, rng: Keys) -> None:
-        super().__init__(fitted.setting, rng)
-        self._fitted, self._layout = fitted, fitted.setting.layout
-        self._dependence, self._statistics = (
-            self.setting.dependence,
-            self.setting.dependence.statistics,
-        )
-        self._watched = self._layout.changing - self._dependence.systems - self._layout.whole
-        self._suspect: dict[Node, set[Space]] = {}  # the families along which each is unchecked
+        super().__init__(fitted.new_data, rng)
+        self._fitted, self._layout = fitted, fitted.new_data.layout
+        self._dependence = dependence = fitted.new_data.dependence
+        self._statistics = dependence.statistics
+        # The families whose fitted entries must come out as they were fitted.
+        self._guarded = self._layout.changing - dependence.systems - self._layout.replaced
+        self._unchecked: dict[Node, set[Space]] = {}  # those along which a node may have changed
         self._totals: set[Node] = set()  # the aggregates, and what reads them
 
     def _operand(self, reader: Item, node: Node) -> Node:
-        """The value of a node as a reader takes it: checked, if its rows go no further."""
-        value, suspect = self(node), self._suspect.get(node, set())
-        if isinstance(reader, Node):
-            is_used = self._statistics.reads_values(reader) and not (
-                reader.type.parts or node.type.parts
-            )
-            suspect = suspect - self._dependence.families(reader) if is_used else set()
-        elif event_rank(reader) and node in self._totals:  # its fitted entries are conditioned on
-            suspect = self._watched & self._dependence.families(node)
-        # A mere report on all of the entries, such as their sum from the end, may be what it is.
-        if suspect and (node in self._statistics.scored or any(map(self._layout.selects, suspect))):
+        """The value of a node for one reader, on the working entries and checked if need be."""
+        value = self(node)
+        if self._needs_check(reader, node):
             old = self._fitted.of(node)
-            value = self._if_unchanged(
-                value, value, old, self._places(node, old.shape, value.shape)
-            )
+            places = self._places(node, old.shape, value.shape)
+            value = self._if_unchanged(value, value, old, places)
         plain = {x.axis: x.space for x in self._uses(reader, UseKind.PLAIN) if x.operand is node}
-        return (
-            extend_constant(value, self._layout.working(map(plain.get, range(node.ndim))))
-            if plain
-            else value
-        )
+        if not plain:
+            return value
+        return extend_constant(value, self._layout.working(map(plain.get, range(node.ndim))))
+
+    def _needs_check(self, reader: Item, node: Node) -> bool:
+        """Whether a node's fitted entries may have changed, and this is the last chance to see."""
+        unchecked = self._unchecked.get(node, set())
+        if isinstance(reader, Node):
+            if reader.type.parts or node.type.parts or not self._statistics.reads_values(reader):
+                return False
+            unchecked = unchecked - self._dependence.families(reader)
+        elif event_rank(reader) and node in self._totals:  # its fitted entries are conditioned on
+            unchecked = self._guarded & self._dependence.families(node)
+        # A deterministic of all the entries, such as their sum from the end, is free to change.
+        is_scored = node in self._statistics.scored
+        return any(is_scored or self._layout.computes_extra(x) for x in unchecked)
 
     def _places(self, item: Item, old: Sequence[int], new: Sequence[int]) -> Places:
         static = (item if isinstance(item, Node) else item.node).type.shape
@@ -101,8 +102,8 @@ class Formulas(Simulation):
             raise UnknownError(f"I{_INCONSISTENT[1:]}.")
         return require(result, holds, f"in {self._label}, {_INCONSISTENT}")
 
-    def _overlaid(self, node: Node, compute: Callable[[Node], Node]) -> Node:
-        """The fitted value of a node, with what `compute` gives at any new entries."""
+    def _overlay(self, node: Node, compute: Callable[[Node], Node]) -> Node:
+        """The fitted value of a node at its fitted entries, and that of `compute` at new ones."""
         old = self._fitted.of(node)
         if not self._is_changing(node):
             return old
@@ -115,54 +116,52 @@ class Formulas(Simulation):
 
     def _uses(self, item: Item, *kinds: UseKind) -> list[Use]:
         """Each of an item's uses of these kinds, along the families that have other entries."""
-        uses = {
-            (x.kind, x.space, id(x.operand), x.axis): x for x in self._dependence.uses.get(item, ())
-        }
-        return [
-            x for x in uses.values() if x.kind in kinds and x.space.family in self._layout.changing
-        ]
+        uses = [x for x in self._dependence.uses.get(item, ()) if x.kind in kinds]
+        distinct = {(x.kind, x.space, id(x.operand), x.axis): x for x in uses}
+        return [x for x in distinct.values() if x.space.family in self._layout.changing]
 
     def _require_joined(self, item: Item) -> None:
-        """The entries suit the variables that are required, and may not suit some other."""
+        """Refuse an optional variable that couples entries which the required ones left out."""
         for use in self._uses(item, *JOINING):
-            if not self._layout.suits(use.space.family, is_ordered=use.kind in ORDERING):
+            if not self._layout.can_couple(use.space.family, is_ordered=use.kind in ORDERING):
                 raise UnknownError(
                     "It depends on entries that were not needed. Name it in var_names."
                 )
 
-    def _computed(self, node: Node) -> Node:
+    def _compute(self, node: Node) -> Node:
         if not node.inputs:  # a latent that stands for gaps
             return self._fitted(node)
         if isinstance(node.op, Dim):  # its array may lack data that nothing else needs
             length = self._layout.length(self._dependence.counted(node))
             return node.op(self(node.inputs[0])) if length is None else pg.constant(length)
-        is_held = self._statistics.across_rows(node) & self._fitted.changed_rows
-        if is_held or self._statistics.across(node) & self._layout.changing:
-            return self._overlaid(node, self._applied)
-        return self._applied(node)
+        is_fixed = self._statistics.across_rows(node) & self._fitted.changed_rows
+        if is_fixed or self._statistics.across(node) & self._layout.changing:
+            return self._overlay(node, self._apply)
+        return self._apply(node)
 
-    def _applied(self, node: Node) -> Node:
+    def _apply(self, node: Node) -> Node:
         """The node's op on the working entries of its inputs."""
         self._require_joined(node)
         keys = {x.operand: x.space for x in self._uses(node, UseKind.LOOKS_UP)}
         inputs = [
-            self._key(node, x, keys[x]) if x in keys else self._operand(node, x)
+            self._working_positions(node, x, keys[x]) if x in keys else self._operand(node, x)
             for x in node.inputs
         ]
         for use in self._uses(node, UseKind.REDUCES):
             if use.space.family not in self._statistics.across(node):
-                inputs = self._aggregated(node, use, inputs)
+                inputs = self._restrict_to_asked(node, use, inputs)
                 self._totals.add(node)
-        self._totals.update([] if self._totals.isdisjoint(node.inputs) else [node])
+        if not self._totals.isdisjoint(node.inputs):
+            self._totals.add(node)
         for place, space in self._fixed_lengths(node).items():
             if space in self._layout.entries and node.inputs[place].is_constant:
                 inputs[place] = as_length(self._layout.length(space))
         coupled = families(x.space for x in self._uses(node, UseKind.COUPLES, UseKind.SHIFTS))
         if node.op.bodies:
             self._refuse_new_positions(node, coupled)
-        inherited = set[Space]().union(*(self._suspect.get(x, ()) for x in node.inputs))
-        own = self._watched if node.type.parts else self._dependence.families(node)
-        self._suspect[node] = self._watched & (coupled | (inherited & own))
+        inherited = set[Space]().union(*(self._unchecked.get(x, ()) for x in node.inputs))
+        along = self._guarded if node.type.parts else self._dependence.families(node)
+        self._unchecked[node] = self._guarded & (coupled | (inherited & along))
         try:
             return rebuild(node, inputs)
         except ShapeError as error:
@@ -178,21 +177,21 @@ class Formulas(Simulation):
         steps = [x.space for x in self._uses(node, UseKind.PLAIN) if x.operand is bound]
         return {0: steps[0], 2: steps[0] if stop is bound else None} if steps else {}
 
-    def _key(self, node: Node, key: Node, space: Space) -> Node:
+    def _working_positions(self, node: Node, key: Node, space: Space) -> Node:
         """The positions of a lookup, along the working entries of a space."""
         entries = self._layout.entries.get(space)
         if key.is_constant or entries is None or not isinstance(key.op, InRange):
             return self._operand(node, key)
         positions = self._operand(key, key.inputs[0])
-        self._suspect[key] = self._suspect.get(key.inputs[0], set())
+        self._unchecked[key] = self._unchecked.get(key.inputs[0], set())
         if entries.chosen is None or not self._counts_along_asked(key.inputs[0]):
             return InRange()(positions, as_length(len(entries.working)))
-        if any(map(self._layout.selects, self._dependence.families(key))):
+        if any(map(self._layout.computes_extra, self._dependence.families(key))):
             raise UnknownError(_NEW_POSITIONS)
         return pg.constant(entries.chosen)[positions]
 
     def _counts_along_asked(self, positions: Node) -> bool:
-        """New positions do, as do those of a largest entry, and those from the end."""
+        """Whether positions count among the asked entries: new data, an argmax, or from the end."""
         if (known := known_value(positions)) is not None:
             return bool((known < 0).all())
         return any(
@@ -201,53 +200,43 @@ class Formulas(Simulation):
         )
 
     def _is_given(self, node: Node) -> bool:
-        x = self._dependence.leaves.get(node)
-        return (
-            type(x) is Data and x.name in self.setting.given and node not in self._dependence.counts
-        )
+        """Whether the node is an array of data that has a new value."""
+        x, is_count = self._dependence.leaves.get(node), node in self._dependence.counts
+        return type(x) is Data and x.name in self.new_data.given and not is_count
 
     def _refuse_new_positions(self, node: Node, coupled: set[Space]) -> None:
-        """Within a loop or a branch, positions cannot be turned into working ones."""
-        has_moved = any(map(self._layout.selects, coupled - self._dependence.outcomes))
+        """Refuse new positions in a loop or a branch, where they cannot become working ones."""
+        has_moved = any(map(self._layout.computes_extra, coupled - self._dependence.outcomes))
         if has_moved and any(self._is_given(x) and x.dtype.kind == "i" for x in reads([node])):
             raise UnknownError(_NEW_POSITIONS)
 
-    def _aggregated(self, node: Node, use: Use, inputs: list[Node]) -> list[Node]:
+    def _restrict_to_asked(self, node: Node, use: Use, inputs: list[Node]) -> list[Node]:
         """The inputs of an aggregate, on the asked entries alone."""
-        layout, x = self._layout, use.operand
-        is_mean = isinstance(node.op, Sum) or (
-            isinstance(node.op, Contract) and any(y.is_constant for y in node.inputs)
-        )
-        is_resized = (
-            use.space in layout.entries and len(layout.asked[use.space]) != use.space.length
-        )
-        if is_mean and is_resized and x is not None and x.type.shape[use.axis]:
+        layout, op, x = self._layout, node.op, use.operand
+        has_weights = isinstance(op, Contract) and any(y.is_constant for y in node.inputs)
+        may_be_mean = has_weights or isinstance(op, Sum)
+        entries = layout.entries.get(use.space)
+        is_resized = entries is not None and len(entries.asked) != use.space.length
+        if may_be_mean and is_resized and x is not None and x.type.shape[use.axis]:
             raise UnknownError(
                 "It sums an array whose length was fixed when the model was built, so a mean "
                 "would be off. Give its latents dims=, and declare its arrays with Model.data."
             )
-        # A loop's last state, and the first few entries, are those of all that are computed.
-        is_end = (
-            isinstance(node.inputs[0].op, Loop)
-            if isinstance(node.op, Output)
-            else isinstance(node.op, Index)
-        )
-        if not layout.selects(use.space.family) or (x is None and is_end):
+        # A loop's last state, and the first few entries, are those of all the working entries.
+        is_last_state = isinstance(op, Output) and isinstance(node.inputs[0].op, Loop)
+        is_end = x is None and (is_last_state or isinstance(op, Index))
+        if is_end or not layout.computes_extra(use.space.family):
             return inputs
-        if layout.is_derived(use.space) or (
-            x is None and not isinstance(node.op, Elementwise | Cast)
-        ):
+        if layout.is_derived(use.space) or (x is None and not isinstance(op, Elementwise | Cast)):
             raise UnknownError(
                 "It is computed across entries of which only some are asked for, and those cannot "
                 "be told apart in it. Ask for the fitted entries too, before the new ones."
             )
-        if x is None:
-            is_length = self._dependence.is_length
-            return [
-                self._asked_length(y) if is_length(y) else z for y, z in zip(node.inputs, inputs)
-            ]
+        pairs = zip(node.inputs, inputs)
+        if x is None:  # it reads a length as a number
+            return [self._asked_length(y) if self._dependence.is_length(y) else z for y, z in pairs]
         places = layout.chosen(use.space if i == use.axis else None for i in range(x.ndim))
-        return [gather(z, places) if y is x else z for y, z in zip(node.inputs, inputs)]
+        return [gather(z, places) if y is x else z for y, z in pairs]
 
     def _asked_length(self, length: Node) -> Node:
         """An integer that follows from lengths, with those of the asked entries."""

@@ -42,7 +42,7 @@ def values_by_name(model: ModelBase, data: Any) -> tuple[dict[str, Any], bool]:
 
 
 def converter_for(variable: Variable) -> indexes.Converter:
-    """What reads a new value of this variable. That of an index holds labels."""
+    """The function that turns a new value of a variable into an array. An index takes labels."""
     if (categories := getattr(variable, "categories", None)) is not None:
         return functools.partial(groups.as_codes, categories)
     return groups.as_label_array if isinstance(variable, Index) else checks.as_numbers
@@ -86,24 +86,23 @@ class PredictionRequest:
         self.stated = {dependence.dims[dim] for dim in coords}
         self.orders: dict[Space, Axis] = {}
         for dim, given in coords.items():
-            self._meet(dependence.dims[dim], Axis.of_coords(dim, given))
+            self._add_axis(dependence.dims[dim], Axis.of_coords(dim, given))
         known = [x for x in dependence.variables if isinstance(x, Data | Observed)]
         self.arrays = [x for x in known if x.name in data]
         found = {x: self._read(x, data[x.name]) for x in self.arrays}
         for x, labelled in found.items():
             with checks.about(x.label):
-                self.given[x.name] = self._aligned(x, labelled)
+                self.given[x.name] = self._align(x, labelled)
 
     def fitted_order(self, space: Space) -> Axis:
         """What is known of the order of the fitted entries."""
         spec, dependence = spec_of(self._model), self.dependence
-        dims = sorted(
-            (dim for dim, x in dependence.dims.items() if x is space), key=self.coords.__contains__
-        )
+        dims = [dim for dim, x in dependence.dims.items() if x is space]
+        dims.sort(key=self.coords.__contains__)  # so that one with new labels takes precedence
         known = [spec.dimensions.get(dim) for dim in reversed(dims)]
         for x in dependence.leaves.values():
-            own = spec.leaf_axes.get(leaf_of(x), ())
-            known += [axis for axis, y in zip(own, dependence.axes(x)) if y is space]
+            leaf_axes = spec.leaf_axes.get(leaf_of(x), ())
+            known += [axis for axis, y in zip(leaf_axes, dependence.axes(x)) if y is space]
         whole = [x for x in known if x and x.length == space.length]
         return functools.reduce(axes.fill_in, whole or [Axis("the fitted data", space.length)])
 
@@ -111,9 +110,8 @@ class PredictionRequest:
         with checks.about(x.label):
             found = indexes.read_array(x.name, value, x.dims, {}, {}, converter_for(x))
             shape, is_open = found.array.shape, dimensions.resizable_axes(x.dims)
-            if len(shape) != len(x.shape) or any(
-                m != n and not free for m, n, free in zip(shape, x.shape, is_open)
-            ):
+            fits = all(m == n or free for m, n, free in zip(shape, x.shape, is_open))
+            if len(shape) != len(x.shape) or not fits:
                 advice = " To set all its entries alike, use pg.do." * (not shape)
                 raise ShapeError(
                     f"Its shape was {x.shape}, and cannot become {shape}. Only the first axis and "
@@ -121,7 +119,8 @@ class PredictionRequest:
                 )
             return found._replace(array=_in_fitted_dtype(x, found.array))
 
-    def _aligned(self, x: Data | Observed, found: indexes.LabelledArray) -> np.ndarray:
+    def _align(self, x: Data | Observed, found: indexes.LabelledArray) -> np.ndarray:
+        """A new array, put in the order that each of its spaces has been given so far."""
         array = found.array
         for place, (space, axis) in enumerate(zip(self.dependence.axes(x), found.axes)):
             if space is None or axis is None:
@@ -135,10 +134,10 @@ class PredictionRequest:
             if order is not None:
                 array, axis = array.take(order, place), axis.reorder(order)
             is_known = space in self.stated or self.orders.get(space, axis).is_stated
-            self._meet(space, axis._replace(plain=None) if is_known else axis)
+            self._add_axis(space, axis._replace(plain=None) if is_known else axis)
         return array
 
-    def _meet(self, space: Space, axis: Axis) -> None:
+    def _add_axis(self, space: Space, axis: Axis) -> None:
         known = self.orders.get(space)
         if known and known.length != axis.length:
             raise ShapeError(

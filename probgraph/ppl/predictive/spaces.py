@@ -27,7 +27,12 @@ from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.shapes import Concatenate, Reshape, SumTo, ToShape
 from probgraph.core.primitives.sorting import Argsort, Interp, Searchsorted, Sort
 from probgraph.distributions.derived.loops import reads
-from probgraph.ppl.labels.alignment import signature_of
+from probgraph.ppl.labels.signatures import (
+    index_key,
+    mask_of,
+    reshape_sources,
+    signature_of,
+)
 
 _PROBE = 10_007  # a length that no offset or multiple leaves as it is
 _SQUARE = Cholesky | Inverse | Solve | SolveTriangular
@@ -49,12 +54,12 @@ class Space:
 
     @property
     def root(self) -> Space:
-        """The one object that stands for all that were merged with this one."""
+        """The representative of all the spaces that were merged with this one."""
         return self._find("root")
 
     @property
     def family(self) -> Space:
-        """The one object that stands for its family."""
+        """The representative of its family."""
         return self._find("family")
 
     def _find(self, kind: str) -> Space:
@@ -92,7 +97,7 @@ def families(axes: Iterable[Space | None]) -> set[Space]:
 class UseKind(enum.Enum):
     """What an op does along a space, other than to treat each entry by itself."""
 
-    PLAIN = enum.auto()  # it takes a constant array along it
+    PLAIN = enum.auto()  # it reads a constant array that lies along the space
     REDUCES = enum.auto()  # it computes across the entries
     LOOKS_UP = enum.auto()  # it picks entries by position
     COUPLES = enum.auto()  # an entry of its result may depend on any other
@@ -109,7 +114,7 @@ JOINING = (
 
 
 class Use(NamedTuple):
-    """One thing that an op does along a space, to an axis of one of its operands."""
+    """What an op does along a space, with the operand and the axis that it does so to."""
 
     kind: UseKind
     space: Space
@@ -118,7 +123,7 @@ class Use(NamedTuple):
 
 
 class Spaces:
-    """The spaces of the nodes of a graph, which is read as they are asked for.
+    """The spaces of the axes of a graph's nodes. Each node is visited when it is first needed.
 
     Args:
         leaves: The axes of its variables.
@@ -155,7 +160,7 @@ class Spaces:
         uses += [Use(UseKind.PLAIN, x, node, i) for i, x in enumerate(axes) if x]
         return axes
 
-    def sized(self, size: Any) -> Space | None:
+    def of_length(self, size: Any) -> Space | None:
         """The space whose length is the given int or scalar node."""
         if not isinstance(size, Node) or size.is_constant:
             return _new_spaces([known_length(size) if isinstance(size, Node) else size])[0]
@@ -182,24 +187,26 @@ class Spaces:
         self._note_lengths(node)
         if isinstance(op, Iota) or self._holds_positions(node):
             self._positions.add(node)
-        exempt = self._bare_positions(node)
+        exempt = self._unordered_positions(node)
         operands = [self.of(x) if x in exempt else self.operand(x, uses) for x in node.inputs]
         if isinstance(op, Loop):
-            return self._loop(node, operands)
+            return self._visit_loop(node, operands)
         if isinstance(op, Cond):
-            branches = [self._body(node, body, node.inputs[1:], operands[1:]) for body in op.bodies]
+            branches = [
+                self._visit_body(node, body, node.inputs[1:], operands[1:]) for body in op.bodies
+            ]
             return [tuple(map(merge, zip(*pair))) for pair in zip(*branches)]
         if isinstance(op, indexing.Index | indexing.Update):
-            return self._indexed(node, operands)
+            return self._visit_index(node, operands)
         if isinstance(op, Reshape):
-            return self._reshaped(node, operands[0])
-        found = self._by_rule(node, operands)
+            return self._visit_reshape(node, operands[0])
+        found = self._visit_by_signature(node, operands)
         if isinstance(op, ToShape):
-            found = tuple(merge([x, self.sized(n)]) for x, n in zip(found, node.inputs[1:]))
+            found = tuple(merge([x, self.of_length(n)]) for x, n in zip(found, node.inputs[1:]))
         return found
 
     def _note_lengths(self, node: Node) -> None:
-        """A length that enters a formula as a number is a statistic, as a mean is."""
+        """Note a length that enters a formula as a number. It is a reduction, as a mean is."""
         varying = [x for x in node.inputs if not x.is_constant]
         counted = {space for x in varying for space in self.counted.get(x, ())}
         if not isinstance(node.op, Elementwise | Cast | Identity):
@@ -212,6 +219,7 @@ class Spaces:
             self.uses[node] += [Use(UseKind.COUPLES, x) for x in counted]
 
     def _holds_positions(self, node: Node) -> bool:
+        """Whether the node only reshapes, casts or adds zero to the array 0, 1, 2, ..."""
         if not node.inputs or node.inputs[0] not in self._positions:
             return False
         if node.op is pg.add:
@@ -220,7 +228,7 @@ class Spaces:
             return set(node.op.pattern) <= {None, Ellipsis, indexing.Span(None, None, None)}
         return isinstance(node.op, Reshape | Cast | indexing.InRange)
 
-    def _bare_positions(self, node: Node) -> set[Node]:
+    def _unordered_positions(self, node: Node) -> set[Node]:
         """The operands 0, 1, 2, ... whose order does not matter, as in an identity matrix."""
         held = self._positions.intersection(node.inputs)
         if node in self._positions:
@@ -230,10 +238,11 @@ class Spaces:
         is_diagonal = node.op in (pg.equal, pg.not_equal) and len(held) == 2
         return held if is_diagonal else set()
 
-    def _by_rule(self, node: Node, operands: list[AxisSpaces]) -> Any:
+    def _visit_by_signature(self, node: Node, operands: list[AxisSpaces]) -> Any:
+        """The axes of a result, by merging the operands' axes that the op's signature joins."""
         op, uses = node.op, self.uses[node]
         if isinstance(op, Iota):
-            return (self.sized(node.inputs[0]),)
+            return (self.of_length(node.inputs[0]),)
         if isinstance(op, Cumulative) and (along := operands[0][op.axis]):
             uses.append(Use(UseKind.ACCUMULATES, along))
         if isinstance(op, Cast | Identity | Cumulative):
@@ -242,11 +251,11 @@ class Spaces:
             relate([kept := Space(), *operands[0]])
             return None, kept
         if (signature := _signature(node)) is None:
-            return self._opaque(node, operands)
+            return self._visit_unknown(node, operands)
         keys, result = signature
         meeting = defaultdict(list)
-        for x, axes, own in zip(node.inputs, operands, keys):
-            for i, (space, key) in enumerate(zip(axes, own)):
+        for x, axes, names in zip(node.inputs, operands, keys):
+            for i, (space, key) in enumerate(zip(axes, names)):
                 meeting[key].append(space)
                 if space and (key is None or key not in result):
                     uses.append(Use(UseKind.REDUCES, space, x, i))
@@ -256,11 +265,11 @@ class Spaces:
             uses.append(Use(UseKind.COUPLES, side))
         if isinstance(op, Concatenate):
             length = node.type.shape[op.axis]
-            met["part"] = parts[0] if len(parts) == 1 else self._shifted(node, parts, length)
+            met["part"] = parts[0] if len(parts) == 1 else self._shifted_space(node, parts, length)
         blank = _new_spaces(node.type.shape)
         return tuple(met.get(key) or new for key, new in zip(result, blank))
 
-    def _shifted(
+    def _shifted_space(
         self, node: Node, sources: Sequence[Space | None], length: int | None
     ) -> Space | None:
         """A space whose entries are some of those of `sources`, at other positions."""
@@ -268,19 +277,19 @@ class Spaces:
         self.uses[node].append(Use(UseKind.SHIFTS, space))
         return None if length == 1 else space
 
-    def _opaque(self, node: Node, operands: list[AxisSpaces]) -> Any:
+    def _visit_unknown(self, node: Node, operands: list[AxisSpaces]) -> Any:
         """An op with no rule may couple everything. Its results lie along its operands."""
         spaces = [x for axes in operands for x in axes if x]
         self.uses[node] += [Use(UseKind.COUPLES, x) for x in spaces]
         shapes = [x.type.shape for x in node.inputs]
-        opened = [x for own in zip(operands, shapes) for x, n in zip(*own) if n is None]
+        open_spaces = [x for pair in zip(operands, shapes) for x, n in zip(*pair) if n is None]
 
         def axes_of(shape: tuple[int | None, ...]) -> AxisSpaces:
-            if alike := [axes for axes, own in zip(operands, shapes) if own == shape]:
+            if alike := [axes for axes, other in zip(operands, shapes) if other == shape]:
                 return alike[0]
             found = _new_spaces(shape)
             if None in shape:
-                relate([*(x for x, n in zip(found, shape) if n is None), *opened])
+                relate([*(x for x, n in zip(found, shape) if n is None), *open_spaces])
             return found
 
         if node.type.parts:
@@ -291,11 +300,11 @@ class Spaces:
         ]
         return found
 
-    def _reshaped(self, node: Node, old: AxisSpaces) -> AxisSpaces:
-        new = [None if known_length(n) == -1 else self.sized(n) for n in node.inputs[1:]]
+    def _visit_reshape(self, node: Node, old: AxisSpaces) -> AxisSpaces:
+        new = [None if known_length(n) == -1 else self.of_length(n) for n in node.inputs[1:]]
         new = [x or y for x, y in zip(new, _new_spaces(node.type.shape))]
-        for x, key in zip(new, _signature(node)[1]):  # type: ignore[index]
-            merge([x, None if key is None else old[key]])
+        for x, source in zip(new, reshape_sources(node)):
+            merge([x, None if source is None else old[source]])
         before, after = ([x.root for x in axes if x] for axes in (old, new))
         lost, gained = ([x for x in a if x not in b] for a, b in [(before, after), (after, before)])
         relate([*lost, *gained])
@@ -303,9 +312,9 @@ class Spaces:
             self.uses[node].append(Use(UseKind.SHIFTS, gained[0]))
         return tuple(new)
 
-    def _indexed(self, node: Node, operands: list[AxisSpaces]) -> AxisSpaces:
+    def _visit_index(self, node: Node, operands: list[AxisSpaces]) -> AxisSpaces:
         writes, uses = isinstance(node.op, indexing.Update), self.uses[node]
-        key = indexing.fill(node.op.pattern, node.inputs[1 + writes :])
+        key = index_key(node)
         axes_of, source = dict(zip(node.inputs, operands)), enumerate(operands[0])
         kept: list[Space | None] = []
         for item in key:
@@ -314,17 +323,10 @@ class Spaces:
                 continue
             axis, space = next(source)
             if isinstance(item, slice):
-                kept.append(space and self._sliced(node, space, axis, item))
-            elif space and (mask := _mask_of(item)) is not None:
+                kept.append(space and self._slice_space(node, space, axis, item))
+            elif space and (mask := mask_of(item)) is not None and not item.inputs[0].is_constant:
                 merge([space, *self.of(mask)])
-            elif (
-                space
-                and item in self._positions
-                and node.inputs[0].type.shape[axis] is None
-                and self.of(item).count(space.root)
-            ):
-                continue  # each entry picks itself
-            elif space:
+            elif space and not self._picks_itself(node.inputs[0], axis, space, item):
                 uses.append(Use(UseKind.LOOKS_UP, space, item, axis))
                 if writes and not item.ndim:
                     uses.append(Use(UseKind.SHIFTS, space))
@@ -340,7 +342,12 @@ class Spaces:
             uses += [Use(UseKind.REDUCES, space, x, i) for i in axes if (space := axes_of[x][i])]
         return operands[0]
 
-    def _sliced(self, node: Node, space: Space, axis: int, span: slice) -> Space | None:
+    def _picks_itself(self, source: Node, axis: int, space: Space, key: Node) -> bool:
+        """Whether the key is 0, 1, 2, ... along the very axis that it looks up."""
+        is_open = source.type.shape[axis] is None
+        return key in self._positions and is_open and space.root in self.of(key)
+
+    def _slice_space(self, node: Node, space: Space, axis: int, span: slice) -> Space | None:
         start, stop, step = (0 if x is None else x for x in (span.start, span.stop, span.step))
         bounds = [x for x in (start, stop, step) if isinstance(x, Node)]
         if not bounds and start == 0 and span.stop is None and step in (0, 1):
@@ -352,16 +359,16 @@ class Spaces:
                 Use(UseKind.LOOKS_UP, space),
             ]
             return _new_spaces([len(range(start, stop, step or 1))])[0]
-        part = self._shifted(node, [space, *map(self.sized, bounds)], None)
+        part = self._shifted_space(node, [space, *map(self.of_length, bounds)], None)
         is_head = isinstance(stop, Node) and span.start is None and span.step is None
-        return merge([part, self.sized(stop)]) if is_head else part
+        return merge([part, self.of_length(stop)]) if is_head else part
 
-    def _loop(self, node: Node, operands: list[AxisSpaces]) -> list[AxisSpaces]:
+    def _visit_loop(self, node: Node, operands: list[AxisSpaces]) -> list[AxisSpaces]:
         op = node.op
         _, consts, init, xs = op.split_inputs(operands)
-        steps = merge([self.sized(node.inputs[0]), *(x[0] for x in xs)])
+        steps = merge([self.of_length(node.inputs[0]), *(x[0] for x in xs)])
         arguments = [(), *consts, *init, *(x[1:] for x in xs)]
-        outputs = self._body(node, op.body, [pg.constant(0), *node.inputs[3:]], arguments)
+        outputs = self._visit_body(node, op.body, [pg.constant(0), *node.inputs[3:]], arguments)
         updates, ys, _ = op.split_outputs(outputs)
         if steps and (init or op.body.arguments[0] in set(reads(op.body.outputs))):
             self.uses[node].append(
@@ -372,12 +379,12 @@ class Spaces:
         carries = [tuple(map(merge, zip(*pair))) for pair in zip(init, updates)]
         return [*carries, *((steps, *y) for y in ys), ()]
 
-    def _body(
+    def _visit_body(
         self, node: Node, body: Body, inputs: Sequence[Node], axes: Sequence[AxisSpaces]
     ) -> list[AxisSpaces]:
-        """The axes of a body's outputs. Nothing in it can be changed, so it only couples."""
+        """The axes of a body's outputs. A body is not rewritten, so each use in it couples."""
         counts = [i for i, x in enumerate(inputs) if x in self.counted or i in body.size_positions]
-        sizes = {body.arguments[i]: self.sized(inputs[i]) for i in counts if not inputs[i].ndim}
+        sizes = {body.arguments[i]: self.of_length(inputs[i]) for i in counts if not inputs[i].ndim}
         inner, uses = Spaces(dict(zip(body.arguments, axes)), sizes), list[Use]()
         outputs = [inner.operand(x, uses) for x in body.outputs]
         for use in itertools.chain(uses, *inner.uses.values()):
@@ -389,7 +396,7 @@ class Spaces:
 
 
 def _signature(node: Node) -> tuple[list[Any], Any] | None:
-    """The keys of the operands' axes and of the result's, as in `einsum`."""
+    """`signature_of`, with the further ops that keep rows apart."""
     op, ranks = node.op, [x.ndim for x in node.inputs]
     trailing = [range(-n, 0) for n in (*ranks, node.ndim)]
     if isinstance(op, SumTo):
@@ -419,10 +426,3 @@ def _is_source(node: Node) -> bool:
 def _probe_length(size: Node, sources: Sequence[Node]) -> int | None:
     """What a length would be if those that it follows from were all `_PROBE`."""
     return int(evaluate([size], {x: np.asarray(_PROBE) for x in sources})[0]) if sources else None
-
-
-def _mask_of(positions: Node) -> Node | None:
-    """The computed vector of booleans whose true entries are at these positions, if any."""
-    source = positions.inputs[0] if positions.inputs else positions
-    is_mask = isinstance(source.op, indexing.Nonzero) and not source.is_constant
-    return source.inputs[0] if is_mask and source.inputs[0].ndim == 1 else None

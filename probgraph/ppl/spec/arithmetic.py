@@ -49,7 +49,7 @@ def is_at_risk(nodes: Iterable[Node], safe: Container[Node] = ()) -> bool:
 
 
 def is_final(node: Node) -> bool:
-    """Whether a node that has been mended stays right in any formula that uses it."""
+    """Whether a node that has been made safe stays right in any formula that uses it."""
     return node.dtype == FLOAT or bool(node.type.parts)
 
 
@@ -121,7 +121,7 @@ def _fixes_dtypes(op: Op) -> bool:
 
 
 class _Overflow:
-    """Follows whole numbers through a sorted graph.
+    """Bounds the size of each whole number in a sorted graph, and finds those beyond int64.
 
     Args:
         order: The graph.
@@ -129,7 +129,7 @@ class _Overflow:
         sizes: A bound on the magnitude of each argument, if the graph is a body.
 
     Attributes:
-        new: Each node, mended wherever it makes a float or a comparison of such a number.
+        new: Each node, rewritten wherever it makes a float or a comparison of such a number.
         real: The numbers that may be beyond int64, computed in floats.
         overflowed: Those of them that are known to be.
     """
@@ -145,11 +145,11 @@ class _Overflow:
         self._estimates: dict[Node, np.ndarray] = {}  # of the overflowed
         for node in order:
             with attributed_to(node.origin), np.errstate(all="ignore"):
-                self.new[node] = self._mended(node)
+                self.new[node] = self._rewrite(node)
                 if node.dtype == INT and node not in self._sizes:
-                    self._follow(node)
+                    self._track(node)
 
-    def _mended(self, node: Node) -> Node:
+    def _rewrite(self, node: Node) -> Node:
         op, inputs = node.op, [self.new[x] for x in node.inputs]
         is_test = isinstance(op, Elementwise) and op.kind is Kind.TEST
         if node.dtype != INT and (is_test or isinstance(op, Cast)):
@@ -157,19 +157,19 @@ class _Overflow:
         exact = [] if isinstance(op, Dim) else node.inputs[len(_value_inputs(node)) :]
         self._refuse(self.overflowed.intersection(exact), op)
         if isinstance(op, Loop):
-            self._watch_states(self._bound.get(node, node))
-        bodies = [self._mended_body(body, node) for body in op.bodies]
+            self._check_loop_states(self._bound.get(node, node))
+        bodies = [self._rewrite_body(body, node) for body in op.bodies]
         is_same = bodies == list(op.bodies)
         return rebuild(node, inputs) if is_same else op.with_bodies(bodies)(*inputs)
 
-    def _mended_body(self, body: Body, node: Node) -> Body:
+    def _rewrite_body(self, body: Body, node: Node) -> Body:
         pairs = zip(reversed(body.arguments), reversed(node.inputs))
         sizes = {x: self._sizes[outer] for x, outer in pairs if outer in self._sizes}
         inner = _Overflow(toposort(body.outputs), {}, sizes)
         inner._refuse(inner.real.keys() & set(body.outputs), node.op)
         return Body(body.arguments, [inner.new[x] for x in body.outputs])
 
-    def _watch_states(self, loop: Node) -> None:
+    def _check_loop_states(self, loop: Node) -> None:
         """Run the part of a loop that only counts data, to see whether a whole state overflows."""
         spec = LoopSpec.of(loop)
         whole = {x: carry for x, carry in spec.carries.items() if x.dtype == INT}
@@ -196,25 +196,27 @@ class _Overflow:
                 f"rescale them.\n  Built at {x.origin}"
             )
 
-    def _follow(self, node: Node) -> None:
+    def _track(self, node: Node) -> None:
         """Find the size of a whole number, and its form in floats if it needs one."""
         entries, bound = _value_inputs(node), self._bound.get(node, node)
         is_known = bound.is_constant and bound.type.is_static
-        is_spoilt = not self.overflowed.isdisjoint(entries)
+        has_overflowed = not self.overflowed.isdisjoint(entries)
         if not is_known:
             sizes = [self._sizes.get(x, 0.0) for x in entries]
             size = _magnitude_bound(bound, sizes) if entries else _ASSUMED_SIZE
-        elif _can_grow(node) or is_spoilt:
+        elif _can_grow(node) or has_overflowed:
             estimate = self._estimate(node, bound)
             size = np.abs(estimate).max(initial=0)
-            is_spoilt = size >= _LIMIT or (is_spoilt and not self._has_cancelled(node, estimate))
-            if is_spoilt:
+            has_overflowed = size >= _LIMIT or (
+                has_overflowed and not self._has_cancelled(node, estimate)
+            )
+            if has_overflowed:
                 self._estimates[node] = estimate
         else:
             size = np.abs(self._value(node), dtype=FLOAT).max(initial=0)
         self._sizes[node] = float(size)
         is_at_risk = (_can_grow(node) and size >= _LIMIT) or any(x in self.real for x in entries)
-        if is_spoilt or (is_at_risk and not is_known):
+        if has_overflowed or (is_at_risk and not is_known):
             reals = [
                 self.real.get(x, self.new[x] if x.dtype == BOOL else _cast(self.new[x], FLOAT))
                 for x in entries
@@ -222,7 +224,7 @@ class _Overflow:
             rest = [self.new[x] for x in node.inputs[len(entries) :]]
             is_cast = isinstance(node.op, Cast)
             self.real[node] = reals[0] if is_cast else node.op(*reals, *rest)
-        if is_spoilt:
+        if has_overflowed:
             self.overflowed.add(node)
 
     def _value(self, node: Node) -> np.ndarray:
@@ -239,14 +241,14 @@ class _Overflow:
         return np.asarray(args[0] if is_cast else node.op.evaluate(bound, *args))
 
     def _has_cancelled(self, node: Node, estimate: np.ndarray) -> bool:
-        """Wrapping is exact modulo 2⁶⁴, so a small difference of large numbers can be right."""
+        """Whether it is a small difference of large numbers, which wrapping leaves exact."""
         rounding = 2.0**-50 * max(self._sizes.get(x, 0.0) for x in node.inputs)
         is_near = np.abs(self._value(node) - estimate) <= rounding
         return node.op in (pg.add, pg.subtract) and rounding < _LIMIT / 4 and bool(is_near.all())
 
 
 def _magnitude_bound(node: Node, sizes: list[float]) -> float:
-    """A bound on the magnitude of a node, given one on that of each of its `_entries`."""
+    """A bound on the magnitude of a node, given one on that of each of its `_value_inputs`."""
     op, a, b = node.op, np.float64(sizes[0]), sizes[-1]
     count = math.prod(_ASSUMED_SIZE if n is None else n for n in node.inputs[0].type.shape)
     if op in (pg.add, pg.subtract):
@@ -265,9 +267,8 @@ def _magnitude_bound(node: Node, sizes: list[float]) -> float:
 def _can_grow(node: Node) -> bool:
     """Whether it is a whole number that can exceed its operands. Lengths are left out."""
     op = node.op
-    is_arithmetic = op in (pg.add, pg.subtract, pg.multiply, pg.square, pg.power) or isinstance(
-        op, Sum | Prod | Cumsum | Cumprod | Contract
-    )
+    is_total = isinstance(op, Sum | Prod | Cumsum | Cumprod | Contract)
+    is_arithmetic = is_total or op in (pg.add, pg.subtract, pg.multiply, pg.square, pg.power)
     is_length = node.type.weak and not node.ndim
     return node.dtype == INT and not is_length and (is_arithmetic or _accumulates(op))
 

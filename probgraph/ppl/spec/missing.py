@@ -35,7 +35,7 @@ from probgraph.ppl.spec.variables import Latent, Observed
 
 
 class _Gaps(Flat):
-    """No prior of their own, since the observed variable scores them. Searches start nearby."""
+    """The flat prior of gaps, which their variable scores. Searches start near its values."""
 
     near = Parameter(constraints.real)
     reach = Parameter(constraints.nonnegative)
@@ -45,14 +45,14 @@ class _Gaps(Flat):
 
 
 def can_sum_out(distribution: Distribution, gaps: np.ndarray) -> bool:
-    """Whether the density of the other entries is at hand."""
+    """Whether the entries other than the gaps have a marginal density in closed form."""
     return not _splits(gaps, gap_rank(unwrap_independent(distribution)))
 
 
 def marginal_log_prob(
     distribution: Distribution, node: Node, value: np.ndarray
 ) -> tuple[Node, np.ndarray | None]:
-    """The log density of what is present, and which events are, unless that is all of them."""
+    """The log density of the present entries, and a mask of the scored events or None for all."""
     gaps, base = np.isnan(value), unwrap_independent(distribution)
     if not gaps.any():
         return distribution.log_prob(node), None
@@ -113,12 +113,12 @@ def as_latent(
 
 def refuse_as_predictors(observed: Sequence[Observed], graph: Node) -> None:
     """Refuse a graph that reads data whose gaps have no values."""
-    holed = {x.node: x for x in observed if x.gaps is None and np.isnan(x.value).any()}
-    if not holed:
+    with_gaps = {x.node: x for x in observed if x.gaps is None and np.isnan(x.value).any()}
+    if not with_gaps:
         return
     # A filter or a smoother knows of the gaps, and reads only these.
-    aware = {x: placeholder(x.type) for node in holed for x in without_gaps(node)}
-    if used := [holed[x] for x in reads(substitute([graph], aware)) if x in holed]:
+    aware = {x: placeholder(x.type) for node in with_gaps for x in without_gaps(node)}
+    if used := [with_gaps[x] for x in reads(substitute([graph], aware)) if x in with_gaps]:
         raise ValueError(
             f"It depends on {used[0].label}, which has gaps, and a predictor cannot. "
             "Declare it with Model.impute, which makes its gaps latent."
@@ -163,17 +163,17 @@ def _fill_from_component(
 ) -> Node:
     """Draw the component given the entries that are present, and then the gaps given both."""
 
-    def evidence(part: Distribution, x: Node, holes: Node) -> Node:
+    def evidence(part: Distribution, x: Node, absent: Node) -> Node:
         base = unwrap_independent(part)
         if isinstance(base, Marginalisable):
-            terms = base.log_prob_observed(x, ~holes)
+            terms = base.log_prob_observed(x, ~absent)
         else:
-            terms = pg.where(pg.any(holes, last_axes(base.event_dim)), 0, base.log_prob(x))
+            terms = pg.where(pg.any(absent, last_axes(base.event_dim)), 0, base.log_prob(x))
         return pg.sum(terms, last_axes(part.event_dim - base.event_dim))
 
-    def complete(part: Distribution, x: Node, holes: Node) -> Node:
-        x, holes, _ = pg.broadcast_arrays(x, holes, pg.zeros(part.batch_shape + part.event_shape))
-        return fill_gaps(part, rng, x, np.asarray(known_value(holes)))
+    def complete(part: Distribution, x: Node, absent: Node) -> Node:
+        x, absent, _ = pg.broadcast_arrays(x, absent, pg.zeros(part.batch_shape + part.event_shape))
+        return fill_gaps(part, rng, x, np.asarray(known_value(absent)))
 
     return sample_given(mixture, rng, evidence, complete, value, pg.constant(gaps))
 

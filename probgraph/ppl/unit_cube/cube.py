@@ -1,4 +1,8 @@
-"""A model as a likelihood over the unit cube, whose integral is the model's evidence."""
+"""A model as a likelihood over the unit cube, whose integral is the model's evidence.
+
+Where the model is undefined the likelihood is NaN, which the sampler counts and reports. A density
+would give minus infinity there, and hide the fault.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +36,7 @@ from probgraph.ppl.unit_cube.proper import ProperPrior, parts_of, proper_prior
 
 MAX_CHOICES = 256  # a discrete latent with more values is quicker to sample than to sum out
 _GRID, _MASS_TOLERANCE = 2**14, 0.01
+_KEEP_NAN = pg.add, pg.subtract, pg.multiply, pg.divide, pg.exp, pg.log, pg.sqrt
 
 
 class CubeLikelihood(Density):
@@ -76,14 +81,14 @@ class CubeLikelihood(Density):
         """The log likelihood, or one term of it, given the blocks' coordinates."""
         if term is not None:
             return super().total(term, jacobian)
-        total = self._with_faults(super().total(jacobian=False))
+        total = self._nan_if_undefined(super().total(jacobian=False))
         weights = [x for x in self._log_dets.values() if not x.is_constant]
         if not (jacobian and weights):
             return self._simplified(total)
         weight = functools.reduce(pg.add, weights)
         return self._simplified(pg.where(weight == -math.inf, weight, total + weight))
 
-    def _with_faults(self, total: Node) -> Node:
+    def _nan_if_undefined(self, total: Node) -> Node:
         """The total, or NaN where a parameter is NaN, or one of a summed prior is invalid."""
         model, summed = self.model, frozenset(x.value for x in self.summed)
         with_gaps = [x for x in variables_of(model, Observed) if np.isnan(x.value).any()]
@@ -132,9 +137,6 @@ def _likelihood(
     return best
 
 
-# A latent's coordinates in the unit cube.
-
-
 class CubeMap(NamedTuple):
     """One latent's part of the cube.
 
@@ -150,7 +152,7 @@ class CubeMap(NamedTuple):
 
 
 def cube_map(latent: Latent, model: ModelBase, prior: ProperPrior) -> CubeMap:
-    """The map that gives the prior itself if there is one, and otherwise `by_reference`."""
+    """The map that gives the prior itself if there is one, and otherwise `reference_map`."""
     cube, distribution = Cube(), prior.distribution
     shape = latent.shape[: len(latent.shape) - distribution.event_dim]
     try:
@@ -187,8 +189,8 @@ def reference_map(latent: Latent, model: ModelBase, prior: Distribution | None) 
     ratio = pg.sum(log_prior) + log_det - pg.sum(log_reference)
     if prior is None or prior.event_dim:
         return _flat_map(latent, model, cube, value, ratio)
-    (slopes,) = substitute([pg.grad(pg.sum(block.forward), block.free)], {block.free: free})
-    ratios = pg.where(log_prior > -math.inf, log_prior + pg.log(pg.abs(slopes)), -math.inf)
+    (derivatives,) = substitute([pg.grad(pg.sum(block.forward), block.free)], {block.free: free})
+    ratios = pg.where(log_prior > -math.inf, log_prior + pg.log(pg.abs(derivatives)), -math.inf)
     return _flat_map(latent, model, cube, value, ratio, ratios - log_reference)
 
 
@@ -198,8 +200,8 @@ def _wide_around(block: Coordinates) -> dist.Cauchy:
         return dist.Cauchy()
     low, high = block.typical
     is_known = pg.isfinite(high - low) & (low != high)
-    middle, reach = (low + high) / 2, pg.abs(high - low) / 2
-    return dist.Cauchy(pg.where(is_known, middle, 0.0), pg.where(is_known, reach, 1.0))
+    middle, half_width = (low + high) / 2, pg.abs(high - low) / 2
+    return dist.Cauchy(pg.where(is_known, middle, 0.0), pg.where(is_known, half_width, 1.0))
 
 
 def _flat_map(
@@ -223,14 +225,8 @@ def _flat_map(
     )
 
 
-# NaN where a model is undefined. A density would pass that off as minus infinity, unreported.
-
-
-_KEEP_NAN = pg.add, pg.subtract, pg.multiply, pg.divide, pg.exp, pg.log, pg.sqrt
-
-
 def invalid_prior(prior: Distribution, summed: frozenset[Node] = frozenset()) -> Node:
-    """NaN or 0. Invalid parameters take mass from the joint prior, so the evidence loses it too."""
+    """NaN if the prior's parameters are invalid, which takes mass from the evidence, or else 0."""
     fault = pg.constant(0.0)
     for holds, _, _ in _requirements(prior):
         if not holds.is_constant and summed.isdisjoint(free_variables([holds])):
@@ -242,12 +238,8 @@ def undefined_parameters(
     model: ModelBase, observed: Iterable[Observed], summed: frozenset[Node]
 ) -> list[Node]:
     """Arrays that are NaN where a parameter is, and otherwise 0. They use no `summed` value."""
-    operands = [
-        x
-        for each in observed
-        for r in _requirements(each.distribution)
-        for x in r.operands.values()
-    ]
+    requirements = [each for x in observed for each in _requirements(x.distribution)]
+    operands = [x for each in requirements for x in each.operands.values()]
     watched = (part for x in bind(model, operands) for part in _nan_sources(x, summed))
     return [
         pg.where(pg.isnan(x), math.nan, 0.0)

@@ -22,7 +22,7 @@ def with_draws(**draws):
     return inference_data.to_arviz({"posterior": draws})
 
 
-def test_terms_are_added_to_any_posterior_and_replaced():
+def test_compute_log_likelihood_adds_or_replaces_the_group():
     m, y = pg.Model(coords={"row": list("abc")}), np.array([0.5, 1.0, 3.0])
     mu = m.latent("mu", dist.Normal(), dims="row")
     m.observe("y", dist.MultivariateNormal(mu.mean(), np.eye(3) + 1), y, dims="row")
@@ -48,7 +48,7 @@ def test_terms_are_added_to_any_posterior_and_replaced():
 
 @pytest.mark.slow(optimised=False)
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_replicates_that_do_not_match_their_terms_are_named():
+def test_mismatched_replicates_give_a_warning():
     m, idata = pg.Model(), with_draws(s=[[0.5, 1.0]])
     s = m.latent("s", dist.HalfNormal(1))
     m.observe("walk", dist.GaussianRandomWalk(s, 3), [0.0, 1.0, 3.0])
@@ -153,7 +153,7 @@ def test_replicates_follow_the_density_that_their_terms_have():
 
 
 @pytest.mark.slow(optimised=False)
-def test_labels_give_the_loo_of_a_mixture():
+def test_discrete_labels_give_the_same_loo_as_a_mixture():
     rng = np.random.default_rng(0)
     y = rng.normal(np.where(rng.random(272) < 0.35, -1.5, 1.5))
     labelled, mixed = pg.Model(), pg.Model()
@@ -183,7 +183,7 @@ def test_row_effects_leave_no_high_pareto_k_even_if_they_are_not_kept():
 
 
 @pytest.mark.slow(optimised=False)
-def test_terms_that_no_draw_changes_still_give_a_loo():
+def test_loo_works_with_constant_terms():
     m, y = pg.Model(), np.array([0.3, -1, 2])
     m.observe("y", dist.Normal(m.latent("u", dist.Normal(), shape=3)), y)
     found, k = elpd(pg.laplace(m, 1000, seed=1, log_likelihood=True))

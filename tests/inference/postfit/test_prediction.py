@@ -40,7 +40,7 @@ def schools():
 FITTED = {"mu": 5 + NOISE[..., 0], "theta": 10 * NOISE[..., 1:4]}
 
 
-def test_the_prior():
+def test_prior_draws_have_the_right_distribution():
     m = schools()
     m.latent("count", dist.Poisson(3))
     result = pg.sample_prior(m, draws=2000, seed=1)
@@ -127,7 +127,7 @@ def test_gaps_in_a_gaussian_vector_are_drawn_given_the_rest():
 
 
 @pytest.mark.slow
-def test_restricted_priors():
+def test_prior_draws_respect_the_support():
     m = pg.Model()
     m.latent("half", dist.Normal(), support=constraints.positive)
     m.latent("box", dist.Flat(), support=constraints.unit_interval)
@@ -158,7 +158,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_refusals(message):
+def test_bad_prediction_arguments_are_refused(message):
     with pytest.raises((ValueError, IndexError), match=message):
         pg.sample_predictive(schools(), **{"idata": posterior(**FITTED), **REFUSED[message]})
 
@@ -170,7 +170,7 @@ def test_an_improper_prior_is_refused():
         pg.sample_prior(m)
 
 
-def test_old_positions_count_along_the_fitted_labels_and_new_ones_along_the_new():
+def test_fitted_positions_index_fitted_labels_and_new_positions_new_labels():
     m = pg.Model(coords={"group": ["a", "b"]})
     theta = m.latent("theta", dist.Normal(), dims="group")
     m.observe("y", dist.Normal(theta[m.data("index", [0, 1, 1])], 1e-6), [0, 1, 1])
@@ -187,6 +187,16 @@ def test_a_latent_can_be_redrawn_on_the_same_data():
     assert (result.attrs["reused"], result.attrs["drawn"]) == (["mu"], ["theta", "y"])
     with pytest.raises(ValueError, match="redraw has 'y', but the latents are"):
         predict(schools(), posterior(**FITTED), redraw="y")
+
+
+def test_a_mask_redraws_only_its_entries():
+    drawn, result = predict(schools(), posterior(**FITTED), redraw={"theta": [False, True, False]})
+    np.testing.assert_array_equal(drawn["theta"][..., ::2], FITTED["theta"][..., ::2])
+    assert_follows((drawn["theta"][..., 1] - FITTED["mu"]) / 2)
+    assert result.attrs["extended"] == ["theta"]
+    for mask in [True, False], [0, 1, 0]:
+        with pytest.raises(ValueError, match=r"redraw needs booleans of shape \(3,\) for 'theta'"):
+            predict(schools(), posterior(**FITTED), redraw={"theta": mask})
 
 
 def test_a_request_beyond_memory_is_refused_before_it_is_compiled():

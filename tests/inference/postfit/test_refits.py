@@ -96,7 +96,7 @@ def test_held_out_entries_are_marginalised_and_scored_given_the_kept_ones(family
     np.testing.assert_allclose(scores(pg.SamplingWrapper(m, fit), held_out, fit), expected)
 
 
-def test_a_family_without_marginals_gives_up_one_entry_at_a_time():
+def test_a_family_without_marginals_holds_out_one_entry_at_a_time():
     y, m = np.nan_to_num(Y), pg.Model()
     s = m.latent("s", dist.Uniform(0.5, 1.5))
     m.observe("y", dist.MultivariateStudentT(4, np.zeros(6), s * np.linalg.cholesky(KERNEL)), y)
@@ -111,7 +111,7 @@ def test_a_family_without_marginals_gives_up_one_entry_at_a_time():
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_a_held_out_row_tells_nothing_of_another_through_a_label(is_shared):
+def test_held_out_rows_do_not_leak_through_a_shared_discrete_latent(is_shared):
     y, m = np.array([0.1, 2.2, 1.7, -0.4]), pg.Model()
     s = m.latent("s", dist.HalfNormal(1))
     z = m.latent("z", dist.Bernoulli(0.3), shape=4)

@@ -32,12 +32,12 @@ def disagreeing(rng, shift=0.0, stretch=1.0):
     return x
 
 
-def test_many_healthy_scalars_raise_no_alarm():
+def test_many_converged_scalars_give_no_warning():
     rng = np.random.default_rng(0)
     assert problems(x=rng.normal(size=(4, 500, 1000)), constant=np.ones((4, 500, 3))) == []
 
 
-def test_draws_that_swing_from_side_to_side_raise_no_alarm():
+def test_antithetic_draws_give_no_warning():
     """As under NUTS, their distances from the median mix far more slowly than they do."""
     rng = np.random.default_rng(0)
     slow = lfilter([1], [1, -0.85], rng.normal(size=(4, 1050, 100)), axis=1)[:, 50:]
@@ -71,14 +71,14 @@ def test_every_variable_at_fault_is_named():
     assert [all(f" {name} (" in text for name in posterior) for text in texts] == [True, True]
 
 
-def test_one_chain_apart_among_hundreds_is_seen():
+def test_one_separated_chain_among_hundreds_is_detected():
     x = np.random.default_rng(0).normal(size=(1024, 20))
     assert problems(x=x) == []
     x[777] += 30
     assert "stay far from all the others in x" in problems(x=x)[0]
 
 
-def test_chains_that_stay_low_are_named():
+def test_chains_with_low_log_density_are_named():
     lp = np.random.default_rng(0).normal(size=(4, 100)) - [[500], [0], [900], [700]]
     groups = {"posterior": {"x": lp}, "sample_stats": {"lp": lp}}
     text = diagnostics.problems(inference_data.to_arviz(groups))[0]

@@ -61,7 +61,7 @@ def drawn():
     pyplot.close("all")
 
 
-def test_nothing_is_lost(results, made):
+def test_a_result_keeps_its_groups_and_labels(results, made):
     for name, idata in made.items():
         for group in idata:
             for variable, array in idata[group].data_vars.items():
@@ -110,7 +110,7 @@ def test_loo_and_compare(results):
     assert gap == pytest.approx(exact_elpd(3.0) - exact_elpd(0.1), abs=1)
 
 
-def test_a_constant_has_no_spread():
+def test_the_summary_of_a_constant_has_zero_sd():
     table = pg.summary(to_arviz({"posterior": {"third": np.full((4, 1000, 2), 1 / 3)}}))
     assert (table["sd"] == 0).all()
 

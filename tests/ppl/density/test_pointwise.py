@@ -31,7 +31,7 @@ def assert_close(found, expected):
 
 
 @pytest.mark.parametrize("spelling", ["index", "design matrix"])
-def test_a_few_groups_of_one_row_cost_only_their_rows(spelling):
+def test_only_rows_of_singleton_groups_are_integrated(spelling):
     m, group = pg.Model(), np.array([*np.arange(300) % 7, 7, 8])
     u = 2 * m.latent("z", dist.Normal(), shape=9)
     m.observe("y", dist.Normal(u[group] if spelling == "index" else np.eye(9)[group] @ u), group)
@@ -258,7 +258,7 @@ class TestRowEffects:
         (dist.AR([0.0], steps=2, init_dist=dist.Normal()), (4, 3), (4, 3)),
     ],
 )
-def test_a_term_is_an_entry_except_in_a_table_of_vectors(d, shape, expected):
+def test_there_is_a_term_per_entry_except_in_a_table_of_vectors(d, shape, expected):
     m, y = pg.Model(), np.random.default_rng(0).normal(size=shape)
     m.observe("y", d, y)
     found = terms(m)["y"]

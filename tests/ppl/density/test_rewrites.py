@@ -89,7 +89,7 @@ def check(m, name, most_entries=np.inf):
     ("mean", "scale"),
     [*((x, "data times a latent") for x in MEANS), *(("group effects", x) for x in SCALES)],
 )
-def test_a_gaussian_with_an_affine_mean_loses_its_rows(mean, scale):
+def test_a_gaussian_with_an_affine_mean_reduces_to_sufficient_statistics(mean, scale):
     def likelihood(d, *latents):
         return dist.Normal(MEANS[mean](d, *latents), SCALES[scale](d, *latents)), d["y"]
 
@@ -97,20 +97,20 @@ def test_a_gaussian_with_an_affine_mean_loses_its_rows(mean, scale):
 
 
 @pytest.mark.parametrize("total", [lambda r: pg.sum(r**2), lambda r: r @ r])
-def test_a_likelihood_written_by_hand_loses_its_rows(total):
+def test_a_hand_written_likelihood_reduces_to_sufficient_statistics(total):
     m, (x, y) = pg.Model(), np.random.default_rng(0).normal(size=(2, 500))
     a, s = m.latent("a", dist.Normal()), m.latent("s", dist.HalfNormal(1))
     m.factor("y", -500 * pg.log(s) - 0.5 * total(y - a * x) / s**2)
     check(m, "sufficient_statistics", 10)
 
 
-def test_repeated_measures_lose_their_rows():
+def test_repeated_measures_reduce_to_sufficient_statistics():
     m = model(lambda d, b, u, s: (dist.Normal((d["X"] @ b)[:, None], s), d["X"] ** 2), 500)
     check(m, "sufficient_statistics", 100)
 
 
 def test_many_predictors_are_reduced_however_many_rows_there_are(monkeypatch):
-    monkeypatch.setattr(sufficient, "MOST_WORK", 0)
+    monkeypatch.setattr(sufficient, "MAX_WORK", 0)
     m = model(lambda d, b, u, s: (dist.Normal(d["X"] @ b, s), d["y"]), 500)
     check(m, "sufficient_statistics", 100)
 
@@ -147,7 +147,7 @@ OTHERS = {
     "name",
     sorted(RULES.keys() - {"sufficient_statistics", "group_rows", "choose_centring", FORWARD}),
 )
-def test_the_other_rules(name):
+def test_the_remaining_rules_fire_and_keep_the_density(name):
     m = model(OTHERS[name], 200)
     check(m, name)
     assert f"{name} (" in m.explain()
@@ -176,7 +176,7 @@ def test_an_impossible_series_has_no_likelihood_in_either_form():
 
 @pytest.mark.parametrize("by_rows", [False, True])
 @pytest.mark.parametrize("penalty", [1.0, 2000.0])
-def test_a_forward_recursion_is_scaled_unless_moves_are_nearly_forbidden(by_rows, penalty):
+def test_a_forward_recursion_is_scaled_unless_a_transition_is_nearly_impossible(by_rows, penalty):
     m = pg.Model()
     moves = m.latent("moves", dist.Normal(), shape=(3, 3)) - penalty * (1 - np.eye(3))
     means = 40 * m.latent("means", dist.Normal(), shape=3) + np.array([0, 50, 100])
@@ -209,7 +209,7 @@ AWKWARD = {
 
 
 @pytest.mark.parametrize("name", AWKWARD)
-def test_scalars_that_are_made_from_the_rows(name):
+def test_rewrites_keep_scalars_that_are_computed_from_the_rows(name):
     check(model(AWKWARD[name], 300), "split_sums")
 
 
@@ -310,7 +310,7 @@ def test_labels_that_a_covariance_ties_together_are_refused():
         m.explain()
 
 
-def test_a_latent_with_no_bound_is_told_how_to_get_one():
+def test_an_unbounded_discrete_latent_is_refused_with_advice():
     m = pg.Model()
     m.observe("y", dist.Binomial(m.latent("n", dist.Poisson(5.0)), 0.5), [1, 3])
     with pytest.raises(ValueError, match=r"'n'.*support=constraints.integer_interval"):
@@ -334,7 +334,7 @@ def test_an_invalid_parameter_in_one_row_still_rules_the_point_out():
 
 
 @pytest.mark.parametrize("family", ["Poisson", "Bernoulli", "affine", "scalar"])
-def test_new_data_of_the_same_shape_find_the_same_kernel(family):
+def test_new_data_of_the_same_shape_reuse_the_kernel(family):
     def likelihood(d, b, u, s):
         if family == "affine":
             return dist.Normal(u[d["group"]] + d["X"] @ b, s), d["y"]
@@ -348,7 +348,7 @@ def test_new_data_of_the_same_shape_find_the_same_kernel(family):
 
 @pytest.mark.parametrize("unit", [1e-200, 1e200])
 @pytest.mark.parametrize("observed", [True, False])
-def test_residuals_of_any_size_are_squared_beside_their_scale(unit, observed):
+def test_huge_and_tiny_residuals_are_scaled_before_squaring(unit, observed):
     z, m = np.linspace(-2, 2, 40), pg.Model()
     noise = dist.Normal(0, pg.exp(m.latent("log_scale", dist.Flat())))
     if observed:

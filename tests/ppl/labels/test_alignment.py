@@ -195,7 +195,7 @@ def test_a_series_is_not_put_in_the_order_of_its_predictor():
         m.observe("y", dist.MultivariateNormal(m.data("x", t.x), pg.eye(4)), t.y[::-1])
 
 
-def test_new_data_are_matched_with_each_other_and_with_what_stays():
+def test_new_data_are_aligned_with_each_other_and_with_unchanged_data():
     t, m = table(), pg.Model()
     total = m.data("x", t.x, dims="row") + m.data("z", t.y, dims="row")
     m.deterministic("total", m.latent("b", dist.Normal()) * total - t.x, dims="row")

@@ -83,7 +83,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_mistakes_are_named_and_undone(message):
+def test_a_bad_index_is_refused_and_leaves_the_model_unchanged(message):
     m = pg.Model(coords={"site": ["a", "b", "c"]})
     with pytest.raises((ValueError, TypeError), match=message):
         MISTAKES[message](m)
@@ -118,7 +118,7 @@ def with_gaps(x=(1, NAN, 3)):
     return m
 
 
-def test_an_imputed_predictor_is_scored_whole():
+def test_every_entry_of_an_imputed_predictor_is_scored():
     expected = stats.norm.logpdf([0.5, 0, -3]).sum() + stats.norm.logpdf([1, 4, 3], 0.5, 2).sum()
     assert with_gaps().log_density({"mu": 0.5, "x_missing": 4}) == pytest.approx(expected)
     assert with_gaps([1, 4, 3]).log_density({"mu": 0.5}) == pytest.approx(expected)
@@ -212,14 +212,14 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("codes", CODES)
-def test_a_missing_code_is_no_position(codes, use):
+def test_a_lookup_by_a_missing_code_is_refused(codes, use):
     m = pg.Model()
     effect = m.latent("effect", dist.Normal(), shape=2)
     with pytest.raises(ValueError, match=r"Factor 'f'.*codes a missing category"):
         m.factor("f", USES[use](effect, CODES[codes](m)))
 
 
-def test_lags_and_masked_codes_are_positions():
+def test_lookups_by_lags_and_masked_codes_are_allowed():
     m = pg.Model()
     x, g = m.latent("x", dist.Flat(), shape=2), m.data("g", GROUPS.cat.codes)
     lags = x[-1] + x[m.data("t", [0, 1]) - 1] + x[np.arange(2) - 1]

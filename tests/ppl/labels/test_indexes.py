@@ -55,7 +55,7 @@ def test_both_axes_of_a_square_table_are_put_in_order(dims):
     np.testing.assert_array_equal(only(m, Data).value, table)
 
 
-def test_a_table_is_turned_to_its_dims():
+def test_a_table_is_transposed_to_match_its_dims():
     table = pd.DataFrame(np.arange(9).reshape(3, 3), pd.Index([4, 5, 6], name="age"), TOWNS)
     m = pg.Model()
     m.data("x", table, dims=("town", "age"))
@@ -98,7 +98,7 @@ def test_the_labels_reach_the_result_and_new_data_bring_their_own():
     assert drawn.to_dict() == pytest.approx({"Hay": 35, "Ely": 16})
 
 
-def test_labels_that_no_latent_has_do_not_bind_new_data():
+def test_new_data_may_change_length_along_labels_that_no_latent_has():
     assert len(PredictionData(regression(X, Y), {"x": np.ones(5)}, None).coords["town"]) == 5
 
 

@@ -67,7 +67,7 @@ def test_fitted_rows_with_other_values_keep_the_fitted_statistics():
             np.testing.assert_allclose(found[0], 2 * (X - 3.5) + X**2, atol=1e-6)
 
 
-def test_a_report_that_couples_the_rows_is_left_out_unless_it_is_named():
+def test_a_deterministic_that_couples_rows_is_left_out_unless_named():
     m = line(lambda m, x: slope(m) * x)
     m.deterministic("running", pg.cumsum(m["mean"]), dims="row")
     found = pg.sample_predictive(m, fit(b=1.0), data={"x": [10, 11]})["posterior_predictive"]
@@ -80,7 +80,7 @@ def test_a_prior_that_is_scaled_to_the_data_keeps_its_latent():
     np.testing.assert_allclose(predict(m, fit(b=2.0), data={"x": [8, 9]})[0], [16, 18])
 
 
-def test_knots_stay_where_they_were():
+def test_spline_knots_keep_their_fitted_values():
     def spline(m, x):
         hinges = pg.maximum(x[:, None] - pg.linspace(x.min(), x.max(), 4)[:3], 0)
         return hinges @ m.latent("w", dist.Normal(), shape=3)
@@ -193,7 +193,7 @@ def walk(spelling):
 
 @pytest.mark.parametrize("spelling", ["observed", "latent", "cumulative"])
 @pytest.mark.parametrize("new", [{"data": {"n": 33}}, {"coords": {"t": [30, 31, 32]}}], ids=str)
-def test_a_walk_goes_on_from_its_end(spelling, new):
+def test_a_random_walk_continues_from_its_last_step(spelling, new):
     idata = fit(DRAWS, s=1.0, level=SERIES, z=np.diff(SERIES, prepend=0))
     y = predict(walk(spelling), idata, **new)
     assert y.shape[1] == (33 if "data" in new else 3)
@@ -218,7 +218,7 @@ DAYS = pd.date_range("2024-01-01", periods=4)
         ([2, 4, 6, 8], [10**9], "The limit is"),
     ],
 )
-def test_where_labelled_steps_stand(fitted, asked, expected):
+def test_labelled_steps_are_placed_in_time_order(fitted, asked, expected):
     m = pg.Model(coords={"t": fitted})
     m.deterministic("level", pg.cumsum(m.latent("z", dist.Normal(), dims="t")), dims="t")
     if isinstance(expected, str):
@@ -236,7 +236,7 @@ def test_a_predictor_that_happens_to_rise_is_not_taken_for_the_time():
     np.testing.assert_allclose(found[0], [level / 2 + 90, level / 4 + 47])
 
 
-def test_rows_that_are_summed_by_group_may_be_new_and_a_prior_s_settings_may_not():
+def test_rows_summed_by_group_may_be_new_but_prior_settings_may_not():
     m = pg.Model()
     group, x = m.index("of", list("aab"), into="group"), m.data("x", [1.0, 2, 3])
     weights = m.latent("w", dist.Dirichlet(m.data("alpha", [1.0, 1])))
@@ -326,7 +326,7 @@ def counts(x):
 
 
 @pytest.mark.parametrize("index", [range(40, 80), range(40), None], ids=["other", "reset", "none"])
-def test_as_many_other_rows_get_effects_of_their_own(index):
+def test_new_rows_of_the_fitted_length_get_new_effects(index):
     rng = np.random.default_rng(0)
     train, test = rng.normal(3, 0.3, (2, 40))
     x = test if index is None else pd.Series(test, index)
@@ -358,14 +358,14 @@ NAMED = pd.Series([0.0, 1, 1], ["p", "q", "r"])
         ([4.0, 5, 6], {"data": {"x": [7, 8]}, "coords": {"row": range(2)}}, [-1, -1]),
     ],
 )
-def test_which_rows_are_fitted_ones(fitted, new, expected):
-    setting = PredictionData(counts(fitted), **new)
-    entries = setting.layout.entries.get(setting.dependence.dims["row"])
+def test_fitted_rows_are_identified_among_new_data(fitted, new, expected):
+    new_data = PredictionData(counts(fitted), **new)
+    entries = new_data.layout.entries.get(new_data.dependence.dims["row"])
     assert (list(entries.asked) if entries else [0, 1, 2]) == expected
 
 
 @pytest.mark.parametrize("fitted", [NAMED, NAMED.to_numpy()], ids=["labelled", "incomplete"])
-def test_as_many_rows_that_may_or_may_not_be_the_fitted_ones_are_refused(fitted):
+def test_ambiguous_rows_of_the_fitted_length_are_refused(fitted):
     m = counts(fitted)
     if fitted is not NAMED:
         m.observe("z", dist.Normal(m.data("other", [1.0, 2, 3], dims="row"), 1), [0, 0, 0])
@@ -405,7 +405,7 @@ def test_a_table_may_have_more_columns_or_lack_those_of_the_outcome():
         predict(m, fit(b=2.0), data=pd.DataFrame({"X": X + 1, "seen": 2 * X}))
 
 
-def test_replaced_data_never_take_the_name_of_the_fitted_ones():
+def test_new_data_are_not_stored_in_the_groups_of_fitted_data():
     m = line(lambda m, x: slope(m) * x)
     new, same = (pg.sample_predictive(m, fit(b=2.0), data=x) for x in ({"x": [1]}, None))
     assert ("constant_data" in new, "predictions_constant_data" in new) == (False, True)
@@ -463,7 +463,7 @@ def test_a_fitted_latent_is_not_redrawn_unless_it_is_named():
     )
 
 
-def test_a_model_with_other_data_is_not_the_one_that_was_fitted():
+def test_a_model_whose_data_differ_from_the_fit_is_refused():
     idata = inference_data.to_arviz(
         {"posterior": {"b": np.ones((1, 2))}, "constant_data": {"x": X + 1}}
     )

@@ -110,7 +110,7 @@ def test_new_data_do_not_wrap():
     np.testing.assert_allclose(new["posterior_predictive"]["cube"][0, 0], PEOPLE**3.0)
 
 
-def test_no_mask_is_lost():
+def test_masked_entries_become_gaps_or_are_refused():
     row, m = np.ma.array([1, 99], mask=[0, 1]), pg.Model()
     b = m.latent("b", dist.Flat())
     for use in pg.shared, lambda x: pg.constant([x, x]), lambda x: b * x:

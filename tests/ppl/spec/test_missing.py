@@ -76,7 +76,7 @@ def test_other_continuous_gaps_become_latents():
     ("family", "y"),
     [(dist.Multinomial(3, [0.5, 0.5]), [1, NAN]), (dist.Dirichlet(np.ones(3)), [0.2, NAN, NAN])],
 )
-def test_the_rest_are_refused(family, y):
+def test_gaps_that_cannot_be_summed_out_or_latent_are_refused(family, y):
     m = pg.Model()
     with pytest.raises(ValueError, match=rf"Observed 'y'.* index \[1\].* {type(family).__name__}"):
         m.observe("y", family, y)

@@ -271,7 +271,7 @@ def test_a_restriction_may_depend_on_latents_if_its_mass_does_not():
     ],
     ids=family,
 )
-def test_the_far_ends_of_the_cube(prior, oracle):
+def test_the_map_is_accurate_at_the_ends_of_the_cube(prior, oracle):
     x = images(prior, 9, lambda _: np.tile([1e-100, 1e-12, 1 - 2.0**-52], 3))[:3]
     ends = [oracle.ppf(1e-100), oracle.ppf(1e-12), oracle.isf(2.0**-52)]
     if isinstance(prior, dist.HalfCauchy):  # SciPy's loses the small end
@@ -281,7 +281,7 @@ def test_the_far_ends_of_the_cube(prior, oracle):
     np.testing.assert_allclose(x, ends, rtol=1e-9)
 
 
-def test_the_far_end_of_a_far_interval():
+def test_the_map_is_accurate_for_an_interval_in_the_far_tail():
     (x,), _ = mapped(one_latent(dist.TruncatedNormal(0.0, 1.0, low=40.0)), [[1 - 2.0**-52]])
     assert stats.norm.logsf(x) - stats.norm.logsf(40) == pytest.approx(-52 * math.log(2), abs=1e-9)
 
@@ -364,7 +364,7 @@ def test_a_prior_that_is_only_a_density_has_the_same_evidence():
 
 
 class Loaded(dist.Distribution):
-    """Only a mass function: 1 or 2, with the chance `p` of 2."""
+    """Only a mass function: 1 or 2, with the probability `p` of 2."""
 
     p = dist.Parameter(constraints.unit_interval)
     support = constraints.integer_interval(1, 2)

@@ -23,7 +23,7 @@ def test_a_prior_with_invalid_parameters_gives_nan():
     np.testing.assert_array_equal(mapped(model, [[0.2, 0.3], [0.8, 0.3]])[-1], [np.nan, 0])
 
 
-def test_so_does_a_prior_that_is_summed_out():
+def test_a_summed_prior_with_invalid_parameters_gives_nan():
     model = pg.Model()
     label = model.latent("label", dist.Bernoulli(model.latent("p", dist.Uniform(-1.0, 1.0))))
     model.observe("y", dist.Normal(label), 0.5)
@@ -39,7 +39,7 @@ def test_so_does_a_prior_that_is_summed_out():
         lambda scale, label: dist.Normal(0.0, pg.sqrt(pg.where(label, scale[1], scale[0]))),
     ],
 )
-def test_one_undefined_component_is_not_just_left_out(mixture):
+def test_one_undefined_mixture_component_gives_nan(mixture):
     model = pg.Model()
     scale = pg.sqrt(model.latent("variance", dist.Uniform(-2.0, 2.0), shape=2))
     model.observe("y", mixture(scale, model.latent("label", HALVES)), 0.5)

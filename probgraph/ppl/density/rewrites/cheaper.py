@@ -68,11 +68,8 @@ def _split_scale(x: Node, depth: int) -> tuple[Node, Node] | None:
     if not x.ndim:
         return one, x
     if (value := known_value(x)) is not None:
-        return (
-            (x, one)
-            if 1e-150 < float(value.min(initial=1)) <= float(value.max(initial=1)) < 1e150
-            else None
-        )
+        is_moderate = 1e-150 < float(value.min(initial=1)) <= float(value.max(initial=1)) < 1e150
+        return (x, one) if is_moderate else None
     is_power = x.op is sqrt or (x.op is power and number(x.inputs[1]) is not None)
     if not depth or not (is_power or x.op in (multiply, divide)):
         return None

@@ -1,6 +1,8 @@
-"""Taking out of a log density the part that depends on the data alone.
+"""The parts of a log density that depend on the data alone.
 
-A sampler uses only differences, from which that part would take digits.
+An additive offset is taken out, since a sampler uses only differences, which it would make less
+accurate. Loops, foreign functions and arrays much larger than their operands, such as a basis
+expansion, are computed once: the core does not fold these, so a sampler would at every step.
 """
 
 from __future__ import annotations
@@ -19,6 +21,8 @@ from probgraph.core.primitives.elementwise import GUARD, add, multiply, negative
 from probgraph.core.primitives.reductions import Sum
 from probgraph.core.primitives.shapes import BroadcastTo, Reshape, reshape
 from probgraph.core.rewrites.rule import graph_rule, number
+
+MAX_ENTRIES = 2**27  # of an array that is computed beforehand
 
 
 def without_offset(total: Node) -> tuple[Node, float]:
@@ -59,15 +63,6 @@ def _rebuild_without_offsets(node: Node, rests: list[Node | None]) -> Node:
     if node.op in (add, subtract) and (left := rests[0]) is not None and rests[1] is None:
         return pg.broadcast_to(left, node.shape)
     return rebuild(node, [pg.zeros_like(x) if y is None else y for x, y in zip(node.inputs, rests)])
-
-
-# Computing once what depends on data alone, where the core's folding of constants stops.
-#
-# That leaves loops, foreign functions, and arrays much larger than their operands, such as a basis
-# expansion or the factor of a fixed kernel matrix. A sampler would compute them at every step.
-
-
-MAX_ENTRIES = 2**27
 
 
 @graph_rule

@@ -18,10 +18,10 @@ from probgraph.core.primitives.reductions import Logsumexp
 from probgraph.core.primitives.shapes import Reshape
 from probgraph.core.rewrites.rule import addends, graph_rule
 
-# If no move is this much less likely than another, in logs, then what underflows in one step is
+# If no transition is this much less likely than another, in logs, what underflows in one step is
 # below 1e-170 of what every state gets from the likeliest. Otherwise log space is kept.
 MAX_LOG_RANGE = 300.0
-# With fewer in all, compiling both forms takes longer than the scaled one saves.
+# With fewer exponentials in all, compiling both forms takes longer than the scaled one saves.
 MIN_EXPONENTIALS = 2000
 
 
@@ -30,23 +30,19 @@ def scale_forward_recursion(outputs: Sequence[Node]) -> Mapping[Node, Node]:
     """Run a' = logsumexp(a[:, None] + moves, 0) + e as products with a running scale."""
     replacements = {}
     for node in toposort(outputs):
-        if (
-            isinstance(node.op, Logsumexp)
-            and not node.ndim
-            and isinstance(node.inputs[0].op, Output)
-        ):
-            (loop,) = node.inputs[0].inputs
-            is_plain = isinstance(loop.op, Loop) and (loop.op.n_carry, len(loop.type.parts)) == (
-                1,
-                2,
-            )
-            if is_plain and not loop.op.stops and (found := _scale_if_safe(loop)) is not None:
-                replacements[node] = found
+        is_total = isinstance(node.op, Logsumexp) and not node.ndim
+        if not (is_total and isinstance(node.inputs[0].op, Output)):
+            continue
+        (loop,) = node.inputs[0].inputs
+        has_one_state = isinstance(loop.op, Loop) and loop.op.n_carry == 1
+        is_plain = has_one_state and len(loop.type.parts) == 2 and not loop.op.stops
+        if is_plain and (found := _scale_if_safe(loop)) is not None:
+            replacements[node] = found
     return replacements
 
 
 def _hmm_parts(spec: LoopSpec) -> tuple[Node, Node] | None:
-    """The log moves (from, to) and the log emissions, if the loop has that form."""
+    """The log transition matrix (from, to) and the log emissions, if the loop has that form."""
     ((state, carry),) = spec.carries.items()
     order = toposort([carry.update])
     on_state, by_step = dependents(order, [state]), dependents(order, [spec.index, *spec.xs])

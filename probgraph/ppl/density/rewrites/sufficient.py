@@ -1,4 +1,10 @@
-"""Computing once the entries of an array that are the same function of the latents."""
+"""Sufficient statistics: sums over many rows, at the cost of a few.
+
+Rows that are the same function of the latents are computed once, and weighted by their count.
+
+For residuals r = X θ - y and [X y] = Q R, |r|² = |R (θ, -1)|², however many rows X has. Unlike
+the normal equations, this loses nothing when the predictors are nearly collinear or far from zero.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,13 @@ from probgraph.core.graph.traversal import known_value, substitute
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.elementwise import divide
 from probgraph.core.primitives.pointwise import Elementwise
-from probgraph.ppl.density.rewrites.affine import AffineForm, Summand, affine_form
+from probgraph.ppl.density.rewrites.affine import AffineForm, LinearTerm, affine_form
+
+GATHER_COST = 8  # of reading a group effect and adding to its gradient, in multiply-adds
+# One factorisation may take this many multiply-adds, or else as many as this many gradients.
+MAX_WORK, MAX_GRADIENTS = 2e10, 4000
+MAX_SWEEPS = 100  # over all the rows, by Gram-Schmidt
+BLOCK_ROWS = 8192
 
 
 class RowGroups(NamedTuple):
@@ -30,7 +42,7 @@ class RowGroups(NamedTuple):
 
 
 def group_rows(keys: Iterable[np.ndarray], count: int, max_groups: float) -> RowGroups | None:
-    """The rows that agree in every key, or None as soon as there are more than `most` groups."""
+    """The rows that agree in every key, or None once there are more than `max_groups`."""
     groups = RowGroups(np.zeros(count, int), np.zeros(1, int))
     for key in keys:
         if np.array_equal(key, key[groups.members][groups.of_row]):
@@ -48,7 +60,7 @@ def group_rows(keys: Iterable[np.ndarray], count: int, max_groups: float) -> Row
 def padded_size(count: int) -> int:
     """The least of 1, 2, ..., 8, 10, 12, 14, 16, 20, 24, ... that holds `count`.
 
-    Padded to this, new data with about as many groups find their kernel compiled.
+    With groups padded to this number, new data with about as many reuse the compiled kernel.
     """
     step = 2 ** max(count.bit_length() - 3, 0)
     return -(-count // step) * step
@@ -85,9 +97,9 @@ class EntrywiseArray(NamedTuple):
 
     def keys(self) -> Iterator[np.ndarray]:
         """Rows that agree in all of these are the same function of the latents."""
-        for offset, slots in self.forms.values():
+        for offset, terms in self.forms.values():
             yield offset
-            yield from (key for slot in slots for key in slot[1:])
+            yield from (key for term in terms for key in term[1:])
 
     def graph(self, rows: np.ndarray) -> Node:
         """A vector of those rows alone."""
@@ -98,7 +110,7 @@ class EntrywiseArray(NamedTuple):
     def _operand(self, x: Node, rows: np.ndarray) -> Node:
         if (value := known_value(x)) is not None:  # its own values, which need not be floats
             return pg.constant(np.broadcast_to(value, self.node.shape).ravel()[self.places[rows]])
-        return pg.astype(self.forms[x].moved(lambda array: array[rows]).graph(), x.dtype)
+        return pg.astype(self.forms[x].rearrange(lambda array: array[rows]).graph(), x.dtype)
 
 
 def distinct_entries(node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray] | None:
@@ -113,19 +125,6 @@ def distinct_entries(node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray]
     kept = np.arange(padded_size(len(groups.members))) % len(groups.members)
     totals = np.bincount(groups.of_row, weights[live]) / np.bincount(kept)
     return entries.graph(groups.members[kept]), totals[kept]
-
-
-# The sufficient statistics of a sum of squares.
-#
-# For residuals r = X θ - y and [X y] = Q R, |r|² = |R (θ, -1)|², however many rows X has. Unlike
-# the normal equations, this loses nothing if predictors are nearly collinear or far from zero.
-
-
-GATHER_COST = 8  # of reading a group effect and adding to its gradient, in multiply-adds
-# One factorisation may take this many multiply-adds, or else as many as this many gradients.
-MAX_WORK, MAX_GRADIENTS = 2e10, 4000
-MAX_SWEEPS = 100  # over all the rows, by Gram-Schmidt
-BLOCK_ROWS = 8192
 
 
 def sum_of_squares(residual: Node, weights: np.ndarray) -> Node | None:
@@ -158,8 +157,8 @@ def _with_unknown_scales(ratio: Node, weights: np.ndarray) -> Node | None:
     scales = EntrywiseArray.of(pg.broadcast_to(scale, weights.shape), np.flatnonzero(weights))
     if scales is None or (form := _weighted_rows(error, weights)) is None:
         return None
-    count, sweeps = len(form.offset), len(form.slots)
-    keys = itertools.chain(scales.keys(), (slot.columns for slot in form.slots))
+    count, sweeps = len(form.offset), len(form.terms)
+    keys = itertools.chain(scales.keys(), (term.columns for term in form.terms))
     if sweeps > MAX_SWEEPS or (groups := group_rows(keys, count, count / 2 / (sweeps + 1))) is None:
         return None
     members = np.resize(groups.members, padded_size(len(groups.members)))
@@ -172,15 +171,15 @@ def _with_unknown_scales(ratio: Node, weights: np.ndarray) -> Node | None:
 
 def _cost(parts: list[AffineForm]) -> int:
     return sum(
-        len(offset) * (1 + sum(1 if slot.is_dense else GATHER_COST for slot in slots))
-        for offset, slots in parts
+        len(offset) * (1 + sum(1 if term.is_dense else GATHER_COST for term in terms))
+        for offset, terms in parts
     )
 
 
 def _columns(parts: list[AffineForm]) -> dict[Node, np.ndarray]:
     """The entries of each source that are read."""
     found: dict[Node, np.ndarray] = {}
-    for source, columns, _ in (slot for part in parts for slot in part.slots):
+    for source, columns, _ in (term for part in parts for term in part.terms):
         found[source] = np.union1d(found.get(source, columns[:1]), columns)
     return found
 
@@ -196,13 +195,13 @@ def _triangular(parts: list[AffineForm]) -> AffineForm:
             rows = slice(first, first + BLOCK_ROWS)
             block = np.zeros((len(part.offset[rows]), width))
             block[:, -1] = part.offset[rows]
-            for source, read, weights in part.slots:
+            for source, read, weights in part.terms:
                 places = starts[source] + np.searchsorted(columns[source], read[rows])
                 block[np.arange(len(block)), places] += weights[rows]
             factor = np.asarray(np.linalg.qr(np.vstack([factor, block]), mode="r"))
     entries = [(source, column) for source, read in columns.items() for column in read]
-    slots = [Summand(x, np.full(width, i), factor[:, j]) for j, (x, i) in enumerate(entries)]
-    return AffineForm(factor[:, -1], slots)
+    terms = [LinearTerm(x, np.full(width, i), factor[:, j]) for j, (x, i) in enumerate(entries)]
+    return AffineForm(factor[:, -1], terms)
 
 
 def _within_groups(form: AffineForm) -> list[AffineForm] | None:
@@ -210,12 +209,12 @@ def _within_groups(form: AffineForm) -> list[AffineForm] | None:
 
     This keeps the sparsity that one triangle over a thousand group effects would lose.
     """
-    sparse = [slot for slot in form.slots if not slot.is_dense]
-    dense = [slot for slot in form.slots if slot.is_dense]
+    sparse = [term for term in form.terms if not term.is_dense]
+    dense = [term for term in form.terms if term.is_dense]
     count = len(form.offset)
     if not 0 < len(sparse) <= MAX_SWEEPS:
         return None
-    groups = group_rows((slot.columns for slot in sparse), count, count / 2 / len(sparse))
+    groups = group_rows((term.columns for term in sparse), count, count / 2 / len(sparse))
     if groups is None:
         return None
     # With one group for each effect, as is usual, the effects are read with no gather at all.
@@ -232,21 +231,21 @@ def _within_groups(form: AffineForm) -> list[AffineForm] | None:
 def _gram_schmidt(
     form: AffineForm, sweeps: int, groups: RowGroups, members: np.ndarray
 ) -> tuple[list[AffineForm], AffineForm]:
-    """Modified Gram-Schmidt on the first `sweeps` slots, within all the groups at once.
+    """Modified Gram-Schmidt on the first `sweeps` terms, within all the groups at once.
 
-    Returns each slot's row of the groups' triangles, and what is left of the other slots.
+    Returns each term's row of the groups' triangles, and what is left of the other terms.
     `members` may be padded, and the padding gets weights of zero.
     """
-    left = [slot.weights for slot in form.slots] + [form.offset]
+    left = [term.weights for term in form.terms] + [form.offset]
     parts = []
     for first in range(sweeps):
         norms = np.sqrt(np.bincount(groups.of_row, left[0] ** 2))[groups.of_row]
         unit = np.divide(left[0], norms, out=np.zeros(len(norms)), where=norms > 0)
         along = [np.bincount(groups.of_row, unit * x, len(members)) for x in left]
-        slots = [
-            Summand(s.source, s.columns[members], w) for s, w in zip(form.slots[first:], along)
+        terms = [
+            LinearTerm(s.source, s.columns[members], w) for s, w in zip(form.terms[first:], along)
         ]
-        parts.append(AffineForm(along[-1], slots))
+        parts.append(AffineForm(along[-1], terms))
         left = [x - unit * share[groups.of_row] for x, share in zip(left[1:], along[1:])]
-    slots = [slot._replace(weights=w) for slot, w in zip(form.slots[sweeps:], left)]
-    return parts, AffineForm(left[-1], slots)
+    terms = [term._replace(weights=w) for term, w in zip(form.terms[sweeps:], left)]
+    return parts, AffineForm(left[-1], terms)

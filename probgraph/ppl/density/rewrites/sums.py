@@ -65,9 +65,8 @@ def _sums_of_rows(terms: Sequence[Node]) -> set[Node]:
     found: set[Node] = set()
     for node in toposort(terms):
         is_sum = isinstance(node.op, Sum | Contract)
-        if (is_sum or node.op in (add, subtract, negative, multiply, divide)) and any(
-            x in found or (is_sum and _is_large(x)) for x in node.inputs
-        ):
+        is_arithmetic = is_sum or node.op in (add, subtract, negative, multiply, divide)
+        if is_arithmetic and any(x in found or (is_sum and _is_large(x)) for x in node.inputs):
             found.add(node)
     return found
 
@@ -94,9 +93,8 @@ class _WeightedSum:
         if node not in self._pending:  # later nodes go first, so that each is visited once
             heapq.heappush(self._queue, (-node.serial, node))
         own = self._pending.setdefault(node, {})
-        own[factor] = own.get(factor, 0) + _sum_to(
-            weights, node.shape if shape is None else shape, node.shape
-        )
+        weights = _sum_to(weights, node.shape if shape is None else shape, node.shape)
+        own[factor] = own.get(factor, 0) + weights
 
     def finish(self) -> Node:
         while self._queue:
@@ -108,15 +106,15 @@ class _WeightedSum:
                 may_split = is_large or isinstance(node.op, Sum) or node in self._sums
                 if may_split and self._split(node, weights, factor):
                     self._fired["split_sums"] += 1
+                elif is_large:
+                    self._keep(*self._reduce(node, weights), factor)
                 else:
-                    self._keep(
-                        *(self._reduced(node, weights) if is_large else (node, weights)), factor
-                    )
+                    self._keep(node, weights, factor)
         parts = [factor * pg.sum(array) for factor, array in self._arrays.values()]
         total = functools.reduce(add, parts, pg.constant(0.0))
-        return functools.reduce(
-            lambda x, valid: GUARD(valid, x, -math.inf), self._conditions, total
-        )
+        for is_valid in self._conditions:
+            total = GUARD(is_valid, total, -math.inf)
+        return total
 
     def _split(self, node: Node, weights: np.ndarray, factor: Node) -> bool:
         """Hand the weights on to the node's operands, if it is linear in them."""
@@ -134,32 +132,23 @@ class _WeightedSum:
         elif op is SELECT and (taken := known_value(first)) is not None:
             onward(rest[0], weights * taken, factor)
             onward(rest[1], weights * ~taken, factor)
-        elif (
-            op is GUARD
-            and number(rest[1]) == -math.inf
-            and number(factor) == 1
-            and weights.min() >= 0
-        ):
+        elif op is GUARD and number(rest[1]) == -math.inf:
+            if not (number(factor) == 1 and weights.min() >= 0):
+                return False
             self._require(first, _sum_to(weights, shape, first.shape))
             onward(rest[0], weights, factor)
         elif isinstance(op, BroadcastTo):
             onward(first, weights, factor)
         elif isinstance(op, Reshape):
-            self.add(
-                first,
-                _full(weights, node).reshape(first.shape) if weights.ndim else weights,
-                factor,
-            )
+            weights = _full(weights, node).reshape(first.shape) if weights.ndim else weights
+            self.add(first, weights, factor)
         elif isinstance(op, Concatenate) and op.axis and weights.ndim:  # columns, as of logits
             ends = np.cumsum([x.shape[op.axis] for x in node.inputs])
             for x, own in zip(node.inputs, np.split(_full(weights, node), ends, op.axis)):
                 self.add(x, own, factor)
         elif isinstance(op, Sum):
-            self.add(
-                first,
-                np.expand_dims(_full(weights, node), op.axes) if weights.ndim else weights,
-                factor,
-            )
+            weights = np.expand_dims(_full(weights, node), op.axes) if weights.ndim else weights
+            self.add(first, weights, factor)
         elif isinstance(op, Index) and all(x.is_constant for x in rest):
             # Picking each row's own entry, as a softmax does, would tie the rows to one device.
             is_by_row = bool(rest) and first.ndim > 1 and first.shape[:1] == node.shape[:1]
@@ -199,7 +188,7 @@ class _WeightedSum:
                 return True
         return False
 
-    def _reduced(self, node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray]:
+    def _reduce(self, node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray]:
         sign = np.sign(weights.sum())
         is_squares = node.op is square and (sign * weights >= 0).all()
         if is_squares and "sufficient_statistics" not in self._disabled:
@@ -207,9 +196,9 @@ class _WeightedSum:
             if found is not None:
                 self._fired["sufficient_statistics"] += 1
                 return found, np.asarray(sign)
-        return self._grouped(node, weights)
+        return self._group(node, weights)
 
-    def _grouped(self, node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray]:
+    def _group(self, node: Node, weights: np.ndarray) -> tuple[Node, np.ndarray]:
         if "group_rows" in self._disabled or (found := distinct_entries(node, weights)) is None:
             return node, weights
         self._fired["group_rows"] += 1
@@ -217,7 +206,7 @@ class _WeightedSum:
 
     def _require(self, valid: Node, weights: np.ndarray) -> None:
         if valid.size >= MIN_ENTRIES:
-            valid, weights = self._grouped(valid, weights)
+            valid, weights = self._group(valid, weights)
         self._conditions.append(pg.all(valid if weights.all() else valid | (weights == 0)))
 
     def _keep(self, node: Node, weights: np.ndarray, factor: Node) -> None:
