@@ -19,7 +19,7 @@ from probgraph.inference.calibration.refitting import (
     doubts_from,
 )
 from probgraph.inference.calibration.result import Calibration
-from probgraph.inference.options import Names, flag, integer, positive, selected
+from probgraph.inference.options import Names, flag, integer, positive, resolve_seed, selected
 from probgraph.inference.progress import progress_bar
 from probgraph.inference.results import convergence, diagnostics, display, inference_data
 from probgraph.inference.results.diagnostics import SamplingWarning, min_ess
@@ -81,7 +81,7 @@ def calibrate(
         The ranks, and a verdict on whether they are uniform.
     """
     simulations, draws = integer("simulations", simulations, 2), integer("draws", draws, 2)
-    level, seed = positive("level", level, below=1), options.resolve_seed(seed)
+    level, seed = positive("level", level, below=1), resolve_seed(seed)
     flag("progress", progress)
     generators = np.random.default_rng(seed).spawn(simulations)
     trial = _Trial(model, simulate, fit, var_names, options)

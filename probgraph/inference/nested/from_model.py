@@ -148,7 +148,7 @@ def nested_sample(
         outcome = run_nested(problem, dataclasses.replace(settings, seed=seed), checkpoint=kept)
     texts = diagnostics.warnings_for(outcome, likelihood)
     warn(*texts)
-    values = ModelValues(likelihood, problem, outcome.points.position, var_names, seed)
+    values = ModelValues(likelihood, problem, outcome.points.position, names, var_names, seed)
     return NestedResult(outcome, layout_of(model, problem), values, [seed], texts)
 
 
@@ -205,10 +205,11 @@ class ModelValues:
         likelihood: CubeLikelihood,
         problem: CubeProblem,
         positions: np.ndarray,
+        names: list[str],
         var_names: Names | None,
         seed: int,
     ) -> None:
-        self._names = kept_names(likelihood.model, var_names)
+        self._names = names
         self._recorder = Recorder(likelihood, var_names, log_likelihood=False)
         self._problem, self._positions, self._seed = problem, positions, seed
         self._size = likelihood.position.size

@@ -35,7 +35,7 @@ class Ellipsoid(NamedTuple):
         whitened = (points - self.centre) @ self.inverse
         return np.einsum("ij,ij->i", whitened, whitened)
 
-    def scaled(self, factor: float) -> Ellipsoid:
+    def scale(self, factor: float) -> Ellipsoid:
         log_det = self.log_det + len(self.centre) * np.log(factor)
         return Ellipsoid(self.centre, self.axes * factor, self.inverse / factor, log_det)
 

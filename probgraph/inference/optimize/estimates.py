@@ -15,8 +15,8 @@ from probgraph.inference import options
 from probgraph.inference.optimize.search import (
     FLAT_CURVATURE,
     Curvature,
+    LogDensity,
     ModeError,
-    Objective,
     find_mode,
 )
 from probgraph.inference.options import Names, Start
@@ -69,7 +69,7 @@ def find_map(
         if not {density.position} >= set(free_variables([graph])):
             raise ValueError(f"The {variable.label} has no mode: discrete latents are summed out.")
     try:
-        objective = Objective(density, jacobian=False, gradient=gradient)
+        objective = LogDensity(density, jacobian=False, gradient=gradient)
     except NotImplementedError as error:
         if not gradient:
             raise
@@ -125,7 +125,7 @@ def laplace(
     recorder, rng = Recorder(density, var_names, log_likelihood), np.random.default_rng(seed)
     recorder.require_memory(1, draws)
     try:
-        objective = Objective(density, jacobian=True, gradient=True)
+        objective = LogDensity(density, jacobian=True, gradient=True)
         mode = find_mode(objective, _starts(objective, init, starts, rng), max_steps)
         scale, values, vectors = _curvature_at(objective, mode)
     except NotImplementedError as error:
@@ -144,7 +144,7 @@ def laplace(
     return recorder.to_arviz(positions, np.ones(0), {}, attrs)
 
 
-def _curvature_at(objective: Objective, mode: np.ndarray) -> Curvature:
+def _curvature_at(objective: LogDensity, mode: np.ndarray) -> Curvature:
     hessian = objective.hessian(mode)
     worst = ~np.isfinite(hessian).all(axis=0)
     if not worst.any():
@@ -174,7 +174,7 @@ def _density(model: Model, **counts: int) -> Density:
 
 
 def _starts(
-    objective: Objective, init: Start | None, count: int, rng: np.random.Generator
+    objective: LogDensity, init: Start | None, count: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
     density = objective.density
     given = checked_values(density.model, options.one_init(init))

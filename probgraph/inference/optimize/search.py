@@ -61,7 +61,7 @@ class Curvature(NamedTuple):
         return self.scale * (self.vectors @ (along / np.maximum(abs(self.values), FLAT_CURVATURE)))
 
 
-class Objective:
+class LogDensity:
     """A model's log density and its derivatives, as functions of NumPy vectors of free coordinates.
 
     Attributes:
@@ -115,7 +115,7 @@ class Objective:
         return _compile([density.position, vector], density.finish([product]))
 
 
-def find_mode(objective: Objective, starts: Sequence[np.ndarray], max_steps: int) -> np.ndarray:
+def find_mode(objective: LogDensity, starts: Sequence[np.ndarray], max_steps: int) -> np.ndarray:
     """The highest point that is reached from any of `starts`, if it is a mode."""
     with np.errstate(all="ignore"):
         best = max((_maximize(objective, x, max_steps) for x in starts), key=objective.log_density)
@@ -131,7 +131,7 @@ def find_mode(objective: Objective, starts: Sequence[np.ndarray], max_steps: int
     raise _unbounded_error(objective, best - position)
 
 
-def _maximize(objective: Objective, position: np.ndarray, max_steps: int) -> np.ndarray:
+def _maximize(objective: LogDensity, position: np.ndarray, max_steps: int) -> np.ndarray:
     """Run SciPy's optimiser afresh from where it stopped, until that gains nothing.
 
     Each run has its origin there, and measures in the local scales, so that units do not matter.
@@ -184,7 +184,7 @@ def _maximize(objective: Objective, position: np.ndarray, max_steps: int) -> np.
     return position
 
 
-def _newton(objective: Objective, position: np.ndarray) -> tuple[np.ndarray, Curvature | None]:
+def _newton(objective: LogDensity, position: np.ndarray) -> tuple[np.ndarray, Curvature | None]:
     """Refine a position by Newton's method, which scales and correlations do not slow down."""
     curvature = None
     if not objective.uses_gradient or objective.size > MAX_NEWTON_SIZE:
@@ -204,7 +204,7 @@ def _newton(objective: Objective, position: np.ndarray) -> tuple[np.ndarray, Cur
 
 
 def _find_higher_point(
-    objective: Objective, position: np.ndarray, curvature: Curvature | None, scales: np.ndarray
+    objective: LogDensity, position: np.ndarray, curvature: Curvature | None, scales: np.ndarray
 ) -> np.ndarray | None:
     """A higher point far along some line, if there is one. The density must fall along the rest.
 
@@ -251,7 +251,7 @@ def _search_directions(
 
 
 def _require_stationary(
-    objective: Objective, position: np.ndarray, curvature: Curvature | None, scales: np.ndarray
+    objective: LogDensity, position: np.ndarray, curvature: Curvature | None, scales: np.ndarray
 ) -> None:
     if not objective.uses_gradient:
         return
@@ -266,7 +266,7 @@ def _require_stationary(
         )
 
 
-def _refuse_overflow(objective: Objective, position: np.ndarray) -> None:
+def _refuse_overflow(objective: LogDensity, position: np.ndarray) -> None:
     """Refuse a density that is still rising where a latent reaches the limits of floats."""
     for i in np.flatnonzero(np.abs(position) > math.log(OVERFLOW)):
         axis = np.sign(position) * (np.arange(len(position)) == i)
@@ -282,7 +282,7 @@ def _refuse_overflow(objective: Objective, position: np.ndarray) -> None:
                 raise _unbounded_error(objective, axis)
 
 
-def _unbounded_error(objective: Objective, direction: np.ndarray) -> ModeError:
+def _unbounded_error(objective: LogDensity, direction: np.ndarray) -> ModeError:
     return ModeError(
         "There is no finite mode: the density grows without bound as the "
         f"{objective.culprit(direction)} moves. Sample the posterior instead, or use a prior that "

@@ -65,6 +65,14 @@ def test_every_missing_key_is_an_error():
                 record[key] = value
 
 
+def test_a_nested_run_of_version_1_goes_on_in_its_importance_stage():
+    (path,) = (ROOT / "tests").rglob("v1/nested-early.npz")
+    arrays, header, version = archive.load(path, kind=file.KIND, version=file.VERSION)
+    contents = join_arrays(header, arrays)
+    contents["state"]["latest"]["progress"]["stage"] = "sharpen"
+    assert NESTED.decode(migrate(contents, version)["state"]).latest.state.stage == "importance"
+
+
 class Renamed(NamedTuple):
     step_size: float = 1.0
     count: int = 0

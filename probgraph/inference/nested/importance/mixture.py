@@ -100,7 +100,7 @@ def fit(
     shares = np.array([len(group) for group in groups]) / n
     for _ in range(EM_STEPS if len(shapes) > 1 else 0):
         shapes, shares = _em_step(shapes, shares, z)
-    wide = geometry.fit_ellipsoid(z).scaled(1 + 1 / math.sqrt(size))
+    wide = geometry.fit_ellipsoid(z).scale(1 + 1 / math.sqrt(size))
     prior = geometry.from_covariance(np.zeros(size), link.variance * np.eye(size))
     shares = np.r_[WIDE_SHARE, PRIOR_SHARE, shares * (1 - WIDE_SHARE - PRIOR_SHARE)]
     return StudentTMixture((wide, prior, *shapes), shares, offset, link)
@@ -120,8 +120,8 @@ def _log_terms(
     power = (freedom + size) / 2
     scale = math.lgamma(power) - math.lgamma(freedom / 2) - size / 2 * math.log(freedom * math.pi)
     log_scales = scale + np.log(shares) - np.array([shape.log_det for shape in shapes])
-    scaled_distances = 1 + np.array([shape.distances(z) for shape in shapes]) / freedom
-    return log_scales[:, None] - power * np.log(scaled_distances), scaled_distances
+    distances = 1 + np.array([shape.distances(z) for shape in shapes]) / freedom
+    return log_scales[:, None] - power * np.log(distances), distances
 
 
 def _groups(z: np.ndarray, levels: np.ndarray, limit: int) -> list[np.ndarray]:
@@ -151,13 +151,11 @@ def _em_step(
     shapes: list[Ellipsoid], shares: np.ndarray, z: np.ndarray
 ) -> tuple[list[Ellipsoid], np.ndarray]:
     """A step of EM. A component's old shape counts as a few points, so none collapses."""
-    terms, scaled_distances = _log_terms(shapes, shares, z)
+    terms, distances = _log_terms(shapes, shares, z)
     responsibilities = np.exp(terms - terms.max(0))
     responsibilities /= responsibilities.sum(0)
     prior_count, moved = z.shape[1] + 2.0, []
-    weights = (
-        responsibilities / scaled_distances * (1 + z.shape[1] / _degrees_of_freedom(z.shape[1]))
-    )
+    weights = responsibilities / distances * (1 + z.shape[1] / _degrees_of_freedom(z.shape[1]))
     for shape, weight in zip(shapes, weights):
         rows = np.flatnonzero(weight > 0.002)
         offsets, total = z[rows] - shape.centre, weight[rows].sum() + prior_count

@@ -45,15 +45,12 @@ def fit(
     points: np.ndarray, log_volume: float, heuristics: Heuristics, rng: np.random.Generator
 ) -> Region:
     """A region round `points`, which are uniform in a contour of about this volume."""
-    offset, log_cell = (
-        geometry.periodic_offset_of(points, heuristics.periodic),
-        log_volume - math.log(len(points)),
-    )
+    offset = geometry.periodic_offset_of(points, heuristics.periodic)
+    log_cell = log_volume - math.log(len(points))
     ellipsoids = _cover(geometry.rotate(points, -offset), log_cell, heuristics.cuts_anywhere)
     region = Region(tuple(ellipsoids), offset, _log_volume(ellipsoids))
-    return region._replace(
-        volume_fraction=(len(draw(region, _TRIAL_DRAWS, rng)) + 0.1) / _TRIAL_DRAWS
-    )
+    accepted = len(draw(region, _TRIAL_DRAWS, rng))
+    return region._replace(volume_fraction=(accepted + 0.1) / _TRIAL_DRAWS)
 
 
 def draw(region: Region, tries: int, rng: np.random.Generator) -> np.ndarray:
@@ -109,10 +106,10 @@ def _ellipsoid(points: np.ndarray, log_cell: float) -> tuple[Ellipsoid, float]:
     shape = geometry.fit_ellipsoid(points)
     farthest = max(shape.distances(points).max(), 1.0)
     left_out = farthest * n / max(n - 1 - farthest, 0.1)
-    shape = shape.scaled(math.sqrt(left_out))
+    shape = shape.scale(math.sqrt(left_out))
     excess = _log_volume([shape]) - log_cell - math.log(n)
     log_margin = math.log(MARGIN * (1 + SMALL_SAMPLE / n)) + max(-excess, 0.0)
-    return shape.scaled(math.exp(log_margin / size)), excess
+    return shape.scale(math.exp(log_margin / size)), excess
 
 
 def _copies(model: Ellipsoid, points: np.ndarray) -> list[Ellipsoid]:

@@ -133,8 +133,13 @@ class LikelihoodPool:
 
         After a budget runs out, or Ctrl-C, the tasks get fewer rows than they ask for, and return.
         """
+
+        def work(item: Item, likelihood: BudgetedLikelihood) -> Result:
+            with xla.double_precision():
+                return task(item, likelihood)
+
         likelihoods = [BudgetedLikelihood(self, self.calls_left // len(items)) for _ in items]
-        futures = [self._executor.submit(_work, task, *pair) for pair in zip(items, likelihoods)]
+        futures = [self._executor.submit(work, *pair) for pair in zip(items, likelihoods)]
         try:
             while wait(futures, REFRESH_SECONDS).not_done:
                 self._show(likelihoods)
@@ -264,13 +269,6 @@ class BudgetedLikelihood:
         is_halted = bool(pool.stopped) and (has_begun or pool.stopped != "max_seconds")
         self.is_cut_short = is_halted or self.counts.calls >= self._allowance
         return not self.is_cut_short
-
-
-def _work(
-    task: Callable[[Item, BudgetedLikelihood], Result], item: Item, likelihood: BudgetedLikelihood
-) -> Result:
-    with xla.double_precision():
-        return task(item, likelihood)
 
 
 def _add_counts(first: CallCounts, second: CallCounts) -> CallCounts:

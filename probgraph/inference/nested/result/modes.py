@@ -50,9 +50,8 @@ def mode_labels(points: Points, weights: np.ndarray, periodic: Sequence[bool]) -
     x = _unwrap(points.position, weights, periodic)
     x = (x - x[heavy[0]]) @ _local_metric(x[heavy[:_METRIC_POINTS]])
     tree = KDTree(x[heavy])
-    clusters = _cluster_by_persistence(
-        points.log_likelihood[heavy], tree.query(x[heavy], NEIGHBOURS + 1)[1]
-    )
+    _, neighbours = tree.query(x[heavy], NEIGHBOURS + 1)
+    clusters = _cluster_by_persistence(points.log_likelihood[heavy], neighbours)
     if not clusters.any():
         return np.zeros(len(weights), int)
     labels = clusters[tree.query(x, eps=1.0)[1]]

@@ -43,7 +43,7 @@ class ExportedPosterior:
         require_continuous(self._density)
         self.recorder = Recorder(_ConstrainedDensity(model, [CENTRING]), var_names, log_likelihood)
         self.shapes = {block.latent.name: block.value.shape for block in self._density.blocks}
-        self.potential = jax.jit(self._blocked(util.potential_energy))
+        self.potential = jax.jit(self._bind_model(util.potential_energy))
         self._place = jax.jit(self._param_info)
 
     def start(self, init: Mapping[str, ArrayLike], rng: np.random.Generator) -> util.ParamInfo:
@@ -63,7 +63,7 @@ class ExportedPosterior:
 
     def row(self, point: Point) -> jax.Array:
         """The latents' values at a point, as one vector."""
-        values = self._blocked(util.constrain_fn)(point)
+        values = self._bind_model(util.constrain_fn)(point)
         return jax.numpy.concatenate([values[name].ravel() for name in self.shapes])
 
     def to_arviz(self, rows: np.ndarray, stats: dict[str, Any], attrs: dict[str, Any]) -> Any:
@@ -71,10 +71,10 @@ class ExportedPosterior:
         return self.recorder.to_arviz(rows, np.ones(0), stats, attrs)
 
     def _param_info(self, values: Point) -> util.ParamInfo:
-        point = self._blocked(util.unconstrain_fn)(values)
+        point = self._bind_model(util.unconstrain_fn)(values)
         return util.ParamInfo(point, *jax.value_and_grad(self.potential)(point))
 
-    def _blocked(self, utility: Any) -> Any:
+    def _bind_model(self, utility: Any) -> Any:
         """One of NumPyro's utilities applied to the model, with its sites hidden from handlers."""
         return handlers.block(functools.partial(utility, self._exported, (), {}))
 

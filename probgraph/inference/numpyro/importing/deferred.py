@@ -28,31 +28,31 @@ def defer(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Deferred:
 
 
 @dataclass(frozen=True)
-class Slot:
+class ArraySlot:
     """Stands for an array that was taken out of a structure."""
 
     position: int
 
 
 def extract_arrays(structure: Any) -> tuple[Any, list[jax.Array]]:
-    """The structure with a `Slot` in place of each JAX array, and those arrays."""
+    """The structure with a `ArraySlot` in place of each JAX array, and those arrays."""
     arrays: list[jax.Array] = []
 
-    def take(array: jax.Array) -> Slot:
+    def take(array: jax.Array) -> ArraySlot:
         arrays.append(array)
-        return Slot(len(arrays) - 1)
+        return ArraySlot(len(arrays) - 1)
 
     return tree_map(structure, jax.Array, take), arrays
 
 
 def slot_positions(structure: Any) -> list[int]:
     found: list[int] = []
-    tree_map(structure, Slot, lambda slot: found.append(slot.position))
+    tree_map(structure, ArraySlot, lambda slot: found.append(slot.position))
     return found
 
 
 def fill_slots(structure: Any, values: Any) -> Any:
-    return tree_map(structure, Slot, lambda slot: values[slot.position])
+    return tree_map(structure, ArraySlot, lambda slot: values[slot.position])
 
 
 def numpyro_name(value: object) -> str | None:

@@ -245,16 +245,16 @@ class Weighted(Expanded):
         super().__init__(base_dist, weights.shape)
 
     def log_prob(self, value: ArrayLike) -> Node:
-        return self._weighted(self.base_dist.log_prob(value))
+        return self._apply_weights(self.base_dist.log_prob(value))
 
     def _log_prob(self, x: Node) -> Node:
-        return self._weighted(log_prob_inside(self.base_dist, x))
+        return self._apply_weights(log_prob_inside(self.base_dist, x))
 
-    def _weighted(self, terms: Node) -> Node:
+    def _apply_weights(self, terms: Node) -> Node:
         return pg.where(self.weights != 0, self.weights * terms, 0)
 
 
-def not_normalised() -> ValueError:
+def not_normalised_error() -> ValueError:
     return ValueError(
         "Its prior is masked, scaled or improper, so it is not normalised and the model has no "
         "evidence. Give it a proper prior, and keep masks and scales to the observed sites."
@@ -264,5 +264,5 @@ def not_normalised() -> ValueError:
 @cube_map.register
 def _(distribution: Expanded, cube: Cube, shape: Shape) -> Node:
     if isinstance(distribution, Weighted):
-        raise not_normalised()
+        raise not_normalised_error()
     return from_cube(distribution.base_dist, cube, shape)

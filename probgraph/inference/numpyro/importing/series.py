@@ -22,7 +22,7 @@ from probgraph.distributions.constraints import Constraint
 from probgraph.distributions.unit_cube import Cube, cube_map
 from probgraph.inference.numpyro.importing import tracing
 from probgraph.inference.numpyro.importing.deferred import extract_arrays, fill_slots
-from probgraph.inference.numpyro.importing.families import not_normalised
+from probgraph.inference.numpyro.importing.families import not_normalised_error
 from probgraph.inference.numpyro.importing.sites import (
     Message,
     SiteKind,
@@ -80,11 +80,11 @@ def simulator(
         return [found[name]["value"] for name in members]
 
     @functools.cache
-    def traced(done: int) -> Any:
+    def trace_from(done: int) -> Any:
         with double_precision():
             return jax.make_jaxpr(functools.partial(simulate, done))(*latents.values())
 
-    traced(0)  # now, before the function's data can change
+    trace_from(0)  # now, before the function's data can change
 
     def graph(rng: Keys, given: Mapping[str, Node], done: int = 0) -> list[Node]:
         def draw(equation: Equation, *operands: Node) -> Node:
@@ -94,7 +94,7 @@ def simulator(
 
         # The members do not depend on the latents that are not given.
         zeros = {name: pg.zeros(*type_of(x)[:2]) for name, x in latents.items()}
-        return Translator({_draw.name: draw})(traced(done), list({**zeros, **given}.values()))
+        return Translator({_draw.name: draw})(trace_from(done), list({**zeros, **given}.values()))
 
     return graph
 
@@ -171,7 +171,7 @@ class Series(Distribution):
 @cube_map.register
 def _(distribution: Series, cube: Cube, shape: Shape) -> Node:
     if not distribution.group.is_normalised:
-        raise not_normalised()
+        raise not_normalised_error()
     if len(distribution.group.members) > 1:  # each would get coordinates for the others' noise
         raise not_defined(distribution, "a map of its own from the cube")
     return cube_map.dispatch(object)(distribution, cube, shape)
