@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +16,13 @@ from probgraph.core.runtime import processes
 from probgraph.core.runtime.devices import Devices
 from probgraph.imports import importing
 from probgraph.inference import options
-from probgraph.inference.mcmc import Chains, Settings, run_chains
 from probgraph.inference.mcmc.backends.layout import Layout, layout_of
+from probgraph.inference.mcmc.samplers import compile_sampler
+from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.options import Init, Names
 from probgraph.inference.results import diagnostics, inference_data
 from probgraph.inference.results.recording import Recorder
-from probgraph.inference.run import EssTarget, open_run
+from probgraph.inference.run import EssTarget, Sampler, open_run, run_chains
 from probgraph.inference.target import Target, require_continuous, target_of
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
     from probgraph.core.runtime.archive import PathLike
-    from probgraph.inference.checkpoint import Checkpoint
 
 _LONG_CHAINS, _SHORT_CHAINS = (4, 1000), (256, 100)  # how many, and their draws
 
@@ -88,7 +88,7 @@ def sample(
             which needs no gradient, or "numpyro" for a second opinion from its NUTS.
         leapfrog_steps: For "hmc", the steps of each draw. By default they last a random time.
         threads: The most chains to run at once. The default is one for each core.
-        chain_method: "threads", or "vectorized" for one program in which each chain is a lane.
+        chain_method: "threads", or "vectorized" for one program that runs them all.
             "auto" vectorizes on an accelerator, among several processes, and for an option that
             needs it: "chees", float32, `devices` or `superchains`.
         devices: How many of JAX's devices to use, "all", or a list of them.
@@ -150,14 +150,15 @@ def sample(
         devices=layout and layout.mesh.size,
     )
     began = time.perf_counter()
-    given = _given(model, init, settings, layout)
+    given = _check_init(model, init, settings, layout)
     fixed = settings.fixed() | (layout.fixed(settings) if layout else {})
     fixed.update(init=options.by_name(given), disable_rules=options.listed(disable_rules))
-    with open_run(checkpoint, model, **fixed) as (seed, kept):
-        density = Density(model, [*fixed["disable_rules"], *(kept.unused_rules if kept else ())])
+    with open_run(checkpoint, model, **fixed) as (seed, stored):
+        unused_rules = stored.unused_rules if stored else []
+        density = Density(model, [*fixed["disable_rules"], *unused_rules])
         require_continuous(density)
-        if kept is not None:
-            kept.set_density(density)
+        if stored is not None:
+            stored.set_density(density)
         recorder = Recorder(density, var_names, log_likelihood)
         recorder.require_memory(
             settings.chains,
@@ -165,27 +166,31 @@ def sample(
             _tuning_bytes(density, settings),
             vectorized=bool(layout),
         )
-        sampling = _sampling(density, settings, layout, is_kept=kept is not None)
+        extend = EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
         settings = dataclasses.replace(settings, seed=seed)
-        more = EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
-        run, ready = _run(density, sampling, settings, given, recorder, more, kept)
+        compiled = _compile(density, settings, layout, given, recorder, stored is not None)
+        compile_time = time.perf_counter() - began
+        run = run_chains(
+            compiled, settings.draws, progress=settings.progress, checkpoint=stored, extend=extend
+        )
+        del compiled  # its buffers need not outlast the run
 
-    info = run.info | {"compile_time": ready - began}
-    idata = recorder.to_arviz(run.positions, run.coordinates, run.stats, info)
-    if more and not run.info["interrupted"] and (message := more.shortfall(run.positions.shape[1])):
-        diagnostics.warn(message)
+    info = run.info | {"compile_time": compile_time}
+    idata = recorder.to_arviz(run.positions, run.centring, run.stats, info)
+    if extend and not run.info["interrupted"]:
+        diagnostics.warn(*extend.describe_shortfall(run.positions.shape[1]))
     if layout is not None and layout.dtype == "float32":
         with importing:
             from probgraph.inference.rounding import rounding_warning
         mesh = layout.mesh if layout.split == "data" else None
-        if doubt := rounding_warning(density, run.positions, run.coordinates, mesh):
+        if doubt := rounding_warning(density, run.positions, run.centring, mesh):
             diagnostics.warn(doubt)
     sizes = {block.latent.name: block.free.size for block in density.blocks}
     diagnostics.warn_about(idata, settings.draws, run.positions, sizes)
     return idata
 
 
-def _given(
+def _check_init(
     model: Model, init: Init | None, settings: Settings, layout: Layout | None
 ) -> list[dict[Node, np.ndarray]]:
     """The checked `init` of each chain, or of each superchain if there are any."""
@@ -197,55 +202,46 @@ def _given(
     return [checked_values(model, inits[0])] * len(inits)
 
 
-def _sampling(
-    density: Density, settings: Settings, layout: Layout | None, is_kept: bool
-) -> Callable[..., Chains]:
-    """`run_chains` or `run_lanes`, with the target filled in."""
-    if layout is None:
-        return functools.partial(run_chains, _target(density, settings))
-    with importing:
-        from probgraph.inference.mcmc.vectorized_driver import run_lanes
-        from probgraph.inference.placement import place
-
-    def placed(dtype: str) -> Target:
-        return place(_target(density, settings, dtype), layout.mesh, layout.split)
-
-    exact = placed("float64") if is_kept and layout.dtype != "float64" else None
-    return functools.partial(run_lanes, placed(layout.dtype), layout=layout, exact=exact)
-
-
-def _run(
+def _compile(
     density: Density,
-    sampling: Callable[..., Chains],
     settings: Settings,
+    layout: Layout | None,
     given: Sequence[Mapping[Node, np.ndarray]],
     recorder: Recorder,
-    more: EssTarget | None,
-    checkpoint: Checkpoint | None,
-) -> tuple[Chains, float]:
-    """The chains, and the time at which all was compiled."""
-    ready = 0.0
+    has_checkpoint: bool,
+) -> Sampler:
+    """The sampler, on threads or vectorized.
+
+    XLA does not hold the GIL, so while it compiles another thread imports ArviZ and compiles the
+    recorder. That ends before sampling, where every call of the kernel would queue for the GIL.
+    """
+
+    def propose_start(chain: int, rng: np.random.Generator, attempt: int) -> np.ndarray:
+        return starts.propose(density, given[chain], rng, attempt)
+
     with ThreadPoolExecutor(1, "probgraph-prepare") as pool:
 
         @functools.cache
-        def preload() -> list[Future[Any]]:
+        def prepare() -> list[Future[Any]]:
             return [pool.submit(inference_data.preload), pool.submit(recorder.compile)]
 
-        def finish_preparing() -> None:
-            nonlocal ready
-            for job in preload():
-                job.result()
-            ready = time.perf_counter()
+        sampler: Sampler
+        if layout is None:
+            sampler = compile_sampler(_target(density, settings), settings, propose_start, prepare)
+        else:
+            with importing:
+                from probgraph.inference.mcmc.vectorized_sampler import VectorizedSampler
+                from probgraph.inference.placement import place
 
-        run = sampling(
-            settings,
-            starts=lambda chain, rng, attempt: starts.propose(density, given[chain], rng, attempt),
-            more=more,
-            checkpoint=checkpoint,
-            on_compile=preload,
-            on_ready=finish_preparing,
-        )
-    return run, ready
+            def on_devices(dtype: str) -> Target:
+                return place(_target(density, settings, dtype), layout.mesh, layout.split)
+
+            exact = on_devices("float64") if has_checkpoint and layout.dtype != "float64" else None
+            target = on_devices(layout.dtype)
+            sampler = VectorizedSampler(target, settings, layout, propose_start, exact, prepare)
+        for job in prepare():
+            job.result()
+    return sampler
 
 
 def _tuning_bytes(density: Density, settings: Settings) -> int:

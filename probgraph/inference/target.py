@@ -93,6 +93,8 @@ def target_of(density: Density, gradient: bool = True, dtype: DTypeLike = "float
 T = TypeVar("T")
 
 START_ATTEMPTS = 100
+# `(chain, rng, attempt) -> position`. Later attempts should search more widely.
+ProposeStart = Callable[[int, np.random.Generator, int], np.ndarray]
 
 
 def first_start(

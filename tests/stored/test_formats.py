@@ -5,7 +5,7 @@ import json
 import re
 import zipfile
 
-from probgraph.inference.mcmc.methods import METHODS
+from probgraph.inference.mcmc.samplers import THREADED_SAMPLERS
 from probgraph.inference.mcmc.settings import SAMPLERS
 from tests.blocks import ROOT
 
@@ -45,7 +45,7 @@ def test_every_sampler_has_a_checkpoint():
     kept = {x["metadata"]["settings"]["sampler"] for x in headers() if "sampler" in x["kind"]}
     # NumPyro's sampler takes no checkpoint.
     vectorized = {f"vectorized {x}" for x in SAMPLERS if x not in ("slice", "numpyro")}
-    assert kept == set(METHODS) | vectorized | {"nested", "particle_mcmc"}
+    assert kept == set(THREADED_SAMPLERS) | vectorized | {"nested", "particle_mcmc"}
 
 
 def test_no_fixture_names_a_folder_of_its_maker():

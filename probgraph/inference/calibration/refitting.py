@@ -14,13 +14,14 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import FLOAT, INT
 from probgraph.distributions.streams import RandomStream
-from probgraph.inference.mcmc import Settings, run_chains
+from probgraph.inference.mcmc.samplers import compile_sampler
+from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.options import Names
 from probgraph.inference.recentring import Recentring
 from probgraph.inference.results.recording import select_variables
+from probgraph.inference.run import run_chains
 from probgraph.inference.smc.filtering import MAX_LOG_LIKELIHOOD_SD
-from probgraph.inference.smc.sampling import check_effort
-from probgraph.inference.smc.sampling import run_chains as run_particle_chains
+from probgraph.inference.smc.sampling import ParticleSampler, check_effort
 from probgraph.inference.smc.target import NoisyTarget
 from probgraph.inference.target import Target, TargetData, require_continuous
 from probgraph.ppl import Model
@@ -131,14 +132,15 @@ class McmcRefitter:
             ),
             self._recentring,
         )
-        run = run_chains(
+        sampler = compile_sampler(
             target,
             Settings(**self._options, draws=draws, seed=seed),
-            starts=lambda _, rng, attempt: starts.propose(density, given, rng, attempt),
+            lambda _, rng, attempt: starts.propose(density, given, rng, attempt),
         )
+        run = run_chains(sampler, draws)
         if run.info["interrupted"]:
             raise KeyboardInterrupt
-        latents = self._latents(run.positions, [run.coordinates, *data.values()], seed)
+        latents = self._latents(run.positions, [run.centring, *data.values()], seed)
         return FitDraws(latents, doubts_from(run.stats))
 
     def _evaluate(self, position: jax.Array, data: TargetData) -> tuple[jax.Array, ...]:
@@ -166,12 +168,13 @@ class ParticleRefitter:
         target, settings = self._target, Settings(**self._options, draws=draws, seed=seed)
         target.data.update(zip(self._leaves, data.values()))
         given = [target.data] * settings.chains
-        run = run_particle_chains(target, settings, given, self._particles, self._thin)
+        sampler = ParticleSampler(target, settings, given, self._particles, self._thin)
+        run = run_chains(sampler, draws)
         if run.info["interrupted"]:
             raise KeyboardInterrupt
         is_noisy = run.info["log_likelihood_sd"] > MAX_LOG_LIKELIHOOD_SD
         doubts = ("its filter had too few particles",) if is_noisy else ()
-        return FitDraws(self._latents(run.rows, list(data.values()), seed), doubts)
+        return FitDraws(self._latents(run.positions, list(data.values()), seed), doubts)
 
 
 def compile_latents(

@@ -55,7 +55,7 @@ class Proposal(NamedTuple):
         return -(DEGREES + z.size) / 2 * math.log1p(z @ z / DEGREES)
 
 
-class Plan(NamedTuple):
+class ParticlePlan(NamedTuple):
     """How to make draws.
 
     Attributes:
@@ -73,7 +73,7 @@ class Plan(NamedTuple):
     refreshes: bool = False
 
 
-class State(NamedTuple):
+class ParticleState(NamedTuple):
     """The whole state of a chain, as plain numbers and arrays.
 
     Attributes:
@@ -97,20 +97,20 @@ class State(NamedTuple):
         return np.random.Generator(np.random.Philox(counter=counter, key=self.key))
 
 
-class Outcome(NamedTuple):
+class MoveStats(NamedTuple):
     """One iteration's proposal.
 
     Attributes:
         acceptance: Its acceptance probability.
         is_independent: Whether it came from the t distribution.
         jump: Its squared length for each coordinate, in posterior sds, times that probability.
-        is_broken: Whether the filter gave NaN.
+        is_nan: Whether the filter gave NaN.
     """
 
     acceptance: float
     is_independent: bool
     jump: float
-    is_broken: bool
+    is_nan: bool
 
 
 def walk_scale(size: int) -> float:
@@ -118,7 +118,7 @@ def walk_scale(size: int) -> float:
 
 
 def propose(
-    state: State, proposal: Proposal, rng: np.random.Generator
+    state: ParticleState, proposal: Proposal, rng: np.random.Generator
 ) -> tuple[np.ndarray, float, bool]:
     """A new position, log q(back) - log q(forth), and whether it came from the t distribution."""
     here, is_independent = state.position, rng.random() < proposal.share
@@ -131,7 +131,7 @@ def propose(
     return there, log_ratio, is_independent
 
 
-def step(state: State, plan: Plan) -> tuple[State, Outcome]:
+def step(state: ParticleState, plan: ParticlePlan) -> tuple[ParticleState, MoveStats]:
     rng, proposal, here = state.rng(), plan.proposal, state.position
     there, log_ratio, is_independent = propose(state, proposal, rng)
     estimate = plan.estimate(there, rng)
@@ -147,74 +147,77 @@ def step(state: State, plan: Plan) -> tuple[State, Outcome]:
     else:
         state = state._replace(rejections=state.rejections + 1)
     jump = probability * (z @ z / z.size if z.size else 2)
-    return state, Outcome(probability, is_independent, jump, math.isnan(estimate.log_likelihood))
+    return state, MoveStats(probability, is_independent, jump, math.isnan(estimate.log_likelihood))
 
 
-def refresh(state: State, new: Estimate) -> State:
+def refresh(state: ParticleState, new: Estimate) -> ParticleState:
     """The state with a `new` estimate from its position and `rng`, unless every particle died."""
     kept = new if new.log_density > -np.inf else state.estimate
     return state._replace(iteration=state.iteration + 1, estimate=kept, rejections=0)
 
 
-class Mark(NamedTuple):
+class ParticleSnapshot(NamedTuple):
     """A chain between two draws of a run."""
 
     count: int  # type: ignore[assignment]
-    state: State
+    state: ParticleState
 
 
-class Record(DrawBuffer):
+class ParticleBuffer(DrawBuffer):
     """A buffer for a chain's draws.
 
     Attributes:
         positions: A row for each: the position, and then the path if there is room for it.
-        logs: The log prior and the log likelihood.
-        outcomes: The mean over a draw's iterations of each field of `Outcome`.
+        log_densities: The log prior and the log likelihood.
+        statistics: The mean over a draw's iterations of each field of `MoveStats`.
     """
 
     def __init__(self, positions: np.ndarray) -> None:
-        self.logs = np.empty((len(positions), 2))
-        self.outcomes = np.zeros((len(positions), len(Outcome._fields)))
-        super().__init__(positions, logs=self.logs, outcomes=self.outcomes)
+        self.log_densities = np.empty((len(positions), 2))
+        self.statistics = np.zeros((len(positions), len(MoveStats._fields)))
+        super().__init__(positions, log_densities=self.log_densities, statistics=self.statistics)
 
 
-class Chain:
-    """A state that `Runner` can take through runs of draws."""
+class ParticleChain:
+    """One chain, which `ThreadedSampler` takes through runs of draws."""
 
     seconds_per_draw = CHUNK_SECONDS  # a filter is always worth a thread
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ParticleState) -> None:
         self.state, self._pause = state, 0.0
 
-    def snapshot(self) -> Mark:
-        return Mark(0, self.state)
+    def snapshot(self) -> ParticleSnapshot:
+        return ParticleSnapshot(0, self.state)
 
-    def run(self, record: Record, plan: Plan) -> Iterator[int]:
-        """Fill the rest of the record, pausing often enough for progress and Ctrl-C."""
+    def run(self, buffer: ParticleBuffer, plan: ParticlePlan) -> Iterator[int]:
+        """Fill the rest of the buffer, pausing often enough for progress and Ctrl-C."""
         self._pause = time.perf_counter() + CHUNK_SECONDS
-        for i, row in enumerate(record.positions[record.count :], record.count):
+        for i, row in enumerate(buffer.positions[buffer.count :], buffer.count):
             for _ in range(plan.thin):
-                yield from self._iterate(record, plan, i)
+                yield from self._iterate(buffer, plan, i)
             position, estimate = self.state.position, self.state.estimate
             row[: position.size] = position
             row[position.size :] = estimate.path.ravel()[: len(row) - position.size]
-            record.logs[i], record.count = estimate[:2], i + 1
-            record.snapshot = Mark(record.count, self.state)
+            buffer.log_densities[i], buffer.count = (
+                (estimate.log_prior, estimate.log_likelihood),
+                i + 1,
+            )
+            buffer.snapshot = ParticleSnapshot(buffer.count, self.state)
 
-    def _iterate(self, record: Record, plan: Plan, draw: int) -> Iterator[int]:
-        self._step(record, plan, draw)
+    def _iterate(self, buffer: ParticleBuffer, plan: ParticlePlan, draw: int) -> Iterator[int]:
+        self._step(buffer, plan, draw)
         if self._is_stuck(plan):
             self._refresh(plan)
         if time.perf_counter() > self._pause:
             yield draw
             self._pause = time.perf_counter() + CHUNK_SECONDS
 
-    def _step(self, record: Record, plan: Plan, draw: int) -> None:
+    def _step(self, buffer: ParticleBuffer, plan: ParticlePlan, draw: int) -> None:
         self.state, outcome = step(self.state, plan)
-        record.outcomes[draw] += np.divide(outcome, plan.thin)
+        buffer.statistics[draw] += np.divide(outcome, plan.thin)
 
-    def _is_stuck(self, plan: Plan) -> bool:
+    def _is_stuck(self, plan: ParticlePlan) -> bool:
         return plan.refreshes and self.state.rejections > PATIENCE
 
-    def _refresh(self, plan: Plan) -> None:
+    def _refresh(self, plan: ParticlePlan) -> None:
         self.state = refresh(self.state, plan.estimate(self.state.position, self.state.rng()))

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.sharding import Mesh
 
 from probgraph.core.graph.node import Node
-from probgraph.core.runtime import callbacks, processes, xla
+from probgraph.core.runtime import processes
 from probgraph.core.runtime.devices import Devices
 from probgraph.inference import options
 from probgraph.inference.hardware import mesh_for
-from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.threaded import ThreadedSampler
 from probgraph.inference.options import Init, Names
 from probgraph.inference.results import diagnostics
 from probgraph.inference.results.recording import Recorder
-from probgraph.inference.run import open_run
-from probgraph.inference.smc import warmup as warming
+from probgraph.inference.run import Chains, Run, open_run, run_chains
+from probgraph.inference.smc import tuning
 from probgraph.inference.smc.filtering import MAX_LOG_LIKELIHOOD_SD
-from probgraph.inference.smc.metropolis import Chain, Estimates, Outcome, Plan, Record
+from probgraph.inference.smc.metropolis import (
+    Estimates,
+    MoveStats,
+    ParticleBuffer,
+    ParticleChain,
+    ParticlePlan,
+    ParticleSnapshot,
+)
 from probgraph.inference.smc.sharded import ShardedChain, ShardedEstimator
 from probgraph.inference.smc.storage import PARTICLE_MCMC
 from probgraph.inference.smc.target import NoisyTarget
@@ -33,23 +39,7 @@ from probgraph.ppl.spec.model_spec import checked_values
 
 if TYPE_CHECKING:
     from probgraph.core.runtime.archive import PathLike
-    from probgraph.inference.checkpoint import Checkpoint
-
-_REPEATS = 4  # runs of the filter at each point by which a checkpoint knows its model
-
-
-class Chains(NamedTuple):
-    """The outcome of a run.
-
-    Attributes:
-        rows: (chain, draw, size): each position, followed by the entries of its path.
-        stats: Arrays of shape (chain, draw), for `sample_stats`.
-        info: Plain values that describe the run.
-    """
-
-    rows: np.ndarray
-    stats: dict[str, np.ndarray]
-    info: dict[str, Any]
+    from probgraph.inference.checkpoint.schema import Schema
 
 
 @options.entry_point()
@@ -122,19 +112,20 @@ def particle_mcmc(
         init=options.by_name(given),
         particles=particles,
         thin=thin,
-    ) as (seed, kept):
+    ) as (seed, stored):
         settings = dataclasses.replace(settings, seed=seed)
-        if kept is not None:
-            if set(kept.unused_rules) - target.density.disabled:
-                target = NoisyTarget(model, disable_rules=kept.unused_rules)
+        if stored is not None:
+            if set(stored.unused_rules) - target.density.disabled:
+                target = NoisyTarget(model, disable_rules=stored.unused_rules)
                 recorder = Recorder(target.with_path(), var_names, log_likelihood=False)
-            kept.set_density(target.density)
-        run = run_chains(target, settings, given, particles, thin, kept, mesh)
-    idata = recorder.to_arviz(run.rows, np.zeros(0), run.stats, run.info)
+            stored.set_density(target.density)
+        sampler = ParticleSampler(target, settings, given, particles, thin, mesh)
+        run = run_chains(sampler, settings.draws, progress=settings.progress, checkpoint=stored)
+    idata = recorder.to_arviz(run.positions, run.centring, run.stats, run.info)
     diagnostics.warn(*_problems(run.info))
     sizes = {block.latent.name: block.free.size for block in target.density.blocks}
     sizes[target.graph.latent.name] = target.graph.path.size
-    diagnostics.warn_about(idata, settings.draws, run.rows, sizes)
+    diagnostics.warn_about(idata, settings.draws, run.positions, sizes)
     return idata
 
 
@@ -144,82 +135,86 @@ def check_effort(particles: int | None, thin: int | None) -> None:
             options.integer(name, count)
 
 
-def run_chains(
-    target: NoisyTarget,
-    settings: Settings,
-    given: Sequence[Mapping[Node, np.ndarray]],
-    particles: int | None = None,
-    thin: int | None = None,
-    checkpoint: Checkpoint | None = None,
-    mesh: Mesh | None = None,
-) -> Chains:
-    """Start, warm up and sample. Ctrl-C is raised as usual until every chain has a draw."""
-    most = min(warming.MAX_PARTICLES, target.graph.max_particles)
-    first = min(warming.FIRST_PARTICLES, max(most, 1))
-    count, most = (first, most) if particles is None else (particles, particles)
-    estimator: Callable[[int], Estimates] = target.estimator
-    kind = Chain
-    if mesh is not None:
-        estimator = functools.cache(
-            functools.partial(ShardedEstimator, target, mesh, settings.chains)
+class ParticleSampler(ThreadedSampler):
+    """Particle marginal Metropolis-Hastings, on threads or on the devices of a `mesh`."""
+
+    estimate_count = 4  # the runs of the filter at each of a checkpoint's probe points
+
+    def __init__(
+        self,
+        target: NoisyTarget,
+        settings: Settings,
+        given: Sequence[Mapping[Node, np.ndarray]],
+        particles: int | None = None,
+        thin: int | None = None,
+        mesh: Mesh | None = None,
+    ) -> None:
+        self._target, self._given, self._thin = target, given, thin
+        self._estimator: Callable[[int], Estimates] = target.estimator
+        self._make_chain = ParticleChain
+        if mesh is not None:
+            sharded = functools.partial(ShardedEstimator, target, mesh, settings.chains)
+            self._estimator, self._make_chain = functools.cache(sharded), ShardedChain
+            settings = dataclasses.replace(settings, threads=1)
+        super().__init__(settings, target.size, target.size + target.graph.path.size)
+        if settings.warmup is None:
+            self.warmup_length = tuning.default_length(target.size)
+        self._max_particles = particles or min(tuning.MAX_PARTICLES, target.graph.max_particles)
+        self._first_particles = particles or min(tuning.FIRST_PARTICLES, self._max_particles or 1)
+        self._first_estimate = self._estimator(self._first_particles)
+
+    def schema(self) -> Schema:
+        return PARTICLE_MCMC
+
+    def evaluate(self, points: np.ndarray, centring: np.ndarray) -> np.ndarray:
+        """A row for each point: the log prior, and a few runs' log likelihoods, with fixed keys."""
+        rng = np.random.Generator(np.random.PCG64(0))
+        runs = [[self._first_estimate(x, rng) for _ in range(self.estimate_count)] for x in points]
+        return np.array([[own[0].log_prior, *(run.log_likelihood for run in own)] for own in runs])
+
+    def start(self) -> None:
+        states = tuning.start(self._target, self._first_estimate, self._given, self.seeds)
+        self.chains = [self._make_chain(state) for state in states]
+
+    def restore_chains(self, snapshots: Sequence[ParticleSnapshot]) -> list[ParticleChain]:
+        return [self._make_chain(snapshot.state) for snapshot in snapshots]
+
+    def make_buffer(self, positions: np.ndarray, plan: ParticlePlan) -> ParticleBuffer:
+        return ParticleBuffer(positions)
+
+    def warm_up(self, run: Run) -> None:
+        self.warmup = tuning.warm_up(
+            self.chains,
+            functools.partial(self.take_window, run),
+            self.warmup_length or 0,
+            self._estimator,
+            self._max_particles,
+            self.warmup or tuning.initial_warmup(self.chains, self._first_particles),
         )
-        kind, settings = ShardedChain, dataclasses.replace(settings, threads=1)
-    estimate = estimator(count)
-    length = warming.default_length(target.size) if settings.warmup is None else settings.warmup
+        thin = int(self._thin or self.warmup.thin)
+        self.plan = ParticlePlan(self._estimator(self.warmup.particles), self.warmup.proposal, thin)
 
-    def witness(name: str) -> None:
-        if checkpoint is not None:
-            checkpoint.add_probe(name, np.array([chain.state.position for chain in chains]))
+    def positions(self) -> np.ndarray:
+        return np.array([chain.state.position for chain in self.chains])
 
-    runner = Runner(settings, checkpoint)
-    with xla.double_precision(), callbacks.original_errors(), runner:
-        if checkpoint is not None:
-            evaluate = functools.partial(_evaluated, estimate)
-            checkpoint.verify(evaluate, target.size, repeats=_REPEATS)
-        tuning, marks = runner.resume(lambda: PARTICLE_MCMC)
-        chains = [kind(mark.state) for mark in marks]
-        if tuning is None:
-            sequences = np.random.SeedSequence(settings.seed).spawn(settings.chains)
-            chains = [kind(state) for state in warming.start(target, estimate, given, sequences)]
-            tuning = warming.initial_warmup(chains, count)
-            witness("starts")
-        runner.announce("Warming up", length, tuning.history.shape[1])
-        tuning = warming.warm_up(chains, runner, length, estimator, most, tuning)
-        witness("tuned")
-        plan = Plan(estimator(tuning.particles), tuning.proposal, int(thin or tuning.thin))
-        rows, records = runner.rooms(Record, settings.draws, target.size + target.graph.path.size)
-        runner.announce("Sampling", settings.draws)
-        with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():
-            runner.fill(chains, records, plan, tuning)
-    if not (done := min(settings.draws, *(record.count for record in records))):
-        raise KeyboardInterrupt
-
-    logs = np.stack([record.logs[:done] for record in records])
-    outcomes: Any = Outcome(*np.stack([record.outcomes[:done].T for record in records], 1))
-    stats = {
-        "lp": logs.sum(2),
-        "log_likelihood_estimate": logs[..., 1],
-        "acceptance_rate": outcomes.acceptance,
-    }
-    info = {
-        "sampler": "particle_mcmc",
-        "seed": settings.seed,
-        "sampling_time": runner.seconds,
-        "warmup_draws": length,
-        "particles": int(tuning.particles),
-        "thin": plan.thin,
-        "log_likelihood_sd": tuning.spread,
-        "nan_proposals": round(outcomes.is_broken.sum() * plan.thin),
-        "interrupted": done < settings.draws,
-    }
-    return Chains(rows[:, :done], stats, info)
-
-
-def _evaluated(estimate: Estimates, points: np.ndarray, _: np.ndarray) -> np.ndarray:
-    """A row for each point: the log prior, and a few runs' log likelihoods, with fixed keys."""
-    rng = np.random.Generator(np.random.PCG64(0))
-    runs = [[estimate(point, rng) for _ in range(_REPEATS)] for point in points]
-    return np.array([[own[0].log_prior, *(run.log_likelihood for run in own)] for own in runs])
+    def result(self, count: int) -> Chains:
+        logs = np.stack([buffer.log_densities[:count] for buffer in self.buffers])
+        outcomes: Any = MoveStats(*np.stack([x.statistics[:count].T for x in self.buffers], 1))
+        stats = {
+            "lp": logs.sum(2),
+            "log_likelihood_estimate": logs[..., 1],
+            "acceptance_rate": outcomes.acceptance,
+        }
+        info = {
+            "sampler": "particle_mcmc",
+            "seed": self.settings.seed,
+            "warmup_draws": self.warmup_length,
+            "particles": int(self.warmup.particles),
+            "thin": self.plan.thin,
+            "log_likelihood_sd": self.warmup.log_likelihood_sd,
+            "nan_proposals": round(outcomes.is_nan.sum() * self.plan.thin),
+        }
+        return Chains(self.draws()[:, :count], self.centring, stats, info)
 
 
 def _problems(info: Mapping[str, Any]) -> Iterator[str]:

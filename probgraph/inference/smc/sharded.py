@@ -23,7 +23,7 @@ from probgraph.core.runtime.devices import along, outline, padded_count, placed,
 from probgraph.inference.hardware import is_cpu
 from probgraph.inference.smc import metropolis
 from probgraph.inference.smc.filter_graph import filter_program
-from probgraph.inference.smc.metropolis import Chain, Plan, Record
+from probgraph.inference.smc.metropolis import ParticleBuffer, ParticleChain, ParticlePlan
 from probgraph.inference.smc.target import Estimate, NoisyTarget, key_from
 
 
@@ -66,15 +66,15 @@ class ShardedEstimator:
         self._ready.update(zip(expected, map(Estimate.of, *found)))
 
 
-class ShardedChain(Chain):
+class ShardedChain(ParticleChain):
     """A chain whose plans have a `ShardedEstimator`. Run all such chains on one thread."""
 
-    def _iterate(self, record: Record, plan: Plan, draw: int) -> Iterator[int]:
+    def _iterate(self, buffer: ParticleBuffer, plan: ParticlePlan, draw: int) -> Iterator[int]:
         assert isinstance(plan.estimate, ShardedEstimator)
         rng = self.state.rng()
         plan.estimate.expect(metropolis.propose(self.state, plan.proposal, rng)[0], rng)
         yield draw
-        self._step(record, plan, draw)
+        self._step(buffer, plan, draw)
         if self._is_stuck(plan):
             plan.estimate.expect(self.state.position, self.state.rng())
             yield draw

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from probgraph.inference.checkpoint.schema import Record
 from probgraph.inference.mcmc.storage import threaded_chains
-from probgraph.inference.smc.metropolis import Mark, Proposal, State
+from probgraph.inference.smc.metropolis import ParticleSnapshot, ParticleState, Proposal
 from probgraph.inference.smc.target import Estimate
-from probgraph.inference.smc.warmup import ParticleWarmup
+from probgraph.inference.smc.tuning import ParticleWarmup
 
 _PROPOSAL = Record(Proposal, centre="centre", factor="factor", independent_share="share")
 _WARMUP = Record(
@@ -16,13 +16,13 @@ _WARMUP = Record(
     particles="particles",
     window="window",
     thin="thin",
-    log_likelihood_sd="spread",
+    log_likelihood_sd="log_likelihood_sd",
 )
 _ESTIMATE = Record(
     Estimate, log_prior="log_prior", log_likelihood="log_likelihood", path="path", steps="steps"
 )
 _CHAIN = Record(
-    State,
+    ParticleState,
     key="key",
     iteration="iteration",
     position="position",
@@ -32,6 +32,6 @@ _CHAIN = Record(
 )
 PARTICLE_MCMC = threaded_chains(
     _WARMUP,
-    Record(Mark, draw_count="count", chain=("state", _CHAIN)),
-    Record(dict, positions="positions", log_densities="logs", statistics="outcomes"),
+    Record(ParticleSnapshot, draw_count="count", chain=("state", _CHAIN)),
+    Record(dict, positions="positions", log_densities="log_densities", statistics="statistics"),
 )

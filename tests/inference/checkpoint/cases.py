@@ -12,7 +12,7 @@ import pytest
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.inference.checkpoint import file
-from probgraph.inference.mcmc import runner
+from probgraph.inference.mcmc import threaded
 from probgraph.inference.mcmc.backends import threads as chain
 from probgraph.inference.nested.proposals import pool
 from probgraph.inference.smc import metropolis
@@ -107,7 +107,7 @@ def watch(patch, before=lambda count: None):
 def write_often(patch):
     for name, value in {"MIN_PAUSE": 0, "MAX_PAUSE": 0, "PAUSE_PER_WRITE": 0.5}.items():
         patch.setattr(file, name, value)
-    for module in runner, pool:
+    for module in threaded, pool:
         patch.setattr(module, "REFRESH_SECONDS", 0.002)
 
 

@@ -86,7 +86,7 @@ def test_the_nuts_case_changes_its_coordinates_in_both_ways(path):
     run("nuts", checkpoint=path)
     tuning = state_in(path)["warmup"]
     assert tuning["recentrings"]
-    assert tuning["yeo_johnson"]
+    assert tuning["chains"]["yeo_johnson"]
 
 
 @pytest.mark.quick_for("0.9-nuts", "0.2-nested")

@@ -14,7 +14,7 @@ from probgraph.core.runtime import xla
 from probgraph.inference.smc import Guide, MarkovProcess, metropolis, resampling
 from probgraph.inference.smc.filter_graph import FilterGraph
 from probgraph.inference.smc.noise import KeyedStream, use_splitmix
-from probgraph.inference.smc.warmup import effective_variance
+from probgraph.inference.smc.tuning import effective_variance
 
 STEPS, PERSISTENCE, SHOCK, NOISE = 20, 0.8, 0.7, 0.5
 Y = np.round(np.sin(np.arange(STEPS)) + np.random.default_rng(0).normal(1, 0.5, STEPS), 2)

@@ -16,7 +16,7 @@ from numpyro.infer import NUTS
 from probgraph.core.runtime import xla
 from probgraph.inference import options
 from probgraph.inference.hardware import available_cores
-from probgraph.inference.mcmc import Settings
+from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.numpyro.exporting.posterior import ExportedPosterior
 from probgraph.inference.options import Init, Names, init_by_chain
 from probgraph.inference.progress import progress_bar

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probgraph.core.graph.node import Node
-from probgraph.inference.mcmc.runner import Runner
 from probgraph.inference.smc import metropolis
 from probgraph.inference.smc.metropolis import (
-    Chain,
     Estimates,
-    Outcome,
-    Plan,
+    MoveStats,
+    ParticleBuffer,
+    ParticleChain,
+    ParticlePlan,
+    ParticleState,
     Proposal,
-    Record,
-    State,
 )
 from probgraph.inference.smc.target import Estimate, NoisyTarget
 from probgraph.inference.target import START_ATTEMPTS
@@ -39,7 +38,7 @@ _STUCK = 100.0  # the variance at which a chain would never move
 
 
 class ParticleWarmup(NamedTuple):
-    """All of the warm-up that the chains do not hold, between two of its windows.
+    """The state of the warm-up between two windows, apart from the chains' own.
 
     Attributes:
         history: (chain, iteration, size): the positions so far. Only its length outlasts warm-up.
@@ -47,7 +46,7 @@ class ParticleWarmup(NamedTuple):
         particles: The number in the filter.
         window: The next window's number.
         thin: The iterations in a draw.
-        spread: The sd of the log likelihood, which is measured once the windows are over.
+        log_likelihood_sd: Measured once the windows are over.
     """
 
     history: np.ndarray
@@ -55,7 +54,7 @@ class ParticleWarmup(NamedTuple):
     particles: int
     window: int = 0
     thin: int = 1
-    spread: float | None = None
+    log_likelihood_sd: float | None = None
 
 
 def default_length(size: int) -> int:
@@ -67,7 +66,7 @@ def start(
     estimate: Estimates,
     given: Sequence[Mapping[Node, np.ndarray]],
     seeds: Sequence[np.random.SeedSequence],
-) -> list[State]:
+) -> list[ParticleState]:
     """Each chain at the best of a few random positions at which the filter survives."""
     rngs = [np.random.default_rng(seed) for seed in seeds]
     tried: list[list[_Candidate]] = [[] for _ in seeds]
@@ -86,7 +85,9 @@ def start(
         for chain, each in zip(seeking, map(_Candidate, positions, found)):
             tried[chain].append(each)
     return [
-        State(seed.generate_state(2, np.uint64), 0, *_best(target, own))
+        ParticleState(
+            seed.generate_state(2, np.uint64), iteration=0, **_best(target, own)._asdict()
+        )
         for seed, own in zip(seeds, tried)
     ]
 
@@ -114,7 +115,7 @@ def _best(target: NoisyTarget, tried: list[_Candidate]) -> _Candidate:
     raise ValueError(f"A chain found no start in {START_ATTEMPTS} attempts: {reason}")
 
 
-def initial_warmup(chains: list[Chain], particles: int) -> ParticleWarmup:
+def initial_warmup(chains: list[ParticleChain], particles: int) -> ParticleWarmup:
     positions = np.array([chain.state.position for chain in chains])
     size = positions.shape[1]
     proposal = Proposal(positions.mean(0), 0.1 * np.eye(size), 0.0)
@@ -122,27 +123,33 @@ def initial_warmup(chains: list[Chain], particles: int) -> ParticleWarmup:
 
 
 def warm_up(
-    chains: list[Chain],
-    runner: Runner,
+    chains: list[ParticleChain],
+    take_window: Callable[
+        [ParticleWarmup, int, ParticlePlan, int], tuple[np.ndarray, list[ParticleBuffer]]
+    ],
     length: int,
     estimator: Callable[[int], Estimates],
     max_particles: int,
-    tuning: ParticleWarmup,
+    state: ParticleWarmup,
 ) -> ParticleWarmup:
-    """Go on from `tuning` to the end. All chains share what they learn."""
-    if tuning.spread is not None:
-        return tuning
-    for window in range(tuning.window, len(_WINDOW_ENDS)):
-        end, (_, begin, size) = round(_WINDOW_ENDS[window] * length), tuning.history.shape
+    """Go on from `state` to the end. All chains share what they learn.
+
+    `take_window(state, length, plan, done)` runs them, and gives their positions and buffers.
+    """
+    if state.log_likelihood_sd is not None:
+        return state
+    for window in range(state.window, len(_WINDOW_ENDS)):
+        begin, end = state.history.shape[1], round(_WINDOW_ENDS[window] * length)
         if begin >= end:
             continue
-        positions, records = runner.rooms(Record, end - begin, size)
         refreshes = window < _REFRESHING
-        plan = Plan(estimator(tuning.particles), tuning.proposal, adapts=True, refreshes=refreshes)
-        runner.fill(chains, records, plan, tuning._replace(window=window))
+        plan = ParticlePlan(
+            estimator(state.particles), state.proposal, adapts=True, refreshes=refreshes
+        )
+        positions, buffers = take_window(state._replace(window=window), end - begin, plan, begin)
 
-        history = np.concatenate([tuning.history, positions], 1)
-        outcomes = Outcome(*np.concatenate([record.outcomes for record in records]).T)
+        history = np.concatenate([state.history, positions], 1)
+        outcomes = MoveStats(*np.concatenate([buffer.statistics for buffer in buffers]).T)
         log_scale = float(np.median([chain.state.log_scale for chain in chains]))
         proposal = _fit_proposal(history[:, end // 2 :], plan.proposal, log_scale)
         share, jump = _mixture(outcomes) if window >= _WALKING else (0.5 * window, 0.0)
@@ -150,29 +157,31 @@ def warm_up(
         thin = math.ceil(2 / max(jump, 2 / MAX_THINNING))
         for chain in chains:
             chain.state = chain.state._replace(log_scale=min(log_scale, 0) * (end == length))
-        particles = tuning.particles
+        particles = state.particles
         if window in _COUNTING and particles < max_particles:
             particles = _enough_particles(chains, estimator, particles, max_particles)
-        tuning = ParticleWarmup(
-            history, proposal._replace(share=share), particles, window + 1, thin
-        )
-    spread = math.sqrt(variance(chains, estimator(tuning.particles)))
-    return tuning._replace(history=tuning.history[..., :0].copy(), spread=spread)
+        proposal = proposal._replace(share=share)
+        state = ParticleWarmup(history, proposal, particles, window=window + 1, thin=thin)
+    spread = math.sqrt(variance(chains, estimator(state.particles)))
+    return state._replace(history=state.history[..., :0].copy(), log_likelihood_sd=spread)
 
 
 def _enough_particles(
-    chains: list[Chain], estimator: Callable[[int], Estimates], particles: int, most: int
+    chains: list[ParticleChain],
+    estimator: Callable[[int], Estimates],
+    particles: int,
+    max_particles: int,
 ) -> int:
     """The number to go on with. If it rises, the chains get estimates that were made with it."""
     excess = variance(chains, estimator(particles)) / _MAX_VARIANCE
     if excess > 1:
-        particles = min(particles * 2 ** math.ceil(math.log2(min(excess, 8))), most)
+        particles = min(particles * 2 ** math.ceil(math.log2(min(excess, 8))), max_particles)
         for chain, new in zip(chains, estimator(particles).each(*_positions_and_rngs(chains))):
             chain.state = metropolis.refresh(chain.state, new)
     return particles
 
 
-def variance(chains: list[Chain], estimate: Estimates) -> float:
+def variance(chains: list[ParticleChain], estimate: Estimates) -> float:
     """The `effective_variance` at the chains' positions: the median over the chains."""
     positions, rngs = _positions_and_rngs(chains)
     for chain in chains:
@@ -182,7 +191,9 @@ def variance(chains: list[Chain], estimate: Estimates) -> float:
     return float(np.median([effective_variance(own) for own in logs.T]))
 
 
-def _positions_and_rngs(chains: list[Chain]) -> tuple[list[np.ndarray], list[np.random.Generator]]:
+def _positions_and_rngs(
+    chains: list[ParticleChain],
+) -> tuple[list[np.ndarray], list[np.random.Generator]]:
     return [chain.state.position for chain in chains], [chain.state.rng() for chain in chains]
 
 
