@@ -14,11 +14,10 @@ from probgraph.models.epidemics.compartments import (
     Infection,
     reproduction_number,
 )
-from probgraph.models.epidemics.counts import Counts
+from probgraph.models.epidemics.counts import Counts, Tally
 from probgraph.models.epidemics.deterministic import integrate
 from probgraph.models.epidemics.forecasts import Forecast, forecast
 from probgraph.models.epidemics.model import Epidemic
-from probgraph.models.epidemics.observation import Tally
 from probgraph.models.epidemics.outbreaks import (
     epidemic,
     seir,

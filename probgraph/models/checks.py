@@ -4,12 +4,13 @@ Arrays must line up exactly, since broadcasting (T,) against (T, 1) would give T
 """
 
 from __future__ import annotations
-
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
+from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import TypeVar
-
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike
+from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import shapes_agree
 from probgraph.core.numpy.indexing import require_labels
 from probgraph.core.primitives.identity import require
@@ -133,7 +134,7 @@ Priors = Mapping[str, Distribution]
 P = TypeVar("P")
 
 
-def replaced(defaults: Mapping[str, P], priors: Mapping[str, P] | None) -> dict[str, P]:
+def override_priors(defaults: Mapping[str, P], priors: Mapping[str, P] | None) -> dict[str, P]:
     """The defaults in their order, with the user's prior wherever one is given."""
     if unknown := [name for name in priors or {} if name not in defaults]:
         raise ValueError(f"priors has no {unknown[0]!r}. The names are {', '.join(defaults)}.")

@@ -20,7 +20,7 @@ from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.runtime.arguments import require_count
 from probgraph.imports import importing
 from probgraph.inference.results import inference_data
-from probgraph.models.checks import Priors, replaced
+from probgraph.models.checks import Priors, override_priors
 from probgraph.ppl import Model, checks
 from probgraph.ppl.labels import axes, indexes
 from probgraph.ppl.spec.model_spec import variables_of
@@ -92,7 +92,7 @@ def sparse_interactions(
     }
     sigma, shrinkage, slab, pair_slab, local = (
         m.latent(name, prior, dims="feature" if name == "local" else ())
-        for name, prior in replaced(defaults, priors).items()
+        for name, prior in override_priors(defaults, priors).items()
     )
     sparsity = active / (count - active) / np.sqrt(len(present))
     main_scale = m.deterministic("main_scale", shrinkage * sigma * sparsity)

@@ -1,23 +1,23 @@
 """Nonlinear state-space models: stochastic volatility, and the ensemble Kalman filter."""
 
 from __future__ import annotations
-
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
+from typing import Any
+from typing import NamedTuple
 import numpy as np
-
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike
+from probgraph.core.graph.node import Node
 from probgraph.core.primitives.identity import require
 from probgraph.distributions.base.distribution import as_float
 from probgraph.distributions.constraints import nonsingular_positive_definite
 from probgraph.distributions.multivariate.normal import seen_part
 from probgraph.distributions.timeseries.base import without_gaps
 from probgraph.distributions.timeseries.kalman import innovation_log_prob
-from probgraph.models.checks import Priors, replaced
+from probgraph.models.checks import Priors
 from probgraph.ppl import Model
+from probgraph.models.checks import override_priors
 
 __all__ = ["EnsembleResult", "ensemble_kalman_filter", "stochastic_volatility"]
 
@@ -138,7 +138,7 @@ def stochastic_volatility(returns: ArrayLike, *, priors: Priors | None = None) -
         "phi": dist.TransformedDistribution(dist.Beta(20.0, 1.5), dist.bijectors.Affine(-1.0, 2.0)),
         "sigma": dist.HalfNormal(1.0),
     }
-    mu, phi, sigma = (m.latent(*x, shape=()) for x in replaced(defaults, priors).items())
+    mu, phi, sigma = (m.latent(*x, shape=()) for x in override_priors(defaults, priors).items())
     # The shocks are the unknowns, since one return says too little of h to centre on it.
     shocks = m.latent("shocks", dist.Normal(0.0, 1.0), dims="time")
     shocks = shocks.at[0].set(shocks[0] / pg.sqrt(1 - phi**2))

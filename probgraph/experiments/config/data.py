@@ -11,8 +11,8 @@ import numpy as np
 from probgraph.experiments.config import nodes
 from probgraph.experiments.config.errors import ConfigError, blaming, check_at_least, check_choice
 from probgraph.experiments.config.problems import Observations, day_of, name_of
-from probgraph.models.epidemics import counts as incidence
-from probgraph.models.epidemics.calendar import DAY, MOST_DAYS, as_date
+from probgraph.models.epidemics import incidence
+from probgraph.models.epidemics.calendar import DAY, MAX_DAYS, as_date
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,7 +67,7 @@ class Data:
         for name in totals if self.every is None else ():
             _require_daily(series[name])
         last = max(x.index[-1] for x in series.values())
-        end = last - min(self.held_out, MOST_DAYS) * day_of(series["counts"])
+        end = last - min(self.held_out, MAX_DAYS) * day_of(series["counts"])
         fitted, later = {}, {}
         for name, values in series.items():
             regular = _regular(values, every if name in totals else 1)
@@ -216,7 +216,7 @@ def _require_daily(totals: pd.Series) -> None:
 
 def _refuse_turning_weekly(totals: pd.Series) -> None:
     days = totals.index.to_numpy("datetime64[D]").astype(int)
-    if (day := incidence.turns_weekly(days, totals.to_numpy())) is not None:
+    if (day := incidence.first_weekly_day(days, totals.to_numpy())) is not None:
         raise ValueError(
             f"From {np.datetime64(day, 'D')} the counts are a week apart, and others are daily. If "
             "they are weekly totals, add up the daily ones too and set data.every=7. Set "
@@ -228,9 +228,9 @@ def _regular(series: pd.Series, step: int) -> pd.Series:
     """A row for every `step` days, with NaN where there is no count."""
     first, day = series.index[0], day_of(series)
     days = np.asarray((series.index - first) // day)
-    if days[-1] >= MOST_DAYS:
+    if days[-1] >= MAX_DAYS:
         span = f"{name_of(first)} to {name_of(series.index[-1])}"
-        raise ValueError(f"The counts run from {span}, and the limit is {MOST_DAYS:,} days.")
+        raise ValueError(f"The counts run from {span}, and the limit is {MAX_DAYS:,} days.")
     if (odd := days % step).any():
         raise ConfigError(
             "data.every",

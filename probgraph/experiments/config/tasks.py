@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from probgraph.experiments.config.errors import ConfigError, check_at_least, check_choice
-from probgraph.models.epidemics.calendar import MOST_DAYS
+from probgraph.models.epidemics.calendar import MAX_DAYS
 
 
 @dataclass
@@ -87,8 +87,8 @@ class Calibrate:
 
 
 def _check_days(days: int) -> None:
-    if not 1 <= days <= MOST_DAYS:
-        raise ConfigError("task.days", f"must be from 1 to {MOST_DAYS:,}, not {days}.")
+    if not 1 <= days <= MAX_DAYS:
+        raise ConfigError("task.days", f"must be from 1 to {MAX_DAYS:,}, not {days}.")
 
 
 # MERGED """The types of the config keys of `task=train`. The values are in `conf/`."""

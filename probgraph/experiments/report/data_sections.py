@@ -33,7 +33,7 @@ def forecast_section(ahead: Forecast | None, omissions: Sequence[str]) -> Sectio
 
 
 def _forecast(section: Section, ahead: Forecast) -> None:
-    model, calendar = ahead.model, ahead.model.calendar.extended(ahead.days)
+    model, calendar = ahead.model, ahead.model.calendar.extend(ahead.days)
     fitted, days = model.calendar.days, calendar.days
     text = "The bands are central intervals. Those of counts include the noise of reporting."
     if days > fitted:

@@ -108,7 +108,7 @@ def short_forecast(subject: Subject, model: Epidemic, seed: int) -> Forecast:
         "constant_data": {"scenario": scenario_of(ahead)},
     }
     dims = dict.fromkeys([*names, "scenario"], model.dims)
-    coords = {**model.coords, "day": model.calendar.extended(days).labels}
+    coords = {**model.coords, "day": model.calendar.extend(days).labels}
     return Forecast(model, days, inference_data.to_arviz(groups, dims=dims, coords=coords))
 
 

@@ -13,7 +13,7 @@ from probgraph.experiments.tables.errors import TableError, either, quoted
 from probgraph.experiments.tables.layout import HEADINGS, Labels
 from probgraph.experiments.tables.numbers import is_missing, is_number
 from probgraph.experiments.tables.rows import UNCALCULATED
-from probgraph.models.epidemics.counts import words_of
+from probgraph.models.epidemics.incidence import normalize_name
 
 Place = str | int | Sequence[str | int] | None
 
@@ -91,7 +91,7 @@ def _plain(cell: str) -> str:
 
 
 def _is_place(column: Labels) -> bool:
-    words = words_of(column.name)
+    words = normalize_name(column.name)
     rest, count = _PLACE.subn("", words)
     return count > 0 and set(rest.split()) <= {"id", "code", "name"}
 
@@ -107,7 +107,7 @@ def _is_grouping(column: Labels, rows: Collection[int], dates: Mapping[int, date
     if _is_place(column):
         return is_repeated or not any(map(is_number, values))
     has_gaps = any(is_missing(column.cells[row]) for row in rows)
-    words = words_of(column.name)
+    words = normalize_name(column.name)
     if has_gaps or not is_repeated or (_REMARK.search(words) and not _PLACE.search(words)):
         return False
     by_weekday = {(_plain(column.cells[row]), dates[row].weekday()) for row in rows}

@@ -19,7 +19,7 @@ from probgraph.experiments.tables.groups import Place, choose_rows, shared_label
 from probgraph.experiments.tables.layout import find_table
 from probgraph.experiments.tables.numbers import MARKS, read_numbers
 from probgraph.experiments.tables.rows import refuse_uncalculated
-from probgraph.models.epidemics import counts as incidence
+from probgraph.models.epidemics import incidence
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,10 +84,14 @@ def read_counts(
             raise TableError(f"The column {quoted(table.name)} has no counts.")
         days = np.array([dates[row] for row in rows], "datetime64[D]").astype(int)
         if cumulative is None:
-            name = incidence.telling_name(table.name, shared_labels(table.others, rows))
+            name = incidence.cumulative_caption_or_name(
+                table.name, shared_labels(table.others, rows)
+            )
             refuse_running_totals(name, counts)
         # Counts that turn weekly have no absent days to ask about: a model asks for `every`.
-        if absent is None and (every or cumulative or incidence.turns_weekly(days, counts) is None):
+        if absent is None and (
+            every or cumulative or incidence.first_weekly_day(days, counts) is None
+        ):
             _refuse_likely_zero(days, counts, bool(cumulative))
         if cumulative:
             _refuse_fall(rows, counts)
@@ -135,7 +139,7 @@ def refuse_running_totals(name: str, values: np.ndarray, is_flow: bool = False) 
 
 
 def _refuse_likely_zero(days: np.ndarray, values: np.ndarray, cumulative: bool) -> None:
-    if (day := incidence.likely_zero(days, values, cumulative)) is not None:
+    if (day := incidence.first_likely_zero(days, values, cumulative)) is not None:
         raise TableError(
             f"It has no row for {np.datetime64(day, 'D')}, and its counts are small but never 0, "
             "as when a list of cases is grouped by date. Does an absent date mean zero?",

@@ -146,11 +146,11 @@ def replay(model: Epidemic, idata: Any, seed: int) -> models.Forecast:
     drawn, rng = inference_data.group_arrays(idata, "posterior"), np.random.default_rng(seed)
     known = inference_data.group_arrays(idata, "constant_data") | drawn
     for series in model.series:
-        mean = drawn[series.own("expected")]
+        mean = drawn[series.variable_name("expected")]
         if series.counts.noise == "poisson":
             counts = rng.poisson(mean.to_numpy())
         else:
-            phi_inv = known[series.own("phi_inv")].broadcast_like(mean).to_numpy()
+            phi_inv = known[series.variable_name("phi_inv")].broadcast_like(mean).to_numpy()
             counts = negative_binomial(rng, mean.to_numpy(), 1 / phi_inv)
         drawn[series.name] = mean.copy(data=counts)
     dims = {name: [str(dim) for dim in x.dims[2:]] for name, x in drawn.items()}

@@ -42,7 +42,7 @@ def simulate(experiment: Experiment, run: Run) -> Figures:
         print(f"\n{writing.as_text(spread.set_axis(['q5', 'median', 'q95']).T)}\n")
 
     if isinstance(model, Epidemic) and all(x.ndim == 3 for x in simulated.values()):
-        counts = {x.key or "count": x.when_due(simulated[x.name]) for x in model.series}
+        counts = {x.key or "count": x.on_report_days(simulated[x.name]) for x in model.series}
         first = pd.DataFrame({name: x[0, 0].to_series() for name, x in counts.items()})
         first = first.astype("Int64").rename_axis("day" if model.calendar.start is None else "date")
         figure = plots.simulations(problem.title, counts)

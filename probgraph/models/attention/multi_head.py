@@ -29,7 +29,7 @@ class MultiHeadAttention:
         width: That of the input and the output. Each head has the depth `width // heads`.
         heads: Their number.
         memory_width: That of the memory in cross attention, if it is not `width`.
-        dropout: The chance that an attention weight is dropped, in a call with `rng=`.
+        dropout: The probability that an attention weight is dropped, in a call with `rng=`.
         block_size: If given, attention is blockwise, in memory that is linear in the length.
         split_heads: Whether to divide the heads among the `devices=` of the function or trainer.
         gain: The size of the output layer's first weights.

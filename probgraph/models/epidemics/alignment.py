@@ -1,7 +1,8 @@
-"""The rows of `Counts`, checked and placed on the calendar."""
+"""The rows of `Counts`, checked and aligned with the days of a calendar."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,11 +12,16 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.graph.leaves import indexes_of
-from probgraph.models.epidemics import counts as incidence
-from probgraph.models.epidemics.calendar import DAY, MOST_DAYS, Calendar, Day, as_date
+from probgraph.models.epidemics import incidence
+from probgraph.models.epidemics.calendar import DAY, MAX_DAYS, Calendar, Day, as_date
 from probgraph.models.epidemics.counts import Counts
-from probgraph.ppl.checks import as_numbers
+from probgraph.ppl.checks import about, as_numbers
 from probgraph.ppl.labels.dimensions import are_same_set
+
+
+def naming_series(key: str | None) -> contextlib.AbstractContextManager[None]:
+    """Start the errors raised in this block with the series' name, if it has one."""
+    return contextlib.nullcontext() if key is None else about(f"series {key!r}")
 
 
 def calendar_of(series: Sequence[Counts], start_date: Day | None) -> Calendar:
@@ -31,13 +37,13 @@ def calendar_of(series: Sequence[Counts], start_date: Day | None) -> Calendar:
             raise ValueError("counts has series with dates and without, which need start_date=.")
         start = min(firsts)
     days = 1 + max(int(positions(x, start).max()) for x in series)
-    if days > MOST_DAYS:
-        raise ValueError(f"counts spans {days:,} days, and the limit is {MOST_DAYS:,}.")
+    if days > MAX_DAYS:
+        raise ValueError(f"counts spans {days:,} days, and the limit is {MAX_DAYS:,}.")
     return Calendar(days, start)
 
 
-def settled(counts: Counts, is_incidence: bool) -> Counts:
-    """The same with a number for `every`. A week's total must not pass for one day's count."""
+def resolve_period(counts: Counts, is_incidence: bool) -> Counts:
+    """A copy with `every` set. It refuses counts that may be either weekly totals or daily."""
     labels, dates, rows = _labels(counts), _dates(counts), len(_rows(counts))
     if dates is not None and len(dates) != rows:
         raise ValueError(f"counts has {rows} rows, but {len(dates)} dates.")
@@ -66,24 +72,24 @@ def settled(counts: Counts, is_incidence: bool) -> Counts:
     return replace(counts, every=min(lengths, default=1))
 
 
-def in_order(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
-    """The day on which each row ends, and the rows, in order. Dates are days since 1970."""
+def sort_by_day(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
+    """The day on which each row ends, and the rows, sorted by day. Dates are days since 1970."""
     dates, rows = _dates(counts), _rows(counts)
     days = positions(counts, None) if dates is None else dates.astype(int)
     return np.sort(days), rows[np.argsort(days)]
 
 
 def day_label(counts: Counts, day: int) -> Any:
-    """The date or the number of a day that `in_order` gives."""
+    """The date or the number of a day that `sort_by_day` gives."""
     dates = _dates(counts)
     return day + 1 if dates is None else np.array(day).astype(dates.dtype)[()]
 
 
 def as_new_cases(counts: Counts) -> Counts:
-    """The same with running totals differenced and absent dates filled in, as its options ask."""
+    """A copy with running totals differenced and absent dates filled in, as its options ask."""
     if not (counts.cumulative or counts.absent == "zero"):
         return counts
-    days, rows = in_order(counts)
+    days, rows = sort_by_day(counts)
     if counts.cumulative and (fall := incidence.first_fall(rows)):
         before, after = (day_label(counts, days[row]) for row in fall)
         raise ValueError(
@@ -174,7 +180,7 @@ def _rows(counts: Counts, groups: Any = None) -> np.ndarray:
     return array
 
 
-def by_day(
+def align_with_calendar(
     counts: Counts, calendar: Calendar, population: np.ndarray, groups: Any, first: int = 0
 ) -> np.ndarray:
     """The counts with a row for each day of the calendar, and NaN where there is none."""

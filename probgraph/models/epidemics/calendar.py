@@ -12,7 +12,7 @@ import numpy as np
 Day = str | datetime.date | np.datetime64 | int
 
 DAY = np.timedelta64(1, "D")
-MOST_DAYS = 36_525  # a century: a longer span is a mistyped date
+MAX_DAYS = 36_525  # a century: a longer span is a mistyped date
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
@@ -58,7 +58,7 @@ class Calendar(NamedTuple):
         """The weekdays from Monday, or without dates the numbers of the first seven days."""
         return [*range(1, 8)] if self.start is None else [*WEEKDAYS]
 
-    def extended(self, days: int) -> Calendar:
+    def extend(self, days: int) -> Calendar:
         return self._replace(days=self.days + days)
 
     def name(self, position: int) -> str:

@@ -1,4 +1,4 @@
-"""The chain-binomial model of a declaration: whole people, who move by chance once a day."""
+"""The chain-binomial model: whole people, who move between compartments at random once a day."""
 
 from __future__ import annotations
 
@@ -13,8 +13,13 @@ from probgraph import distributions as dist
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.smc import Guide, MarkovProcess
-from probgraph.models.epidemics import deterministic
 from probgraph.models.epidemics.compartments import Compartments, Values
+from probgraph.models.epidemics.deterministic import (
+    compartment_sizes,
+    initial_stages,
+    stage_moves,
+    stages_of,
+)
 
 Series = dict[str, Node]
 
@@ -31,7 +36,7 @@ def chain_binomial(
     """Simulate each compartment's size at the end of each day, and each flow's count during it.
 
     With every rate taken at the start of the day, a compartment of size n whose flows have the
-    rates r[j] loses Binomial(n, 1 - exp(-sum r)), who take flow j with the chance r[j] / sum r.
+    rates r[j] loses Binomial(n, 1 - exp(-sum r)), who take flow j with the probability r[j] / sum r.
     For SEIR that is
 
         infections ~ Binomial(S, 1 - exp(-beta I / N))
@@ -73,24 +78,26 @@ def chain_binomial_log_prob(
 
     def step(sizes: Series, row: tuple[Node, Values, Series]) -> tuple[Series, Any]:
         t, today, counts = row
-        chances, stays = chain.chances(sizes, {**parameters, **today}, t)
+        probs, stays = chain.probabilities(sizes, {**parameters, **today}, t)
         log_probs = {}
         for source, names in chain.exits.items():
             left = sizes[source]
-            for name, share in zip(names, in_turn([chances[k] for k in names], stays[source])):
+            for name, share in zip(
+                names, conditional_probabilities([probs[k] for k in names], stays[source])
+            ):
                 log_probs[name] = dist.Binomial(left, share).log_prob(counts[name])
                 left -= counts[name]
-        after = chain.moved(sizes, counts)
-        return after, (deterministic.sizes(compartments, after), log_probs)
+        after = chain.apply_moves(sizes, counts)
+        return after, (compartment_sizes(compartments, after), log_probs)
 
     counts = {name: pg.asarray(x, float) for name, x in transitions.items()}
-    start = deterministic.initial_stages(compartments, initial)
+    start = initial_stages(compartments, initial)
     days = pg.arange(next(iter(counts.values())).shape[0])
     return ScoredTransitions(*pg.loop(step, start, (days, dict(daily or {}), counts))[1])
 
 
 class Chain:
-    """A declaration as a Markov chain, whose state is one array of shape (entries, *groups).
+    """Compartments as a Markov chain, whose state is one array of shape (entries, *groups).
 
     Attributes:
         stages: The names of the first entries, which are sizes at the end of the day.
@@ -102,9 +109,9 @@ class Chain:
     def __init__(self, compartments: Compartments, memory: Mapping[str, int] | None = None) -> None:
         self.compartments, self.memory = compartments, dict(memory or {})
         plain = {name: flow._replace(rate=1.0) for name, flow in compartments.flows.items()}
-        empty = deterministic.initial_stages(compartments, {})
+        empty = initial_stages(compartments, {})
         self.stages = list(empty)
-        moves = deterministic.moves(replace(compartments, flows=plain), empty, {}, 0)
+        moves = stage_moves(replace(compartments, flows=plain), empty, {}, 0)
         self.moves = {
             flow or f"{source}>{target}": (source, target) for flow, source, target, _ in moves
         }
@@ -119,7 +126,7 @@ class Chain:
 
     def parts(self, name: str) -> list[str]:
         """The entries whose sum is a compartment, or else the one entry of this name."""
-        return deterministic.within(self.compartments, name)
+        return stages_of(self.compartments, name)
 
     def total(self, path: Node, name: str) -> Node:
         """A compartment or an entry, on each day of a path."""
@@ -137,39 +144,41 @@ class Chain:
         def step(rng: RandomStream, state: Node, x: tuple[Node, Values]) -> Node:
             sizes = self.sizes(state)
             counts: dict[str, Node] = {}
-            chances, stays = self.chances(sizes, {**p, **x[1]}, x[0])
+            probs, stays = self.probabilities(sizes, {**p, **x[1]}, x[0])
             for source, names in self.exits.items():
-                odds = [chances[name] for name in names]
-                counts.update(zip(names, split(rng, sizes[source], odds, stays[source])))
-            return self.after(state, counts)
+                odds = [probs[name] for name in names]
+                counts.update(zip(names, draw_exits(rng, sizes[source], odds, stays[source])))
+            return self.next_state(state, counts)
 
-        return MarkovProcess(lambda rng: self.start(rng, initial), step, inputs=inputs, guide=guide)
+        return MarkovProcess(
+            lambda rng: self.initial_state(rng, initial), step, inputs=inputs, guide=guide
+        )
 
-    def start(self, rng: RandomStream, initial: Values) -> Node:
+    def initial_state(self, rng: RandomStream, initial: Values) -> Node:
         """The state before the first day.
 
         A size that is not whole is rounded up or down at random, which keeps its mean. The first
         compartment makes up the difference, which keeps the population.
         """
-        first, *rest = deterministic.initial_stages(self.compartments, initial).values()
+        first, *rest = initial_stages(self.compartments, initial).values()
         whole = [pg.floor(x) + (rng.random(x.shape) < x - pg.floor(x)) for x in rest]
         sizes = [pg.round(first + sum(rest) - sum(whole)), *whole]
         zeros = [pg.zeros_like(first)] * (len(self.entries) - len(sizes))
         return pg.astype(pg.stack([*sizes, *zeros]), np.int64)
 
-    def chances(self, sizes: Values, p: Values, t: Any) -> tuple[Series, Series]:
-        """One person's chance of each move today, and of staying in each stage."""
-        moves = deterministic.moves(self.compartments, sizes, p, t)
+    def probabilities(self, sizes: Values, p: Values, t: Any) -> tuple[Series, Series]:
+        """One person's probability of each move today, and of staying in each stage."""
+        moves = stage_moves(self.compartments, sizes, p, t)
         rates = {name: pg.asarray(move.rate, float) for name, move in zip(self.moves, moves)}
-        chances, stays = {}, {}
+        probs, stays = {}, {}
         for source, names in self.exits.items():
             total = sum((rates[name] for name in names[1:]), rates[names[0]])
             leaves, stays[source] = -pg.expm1(-total), pg.exp(-total)
             for name in names:
-                chances[name] = leaves * _ratio(rates[name], total) if names[1:] else leaves
-        return chances, stays
+                probs[name] = leaves * _ratio(rates[name], total) if names[1:] else leaves
+        return probs, stays
 
-    def moved(self, sizes: Values, counts: Values) -> Series:
+    def apply_moves(self, sizes: Values, counts: Values) -> Series:
         """The sizes after some of the moves."""
         sizes = dict(sizes)
         for name, count in counts.items():
@@ -177,11 +186,11 @@ class Chain:
             sizes[source], sizes[target] = sizes[source] - count, sizes[target] + count
         return sizes
 
-    def after(self, state: Node, counts: Values) -> Node:
+    def next_state(self, state: Node, counts: Values) -> Node:
         """The state that follows from the day's moves."""
         counts = {name: pg.astype(counts[name], np.int64) for name in self.moves}
         old = {name: state[k] for k, name in enumerate(self.entries)}
-        new = self.moved({stage: old[stage] for stage in self.stages}, counts) | counts
+        new = self.apply_moves({stage: old[stage] for stage in self.stages}, counts) | counts
         for name, days in self.memory.items():
             recent = [sum(old[part] for part in self.parts(name))]
             recent += [old[f"{name}-{k}"] for k in range(1, days)]
@@ -189,15 +198,15 @@ class Chain:
         return pg.stack([new[name] for name in self.entries])
 
 
-def in_turn(odds: Sequence[Node], stay: Node) -> list[Node]:
-    """Each exit's chance for someone who took no earlier one. `stay` is the odds of taking none."""
+def conditional_probabilities(odds: Sequence[Node], stay: Node) -> list[Node]:
+    """Each exit's probability given that no earlier one was taken. `stay` weighs taking none."""
     return [_ratio(x, sum(odds[k:], stay)) for k, x in enumerate(odds)]
 
 
-def split(rng: RandomStream, size: Node, odds: Sequence[Node], stay: Node) -> list[Node]:
+def draw_exits(rng: RandomStream, size: Node, odds: Sequence[Node], stay: Node) -> list[Node]:
     """How many of `size` people take each exit: a multinomial draw, as one binomial for each."""
     counts = []
-    for share in in_turn(odds, stay):
+    for share in conditional_probabilities(odds, stay):
         counts.append(pg.astype(rng.binomial(size, share), float))
         size = size - counts[-1]
     return counts

@@ -1,4 +1,7 @@
-"""A population's compartments and the flows between them, declared once for every kind of model."""
+"""Compartments, the flows between them, and the reproduction number that these imply.
+
+One declaration serves both the deterministic and the stochastic models.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ Values = Mapping[str, Any]
 Rate = float | str | Callable[[Values, Values, Any], Any]
 
 
-def value_of(rate: Rate, y: Values, p: Values, t: Any) -> Any:
+def evaluate_rate(rate: Rate, y: Values, p: Values, t: Any) -> Any:
     """A rate at the sizes `y`, the parameters `p` and the time `t`, in days."""
     if callable(rate):
         return rate(y, p, t)
@@ -59,14 +62,14 @@ class Infection:
 
     def __call__(self, y: Values, p: Values, t: Any) -> Node:
         """The rate in each group, from the sizes `y` and the parameters `p` at time `t`."""
-        first, *rest = (value_of(w, y, p, t) * y[name] for name, w in self.weights.items())
+        first, *rest = (evaluate_rate(w, y, p, t) * y[name] for name, w in self.weights.items())
         infectious = sum(rest, first)
         if "contacts" not in p:
             return p["beta"] / p["population"] * infectious
         return p["beta"] * pg.sum(p["contacts"] / p["population"] * infectious[..., None, :], -1)
 
 
-def weights_of(flow: Flow) -> Mapping[str, Rate]:
+def infection_weights(flow: Flow) -> Mapping[str, Rate]:
     """How infectious each compartment is, if this is a flow of new infections."""
     return flow.rate.weights if isinstance(flow.rate, Infection) else {}
 
@@ -78,7 +81,7 @@ class Compartments:
     Attributes:
         flows: Each flow, under the name of its daily incidence.
         stages: The number k of stages of some compartments. The stay in one is then Erlang, with
-            the same mean and 1 / k of the variance, and ends by each flow with the same chance.
+            the same mean and 1 / k of the variance, and ends by each flow with the same probability.
     """
 
     flows: Mapping[str, Flow]
@@ -93,10 +96,10 @@ class Compartments:
         for name, flow in self.flows.items():
             if name in self.names:
                 raise ValueError(f"{name!r} cannot name both a flow and a compartment.")
-            if odd := weights_of(flow).keys() - self.names:
+            if odd := infection_weights(flow).keys() - self.names:
                 raise ValueError(f"{name!r} is driven by {min(odd)!r}, which is no compartment.")
         flows = self.flows.values()
-        timed = {x.source for x in flows} - {x.source for x in flows if weights_of(x)}
+        timed = {x.source for x in flows} - {x.source for x in flows if infection_weights(x)}
         for name, count in self.stages.items():
             if name not in timed:
                 raise ValueError(f"{name!r} cannot have stages. Only {sorted(timed)} can.")
@@ -140,46 +143,46 @@ SEIRD = Compartments(
 )
 
 
-# MERGED """What follows from a declaration's flows: who infects, who is infected, and what is read."""
+# What follows from the flows
 
 
 def infection_flows(compartments: Compartments) -> list[Flow]:
     """The flows that are new infections."""
-    return [flow for flow in compartments.flows.values() if weights_of(flow)]
+    return [flow for flow in compartments.flows.values() if infection_weights(flow)]
 
 
-def infectious(compartments: Compartments) -> list[str]:
+def infectious_compartments(compartments: Compartments) -> list[str]:
     """The compartments that infect."""
     return list(
-        dict.fromkeys(name for x in infection_flows(compartments) for name in weights_of(x))
+        dict.fromkeys(name for x in infection_flows(compartments) for name in infection_weights(x))
     )
 
 
-def infected(compartments: Compartments) -> list[str]:
-    """Those, and the compartments that lead to them without a new infection."""
-    found, flows = set(infectious(compartments)), compartments.flows.values()
+def infected_compartments(compartments: Compartments) -> list[str]:
+    """The infectious compartments, and those that lead to them without a new infection."""
+    found, flows = set(infectious_compartments(compartments)), compartments.flows.values()
     susceptible = {flow.source for flow in infection_flows(compartments)}
     for _ in flows:
         found |= {x.source for x in flows if x.target in found} - susceptible
     return [name for name in compartments.names if name in found]
 
 
-def new_cases(compartments: Compartments) -> list[str]:
+def case_flows(compartments: Compartments) -> list[str]:
     """The flows of infection, and those that bring infections in from elsewhere."""
-    ill = infected(compartments)
+    ill = infected_compartments(compartments)
     return [
         name
         for name, flow in compartments.flows.items()
-        if weights_of(flow) or (flow.target in ill and flow.source not in ill)
+        if infection_weights(flow) or (flow.target in ill and flow.source not in ill)
     ]
 
 
 def flow_rates(compartments: Compartments, y: Values, p: Values, t: Any) -> dict[str, Any]:
     """Each flow's rate for one member of its source, given the compartments' sizes."""
-    return {name: value_of(flow.rate, y, p, t) for name, flow in compartments.flows.items()}
+    return {name: evaluate_rate(flow.rate, y, p, t) for name, flow in compartments.flows.items()}
 
 
-def names_read(compartments: Compartments, groups: tuple[int, ...]) -> list[str]:
+def parameters_read(compartments: Compartments, groups: tuple[int, ...]) -> list[str]:
     """The parameters that the rates read, where a compartment's size has the shape `groups`."""
     read: dict[str, Node] = defaultdict(lambda: pg.ones(groups))
     if groups:
@@ -188,7 +191,7 @@ def names_read(compartments: Compartments, groups: tuple[int, ...]) -> list[str]
     return list(read)
 
 
-# MERGED """Reproduction numbers, from the next-generation matrix of a declaration."""
+# Reproduction numbers, from the next-generation matrix
 
 
 SQUARINGS = 24  # a radius is off by under 2^-24 of the matrix's norm, and usually by rounding alone
@@ -215,10 +218,10 @@ def reproduction_number(
     y, p = sizes, parameters
     rates, infections = flow_rates(compartments, y, p, t), infection_flows(compartments)
     if in_daily_steps:
-        rates = _by_whole_days(compartments, rates)
+        rates = _discrete_time_rates(compartments, rates)
     blocks = []
     for caused in infections:
-        weights = {name: value_of(w, y, p, t) for name, w in weights_of(caused).items()}
+        weights = {name: evaluate_rate(w, y, p, t) for name, w in infection_weights(caused).items()}
         exposure = p["beta"] * y[caused.source]
         cases = [_duration(compartments, x.target, weights, rates) for x in infections]
         if "contacts" in p:
@@ -248,7 +251,7 @@ def spectral_radius(matrix: Node) -> Node:
     return pg.sum(matrix * power.T)
 
 
-def _by_whole_days(compartments: Compartments, rates: Values) -> dict[str, Any]:
+def _discrete_time_rates(compartments: Compartments, rates: Values) -> dict[str, Any]:
     """The rates that give the same mean stays: a stage left at rate r lasts 1 / (1 - exp(-r))."""
     slowed, flows = {}, compartments.flows
     for name, flow in flows.items():
@@ -264,9 +267,9 @@ def _duration(compartments: Compartments, start: str, weights: Values, rates: Va
     It solves d[c] = (weight[c] + sum_e rate[c, e] d[e]) / sum_e rate[c, e] by bypassing the other
     compartments one at a time, which allows for relapse and never subtracts.
     """
-    if start not in infected(compartments):
+    if start not in infected_compartments(compartments):
         return 0.0
-    gain = {name: weights.get(name, 0.0) for name in infected(compartments)}
+    gain = {name: weights.get(name, 0.0) for name in infected_compartments(compartments)}
     exits: dict[str, dict[str, Any]] = {name: {} for name in gain}
     for name, (source, target, _) in compartments.flows.items():
         if source in exits:

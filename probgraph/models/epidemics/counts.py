@@ -1,12 +1,11 @@
-"""A series of counts, and how it was reported."""
+"""A series of counts, and how it was reported: its fraction, delay, weekday effect and noise."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,11 +13,15 @@ from numpy.typing import ArrayLike
 from probgraph import distributions as dist
 from probgraph.core.graph.traversal import known_value
 from probgraph.distributions import Distribution
-from probgraph.imports import importing
 from probgraph.models.epidemics.calendar import Day
+from probgraph.models.epidemics.incidence import check_options
 from probgraph.models.epidemics.priors import Prior
 
+Delay = ArrayLike | Mapping[int, float] | dist.Distribution | None
+
 NOISES = ("negative_binomial", "poisson")
+MAX_DELAY, NEGLECTED_TAIL = 365, 1e-4
+TIMES_OF_DAY = (np.arange(24) + 0.5) / 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class Counts:
             index of a pandas object, if that holds dates or periods.
         of: The compartment (prevalence) or the flow (incidence) that is counted.
         reporting: The fraction that is counted: a number, or a prior such as `Beta(8, 2)`.
-        delay: The days from an event to its report: the chances of 0, 1, 2, ... days, in order or
+        delay: The days from an event to its report: the probabilities of 0, 1, 2, ... days, in order or
             by day, or a distribution with known parameters. Nothing happened before the first
             modelled day.
         weekday: Whether each weekday takes its own share of a week's reports. The prior of the
@@ -76,213 +79,58 @@ class Counts:
             object.__setattr__(self, "values", self.values.to_pandas())  # type: ignore[union-attr]
 
 
-# MERGED """The days from an event to its report."""
+@dataclass(frozen=True, eq=False)
+class Tally(Counts):
+    """`Counts` of individuals, each of whom is counted with the probability `reporting`.
 
+        values[t] ~ Binomial(x[t], reporting)
 
-Delay = ArrayLike | Mapping[int, float] | dist.Distribution | None
-
-LONGEST_DELAY, NEGLECTED_TAIL = 365, 1e-4
-TIMES_OF_DAY = (np.arange(24) + 0.5) / 24
-
-
-def delay_chances(delay: Delay) -> np.ndarray:
-    """The chances that a report is dated 0, 1, 2, ... days after its event."""
-    if isinstance(delay, dist.Distribution):
-        return _in_whole_days(delay)
-    listed: Any = _listed(delay) if hasattr(delay, "items") else delay
-    chances = np.asarray([1.0] if delay is None else listed, float)
-    if chances.ndim != 1 or (chances < 0).any() or not abs(chances.sum() - 1) < 1e-6:
-        raise ValueError(
-            f"delay must be the chances of 0, 1, 2, ... days, which sum to 1, not {delay!r}."
-        )
-    return chances
-
-
-def _in_whole_days(delay: dist.Distribution) -> np.ndarray:
-    """An event falls at a uniform time u of its day, so a delay with the distribution function F
-    ends within k days with the chance E F(k + 1 - u). That keeps the delay's mean.
+    So by default they are exact. A deterministic model, whose x is not whole, takes the Poisson
+    distribution with the same mean.
     """
-    times = np.arange(LONGEST_DELAY + 1)[:, None] - TIMES_OF_DAY
+
+    noise: str = field(default="poisson", init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.delay is not None or self.weekday:
+            raise ValueError("A Tally has no delay and no weekday effect. Use Counts for those.")
+
+
+def delay_probabilities(delay: Delay) -> np.ndarray:
+    """The probabilities that a report is dated 0, 1, 2, ... days after its event."""
+    if isinstance(delay, dist.Distribution):
+        return _discretize_delay(delay)
+    listed: Any = _delay_from_mapping(delay) if hasattr(delay, "items") else delay
+    probs = np.asarray([1.0] if delay is None else listed, float)
+    if probs.ndim != 1 or (probs < 0).any() or not abs(probs.sum() - 1) < 1e-6:
+        raise ValueError(
+            f"delay must be the probabilities of 0, 1, 2, ... days, which sum to 1, not {delay!r}."
+        )
+    return probs
+
+
+def _discretize_delay(delay: dist.Distribution) -> np.ndarray:
+    """An event falls at a uniform time u of its day, so a delay with the distribution function F
+    ends within k days with the probability E F(k + 1 - u). That keeps the delay's mean.
+    """
+    times = np.arange(MAX_DELAY + 1)[:, None] - TIMES_OF_DAY
     is_single = not delay.batch_shape and not delay.event_shape
     log_cdf = known_value(delay.log_cdf(times)) if is_single else None
     if log_cdf is None:
         raise ValueError("delay must be a single distribution, with known parameters.")
     within = np.exp(log_cdf).mean(axis=1)
     if within[0] > 0 or not within[-1] > 1 - NEGLECTED_TAIL:
-        raise ValueError(f"delay must lie from 0 to {LONGEST_DELAY} days.")
-    chances = np.diff(within[: np.argmax(within > 1 - NEGLECTED_TAIL) + 1])
-    return chances / chances.sum()
+        raise ValueError(f"delay must lie from 0 to {MAX_DELAY} days.")
+    probs = np.diff(within[: np.argmax(within > 1 - NEGLECTED_TAIL) + 1])
+    return probs / probs.sum()
 
 
-def _listed(by_days: Any) -> np.ndarray:
+def _delay_from_mapping(by_days: Any) -> np.ndarray:
     """From a mapping or a pandas Series, such as `value_counts` gives, in any order."""
-    chances, days = np.zeros(LONGEST_DELAY + 1), range(LONGEST_DELAY + 1)
-    for day, chance in by_days.items():
+    probs, days = np.zeros(MAX_DELAY + 1), range(MAX_DELAY + 1)
+    for day, prob in by_days.items():
         if day not in days:
             raise ValueError(f"delay must be by whole days from 0 to {days[-1]}, not {day!r}.")
-        chances[int(day)] += chance
-    return np.trim_zeros(chances, "b")
-
-
-# MERGED """New cases from the other forms that counts come in: running totals, and dates with no row.
-# MERGED
-# MERGED The table reader and `Counts` share these rules. `days` are whole numbers in increasing order, and
-# MERGED `values` has a count, or a row of counts, for each.
-# MERGED """
-
-
-ABSENT = ("zero", "missing")
-
-_SMALL = 10  # beside a larger count, a zero is too unlikely to be what an absent date means
-_SHORTEST_MONTH = 28
-_CORRECTIONS = 0.05  # the share of a running total's changes, by number and by size, that may fall
-_OVERDISPERSION = 0.05  # the least coefficient of variation of real counts, beyond Poisson noise
-_SLOWED = 0.6  # of the fastest rise so far
-_LEVEL = 1e-3
-_LONG_RISE = 14  # steps; under 1 in 100 of FluSight's series begins a season with so long a rise
-_CUMULATIVE = re.compile(
-    r"[ck]umul|\bcum(\b|case|conf|death|adm|hosp)|running (total|sum)|\bytd\b|累[计計積]|누적"
-)
-_TOTAL = re.compile(r"\btot\b|total|confirm|gesamt|totaal|to date|\bsum\b")
-_NEW = re.compile(r"\b(new|daily|weekly|today|neue?|nuov|nuev|nouv|nov[oa]s)|inciden")
-
-
-class Fall(NamedTuple):
-    """The rows between which a running total falls."""
-
-    before: int
-    after: int
-
-
-def check_options(cumulative: object, absent: object) -> None:
-    if cumulative not in (None, True, False):
-        raise TypeError(f"cumulative must be True or False, not {cumulative!r}.")
-    if absent not in (None, *ABSENT):
-        raise ValueError(f"absent must be 'zero' or 'missing', not {absent!r}.")
-
-
-def words_of(name: str) -> str:
-    """A column's name, such as `cumCases_2020`, as words in lower case."""
-    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).casefold().strip()
-
-
-def telling_name(name: str, captions: Iterable[str]) -> str:
-    """A column's name, or else the title or label that says of it that it is cumulative."""
-    for caption in captions:
-        if _CUMULATIVE.search(words_of(caption)) and not _NEW.search(words_of(f"{caption} {name}")):
-            return caption
-    return name
-
-
-def sign_of_running_totals(name: object, values: np.ndarray, is_flow: bool = False) -> str | None:
-    """Why these counts look like running totals, as the end of a sentence, or else None.
-
-    Rising is not enough, since a growing outbreak does that too. The name must suggest a total, or
-    the counts must be smoother than noise allows. If they are to be the new cases of a flow, a long
-    and uneven rise is a sign as well. The number who are ill often rises in that way.
-    """
-    counts = values.reshape(len(values), -1).sum(1)
-    counts = counts[np.isfinite(counts)]
-    steps = np.diff(counts)
-    falls, changes = np.sum(steps < 0), np.sum(steps != 0)
-    words = words_of(str(name))
-    # The differences of such a column keep its name in pandas, but they fall about half the time.
-    if _CUMULATIVE.search(words) and falls <= 1 + changes / 5:
-        return "are named as such"
-    if len(counts) < 3 or not changes:
-        return None
-    are_falls_small = -steps[steps < 0].sum() <= _CORRECTIONS * steps[steps > 0].sum()
-    most_falls = changes / 10 + (1 if are_falls_small else 0)  # a total may be corrected, or reset
-    if _TOTAL.search(words) and not _NEW.search(words) and falls <= most_falls:
-        return "are named as totals often are, and hardly ever fall"
-    if not are_falls_small or falls > _CORRECTIONS * changes + 0.5:
-        return None
-    rising = _chances_of_rising(counts)
-    # Where the rise has slowed, new cases would neither keep from falling nor move so little.
-    rises = np.convolve(np.pad(steps, 1, "edge"), np.ones(3), "valid")  # over three steps
-    if np.prod(((2 * rising - 1) * rising)[_is_below_peak(rises, _SLOWED)]) < _LEVEL:
-        return "level off, and hardly ever fall"
-    has_slowed = _is_below_peak(steps, 1)
-    if not falls and np.prod(rising[has_slowed]) < _LEVEL / 10:
-        return "never fall, for longer than noise would allow"
-    # A curve without noise may slow down, but does not then speed up again.
-    is_uneven = (has_slowed & _is_below_peak(steps[::-1], 1)[::-1]).any()
-    if is_flow and not falls and changes >= _LONG_RISE and is_uneven:
-        return f"rise {changes} times and never fall, which new cases seldom do"
-    return None
-
-
-def _chances_of_rising(counts: np.ndarray) -> np.ndarray:
-    """For each step d, Φ(z) with z = (|d| + 1/2) / sqrt(v), where v is the step's variance.
-
-    That is the chance that a step with the mean d does not fall, and 2 Φ(z) - 1 bounds the chance
-    that any step is as small as d. A count x of new cases has a variance of x + (0.05 x)² or more.
-    """
-    with importing:
-        from scipy import special
-    variances = np.abs(counts) + (_OVERDISPERSION * counts) ** 2
-    with np.errstate(divide="ignore"):  # between two zeros the chance is 1
-        z = (np.abs(np.diff(counts)) + 0.5) / np.sqrt(variances[1:] + variances[:-1])
-    return special.ndtr(z)
-
-
-def _is_below_peak(rises: np.ndarray, share: float) -> np.ndarray:
-    """Where a rise is under this share of the largest so far, by more than rounding explains."""
-    return rises < share * np.maximum.accumulate(rises) - 1
-
-
-def first_fall(totals: np.ndarray) -> Fall | None:
-    """Where a running total first falls, looking past missing values."""
-    for column in totals.reshape(len(totals), -1).T:
-        (rows,) = np.nonzero(~np.isnan(column))
-        if (falls := np.flatnonzero(np.diff(column[rows]) < 0)).size:
-            return Fall(*rows[falls[0] : falls[0] + 2].tolist())
-    return None
-
-
-def spacing(days: np.ndarray) -> int:
-    """The longest step that lands on each of the days."""
-    return int(np.gcd.reduce(np.diff(days))) or 1
-
-
-def likely_zero(days: np.ndarray, values: np.ndarray, cumulative: bool) -> int | None:
-    """The first absent day that may well have had no cases, if no day is recorded as having none.
-
-    Grouping a list of cases by date gives such counts: it has no row for a day without a case.
-    """
-    counts, gaps, step = values.reshape(len(values), -1).sum(1), np.diff(days), spacing(days)
-    counts = np.diff(counts, prepend=0) if cumulative else counts
-    is_monthly = gaps.size and gaps.min() >= _SHORTEST_MONTH > 7 > step
-    if is_monthly or (counts == 0).any():
-        return None
-    found = np.flatnonzero((gaps > step) & (np.fmin(counts[:-1], counts[1:]) <= _SMALL))
-    return int(days[found[0]]) + step if found.size else None
-
-
-def turns_weekly(days: np.ndarray, values: np.ndarray) -> int | None:
-    """The day of the first of four counts that are a week apart, among others that are daily."""
-    days = days[~np.isnan(values.reshape(len(values), -1)).all(1)]
-    gaps = np.diff(days)
-    is_week = gaps == 7
-    found = np.flatnonzero(is_week[:-2] & is_week[1:-1] & is_week[2:])
-    return int(days[found[0]]) if found.size and (gaps == 1).any() else None
-
-
-def new_cases(
-    days: np.ndarray, values: np.ndarray, step: int, cumulative: bool, absent: str | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Every `step`-th day from the first to the last, and its own count or NaN.
-
-    A running total gives no count on its first day unless it is 0, nor after a missing total,
-    since what it gained then cannot be dated.
-    """
-    every = np.arange(days[0], days[-1] + 1, step)
-    latest = np.searchsorted(days, every, "right") - 1
-    counts, is_absent = values[latest].astype(float), days[latest] != every
-    if absent != "zero":
-        counts[is_absent] = np.nan
-    elif not cumulative:
-        counts[is_absent] = 0
-    if cumulative:
-        counts = np.diff(counts, axis=0, prepend=np.where(counts[:1] == 0, 0, np.nan))
-    return every, counts
+        probs[int(day)] += prob
+    return np.trim_zeros(probs, "b")

@@ -1,27 +1,32 @@
-"""The differential equations of a declaration."""
+"""Solving the ordinary differential equations of a compartment model."""
 
 from __future__ import annotations
-
 import math
 from itertools import pairwise
 from numbers import Integral
-from typing import Any, NamedTuple
-
+from typing import Any
+from typing import NamedTuple
 import numpy as np
-
 from probgraph import core as pg
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.solvers import adaptive, refinement, runge_kutta
-from probgraph.core.solvers.common import every, largest
-from probgraph.core.solvers.problem import Field, Point, Problem
-from probgraph.models.epidemics import compartments as structure
-from probgraph.models.epidemics.compartments import Compartments, Values
+from probgraph.core.graph.node import ArrayLike
+from probgraph.core.graph.node import Node
+from probgraph.core.solvers import adaptive
+from probgraph.core.solvers import refinement
+from probgraph.core.solvers import runge_kutta
+from probgraph.core.solvers.common import every
+from probgraph.core.solvers.common import largest
+from probgraph.core.solvers.problem import Field
+from probgraph.core.solvers.problem import Point
+from probgraph.core.solvers.problem import Problem
+from probgraph.models.epidemics.compartments import Compartments
+from probgraph.models.epidemics.compartments import Values
+from probgraph.models.epidemics.compartments import flow_rates
 
 State = dict[str, Node]
 
 # The error allowed in a step, relative to 1 + size. With SHORT_STEPS or more in a day, growth is
-# resolved anyway and what errs is a transient that dies out, so an undivided step may err more.
+# well resolved and the error is in transients that die out, so an undivided step is allowed more.
 TOLERANCE, SHORT_STEPS = 1e-4, 4
 # The most steps in a day. A fit has fewer, since warm-up visits absurd rates and must not linger.
 MAX_STEPS, MAX_SIMULATED_STEPS = 2**10, 2**17
@@ -66,17 +71,17 @@ def integrate(
     names = [*start, *compartments.flows]
     counters = [pg.zeros_like(next(iter(start.values())))] * len(compartments.flows)
 
-    def slope(y: list[Node], t: Node, today: list[Node]) -> list[Node]:
+    def derivative(y: list[Node], t: Node, today: list[Node]) -> list[Node]:
         state, p = dict(zip(start, y)), fixed | dict(zip(rows, today))
         change: dict[Any, Any] = dict.fromkeys(start, 0.0)
-        for flow, source, target, rate in moves(compartments, state, p, t):
+        for flow, source, target, rate in stage_moves(compartments, state, p, t):
             change[flow] = moving = rate * state[source]
             change[source] -= moving
             change[target] += moving
         return [pg.broadcast_to(change[name], x.shape) for name, x in zip(names, y)]
 
     today = [placeholder(x.type.with_shape(x.type.shape[1:])) for x in rows.values()]
-    field = Field(slope, [*start.values(), *counters], pg.zeros(()), today)
+    field = Field(derivative, [*start.values(), *counters], pg.zeros(()), today)
     problem = field, [*start.values()], counters, [*rows.values()], days
     most = MAX_SIMULATED_STEPS if refine else MAX_STEPS
     if field.has_events:
@@ -84,7 +89,7 @@ def integrate(
     else:
         found, trusted = _in_equal_steps(*problem, int(steps_per_day), most)
     solution = dict(zip(names, found))
-    path = sizes(compartments, solution) | {k: solution[k] for k in compartments.flows}
+    path = compartment_sizes(compartments, solution) | {k: solution[k] for k in compartments.flows}
     return {name: field.solution(x) * pg.where(trusted, 1.0, np.nan) for name, x in path.items()}
 
 
@@ -105,12 +110,12 @@ def _in_equal_steps(
     def advance(carry: tuple[list[Node], Node], row: tuple[list[Node], Node]) -> tuple[Any, Any]:
         (state, trusted), (today, t) = carry, row
 
-        def slope(y: list[Node], t: Node) -> list[Node]:
+        def derivative(y: list[Node], t: Node) -> list[Node]:
             return field.slope(Point(y, t, [*today, *field.parameters], []))
 
         def part(y: list[Node], k: Node, parts: Node) -> tuple[list[Node], Node]:
             h = 1 / n / parts
-            new, errors = runge_kutta.step(slope, y, t + k * h, h, field.reads_time)
+            new, errors = runge_kutta.step(derivative, y, t + k * h, h, field.reads_time)
             tolerance = pg.where(parts == 1, first_tolerance, TOLERANCE)
             sizes = map(pg.maximum, y[:size], new)
             accurate = [pg.all(error <= tolerance * (1 + x)) for error, x in zip(errors, sizes)]
@@ -153,7 +158,7 @@ def _never_negative(state: list[Node]) -> Node:
     return every([pg.all(x >= 0) for x in state])
 
 
-# MERGED """The state of the solvers, which has an entry for each stage of each compartment."""
+# The solvers' state, which has an entry for each Erlang stage of each compartment
 
 
 class Move(NamedTuple):
@@ -165,7 +170,7 @@ class Move(NamedTuple):
     rate: Any
 
 
-def within(compartments: Compartments, name: str) -> list[str]:
+def stages_of(compartments: Compartments, name: str) -> list[str]:
     """The entries of the state that make up a compartment, first to last."""
     count = compartments.stages.get(name, 1)
     return [name] if count == 1 else [f"{name}[{k}]" for k in range(count)]
@@ -175,25 +180,25 @@ def initial_stages(compartments: Compartments, initial: Values) -> dict[str, Nod
     """Floats of one shape, with these sizes in the first stages and 0 everywhere else."""
     if unknown := initial.keys() - compartments.names:
         raise ValueError(f"There is no compartment {min(unknown)!r}, only {compartments.names}.")
-    state = {stage: 0 for name in compartments.names for stage in within(compartments, name)}
-    state |= {within(compartments, name)[0]: size for name, size in initial.items()}
+    state = {stage: 0 for name in compartments.names for stage in stages_of(compartments, name)}
+    state |= {stages_of(compartments, name)[0]: size for name, size in initial.items()}
     return dict(zip(state, pg.broadcast_arrays(*(pg.asarray(x, float) for x in state.values()))))
 
 
-def sizes(compartments: Compartments, state: Values) -> dict[str, Any]:
+def compartment_sizes(compartments: Compartments, state: Values) -> dict[str, Any]:
     """Each compartment's size, summed over its stages."""
-    parts = {name: [state[x] for x in within(compartments, name)] for name in compartments.names}
+    parts = {name: [state[x] for x in stages_of(compartments, name)] for name in compartments.names}
     return {name: sum(rest, first) for name, (first, *rest) in parts.items()}
 
 
-def moves(compartments: Compartments, state: Values, p: Values, t: Any) -> list[Move]:
+def stage_moves(compartments: Compartments, state: Values, p: Values, t: Any) -> list[Move]:
     """Every move between stages, with its rate for one member. Moves may share a source."""
-    rates = structure.flow_rates(compartments, sizes(compartments, state), p, t)
+    rates = flow_rates(compartments, compartment_sizes(compartments, state), p, t)
     found, flows = [], compartments.flows
     for name in compartments.names:
-        stages = within(compartments, name)
+        stages = stages_of(compartments, name)
         exits = {k: len(stages) * rates[k] for k, x in flows.items() if x.source == name}
         found += [Move(None, a, b, sum(exits.values())) for a, b in pairwise(stages)]
         for k, rate in exits.items():
-            found.append(Move(k, stages[-1], within(compartments, flows[k].target)[0], rate))
+            found.append(Move(k, stages[-1], stages_of(compartments, flows[k].target)[0], rate))
     return found

@@ -12,14 +12,12 @@ from numpy.typing import ArrayLike
 
 from probgraph.imports import importing
 from probgraph.inference.postfit.prediction import predict
-from probgraph.inference.results import inference_data
-from probgraph.inference.results.inference_data import SAMPLE_DIMS
 from probgraph.models.epidemics import alignment
-from probgraph.models.epidemics.calendar import MOST_DAYS, Calendar, Day
+from probgraph.models.epidemics.calendar import MAX_DAYS, Calendar, Day
 from probgraph.models.epidemics.counts import Counts
 from probgraph.models.epidemics.model import Epidemic
-from probgraph.models.epidemics.priors import by_group
-from probgraph.models.epidemics.series import Reported, Series, about, by_name
+from probgraph.models.epidemics.observation import Reported, Series, series_by_name
+from probgraph.models.epidemics.priors import in_group_order
 from probgraph.ppl.predictive.data import PredictionData
 from probgraph.ppl.spec.variables import Data
 
@@ -28,7 +26,10 @@ if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.axes import Axes
 
+SAMPLE_DIMS = ("chain", "draw")
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+COLOUR = "#0072b2"
+BANDS = {0.95: 0.14, 0.8: 0.2, 0.5: 0.3}  # each central interval's opacity
 
 
 def forecast(
@@ -55,10 +56,10 @@ def forecast(
     """
     if not isinstance(model, Epidemic):
         raise TypeError("model must come from sir, seir, seird, epidemic or a stochastic form.")
-    if not (isinstance(days, Integral) and 0 <= days <= MOST_DAYS):
-        raise ValueError(f"days must be a whole number from 0 to {MOST_DAYS:,}, not {days!r}.")
-    calendar = model.calendar.extended(int(days))
-    setting = setting_of(model, calendar, factors_of(scenario, calendar, model))
+    if not (isinstance(days, Integral) and 0 <= days <= MAX_DAYS):
+        raise ValueError(f"days must be a whole number from 0 to {MAX_DAYS:,}, not {days!r}.")
+    calendar = model.calendar.extend(int(days))
+    setting = setting_of(model, calendar, _scenario_factors(scenario, calendar, model))
     names = [x.name for x in setting.variables if not isinstance(x, Data)]
     return Forecast(model, int(days), predict(setting, idata, seed, names))
 
@@ -82,15 +83,15 @@ class Forecast:
 
     @property
     def _calendar(self) -> Calendar:
-        return self.model.calendar.extended(self.days)
+        return self.model.calendar.extend(self.days)
 
     def __getitem__(self, name: str) -> xr.DataArray:
-        arrays = inference_data.group_arrays(self.idata, "posterior_predictive")
+        arrays = self.idata["posterior_predictive"].data_vars
         if name not in arrays:
             raise KeyError(f"The forecast has no {name!r}. It has {', '.join(arrays)}.")
         for series in self.model.series:
-            if name in (series.name, series.own("expected")):
-                return series.when_due(arrays[name])
+            if name in (series.name, series.variable_name("expected")):
+                return series.on_report_days(arrays[name])
         return arrays[name]
 
     def __repr__(self) -> str:
@@ -111,9 +112,7 @@ class Forecast:
             raise ValueError(f"No total of {draws.name} falls due on the new days. Forecast more.")
         is_counts = any(draws.name == x.name for x in self.model.series)
         method: Any = "inverted_cdf" if is_counts else "linear"
-        table = draws.quantile(
-            np.atleast_1d(q), inference_data.SAMPLE_DIMS, method=method, skipna=False
-        )
+        table = draws.quantile(np.atleast_1d(q), SAMPLE_DIMS, method=method, skipna=False)
         return table.transpose(..., "quantile").to_series().unstack("quantile", sort=False)
 
     def score(self, held_out: Reported, levels: Sequence[float] = (0.5, 0.9)) -> pd.DataFrame:
@@ -131,17 +130,17 @@ class Forecast:
         import pandas as pd
 
         known, rows = {x.key: x for x in self.model.series}, {}
-        for key, counts in by_name(held_out, self.model.population).items():
+        for key, counts in series_by_name(held_out, self.model.population).items():
             if key not in known and (key is not None or len(known) > 1):
                 raise ValueError(f"held_out has the series {key!r}, but the model {list(known)}.")
             series = known.get(key, self.model.series[0])
-            with about(key):
-                observed = self._placed(series, counts)
+            with alignment.naming_series(key):
+                observed = self._align_held_out(series, counts)
             seen = ~np.isnan(observed)
             draws = np.concatenate(self.idata["posterior_predictive"][series.name].values)[:, seen]
             row = {"n": int(seen.sum()), "crps": crps(draws, observed[seen]).mean()}
             for level in levels:
-                row[f"coverage_{100 * level:g}"] = covers(draws, observed[seen], level).mean()
+                row[f"coverage_{100 * level:g}"] = is_covered(draws, observed[seen], level).mean()
             rows[series.name] = row
         return pd.DataFrame.from_dict(rows, orient="index")
 
@@ -166,7 +165,7 @@ class Forecast:
             if series.name == draws.name:
                 points["Observed"] = series.daily
                 if held_out is not None:
-                    points["Held out"] = self._placed(series, held_out)
+                    points["Held out"] = self._align_held_out(series, held_out)
         if held_out is not None and not points:
             raise ValueError(f"held_out needs a series of counts, which {name!r} is not.")
         if group is not None or "group" in draws.dims:
@@ -187,7 +186,7 @@ class Forecast:
             raise ValueError(f"{name!r} does not vary by day. Its draws are forecast[{name!r}].")
         return draws
 
-    def _placed(self, series: Series, held_out: Any) -> np.ndarray:
+    def _align_held_out(self, series: Series, held_out: Any) -> np.ndarray:
         """Held-out counts with a row for each day, and NaN where there is none."""
         given = held_out if isinstance(held_out, Counts) else Counts(held_out)
         if given.every not in (None, every := series.every):
@@ -196,16 +195,18 @@ class Forecast:
         cumulative = fitted.cumulative if given.cumulative is None else given.cumulative
         form: dict[str, Any] = {"cumulative": cumulative, "absent": given.absent or fitted.absent}
         counts = Counts(given.values, dates=given.dates, every=every, **form)
-        counts = alignment.settled(counts, series.of in self.model.compartments.flows)
+        counts = alignment.resolve_period(counts, series.of in self.model.compartments.flows)
         counts = alignment.as_new_cases(counts)
         (sizes, groups, _), first = self.model.population, series.last + 1
-        daily = alignment.by_day(counts, self._calendar, sizes, groups, first).astype(float)
+        daily = alignment.align_with_calendar(counts, self._calendar, sizes, groups, first).astype(
+            float
+        )
         if daily.ndim != series.daily.ndim:
             raise ValueError(f"held_out must have groups if, and only if, {series.name} has them.")
         return daily
 
 
-# MERGED """A scenario: factors on transmission by day and group, and the days that they change."""
+# Scenarios
 
 
 def setting_of(model: Epidemic, calendar: Calendar, factors: np.ndarray) -> PredictionData:
@@ -218,7 +219,7 @@ def setting_of(model: Epidemic, calendar: Calendar, factors: np.ndarray) -> Pred
     return setting
 
 
-def factors_of(scenario: Any, calendar: Calendar, model: Epidemic) -> np.ndarray:
+def _scenario_factors(scenario: Any, calendar: Calendar, model: Epidemic) -> np.ndarray:
     """The scenario's factor for each day and group."""
     shape, groups = model.population.sizes.shape, model.population.groups
     keys = set(scenario.keys()) if hasattr(scenario, "items") else None
@@ -227,7 +228,7 @@ def factors_of(scenario: Any, calendar: Calendar, model: Epidemic) -> np.ndarray
     factors = np.ones((calendar.days, *shape))
     for day, given in sorted(changes, key=lambda change: calendar.position(change[0])):
         position = calendar.position(day)
-        factor = np.asarray(by_group(given, groups, "scenario"), float)
+        factor = np.asarray(in_group_order(given, groups, "scenario"), float)
         if by_date and not 0 <= position < calendar.days:
             first, last = calendar.name(0), calendar.name(calendar.days - 1)
             raise ValueError(f"scenario has the day {day}, which is not from {first} to {last}.")
@@ -238,7 +239,7 @@ def factors_of(scenario: Any, calendar: Calendar, model: Epidemic) -> np.ndarray
     return factors
 
 
-# MERGED """How well draws met the values that they were to predict."""
+# Scores of draws against the values that they were to predict
 
 
 def crps(draws: np.ndarray, observed: np.ndarray) -> np.ndarray:
@@ -251,7 +252,7 @@ def crps(draws: np.ndarray, observed: np.ndarray) -> np.ndarray:
     return np.abs(draws - observed).mean(axis=0) - weights @ np.sort(draws, axis=0)
 
 
-def covers(draws: np.ndarray, observed: np.ndarray, level: float) -> np.ndarray:
+def is_covered(draws: np.ndarray, observed: np.ndarray, level: float) -> np.ndarray:
     """Whether each value lies in the central interval of its draws with this probability."""
     if not 0 < level < 1:
         raise ValueError(f"levels must be between 0 and 1, not {level!r}.")
@@ -259,15 +260,7 @@ def covers(draws: np.ndarray, observed: np.ndarray, level: float) -> np.ndarray:
     return (low <= observed) & (observed <= high)
 
 
-# MERGED """The picture of a forecast."""
-
-
-if TYPE_CHECKING:
-    import xarray as xr
-    from matplotlib.axes import Axes
-
-COLOUR = "#0072b2"
-BANDS = {0.95: 0.14, 0.8: 0.2, 0.5: 0.3}  # each central interval's opacity
+# Plots
 
 
 def fan_chart(

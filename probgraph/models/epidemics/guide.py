@@ -1,12 +1,13 @@
-"""What later counts say of an epidemic's present state, in a linear and normal approximation.
+"""The guided proposal of a chain-binomial model, which draws only days that fit the counts.
 
+The proposal and the resampling are twisted toward later counts (Guarniero, Johansen and Lee 2017).
 An extended Kalman filter runs forward to find where to linearise. An information filter then runs
-backward, and gives for each day
+backward, and gives for each day the twisting function
 
-    log p(later counts | sizes = centre + d) = slope . d - d . curvature d / 2 + constant
+    log p(later counts | sizes = centre + d) = gradient . d - d . curvature d / 2 + constant
 
-These are the twisting functions of Guarniero, Johansen and Lee (2017). Their errors cost a particle
-filter some variance, and never bias it. All arrays are flat over stages or moves, and groups.
+Its errors cost a particle filter some variance, and never bias it. In these two filters all arrays
+are flat over stages or moves, and groups.
 """
 
 from __future__ import annotations
@@ -25,27 +26,29 @@ from jax import lax
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.pointwise import transcendental
-from probgraph.core.primitives.special import gammaln
 from probgraph.core.special.stirling import stirling_error
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.smc import Guide
-from probgraph.models.epidemics import deterministic as stages
-from probgraph.models.epidemics.chain_binomial import Chain, split
-from probgraph.models.epidemics.compartments import Infection, Values, weights_of
+from probgraph.models.epidemics.chain_binomial import Chain, draw_exits
+from probgraph.models.epidemics.compartments import Infection, Values, infection_weights
+from probgraph.models.epidemics.counts import Tally
+from probgraph.models.epidemics.deterministic import (
+    initial_stages,
+)
 from probgraph.models.epidemics.model import Epidemic
-from probgraph.models.epidemics.observation import Tally
-from probgraph.models.epidemics.series import Series
+from probgraph.models.epidemics.observation import Series
 
-# Small counts are far from normal, and too firm a view of the future starves the filter.
-TRUST, LEAST_VARIANCE = 0.85, 0.3
+# Small counts are far from normal, and too sharp a twisting function leaves the filter few
+# particles. So it is raised to the power DAMPING, and every variance has a floor.
+DAMPING, MIN_VARIANCE = 0.85, 0.3
 
 
-class Day(NamedTuple):
+class DayData(NamedTuple):
     """A day's data. Where nothing was recorded, the shares and the counts are 0.
 
     Attributes:
         x: Whatever the rates need.
-        share: (moves,): the chance that a move is tallied.
+        share: (moves,): the probability that a move is tallied.
         tally: (moves,): how many were.
         reads: (others, stages + moves): each other count's mean, from the new sizes and the moves.
         counts: (others,): those counts.
@@ -60,25 +63,26 @@ class Day(NamedTuple):
     dispersion: Node
 
 
-class Foresight(NamedTuple):
-    """The outcome, with a row for each day.
+class Twisting(NamedTuple):
+    """The twisting functions, with a row for each day.
 
     Attributes:
-        centre, slope, curvature: The quadratic in the sizes at the end of the day.
+        centre, gradient, curvature: The quadratic in the sizes at the end of the day.
         before: The centre at its start.
-        pull, pull_slope: At before + d, an untallied move is worth pull + pull_slope d in log odds.
+        log_odds, odds_jacobian: With the sizes at before + d, later counts add
+            log_odds + odds_jacobian d to the log odds of an untallied move.
     """
 
     centre: Node
-    slope: Node
+    gradient: Node
     curvature: Node
     before: Node
-    pull: Node
-    pull_slope: Node
+    log_odds: Node
+    odds_jacobian: Node
 
 
-class _Linear(NamedTuple):
-    """A day for sizes of before + d.
+class _Linearization(NamedTuple):
+    """A day's transition and observations, linearised in d for sizes of before + d.
 
     The tallies miss their means by `miss - sees d`, with the `precision`. The new sizes and the
     moves are `base + gain d`, plus untallied moves that have the variance `noise`.
@@ -94,10 +98,13 @@ class _Linear(NamedTuple):
     other_precision: Node
 
 
-def foresight(
-    moments: Callable[[Node, Any], tuple[Node, Node]], effect: np.ndarray, start: Node, days: Day
-) -> Foresight:
-    """Run both filters.
+def twisting_functions(
+    moments: Callable[[Node, Any], tuple[Node, Node]],
+    effect: np.ndarray,
+    start: Node,
+    days: DayData,
+) -> Twisting:
+    """Compute the twisting functions, by a forward and then a backward filter.
 
     Args:
         moments: `(sizes, x) -> (mean, variance)` of each move's count.
@@ -108,54 +115,66 @@ def foresight(
     stages, moves = effect.shape
     keeps, adds = np.eye(stages + moves, stages), np.vstack([effect, np.eye(moves)])
 
-    def linearised(sizes: Node, day: Day) -> _Linear:
+    def linearize(sizes: Node, day: DayData) -> _Linearization:
         mean, variance = moments(sizes, day.x)
-        slopes, hidden = pg.jacobian(mean, sizes), 1 - day.share
+        jacobian, hidden = pg.jacobian(mean, sizes), 1 - day.share
         base = keeps @ sizes + adds @ (day.tally + hidden * mean)
         level = (pg.maximum(day.reads @ base, 0) + day.counts) / 2
-        return _Linear(
+        return _Linearization(
             sizes,
             day.tally - day.share * mean,
-            day.share[:, None] * slopes,
-            1 / (day.share * variance + LEAST_VARIANCE),
+            day.share[:, None] * jacobian,
+            1 / (day.share * variance + MIN_VARIANCE),
             base,
-            keeps + adds @ (hidden[:, None] * slopes),
-            hidden * (variance + LEAST_VARIANCE),
-            1 / (level * (1 + day.dispersion * level) + LEAST_VARIANCE),
+            keeps + adds @ (hidden[:, None] * jacobian),
+            hidden * (variance + MIN_VARIANCE),
+            1 / (level * (1 + day.dispersion * level) + MIN_VARIANCE),
         )
 
-    def forward(belief: tuple[Node, Node], day: Day) -> tuple[Any, Any]:
-        line = linearised(belief[0], day)
-        d, spread = _absorb(pg.zeros(stages), belief[1], line.sees, line.miss, line.precision)
+    def forward(belief: tuple[Node, Node], day: DayData) -> tuple[Any, Any]:
+        line = linearize(belief[0], day)
+        d, spread = _kalman_update(
+            pg.zeros(stages), belief[1], line.sees, line.miss, line.precision
+        )
         mean = line.base + line.gain @ d
         spread = line.gain @ spread @ line.gain.T + (adds * line.noise) @ adds.T
-        mean, spread = _absorb(mean, spread, day.reads, day.counts, line.other_precision)
+        mean, spread = _kalman_update(mean, spread, day.reads, day.counts, line.other_precision)
         centre = pg.maximum(mean[:stages], 0)
         return (centre, spread[:stages, :stages]), (line, centre)
 
-    def backward(later: tuple[Node, Node], row: tuple[Day, _Linear, Node]) -> tuple[Any, Any]:
+    def backward(
+        later: tuple[Node, Node], row: tuple[DayData, _Linearization, Node]
+    ) -> tuple[Any, Any]:
         day, line, centre = row
         origin, weighted = keeps @ centre, day.reads.T * line.other_precision
-        slope: Any = keeps @ later[0] + weighted @ (day.counts - day.reads @ origin)
+        gradient: Any = keeps @ later[0] + weighted @ (day.counts - day.reads @ origin)
         curvature: Any = keeps @ later[1] @ keeps.T + weighted @ day.reads
-        slope, curvature = _absorb(slope, curvature, adds.T, pg.zeros(moves), line.noise)
-        slope, bend = slope - curvature @ (line.base - origin), curvature @ line.gain
+        gradient, curvature = _kalman_update(
+            gradient, curvature, adds.T, pg.zeros(moves), line.noise
+        )
+        gradient, curved = gradient - curvature @ (line.base - origin), curvature @ line.gain
         weighted = line.sees.T * line.precision
-        now = line.gain.T @ slope + weighted @ line.miss, line.gain.T @ bend + weighted @ line.sees
-        ahead, pull = (TRUST * x for x in later), (TRUST * adds.T @ x for x in (slope, -bend))
-        return now, Foresight(centre, *ahead, line.before, *pull)  # type: ignore[call-arg]
+        now = (
+            line.gain.T @ gradient + weighted @ line.miss,
+            line.gain.T @ curved + weighted @ line.sees,
+        )
+        ahead, log_odds = (
+            (DAMPING * x for x in later),
+            (DAMPING * adds.T @ x for x in (gradient, -curved)),
+        )
+        return now, Twisting(centre, *ahead, line.before, *log_odds)  # type: ignore[call-arg]
 
     nothing = pg.zeros(stages), pg.zeros((stages, stages))
     _, (lines, centres) = pg.loop(forward, (start, nothing[1]), days)
     return pg.loop(backward, nothing, (days, lines, centres), reverse=True)[1]
 
 
-def _absorb(
+def _kalman_update(
     vector: Any, matrix: Any, rows: Any, targets: Node, precisions: Node
 ) -> tuple[Node, Node]:
     """Kalman's update of a mean and a covariance, for one noisy value of row . x at a time.
 
-    With targets of 0, the same algebra adds noise of those variances to a slope and a curvature.
+    With targets of 0, the same algebra adds noise of those variances to a gradient and a curvature.
     """
 
     def update(pair: tuple[Node, Node], each: tuple[Node, Node, Node]) -> tuple[Any, None]:
@@ -168,38 +187,38 @@ def _absorb(
     return pg.loop(update, (vector, (matrix + matrix.T) / 2), (rows, targets, precisions))[0]
 
 
-# MERGED """The guide of a chain-binomial model, which proposes only days that fit the counts."""
+# The proposal
 
 
-MOST_TILT = 4.0  # the most that later counts may change a move's odds by
-_FEW_FACTORS = 18  # whose product is finite for any population
+MAX_TILT = 4.0  # the largest factor by which twisting changes a move's odds
+_MAX_FACTORS = 18  # a product of this many sizes is finite for any population
 
 
-class Cue(NamedTuple):
-    """What a day's proposal knows of the counts.
+class DayGuidance(NamedTuple):
+    """What one day's proposal reads from the counts.
 
     Attributes:
-        tallies: For each tallied move, the count and the chance of being counted. Both are 0 on a
+        tallies: For each tallied move, the count and the probability of being counted. Both are 0 on a
             day that was not recorded.
-        needs: For each of `Steering.pools`, how many it must hold at the end of the day.
-        goes_on: For each series, whether it counts anyone later.
-        ahead: The approximate likelihood of the later counts.
+        needs: For each of `GuidedProposal.pools`, how many it must hold at the end of the day.
+        counts_later: For each series, whether it counts anyone later.
+        twisting: The approximate likelihood of the later counts.
     """
 
     tallies: dict[str, tuple[Node, Node]]
     needs: list[Node]
-    goes_on: list[Node]
-    ahead: Foresight
+    counts_later: list[Node]
+    twisting: Twisting
 
 
-class Steering:
-    """Builds the guide of an epidemic, in four parts.
+class GuidedProposal:
+    """Builds the `Guide` of a stochastic epidemic, from four rules.
 
     1. A move that is tallied takes the tally, and then draws those who were not counted.
     2. Where the next days' tallies need more people than are in line for them, as many are moved
        up as it takes.
     3. A particle whose outbreak is over dies at once if anyone is counted later.
-    4. The other draws lean toward the later counts, and so does resampling: see `foresight`.
+    4. The other draws and the resampling are twisted toward the later counts.
 
     Attributes:
         series: The series that count each day's own events. Others are left to the filter.
@@ -224,79 +243,96 @@ class Steering:
     @property
     def guide(self) -> Guide:
         return Guide(
-            self.propose, self.cues, self.lookahead, [x.name for x in self.tallied.values()]
+            self.propose, self.guidance, self.lookahead, [x.name for x in self.tallied.values()]
         )
 
-    def cues(self, observed: Mapping[str, Node]) -> Cue:
+    def guidance(self, observed: Mapping[str, Node]) -> DayGuidance:
         seen = {}
         for x in self.series:
             y = pg.broadcast_to(pg.astype(observed[x.name], float), x.daily.shape)
             seen[x.name] = pg.where(pg.isnan(y), 0.0, y), ~pg.isnan(y)
         tallies = {
-            move: (seen[x.name][0], seen[x.name][1] * self.p[x.own("reporting")])
+            move: (seen[x.name][0], seen[x.name][1] * self.p[x.variable_name("reporting")])
             for move, x in self.tallied.items()
         }
-        needs = [_next(sum(tallies[k][0] for k in moves), days) for _, moves, days in self.pools]
+        needs = [
+            _total_ahead(sum(tallies[k][0] for k in moves), days) for _, moves, days in self.pools
+        ]
         days = self.model.calendar.days
-        goes_on = [_next(seen[x.name][0], days).reshape(days, -1).sum(1) > 0 for x in self.series]
-        return Cue(tallies, needs, goes_on, self._foresight(seen, tallies))
+        counts_later = [
+            _total_ahead(seen[x.name][0], days).reshape(days, -1).sum(1) > 0 for x in self.series
+        ]
+        return DayGuidance(tallies, needs, counts_later, self._twisting(seen, tallies))
 
-    def propose(self, rng: RandomStream, state: Node, x: Any, cue: Cue) -> tuple[Node, Node]:
+    def propose(
+        self, rng: RandomStream, state: Node, x: Any, today: DayGuidance
+    ) -> tuple[Node, Node]:
         """The day's moves, and the log of p(moves, tallies) / q(moves).
 
-        Of n people, y[j] are tallied on move j and f[j] more are forced to it. With h the chances
+        Of n people, y[j] are tallied on move j and f[j] more are forced to it. With h the probabilities
         of an untallied move, the rest are drawn with the odds h[j] t[j] and give e[j] more. Then
 
             p / q = n! / rest! Z^rest prod (p r)^y / y! h^f e! / (e + f)! t^-e,   Z = stay + sum h t
         """
         chain, sizes = self.chain, self.chain.sizes(state)
-        chances, stays = chain.chances(sizes, {**self.p, **x[1]}, x[0])
-        slopes = self._times(cue.ahead.pull_slope, self._offsets(sizes, cue.ahead.before))
-        pulls = dict(zip(chain.moves, map(pg.add, self._blocks(cue.ahead.pull), slopes)))
+        probs, stays = chain.probabilities(sizes, {**self.p, **x[1]}, x[0])
+        jacobian = self._block_product(
+            today.twisting.odds_jacobian, self._offsets(sizes, today.twisting.before)
+        )
+        log_odds = dict(
+            zip(chain.moves, map(pg.add, self._blocks(today.twisting.log_odds), jacobian))
+        )
         counts: dict[str, Node] = {}
         terms, is_possible = [], pg.asarray(True)
         for source, names in reversed(chain.exits.items()):  # so that a pool's exits are known
             size, least, odds, tilts, forced = sizes[source], [], [], [], []
             for name in names:
-                tally, share = cue.tallies.get(name, (0.0, 0.0))
+                tally, share = today.tallies.get(name, (0.0, 0.0))
                 hidden, short = (
-                    chances[name] * (1 - share),
-                    self._shortfall(name, sizes, counts, cue),
+                    probs[name] * (1 - share),
+                    self._shortfall(name, sizes, counts, today),
                 )
-                tilt = pg.clip(1 + pulls[name], 1 / MOST_TILT, MOST_TILT)
-                push: Any = 0.0
-                if name in cue.tallies:
-                    terms += [pg.special.xlogy(tally, chances[name] * share), -gammaln(tally + 1)]
+                tilt = pg.clip(1 + log_odds[name], 1 / MAX_TILT, MAX_TILT)
+                deficit: Any = 0.0
+                if name in today.tallies:
+                    terms += [
+                        pg.special.xlogy(tally, probs[name] * share),
+                        -pg.special.gammaln(tally + 1),
+                    ]
                 if short is not None:
                     # Given at least f moves, the mean m of the further ones shrinks about so.
-                    push = pg.maximum(short - tally, 0)
-                    tilt *= (1 + size * hidden) / (1 + size * hidden + push)
-                    terms.append(pg.special.xlogy(push, hidden))
-                least.append(tally + push)
+                    deficit = pg.maximum(short - tally, 0)
+                    tilt *= (1 + size * hidden) / (1 + size * hidden + deficit)
+                    terms.append(pg.special.xlogy(deficit, hidden))
+                least.append(tally + deficit)
                 odds.append(hidden * tilt)
                 tilts.append(tilt)
-                forced.append(None if short is None else push)
+                forced.append(None if short is None else deficit)
             taken = pg.minimum(sum(least), size)
             is_possible &= pg.all(sum(least) <= size)
             terms += [
                 log_falling(size, taken),
                 pg.special.xlogy(size - taken, sum(odds, stays[source])),
             ]
-            extras = split(rng, size - taken, odds, stays[source])
-            for name, extra, floor, tilt, push in zip(names, extras, least, tilts, forced):
+            extras = draw_exits(rng, size - taken, odds, stays[source])
+            for name, extra, floor, tilt, deficit in zip(names, extras, least, tilts, forced):
                 counts[name] = floor + extra
                 terms.append(-extra * pg.log(tilt))
-                terms += [] if push is None else [-log_falling(extra + push, push)]
-        after = chain.moved(sizes, counts)
-        for series, goes_on in zip(self.series, cue.goes_on):
-            is_possible &= ~goes_on | pg.any(sum(after[k] for k in self._sources(series)) > 0)
+                terms += [] if deficit is None else [-log_falling(extra + deficit, deficit)]
+        after = chain.apply_moves(sizes, counts)
+        for series, counts_later in zip(self.series, today.counts_later):
+            is_possible &= ~counts_later | pg.any(sum(after[k] for k in self._sources(series)) > 0)
         weight = sum(pg.sum(pg.broadcast_to(term, self.groups)) for term in terms)
-        return chain.after(state, counts), pg.where(is_possible, weight, -np.inf)
+        return chain.next_state(state, counts), pg.where(is_possible, weight, -np.inf)
 
-    def lookahead(self, state: Node, cue: Cue) -> Node:
-        d = self._offsets(self.chain.sizes(state), cue.ahead.centre)
-        parts = zip(d, self._blocks(cue.ahead.slope), self._times(cue.ahead.curvature, d))
-        return pg.sum(sum(x * (slope - bend / 2) for x, slope, bend in parts))
+    def lookahead(self, state: Node, today: DayGuidance) -> Node:
+        d = self._offsets(self.chain.sizes(state), today.twisting.centre)
+        parts = zip(
+            d,
+            self._blocks(today.twisting.gradient),
+            self._block_product(today.twisting.curvature, d),
+        )
+        return pg.sum(sum(x * (gradient - curved / 2) for x, gradient, curved in parts))
 
     def _pools(self) -> Iterator[tuple[set[str], list[str], int]]:
         ends = self.chain.moves
@@ -310,10 +346,12 @@ class Steering:
                 yield pool, moves, days
                 pool, days = wider, days + 1
 
-    def _shortfall(self, name: str, sizes: Values, counts: Values, cue: Cue) -> Node | None:
+    def _shortfall(
+        self, name: str, sizes: Values, counts: Values, today: DayGuidance
+    ) -> Node | None:
         """The least count of a move, if it is the last that can fill some pool today."""
-        after, shortfalls = self.chain.moved(sizes, counts), []
-        for (pool, _, _), need in zip(self.pools, cue.needs):
+        after, shortfalls = self.chain.apply_moves(sizes, counts), []
+        for (pool, _, _), need in zip(self.pools, today.needs):
             into = {k for k, (a, b) in self.chain.moves.items() if a not in pool and b in pool}
             if into - counts.keys() == {name}:
                 shortfalls.append(need - sum(after[k] for k in self.chain.stages if k in pool))
@@ -325,7 +363,10 @@ class Steering:
         # A subclass may add infections from elsewhere, which need nobody here to be infectious.
         caused = {name for name, flow in flows.items() if type(flow.rate) is Infection}
         found = {
-            stage for name in caused for k in weights_of(flows[name]) for stage in chain.parts(k)
+            stage
+            for name in caused
+            for k in infection_weights(flows[name])
+            for stage in chain.parts(k)
         }
         if series.of not in flows:
             found |= set(chain.parts(series.of))
@@ -335,17 +376,15 @@ class Steering:
             found |= {a for k, (a, b) in chain.moves.items() if b in found and k not in caused}
         return [stage for stage in chain.stages if stage in found]
 
-    def _foresight(self, seen: Mapping[str, Any], tallies: Mapping[str, Any]) -> Foresight:
+    def _twisting(self, seen: Mapping[str, Any], tallies: Mapping[str, Any]) -> Twisting:
         chain, days = self.chain, self.model.calendar.days
 
         def moments(flat: Node, x: Any) -> tuple[Node, Node]:
             sizes = dict(zip(chain.stages, self._blocks(flat)))
-            chances, _ = chain.chances(sizes, {**self.p, **x[1]}, x[0])
-            means = {
-                name: sizes[source] * chances[name] for name, (source, _) in chain.moves.items()
-            }
+            probs, _ = chain.probabilities(sizes, {**self.p, **x[1]}, x[0])
+            means = {name: sizes[source] * probs[name] for name, (source, _) in chain.moves.items()}
             return self._flat(means.values()), self._flat(
-                [x * (1 - chances[k]) for k, x in means.items()]
+                [x * (1 - probs[k]) for k, x in means.items()]
             )
 
         def by_move(part: int) -> Node:
@@ -361,16 +400,18 @@ class Steering:
             if self.tallied.get(x.of) is not x:
                 y, is_seen = (each.reshape(days, -1) for each in seen[x.name])
                 picks = np.eye(self.width) if x.daily.ndim == 2 else np.ones((1, self.width))
-                picks = picks * pg.broadcast_to(self.p[x.own("reporting")], (self.width,))
+                picks = picks * pg.broadcast_to(self.p[x.variable_name("reporting")], (self.width,))
                 row = pg.concatenate([picks * float(k in chain.parts(x.of)) for k in entries], 1)
                 reads.append(is_seen[..., None] * row)
                 counts.append(y)
-                dispersions.append(pg.broadcast_to(self.p.get(x.own("phi_inv"), 0.0), y.shape))
+                dispersions.append(
+                    pg.broadcast_to(self.p.get(x.variable_name("phi_inv"), 0.0), y.shape)
+                )
         others = (pg.concatenate(arrays, 1) for arrays in (reads, counts, dispersions))
         effect = [[(k == b) - (k == a) for a, b in chain.moves.values()] for k in chain.stages]
-        start = self._flat(stages.initial_stages(chain.compartments, self.initial).values())
-        data = Day(self.inputs, by_move(1), by_move(0), *others)
-        return foresight(moments, np.kron(effect, np.eye(self.width)), start, data)
+        start = self._flat(initial_stages(chain.compartments, self.initial).values())
+        data = DayData(self.inputs, by_move(1), by_move(0), *others)
+        return twisting_functions(moments, np.kron(effect, np.eye(self.width)), start, data)
 
     def _flat(self, blocks: Collection[Any]) -> Node:
         return pg.ravel(pg.stack([pg.full(self.groups, x, float) for x in blocks]))
@@ -383,7 +424,7 @@ class Steering:
     def _offsets(self, sizes: Values, centre: Node) -> list[Node]:
         return [x - at for x, at in zip(sizes.values(), self._blocks(centre))]
 
-    def _times(self, matrix: Node, vector: list[Node]) -> list[Node]:
+    def _block_product(self, matrix: Node, vector: list[Node]) -> list[Node]:
         """A product by blocks, so that each stage stays an array of its own over particles."""
         width, rows = self.width, []
         for row in self._blocks(matrix):
@@ -392,7 +433,7 @@ class Steering:
         return rows
 
 
-def _next(counts: Any, days: int) -> Node:
+def _total_ahead(counts: Any, days: int) -> Node:
     """For each day, the total over the `days` that follow it."""
     totals = pg.cumsum(counts, 0)
     return totals[np.minimum(np.arange(counts.shape[0]) + days, counts.shape[0] - 1)] - totals
@@ -401,14 +442,14 @@ def _next(counts: Any, days: int) -> Node:
 def _log_falling(n: jax.Array, k: jax.Array) -> jax.Array:
     """On most days k is small for every particle, and then one logarithm will do."""
 
-    def multiplied() -> jax.Array:
+    def by_product() -> jax.Array:
         def times(j: jax.Array, product: jax.Array) -> jax.Array:
             return product * jnp.where(j < k, n - j, 1)
 
         return jnp.log(lax.fori_loop(0, most.astype(int), times, jnp.ones_like(n)))
 
     most = jnp.max(k)
-    return lax.cond(most <= _FEW_FACTORS, multiplied, lambda: _by_stirling(jnp, n, k))
+    return lax.cond(most <= _MAX_FACTORS, by_product, lambda: _by_stirling(jnp, n, k))
 
 
 def _by_stirling(xp: ModuleType, n: Any, k: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The class of every epidemic model, deterministic or stochastic."""
+"""`Epidemic`, and the variables that both deterministic and stochastic epidemics declare."""
 
 from __future__ import annotations
 
@@ -9,14 +9,28 @@ import numpy as np
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
-from probgraph.models.checks import replaced
-from probgraph.models.epidemics import compartments as structure
+from probgraph.models.checks import override_priors
 from probgraph.models.epidemics.calendar import Day
-from probgraph.models.epidemics.compartments import Compartments, Values, reproduction_number
+from probgraph.models.epidemics.compartments import (
+    Compartments,
+    Values,
+    case_flows,
+    infected_compartments,
+    infection_flows,
+    infectious_compartments,
+    parameters_read,
+    reproduction_number,
+)
+from probgraph.models.epidemics.observation import MAX_EARLY_COUNTS, Reported, align_series
 from probgraph.models.epidemics.population import Population, initial_priors, initial_sizes
-from probgraph.models.epidemics.priors import Prior, Priors, around, parameter
-from probgraph.models.epidemics.series import UNDER_WAY, Reported, placed
-from probgraph.models.epidemics.transmission import Transmission, daily_factor, priors_of
+from probgraph.models.epidemics.priors import (
+    Prior,
+    Priors,
+    declare_parameter,
+    in_group_order,
+    log_normal,
+)
+from probgraph.models.epidemics.transmission import Transmission, daily_factor, transmission_priors
 from probgraph.ppl import Model
 
 
@@ -39,13 +53,13 @@ class Epidemic(Model):
         *,
         in_daily_steps: bool = False,
     ) -> None:
-        if not isinstance(compartments, Compartments) or not structure.infection_flows(
-            compartments
-        ):
+        if not isinstance(compartments, Compartments) or not infection_flows(compartments):
             raise TypeError("compartments must be Compartments with an Infection among its rates.")
         self.compartments, self.population = compartments, population
         self.in_daily_steps = in_daily_steps
-        self.calendar, self.series = placed(compartments, counts, kind, population, start_date)
+        self.calendar, self.series = align_series(
+            compartments, counts, kind, population, start_date
+        )
         has_weekdays = any(x.counts.weekday for x in self.series)
         weekly = {"weekday": self.calendar.weekdays} if has_weekdays else {}
         super().__init__({"day": self.calendar.labels, **population.coords, **weekly})
@@ -55,18 +69,18 @@ class Epidemic(Model):
         return "day", "group", "contact_group"
 
 
-def reproduction_of(model: Epidemic, sizes: Values, p: Values, t: Any = 0.0) -> Node:
+def _reproduction_number(model: Epidemic, sizes: Values, p: Values, t: Any = 0.0) -> Node:
     """The reproduction number, for the model's kind of step."""
     return reproduction_number(model.compartments, sizes, p, t, in_daily_steps=model.in_daily_steps)
 
 
-# MERGED """An epidemic's parameters: those with a prior, and those that follow from them."""
+# The parameters: those with a prior, and those that follow from them
 
 
 DEFAULT_PRIORS: Priors = {
-    "r0": around(3.0, 0.75),
-    "latent_period": around(1.5, 0.5),
-    "infectious_period": around(2.5, 0.5),
+    "r0": log_normal(3.0, 0.75),
+    "latent_period": log_normal(1.5, 0.5),
+    "infectious_period": log_normal(2.5, 0.5),
     "fatality": dist.Beta(1.0, 1.0),
 }
 # A rate per day that may be given a prior in place of a parameter in natural units.
@@ -78,26 +92,31 @@ def _declare_parameters(
     transmission: Transmission,
     priors: Priors,
     initial_infectious: Prior | str | None,
-) -> dict[str, Node]:
-    """Declare every parameter, and derive the rates from the natural units or the reverse."""
+) -> tuple[dict[str, Node], dict[str, Node]]:
+    """Declare each parameter, and derive the others. Return them all, and the initial sizes."""
     people = model.population
     read = [
-        x
-        for x in structure.names_read(model.compartments, people.sizes.shape)
-        if x not in people.values
+        x for x in parameters_read(model.compartments, people.sizes.shape) if x not in people.values
     ]
     priors, estimated = _with_first_cases(model, priors, initial_infectious)
     defaults = _rate_priors(read, priors)
-    for own in priors_of(transmission), *(x.priors for x in model.series):
+    for own in transmission_priors(transmission), *(x.priors for x in model.series):
         defaults |= own
     defaults |= initial_priors(model.compartments, people, priors, estimated)
 
-    p, fractions = people.declare(model), ["fatality", *(x.own("reporting") for x in model.series)]
-    for name, prior in replaced(defaults, priors).items():
-        p[name] = parameter(model, name, prior, fraction=name in fractions)
-        if p[name].ndim and name in ("r0", *priors_of(transmission)):
+    p, fractions = (
+        people.declare(model),
+        ["fatality", *(x.variable_name("reporting") for x in model.series)],
+    )
+    data = {"population": people.sizes}
+    for name, prior in override_priors(defaults, priors).items():
+        p[name] = declare_parameter(model, name, prior, fraction=name in fractions)
+        if not isinstance(prior, dist.Distribution):
+            data[name] = np.asarray(in_group_order(prior, people.groups, name), float)
+        if p[name].ndim and name in ("r0", *transmission_priors(transmission)):
             instead = " For each group, give 'beta'." if name == "r0" else ""
             raise ValueError(f"priors[{name!r}] must be over single numbers.{instead}")
+    initial = initial_sizes(model.compartments, p, data)
 
     def derive(name: str, value: Node) -> None:
         p[name] = model.deterministic(name, value, dims=("group",)[: value.ndim])
@@ -107,19 +126,19 @@ def _declare_parameters(
         derive(other, 1 / p[known])
     if "beta" in p:
         derive("r0", _r0(model, p["beta"], p))
-        return p
+        return p, initial
     # The fitted contacts fix beta, so that other contacts in a prediction give another R. Beside
     # rates that differ by group they are data, and so follow the groups' labels as those do.
     differ = any(p[name].ndim for name in read if name != "beta")
     fitted = people.declare(model, "fitted_") if differ else people.values
     derive("beta", p["r0"] / _r0(model, 1.0, p | fitted))
-    return p
+    return p, initial
 
 
 def _r0(model: Epidemic, beta: Any, p: Values) -> Node:
     sizes = dict.fromkeys(model.compartments.names, 0.0 * p["population"])
-    sizes[structure.infection_flows(model.compartments)[0].source] = p["population"]
-    return reproduction_of(model, sizes, {**p, "beta": beta})
+    sizes[infection_flows(model.compartments)[0].source] = p["population"]
+    return _reproduction_number(model, sizes, {**p, "beta": beta})
 
 
 def _rate_priors(read: list[str], given: Priors) -> dict[str, Prior]:
@@ -140,10 +159,10 @@ def _with_first_cases(
     model: Epidemic, priors: Priors, initial_infectious: Prior | str | None
 ) -> tuple[Priors, bool]:
     """The priors with that of the first cases, and whether those are by default estimated."""
-    seed = f"initial_{structure.infectious(model.compartments)[0]}"
+    seed = f"initial_{infectious_compartments(model.compartments)[0]}"
     if initial_infectious is None:
         return priors, any(
-            x.of in model.compartments.flows or np.nansum(x.daily[0]) > UNDER_WAY
+            x.of in model.compartments.flows or np.nansum(x.daily[0]) > MAX_EARLY_COUNTS
             for x in model.series
         )
     if seed in priors:
@@ -153,46 +172,48 @@ def _with_first_cases(
     return {**priors, seed: initial_infectious}, False
 
 
-# MERGED """The variables that every epidemic model has: what drives its path, and what follows from it."""
+# The variables that drive the path, and those that follow from it
 
 
-def declare(
+def declare_inputs(
     model: Epidemic,
     transmission: Transmission | None,
     priors: Priors | None,
     initial_infectious: Prior | str | None,
 ) -> tuple[Values, Node, Values]:
-    """Declare what drives it: the parameters, beta on each day, and the initial sizes."""
+    """Declare what drives the path: the parameters, beta on each day, and the initial sizes."""
     if not isinstance(transmission, Transmission | None):
         raise TypeError(f"transmission must be such as RandomWalk(), not {transmission!r}.")
     transmission = transmission or Transmission()
-    p = _declare_parameters(model, transmission, priors or {}, initial_infectious)
+    p, initial = _declare_parameters(model, transmission, priors or {}, initial_infectious)
     # Ones, until a scenario replaces them. Their number is the number of days.
     ones = np.ones((model.calendar.days, *model.population.sizes.shape))
     scale = model.data("scenario", ones, dims=model.dims)
     factor = daily_factor(transmission, model, p, model.calendar, pg.arange(scale.shape[0]))
     beta = p["beta"] * (scale * (factor if scale.ndim == 1 else factor[:, None]))
     model.deterministic("transmission", beta, dims=model.dims)
-    return p, beta, initial_sizes(model, model.compartments, p)
+    return p, beta, initial
 
 
-def record(model: Epidemic, path: Values, p: Values, beta: Node, initial: Values) -> None:
+def record_outputs(model: Epidemic, path: Values, p: Values, beta: Node, initial: Values) -> None:
     """Record each compartment and flow, and the outcomes that follow from them."""
     for name, values in path.items():
         model.deterministic(name, values, dims=model.dims)
 
     def on_day(_: None, day: tuple[Values, Node, Node]) -> tuple[None, Node]:
         sizes, beta, t = day
-        return None, reproduction_of(model, sizes, {**p, "beta": beta}, t)
+        return None, _reproduction_number(model, sizes, {**p, "beta": beta}, t)
 
     sizes = {name: path[name] for name in model.compartments.names}
     _, r_t = pg.loop(on_day, None, (sizes, beta, pg.arange(beta.shape[0]) + 1.0))
     model.deterministic("r_t", r_t, dims="day")
 
-    infectious = sum(path[name] for name in structure.infectious(model.compartments))
+    infectious = sum(path[name] for name in infectious_compartments(model.compartments))
     infectious = infectious if beta.ndim == 1 else pg.sum(infectious, -1)
     model.deterministic("peak", pg.max(infectious))
     model.deterministic("peak_day", pg.argmax(infectious) + 1)
-    cases = [path[name] for name in structure.new_cases(model.compartments)]
-    cases += [initial[name] for name in structure.infected(model.compartments) if name in initial]
+    cases = [path[name] for name in case_flows(model.compartments)]
+    cases += [
+        initial[name] for name in infected_compartments(model.compartments) if name in initial
+    ]
     model.deterministic("final_size", sum(map(pg.sum, cases)))

@@ -1,4 +1,4 @@
-"""Deterministic compartment models of reported counts."""
+"""The ready-made models of reported counts: SIR, SEIR and any other compartments."""
 
 from __future__ import annotations
 
@@ -12,17 +12,15 @@ from numpy.typing import ArrayLike
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
-from probgraph.models.epidemics import model as variables
 from probgraph.models.epidemics.calendar import Day
 from probgraph.models.epidemics.chain_binomial import Chain
 from probgraph.models.epidemics.compartments import SEIR, SEIRD, SIR, Compartments, Values
 from probgraph.models.epidemics.deterministic import integrate
-from probgraph.models.epidemics.guide import Steering
-from probgraph.models.epidemics.model import Epidemic
-from probgraph.models.epidemics.observation import observe, observe_path
+from probgraph.models.epidemics.guide import GuidedProposal
+from probgraph.models.epidemics.model import Epidemic, declare_inputs, record_outputs
+from probgraph.models.epidemics.observation import Reported, observe, observe_path
 from probgraph.models.epidemics.population import Population
 from probgraph.models.epidemics.priors import Prior, Priors
-from probgraph.models.epidemics.series import Reported
 from probgraph.models.epidemics.transmission import Transmission
 
 Stages = Mapping[str, int]
@@ -126,17 +124,17 @@ def epidemic(
         steps_per_day: The fewest Runge-Kutta steps in a day. One that is too long for the rates is
             divided, so this sets only the speed.
     """
-    people = Population.checked(population, contacts)
+    people = Population.parse(population, contacts)
     model = _Deterministic(compartments, counts, kind, people, start_date)
-    p, beta, initial = variables.declare(model, transmission, priors, initial_infectious)
+    p, beta, initial = declare_inputs(model, transmission, priors, initial_infectious)
     path = model.solve(initial, p, beta.shape[0], daily={"beta": beta}, steps_per_day=steps_per_day)
-    variables.record(model, path, p, beta, initial)
+    record_outputs(model, path, p, beta, initial)
     for series in model.series:
         observe(model, series, path[series.of], p, model.calendar)
     return model
 
 
-# MERGED """Stochastic compartment models of reported counts, which `particle_mcmc` fits."""
+# Stochastic models, which `particle_mcmc` fits
 
 
 class _Stochastic(Epidemic):
@@ -182,18 +180,20 @@ def stochastic_epidemic(
     it with `particle_mcmc`. Counts that are exact, or only thinned, are given as a `Tally`. Stays
     last whole days, and `r0` and `r_t` allow for that: in SEIR, r0 = beta / (1 - exp(-gamma)).
     """
-    people = Population.checked(population, contacts)
+    people = Population.parse(population, contacts)
     if (people.sizes % 1).any():
         raise ValueError(f"population must be a whole number of people, not {population!r}.")
     model = _Stochastic(compartments, counts, kind, people, start_date)
-    p, beta, initial = variables.declare(model, transmission, priors, initial_infectious)
+    p, beta, initial = declare_inputs(model, transmission, priors, initial_infectious)
     chain, inputs = model.chain, (pg.arange(beta.shape[0]), {"beta": beta})
-    process = chain.process(initial, p, inputs, Steering(model, chain, p, initial, inputs).guide)
+    process = chain.process(
+        initial, p, inputs, GuidedProposal(model, chain, p, initial, inputs).guide
+    )
     state = model.latent("state", process, dims=("day", "entry", *model.dims[1:]))
     path = {name: chain.total(state, name) for name in [*compartments.names, *compartments.flows]}
-    variables.record(model, path, p, beta, _drawn_start(compartments, path))
+    record_outputs(model, path, p, beta, _drawn_start(compartments, path))
     for series in model.series:
-        observe_path(model, series, chain, state, p)
+        observe_path(model, series, chain, state, p, model.calendar)
     return model
 
 

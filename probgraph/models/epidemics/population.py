@@ -11,11 +11,15 @@ from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
-from probgraph.models.epidemics import compartments as structure
-from probgraph.models.epidemics.compartments import Compartments, Values
+from probgraph.models.epidemics.compartments import (
+    Compartments,
+    Values,
+    infected_compartments,
+    infection_flows,
+    infectious_compartments,
+)
 from probgraph.models.epidemics.priors import Priors
 from probgraph.ppl import Model
-from probgraph.ppl.spec.model_spec import bind
 
 
 class Population(NamedTuple):
@@ -26,7 +30,7 @@ class Population(NamedTuple):
     contacts: np.ndarray | None = None
 
     @classmethod
-    def checked(cls, population: Any, contacts: ArrayLike | None) -> Population:
+    def parse(cls, population: Any, contacts: ArrayLike | None) -> Population:
         """From a number, a sequence, or a mapping or pandas Series of sizes by label."""
         labelled = dict(population.items()) if hasattr(population, "items") else None
         sizes = np.asarray(population if labelled is None else list(labelled.values()))
@@ -41,7 +45,7 @@ class Population(NamedTuple):
         if contacts is None:
             return cls(sizes.astype(float))
         groups = np.arange(len(sizes)) if labelled is None else np.array(list(labelled))
-        return cls(sizes.astype(float), groups, _checked_contacts(contacts, groups))
+        return cls(sizes.astype(float), groups, _contact_matrix(contacts, groups))
 
     @property
     def coords(self) -> dict[str, np.ndarray]:
@@ -54,7 +58,7 @@ class Population(NamedTuple):
         return {name: pg.constant(x) for name, x in arrays.items() if x is not None}
 
     def declare(self, model: Model, prefix: str = "") -> dict[str, Node]:
-        """The same as the model's data, which a prediction may replace."""
+        """Declare `values` as the model's data, which a prediction may replace."""
         dims = tuple(self.coords)
         return {
             name: model.data(prefix + name, known_value(x), dims=dims[: x.ndim])
@@ -66,47 +70,42 @@ def initial_priors(
     compartments: Compartments, population: Population, given: Priors, estimated: bool
 ) -> Priors:
     """Defaults for the initial sizes that are parameters: the infectious, and any given."""
-    unknown = dist.LogUniform(0.1, population.sizes.sum() / 4)
-    seed, source = (
-        structure.infectious(compartments)[0],
-        structure.infection_flows(compartments)[0].source,
-    )
+    seed, source = infectious_compartments(compartments)[0], infection_flows(compartments)[0].source
     others = [f"initial_{name}" for name in compartments.names if name not in (source, seed)]
-    return {f"initial_{seed}": unknown if estimated else 1.0} | {
-        x: 0.0 for x in others if x in given
-    }
+    unknown = dist.LogUniform(0.1, population.sizes.sum() / 4)
+    defaults = {f"initial_{seed}": unknown if estimated else 1.0}
+    return defaults | {name: 0.0 for name in others if name in given}
 
 
-def initial_sizes(model: Model, compartments: Compartments, p: Values) -> dict[str, Node]:
-    """Each compartment's size at t = 0. Whoever is placed nowhere else is susceptible.
+def initial_sizes(compartments: Compartments, p: Values, data: Values) -> dict[str, Node]:
+    """Each compartment's size at t = 0. Everyone who is in no other is susceptible.
 
     One number is shared among the groups in proportion to their sizes. If the number infectious is
-    estimated, the outbreak is under way, and by default as many again are newly infected.
+    estimated, the outbreak is under way, and by default as many again are newly infected. `p` has
+    the parameters as nodes, and `data` the values of those that are fixed, which are checked.
     """
-    (susceptible, entry, _), everyone = structure.infection_flows(compartments)[0], p["population"]
-    sizes = {name: p[f"initial_{name}"] for name in compartments.names if f"initial_{name}" in p}
-    seed = sizes[structure.infectious(compartments)[0]]
-    if _known(model, seed) is None:
-        sizes.setdefault(entry, seed)
-    if everyone.ndim:
-        sizes = {k: x if x.ndim else x * everyone / pg.sum(everyone) for k, x in sizes.items()}
+    susceptible, entry, _ = infection_flows(compartments)[0]
+    names = {x: f"initial_{x}" for x in compartments.names if f"initial_{x}" in p}
+    label = names[infectious_compartments(compartments)[0]]
+    if label not in data:
+        names.setdefault(entry, label)
 
-    label = f"initial_{structure.infectious(compartments)[0]}"
-    fixed = {name: x for name, node in sizes.items() if (x := _known(model, node)) is not None}
-    if np.any(sum(fixed.values()) > _known(model, everyone)):
+    def by_group(values: Values) -> dict[str, Any]:
+        everyone = values["population"]
+        sizes = {name: values[x] for name, x in names.items() if x in values}
+        if not everyone.ndim:
+            return sizes
+        return {k: x if x.ndim else x * everyone / everyone.sum() for k, x in sizes.items()}
+
+    sizes, fixed = by_group(p), by_group(data)
+    if np.any(sum(fixed.values()) > data["population"]):
         raise ValueError(f"{label} must be at most the population, with the other initial sizes.")
-    if not any(
-        np.any(fixed.get(name, 1)) for name in structure.infected(compartments) if name in sizes
-    ):
+    if not any(np.any(fixed.get(x, 1)) for x in infected_compartments(compartments) if x in sizes):
         raise ValueError(f"{label} must be above 0, since nobody else is infected at the start.")
-    return {susceptible: everyone - sum(sizes.values())} | sizes
+    return {susceptible: p["population"] - sum(sizes.values())} | sizes
 
 
-def _known(model: Model, node: Node) -> Any:
-    return known_value(bind(model, [node])[0])
-
-
-def _checked_contacts(contacts: Any, groups: np.ndarray) -> np.ndarray:
+def _contact_matrix(contacts: Any, groups: np.ndarray) -> np.ndarray:
     if hasattr(contacts, "columns"):
         if not set(contacts.index) == set(contacts.columns) == set(groups):
             raise ValueError(f"contacts must have the groups {groups.tolist()} on both axes.")

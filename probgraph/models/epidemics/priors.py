@@ -21,12 +21,12 @@ Priors = Mapping[str, Prior]
 DIVISORS = ("latent_period", "infectious_period", "gamma", "half_life", "volatility", "phi_inv")
 
 
-def around(median: float, log_sd: float) -> dist.Distribution:
+def log_normal(median: float, log_sd: float) -> dist.Distribution:
     """The log-normal distribution with this median."""
     return dist.LogNormal(math.log(median), log_sd)
 
 
-def by_group(value: Any, groups: Any, what: str) -> Any:
+def in_group_order(value: Any, groups: Any, what: str) -> Any:
     """A mapping or a pandas Series as a list in the order of the groups. Anything else as it is."""
     if not hasattr(value, "items"):
         return value
@@ -36,14 +36,14 @@ def by_group(value: Any, groups: Any, what: str) -> Any:
     return [labelled[label] for label in labels]
 
 
-def parameter(model: Model, name: str, prior: Prior, *, fraction: bool = False) -> Node:
+def declare_parameter(model: Model, name: str, prior: Prior, *, fraction: bool = False) -> Node:
     """A latent for a distribution, and data for numbers, which may differ along `group`.
 
     It is never negative, and at most 1 if it is a fraction.
     """
     groups = model.coords.get("group")
-    prior = by_group(prior, groups, f"priors[{name!r}]")
-    least, most, shape = _extent(name, prior)
+    prior = in_group_order(prior, groups, f"priors[{name!r}]")
+    least, most, shape = _bounds_and_shape(name, prior)
     if shape and (groups is None or shape not in ((1,), (len(groups),))):
         each = "" if groups is None else f", or one for each of the {len(groups)} groups"
         raise ValueError(f"priors[{name!r}] must be over single numbers{each}, not {shape}.")
@@ -62,7 +62,7 @@ def parameter(model: Model, name: str, prior: Prior, *, fraction: bool = False) 
     return model.data(name, np.resize(value, len(model.coords[dims])) if dims else value, dims=dims)
 
 
-def _extent(name: str, prior: Prior) -> tuple[float, float, tuple[object, ...]]:
+def _bounds_and_shape(name: str, prior: Prior) -> tuple[float, float, tuple[object, ...]]:
     """The least and the most that a parameter can be, and its shape."""
     if isinstance(prior, dist.Distribution):
         low, high = (None if x is None else known_value(x) for x in prior.support.bounds)

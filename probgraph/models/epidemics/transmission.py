@@ -11,7 +11,7 @@ from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
 from probgraph.models.epidemics.calendar import Calendar, Day
-from probgraph.models.epidemics.priors import Priors, around
+from probgraph.models.epidemics.priors import Priors, log_normal
 from probgraph.ppl import Model
 
 Parameters = Mapping[str, Node]
@@ -30,7 +30,7 @@ class Transmission:
         return pg.ones(day.shape)
 
 
-def priors_of(form: Transmission) -> Priors:
+def transmission_priors(form: Transmission) -> Priors:
     """The default prior of each of the form's parameters."""
     return form._priors
 
@@ -43,7 +43,7 @@ def daily_factor(
     Args:
         form: How transmission changes.
         model: Takes any latent that has an entry for each step.
-        p: The parameters, among them those of `priors_of`.
+        p: The parameters, among them those of `transmission_priors`.
         calendar: The fitted days, which place a date.
         day: The positions 0, 1, ... of the days, which run on past those in a forecast.
     """
@@ -63,7 +63,7 @@ class Changes(Transmission):
 
     @property
     def _priors(self) -> Priors:
-        return {f"change_{k + 1}": around(1.0, 1.0) for k in range(len(self._dates))}
+        return {f"change_{k + 1}": log_normal(1.0, 1.0) for k in range(len(self._dates))}
 
     def _factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
         starts = [_position(calendar, each) for each in self._dates]
@@ -88,7 +88,7 @@ class Decay(Transmission):
 
     @property
     def _priors(self) -> Priors:
-        return {"half_life": around(7.0, 1.0)}
+        return {"half_life": log_normal(7.0, 1.0)}
 
     def _factor(self, model: Model, p: Parameters, calendar: Calendar, day: Node) -> Node:
         return pg.exp2(-pg.maximum(day - _position(calendar, self._date), 0) / p["half_life"])

@@ -165,7 +165,7 @@ class MaskedLanguageModel(TokenModel):
     def corrupt(
         self, rng: RandomStream, tokens: ArrayLike, *, rate: float = 0.15
     ) -> tuple[Node, Node]:
-        """Inputs to learn from, and booleans for the tokens chosen, each with the chance `rate`.
+        """Inputs to learn from, and booleans for the tokens chosen, each with the probability `rate`.
 
         Of those, 80% become the mask token, 10% a random one, and 10% stay (Devlin et al. 2019).
         """

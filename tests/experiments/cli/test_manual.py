@@ -17,7 +17,7 @@ FOUND = {re.sub(FOLDER_OF_A_RUN, "fit", x) for x in commands() if re.match("prob
 ON_A_CLUSTER = {x for x in FOUND if re.search("srun|hosts=|launcher=slurm", x)}
 
 
-def words_of(line):
+def normalize_name(line):
     words = shlex.split(line, comments=True)
     return words[words.index("probgraph") + 1 :]
 
@@ -62,7 +62,7 @@ def files(tmp_path):
 @pytest.mark.usefixtures("files", "shared_executables")
 @pytest.mark.parametrize("line", sorted(FOUND - ON_A_CLUSTER))
 def test_a_command_runs(line, succeeds):
-    words = words_of(line)
+    words = normalize_name(line)
     if "resume=fit" in words:
         succeeds(*shortened(["hydra.run.dir=fit"]))
     assert re.search("jax" if words == ["info"] else "Wrote ", succeeds(*shortened(words)))
@@ -71,7 +71,7 @@ def test_a_command_runs(line, succeeds):
 @pytest.mark.parametrize("line", sorted(ON_A_CLUSTER))
 def test_a_command_for_a_cluster_has_a_valid_config(line):
     """It is only composed, so no host is contacted. A sweep gives its first job."""
-    first = [x.partition(",")[0] for x in Arguments.parse(words_of(line)).overrides]
+    first = [x.partition(",")[0] for x in Arguments.parse(normalize_name(line)).overrides]
     schema.register()
     with hydra_versions.initialize(nodes.FOLDER):
         hosts = schema.load(hydra.compose("config", first)).hosts

@@ -11,8 +11,8 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.core.graph.traversal import known_value
 from probgraph.models import Counts
-from probgraph.models.epidemics.compartments import new_cases
-from probgraph.models.epidemics.counts import sign_of_running_totals
+from probgraph.models.epidemics.compartments import case_flows
+from probgraph.models.epidemics.incidence import sign_of_running_totals
 from probgraph.ppl.spec.model_spec import bind, variables_of
 from probgraph.ppl.spec.variables import Latent
 
@@ -175,4 +175,4 @@ def test_imported_infections_are_cases():
     imports = models.Flow("susceptible", "exposed", 1e-5)
     waning = models.Flow("recovered", "susceptible", 0.01)
     own = models.Compartments({**models.SEIR.flows, "imports": imports, "waning": waning})
-    assert new_cases(own) == ["infections", "imports"]
+    assert case_flows(own) == ["infections", "imports"]

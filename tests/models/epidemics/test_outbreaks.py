@@ -11,7 +11,7 @@ from benchmarks.nuts.posteriors import BOARDING_SCHOOL, SIR_MOMENTS, Moments, fa
 from probgraph import distributions as dist
 from probgraph import models
 from probgraph.models import Flow, Infection
-from probgraph.models.epidemics.counts import delay_chances
+from probgraph.models.epidemics.counts import delay_probabilities
 
 COUNTS = BOARDING_SCHOOL["counts"]
 
@@ -122,7 +122,7 @@ def test_the_density_of_two_reported_series_is_what_scipy_gives():
 
 @pytest.mark.parametrize("delay", [dist.Gamma(3, 0.5), dist.Exponential(2), dist.Poisson(4)])
 def test_a_delay_in_whole_days_keeps_its_mean(delay):
-    chances = delay_chances(delay)
+    chances = delay_probabilities(delay)
     assert chances @ np.arange(len(chances)) == pytest.approx(delay.mean.eval(), abs=3e-3)
 
 
