@@ -25,7 +25,7 @@ from probgraph.core.graph.leaves import (
 )
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.printing import dprint, to_dot
-from probgraph.core.graph.traversal import MissingInputError
+from probgraph.core.graph.traversal import MissingInputError, known_value
 from probgraph.core.graph.types import ShapeError
 from probgraph.core.numpy import fft, linalg
 from probgraph.core.numpy.indexing import (
@@ -185,7 +185,7 @@ from probgraph.core.primitives.elementwise import (
     where,
 )
 from probgraph.core.primitives.foreign import wrap_jax, wrap_numpy
-from probgraph.core.primitives.identity import debug_print, shard, stop_gradient
+from probgraph.core.primitives.identity import debug_print, require, shard, stop_gradient
 from probgraph.core.primitives.indexing import flip
 from probgraph.core.primitives.reductions import all, any, argmax, argmin, logsumexp, max, min, sum
 from probgraph.core.primitives.shapes import (
@@ -225,20 +225,20 @@ __all__ = [
     "foldl", "foldr", "full", "full_like", "function", "grad", "greater", "greater_equal",
     "heaviside", "hessian", "hessian_vector_product", "hstack", "hypot", "identity", "imag",
     "inner", "interp", "invert", "isclose", "isfinite", "isin", "isinf", "isnan", "jacobian", "jvp",
-    "kron", "less", "less_equal", "linalg", "linspace", "log", "log1p", "log2", "log10",
-    "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "loop",
-    "map", "matmul", "matrix", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum",
-    "mod", "moveaxis", "multiply", "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum",
+    "known_value", "kron", "less", "less_equal", "linalg", "linspace", "log", "log1p", "log2",
+    "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "loop", "map", "matmul", "matrix", "max", "maximum", "mean", "median", "meshgrid", "min",
+    "minimum", "mod", "moveaxis", "multiply", "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum",
     "negative", "nn", "nonzero", "not_equal", "odeint", "one_hot", "ones", "ones_like", "outer",
     "pad", "percentile", "polyval", "power", "prod", "ptp", "quantile", "rad2deg", "ravel", "real",
-    "reciprocal", "reduce", "remainder", "repeat", "reshape", "rint", "roll", "round", "scalar",
-    "scan", "scan_checkpoints", "searchsorted", "segment_sum", "select", "shape", "shard", "shared",
-    "sigmoid", "sign", "sin", "sinh", "softplus", "sort", "special", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "stop_gradient", "substitute", "subtract", "sum", "swapaxes", "take",
-    "take_along_axis", "tan", "tanh", "tensor", "tensordot", "tile", "to_dot", "to_jax", "top_k",
-    "trace", "transpose", "trapezoid", "tril", "triu", "true_divide", "trunc", "until", "var",
-    "vdot", "vecdot", "vector", "vectorize", "verify_grad", "vjp", "vstack", "where", "while_loop",
-    "wrap_jax", "wrap_numpy", "zeros", "zeros_like",
+    "reciprocal", "reduce", "remainder", "repeat", "require", "reshape", "rint", "roll", "round",
+    "scalar", "scan", "scan_checkpoints", "searchsorted", "segment_sum", "select", "shape", "shard",
+    "shared", "sigmoid", "sign", "sin", "sinh", "softplus", "sort", "special", "split", "sqrt",
+    "square", "squeeze", "stack", "std", "stop_gradient", "substitute", "subtract", "sum",
+    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensor", "tensordot", "tile", "to_dot",
+    "to_jax", "top_k", "trace", "transpose", "trapezoid", "tril", "triu", "true_divide", "trunc",
+    "until", "var", "vdot", "vecdot", "vector", "vectorize", "verify_grad", "vjp", "vstack",
+    "where", "while_loop", "wrap_jax", "wrap_numpy", "zeros", "zeros_like",
 ]  # fmt: skip
 
 register_counterparts(globals())

@@ -14,9 +14,15 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core import Node
 from probgraph.core.nn.layers import dropout
-from probgraph.models.checks import check_sizes, checked_ids, ending_in, features
+from probgraph.models.checks import (
+    ArrayLike,
+    as_indices,
+    check_sizes,
+    require_features,
+    require_last_axes,
+)
 
 __all__ = ["Dense", "Embedding", "LayerNorm", "dropout"]
 
@@ -45,7 +51,9 @@ class Dense:
     def __call__(self, params: Params, x: ArrayLike) -> Node:
         """(..., inputs) -> (..., outputs)."""
         weight = parameter(params, "weight", (self.inputs, self.outputs))
-        return features(x, self.inputs, self) @ weight + parameter(params, "bias", (self.outputs,))
+        return require_features(x, self.inputs, self) @ weight + parameter(
+            params, "bias", (self.outputs,)
+        )
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,9 @@ class LayerNorm:
     def __call__(self, params: Params, x: ArrayLike) -> Node:
         """(..., width), in and out."""
         scale, bias = (parameter(params, name, (self.width,)) for name in ("scale", "bias"))
-        return pg.nn.layer_norm(features(x, self.width, self), scale, bias, epsilon=self.epsilon)
+        return pg.nn.layer_norm(
+            require_features(x, self.width, self), scale, bias, epsilon=self.epsilon
+        )
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ class Embedding:
 
     def __call__(self, params: Params, ids: ArrayLike) -> Node:
         """(...) -> (..., width). An id out of range is an error."""
-        return self.table(params)[checked_ids(ids, self.count, "token id")]
+        return self.table(params)[as_indices(ids, self.count, "token id")]
 
     def table(self, params: Params) -> Node:
         """All the vectors, (count, width)."""
@@ -95,7 +105,7 @@ class Embedding:
 
 
 def normal(seed: Seed, shape: tuple[int, ...], scale: float) -> np.ndarray:
-    """Starting weights."""
+    """Initial weights in float32, drawn from Normal(0, scale²)."""
     return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
 
 
@@ -113,4 +123,4 @@ def parameter(params: Params, name: str, shape: tuple[int, ...]) -> Node:
     rule = f"The parameter {name!r} must have the shape {shape}"
     if x.ndim != len(shape):
         raise pg.ShapeError(f"{rule}, but got {x}.")
-    return pg.broadcast_to(ending_in(x, shape, rule), shape)
+    return pg.broadcast_to(require_last_axes(x, shape, rule), shape)

@@ -8,12 +8,13 @@ from __future__ import annotations
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core import Node
+from probgraph.models.checks import ArrayLike
 from probgraph.models.state_space import EnsembleResult, ensemble_kalman_filter
 
 __all__ = ["assimilate", "simulate", "tendency"]
 
-_LONGEST_STEP = 0.0125  # of the Runge-Kutta method; enough for a forcing of up to about 16
+_MAX_STEP = 0.0125  # of the Runge-Kutta method; enough for a forcing of up to about 16
 
 
 def tendency(x: ArrayLike, t: ArrayLike = 0.0, forcing: ArrayLike = 8.0) -> Node:
@@ -27,7 +28,7 @@ def simulate(
     """The state after each of `steps` intervals, of shape (steps, *start.shape)."""
     if not 0 < interval < np.inf:
         raise ValueError(f"interval must be a positive number, not {interval!r}.")
-    times, substeps = interval * pg.arange(steps + 1), int(np.ceil(interval / _LONGEST_STEP))
+    times, substeps = interval * pg.arange(steps + 1), int(np.ceil(interval / _MAX_STEP))
     path = pg.odeint(
         tendency, pg.asarray(start), times, (forcing,), method="rk4", substeps=substeps
     )

@@ -16,11 +16,11 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core import Node
 from probgraph.core.runtime.arguments import require_count
 from probgraph.imports import importing
 from probgraph.inference.results import inference_data
-from probgraph.models.checks import Priors, override_priors
+from probgraph.models.checks import ArrayLike, Priors, override_priors
 from probgraph.ppl import Model, checks
 from probgraph.ppl.labels import axes, indexes
 from probgraph.ppl.spec.model_spec import variables_of
@@ -180,6 +180,6 @@ def _coefficients(
 
 
 def _covariance(z: Node, main_scale: Node, pair_scale: Node, sigma: Node, y: np.ndarray) -> Node:
-    """That of y, with the intercept summed out too, under N(mean y, (2 sd y)²)."""
+    """The covariance of y, with the intercept summed out under N(mean y, (2 sd y)²)."""
     noise = sigma**2 * pg.eye(z.shape[0])
     return interaction_kernel(z, main_scale, pair_scale) + 4 * y.var() + noise

@@ -1,23 +1,19 @@
 """Nonlinear state-space models: stochastic volatility, and the ensemble Kalman filter."""
 
 from __future__ import annotations
+
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
 import numpy as np
+
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import ArrayLike
 from probgraph.core.graph.node import Node
-from probgraph.core.primitives.identity import require
-from probgraph.distributions.base.distribution import as_float
-from probgraph.distributions.constraints import nonsingular_positive_definite
-from probgraph.distributions.multivariate.normal import seen_part
-from probgraph.distributions.timeseries.base import without_gaps
-from probgraph.distributions.timeseries.kalman import innovation_log_prob
-from probgraph.models.checks import Priors
+from probgraph.models.checks import ArrayLike, Priors, as_floats, override_priors
 from probgraph.ppl import Model
-from probgraph.models.checks import override_priors
 
 __all__ = ["EnsembleResult", "ensemble_kalman_filter", "stochastic_volatility"]
 
@@ -66,53 +62,49 @@ def ensemble_kalman_filter(
         inflation: A factor on the deviations, which makes up for a small ensemble's low spread.
         localization: Weights of shape (n, n) on P, which damp spurious distant correlations.
     """
-    ensemble, noise = as_float(ensemble), as_float(observation_covariance)
-    series, seen = without_gaps(as_float(observations))
+    (ensemble,), (noise,) = as_floats(ensemble), as_floats(observation_covariance)
+    series, seen = _fill_gaps(*as_floats(observations))
     if ensemble.ndim != 2 or series.ndim != 2 or noise.ndim != 2:
         raise pg.ShapeError(
             "ensemble, observations and observation_covariance must be matrices, but they are "
             f"{ensemble.type}, {series.type} and {noise.type}."
         )
     members, size = ensemble.shape
-    full = pg.eye(size) if observation_matrix is None else as_float(observation_matrix)
-    ensemble = require(ensemble, members > 1, "an ensemble needs at least 2 members")
+    full = pg.eye(size) if observation_matrix is None else as_floats(observation_matrix)[0]
+    ensemble = pg.require(ensemble, members > 1, "an ensemble needs at least 2 members")
     for length in (full.shape[0], *noise.shape):
         message = "each observation has {} entries, but its matrix or covariance is for {}"
-        series = require(series, series.shape[1] == length, message, series.shape[1], length)
-    is_valid = nonsingular_positive_definite.contains(noise)
-    noise = require(
-        noise,
-        is_valid,
-        f"in the filter, observation_covariance must be {nonsingular_positive_definite}",
-    )
+        series = pg.require(series, series.shape[1] == length, message, series.shape[1], length)
+    valid = dist.constraints.nonsingular_positive_definite
+    message = f"in the filter, observation_covariance must be {valid}"
+    noise = pg.require(noise, valid.contains(noise), message)
+    solve = functools.partial(pg.linalg.solve_triangular, lower=True)
 
     def step(states: Node, row: tuple[Node, Node]) -> tuple[Node, Any]:
         (y, observed), forecast = row, advance(states)
         mean = pg.mean(forecast, 0)
         deviations = inflation * (forecast - mean).T
-        sensor, own = pg.where(observed[:, None], full, 0), seen_part(noise, observed)
+        # A gap is an observation of nothing, with its own noise of variance 1.
+        sensor = pg.where(observed[:, None], full, 0)
+        own = pg.where(observed[:, None] & observed, noise, pg.eye(y.shape[0], dtype=noise.dtype))
         cross = (localization * (deviations @ deviations.T) / (members - 1)) @ sensor.T
         factor = pg.linalg.cholesky(sensor @ cross + own)
-        half_gain, whitened = (
-            _lower_solve(factor, cross.T).T,
-            _lower_solve(factor, y - sensor @ mean),
-        )
+        half_gain, whitened = solve(factor, cross.T).T, solve(factor, y - sensor @ mean)
         mean += half_gain @ whitened
-        deviations -= half_gain @ _lower_solve(
-            factor + pg.linalg.cholesky(own), sensor @ deviations
-        )
-        spread = pg.std(deviations, 1, ddof=1)
-        return mean + deviations.T, (mean, spread, innovation_log_prob(factor, whitened, observed))
+        deviations -= half_gain @ solve(factor + pg.linalg.cholesky(own), sensor @ deviations)
+        log_probs = -(whitened**2 + math.log(2 * math.pi)) / 2 - pg.log(pg.diagonal(factor))
+        log_prob = pg.sum(pg.where(observed, log_probs, 0))
+        return mean + deviations.T, (mean, pg.std(deviations, 1, ddof=1), log_prob)
 
     last, (mean, spread, log_probs) = pg.loop(step, ensemble, (series, seen))
     return EnsembleResult(mean, spread, last, pg.sum(log_probs))
 
 
-def _lower_solve(factor: Node, b: Node) -> Node:
-    return pg.linalg.solve_triangular(factor, b, lower=True)
-
-
-# MERGED """Stochastic volatility."""
+def _fill_gaps(series: Node) -> list[Node]:
+    """The series with zeros for its NaNs, and which entries were observed."""
+    pair = [pg.where(pg.isnan(series), 0, series), ~pg.isnan(series)]
+    # A model refuses a constant that holds NaN, so that one must not stay in the graph.
+    return [x if (value := pg.known_value(x)) is None else pg.constant(value) for x in pair]
 
 
 def stochastic_volatility(returns: ArrayLike, *, priors: Priors | None = None) -> Model:

@@ -7,16 +7,15 @@ where a position holds nothing.
 from __future__ import annotations
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.primitives.identity import require, require_lengths
-from probgraph.models.checks import as_flags
+from probgraph.core import Node
+from probgraph.models.checks import ArrayLike, as_flags, require_lengths
 
 
 def lengths_to_paddings(lengths: ArrayLike, max_length: ArrayLike) -> Node:
     """The paddings of sequences that start at the left, with a new last axis of `max_length`."""
-    lengths = integers(lengths, "lengths")
+    lengths = as_integers(lengths, "lengths")
     fit = pg.all((lengths >= 0) & (lengths <= max_length))
-    lengths = require(lengths, fit, "lengths must lie from 0 to {}", max_length)
+    lengths = pg.require(lengths, fit, "lengths must lie from 0 to {}", max_length)
     return pg.arange(max_length) >= lengths[..., None]
 
 
@@ -38,36 +37,36 @@ def segment_mask(segment_ids: ArrayLike, key_segment_ids: ArrayLike = None) -> N
 def segment_positions(segment_ids: ArrayLike, paddings: ArrayLike = None) -> Node:
     """Each position's number within its run of equal ids. Padding is 0, and is passed over."""
     ids = as_ids(segment_ids, "segment_ids")
-    paddings = None if paddings is None else alike(as_paddings(paddings), ids, "paddings")
-    return positions_within(segment_numbers(filled(ids, paddings)), paddings)
+    paddings = None if paddings is None else match_lengths(as_paddings(paddings), ids, "paddings")
+    return positions_within(segment_numbers(forward_fill(ids, paddings)), paddings)
 
 
-# MERGED """Checks of the arrays that have an entry for each row and position."""
+# Checks of arrays that have an entry for each row and position
 
 
 def as_paddings(paddings: ArrayLike) -> Node:
-    return as_flags(by_position(paddings, "paddings"), "paddings")
+    return as_flags(as_rows(paddings, "paddings"), "paddings")
 
 
 def as_ids(x: ArrayLike, name: str) -> Node:
-    return by_position(integers(x, name), name)
+    return as_rows(as_integers(x, name), name)
 
 
-def integers(x: ArrayLike, name: str) -> Node:
+def as_integers(x: ArrayLike, name: str) -> Node:
     x = pg.asarray(x)
     if x.dtype.kind not in "iu":
         raise TypeError(f"The {name} must be integers, not {x}.")
     return pg.astype(x, "int64")
 
 
-def by_position(x: ArrayLike, name: str) -> Node:
+def as_rows(x: ArrayLike, name: str) -> Node:
     x = pg.asarray(x)
     if x.ndim != 2:
         raise pg.ShapeError(f"The {name} need the axes (batch, length), but are {x}.")
     return x
 
 
-def alike(x: Node, other: Node, name: str) -> Node:
+def match_lengths(x: Node, other: Node, name: str) -> Node:
     """`x`, whose axes must be as long as the first ones of `other`."""
     for axis, (m, n) in enumerate(zip(x.shape, other.shape)):
         message = f"axis {axis} of the {name} must have the length {{}}, not {{}}"
@@ -79,13 +78,13 @@ def as_counts(lengths: ArrayLike, x: Node) -> Node:
     """How many of each row's positions in `x` are real: all, unless `lengths` says otherwise."""
     if lengths is None:
         return pg.full(x.shape[:1], x.shape[1], "int64")
-    counts = integers(lengths, "lengths")
+    counts = as_integers(lengths, "lengths")
     if counts.ndim != 1:
         raise pg.ShapeError(f"The lengths need one entry for each row, but are {counts}.")
-    return alike(counts, x, "lengths")
+    return match_lengths(counts, x, "lengths")
 
 
-# MERGED """Counting along rows that hold padding, or several sequences."""
+# Counting along rows that hold padding, or several sequences
 
 
 def positions_within(numbers: Node, paddings: Node | None) -> Node:
@@ -96,7 +95,7 @@ def positions_within(numbers: Node, paddings: Node | None) -> Node:
     return pg.where(real, pg.cumsum(real, 1) - 1 - before, 0)
 
 
-def filled(x: Node, paddings: Node | None, lag: int = 0) -> Node:
+def forward_fill(x: Node, paddings: Node | None, lag: int = 0) -> Node:
     """At each position, the latest real entry of its row, or the one `lag` real entries earlier.
 
     Where there is none so early, it is the row's first real entry.

@@ -1,4 +1,4 @@
-"""Multi-head attention (Vaswani et al. 2017)."""
+"""Multi-head attention (Vaswani et al. 2017), and its cache of keys and values for decoding."""
 
 from __future__ import annotations
 
@@ -7,17 +7,21 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.graph.types import normalise_axes
+from probgraph.core import Node
 from probgraph.core.nn.attention import check_block_size
 from probgraph.core.nn.layers import check_rate
-from probgraph.core.primitives.identity import require, require_lengths
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.attention.masks import alike, as_counts, lengths_to_paddings, padding_mask
-from probgraph.models.checks import check_sizes
+from probgraph.models.attention.masks import (
+    as_counts,
+    lengths_to_paddings,
+    match_lengths,
+    padding_mask,
+)
+from probgraph.models.checks import ArrayLike, check_sizes, require_lengths
 from probgraph.models.layers import Dense, Params, Seed, init_parts
 
 
@@ -26,9 +30,9 @@ class MultiHeadAttention:
     """output(concat over heads of attention(query(x), key(memory), value(memory))).
 
     Attributes:
-        width: That of the input and the output. Each head has the depth `width // heads`.
-        heads: Their number.
-        memory_width: That of the memory in cross attention, if it is not `width`.
+        width: The input's and output's last length. Each head has the depth `width // heads`.
+        heads: The number of heads.
+        memory_width: The width of the memory in cross attention, if it is not `width`.
         dropout: The probability that an attention weight is dropped, in a call with `rng=`.
         block_size: If given, attention is blockwise, in memory that is linear in the length.
         split_heads: Whether to divide the heads among the `devices=` of the function or trainer.
@@ -102,12 +106,12 @@ class MultiHeadAttention:
             paddings = pg.asarray(paddings)
             if paddings.ndim != source.ndim - 1:
                 raise pg.ShapeError(f"{paddings} needs the axes of {source} but for the last.")
-            flat = _folded(alike(paddings, source, "paddings")[..., None], over)[..., 0]
+            flat = _fold_axes(match_lengths(paddings, source, "paddings")[..., None], over)[..., 0]
             real = padding_mask(flat, flat if memory is None else None)
             mask = real if mask is None else real & mask
-        query, key, value = self._project(params, _folded(x, over), _folded(source, over))
+        query, key, value = self._project(params, _fold_axes(x, over), _fold_axes(source, over))
         y = self._attend(params, query, key, value, mask=mask, bias=bias, causal=causal, rng=rng)
-        return _unfolded(y, x, over)
+        return _unfold_axes(y, x, over)
 
     def init_cache(
         self, batch_size: ArrayLike, capacity: ArrayLike, dtype: DTypeLike = "float32"
@@ -127,11 +131,11 @@ class MultiHeadAttention:
         x = pg.asarray(x)
         _sequence_axes(x, x, None)
         slots, (query, key, value) = Slots.following(cache, x, lengths), self._project(params, x, x)
-        new = extended(cache, key, value, slots)
+        new = append_to_cache(cache, key, value, slots)
         positions = pg.where(slots.kept, slots.places, -1)
         mask = pg.arange(new.keys.shape[2]) <= positions[:, None, :, None]
         key, value = (pg.swapaxes(held, 1, 2) for held in (new.keys, new.values))
-        return slots.checked(self._attend(params, query, key, value, mask=mask)), new
+        return slots.require_fit(self._attend(params, query, key, value, mask=mask)), new
 
     def _project(self, params: Params, x: Node, memory: Node) -> list[Node]:
         by_head = self.heads, self.width // self.heads
@@ -154,18 +158,18 @@ def _sequence_axes(x: Node, memory: Node, axes: int | Sequence[int] | None) -> t
         )
     if memory.ndim != x.ndim:
         raise pg.ShapeError(f"The memory must have as many axes as {x}, but is {memory}.")
-    over = normalise_axes(1 if axes is None else axes, x.ndim)
-    if not over or x.ndim - 1 in over:
+    over = tuple(k + x.ndim * (k < 0) for k in np.atleast_1d(1 if axes is None else axes).tolist())
+    if not over or len(set(over) & set(range(x.ndim - 1))) < len(over):
         raise pg.ShapeError(f"axes must name some axes of {x} other than the last, not {axes}.")
     return over
 
 
 def _places(x: Node, over: tuple[int, ...]) -> range:
-    """Those just before the last axis."""
+    """The positions just before the last axis, to which the axes `over` are moved."""
     return range(x.ndim - 1 - len(over), x.ndim - 1)
 
 
-def _folded(x: Node, over: tuple[int, ...]) -> Node:
+def _fold_axes(x: Node, over: tuple[int, ...]) -> Node:
     """(batch, length, width), with the axes `over` as the length."""
     if x.ndim == 3 and over == (1,):
         return x
@@ -175,13 +179,13 @@ def _folded(x: Node, over: tuple[int, ...]) -> Node:
     return pg.reshape(x, [math.prod(group) for group in lengths])
 
 
-def _unfolded(y: Node, like: Node, over: tuple[int, ...]) -> Node:
+def _unfold_axes(y: Node, like: Node, over: tuple[int, ...]) -> Node:
     places = _places(like, over)
     shape = pg.moveaxis(like, over, places).shape[:-1]
     return pg.moveaxis(pg.reshape(y, (*shape, y.shape[-1])), places, over)
 
 
-# MERGED """The keys and values of the positions so far, kept from one step of decoding to the next."""
+# The cache
 
 
 _FULL = "the cache is full: {} positions are needed, and it has room for {}"
@@ -192,7 +196,7 @@ class KeyValueCache(NamedTuple):
 
     Attributes:
         keys: (batch, heads, capacity, depth).
-        values: The same.
+        values: Of the same shape.
         lengths: (batch,), how many positions each row holds. What lies beyond them has no effect.
     """
 
@@ -205,7 +209,7 @@ class KeyValueCache(NamedTuple):
         rows, lengths = pg.asarray(rows), pg.asarray(self.lengths)
         if rows.dtype != bool or rows.ndim != 1:
             raise TypeError(f"rows must be a boolean for each row of the cache, not {rows}.")
-        return self._replace(lengths=pg.where(alike(rows, lengths, "rows"), 0, lengths))
+        return self._replace(lengths=pg.where(match_lengths(rows, lengths, "rows"), 0, lengths))
 
 
 class Slots(NamedTuple):
@@ -227,7 +231,7 @@ class Slots(NamedTuple):
 
     @classmethod
     def following(cls, cache: KeyValueCache, x: Node, lengths: ArrayLike) -> Slots:
-        """Those for `x`, in each row of which the first `lengths` positions are not padding."""
+        """The slots for `x`, of which the first `lengths` positions in each row are not padding."""
         held, capacity, width = pg.asarray(cache.lengths), pg.shape(cache.keys)[2], x.shape[1]
         for holds, message, *sizes in [
             (held.shape[0] == x.shape[0], "the cache has {} rows, not {}", *held.shape, x.shape[0]),
@@ -243,14 +247,16 @@ class Slots(NamedTuple):
     def rows(self) -> Node:
         return pg.arange(self.places.shape[0])[:, None]
 
-    def checked(self, x: Node) -> Node:
+    def require_fit(self, x: Node) -> Node:
         """`x`, if the new positions fit. Where no error can be raised, floats become NaN."""
-        x = require(x, self.possible, "lengths must not be negative, or exceed the positions given")
+        x = pg.require(
+            x, self.possible, "lengths must not be negative, or exceed the positions given"
+        )
         needed = pg.max(self.lengths)
-        return require(x, needed <= self.capacity, _FULL, needed, self.capacity)
+        return pg.require(x, needed <= self.capacity, _FULL, needed, self.capacity)
 
 
-def extended(cache: KeyValueCache, key: Node, value: Node, slots: Slots) -> KeyValueCache:
+def append_to_cache(cache: KeyValueCache, key: Node, value: Node, slots: Slots) -> KeyValueCache:
     """The cache with new entries, (batch, length, heads, depth)."""
     keys, values = pg.asarray(cache.keys), pg.asarray(cache.values)
     for what, m, n in (
@@ -262,7 +268,7 @@ def extended(cache: KeyValueCache, key: Node, value: Node, slots: Slots) -> KeyV
     where = slots.rows[..., None], pg.arange(keys.shape[1]), slots.places[..., None]
     kept = slots.kept[..., None, None]
     keys, values = (
-        old.at[where].set(slots.checked(pg.where(kept, new, old[where])))
+        old.at[where].set(slots.require_fit(pg.where(kept, new, old[where])))
         for old, new in ((keys, key), (values, value))
     )
-    return KeyValueCache(keys, values, slots.checked(slots.lengths))
+    return KeyValueCache(keys, values, slots.require_fit(slots.lengths))

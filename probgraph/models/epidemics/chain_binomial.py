@@ -10,9 +10,10 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core import Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.smc import Guide, MarkovProcess
+from probgraph.models.checks import ArrayLike
 from probgraph.models.epidemics.compartments import Compartments, Values
 from probgraph.models.epidemics.deterministic import (
     compartment_sizes,
@@ -36,7 +37,7 @@ def chain_binomial(
     """Simulate each compartment's size at the end of each day, and each flow's count during it.
 
     With every rate taken at the start of the day, a compartment of size n whose flows have the
-    rates r[j] loses Binomial(n, 1 - exp(-sum r)), who take flow j with the probability r[j] / sum r.
+    rates r[j] loses Binomial(n, 1 - exp(-sum r)), who take flow j with probability r[j] / sum r.
     For SEIR that is
 
         infections ~ Binomial(S, 1 - exp(-beta I / N))

@@ -12,7 +12,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.graph.node import Node
+from probgraph.core import Node
 
 # Sizes and parameters by name. Each is a scalar, or has a last axis of groups.
 Values = Mapping[str, Any]
@@ -81,7 +81,7 @@ class Compartments:
     Attributes:
         flows: Each flow, under the name of its daily incidence.
         stages: The number k of stages of some compartments. The stay in one is then Erlang, with
-            the same mean and 1 / k of the variance, and ends by each flow with the same probability.
+            the same mean and 1 / k of the variance. Each flow is as likely to end it as before.
     """
 
     flows: Mapping[str, Flow]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.traversal import known_value
 from probgraph.distributions import Distribution
 from probgraph.models.epidemics.calendar import Day
 from probgraph.models.epidemics.incidence import check_options
@@ -36,9 +36,9 @@ class Counts:
             index of a pandas object, if that holds dates or periods.
         of: The compartment (prevalence) or the flow (incidence) that is counted.
         reporting: The fraction that is counted: a number, or a prior such as `Beta(8, 2)`.
-        delay: The days from an event to its report: the probabilities of 0, 1, 2, ... days, in order or
-            by day, or a distribution with known parameters. Nothing happened before the first
-            modelled day.
+        delay: The days from an event to its report: the probabilities of 0, 1, 2, ... days, in
+            order or by day, or a distribution with known parameters. Nothing happened before the
+            first modelled day.
         weekday: Whether each weekday takes its own share of a week's reports. The prior of the
             seven shares is Dirichlet(5, ..., 5), unless another is given here.
         every: The days that each count totals, ending on its date. Weekly totals have 7. The
@@ -116,7 +116,7 @@ def _discretize_delay(delay: dist.Distribution) -> np.ndarray:
     """
     times = np.arange(MAX_DELAY + 1)[:, None] - TIMES_OF_DAY
     is_single = not delay.batch_shape and not delay.event_shape
-    log_cdf = known_value(delay.log_cdf(times)) if is_single else None
+    log_cdf = pg.known_value(delay.log_cdf(times)) if is_single else None
     if log_cdf is None:
         raise ValueError("delay must be a single distribution, with known parameters.")
     within = np.exp(log_cdf).mean(axis=1)

@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import ArrayLike
-from probgraph.core.graph.node import Node
 from probgraph.core.solvers import adaptive
 from probgraph.core.solvers import refinement
 from probgraph.core.solvers import runge_kutta
@@ -22,6 +20,8 @@ from probgraph.core.solvers.problem import Problem
 from probgraph.models.epidemics.compartments import Compartments
 from probgraph.models.epidemics.compartments import Values
 from probgraph.models.epidemics.compartments import flow_rates
+from probgraph.core import Node
+from probgraph.models.checks import ArrayLike
 
 State = dict[str, Node]
 

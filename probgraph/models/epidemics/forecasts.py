@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph.imports import importing
-from probgraph.inference.postfit.prediction import predict
+from probgraph.inference.postfit.prediction import sample_predictive
 from probgraph.models.epidemics import alignment
 from probgraph.models.epidemics.calendar import MAX_DAYS, Calendar, Day
 from probgraph.models.epidemics.counts import Counts
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.observation import Reported, Series, series_by_name
 from probgraph.models.epidemics.priors import in_group_order
-from probgraph.ppl.predictive.data import PredictionData
-from probgraph.ppl.spec.variables import Data
+from probgraph.ppl.spec.model_spec import gap_latents, variables_of
+from probgraph.ppl.spec.variables import Deterministic, Latent, Observed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,9 +59,18 @@ def forecast(
     if not (isinstance(days, Integral) and 0 <= days <= MAX_DAYS):
         raise ValueError(f"days must be a whole number from 0 to {MAX_DAYS:,}, not {days!r}.")
     calendar = model.calendar.extend(int(days))
-    setting = setting_of(model, calendar, _scenario_factors(scenario, calendar, model))
-    names = [x.name for x in setting.variables if not isinstance(x, Data)]
-    return Forecast(model, int(days), predict(setting, idata, seed, names))
+    factors = _scenario_factors(scenario, calendar, model)
+    variables = variables_of(model, Latent, Observed, Deterministic)
+    draws = sample_predictive(
+        model,
+        idata,
+        data={"scenario": factors},
+        coords={"day": calendar.labels},
+        redraw=_changed_states(model, factors),
+        seed=seed,
+        var_names=[x.name for x in variables if x not in gap_latents(model)],
+    )
+    return Forecast(model, int(days), draws)
 
 
 @dataclass(frozen=True, repr=False)
@@ -209,14 +218,13 @@ class Forecast:
 # Scenarios
 
 
-def setting_of(model: Epidemic, calendar: Calendar, factors: np.ndarray) -> PredictionData:
-    """A scenario, in which a stochastic path is drawn again from the first changed day on."""
-    setting = PredictionData(model, {"scenario": factors}, {"day": calendar.labels})
+def _changed_states(model: Epidemic, factors: np.ndarray) -> dict[str, np.ndarray]:
+    """The entries of a stochastic path to draw again: all from the first changed day on."""
     fitted = factors[: model.calendar.days]
     is_changed = np.cumsum((fitted != 1).reshape(len(fitted), -1).any(1)) > 0
-    if "state" in model and is_changed.any():
-        setting.redrawn["state"] = np.expand_dims(is_changed, tuple(range(1, model["state"].ndim)))
-    return setting
+    if "state" not in model or not is_changed.any():
+        return {}
+    return {"state": np.expand_dims(is_changed, tuple(range(1, model["state"].ndim)))}
 
 
 def _scenario_factors(scenario: Any, calendar: Calendar, model: Epidemic) -> np.ndarray:

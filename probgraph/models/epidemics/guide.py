@@ -24,7 +24,7 @@ import numpy as np
 from jax import lax
 
 from probgraph import core as pg
-from probgraph.core.graph.node import Node
+from probgraph.core import Node
 from probgraph.core.primitives.pointwise import transcendental
 from probgraph.core.special.stirling import stirling_error
 from probgraph.distributions.streams import RandomStream
@@ -198,8 +198,8 @@ class DayGuidance(NamedTuple):
     """What one day's proposal reads from the counts.
 
     Attributes:
-        tallies: For each tallied move, the count and the probability of being counted. Both are 0 on a
-            day that was not recorded.
+        tallies: For each tallied move, the count and the probability of being counted. Both are 0
+            on a day that was not recorded.
         needs: For each of `GuidedProposal.pools`, how many it must hold at the end of the day.
         counts_later: For each series, whether it counts anyone later.
         twisting: The approximate likelihood of the later counts.
@@ -269,8 +269,9 @@ class GuidedProposal:
     ) -> tuple[Node, Node]:
         """The day's moves, and the log of p(moves, tallies) / q(moves).
 
-        Of n people, y[j] are tallied on move j and f[j] more are forced to it. With h the probabilities
-        of an untallied move, the rest are drawn with the odds h[j] t[j] and give e[j] more. Then
+        Of n people, y[j] are tallied on move j and f[j] more are forced to it. With h[j] the
+        probability of an untallied move and t[j] its tilt, the rest are drawn with the odds
+        h[j] t[j] and give e[j] more. Then
 
             p / q = n! / rest! Z^rest prod (p r)^y / y! h^f e! / (e + f)! t^-e,   Z = stay + sum h t
         """

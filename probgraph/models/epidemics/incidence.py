@@ -100,8 +100,9 @@ def sign_of_running_totals(name: object, values: np.ndarray, is_flow: bool = Fal
 def _rise_probabilities(counts: np.ndarray) -> np.ndarray:
     """For each step d, Φ(z) with z = (|d| + 1/2) / sqrt(v), where v is the step's variance.
 
-    That is the probability that a step with the mean d does not fall, and 2 Φ(z) - 1 bounds the probability
-    that any step is as small as d. A count x of new cases has a variance of x + (0.05 x)² or more.
+    That is the probability that a step with the mean d does not fall, and 2 Φ(z) - 1 bounds the
+    probability that any step is as small as d. A count x of new cases has a variance of
+    x + (0.05 x)² or more.
     """
     with importing:
         from scipy import special

@@ -8,7 +8,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import Node
+from probgraph.core import Node
 from probgraph.models.checks import override_priors
 from probgraph.models.epidemics.calendar import Day
 from probgraph.models.epidemics.compartments import (

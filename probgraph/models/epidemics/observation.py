@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import Node
+from probgraph.core import Node
 from probgraph.models.epidemics import alignment, incidence
 from probgraph.models.epidemics.calendar import Calendar, Day
 from probgraph.models.epidemics.chain_binomial import Chain
@@ -173,9 +173,10 @@ def _refuse_unclear_gaps(counts: Counts, may_be_weekly: bool) -> None:
         None if counts.absent else incidence.first_likely_zero(days, rows, bool(counts.cumulative))
     )
     if day is not None:
+        label = alignment.day_label(counts, day)
         raise ValueError(
-            f"counts are small but never 0, and lack the day {alignment.day_label(counts, day)}, as "
-            "when a list of cases is grouped by date. Does an absent date mean zero? Give them as "
+            f"counts are small but never 0, and lack the day {label}, "
+            "as when a list of cases is grouped by date. Does an absent date mean zero? Give them as "
             "Counts(..., absent='zero') if it had no cases, or else absent='missing'."
         )
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import Node
+from probgraph.core import Node
 from probgraph.models.epidemics.calendar import Day
 from probgraph.models.epidemics.chain_binomial import Chain
 from probgraph.models.epidemics.compartments import SEIR, SEIRD, SIR, Compartments, Values

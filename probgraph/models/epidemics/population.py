@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import Node
-from probgraph.core.graph.traversal import known_value
+from probgraph.core import Node
 from probgraph.models.epidemics.compartments import (
     Compartments,
     Values,
@@ -61,7 +60,7 @@ class Population(NamedTuple):
         """Declare `values` as the model's data, which a prediction may replace."""
         dims = tuple(self.coords)
         return {
-            name: model.data(prefix + name, known_value(x), dims=dims[: x.ndim])
+            name: model.data(prefix + name, pg.known_value(x), dims=dims[: x.ndim])
             for name, x in self.values.items()
         }
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import Node
-from probgraph.core.graph.traversal import known_value
+from probgraph.core import Node
 from probgraph.ppl import Model
 
 # A distribution for a parameter that is estimated, or numbers for one that is known.
@@ -65,7 +65,7 @@ def declare_parameter(model: Model, name: str, prior: Prior, *, fraction: bool =
 def _bounds_and_shape(name: str, prior: Prior) -> tuple[float, float, tuple[object, ...]]:
     """The least and the most that a parameter can be, and its shape."""
     if isinstance(prior, dist.Distribution):
-        low, high = (None if x is None else known_value(x) for x in prior.support.bounds)
+        low, high = (None if x is None else pg.known_value(x) for x in prior.support.bounds)
         least = -math.inf if low is None else float(low.min())
         most = math.inf if high is None else float(high.max())
         return least, most, prior.batch_shape + prior.event_shape

@@ -9,7 +9,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core.graph.node import Node
+from probgraph.core import Node
 from probgraph.models.epidemics.calendar import Calendar, Day
 from probgraph.models.epidemics.priors import Priors, log_normal
 from probgraph.ppl import Model

@@ -9,12 +9,16 @@ from __future__ import annotations
 import math
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.primitives.casting import promote
-from probgraph.core.primitives.identity import require
-from probgraph.distributions.numerics import variates
+from probgraph.core import Node
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.checks import checked_ids, flags_like, require_flags, with_axes
+from probgraph.models.checks import (
+    ArrayLike,
+    as_floats,
+    as_indices,
+    match_flags,
+    require_axes,
+    require_flags,
+)
 
 
 def policy_entropy(logits: ArrayLike, *, action_mask: ArrayLike = None) -> Node:
@@ -38,22 +42,23 @@ def sample_actions(
     log_p, allowed = log_policy(logits, action_mask)
     has_choice, is_number = pg.all(pg.any(allowed, -1)), ~pg.any(pg.isnan(log_p))
     message = "an action is wanted in a state where every action is ruled out"
-    log_p = require(log_p, has_choice, message)
-    log_p = require(log_p, is_number, "nothing can be drawn from logits that are NaN or +inf")
-    actions = pg.argmax(log_p + variates.gumbel(rng, log_p.shape, log_p.dtype), -1)
-    return pg.where(has_choice & is_number, actions, -1), picked(log_p, actions)
+    log_p = pg.require(log_p, has_choice, message)
+    log_p = pg.require(log_p, is_number, "nothing can be drawn from logits that are NaN or +inf")
+    gumbel = -pg.log(-pg.log(rng.random(log_p.shape, log_p.dtype)))
+    actions = pg.argmax(log_p + gumbel, -1)
+    return pg.where(has_choice & is_number, actions, -1), take_unchecked(log_p, actions)
 
 
 def allowed_actions(scores: Node, name: str, action_mask: ArrayLike) -> Node:
     allowed = scores != -math.inf
     if action_mask is None:
         return allowed
-    return allowed & flags_like(action_mask, "action_mask", scores, name)
+    return allowed & match_flags(action_mask, "action_mask", scores, name)
 
 
 def log_policy(logits: ArrayLike, action_mask: ArrayLike) -> tuple[Node, Node]:
     """log softmax over the allowed actions, and which those are. A row with none is uniform."""
-    (logits,) = promote(with_axes(logits, "logits", "actions"), inexact=True)
+    (logits,) = as_floats(require_axes(logits, "logits", "actions"))
     allowed = allowed_actions(logits, "logits", action_mask)
     logits = require_flags(logits, action_mask=action_mask)
     filler = pg.where(pg.any(allowed, -1, keepdims=True), -math.inf, 0.0)
@@ -63,10 +68,10 @@ def log_policy(logits: ArrayLike, action_mask: ArrayLike) -> tuple[Node, Node]:
 def at_actions(scores: Node, actions: Node) -> Node:
     """scores[..., action]. Where no error can be raised, an action out of range reads NaN."""
     count = scores.shape[-1]
-    actions = checked_ids(actions, count, "chosen action")
-    return pg.where(actions < count, picked(scores, actions), math.nan)
+    actions = as_indices(actions, count, "chosen action")
+    return pg.where(actions < count, take_unchecked(scores, actions), math.nan)
 
 
-def picked(scores: Node, places: Node) -> Node:
+def take_unchecked(scores: Node, places: Node) -> Node:
     """scores[..., place], for places that are known to be in range. No check is compiled."""
     return pg.sum(pg.where(places[..., None] == pg.arange(scores.shape[-1]), scores, 0), -1)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -11,9 +12,7 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.node import Node
-from probgraph.core.runtime.archive import PathLike
-from probgraph.core.runtime.devices import Devices
+from probgraph.core import Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import check_sizes
 from probgraph.models.layers import Params
@@ -80,10 +79,10 @@ class ActorLearner:
         self,
         optimizer: Any,
         *,
-        checkpoint: PathLike | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         about: Mapping[str, Any] | None = None,
         seed: int | None = None,
-        devices: Devices | None = None,
+        devices: int | str | Sequence[Any] | None = None,
     ) -> Trainer:
         """A `Trainer` with these arguments, each step of which plays and then learns."""
         # Only the form of the state matters, since the first step fills it in.
@@ -118,7 +117,11 @@ class ActorLearner:
         weights = select((context.step + 1) % self.lag == 0, params, state["weights"])
 
         loss = self._impala_loss(params, jax.tree.map(pg.stop_gradient, played))
-        metrics = {"return": _finished(played), "entropy": loss.entropy, "value_loss": loss.value}
+        metrics = {
+            "return": _mean_finished_return(played),
+            "entropy": loss.entropy,
+            "value_loss": loss.value,
+        }
         transitions = self.actors * self.unroll
         return Loss(loss.total, transitions, metrics, {"weights": weights, "episodes": episodes})
 
@@ -143,7 +146,7 @@ class ActorLearner:
         )
 
 
-def _finished(played: Trajectory) -> tuple[Node, Node]:
+def _mean_finished_return(played: Trajectory) -> tuple[Node, Node]:
     """The mean return of the episodes that ended, and how many did."""
     ended = played.terminated | played.truncated
     count = pg.sum(ended)

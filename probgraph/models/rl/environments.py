@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core import Node
 from probgraph.core.runtime.arguments import require_count
-from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import (
+    ArrayLike,
     check_sizes,
-    features,
-    flags_like,
-    scalar_or_shaped_like,
-    shaped_like,
-    with_axes,
+    match_flags,
+    match_shape,
+    match_shape_or_scalar,
+    require_axes,
+    require_features,
 )
 from probgraph.models.rl.actions import at_actions, sample_actions
 
@@ -98,11 +98,11 @@ def rollout(
     count = len(episodes.steps)
 
     def step(before: Episodes, _: None) -> tuple[Episodes, Trajectory]:
-        after, row = _play(environment, policy, before, rng)
+        after, row = _transition(environment, policy, before, rng)
         fresh = begin_episodes(environment, rng, count)
         return select(row.terminated | row.truncated, fresh, after), row
 
-    return pg.loop(step, _by_member(episodes), length=steps)
+    return pg.loop(step, _shard_members(episodes), length=steps)
 
 
 def episode_returns(
@@ -112,14 +112,14 @@ def episode_returns(
 
     def step(carry: tuple[Episodes, Node]) -> tuple[Episodes, Node]:
         before, over = carry
-        after, row = _play(environment, policy, before, rng)
+        after, row = _transition(environment, policy, before, rng)
         ended = row.terminated | row.truncated
         # An episode that is over waits in its last state before the end, where a step is valid.
         after = after._replace(state=select(ended, before.state, after.state))
         return select(over, before, after), over | ended
 
     start = begin_episodes(environment, rng, count), pg.zeros(count, bool)
-    return pg.while_loop(lambda carry: ~pg.all(carry[1]), step, _by_member(start))[0].returns
+    return pg.while_loop(lambda carry: ~pg.all(carry[1]), step, _shard_members(start))[0].returns
 
 
 def select(condition: Node, chosen: Any, others: Any) -> Any:
@@ -131,21 +131,21 @@ def select(condition: Node, chosen: Any, others: Any) -> Any:
     )
 
 
-def _by_member(tree: Any) -> Any:
+def _shard_members(tree: Any) -> Any:
     """With `devices=`, each device plays its share of the environments."""
     return jax.tree.map(lambda x: pg.shard(x) if pg.asarray(x).ndim else x, tree)
 
 
-def _play(
+def _transition(
     environment: Environment, policy: Policy, before: Episodes, rng: RandomStream
 ) -> tuple[Episodes, Trajectory]:
     like = before.steps, "the batch of environments"
     seen = environment.observe(before.state)
     action, log_prob = sample_actions(rng, policy(seen))
-    action = shaped_like(action, "the policy's actions", *like)
+    action = match_shape(action, "the policy's actions", *like)
     state, reward, terminated = environment.step(rng, before.state, action)
-    reward = pg.broadcast_to(scalar_or_shaped_like(reward, "the rewards", *like), like[0].shape)
-    terminated = flags_like(terminated, "terminated", *like)
+    reward = pg.broadcast_to(match_shape_or_scalar(reward, "the rewards", *like), like[0].shape)
+    terminated = match_flags(terminated, "terminated", *like)
     after = Episodes(state, before.steps + 1, before.returns + reward)
     truncated = (after.steps >= environment.time_limit) & ~terminated
     reached = environment.observe(state)
@@ -153,12 +153,15 @@ def _play(
     return after, row
 
 
-# MERGED """Stacks of the latest observations, oldest first. An episode's first fills the whole stack."""
+# Stacks of the latest observations
 
 
 @dataclass(frozen=True)
 class FrameStack:
-    """An `Environment` that shows the latest observations of another: (count, frames, ...)."""
+    """An `Environment` that shows the latest observations of another: (count, frames, ...).
+
+    The oldest comes first. An episode's first observation fills the whole stack.
+    """
 
     environment: Environment
     frames: int
@@ -168,7 +171,7 @@ class FrameStack:
 
     @property
     def time_limit(self) -> int:
-        """That of the environment."""
+        """The time limit of the inner environment."""
         return self.environment.time_limit
 
     def reset(self, rng: RandomStream, count: int) -> tuple[Any, Node]:
@@ -177,7 +180,7 @@ class FrameStack:
         return inner, pg.stack([self.environment.observe(inner)] * self.frames, 1)
 
     def observe(self, state: tuple[Any, Node]) -> Node:
-        """The stacks."""
+        """The stacks of observations."""
         return state[1]
 
     def step(self, rng: RandomStream, state: Any, action: Node) -> tuple[Any, Node, Node]:
@@ -199,21 +202,21 @@ def stack_frames(observations: ArrayLike, ended: ArrayLike, frames: int) -> Node
         (time, *batch, frames, *shape).
     """
     require_count("frames", frames)
-    x, ended = pg.asarray(observations), with_axes(ended, "ended", "time")
+    x, ended = pg.asarray(observations), require_axes(ended, "ended", "time")
     leading = pg.zeros(x.shape[: ended.ndim])
-    ended = flags_like(ended, "ended", leading, "the first axes of observations")
-    begins, stack = _delayed(ended), [x]
+    ended = match_flags(ended, "ended", leading, "the first axes of observations")
+    begins, stack = _shift_later(ended), [x]
     while len(stack) < frames:
-        stack.insert(0, select(begins, x, _delayed(stack[0])))
+        stack.insert(0, select(begins, x, _shift_later(stack[0])))
     return pg.stack(stack, ended.ndim)
 
 
-def _delayed(x: Node) -> Node:
-    """Each row a step later. The first stays too."""
+def _shift_later(x: Node) -> Node:
+    """Each row moved one step later, with the first row repeated."""
     return pg.concatenate([x[:1], x[:-1]])
 
 
-# MERGED """Balancing a pole on a cart (Barto, Sutton and Anderson 1983)."""
+# The cart-pole
 
 
 _GRAVITY, _FORCE, _SECONDS = 9.8, 10.0, 0.02
@@ -225,6 +228,7 @@ _TRACK, _TILT = 2.4, math.radians(12)
 class CartPole:
     """An `Environment` with the constants and Euler steps of Gymnasium's CartPole-v1.
 
+    It balances a pole on a cart (Barto, Sutton and Anderson 1983).
     The state and the observation are (count, 4) in float32: position, velocity, angle and angular
     velocity. Action 0 pushes left and 1 right. Each step earns 1, until the cart is 2.4 from the
     centre or the pole 12 degrees from upright.
@@ -237,7 +241,7 @@ class CartPole:
 
     def reset(self, rng: RandomStream, count: int) -> Node:
         """`count` states, each entry uniform between -0.05 and 0.05."""
-        return 0.1 * variates.uniform(rng, (count, 4), "float32") - 0.05
+        return 0.1 * rng.random((count, 4), "float32") - 0.05
 
     def observe(self, state: Node) -> Node:
         """The state itself."""
@@ -245,9 +249,9 @@ class CartPole:
 
     def step(self, rng: RandomStream, state: Node, action: Node) -> tuple[Node, Node, Node]:
         """The states 0.02 seconds later, the rewards, and which episodes have ended."""
-        state = features(state, 4, self)
+        state = require_features(state, 4, self)
         velocity, angle, spin = (state[..., i] for i in (1, 2, 3))
-        action = shaped_like(action, "action", angle, "the batch of environments")
+        action = match_shape(action, "action", angle, "the batch of environments")
         force = _FORCE * at_actions(pg.astype([-1, 1], state.dtype), action)
         sin, cos, moment = pg.sin(angle), pg.cos(angle), _POLE_MASS * _HALF_LENGTH
         push = (force + moment * spin**2 * sin) / _TOTAL_MASS

@@ -6,17 +6,17 @@ import math
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.primitives.casting import promote
-from probgraph.core.primitives.identity import require
+from probgraph.core import Node
 from probgraph.models.checks import (
+    ArrayLike,
     as_discounts,
-    flags_like,
+    as_floats,
+    as_scalar,
+    match_flags,
+    match_shape,
+    match_shape_or_scalar,
+    require_axes,
     require_flags,
-    scalar,
-    scalar_or_shaped_like,
-    shaped_like,
-    with_axes,
 )
 from probgraph.models.rl.actions import allowed_actions, at_actions, log_policy, policy_entropy
 from probgraph.models.rl.returns import vtrace_targets
@@ -71,18 +71,18 @@ def impala_loss(
 
     The other arguments are those of `vtrace_targets`.
     """
-    logits = with_axes(logits_tm1, "logits_tm1", "time", "actions")
+    logits = require_axes(logits_tm1, "logits_tm1", "time", "actions")
     log_p, allowed = log_policy(logits, action_mask)
     like = pg.zeros(logits.shape[:-1]), "logits_tm1 without its last axis"
-    v_tm1 = shaped_like(v_tm1, "v_tm1", *like)
-    behaviour = shaped_like(behaviour_log_prob_tm1, "behaviour_log_prob_tm1", *like)
+    v_tm1 = match_shape(v_tm1, "v_tm1", *like)
+    behaviour = match_shape(behaviour_log_prob_tm1, "behaviour_log_prob_tm1", *like)
     chose = pg.any(allowed, -1)
-    actions = pg.where(chose, shaped_like(a_tm1, "a_tm1", *like), 0)
+    actions = pg.where(chose, match_shape(a_tm1, "a_tm1", *like), 0)
     taken = pg.where(chose, at_actions(log_p, actions), 0)
-    taken = require(taken, pg.all(taken != -math.inf), "an action was taken that is ruled out")
+    taken = pg.require(taken, pg.all(taken != -math.inf), "an action was taken that is ruled out")
 
     message = "behaviour_log_prob_tm1 is positive: give log probabilities, not probabilities"
-    behaviour = require(behaviour, ~pg.any(chose & (behaviour > _ROUNDING)), message)
+    behaviour = pg.require(behaviour, ~pg.any(chose & (behaviour > _ROUNDING)), message)
     rho = pg.where(chose, pg.exp(taken - behaviour), 1)
     targets, advantages = vtrace_targets(
         v_tm1,
@@ -101,8 +101,8 @@ def impala_loss(
     entropy = pg.mean(policy_entropy(logits, action_mask=action_mask))
     total = (
         policy
-        + scalar(value_cost, "value_cost") * value
-        - scalar(entropy_cost, "entropy_cost") * entropy
+        + as_scalar(value_cost, "value_cost") * value
+        - as_scalar(entropy_cost, "entropy_cost") * entropy
     )
     return ImpalaLoss(total, policy, value, entropy)
 
@@ -135,22 +135,22 @@ def q_learning_loss(
             2016). By default `q_t` does.
         huber_delta: An error beyond this size costs linearly.
     """
-    q_tm1, q_t = promote(with_axes(q_tm1, "q_tm1", "actions"), q_t, inexact=True)
-    q_t = shaped_like(q_t, "q_t", q_tm1, "q_tm1")
+    q_tm1, q_t = as_floats(require_axes(q_tm1, "q_tm1", "actions"), q_t)
+    q_t = match_shape(q_t, "q_t", q_tm1, "q_tm1")
     selector = q_t
     if q_t_selector is not None:
-        selector = shaped_like(q_t_selector, "q_t_selector", q_tm1, "q_tm1")
+        selector = match_shape(q_t_selector, "q_t_selector", q_tm1, "q_tm1")
     like = pg.zeros(q_tm1.shape[:-1]), "q_tm1 without its last axis"
     allowed = allowed_actions(selector, "q_t", action_mask)
-    goes_on = pg.any(allowed, -1) & ~flags_like(terminated, "terminated", *like)
+    goes_on = pg.any(allowed, -1) & ~match_flags(terminated, "terminated", *like)
     best = at_actions(q_t, pg.argmax(pg.where(allowed, selector, -math.inf), -1))
-    discount = scalar_or_shaped_like(as_discounts(discount_t), "discount_t", *like)
-    target = shaped_like(r_t, "r_t", *like) + discount * pg.where(goes_on, best, 0)
-    error = pg.stop_gradient(target) - at_actions(q_tm1, shaped_like(a_tm1, "a_tm1", *like))
+    discount = match_shape_or_scalar(as_discounts(discount_t), "discount_t", *like)
+    target = match_shape(r_t, "r_t", *like) + discount * pg.where(goes_on, best, 0)
+    error = pg.stop_gradient(target) - at_actions(q_tm1, match_shape(a_tm1, "a_tm1", *like))
     error = require_flags(error, terminated=terminated, action_mask=action_mask)
     if huber_delta is None:
         return pg.mean(pg.square(error)) / 2
-    delta = scalar(huber_delta, "huber_delta")
-    error = require(error, delta > 0, "a huber_delta must be positive, not {}", delta)
+    delta = as_scalar(huber_delta, "huber_delta")
+    error = pg.require(error, delta > 0, "a huber_delta must be positive, not {}", delta)
     linear = delta * (pg.abs(error) - delta / 2)
     return pg.mean(pg.where(pg.abs(error) <= delta, pg.square(error) / 2, linear))

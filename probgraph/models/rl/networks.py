@@ -9,8 +9,8 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.models.checks import check_sizes, ending_in
+from probgraph.core import Node
+from probgraph.models.checks import ArrayLike, check_sizes, require_last_axes
 from probgraph.models.layers import Dense, Params, Seed, init_parts, normal, parameter
 
 _RELU_GAIN = math.sqrt(2)
@@ -153,4 +153,4 @@ def _frames(observations: ArrayLike, shape: tuple[int, ...], network: object) ->
         f"{network} needs observations whose last axes are {shape}, with the frames first as "
         "FrameStack and stack_frames put them"
     )
-    return ending_in(observations, shape, rule)
+    return require_last_axes(observations, shape, rule)

@@ -12,18 +12,17 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.primitives.casting import promote
-from probgraph.core.primitives.custom_gradient import with_gradient
-from probgraph.core.primitives.identity import require
+from probgraph.core import Node
 from probgraph.models.checks import (
+    ArrayLike,
     as_discounts,
-    flags_like,
+    as_floats,
+    as_scalar,
+    match_flags,
+    match_shape,
+    match_shape_or_scalar,
+    require_axes,
     require_flags,
-    scalar,
-    scalar_or_shaped_like,
-    shaped_like,
-    with_axes,
 )
 
 _NEGATIVE = "an entry of rho_tm1 is negative: give ratios, not logs"
@@ -87,7 +86,7 @@ def leaky_vtrace(
     steps = _Steps.of(v_tm1, v_t, r_t, discount_t, rho_tm1, lambda_)
     errors = _errors(steps, alpha_, clip_rho_threshold)
     # stop_gradient(errors + v) - v has this derivative too, but loses the digits of a small error.
-    stopped = with_gradient(pg.stop_gradient(errors), [steps.v_tm1], lambda g, *_: -g)
+    stopped = pg.custom_gradient(lambda _: pg.stop_gradient(errors), lambda g, *_: -g)(steps.v_tm1)
     if isinstance(stop_target_gradients, Node):  # jit traces an argument that is not static
         return pg.where(stop_target_gradients, stopped, errors)
     return stopped if stop_target_gradients else errors
@@ -125,12 +124,14 @@ def vtrace_targets(
     """
     steps = _Steps.of(v_tm1, v_t, r_t, discount_t, rho_tm1, lambda_)
     reward = require_flags(steps.reward, terminated=terminated, truncated=truncated)
-    terminated = flags_like(terminated, "terminated", steps.v_tm1, "v_tm1")
-    ended = terminated | flags_like(truncated, "truncated", steps.v_tm1, "v_tm1")
+    terminated = match_flags(terminated, "terminated", steps.v_tm1, "v_tm1")
+    ended = terminated | match_flags(truncated, "truncated", steps.v_tm1, "v_tm1")
     steps = steps._replace(v_t=pg.where(terminated, 0, steps.v_t), reward=reward)
     errors = _errors(steps, alpha_, clip_rho_threshold, ended)
     later = pg.where(ended, 0, pg.concatenate([errors[1:], pg.zeros_like(errors[:1])]))
-    weight = _clipped(steps.rho, scalar(clip_pg_rho_threshold, "clip_pg_rho_threshold"), alpha_)
+    weight = _clip_ratio(
+        steps.rho, as_scalar(clip_pg_rho_threshold, "clip_pg_rho_threshold"), alpha_
+    )
     advantages = weight * (steps.one_step_errors + steps.discount * steps.lambda_ * later)
     return VTraceTargets(pg.stop_gradient(steps.v_tm1 + errors), pg.stop_gradient(advantages))
 
@@ -148,24 +149,24 @@ class _Steps(NamedTuple):
     @classmethod
     def of(cls, *values: ArrayLike) -> _Steps:
         v_tm1, v_t, reward, discount, rho, lambda_ = values
-        v_tm1, v_t, reward, discount, rho, lambda_ = promote(
-            v_tm1, v_t, reward, as_discounts(discount), rho, lambda_, inexact=True
+        v_tm1, v_t, reward, discount, rho, lambda_ = as_floats(
+            v_tm1, v_t, reward, as_discounts(discount), rho, lambda_
         )
         if rho.is_constant:  # others are checked as they are read
-            rho = require(rho, ~pg.any(rho < 0), _NEGATIVE)
-        like = with_axes(v_tm1, "v_tm1", "time"), "v_tm1"
+            rho = pg.require(rho, ~pg.any(rho < 0), _NEGATIVE)
+        like = require_axes(v_tm1, "v_tm1", "time"), "v_tm1"
         if lambda_.ndim == 1:
             times = pg.zeros(v_tm1.shape[:1]), "the time axis"
-            lambda_ = shaped_like(lambda_, "lambda_", *times)
+            lambda_ = match_shape(lambda_, "lambda_", *times)
             lambda_ = pg.expand_dims(lambda_, range(1, v_tm1.ndim))
         else:
-            lambda_ = scalar_or_shaped_like(lambda_, "lambda_", *like)
+            lambda_ = match_shape_or_scalar(lambda_, "lambda_", *like)
         return cls(
             v_tm1,
-            shaped_like(v_t, "v_t", *like),
-            shaped_like(reward, "r_t", *like),
-            scalar_or_shaped_like(discount, "discount_t", *like),
-            shaped_like(rho, "rho_tm1", *like),
+            match_shape(v_t, "v_t", *like),
+            match_shape(reward, "r_t", *like),
+            match_shape_or_scalar(discount, "discount_t", *like),
+            match_shape(rho, "rho_tm1", *like),
             lambda_,
         )
 
@@ -174,26 +175,26 @@ class _Steps(NamedTuple):
         return self.reward + self.discount * self.v_t - self.v_tm1
 
 
-def _clipped(rho: Node, threshold: ArrayLike, alpha: ArrayLike) -> Node:
-    rho = require(rho, ~(rho < 0), _NEGATIVE)  # entry by entry, which takes no pass of its own
+def _clip_ratio(rho: Node, threshold: ArrayLike, alpha: ArrayLike) -> Node:
+    rho = pg.require(rho, ~(rho < 0), _NEGATIVE)  # entry by entry, which takes no pass of its own
     clipped = pg.minimum(threshold, rho)
     if isinstance(alpha, int | float) and alpha == 1:  # an infinite ratio is then clipped too
         return clipped
-    return clipped + (1 - scalar(alpha, "alpha_")) * (rho - clipped)
+    return clipped + (1 - as_scalar(alpha, "alpha_")) * (rho - clipped)
 
 
 def _errors(
     steps: _Steps, alpha: ArrayLike, threshold: ArrayLike, ended: Node | None = None
 ) -> Node:
-    threshold = scalar(threshold, "clip_rho_threshold")
-    dtype = (_clipped(steps.rho, threshold, alpha) * steps.one_step_errors).dtype
+    threshold = as_scalar(threshold, "clip_rho_threshold")
+    dtype = (_clip_ratio(steps.rho, threshold, alpha) * steps.one_step_errors).dtype
 
     # All the arithmetic is in the loop, which then reads each array once and stores nothing else.
     def step(later: Node, rows: tuple[dict[str, Node], Node | None]) -> tuple[Node, Node]:
         now, is_last = steps._replace(**rows[0]), rows[1]
         later = later if is_last is None else pg.where(is_last, 0, later)
-        decay = now.discount * now.lambda_ * _clipped(now.rho, 1, alpha)
-        error = _clipped(now.rho, threshold, alpha) * now.one_step_errors + decay * later
+        decay = now.discount * now.lambda_ * _clip_ratio(now.rho, 1, alpha)
+        error = _clip_ratio(now.rho, threshold, alpha) * now.one_step_errors + decay * later
         return error, error
 
     sequences = {name: x for name, x in steps._asdict().items() if x.ndim}

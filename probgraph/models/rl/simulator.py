@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.graph.types import shapes_agree
-from probgraph.core.primitives.identity import require
+from probgraph.core import Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import (
+    ArrayLike,
+    as_indices,
     check_sizes,
-    checked_ids,
-    features,
-    flags_like,
-    shaped_like,
-    with_axes,
+    match_flags,
+    match_shape,
+    require_axes,
+    require_features,
+    shapes_agree,
 )
-from probgraph.models.rl.actions import picked, sample_actions
+from probgraph.models.rl.actions import sample_actions, take_unchecked
 from probgraph.models.rl.environments import Trajectory, select
 
-_MOST_CELLS = 2**22  # float32 tells the centres of no more apart
+_MAX_CELLS = 2**22  # with more, float32 could not tell their centres apart
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Serializer:
         is_vector = low.ndim == 1 and low.size and low.shape == high.shape
         if not (is_vector and np.isfinite([low, high]).all() and (low < high).all()):
             raise ValueError(f"low and high must be finite vectors with low < high: {low}, {high}.")
-        if self._cells > _MOST_CELLS:
-            raise ValueError(f"bins ** digits must be at most {_MOST_CELLS}, not {self._cells}.")
+        if self._cells > _MAX_CELLS:
+            raise ValueError(f"bins ** digits must be at most {_MAX_CELLS}, not {self._cells}.")
         object.__setattr__(self, "low", tuple(low.tolist()))
         object.__setattr__(self, "high", tuple(high.tolist()))
 
@@ -79,11 +79,11 @@ class Serializer:
 
     def encode(self, observations: ArrayLike) -> Node:
         """(..., entries) -> (..., width). A value out of bounds is an error."""
-        x = features(observations, len(self.low), self)
+        x = require_features(observations, len(self.low), self)
         x = x if x.type.is_inexact else pg.astype(x, "float64")
         low, high = np.array([self.low, self.high], x.dtype)
         inside = pg.all((x >= low) & (x <= high))
-        x = require(x, inside, "an observation is not between the serializer's low and high")
+        x = pg.require(x, inside, "an observation is not between the serializer's low and high")
         cell = pg.astype((x - low) / (high - low) * self._cells, "int32")
         digits = pg.minimum(cell, self._cells - 1)[..., None] // self._places % self.bins
         # Where no error can be raised, no model and no `decode` takes -1 for a token.
@@ -91,7 +91,7 @@ class Serializer:
 
     def decode(self, tokens: ArrayLike) -> Node:
         """(..., width) -> (..., entries): the centres of the cells, in float32."""
-        tokens = checked_ids(features(tokens, self.width, self), self.bins, "digit")
+        tokens = as_indices(require_features(tokens, self.width, self), self.bins, "digit")
         digits = pg.reshape(tokens, (*tokens.shape[:-1], len(self.low), self.digits))
         cell = pg.astype(pg.sum(digits * self._places, -1), "float32")
         cell = pg.where(pg.all(digits < self.bins, -1), cell, np.nan)
@@ -100,7 +100,7 @@ class Serializer:
 
     def action_tokens(self, actions: ArrayLike) -> Node:
         """The token of each action."""
-        return self.bins + pg.astype(checked_ids(actions, self.actions, "chosen action"), "int32")
+        return self.bins + pg.astype(as_indices(actions, self.actions, "chosen action"), "int32")
 
     def sequences(self, trajectory: Trajectory) -> tuple[Node, Node]:
         """Training data: a sequence from each step on, and the weight of each token as a target.
@@ -108,7 +108,7 @@ class Serializer:
         Both are (sequences, length). The weight is 1 for an observation that follows from those
         before it, and 0 for the first, for actions, and past the end of the episode or the data.
         """
-        actions = with_axes(trajectory.actions, "actions", "time")
+        actions = require_axes(trajectory.actions, "actions", "time")
         steps = pg.concatenate(
             [self.action_tokens(actions)[..., None], self.encode(trajectory.next_observations)], -1
         )
@@ -118,7 +118,7 @@ class Serializer:
         for _ in range(self.memory):
             tokens.append(steps)
             weights.append(counts[..., None] & (np.arange(1 + self.width) > 0))
-            steps, counts = _advanced(steps), goes_on & _advanced(counts)
+            steps, counts = _shift_earlier(steps), goes_on & _shift_earlier(counts)
         flat = [pg.reshape(pg.concatenate(x, -1), (-1, self.length)) for x in (tokens, weights)]
         return flat[0], pg.astype(flat[1], "float32")
 
@@ -131,7 +131,7 @@ class Serializer:
         return (self.bins ** np.arange(self.digits)[::-1]).astype(np.int32)
 
 
-def _advanced(x: Node) -> Node:
+def _shift_earlier(x: Node) -> Node:
     """Each row a step earlier, and zeros for the last."""
     return pg.concatenate([x[1:], pg.zeros_like(x[:1])])
 
@@ -186,7 +186,7 @@ class LearnedSimulator:
     def step(self, rng: RandomStream, state: Any, action: Node) -> tuple[Any, Node, Node]:
         """The state with a sampled observation, the rewards, and which episodes have ended."""
         serializer, (seen, tokens, transitions) = self.serializer, map(pg.asarray, state)
-        action = shaped_like(action, "action", transitions, "the batch of environments")
+        action = match_shape(action, "action", transitions, "the batch of environments")
         stride, is_full = serializer.width + 1, transitions == serializer.memory
         tokens = select(is_full, pg.pad(tokens[:, stride:], ((0, 0), (0, stride))), tokens)
         transitions = pg.minimum(transitions + 1, serializer.memory)
@@ -194,7 +194,7 @@ class LearnedSimulator:
 
         def extend(tokens: Node, offset: Node) -> tuple[Node, Node]:
             logits = pg.swapaxes(self._logits(tokens)[..., : serializer.bins], 1, 2)
-            digit, _ = sample_actions(rng, picked(logits, first[:, None] + offset - 1))
+            digit, _ = sample_actions(rng, take_unchecked(logits, first[:, None] + offset - 1))
             return _put(tokens, first + offset, digit), digit
 
         tokens = _put(tokens, first - 1, serializer.action_tokens(action))
@@ -202,7 +202,7 @@ class LearnedSimulator:
         reached = serializer.decode(digits.T)
         reward = pg.asarray(self.reward(seen, action, reached))
         ended = None if self.terminated is None else self.terminated(reached)
-        ended = flags_like(ended, "terminated", action, "the batch of environments")
+        ended = match_flags(ended, "terminated", action, "the batch of environments")
         return _Past(reached, tokens, transitions), reward, ended
 
     def _logits(self, tokens: Node) -> Node:

@@ -90,7 +90,7 @@ def _rows(data: Any) -> tuple[Any, int]:
     return data, counts.pop()
 
 
-# MERGED """Nested dicts, lists and tuples of arrays, whose leaves are known by names like "params/w"."""
+# Nested dicts, lists and tuples of arrays, whose leaves have names like "params/w"
 
 
 def named_leaves(tree: Any, root: str) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def as_arrays(tree: Any, root: str) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), arrays.values())
 
 
-def leaders_tree(tree: Any, root: str) -> Any:
+def broadcast_tree(tree: Any, root: str) -> Any:
     """Among several processes, the leader's values for a tree that has one form in all."""
     if not processes.are_several():
         return tree

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_MOST_POINTS = 200  # on a plotted curve
+_MAX_POINTS = 200  # on a plotted curve
 _COLUMNS = 3
 
 
 class History:
     """What a trainer has measured, as `Trainer.history` gives it. It grows as the run goes on."""
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: MetricTables) -> None:
         self._tables = tables
 
     @property
@@ -34,7 +34,7 @@ class History:
 
     @property
     def evaluation(self) -> Mapping[str, np.ndarray]:
-        """The same for each round, whose "step" is the number of steps taken before it."""
+        """Likewise for each evaluation round, whose "step" counts the steps taken before it."""
         return MappingProxyType(self._tables.evaluation)
 
     def to_frame(self) -> pd.DataFrame:
@@ -72,15 +72,15 @@ class History:
         return f"History(training={self._tables.training}, evaluation={self._tables.evaluation})"
 
 
-def _curve(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _curve(table: MetricTable, name: str) -> tuple[np.ndarray, np.ndarray]:
     steps, pairs = table["step"], table.pairs(name)
-    windows = np.array_split(np.arange(len(steps)), min(len(steps), _MOST_POINTS))
-    points = [(steps[rows].mean(), *pooled(pairs[rows])) for rows in windows]
+    windows = np.array_split(np.arange(len(steps)), min(len(steps), _MAX_POINTS))
+    points = [(steps[rows].mean(), *pooled_mean(pairs[rows])) for rows in windows]
     at, means, weights = np.transpose(points)
     return at[weights != 0], means[weights != 0]
 
 
-# MERGED """Weighted means, and tables of them that grow by a row at a time."""
+# MetricTables of weighted means, which grow by a row at a time
 
 
 Metrics = Mapping[str, tuple[float, ...]]  # (mean, weight)
@@ -88,7 +88,7 @@ Metrics = Mapping[str, tuple[float, ...]]  # (mean, weight)
 _UNMEASURED = math.nan, 0.0
 
 
-class Table(Mapping[str, np.ndarray]):
+class MetricTable(Mapping[str, np.ndarray]):
     """Columns by name: "step", and the mean of each metric there, which is NaN if it had none."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray] | None = None) -> None:
@@ -145,14 +145,14 @@ class Table(Mapping[str, np.ndarray]):
         return f"<{len(self._steps)} rows of {', '.join(self)}>"
 
 
-class Tables(NamedTuple):
+class MetricTables(NamedTuple):
     """A run's tables. Their names are also those in a checkpoint."""
 
-    training: Table
-    evaluation: Table
+    training: MetricTable
+    evaluation: MetricTable
 
 
-def pooled(pairs: Any) -> tuple[float, float]:
+def pooled_mean(pairs: Any) -> tuple[float, float]:
     """The (mean, weight) of several together. One of no weight adds nothing, even if it is NaN."""
     means, weights = np.transpose(pairs)
     counted, total = weights != 0, float(weights.sum())

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 
 from probgraph import core as pg
+from probgraph.core import Node
 from probgraph.core.compile.checks import Checks
 from probgraph.core.compile.program import Program
-from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import free_variables
 from probgraph.core.primitives.random import KeyState
 from probgraph.core.rewrites.dynamic_shapes import resolve_windows
 from probgraph.core.rewrites.phases import optimise, stabilise
 from probgraph.distributions.streams import RandomStream
-from probgraph.models.checks import scalar
+from probgraph.models.checks import ArrayLike, as_scalar
 from probgraph.models.training.data import first_difference, named_leaves
 
 
@@ -63,7 +63,7 @@ class Loss:
 LossFunction = Callable[[Any, Any, Context], Any]
 
 
-class Outcome(NamedTuple):
+class BatchResult(NamedTuple):
     """The results for one batch. Evaluation has neither gradients nor a state."""
 
     metrics: dict[str, tuple[Any, Any]]  # (mean, weight), with the loss under "loss"
@@ -94,15 +94,15 @@ class Objective:
         found = _as_loss(loss(params, batch, Context(rng, training, state, step)))
         self.rows = _rows(batch, axes) if found.weight is None else {}
         weight = next(iter(self.rows.values()), 1) if found.weight is None else found.weight
-        outcome = Outcome(_metrics(found, weight, training))
+        outcome = BatchResult(_metrics(found, weight, training))
         self.training, self.names = training, list(outcome.metrics)
         if training:
             gradients = _gradients(pg.asarray(found.value), params)
-            outcome = Outcome(outcome.metrics, gradients, _next_state(found.state, state))
+            outcome = BatchResult(outcome.metrics, gradients, _next_state(found.state, state))
 
         results, self._structure = jax.tree.flatten(outcome)
         inputs = jax.tree.leaves((params, state, batch, step, stream))
-        _refuse_strays(results, set(inputs))
+        _refuse_other_inputs(results, set(inputs))
         self._count, self.checks = len(results), Checks()
         results, record = self.checks.watch(stabilise(resolve_windows(results)))
         self._program = Program(inputs, optimise([*results, *(record or ())]))
@@ -110,7 +110,7 @@ class Objective:
 
     def __call__(
         self, params: Any, state: Any, batch: Any, step: Any, key: Any, constants: Sequence[Any]
-    ) -> tuple[Outcome, list[Any]]:
+    ) -> tuple[BatchResult, list[Any]]:
         """The outcome, and the values for `checks.raise_for`. `key` is two 32-bit words."""
         stream = jnp.append(key, jnp.uint32(0))  # its count of calls: the key is new for each
         found = self._program(jax.tree.leaves((params, state, batch, step, stream)), constants)
@@ -151,7 +151,7 @@ def _metrics(loss: Loss, usual: ArrayLike, training: bool) -> dict[str, tuple[No
 
 
 def _scalar(value: ArrayLike, role: str) -> Node:
-    return pg.astype(scalar(value, role), "float64")
+    return pg.astype(as_scalar(value, role), "float64")
 
 
 def _gradients(value: Node, params: Any) -> Any:
@@ -175,7 +175,7 @@ def _next_state(new: Any, old: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(old), [found[name] for name in expected])
 
 
-def _refuse_strays(results: Sequence[Node], inputs: set[Node]) -> None:
+def _refuse_other_inputs(results: Sequence[Node], inputs: set[Node]) -> None:
     """Refuse whatever a checkpoint could not restore."""
     for x in free_variables(results):
         if isinstance(x.op, KeyState) and x not in inputs:

@@ -15,10 +15,10 @@ from jax.sharding import Mesh
 from probgraph.core.runtime import callbacks, devices, xla
 from probgraph.core.runtime.devices import held
 from probgraph.imports import importing
-from probgraph.models.training.checkpoints import Position
+from probgraph.models.training.checkpoints import TrainingState
 from probgraph.models.training.data import as_arrays, batch_axes, named_leaves
 from probgraph.models.training.history import Metrics
-from probgraph.models.training.objective import LossFunction, Objective, Outcome
+from probgraph.models.training.objective import BatchResult, LossFunction, Objective
 
 _SHAPES_KEPT = 64
 
@@ -52,24 +52,28 @@ class Steps:
         with xla.double_precision():
             return xla.compile_function(self._optimizer.init, params)(params)
 
-    def on_devices(self, at: Position) -> Position:
-        """The same position, so that no step or measurement has to copy it from the host."""
+    def on_devices(self, at: TrainingState) -> TrainingState:
+        """A copy on the devices, so that no step or measurement has to fetch it from the host."""
         with xla.double_precision():
             trees = jax.tree.map(lambda x: devices.laid_out(x, self._mesh), at[2:])
-        return Position(at.seed, at.step, *trees)
+        return TrainingState(at.seed, at.step, *trees)
 
-    def train(self, at: Position, batch: Any, key: np.ndarray) -> tuple[Position, Metrics]:
-        """The position after a step, and the metrics of the batch before it."""
+    def train(
+        self, at: TrainingState, batch: Any, key: np.ndarray
+    ) -> tuple[TrainingState, Metrics]:
+        """The training state after a step, and the metrics of the batch before it."""
         batch = as_arrays(batch, "batch")
         metrics, (*moved, finite) = self._version_for(batch, True)(at, batch, key)
         if not (math.isfinite(loss := metrics["loss"][0]) and np.asarray(finite).all()):
             raise NonFiniteError(
-                f"Step {at.step + 1} was not taken, since {self._blame(loss, finite)}. Look for "
+                f"Step {at.step + 1} was not taken, since {self._describe_nonfinite(loss, finite)}. Look for "
                 "NaN in the batch, or lower the learning rate, or clip the gradients."
             )
-        return Position(at.seed, at.step + 1, *moved), _well_weighted(metrics)
+        return TrainingState(at.seed, at.step + 1, *moved), _check_weights(metrics)
 
-    def measure(self, at: Position, batches: Iterable[tuple[Any, np.ndarray]]) -> list[Metrics]:
+    def measure(
+        self, at: TrainingState, batches: Iterable[tuple[Any, np.ndarray]]
+    ) -> list[Metrics]:
         """The metrics of each batch of an evaluation round. Each comes with its random key."""
         found, first = [], None
         for batch, key in batches:
@@ -77,20 +81,20 @@ class Steps:
             version = self._version_for(batch, False)
             first = first or version.rows
             _require_proportional(first, version.rows)
-            found.append(_well_weighted(version(at, batch, key)[0]))
+            found.append(_check_weights(version(at, batch, key)[0]))
         return found
 
-    def _version_for(self, batch: Any, training: bool) -> _Version:
+    def _version_for(self, batch: Any, training: bool) -> _CompiledStep:
         leaves, structure = jax.tree.flatten(batch)
         return self._version(training, structure, *((x.shape, x.dtype) for x in leaves))
 
-    def _build(self, training: bool, structure: Any, *types: Any) -> _Version:
+    def _build(self, training: bool, structure: Any, *types: Any) -> _CompiledStep:
         batch = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*each) for each in types])
         axes = batch_axes(batch, self._batch_axis)
         objective = Objective(self._loss, self._params, self._state, batch, axes, training)
-        return _Version(objective, self._optimizer, self._mesh, axes)
+        return _CompiledStep(objective, self._optimizer, self._mesh, axes)
 
-    def _blame(self, loss: float, finite: Any) -> str:
+    def _describe_nonfinite(self, loss: float, finite: Any) -> str:
         if not math.isfinite(loss):
             return f"its loss is {loss}"
         names = named_leaves(self._params, "params")
@@ -101,7 +105,7 @@ class Steps:
         return f"the {labels[np.argmin(np.asarray(finite))]} is not finite"
 
 
-class _Version:
+class _CompiledStep:
     """The executable for one objective. No argument is donated, so a failed step costs nothing."""
 
     def __init__(
@@ -112,7 +116,7 @@ class _Version:
         self._names = [*objective.names, *["gradient_norm"] * objective.training]
         self._compiled: tuple[xla.Executable, Any] | None = None
 
-    def __call__(self, at: Position, batch: Any, key: np.ndarray) -> tuple[Metrics, Any]:
+    def __call__(self, at: TrainingState, batch: Any, key: np.ndarray) -> tuple[Metrics, Any]:
         args: Any = batch, at.optimizer, at.params, at.state, np.int64(at.step), key
         with xla.double_precision(), callbacks.original_errors():
             if self._compiled is None:
@@ -148,7 +152,7 @@ class _Version:
             moved = params, outcome.state, optimizer_state, finite
         return held((jnp.array(pairs), jnp.array(failure), moved), self._mesh)
 
-    def _update(self, params: Any, old: Any, outcome: Outcome) -> tuple[Any, Any]:
+    def _update(self, params: Any, old: Any, outcome: BatchResult) -> tuple[Any, Any]:
         with importing:
             import optax
         update = optax.with_extra_args_support(self._optimizer).update
@@ -173,7 +177,7 @@ def _require_proportional(first: dict[str, int], other: dict[str, int]) -> None:
         )
 
 
-def _well_weighted(metrics: Metrics) -> Metrics:
+def _check_weights(metrics: Metrics) -> Metrics:
     for name, (_, weight) in metrics.items():
         if not 0 <= weight < math.inf:
             raise ValueError(f"The weight of the {name} must be finite and at least 0: {weight}.")

@@ -22,9 +22,15 @@ from probgraph.core.runtime.devices import Devices, mesh_of
 from probgraph.inference.checkpoint import CheckpointError
 from probgraph.inference.progress import progress_bar
 from probgraph.models.training import checkpoints
-from probgraph.models.training.checkpoints import Position
-from probgraph.models.training.data import Batches, as_arrays, leaders_tree, named_leaves
-from probgraph.models.training.history import History, Metrics, Table, Tables, pooled
+from probgraph.models.training.checkpoints import TrainingState
+from probgraph.models.training.data import Batches, as_arrays, broadcast_tree, named_leaves
+from probgraph.models.training.history import (
+    History,
+    Metrics,
+    MetricTable,
+    MetricTables,
+    pooled_mean,
+)
 from probgraph.models.training.objective import LossFunction
 from probgraph.models.training.steps import Steps
 
@@ -88,12 +94,12 @@ class Trainer:
         if callable(params):
             params = params(int(_branch(entropy, _PARAMS, 0).generate_state(1)[0]))
         params, state = jax.tree.map(np.array, (_trainable(params), as_arrays(state, "state")))
-        params, state = leaders_tree(params, "params"), leaders_tree(state, "state")
+        params, state = broadcast_tree(params, "params"), broadcast_tree(state, "state")
         self._batches, self._evaluation, self._checkpoint = batches, list(evaluation), checkpoint
         self._about = json.loads(json.dumps(dict(about or {})))
         self._steps = Steps(loss, optimizer, params, state, mesh, batch_axis)
-        self._at = Position(entropy, 0, params, state, None)
-        self._tables, self.interrupted = Tables(Table(), Table()), False
+        self._at = TrainingState(entropy, 0, params, state, None)
+        self._tables, self.interrupted = MetricTables(MetricTable(), MetricTable()), False
 
         self._steps.check(first := self._batch(), training=True)
         for batch in self._evaluation[:1]:
@@ -244,7 +250,7 @@ class Trainer:
         if not found:
             raise ValueError("There are no batches to evaluate.")
         names = dict.fromkeys(name for each in found for name in each)
-        return {name: pooled([each[name] for each in found if name in each]) for name in names}
+        return {name: pooled_mean([each[name] for each in found if name in each]) for name in names}
 
     def _save(self) -> None:
         if self._checkpoint is not None:

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from probgraph import core as pg
-from probgraph.core.graph.node import Node
+from probgraph.core import Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.checks import check_names, check_sizes
 from probgraph.models.layers import Params, Seed, dropout, init_parts
@@ -20,8 +20,8 @@ class TokenModel:
 
     Attributes:
         vocab_size: Token ids run from 0 to this, less one.
-        width: That of each token's vector.
-        heads: They must divide the width.
+        width: The length of each token's vector.
+        heads: The number of attention heads, which must divide the width.
         layers: The number of blocks.
         max_length: The number of positions that are learned. Sinusoids have no such limit.
         hidden: The width inside the feed-forward layers, 4 `width` by default.
@@ -30,10 +30,10 @@ class TokenModel:
         ngram_buckets: If given, the n-grams that end at a token are hashed into a table of this
             many vectors, which are added to the token's.
         ngram_order: n runs from 2 to this.
-        dropout: The rate, in a call with `rng=`.
+        dropout: The dropout rate, in a call with `rng=`.
         block_size: If given, attention is blockwise, in memory that is linear in the length.
         split_heads: Whether to divide the heads among the `devices=` of the function or trainer.
-        epsilon: That of the layer norms.
+        epsilon: The term that the layer norms add to the variance.
     """
 
     vocab_size: int

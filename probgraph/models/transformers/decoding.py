@@ -1,29 +1,31 @@
-"""Decoding tokens with a cache."""
+"""Decoding with a cache, and choosing tokens from logits one after another."""
 
 from __future__ import annotations
-
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
+from typing import Any
+from typing import NamedTuple
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
-
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.graph.traversal import known_value
 from probgraph.core.numpy.indexing import require_labels
-from probgraph.core.primitives.casting import promote
-from probgraph.core.primitives.identity import require, require_lengths
 from probgraph.core.runtime.arguments import require_count
-from probgraph.distributions.numerics import variates
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import KeyValueCache
-from probgraph.models.attention.masks import as_counts, as_ids, filled
+from probgraph.models.attention.masks import as_counts
+from probgraph.models.attention.masks import as_ids
 from probgraph.models.attention.multi_head import Slots
 from probgraph.models.layers import Params
 from probgraph.models.transformers.base import TokenModel
-from probgraph.models.transformers.tokens import TokenLoss, Tokens, next_token_loss
+from probgraph.models.transformers.tokens import TokenLoss
+from probgraph.models.transformers.tokens import Tokens
+from probgraph.models.transformers.tokens import next_token_loss
+from probgraph.core import Node
+from probgraph.models.attention.masks import forward_fill
+from probgraph.models.checks import ArrayLike
+from probgraph.models.checks import as_floats
+from probgraph.models.checks import as_indices
+from probgraph.models.checks import require_lengths
 
 
 class DecoderCache(NamedTuple):
@@ -64,7 +66,7 @@ class Decoder(TokenModel):
         inputs = given.without_last()
         vectors = self._vectors(params, inputs, rng, causal=True, **memory)
         # A token that follows padding is predicted from the last one before that.
-        logits = self._logits(params, filled(vectors, inputs.paddings))
+        logits = self._logits(params, forward_fill(vectors, inputs.paddings))
         return next_token_loss(logits, given, weights)
 
     def _advance(
@@ -74,7 +76,7 @@ class Decoder(TokenModel):
         self._check(params)
         ids, held = as_ids(tokens, "tokens"), pg.asarray(cache.tokens)
         slots = Slots.following(cache.layers[0], ids, lengths)
-        rows, places = slots.rows, slots.checked(slots.places)
+        rows, places = slots.rows, slots.require_fit(slots.places)
         held = held.at[rows, places].set(pg.where(slots.kept, ids, held[rows, places]))
         ids, positions = pg.where(slots.kept, ids, 0), pg.where(slots.kept, places, 0)
         parts = self._parts()
@@ -101,12 +103,12 @@ class Decoder(TokenModel):
         if self.positions == "learned":
             needed = pg.max(counts) + steps - 1  # the last token is never read
             message = "a prompt and the steps need {} positions, but the model's max_length is {}"
-            counts = require(counts, needed <= self.max_length, message, needed, self.max_length)
+            counts = pg.require(counts, needed <= self.max_length, message, needed, self.max_length)
         dtype = np.result_type(*(x.dtype for x in jax.tree.leaves(params)))
         cache = self.init_cache(prompts.shape[0], prompts.shape[1] + steps - 1, dtype)
         vectors, cache = self._advance(params, prompts, cache, counts, **memory)
         last = vectors[pg.arange(prompts.shape[0]), counts - 1]
-        last = require(last, pg.all(counts > 0), "each prompt needs at least one token")
+        last = pg.require(last, pg.all(counts > 0), "each prompt needs at least one token")
 
         def step(tokens: Node, cache: DecoderCache) -> tuple[Node, DecoderCache]:
             vectors, cache = self._advance(params, tokens[:, None], cache, None, **memory)
@@ -115,7 +117,7 @@ class Decoder(TokenModel):
         return generate_from(self._logits(params, last), cache, step, steps, **choice)
 
 
-# MERGED """Choosing tokens from logits, one after another."""
+# Choosing tokens
 
 
 class Generated(NamedTuple):
@@ -143,24 +145,25 @@ def sample_tokens(
     choice, which needs no `rng`. Logits that are NaN are an error, or give -1 where none can be
     raised.
     """
-    (logits,) = promote(logits, inexact=True)
+    (logits,) = as_floats(logits)
     temperature = pg.astype(temperature, logits.dtype)
     if temperature.ndim or not logits.ndim:
         raise pg.ShapeError(f"Expected logits and a scalar, but got {logits} and {temperature}.")
     valid = (temperature >= 0) & pg.isfinite(temperature)
-    temperature = require(temperature, valid, "the temperature must be finite, and not negative")
+    temperature = pg.require(temperature, valid, "the temperature must be finite, and not negative")
     usable = pg.all(pg.isfinite(pg.max(logits, -1))) & ~pg.any(pg.isnan(logits))
-    logits = require(logits, usable, "no token can be chosen: the logits are NaN or infinite")
+    logits = pg.require(logits, usable, "no token can be chosen: the logits are NaN or infinite")
     if top_k is not None:
         require_count("top_k", top_k)
         count, message = logits.shape[-1], "there is no top_k of {} among {} tokens"
         logits = require_lengths(logits, top_k <= count, message, top_k, count)
-    if known_value(temperature) == 0:
+    if pg.known_value(temperature) == 0:
         return pg.where(usable, pg.argmax(logits, -1), -1)
     if rng is None:
         raise ValueError("A temperature other than 0 needs rng=, a pg.RandomStream.")
     logits, ids = (logits, None) if top_k is None else pg.top_k(logits, top_k)
-    best = pg.argmax(logits + temperature * variates.gumbel(rng, logits.shape, logits.dtype), -1)
+    gumbel = -pg.log(-pg.log(rng.random(logits.shape, logits.dtype)))
+    best = pg.argmax(logits + temperature * gumbel, -1)
     best = best if ids is None else pg.take_along_axis(ids, best[..., None], -1)[..., 0]
     return pg.where(usable & valid, best, -1)
 
@@ -175,7 +178,7 @@ def generate_from(
 ) -> Generated:
     """Choose from the logits, and get the next by `step(tokens, cache)`, until every row ends."""
     batch, count = logits.shape
-    end = -1 if end_token is None else require_labels(end_token, count, "end token")
+    end = -1 if end_token is None else as_indices(end_token, count, "end token")
 
     def goes_on(state: tuple[Any, ...]) -> Node:
         t, last, *_ = state

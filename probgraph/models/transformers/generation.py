@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike
 from probgraph.core.runtime.devices import Devices, mesh_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.masks import lengths_to_paddings
+from probgraph.models.checks import ArrayLike
 from probgraph.models.layers import Params
 from probgraph.models.transformers.decoding import Generated
 from probgraph.models.transformers.language import CausalLanguageModel, EncoderDecoder
@@ -39,14 +39,14 @@ def generate(
     is used again when they change.
 
     Args:
-        model: It gives the logits.
+        model: The model that gives the logits.
         params: Its parameters, as arrays.
         prompts: Sequences of token ids, of any lengths.
         steps: The most new tokens for each.
         source: For an `EncoderDecoder`, a sequence of token ids for each prompt.
         temperature: 0 takes the likeliest token. Otherwise they are drawn.
         top_k: If given, only this many of the likeliest tokens can be drawn.
-        end_token: It ends a sequence.
+        end_token: The token that ends a sequence.
         seed: A non-negative integer, or None for fresh entropy.
         devices: A count, "all" or a list of JAX devices to divide the prompts among, or the heads
             of a model with `split_heads`.
@@ -59,16 +59,16 @@ def generate(
         raise ValueError("An EncoderDecoder needs source=, and no other model takes one.")
     if source is not None and len(source) != len(prompts):
         raise ValueError(f"There are {len(source)} sources for {len(prompts)} prompts.")
-    tokens = _padded(prompts, "prompts") + (() if source is None else _padded(source, "source"))
+    tokens = _pad(prompts, "prompts") + (() if source is None else _pad(source, "source"))
     leaves, structure = jax.tree.flatten(params)
     types = tuple((x.shape, x.dtype) for x in leaves)
     chosen = None if devices is None else tuple(mesh_of(devices).devices.flat)
-    run = _compiled(model, structure, types, steps, temperature == 0, top_k, end_token, chosen)
+    run = _compile(model, structure, types, steps, temperature == 0, top_k, end_token, chosen)
     found = run(seed, *leaves, temperature, *tokens)
     return [row[:length] for row, length in zip(*found)]
 
 
-def _padded(sequences: Sequence[ArrayLike], name: str) -> tuple[np.ndarray, ...]:
+def _pad(sequences: Sequence[ArrayLike], name: str) -> tuple[np.ndarray, ...]:
     rows = [np.asarray(row) for row in sequences]
     if not rows or any(row.ndim != 1 or not row.size or row.dtype.kind not in "iu" for row in rows):
         raise ValueError(
@@ -82,7 +82,7 @@ def _padded(sequences: Sequence[ArrayLike], name: str) -> tuple[np.ndarray, ...]
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(
+def _compile(
     model: Any,
     structure: Any,
     types: tuple[Any, ...],

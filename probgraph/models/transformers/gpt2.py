@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from probgraph.core.runtime.archive import PathLike
 from probgraph.imports import importing
 from probgraph.models.layers import Params
 from probgraph.models.transformers.language import CausalLanguageModel
@@ -33,7 +33,7 @@ _SUPPORTED: dict[str, list[Any]] = {
 
 
 def load_gpt2(
-    source: PathLike, *, heads: int | None = None, revision: str | None = None
+    source: str | os.PathLike[str], *, heads: int | None = None, revision: str | None = None
 ) -> tuple[CausalLanguageModel, Params]:
     """A model of the GPT-2 family and its float32 parameters. It needs `probgraph[gpt2]`.
 
@@ -101,7 +101,7 @@ class _Tensors:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.arrays: dict[str, np.ndarray] = {}
-        safetensors, reader = _extra("safetensors"), _extra("safetensors.numpy")
+        safetensors, reader = _import_extra("safetensors"), _import_extra("safetensors.numpy")
         for file in _weight_files(path):
             try:
                 found = reader.load_file(file)
@@ -136,10 +136,10 @@ class _Tensors:
         }
 
 
-def _local_path(source: PathLike, revision: str | None) -> Path:
+def _local_path(source: str | os.PathLike[str], revision: str | None) -> Path:
     """A relative path looks like a name on the hub, so only what cannot be a typo goes there."""
     if isinstance(source, str) and source.startswith(_HUB):
-        return _downloaded(source.removeprefix(_HUB), revision)
+        return _download(source.removeprefix(_HUB), revision)
     path = Path(source).expanduser()
     if path.exists():
         if revision is not None:
@@ -152,11 +152,11 @@ def _local_path(source: PathLike, revision: str | None) -> Path:
         raise FileNotFoundError(
             f'There is no file or folder {source}. For a model on the hub, write "{_HUB}{source}".'
         )
-    return _downloaded(str(source), revision)
+    return _download(str(source), revision)
 
 
-def _downloaded(source: str, revision: str | None) -> Path:
-    hub = _extra("huggingface_hub")
+def _download(source: str, revision: str | None) -> Path:
+    hub = _import_extra("huggingface_hub")
     folder = Path(hub.hf_hub_download(source, _CONFIG, revision=revision)).parent
     _config(folder)  # refuse another kind of model before its weights are fetched
     try:
@@ -197,7 +197,7 @@ def _json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a JSON object: {error}") from None
 
 
-def _extra(module: str) -> Any:
+def _import_extra(module: str) -> Any:
     try:
         with importing:
             return importlib.import_module(module)

@@ -1,4 +1,4 @@
-"""The encoder, and the causal and masked language models.
+"""The encoder, the causal and masked language models, and the encoder-decoder.
 
 Tokens are integers, (batch, length). `paddings`, `segment_ids` and `weights` have the same shape.
 Each run of equal segment ids is a sequence of its own. Padding may stand anywhere, and neither its
@@ -11,20 +11,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.primitives.identity import require
-from probgraph.distributions.numerics import variates
+from probgraph.core import Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention.masks import (
-    alike,
     as_ids,
     as_paddings,
-    by_position,
-    filled,
+    as_rows,
+    forward_fill,
+    match_lengths,
     segment_mask,
     segment_numbers,
 )
-from probgraph.models.checks import check_sizes
+from probgraph.models.checks import ArrayLike, check_sizes
 from probgraph.models.layers import Params
 from probgraph.models.transformers.base import TokenModel
 from probgraph.models.transformers.decoding import Decoder, DecoderCache, Generated
@@ -32,7 +30,7 @@ from probgraph.models.transformers.tokens import TokenLoss, Tokens, token_loss
 
 
 class Encoder(TokenModel):
-    """A vector for each token, in the light of its whole sequence.
+    """A vector for each token, which attends to its whole sequence.
 
     Its sizes are those of `TokenModel`.
     """
@@ -123,9 +121,9 @@ class CausalLanguageModel(Decoder):
             params: As from `init`.
             prompts: (batch, length), padded on the right.
             steps: The most new tokens for each row.
-            lengths: (batch,), those of the prompts, if they differ.
+            lengths: (batch,), the lengths of the prompts, if they differ.
             temperature: As for `sample_tokens`, and so are `top_k` and `rng`. 0 is greedy.
-            end_token: It ends a row, and the loop stops when all have ended.
+            end_token: The token that ends a row. The loop stops when all have ended.
         """
         choice = {"temperature": temperature, "top_k": top_k, "end_token": end_token, "rng": rng}
         return self._generate(params, prompts, lengths, steps, {}, **choice)
@@ -165,15 +163,15 @@ class MaskedLanguageModel(TokenModel):
     def corrupt(
         self, rng: RandomStream, tokens: ArrayLike, *, rate: float = 0.15
     ) -> tuple[Node, Node]:
-        """Inputs to learn from, and booleans for the tokens chosen, each with the probability `rate`.
+        """Inputs to learn from, and booleans for the tokens chosen, each with probability `rate`.
 
         Of those, 80% become the mask token, 10% a random one, and 10% stay (Devlin et al. 2019).
         """
         if not 0 < rate <= 1:
             raise ValueError(f"rate must be above 0 and at most 1, not {rate!r}.")
         ids = as_ids(tokens, "tokens")
-        u = variates.uniform(rng, ids.shape, "float32") / rate
-        swapped = pg.where(u < 0.9, variates.below(rng, self.vocab_size, ids.shape), ids)
+        u = rng.random(ids.shape, "float32") / rate
+        swapped = pg.where(u < 0.9, rng.integers(self.vocab_size, size=ids.shape), ids)
         return pg.where(u < 0.8, self.mask_token, swapped), u < 1
 
     def loss(
@@ -190,18 +188,15 @@ class MaskedLanguageModel(TokenModel):
     ) -> TokenLoss:
         """The loss of the `chosen` tokens given the `inputs`, which `corrupt` makes both of."""
         logits = self(params, inputs, paddings=paddings, segment_ids=segment_ids, rng=rng)
-        scored = alike(by_position(chosen, "chosen tokens"), logits, "chosen tokens")
+        scored = match_lengths(as_rows(chosen, "chosen tokens"), logits, "chosen tokens")
         if scored.dtype != bool:
             raise TypeError(f"chosen must be booleans, not {scored}. Pass numbers as weights=.")
         return token_loss(logits, Tokens.of(tokens, paddings, segment_ids), weights, scored)
 
 
-# MERGED """The encoder-decoder of Vaswani et al. (2017)."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class EncoderDecoder(Decoder):
-    """A causal language model of target tokens that also attends to a source.
+    """A causal language model of target tokens that also attends to a source (Vaswani 2017).
 
     A target starts with a token of your choice that is not predicted. In packed rows, a target
     attends to the source that has its segment id, which no other source of that row may have. The
@@ -209,7 +204,7 @@ class EncoderDecoder(Decoder):
 
     Attributes:
         source_vocab_size: If given, the source has its own vocabulary and embedding.
-        encoder_layers: If it is not `layers`.
+        encoder_layers: The number of blocks in the encoder, if it is not `layers`.
     """
 
     source_vocab_size: int | None = None
@@ -328,12 +323,12 @@ class EncoderDecoder(Decoder):
         if source_ids is not None:
             packed = segment_mask(target_ids, source_ids)
             message = "two sources in a row have one segment id, so a target would attend to both"
-            memory = require(memory, _are_distinct(source_ids, paddings), message)
+            memory = pg.require(memory, _are_distinct(source_ids, paddings), message)
         return {"memory": memory, "memory_paddings": paddings, "memory_mask": packed}
 
 
 def _are_distinct(segment_ids: ArrayLike, paddings: ArrayLike) -> Node:
     """Whether no id has two runs in a row. If one has, sorting leaves fewer runs."""
     paddings = None if paddings is None else as_paddings(paddings)
-    ids = filled(as_ids(segment_ids, "source_segment_ids"), paddings)
+    ids = forward_fill(as_ids(segment_ids, "source_segment_ids"), paddings)
     return pg.all(segment_numbers(ids)[:, -1] == segment_numbers(pg.sort(ids))[:, -1])

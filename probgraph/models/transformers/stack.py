@@ -10,11 +10,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core import Node
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import KeyValueCache, MultiHeadAttention
-from probgraph.models.attention.masks import alike, as_counts, as_paddings, lengths_to_paddings
-from probgraph.models.checks import check_names, check_sizes
+from probgraph.models.attention.masks import (
+    as_counts,
+    as_paddings,
+    lengths_to_paddings,
+    match_lengths,
+)
+from probgraph.models.checks import ArrayLike, check_names, check_sizes
 from probgraph.models.layers import Dense, LayerNorm, Params, Seed, dropout, init_parts
 
 
@@ -103,7 +108,7 @@ class Transformer:
         def attend(_: int, own: Params, h: Node) -> Node:
             return attention(own, h, rng=rng, **within)
 
-        x = _cleared(_sequences(x), paddings)
+        x = _zero_padding(_sequences(x), paddings)
         return self._run(params, x, attend, memory, memory_paddings, memory_mask, rng)
 
     def init_cache(
@@ -128,7 +133,7 @@ class Transformer:
             raise ValueError(f"The cache is for {len(cache)} layers, not for {self.layers}.")
         attention, caches, x = self._parts()["attention"], list(cache), _sequences(x)
         if lengths is not None:
-            x = _cleared(x, lengths_to_paddings(as_counts(lengths, x), x.shape[1]))
+            x = _zero_padding(x, lengths_to_paddings(as_counts(lengths, x), x.shape[1]))
 
         def attend(i: int, own: Params, h: Node) -> Node:
             y, caches[i] = attention.decode(own, h, caches[i], lengths=lengths)
@@ -180,8 +185,8 @@ def _sequences(x: ArrayLike) -> Node:
     return x
 
 
-def _cleared(x: Node, paddings: ArrayLike) -> Node:
+def _zero_padding(x: Node, paddings: ArrayLike) -> Node:
     """Attention hides padding, but the norms and the feed-forward layers would still read it."""
     if paddings is None:
         return x
-    return pg.where(alike(as_paddings(paddings), x, "paddings")[..., None], 0, x)
+    return pg.where(match_lengths(as_paddings(paddings), x, "paddings")[..., None], 0, x)

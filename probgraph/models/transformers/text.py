@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from probgraph.core.graph.node import ArrayLike
-from probgraph.core.runtime.archive import PathLike
 from probgraph.core.runtime.arguments import require_count
+from probgraph.models.checks import ArrayLike
 from probgraph.models.training.data import Batches
 
 
@@ -37,7 +37,7 @@ class CharacterCorpus:
 
     @classmethod
     def read(
-        cls, path: PathLike, held_out: float = 0.1, *, encoding: str = "utf-8"
+        cls, path: str | os.PathLike[str], held_out: float = 0.1, *, encoding: str = "utf-8"
     ) -> CharacterCorpus:
         """The corpus of a text file."""
         try:

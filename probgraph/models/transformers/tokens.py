@@ -1,4 +1,4 @@
-"""Rows of tokens, padded or packed, and their embedding."""
+"""Rows of tokens, padded or packed, with their embedding and their cross-entropy."""
 
 from __future__ import annotations
 
@@ -10,20 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.primitives.identity import require, require_lengths
+from probgraph.core import Node
 from probgraph.models.attention.masks import (
-    alike,
     as_ids,
     as_paddings,
-    by_position,
-    filled,
+    as_rows,
+    forward_fill,
+    match_lengths,
     positions_within,
     segment_mask,
     segment_numbers,
     sum_by_segment,
 )
-from probgraph.models.checks import checked_ids
+from probgraph.models.checks import ArrayLike, as_indices, require_lengths
 from probgraph.models.layers import Embedding, Params, Seed, init_parts
 
 
@@ -43,15 +42,15 @@ class Tokens(NamedTuple):
     def of(cls, tokens: ArrayLike, paddings: ArrayLike, segment_ids: ArrayLike = None) -> Tokens:
         ids, segments = as_ids(tokens, "tokens"), None
         if paddings is not None:
-            paddings = alike(as_paddings(paddings), ids, "paddings")
+            paddings = match_lengths(as_paddings(paddings), ids, "paddings")
             ids = pg.where(paddings, 0, ids)
         if segment_ids is not None:
-            given = alike(as_ids(segment_ids, "segment_ids"), ids, "segment_ids")
-            segments = segment_numbers(filled(given, paddings))
+            given = match_lengths(as_ids(segment_ids, "segment_ids"), ids, "segment_ids")
+            segments = segment_numbers(forward_fill(given, paddings))
         return cls(ids, paddings, segments)
 
     def without_last(self) -> Tokens:
-        """Those from which a next one is predicted."""
+        """The tokens from which a next one is predicted."""
         length, message = self.ids.shape[1], "a row needs at least 2 tokens for a loss, not {}"
         whole = self._replace(ids=require_lengths(self.ids, length > 1, message, length))
         return Tokens._make(x if x is None else x[:, :-1] for x in whole)
@@ -66,12 +65,12 @@ class Tokens(NamedTuple):
 
     @property
     def mask(self) -> Node | None:
-        """What keeps the sequences of a row apart."""
+        """The attention mask that keeps the sequences packed into a row apart."""
         return None if self.segments is None else segment_mask(self.segments)
 
     def earlier(self, steps: int) -> Node:
         """The id of the token that comes `steps` before each."""
-        return filled(self.ids, self.paddings, steps)
+        return forward_fill(self.ids, self.paddings, steps)
 
 
 @dataclass(frozen=True)
@@ -104,16 +103,18 @@ class TokenEmbedding:
         if self.positions == "learned":
             needed = pg.max(positions) + 1
             message = "a sequence of {} tokens is longer than the model's max_length of {}"
-            within = require(positions, needed <= self.max_length, message, needed, self.max_length)
+            within = pg.require(
+                positions, needed <= self.max_length, message, needed, self.max_length
+            )
             x = x + self.tables["positions"](params["positions"], within)
         else:
             x = x + sinusoids(positions, self.width, x.dtype)
         if self.ngram_buckets:
-            digest = _mixed(pg.astype(ids, "uint32") + np.uint32(1))
+            digest = _hash(pg.astype(ids, "uint32") + np.uint32(1))
             for steps in range(1, self.ngram_order):
                 # 0 stands for what lies before the start of the sequence.
                 before = pg.where(positions < steps, 0, earlier(steps) + 1)
-                digest = _mixed(digest + pg.astype(before, "uint32"))
+                digest = _hash(digest + pg.astype(before, "uint32"))
                 buckets = digest % np.uint32(self.ngram_buckets)
                 x = x + self.tables["ngrams"](params["ngrams"], buckets)
         return x
@@ -126,13 +127,13 @@ def sinusoids(positions: Node, width: int, dtype: np.dtype) -> Node:
     return pg.astype(pg.sin(angles + entries % 2 * math.pi / 2) * math.sqrt(2 / width), dtype)
 
 
-def _mixed(word: Node) -> Node:
+def _hash(word: Node) -> Node:
     """A multiplicative hash. It is in 32 bits, so that JAX's precision makes no difference."""
     word = word * np.uint32(0x9E3779B1)  # a prime near 2³² over the golden ratio
     return word ^ (word // np.uint32(2**16))
 
 
-# MERGED """The weighted cross-entropy of tokens."""
+# The loss
 
 
 class TokenLoss(NamedTuple):
@@ -154,29 +155,31 @@ class TokenLoss(NamedTuple):
 
 def token_loss(logits: Node, targets: Tokens, weights: ArrayLike, scored: Node) -> TokenLoss:
     """The loss of the `scored` tokens, each under the logits at its own place."""
-    return _summed(_surprise(logits, targets.ids), targets, weights, scored)
+    return _weighted_loss(_cross_entropy(logits, targets.ids), targets, weights, scored)
 
 
 def next_token_loss(logits: Node, targets: Tokens, weights: ArrayLike) -> TokenLoss:
     """The loss of each token under the logits just before it. A sequence's first has none."""
-    losses = _surprise(logits, targets.ids[:, 1:])
+    losses = _cross_entropy(logits, targets.ids[:, 1:])
     first = pg.zeros((losses.shape[0], 1), losses.dtype)
-    return _summed(pg.concatenate([first, losses], 1), targets, weights, targets.positions > 0)
+    return _weighted_loss(
+        pg.concatenate([first, losses], 1), targets, weights, targets.positions > 0
+    )
 
 
-def _surprise(logits: Node, ids: Node) -> Node:
-    ids = checked_ids(alike(ids, logits, "targets"), logits.shape[-1], "token id")
+def _cross_entropy(logits: Node, ids: Node) -> Node:
+    ids = as_indices(match_lengths(ids, logits, "targets"), logits.shape[-1], "token id")
     return pg.nn.cross_entropy(logits, ids)
 
 
-def _summed(losses: Node, targets: Tokens, weights: ArrayLike, scored: Node) -> TokenLoss:
+def _weighted_loss(losses: Node, targets: Tokens, weights: ArrayLike, scored: Node) -> TokenLoss:
     if weights is None:
         weights = pg.ones_like(losses)
-    weights = alike(by_position(weights, "weights"), losses, "weights")
+    weights = match_lengths(as_rows(weights, "weights"), losses, "weights")
     scored = scored if targets.paddings is None else scored & ~targets.paddings
     weights = pg.where(scored, pg.astype(weights, losses.dtype), 0)
     valid = pg.all((weights >= 0) & pg.isfinite(weights))
-    weights = require(weights, valid, "the weights must be finite, and not negative")
+    weights = pg.require(weights, valid, "the weights must be finite, and not negative")
     per_token, weight = weights * losses, pg.sum(weights)
     if targets.segments is None:
         per_sequence = pg.sum(per_token, 1)

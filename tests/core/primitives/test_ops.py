@@ -93,7 +93,7 @@ def test_the_table_names_every_array_function():
     scan_checkpoints map reduce foldl foldr until while_loop cond to_jax wrap_jax wrap_numpy dprint
     to_dot debug_print shard shape broadcast_shapes broadcast_arrays linalg fft special nn
     absolute conjugate mod true_divide amax amin around psi sigmoid softplus log1mexp
-    power invert bitwise_and bitwise_or bitwise_xor odeint fixed_point
+    power invert bitwise_and bitwise_or bitwise_xor odeint fixed_point require known_value
     """  # not array functions, other names for one in the table, operators, or in test_solvers.py
     named = set(re.findall(r"\w+", " ".join([*ROWS, others])))
     for module in pg.core, pg.special, pg.linalg, pg.fft:
