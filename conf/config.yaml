@@ -23,9 +23,9 @@ hydra:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   callbacks:
     hosts:
-      _target_: probgraph.experiments.tasks.hosts.Joining
+      _target_: probgraph.experiments.cli.hosts.HostsCallback
     sweep:
-      _target_: probgraph.experiments.cli.sweeps.Sweep
+      _target_: probgraph.experiments.cli.sweeps.SweepCallback
   # Leave out what JAX and other libraries log at the level INFO.
   hydra_logging:
     loggers:

@@ -18,12 +18,11 @@ from omegaconf import DictConfig
 
 import probgraph as pg
 from probgraph.core.runtime import processes
-from probgraph.experiments.cli import resuming, sweeps
+from probgraph.experiments.cli import hosts, resuming, sweeps
 from probgraph.experiments.config import errors, hydra_versions, nodes, schema
 from probgraph.experiments.config.arguments import Arguments
-from probgraph.experiments.config.inference import Single
-from probgraph.experiments.tasks import hosts
-from probgraph.experiments.tasks.runs import RECORD, Run, WorkersRun, migrate
+from probgraph.experiments.config.inference import SingleConfig
+from probgraph.experiments.tasks.runs import RECORD, Run, WorkerRun, migrate
 
 log = logging.getLogger("probgraph")
 
@@ -40,10 +39,10 @@ def main(task: str | None = None) -> None:
     def application(config: DictConfig) -> None:
         is_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
         # A failure is caught here too, since Hydra would add a line of its own to it.
-        with (sweeps.job if is_sweep else errors.as_messages)(show_traceback):
+        with (sweeps.record_job if is_sweep else errors.errors_as_messages)(show_traceback):
             _run(config, is_sweep)
 
-    with errors.as_messages(show_traceback):
+    with errors.errors_as_messages(show_traceback):
         if typed == ["info"]:
             from probgraph.experiments.cli.info import describe
 
@@ -53,7 +52,7 @@ def main(task: str | None = None) -> None:
         arguments, directory = resuming.prepare(arguments)
         sys.argv[1:] = arguments.words
         try:
-            with contextlib.chdir(directory), sweeps.despite_the_launcher():
+            with contextlib.chdir(directory), sweeps.finish_if_launcher_fails():
                 hydra_versions.run(application, nodes.FOLDER)
         finally:
             sys.argv[1:] = typed
@@ -61,21 +60,21 @@ def main(task: str | None = None) -> None:
 
 def _run(config: DictConfig, is_sweep: bool) -> None:
     job = HydraConfig.get()
-    nodes.refuse_namesakes(job.runtime.config_sources)
-    hosts.spell_out_devices(config)
+    nodes.refuse_shadowed_configs(job.runtime.config_sources)
+    hosts.default_to_all_devices(config)
     migrate(folder := Path(job.runtime.output_dir), config)
     experiment = schema.load(config)
-    if is_sweep and not isinstance(experiment.hosts, Single):
+    if is_sweep and not isinstance(experiment.hosts, SingleConfig):
         raise errors.ConfigError("hosts", "a sweep's jobs are spread by hydra/launcher instead.")
     # Imported only now, so that help and mistakes in the config are answered at once.
     name = experiment.task.choice
     task = getattr(importlib.import_module(f"probgraph.experiments.tasks.{name}"), name)
     if not processes.is_leader():
-        with hosts.workers_silent():
-            task(experiment, WorkersRun(folder, config, []))
+        with hosts.silence_workers():
+            task(experiment, WorkerRun(folder, config, []))
         return
     try:
-        with Run(folder, config, list(job.overrides.task)) as run, _warnings_logged():
+        with Run(folder, config, list(job.overrides.task)) as run, _log_warnings():
             run.results = task(experiment, run)
     except KeyboardInterrupt:
         if (folder / RECORD).exists():
@@ -86,7 +85,7 @@ def _run(config: DictConfig, is_sweep: bool) -> None:
 
 
 @contextlib.contextmanager
-def _warnings_logged() -> Iterator[None]:
+def _log_warnings() -> Iterator[None]:
     """Send warnings to the terminal and the log as plain sentences, without their source lines."""
     with warnings.catch_warnings():
         warnings.simplefilter("always", pg.SamplingWarning)

@@ -1,4 +1,4 @@
-"""`probgraph resume=<folder>`: the command line that goes on with a run or a sweep."""
+"""`probgraph resume=<folder>`: the command line that resumes a run or a sweep."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from probgraph.core.runtime import processes
-from probgraph.experiments.cli import sweeps
+from probgraph.experiments.cli import hosts, sweeps
 from probgraph.experiments.config import hydra_versions
-from probgraph.experiments.config.arguments import Arguments, setting
+from probgraph.experiments.config.arguments import Arguments, literal_override
 from probgraph.experiments.config.errors import ConfigError
-from probgraph.experiments.tasks import hosts, runs
+from probgraph.experiments.tasks import runs
 
 _PRIMARY = "resumed_run"
 
@@ -26,7 +26,7 @@ def prepare(arguments: Arguments) -> tuple[Arguments, Path]:
             moved[0], "a run goes on in its own folder. Copy that to keep it as it is."
         )
     given = [x for x in arguments.overrides if not x.startswith("resume=")]
-    arguments = Arguments([*given, setting("resume", folder)], arguments.flags)
+    arguments = Arguments([*given, literal_override("resume", folder)], arguments.flags)
     if (folder / sweeps.RECORD).exists():
         return _sweep(folder, arguments)
     hosts.join_early(arguments)
@@ -49,9 +49,9 @@ def _run(
     record: dict[str, Any],
     config: dict[str, Any],
 ) -> Arguments:
-    """The saved config goes over the built-in one, which supplies any key that is newer than it.
+    """The arguments that resume one run, without any of the user's config files.
 
-    So none of the user's config files is needed again.
+    The saved config overrides the built-in one, which supplies any key that is newer than it.
     """
     for key, value in settings.items():
         group, _, name = key.partition(".")
@@ -62,7 +62,7 @@ def _run(
     chosen = [{f"override {group}": choice} for group, choice in record["choices"].items()]
     node = {"defaults": ["config", *chosen, "_self_"], **runs.as_literal(config)}
     hydra_versions.store(_PRIMARY, node)
-    own = [setting("hydra.run.dir", folder), "hydra.output_subdir=null"]
+    own = [literal_override("hydra.run.dir", folder), "hydra.output_subdir=null"]
     return Arguments([*arguments.overrides, *own], [*arguments.flags, "--config-name", _PRIMARY])
 
 
@@ -72,5 +72,9 @@ def _sweep(folder: Path, arguments: Arguments) -> tuple[Arguments, Path]:
     first, directory = Arguments.parse(record["arguments"]), Path(record["directory"])
     if not directory.is_dir():
         raise ConfigError("resume", f"the sweep needs {directory}. Resume its jobs one by one.")
-    overrides = [*first.overrides, *arguments.overrides, setting("hydra.sweep.dir", folder)]
+    overrides = [
+        *first.overrides,
+        *arguments.overrides,
+        literal_override("hydra.sweep.dir", folder),
+    ]
     return Arguments(overrides, [*first.flags, *arguments.flags]), directory

@@ -1,4 +1,4 @@
-"""`--multirun`: jobs that fail apart, and one table of them all.
+"""`--multirun`: jobs that fail independently, and one table of their results.
 
 A launcher may run the jobs on other machines, so the table is read from their folders.
 """
@@ -25,7 +25,7 @@ RECORD, JOB = "sweep.json", "job.json"
 
 
 @contextlib.contextmanager
-def job(show_traceback: bool) -> Iterator[None]:
+def record_job(show_traceback: bool) -> Iterator[None]:
     """Report a failure and record it, but keep it from Hydra, which would end the sweep."""
     hydra, problem = HydraConfig.get(), None
     settings = Arguments(list(hydra.overrides.task), []).settings()
@@ -37,32 +37,32 @@ def job(show_traceback: bool) -> Iterator[None]:
     except Exception as error:
         problem = errors.explain(error)
         told = traceback.format_exc() if show_traceback else problem
-        errors.complain(f"job {hydra.job.num}: {told}")
+        errors.print_error(f"job {hydra.job.num}: {told}")
     runs.write_json(path, record | {"error": problem})
 
 
 @contextlib.contextmanager
-def despite_the_launcher() -> Iterator[None]:
+def finish_if_launcher_fails() -> Iterator[None]:
     """End a sweep with its table even if its launcher gives up, as when a job is killed."""
     try:
         yield
     except Exception as error:
-        if (sweep := Sweep.under_way) is None or not sweep.has_jobs():
+        if (sweep := SweepCallback.current) is None or not sweep.has_jobs():
             raise
-        errors.complain(f"The launcher gave up. {errors.explain(error).splitlines()[0]}")
+        errors.print_error(f"The launcher gave up. {errors.explain(error).splitlines()[0]}")
         sweep.end()
         sys.exit(1)
     finally:
-        Sweep.under_way = None
+        SweepCallback.current = None
 
 
-class Sweep(Callback):
-    """What the process that launches the jobs does before them and after them."""
+class SweepCallback(Callback):
+    """Records a sweep before its jobs are launched, and tabulates them afterwards."""
 
-    under_way: ClassVar[Sweep | None] = None
+    current: ClassVar[SweepCallback | None] = None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        Sweep.under_way = self
+        SweepCallback.current = self
         self._folder = Path(config.hydra.sweep.dir).absolute()
         self._record = {"format": runs.VERSION, "directory": str(Path.cwd())}
         self._record["arguments"] = sys.argv[1:]
@@ -83,17 +83,17 @@ class Sweep(Callback):
         from probgraph.experiments.tasks.comparison import FILE
 
         try:
-            if self._has(FILE) and _passed_over_results(self._folder):
+            if self._has(FILE) and _has_finished_run_that_failed(self._folder):
                 if self._earlier is not None:
                     with written_atomically(self._folder / RECORD) as file:
                         file.write(self._earlier)
                 raise ValueError(f"Finished jobs could not go on, so {FILE} is left as it was.")
             failed, count = _write_table(self._folder)
         except Exception as error:  # Hydra would make it a warning, and exit with 0
-            errors.complain(errors.explain(error))
+            errors.print_error(errors.explain(error))
             sys.exit(1)
         if failed:
-            errors.complain(f"{failed} of {count} jobs failed.")
+            errors.print_error(f"{failed} of {count} jobs failed.")
             sys.exit(1)
         runs.write_json(self._folder / RECORD, self._record)
 
@@ -101,7 +101,7 @@ class Sweep(Callback):
         return (self._folder / name).exists()
 
 
-def _passed_over_results(folder: Path) -> bool:
+def _has_finished_run_that_failed(folder: Path) -> bool:
     """Whether a job failed in a folder that still holds a finished run, as when it is refused."""
     failed = (x.parent for x in folder.rglob(JOB) if runs.read_json(x, "error")["error"])
     for path in (x / runs.RECORD for x in failed):
@@ -128,8 +128,8 @@ def _write_table(folder: Path) -> tuple[int, int]:
     entries = {}
     for path in (path for path, x in jobs.items() if not x["error"]):
         record = runs.read_json(path / runs.RECORD, "results")
-        figures = record["results"] | {"seconds": record["seconds"]}
-        entries[names[path]] = comparison.Entry(path, record["data_hash"], figures)
+        stats = record["results"] | {"seconds": record["seconds"]}
+        entries[names[path]] = comparison.Entry(path, record["data_hash"], stats)
     table = table.join(comparison.table(entries), rsuffix=" (result)").rename_axis("job")
     print(f"\n{writing.as_text(comparison.headline(table, keep=settings))}\n")
     if failed := len(jobs) - len(entries):

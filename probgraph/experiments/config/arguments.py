@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 # Lists, mappings, quoted text and sweeps. A mistake in one of these is for Hydra to report.
-_HYDRAS_OWN = re.compile(r"""[\[{'"]|(choice|range|glob|interval|sort|shuffle|tag)\(""")
+_HYDRA_SYNTAX = re.compile(r"""[\[{'"]|(choice|range|glob|interval|sort|shuffle|tag)\(""")
 
 
 class Arguments(NamedTuple):
@@ -25,7 +25,7 @@ class Arguments(NamedTuple):
         overrides = [x for x in words if x.startswith("~") or ("=" in x and not x.startswith("-"))]
         flags = [x for x in words if x not in overrides]
         is_sweep = "--multirun" in flags or "-m" in flags
-        return cls([_readable(x, is_sweep) for x in overrides], flags)
+        return cls([_quote_if_needed(x, is_sweep) for x in overrides], flags)
 
     @property
     def words(self) -> list[str]:
@@ -37,25 +37,25 @@ class Arguments(NamedTuple):
         return {x.key_or_group: str(x.value()) for x in parsed}
 
 
-def setting(key: str, text: object) -> str:
+def literal_override(key: str, text: object) -> str:
     """The override that sets `key` to exactly this text."""
-    return f"{key}={_quoted(uninterpolated(str(text)))}"
+    return f"{key}={_quote(escape_interpolation(str(text)))}"
 
 
-def uninterpolated(text: str) -> str:
+def escape_interpolation(text: str) -> str:
     """Text in which OmegaConf finds no `${key}` to replace."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def _readable(override: str, is_sweep: bool) -> str:
+def _quote_if_needed(override: str, is_sweep: bool) -> str:
     """Quote a value such as `Gamma(2, 1)` or `Fälle (neu).csv`, which Hydra's grammar refuses."""
     key, _, value = override.partition("=")
     try:
         OverridesParser.create().parse_override(override)
     except HydraException:
-        if value and not _HYDRAS_OWN.match(value):
+        if value and not _HYDRA_SYNTAX.match(value):
             choices = _split(value) if is_sweep else [value]
-            return f"{key}={','.join(map(_quoted, choices if all(choices) else [value]))}"
+            return f"{key}={','.join(map(_quote, choices if all(choices) else [value]))}"
     return override
 
 
@@ -71,5 +71,5 @@ def _split(value: str) -> list[str]:
     return [part.strip() for part in parts]
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
     return QuotedString(text, Quote.double).with_quotes()

@@ -12,15 +12,15 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 
 from probgraph.experiments.config import nodes
-from probgraph.experiments.config.custom import Custom
-from probgraph.experiments.config.epidemics import Seir, Seird, Sir
-from probgraph.experiments.config.errors import ConfigError, explain, flattened
+from probgraph.experiments.config.custom import CustomConfig
+from probgraph.experiments.config.epidemics import SeirConfig, SeirdConfig, SirConfig
+from probgraph.experiments.config.errors import ConfigError, explain, flatten_config
 
-_SCHEMAS: dict[str, Any] = {x.choice: x for x in (Sir, Seir, Seird, Custom)}
+_SCHEMAS: dict[str, Any] = {x.choice: x for x in (SirConfig, SeirConfig, SeirdConfig, CustomConfig)}
 _KEY = "task.models"
 
 
-def spelled_out(entries: Any, shared: DictConfig) -> list[dict[str, Any]]:
+def expand_models(entries: Any, shared: DictConfig) -> list[dict[str, Any]]:
     """Each entry as its name, its built-in base, and a value for every key of that.
 
     A key in `shared` goes to each model that has it. If none has, all are left to judge it.
@@ -30,10 +30,10 @@ def spelled_out(entries: Any, shared: DictConfig) -> list[dict[str, Any]]:
     if len(names) < 2 or len({folder_of(name).casefold() for name in names}) < len(names):
         raise ConfigError(_KEY, f"must be two or more models with different names, not {names}.")
     configs = [hydra.compose("config", [f"model={entry.pop('base')}"]) for entry in own]
-    settings, found = flattened(_plain(shared)), []
-    keys = [flattened(_plain(config.model)) for config in configs]
+    settings, found = flatten_config(_plain(shared)), []
+    keys = [flatten_config(_plain(config.model)) for config in configs]
     for name, entry, config, its in zip(names, own, configs, keys):
-        with about(name):
+        with naming_model(name):
             schema = OmegaConf.get_type(config.model)
             if schema not in _SCHEMAS.values():
                 raise ConfigError(_KEY, f"it must build on one of {', '.join(_SCHEMAS)}.")
@@ -46,7 +46,7 @@ def spelled_out(entries: Any, shared: DictConfig) -> list[dict[str, Any]]:
 
 
 def model_of(entry: dict[str, Any]) -> Any:
-    """The model's config, from an entry that has been spelled out and resolved."""
+    """The model's config, from an entry that has been expanded and resolved."""
     return _SCHEMAS[entry["base"]](**{k: x for k, x in entry.items() if k not in ("name", "base")})
 
 
@@ -55,7 +55,7 @@ def folder_of(name: str) -> str:
 
 
 @contextlib.contextmanager
-def about(name: str) -> Iterator[None]:
+def naming_model(name: str) -> Iterator[None]:
     """Say which model a message is about."""
     try:
         yield
@@ -73,5 +73,5 @@ def _as_mapping(entry: Any) -> dict[str, Any]:
 
 
 def _plain(node: Any) -> Any:
-    """Any `${key}` is left, to be resolved against the run's own config."""
+    """The node as plain containers. Any `${key}` stays, to resolve against the run's config."""
     return OmegaConf.to_container(node)

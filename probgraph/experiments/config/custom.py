@@ -20,7 +20,7 @@ _MODULE = "probgraph_custom_model"
 
 
 @dataclass
-class Custom:
+class CustomConfig:
     choice: ClassVar[str] = "custom"
     paths: ClassVar[tuple[str, ...]] = ("path", "directory")
     open: ClassVar[tuple[str, ...]] = ("args",)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from probgraph.experiments.config import nodes
-from probgraph.experiments.config.errors import ConfigError, blaming, check_at_least, check_choice
-from probgraph.experiments.config.problems import Observations, day_of, name_of
+from probgraph.experiments.config.errors import ConfigError, blame_key, check_at_least, check_choice
+from probgraph.experiments.config.problems import Observations, day_label, one_day
 from probgraph.models.epidemics import incidence
 from probgraph.models.epidemics.calendar import DAY, MAX_DAYS, as_date
 
@@ -25,7 +25,7 @@ _READ_OPTIONS = (
 
 
 @dataclass
-class Data:
+class DataConfig:
     """What the counts mean, wherever they come from."""
 
     choice: ClassVar[str]
@@ -67,10 +67,10 @@ class Data:
         for name in totals if self.every is None else ():
             _require_daily(series[name])
         last = max(x.index[-1] for x in series.values())
-        end = last - min(self.held_out, MAX_DAYS) * day_of(series["counts"])
+        end = last - min(self.held_out, MAX_DAYS) * one_day(series["counts"])
         fitted, later = {}, {}
         for name, values in series.items():
-            regular = _regular(values, every if name in totals else 1)
+            regular = _fill_days(values, every if name in totals else 1)
             if not (before := regular.loc[:end]).count():
                 raise ConfigError("data.held_out", f"{self.held_out} days leave nothing to fit.")
             # Counts without dates are placed by their order, so their last gaps must stay.
@@ -83,7 +83,7 @@ class Data:
 
 
 @dataclass
-class Counts(Data):
+class CountsConfig(DataConfig):
     """Counts that are written in the config, one for each day or for each `every` days."""
 
     choice = "boarding_school"
@@ -98,13 +98,13 @@ class Counts(Data):
         step = self.every or 1
         days: Any = step * np.arange(1, len(self.counts) + 1)
         if self.start_date is not None:
-            with blaming("data.start_date"):
+            with blame_key("data.start_date"):
                 days = pd.DatetimeIndex(as_date(self.start_date) + DAY * (days - step))
         counts = pd.Series(np.array(self.counts, float), days)
         if counts.empty or counts.iloc[:1].isna().any():
             raise ConfigError("data.counts", "must begin with a count.")
         counts = self._new_cases(counts)
-        example = nodes.values("data/boarding_school")
+        example = nodes.builtin_values("data/boarding_school")
         is_own = self.counts != example["counts"][: len(self.counts)]
         kept = {key: x for key, x in example.items() if is_own and getattr(self, key, None) == x}
         return self._observations(
@@ -128,7 +128,7 @@ class Counts(Data):
         if not self.cumulative:
             return counts
         if fall := incidence.first_fall(values):
-            day = name_of(counts.index[fall.after])
+            day = day_label(counts.index[fall.after])
             raise ConfigError("data.counts", f"running totals cannot fall, as they do on {day}.")
         counts = counts.copy()
         counts[:] = incidence.new_cases(np.arange(len(values)), values, 1, True, None)[1]
@@ -136,7 +136,7 @@ class Counts(Data):
 
 
 @dataclass
-class Csv(Data):
+class CsvConfig(DataConfig):
     """Counts by date in a file, with the arguments of `read_counts`."""
 
     choice = "csv"
@@ -179,14 +179,14 @@ class Csv(Data):
             if is_incidence and self.every is None and self.absent is None:
                 _refuse_turning_weekly(values)
             if is_incidence and self.dated_by == "start":
-                values.index += ((self.every or 1) - 1) * day_of(values)
+                values.index += ((self.every or 1) - 1) * one_day(values)
         names = {"title": self.title or path.name, "label": label, "column": column}
         return self._observations(series, files={"data.path": path}, **names)
 
     def _read(self, is_incidence: bool, **keys: str) -> pd.Series:
-        """`keys` has the key for each option of `read_counts` that goes by another name."""
+        """Read one column. `keys` maps options of `read_counts` to config keys of other names."""
         from probgraph.experiments.tables import TableError, read_counts
-        from probgraph.experiments.tables.errors import worded
+        from probgraph.experiments.tables.errors import format_error
         from probgraph.experiments.tables.reader import refuse_running_totals
 
         options = {name: getattr(self, keys.get(name, name)) for name in _READ_OPTIONS}
@@ -198,15 +198,15 @@ class Csv(Data):
                 refuse_running_totals(str(series.name), series.to_numpy(), is_flow=True)
         except TableError as error:
             option = keys.get(str(error.option), error.option)
-            raise ValueError(worded(error, f"data.{option}")) from error
+            raise ValueError(format_error(error, f"data.{option}")) from error
         except OSError as error:
             raise ConfigError("data.path", error) from error
         return series
 
 
 def _require_daily(totals: pd.Series) -> None:
-    """Weekly totals look just like daily counts with six days missing in each week."""
-    gaps = np.diff(totals.index) / day_of(totals)
+    """Refuse counts that are days apart: weekly totals look like daily counts with gaps."""
+    gaps = np.diff(totals.index) / one_day(totals)
     if len(gaps) and (usual := int(np.sort(gaps)[(len(gaps) - 1) // 2])) > 1:
         raise ValueError(
             f"The counts are mostly {usual} days apart. Set data.every={usual} if each is the "
@@ -224,17 +224,17 @@ def _refuse_turning_weekly(totals: pd.Series) -> None:
         )
 
 
-def _regular(series: pd.Series, step: int) -> pd.Series:
+def _fill_days(series: pd.Series, step: int) -> pd.Series:
     """A row for every `step` days, with NaN where there is no count."""
-    first, day = series.index[0], day_of(series)
+    first, day = series.index[0], one_day(series)
     days = np.asarray((series.index - first) // day)
     if days[-1] >= MAX_DAYS:
-        span = f"{name_of(first)} to {name_of(series.index[-1])}"
+        span = f"{day_label(first)} to {day_label(series.index[-1])}"
         raise ValueError(f"The counts run from {span}, and the limit is {MAX_DAYS:,} days.")
     if (odd := days % step).any():
         raise ConfigError(
             "data.every",
-            f"totals of {step} days must be dated multiples of that apart, and {name_of(first)} "
-            f"and {name_of(series.index[odd.nonzero()[0][0]])} are not.",
+            f"totals of {step} days must be dated multiples of that apart, and {day_label(first)} "
+            f"and {day_label(series.index[odd.nonzero()[0][0]])} are not.",
         )
     return series.reindex(series.index.values[0] + np.arange(0, days[-1] + 1, step) * day)

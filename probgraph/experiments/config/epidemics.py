@@ -12,32 +12,33 @@ from probgraph import models
 from probgraph.experiments.config import nodes, notes
 from probgraph.experiments.config.errors import (
     ConfigError,
-    blaming,
-    blaming_arguments,
+    blame_arguments,
+    blame_key,
     check_choice,
     unknown_key,
 )
-from probgraph.experiments.config.inference import Particles
+from probgraph.experiments.config.inference import ParticlesConfig
 from probgraph.experiments.config.nodes import keys_of
 from probgraph.experiments.config.priors import parse_parameter, parse_prior
-from probgraph.experiments.config.problems import Observations, Problem, day_of
+from probgraph.experiments.config.problems import Observations, Problem, one_day
+from probgraph.models.epidemics.model import RATES
 from probgraph.models.epidemics.outbreaks import SEIR_STEPS, SIR_STEPS
 
 # A prior for either of a pair fixes that of the other.
-_RIVALS = {"r0": "beta", "beta": "r0", "infectious_period": "gamma", "gamma": "infectious_period"}
+_EQUIVALENTS = RATES | {rate: name for name, rate in RATES.items()}
 _OWN_KEYS = ("initial_infectious", "reporting")  # parameters that are not under `priors`
 # An outbreak that lasts for months has no rates of many times a day, and so takes longer steps.
-_SHORT_OUTBREAK, _FEWEST_STEPS = 60, 4
+_SHORT_OUTBREAK, _MIN_STEPS = 60, 4
 
 
 @dataclass
-class Epidemic:
+class EpidemicConfig:
     """The arguments of `models.epidemic`, and of the `Counts` that it is given."""
 
     choice: ClassVar[str]
     compartments: ClassVar[models.Compartments]
     cases: ClassVar[str]  # the flow that incidence counts
-    most_steps: ClassVar[int]
+    max_steps: ClassVar[int]
     influenza: ClassVar[str]  # the file that has the default priors
     open: ClassVar[tuple[str, ...]] = ("priors",)
 
@@ -76,9 +77,9 @@ class Epidemic:
             raise ConfigError("model.noise", "binomial counts need a stochastic model.")
 
     def check_inference(self, inference: type) -> None:
-        if self.stochastic and inference is not Particles:
+        if self.stochastic and inference is not ParticlesConfig:
             raise ConfigError("inference", "a stochastic model needs inference=particles.")
-        if inference is Particles and not self.stochastic:
+        if inference is ParticlesConfig and not self.stochastic:
             raise ConfigError("inference", "particles are for model.stochastic=true.")
 
     def build(self, data: Observations | None) -> Problem:
@@ -89,7 +90,7 @@ class Epidemic:
         texts, defaults = self._prior_texts(data)
         options = {
             "population": data.population,
-            "priors": {name: _parsed(f"model.priors.{name}", x) for name, x in texts.items()},
+            "priors": {name: _parse(f"model.priors.{name}", x) for name, x in texts.items()},
             "transmission": self._transmission(),
             "start_date": self.start_date,
             "initial_infectious": self._initial_infectious(data),
@@ -99,7 +100,7 @@ class Epidemic:
         model = self._model(self._series(data), options)
         is_example = _is_example(data)
         found = [*notes.about_priors({} if is_example else defaults)]
-        is_rigid = self.transmission == "constant" and _parsed("", self.reporting) == 1
+        is_rigid = self.transmission == "constant" and _parse("", self.reporting) == 1
         found += notes.about_counts(data, is_rigid)
         if not self.weekday and self.noise != "binomial":
             found += notes.about_weekdays(data)
@@ -120,11 +121,11 @@ class Epidemic:
         keys = {f"priors[{name!r}]": f"model.priors.{name}" for name in options["priors"]}
         keys |= {f"priors[{name!r}]": f"model.{name}" for name in _OWN_KEYS}
         keys |= keys_of("model", self) | {"counts": "data.counts", "population": "data.population"}
-        with blaming("model.stages"):
+        with blame_key("model.stages"):
             compartments = self.compartments.with_stages(**self.stages)
         factory = models.stochastic_epidemic if self.stochastic else models.epidemic
         try:
-            with blaming_arguments(keys):
+            with blame_arguments(keys):
                 return factory(compartments, counts, **options)
         except ConfigError as error:
             if found := re.search(r"has no '(.*)'\. The names are (.*)\.", str(error)):
@@ -135,9 +136,9 @@ class Epidemic:
     def _prior_texts(self, data: Observations) -> tuple[dict[str, str], dict[str, str]]:
         """The priors to use, and those of them that are still the ones for influenza."""
         texts = {name: text for name, text in self.priors.items() if text is not None}
-        shipped = nodes.values(self.influenza)["priors"]
+        shipped = nodes.builtin_values(self.influenza)["priors"]
         defaults = {name: text for name, text in texts.items() if text == shipped.get(name)}
-        for name in [name for name in defaults if _RIVALS.get(name) in texts]:
+        for name in [name for name in defaults if _EQUIVALENTS.get(name) in texts]:
             del texts[name], defaults[name]
         dispersion = texts.pop("phi_inv", None)
         if dispersion and self.noise == "negative_binomial":
@@ -149,14 +150,14 @@ class Epidemic:
         shared: dict[str, Any] = {} if self.noise == "binomial" else {"noise": self.noise}
         form = models.Tally if self.noise == "binomial" else models.Counts
         is_incidence = data.kind == "incidence"
-        with blaming("model.delay"):
+        with blame_key("model.delay"):
             delay = parse_prior(self.delay) if isinstance(self.delay, str) else self.delay
-        with blaming_arguments(keys_of("model", self)):
+        with blame_arguments(keys_of("model", self)):
             cases = form(
                 data.counts,
                 of=self.cases if is_incidence else "infectious",
                 every=data.every if is_incidence else 1,
-                reporting=_parsed("model.reporting", self.reporting),
+                reporting=_parse("model.reporting", self.reporting),
                 delay=delay,
                 weekday=self.weekday,
                 from_start=data.from_start,
@@ -170,7 +171,7 @@ class Epidemic:
 
     def _transmission(self) -> Any:
         if self.transmission == "walk":
-            with blaming_arguments({"every": "model.walk_every"}):
+            with blame_arguments({"every": "model.walk_every"}):
                 return models.RandomWalk(self.walk_every)
         form = {"changes": models.Changes, "decay": models.Decay}.get(self.transmission)
         return form and form(*self.change_dates)
@@ -180,7 +181,7 @@ class Epidemic:
             return data.initial_infectious
         if self.initial_infectious is None or self.initial_infectious == "estimate":
             return "estimate"
-        return _parsed("model.initial_infectious", self.initial_infectious)
+        return _parse("model.initial_infectious", self.initial_infectious)
 
     def _steps(self, data: Observations) -> int | None:
         if self.stochastic:
@@ -189,9 +190,9 @@ class Epidemic:
             if self.steps_per_day < 1:
                 raise ConfigError("model.steps_per_day", "must be at least 1.")
             return self.steps_per_day
-        days = (data.counts.index[-1] - data.counts.index[0]) // day_of(data.counts) + 1
-        fewest = _FEWEST_STEPS * max(self.stages.values(), default=1)
-        return max(math.ceil(self.most_steps * min(_SHORT_OUTBREAK / days, 1)), fewest)
+        days = (data.counts.index[-1] - data.counts.index[0]) // one_day(data.counts) + 1
+        fewest = _MIN_STEPS * max(self.stages.values(), default=1)
+        return max(math.ceil(self.max_steps * min(_SHORT_OUTBREAK / days, 1)), fewest)
 
     def _facts(self, priors: dict[str, str], initial: Any, steps: int | None) -> dict[str, str]:
         start = f"{initial:g} infectious" if isinstance(initial, float) else "estimated"
@@ -206,28 +207,28 @@ class Epidemic:
 
 
 @dataclass
-class Sir(Epidemic):
+class SirConfig(EpidemicConfig):
     choice, compartments, cases = "sir", models.SIR, "infections"
-    most_steps, influenza = SIR_STEPS, "model/sir"
+    max_steps, influenza = SIR_STEPS, "model/sir"
 
 
 @dataclass
-class Seir(Epidemic):
+class SeirConfig(EpidemicConfig):
     choice, compartments, cases = "seir", models.SEIR, "onsets"
-    most_steps, influenza = SEIR_STEPS, "model/seir"
+    max_steps, influenza = SEIR_STEPS, "model/seir"
 
 
 @dataclass
-class Seird(Seir):
+class SeirdConfig(SeirConfig):
     choice, compartments = "seird", models.SEIRD
 
 
-def _parsed(key: str, text: str) -> Any:
-    with blaming(key):
+def _parse(key: str, text: str) -> Any:
+    with blame_key(key):
         return parse_parameter(text)
 
 
 def _is_example(data: Observations) -> bool:
     """Whether these are the boarding school's counts from the config, which are of influenza."""
-    known = nodes.values("data/boarding_school")["counts"]
+    known = nodes.builtin_values("data/boarding_school")["counts"]
     return not data.files and data.counts.tolist() == known[: len(data.counts)]

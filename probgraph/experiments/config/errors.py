@@ -68,7 +68,7 @@ def check_at_least(key: str, value: int | None, least: int) -> None:
 
 
 @contextmanager
-def blaming(key: str) -> Iterator[None]:
+def blame_key(key: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, OSError) as error:
@@ -76,7 +76,7 @@ def blaming(key: str) -> Iterator[None]:
 
 
 @contextmanager
-def blaming_arguments(keys: Mapping[str, str]) -> Iterator[None]:
+def blame_arguments(keys: Mapping[str, str]) -> Iterator[None]:
     """Name the config key in the library's own checks, whose messages start with the argument."""
     try:
         yield
@@ -88,33 +88,33 @@ def blaming_arguments(keys: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def as_messages(show_traceback: bool) -> Iterator[None]:
+def errors_as_messages(show_traceback: bool) -> Iterator[None]:
     """End the program with one message if the block fails."""
     if show_traceback:
         yield
         return
     os.environ[FULL_ERROR] = "1"  # so that Hydra raises, and does not print a traceback itself
     try:
-        with ending():
+        with exit_on_error():
             yield
     finally:
         os.environ.pop(FULL_ERROR, None)
 
 
 @contextmanager
-def ending() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """If the block fails, say why, and end this process and any that it has joined."""
     try:
         yield
     except KeyboardInterrupt as error:
-        heartbeat.fail(error, lambda: complain("interrupted"))
+        heartbeat.fail(error, lambda: print_error("interrupted"))
         sys.exit(heartbeat.INTERRUPTED)
     except Exception as error:
-        heartbeat.fail(error, functools.partial(complain, explain(error)))
+        heartbeat.fail(error, functools.partial(print_error, explain(error)))
         sys.exit(heartbeat.FAILED)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print(f"probgraph: {message}", file=sys.stderr)
 
 
@@ -133,13 +133,13 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}\nSet {FULL_ERROR}=1 to see the traceback."
 
 
-def flattened(config: Any, prefix: str = "") -> dict[str, Any]:
+def flatten_config(config: Any, prefix: str = "") -> dict[str, Any]:
     """The leaves of plain containers by dotted key. A list is a leaf, unless it holds mappings."""
     if isinstance(config, list) and any(isinstance(x, dict) for x in config):
         config = dict(enumerate(config))
     if not isinstance(config, dict):
         return {prefix[:-1]: config}
-    parts = [flattened(value, f"{prefix}{name}.") for name, value in config.items()]
+    parts = [flatten_config(value, f"{prefix}{name}.") for name, value in config.items()]
     return {key: value for part in parts for key, value in part.items()}
 
 
@@ -160,7 +160,7 @@ def _explain_choice(path: str, options: Iterable[str] | None) -> str:
 def _explain_key(error: OmegaConfBaseException) -> str:
     key = str(error.full_key)
     if isinstance(error, ConfigAttributeError | ConfigKeyError) and error.parent_node is not None:
-        leaves = flattened(OmegaConf.to_container(error.parent_node._get_root()))
+        leaves = flatten_config(OmegaConf.to_container(error.parent_node._get_root()))
         keys = [*leaves, *(leaf.partition(".")[0] for leaf in leaves)]
         return unknown_key(key, keys)
     return str(ConfigError(key, str(error).splitlines()[0]))

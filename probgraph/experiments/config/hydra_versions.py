@@ -17,7 +17,10 @@ _IS_1_3 = hydra.__version__.startswith("1.3.")
 # 1.3 behaves as 1.1 did unless it is given this, and 1.5 refuses it.
 _BASE: dict[str, Any] = {"version_base": "1.3"} if _IS_1_3 else {}
 # From 1.4 on, a config may name only the classes that the application lists.
-_CALLBACKS = ["probgraph.experiments.tasks.hosts.Joining", "probgraph.experiments.cli.sweeps.Sweep"]
+_CALLBACKS = [
+    "probgraph.experiments.cli.hosts.HostsCallback",
+    "probgraph.experiments.cli.sweeps.SweepCallback",
+]
 
 
 def run(application: Callable[[DictConfig], None], folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The group `inference`: each type holds the arguments of one sampler."""
+"""The groups `inference` and `hosts`: the arguments of each sampler, and of `join_hosts`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import probgraph as pg
-from probgraph.experiments.config.errors import ConfigError, blaming_arguments
+from probgraph.experiments.config.errors import ConfigError, blame_arguments
 from probgraph.experiments.config.nodes import keys_of
 
 
 @dataclass
-class Inference:
+class InferenceConfig:
     choice: ClassVar[str]
     function: ClassVar[str]  # by name, since a sampler is imported at its first use
 
@@ -22,12 +22,12 @@ class Inference:
     ) -> Any:
         """Sample. `group` is where these keys are in the config."""
         sampler, options = getattr(pg, self.function), dataclasses.asdict(self)
-        with blaming_arguments(keys_of(group, self)):
+        with blame_arguments(keys_of(group, self)):
             return sampler(model, seed=seed, checkpoint=checkpoint, **options)
 
 
 @dataclass
-class Nuts(Inference):
+class NutsConfig(InferenceConfig):
     choice, function = "nuts", "sample"
 
     sampler: str
@@ -48,7 +48,7 @@ class Nuts(Inference):
 
 
 @dataclass
-class Nested(Inference):
+class NestedConfig(InferenceConfig):
     choice, function = "nested", "nested_sample"
 
     live_points: int | None
@@ -64,7 +64,7 @@ class Nested(Inference):
 
 
 @dataclass
-class Particles(Inference):
+class ParticlesConfig(InferenceConfig):
     choice, function = "particles", "particle_mcmc"
 
     draws: int
@@ -77,11 +77,11 @@ class Particles(Inference):
     progress: bool
 
 
-# MERGED """The group `hosts`: the arguments of `join_hosts`. They are no part of a run's saved config."""
+# The group `hosts`, which is no part of a run's saved config
 
 
 @dataclass
-class Single:
+class SingleConfig:
     """One process."""
 
     choice: ClassVar[str] = "single"
@@ -91,7 +91,7 @@ class Single:
 
 
 @dataclass
-class Slurm:
+class SlurmConfig:
     """The tasks of a step of `srun`."""
 
     choice: ClassVar[str] = "slurm"
@@ -103,12 +103,12 @@ class Slurm:
     join_timeout: float
 
     def join(self) -> None:
-        with blaming_arguments(keys_of("hosts", self)):
+        with blame_arguments(keys_of("hosts", self)):
             pg.join_hosts(**dataclasses.asdict(self))
 
 
 @dataclass
-class Manual(Slurm):
+class ManualConfig(SlurmConfig):
     """Processes that are each told their place."""
 
     choice = "manual"

@@ -1,6 +1,7 @@
-"""What the types in this folder say beyond their fields, applied to a config's nodes.
+"""Hydra's config nodes: their types and keys, and the built-in files that give their values.
 
-A type lists in `paths` its keys that name files, and in `open` its mappings that take any key.
+A config class lists in `paths` its keys that name files, and in `open` its mappings that take any
+key.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any
 from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 
-from probgraph.experiments.config.arguments import uninterpolated
+from probgraph.experiments.config.arguments import escape_interpolation
 from probgraph.experiments.config.errors import ConfigError, unknown_key
 
 
@@ -23,7 +24,7 @@ def open_mapping() -> DictConfig:
     return DictConfig({}, flags={"struct": False})
 
 
-def typed(schema: Any) -> DictConfig:
+def typed_node(schema: Any) -> DictConfig:
     node: DictConfig = OmegaConf.structured(schema)
     for key in getattr(schema, "open", ()):
         node[key] = {}
@@ -32,10 +33,10 @@ def typed(schema: Any) -> DictConfig:
 
 
 def make_paths_absolute(node: Any) -> None:
-    """So that the saved config holds from any working directory."""
+    """Make the node's paths absolute, so that the saved config holds in any directory."""
     for key in getattr(OmegaConf.get_type(node), "paths", ()):
         if node[key] is not None:
-            node[key] = uninterpolated(to_absolute_path(os.path.expanduser(node[key])))
+            node[key] = escape_interpolation(to_absolute_path(os.path.expanduser(node[key])))
 
 
 def keys_of(group: str, config: Any) -> dict[str, str]:
@@ -59,7 +60,7 @@ def check_keys(config: DictConfig, prefix: str = "") -> None:
             raise ConfigError(key, "it cannot be removed.")
 
 
-# MERGED """The config files that come with probgraph."""
+# The built-in config files
 
 
 # `conf/` is inside the package when installed, and beside it in a checkout.
@@ -67,13 +68,13 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 FOLDER = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
 
-def values(name: str) -> Any:
+def builtin_values(name: str) -> Any:
     """What one file, such as `model/sir`, sets by itself."""
     return OmegaConf.to_container(OmegaConf.load(FOLDER / f"{name}.yaml"))
 
 
-def refuse_namesakes(sources: Iterable[Any]) -> None:
-    """Hydra searches `--config-dir` last, and would pass over a file named as one of ours."""
+def refuse_shadowed_configs(sources: Iterable[Any]) -> None:
+    """Refuse a file in `--config-dir` named like a built-in one, which Hydra would prefer."""
     folders = [Path(x.path) for x in sources if x.provider == "command-line"]
     for folder in folders:
         for ours in FOLDER.rglob("*.yaml"):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.experiments.config.problems import Observations, day_of, name_of
+from probgraph.experiments.config.problems import Observations, day_label, one_day
 
-_FEWEST_COUNTS, _LONG_GAP = 10, 28
+_MIN_COUNTS, _LONG_GAP = 10, 28
 _WEEKDAY_LEVEL, _WEEKDAY_RATIO = 0.001, 1.2  # a pattern must be beyond chance, and matter
 _CORRECTIONS = 0.02  # the most that running totals fall in all, as a share of their rise
 # With full reporting and constant transmission, smaller outbreaks than these need an R0 below 1.1.
@@ -17,7 +17,7 @@ _SMALL = {"incidence": 0.1, "prevalence": 0.003}
 
 
 def about_priors(defaults: Mapping[str, str]) -> Iterator[str]:
-    """`defaults` has the text of each prior that was left as it is for influenza."""
+    """A note on the priors that were left at their defaults for influenza, given as text."""
     if defaults.keys() - {"r0", "beta", "fatality"}:  # only the periods are not learned from counts
         listed = "; ".join(f"{name} ~ {text}" for name, text in defaults.items())
         yield (
@@ -28,11 +28,14 @@ def about_priors(defaults: Mapping[str, str]) -> Iterator[str]:
 
 
 def about_counts(data: Observations, is_rigid: bool) -> Iterator[str]:
-    """`is_rigid` says that every case is taken to be counted, and transmission to be constant."""
+    """Notes on counts that the model may not explain.
+
+    `is_rigid` says that every case is taken to be counted, and transmission to be constant.
+    """
     counts, is_incidence = data.counts.dropna(), data.kind == "incidence"
     assert data.population is not None
     share = (counts.sum() if is_incidence else counts.max()) / data.population
-    is_long = len(counts) >= _FEWEST_COUNTS
+    is_long = len(counts) >= _MIN_COUNTS
     if data.inherited:
         listed = ", ".join(f"data.{key}={value}" for key, value in data.inherited.items())
         yield f"These values are the default data's, so check that they suit your counts: {listed}."
@@ -62,7 +65,7 @@ def about_counts(data: Observations, is_rigid: bool) -> Iterator[str]:
 
 
 def about_weekdays(data: Observations) -> Iterator[str]:
-    """An analysis of variance, by weekday, of the log counts less the mean of the week around."""
+    """A note on a weekly pattern, found by an analysis of variance of the detrended log counts."""
     from scipy import special
 
     if data.kind != "incidence" or data.every != 1 or data.counts.index.dtype.kind != "M":
@@ -83,7 +86,7 @@ def about_weekdays(data: Observations) -> Iterator[str]:
 
 
 def about_peak(posterior: Mapping[str, Any]) -> Iterator[str]:
-    """From the draws of an epidemic's variables, of which a result may have kept only some."""
+    """A note if the outbreak has not peaked by the last fitted day, going by the kept draws."""
     is_kept = {"peak_day", "r_t"} <= posterior.keys()
     if is_kept and posterior["peak_day"].median() == posterior["r_t"].sizes["day"]:
         yield (
@@ -94,9 +97,9 @@ def about_peak(posterior: Mapping[str, Any]) -> Iterator[str]:
 
 def _about_dates(data: Observations) -> Iterator[str]:
     dates = data.counts.dropna().index
-    gaps = np.asarray(np.diff(dates) // day_of(data.counts), int)
+    gaps = np.asarray(np.diff(dates) // one_day(data.counts), int)
     if len(gaps) > 1 and gaps.max() > max(gaps.sum() / 2, _LONG_GAP * data.every):
-        before, after = map(name_of, dates[gaps.argmax() :][:2])
+        before, after = map(day_label, dates[gaps.argmax() :][:2])
         yield (
             f"There is no count between {before} and {after}, which is most of the time that is "
             "modelled. Check that neither date is mistyped."

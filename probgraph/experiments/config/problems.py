@@ -1,4 +1,4 @@
-"""What the config's data become: counts by day, and what they mean."""
+"""What a config becomes for a task to work on: the observations, and a model of them."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Observations:
         import pandas as pd
 
         def zeros(series: pd.Series, step: int) -> pd.Series:
-            first, unit = series.index[0], day_of(series)
+            first, unit = series.index[0], one_day(series)
             span = days or (series.index[-1] - first) // unit + step
             return pd.Series(0.0, [first + k * step * unit for k in range(-(-span // step))])
 
@@ -71,7 +71,7 @@ class Observations:
         period = "each day" if self.every == 1 else f"in the {self.every} days up to each date"
         meaning = f"new cases {period}" if self.kind == "incidence" else "the number infectious"
         facts = {"Data": self.title, "Kind of counts": f"{self.kind}: {meaning}"}
-        first, last = (name_of(day) for day in self.counts.index[[0, -1]])
+        first, last = (day_label(day) for day in self.counts.index[[0, -1]])
         missing = int(self.counts.isna().sum())
         facts["Span"] = (
             f"{self.counts.count()} counts from {first} to {last}, with {missing} missing"
@@ -85,20 +85,13 @@ class Observations:
         return facts
 
 
-def day_of(series: pd.Series) -> Any:
+def one_day(series: pd.Series) -> Any:
     """One day, in the units of the index."""
     return np.timedelta64(1, "D") if series.index.dtype.kind == "M" else 1
 
 
-def name_of(day: Any) -> str:
+def day_label(day: Any) -> str:
     return f"{day:%Y-%m-%d}" if hasattr(day, "date") else f"day {day}"
-
-
-# MERGED """What the config's model becomes, for a task to work on."""
-
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +142,7 @@ class Problem:
         ends = [calendar.position(x.index[-1]) + 1 for x in self.held_out().values()]
         return max([calendar.days, *ends]) - calendar.days
 
-    def introduce(self) -> None:
+    def print_heading(self) -> None:
         facts = self.data.facts() if self.data else {}
         read = [f"{facts['Span']}; {facts['Kind of counts']}"] if facts else []
         print(self.title, *read, *(f"Note: {note}" for note in self.notes), sep="\n", flush=True)

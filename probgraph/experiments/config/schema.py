@@ -11,38 +11,47 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from probgraph.experiments.config import candidates, hydra_versions, nodes
-from probgraph.experiments.config.custom import Custom
-from probgraph.experiments.config.data import Counts, Csv
-from probgraph.experiments.config.epidemics import Epidemic, Seir, Seird, Sir
-from probgraph.experiments.config.errors import ConfigError, check_at_least
-from probgraph.experiments.config.inference import Manual, Nested, Nuts, Particles, Single, Slurm
-from probgraph.experiments.config.problems import Observations, Problem
-from probgraph.experiments.config.tasks import (
-    Calibrate,
-    Cartpole,
-    Characters,
-    Compare,
-    Fit,
-    Forecast,
-    Simulate,
-    Train,
+from probgraph.experiments.config import (
+    candidates,
+    epidemics,
+    hydra_versions,
+    inference,
+    nodes,
+    tasks,
 )
+from probgraph.experiments.config.custom import CustomConfig
+from probgraph.experiments.config.data import CountsConfig, CsvConfig
+from probgraph.experiments.config.errors import ConfigError, check_at_least
+from probgraph.experiments.config.problems import Observations, Problem
 
 GROUPS: dict[str, tuple[Any, ...]] = {
-    "task": (Fit, Compare, Forecast, Simulate, Calibrate, Train),
-    "model": (Sir, Seir, Seird, Custom, Cartpole, Characters),
-    "data": (Csv, Counts),
-    "inference": (Nuts, Nested, Particles),
+    "task": (
+        tasks.FitConfig,
+        tasks.CompareConfig,
+        tasks.ForecastConfig,
+        tasks.SimulateConfig,
+        tasks.CalibrateConfig,
+        tasks.TrainConfig,
+    ),
+    "model": (
+        epidemics.SirConfig,
+        epidemics.SeirConfig,
+        epidemics.SeirdConfig,
+        CustomConfig,
+        tasks.CartpoleConfig,
+        tasks.CharactersConfig,
+    ),
+    "data": (CsvConfig, CountsConfig),
+    "inference": (inference.NutsConfig, inference.NestedConfig, inference.ParticlesConfig),
 }
-HOSTS = Single, Manual, Slurm
+HOSTS = inference.SingleConfig, inference.ManualConfig, inference.SlurmConfig
 _OPTIONAL = "data", "inference"
 # The kinds of inference that each task can use. The others use none.
 _INFERENCE: dict[type, tuple[Any, ...]] = {
-    Fit: GROUPS["inference"],
-    Forecast: GROUPS["inference"],
-    Compare: (Nuts,),
-    Calibrate: (Nuts, Particles),
+    tasks.FitConfig: GROUPS["inference"],
+    tasks.ForecastConfig: GROUPS["inference"],
+    tasks.CompareConfig: (inference.NutsConfig,),
+    tasks.CalibrateConfig: (inference.NutsConfig, inference.ParticlesConfig),
 }
 
 
@@ -62,18 +71,19 @@ class Experiment:
 
     def __post_init__(self) -> None:
         check_at_least("seed", self.seed, 0)
-        task, trains = f"task={self.task.choice}", isinstance(self.task, Train)
-        if isinstance(self.model, Cartpole | Characters) != trains:
+        task, trains = f"task={self.task.choice}", isinstance(self.task, tasks.TrainConfig)
+        if isinstance(self.model, tasks.CartpoleConfig | tasks.CharactersConfig) != trains:
             raise ConfigError("model", f"this one needs task={'fit' if trains else 'train'}.")
         if trains and self.data is not None:
             raise ConfigError("data", f"{task} takes none.")
-        if isinstance(self.task, Simulate | Calibrate) and not isinstance(self.hosts, Single):
+        is_local = isinstance(self.task, tasks.SimulateConfig | tasks.CalibrateConfig)
+        if is_local and not isinstance(self.hosts, inference.SingleConfig):
             raise ConfigError("hosts", f"{task} runs in one process.")
         usable = _INFERENCE.get(type(self.task), ())
         if not isinstance(self.inference, usable or type(None)):
             wanted = " or ".join(x.choice for x in usable) or "none"
             raise ConfigError("inference", f"{task} takes {wanted}.")
-        if isinstance(self.model, Epidemic) and self.inference is not None:
+        if isinstance(self.model, epidemics.EpidemicConfig) and self.inference is not None:
             self.model.check_inference(type(self.inference))
 
     def observations(self) -> Observations | None:
@@ -86,14 +96,15 @@ class Experiment:
         return problem
 
     def check_data_used(self, problems: Iterable[Problem]) -> None:
-        if isinstance(self.data, Csv) and not any(problem.data for problem in problems):
+        if isinstance(self.data, CsvConfig) and not any(problem.data for problem in problems):
             raise ConfigError("data", "the model's function has no argument `data` to take them.")
 
 
 def register() -> None:
     """Offer each type to the files in `conf/`, as `<name>_schema`."""
     for schema in Experiment, *HOSTS, *(x for schemas in GROUPS.values() for x in schemas):
-        hydra_versions.store(f"{schema.__name__.lower()}_schema", nodes.typed(schema))
+        name = schema.__name__.removesuffix("Config").lower()
+        hydra_versions.store(f"{name}_schema", nodes.typed_node(schema))
     hydra_versions.store("shared_settings", nodes.open_mapping())
 
 
@@ -102,7 +113,7 @@ def load(config: DictConfig) -> Experiment:
     if OmegaConf.get_type(config) is not Experiment:
         raise ValueError("A whole config of your own must start with 'defaults: [config, _self_]'.")
     nodes.check_keys(config)
-    is_comparison = OmegaConf.get_type(config, "task") is Compare
+    is_comparison = OmegaConf.get_type(config, "task") is tasks.CompareConfig
     for group, schemas in (GROUPS | {"hosts": HOSTS}).items():
         found = OmegaConf.get_type(config, group)
         if group == "model" and is_comparison:
@@ -113,7 +124,7 @@ def load(config: DictConfig) -> Experiment:
             raise ConfigError(group, f"its file must build on one of ours, as by {example}.")
         nodes.make_paths_absolute(config[group])
     if is_comparison:
-        config.task.models = candidates.spelled_out(config.task.models, config.model)
+        config.task.models = candidates.expand_models(config.task.models, config.model)
     return cast(Experiment, OmegaConf.to_object(config))
 
 

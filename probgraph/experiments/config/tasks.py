@@ -1,4 +1,4 @@
-"""The group `task`, but for training."""
+"""The group `task`: the keys of each task, and of the networks that `task=train` takes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from probgraph.models.epidemics.calendar import MAX_DAYS
 
 
 @dataclass
-class Fit:
+class FitConfig:
     """Sample the posterior, then summarise, plot and report it."""
 
     choice: ClassVar[str] = "fit"
@@ -26,7 +26,7 @@ class Fit:
 
 
 @dataclass
-class Forecast(Fit):
+class ForecastConfig(FitConfig):
     """Fit, and run the fitted model on."""
 
     choice = "forecast"
@@ -46,7 +46,7 @@ class Forecast(Fit):
 
 
 @dataclass
-class Compare(Fit):
+class CompareConfig(FitConfig):
     """Fit several models to the same data, and rank them."""
 
     choice = "compare"
@@ -62,7 +62,7 @@ class Compare(Fit):
 
 
 @dataclass
-class Simulate:
+class SimulateConfig:
     """Draw parameters from the priors, and data given them."""
 
     choice: ClassVar[str] = "simulate"
@@ -77,7 +77,7 @@ class Simulate:
 
 
 @dataclass
-class Calibrate:
+class CalibrateConfig:
     """Check the model's inference on data simulated from it."""
 
     choice: ClassVar[str] = "calibrate"
@@ -91,11 +91,11 @@ def _check_days(days: int) -> None:
         raise ConfigError("task.days", f"must be from 1 to {MAX_DAYS:,}, not {days}.")
 
 
-# MERGED """The types of the config keys of `task=train`. The values are in `conf/`."""
+# Training, and the networks in the group `model`
 
 
 @dataclass
-class Train:
+class TrainConfig:
     """Train a network, then record and plot its history."""
 
     choice: ClassVar[str] = "train"
@@ -112,7 +112,7 @@ class Train:
 
 
 @dataclass
-class Cartpole:
+class CartpoleConfig:
     """The arguments of an actor-learner on the cart-pole."""
 
     choice: ClassVar[str] = "cartpole"
@@ -132,7 +132,7 @@ class Cartpole:
 
 
 @dataclass
-class Characters:
+class CharactersConfig:
     """The arguments of a character-level language model, and its text."""
 
     choice: ClassVar[str] = "characters"

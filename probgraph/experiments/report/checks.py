@@ -1,6 +1,7 @@
-"""Posterior predictive checks (Gelman, Meng and Stern 1996): do the data look like replicates?
+"""The checks of a fit: do the data look like its replicates, and is the prior at odds with them?
 
-Each feature is one number for a data set. Arrays have a row for each set, the observed one first.
+The first are posterior predictive checks (Gelman, Meng and Stern 1996). Each feature is one number
+for a data set. Arrays have a row for each set, the observed one first.
 """
 
 from __future__ import annotations
@@ -12,17 +13,17 @@ import numpy as np
 from scipy import special
 
 from probgraph.experiments.report import words
-from probgraph.experiments.report.subject import Subject, spaced
+from probgraph.experiments.report.subject import Subject, evenly_spaced
 from probgraph.inference.results import inference_data
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import outcomes, variables_of
 from probgraph.ppl.spec.variables import Data, Observed
 
 # A feature is missed if no more than this share of the replicates reach it, and it is this many
-# standard deviations from their median. The second keeps a small number of replicates honest.
+# standard deviations from their median. The second guards against having few replicates.
 RARE, FAR = 0.0025, 3.0
-MOST_RANKED, MOST_PREDICTORS, FEWEST_VALUES = 2000, 8, 5
-MOST_PULL = 0.2  # a correlation of residuals with predictions
+MAX_RANKED, MAX_PREDICTORS, MIN_VALUES = 2000, 8, 5
+MAX_CORRELATION = 0.2  # a correlation of residuals with predictions
 
 _SHAPE = "Try a likelihood of another shape, such as Student's t or a mixture, or add a predictor."
 _SPREAD = (
@@ -105,7 +106,7 @@ def check_all(
             omissions.append(f"The predictive check of {x.name}: every replicate equals the data.")
         else:
             features = list(_plain_features(flat, x.distribution.support.is_discrete))
-            if flat.shape[1] >= FEWEST_VALUES:
+            if flat.shape[1] >= MIN_VALUES:
                 features += _ranked_features(sets, predictors(model, x), rng)
             missed = [f for f in features if f.tail <= RARE / len(replicates) and f.distance > FAR]
             missed.sort(key=lambda f: -f.distance)
@@ -116,7 +117,7 @@ def check_all(
 def predictors(model: Model, x: Observed) -> dict[str, np.ndarray]:
     """The first few data that vary and have one value for each row of `x`."""
     rows = [d for d in variables_of(model, Data) if x.shape and d.shape == x.shape[:1]]
-    return {d.name: d.value for d in rows[:MOST_PREDICTORS] if d.value.min() < d.value.max()}
+    return {d.name: d.value for d in rows[:MAX_PREDICTORS] if d.value.min() < d.value.max()}
 
 
 def _plain_features(flat: np.ndarray, is_discrete: bool) -> Iterator[Feature]:
@@ -134,11 +135,11 @@ def _plain_features(flat: np.ndarray, is_discrete: bool) -> Iterator[Feature]:
 def _ranked_features(
     sets: np.ndarray, along: Mapping[str, np.ndarray], rng: np.random.Generator
 ) -> Iterator[Feature]:
-    """Features that need sorting, and so use at most `MOST_RANKED` values."""
+    """Features that need sorting, and so use at most `MAX_RANKED` values."""
     table = sets.reshape(*sets.shape[:2], -1)
-    rows = _at_most(np.flatnonzero(~np.isnan(table[0]).all(axis=1)), MOST_RANKED)
+    rows = _at_most(np.flatnonzero(~np.isnan(table[0]).all(axis=1)), MAX_RANKED)
     columns = np.flatnonzero(~np.isnan(table[0, rows]).all(axis=0))
-    table = table[:, rows[:, None], _at_most(columns, MOST_RANKED // len(rows))]
+    table = table[:, rows[:, None], _at_most(columns, MAX_RANKED // len(rows))]
     present = ~np.isnan(table[0])
     residuals = np.zeros(table.shape)
     residuals[:, present] = _normal_scores(table[:, present], rng)
@@ -154,7 +155,7 @@ def _ranked_features(
     for name, (order, advice) in orders.items():
         steps = np.diff(table[0, order], axis=0)
         # Data that were sorted by their own values would show runs under any model.
-        if len(rows) >= FEWEST_VALUES and (steps > 0).any() and (steps < 0).any():
+        if len(rows) >= MIN_VALUES and (steps > 0).any() and (steps < 0).any():
             z = residuals[:, order]
             runs = (z[:, 1:] * z[:, :-1]).sum(axis=(1, 2)) / (z**2).sum(axis=(1, 2))
             yield Feature(f"residual correlation {name}", runs, advice, True)
@@ -167,14 +168,14 @@ def _uneven_spread(flat: np.ndarray, residuals: np.ndarray) -> Iterator[Feature]
         return  # the predictions are all alike
     ranks = np.sort(level).searchsorted(level)
     ranks = (ranks - ranks.mean()) / max(ranks.std(), 1)
-    # Where each datum pulls its own prediction, the two go together under a true model too.
-    if abs(np.mean(residuals[0] * ranks)) < MOST_PULL * residuals[0].std():
+    # Where each datum moves its own prediction, the two correlate under a true model too.
+    if abs(np.mean(residuals[0] * ranks)) < MAX_CORRELATION * residuals[0].std():
         trend = np.mean(np.abs(residuals) * ranks, axis=1)
         yield Feature("rise of residual size with the prediction", trend, _UNEVEN)
 
 
 def _at_most(positions: np.ndarray, most: int) -> np.ndarray:
-    return positions[spaced(len(positions), min(len(positions), most))]
+    return positions[evenly_spaced(len(positions), min(len(positions), most))]
 
 
 def _normal_scores(flat: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -199,7 +200,7 @@ def distribution_functions(flat: np.ndarray, grid: np.ndarray) -> np.ndarray:
     return np.array([row.searchsorted(grid, "right") for row in np.sort(flat)]) / flat.shape[1]
 
 
-# MERGED """Posteriors that lie far out in their priors, which suggests a prior at odds with the data."""
+# Posteriors that lie far out in their priors
 
 
 TAIL = 0.0025  # of the prior, at either end
@@ -226,8 +227,8 @@ class Conflict(NamedTuple):
         )
 
 
-def conflicts(subject: Subject, prior: Mapping[str, np.ndarray]) -> list[Conflict] | None:
-    """One for each latent whose posterior median is in a tail of its prior, if any were drawn."""
+def find_conflicts(subject: Subject, prior: Mapping[str, np.ndarray]) -> list[Conflict] | None:
+    """The latents whose posterior median is in a tail of the prior; None without prior draws."""
     found = []
     for name, rows in prior.items():
         before, after = (
@@ -235,7 +236,7 @@ def conflicts(subject: Subject, prior: Mapping[str, np.ndarray]) -> list[Conflic
             inference_data.scalars(subject.posterior[name]),
         )
         with np.errstate(all="ignore"):
-            outside, reach = _placed(np.median(after, axis=(1, 2)), before)
+            outside, reach = _tail_position(np.median(after, axis=(1, 2)), before)
         outside &= inference_data.varies(after) | (
             rows.dtype.kind != "f"
         )  # a constant has no tails
@@ -246,7 +247,7 @@ def conflicts(subject: Subject, prior: Mapping[str, np.ndarray]) -> list[Conflic
     return found if prior else None
 
 
-def _placed(median: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _tail_position(median: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whether each median is in a tail, and its distance with the farthest prior draw as 1."""
     levels = [0, TAIL, 10 * TAIL, 0.5, 1 - 10 * TAIL, 1 - TAIL, 1]
     least, low, inner_low, middle, inner_high, high, most = np.quantile(prior, levels, axis=1)

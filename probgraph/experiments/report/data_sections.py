@@ -8,19 +8,23 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from probgraph.experiments.report import checks as misfit
 from probgraph.experiments.report import figures, words
-from probgraph.experiments.report.checks import Check
+from probgraph.experiments.report.checks import (
+    MAX_RANKED,
+    Check,
+    distribution_functions,
+    predictors,
+)
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import scenario_of
-from probgraph.experiments.report.subject import spaced
+from probgraph.experiments.report.subject import evenly_spaced
 from probgraph.models import Forecast
 from probgraph.models.epidemics.forecasts import mark_days
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model
 from probgraph.ppl.spec.variables import Observed
 
-MOST_VARIABLES, MOST_POINTS, MOST_ROWS = 4, 300, 42
+MAX_VARIABLES, MAX_POINTS, MAX_ROWS = 4, 300, 42
 
 
 def forecast_section(ahead: Forecast | None, omissions: Sequence[str]) -> Section:
@@ -71,9 +75,9 @@ def _quantile_table(section: Section, caption: str, table: Any) -> None:
     rows = [
         [label, *map(words.number, row.round())] for label, row in zip(labels, table.to_numpy())
     ]
-    section.table([caption, *(f"{q:.0%}" for q in table.columns)], rows[:MOST_ROWS])
-    if rest := len(rows[MOST_ROWS:]):
-        section.omit(f"{words.counted(rest, 'later row')}. Forecast.quantiles has them all.")
+    section.table([caption, *(f"{q:.0%}" for q in table.columns)], rows[:MAX_ROWS])
+    if rest := len(rows[MAX_ROWS:]):
+        section.omit(f"{words.pluralize(rest, 'later row')}. Forecast.quantiles has them all.")
 
 
 def predictive_section(model: Model, checks: Sequence[Check], omissions: Sequence[str]) -> Section:
@@ -86,12 +90,12 @@ def predictive_section(model: Model, checks: Sequence[Check], omissions: Sequenc
             "data."
         )
     checks = sorted(checks, key=lambda check: not check.missed)
-    for check in checks[:MOST_VARIABLES]:
+    for check in checks[:MAX_VARIABLES]:
         section.heading(check.variable.name)
         with section.attempt(f"The predictive plots of {check.variable.name}"):
             _check(section, model, check)
-    if rest := [check.variable.name for check in checks[MOST_VARIABLES:]]:
-        section.omit(f"Plots of {words.listed(rest)}, for space. The verdict covers them.")
+    if rest := [check.variable.name for check in checks[MAX_VARIABLES:]]:
+        section.omit(f"Plots of {words.join(rest)}, for space. The verdict covers them.")
     section.omit(*omissions)
     return section
 
@@ -100,8 +104,8 @@ def _check(section: Section, model: Model, check: Check) -> None:
     x = check.variable
     present = np.flatnonzero(~np.isnan(x.value.ravel()))
     sets = np.concatenate([x.value[None], check.replicates]).reshape(-1, x.value.size)
-    shown = present[spaced(len(present), min(len(present), MOST_POINTS))]
-    pooled = present[spaced(len(present), min(len(present), misfit.MOST_RANKED))]
+    shown = present[evenly_spaced(len(present), min(len(present), MAX_POINTS))]
+    pooled = present[evenly_spaced(len(present), min(len(present), MAX_RANKED))]
     pictures = [_intervals(model, x, sets[:, shown], shown), _distributions(x, sets[:, pooled])]
     section.gallery(pictures, wide=True)
     missed = [any(f is other for other in check.missed) for f in check.features]
@@ -111,12 +115,12 @@ def _check(section: Section, model: Model, check: Check) -> None:
     )
     section.table(["Feature", "Data", "90% of replicates", "Tail"], rows, missed)
     if gaps := x.value.size - len(present):
-        section.omit(f"{words.counted(gaps, 'gap')} in the data, with nothing to compare.")
+        section.omit(f"{words.pluralize(gaps, 'gap')} in the data, with nothing to compare.")
     if len(shown) < len(present):
         section.omit(
             f"Some of the {len(present):,} values, for space and speed: the first plot has "
             f"{len(shown)}, and the second plot and the features from ranks up to "
-            f"{misfit.MOST_RANKED:,}, evenly spaced."
+            f"{MAX_RANKED:,}, evenly spaced."
         )
 
 
@@ -138,7 +142,7 @@ def _intervals(model: Model, x: Observed, sets: np.ndarray, shown: np.ndarray) -
 
 
 def _abscissa(model: Model, x: Observed) -> tuple[str, np.ndarray]:
-    along = misfit.predictors(model, x)
+    along = predictors(model, x)
     if len(x.shape) == 1 and (dim := x.dims[0]) is not None:
         labels = np.asarray(model.coords[dim])
         if labels.dtype.kind == "M" or isinstance(model, Epidemic):
@@ -151,7 +155,7 @@ def _abscissa(model: Model, x: Observed) -> tuple[str, np.ndarray]:
 def _distributions(x: Observed, sets: np.ndarray) -> Picture:
     ends = np.quantile(sets[1:], [0.005, 0.995])
     grid = np.linspace(min(ends[0], sets[0].min()), max(ends[1], sets[0].max()), 400)
-    shares = misfit.distribution_functions(sets, grid)
+    shares = distribution_functions(sets, grid)
     axes, band = figures.panel(figures.WIDE), np.quantile(shares[1:], [0.05, 0.95], axis=0)
     style: dict[str, Any] = {"color": figures.BLUE, "alpha": 0.35, "lw": 0, "step": "post"}
     axes.fill_between(grid, *band, label="90% of replicates", **style)

@@ -1,4 +1,4 @@
-"""Small figures that belong to no window, and their PNGs.
+"""The report's figures, drawn without pyplot, and their PNGs.
 
 Each panel is a picture of its own with its caption in HTML, so that a phone can stack them.
 """
@@ -41,7 +41,7 @@ _drawing = threading.RLock()  # Matplotlib's style and fonts are the whole proce
 
 
 @contextlib.contextmanager
-def styled() -> Iterator[None]:
+def report_style() -> Iterator[None]:
     """The report's own style, whatever the caller's is, which is put back afterwards."""
     with (
         _drawing,
@@ -77,10 +77,8 @@ def picture(drawn: Axes | Figure, caption: str, description: str) -> Picture:
     return Picture(file.getvalue(), (width, height), caption, description)
 
 
-# MERGED """ArviZ's trace, rank and energy plots, drawn on our axes under either of its interfaces.
-# MERGED
-# MERGED Draws have shape (scalar, chain, draw), and each scalar has its own axes.
-# MERGED """
+# ArviZ's trace, rank and energy plots, drawn on our axes under either of its interfaces. Draws have
+# the shape (scalar, chain, draw), and each scalar has its own axes.
 
 
 RANK_GUIDE = (
@@ -134,7 +132,7 @@ _LEGACY = {"backend": "matplotlib", "show": False}
 
 
 def _result(draws: np.ndarray, **stats: np.ndarray) -> Any:
-    """Under a name of ours, so that ArviZ never puts a user's text through mathtext."""
+    """The draws for ArviZ, under a fixed name so that no user's text goes through mathtext."""
     groups = {"posterior": {"x": np.moveaxis(draws, 0, -1)}, "sample_stats": stats}
     return inference_data.to_arviz(groups, dims={"x": ["scalar"]})
 

@@ -1,4 +1,8 @@
-"""Counts drawn by NumPy, since XLA takes longer to compile their samplers than a report takes."""
+"""Counts drawn by NumPy, for the report and the fit's picture.
+
+XLA takes about as long to compile a sampler of counts as all the rest of a report takes. So the
+graph computes only the distribution's parameters, and NumPy draws from it.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,10 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
+from probgraph import models
 from probgraph.core.graph.node import Node
+from probgraph.inference.results import inference_data
+from probgraph.models import Epidemic
 
 
 class Sampler(NamedTuple):
@@ -34,3 +41,22 @@ SAMPLERS: dict[type, Sampler] = {
     dist.Binomial: Sampler(_trials, np.random.Generator.binomial),
     dist.NegativeBinomial2: Sampler(lambda d: [d.mean, d.concentration], negative_binomial),
 }
+
+
+def replicate_counts(model: Epidemic, idata: Any, seed: int) -> models.Forecast:
+    """Like `models.forecast(model, idata, 0)`, but from the means that the posterior holds."""
+    if any(isinstance(series.counts, models.Tally) for series in model.series):
+        return models.forecast(model, idata, 0, seed=seed)
+    drawn, rng = inference_data.group_arrays(idata, "posterior"), np.random.default_rng(seed)
+    known = inference_data.group_arrays(idata, "constant_data") | drawn
+    for series in model.series:
+        mean = drawn[series.variable_name("expected")]
+        if series.counts.noise == "poisson":
+            counts = rng.poisson(mean.to_numpy())
+        else:
+            phi_inv = known[series.variable_name("phi_inv")].broadcast_like(mean).to_numpy()
+            counts = negative_binomial(rng, mean.to_numpy(), 1 / phi_inv)
+        drawn[series.name] = mean.copy(data=counts)
+    dims = {name: [str(dim) for dim in x.dims[2:]] for name, x in drawn.items()}
+    found = inference_data.to_arviz({"posterior_predictive": drawn}, dims=dims, coords=model.coords)
+    return models.Forecast(model, 0, found)

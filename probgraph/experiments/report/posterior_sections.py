@@ -13,14 +13,14 @@ from probgraph.experiments.report import figures, words
 from probgraph.experiments.report.checks import Conflict
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import Draws
-from probgraph.experiments.report.subject import MOST_PLOTTED, Subject
+from probgraph.experiments.report.subject import MAX_PLOTTED, Subject
 from probgraph.inference.results import inference_data, summaries
 from probgraph.models.epidemics.model import Epidemic
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MOST_ROWS, MOST_ENTRIES, BINS = 60, 12, 40
+MAX_ROWS, MAX_ENTRIES, BINS = 60, 12, 40
 _VALUES = {"mean": "Mean", "sd": "SD", "q5": "5%", "median": "Median", "q95": "95%"}
 _DIAGNOSTICS = {
     "ess_bulk": ("Bulk ESS", ",.0f"),
@@ -44,7 +44,7 @@ def summary_section(subject: Subject) -> Section:
             [
                 str(label),
                 *(words.number(row[key], _digits(row["median"], row["sd"])) for key in _VALUES),
-                *(_formatted(row[key], form) for key, (_, form) in extra.items()),
+                *(_format_statistic(row[key], form) for key, (_, form) in extra.items()),
             ]
             for label, row in table.iterrows()
         )
@@ -53,7 +53,7 @@ def summary_section(subject: Subject) -> Section:
             for note in notes.about_peak(subject.posterior):
                 section.say(note)
         if cut := [x for x, count in counts.items() if count < subject.posterior[x][0, 0].size]:
-            section.omit(f"Entries of {words.listed(cut, 10)}, for space. pg.summary has them all.")
+            section.omit(f"Entries of {words.join(cut, 10)}, for space. pg.summary has them all.")
     return section
 
 
@@ -63,8 +63,8 @@ def _rows_for_each(subject: Subject) -> dict[str, int]:
     counts: dict[str, int] = {}
     for name in sorted(sizes, key=lambda x: (sizes[x] > 1, x not in subject.latents)):
         is_curve = isinstance(subject.model, Epidemic) and "day" in subject.posterior[name].dims
-        room = MOST_ROWS - sum(counts.values())
-        counts[name] = 0 if is_curve and counts else min(sizes[name], MOST_ENTRIES, room)
+        room = MAX_ROWS - sum(counts.values())
+        counts[name] = 0 if is_curve and counts else min(sizes[name], MAX_ENTRIES, room)
     return counts
 
 
@@ -82,13 +82,13 @@ def _table(subject: Subject, counts: dict[str, int]) -> pd.DataFrame:
 
 
 def _digits(middle: float, sd: float) -> int:
-    """Enough to show the spread, however small it is beside the value."""
+    """The digits that show the spread, however small it is beside the value."""
     if not 0 < sd < abs(middle) < math.inf:
         return 3
     return min(max(3, 2 + math.floor(math.log10(abs(middle) / sd))), 15)
 
 
-def _formatted(value: float, form: str) -> str:
+def _format_statistic(value: float, form: str) -> str:
     return format(value, form) if math.isfinite(value) else words.number(value)
 
 
@@ -107,11 +107,11 @@ def prior_section(subject: Subject, prior: Draws, conflicts: Sequence[Conflict])
             "two are alike, the data have said little, and the answer is the prior's."
         )
         with section.attempt("The plots of prior and posterior"):
-            section.gallery(_overlay(k, *x) for k, x in list(shown.items())[:MOST_PLOTTED])
+            section.gallery(_overlay(k, *x) for k, x in list(shown.items())[:MAX_PLOTTED])
     elif not prior.omissions:
         section.omit("The plots of prior and posterior: no latent varies.")
-    if (rest := len(shown) - MOST_PLOTTED) > 0:
-        section.omit(f"Plots of {words.counted(rest, 'more parameter')}, for space.")
+    if (rest := len(shown) - MAX_PLOTTED) > 0:
+        section.omit(f"Plots of {words.pluralize(rest, 'more parameter')}, for space.")
     section.omit(*prior.omissions)
     return section
 

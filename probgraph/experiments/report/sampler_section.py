@@ -9,14 +9,14 @@ from matplotlib.figure import Figure
 
 from probgraph.experiments.report import figures, words
 from probgraph.experiments.report.page import Picture, Section
-from probgraph.experiments.report.subject import Subject, spaced
-from probgraph.experiments.report.verdict import LEAST_BFMI, bfmi
+from probgraph.experiments.report.subject import Subject, evenly_spaced
+from probgraph.experiments.report.verdict import MIN_BFMI, bfmi
 from probgraph.inference.nested import NestedResult
 from probgraph.inference.results import inference_data
 
-MOST_CHAINS, MOST_DRAWS, FEWEST_DRAWS = len(figures.CHAIN_COLOURS), 1000, 8
-MOST_RANKED = 250  # a rank plot is slow, and reads best from draws that are nearly independent
-MOST_PAIRS, MOST_PAIRED, MOST_DOTS = 6, 200, 2000
+MAX_CHAINS, MAX_DRAWS, MIN_DRAWS = len(figures.CHAIN_COLOURS), 1000, 8
+MAX_RANKED = 250  # a rank plot is slow, and reads best from draws that are nearly independent
+MAX_PAIRS, MAX_PAIRED, MAX_DOTS = 6, 200, 2000
 
 
 def sampler_section(subject: Subject) -> Section:
@@ -26,18 +26,18 @@ def sampler_section(subject: Subject) -> Section:
             _nested_run(section, subject.nested)
     if not subject.has_chains:
         section.omit("Trace, rank and energy plots: these draws do not come from Markov chains.")
-    elif not subject.plotted or subject.draws < FEWEST_DRAWS:
+    elif not subject.plotted or subject.draws < MIN_DRAWS:
         section.omit("Trace, rank and energy plots: there are too few draws that differ.")
     else:
         if rest := len(subject.parameters) - len(subject.plotted):
             section.omit(
-                f"Plots of {words.counted(rest, 'more parameter')}: the first few and the slowest "
-                "are shown. The verdict covers them all."
+                f"Plots of {words.pluralize(rest, 'more parameter')}: the first few and the "
+                "slowest are shown. The verdict covers them all."
             )
-        if subject.chains > MOST_CHAINS or subject.draws > MOST_DRAWS:
+        if subject.chains > MAX_CHAINS or subject.draws > MAX_DRAWS:
             section.omit(
-                f"Some draws, in the trace and rank plots: they show at most {MOST_CHAINS} chains, "
-                f"each thinned to at most {MOST_DRAWS:,} draws."
+                f"Some draws, in the trace and rank plots: they show at most {MAX_CHAINS} chains, "
+                f"each thinned to at most {MAX_DRAWS:,} draws."
             )
         for what, part in {"Trace": _traces, "Rank": _ranks, "Energy": _energy}.items():
             section.heading(what)
@@ -60,11 +60,11 @@ def _nested_run(section: Section, result: NestedResult) -> None:
     section.gallery([figures.picture(figure, "The nested run", description)], wide=True)
 
 
-def _shown(subject: Subject, most: int) -> tuple[np.ndarray, np.ndarray]:
+def _thinned_draws(subject: Subject, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The plotted scalars' draws, thinned, and whether any that each stands for diverged."""
-    kept = spaced(subject.draws, min(subject.draws, most))
-    draws = np.array([x[:MOST_CHAINS, kept] for x in subject.plotted.values()])
-    return draws, np.logical_or.reduceat(_diverging(subject)[:MOST_CHAINS], kept, axis=1)
+    kept = evenly_spaced(subject.draws, min(subject.draws, most))
+    draws = np.array([x[:MAX_CHAINS, kept] for x in subject.plotted.values()])
+    return draws, np.logical_or.reduceat(_diverging(subject)[:MAX_CHAINS], kept, axis=1)
 
 
 def _diverging(subject: Subject) -> np.ndarray:
@@ -79,12 +79,12 @@ def _traces(section: Section, subject: Subject) -> None:
         "stretch. Black ticks mark any divergences."
     )
     panels = [figures.panel() for _ in subject.plotted]
-    figures.trace(*_shown(subject, MOST_DRAWS), panels)
+    figures.trace(*_thinned_draws(subject, MAX_DRAWS), panels)
     pictures = []
     for axes, (name, x) in zip(panels, subject.plotted.items()):
         axes.set_title("")
         axes.tick_params(labelsize=9)
-        figures.label(axes, "Draw" if subject.draws <= MOST_DRAWS else "Thinned draw")
+        figures.label(axes, "Draw" if subject.draws <= MAX_DRAWS else "Thinned draw")
         means = words.span(x.mean(axis=1).min(), x.mean(axis=1).max())
         pictures.append(
             figures.picture(axes, name, f"Trace of {name}. Chain means run from {means}.")
@@ -93,7 +93,7 @@ def _traces(section: Section, subject: Subject) -> None:
 
 
 def _ranks(section: Section, subject: Subject) -> None:
-    draws, _ = _shown(subject, MOST_RANKED)
+    draws, _ = _thinned_draws(subject, MAX_RANKED)
     section.say(
         f"From each chain {draws.shape[-1]} evenly spaced draws are taken, and all are ranked "
         f"together. If the chains agree, {figures.RANK_GUIDE}."
@@ -119,7 +119,7 @@ def _energy(section: Section, subject: Subject) -> None:
     energy = subject.stats["energy"].transpose(*inference_data.SAMPLE_DIMS).to_numpy()
     section.say(
         "Blue is the spread of the energy, and orange that of its change from draw to draw. If "
-        f"orange is much narrower, and BFMI is under {LEAST_BFMI}, the tails are reached slowly."
+        f"orange is much narrower, and BFMI is under {MIN_BFMI}, the tails are reached slowly."
     )
     figures.energy(energy, axes := figures.panel())
     figures.label(axes, "Energy, less its mean")
@@ -130,12 +130,12 @@ def _energy(section: Section, subject: Subject) -> None:
 
 
 def _pairs(section: Section, subject: Subject) -> None:
-    names = list({**subject.plotted, **subject.parameters})[:MOST_PAIRED]
+    names = list({**subject.plotted, **subject.parameters})[:MAX_PAIRED]
     if len(names) < 2:
         section.omit("The pair plot: fewer than two parameters vary.")
         return
     diverging = _diverging(subject).ravel()
-    kept = spaced(diverging.size, min(diverging.size, MOST_DOTS))
+    kept = evenly_spaced(diverging.size, min(diverging.size, MAX_DOTS))
     draws = np.array([subject.parameters[name].ravel() for name in names])
     ranks = np.array([np.sort(x).searchsorted(x) for x in draws[:, kept]])
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -148,11 +148,11 @@ def _pairs(section: Section, subject: Subject) -> None:
     )
     section.gallery(
         _pair([names[i], names[j]], draws[[i, j]], kept, diverging, correlation[i, j])
-        for i, j in pairs[:MOST_PAIRS]
+        for i, j in pairs[:MAX_PAIRS]
     )
-    if len(pairs) > MOST_PAIRS:
+    if len(pairs) > MAX_PAIRS:
         among = f" among {len(names)} parameters" * (len(names) < len(subject.parameters))
-        section.omit(f"The other pairs: these {MOST_PAIRS} are the most correlated{among}.")
+        section.omit(f"The other pairs: these {MAX_PAIRS} are the most correlated{among}.")
 
 
 def _pair(

@@ -16,7 +16,7 @@ from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.experiments.report import words
 from probgraph.experiments.report.host_draws import SAMPLERS
-from probgraph.experiments.report.subject import Subject, spaced
+from probgraph.experiments.report.subject import Subject, evenly_spaced
 from probgraph.inference.postfit.prediction import sample_predictive, sample_prior
 from probgraph.inference.results import inference_data
 from probgraph.models import Forecast, forecast
@@ -28,8 +28,8 @@ from probgraph.ppl.spec.variables import Data, Factor, Latent, Observed
 
 PRIOR_DRAWS, REPLICATES = 4000, 1000
 # Large models get fewer draws, so that no simulation holds more than this many numbers.
-MOST_NUMBERS, FEWEST_DRAWS = 20_000_000, 200
-SHORTEST_HORIZON, LONGEST_HORIZON = 7, 28
+MAX_NUMBERS, MIN_DRAWS = 20_000_000, 200
+MIN_HORIZON, MAX_HORIZON = 7, 28
 
 
 @dataclass
@@ -42,16 +42,18 @@ class Draws:
     def omit(self, what: str, reasons: dict[str, str]) -> None:
         """Note a reason for each of some variables, in one sentence for each reason."""
         for reason in dict.fromkeys(reasons.values()):
-            names = words.listed(name for name in reasons if reasons[name] == reason)
+            names = words.join(name for name in reasons if reasons[name] == reason)
             self.omissions.append(f"{what} {names}: {reason}")
 
 
 def prior(subject: Subject, seed: int) -> Draws:
     """Draws of each latent whose prior, and the priors that it rests on, can be drawn from."""
     model, found = subject.model, Draws()
-    reasons = _undrawable(model, variables_of(model, Latent, Observed))
+    reasons = _undrawable_reasons(model, variables_of(model, Latent, Observed))
     latents = [x for x in variables_of(model, Latent) if x.name in subject.latents]
-    wanted, count = _affordable([x for x in latents if x.name not in reasons], PRIOR_DRAWS, reasons)
+    wanted, count = _fit_in_memory(
+        [x for x in latents if x.name not in reasons], PRIOR_DRAWS, reasons
+    )
     reasons |= {
         x.name: "the result did not keep it."
         for x in variables_of(model, Latent)
@@ -60,7 +62,9 @@ def prior(subject: Subject, seed: int) -> Draws:
     if wanted:
         try:
             with collecting_warnings() as caught:
-                drawn = sample_prior(Part(model, wanted).model, count, seed=seed, var_names=wanted)
+                drawn = sample_prior(
+                    Submodel(model, wanted).model, count, seed=seed, var_names=wanted
+                )
             found.values = _rows(drawn, "prior")
             found.omissions += [str(x) for x in caught if type(x) is UserWarning]
         except Exception as error:  # a model may hold any code, and the report is still wanted
@@ -69,7 +73,7 @@ def prior(subject: Subject, seed: int) -> Draws:
     found.omit("The prior of", {name: why for name, why in reasons.items() if name in names})
     if found.values and (factors := [x.name for x in variables_of(model, Factor)]):
         found.omissions.append(
-            f"The factor {words.listed(factors)}, in the prior: a factor counts as likelihood."
+            f"The factor {words.join(factors)}, in the prior: a factor counts as likelihood."
         )
     return found
 
@@ -80,14 +84,16 @@ def replicates(subject: Subject, ahead: Forecast | None, seed: int) -> Draws:
     observed = outcomes(model)
     if ahead is not None and _replays_the_fit(ahead, [x.name for x in observed]):
         rows = _rows(ahead.idata, "posterior_predictive")
-        chosen = spaced(len(rows[observed[0].name]), REPLICATES)
+        chosen = evenly_spaced(len(rows[observed[0].name]), REPLICATES)
         return Draws({x.name: rows[x.name][chosen, : len(x.value)] for x in observed})
-    reasons = _undrawable(model, observed)
+    reasons = _undrawable_reasons(model, observed)
     reasons |= {x.name: "it has no values." for x in observed if np.isnan(x.value).all()}
-    wanted, count = _affordable([x for x in observed if x.name not in reasons], REPLICATES, reasons)
+    wanted, count = _fit_in_memory(
+        [x for x in observed if x.name not in reasons], REPLICATES, reasons
+    )
     if wanted:
         try:
-            part, fit = Part(model, wanted), subject.thinned(count)
+            part, fit = Submodel(model, wanted), subject.thin(count)
             drawn = sample_predictive(part.model, fit, seed=seed, var_names=part.outputs)
             found.values = part.finish(_rows(drawn, "posterior_predictive"), seed)
         except Exception as error:
@@ -97,15 +103,15 @@ def replicates(subject: Subject, ahead: Forecast | None, seed: int) -> Draws:
 
 
 def short_forecast(subject: Subject, model: Epidemic, seed: int) -> Forecast:
-    """A quarter as many days as were fitted, within bounds, and at least two reports."""
-    days = min(max(model.calendar.days // 4, SHORTEST_HORIZON), LONGEST_HORIZON)
+    """Forecast a quarter as many days as were fitted, within bounds, and at least two reports."""
+    days = min(max(model.calendar.days // 4, MIN_HORIZON), MAX_HORIZON)
     days = max(days, *(2 * x.every for x in model.series))
-    part = Part(model, names := ["r_t", *(x.name for x in model.series)])
-    ahead = forecast(part.model, subject.thinned(REPLICATES), days, seed=seed)
+    part = Submodel(model, names := ["r_t", *(x.name for x in model.series)])
+    ahead = forecast(part.model, subject.thin(REPLICATES), days, seed=seed)
     rows = part.finish(_rows(ahead.idata, "posterior_predictive"), seed)
     groups = {
         "posterior_predictive": {name: x[None] for name, x in rows.items()},
-        "constant_data": {"scenario": scenario_of(ahead)},
+        "predictions_constant_data": {"scenario": scenario_of(ahead)},
     }
     dims = dict.fromkeys([*names, "scenario"], model.dims)
     coords = {**model.coords, "day": model.calendar.extend(days).labels}
@@ -114,7 +120,7 @@ def short_forecast(subject: Subject, model: Epidemic, seed: int) -> Forecast:
 
 def scenario_of(ahead: Forecast) -> np.ndarray:
     """The factor on transmission, with a row for each day."""
-    return np.asarray(ahead.idata["constant_data"]["scenario"])
+    return np.asarray(ahead.idata["predictions_constant_data"]["scenario"])
 
 
 def _replays_the_fit(ahead: Forecast, names: Collection[str]) -> bool:
@@ -126,7 +132,7 @@ def _replays_the_fit(ahead: Forecast, names: Collection[str]) -> bool:
     )
 
 
-def _undrawable(model: Model, drawn: list[Any]) -> dict[str, str]:
+def _undrawable_reasons(model: Model, drawn: list[Any]) -> dict[str, str]:
     """Why each of these variables cannot be drawn, for those that cannot."""
     reasons: dict[str, str] = {}
     gaps = gap_latents(model)
@@ -146,16 +152,18 @@ def _undrawable(model: Model, drawn: list[Any]) -> dict[str, str]:
     return reasons
 
 
-def _affordable(variables: list[Any], most: int, reasons: dict[str, str]) -> tuple[list[str], int]:
-    """The names of those that fit in memory, and how many draws. Others are put in `reasons`."""
+def _fit_in_memory(
+    variables: list[Any], most: int, reasons: dict[str, str]
+) -> tuple[list[str], int]:
+    """The variables that fit in memory, by name, and how many draws. Others go in `reasons`."""
     names, total = [], 0
     for x in sorted(variables, key=lambda x: math.prod(x.shape)):
-        if (total + (size := math.prod(x.shape))) * FEWEST_DRAWS > MOST_NUMBERS:
-            reasons[x.name] = f"a report simulates at most {MOST_NUMBERS // FEWEST_DRAWS:,} values."
+        if (total + (size := math.prod(x.shape))) * MIN_DRAWS > MAX_NUMBERS:
+            reasons[x.name] = f"a report simulates at most {MAX_NUMBERS // MIN_DRAWS:,} values."
         elif size:
             names.append(x.name)
             total += size
-    return [x.name for x in variables if x.name in names], min(most, MOST_NUMBERS // max(total, 1))
+    return [x.name for x in variables if x.name in names], min(most, MAX_NUMBERS // max(total, 1))
 
 
 def _rows(idata: Any, group: str) -> dict[str, np.ndarray]:
@@ -163,10 +171,10 @@ def _rows(idata: Any, group: str) -> dict[str, np.ndarray]:
     return {name: x.to_numpy().reshape(-1, *x.shape[2:]) for name, x in arrays.items() if x.size}
 
 
-# MERGED """As little of a model as a simulation needs, so that the rest can neither stop nor slow it."""
+# The part of a model that a simulation needs, so that the rest can neither stop nor slow it
 
 
-class Part:
+class Submodel:
     """A copy of a model with its data, some of its variables, and whatever those rest on.
 
     Attributes:

@@ -16,12 +16,12 @@ from probgraph.ppl.spec.variables import Deterministic, Latent, Observed
 if TYPE_CHECKING:
     import xarray as xr
 
-MOST_PLOTTED = 6
+MAX_PLOTTED = 6
 APPROXIMATIONS = ("laplace", "variational")
 
 
 class Subject:
-    """What a report is about.
+    """The model and result that a report is about.
 
     Attributes:
         idata: The result in ArviZ's form.
@@ -74,14 +74,14 @@ class Subject:
     @functools.cached_property
     def plotted(self) -> dict[str, np.ndarray]:
         """A few of `parameters`: the first, and those that move the most slowly."""
-        labels, half = list(self.parameters), MOST_PLOTTED // 2
-        if len(labels) > MOST_PLOTTED and self.has_chains and self.draws > 1:
-            labels[half:] = sorted(labels[half:], key=lambda x: _mobility(self.parameters[x]))
-        return {label: self.parameters[label] for label in labels[:MOST_PLOTTED]}
+        labels, half = list(self.parameters), MAX_PLOTTED // 2
+        if len(labels) > MAX_PLOTTED and self.has_chains and self.draws > 1:
+            labels[half:] = sorted(labels[half:], key=lambda x: _relative_step(self.parameters[x]))
+        return {label: self.parameters[label] for label in labels[:MAX_PLOTTED]}
 
-    def thinned(self, count: int) -> Any:
+    def thin(self, count: int) -> Any:
         """The latents as one chain of exactly `count` evenly spaced draws, which may repeat."""
-        chain, draw = np.divmod(spaced(self.chains * self.draws, count), self.draws)
+        chain, draw = np.divmod(evenly_spaced(self.chains * self.draws, count), self.draws)
         kept: dict[str, xr.DataArray] = {
             x: self.posterior[x] for x in self.latents or self.posterior
         }
@@ -92,7 +92,7 @@ class Subject:
         )
 
     def _refuse_another_model(self) -> None:
-        """Checks against another model's priors or data would give a verdict that is wrong."""
+        """Refuse the result of another model, whose checks would give a wrong verdict."""
         own = [
             x for x in variables_of(self.model, Latent, Deterministic) if x.name in self.posterior
         ]
@@ -108,17 +108,17 @@ class Subject:
             raise ValueError(f"The result is not of this model: {faults[0]}.")
 
 
-def spaced(length: int, count: int) -> np.ndarray:
+def evenly_spaced(length: int, count: int) -> np.ndarray:
     """`count` evenly spaced positions among `length`."""
     return np.arange(count) * length // count
 
 
-def _mobility(draws: np.ndarray) -> float:
+def _relative_step(draws: np.ndarray) -> float:
     """The mean squared step over the variance: small if chains creep, or lie apart."""
     return float(np.mean(np.diff(draws / np.ptp(draws)) ** 2) / np.var(draws / np.ptp(draws)))
 
 
 def _are_alike(a: np.ndarray, b: np.ndarray) -> bool:
-    """Equal, even if one was stored in single precision, or without its gaps."""
+    """Whether two arrays are equal, up to single precision and missing values."""
     a, b = a[~np.isnan(a)], b[~np.isnan(b)]
     return a.size == b.size and np.allclose(a, b, 1e-6, 0)

@@ -14,9 +14,9 @@ from probgraph.experiments.report.subject import APPROXIMATIONS, Subject
 from probgraph.inference.results import diagnostics, inference_data
 from probgraph.models.epidemics.model import Epidemic
 
-LEAST_BFMI = 0.3
+MIN_BFMI = 0.3
 _FEW_CHAINS, _POOLED_DRAWS = 8, 1000
-MOST_FINDINGS = 4  # of each kind
+MAX_FINDINGS = 4  # of each kind
 
 _EPIDEMIC = (
     "Check the population and whether the counts are incidence or prevalence. Then let "
@@ -99,14 +99,14 @@ def judge(
     omissions: Sequence[str],
 ) -> Verdict:
     """Put the checks together. `conflicts` is None if no prior could be compared."""
-    troubles, unchecked = _sampler_troubles(subject)
+    troubles, unchecked = _sampler_problems(subject)
     failed, clashes = [x for x in checks if x.missed], list(conflicts or ())
     findings = [*troubles]
     kinds: dict[str, Sequence[Check | Conflict]] = {"observed": failed, "latent": clashes}
     for kind, found in kinds.items():
-        findings += [x.finding() for x in found[:MOST_FINDINGS]]
-        if rest := len(found[MOST_FINDINGS:]):
-            findings.append(f"The same holds for {words.counted(rest, f'more {kind} variable')}.")
+        findings += [x.finding() for x in found[:MAX_FINDINGS]]
+        if rest := len(found[MAX_FINDINGS:]):
+            findings.append(f"The same holds for {words.pluralize(rest, f'more {kind} variable')}.")
 
     advice = []
     if troubles and (failed or clashes):
@@ -116,7 +116,7 @@ def judge(
     if troubles and isinstance(subject.model, Epidemic) and _PERIODS & set(subject.latents):
         advice.append(_RIDGE)
     if clashes:
-        advice.append(_PRIOR.format(words.listed(x.label for x in clashes)))
+        advice.append(_PRIOR.format(words.join(x.label for x in clashes)))
     if failed and isinstance(subject.model, Epidemic):
         advice.append(_EPIDEMIC)
     else:
@@ -129,7 +129,7 @@ def judge(
         agrees_with_prior=None if conflicts is None else not conflicts,
         findings=tuple(findings),
         advice=tuple(advice or [_ONWARD]),
-        omissions=(*unchecked, *omissions, *_lone_chain(subject)),
+        omissions=(*unchecked, *omissions, *_single_chain_note(subject)),
     )
 
 
@@ -145,8 +145,8 @@ def bfmi(energy: np.ndarray) -> np.ndarray:
         return np.array([np.mean(np.diff(x) ** 2) / np.var(x, ddof=1) for x in groups])
 
 
-def _sampler_troubles(subject: Subject) -> tuple[list[str], list[str]]:
-    """What went wrong in the run, and why that cannot be told, if it cannot."""
+def _sampler_problems(subject: Subject) -> tuple[list[str], list[str]]:
+    """The problems of the run, and the checks of it that could not be made."""
     if subject.nested is not None:
         return list(subject.nested.warnings), []
     if subject.method == "nested":
@@ -164,9 +164,9 @@ def _sampler_troubles(subject: Subject) -> tuple[list[str], list[str]]:
         least = bfmi(
             subject.stats["energy"].transpose(*inference_data.SAMPLE_DIMS).to_numpy()
         ).min()
-        if least < LEAST_BFMI:
+        if least < MIN_BFMI:
             found.append(
-                f"The energy changes too slowly (BFMI {least:.2f}, under {LEAST_BFMI}), so the "
+                f"The energy changes too slowly (BFMI {least:.2f}, under {MIN_BFMI}), so the "
                 "tails may be poorly explored. Reparameterise the model, or use lighter tails."
             )
     if not found and not subject.parameters:
@@ -174,7 +174,7 @@ def _sampler_troubles(subject: Subject) -> tuple[list[str], list[str]]:
     return found, []
 
 
-def _lone_chain(subject: Subject) -> list[str]:
+def _single_chain_note(subject: Subject) -> list[str]:
     if subject.has_chains and subject.chains == 1:
         return ["The comparison of chains: there is only one, so its two halves were compared."]
     return []

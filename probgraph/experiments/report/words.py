@@ -22,11 +22,11 @@ def span(low: float, high: float) -> str:
     return f"{number(low)} to {number(high)}"
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def listed(items: Iterable[str], most: int = 6) -> str:
+def join(items: Iterable[str], most: int = 6) -> str:
     """Items as in a sentence. Those past the first `most` are only counted."""
     shown = list(items)
     if len(shown) > most + 1:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.runtime.archive import PathLike, written_atomically
-from probgraph.experiments.report import checks as conflict
-from probgraph.experiments.report import checks as misfit
 from probgraph.experiments.report import page, simulations, words
+from probgraph.experiments.report.checks import (
+    check_all,
+    find_conflicts,
+)
 from probgraph.experiments.report.subject import Subject
 from probgraph.experiments.report.verdict import Verdict, judge
 from probgraph.imports import importing, uncollected
@@ -80,11 +82,11 @@ def write_report(
             unforeseen.append(f"The forecast: {words.cause(error)}")
     prior = simulations.prior(subject, seeds[1])
     replicates = simulations.replicates(subject, forecast, seeds[0])
-    checks, unchecked = misfit.check_all(model, replicates.values, seeds[2])
+    checks, unchecked = check_all(model, replicates.values, seeds[2])
     unchecked += replicates.omissions
     if not outcomes(model):
         unchecked.append("The predictive check: the model has no observed variable.")
-    conflicts = conflict.conflicts(subject, prior.values)
+    conflicts = find_conflicts(subject, prior.values)
     verdict = judge(subject, checks, conflicts, [*unforeseen, *unchecked, *prior.omissions])
 
     with importing, uncollected():
@@ -95,7 +97,7 @@ def write_report(
             posterior_sections,
             sampler_section,
         )
-    with figures.styled():
+    with figures.report_style():
         sections = [
             posterior_sections.summary_section(subject),
             data_sections.predictive_section(model, checks, unchecked),
@@ -132,11 +134,11 @@ def _facts(subject: Subject) -> dict[str, str]:
     if subject.method:
         found["Method"] = _METHODS.get(subject.method, subject.method)
     if subject.has_chains:
-        found["Draws"] = f"{words.counted(subject.chains, 'chain')} of {subject.draws:,}"
+        found["Draws"] = f"{words.pluralize(subject.chains, 'chain')} of {subject.draws:,}"
     else:
         found["Draws"] = f"{subject.chains * subject.draws:,}"
     if size := attrs.get("superchain_size"):
-        found["Superchains"] = f"of {words.counted(int(size), 'chain')} each, so R-hat is nested"
+        found["Superchains"] = f"of {words.pluralize(int(size), 'chain')} each, so R-hat is nested"
     if attrs.get("devices", 1) > 1:
         found["Devices"] = str(attrs["devices"])
     if attrs.get("dtype") == "float32":

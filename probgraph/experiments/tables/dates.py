@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from datetime import date
 from typing import NamedTuple
 
-from probgraph.experiments.tables.errors import TableError, quoted
+from probgraph.experiments.tables.errors import TableError, quote
 
-_LONGEST = 60
+_MAX_LENGTH = 60
 _FIRST = {"dmy": "day", "mdy": "month"}
 _PIVOT = 69  # as in POSIX: 69 is 1969, and 68 is 2068
 # In English, German, French, Spanish, Portuguese, Italian and Dutch, without accents.
@@ -68,7 +68,7 @@ def read_dates(cells: Mapping[int, str], day_first: bool | None) -> dict[int, da
     for row, cell in cells.items():
         if (spelling := _spelling(cell)) is None:
             problem = (
-                f"{quoted(cell)} is not a date such as 2024-03-31" if cell else "it has no date"
+                f"{quote(cell)} is not a date such as 2024-03-31" if cell else "it has no date"
             )
             raise TableError(f"Row {row}: {problem}.")
         spellings[row] = spelling
@@ -77,7 +77,7 @@ def read_dates(cells: Mapping[int, str], day_first: bool | None) -> dict[int, da
     for row, spelling in spellings.items():
         if (found := spelling.read(order)) is None:
             how = "" if spelling.order else f", with the {_FIRST[order]} first"
-            raise TableError(f"Row {row}: there is no such date as {quoted(cells[row])}{how}.")
+            raise TableError(f"Row {row}: there is no such date as {quote(cells[row])}{how}.")
         dates[row] = found
     if day_first is None:
         _refuse_years_first(spellings, dates, cells)
@@ -86,7 +86,7 @@ def read_dates(cells: Mapping[int, str], day_first: bool | None) -> dict[int, da
 
 
 def _spelling(cell: str) -> _Spelling | None:
-    if not 5 <= len(cell) <= _LONGEST:
+    if not 5 <= len(cell) <= _MAX_LENGTH:
         return None
     plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", cell.casefold()))
     text = _PADDING.sub(" ", re.sub("[\u2010-\u2015\u2212]", "-", plain)).strip(" ,.")
@@ -127,14 +127,14 @@ def _order(spellings: Mapping[int, _Spelling], cells: Mapping[int, str]) -> str:
     if len(shown) == 2:
         day, month = shown["dmy"], shown["mdy"]
         raise TableError(
-            f"Row {day} has the day first, in {quoted(cells[day])}, but row {month} has the month "
-            f"first, in {quoted(cells[month])}. Write every date in one way."
+            f"Row {day} has the day first, in {quote(cells[day])}, but row {month} has the month "
+            f"first, in {quote(cells[month])}. Write every date in one way."
         )
     if differing and not shown:
         row = min(differing)
         one, other = (f"{x.day} {x:%B}" for x in differing[row].values())
         raise TableError(
-            f"Row {row}: the date {quoted(cells[row])} is ambiguous. It could be {one} or {other}, "
+            f"Row {row}: the date {quote(cells[row])} is ambiguous. It could be {one} or {other}, "
             "and no row shows the order of day and month.",
             "day_first",
             "true or false",
@@ -151,7 +151,7 @@ def _refuse_years_first(
     read = [dates[row] for row in short]
     if len(others) == len(short) > 1 and max(others) - min(others) < (max(read) - min(read)) / 30:
         raise TableError(
-            f"Row {short[0]}: the date {quoted(cells[short[0]])} is ambiguous, since it may begin "
+            f"Row {short[0]}: the date {quote(cells[short[0]])} is ambiguous, since it may begin "
             "with the year. Write years with four digits."
         )
 
@@ -169,7 +169,7 @@ def _refuse_half_converted(
     }
     if max(swapped.values()) - min(swapped.values()) < max(dates.values()) - min(dates.values()):
         raise TableError(
-            f"Row {converted[0]} has {quoted(cells[converted[0]])} and row {left[0]} has "
-            f"{quoted(cells[left[0]])}. A spreadsheet seems to have swapped day and month in the "
+            f"Row {converted[0]} has {quote(cells[converted[0]])} and row {left[0]} has "
+            f"{quote(cells[left[0]])}. A spreadsheet seems to have swapped day and month in the "
             "dates that it could. Write every date in one way."
         )

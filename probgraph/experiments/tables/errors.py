@@ -1,12 +1,12 @@
-"""What is said of a table that cannot be read."""
+"""`TableError`, and helpers that word its messages."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import islice
 
-LONGEST_QUOTE = 40
-MOST_LISTED = 8
+MAX_QUOTE = 40
+MAX_LISTED = 8
 
 
 class TableError(ValueError):
@@ -21,19 +21,19 @@ class TableError(ValueError):
         self.option = option
 
     def __str__(self) -> str:
-        return worded(self)
+        return format_error(self)
 
 
-def worded(error: TableError, key: str | None = None) -> str:
+def format_error(error: TableError, key: str | None = None) -> str:
     """The message, for a caller that may know the option as `key`."""
     problem, option, choices = error.args
     return f"{problem} Set {key or option} to {choices}." if option else str(problem)
 
 
-def quoted(cell: str) -> str:
-    return repr(cell if len(cell) <= LONGEST_QUOTE else cell[:LONGEST_QUOTE] + "…")
+def quote(cell: str) -> str:
+    return repr(cell if len(cell) <= MAX_QUOTE else cell[:MAX_QUOTE] + "…")
 
 
 def either(choices: Iterable[str]) -> str:
-    shown = list(islice(choices, MOST_LISTED + 1))
-    return " or ".join(shown[:MOST_LISTED] + ["another"] * (len(shown) > MOST_LISTED))
+    shown = list(islice(choices, MAX_LISTED + 1))
+    return " or ".join(shown[:MAX_LISTED] + ["another"] * (len(shown) > MAX_LISTED))

@@ -1,4 +1,4 @@
-"""From a file's bytes to rows of text cells."""
+"""Reading a text file or an xlsx workbook into rows of text cells."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from probgraph.core.runtime.thread_warnings import ignoring_warnings
-from probgraph.experiments.tables.errors import TableError, either, quoted
+from probgraph.experiments.tables.errors import TableError, either, quote
 from probgraph.experiments.tables.rows import (
     UNCALCULATED,
     Row,
@@ -95,7 +95,7 @@ def _text_rows(text: str, separator: str) -> Iterator[Row]:
         raise TableError(f"Row {last.number} has a quotation mark that is never closed.")
 
 
-# MERGED """From an xlsx workbook to rows of text cells."""
+# Workbooks
 
 
 MAX_UNPACKED_BYTES = 50_000_000  # a workbook is a zip archive
@@ -131,14 +131,14 @@ def read_workbook(content: bytes, sheet: str | int | None) -> list[Row]:
 def _sheet_name(names: list[str], dated: list[str], sheet: str | int | None) -> str:
     if sheet is None:
         if len(dated) > 1:
-            raise TableError("Several sheets hold dates.", "sheet", either(map(quoted, dated)))
+            raise TableError("Several sheets hold dates.", "sheet", either(map(quote, dated)))
         return (dated or names)[0]
     for name in names:
         if name.strip().casefold() == str(sheet).strip().casefold():
             return name
     if isinstance(sheet, int) and 1 <= sheet <= len(names):
         return names[sheet - 1]
-    raise TableError(f"It has no sheet {sheet!r}.", "sheet", either(map(quoted, names)))
+    raise TableError(f"It has no sheet {sheet!r}.", "sheet", either(map(quote, names)))
 
 
 def _rows(

@@ -1,4 +1,4 @@
-"""Keeping apart the series of several places, or other groups, that share a table."""
+"""Choosing the rows of one place, or other group, from a table that holds several."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import date
 
 from probgraph.experiments.tables.dates import is_date, month_named
-from probgraph.experiments.tables.errors import TableError, either, quoted
+from probgraph.experiments.tables.errors import TableError, either, quote
 from probgraph.experiments.tables.layout import HEADINGS, Labels
 from probgraph.experiments.tables.numbers import is_missing, is_number
 from probgraph.experiments.tables.rows import UNCALCULATED
@@ -41,7 +41,9 @@ def choose_rows(columns: Sequence[Labels], dates: Mapping[int, date], place: Pla
     """The rows of the place that is named. They must not be those of several places."""
     rows, is_checked = list(dates), True
     columns = [
-        _complete(x, dates) for x in columns if _is_place(x) or len(x.cells) >= len(rows) / 2
+        _fill_merged_cells(x, dates)
+        for x in columns
+        if _is_place(x) or len(x.cells) >= len(rows) / 2
     ]
     given = [] if place is None else [place] if isinstance(place, str | int) else list(place)
     for text in map(str, given):
@@ -51,16 +53,16 @@ def choose_rows(columns: Sequence[Labels], dates: Mapping[int, date], place: Pla
         elif len({tuple(x) for x in found.values()}) == 1:
             rows = next(iter(found.values()))
         elif found:
-            choices = either(quoted(f"{name}={text}") for name in found)
+            choices = either(quote(f"{name}={text}") for name in found)
             raise TableError(f"Several columns hold {text!r}.", "place", choices)
         else:
             known = [x for x in columns if _is_place(x) or _is_grouping(x, rows, dates)]
-            choices = either(quoted(value) for x in known for value in _values(x, rows))
+            choices = either(quote(value) for x in known for value in _values(x, rows))
             raise TableError(f"No row is of {text!r}.", "place", choices or "a cell's text")
     for column in columns if is_checked else ():
         if _is_grouping(column, rows, dates):
-            values = [quoted(x) for x in _values(column, rows)]
-            where = HEADINGS if column.name == HEADINGS else f"the column {quoted(column.name)}"
+            values = [quote(x) for x in _values(column, rows)]
+            where = HEADINGS if column.name == HEADINGS else f"the column {quote(column.name)}"
             choices = f"a list that adds {either(values)}" if given else either(values)
             if len({dates[row] for row in rows}) == len(rows):
                 choices += f", or to {ANY!r} if the rows are one series"
@@ -70,7 +72,7 @@ def choose_rows(columns: Sequence[Labels], dates: Mapping[int, date], place: Pla
 
 
 def shared_labels(columns: Sequence[Labels], rows: Collection[int]) -> list[str]:
-    """What is said of all these rows alike, such as their title or the name of their measure."""
+    """The labels that all these rows share, such as their title or the name of their measure."""
     labels = ({column.cells.get(row, "") for row in rows} for column in columns)
     return [x.pop() for x in labels if len(x) == 1]
 
@@ -99,7 +101,7 @@ def _is_place(column: Labels) -> bool:
 def _is_grouping(column: Labels, rows: Collection[int], dates: Mapping[int, date]) -> bool:
     """Whether the column divides these rows into series, rather than saying more of each."""
     values = _values(column, rows)
-    if len(values) < 2 or _is_one_slip(column, rows):
+    if len(values) < 2 or _is_single_typo(column, rows):
         return False
     if column.name == HEADINGS:  # those of months, and notes, divide one series into stretches
         return _overlap(column, rows, dates)
@@ -115,7 +117,7 @@ def _is_grouping(column: Labels, rows: Collection[int], dates: Mapping[int, date
     return not (is_weekday or all(map(_is_remark, values)))
 
 
-def _is_one_slip(column: Labels, rows: Collection[int]) -> bool:
+def _is_single_typo(column: Labels, rows: Collection[int]) -> bool:
     """Whether all rows have one label, though in a single row it has stray text around it."""
     (usual, count), (odd, _), *_ = Counter(_plain(column.cells[x]) for x in rows).most_common()
     return count == len(rows) - 1 > 1 and usual in odd and not is_number(odd)
@@ -141,10 +143,10 @@ def _values(column: Labels, rows: Collection[int]) -> list[str]:
     return list({_plain(x): x for x in cells if x not in ignored}.values())
 
 
-def _complete(column: Labels, dates: Mapping[int, date]) -> Labels:
-    """With a cell for every row. A place in a merged cell is written in its first row alone.
+def _fill_merged_cells(column: Labels, dates: Mapping[int, date]) -> Labels:
+    """The column with a cell for every row, where a merged cell fills only its first.
 
-    So cells are not merged if a place is written out on two successive dates.
+    Cells are taken to be merged unless a place is written out on two successive dates.
     """
     following = dict(itertools.pairwise(sorted(set(dates.values()))))
     written = {(cell, dates[row]) for row, cell in column.cells.items()}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from probgraph.experiments.tables.dates import is_date
-from probgraph.experiments.tables.errors import TableError, either, quoted
+from probgraph.experiments.tables.errors import TableError, either, quote
 from probgraph.experiments.tables.numbers import is_missing, is_number
 from probgraph.experiments.tables.rows import Row, refuse_uncalculated
 
@@ -45,14 +45,14 @@ def find_table(rows: Sequence[Row], date_column: Column, count_column: Column) -
         raise TableError("It is empty.")
     header, body = _split(rows)
     dated = [row for row in body if any(map(is_date, row.cells))]
-    header = header and _aligned(header, dated)
+    header = header and _align_header(header, dated)
     _refuse_extra_cells(header, dated)
     names = _Names(header.cells if header else [], max(len(row.cells) for row in dated))
     when = names.choose(date_column, "date", _date_columns(dated))
     what = names.choose(count_column, "count", _count_columns(dated, names, when))
     if when == what:
         raise TableError(f"The column {names.label(when)} cannot hold both dates and counts.")
-    data = [row for row in body if not _is_aside(row, header, when, what)]
+    data = [row for row in body if not _is_note_or_total(row, header, when, what)]
     filled: dict[int, dict[int, str]] = defaultdict(dict)
     for row in data:
         for n, cell in enumerate(row.cells):
@@ -89,7 +89,7 @@ class _Names(NamedTuple):
 
     def label(self, column: int) -> str:
         name = self.at(column)
-        return quoted(name) if len(self.matching(name)) == 1 else str(column + 1)
+        return quote(name) if len(self.matching(name)) == 1 else str(column + 1)
 
     def matching(self, name: str) -> list[int]:
         key = " ".join(name.casefold().split())
@@ -119,7 +119,7 @@ def _split(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
         raise TableError(
             "No cell holds a date, such as 2024-03-31. Dates must have a year, and cells must be "
             "separated by commas, semicolons or tabs. "
-            f"Row {rows[:2][-1].number} begins with {quoted(rows[:2][-1].cells[0])}."
+            f"Row {rows[:2][-1].number} begins with {quote(rows[:2][-1].cells[0])}."
         )
     if (first := next(numbered, None)) is None:
         raise TableError("No row has both a date and a count. Dates must run down a column.")
@@ -138,7 +138,7 @@ def _split(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
     return None if is_title else rows[place], rows[place + 1 :]
 
 
-def _aligned(header: Row, rows: Sequence[Row]) -> Row:
+def _align_header(header: Row, rows: Sequence[Row]) -> Row:
     """R's `write.table` gives the row numbers no cell in the header, which shifts every name."""
     first = header.at(0).casefold()
     is_named = not first or _NOT_A_COUNT.fullmatch(first) or _NUMBER.fullmatch(first)
@@ -193,7 +193,7 @@ def _refuse_extra_cells(header: Row | None, rows: Sequence[Row]) -> None:
             )
 
 
-def _is_aside(row: Row, header: Row | None, when: int, what: int) -> bool:
+def _is_note_or_total(row: Row, header: Row | None, when: int, what: int) -> bool:
     """Whether the row is a note, a total or the header again."""
     label = row.at(when)
     if is_date(label) or label[:1].isdigit():

@@ -7,14 +7,14 @@ import math
 import re
 from collections.abc import Mapping
 
-from probgraph.experiments.tables.errors import TableError, quoted
+from probgraph.experiments.tables.errors import TableError, quote
 from probgraph.experiments.tables.rows import UNCALCULATED
 
 MARKS = (".", ",")
 _MISSING = {"", "-", "--", "\u2013", "\u2014", ".", "..", "...", "?", "missing", "nan", "none"}
 _MISSING |= {"na", "n/a", "n.a.", "#n/a", "<na>", "null", "\\n"}
-_LONGEST = 40
-_LARGEST = 2**53  # beyond which floats skip whole numbers
+_MAX_LENGTH = 40
+_MAX_COUNT = 2**53  # beyond which floats skip whole numbers
 _LEAP = 100  # over the other counts, beyond which 2.500 is as likely a fraction as 2500
 
 
@@ -50,15 +50,15 @@ def read_numbers(
     for row, cell in filled.items():
         if (value := _value(cell, mark)) is None:
             how = f" with {mark!r} as the decimal mark" if is_number(cell) else ""
-            raise TableError(f"Row {row}: the count {quoted(cell)} is not a number{how}.")
+            raise TableError(f"Row {row}: the count {quote(cell)} is not a number{how}.")
         if fault := _fault(value, population):
-            raise TableError(f"Row {row}: the count {quoted(cell)} is {fault}.")
+            raise TableError(f"Row {row}: the count {quote(cell)} is {fault}.")
         counts[row] = abs(value)  # of -0
     return counts
 
 
 def _value(cell: str, decimal: str) -> float | None:
-    match = _PATTERNS[decimal].fullmatch(cell) if len(cell) <= _LONGEST else None
+    match = _PATTERNS[decimal].fullmatch(cell) if len(cell) <= _MAX_LENGTH else None
     if match is None or not (match[2] or match[3]):
         return None
     sign, whole, fraction, exponent = match.groups("")
@@ -69,7 +69,7 @@ def _value(cell: str, decimal: str) -> float | None:
 def _fault(value: float, population: float | None) -> str | None:
     if value < 0:
         return "negative"
-    if value > _LARGEST:
+    if value > _MAX_COUNT:
         return "too large"
     if not value.is_integer():
         return "fractional, not a whole number"
@@ -100,7 +100,7 @@ def _decimal_mark(cells: Mapping[int, str], usual: str | None) -> str:
         elif usual and all(cell.endswith("000") for cell in cells.values()) == (usual == mark):
             return usual
     raise TableError(
-        f"Row {first}: the count {quoted(cells[first])} is ambiguous, since {mark!r} could mark "
+        f"Row {first}: the count {quote(cells[first])} is ambiguous, since {mark!r} could mark "
         "thousands or a fraction.",
         "decimal",
         f"{other!r} if it marks thousands, or else {mark!r}",

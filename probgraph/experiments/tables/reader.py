@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from probgraph.experiments.tables.dates import read_dates
-from probgraph.experiments.tables.errors import TableError, quoted
+from probgraph.experiments.tables.errors import TableError, quote
 from probgraph.experiments.tables.files import read_grid
 from probgraph.experiments.tables.groups import Place, choose_rows, shared_labels
 from probgraph.experiments.tables.layout import find_table
@@ -81,7 +81,7 @@ def read_counts(
         refuse_uncalculated(cells.items())
         counts = np.array([*read_numbers(cells, decimal, grid.usual_decimal, population).values()])
         if np.isnan(counts).all():
-            raise TableError(f"The column {quoted(table.name)} has no counts.")
+            raise TableError(f"The column {quote(table.name)} has no counts.")
         days = np.array([dates[row] for row in rows], "datetime64[D]").astype(int)
         if cumulative is None:
             name = incidence.cumulative_caption_or_name(
@@ -132,7 +132,7 @@ def _refuse_repeats(dates: Mapping[int, date]) -> None:
 def refuse_running_totals(name: str, values: np.ndarray, is_flow: bool = False) -> None:
     if sign := incidence.sign_of_running_totals(name, values, is_flow):
         raise TableError(
-            f"The counts in {quoted(name)} look like running totals: they {sign}.",
+            f"The counts in {quote(name)} look like running totals: they {sign}.",
             "cumulative",
             "true to take their differences, or to false to take them as they are",
         )

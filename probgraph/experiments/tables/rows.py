@@ -32,7 +32,7 @@ def clean_row(number: int, cells: Sequence[str]) -> Row | None:
 
 
 def _clean(cell: str) -> str:
-    """Without stray spaces, invisible marks, and the wrappers that keep a spreadsheet's text."""
+    """The cell without stray spaces, invisible marks, or a spreadsheet's text wrappers."""
     text = " ".join(re.sub("[\ufeff\u200b\u200e\u200f\x1a]", "", cell).split())
     wrapped = re.fullmatch(r"""="(.*)"|'(.*?)'?""", text)
     return text if wrapped is None else wrapped[1] or wrapped[2] or ""
@@ -56,7 +56,7 @@ def within_limits(rows: Iterable[Row]) -> list[Row]:
 
 
 def refuse_uncalculated(cells: Iterable[tuple[int, str]]) -> None:
-    """Each cell comes after the number of its row."""
+    """Refuse a formula that has no stored result, among pairs of a row number and a cell."""
     for row, cell in cells:
         if cell == UNCALCULATED:
             raise TableError(

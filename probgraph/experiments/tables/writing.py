@@ -22,8 +22,8 @@ def write_csv(table: pd.DataFrame, path: Path, *, index: bool = True) -> None:
     safe = table.reset_index(allow_duplicates=True) if index else table.copy()
     for position, dtype in enumerate(safe.dtypes):
         if dtype.kind not in "biufM":
-            safe.isetitem(position, safe.iloc[:, position].map(_inert))
-    safe.columns = [_inert(name) for name in safe.columns]
+            safe.isetitem(position, safe.iloc[:, position].map(_escape_formula))
+    safe.columns = [_escape_formula(name) for name in safe.columns]
     with written_atomically(path) as file:
         safe.to_csv(file, index=False, encoding="utf-8")
 
@@ -32,7 +32,7 @@ def as_text(table: pd.DataFrame) -> str:
     return str(table.to_string(float_format=_format, na_rep="", index_names=False))
 
 
-def _inert(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
         return cell
     return _FORMULA.sub(r"\1'", re.sub(r"\r\n?", "\n", cell))

@@ -1,1 +1,1 @@
-"""A module for each task, with a function of the same name: `(experiment, run) -> figures`."""
+"""The tasks. Each module has a function of its own name: `(experiment, run) -> stats`."""

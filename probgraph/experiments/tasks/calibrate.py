@@ -9,26 +9,26 @@ import pandas as pd
 
 import probgraph as pg
 from probgraph.experiments.config import nodes
-from probgraph.experiments.config.errors import ConfigError, blaming_arguments
-from probgraph.experiments.config.inference import Inference
+from probgraph.experiments.config.errors import ConfigError, blame_arguments
+from probgraph.experiments.config.inference import InferenceConfig
 from probgraph.experiments.config.nodes import keys_of
 from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks import plots
-from probgraph.experiments.tasks.runs import Figures, Run
+from probgraph.experiments.tasks.runs import Run, Stats
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Latent
 
-_FOR_LANES = "chain_method", "devices", "split", "dtype", "superchains"
+_VECTORIZED_KEYS = "chain_method", "devices", "split", "dtype", "superchains"
 
 
-def calibrate(experiment: Experiment, run: Run) -> Figures:
+def calibrate(experiment: Experiment, run: Run) -> Stats:
     problem, task = experiment.problem(), experiment.task
     options = dataclasses.asdict(task) | _sampler_options(experiment.inference)
     run.begin(problem.files, problem.data_hash())
-    problem.introduce()
+    problem.print_heading()
     names = [x.name for x in variables_of(problem.model, Latent) if not _is_path(x)]
-    with blaming_arguments(keys_of("task", task) | keys_of("inference", experiment.inference)):
+    with blame_arguments(keys_of("task", task) | keys_of("inference", experiment.inference)):
         found = pg.calibrate(
             problem.model, seed=experiment.seed, var_names=names or None, **options
         )
@@ -44,18 +44,21 @@ def calibrate(experiment: Experiment, run: Run) -> Figures:
     return {"verdict": found.verdict, "p_value": float(found.p_value), **counts}
 
 
-def _sampler_options(inference: Inference) -> dict[str, Any]:
-    options, usual = dataclasses.asdict(inference), nodes.values(f"inference/{inference.choice}")
+def _sampler_options(inference: InferenceConfig) -> dict[str, Any]:
+    options, usual = (
+        dataclasses.asdict(inference),
+        nodes.builtin_values(f"inference/{inference.choice}"),
+    )
     options.pop("log_likelihood", None)  # it is always ranked
-    for_lanes = [x for x in _FOR_LANES if x in options and options.pop(x) != usual[x]]
+    vectorized = [x for x in _VECTORIZED_KEYS if x in options and options.pop(x) != usual[x]]
     if options.get("sampler") == "chees":
-        for_lanes.append("sampler")
-    if for_lanes:
-        key = f"inference.{for_lanes[0]}"
+        vectorized.append("sampler")
+    if vectorized:
+        key = f"inference.{vectorized[0]}"
         raise ConfigError(key, "task=calibrate runs its short fits on threads.")
     return options
 
 
 def _is_path(latent: Latent) -> bool:
-    """Its hundreds of entries would leave the test no power for the parameters."""
+    """Whether a latent is a path, whose many entries would leave the test little power."""
     return isinstance(latent.distribution, pg.MarkovProcess)

@@ -13,16 +13,15 @@ from probgraph.experiments.config.problems import Problem
 from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks import comparison
-from probgraph.experiments.tasks.fit import Fitting
-from probgraph.experiments.tasks.hosts import leaders_work
-from probgraph.experiments.tasks.runs import Figures, Run
+from probgraph.experiments.tasks.fit import ModelFit
+from probgraph.experiments.tasks.runs import Run, Stats, leader_only
 
 # An ELPD difference below 4 is small whatever its error (Sivula et al. 2020), and a Bayes factor
 # below 3 is "not worth more than a bare mention" (Kass and Raftery 1995).
 _SMALL_ELPD, _SMALL_LOG_FACTOR = 4.0, 1.1
 
 
-def compare(experiment: Experiment, run: Run) -> Figures:
+def compare(experiment: Experiment, run: Run) -> Stats:
     task, problems = experiment.task, _problems(experiment)
     files = {f"{name}: {role}": x for name, p in problems.items() for role, x in p.files.items()}
     digest = next(iter(problems.values())).data_hash()
@@ -30,20 +29,20 @@ def compare(experiment: Experiment, run: Run) -> Figures:
 
     entries = {}
     for name, problem in problems.items():
-        fitting = Fitting(experiment, problem, run, candidates.folder_of(name))
-        with candidates.about(name):
+        fitting = ModelFit(experiment, problem, run, candidates.folder_of(name))
+        with candidates.naming_model(name):
             if "loo" in task.methods:
                 fitting.sample()
             if "evidence" in task.methods:
                 fitting.find_evidence(task.nested, "task.nested")
-            fitting.present()
-        figures = {k: x for k, x in fitting.figures.items() if not k.startswith("mean ")}
-        entries[name] = comparison.Entry(run.folder / fitting.within, digest, figures)
+            fitting.write_plots_and_report()
+        stats = {k: x for k, x in fitting.stats.items() if not k.startswith("mean ")}
+        entries[name] = comparison.Entry(run.folder / fitting.within, digest, stats)
     return _rank(entries, run) or {}
 
 
-@leaders_work
-def _rank(entries: dict[str, comparison.Entry], run: Run) -> Figures:
+@leader_only
+def _rank(entries: dict[str, comparison.Entry], run: Run) -> Stats:
     table = comparison.table(entries).rename_axis("model")
     scores = [name for name in ("elpd_loo", "log_evidence") if name in table]
     table = table.sort_values(scores, ascending=False)
@@ -53,12 +52,12 @@ def _rank(entries: dict[str, comparison.Entry], run: Run) -> Figures:
 
 
 def _problems(experiment: Experiment) -> dict[str, Problem]:
-    """Every model is built before any is fitted, so that a mistake shows at once."""
+    """Build every model before any is fitted, so that a mistake shows at once."""
     data, problems = experiment.observations(), {}
     if "loo" in experiment.task.methods and not experiment.inference.log_likelihood:
         raise ConfigError("inference.log_likelihood", "LOO needs it.")
     for entry in experiment.task.models:
-        with candidates.about(entry["name"]):
+        with candidates.naming_model(entry["name"]):
             if entry.get("stochastic"):
                 raise ValueError("A stochastic model has neither LOO nor an evidence here.")
             problem = candidates.model_of(entry).build(data)

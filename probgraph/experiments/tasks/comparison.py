@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 import probgraph as pg
-from probgraph.experiments.tasks.runs import Figures
+from probgraph.experiments.tasks.runs import Stats
 from probgraph.inference.results import inference_data
 
 FILE, LOO_FILE, NESTED_FILE = "comparison.csv", "loo.csv", "nested.npz"
@@ -24,7 +24,7 @@ _ORDER = (
     "probability", "probability_error",
 )  # fmt: skip
 _NOT_PRINTED = ("elpd_loo_error", "log_bayes_factor_error", "probability_error")
-_MOST_MEANS = 4
+_MAX_MEANS = 4
 
 
 class Entry(NamedTuple):
@@ -32,10 +32,10 @@ class Entry(NamedTuple):
 
     folder: Path
     data_hash: str | None
-    figures: Figures
+    stats: Stats
 
 
-def loo(idata: Any) -> tuple[pd.DataFrame, Figures]:
+def loo(idata: Any) -> tuple[pd.DataFrame, Stats]:
     """ArviZ's PSIS-LOO over all the observed variables: a row for each point, and the totals."""
     import arviz
 
@@ -61,13 +61,13 @@ def loo(idata: Any) -> tuple[pd.DataFrame, Figures]:
 
 
 def table(entries: Mapping[str, Entry]) -> pd.DataFrame:
-    """A row of figures for each entry, with its distance from the best that has the same data."""
-    rows = {name: dict(entry.figures) for name, entry in entries.items()}
+    """A row of statistics for each entry, with its distance from the best on the same data."""
+    rows = {name: dict(entry.stats) for name, entry in entries.items()}
     hashes = list(dict.fromkeys(entry.data_hash for entry in entries.values()))
     for digest in hashes:
         alike = {name: x for name, x in entries.items() if x.data_hash == digest}
-        for name, figures in [*_loo_differences(alike).items(), *_bayes_factors(alike).items()]:
-            rows[name] |= figures
+        for name, stats in [*_loo_differences(alike).items(), *_bayes_factors(alike).items()]:
+            rows[name] |= stats
         for name in alike if len(hashes) > 1 else ():
             rows[name]["data_set"] = 1 + hashes.index(digest)
     found = pd.DataFrame(list(rows.values()), list(rows))
@@ -78,15 +78,15 @@ def table(entries: Mapping[str, Entry]) -> pd.DataFrame:
 def headline(table: pd.DataFrame, keep: Collection[str] = ()) -> pd.DataFrame:
     """As many of the columns as suit a terminal."""
     means = [name for name in table if name.startswith("mean ") and name not in keep]
-    return table.drop(columns=[*_NOT_PRINTED, *means[_MOST_MEANS:]], errors="ignore")
+    return table.drop(columns=[*_NOT_PRINTED, *means[_MAX_MEANS:]], errors="ignore")
 
 
-def _loo_differences(entries: Mapping[str, Entry]) -> dict[str, Figures]:
-    """The errors are of paired differences, and so far smaller than those of the totals."""
+def _loo_differences(entries: Mapping[str, Entry]) -> dict[str, Stats]:
+    """Each ELPD less the best, with the error of the paired differences."""
     points = {
         name: pd.read_csv(x.folder / LOO_FILE)["elpd_loo"].to_numpy()
         for name, x in entries.items()
-        if "elpd_loo" in x.figures
+        if "elpd_loo" in x.stats
     }
     if len(points) < 2:
         return {}
@@ -99,8 +99,8 @@ def _loo_differences(entries: Mapping[str, Entry]) -> dict[str, Figures]:
     }
 
 
-def _bayes_factors(entries: Mapping[str, Entry]) -> dict[str, Figures]:
-    folders = {name: x.folder for name, x in entries.items() if "log_evidence" in x.figures}
+def _bayes_factors(entries: Mapping[str, Entry]) -> dict[str, Stats]:
+    folders = {name: x.folder for name, x in entries.items() if "log_evidence" in x.stats}
     if len(folders) < 2:
         return {}
     runs = {name: pg.NestedResult.load(folder / NESTED_FILE) for name, folder in folders.items()}

@@ -19,9 +19,7 @@ from probgraph.experiments.config.problems import Problem
 from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks import comparison
-from probgraph.experiments.tasks.hosts import leaders_work
-from probgraph.experiments.tasks.plots import replay
-from probgraph.experiments.tasks.runs import Figures, Run
+from probgraph.experiments.tasks.runs import Run, Stats, leader_only
 from probgraph.inference.results import inference_data
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl.spec.model_spec import variables_of
@@ -29,28 +27,28 @@ from probgraph.ppl.spec.variables import Deterministic, Latent
 
 log = logging.getLogger("probgraph")
 
-_MOST_ROWS, _MOST_MEANS, _MOST_IN_CORNER = 30, 20, 8
-_MOST_DIAGNOSED = 30
+_MAX_ROWS, _MAX_MEANS, _MAX_IN_CORNER = 30, 20, 8
+_MAX_DIAGNOSED = 30
 
 
-def fit(experiment: Experiment, run: Run) -> Figures:
+def fit(experiment: Experiment, run: Run) -> Stats:
     problem = experiment.problem()
     run.begin(problem.files, problem.data_hash())
-    fitting = Fitting(experiment, problem, run)
+    fitting = ModelFit(experiment, problem, run)
     fitting.sample()
-    fitting.present()
-    return fitting.figures
+    fitting.write_plots_and_report()
+    return fitting.stats
 
 
 @dataclass
-class Fitting:
+class ModelFit:
     """One model's fit, whose files are written as soon as each is known.
 
     Attributes:
         within: The subfolder of the run that they go in.
         result: What the sampler returned.
         idata: The same for ArviZ.
-        figures: What has been found so far.
+        stats: What has been found so far.
     """
 
     experiment: Experiment
@@ -61,8 +59,8 @@ class Fitting:
     def __post_init__(self) -> None:
         self.result: Any = None
         self.idata: Any = None
-        self.figures: Figures = {}
-        self.problem.introduce()
+        self.stats: Stats = {}
+        self.problem.print_heading()
 
     def sample(self) -> None:
         """Run the config's inference, and write `posterior.nc` and `summary.csv`."""
@@ -73,18 +71,18 @@ class Fitting:
         checkpoint = self.run.checkpoint(f"{self.within}/checkpoint.npz")
         self._keep_chains(experiment.inference.run(self.problem.model, experiment.seed, checkpoint))
 
-    @leaders_work
+    @leader_only
     def _keep_chains(self, idata: Any) -> None:
         self.result = self.idata = idata
         save_netcdf(idata, self.output("posterior.nc"))
         if idata.attrs.get("interrupted"):
             raise KeyboardInterrupt
         table = self._summarise(summary(self.problem.model, idata))
-        self.figures |= {"r_hat": table["r_hat"].max(), "ess_bulk": table["ess_bulk"].min()}
+        self.stats |= {"r_hat": table["r_hat"].max(), "ess_bulk": table["ess_bulk"].min()}
         if (
             diverging := inference_data.group_arrays(idata, "sample_stats").get("diverging")
         ) is not None:
-            self.figures["divergences"] = int(diverging.sum())
+            self.stats["divergences"] = int(diverging.sum())
         if inference_data.group_arrays(idata, "log_likelihood"):
             self._cross_validate()
 
@@ -93,13 +91,13 @@ class Fitting:
         checkpoint = self.run.checkpoint(f"{self.within}/checkpoint-nested.npz")
         self._keep_nested(nested.run(self.problem.model, self.experiment.seed, checkpoint, group))
 
-    @leaders_work
+    @leader_only
     def _keep_nested(self, result: Any) -> None:
         result.save(self.output(comparison.NESTED_FILE))
         if result.stopped == "interrupted":
             raise KeyboardInterrupt
         print(f"\n{result}", flush=True)
-        self.figures |= {x: getattr(result, x) for x in ("log_evidence", "log_evidence_error")}
+        self.stats |= {x: getattr(result, x) for x in ("log_evidence", "log_evidence_error")}
         if self.result is None:
             self.result, self.idata = result, result.to_arviz()
             save_netcdf(self.idata, self.output("posterior.nc"))
@@ -109,18 +107,19 @@ class Fitting:
 
         plots.save(result.plot_run(), self.output("run.png"))
         if names := [x.name for x in variables_of(self.problem.model, Latent) if not x.shape]:
-            plots.save(result.plot_corner(names[:_MOST_IN_CORNER]), self.output("corner.png"))
+            plots.save(result.plot_corner(names[:_MAX_IN_CORNER]), self.output("corner.png"))
 
-    @leaders_work
-    def present(self, ahead: models.Forecast | None = None, **facts: str) -> None:
+    @leader_only
+    def write_plots_and_report(self, ahead: models.Forecast | None = None, **facts: str) -> None:
         """Write `fit.png` and `report.html`. Held-out days are shown even with no forecast."""
+        from probgraph.experiments.report.host_draws import replicate_counts
         from probgraph.experiments.tasks import plots
 
         experiment, problem, model = self.experiment, self.problem, self.problem.model
         if isinstance(model, Epidemic):
             if ahead is None and (days := problem.held_out_days()):
                 ahead = models.forecast(model, self.idata, days, seed=experiment.seed)
-            shown = ahead or replay(model, self.idata, experiment.seed)
+            shown = ahead or replicate_counts(model, self.idata, experiment.seed)
             figure = plots.outbreak(problem, shown, experiment.task.interval)
         else:
             figure = plots.marginals(
@@ -143,38 +142,38 @@ class Fitting:
         return self.run.output(f"{self.within}/{name}")
 
     def _summarise(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Save it whole, and print its first rows: the scalars, and no epidemic's daily values."""
+        """Save the summary, and print its first rows: scalars first, and no daily values."""
         writing.write_csv(table.rename_axis("variable"), self.output("summary.csv"))
         is_scalar = table.index.isin(list(self.problem.model))
         scalars = table[is_scalar]
         shown = scalars if self.problem.is_epidemic else pd.concat([scalars, table[~is_scalar]])
-        rest = len(shown) - _MOST_ROWS
+        rest = len(shown) - _MAX_ROWS
         more = f"\n{rest} more rows are in summary.csv" if rest > 0 else ""
-        print(f"\n{writing.as_text(shown[:_MOST_ROWS])}{more}\n", flush=True)
+        print(f"\n{writing.as_text(shown[:_MAX_ROWS])}{more}\n", flush=True)
         if self.problem.is_epidemic:
             for note in notes.about_peak(inference_data.group_arrays(self.idata, "posterior")):
                 print(f"Note: {note}\n", flush=True)
-        self.figures |= {f"mean {k}": x for k, x in shown["mean"][:_MOST_MEANS].items()}
+        self.stats |= {f"mean {k}": x for k, x in shown["mean"][:_MAX_MEANS].items()}
         return table
 
     def _cross_validate(self) -> None:
         try:
-            points, figures = comparison.loo(self.idata)
+            points, stats = comparison.loo(self.idata)
         except ValueError as error:  # such as too few draws, which must not cost the rest
             log.warning("LOO could not be computed: %s", error)
             return
         writing.write_csv(points, self.output(comparison.LOO_FILE))
-        self.figures |= figures
+        self.stats |= stats
 
 
 def summary(model: pg.Model, idata: Any) -> pd.DataFrame:
     """`pg.summary`, without diagnostics for long deterministics such as a year's compartments.
 
-    Theirs would take longer than the sampling, whose own warnings have covered them.
+    Their diagnostics would take longer than the sampling, and its warnings cover them already.
     """
     posterior, tables = inference_data.group_arrays(idata, "posterior"), []
     long = {
-        x.name for x in variables_of(model, Deterministic) if math.prod(x.shape) > _MOST_DIAGNOSED
+        x.name for x in variables_of(model, Deterministic) if math.prod(x.shape) > _MAX_DIAGNOSED
     }
     for name in (name for name in posterior if name in long):
         draws = inference_data.scalars(posterior[name])

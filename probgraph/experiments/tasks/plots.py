@@ -13,12 +13,9 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
-from probgraph import models
 from probgraph.core.runtime.archive import written_atomically
-from probgraph.experiments.report.host_draws import negative_binomial
 from probgraph.inference.results import inference_data
 from probgraph.models.epidemics.forecasts import fan_chart
-from probgraph.models.epidemics.model import Epidemic
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -41,7 +38,7 @@ _COLOURS = {
     "recovered": "#009e73",
     "dead": "#555555",
 }
-_MOST_PANELS, _MOST_PATHS = 12, 5
+_MAX_PANELS, _MAX_PATHS = 12, 5
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -99,7 +96,7 @@ def simulations(title: str, counts: Mapping[str, xr.DataArray]) -> Figure:
     ):
         days = draws["day"].values
         fan_chart(draws, {}, days[-1], axes)
-        axes.plot(days, draws.values[0, :_MOST_PATHS].T, color="black", linewidth=0.6, alpha=0.6)
+        axes.plot(days, draws.values[0, :_MAX_PATHS].T, color="black", linewidth=0.6, alpha=0.6)
         axes.set(title="Simulated counts", ylabel=name, ylim=(0, None))
     return figure
 
@@ -111,7 +108,7 @@ def marginals(title: str, variables: Mapping[str, xr.DataArray]) -> Figure:
     scalars = (
         pair for x in ordered for pair in zip(inference_data.labels(x), inference_data.scalars(x))
     )
-    shown = list(itertools.islice(scalars, _MOST_PANELS))
+    shown = list(itertools.islice(scalars, _MAX_PANELS))
     columns = min(len(shown), 4) or 1
     rows = math.ceil(len(shown) / columns) or 1
     figure = _figure(title, max(3 * columns, 5), 2.4 * rows + 0.5)
@@ -134,25 +131,3 @@ def _figure(title: str, width: float, height: float) -> Figure:
     figure = Figure(figsize=(width, height), layout="constrained")
     figure.suptitle(title, fontweight="bold")
     return figure
-
-
-# MERGED """An epidemic's fitted days with new noise, for a picture that should not wait for a compiler."""
-
-
-def replay(model: Epidemic, idata: Any, seed: int) -> models.Forecast:
-    """What `models.forecast(model, idata, 0)` gives, from the means that the posterior holds."""
-    if any(isinstance(series.counts, models.Tally) for series in model.series):
-        return models.forecast(model, idata, 0, seed=seed)
-    drawn, rng = inference_data.group_arrays(idata, "posterior"), np.random.default_rng(seed)
-    known = inference_data.group_arrays(idata, "constant_data") | drawn
-    for series in model.series:
-        mean = drawn[series.variable_name("expected")]
-        if series.counts.noise == "poisson":
-            counts = rng.poisson(mean.to_numpy())
-        else:
-            phi_inv = known[series.variable_name("phi_inv")].broadcast_like(mean).to_numpy()
-            counts = negative_binomial(rng, mean.to_numpy(), 1 / phi_inv)
-        drawn[series.name] = mean.copy(data=counts)
-    dims = {name: [str(dim) for dim in x.dims[2:]] for name, x in drawn.items()}
-    found = inference_data.to_arviz({"posterior_predictive": drawn}, dims=dims, coords=model.coords)
-    return models.Forecast(model, 0, found)

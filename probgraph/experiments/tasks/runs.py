@@ -1,9 +1,10 @@
-"""The files that say what made a run, read and written."""
+"""A run folder: the record of what made its results, and the checks that let a run resume."""
 
 from __future__ import annotations
 
 import contextlib
 import fnmatch
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -12,18 +13,18 @@ import math
 import platform
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from omegaconf import DictConfig, OmegaConf
 
 from probgraph.core.runtime import processes
 from probgraph.core.runtime.archive import written_atomically
 from probgraph.experiments.config import schema
-from probgraph.experiments.config.arguments import uninterpolated
-from probgraph.experiments.config.errors import ConfigError, explain, flattened
+from probgraph.experiments.config.arguments import escape_interpolation
+from probgraph.experiments.config.errors import ConfigError, explain, flatten_config
 
 RECORD, CONFIG, VERSION = "run.json", "config.yaml", 1
 
@@ -32,65 +33,11 @@ _PACKAGES = (
     "hydra-core",
 )  # fmt: skip
 
-
-def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The record and the resolved config in a run folder."""
-    record = read_json(folder / RECORD, "status", "choices", "files", "data_hash", "versions")
-    try:
-        config: Any = OmegaConf.to_container(OmegaConf.load(folder / CONFIG), resolve=True)
-        config["seed"]
-    except Exception as error:  # YAML and OmegaConf share no base class for theirs
-        raise ValueError(f"{folder / CONFIG} is damaged or missing.") from error
-    return record, config
-
-
-def read_json(path: Path, *keys: str) -> dict[str, Any]:
-    """A record that has these keys, in any format up to this release's."""
-    try:
-        record = json.loads(path.read_bytes())
-        is_later = record["format"] > VERSION
-        if not is_later and not record.keys() >= set(keys):
-            raise KeyError(keys)
-    except (LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged.") from error
-    if is_later:
-        raise ValueError(f"{path} was written by a later probgraph. Upgrade probgraph.")
-    return record
-
-
-def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    with written_atomically(path) as file:
-        file.write((json.dumps(record, indent=2) + "\n").encode())
-
-
-def as_literal(config: Any) -> Any:
-    """Plain containers whose text OmegaConf will take as it stands."""
-    if isinstance(config, dict):
-        return {key: as_literal(value) for key, value in config.items()}
-    if isinstance(config, list):
-        return [as_literal(value) for value in config]
-    return uninterpolated(config) if isinstance(config, str) else config
-
-
-def file_hash(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def versions(packages: Sequence[str] = _PACKAGES) -> dict[str, str | None]:
-    found: dict[str, str | None] = {"python": platform.python_version()} | dict.fromkeys(packages)
-    for name in packages:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # a bare checkout
-            found[name] = importlib.metadata.version(name)
-    return found
-
-
-# MERGED """A run folder: what made its results, and the refusal to mix two runs in it."""
-
-
 log = logging.getLogger("probgraph")
 
-Figures = dict[str, Any]  # what a task found, as plain values by name
+P = ParamSpec("P")
+T = TypeVar("T")
+Stats = dict[str, Any]  # what a task found, as plain values by name
 
 # The keys in which the processes of a run may differ.
 _PER_HOST = ("resume", "*.progress", "*.threads", "*.path", "*.directory")
@@ -103,9 +50,9 @@ _FREE = (
     "task.simulations", "task.level", "task.steps", "task.evaluate_every", "task.checkpoint_every",
     "model.goal", "model.patience",
 )  # fmt: skip
-_USERS_OWN = re.compile(r"(model\.|task\.models\.\d+\.)(args|priors)\.")  # these take any name
+_OPEN_KEY = re.compile(r"(model\.|task\.models\.\d+\.)(args|priors)\.")  # these take any name
 # How the data of a run were read if its config is older than these keys.
-_FIRST_READING = {
+_FORMER_DATA_DEFAULTS = {
     "place": "any", "cumulative": False, "deaths_cumulative": False, "absent": "missing",
     "from_start": True,
 }  # fmt: skip
@@ -117,19 +64,19 @@ class Run:
 
     Attributes:
         folder: Where the results go.
-        results: The figures to record, which a sweep's table shows.
+        results: The statistics to record, which a sweep's table shows.
     """
 
     def __init__(self, folder: Path, config: DictConfig, overrides: list[str]) -> None:
-        self.folder, self.results = folder, Figures()
+        self.folder, self.results = folder, Stats()
         self._config = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
         del self._config["hosts"]  # a run can go on with any
         self._choices, self._overrides = schema.choices(config), overrides
-        keys = self._choices | flattened(self._config)
+        keys = self._choices | flatten_config(self._config)
         processes.require_same(**{k: x for k, x in keys.items() if not _is_among(k, _PER_HOST)})
         self._record: dict[str, Any] = {}
         self._outputs: list[Path] = []
-        self._earlier = self._to_keep(config.resume)
+        self._earlier = self._find_earlier(config.resume)
         self._began = time.perf_counter()
         if self._earlier:
             self._check_config(*self._earlier)
@@ -203,20 +150,23 @@ class Run:
         """The results' files, and the folders of those that lie deeper."""
         return list(dict.fromkeys(x.relative_to(self.folder).parts[0] for x in self._outputs))
 
-    def _to_keep(self, resume: str | None) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    def _find_earlier(self, resume: str | None) -> tuple[dict[str, Any], dict[str, Any]] | None:
         if resume is not None and not self.folder.is_relative_to(resume):
             raise ConfigError("resume", "it belongs on the command line.")
         if (self.folder / CONFIG).exists() and not (self.folder / RECORD).exists():
             raise ValueError(f"{self.folder} has a {CONFIG} of its own. Use another folder.")
-        return _kept_run(self.folder, resume)
+        return _existing_run(self.folder, resume)
 
     def _check_config(self, record: dict[str, Any], config: dict[str, Any]) -> None:
-        old, new = record["choices"] | flattened(config), self._choices | flattened(self._config)
+        old, new = (
+            record["choices"] | flatten_config(config),
+            self._choices | flatten_config(self._config),
+        )
         if {old["task"], new["task"]} <= _ON_ONE_FIT:
             del old["task"]
         # Any other key that is new came with a later release, or with a further model to compare.
         for key in sorted(new.keys() - old.keys()):
-            found = _USERS_OWN.match(key)
+            found = _OPEN_KEY.match(key)
             is_shared = new["task"] == "compare" and key.startswith("model.")
             if is_shared or (found and any(x.startswith(found[1]) for x in old)):
                 old[key] = None
@@ -249,7 +199,7 @@ class Run:
             file.write(text.encode())
 
 
-class WorkersRun(Run):
+class WorkerRun(Run):
     """The run as a process other than the leader has it, with no file read or written."""
 
     def begin(self, files: Mapping[str, Path], data_hash: str | None) -> None:
@@ -261,17 +211,30 @@ class WorkersRun(Run):
     def checkpoint(self, name: str = "checkpoint.npz") -> Path | None:
         return self.folder / name if self._config["checkpoint"] else None
 
-    def _to_keep(self, resume: str | None) -> None:
+    def _find_earlier(self, resume: str | None) -> None:
         return None
+
+
+def leader_only(function: Callable[P, T]) -> Callable[P, T | None]:
+    """Make the workers skip a function, in which the leader then waits for none of them."""
+
+    @functools.wraps(function)
+    def alone(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        if not processes.is_leader():
+            return None
+        with processes.this_host_alone():
+            return function(*args, **kwargs)
+
+    return alone
 
 
 def migrate(folder: Path, config: DictConfig) -> None:
     """Let a run that is older than the checks on data go on with the data that it began with."""
-    saved = _kept_run(folder, config.resume) if processes.is_leader() else None
+    saved = _existing_run(folder, config.resume) if processes.is_leader() else None
     old = processes.leaders(saved and saved[1].get("data"))
     if not old or "cumulative" in old or not isinstance(config.get("data"), DictConfig):
         return
-    for key, value in _FIRST_READING.items():
+    for key, value in _FORMER_DATA_DEFAULTS.items():
         if key in config.data and config.data[key] is None:
             config.data[key] = value
     if "path" in old and processes.is_leader():
@@ -281,7 +244,7 @@ def migrate(folder: Path, config: DictConfig) -> None:
         )
 
 
-def _kept_run(folder: Path, resume: str | None) -> tuple[dict[str, Any], dict[str, Any]] | None:
+def _existing_run(folder: Path, resume: str | None) -> tuple[dict[str, Any], dict[str, Any]] | None:
     """The record and config of a run that is in the folder already, unless it got nowhere."""
     if not (folder / RECORD).exists():
         return None
@@ -292,9 +255,64 @@ def _kept_run(folder: Path, resume: str | None) -> tuple[dict[str, Any], dict[st
 
 
 def _is_among(key: str, patterns: Sequence[str]) -> bool:
-    return not _USERS_OWN.match(key) and any(fnmatch.fnmatchcase(key, x) for x in patterns)
+    return not _OPEN_KEY.match(key) and any(fnmatch.fnmatchcase(key, x) for x in patterns)
 
 
 def _storable(figure: Any) -> Any:
     """JSON has no NaN and no infinity."""
     return None if isinstance(figure, float) and not math.isfinite(figure) else figure
+
+
+# The folder's files
+
+
+def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The record and the resolved config in a run folder."""
+    record = read_json(folder / RECORD, "status", "choices", "files", "data_hash", "versions")
+    try:
+        config: Any = OmegaConf.to_container(OmegaConf.load(folder / CONFIG), resolve=True)
+        config["seed"]
+    except Exception as error:  # YAML and OmegaConf share no base class for theirs
+        raise ValueError(f"{folder / CONFIG} is damaged or missing.") from error
+    return record, config
+
+
+def read_json(path: Path, *keys: str) -> dict[str, Any]:
+    """A record that has these keys, in any format up to this release's."""
+    try:
+        record = json.loads(path.read_bytes())
+        is_later = record["format"] > VERSION
+        if not is_later and not record.keys() >= set(keys):
+            raise KeyError(keys)
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged.") from error
+    if is_later:
+        raise ValueError(f"{path} was written by a later probgraph. Upgrade probgraph.")
+    return record
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    with written_atomically(path) as file:
+        file.write((json.dumps(record, indent=2) + "\n").encode())
+
+
+def as_literal(config: Any) -> Any:
+    """Plain containers whose text OmegaConf will take as it stands."""
+    if isinstance(config, dict):
+        return {key: as_literal(value) for key, value in config.items()}
+    if isinstance(config, list):
+        return [as_literal(value) for value in config]
+    return escape_interpolation(config) if isinstance(config, str) else config
+
+
+def file_hash(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def versions(packages: Sequence[str] = _PACKAGES) -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version()} | dict.fromkeys(packages)
+    for name in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # a bare checkout
+            found[name] = importlib.metadata.version(name)
+    return found

@@ -13,7 +13,7 @@ from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks import plots
 from probgraph.experiments.tasks.fit import save_netcdf
-from probgraph.experiments.tasks.runs import Figures, Run
+from probgraph.experiments.tasks.runs import Run, Stats
 from probgraph.inference.results import inference_data
 from probgraph.models.epidemics.model import Epidemic
 
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-def simulate(experiment: Experiment, run: Run) -> Figures:
+def simulate(experiment: Experiment, run: Run) -> Stats:
     task, data = experiment.task, experiment.observations()
     problem = experiment.problem(data and data.blank(task.days))
     if task.days and not problem.data:
         raise ConfigError("task.days", "only a model that takes `data` has days.")
     run.begin(problem.files, None)  # no observed value plays any part
-    problem.introduce()
+    problem.print_heading()
 
     model = problem.model
     idata = pg.sample_prior(model, task.draws, seed=experiment.seed)

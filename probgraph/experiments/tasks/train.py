@@ -13,12 +13,12 @@ import numpy as np
 import optax
 
 from probgraph.core.runtime import processes
-from probgraph.experiments.config.errors import ConfigError, blaming_arguments
+from probgraph.experiments.config.errors import ConfigError, blame_arguments
 from probgraph.experiments.config.schema import Experiment
-from probgraph.experiments.config.tasks import Cartpole, Characters, Train
+from probgraph.experiments.config.tasks import CartpoleConfig, CharactersConfig, TrainConfig
 from probgraph.experiments.tables.writing import write_csv
 from probgraph.experiments.tasks import plots
-from probgraph.experiments.tasks.runs import Figures, Run, file_hash
+from probgraph.experiments.tasks.runs import Run, Stats, file_hash
 from probgraph.models import rl
 from probgraph.models.training import Context, Loss, Trainer, load_params
 from probgraph.models.transformers import CausalLanguageModel, CharacterCorpus, generate
@@ -29,15 +29,15 @@ _CHECKPOINT = "checkpoint.npz"
 _SAMPLES = 8
 
 
-def train(experiment: Experiment, run: Run) -> Figures:
+def train(experiment: Experiment, run: Run) -> Stats:
     """Train the model, going on from the folder's checkpoint if it has one."""
-    with blaming_arguments({"devices": "task.devices"}):
-        if isinstance(experiment.model, Cartpole):
+    with blame_arguments({"devices": "task.devices"}):
+        if isinstance(experiment.model, CartpoleConfig):
             return _learn_cartpole(experiment.model, experiment.task, experiment.seed, run)
         return _learn_characters(experiment.model, experiment.task, experiment.seed, run)
 
 
-def _learn_cartpole(config: Cartpole, task: Train, seed: int, run: Run) -> Figures:
+def _learn_cartpole(config: CartpoleConfig, task: TrainConfig, seed: int, run: Run) -> Stats:
     run.begin({}, None)
     learner = rl.ActorLearner(
         rl.FrameStack(rl.CartPole(), config.frames),
@@ -65,7 +65,7 @@ def _learn_cartpole(config: Cartpole, task: Train, seed: int, run: Run) -> Figur
     return {"steps": trainer.step, "return": float(reached)}
 
 
-def _learn_characters(config: Characters, task: Train, seed: int, run: Run) -> Figures:
+def _learn_characters(config: CharactersConfig, task: TrainConfig, seed: int, run: Run) -> Stats:
     corpus, text, best = _read(config), Path(str(config.path)), run.folder / "best.npz"
     run.begin({"model.path": text}, file_hash(text))
     sizes = {name: getattr(config, name) for name in ("width", "heads", "layers", "dropout")}
@@ -119,7 +119,7 @@ def _learn_characters(config: Characters, task: Train, seed: int, run: Run) -> F
     return {"steps": trainer.step, **found}
 
 
-def _read(config: Characters) -> CharacterCorpus:
+def _read(config: CharactersConfig) -> CharacterCorpus:
     if config.path is None:
         raise ConfigError("model.path", "set it to the path of a text file.")
     try:
@@ -133,7 +133,7 @@ def _read(config: Characters) -> CharacterCorpus:
     return corpus
 
 
-def _run(trainer: Trainer, task: Train, run: Run, until: Callable[[Any], bool]) -> None:
+def _run(trainer: Trainer, task: TrainConfig, run: Run, until: Callable[[Any], bool]) -> None:
     """Train, and write the history however that ends."""
     if trainer.step:
         print(f"Resuming after step {trainer.step}", flush=True)

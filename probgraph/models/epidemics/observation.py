@@ -175,8 +175,8 @@ def _refuse_unclear_gaps(counts: Counts, may_be_weekly: bool) -> None:
     if day is not None:
         label = alignment.day_label(counts, day)
         raise ValueError(
-            f"counts are small but never 0, and lack the day {label}, "
-            "as when a list of cases is grouped by date. Does an absent date mean zero? Give them as "
+            f"counts are small but never 0, and lack the day {label}, as when a list of cases is "
+            "grouped by date. Does an absent date mean zero? Give them as "
             "Counts(..., absent='zero') if it had no cases, or else absent='missing'."
         )
 

@@ -65,8 +65,9 @@ class Steps:
         batch = as_arrays(batch, "batch")
         metrics, (*moved, finite) = self._version_for(batch, True)(at, batch, key)
         if not (math.isfinite(loss := metrics["loss"][0]) and np.asarray(finite).all()):
+            cause = self._describe_nonfinite(loss, finite)
             raise NonFiniteError(
-                f"Step {at.step + 1} was not taken, since {self._describe_nonfinite(loss, finite)}. Look for "
+                f"Step {at.step + 1} was not taken, since {cause}. Look for "
                 "NaN in the batch, or lower the learning rate, or clip the gradients."
             )
         return TrainingState(at.seed, at.step + 1, *moved), _check_weights(metrics)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from omegaconf import OmegaConf
 
-from probgraph.experiments.config.arguments import Arguments, setting
+from probgraph.experiments.config.arguments import Arguments, literal_override
 from probgraph.experiments.tables.writing import write_csv
 
 ROOT = Path(__file__).parents[3]
@@ -77,7 +77,7 @@ def test_a_sweep_over_priors_is_split_between_them():
 
 @pytest.mark.parametrize("text", ["${HOME}", "a\\${b}", 'say "x"', "C:\\runs\\"])
 def test_a_setting_reaches_the_config_unchanged(text):
-    assert OmegaConf.create(Arguments([setting("key", text)], []).settings()).key == text
+    assert OmegaConf.create(Arguments([literal_override("key", text)], []).settings()).key == text
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):

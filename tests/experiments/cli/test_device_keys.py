@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from probgraph.experiments.report.verdict import LEAST_BFMI, bfmi
+from probgraph.experiments.report.verdict import MIN_BFMI, bfmi
 
 
 @pytest.mark.quick_for("hosts")
@@ -39,13 +39,13 @@ def test_many_short_chains_raise_no_false_alarm_about_the_energy():
             energy[:, draw] += kept * energy[:, draw - 1]
         found = bfmi(energy[:, -20:])
         assert found.mean() == pytest.approx(2 * (1 - kept), rel=4 * (2 / 1024) ** 0.5)
-        assert (found.min() < LEAST_BFMI) == is_low
+        assert (found.min() < MIN_BFMI) == is_low
 
 
 def test_one_slow_chain_among_many_long_ones_is_not_pooled_away():
     energy = np.random.default_rng(0).normal(size=(32, 1000))
     energy[5] = np.sin(np.arange(1000) / 20)
-    assert np.flatnonzero(bfmi(energy) < LEAST_BFMI).tolist() == [5]
+    assert np.flatnonzero(bfmi(energy) < MIN_BFMI).tolist() == [5]
 
 
 @pytest.mark.slow(optimised=False)

@@ -10,7 +10,7 @@ from benchmarks.nuts.posteriors import BOARDING_SCHOOL
 from probgraph import distributions as dist
 from probgraph import models
 from probgraph.experiments.config.notes import about_peak
-from probgraph.experiments.tasks.plots import replay
+from probgraph.experiments.report.host_draws import replicate_counts
 from probgraph.inference.results.inference_data import group_arrays, to_arviz
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Latent
@@ -237,6 +237,6 @@ def test_replayed_counts_have_the_models_mean_and_variance(problem, override, va
     groups = {"posterior": posterior, "constant_data": {"phi_inv": 0.5}}
     posterior |= {"phi_inv": np.full((2, 2000), 0.25)} if override == "seed=0" else {}
     idata = to_arviz(groups, dims={"expected": ["day"]})
-    counts = replay(problem(override).model, idata, seed=0)["counts"].values
+    counts = replicate_counts(problem(override).model, idata, seed=0)["counts"].values
     for values, expected in (counts, 20), ((counts - 20.0) ** 2, variance):
         assert abs(values.mean() - expected) < 4 * values.std() / values.size**0.5

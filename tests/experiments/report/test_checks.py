@@ -7,9 +7,11 @@ from scipy import stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph import models
-from probgraph.experiments.report import checks as conflict
-from probgraph.experiments.report import checks as misfit
 from probgraph.experiments.report import simulations, words
+from probgraph.experiments.report.checks import (
+    check_all,
+    find_conflicts,
+)
 from probgraph.experiments.report.subject import Subject
 from probgraph.experiments.report.verdict import judge
 from probgraph.inference.results.inference_data import to_arviz
@@ -22,7 +24,7 @@ def missed(y, replicates, x=None, likelihood=None):
     if x is not None:
         m.data("x", x)
     m.observe("y", likelihood or dist.Normal(0, 1), y)
-    (check,), omissions = misfit.check_all(m, {"y": replicates}, 0)
+    (check,), omissions = check_all(m, {"y": replicates}, 0)
     assert not omissions
     return {feature.name for feature in check.missed}
 
@@ -92,7 +94,7 @@ def test_counts_with_gaps_that_vary_too_much_or_have_too_many_zeros():
 def test_a_check_that_means_nothing_is_left_out(replicate, reason):
     m = pg.Model()
     m.observe("y", dist.Normal(0, 1), np.ones(3))
-    checks, (omission,) = misfit.check_all(m, {"y": np.full((50, 3), replicate)}, 0)
+    checks, (omission,) = check_all(m, {"y": np.full((50, 3), replicate)}, 0)
     assert not checks
     assert reason in omission
 
@@ -122,7 +124,7 @@ def subject_of(draws, stats=None, **attrs):
 def test_a_posterior_far_out_in_its_prior(prior, median, is_far):
     rng, shape = np.random.default_rng(6), np.shape(median)
     subject = subject_of(median + 1e-5 * rng.normal(size=(1, 50, *shape)))
-    assert bool(conflict.conflicts(subject, {"x": prior.rvs((4000, *shape), rng)})) == is_far
+    assert bool(find_conflicts(subject, {"x": prior.rvs((4000, *shape), rng)})) == is_far
 
 
 def test_the_verdict_on_each_kind_of_run():

@@ -10,7 +10,7 @@ import pytest
 import probgraph as pg
 from probgraph import models
 from probgraph.experiments.tables import TableError, files
-from probgraph.experiments.tables.errors import worded
+from probgraph.experiments.tables.errors import format_error
 from probgraph.experiments.tables.rows import MAX_ROWS
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Observed
@@ -192,7 +192,7 @@ def test_options_settle_what_is_ambiguous(read):
     for option, value in ("date_column", "Onset"), ("count_column", 3), ("day_first", False):
         with pytest.raises(TableError) as raised:
             read(lines, **options)
-        assert f"Set data.{option} to " in worded(raised.value, f"data.{option}")
+        assert f"Set data.{option} to " in format_error(raised.value, f"data.{option}")
         options[option] = value
     with pytest.raises(TableError, match="Set decimal"):
         read(lines, **options)

@@ -150,9 +150,9 @@ def test_a_reset_takes_a_boolean_for_each_row():
         (lambda: LAYER(PARAMS, normal(1, 3, 6), normal(3, 6)), "memory must have as many axes"),
         (lambda: LAYER(PARAMS, normal(1, 3, 6), axes=(1, 2)), "other than the last"),
         (lambda: LAYER(PARAMS, normal(1, 3, 5)), "last axis of length 6"),
-        (lambda: LAYER(PARAMS, normal(1, 3, 6), paddings=[[0, 1]]), "axis 1 of the paddings"),
+        (lambda: LAYER(PARAMS, normal(1, 3, 6), paddings=[[0, 1]]), "Axis 1 of the paddings"),
         (lambda: LAYER.decode(PARAMS, normal(1, 3, 6), LAYER.init_cache(2, 4)), "has 2 rows"),
-        (lambda: LAYER(PARAMS, normal(2, 3, 4, 6), normal(3, 2, 4, 6), axes=2), "batch axis 0"),
+        (lambda: LAYER(PARAMS, normal(2, 3, 4, 6), normal(3, 2, 4, 6), axes=2), "Batch axis 0"),
         (
             lambda: LAYER.decode(
                 PARAMS, normal(1, 1, 6), MultiHeadAttention(6, 3).init_cache(1, 4)
