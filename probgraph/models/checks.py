@@ -4,17 +4,15 @@ Arrays must line up exactly, since broadcasting (T,) against (T, 1) would give T
 """
 
 from __future__ import annotations
-from collections.abc import Collection
-from collections.abc import Mapping
-from collections.abc import Sequence
-from typing import TypeVar
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
 from probgraph import core as pg
-from probgraph.core.numpy.indexing import require_labels
-from probgraph.core.runtime.arguments import require_count
-from probgraph.distributions import Distribution
-from typing import Any
 from probgraph.core import Node
 from probgraph.core.primitives.casting import promote
+from probgraph.core.runtime.arguments import require_count
+from probgraph.distributions import Distribution
 
 ArrayLike = Any  # whatever `pg.asarray` takes, or None for an argument that is left out
 Priors = Mapping[str, Distribution]

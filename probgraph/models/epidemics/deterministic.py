@@ -1,27 +1,22 @@
 """Solving the ordinary differential equations of a compartment model."""
 
 from __future__ import annotations
+
 import math
 from itertools import pairwise
 from numbers import Integral
-from typing import Any
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph.leaves import placeholder
-from probgraph.core.solvers import adaptive
-from probgraph.core.solvers import refinement
-from probgraph.core.solvers import runge_kutta
-from probgraph.core.solvers.common import every
-from probgraph.core.solvers.common import largest
-from probgraph.core.solvers.problem import Field
-from probgraph.core.solvers.problem import Point
-from probgraph.core.solvers.problem import Problem
-from probgraph.models.epidemics.compartments import Compartments
-from probgraph.models.epidemics.compartments import Values
-from probgraph.models.epidemics.compartments import flow_rates
 from probgraph.core import Node
+from probgraph.core.graph.leaves import placeholder
+from probgraph.core.solvers import adaptive, refinement, runge_kutta
+from probgraph.core.solvers.common import every, largest
+from probgraph.core.solvers.problem import Field, Point, Problem
 from probgraph.models.checks import ArrayLike
+from probgraph.models.epidemics.compartments import Compartments, Values, flow_rates
 
 State = dict[str, Node]
 

@@ -1,31 +1,25 @@
 """Decoding with a cache, and choosing tokens from logits one after another."""
 
 from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
+
 from probgraph import core as pg
-from probgraph.core.numpy.indexing import require_labels
+from probgraph.core import Node
 from probgraph.core.runtime.arguments import require_count
 from probgraph.distributions.streams import RandomStream
 from probgraph.models.attention import KeyValueCache
-from probgraph.models.attention.masks import as_counts
-from probgraph.models.attention.masks import as_ids
+from probgraph.models.attention.masks import as_counts, as_ids, forward_fill
 from probgraph.models.attention.multi_head import Slots
+from probgraph.models.checks import ArrayLike, as_floats, as_indices, require_lengths
 from probgraph.models.layers import Params
 from probgraph.models.transformers.base import TokenModel
-from probgraph.models.transformers.tokens import TokenLoss
-from probgraph.models.transformers.tokens import Tokens
-from probgraph.models.transformers.tokens import next_token_loss
-from probgraph.core import Node
-from probgraph.models.attention.masks import forward_fill
-from probgraph.models.checks import ArrayLike
-from probgraph.models.checks import as_floats
-from probgraph.models.checks import as_indices
-from probgraph.models.checks import require_lengths
+from probgraph.models.transformers.tokens import TokenLoss, Tokens, next_token_loss
 
 
 class DecoderCache(NamedTuple):
