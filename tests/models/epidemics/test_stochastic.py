@@ -272,7 +272,7 @@ def test_totals_over_days_are_kept_in_the_state():
     state, path = np.zeros(len(model.coords["entry"]), int), []
     for onsets in [1, 2, 4, 8, 16, 32]:
         counts = {"infections": 0, "onsets": onsets, "removals": 0}
-        path.append(state := known_value(model.chain.after(pg.constant(state), counts)))
+        path.append(state := known_value(model.chain.next_state(pg.constant(state), counts)))
     mean = pg.substitute(model["expected_onsets"], {model["state"]: np.array(path)})
     assert known_value(bind(model, [mean])[0]).tolist() == [1, 3, 7, 14, 28, 56]
 
