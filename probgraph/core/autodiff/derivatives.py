@@ -1,4 +1,4 @@
-"""The other derivatives. Each is made of the backward pass, and so keeps its conventions."""
+"""Jacobians, Hessians and their products with vectors, all built on the backward pass."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def vjp(outputs: Any, wrt: Any, cotangents: Any) -> Any:
     Each argument is a node, or a tuple, list or dict of them. The result is shaped like `wrt`.
     """
     variables, structure = jax.tree.flatten(wrt)
-    found = pull_cotangents(_paired(outputs, cotangents, "cotangent"), variables)
+    found = pull_cotangents(_pair_with_values(outputs, cotangents, "cotangent"), variables)
     return jax.tree.unflatten(structure, _or_zeros(found, variables))
 
 
@@ -39,13 +39,13 @@ def jvp(outputs: Any, wrt: Any, tangents: Any) -> Any:
     leaves, structure = jax.tree.flatten(outputs)
     histories = [_as_buffer(as_node(y)) for y in leaves]
     nodes = [y for y, _ in histories]
-    pairs = _paired(wrt, tangents, "tangent")
+    pairs = _pair_with_values(wrt, tangents, "tangent")
     variables, directions = [x for x, _ in pairs], [v for _, v in pairs]
     probes = {y: _probe(y) for y in nodes if y.type.is_inexact}
     pulled = pull_cotangents(list(probes.items()), variables)
     seeds = [(g, v) for g, v in zip(pulled, directions) if g is not None]
     pushed = _or_zeros(pull_cotangents(seeds, list(probes.values())), list(probes))
-    found = dict(zip(probes, substitute(pushed, {u: _irregular(y) for y, u in probes.items()})))
+    found = dict(zip(probes, substitute(pushed, {u: _probe_value(y) for y, u in probes.items()})))
     changes = [trim(found[y] if y in found else zeros(y.shape)) for y, trim in histories]
     return jax.tree.unflatten(structure, changes)
 
@@ -91,7 +91,7 @@ def _as_buffer(y: Node) -> tuple[Node, Callable[[Node], Node]]:
     return buffer, lambda x: Padded()(x, length)
 
 
-def _paired(nodes: Any, values: Any, role: str) -> list[tuple[Node, Node]]:
+def _pair_with_values(nodes: Any, values: Any, role: str) -> list[tuple[Node, Node]]:
     """Each node with its value, which must have its shape."""
     structure: Any
     leaves, structure = jax.tree.flatten(nodes)
@@ -112,8 +112,8 @@ def _probe(y: Node) -> Node:
     return placeholder(Type(y.type.shape, y.dtype))
 
 
-def _irregular(y: Node) -> Node:
-    """A value for a probe. Only checks read it, and they must not pass by its symmetry."""
+def _probe_value(y: Node) -> Node:
+    """A value for a probe, with no symmetry by which the checks that read it could pass."""
     return reshape(sin(astype(arange(y.size) + 1, y.dtype)), y.shape)
 
 

@@ -32,7 +32,7 @@ class DisconnectedInputError(ValueError):
 
 @dataclass(frozen=True)
 class _Pinned(Identity):
-    """Keeps a node in the graph, since no rule looks through it."""
+    """Keeps a node in the graph while it is rewritten, since no rule looks through this op."""
 
     serial: int
     foldable = False
@@ -98,7 +98,7 @@ def pull_cotangents(
     marked = transform(order, lambda old, new: _Pinned(old.serial)(new) if old in pinned else new)
     safe = dict(zip(order, rewrite(stabilise(marked), [SMOOTH])))
     safe = dict(zip(order, with_linear_weights(list(safe.values()), [safe[x] for x in wrt])))
-    flows = backprop(
+    cotangents = backprop(
         [
             (safe[node], Cotangent.of(_cotangent(node, g)))
             for node, g in seeds
@@ -110,9 +110,9 @@ def pull_cotangents(
     )
     # Refer to the user's own nodes again, so that they can be replaced or differentiated in.
     originals = {safe[old]: old for old in reversed(order) if safe[old] not in safe}
-    found = [flow.node for flow in flows if flow is not None]
+    found = [g.node for g in cotangents if g is not None]
     gradients = iter(substitute(found, originals))
-    return [None if flow is None else next(gradients) for flow in flows]
+    return [None if g is None else next(gradients) for g in cotangents]
 
 
 def _seed(cost: Node) -> tuple[Node, Node]:
@@ -151,12 +151,19 @@ _DROP = Rule("drop_accuracy_checks", (RequireAccuracy,), lambda node: node.input
 
 
 def drop_accuracy_checks(gradient: Node) -> Node:
+    """A gradient without the checks on its accuracy, for fits.
+
+    A fit that left out the points where such a check fails would cut them out of the posterior. An
+    inexact gradient only slows a Metropolis sampler down. A variational fit draws its points at
+    random, so the repeated eigenvalues that it meets stay repeated nearby, and their gaps add
+    nothing.
+    """
     return rewrite([gradient], [Phase("unchecked gradient", (_DROP,), needs=RequireAccuracy)])[0]
 
 
 @dataclass(frozen=True)
 class UncheckedGradient(Annotation):
-    """x, in which any gradient is `unchecked`."""
+    """x, whose gradient goes through `drop_accuracy_checks`."""
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [drop_accuracy_checks(g)]

@@ -71,25 +71,25 @@ _WEIGHTS: dict[object, Callable[..., Node]] = {
 _TIMES_LOG = {xlogy: log, xlog1py: log1p}
 
 
-class Split(NamedTuple):
+class LogSplit(NamedTuple):
     """log(factor) + rest, both in the shape of the whole. Each entry of the factor is 0 or 1."""
 
     factor: Node
     rest: Node
 
 
-def _log_steepest(xp: ModuleType, x: Any) -> Any:
+def _log_max_slope(xp: ModuleType, x: Any) -> Any:
     return xp.full_like(x, math.log(np.finfo(x.dtype).max) - 20)
 
 
 # The log of the largest slope at a zero weight, in whatever precision x is computed.
 # A sum of many such slopes is still finite.
-_steepest = portable("log_steepest", _log_steepest, None)
+log_max_slope = portable("log_steepest", _log_max_slope, None)
 
 
-def _factor_slope(g: Node, y: Node, w: Node) -> Node:
+def _factor_vjp(g: Node, y: Node, w: Node) -> Node:
     # A slope past the range of floats stays finite, for a weight such as 0 * a to cancel it.
-    limit = exp(_steepest(w))
+    limit = exp(log_max_slope(w))
     return masked(w == 0, clip(g, -limit, limit))
 
 
@@ -98,7 +98,7 @@ _zero_factor = Elementwise(
     "zero_factor",
     lambda w: np.not_equal(w, 0).astype(w.dtype),
     lambda w: (w != 0).astype(w.dtype),
-    _factor_slope,
+    _factor_vjp,
 )
 
 
@@ -111,7 +111,7 @@ class _Splitter:
     """The rewrite of one graph, or of one body, some of whose arguments arrive split."""
 
     def __init__(
-        self, sources: Collection[Node], splits: Mapping[Node, Split], is_body: bool = True
+        self, sources: Collection[Node], splits: Mapping[Node, LogSplit], is_body: bool = True
     ) -> None:
         self._sources, self._splits, self._is_body = sources, dict(splits), is_body
         self._may_overflow: set[Node] = set()  # the log probabilities with a term -exp(x)
@@ -123,14 +123,16 @@ class _Splitter:
         self._active = active_nodes(toposort(outputs), self._sources)
         return transform(outputs, self._visit)
 
-    def split(self, x: Node) -> Split:
+    def split(self, x: Node) -> LogSplit:
         def is_settled(node: Node) -> bool:
             return node in self._splits or node not in self.may_vanish
 
         for node in toposort([x], stop=is_settled):
             if not is_settled(node):
-                self._splits[node] = Split(*(broadcast_to(y, node.shape) for y in self._find(node)))
-        return self._splits[x] if x in self.may_vanish else Split(ones_like(x), x)
+                self._splits[node] = LogSplit(
+                    *(broadcast_to(y, node.shape) for y in self._find(node))
+                )
+        return self._splits[x] if x in self.may_vanish else LogSplit(ones_like(x), x)
 
     def _visit(self, old: Node, node: Node) -> Node:
         if old not in self._active or node in self.may_vanish:
@@ -151,7 +153,7 @@ class _Splitter:
                 self.may_vanish.add(node)
         elif (is_sum or op is exp) and not self.may_vanish.isdisjoint(node.inputs):
             self.has_sums = True
-            return self._sum(node) if is_sum else _scaled(self.split(node.inputs[0]), 0)
+            return self._sum(node) if is_sum else _shifted_exp(self.split(node.inputs[0]), 0)
         elif is_sum and not self._may_overflow.isdisjoint(node.inputs):
             self.has_sums = True
             return op(*map(if_possible, node.inputs))
@@ -160,11 +162,11 @@ class _Splitter:
         elif not self.may_vanish.isdisjoint(_log_factors(node)):
             # In a loop, a mask over a whole table would cost too much at every step.
             if isinstance(op, Index) and not self._is_body:
-                node = op(self._only_picked(node), *node.inputs[1:])
+                node = op(self._mask_unpicked(node), *node.inputs[1:])
             self.may_vanish.add(node)
         return node
 
-    def _only_picked(self, node: Node) -> Node:
+    def _mask_unpicked(self, node: Node) -> Node:
         """What an index reads from, masked so that a log 0 which it skips has no slope."""
         table, *positions = node.inputs
         picked = Update(node.op.pattern, adds=False)(
@@ -179,7 +181,7 @@ class _Splitter:
             weight = _WEIGHTS[op](*inputs)
             return _zero_factor(weight), where(weight == 0, 0, node)
         if op in _TIMES_LOG:
-            return _power(Split(*self._find(_TIMES_LOG[op](inputs[1]))), inputs[0])
+            return _power(LogSplit(*self._find(_TIMES_LOG[op](inputs[1]))), inputs[0])
         if op is multiply:
             x, power = inputs if inputs[0] in self.may_vanish else inputs[::-1]
             return _power(self.split(x), power)
@@ -208,13 +210,17 @@ class _Splitter:
         top = where(top == -math.inf, largest([x.rest for x in terms]), top)
         top = stop_gradient(where(isfinite(top), top, 0))
         if node.op is logaddexp:
-            total = add(*(_scaled(x, top) for x in terms))
+            total = add(*(_shifted_exp(x, top) for x in terms))
         else:
-            total = reductions.sum(_scaled(terms[0], expand_dims(top, node.op.axes)), node.op.axes)
+            total = reductions.sum(
+                _shifted_exp(terms[0], expand_dims(top, node.op.axes)), node.op.axes
+            )
         rest = where(total == 0, 0, log(total)) + top
-        return self._known(where(total == 0, -math.inf, rest), Split(_zero_factor(total), rest))
+        return self._record_split(
+            where(total == 0, -math.inf, rest), LogSplit(_zero_factor(total), rest)
+        )
 
-    def _known(self, node: Node, split: Split) -> Node:
+    def _record_split(self, node: Node, split: LogSplit) -> Node:
         self.may_vanish.add(node)
         self._splits[node] = split
         return node
@@ -249,8 +255,8 @@ class _Splitter:
             consts=consts, carries=carries, xs=xs, ys=all_ys, until=next(iter(flags), None)
         ).build()
         for x in found & set(new):
-            self._known(finals[x], Split(*(finals[part] for part in parts[x])))
-        self._note_splits(stacked, len(ys), rows)
+            self._record_split(finals[x], LogSplit(*(finals[part] for part in parts[x])))
+        self._record_splits(stacked, len(ys), rows)
         return Bundle()(*(finals[x] for x in new), *stacked[: len(ys)], edge)
 
     def _cond(self, node: Node, moving: Sequence[bool]) -> Node:
@@ -271,13 +277,13 @@ class _Splitter:
         for x, own in parts.items():
             outer.update(zip(own, self.split(outer[x])))
         chosen = choose(condition, outer, branches)
-        self._note_splits(chosen, count, places)
+        self._record_splits(chosen, count, places)
         return Bundle()(*chosen[:count])
 
-    def _note_splits(self, results: Sequence[Node], count: int, places: Sequence[int]) -> None:
+    def _record_splits(self, results: Sequence[Node], count: int, places: Sequence[int]) -> None:
         """The first `count` results are followed by the two parts of each of those at `places`."""
         for i, factor, rest in zip(places, results[count::2], results[count + 1 :: 2]):
-            self._known(results[i], Split(factor, rest))
+            self._record_split(results[i], LogSplit(factor, rest))
 
 
 def _log_factors(node: Node) -> Sequence[Node]:
@@ -307,10 +313,10 @@ def _is_log_of_link(x: Node) -> bool:
     return all(is_below(term.inputs[0] if isinstance(term.op, Index) else term) for term in terms)
 
 
-def _power(base: Split, exponent: Node) -> Split:
+def _power(base: LogSplit, exponent: Node) -> LogSplit:
     is_infinite = (base.factor == 0) & (exponent < 0)
     factor = where(is_infinite, 1, base.factor**exponent)
-    return Split(factor, where(is_infinite, math.inf, base.rest * exponent))
+    return LogSplit(factor, where(is_infinite, math.inf, base.rest * exponent))
 
 
 def _product(total: Callable[[Sequence[Node]], Node], factors: Sequence[Node]) -> Node:
@@ -322,18 +328,18 @@ def _product(total: Callable[[Sequence[Node]], Node], factors: Sequence[Node]) -
     return where(count == 0, 1, where(count == 1, first, where(count == 2, second, 0)))
 
 
-def _without_impossible(term: Split) -> Split:
+def _without_impossible(term: LogSplit) -> LogSplit:
     """Beside a weight of zero, the rest need not be a number."""
     is_out = (term.rest == -math.inf) | ((term.factor == 0) & ~isfinite(term.rest))
-    return Split(term.factor, where(is_out, -math.inf, term.rest))
+    return LogSplit(term.factor, where(is_out, -math.inf, term.rest))
 
 
-def _scaled(term: Split, shift: Node | float) -> Node:
+def _shifted_exp(term: LogSplit, shift: Node | float) -> Node:
     """exp(term - shift)."""
     rest = term.rest - shift
-    capped = where(term.factor == 0, minimum(rest, _steepest(rest)), rest)
+    capped = where(term.factor == 0, minimum(rest, log_max_slope(rest)), rest)
     return _zero_factor(term.factor) * exp(capped)
 
 
-def _placeholders(x: Node) -> Split:
-    return Split(placeholder(x.type), placeholder(x.type))
+def _placeholders(x: Node) -> LogSplit:
+    return LogSplit(placeholder(x.type), placeholder(x.type))

@@ -1,4 +1,4 @@
-"""Running sums and products, and the product itself, whose derivative is made of them."""
+"""Running sums and products, and `prod`. The derivative of a running product is a loop."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Prod(Reduction, PortableOp):
     def compute(self, xp: ModuleType, node: Node, *args: Any) -> Any:
         return xp.prod(args[0], self.axes, args[0].dtype)
 
-    def spread(self, g: Node, y: Node, x: Node) -> Node:
+    def input_cotangent(self, g: Node, y: Node, x: Node) -> Node:
         front = range(len(self.axes))
         moved = moveaxis(x, self.axes, front)
         count = math.prod(moved.shape[: len(front)])

@@ -1,4 +1,4 @@
-"""Closed graphs, as the bodies of loops and branches."""
+"""Closed graphs, as the bodies of loops and branches, and the scopes in which they are traced."""
 
 from __future__ import annotations
 

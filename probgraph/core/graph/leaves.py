@@ -39,20 +39,20 @@ class Input(Op):
 
 
 class Constant(Op):
-    """A fixed array. Two are equal if their dtypes, shapes and bytes are."""
+    """A fixed array. Two are equal if their `key` is, which holds the dtype, shape and bytes."""
 
     def __init__(self, value: np.ndarray, weak: bool = False) -> None:
         self.value = np.array(value, dtype=as_dtype(value.dtype), order="C")
         self.value.flags.writeable = False
         self.type = Type(self.value.shape, self.value.dtype, weak)
         raw = self.value.reshape(-1).view(np.uint8).data
-        self._key = self.type, bytes(raw) if len(raw) <= 64 else hashlib.sha256(raw).digest()
+        self.key = self.type, bytes(raw) if len(raw) <= 64 else hashlib.sha256(raw).digest()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and self._key == other._key
+        return isinstance(other, Constant) and self.key == other.key
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Constant, (self.value, self.type.weak)
@@ -89,7 +89,7 @@ class LabelledConstant(Constant):
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, LabelledConstant)
-            and (self._key, self.names) == (other._key, other.names)
+            and (self.key, self.names) == (other.key, other.names)
             and all(
                 a is b or (a is not None and a.identical(b))
                 for a, b in zip(self.indexes, other.indexes)
@@ -97,7 +97,7 @@ class LabelledConstant(Constant):
         )
 
     def __hash__(self) -> int:
-        return hash((self._key, "labelled"))
+        return hash((self.key, "labelled"))
 
 
 @dataclass(eq=False)
@@ -126,10 +126,11 @@ class Shared(Op):
     def on_device(self, mesh: Mesh | None = None) -> jax.Array:
         """The value, moved only if it is elsewhere. Call it in double precision."""
         if self.mesh is not mesh or isinstance(self.value, np.ndarray):
-            self.value, self.mesh = self._moved(np.asarray(self.value), mesh), mesh
+            self.value, self.mesh = self.copy_to_device(np.asarray(self.value), mesh), mesh
         return self.value
 
-    def _moved(self, value: np.ndarray, mesh: Mesh | None) -> jax.Array:
+    def copy_to_device(self, value: np.ndarray, mesh: Mesh | None) -> jax.Array:
+        """A copy of `value` on each device of the mesh."""
         return jax.device_put(value, may_alias=False) if mesh is None else placed(value, mesh)
 
     def infer(self, *inputs: Node) -> Type:

@@ -25,7 +25,7 @@ _inherited: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
 class attributed_to:
-    """In this block, new nodes take `origin`: a derived node answers for its source."""
+    """In this block, new nodes take `origin`: a derived node reports its source's line."""
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin

@@ -1,4 +1,4 @@
-"""Fixing the lengths that were unknown when a graph was built."""
+"""Lengths that are unknown when a graph is built, and are fixed when it is compiled."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ class Dim(Op):
 
 @dataclass(frozen=True)
 class Padded(Op):
-    """The first `length` rows of a buffer. The inputs are (buffer, length).
+    """(buffer, length) -> the first `length` rows: the history of a loop that may stop early.
 
-    It is never computed: `rewrites.padding` hands the buffer to the ops that can honour the
-    length, and `function` trims a result.
+    It is never computed: a rewrite hands the buffer to the ops that can honour the length, and
+    `function` trims a result.
     """
 
     foldable = False
@@ -68,7 +68,7 @@ def require_static(outputs: Sequence[Node]) -> None:
                 f"it runs. Index the history, reduce it, or return it.\n  Built at {node.origin}"
             )
         if isinstance(node.op, Padded) and node not in set(outputs):
-            continue  # the op that takes it gets the blame
+            continue  # the error names the op that takes it
         if not node.type.is_static or not all(x.is_constant for x in node.op.size_operands(node)):
             raise ShapeError(
                 f"The size of {node.op.label} depends on values computed while running, but "

@@ -23,8 +23,8 @@ from probgraph.core.primitives.elementwise import abs, conj, sqrt, square, where
 from probgraph.core.primitives.identity import require_lengths, results, stop_gradient
 from probgraph.core.primitives.linalg import matrices
 from probgraph.core.primitives.linalg.decompositions import Eigh, Qr, Svd
-from probgraph.core.primitives.linalg.exponential import Expm
 from probgraph.core.primitives.linalg.matrices import adjoint, solve_with
+from probgraph.core.primitives.linalg.matrix_functions import Expm
 from probgraph.core.primitives.shapes import broadcast_to, expand_dims, moveaxis
 from probgraph.core.runtime.arguments import check_choice
 
@@ -217,10 +217,6 @@ def _matrix_norm(a: Node, order: Any) -> Node:
     return _vector_norm(sizes, 1 if order == "nuc" else order * math.inf, -1)
 
 
-def __dir__() -> list[str]:
-    return __all__
-
-
 def pseudo_inverse(a: Node, share: ArrayLike) -> Node:
     """V diag(p) U', where p is 1 / s, or zero for an s below `share` of the largest."""
     share = as_node(share)
@@ -231,7 +227,7 @@ def pseudo_inverse(a: Node, share: ArrayLike) -> Node:
         _, s, _, p = _factors(a, share)
         left_out = where(p == 0, s, 0) * reductions.sum(p, -1, keepdims=True)
         is_exact = reductions.all(left_out <= threshold(lambda limits: limits.eps**0.5, s.dtype))
-        exact, truncated = _at_constant_rank(conj(g), y, a), _truncated(conj(g), a, share)
+        exact, truncated = _constant_rank_vjp(conj(g), y, a), _truncated_vjp(conj(g), a, share)
         return [conj(where(is_exact & cuts_only_rounding, exact, truncated)), None]
 
     u, _, v, p = _factors(a, share)
@@ -243,13 +239,13 @@ def _factors(a: Node, share: Node) -> tuple[Node, Node, Node, Node]:
     return u, s, adjoint(vh), where(s > share * s[..., :1], 1 / s, 0)
 
 
-def _at_constant_rank(g: Node, y: Node, a: Node) -> Node:
+def _constant_rank_vjp(g: Node, y: Node, a: Node) -> Node:
     """The formula of Golub and Pereyra (1973), which can be differentiated again at any point."""
     tall, wide = adjoint(g) @ y @ adjoint(y), adjoint(y) @ y @ adjoint(g)
     return (tall - a @ (y @ tall)) + (wide - wide @ y @ a) - adjoint(y) @ g @ adjoint(y)
 
 
-def _truncated(g: Node, a: Node, share: Node) -> Node:
+def _truncated_vjp(g: Node, a: Node, share: Node) -> Node:
     """The derivative if what is left out is not zero, by the divided differences of p."""
     u, s, v, p = _factors(a, share)
     inner = adjoint(u) @ adjoint(g) @ v
@@ -261,3 +257,7 @@ def _truncated(g: Node, a: Node, share: Node) -> Node:
     tall = (adjoint(g) @ v - u @ inner) * p_j**2
     wide = p_i**2 * (adjoint(u) @ adjoint(g) - inner @ adjoint(v))
     return (u @ middle + tall) @ adjoint(v) + u @ wide
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -33,7 +33,7 @@ from probgraph.core.runtime.arguments import check_choice
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def _several(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: Any) -> tuple[Any, ...]:
     """The entries of a sequence or a vector, or a scalar alone."""
     return tuple(value) if isinstance(value, Sequence) or np.ndim(value) else (value,)
 
@@ -100,7 +100,7 @@ def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Node]
 
 def tile(A: ArrayLike, reps: Any) -> Node:
     """Repeat the whole array along each axis."""
-    a, reps = as_node(A), _several(reps)
+    a, reps = as_node(A), _as_tuple(reps)
     shape, reps = (1,) * (len(reps) - a.ndim) + a.shape, (1,) * (a.ndim - len(reps)) + reps
     spaced = reshape(a, [n for length in shape for n in (1, length)])
     repeated = broadcast_to(spaced, [n for pair in zip(reps, shape) for n in pair])
@@ -130,7 +130,7 @@ def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Node:
     a = as_node(a)
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
-    shifts, axes = _several(shift), _several(axis)
+    shifts, axes = _as_tuple(shift), _as_tuple(axis)
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ValueError(f"roll needs one shift, or one for each of the axes {axis}, not {shift}.")
     for by, i in itertools.product(shifts, axes) if len(shifts) != len(axes) else zip(shifts, axes):
@@ -161,7 +161,9 @@ def pad(array: ArrayLike, pad_width: Any, mode: str = "constant", constant_value
         else:
             length = a.shape[axis]
             a = take(
-                a, _folded(arange(length + widths[0] + widths[1]) - widths[0], length, mode), axis
+                a,
+                _source_positions(arange(length + widths[0] + widths[1]) - widths[0], length, mode),
+                axis,
             )
     return a
 
@@ -176,7 +178,7 @@ def _pairs(value: Any, ndim: int) -> list[Any]:
     return [(row[0], row[-1]) for row in rows] * (ndim if len(rows) == 1 else 1)
 
 
-def _folded(positions: Node, length: Any, mode: str) -> Node:
+def _source_positions(positions: Node, length: Any, mode: str) -> Node:
     if mode in ("edge", "wrap"):
         return clip(positions, 0, length - 1) if mode == "edge" else positions % length
     period = maximum(2 * length - 2, 1) if mode == "reflect" else 2 * length

@@ -107,12 +107,12 @@ def einsum(subscripts: str, *operands: ArrayLike, optimize: object = True) -> No
             combinations(range(len(parts)), 2), key=lambda ij: _cost(parts, ij[0], ij[1], out)
         )
         a, b = parts[i], parts[j]
-        kept = _kept(parts, i, j, out)
-        a, b = _summed(a, [*kept, *b.labels]), _summed(b, [*kept, *a.labels])
+        kept = _kept_labels(parts, i, j, out)
+        a, b = _sum_unneeded(a, [*kept, *b.labels]), _sum_unneeded(b, [*kept, *a.labels])
         parts = [part for k, part in enumerate(parts) if k not in (i, j)]
         kept = kept if parts else out
         parts.append(_Operand(contract(*a, *b, kept), kept))
-    last = _summed(parts[0], out)
+    last = _sum_unneeded(parts[0], out)
     return transpose(last.node, [last.labels.index(label) for label in out])
 
 
@@ -161,17 +161,17 @@ def _broadcast(parts: list[_Operand]) -> list[_Operand]:
     return [_Operand(broadcast_to(x, [lengths[i] for i in labels]), labels) for x, labels in parts]
 
 
-def _kept(parts: list[_Operand], i: int, j: int, out: list[Label]) -> list[Label]:
+def _kept_labels(parts: list[_Operand], i: int, j: int, out: list[Label]) -> list[Label]:
     needed = {*out, *(c for k, part in enumerate(parts) if k not in (i, j) for c in part.labels)}
     return [label for label in dict.fromkeys(parts[i].labels + parts[j].labels) if label in needed]
 
 
 def _cost(parts: list[_Operand], i: int, j: int, out: list[Label]) -> int:
     lengths = {c: n for x, labels in (parts[i], parts[j]) for c, n in zip(labels, x.type.shape)}
-    return math.prod(lengths[label] or _GUESSED_LENGTH for label in _kept(parts, i, j, out))
+    return math.prod(lengths[label] or _GUESSED_LENGTH for label in _kept_labels(parts, i, j, out))
 
 
-def _summed(part: _Operand, needed: Sequence[Label]) -> _Operand:
+def _sum_unneeded(part: _Operand, needed: Sequence[Label]) -> _Operand:
     axes = [axis for axis, label in enumerate(part.labels) if label not in needed]
     x = reductions.sum(part.node, axes) if axes else part.node
     return _Operand(x, [label for label in part.labels if label in needed])

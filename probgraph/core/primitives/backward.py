@@ -1,8 +1,9 @@
-"""Cotangents that remember which of their entries belong to a branch that was taken.
+"""The backward pass, with cotangents that mask out the branches that were not taken.
 
 In `where(x > 0, sqrt(x), 0)` the cotangent of `sqrt` is zero at x = -4, but zero times its
 derivative there is NaN. So the condition travels back with the cotangent, and is applied after
 each multiplication. Testing the cotangent for zero instead would give wrong second derivatives.
+An entry is live if it belongs to a branch that was taken, and dead otherwise.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ from probgraph.core.primitives.shapes import (
 
 @dataclass(frozen=True, eq=False)
 class Cotangent:
-    """A cotangent.
+    """A masked cotangent.
 
     Attributes:
         value: The cotangent where `live` holds.
@@ -58,7 +59,7 @@ class Cotangent:
 
     @classmethod
     def of(cls, g: Node) -> Cotangent:
-        """The flow for a node, which has dead entries if a derivative rule `masked` it."""
+        """The masked cotangent for a node, whose mask is that of `masked` if a rule applied it."""
         if g.op is not MASK:
             return cls(g)
         live, value = g.inputs
@@ -72,41 +73,44 @@ class Cotangent:
         return self.value if self.live is None or self.zeroed else masked(self.live, self.value)
 
     def within(self, live: Node | None, zeroed: bool = False) -> Cotangent:
-        """The same flow, dead wherever `live` does not hold."""
+        """The same cotangent, dead wherever `live` does not hold."""
         if live is None:
             return self
         both = live if self.live is None or self.live is live else live & self.live
         return Cotangent(self.value, both, zeroed and self.zeroed)
 
 
-def as_cotangents(cotangents: Sequence[Node | None]) -> list[Cotangent | None]:
-    """The flows for what a derivative rule returned."""
-    return [None if g is None else Cotangent.of(g) for g in cotangents]
+Cotangents = list[Cotangent | None]
+
+
+def as_cotangents(nodes: Sequence[Node | None]) -> Cotangents:
+    """The masked cotangents for what a derivative rule returned."""
+    return [None if g is None else Cotangent.of(g) for g in nodes]
 
 
 def cotangent_placeholder(type: Type, has_mask: bool) -> Cotangent:
-    """Placeholders for a flow that enters a body."""
+    """Placeholders for a cotangent that enters a body."""
     live = placeholder(Type(type.shape, BOOL)) if has_mask else None
     return Cotangent(placeholder(Type(type.shape, type.dtype)), live)
 
 
-def live_entries(flow: Cotangent | None, like: Node) -> Node:
-    """The mask of a flow, or of no flow at all, in the full shape of `like`."""
-    if flow is None or flow.live is None:
-        return full(like.shape, flow is not None)
-    return broadcast_to(flow.live, like.shape)
+def live_entries(g: Cotangent | None, like: Node) -> Node:
+    """The mask of a cotangent in the full shape of `like`. With None, no entry is live."""
+    if g is None or g.live is None:
+        return full(like.shape, g is not None)
+    return broadcast_to(g.live, like.shape)
 
 
-def sum_cotangents(flows: Sequence[Cotangent]) -> Cotangent:
-    """The sum of flows. An entry is live if it is live in any of them."""
+def sum_cotangents(cotangents: Sequence[Cotangent]) -> Cotangent:
+    """The sum of cotangents. An entry is live if it is live in any of them."""
     by_mask: dict[Node | None, Cotangent] = {}
-    for flow in flows:
-        if (other := by_mask.get(flow.live)) is not None:
-            flow = Cotangent(other.value + flow.value, flow.live, other.zeroed and flow.zeroed)
-        by_mask[flow.live] = flow
+    for g in cotangents:
+        if (other := by_mask.get(g.live)) is not None:
+            g = Cotangent(other.value + g.value, g.live, other.zeroed and g.zeroed)
+        by_mask[g.live] = g
     if len(by_mask) == 1:
         return next(iter(by_mask.values()))
-    value = functools.reduce(add, (flow.node for flow in by_mask.values()))
+    value = functools.reduce(add, (g.node for g in by_mask.values()))
     masks = [live for live in by_mask if live is not None]
     if None in by_mask or any(m.op is logical_not and m.inputs[0] in by_mask for m in masks):
         return Cotangent(value)
@@ -114,98 +118,95 @@ def sum_cotangents(flows: Sequence[Cotangent]) -> Cotangent:
 
 
 def _any_of(masks: Sequence[Node]) -> Node:
-    """Their union, spelled one way, so that flows with equal masks are added before masking."""
+    """The union of masks, in one canonical form, so that equal masks are one node."""
     found = toposort(masks, stop=lambda mask: mask.op is not logical_or)
     parts = [mask for mask in found if mask.op is not logical_or]
     union = functools.reduce(logical_or, sorted(parts, key=lambda mask: mask.serial))
-    # A long union is sealed, or each step of a long chain would spell all of it out again.
+    # Two negations hide a long union, or each step of a long chain would write it out again.
     return union if len(parts) < 8 else logical_not(logical_not(union))
 
 
-Cotangents = list[Cotangent | None]
-
-
 @functools.singledispatch
-def pull_back(op: Op, node: Node, flow: Any, wanted: Sequence[bool]) -> Cotangents:
-    """The flows into the inputs of `node`. For an op with several results, `flow` is a list."""
-    if isinstance(flow, list):
-        cotangents = [None if part is None else part.node for part in flow]
-        return _within(op.vjp(node, cotangents, wanted), any_live(flow))
-    if flow.live is None or flow.live.ndim == 0:
-        zeroed = flow.zeroed and op.moves_entries
-        return _within(op.vjp(node, flow.value, wanted), flow.live, zeroed)
+def pull_back(op: Op, node: Node, g: Any, wanted: Sequence[bool]) -> Cotangents:
+    """The masked cotangents of the inputs of `node`, given that of its result, or a list of them.
+
+    By default this applies the op's `vjp` and moves the mask along. An op that must read the mask
+    itself, such as a loop, registers its own form.
+    """
+    if isinstance(g, list):
+        parts = [None if part is None else part.node for part in g]
+        return _within(op.vjp(node, parts, wanted), any_live(g))
+    if g.live is None or g.live.ndim == 0:
+        zeroed = g.zeroed and op.moves_entries
+        return _within(op.vjp(node, g.value, wanted), g.live, zeroed)
     if not op.moves_entries:
-        return _within(op.vjp(node, flow.node, wanted), any_live([flow]))
+        return _within(op.vjp(node, g.node, wanted), any_live([g]))
     # The mask moves just as the entries do.
-    reached = op.vjp(node, astype(broadcast_to(flow.live, node.shape), node.dtype), wanted)
+    reached = op.vjp(node, astype(broadcast_to(g.live, node.shape), node.dtype), wanted)
     return [
-        None if g is None or count is None else Cotangent(g, count != 0)
-        for g, count in zip(op.vjp(node, flow.node, wanted), reached)
+        None if value is None or count is None else Cotangent(value, count != 0)
+        for value, count in zip(op.vjp(node, g.node, wanted), reached)
     ]
 
 
-def any_live(flows: Sequence[Cotangent | None]) -> Node | None:
-    """Whether any entry of the flows is live, or None if that is certain."""
-    masks = [flow.live for flow in flows if flow is not None]
+def any_live(cotangents: Sequence[Cotangent | None]) -> Node | None:
+    """Whether any entry of the cotangents is live, or None if that is certain."""
+    masks = [g.live for g in cotangents if g is not None]
     if any(live is None for live in masks):
         return None
     return functools.reduce(logical_or, map(reductions.any, masks))
 
 
-def _within(
-    cotangents: Sequence[Node | None], live: Node | None, zeroed: bool = False
-) -> Cotangents:
-    return [flow and flow.within(live, zeroed) for flow in as_cotangents(cotangents)]
+def _within(nodes: Sequence[Node | None], live: Node | None, zeroed: bool = False) -> Cotangents:
+    return [g and g.within(live, zeroed) for g in as_cotangents(nodes)]
 
 
 @pull_back.register(Identity)
 @pull_back.register(Cast)
-def _(op: Op, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
-    return _within(op.vjp(node, flow.value, wanted), flow.live, flow.zeroed)
+def _(op: Op, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Cotangents:
+    return _within(op.vjp(node, g.value, wanted), g.live, g.zeroed)
 
 
 @pull_back.register
-def _(op: CustomGradient, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
+def _(op: CustomGradient, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Cotangents:
     """A user's rule may mix entries, so it gets a zeroed cotangent and no mask."""
-    return [flow, *_within(op.vjp(node, flow.node, wanted)[1:], any_live([flow]))]
+    return [g, *_within(op.vjp(node, g.node, wanted)[1:], any_live([g]))]
 
 
 @pull_back.register
-def _(op: Elementwise, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
-    zeroed = flow.zeroed and op in (add, subtract, negative)
-    flows = _within(op.vjp(node, flow.value, wanted), flow.live, zeroed)
+def _(op: Elementwise, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Cotangents:
+    zeroed = g.zeroed and op in (add, subtract, negative)
+    cotangents = _within(op.vjp(node, g.value, wanted), g.live, zeroed)
     return [
         _unbroadcast(part, x) if part and may_be_broadcast(x, node) else part
-        for part, x in zip(flows, node.inputs)
+        for part, x in zip(cotangents, node.inputs)
     ]
 
 
-def _unbroadcast(flow: Cotangent, x: Node) -> Cotangent:
-    if flow.live is None or flow.live.ndim == 0:
-        return Cotangent(sum_to(flow.value, x.shape), flow.live, flow.zeroed)
-    live = sum_to(broadcast_to(flow.live, flow.value.shape), x.shape)
-    return Cotangent(sum_to(flow.node, x.shape), live)
+def _unbroadcast(g: Cotangent, x: Node) -> Cotangent:
+    if g.live is None or g.live.ndim == 0:
+        return Cotangent(sum_to(g.value, x.shape), g.live, g.zeroed)
+    live = sum_to(broadcast_to(g.live, g.value.shape), x.shape)
+    return Cotangent(sum_to(g.node, x.shape), live)
 
 
 @pull_back.register
-def _(op: reductions.Reduction, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
-    live = flow.live
+def _(op: reductions.Reduction, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Cotangents:
+    live = g.live
     if live is not None and live.ndim:
         live = expand_dims(broadcast_to(live, node.shape), op.axes)
-    return _within(
-        op.vjp(node, flow.value, wanted), live, flow.zeroed and type(op) is reductions.Sum
-    )
+    return _within(op.vjp(node, g.value, wanted), live, g.zeroed and type(op) is reductions.Sum)
 
 
 @pull_back.register
-def _(op: Contract, node: Node, flow: Cotangent, wanted: Sequence[bool]) -> Cotangents:
-    if flow.live is None or flow.live.ndim == 0:
-        return _within(op.vjp(node, flow.value, wanted), flow.live)
+def _(op: Contract, node: Node, g: Cotangent, wanted: Sequence[bool]) -> Cotangents:
+    if g.live is None or g.live.ndim == 0:
+        return _within(op.vjp(node, g.value, wanted), g.live)
     # A row that feeds dead entries alone may hold NaN, which must not reach the other operand.
-    live = broadcast_to(flow.live, node.shape)
+    live = broadcast_to(g.live, node.shape)
     masks = [_project(live, op.out, labels) for labels in (op.left, op.right)]
     guarded = op(*map(masked, masks, node.inputs))
-    cotangents = as_cotangents(op.vjp(guarded, flow.node, wanted))
+    cotangents = as_cotangents(op.vjp(guarded, g.node, wanted))
     return [part and part.within(mask) for part, mask in zip(cotangents, masks)]
 
 
@@ -232,22 +233,22 @@ def backprop(
     wrt: Sequence[Node],
     blocked: Set[Node] = frozenset(),
     settled: Set[Node] = frozenset(),
-) -> list[Cotangent | None]:
-    """The flow into each of `wrt`, or None where nothing arrives.
+) -> Cotangents:
+    """The cotangent into each of `wrt`, or None where nothing arrives.
 
     Args:
-        seeds: Nodes, and the flows that start from them.
-        wrt: The nodes whose flows are wanted.
+        seeds: Nodes, and the cotangents that start from them.
+        wrt: The nodes whose cotangents are wanted.
         blocked: Nodes that pass nothing on to their inputs.
         settled: Nodes that take their seed, and nothing from the nodes that use them.
     """
     order = toposort([node for node, _ in seeds], stop=blocked.__contains__)
     active = active_nodes(order, wrt)
     arriving: defaultdict[Node, list[Cotangent]] = defaultdict(list)
-    parts: dict[Node, list[Cotangent | None]] = {}  # for the ops with several results
+    parts: dict[Node, Cotangents] = {}  # for the ops with several results
     found: dict[Node, Any] = {}
-    for node, flow in seeds:
-        arriving[node].append(flow)
+    for node, g in seeds:
+        arriving[node].append(g)
     for node in reversed(order):
         if node not in active or (node not in arriving and node not in parts):
             continue
@@ -258,11 +259,11 @@ def backprop(
                 continue
             if isinstance(node.op, Output):
                 (source,) = node.inputs
-                empty: list[Cotangent | None] = [None] * len(source.type.parts)
+                empty: Cotangents = [None] * len(source.type.parts)
                 parts.setdefault(source, empty)[node.op.position] = found[node]
                 continue
-            flows = pull_back(node.op, node, found[node], wanted)
-        for x, needed, part in zip(node.inputs, wanted, flows):
+            cotangents = pull_back(node.op, node, found[node], wanted)
+        for x, needed, part in zip(node.inputs, wanted, cotangents):
             if needed and part is not None:
                 arriving[x].append(part)
     return [found.get(x) for x in wrt]

@@ -87,7 +87,7 @@ class Threshold(Constant):
     def __init__(self, value: float, single: float) -> None:
         super().__init__(np.asarray(value, float), weak=True)
         self.single = single
-        self._key = self.type, np.array([value, single], float).tobytes()
+        self.key = self.type, np.array([value, single], float).tobytes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Threshold, (self.value.item(), self.single)

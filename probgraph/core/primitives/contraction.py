@@ -1,4 +1,4 @@
-"""Matrix products. All of them are one op, whose derivatives are that op again."""
+"""`Contract`, the one op behind all matrix products. Its derivatives are that op again."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Labels = tuple[int, ...]
 
 # XLA hands a product of two matrices to a library. A call takes as long as this many
 # multiplications, and stops the loop around it from being one kernel.
-_MOST_INLINE_PRODUCTS = 4000
+_MAX_INLINE_PRODUCTS = 4000
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Contract(Op):
 
     def lower(self, node: Node, *args: Any) -> Any:
         lengths = dict(zip(self.left + self.right, args[0].shape + args[1].shape))
-        is_small = 0 < math.prod(lengths.values()) <= _MOST_INLINE_PRODUCTS
+        is_small = 0 < math.prod(lengths.values()) <= _MAX_INLINE_PRODUCTS
         if is_small and len(self.out) > 1 and node.dtype.kind == "f":
             return self._inline(lengths, *args)
         return self._by_library(*args)

@@ -1,4 +1,4 @@
-"""Arrays made from a shape or a range."""
+"""Arrays made from a shape or a range, and the triangles of a matrix."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The table of NumPy's elementwise functions.
+"""NumPy's elementwise functions, each with its NumPy form, its JAX form and its derivatives.
 
 In a derivative, `g` is the cotangent, `y` the result, and `x` or `a`, `b` the operands.
 """
@@ -26,13 +26,13 @@ def _or_logical(numeric: Callable[..., Any], logical: Callable[..., Any]) -> Cal
     return lambda a, b: logical(a, b) if a.dtype == bool else numeric(a, b)
 
 
-def _test(
+def _predicate(
     label: str, jax: Callable[..., Any], arity: int, kind: Kind = Kind.TEST, **options: Any
 ) -> Elementwise:
     return Elementwise(label, getattr(np, label), jax, *[None] * arity, kind=kind, **options)
 
 
-def _steps(label: str, **options: Any) -> Elementwise:
+def _step_function(label: str, **options: Any) -> Elementwise:
     """A function that is constant between jumps."""
     return Elementwise(label, getattr(np, label), getattr(jnp, label), None, **options)
 
@@ -74,7 +74,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Node:
     return SELECT(condition, x, y)
 
 
-def _winner(g: Node, loses: Node, ties: Node) -> Node:
+def _extremum_vjp(g: Node, loses: Node, ties: Node) -> Node:
     return masked(logical_not(loses), g * where(ties, 0.5, 1.0))
 
 
@@ -82,21 +82,18 @@ maximum = Elementwise(
     "maximum",
     np.maximum,
     lax.max,
-    lambda g, y, a, b: _winner(g, a < b, a == b),
-    lambda g, y, a, b: _winner(g, b < a, a == b),
+    lambda g, y, a, b: _extremum_vjp(g, a < b, a == b),
+    lambda g, y, a, b: _extremum_vjp(g, b < a, a == b),
     doc="The larger of x1 and x2, or NaN if either is. A tie shares the gradient.",
 )
 minimum = Elementwise(
     "minimum",
     np.minimum,
     lax.min,
-    lambda g, y, a, b: _winner(g, a > b, a == b),
-    lambda g, y, a, b: _winner(g, b > a, a == b),
+    lambda g, y, a, b: _extremum_vjp(g, a > b, a == b),
+    lambda g, y, a, b: _extremum_vjp(g, b > a, a == b),
     doc="The smaller of x1 and x2, or NaN if either is. A tie shares the gradient.",
 )
-
-
-# Arithmetic
 
 
 def clip(
@@ -113,6 +110,9 @@ def clip(
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     a = as_node(a) if low is None else maximum(a, low)
     return a if high is None else minimum(a, high)
+
+
+# Arithmetic
 
 
 class _Power(Elementwise):
@@ -139,7 +139,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
     return quotient if a.dtype.kind == "f" else jnp.where(b == 0, 0, quotient)
 
 
-def _power_in_base(g: Node, y: Node, a: Node, b: Node) -> Node:
+def _power_vjp_in_base(g: Node, y: Node, a: Node, b: Node) -> Node:
     exponent = known_value(b)
     if exponent is not None and exponent.all():
         return g * b * a ** (b - 1)
@@ -178,7 +178,7 @@ power = _Power(
     "power",
     np.power,
     jnp.power,
-    _power_in_base,
+    _power_vjp_in_base,
     lambda g, y, a, b: g * y * log(where(a == 0, 1, a)),
     costly=True,
     refuses="b",
@@ -206,11 +206,11 @@ remainder = Elementwise(
     refuses="bc",
     doc="x1 % x2, which has the sign of x2.",
 )
-sign = _steps("sign", refuses="b", doc="-1, 0 or 1, by the sign of x.")
-floor = _steps("floor", refuses="c", doc="x, rounded down.")
-ceil = _steps("ceil", refuses="c", doc="x, rounded up.")
-trunc = _steps("trunc", refuses="c", doc="x, rounded towards zero.")
-rint = _steps("rint", doc="The nearest whole number. Halves go to the even side.")
+sign = _step_function("sign", refuses="b", doc="-1, 0 or 1, by the sign of x.")
+floor = _step_function("floor", refuses="c", doc="x, rounded down.")
+ceil = _step_function("ceil", refuses="c", doc="x, rounded up.")
+trunc = _step_function("trunc", refuses="c", doc="x, rounded towards zero.")
+rint = _step_function("rint", doc="The nearest whole number. Halves go to the even side.")
 
 
 # Complex numbers. Cotangents follow JAX: they are not conjugated.
@@ -255,7 +255,7 @@ def conj(x: ArrayLike, /) -> Node:
 # Exponentials and logarithms
 
 
-def _share(a: Node, b: Node) -> Node:
+def _softmax_weight(a: Node, b: Node) -> Node:
     """exp(a) / (exp(a) + exp(b)), which is zero for a = -inf even if b is too."""
     return where(a == -np.inf, 0, sigmoid(a - b))
 
@@ -298,8 +298,8 @@ logaddexp = transcendental(
     "logaddexp",
     np.logaddexp,
     jnp.logaddexp,
-    lambda g, y, a, b: g * _share(a, b),
-    lambda g, y, a, b: g * _share(b, a),
+    lambda g, y, a, b: g * _softmax_weight(a, b),
+    lambda g, y, a, b: g * _softmax_weight(b, a),
     doc="log(exp(x1) + exp(x2)), without overflow.",
 )
 
@@ -382,28 +382,32 @@ arctan2 = transcendental(
 
 # Comparisons and logic
 
-equal = _test("equal", lax.eq, 2, doc="x1 == x2.")
-not_equal = _test("not_equal", lax.ne, 2, doc="x1 != x2.")
-less = _test("less", lax.lt, 2, refuses="c", doc="x1 < x2.")
-less_equal = _test("less_equal", lax.le, 2, refuses="c", doc="x1 <= x2.")
-greater = _test("greater", lax.gt, 2, refuses="c", doc="x1 > x2.")
-greater_equal = _test("greater_equal", lax.ge, 2, refuses="c", doc="x1 >= x2.")
-isnan = _test("isnan", jnp.isnan, 1, doc="Whether x is NaN.")
-isinf = _test("isinf", jnp.isinf, 1, doc="Whether x is infinite.")
-isfinite = _test("isfinite", jnp.isfinite, 1, doc="Whether x is neither infinite nor NaN.")
-logical_and = _test("logical_and", lax.bitwise_and, 2, Kind.LOGICAL, doc="Whether both are true.")
-logical_or = _test("logical_or", lax.bitwise_or, 2, Kind.LOGICAL, doc="Whether either is true.")
-logical_xor = _test(
+equal = _predicate("equal", lax.eq, 2, doc="x1 == x2.")
+not_equal = _predicate("not_equal", lax.ne, 2, doc="x1 != x2.")
+less = _predicate("less", lax.lt, 2, refuses="c", doc="x1 < x2.")
+less_equal = _predicate("less_equal", lax.le, 2, refuses="c", doc="x1 <= x2.")
+greater = _predicate("greater", lax.gt, 2, refuses="c", doc="x1 > x2.")
+greater_equal = _predicate("greater_equal", lax.ge, 2, refuses="c", doc="x1 >= x2.")
+isnan = _predicate("isnan", jnp.isnan, 1, doc="Whether x is NaN.")
+isinf = _predicate("isinf", jnp.isinf, 1, doc="Whether x is infinite.")
+isfinite = _predicate("isfinite", jnp.isfinite, 1, doc="Whether x is neither infinite nor NaN.")
+logical_and = _predicate(
+    "logical_and", lax.bitwise_and, 2, Kind.LOGICAL, doc="Whether both are true."
+)
+logical_or = _predicate(
+    "logical_or", lax.bitwise_or, 2, Kind.LOGICAL, doc="Whether either is true."
+)
+logical_xor = _predicate(
     "logical_xor", lax.bitwise_xor, 2, Kind.LOGICAL, doc="Whether just one is true."
 )
-logical_not: Elementwise = _test(
+logical_not: Elementwise = _predicate(
     "logical_not", lax.bitwise_not, 1, Kind.LOGICAL, doc="Whether x is false."
 )
 
 
 def _bitwise(label: str, logical: Elementwise, *, doc: str) -> Callable[..., Node]:
     """A function on integers that, on booleans, builds the logical op."""
-    on_integers = _test(label, logical.jax, len(logical.partials), Kind.SAME, doc=doc)
+    on_integers = _predicate(label, logical.jax, len(logical.partials), Kind.SAME, doc=doc)
 
     def function(*operands: ArrayLike) -> Node:
         nodes = [as_node(x) for x in operands]

@@ -139,7 +139,7 @@ class _Arguments:
     structure: Any
     leaves: tuple[Any, ...]
 
-    def filled(self, arrays: Sequence[Any]) -> Any:
+    def fill(self, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
         leaves = [next(remaining) if x is None else x for x in self.leaves]
         return jax.tree.unflatten(self.structure, leaves)
@@ -161,10 +161,12 @@ class Wrapped(JaxOp):
         is_static = all(x.type.is_static for x in inputs)
         return Type.tuple_of(
             Type(y.shape if is_static else (None,) * y.ndim, np.dtype(y.dtype), y.weak_type)
-            for y in jax.tree.leaves(self.outline(inputs))
+            for y in jax.tree.leaves(self.trace_shapes(inputs))
         )
 
-    def outline(self, inputs: Sequence[Node], trace: Callable[..., Any] = jax.eval_shape) -> Any:
+    def trace_shapes(
+        self, inputs: Sequence[Node], trace: Callable[..., Any] = jax.eval_shape
+    ) -> Any:
         """What `trace` makes of the function: by default, its results as shapes and dtypes."""
         errors = []
         for shapes in _likely_shapes(inputs):
@@ -184,7 +186,7 @@ class Wrapped(JaxOp):
         return [jax.numpy.asarray(y) for y in jax.tree.leaves(self._call(*args))]
 
     def _call(self, *arrays: Any) -> Any:
-        args, kwargs = self.arguments.filled([jax.numpy.asarray(x) for x in arrays])
+        args, kwargs = self.arguments.fill([jax.numpy.asarray(x) for x in arrays])
         return self.function(*args, **kwargs)
 
 
@@ -214,7 +216,7 @@ def wrap_jax(function: Callable[..., Any]) -> Callable[..., Any]:
             with double_precision():
                 return jax.tree.map(as_node, jax.device_get(function(*args, **kwargs)))
         found = results(op(*nodes))
-        return jax.tree.unflatten(jax.tree.structure(op.outline(nodes)), found)
+        return jax.tree.unflatten(jax.tree.structure(op.trace_shapes(nodes)), found)
 
     return wrapped
 
@@ -237,18 +239,20 @@ class OnHost(Op):
         return inputs[0].type
 
     def lower(self, node: Node, *args: Any) -> Any:
-        run = functools.partial(self._checked, node.shape, node.dtype)
+        run = functools.partial(self._call_checked, node.shape, node.dtype)
         return callbacks.compute_on_host(run, node.shape, jax_dtype(node), *args[1:])
 
     def evaluate(self, node: Node, *args: Any) -> Any:
-        return self._checked(node.shape, node.dtype, *args[1:])
+        return self._call_checked(node.shape, node.dtype, *args[1:])
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         raise NotImplementedError(
             f"{self.label} has no derivative. Give wrap_numpy a vjp=.\n  Built at {node.origin}"
         )
 
-    def _checked(self, shape: tuple[int, ...], dtype: np.dtype, *args: np.ndarray) -> np.ndarray:
+    def _call_checked(
+        self, shape: tuple[int, ...], dtype: np.dtype, *args: np.ndarray
+    ) -> np.ndarray:
         with contextlib.nullcontext() if self.is_thread_safe else _ONE_AT_A_TIME:
             result = np.array(self.function(*map(np.array, args)))  # it may reuse its array
         if result.shape != shape or not np.can_cast(result.dtype, dtype, "same_kind"):

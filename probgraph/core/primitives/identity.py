@@ -1,4 +1,4 @@
-"""Ops that pass a value on unchanged."""
+"""Ops that pass a value on unchanged: labels, checks, printing, sharding and tuples of results."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Identity(Op):
 
 
 class Annotation(Identity):
-    """The base of ops that only say something about a value. Compiling drops them."""
+    """The base of ops that only label a value. Compiling drops them."""
 
 
 @dataclass(frozen=True)

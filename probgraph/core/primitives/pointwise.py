@@ -1,4 +1,4 @@
-"""The op behind every elementwise function. The functions themselves are rows of tables."""
+"""`Elementwise`, the class of every elementwise op. Its instances are in `elementwise`."""
 
 from __future__ import annotations
 

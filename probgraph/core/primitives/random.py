@@ -38,10 +38,10 @@ class KeyState(Shared):
     def label(self) -> str:
         return "random state"
 
-    def _moved(self, value: np.ndarray, mesh: Mesh | None) -> jax.Array:
+    def copy_to_device(self, value: np.ndarray, mesh: Mesh | None) -> jax.Array:
         if mesh is not None and mesh.is_multi_process:  # each process may have its own entropy
             value = np.array(processes.leaders(value.tolist()), _WORD)
-        return super()._moved(value, mesh)
+        return super().copy_to_device(value, mesh)
 
 
 def advance_key(state: Node) -> Node:
@@ -110,7 +110,7 @@ class UniformNoise(Noise):
 @dataclass(frozen=True)
 class NormalNoise(Noise):
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
-        return _flat(jax.random.normal, key, x.shape, x.dtype)
+        return _draw_flat(jax.random.normal, key, x.shape, x.dtype)
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class VonMisesNoise(Noise):
 
 @dataclass(frozen=True)
 class IntegerNoise(Noise):
-    """A whole number from x to the one that follows, both included, with no bias at any range."""
+    """A uniform integer from x to the next operand, both included, with no bias at any range."""
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
         unsigned = np.dtype(f"u{x.dtype.itemsize}")
@@ -163,7 +163,7 @@ class IntegerNoise(Noise):
 
 @dataclass(frozen=True)
 class BinomialNoise(Noise):
-    """Successes in x trials, each with the chance that follows. An invalid one gives -1.
+    """Successes in x trials, whose probability is the next operand. An invalid one gives -1.
 
     Beta draws halve the trials until few successes are left to expect (Devroye 1986, X.4.3),
     which is exact for any count, and the rest is done by inversion.
@@ -184,7 +184,7 @@ class PoissonNoise(BinomialNoise):
 
     def draw(self, key: jax.Array, x: Any, *rest: Any) -> Any:
         # Of the first m arrivals, which take a gamma time, a binomial share come before x. The
-        # margin leaves a chance below 1e-20 that all m do.
+        # margin leaves a probability below 1e-20 that all m do.
         first, second = jax.random.split(key)
         rate = x.astype(float)
         arrivals = jnp.ceil(rate + 10 * jnp.sqrt(rate) + 50)
@@ -193,10 +193,10 @@ class PoissonNoise(BinomialNoise):
 
 
 def _uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return _flat(jax.random.uniform, key, shape, dtype) + jnp.finfo(dtype).eps / 2
+    return _draw_flat(jax.random.uniform, key, shape, dtype) + jnp.finfo(dtype).eps / 2
 
 
-def _flat(draw: Callable[..., Any], key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Any:
+def _draw_flat(draw: Callable[..., Any], key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Any:
     """The same numbers, drawn as a vector. XLA takes seconds to unroll a draw's short axes."""
     # With a batch's and its heads' axes kept apart, each device can draw its own share alone.
     kept = 0 if enclosing_mesh() is None else 2
@@ -245,7 +245,7 @@ def _binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
     Floats would lose the last digits of a huge count, and so would a p that is close to 1.
     """
 
-    def of_rarer(n: Any, p: Any, q: Any, count: Any, sign: Any) -> tuple[Any, ...]:
+    def for_rarer_outcome(n: Any, p: Any, q: Any, count: Any, sign: Any) -> tuple[Any, ...]:
         flips = p > q
         return n, jnp.minimum(p, q), count + flips * sign * n, jnp.where(flips, -sign, sign)
 
@@ -263,7 +263,7 @@ def _binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
         u = lax.logistic(logs[0] - logs[1])
         below = u <= p
         width = jnp.where(below, 1 - u, u)
-        after = of_rarer(
+        after = for_rarer_outcome(
             jnp.where(below, n - rank, rank - 1),
             jnp.where(below, p - u, p) / width,
             jnp.where(below, 1 - p, u - p) / width,
@@ -272,21 +272,21 @@ def _binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
         )
         return key, *(jnp.where(large, new, old) for new, old in zip(after, state[1:]))
 
-    start = key, *of_rarer(n, p, 1 - p, jnp.zeros_like(n), jnp.ones_like(n))
+    start = key, *for_rarer_outcome(n, p, 1 - p, jnp.zeros_like(n), jnp.ones_like(n))
     key, n, p, count, sign = lax.while_loop(lambda state: is_large(state).any(), split, start)
     u = jax.random.uniform(key, n.shape, p.dtype)
     return count + sign * _by_inversion(u, n.astype(float), p).astype(int)
 
 
 def _by_inversion(u: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
-    def goes_on(state: Sequence[Any]) -> Any:
+    def is_running(state: Sequence[Any]) -> Any:
         k, mass, left = state
         return (left >= mass) & (k < n) & (mass > 0)
 
     def step(state: Sequence[Any]) -> Any:
         k, mass, left = state
         after = k + 1, mass * (n - k) / (k + 1) * p / (1 - p), left - mass
-        return tuple(jnp.where(goes_on(state), new, old) for new, old in zip(after, state))
+        return tuple(jnp.where(is_running(state), new, old) for new, old in zip(after, state))
 
     start = (jnp.zeros_like(n), jnp.exp(n * jnp.log1p(-p)), u)
-    return lax.while_loop(lambda state: goes_on(state).any(), step, start)[0]
+    return lax.while_loop(lambda state: is_running(state).any(), step, start)[0]

@@ -53,9 +53,13 @@ class Reduction(Op):
         return inputs[0].type.with_shape(n for i, n in enumerate(shape) if i not in self.axes)
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
-        return [self.spread(expand_dims(g, self.axes), expand_dims(node, self.axes), *node.inputs)]
+        return [
+            self.input_cotangent(
+                expand_dims(g, self.axes), expand_dims(node, self.axes), *node.inputs
+            )
+        ]
 
-    def spread(self, g: Node, y: Node, x: Node) -> Node:
+    def input_cotangent(self, g: Node, y: Node, x: Node) -> Node:
         """The cotangent of `x`, given `g` and the result `y` with the reduced axes kept."""
         raise NotImplementedError
 
@@ -77,7 +81,7 @@ class Sum(Reduction):
     def evaluate(self, node: Node, *args: Any) -> Any:
         return args[0].sum(self.axes)
 
-    def spread(self, g: Node, y: Node, x: Node) -> Node:
+    def input_cotangent(self, g: Node, y: Node, x: Node) -> Node:
         return broadcast_to(g, x.shape)
 
 
@@ -85,7 +89,7 @@ class _Extreme(Reduction, PortableOp):
     def compute(self, xp: ModuleType, node: Node, *args: Any) -> Any:
         return getattr(xp, self.label)(args[0], self.axes)
 
-    def spread(self, g: Node, y: Node, x: Node) -> Node:
+    def input_cotangent(self, g: Node, y: Node, x: Node) -> Node:
         wins = (x == y) | (x != x)  # a NaN wins, and ties share
         return masked(wins, broadcast_to(g / sum(wins, self.axes, keepdims=True), x.shape))
 
@@ -128,7 +132,7 @@ class Logsumexp(Reduction, PortableOp):
         shift = xp.where(xp.isfinite(top), top, 0)
         return xp.log(xp.sum(xp.exp(args[0] - shift), self.axes)) + shift.reshape(node.shape)
 
-    def spread(self, g: Node, y: Node, x: Node) -> Node:
+    def input_cotangent(self, g: Node, y: Node, x: Node) -> Node:
         return g * where(x == -np.inf, 0, exp(x - y))  # not NaN when every entry is -inf
 
 

@@ -1,4 +1,4 @@
-"""The table of special functions, under SciPy's names. Each stays one op, for accuracy."""
+"""Special functions that are one elementwise op each, for accuracy, under SciPy's names."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _log_cloglog(xp: ModuleType, x: Any) -> Any:
     return xp.where(x < _NEGLIGIBLE, x, _log1mexp(xp, -xp.exp(x)))
 
 
-def _log_cloglog_slope(g: Node, y: Node, x: Node) -> Node:
+def _log_cloglog_vjp(g: Node, y: Node, x: Node) -> Node:
     capped = minimum(x, 10)  # the slope has underflowed by there, and exp(x) could overflow
     return g * where(x < _NEGLIGIBLE, 1, exp(capped - exp(capped) - y))
 
@@ -109,7 +109,7 @@ def _log1p_square(xp: ModuleType, x: Any) -> Any:
     return xp.where(huge, 2 * result, result)
 
 
-def _log1p_square_slope(g: Node, y: Node, x: Node) -> Node:
+def _log1p_square_vjp(g: Node, y: Node, x: Node) -> Node:
     huge = abs(x) > _HUGE
     return g * (where(huge, 2, 2 * x) / where(huge, x, 1 + square(x)))
 
@@ -130,7 +130,7 @@ log1mexp = portable(
     "log1mexp", _log1mexp, lambda g, y, x: -g / expm1(-x), doc="log(1 - exp(x)), for x <= 0."
 )
 # log(1 - exp(-exp(x))): the log of the inverse of the complementary log-log link
-log_cloglog = portable("log_cloglog", _log_cloglog, _log_cloglog_slope)
+log_cloglog = portable("log_cloglog", _log_cloglog, _log_cloglog_vjp)
 # A log probability as it is. Where it is -inf its slope, which may be infinite, is cut off.
 if_possible = Elementwise(
     "if_possible", lambda x: x, lambda x: x, lambda g, y, x: masked(x > -np.inf, g)
@@ -143,7 +143,7 @@ log_both = Elementwise(
     *[lambda g, y, *_: masked(y != -np.inf, g)] * 2,
 )
 # log(1 + x^2), without overflow
-log1p_square = portable("log1p_square", _log1p_square, _log1p_square_slope)
+log1p_square = portable("log1p_square", _log1p_square, _log1p_square_vjp)
 logit = portable("logit", _logit, lambda g, y, x: g / (x * (1 - x)), doc="log(x / (1 - x)).")
 xlogy = portable(
     "xlogy",
@@ -203,6 +203,8 @@ erfc = from_math(
 )
 
 
+# The normal distribution function and its relatives, accurate far into the tails
+
 _SQRT_HALF, _SQRT_PI = math.sqrt(0.5), math.sqrt(math.pi)
 
 # erfcx(x) x √π = sum of c[n] / x^(2n), to double precision from x = 8.
@@ -236,14 +238,12 @@ erfcx_slope: Elementwise = portable(
 )
 
 
-def _log_ndtr_partial(g: Node, y: Node, x: Node) -> Node:
+def _log_ndtr_vjp(g: Node, y: Node, x: Node) -> Node:
     # On the right erfcx overflows, which would leave the second derivative NaN.
     return g * where(x < 5, _log_ndtr_slope(x), exp(-0.5 * square(x) - y) / math.sqrt(2 * math.pi))
 
 
-log_ndtr = portable(
-    "log_ndtr", _log_ndtr, _log_ndtr_partial, doc="log(ndtr(x)), exact in both tails."
-)
+log_ndtr = portable("log_ndtr", _log_ndtr, _log_ndtr_vjp, doc="log(ndtr(x)), exact in both tails.")
 
 
 def _ndtri_exp(log_p: Any) -> Any:
@@ -254,8 +254,8 @@ def _ndtri_exp(log_p: Any) -> Any:
     x = jnp.where(log_tail < -60, asymptote, jax.scipy.special.ndtri(jnp.exp(log_tail)))
     for _ in range(2):
         ratio = _erfcx(jnp, -_SQRT_HALF * x) * math.sqrt(math.pi / 2)  # Φ(x) / φ(x)
-        miss = jnp.log(ratio) - 0.5 * x * x - math.log(2 * math.pi) / 2 - log_tail
-        x = jnp.where(log_tail < -60, x - miss * ratio, x)
+        residual = jnp.log(ratio) - 0.5 * x * x - math.log(2 * math.pi) / 2 - log_tail
+        x = jnp.where(log_tail < -60, x - residual * ratio, x)
     return jnp.where(is_upper, -1, 1) * jnp.where(log_tail == -np.inf, -np.inf, x)
 
 

@@ -315,7 +315,7 @@ _JAX_CONTINUOUS |= {"leaky_relu", "sinc"}
 
 def _jumps_in_wrapped(node: Node, depends: Sequence[int]) -> set[int]:
     """What the jumps in a wrapped function depend on, given what its operands do."""
-    traced = node.op.outline(node.inputs, lambda f, *xs: make_jaxpr(f)(*xs))
+    traced = node.op.trace_shapes(node.inputs, lambda f, *xs: make_jaxpr(f)(*xs))
     return set(_jumps_in_jaxpr(traced, depends))
 
 

@@ -38,20 +38,20 @@ def _ive(v: Any, x: Any) -> Any:
     return jnp.where(is_whole | ((v > -1) & (x >= 0)), signed, np.nan)
 
 
-def _ive_slope(g: Node, y: Node, v: Node, x: Node) -> Node:
+def _ive_vjp(g: Node, y: Node, v: Node, x: Node) -> Node:
     below = where((v > 0) | (v == floor(v)), ive(v - 1, x), ive(v + 1, x) + 2 * v / x * y)
     return g * ((below + ive(v + 1, x)) / 2 - sign(x) * y)
 
 
-def _no_slope_in_order(*_: Node) -> Node:
+def _refuse_order_derivative(*_: Node) -> Node:
     raise NotImplementedError("A Bessel function has no derivative in its order.")
 
 
 ive: Elementwise = from_scipy(
     "ive",
     _ive,
-    _no_slope_in_order,
-    _ive_slope,
+    _refuse_order_derivative,
+    _ive_vjp,
     doc="exp(-|z|) I_v(z). It has no derivative in the order v.",
     names=("v", "z"),
 )

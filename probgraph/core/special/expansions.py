@@ -1,6 +1,8 @@
-"""Series and continued fractions that run until they converge, as elementwise ops.
+"""Series, continued fractions and quadrature on JAX arrays, for incomplete gamma and beta tails.
 
-Their derivatives in every argument, of any order, come from differentiating the iteration.
+An expansion runs until it converges. Its derivatives in every argument, of any order, come from
+differentiating the iteration. Near the middle of a distribution it takes about sqrt(shape) terms,
+so large shapes, whose densities are close to Gaussian, are integrated by a fixed rule instead.
 """
 
 from __future__ import annotations
@@ -23,12 +25,12 @@ from probgraph.core.runtime.xla import double_precision
 
 MAX_TERMS = 2_000_000  # near the middle of a distribution they take about sqrt(shape) terms
 
-_making = threading.Lock()  # an op's name can be taken only once
+_creation_lock = threading.Lock()  # an op's name can be taken only once
 
 
 def iterative_op(kernel: Callable[..., Any], arity: int, *taken: int) -> Elementwise:
     """The op for a JAX function, differentiated in the arguments at the positions `taken`."""
-    with _making:
+    with _creation_lock:
         return _iterative(kernel, arity, *taken)
 
 
@@ -36,7 +38,7 @@ def iterative_op(kernel: Callable[..., Any], arity: int, *taken: int) -> Element
 def _iterative(kernel: Callable[..., Any], arity: int, *taken: int) -> Elementwise:
     function = kernel
     for position in taken:
-        function = functools.partial(_slope, function, position)
+        function = functools.partial(_partial_derivative, function, position)
     compiled = jax.jit(function)
 
     def on_host(*args: np.ndarray) -> Any:
@@ -54,7 +56,7 @@ def _iterative(kernel: Callable[..., Any], arity: int, *taken: int) -> Elementwi
     return op
 
 
-def _slope(function: Callable[..., Any], position: int, *args: Any) -> Any:
+def _partial_derivative(function: Callable[..., Any], position: int, *args: Any) -> Any:
     def varied(x: Any) -> Any:
         return function(*args[:position], x, *args[position + 1 :])
 
@@ -71,8 +73,8 @@ def series(ratio: Callable[[Any], Any], like: Any) -> Any:
         return n + 1, term, total + term, term > small * total
 
     one = jnp.ones_like(like)
-    _, _, total, going = _iterate(step, (jnp.ones((), like.dtype), one, one, one > 0))
-    return jnp.where(going, jnp.nan, total)
+    _, _, total, running = _iterate(step, (jnp.ones((), like.dtype), one, one, one > 0))
+    return jnp.where(running, jnp.nan, total)
 
 
 def continued_fraction(first: Any, terms: Callable[[Any, float], tuple[Any, Any]]) -> Any:
@@ -85,22 +87,25 @@ def continued_fraction(first: Any, terms: Callable[[Any, float], tuple[Any, Any]
     small = 2 * jnp.finfo(first.dtype).eps
 
     def step(state: Any) -> Any:
-        n, c, d, value, going = state
+        n, c, d, value, running = state
         a, b = map(jnp.stack, zip(terms(n, 0.0), terms(n, 0.4)))
         c, d = b + a / c, 1 / (b + a * d)
-        value = jnp.where(going, value * (c * d)[0], value)
-        return n + 1, c, d, value, going & (jnp.abs(c * d - 1) > small).any(0)
+        value = jnp.where(running, value * (c * d)[0], value)
+        return n + 1, c, d, value, running & (jnp.abs(c * d - 1) > small).any(0)
 
     c = jnp.stack([first, first])
     start = jnp.ones((), first.dtype), c, jnp.zeros_like(c), first, jnp.isfinite(first)
-    *_, value, going = _iterate(step, start)
-    return jnp.where(going, jnp.nan, value)
+    *_, value, running = _iterate(step, start)
+    return jnp.where(running, jnp.nan, value)
 
 
 def _iterate(step: Callable[[Any], Any], state: Any) -> Any:
     return lax.while_loop(lambda state: state[-1].any() & (state[0] < MAX_TERMS), step, state)
 
 
+# A fixed Gauss-Legendre rule, for the tails of densities that fall off like a Gaussian or faster.
+# Over the range in which its log falls by `LOG_DROP`, such a density is smooth enough for the rule
+# to reach double precision, and what lies beyond is lost in rounding.
 LOG_DROP = 45.0
 
 _points, _weights = np.polynomial.legendre.leggauss(36)
@@ -108,7 +113,7 @@ POINTS, WEIGHTS = (_points + 1) / 2, _weights / 2  # on the unit interval
 
 
 def integration_width(slope: Any, curvature: Any = 1.0) -> Any:
-    """The t > 0 at which slope t + curvature t² / 2 is `DROP`, for arrays or nodes."""
+    """The t > 0 at which slope t + curvature t² / 2 is `LOG_DROP`, for arrays or nodes."""
     size = abs(slope) + curvature**0.5  # scaled, so that no square overflows
     root = ((slope / size) ** 2 + 2 * LOG_DROP * (curvature / size / size)) ** 0.5
     return 2 * LOG_DROP / (slope + size * root)
@@ -141,11 +146,11 @@ def beta_expansion(a: Any, b: Any, x: Any, y: Any) -> Any:
     """I_x(a, b) over x^a y^b / B(a, b), with y = 1 - x (Didonato and Morris 1992)."""
     large = jnp.minimum(a, b) > _LARGE_SHAPE
 
-    def bend(t: Any) -> Any:
+    def excess(t: Any) -> Any:
         total, p, q = (a + b)[..., None], x[..., None], y[..., None]
         return total * jnp.log1p(q * _exp_remainder(p * t) + p * _exp_remainder(-q * t))
 
-    integral = _integral(large, a * y - b * x, (a + b) * x * y, bend)
+    integral = _integral(large, a * y - b * x, (a + b) * x * y, excess)
     easy = (jnp.where(large, other, z) for z, other in zip((a, b, x, y), (1, 1, 0, 1)))
     return jnp.where(large, integral, _beta_fraction(*easy))
 
@@ -195,13 +200,13 @@ def _exp_remainder(t: Any) -> Any:
     return t * t * horner(t, [1 / math.factorial(n) for n in range(2, 15)])
 
 
-def _integral(wanted: Any, slope: Any, curvature: Any, bend: Callable[[Any], Any]) -> Any:
-    """∫ exp(-slope t - bend(t)) dt over t > 0, where bend(t) starts as curvature t² / 2."""
+def _integral(wanted: Any, slope: Any, curvature: Any, excess: Callable[[Any], Any]) -> Any:
+    """∫ exp(-slope t - excess(t)) dt over t > 0, where excess(t) starts as curvature t² / 2."""
 
     def compute() -> Any:
         width = lax.stop_gradient(integration_width(slope, curvature))
         t = width[..., None] * POINTS.astype(slope.dtype)
-        heights = jnp.exp(-slope[..., None] * t - bend(t))
-        return width * (heights * WEIGHTS.astype(slope.dtype)).sum(-1)
+        integrand = jnp.exp(-slope[..., None] * t - excess(t))
+        return width * (integrand * WEIGHTS.astype(slope.dtype)).sum(-1)
 
     return lax.cond(wanted.any(), compute, lambda: jnp.zeros_like(slope))

@@ -1,4 +1,4 @@
-"""The incomplete gamma and beta functions and their inverses, in log space and with all slopes.
+"""The incomplete gamma and beta functions and their inverses, in logs and with all derivatives.
 
 Each tail is a density times an expansion. The density is in the saddle-point form of `stirling`,
 so nothing is lost at large shapes, and the smaller tail is always the one that is computed.
@@ -57,7 +57,7 @@ def _both_tails(log_tail: Node, is_lower: Node) -> Pair:
     return where(is_lower, log_tail, other), where(is_lower, other, log_tail)
 
 
-def _gamma_slope(a: Node, x: Node, log_x: Node) -> Node:
+def _gamma_log_slope(a: Node, x: Node, log_x: Node) -> Node:
     """The log of dP / d log x."""
     return log_gamma_density(a, 0.0, log_x, x - a) + log_x
 
@@ -66,13 +66,13 @@ def log_gamma_tails(a: Node, x: Node, log_x: Node | None = None) -> Pair:
     """log P(a, x) and log Q(a, x). Give `log_x` where x may have underflowed."""
     a, x = promote(a, x, inexact=True)
     log_x = log(x) if log_x is None else log_x
-    tail = _gamma_slope(a, x, log_x) + log(iterative_op(gamma_expansion, 2)(a, x))
+    tail = _gamma_log_slope(a, x, log_x) + log(iterative_op(gamma_expansion, 2)(a, x))
     tail = _unless_tiny(a, x < a + 1, lambda: a * log_x + iterative_op(tiny_gamma, 2)(a, x), tail)
     tail = where(abs(log_x) == math.inf, -math.inf, tail)
     return _both_tails(where(a > 0, tail, math.nan), x < a + 1)
 
 
-def _beta_slope(a: Node, b: Node, p: Node, q: Node, log_p: Node, log_q: Node) -> Node:
+def _beta_log_slope(a: Node, b: Node, p: Node, q: Node, log_p: Node, log_q: Node) -> Node:
     """The log of dI / d logit p."""
     return log_beta_density(a, b, log_p, log_q, b * p - a * q) + log_p + log_q
 
@@ -83,7 +83,9 @@ def log_beta_tails(a: Node, b: Node, p: Node, q: Node, logs: Pair | None = None)
     log_p, log_q = logs or (where(q < 0.5, log1p(-q), log(p)), where(p < 0.5, log1p(-p), log(q)))
     is_lower = p * (b + 1) < q * (a + 1)
     oriented = [where(is_lower, x, y) for x, y in ((a, b), (b, a), (p, q), (q, p))]
-    tail = _beta_slope(a, b, p, q, log_p, log_q) + log(iterative_op(beta_expansion, 4)(*oriented))
+    tail = _beta_log_slope(a, b, p, q, log_p, log_q) + log(
+        iterative_op(beta_expansion, 4)(*oriented)
+    )
     own, log_x = oriented[0], where(is_lower, log_p, log_q)
     tail = _unless_tiny(
         minimum(a, b),
@@ -122,30 +124,34 @@ Tails = Callable[..., tuple[Node, Node, Node]]
 
 
 def _gamma_in_logs(u: Node, a: Node) -> tuple[Node, Node, Node]:
-    return *log_gamma_tails(a, exp(u), u), _gamma_slope(a, exp(u), u)
+    return *log_gamma_tails(a, exp(u), u), _gamma_log_slope(a, exp(u), u)
 
 
 def _beta_in_logits(u: Node, a: Node, b: Node) -> tuple[Node, Node, Node]:
     p, q, logs = sigmoid(u), sigmoid(-u), (log_expit(u), log_expit(-u))
-    return *log_beta_tails(a, b, p, q, logs), _beta_slope(a, b, p, q, *logs)
+    return *log_beta_tails(a, b, p, q, logs), _beta_log_slope(a, b, p, q, *logs)
 
 
-def _slopes(g: Node, miss: Callable[..., Pair], root: Node, *operands: Node) -> list[Node | None]:
-    """The cotangents of the operands, for a root of `miss`, which also gives its slope there."""
+def _implicit_cotangents(
+    g: Node, residual: Callable[..., Pair], root: Node, *operands: Node
+) -> list[Node | None]:
+    """The cotangents of the operands for a root of `residual`, which also gives its slope."""
     free = [placeholder(x.type) for x in operands]
-    error, slope = miss(root, *free)
+    error, slope = residual(root, *free)
     found = pull_cotangents([(error, -g / slope)], free)
     return [x if x is None else substitute([x], dict(zip(free, operands)))[0] for x in found]
 
 
-def implicit_root(root: Node, miss: Callable[..., Pair], operands: Sequence[Node]) -> Node:
-    """`root`, with the derivatives that keep `miss(root, *operands)[0]` as it is.
+def implicit_root(root: Node, residual: Callable[..., Pair], operands: Sequence[Node]) -> Node:
+    """`root`, with the derivatives that keep `residual(root, *operands)[0]` as it is.
 
-    The second result of `miss` is the slope of the first in the root.
+    The second result of `residual` is the slope of the first in the root.
     """
     if all(x.is_constant for x in operands):
         return root
-    return with_gradient(stop_gradient(root), operands, lambda g, *rest: _slopes(g, miss, *rest))
+    return with_gradient(
+        stop_gradient(root), operands, lambda g, *rest: _implicit_cotangents(g, residual, *rest)
+    )
 
 
 def log_gamma_residual(u: Node, a: Node) -> Pair:
@@ -165,7 +171,7 @@ def _invert(tails: Tails, start: Node, lower: Node, upper: Node, *shapes: Node) 
     is_lower = lower < upper
     target = log(where(is_lower, lower, upper))
 
-    def miss(u: Node, target: Node, *shapes: Node) -> Pair:
+    def residual(u: Node, target: Node, *shapes: Node) -> Pair:
         below, above, log_slope = tails(u, *shapes)
         tail = where(is_lower, below, above)
         return tail - target, where(is_lower, 1, -1) * exp(log_slope - tail)
@@ -175,20 +181,22 @@ def _invert(tails: Tails, start: Node, lower: Node, upper: Node, *shapes: Node) 
     tolerance = threshold(lambda limits: float(limits.eps) ** 0.55, start.dtype)
 
     def newton(state: tuple[Node, Node, Node]) -> tuple[Node, Node, Node]:
-        u, going, count = state
-        error, slope = miss(u, *fixed)
+        u, running, count = state
+        error, slope = residual(u, *fixed)
         # A long step up the gamma's double exponential would take many short ones to undo.
         step = minimum(-error / slope, 1 + abs(u) / 2)
         # At large shapes the tails change by more than the tolerance from one float to the next.
         can_move = abs(step) > resolution * (1 + abs(u))
-        return u + where(going, step, 0), going & (abs(error) > tolerance) & can_move, count + 1
+        return u + where(running, step, 0), running & (abs(error) > tolerance) & can_move, count + 1
 
     first = stop_gradient(start), target > -math.inf, 0
-    root, unsettled, _ = while_loop(
+    root, unconverged, _ = while_loop(
         lambda state: reductions.any(state[1]) & (state[2] < 500), newton, first
     )
 
-    root = implicit_root(where(unsettled | isnan(target), math.nan, root), miss, [target, *shapes])
+    root = implicit_root(
+        where(unconverged | isnan(target), math.nan, root), residual, [target, *shapes]
+    )
     return where(target == -math.inf, where(is_lower, -math.inf, math.inf), root)
 
 

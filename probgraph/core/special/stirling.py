@@ -1,4 +1,4 @@
-"""Ratios of gamma functions, with their large terms cancelled on paper and not in floats.
+"""Ratios of gamma functions, with their large terms cancelled analytically.
 
 With S the error of Stirling's formula, log Γ(x) = (x - 1/2) log x - x + log √(2π) + S(x). The
 densities here are the saddle-point form of Loader (2000), "Fast and accurate computation of

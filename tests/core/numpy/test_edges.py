@@ -1,4 +1,4 @@
-"""Corners of the array functions beside NumPy, and what bad input is told."""
+"""Edge cases of the array functions against NumPy, and the errors for bad input."""
 
 import numpy as np
 import pytest
@@ -50,7 +50,7 @@ def computed(text):
         "np.einsum('ii', m[:, :2])",
     ],
 )
-def test_a_corner_matches_numpy(text):
+def test_edge_case_matches_numpy(text):
     assert_allclose(computed(text), eval(text, {"np": np} | VALUES), rtol=1e-14, strict=True)
 
 
@@ -93,12 +93,12 @@ def test_a_corner_matches_numpy(text):
         ("pg.wrap_numpy(lambda x: {}['lost'])(x)", KeyError, "lost"),
     ],
 )
-def test_bad_input_is_named(text, error, words):
+def test_bad_input_raises_a_clear_error(text, error, words):
     with pytest.raises(error, match=words):
         computed(text)
 
 
-def test_no_dtype_means_floats():
+def test_dtype_none_gives_floats():
     assert pg.zeros(3, None).dtype == pg.ones(3, None).dtype == np.zeros(3, None).dtype
 
 
@@ -108,7 +108,7 @@ def test_a_mask_updates_the_history_of_a_loop_that_stops_early():
     assert powers.at[powers > 5].set(0).eval({a: 3.0}).tolist() == [3, 0, 0]
 
 
-def test_only_the_steps_taken_count_as_exponents():
+def test_negative_power_check_ignores_steps_not_taken():
     k = INPUTS["k"]
     counts, _ = pg.scan(lambda n: (n + 1, pg.until(n + 1 == k)), outputs_info=0, n_steps=9)
     assert (2 ** (counts - 1)).eval({k: 3}).tolist() == [1, 2, 4]

@@ -128,7 +128,7 @@ def test_smooth_results_have_derivatives_at_a_repeated_value(formula, order):
     ],
 )
 @pytest.mark.slow_for("Vh", "log", "lambda")
-def test_other_derivatives_fail_a_check(formula, derivative, message):
+def test_undefined_derivatives_at_a_repeated_value_raise(formula, derivative, message):
     t = pg.scalar("t")
     with pytest.raises(ValueError, match=message):
         derivative(spelled(formula, pg, t), t).eval({t: 1e-13})

@@ -133,51 +133,51 @@ class ReducedResolvent(NumpyOp, MatrixOp):
 
 
 @pull_back.register
-def _(op: Eigh, node: Node, flows: Cotangents, wanted: Sequence[bool]) -> Cotangents:
+def _(op: Eigh, node: Node, cotangents: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     """The symmetric part of the sum over k of (w̄[k] v[k] + (w[k] - A)⁺ v̄[k]) v[k]'."""
     (w, v), parts = results(node), []
-    if flows[0] is not None:
-        parts.append(_through_values(w, v, v, flows[0], "eigenvalue"))
-    if flows[1] is not None:
-        is_read = reductions.any(_read_entries(flows[1]), -2)
+    if cotangents[0] is not None:
+        parts.append(_through_values(w, v, v, cotangents[0], "eigenvalue"))
+    if cotangents[1] is not None:
+        is_read = reductions.any(_read_entries(cotangents[1]), -2)
         is_near = abs(w[..., None] - w[..., None, :]) <= min_gap(w)[..., None]
-        is_apart = ~reductions.any(_pairs(is_read) & is_near)
+        is_apart = ~reductions.any(_read_pairs(is_read) & is_near)
         read = is_read[..., None, :]
-        solved = ReducedResolvent()(*node.inputs, w, v, conj(flows[1].node), read)
+        solved = ReducedResolvent()(*node.inputs, w, v, conj(cotangents[1].node), read)
         parts.append(RequireAccuracy(_OF_EIGENVECTORS)(solved @ adjoint(masked(read, v)), is_apart))
     whole = sum(parts[1:], parts[0])
-    return [Cotangent(conj(whole + adjoint(whole)) / 2).within(any_live(flows))]
+    return [Cotangent(conj(whole + adjoint(whole)) / 2).within(any_live(cotangents))]
 
 
 @pull_back.register
-def _(op: Svd, node: Node, flow: Cotangents | Cotangent, wanted: Sequence[bool]) -> Cotangents:
+def _(op: Svd, node: Node, cotangent: Cotangents | Cotangent, wanted: Sequence[bool]) -> Cotangents:
     """The vectors turn by terms in 1 / (s[j] - s[i]), 1 / (s[j] + s[i]) and 1 / s[j]."""
-    flows = flow if isinstance(flow, list) else [None, flow, None]
+    cotangents = cotangent if isinstance(cotangent, list) else [None, cotangent, None]
     (a,), parts = node.inputs, []
-    reads_vectors = flows[0] is not None or flows[2] is not None
+    reads_vectors = cotangents[0] is not None or cotangents[2] is not None
     u, s, vh = results(node if reads_vectors else Svd(False, True)(a))
     v = adjoint(vh)
     if op.full and reads_vectors:
         u, v = u[..., : s.shape[-1]], v[..., : s.shape[-1]]
-    if flows[1] is not None:
-        g, eps = flows[1].node, threshold(lambda limits: limits.eps, s.dtype)
-        is_kink = reductions.any((s <= 4 * eps * _size(s)) & (abs(g) > eps**0.25 * _size(g)))
-        part = _through_values(s, u, v, flows[1], "singular value")
+    if cotangents[1] is not None:
+        g, eps = cotangents[1].node, threshold(lambda limits: limits.eps, s.dtype)
+        is_kink = reductions.any((s <= 4 * eps * _max_abs(s)) & (abs(g) > eps**0.25 * _max_abs(g)))
+        part = _through_values(s, u, v, cotangents[1], "singular value")
         parts.append(RequireAccuracy(_OF_ZERO)(part, ~is_kink))
     if reads_vectors:
-        parts.append(_through_singular_vectors(u, s, v, flows[0], flows[2]))
-    return [Cotangent(conj(sum(parts[1:], parts[0]))).within(any_live(flows))]
+        parts.append(_through_singular_vectors(u, s, v, cotangents[0], cotangents[2]))
+    return [Cotangent(conj(sum(parts[1:], parts[0]))).within(any_live(cotangents))]
 
 
-def _through_values(values: Node, left: Node, right: Node, flow: Cotangent, noun: str) -> Node:
+def _through_values(values: Node, left: Node, right: Node, cotangent: Cotangent, noun: str) -> Node:
     """U diag(g) V', which depends on the choice of vectors unless g is equal where values are."""
-    g, is_read = flow.node, possibly_nonzero(flow)
+    g, is_read = cotangent.node, possibly_nonzero(cotangent)
     eps = threshold(lambda limits: limits.eps, values.dtype)
     tiny = threshold(lambda limits: limits.tiny**0.5, values.dtype)
-    rounding = eps * _size(values)[..., None] + tiny
+    rounding = eps * _max_abs(values)[..., None] + tiny
     gaps, differences = (abs(x[..., None] - x[..., None, :]) for x in (values, g))
-    # Rounding turns two vectors into each other by about rounding / gap.
-    is_lost = rounding * differences > eps**0.25 * _size(g)[..., None] * (gaps + rounding)
+    # Rounding rotations two vectors into each other by about rounding / gap.
+    is_lost = rounding * differences > eps**0.25 * _max_abs(g)[..., None] * (gaps + rounding)
     if is_read is not None:  # so that a second derivative does not read the other vectors
         left, right = (masked(is_read[..., None, :], x) for x in (left, right))
     result = (left * g[..., None, :]) @ adjoint(right)
@@ -187,48 +187,52 @@ def _through_values(values: Node, left: Node, right: Node, flow: Cotangent, noun
 def _through_singular_vectors(
     u: Node, s: Node, v: Node, of_u: Cotangent | None, of_vh: Cotangent | None
 ) -> Node:
-    count, least, noise = s.shape[-1], min_gap(s), threshold(_rounding, s.dtype) * _size(s)
-    is_read, fails, outside, turns = zeros(s.shape, bool), zeros((), bool), [], []
-    for basis, other, flow in (u, v, of_u), (v, u, of_vh):
-        if flow is None:
-            turns.append(zeros((*s.shape, count), s.dtype))
+    count, least, noise = s.shape[-1], min_gap(s), threshold(_rounding, s.dtype) * _max_abs(s)
+    is_read, fails, outside, rotations = zeros(s.shape, bool), zeros((), bool), [], []
+    for basis, other, cotangent in (u, v, of_u), (v, u, of_vh):
+        if cotangent is None:
+            rotations.append(zeros((*s.shape, count), s.dtype))
             continue
-        is_left = not turns
-        g = conj(flow.node) if is_left else flow.node.mT
-        read = reductions.any(_read_entries(flow), -2 if is_left else -1)
+        is_left = not rotations
+        g = conj(cotangent.node) if is_left else cotangent.node.mT
+        read = reductions.any(_read_entries(cotangent), -2 if is_left else -1)
         fails |= reductions.any(read[..., count:])  # a basis of the null space
         g, read = g[..., :count], read[..., :count]
         is_read, inside = is_read | read, adjoint(basis) @ g
-        turns.append(_skew(inside))
+        rotations.append(_skew(inside))
         leaves = read & (basis.shape[-2] > count)
         fails |= reductions.any(leaves & (s <= least))
         leaves &= s > noise
-        part = _over(g - basis @ inside, s[..., None, :], leaves[..., None, :]) @ adjoint(other)
+        part = _divide_where(g - basis @ inside, s[..., None, :], leaves[..., None, :]) @ adjoint(
+            other
+        )
         outside.append(part if is_left else adjoint(part))
     pairs, gaps, sums = (
-        _pairs(is_read),
+        _read_pairs(is_read),
         s[..., None, :] - s[..., None],
         s[..., None, :] + s[..., None],
     )
     fails |= reductions.any(pairs & (abs(gaps) <= least[..., None]))
     with_phase = (pairs | is_read[..., None]) & (sums > noise[..., None])
     pairs &= abs(gaps) > noise[..., None]
-    middle = _over(turns[0] + turns[1], gaps, pairs) + _over(turns[0] - turns[1], sums, with_phase)
+    middle = _divide_where(rotations[0] + rotations[1], gaps, pairs) + _divide_where(
+        rotations[0] - rotations[1], sums, with_phase
+    )
     return RequireAccuracy(_OF_SINGULAR_VECTORS)(sum(outside, u @ middle @ adjoint(v)), ~fails)
 
 
-def _read_entries(flow: Cotangent) -> Node:
-    is_read = possibly_nonzero(flow)
-    return ones(flow.value.shape, bool) if is_read is None else is_read
+def _read_entries(cotangent: Cotangent) -> Node:
+    is_read = possibly_nonzero(cotangent)
+    return ones(cotangent.value.shape, bool) if is_read is None else is_read
 
 
-def _pairs(is_read: Node) -> Node:
+def _read_pairs(is_read: Node) -> Node:
     """The pairs of different columns of which at least one is read."""
     index = arange(is_read.shape[-1])
     return (is_read[..., None] | is_read[..., None, :]) & (index[:, None] != index)
 
 
-def _size(x: Node) -> Node:
+def _max_abs(x: Node) -> Node:
     """The largest absolute value along the last axis, which may be empty."""
     sizes = abs(x)
     padded = concatenate([sizes, zeros((*x.shape[:-1], 1), sizes.dtype)], -1)
@@ -237,7 +241,7 @@ def _size(x: Node) -> Node:
 
 def min_gap(values: Node) -> Node:
     """A derivative's relative error is eps over the relative gap, so this keeps 6 digits, or 3."""
-    return Threshold(1e-9 if values.dtype == "float64" else 1e-4, single=1e-4)() * _size(values)
+    return Threshold(1e-9 if values.dtype == "float64" else 1e-4, single=1e-4)() * _max_abs(values)
 
 
 def _rounding(limits: np.finfo) -> float:
@@ -249,20 +253,20 @@ def _skew(x: Node) -> Node:
     return (x - adjoint(x)) / 2
 
 
-def _over(x: Node, divisor: Node, counts: Node) -> Node:
+def _divide_where(x: Node, divisor: Node, counts: Node) -> Node:
     return where(counts, x / where(counts, divisor, 1), 0)
 
 
-def possibly_nonzero(flow: Cotangent) -> Node | None:
+def possibly_nonzero(cotangent: Cotangent) -> Node | None:
     """False where an index, mask or constant makes a cotangent zero; or None if none does.
 
     An entry that is merely zero at the point says nothing of its neighbourhood. In V log(w) V' at
     the identity the cotangent of V is zero, yet the whole derivative comes from its ratio to a gap.
     """
-    g = flow.value if flow.live is None else ops.masked(flow.live, flow.value)
+    g = cotangent.value if cotangent.live is None else ops.masked(cotangent.live, cotangent.value)
     found: dict[Node, Node] = {}
     for node in toposort([g], stop=lambda x: not _linear_operands(x)):
-        if (entries := _entries(node, found)) is not None:
+        if (entries := _nonzero_entries(node, found)) is not None:
             found[node] = broadcast_to(entries, node.shape)
     return found.get(g)
 
@@ -278,7 +282,7 @@ def _linear_operands(node: Node) -> int:
     return int(moves or op in (ops.divide, ops.negative, ops.CONJ))
 
 
-def _entries(node: Node, found: Mapping[Node, Node]) -> Node | None:
+def _nonzero_entries(node: Node, found: Mapping[Node, Node]) -> Node | None:
     op, count = node.op, _linear_operands(node)
     operands, rest = node.inputs[:count], node.inputs[count:]
     if node.is_constant and node.type.is_inexact and not node.type.parts:
