@@ -1,7 +1,7 @@
 """The layers and losses of neural networks, as functions on graphs."""
 
 from probgraph.core.nn.attention import dot_product_attention
-from probgraph.core.nn.convolution import correlate, pool
+from probgraph.core.nn.convolution import convolve, correlate, pool
 from probgraph.core.nn.layers import (
     batch_norm_test,
     batch_norm_train,
@@ -14,7 +14,6 @@ from probgraph.core.nn.layers import (
     softmax,
 )
 from probgraph.core.nn.losses import binary_cross_entropy, cross_entropy, hierarchical_softmax
-from probgraph.core.numpy.mathematics import convolve
 from probgraph.core.primitives.elementwise import sigmoid
 from probgraph.core.primitives.special import softplus
 

@@ -1,12 +1,12 @@
 import re
 import types
+
 import numpy as np
 import pytest
+
 import probgraph as pg
 from probgraph.core.graph.traversal import evaluate
-from tests.core.primitives.op_table import ARRAYS
-from tests.core.primitives.op_table import REFERENCE
-from tests.core.primitives.op_table import ROWS
+from tests.core.primitives.op_table import ARRAYS, REFERENCE, ROWS
 
 OURS = types.SimpleNamespace(
     **vars(pg), updated=lambda x, key, y, adds: x.at[key].add(y) if adds else x.at[key].set(y)
