@@ -20,7 +20,7 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.graph.types import FLOAT, Type
 from probgraph.distributions import constraints
-from probgraph.distributions.base.tree import nodes_of, tree_map
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.distributions.constraints import Constraint, entry_constraint, last_axes
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.numpyro.exporting.supports import (
@@ -101,7 +101,7 @@ class _Exporter:
 
     def bind_within(self, tree: Any) -> Any:
         nodes = nodes_of(tree)
-        return tree_map(tree, Node, dict(zip(nodes, self.bind(nodes))).__getitem__)
+        return replace_nodes(tree, dict(zip(nodes, self.bind(nodes))))
 
     def steps(self) -> list[Step]:
         steps, summed = [], self.summed.values()

@@ -15,10 +15,10 @@ from probgraph.core.graph.traversal import evaluate, free_variables, known_value
 from probgraph.core.graph.types import FLOAT
 from probgraph.distributions import Distribution, Flat, Independent, constraints
 from probgraph.distributions.base.distribution import log_prob_inside
-from probgraph.distributions.base.tree import nodes_of, tree_map
+from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.distributions.constraints import Constraint, entry_constraint, last_axes
 from probgraph.inference.numpyro.importing.families import Weighted, expand
-from probgraph.inference.numpyro.importing.series import LatentGroup, Series, Simulator
+from probgraph.inference.numpyro.importing.series import LatentGroup, ScanLatent, Simulator
 from probgraph.inference.numpyro.importing.sites import Site, SiteKind
 from probgraph.ppl import Model, checks
 from probgraph.ppl.spec.model_spec import bind, checked_values
@@ -150,7 +150,7 @@ class ModelBuilder:
             known = {**parents, **members}.items()
             given = {name: self._values[x] for name, x in known if x in self._values}
             self._declare_latent(
-                site, Series(group, site.name, given, _substitute(support, self._values)), None
+                site, ScanLatent(group, site.name, given, _substitute(support, self._values)), None
             )
         for site in sites:
             if site.name in self._unread:
@@ -197,7 +197,7 @@ class ModelBuilder:
 
 def _substitute(tree: Any, replacements: Mapping[Node, Node]) -> Any:
     nodes = nodes_of(tree)
-    return tree_map(tree, Node, dict(zip(nodes, substitute(nodes, replacements))).__getitem__)
+    return replace_nodes(tree, dict(zip(nodes, substitute(nodes, replacements))))
 
 
 def _base(site: Site) -> Distribution:

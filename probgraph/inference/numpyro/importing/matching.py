@@ -23,7 +23,7 @@ from probgraph.core.runtime.xla import double_precision
 from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.numpyro.importing import tracing
-from probgraph.inference.numpyro.importing.series import Series
+from probgraph.inference.numpyro.importing.series import ScanLatent
 from probgraph.inference.numpyro.importing.sites import Message, is_latent, site_name, unwrap
 from probgraph.inference.numpyro.importing.tracing import BoundModel, Unconditioned
 from probgraph.inference.results import inference_data, posteriors
@@ -329,7 +329,7 @@ def extend_draws(model: Model, known: Arrays, seed: int) -> Arrays:
                         raise ValueError("It cannot go on from masked data. Use obs_mask.")
                     if x.restriction is not None:
                         raise ValueError("Its prior is improper, so it cannot take new entries.")
-                    if isinstance(prior, Series):
+                    if isinstance(prior, ScanLatent):
                         drawn |= _continue_series(prior, rng, first, old)
                     else:
                         drawn[x.name] = missing.fill_gaps(prior, rng, first[x.name], gaps)
@@ -343,7 +343,7 @@ def extend_draws(model: Model, known: Arrays, seed: int) -> Arrays:
 
 
 def _continue_series(
-    prior: Series, rng: RandomStream, first: dict[str, Node], old: dict[str, Any]
+    prior: ScanLatent, rng: RandomStream, first: dict[str, Node], old: dict[str, Any]
 ) -> dict[str, Node]:
     """All the members of a group, simulated onward from the steps that they have."""
     members = prior.group.members

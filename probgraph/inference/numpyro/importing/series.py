@@ -123,7 +123,7 @@ class LatentGroup:
         self.drawn: weakref.WeakKeyDictionary[Keys, list[Node]] = weakref.WeakKeyDictionary()
 
 
-class Series(Distribution):
+class ScanLatent(Distribution):
     """One member of a group, as a single event.
 
     A model declares its latents in turn. So the last member has the whole group's density, and the
@@ -169,7 +169,7 @@ class Series(Distribution):
 
 
 @cube_map.register
-def _(distribution: Series, cube: Cube, shape: Shape) -> Node:
+def _(distribution: ScanLatent, cube: Cube, shape: Shape) -> Node:
     if not distribution.group.is_normalised:
         raise not_normalised_error()
     if len(distribution.group.members) > 1:  # each would get coordinates for the others' noise
