@@ -60,7 +60,7 @@ class Density:
     def __init__(self, model: ModelBase, disable_rules: str | Collection[str] = ()) -> None:
         self.model, self.fired = model, Counter[str]()
         self.disabled = phases.rule_names(disable_rules, RULES | phases.RULES)
-        self.terms, self.summed, self.blocks = self._parts()
+        self.terms, self.summed, self.blocks = self.build_parts()
         uses = [x for block in self.blocks for x in (block.forward, *block.typical)]
         self.parents = set(free_variables(uses))
 
@@ -144,7 +144,7 @@ class Density:
         lines += [f"{name} ({self.fired[name]}): {described[name]}" for name in fired]
         return "\n".join(lines or ["No rule fired."])
 
-    def _parts(self) -> Parts:
+    def build_parts(self) -> Parts:
         """The terms, the latents that were summed out of them, and the coordinates of the rest."""
         variables, latents = variables_of(self.model, Term), variables_of(self.model, Latent)
         terms = dict(zip(variables, bind(self.model, [x.log_prob for x in variables])))

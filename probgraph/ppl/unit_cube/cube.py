@@ -61,7 +61,7 @@ class CubeLikelihood(Density):
                 with checks.about(each.block.latent.label):
                     self._require_unit_mass(each)
 
-    def _parts(self) -> Parts:
+    def build_parts(self) -> Parts:
         model, priors = self.model, self._priors
         gaps = gap_latents(model)
         for latent in variables_of(model, Latent):

@@ -82,8 +82,8 @@ class ExportedPosterior:
 class _ConstrainedDensity(Density):
     """Positions that hold the latents' own values, since NumPyro's coordinates are not ours."""
 
-    def _parts(self) -> Parts:
-        terms, summed, blocks = super()._parts()
+    def build_parts(self) -> Parts:
+        terms, summed, blocks = super().build_parts()
         leaves: list[Node] = [placeholder(block.value.type) for block in blocks]
         plain = [
             block._replace(free=leaf, forward=leaf, inverse=block.value)
