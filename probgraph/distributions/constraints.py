@@ -1,20 +1,22 @@
-"""Sets of values: where a distribution lives, and what its parameters may be."""
+"""Sets of values (supports, and the ranges of parameters), and arithmetic on their bounds."""
 
 from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-
 import numpy as np
-
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.graph.node import ArrayLike
+from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.graph.types import ShapeError
-from probgraph.core.primitives.casting import Threshold, promote
-from probgraph.distributions.numerics.triangular import cholesky, diagonal, solve_vector
+from probgraph.core.primitives.casting import Threshold
+from probgraph.core.primitives.casting import promote
+from probgraph.distributions.numerics.triangular import cholesky
+from probgraph.distributions.numerics.triangular import diagonal
+from probgraph.distributions.numerics.triangular import solve_vector
 
 __all__ = [
     "Constraint", "boolean", "corr_cholesky", "corr_matrix", "extended_real", "greater_than",
@@ -342,7 +344,7 @@ corr_matrix = Described(
 
 
 def ends(bounds: Bounds) -> tuple[Node, Node]:
-    """The bounds as floats, with infinities for None."""
+    """The bounds as floats, with infinities in place of None."""
     low, high = (
         promote(limit if x is None else x, inexact=True)[0]
         for x, limit in zip(bounds, (-math.inf, math.inf))
@@ -362,7 +364,7 @@ def static_where(condition: Node, x: Node, y: Node) -> Node:
 
 
 def hull(several: Sequence[Bounds]) -> Bounds:
-    """The tightest bounds that take in all of these."""
+    """The tightest bounds that contain all of these."""
     lows, highs = ([x for x in side if x is not None] for side in zip(*several))
     return (
         functools.reduce(pg.minimum, dict.fromkeys(lows)) if len(lows) == len(several) else None,
@@ -371,7 +373,7 @@ def hull(several: Sequence[Bounds]) -> Bounds:
 
 
 def overlap(a: Bounds, b: Bounds) -> Bounds:
-    """The bounds of what lies within both."""
+    """The bounds of the intersection of two intervals."""
     lows, highs = ([x for x in side if x is not None] for side in zip(a, b))
     return (
         functools.reduce(pg.maximum, lows) if lows else None,
@@ -380,12 +382,12 @@ def overlap(a: Bounds, b: Bounds) -> Bounds:
 
 
 def entry_constraint(support: Constraint) -> Constraint:
-    """The set, with no batch axes counted as part of one value."""
+    """The constraint without any `Independent` around it."""
     return entry_constraint(support.base) if isinstance(support, Independent) else support
 
 
 def is_box(support: Constraint) -> bool:
-    """Whether the set is told by each entry's bounds."""
+    """Whether the set is defined by bounds on each entry alone."""
     return isinstance(entry_constraint(support), Interval)
 
 

@@ -92,7 +92,7 @@ def _unknown(p: Distribution, q: Distribution) -> NotImplementedError:
     )
 
 
-def _between(*families: type) -> Callable[[Rule], Rule]:
+def _rule_for(*families: type) -> Callable[[Rule], Rule]:
     """Use a rule for each pair of these families that has none yet."""
 
     def register(rule: Rule) -> Rule:
@@ -110,120 +110,120 @@ def _deviance(log_ratio: Node) -> Node:
     return pg.where(pg.abs(excess) < 0.25, -small_log1pmx(excess), excess - log_ratio)
 
 
-def _of_masses(log_p: Node, log_q: Node) -> Node:
+def _mass_divergence(log_p: Node, log_q: Node) -> Node:
     """p log(p / q) - p + q, whose last two terms cancel in a sum over all outcomes."""
     p, q, log_ratio = pg.exp(log_p), pg.exp(log_q), log_q - log_p
     result = pg.where(log_ratio < 1, p * _deviance(log_ratio), q - p * (1 + log_ratio))
     return pg.where(log_p == -math.inf, q, pg.where(log_q == -math.inf, math.inf, result))
 
 
-def _of_shapes(a: Node, b: Node) -> Node:
+def _shape_divergence(a: Node, b: Node) -> Node:
     """The divergence between gammas of these concentrations that have the same mean."""
     return log_peak(a) - log_peak(b) + (a - b) * digamma_excess(a)
 
 
-def _same(result: Node, first: Any, second: Any, what: str) -> Node:
+def _require_equal(result: Node, first: Any, second: Any, what: str) -> Node:
     return require(result, pg.all(pg.equal(first, second)), f"a KL divergence needs equal {what}")
 
 
-@_between(Normal)
-@_between(LogNormal)
+@_rule_for(Normal)
+@_rule_for(LogNormal)
 def _normal(p: Any, q: Any) -> Node:
     return 0.5 * pg.square((p.loc - q.loc) / q.scale) + _half_normal(p, q)
 
 
-@_between(HalfNormal)
+@_rule_for(HalfNormal)
 def _half_normal(p: Any, q: Any) -> Node:
     return 0.5 * _deviance(2 * pg.log(p.scale / q.scale))
 
 
-@_between(Laplace)
+@_rule_for(Laplace)
 def _laplace(p: Laplace, q: Laplace) -> Node:
     ratio = p.scale / q.scale
     return _deviance(pg.log(ratio)) + ratio * _deviance(-pg.abs(p.loc - q.loc) / p.scale)
 
 
-@_between(Cauchy)
+@_rule_for(Cauchy)
 def _cauchy(p: Cauchy, q: Cauchy) -> Node:
     """Chyzak and Nielsen (2019)."""
     distance = pg.square(p.scale - q.scale) + pg.square(p.loc - q.loc)
     return pg.log1p(distance / (4 * p.scale * q.scale))
 
 
-@_between(Uniform)
+@_rule_for(Uniform)
 def _uniform(p: Uniform, q: Uniform) -> Node:
     covers = (q.low <= p.low) & (p.high <= q.high)
     return pg.where(covers, pg.log((q.high - q.low) / (p.high - p.low)), math.inf)
 
 
-@_between(Gamma, Chi2, Exponential)
-@_between(InverseGamma)
+@_rule_for(Gamma, Chi2, Exponential)
+@_rule_for(InverseGamma)
 def _gamma(p: Any, q: Any) -> Node:
     a, b = (as_float(1) if isinstance(d, Exponential) else d.concentration for d in (p, q))
-    return _of_shapes(a, b) + b * _deviance(pg.log((a / p.rate) / (b / q.rate)))
+    return _shape_divergence(a, b) + b * _deviance(pg.log((a / p.rate) / (b / q.rate)))
 
 
-@_between(Beta)
+@_rule_for(Beta)
 def _beta(p: Beta, q: Beta) -> Node:
     pairs = (pg.broadcast_arrays(d.concentration1, d.concentration0) for d in (p, q))
-    return _of_concentrations(*(pg.stack(pair, -1) for pair in pairs))
+    return _dirichlet_divergence(*(pg.stack(pair, -1) for pair in pairs))
 
 
-@_between(Dirichlet)
+@_rule_for(Dirichlet)
 def _dirichlet(p: Dirichlet, q: Dirichlet) -> Node:
-    return _of_concentrations(p.concentration, q.concentration)
+    return _dirichlet_divergence(p.concentration, q.concentration)
 
 
-def _of_concentrations(a: Node, b: Node) -> Node:
+def _dirichlet_divergence(a: Node, b: Node) -> Node:
     a_total, b_total = (pg.sum(x, -1, keepdims=True) for x in (a, b))
-    terms = _of_shapes(a, b) + b * _deviance(pg.log((a / a_total) / (b / b_total)))
-    return pg.sum(terms, -1) - _of_shapes(a_total, b_total)[..., 0]
+    terms = _shape_divergence(a, b) + b * _deviance(pg.log((a / a_total) / (b / b_total)))
+    return pg.sum(terms, -1) - _shape_divergence(a_total, b_total)[..., 0]
 
 
-@_between(Poisson)
+@_rule_for(Poisson)
 def _poisson(p: Poisson, q: Poisson) -> Node:
-    return pg.where(p.rate == 0, q.rate, _of_masses(pg.log(p.rate), pg.log(q.rate)))
+    return pg.where(p.rate == 0, q.rate, _mass_divergence(pg.log(p.rate), pg.log(q.rate)))
 
 
-@_between(Bernoulli)
-def _trial(p: Any, q: Any) -> Node:
-    success, failure = map(_of_masses, outcome_log_probs(p), outcome_log_probs(q))
+@_rule_for(Bernoulli)
+def _bernoulli(p: Any, q: Any) -> Node:
+    success, failure = map(_mass_divergence, outcome_log_probs(p), outcome_log_probs(q))
     return success + failure
 
 
-@_between(Geometric)
+@_rule_for(Geometric)
 def _geometric(p: Geometric, q: Geometric) -> Node:
-    return _trial(p, q) / outcome_probs(p)[0]
+    return _bernoulli(p, q) / outcome_probs(p)[0]
 
 
-@_between(Binomial)
+@_rule_for(Binomial)
 def _binomial(p: Binomial, q: Binomial) -> Node:
-    return _repeated(p, q, _trial(p, q))
+    return _times_total_count(p, q, _bernoulli(p, q))
 
 
-@_between(Categorical, OrderedLogistic)
-def _choice(p: Any, q: Any) -> Node:
+@_rule_for(Categorical, OrderedLogistic)
+def _categorical(p: Any, q: Any) -> Node:
     log_p, log_q = category_log_probs(p), category_log_probs(q)
-    log_p = _same(log_p, log_p.shape[-1], log_q.shape[-1], "numbers of categories")
-    return pg.sum(_of_masses(log_p, log_q), -1)
+    log_p = _require_equal(log_p, log_p.shape[-1], log_q.shape[-1], "numbers of categories")
+    return pg.sum(_mass_divergence(log_p, log_q), -1)
 
 
-@_between(Multinomial)
+@_rule_for(Multinomial)
 def _multinomial(p: Multinomial, q: Multinomial) -> Node:
-    return _repeated(p, q, _choice(p, q))
+    return _times_total_count(p, q, _categorical(p, q))
 
 
-def _repeated(p: Any, q: Any, each: Node) -> Node:
+def _times_total_count(p: Any, q: Any, each: Node) -> Node:
     n = p.total_count
-    return _same(pg.where(n == 0, 0, n * each), n, q.total_count, "total counts")
+    return _require_equal(pg.where(n == 0, 0, n * each), n, q.total_count, "total counts")
 
 
-@_between(Independent)
+@_rule_for(Independent)
 def _independent(p: Independent, q: Independent) -> Node:
     return pg.sum(kl_divergence(p.base_dist, q.base_dist), last_axes(p.reinterpreted_batch_ndims))
 
 
-@_between(LowRankMultivariateNormal)
+@_rule_for(LowRankMultivariateNormal)
 def _low_rank(p: LowRankMultivariateNormal, q: LowRankMultivariateNormal) -> Node:
     """With Woodbury's identity, q's precision is diag(weights) - V' V."""
     weights = pg.ones(q.event_shape, float_dtype(q)) / q.cov_diag
@@ -239,7 +239,7 @@ def _low_rank(p: LowRankMultivariateNormal, q: LowRankMultivariateNormal) -> Nod
     return 0.5 * spread + low_rank_log_volume(q) - low_rank_log_volume(p)
 
 
-@_between(MultivariateNormal, LowRankMultivariateNormal, Independent)
+@_rule_for(MultivariateNormal, LowRankMultivariateNormal, Independent)
 def _gaussian(p: Any, q: Any) -> Node:
     first, second = _loc_and_factor(p), _loc_and_factor(q)
     if first is None or second is None:

@@ -58,11 +58,11 @@ class RandomStream(Keys):
         """Uniform between `low` and `high`."""
         low, high = as_float(low), as_float(high)
         rule = Requirement(low <= high, "low must be at most high", {"low": low, "high": high})
-        return self.draw(_up_to_limit(lambda x: dist.Uniform(low, x), high, rule), size)
+        return self.draw(_allow_point_mass(lambda x: dist.Uniform(low, x), high, rule), size)
 
     def normal(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """Normal, with the standard deviation `scale`."""
-        return self.draw(_scaled(dist.Normal, loc, scale), size)
+        return self.draw(_location_scale(dist.Normal, loc, scale), size)
 
     def standard_normal(self, size: ShapeLike = None, dtype: DTypeLike = "float64") -> Node:
         """Normal(0, 1)."""
@@ -72,32 +72,32 @@ class RandomStream(Keys):
         self, mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, size: ShapeLike = None
     ) -> Node:
         """The exponential of Normal(mean, sigma)."""
-        return self.draw(_scaled(dist.LogNormal, mean, sigma, "sigma"), size)
+        return self.draw(_location_scale(dist.LogNormal, mean, sigma, "sigma"), size)
 
     def laplace(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """The double exponential."""
-        return self.draw(_scaled(dist.Laplace, loc, scale), size)
+        return self.draw(_location_scale(dist.Laplace, loc, scale), size)
 
     def logistic(
         self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: ShapeLike = None
     ) -> Node:
         """The logistic distribution."""
-        return self.draw(_scaled(dist.Logistic, loc, scale), size)
+        return self.draw(_location_scale(dist.Logistic, loc, scale), size)
 
     def gumbel(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """The Gumbel distribution of a maximum."""
-        return self.draw(_scaled(dist.Gumbel, loc, scale), size)
+        return self.draw(_location_scale(dist.Gumbel, loc, scale), size)
 
     def exponential(self, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """Exponential, with the mean `scale`."""
         scale = as_float(scale)
-        return self.draw(_up_to_limit(dist.Exponential, 1 / scale, _is_scale(scale)), size)
+        return self.draw(_allow_point_mass(dist.Exponential, 1 / scale, _is_scale(scale)), size)
 
     def gamma(self, shape: ArrayLike, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """Gamma, with the mean `shape * scale`."""
         scale = as_float(scale)
         return self.draw(
-            _up_to_limit(lambda x: dist.Gamma(shape, x), 1 / scale, _is_scale(scale)), size
+            _allow_point_mass(lambda x: dist.Gamma(shape, x), 1 / scale, _is_scale(scale)), size
         )
 
     def beta(self, a: ArrayLike, b: ArrayLike, size: ShapeLike = None) -> Node:
@@ -167,12 +167,12 @@ class RandomStream(Keys):
         low, high = (_integers(x, "integers") for x in ((0, low) if high is None else (low, high)))
         last = high if endpoint else high - 1
         rule = f"low must be {'at most' if endpoint else 'below'} high"
-        low = _checked(low, Requirement(low <= last, rule, {"low": low, "high": high}), "integers")
+        low = _enforce(low, Requirement(low <= last, rule, {"low": low, "high": high}), "integers")
         if np.dtype(dtype) != np.int64:
             least, most = (0, 1) if np.dtype(dtype) == bool else _int64_range(np.dtype(dtype))
             fits = (low >= least) & (last <= most)
             rule = f"the range must fit in {np.dtype(dtype)}"
-            low = _checked(low, Requirement(fits, rule, {"low": low, "high": high}), "integers")
+            low = _enforce(low, Requirement(fits, rule, {"low": low, "high": high}), "integers")
         # Drawn in integers, since the floats of a distribution end at 2⁵³.
         shape = pg.broadcast_shapes(low.shape, high.shape) if size is None else size
         value = variates.between(self, low, last, tuple(as_lengths(shape)))
@@ -210,7 +210,7 @@ class RandomStream(Keys):
         p: ArrayLike = None,
         axis: int = 0,
     ) -> Node:
-        """Entries of `a` along an axis, or of `arange(a)`, with the chances `p` or equal ones."""
+        """Entries of `a` along an axis, or of `arange(a)`, uniformly or by the weights `p`."""
         a, shape = pg.asarray(a), () if size is None else tuple(as_lengths(size))
         count = _population(a, axis, "choice")
         if p is not None:
@@ -228,7 +228,7 @@ class RandomStream(Keys):
         return pg.take(a, chosen, axis) if a.ndim else chosen
 
     def _distinct(self, count: Any, shape: tuple[Any, ...], p: Node | None) -> Node:
-        """Positions without replacement: the first to ring of clocks that run at the rates `p`."""
+        """Positions without replacement: the smallest of exponential draws with the rates `p`."""
         times, wanted, available = (
             -pg.log(variates.uniform(self, (count,))),
             math.prod(shape),
@@ -236,7 +236,7 @@ class RandomStream(Keys):
         )
         if p is not None:
             rule = "p must be non-negative and sum to 1"
-            p = _checked(
+            p = _enforce(
                 p, Requirement(dist.constraints.simplex.contains(p), rule, {"p": p}), "choice"
             )
             times, available = times / p, pg.count_nonzero(p)
@@ -245,10 +245,10 @@ class RandomStream(Keys):
         return pg.reshape(pg.argsort(times)[pg.arange(wanted)], shape)
 
 
-def _up_to_limit(
+def _allow_point_mass(
     build: Callable[[Node], Distribution], value: Node, rule: Requirement
 ) -> Distribution:
-    """`build(value)`, under a `rule` that also admits the point mass at the end of the family."""
+    """`build(value)`, with `rule` as the condition on it, so as to allow a width of zero."""
     stand_in = placeholder(value.type)
     strict = build(stand_in)
     rule.enforce(type(strict).__name__)
@@ -265,14 +265,14 @@ def _is_scale(scale: Node, name: str = "scale") -> Requirement:
     return Requirement(allowed.contains(scale), f"{name} must be {allowed}", {name: scale})
 
 
-def _scaled(
+def _location_scale(
     family: type[Distribution], loc: ArrayLike, scale: ArrayLike, name: str = "scale"
 ) -> Distribution:
     scale = as_float(scale)
-    return _up_to_limit(lambda x: family(loc, x), scale, _is_scale(scale, name))
+    return _allow_point_mass(lambda x: family(loc, x), scale, _is_scale(scale, name))
 
 
-def _checked(x: Node, rule: Requirement, method: str) -> Node:
+def _enforce(x: Node, rule: Requirement, method: str) -> Node:
     rule.enforce(method)
     return require(x, pg.all(rule.holds), f"in {method}, {rule.rule}")
 

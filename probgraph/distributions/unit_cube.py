@@ -1,4 +1,11 @@
-"""Quantile functions for a sampler, which calls them far too often to bisect where it need not."""
+"""Maps from the unit cube, under which uniform points become draws from a distribution.
+
+A univariate family uses its quantile function, in closed form or from a table where it can,
+since a sampler calls it too often for bisection. A family whose draws take more random numbers
+than it has degrees of freedom uses a chain of conditional quantiles (Rosenblatt 1952). Any other
+uses the graph that draws from it, with each source of noise replaced by the quantile of a fresh
+coordinate. So whatever can be simulated from other distributions has an exact map, loops included.
+"""
 
 from __future__ import annotations
 
@@ -35,12 +42,12 @@ from probgraph.distributions.bijectors import CorrCholesky, CorrelationFromChole
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.derived.derivation import is_noise
 from probgraph.distributions.multivariate.matrices import bartlett_shapes, scale_factor
-from probgraph.distributions.numerics.tails import sums_onwards
+from probgraph.distributions.numerics.tails import reverse_cumsum
 from probgraph.distributions.numerics.triangular import fill_triangle, gram, times, triangle_size
 from probgraph.distributions.streams import RandomStream
 
 # The closed form of a truncated quantile is off by the rounding of 1, over the interval's mass.
-_LEAST_MASS = 1e-3
+_MIN_MASS = 1e-3
 _ROOT_EPS = 1e-8
 _TABLE_ROWS, _NEGLIGIBLE = 1024, 1e-20
 
@@ -62,7 +69,7 @@ def _by_newton(distribution: Distribution, lower: Node, upper: Node) -> Node:
 @quantile.register
 def _(distribution: dist.TruncatedNormal, lower: Node, upper: Node) -> Node:
     base = dist.Normal(distribution.loc, distribution.scale)
-    closed = _between(base, distribution.support.bounds, lower, upper)
+    closed = _truncated_quantile(base, distribution.support.bounds, lower, upper)
     return distribution._quantile(lower, upper) if closed is None else closed
 
 
@@ -72,7 +79,7 @@ def _(distribution: dist.TruncatedDistribution, lower: Node, upper: Node) -> Nod
     if type(base) is dist.Normal:
         normal = dist.TruncatedNormal(base.loc, base.scale, low=low, high=high)
         return quantile(normal, lower, upper)
-    closed = _between(base, (low, high), lower, upper) if _is_continuous(base) else None
+    closed = _truncated_quantile(base, (low, high), lower, upper) if _is_continuous(base) else None
     return _by_newton(distribution, lower, upper) if closed is None else closed
 
 
@@ -90,7 +97,9 @@ def table_quantile(distribution: Distribution, u: Node) -> Node | None:
     return pg.ceil(low) + dist.Categorical(masses[..., :rows])._quantile(u, 1 - u)
 
 
-def _between(base: Distribution, bounds: Bounds, lower: Node, upper: Node) -> Node | None:
+def _truncated_quantile(
+    base: Distribution, bounds: Bounds, lower: Node, upper: Node
+) -> Node | None:
     """F⁻¹(F(low) + lower mass), if the mass between the bounds is known and not small."""
     low, high = bounds
     if not all(x.is_constant for x in [*nodes_of(base), *(x for x in bounds if x is not None)]):
@@ -98,7 +107,7 @@ def _between(base: Distribution, bounds: Bounds, lower: Node, upper: Node) -> No
     below = 0.0 if low is None else np.exp(_known(base.log_cdf(low)))
     above = 0.0 if high is None else np.exp(_known(base.log_sf(high)))
     mass = 1 - below - above
-    if not np.all(mass > _LEAST_MASS):
+    if not np.all(mass > _MIN_MASS):
         return None
     x = quantile(base, lower * mass + below, upper * mass + above)
     # Just inside a bound the sum above has lost the small mass, and a straight line has not.
@@ -177,34 +186,34 @@ def ordered_from_cube(distribution: Distribution, cube: Cube, shape: Shape) -> N
 def cube_map(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
     """The map of a family, which may leave its result to be broadcast."""
     if distribution.event_dim:
-        return _simulated(distribution, cube, shape)
+        return _simulate(distribution, cube, shape)
     u = cube.take(shape, periodic=isinstance(distribution, dist.VonMises))
     if (from_table := table_quantile(distribution, u)) is not None:
         return from_table
     try:
         return quantile(distribution, u, 1 - u)
     except NotImplementedError:
-        return _simulated(distribution, cube, shape)
+        return _simulate(distribution, cube, shape)
 
 
 @cube_map.register(dist.Derived)
 @cube_map.register(dist.Independent)
 @cube_map.register(dist.TransformedDistribution)
-def _simulated(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
-    (value,) = _without_chance([distribution._sample(RandomStream(0), shape)], cube)
+def _simulate(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
+    (value,) = _replace_noise([distribution._sample(RandomStream(0), shape)], cube)
     if any(is_noise(node.op) for node in every_node([value])):
         raise not_defined(distribution, "a draw that takes a fixed count of random numbers")
     return value
 
 
-def _without_chance(outputs: Sequence[Node], cube: Cube) -> list[Node]:
-    """The graph with coordinates for its draws. What was inside a replaced draw falls away."""
+def _replace_noise(outputs: Sequence[Node], cube: Cube) -> list[Node]:
+    """The graph with each draw replaced by a function of new coordinates of the cube."""
 
     def change(_: Node, node: Node) -> Node:
         if isinstance(node.op, Loop):
-            return _loop_without_chance(node, cube)
+            return _replace_loop_noise(node, cube)
         if isinstance(node.op, Draw):
-            value = _checked_draw(node.op.distribution(node), cube, node.shape)
+            value = _map_draw(node.op.distribution(node), cube, node.shape)
         elif isinstance(node.op, random.LogGammaNoise):
             value = log_gamma_quantile(node.inputs[1], u := cube.take(node.shape), 1 - u)
         elif type(node.op) in _NOISES:
@@ -216,20 +225,20 @@ def _without_chance(outputs: Sequence[Node], cube: Cube) -> list[Node]:
     return transform(outputs, change)
 
 
-def _checked_draw(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
+def _map_draw(distribution: Distribution, cube: Cube, shape: Shape) -> Node:
     value = from_cube(distribution, cube, shape[: len(shape) - distribution.event_dim])
     for holds, rule, _ in requirements_of(distribution):
         value = require(value, pg.all(holds), f"in {type(distribution).__name__}, {rule}")
     return value
 
 
-def _loop_without_chance(node: Node, cube: Cube) -> Node:
+def _replace_loop_noise(node: Node, cube: Cube) -> Node:
     """The loop with a sequence of coordinates for each draw in its body."""
     spec = LoopSpec.of(node)
     steps = known_length(spec.steps.bound)
     if steps in (None, UNBOUNDED):
         return node
-    outputs = _without_chance(spec.outputs, cube)
+    outputs = _replace_noise(spec.outputs, cube)
     rows = {
         x: cube.take((steps, *x.shape), periodic) for x, periodic in cube.used_by(outputs).items()
     }
@@ -251,7 +260,7 @@ def _loop_without_chance(node: Node, cube: Cube) -> Node:
 def _(distribution: dist.Dirichlet, cube: Cube, shape: Shape) -> Node:
     """Entry i takes a Beta(a[i], the sum of the later a) share of what is left."""
     a, count = distribution.concentration, distribution.event_shape[0] - 1
-    logits = _logit_beta(a[..., :-1], sums_onwards(a[..., 1:]), cube.take((*shape, count)))
+    logits = _logit_beta(a[..., :-1], reverse_cumsum(a[..., 1:]), cube.take((*shape, count)))
     return StickBreaking().forward(logits + np.log(count - np.arange(count)))
 
 

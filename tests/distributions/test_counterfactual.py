@@ -1,4 +1,4 @@
-"""A draw is moved to other parameters with its noise kept, and a series is given more steps."""
+"""Draws transported to other parameters with the same noise, and series given more steps."""
 
 import numpy as np
 import pytest
@@ -60,13 +60,13 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_a_moved_draw_equals_its_non_centred_spelling(name):
+def test_a_transported_draw_matches_the_non_centred_form(name):
     family, spelt = SPELLINGS[name]
     moved = transport(pg.constant(spelt(1.5)), family(1.5), family(2.5))
     np.testing.assert_allclose(on_host(moved), spelt(2.5), rtol=1e-9)
 
 
-def test_a_moved_draw_has_derivatives_and_unchanged_entries_stay():
+def test_a_transported_draw_is_differentiable_and_keeps_unchanged_entries():
     rate, x = pg.vector("rate"), pg.constant([0.7, 900.0])
     moved = transport(x, dist.Gamma(3.0, np.ones(2)), dist.Gamma(3.0, rate))
     value, slope = pg.function([rate], [moved, pg.grad(moved.sum(), rate)])([2.0, 1.0])

@@ -128,6 +128,6 @@ def test_gradients_and_invalid_parameters():
         (dist.Binomial(3, 0.5), dist.Binomial(4, 0.5), ValueError, "total counts"),
     ],
 )
-def test_refusals(p, q, error, message):
+def test_bad_input_is_refused_with_its_cause(p, q, error, message):
     with pytest.raises(error, match=message):
         dist.kl_divergence(p, q)

@@ -1,3 +1,5 @@
+"""Each entry's density given the others, against marginal densities and quadrature."""
+
 import numpy as np
 import pytest
 from scipy import integrate, stats
@@ -41,7 +43,7 @@ FAMILIES = {
 
 @pytest.mark.parametrize("seen", [np.ones_like(SEEN), SEEN], ids=["whole", "gaps"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_term_is_the_density_with_an_entry_over_that_without_it(name, seen):
+def test_a_conditional_density_is_the_joint_over_the_marginal_of_the_rest(name, seen):
     d, x = FAMILIES[name](), X
     if name == "state space":
         x, seen = x.T, seen.T
@@ -75,7 +77,7 @@ def ar_density(x):
     ],
     ids=["t", "ar with a laplace start", "log-normal walk"],
 )
-def test_a_term_is_the_joint_density_normalised_over_its_entry(d, density, x):
+def test_a_conditional_density_is_the_joint_normalised_over_one_entry(d, density, x):
     found = on_host(log_prob_given_rest(d, pg.constant(x), np.ones(N, bool)))
     for i in 0, 1, N - 1:
 

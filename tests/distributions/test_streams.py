@@ -105,7 +105,7 @@ def test_draws_are_right_at_extreme_parameters():
         (lambda t: dist.SkewNormal(0, 1, t), pg.asarray, (2 / np.pi) ** 0.5 / 3.25**1.5),
     ],
 )
-def test_slopes_of_draws_average_to_the_slope_of_the_mean(build, statistic, slope):
+def test_gradients_of_draws_average_to_the_gradient_of_the_mean(build, statistic, slope):
     t = pg.vector("t")
     found = pg.grad(pg.sum(statistic(build(t).sample(pg.RandomStream(0)))), t).eval(
         {t: np.full(20000, 1.5)}

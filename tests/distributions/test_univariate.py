@@ -9,6 +9,7 @@ from scipy import stats
 
 import probgraph as pg
 from probgraph import distributions as dist
+from probgraph.core.graph.traversal import known_value
 from probgraph.distributions.base.distribution import (
     checked_quantile,
     declared_parameters,
@@ -100,7 +101,7 @@ def test_an_invalid_constant_is_refused_by_name_and_value(row):
     for position, name in enumerate(row.names.split()):
         allowed = declared_parameters(row.family)[name].constraint
         for bad in (np.nan, -2.5):
-            if not pg.core.graph.known_value(allowed.contains(bad)):
+            if not known_value(allowed.contains(bad)):
                 values = list(row.bulk[0])
                 values[position] = bad
                 with pytest.raises(
@@ -123,7 +124,7 @@ def exact_values(row, cases):
         )
 
 
-def exact_slopes(row, case, position):
+def exact_gradients(row, case, position):
     """The slopes of the three logs in one argument, by a difference that stays in its range."""
     # From zero the step is a share of the value, and the digits must resolve however small a one.
     is_tiny = case[position] == 0 and 0 < abs(case[0]) < 1
@@ -163,7 +164,7 @@ def check_values(found, expected, cases, tolerance):
 
 @pytest.mark.slow
 @each_row
-def test_far_tails_their_quantiles_and_all_slopes_agree_with_mpmath(row):
+def test_far_tails_their_quantiles_and_all_gradients_agree_with_mpmath(row):
     cases = row.far + row.double
     family, parameters = symbolic(row, len(cases))
     x, lower, upper = (pg.tensor(name, shape=(len(cases),)) for name in ("x", "lower", "upper"))
@@ -194,7 +195,7 @@ def test_far_tails_their_quantiles_and_all_slopes_agree_with_mpmath(row):
     assert_close(found[2][usable], arguments[0][usable], allowed[usable], kept, "quantile")
 
     for i, position in enumerate(wrt):
-        exact = np.array([exact_slopes(row, case, position) for case in cases]).T
+        exact = np.array([exact_gradients(row, case, position) for case in cases]).T
         size = np.where(arguments[position] == 0, 1, np.abs(arguments[position]))
         # At an end of the support, a tail is constant on one side and has no one slope.
         has_slope = [

@@ -1,4 +1,4 @@
-"""Distributions that put mass on single points as well as spreading it."""
+"""Supports with atoms: single points that have a mass, in an otherwise continuous set."""
 
 from __future__ import annotations
 
@@ -82,8 +82,8 @@ def log_difference(larger: Node, smaller: Node) -> Node:
     return pg.where(smaller >= larger, -math.inf, larger + log1mexp(smaller - larger))
 
 
-def heaviest(terms: Node, atoms: Node) -> Node:
-    """Which components of a mixture count at a value: beside a mass, a density is nothing.
+def dominant_components(terms: Node, atoms: Node) -> Node:
+    """Which components of a mixture count at a value. A point mass outweighs any density.
 
     Args:
         terms: The weighted log probabilities, with the components along the last axis.

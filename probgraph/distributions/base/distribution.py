@@ -1,4 +1,8 @@
-"""The base of every distribution, and how a family declares its parameters."""
+"""The base class of every distribution, and the op that marks a node as a draw from one.
+
+A family defines the methods with an underscore. Code outside the family uses the public methods,
+and the functions of this module for what users have no need to see.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ Shape = tuple[Any, ...]  # each length is an int or a scalar node
 Pair = tuple[Node, Node]
 
 # A real parameter that is not finite spoils the density by itself, so no check is compiled in.
-_UNWATCHED = (constraints.real, constraints.extended_real, constraints.real_vector)
+_UNCHECKED = (constraints.real, constraints.extended_real, constraints.real_vector)
 
 
 class Distribution(NodeTree):
@@ -50,7 +54,7 @@ class Distribution(NodeTree):
 
     _declared: ClassVar[dict[str, Parameter]] = {}
     _signature: ClassVar[inspect.Signature]
-    _derived = ("batch_shape", "event_shape")
+    _computed = ("batch_shape", "event_shape")
     _advice: ClassVar[str] = ""  # see `fitting_advice`
 
     def __init_subclass__(cls) -> None:
@@ -63,11 +67,11 @@ class Distribution(NodeTree):
 
     def __init__(self, *args: ArrayLike, **kwargs: ArrayLike) -> None:
         self.parameters: dict[str, Any] = {**self._parts(), **self._bind(args, kwargs)}
-        self._settle()
+        self._recompute()
         for requirement in self._requirements:
             requirement.enforce(type(self).__name__)
 
-    def _settle(self) -> None:
+    def _recompute(self) -> None:
         try:
             self.batch_shape: Shape = pg.broadcast_shapes(*self._batch_shapes())
         except ShapeError as error:
@@ -155,6 +159,7 @@ class Distribution(NodeTree):
         return None if typical is None else (typical[0] + typical[1]) / 2
 
     def _typical_range(self) -> Pair | None:
+        """A rough central range, in which samplers start. See `typical_range`."""
         return None
 
     def _event_shape(self) -> Shape:
@@ -193,7 +198,7 @@ class Distribution(NodeTree):
         for name, x in self.parameters.items():
             if isinstance(x, Node):
                 allowed = self._declared[name].constraint
-                if x.is_constant or allowed not in _UNWATCHED:
+                if x.is_constant or allowed not in _UNCHECKED:
                     rule = f"{name} must be {allowed}"
                     found.append(Requirement(allowed.contains(x), rule, {name: x}))
         return [*found, *self._relations()]
@@ -256,7 +261,7 @@ class Distribution(NodeTree):
         return as_events(value, self.event_shape, type(self).__name__)
 
     def _refuse_rounding(self, value: ArrayLike) -> None:
-        """Next to a total or another limit, a count's last digits matter however large it is."""
+        """Refuse an integer that a float would round, if a parameter is a total or a limit."""
         if any(declared.constraint.is_discrete for declared in self._declared.values()):
             refuse_rounding(value, f"A value of {type(self).__name__}")
 
@@ -279,6 +284,7 @@ class Distribution(NodeTree):
     def _tail(
         self, inside: Callable[[Node], Node], value: ArrayLike, before: float, after: float
     ) -> Node:
+        """`inside(value)` within the support, and the constants `before` and `after` beyond it."""
         (low, high), (x, _) = support_ends(self), promote(as_float(value), self._zero)
         is_discrete = self.support.is_discrete
         self._refuse_rounding(value)
@@ -300,8 +306,8 @@ class Distribution(NodeTree):
             result = require(result, pg.all(holds), f"in {type(self).__name__}, {rule}")
         return result
 
-    def _watched(self) -> list[Node]:
-        """The conditions for a member of the batch to be valid, but for those that are known."""
+    def _runtime_checks(self) -> list[Node]:
+        """The conditions on the parameters that can be checked only when the graph is run."""
         return [r.holds for r in self._requirements if not r.holds.is_constant]
 
     def _lacks(self, what: str) -> NotImplementedError:
@@ -329,7 +335,7 @@ def requirements_of(distribution: Distribution) -> list[Requirement]:
 
 def is_valid(distribution: Distribution) -> Node:
     """For each member of the batch, whether its parameters are valid, and those of its base."""
-    found = distribution._watched()
+    found = distribution._runtime_checks()
     if (base := getattr(distribution, "base_dist", None)) is not None:
         merged = last_axes(distribution.event_dim - base.event_dim)
         if not (own := is_valid(base)).is_constant:
@@ -409,10 +415,10 @@ def support_ends(distribution: Distribution) -> Pair:
 
 def where_valid(distribution: Distribution, result: Node, otherwise: float) -> Node:
     """`result`, whose last axes are the batch's, where the parameters are valid."""
-    watched = distribution._watched()
-    if not watched:
+    checks = distribution._runtime_checks()
+    if not checks:
         return result
-    return GUARD(functools.reduce(pg.logical_and, watched), result, otherwise)
+    return GUARD(functools.reduce(pg.logical_and, checks), result, otherwise)
 
 
 def not_defined(distribution: Distribution, what: str) -> NotImplementedError:
@@ -461,22 +467,24 @@ class _Slot:
 
 @dataclass(frozen=True, eq=False)
 class Draw(Annotation):
-    """(value, *the nodes of its distribution) -> value.
+    """An identity op that records which distribution a random node was drawn from.
+
+    Its inputs are the value and then the nodes of the distribution.
 
     Attributes:
-        blank: The distribution with a slot for each node. The nodes themselves are inputs, so
+        template: The distribution with a slot for each node. The nodes themselves are inputs, so
             that they follow every substitution.
     """
 
-    blank: Any
+    template: Any
 
     @property
     def label(self) -> str:
-        return f"{type(self.blank).__name__} draw"
+        return f"{type(self.template).__name__} draw"
 
     def distribution(self, node: Node) -> Distribution:
         """The distribution that `node` is drawn from, on the node's present inputs."""
-        return tree_map(self.blank, _Slot, lambda slot: node.inputs[slot.position])
+        return tree_map(self.template, _Slot, lambda slot: node.inputs[slot.position])
 
     def batch(self, node: Node, inputs: Sequence[Batched], batch: BatchContext) -> Batched:
         """The members of a batch may share their noise, so together they are no longer a draw."""

@@ -1,4 +1,7 @@
-"""Conditions on parameters: refused at once if they are constant, and watched if they are not."""
+"""How a family declares its parameters, and the conditions that they must meet.
+
+A condition on constants is checked when the distribution is built, and any other when it is run.
+"""
 
 from __future__ import annotations
 

@@ -31,12 +31,18 @@ def solve_tail(
     always for whole numbers.
     """
     root = _search(without_gradients(distribution), is_lower, pg.stop_gradient(target), guess)
-    return root if distribution.support.is_discrete else _tied(root, distribution, is_lower, target)
+    return (
+        root
+        if distribution.support.is_discrete
+        else _attach_implicit_gradient(root, distribution, is_lower, target)
+    )
 
 
-def reparameterised(draw: Node, distribution: Distribution) -> Node:
+def reparameterise(draw: Node, distribution: Distribution) -> Node:
     """A continuous draw, with the derivatives that hold its distribution function fixed."""
-    return _tied(draw, distribution, draw < distribution._mean(), pg.zeros((), draw.dtype))
+    return _attach_implicit_gradient(
+        draw, distribution, draw < distribution._mean(), pg.zeros((), draw.dtype)
+    )
 
 
 def _varying(distribution: Distribution) -> list[Node]:
@@ -48,17 +54,19 @@ def without_gradients(distribution: Distribution) -> Distribution:
     return replace_nodes(distribution, {x: pg.stop_gradient(x) for x in _varying(distribution)})
 
 
-def _tied(root: Node, distribution: Distribution, is_lower: Node, target: Node) -> Node:
+def _attach_implicit_gradient(
+    root: Node, distribution: Distribution, is_lower: Node, target: Node
+) -> Node:
     nodes = _varying(distribution)
 
-    def miss(x: Node, target: Node, *others: Node) -> Pair:
-        return _miss(replace_nodes(distribution, dict(zip(nodes, others))), is_lower, target, x)
+    def residual(x: Node, target: Node, *others: Node) -> Pair:
+        return _residual(replace_nodes(distribution, dict(zip(nodes, others))), is_lower, target, x)
 
-    return implicit_root(root, miss, [target, *nodes])
+    return implicit_root(root, residual, [target, *nodes])
 
 
-def _miss(distribution: Distribution, is_lower: Node, target: Node, x: Node) -> Pair:
-    """How far a log tail is past its target, signed so as to grow with x, and its slope."""
+def _residual(distribution: Distribution, is_lower: Node, target: Node, x: Node) -> Pair:
+    """The log tail's distance from its target, signed so as to grow with x, and its derivative."""
     tail = pg.where(is_lower, distribution._log_cdf(x), distribution._log_sf(x))
     error = pg.where(is_lower, tail - target, target - tail)
     return error, pg.exp(distribution._log_prob(x) - tail)
@@ -80,19 +88,19 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
         return pg.where((low < x) & (x < high), pg.astype(x, target.dtype), middle)
 
     def step(state: State) -> State:
-        low, high, x, going, count = state
-        error, slope = (pg.astype(y, x.dtype) for y in _miss(distribution, is_lower, target, x))
+        low, high, x, active, count = state
+        error, slope = (pg.astype(y, x.dtype) for y in _residual(distribution, is_lower, target, x))
         newton = x - error / slope
         # A whole number whose tail is the target but for rounding has reached it.
         reached = error >= (-slack * (1 - target) if is_discrete else 0)
-        low, high = pg.where(going & ~reached, x, low), pg.where(going & reached, x, high)
+        low, high = pg.where(active & ~reached, x, low), pg.where(active & reached, x, high)
         if not is_discrete:
             is_close = (pg.abs(error) < tolerance) | ((newton == x) & pg.isfinite(slope))
             last = pg.where(pg.isfinite(newton), newton, x)
-            high, going = pg.where(going & is_close, last, high), going & ~is_close
-        high = pg.where(going & pg.isnan(error), math.nan, high)
+            high, active = pg.where(active & is_close, last, high), active & ~is_close
+        high = pg.where(active & pg.isnan(error), math.nan, high)
         x = inside_or_halved(pg.where(count < _NEWTON_STEPS, newton, math.nan), low, high)
-        return low, high, x, going & (low < x) & (x < high), count + 1
+        return low, high, x, active & (low < x) & (x < high), count + 1
 
     x = inside_or_halved(guess, low, high)
     start = low, high, x, (target > -math.inf) & (low < x) & (x < high), 0
@@ -102,7 +110,7 @@ def _search(distribution: Distribution, is_lower: Node, target: Node, guess: Nod
 def bisect(holds: Callable[[Node], Node], low: Node, high: Node, is_discrete: bool) -> Node:
     """The least number above `low` for which a monotone condition holds, as it does at `high`.
 
-    It needs no slope, so it also serves where tails have steps or level stretches.
+    It needs no gradient, so it also serves where tails have steps or level stretches.
     """
 
     def is_open(low: Node, x: Node, high: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Reaching every node that a distribution holds, however deeply it is nested."""
+"""Finding and replacing the nodes in a distribution, bijector or constraint, at any depth."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ class NodeTree:
     """An object that keeps nodes in its attributes, and can be copied onto other nodes.
 
     Attributes:
-        _derived: The attributes that `_settle` works out from the others.
+        _computed: The attributes that `_recompute` works out from the others.
     """
 
-    _derived: tuple[str, ...] = ()
+    _computed: tuple[str, ...] = ()
 
-    def _settle(self) -> None:
-        """Set the derived attributes."""
+    def _recompute(self) -> None:
+        """Set the attributes that `_computed` names."""
 
 
 def tree_map(item: Any, kind: Any, change: Callable[[Any], Any], recompute: bool = True) -> Any:
@@ -39,12 +39,12 @@ def tree_map(item: Any, kind: Any, change: Callable[[Any], Any], recompute: bool
     clone = copy.copy(item)
     for name, x in vars(item).items():
         is_cached = isinstance(getattr(type(item), name, None), functools.cached_property)
-        if is_cached or name in getattr(item, "_derived", ()):
+        if is_cached or name in getattr(item, "_computed", ()):
             del vars(clone)[name]
         else:
             vars(clone)[name] = inner(x)
     if recompute and isinstance(clone, NodeTree):
-        clone._settle()
+        clone._recompute()
     return clone
 
 

@@ -1,4 +1,4 @@
-"""Bijectors that act on the last axis."""
+"""Bijectors onto vectors, and onto triangular, covariance and correlation matrices."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from probgraph.distributions.base.distribution import Pair, Shape
 from probgraph.distributions.base.parameters import Requirement
 from probgraph.distributions.bijectors.base import Bijector
 from probgraph.distributions.bijectors.elementwise import Tanh
-from probgraph.distributions.numerics.tails import sums_onwards
+from probgraph.distributions.numerics.tails import reverse_cumsum
 from probgraph.distributions.numerics.triangular import (
     cholesky,
     diagonal,
@@ -71,7 +71,7 @@ class StickBreaking(Bijector):
         return pg.exp(log_y), pg.sum(log_y, -1)
 
     def _inverse(self, y: Node) -> Node:
-        later = sums_onwards(y[..., 1:])
+        later = reverse_cumsum(y[..., 1:])
         return pg.log(y[..., :-1]) - pg.log(later) + _log_remaining(later)
 
     def forward_shape(self, shape: Shape) -> Shape:
@@ -126,10 +126,10 @@ class Permute(Bijector):
         Requirement(is_complete, rule, {"permutation": order}).enforce("Permute")
 
     def _forward(self, x: Node) -> Pair:
-        return _reordered(x, self.permutation), pg.zeros((), x.dtype)
+        return _reorder(x, self.permutation), pg.zeros((), x.dtype)
 
     def _inverse(self, y: Node) -> Node:
-        return _reordered(y, pg.argsort(self.permutation))
+        return _reorder(y, pg.argsort(self.permutation))
 
 
 class LowerCholeskyAffine(Bijector):
@@ -149,7 +149,7 @@ class LowerCholeskyAffine(Bijector):
         return solve_vector(self.scale_tril, y - self.loc)
 
 
-def _reordered(x: Node, order: Node) -> Node:
+def _reorder(x: Node, order: Node) -> Node:
     lengths = order.shape[0], x.shape[-1]
     message = "a permutation of {} entries cannot reorder {}"
     return require(x, lengths[0] == lengths[1], message, *lengths)[..., order]
@@ -199,7 +199,7 @@ class CorrCholesky(Bijector):
 
     def _inverse(self, y: Node) -> Node:
         # sinh x is an entry over the length of the rest of its row, in which nothing cancels.
-        onwards = sums_onwards(pg.square(y))
+        onwards = reverse_cumsum(pg.square(y))
         rest = read_triangle(pg.roll(onwards, -1, -1), strict=True)
         return pg.arcsinh(read_triangle(y, strict=True) / pg.sqrt(rest))
 

@@ -1,4 +1,4 @@
-"""The bijector that maps free numbers onto each constraint."""
+"""Bijectors and sets: the standard map onto each, and what a monotone map does to bounds."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ def preimage(bijector: Bijector, y: Node) -> Node:
 
 
 def snap(x: Node, y: Node, image_of_nearest: Node) -> Node:
-    """The nearest whole number to x, the preimage of y, where only rounding parts the two."""
+    """x, the preimage of y, rounded to a whole number where only rounding error separates them."""
     slack = threshold(lambda limits: 64 * limits.eps, y.dtype)
     nearest = pg.rint(x)
     is_close = (pg.abs(x - nearest) <= slack) | (

@@ -1,4 +1,4 @@
-"""What the combinators share: checks on their parts, and quantiles found from the tails."""
+"""The base class of combinators, which checks their parts and finds quantiles by bisection."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Combinator(Distribution):
         x = pg.stop_gradient(bisect(reaches, low, high, is_discrete))
         if is_discrete:
             return x
-        # This step has length zero, and the slope that the implicit function theorem gives.
+        # This step is zero in value, and carries the gradient from the implicit function theorem.
         excess = pg.where(on_left, self.cdf(x) - lower, upper - pg.exp(self.log_sf(x)))
         step = (excess - pg.stop_gradient(excess)) * pg.stop_gradient(pg.exp(-self.log_prob(x)))
         return x - pg.where(pg.isfinite(step) & ~atoms_of(self.support, x), step, 0)

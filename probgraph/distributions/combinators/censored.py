@@ -27,7 +27,10 @@ from probgraph.distributions.constraints import Constraint, boolean, ends, exten
 class Censored(Combinator):
     """The distribution of clip(X, lower, upper): each limit has the mass of the tail beyond it.
 
-    Either limit may be None, infinite or a node. Those of a discrete base are whole numbers.
+    Args:
+        base_dist: A univariate distribution.
+        lower, upper: The limits. Either may be None or infinite. For a discrete base they are whole
+            numbers.
     """
 
     lower = Parameter(extended_real, None)
@@ -121,7 +124,12 @@ class FlaggedCensoring(Combinator):
 
 
 class LeftCensoredDistribution(FlaggedCensoring):
-    """Scores x by P(X <= x) where `censored` is 1, and by the base elsewhere."""
+    """Scores x by P(X <= x) where `censored` is 1, and by the base elsewhere.
+
+    Args:
+        base_dist: A univariate distribution.
+        censored: For each value, whether it is only an upper limit.
+    """
 
     _open_end = "upper", math.inf
 
@@ -130,7 +138,12 @@ class LeftCensoredDistribution(FlaggedCensoring):
 
 
 class RightCensoredDistribution(FlaggedCensoring):
-    """Scores x by P(X > x) where `censored` is 1, and by the base elsewhere."""
+    """Scores x by P(X > x) where `censored` is 1, and by the base elsewhere.
+
+    Args:
+        base_dist: A univariate distribution.
+        censored: For each value, whether it is only a lower limit.
+    """
 
     _open_end = "lower", -math.inf
 

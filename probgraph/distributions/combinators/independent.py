@@ -22,7 +22,12 @@ from probgraph.distributions.constraints import Constraint, last_axes
 
 
 class Independent(Combinator):
-    """`base_dist` with its last batch axes made event axes, over which `log_prob` sums."""
+    """`base_dist` with its last batch axes made event axes, over which `log_prob` sums.
+
+    Args:
+        base_dist: Any distribution.
+        reinterpreted_batch_ndims: How many of its batch axes join the event.
+    """
 
     def __init__(self, base_dist: Distribution, reinterpreted_batch_ndims: int) -> None:
         self.base_dist = self._checked(base_dist, "base_dist")
@@ -48,11 +53,11 @@ class Independent(Combinator):
     def support(self) -> Constraint:
         return constraints.independent(self.base_dist.support, self.reinterpreted_batch_ndims)
 
-    def _summed(self, terms: Node) -> Node:
+    def _sum_event_axes(self, terms: Node) -> Node:
         return pg.sum(terms, last_axes(self.reinterpreted_batch_ndims))
 
     def _log_prob(self, x: Node) -> Node:
-        return self._summed(log_prob_inside(self.base_dist, x))
+        return self._sum_event_axes(log_prob_inside(self.base_dist, x))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         return draw_from(self.base_dist, rng, shape + self.base_dist.batch_shape[self._split :])
@@ -64,7 +69,7 @@ class Independent(Combinator):
         return self.base_dist.variance
 
     def _entropy(self) -> Node:
-        return self._summed(self.base_dist.entropy())
+        return self._sum_event_axes(self.base_dist.entropy())
 
     def _log_tails(self, x: Node) -> Pair:
         return self.base_dist.log_cdf(x), self.base_dist.log_sf(x)

@@ -13,7 +13,7 @@ from probgraph.core.graph.types import ShapeError, shapes_agree
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.special import log_both
 from probgraph.distributions import constraints
-from probgraph.distributions.base.atoms import WithAtoms, atoms_of, has_atoms, heaviest
+from probgraph.distributions.base.atoms import WithAtoms, atoms_of, dominant_components, has_atoms
 from probgraph.distributions.base.distribution import (
     Distribution,
     Pair,
@@ -47,7 +47,9 @@ class _Mixture(Combinator):
     def _count(self) -> Any:
         raise NotImplementedError
 
-    def _each(self, method: Callable[..., Node], *values: Node, event_dim: int = 0) -> Node:
+    def _map_components(
+        self, method: Callable[..., Node], *values: Node, event_dim: int = 0
+    ) -> Node:
         """`method(component, *values)` for each one, on an axis before `event_dim` others."""
         raise NotImplementedError
 
@@ -62,12 +64,12 @@ class _Mixture(Combinator):
         operands = {"the number of weights": weights, "that of components": count}
         yield Requirement(weights == count, "each component needs a weight", operands)
 
-    def _watched(self) -> list[Node]:
-        """A component that is invalid must not just drop out, unless it has no weight."""
-        valid = self._each(lambda part: pg.broadcast_to(is_valid(part), part.batch_shape))
+    def _runtime_checks(self) -> list[Node]:
+        """An invalid component makes the whole mixture invalid, unless its weight is zero."""
+        valid = self._map_components(lambda part: pg.broadcast_to(is_valid(part), part.batch_shape))
         if valid.is_constant:
-            return super()._watched()
-        return [*super()._watched(), pg.all(valid | (self._log_weights == -math.inf), -1)]
+            return super()._runtime_checks()
+        return [*super()._runtime_checks(), pg.all(valid | (self._log_weights == -math.inf), -1)]
 
     @property
     def _log_weights(self) -> Node:
@@ -76,22 +78,22 @@ class _Mixture(Combinator):
         return pg.moveaxis(mixing.log_prob(labels), 0, -1)
 
     def _log_terms(self, x: Node) -> Node:
-        return self._weighted(lambda part, x: part.log_prob(x), x)
+        return self._add_log_weights(lambda part, x: part.log_prob(x), x)
 
-    def _weighted(self, log_probability: Callable[..., Node], x: Node) -> Node:
+    def _add_log_weights(self, log_probability: Callable[..., Node], x: Node) -> Node:
         """A component that has no weight, or that rules x out, counts for nothing."""
-        return log_both(self._log_weights, self._each(log_probability, x))
+        return log_both(self._log_weights, self._map_components(log_probability, x))
 
     def _log_prob(self, x: Node) -> Node:
         terms = self._log_terms(x)
         if has_atoms(self.support):
-            atoms = self._each(_count_atoms, x)
-            terms = pg.where(heaviest(terms, atoms), terms, -math.inf)
+            atoms = self._map_components(_count_atoms, x)
+            terms = pg.where(dominant_components(terms, atoms), terms, -math.inf)
         return pg.logsumexp(terms, -1)
 
     def _log_tails(self, x: Node) -> Pair:
-        below = self._weighted(lambda part, x: part.log_cdf(x), x)
-        above = self._weighted(lambda part, x: part.log_sf(x), x)
+        below = self._add_log_weights(lambda part, x: part.log_cdf(x), x)
+        above = self._add_log_weights(lambda part, x: part.log_sf(x), x)
         return from_smaller(pg.logsumexp(below, -1), pg.logsumexp(above, -1))
 
     def _average(self, values: Node) -> Node:
@@ -101,13 +103,13 @@ class _Mixture(Combinator):
         )
 
     def _mean(self) -> Node:
-        return self._average(self._each(lambda part: part.mean, event_dim=self.event_dim))
+        return self._average(self._map_components(lambda part: part.mean, event_dim=self.event_dim))
 
     def _variance(self) -> Node:
         def spread(part: Distribution, mean: Node) -> Node:
             return part.variance + pg.square(part.mean - mean)
 
-        return self._average(self._each(spread, self._mean(), event_dim=self.event_dim))
+        return self._average(self._map_components(spread, self._mean(), event_dim=self.event_dim))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         return self._pick(
@@ -140,11 +142,16 @@ class _Mixture(Combinator):
             is_possible = pg.expand_dims(part.log_prob(x) > -math.inf, last_axes(part.event_dim))
             return is_possible & atoms_of(part.support, x)
 
-        return pg.any(self._each(atoms, x, event_dim=self.event_dim), -1 - self.event_dim)
+        return pg.any(self._map_components(atoms, x, event_dim=self.event_dim), -1 - self.event_dim)
 
 
 class MixtureSameFamily(_Mixture):
-    """A mixture of the members along the last batch axis of `component_distribution`."""
+    """A mixture of the members along the last batch axis of `component_distribution`.
+
+    Args:
+        mixing_distribution: The distribution of the component's index, such as a `Categorical`.
+        component_distribution: A distribution whose last batch axis has one member for each index.
+    """
 
     def __init__(
         self, mixing_distribution: Distribution, component_distribution: Distribution
@@ -174,7 +181,9 @@ class MixtureSameFamily(_Mixture):
     def _count(self) -> Any:
         return self.component_distribution.batch_shape[-1]
 
-    def _each(self, method: Callable[..., Node], *values: Node, event_dim: int = 0) -> Node:
+    def _map_components(
+        self, method: Callable[..., Node], *values: Node, event_dim: int = 0
+    ) -> Node:
         spread = (pg.expand_dims(x, -1 - self.event_dim) for x in values)
         return method(self.component_distribution, *spread)
 
@@ -198,7 +207,12 @@ class MixtureSameFamily(_Mixture):
 
 
 class MixtureGeneral(_Mixture):
-    """A mixture of a list of distributions, of any families but of one event shape."""
+    """A mixture of a list of distributions, of any families but of one event shape.
+
+    Args:
+        mixing_distribution: The distribution of the component's index, such as a `Categorical`.
+        component_distributions: One distribution for each index.
+    """
 
     def __init__(
         self, mixing_distribution: Distribution, component_distributions: Sequence[Distribution]
@@ -225,12 +239,16 @@ class MixtureGeneral(_Mixture):
     def _count(self) -> Any:
         return len(self.component_distributions)
 
-    def _each(self, method: Callable[..., Node], *values: Node, event_dim: int = 0) -> Node:
+    def _map_components(
+        self, method: Callable[..., Node], *values: Node, event_dim: int = 0
+    ) -> Node:
         results = [method(part, *values) for part in self.component_distributions]
         return pg.stack(pg.broadcast_arrays(*results), -1 - event_dim)
 
     def _draw_each(self, rng: Keys, shape: Shape) -> Node:
-        return self._each(lambda part: draw_from(part, rng, shape), event_dim=self.event_dim)
+        return self._map_components(
+            lambda part: draw_from(part, rng, shape), event_dim=self.event_dim
+        )
 
     @property
     def support(self) -> Constraint:
@@ -246,7 +264,12 @@ def Mixture(
     mixing_distribution: Distribution,
     component_distributions: Distribution | Sequence[Distribution],
 ) -> Distribution:
-    """`MixtureSameFamily` for one batched distribution, and `MixtureGeneral` for a list."""
+    """`MixtureSameFamily` for one batched distribution, and `MixtureGeneral` for a list.
+
+    Args:
+        mixing_distribution: The distribution of the component's index, such as a `Categorical`.
+        component_distributions: A list of them, or one whose last batch axis runs over them.
+    """
     if isinstance(component_distributions, Distribution):
         return MixtureSameFamily(mixing_distribution, component_distributions)
     return MixtureGeneral(mixing_distribution, component_distributions)
@@ -263,9 +286,9 @@ def sample_given(
 
     Both functions are called as `function(component, *data)`.
     """
-    terms = log_both(mixture._log_weights, mixture._each(log_likelihood, *data))
+    terms = log_both(mixture._log_weights, mixture._map_components(log_likelihood, *data))
     label = Categorical(logits=terms).sample(rng)
-    return mixture._pick(label, mixture._each(draw, *data, event_dim=mixture.event_dim))
+    return mixture._pick(label, mixture._map_components(draw, *data, event_dim=mixture.event_dim))
 
 
 def _count_atoms(part: Distribution, x: Node) -> Node:

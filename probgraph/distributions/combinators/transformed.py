@@ -46,7 +46,7 @@ class TransformedDistribution(Combinator):
         self, base_distribution: Distribution, transforms: Bijector | Sequence[Bijector]
     ) -> None:
         self.base_dist = self._checked(base_distribution, "base_distribution")
-        self.transforms = list(_flattened(transforms))
+        self.transforms = list(_flatten(transforms))
         support = self.base_dist.support
         if has_atoms(support) or (support.is_discrete and not is_entrywise(self)):
             raise ValueError(
@@ -123,17 +123,17 @@ class TransformedDistribution(Combinator):
         )
 
     @property
-    def _rises(self) -> Node:
+    def _is_increasing(self) -> Node:
         return functools.reduce(
             pg.equal, map(supports.increases, self.transforms), pg.constant(True)
         )
 
     def _log_tails(self, x: Node) -> Pair:
-        base, rises, path = self.base_dist, self._rises, pull_back(self, x)
+        base, is_increasing, path = self.base_dist, self._is_increasing, pull_back(self, x)
         # A point's own mass belongs to the tail that ends up on the left.
         tails = (
-            static_where(rises, base.log_cdf(path[0]), log_below(base, path[0])),
-            static_where(rises, base.log_sf(path[0]), log_from(base, path[0])),
+            static_where(is_increasing, base.log_cdf(path[0]), log_below(base, path[0])),
+            static_where(is_increasing, base.log_sf(path[0]), log_from(base, path[0])),
         )
         for f, after in zip(self.transforms, path[1:]):
             tails = supports.carry_tails(f, after, tails)
@@ -144,8 +144,8 @@ class TransformedDistribution(Combinator):
         is_discrete = self.base_dist.support.is_discrete
         nudge = threshold(lambda limits: float(limits.eps) ** 0.7 * is_discrete, lower.dtype)
         masses = (
-            static_where(self._rises, lower, upper * (1 + nudge)),
-            static_where(self._rises, upper, lower * (1 - nudge)),
+            static_where(self._is_increasing, lower, upper * (1 + nudge)),
+            static_where(self._is_increasing, upper, lower * (1 - nudge)),
         )
         return push_forward(self, checked_quantile(self.base_dist, *masses))
 
@@ -187,16 +187,16 @@ def _require_same_space(f: Bijector, support: Constraint) -> None:
         raise ValueError(f"The input of {f!r} must always be {f.domain}, but it is {support}.")
 
 
-def _flattened(transforms: object) -> Iterator[Bijector]:
+def _flatten(transforms: object) -> Iterator[Bijector]:
     """The simple bijectors within, each of which then maps the support by itself."""
     if isinstance(transforms, bijectors.Chain):
         transforms = transforms.parts
     elif isinstance(transforms, bijectors.Invert):
-        yield from map(bijectors.Invert, reversed(list(_flattened(transforms.base))))
+        yield from map(bijectors.Invert, reversed(list(_flatten(transforms.base))))
         return
     if isinstance(transforms, Sequence) and not isinstance(transforms, str):
         for part in transforms:
-            yield from _flattened(part)
+            yield from _flatten(part)
     elif isinstance(transforms, Bijector):
         yield transforms
     else:

@@ -24,10 +24,13 @@ from probgraph.distributions.numerics.tails import from_smaller
 
 
 class TruncatedDistribution(Combinator):
-    """p(x) = p_base(x) / P(low <= X <= high), for any univariate base with a log CDF.
+    """p(x) = p_base(x) / P(low <= X <= high).
 
-    Either bound may be None, infinite or a node. The mass comes from whichever log tail is the
-    smaller, so the interval may lie arbitrarily far out.
+    The mass comes from the smaller log tail, so the interval may lie arbitrarily far out.
+
+    Args:
+        base_dist: A univariate distribution with a log CDF.
+        low, high: The bounds, which are included. Either may be None or infinite.
     """
 
     low = Parameter(extended_real, None)

@@ -1,4 +1,4 @@
-"""Distributions in which zero has a chance of its own."""
+"""Zero-inflated and hurdle distributions."""
 
 from __future__ import annotations
 
@@ -29,7 +29,13 @@ from probgraph.distributions.numerics import variates
 
 
 class ZeroInflatedDistribution(Combinator):
-    """Zero with the chance `gate`, and otherwise a draw from the base, which may be zero too."""
+    """Zero with probability `gate`, and otherwise a draw from the base, which may be zero too.
+
+    Args:
+        base_dist: A univariate distribution.
+        gate: The probability of an extra zero.
+        gate_logits: Its log odds. Give exactly one of the two.
+    """
 
     gate = Parameter(unit_interval, None, keyword_only=True)
     gate_logits = Parameter(extended_real, None, keyword_only=True)
@@ -43,10 +49,10 @@ class ZeroInflatedDistribution(Combinator):
         super().__init__(gate=gate, gate_logits=gate_logits)
         exactly_one(self, "gate", "gate_logits")
 
-    def _watched(self) -> list[Node]:
-        """The gate's zero must not stand in for a base that is invalid."""
+    def _runtime_checks(self) -> list[Node]:
+        """An invalid base makes the whole distribution invalid, even at zero."""
         valid = is_valid(self.base_dist)
-        return super()._watched() + [valid] * (not valid.is_constant)
+        return super()._runtime_checks() + [valid] * (not valid.is_constant)
 
     @property
     def _rest(self) -> Distribution:
@@ -54,8 +60,8 @@ class ZeroInflatedDistribution(Combinator):
         return self.base_dist
 
     @property
-    def _log_chances(self) -> Pair:
-        """Of the gate's zero, and of the rest."""
+    def _log_gate_probs(self) -> Pair:
+        """log(gate) and log(1 - gate)."""
         if "gate" in self.parameters:
             return pg.log(self.gate), pg.log1p(-self.gate)
         return -pg.softplus(-self.gate_logits), -pg.softplus(self.gate_logits)
@@ -69,38 +75,41 @@ class ZeroInflatedDistribution(Combinator):
         return WithAtoms(constraints.interval(*bounds), lambda x: (x == 0) | atoms_of(base, x))
 
     def _log_prob(self, x: Node) -> Node:
-        rest, (gated, other) = self._rest, self._log_chances
+        rest, (gated, other) = self._rest, self._log_gate_probs
         drawn = rest.log_prob(x)
         own_zero = pg.where(atoms_of(rest.support, x), log_both(other, drawn), -math.inf)
         return pg.where(x == 0, pg.logaddexp(gated, own_zero), other + drawn)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        is_zero = pg.log(variates.uniform(rng, shape)) < self._log_chances[0]
+        is_zero = pg.log(variates.uniform(rng, shape)) < self._log_gate_probs[0]
         return pg.where(is_zero, 0, draw_from(self._rest, rng, shape))
 
     def _log_tails(self, x: Node) -> Pair:
-        rest, (gated, other) = self._rest, self._log_chances
+        rest, (gated, other) = self._rest, self._log_gate_probs
         return (
             pg.logaddexp(pg.where(x >= 0, gated, -math.inf), log_both(other, rest.log_cdf(x))),
             pg.logaddexp(pg.where(x < 0, gated, -math.inf), log_both(other, rest.log_sf(x))),
         )
 
-    def _share(self) -> Node:
+    def _moment_factor(self) -> Node:
         """The factor by which each moment about zero differs from the base's."""
-        return pg.exp(self._log_chances[1])
+        return pg.exp(self._log_gate_probs[1])
 
     def _mean(self) -> Node:
-        return self._share() * self.base_dist.mean
+        return self._moment_factor() * self.base_dist.mean
 
     def _variance(self) -> Node:
-        share, base = self._share(), self.base_dist
+        share, base = self._moment_factor(), self.base_dist
         return share * (base.variance + (1 - share) * pg.square(base.mean))
 
 
 class HurdleDistribution(ZeroInflatedDistribution):
-    """Zero with the chance `gate`, and otherwise a draw from the base given that it is not zero.
+    """Zero with probability `gate`, and otherwise a draw from the base given that it is not zero.
 
-    A discrete base must have no negative values.
+    Args:
+        base_dist: A univariate distribution. A discrete one must have no negative values.
+        gate: The probability of a zero.
+        gate_logits: Its log odds. Give exactly one of the two.
     """
 
     def __init__(
@@ -124,20 +133,31 @@ class HurdleDistribution(ZeroInflatedDistribution):
         base = self.base_dist
         return TruncatedDistribution(base, low=1) if base.support.is_discrete else base
 
-    def _share(self) -> Node:
+    def _moment_factor(self) -> Node:
         nonzero = self.base_dist.log_sf(0) if self.base_dist.support.is_discrete else 0
-        return pg.exp(self._log_chances[1] - nonzero)
+        return pg.exp(self._log_gate_probs[1] - nonzero)
 
 
 class ZeroInflatedPoisson(ZeroInflatedDistribution):
-    """Poisson(rate), with extra zeros at the chance `gate`."""
+    """Poisson(rate), with extra zeros with probability `gate`.
+
+    Args:
+        gate: The probability of an extra zero.
+        rate: The mean of the Poisson part.
+    """
 
     def __init__(self, gate: ArrayLike, rate: ArrayLike = 1.0) -> None:
         super().__init__(Poisson(rate), gate=gate)
 
 
 class ZeroInflatedNegativeBinomial2(ZeroInflatedDistribution):
-    """NegativeBinomial2(mean, concentration), with extra zeros at the chance `gate`."""
+    """NegativeBinomial2(mean, concentration), with extra zeros with probability `gate`.
+
+    Args:
+        mean, concentration: The parameters of the negative binomial part.
+        gate: The probability of an extra zero.
+        gate_logits: Its log odds. Give exactly one of the two.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Families on an interval."""
+"""The beta and Kumaraswamy distributions on the unit interval."""
 
 from __future__ import annotations
 
@@ -23,7 +23,12 @@ from probgraph.distributions.numerics.tails import (
 
 
 class Beta(Distribution):
-    """p(x) = x^(a - 1) (1 - x)^(b - 1) / B(a, b), with a = concentration1, b = concentration0."""
+    """p(x) = x^(a - 1) (1 - x)^(b - 1) / B(a, b), with a = concentration1, b = concentration0.
+
+    Args:
+        concentration1: a > 0. A larger one moves mass towards 1.
+        concentration0: b > 0. A larger one moves mass towards 0.
+    """
 
     concentration1 = Parameter(positive)
     concentration0 = Parameter(positive)
@@ -65,7 +70,12 @@ class Beta(Distribution):
 
 
 class Kumaraswamy(Distribution):
-    """P(X > x) = (1 - x^a)^b, with a = concentration1 and b = concentration0."""
+    """P(X > x) = (1 - x^a)^b, with a = concentration1 and b = concentration0.
+
+    Args:
+        concentration1: a > 0. A larger one moves mass towards 1.
+        concentration0: b > 0. A larger one moves mass towards 0.
+    """
 
     concentration1 = Parameter(positive)
     concentration0 = Parameter(positive)

@@ -1,4 +1,4 @@
-"""The families of extreme value theory. Each has a cumulative hazard in closed form."""
+"""The Gumbel, generalised extreme value, Weibull and Pareto distributions."""
 
 from __future__ import annotations
 
@@ -28,7 +28,12 @@ _ZETA = {
 
 
 class Gumbel(LocationScale):
-    """P(Z <= z) = exp(-exp(-z))."""
+    """The Gumbel distribution: P(X <= x) = exp(-exp(-z)), with z = (x - loc) / scale.
+
+    Args:
+        loc: The mode.
+        scale: The standard deviation times √6 / π.
+    """
 
     def _standard_log_prob(self, z: Node) -> Node:
         return -z - pg.exp(-z)
@@ -49,7 +54,11 @@ class Gumbel(LocationScale):
 class GenExtreme(Distribution):
     """P(X <= x) = exp(-(1 + xi z)^(-1 / xi)), with z = (x - mu) / sigma.
 
-    It passes smoothly through the Gumbel at xi = 0. SciPy's shape c is -xi.
+    Args:
+        mu: The location.
+        sigma: The scale, which is positive.
+        xi: The shape, or minus SciPy's c. Above 0 the right tail is heavy, at 0 this is the Gumbel,
+            and below 0 there is an upper bound.
     """
 
     mu = Parameter(real, 0.0)
@@ -98,7 +107,12 @@ class GenExtreme(Distribution):
 
 
 class Weibull(Distribution):
-    """P(X > x) = exp(-(x / scale)^concentration)."""
+    """P(X > x) = exp(-(x / scale)^concentration).
+
+    Args:
+        scale: The value below which 1 - 1/e of the mass lies.
+        concentration: The shape. The hazard rises with x if it is above 1, and falls if below.
+    """
 
     scale = Parameter(positive)
     concentration = Parameter(positive)
@@ -130,7 +144,12 @@ class Weibull(Distribution):
 
 
 class Pareto(Distribution):
-    """P(X > x) = (scale / x)^alpha, for x >= scale."""
+    """P(X > x) = (scale / x)^alpha, for x >= scale.
+
+    Args:
+        scale: The least value, which is positive.
+        alpha: The tail index. Only moments of a lower order are finite.
+    """
 
     scale = Parameter(positive)
     alpha = Parameter(positive)

@@ -1,4 +1,4 @@
-"""Families on the positive half line."""
+"""The gamma distribution and its relatives: exponential, chi-square and inverse gamma."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ from probgraph.distributions.numerics.tails import from_hazard, hazard
 
 
 class Exponential(Distribution):
-    """p(x) = rate exp(-rate x)."""
+    """p(x) = rate exp(-rate x).
+
+    Args:
+        rate: One over the mean.
+    """
 
     rate = Parameter(positive, 1.0)
     support = nonnegative
@@ -51,7 +55,12 @@ class Exponential(Distribution):
 
 
 class Gamma(Distribution):
-    """p(x) = rate^a x^(a - 1) exp(-rate x) / Γ(a), with a the concentration."""
+    """p(x) = rate^a x^(a - 1) exp(-rate x) / Γ(a), with a the concentration.
+
+    Args:
+        concentration: The shape, which is positive.
+        rate: One over the scale. The mean is concentration / rate.
+    """
 
     concentration = Parameter(positive)
     rate = Parameter(positive, 1.0)
@@ -91,7 +100,11 @@ class Gamma(Distribution):
 
 
 class Chi2(Gamma):
-    """The sum of `df` squared standard normals: Gamma(df / 2, 1 / 2)."""
+    """The sum of `df` squared standard normals: Gamma(df / 2, 1 / 2).
+
+    Args:
+        df: The degrees of freedom, which are positive and need not be whole.
+    """
 
     df = Parameter(positive)
 
@@ -105,7 +118,12 @@ class Chi2(Gamma):
 
 
 class InverseGamma(Distribution):
-    """1 / y, for y ~ Gamma(concentration, rate). The rate is what SciPy calls the scale."""
+    """1 / y, for y ~ Gamma(concentration, rate).
+
+    Args:
+        concentration: The shape, which is positive.
+        rate: The rate of y, which SciPy calls the scale.
+    """
 
     concentration = Parameter(positive)
     rate = Parameter(positive, 1.0)

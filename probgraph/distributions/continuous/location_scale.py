@@ -1,4 +1,4 @@
-"""Symmetric families on the whole real line."""
+"""Symmetric location-scale families (Cauchy, Laplace, logistic, t), and their folded forms."""
 
 from __future__ import annotations
 
@@ -72,7 +72,12 @@ class LocationScale(Distribution):
 
 
 class Cauchy(LocationScale):
-    """p(z) = 1 / (π (1 + z²))."""
+    """The Cauchy distribution: p(z) = 1 / (π (1 + z²)), with z = (x - loc) / scale.
+
+    Args:
+        loc: The median.
+        scale: Half of the interquartile range.
+    """
 
     def _standard_log_prob(self, z: Node) -> Node:
         return -math.log(math.pi) - log1p_square(z)
@@ -80,7 +85,7 @@ class Cauchy(LocationScale):
     def _standard_log_tails(self, z: Node) -> Pair:
         size = _size(z)
         angle = pg.where(size > 1, pg.arctan(1 / size), math.pi / 2 - pg.arctan(size))
-        return _mirrored(z, pg.log(angle / math.pi))
+        return _symmetric_tails(z, pg.log(angle / math.pi))
 
     def _standard_quantile(self, lower: Node, upper: Node) -> Node:
         mass = smaller_mass(lower, upper)
@@ -95,13 +100,18 @@ class Cauchy(LocationScale):
 
 
 class Laplace(LocationScale):
-    """p(z) = exp(-|z|) / 2."""
+    """The double exponential: p(z) = exp(-|z|) / 2, with z = (x - loc) / scale.
+
+    Args:
+        loc: The mean.
+        scale: The mean absolute deviation.
+    """
 
     def _standard_log_prob(self, z: Node) -> Node:
         return -pg.abs(z) - math.log(2)
 
     def _standard_log_tails(self, z: Node) -> Pair:
-        return _mirrored(z, -_size(z) - math.log(2))
+        return _symmetric_tails(z, -_size(z) - math.log(2))
 
     def _standard_quantile(self, lower: Node, upper: Node) -> Node:
         return with_side(lower, upper, -pg.log(2 * smaller_mass(lower, upper)))
@@ -114,7 +124,12 @@ class Laplace(LocationScale):
 
 
 class Logistic(LocationScale):
-    """p(z) = sigmoid(z) sigmoid(-z)."""
+    """The logistic distribution: p(z) = sigmoid(z) sigmoid(-z), with z = (x - loc) / scale.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation times √3 / π.
+    """
 
     def _standard_log_prob(self, z: Node) -> Node:
         return -_size(z) - 2 * pg.softplus(-_size(z))
@@ -133,7 +148,13 @@ class Logistic(LocationScale):
 
 
 class StudentT(LocationScale):
-    """p(z) ∝ (1 + z² / df)^(-(df + 1) / 2)."""
+    """Student's t: p(z) ∝ (1 + z² / df)^(-(df + 1) / 2), with z = (x - loc) / scale.
+
+    Args:
+        df: The degrees of freedom, which are positive.
+        loc: The median.
+        scale: The scale, which tends to the standard deviation as `df` grows.
+    """
 
     df = Parameter(positive)
     loc = Parameter(real, 0.0)
@@ -159,13 +180,13 @@ class StudentT(LocationScale):
         logit = logit_beta_quantile(as_float(0.5), self.df / 2, lower, upper)
         return pg.sqrt(self.df) * pg.exp(logit / 2)
 
-    # The beta variable has a kink at z = 0, so there a Taylor series gives the slopes.
+    # The beta variable has a kink at z = 0, so there a Taylor series gives the gradient.
 
     def _standard_log_tails(self, z: Node) -> Pair:
         size, bend = _size(z), pg.square(z) * (1 + 1 / self.df) / 6
         central = pg.log(0.5 - pg.exp(self._log_peak) * size * (1 - bend))
         outer = self._folded_log_tails(size)[1] - math.log(2)
-        return _mirrored(z, pg.where(bend < 1e-7, central, outer))
+        return _symmetric_tails(z, pg.where(bend < 1e-7, central, outer))
 
     def _standard_quantile(self, lower: Node, upper: Node) -> Node:
         beyond = 2 * smaller_mass(lower, upper)
@@ -217,7 +238,11 @@ class Folded(Distribution):
 
 
 class HalfCauchy(Folded):
-    """The absolute value of Cauchy(0, scale)."""
+    """The absolute value of Cauchy(0, scale).
+
+    Args:
+        scale: The median.
+    """
 
     scale = Parameter(positive, 1.0)
     _unfolded = Cauchy()
@@ -237,7 +262,12 @@ class HalfCauchy(Folded):
 
 
 class HalfStudentT(Folded):
-    """The absolute value of StudentT(nu, 0, sigma)."""
+    """The absolute value of StudentT(nu, 0, sigma).
+
+    Args:
+        nu: The degrees of freedom, which are positive.
+        sigma: The scale of the t distribution.
+    """
 
     nu = Parameter(positive)
     sigma = Parameter(positive, 1.0)
@@ -265,7 +295,7 @@ class HalfStudentT(Folded):
         return pg.where(self.nu > 2, finite, math.inf)
 
 
-# Unlike `abs` and `minimum`, these take one side at a tie, which keeps the slopes at the median.
+# Unlike `abs` and `minimum`, these take one side at a tie, so gradients at the median are right.
 
 
 def _size(z: Node) -> Node:
@@ -273,14 +303,16 @@ def _size(z: Node) -> Node:
 
 
 def smaller_mass(lower: Node, upper: Node) -> Node:
+    """The smaller of two masses."""
     return pg.where(lower < upper, lower, upper)
 
 
 def with_side(lower: Node, upper: Node, size: Node) -> Node:
+    """A quantile of a symmetric variable, from its absolute value and the masses on either side."""
     return pg.where(lower < upper, -size, size)
 
 
-def _mirrored(z: Node, log_beyond: Node) -> Pair:
+def _symmetric_tails(z: Node, log_beyond: Node) -> Pair:
     """Both log tails of a symmetric variable, from the one that lies beyond |z|."""
     log_within = log1mexp(log_beyond)
     return pg.where(z < 0, log_beyond, log_within), pg.where(z < 0, log_within, log_beyond)

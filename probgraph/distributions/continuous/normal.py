@@ -1,4 +1,4 @@
-"""The skew normal, with tails that stay exact on its thin side."""
+"""The normal distribution and its relatives: half, log, skew and truncated."""
 
 from __future__ import annotations
 
@@ -43,7 +43,12 @@ def standard_log_prob(z: Node) -> Node:
 
 
 class Normal(LocationScale):
-    """p(z) = exp(-z² / 2) / √(2π)."""
+    """The normal distribution: p(z) = exp(-z² / 2) / √(2π), with z = (x - loc) / scale.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation.
+    """
 
     def _standard_log_prob(self, z: Node) -> Node:
         return standard_log_prob(z)
@@ -70,7 +75,11 @@ def normal_at(x: Node, score: Node, precision: Node) -> Normal:
 
 
 class HalfNormal(Folded):
-    """The absolute value of Normal(0, scale)."""
+    """The absolute value of Normal(0, scale).
+
+    Args:
+        scale: The standard deviation of the normal.
+    """
 
     scale = Parameter(positive, 1.0)
     _unfolded = Normal()
@@ -90,7 +99,12 @@ class HalfNormal(Folded):
 
 
 class LogNormal(Distribution):
-    """exp(y), for y ~ Normal(loc, scale)."""
+    """exp(y), for y ~ Normal(loc, scale).
+
+    Args:
+        loc: The mean of the logarithm.
+        scale: The standard deviation of the logarithm.
+    """
 
     loc = Parameter(real, 0.0)
     scale = Parameter(positive, 1.0)
@@ -126,7 +140,13 @@ class LogNormal(Distribution):
 
 
 class SkewNormal(Distribution):
-    """p(x) = 2 φ(z) Φ(alpha z) / sigma, with z = (x - mu) / sigma."""
+    """p(x) = 2 φ(z) Φ(alpha z) / sigma, with z = (x - mu) / sigma.
+
+    Args:
+        mu: The location, which is the mean only if `alpha` is 0.
+        sigma: The scale, which is positive.
+        alpha: The slant. A positive one lengthens the right tail.
+    """
 
     mu = Parameter(real, 0.0)
     sigma = Parameter(positive, 1.0)
@@ -194,6 +214,10 @@ class TruncatedNormal(Distribution):
 
     The density and the interval's mass are both measured against the density at the mode, so the
     factor exp(-z² / 2) that they share, which may be vanishingly small, is never computed.
+
+    Args:
+        loc, scale: The mean and the standard deviation before truncation.
+        low, high: The bounds. Either may be None or infinite.
     """
 
     loc = Parameter(real, 0.0)

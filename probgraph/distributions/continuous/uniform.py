@@ -23,7 +23,11 @@ class Flat(Distribution):
 
 
 class Uniform(Distribution):
-    """p(x) = 1 / (high - low)."""
+    """p(x) = 1 / (high - low).
+
+    Args:
+        low, high: The bounds, with low < high.
+    """
 
     low = Parameter(real, 0.0)
     high = Parameter(real, 1.0)
@@ -61,7 +65,11 @@ class Uniform(Distribution):
 
 
 class LogUniform(Distribution):
-    """p(x) = 1 / (x log(high / low))."""
+    """p(x) = 1 / (x log(high / low)).
+
+    Args:
+        low, high: The bounds of x itself, with 0 < low < high.
+    """
 
     low = Parameter(positive)
     high = Parameter(positive)

@@ -29,6 +29,10 @@ class VonMises(Distribution):
 
     The distribution function counts from -π. As in NumPyro, the mean and variance are circular:
     the angle `loc`, and 1 - E[cos(x - loc)].
+
+    Args:
+        loc: The mean direction, in radians.
+        concentration: κ >= 0. At 0 the angle is uniform.
     """
 
     loc = Parameter(real)
@@ -39,7 +43,7 @@ class VonMises(Distribution):
     def _log_peak(self) -> Node:
         k = self.concentration
         series = horner(1 / k, [c / n for n, c in enumerate(_SERIES[1:], 1)]) / k
-        # I₀ is even, so that the slope of its scaled form jumps at zero.
+        # I₀ is even, so the derivative of its scaled form jumps at zero.
         small = pg.where(k == 0, -k, pg.log(pg.special.i0e(k)))
         return pg.where(
             k > _LARGE, 0.5 * pg.log(k) - LOG_SQRT_2PI - series, -small - 2 * LOG_SQRT_2PI
@@ -76,7 +80,7 @@ class VonMises(Distribution):
         k = pg.full(shape, pg.stop_gradient(self.concentration), self._dtype)
         offset = random.VonMisesNoise()(rng.next_key(), k)
         return wrap_angle(
-            self.loc + quantiles.reparameterised(offset, VonMises(0, self.concentration))
+            self.loc + quantiles.reparameterise(offset, VonMises(0, self.concentration))
         )
 
     def _mean(self) -> Node:

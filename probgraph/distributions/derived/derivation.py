@@ -1,4 +1,4 @@
-"""The recursion over (node, value), and what it has learnt of a graph so far."""
+"""The recursion that scores a value of a random node, and the state that it keeps."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Score:
 
 
 class Rerun(NamedTuple):
-    """A loop that has the value among its sequences, which of its ys that is, and its step."""
+    """A loop to simulate again: its spec, which of its outputs is scored, and its step's replay."""
 
     spec: LoopSpec
     position: int
@@ -78,11 +78,14 @@ class Rerun(NamedTuple):
 
 @dataclass(eq=False)
 class Replay:
-    """What a derivation notes for that purpose.
+    """What a derivation records so that the graph can be simulated onward from its first steps.
+
+    A derivation finds the value of each node on the way back to the draws. With NaN for the steps
+    yet to come, those values are NaN just where a node is still random.
 
     Attributes:
-        values: For each node that the value settles, its own value as floats.
-        loops: The histories among those nodes.
+        values: For each node that the value determines, its own value as floats.
+        loops: The loop histories among those nodes.
         conditions: What must hold of the gaps, if simulating onward is to be conditioning.
     """
 
@@ -108,19 +111,19 @@ class Replay:
     def forbid(self) -> None:
         self.conditions.append(pg.constant(False))
 
-    def completed(self, variable: Node) -> Node:
+    def complete(self, variable: Node) -> Node:
         """The variable, equal to the value where that is given and drawn onward from there."""
         holds = functools.reduce(pg.logical_and, self.conditions, pg.constant(True))
         message = "a derived distribution can only be simulated onward from its first steps"
-        return require(self._pinned([variable])[variable], holds, message)
+        return require(self._condition_on_values([variable])[variable], holds, message)
 
-    def _pinned(self, outputs: Sequence[Node]) -> dict[Node, Node]:
+    def _condition_on_values(self, outputs: Sequence[Node]) -> dict[Node, Node]:
         new: dict[Node, Node] = {}
         for node in toposort(outputs):
             new[node] = rebuild(node, [new[x] for x in node.inputs])
             if node in self.loops:
                 spec, position, step = self.loops[node]
-                body = step._pinned(spec.outputs)
+                body = step._condition_on_values(spec.outputs)
                 new[node] = (
                     spec.replace(
                         consts={x: new[outer] for x, outer in spec.consts.items()},
@@ -143,23 +146,23 @@ class Derivation:
     """The state of one derivation.
 
     Attributes:
-        known: The random nodes that the value has settled, each as a graph of the value.
-        spent: The draws whose probability has been counted.
-        inflows: Leaves that stand for continuous draws, which the caller will score.
+        known: The random nodes that the value determines, each as a graph of the value.
+        counted: The draws whose probability has been counted.
+        external_draws: Leaves that stand for continuous draws, which the caller will score.
         replay: What it takes to simulate the graph onward from a part of the value.
     """
 
     known: dict[Node, Node] = field(default_factory=dict)
-    spent: set[Node] = field(default_factory=set)
-    inflows: frozenset[Node] = frozenset()
+    counted: set[Node] = field(default_factory=set)
+    external_draws: frozenset[Node] = frozenset()
     replay: Replay = field(default_factory=Replay)
 
     def score(self, node: Node, value: Node) -> Score:
         """The score of a float `value` in the shape of `node`, given all that is known."""
         if not self.is_random(node):
-            return point_mass(self.resolved(node), value)
-        if node in self.inflows:
-            self.spend(node, [node])
+            return point_mass(self.resolve(node), value)
+        if node in self.external_draws:
+            self.mark_counted(node, [node])
             result = Score(pg.zeros_like(value), Kind.CONTINUOUS, pg.constant(False))
         else:
             result = rule(node.op, node, value, self)
@@ -170,38 +173,40 @@ class Derivation:
         self.replay.values[node] = value
         self.known[node] = as_value_of(node, value)
 
-    def spend(self, node: Node, sources: Sequence[Node]) -> None:
-        """Note that `node` accounts for these sources of chance."""
-        if not self.spent.isdisjoint(sources):
-            raise refusal(node, "the draw is used twice")
-        self.spent.update(sources)
+    def mark_counted(self, node: Node, sources: Sequence[Node]) -> None:
+        """Record that the score of `node` includes the probability of these draws."""
+        if not self.counted.isdisjoint(sources):
+            raise not_derivable(node, "the draw is used twice")
+        self.counted.update(sources)
 
     def fork(self) -> Derivation:
         """A copy, for a part of the graph that the value may or may not have come from."""
-        return Derivation(dict(self.known), set(self.spent), self.inflows)
+        return Derivation(dict(self.known), set(self.counted), self.external_draws)
 
     def join(self, *forks: Derivation) -> None:
-        """Count the forks' draws as spent. What they supposed is not known."""
-        self.spent.update(*(fork.spent for fork in forks))
+        """Mark the forks' draws as counted, but keep none of the values that the forks assumed."""
+        self.counted.update(*(fork.counted for fork in forks))
         if any(fork.replay.conditions for fork in forks):
             self.replay.forbid()
 
     def adopt(self, fork: Derivation) -> None:
-        """Take on all that a fork has learnt, now that the value did come that way."""
+        """Take over a fork's state, once the value is known to come from that part of the graph."""
         self.known |= fork.known
-        self.spent |= fork.spent
+        self.counted |= fork.counted
         self.replay.include(fork.replay)
 
-    def resolved(self, node: Node) -> Node:
+    def resolve(self, node: Node) -> Node:
         """A node that is no longer random, as a graph of the value."""
         return substitute([node], self.known)[0]
 
     def random_nodes(self, *outputs: Node) -> dict[Node, None]:
-        """The outputs and ancestors that are still left to chance, each after its inputs."""
+        """The outputs and ancestors that are still random, each after its inputs."""
         found: dict[Node, None] = {}
         for node in toposort(outputs, stop=self._is_settled):
             if not self._is_settled(node) and (
-                any(x in found for x in node.inputs) or node in self.inflows or draws(node)
+                any(x in found for x in node.inputs)
+                or node in self.external_draws
+                or makes_noise(node)
             ):
                 found[node] = None
         return found
@@ -216,20 +221,20 @@ class Derivation:
 @functools.singledispatch
 def rule(op: Op, node: Node, value: Node, state: Derivation) -> Score:
     """The score of a random node, by the kind of its op."""
-    raise refusal(node, "no rule leads from its value back to the draws")
+    raise not_derivable(node, "no rule leads from its value back to the draws")
 
 
-def refusal(node: Node, reason: str) -> NotDerivableError:
+def not_derivable(node: Node, reason: str) -> NotDerivableError:
     node = node.inputs[0] if isinstance(node.op, Output) else node
     return NotDerivableError(
         f"No density can be derived through {node.op.label}: {reason}.\n  Built at {node.origin}"
     )
 
 
-def insist(terms: Node, holds: Node, node: Node, reason: str) -> Node:
-    """`terms`, refused now if the scalar `holds` is known to be false, and else once it is."""
+def require_derivable(terms: Node, holds: Node, node: Node, reason: str) -> Node:
+    """`terms`, with an error if `holds` is false: now if that is known, and else at run time."""
     if (known := known_value(holds)) is not None and not known:
-        raise refusal(node, reason)
+        raise not_derivable(node, reason)
     return require(terms, holds, f"no density can be derived through {node.op.label}: {reason}")
 
 
@@ -240,13 +245,15 @@ def same_size(x: Node, node: Node) -> Node:
     return pg.equal(x.size, node.size)
 
 
-def fitted(value: Node, x: Node, node: Node) -> Node:
-    """A value in the shape of `node` as one of its random operand `x`, which it must not repeat."""
-    value = insist(value, same_size(x, node), node, "it broadcasts one draw to several entries")
+def unbroadcast(value: Node, x: Node, node: Node) -> Node:
+    """`value`, reshaped from the shape of `node` to that of its random operand `x`."""
+    value = require_derivable(
+        value, same_size(x, node), node, "it broadcasts one draw to several entries"
+    )
     return value[(0,) * (value.ndim - x.ndim)] if x.ndim < value.ndim else value
 
 
-def spread(log_prob: Node, value: Node) -> Node:
+def spread_over_entries(log_prob: Node, value: Node) -> Node:
     """Log probabilities of whole events, shared equally among their entries."""
     extra = value.ndim - log_prob.ndim
     if extra:
@@ -254,7 +261,7 @@ def spread(log_prob: Node, value: Node) -> Node:
     return pg.broadcast_to(log_prob, value.shape)
 
 
-def draws(node: Node) -> bool:
+def makes_noise(node: Node) -> bool:
     """Whether the node's own op makes noise, itself or in a body."""
     inner = (x for body in node.op.bodies for x in every_node(body.outputs))
     return is_noise(node.op) or any(is_noise(x.op) for x in inner)

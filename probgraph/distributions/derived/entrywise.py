@@ -1,4 +1,4 @@
-"""The scores of draws, and of what is done to them entry by entry."""
+"""Scores of draws, and of the entrywise ops that are applied to them."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ from probgraph.distributions.derived.derivation import (
     Derivation,
     Kind,
     Score,
-    draws,
-    fitted,
-    insist,
+    makes_noise,
+    not_derivable,
     point_mass,
-    refusal,
+    require_derivable,
     rule,
-    spread,
+    spread_over_entries,
+    unbroadcast,
 )
 from probgraph.distributions.derived.inverses import INVERTIBLE, RECIPROCAL
 
@@ -55,18 +55,20 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
     if state.is_random(*parameters):
         return switches.sum_out(node, value, state, "its parameters depend on a hidden draw")
     given = set(parameters)
-    noise = [x for x in toposort([drawn], stop=given.__contains__) if x not in given and draws(x)]
+    noise = [
+        x for x in toposort([drawn], stop=given.__contains__) if x not in given and makes_noise(x)
+    ]
     # A copy of a draw with other parameters is another node, but it has the same keys.
-    state.spend(node, [node, *(x.inputs[0] for x in noise if not x.op.bodies)])
-    distribution = replace_nodes(op.distribution(node), {x: state.resolved(x) for x in given})
+    state.mark_counted(node, [node, *(x.inputs[0] for x in noise if not x.op.bodies)])
+    distribution = replace_nodes(op.distribution(node), {x: state.resolve(x) for x in given})
     # Flags say how data were censored. What is drawn is the base, and so that is what is scored.
     distribution = tree_map(distribution, FlaggedCensoring, lambda flagged: flagged.base_dist)
-    if (point := point_of(distribution)) is not None:
+    if (point := degenerate_value(distribution)) is not None:
         return point_mass(point, value)
-    return _drawn_from(with_width(distribution), value, state)
+    return _score_draw(require_width(distribution), value, state)
 
 
-def _drawn_from(distribution: Distribution, value: Node, state: Derivation) -> Score:
+def _score_draw(distribution: Distribution, value: Node, state: Derivation) -> Score:
     support = distribution.support
     if support.is_discrete or has_atoms(support):
         kind = Kind.DISCRETE if support.is_discrete else Kind.MIXED
@@ -76,7 +78,9 @@ def _drawn_from(distribution: Distribution, value: Node, state: Derivation) -> S
     def tails() -> Pair:
         return log_below(distribution, value), distribution.log_sf(value)
 
-    terms = pg.where(pg.isnan(value), -math.inf, spread(distribution.log_prob(value), value))
+    terms = pg.where(
+        pg.isnan(value), -math.inf, spread_over_entries(distribution.log_prob(value), value)
+    )
     if rank := distribution.event_dim:
         state.replay.need_whole(value, last_axes(rank))
     return Score(
@@ -90,15 +94,15 @@ def _(op: Op, node: Node, value: Node, state: Derivation) -> Score:
     if op is SELECT:
         return switches.select(node, value, state)
     if _link(node, random, state) is not None:
-        return _chain(node, value, state)
+        return _score_invertible(node, value, state)
     places = [i for i, x in enumerate(node.inputs) if x in random]
     if len(places) > 1:
         return switches.sum_out(node, value, state, "both of its operands are random")
     if op.label in ("maximum", "minimum"):
-        return _limited(node, places[0], value, state)
+        return _score_clip(node, places[0], value, state)
     if op.label in _COMPARISONS:
-        return _compared(node, places[0], value, state)
-    raise refusal(node, "it has no inverse")
+        return _score_comparison(node, places[0], value, state)
+    raise not_derivable(node, "it has no inverse")
 
 
 class _Link(NamedTuple):
@@ -122,14 +126,14 @@ def _link(node: Node, random: Collection[Node], state: Derivation) -> _Link | No
     maps = INVERTIBLE.get((op.label, places[0])) if isinstance(op, Elementwise) else None
     if maps is None or (node.dtype == bool and len(node.inputs) > 1):
         return None
-    others = [as_float(state.resolved(y)) for y in node.inputs if y is not x]
+    others = [as_float(state.resolve(y)) for y in node.inputs if y is not x]
     try:
         return _Link(node, x, maps(*others))
     except ValueError as error:
-        raise refusal(node, f"it has no inverse ({str(error).rstrip('.')})") from None
+        raise not_derivable(node, f"it has no inverse ({str(error).rstrip('.')})") from None
 
 
-def _chain(node: Node, value: Node, state: Derivation) -> Score:
+def _score_invertible(node: Node, value: Node, state: Derivation) -> Score:
     """Undo a run of invertible ops, score what it starts from, and come back up with Jacobians."""
     random = state.random_nodes(node)
     base, x = node, value
@@ -142,7 +146,7 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
             before = supports.preimage(f, x)
             steps.append((base, f, before, x))
             x = before
-        x = fitted(x, link.operand, base) if len(base.inputs) > 1 and link.maps else x
+        x = unbroadcast(x, link.operand, base) if len(base.inputs) > 1 and link.maps else x
         base = link.operand
     is_whole = base.dtype.kind != "f"
 
@@ -155,11 +159,11 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
     score = trial.score(base, x)
     checks = []
     if is_whole and steps and node.dtype.kind == "f":
-        checks.append(inverses.tells_apart(node, image, x, value, score.bounds))
+        checks.append(inverses.check_counts_distinct(node, image, x, value, score.bounds))
     for i, link in enumerate(links):
         if link.node.dtype.kind in "iu" and (link.maps or isinstance(link.node.op, Cast)):
             maps = [f for each in reversed(links[i:]) for f in each.maps]
-            checks.append(inverses.never_wraps(link.node, maps, base, score, before_it))
+            checks.append(inverses.check_no_wraparound(link.node, maps, base, score, before_it))
     if steps and not is_whole and score.kind is not Kind.CONTINUOUS:
         reason = "its operand has neither a density throughout nor whole values"
         return switches.sum_out(node, value, state, reason)
@@ -167,13 +171,13 @@ def _chain(node: Node, value: Node, state: Derivation) -> Score:
     for each, its_value in values.items():
         state.learn(each, its_value)
     for step in reversed(steps):
-        score = _mapped(score, *step)
+        score = _score_image(score, *step)
     for check in checks:
-        score = replace(score, terms=insist(score.terms, *check))
+        score = replace(score, terms=require_derivable(score.terms, *check))
     return score
 
 
-def _mapped(score: Score, node: Node, f: Bijector, x: Node, y: Node) -> Score:
+def _score_image(score: Score, node: Node, f: Bijector, x: Node, y: Node) -> Score:
     """The score of y = f(x), from that of x."""
     is_possible = supports.in_image(f, y) & (score.terms > -math.inf)
     terms = score.terms
@@ -181,7 +185,7 @@ def _mapped(score: Score, node: Node, f: Bijector, x: Node, y: Node) -> Score:
         terms = terms - f.forward_and_log_det(x)[1]
     terms = pg.where(is_possible, terms, -math.inf)
     reason = f"it has an inverse only if its operand is always {f.domain}"
-    terms = insist(terms, supports.covers(f, score.bounds), node, reason)
+    terms = require_derivable(terms, supports.covers(f, score.bounds), node, reason)
     if f is RECIPROCAL:
         f = Power(-1.0)  # the same map on positive numbers, where it is monotone
         if not known_value(supports.covers(f, score.bounds)):
@@ -194,19 +198,19 @@ def _mapped(score: Score, node: Node, f: Bijector, x: Node, y: Node) -> Score:
 def _with_tails(node: Node, x: Node, at: Node, state: Derivation) -> tuple[Score, Pair]:
     """The score and tails of an operand whose own value stays hidden."""
     fork = state.fork()
-    score = fork.score(x, fitted(at, x, node))
+    score = fork.score(x, unbroadcast(at, x, node))
     state.join(fork)
     if score.tails is None or score.coupled:
-        raise refusal(node, "it needs the distribution function of each entry of its operand")
+        raise not_derivable(node, "it needs the distribution function of each entry of its operand")
     try:
         return score, score.tails()
     except NotImplementedError as error:
-        raise refusal(node, str(error).rstrip(".")) from None
+        raise not_derivable(node, str(error).rstrip(".")) from None
 
 
-def _limited(node: Node, place: int, value: Node, state: Derivation) -> Score:
+def _score_clip(node: Node, place: int, value: Node, state: Derivation) -> Score:
     """max(x, c) or min(x, c): the limit takes the mass of the tail that it cuts off."""
-    limit = as_float(state.resolved(node.inputs[1 - place]))
+    limit = as_float(state.resolve(node.inputs[1 - place]))
     score, tails = _with_tails(node, node.inputs[place], value, state)
     is_floor = node.op.label == "maximum"
     order = 1 if is_floor else -1
@@ -225,9 +229,9 @@ def _limited(node: Node, place: int, value: Node, state: Derivation) -> Score:
     return Score(terms, kind, score.atoms | is_at, bounds, tails=lambda: tails)
 
 
-def _compared(node: Node, place: int, value: Node, state: Derivation) -> Score:
+def _score_comparison(node: Node, place: int, value: Node, state: Derivation) -> Score:
     """A comparison with a known threshold is a Bernoulli draw."""
-    threshold = pg.broadcast_to(as_float(state.resolved(node.inputs[1 - place])), value.shape)
+    threshold = pg.broadcast_to(as_float(state.resolve(node.inputs[1 - place])), value.shape)
     score, (below, above) = _with_tails(node, node.inputs[place], threshold, state)
     outcomes = list(
         zip(_COMPARISONS[node.op.label][:: -1 if place else 1], (below, score.mass, above))
@@ -247,16 +251,16 @@ def _compared(node: Node, place: int, value: Node, state: Derivation) -> Score:
     return Score(terms, Kind.DISCRETE, pg.constant(True), (as_float(0), as_float(1)), tails=tails)
 
 
-def point_of(distribution: Distribution) -> Node | None:
+def degenerate_value(distribution: Distribution) -> Node | None:
     """The one value that it can draw, if it is known to have no width."""
-    found = _collapse(distribution)
+    found = _width_parameter(distribution)
     known = None if found is None else known_value(found[1])
     return distribution._mean() if known is not None and known.size and known.all() else None
 
 
-def with_width(distribution: Distribution) -> Distribution:
+def require_width(distribution: Distribution) -> Distribution:
     """The distribution, with an error where it turns out to have a mass in place of a density."""
-    if (found := _collapse(distribution)) is None:
+    if (found := _width_parameter(distribution)) is None:
         return distribution
     x, collapses = found
     message = (
@@ -266,7 +270,7 @@ def with_width(distribution: Distribution) -> Distribution:
     return replace_nodes(distribution, {x: require(x, ~pg.any(collapses), message)})
 
 
-def _collapse(distribution: Distribution) -> tuple[Node, Node] | None:
+def _width_parameter(distribution: Distribution) -> tuple[Node, Node] | None:
     """The parameter that sets the width, and where that is zero."""
     if isinstance(distribution, LocationScale | dist.LogNormal):
         return distribution.scale, distribution.scale == 0

@@ -101,11 +101,11 @@ class Derived(Distribution):
         stand_ins = [placeholder(stream.type), *map(_stand_in, rest)]
         return self._body(*stand_ins)[0], dict(zip(stand_ins, operands))
 
-    def _filled(self, node: Node) -> Node:
+    def _substitute_operands(self, node: Node) -> Node:
         return substitute([node], self._template[1])[0]
 
     @functools.cached_property
-    def _outline(self) -> tuple[Node, Score]:
+    def _template_score(self) -> tuple[Node, Score]:
         """A stand-in for the value, and its score."""
         variable = self._template[0]
         value = placeholder(as_float(variable).type)
@@ -116,12 +116,15 @@ class Derived(Distribution):
         """The number of batch axes. An axis of length one would broadcast a draw, so is none."""
         shape = self._template[0].type.shape
         return min(
-            [len(shape) - self._outline[1].coupled, *(i for i, n in enumerate(shape) if n == 1)]
+            [
+                len(shape) - self._template_score[1].coupled,
+                *(i for i, n in enumerate(shape) if n == 1),
+            ]
         )
 
     @property
     def _shape(self) -> Shape:
-        return self._filled(self._template[0]).shape
+        return self._substitute_operands(self._template[0]).shape
 
     def _batch_shapes(self) -> Iterator[Shape]:
         yield self._shape[: self._split]
@@ -131,7 +134,7 @@ class Derived(Distribution):
 
     @functools.cached_property
     def support(self) -> Constraint:
-        (value, score), variable = self._outline, self._template[0]
+        (value, score), variable = self._template_score, self._template[0]
         if self._declared_support is not None:
             given = self._declared_support
             return constraints.independent(given, self.event_dim - given.event_dim)
@@ -143,7 +146,7 @@ class Derived(Distribution):
         low, high = (
             None
             if x is None or value in set(reads([x]))
-            else self._filled(substitute([x], {value: variable})[0])
+            else self._substitute_operands(substitute([x], {value: variable})[0])
             for x in score.bounds
         )
         if variable.dtype.kind != "f":
@@ -168,7 +171,7 @@ class Derived(Distribution):
     def _tail(
         self, inside: Callable[[Node], Node], value: ArrayLike, before: float, after: float
     ) -> Node:
-        if self.event_dim or self._outline[1].tails is None:
+        if self.event_dim or self._template_score[1].tails is None:
             raise self._lacks("a distribution function for this graph")
         x = as_float(value)
         return pg.where(pg.isnan(x), math.nan, inside(x))
@@ -195,7 +198,7 @@ class Derived(Distribution):
             state, given = Derivation(), placeholder(row.type)
             state.score(variable, given)
             fresh = {next(iter(operands)): _stream(rng), given: row}
-            return None, substitute([state.replay.completed(variable)], operands | fresh)[0]
+            return None, substitute([state.replay.complete(variable)], operands | fresh)[0]
 
         if x.ndim == variable.ndim:
             return once(None, x)[1]

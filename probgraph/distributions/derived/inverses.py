@@ -1,4 +1,4 @@
-"""The entrywise ops that can be undone, each as bijectors of its random operand."""
+"""The invertible entrywise ops as bijectors, and checks that they stay one to one on counts."""
 
 from __future__ import annotations
 
@@ -111,25 +111,25 @@ INVERTIBLE: dict[tuple[str, int], Callable[..., list[Bijector]]] = {
 }
 
 
-_LARGEST = 2.0**52  # stands in for an infinite count, and has whole neighbours
-_USUAL = 2.0**31  # int64 arithmetic that holds a count this large is taken to be safe
+_MAX_COUNT = 2.0**52  # stands in for an infinite count, and has whole neighbours
+_TYPICAL_COUNT = 2.0**31  # int64 arithmetic that holds a count this large is taken to be safe
 _LOG_NEGLIGIBLE = math.log(1e-100)
 
 
 class Check(NamedTuple):
-    """The arguments of `insist`."""
+    """The arguments of `require_derivable`."""
 
     holds: Node
     node: Node
     reason: str
 
 
-def tells_apart(
+def check_counts_distinct(
     node: Node, image: Callable[[Node], Node], x: Node, value: Node, bounds: Bounds
 ) -> Check:
-    """Whether at most one count rounds to the value, whose preimage on paper is x."""
+    """Whether at most one count rounds to the value, whose exact preimage is x."""
     low, high = ends(bounds)
-    k = pg.clip(pg.rint(x), pg.maximum(low, -_LARGEST), pg.minimum(high, _LARGEST))
+    k = pg.clip(pg.rint(x), pg.maximum(low, -_MAX_COUNT), pg.minimum(high, _MAX_COUNT))
     value, slack = pg.reshape(value, k.shape), 2 * float(np.finfo(node.dtype).eps)
 
     def gives_value(k: Node) -> Node:
@@ -141,7 +141,7 @@ def tells_apart(
     return Check(~pg.any(is_shared), node, reason)
 
 
-def never_wraps(
+def check_no_wraparound(
     node: Node, maps: Sequence[Bijector], base: Node, score: Score, state: Derivation
 ) -> Check:
     """Whether an integer node, which the maps make from `base`, stays within its dtype.
@@ -151,7 +151,7 @@ def never_wraps(
     limits, (low, high) = np.iinfo(node.dtype), ends(score.bounds)
     is_wide = node.dtype == np.int64
     if is_wide:
-        low, high = (pg.where(pg.isinf(x), pg.sign(x) * _USUAL, x) for x in (low, high))
+        low, high = (pg.where(pg.isinf(x), pg.sign(x) * _TYPICAL_COUNT, x) for x in (low, high))
     reach = [functools.reduce(lambda x, f: f.forward(x), maps, x) for x in (low, high)]
     fits = pg.logical_and(*((x >= float(limits.min)) & (x <= float(limits.max)) for x in reach))
     reason = f"its {node.dtype} arithmetic may wrap around. Use a wider dtype, or floats"

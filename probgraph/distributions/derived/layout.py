@@ -21,11 +21,11 @@ from probgraph.distributions.derived.derivation import (
     Derivation,
     Kind,
     Score,
-    draws,
-    fitted,
-    insist,
-    refusal,
+    makes_noise,
+    not_derivable,
+    require_derivable,
     rule,
+    unbroadcast,
 )
 
 _WHOLE, _REVERSED = Span(None, None, None), Span(None, None, -1)
@@ -35,19 +35,20 @@ _WHOLE, _REVERSED = Span(None, None, None), Span(None, None, -1)
 def _(op: Op, node: Node, value: Node, state: Derivation) -> Score:
     x = node.inputs[0]
     score = state.score(
-        x, pg.reshape(fitted(value, x, node) if isinstance(op, BroadcastTo) else value, x.shape)
+        x,
+        pg.reshape(unbroadcast(value, x, node) if isinstance(op, BroadcastTo) else value, x.shape),
     )
     tail = x.type.shape[x.ndim - score.coupled :]
     keeps_events = not tail or (None not in tail and node.type.shape[-len(tail) :] == tail)
     coupled = score.coupled if keeps_events else node.ndim
-    return _moved(score, lambda y: pg.reshape(y, value.shape), coupled)
+    return _rearrange(score, lambda y: pg.reshape(y, value.shape), coupled)
 
 
 @rule.register
 def _(op: Transpose, node: Node, value: Node, state: Derivation) -> Score:
     places = [op.axes.index(axis) for axis in range(node.ndim)]
     score = state.score(node.inputs[0], pg.transpose(value, places))
-    return _moved(
+    return _rearrange(
         score, op, node.ndim - min(places[node.ndim - score.coupled :], default=node.ndim)
     )
 
@@ -57,12 +58,12 @@ def _(op: Index, node: Node, value: Node, state: Derivation) -> Score:
     x, *operands = node.inputs
     if state.is_random(*operands):
         return switches.sum_out(node, value, state, "its index is not a draw with few outcomes")
-    key = fill(op.pattern, [state.resolved(each) for each in operands])
+    key = fill(op.pattern, [state.resolve(each) for each in operands])
     if all(item in (_WHOLE, _REVERSED, None, Ellipsis) for item in op.pattern):
         score = state.score(x, value[tuple(0 if item is None else item for item in key)])
         kept = [i for i, item in enumerate(p for p in op.pattern if p is not Ellipsis) if item]
         coupled = node.ndim - kept[-score.coupled] if score.coupled else 0
-        return _moved(score, lambda y: y[key], coupled)
+        return _rearrange(score, lambda y: y[key], coupled)
 
     # The entries that are not picked get NaN, which has no probability and passes no gradient.
     fork = state.fork()
@@ -70,12 +71,14 @@ def _(op: Index, node: Node, value: Node, state: Derivation) -> Score:
     state.join(fork)
     spans = [item for item in op.pattern if item is not Ellipsis]
     if any(item != _WHOLE for item in spans[len(spans) - score.coupled :]):
-        raise refusal(node, "it takes only some of the entries of a joint draw")
-    score = _moved(score, lambda y: y[key], score.coupled)
+        raise not_derivable(node, "it takes only some of the entries of a joint draw")
+    score = _rearrange(score, lambda y: y[key], score.coupled)
     if not any(each.ndim for each in operands):
         return score
     once = pg.all(pg.zeros(x.shape, "int64").at[key].add(1) <= 1)
-    return replace(score, terms=insist(score.terms, once, node, "it picks one draw several times"))
+    return replace(
+        score, terms=require_derivable(score.terms, once, node, "it picks one draw several times")
+    )
 
 
 @rule.register
@@ -84,12 +87,14 @@ def _(op: Concatenate, node: Node, value: Node, state: Derivation) -> Score:
     parts, before = node.inputs, (slice(None),) * op.axis
     edges = list(itertools.accumulate((x.shape[op.axis] for x in parts), initial=0))
     random = [state.random_nodes(x) for x in parts]
-    sources = [{x for x in nodes if draws(x) or x in state.inflows} for nodes in random]
+    sources = [
+        {x for x in nodes if makes_noise(x) or x in state.external_draws} for nodes in random
+    ]
     values = [value[(*before, slice(*span))] for span in itertools.pairwise(edges)]
     found = {}
     for i in sorted(range(len(parts)), key=lambda i: len(sources[i])):
         if random[i] and not state.is_random(parts[i]):
-            raise refusal(node, "one draw is used twice")
+            raise not_derivable(node, "one draw is used twice")
         found[i] = state.score(parts[i], values[i])
     scores = [found[i] for i in range(len(parts))]
 
@@ -125,9 +130,11 @@ def _(op: Cumsum, node: Node, value: Node, state: Derivation) -> Score:
     score = state.score(x, steps)
     state.replay.need_prefix(value, op.axis)
     if score.kind is not Kind.CONTINUOUS and x.dtype.kind == "f":  # rounding would hide an atom
-        raise refusal(node, "its operand has neither a density throughout nor an integer dtype")
+        raise not_derivable(
+            node, "its operand has neither a density throughout nor an integer dtype"
+        )
     if x.dtype.kind in "iu" and x.dtype.itemsize < 8:
-        raise refusal(node, f"its {x.dtype} sums may wrap around. Sum in int64")
+        raise not_derivable(node, f"its {x.dtype} sums may wrap around. Sum in int64")
     lowest = known_value(pg.all(ends(score.bounds)[0] >= 0))
     coupled = max(score.coupled, node.ndim - op.axis)
     return replace(
@@ -135,7 +142,7 @@ def _(op: Cumsum, node: Node, value: Node, state: Derivation) -> Score:
     )
 
 
-def _moved(score: Score, move: Any, coupled: int) -> Score:
+def _rearrange(score: Score, move: Any, coupled: int) -> Score:
     """The score of the same entries in other places."""
 
     def each(x: Node) -> Node:

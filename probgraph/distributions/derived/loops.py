@@ -1,4 +1,4 @@
-"""The scores of the histories of loops whose steps draw, and of branches that do."""
+"""Scores of the histories of loops that draw, and of conditional branches that do."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ from probgraph.distributions.derived.derivation import (
     Kind,
     Rerun,
     Score,
-    draws,
-    refusal,
+    makes_noise,
+    not_derivable,
     rule,
-    spread,
+    spread_over_entries,
 )
 
 
@@ -39,59 +39,61 @@ def _(op: Output, node: Node, value: Node, state: Derivation) -> Score:
         condition, *operands = source.inputs
         a, b = (body(*operands)[op.position] for body in source.op.bodies)
         score = state.score(pg.where(condition, a, b), value)
-        state.spend(source, [source])
+        state.mark_counted(source, [source])
         return score
     if not isinstance(source.op, Loop):
-        raise refusal(source, "no rule leads from its value back to the draws")
-    return _history(node, value, state)
+        raise not_derivable(source, "no rule leads from its value back to the draws")
+    return _score_history(node, value, state)
 
 
-def _history(node: Node, value: Node, state: Derivation) -> Score:
+def _score_history(node: Node, value: Node, state: Derivation) -> Score:
     """Score one step given its state, work out every state from the value, and map over steps."""
     (loop,) = node.inputs
     spec = LoopSpec.of(loop).renamed(placeholder(INDEX))
     position = node.op.position - len(spec.carries)
     if not 0 <= position < len(spec.ys):
-        raise refusal(loop, "its last state hides the earlier ones. Score its whole history")
+        raise not_derivable(loop, "its last state hides the earlier ones. Score its whole history")
     if spec.until is not None or not spec.steps.is_full:
-        raise refusal(loop, "its number of steps is found while it runs")
+        raise not_derivable(loop, "its number of steps is found while it runs")
     if state.is_random(
         spec.steps.bound, *spec.consts.values(), *(x.init for x in spec.carries.values())
     ):
         return switches.sum_out(node, value, state, "it depends on a hidden draw from outside")
-    state.spend(loop, [loop] if draws(loop) else [])
+    state.mark_counted(loop, [loop] if makes_noise(loop) else [])
 
-    inflows = frozenset(x for x, rows in spec.xs.items() if state.is_random(rows))
-    inner, y = Derivation(inflows=inflows), spec.ys[position]
+    external_draws = frozenset(x for x, rows in spec.xs.items() if state.is_random(rows))
+    inner, y = Derivation(external_draws=external_draws), spec.ys[position]
     if not inner.is_random(y):
-        raise refusal(loop, "this output makes no draw of its own. Return what the step draws")
+        raise not_derivable(
+            loop, "this output makes no draw of its own. Return what the step draws"
+        )
     row = placeholder(Type(y.type.shape, value.dtype, value.type.weak))
     step = inner.score(y, row)
-    used = [x for x in spec.xs if x in inflows and x in inner.spent]
+    used = [x for x in spec.xs if x in external_draws and x in inner.counted]
     if not inner.known.keys() >= set(used):
-        raise refusal(loop, "its output does not settle the draws that it takes as sequences")
+        raise not_derivable(loop, "its output does not settle the draws that it takes as sequences")
 
     outputs = [step.terms, pg.broadcast_to(step.atoms, row.shape), *(inner.known[x] for x in used)]
     needed = _needed_states(loop, outputs, spec, inner)
     settled = spec.replace(
-        consts={x: state.resolved(outer) for x, outer in spec.consts.items()},
+        consts={x: state.resolve(outer) for x, outer in spec.consts.items()},
         carries={
-            x: Carry(state.resolved(carry.init), inner.resolved(carry.update) if x in needed else x)
+            x: Carry(state.resolve(carry.init), inner.resolve(carry.update) if x in needed else x)
             for x, carry in spec.carries.items()
         },
-        xs={x: state.resolved(rows) for x, rows in spec.xs.items()} | {row: value},
+        xs={x: state.resolve(rows) for x, rows in spec.xs.items()} | {row: value},
     )
-    lanes = histories(settled, needed)
+    batched = histories(settled, needed)
 
     def over_steps(nodes: Sequence[Node]) -> list[Node]:
-        return [x.full(value.shape[0]) for x in batch(nodes, lanes, value.shape[0])]
+        return [x.full(value.shape[0]) for x in batch(nodes, batched, value.shape[0])]
 
     terms, atoms, *drawn = over_steps(outputs)
     for x, rows in zip(used, drawn):
         score = state.score(spec.xs[x], rows)
         if score.kind is not Kind.CONTINUOUS:
-            raise refusal(loop, "a draw that it takes as a sequence must be continuous")
-        terms += spread(pg.sum(score.terms, range(1, rows.ndim)), value)
+            raise not_derivable(loop, "a draw that it takes as a sequence must be continuous")
+        terms += spread_over_entries(pg.sum(score.terms, range(1, rows.ndim)), value)
 
     state.replay.need_whole(value, range(1, value.ndim))
     state.replay.need_prefix(pg.flip(value, 0) if spec.steps.reverse else value, 0)
@@ -100,7 +102,7 @@ def _history(node: Node, value: Node, state: Derivation) -> Score:
     )
 
     # A bound that moves with the state is no bound on the whole history.
-    moving = {*spec.carries, *inflows, row}
+    moving = {*spec.carries, *external_draws, row}
     low, high = (
         None
         if x is None or not moving.isdisjoint(reads([x]))
@@ -121,8 +123,8 @@ def _needed_states(
         needed.update(new)
         updates = [spec.carries[x].update for x in new]
         if inner.is_random(*updates):
-            raise refusal(loop, "one of its states depends on a draw that this output hides")
-        outputs = [inner.resolved(x) for x in updates]
+            raise not_derivable(loop, "one of its states depends on a draw that this output hides")
+        outputs = [inner.resolve(x) for x in updates]
     return needed
 
 
@@ -148,12 +150,12 @@ def histories(spec: LoopSpec, needed: Collection[Node]) -> Rows:
         progress = False
         for x, carry in list(left.items()):
             is_ready = (left.keys() - {x}).isdisjoint(reads([carry.update]))
-            if is_ready and (history := _lagged(x, spec, rows)) is not None:
+            if is_ready and (history := _lag_history(x, spec, rows)) is not None:
                 rows[x], progress = Batched(history), True
                 del left[x]
     if left:  # the loop finds these states alone, and the density is computed outside it
         used = set(toposort(carry.update for carry in left.values())) - {spec.index, *left}
-        others = {x: lanes for x, lanes in rows.items() if x in used}
+        others = {x: batched for x, batched in rows.items() if x in used}
         consts, xs = (
             {x: y.node for x, y in others.items() if y.batched is b} for b in (False, True)
         )
@@ -162,7 +164,7 @@ def histories(spec: LoopSpec, needed: Collection[Node]) -> Rows:
     return rows
 
 
-def _lagged(x: Node, spec: LoopSpec, rows: Rows) -> Node | None:
+def _lag_history(x: Node, spec: LoopSpec, rows: Rows) -> Node | None:
     """The history of a state that only remembers the last few of some known values."""
     (init, update), length = spec.carries[x], spec.steps.bound
     if (written := _ring_write(x, spec)) is not None:

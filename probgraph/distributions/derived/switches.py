@@ -20,7 +20,7 @@ from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.shapes import BroadcastTo
 from probgraph.core.rewrites.phases import optimise
 from probgraph.distributions import constraints
-from probgraph.distributions.base.atoms import heaviest
+from probgraph.distributions.base.atoms import dominant_components
 from probgraph.distributions.base.distribution import Distribution, Draw, Pair, declared_parameters
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.constraints import Bounds, ends, hull, last_axes
@@ -28,14 +28,14 @@ from probgraph.distributions.derived.derivation import (
     Derivation,
     Kind,
     Score,
-    draws,
-    fitted,
-    insist,
-    refusal,
-    spread,
+    makes_noise,
+    not_derivable,
+    require_derivable,
+    spread_over_entries,
+    unbroadcast,
 )
 
-MOST_COMPONENTS = 256
+MAX_COMPONENTS = 256
 
 _SHARED = "one draw may end up in several of its entries"
 
@@ -45,15 +45,15 @@ def select(node: Node, value: Node, state: Derivation) -> Score:
     condition, *branches = node.inputs
     if state.is_random(condition):
         return sum_out(node, value, state, "its condition is not a draw with few outcomes")
-    condition = state.resolved(condition)
+    condition = state.resolve(condition)
     if (fixed := _uniform_value(condition)) is not None:
-        return _branch(node, branches[not fixed], value, state)
+        return _score_branch(node, branches[not fixed], value, state)
     forks = [state.fork(), state.fork()]
-    a, b = (_branch(node, x, value, fork) for x, fork in zip(branches, forks))
+    a, b = (_score_branch(node, x, value, fork) for x, fork in zip(branches, forks))
     state.join(*forks)
     coupled = max(a.coupled, b.coupled)
     if any(n != 1 for n in condition.type.shape[max(condition.ndim - coupled, 0) :]):
-        raise refusal(node, "it takes only some of the entries of a joint draw")
+        raise not_derivable(node, "it takes only some of the entries of a joint draw")
     kind, is_apart = _common_kind(node, [a, b]), _keeps_entries_apart(node, condition, state)
 
     def tails() -> Pair:
@@ -67,7 +67,7 @@ def select(node: Node, value: Node, state: Derivation) -> Score:
         *(x if x is y else pg.where(condition, x, y) for x, y in sides)
     ).bounds
     terms, atoms = pg.where(condition, a.terms, b.terms), pg.where(condition, a.atoms, b.atoms)
-    terms = insist(terms, is_apart, node, _SHARED)
+    terms = require_derivable(terms, is_apart, node, _SHARED)
     return Score(terms, kind, atoms, bounds, coupled, tails if a.tails and b.tails else None)
 
 
@@ -78,8 +78,8 @@ def _uniform_value(condition: Node) -> bool | None:
     return bool(known.all()) if known is not None and known.all() == known.any() else None
 
 
-def _branch(node: Node, x: Node, value: Node, state: Derivation) -> Score:
-    score = state.score(x, fitted(value, x, node) if state.is_random(x) else value)
+def _score_branch(node: Node, x: Node, value: Node, state: Derivation) -> Score:
+    score = state.score(x, unbroadcast(value, x, node) if state.is_random(x) else value)
     return replace(score, terms=pg.broadcast_to(score.terms, value.shape))
 
 
@@ -89,21 +89,23 @@ def sum_out(node: Node, value: Node, state: Derivation, obstacle: str) -> Score:
     If there is no such choice, the node is refused for the `obstacle`.
     """
     if (found := _find_choice(node, state)) is None:
-        raise refusal(node, obstacle)
+        raise not_derivable(node, obstacle)
     choice, outcomes, is_complete = found
     extra = node.ndim - choice.ndim
     if choice.ndim and not _acts_entrywise(choice, node, state):
-        raise refusal(node, "an entry of a random choice bears on more than its own result")
+        raise not_derivable(node, "an entry of a random choice bears on more than its own result")
 
     is_apart = _keeps_entries_apart(node, choice, state)
     forks, scores, weights = [], [], []
     for k in outcomes:
         forks.append(fork := state.fork())
-        chance = fork.score(choice, pg.full(value.shape[: choice.ndim], k, value.dtype))
+        choice_score = fork.score(choice, pg.full(value.shape[: choice.ndim], k, value.dtype))
         scores.append(score := fork.score(node, value))
-        weights.append(chance.terms)
-        if chance.coupled or score.coupled > extra:
-            raise refusal(node, "its choices, or the entries that they choose, are not independent")
+        weights.append(choice_score.terms)
+        if choice_score.coupled or score.coupled > extra:
+            raise not_derivable(
+                node, "its choices, or the entries that they choose, are not independent"
+            )
     state.join(*forks)
     if extra:
         state.replay.need_whole(value, last_axes(extra))
@@ -116,7 +118,9 @@ def sum_out(node: Node, value: Node, state: Derivation, obstacle: str) -> Score:
     kind, log_weights = _common_kind(node, scores), pg.stack(weights, -1)
     terms, atoms = log_weights + by_component([x.terms for x in scores]), scores[0].atoms
     if kind is Kind.MIXED:
-        terms = pg.where(heaviest(terms, by_component([x.atoms for x in scores])), terms, -math.inf)
+        terms = pg.where(
+            dominant_components(terms, by_component([x.atoms for x in scores])), terms, -math.inf
+        )
         counts = pg.expand_dims(terms > -math.inf, range(choice.ndim, node.ndim))
         atoms = pg.any(
             counts & pg.stack([pg.broadcast_to(x.atoms, value.shape) for x in scores], -1), -1
@@ -128,33 +132,37 @@ def sum_out(node: Node, value: Node, state: Derivation, obstacle: str) -> Score:
         return below, above
 
     fits = pg.equal(choice.size, math.prod(node.shape[: choice.ndim]))
-    terms = insist(terms, fits, node, "it broadcasts one choice to several entries")
-    terms = insist(terms, is_apart, node, _SHARED)
-    total = insist(pg.logsumexp(terms, -1), is_complete, node, "the number of outcomes has changed")
+    terms = require_derivable(terms, fits, node, "it broadcasts one choice to several entries")
+    terms = require_derivable(terms, is_apart, node, _SHARED)
+    total = require_derivable(
+        pg.logsumexp(terms, -1), is_complete, node, "the number of outcomes has changed"
+    )
     has_tails = not extra and all(x.tails for x in scores)
     bounds = hull([x.bounds for x in scores])
-    return Score(spread(total, value), kind, atoms, bounds, extra, tails if has_tails else None)
+    return Score(
+        spread_over_entries(total, value), kind, atoms, bounds, extra, tails if has_tails else None
+    )
 
 
 def _common_kind(node: Node, scores: Sequence[Score]) -> Kind:
     kinds = {x.kind for x in scores}
     if Kind.SINGULAR in kinds and len(kinds) > 1:
-        raise refusal(node, "it chooses among draws that lie in sets of different dimensions")
+        raise not_derivable(node, "it chooses among draws that lie in sets of different dimensions")
     return Kind.common(kinds)
 
 
 def _find_choice(node: Node, state: Derivation) -> tuple[Node, range, Node] | None:
-    """A node behind a random condition or index, its outcomes, and whether those are all."""
+    """The draw that sets a random condition or index, its outcomes, and whether they are all."""
     random = state.random_nodes(node)
     keys = [
         key
-        for x in _exposed([node], random)
+        for x in _visible_ancestors([node], random)
         for key in (
             x.inputs[:1] if x.op is SELECT else x.inputs[1:] if isinstance(x.op, Index) else ()
         )
         if key in random
     ]
-    exposed, comparisons = _exposed(keys, random), []
+    exposed, comparisons = _visible_ancestors(keys, random), []
     for x in filter(exposed.__contains__, random):
         if isinstance(x.op, Draw):
             support = x.op.distribution(x).support
@@ -169,7 +177,7 @@ def _find_choice(node: Node, state: Derivation) -> tuple[Node, range, Node] | No
     return (comparisons[0], range(2), pg.constant(True)) if comparisons else None
 
 
-def _exposed(outputs: Sequence[Node], random: Collection[Node]) -> set[Node]:
+def _visible_ancestors(outputs: Sequence[Node], random: Collection[Node]) -> set[Node]:
     """The random ancestors, but for those that only serve to simulate a draw."""
     found = set(outputs)
     for x in reversed(list(random)):
@@ -182,9 +190,9 @@ def _outcomes(bounds: Bounds, state: Derivation) -> tuple[range, Node] | None:
     low, high = bounds
     if low is None or high is None or state.is_random(low, high):
         return None
-    low, high = state.resolved(pg.min(low)), state.resolved(pg.max(high))
+    low, high = state.resolve(pg.min(low)), state.resolve(pg.max(high))
     first, last = map(known_value, with_example_shapes([low, high]))
-    if first is None or last is None or not last - first < MOST_COMPONENTS:
+    if first is None or last is None or not last - first < MAX_COMPONENTS:
         return None
     return range(int(first), int(last) + 1), (low >= int(first)) & (high <= int(last))
 
@@ -204,19 +212,23 @@ def _keeps_entries_apart(node: Node, choice: Node, state: Derivation) -> Node:
             continue
         # Here entries may move, so this must be the only way to the draws behind it.
         sources = {
-            y for y in state.random_nodes(x) if y not in chosen and (draws(y) or y in state.inflows)
+            y
+            for y in state.random_nodes(x)
+            if y not in chosen and (makes_noise(y) or y in state.external_draws)
         }
         holds &= seen.isdisjoint(sources)
         seen |= sources
         if isinstance(x.op, Index) and sources and state.is_random(*x.inputs[1:]):
-            fixed = [state.resolved(y) for y in x.inputs[1:] if y not in random]
+            fixed = [state.resolve(y) for y in x.inputs[1:] if y not in random]
             holds &= functools.reduce(
-                pg.logical_or, (_tells_apart(y, choice) for y in fixed), pg.constant(False)
+                pg.logical_or,
+                (_has_distinct_positions(y, choice) for y in fixed),
+                pg.constant(False),
             )
     return holds
 
 
-def _tells_apart(positions: Node, choice: Node) -> Node:
+def _has_distinct_positions(positions: Node, choice: Node) -> Node:
     """Whether each entry of the choice has a position of its own."""
     return pg.equal(positions.size, choice.size) & pg.all(pg.diff(pg.sort(pg.ravel(positions))) > 0)
 
@@ -224,7 +236,7 @@ def _tells_apart(positions: Node, choice: Node) -> Node:
 def _acts_entrywise(choice: Node, node: Node, state: Derivation) -> bool:
     """Whether the choice's axes lead those of every node from it to `node`, entry for entry."""
     random = state.random_nodes(node)
-    exposed = _exposed([node], random)
+    exposed = _visible_ancestors([node], random)
     moved = dependents([x for x in random if x in exposed], [choice])
     rank = choice.ndim
     return all(

@@ -1,0 +1,1 @@
+"""Univariate discrete families."""

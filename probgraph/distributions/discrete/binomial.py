@@ -1,4 +1,4 @@
-"""Families that count successes in independent trials."""
+"""Counts of successes: Bernoulli, binomial, beta-binomial and hypergeometric."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ def count_times(count: Node, log_x: Node) -> Node:
     return pg.where(count == 0, 0, count * log_x)
 
 
-class Trials(Distribution):
-    """The base of families whose chance of success is given as `probs` or as `logits`."""
+class BernoulliTrials(Distribution):
+    """The base of families whose probability of success is given as `probs` or as `logits`."""
 
     probs = Parameter(unit_interval, None)
     logits = Parameter(extended_real, None)
@@ -64,8 +64,13 @@ class Trials(Distribution):
         return count_times(rare, odds) - (successes + failures) * pg.special.softplus(odds)
 
 
-class Bernoulli(Trials):
-    """1 with probability `probs`, and otherwise 0."""
+class Bernoulli(BernoulliTrials):
+    """1 with probability `probs`, and otherwise 0.
+
+    Args:
+        probs: The probability of success.
+        logits: Its log odds. Give exactly one of the two.
+    """
 
     support = constraints.boolean
 
@@ -90,8 +95,14 @@ class Bernoulli(Trials):
         return self._trial_entropy
 
 
-class Binomial(Trials):
-    """P(k) = C(n, k) p^k (1 - p)^(n - k), with n the total count."""
+class Binomial(BernoulliTrials):
+    """P(k) = C(n, k) p^k (1 - p)^(n - k), with n the total count.
+
+    Args:
+        total_count: The number of trials.
+        probs: The probability of success.
+        logits: Its log odds. Give exactly one of the two.
+    """
 
     total_count = Parameter(constraints.nonnegative_integer, 1)
     probs = Parameter(unit_interval, None)
@@ -111,7 +122,7 @@ class Binomial(Trials):
     def _log_tails(self, x: Node) -> Pair:
         n, (log_p, log_q) = self.total_count, outcome_log_probs(self)
         upper, lower = log_beta_tails(x + 1, n - x, *outcome_probs(self), (log_p, log_q))
-        # A tail of one term keeps its slope where the chance is 0 or 1.
+        # A tail of one term keeps its gradient where the probability is 0 or 1.
         return pg.where(x == 0, n * log_q, lower), pg.where(x == n - 1, n * log_p, upper)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
@@ -125,7 +136,12 @@ class Binomial(Trials):
 
 
 class BetaBinomial(Distribution):
-    """Binomial(total_count, p), for p ~ Beta(concentration1, concentration0)."""
+    """Binomial(total_count, p), for p ~ Beta(concentration1, concentration0).
+
+    Args:
+        concentration1, concentration0: The beta's positive weights of success and of failure.
+        total_count: The number of trials.
+    """
 
     concentration1 = Parameter(positive)
     concentration0 = Parameter(positive)
@@ -155,7 +171,7 @@ class BetaBinomial(Distribution):
     def _log_tails(self, x: Node) -> Pair:
         a, b, n = self.concentration1, self.concentration0, self.total_count
         total = iterative_op(_beta_binomial_sum, 4)
-        return _summed(self, x, n, total(x, n, a, b), total(n - x - 1, n, b, a))
+        return _tails_from_sums(self, x, n, total(x, n, a, b), total(n - x - 1, n, b, a))
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         a, b = map(pg.stop_gradient, (self.concentration1, self.concentration0))
@@ -175,7 +191,13 @@ class BetaBinomial(Distribution):
 
 
 class HyperGeometric(Distribution):
-    """The successes among `n` items taken without replacement from `N`, of which `k` succeed."""
+    """The successes among `n` items taken without replacement from `N`, of which `k` succeed.
+
+    Args:
+        N: The size of the population.
+        k: The number of successes in it.
+        n: The size of the sample.
+    """
 
     N = Parameter(nonnegative_integer)
     k = Parameter(nonnegative_integer)
@@ -190,14 +212,14 @@ class HyperGeometric(Distribution):
         yield at_most(n=self.n, N=self.N)
 
     def _log_prob(self, x: Node) -> Node:
-        # Two binomials given their sum, at any chance. At about n / N nothing cancels.
+        # Two binomials given their sum, at any probability. At about n / N nothing cancels.
         logits = pg.log((self.n + 0.5) / (self.N - self.n + 0.5))
         good, bad, both = (Binomial(m, logits=logits) for m in (self.k, self.N - self.k, self.N))
         return good._log_prob(x) + bad._log_prob(self.n - x) - both._log_prob(self.n)
 
     def _log_tails(self, x: Node) -> Pair:
         good, bad, n, total = self.k, self.N - self.k, self.n, iterative_op(_hypergeometric_sum, 4)
-        return _summed(self, x, n, total(x, n, good, bad), total(n - x - 1, n, bad, good))
+        return _tails_from_sums(self, x, n, total(x, n, good, bad), total(n - x - 1, n, bad, good))
 
     def _mean(self) -> Node:
         return self.n * self.k / pg.maximum(self.N, 1)
@@ -207,7 +229,7 @@ class HyperGeometric(Distribution):
         return self._mean() * share * (self.N - self.n) / pg.maximum(self.N - 1, 1)
 
 
-def _summed(family: Distribution, x: Node, n: Node, below: Node, above: Node) -> Pair:
+def _tails_from_sums(family: Distribution, x: Node, n: Node, below: Node, above: Node) -> Pair:
     """The log tails, given each as a multiple of its first mass."""
     tails = from_smaller(
         family._log_prob(x) + pg.log(below), family._log_prob(x + 1) + pg.log(above)
@@ -246,14 +268,14 @@ def _hypergeometric_sum(x: Any, n: Any, good: Any, bad: Any) -> Any:
     return series(ratio, x)
 
 
-def outcome_probs(d: Trials) -> Pair:
+def outcome_probs(d: BernoulliTrials) -> Pair:
     """The probabilities of success and of failure."""
     if d.logits is None:
         return d.probs, 1 - d.probs
     return pg.sigmoid(d.logits), pg.sigmoid(-d.logits)
 
 
-def outcome_log_probs(d: Trials) -> Pair:
+def outcome_log_probs(d: BernoulliTrials) -> Pair:
     """The log probabilities of success and of failure."""
     if d.logits is None:
         return pg.log(d.probs), pg.log1p(-d.probs)

@@ -1,4 +1,4 @@
-"""Families that choose one of the categories 0, 1, ..., K - 1."""
+"""Choices of one category: categorical, ordered logistic and discrete uniform."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from probgraph.distributions.base.distribution import Distribution, Pair, Shape,
 from probgraph.distributions.base.parameters import Parameter, Requirement, at_most
 from probgraph.distributions.constraints import Constraint, integer, integer_interval
 from probgraph.distributions.numerics import variates
-from probgraph.distributions.numerics.tails import from_smaller, sums_onwards
+from probgraph.distributions.numerics.tails import from_smaller, reverse_cumsum
 
 
-def log_shares(logits: Node) -> Node:
+def exact_log_softmax(logits: Node) -> Node:
     """log softmax(logits), which keeps its digits for a category that is all but certain."""
     shifted = logits - pg.stop_gradient(pg.max(logits, -1, keepdims=True))
     is_top = pg.astype(shifted == 0, logits.dtype)
@@ -26,38 +26,38 @@ def log_shares(logits: Node) -> Node:
     return shifted - pg.log1p(others)[..., None]
 
 
-class Shares(Distribution):
+class CategoryProbs(Distribution):
     """The base of families with a probability for each category, given as `probs` or `logits`."""
 
     probs = Parameter(constraints.simplex, None)
     logits = Parameter(constraints.logit_vector, None)
 
-    def _settle(self) -> None:
+    def _recompute(self) -> None:
         exactly_one(self, "probs", "logits")
-        super()._settle()
+        super()._recompute()
 
     @property
-    def _shares(self) -> Node:
-        return self.probs if self.logits is None else pg.exp(self._log_shares)
+    def _category_probs(self) -> Node:
+        return self.probs if self.logits is None else pg.exp(self._category_log_probs)
 
     @property
-    def _log_shares(self) -> Node:
-        return pg.log(self.probs) if self.logits is None else log_shares(self.logits)
+    def _category_log_probs(self) -> Node:
+        return pg.log(self.probs) if self.logits is None else exact_log_softmax(self.logits)
 
     @property
     def _count(self) -> Any:
         return (self.probs if self.logits is None else self.logits).shape[-1]
 
 
-class Choice(Distribution):
+class CategoricalBase(Distribution):
     """The base of families that draw one category, from the probabilities of all of them."""
 
     @property
-    def _shares(self) -> Node:
-        return pg.exp(self._log_shares)
+    def _category_probs(self) -> Node:
+        return pg.exp(self._category_log_probs)
 
     @property
-    def _log_shares(self) -> Node:
+    def _category_log_probs(self) -> Node:
         raise NotImplementedError
 
     @property
@@ -69,48 +69,61 @@ class Choice(Distribution):
         return constraints.integer_interval(0, self._count - 1)
 
     def _mean(self) -> Node:
-        return pg.sum(self._shares * pg.arange(self._count), -1)
+        return pg.sum(self._category_probs * pg.arange(self._count), -1)
 
     def _variance(self) -> Node:
         offsets = pg.arange(self._count) - self._mean()[..., None]
-        return pg.sum(self._shares * pg.square(offsets), -1)
+        return pg.sum(self._category_probs * pg.square(offsets), -1)
 
     def _entropy(self) -> Node:
-        return -pg.sum(pg.where(self._shares == 0, 0, self._shares * self._log_shares), -1)
+        return -pg.sum(
+            pg.where(self._category_probs == 0, 0, self._category_probs * self._category_log_probs),
+            -1,
+        )
 
     def _quantile(self, lower: Node, upper: Node) -> Node:
-        from_below = pg.sum(pg.cumsum(self._shares[..., :-1], -1) < lower[..., None], -1)
-        from_above = pg.sum(sums_onwards(self._shares[..., 1:]) > upper[..., None], -1)
+        from_below = pg.sum(pg.cumsum(self._category_probs[..., :-1], -1) < lower[..., None], -1)
+        from_above = pg.sum(reverse_cumsum(self._category_probs[..., 1:]) > upper[..., None], -1)
         return pg.astype(pg.where(lower <= upper, from_below, from_above), lower.dtype)
 
 
-class Categorical(Shares, Choice):
-    """P(k) = probs[k], or softmax(logits)[k]. A logit of -inf rules its category out."""
+class Categorical(CategoryProbs, CategoricalBase):
+    """P(k) = probs[k], or softmax(logits)[k]. A logit of -inf rules its category out.
+
+    Args:
+        probs: The probability of each category, along the last axis.
+        logits: Their logs, up to a constant. Give exactly one of the two.
+    """
 
     def _log_prob(self, x: Node) -> Node:
         if self.logits is None:  # picked first, so that a zero elsewhere spoils no gradient
             return pg.log(_pick(self.probs, x))
-        return _pick(self._log_shares, x)
+        return _pick(self._category_log_probs, x)
 
     def _log_tails(self, x: Node) -> Pair:
         reached = pg.arange(self._count) <= x[..., None]
         below, above = self._log_mass(reached), self._log_mass(~reached)
         is_low = below < above
-        # From the mass itself, the other tail keeps its slope where that mass is zero.
+        # From the mass itself, the other tail keeps its gradient where that mass is zero.
         rest = pg.log1p(-self._mass(reached == is_low[..., None]))
         return pg.where(is_low, below, rest), pg.where(is_low, rest, above)
 
     def _mass(self, among: Node) -> Node:
-        return pg.sum(pg.where(among, self._shares, 0), -1)
+        return pg.sum(pg.where(among, self._category_probs, 0), -1)
 
     def _log_mass(self, among: Node) -> Node:
         if self.logits is None:
             return pg.log(self._mass(among))
-        return pg.logsumexp(pg.where(among, self._log_shares, -math.inf), -1)
+        return pg.logsumexp(pg.where(among, self._category_log_probs, -math.inf), -1)
 
 
-class OrderedLogistic(Choice):
-    """P(X <= k) = sigmoid(cutpoints[k] - predictor), so that K - 1 cutpoints give K categories."""
+class OrderedLogistic(CategoricalBase):
+    """P(X <= k) = sigmoid(cutpoints[k] - predictor), so that K - 1 cutpoints give K categories.
+
+    Args:
+        predictor: The position on the latent scale. A larger one favours later categories.
+        cutpoints: The increasing boundaries between the categories, along the last axis.
+    """
 
     predictor = Parameter(constraints.real)
     cutpoints = Parameter(constraints.ordered_vector)
@@ -120,7 +133,7 @@ class OrderedLogistic(Choice):
         return self.cutpoints.shape[-1] + 1
 
     @property
-    def _log_shares(self) -> Node:
+    def _category_log_probs(self) -> Node:
         low, high = self._edges
         return _log_between(self.predictor[..., None], low, high) + log1mexp(low - high)
 
@@ -140,13 +153,17 @@ class OrderedLogistic(Choice):
         return log_expit(margin), log_expit(-margin)
 
 
-def category_log_probs(distribution: Choice | Shares) -> Node:
+def category_log_probs(distribution: CategoricalBase | CategoryProbs) -> Node:
     """The log probability of each category, along the last axis."""
-    return distribution._log_shares
+    return distribution._category_log_probs
 
 
 class DiscreteUniform(Distribution):
-    """Each whole number from `low` to `high`, both included, is equally likely."""
+    """Each whole number from `low` to `high`, both included, is equally likely.
+
+    Args:
+        low, high: The least and the greatest value.
+    """
 
     low = Parameter(integer, 0)
     high = Parameter(integer, 1)

@@ -1,4 +1,4 @@
-"""Families of counts with no upper limit."""
+"""Counts with no upper limit: Poisson, negative binomial and geometric."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from probgraph.distributions.base.distribution import Distribution, Pair, Shape
 from probgraph.distributions.base.parameters import Parameter, Requirement
 from probgraph.distributions.constraints import nonnegative, nonnegative_integer, positive
 from probgraph.distributions.discrete.binomial import (
-    Trials,
+    BernoulliTrials,
     count_times,
     outcome_log_probs,
     outcome_probs,
@@ -27,7 +27,11 @@ from probgraph.distributions.numerics.tails import from_hazard, log_hazard
 
 
 class Poisson(Distribution):
-    """P(k) = rate^k exp(-rate) / k!."""
+    """P(k) = rate^k exp(-rate) / k!.
+
+    Args:
+        rate: The mean, which may be 0.
+    """
 
     rate = Parameter(nonnegative)
     support = nonnegative_integer
@@ -40,7 +44,7 @@ class Poisson(Distribution):
 
     def _log_tails(self, x: Node) -> Pair:
         upper, lower = log_gamma_tails(x + 1, self.rate)
-        return pg.where(x == 0, -self.rate, lower), upper  # which keeps the slope at a rate of 0
+        return pg.where(x == 0, -self.rate, lower), upper  # which keeps the gradient at a rate of 0
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         return variates.poisson(rng, self.rate, shape)
@@ -60,7 +64,12 @@ class _Mean(Parameter):
 
 
 class NegativeBinomial2(Distribution):
-    """Counts with the given mean, and variance mean + mean² / concentration."""
+    """Counts with the given mean, and variance mean + mean² / concentration.
+
+    Args:
+        mean: The mean, which may be 0.
+        concentration: Positive. The larger it is, the closer the counts are to Poisson.
+    """
 
     mean = _Mean(nonnegative)
     concentration = Parameter(positive)
@@ -84,7 +93,9 @@ class NegativeBinomial2(Distribution):
         mean, phi = self._mean(), self.concentration
         logs = -pg.log1p(mean / phi), -pg.log1p(phi / mean)
         lower, upper = log_beta_tails(phi, x + 1, phi / (phi + mean), mean / (phi + mean), logs)
-        return pg.where(x == 0, phi * logs[0], lower), upper  # which keeps the slope at a mean of 0
+        return pg.where(
+            x == 0, phi * logs[0], lower
+        ), upper  # which keeps the gradient at a mean of 0
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         phi = pg.stop_gradient(self.concentration)
@@ -98,8 +109,13 @@ class NegativeBinomial2(Distribution):
         return self._mean() * (1 + self._mean() / self.concentration)
 
 
-class Geometric(Trials):
-    """The failures before the first success: P(k) = (1 - p)^k p."""
+class Geometric(BernoulliTrials):
+    """The failures before the first success: P(k) = (1 - p)^k p.
+
+    Args:
+        probs: The probability of success.
+        logits: Its log odds. Give exactly one of the two.
+    """
 
     support = nonnegative_integer
 
@@ -119,7 +135,7 @@ class Geometric(Trials):
         log_p, log_q = outcome_log_probs(self)
         rare, _ = from_hazard(pg.log1p(x) + log_hazard(log_p))
         lower = pg.where(log_p < log_q, rare, pg.special.log1mexp((x + 1) * log_q))
-        # A certain success has no log q to take slopes through.
+        # A certain success has no log q to differentiate.
         return pg.where(x == 0, log_p, pg.where(log_q == -math.inf, 0, lower)), (x + 1) * log_q
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:

@@ -124,7 +124,13 @@ class _Correlations(_Triangular):
 
 
 class LKJ(_Correlations):
-    """p(R) ∝ det(R)^(concentration - 1) over correlation matrices (Lewandowski et al. 2009)."""
+    """p(R) ∝ det(R)^(concentration - 1) over correlation matrices (Lewandowski et al. 2009).
+
+    Args:
+        dimension: The number of rows.
+        concentration: Positive. At 1 every correlation matrix is equally likely, and larger values
+            favour weak correlations.
+    """
 
     support = constraints.corr_matrix
 
@@ -150,7 +156,13 @@ class LKJ(_Correlations):
 
 
 class LKJCholesky(_Correlations):
-    """The lower Cholesky factor of an `LKJ` matrix."""
+    """The lower Cholesky factor of an `LKJ` matrix.
+
+    Args:
+        dimension: The number of rows.
+        concentration: Positive. At 1 every correlation matrix is equally likely, and larger values
+            favour weak correlations.
+    """
 
     support = constraints.corr_cholesky
 
@@ -234,7 +246,11 @@ class _Covariances(_Triangular):
 class Wishart(_Covariances):
     """p(W) ∝ det(W)^((concentration - n - 1) / 2) exp(-trace(S⁻¹ W) / 2), for n rows.
 
-    Give exactly one of the scale S, its inverse the rate, and its lower Cholesky factor.
+    Args:
+        concentration: The degrees of freedom, above the number of rows less 1.
+        scale_matrix: The scale S. The mean of a Wishart matrix is concentration S.
+        rate_matrix: S⁻¹.
+        scale_tril: The lower Cholesky factor of S. Give exactly one of the three matrices.
     """
 
     support = positive_definite
@@ -265,7 +281,14 @@ class Wishart(_Covariances):
 
 
 class WishartCholesky(_Covariances):
-    """The lower Cholesky factor of a `Wishart` matrix."""
+    """The lower Cholesky factor of a `Wishart` matrix.
+
+    Args:
+        concentration: The degrees of freedom, above the number of rows less 1.
+        scale_matrix: The scale S. The mean of a Wishart matrix is concentration S.
+        rate_matrix: S⁻¹.
+        scale_tril: The lower Cholesky factor of S. Give exactly one of the three matrices.
+    """
 
     support = lower_cholesky
 

@@ -1,4 +1,4 @@
-"""The base of normal distributions over vectors, any of whose entries may be missing."""
+"""Normal and t distributions over vectors."""
 
 from __future__ import annotations
 
@@ -41,16 +41,16 @@ from probgraph.distributions.numerics.triangular import (
 )
 
 
-def seen_part(covariance: Node, observed: Node) -> Node:
+def observed_covariance(covariance: Node, observed: Node) -> Node:
     """The covariance, with each missing entry made independent and of variance 1."""
     both = observed[..., None] & observed[..., None, :]
     return pg.where(both, covariance, identity_like(covariance))
 
 
 class GaussianVector(Marginalisable):
-    """A family defines `_log_prob_observed`, and `_regression` or else `_complete`.
+    """The base of normal distributions over vectors, any of whose entries may be missing.
 
-    Those see zeros in the gaps, and a mask of the value's shape.
+    A family defines `_log_prob_observed`, and `_regression` or else `_complete`.
     """
 
     support = constraints.real_vector
@@ -60,7 +60,7 @@ class GaussianVector(Marginalisable):
         raise self._lacks("conditional means")
 
     def _complete(self, rng: Keys, x: Node, observed: Node) -> Node:
-        """Matheron's rule: a free draw, moved by the regression on how far it misses the data."""
+        """Matheron's rule: an unconditional draw, plus the regression on its residuals."""
         free = self._sample(rng, pg.broadcast_shapes(self.batch_shape, x.shape[:-1]))
         return free + self._regression(pg.where(observed, x - free, 0), observed)
 
@@ -94,7 +94,11 @@ class Elliptical(Distribution):
 class MultivariateNormal(Elliptical, GaussianVector):
     """p(x) = exp(-(x - loc)' Σ⁻¹ (x - loc) / 2) / √det(2π Σ).
 
-    Give exactly one of Σ, its inverse, and its lower Cholesky factor.
+    Args:
+        loc: The mean: a vector, or one number for every entry.
+        covariance_matrix: Σ.
+        precision_matrix: Σ⁻¹.
+        scale_tril: The lower Cholesky factor of Σ. Give exactly one of the three matrices.
     """
 
     loc = Parameter(real, 0.0)
@@ -102,9 +106,9 @@ class MultivariateNormal(Elliptical, GaussianVector):
     precision_matrix = Parameter(nonsingular_positive_definite, None)
     scale_tril = Parameter(lower_cholesky, None)
 
-    def _settle(self) -> None:
+    def _recompute(self) -> None:
         exactly_one(self, "covariance_matrix", "precision_matrix", "scale_tril")
-        super()._settle()
+        super()._recompute()
 
     @property
     def _log_volume(self) -> Node:
@@ -165,8 +169,8 @@ class MultivariateNormal(Elliptical, GaussianVector):
         noise = variates.normal(rng, (*shape, len(gaps)), self._dtype)
         if (precision := self.precision_matrix) is not None:
             factor = cholesky(precision[..., gaps[:, None], gaps])
-            pull = solve_vector(factor, times(precision[..., gaps[:, None], seen], residual))
-            new = solve_vector(factor, noise - pull, transposed=True)
+            linear = solve_vector(factor, times(precision[..., gaps[:, None], seen], residual))
+            new = solve_vector(factor, noise - linear, transposed=True)
         else:
             factor = self._reordered_factor(order)
             z = solve_vector(factor[..., :count, :count], residual)
@@ -185,7 +189,7 @@ class MultivariateNormal(Elliptical, GaussianVector):
         """The Cholesky factor once each missing entry is swapped for an independent unit normal."""
 
         def factor(mask: Node) -> Node:
-            covariance = seen_part(covariance_of(self), mask)
+            covariance = observed_covariance(covariance_of(self), mask)
             if self.covariance_matrix is not None:
                 return cholesky(covariance)
             rows = mask[..., None]
@@ -209,15 +213,20 @@ class LowRankMultivariateNormal(Elliptical, GaussianVector):
     """The normal with Σ = W W' + diag(cov_diag), for a `cov_factor` W of n rows and k columns.
 
     Every method costs n k², since no n by n matrix is formed.
+
+    Args:
+        loc: The mean: a vector, or one number for every entry.
+        cov_factor: W, of shape (..., n, k).
+        cov_diag: The positive variances of the independent noise, of shape (..., n).
     """
 
     loc = Parameter(real)
     cov_factor = Parameter(constraints.real_matrix)
     cov_diag = Parameter(constraints.independent(positive, 1))
 
-    def _causes(self, residual: Node, weights: Node) -> Node:
-        pull = times(self.cov_factor.mT, weights * residual)
-        return _inverse_times(capacitance_factor(self, weights), pull)
+    def _latent_factors(self, residual: Node, weights: Node) -> Node:
+        linear = times(self.cov_factor.mT, weights * residual)
+        return _inverse_times(capacitance_factor(self, weights), linear)
 
     def _log_prob(self, x: Node) -> Node:
         return self._log_prob_observed(x, pg.ones(self.event_shape, bool))
@@ -225,30 +234,30 @@ class LowRankMultivariateNormal(Elliptical, GaussianVector):
     def _log_prob_observed(self, x: Node, observed: Node) -> Node:
         # Woodbury's identity as a sum of two squares: its usual difference cancels for small noise.
         weights, residual = pg.where(observed, 1 / self.cov_diag, 0), x - self.loc
-        causes = self._causes(residual, weights)
-        z = (residual - times(self.cov_factor, causes)) / pg.sqrt(self.cov_diag)
+        factors = self._latent_factors(residual, weights)
+        z = (residual - times(self.cov_factor, factors)) / pg.sqrt(self.cov_diag)
         noise = pg.where(observed, standard_log_prob(z) - 0.5 * pg.log(self.cov_diag), 0)
-        hidden = 0.5 * pg.sum(pg.square(causes), -1) + log_diagonal_sum(
+        hidden = 0.5 * pg.sum(pg.square(factors), -1) + log_diagonal_sum(
             capacitance_factor(self, weights)
         )
         return pg.sum(noise, -1) - hidden
 
     def _regression(self, residual: Node, observed: Node) -> Node:
         weights = pg.where(observed, 1 / self.cov_diag, 0)
-        return times(self.cov_factor, self._causes(residual, weights))
+        return times(self.cov_factor, self._latent_factors(residual, weights))
 
     def _score_and_precision(self, x: Node, observed: np.ndarray) -> Pair:
         weights, residual = pg.where(observed, 1 / self.cov_diag, 0), x - self.loc
-        explained = times(self.cov_factor, self._causes(residual, weights))
+        explained = times(self.cov_factor, self._latent_factors(residual, weights))
         whitened = solve(capacitance_factor(self, weights), self.cov_factor.mT)
         leverage = weights * pg.sum(pg.square(whitened), -2)
         return weights * (explained - residual), (1 - leverage) / self.cov_diag
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        noise, causes = (
+        noise, factors = (
             variates.normal(rng, (*shape, n), self._dtype) for n in self.cov_factor.shape[-2:]
         )
-        return self.loc + times(self.cov_factor, causes) + pg.sqrt(self.cov_diag) * noise
+        return self.loc + times(self.cov_factor, factors) + pg.sqrt(self.cov_diag) * noise
 
     def _variance(self) -> Node:
         return pg.sum(pg.square(self.cov_factor), -1) + self.cov_diag
@@ -261,17 +270,23 @@ class LowRankMultivariateNormal(Elliptical, GaussianVector):
 
 
 class MultivariateStudentT(Elliptical):
-    """p(x) ∝ (1 + |z|² / df)^(-(df + n) / 2), where x = loc + scale_tril z has n entries."""
+    """p(x) ∝ (1 + |z|² / df)^(-(df + n) / 2), where x = loc + scale_tril z has n entries.
+
+    Args:
+        df: The degrees of freedom, which are positive.
+        loc: The centre: a vector, or one number for every entry.
+        scale_tril: The lower Cholesky factor of the scale matrix. It is required.
+    """
 
     df = Parameter(positive)
     loc = Parameter(real, 0.0)
     scale_tril = Parameter(lower_cholesky, None)
     support = constraints.real_vector
 
-    def _settle(self) -> None:
+    def _recompute(self) -> None:
         if self.scale_tril is None:
             raise TypeError("MultivariateStudentT needs a scale_tril.")
-        super()._settle()
+        super()._recompute()
 
     @property
     def _log_height(self) -> Node:
@@ -332,6 +347,10 @@ class ZeroSumNormal(Distribution):
     """Independent Normal(0, scale) entries, given that they sum to zero along each event axis.
 
     As in NumPyro and PyMC, the density is per unit of volume within that subspace.
+
+    Args:
+        scale: The standard deviation before conditioning on the sums.
+        event_shape: The lengths of the axes along which the entries sum to zero.
     """
 
     scale = Parameter(positive)

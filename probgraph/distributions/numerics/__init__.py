@@ -1,0 +1,1 @@
+"""Numerical routines that the families share. None of them knows about distributions."""

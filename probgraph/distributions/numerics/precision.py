@@ -1,4 +1,4 @@
-"""Counts that are too large for int64, or for the floats that they are computed in."""
+"""The limits of int64 and of floats: counts that overflow, and densities that lose digits."""
 
 from __future__ import annotations
 
@@ -116,7 +116,12 @@ def as_float_draw(x: Node, given: Collection[Node]) -> Node:
 
 
 def is_moderate(size: Node, *operands: Node) -> Node:
-    """Whether `size` is moderate at the precision that it and the operands are computed in."""
+    """Whether `size` is small enough for a textbook density, at the precision of the operands.
+
+    The terms of a gamma or count density grow as n log n while their sum stays near log n. Up to a
+    moderate n that costs no digit that matters, and the textbook form is the cheapest and the one
+    that rewrites recognise. Beyond it the families use the saddle-point form.
+    """
     dtype = promote(size, *operands)[0].dtype
     return size < Threshold(1e5 if dtype == np.float64 else 100, single=100)()
 

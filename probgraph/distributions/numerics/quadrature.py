@@ -76,14 +76,14 @@ def log_integral(log_f: Node, x: Node, start: Node, bulk: Node) -> Node:
     zeros = pg.zeros((2, x.size))
     is_open = pg.broadcast_to(pg.isfinite(guess), zeros.shape)
     first = 0, is_open, zeros, zeros + 4.5 * scale, zeros - math.inf
-    _, is_open, *_, total = pg.while_loop(_goes_on, add_panels, first)
+    _, is_open, *_, total = pg.while_loop(_should_continue, add_panels, first)
     return pg.where(pg.any(is_open, 0) | ~pg.isfinite(guess), math.nan, pg.logsumexp(total, 0))
 
 
 def _peak(at: Callable[[Node], Node], start: Node) -> tuple[Node, Node, Node]:
     """A point near a peak, the log integrand there and the peak's width, by a pattern search."""
 
-    def climb(state: tuple[Node, ...]) -> tuple[Node, ...]:
+    def search(state: tuple[Node, ...]) -> tuple[Node, ...]:
         count, _, x, height, stride, _ = state
         sides = at(x + _SIDES * stride)
         left, right = pg.where(pg.isfinite(sides), sides, -math.inf)
@@ -100,11 +100,11 @@ def _peak(at: Callable[[Node], Node], start: Node) -> tuple[Node, Node, Node]:
 
     ones = pg.ones(start.shape)
     _, _, x, height, _, scale = pg.while_loop(
-        _goes_on, climb, (0, ones > 0, start, at(start), ones, ones)
+        _should_continue, search, (0, ones > 0, start, at(start), ones, ones)
     )
     return x, height, scale
 
 
-def _goes_on(state: Any) -> Node:
+def _should_continue(state: Any) -> Node:
     count, is_open, *_ = state
     return (count < _MAX_STEPS) & pg.any(is_open)

@@ -1,4 +1,4 @@
-"""Ways to both log tails of a distribution that keep every digit of the smaller one."""
+"""Helpers that compute both log tails of a distribution, keeping every digit of the smaller."""
 
 from __future__ import annotations
 
@@ -56,6 +56,6 @@ def integral(f: Callable[[Node], Node], width: Node) -> Node:
     return width * pg.sum(f(width[..., None] * points) * weights, -1)
 
 
-def sums_onwards(x: Node) -> Node:
+def reverse_cumsum(x: Node) -> Node:
     """For each entry along the last axis, the sum of it and all later ones."""
     return pg.flip(pg.cumsum(pg.flip(x, -1), -1), -1)

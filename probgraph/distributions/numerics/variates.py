@@ -50,8 +50,8 @@ def between(rng: Keys, low: ArrayLike, high: ArrayLike, shape: Shape) -> Node:
     return random.IntegerNoise()(rng.next_key(), low, high)
 
 
-def binomial(rng: Keys, trials: ArrayLike, chance: ArrayLike, shape: Shape) -> Node:
-    operands = pg.full(shape, as_count(trials), "int64"), pg.full(shape, chance, "float64")
+def binomial(rng: Keys, trials: ArrayLike, probability: ArrayLike, shape: Shape) -> Node:
+    operands = pg.full(shape, as_count(trials), "int64"), pg.full(shape, probability, "float64")
     return random.BinomialNoise()(rng.next_key(), *operands)
 
 
@@ -63,7 +63,7 @@ def poisson(rng: Keys, rate: ArrayLike, shape: Shape) -> Node:
 
 
 def geometric(rng: Keys, log_failure: Node, shape: Shape) -> Node:
-    """The failures before a success, given the log of the chance of one."""
+    """The number of failures before a success, given the log probability of a failure."""
     size = pg.log(uniform(rng, shape)) / log_failure
     count = pg.astype(size, "int64")
     # A float has no last digits to give a huge count. Those are uniform, to 1 part in 2²⁹.
@@ -80,6 +80,6 @@ def logit_beta(
 
 
 def successes(rng: Keys, trials: Node, p: Node, q: Node, shape: Shape) -> Node:
-    """A binomial draw that counts the rarer outcome, whose chance (p, or q = 1 - p) is exact."""
+    """A binomial draw, given p and q = 1 - p. It counts the rarer outcome, for accuracy."""
     rare = binomial(rng, trials, pg.minimum(p, q), shape)
     return pg.where(p > q, as_count(trials) - rare, rare)

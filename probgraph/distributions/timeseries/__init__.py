@@ -1,0 +1,1 @@
+"""Families of time series, including those with hidden states."""

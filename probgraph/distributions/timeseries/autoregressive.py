@@ -1,9 +1,4 @@
-"""Exact conditioning of a Gaussian series with a short memory, in time linear in its length.
-
-A backward pass gathers what later data say about each entry, as a quadratic form in the last p
-entries (the backward information filter), and a forward pass then draws each gap in turn. Unlike
-a correction to a free draw, this loses no digits when the series is explosive.
-"""
+"""Autoregressions and random walks with normal innovations. Time runs along the last axis."""
 
 from __future__ import annotations
 
@@ -62,7 +57,7 @@ class Innovations(NamedTuple):
     targets: Node
 
 
-def pushed(window: Node, newest: Node) -> Node:
+def shift_in(window: Node, newest: Node) -> Node:
     """The window without its oldest entry, and with a new last one."""
     return pg.concatenate([window[..., 1:], newest[..., None]], -1)
 
@@ -71,6 +66,10 @@ def fill_gaps(series: Innovations, x: Node, observed: Node, noise: Node) -> Pair
     """x with its gaps filled, and each gap's precision given the data and the earlier gaps.
 
     Standard normal `noise` gives a conditional draw, and zero gives the conditional mean.
+
+    A backward information filter summarises the later data as a quadratic form in the last p
+    entries, and a forward pass then draws each gap in turn. The time is linear in the length and,
+    unlike with Matheron's rule, no digits are lost when the series is explosive.
     """
     weights, targets, x, noise = promote(*series, x, noise)
     shape, p = pg.broadcast_shapes(targets.shape, x.shape), weights.shape[-1] - 1
@@ -80,12 +79,14 @@ def fill_gaps(series: Innovations, x: Node, observed: Node, noise: Node) -> Pair
     )
     window = pg.zeros((*shape[:-1], p), x.dtype)
     message = pg.zeros((*shape[:-1], p, p), x.dtype), window
-    _, conditionals = pg.loop(_gather, message, (weights, targets, x, observed), reverse=True)
-    _, filled = pg.loop(_fill, window, (*conditionals, x, observed, noise))
+    _, conditionals = pg.loop(
+        _backward_step, message, (weights, targets, x, observed), reverse=True
+    )
+    _, filled = pg.loop(_forward_step, window, (*conditionals, x, observed, noise))
     return pg.moveaxis(filled, 0, -1), pg.moveaxis(conditionals[0], 0, -1)
 
 
-def _gather(message: Pair, row: tuple[Node, ...]) -> tuple[Pair, tuple[Node, ...]]:
+def _backward_step(message: Pair, row: tuple[Node, ...]) -> tuple[Pair, tuple[Node, ...]]:
     """Multiply exp(h · s - s' J s / 2) by one innovation's density, and remove its last entry."""
     weights, target, x, observed = row
     batch = [(0, 0)] * x.ndim
@@ -114,21 +115,28 @@ def _gather(message: Pair, row: tuple[Node, ...]) -> tuple[Pair, tuple[Node, ...
     return earlier, (precision, centre, slopes)
 
 
-def _fill(window: Node, row: tuple[Node, ...]) -> Pair:
+def _forward_step(window: Node, row: tuple[Node, ...]) -> Pair:
     precision, centre, slopes, x, observed, noise = row
     x = pg.where(observed, x, centre - pg.sum(slopes * window, -1) + noise / pg.sqrt(precision))
-    return pushed(window, x), x
+    return shift_in(window, x), x
 
 
 def _outer(a: Node, b: Node) -> Node:
     return a[..., None] * b[..., None, :]
 
 
-_FEW_LAGS = 16  # up to here a slice for each lag, which is cheaper to differentiate than a gather
+_MAX_SLICED_LAGS = (
+    16  # up to here a slice for each lag, which is cheaper to differentiate than a gather
+)
 
 
 class GaussianRandomWalk(Series, GaussianVector):
-    """x[t] = x[t - 1] + scale ε[t] for `num_steps` standard normal ε, starting from x[-1] = 0."""
+    """x[t] = x[t - 1] + scale ε[t] for `num_steps` standard normal ε, starting from x[-1] = 0.
+
+    Args:
+        scale: The standard deviation of a step.
+        num_steps: The length of the series.
+    """
 
     scale = Parameter(constraints.positive, 1.0)
 
@@ -144,7 +152,7 @@ class GaussianRandomWalk(Series, GaussianVector):
         return pg.arange(self.num_steps) + 1
 
     def _log_prob(self, x: Node) -> Node:
-        z = pg.diff(_between(0, x)[..., :-1]) / self.scale[..., None]
+        z = pg.diff(_pad_ends(0, x)[..., :-1]) / self.scale[..., None]
         return pg.sum(standard_log_prob(z), -1) - self.num_steps * pg.log(self.scale)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
@@ -167,18 +175,18 @@ class GaussianRandomWalk(Series, GaussianVector):
     def _neighbours(self, observed: Node) -> Pair:
         """For each time, the last observed one before it (or 0), and the next (or the end + 1)."""
         end, seen = self.num_steps + 1, pg.cumsum(observed, -1)
-        times = _between(0, pg.sort(pg.where(observed, self._times, end), -1), end)
-        return _at(times, seen - observed), _at(times, seen + 1)
+        times = _pad_ends(0, pg.sort(pg.where(observed, self._times, end), -1), end)
+        return _take(times, seen - observed), _take(times, seen + 1)
 
     def _log_prob_observed(self, x: Node, observed: Node) -> Node:
         before, _ = self._neighbours(observed)
         scale = self.scale[..., None] * pg.sqrt(self._times - before)
-        z = (x - _at(_between(0, x), before)) / scale
+        z = (x - _take(_pad_ends(0, x), before)) / scale
         return pg.sum(pg.where(observed, standard_log_prob(z) - pg.log(scale), 0), -1)
 
     def _regression(self, residual: Node, observed: Node) -> Node:
         before, after = self._neighbours(pg.broadcast_to(observed, residual.shape))
-        left, right = (_at(_between(0, residual), t) for t in (before, after))
+        left, right = (_take(_pad_ends(0, residual), t) for t in (before, after))
         rise = (right - left) * (self._times - before) / (after - before)
         return left + pg.where(after > self.num_steps, 0, rise)
 
@@ -253,7 +261,7 @@ class AR(Series, GaussianVector):
 
     def _forecasts(self, x: Node) -> Node:
         p = self._order
-        if isinstance(p, int) and p <= _FEW_LAGS:
+        if isinstance(p, int) and p <= _MAX_SLICED_LAGS:
             lags = (self._weights[..., i, None] * x[..., i : i - p] for i in range(p))
             return sum(lags, self._intercept)
         windows = x[..., pg.arange(self.steps)[:, None] + pg.arange(p)]
@@ -275,10 +283,10 @@ class AR(Series, GaussianVector):
         later = pg.sum(standard_log_prob(z), -1) - self.steps * pg.log(self.sigma)
         return self._over_init(first, first.shape[:-1]) + later
 
-    def _run(self, first: Node, shocks: Node, shape: Shape) -> Node:
+    def _simulate(self, first: Node, shocks: Node, shape: Shape) -> Node:
         def step(window: Node, shock: Node) -> Pair:
             x = pg.sum(self._weights * window, -1) + shock
-            return pushed(window, x), x
+            return shift_in(window, x), x
 
         first = pg.full((*shape, self._order), first, self._dtype)
         shocks = pg.full((*shape, self.steps), self._intercept + shocks, self._dtype)
@@ -290,17 +298,17 @@ class AR(Series, GaussianVector):
             self.init_dist, rng, shape if self.init_dist.event_dim else (*shape, self._order)
         )
         noise = variates.normal(rng, (*shape, self.steps), self._dtype)
-        return self._run(first, self.sigma[..., None] * noise, shape)
+        return self._simulate(first, self.sigma[..., None] * noise, shape)
 
     def _mean(self) -> Node:
-        return self._run(self.init_dist.mean, self._zero, self.batch_shape)
+        return self._simulate(self.init_dist.mean, self._zero, self.batch_shape)
 
     def _variance(self) -> Node:
         def step(covariance: Node, _: None) -> Pair:
             cross = times(covariance, self._weights)
             variance = pg.sum(cross * self._weights, -1) + pg.square(self.sigma)
-            rows = pushed(covariance, cross).mT
-            return pushed(rows, pushed(cross, variance)), variance
+            rows = shift_in(covariance, cross).mT
+            return shift_in(rows, shift_in(cross, variance)), variance
 
         p = self._order
         start = pg.full((*self.batch_shape, p, p), self._init_covariance, self._dtype)
@@ -333,7 +341,7 @@ class AR(Series, GaussianVector):
         whitening, row = solve(factor, identity_like(factor)), pg.arange(p)[:, None]
         column = row - p + pg.arange(p + 1)
         first = pg.where(column >= 0, whitening[..., row, pg.maximum(column, 0)], 0)
-        later = _between(0, -self._weights, 1)[..., 1:] / sigma
+        later = _pad_ends(0, -self._weights, 1)[..., 1:] / sigma
         weights = [
             pg.broadcast_to(first, (*batch, p, p + 1)),
             pg.broadcast_to(later[..., None, :], (*batch, self.steps, p + 1)),
@@ -406,13 +414,13 @@ class AR(Series, GaussianVector):
         )
 
 
-def _between(first: Any, x: Node, last: Any = 0) -> Node:
+def _pad_ends(first: Any, x: Node, last: Any = 0) -> Node:
     """x with one more entry at each end of its last axis."""
     start, end = (pg.full((*x.shape[:-1], 1), value, x.dtype) for value in (first, last))
     return pg.concatenate([start, x, end], -1)
 
 
-def _at(x: Node, times: Node) -> Node:
+def _take(x: Node, times: Node) -> Node:
     return pg.take_along_axis(x, times, -1)
 
 
@@ -437,4 +445,4 @@ def transport_series(old: AR, new: AR, x: Node, transport: Callable[..., Node]) 
     """
     p = old._order
     shocks = (x[..., p:] - old._forecasts(x)) * (new.sigma / old.sigma)[..., None]
-    return new._run(transport(x[..., :p], old.init_dist, new.init_dist), shocks, x.shape[:-1])
+    return new._simulate(transport(x[..., :p], old.init_dist, new.init_dist), shocks, x.shape[:-1])

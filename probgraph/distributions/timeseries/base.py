@@ -1,4 +1,4 @@
-"""The base of series with a hidden state at each step, which their density sums out."""
+"""The base classes of time series, and of those whose density sums out a hidden state."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class StateSpace(Series, Marginalisable):
         each = super()._requirements
         return [_at_all_times(x) if x.operands.keys() & self.time_varying else x for x in each]
 
-    def _fitted(self, name: str, x: Node, shape: Shape, own: Shape) -> Node:
+    def _check_shape(self, name: str, x: Node, shape: Shape, own: Shape) -> Node:
         """`x`, once `shape` is known to end in `own`, after the axis of time if `name` has one."""
         wanted = (self.num_steps, *own) if name in self.time_varying else own
         given = shape[max(len(shape) - len(wanted), 0) :]
@@ -138,7 +138,7 @@ class StateSpace(Series, Marginalisable):
     def _batch_of(self, x: Node) -> Shape:
         return x.shape[: x.ndim - self.event_dim]
 
-    def _nothing_seen(self, batch: Shape) -> Pair:
+    def _all_missing(self, batch: Shape) -> Pair:
         shape = batch + self.event_shape
         return pg.zeros(shape, self._dtype), pg.zeros(shape, bool)
 

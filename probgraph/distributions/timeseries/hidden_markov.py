@@ -1,7 +1,7 @@
-"""Hidden Markov models. Inside, time is the first axis and the state is the last.
+"""Hidden Markov models. Internally, time is the first axis and the state is the last.
 
-The recursions are in logs, so that no path underflows however unlikely it is for a while. A rule
-of the sampler's moves the likelihood out of logs where that is safe.
+The recursions are in logs, so that no path underflows however unlikely it is for a while. For
+the sampler, a density rewrite replaces them with scaled probabilities where that is safe.
 """
 
 from __future__ import annotations
@@ -76,16 +76,19 @@ class HiddenMarkovModel(StateSpace):
     def _parts(self) -> dict[str, Any]:
         return {_OBSERVATIONS: self.observation_distribution}
 
-    def _watched(self) -> list[Node]:
-        """A state whose observations have invalid parameters must not just be avoided."""
+    def _runtime_checks(self) -> list[Node]:
+        """An invalid observation distribution in any state makes the whole model invalid."""
         each = self.observation_distribution
         if (valid := is_valid(each)).is_constant:
-            return super()._watched()
+            return super()._runtime_checks()
         own_axes = last_axes(1 + (_OBSERVATIONS in self.time_varying))
-        return [*super()._watched(), pg.all(pg.broadcast_to(valid, each.batch_shape), own_axes)]
+        return [
+            *super()._runtime_checks(),
+            pg.all(pg.broadcast_to(valid, each.batch_shape), own_axes),
+        ]
 
     def _event_shape(self) -> Shape:
-        self._log_chain()  # which checks the shapes
+        self._chain_log_probs()  # which checks the shapes
         return (self.num_steps, *self.observation_distribution.event_shape)
 
     @property
@@ -101,27 +104,29 @@ class HiddenMarkovModel(StateSpace):
 
     def filter(self, value: ArrayLike) -> Node:
         """P(z[t] = k | y[0], ..., y[t]), of shape (..., num_steps, K)."""
-        return self._shares(self._forward(self._evidence(*self._with_gaps(*without_gaps(value)))))
+        return self._state_probs(
+            self._forward(self._log_likelihoods(*self._with_gaps(*without_gaps(value))))
+        )
 
     def smooth(self, value: ArrayLike) -> Node:
         """P(z[t] = k | all of y), of shape (..., num_steps, K)."""
-        evidence = self._evidence(*self._with_gaps(*without_gaps(value)))
+        log_liks = self._log_likelihoods(*self._with_gaps(*without_gaps(value)))
 
-        def back(ahead: Node, moves: Node, seen: Node) -> Pair:
+        def back(ahead: Node, log_transition: Node, log_lik: Node) -> Pair:
             """From log p(y[t + 1 :] | z[t + 1]) to log p(y[t:] | z[t]), up to constants."""
-            future = _normalised(pg.logsumexp(moves + ahead[..., None, :], -1))
-            return future + seen, future
+            future = _normalise(pg.logsumexp(log_transition + ahead[..., None, :], -1))
+            return future + log_lik, future
 
-        _, futures = self._loop(back, pg.zeros_like(evidence[0]), evidence, reverse=True)
-        return self._shares(self._forward(evidence) + futures)
+        _, futures = self._loop(back, pg.zeros_like(log_liks[0]), log_liks, reverse=True)
+        return self._state_probs(self._forward(log_liks) + futures)
 
     def viterbi(self, value: ArrayLike) -> Node:
         """The most probable path of states, of shape (..., num_steps)."""
-        evidence = self._evidence(*self._with_gaps(*without_gaps(value)))
-        return self._if_valid(self._backtrack(self._forward(evidence, pg.max), 0.0))
+        log_liks = self._log_likelihoods(*self._with_gaps(*without_gaps(value)))
+        return self._if_valid(self._backtrack(self._forward(log_liks, pg.max), 0.0))
 
     def _sample_states(self, rng: Keys, x: Node, observed: Node) -> Node:
-        filtered = self._forward(self._evidence(x, observed))
+        filtered = self._forward(self._log_likelihoods(x, observed))
         return self._backtrack(filtered, variates.gumbel(rng, filtered.shape, filtered.dtype))
 
     # The recursions
@@ -130,48 +135,54 @@ class HiddenMarkovModel(StateSpace):
     def _count(self) -> Any:
         return self.initial_probs.shape[-1]
 
-    def _log_chain(self) -> Pair:
-        """The log probabilities of the first state, and of the moves."""
-        count, first, moves = self._count, self.initial_probs, self.transition_matrix
-        first = self._fitted(
+    def _chain_log_probs(self) -> Pair:
+        """The logs of the initial probabilities and of the transition matrix."""
+        count, first, log_transition = self._count, self.initial_probs, self.transition_matrix
+        first = self._check_shape(
             _OBSERVATIONS, first, self.observation_distribution.batch_shape, (count,)
         )
-        moves = self._fitted("transition_matrix", moves, moves.shape, (count, count))
-        return if_possible(pg.log(first)), if_possible(pg.log(moves))
+        log_transition = self._check_shape(
+            "transition_matrix", log_transition, log_transition.shape, (count, count)
+        )
+        return if_possible(pg.log(first)), if_possible(pg.log(log_transition))
 
     def _loop(self, step: Any, start: Node, rows: Any, reverse: bool = False) -> Pair:
-        """Run `step(carry, log moves out of t, rows[t])` over the first steps, one for each row."""
-        _, moves = self._log_chain()
+        """Run `step(carry, log transition matrix at t, rows[t])` for each row in turn."""
+        _, log_transition = self._chain_log_probs()
         if "transition_matrix" not in self.time_varying:
-            return pg.loop(lambda carry, row: step(carry, moves, row), start, rows, reverse=reverse)
-        rows = pg.moveaxis(moves, -3, 0)[: rows.shape[0]], rows
+            return pg.loop(
+                lambda carry, row: step(carry, log_transition, row), start, rows, reverse=reverse
+            )
+        rows = pg.moveaxis(log_transition, -3, 0)[: rows.shape[0]], rows
         return pg.loop(lambda carry, row: step(carry, *row), start, rows, reverse=reverse)
 
     def _log_prob_observed(self, x: Node, observed: Node) -> Node:
-        def step(before: Node, moves: Node, seen: Node) -> tuple[Node, None]:
-            return pg.logsumexp(before[..., None] + moves, -2) + seen, None
+        def step(before: Node, log_transition: Node, log_lik: Node) -> tuple[Node, None]:
+            return pg.logsumexp(before[..., None] + log_transition, -2) + log_lik, None
 
-        evidence = self._evidence(x, observed)
-        last, _ = self._loop(step, self._log_chain()[0] + evidence[0], evidence[1:])
+        log_liks = self._log_likelihoods(x, observed)
+        last, _ = self._loop(step, self._chain_log_probs()[0] + log_liks[0], log_liks[1:])
         return pg.logsumexp(last, -1)
 
-    def _forward(self, evidence: Node, total: Any = pg.logsumexp) -> Node:
+    def _forward(self, log_liks: Node, total: Any = pg.logsumexp) -> Node:
         """log p(z[t], y[: t + 1]) up to a constant. With `pg.max`, that of the best path."""
 
-        def step(ahead: Node, moves: Node, seen: Node) -> Pair:
-            now = _normalised(ahead + seen)
-            return total(now[..., None] + moves, -2), now
+        def step(ahead: Node, log_transition: Node, log_lik: Node) -> Pair:
+            now = _normalise(ahead + log_lik)
+            return total(now[..., None] + log_transition, -2), now
 
-        first = self._log_chain()[0] + pg.zeros_like(evidence[0])
-        _, scores = self._loop(step, first, evidence)
+        first = self._chain_log_probs()[0] + pg.zeros_like(log_liks[0])
+        _, scores = self._loop(step, first, log_liks)
         is_possible = pg.all(pg.max(scores[-1], -1) > -math.inf)
         return require(scores, is_possible, "no path of states can give this series")
 
     def _backtrack(self, scores: Node, noise: ArrayLike) -> Node:
         """From the end, pick the state with the best noisy score, given the one after it."""
 
-        def step(later: Node, moves: Node, score: Node) -> Pair:
-            into = pg.max(pg.where(self._is(later)[..., None, :], moves, -math.inf), -1)
+        def step(later: Node, log_transition: Node, score: Node) -> Pair:
+            into = pg.max(
+                pg.where(self._one_hot(later)[..., None, :], log_transition, -math.inf), -1
+            )
             state = pg.argmax(score + into, -1)
             return state, state
 
@@ -180,11 +191,11 @@ class HiddenMarkovModel(StateSpace):
         _, earlier = self._loop(step, last, scores[:-1], reverse=True)
         return pg.moveaxis(pg.concatenate([earlier, last[None]]), 0, -1)
 
-    def _is(self, state: Node) -> Node:
+    def _one_hot(self, state: Node) -> Node:
         return state[..., None] == pg.arange(self._count)
 
-    def _shares(self, scores: Node) -> Node:
-        return self._if_valid(pg.moveaxis(pg.exp(_normalised(scores)), 0, -2))
+    def _state_probs(self, scores: Node) -> Node:
+        return self._if_valid(pg.moveaxis(pg.exp(_normalise(scores)), 0, -2))
 
     # The observations
 
@@ -210,7 +221,7 @@ class HiddenMarkovModel(StateSpace):
         rank = x.ndim - self.event_dim
         return pg.expand_dims(pg.moveaxis(x, rank, self._time_axis(rank)), rank + 1)
 
-    def _evidence(self, x: Node, observed: Node) -> Node:
+    def _log_likelihoods(self, x: Node, observed: Node) -> Node:
         """log p(y[t] | z[t] = k), which is zero in a gap."""
         entries, rank = self._entries, x.ndim - self.event_dim
         x, observed = self._against_states(x), self._against_states(observed)
@@ -229,7 +240,7 @@ class HiddenMarkovModel(StateSpace):
         """Draw a path, then an observation from every state, and keep those on the path."""
         rank, each = x.ndim - self.event_dim, self.observation_distribution
         time = self._time_axis(rank)
-        chosen = self._is(pg.moveaxis(self._sample_states(rng, x, observed), -1, time))
+        chosen = self._one_hot(pg.moveaxis(self._sample_states(rng, x, observed), -1, time))
         if self._entries_have_marginals:
             every = pg.broadcast_to(self._against_states(x), chosen.shape + each.event_shape)
             mask = self._against_states(observed)
@@ -241,7 +252,7 @@ class HiddenMarkovModel(StateSpace):
         return pg.moveaxis(pg.sum(pg.where(chosen, draws, 0), rank + 1), time, rank)
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self._complete(rng, *self._nothing_seen(shape))
+        return self._complete(rng, *self._all_missing(shape))
 
     def _mixture(self, probs: Node) -> Distribution:
         return MixtureSameFamily(Categorical(probs), self.observation_distribution)
@@ -262,32 +273,35 @@ class HiddenMarkovModel(StateSpace):
 
 def log_prob_given_other_steps(d: HiddenMarkovModel, x: Node, observed: np.ndarray) -> Node:
     """log p(y[t] | the other observed steps), for each t."""
-    evidence = d._evidence(*d._with_gaps(x, observed))
-    return pg.moveaxis(pg.logsumexp(_log_states(d, evidence) + evidence, -1), 0, -1)
+    log_liks = d._log_likelihoods(*d._with_gaps(x, observed))
+    return pg.moveaxis(pg.logsumexp(_log_states(d, log_liks) + log_liks, -1), 0, -1)
 
 
 def draw_given_other_steps(d: HiddenMarkovModel, rng: Keys, x: Node, observed: np.ndarray) -> Node:
     """For each t by itself, a draw of y[t] given the other observed steps."""
-    rank, logs = x.ndim - d.event_dim, _log_states(d, d._evidence(*d._with_gaps(x, observed)))
+    rank, logs = (
+        x.ndim - d.event_dim,
+        _log_states(d, d._log_likelihoods(*d._with_gaps(x, observed))),
+    )
     steps = d._mixture(pg.moveaxis(pg.exp(logs), 0, d._time_axis(rank)))
     return pg.moveaxis(steps.sample(rng), d._time_axis(rank), rank)
 
 
-def _log_states(d: HiddenMarkovModel, evidence: Node) -> Node:
+def _log_states(d: HiddenMarkovModel, log_liks: Node) -> Node:
     """The log probabilities of each step's states, given the earlier and the later steps."""
 
-    def forward(past: Node, moves: Node, seen: Node) -> Pair:
-        return log_softmax(pg.logsumexp((past + seen)[..., None] + moves, -2)), past
+    def forward(past: Node, log_transition: Node, log_lik: Node) -> Pair:
+        return log_softmax(pg.logsumexp((past + log_lik)[..., None] + log_transition, -2)), past
 
-    def back(ahead: Node, moves: Node, seen: Node) -> Pair:
-        future = log_softmax(pg.logsumexp(moves + ahead[..., None, :], -1))
-        return future + seen, future
+    def back(ahead: Node, log_transition: Node, log_lik: Node) -> Pair:
+        future = log_softmax(pg.logsumexp(log_transition + ahead[..., None, :], -1))
+        return future + log_lik, future
 
-    zeros = pg.zeros_like(evidence[0])
-    _, pasts = d._loop(forward, d._log_chain()[0] + zeros, evidence)
-    _, futures = d._loop(back, zeros, evidence, reverse=True)
+    zeros = pg.zeros_like(log_liks[0])
+    _, pasts = d._loop(forward, d._chain_log_probs()[0] + zeros, log_liks)
+    _, futures = d._loop(back, zeros, log_liks, reverse=True)
     return log_softmax(pasts + futures)
 
 
-def _normalised(scores: Node) -> Node:
+def _normalise(scores: Node) -> Node:
     return scores - pg.logsumexp(scores, -1, keepdims=True)

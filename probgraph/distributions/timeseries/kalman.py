@@ -1,4 +1,4 @@
-"""The square-root Kalman filter. Time is the first axis.
+"""The square-root Kalman filter and smoother. Time is the first axis.
 
 Every covariance is found from a triangular root, by orthogonal transformations (Morf and Kailath
 1975). So none is subtracted from another, and a vague start costs half as many digits. None of a
@@ -20,7 +20,7 @@ from probgraph.core.primitives.custom_gradient import with_gradient
 from probgraph.core.primitives.identity import RequireAccuracy
 from probgraph.core.primitives.linalg.roots import GramRoot
 from probgraph.distributions.continuous.normal import standard_log_prob
-from probgraph.distributions.multivariate.normal import seen_part
+from probgraph.distributions.multivariate.normal import observed_covariance
 from probgraph.distributions.numerics.triangular import (
     as_cholesky,
     diagonal,
@@ -47,7 +47,7 @@ class Moments(NamedTuple):
 
 
 class System(NamedTuple):
-    """What holds at one step: z' ~ N(F z + b, Q) and y ~ N(H z + d, R), with roots of Q and R."""
+    """The model at one step: z' ~ N(F z + b, Q) and y ~ N(H z + d, R), with roots of Q and R."""
 
     transition_matrix: Node
     transition_offset: Node
@@ -60,7 +60,7 @@ class System(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What an observation tells. v is its error of prediction, whose covariance is S = L L'.
+    """One step of the filter. v is the prediction error, whose covariance is S = L L'.
 
     Attributes:
         state: The state, given this observation and the earlier ones.
@@ -68,7 +68,7 @@ class Update(NamedTuple):
         factor: L.
         whitened: L⁻¹ v.
         gain: K = P H' S⁻¹.
-        sensor: H, with zero rows for the entries that are missing.
+        design: H, with zero rows for the entries that are missing.
         link: For the smoother, the matrix that gives the whitened state of the step before from
             L⁻¹ v, u, and standard normal noise on which no observation depends.
         is_degenerate: Whether S is singular, so that the observation has no density.
@@ -79,7 +79,7 @@ class Update(NamedTuple):
     factor: Node
     whitened: Node
     gain: Node
-    sensor: Node
+    design: Node
     link: Node
     is_degenerate: Node
 
@@ -102,9 +102,9 @@ def update(
     state of the step before. The link to that is left empty unless the update is `linked`.
     """
     m, n = system.observation_matrix.shape[-2:]
-    sensor = pg.where(observed[..., None], system.observation_matrix, 0)
-    noise = seen_part(system.observation_covariance, observed)
-    error = pg.where(observed, y - system.observation_offset, 0) - times(sensor, prior.mean)
+    design = pg.where(observed[..., None], system.observation_matrix, 0)
+    noise = observed_covariance(system.observation_covariance, observed)
+    error = pg.where(observed, y - system.observation_offset, 0) - times(design, prior.mean)
 
     # The rows of this array are v, z and the earlier u, in terms of independent standard normals.
     noise_root = pg.where(observed[..., None], system.observation_root, 0)
@@ -112,13 +112,13 @@ def update(
     earlier = pg.broadcast_to(earlier, spread.shape[:-2] + earlier.shape)
     later = pg.concatenate([spread, earlier], -2)
     later = pg.concatenate([pg.zeros((*later.shape[:-1], m), spread.dtype), later], -1)
-    array = pg.concatenate([pg.concatenate([noise_root, sensor @ spread], -1), later], -2)
+    array = pg.concatenate([pg.concatenate([noise_root, design @ spread], -1), later], -2)
     joint = GramRoot()(pg.stop_gradient(array))
     factor, cross, root = joint[..., :m, :m], joint[..., m : m + n, :m], joint[..., m:, m:]
 
     # Only an observation without noise can fix a variable, and then rounding must not free it.
     is_exact = observed & (diagonal(system.observation_root) <= _rounding(noise_root))
-    is_fixed = is_exact & (diagonal(factor) <= times(pg.abs(sensor), _rounding(spread)))
+    is_fixed = is_exact & (diagonal(factor) <= times(pg.abs(design), _rounding(spread)))
     is_fixed |= is_exact & (diagonal(factor) <= _rounding(noise_root))
     root = root[..., :n, :n]
     is_noise = pg.abs(root) <= _rounding(spread)[..., None]
@@ -126,12 +126,12 @@ def update(
     factor += identity_like(factor) * (is_fixed | ~observed)[..., None]
 
     gain = solve(factor, cross.mT, transposed=True).mT
-    factor, gain, covariance = _differentiable(
-        factor, gain, gram(root), prior.covariance, sensor, noise
+    factor, gain, covariance = _attach_derivatives(
+        factor, gain, gram(root), prior.covariance, design, noise
     )
     state = Moments(prior.mean + times(gain, error), covariance)
     whitened, link = solve_vector(factor, error), joint[..., m + n :, :]
-    return Update(state, root, factor, whitened, gain, sensor, link, pg.any(is_fixed, -1))
+    return Update(state, root, factor, whitened, gain, design, link, pg.any(is_fixed, -1))
 
 
 def _rounding(root: Node) -> Node:
@@ -140,8 +140,8 @@ def _rounding(root: Node) -> Node:
     return share * pg.sum(pg.abs(pg.stop_gradient(root)), -1)
 
 
-def _differentiable(
-    factor: Node, gain: Node, covariance: Node, prior: Node, sensor: Node, noise: Node
+def _attach_derivatives(
+    factor: Node, gain: Node, covariance: Node, prior: Node, design: Node, noise: Node
 ) -> tuple[Node, Node, Node]:
     """L, K and the updated covariance C, with their derivatives in P, H and R. For J = I - K H,
 
@@ -159,13 +159,13 @@ def _differentiable(
         kept = g - g @ gain @ h
         return [kept - h.mT @ (gain.mT @ kept), -2 * gain.mT @ g @ c, gain.mT @ g @ gain]
 
-    factor = as_cholesky(factor, _propagated(sensor, prior, noise))
-    gain = with_gradient(pg.stop_gradient(gain), [prior, sensor, noise], gain_vjp)
-    covariance = with_gradient(pg.stop_gradient(covariance), [prior, sensor, noise], covariance_vjp)
+    factor = as_cholesky(factor, _propagate(design, prior, noise))
+    gain = with_gradient(pg.stop_gradient(gain), [prior, design, noise], gain_vjp)
+    covariance = with_gradient(pg.stop_gradient(covariance), [prior, design, noise], covariance_vjp)
     return factor, gain, covariance
 
 
-def _propagated(matrix: Node, covariance: Node, noise: Node) -> Node:
+def _propagate(matrix: Node, covariance: Node, noise: Node) -> Node:
     """M P M' + Q. Its derivative in M cancels if P is vague, and fails a check if too much."""
 
     def vjp(g: Node, _: Node, m: Node, p: Node, q: Node) -> list[Node]:
@@ -202,15 +202,15 @@ def forward(
     """Each step's update, and the log density of the series. `root` is that of the first state."""
 
     def step(carry: tuple[Moments, Node], system: System, row: tuple[Node, Node]) -> Any:
-        told = update(*carry, system, *row, linked=linked)
-        log_prob = innovation_log_prob(told.factor, told.whitened, row[1])
-        parts = pg.broadcast_arrays(system.transition_matrix @ told.root, system.transition_root)
-        covariance = _propagated(
-            system.transition_matrix, told.state.covariance, system.transition_covariance
+        current = update(*carry, system, *row, linked=linked)
+        log_prob = innovation_log_prob(current.factor, current.whitened, row[1])
+        parts = pg.broadcast_arrays(system.transition_matrix @ current.root, system.transition_root)
+        covariance = _propagate(
+            system.transition_matrix, current.state.covariance, system.transition_covariance
         )
-        prior = Moments(predict(told.state, system).mean, covariance)
+        prior = Moments(predict(current.state, system).mean, covariance)
         carry = prior, pg.stop_gradient(pg.concatenate(parts, -1))
-        return carry, (told, pg.where(told.is_degenerate, -math.inf, log_prob))
+        return carry, (current, pg.where(current.is_degenerate, -math.inf, log_prob))
 
     spread = pg.stop_gradient(pg.concatenate([pg.zeros_like(root), root], -1))
     _, (updates, log_probs) = over_time(step, (first, spread), (y, observed))
@@ -245,56 +245,65 @@ class _Later(NamedTuple):
 
 
 def backward(over_time: OverTime, updates: Update) -> tuple[Moments, Node]:
-    """Each state given the whole series, and the mean of each observation, missing or not."""
+    """The smoother: each state given the whole series, and the mean of each observation.
+
+    It works on the filter's whitened states. Each is an orthogonal mix of the next innovation, the
+    next whitened state and fresh noise. So its covariance given the whole series is a sum of
+    squares, with nothing inverted or subtracted. As in the filter, derivatives follow recursions in
+    the covariances themselves.
+    """
     vector, matrix = (pg.zeros(x.shape[1:], x.dtype) for x in updates.state)
     start = _Later(vector, matrix + identity_like(matrix), vector, matrix, matrix, matrix)
     return over_time(_step, start, updates, reverse=True)[1]
 
 
-def _step(later: _Later, system: System, told: Update) -> tuple[_Later, Any]:
-    (mean, covariance), root, factor, whitened, gain, sensor, link, _ = told
+def _step(later: _Later, system: System, current: Update) -> tuple[_Later, Any]:
+    (mean, covariance), root, factor, whitened, gain, design, link, _ = current
     back, smoothed = system.transition_matrix.mT, gram(root @ later.root)
     score, information = times(back, later.score), sandwich(back, later.information)
-    plain = _plain_covariance(later, system, told, smoothed)
+    plain = _plain_covariance(later, system, current, smoothed)
     state = Moments(
-        _valued(mean + times(covariance, score), mean + times(root, later.mean)),
-        _valued(plain, smoothed, _is_accurate(plain, smoothed, covariance, system)),
+        _with_derivatives_of(mean + times(covariance, score), mean + times(root, later.mean)),
+        _with_derivatives_of(plain, smoothed, _is_accurate(plain, smoothed, covariance, system)),
     )
     # The mean of the observation's noise is R times these.
     weights = solve_vector(factor, whitened, transposed=True) - times(gain.mT, score)
     expected = observation(state, system).mean + times(system.observation_covariance, weights)
 
-    m, n = sensor.shape[-2:]
+    m, n = design.shape[-2:]
     from_innovation, from_state, from_noise = (
         link[..., :m],
         link[..., m : m + n],
         link[..., m + n :],
     )
-    kept = identity_like(covariance) - gain @ sensor
+    kept = identity_like(covariance) - gain @ design
     earlier = _Later(
         times(from_innovation, whitened) + times(from_state, later.mean),
         GramRoot()(pg.concatenate([from_state @ later.root, from_noise], -1)),
-        score + times(sensor.mT, weights),
-        gram(solve(factor, sensor).mT) + sandwich(kept.mT, information),
+        score + times(design.mT, weights),
+        gram(solve(factor, design).mT) + sandwich(kept.mT, information),
         smoothed,
         plain,
     )
     return earlier, (state, expected)
 
 
-def _plain_covariance(later: _Later, system: System, told: Update, smoothed: Node) -> Node:
+def _plain_covariance(later: _Later, system: System, current: Update, smoothed: Node) -> Node:
     """The smoothed covariance of z, as that of w + G z', where z' is the next state.
 
     This holds for any G. Zero gives P - P N P, which cancels if the filtered P is vague. There G
     is the gain of Rauch, Tung and Striebel (1965), which leaves w independent of z'.
     """
-    p, f, q = told.state.covariance, system.transition_matrix, system.transition_covariance
+    p, f, q = current.state.covariance, system.transition_matrix, system.transition_covariance
     is_vague = pg.any(diagonal(p) > _VAGUE * diagonal(smoothed), -1, keepdims=True)
-    n, predicted = p.shape[-1], predict(told.state, system).covariance
+    n, predicted = p.shape[-1], predict(current.state, system).covariance
 
     # Regress z on the entries of z' that the earlier ones leave free, or on none.
-    parts = pg.broadcast_arrays(f @ told.root, system.transition_root)
-    rows = pg.concatenate(parts, -1), pg.concatenate([told.root, pg.zeros_like(told.root)], -1)
+    parts = pg.broadcast_arrays(f @ current.root, system.transition_root)
+    rows = (
+        pg.concatenate(parts, -1),
+        pg.concatenate([current.root, pg.zeros_like(current.root)], -1),
+    )
     joint = GramRoot()(pg.stop_gradient(pg.concatenate(rows, -2)))
     root, cross = joint[..., :n, :n], joint[..., n:, :n]
     share = threshold(lambda limits: limits.eps**0.6, root.dtype)
@@ -304,11 +313,17 @@ def _plain_covariance(later: _Later, system: System, told: Update, smoothed: Nod
 
     kept = identity_like(p) - gain @ f
     shared = pg.where(is_used, 0, cross - gain @ root) @ root.mT
-    shared = _valued(kept @ p @ f.mT - gain @ q, shared)  # Cov(w, z'), before the later data
+    shared = _with_derivatives_of(
+        kept @ p @ f.mT - gain @ q, shared
+    )  # Cov(w, z'), before the later data
     # Those data multiply it by I - N P', which one step of iterative refinement makes accurate.
     shrink = identity_like(p) - later.information @ predicted
     residual = pg.where(is_used.mT, solve(factor, later.covariance - predicted @ shrink), 0)
-    mixed = shared @ _valued(shrink, shrink + solve(factor, residual, transposed=True)) @ gain.mT
+    mixed = (
+        shared
+        @ _with_derivatives_of(shrink, shrink + solve(factor, residual, transposed=True))
+        @ gain.mT
+    )
     own = sandwich(kept, p) + sandwich(gain, q) - sandwich(shared, later.information)
     return own + sandwich(gain, later.plain) + mixed + mixed.mT
 
@@ -323,7 +338,7 @@ def _is_accurate(plain: Node, smoothed: Node, filtered: Node, system: System) ->
     return pg.all(error <= share * size[..., None] * size[..., None, :])
 
 
-def _valued(plain: Node, accurate: Node, is_accurate: Any = True) -> Node:
+def _with_derivatives_of(plain: Node, accurate: Node, is_accurate: Any = True) -> Node:
     """The accurate value, with the derivatives of a plain formula for it."""
     value, check = pg.stop_gradient(accurate), RequireAccuracy(_INACCURATE)
     return with_gradient(value, [plain], lambda g, *_: check(g, pg.asarray(is_accurate)))

@@ -70,8 +70,15 @@ class LinearGaussianStateSpace(StateSpace):
     is -inf, and asking for the states is an error. A mean or an offset may be one number for all
     entries.
 
-    `time_varying` names the parameters that have an axis of `num_steps` before their own axes.
-    The last step's transition is not used.
+    Args:
+        transition_matrix, transition_covariance: Of shape (..., n, n), for states of n entries.
+        observation_matrix: Of shape (..., m, n).
+        observation_covariance: Of shape (..., m, m).
+        initial_mean, initial_covariance: Of shapes (..., n) and (..., n, n).
+        num_steps: The length of the series.
+        transition_offset, observation_offset: Of shapes (..., n) and (..., m).
+        time_varying: The parameters that have an axis of `num_steps` before their own axes. The
+            last step's transition is not used.
     """
 
     transition_matrix = Parameter(real_matrix)
@@ -120,7 +127,7 @@ class LinearGaussianStateSpace(StateSpace):
         lengths = dict(zip("yz", self.observation_matrix.shape[-2:]))
         x, own = self.parameters[name], tuple(lengths[axis] for axis in _AXES[name])
         x = x if x.ndim else pg.broadcast_to(x, own)
-        x = pg.astype(self._fitted(name, x, x.shape, own), self._dtype)
+        x = pg.astype(self._check_shape(name, x, x.shape, own), self._dtype)
         return (x + x.mT) / 2 if name.endswith("covariance") else x
 
     # The states, given a series in which NaN marks a gap
@@ -131,7 +138,7 @@ class LinearGaussianStateSpace(StateSpace):
 
     def smooth(self, value: ArrayLike) -> Moments:
         """The `mean` (..., num_steps, n) and the `covariance` of z[t], given all of y."""
-        return self._by_series(self._smoothed(*self._with_gaps(*without_gaps(value)))[0])
+        return self._by_series(self._smooth(*self._with_gaps(*without_gaps(value)))[0])
 
     def _by_series(self, states: Moments) -> Moments:
         mean, covariance = map(self._if_valid, states)
@@ -182,26 +189,26 @@ class LinearGaussianStateSpace(StateSpace):
         state = Moments(*(require(a, is_valid, message) for a in updates.state))
         return updates._replace(state=state, root=require(updates.root, is_valid, message))
 
-    def _smoothed(self, x: Node, observed: Node) -> tuple[Moments, Node]:
+    def _smooth(self, x: Node, observed: Node) -> tuple[Moments, Node]:
         return smoother.backward(self._over_time, self._updates(x, observed, linked=True))
 
     def _log_prob_observed(self, x: Node, observed: Node) -> Node:
         return self._forward(x, observed)[1]
 
     def _score_and_precision(self, x: Node, observed: np.ndarray) -> Pair:
-        """By the smoothing errors and their variances (de Jong 1989)."""
+        """From the smoothing errors and their variances (de Jong 1989)."""
 
-        def step(later: Pair, system: System, told: Update) -> tuple[Pair, Pair]:
+        def step(later: Pair, system: System, current: Update) -> tuple[Pair, Pair]:
             back, whitening = (
                 system.transition_matrix.mT,
-                solve(told.factor, identity_like(told.factor)),
+                solve(current.factor, identity_like(current.factor)),
             )
             score, information = times(back, later[0]), sandwich(back, later[1])
-            errors = times(whitening.mT, told.whitened) - times(told.gain.mT, score)
-            precision = diagonal(gram(whitening.mT) + sandwich(told.gain.mT, information))
-            kept = identity_like(information) - told.gain @ told.sensor
-            information = gram((whitening @ told.sensor).mT) + sandwich(kept.mT, information)
-            return (score + times(told.sensor.mT, errors), information), (-errors, precision)
+            errors = times(whitening.mT, current.whitened) - times(current.gain.mT, score)
+            precision = diagonal(gram(whitening.mT) + sandwich(current.gain.mT, information))
+            kept = identity_like(information) - current.gain @ current.design
+            information = gram((whitening @ current.design).mT) + sandwich(kept.mT, information)
+            return (score + times(current.design.mT, errors), information), (-errors, precision)
 
         updates = self._updates(*self._with_gaps(x, observed))
         last = tuple(pg.zeros(a.shape[1:]) for a in updates.state)
@@ -229,18 +236,18 @@ class LinearGaussianStateSpace(StateSpace):
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         return self._simulate(rng, shape)[1]
 
-    def _given(self, rng: Keys, x: Node, observed: Node) -> list[Node]:
-        """States and observations: a free draw, moved by how far its smoothed means miss x's."""
+    def _draw_conditional(self, rng: Keys, x: Node, observed: Node) -> list[Node]:
+        """States and observations given x: an unconditional draw, shifted by smoothed means."""
         free = self._simulate(rng, self._batch_of(x))
-        states, expected = self._smoothed(pg.stack([x, free[1]]), pg.stack([observed] * 2))
+        states, expected = self._smooth(pg.stack([x, free[1]]), pg.stack([observed] * 2))
         shifts = (means[:, 0] - means[:, 1] for means in (states.mean, expected))
         return [draw + pg.moveaxis(shift, 0, -2) for draw, shift in zip(free, shifts)]
 
     def _sample_states(self, rng: Keys, x: Node, observed: Node) -> Node:
-        return self._given(rng, x, observed)[0]
+        return self._draw_conditional(rng, x, observed)[0]
 
     def _complete(self, rng: Keys, x: Node, observed: Node) -> Node:
-        return self._given(rng, x, observed)[1]
+        return self._draw_conditional(rng, x, observed)[1]
 
     def _marginals(self) -> Moments:
         def step(state: Moments, system: System, _: None) -> tuple[Moments, Moments]:

@@ -156,7 +156,7 @@ def test_spline_meets_its_knots():
         (lambda: b.biject_to(c.multinomial(3)), "discrete"),
     ],
 )
-def test_refusals(build, message):
+def test_bad_input_is_refused_with_its_cause(build, message):
     with pytest.raises(ValueError, match=message):
         build()
 
@@ -177,5 +177,5 @@ def test_refusals(build, message):
         (c.logit_vector, [-np.inf, -np.inf]),
     ],
 )
-def test_values_outside(constraint, value):
+def test_a_constraint_rejects_values_outside_it(constraint, value):
     assert not values(constraint.contains(np.array(value)))[0]

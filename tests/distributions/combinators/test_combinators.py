@@ -110,7 +110,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_density_and_tails(name):
+def test_density_and_tails_match_the_reference(name):
     d, (density, cdf) = CASES[name]
     np.testing.assert_allclose(np.exp(value(d.log_prob(X))), density(X), rtol=1e-11)
     np.testing.assert_allclose(value(d.cdf(X)), cdf(X), rtol=1e-11)
@@ -130,7 +130,7 @@ def test_draws_and_quantiles(name):
 
 
 @pytest.mark.parametrize("name", ["same family", "general", "inflated", "hurdle"])
-def test_moments(name):
+def test_moments_match_the_reference(name):
     d, (density, _) = CASES[name]
 
     def moment(k):
@@ -177,7 +177,7 @@ def test_truncated_count_far_in_the_tail():
     )
 
 
-def test_flagged_censoring():
+def test_flagged_values_are_scored_by_their_tail():
     x, flags = np.array([0.5, 2.0]), [0, 1]
     right = dist.RightCensoredDistribution(dist.Gamma(3, 2), flags)
     left = dist.LeftCensoredDistribution(dist.Gamma(3, 2), flags)
@@ -286,6 +286,6 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_refusals(message):
+def test_bad_input_is_refused_with_its_cause(message):
     with pytest.raises((ValueError, TypeError), match=message):
         REFUSED[message]()

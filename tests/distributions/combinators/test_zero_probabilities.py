@@ -197,7 +197,7 @@ def samplers_view(model, point):
     return on_host(density.value_and_grad(), {density.position: np.array([point])}), density
 
 
-def test_a_summed_out_latent_keeps_the_slope_of_a_zero_weight():
+def test_a_summed_out_latent_keeps_the_gradient_of_a_zero_weight():
     m = pg.Model()
     w = m.latent("w", dist.Flat())
     z = m.latent("z", choice(0 * w, w, 1 - w), shape=2)
@@ -214,7 +214,7 @@ def test_a_summed_out_latent_keeps_the_slope_of_a_zero_weight():
 
 @pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize("zero_in", ["start", "moves"])
-def test_the_samplers_forward_recursion_keeps_the_slope_of_a_zero(zero_in):
+def test_the_samplers_forward_recursion_keeps_the_gradient_of_a_zero(zero_in):
     y = np.random.default_rng(0).normal(1, 1, 600)
 
     def parts(w):
@@ -236,7 +236,7 @@ def test_the_samplers_forward_recursion_keeps_the_slope_of_a_zero(zero_in):
     assert [value, *slope] == pytest.approx([float(x) for x in mp.diffs(exact, 0, 1)])
 
 
-def test_an_invalid_component_does_not_just_drop_out():
+def test_an_invalid_component_invalidates_the_whole():
     scales = dist.Normal(0, [a, 1])
     invalid = [
         dist.Mixture(choice(0.5, 0.5), scales).log_prob(0),

@@ -103,7 +103,7 @@ def test_entrywise_graphs(name):
     np.testing.assert_allclose(np.exp(logp(generate, X)), expected, rtol=1e-10)
 
 
-def test_known_values():
+def test_densities_match_known_values():
     assert logp(lambda r: 1 - 2 * r.normal(), 1.5) == pytest.approx(-1.6433357137646, rel=1e-12)
     assert logp(lambda r: pg.tanh(r.normal(24)), pg.tanh(25.0)) == pytest.approx(47.194767105675)
     assert np.isnan(logp(lambda r: pg.exp(r.normal()), np.nan))
@@ -211,7 +211,7 @@ SERIES = {
 
 
 @pytest.mark.parametrize("name", SERIES)
-def test_series(name):
+def test_a_series_has_the_density_written_out_by_hand(name):
     generate, expected, loops = SERIES[name]
     node = pg.logp(generate(pg.RandomStream(0)), Y)
     assert evaluate([node], {})[0] == pytest.approx(expected, rel=1e-12)
@@ -316,7 +316,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_refusals(message):
+def test_bad_input_is_refused_with_its_cause(message):
     with pytest.raises(pg.NotDerivableError, match=message):
         logp(REFUSED[message], 1.0)
 

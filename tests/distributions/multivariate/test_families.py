@@ -299,7 +299,7 @@ INVALID = {
 
 
 @every_case
-def test_invalid_parameters(name):
+def test_invalid_parameters_are_caught(name):
     case, x = CASES[name], valid_points(built(name), 2)
     for key in case.parameters.keys() & {*INVALID, "concentration"}:
         bad = np.array(INVALID.get(key, -case.parameters[key]))
@@ -339,7 +339,7 @@ def test_a_bad_matrix_raises_nothing_once_compiled():
         (lambda: dist.AR([0.5], steps=3, init_dist=dist.Normal(LOC)), ValueError, "1 first"),
     ],
 )
-def test_refusals(build, error, message):
+def test_bad_input_is_refused_with_its_cause(build, error, message):
     with pytest.raises(error, match=message):
         build()
 

@@ -119,7 +119,7 @@ def test_an_explosive_series_keeps_its_digits():
     assert abs(filled[390] - 3 / 3.25) < 5e-3
 
 
-def test_refusals():
+def test_bad_input_is_refused_with_its_cause():
     with pytest.raises(TypeError, match="booleans"):
         dist.GaussianRandomWalk(1.0, N).log_prob_observed(X, SEEN.astype(int))
     with pytest.raises(NotImplementedError, match="unless init_dist is Normal"):

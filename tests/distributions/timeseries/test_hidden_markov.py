@@ -89,7 +89,7 @@ def test_forbidden_moves_have_finite_gradients_at_any_length():
         np.testing.assert_allclose(by_locs, np.nansum(pulls, 0), rtol=1e-7)
 
 
-def test_a_path_that_is_hopeless_for_a_while_is_kept():
+def test_a_path_that_is_very_improbable_for_a_while_does_not_underflow():
     hmm = dist.HiddenMarkovModel([0.5, 0.5], np.eye(2), dist.Normal([0.0, 60.0], 1), 3)
     (smoothed,) = on_host(hmm.smooth([0.0, 60, 60]))
     np.testing.assert_allclose(smoothed, [[0, 1]] * 3)
@@ -150,7 +150,7 @@ def test_a_gap_that_cannot_be_summed_out_is_refused():
         pg.Model().observe("y", hmm, [[1, 0], [np.nan, 1]])
 
 
-def test_a_long_series_is_moved_out_of_logs_even_if_a_state_cannot_give_a_symbol():
+def test_a_long_series_uses_scaled_probabilities_even_with_zero_emissions():
     m, y = pg.Model(), np.where(np.arange(250) % 7, np.arange(250) % 3, np.nan)
     moves = m.latent("moves", dist.Dirichlet(np.ones(3)), shape=(3, 3))
     weights = m.latent("weights", dist.LogNormal(), shape=(3, 3)) * (1 - np.eye(3))
