@@ -1,22 +1,20 @@
 """Sets of values (supports, and the ranges of parameters), and arithmetic on their bounds."""
 
 from __future__ import annotations
+
 import functools
 import math
-from collections.abc import Callable
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
 import numpy as np
+
 from probgraph import core as pg
-from probgraph.core.graph.node import ArrayLike
-from probgraph.core.graph.node import Node
+from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.graph.types import ShapeError
-from probgraph.core.primitives.casting import Threshold
-from probgraph.core.primitives.casting import promote
-from probgraph.distributions.numerics.triangular import cholesky
-from probgraph.distributions.numerics.triangular import diagonal
-from probgraph.distributions.numerics.triangular import solve_vector
+from probgraph.core.primitives.casting import Threshold, promote
+from probgraph.distributions.numerics.triangular import cholesky, diagonal, solve_vector
 
 __all__ = [
     "Constraint", "boolean", "corr_cholesky", "corr_matrix", "extended_real", "greater_than",

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from probgraph import core as pg
-from probgraph import distributions as dist
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
@@ -18,6 +17,7 @@ from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.random import Keys
 from probgraph.core.primitives.reductions import as_sum_dtype
 from probgraph.core.primitives.shapes import ShapeLike, as_lengths
+from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import (
     Distribution,
     as_float,
@@ -28,6 +28,18 @@ from probgraph.distributions.base.distribution import (
 )
 from probgraph.distributions.base.parameters import Requirement
 from probgraph.distributions.base.tree import replace_nodes
+from probgraph.distributions.continuous.beta import Beta
+from probgraph.distributions.continuous.extreme_value import Gumbel, Weibull
+from probgraph.distributions.continuous.gamma import Chi2, Exponential, Gamma
+from probgraph.distributions.continuous.location_scale import Cauchy, Laplace, Logistic, StudentT
+from probgraph.distributions.continuous.normal import LogNormal, Normal
+from probgraph.distributions.continuous.uniform import Uniform
+from probgraph.distributions.continuous.von_mises import VonMises
+from probgraph.distributions.discrete.binomial import Binomial, HyperGeometric
+from probgraph.distributions.discrete.categorical import Categorical, DiscreteUniform
+from probgraph.distributions.discrete.poisson import Geometric, NegativeBinomial2, Poisson
+from probgraph.distributions.multivariate.dirichlet import Dirichlet, Multinomial
+from probgraph.distributions.multivariate.normal import MultivariateNormal
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import as_count
 
@@ -52,87 +64,87 @@ class RandomStream(Keys):
 
     def random(self, size: ShapeLike = None, dtype: DTypeLike = "float64") -> Node:
         """Uniform, strictly between 0 and 1."""
-        return self.draw(dist.Uniform(_floats(0, dtype), 1), size)
+        return self.draw(Uniform(_floats(0, dtype), 1), size)
 
     def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """Uniform between `low` and `high`."""
         low, high = as_float(low), as_float(high)
         rule = Requirement(low <= high, "low must be at most high", {"low": low, "high": high})
-        return self.draw(_allow_point_mass(lambda x: dist.Uniform(low, x), high, rule), size)
+        return self.draw(_allow_point_mass(lambda x: Uniform(low, x), high, rule), size)
 
     def normal(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """Normal, with the standard deviation `scale`."""
-        return self.draw(_location_scale(dist.Normal, loc, scale), size)
+        return self.draw(_location_scale(Normal, loc, scale), size)
 
     def standard_normal(self, size: ShapeLike = None, dtype: DTypeLike = "float64") -> Node:
         """Normal(0, 1)."""
-        return self.draw(dist.Normal(_floats(0, dtype)), size)
+        return self.draw(Normal(_floats(0, dtype)), size)
 
     def lognormal(
         self, mean: ArrayLike = 0.0, sigma: ArrayLike = 1.0, size: ShapeLike = None
     ) -> Node:
         """The exponential of Normal(mean, sigma)."""
-        return self.draw(_location_scale(dist.LogNormal, mean, sigma, "sigma"), size)
+        return self.draw(_location_scale(LogNormal, mean, sigma, "sigma"), size)
 
     def laplace(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """The double exponential."""
-        return self.draw(_location_scale(dist.Laplace, loc, scale), size)
+        return self.draw(_location_scale(Laplace, loc, scale), size)
 
     def logistic(
         self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: ShapeLike = None
     ) -> Node:
         """The logistic distribution."""
-        return self.draw(_location_scale(dist.Logistic, loc, scale), size)
+        return self.draw(_location_scale(Logistic, loc, scale), size)
 
     def gumbel(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """The Gumbel distribution of a maximum."""
-        return self.draw(_location_scale(dist.Gumbel, loc, scale), size)
+        return self.draw(_location_scale(Gumbel, loc, scale), size)
 
     def exponential(self, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """Exponential, with the mean `scale`."""
         scale = as_float(scale)
-        return self.draw(_allow_point_mass(dist.Exponential, 1 / scale, _is_scale(scale)), size)
+        return self.draw(_allow_point_mass(Exponential, 1 / scale, _is_scale(scale)), size)
 
     def gamma(self, shape: ArrayLike, scale: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """Gamma, with the mean `shape * scale`."""
         scale = as_float(scale)
         return self.draw(
-            _allow_point_mass(lambda x: dist.Gamma(shape, x), 1 / scale, _is_scale(scale)), size
+            _allow_point_mass(lambda x: Gamma(shape, x), 1 / scale, _is_scale(scale)), size
         )
 
     def beta(self, a: ArrayLike, b: ArrayLike, size: ShapeLike = None) -> Node:
         """Beta, with the mean a / (a + b)."""
-        return self.draw(dist.Beta(a, b), size)
+        return self.draw(Beta(a, b), size)
 
     def chisquare(self, df: ArrayLike, size: ShapeLike = None) -> Node:
         """Chi-square."""
-        return self.draw(dist.Chi2(df), size)
+        return self.draw(Chi2(df), size)
 
     def standard_t(self, df: ArrayLike, size: ShapeLike = None) -> Node:
         """Student's t."""
-        return self.draw(dist.StudentT(df), size)
+        return self.draw(StudentT(df), size)
 
     def standard_cauchy(self, size: ShapeLike = None) -> Node:
         """Cauchy(0, 1)."""
-        return self.draw(dist.Cauchy(), size)
+        return self.draw(Cauchy(), size)
 
     def weibull(self, a: ArrayLike, size: ShapeLike = None) -> Node:
         """Weibull, with the shape `a` and a scale of 1."""
-        return self.draw(dist.Weibull(1, a), size)
+        return self.draw(Weibull(1, a), size)
 
     def vonmises(self, mu: ArrayLike, kappa: ArrayLike, size: ShapeLike = None) -> Node:
         """An angle between -π and π."""
-        return self.draw(dist.VonMises(mu, kappa), size)
+        return self.draw(VonMises(mu, kappa), size)
 
     # Counts
 
     def binomial(self, n: ArrayLike, p: ArrayLike, size: ShapeLike = None) -> Node:
         """The successes in `n` trials."""
-        return self.draw(dist.Binomial(n, p), size)
+        return self.draw(Binomial(n, p), size)
 
     def poisson(self, lam: ArrayLike = 1.0, size: ShapeLike = None) -> Node:
         """Poisson, with the mean `lam`."""
-        return self.draw(dist.Poisson(lam), size)
+        return self.draw(Poisson(lam), size)
 
     def negative_binomial(self, n: ArrayLike, p: ArrayLike, size: ShapeLike = None) -> Node:
         """The failures before the n-th success."""
@@ -142,18 +154,18 @@ class RandomStream(Keys):
             Requirement((p > 0) & (p <= 1), "p must be above 0 and at most 1", {"p": p}),
         ):
             rule.enforce("negative_binomial")
-        return self.draw(dist.NegativeBinomial2(n * (1 - p) / p, n), size)
+        return self.draw(NegativeBinomial2(n * (1 - p) / p, n), size)
 
     def geometric(self, p: ArrayLike, size: ShapeLike = None) -> Node:
         """The trials up to and including the first success: one more than `Geometric` counts."""
-        return self.draw(dist.Geometric(p), size) + 1
+        return self.draw(Geometric(p), size) + 1
 
     def hypergeometric(
         self, ngood: ArrayLike, nbad: ArrayLike, nsample: ArrayLike, size: ShapeLike = None
     ) -> Node:
         """The good items in a sample taken without replacement."""
         total = as_sum_dtype(ngood, None) + as_sum_dtype(nbad, None)
-        return self.draw(dist.HyperGeometric(total, ngood, nsample), size)
+        return self.draw(HyperGeometric(total, ngood, nsample), size)
 
     def integers(
         self,
@@ -176,23 +188,21 @@ class RandomStream(Keys):
         # Drawn in integers, since the floats of a distribution end at 2⁵³.
         shape = pg.broadcast_shapes(low.shape, high.shape) if size is None else size
         value = variates.between(self, low, last, tuple(as_lengths(shape)))
-        return pg.astype(
-            mark_draw(value, dist.DiscreteUniform(as_float(low), as_float(last))), dtype
-        )
+        return pg.astype(mark_draw(value, DiscreteUniform(as_float(low), as_float(last))), dtype)
 
     # Vectors
 
     def dirichlet(self, alpha: ArrayLike, size: ShapeLike = None) -> Node:
         """A point of the simplex."""
-        return self.draw(dist.Dirichlet(alpha), size)
+        return self.draw(Dirichlet(alpha), size)
 
     def multinomial(self, n: ArrayLike, pvals: ArrayLike, size: ShapeLike = None) -> Node:
         """The counts of each outcome in `n` trials. `pvals` must sum to 1."""
-        return self.draw(dist.Multinomial(n, pvals), size)
+        return self.draw(Multinomial(n, pvals), size)
 
     def multivariate_normal(self, mean: ArrayLike, cov: ArrayLike, size: ShapeLike = None) -> Node:
         """A normal vector. `cov` must be positive definite."""
-        return self.draw(dist.MultivariateNormal(mean, covariance_matrix=cov), size)
+        return self.draw(MultivariateNormal(mean, covariance_matrix=cov), size)
 
     # Selection
 
@@ -224,7 +234,7 @@ class RandomStream(Keys):
         elif p is None:
             chosen = self.integers(count, size=shape)
         else:
-            chosen = self.draw(dist.Categorical(p), shape)
+            chosen = self.draw(Categorical(p), shape)
         return pg.take(a, chosen, axis) if a.ndim else chosen
 
     def _distinct(self, count: Any, shape: tuple[Any, ...], p: Node | None) -> Node:
@@ -236,9 +246,7 @@ class RandomStream(Keys):
         )
         if p is not None:
             rule = "p must be non-negative and sum to 1"
-            p = _enforce(
-                p, Requirement(dist.constraints.simplex.contains(p), rule, {"p": p}), "choice"
-            )
+            p = _enforce(p, Requirement(constraints.simplex.contains(p), rule, {"p": p}), "choice")
             times, available = times / p, pg.count_nonzero(p)
         message = "choice cannot take {} of {} possible items without replacement"
         times = require(times, pg.less_equal(wanted, available), message, wanted, available)
@@ -261,7 +269,7 @@ def _allow_point_mass(
 
 
 def _is_scale(scale: Node, name: str = "scale") -> Requirement:
-    allowed = dist.constraints.nonnegative
+    allowed = constraints.nonnegative
     return Requirement(allowed.contains(scale), f"{name} must be {allowed}", {name: scale})
 
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from probgraph import core as pg
-from probgraph import distributions as dist
 from probgraph.core.graph.node import Node, Op, toposort
 from probgraph.core.graph.traversal import known_value
 from probgraph.core.primitives.casting import Cast
@@ -22,7 +21,10 @@ from probgraph.distributions.base.tree import replace_nodes, tree_map
 from probgraph.distributions.bijectors import Bijector, Power, supports
 from probgraph.distributions.combinators.censored import FlaggedCensoring
 from probgraph.distributions.constraints import has_volume, last_axes
+from probgraph.distributions.continuous.gamma import Exponential, Gamma
 from probgraph.distributions.continuous.location_scale import LocationScale
+from probgraph.distributions.continuous.normal import LogNormal
+from probgraph.distributions.continuous.uniform import Uniform
 from probgraph.distributions.derived import inverses, switches
 from probgraph.distributions.derived.derivation import (
     Derivation,
@@ -272,10 +274,10 @@ def require_width(distribution: Distribution) -> Distribution:
 
 def _width_parameter(distribution: Distribution) -> tuple[Node, Node] | None:
     """The parameter that sets the width, and where that is zero."""
-    if isinstance(distribution, LocationScale | dist.LogNormal):
+    if isinstance(distribution, LocationScale | LogNormal):
         return distribution.scale, distribution.scale == 0
-    if isinstance(distribution, dist.Exponential | dist.Gamma):
+    if isinstance(distribution, Exponential | Gamma):
         return distribution.rate, distribution.rate == math.inf
-    if isinstance(distribution, dist.Uniform):
+    if isinstance(distribution, Uniform):
         return distribution.high, distribution.high == distribution.low
     return None

@@ -14,7 +14,13 @@ from probgraph.core.graph.traversal import known_value
 from probgraph.core.primitives.random import Keys
 from probgraph.core.special.stirling import LOG_SQRT_2PI, digamma_rise, log_rising_ratio
 from probgraph.distributions import constraints
-from probgraph.distributions.base.distribution import Distribution, Pair, Shape, exactly_one
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Pair,
+    Shape,
+    exactly_one,
+    float_dtype,
+)
 from probgraph.distributions.base.missing import Marginalisable
 from probgraph.distributions.base.parameters import Parameter, check_rows, checked_length
 from probgraph.distributions.bijectors import ZeroSum
@@ -431,5 +437,5 @@ def capacitance_factor(d: LowRankMultivariateNormal, weights: Node) -> Node:
 
 def low_rank_log_volume(d: LowRankMultivariateNormal) -> Node:
     """log √det Σ."""
-    weights = pg.ones(d.event_shape, d._dtype) / d.cov_diag
+    weights = pg.ones(d.event_shape, float_dtype(d)) / d.cov_diag
     return log_diagonal_sum(capacitance_factor(d, weights)) - 0.5 * pg.sum(pg.log(weights), -1)

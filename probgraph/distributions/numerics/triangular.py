@@ -8,10 +8,14 @@ from typing import Any
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_length
-from probgraph.core.numpy.linalg import solve_with
 from probgraph.core.primitives.custom_gradient import with_gradient
 from probgraph.core.primitives.identity import require
-from probgraph.core.primitives.linalg.matrices import Cholesky, SolveTriangular, cholesky_vjp
+from probgraph.core.primitives.linalg.matrices import (
+    Cholesky,
+    SolveTriangular,
+    cholesky_vjp,
+    solve_with,
+)
 from probgraph.core.primitives.linalg.roots import GramRoot
 
 
