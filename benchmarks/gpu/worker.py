@@ -18,7 +18,7 @@ OURS = {"probgraph-nuts": {"sampler": "nuts"}, "probgraph-chees": {"sampler": "c
 PEERS: dict[str, dict[str, Any]] = {
     "numpyro-diagonal": {},
     "numpyro-dense": {"dense_mass": True},
-    # Every lane waits for the deepest tree, and those of early warm-up are the deepest.
+    # Every chain waits for the deepest tree, and those of early warm-up are the deepest.
     "numpyro-brief": {"warmup": 200, "max_tree_depth": (5, 10)},
 }
 SAMPLERS = OURS | PEERS

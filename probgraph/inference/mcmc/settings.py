@@ -1,4 +1,4 @@
-"""What a user may ask of a run."""
+"""The options of an MCMC run."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from probgraph.inference.options import choice, flag, integer, positive, settle
 
 SAMPLERS = ("nuts", "hmc", "chees", "slice", "numpyro")
 METRICS = ("auto", "diagonal", "low_rank", "dense", "unit")
-_FREE = ("draws", "threads", "progress")
+_MAY_CHANGE_ON_RESUME = ("draws", "threads", "progress")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class Settings:
 
     def fixed(self) -> dict[str, Any]:
         """The options that decide each draw, which a resumed run may not change."""
-        return {name: x for name, x in vars(self).items() if name not in _FREE}
+        return {name: x for name, x in vars(self).items() if name not in _MAY_CHANGE_ON_RESUME}
 
     def _refuse_unused(self) -> None:
         unused = [] if self.sampler == "hmc" else ["leapfrog_steps"]

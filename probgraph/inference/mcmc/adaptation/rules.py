@@ -71,26 +71,30 @@ def require_proper(positions: np.ndarray, dtype: np.dtype) -> None:
         )
 
 
-def centre(draws: DrawsAndGradients) -> DrawsAndGradients:
+def select(draws: DrawsAndGradients, members: np.ndarray) -> DrawsAndGradients:
+    """The members' draws. A window may be large, so it is not copied if they are all."""
+    return draws if members.all() else draws.take(members)
+
+
+def _centre(x: np.ndarray, stride: int = 1) -> np.ndarray:
     """Centre each chain alone, so that the gap between two modes is not taken for a direction."""
-    return DrawsAndGradients(
-        *(np.clip(x - x.mean(axis=1, keepdims=True), -MAX_VALUE, MAX_VALUE) for x in draws)
-    )
+    return np.clip(x[:, ::stride] - x.mean(axis=1, keepdims=True), -MAX_VALUE, MAX_VALUE)
 
 
 def count_draws(windows: Sequence[DrawsAndGradients]) -> int:
     return sum(math.prod(draws.positions.shape[:2]) for draws in windows)
 
 
-def pool(windows: Sequence[DrawsAndGradients], max_draws: float = math.inf) -> DrawsAndGradients:
+def pool(
+    windows: Sequence[DrawsAndGradients], max_draws: float = math.inf, centred: bool = False
+) -> DrawsAndGradients:
     """The draws of all chains as rows, each chain thinned to leave about `max_draws` in all."""
     stride = max(math.ceil(count_draws(windows) / max_draws), 1)
-    return DrawsAndGradients(
-        *(
-            np.concatenate([x[:, ::stride].reshape(-1, x.shape[2]) for x in arrays])
-            for arrays in zip(*windows)
-        )
-    )
+
+    def rows(x: np.ndarray) -> np.ndarray:
+        return (_centre(x, stride) if centred else x[:, ::stride]).reshape(-1, x.shape[2])
+
+    return DrawsAndGradients(*(np.concatenate([*map(rows, arrays)]) for arrays in zip(*windows)))
 
 
 def natural_step_size(size: int) -> float:
@@ -126,7 +130,8 @@ def fit_own_diagonals(
 ) -> AdaptedState:
     """Give each member that has moved a diagonal metric, fitted to its own draws."""
     members = members & have_moved(draws.positions)
-    scales = fisher.diagonal_scales(centre(draws.take(members)), chains.scales[members])
+    centred = DrawsAndGradients(*map(_centre, select(draws, members)))
+    scales = fisher.diagonal_scales(centred, chains.scales[members])
     new = dict(zip(np.flatnonzero(members).tolist(), map(Metric.diagonal, scales)))
     return replace_metrics(chains._replace(pooled=chains.pooled & ~members), new)
 

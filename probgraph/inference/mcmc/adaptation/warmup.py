@@ -49,7 +49,10 @@ MAX_POOLED_DRAWS = 4096  # beyond so many in a window, some vectorized chains st
 def warm_up(
     backend: Backend, state: WarmupState, settings: Settings, recentring: Recentring | None
 ) -> WarmupState:
-    """Go on from `state` to the end of warm-up. Call it in double precision."""
+    """Go on from `state` to the end of warm-up. Call it in double precision.
+
+    The chains of a state in the phase "start" must have their `lp` and `gradients`.
+    """
     warmup = _Warmup(backend, settings, recentring, size=state.chains.positions.shape[1])
     while state.phase != "done":
         state = warmup.phases[state.phase](state)
@@ -164,9 +167,8 @@ class _Warmup:
         earlier = [] if state.recent is None else [state.recent]
 
         if self._recentring is not None and self._may_recentre(state):
-            draws = rules.pool(
-                [*earlier, self._draws_of(window, in_pool)], 1000 if stragglers else 400
-            )
+            windows = [*earlier, self._draws_of(window, in_pool)]
+            draws = rules.pool(windows, max_draws=1000 if stragglers else 400)
             state, has_changed = self._recentre(state, draws, self._recentring)
             if has_changed:  # the window says little of the metric in the new coordinates
                 return state, False
@@ -193,11 +195,9 @@ class _Warmup:
             and window.is_complete.any()
             and rules.agree(lp[window.is_complete])
         )
-        return state._replace(
-            window_length=int(state.window_length * WINDOW_GROWTH),
-            recent=latest,
-            recent_errors=_energy_errors(window, useful),
-        ), bool(is_settled)
+        length, errors = int(state.window_length * WINDOW_GROWTH), _energy_errors(window, useful)
+        state = state._replace(window_length=length, recent=latest, recent_errors=errors)
+        return state, bool(is_settled)
 
     def _handle_outsiders(
         self,
@@ -209,7 +209,8 @@ class _Warmup:
     ) -> WarmupState:
         """Move the chains whose region is shown to hold no mass, and refit others outside the pool.
 
-        A chain that is in any doubt stays where it is, so that R-hat sees it.
+        A chain that is in any doubt stays where it is, so that R-hat sees it. The masks are of the
+        chains in the pool, of those whose draws it used, and of those far behind the best.
         """
         chains, lp = state.chains, window.stats.lp
 
@@ -239,11 +240,11 @@ class _Warmup:
         """Give the members one metric and step size. Also returns the predicted speedup."""
         if not self._fits_metric:
             return chains._replace(pooled=members), 1.0
-        windows = [rules.centre(each.take(rules.have_moved(each.positions))) for each in windows]
+        windows = [rules.select(each, rules.have_moved(each.positions)) for each in windows]
         if not rules.count_draws(windows):
             return chains, math.inf
         form, numbers = self._settings.metric, np.flatnonzero(members).tolist()
-        draws = rules.pool(windows, fisher.max_useful_draws(self._size, form))
+        draws = rules.pool(windows, fisher.max_useful_draws(self._size, form), centred=True)
         current = chains.metrics[numbers[0]]
         metric, speedup = fisher.choose_metric(draws, current, form, self._backend.data_size)
         chains = rules.replace_metrics(chains, dict.fromkeys(numbers, metric))
@@ -264,9 +265,8 @@ class _Warmup:
             return state._replace(chains=chains), False
         _, stretch = recentring.convert(draws.positions, old, new)
         chains = rules.rescale_metrics(chains, np.exp(np.log(stretch).mean(axis=0)))
-        return _forget_recent(state)._replace(
-            chains=chains, recentrings=state.recentrings + 1
-        ), True
+        state = state._replace(chains=chains, recentrings=state.recentrings + 1)
+        return _forget_recent(state), True
 
     def _change_centring(self, chains: AdaptedState, centring: np.ndarray) -> AdaptedState:
         """The chains, evaluated in the new centring, or in the old one if they would overflow."""
@@ -308,11 +308,9 @@ class _Warmup:
 
     def _draws_of(self, window: Window, members: np.ndarray) -> DrawsAndGradients:
         """The draws of the chains in a mask, or among very many, of as many as a fit can use."""
-        numbers = np.flatnonzero(members)
-        if self._stragglers:
-            count = len(numbers) * window.draws.positions.shape[1]
-            numbers = numbers[:: max(count // MAX_POOLED_DRAWS, 1)]
-        return window.draws.take(numbers)
+        draws = rules.select(window.draws, members)
+        stride = rules.count_draws([draws]) // MAX_POOLED_DRAWS if self._stragglers else 1
+        return draws.take(np.arange(0, len(draws.positions), stride)) if stride > 1 else draws
 
     def _take_window(
         self, state: WarmupState, length: int, depth: int

@@ -1,4 +1,4 @@
-"""Whether chains run on threads or as lanes, and on which devices."""
+"""Whether chains run on threads or vectorized, and on which devices."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ DTYPES = ("float64", "float32")
 
 
 class Layout(NamedTuple):
-    """The options of a run whose chains are lanes.
+    """The options of a run whose chains are vectorized.
 
     Attributes:
         mesh: The devices.
         split: What they divide: the "chains" or the "data".
-        dtype: Of the lanes' state and of the density.
+        dtype: Of the chains' state and of the density.
         superchains: The number of groups of consecutive chains that share a start, if any do.
     """
 
@@ -52,13 +52,13 @@ def layout_of(
     superchains: int | None = None,
 ) -> Layout | None:
     """The layout that these options of `sample` ask for, or None for threads."""
-    dtype = _name_of(dtype)
+    dtype = _dtype_name(dtype)
     options.choice("chain_method", chain_method, CHAIN_METHODS)
     options.choice("split", split, SPLITS)
     options.choice("dtype", dtype, DTYPES)
     if split == "data" and processes.or_all(devices) is None:
         raise ValueError("split='data' divides the data among devices, so it needs devices=")
-    for_lanes = {
+    in_favour = {
         "chain_method='vectorized'": chain_method == "vectorized",
         "sampler='chees'": sampler == "chees",
         "devices=": devices is not None,
@@ -71,34 +71,36 @@ def layout_of(
         f"sampler={sampler!r}": sampler in ("slice", "numpyro"),
         "threads=": threads is not None,
     }
-    wish, bar = (next(filter(each.get, each), None) for each in (for_lanes, against))
-    if wish and bar:
-        raise ValueError(f"{wish} runs the chains as one vectorized program, which {bar} rules out")
+    request, obstacle = (next(filter(each.get, each), None) for each in (in_favour, against))
+    if request and obstacle:
+        raise ValueError(
+            f"{request} runs the chains as one vectorized program, which {obstacle} rules out"
+        )
     devices = processes.or_all(devices)
-    if bar or not (wish or devices is not None or is_accelerated()):
+    if obstacle or not (request or devices is not None or is_accelerated()):
         return None
     if sampler == "chees" and chains < 2:
         raise ValueError(
             "sampler='chees' learns from the spread of many chains, so it needs several"
         )
     if sampler == "chees" and superchains is None:
-        superchains = _usual_superchains(chains)
+        superchains = _default_superchains(chains)
     mesh = default_mesh() if devices is None else mesh_of(devices)
-    return Layout(mesh, split, dtype, _checked_superchains(superchains, chains))
+    return Layout(mesh, split, dtype, _check_superchains(superchains, chains))
 
 
-def _name_of(dtype: Any) -> Any:
+def _dtype_name(dtype: Any) -> Any:
     is_type = isinstance(dtype, type | np.dtype)
     return np.dtype(dtype).name if is_type else dtype
 
 
-def _usual_superchains(chains: int) -> int:
+def _default_superchains(chains: int) -> int:
     """The divisor of `chains` that is nearest to its square root, from 4 up if there is one."""
     divisors = [k for k in range(min(4, chains), chains + 1) if chains % k == 0]
     return min(divisors, key=lambda k: round(abs(math.log(k * k / chains)), 9))
 
 
-def _checked_superchains(count: Any, chains: int) -> int | None:
+def _check_superchains(count: Any, chains: int) -> int | None:
     if count is None:
         return None
     if chains % (count := options.integer("superchains", count, 2)):

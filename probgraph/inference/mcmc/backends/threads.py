@@ -37,7 +37,7 @@ class ChainSnapshot(NamedTuple):
 
     count: int  # type: ignore[assignment]
     position: np.ndarray
-    whitened_gradient: np.ndarray  # with respect to z
+    whitened_gradient: np.ndarray
     lp: float
     metric: Metric
     step_size: float  # at the start of the run
@@ -72,7 +72,7 @@ class HamiltonianChain:
         self.lp = -math.inf
         self.metric = Metric.diagonal(np.ones(kernel.size))
         self.step_size = 1.0
-        self.reversals = 0.0  # the more there are, the more gently the step size adapts
+        self.reversals = 0.0  # see `adapt_step_size`
         self.gradient_count = 0
         self.seconds_per_draw = math.inf
 
@@ -102,7 +102,7 @@ class HamiltonianChain:
         return probe.lp, probe.gradient
 
     def snapshot(self) -> ChainSnapshot:
-        """The chain as it would start a run."""
+        """The chain's state before a run of draws."""
         return ChainSnapshot(
             count=0,
             position=self.position,
@@ -353,7 +353,7 @@ class SliceChain:
         return math.isfinite(self.lp)
 
     def snapshot(self) -> SliceSnapshot:
-        """The chain as it would start a run."""
+        """The chain's state before a run of draws."""
         return SliceSnapshot(
             count=0,
             position=self.position,
