@@ -11,7 +11,6 @@ import probgraph as pg
 from benchmarks.nuts.posteriors import Moments, faults
 from probgraph import distributions as dist
 from probgraph.inference.mcmc.backends import threads
-from probgraph.inference.mcmc.kernels import slice
 
 pytestmark = pytest.mark.filterwarnings("error::probgraph.SamplingWarning")
 either = pytest.mark.parametrize("sampler", ["hmc", "slice"])
@@ -70,8 +69,7 @@ def test_the_posterior_is_exact(sampler):
 def test_draws_depend_on_the_seed_but_not_on_threads_or_chunks(sampler, monkeypatch):
     first = draws_of(unchecked(awkward(), sampler, draws=20, warmup=40))["x"]
     other = draws_of(unchecked(awkward(), sampler, draws=20, warmup=40, seed=2))["x"]
-    for module in (threads, slice):
-        monkeypatch.setattr(module, "CHUNK_SECONDS", 0.0)
+    monkeypatch.setattr(threads, "CHUNK_SECONDS", 0.0)
     again = draws_of(unchecked(awkward(), sampler, draws=20, warmup=40, threads=1))["x"]
     np.testing.assert_array_equal(first, again)
     assert not np.isin(first, other).any()
