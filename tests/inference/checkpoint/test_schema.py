@@ -1,5 +1,6 @@
 """The keys of a checkpoint: each is required and documented, and none is a Python name."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -89,3 +90,14 @@ def test_a_field_or_a_record_without_a_key_is_refused():
         Record(Renamed, step="step_size")
     with pytest.raises(TypeError, match="has no schema"):
         split_arrays({"state": Renamed()})
+
+
+def test_every_key_is_documented():
+    def keys(schema):
+        for key, (_, part) in getattr(schema, "keys", {}).items():
+            yield from (key, *keys(part))
+        yield from keys(schema.item) if hasattr(schema, "item") else ()
+
+    page = (ROOT / "docs/inference/checkpoints.md").read_text("utf-8")
+    documented = set(re.findall(r"`(\w+)`", page.partition("## Format")[2]))
+    assert {key for schema in SCHEMAS.values() for key in keys(schema)} <= documented

@@ -1,4 +1,4 @@
-"""Checkpoints of format 1, which every release must open. They are never to be made again."""
+"""Stored checkpoints, which every release must open. They are never to be made again."""
 
 import json
 import shutil
@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+import probgraph as pg
 from tests.inference.checkpoint import cases
 
 FOLDER = cases.STORED / "v1"
@@ -56,3 +57,48 @@ def test_a_run_that_was_still_tuning_goes_on_to_the_posterior(name, path):
     first, second = (x.mean(axis=1) for x in batches)
     error = np.sqrt(first.var(axis=0) / len(first) + second.var(axis=0) / len(second))
     assert (abs(first.mean(axis=0) - second.mean(axis=0)) < 4.5 * error).all()
+
+
+VERSION_2 = {
+    "nuts": ("nuts", {"chains": 2}),
+    "hmc": ("hmc", {"chains": 2}),
+    "slice": ("slice", {}),
+    "vectorized": ("nuts", {"chains": 8, "chain_method": "vectorized"}),
+    "chees": ("nuts", {"chains": 8, "sampler": "chees"}),
+    "particles": ("particles", {}),
+    "nested": ("nested", {"live_points": 60, "runs": 2}),
+}
+
+
+def run_version_2(name, path, draws=10, **options):
+    case, own = VERSION_2[name]
+    return cases.run(
+        case, checkpoint=path, **own, **options, **{"draws": draws} if case != "nested" else {}
+    )
+
+
+def last_values(result):
+    """The end of each array of a result."""
+    found = cases.numbers(result).items()
+    return {k: x.ravel()[-4:].astype(float).tolist() for k, x in found if np.ndim(x)}
+
+
+@pytest.mark.slow(optimised=False)
+@pytest.mark.parametrize("name", VERSION_2)
+def test_files_of_version_2_keep_their_draws_and_go_on(name, tmp_path):
+    folder = shutil.copytree(cases.STORED / "v2", tmp_path / "v2")
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    finished = run_version_2(name, folder / f"{name}-finished.npz")
+    found = last_values(finished)
+    for key, values in expected.items():
+        np.testing.assert_allclose(found[key], values, 1e-9, err_msg=key)
+
+    resumed = run_version_2(name, folder / f"{name}-early.npz", draws=400)
+    if name == "nested":
+        error = np.hypot(resumed.log_evidence_error, finished.log_evidence_error)
+        assert abs(resumed.log_evidence - finished.log_evidence) < 4 * error
+        return
+    fresh = run_version_2(name, None, draws=400, seed=5)
+    first, second = (pg.summary(x, [LATENTS.get(name, "effects")]) for x in (resumed, fresh))
+    error = np.hypot(first["mcse_mean"], second["mcse_mean"])
+    assert (abs(first["mean"] - second["mean"]) < 4.5 * error).all()
