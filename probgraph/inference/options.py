@@ -54,7 +54,7 @@ def resolve_seed(seed: int | None) -> int:
     return secrets.randbits(63) if seed is None else integer("seed", seed, 0)
 
 
-def selected(
+def select_names(
     var_names: Names | None, known: Collection[str], also: Collection[str] = ()
 ) -> list[str]:
     """The names that `var_names` picks, in its order. None picks all the `known` ones."""
@@ -66,7 +66,7 @@ def selected(
     return names
 
 
-def settle(settings: object, name: str, check: Callable[..., Any], *limits: Any) -> None:
+def check_field(settings: object, name: str, check: Callable[..., Any], *limits: Any) -> None:
     """Check a field of a frozen dataclass in place. It may be None if that is its default."""
     value = getattr(settings, name)
     if value is not None or getattr(type(settings), name) is not None:
@@ -159,11 +159,11 @@ def init_by_chain(init: Init | None, chains: int, noun: str = "chains") -> Seque
     return init
 
 
-def by_name(given: Sequence[Mapping[Node, np.ndarray]]) -> list[dict[str, np.ndarray]]:
+def init_by_name(given: Sequence[Mapping[Node, np.ndarray]]) -> list[dict[str, np.ndarray]]:
     """Each chain's checked `init`, in a form that does not depend on how it was spelled."""
     return [{str(leaf.name): x for leaf, x in values.items()} for values in given]
 
 
-def listed(names: str | Collection[str]) -> list[str]:
+def sort_names(names: str | Collection[str]) -> list[str]:
     """A name or several, in an order that does not depend on how they were given."""
     return [names] if isinstance(names, str) else sorted(set(names))

@@ -19,8 +19,8 @@ from probgraph.inference import options
 from probgraph.inference.results import diagnostics
 from probgraph.inference.target import Evaluate, Target, TargetData
 
-FEWEST_ROWS = 32
-LARGE = 2**20  # entries, from which a matrix is worth dividing even if it is not tall
+MIN_ROWS = 32
+LARGE_MATRIX = 2**20  # entries, from which a matrix is worth dividing even if it is not tall
 
 
 def place(target: Target, mesh: Mesh, split: str) -> Target:
@@ -32,13 +32,13 @@ def place(target: Target, mesh: Mesh, split: str) -> Target:
     """
     options.choice("split", split, ("chains", "data"))
     divide = split == "data" and mesh.size > 1
-    placed = laid_out(target, mesh, divide)
-    if divide and (message := _shortfall(target.data.arrays, placed.data.arrays)):
+    placed = distribute_data(target, mesh, divide)
+    if divide and (message := _describe_shortfall(target.data.arrays, placed.data.arrays)):
         diagnostics.warn(message)
     return placed
 
 
-def _shortfall(arrays: Sequence[np.ndarray], placed: Sequence[Any]) -> str | None:
+def _describe_shortfall(arrays: Sequence[np.ndarray], placed: Sequence[Any]) -> str | None:
     """A message if less than half of the data is divided."""
     divided = sum(x.size for x, own in zip(arrays, placed) if isinstance(own, devices.Split))
     share = divided / max(sum(x.size for x in arrays), 1)
@@ -52,11 +52,11 @@ def _shortfall(arrays: Sequence[np.ndarray], placed: Sequence[Any]) -> str | Non
     )
 
 
-def laid_out(target: Target, mesh: Mesh, divide: bool) -> Target:
+def distribute_data(target: Target, mesh: Mesh, divide: bool) -> Target:
     """The target with copies of its data on the mesh, but for any rows that it can `divide`."""
     axes: dict[int, int] = {}
     if divide and isinstance(target.evaluate, Evaluate):
-        body, axes = _divided(target.evaluate.body, mesh)
+        body, axes = _shard_body(target.evaluate.body, mesh)
         target = target._replace(evaluate=Evaluate(body))
     with double_precision():
         arrays = tuple(
@@ -66,7 +66,7 @@ def laid_out(target: Target, mesh: Mesh, divide: bool) -> Target:
         return target._replace(data=TargetData(devices.placed(target.data.centring, mesh), arrays))
 
 
-def _divided(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
+def _shard_body(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
     """The body for divided data, and the axis to divide for each array that has one."""
     order = toposort(body.outputs)
     position, _, *arrays = body.arguments
@@ -74,19 +74,19 @@ def _divided(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
         sharding.follow(order, x, axis)
         for x in arrays
         for axis, length in enumerate(x.shape)
-        if length >= FEWEST_ROWS
+        if length >= MIN_ROWS
     ]
     unknown = {x for x in dependents(order, [position]) if not isinstance(x.op, BroadcastTo)}
     # Leaving one array whole may spoil the case for those whose rows meet its own.
-    while len(kept := _worthwhile(flows, unknown)) < len(flows):
+    while len(kept := _select_worthwhile(flows, unknown)) < len(flows):
         flows = kept
-    chosen = _compatible(flows)
+    chosen = _select_compatible(flows)
     axes = {flow.source: flow.axes[flow.source] for flow in chosen}
     partitioned = Body(body.arguments, sharding.partitioned(body.outputs, chosen, mesh))
     return partitioned, {i: axes[x] for i, x in enumerate(arrays) if x in axes}
 
 
-def _worthwhile(flows: Sequence[sharding.Flow], unknown: set[Node]) -> list[sharding.Flow]:
+def _select_worthwhile(flows: Sequence[sharding.Flow], unknown: set[Node]) -> list[sharding.Flow]:
     """The flows for which the devices would exchange much less than they hold."""
     # An unknown for each row, such as the state of a series, has a gradient for each row too.
     whole = unknown.difference(*(flow.axes for flow in flows))
@@ -96,12 +96,12 @@ def _worthwhile(flows: Sequence[sharding.Flow], unknown: set[Node]) -> list[shar
             x for node in flow.axes for x in node.inputs if x in whole and flow.length in x.shape
         }
         traffic = max(flow.traffic, sum(x.size for x in met))
-        return flow.length >= 2 * traffic or flow.source.size >= max(LARGE, 8 * traffic)
+        return flow.length >= 2 * traffic or flow.source.size >= max(LARGE_MATRIX, 8 * traffic)
 
     return list(filter(pays, flows))
 
 
-def _compatible(flows: Sequence[sharding.Flow]) -> list[sharding.Flow]:
+def _select_compatible(flows: Sequence[sharding.Flow]) -> list[sharding.Flow]:
     """Flows that divide no array along two axes, with those of the largest arrays first."""
     chosen, layout = [], dict[Node, int]()
     for flow in sorted(flows, key=lambda x: (-x.source.size, x.traffic / x.length)):

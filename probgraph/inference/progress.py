@@ -19,12 +19,12 @@ def progress_bar(**options: Any) -> Any:
     """
     from tqdm import tqdm
 
-    stream = _Forgiving(sys.stderr) if processes.is_leader() else _Silent(sys.stderr)
+    stream = _TolerantStream(sys.stderr) if processes.is_leader() else _SilentStream(sys.stderr)
     return tqdm(file=stream, dynamic_ncols=True, **options)
 
 
 class Stages:
-    """A bar that a run takes through its stages. Unless it `is_shown`, it does nothing."""
+    """A progress bar with named stages. It does nothing unless `is_shown`."""
 
     def __init__(self, is_shown: bool, unit: str, **options: Any) -> None:
         self._bar = progress_bar(desc="Starting", unit=unit, **options) if is_shown else None
@@ -61,7 +61,7 @@ class Stages:
             self._bar.close()
 
 
-class _Forgiving:
+class _TolerantStream:
     """A stream that drops what it cannot write."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -79,6 +79,6 @@ class _Forgiving:
             self._stream.flush()
 
 
-class _Silent(_Forgiving):
+class _SilentStream(_TolerantStream):
     def write(self, text: str) -> None:
         pass

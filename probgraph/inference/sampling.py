@@ -152,7 +152,7 @@ def sample(
     began = time.perf_counter()
     given = _check_init(model, init, settings, layout)
     fixed = settings.fixed() | (layout.fixed(settings) if layout else {})
-    fixed.update(init=options.by_name(given), disable_rules=options.listed(disable_rules))
+    fixed.update(init=options.init_by_name(given), disable_rules=options.sort_names(disable_rules))
     with open_run(checkpoint, model, **fixed) as (seed, stored):
         unused_rules = stored.unused_rules if stored else []
         density = Density(model, [*fixed["disable_rules"], *unused_rules])

@@ -36,7 +36,7 @@ class Archive(NamedTuple):
 
 
 @contextlib.contextmanager
-def written_atomically(path: PathLike) -> Iterator[BinaryIO]:
+def write_atomically(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete and on disk, or not at all."""
     target = Path(path).resolve()  # a link keeps pointing at the file
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ def save(
     """
     header = {"kind": kind, "version": version, "arrays": list(arrays)}
     text = json.dumps(header | {"metadata": dict(metadata or {})})
-    with written_atomically(path) as file, zipfile.ZipFile(file, "w") as members:
+    with write_atomically(path) as file, zipfile.ZipFile(file, "w") as members:
         members.writestr(zipfile.ZipInfo(_HEADER), text)
         for name, array in arrays.items():
             with members.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
@@ -94,19 +94,19 @@ def load(path: PathLike, *, kind: str, version: int) -> Archive:
         ArchiveError: It is damaged, of another kind, or of a later version.
         OSError: It cannot be opened.
     """
-    with _opened(path, kind, version) as (members, header):
+    with _open_archive(path, kind, version) as (members, header):
         arrays = {name: _array(members, name) for name in header["arrays"]}
         return Archive(arrays, dict(header["metadata"]), header["version"])
 
 
 def check_replaceable(path: PathLike, *, kind: str, version: int) -> None:
     """Raise `ArchiveError` if there is a file at `path` whose header `load` would refuse."""
-    with contextlib.suppress(FileNotFoundError), _opened(path, kind, version):
+    with contextlib.suppress(FileNotFoundError), _open_archive(path, kind, version):
         pass
 
 
 @contextlib.contextmanager
-def _opened(path: PathLike, kind: str, version: int) -> Iterator[tuple[zipfile.ZipFile, Any]]:
+def _open_archive(path: PathLike, kind: str, version: int) -> Iterator[tuple[zipfile.ZipFile, Any]]:
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as members:

@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from probgraph.core.runtime.archive import written_atomically
+from probgraph.core.runtime.archive import write_atomically
 from probgraph.experiments.config import errors
 from probgraph.experiments.config.arguments import Arguments
 from probgraph.experiments.tasks import runs
@@ -85,7 +85,7 @@ class SweepCallback(Callback):
         try:
             if self._has(FILE) and _has_finished_run_that_failed(self._folder):
                 if self._earlier is not None:
-                    with written_atomically(self._folder / RECORD) as file:
+                    with write_atomically(self._folder / RECORD) as file:
                         file.write(self._earlier)
                 raise ValueError(f"Finished jobs could not go on, so {FILE} is left as it was.")
             failed, count = _write_table(self._folder)

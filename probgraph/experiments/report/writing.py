@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probgraph.core.runtime.archive import PathLike, written_atomically
+from probgraph.core.runtime.archive import PathLike, write_atomically
 from probgraph.experiments.report import page, simulations, words
 from probgraph.experiments.report.checks import (
     check_all,
@@ -111,7 +111,7 @@ def write_report(
     html = page.render(
         "Report of a fit" if title is None else str(title), stated, verdict, sections
     )
-    with written_atomically(path) as file:
+    with write_atomically(path) as file:
         file.write(html.encode(errors="backslashreplace"))  # a file's name may not be Unicode
     return verdict
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probgraph.core.runtime.archive import written_atomically
+from probgraph.core.runtime.archive import write_atomically
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +24,7 @@ def write_csv(table: pd.DataFrame, path: Path, *, index: bool = True) -> None:
         if dtype.kind not in "biufM":
             safe.isetitem(position, safe.iloc[:, position].map(_escape_formula))
     safe.columns = [_escape_formula(name) for name in safe.columns]
-    with written_atomically(path) as file:
+    with write_atomically(path) as file:
         safe.to_csv(file, index=False, encoding="utf-8")
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 
 import probgraph as pg
 from probgraph import models
-from probgraph.core.runtime.archive import written_atomically
+from probgraph.core.runtime.archive import write_atomically
 from probgraph.experiments.config import notes
 from probgraph.experiments.config.problems import Problem
 from probgraph.experiments.config.schema import Experiment
@@ -187,5 +187,5 @@ def summary(model: pg.Model, idata: Any) -> pd.DataFrame:
 
 
 def save_netcdf(idata: Any, path: Path) -> None:
-    with written_atomically(path) as file:
+    with write_atomically(path) as file:
         idata.to_netcdf(file.name, engine="h5netcdf")

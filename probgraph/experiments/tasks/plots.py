@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
-from probgraph.core.runtime.archive import written_atomically
+from probgraph.core.runtime.archive import write_atomically
 from probgraph.inference.results import inference_data
 from probgraph.models.epidemics.forecasts import fan_chart
 
@@ -42,7 +42,7 @@ _MAX_PANELS, _MAX_PATHS = 12, 5
 
 
 def save(figure: Figure, path: Path) -> None:
-    with written_atomically(path) as file:
+    with write_atomically(path) as file:
         figure.savefig(file, format="png", dpi=150)
     pyplot.close(figure)
 

@@ -21,7 +21,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from omegaconf import DictConfig, OmegaConf
 
 from probgraph.core.runtime import processes
-from probgraph.core.runtime.archive import written_atomically
+from probgraph.core.runtime.archive import write_atomically
 from probgraph.experiments.config import schema
 from probgraph.experiments.config.arguments import escape_interpolation
 from probgraph.experiments.config.errors import ConfigError, explain, flatten_config
@@ -195,7 +195,7 @@ class Run:
         # A kill between the two must not leave a config with no record, which looks like a user's.
         text = OmegaConf.to_yaml(as_literal(config | {"resume": None}))
         write_json(self.folder / RECORD, record)
-        with written_atomically(self.folder / CONFIG) as file:
+        with write_atomically(self.folder / CONFIG) as file:
             file.write(text.encode())
 
 
@@ -292,7 +292,7 @@ def read_json(path: Path, *keys: str) -> dict[str, Any]:
 
 
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    with written_atomically(path) as file:
+    with write_atomically(path) as file:
         file.write((json.dumps(record, indent=2) + "\n").encode())
 
 

@@ -17,13 +17,12 @@ from probgraph.distributions.streams import RandomStream
 from probgraph.inference.mcmc.samplers import compile_sampler
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.options import Names
-from probgraph.inference.recentring import Recentring
 from probgraph.inference.results.recording import select_variables
 from probgraph.inference.run import run_chains
 from probgraph.inference.smc.filtering import MAX_LOG_LIKELIHOOD_SD
 from probgraph.inference.smc.sampling import ParticleSampler, check_effort
 from probgraph.inference.smc.target import NoisyTarget
-from probgraph.inference.target import Target, TargetData, require_continuous
+from probgraph.inference.target import Recentring, Target, TargetData, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import Density

@@ -19,7 +19,7 @@ from probgraph.inference.calibration.refitting import (
     doubts_from,
 )
 from probgraph.inference.calibration.result import Calibration
-from probgraph.inference.options import Names, flag, integer, positive, resolve_seed, selected
+from probgraph.inference.options import Names, flag, integer, positive, resolve_seed, select_names
 from probgraph.inference.progress import progress_bar
 from probgraph.inference.results import convergence, diagnostics, display, inference_data
 from probgraph.inference.results.diagnostics import SamplingWarning, min_ess
@@ -161,7 +161,7 @@ class _Trial:
             latents, data = model.conform(truth, data)
             found = model.quantities({name: x[None, None] for name, x in latents.items()}, data)
             truth = {name: x[0, 0] for name, x in found.items()}
-        truth = {name: np.asarray(truth[name]) for name in selected(self._names, truth)}
+        truth = {name: np.asarray(truth[name]) for name in select_names(self._names, truth)}
         self.labels = self.labels or [x for name in truth for x in self._labels(name, truth[name])]
 
         def fit(length: int) -> FitDraws:

@@ -30,7 +30,7 @@ from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import DrawPlan, WarmupState
 from probgraph.inference.mcmc.threaded import ThreadedSampler
 from probgraph.inference.run import Chains, Run
-from probgraph.inference.target import ProposeStart, Target, first_start
+from probgraph.inference.target import ProposeStart, Target, find_start
 
 if TYPE_CHECKING:
     from probgraph.inference.checkpoint.schema import Schema
@@ -83,7 +83,7 @@ class _KernelSampler(ThreadedSampler):
     def _start_chain(self, index: int, seed: np.random.SeedSequence) -> Any:
         """A chain at the first proposed position where all that it needs is finite."""
         chain, rng = self._make_chain(seed), np.random.default_rng(seed)
-        return first_start(
+        return find_start(
             lambda attempt: np.array(self._propose_start(index, rng, attempt), dtype=float),
             lambda start: chain if np.isfinite(start).all() and chain.place(start) else None,
             self._target.blame,

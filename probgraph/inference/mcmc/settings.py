@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from probgraph.inference.options import choice, flag, integer, positive, settle
+from probgraph.inference.options import check_field, choice, flag, integer, positive
 
 SAMPLERS = ("nuts", "hmc", "chees", "slice", "numpyro")
 METRICS = ("auto", "diagonal", "low_rank", "dense", "unit")
@@ -45,17 +45,17 @@ class Settings:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        settle(self, "sampler", choice, SAMPLERS)
-        settle(self, "metric", choice, METRICS)
+        check_field(self, "sampler", choice, SAMPLERS)
+        check_field(self, "metric", choice, METRICS)
         for name in ("draws", "chains", "threads"):
-            settle(self, name, integer)
+            check_field(self, name, integer)
         for name in ("warmup", "seed"):
-            settle(self, name, integer, 0)
-        settle(self, "max_tree_depth", integer, 1, 30)
-        settle(self, "leapfrog_steps", integer, 1, 2**self.max_tree_depth - 1)
-        settle(self, "target_accept", positive, 1)
-        settle(self, "step_size", positive)
-        settle(self, "progress", flag)
+            check_field(self, name, integer, 0)
+        check_field(self, "max_tree_depth", integer, 1, 30)
+        check_field(self, "leapfrog_steps", integer, 1, 2**self.max_tree_depth - 1)
+        check_field(self, "target_accept", positive, 1)
+        check_field(self, "step_size", positive)
+        check_field(self, "progress", flag)
         self._refuse_unused()
 
     @property

@@ -25,7 +25,7 @@ from probgraph.inference.mcmc.kernels.yeo_johnson import untransform
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import AdaptedState, DrawPlan, WarmupState
 from probgraph.inference.run import Chains, Run, Sampler
-from probgraph.inference.target import START_ATTEMPTS, ProposeStart, Target, no_start
+from probgraph.inference.target import START_ATTEMPTS, ProposeStart, Target, no_start_error
 
 if TYPE_CHECKING:
     from probgraph.inference.checkpoint.schema import Schema
@@ -100,7 +100,7 @@ class VectorizedSampler(Sampler):
                 return
         needs = f"log density and gradient{' in float32' * (self._backend.dtype == np.float32)}"
         blame = self._target.blame(first[lacking[0]])
-        raise no_start(f"chain {lacking[0] * group_size}", needs, blame)
+        raise no_start_error(f"chain {lacking[0] * group_size}", needs, blame)
 
     def resume(self, state: dict[str, Any]) -> None:
         self._warmup, self._backend.gradient_count = state["warmup"], state["gradient_count"]

@@ -134,16 +134,16 @@ def nested_sample(
             live_points=settings.live_points,
             runs=settings.runs,
             importance=settings.importance,
-            periodic=options.listed(periodic),
-            disable_rules=options.listed(disable_rules),
+            periodic=options.sort_names(periodic),
+            disable_rules=options.sort_names(disable_rules),
         ) as (seed, kept),
         callbacks.original_errors(),
     ):
         unused_rules = kept.unused_rules if kept else []
-        likelihood = CubeLikelihood(model, [*options.listed(disable_rules), *unused_rules])
+        likelihood = CubeLikelihood(model, [*options.sort_names(disable_rules), *unused_rules])
         if kept is not None:
             kept.set_density(likelihood)
-        problem = problem_of(likelihood, options.listed(periodic))
+        problem = problem_of(likelihood, options.sort_names(periodic))
         _require_memory(model, names, problem, settings)
         outcome = run_nested(problem, dataclasses.replace(settings, seed=seed), checkpoint=kept)
     texts = diagnostics.warnings_for(outcome, likelihood)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from probgraph.core.runtime.devices import Devices
-from probgraph.inference.options import flag, integer, positive, settle
+from probgraph.inference.options import check_field, flag, integer, positive
 
 Data = tuple[jax.Array, ...]
 MIN_POINTS_PER_RUN = 20
@@ -58,14 +58,14 @@ class NestedSettings:
 
     def __post_init__(self) -> None:
         for name in ("runs", "live_points", "threads"):
-            settle(self, name, integer)
+            check_field(self, name, integer)
         least = MIN_POINTS_PER_RUN * self.runs
-        settle(self, "max_calls", integer, least)
-        settle(self, "seed", integer, 0)
+        check_field(self, "max_calls", integer, least)
+        check_field(self, "seed", integer, 0)
         for name in ("target_error", "target_ess", "max_seconds"):
-            settle(self, name, positive)
+            check_field(self, name, positive)
         for name in ("importance", "progress"):
-            settle(self, name, flag)
+            check_field(self, name, flag)
         if self.live_points is not None and self.live_points < least:
             raise ValueError(
                 f"live_points must be at least {least}, which is {MIN_POINTS_PER_RUN} for each of "

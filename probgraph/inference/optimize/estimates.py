@@ -21,7 +21,7 @@ from probgraph.inference.optimize.search import (
 )
 from probgraph.inference.options import Names, Start
 from probgraph.inference.results.recording import Recorder, select_variables
-from probgraph.inference.target import first_start, require_continuous
+from probgraph.inference.target import find_start, require_continuous
 from probgraph.ppl import Model, checks
 from probgraph.ppl.density.joint import CENTRING, Density
 from probgraph.ppl.density.starts import explain_failure, propose
@@ -183,7 +183,7 @@ def _starts(
         return position if all(np.isfinite(x).all() for x in objective(position)) else None
 
     def start() -> np.ndarray:
-        return first_start(
+        return find_start(
             functools.partial(propose, density, given, rng),
             place,
             functools.partial(explain_failure, density, gradient=objective.uses_gradient),

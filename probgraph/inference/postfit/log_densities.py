@@ -48,7 +48,7 @@ def compute_log_likelihood(
         raise ValueError("The model has no observed variable, so it has no pointwise likelihood.")
     rng = Keys(options.resolve_seed(seed)) if options.flag("replicates", replicates) else None
     terms = log_likelihood_terms(model, options.flag("joint", joint), rng)
-    terms = {name: terms[name] for name in options.selected(var_names, known)}
+    terms = {name: terms[name] for name in options.select_names(var_names, known)}
     drawn = {name: x.replicate for name, x in terms.items() if x.replicate is not None}
     arrays = posteriors.at_draws(model, idata, [*(x.node for x in terms.values()), *drawn.values()])
     add_terms(model, idata, terms, arrays, {})
@@ -76,7 +76,9 @@ def compute_log_prior(model: Model, idata: Any, *, var_names: Names | None = Non
     gaps = gap_latents(model)
     latents = {x.name: x for x in variables_of(model, Latent) if x not in gaps}
     factors = {x.name: x for x in variables_of(model, Factor)}
-    terms = [(latents | factors)[name] for name in options.selected(var_names, latents, factors)]
+    terms = [
+        (latents | factors)[name] for name in options.select_names(var_names, latents, factors)
+    ]
     if not terms:
         raise ValueError("The model has no latent with a prior.")
     arrays = posteriors.at_draws(model, idata, bind(model, [x.log_prob for x in terms]))

@@ -57,7 +57,7 @@ def sample_prior(
     Returns:
         Latents and deterministics in the group `prior`, and simulated data in `prior_predictive`.
     """
-    names = options.selected(var_names, _names_in(model))
+    names = options.select_names(var_names, _names_in(model))
     size, seed = (1, options.integer("draws", draws)), options.resolve_seed(seed)
     new_data = PredictionData(model)
     arrays, _ = simulate(new_data, None, size, seed, names)
@@ -110,7 +110,7 @@ def sample_predictive(
     if (match_fit := spec_of(model).match_fit) is not None:
         model, idata, extended = match_fit(model, idata, redraw, seed)
     known = _names_in(model)
-    names = None if var_names is None else options.selected(var_names, known)
+    names = None if var_names is None else options.select_names(var_names, known)
     new_data = PredictionData(model, data, coords, redraw, names)
     return predict(new_data, idata, seed, names, predictions, extended)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from probgraph.imports import importing
-from probgraph.inference.options import Names, selected
+from probgraph.inference.options import Names, select_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +39,7 @@ def select_entries(
     whole = {name: [(name, i) for i in range(len(own))] for name, own in variables.items()}
     single = {variables[name][i]: [(name, i)] for own in whole.values() for name, i in own}
     groups = single | whole
-    return [entry for name in selected(var_names, whole, single) for entry in groups[name]]
+    return [entry for name in select_names(var_names, whole, single) for entry in groups[name]]
 
 
 def make_figure(figure: Figure | None, width: float, height: float) -> Figure:

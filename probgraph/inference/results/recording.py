@@ -210,7 +210,7 @@ def _break_ties(terms: np.ndarray, noise: float) -> None:
 def select_variables(variables: list[Any], var_names: Names | None) -> list[Variable]:
     """The variables that `var_names` names, or all of them."""
     known = {x.name: x for x in variables}
-    return [known[name] for name in options.selected(var_names, known)]
+    return [known[name] for name in options.select_names(var_names, known)]
 
 
 def _compile_rows(body: Body) -> tuple[Callable[..., Any], int]:

@@ -106,7 +106,7 @@ def particle_filter(
     mesh = None if processes.or_all(devices) is None else mesh_for(devices, graph.calls_host)
     graphs = graph.run(particles, mesh)
     given = _check_values(graph, graphs, values or {})
-    fixed = {"particles": particles, "runs": runs, "values": options.by_name([given])}
+    fixed = {"particles": particles, "runs": runs, "values": options.init_by_name([given])}
     with open_run(None, model, seed, **fixed) as (agreed, _):
         keys = np.random.default_rng(agreed).integers(2**32, size=(runs, 2), dtype=KEY.dtype)
     kernel = CompiledFilter([graph.key, *given], graphs, mesh)

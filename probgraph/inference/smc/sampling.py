@@ -14,8 +14,10 @@ from probgraph.core.graph.node import Node
 from probgraph.core.runtime import processes
 from probgraph.core.runtime.devices import Devices
 from probgraph.inference import options
+from probgraph.inference.checkpoint.schema import Record
 from probgraph.inference.hardware import mesh_for
 from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.storage import threaded_chains
 from probgraph.inference.mcmc.threaded import ThreadedSampler
 from probgraph.inference.options import Init, Names
 from probgraph.inference.results import diagnostics
@@ -30,10 +32,12 @@ from probgraph.inference.smc.metropolis import (
     ParticleChain,
     ParticlePlan,
     ParticleSnapshot,
+    ParticleState,
+    Proposal,
 )
 from probgraph.inference.smc.sharded import ShardedChain, ShardedEstimator
-from probgraph.inference.smc.storage import PARTICLE_MCMC
-from probgraph.inference.smc.target import NoisyTarget
+from probgraph.inference.smc.target import Estimate, NoisyTarget
+from probgraph.inference.smc.tuning import ParticleWarmup
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import checked_values
 
@@ -109,7 +113,7 @@ def particle_mcmc(
         sampler="particle_mcmc",
         chains=settings.chains,
         warmup=settings.warmup,
-        init=options.by_name(given),
+        init=options.init_by_name(given),
         particles=particles,
         thin=thin,
     ) as (seed, stored):
@@ -229,3 +233,33 @@ def _problems(info: Mapping[str, Any]) -> Iterator[str]:
             f"{info['nan_proposals']} proposals were rejected because a particle's weight was NaN. "
             "Look for an invalid parameter or an overflow in the step."
         )
+
+
+# Each row is `key="field"`. The keys are the file format: see docs/inference/checkpoints.md.
+_PROPOSAL = Record(Proposal, centre="centre", factor="factor", independent_share="share")
+_WARMUP = Record(
+    ParticleWarmup,
+    history="history",
+    proposal=("proposal", _PROPOSAL),
+    particles="particles",
+    window="window",
+    thin="thin",
+    log_likelihood_sd="log_likelihood_sd",
+)
+_ESTIMATE = Record(
+    Estimate, log_prior="log_prior", log_likelihood="log_likelihood", path="path", steps="steps"
+)
+_CHAIN = Record(
+    ParticleState,
+    key="key",
+    iteration="iteration",
+    position="position",
+    estimate=("estimate", _ESTIMATE),
+    log_scale="log_scale",
+    rejections="rejections",
+)
+PARTICLE_MCMC = threaded_chains(
+    _WARMUP,
+    Record(ParticleSnapshot, draw_count="count", chain=("state", _CHAIN)),
+    Record(dict, positions="positions", log_densities="log_densities", statistics="statistics"),
+)

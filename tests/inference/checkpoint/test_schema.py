@@ -12,7 +12,7 @@ from probgraph.inference.checkpoint.migrations import migrate
 from probgraph.inference.checkpoint.schema import Record, join_arrays, split_arrays
 from probgraph.inference.mcmc import storage
 from probgraph.inference.nested.checkpointing import NESTED
-from probgraph.inference.smc.storage import PARTICLE_MCMC
+from probgraph.inference.smc.sampling import PARTICLE_MCMC
 from tests.blocks import ROOT
 
 SCHEMAS = {

@@ -29,7 +29,7 @@ from probgraph.inference.mcmc.state import (
     Window,
     limit_blas,
 )
-from probgraph.inference.recentring import Recentring
+from probgraph.inference.target import Recentring
 
 APPROACH_WINDOWS = (6, 8, 10)
 WINDOW_GROWTH = 1.5

@@ -128,9 +128,9 @@ def write_dead_birth(root: PathLike, columns: Arrays, points: Points) -> Path:
         [*columns.values(), _raise_low_contours(np.column_stack([death, points.birth]))]
     )
     path = Path(f"{root}_dead-birth.txt")
-    with archive.written_atomically(path) as file:
+    with archive.write_atomically(path) as file:
         np.savetxt(file, table, "%.17g")
-    with archive.written_atomically(f"{root}.paramnames") as file:
+    with archive.write_atomically(f"{root}.paramnames") as file:
         file.write("".join(f"{name}\n" for name in names).encode())
     return path
 

@@ -18,7 +18,7 @@ from probgraph.core.runtime import xla
 from probgraph.inference.numpyro.exporting.model import export_for_fitting
 from probgraph.inference.options import Names
 from probgraph.inference.results.recording import Recorder
-from probgraph.inference.target import first_start, require_continuous
+from probgraph.inference.target import find_start, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import CENTRING, Density, Parts
@@ -57,7 +57,7 @@ class ExportedPosterior:
             return found if all(np.isfinite(x).all() for x in jax.tree.leaves(found)) else None
 
         propose = functools.partial(starts.propose, density, given, rng)
-        return first_start(
+        return find_start(
             propose, place, functools.partial(starts.explain_failure, density), "NumPyro"
         )
 
