@@ -253,7 +253,7 @@ def _replace_loop_noise(node: Node, cube: Cube) -> Node:
         ys=[next(new) for _ in spec.ys],
         until=next(new, None),
     )
-    return spec.build().bundled()
+    return spec.build().as_node()
 
 
 @cube_map.register

@@ -18,7 +18,7 @@ from probgraph.core.runtime.devices import Devices, mesh_of
 
 def mesh_for(devices: Devices | None, calls_host: bool) -> Mesh | None:
     """The devices asked for; or else those of all processes, one accelerator, or None for a CPU."""
-    if (devices := processes.or_all(devices)) is None:
+    if (devices := processes.default_devices(devices)) is None:
         return default_mesh() if is_accelerated() and not calls_host else None
     mesh = mesh_of(devices)
     processes.require_same(devices=mesh.size)

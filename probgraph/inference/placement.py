@@ -60,10 +60,12 @@ def distribute_data(target: Target, mesh: Mesh, divide: bool) -> Target:
         target = target._replace(evaluate=Evaluate(body))
     with double_precision():
         arrays = tuple(
-            devices.split(x, mesh, axes[i]) if i in axes else devices.placed(x, mesh)
+            devices.split(x, mesh, axes[i]) if i in axes else devices.to_devices(x, mesh)
             for i, x in enumerate(target.data.arrays)
         )
-        return target._replace(data=TargetData(devices.placed(target.data.centring, mesh), arrays))
+        return target._replace(
+            data=TargetData(devices.to_devices(target.data.centring, mesh), arrays)
+        )
 
 
 def _shard_body(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
@@ -71,7 +73,7 @@ def _shard_body(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
     order = toposort(body.outputs)
     position, _, *arrays = body.arguments
     flows = [
-        sharding.follow(order, x, axis)
+        sharding.propagate(order, x, axis)
         for x in arrays
         for axis, length in enumerate(x.shape)
         if length >= MIN_ROWS
@@ -82,16 +84,18 @@ def _shard_body(body: Body, mesh: Mesh) -> tuple[Body, dict[int, int]]:
         flows = kept
     chosen = _select_compatible(flows)
     axes = {flow.source: flow.axes[flow.source] for flow in chosen}
-    partitioned = Body(body.arguments, sharding.partitioned(body.outputs, chosen, mesh))
+    partitioned = Body(body.arguments, sharding.partition(body.outputs, chosen, mesh))
     return partitioned, {i: axes[x] for i, x in enumerate(arrays) if x in axes}
 
 
-def _select_worthwhile(flows: Sequence[sharding.Flow], unknown: set[Node]) -> list[sharding.Flow]:
+def _select_worthwhile(
+    flows: Sequence[sharding.Sharding], unknown: set[Node]
+) -> list[sharding.Sharding]:
     """The flows for which the devices would exchange much less than they hold."""
     # An unknown for each row, such as the state of a series, has a gradient for each row too.
     whole = unknown.difference(*(flow.axes for flow in flows))
 
-    def pays(flow: sharding.Flow) -> bool:
+    def pays(flow: sharding.Sharding) -> bool:
         met = {
             x for node in flow.axes for x in node.inputs if x in whole and flow.length in x.shape
         }
@@ -101,7 +105,7 @@ def _select_worthwhile(flows: Sequence[sharding.Flow], unknown: set[Node]) -> li
     return list(filter(pays, flows))
 
 
-def _select_compatible(flows: Sequence[sharding.Flow]) -> list[sharding.Flow]:
+def _select_compatible(flows: Sequence[sharding.Sharding]) -> list[sharding.Sharding]:
     """Flows that divide no array along two axes, with those of the largest arrays first."""
     chosen, layout = [], dict[Node, int]()
     for flow in sorted(flows, key=lambda x: (-x.source.size, x.traffic / x.length)):

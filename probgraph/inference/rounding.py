@@ -90,7 +90,10 @@ def _values(
     with xla.double_precision():
         rows = points, centrings
         if mesh is not None:
-            target, rows = distribute_data(target, mesh, divide=True), devices.placed(rows, mesh)
+            target, rows = (
+                distribute_data(target, mesh, divide=True),
+                devices.to_devices(rows, mesh),
+            )
         arguments = (*rows, target.data.arrays)
         found = xla.compile_function(values, *arguments)(*arguments)
     return devices.to_host(found).astype(float)

@@ -229,7 +229,7 @@ def open_run(
             from probgraph.inference.checkpoint.identity import require_same_run
         require_same_run(model, fixed | {"seed": seed, "having a checkpoint": path is not None})
     if path is None:
-        yield processes.leaders(resolve_seed(None)) if seed is None else resolve_seed(seed), None
+        yield processes.broadcast(resolve_seed(None)) if seed is None else resolve_seed(seed), None
         return
     with importing:
         from probgraph.inference.checkpoint import Checkpoint

@@ -18,7 +18,7 @@ from probgraph.core.graph.body import Body
 from probgraph.core.graph.leaves import tensor
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import evaluate
-from probgraph.core.runtime.devices import unpadded
+from probgraph.core.runtime.devices import unpad
 from probgraph.ppl.density import coordinates, starts
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.rewrites.constants import without_offset
@@ -59,7 +59,7 @@ class Evaluate:
     body: Body
 
     def __call__(self, position: jax.Array, data: TargetData) -> tuple[jax.Array, ...]:
-        outputs = self.body.lower(position, data.centring, *unpadded(data.arrays))
+        outputs = self.body.lower(position, data.centring, *unpad(data.arrays))
         return tuple(map(jax.numpy.asarray, outputs))
 
 

@@ -33,11 +33,11 @@ from probgraph.core.runtime.arguments import check_choice
 from probgraph.core.runtime.callbacks import original_errors
 from probgraph.core.runtime.devices import (
     Devices,
-    held,
-    laid_out,
+    abstract_argument,
+    constrain,
     mesh_of,
-    outline,
-    partitioned,
+    on_mesh,
+    place_argument,
     to_host,
 )
 from probgraph.core.runtime.xla import Executable, compile_function, double_precision
@@ -403,8 +403,8 @@ class _Version:
     @functools.cached_property
     def _compiled(self) -> tuple[Executable, Any]:
         mesh, count = self._mesh, len(self.program.inputs)
-        constants = [laid_out(x, mesh) for x in self.program.constants]
-        examples = [outline(x, mesh, i) for x, i in zip(self.program.inputs, self._axes)]
+        constants = [place_argument(x, mesh) for x in self.program.constants]
+        examples = [abstract_argument(x, mesh, i) for x, i in zip(self.program.inputs, self._axes)]
         traced = functools.partial(_lower, self.program.body, mesh, self._state.start)
         # A closure is not cached by identity, which would keep all that the user's code captures.
         function = (lambda *args: traced(*args)) if self.program.calls_users_code else traced
@@ -423,7 +423,7 @@ class _Version:
         if self._mesh is None:
             found = executable(*values, *constants)
         else:
-            arrays = [laid_out(x, self._mesh, i) for x, i in zip(values, self._axes)]
+            arrays = [place_argument(x, self._mesh, i) for x, i in zip(values, self._axes)]
             found = executable(*arrays, *constants)
             found[: self._state.start] = to_host(found[: self._state.start])
         if self.program.calls_host:
@@ -443,9 +443,9 @@ class _Version:
 def _lower(body: Body, mesh: Mesh | None, outputs: int, *arrays: Any) -> list[Any]:
     def run(*arrays: Any) -> list[Any]:
         found = body.lower(*arrays)
-        return [*found[:outputs], *held(found[outputs:], mesh)]  # as the next call expects
+        return [*found[:outputs], *constrain(found[outputs:], mesh)]  # as the next call expects
 
-    return partitioned(run, mesh)(*arrays)
+    return on_mesh(run, mesh)(*arrays)
 
 
 def _shared_variables(results: Sequence[Node], inputs: Sequence[Node]) -> list[SharedVariable]:

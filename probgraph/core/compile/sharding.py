@@ -21,8 +21,8 @@ from probgraph.core.primitives.linalg.matrices import LinearSolve
 from probgraph.core.runtime import devices
 
 
-class Flow(NamedTuple):
-    """Where the rows of an array go.
+class Sharding(NamedTuple):
+    """What follows in a graph from dividing one axis of an array, its rows, among devices.
 
     Attributes:
         source: That array.
@@ -43,23 +43,23 @@ class Flow(NamedTuple):
         return self.source.shape[self.axes[self.source]]
 
 
-def follow(order: Sequence[Node], source: Node, axis: int) -> Flow:
-    """The flow of one axis of `source` through a sorted graph."""
-    return _follow(order, {source: axis})
+def propagate(order: Sequence[Node], source: Node, axis: int) -> Sharding:
+    """Follow one axis of `source` through a sorted graph."""
+    return _propagate(order, {source: axis})
 
 
-def _follow(order: Sequence[Node], sources: Mapping[Node, int]) -> Flow:
+def _propagate(order: Sequence[Node], sources: Mapping[Node, int]) -> Sharding:
     axes, gathered, scattered, exchanged = dict(sources), set(), {}, set()
     loops: dict[Node, dict[int, int]] = {}
     traffic = 0
     for node in order:
-        held = {position: axes[x] for position, x in enumerate(node.inputs) if x in axes}
-        if held and isinstance(node.op, Loop) and (found := _through_loop(node, held)):
+        divided = {position: axes[x] for position, x in enumerate(node.inputs) if x in axes}
+        if divided and isinstance(node.op, Loop) and (found := _through_loop(node, divided)):
             loops[node], traffic = found[0], traffic + found[1]
             continue
         if isinstance(node.op, Output) and node.op.position in loops.get(node.inputs[0], {}):
             axes[node] = loops[node.inputs[0]][node.op.position]
-        for position, axis in held.items():
+        for position, axis in divided.items():
             x, kept = node.inputs[position], node.op.shard_axis(node, position, axis)
             if kept is Collective.ALL_REDUCE:
                 exchanged.add(node)
@@ -70,49 +70,51 @@ def _follow(order: Sequence[Node], sources: Mapping[Node, int]) -> Flow:
                 gathered.add((node, x))
                 exchanged.add(x)
     traffic += sum(x.size for x in exchanged if x.size > 1)
-    return Flow(next(iter(sources)), axes, gathered, scattered, traffic)
+    return Sharding(next(iter(sources)), axes, gathered, scattered, traffic)
 
 
-def _through_loop(loop: Node, held: Mapping[int, int]) -> tuple[dict[int, int], int] | None:
+def _through_loop(loop: Node, divided: Mapping[int, int]) -> tuple[dict[int, int], int] | None:
     """For a loop whose steps keep the rows apart, their axis in each result, and its traffic.
 
-    `held` gives their axis in the inputs that have them, by position.
+    `divided` gives their axis in the inputs that have them, by position.
     """
     op, order = loop.op, toposort(loop.op.body.outputs)
-    arguments = *loop.inputs[:2], *op.body.arguments  # level with the inputs
+    arguments = *loop.inputs[:2], *op.body.arguments  # aligned with the inputs
     _, _, states, items = op.split_inputs(arguments)
     updates, ys, _ = op.split_outputs(op.body.outputs)
-    inside = {arguments[i]: axis - (arguments[i] in set(items)) for i, axis in held.items()}
+    inside = {arguments[i]: axis - (arguments[i] in set(items)) for i, axis in divided.items()}
     if min(inside.values()) < 0:  # a row for each step
         return None
     while True:
-        flow = _follow(order, inside)
-        reached = {x: flow.axes[y] for x, y in zip(states, updates) if y in flow.axes}
+        sharding = _propagate(order, inside)
+        reached = {x: sharding.axes[y] for x, y in zip(states, updates) if y in sharding.axes}
         is_turned = any(inside.get(x, axis) != axis for x, axis in reached.items())
-        if flow.gathered or flow.scattered or is_turned:
+        if sharding.gathered or sharding.scattered or is_turned:
             return None
         if reached.keys() <= inside.keys():
             break
         inside |= reached
     results = {i: inside[x] for i, x in enumerate(states) if x in inside}
-    results |= {i: flow.axes[y] + 1 for i, y in enumerate(ys, len(states)) if y in flow.axes}
-    return results, flow.traffic * (known_length(loop.inputs[0]) or 1)
+    results |= {
+        i: sharding.axes[y] + 1 for i, y in enumerate(ys, len(states)) if y in sharding.axes
+    }
+    return results, sharding.traffic * (known_length(loop.inputs[0]) or 1)
 
 
 def _key(node: Node) -> tuple[object, ...]:
     return fill(node.op.pattern, node.inputs[1 + isinstance(node.op, Update) :])
 
 
-def partitioned(outputs: Sequence[Node], flows: Sequence[Flow], mesh: Mesh) -> list[Node]:
-    """The same values, written so that XLA moves no more of the rows than the flows say."""
-    gathered = {pair for flow in flows for pair in flow.gathered}
-    scattered = {node: axis for flow in flows for node, axis in flow.scattered.items()}
-    axes = {node: axis for flow in flows for node, axis in flow.axes.items()}
+def partition(outputs: Sequence[Node], shardings: Sequence[Sharding], mesh: Mesh) -> list[Node]:
+    """The same values, written so that XLA moves no more of the rows than `shardings` say."""
+    gathered = {pair for sharding in shardings for pair in sharding.gathered}
+    scattered = {node: axis for sharding in shardings for node, axis in sharding.scattered.items()}
+    axes = {node: axis for sharding in shardings for node, axis in sharding.axes.items()}
     new: dict[Node, Node] = {}
     for node in toposort(outputs):
         inputs = [_Gather(mesh)(new[x]) if (node, x) in gathered else new[x] for x in node.inputs]
         if node in scattered:
-            inputs[1:] = _evened(node, inputs[1:], scattered[node], mesh)
+            inputs[1:] = _pad_update(node, inputs[1:], scattered[node], mesh)
         if isinstance(node.op, LinearSolve) and axes.get(node) == node.ndim - 1:
             wide = _Pad(node.ndim - 1, devices.padded_count(node.shape[-1], mesh))(inputs[1])
             new[node] = _ByColumns(node.op, mesh, node.type)(inputs[0], wide)
@@ -121,7 +123,7 @@ def partitioned(outputs: Sequence[Node], flows: Sequence[Flow], mesh: Mesh) -> l
     return [new[node] for node in outputs]
 
 
-def _evened(update: Node, inputs: Sequence[Node], axis: int, mesh: Mesh) -> list[Node]:
+def _pad_update(update: Node, inputs: Sequence[Node], axis: int, mesh: Mesh) -> list[Node]:
     """An update's value and positions, with zeros added. XLA would gather uneven positions."""
     value, *positions = inputs
     rows, back = value.shape[axis], array_axes(_key(update)).stop - axis
@@ -164,7 +166,9 @@ class _ByColumns(Op):
         return self.type
 
     def lower(self, node: Node, *args: Any) -> Any:
-        whole, own = (devices.along(self.mesh, axis).spec for axis in (None, node.ndim - 1))
+        whole, own = (
+            devices.sharding_along(self.mesh, axis).spec for axis in (None, node.ndim - 1)
+        )
         solve = jax.shard_map(
             self.solve.apply, mesh=self.mesh, in_specs=(whole, own), out_specs=own, check_vma=False
         )
@@ -181,4 +185,4 @@ class _Gather(Op):
         return inputs[0].type
 
     def lower(self, node: Node, *args: Any) -> Any:
-        return devices.held(args[0], self.mesh)
+        return devices.constrain(args[0], self.mesh)

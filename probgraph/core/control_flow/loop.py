@@ -223,7 +223,7 @@ class Steps:
         """Whether the steps are certain to span the whole bound."""
         return self.start is as_length(0) and self.stop is self.bound
 
-    def visited(self, row_ndim: int) -> Node | None:
+    def visited_mask(self, row_ndim: int) -> Node | None:
         """Which rows of a sequence the steps cover, or None if that is all of them."""
         if self.is_full:
             return None
@@ -250,7 +250,7 @@ class Results(NamedTuple):
     ys: list[Node]
     edge: Node
 
-    def bundled(self) -> Node:
+    def as_node(self) -> Node:
         """The results as one node, to replace a loop with."""
         return Bundle()(*self.finals.values(), *self.ys, self.edge)
 
@@ -306,7 +306,7 @@ class LoopSpec:
         """The same loop with some parts changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
-    def substituted(self, replacements: Mapping[Node, Node]) -> LoopSpec:
+    def substitute(self, replacements: Mapping[Node, Node]) -> LoopSpec:
         """The same loop with replacements made in its body."""
         outputs = iter(substitute(self.outputs, replacements))
         return self.replace(
@@ -315,10 +315,10 @@ class LoopSpec:
             until=next(outputs, None),
         )
 
-    def renamed(self, index: Node) -> LoopSpec:
+    def with_fresh_arguments(self, index: Node) -> LoopSpec:
         """The same loop with the given index and fresh arguments, ready to join another."""
         new = {x: placeholder(x.type) for x in self.arguments} | {self.index: index}
-        spec = self.substituted(new)
+        spec = self.substitute(new)
         return spec.replace(
             index=index,
             consts={new[x]: outer for x, outer in spec.consts.items()},

@@ -55,7 +55,7 @@ def _loop_pullback(op: Loop, node: Node, gs: Cotangents, wanted: Sequence[bool])
         outer[x] = _final(ran, seed).within(_reaches_start(forward.steps, steps))
     for x, (value, live) in rows.items():
         g = Cotangent(ran.ys[value], None if live is None else ran.ys[live])
-        outer[x] = g.within(steps.visited(x.ndim), zeroed=True)
+        outer[x] = g.within(steps.visited_mask(x.ndim), zeroed=True)
     return [None, None, None, *(outer.get(x) for x in forward.arguments[1:])]
 
 
@@ -153,7 +153,7 @@ class _ReverseLoop:
         histories = self.forward.replace(ys=[*self.forward.ys, *stored]).build().ys
         rows = {node: placeholder(node.type) for node in stored}
         xs = self.spec.xs | dict(zip(rows.values(), histories[len(self.forward.ys) :]))
-        return self.spec.substituted(rows).replace(xs=xs).build()
+        return self.spec.substitute(rows).replace(xs=xs).build()
 
     def _residuals(self) -> list[Node]:
         """The states, and the costly results that follow from them. The rest is computed again.

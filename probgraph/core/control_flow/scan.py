@@ -203,7 +203,7 @@ def _in_blocks(spec: LoopSpec, size: int) -> LoopSpec:
     states = {x: placeholder(x.type) for x in spec.carries}
     rows = {x: placeholder(x.type.with_shape((size, *x.type.shape))) for x in spec.xs}
 
-    body = spec.substituted({spec.index: offset + t})
+    body = spec.substitute({spec.index: offset + t})
     carries = {x: Carry(states[x], carry.update) for x, carry in body.carries.items()}
     stopped = placeholder(constant(False).type)
     if body.until is not None:

@@ -89,7 +89,7 @@ def trace(
     carries = {x: Carry(*state) for x, *state in zip(states, init, updates)}
     spec = LoopSpec(steps, index, {}, carries, dict(zip(rows, xs)), ys, until)
     stand_ins = scope.stand_ins(spec.outputs)
-    return spec.substituted(stand_ins).replace(consts={new: old for old, new in stand_ins.items()})
+    return spec.substitute(stand_ins).replace(consts={new: old for old, new in stand_ins.items()})
 
 
 def run_loop(

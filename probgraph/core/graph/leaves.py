@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from probgraph.core.graph.node import ArrayLike, Node, Op, intern
 from probgraph.core.graph.types import Shape, ShapeError, Type, as_dtype, shapes_agree
-from probgraph.core.runtime.devices import placed
+from probgraph.core.runtime.devices import to_devices
 from probgraph.core.runtime.hoisting import traced_constant
 
 
@@ -131,7 +131,7 @@ class Shared(Op):
 
     def copy_to_device(self, value: np.ndarray, mesh: Mesh | None) -> jax.Array:
         """A copy of `value` on each device of the mesh."""
-        return jax.device_put(value, may_alias=False) if mesh is None else placed(value, mesh)
+        return jax.device_put(value, may_alias=False) if mesh is None else to_devices(value, mesh)
 
     def infer(self, *inputs: Node) -> Type:
         return self.type

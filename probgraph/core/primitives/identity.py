@@ -182,7 +182,7 @@ class Shard(Identity):
     foldable = False  # a constant, such as an empty cache, may be worth dividing too
 
     def lower(self, node: Node, *args: Any) -> Any:
-        return devices.held(args[0], enclosing_mesh(), self.axis) if node.size else args[0]
+        return devices.constrain(args[0], enclosing_mesh(), self.axis) if node.size else args[0]
 
     def vjp(self, node: Node, g: Node, wanted: Sequence[bool]) -> Sequence[Node | None]:
         return [self(g)]

@@ -40,7 +40,7 @@ class KeyState(Shared):
 
     def copy_to_device(self, value: np.ndarray, mesh: Mesh | None) -> jax.Array:
         if mesh is not None and mesh.is_multi_process:  # each process may have its own entropy
-            value = np.array(processes.leaders(value.tolist()), _WORD)
+            value = np.array(processes.broadcast(value.tolist()), _WORD)
         return super().copy_to_device(value, mesh)
 
 

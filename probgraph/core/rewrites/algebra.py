@@ -35,12 +35,12 @@ from probgraph.core.primitives.reductions import Sum
 from probgraph.core.primitives.shapes import BroadcastTo, Reshape, broadcast_to, reshape
 from probgraph.core.rewrites.rule import (
     as_slice,
-    bare,
     before_broadcast,
     both_orders,
     number,
     operand,
     rule,
+    strip_labels,
 )
 
 # Folding may make a constant this large out of smaller ones, and no larger.
@@ -125,7 +125,7 @@ def small_powers(node: Node) -> Node | None:
     """x * x -> square(x); x ** 3 -> x * square(x); x ** -1 -> 1 / x; x ** 0.5 -> sqrt(x)."""
     x, y = node.inputs
     if node.op is multiply:
-        return square(x) if bare(x) is bare(y) and x.dtype != bool else None
+        return square(x) if strip_labels(x) is strip_labels(y) and x.dtype != bool else None
     if (n := number(y)) is None or x.dtype == bool:
         return None
     if n in (0.5, -1) and x.type.is_inexact:

@@ -206,7 +206,7 @@ def _on_loop(node: Node) -> Node | None:
     xs = {x: _resize(outer, rows) for x, outer in xs.items()}
     steps = dataclasses.replace(spec.steps, bound=rows)
     finals, ys, edge = spec.replace(steps=steps, xs=xs).build()
-    return Results(finals, [Padded()(y, count) for y in ys], edge).bundled()
+    return Results(finals, [Padded()(y, count) for y in ys], edge).as_node()
 
 
 @_on_buffers.register

@@ -48,7 +48,7 @@ from probgraph.core.primitives.special import (
     log_ndtr,
     softplus,
 )
-from probgraph.core.rewrites.rule import bare, before_broadcast, number, operand
+from probgraph.core.rewrites.rule import before_broadcast, number, operand, strip_labels
 
 _ROOT_TWO = math.sqrt(2)
 
@@ -159,7 +159,7 @@ def _find_form(node: Node) -> Form | None:
         return None
     if copied_operands(node):
         return _copy_form(node, terms, forms)
-    if node.op is negative and (inner := bare(terms[0])).op is subtract:
+    if node.op is negative and (inner := strip_labels(terms[0])).op is subtract:
         return _form_of(inner.inputs[1] - inner.inputs[0])
     if (affine := _affine(node, forms)) is not None:
         return affine
@@ -277,8 +277,10 @@ def _difference(terms: Sequence[Node], forms: Sequence[Form | None]) -> Form | N
 def _share_of_sum(ratio: Node, form: Form | None) -> Form | None:
     """x / sum(x) where x is a difference. It is positive if all of x is negative, too."""
     x, total = ratio.inputs
-    inner = bare(total.inputs[0] if isinstance(total.op, Reshape | Index) else total)
-    is_own_sum = isinstance(inner.op, reductions.Sum) and bare(inner.inputs[0]) is bare(x)
+    inner = strip_labels(total.inputs[0] if isinstance(total.op, Reshape | Index) else total)
+    is_own_sum = isinstance(inner.op, reductions.Sum) and strip_labels(
+        inner.inputs[0]
+    ) is strip_labels(x)
     if form is None or not form.signed or not is_own_sum:
         return None
     return Form(where(total > 0, form.log - log(total), log(-x) - log(-total)), signed=True)

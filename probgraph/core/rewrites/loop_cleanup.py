@@ -58,7 +58,7 @@ def drop_unused_loop_inputs(node: Node) -> Node | None:
     spec = LoopSpec.of(node)
     used = set(toposort(spec.outputs))
     unused = {*spec.consts, *spec.xs} - used
-    return _drop_inputs(spec, unused).build().bundled() if unused else None
+    return _drop_inputs(spec, unused).build().as_node() if unused else None
 
 
 def _drop_inputs(spec: LoopSpec, dropped: Container[Node]) -> LoopSpec:
@@ -75,7 +75,7 @@ def inline_loop_constants(node: Node) -> Node | None:
         value = before_broadcast(outer)
         if isinstance(value.op, Constant) and value.ndim == 0 and outer.type.is_static:
             inlined[x] = broadcast_to(value, x.shape)
-    return _drop_inputs(spec.substituted(inlined), inlined).build().bundled() if inlined else None
+    return _drop_inputs(spec.substitute(inlined), inlined).build().as_node() if inlined else None
 
 
 @rule(Loop)
@@ -83,13 +83,13 @@ def merge_duplicate_loop_inputs(node: Node) -> Node | None:
     """Pass a const or a sequence once."""
     spec = LoopSpec.of(node)
     merged = _with_distinct_inputs(spec)
-    return None if merged is spec else merged.build().bundled()
+    return None if merged is spec else merged.build().as_node()
 
 
 def _with_distinct_inputs(spec: LoopSpec) -> LoopSpec:
     """The same loop with each const and each sequence passed once."""
     same = _duplicates(spec.consts) | _duplicates(spec.xs)
-    return _drop_inputs(spec.substituted(same), same) if same else spec
+    return _drop_inputs(spec.substitute(same), same) if same else spec
 
 
 @rule(Loop)
@@ -99,13 +99,13 @@ def merge_equal_loop_outputs(node: Node) -> Node | None:
     same = _equal_states(spec)
     if not same and len(set(spec.ys)) == len(spec.ys):
         return None
-    spec = spec.substituted(same)
+    spec = spec.substitute(same)
     ys = list(dict.fromkeys(spec.ys))
     carries = {x: carry for x, carry in spec.carries.items() if x not in same}
     finals, stacked, edge = spec.replace(carries=carries, ys=ys).build()
     history = dict(zip(ys, stacked))
     states = {x: finals[same.get(x, x)] for x in spec.carries}
-    return Results(states, [history[y] for y in spec.ys], edge).bundled()
+    return Results(states, [history[y] for y in spec.ys], edge).as_node()
 
 
 def _equal_states(spec: LoopSpec) -> dict[Node, Node]:
@@ -154,7 +154,7 @@ def merge_loops(outputs: Sequence[Node]) -> Mapping[Node, Node]:
 def _join(nodes: Sequence[Node]) -> tuple[LoopSpec, list[LoopSpec]]:
     """One loop with the work of all, and the parts that it is made of."""
     first = LoopSpec.of(nodes[0])
-    parts = [first, *(LoopSpec.of(node).renamed(first.index) for node in nodes[1:])]
+    parts = [first, *(LoopSpec.of(node).with_fresh_arguments(first.index) for node in nodes[1:])]
     joined = first.replace(
         consts={x: outer for part in parts for x, outer in part.consts.items()},
         carries={x: carry for part in parts for x, carry in part.carries.items()},
@@ -169,7 +169,7 @@ def _stop_together(first: Node, second: Node) -> bool:
         return True
     joined, parts = _join([first, second])
     joined = _with_distinct_inputs(joined.replace(ys=[parts[1].until]))
-    joined = joined.substituted(_equal_states(joined))
+    joined = joined.substitute(_equal_states(joined))
     return joined.ys[0] is joined.until
 
 
@@ -182,7 +182,7 @@ def _merge(nodes: Sequence[Node]) -> dict[Node, Node]:
     return {
         node: Results(
             {x: finals[x] for x in part.carries}, [next(stacked) for _ in part.ys], edge
-        ).bundled()
+        ).as_node()
         for node, part in zip(nodes, parts)
         if node is not edge.inputs[0]  # the others added nothing to it
     }

@@ -42,7 +42,7 @@ def run_needed_steps(outputs: Sequence[Node]) -> Mapping[Node, Node]:
             continue
         if spec.steps.reverse and window.start > 0:
             steps = dataclasses.replace(spec.steps, start=as_length(window.start))
-            replacements[node] = spec.replace(steps=steps).build().bundled()
+            replacements[node] = spec.replace(steps=steps).build().as_node()
         elif not spec.steps.reverse and window.stop < (known_length(spec.steps.bound) or 0):
             xs = {x: outer[: window.stop] for x, outer in spec.xs.items()}
             ys = spec.replace(steps=Steps.counting(window.stop), xs=xs).build().ys

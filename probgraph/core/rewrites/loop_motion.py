@@ -46,7 +46,7 @@ def hoist_loop_invariants(node: Node) -> Node | None:
         return None
     arguments = {x: placeholder(x.type) for x in hoisted}
     consts = spec.consts | dict(zip(arguments.values(), substitute(hoisted, spec.consts)))
-    return spec.substituted(arguments).replace(consts=consts).build().bundled()
+    return spec.substitute(arguments).replace(consts=consts).build().as_node()
 
 
 @rule(Loop)
@@ -59,7 +59,7 @@ def vectorise_map(node: Node) -> Node | None:
         return None
     rows = [_where_visited(spec, y) for y in _for_all_steps(spec, spec.ys)]
     edge = spec.steps.start if spec.steps.reverse else spec.steps.stop
-    return Results({}, rows, edge).bundled()
+    return Results({}, rows, edge).as_node()
 
 
 @rule(Loop)
@@ -81,7 +81,7 @@ def hoist_sequence_work(node: Node) -> Node | None:
         return None
     arguments = {x: placeholder(x.type) for x in hoisted}
     xs = spec.xs | dict(zip(arguments.values(), _for_all_steps(spec, hoisted)))
-    return spec.substituted(arguments).replace(xs=xs).build().bundled()
+    return spec.substitute(arguments).replace(xs=xs).build().as_node()
 
 
 @rule(Loop)
@@ -107,7 +107,7 @@ def sink_accumulated_products(node: Node) -> Node | None:
     finals = {x: ran.finals.get(x, carry.init) for x, carry in spec.carries.items()}
     for x, own in chosen.items():
         finals[x] = sum((totals[term] for term in own), start=finals[x])
-    return Results(finals, ran.ys, ran.edge).bundled()
+    return Results(finals, ran.ys, ran.edge).as_node()
 
 
 @rule(Loop)
@@ -136,7 +136,7 @@ def sink_accumulated_updates(node: Node) -> Node | None:
         for own, update in zip(sums, fixed):
             total = update.op(total, finals[own], *substitute(update.inputs[2:], spec.consts))
         finals[state] = total
-        return Results({x: finals[x] for x in spec.carries}, ys, edge).bundled()
+        return Results({x: finals[x] for x in spec.carries}, ys, edge).as_node()
     return None
 
 
@@ -158,7 +158,7 @@ def sink_output_work(node: Node) -> Node | None:
     kept = [y for y in spec.ys if y not in set(chosen)]
     ran, rows = _after_loop(spec.replace(ys=kept), chosen, inside)
     history = dict(zip([*kept, *chosen], [*ran.ys, *(_where_visited(spec, y) for y in rows)]))
-    return Results(ran.finals, [history[y] for y in spec.ys], ran.edge).bundled()
+    return Results(ran.finals, [history[y] for y in spec.ys], ran.edge).as_node()
 
 
 def _is_movable(spec: LoopSpec) -> bool:
@@ -199,7 +199,7 @@ def _for_all_steps(
 
 
 def _where_visited(spec: LoopSpec, rows: Node) -> Node:
-    visited = spec.steps.visited(rows.ndim - 1)
+    visited = spec.steps.visited_mask(rows.ndim - 1)
     return rows if visited is None else masked(visited, rows)
 
 

@@ -63,7 +63,7 @@ def _with_one_history(spec: LoopSpec, chain: list[Node], length: int) -> Node:
     ).build()
     whole = finals.pop(buffer)
     history = dict(zip(kept, ys)) | {y: whole[i : i + length] for y, i in zip(chain, offsets)}
-    return Results(finals, [history[y] for y in spec.ys], edge).bundled()
+    return Results(finals, [history[y] for y in spec.ys], edge).as_node()
 
 
 @rule(Loop)
@@ -85,8 +85,8 @@ def read_sequences_in_place(node: Node) -> Node | None:
         else:
             continue
         xs |= {x: other for x, other in spec.xs.items() if x is not row}
-        spec = spec.substituted({row: new}).replace(consts=spec.consts | consts, xs=xs)
-        return spec.build().bundled()
+        spec = spec.substitute({row: new}).replace(consts=spec.consts | consts, xs=xs)
+        return spec.build().as_node()
     return None
 
 
@@ -129,7 +129,7 @@ def add_state_last(node: Node) -> Node | None:
     recurrence = toposort(updates)  # each of these may also feed an output
     pairs = zip(recurrence, transform(recurrence, reorder))
     changed = {old: new for old, new in pairs if new is not old}
-    return spec.substituted(changed).build().bundled() if changed else None
+    return spec.substitute(changed).build().as_node() if changed else None
 
 
 def _reorder_sum(total: Node, lateness: dict[Node, int]) -> Node:

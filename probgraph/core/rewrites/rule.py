@@ -49,7 +49,7 @@ def graph_rule(function: Callable[[Sequence[Node]], Mapping[Node, Node]]) -> Gra
     return GraphRule(function.__name__, function)
 
 
-def bare(node: Node) -> Node:
+def strip_labels(node: Node) -> Node:
     """The node without the labels that `named` puts on it."""
     while isinstance(node.op, Named):
         (node,) = node.inputs
@@ -58,13 +58,13 @@ def bare(node: Node) -> Node:
 
 def operand(node: Node, op: Op) -> Node | None:
     """x, if the node is op(x)."""
-    node = bare(node)
+    node = strip_labels(node)
     return node.inputs[0] if node.op is op else None
 
 
 def both_orders(node: Node, op: Op) -> Iterator[tuple[Node, Node]]:
     """(a, b) and (b, a), if the node is op(a, b)."""
-    node = bare(node)
+    node = strip_labels(node)
     if node.op is op:
         a, b = node.inputs
         yield from [(a, b), (b, a)]
@@ -83,7 +83,7 @@ def addends(node: Node, is_sum: Callable[[Node], bool] = lambda x: x.op is add) 
 
 def number(node: Node) -> complex | None:
     """The value of a scalar constant."""
-    op = bare(node).op
+    op = strip_labels(node).op
     return op.value.item() if isinstance(op, Constant) and node.ndim == 0 else None
 
 

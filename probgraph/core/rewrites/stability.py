@@ -45,13 +45,13 @@ from probgraph.core.primitives.special import (
 from probgraph.core.rewrites.log_space import log_of, log_of_weight
 from probgraph.core.rewrites.rule import (
     Rule,
-    bare,
     both_orders,
     graph_rule,
     number,
     one_plus,
     operand,
     rule,
+    strip_labels,
 )
 
 
@@ -83,7 +83,7 @@ def complement(node: Node) -> Node | None:
 @rule(log)
 def log_near_one(node: Node) -> Node | None:
     """log(1 + x) -> log1p(x); log(1 - x) -> log1p(-x)."""
-    inner = bare(node.inputs[0])
+    inner = strip_labels(node.inputs[0])
     if inner.op is subtract and number(inner.inputs[0]) == 1:
         return log1p(-inner.inputs[1])
     return None if (x := one_plus(inner)) is None else log1p(x)
@@ -105,7 +105,7 @@ def log_of_expm1(node: Node) -> Node | None:
 @rule(log)
 def log_of_exponentials(node: Node) -> Node | None:
     """log(exp(a) + exp(b)) -> logaddexp(a, b); log(ndtr(b) - ndtr(a)) from the tails; and so on."""
-    inner = bare(node.inputs[0])
+    inner = strip_labels(node.inputs[0])
     if (result := log_of(inner, signed=True)) is not None:
         return result
     if inner.op not in (multiply, divide):
@@ -134,10 +134,10 @@ def other_logarithms(node: Node) -> Node | None:
 @rule(log)
 def log_of_product(node: Node) -> Node | None:
     """log(prod(x)) -> sum(log|x|), also under a square or abs; log(x^2) -> 2 log|x|."""
-    inner = bare(node.inputs[0])
+    inner = strip_labels(node.inputs[0])
     if inner.op is square:
         return 2 * log(abs(inner.inputs[0]))
-    product = bare(inner.inputs[0]) if inner.op is abs else inner
+    product = strip_labels(inner.inputs[0]) if inner.op is abs else inner
     if not isinstance(product.op, Prod) or product.inputs[0].op is sign:
         return None
     (x,) = product.inputs
@@ -150,7 +150,7 @@ def ratio_of_exponentials(node: Node) -> Node | None:
     """1 / (1 + exp(-x)) -> sigmoid(x); exp(x) / sum(exp(x)) -> exp(x - logsumexp(x))."""
     top, bottom = node.inputs
     for a, b in both_orders(bottom, add):
-        if a is top or bare(a) is bare(top):
+        if a is top or strip_labels(a) is strip_labels(top):
             own, other = _log_of_term(a), _log_of_term(b)
             if own is not None and other is not None and not bottom.is_constant:
                 return sigmoid(own - other)
@@ -194,7 +194,10 @@ SCALAR_RULES = tuple(
 @rule(Contract)
 def inverse_to_solve(node: Node) -> Node | None:
     """inv(A) @ B -> solve(A, B), and likewise from the right."""
-    sides, out = list(zip(map(bare, node.inputs), (node.op.left, node.op.right))), node.op.out
+    sides, out = (
+        list(zip(map(strip_labels, node.inputs), (node.op.left, node.op.right))),
+        node.op.out,
+    )
     for (inverse, labels), (b, others) in sides, sides[::-1]:
         if not isinstance(inverse.op, Inverse):
             continue
@@ -214,8 +217,8 @@ def inverse_to_solve(node: Node) -> Node | None:
 @rule(log)
 def log_determinant(node: Node) -> Node | None:
     """log(det(A)) -> slogdet(A), which does not overflow."""
-    inner = bare(node.inputs[0])
-    determinant = bare(inner.inputs[0]) if inner.op is abs else inner
+    inner = strip_labels(node.inputs[0])
+    determinant = strip_labels(inner.inputs[0]) if inner.op is abs else inner
     if not isinstance(determinant.op, Det):
         return None
     sign, size = results(Slogdet()(*determinant.inputs))
@@ -227,10 +230,10 @@ def determinant_by_cholesky(outputs: Sequence[Node]) -> Mapping[Node, Node]:
     """slogdet(A) -> 2 sum(log(diag(L))), where the graph has L = cholesky(A) anyway."""
     order, cholesky = toposort(outputs), Cholesky(checked=True)
     factors = [x for x in order if x.op == cholesky and x.dtype.kind == "f"]
-    powers = {x: (x, 1) for x in factors} | {bare(x.inputs[0]): (x, 2) for x in factors}
+    powers = {x: (x, 1) for x in factors} | {strip_labels(x.inputs[0]): (x, 2) for x in factors}
     replacements = {}
     for node in order:
-        if isinstance(node.op, Slogdet) and (found := powers.get(bare(node.inputs[0]))):
+        if isinstance(node.op, Slogdet) and (found := powers.get(strip_labels(node.inputs[0]))):
             size = found[1] * reductions.sum(log(diagonal(found[0], 0, -2, -1)), -1)
             replacements[node] = Bundle()(ones_like(size), size)
     return replacements

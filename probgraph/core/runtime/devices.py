@@ -56,7 +56,7 @@ def _select(devices: Devices, present: Sequence[Any]) -> Sequence[Any]:
     return devices
 
 
-def along(mesh: Mesh, axis: int | None = 0) -> NamedSharding:
+def sharding_along(mesh: Mesh, axis: int | None = 0) -> NamedSharding:
     """The layout that divides one axis among the devices, or with None gives each a copy."""
     return NamedSharding(mesh, PartitionSpec(*([] if axis is None else [*[None] * axis, AXIS])))
 
@@ -66,7 +66,7 @@ def padded_count(count: int, mesh: Mesh) -> int:
     return -(-count // mesh.size) * mesh.size
 
 
-def placed(tree: Any, mesh: Mesh, axis: int | None = None) -> Any:
+def to_devices(tree: Any, mesh: Mesh, axis: int | None = None) -> Any:
     """Put host arrays on the devices. The length of `axis` must be a multiple of their number.
 
     Each process must hold the same arrays. Call it in double precision.
@@ -74,14 +74,16 @@ def placed(tree: Any, mesh: Mesh, axis: int | None = None) -> Any:
 
     def place(array: Any) -> jax.Array:
         array = np.asarray(array)
-        return jax.make_array_from_callback(array.shape, along(mesh, axis), array.__getitem__)
+        return jax.make_array_from_callback(
+            array.shape, sharding_along(mesh, axis), array.__getitem__
+        )
 
     return jax.tree.map(place, tree)
 
 
-def held(tree: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
+def constrain(tree: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
     """In traced code, ask XLA for this layout of the arrays. The `axis` may have any length."""
-    return tree if mesh is None else lax.with_sharding_constraint(tree, along(mesh, axis))
+    return tree if mesh is None else lax.with_sharding_constraint(tree, sharding_along(mesh, axis))
 
 
 def to_host(tree: Any) -> Any:
@@ -93,7 +95,7 @@ def to_host(tree: Any) -> Any:
             return np.asarray(array)
         with xla.double_precision():
             return np.asarray(
-                jax.jit(_identity, out_shardings=along(array.sharding.mesh, None))(array)
+                jax.jit(_identity, out_shardings=sharding_along(array.sharding.mesh, None))(array)
             )
 
     return jax.tree.map(fetch, tree)
@@ -119,10 +121,10 @@ def split(array: Any, mesh: Mesh, axis: int = 0) -> Split:
     length, widths = array.shape[axis], [(0, 0)] * array.ndim
     widths[axis] = (0, padded_count(length, mesh) - length)
     padded = np.pad(array, widths) if widths[axis][1] else array
-    return Split(placed(padded, mesh, axis), length, axis)
+    return Split(to_devices(padded, mesh, axis), length, axis)
 
 
-def unpadded(tree: Any) -> Any:
+def unpad(tree: Any) -> Any:
     """In traced code, cut the padding off each `Split`. Nothing moves between devices."""
 
     def trim(x: Any) -> Any:
@@ -131,38 +133,38 @@ def unpadded(tree: Any) -> Any:
     return jax.tree.map(trim, tree, is_leaf=lambda x: isinstance(x, Split))
 
 
-def outline(x: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
-    """The shape, dtype and layout that `laid_out` would give `x`, to compile for."""
+def abstract_argument(x: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
+    """The shape, dtype and layout that `place_argument` would give `x`, to compile for."""
     if mesh is None or axis is None or 0 in x.shape:
-        sharding = None if mesh is None else along(mesh, None)
+        sharding = None if mesh is None else sharding_along(mesh, None)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
     shape = [padded_count(n, mesh) if i == axis else n for i, n in enumerate(x.shape)]
-    padded = jax.ShapeDtypeStruct(shape, x.dtype, sharding=along(mesh, axis))
+    padded = jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding_along(mesh, axis))
     return Split(padded, x.shape[axis], axis)
 
 
-def laid_out(x: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
+def place_argument(x: Any, mesh: Mesh | None, axis: int | None = None) -> Any:
     """Put an argument on the devices, unless it is there already. Call it in double precision."""
     if mesh is None:
         return jax.device_put(x)
     if axis is not None and x.size:
         return split(x, mesh, axis)
-    if isinstance(x, jax.Array) and x.sharding.is_equivalent_to(along(mesh, None), x.ndim):
+    if isinstance(x, jax.Array) and x.sharding.is_equivalent_to(sharding_along(mesh, None), x.ndim):
         return x
     if is_key(x):
-        data = placed(jax.random.key_data(x), mesh)
+        data = to_devices(jax.random.key_data(x), mesh)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    return placed(x, mesh)
+    return to_devices(x, mesh)
 
 
-def partitioned(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
-    """Wrap a function so that it takes arguments from `laid_out`, and is traced on the mesh."""
+def on_mesh(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
+    """Wrap a function to take arguments from `place_argument`, and be traced on the mesh."""
     if mesh is None:
         return function
 
     def on_devices(*args: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return function(*unpadded(args))
+            return function(*unpad(args))
 
     return on_devices
 

@@ -120,7 +120,7 @@ class Monitor:
     def finish(self) -> None:
         """Wait for the others at the end of the program, which JAX would do for 5 minutes only."""
         try:
-            processes.everyones(None, "the end of the program")
+            processes.all_gather(None, "the end of the program")
         except (Exception, KeyboardInterrupt) as error:
             self.fail(error, functools.partial(print, f"probgraph: {error}", file=sys.stderr))
         if self._is_stopping.is_set():

@@ -172,7 +172,7 @@ def _connect_devices(role: Role, own_host: str, timeout: float) -> None:
     # The first collective opens the connections, and gives up on a process that comes 30 s late,
     # as one might after a long compilation. So it is made now, while they are together.
     mesh = devices.mesh_of("all")
-    devices.to_host(devices.placed(np.arange(mesh.size, dtype=np.int32), mesh, axis=0))
+    devices.to_host(devices.to_devices(np.arange(mesh.size, dtype=np.int32), mesh, axis=0))
 
 
 def _manual_role(processes: object, index: object) -> Role:

@@ -68,24 +68,24 @@ def this_host_alone() -> Iterator[None]:
         _depth_alone -= 1
 
 
-def or_all(devices: Any) -> Any:
+def default_devices(devices: Any) -> Any:
     """A call's `devices`, for which None stands for "all" among several processes."""
     return "all" if devices is None and are_several() else devices
 
 
-def everyones(value: Any, topic: str = "a value") -> list[Any]:
+def all_gather(value: Any, topic: str = "a value") -> list[Any]:
     """The `value` of every process, in order. It is sent as JSON; `topic` names it in errors."""
     if not are_several():
         return [value]
     return [json.loads(each) for each in _exchange(json.dumps(value).encode(), topic)]
 
 
-def leaders(value: Any) -> Any:
+def broadcast(value: Any) -> Any:
     """The leader's `value`, in every process. It is sent as JSON."""
-    return everyones(value if is_leader() else None, "the leader's value")[0]
+    return all_gather(value if is_leader() else None, "the leader's value")[0]
 
 
-def leaders_bytes(content: bytes) -> bytes:
+def broadcast_bytes(content: bytes) -> bytes:
     """The leader's `content`, in every process."""
     if not are_several():
         return content
@@ -97,14 +97,14 @@ def leaders_bytes(content: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def leaders_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def broadcast_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The leader's arrays by name, in every process."""
     shared = {}
-    for name in leaders(list(arrays)):
+    for name in broadcast(list(arrays)):
         file = io.BytesIO()
         if are_several() and is_leader():
             np.save(file, arrays[name], allow_pickle=False)
-        content = io.BytesIO(leaders_bytes(file.getvalue()))
+        content = io.BytesIO(broadcast_bytes(file.getvalue()))
         shared[name] = arrays[name] if is_leader() else np.load(content, allow_pickle=False)
     return shared
 
@@ -115,9 +115,9 @@ def shared_errors(*kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        everyones([[isinstance(error, kind) for kind in kinds].index(True), str(error)], "errors")
+        all_gather([[isinstance(error, kind) for kind in kinds].index(True), str(error)], "errors")
         raise
-    for number, text in filter(None, everyones(None, "errors")):
+    for number, text in filter(None, all_gather(None, "errors")):
         raise kinds[number](text)
 
 
@@ -125,7 +125,7 @@ def require_same(**things: Any) -> None:
     """Raise `HostsError` in every process unless all were given the same plain values."""
     if not are_several():
         return
-    first, *others = everyones({name: repr(x) for name, x in things.items()}, "their settings")
+    first, *others = all_gather({name: repr(x) for name, x in things.items()}, "their settings")
     for index, other in enumerate(others, 1):
         for name in first | other:
             if first.get(name) != other.get(name):

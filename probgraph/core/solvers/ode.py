@@ -21,7 +21,7 @@ from probgraph.core.primitives.shapes import concatenate
 from probgraph.core.runtime.arguments import check_choice, require_count
 from probgraph.core.solvers import adaptive, common, fixed_steps, runge_kutta, stiff
 from probgraph.core.solvers.common import Check, Outcome, State
-from probgraph.core.solvers.problem import Field, Problem
+from probgraph.core.solvers.problem import Problem, VectorField
 
 # Each method, with its default rtol.
 _METHODS = {
@@ -89,7 +89,7 @@ def odeint(
     inputs = [_check_forcing(as_node(x), times.shape[0] - 1) for x in inputs]
     limits = *common.tolerances(rtol, atol, default), int(substeps), int(max_steps)
     rows = [placeholder(x.type.with_shape(x.type.shape[1:])) for x in inputs]
-    field = Field(slope, start, times[0], rows)
+    field = VectorField(slope, start, times[0], rows)
     if times.type.shape == (1,):
         solve = _no_steps
     later, steps, checks = solve(Problem(field, start, times, inputs, *limits))

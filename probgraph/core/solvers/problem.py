@@ -31,7 +31,7 @@ class Point(NamedTuple):
         return [*self.y, self.t, *self.inputs, *self.modes]
 
 
-class Field:
+class VectorField:
     """The right-hand side dy/dt = func(y, t, rows), traced once, with a mode for each of its jumps.
 
     `switches.py` says what modes, switches and breakpoints are.
@@ -112,7 +112,7 @@ class Problem(NamedTuple):
     follows the scale of each entry.
     """
 
-    field: Field
+    field: VectorField
     start: list[Node]
     times: Node
     forcing: list[Node]

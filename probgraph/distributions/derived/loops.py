@@ -49,7 +49,7 @@ def _(op: Output, node: Node, value: Node, state: Derivation) -> Score:
 def _score_history(node: Node, value: Node, state: Derivation) -> Score:
     """Score one step given its state, work out every state from the value, and map over steps."""
     (loop,) = node.inputs
-    spec = LoopSpec.of(loop).renamed(placeholder(INDEX))
+    spec = LoopSpec.of(loop).with_fresh_arguments(placeholder(INDEX))
     position = node.op.position - len(spec.carries)
     if not 0 <= position < len(spec.ys):
         raise not_derivable(loop, "its last state hides the earlier ones. Score its whole history")

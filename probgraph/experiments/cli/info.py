@@ -46,7 +46,7 @@ def _fast_path() -> str:
     except RuntimeError:
         return "unused: JAX_PLATFORMS leaves out the CPU"
     with xla.double_precision():
-        start = devices.placed(np.ones(1000), devices.mesh_of(cpu))
+        start = devices.to_devices(np.ones(1000), devices.mesh_of(cpu))
     text = xla.compile_function(_loop, start, one_kernel=True).as_text() or ""
     if "xla_cpu_small_call" in text and " while(" not in text.partition("\nENTRY")[2]:
         return "on: a loop compiles to one kernel"

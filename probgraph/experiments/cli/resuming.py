@@ -30,7 +30,7 @@ def prepare(arguments: Arguments) -> tuple[Arguments, Path]:
     if (folder / sweeps.RECORD).exists():
         return _sweep(folder, arguments)
     hosts.join_early(arguments)
-    saved = processes.leaders(_saved(folder) if processes.is_leader() else None)
+    saved = processes.broadcast(_saved(folder) if processes.is_leader() else None)
     if {"--multirun", "-m"} & set(arguments.flags):
         raise ConfigError("resume", "one run cannot go on as a sweep. Leave out --multirun.")
     return _run(folder, arguments, settings, *saved), Path.cwd()

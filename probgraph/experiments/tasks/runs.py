@@ -231,7 +231,7 @@ def leader_only(function: Callable[P, T]) -> Callable[P, T | None]:
 def migrate(folder: Path, config: DictConfig) -> None:
     """Let a run that is older than the checks on data go on with the data that it began with."""
     saved = _existing_run(folder, config.resume) if processes.is_leader() else None
-    old = processes.leaders(saved and saved[1].get("data"))
+    old = processes.broadcast(saved and saved[1].get("data"))
     if not old or "cumulative" in old or not isinstance(config.get("data"), DictConfig):
         return
     for key, value in _FORMER_DATA_DEFAULTS.items():

@@ -83,13 +83,13 @@ class Checkpoint:
             with processes.shared_errors(CheckpointError):
                 is_locked = self._is_writer and self._take_lock(stack)
                 arrays, header, version = self._read() if self._is_writer else ({}, None, VERSION)
-            header, version = processes.leaders((header, version))
+            header, version = processes.broadcast((header, version))
             if header is not None:
-                self._parse(processes.leaders_arrays(arrays), header, version)
+                self._parse(processes.broadcast_arrays(arrays), header, version)
             if is_locked:
                 archive.discard_drafts(self._path)
             if self._settings["seed"] is None:
-                self._settings["seed"] = processes.leaders(options.resolve_seed(None))
+                self._settings["seed"] = processes.broadcast(options.resolve_seed(None))
             self._lock = stack.pop_all()
         return self
 

@@ -150,7 +150,7 @@ def require_same_run(model: Model, settings: Mapping[str, Any]) -> None:
     terms: Sequence[Term] = variables_of(model, Term)
     graphs = {term.label: _graph_digest([term.log_prob]) for term in terms}
     own = describe(model), graphs
-    (variables, graphs), *others = processes.everyones(own, "their models")
+    (variables, graphs), *others = processes.all_gather(own, "their models")
     for index, (other_variables, other_graphs) in enumerate(others, 1):
         differences = list(changes(variables, other_variables)) or [
             f"another model: the density of the {label} is not the same"

@@ -72,8 +72,8 @@ class VectorizedSampler(Sampler):
     def evaluate(self, points: np.ndarray, centring: np.ndarray) -> np.ndarray:
         """A row of the log density and its gradient for each point."""
         mesh = self._layout.mesh
-        data = self._exact.data._replace(centring=devices.placed(centring, mesh))
-        rows = (self._evaluate_exactly(devices.placed(x, mesh), data) for x in points)
+        data = self._exact.data._replace(centring=devices.to_devices(centring, mesh))
+        rows = (self._evaluate_exactly(devices.to_devices(x, mesh), data) for x in points)
         return np.array([np.append(*devices.to_host(row)) for row in rows])
 
     @property
@@ -168,7 +168,7 @@ class VectorizedSampler(Sampler):
 
     @functools.cached_property
     def _evaluate_exactly(self) -> xla.Executable:
-        origin = devices.placed(np.zeros(self.size), self._layout.mesh)
+        origin = devices.to_devices(np.zeros(self.size), self._layout.mesh)
         return xla.compile_function(self._exact.evaluate, origin, self._exact.data)
 
     def _allocate(

@@ -29,7 +29,7 @@ from probgraph.core.primitives.reductions import Reduction
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
 from probgraph.core.rewrites.phases import optimise
 from probgraph.core.runtime import xla
-from probgraph.core.runtime.devices import laid_out, outline, placed
+from probgraph.core.runtime.devices import abstract_argument, place_argument, to_devices
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.missing import Marginalisable
 from probgraph.distributions.base.tree import nodes_of, replace_nodes
@@ -225,10 +225,10 @@ class CompiledFilter:
         program, self._mesh = filter_program(inputs, outputs), mesh
         self.executable = _compile(program.body, len(inputs), mesh)
         with xla.double_precision():
-            self._constants = tuple(laid_out(x, mesh) for x in program.constants)
+            self._constants = tuple(place_argument(x, mesh) for x in program.constants)
 
     def __call__(self, *values: Any) -> Sequence[jax.Array]:
-        values = values if self._mesh is None else placed(values, self._mesh)
+        values = values if self._mesh is None else to_devices(values, self._mesh)
         return self.executable(values, self._constants)
 
 
@@ -238,7 +238,7 @@ def filter_program(inputs: Sequence[Node], outputs: Sequence[Node]) -> Program:
 
 def _compile(body: Body, count: int, mesh: Mesh | None) -> xla.Executable:
     with xla.double_precision():
-        shapes = tuple(outline(x, mesh) for x in body.arguments)
+        shapes = tuple(abstract_argument(x, mesh) for x in body.arguments)
     function = functools.partial(_filter, body)
     return xla.compile_function(function, shapes[:count], shapes[count:], one_kernel=True)
 

@@ -103,7 +103,9 @@ def particle_filter(
     options.integer("runs", runs)
     graph = FilterGraph(model)
     # A single accelerator needs no layout.
-    mesh = None if processes.or_all(devices) is None else mesh_for(devices, graph.calls_host)
+    mesh = (
+        None if processes.default_devices(devices) is None else mesh_for(devices, graph.calls_host)
+    )
     graphs = graph.run(particles, mesh)
     given = _check_values(graph, graphs, values or {})
     fixed = {"particles": particles, "runs": runs, "values": options.init_by_name([given])}

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.types import FLOAT, Type
 from probgraph.core.primitives.foreign import JaxOp
-from probgraph.core.runtime.devices import held
+from probgraph.core.runtime.devices import constrain
 from probgraph.inference.traced import put, read
 
 PARENT = np.dtype("int32")
@@ -82,7 +82,7 @@ class Resample(JaxOp):
     def apply(self, *args: Any) -> Any:
         log_weights, u, *columns = args
         mesh = self.mesh
-        log_weights = held(held(log_weights, mesh, 0), mesh, None)
+        log_weights = constrain(constrain(log_weights, mesh, 0), mesh, None)
         count, top = len(log_weights), jnp.max(log_weights)
         is_dead = top == -np.inf
         weights = jnp.exp(log_weights - jnp.where(is_dead, 0, top))
@@ -100,15 +100,15 @@ class Resample(JaxOp):
         )
         if mesh is None:
             return log_total, effective, parents, log_weights, *_take(columns, parents)
-        parents, log_weights = held(held((parents, log_weights), mesh, None), mesh, 0)
+        parents, log_weights = constrain(constrain((parents, log_weights), mesh, None), mesh, 0)
         # States cross between devices only in the steps that resample.
         chosen = lax.cond(
             is_due,
-            lambda own: held(_take(held(own, mesh, None), parents), mesh, 0),
+            lambda own: constrain(_take(constrain(own, mesh, None), parents), mesh, 0),
             lambda own: own,
-            held(columns, mesh, 0),
+            constrain(columns, mesh, 0),
         )
-        return log_total, effective, parents, log_weights, *held(chosen, mesh, 0)
+        return log_total, effective, parents, log_weights, *constrain(chosen, mesh, 0)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Lineage(JaxOp):
             if self.mesh is None:
                 return history[t, particle]
             # An index would make XLA copy the whole history to every device.
-            row = held(history, self.mesh, 1)[t]
+            row = constrain(history, self.mesh, 1)[t]
             is_it = lax.broadcasted_iota(PARENT, row.shape, 0) == particle
             return jnp.sum(jnp.where(is_it, row, 0), 0, row.dtype)
 
@@ -139,7 +139,7 @@ class Lineage(JaxOp):
             parent = entry(parents, t, child)
             return parent, tuple(entry(x, t, parent) for x in histories)
 
-        last = systematic(jnp.exp(held(log_weights, self.mesh, None)), u, 1)[0]
+        last = systematic(jnp.exp(constrain(log_weights, self.mesh, None)), u, 1)[0]
         return lax.scan(back, last, jnp.arange(len(parents)), reverse=True)[1]
 
 

@@ -19,7 +19,13 @@ from jax.sharding import Mesh
 
 from probgraph.core.graph.body import Body
 from probgraph.core.runtime import xla
-from probgraph.core.runtime.devices import along, outline, padded_count, placed, to_host
+from probgraph.core.runtime.devices import (
+    abstract_argument,
+    padded_count,
+    sharding_along,
+    to_devices,
+    to_host,
+)
 from probgraph.inference.hardware import is_cpu
 from probgraph.inference.smc import metropolis
 from probgraph.inference.smc.filter_graph import filter_program
@@ -37,7 +43,7 @@ class ShardedEstimator:
         self._ready: dict[bytes, Estimate] = {}
         max_batch = 1 if is_cpu(mesh) else target.graph.max_particles // particles
         with xla.double_precision():
-            self._constants = placed((*target.data.values(), *program.constants), mesh)
+            self._constants = to_devices((*target.data.values(), *program.constants), mesh)
         self.executable = _compile(program.body, mesh, self._count, max_batch)
 
     def expect(self, position: np.ndarray, rng: np.random.Generator) -> bytes:
@@ -62,7 +68,7 @@ class ShardedEstimator:
         expected, self._expected = self._expected, {}
         padded = np.arange(self._count) % len(expected)
         arguments = [np.array(column)[padded] for column in zip(*expected.values())]
-        found = to_host(self.executable(*placed(arguments, self._mesh, 0), self._constants))
+        found = to_host(self.executable(*to_devices(arguments, self._mesh, 0), self._constants))
         self._ready.update(zip(expected, map(Estimate.of, *found)))
 
 
@@ -93,7 +99,7 @@ def run_filters(
         batch = min(max_batch, len(keys))
         return lax.map(run, (positions, keys), batch_size=batch if batch > 1 else None)
 
-    sharded, copied = along(mesh).spec, along(mesh, None).spec
+    sharded, copied = sharding_along(mesh).spec, sharding_along(mesh, None).spec
     layouts = sharded, sharded, copied
     mapped = jax.shard_map(
         on_device, mesh=mesh, in_specs=layouts, out_specs=sharded, check_vma=False
@@ -104,9 +110,9 @@ def run_filters(
 def _compile(body: Body, mesh: Mesh, count: int, max_batch: int) -> xla.Executable:
     with xla.double_precision():
         own = [
-            jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=along(mesh))
+            jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=sharding_along(mesh))
             for x in body.arguments[:2]
         ]
-        constants = tuple(outline(x, mesh) for x in body.arguments[2:])
+        constants = tuple(abstract_argument(x, mesh) for x in body.arguments[2:])
     function = functools.partial(run_filters, body, mesh, max_batch)
     return xla.compile_function(function, *own, constants, one_kernel=True)

@@ -14,7 +14,7 @@ from probgraph.core import Node
 from probgraph.core.graph.leaves import placeholder
 from probgraph.core.solvers import adaptive, refinement, runge_kutta
 from probgraph.core.solvers.common import every, largest
-from probgraph.core.solvers.problem import Field, Point, Problem
+from probgraph.core.solvers.problem import Point, Problem, VectorField
 from probgraph.models.checks import ArrayLike
 from probgraph.models.epidemics.compartments import Compartments, Values, flow_rates
 
@@ -76,7 +76,7 @@ def integrate(
         return [pg.broadcast_to(change[name], x.shape) for name, x in zip(names, y)]
 
     today = [placeholder(x.type.with_shape(x.type.shape[1:])) for x in rows.values()]
-    field = Field(derivative, [*start.values(), *counters], pg.zeros(()), today)
+    field = VectorField(derivative, [*start.values(), *counters], pg.zeros(()), today)
     problem = field, [*start.values()], counters, [*rows.values()], days
     most = MAX_SIMULATED_STEPS if refine else MAX_STEPS
     if field.has_events:
@@ -89,7 +89,7 @@ def integrate(
 
 
 def _in_equal_steps(
-    field: Field,
+    field: VectorField,
     start: list[Node],
     counters: list[Node],
     rows: list[Node],
@@ -127,7 +127,7 @@ def _in_equal_steps(
 
 
 def _between_events(
-    field: Field,
+    field: VectorField,
     start: list[Node],
     counters: list[Node],
     rows: list[Node],

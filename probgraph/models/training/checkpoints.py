@@ -60,7 +60,7 @@ def load(
         if processes.is_leader():
             arrays, metadata, _ = archive.load(path, kind=_KIND, version=_VERSION)
     if processes.are_several():
-        arrays, metadata = processes.leaders_arrays(arrays), processes.leaders(metadata)
+        arrays, metadata = processes.broadcast_arrays(arrays), processes.broadcast(metadata)
     try:
         saved = {**metadata["about"], "seed": int(metadata["seed"])}
         step = int(metadata["step"])

@@ -120,7 +120,7 @@ def broadcast_tree(tree: Any, root: str) -> Any:
         return tree
     own = named_leaves(tree, root)
     processes.require_same(**{name: _type(x) for name, x in own.items()})
-    return jax.tree.unflatten(jax.tree.structure(tree), processes.leaders_arrays(own).values())
+    return jax.tree.unflatten(jax.tree.structure(tree), processes.broadcast_arrays(own).values())
 
 
 def first_difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from probgraph.core.runtime import callbacks, devices, xla
-from probgraph.core.runtime.devices import held
+from probgraph.core.runtime.devices import constrain
 from probgraph.imports import importing
 from probgraph.models.training.checkpoints import TrainingState
 from probgraph.models.training.data import as_arrays, batch_axes, named_leaves
@@ -55,7 +55,7 @@ class Steps:
     def on_devices(self, at: TrainingState) -> TrainingState:
         """A copy on the devices, so that no step or measurement has to fetch it from the host."""
         with xla.double_precision():
-            trees = jax.tree.map(lambda x: devices.laid_out(x, self._mesh), at[2:])
+            trees = jax.tree.map(lambda x: devices.place_argument(x, self._mesh), at[2:])
         return TrainingState(at.seed, at.step, *trees)
 
     def train(
@@ -121,14 +121,16 @@ class _CompiledStep:
         args: Any = batch, at.optimizer, at.params, at.state, np.int64(at.step), key
         with xla.double_precision(), callbacks.original_errors():
             if self._compiled is None:
-                constants = [devices.laid_out(x, self._mesh) for x in self._objective.constants]
+                constants = [
+                    devices.place_argument(x, self._mesh) for x in self._objective.constants
+                ]
                 # Not the arrays: those of a cached executable have a layout, which `cond` refuses.
-                types = self._each(devices.outline, *args, constants)
-                work = devices.partitioned(self._work, self._mesh)
+                types = self._each(devices.abstract_argument, *args, constants)
+                work = devices.on_mesh(self._work, self._mesh)
                 self._compiled = xla.compile_function(work, *types), constants
             executable, constants = self._compiled
             if self._mesh is not None:
-                args = self._each(devices.laid_out, *args)
+                args = self._each(devices.place_argument, *args)
             pairs, failure, moved = executable(*args, constants)
             self._objective.checks.raise_for(np.asarray(failure).tolist())
             return dict(zip(self._names, map(tuple, np.asarray(pairs).tolist()))), moved
@@ -151,7 +153,7 @@ class _CompiledStep:
             sound += jax.tree.leaves(jax.tree.map(_has_no_new_nan, outcome.state, state))
             finite = jnp.append(jnp.isfinite(squares), jnp.stack(sound))
             moved = params, outcome.state, optimizer_state, finite
-        return held((jnp.array(pairs), jnp.array(failure), moved), self._mesh)
+        return constrain((jnp.array(pairs), jnp.array(failure), moved), self._mesh)
 
     def _update(self, params: Any, old: Any, outcome: BatchResult) -> tuple[Any, Any]:
         with importing:

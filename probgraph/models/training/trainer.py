@@ -88,9 +88,9 @@ class Trainer:
     ) -> None:
         _check_arguments(optimizer, batches, seed)
         _check_evaluation(evaluation)
-        devices = processes.or_all(devices)
+        devices = processes.default_devices(devices)
         mesh = None if devices is None else mesh_of(devices)
-        entropy = processes.leaders(secrets.randbits(63) if seed is None else int(seed))
+        entropy = processes.broadcast(secrets.randbits(63) if seed is None else int(seed))
         if callable(params):
             params = params(int(_branch(entropy, _PARAMS, 0).generate_state(1)[0]))
         params, state = jax.tree.map(np.array, (_trainable(params), as_arrays(state, "state")))
@@ -113,7 +113,7 @@ class Trainer:
                 first_batch=_checksum(first),
                 evaluation=_checksum(self._evaluation),
             )
-        if checkpoint is not None and processes.leaders(os.path.exists(checkpoint)):
+        if checkpoint is not None and processes.broadcast(os.path.exists(checkpoint)):
             self._at, self._tables = checkpoints.load(checkpoint, self._at, seed, self._about)
         self._at = self._steps.on_devices(self._at)
 
@@ -192,7 +192,7 @@ class Trainer:
                 if self._evaluation and (is_last or self.step % evaluate_every == 0):
                     metrics = self._evaluate_once()
                     bar.set_postfix(metrics, refresh=False)
-                    is_last |= until is not None and processes.leaders(bool(until(metrics)))
+                    is_last |= until is not None and processes.broadcast(bool(until(metrics)))
                 if is_last:
                     break
                 self._advance()

@@ -18,7 +18,7 @@ from probgraph.core.graph.body import Body
 from probgraph.core.primitives.pointwise import transcendental
 from probgraph.core.runtime import cache, xla
 from probgraph.core.runtime.cache import fingerprint
-from probgraph.core.runtime.devices import unpadded
+from probgraph.core.runtime.devices import unpad
 from probgraph.inference.results.recording import Recorder
 from probgraph.ppl.density.joint import Density
 from tests.shares import executable_of
@@ -159,7 +159,7 @@ Namesake.__name__ = "State"  # as a class of another module might be
 
 def test_pytree_classes_with_the_same_name_are_told_apart(folder):
     for kind in State, Namesake:
-        assert type(compiled_result(unpadded, kind(1.0))) is kind
+        assert type(compiled_result(unpad, kind(1.0))) is kind
         assert type(compiled_result(lambda x, kind=kind: kind(3 * x), np.ones(2))) is kind
 
 

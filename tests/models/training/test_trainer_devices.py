@@ -95,9 +95,9 @@ def test_accumulated_steps_of_a_weighted_loss_equal_numpys(devices):
 def test_the_params_stay_on_the_devices(devices, monkeypatch):
     options = {"evaluation": [(DATA[0][:2], DATA[1][:2])], "devices": devices}
     trainer = Trainer(squares, START, optax.adam(0.1), epochs(DATA, 4), **options)
-    sent, placed = set(), pg.core.runtime.devices.placed
+    sent, placed = set(), pg.core.runtime.devices.to_devices
     monkeypatch.setattr(
-        "probgraph.core.runtime.devices.placed",
+        "probgraph.core.runtime.devices.to_devices",
         lambda x, *where: sent.add(x.shape) or placed(x, *where),
     )
     trainer.run(3, progress=False)

@@ -56,7 +56,7 @@ def layout_of(
     options.choice("chain_method", chain_method, CHAIN_METHODS)
     options.choice("split", split, SPLITS)
     options.choice("dtype", dtype, DTYPES)
-    if split == "data" and processes.or_all(devices) is None:
+    if split == "data" and processes.default_devices(devices) is None:
         raise ValueError("split='data' divides the data among devices, so it needs devices=")
     in_favour = {
         "chain_method='vectorized'": chain_method == "vectorized",
@@ -76,7 +76,7 @@ def layout_of(
         raise ValueError(
             f"{request} runs the chains as one vectorized program, which {obstacle} rules out"
         )
-    devices = processes.or_all(devices)
+    devices = processes.default_devices(devices)
     if obstacle or not (request or devices is not None or is_accelerated()):
         return None
     if sampler == "chees" and chains < 2:

@@ -120,7 +120,7 @@ class VectorizedChains:
         on_compile: Callable[[], object] | None = None,
     ) -> None:
         self.count, self.size, self.dtype = settings.chains, target.size, np.dtype(layout.dtype)
-        unpadded = jax.eval_shape(devices.unpadded, target.data)
+        unpadded = jax.eval_shape(devices.unpad, target.data)
         self.data_size = sum(x.size for x in jax.tree.leaves(unpadded))
         self._fill, self._is_chees = fill, settings.sampler == "chees"
         self.gradient_count, self._ticks = 0, TICKS_PER_TEST
@@ -147,7 +147,7 @@ class VectorizedChains:
 
     def broadcast(self, value: Any) -> Any:
         """The leader's `value`, if other processes share these chains."""
-        return processes.leaders(value) if self._is_shared else value
+        return processes.broadcast(value) if self._is_shared else value
 
     def advance(
         self, state: WarmupState, length: int, plan: DrawPlan
@@ -309,13 +309,13 @@ class VectorizedChains:
             return np.asarray(values, self.dtype)
 
     def _replicate(self, tree: Any) -> Any:
-        return devices.placed(tree, self._mesh)
+        return devices.to_devices(tree, self._mesh)
 
     def _shard(self, tree: Any) -> Any:
         """Arrays with a row for each chain. Padding repeats the last, so it adds no time."""
         source = np.arange(self._width)
         padded = jax.tree.map(lambda rows: rows[np.minimum(source, len(rows) - 1)], tree)
-        return devices.placed(padded, self._mesh, self._axis)
+        return devices.to_devices(padded, self._mesh, self._axis)
 
     def _fetch(self, tree: Any) -> Any:
         return jax.tree.map(lambda rows: rows[: self.count], devices.to_host(tree))
@@ -372,7 +372,7 @@ def _chunk(
             return kernel(evaluate, capacity, None if axis is None else devices.AXIS, *arguments)
 
     if mesh is None or axis is None:
-        return devices.held(advance(*arguments), mesh)
+        return devices.constrain(advance(*arguments), mesh)
     own, whole = PartitionSpec(devices.AXIS), PartitionSpec()
     specs = own, whole, whole, whole
     return jax.shard_map(advance, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)(

@@ -167,7 +167,7 @@ class LikelihoodPool:
         reason = reason or "max_seconds" * (time.perf_counter() > self.deadline)
         if kernel.spans_processes:
             own = reason, kernel.seconds_per_call, [*map(float, inputs)]
-            reasons, seconds, all_inputs = zip(*processes.everyones(own, "a batch of live points"))
+            reasons, seconds, all_inputs = zip(*processes.all_gather(own, "a batch of live points"))
             if all_inputs.count(all_inputs[0]) < len(all_inputs):
                 raise processes.HostsError(
                     "The processes hold different live points. Nested sampling needs them all to "

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from probgraph.core.runtime import xla
-from probgraph.core.runtime.devices import AXIS, along, placed, to_host
+from probgraph.core.runtime.devices import AXIS, sharding_along, to_devices, to_host
 from probgraph.inference.hardware import is_cpu
 from probgraph.inference.nested.problem import CubeProblem, Data
 from probgraph.inference.nested.proposals.kernel import (
@@ -46,7 +46,7 @@ class VectorizedWalkKernel(WalkKernel):
         super().__init__(problem)
 
     def place_data(self, data: tuple[np.ndarray, ...]) -> Data:
-        return placed(data, self._mesh)
+        return to_devices(data, self._mesh)
 
     def compile_walk(self, in_probit: bool) -> Walk:
         with xla.double_precision():
@@ -57,7 +57,7 @@ class VectorizedWalkKernel(WalkKernel):
 
     def _shard(self, table: np.ndarray, *common: np.ndarray) -> tuple[Array, ...]:
         table = table.reshape(-1, self._walkers, self._mesh.size, self.size + 1)
-        return placed(table, self._mesh, _DEVICE_AXIS), *placed(common, self._mesh)
+        return to_devices(table, self._mesh, _DEVICE_AXIS), *to_devices(common, self._mesh)
 
     def _run(
         self,
@@ -118,7 +118,7 @@ def walk_vectorized(
             0, filled, walk_block, jnp.zeros((blocks, walkers, 1, 2 * columns + 2))
         )
 
-    sharded, copied = along(mesh, _DEVICE_AXIS).spec, along(mesh, None).spec
+    sharded, copied = sharding_along(mesh, _DEVICE_AXIS).spec, sharding_along(mesh, None).spec
     layouts = sharded, copied, copied, copied
     spread = jax.shard_map(
         on_device, mesh=mesh, in_specs=layouts, out_specs=sharded, check_vma=False

@@ -26,7 +26,7 @@ pg.join_hosts(processes=2, index=index, coordinator=f"localhost:{port}", timeout
 STUCK = """
 import jax
 mesh = devices.mesh_of("all")
-total, numbers = jax.jit(lambda x: x.sum()), devices.placed(np.ones(2, "f4"), mesh, 0)
+total, numbers = jax.jit(lambda x: x.sum()), devices.to_devices(np.ones(2, "f4"), mesh, 0)
 print("ready", total(numbers))
 if index == {}:
     {}
@@ -181,7 +181,7 @@ attempt(model(), "bad.npz")
 
 processes._PIECE_BYTES = 64
 sent = {"a": np.asfortranarray(np.arange(24.0).reshape(4, 6)), "b": np.zeros(0, bool)}
-got = processes.leaders_arrays(sent if pg.is_leader() else {})
+got = processes.broadcast_arrays(sent if pg.is_leader() else {})
 np.testing.assert_equal(got, sent)
 assert got["a"].flags.f_contiguous
 with pg.this_host_alone():
