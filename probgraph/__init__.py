@@ -12,7 +12,7 @@ with _uncollected():
     from probgraph.distributions.derived import NotDerivableError, logp
     from probgraph.distributions.streams import RandomStream
     from probgraph.inference.results.diagnostics import SamplingWarning
-    from probgraph.inference.results.summaries import summary
+    from probgraph.inference.results.display import summary
     from probgraph.inference.sampling import sample
     from probgraph.ppl import Model, NotSummableError
 

@@ -32,7 +32,7 @@ from probgraph.ppl.spec.variables import Factor, Latent, Observed, Term
 
 
 @dataclass(frozen=True)
-class Opaque(Identity):
+class Unfoldable(Identity):
     """A constant whose value no rewrite may use, so that one program serves for all its values."""
 
     foldable = False
@@ -107,7 +107,7 @@ class Holdout:
 
     def model_without(self, held_out: np.ndarray) -> Model:
         """The model, with a factor that scores the other observations in place of the outcome."""
-        name, kept = self._outcome.name, Opaque()(as_data(self.kept(held_out)))
+        name, kept = self._outcome.name, Unfoldable()(as_data(self.kept(held_out)))
         log_prob = self._log_prob(kept)
         shape = bind(self._model, [log_prob])[0].shape
         factor = Factor(name, log_prob, shape, (None,) * len(shape), log_prob)

@@ -33,7 +33,7 @@ from probgraph.ppl.spec.model_spec import (
 from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,
-    Index,
+    GroupIndex,
     Latent,
     Observed,
     Variable,
@@ -90,7 +90,7 @@ def with_slope(model: M, of: str, by: str, direction: ArrayLike | None) -> tuple
     outcome, cause = known.get(of), known.get(by)
     if not isinstance(outcome, Observed | Deterministic):
         raise ValueError(f"{of!r} must name an observed variable or a deterministic of the model.")
-    if not isinstance(cause, Data | Observed | Latent) or isinstance(cause, Index):
+    if not isinstance(cause, Data | Observed | Latent) or isinstance(cause, GroupIndex):
         raise ValueError(f"{by!r} must name data, an observed variable or a latent of the model.")
     if cause.node.dtype.kind != "f":
         raise TypeError(
@@ -145,7 +145,7 @@ def _as_data(model: Model, x: Any, value: Any) -> Data:
         if value is None:
             raise ValueError("Its new value depends on latents. It can be a formula of data alone.")
     array = _align_value(model, x, value)
-    if isinstance(x, Index):
+    if isinstance(x, GroupIndex):
         advice = "An intervention is on the fitted groups."
         array = groups.locate(array, x.into, spec_of(model).coords[x.into], advice)
     checks.refuse_nan(array, "The new value")
@@ -172,8 +172,8 @@ def _align_value(model: Model, x: Variable, value: Any) -> np.ndarray:
     found = indexes.read_array(
         x.name, value, x.dims[len(x.dims) - rank :], {}, {}, converter_for(x)
     )
-    array, own = found.array, spec.leaf_axes[leaf_of(x)]
-    for place, (axis, fitted) in enumerate(zip(found.axes, own[len(own) - rank :])):
+    array, leaf_axes = found.array, spec.leaf_axes[leaf_of(x)]
+    for place, (axis, fitted) in enumerate(zip(found.axes, leaf_axes[len(leaf_axes) - rank :])):
         wanted = spec.dimensions.get(axis.dim or "", fitted) if axis else None
         if axis and wanted and axis.has_index:
             order = axes.order_like(axis, wanted)

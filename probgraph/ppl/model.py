@@ -30,8 +30,8 @@ from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,
     Factor,
+    GroupIndex,
     Imputed,
-    Index,
     Latent,
     Observed,
     Term,
@@ -101,7 +101,7 @@ class Model(ModelBase):
             advice = "Add it in Model(coords=...), or drop its rows."
             array = groups.locate(found.array, into, self._spec.coords[into], advice)
             node, axes = self._leaf_for(name, found._replace(array=array))
-            return self._add(Index(name, node, array.shape, axes, array, into), as_data(array))
+            return self._add(GroupIndex(name, node, array.shape, axes, array, into), as_data(array))
 
     def latent(
         self,

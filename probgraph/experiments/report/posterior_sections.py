@@ -14,7 +14,7 @@ from probgraph.experiments.report.checks import Conflict
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import Draws
 from probgraph.experiments.report.subject import MAX_PLOTTED, Subject
-from probgraph.inference.results import inference_data, summaries
+from probgraph.inference.results import display, inference_data
 from probgraph.models.epidemics.model import Epidemic
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _table(subject: Subject, counts: dict[str, int]) -> pd.DataFrame:
     arrays = [(subject.posterior[name], count) for name, count in counts.items()]
     if subject.nested is None:
         draws = np.concatenate([inference_data.scalars(x)[:count] for x, count in arrays])
-        table = summaries.summary(
+        table = display.summary(
             inference_data.to_arviz({"posterior": {"x": np.moveaxis(draws, 0, -1)}})
         )
     else:  # its weighted points are more exact than draws from them

@@ -21,7 +21,8 @@ from probgraph.inference.calibration.refitting import (
 from probgraph.inference.calibration.result import Calibration
 from probgraph.inference.options import Names, flag, integer, positive, resolve_seed, select_names
 from probgraph.inference.progress import progress_bar
-from probgraph.inference.results import convergence, diagnostics, display, inference_data
+from probgraph.inference.results import convergence, diagnostics, inference_data
+from probgraph.inference.results import inference_data as inference_data_module
 from probgraph.inference.results.diagnostics import SamplingWarning, min_ess
 from probgraph.inference.smc import MarkovProcess
 from probgraph.ppl import Model
@@ -197,7 +198,7 @@ class _Trial:
             model = self._model.original
             dims = next((x.dims for x in variables_of(model, Variable) if x.name == name), ())
             axes = [model.coords[dim] if dim else axis for dim, axis in zip(dims, axes)]
-        return display.entry_labels(name, axes)
+        return inference_data_module.entry_labels(name, axes)
 
 
 def rank_truth(
@@ -211,7 +212,9 @@ def rank_truth(
     length, longest = FIRST_THINNING * count, MAX_THINNING * count
     while True:
         draws, doubts = fit(length)
-        table = np.concatenate([display.as_scalars(draws[name]) for name in truth]).astype(float)
+        table = np.concatenate(
+            [inference_data_module.as_scalars(draws[name]) for name in truth]
+        ).astype(float)
         if np.isnan(table).any():
             raise ValueError("some draws are NaN")
         # It is NaN if every draw is the same, which the ranks will show if it is wrong.

@@ -60,7 +60,7 @@ def sample_prior(
     names = options.select_names(var_names, _names_in(model))
     size, seed = (1, options.integer("draws", draws)), options.resolve_seed(seed)
     new_data = PredictionData(model)
-    arrays, _ = simulate(new_data, None, size, seed, names)
+    arrays, _ = _simulate(new_data, None, size, seed, names)
     _warn_of_weights(model)
     observed = {x.name for x in variables_of(model, Observed)}
     groups = {
@@ -112,37 +112,17 @@ def sample_predictive(
     known = _names_in(model)
     names = None if var_names is None else options.select_names(var_names, known)
     new_data = PredictionData(model, data, coords, redraw, names)
-    return predict(new_data, idata, seed, names, predictions, extended)
-
-
-def predict(
-    new_data: PredictionData,
-    idata: Any,
-    seed: int | None,
-    names: list[str] | None,
-    predictions: bool = False,
-    extended: Sequence[str] = (),
-) -> Any:
-    """`sample_predictive` on matched data. `idata` has the new entries of `extended` latents."""
-    model, labels, seed = (
-        new_data.model,
-        posteriors.sample_labels(idata),
-        options.resolve_seed(seed),
-    )
-    fit, optional = CheckedFit(model, idata), list[str]()
+    labels = posteriors.sample_labels(idata)
+    fit, optional = _CheckedFit(model, idata), list[str]()
     is_replaced = not new_data.is_as_fitted or bool(fit.before)
     if names is None:
         names = [*(x.name for x in outcomes(model)), *extended]
         if is_replaced or extended or new_data.redrawn or not names:
-            optional = [name for name in _names_in(model) if name not in names]
-    arrays, treatments = simulate(
-        new_data, fit, tuple(map(len, labels.values())), seed, names, optional
-    )
+            optional = [name for name in known if name not in names]
+    size = tuple(map(len, labels.values()))
+    arrays, treatments = _simulate(new_data, fit, size, seed, names, optional)
     treatments |= dict.fromkeys(extended, "extended")
-    attrs = {
-        treatment: [name for name in treatments if treatments[name] == treatment]
-        for treatment in _TREATMENTS
-    }
+    attrs = {key: [name for name, x in treatments.items() if x == key] for key in _TREATMENTS}
     groups = {"predictions" if predictions else "posterior_predictive": arrays}
     groups |= _data_groups(new_data, is_replaced, predictions)
     result = _to_arviz(new_data, groups, labels, attrs | {"seed": seed})
@@ -254,7 +234,7 @@ def _names_in(model: Model) -> list[str]:
     return names
 
 
-class CheckedFit:
+class _CheckedFit:
     """A posterior, checked against the data that the model has.
 
     Attributes:
@@ -306,9 +286,9 @@ def _is_stored(model: Model, x: Data | Observed, stored: Mapping[str, Any]) -> b
     return bool((np.isclose(old, new, 1e-9, 0) | np.isnan(old) | np.isnan(new)).all())
 
 
-def simulate(
+def _simulate(
     new_data: PredictionData,
-    fit: CheckedFit | None,
+    fit: _CheckedFit | None,
     size: tuple[int, ...],
     seed: int,
     names: Sequence[str],
@@ -332,7 +312,7 @@ class _SimulationLoop:
     def __init__(
         self,
         new_data: PredictionData,
-        fit: CheckedFit | None,
+        fit: _CheckedFit | None,
         count: int,
         seed: int,
         names: Sequence[str],
@@ -384,7 +364,7 @@ class _SimulationLoop:
                 refusals.append(error)
                 continue
             self.dtypes[name] = value.dtype
-            asked = self._new_data.layout.chosen(self._new_data.dependence.axes(x))
+            asked = self._new_data.layout.asked_places(self._new_data.dependence.axes(x))
             kept[name] = pg.asarray(gather(simulation.in_floats(x) if in_floats else value, asked))
         if not kept:
             raise refusals[0]

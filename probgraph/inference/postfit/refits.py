@@ -157,13 +157,13 @@ def _with_terms(idata: Any, name: str, terms: np.ndarray, labels: Mapping[Any, A
 def _fit_options(model: Model, idata: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `sample` that a fit records, under those that are `given`."""
     attrs, sizes = idata["posterior"].attrs, idata["posterior"].sizes
-    own: dict[str, Any] = {"progress": False, "seed": int(attrs.get("seed", 0))}
+    defaults: dict[str, Any] = {"progress": False, "seed": int(attrs.get("seed", 0))}
     if attrs.get("sampler") in SAMPLERS and given.get("sampler") in (None, attrs["sampler"]):
-        own |= {name: np.asarray(attrs[name]).item() for name in _RECORDED if name in attrs}
-        own |= {"draws": sizes["draw"], "chains": sizes["chain"]}
+        defaults |= {name: np.asarray(attrs[name]).item() for name in _RECORDED if name in attrs}
+        defaults |= {"draws": sizes["draw"], "chains": sizes["chain"]}
         if "chains" in given or not inference_data.superchains_of(idata):
-            own.pop("superchains", None)
-    return own | {"init": _start(model, idata)} | dict(given)
+            defaults.pop("superchains", None)
+    return defaults | {"init": _start(model, idata)} | dict(given)
 
 
 def _start(model: Model, idata: Any) -> dict[str, np.ndarray] | None:

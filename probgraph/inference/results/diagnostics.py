@@ -13,7 +13,7 @@ import numpy as np
 
 from probgraph.core.graph.origin import callers_level
 from probgraph.inference.hardware import available_cores
-from probgraph.inference.results import convergence, display, inference_data
+from probgraph.inference.results import convergence, inference_data
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -60,7 +60,7 @@ def min_ess(draws: np.ndarray, ess: Statistic) -> float:
     """The smallest `ess` in an array of shape (chain, draw, ...), or NaN if there is none."""
     if draws.shape[1] < 4:
         return np.nan
-    return float(np.fmin.reduce(map_scalars(ess, display.as_scalars(draws)), initial=np.nan))
+    return float(np.fmin.reduce(map_scalars(ess, inference_data.as_scalars(draws)), initial=np.nan))
 
 
 def are_separated(scalars: np.ndarray) -> np.ndarray:
@@ -101,7 +101,9 @@ class MixingStatistics:
         self.chains, self.length = next(iter(variables.values())).shape[:2]
         self.superchains = superchains
         self.enough_ess = min(ESS_PER_CHAIN * self.chains, ENOUGH_ESS)
-        tables = [map_scalars(self._measure, display.as_scalars(x), 4) for x in variables.values()]
+        tables = [
+            map_scalars(self._measure, inference_data.as_scalars(x), 4) for x in variables.values()
+        ]
         self._names, self._ends = list(variables), np.cumsum([len(x) for x in tables])
         self._r_hat, self._ess, self._folded_ess, self._is_separated = np.concatenate(tables).T
 
@@ -131,7 +133,7 @@ class MixingStatistics:
         """The variables whose ESS is too low, worst first."""
         return self._faults(self._ess < self.enough_ess, self._ess, worst=np.argmin)
 
-    def separated(self) -> list[str]:
+    def separated_variables(self) -> list[str]:
         """The variables in which some chains `are_separated`."""
         return [x.name for x in self._faults(self._is_separated == 1, self._ess, np.argmin)]
 
@@ -160,10 +162,10 @@ class MixingStatistics:
         """One for each variable that has an entry in the mask, in ascending order of value."""
         found = []
         parts = np.split(is_faulty, self._ends), np.split(values, self._ends)
-        for name, mask, own in zip(self._names, *parts):
+        for name, mask, part in zip(self._names, *parts):
             if len(faulty := np.flatnonzero(mask)):
-                entry = int(faulty[worst(own[faulty])])
-                found.append(WorstEntry(name, entry, float(own[entry]), len(faulty)))
+                entry = int(faulty[worst(part[faulty])])
+                found.append(WorstEntry(name, entry, float(part[entry]), len(faulty)))
         return sorted(found, key=lambda fault: fault.value)
 
 
@@ -240,12 +242,23 @@ def problems(idata: Any) -> list[str]:
 
 
 def stuck_chains(idata: Any) -> list[int]:
-    """The chains that never moved. The log density tells even if all that was kept is constant."""
+    """The chains in which no continuous variable ever changed, nor the log density."""
     variables = inference_data.group_arrays(idata, "posterior")
     lp = inference_data.group_arrays(idata, "sample_stats").get("lp")
     if lp is not None and all(_by_chain(x).shape[:2] == lp.shape for x in variables.values()):
         variables["/lp"] = lp  # no variable has such a name
-    return inference_data.stuck_chains(variables)
+    continuous = [inference_data.scalars(x) for x in variables.values() if x.dtype.kind == "f"]
+    if not continuous:
+        return []
+    _, chains, length = continuous[0].shape
+    if length < (4 if chains <= 16 else 3 * np.log2(chains)):  # among many, some do so by chance
+        return []
+    moved = np.zeros(chains, dtype=bool)
+    for draws in continuous:
+        moved |= ((draws[..., 0] < draws[..., -1]) | (draws[..., 0] > draws[..., -1])).any(axis=0)
+        still = draws[:, ~moved]
+        moved[~moved] = (still.max(axis=2) > still.min(axis=2)).any(axis=0)
+    return np.flatnonzero(~moved).tolist()
 
 
 def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
@@ -282,8 +295,8 @@ def _mixing_problems(
             f"{_low_density_note(lp)}"
         )
     else:
-        apart = mixing.separated()
-        if lp is not None and are_separated(display.as_scalars(lp)).any():
+        apart = mixing.separated_variables()
+        if lp is not None and are_separated(inference_data.as_scalars(lp)).any():
             apart.append("the log density")
         if apart:
             yield (

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import itertools
 import json
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from probgraph.imports import importing, uncollected
-from probgraph.inference.results import display
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -136,16 +137,29 @@ def diagnostic(name: str, draws: np.ndarray) -> np.ndarray:
     return np.asarray(values, dtype=float).reshape(count)
 
 
+def entry_labels(name: str, axes: Sequence[Iterable[object]]) -> list[str]:
+    """A label for each entry of a variable that has these labels along its axes."""
+    if not axes:
+        return [name]
+    texts = [[str(label) for label in axis] for axis in axes]
+    return [f"{name}[{', '.join(index)}]" for index in itertools.product(*texts)]
+
+
+def as_scalars(draws: np.ndarray) -> np.ndarray:
+    """(chain, draw, ...) -> (scalar, chain, draw)."""
+    return np.moveaxis(draws.reshape(*draws.shape[:2], math.prod(draws.shape[2:])), -1, 0)
+
+
 def scalars(variable: xr.DataArray) -> np.ndarray:
     """The draws of a variable as (scalar, chain, draw)."""
     values = variable.transpose(..., *SAMPLE_DIMS).to_numpy().astype(float, copy=False)
-    return values.reshape(int(np.prod(values.shape[:-2])), *values.shape[-2:])
+    return values.reshape(math.prod(values.shape[:-2]), *values.shape[-2:])
 
 
 def labels(variable: xr.DataArray) -> list[str]:
     """A name such as `theta[Choate]` for each of `scalars(variable)`."""
     axes = [variable.get_index(dim) for dim in variable.dims if dim not in SAMPLE_DIMS]
-    return display.entry_labels(str(variable.name), [axis.astype(str).tolist() for axis in axes])
+    return entry_labels(str(variable.name), [axis.astype(str).tolist() for axis in axes])
 
 
 def varies(draws: np.ndarray) -> np.ndarray:
@@ -153,22 +167,6 @@ def varies(draws: np.ndarray) -> np.ndarray:
     low, high = draws.min(axis=(1, 2)), draws.max(axis=(1, 2))
     with np.errstate(invalid="ignore"):
         return high - low > 16 * np.finfo(float).eps * np.maximum(np.abs(low), np.abs(high))
-
-
-def stuck_chains(posterior: Mapping[str, xr.DataArray]) -> list[int]:
-    """The chains in which no continuous variable ever changed."""
-    continuous = [scalars(each) for each in posterior.values() if each.dtype.kind == "f"]
-    if not continuous:
-        return []
-    _, chains, length = continuous[0].shape
-    if length < (4 if chains <= 16 else 3 * np.log2(chains)):  # among many, some do so by chance
-        return []
-    moved = np.zeros(chains, dtype=bool)
-    for draws in continuous:
-        moved |= ((draws[..., 0] < draws[..., -1]) | (draws[..., 0] > draws[..., -1])).any(axis=0)
-        still = draws[:, ~moved]
-        moved[~moved] = (still.max(axis=2) > still.min(axis=2)).any(axis=0)
-    return np.flatnonzero(~moved).tolist()
 
 
 def _dataset(
@@ -183,12 +181,12 @@ def _dataset(
     variables, indexes = {}, {}
     for name, array in arrays.items():
         array = np.asarray(array)
-        own, rank = list(dims.get(name) or ()), array.ndim - len(leading)
+        names, rank = list(dims.get(name) or ()), array.ndim - len(leading)
         if rank < 0:
             raise ValueError(f"{group} {name!r} has shape {array.shape}, with no chain and draw")
         # A likelihood has no event axes, so it may have fewer than its variable.
-        own = (own + [None] * rank)[:rank]
-        axes = (*leading, *(dim or f"{name}_dim_{axis}" for axis, dim in enumerate(own)))
+        names = (names + [None] * rank)[:rank]
+        axes = (*leading, *(dim or f"{name}_dim_{axis}" for axis, dim in enumerate(names)))
         variables[name] = (axes, array)
         for dim, length in zip(axes, array.shape):
             index = coords.get(dim, np.arange(length))

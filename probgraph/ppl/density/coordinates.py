@@ -88,22 +88,24 @@ def flatten(leaves: Sequence[Node], name: str) -> tuple[Node, dict[Node, Node]]:
     return vector, {leaf: pg.reshape(vector[span], leaf.shape) for leaf, span in zip(leaves, spans)}
 
 
-def _bijector(own: Constraint, restriction: Constraint | None) -> Bijector:
+def _bijector(support: Constraint, restriction: Constraint | None) -> Bijector:
     """A map onto the values that are in both sets.
 
     If there is none at hand, it is onto the restriction, and the density rules out the rest.
     """
     if restriction is None:
-        return biject_to(own)
-    if isinstance(own, Interval) and isinstance(restriction, Interval):
-        return biject_to(constraints.interval(*overlap(own.bounds, restriction.bounds)))
-    if restriction is constraints.positive_ordered_vector and isinstance(own, Interval):
-        own = constraints.interval(*overlap(own.bounds, constraints.positive.bounds))
+        return biject_to(support)
+    if isinstance(support, Interval) and isinstance(restriction, Interval):
+        return biject_to(constraints.interval(*overlap(support.bounds, restriction.bounds)))
+    if restriction is constraints.positive_ordered_vector and isinstance(support, Interval):
+        support = constraints.interval(*overlap(support.bounds, constraints.positive.bounds))
         restriction = constraints.ordered_vector
-    if restriction is constraints.ordered_vector and isinstance(own, Interval):
-        return _ordered_within(*own.bounds)
-    if own.event_dim > restriction.event_dim and not isinstance(own, constraints.Independent):
-        raise NotImplementedError(f"There is no map onto {own} in which each is {restriction}.")
+    if restriction is constraints.ordered_vector and isinstance(support, Interval):
+        return _ordered_within(*support.bounds)
+    if support.event_dim > restriction.event_dim and not isinstance(
+        support, constraints.Independent
+    ):
+        raise NotImplementedError(f"There is no map onto {support} in which each is {restriction}.")
     return biject_to(restriction)
 
 

@@ -176,8 +176,10 @@ def take_entries(node: Node, places: np.ndarray, leaf: Node) -> Node:
         if x in varying and isinstance(x.op, Contract) and x.ndim == 1:
             operands = zip(x.inputs, (x.op.left, x.op.right))
             rows = [
-                pg.take(y, places, own.index(x.op.out[0])) if x.op.out[0] in own else y
-                for y, own in operands
+                pg.take(y, places, subscripts.index(x.op.out[0]))
+                if x.op.out[0] in subscripts
+                else y
+                for y, subscripts in operands
             ]
             return x.op(*rows)
         new: dict[Node, Node] = {}

@@ -111,7 +111,7 @@ class Density:
         else:
             (total,) = substitute([pg.sum(self.terms[term])], self._values)
             log_dets = [self._log_dets.get(term, pg.zeros(()))]
-        return self._simplified(functools.reduce(pg.add, log_dets if jacobian else [], total))
+        return self._simplify(functools.reduce(pg.add, log_dets if jacobian else [], total))
 
     def value(self, term: Term | None = None, jacobian: bool = True) -> list[Node]:
         """`total` at the position."""
@@ -158,7 +158,7 @@ class Density:
         terms = rewrite(terms, [_CHEAPER], self.disabled, self.fired)
         return substitute([sums.sum_terms(terms, self.disabled, self.fired)], self._values)[0]
 
-    def _simplified(self, total: Node) -> Node:
+    def _simplify(self, total: Node) -> Node:
         return phases.optimise([pg.astype(total, FLOAT)], self.disabled, self.fired, final=False)[0]
 
     def _add_block(self, block: Coordinates, c: Node | None) -> None:

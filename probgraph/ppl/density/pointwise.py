@@ -162,8 +162,8 @@ def _sum_out(
         (value,), choices = bind(model, [latent.node]), marginalisation.choices_of(latent, model)
     except ValueError:
         return parts
-    own = [part for part in parts if value in set(free_variables([part.addends]))]
-    joined = pg.concatenate([part.addends for part in own])
+    reading = [part for part in parts if value in set(free_variables([part.addends]))]
+    joined = pg.concatenate([part.addends for part in reading])
     first, last = marginalisation.dependency_range(joined, value)
     if (first < last).any():
         return parts
@@ -185,8 +185,8 @@ def _sum_out(
     others = rest + pg.where(count > 0, pg.where(low < _VANISHING, low, _VANISHING), 0)
     merged = pg.logsumexp(by_group(logs), 0)
 
-    rows, offsets = [], np.cumsum([0, *(part.addends.size for part in own)])
-    for part, offset in zip(own, offsets):
+    rows, offsets = [], np.cumsum([0, *(part.addends.size for part in reading)])
+    for part, offset in zip(reading, offsets):
         for terms, places, without in part.rows:
             logits = others[:, offset + places] + for_each_choice(without)
             rows.append(new := _Rows(terms, owner[offset + places], pg.logsumexp(logits, 0)))
@@ -196,7 +196,7 @@ def _sum_out(
                 choice = pg.argmax(logits + variates.gumbel(rng, logits.shape), 0)
                 candidates = pg.vectorize(terms.replicate, every)
                 terms.replicate = candidates[choice, np.arange(choice.size)]
-    return [part for part in parts if part not in own] + [_Addends(merged, None, rows)]
+    return [part for part in parts if part not in reading] + [_Addends(merged, None, rows)]
 
 
 def _integrate(
@@ -230,11 +230,11 @@ def _integrate(
         for part, node, owner, _ in readers:
             is_used = is_private[owner]
             if absent and any(absent is rows for rows in part.rows):
-                own = np.flatnonzero(is_used[absent.places])
+                used = np.flatnonzero(is_used[absent.places])
                 is_used[absent.places] = False
                 if not absent.without.is_constant:
                     (without,) = substitute([absent.without], {effect.value: slot})
-                    yield None, at_places(without, own), owner[absent.places[own]]
+                    yield None, at_places(without, used), owner[absent.places[used]]
             if is_used.any():
                 yield part.source, at_places(node, np.flatnonzero(is_used)), owner[is_used]
 
@@ -247,25 +247,25 @@ def _integrate(
     for reader in readers:
         for rows in reader.part.rows:
             terms, owner = rows.terms, reader.owner[rows.places]
-            own = np.flatnonzero(is_private[owner] & is_pending[terms])
+            used = np.flatnonzero(is_private[owner] & is_pending[terms])
             # Whether, without its row, only its prior bears on the entry.
             is_alone = all(source is latent for source, _, _ in pieces(rows))
             is_plain = is_alone and latent.restriction is None
-            if not len(own) or (is_alone and isinstance(effect.prior, Flat)):
+            if not len(used) or (is_alone and isinstance(effect.prior, Flat)):
                 continue
             if rng and terms.replicate is not None:
                 if not is_plain:
                     continue
                 fresh = draw_from(effect.prior, rng, slot.shape)
                 (drawn,) = substitute([terms.replicate], {effect.value: fresh})
-                terms.replicate = terms.replicate.at[own].set(drawn[own])
+                terms.replicate = terms.replicate.at[used].set(drawn[used])
             is_normalised = is_plain and isinstance(effect.prior, Normal)
-            ratio = (integral(None) - (0 if is_normalised else integral(rows)))[rank[owner[own]]]
+            ratio = (integral(None) - (0 if is_normalised else integral(rows)))[rank[owner[used]]]
             # Given the effect's draw, a term is as valid for LOO. It is only noisier.
             flat = pg.ravel(terms.node)
-            flat = flat.at[own].set(pg.where(pg.isfinite(ratio), ratio, flat[own]))
+            flat = flat.at[used].set(pg.where(pg.isfinite(ratio), ratio, flat[used]))
             terms.node, terms.is_joint = flat.reshape(terms.node.shape), False
-            is_pending[terms][own] = False
+            is_pending[terms][used] = False
 
 
 class _Reader(NamedTuple):

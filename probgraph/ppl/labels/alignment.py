@@ -52,13 +52,13 @@ class Alignment:
                 self._visit(x)
         return self._axes[node]
 
-    def align(self, tree: Any, own: Axes) -> tuple[Any, Axes]:
+    def align(self, tree: Any, target: Axes) -> tuple[Any, Axes]:
         """A formula or a distribution in the order of a variable's axes, and what those become."""
-        nodes, found = nodes_of(tree), list(own)
-        pairs = list(self._pairs(tree, own))
+        nodes, found = nodes_of(tree), list(target)
+        pairs = list(self._pairs(tree, target))
         paired = [(self._axes[x][i], place) for x, i, place in pairs]
-        axes.require_same_places([*zip(own, itertools.count()), *paired])
-        for place, axis in enumerate(own):
+        axes.require_same_places([*zip(target, itertools.count()), *paired])
+        for place, axis in enumerate(target):
             meeting = [(x, i) for x, i, other in pairs if other == place]
             operands = [self._axes[x][i] for x, i in meeting]
             found[place], orders = self._meet([axis, *operands])
@@ -76,11 +76,11 @@ class Alignment:
         events = {n if isinstance(n, int) else None for n in distribution.event_shape}
         return [x for x in found if x.length and not x.is_movable and not {None, x.length} & events]
 
-    def _pairs(self, tree: Any, own: Axes) -> Iterator[tuple[Node, int, int]]:
+    def _pairs(self, tree: Any, target: Axes) -> Iterator[tuple[Node, int, int]]:
         def lengths_of(x: Node) -> dict[int, int | None]:
             return {i: axis.length for i, axis in enumerate(self.axes_of(x)) if axis}
 
-        return paired_axes(tree, [axis.length if axis else 1 for axis in own], lengths_of)
+        return paired_axes(tree, [axis.length if axis else 1 for axis in target], lengths_of)
 
     def _visit(self, node: Node) -> None:
         inputs = [self._aligned[x] for x in node.inputs]
@@ -108,12 +108,12 @@ class Alignment:
             return blank or tuple(alike[0] if alike and alike[0] else [None] * node.ndim)
         keys, result = signature
         if isinstance(node.op, Elementwise):
-            axes.require_same_places((x, i) for own in operands for i, x in enumerate(own[::-1]))
+            axes.require_same_places((x, i) for each in operands for i, x in enumerate(each[::-1]))
         else:
-            operands = [[x and x._replace(name=None) for x in own] for own in operands]
+            operands = [[x and x._replace(name=None) for x in each] for each in operands]
         found: dict[Hashable, Axis | None] = {None: None}
         for key in dict.fromkeys(itertools.chain(*keys)).keys() - {None}:
-            meeting = [(k, i) for k, own in enumerate(keys) for i, x in enumerate(own) if x == key]
+            meeting = [(k, i) for k, row in enumerate(keys) for i, x in enumerate(row) if x == key]
             met = [operands[k][i] for k, i in meeting]
             if isinstance(key, str):  # only some of the entries go on, and none meet
                 found[key] = axes.concatenate([x for x in met if x])
@@ -126,17 +126,17 @@ class Alignment:
     def _align_source(self, node: Node, inputs: list[Node], source: list[Axis | None]) -> None:
         """Put an array in the order of the mask or the dimension by which it is looked up."""
         for place, item in enumerate(index_items(node)):
-            if (own := source[place]) is None or not isinstance(item, Node):
+            if (axis := source[place]) is None or not isinstance(item, Node):
                 continue
             mask = mask_of(item)
             wanted = self._lookups.get(item.inputs[0]) if mask is None else self._axes[mask][0]
-            if wanted is not None and (mask is not None or axes.have_same_entries(own, wanted)):
+            if wanted is not None and (mask is not None or axes.have_same_entries(axis, wanted)):
                 wanted = wanted._replace(is_movable=False, moved=None, plain=None)
-                own = own._replace(is_movable=own.is_movable and mask is None)
-                source[place], (_, order) = self._meet([wanted, own])
+                axis = axis._replace(is_movable=axis.is_movable and mask is None)
+                source[place], (_, order) = self._meet([wanted, axis])
                 inputs[0] = _reorder(inputs[0], place, order, source[place])
-            elif own.dim not in self._stated and any(x and x.has_index for x in self._axes[item]):
-                axes.require_plain_lookup(own)
+            elif axis.dim not in self._stated and any(x and x.has_index for x in self._axes[item]):
+                axes.require_plain_lookup(axis)
 
     def _visit_bodies(self, node: Node) -> list[Axes]:
         """The axes of the results of a loop or a branch, in which nothing is reordered."""

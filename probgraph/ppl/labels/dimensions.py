@@ -106,14 +106,14 @@ def positions(labels: Any, wanted: Any) -> np.ndarray:
     return labels.get_indexer(wanted)
 
 
-def are_same_set(own: Any, other: Any) -> bool:
+def are_same_set(labels: Any, other: Any) -> bool:
     """Whether both have the same labels, once each, in any order."""
-    if len(own) != len(other):
+    if len(labels) != len(other):
         return False
-    own, other = comparable_indexes(own, other)
-    if len(own) and own.dtype == other.dtype and other[0] not in own:
+    labels, other = comparable_indexes(labels, other)
+    if len(labels) and labels.dtype == other.dtype and other[0] not in labels:
         return False  # as is usual, and far quicker to see
-    return own.is_unique and other.is_unique and bool((own.get_indexer(other) >= 0).all())
+    return labels.is_unique and other.is_unique and bool((labels.get_indexer(other) >= 0).all())
 
 
 def are_numbered(labels: Any) -> bool:

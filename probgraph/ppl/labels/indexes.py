@@ -55,16 +55,16 @@ def read_array(
     """
     array, indexes = convert(value), _indexes(value)
     names = list(names_of(value) or (getattr(index, "name", None) for index in indexes))
-    own = axes_from(repr(name), array.shape, indexes, names_of(value))
+    array_axes = axes_from(repr(name), array.shape, indexes, names_of(value))
     if dims and len(dims) == len(names) == len(set(names)) and set(dims) == set(names):
         places = [names.index(dim) for dim in dims]
-        array, own = array.transpose(places), [own[place] for place in places]
+        array, array_axes = array.transpose(places), [array_axes[place] for place in places]
     if dims is not None and len(dims) != array.ndim:
         return LabelledArray(array, dims, {}, ())
     if dims is None:
-        dims = _infer_dims(name, own, names, coords) if indexes else (None,) * array.ndim
+        dims = _infer_dims(name, array_axes, names, coords) if indexes else (None,) * array.ndim
     found, named, new = [], list(dims), dict[str, Any]()
-    for place, (dim, axis) in enumerate(zip(dims, own)):
+    for place, (dim, axis) in enumerate(zip(dims, array_axes)):
         axis = axis._replace(dim=dim)
         wanted = known.get(dim or "") or _axis_to_follow(axis, {**coords, **new}, neighbours)
         order = axes.order_like(axis, wanted) if wanted and axis.has_index else None
@@ -80,19 +80,19 @@ def read_array(
     return LabelledArray(array, tuple(named), new, tuple(found))
 
 
-def declared_axes(known: Mapping[str, Axis], own: Axes) -> Axes:
+def declared_axes(known: Mapping[str, Axis], array_axes: Axes) -> Axes:
     """The axes as later formulas see them. What is declared along `coords` is in their order."""
     return tuple(
         x._replace(plain=None) if x and x.dim and x.dim in known and known[x.dim].is_stated else x
-        for x in own
+        for x in array_axes
     )
 
 
-def dimension_axes(known: Mapping[str, Axis], own: Axes) -> dict[str, Axis]:
+def dimension_axes(known: Mapping[str, Axis], array_axes: Axes) -> dict[str, Axis]:
     """The dimensions that these axes lie along, with any index that they are the first to bring."""
     return {
         x.dim: axes.fill_in(known.get(x.dim, Axis(f"the dimension {x.dim!r}", x.length)), x)
-        for x in own
+        for x in array_axes
         if x and x.dim is not None and x.length is not None
     }
 
@@ -127,10 +127,10 @@ def is_uniform(array: np.ndarray, axis: int) -> bool:
     return not array.size or bool((array == array.take([0], axis)).all())
 
 
-def _dims_with_labels(own: Any, coords: Coords) -> Iterator[str]:
+def _dims_with_labels(labels: Any, coords: Coords) -> Iterator[str]:
     """The dimensions with these same labels. Numbers do not count, as unrelated ones share them."""
-    if own.dtype.kind not in "biuf":
-        yield from (dim for dim, known in coords.items() if dimensions.are_same_set(own, known))
+    if labels.dtype.kind not in "biuf":
+        yield from (dim for dim, known in coords.items() if dimensions.are_same_set(labels, known))
 
 
 def _indexes(value: Any) -> list[Any]:
@@ -167,14 +167,14 @@ def _mark_if_positional(axis: Axis, dimension: Axis | None, array: np.ndarray, p
     return axis if is_matched or is_uniform(array, place) else axis._replace(plain=axis.source)
 
 
-def _infer_dims(variable: str, own: list[Axis], names: list[Any], coords: Coords) -> Dims:
+def _infer_dims(variable: str, array_axes: list[Axis], names: list[Any], coords: Coords) -> Dims:
     """The dimensions of an array that was given no `dims`.
 
     Unnamed axes with the same labels, such as the columns of one table, share one. Row numbers
     must be in the same order too, as unrelated tables have the same ones.
     """
     dims: list[str | None] = []
-    for place, (axis, name) in enumerate(zip(own, map(_name, names))):
+    for place, (axis, name) in enumerate(zip(array_axes, map(_name, names))):
         labels = axis.index_in_use
         if axis.has_index and not labels.is_unique:
             name = name if name in coords and name not in dims else None

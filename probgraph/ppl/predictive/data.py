@@ -52,8 +52,8 @@ from probgraph.ppl.spec.model_spec import (
 from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,
+    GroupIndex,
     Imputed,
-    Index,
     Latent,
     Observed,
     Variable,
@@ -114,7 +114,7 @@ class PredictionData:
         if all(each is None for each in places):
             return x.value if given is None else given
         value, unknown = gather(x.value, places), new_mask(x.shape, places).copy()
-        asked = block_index(value.shape, self.layout.chosen(axes))
+        asked = block_index(value.shape, self.layout.asked_places(axes))
         if given is not None:
             value = value.astype(np.result_type(value, given))
             value[asked], unknown[asked] = given, False
@@ -141,12 +141,12 @@ class PredictionData:
             return np.asarray(len(entries.asked), x.value.dtype)
         value = self.given.get(x.name)
         if value is None:
-            value = gather(self.working_value(x), layout.chosen(dependence.axes(x)))
-        entries = layout.entries.get(dependence.dims[x.into]) if isinstance(x, Index) else None
-        if entries is None or entries.chosen is None:
+            value = gather(self.working_value(x), layout.asked_places(dependence.axes(x)))
+        entries = layout.entries.get(dependence.dims[x.into]) if isinstance(x, GroupIndex) else None
+        if entries is None or entries.asked_places is None:
             return value
         positions = np.full(len(entries.working), -1)
-        positions[entries.chosen] = np.arange(len(entries.chosen))
+        positions[entries.asked_places] = np.arange(len(entries.asked_places))
         if (positions[value] < 0).any():
             raise UnknownError("It has labels that are not asked for.")
         return positions[value]
@@ -162,7 +162,7 @@ class PredictionData:
         self._find_needs(families([*counts, *request.orders]), names)
         # Groups come first, since an index is located among them, and then what has labels.
         self._match_spaces([x for x in request.orders if x in dependence.indexed])
-        self.given |= {x.name: self._locate(x) for x in request.arrays if isinstance(x, Index)}
+        self.given |= {x.name: self._locate(x) for x in request.arrays if isinstance(x, GroupIndex)}
         self._match_spaces([x for x in request.orders if x not in dependence.indexed])
         for space, x in counts.items():
             self._set_length(space, x)
@@ -182,9 +182,11 @@ class PredictionData:
         simulated = [x for x in self.variables if not isinstance(x, Data)]
         wanted = [x for x in simulated if not names or x.name in names]
         required = wanted if names else [x for x in wanted if is_outcome(x)] or wanted
-        self._needed, self._wanted = (dependence.needed(x, touched) for x in (required, wanted))
+        self._needed, self._wanted = (
+            dependence.requirements(x, touched) for x in (required, wanted)
+        )
         uses = (dependence.uses_along(self._wanted, family, *JOINING) for family in touched)
-        self._coupled = dependence.needed([x for each in uses for x, _ in each], touched)
+        self._coupled = dependence.requirements([x for each in uses for x, _ in each], touched)
         self._kept: dict[Space | None, str] = {}  # an array along each that has no new value
         for x in self._needed:
             if isinstance(x, Data | Imputed) and not (x.name in self.given or self._is_uniform(x)):
@@ -239,13 +241,13 @@ class PredictionData:
                 f"in {self._request.orders[space].source}, whose length it sets."
             )
 
-    def _locate(self, x: Index) -> np.ndarray:
+    def _locate(self, x: GroupIndex) -> np.ndarray:
         """The working position of each label in the new value of an index."""
         advice = f"For a new group, list it in coords={{{x.into!r}: [...]}}."
         with checks.about(x.label):
             known = self.coords.get(x.into, spec_of(self.model).coords[x.into])
             positions = groups.locate(self.given[x.name], x.into, known, advice)
-        (chosen,) = self.layout.chosen([self.dependence.dims[x.into]])
+        (chosen,) = self.layout.asked_places([self.dependence.dims[x.into]])
         return positions if chosen is None else chosen[positions]
 
     def _changed_value(self, x: Array) -> np.ndarray | None:

@@ -12,8 +12,7 @@ from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.sizes import Dim, size_variables
 from probgraph.core.graph.traversal import dependents, rebuild, substitute, users
 from probgraph.core.primitives.identity import Identity
-from probgraph.core.primitives.indexing import Index as Lookup
-from probgraph.core.primitives.indexing import Update
+from probgraph.core.primitives.indexing import Index, Update
 from probgraph.core.primitives.linalg.matrices import MatrixOp
 from probgraph.core.primitives.reductions import Logsumexp, Sum
 from probgraph.core.primitives.shapes import BroadcastTo, Reshape
@@ -27,8 +26,8 @@ from probgraph.ppl.spec.model_spec import ModelBase, spec_of, system_dims
 from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,
+    GroupIndex,
     Imputed,
-    Index,
     Latent,
     Observed,
     Variable,
@@ -78,7 +77,7 @@ class Dependence:
         self.uses = {x: [use._replace(space=use.space.root) for use in found[x]] for x in found}
         self.dims = {dim: x.root for dim, x in self.dims.items()}
         self.counts = {leaf: x.root for leaf, x in self.counts.items()}
-        self.indexed = {self.dims[x.into] for x in variables if isinstance(x, Index)}
+        self.indexed = {self.dims[x.into] for x in variables if isinstance(x, GroupIndex)}
         self.systems = families(self.dims.get(dim) for dim in system_dims(model))
         outcomes = [(self.axes(x), event_rank(x)) for x in variables if is_outcome(x)]
         self.outcomes = families(x for axes, _ in outcomes for x in axes)
@@ -94,7 +93,7 @@ class Dependence:
     def families(self, item: Item) -> set[Space]:
         return families(self.axes(item))
 
-    def counted(self, node: Node) -> Space | None:
+    def counted_space(self, node: Node) -> Space | None:
         """The space whose length a `Dim` node or a count is."""
         if node in self.leaves:
             return self.counts.get(node)
@@ -116,7 +115,7 @@ class Dependence:
                 if use.kind in kinds and use.space.family is family:
                     yield x, use
 
-    def needed(self, items: Iterable[Item], changing: set[Space]) -> set[Item]:
+    def requirements(self, items: Iterable[Item], changing: set[Space]) -> set[Item]:
         """All that these items need, if the `changing` families have other entries than fitted."""
         found, as_fitted, todo = set[Item](), set[Item](), list(items)
         while todo:
@@ -133,7 +132,8 @@ class Dependence:
             elif not is_changing and changing & self.statistics.across(x):
                 continue
             elif isinstance(x.op, Dim):  # a variable's length is known without its value
-                todo += x.inputs if (space := self.counted(x)) and space.length is None else []
+                space = self.counted_space(x)
+                todo += x.inputs if space and space.length is None else []
             elif not x.is_constant:
                 todo += x.inputs
             found.add(x)
@@ -219,7 +219,7 @@ class Dependence:
         for uses in self._spaces.uses.values():
             for kind, space, key, _ in uses:
                 index = None if key is None or not key.inputs else self.leaves.get(key.inputs[0])
-                if kind is UseKind.LOOKS_UP and isinstance(index, Index):
+                if kind is UseKind.LOOKS_UP and isinstance(index, GroupIndex):
                     merge([self.dims[index.into], space])
 
 
@@ -316,7 +316,7 @@ class Statistics:
             return isinstance(node.op, Logsumexp)
         terms = node.inputs[isinstance(node.op, Update)]
         terms = terms.inputs[0] if isinstance(terms.op, BroadcastTo) else terms
-        copies = [x for x in self._readers[node] if isinstance(x.op, Reshape | Lookup)]
+        copies = [x for x in self._readers[node] if isinstance(x.op, Reshape | Index)]
         return any(
             (x.op is pg.log and terms.op is pg.exp) or (x.op is pg.divide and x.inputs[0] is terms)
             for total in (node, *copies)

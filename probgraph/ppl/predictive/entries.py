@@ -36,13 +36,13 @@ class Entries(NamedTuple):
         asked: For each entry that is asked for, its fitted position, or -1 if it is new.
         working: The same for each entry that is computed. Where entries depend on each other, these
             are all the fitted ones and then the new ones.
-        chosen: The position of each asked entry among the working ones. None if they are the same.
+        asked_places: The position of each asked entry among the working ones, unless the same.
         replaces_fit: Whether they describe the whole space again, so need not agree with the fit.
     """
 
     asked: np.ndarray
     working: np.ndarray
-    chosen: np.ndarray | None = None
+    asked_places: np.ndarray | None = None
     replaces_fit: bool = False
 
     @classmethod
@@ -85,9 +85,9 @@ class EntryLayout:
         """Where the working entries along these axes stand among the fitted ones."""
         return [self.entries[x].working if x in self.entries else None for x in axes]
 
-    def chosen(self, axes: Iterable[Space | None]) -> Places:
+    def asked_places(self, axes: Iterable[Space | None]) -> Places:
         """Where the asked entries along these axes stand among the working ones."""
-        return [self.entries[x].chosen if x in self.entries else None for x in axes]
+        return [self.entries[x].asked_places if x in self.entries else None for x in axes]
 
     def length(self, space: Space | None) -> int | None:
         """The number of working entries, unless that follows from a formula."""
@@ -101,7 +101,7 @@ class EntryLayout:
 
     def computes_extra(self, family: Space) -> bool:
         """Whether the entries that are computed along a family are not just the asked ones."""
-        return any(x.chosen is not None for x, _ in self._along(family))
+        return any(x.asked_places is not None for x, _ in self._along(family))
 
     def can_couple(self, family: Space, is_ordered: bool) -> bool:
         """Whether a formula that couples entries, perhaps by their order, can be computed."""
@@ -282,7 +282,7 @@ class Timeline(NamedTuple):
             return Entries(places, places, replaces_fit=True)
         appended = Entries.join(places, count)
         order = self.fitted.append(new).argsort()[:: self._direction]
-        chosen = np.arange(len(order)) if appended.chosen is None else appended.chosen
+        chosen = np.arange(len(order)) if appended.asked_places is None else appended.asked_places
         return Entries(places, appended.working[order], order.argsort()[chosen])
 
     def _steps_to(self, times: Any) -> np.ndarray | None:

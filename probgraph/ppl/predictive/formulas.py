@@ -132,7 +132,7 @@ class Formulas(Simulation):
         if not node.inputs:  # a latent that stands for gaps
             return self._fitted(node)
         if isinstance(node.op, Dim):  # its array may lack data that nothing else needs
-            length = self._layout.length(self._dependence.counted(node))
+            length = self._layout.length(self._dependence.counted_space(node))
             return node.op(self(node.inputs[0])) if length is None else pg.constant(length)
         is_fixed = self._statistics.across_rows(node) & self._fitted.changed_rows
         if is_fixed or self._statistics.across(node) & self._layout.changing:
@@ -184,11 +184,11 @@ class Formulas(Simulation):
             return self._operand(node, key)
         positions = self._operand(key, key.inputs[0])
         self._unchecked[key] = self._unchecked.get(key.inputs[0], set())
-        if entries.chosen is None or not self._counts_along_asked(key.inputs[0]):
+        if entries.asked_places is None or not self._counts_along_asked(key.inputs[0]):
             return InRange()(positions, as_length(len(entries.working)))
         if any(map(self._layout.computes_extra, self._dependence.families(key))):
             raise UnknownError(_NEW_POSITIONS)
-        return pg.constant(entries.chosen)[positions]
+        return pg.constant(entries.asked_places)[positions]
 
     def _counts_along_asked(self, positions: Node) -> bool:
         """Whether positions count among the asked entries: new data, an argmax, or from the end."""
@@ -235,7 +235,7 @@ class Formulas(Simulation):
         pairs = zip(node.inputs, inputs)
         if x is None:  # it reads a length as a number
             return [self._asked_length(y) if self._dependence.is_length(y) else z for y, z in pairs]
-        places = layout.chosen(use.space if i == use.axis else None for i in range(x.ndim))
+        places = layout.asked_places(use.space if i == use.axis else None for i in range(x.ndim))
         return [gather(z, places) if y is x else z for y, z in pairs]
 
     def _asked_length(self, length: Node) -> Node:
@@ -243,6 +243,6 @@ class Formulas(Simulation):
         values = {}
         for x in reads([length]):
             if isinstance(x.op, Dim) or x in self._dependence.counts:
-                asked = self._layout.asked.get(self._dependence.counted(x))
+                asked = self._layout.asked.get(self._dependence.counted_space(x))
                 values[x] = self(x) if asked is None else pg.constant(len(asked))
         return substitute([length], values)[0]

@@ -76,7 +76,7 @@ class SpaceUsage:
     def __init__(self, space: Space, dependence: Dependence, needed: Collection[Item]) -> None:
         self._family, self._dependence = space.family, dependence
         self._uses = functools.partial(dependence.uses_along, needed, space.family)
-        self.coupled = dependence.needed([x for x, _ in self._uses(*JOINING)], {space.family})
+        self.coupled = dependence.requirements([x for x, _ in self._uses(*JOINING)], {space.family})
         self.is_ordered = any(self._uses(*ORDERING))
         shifts = [x for x, _ in self._uses(UseKind.SHIFTS) if isinstance(x, Node)]
         self.differenced = {y for x in shifts for y in _unchanged_sources(x)}

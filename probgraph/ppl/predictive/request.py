@@ -20,7 +20,7 @@ from probgraph.ppl.spec.model_spec import (
     spec_of,
     variables_of,
 )
-from probgraph.ppl.spec.variables import Data, Imputed, Index, Latent, Observed, Variable
+from probgraph.ppl.spec.variables import Data, GroupIndex, Imputed, Latent, Observed, Variable
 
 
 def values_by_name(model: ModelBase, data: Any) -> tuple[dict[str, Any], bool]:
@@ -45,12 +45,12 @@ def converter_for(variable: Variable) -> indexes.Converter:
     """The function that turns a new value of a variable into an array. An index takes labels."""
     if (categories := getattr(variable, "categories", None)) is not None:
         return functools.partial(groups.as_codes, categories)
-    return groups.as_label_array if isinstance(variable, Index) else checks.as_numbers
+    return groups.as_label_array if isinstance(variable, GroupIndex) else checks.as_numbers
 
 
 def _in_fitted_dtype(variable: Data | Observed, array: np.ndarray) -> np.ndarray:
     """A new value in the fitted dtype, unless that would lose its fractions or its gaps."""
-    if type(variable) in (Observed, Index):
+    if type(variable) in (Observed, GroupIndex):
         return array
     if not isinstance(variable, Imputed):
         checks.refuse_nan(array, "The new value")

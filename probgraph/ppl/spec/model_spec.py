@@ -27,7 +27,7 @@ from probgraph.ppl.labels import axes, dimensions, groups
 from probgraph.ppl.labels.alignment import Alignment
 from probgraph.ppl.labels.axes import Axes, Axis
 from probgraph.ppl.spec import arithmetic
-from probgraph.ppl.spec.variables import Data, Imputed, Index, Latent, Observed, Variable
+from probgraph.ppl.spec.variables import Data, GroupIndex, Imputed, Latent, Observed, Variable
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Variable)
@@ -100,7 +100,7 @@ class ModelSpec:
 
     def _alignment(self) -> Alignment:
         leaves = {leaf: self._current(x) for leaf, x in self.leaf_axes.items()}
-        indexes = [x for x in self.variables.values() if isinstance(x, Index)]
+        indexes = [x for x in self.variables.values() if isinstance(x, GroupIndex)]
         stated = {dim for dim, x in self.dimensions.items() if x.is_stated}
         return Alignment(leaves, {x.node: self.dimensions[x.into] for x in indexes}, stated)
 

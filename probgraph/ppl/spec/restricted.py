@@ -88,10 +88,10 @@ def has_constant_mass(prior: Distribution, bounds: Bounds) -> bool:
     return isinstance(prior, LocationScale) and len(ends) == 1 and _is_equal(ends[0], prior.loc)
 
 
-def cuts_nothing(bounds: Bounds, own: Bounds) -> bool:
+def cuts_nothing(bounds: Bounds, inner: Bounds) -> bool:
     return all(
         end is None or (x is not None and (x is end or _is_certain(side * x >= side * end)))
-        for end, x, side in zip(bounds, own, (1, -1))
+        for end, x, side in zip(bounds, inner, (1, -1))
     )
 
 

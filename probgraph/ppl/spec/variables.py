@@ -44,10 +44,14 @@ class Data(Variable):
 
 
 @dataclass(frozen=True, eq=False)
-class Index(Data):
+class GroupIndex(Data):
     """Positions along the dimension `into`, which were given as its labels."""
 
     into: str
+
+    @property
+    def label(self) -> str:
+        return f"index {self.name!r}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ class CubeLikelihood(Density):
         terms, summed = _likelihood(model, priors)
         for latent in variables_of(model, Latent):
             if latent in gaps:  # the observed variable scores them, so their own density is 1
-                self._maps.append(reference_map(latent, model, None))
+                self._maps.append(_reference_map(latent, model, None))
             elif all(latent is not x.latent for x in summed):
                 with checks.about(latent.label):
                     self._maps.append(cube_map(latent, model, priors[latent]))
@@ -84,9 +84,9 @@ class CubeLikelihood(Density):
         total = self._nan_if_undefined(super().total(jacobian=False))
         weights = [x for x in self._log_dets.values() if not x.is_constant]
         if not (jacobian and weights):
-            return self._simplified(total)
+            return self._simplify(total)
         weight = functools.reduce(pg.add, weights)
-        return self._simplified(pg.where(weight == -math.inf, weight, total + weight))
+        return self._simplify(pg.where(weight == -math.inf, weight, total + weight))
 
     def _nan_if_undefined(self, total: Node) -> Node:
         """The total, or NaN where a parameter is NaN, or one of a summed prior is invalid."""
@@ -94,10 +94,12 @@ class CubeLikelihood(Density):
         with_gaps = [x for x in variables_of(model, Observed) if np.isnan(x.value).any()]
         whole = [x for x in variables_of(model, Observed) if x not in with_gaps]
         # At a gap in the data a parameter may well be NaN, and then does no harm.
-        if faults := undefined_parameters(model, with_gaps, summed):
+        if faults := _undefined_parameters(model, with_gaps, summed):
             total = pg.where(total == -math.inf, total + self._sum_of(faults), total)
-        faults = undefined_parameters(model, whole, summed)
-        faults += [invalid_prior(self._priors[x.latent].distribution, summed) for x in self.summed]
+        faults = _undefined_parameters(model, whole, summed)
+        faults += [
+            _nan_if_invalid(self._priors[x.latent].distribution, summed) for x in self.summed
+        ]
         faults = [x for x in faults if not x.is_constant]
         return total + self._sum_of(faults) if faults else total
 
@@ -152,7 +154,7 @@ class CubeMap(NamedTuple):
 
 
 def cube_map(latent: Latent, model: ModelBase, prior: ProperPrior) -> CubeMap:
-    """The map that gives the prior itself if there is one, and otherwise `reference_map`."""
+    """The map that gives the prior itself if there is one, and otherwise `_reference_map`."""
     cube, distribution = Cube(), prior.distribution
     shape = latent.shape[: len(latent.shape) - distribution.event_dim]
     try:
@@ -160,11 +162,11 @@ def cube_map(latent: Latent, model: ModelBase, prior: ProperPrior) -> CubeMap:
     except NotImplementedError as error:
         if prior.is_sorted or has_atoms(distribution.support):
             raise ValueError(f"Its prior has no map from the unit cube. {error}") from None
-        return reference_map(latent, model, distribution)
-    return _flat_map(latent, model, cube, value, invalid_prior(distribution))
+        return _reference_map(latent, model, distribution)
+    return _flat_map(latent, model, cube, value, _nan_if_invalid(distribution))
 
 
-def reference_map(latent: Latent, model: ModelBase, prior: Distribution | None) -> CubeMap:
+def _reference_map(latent: Latent, model: ModelBase, prior: Distribution | None) -> CubeMap:
     """A map that gives a wide distribution q, with prior / q left for the likelihood to carry.
 
     That changes neither the evidence nor the posterior. A prior of None has the density 1.
@@ -225,7 +227,7 @@ def _flat_map(
     )
 
 
-def invalid_prior(prior: Distribution, summed: frozenset[Node] = frozenset()) -> Node:
+def _nan_if_invalid(prior: Distribution, summed: frozenset[Node] = frozenset()) -> Node:
     """NaN if the prior's parameters are invalid, which takes mass from the evidence, or else 0."""
     fault = pg.constant(0.0)
     for holds, _, _ in _requirements(prior):
@@ -234,7 +236,7 @@ def invalid_prior(prior: Distribution, summed: frozenset[Node] = frozenset()) ->
     return fault
 
 
-def undefined_parameters(
+def _undefined_parameters(
     model: ModelBase, observed: Iterable[Observed], summed: frozenset[Node]
 ) -> list[Node]:
     """Arrays that are NaN where a parameter is, and otherwise 0. They use no `summed` value."""

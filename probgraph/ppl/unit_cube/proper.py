@@ -12,12 +12,11 @@ from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.distributions import Distribution, constraints
-from probgraph.distributions.base.tree import nodes_of, tree_map
 from probgraph.distributions.combinators.censored import FlaggedCensoring
 from probgraph.distributions.combinators.truncated import log_interval_mass
 from probgraph.distributions.constraints import Constraint, entry_constraint, is_box
 from probgraph.ppl.spec import restricted
-from probgraph.ppl.spec.model_spec import ModelBase, bind
+from probgraph.ppl.spec.model_spec import ModelBase, bind_tree
 from probgraph.ppl.spec.variables import Latent
 
 
@@ -42,8 +41,7 @@ def proper_prior(latent: Latent, model: ModelBase) -> ProperPrior:
     That mass must be a constant. Dividing by one that depends on other latents would change their
     posterior from the one that the model's density gives.
     """
-    nodes = nodes_of(parts := (latent.distribution, latent.restriction))
-    prior, support = tree_map(parts, Node, dict(zip(nodes, bind(model, nodes))).__getitem__)
+    prior, support = bind_tree(model, (latent.distribution, latent.restriction))
     found = ProperPrior(prior) if support is None else _restrict(prior, support, latent.shape)
     for part in parts_of(found.distribution):
         if isinstance(part, dist.Flat):

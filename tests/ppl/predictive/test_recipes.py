@@ -226,7 +226,7 @@ def test_labelled_steps_are_placed_in_time_order(fitted, asked, expected):
             PredictionData(m, coords={"t": asked})
     else:
         (entries,) = PredictionData(m, coords={"t": asked}).layout.entries.values()
-        assert entries.chosen.tolist() == expected
+        assert entries.asked_places.tolist() == expected
 
 
 def test_a_predictor_that_happens_to_rise_is_not_taken_for_the_time():

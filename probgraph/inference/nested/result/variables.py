@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from probgraph.inference.options import Names
-from probgraph.inference.results import display
+from probgraph.inference.results import display, inference_data
 
 Arrays = dict[str, np.ndarray]
 _STRAIGHT = 1e-6  # the share of its period by which a variable may stray from a line in the cube
@@ -56,7 +56,7 @@ def scalar_columns(samples: Arrays, layout: ModelLayout, var_names: Names | None
         dims = zip(layout.dims[name], values.shape[1:])
         axes = [range(length) if dim is None else layout.coords[dim] for dim, length in dims]
         labels[name], tables[name] = (
-            display.entry_labels(name, axes),
+            inference_data.entry_labels(name, axes),
             values.reshape(len(values), -1).T,
         )
     picked = display.select_entries(var_names, labels)

@@ -237,10 +237,9 @@ def _concatenate(forms: Sequence[AffineForm], axis: int) -> AffineForm:
 
 def _scale(form: AffineForm, scalar: Node) -> AffineForm:
     terms = [term._replace(source=term.source * scalar) for term in form.terms]
-    own = [LinearTerm(scalar, np.zeros(form.offset.shape, int), form.offset)] * bool(
-        form.offset.any()
-    )
-    return AffineForm(np.zeros(form.offset.shape), terms + own)
+    if form.offset.any():
+        terms.append(LinearTerm(scalar, np.zeros(form.offset.shape, int), form.offset))
+    return AffineForm(np.zeros(form.offset.shape), terms)
 
 
 def _sum_over(form: AffineForm, axes: Sequence[int]) -> AffineForm | None:
@@ -260,9 +259,9 @@ def _contract(op: Contract, a: AffineForm, b: AffineForm) -> AffineForm | None:
     if math.prod(lengths[label] for label in labels[len(op.out) :]) > MAX_TERMS:
         return None
 
-    def spread(form: AffineForm, own: Sequence[int]) -> AffineForm:
-        order = sorted(range(len(own)), key=lambda axis: labels.index(own[axis]))
-        key = tuple(slice(None) if label in own else None for label in labels)
+    def spread(form: AffineForm, subscripts: Sequence[int]) -> AffineForm:
+        order = sorted(range(len(subscripts)), key=lambda axis: labels.index(subscripts[axis]))
+        key = tuple(slice(None) if label in subscripts else None for label in labels)
         return form.rearrange(lambda x: x.transpose(order)[key]).broadcast(
             [lengths[i] for i in labels]
         )

@@ -92,9 +92,9 @@ class _WeightedSum:
         """Add a node, as if it were first broadcast to `shape`."""
         if node not in self._pending:  # later nodes go first, so that each is visited once
             heapq.heappush(self._queue, (-node.serial, node))
-        own = self._pending.setdefault(node, {})
+        by_factor = self._pending.setdefault(node, {})
         weights = _sum_to(weights, node.shape if shape is None else shape, node.shape)
-        own[factor] = own.get(factor, 0) + weights
+        by_factor[factor] = by_factor.get(factor, 0) + weights
 
     def finish(self) -> Node:
         while self._queue:
@@ -144,8 +144,10 @@ class _WeightedSum:
             self.add(first, weights, factor)
         elif isinstance(op, Concatenate) and op.axis and weights.ndim:  # columns, as of logits
             ends = np.cumsum([x.shape[op.axis] for x in node.inputs])
-            for x, own in zip(node.inputs, np.split(_full(weights, node), ends, op.axis)):
-                self.add(x, own, factor)
+            for x, column_weights in zip(
+                node.inputs, np.split(_full(weights, node), ends, op.axis)
+            ):
+                self.add(x, column_weights, factor)
         elif isinstance(op, Sum):
             weights = np.expand_dims(_full(weights, node), op.axes) if weights.ndim else weights
             self.add(first, weights, factor)
@@ -181,9 +183,11 @@ class _WeightedSum:
         if a is b and op.left == op.right and not op.out:
             self.add(square(a), weights, factor)
             return True
-        for (data, own), (x, labels) in itertools.permutations([(a, op.left), (b, op.right)]):
+        for (data, data_labels), (x, labels) in itertools.permutations(
+            [(a, op.left), (b, op.right)]
+        ):
             if (value := known_value(data)) is not None and np.isfinite(value).all():
-                operands: list[Any] = [_full(weights, node), op.out, value, own, labels]
+                operands: list[Any] = [_full(weights, node), op.out, value, data_labels, labels]
                 self.add(x, np.einsum(*operands), factor)
                 return True
         return False
