@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -51,8 +51,10 @@ class Batched(NamedTuple):
 
     def full(self, length: Any) -> Node:
         """The value with a row for each member, in either case."""
-        node: Any = self.node
-        return node if self.batched else np.broadcast_to(node, (length, *node.shape))
+        if self.batched:
+            return self.node
+        # NumPy hands a node on to our own `broadcast_to`, as it does an operator.
+        return cast(Node, np.broadcast_to(self.node, (length, *self.node.shape)))
 
     def aligned(self, ndim: int) -> Node:
         """The value with axes inserted, so that each row broadcasts against one of `ndim` axes."""
