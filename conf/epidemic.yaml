@@ -7,8 +7,8 @@ transmission: constant # or changes, decay or walk
 change_dates: [] # for changes, each date; for decay, the one on which it begins
 walk_every: 7 # for walk, the days between its steps
 reporting: "1" # the fraction that is counted: a number or a prior
-delay: null # the days from event to report: a distribution, or the chances of 0, 1, 2, ...
+delay: null # the days from event to report: a distribution, or the probabilities of 0, 1, 2, ...
 weekday: false # whether each weekday takes its own share of the reports
 noise: negative_binomial # or poisson, or binomial
-stochastic: false # whole people and chance, for inference=particles
+stochastic: false # whole people who move at random, for inference=particles
 steps_per_day: null # of the solver; null chooses by the model and the number of days

@@ -89,9 +89,9 @@ def next_day_coverage(idata):
         ("deaths", "infectious", "infectious_period"),
     ]
     for name, source, period in sources:
-        chance = -np.expm1(-1 / posterior[period]) * posterior[f"reporting_{name}"]
+        prob = -np.expm1(-1 / posterior[period]) * posterior[f"reporting_{name}"]
         counts = idata["observed_data"][f"reported_{name}"].values[1:]
-        replicates = rng.binomial(posterior[source].values[..., :-1], chance.values[..., None])
+        replicates = rng.binomial(posterior[source].values[..., :-1], prob.values[..., None])
         low, high = np.quantile(replicates, [0.05, 0.95], axis=(0, 1))
         shares[name] = ((low <= counts) & (counts <= high))[~np.isnan(counts)].mean()
     return pd.Series(shares)

@@ -5,7 +5,7 @@ defaults:
 
 task:
   simulations: 200
-  level: 0.01 # the most chance that exact inference fails
+  level: 0.01 # the largest probability that exact inference fails
 inference:
   draws: 63 # that each true value is ranked among, after thinning
   chains: 1

@@ -49,7 +49,7 @@ def test_one_slow_chain_among_many_long_ones_is_not_pooled_away():
 
 
 @pytest.mark.slow(optimised=False)
-def test_chees_in_float32_is_reported_and_goes_on_with_other_devices(succeeds, tiny, tmp_path):
+def test_chees_in_float32_is_reported_and_resumes_on_other_devices(succeeds, tiny, tmp_path):
     keys = "inference=chees", "inference.chains=64", "inference.dtype=float32"
     succeeds(*tiny, *keys, "inference.draws=20", "inference.devices=2", "hydra.run.dir=run")
     output = succeeds("resume=run", "inference.draws=50", "inference.devices=null", "report=true")

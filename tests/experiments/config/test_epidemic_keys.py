@@ -88,7 +88,7 @@ def test_a_table_has_its_initial_state_estimated_and_its_kind_stated(problem, ca
     assert "suit influenza" in found.notes[0]
 
 
-def test_counts_on_the_command_line_do_not_pass_for_the_boarding_schools(problem):
+def test_counts_on_the_command_line_are_not_labelled_as_the_default_data(problem):
     found = problem("data.counts=[1,4,9,20]", "data.population=120")
     assert (found.title, found.data.label) == ("SEIR model: counts", "Count")
     assert re.findall(r"data\.(\w+)=", found.notes[1]) == [
@@ -232,7 +232,7 @@ def test_a_bad_value_is_refused_by_its_key(problem, cases, overrides, message):
     ("override", "variance"),
     [("seed=0", 120), ("model.priors.phi_inv=0.5", 220), ("model.noise=poisson", 20)],
 )
-def test_replayed_counts_have_the_models_mean_and_variance(problem, override, variance):
+def test_replicated_counts_have_the_models_mean_and_variance(problem, override, variance):
     posterior = {"expected": np.full((2, 2000, 14), 20.0)}
     groups = {"posterior": posterior, "constant_data": {"phi_inv": 0.5}}
     posterior |= {"phi_inv": np.full((2, 2000), 0.25)} if override == "seed=0" else {}

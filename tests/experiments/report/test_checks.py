@@ -68,7 +68,7 @@ def test_sorted_data_are_not_taken_for_a_trend():
     ],
     ids=["curve", "trend", "outlier", "two groups"],
 )
-def test_what_a_line_misses_is_named(x, truth, feature):
+def test_misfit_of_a_linear_model_is_named(x, truth, feature):
     rng = np.random.default_rng(4)
     y = truth + rng.normal(0, 0.3, len(x))
     assert feature in missed(y, line_replicates(rng, x, y), x)
@@ -91,7 +91,7 @@ def test_counts_with_gaps_that_vary_too_much_or_have_too_many_zeros():
 @pytest.mark.parametrize(
     ("replicate", "reason"), [(1.0, "equals the data"), (np.inf, "not finite")]
 )
-def test_a_check_that_means_nothing_is_left_out(replicate, reason):
+def test_an_uninformative_check_is_left_out(replicate, reason):
     m = pg.Model()
     m.observe("y", dist.Normal(0, 1), np.ones(3))
     checks, (omission,) = check_all(m, {"y": np.full((50, 3), replicate)}, 0)

@@ -145,7 +145,7 @@ def test_what_cannot_be_drawn_is_named_and_the_rest_is_checked(report):
     assert len(page.images) < 30
 
 
-def test_a_plot_that_fails_costs_only_itself(tmp_path, monkeypatch):
+def test_a_failed_plot_leaves_the_rest_of_the_page(tmp_path, monkeypatch):
     m = pg.Model()
     m.latent("x", dist.Flat())
     monkeypatch.setattr(figures, "rank", lambda *_: 1 / 0)

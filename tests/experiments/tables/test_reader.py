@@ -289,7 +289,7 @@ def test_absent_dates_among_small_counts_are_asked_about(read, step):
         )
 
 
-def test_counts_that_turn_weekly_are_asked_about_as_such(read):
+def test_counts_that_turn_weekly_are_not_taken_for_absent_zeros(read):
     lines = daily(WAVE + ([None] * 6 + [3]) * 3)
     for series in read(lines), read(lines, absent="missing"):
         with pytest.raises(ValueError, match="a week apart from the day 2024-03-12"):
@@ -451,7 +451,7 @@ def test_zeros_that_libreoffice_saved_without_calculating_are_refused(tmp_path):
         pg.read_counts(path)
 
 
-def test_uncalculated_columns_are_neither_passed_over_nor_in_the_way(tmp_path):
+def test_uncalculated_formulas_are_refused_only_in_columns_that_are_read(tmp_path):
     path = tmp_path / "a.xlsx"
     save_workbook(path, daily=[["date", "cases", "deaths"], *([day, "=D1", 1] for day in DAYS[:3])])
     with pytest.raises(TableError, match="Several columns"):

@@ -43,7 +43,7 @@ def test_a_run_is_recorded_and_extended_from_anywhere(succeeds, tiny, tmp_path, 
 
 
 @pytest.mark.slow(optimised=False)
-def test_a_run_does_not_go_on_as_another(succeeds, refusal, tiny, tmp_path):
+def test_a_run_does_not_resume_with_other_settings(succeeds, refusal, tiny, tmp_path):
     (tmp_path / "beside.py").write_text("")
     (tmp_path / "tiny.py").write_text("import beside\n" + (tmp_path / "tiny.py").read_text())
     succeeds(*tiny, "inference.draws=100", "model.args.values=y.txt", RUN)
@@ -64,7 +64,7 @@ def test_a_run_does_not_go_on_as_another(succeeds, refusal, tiny, tmp_path):
     assert "run.json is damaged" in refusal("resume=run")
 
 
-def test_a_run_of_the_first_format_goes_on(succeeds, tiny, tmp_path):
+def test_a_run_of_format_1_resumes(succeeds, tiny, tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "run_1", tmp_path / "run")
     succeeds("resume=run", "model.path=tiny.py", "inference.draws=120")
     assert draws(tmp_path / "run").shape == (4, 120)
@@ -72,7 +72,7 @@ def test_a_run_of_the_first_format_goes_on(succeeds, tiny, tmp_path):
 
 
 @pytest.mark.slow(optimised=False)
-def test_a_run_that_is_older_than_the_checks_on_data_goes_on(succeeds, refusal, tmp_path):
+def test_a_run_that_is_older_than_the_checks_on_data_resumes(succeeds, refusal, tmp_path):
     (tmp_path / "a.csv").write_text(
         "date,total,town\n2024-01-01,1,Ely\n2024-01-02,2,Ely\n2024-01-04,5,Rye\n"
     )
@@ -97,7 +97,7 @@ def test_a_run_that_is_older_than_the_checks_on_data_goes_on(succeeds, refusal, 
     assert draws(tmp_path / "run").shape == (4, 60)
 
 
-def test_an_interrupted_run_says_how_to_go_on(command, succeeds, tiny, tmp_path, monkeypatch):
+def test_an_interrupted_run_says_how_to_resume(command, succeeds, tiny, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -110,7 +110,7 @@ def test_an_interrupted_run_says_how_to_go_on(command, succeeds, tiny, tmp_path,
 
 
 @pytest.mark.slow(optimised=False)
-def test_a_users_config_folder_serves_and_is_not_needed_again(succeeds, refusal, tiny, tmp_path):
+def test_a_users_config_folder_is_read_and_not_needed_to_resume(succeeds, refusal, tiny, tmp_path):
     def write(name, text):
         (file := tmp_path / "mine" / f"{name}.yaml").parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
@@ -147,7 +147,7 @@ def test_a_users_config_folder_serves_and_is_not_needed_again(succeeds, refusal,
         ("def model(data): ...", "seed=0", "Set data"),
     ],
 )
-def test_a_mistake_in_a_users_model_is_placed(problem, tmp_path, source, override, message):
+def test_an_error_in_a_users_model_gives_its_line(problem, tmp_path, source, override, message):
     (tmp_path / "a.py").write_text(source)
     with pytest.raises(ValueError, match=message):
         problem("model=custom", "model.path=a.py", override)
@@ -201,7 +201,7 @@ def test_a_sweep_ends_in_one_table_whatever_fails(command, succeeds, tiny, tmp_p
 
 
 @pytest.mark.slow(optimised=False)
-def test_results_that_a_resumption_leaves_behind_are_named(succeeds, tiny):
+def test_stale_results_are_named_after_resuming(succeeds, tiny):
     succeeds(*tiny, "inference.draws=100", RUN)
     output = succeeds("resume=run", "inference.draws=120", "inference.log_likelihood=false")
     assert "not brought up to date: loo.csv\n" in output

@@ -34,7 +34,7 @@ def is_drawn(file):
 
 
 @pytest.mark.slow
-def test_a_killed_fit_goes_on_and_fills_its_folder(succeeds, tmp_path):
+def test_a_killed_fit_resumes_and_writes_every_file(succeeds, tmp_path):
     with subprocess.Popen(
         [sys.executable, ROOT / "scripts" / "fit.py", "model=sir", "data.title=$a^$ <b>", RUN],
         env=os.environ | {"PYTHONPATH": str(ROOT)},

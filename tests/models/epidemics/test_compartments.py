@@ -177,6 +177,6 @@ def test_the_spectral_radius_of_awkward_matrices():
         (lambda: integrate(SEIR, {"ill": 1}, {}, 3), "no compartment 'ill'"),
     ],
 )
-def test_a_bad_declaration_is_named(make, message):
+def test_bad_compartments_are_refused_by_name(make, message):
     with pytest.raises(ValueError, match=message):
         make()

@@ -77,7 +77,7 @@ def test_rows_that_could_be_misread_are_refused(counts, message):
         (xr.DataArray([3, 0, 2], [SUNDAYS[0] + pd.to_timedelta([3, 0, 1], "D")]), [0, 2, NAN, 3]),
     ],
 )
-def test_rows_land_on_their_days(counts, daily):
+def test_rows_are_aligned_with_their_days(counts, daily):
     np.testing.assert_array_equal(incidence(counts).series[0].daily, daily)
 
 
@@ -94,7 +94,7 @@ def test_running_totals_are_told_from_growth_by_their_noise():
             assert sign_of_running_totals("cases", counts.cumsum())
 
 
-def test_running_totals_are_differenced_by_group_and_suit_a_compartment_that_only_fills():
+def test_running_totals_are_differenced_by_group_but_kept_for_an_absorbing_compartment():
     totals = pd.DataFrame({"old": [0, 1, 1], "young": [0, 2, 7]})
     model = models.seir(Counts(totals, cumulative=True), **GROUPS | {"kind": "incidence"})
     assert model.series[0].daily.tolist() == [[0, 0], [2, 1], [5, 0]]
@@ -118,12 +118,12 @@ def test_days_are_those_of_the_local_clock_and_of_the_rows_own_index():
         )
 
 
-def test_the_plague_of_eyam_stays_in_its_century():
+def test_dates_before_1678_do_not_overflow():
     model = models.sir([7, 14], population=261, kind="prevalence", start_date="1666-06-18")
     assert np.datetime_as_string(model.coords["day"], "D").tolist() == ["1666-06-18", "1666-06-19"]
 
 
-def test_a_delay_is_placed_by_its_labels():
+def test_a_delay_is_aligned_by_its_labels():
     delay = pd.Series([3, 3, 3, 1]).value_counts(normalize=True)
     assert incidence(Counts([0, 1], delay=delay)).series[0].lags.tolist() == [0, 0.25, 0, 0.75]
 

@@ -49,7 +49,7 @@ def ahead(fit):
     return models.forecast(*fit, AHEAD, seed=2)
 
 
-def test_a_forecast_keeps_the_fitted_path_and_walks_on_from_its_end(fit, ahead):
+def test_a_forecast_keeps_the_fitted_path_and_continues_its_random_walk(fit, ahead):
     for name in "infectious", "transmission":
         np.testing.assert_allclose(ahead[name][..., :DAYS], fit[1]["posterior"][name], rtol=1e-10)
     steps = np.diff(np.log(ahead["transmission"].values[0, :, DAYS - 1 :])) / 0.05

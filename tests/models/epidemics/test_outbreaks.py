@@ -155,7 +155,7 @@ def test_outcomes_of_groups_meet_the_final_size_equation():
         assert draw["peak"] == pytest.approx(draw["infectious"].sum(1).max())
 
 
-def test_a_declaration_of_ones_own_peaks_where_theory_says():
+def test_custom_compartments_peak_where_theory_says():
     flows = {"cases": Flow("well", "ill", Infection(ill=1)), "cures": Flow("ill", "immune", "cure")}
     own, options = (
         models.Compartments(flows),

@@ -146,7 +146,7 @@ def test_the_filter_sums_out_the_infections(small):
 
 
 @pytest.mark.slow(optimised=False)
-def test_no_run_dies_when_exact_counts_need_unlikely_infections(small):
+def test_the_filter_survives_exact_counts_that_need_unlikely_infections(small):
     found = pg.particle_filter(small, {"beta": 0.1}, particles=128, runs=400, seed=1)
     assert_agrees(found, small_exact(0.1), 0.05)
     # Here the likelihood is exp(-70), and the estimates are too skewed for a standard error.
@@ -155,7 +155,7 @@ def test_no_run_dies_when_exact_counts_need_unlikely_infections(small):
 
 
 @pytest.mark.slow
-def test_forecasts_go_on_from_smoothed_paths(small):
+def test_forecasts_continue_from_smoothed_paths(small):
     paths = pg.particle_filter(small, {"beta": 0.9}, particles=128, runs=400, seed=1).paths
     posterior = {"beta": np.full((1, 400), 0.9), "state": paths[None].astype(int)}
     idata = inference_data.to_arviz({"posterior": posterior})
@@ -248,7 +248,7 @@ def test_groups_with_noisy_prevalence_and_a_delay_equal_enumeration():
 
 
 @pytest.mark.slow
-def test_the_guide_stays_sound_for_years():
+def test_the_guide_stays_stable_over_years_of_counts():
     rng, sizes, moves = np.random.default_rng(0), np.array([990, 50, 60, 900]), []
     for _ in range(2000):
         rates = np.array([0.4 * sizes[2] / 2000, 1 / 4, 1 / 5, 1 / 70])

@@ -126,7 +126,7 @@ def test_the_convolution_nets_gradient_equals_that_of_jax():
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
 
 
-def test_frames_that_come_last_are_refused_even_if_that_is_seen_late():
+def test_a_trailing_frame_axis_is_refused_even_at_call_time():
     network, seen = rl.FrameStackMLP(4, 2, frames=2), pg.tensor("seen", (None,) * 3, "float32")
     with pytest.raises(ValueError, match="axis -2 has the length 4"):
         network(network.init(0), seen)[0].eval({seen: np.ones((1, 4, 2), np.float32)})
@@ -158,7 +158,7 @@ class Lookup:
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("shared_executables")
-def test_the_actors_lag_and_a_time_limit_is_no_true_end(tmp_path):
+def test_actors_use_stale_weights_and_truncation_is_not_termination(tmp_path):
     learner = rl.ActorLearner(Bandit(), Lookup(), actors=16, unroll=4, lag=3, discount=0.8)
     trainer = learner.trainer(optax.sgd(1.0), seed=0)
     past = [trainer.params]

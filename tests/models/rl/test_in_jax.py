@@ -42,7 +42,7 @@ def assert_same(found, expected):
 
 @pytest.mark.quick_for("True")
 @pytest.mark.parametrize("x64", [False, True])
-def test_it_stands_in_for_rlax_with_every_option_traced(x64):
+def test_vtrace_replaces_rlax_with_every_option_traced(x64):
     rlax = pytest.importorskip("rlax")
     batch_major = [x.T for x in STEPS.values()]
 
@@ -126,7 +126,7 @@ ADDITIVE_MASK = np.float32(-1e9 * (np.arange(ACTIONS) != TAKEN[..., None]))
         (rl.q_learning_loss, {"huber_delta": -1.0}, "huber_delta must be positive"),
     ],
 )
-def test_mistakes_of_value_are_nan_and_the_original_names_them(function, change, message):
+def test_bad_values_give_nan_under_jit_and_an_error_on_the_graph(function, change, message):
     arguments = ARGUMENTS[function] | change
     first, *_ = jax.tree.leaves(jax.jit(pg.to_jax(function))(**arguments))
     assert np.isnan(first).any()
@@ -134,7 +134,7 @@ def test_mistakes_of_value_are_nan_and_the_original_names_them(function, change,
         function(**arguments)
 
 
-def test_log_ratios_that_come_with_the_call_are_refused_too():
+def test_log_ratios_passed_at_call_time_are_refused():
     rho = pg.matrix("rho", "float32")
     with pytest.raises(ValueError, match="give ratios, not logs"):
         rl.vtrace(**STEPS | {"rho_tm1": rho}).eval({rho: LOG_RHO})

@@ -62,7 +62,7 @@ def test_values_and_gradients_agree(oracle, stop):
             np.testing.assert_allclose(x, y, rtol=1e-11, atol=1e-12)
 
 
-def test_in_jax_it_is_rlax_in_float32():
+def test_vtrace_under_jax_equals_rlax_in_float32():
     rlax = pytest.importorskip("rlax")
     inputs = [pg.vector(name, "float32") for name in NAMES]
     values = [x.astype(np.float32) for x in random_steps((5, 20))]
@@ -121,7 +121,7 @@ def test_worked_cases(targets, arguments, expected):
     np.testing.assert_allclose(targets(*arguments), expected, rtol=1e-14)
 
 
-def test_episodes_end_to_end_equal_rlax_on_each_alone():
+def test_concatenated_episodes_equal_rlax_on_each_episode():
     rlax = pytest.importorskip("rlax")
     v_tm1, v_t, r, _, rho = random_steps((3, 4))  # three episodes of four steps
     v_t[:, :-1], ends = v_tm1[:, 1:], np.arange(12)
@@ -158,7 +158,7 @@ def test_float32_stays_float32_and_a_small_error_keeps_its_digits():
     assert {x.dtype for x in found} == {np.dtype("float32")}
 
 
-def test_it_works_inside_a_model():
+def test_vtrace_works_inside_a_model():
     *_, r, discount, rho = random_steps((6,))
     m = pg.Model()
     v = m.latent("v", dist.Normal(0, 1), shape=7)

@@ -137,7 +137,7 @@ def test_a_transformer_learns_a_slippery_ring_and_is_played():
 
 
 @pytest.mark.slow(optimised=False)
-def test_an_actor_learner_can_be_built_on_it():
+def test_an_actor_learner_can_play_the_learned_simulator():
     environment = rl.FrameStack(simulator(rule), 2)
     learner = rl.ActorLearner(environment, rl.FrameStackMLP(2, 2, frames=2, layers=1), actors=5)
     past, frames = learner.trainer(optax.sgd(1)).state["episodes"].state

@@ -163,7 +163,7 @@ def test_ctrl_c_loses_nothing(tmp_path, monkeypatch, place):
         assert path.read_bytes() == stored(whole, tmp_path)
 
 
-def test_checkpoints_are_written_while_it_runs(tmp_path):
+def test_checkpoints_are_written_during_a_run(tmp_path):
     path, seen = tmp_path / "run.npz", []
 
     def look(_):
@@ -208,7 +208,7 @@ def test_a_state_that_becomes_nan_is_reported_at_that_step():
     assert trainer.state["mean"] == 1
 
 
-def test_evaluation_takes_no_weight_on_trust():
+def test_evaluation_checks_every_weight():
     def loss(params, batch, context):
         return TokenLoss(params * batch, batch, None, None)
 
@@ -242,7 +242,7 @@ def test_the_order_of_an_epoch_follows_the_trainers_seed():
     assert sorted(first) == sorted(other) == list(range(10))
 
 
-def test_a_batch_of_no_weight_is_no_fault_but_a_bad_evaluation_is_reported():
+def test_zero_weight_is_allowed_but_a_nonfinite_evaluation_warns():
     def loss(params, batch, context):
         return Loss(params * batch, weight=batch != 0)
 
@@ -309,7 +309,7 @@ def test_an_unused_parameter_is_named():
         ({"state": {"sum": 0.0}}, r"state/sum is float32\[\], where float64\[\]"),
     ],
 )
-def test_the_checkpoint_of_another_run_is_refused_and_left(tmp_path, options, message):
+def test_another_runs_checkpoint_is_refused_and_kept_intact(tmp_path, options, message):
     path = tmp_path / "run.npz"
     noisy_trainer(about={"text": "a"}).save(path)
     before = path.read_bytes()
@@ -318,7 +318,7 @@ def test_the_checkpoint_of_another_run_is_refused_and_left(tmp_path, options, me
     assert path.read_bytes() == before
 
 
-def test_a_file_that_is_no_checkpoint_is_refused_and_left(tmp_path):
+def test_a_file_that_is_not_a_checkpoint_is_refused_and_kept_intact(tmp_path):
     trainer, path = noisy_trainer(), tmp_path / "run.npz"
     for content in stored(trainer, tmp_path)[:-40], b"notes", b"":
         path.write_bytes(content)

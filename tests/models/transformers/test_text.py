@@ -11,7 +11,7 @@ TEXT = "the cat sat on the mat; π ≈ 3 😀\n" * 3 + "then the zebra sat"
 CORPUS = CharacterCorpus(TEXT, held_out=0.2)
 
 
-def test_a_file_comes_back_whole(tmp_path):
+def test_a_text_file_survives_encoding_and_decoding(tmp_path):
     (tmp_path / "text").write_text(TEXT, "utf-8")
     corpus = CharacterCorpus.read(tmp_path / "text", held_out=0.2)
     assert corpus.decode(corpus.train) + corpus.decode(corpus.held_out) == TEXT
