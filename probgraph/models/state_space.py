@@ -12,7 +12,6 @@ import numpy as np
 from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core import Node
-from probgraph.models.checks import ArrayLike
 from probgraph.models.checks import ArrayLike, Priors, as_floats, override_priors
 from probgraph.ppl import Model
 

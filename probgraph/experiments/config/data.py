@@ -186,8 +186,8 @@ class CsvConfig(DataConfig):
     def _read(self, is_incidence: bool, **keys: str) -> pd.Series:
         """Read one column. `keys` maps options of `read_counts` to config keys of other names."""
         from probgraph.experiments.tables import TableError, read_counts
-        from probgraph.experiments.tables.errors import format_error
         from probgraph.experiments.tables.reader import refuse_running_totals
+        from probgraph.experiments.tables.rows import format_error
 
         options = {name: getattr(self, keys.get(name, name)) for name in _READ_OPTIONS}
         if not is_incidence:  # no list of cases gives prevalence, so its absent dates are no zeros

@@ -1,13 +1,18 @@
-"""The epidemic models in the group `model`."""
+"""The epidemic models in the group `model`, and their priors written as text."""
 
 from __future__ import annotations
 
+import ast
+import inspect
 import math
+import operator
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import probgraph as pg
+from probgraph import distributions as dist
 from probgraph import models
 from probgraph.experiments.config import nodes, notes
 from probgraph.experiments.config.errors import (
@@ -15,11 +20,11 @@ from probgraph.experiments.config.errors import (
     blame_arguments,
     blame_key,
     check_choice,
+    suggestion,
     unknown_key,
 )
 from probgraph.experiments.config.inference import ParticlesConfig
 from probgraph.experiments.config.nodes import keys_of
-from probgraph.experiments.config.priors import parse_parameter, parse_prior
 from probgraph.experiments.config.problems import Observations, Problem, one_day
 from probgraph.models.epidemics.model import RATES
 from probgraph.models.epidemics.outbreaks import SEIR_STEPS, SIR_STEPS
@@ -232,3 +237,67 @@ def _is_example(data: Observations) -> bool:
     """Whether these are the boarding school's counts from the config, which are of influenza."""
     known = nodes.builtin_values("data/boarding_school")["counts"]
     return not data.files and data.counts.tolist() == known[: len(data.counts)]
+
+
+# Priors written as text, such as `LogNormal(log(3), 0.75)`
+
+
+_FUNCTIONS = {"exp": math.exp, "log": math.log, "sqrt": math.sqrt}
+_OPERATORS: dict[type, Callable[..., float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.USub: operator.neg,
+}
+
+
+def parse_parameter(text: str) -> dist.Distribution | float:
+    """The number that fixes a parameter, such as `1 / 3`, or else its prior."""
+    try:
+        return _number(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError):
+        return parse_prior(text)
+
+
+def parse_prior(text: str) -> dist.Distribution:
+    """The distribution that `text` spells. The text is read, never run as Python."""
+    try:
+        call = ast.parse(text.strip(), mode="eval").body
+    except SyntaxError:
+        call = None
+    match call:
+        case ast.Call(ast.Name(name), args, keywords):
+            named = {str(keyword.arg): _number(keyword.value) for keyword in keywords}
+            return _family(name)(*map(_number, args), **named)
+    raise ValueError(f"{text!r} is not a distribution, such as LogNormal(log(3), 0.5).")
+
+
+def _family(name: str) -> Any:
+    families = {
+        key: member
+        for key, member in inspect.getmembers(dist, inspect.isclass)
+        if issubclass(member, dist.Distribution) and member is not dist.Distribution
+    }
+    if name not in families:
+        raise ValueError(f"There is no distribution {name!r}.{suggestion(name, families)}")
+    return families[name]
+
+
+def _number(tree: ast.expr) -> float:
+    try:
+        match tree:
+            case ast.Constant(int() | float() as value):
+                return float(value)
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](_number(operand))
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](_number(left), _number(right))
+            case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS:
+                return _FUNCTIONS[name](_number(argument))
+    except (ArithmeticError, ValueError):
+        pass
+    raise ValueError(
+        f"{ast.unparse(tree)} is not a number. A prior takes numbers, + - * / and "
+        f"{', '.join(_FUNCTIONS)}."
+    )

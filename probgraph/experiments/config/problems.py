@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import probgraph as pg
-from probgraph.models.epidemics.model import Epidemic
+from probgraph.models import Epidemic
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Observed
 

@@ -18,9 +18,8 @@ from probgraph.experiments.report.checks import (
 from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import scenario_of
 from probgraph.experiments.report.subject import evenly_spaced
-from probgraph.models import Forecast
+from probgraph.models import Epidemic, Forecast
 from probgraph.models.epidemics.forecasts import mark_days
-from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl import Model
 from probgraph.ppl.spec.variables import Observed
 

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from probgraph import core as pg
+from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import free_variables
 from probgraph.core.runtime.thread_warnings import collecting_warnings
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.streams import RandomStream
 from probgraph.experiments.report import words
-from probgraph.experiments.report.host_draws import SAMPLERS
 from probgraph.experiments.report.subject import Subject, evenly_spaced
 from probgraph.inference.postfit.prediction import sample_predictive, sample_prior
 from probgraph.inference.results import inference_data
-from probgraph.models import Forecast, forecast
-from probgraph.models.epidemics.model import Epidemic
+from probgraph.models import Epidemic, Forecast, Tally, forecast
 from probgraph.ppl import Model
 from probgraph.ppl.spec import restricted
 from probgraph.ppl.spec.model_spec import gap_latents, outcomes, variables_of, without_variables
@@ -233,3 +233,50 @@ def _ancestry(model: Model, names: Collection[str]) -> tuple[set[str], set[Node]
             gaps = [x.gaps.node] if getattr(x, "gaps", None) else []
             read.update(free_variables([*nodes_of(held), *gaps]))
     return needed, read
+
+
+# Counts drawn by NumPy. XLA takes longer to compile a sampler of counts than all the rest of a
+# report takes, so the graph computes only the distribution's parameters.
+
+
+class Sampler(NamedTuple):
+    """A distribution's parameters as graphs, and `draw(rng, *their values)`."""
+
+    parameters: Callable[[Any], list[Node]]
+    draw: Callable[..., np.ndarray]
+
+
+def negative_binomial(rng: np.random.Generator, mean: Any, concentration: Any) -> np.ndarray:
+    """A gamma mixture of Poissons."""
+    return np.asarray(rng.poisson(rng.gamma(concentration, mean / concentration)))
+
+
+def _trials(d: Any) -> list[Node]:
+    return [d.total_count.astype("int64"), d.probs if d.logits is None else pg.sigmoid(d.logits)]
+
+
+# By exact type, since a subclass may draw in another way.
+SAMPLERS: dict[type, Sampler] = {
+    dist.Poisson: Sampler(lambda d: [d.rate], np.random.Generator.poisson),
+    dist.Binomial: Sampler(_trials, np.random.Generator.binomial),
+    dist.NegativeBinomial2: Sampler(lambda d: [d.mean, d.concentration], negative_binomial),
+}
+
+
+def replicate_counts(model: Epidemic, idata: Any, seed: int) -> Forecast:
+    """Like `models.forecast(model, idata, 0)`, but from the means that the posterior holds."""
+    if any(isinstance(series.counts, Tally) for series in model.series):
+        return forecast(model, idata, 0, seed=seed)
+    drawn, rng = inference_data.group_arrays(idata, "posterior"), np.random.default_rng(seed)
+    known = inference_data.group_arrays(idata, "constant_data") | drawn
+    for series in model.series:
+        mean = drawn[series.variable_name("expected")]
+        if series.counts.noise == "poisson":
+            counts = rng.poisson(mean.to_numpy())
+        else:
+            phi_inv = known[series.variable_name("phi_inv")].broadcast_like(mean).to_numpy()
+            counts = negative_binomial(rng, mean.to_numpy(), 1 / phi_inv)
+        drawn[series.name] = mean.copy(data=counts)
+    dims = {name: [str(dim) for dim in x.dims[2:]] for name, x in drawn.items()}
+    found = inference_data.to_arviz({"posterior_predictive": drawn}, dims=dims, coords=model.coords)
+    return Forecast(model, 0, found)

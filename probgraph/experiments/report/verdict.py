@@ -12,7 +12,7 @@ from probgraph.experiments.report import words
 from probgraph.experiments.report.checks import Check, Conflict
 from probgraph.experiments.report.subject import APPROXIMATIONS, Subject
 from probgraph.inference.results import diagnostics, inference_data
-from probgraph.models.epidemics.model import Epidemic
+from probgraph.models import Epidemic
 
 MIN_BFMI = 0.3
 _FEW_CHAINS, _POOLED_DRAWS = 8, 1000

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from datetime import date
 from typing import NamedTuple
 
-from probgraph.experiments.tables.errors import TableError, quote
+from probgraph.experiments.tables.rows import TableError, quote
 
 _MAX_LENGTH = 60
 _FIRST = {"dmy": "day", "mdy": "month"}

@@ -14,17 +14,13 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from probgraph.core.runtime.thread_warnings import ignoring_warnings
-from probgraph.experiments.tables.errors import TableError, either, quote
-from probgraph.experiments.tables.rows import (
-    UNCALCULATED,
-    Row,
-    clean_row,
-    count_dated,
-    within_limits,
-)
+from probgraph.experiments.tables.dates import is_date
+from probgraph.experiments.tables.rows import UNCALCULATED, Row, TableError, either, quote
 from probgraph.imports import importing
 
 MAX_BYTES = 20_000_000
+MAX_ROWS = 100_000  # a century of days is 36,525
+MAX_CELLS = 2_000_000
 # Latin-1 takes any bytes, so the digits of a file in another Windows code page are still read.
 ENCODINGS = (
     "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "latin-1",
@@ -32,6 +28,7 @@ ENCODINGS = (
 
 # Each separator, with the decimal mark of the places where it is usual.
 _SEPARATORS = {"\t": None, ";": ",", ",": ".", "|": None}
+_SAMPLE = 200  # the rows that settle the separator and the sheet
 _END = "\0end"
 
 
@@ -93,6 +90,36 @@ def _text_rows(text: str, separator: str) -> Iterator[Row]:
         last = row
     if last.cells != [_END]:
         raise TableError(f"Row {last.number} has a quotation mark that is never closed.")
+
+
+def clean_row(number: int, cells: Sequence[str]) -> Row | None:
+    """The row, unless it is empty."""
+    cleaned = [cell and _clean(cell) for cell in cells]
+    return Row(number, cleaned) if any(cleaned) else None
+
+
+def _clean(cell: str) -> str:
+    """The cell without stray spaces, invisible marks, or a spreadsheet's text wrappers."""
+    text = " ".join(re.sub("[\ufeff\u200b\u200e\u200f\x1a]", "", cell).split())
+    wrapped = re.fullmatch(r"""="(.*)"|'(.*?)'?""", text)
+    return text if wrapped is None else wrapped[1] or wrapped[2] or ""
+
+
+def count_dated(rows: Iterable[Row]) -> int:
+    """How many of the first rows have a date and another cell."""
+    sample = itertools.islice(rows, _SAMPLE)
+    return sum(len(row.cells) > 1 and any(map(is_date, row.cells[:_SAMPLE])) for row in sample)
+
+
+def within_limits(rows: Iterable[Row]) -> list[Row]:
+    kept: list[Row] = []
+    cells = 0
+    for row in rows:
+        kept.append(row)
+        cells += len(row.cells)
+        if len(kept) > MAX_ROWS or cells > MAX_CELLS:
+            raise TableError(f"It is over the limit of {MAX_ROWS:,} rows or {MAX_CELLS:,} cells.")
+    return kept
 
 
 # Workbooks

@@ -9,10 +9,9 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import date
 
 from probgraph.experiments.tables.dates import is_date, month_named
-from probgraph.experiments.tables.errors import TableError, either, quote
 from probgraph.experiments.tables.layout import HEADINGS, Labels
 from probgraph.experiments.tables.numbers import is_missing, is_number
-from probgraph.experiments.tables.rows import UNCALCULATED
+from probgraph.experiments.tables.rows import UNCALCULATED, TableError, either, quote
 from probgraph.models.epidemics.incidence import normalize_name
 
 Place = str | int | Sequence[str | int] | None

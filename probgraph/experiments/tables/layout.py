@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from probgraph.experiments.tables.dates import is_date
-from probgraph.experiments.tables.errors import TableError, either, quote
 from probgraph.experiments.tables.numbers import is_missing, is_number
-from probgraph.experiments.tables.rows import Row, refuse_uncalculated
+from probgraph.experiments.tables.rows import Row, TableError, either, quote, refuse_uncalculated
 
 Column = str | int | None  # a name, or a number from 1
 

@@ -7,8 +7,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from probgraph.experiments.tables.errors import TableError, quote
-from probgraph.experiments.tables.rows import UNCALCULATED
+from probgraph.experiments.tables.rows import UNCALCULATED, TableError, quote
 
 MARKS = (".", ",")
 _MISSING = {"", "-", "--", "\u2013", "\u2014", ".", "..", "...", "?", "missing", "nan", "none"}

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from probgraph.experiments.tables.dates import read_dates
-from probgraph.experiments.tables.errors import TableError, quote
 from probgraph.experiments.tables.files import read_grid
 from probgraph.experiments.tables.groups import Place, choose_rows, shared_labels
 from probgraph.experiments.tables.layout import find_table
 from probgraph.experiments.tables.numbers import MARKS, read_numbers
-from probgraph.experiments.tables.rows import refuse_uncalculated
+from probgraph.experiments.tables.rows import TableError, quote, refuse_uncalculated
 from probgraph.models.epidemics import incidence
 
 if TYPE_CHECKING:

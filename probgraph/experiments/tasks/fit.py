@@ -1,16 +1,13 @@
 """The fit task: sample a posterior, then summarise, plot and report it."""
 
 from __future__ import annotations
-
 import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
 import numpy as np
 import pandas as pd
-
 import probgraph as pg
 from probgraph import models
 from probgraph.core.runtime.archive import write_atomically
@@ -19,11 +16,14 @@ from probgraph.experiments.config.problems import Problem
 from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks import comparison
-from probgraph.experiments.tasks.runs import Run, Stats, leader_only
+from probgraph.experiments.tasks.runs import Run
+from probgraph.experiments.tasks.runs import Stats
+from probgraph.experiments.tasks.runs import leader_only
 from probgraph.inference.results import inference_data
-from probgraph.models.epidemics.model import Epidemic
 from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Deterministic, Latent
+from probgraph.ppl.spec.variables import Deterministic
+from probgraph.ppl.spec.variables import Latent
+from probgraph.models import Epidemic
 
 log = logging.getLogger("probgraph")
 
@@ -112,7 +112,7 @@ class ModelFit:
     @leader_only
     def write_plots_and_report(self, ahead: models.Forecast | None = None, **facts: str) -> None:
         """Write `fit.png` and `report.html`. Held-out days are shown even with no forecast."""
-        from probgraph.experiments.report.host_draws import replicate_counts
+        from probgraph.experiments.report.simulations import replicate_counts
         from probgraph.experiments.tasks import plots
 
         experiment, problem, model = self.experiment, self.problem, self.problem.model

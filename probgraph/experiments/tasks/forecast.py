@@ -10,7 +10,7 @@ from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks.fit import ModelFit, save_netcdf
 from probgraph.experiments.tasks.runs import Run, Stats, leader_only
-from probgraph.models.epidemics.model import Epidemic
+from probgraph.models import Epidemic
 
 _QUANTILES = {0.05: "q5", 0.25: "q25", 0.5: "median", 0.75: "q75", 0.95: "q95"}
 

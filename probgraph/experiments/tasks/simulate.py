@@ -15,7 +15,7 @@ from probgraph.experiments.tasks import plots
 from probgraph.experiments.tasks.fit import save_netcdf
 from probgraph.experiments.tasks.runs import Run, Stats
 from probgraph.inference.results import inference_data
-from probgraph.models.epidemics.model import Epidemic
+from probgraph.models import Epidemic
 
 if TYPE_CHECKING:
     import xarray as xr

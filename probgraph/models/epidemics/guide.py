@@ -32,9 +32,7 @@ from probgraph.inference.smc import Guide
 from probgraph.models.epidemics.chain_binomial import Chain, draw_exits
 from probgraph.models.epidemics.compartments import Infection, Values, infection_weights
 from probgraph.models.epidemics.counts import Tally
-from probgraph.models.epidemics.deterministic import (
-    initial_stages,
-)
+from probgraph.models.epidemics.deterministic import initial_stages
 from probgraph.models.epidemics.model import Epidemic
 from probgraph.models.epidemics.observation import Series
 

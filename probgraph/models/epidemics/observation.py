@@ -14,11 +14,7 @@ from probgraph.core import Node
 from probgraph.models.epidemics import alignment, incidence
 from probgraph.models.epidemics.calendar import Calendar, Day
 from probgraph.models.epidemics.chain_binomial import Chain
-from probgraph.models.epidemics.compartments import (
-    Compartments,
-    Values,
-    infectious_compartments,
-)
+from probgraph.models.epidemics.compartments import Compartments, Values, infectious_compartments
 from probgraph.models.epidemics.counts import Counts, Tally, delay_probabilities
 from probgraph.models.epidemics.population import Population
 from probgraph.models.epidemics.priors import Priors

@@ -10,7 +10,7 @@ from benchmarks.nuts.posteriors import BOARDING_SCHOOL
 from probgraph import distributions as dist
 from probgraph import models
 from probgraph.experiments.config.notes import about_peak
-from probgraph.experiments.report.host_draws import replicate_counts
+from probgraph.experiments.report.simulations import replicate_counts
 from probgraph.inference.results.inference_data import group_arrays, to_arviz
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Latent

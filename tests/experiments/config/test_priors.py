@@ -3,7 +3,7 @@ import math
 import pytest
 
 from probgraph import distributions as dist
-from probgraph.experiments.config.priors import parse_parameter, parse_prior
+from probgraph.experiments.config.epidemics import parse_parameter, parse_prior
 
 
 def test_text_gives_the_distribution_that_it_spells():

@@ -10,8 +10,8 @@ import pytest
 import probgraph as pg
 from probgraph import models
 from probgraph.experiments.tables import TableError, files
-from probgraph.experiments.tables.errors import format_error
-from probgraph.experiments.tables.rows import MAX_ROWS
+from probgraph.experiments.tables.files import MAX_ROWS
+from probgraph.experiments.tables.rows import format_error
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Observed
 
