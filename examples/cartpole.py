@@ -11,7 +11,7 @@ import optax
 
 from probgraph.models import rl
 
-GOAL, MOST_UPDATES = 450, 3000
+GOAL, MAX_UPDATES = 450, 3000
 
 
 def learn(seed, progress=True):
@@ -21,7 +21,7 @@ def learn(seed, progress=True):
     # No momentum: it would keep pushing a policy in a direction that new experience has left.
     trainer = learner.trainer(optax.adam(2e-3, b1=0), seed=seed)
     trainer.run(
-        MOST_UPDATES,
+        MAX_UPDATES,
         evaluate_every=25,
         until=lambda metrics: metrics["return"] >= GOAL,
         progress=progress,

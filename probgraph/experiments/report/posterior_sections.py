@@ -1,21 +1,20 @@
 """The posterior as a table, and beside its prior."""
 
 from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
 import numpy as np
+
 from probgraph.experiments.config import notes
-from probgraph.experiments.report import figures
-from probgraph.experiments.report import words
+from probgraph.experiments.report import figures, words
 from probgraph.experiments.report.checks import Conflict
-from probgraph.experiments.report.page import Picture
-from probgraph.experiments.report.page import Section
+from probgraph.experiments.report.page import Picture, Section
 from probgraph.experiments.report.simulations import Draws
-from probgraph.experiments.report.subject import MAX_PLOTTED
-from probgraph.experiments.report.subject import Subject
-from probgraph.inference.results import display
-from probgraph.inference.results import inference_data
+from probgraph.experiments.report.subject import MAX_PLOTTED, Subject
+from probgraph.inference.results import display, inference_data
 from probgraph.models import Epidemic
 
 if TYPE_CHECKING:

@@ -1,29 +1,24 @@
 """`write_report`: check a fit, and put what was found on one page."""
 
 from __future__ import annotations
+
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
 import numpy as np
-from probgraph.core.runtime.archive import PathLike
-from probgraph.core.runtime.archive import write_atomically
-from probgraph.experiments.report import page
-from probgraph.experiments.report import simulations
-from probgraph.experiments.report import words
-from probgraph.experiments.report.checks import check_all
-from probgraph.experiments.report.checks import find_conflicts
+
+from probgraph.core.runtime.archive import PathLike, write_atomically
+from probgraph.experiments.report import page, simulations, words
+from probgraph.experiments.report.checks import check_all, find_conflicts
 from probgraph.experiments.report.subject import Subject
-from probgraph.experiments.report.verdict import Verdict
-from probgraph.experiments.report.verdict import judge
-from probgraph.imports import importing
-from probgraph.imports import uncollected
+from probgraph.experiments.report.verdict import Verdict, judge
+from probgraph.imports import importing, uncollected
 from probgraph.inference.results import inference_data
-from probgraph.models import Forecast
+from probgraph.models import Epidemic, Forecast
 from probgraph.ppl import Model
-from probgraph.ppl.spec.model_spec import outcomes
-from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.model_spec import outcomes, variables_of
 from probgraph.ppl.spec.variables import Observed
-from probgraph.models import Epidemic
 
 _METHODS = {
     "chees": "ChEES-HMC",

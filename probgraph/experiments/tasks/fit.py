@@ -1,13 +1,16 @@
 """The fit task: sample a posterior, then summarise, plot and report it."""
 
 from __future__ import annotations
+
 import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
 import numpy as np
 import pandas as pd
+
 import probgraph as pg
 from probgraph import models
 from probgraph.core.runtime.archive import write_atomically
@@ -16,14 +19,11 @@ from probgraph.experiments.config.problems import Problem
 from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks import comparison
-from probgraph.experiments.tasks.runs import Run
-from probgraph.experiments.tasks.runs import Stats
-from probgraph.experiments.tasks.runs import leader_only
+from probgraph.experiments.tasks.runs import Run, Stats, leader_only
 from probgraph.inference.results import inference_data
-from probgraph.ppl.spec.model_spec import variables_of
-from probgraph.ppl.spec.variables import Deterministic
-from probgraph.ppl.spec.variables import Latent
 from probgraph.models import Epidemic
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Deterministic, Latent
 
 log = logging.getLogger("probgraph")
 

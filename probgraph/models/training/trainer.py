@@ -1,37 +1,36 @@
 """The training loop."""
 
 from __future__ import annotations
+
 import json
 import math
 import os
 import secrets
 import warnings
 import zlib
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Any
+
 import jax
 import numpy as np
+
 from probgraph.core.runtime import processes
 from probgraph.core.runtime.archive import PathLike
 from probgraph.core.runtime.arguments import require_count
-from probgraph.core.runtime.devices import Devices
-from probgraph.core.runtime.devices import mesh_of
+from probgraph.core.runtime.devices import Devices, mesh_of
 from probgraph.inference.checkpoint import CheckpointError
 from probgraph.inference.progress import progress_bar
 from probgraph.models.training import checkpoints
 from probgraph.models.training.checkpoints import TrainingState
-from probgraph.models.training.data import Batches
-from probgraph.models.training.data import as_arrays
-from probgraph.models.training.data import broadcast_tree
-from probgraph.models.training.data import named_leaves
-from probgraph.models.training.history import History
-from probgraph.models.training.history import Metrics
-from probgraph.models.training.history import MetricTable
-from probgraph.models.training.history import MetricTables
-from probgraph.models.training.history import pooled_mean
+from probgraph.models.training.data import Batches, as_arrays, broadcast_tree, named_leaves
+from probgraph.models.training.history import (
+    History,
+    Metrics,
+    MetricTable,
+    MetricTables,
+    pooled_mean,
+)
 from probgraph.models.training.objective import LossFunction
 from probgraph.models.training.steps import Steps
 
