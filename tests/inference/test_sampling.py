@@ -237,7 +237,7 @@ def test_the_chunk_compiles_to_one_kernel():
 from probgraph import models
 from probgraph.inference.mcmc.kernels.chunk import HamiltonianKernel
 from probgraph.inference.target import target_of
-from probgraph.ppl.density import Density
+from probgraph.ppl.density.joint import Density
 model = models.seir([3, 8, 26, 76, 225, 298], population=763, kind="prevalence")
 print(HamiltonianKernel(target_of(Density(model)), 10, "auto").run.as_text())
 """)

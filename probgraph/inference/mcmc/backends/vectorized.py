@@ -43,7 +43,7 @@ from probgraph.inference.mcmc.kernels.yeo_johnson import (
     may_transform,
 )
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.mcmc.state import AdaptedState, DrawPlan, WarmupState, Window
+from probgraph.inference.mcmc.state import AdaptedState, DrawPlan, WarmupState, Window, limit_blas
 from probgraph.inference.target import Target
 
 CHUNK_SECONDS = 0.25  # how long progress and Ctrl-C may have to wait
@@ -165,7 +165,8 @@ class VectorizedChains:
         pooled, scales = state.chains.pooled, state.chains.scales
         if (whitened := buffer.whitened_gradients) is not None:
             if shared.rank:
-                whitened[pooled] = shared.colour_gradient(whitened[pooled]) * shared.scale
+                with limit_blas(self, self.size):
+                    whitened[pooled] = shared.colour_gradient(whitened[pooled]) * shared.scale
             window = window._replace(
                 draws=DrawsAndGradients(buffer.positions, whitened / scales[:, None])
             )

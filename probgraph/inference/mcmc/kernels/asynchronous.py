@@ -59,7 +59,7 @@ TICKS_PER_TEST = 8  # each test of whether to go on makes a GPU wait for the hos
 class TrajectoryState(NamedTuple):
     """A trajectory in progress. Between ticks, the tip has moved and awaits its gradient."""
 
-    tip: PhasePoint
+    tip: PhasePoint  # the end that grows
     step: Any  # negative when the tip runs back in time
     steps: Any
     first_energy: Any
