@@ -68,8 +68,7 @@ class ModelSpec:
 
     def copy(self) -> ModelSpec:
         """A copy with tables of its own, which a declaration can change."""
-        tables = {name: x.copy() for name, x in vars(self).items() if isinstance(x, dict | set)}
-        return ModelSpec(**vars(self) | tables)
+        return ModelSpec(**{name: copy.copy(x) for name, x in vars(self).items()})
 
     @property
     def data(self) -> dict[Node, Node]:
