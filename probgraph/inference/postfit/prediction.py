@@ -108,6 +108,8 @@ def sample_predictive(
     seed, extended = options.resolve_seed(seed), list[str]()
     options.require_model(model)
     if (match_fit := spec_of(model).match_fit) is not None:
+        if isinstance(redraw, Mapping):
+            raise TypeError("An imported model redraws whole latents. Pass their names in redraw=.")
         model, idata, extended = match_fit(model, idata, redraw, seed)
     known = _names_in(model)
     names = None if var_names is None else options.select_names(var_names, known)

@@ -8,6 +8,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.distributions import constraints
 from probgraph.inference.results.inference_data import to_arviz
+from probgraph.ppl.spec.model_spec import spec_of
 
 SIZE = (2, 1000)
 NOISE = np.random.default_rng(0).normal(size=(*SIZE, 5))
@@ -197,6 +198,13 @@ def test_a_mask_redraws_only_its_entries():
     for mask in [True, False], [0, 1, 0]:
         with pytest.raises(ValueError, match=r"redraw needs booleans of shape \(3,\) for 'theta'"):
             predict(schools(), posterior(**FITTED), redraw={"theta": mask})
+
+
+def test_an_imported_model_refuses_a_redraw_mask():
+    m = schools()
+    spec_of(m).match_fit = lambda model, idata, redraw, seed: (model, idata, [])
+    with pytest.raises(TypeError, match="redraws whole latents"):
+        predict(m, posterior(**FITTED), redraw={"theta": [False, True, False]})
 
 
 def test_a_request_beyond_memory_is_refused_before_it_is_compiled():
