@@ -25,12 +25,12 @@ def add_rule(patch):
         forward, log_det = substitute([block.forward, block.log_det], {block.free: other})
         return block._replace(forward=forward, log_det=log_det)
 
-    def place(density, block, *others, usual=joint.Density._place):
+    def add_block(density, block, *others, usual=joint.Density._add_block):
         is_off = "mirror" in density.disabled
         return usual(density, block if is_off else mirror(block, density), *others)
 
     patch.setitem(joint.RULES, "mirror", "Reflect the coordinates.")
-    patch.setattr(joint.Density, "_place", place)
+    patch.setattr(joint.Density, "_add_block", add_block)
 
 
 @pytest.mark.quick_for("slice")
