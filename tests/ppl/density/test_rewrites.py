@@ -360,3 +360,20 @@ def test_huge_and_tiny_residuals_are_scaled_before_squaring(unit, observed):
     value, slope = evaluate(density.value_and_grad(), {density.position: position})
     assert value == pytest.approx(-z @ z / 2 - 40 * np.log(unit * np.sqrt(2 * np.pi)))
     assert slope[0] == pytest.approx(z @ z - 40)
+
+
+def test_the_order_of_a_sum_does_not_depend_on_what_was_built_before():
+    """If it did, its rounding would too, and with it the draws of a seed."""
+
+    def density(columns, scale):
+        rng, m = np.random.default_rng(1), pg.Model()
+        x, b = rng.normal(size=(60, columns)), m.latent("b", dist.Normal(0, scale), shape=columns)
+        m.observe("y", dist.Normal(x @ b, m.latent("s", dist.Exponential())), rng.normal(size=60))
+        return Density(m)
+
+    def steps(nodes):
+        return [(x.op.label if x.inputs else "leaf", x.type) for x in toposort(nodes)]
+
+    alone = steps(density(120, 5.125).value())
+    earlier = density(6, 5.375).value()
+    assert steps(density(120, 5.375).value()) == alone != steps(earlier)

@@ -82,6 +82,7 @@ class _WeightedSum:
         self._sums, self._disabled, self._fired = sums, disabled, fired
         self._pending: dict[Node, dict[Node, np.ndarray]] = {}
         self._queue: list[tuple[int, Node]] = []
+        self._ranks: dict[Node, int] = {}
         # By factor and shape, so that the parts that stay long share one pass.
         self._arrays: dict[tuple[int, tuple[int, ...]], tuple[Node, Node]] = {}
         self._conditions: list[Node] = []
@@ -90,8 +91,12 @@ class _WeightedSum:
         self, node: Node, weights: np.ndarray, factor: Node, shape: Sequence[int] | None = None
     ) -> None:
         """Add a node, as if it were first broadcast to `shape`."""
-        if node not in self._pending:  # later nodes go first, so that each is visited once
-            heapq.heappush(self._queue, (-node.serial, node))
+        if node not in self._pending:
+            # A node goes before its inputs, so that each is visited once. Its serial would do, but
+            # depends on what the process has built before, and so would the sum's rounding.
+            for x in toposort([node], stop=self._ranks.__contains__):
+                self._ranks.setdefault(x, len(self._ranks))
+            heapq.heappush(self._queue, (-self._ranks[node], node))
         by_factor = self._pending.setdefault(node, {})
         weights = _sum_to(weights, node.shape if shape is None else shape, node.shape)
         by_factor[factor] = by_factor.get(factor, 0) + weights
