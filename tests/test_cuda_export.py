@@ -105,7 +105,7 @@ def hidden_walk(link=pg.tanh):
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    for module in "nested.waves", "particles.teams":
+    for module in "nested.proposals.vectorized", "smc.sharded":
         monkeypatch.setattr(f"probgraph.inference.{module}.is_cpu", lambda _: False)
 
 

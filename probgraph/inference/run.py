@@ -87,7 +87,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def sample(self, run: Run, count: int) -> None:
-        """Go on until every chain has `count` draws, which must not depend on earlier counts."""
+        """Go on until every chain has `count` draws, the same however the calls divide them."""
 
     @abstractmethod
     def positions(self) -> np.ndarray:
@@ -200,7 +200,7 @@ def run_chains(
 def _sample(
     sampler: Sampler, run: Run, count: int, extend: Callable[[np.ndarray, np.ndarray], int] | None
 ) -> tuple[int, bool]:
-    """Sample and extend. Gives the draws that each chain has to show, and whether those are all."""
+    """Sample and extend. Return the draws per chain, and whether sampling finished."""
     run.begin_stage("Sampling", count)
     with contextlib.suppress(KeyboardInterrupt), callbacks.original_errors():
         while True:

@@ -39,7 +39,7 @@ class Target(NamedTuple):
         evaluate: `(position, data) -> (log density, gradient)`, traceable by JAX. A target for a
             gradient-free sampler leaves the gradient out.
         data: Arrays that are passed as arguments rather than compiled in.
-        blame: `position -> text` that names the terms that are not finite there.
+        explain_nonfinite: `position -> text` that names the terms that are not finite there.
         recentring: Offers other coordinates, which `data.centring` then sets.
         offset: What `evaluate` leaves out of the log density, to keep the digits of float32.
     """
@@ -47,7 +47,7 @@ class Target(NamedTuple):
     size: int
     evaluate: Callable[[jax.Array, TargetData], tuple[jax.Array, ...]]
     data: TargetData
-    blame: Callable[[np.ndarray], str]
+    explain_nonfinite: Callable[[np.ndarray], str]
     recentring: Recentring | None = None
     offset: float = 0.0
 
@@ -103,7 +103,7 @@ ProposeStart = Callable[[int, np.random.Generator, int], np.ndarray]
 def find_start(
     propose: Callable[[int], np.ndarray],
     place: Callable[[np.ndarray], T | None],
-    blame: Callable[[np.ndarray], str],
+    explain_nonfinite: Callable[[np.ndarray], str],
     who: str,
     needs: str = "log density and gradient",
 ) -> T:
@@ -114,13 +114,13 @@ def find_start(
             return found
         if attempt == 0:
             first = position  # later attempts stray further from what the user meant
-    raise no_start_error(who, needs, blame(first))
+    raise no_start_error(who, needs, explain_nonfinite(first))
 
 
-def no_start_error(who: str, needs: str, blame: str) -> ValueError:
+def no_start_error(who: str, needs: str, reason: str) -> ValueError:
     return ValueError(
         f"{who} found no start with a finite {needs} in {START_ATTEMPTS} attempts. "
-        f"At the first: {blame}"
+        f"At the first: {reason}"
     )
 
 

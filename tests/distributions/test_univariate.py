@@ -42,7 +42,11 @@ def columns(cases, dtype="float64"):
 def test_the_table_holds_every_univariate_family():
     modules = {row.family.__module__ for row in TABLE}
     families = {x for x in vars(dist).values() if inspect.isclass(x) and x.__module__ in modules}
-    assert families - {row.family for row in TABLE} == {dist.Flat}
+    assert families - {row.family for row in TABLE} == {
+        dist.Flat,
+        dist.Categorical,
+        dist.OrderedLogistic,
+    }
 
 
 @pytest.mark.slow_for(

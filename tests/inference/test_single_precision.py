@@ -114,8 +114,8 @@ def test_numbers_that_float32_cannot_hold_are_refused(size, values):
 
 def test_an_overflow_of_float32_alone_is_blamed_on_it():
     target = target_of(Density(model_with(lambda b: -pg.exp(b))), dtype="float32")
-    assert "finite in float64" in target.blame(np.full(3, 100.0))
-    assert "'term' is -inf" in target.blame(np.full(3, 1000.0))
+    assert "finite in float64" in target.explain_nonfinite(np.full(3, 100.0))
+    assert "'term' is -inf" in target.explain_nonfinite(np.full(3, 1000.0))
 
 
 def test_other_dtypes_are_refused():

@@ -195,7 +195,7 @@ def _for_all_steps(
     by_step = {spec.index: Cast(INT, weak=True)(arange(length)), **spec.xs, **(stored or {})}
     given = {x: Batched(outer, False) for x, outer in spec.consts.items()}
     given |= {x: Batched(outer) for x, outer in by_step.items()}
-    return [lanes.full(length) for lanes in batch(outputs, given, length)]
+    return [batched.full(length) for batched in batch(outputs, given, length)]
 
 
 def _where_visited(spec: LoopSpec, rows: Node) -> Node:

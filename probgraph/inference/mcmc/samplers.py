@@ -86,7 +86,7 @@ class _KernelSampler(ThreadedSampler):
         return find_start(
             lambda attempt: np.array(self._propose_start(index, rng, attempt), dtype=float),
             lambda start: chain if np.isfinite(start).all() and chain.place(start) else None,
-            self._target.blame,
+            self._target.explain_nonfinite,
             f"chain {index}",
             self._needs,
         )

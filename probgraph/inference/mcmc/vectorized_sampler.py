@@ -99,8 +99,8 @@ class VectorizedSampler(Sampler):
                 self._warmup = WarmupState.at(state._replace(lp=lp, gradients=gradients))
                 return
         needs = f"log density and gradient{' in float32' * (self._backend.dtype == np.float32)}"
-        blame = self._target.blame(first[lacking[0]])
-        raise no_start_error(f"chain {lacking[0] * group_size}", needs, blame)
+        reason = self._target.explain_nonfinite(first[lacking[0]])
+        raise no_start_error(f"chain {lacking[0] * group_size}", needs, reason)
 
     def resume(self, state: dict[str, Any]) -> None:
         self._warmup, self._backend.gradient_count = state["warmup"], state["gradient_count"]

@@ -50,7 +50,7 @@ class Density:
         blocks: Each continuous latent's coordinates, in the order in which the position has them.
         summed: The discrete latents, in the order in which they were summed out.
         position: The leaf that stands for u.
-        centring: The leaf for the c of `coordinates`, with an entry for each of `centred`.
+        centring: The leaf for the centring weights, from 0 to 1, one for each of `centred`.
         centred: The entries of the position that have a choice of centring.
         parents: The leaves that some block's bounds or prior depend on.
         terms: For each variable that has one, its part of the sum, given the latents' values.
@@ -153,7 +153,7 @@ class Density:
         return terms, summed, blocks
 
     def _sum_of(self, terms: Sequence[Node]) -> Node:
-        """The sum of some bound arrays, rewritten, given the blocks' free coordinates."""
+        """The rewritten sum of terms that have the model's data put in, in free coordinates."""
         terms = phases.optimise(terms or [pg.zeros(())], self.disabled, self.fired, final=False)
         terms = rewrite(terms, [_CHEAPER], self.disabled, self.fired)
         return substitute([sums.sum_terms(terms, self.disabled, self.fired)], self._values)[0]

@@ -54,7 +54,7 @@ def are_negligible(lp: np.ndarray, x: np.ndarray, g: np.ndarray, evaluate: Evalu
     is_shown = upper < lower.max() - margin(size)
 
     # A chain that mixes slowly shares the verdict of one that has explored the same region. Among
-    # very many, a few may seem to have explored it by luck.
+    # very many, a few may seem to have explored it by chance.
     points = np.concatenate([x.mean(axis=1), lp.mean(axis=1, keepdims=True)], axis=1)
     is_negligible, is_judged = np.zeros_like(is_shown), np.zeros_like(is_shown)
     for i in np.flatnonzero(is_shown):

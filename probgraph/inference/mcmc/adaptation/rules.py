@@ -165,9 +165,9 @@ def safety_factor(energy_errors: np.ndarray) -> float:
     return max((USUAL_SHARE / share) ** (1 / 6), MIN_SAFETY_FACTOR)
 
 
-def relocate(chains: AdaptedState, members: np.ndarray, hosts: np.ndarray) -> AdaptedState:
-    """Give each member the position and tuning of a chain in the mask `hosts`."""
-    source, candidates = np.arange(len(members)), np.flatnonzero(hosts)
+def relocate(chains: AdaptedState, members: np.ndarray, donors: np.ndarray) -> AdaptedState:
+    """Give each member the position and tuning of a chain in the mask `donors`."""
+    source, candidates = np.arange(len(members)), np.flatnonzero(donors)
     source[members] = candidates[source[members] % len(candidates)]
     return chains._replace(
         positions=chains.positions[source],

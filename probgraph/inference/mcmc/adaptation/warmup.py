@@ -229,9 +229,9 @@ class _Warmup:
         else:
             for member in np.eye(len(lp), dtype=bool)[alone]:
                 chains, _ = self._refit(chains, member, [window.draws.take(member)])
-        hosts = useful & ~behind if (useful & ~behind).any() else ~behind
+        donors = useful & ~behind if (useful & ~behind).any() else ~behind
         return state._replace(
-            chains=rules.relocate(chains, moving, hosts), relocated=state.relocated | moving
+            chains=rules.relocate(chains, moving, donors), relocated=state.relocated | moving
         )
 
     def _refit(

@@ -143,7 +143,7 @@ class HamiltonianKernel:
         return known[1]
 
     def state_at(self, position: np.ndarray, gradient: np.ndarray, lp: float) -> ChunkState:
-        """The state of a chain between two draws. `gradient` is with respect to z."""
+        """The state of a chain between two draws. `gradient` is in whitened coordinates."""
         tree = np.zeros(4 + len(TreeScalars._fields))  # its outcome is NOT_STARTED
         tree[0] = lp
         scalars = np.concatenate([np.zeros(len(Cursor._fields) + len(Controls._fields)), tree])

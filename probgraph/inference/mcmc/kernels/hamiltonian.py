@@ -18,7 +18,7 @@ T = TypeVar("T")
 MAX_ENERGY_ERROR = 1000.0  # beyond this, a step is a divergence
 STEP_SIZE_GAIN = 2.0
 
-NOT_STARTED, GROWING, FINISHED, DIVERGED, FULL = range(5)  # the outcomes of a trajectory
+NOT_STARTED, GROWING, FINISHED, DIVERGED, AT_MAX_DEPTH = range(5)  # the outcomes of a trajectory
 FOR_SIDE, FOR_CANDIDATE, FOR_PROPOSAL, FOR_JITTER = range(4)  # the uses of a step's uniforms
 
 
@@ -71,7 +71,7 @@ def sample_stats(table: np.ndarray) -> dict[str, np.ndarray]:
         "n_steps": stats["n_steps"].astype(np.int64),
         "tree_depth": np.frexp(stats["n_steps"])[1].astype(np.int64),
         "diverging": outcome == DIVERGED,
-        "reached_max_treedepth": outcome == FULL,
+        "reached_max_treedepth": outcome == AT_MAX_DEPTH,
     }
 
 
@@ -112,7 +112,7 @@ def acceptance_probability(error: Array) -> Array:
 
 def outcome_of(has_diverged: Array, has_finished: Array, is_full: Array) -> Array:
     """The outcome of a trajectory after a step. The first condition that holds decides it."""
-    otherwise = lax.select(has_finished, FINISHED, lax.select(is_full, FULL, GROWING))
+    otherwise = lax.select(has_finished, FINISHED, lax.select(is_full, AT_MAX_DEPTH, GROWING))
     return lax.select(has_diverged, DIVERGED, otherwise)
 
 
