@@ -142,12 +142,12 @@ def _transpose(cotangents: Any, *args: Any, call: Call) -> list[Any]:
 def _batch_body(
     body: Body, batched: tuple[bool, ...], length: int
 ) -> tuple[Call, list[int | None]]:
-    batched = [
+    inputs = [
         Batched(placeholder(x.type.with_shape((length,) * is_batched + x.shape)), is_batched)
         for x, is_batched in zip(body.arguments, batched)
     ]
-    found = batch(body.outputs, dict(zip(body.arguments, batched)), length)
-    call = Call(Body([x.node for x in batched], [y.node for y in found]))
+    found = batch(body.outputs, dict(zip(body.arguments, inputs)), length)
+    call = Call(Body([x.node for x in inputs], [y.node for y in found]))
     return call, [0 if y.batched else None for y in found]
 
 
