@@ -18,6 +18,8 @@ from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.distributions import Distribution
 from probgraph.distributions.base.distribution import declared_parameters
 from probgraph.distributions.base.tree import nodes_of, replace_nodes
+from probgraph.distributions.constraints import real
+from probgraph.distributions.timeseries.base import Series
 from probgraph.ppl.labels import axes, indexes
 from probgraph.ppl.labels.axes import Axes, Axis
 from probgraph.ppl.labels.signatures import index_items, mask_of, signature_of
@@ -211,25 +213,41 @@ def paired_axes(
         lengths: The shape of the value.
         lengths_of: For a parameter, the length of each axis that is to be paired.
     """
-    event_dim, ranks = getattr(tree, "event_dim", 0), dict(_event_ranks(tree))
+    event_dim, layouts = getattr(tree, "event_dim", 0), dict(_own_axes(tree))
+    batch, every = range(len(lengths) - event_dim), range(len(lengths))
     for x in nodes_of(tree):
-        rank, is_entrywise = ranks.get(x, (event_dim, False))
+        own = layouts.get(x, [every] * event_dim)
         for i, length in lengths_of(x).items():
-            if is_entrywise and i >= x.ndim - rank:
-                continue  # such as cutpoints, which belong to no row
-            usual = min(len(lengths) - event_dim - (x.ndim - rank) + i, len(lengths) - 1)
-            fitting = [j for j, n in enumerate(lengths) if n is not None and n == length]
-            if usual in fitting or (usual >= 0 and None in (length, lengths[usual])):
+            position = i - x.ndim + len(own)  # among its own axes, or negative in the batch
+            allowed = every if position < 0 else own[position]
+            places = [j % len(lengths) for j in allowed if -len(lengths) <= j < len(lengths)]
+            usual = min(len(batch) + position, len(lengths) - 1)
+            fitting = [j for j in places if lengths[j] is not None and lengths[j] == length]
+            if usual in fitting or (usual in places and None in (length, lengths[usual])):
                 yield x, i, usual
             elif fitting:
                 yield x, i, fitting[-1]
 
 
-def _event_ranks(tree: Any) -> Iterator[tuple[Node, tuple[int, bool]]]:
-    """For each parameter, its number of event axes, and whether its family draws single numbers."""
+def _own_axes(tree: Any, mixed: int = 0) -> Iterator[tuple[Node, list[Sequence[int]]]]:
+    """For each parameter's axes after the batch's, the axes of the value that each may run along.
+
+    One of cutpoints, of a mixture's components or of a hidden state runs along none, whatever its
+    length.
+
+    Args:
+        tree: A distribution, or several.
+        mixed: How many of its last batch axes hold components or hidden states.
+    """
     for part in tree if isinstance(tree, tuple) else [tree]:
         for name, x in getattr(part, "parameters", {}).items():
             if isinstance(x, Distribution):
-                yield from _event_ranks(x)
+                is_mixed = name in ("component_distribution", "observation_distribution")
+                yield from _own_axes(x, mixed + is_mixed)
             elif isinstance(x, Node) and name in declared_parameters(part):
-                yield x, (declared_parameters(part)[name].constraint.event_dim, not part.event_dim)
+                constraint = declared_parameters(part)[name].constraint
+                is_mean = constraint is real and part.event_dim > 0  # a vector, or a scalar for one
+                places = range(isinstance(part, Series) - part.event_dim, 0)  # never its time
+                own: list[Sequence[int]] = [places] * (constraint.event_dim + is_mean)
+                own[1:] = [()] if name == "cov_factor" else own[1:]
+                yield x, [()] * mixed + own

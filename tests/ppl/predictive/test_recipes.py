@@ -253,6 +253,39 @@ def test_rows_summed_by_group_may_be_new_but_prior_settings_may_not():
         predict(m, idata, "kind", data={"alpha": [9, 1]})
 
 
+@pytest.mark.parametrize("x", [[5, 6, 7], [5, 6]])
+def test_components_are_not_taken_for_rows_that_are_as_many(x):
+    m = pg.Model()
+    means = m.latent("means", dist.Normal(), shape=3) + m.data("x", [1.0, 2, 3])[:, None]
+    mixture = dist.MixtureSameFamily(dist.Categorical([0.0, 0, 1]), dist.Normal(means, 1e-9))
+    m.observe("y", mixture, [0, 1, 3])
+    found = predict(m, fit(means=[0.0, 10, 20]), data={"x": x})
+    np.testing.assert_allclose(found[0], np.add(x, 20))
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_parameter_s_own_axes_are_not_taken_for_rows_or_steps_that_are_as_many():
+    m, tiny = pg.Model(), 1e-12 * np.eye(2)
+    x, b = m.data("x", np.eye(2)), m.latent("b", dist.Normal(), shape=2)
+    m.observe("table", dist.MultivariateNormal(x * b, tiny), np.zeros((2, 2)))
+    m.observe("vector", dist.LowRankMultivariateNormal(0, x * b, 1e-12 + 0 * x[:, 0]), [3, 4])
+    series = dist.LinearGaussianStateSpace(
+        transition_matrix=np.eye(2),
+        transition_covariance=tiny,
+        observation_matrix=[[1, 1]],
+        observation_covariance=[[1e-12]],
+        initial_mean=b,
+        initial_covariance=tiny,
+        num_steps=m.data("steps", 2),
+    )
+    m.observe("series", series, [[11], [11]])
+    new = {"x": [[1, 1], [2, 0], [0, 3]], "steps": 3}
+    found = pg.sample_predictive(m, fit(b=[1.0, 10]), data=new, seed=1)["posterior_predictive"]
+    np.testing.assert_allclose(found["table"][0, 0], [[1, 10], [2, 0], [0, 30]], atol=1e-4)
+    np.testing.assert_allclose(found["vector"][0, 0], [7, 6, 12], atol=1e-4)
+    np.testing.assert_allclose(found["series"][0, 0], 11, atol=1e-4)
+
+
 def test_a_smoother_reads_the_data_over_the_fitted_days():
     counts, moves, rates = [0, 1, 0, 7, 9, np.nan, 8, 1, 0, 2], [[0.8, 0.2], [0.3, 0.7]], [0.7, 7.5]
     m = pg.Model()

@@ -85,9 +85,9 @@ def test_large_energy_errors_shorten_the_step(large, factor):
     assert rules.safety_factor(np.where(np.arange(400) < large, 6, 1)) == pytest.approx(factor)
 
 
-def test_a_relocated_chain_takes_its_hosts_position_and_step_size():
+def test_a_relocated_chain_takes_its_donors_position_and_step_size():
     before = chains(4, step_sizes=[1, 2, 3, 4], reversals=[5] * 4, lp=[0, -1, -2, -3])
-    after = rules.relocate(before, np.arange(4) >= 2, hosts=np.arange(4) < 2)
+    after = rules.relocate(before, np.arange(4) >= 2, donors=np.arange(4) < 2)
     assert after.positions[:, 0].tolist() == (-after.lp).tolist() == [0, 1, 0, 1]
     assert after.step_sizes.tolist() == [1, 2, 1, 2]
     assert after.reversals.tolist() == [5, 5, 0, 0]
