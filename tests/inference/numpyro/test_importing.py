@@ -21,7 +21,7 @@ from probgraph.inference.numpyro.importing import families
 from probgraph.inference.numpyro.importing.foreign import Foreign
 from probgraph.inference.numpyro.importing.model import _test_points
 from probgraph.inference.numpyro.jaxprs import primitives
-from probgraph.ppl.density.joint import Density
+from probgraph.ppl.density.joint import RULES, Density
 from probgraph.ppl.spec.model_spec import bind, variables_of
 from probgraph.ppl.spec.variables import Deterministic, Latent, Observed
 
@@ -164,7 +164,7 @@ def test_the_benchmark_models_have_numpyros_density_and_our_rewrites(posterior):
     def statistical_rules(m):
         density = Density(m)
         density.value_and_grad()
-        return {name for name in pg.ppl.density.RULES if density.fired[name]}
+        return {name for name in RULES if density.fired[name]}
 
     data = posteriors.load_data(posterior)
     m = assert_same_density(getattr(with_numpyro, posterior), data)
