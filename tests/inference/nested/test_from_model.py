@@ -75,7 +75,7 @@ def discrete(m):
 
 
 def mixture_with_a_gap(m):
-    prior = dist.MixtureSameFamily(dist.Categorical([0.3, 0.7]), dist.Normal([-2.0, 3.0], 1.0))
+    prior = dist.Mixture(dist.Categorical([0.3, 0.7]), dist.Normal([-2.0, 3.0], 1.0))
     m.observe("y", dist.Normal(m.latent("x", prior)), 0.2)
     m.observe("t", dist.MultivariateStudentT(4.0, 0.0, np.eye(2)), [0.5, np.nan])
     return math.log(stats.norm([-2, 3], 2**0.5).pdf(0.2) @ [0.3, 0.7]) + stats.t(4).logpdf(0.5)

@@ -21,16 +21,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from probgraph.imports import importing
-
 NEGLIGIBLE_LOG_MASS = 12.0
 MAX_AUTOCORRELATION, THINNED_DRAWS = 0.7, 40  # a random walk of so many has about 0.9
 MAX_MEAN_GRADIENT = 1.0  # in standard deviations of the gradient
 SAME_REGION = 3.0  # standard deviations, of every coordinate and of the log density
 MIN_EXPLORED_SHARE = 0.1
 SINGULAR = 1e-12  # an eigenvalue of a correlation matrix that is lost in rounding
-MAX_ASCENT_STEPS = 60
-STATIONARY = 1e-3  # twice the log density that a Newton step would still gain
+MAX_ASCENT_STEPS, MAX_HALVINGS = 60, 10
+STATIONARY, CONVERGED = 1e-3, 1e-12  # twice the log density that a Newton step would still gain
 
 Evaluate = Callable[[np.ndarray], tuple[float, np.ndarray]]  # the log density and its gradient
 
@@ -73,27 +71,38 @@ def peak_among(x: np.ndarray, evaluate: Evaluate) -> float:
 
     On a curved ridge, a chain can be confined by its own step size, and its draws then look just
     like those from a mode. Only the density can tell that the ridge goes on rising.
+
+    The BFGS is written out, since importing SciPy's takes 0.4 s, a seventh of a small cold fit.
     """
-    with importing:
-        from scipy.optimize import minimize
-
     middle, sd = x.mean(axis=0), x.std(axis=0)
-    variances, axes = np.linalg.eigh(np.atleast_2d(np.corrcoef(x.T)))
-    root = axes * np.sqrt(np.abs(variances))  # from whitened coordinates to standard scores
+    inverse = np.atleast_2d(np.corrcoef(x.T))  # of minus the Hessian
 
-    def loss(whitened: np.ndarray) -> tuple[float, np.ndarray]:
-        if np.abs(z := root @ whitened).max() <= SAME_REGION + 1:
-            lp, gradient = evaluate(middle + sd * z)
-            if np.isfinite(lp):
-                return -lp, -(sd * gradient) @ root
-        return np.inf, np.zeros_like(z)
+    def at(z: np.ndarray) -> tuple[float, np.ndarray]:
+        if np.abs(z).max() > SAME_REGION + 1:
+            return -np.inf, z
+        lp, gradient = evaluate(middle + sd * z)
+        return lp, sd * gradient
 
-    options = {"maxiter": MAX_ASCENT_STEPS, "gtol": 1e-6}
-    with np.errstate(all="ignore"):
-        found = minimize(loss, np.zeros_like(middle), method="BFGS", jac=True, options=options)
-        gain = found.jac @ found.hess_inv @ found.jac
-    is_peak = np.isfinite(found.fun) and found.nit < MAX_ASCENT_STEPS and gain < STATIONARY
-    return -found.fun if is_peak and np.abs(root @ found.x).max() < SAME_REGION else np.inf
+    lp, gradient = at(z := np.zeros_like(middle))
+    if not np.isfinite(lp):
+        return np.inf
+    for _ in range(MAX_ASCENT_STEPS):
+        direction = inverse @ gradient
+        if (gain := gradient @ direction) < CONVERGED:
+            break
+        trials = (
+            (step, *at(z + step)) for step in np.outer(0.5 ** np.arange(MAX_HALVINGS), direction)
+        )
+        if (better := next((trial for trial in trials if trial[1] > lp), None)) is None:
+            break
+        step, lp, new = better
+        z, fall, gradient = z + step, gradient - new, new
+        if (curvature := step @ fall) > 0:
+            shear = np.eye(len(z)) - np.outer(step, fall) / curvature
+            inverse = shear @ inverse @ shear.T + np.outer(step, step) / curvature
+    else:
+        return np.inf
+    return lp if gain < STATIONARY and np.abs(z).max() < SAME_REGION else np.inf
 
 
 def log_mass_bounds(lp: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[float, float]:
