@@ -286,6 +286,7 @@ def test_a_parameter_s_own_axes_are_not_taken_for_rows_or_steps_that_are_as_many
     np.testing.assert_allclose(found["series"][0, 0], 11, atol=1e-4)
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_smoother_reads_the_data_over_the_fitted_days():
     counts, moves, rates = [0, 1, 0, 7, 9, np.nan, 8, 1, 0, 2], [[0.8, 0.2], [0.3, 0.7]], [0.7, 7.5]
     m = pg.Model()
@@ -320,6 +321,7 @@ def test_a_kalman_smoother_goes_on_past_the_data():
     assert_mean(predict(m, fit(DRAWS, noise=0.5), "level", data={"steps": 5}), expected)
 
 
+@pytest.mark.slow(optimised=False)
 def test_time_that_runs_from_0_to_1_over_the_fit_goes_past_1():
     for clock in lambda n: pg.linspace(0, 1, n), lambda n: pg.arange(n) / (n - 1):
         m = line(lambda m, x, clock=clock: slope(m) * clock(x.shape[0]))
@@ -359,6 +361,7 @@ def counts(x):
 
 
 @pytest.mark.parametrize("index", [range(40, 80), range(40), None], ids=["other", "reset", "none"])
+@pytest.mark.slow(optimised=False)
 def test_new_rows_of_the_fitted_length_get_new_effects(index):
     rng = np.random.default_rng(0)
     train, test = rng.normal(3, 0.3, (2, 40))
@@ -406,6 +409,7 @@ def test_ambiguous_rows_of_the_fitted_length_are_refused(fitted):
         PredictionData(m, {"x": [5, 6, 7]})
 
 
+@pytest.mark.slow(optimised=False)
 def test_independent_rows_are_predicted_without_the_fitted_ones(monkeypatch):
     sizes = []
 
@@ -481,6 +485,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
+@pytest.mark.slow(optimised=False)
 def test_what_the_graph_cannot_establish_is_refused(message):
     mean, x = REFUSED[message]
     with pytest.raises(ValueError, match=message):

@@ -190,7 +190,7 @@ ORDER = np.random.default_rng(0).permutation(len(CASES))
 
 
 def tier(rank):
-    return () if rank < 12 else pytest.mark.slow(optimised=False) if rank < 70 else pytest.mark.long
+    return () if rank < 5 else pytest.mark.slow(optimised=False) if rank < 50 else pytest.mark.long
 
 
 @pytest.mark.parametrize(
