@@ -1,0 +1,1 @@
+"""Forecasts, nowcasts and reproduction numbers from routine surveillance counts."""
