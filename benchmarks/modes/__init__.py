@@ -1,0 +1,1 @@
+"""Samplers on posteriors with several modes: `python -m benchmarks.modes`."""
