@@ -27,11 +27,18 @@ from probgraph.models.epidemics.outbreaks import (
     stochastic_seir,
 )
 from probgraph.models.epidemics.transmission import Changes, Decay, RandomWalk, Transmission
+from probgraph.models.surveillance.backtest import (
+    Backtest,
+    backtest,
+    flat_baseline,
+    weighted_interval_score,
+)
 
 __all__ = [
     "SEIR",
     "SEIRD",
     "SIR",
+    "Backtest",
     "Changes",
     "Compartments",
     "Counts",
@@ -44,9 +51,11 @@ __all__ = [
     "ScoredTransitions",
     "Tally",
     "Transmission",
+    "backtest",
     "chain_binomial",
     "chain_binomial_log_prob",
     "epidemic",
+    "flat_baseline",
     "forecast",
     "integrate",
     "reproduction_number",
@@ -55,4 +64,5 @@ __all__ = [
     "sir",
     "stochastic_epidemic",
     "stochastic_seir",
+    "weighted_interval_score",
 ]
