@@ -16,7 +16,7 @@ from probgraph.experiments.report.checks import (
     predictors,
 )
 from probgraph.experiments.report.page import Picture, Section
-from probgraph.experiments.report.simulations import scenario_of
+from probgraph.experiments.report.simulations import about_scenario
 from probgraph.experiments.report.subject import evenly_spaced
 from probgraph.models import Epidemic, Forecast
 from probgraph.models.epidemics.forecasts import mark_days
@@ -43,10 +43,7 @@ def _forecast(section: Section, ahead: Forecast) -> None:
         text += f" The dashed line is {model.calendar.name(fitted - 1)}, the last day fitted."
     if model.population.sizes.ndim:
         text += " The plots add up the groups."
-    if (factors := scenario_of(ahead).reshape(days, -1) != 1).any():
-        first = calendar.name(int(factors.any(axis=1).argmax()))
-        text += f" This is a scenario, in which transmission is altered from {first} on."
-    section.say(text)
+    section.say(f"{text} {about_scenario(ahead)}".strip())
 
     pictures = []
     captions = {x.name: f"Counts of {x.of}" for x in model.series}

@@ -25,18 +25,61 @@ class Picture(NamedTuple):
     description: str
 
 
+class Drawing(NamedTuple):
+    """The SVG of a `Chart`, with a caption and a description as for a `Picture`.
+
+    Attributes:
+        tag: A few words after the caption, and their style.
+        note: A line under the chart.
+    """
+
+    svg: str
+    caption: str
+    description: str
+    tag: tuple[str, str] | None = None
+    note: str = ""
+
+
+class Tile(NamedTuple):
+    """A key figure."""
+
+    label: str
+    value: str
+    note: str
+
+
 class Section:
     """A part of the page, built up in reading order."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, heading: str | None = None) -> None:
         self.title, self.anchor = title, title.lower().replace(" ", "-")
-        self._parts = [_tag("h2", title)]
+        self._parts = [_tag("h2", heading or title)]
 
     def heading(self, text: str) -> None:
         self._parts.append(_tag("h3", text))
 
-    def say(self, text: str) -> None:
-        self._parts.append(_tag("p", text))
+    def say(self, text: str, style: str = "") -> None:
+        if text:
+            self._parts.append(_tag("p", text, f' class="{style}"' * bool(style)))
+
+    def banner(self, verdict: Verdict, *, first: bool = False) -> None:
+        """The verdict's headline alone. With `first`, it comes before the section's own heading."""
+        link = '<a href="#verdict">See the checks.</a>'
+        html = f'<p class="verdict {verdict.grade}">{_tag("b", verdict.headline)} {link}</p>'
+        self._parts.insert(0 if first else len(self._parts), html)
+
+    def tiles(self, tiles: Iterable[Tile]) -> None:
+        cells = (f"<div>{_tag('dt', a)}{_tag('dd', b)}{_tag('dd', c)}</div>" for a, b, c in tiles)
+        self._parts.append(f'<dl class="tiles">{"".join(cells)}</dl>')
+
+    def drawings(self, drawings: Iterable[Drawing], size: str = "wide") -> None:
+        figures = "\n".join(map(_chart, drawings))
+        self._parts.append(f'<div class="gallery charts {size}">{figures}</div>')
+
+    def legend(self, meanings: Mapping[str, str]) -> None:
+        """What each style of a chart stands for."""
+        keys = (_tag("span", text, f' class="{style}"') for style, text in meanings.items())
+        self._parts.append(f'<p class="legend">{" ".join(keys)}</p>')
 
     def omit(self, *texts: str) -> None:
         """Say what is left out, and why."""
@@ -72,12 +115,19 @@ class Section:
 
 
 def render(
-    title: str, facts: Mapping[str, str], verdict: Verdict, sections: Sequence[Section]
+    title: str,
+    facts: Mapping[str, str],
+    verdict: Verdict,
+    sections: Sequence[Section],
+    opening: Sequence[Section] = (),
 ) -> str:
-    """The whole page."""
+    """The whole page. The `opening` sections, a forecast's, come before the facts and verdict."""
     style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     pairs = (f"<div>{_tag('dt', label)}{_tag('dd', text)}</div>" for label, text in facts.items())
     links = (_tag("a", x.title, f' href="#{escape(x.anchor)}"') for x in sections)
+    stated = [f"<dl>{''.join(pairs)}</dl>", _verdict(verdict)]
+    if opening:
+        stated = [*(x.html() for x in opening), _tag("h2", "For the analyst"), *stated[::-1]]
     return "\n".join(
         [
             '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
@@ -85,9 +135,8 @@ def render(
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             _tag("title", title),
             f"<style>\n{style}</style>\n</head>\n<body>\n<main>",
-            _tag("h1", title),
-            f"<dl>{''.join(pairs)}</dl>",
-            _verdict(verdict),
+            _tag("h1", title, ' class="quiet"' * bool(opening)),
+            *stated,
             f"<nav>{' '.join(links)}</nav>",
             *(x.html() for x in sections),
             "</main>\n</body>\n</html>\n",
@@ -96,11 +145,22 @@ def render(
 
 
 def _verdict(verdict: Verdict) -> str:
-    mood = "bad" if verdict.findings else "good" if verdict.passed and verdict.fits else "unsure"
-    parts = [_tag("h2", verdict.headline)]
+    parts = [
+        f'<section id="verdict" class="verdict {verdict.grade}">',
+        _tag("h2", verdict.headline),
+    ]
     for heading, texts in by_heading(verdict).items():
         parts += [_tag("h3", heading), "<ul>", *(_tag("li", text) for text in texts), "</ul>"]
-    return "\n".join([f'<section id="verdict" class="{mood}">', *parts, "</section>"])
+    return "\n".join([*parts, "</section>"])
+
+
+def _chart(drawing: Drawing) -> str:
+    tag = _tag("span", drawing.tag[0], f' class="{drawing.tag[1]}"') if drawing.tag else ""
+    return (
+        f"<figure><figcaption>{escape(drawing.caption)} {tag}</figcaption>"
+        f'<svg role="img" aria-label="{escape(drawing.description)}">{drawing.svg}</svg>'
+        f"{_tag('p', drawing.note) if drawing.note else ''}</figure>"
+    )
 
 
 def _figure(picture: Picture) -> str:

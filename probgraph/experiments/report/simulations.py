@@ -123,6 +123,15 @@ def scenario_of(ahead: Forecast) -> np.ndarray:
     return np.asarray(ahead.idata["predictions_constant_data"]["scenario"])
 
 
+def about_scenario(ahead: Forecast) -> str:
+    """A sentence if transmission is altered, and otherwise nothing."""
+    calendar = ahead.model.calendar.extend(ahead.days)
+    is_altered = (scenario_of(ahead).reshape(calendar.days, -1) != 1).any(axis=1)
+    first = calendar.name(int(is_altered.argmax()))
+    text = f"This is a scenario, in which transmission is altered from {first} on."
+    return text if is_altered.any() else ""
+
+
 def _replays_the_fit(ahead: Forecast, names: Collection[str]) -> bool:
     sizes = ahead.idata["posterior_predictive"].sizes
     return (

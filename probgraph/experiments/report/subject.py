@@ -32,7 +32,7 @@ class Subject:
         latents: The names of the latents that the result kept.
     """
 
-    def __init__(self, model: Model, result: Any) -> None:
+    def __init__(self, model: Model | None, result: Any) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"model must be a probgraph.Model, not {model!r}.")
         self.model, self.nested = model, result if isinstance(result, NestedResult) else None

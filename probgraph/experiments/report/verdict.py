@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from probgraph.experiments.report import words
+from probgraph.experiments.report import skill, words
 from probgraph.experiments.report.checks import Check, Conflict
+from probgraph.experiments.report.skill import Skill
 from probgraph.experiments.report.subject import APPROXIMATIONS, Subject
 from probgraph.inference.results import diagnostics, inference_data
 from probgraph.models import Epidemic
+from probgraph.models.surveillance.backtest import Backtest
 
 MIN_BFMI = 0.3
 _FEW_CHAINS, _POOLED_DRAWS = 8, 1000
 MAX_FINDINGS = 4  # of each kind
+FEW_DIVERGENT, SOME_DIVERGENT = 0.001, 0.01  # shares of the draws
 
 _EPIDEMIC = (
     "Check the population and whether the counts are incidence or prevalence. Then let "
@@ -35,6 +38,13 @@ _ONWARD = (
     "Compare it with a rival model, and see whether other reasonable priors change your "
     "conclusion. Passing these checks does not show that a model is true."
 )
+_ANOTHER = (
+    "Weigh the forecast against the latest complete count, and compare other models with "
+    "task=backtest. More places or earlier seasons help the default forecaster."
+)
+_TROUBLE = "Do not rely on this fit yet: the sampler had trouble."
+_WIDER = "Plan for counts outside the forecast's ranges."
+_UNTESTED = "Test the forecaster on past dates, with models.backtest or task=backtest."
 
 
 @dataclass(frozen=True)
@@ -42,41 +52,36 @@ class Verdict:
     """The outcome of a report's checks. Printing it gives the reasons and what to try next.
 
     Attributes:
-        converged: Whether the sampler's own checks passed. This and the next two are None if
+        headline: The verdict in one sentence.
+        grade: "good", "caution" or "bad", which is the headline's colour on the page.
+        converged: Whether the sampler's own checks passed. This and the next three are None if
             nothing could be checked.
         fits: Whether the data look like the fitted model's replicates of them.
         agrees_with_prior: Whether no posterior lies far out in its prior.
+        beats_baseline: Whether past forecasts scored better than repeating the last count.
         findings: What is wrong.
         advice: What to try next.
         omissions: What the checks had to leave out, and why.
     """
 
-    converged: bool | None
-    fits: bool | None
-    agrees_with_prior: bool | None
+    headline: str
+    grade: str
+    converged: bool | None = None
+    fits: bool | None = None
+    agrees_with_prior: bool | None = None
+    beats_baseline: bool | None = None
     findings: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()
     omissions: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
-        """Whether the sampler converged, and no other check failed."""
-        return bool(self.converged) and False not in (self.fits, self.agrees_with_prior)
+        """Whether no check failed, and the sampler converged or the forecasts beat the baseline.
 
-    @property
-    def headline(self) -> str:
-        """The verdict in one sentence."""
-        if self.converged is False:
-            return "Do not rely on this fit yet: the sampler had trouble."
-        start = "The sampler converged" if self.converged else "The method's accuracy is unchecked"
-        joint = "but" if self.converged else "and"
-        if self.fits is False:
-            return f"{start}, {joint} the model does not fit the data."
-        if self.agrees_with_prior is False:
-            return f"{start}, {joint} the posterior lies far out in the prior."
-        if self.fits is None:
-            return f"{start}; the fit to data was not checked."
-        return f"{start}, {'and' if self.converged else 'but'} the model reproduces the data."
+        A backtest tries the whole method, so it vouches for an approximate fit too.
+        """
+        checks = self.converged, self.fits, self.agrees_with_prior, self.beats_baseline
+        return bool(self.converged or self.beats_baseline) and False not in checks
 
     def __str__(self) -> str:
         lines = [self.headline]
@@ -123,14 +128,99 @@ def judge(
         advice += dict.fromkeys(x.advice for check in failed for x in check.missed[:2])
     if subject.method in APPROXIMATIONS:
         advice.append("Fit it with pg.sample, and see whether the answers agree.")
+    converged = False if troubles else None if unchecked else True
+    fits, agrees = not failed if checks else None, None if conflicts is None else not conflicts
     return Verdict(
-        converged=False if troubles else None if unchecked else True,
-        fits=not failed if checks else None,
-        agrees_with_prior=None if conflicts is None else not conflicts,
+        *_headline(converged, fits, agrees, _divergences(subject) if len(troubles) == 1 else None),
+        converged=converged,
+        fits=fits,
+        agrees_with_prior=agrees,
         findings=tuple(findings),
         advice=tuple(advice or [_ONWARD]),
         omissions=(*unchecked, *omissions, *_single_chain_note(subject)),
     )
+
+
+def judge_skill(backtest: Backtest | None) -> Verdict:
+    """The verdict on a forecaster's record alone. It needs no fit, and writes no page."""
+    if backtest is None or (found := Skill.of(backtest)) is None:
+        headline = "This forecast is untested: no past forecasts were compared with what happened."
+        return Verdict(headline, "caution", advice=(_UNTESTED,))
+    advice = [_ANOTHER] * (not found.beats_baseline) + [_WIDER] * found.is_overconfident
+    if found.ratio >= skill.MUCH_WORSE:
+        headline, grade = f"Do not rely on this forecast: {found.outcome}.", "bad"
+    elif not found.beats_baseline:
+        headline, grade = f"Use this forecast with care: {found.outcome}.", "caution"
+    else:
+        narrow = ", but its ranges were too narrow" * found.is_overconfident
+        headline, grade = f"{found.outcome.capitalize()}{narrow}.", "caution" if narrow else "good"
+    return Verdict(
+        headline,
+        grade,
+        beats_baseline=found.beats_baseline,
+        findings=(f"{found.about_error} {found.about_coverage}",),
+        advice=tuple(advice),
+        omissions=tuple(skill.limits(backtest)),
+    )
+
+
+def judge_forecast(fit: Verdict, record: Verdict) -> Verdict:
+    """A forecast's verdict. Its record leads, since a model can fit the past and forecast badly."""
+    headline, grade = record.headline, record.grade
+    if record.grade != "bad" and fit.headline == _TROUBLE:
+        also = f" {headline.split(': ')[1].capitalize()}" if record.beats_baseline is False else ""
+        headline = f"Do not rely on this forecast yet: the model's fit did not settle.{also}"
+        grade = "bad"
+    elif record.grade != "bad" and fit.findings:
+        if fit.fits is False:
+            headline += " The model misses some patterns in the counts."
+        else:
+            headline += " The checks of its fit found a lesser fault."
+        grade = "caution"
+    return replace(
+        fit,
+        headline=headline,
+        grade=grade,
+        beats_baseline=record.beats_baseline,
+        findings=record.findings + fit.findings,
+        advice=record.advice + (fit.advice if fit.findings else ()),
+        omissions=record.omissions + fit.omissions,
+    )
+
+
+def _headline(
+    converged: bool | None,
+    fits: bool | None,
+    agrees: bool | None,
+    divergent: tuple[int, int] | None,
+) -> tuple[str, str]:
+    """A fit's headline and grade. `divergent` draws, and all, are given if they are its one fault."""
+    start = "The sampler converged" if converged else "The method's accuracy is unchecked"
+    joint, grade = "but" if converged else "and", "good" if converged else "caution"
+    if converged is False:
+        if divergent is None or divergent[0] > max(SOME_DIVERGENT * divergent[1], 1):
+            return _TROUBLE, "bad"
+        count, draws = divergent
+        start = f"Use this fit with care: {count:,} of {draws:,} draws diverged"
+        if count <= max(FEW_DIVERGENT * draws, 1):
+            start = f"The chains agree, with only {words.pluralize(count, 'divergence')}"
+            start, joint = f"{start} in {draws:,} draws", "but"
+        elif False not in (fits, agrees):
+            return f"{start}.", grade
+    if fits is False:
+        return f"{start}, {joint} the model does not fit the data.", "bad"
+    if agrees is False:
+        return f"{start}, {joint} the posterior lies far out in the prior.", "bad"
+    if fits is None:
+        return f"{start}; the fit to data was not checked.", "caution"
+    return f"{start}, {'but' if converged is None else 'and'} the model reproduces the data.", grade
+
+
+def _divergences(subject: Subject) -> tuple[int, int] | None:
+    """How many draws diverged, and of how many, if any did."""
+    diverging = subject.stats.get("diverging")
+    count = 0 if diverging is None else int(diverging.sum())
+    return (count, subject.chains * subject.draws) if count else None
 
 
 def bfmi(energy: np.ndarray) -> np.ndarray:

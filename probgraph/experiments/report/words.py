@@ -7,6 +7,8 @@ import re
 import textwrap
 from collections.abc import Iterable
 
+import numpy as np
+
 
 def number(x: float, digits: int = 3) -> str:
     """At least `digits` significant digits, with an exponent only for the very large or small."""
@@ -16,6 +18,29 @@ def number(x: float, digits: int = 3) -> str:
         return f"{x:.{digits}g}"
     places = 0 if x == round(x) else digits - 1 - math.floor(math.log10(abs(x)))
     return f"{x:,.{max(places, 0)}f}"
+
+
+def rounded(x: float, digits: int = 3) -> str:
+    """An estimate, with no more than `digits` significant digits."""
+    return number(float(f"{x:.{digits}g}"), digits)
+
+
+def chance(happens: np.ndarray) -> str:
+    """The share of draws in which something happens. No model can claim certainty."""
+    share = float(np.mean(happens))
+    return "over 99%" if share > 0.99 else "under 1%" if share < 0.01 else f"{share:.0%}"
+
+
+def day(date: np.datetime64 | int, *, year: bool = True) -> str:
+    """A date, as in "1 Feb 2025", or a numbered day."""
+    if not isinstance(date, np.datetime64):
+        return f"day {date}"
+    found = date.astype("datetime64[D]").item()
+    return f"{found.day} {found:%b}" + f" {found.year}" * year
+
+
+def duration(days: int) -> str:
+    return pluralize(days, "day") if days % 7 else pluralize(days // 7, "week")
 
 
 def span(low: float, high: float) -> str:

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from probgraph.core.runtime.archive import PathLike, write_atomically
-from probgraph.experiments.report import page, simulations, words
+from probgraph.experiments.report import forecast_sections, outlook, page, simulations, words
 from probgraph.experiments.report.checks import check_all, find_conflicts
 from probgraph.experiments.report.subject import Subject
-from probgraph.experiments.report.verdict import Verdict, judge
+from probgraph.experiments.report.verdict import Verdict, judge, judge_forecast, judge_skill
 from probgraph.imports import importing, uncollected
 from probgraph.inference.results import inference_data
 from probgraph.models import Epidemic, Forecast
+from probgraph.models.surveillance.backtest import Backtest
+from probgraph.models.surveillance.result import CountForecast
 from probgraph.ppl import Model
 from probgraph.ppl.spec.model_spec import outcomes, variables_of
 from probgraph.ppl.spec.variables import Observed
@@ -31,31 +33,39 @@ _METHODS = {
     "laplace": "Laplace approximation",
     "variational": "Variational approximation",
 }
+_WORKING_MODEL = (
+    "The checks of replicates and of the prior: this model is not one of the counts themselves, "
+    "so its past forecasts are the test of it."
+)
 
 
 def write_report(
-    model: Model,
+    model: Model | None,
     result: Any,
     path: PathLike,
     *,
     title: str | None = None,
     facts: Mapping[str, object] | None = None,
-    forecast: Forecast | None = None,
+    forecast: Forecast | CountForecast | None = None,
+    backtest: Backtest | None = None,
     seed: int | None = None,
 ) -> Verdict:
     """Check a fit, and write one self-contained HTML page about it.
 
-    The page has a verdict with what to try next, the summary, an epidemic's fit and forecast,
-    predictive checks, prior against posterior, and trace, rank, energy and pair plots. It says
-    what it had to leave out, and why.
+    The page has a verdict with what to try next, the summary, an epidemic's fit, predictive checks,
+    prior against posterior, and trace, rank, energy and pair plots. It says what it had to leave
+    out, and why. With a `forecast` it opens with the outlook, the record of past forecasts and a
+    chart for each place, for readers who are not statisticians.
 
     Args:
-        model: The model that was fitted.
+        model: The model that was fitted. With a `CountForecast`, this and `result` may be None,
+            which leaves out all that concerns the fit.
         result: An ArviZ object from any sampler, or a `NestedResult`.
         path: The file to write. Its folder is made if need be.
         title: The page's heading.
-        facts: Labels and texts to state under it, as in {"Kind of data": "incidence"}.
-        forecast: What `models.forecast` returned. By default an epidemic gets a short one.
+        facts: Labels and texts to state on it, as in {"Kind of data": "incidence"}.
+        forecast: What `models.forecast` or a forecaster of counts returned.
+        backtest: What `models.backtest` returned for that forecaster.
         seed: Fixes the report's own simulations. The default is the seed of the fit.
 
     Returns:
@@ -65,23 +75,60 @@ def write_report(
         raise TypeError(f"facts must be a dict of texts by label, not {facts!r}.")
     if Path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as report.html.")
-    subject = Subject(model, result)
+    has_no_fit = isinstance(forecast, CountForecast) and model is None and result is None
+    subject = None if has_no_fit else Subject(model, result)
     _refuse_another_forecast(model, forecast)
+    record = judge_skill(backtest)
+    outlooks = [] if forecast is None else outlook.outlooks_of(forecast)
+
+    verdict, sections, opening = record, [], []
+    if subject is not None:
+        verdict, sections = _check_fit(subject, forecast, seed)
+        if outlooks or backtest is not None:
+            verdict = judge_forecast(verdict, record)
+    if outlooks:
+        notes = [simulations.about_scenario(forecast)] if isinstance(forecast, Forecast) else []
+        opening.append(forecast_sections.outlook_section(outlooks, verdict, notes))
+    if outlooks or backtest is not None:
+        opening.append(forecast_sections.record_section(backtest, outlooks))
+    if len(outlooks) > len(forecast_sections.leading(outlooks)):
+        opening.append(forecast_sections.places_section(outlooks))
+
+    given = {str(label): str(text) for label, text in (facts or {}).items()}
+    own = {} if subject is None else _facts(subject)
+    stated = given | {label: x for label, x in own.items() if label not in given}
+    if title is None:
+        title = "Forecast" if outlooks else "Report of a fit"
+    html = page.render(str(title), stated, verdict, sections, opening)
+    with write_atomically(path) as file:
+        file.write(html.encode(errors="backslashreplace"))  # a file's name may not be Unicode
+    return verdict
+
+
+def _check_fit(
+    subject: Subject, forecast: Forecast | CountForecast | None, seed: int | None
+) -> tuple[Verdict, list[page.Section]]:
+    """The verdict on the fit alone, and the sections that show it."""
+    model = subject.model
     rng = np.random.default_rng(int(subject.attrs.get("seed", 0)) if seed is None else seed)
     seeds = rng.integers(2**31, size=3).tolist()
 
-    unforeseen = []
-    if forecast is None and isinstance(model, Epidemic):
+    ahead, unforeseen = forecast if isinstance(forecast, Forecast) else None, []
+    if ahead is None and isinstance(model, Epidemic):
         try:
-            forecast = simulations.short_forecast(subject, model, seeds[0])
+            ahead = simulations.short_forecast(subject, model, seeds[0])
         except Exception as error:  # a model may hold any code, and the report is still wanted
             unforeseen.append(f"The forecast: {words.cause(error)}")
-    prior = simulations.prior(subject, seeds[1])
-    replicates = simulations.replicates(subject, forecast, seeds[0])
+    is_of_counts = any(x.distribution.support.is_discrete for x in outcomes(model))
+    if isinstance(forecast, CountForecast) and not is_of_counts:
+        prior, replicates = simulations.Draws(), simulations.Draws(omissions=[_WORKING_MODEL])
+    else:
+        prior = simulations.prior(subject, seeds[1])
+        replicates = simulations.replicates(subject, ahead, seeds[0])
+        if not outcomes(model):
+            replicates.omissions.append("The predictive check: the model has no observed variable.")
     checks, unchecked = check_all(model, replicates.values, seeds[2])
     unchecked += replicates.omissions
-    if not outcomes(model):
-        unchecked.append("The predictive check: the model has no observed variable.")
     conflicts = find_conflicts(subject, prior.values)
     verdict = judge(subject, checks, conflicts, [*unforeseen, *unchecked, *prior.omissions])
 
@@ -94,28 +141,22 @@ def write_report(
             sampler_section,
         )
     with figures.report_style():
-        sections = [
-            posterior_sections.summary_section(subject),
-            data_sections.predictive_section(model, checks, unchecked),
-            posterior_sections.prior_section(subject, prior, conflicts or ()),
-            sampler_section.sampler_section(subject),
-        ]
+        sections = [posterior_sections.summary_section(subject)]
         if isinstance(model, Epidemic):
-            sections.insert(0, data_sections.forecast_section(forecast, unforeseen))
-    given = {str(label): str(text) for label, text in (facts or {}).items()}
-    stated = given | {label: x for label, x in _facts(subject).items() if label not in given}
-    html = page.render(
-        "Report of a fit" if title is None else str(title), stated, verdict, sections
-    )
-    with write_atomically(path) as file:
-        file.write(html.encode(errors="backslashreplace"))  # a file's name may not be Unicode
-    return verdict
+            sections.insert(0, data_sections.forecast_section(ahead, unforeseen))
+        if _WORKING_MODEL not in unchecked:
+            sections.append(data_sections.predictive_section(model, checks, unchecked))
+            sections.append(posterior_sections.prior_section(subject, prior, conflicts or ()))
+        sections.append(sampler_section.sampler_section(subject))
+    return verdict, sections
 
 
-def _refuse_another_forecast(model: Model, forecast: object) -> None:
-    if not isinstance(forecast, Forecast | None):
-        raise TypeError(f"forecast must be what models.forecast returns, not {forecast!r}.")
-    if forecast is not None:
+def _refuse_another_forecast(model: Model | None, forecast: object) -> None:
+    if not isinstance(forecast, Forecast | CountForecast | None):
+        raise TypeError(
+            f"forecast must be what models.forecast or a forecaster returns, not {forecast!r}."
+        )
+    if forecast is not None and forecast.model is not None and model is not None:
         ours, theirs = (
             {x.name: x.value.tobytes() for x in variables_of(each, Observed)}
             for each in (model, forecast.model)
