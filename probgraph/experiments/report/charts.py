@@ -62,7 +62,7 @@ class Chart:
             across = float(self._across(date))
             side = "start" if across < 0.06 else "end" if across > 0.94 else "middle"
             where = f'x="{across:.1%}" y="100%" dy="16" text-anchor="{side}"'
-            is_long = np.ptp(self.dates.astype(int)) > 300
+            is_long = int(np.ptp(self.dates.astype(int))) > 300
             labels.append(f"<text {where}>{words.day(date, year=is_long)}</text>")
         return (
             f'<svg viewBox="0 0 {SCALE} {SCALE}" preserveAspectRatio="none">'

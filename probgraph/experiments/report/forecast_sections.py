@@ -121,7 +121,7 @@ def record_section(backtest: Backtest | None, outlooks: Sequence[Outlook]) -> Se
     when = first if found.dates == 1 else f"{found.dates:,} dates from {first} to {last}"
     section.say(
         f"The model was run again as of {when}, on the counts up to then"
-        f"{' as they had been published' * backtest.uses_snapshots}. Its forecasts were scored "
+        f"{' as they had been published' if backtest.uses_snapshots else ''}. Its forecasts were scored "
         "beside a baseline that simply repeats the last count."
     )
     text = f"{found.about_error} {found.about_coverage}"

@@ -183,7 +183,7 @@ def _of_table(forecast: CountForecast) -> list[Outlook]:
             if completed is not None and (n := min(lag, completed.shape[1])):
                 recent[:, -n:] = completed[np.arange(len(draws)) % len(completed), -n:]
             rate = _growth_rate(recent + 0.5, draws + 0.5, table.every)
-        name = str(place)
+        name = str(table.names.get(place, place))
         found.append(
             Outlook(place, name, dates, table.every, counts, draws, rate, completed, r, r_dates)
         )

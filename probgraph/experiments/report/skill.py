@@ -47,7 +47,7 @@ class Skill(NamedTuple):
     def outcome(self) -> str:
         """How the model did, as a clause."""
         how = "better" if self.ratio < 1 else "no better" if self.ratio == 1 else "worse"
-        tests = f"{'a test' if self.dates == 1 else 'tests'} on {words.pluralize(self.dates, 'past date')}"
+        tests = "a test on 1 past date" if self.dates == 1 else f"tests on {self.dates} past dates"
         return f"in {tests}, the model did {how} than {_BASELINE}"
 
     @property

@@ -194,7 +194,7 @@ def _headline(
     agrees: bool | None,
     divergent: tuple[int, int] | None,
 ) -> tuple[str, str]:
-    """A fit's headline and grade. `divergent` draws, and all, are given if they are its one fault."""
+    """A fit's headline and grade. `divergent` is given if the sampler had no other problem."""
     start = "The sampler converged" if converged else "The method's accuracy is unchecked"
     joint, grade = "but" if converged else "and", "good" if converged else "caution"
     if converged is False:

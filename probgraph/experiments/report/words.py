@@ -48,7 +48,7 @@ def span(low: float, high: float) -> str:
 
 
 def pluralize(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def join(items: Iterable[str], most: int = 6) -> str:
