@@ -57,7 +57,7 @@ class Chart:
         for value in np.arange(0, self.top * 1.001, self.step):
             down = 1 - value / self.top
             rules += f"M0,{down * SCALE:.0f}H{SCALE}"
-            labels.append(f'<text class="y" x="-6" y="{down:.1%}">{_short(value)}</text>')
+            labels.append(f'<text class="y" x="-6" y="{down:.1%}">{self._short(value)}</text>')
         for date in self._ticks():
             across = float(self._across(date))
             side = "start" if across < 0.06 else "end" if across > 0.94 else "middle"
@@ -68,6 +68,13 @@ class Chart:
             f'<svg viewBox="0 0 {SCALE} {SCALE}" preserveAspectRatio="none">'
             f'<path class="rules" d="{rules}"/>{"".join(self._shapes)}</svg>{"".join(labels)}'
         )
+
+    def _short(self, value: float) -> str:
+        """A label of the vertical axis. All have the same unit."""
+        for size, suffix in (1e9, "bn"), (1e6, "m"), (1e3, "k"):
+            if value and self.top >= max(2 * size, 1e4):
+                return f"{value / size:,.4g}{suffix}"
+        return f"{value:,.4g}"
 
     def _ticks(self) -> np.ndarray:
         """Evenly spaced dates up to the last, few enough for a phone."""
@@ -94,10 +101,3 @@ def _round_step(least: float) -> float:
     """The nearest of 1, 2 and 5 times a power of ten."""
     steps = 10.0 ** math.floor(math.log10(least)) * np.array([1, 2, 5, 10])
     return float(steps[np.abs(np.log(steps / least)).argmin()])
-
-
-def _short(value: float) -> str:
-    for size, suffix in (1e9, "bn"), (1e6, "m"), (1e3, "k"):
-        if value >= size and (size > 1e3 or value >= 1e4):
-            return f"{value / size:.3g}{suffix}"
-    return f"{value:,.4g}"

@@ -17,7 +17,6 @@ from probgraph.models.surveillance.backtest import Backtest
 RECENT_DAYS, RECENT_PERIODS = 56, 16  # shown of daily counts, and of any others
 MAX_LEADING, MAX_ROWS = 4, 8
 HEADROOM = 2.5  # a range is cut off at this many times the highest count or central forecast
-_VERBS = {1: "rising", -1: "falling"}
 _STYLES = {1: "up", 0: "level", -1: "down"}
 
 
@@ -28,60 +27,55 @@ def leading(outlooks: Sequence[Outlook]) -> list[Outlook]:
     return sorted(outlooks, key=lambda x: -np.nansum(x.counts[-_recent(x) :]))[:MAX_LEADING]
 
 
-def outlook_section(outlooks: Sequence[Outlook], verdict: Verdict, notes: Sequence[str]) -> Section:
+def outlook_section(outlooks: Sequence[Outlook], verdict: Verdict, scenario: str) -> Section:
+    """The trend and the forecast. A verdict against it comes before all else."""
     shown = leading(outlooks)
-    first, is_single = shown[0], len(shown) == 1
-    others = [x for x in outlooks if not (is_single and x is first)]
-    if is_single:
-        heading = f"{first.name}: " * bool(others) + first.headline
-    else:
-        common = max((1, -1), key=lambda sign: sum(x.direction == sign for x in others))
-        count, verb = sum(x.direction == common for x in others), _VERBS[common]
-        heading = f"Counts are probably {verb} in {count:,} of {len(others):,} places"
-        heading = heading if count else "Counts show no clear trend in any place"
-    section = Section("Outlook", heading)
-    if verdict.grade == "bad":
-        section.banner(verdict, first=True)
-    for note in notes:
-        section.say(note)
-    if is_single:
-        section.say(first.about_trend(), "lead")
-        section.tiles(_tiles(first))
-        section.drawings([_drawing(first, f"Counts {_period(first)}")], "large")
-    else:
+    total = shown[0] if len(shown) == 1 else None
+    others = [x for x in outlooks if x is not total]
+    if total is None:
+        section = Section("Outlook", _headline(others))
+        section.say(scenario, "lead")
         section.say(outlook.about_places(others), "lead")
-        section.say("These have the most counts." * (len(shown) < len(others)))
-        section.drawings(_place_drawing(x, small=False) for x in shown)
-    section.legend(_legend(shown))
-    if verdict.grade != "bad":
         section.banner(verdict)
-    if is_single:
-        _details(section, first)
-        section.say(outlook.about_places(others) if others else "")
+        largest = ", in the places that have the most" * (len(shown) < len(others))
+        section.say(f"{_caption(shown[0])}{largest}.")
+        section.drawings(_place_drawing(x, small=False) for x in shown)
+        section.legend(_legend(shown))
+        return section
+    section = Section("Outlook", f"{total.name}: " * bool(others) + total.headline)
+    section.say(scenario, "lead")
+    section.say(f"{total.about_trend()} {outlook.about_places(others)}".strip(), "lead")
+    section.tiles(_tiles(total))
+    section.drawings([_drawing(total, _caption(total))], "large")
+    section.legend(_legend(shown))
+    section.banner(verdict)
+    _details(section, total)
     return section
+
+
+def _headline(outlooks: Sequence[Outlook]) -> str:
+    rising, falling = (sum(x.direction == sign for x in outlooks) for sign in (1, -1))
+    if 2 * max(rising, falling) <= len(outlooks):
+        return "The trend differs by place" if rising or falling else "No place has a clear trend"
+    where = "every place" if len(outlooks) in (rising, falling) else "most places"
+    return f"Counts are probably {'rising' if rising > falling else 'falling'} in {where}"
 
 
 def _details(section: Section, x: Outlook) -> None:
     """The forecast in figures, the counts that are incomplete, and R."""
-    past, ranges = len(x.counts), ["Best estimate", "50% range", "90% range"]
+    past, date = len(x.counts), {1: "Day", 7: "Week ending"}.get(x.every, "Period ending")
     section.heading("The forecast in figures")
-    section.say("A count is expected to fall within its 90% range 9 times in 10.")
+    section.say("The model gives a count 9 chances in 10 of falling within its likely range.")
     rows = ([words.day(x.dates[past + k]), *_cells(x.quantiles[:, k])] for k in _steps(x))
-    section.table([_date_heading(x), *ranges], rows)
+    section.table([date, "Forecast", "Likely range"], rows)
     if incomplete := x.completed.shape[1]:
-        section.heading("The newest counts are incomplete")
-        section.say(
-            "Reports are still coming in. The forecast starts from these estimates of them."
-        )
+        section.heading("The newest counts look incomplete")
+        section.say("Late reports are expected to change them, and the forecast allows for that.")
         rows = (
-            [
-                words.day(x.dates[past + k]),
-                words.number(x.counts[k]),
-                *_cells(x.completed[:, k])[::2],
-            ]
+            [words.day(x.dates[past + k]), words.number(x.counts[k]), *_cells(x.completed[:, k])]
             for k in range(-min(incomplete, MAX_ROWS), 0)
         )
-        section.table([_date_heading(x), "So far", "Once complete", ranges[2]], rows)
+        section.table([date, "So far", "Expected", "Likely range"], rows)
     if x.r_t is not None and x.r_dates is not None:
         section.heading("How fast it spreads")
         section.say(x.about_r())
@@ -94,20 +88,22 @@ def _details(section: Section, x: Outlook) -> None:
 
 
 def _tiles(x: Outlook) -> list[Tile]:
-    past, found = len(x.counts), []
-    if (known := np.flatnonzero(~np.isnan(x.counts))).size:
-        note = words.day(x.dates[known[-1]])
-        if x.completed.size and known[-1] == past - 1:
-            note = f"so far; about {words.rounded(x.completed[2, -1])} once complete"
-        found.append(Tile("Latest count", words.number(x.counts[known[-1]]), note))
+    found = []
+    if (known := np.flatnonzero(~np.isnan(x.counts) | ~np.isnan(x.below))).size:
+        last, note = known[-1], words.day(x.dates[known[-1]])
+        count = words.number(x.counts[last])
+        if np.isnan(x.counts[last]):
+            count = f"under {words.number(x.below[last])}"
+        elif x.completed.size and last == len(x.counts) - 1:
+            note = f"so far; about {_cells(x.completed[:, -1])[0]} once complete"
+        found.append(Tile("Latest count", count, note))
     steps = _steps(x)
     for k in dict.fromkeys(steps[-1:] if x.r_t is not None else [steps[0], steps[-1]]):
-        middle, _, wide = _cells(x.quantiles[:, k])
+        middle, wide = _cells(x.quantiles[:, k])
         found.append(Tile(f"In {words.duration((k + 1) * x.every)}", middle, f"likely {wide}"))
     if x.r_t is not None:
-        now = x.r_t[:, -1]
-        note = f"chance that it is above 1: {words.chance(now > 1)}"
-        found.append(Tile("New infections per case (R)", f"{np.median(now):.2f}", note))
+        note = f"others; {words.chance(x.r_t[:, -1] > 1)} chance that this (R) exceeds 1"
+        found.append(Tile("A case infects", f"{np.median(x.r_t[:, -1]):.2f}", note))
     return found
 
 
@@ -119,16 +115,18 @@ def record_section(backtest: Backtest | None, outlooks: Sequence[Outlook]) -> Se
     scores = backtest.scores
     first, last = (words.day(x.to_datetime64()) for x in scores["origin"].agg(["min", "max"]))
     when = first if found.dates == 1 else f"{found.dates:,} dates from {first} to {last}"
+    published = " as they had been published" if backtest.uses_snapshots else ""
     section.say(
-        f"The model was run again as of {when}, on the counts up to then"
-        f"{' as they had been published' if backtest.uses_snapshots else ''}. Its forecasts were scored "
-        "beside a baseline that simply repeats the last count."
+        f"The model was run again as of {when}, on the counts up to then{published}. Its forecasts "
+        "were scored beside a baseline that simply repeats the last count."
     )
-    text = f"{found.about_error} {found.about_coverage}"
-    for by, noun in ("origin", "on {:,} of {:,} dates"), ("place", "in {:,} of {:,} places"):
-        if len(wins := backtest.summary(by)["relative_wis"] < 1) > 1:
-            text += f" The model did better {noun.format(wins.sum(), len(wins))}."
-    section.say(text, "lead")
+    wins = [
+        form.format(won.sum(), len(won))
+        for by, form in [("origin", "on {:,} of {:,} dates"), ("place", "in {:,} of {:,} places")]
+        if len(won := backtest.summary(by)["relative_wis"] < 1) > 1
+    ]
+    tally = f" The model did better {words.join(wins)}." * bool(wins)
+    section.say(f"{found.about_error} {found.about_coverage}{tally}", "lead")
     section.drawings([_record_drawing(backtest, leading(outlooks) if outlooks else [])], "large")
     section.legend({"count": "What happened", "past": "Past forecasts, with their 90% ranges"})
 
@@ -180,7 +178,7 @@ def _record_drawing(backtest: Backtest, shown: Sequence[Outlook]) -> Drawing:
 
 def places_section(outlooks: Sequence[Outlook]) -> Section:
     section = Section("Each place")
-    section.say(f"Counts {_period(outlooks[0])}. Each chart has its own scale.")
+    section.say(f"{_caption(outlooks[0])}. Each chart has its own scale.")
     section.legend(_legend(outlooks))
     ordered = sorted(outlooks, key=lambda x: x.name.casefold())
     section.drawings((_place_drawing(x, small=True) for x in ordered), "small")
@@ -188,11 +186,11 @@ def places_section(outlooks: Sequence[Outlook]) -> Section:
 
 
 def _place_drawing(x: Outlook, *, small: bool) -> Drawing:
-    middle, _, wide = _cells(x.quantiles[:, -1])
-    note = f"In {words.duration(x.draws.shape[1] * x.every)}: {middle} ({wide})"
+    middle, wide = _cells(x.quantiles[:, -1])
+    note = f"In {words.duration(x.draws.shape[1] * x.every)}: {middle}\nLikely {wide}"
     if x.r_t is not None:
-        note += f". R is {np.median(x.r_t[:, -1]):.2f}"
-        note += f", above 1 with chance {words.chance(x.r_t[:, -1] > 1)}"
+        now = x.r_t[:, -1]
+        note += f"\nR is {np.median(now):.2f}; {words.chance(now > 1)} chance that it exceeds 1"
     if np.isnan(x.quantiles).all():
         note = "No forecast"
     return _drawing(x, x.name, small=small)._replace(tag=(x.trend, _STYLES[x.direction]), note=note)
@@ -210,11 +208,12 @@ def _drawing(x: Outlook, caption: str, *, small: bool = False) -> Drawing:
     # The fan opens from the last complete count, so that the eye can follow it.
     start = np.tile(counts[max(whole - 1, 0) : whole], (len(bands), 1))
     _fan(chart, chart.dates[whole - start.shape[1] :], np.hstack([start, bands]))
+    chart.bars(dates, np.zeros(len(dates)), x.below[-len(dates) :], "suppressed")
     chart.line(dates[:whole], counts[:whole], "count")
     chart.dots(dates[:whole], counts[:whole], "count")
     for style in "count partial", "hollow":
         chart.dots(dates[whole:], counts[whole:], style)
-    middle, _, wide = _cells(x.quantiles[:, -1])
+    middle, wide = _cells(x.quantiles[:, -1])
     text = f"{x.headline}. The forecast for {words.day(ahead[-1])} is {middle}, likely {wide}."
     return Drawing(chart.svg(), caption, text)
 
@@ -231,15 +230,18 @@ def _top(counts: np.ndarray, middle: np.ndarray, high: np.ndarray) -> float:
 
 
 def _legend(outlooks: Sequence[Outlook]) -> dict[str, str]:
-    partial = {"partial": "Still incomplete"} if any(x.completed.size for x in outlooks) else {}
-    ranges = {"middle": "Best estimate", "narrow": "50% range", "wide": "90% range"}
-    return {"count": "Reported", **partial, **ranges}
+    found = {"count": "Reported"}
+    if any(x.completed.size for x in outlooks):
+        found["partial"] = "Still incomplete"
+    if not all(np.isnan(x.below[-_recent(x) :]).all() for x in outlooks):
+        found["suppressed"] = "Given only as under a limit"
+    return found | {"middle": "Best estimate", "narrow": "50% range", "wide": "Likely range (90%)"}
 
 
 def _cells(quantiles: np.ndarray) -> list[str]:
-    """The median, the 50% range and the 90% range."""
-    low, lower, middle, upper, high = map(words.rounded, quantiles.round())
-    return [middle, f"{lower} to {upper}", f"{low} to {high}"]
+    """The median and the 90% range."""
+    low, middle, high = map(words.rounded, quantiles[::2].round())
+    return [middle, f"{low} to {high}"]
 
 
 def _recent(x: Outlook) -> int:
@@ -257,9 +259,6 @@ def _thinned(steps: int, every: int) -> list[int]:
     return sorted({*range(stride - 1, steps, stride), steps - 1})
 
 
-def _period(x: Outlook) -> str:
-    return {1: "by day", 7: "by week"}.get(x.every, f"by periods of {x.every} days")
-
-
-def _date_heading(x: Outlook) -> str:
-    return {1: "Day", 7: "Week ending"}.get(x.every, "Period ending")
+def _caption(x: Outlook) -> str:
+    period = {1: "day", 7: "week"}.get(x.every, f"period of {x.every} days")
+    return f"Counts by {period} up to {words.day(x.dates[len(x.counts) - 1])}, and the forecast"

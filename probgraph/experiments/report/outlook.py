@@ -29,6 +29,7 @@ class Outlook:
     Attributes:
         dates: Those of the counts and then of the forecast, as dates or as numbers of days.
         counts: (past,), with NaN where there is none.
+        below: (past,): what a suppressed count is less than, and elsewhere NaN.
         draws: (draw, step).
         growth_rate: (draw,), per day. It is NaN if it cannot be told.
         nowcast: (draw, date): the last few counts, once they are complete.
@@ -40,6 +41,7 @@ class Outlook:
     dates: np.ndarray
     every: int
     counts: np.ndarray
+    below: np.ndarray
     draws: np.ndarray
     growth_rate: np.ndarray
     nowcast: np.ndarray | None = None
@@ -53,11 +55,11 @@ class Outlook:
 
     @cached_property
     def completed(self) -> np.ndarray:
-        """(level, date): the nowcast, from the first count that may still change noticeably."""
+        """(level, date): the nowcast, from the first count that is expected to change noticeably."""
         if self.nowcast is None or not self.nowcast.size:
             return np.empty((len(LEVELS), 0))
         found, reported = count_quantiles(self.nowcast), self.counts[-self.nowcast.shape[1] :]
-        may_change = (abs(found - reported) > NEGLIGIBLE * reported).any(axis=0)
+        may_change = abs(found[2] - reported) > NEGLIGIBLE * reported
         return found[:, np.logical_or.accumulate(may_change)]
 
     @cached_property
@@ -84,7 +86,7 @@ class Outlook:
         if not self.direction:
             return f"The chance that they are rising is {words.chance(self.growth_rate > 0)}."
         rates = self.direction * self.growth_rate
-        verb, pace = ("rising", "doubling") if self.direction > 0 else ("falling", "halving")
+        verb, pace = ("rising", "double") if self.direction > 0 else ("falling", "halve")
         text = f"The chance that they are {verb} is {words.chance(rates > 0)}."
         slow, usual, fast = np.quantile(rates, [0.05, 0.5, 0.95])
         least = math.log(2) / MAX_DOUBLING
@@ -94,7 +96,8 @@ class Outlook:
         elif np.mean(rates > 0) >= SURE:
             days = [words.rounded(math.log(2) / max(x, least), 2) for x in (usual, fast, slow)]
             upper = days[2] if slow > least else f"over {MAX_DOUBLING}"
-            text += f" At this pace the {pace} time is about {days[0]} days ({days[1]} to {upper})."
+            text += f" At this pace they {pace} in about {days[0]} days"
+            text += f" (likely {days[1]} to {upper})."
         weekly = self.quantiles[2, :: math.ceil(7 / self.every)]
         if self.direction * (weekly[0] - weekly[-1]) > NEGLIGIBLE * weekly[0]:
             text += " The forecast expects this trend to turn."
@@ -107,7 +110,7 @@ class Outlook:
         now = self.r_t[:, -1]
         low, middle, high = np.quantile(now, [0.05, 0.5, 0.95])
         text = (
-            f"Each infected person now infects about {middle:.2f} others ({low:.2f} to "
+            f"Each infected person now infects about {middle:.2f} others (likely {low:.2f} to "
             f"{high:.2f}). This number is called R, and the chance that it is above 1, so that "
             f"infections grow, is {words.chance(now > 1)}."
         )
@@ -138,12 +141,11 @@ def find_total(outlooks: Sequence[Outlook]) -> Outlook | None:
 
 
 def about_places(outlooks: Sequence[Outlook]) -> str:
-    """How many of the places have each trend."""
+    """How many of the places have each trend, or nothing if there are none."""
     tally = Counter(x.direction for x in outlooks)
-    return (
-        f"Of {len(outlooks):,} places, counts are probably rising in {tally[1]:,} and falling in "
-        f"{tally[-1]:,}, with no clear trend in {tally[0]:,}."
-    )
+    names = {1: "probably rising", -1: "probably falling", 0: "without a clear trend"}
+    parts = [f"{names[direction]} in {count:,}" for direction, count in tally.most_common()]
+    return f"Of {len(outlooks):,} places, counts are {words.join(parts)}." if parts else ""
 
 
 def describe_outlook(forecast: Forecast | CountForecast) -> str:
@@ -153,8 +155,7 @@ def describe_outlook(forecast: Forecast | CountForecast) -> str:
     if total is not None:
         where = f"{total.name}: " * (len(outlooks) > 1)
         texts += [f"{where}{total.headline}.", total.about_trend(), total.about_r()]
-    if others := [x for x in outlooks if x is not total]:
-        texts.append(about_places(others))
+    texts.append(about_places([x for x in outlooks if x is not total]))
     return " ".join(filter(None, texts))
 
 
@@ -174,19 +175,17 @@ def _of_table(forecast: CountForecast) -> list[Outlook]:
     dates = np.concatenate([past, forecast.draws["date"].to_numpy().astype(past.dtype)])
     r_dates = None if r_t is None else r_t["date"].to_numpy().astype(past.dtype)
     arrays = map(by_place, (forecast.draws, forecast.growth_rate, nowcast, r_t))
-    for place, counts, draws, rate, completed, r in zip(
-        places, table.counts.to_numpy(float).T, *arrays
-    ):
+    limits = table.counts * np.nan if table.below is None else table.below
+    for place, draws, rate, completed, r in zip(places, *arrays):
+        counts, below = (x[place].to_numpy(float) for x in (table.counts, limits))
         if rate is None:
             lag = min(7 if table.every == 1 else 1, len(counts))
             recent = np.tile(counts[-lag:], (len(draws), 1))
             if completed is not None and (n := min(lag, completed.shape[1])):
                 recent[:, -n:] = completed[np.arange(len(draws)) % len(completed), -n:]
             rate = _growth_rate(recent + 0.5, draws + 0.5, table.every)
-        name = str(table.names.get(place, place))
-        found.append(
-            Outlook(place, name, dates, table.every, counts, draws, rate, completed, r, r_dates)
-        )
+        known = dates, table.every, counts, below, draws, rate, completed, r, r_dates
+        found.append(Outlook(place, str(table.names.get(place, place)), *known))
     return found
 
 
@@ -218,7 +217,7 @@ def _of_epidemic(forecast: Forecast) -> list[Outlook]:
     r_t = {"r_t": drawn("r_t")[:, :days], "r_dates": as_days(model.calendar.labels)}
     for name, own, paths, mean in zip(names, counts, draws, means + np.finfo(float).tiny):
         rate = _growth_rate(mean[:, past - lag : past], mean[:, past:], series.every)
-        known = (as_days(labels), series.every, own, paths[:, past:], rate)
+        known = (as_days(labels), series.every, own, own * np.nan, paths[:, past:], rate)
         found.append(Outlook(name, name, *known, **({} if found else r_t)))
     return found
 

@@ -62,11 +62,11 @@ class Section:
         if text:
             self._parts.append(_tag("p", text, f' class="{style}"' * bool(style)))
 
-    def banner(self, verdict: Verdict, *, first: bool = False) -> None:
-        """The verdict's headline alone. With `first`, it comes before the section's own heading."""
+    def banner(self, verdict: Verdict) -> None:
+        """The verdict's headline alone. A bad one goes before the section's own heading."""
         link = '<a href="#verdict">See the checks.</a>'
         html = f'<p class="verdict {verdict.grade}">{_tag("b", verdict.headline)} {link}</p>'
-        self._parts.insert(0 if first else len(self._parts), html)
+        self._parts.insert(0 if verdict.grade == "bad" else len(self._parts), html)
 
     def tiles(self, tiles: Iterable[Tile]) -> None:
         cells = (f"<div>{_tag('dt', a)}{_tag('dd', b)}{_tag('dd', c)}</div>" for a, b, c in tiles)

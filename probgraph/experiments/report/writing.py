@@ -87,8 +87,8 @@ def write_report(
         if outlooks or backtest is not None:
             verdict = judge_forecast(verdict, record)
     if outlooks:
-        notes = [simulations.about_scenario(forecast)] if isinstance(forecast, Forecast) else []
-        opening.append(forecast_sections.outlook_section(outlooks, verdict, notes))
+        scenario = simulations.about_scenario(forecast) if isinstance(forecast, Forecast) else ""
+        opening.append(forecast_sections.outlook_section(outlooks, verdict, scenario))
     if outlooks or backtest is not None:
         opening.append(forecast_sections.record_section(backtest, outlooks))
     if len(outlooks) > len(forecast_sections.leading(outlooks)):
