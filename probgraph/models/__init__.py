@@ -33,6 +33,8 @@ from probgraph.models.surveillance.backtest import (
     flat_baseline,
     weighted_interval_score,
 )
+from probgraph.models.surveillance.nowcasts import incomplete_counts, nowcast
+from probgraph.models.surveillance.reporting import reporting_delays
 
 __all__ = [
     "SEIR",
@@ -57,7 +59,10 @@ __all__ = [
     "epidemic",
     "flat_baseline",
     "forecast",
+    "incomplete_counts",
     "integrate",
+    "nowcast",
+    "reporting_delays",
     "reproduction_number",
     "seir",
     "seird",

@@ -1,0 +1,147 @@
+"""How much the newest counts will still grow, learned from how earlier ones were revised."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from probgraph import core as pg
+from probgraph import distributions as dist
+from probgraph.core import Node
+from probgraph.models.surveillance.table import CountTable
+from probgraph.ppl import Model
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+DEGREES_OF_FREEDOM = 4
+MIN_SIZE = 0.001  # of a revision, since counts that never change would have a scale of zero
+DRIFT = 0.05
+MIN_MISSED = 20  # a zero that grew to this much was a missed report, and not a small count
+
+
+class Revisions(NamedTuple):
+    """The newest counts of each publication, oldest publication first and today's last.
+
+    Attributes:
+        first: (publication, age, place): the counts as they were published.
+        latest: The same counts as they are known today.
+        level: The mean count around each, at the time.
+        days: (publication,): how long before today each one ended.
+    """
+
+    first: np.ndarray
+    latest: np.ndarray
+    level: np.ndarray
+    days: np.ndarray
+
+    @property
+    def usable(self) -> np.ndarray:
+        """Which counts show how reports come in."""
+        missed = (self.first == 0) & (self.latest >= MIN_MISSED)
+        return (self.first >= 0) & (self.latest >= 0) & ~missed & (self.days > 0)[:, None, None]
+
+
+def max_age(every: int) -> int:
+    """The number of periods after which a count is taken to be complete."""
+    return 28 if every == 1 else 8
+
+
+def revisions(table: CountTable) -> Revisions:
+    """The table's recent snapshots, padded so that the shapes depend only on the places."""
+    import pandas as pd
+
+    today, ages, kept = table.counts.index[-1], max_age(table.every), 56 if table.every == 1 else 26
+    ends = [*sorted(end for end in table.snapshots if end < today)[-kept:], today]
+    around = 7 if table.every == 1 else 3
+
+    def newest(counts: pd.DataFrame, end: pd.Timestamp) -> np.ndarray:
+        dates = pd.date_range(end=end, periods=ages + around - 1, freq=f"{table.every}D")
+        return counts.reindex(index=dates[::-1], columns=table.counts.columns).to_numpy(float)
+
+    first = np.full((kept + 1, ages + around - 1, table.counts.shape[1]), np.nan)
+    latest = first.copy()
+    first[-len(ends) :] = [
+        newest(table.counts if end == today else table.snapshots[end], end) for end in ends
+    ]
+    latest[-len(ends) :] = [newest(table.counts, end) for end in ends]
+    windows = np.lib.stride_tricks.sliding_window_view(first, around, axis=1)
+    level = (np.nansum(abs(windows), -1) + 1) / np.maximum(np.isfinite(windows).sum(-1), 1)
+    days = np.pad([(today - end).days for end in ends], (kept + 1 - len(ends), 0), "edge")
+    return Revisions(first[:, :ages], latest[:, :ages], level, days)
+
+
+def reporting_delays(table: CountTable) -> Model:
+    """The model of revisions behind `nowcast`.
+
+    A count y that is a periods old in publication k, for place p, ends as N, with
+
+        log((N + ½) / (y + ½)) ~ StudentT(4, m, s)
+        m = exp(drift[k] + lag[p] + weekday[k, a]) Σ_{j ≥ a} step[j]
+        s² = exp(2 volatility[p]) (1 + small / level) Σ_{j ≥ a} spread[j]² + |exp(m) - 1| / level
+
+    This is a chain ladder on the log scale. A step may be negative, for corrections. `drift` is a
+    random walk, for delays that change, and `weekday` is that of the publication, for daily counts.
+    The last term is the Poisson noise of the late reports. Each count in a snapshot is compared
+    with today's, less what today's has still to gain, so snapshots may have any gaps.
+
+    `remaining` and `remaining_scale`, of shape (age, place), are m and s for today's counts.
+    """
+    table = CountTable.of(table)
+    seen = revisions(table)
+    if not seen.usable.any():
+        raise ValueError(
+            "Reporting delays are learned from earlier snapshots of the counts, and this table has "
+            "none that share its dates and places. Give it snapshots or a reporting triangle."
+        )
+    age = np.arange(max_age(table.every))
+    m = Model(coords={"age": age, "place": list(table.counts.columns)})
+    cells = ("publication", "age", "place")
+
+    after, before = (np.where(seen.usable, x, 0) + 0.5 for x in (seen.latest, seen.first))
+    revision = np.log(after / before)
+    typical = m.data("typical", _typical_sizes(revision, seen), dims="age")
+
+    common = m.latent("common", dist.Normal(0, 3), dims="age")
+    lag = m.latent("lag", dist.Normal(0, 0.3), dims="place")
+    weeks = m.data("weeks", np.minimum(-np.diff(seen.days) / 7, 8), dims="interval")
+    drift = _sums_from(pg.sqrt(weeks) * m.latent("drift", dist.Normal(0, DRIFT), dims="interval"))
+    common += drift[:, None]
+    if table.every == 1:
+        weekday = m.latent("weekday", dist.Normal(0, 0.3), shape=(7, 1))
+        weekday += m.latent("weekday_by_age", dist.Normal(0, 0.3), shape=(7, len(age)))
+        common += weekday[m.data("days_ago", seen.days % 7, dims="publication")]
+    remaining = typical[:, None] * (common[:, :, None] + lag)
+
+    spread = typical * m.latent("spread", dist.LogNormal(-0.7, 0.7), dims="age")
+    volatility = m.latent("volatility", dist.LogNormal(0, 0.5), dims="place")
+    small = m.latent("small", dist.LogNormal(0, 1.5))
+    level = m.data("level", seen.level, dims=cells)
+    variance = (spread[:, None] * volatility) ** 2 + small * typical[:, None] / level
+    scale = pg.sqrt(variance + (0.1 * typical[:, None]) ** 2)
+    today = m.deterministic("remaining", remaining[-1], dims=cells[1:])
+    m.deterministic("remaining_scale", scale[-1], dims=cells[1:])
+
+    age_now = np.minimum(age + np.maximum(seen.days // table.every, 1)[:, None], len(age))
+    now = m.data("age_now", age_now, dims=cells[:2])
+    mean = remaining - pg.concatenate([today, pg.zeros((1, table.counts.shape[1]))])[now]
+    share = pg.sqrt(1 - (pg.concatenate([typical, [0.0]])[now] / typical) ** 2)[:, :, None]
+    usable = m.data("usable", seen.usable, dims=cells)
+    law = dist.StudentT(
+        DEGREES_OF_FREEDOM, pg.where(usable, mean, 0), pg.where(usable, share * scale, 1)
+    )
+    m.observe("revision", law, revision, dims=cells)
+    return m
+
+
+def _typical_sizes(revision: np.ndarray, seen: Revisions) -> np.ndarray:
+    """The mean size of a revision at each age, made to fall with age. It sets the priors' units."""
+    weights = seen.usable * np.sqrt(seen.level)
+    sizes = np.sum(weights * abs(revision), (0, 2)) / np.maximum(weights.sum((0, 2)), 1e-9)
+    return np.maximum.accumulate(sizes[::-1])[::-1] + MIN_SIZE * np.linspace(2, 1, len(sizes))
+
+
+def _sums_from(x: Node) -> Node:
+    """The sum of x[j] over j ≥ i, for each i up to and including len(x)."""
+    return (pg.arange(x.shape[0] + 1)[:, None] <= pg.arange(x.shape[0])) @ x
