@@ -34,6 +34,7 @@ from probgraph.models.surveillance.backtest import (
     weighted_interval_score,
 )
 from probgraph.models.surveillance.nowcasts import incomplete_counts, nowcast
+from probgraph.models.surveillance.pooled import forecast_counts, pooled_regression
 from probgraph.models.surveillance.reporting import reporting_delays
 
 __all__ = [
@@ -59,9 +60,11 @@ __all__ = [
     "epidemic",
     "flat_baseline",
     "forecast",
+    "forecast_counts",
     "incomplete_counts",
     "integrate",
     "nowcast",
+    "pooled_regression",
     "reporting_delays",
     "reproduction_number",
     "seir",
