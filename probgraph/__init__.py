@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from probgraph.core.runtime.hosts import join_hosts
     from probgraph.core.runtime.processes import HostsError, is_leader, this_host_alone
     from probgraph.experiments.report import Verdict, write_report
-    from probgraph.experiments.tables import TableError, read_counts
+    from probgraph.experiments.tables import TableError, read_counts, read_table
     from probgraph.inference.calibration import Calibration, calibrate
     from probgraph.inference.checkpoint import CheckpointError
     from probgraph.inference.nested import (
@@ -58,7 +58,7 @@ _LAZY = {
     "core.runtime.archive": ("ArchiveError",),
     "inference.numpyro": ("fit_variational", "from_numpyro", "to_numpyro"),
     "experiments.report": ("Verdict", "write_report"),
-    "experiments.tables": ("TableError", "read_counts"),
+    "experiments.tables": ("TableError", "read_counts", "read_table"),
     "inference.checkpoint": ("CheckpointError",),
     "inference.calibration": ("Calibration", "calibrate"),
     "inference.postfit.log_densities": ("compute_log_likelihood", "compute_log_prior"),
@@ -124,6 +124,7 @@ __all__ = [
     "particle_filter",
     "particle_mcmc",
     "read_counts",
+    "read_table",
     "sample",
     "sample_predictive",
     "sample_prior",

@@ -35,7 +35,7 @@ def typed_node(schema: Any) -> DictConfig:
 def make_paths_absolute(node: Any) -> None:
     """Make the node's paths absolute, so that the saved config holds in any directory."""
     for key in getattr(OmegaConf.get_type(node), "paths", ()):
-        if node[key] is not None:
+        if isinstance(node[key], str):
             node[key] = escape_interpolation(to_absolute_path(os.path.expanduser(node[key])))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 import probgraph as pg
 from probgraph.models import Epidemic
+from probgraph.models.surveillance.table import CountTable
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Observed
 
@@ -25,8 +26,9 @@ class Observations:
 
     Attributes:
         counts: A value for each date or numbered day, or for one in `every`. NaN is missing.
+            Several places have a column each.
         deaths: New deaths in the same form, if they were counted.
-        population: Its size, if that was given.
+        population: Its size, if that was given and there is one place.
         kind: "incidence" or "prevalence".
         every: The days that each count of new cases or deaths totals, ending on its date.
         initial_infectious: The number on the day before the first count, if that is known.
@@ -37,6 +39,9 @@ class Observations:
         column: The name of the table's column that was read, if they are from a table.
         inherited: The keys that still have the default data's values, though the counts are others.
         held_out: The later days of `counts` and `deaths`, which are not fitted.
+        table: The fitted counts with their places, bounds and snapshots, if they are new cases by
+            date.
+        held_out_table: Its later dates, if any are held out.
     """
 
     counts: pd.Series
@@ -52,6 +57,25 @@ class Observations:
     column: str | None = None
     inherited: dict[str, Any] = field(default_factory=dict)
     held_out: dict[str, pd.Series] = field(default_factory=dict)
+    table: CountTable | None = None
+    held_out_table: CountTable | None = None
+
+    def require_one_series(self, model: str) -> None:
+        """Refuse what a model of one series of exact counts would get wrong."""
+        if self.table is None:
+            return
+        if len(places := self.table.counts.columns) > 1:
+            raise ValueError(
+                f"{model} fits one place, and the data have {len(places)}. Set data.place to one, "
+                f"such as {places[0]!r}, or forecast them all with model=pooled."
+            )
+        if self.table.below is not None:
+            bounds = self.table.below.iloc[:, 0].dropna()
+            raise ValueError(
+                f"{model} cannot take suppressed counts, such as <{bounds.iloc[0]:.0f} on "
+                f"{day_label(bounds.index[0])}, and leaving them out would bias it upwards. "
+                "Forecast them with model=pooled."
+            )
 
     def blank(self, days: int | None) -> Observations:
         """Zeros without gaps from the same start, for a simulation to replace."""
@@ -64,25 +88,42 @@ class Observations:
 
         counts = zeros(self.counts, self.every if self.kind == "incidence" else 1)
         deaths = None if self.deaths is None else zeros(self.deaths, self.every)
-        return dataclasses.replace(self, counts=counts, deaths=deaths, held_out={})
+        blanked = {"held_out": {}, "table": None, "held_out_table": None}
+        return dataclasses.replace(self, counts=counts, deaths=deaths, **blanked)
 
     def facts(self) -> dict[str, str]:
         """What the report states of them."""
         period = "each day" if self.every == 1 else f"in the {self.every} days up to each date"
         meaning = f"new cases {period}" if self.kind == "incidence" else "the number infectious"
         facts = {"Data": self.title, "Kind of counts": f"{self.kind}: {meaning}"}
-        first, last = (day_label(day) for day in self.counts.index[[0, -1]])
-        missing = int(self.counts.isna().sum())
-        facts["Span"] = (
-            f"{self.counts.count()} counts from {first} to {last}, with {missing} missing"
-        )
+        table = self.table
+        counts = self.counts if table is None or table.below is None else table.counts
+        first, last = (day_label(day) for day in counts.index[[0, -1]])
+        suppressed = 0 if table is None or table.below is None else _count(table.below)
+        missing = counts.size - _count(counts) - suppressed
+        facts["Span"] = f"{_count(counts)} counts from {first} to {last}, with {missing} missing"
+        facts["Span"] += f" and {suppressed} suppressed" * bool(suppressed)
         if self.column is not None:
             facts["Span"] += f", in the column {self.column!r}"
         if self.population is not None:
             facts["Population"] = f"{self.population:,}"
+        if table is not None and len(table.counts.columns) > 1:
+            facts["Places"] = str(len(table.counts.columns))
+        if table is not None and table.snapshots:
+            facts["Earlier publications"] = str(len(table.snapshots))
+        if table is not None and table.published is not None:
+            falls = table.published.where(table.published < 0)
+            facts["Corrections"] = (
+                f"{_count(falls)} negative counts, of {falls.sum(axis=None):,.0f} in all. Their "
+                "dates are missing, and earlier counts are reduced unless a total started afresh."
+            )
         if later := self.held_out:
-            facts["Held out"] = f"{sum(x.count() for x in later.values())} later counts"
+            facts["Held out"] = f"{sum(map(_count, later.values()))} later counts"
         return facts
+
+
+def _count(values: pd.Series | pd.DataFrame) -> int:
+    return int(np.sum(values.count()))
 
 
 def one_day(series: pd.Series) -> Any:
@@ -145,4 +186,5 @@ class Problem:
     def print_heading(self) -> None:
         facts = self.data.facts() if self.data else {}
         read = [f"{facts['Span']}; {facts['Kind of counts']}"] if facts else []
+        read += [f"Corrections: {facts['Corrections']}"] if "Corrections" in facts else []
         print(self.title, *read, *(f"Note: {note}" for note in self.notes), sep="\n", flush=True)

@@ -3,7 +3,7 @@
 See docs/experiments/tables.md for what is accepted.
 """
 
-from probgraph.experiments.tables.reader import read_counts
+from probgraph.experiments.tables.reader import read_counts, read_table
 from probgraph.experiments.tables.rows import TableError
 
-__all__ = ["TableError", "read_counts"]
+__all__ = ["TableError", "read_counts", "read_table"]

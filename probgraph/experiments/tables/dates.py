@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from datetime import date
 from typing import NamedTuple
 
 from probgraph.experiments.tables.rows import TableError, quote
+from probgraph.experiments.tables.weeks import is_week, last_days
 
 _MAX_LENGTH = 60
 _FIRST = {"dmy": "day", "mdy": "month"}
@@ -37,7 +39,6 @@ _FIELD = r"(\d{1,2}|\d{4}|[a-z]{3,10})"
 _GAP = r"(?:[-/., ]+|(?<=\d)(?=[a-z])|(?<=[a-z])(?=\d))"
 _THREE_FIELDS = re.compile(_GAP.join([_FIELD] * 3))
 _COMPACT = re.compile(r"((?:19|20)\d\d)(0\d|1[0-2])([0-3]\d)")
-_WEEK = re.compile(r"(\d{4})-?w(\d\d)(?:-?(\d))?")
 
 
 class _Spelling(NamedTuple):
@@ -57,13 +58,24 @@ class _Spelling(NamedTuple):
             return None
 
 
+@functools.lru_cache(2**14)
 def is_date(cell: str) -> bool:
-    """Whether the cell is spelled like a date, even one that does not exist."""
-    return _spelling(cell) is not None
+    """Whether the cell is spelled like a date or a week, even one that does not exist."""
+    return is_week(cell) or _spelling(cell) is not None
 
 
-def read_dates(cells: Mapping[int, str], day_first: bool | None) -> dict[int, date]:
-    """The date in each row."""
+def read_dates(
+    cells: Mapping[int, str], name: str, day_first: bool | None, weeks: str | None
+) -> dict[int, date]:
+    """The date in each row of the column that has this name. That of a week is its last day."""
+    first_rows = {cell: row for row, cell in reversed(list(cells.items()))}
+    distinct = {row: cells[row] for row in sorted(first_rows.values())}
+    dates = last_days({row: x for row, x in distinct.items() if is_week(x)}, name, weeks)
+    dates |= _read_days({row: x for row, x in distinct.items() if row not in dates}, day_first)
+    return {row: dates[first_rows[cell]] for row, cell in cells.items()}
+
+
+def _read_days(cells: Mapping[int, str], day_first: bool | None) -> dict[int, date]:
     spellings = {}
     for row, cell in cells.items():
         if (spelling := _spelling(cell)) is None:
@@ -85,17 +97,12 @@ def read_dates(cells: Mapping[int, str], day_first: bool | None) -> dict[int, da
     return dates
 
 
+@functools.lru_cache(2**14)
 def _spelling(cell: str) -> _Spelling | None:
     if not 5 <= len(cell) <= _MAX_LENGTH:
         return None
     plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", cell.casefold()))
     text = _PADDING.sub(" ", re.sub("[\u2010-\u2015\u2212]", "-", plain)).strip(" ,.")
-    if week := _WEEK.fullmatch(text):
-        try:  # a week's count ends on its Sunday
-            last = date.fromisocalendar(int(week[1]), int(week[2]), int(week[3] or 7))
-        except ValueError:
-            return None
-        return _Spelling(tuple(last.isoformat().split("-")), "ymd")
     if not (match := _COMPACT.fullmatch(text) or _THREE_FIELDS.fullmatch(text)):
         return None
     fields = list(match.groups())
@@ -138,6 +145,7 @@ def _order(spellings: Mapping[int, _Spelling], cells: Mapping[int, str]) -> str:
             "and no row shows the order of day and month.",
             "day_first",
             "true or false",
+            guess={"day_first": True},
         )
     return next(iter(shown), "dmy")
 

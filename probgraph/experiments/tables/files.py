@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import csv
 import datetime
+import functools
 import io
 import itertools
+import os
 import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -18,9 +20,9 @@ from probgraph.experiments.tables.dates import is_date
 from probgraph.experiments.tables.rows import UNCALCULATED, Row, TableError, either, quote
 from probgraph.imports import importing
 
-MAX_BYTES = 20_000_000
-MAX_ROWS = 100_000  # a century of days is 36,525
-MAX_CELLS = 2_000_000
+MAX_BYTES = 50_000_000
+MAX_ROWS = 500_000  # 1,000 days of 400 districts are 400,000
+MAX_CELLS = 5_000_000
 # Latin-1 takes any bytes, so the digits of a file in another Windows code page are still read.
 ENCODINGS = (
     "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "latin-1",
@@ -28,8 +30,10 @@ ENCODINGS = (
 
 # Each separator, with the decimal mark of the places where it is usual.
 _SEPARATORS = {"\t": None, ";": ",", ",": ".", "|": None}
+_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 _SAMPLE = 200  # the rows that settle the separator and the sheet
 _END = "\0end"
+_UNTIDY = re.compile(r"[^!-&(-<>-~](?:(?<! )|(?<![^|] )|(?![^ |]))")  # all but an inner space
 
 
 class Grid(NamedTuple):
@@ -50,8 +54,25 @@ def read_grid(path: Path, sheet: str | int | None, encoding: str | None) -> Grid
     if sheet is not None:
         raise TableError(f"It is a text file, so it has no sheet {sheet!r}.")
     text = _decode(content, encoding)
-    separator = max(_SEPARATORS, key=lambda x: (count_dated(_records(text, x)), text.count(x)))
+    used = [x for x in _SEPARATORS if x in text] or [","]
+    separator = max(used, key=lambda x: (count_dated(_records(text, x)), text.count(x)))
     return Grid(within_limits(_text_rows(text, separator)), _SEPARATORS[separator])
+
+
+def find_files(files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The tables in a folder, or the files that match a glob pattern, or those of a list."""
+    if not isinstance(files, str | os.PathLike):
+        return [Path(x).expanduser() for x in files]
+    path = Path(files).expanduser()
+    if path.exists():
+        found = [x for x in path.glob("*") if x.suffix.lower() in _SUFFIXES] or [path]
+    else:  # the folders that exist may have brackets in their names
+        folder = next(x for x in path.parents if x.is_dir())
+        found = list(folder.glob(str(path.relative_to(folder))))
+    # Hidden files include the locks of spreadsheets that are open.
+    if not (found := sorted(x for x in found if x.is_file() and x.name[0] not in ".~")):
+        raise FileNotFoundError(f"There are no tables at {path}.")
+    return found
 
 
 def _decode(content: bytes, encoding: str | None) -> str:
@@ -94,10 +115,12 @@ def _text_rows(text: str, separator: str) -> Iterator[Row]:
 
 def clean_row(number: int, cells: Sequence[str]) -> Row | None:
     """The row, unless it is empty."""
-    cleaned = [cell and _clean(cell) for cell in cells]
-    return Row(number, cleaned) if any(cleaned) else None
+    if _UNTIDY.search("|".join(cells)):
+        cells = [cell if cell.isalnum() else _clean(cell) for cell in cells]
+    return Row(number, cells) if any(cells) else None
 
 
+@functools.lru_cache(2**14)
 def _clean(cell: str) -> str:
     """The cell without stray spaces, invisible marks, or a spreadsheet's text wrappers."""
     text = " ".join(re.sub("[\ufeff\u200b\u200e\u200f\x1a]", "", cell).split())
@@ -158,7 +181,8 @@ def read_workbook(content: bytes, sheet: str | int | None) -> list[Row]:
 def _sheet_name(names: list[str], dated: list[str], sheet: str | int | None) -> str:
     if sheet is None:
         if len(dated) > 1:
-            raise TableError("Several sheets hold dates.", "sheet", either(map(quote, dated)))
+            choices, guess = either(map(quote, dated)), {"sheet": dated[0]}
+            raise TableError("Several sheets hold dates.", "sheet", choices, guess=guess)
         return (dated or names)[0]
     for name in names:
         if name.strip().casefold() == str(sheet).strip().casefold():

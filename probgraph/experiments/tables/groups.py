@@ -1,7 +1,8 @@
-"""Choosing the rows of one place, or other group, from a table that holds several."""
+"""The places, or other groups, of a table that holds several: their rows and their names."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -11,10 +12,9 @@ from datetime import date
 from probgraph.experiments.tables.dates import is_date, month_named
 from probgraph.experiments.tables.layout import HEADINGS, Labels
 from probgraph.experiments.tables.numbers import is_missing, is_number
+from probgraph.experiments.tables.options import Place
 from probgraph.experiments.tables.rows import UNCALCULATED, TableError, either, quote
 from probgraph.models.epidemics.incidence import normalize_name
-
-Place = str | int | Sequence[str | int] | None
 
 ANY = "any"
 
@@ -36,38 +36,89 @@ _REMARKS = re.compile(
 )
 
 
-def choose_rows(columns: Sequence[Labels], dates: Mapping[int, date], place: Place) -> list[int]:
-    """The rows of the place that is named. They must not be those of several places."""
-    rows, is_checked = list(dates), True
-    columns = [
-        _fill_merged_cells(x, dates)
+def label_columns(columns: Sequence[Labels], dates: Mapping[int, date]) -> list[Labels]:
+    """The columns that could say whose each row is."""
+    return [
+        fill_merged_cells(x, dates) if is_place(x) else x
         for x in columns
-        if _is_place(x) or len(x.cells) >= len(rows) / 2
+        if is_place(x) or sum(map(bool, x.cells.values())) >= len(dates) / 2
     ]
-    given = [] if place is None else [place] if isinstance(place, str | int) else list(place)
-    for text in map(str, given):
-        found = _matching(columns, rows, text)
-        if text.casefold() == ANY and not found:
-            is_checked = False
-        elif len({tuple(x) for x in found.values()}) == 1:
-            rows = next(iter(found.values()))
-        elif found:
+
+
+def filter_rows(
+    columns: Sequence[Labels], rows: list[int], place: Place, aliases: Collection[str] = ()
+) -> list[int]:
+    """The rows that have one of the given labels in each column, and none that is excluded.
+
+    The columns named in `aliases`, such as a place's code and its name, count as one.
+    """
+    everything, kept = rows, dict[str, set[int]]()
+    for text in _filters(place):
+        label = text.replace("!=", "=", 1)
+        found = _matching(columns, rows, label)
+        if not found and text.casefold() == ANY:
+            continue
+        found = found or _matching(columns, everything, label)
+        if not found:
+            known = [x for x in columns if is_place(x) or x.name in aliases] or [
+                x for x in columns if not all(map(_is_remark, _values(x, rows)))
+            ]
+            choices = either(quote(value) for x in known for value in _values(x, rows))
+            raise TableError(f"No row is of {label!r}.", "place", choices or "a cell's text")
+        if len({tuple(x) for x in found.values()}) > 1:
             choices = either(quote(f"{name}={text}") for name in found)
             raise TableError(f"Several columns hold {text!r}.", "place", choices)
+        name = next(iter(found))
+        matches = _matching([x for x in columns if x.name == name], everything, label)[name]
+        if label != text:
+            kept[text] = set(everything) - set(matches)
         else:
-            known = [x for x in columns if _is_place(x) or _is_grouping(x, rows, dates)]
-            choices = either(quote(value) for x in known for value in _values(x, rows))
-            raise TableError(f"No row is of {text!r}.", "place", choices or "a cell's text")
-    for column in columns if is_checked else ():
+            kept.setdefault("" if name in aliases else name, set()).update(matches)
+        rows = sorted(set.intersection(*kept.values()))
+    if not rows:
+        raise TableError(f"No row is of all of {_filters(place)}.", "place", "other labels")
+    return rows
+
+
+def require_one_series(
+    columns: Sequence[Labels], rows: list[int], dates: Mapping[int, date], place: Place, many: bool
+) -> None:
+    """Refuse rows of several places or groups. With `many`, offer to read each as a series."""
+    given = _filters(place)
+    if any(x.casefold() == ANY and not _matching(columns, rows, x) for x in given):
+        return
+    for column in columns:
         if _is_grouping(column, rows, dates):
-            values = [quote(x) for x in _values(column, rows)]
+            values = _values(column, rows)
             where = HEADINGS if column.name == HEADINGS else f"the column {quote(column.name)}"
-            choices = f"a list that adds {either(values)}" if given else either(values)
+            choices = "a list that adds " * bool(given) + either(map(quote, values))
             if len({dates[row] for row in rows}) == len(rows):
                 choices += f", or to {ANY!r} if the rows are one series"
             problem = f"Going by {where}, it holds the series of {len(values)} places or groups."
-            raise TableError(problem, "place", choices)
-    return rows
+            if many and column.name != HEADINGS:
+                each = "group_column", f"{quote(column.name)} to read them all"
+                raise TableError(problem, "place", choices, *each, guess={each[0]: column.name})
+            guess = {"place": [*given, f"{column.name}={values[0]}"]}
+            raise TableError(problem, "place", choices, guess=guess)
+
+
+def find_names(columns: Sequence[Labels], group: Labels, rows: Collection[int]) -> Labels | None:
+    """The column, such as `location_name`, that gives one name to each label of `group`."""
+    for column in columns:
+        words = normalize_name(column.name).split()
+        is_plain = is_place(column) and all(map(str.isdecimal, _values(group, rows)))
+        if column.name != group.name and ({"name", "nom", "nombre"} & {*words} or is_plain):
+            pairs = {(group.cells[row], column.cells[row]) for row in rows}
+            labels, names = map(set, zip(*pairs))
+            is_one_each = len(pairs) == len(labels) < 2 * len(names)
+            if is_one_each and not any(map(is_number, names)):
+                return column
+    return None
+
+
+def _filters(place: Place) -> list[str]:
+    given = [] if place is None else [place] if isinstance(place, str | int) else place
+    return [str(x) for x in given]
 
 
 def shared_labels(columns: Sequence[Labels], rows: Collection[int]) -> list[str]:
@@ -80,18 +131,20 @@ def _matching(columns: Sequence[Labels], rows: list[int], text: str) -> dict[str
     """By column, the rows with this text. As `column=text` it is sought in one column."""
     found, key = {}, " ".join(text.casefold().split())
     for name, cells in columns:
-        wanted = _plain(key.removeprefix(f"{name.casefold()}="))
-        if matches := [row for row in rows if _plain(cells[row]) == wanted]:
+        wanted = plain_label(key.removeprefix(f"{name.casefold()}="))
+        if matches := [row for row in rows if plain_label(cells[row]) == wanted]:
             found[name] = matches
     # A code such as 13 may also turn up in a column of other counts.
-    return {x.name: found[x.name] for x in columns if x.name in found and _is_place(x)} or found
+    return {x.name: found[x.name] for x in columns if x.name in found and is_place(x)} or found
 
 
-def _plain(cell: str) -> str:
+@functools.lru_cache(2**14)
+def plain_label(cell: str) -> str:
+    """A label without what a spreadsheet or a typist may change: leading zeros and letter case."""
     return cell.lstrip("0") or "0" if cell.isdecimal() else cell.casefold()
 
 
-def _is_place(column: Labels) -> bool:
+def is_place(column: Labels) -> bool:
     words = normalize_name(column.name)
     rest, count = _PLACE.subn("", words)
     return count > 0 and set(rest.split()) <= {"id", "code", "name"}
@@ -105,20 +158,20 @@ def _is_grouping(column: Labels, rows: Collection[int], dates: Mapping[int, date
     if column.name == HEADINGS:  # those of months, and notes, divide one series into stretches
         return _overlap(column, rows, dates)
     is_repeated = len(values) <= len(rows) / 2
-    if _is_place(column):
+    if is_place(column):
         return is_repeated or not any(map(is_number, values))
     has_gaps = any(is_missing(column.cells[row]) for row in rows)
     words = normalize_name(column.name)
     if has_gaps or not is_repeated or (_REMARK.search(words) and not _PLACE.search(words)):
         return False
-    by_weekday = {(_plain(column.cells[row]), dates[row].weekday()) for row in rows}
+    by_weekday = {(plain_label(column.cells[row]), dates[row].weekday()) for row in rows}
     is_weekday = len(values) == len(by_weekday) == len({day for _, day in by_weekday}) >= 5
     return not (is_weekday or all(map(_is_remark, values)))
 
 
 def _is_single_typo(column: Labels, rows: Collection[int]) -> bool:
     """Whether all rows have one label, though in a single row it has stray text around it."""
-    (usual, count), (odd, _), *_ = Counter(_plain(column.cells[x]) for x in rows).most_common()
+    (usual, count), (odd, _), *_ = Counter(plain_label(column.cells[x]) for x in rows).most_common()
     return count == len(rows) - 1 > 1 and usual in odd and not is_number(odd)
 
 
@@ -138,19 +191,20 @@ def _values(column: Labels, rows: Collection[int]) -> list[str]:
     """The distinct labels, whatever their letter case."""
     cells = [column.cells[row] for row in rows]
     # A country's own rows have no province. A single empty cell is more likely an oversight.
-    ignored = {UNCALCULATED} if _is_place(column) and cells.count("") > 1 else {UNCALCULATED, ""}
-    return list({_plain(x): x for x in cells if x not in ignored}.values())
+    ignored = {UNCALCULATED} if is_place(column) and cells.count("") > 1 else {UNCALCULATED, ""}
+    return list({plain_label(x): x for x in dict.fromkeys(cells) if x not in ignored}.values())
 
 
-def _fill_merged_cells(column: Labels, dates: Mapping[int, date]) -> Labels:
-    """The column with a cell for every row, where a merged cell fills only its first.
+def fill_merged_cells(column: Labels, dates: Mapping[int, date]) -> Labels:
+    """The column with a label in every row, where a merged cell fills only its first.
 
     Cells are taken to be merged unless a place is written out on two successive dates.
     """
+    if all(column.cells.values()):
+        return column
     following = dict(itertools.pairwise(sorted(set(dates.values()))))
-    written = {(cell, dates[row]) for row, cell in column.cells.items()}
-    is_written_out = any((cell, following.get(day)) in written for cell, day in written)
-    is_merged, cells, last = _is_place(column) and not is_written_out, {}, ""
-    for row in dates:
-        cells[row] = last = column.cells.get(row, last if is_merged else "")
-    return column._replace(cells=cells)
+    written = {(cell, dates[row]) for row, cell in column.cells.items() if cell}
+    if any((cell, following.get(day)) in written for cell, day in written):
+        return column
+    labels = itertools.accumulate(column.cells.values(), lambda last, cell: cell or last)
+    return column._replace(cells=dict(zip(column.cells, labels)))

@@ -1,44 +1,58 @@
-"""Finding the table among a file's rows: its header, its two columns and the rows of data."""
+"""Finding the table among a file's rows: its header, its columns and the rows of data."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from probgraph.experiments.tables.dates import is_date
-from probgraph.experiments.tables.numbers import is_missing, is_number
+from probgraph.experiments.tables.numbers import is_missing, is_number, is_suppressed
+from probgraph.experiments.tables.options import ALL, Column, Options
 from probgraph.experiments.tables.rows import Row, TableError, either, quote, refuse_uncalculated
-
-Column = str | int | None  # a name, or a number from 1
+from probgraph.experiments.tables.weeks import WEEK_NAME, YEAR_NAME, is_week
+from probgraph.models.epidemics.incidence import normalize_name
+from probgraph.models.surveillance.table import delay_columns
 
 HEADINGS = "the headings between its rows"
 
 _SAMPLE = 200  # the rows that settle where the dates are
 _NOT_A_COUNT = re.compile(r"id|index|row|day|(epi ?)?week|month|year|population|unnamed: 0")
-_NUMBER = re.compile(r"#|no\.?")  # of the row, or of cases
+_NUMBER = re.compile(r"#|no\.?|x")  # of the row, or of cases
+_LIKELY_COUNT = re.compile(r"value|count\b|cases", re.I)
+_DELAY = re.compile(r"((value|delay|lag|d)[ _.]?)?0+ ?[wd]?", re.I)  # a triangle's first column
+_REPORTED = re.compile(r"report|as.?of|issue|version|publi|release|snapshot|vintage", re.I)
 _FAILED_FORMULA = re.compile(r"#(#+|n/a|[a-z/0]+[!?])", re.I)  # as a spreadsheet shows one
 _NOTE = re.compile(r"[#*]|((grand )?totale?s?|sum(me)?|gesamt|sources?|notes?)\b|\D+:", re.I)
 
 
 class Labels(NamedTuple):
-    """A column that holds neither the dates nor the counts, without its empty cells."""
+    """A column's name, and its text by row number."""
 
     name: str
     cells: dict[int, str]
 
 
 class Table(NamedTuple):
-    """The text of the columns, by row number."""
+    """The text of the columns, by row number.
 
-    name: str
-    dates: dict[int, str]
-    counts: dict[int, str]
+    Attributes:
+        counts: By name, one column of counts, or one for each place, or one for each delay.
+        has_delays: Whether those columns are the delays of a reporting triangle.
+        group: The column of places, if the options name one.
+        reported: The column of the dates on which the counts were reported, likewise.
+    """
+
+    dates: Labels
+    counts: dict[str, dict[int, str]]
+    has_delays: bool
+    group: Labels | None
+    reported: Labels | None
     others: list[Labels]
 
 
-def find_table(rows: Sequence[Row], date_column: Column, count_column: Column) -> Table:
+def find_table(rows: Sequence[Row], options: Options) -> Table:
     """Titles, notes and totals are left out, but never a row that may hold a day's count."""
     if not rows:
         raise TableError("It is empty.")
@@ -46,24 +60,68 @@ def find_table(rows: Sequence[Row], date_column: Column, count_column: Column) -
     dated = [row for row in body if any(map(is_date, row.cells))]
     header = header and _align_header(header, dated)
     _refuse_extra_cells(header, dated)
-    names = _Names(header.cells if header else [], max(len(row.cells) for row in dated))
-    when = names.choose(date_column, "date", _date_columns(dated))
-    what = names.choose(count_column, "count", _count_columns(dated, names, when))
-    if when == what:
+    names = Names(header.cells if header else [], max(len(row.cells) for row in dated))
+    group, reported = (
+        None if given is None else names.choose(given, kind, [])
+        for given, kind in ((options.group_column, "group"), (options.report_column, "report"))
+    )
+    when = _choose_dates(dated, names, options, reported)
+    whats, has_delays = _choose_counts(dated, names, options, {when, group, reported})
+    if when in whats:
         raise TableError(f"The column {names.label(when)} cannot hold both dates and counts.")
-    data = [row for row in body if not _is_note_or_total(row, header, when, what)]
-    filled: dict[int, dict[int, str]] = defaultdict(dict)
-    for row in data:
-        for n, cell in enumerate(row.cells):
-            if cell and n not in (when, what):
-                filled[n][row.number] = cell
-    others = [Labels(names.at(n) or str(n + 1), filled[n]) for n in sorted(filled)]
+    data = [row for row in body if not _is_note_or_total(row, header, when, whats[0])]
+    numbers = [row.number for row in data]
+    padded = ([*row.cells, *[""] * (names.width - len(row.cells))] for row in data)
+    columns = [
+        Labels(names.at(n) or str(n + 1), dict(zip(numbers, cells)))
+        for n, cells in enumerate(zip(*padded))
+    ]
+    counts = {names.at(n) or "counts": columns[n].cells for n in whats}
+    if len(counts) < len(whats):
+        raise TableError("Each column of counts needs a name of its own.")
+    others = [x for n, x in enumerate(columns) if n not in (when, reported, *whats)]
     return Table(
-        names.at(what) or "counts",
-        {row.number: row.at(when) for row in data},
-        {row.number: row.at(what) for row in data},
+        columns[when],
+        counts,
+        has_delays,
+        None if group is None else columns[group],
+        None if reported is None else columns[reported],
         [*others, _headings(rows, data)],
     )
+
+
+def _choose_dates(rows: Sequence[Row], names: Names, options: Options, reported: int | None) -> int:
+    found = [n for n in _date_columns(rows) if n != reported]
+    found = [n for n in found if not is_week(rows[0].at(n))] or found
+    reports = [n for n in found if _REPORTED.search(names.at(n))]
+    if options.many and options.date_column is None and len(found) == 2 and len(reports) == 1:
+        raise TableError(
+            "Several columns could hold the dates.",
+            *("date_column", either(map(names.label, found))),
+            *("report_column", f"{names.label(reports[0])} if it says when a count was reported"),
+            guess={"report_column": reports[0] + 1},
+        )
+    return names.choose(options.date_column, "date", found)
+
+
+def _choose_counts(
+    rows: Sequence[Row], names: Names, options: Options, taken: set[int | None]
+) -> tuple[list[int], bool]:
+    """The columns of counts, and whether they are the delays of a reporting triangle."""
+    given = options.count_column
+    if given is not None and len(named := names.matching(str(given))) == 1:
+        return named, False
+    found = [n for n in _count_columns(rows, names) if n not in taken]
+    if options.many and given == ALL:
+        suppressed = {n for row in rows for n, x in enumerate(row.cells) if is_suppressed(x)}
+        if places := sorted({*found, *suppressed} - taken):
+            return places, False
+    delays = delay_columns(names.cells)
+    if options.many and given is None and delays and _DELAY.fullmatch(delays[0]):
+        return [names.cells.index(name) for name in delays], True
+    found.sort(key=lambda n: not _LIKELY_COUNT.search(names.at(n)))
+    wide = f", or to {ALL!r} if each is a place" * (options.many and options.group_column is None)
+    return [names.choose(given, "count", found, wide)], False
 
 
 def _headings(rows: Sequence[Row], data: Sequence[Row]) -> Labels:
@@ -77,7 +135,7 @@ def _headings(rows: Sequence[Row], data: Sequence[Row]) -> Labels:
     return Labels(HEADINGS, found)
 
 
-class _Names(NamedTuple):
+class Names(NamedTuple):
     """The header's cells, if there is one, over this many columns."""
 
     cells: Sequence[str]
@@ -94,7 +152,7 @@ class _Names(NamedTuple):
         key = " ".join(name.casefold().split())
         return [n for n, cell in enumerate(self.cells) if cell and cell.casefold() == key]
 
-    def choose(self, given: Column, kind: str, candidates: Sequence[int]) -> int:
+    def choose(self, given: Column, kind: str, candidates: Sequence[int], also: str = "") -> int:
         found = candidates if given is None else self.matching(str(given))
         if not found and str(given).isdecimal() and 1 <= int(str(given)) <= self.width:
             found = [int(str(given)) - 1]
@@ -105,7 +163,9 @@ class _Names(NamedTuple):
         else:
             problem = f"{'Several columns are' if found else 'No column is'} named {given!r}."
         choices = found or candidates or range(self.width)
-        raise TableError(problem, f"{kind}_column", either(map(self.label, choices)))
+        option, labels = f"{kind}_column", either(map(self.label, choices))
+        guess = {option: choices[0] + 1} if found or candidates else None
+        raise TableError(problem, option, labels + also * (len(found) > 1), guess=guess)
 
 
 def _split(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
@@ -117,11 +177,11 @@ def _split(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
         refuse_uncalculated((row.number, cell) for row in rows for cell in row.cells)
         raise TableError(
             "No cell holds a date, such as 2024-03-31. Dates must have a year, and cells must be "
-            "separated by commas, semicolons or tabs. "
+            "separated by commas, semicolons or tabs. Name the column if its dates are numbers. "
             f"Row {rows[:2][-1].number} begins with {quote(rows[:2][-1].cells[0])}."
         )
     if (first := next(numbered, None)) is None:
-        raise TableError("No row has both a date and a count. Dates must run down a column.")
+        raise TableError("No row has both a date and a count.")
     width = len(rows[first].cells)
 
     def words(place: int) -> tuple[int, int]:
@@ -163,12 +223,15 @@ def _date_columns(rows: Sequence[Row]) -> list[int]:
     return sorted(n for n, count in dates.items() if 2 * count > max(dates.values()))
 
 
-def _count_columns(rows: Sequence[Row], names: _Names, when: int) -> list[int]:
+def _count_columns(rows: Sequence[Row], names: Names) -> list[int]:
     """The columns with a number, but for dates, row numbers and the parts of a date."""
-    found: set[int] = set()
-    for row in rows:
-        found.update(n for n, cell in enumerate(row.cells) if n not in found and is_number(cell))
-    found -= {when, *_date_columns(rows)}
+    found = {n for n in range(names.width) if any(is_number(row.at(n)) for row in rows)}
+    found -= set(_date_columns(rows))
+    if any(is_week(cell) for cell in rows[0].cells):
+        words = {n: normalize_name(names.at(n)) for n in found}
+        found -= {
+            n for n in found if YEAR_NAME.fullmatch(words[n]) or WEEK_NAME.fullmatch(words[n])
+        }
     if len(found) > 1 and names.cells and not names.at(0):
         found.discard(0)  # the row numbers that pandas and R write
     found -= {
@@ -183,8 +246,12 @@ def _refuse_extra_cells(header: Row | None, rows: Sequence[Row]) -> None:
     width = len(header.cells) if header else usual
     for row in rows:
         extra = row.cells[width:]
-        if any(map(is_number, extra)) or (
-            len(row.cells) > max(width, usual) and any(re.fullmatch(r"\d{3}", x) for x in row.cells)
+        if extra and (
+            any(map(is_number, extra))
+            or (
+                len(row.cells) > max(width, usual)
+                and any(re.fullmatch(r"\d{3}", x) for x in row.cells)
+            )
         ):
             raise TableError(
                 f"Row {row.number} has {len(row.cells)} cells, but the table has {width} columns. "
@@ -196,7 +263,7 @@ def _is_note_or_total(row: Row, header: Row | None, when: int, what: int) -> boo
     """Whether the row is a note, a total or the header again."""
     label = row.at(when)
     if is_date(label) or label[:1].isdigit():
-        return False
+        return label[0].isalpha() and is_week(label) and sum(map(bool, row.cells)) == 1  # a heading
     is_note = bool(_NOTE.match(label or next(filter(None, row.cells))))
     if _FAILED_FORMULA.fullmatch(label) or is_date(label.lstrip("* ")):
         is_note = False

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from probgraph.experiments.tables.rows import UNCALCULATED, TableError, quote
 
 MARKS = (".", ",")
 _MISSING = {"", "-", "--", "\u2013", "\u2014", ".", "..", "...", "?", "missing", "nan", "none"}
 _MISSING |= {"na", "n/a", "n.a.", "#n/a", "<na>", "null", "\\n"}
+_BOUND = re.compile(
+    r"(?:(<|less than|under)|<=|\u2264|[01] ?(?:[-\u2013]|to)) ?([1-9]\d{0,2})", re.I
+)
+_WITHHELD = re.compile(r"\*+|\[?[cx]\]?|s|supp(ressed|\.)?|masked|redacted", re.I)
 _MAX_LENGTH = 40
 _MAX_COUNT = 2**53  # beyond which floats skip whole numbers
 _LEAP = 100  # over the other counts, beyond which 2.500 is as likely a fraction as 2500
@@ -31,31 +38,68 @@ def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING
 
 
+@functools.lru_cache(2**14)
 def is_number(cell: str) -> bool:
     """Whether the cell holds a number, or a formula that may give one."""
     return cell == UNCALCULATED or any(_value(cell, mark) is not None for mark in MARKS)
 
 
+def is_suppressed(cell: str) -> bool:
+    return bool(_BOUND.fullmatch(cell) or _WITHHELD.fullmatch(cell))
+
+
 def read_numbers(
-    cells: Mapping[int, str], decimal: str | None, usual: str | None, population: float | None
-) -> dict[int, float]:
-    """The count in each row, or NaN.
+    rows: Sequence[int],
+    cells: Sequence[str],
+    decimal: str | None,
+    usual: str | None,
+    suppressed_below: int | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The whole number in each cell, and the number that each suppressed one is below, or NaN.
 
-    The rows are in order of date. `usual` is the decimal mark that the file's form suggests.
+    The cells are in order of place and date. `usual` is the decimal mark that the file's form
+    suggests.
     """
-    filled = {row: cell for row, cell in cells.items() if not is_missing(cell)}
-    mark = decimal or _decimal_mark(filled, usual)
-    counts = dict.fromkeys(cells, math.nan)
-    for row, cell in filled.items():
-        if (value := _value(cell, mark)) is None:
-            how = f" with {mark!r} as the decimal mark" if is_number(cell) else ""
-            raise TableError(f"Row {row}: the count {quote(cell)} is not a number{how}.")
-        if fault := _fault(value, population):
-            raise TableError(f"Row {row}: the count {quote(cell)} is {fault}.")
-        counts[row] = abs(value)  # of -0
-    return counts
+    first_rows = dict(zip(reversed(cells), reversed(rows)))
+    bounds = {
+        x: _bound(row, x, suppressed_below) for x, row in first_rows.items() if is_suppressed(x)
+    }
+    values = {x: math.nan for x in first_rows if x in bounds or is_missing(x)}
+    filled = [x for x in reversed(first_rows) if x not in values]
+    if decimal is None and not all(map(str.isdecimal, filled)):
+        decimal = _decimal_mark([x for x in cells if x not in values], first_rows, usual)
+    for cell in sorted(filled, key=first_rows.__getitem__):
+        values[cell] = _whole_number(first_rows[cell], cell, decimal or ".")
+    below = [bounds.get(x, math.nan) for x in cells] if bounds else np.full(len(cells), math.nan)
+    return np.array([values[x] for x in cells], float), np.array(below, float)
 
 
+def _bound(row: int, cell: str, suppressed_below: int | None) -> float:
+    if match := _BOUND.fullmatch(cell):
+        return int(match[2]) + (not match[1])
+    if suppressed_below is None:
+        raise TableError(
+            f"Row {row}: the count {quote(cell)} is not a number, and may be suppressed.",
+            "suppressed_below",
+            "the least count that the file shows, such as 5",
+            guess={"suppressed_below": 5},
+        )
+    return suppressed_below
+
+
+def _whole_number(row: int, cell: str, mark: str) -> float:
+    if (value := _value(cell, mark)) is None:
+        fault = "not a number" + f" with {mark!r} as the decimal mark" * is_number(cell)
+    elif abs(value) > _MAX_COUNT:
+        fault = "too large"
+    elif not value.is_integer():
+        fault = "fractional, not a whole number"
+    else:
+        return value + 0.0  # which turns -0 into 0
+    raise TableError(f"Row {row}: the count {quote(cell)} is {fault}.")
+
+
+@functools.lru_cache(2**14)
 def _value(cell: str, decimal: str) -> float | None:
     match = _PATTERNS[decimal].fullmatch(cell) if len(cell) <= _MAX_LENGTH else None
     if match is None or not (match[2] or match[3]):
@@ -65,48 +109,37 @@ def _value(cell: str, decimal: str) -> float | None:
     return float(f"{'-' * (sign not in '+')}0{digits}.{fraction}0{exponent}")
 
 
-def _fault(value: float, population: float | None) -> str | None:
-    if value < 0:
-        return "negative"
-    if value > _MAX_COUNT:
-        return "too large"
-    if not value.is_integer():
-        return "fractional, not a whole number"
-    if population is not None and value > population:
-        return f"above the population of {population:.12g}"
-    return None
-
-
-def _decimal_mark(cells: Mapping[int, str], usual: str | None) -> str:
-    readings = {row: [_value(cell, mark) for mark in MARKS] for row, cell in cells.items()}
+def _decimal_mark(cells: Sequence[str], rows: Mapping[str, int], usual: str | None) -> str:
+    readings = {cell: [_value(cell, mark) for mark in MARKS] for cell in dict.fromkeys(cells)}
     for point, comma in readings.values():
         if (point is None) != (comma is None):
             return "." if comma is None else ","
     # What is left is of the form 1,234, whose mark could be either kind.
-    unclear = {row: x for row, x in readings.items() if x[0] != x[1]}
+    unclear = {cell: x for cell, x in readings.items() if x[0] != x[1]}
     if not unclear:
         return "."
-    first = min(unclear)
-    mark, other = MARKS if "." in cells[first] else MARKS[::-1]
-    plain = [abs(x[0]) for row, x in readings.items() if row not in unclear and x[0] is not None]
-    if all(mark in cells[row] for row in unclear):
+    first = min(unclear, key=rows.__getitem__)
+    mark, other = MARKS if "." in first else MARKS[::-1]
+    plain = [abs(x[0]) for cell, x in readings.items() if cell not in unclear and x[0] is not None]
+    if all(mark in cell for cell in unclear):
         if plain:  # then no format gave every count three decimals
             least = min(abs(x[MARKS.index(other)] or 0) for x in unclear.values())
             # Weekly means such as 5.143, among whole ones, leap about if read as thousands.
             leaps = _roughness(cells, other) - _roughness(cells, mark) > math.log(_LEAP)
             if least <= _LEAP * max(plain) and not leaps and not mark == usual == ".":
                 return other
-        elif usual and all(cell.endswith("000") for cell in cells.values()) == (usual == mark):
+        elif usual and all(cell.endswith("000") for cell in cells) == (usual == mark):
             return usual
     raise TableError(
-        f"Row {first}: the count {quote(cells[first])} is ambiguous, since {mark!r} could mark "
+        f"Row {rows[first]}: the count {quote(first)} is ambiguous, since {mark!r} could mark "
         "thousands or a fraction.",
         "decimal",
         f"{other!r} if it marks thousands, or else {mark!r}",
+        guess={"decimal": other},
     )
 
 
-def _roughness(cells: Mapping[int, str], decimal: str) -> float:
+def _roughness(cells: Sequence[str], decimal: str) -> float:
     """The sum of the steps from each count to the next, on a log scale."""
-    logs = [math.log(abs(x)) for cell in cells.values() if (x := _value(cell, decimal))]
+    logs = [math.log(abs(x)) for cell in cells if (x := _value(cell, decimal))]
     return sum(abs(b - a) for a, b in itertools.pairwise(logs))

@@ -1,31 +1,40 @@
-"""`read_counts`: from a file to a series of counts by date."""
+"""From files to counts by date: `read_counts` for one series, and `read_table` for many."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
-from datetime import date
-from numbers import Integral, Real
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from probgraph.experiments.tables.dates import read_dates
-from probgraph.experiments.tables.files import read_grid
-from probgraph.experiments.tables.groups import Place, choose_rows, shared_labels
-from probgraph.experiments.tables.layout import find_table
-from probgraph.experiments.tables.numbers import MARKS, read_numbers
-from probgraph.experiments.tables.rows import TableError, quote, refuse_uncalculated
+from probgraph.experiments.tables.files import Grid, find_files, read_grid
+from probgraph.experiments.tables.options import Column, Options, Place, ask_at_once
+from probgraph.experiments.tables.populations import read_populations
+from probgraph.experiments.tables.records import Records, read_records, refuse_counts
+from probgraph.experiments.tables.rows import TableError
+from probgraph.experiments.tables.series import check_meaning, count_table
+from probgraph.imports import uncollected
 from probgraph.models.epidemics import incidence
+from probgraph.models.surveillance.table import CountTable
 
 if TYPE_CHECKING:
     import pandas as pd
 
+File = str | os.PathLike[str]
+T = TypeVar("T")
+
+_DATED_NAME = re.compile(r"(?<!\d)\d{4}\D?\d\d\D?\d\d")
+
 
 def read_counts(
-    path: str | os.PathLike[str],
+    path: File,
     *,
     date_column: str | int | None = None,
     count_column: str | int | None = None,
@@ -38,11 +47,12 @@ def read_counts(
     cumulative: bool | None = None,
     absent: str | None = None,
     every: int | None = None,
+    weeks: str | None = None,
 ) -> pd.Series:
     """Read counts by date from a CSV, TSV or xlsx file. Options are needed only if it is ambiguous.
 
     Args:
-        path: The file, of up to 20 MB and 100,000 rows.
+        path: The file, of up to 50 MB and 500,000 rows.
         date_column: The column of dates: its name in any letter case, or its number from 1.
         count_column: Likewise, the column of counts.
         population: The most that a count may be.
@@ -56,6 +66,7 @@ def read_counts(
         absent: What a date with no row means: "zero" or "missing".
         every: The days from one count to the next, for filling in absent dates. The default is the
             longest step that lands on every date.
+        weeks: The calendar of numbered weeks: "iso" or "mmwr".
 
     Returns:
         Floats in order of date, named after their column, with NaN for an empty cell. A date that
@@ -64,93 +75,133 @@ def read_counts(
     Raises:
         TableError: With the row and the cause.
     """
+    options = Options(
+        many=False, date_column=date_column, count_column=count_column, day_first=day_first,
+        decimal=decimal, sheet=sheet, encoding=encoding, place=place, cumulative=cumulative,
+        absent=absent, every=every, weeks=weeks,
+    )  # fmt: skip
+    if population is not None and not (isinstance(population, Real) and float(population) > 0):
+        raise ValueError(f"population must be a positive number, not {population!r}.")
+    return _read(path, options, lambda grid, x: _series(read_records(grid, x), x, population))
+
+
+def read_table(
+    path: File,
+    *,
+    count_column: Column = None,
+    group_column: Column = None,
+    population: float | Mapping[str, float] | pd.Series | File | None = None,
+    snapshots: File | Iterable[File] | None = None,
+    **options: Any,
+) -> CountTable:
+    """Read new cases by date and place from a CSV, TSV or xlsx file, as it was published.
+
+    The file may be long or wide, or a reporting triangle. A count such as `<5` is kept as a bound,
+    and a negative one corrects earlier counts. See docs/experiments/tables.md.
+
+    Args:
+        path: The file, of up to 50 MB, 500,000 rows and 5,000,000 cells.
+        count_column: The column of counts, or "all" if each place has a column.
+        group_column: The column of places, whose labels stay text.
+        population: A number for one place, a mapping by place, or a file with a row for each.
+        snapshots: Earlier publications of the file: a folder, a glob pattern or a list. Each is
+            dated by its last count, and any that does not end before the file is left out.
+        **options: Those of `read_counts`, where `every` is the days that each count totals, and
+            `dated_by`, `population_column`, `report_column`, `revisions` and `suppressed_below`.
+
+    Raises:
+        TableError: With the row and the cause, or with all the options that are needed.
+    """
+    given = Options(many=True, count_column=count_column, group_column=group_column, **options)
+    table, column = read_publication(path, given, population)
+    return (
+        table if snapshots is None else add_snapshots(table, find_files(snapshots), given, column)
+    )
+
+
+def read_publication(path: File, options: Options, population: Any) -> tuple[CountTable, str]:
+    """The table in one file, and the name of its column of counts."""
+
+    def read(grid: Grid, options: Options) -> tuple[Records, CountTable]:
+        return (records := read_records(grid, options)), count_table(records, options)
+
+    records, table = _read(path, options, read)
+    names = records.names
+    if isinstance(population, str | os.PathLike):
+        places = list(table.counts.columns)
+        population, other_names = _read(
+            population,
+            options.replace(sheet=None),
+            lambda grid, x: read_populations(grid, places, names, x.population_column),
+        )
+        names = names or other_names
+    table = CountTable.of(dataclasses.replace(table, names=names), population)
+    if table.population is not None:
+        limits = records.frame["place"].map(table.population).astype(float)
+        ask_at_once(lambda _: _refuse_above(records, limits), options, path)
+    return table, records.name
+
+
+def add_snapshots(
+    table: CountTable, paths: Sequence[Path], options: Options, column: str
+) -> CountTable:
+    """The table with the earlier publications in these files, which are read as it was."""
+    if table.snapshots:
+        raise ValueError("A reporting triangle gives its own snapshots, and can take no others.")
+    options = options.replace(
+        every=table.every, cumulative=bool(options.cumulative), absent=options.absent or "missing"
+    )
+    if isinstance(options.count_column, int) and column != "counts":
+        options = options.replace(count_column=column)  # columns come and go over the years
+    found: dict[pd.Timestamp, tuple[Path, CountTable]] = {}
+    for path in sorted(paths, key=lambda x: _DATED_NAME.findall(x.name)):
+        snapshot = _read(path, options, lambda grid, x: count_table(read_records(grid, x), x))
+        last = snapshot.counts.index[-1]
+        first_path, first = found.setdefault(last, (path, snapshot))
+        are_ordered = all(_DATED_NAME.search(x.name) for x in (first_path, path))
+        if last < table.counts.index[-1] and not (
+            are_ordered or first.counts.equals(snapshot.counts)
+        ):
+            raise TableError(
+                f"The snapshots {first_path} and {path} both end on {last:%Y-%m-%d}. Leave out the "
+                "later one, or put the date of publication in their names, as in 2024-03-31."
+            )
+    return table.with_snapshots(snapshot for _, snapshot in found.values())
+
+
+def _read(path: File, options: Options, read: Callable[[Grid, Options], T]) -> T:
+    grid = functools.cache(functools.partial(read_grid, Path(path).expanduser()))
+    with uncollected():
+        return ask_at_once(lambda x: read(grid(x.sheet, x.encoding), x), options, os.fspath(path))
+
+
+def _series(records: Records, options: Options, population: float | None) -> pd.Series:
     import pandas as pd
 
-    _check_options(population, day_first, decimal, every)
-    incidence.check_options(cumulative, absent)
-    try:
-        grid = read_grid(Path(path).expanduser(), sheet, encoding)
-        table = find_table(grid.rows, date_column, count_column)
-        refuse_uncalculated(table.dates.items())
-        dates = read_dates(table.dates, day_first)
-        dates = {row: dates[row] for row in choose_rows(table.others, dates, place)}
-        _refuse_repeats(dates)
-        rows = sorted(dates, key=dates.__getitem__)
-        cells = {row: table.counts[row] for row in rows}
-        refuse_uncalculated(cells.items())
-        counts = np.array([*read_numbers(cells, decimal, grid.usual_decimal, population).values()])
-        if np.isnan(counts).all():
-            raise TableError(f"The column {quote(table.name)} has no counts.")
-        days = np.array([dates[row] for row in rows], "datetime64[D]").astype(int)
-        if cumulative is None:
-            name = incidence.cumulative_caption_or_name(
-                table.name, shared_labels(table.others, rows)
-            )
-            refuse_running_totals(name, counts)
-        # Counts that turn weekly have no absent days to ask about: a model asks for `every`.
-        if absent is None and (
-            every or cumulative or incidence.first_weekly_day(days, counts) is None
-        ):
-            _refuse_likely_zero(days, counts, bool(cumulative))
-        if cumulative:
-            _refuse_fall(rows, counts)
-        if cumulative or absent:
-            step = math.gcd(incidence.spacing(days), every or 0)
-            days, counts = incidence.new_cases(days, counts, step, bool(cumulative), absent)
-    except TableError as error:
-        problem, *advice = error.args
-        raise TableError(f"Cannot read {os.fspath(path)}. {problem}", *advice) from None
+    frame, cumulative = records.frame, bool(options.cumulative)
+    days, counts = frame["day"].to_numpy(), frame["count"].to_numpy()
+    refuse_counts(frame, frame["below"].notna(), "not a number. `read_table` keeps it as a bound")
+    refuse_counts(frame, counts < 0, "negative")
+    _refuse_above(records, population or math.inf)
+    check_meaning(records, options, is_flow=False)
+    if cumulative and (fall := incidence.first_fall(counts)):
+        (before, after), rows = fall, frame["row"]
+        raise TableError(
+            f"Row {rows[after]}: the running total falls to {counts[after]:.0f} from "
+            f"{counts[before]:.0f} in row {rows[before]}. Correct or empty the wrong totals."
+        )
+    if cumulative or options.absent:
+        step = math.gcd(incidence.spacing(days), options.every or 0)
+        days, counts = incidence.new_cases(days, counts, step, cumulative, options.absent)
     index = pd.DatetimeIndex(days.astype("datetime64[D]").astype("datetime64[s]"), name="date")
-    series = pd.Series(counts, index, float, table.name)
-    if cumulative is not None:
+    series = pd.Series(counts, index, float, records.name, copy=True)
+    if options.cumulative is not None:
         series.attrs["cumulative"] = False  # so that `models.Counts` does not ask again
     return series
 
 
-def _check_options(population: object, day_first: object, decimal: object, every: object) -> None:
-    if population is not None and not (isinstance(population, Real) and float(population) > 0):
-        raise ValueError(f"population must be a positive number, not {population!r}.")
-    if day_first not in (None, True, False):
-        raise TypeError(f"day_first must be True or False, not {day_first!r}.")
-    if decimal not in (None, *MARKS):
-        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}.")
-    if every is not None and not (isinstance(every, Integral) and int(every) >= 1):
-        raise ValueError(f"every must be a positive number of days, not {every!r}.")
-
-
-def _refuse_repeats(dates: Mapping[int, date]) -> None:
-    first: dict[date, int] = {}
-    for row, day in dates.items():
-        if first.setdefault(day, row) != row:
-            raise TableError(
-                f"Row {row}: the date {day} is a duplicate of that in row {first[day]}. "
-                "Give one row for each date."
-            )
-
-
-def refuse_running_totals(name: str, values: np.ndarray, is_flow: bool = False) -> None:
-    if sign := incidence.sign_of_running_totals(name, values, is_flow):
-        raise TableError(
-            f"The counts in {quote(name)} look like running totals: they {sign}.",
-            "cumulative",
-            "true to take their differences, or to false to take them as they are",
-        )
-
-
-def _refuse_likely_zero(days: np.ndarray, values: np.ndarray, cumulative: bool) -> None:
-    if (day := incidence.first_likely_zero(days, values, cumulative)) is not None:
-        raise TableError(
-            f"It has no row for {np.datetime64(day, 'D')}, and its counts are small but never 0, "
-            "as when a list of cases is grouped by date. Does an absent date mean zero?",
-            "absent",
-            "'zero' if it had no cases, or to 'missing' if its count is unknown",
-        )
-
-
-def _refuse_fall(rows: Sequence[int], totals: np.ndarray) -> None:
-    if fall := incidence.first_fall(totals):
-        before, after = fall
-        raise TableError(
-            f"Row {rows[after]}: the running total falls to {totals[after]:.0f} from "
-            f"{totals[before]:.0f} in row {rows[before]}. Correct or empty the wrong totals."
-        )
+def _refuse_above(records: Records, populations: Any) -> None:
+    limits = np.broadcast_to(populations, len(records.frame))
+    are_above = records.frame["count"].to_numpy() > limits
+    fault = f"above the population of {limits[are_above.argmax()]:.12g}"
+    refuse_counts(records.frame, are_above, fault)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -38,22 +38,30 @@ MAX_LISTED = 8
 class TableError(ValueError):
     """A table that cannot be read, or that could be read in more than one way.
 
+    After the problem come an option that would settle it and its choices, and any other such pair.
+
     Attributes:
-        option: The argument of `read_counts` that would settle it, if any.
+        option: The argument of `read_counts` or `read_table` that would settle it, if any.
+        guess: Options with which to read on, only in order to find what else must be asked.
+        others: What else must be asked.
     """
 
-    def __init__(self, problem: str, option: str | None = None, choices: str = "") -> None:
-        super().__init__(problem, option, choices)
-        self.option = option
+    def __init__(self, problem: str, *remedies: str, guess: dict[str, object] | None = None):
+        super().__init__(problem, *remedies)
+        self.option = remedies[0] if remedies else None
+        self.guess = guess
+        self.others: list[TableError] = []
 
     def __str__(self) -> str:
         return format_error(self)
 
 
-def format_error(error: TableError, key: str | None = None) -> str:
-    """The message, for a caller that may know the option as `key`."""
-    problem, option, choices = error.args
-    return f"{problem} Set {key or option} to {choices}." if option else str(problem)
+def format_error(error: TableError, key: Callable[[str], str] = str) -> str:
+    """The message, for a caller that knows each option as `key(option)`."""
+    problem, *remedies = error.args
+    settings = [f"{key(name)} to {choices}" for name, choices in zip(remedies[::2], remedies[1::2])]
+    advice = [f"Set {', or set '.join(settings)}."] if settings else []
+    return " ".join([problem, *advice, *(format_error(other, key) for other in error.others)])
 
 
 def quote(cell: str) -> str:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # The name of a column of a reporting triangle: 3, "d3", "delay_3", "value_3w" or "value_>10w".
 DELAY = re.compile(r"(?:[^\W\d]|[ .])*(?P<over>>=?)?\s*(?P<delay>\d+)\s*[^\W\d]*(?P<plus>\+)?")
+DAY = np.timedelta64(1, "D")
+_SPIKE_WINDOW = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,9 @@ class CountTable:
         snapshots: Earlier publications of `counts`, by the last date that each one covers, oldest
             first. Each has the rows of `counts` up to that date, and all its columns.
         names: A readable name for each place whose label is a code.
+        published: (date, place): the counts before their negative corrections were applied, if
+            they had any. `counts` is never negative.
+        snapshots_below: The `below` of each snapshot that has suppressed counts.
     """
 
     counts: pd.DataFrame
@@ -40,17 +45,31 @@ class CountTable:
     population: pd.Series | None = None
     snapshots: Mapping[pd.Timestamp, pd.DataFrame] = field(default_factory=dict)
     names: Mapping[str, str] = field(default_factory=dict)
+    published: pd.DataFrame | None = None
+    snapshots_below: Mapping[pd.Timestamp, pd.DataFrame] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, counts: Any, population: Any = None, *, every: int | None = None) -> CountTable:
+    def of(
+        cls, counts: Any, population: Any = None, *, every: int | None = None, below: Any = None
+    ) -> CountTable:
         """A checked table, in which a date that `counts` lacks is missing.
+
+        A negative count corrects earlier ones, as `apply_corrections` describes.
 
         Args:
             counts: A `CountTable`, a Series by date, or a DataFrame with a column for each place.
             population: A number if there is one place, or else a mapping or Series by place.
             every: The days that each count totals. By default the dates show it.
+            below: In the form of `counts`, the number that each suppressed count is less than.
         """
-        table = counts if isinstance(counts, CountTable) else cls(*_regular_frame(counts, every))
+        table = counts
+        if not isinstance(table, CountTable):
+            frame, every = _regular_frame(counts, every)
+            if below is not None:
+                below = _regular_frame(below, every)[0].reindex_like(frame).where(frame.isna())
+                below = below if below.notna().any(axis=None) else None
+            published = frame if (frame < 0).any(axis=None) else None
+            table = cls(apply_corrections(frame), every, below, published=published)
         if population is None:
             return table
         return replace(table, population=_population_by_place(population, table.counts))
@@ -96,12 +115,68 @@ class CountTable:
                 f"The triangle has several rows for {cells.index[cells.index.duplicated()][0][0]}. "
                 "Set group_column to the column that tells them apart."
             )
-        totals = cells.fillna(0).cumsum(axis=1).where(cells.notna().cummax(axis=1))
-        by_delay = [_regular_frame(totals[name].unstack(), None) for name in columns]
-        first, every = by_delay[0]
-        load = partial(_triangle_at, first, np.stack([known for known, _ in by_delay]))
-        table = cls(load(first.index[-1]), every, snapshots=_Snapshots(first.index[:-1], load))
+        totals = cells.fillna(0).cumsum(axis=1).where(cells.notna()).to_numpy()
+        dates, places = _dates_of(frame.index), cells.index.get_level_values(1)
+        every = _spacing(dates.unique().sort_values(), None)
+        reports = (
+            {"date": dates, "place": places, "reported": dates + DAY * every * n, "count": counts}
+            for n, counts in enumerate(totals.T)
+        )
+        table = cls.from_reports(pd.concat(map(pd.DataFrame, reports)), every=every)
         return cls.of(table, population)
+
+    @classmethod
+    def from_reports(
+        cls, reports: pd.DataFrame, *, every: int | None = None, absent_is_zero: bool = False
+    ) -> CountTable:
+        """The table as it stood when its last date was new, with a snapshot for each earlier date.
+
+        Each snapshot is taken as long after its last date as the table is, so that their newest
+        counts are equally incomplete. Reports from a period or more after that are left out.
+
+        Args:
+            reports: The whole `count` of a `date` and `place`, as known on the date `reported`.
+            every: As for `of`.
+            absent_is_zero: Whether a count that is yet to be reported is 0, and not missing.
+        """
+        reports = reports.dropna(subset="count").sort_values("reported", kind="stable")
+        first = reports.drop_duplicates(["date", "place"])
+        like, every = _regular_frame(
+            first.pivot(index="date", columns="place", values="count"), every
+        )
+        first_reported = first.groupby("date")["reported"].min()
+        now = min(reports["reported"].max(), first_reported.iloc[-1] + DAY * (every - 1))
+        lag = now - like.index[-1]
+        rows = like.index.get_indexer(reports["date"])
+        columns = like.columns.get_indexer(reports["place"].astype(str))
+        as_of = (reports["reported"] - lag).to_numpy()
+        cells = np.ravel_multi_index((rows, columns), like.shape)
+        blank = like.mask(like.notna()).fillna(0 if absent_is_zero else np.nan)
+        load = partial(_known_at, blank, as_of, cells, reports["count"].to_numpy())
+        dates = first_reported.index[first_reported - lag <= first_reported.index][:-1]
+        return cls(load(like.index[-1]), every, snapshots=_Snapshots(dates, load))
+
+    def with_snapshots(self, publications: Iterable[CountTable]) -> CountTable:
+        """The table with these snapshots, but for any that does not end before it does."""
+        dates, snapshots, below = self.counts.index, {}, {}
+        for table in sorted(publications, key=lambda x: x.counts.index[-1]):
+            if not dates[0] <= (last := table.counts.index[-1]) < dates[-1]:
+                continue
+            counts = table.counts
+            if counts.shape[1] == self.counts.shape[1] == 1 and not (self.names or table.names):
+                counts = counts.set_axis(self.counts.columns, axis=1)
+            shares_places = counts.columns.isin(self.counts.columns).any()
+            if last not in dates or table.every != self.every or not shares_places:
+                raise ValueError(
+                    f"The snapshot that ends on {last:%Y-%m-%d} does not have the table's places, "
+                    "or its periods."
+                )
+            snapshots[last] = counts.reindex_like(self.counts.loc[:last])
+            if table.below is not None:
+                below[last] = table.below.set_axis(counts.columns, axis=1).reindex_like(
+                    snapshots[last]
+                )
+        return replace(self, snapshots=snapshots, snapshots_below=below)
 
     def as_of(self, date: Any) -> CountTable:
         """The table as it was known when `date` was the last count.
@@ -117,14 +192,19 @@ class CountTable:
         date = dates[dates <= pd.Timestamp(date)][-1]
         if date == dates[-1]:
             return self
-        published = min((day for day in self.snapshots if day >= date), default=None)
-        counts = (self.counts if published is None else self.snapshots[published]).loc[:date]
-        earlier = [day for day in self.snapshots if day < date == published]
+        source = min((day for day in self.snapshots if day >= date), default=None)
+        if source is None:
+            counts = self.counts if self.published is None else self.published
+            below = self.below
+        else:
+            counts, below = self.snapshots[source], self.snapshots_below.get(source)
+        earlier = [day for day in self.snapshots if day < date == source]
         return replace(
-            self,
-            counts=counts,
-            below=None if self.below is None else self.below.loc[:date].where(counts.isna()),
+            self.of(counts.loc[:date], every=self.every, below=below),
+            population=self.population,
+            names=self.names,
             snapshots=_Snapshots(earlier, self.snapshots.__getitem__),
+            snapshots_below={day: x for day, x in self.snapshots_below.items() if day in earlier},
         )
 
     def select(self, places: str | Iterable[str]) -> CountTable:
@@ -138,14 +218,50 @@ class CountTable:
         if not wanted:
             raise ValueError("Select at least one place.")
         chosen = list(dict.fromkeys(labels[place] for place in wanted))
+        parts = {
+            name: getattr(self, name) for name in ("counts", "below", "population", "published")
+        }
         return replace(
             self,
-            counts=self.counts[chosen],
-            below=None if self.below is None else self.below[chosen],
-            population=None if self.population is None else self.population[chosen],
+            **{name: x[chosen] for name, x in parts.items() if x is not None},
             snapshots=_Snapshots(self.snapshots, partial(_columns_at, self.snapshots, chosen)),
+            snapshots_below={day: x[chosen] for day, x in self.snapshots_below.items()},
             names={label: self.names[label] for label in chosen if label in self.names},
         )
+
+
+def apply_corrections(counts: pd.DataFrame) -> pd.DataFrame:
+    """Take the cases that each negative count withdraws from the earlier counts of its place.
+
+    They are taken from a spike among the last seven counts if they are most of it, as when a batch
+    was entered twice. Otherwise they are taken from all earlier counts in proportion. Either way
+    the total is kept. A fall by over half of all earlier cases is a restart of a running total, or
+    concerns cases from before the table, so it changes no other count. The corrected date's own
+    count is unknown, and becomes missing.
+    """
+    values = counts.to_numpy(copy=True)
+    if not (values < 0).any():
+        return counts
+    for column in values.T:
+        start = 0
+        for row in np.flatnonzero(column < 0):
+            withdrawn, column[row] = -column[row], np.nan
+            known = start + np.flatnonzero(column[start:row] > 0)
+            recent = known[-_SPIKE_WINDOW:][np.argsort(-column[known[-_SPIKE_WINDOW:]])]
+            total = column[known].sum()
+            if recent.size and _is_spike(column[recent], withdrawn):
+                column[recent[0]] -= withdrawn
+            elif withdrawn <= total / 2:
+                kept = np.round(np.cumsum(column[known]) * (1 - withdrawn / total))
+                column[known] = np.diff(kept, prepend=0)
+            else:
+                start = row
+    return type(counts)(values, counts.index, counts.columns)
+
+
+def _is_spike(descending: np.ndarray, withdrawn: float) -> bool:
+    """Whether the largest count is mostly what was withdrawn, and at least twice the next."""
+    return bool(max(descending[1:2], default=0) <= descending[0] / 2 < withdrawn <= descending[0])
 
 
 def _regular_frame(counts: Any, every: int | None) -> tuple[pd.DataFrame, int]:
@@ -163,7 +279,7 @@ def _regular_frame(counts: Any, every: int | None) -> tuple[pd.DataFrame, int]:
         raise ValueError("The table has no counts.")
     dates = _dates_of(counts.index)
     places = pd.Index([str(place) for place in counts.columns], name="place")
-    for labels in (dates.strftime("%Y-%m-%d"), places):
+    for labels in (pd.Index(dates.date), places):
         if labels.has_duplicates:
             raise ValueError(
                 f"The counts have {labels[labels.duplicated()][0]} twice. Give one row for each "
@@ -266,10 +382,17 @@ def _columns_at(
     return snapshots[date].reindex(columns=places)
 
 
-def _triangle_at(like: pd.DataFrame, totals: np.ndarray, date: pd.Timestamp) -> pd.DataFrame:
-    """What was known at `date`, of running `totals` by (delay, date, place)."""
-    import pandas as pd
-
-    rows = np.arange(like.index.get_loc(date) + 1)
-    delays = np.minimum(rows[::-1], len(totals) - 1)
-    return pd.DataFrame(totals[delays, rows], like.index[rows], like.columns)
+def _known_at(
+    blank: pd.DataFrame,
+    as_of: np.ndarray,
+    cells: np.ndarray,
+    counts: np.ndarray,
+    date: pd.Timestamp,
+) -> pd.DataFrame:
+    """Fill in each of the `cells` with the last of its `counts` that is `as_of` the date."""
+    known = np.searchsorted(as_of, date.to_datetime64(), "right")
+    latest = np.full(blank.size, -1)
+    np.maximum.at(latest, cells[:known], np.arange(known))
+    latest = latest.reshape(blank.shape)
+    values = np.where(latest >= 0, counts[latest], blank)
+    return apply_corrections(type(blank)(values, blank.index, blank.columns).loc[:date])

@@ -101,10 +101,8 @@ def test_counts_on_the_command_line_are_not_labelled_as_the_default_data(problem
 @pytest.mark.slow(optimised=False)
 def test_weekly_counts_are_never_taken_for_daily_ones(problem, cases):
     weekly = cases(every=7)["cases"]
-    with pytest.raises(ValueError, match=r"7 days apart\. Set data\.every=7"):
-        problem(*INCIDENCE)
     for dated_by, shift in ("end", 0), ("start", 6):
-        found = problem(*INCIDENCE, "data.every=7", f"data.dated_by={dated_by}")
+        found = problem(*INCIDENCE, f"data.dated_by={dated_by}")
         counts = models.Counts(weekly.shift(shift, "D"), every=7)
         steps = int(found.facts["Solver steps a day"])
         options = {"population": 5000, "kind": "incidence", "steps_per_day": steps}
@@ -112,7 +110,7 @@ def test_weekly_counts_are_never_taken_for_daily_ones(problem, cases):
     assert problem(*CSV, "data.kind=prevalence").data.counts.count() == len(WAVE)
 
     cases([x for count in WAVE for x in (count, *[None] * 6)])  # daily rows, filled once a week
-    with pytest.raises(ValueError, match=r"Set data\.every=7"):
+    with pytest.raises(ValueError, match=r"Set data\.every to 7"):
         problem(*INCIDENCE)
     assert problem(*INCIDENCE, "data.every=1").data.counts.isna().sum() == 66
 
@@ -169,7 +167,7 @@ def test_each_doubt_about_the_counts_names_the_key_that_settles_it(problem, case
     assert problem(*CSV, "data.kind=prevalence").data.counts.count() == 15
 
     cases(WAVE + ([None] * 6 + [3]) * 3)
-    with pytest.raises(ValueError, match=r"From 2024-03-15 the counts.*data\.every=7"):
+    with pytest.raises(ValueError, match=r"From 2024-03-15 the counts.*data\.every to 7"):
         problem(*INCIDENCE)
 
 
@@ -216,7 +214,7 @@ def test_a_peak_on_the_last_day_gets_a_note(peak_day, count):
         (["data.start_date=22/1/78"], "'data.start_date'"),
         (["data.held_out=14"], "'data.held_out'"),
         (["data.every=7"], "'data.every': prevalence has no totals"),
-        ([*INCIDENCE, "data.every=7"], "'data.every': totals of 7 days must be dated"),
+        ([*INCIDENCE, "data.every=7"], "are not. Set data.every"),
         ([*INCIDENCE, "data.population=null"], "Set data.population"),
         ([*INCIDENCE, "data.count_column=kases"], "Set data.count_column"),
         ([*INCIDENCE, "data.count_column=2", "data.deaths_column=x"], "Set data.deaths_column"),

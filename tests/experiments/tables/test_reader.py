@@ -10,7 +10,6 @@ import pytest
 import probgraph as pg
 from probgraph import models
 from probgraph.experiments.tables import TableError, files
-from probgraph.experiments.tables.files import MAX_ROWS
 from probgraph.experiments.tables.rows import format_error
 from probgraph.ppl.spec.model_spec import variables_of
 from probgraph.ppl.spec.variables import Observed
@@ -175,7 +174,7 @@ REFUSALS = [
     ("2024-01-01,3|,4|2024-01-03,5", "Row 3: it has no date"),
     ("2024-01-01,3|2024-01-02;4|2024-01-03,5", "Row 3.*not a date"),
     ('2024-01-01,3|2024-01-02,"4|2024-01-03,5', "Row 3 has a quotation mark"),
-    ("45292,3|45293,4", "No cell holds a date.*Row 2 begins with '45292'"),
+    ("1,3|2,4", "No cell holds a date.*Row 2 begins with '1'"),
     ("2024-01-01,|2024-01-02,NA", "No row has both a date"),
 ]
 
@@ -192,7 +191,7 @@ def test_options_settle_what_is_ambiguous(read):
     for option, value in ("date_column", "Onset"), ("count_column", 3), ("day_first", False):
         with pytest.raises(TableError) as raised:
             read(lines, **options)
-        assert f"Set data.{option} to " in format_error(raised.value, f"data.{option}")
+        assert f"Set data.{option} to " in format_error(raised.value, "data.{}".format)
         options[option] = value
     with pytest.raises(TableError, match="Set decimal"):
         read(lines, **options)
@@ -463,15 +462,16 @@ def test_uncalculated_formulas_are_refused_only_in_columns_that_are_read(tmp_pat
             pg.read_counts(path, sheet="daily")
 
 
-def test_limits(read, tmp_path):
+def test_limits(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROWS", 1000)
     with pytest.raises(TableError, match="It is empty"):
         read(["", " "])
-    with pytest.raises(TableError, match="limit of 100,000 rows"):
-        read(["2024-01-01,1"] * (MAX_ROWS + 1))
+    with pytest.raises(TableError, match="limit of 1,000 rows"):
+        read(["2024-01-01,1"] * 1001)
     path = tmp_path / "large"
     with path.open("wb") as file:
         file.truncate(files.MAX_BYTES + 1)
-    with pytest.raises(TableError, match="limit of 20 MB"):
+    with pytest.raises(TableError, match="limit of 50 MB"):
         pg.read_counts(path)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("xl/sharedStrings.xml", bytes(files.MAX_UNPACKED_BYTES + 1))

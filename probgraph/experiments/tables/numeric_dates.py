@@ -1,0 +1,77 @@
+"""Dates that look like any other number: Excel's serial dates, 202405, or a year and a week."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from datetime import date, timedelta
+
+from probgraph.experiments.tables.files import count_dated
+from probgraph.experiments.tables.options import Column
+from probgraph.experiments.tables.rows import Row
+from probgraph.experiments.tables.weeks import WEEK_NAME, YEAR_NAME
+from probgraph.models.epidemics.incidence import normalize_name
+
+_MAX_TITLE_ROWS = 30
+_SAMPLE = 50
+_EXCEL_EPOCH = date(1899, 12, 30)
+_DATE_NAME = re.compile(r"date|datum|fecha|\b(data|day|tag|jour|onset|week|woche)\b")
+_SERIAL = re.compile(r"([2-6]\d)[,. ]?(\d{3})(?:[.,]\d+)?")  # 1954 to 2091
+_YEAR_WEEK = re.compile(r"((?:19|20)\d\d)[-/_ ]?(\d\d|(?<=\D)\d)(?:[.,]0+)?")
+_YEAR_AND_WEEK = re.compile(r"((?:19|20)\d\d)(?:[.,]0+)? (?:k?w ?|week )?(\d\d?)(?:[.,]0+)?", re.I)
+
+
+def spell_out_dates(rows: list[Row], date_column: Column) -> list[Row]:
+    """The rows with such dates written out, if `date_column` names them or there are no others.
+
+    Only the header tells these numbers from counts, unless `date_column` is a column's number.
+    """
+    if date_column is None and 2 * count_dated(rows[-_SAMPLE:]) > len(rows[-_SAMPLE:]):
+        return rows
+    for start, header in enumerate(rows[:_MAX_TITLE_ROWS]):
+        names = [normalize_name(cell) for cell in header.cells]
+        years = [n for n, name in enumerate(names) if YEAR_NAME.fullmatch(name)]
+        for column, name in enumerate(names):
+            is_chosen = str(date_column).casefold() in (
+                header.at(column).casefold(),
+                str(column + 1),
+            )
+            if date_column is not None and not is_chosen:
+                continue
+            readers: list[Callable[[Row, int], str | None]] = []
+            if is_chosen or _DATE_NAME.search(name):
+                readers.append(_serial_date)
+            if WEEK_NAME.fullmatch(name) or (is_chosen and _passes_december(rows, column)):
+                readers += [_year_week, *(_week_of_year(year) for year in years[:1])]
+            sample = rows[start + 1 : start + _SAMPLE]
+            for read in readers:
+                if 2 * sum(bool(read(row, column)) for row in sample) > len(sample):
+                    return [_with_cell(row, column, read(row, column)) for row in rows]
+    return rows
+
+
+def _passes_december(rows: Sequence[Row], column: int) -> bool:
+    """Whether numbers such as 202405 cannot be months."""
+    return any((x := _YEAR_WEEK.fullmatch(row.at(column))) and int(x[2]) > 12 for row in rows)
+
+
+def _serial_date(row: Row, column: int) -> str | None:
+    match = _SERIAL.fullmatch(row.at(column))
+    return match and (_EXCEL_EPOCH + timedelta(int(match[1] + match[2]))).isoformat()
+
+
+def _year_week(row: Row, column: int) -> str | None:
+    match = _YEAR_WEEK.fullmatch(row.at(column))
+    return match and f"{match[1]} week {match[2]}"
+
+
+def _week_of_year(year_column: int) -> Callable[[Row, int], str | None]:
+    def read(row: Row, column: int) -> str | None:
+        match = _YEAR_AND_WEEK.fullmatch(f"{row.at(year_column)} {row.at(column)}")
+        return match and f"{match[1]} week {match[2]}"
+
+    return read
+
+
+def _with_cell(row: Row, column: int, cell: str | None) -> Row:
+    return Row(row.number, [*row.cells[:column], cell, *row.cells[column + 1 :]]) if cell else row
