@@ -32,9 +32,12 @@ def outlook_section(outlooks: Sequence[Outlook], verdict: Verdict, scenario: str
     shown = leading(outlooks)
     total = shown[0] if len(shown) == 1 else None
     others = [x for x in outlooks if x is not total]
+    heading = _headline(others) if total is None else total.headline
+    if verdict.grade == "bad":
+        heading = f"The model claims that {heading[0].lower()}{heading[1:]}"
+    section = Section("Outlook", f"{total.name}: {heading}" if total and others else heading)
+    section.say(scenario, "lead")
     if total is None:
-        section = Section("Outlook", _headline(others))
-        section.say(scenario, "lead")
         section.say(outlook.about_places(others), "lead")
         section.banner(verdict)
         largest = ", in the places that have the most" * (len(shown) < len(others))
@@ -42,8 +45,6 @@ def outlook_section(outlooks: Sequence[Outlook], verdict: Verdict, scenario: str
         section.drawings(_place_drawing(x, small=False) for x in shown)
         section.legend(_legend(shown))
         return section
-    section = Section("Outlook", f"{total.name}: " * bool(others) + total.headline)
-    section.say(scenario, "lead")
     section.say(f"{total.about_trend()} {outlook.about_places(others)}".strip(), "lead")
     section.tiles(_tiles(total))
     section.drawings([_drawing(total, _caption(total))], "large")

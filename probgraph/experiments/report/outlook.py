@@ -55,7 +55,7 @@ class Outlook:
 
     @cached_property
     def completed(self) -> np.ndarray:
-        """(level, date): the nowcast, from the first count that is expected to change noticeably."""
+        """(level, date): the nowcast, from the first count that it changes noticeably."""
         if self.nowcast is None or not self.nowcast.size:
             return np.empty((len(LEVELS), 0))
         found, reported = count_quantiles(self.nowcast), self.counts[-self.nowcast.shape[1] :]
@@ -84,10 +84,11 @@ class Outlook:
         if np.isnan(self.growth_rate).any():
             return "There are too few recent counts to tell a trend."
         if not self.direction:
-            return f"The chance that they are rising is {words.chance(self.growth_rate > 0)}."
+            chance = words.chance(self.growth_rate > 0)
+            return f"The model puts the chance that they are rising at {chance}."
         rates = self.direction * self.growth_rate
         verb, pace = ("rising", "double") if self.direction > 0 else ("falling", "halve")
-        text = f"The chance that they are {verb} is {words.chance(rates > 0)}."
+        text = f"The model puts the chance that they are {verb} at {words.chance(rates > 0)}."
         slow, usual, fast = np.quantile(rates, [0.05, 0.5, 0.95])
         least = math.log(2) / MAX_DOUBLING
         if usual < least:
@@ -142,9 +143,9 @@ def find_total(outlooks: Sequence[Outlook]) -> Outlook | None:
 
 def about_places(outlooks: Sequence[Outlook]) -> str:
     """How many of the places have each trend, or nothing if there are none."""
-    tally = Counter(x.direction for x in outlooks)
     names = {1: "probably rising", -1: "probably falling", 0: "without a clear trend"}
-    parts = [f"{names[direction]} in {count:,}" for direction, count in tally.most_common()]
+    tally = Counter(names[x.direction] for x in outlooks)
+    parts = [f"{name} in {tally[name]:,}" for name in names.values() if tally[name]]
     return f"Of {len(outlooks):,} places, counts are {words.join(parts)}." if parts else ""
 
 

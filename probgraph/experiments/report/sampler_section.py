@@ -24,6 +24,11 @@ def sampler_section(subject: Subject) -> Section:
     if subject.nested is not None:
         with section.attempt("The course of the run"):
             _nested_run(section, subject.nested)
+    if subject.mode_masses.size:
+        with section.attempt("The table of modes"):
+            _modes(section, subject)
+    if "round_trips" in subject.attrs:
+        _ladder(section, subject)
     if not subject.has_chains:
         section.omit("Trace, rank and energy plots: these draws do not come from Markov chains.")
     elif not subject.plotted or subject.draws < MIN_DRAWS:
@@ -60,6 +65,38 @@ def _nested_run(section: Section, result: NestedResult) -> None:
     section.gallery([figures.picture(figure, "The nested run", description)], wide=True)
 
 
+def _modes(section: Section, subject: Subject) -> None:
+    """Each mode's mass, and where it lies."""
+    section.heading("Modes")
+    section.say(
+        f"{subject.attrs['jump_rate']:.1%} of the draws are in another mode than the draw before. "
+        "The table gives each mode's mass, and the medians of some parameters within it."
+    )
+    modes = subject.stats["mode"].transpose(*inference_data.SAMPLE_DIMS).to_numpy()
+    rows = (
+        [
+            str(k),
+            "unknown" if np.isnan(mass) else f"{mass:.1%}",
+            *(
+                words.number(np.median(x[modes == k]) if k in modes else np.nan)
+                for x in subject.plotted.values()
+            ),
+        ]
+        for k, mass in enumerate(subject.mode_masses)
+    )
+    section.table(["Mode", "Mass", *subject.plotted], rows)
+
+
+def _ladder(section: Section, subject: Subject) -> None:
+    attrs = subject.attrs
+    section.heading("Tempering")
+    section.say(
+        f"Points made {words.pluralize(attrs['round_trips'], 'round trip')} between the prior and "
+        f"the posterior, over {attrs['rungs']} rungs. Each trip is a fresh chance to reach another "
+        f"mode. The least rate of swaps between two rungs was {np.min(attrs['swap_rates']):.0%}."
+    )
+
+
 def _thinned_draws(subject: Subject, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The plotted scalars' draws, thinned, and whether any that each stands for diverged."""
     kept = evenly_spaced(subject.draws, min(subject.draws, most))
@@ -75,8 +112,8 @@ def _diverging(subject: Subject) -> np.ndarray:
 
 def _traces(section: Section, subject: Subject) -> None:
     section.say(
-        "Each colour is a chain. They should overlap in one level band, with no drift and no flat "
-        "stretch. Black ticks mark any divergences."
+        "Each colour is a chain. They should overlap in a level band, or in one for each mode, "
+        "with no drift and no flat stretch. Black ticks mark any divergences."
     )
     panels = [figures.panel() for _ in subject.plotted]
     figures.trace(*_thinned_draws(subject, MAX_DRAWS), panels)
@@ -113,10 +150,12 @@ def _ranks(section: Section, subject: Subject) -> None:
 
 
 def _energy(section: Section, subject: Subject) -> None:
-    if "energy" not in subject.stats:
+    if subject.method == "tempering":
+        section.omit("The energy plot: in tempering the hotter rungs reach the tails.")
+        return
+    if (energy := subject.energy) is None:
         section.omit("The energy plot: the result has no energies, which only NUTS and HMC give.")
         return
-    energy = subject.stats["energy"].transpose(*inference_data.SAMPLE_DIMS).to_numpy()
     section.say(
         "Blue is the spread of the energy, and orange that of its change from draw to draw. If "
         f"orange is much narrower, and BFMI is under {MIN_BFMI}, the tails are reached slowly."

@@ -61,6 +61,24 @@ class Subject:
         """Whether the order of the draws means anything."""
         return self.method not in ("nested", *APPROXIMATIONS)
 
+    @property
+    def mode_masses(self) -> np.ndarray:
+        """The mass of each mode, if there are several. They are NaN if jumps did not mix."""
+        return np.asarray(self.attrs.get("mode_masses", ()), float)
+
+    @functools.cached_property
+    def energy(self) -> np.ndarray | None:
+        """(chain, draw): the energy, less the mean of its mode, since jumps bridge their gaps."""
+        if "energy" not in self.stats:
+            return None
+        energy = self.stats["energy"].astype(float).transpose(*inference_data.SAMPLE_DIMS)
+        if "mode" not in self.stats:
+            return energy.to_numpy()
+        modes = self.stats["mode"].transpose(*inference_data.SAMPLE_DIMS).to_numpy()
+        labels, values = np.unique(modes.ravel(), return_inverse=True)[1], energy.to_numpy()
+        means = np.bincount(labels, values.ravel()) / np.bincount(labels)
+        return values - means[labels].reshape(values.shape)
+
     @functools.cached_property
     def parameters(self) -> dict[str, np.ndarray]:
         """The draws of each latent scalar that varies, by label, with single numbers first."""

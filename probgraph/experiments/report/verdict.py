@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +13,14 @@ from probgraph.experiments.report import skill, words
 from probgraph.experiments.report.checks import Check, Conflict
 from probgraph.experiments.report.skill import Skill
 from probgraph.experiments.report.subject import APPROXIMATIONS, Subject
-from probgraph.inference.results import diagnostics, inference_data
+from probgraph.inference.results import diagnostics
 from probgraph.models import Epidemic
 from probgraph.models.surveillance.backtest import Backtest
 
 MIN_BFMI = 0.3
 _FEW_CHAINS, _POOLED_DRAWS = 8, 1000
 MAX_FINDINGS = 4  # of each kind
-FEW_DIVERGENT, SOME_DIVERGENT = 0.001, 0.01  # shares of the draws
+FEW_DIVERGENT, MANY_DIVERGENT = 0.001, 0.01  # shares of the draws
 
 _EPIDEMIC = (
     "Check the population and whether the counts are incidence or prevalence. Then let "
@@ -43,6 +44,10 @@ _ANOTHER = (
     "task=backtest. More places or earlier seasons help the default forecaster."
 )
 _TROUBLE = "Do not rely on this fit yet: the sampler had trouble."
+_FEW = (
+    "So few divergences seldom change the answer. To be sure, fit again with a higher "
+    "target_accept, and compare."
+)
 _WIDER = "Plan for counts outside the forecast's ranges."
 _UNTESTED = "Test the forecaster on past dates, with models.backtest or task=backtest."
 
@@ -59,7 +64,7 @@ class Verdict:
         fits: Whether the data look like the fitted model's replicates of them.
         agrees_with_prior: Whether no posterior lies far out in its prior.
         beats_baseline: Whether past forecasts scored better than repeating the last count.
-        findings: What is wrong.
+        findings: What is wrong, how past forecasts scored, and whether there are several modes.
         advice: What to try next.
         omissions: What the checks had to leave out, and why.
     """
@@ -113,8 +118,18 @@ def judge(
         if rest := len(found[MAX_FINDINGS:]):
             findings.append(f"The same holds for {words.pluralize(rest, f'more {kind} variable')}.")
 
+    if (masses := subject.mode_masses).size and np.isfinite(masses).all():
+        findings.append(
+            f"The posterior has {len(masses)} separate modes, with "
+            f"{words.join(words.rounded(100 * x, 2) + '%' for x in masses)} of its mass. That is no "
+            "fault, but a mean or a median may fall between them."
+        )
+
+    divergent = _divergences(subject) if len(troubles) == 1 else None
     advice = []
-    if troubles and (failed or clashes):
+    if divergent and divergent.are_few:
+        advice.append(_FEW)
+    elif troubles and (failed or clashes):
         advice.append("A model at odds with its data is often hard to sample, so mend that first.")
     elif troubles:
         advice.append("Mend the sampling as suggested above, and fit again with another seed.")
@@ -131,7 +146,7 @@ def judge(
     converged = False if troubles else None if unchecked else True
     fits, agrees = not failed if checks else None, None if conflicts is None else not conflicts
     return Verdict(
-        *_headline(converged, fits, agrees, _divergences(subject) if len(troubles) == 1 else None),
+        *_headline(converged, fits, agrees, divergent),
         converged=converged,
         fits=fits,
         agrees_with_prior=agrees,
@@ -167,11 +182,12 @@ def judge_skill(backtest: Backtest | None) -> Verdict:
 def judge_forecast(fit: Verdict, record: Verdict) -> Verdict:
     """A forecast's verdict. Its record leads, since a model can fit the past and forecast badly."""
     headline, grade = record.headline, record.grade
+    has_fault = False in (fit.converged, fit.fits, fit.agrees_with_prior)
     if record.grade != "bad" and fit.headline == _TROUBLE:
         also = f" {headline.split(': ')[1].capitalize()}" if record.beats_baseline is False else ""
         headline = f"Do not rely on this forecast yet: the model's fit did not settle.{also}"
         grade = "bad"
-    elif record.grade != "bad" and fit.findings:
+    elif record.grade != "bad" and has_fault:
         if fit.fits is False:
             headline += " The model misses some patterns in the counts."
         else:
@@ -183,30 +199,47 @@ def judge_forecast(fit: Verdict, record: Verdict) -> Verdict:
         grade=grade,
         beats_baseline=record.beats_baseline,
         findings=record.findings + fit.findings,
-        advice=record.advice + (fit.advice if fit.findings else ()),
+        advice=record.advice + (fit.advice if has_fault else ()),
         omissions=record.omissions + fit.omissions,
     )
 
 
+class _Divergences(NamedTuple):
+    """How many draws diverged, and how many there are in all."""
+
+    diverged: int
+    draws: int
+
+    @property
+    def are_few(self) -> bool:
+        return self.diverged <= max(FEW_DIVERGENT * self.draws, 1)
+
+    @property
+    def are_many(self) -> bool:
+        return self.diverged > max(MANY_DIVERGENT * self.draws, 1)
+
+
+def _divergences(subject: Subject) -> _Divergences | None:
+    count = int(subject.stats["diverging"].sum()) if "diverging" in subject.stats else 0
+    return _Divergences(count, subject.chains * subject.draws) if count else None
+
+
 def _headline(
-    converged: bool | None,
-    fits: bool | None,
-    agrees: bool | None,
-    divergent: tuple[int, int] | None,
+    converged: bool | None, fits: bool | None, agrees: bool | None, divergent: _Divergences | None
 ) -> tuple[str, str]:
     """A fit's headline and grade. `divergent` is given if the sampler had no other problem."""
     start = "The sampler converged" if converged else "The method's accuracy is unchecked"
     joint, grade = "but" if converged else "and", "good" if converged else "caution"
     if converged is False:
-        if divergent is None or divergent[0] > max(SOME_DIVERGENT * divergent[1], 1):
+        if divergent is None or divergent.are_many:
             return _TROUBLE, "bad"
-        count, draws = divergent
-        start = f"Use this fit with care: {count:,} of {draws:,} draws diverged"
-        if count <= max(FEW_DIVERGENT * draws, 1):
-            start = f"The chains agree, with only {words.pluralize(count, 'divergence')}"
-            start, joint = f"{start} in {draws:,} draws", "but"
-        elif False not in (fits, agrees):
-            return f"{start}.", grade
+        tally = f"{words.pluralize(divergent.diverged, 'divergence')} in {divergent.draws:,} draws"
+        if divergent.are_few:
+            start, joint = f"The sampler ran well apart from {tally}", "but"
+        elif False in (fits, agrees):
+            start = f"The sampler had {tally}"
+        else:
+            return f"Use this fit with care: the sampler had {tally}.", grade
     if fits is False:
         return f"{start}, {joint} the model does not fit the data.", "bad"
     if agrees is False:
@@ -214,13 +247,6 @@ def _headline(
     if fits is None:
         return f"{start}; the fit to data was not checked.", "caution"
     return f"{start}, {'but' if converged is None else 'and'} the model reproduces the data.", grade
-
-
-def _divergences(subject: Subject) -> tuple[int, int] | None:
-    """How many draws diverged, and of how many, if any did."""
-    diverging = subject.stats.get("diverging")
-    count = 0 if diverging is None else int(diverging.sum())
-    return (count, subject.chains * subject.draws) if count else None
 
 
 def bfmi(energy: np.ndarray) -> np.ndarray:
@@ -250,15 +276,13 @@ def _sampler_problems(subject: Subject) -> tuple[list[str], list[str]]:
         found.append(f"The run was interrupted after {subject.draws:,} draws of each chain.")
     if count := subject.attrs.get("nan_proposals"):
         found.append(f"The likelihood was NaN at {count:,} proposals. Look for an overflow.")
-    if "energy" in subject.stats and subject.draws > 1:
-        least = bfmi(
-            subject.stats["energy"].transpose(*inference_data.SAMPLE_DIMS).to_numpy()
-        ).min()
-        if least < MIN_BFMI:
-            found.append(
-                f"The energy changes too slowly (BFMI {least:.2f}, under {MIN_BFMI}), so the "
-                "tails may be poorly explored. Reparameterise the model, or use lighter tails."
-            )
+    # Tempering reaches the tails by its hotter rungs, and its round trips are the check of that.
+    has_bfmi = subject.draws > 1 and subject.method != "tempering"
+    if has_bfmi and subject.energy is not None and (least := bfmi(subject.energy).min()) < MIN_BFMI:
+        found.append(
+            f"The energy changes too slowly (BFMI {least:.2f}, under {MIN_BFMI}), so the "
+            "tails may be poorly explored. Reparameterise the model, or use lighter tails."
+        )
     if not found and not subject.parameters:
         return [], ["The check of convergence: nothing varies among the draws."]
     return found, []

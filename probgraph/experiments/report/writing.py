@@ -29,6 +29,7 @@ _METHODS = {
     "slice": "Slice sampling",
     "numpyro": "NumPyro's NUTS",
     "particle_mcmc": "Particle MCMC",
+    "tempering": "Parallel tempering",
     "nested": "Nested sampling",
     "laplace": "Laplace approximation",
     "variational": "Variational approximation",
@@ -184,6 +185,10 @@ def _facts(subject: Subject) -> dict[str, str]:
         found["Divergences"] = f"{int(subject.stats['diverging'].sum()):,}"
     if "particles" in attrs:
         found["Particles"] = f"{attrs['particles']:,}"
+    if subject.mode_masses.size:
+        found["Modes"] = str(subject.mode_masses.size)
+    if "round_trips" in attrs:
+        found["Round trips"] = f"{attrs['round_trips']:,}"
     if "log_evidence_error" in attrs:
         found["Log evidence"] = f"{attrs['log_evidence']:.3f} ± {attrs['log_evidence_error']:.3f}"
     if "seed" in attrs:

@@ -151,6 +151,23 @@ def test_the_verdict_on_each_kind_of_run():
     assert "pg.sample" in approximate.advice[0]
 
 
+@pytest.mark.parametrize(
+    ("count", "apart", "grade", "start"),
+    [
+        (1, 0, "caution", "The sampler ran well apart from 1 divergence in 4,000 draws"),
+        (20, 0, "caution", "Use this fit with care: the sampler had 20 divergences"),
+        (1000, 0, "bad", "Do not rely"),
+        (1, 1, "bad", "Do not rely"),  # one divergence does not excuse chains that disagree
+    ],
+)
+def test_divergences_are_graded_by_their_share(count, apart, grade, start):
+    draws = np.random.default_rng(7).normal(apart * np.arange(4)[:, None], size=(4, 1000))
+    diverging = np.arange(4000).reshape(4, 1000) < count
+    verdict = judge(subject_of(draws, {"diverging": diverging}), [], None, [])
+    assert verdict.headline.startswith(start)
+    assert (verdict.grade, verdict.converged) == (grade, False)
+
+
 def test_the_slowest_of_many_parameters_is_plotted():
     draws = np.random.default_rng(8).normal(size=(2, 100, 500))
     draws[0, :, 321] += 3

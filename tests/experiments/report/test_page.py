@@ -4,7 +4,6 @@ import base64
 import io
 import subprocess
 import sys
-from html.parser import HTMLParser
 
 import matplotlib
 import numpy as np
@@ -16,55 +15,9 @@ from probgraph import distributions as dist
 from probgraph import models
 from probgraph.experiments.report import figures
 from probgraph.inference.results.inference_data import to_arviz
+from tests.experiments.report.pages import Page, normal_mean, result_of
 
 IN_BED = [3, 8, 26, 76, 225, 298, 258, 233, 189, 128, 68, 29, 14, 4]
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.texts = [], []
-        self.feed(path.read_text(encoding="utf-8"))
-        self.text = "".join(self.texts)
-        self.images = [attrs for tag, attrs in self.tags if tag == "img"]
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append((tag, dict(attrs)))
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-    def shows(self, *phrases):
-        return all(any(x in each["alt"] for each in self.images) for x in phrases)
-
-
-@pytest.fixture
-def report(tmp_path):
-    def write(model, result, **options):
-        verdict = pg.write_report(model, result, tmp_path / "new" / "report.html", **options)
-        page = Page(tmp_path / "new" / "report.html")
-        assert "which failed" not in page.text
-        assert all(
-            x in page.text for x in (verdict.headline, *verdict.findings, *verdict.omissions)
-        )
-        return verdict, page
-
-    return write
-
-
-def result_of(model, posterior, stats=None, dims=None):
-    groups = {"posterior": posterior, "sample_stats": stats}
-    return to_arviz(groups, dims=dims, coords=model.coords)
-
-
-def normal_mean(y, scale=10.0, chains=4):
-    m = pg.Model()
-    m.observe("y", dist.Normal(m.latent("mu", dist.Normal(0, scale)), 1), y)
-    precision = np.isfinite(y).sum() + scale**-2
-    draws = np.random.default_rng(0).normal(
-        np.nansum(y) / precision, precision**-0.5, (chains, 600)
-    )
-    return m, result_of(m, {"mu": draws})
 
 
 def test_a_page_is_whole_and_users_text_stays_text(report):
@@ -145,6 +98,26 @@ def test_what_cannot_be_drawn_is_named_and_the_rest_is_checked(report):
     assert len(page.images) < 30
 
 
+@pytest.mark.slow(optimised=False)
+@pytest.mark.parametrize("sampler", ["nuts", "tempering"])
+def test_modes_that_mix_are_shown_and_are_no_fault(report, sampler):
+    rng, m = np.random.default_rng(6), pg.Model()
+    m.latent("x", dist.Flat())
+    mode = (rng.random((4, 4000)) < 0.07).cumsum(axis=1) % 2
+    draws = {"x": rng.normal(20 * mode - 10, 0.001)}
+    stats = {"energy": rng.normal(100 * mode)}  # whose BFMI is about 4 * 0.07
+    attrs = {"rungs": 9, "round_trips": 1234, "swap_rates": np.linspace(0.4, 0.6, 8)}
+    attrs |= {"log_evidence": -3.2, "log_evidence_error": 0.05}
+    expected = ["1,234 round trips", "was 40%", "-3.200 ± 0.050"]
+    if sampler == "nuts":
+        stats["mode"], attrs = mode, {"mode_masses": np.array([0.52, 0.48]), "jump_rate": 0.07}
+        expected = ["with 52% and 48% of its mass", "7.0% of the draws", "148.0%10.0"]
+    groups = {"posterior": draws, "sample_stats": stats}
+    verdict, page = report(m, to_arviz(groups, attrs=attrs | {"sampler": sampler}))
+    assert verdict.passed
+    assert [x for x in expected if x not in page.text] == []
+
+
 def test_a_failed_plot_leaves_the_rest_of_the_page(tmp_path, monkeypatch):
     m = pg.Model()
     m.latent("x", dist.Flat())
@@ -171,6 +144,8 @@ def test_bad_arguments_are_refused_and_leave_the_file_alone(tmp_path):
         ((m, result, tmp_path), {}, IsADirectoryError, "is a folder"),
         ((m, result, path), {"facts": ["a"]}, TypeError, "facts must be"),
         ((m, result, path), {"forecast": 7}, TypeError, "forecast must be"),
+        ((m, result, path), {"backtest": 7}, TypeError, "backtest must be"),
+        ((None, None, path), {}, TypeError, "model must be"),
     ]:
         with pytest.raises(error, match=match):
             pg.write_report(*arguments, **options)
@@ -193,6 +168,11 @@ def test_an_epidemic_gets_a_forecast_by_date(report):
     verdict, page = report(model, idata, forecast=closed)
     assert verdict.fits
     assert "transmission is altered from 1978-01-24 on" in page.text
+    assert verdict.headline.startswith("This forecast is untested")
+    r_now = float(closed["r_t"].sel(day="1978-02-04").median())
+    assert "Counts are falling" in page.texts
+    assert f"infects about {r_now:.2f} others" in page.text
+    assert page.text.index("is under 1%") < page.text.index("R-hat")
     with pytest.raises(ValueError, match="forecast is not of this model"):
         report(*normal_mean(np.ones(3)), forecast=closed)
 
