@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
 SURE, LIKELY = 0.9, 0.75  # the chances at which a trend is stated, and stated as probable
 TRENDS = ("rising", "probably rising", "no clear trend", "probably falling", "falling")
 MAX_DOUBLING = 70  # days: no trend lasts long enough for a slower doubling to mean anything
+ALL_GROUPS = "All groups"
 NEGLIGIBLE = 0.02  # as a share of a count
 
 
@@ -132,9 +133,11 @@ def outlooks_of(forecast: Forecast | CountForecast) -> list[Outlook]:
 
 def find_total(outlooks: Sequence[Outlook]) -> Outlook | None:
     """The only place, or the one whose counts are usually the sum of all the others'."""
-    if len(outlooks) < 3:
-        return outlooks[0] if len(outlooks) == 1 else None
+    if len(outlooks) <= 1 or outlooks[0].place == ALL_GROUPS:
+        return next(iter(outlooks), None)
     counts = np.array([x.counts for x in outlooks])
+    if (counts > 0).any(axis=1).sum() < 3:
+        return None  # of two places that are alike, neither is the total
     own = counts[largest := int(np.nansum(counts, axis=1).argmax())]
     own, rest = own[own > 0], np.nansum(counts, axis=0)[own > 0] - own[own > 0]
     is_total = own.size and np.mean(abs(rest - own) <= NEGLIGIBLE * own) > 0.5
@@ -197,10 +200,11 @@ def _of_epidemic(forecast: Forecast) -> list[Outlook]:
     past = int((labels <= model.calendar.labels[-1]).sum())
     if past == len(labels):
         return []
+    groups = [str(x) for x in model.coords["group"]] if series.daily.ndim > 1 else []
 
     def by_group(values: np.ndarray) -> np.ndarray:
         """(..., day, group) as (group, ..., day), with the total first."""
-        if len(model.dims) == 1:
+        if not groups:
             return values[None]
         return np.concatenate([values.sum(axis=-1)[None], np.moveaxis(values, -1, 0)])
 
@@ -210,17 +214,16 @@ def _of_epidemic(forecast: Forecast) -> list[Outlook]:
     def as_days(x: np.ndarray) -> np.ndarray:
         return x.astype("datetime64[D]") if x.dtype.kind == "M" else x
 
-    groups = [str(x) for x in model.coords["group"]] if len(model.dims) > 1 else []
-    names = ["All groups", *groups] if groups else [series.of]
+    names = [ALL_GROUPS, *groups]
     counts = by_group(series.daily[series.last % series.every :: series.every].astype(float))
     draws, means = (by_group(drawn(x)) for x in (series.name, series.variable_name("expected")))
     lag, found = min(7 if series.counts.weekday else 1, past), []
-    r_t = {"r_t": drawn("r_t")[:, :days], "r_dates": as_days(model.calendar.labels)}
     for name, own, paths, mean in zip(names, counts, draws, means + np.finfo(float).tiny):
         rate = _growth_rate(mean[:, past - lag : past], mean[:, past:], series.every)
-        known = (as_days(labels), series.every, own, own * np.nan, paths[:, past:], rate)
-        found.append(Outlook(name, name, *known, **({} if found else r_t)))
-    return found
+        known = as_days(labels), series.every, own, own * np.nan, paths[:, past:], rate
+        found.append(Outlook(name, name, *known))
+    r_t, r_dates = drawn("r_t")[:, :days], as_days(model.calendar.labels)
+    return [replace(found[0], r_t=r_t, r_dates=r_dates), *found[1:]]
 
 
 def _growth_rate(recent: np.ndarray, ahead: np.ndarray, every: int) -> np.ndarray:

@@ -119,10 +119,10 @@ def judge(
             findings.append(f"The same holds for {words.pluralize(rest, f'more {kind} variable')}.")
 
     if (masses := subject.mode_masses).size and np.isfinite(masses).all():
+        shares = words.join(f"{words.rounded(100 * x, 2)}%" for x in masses)
         findings.append(
-            f"The posterior has {len(masses)} separate modes, with "
-            f"{words.join(words.rounded(100 * x, 2) + '%' for x in masses)} of its mass. That is no "
-            "fault, but a mean or a median may fall between them."
+            f"The posterior has {len(masses)} separate modes, with {shares} of its mass. That is "
+            "no fault, but a mean or a median may fall between them."
         )
 
     divergent = _divergences(subject) if len(troubles) == 1 else None

@@ -82,7 +82,8 @@ def write_report(
     record = judge_skill(backtest)
     outlooks = [] if forecast is None else outlook.outlooks_of(forecast)
 
-    verdict, sections, opening = record, [], []
+    sections: list[page.Section] = []
+    verdict, opening = record, []
     if subject is not None:
         verdict, sections = _check_fit(subject, forecast, seed)
         if outlooks or backtest is not None:

@@ -15,6 +15,7 @@ from probgraph import models
 from probgraph.experiments.report import describe_outlook, judge_skill
 from probgraph.experiments.report.outlook import find_total, outlooks_of
 from probgraph.experiments.report.verdict import Verdict, judge_forecast
+from probgraph.inference.results.inference_data import to_arviz
 from probgraph.models.surveillance.result import CountForecast
 from probgraph.models.surveillance.table import CountTable
 from tests.experiments.report.pages import normal_mean, result_of
@@ -206,3 +207,24 @@ def test_hundreds_of_places_make_a_small_page(report, tmp_path):
     _, page = report(None, None, forecast=growing_by(1)(pd.DataFrame(counts, WEEKS), 4))
     assert sum(x.get("role") == "img" for _, x in page.tags) == 404
     assert (tmp_path / "new" / "report.html").stat().st_size < 1e6
+
+
+@pytest.mark.parametrize("counts", [[[3, 0], [5, 1], [9, 4]], [3, 6, 13]], ids=["each", "total"])
+def test_an_epidemics_groups_are_added_up_on_its_report_days(counts):
+    weekly, people = models.Counts(counts, every=7), {"young": 2000, "old": 6000}
+    model = models.sir(weekly, population=people, contacts=[[6, 3], [1, 2]], kind="incidence")
+    days, groups = np.arange(1, 36), np.shape(counts)[1:]
+    rise = np.exp(np.log(2) / 10 * days)
+    mean = np.multiply.outer(np.ones((2, 5, 1)) * rise, np.ones(groups))
+    drawn = {"counts": mean.round(), "expected": mean, "r_t": np.ones((2, 5, 1)) * days / 10}
+    dims = {name: ["day", "group"][: x.ndim - 2] for name, x in drawn.items()}
+    coords = {"day": days, "group": list(people)}
+    idata = to_arviz({"posterior_predictive": drawn}, dims=dims, coords=coords)
+    ahead = models.Forecast(model, 14, idata)
+
+    total, *others = outlooks_of(ahead)
+    assert [x.name for x in others] == list(people) * len(groups)
+    assert total.dates.tolist() == [7, 14, 21, 28, 35]
+    assert total.counts.tolist() == [3, 6, 13]
+    assert total.quantiles[2].tolist() == [(1 + len(groups)) * x for x in (7, 11)]
+    assert all(x in describe_outlook(ahead) for x in ("in about 10 days", "about 2.10 others"))
