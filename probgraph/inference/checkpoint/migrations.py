@@ -106,7 +106,11 @@ _STATES = {
 
 def migrate(contents: dict[str, Any], version: int) -> dict[str, Any]:
     """The `contents` of a file of this `version`, arrays included, in the present version."""
-    return _from_version_1(contents) if version == 1 else contents
+    contents = _from_version_1(contents) if version == 1 else contents
+    if contents["settings"]["sampler"] == "nested" and contents["state"] is not None:
+        for snapshot in filter(None, (contents["state"]["latest"], contents["state"]["ending"])):
+            snapshot["progress"].setdefault("modes", [])  # the first files have no such key
+    return contents
 
 
 def _from_version_1(contents: dict[str, Any]) -> dict[str, Any]:

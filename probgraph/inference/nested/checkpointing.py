@@ -18,6 +18,7 @@ from probgraph.inference.nested.importance.estimate import ImportanceEstimate
 from probgraph.inference.nested.maximize import Peak
 from probgraph.inference.nested.problem import NestedSettings
 from probgraph.inference.nested.proposals.ellipsoids import Region
+from probgraph.inference.nested.proposals.jumps import Contour, Mode
 from probgraph.inference.nested.proposals.kernel import CallCounts
 from probgraph.inference.nested.proposals.pool import LikelihoodCache, LikelihoodPool, PackedCache
 from probgraph.inference.nested.proposals.slicing import SliceProposal
@@ -36,7 +37,8 @@ class NestedState:
         runs: The independent runs, and then the batches that were added to them.
         rng: The source of the batches' generators, and of the importance stage's numbers.
         peak: The highest maximum that the latest searches found.
-        stage: "explore", "ess", "importance", "error" or "done".
+        stage: "search", "explore", "ess", "importance", "error" or "done".
+        modes: The modes that new points jump between. Empty unless the search found several.
         batch: The range that the newest batch has yet to cover.
         importance: The importance estimate, once there is one.
         diagnostics: The text of warnings, by topic.
@@ -46,10 +48,16 @@ class NestedState:
     runs: list[NestedRun]
     rng: np.random.Generator
     peak: Peak
-    stage: str = "explore"
+    stage: str = "search"
+    modes: tuple[Mode, ...] = ()
     batch: BatchBounds | None = None
     importance: ImportanceEstimate | None = None
     diagnostics: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def highest(self) -> Peak:
+        """The highest peak that may hold some of the evidence."""
+        return max([self.peak, *(x.peak for x in self.modes)], key=lambda x: x.log_likelihood)
 
 
 class Goals(NamedTuple):
@@ -147,12 +155,16 @@ _IMPORTANCE = Record(
     failure="failure",
     missed_mass="lost",
 )
+_PEAK = Record(Peak, log_likelihood="log_likelihood", position="position")
+_CONTOUR = Record(Contour, depth="depth", shape=("shape", _ELLIPSOID), acceptance="acceptance")
+_MODE = Record(Mode, maximum=("peak", _PEAK), contours=("contours", Many(_CONTOUR)))
 _STATE = Record(
     NestedState,
     live_points="live_points",
     runs=("runs", Many(_RUN, list)),
     rng="rng",
-    maximum=("peak", Record(Peak, log_likelihood="log_likelihood", position="position")),
+    maximum=("peak", _PEAK),
+    modes=("modes", Many(_MODE)),
     stage="stage",
     batch=("batch", Nullable(_BATCH)),
     importance=("importance", Nullable(_IMPORTANCE)),
@@ -213,7 +225,7 @@ class Checkpointer:
         wants_more = is_stricter or self._request.allows_more_than(saved.request)
         self._latest = saved.ending if saved.ending and not wants_more else saved.latest
         state, pool.counts, pool.stopped = self._latest
-        if is_stricter and state.stage != "explore":
+        if is_stricter and state.stage not in ("search", "explore"):
             state.stage = "ess"
         if state.stage == "done" or pool.stopped:
             self._checkpoint = None  # there is nothing to add
@@ -226,7 +238,7 @@ class Checkpointer:
             return
         if self._latest is not None and pool.counts.calls > self._latest.counts.calls:
             pool.cache = LikelihoodCache(pool.kernel.size)
-            name = "live" if state.stage == "explore" else "last"
+            name = "live" if state.stage in ("search", "explore") else "last"
             checkpoint.add_probe(name, _probe_points(state))
         self._latest = NestedSnapshot(_copy_state(state), pool.counts, "")
         self._set_state(ending=None)

@@ -21,6 +21,7 @@ from probgraph.inference.nested.importance.estimate import (
 )
 from probgraph.inference.nested.maximize import Peak
 from probgraph.inference.nested.problem import Heuristics
+from probgraph.inference.nested.proposals.jumps import Mode
 from probgraph.inference.nested.runs import NestedRun
 from probgraph.ppl.unit_cube.cube import CubeLikelihood
 
@@ -199,6 +200,21 @@ def peak_warnings(peak: Peak, runs: Sequence[NestedRun], heuristics: Heuristics)
         )
 
 
+def mode_warnings(modes: Sequence[Mode], points: Points, heuristics: Heuristics) -> Iterator[str]:
+    """Warn of modes that the search found, but that no jump reached."""
+    rows = points.position, points.log_likelihood, heuristics.periodic
+    lost = evidence.log_sum_exp(
+        np.array([x.log_mass for x in modes if not x.contains(*rows).any()])
+    )
+    share = math.exp(lost - np.logaddexp(lost, evidence.integrate(points).log_evidence))
+    if share > MAX_MISSED_MASS:
+        yield (
+            f"The live points never reached a mode that holds roughly {share:.0%} of the "
+            "posterior, so the evidence and the samples lack it. Use more live points, or "
+            "narrower priors."
+        )
+
+
 def importance_warnings(
     found: ImportanceEstimate | None, points: Points, error: float
 ) -> Iterator[str]:
@@ -206,13 +222,7 @@ def importance_warnings(
     if found is None:
         return
     plain = evidence.integrate(points).log_evidence
-    if found.lost > MAX_MISSED_MASS:
-        lacking = "though the evidence includes it" if found.passed else "and so does the evidence"
-        yield (
-            f"Every run lost a narrow mode that holds about {found.lost:.0%} of the posterior. "
-            f"The samples lack it, {lacking}. Use many more live points, or narrower priors."
-        )
-    elif not found.passed and found.log_evidence - plain > MAX_Z_SCORE * math.hypot(
+    if not found.passed and found.log_evidence - plain > MAX_Z_SCORE * math.hypot(
         found.error, error
     ):
         yield (

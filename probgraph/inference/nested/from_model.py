@@ -14,10 +14,12 @@ import numpy as np
 
 from probgraph.core.compile.program import Program
 from probgraph.core.graph.body import Body
+from probgraph.core.graph.leaves import scalar
 from probgraph.core.runtime import callbacks, processes, xla
 from probgraph.core.runtime.devices import Devices
 from probgraph.inference import memory, options
 from probgraph.inference.nested import diagnostics
+from probgraph.inference.nested.components import select_component
 from probgraph.inference.nested.problem import CubeProblem, Data, NestedSettings
 from probgraph.inference.nested.result.nested_result import NestedResult
 from probgraph.inference.nested.result.variables import Arrays, ModelLayout, StoredValues
@@ -170,13 +172,16 @@ def problem_of(likelihood: CubeLikelihood, periodic: Collection[str] = ()) -> Cu
             f"periodic takes names from among the latents {names}, not {unknown[0]!r}."
         )
     flags = [own or name in periodic for own, name in zip(likelihood.periodic, likelihood.owners)]
-    program = Program([likelihood.position], likelihood.value(), 0)
+    (total,), selector = likelihood.value(), scalar("component")
+    value, components = select_component(total, likelihood.position, selector)
+    program = Program([likelihood.position, selector], [value], 0)
     return CubeProblem(
         size=max(likelihood.position.size, 1),
         log_likelihood=_Evaluate(program.body),
-        data=program.constants,
+        data=(np.zeros(()), *program.constants),
         periodic=tuple(flags) if any(flags) else (),
         is_costly=program.calls_host,
+        components=components,
     )
 
 

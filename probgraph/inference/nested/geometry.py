@@ -74,6 +74,11 @@ def rotate(points: np.ndarray, by: np.ndarray) -> np.ndarray:
     return np.where(by == 0, points, (points + by) % 1) if by.any() else points
 
 
+def wrap(points: np.ndarray, periodic: tuple[bool, ...], centre: float = 0.0) -> np.ndarray:
+    """Bring each periodic coordinate to within half a turn of `centre`."""
+    return points - np.round(points - centre) * periodic if any(periodic) else points
+
+
 def standard_scores(points: np.ndarray) -> np.ndarray:
     """(size, n): each coordinate with mean 0 and variance 1."""
     n, rows = len(points), np.ascontiguousarray(points.T)

@@ -1,12 +1,12 @@
-"""The local maximum of the likelihood near a live point, which bounds what a run has yet to find.
+"""Local maxima of the likelihood, from many starts at once.
 
-A run that stops by its live points alone misses a narrow spike on a broad hill, as do all the other
-runs. This is BFGS in logit coordinates, with central differences. Unlike SciPy's, it evaluates a
-whole gradient or line search in one call of the kernel, and needs no slow import.
+This is BFGS in logit coordinates, with central differences. Unlike SciPy's, it evaluates the
+gradients or line searches of all the starts in one call of the kernel, and needs no slow import.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,40 +25,51 @@ class Peak(NamedTuple):
 
 
 def maximize(
-    start: Peak, neighbours: np.ndarray, likelihood: BudgetedLikelihood, min_gain: float = MIN_GAIN
-) -> Peak:
-    """Ascend from `start` while steps gain `min_gain`. The spread of `neighbours` scales them."""
-    size, here, best = len(start.position), LOGIT.to_line(start.position), start.log_likelihood
-    spread = np.maximum(LOGIT.to_line(neighbours).std(0), 1e-12)
-    inverse_hessian, gradient, moved, small_steps = np.diag(spread**2), np.zeros(size), None, 0
+    starts: Sequence[Peak],
+    spread: np.ndarray,
+    likelihood: BudgetedLikelihood,
+    min_gain: float = MIN_GAIN,
+) -> list[Peak]:
+    """Ascend from each start while steps gain `min_gain`.
+
+    `spread`, of shape (size,), is the scale of a step in each logit coordinate.
+    """
+    best, positions = map(np.array, zip(*starts))
+    here, (count, size) = LOGIT.to_line(positions), positions.shape
+    inverse_hessians = np.tile(np.diag(spread**2), (count, 1, 1))
+    gradients, moves = np.zeros((2, count, size))
+    small_steps = np.zeros(count, int)
 
     def log_likelihoods(points: np.ndarray) -> np.ndarray:
-        found = likelihood.evaluate(LOGIT.to_cube(np.clip(points, -_MAX_LOGIT, _MAX_LOGIT)))
-        return np.pad(found, (0, len(points) - len(found)), constant_values=-np.inf)
+        return likelihood.evaluate_all(LOGIT.to_cube(np.clip(points, -_MAX_LOGIT, _MAX_LOGIT)))
 
     for _ in range(50 + 5 * size):
-        steps = np.diag(1e-3 * np.minimum(np.sqrt(np.abs(np.diag(inverse_hessian))), spread))
-        steps += np.diag(1e-14 * (1 + np.abs(here)))
-        sides = log_likelihoods(np.concatenate([here + steps, here - steps])).reshape(2, size)
-        sides[np.abs(sides - best) > 1e20] = best  # ignore a jump to a likelihood of zero
-        gradient, before = (sides[0] - sides[1]) / (2 * np.diag(steps)), gradient
-        if moved is not None:
-            inverse_hessian = _bfgs_update(inverse_hessian, moved, before - gradient)
-        ahead = inverse_hessian @ gradient
-        ahead /= max(1.0, np.abs(ahead / spread).max() / 4)
-        trials = np.clip(here + _STEP_LENGTHS[:, None] * ahead, -_MAX_LOGIT, _MAX_LOGIT)
+        if not len(active := np.flatnonzero(small_steps < 2)):
+            break
+        z, inverse = here[active], inverse_hessians[active]
+        widths = np.sqrt(np.abs(np.diagonal(inverse, axis1=1, axis2=2)))
+        steps = 1e-3 * np.minimum(widths, spread) + 1e-14 * (1 + np.abs(z))
+        offsets = steps[:, None] * np.eye(size)
+        rises = log_likelihoods(z[:, None] + np.stack([offsets, -offsets])) - best[active, None]
+        rises[np.abs(rises) > 1e20] = 0.0  # ignore a jump to a likelihood of zero
+        gradient = (rises[0] - rises[1]) / (2 * steps)
+        inverse = _bfgs_update(inverse, moves[active], gradients[active] - gradient)
+        ahead = np.einsum("nij,nj->ni", inverse, gradient)
+        ahead /= np.maximum(1.0, np.abs(ahead / spread).max(1, keepdims=True) / 4)
+        trials = np.clip(z + _STEP_LENGTHS[:, None, None] * ahead, -_MAX_LOGIT, _MAX_LOGIT)
         found = log_likelihoods(trials)
-        if (gain := found.max() - best) <= 0:
-            break
-        moved, here, best = trials[found.argmax()] - here, trials[found.argmax()], found.max()
-        if (small_steps := small_steps + 1 if gain < min_gain else 0) == 2:
-            break
-    return Peak(float(best), LOGIT.to_cube(here))
+        gain = found.max(0) - best[active]
+        reached = np.where(gain[:, None] > 0, trials[found.argmax(0), np.arange(len(z))], z)
+        here[active], moves[active] = reached, reached - z
+        inverse_hessians[active], gradients[active] = inverse, gradient
+        best[active] = np.maximum(best[active], found.max(0))
+        small_steps[active] = np.where(gain > 0, (small_steps[active] + 1) * (gain < min_gain), 2)
+    return [Peak(float(value), position) for value, position in zip(best, LOGIT.to_cube(here))]
 
 
 def _bfgs_update(inverse: np.ndarray, moved: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """The update of the inverse Hessian, which is skipped unless the curvature is positive."""
-    if (curve := moved @ change) <= 1e-18:
-        return inverse
-    projection = np.eye(len(moved)) - np.outer(moved, change) / curve
-    return projection @ inverse @ projection.T + np.outer(moved, moved) / curve
+    """The update of each inverse Hessian, which is skipped unless the curvature is positive."""
+    curve = np.sum(moved * change, 1)
+    scaled = (moved / np.where(curve > 1e-18, curve, np.inf)[:, None])[:, :, None]
+    projection = np.eye(moved.shape[1]) - scaled * change[:, None]
+    return projection @ inverse @ projection.transpose(0, 2, 1) + scaled * moved[:, None]

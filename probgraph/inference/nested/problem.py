@@ -31,6 +31,8 @@ class CubeProblem(NamedTuple):
         periodic: For each coordinate, whether its ends meet. Empty if none do.
         is_costly: Whether a call takes far longer than the sampler's own work on a point, as one
             of Python does. The sampler then spends its own time to save calls.
+        components: How many components the likelihood is known to mix. If it has any, `data[0]`
+            is 0.0, and with k in its place the function gives the log of component k, from 1.
     """
 
     size: int
@@ -38,6 +40,7 @@ class CubeProblem(NamedTuple):
     data: tuple[np.ndarray, ...] = ()
     periodic: tuple[bool, ...] = ()
     is_costly: bool = False
+    components: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +95,8 @@ class Heuristics(NamedTuple):
         max_plateau_draws: The most draws to make on a plateau, for each live point.
         max_prior_draws: The most that a run makes in search of a likelihood above zero.
         maximizations: How many searches for a maximum start from each run.
-        searched: How many of the first dead points are searched for the basin of a missed mode.
+        ascents: How many start at once in the search for modes, from each kind of point.
+        probes: The draws of the prior that are searched for other basins, for each live point.
         importance_draws: The fewest and the most, unless a target asks for more.
         importance_error: The error that importance sampling aims for within those.
     """
@@ -110,9 +114,15 @@ class Heuristics(NamedTuple):
     max_plateau_draws: int
     max_prior_draws: int
     maximizations: int
-    searched: int
+    ascents: int
+    probes: int
     importance_draws: tuple[int, int]
     importance_error: float
+
+    @property
+    def walkers(self) -> int:
+        """The number of walkers that it takes to estimate the shape of a contour."""
+        return 6 * self.size + 20
 
 
 def choose_heuristics(problem: CubeProblem) -> Heuristics:
@@ -132,7 +142,8 @@ def choose_heuristics(problem: CubeProblem) -> Heuristics:
             max_plateau_draws=4,
             max_prior_draws=2**13,
             maximizations=1,
-            searched=2**10,
+            ascents=4,
+            probes=max(size * min(size, 10) // 2, 2),
             importance_draws=(2**11, 2**14),
             importance_error=0.02,
         )
@@ -150,7 +161,8 @@ def choose_heuristics(problem: CubeProblem) -> Heuristics:
         max_plateau_draws=8,
         max_prior_draws=min(2**18, 2**22 // size),
         maximizations=2,
-        searched=2**13,
+        ascents=16,
+        probes=8 * size,
         importance_draws=(2**14, 2**17),
         importance_error=0.01,
     )

@@ -7,6 +7,7 @@ they reduce the error most (Higson et al. 2019). A batch is stepped like any oth
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from probgraph.inference.nested.evidence import ABOVE_ZERO, Points, join, live_c
 from probgraph.inference.nested.problem import Heuristics
 from probgraph.inference.nested.proposals import ellipsoids
 from probgraph.inference.nested.proposals.ellipsoids import Region, min_points
+from probgraph.inference.nested.proposals.jumps import Mode, jump
 from probgraph.inference.nested.proposals.pool import BudgetedLikelihood
 from probgraph.inference.nested.proposals.slicing import SliceProposal
 
@@ -83,13 +85,15 @@ def initial_run(
     return NestedRun(number, count, rng, live, nowhere, cube, -heuristics.first_fit, proposal)
 
 
-def step(heuristics: Heuristics, run: NestedRun, likelihood: BudgetedLikelihood) -> NestedRun:
+def step(
+    heuristics: Heuristics, modes: Sequence[Mode], run: NestedRun, likelihood: BudgetedLikelihood
+) -> NestedRun:
     """Refill the live points, and raise the contour to leave half of them above it.
 
     Tied points die together. If that would leave few, more are drawn first, to measure the top of
     the plateau or to find that nothing stands above it.
     """
-    prior = _ConstrainedPrior(heuristics, likelihood)
+    prior = _ConstrainedPrior(heuristics, modes, likelihood)
     run = prior.refit(run)
     keep, wanted = run.live_points // 2, run.live_points
     while True:
@@ -164,6 +168,7 @@ def choose_batch(points: Points, variances: np.ndarray) -> BatchBounds:
 
 def add_batch(
     heuristics: Heuristics,
+    modes: Sequence[Mode],
     points: Points,
     batch: BatchBounds,
     fresh: NestedRun,
@@ -178,15 +183,18 @@ def add_batch(
     run = fresh._replace(
         live=parents, contour=contour, log_volume=batch.log_volume, shape_points=parents.position
     )
-    prior = _ConstrainedPrior(heuristics, likelihood)
+    prior = _ConstrainedPrior(heuristics, modes, likelihood)
     run, new = prior.draw(prior.refit(run), fresh.live_points)
     return run._replace(live=join([new]))
 
 
 class _ConstrainedPrior:
-    """Draws from the prior above a run's contour, by rejection or by slice moves."""
+    """Draws from the prior above a run's contour, by rejection or slice moves, and then jumps."""
 
-    def __init__(self, heuristics: Heuristics, likelihood: BudgetedLikelihood) -> None:
+    def __init__(
+        self, heuristics: Heuristics, modes: Sequence[Mode], likelihood: BudgetedLikelihood
+    ) -> None:
+        self.modes = modes
         self.heuristics, self.likelihood, self.size = heuristics, likelihood, heuristics.size
 
     def refit(self, run: NestedRun) -> NestedRun:
@@ -211,6 +219,7 @@ class _ConstrainedPrior:
             if len(rows) < count and not self.likelihood.is_cut_short:
                 run, walked = self._draw_by_walking(run, count - len(rows))
                 rows = np.concatenate([rows, walked])
+            jump(self.modes, rows, run.contour, self.heuristics, run.rng, self.likelihood)
         birth, number = np.full(len(rows), run.contour), np.full(len(rows), run.number)
         return run, Points(rows[:, :-1], rows[:, -1], birth, number)
 

@@ -23,10 +23,12 @@ from probgraph.inference.nested.importance.estimate import (
 )
 from probgraph.inference.nested.maximize import Peak, maximize
 from probgraph.inference.nested.problem import CubeProblem, NestedSettings, choose_heuristics
+from probgraph.inference.nested.proposals.jumps import fit_modes
 from probgraph.inference.nested.proposals.kernel import WalkKernel
-from probgraph.inference.nested.proposals.pool import LikelihoodPool
+from probgraph.inference.nested.proposals.pool import BudgetedLikelihood, LikelihoodPool
 from probgraph.inference.nested.proposals.vectorized import VectorizedWalkKernel
 from probgraph.inference.nested.runs import NestedRun, add_batch, choose_batch, initial_run, step
+from probgraph.inference.nested.search import find_peaks
 
 if TYPE_CHECKING:
     from probgraph.inference.checkpoint import Checkpoint
@@ -77,7 +79,7 @@ def _kernel_for(problem: CubeProblem, settings: NestedSettings) -> WalkKernel:
 
 
 class NestedSampler:
-    """Takes all the runs through the stages: explore, reach the ESS, importance, reach the error.
+    """Takes the runs through the stages: search, explore, reach the ESS, importance, the error.
 
     Between rounds its state makes a valid result, and any stage can be resumed from that state.
     """
@@ -96,6 +98,7 @@ class NestedSampler:
     def run(self) -> None:
         state = self.state
         stages = {
+            "search": (self._search, "explore"),
             "explore": (self._explore, "ess"),
             "ess": (self._reach_ess, "importance"),
             "importance": (self._importance_sample, "error"),
@@ -145,23 +148,43 @@ class NestedSampler:
         """Advance the runs until they are finished, given the highest likelihood that is known."""
         state = self.state
         while True:
-            self._advance("Sampling", lambda run: run.is_finished(state.peak.log_likelihood))
+            self._advance("Sampling", lambda run: run.is_finished(state.highest.log_likelihood))
             if self.pool.stopped or (best := max(run.best for run in state.runs)) == -math.inf:
                 return
             # The search stops just short of the maximum, so live points may slightly exceed it.
             if best <= state.peak.log_likelihood + 1:
-                texts = diagnostics.peak_warnings(state.peak, state.runs, self.heuristics)
-                state.diagnostics["peak"] = list(texts)
+                state.diagnostics["peak"] = [
+                    *diagnostics.peak_warnings(state.peak, state.runs, self.heuristics),
+                    *diagnostics.mode_warnings(state.modes, self._points(), self.heuristics),
+                ]
                 return
             self.pool.set_stage("Maximizing")
-            starts = [
-                (Peak(run.live.log_likelihood[i], run.live.position[i]), run.live.position)
-                for run in state.runs
-                for i in (-1, len(run.live.birth) // 2)[: self.heuristics.maximizations]
-                if run.live.log_likelihood[i] > -np.inf
-            ]
-            peaks = self.pool.map(lambda start, likelihood: maximize(*start, likelihood), starts)
+            peaks = self.pool.map(self._maximize, [x for x in state.runs if x.best > -math.inf])
             state.peak = max(peaks, key=lambda peak: peak.log_likelihood)
+
+    def _search(self) -> None:
+        """Find the modes. The runs first take a step, so that any budget leaves a result."""
+        state, heuristics, pool = self.state, self.heuristics, self.pool
+        self._advance("Sampling", lambda run: run.is_plateau or bool(run.dead))
+        if pool.stopped:
+            return
+        pool.set_stage("Searching for modes")
+        draws, is_flat = self._points(), all(run.is_plateau for run in state.runs)
+        probes = 0 if is_flat else heuristics.probes * state.live_points
+        peaks = find_peaks(draws, probes, heuristics, pool, state.rng)
+        # The live points climb to a single peak unaided, unless it stands on a plateau.
+        if len(peaks) > 1 or (is_flat and peaks and peaks[0][0] > draws.log_likelihood[-1]):
+            floor = np.quantile(draws.log_likelihood, 0.99, method="lower")
+            state.modes = fit_modes(peaks, floor, heuristics, pool, state.rng)
+
+    def _maximize(self, run: NestedRun, likelihood: BudgetedLikelihood) -> Peak:
+        """The maximum near a run's live points, which would miss a narrow spike on a broad hill."""
+        live = run.live
+        rows = (-1, len(live.birth) // 2)[: self.heuristics.maximizations]
+        starts = [Peak(live.log_likelihood[i], live.position[i]) for i in rows]
+        starts = [start for start in starts if start.log_likelihood > -math.inf]
+        spread = np.maximum(LOGIT.to_line(live.position).std(0), 1e-12)
+        return max(maximize(starts, spread, likelihood), key=lambda peak: peak.log_likelihood)
 
     def _reach_ess(self) -> None:
         if self.settings.target_ess is not None:
@@ -206,7 +229,7 @@ class NestedSampler:
             run = runs[active[0]]
             so_far = "" if first else f", log Z > {run.log_evidence:.5g}"
             self.pool.set_stage(stage, f"log X = {run.log_volume:.1f}{so_far}")
-            task = functools.partial(step, self.heuristics)
+            task = functools.partial(step, self.heuristics, self.state.modes)
             for i, run in zip(active, self.pool.map(task, [runs[i] for i in active])):
                 runs[i] = run
 
@@ -233,7 +256,7 @@ class NestedSampler:
                 return
             state.batch = batch = choose_batch(points, variances)
             added = max(batch.live_points * min(1.1 * factor - 1, 2), state.live_points / 2)
-            task = functools.partial(add_batch, self.heuristics, points, batch)
+            task = functools.partial(add_batch, self.heuristics, state.modes, points, batch)
             state.runs += self.pool.map(task, self._initial_runs(math.ceil(added), state.rng))
 
     def _ess_shortfall(self, points: Points) -> tuple[float, np.ndarray]:

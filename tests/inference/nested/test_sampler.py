@@ -107,6 +107,12 @@ def test_evidence_on_the_square(name):
     assert (outcome.nans > 0) == (name == "half NaN")
 
 
+def test_walkers_of_the_importance_stage_move_on_a_plateau_at_zero():
+    """Where they could not, they added a component of no width, and the evidence was 15% high."""
+    for seed in 2, 3:
+        assert_right(run("speck", seed, live_points=300, runs=2), SQUARE["speck"][1])
+
+
 def test_a_flat_likelihood_is_exact_and_stops():
     outcome = run("flat")
     assert (outcome.log_evidence, outcome.error) == pytest.approx((-3, 0), abs=1e-12)
@@ -128,38 +134,16 @@ def test_nans_are_counted_and_never_used():
 
 
 def test_without_maximization_a_spike_is_missed(monkeypatch):
-    monkeypatch.setattr(sampler, "maximize", lambda start, *_: start)
+    monkeypatch.setattr(sampler, "maximize", lambda starts, *_: starts)
+    monkeypatch.setattr(sampler, "find_peaks", lambda *_: [])
     assert run("spike", live_points=1000, importance=False).log_evidence < 0.3
 
 
-def test_runs_that_lose_a_mode_disagree():
+def test_runs_that_lose_a_mode_disagree(monkeypatch):
+    monkeypatch.setattr(sampler, "find_peaks", lambda *_: [])
     outcome = run("unlike modes", live_points=4000, runs=16, is_costly=True, importance=False)
     assert outcome.disagreement.is_significant
     assert outcome.error > 1.4 * evidence.evidence_error(outcome.points)
-
-
-def wide_and_narrow(u, data):
-    """The narrow mode has 2e-4 of a contour, and a basin with 0.5% of the prior."""
-    share = data[0]
-    return jnp.logaddexp(
-        bump(u, 0.3, 0.05) + jnp.log1p(-share), bump(u, 0.8, 0.017) + jnp.log(share)
-    )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("share", [0.2, 0.01])
-def test_a_mode_that_every_run_loses_is_counted_and_warned_of(share):
-    problem = CubeProblem(8, wide_and_narrow, (np.array(share),))
-    outcome = run_nested(problem, NestedSettings(seed=1, progress=False))
-    assert mass(outcome, outcome.points.position.mean(1) > 0.7) < 1e-6
-    assert outcome.log_evidence == pytest.approx(0, abs=4 * outcome.error)
-    assert outcome.error < 0.02
-    # The share rests on the plain estimate, so its logit has that error.
-    error = np.hypot(evidence.evidence_error(outcome.points), 0.1)
-    assert special.logit(outcome.importance.lost) == pytest.approx(
-        special.logit(share), abs=4 * error
-    )
-    assert ("Every run lost a narrow mode" in "".join(outcome.diagnostics)) == (share > 0.05)
 
 
 def test_a_proposal_that_misses_a_mode_is_caught(monkeypatch):
@@ -172,7 +156,6 @@ def test_a_proposal_that_misses_a_mode_is_caught(monkeypatch):
         return found._replace(shares=shares / shares.sum())
 
     monkeypatch.setattr(extension, "extend_proposal", lambda proposal, *_: proposal)
-    monkeypatch.setattr(extension, "add_missed_modes", lambda proposal, *_: (proposal, -np.inf))
     monkeypatch.setattr(mixture, "fit", blind)
     outcome = run("unlike modes")
     assert not outcome.importance.passed
@@ -254,10 +237,10 @@ def test_an_expired_time_budget_still_gives_a_result():
 def test_ctrl_c_returns_the_points_so_far(monkeypatch):
     step, once = runs.step, threading.Lock()
 
-    def pressing(heuristics, run, likelihood):
+    def pressing(heuristics, modes, run, likelihood):
         if run.log_volume < -3 and once.acquire(blocking=False):
             os.kill(os.getpid(), signal.SIGINT)
-        return step(heuristics, run, likelihood)
+        return step(heuristics, modes, run, likelihood)
 
     monkeypatch.setattr(sampler, "step", pressing)
     outcome = run("corner")

@@ -40,7 +40,8 @@ class ImportanceEstimate(NamedTuple):
         ess: Kish's effective sample size of the weights.
         draws: How many draws it rests on.
         failure: Why the check failed, as a clause. Empty if it passed.
-        lost: About what share of the posterior lies in modes that it found and the runs did not.
+        lost: The share of the posterior that it counts and the points lack. That is 0, except
+            in results that were stored before the points came to include every mode found.
     """
 
     log_evidence: float
@@ -70,10 +71,7 @@ def importance_sample(
     plain, (count, limit) = evidence.integrate(points), heuristics.importance_draws
     if pool.calls_left < MIN_DRAWS:
         return None
-    proposal, posterior_log_weights, lost = _build_proposal(
-        points, plain, link, heuristics, pool, rng
-    )
-    expected = float(np.logaddexp(plain.log_evidence, lost))
+    proposal, posterior_log_weights = _build_proposal(points, plain, link, heuristics, pool, rng)
 
     found, log_weights = None, np.empty(0)
     while not pool.stopped and (each := min(count, pool.calls_left, 2**20) // _TASKS) > 0:
@@ -82,8 +80,7 @@ def importance_sample(
         if (n := len(log_weights)) < MIN_DRAWS:
             break
         missed = float(np.mean(posterior_log_weights > log_weights.max()))
-        found = _check_estimate(log_weights, missed, expected, plain_error)
-        found = found._replace(lost=math.exp(lost - expected))
+        found = _check_estimate(log_weights, missed, plain.log_evidence, plain_error)
         pool.set_stage(
             "Importance sampling", f"log Z = {found.log_evidence:.3f} ± {found.error:.3f}"
         )
@@ -127,8 +124,8 @@ def _build_proposal(
     heuristics: Heuristics,
     pool: LikelihoodPool,
     rng: np.random.Generator,
-) -> tuple[StudentTMixture, np.ndarray, float]:
-    """The proposal q, log(L / q) at a sample of the posterior, and the missed log evidence."""
+) -> tuple[StudentTMixture, np.ndarray]:
+    """The proposal q, and log(L / q) at a sample of the posterior."""
     log_weight = plain.log_weight
     rows = np.unique(_resample(TEMPERING * log_weight, max(3000, 400 * heuristics.size), rng))
     proposal = mixture.fit(
@@ -140,11 +137,7 @@ def _build_proposal(
     draws = extension.weigh(proposal, trial[: len(values)], values)
     posterior = extension.weigh(proposal, dead.position, dead.log_likelihood)
     proposal = extension.extend_proposal(proposal, posterior, draws, heuristics, pool, rng)
-    search = functools.partial(
-        extension.add_missed_modes, proposal, points, posterior, plain.log_evidence, heuristics
-    )
-    ((proposal, lost),) = pool.map(search, [rng])
-    return proposal, dead.log_likelihood - proposal.log_density(dead.position), lost
+    return proposal, dead.log_likelihood - proposal.log_density(dead.position)
 
 
 def _log_weights(

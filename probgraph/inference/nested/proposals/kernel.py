@@ -158,6 +158,7 @@ class WalkKernel:
     Attributes:
         run: `(table, directions, parameters, data) -> (table, rows finished, CallCounts)`. A row of
             the table is a position and its log likelihood. See `SliceMover` for the next two.
+        components: As in `CubeProblem`.
         width: How many rows it works on at once.
         spans_processes: Whether other processes must make the same calls, in the same order.
         seconds_per_call: The latest measurement, which sets only the length of a chunk.
@@ -167,7 +168,7 @@ class WalkKernel:
 
     def __init__(self, problem: CubeProblem) -> None:
         xla.prepare()  # before the data start the backend
-        self.size = problem.size
+        self.size, self.components = problem.size, problem.components
         self.capacity = -(-int(np.clip(2**14 // self.size, 16, 4096)) // self.width) * self.width
         self.seconds_per_call = math.inf
         self.static_arguments = (problem.log_likelihood, tuple(map(bool, problem.periodic)))

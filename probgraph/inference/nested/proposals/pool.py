@@ -187,15 +187,28 @@ class BudgetedLikelihood:
     def __init__(self, pool: LikelihoodPool, allowance: int) -> None:
         self.counts, self.is_cut_short = CallCounts(0, 0, None), False
         self._pool, self._allowance = pool, allowance
+        self._data, self._component = pool.kernel.data, 0
         size = pool.kernel.size
         self._table = xla.aligned_zeros((pool.kernel.capacity, size + 1))
         self._directions = xla.aligned_zeros((direction_count(size), size + 1))
+
+    def select_component(self, number: int) -> None:
+        """From now on evaluate one component of a mixture, or with 0 the whole likelihood."""
+        selector = self._pool.kernel.place_data((np.array(float(number)),))
+        self._data, self._component = (*selector, *self._data[1:]), number
 
     def evaluate(self, positions: np.ndarray) -> np.ndarray:
         """The log likelihoods, with minus infinity for NaN and for a point outside the cube."""
         rows = np.column_stack([positions, np.zeros(len(positions))])
         values = self._run(self._pool.kernel.run, rows, 0, -np.inf, 0)[:, -1]
         return np.where(values > ABOVE_ZERO, values, -np.inf)
+
+    def evaluate_all(self, positions: np.ndarray) -> np.ndarray:
+        """`evaluate` along the last axis of any array. Past the allowance, it gives -inf."""
+        values = np.full(positions.shape[:-1], -np.inf)
+        found = self.evaluate(positions.reshape(-1, positions.shape[-1]))
+        values.reshape(-1)[: len(found)] = found
+        return values
 
     def walk(
         self,
@@ -222,7 +235,7 @@ class BudgetedLikelihood:
         results = rows if moves else rows[:, -1:]
         if cache is not None and cache.is_worthwhile(kernel.seconds_per_call):
             walk = (self._directions, [moves, contour, seed, run is kernel.run]) if moves else ()
-            key = cache.key(rows, *walk)
+            key = cache.key(rows, *walk, [self._component] if self._component else [])
             done, spent = cache.look_up(key, results, self._allowance - before.calls)
             self.counts = _add_counts(before, spent)
         while done < len(rows) and self._may_continue((len(rows), done, moves, contour, seed)):
@@ -254,7 +267,7 @@ class BudgetedLikelihood:
         kernel, began = self._pool.kernel, time.perf_counter()
         with callbacks.original_errors():
             table, done, found = run(
-                self._table, self._directions, np.array(request, float), kernel.data
+                self._table, self._directions, np.array(request, float), self._data
             )
             moved = np.asarray(table)[: int(np.asarray(done))]
             calls, nans = int(np.asarray(found.calls)), int(np.asarray(found.nans))

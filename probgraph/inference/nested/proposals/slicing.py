@@ -72,6 +72,13 @@ class SliceProposal(NamedTuple):
         return self._replace(moves=int(np.clip(moves, heuristics.moves, heuristics.max_moves)))
 
 
+def sweeps(shape: geometry.Ellipsoid, rng: Generator) -> np.ndarray:
+    """The kernel's table of directions, with only the axes of one ellipsoid."""
+    size, count = len(shape.centre), direction_count(len(shape.centre))
+    axes = BRACKET * shape.axes[np.resize(rng.permutation(size), count)]
+    return np.column_stack([axes, np.zeros(count)])
+
+
 def directions(points: np.ndarray, periodic: tuple[bool, ...], rng: Generator) -> np.ndarray:
     """The kernel's table of directions, from points that show the shape of the contour.
 
@@ -88,8 +95,8 @@ def directions(points: np.ndarray, periodic: tuple[bool, ...], rng: Generator) -
     partners = np.concatenate([np.roll(group, 1, 0) - group for group in groups])
 
     table = np.zeros((count, size + 1))
-    sweeps = np.argsort(rng.random((count // size, size))).ravel()[: count // 2]
-    table[::2, :-1] = BRACKET * geometry.fit_ellipsoid(offsets).axes[sweeps]
+    order = np.argsort(rng.random((count // size, size))).ravel()[: count // 2]
+    table[::2, :-1] = BRACKET * geometry.fit_ellipsoid(offsets).axes[order]
     chosen = rng.integers(len(partners), size=count // 2)
     table[1::2, :-1] = BRACKET / math.sqrt(2 * size) * partners[chosen]
     if len(groups) > 1:
