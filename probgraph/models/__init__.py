@@ -35,7 +35,9 @@ from probgraph.models.surveillance.backtest import (
 )
 from probgraph.models.surveillance.nowcasts import incomplete_counts, nowcast
 from probgraph.models.surveillance.pooled import forecast_counts, pooled_regression
+from probgraph.models.surveillance.renewals import forecast_renewal, renewal
 from probgraph.models.surveillance.reporting import reporting_delays
+from probgraph.models.surveillance.table import CountTable
 
 __all__ = [
     "SEIR",
@@ -44,6 +46,7 @@ __all__ = [
     "Backtest",
     "Changes",
     "Compartments",
+    "CountTable",
     "Counts",
     "Decay",
     "Epidemic",
@@ -61,10 +64,12 @@ __all__ = [
     "flat_baseline",
     "forecast",
     "forecast_counts",
+    "forecast_renewal",
     "incomplete_counts",
     "integrate",
     "nowcast",
     "pooled_regression",
+    "renewal",
     "reporting_delays",
     "reproduction_number",
     "seir",
