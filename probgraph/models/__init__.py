@@ -37,6 +37,7 @@ from probgraph.models.surveillance.nowcasts import incomplete_counts, nowcast
 from probgraph.models.surveillance.pooled import forecast_counts, pooled_regression
 from probgraph.models.surveillance.renewals import forecast_renewal, renewal
 from probgraph.models.surveillance.reporting import reporting_delays
+from probgraph.models.surveillance.result import CountForecast
 from probgraph.models.surveillance.table import CountTable
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "Backtest",
     "Changes",
     "Compartments",
+    "CountForecast",
     "CountTable",
     "Counts",
     "Decay",

@@ -1,0 +1,1 @@
+"""Forecasts and nowcasts of real surveillance counts, beside the published ones."""
