@@ -7,7 +7,7 @@ path: null
 population: null # a number, or a table with a row for each place
 kind: null # incidence (new cases) or prevalence (those infectious at the time)
 every: null # the days that each count totals, such as 7; needed unless the dates are daily or weekly
-dated_by: end # or start: which day of its week a weekly total is dated by
+dated_by: null # end or start: the day that dates a weekly total; end, unless its column's name says
 group_column: null # the column of places, to read them all
 snapshots: null # a folder or a glob pattern of earlier publications of the file
 report_column: null # the column that says when each count was reported

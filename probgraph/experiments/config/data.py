@@ -190,7 +190,7 @@ class CsvConfig(DataConfig):
     population: int | str | None
     path: str | None
     snapshots: str | None
-    dated_by: str
+    dated_by: str | None
     date_column: int | str | None
     count_column: int | str | None
     group_column: int | str | None

@@ -10,6 +10,7 @@ import itertools
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,7 +56,7 @@ def read_grid(path: Path, sheet: str | int | None, encoding: str | None) -> Grid
         raise TableError(f"It is a text file, so it has no sheet {sheet!r}.")
     text = _decode(content, encoding)
     used = [x for x in _SEPARATORS if x in text] or [","]
-    separator = max(used, key=lambda x: (count_dated(_records(text, x)), text.count(x)))
+    separator = max(used, key=lambda x: _plausibility(text, x))
     return Grid(within_limits(_text_rows(text, separator)), _SEPARATORS[separator])
 
 
@@ -73,6 +74,13 @@ def find_files(files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]])
     if not (found := sorted(x for x in found if x.is_file() and x.name[0] not in ".~")):
         raise FileNotFoundError(f"There are no tables at {path}.")
     return found
+
+
+def _plausibility(text: str, separator: str) -> tuple[int, int, int]:
+    """How many rows a separator gives a date, and one width, and how often it occurs."""
+    sample = list(itertools.islice(_records(text, separator), _SAMPLE))
+    widths = Counter(len(row.cells) for row in sample if len(row.cells) > 1)
+    return count_dated(sample), max(widths.values(), default=0), text.count(separator)
 
 
 def _decode(content: bytes, encoding: str | None) -> str:

@@ -104,16 +104,30 @@ def require_one_series(
 
 def find_names(columns: Sequence[Labels], group: Labels, rows: Collection[int]) -> Labels | None:
     """The column, such as `location_name`, that gives one name to each label of `group`."""
+    are_codes = all(map(str.isdecimal, _values(group, rows)))
     for column in columns:
-        words = normalize_name(column.name).split()
-        is_plain = is_place(column) and all(map(str.isdecimal, _values(group, rows)))
-        if column.name != group.name and ({"name", "nom", "nombre"} & {*words} or is_plain):
+        words = set(normalize_name(column.name).split())
+        is_akin = is_place(column) or words <= {"name", *normalize_name(group.name).split()}
+        if column.name != group.name and is_akin and ("name" in words or are_codes):
             pairs = {(group.cells[row], column.cells[row]) for row in rows}
             labels, names = map(set, zip(*pairs))
-            is_one_each = len(pairs) == len(labels) < 2 * len(names)
-            if is_one_each and not any(map(is_number, names)):
+            if len(pairs) == len(labels) == len(names - {""}) and not any(map(is_number, names)):
                 return column
     return None
+
+
+def find_sole_place(columns: Sequence[Labels], rows: list[int]) -> Labels | None:
+    """The column that says which place these rows are of: the finest, and a code before a name."""
+    shared = [x for x in columns if is_place(x) and any(shared_labels([x], rows))]
+    shared.sort(key=lambda x: (-len(set(x.cells.values())), "name" in x.name.casefold()))
+    return shared[0] if shared else None
+
+
+def split_filters(column: Labels, place: Place) -> tuple[list[str], list[str]]:
+    """The filters that name a label of this column, and the others."""
+    given = _filters(place)
+    own = [x for x in given if _matching([column], [*column.cells], x.replace("!=", "=", 1))]
+    return own, [x for x in given if x not in own]
 
 
 def _filters(place: Place) -> list[str]:

@@ -114,7 +114,8 @@ def _choose_counts(
     found = [n for n in _count_columns(rows, names) if n not in taken]
     if options.many and given == ALL:
         suppressed = {n for row in rows for n, x in enumerate(row.cells) if is_suppressed(x)}
-        if places := sorted({*found, *suppressed} - taken):
+        idaho = {n for n in names.matching("id") if n > 0 and not _counts_rows(rows, n)}
+        if places := sorted({*found, *suppressed, *idaho} - taken):
             return places, False
     delays = delay_columns(names.cells)
     if options.many and given is None and delays and _DELAY.fullmatch(delays[0]):

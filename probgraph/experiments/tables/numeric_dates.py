@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 
 from probgraph.experiments.tables.files import count_dated
-from probgraph.experiments.tables.options import Column
+from probgraph.experiments.tables.options import Options
 from probgraph.experiments.tables.rows import Row
 from probgraph.experiments.tables.weeks import WEEK_NAME, YEAR_NAME
 from probgraph.models.epidemics.incidence import normalize_name
@@ -21,11 +21,12 @@ _YEAR_WEEK = re.compile(r"((?:19|20)\d\d)[-/_ ]?(\d\d|(?<=\D)\d)(?:[.,]0+)?")
 _YEAR_AND_WEEK = re.compile(r"((?:19|20)\d\d)(?:[.,]0+)? (?:k?w ?|week )?(\d\d?)(?:[.,]0+)?", re.I)
 
 
-def spell_out_dates(rows: list[Row], date_column: Column) -> list[Row]:
+def spell_out_dates(rows: list[Row], options: Options) -> list[Row]:
     """The rows with such dates written out, if `date_column` names them or there are no others.
 
     Only the header tells these numbers from counts, unless `date_column` is a column's number.
     """
+    date_column = options.date_column
     if date_column is None and 2 * count_dated(rows[-_SAMPLE:]) > len(rows[-_SAMPLE:]):
         return rows
     for start, header in enumerate(rows[:_MAX_TITLE_ROWS]):
@@ -41,7 +42,9 @@ def spell_out_dates(rows: list[Row], date_column: Column) -> list[Row]:
             readers: list[Callable[[Row, int], str | None]] = []
             if is_chosen or _DATE_NAME.search(name):
                 readers.append(_serial_date)
-            if WEEK_NAME.fullmatch(name) or (is_chosen and _passes_december(rows, column)):
+            if WEEK_NAME.fullmatch(name) or (
+                is_chosen and (options.weeks or _passes_december(rows, column))
+            ):
                 readers += [_year_week, *(_week_of_year(year) for year in years[:1])]
             sample = rows[start + 1 : start + _SAMPLE]
             for read in readers:
@@ -52,7 +55,8 @@ def spell_out_dates(rows: list[Row], date_column: Column) -> list[Row]:
 
 def _passes_december(rows: Sequence[Row], column: int) -> bool:
     """Whether numbers such as 202405 cannot be months."""
-    return any((x := _YEAR_WEEK.fullmatch(row.at(column))) and int(x[2]) > 12 for row in rows)
+    sample = rows[:: 1 + len(rows) // _SAMPLE]
+    return any((x := _YEAR_WEEK.fullmatch(row.at(column))) and int(x[2]) > 12 for row in sample)
 
 
 def _serial_date(row: Row, column: int) -> str | None:

@@ -40,7 +40,7 @@ class Options:
     place: Place = None
     day_first: bool | None = None
     weeks: str | None = None
-    dated_by: str = "end"
+    dated_by: str | None = None
     decimal: str | None = None
     sheet: str | int | None = None
     encoding: str | None = None

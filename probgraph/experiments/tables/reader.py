@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from probgraph.experiments.tables.files import Grid, find_files, read_grid
+from probgraph.experiments.tables.groups import plain_label
 from probgraph.experiments.tables.options import Column, Options, Place, ask_at_once
 from probgraph.experiments.tables.populations import read_populations
 from probgraph.experiments.tables.records import Records, read_records, refuse_counts
@@ -131,7 +132,7 @@ def read_publication(path: File, options: Options, population: Any) -> tuple[Cou
         places = list(table.counts.columns)
         population, other_names = _read(
             population,
-            options.replace(sheet=None),
+            options.replace(sheet=None, encoding=None),
             lambda grid, x: read_populations(grid, places, names, x.population_column),
         )
         names = names or other_names
@@ -153,9 +154,17 @@ def add_snapshots(
     )
     if isinstance(options.count_column, int) and column != "counts":
         options = options.replace(count_column=column)  # columns come and go over the years
+    labels = {plain_label(place): place for place in table.counts.columns}
+
+    def read(grid: Grid, options: Options) -> CountTable:
+        records = read_records(grid, options)
+        places = records.frame["place"].cat  # a spreadsheet may have made 1 of 01
+        records.frame["place"] = places.rename_categories(lambda x: labels.get(plain_label(x), x))
+        return count_table(records, options)
+
     found: dict[pd.Timestamp, tuple[Path, CountTable]] = {}
     for path in sorted(paths, key=lambda x: _DATED_NAME.findall(x.name)):
-        snapshot = _read(path, options, lambda grid, x: count_table(read_records(grid, x), x))
+        snapshot = _read(path, options, read)
         last = snapshot.counts.index[-1]
         first_path, first = found.setdefault(last, (path, snapshot))
         are_ordered = all(_DATED_NAME.search(x.name) for x in (first_path, path))

@@ -23,6 +23,7 @@ from probgraph.experiments.tables.rows import (
     quote,
     refuse_uncalculated,
 )
+from probgraph.imports import importing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,12 +42,14 @@ class Records(NamedTuple):
         name: The name of the column of counts.
         captions: The titles and labels that all the counts share.
         names: A readable name for each place, if there is a column of them.
+        date_name: The name of the column of dates.
     """
 
     frame: pd.DataFrame
     name: str
     captions: list[str]
     names: dict[str, str]
+    date_name: str = ""
 
 
 def read_records(grid: Grid, options: Options) -> Records:
@@ -55,12 +58,12 @@ def read_records(grid: Grid, options: Options) -> Records:
             grid.rows[:start], grid.rows[start], grid.rows[start + 1 :], options
         )
     else:
-        table = find_table(spell_out_dates(grid.rows, options.date_column), options)
+        table = find_table(spell_out_dates(grid.rows, options), options)
         records = _row_per_date(table, options)
     frame = records.frame
     keys = [x for x in ("place", "day", "delay", "reported") if x in frame]
     frame = frame.sort_values(keys, kind="stable", ignore_index=True)
-    _refuse_repeats(frame, keys)
+    _refuse_repeats(frame, keys, options.many and len(keys) == 2)
     rows, cells = frame["row"].tolist(), frame["cell"].tolist()
     if UNCALCULATED in cells:
         refuse_uncalculated(zip(rows, cells))
@@ -85,17 +88,18 @@ def _row_per_date(table: Table, options: Options) -> Records:
     group = table.group and groups.fill_merged_cells(table.group, dates)
     titles = list(table.counts)
     is_wide = len(titles) > 1 and not table.has_delays
+    place = options.place
     if is_wide:
         if group:
-            raise TableError("Its places are its columns.", "group_column", "nothing")
+            raise TableError("Its places are its columns, so it needs no column of places.")
         header = Labels("place", dict(enumerate(titles)))
-        titles = [titles[n] for n in groups.filter_rows([header], [*header.cells], options.place)]
-    else:
-        aliases = [x.name for x in (group, group and groups.find_names(columns, group, rows)) if x]
-        rows = groups.filter_rows(columns, rows, options.place, aliases)
+        chosen, place = groups.split_filters(header, place)
+        titles = [titles[n] for n in groups.filter_rows([header], [*header.cells], chosen)]
+    named = group and groups.find_names(columns, group, rows)
+    rows = groups.filter_rows(columns, rows, place, [x.name for x in (group, named) if x])
     if group is None:
-        groups.require_one_series(columns, rows, dates, options.place, options.many and not is_wide)
-        group = None if is_wide else _sole_place(columns, rows)
+        groups.require_one_series(columns, rows, dates, place, options.many and not is_wide)
+        group = None if is_wide else groups.find_sole_place(columns, rows)
     name = titles[0] if len(table.counts) == 1 else "counts"
     places = _labels(group, rows) if group else [name] * len(rows)
     cells = [table.counts[title][row] for title in titles for row in rows]
@@ -114,16 +118,10 @@ def _row_per_date(table: Table, options: Options) -> Records:
     if table.group and repeated.any():
         own = [row for row, place in zip(rows, places) if place == places[repeated.argmax()]]
         groups.require_one_series(columns, own, dates, options.place, False)
-    named = group and groups.find_names(columns, group, rows)
+    named = named or (group and groups.find_names(columns, group, rows))
     names = {place: named.cells[row] for place, row in zip(places, rows)} if named else {}
     captions = groups.shared_labels(table.others, rows)
-    return Records(frame, name, captions, names)
-
-
-def _sole_place(columns: Sequence[Labels], rows: list[int]) -> Labels | None:
-    """The column that says which place a single series is of."""
-    shared = (x for x in columns if groups.is_place(x) and any(groups.shared_labels([x], rows)))
-    return next(shared, None)
+    return Records(frame, name, captions, names, table.dates.name)
 
 
 def _labels(group: Labels, rows: list[int]) -> list[str]:
@@ -223,17 +221,20 @@ def _days(dates: Iterable[date]) -> np.ndarray:
 
 
 def _frame(cells: list[str], place: list[str], **columns: np.ndarray) -> pd.DataFrame:
-    import pandas as pd
+    with importing:
+        import pandas as pd
 
     places = pd.Categorical(pd.Series(place, dtype=object))
     return pd.DataFrame({**columns, "place": places, "cell": pd.Series(cells, dtype=object)})
 
 
-def _refuse_repeats(frame: pd.DataFrame, keys: list[str]) -> None:
+def _refuse_repeats(frame: pd.DataFrame, keys: list[str], may_be_reports: bool) -> None:
     for n in np.flatnonzero(frame.duplicated(keys))[:1]:
         first, again = frame["row"].iloc[[n - 1, n]]
         day = np.datetime64(int(frame["day"].iloc[n]), "D")
         raise TableError(
             f"Row {again}: the date {day} is a duplicate of that in row {first}. "
-            "Give one row for each date."
+            "Give one row for each date.",
+            *("report_column", "the column that dates each report, if there is one")
+            * may_be_reports,
         )

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 MAX_COUNTS = 20_000_000  # dates times places, which may be far more than a sparse file's rows
 _LARGEST = 5  # the places that show whether the counts are running totals
+_MIN_RISES = 30  # over several places, with hardly a fall, to suggest the same
+_START_NAME = re.compile(r"start|begin|commenc|\bweek of$|debut|inicio")
 _VERSION_NAME = re.compile(r"as.?of|issue|version|snapshot|vintage", re.I)
 
 
@@ -27,6 +29,8 @@ def count_table(records: Records, options: Options) -> CountTable:
     import pandas as pd
 
     frame = records.frame
+    if options.dated_by is None and _START_NAME.search(incidence.normalize_name(records.date_name)):
+        options = options.replace(dated_by="start")
     if "delay" in frame or "reported" in frame:
         return _from_reports(records, options)
     check_meaning(records, options, is_flow=True)
@@ -61,6 +65,9 @@ def check_meaning(records: Records, options: Options, is_flow: bool) -> None:
         name = incidence.cumulative_caption_or_name(records.name, records.captions)
         largest = sorted((x for _, x in series), key=np.nansum)[-_LARGEST:]
         signs = [x for v in largest if (x := incidence.sign_of_running_totals(name, v, is_flow))]
+        steps = np.concatenate([np.diff(values) for _, values in series])
+        if len(series) > 1 and np.sum(steps > 0) >= _MIN_RISES * (1 + np.sum(steps < 0)):
+            signs = ["hardly ever fall, in any place"] * len(largest)
         if 2 * len(signs) > len(largest):
             raise TableError(
                 f"The counts in {quote(name)} look like running totals: they {signs[-1]}.",

@@ -13,7 +13,7 @@ from probgraph.models.epidemics.incidence import normalize_name
 SYSTEMS = {"iso": 0, "mmwr": 6}
 
 # The names of columns, as `normalize_name` gives them.
-_PREFIX = r"(?:(?:iso|mmwr|epi|epidemiological|calendar|report(?:ing)?|melde|kalender) ?)?"
+_PREFIX = r"(?:(?:iso|mmwr|epi(?:demiological)?|current|calendar|report(?:ing)?|melde|kalender) ?)*"
 _YEAR = r"(?:year|yr|jahr|ann[ée]e|a[ñn]o|anno|jaar)"
 YEAR_NAME = re.compile(_PREFIX + _YEAR)
 WEEK_NAME = re.compile(

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.imports import importing
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -139,7 +141,10 @@ class CountTable:
             every: As for `of`.
             absent_is_zero: Whether a count that is yet to be reported is 0, and not missing.
         """
-        reports = reports.dropna(subset="count").sort_values("reported", kind="stable")
+        dated = {name: _dates_of(reports.set_index(name).index) for name in ("date", "reported")}
+        reports = (
+            reports.assign(**dated).dropna(subset="count").sort_values("reported", kind="stable")
+        )
         first = reports.drop_duplicates(["date", "place"])
         like, every = _regular_frame(
             first.pivot(index="date", columns="place", values="count"), every
@@ -162,20 +167,15 @@ class CountTable:
         for table in sorted(publications, key=lambda x: x.counts.index[-1]):
             if not dates[0] <= (last := table.counts.index[-1]) < dates[-1]:
                 continue
-            counts = table.counts
-            if counts.shape[1] == self.counts.shape[1] == 1 and not (self.names or table.names):
-                counts = counts.set_axis(self.counts.columns, axis=1)
-            shares_places = counts.columns.isin(self.counts.columns).any()
+            shares_places = table.counts.columns.isin(self.counts.columns).any()
             if last not in dates or table.every != self.every or not shares_places:
                 raise ValueError(
                     f"The snapshot that ends on {last:%Y-%m-%d} does not have the table's places, "
                     "or its periods."
                 )
-            snapshots[last] = counts.reindex_like(self.counts.loc[:last])
+            snapshots[last] = table.counts.reindex_like(self.counts.loc[:last])
             if table.below is not None:
-                below[last] = table.below.set_axis(counts.columns, axis=1).reindex_like(
-                    snapshots[last]
-                )
+                below[last] = table.below.reindex_like(snapshots[last])
         return replace(self, snapshots=snapshots, snapshots_below=below)
 
     def as_of(self, date: Any) -> CountTable:
@@ -233,11 +233,11 @@ class CountTable:
 def apply_corrections(counts: pd.DataFrame) -> pd.DataFrame:
     """Take the cases that each negative count withdraws from the earlier counts of its place.
 
-    They are taken from a spike among the last seven counts if they are most of it, as when a batch
-    was entered twice. Otherwise they are taken from all earlier counts in proportion. Either way
-    the total is kept. A fall by over half of all earlier cases is a restart of a running total, or
-    concerns cases from before the table, so it changes no other count. The corrected date's own
-    count is unknown, and becomes missing.
+    If they are most of a spike nearby, as when a batch was entered twice or a running total was
+    mistyped, the two dates share what is left of it. Otherwise the date's own count is unknown and
+    becomes missing, and all earlier counts are reduced in proportion. Either way the total is kept.
+    A fall by over half of all earlier cases is a restart of a running total, or concerns cases from
+    before the table, so it changes no other count.
     """
     values = counts.to_numpy(copy=True)
     if not (values < 0).any():
@@ -247,10 +247,13 @@ def apply_corrections(counts: pd.DataFrame) -> pd.DataFrame:
         for row in np.flatnonzero(column < 0):
             withdrawn, column[row] = -column[row], np.nan
             known = start + np.flatnonzero(column[start:row] > 0)
-            recent = known[-_SPIKE_WINDOW:][np.argsort(-column[known[-_SPIKE_WINDOW:]])]
+            later = row + np.flatnonzero(column[row:] > 0)
+            near = np.r_[known[-_SPIKE_WINDOW:], later[:_SPIKE_WINDOW]]
+            near = near[np.argsort(-column[near])]
             total = column[known].sum()
-            if recent.size and _is_spike(column[recent], withdrawn):
-                column[recent[0]] -= withdrawn
+            if near.size and _is_spike(column[near], withdrawn):
+                left = column[near[0]] - withdrawn
+                column[[near[0], row]] = left - left // 2, left // 2
             elif withdrawn <= total / 2:
                 kept = np.round(np.cumsum(column[known]) * (1 - withdrawn / total))
                 column[known] = np.diff(kept, prepend=0)
@@ -266,7 +269,8 @@ def _is_spike(descending: np.ndarray, withdrawn: float) -> bool:
 
 def _regular_frame(counts: Any, every: int | None) -> tuple[pd.DataFrame, int]:
     """Floats by date and place with a row for every period, and the days in a period."""
-    import pandas as pd
+    with importing:
+        import pandas as pd
 
     if isinstance(counts, pd.Series):
         counts = counts.to_frame("count" if counts.name is None else counts.name)

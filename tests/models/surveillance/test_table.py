@@ -52,3 +52,19 @@ def test_without_snapshots_the_counts_are_cut():
     assert table.as_of("2024-01-15").counts["count"].tolist() == [1, 2]
     with pytest.raises(ValueError, match="start on 2024-01-06"):
         table.as_of("2023-01-01")
+
+
+@pytest.mark.parametrize(
+    ("published", "corrected"),
+    [
+        ([40, 60, -10, 30], [36, 54, np.nan, 30]),
+        ([40, 1050, -950, 60], [40, 50, 50, 60]),  # a batch entered twice
+        ([40, -900, 1000, 60], [40, 50, 50, 60]),  # a running total that lacked a digit
+        ([40, 60, -95, 30], [40, 60, np.nan, 30]),  # one that started afresh
+    ],
+)
+def test_negative_counts_correct_others_but_not_before_they_are_known(published, corrected):
+    table = CountTable.of(pd.Series(published, WEEKS))
+    np.testing.assert_array_equal(table.counts["count"], corrected)
+    before = np.argmin(published)
+    assert table.as_of(WEEKS[before - 1]).counts["count"].tolist() == published[:before]
