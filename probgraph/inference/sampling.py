@@ -85,7 +85,8 @@ def sample(
         var_names: The latents and deterministics to keep. The default is all of them.
         log_likelihood: Whether to keep each observation's log density, as LOO needs.
         sampler: "nuts", "hmc" for static HMC, "chees" for hundreds of short chains, "slice",
-            which needs no gradient, or "numpyro" for a second opinion from its NUTS.
+            which needs no gradient, "tempering" for modes that no start reaches and for the
+            evidence, or "numpyro" for a second opinion from its NUTS.
         leapfrog_steps: For "hmc", the steps of each draw. By default they last a random time.
         threads: The most chains to run at once. The default is one for each core.
         chain_method: "threads", or "vectorized" for one program that runs them all.
@@ -155,7 +156,7 @@ def sample(
     fixed.update(init=options.init_by_name(given), disable_rules=options.sort_names(disable_rules))
     with open_run(checkpoint, model, **fixed) as (seed, stored):
         unused_rules = stored.unused_rules if stored else []
-        density = Density(model, [*fixed["disable_rules"], *unused_rules])
+        density = _density(model, settings, [*fixed["disable_rules"], *unused_rules])
         require_continuous(density)
         if stored is not None:
             stored.set_density(density)
@@ -202,6 +203,14 @@ def _check_init(
     return [checked_values(model, inits[0])] * len(inits)
 
 
+def _density(model: Model, settings: Settings, disable_rules: list[str]) -> Density:
+    if settings.sampler != "tempering":
+        return Density(model, disable_rules)
+    with importing:
+        from probgraph.inference.tempering.path import PathDensity
+    return PathDensity(model, disable_rules)
+
+
 def _compile(
     density: Density,
     settings: Settings,
@@ -226,7 +235,12 @@ def _compile(
             return [pool.submit(inference_data.preload), pool.submit(recorder.compile)]
 
         sampler: Sampler
-        if layout is None:
+        if settings.sampler == "tempering":
+            with importing:
+                from probgraph.inference.tempering.sampler import TemperingSampler
+            target = _target(density, settings)
+            sampler = TemperingSampler(density, target, settings, propose_start, prepare)  # type: ignore[arg-type]
+        elif layout is None:
             sampler = compile_sampler(_target(density, settings), settings, propose_start, prepare)
         else:
             with importing:

@@ -7,7 +7,7 @@ from typing import Any
 
 from probgraph.inference.options import check_field, choice, flag, integer, positive
 
-SAMPLERS = ("nuts", "hmc", "chees", "slice", "numpyro")
+SAMPLERS = ("nuts", "hmc", "chees", "slice", "tempering", "numpyro")
 METRICS = ("auto", "diagonal", "low_rank", "dense", "unit")
 _MAY_CHANGE_ON_RESUME = ("draws", "threads", "progress")
 
@@ -69,6 +69,7 @@ class Settings:
     def _refuse_unused(self) -> None:
         unused = [] if self.sampler == "hmc" else ["leapfrog_steps"]
         unused += [] if self.uses_gradient else ["target_accept", "max_tree_depth", "step_size"]
+        unused += ["step_size"] if self.sampler == "tempering" else []  # each rung has its own
         for name in unused:
             if getattr(self, name) != getattr(Settings, name):
                 raise ValueError(f"{name} has no meaning for sampler={self.sampler!r}")

@@ -198,7 +198,7 @@ def log_prior_mass(density: Density, position: np.ndarray) -> float:
     """The log of the mass that the priors have within each latent's `support=`.
 
     It is the constant by which their log densities fall short of the normalised ones that nested
-    sampling uses, so any `position` of finite density gives it.
+    sampling uses, so any `position` of finite density gives it. Its centring, if any, is 0.
 
     Raises:
         ValueError: A prior is improper, or its mass is unknown or depends on other latents.
@@ -219,4 +219,5 @@ def log_prior_mass(density: Density, position: np.ndarray) -> float:
         (total,) = substitute(
             [total], {summed.value: summed.draw(pg.full(summed.value.shape, 0.5))}
         )
-    return float(evaluate(density.at_position([total]), {density.position: position})[0])
+    at = {density.position: position, density.centring: np.zeros(density.centring.shape)}
+    return float(evaluate(density.at_position([total]), at)[0])

@@ -23,6 +23,7 @@ MAX_SATURATED_SHARE = 0.05  # of draws that reach the maximum tree depth
 FALSE_ALARM_RATE = 0.002  # of the R-hat warning among healthy scalars that mix about as well
 ESS_PER_CHAIN, ENOUGH_ESS = 100, 400
 ESS_PER_GROUP = 10  # the least that R-hat's limit assumes of a half-chain or a superchain
+MIN_ROUND_TRIPS = 50  # of a tempering run, over all its chains
 MIN_DRAWS = 8  # in a chain, to estimate its autocorrelation
 BLOCK_ENTRIES, MAX_THREADS = 2**17, 8  # which bound the working memory
 MAX_MAGNITUDE = 1e300  # infinities are ranked as this, so that their differences are numbers
@@ -219,6 +220,7 @@ def problems(idata: Any) -> list[str]:
     found = [*_sampler_problems(stats)]
     if not posterior:
         return found
+    found.extend(_tempering_problems(idata["posterior"]))
     if undefined := [name for name, each in posterior.items() if _has_nan(each.to_numpy())]:
         found.append(f"Some draws of {_join_words(undefined)} are NaN.")
     if stuck := stuck_chains(idata):
@@ -276,6 +278,23 @@ def _sampler_problems(stats: Mapping[str, xr.DataArray]) -> Iterator[str]:
                 "sampling slow. Look for parameters that the data cannot tell apart, or raise "
                 "max_tree_depth."
             )
+
+
+def _tempering_problems(posterior: Any) -> Iterator[str]:
+    """R-hat can pass with no round trip at all, if every chain stays in the same mode."""
+    if "round_trips" not in (attrs := posterior.attrs):
+        return
+    # Until each point has made one, the chains remember which modes they started in.
+    needed = max(MIN_ROUND_TRIPS, posterior.sizes.get("chain", 1) * int(attrs["rungs"]))
+    if attrs["round_trips"] < needed:
+        yield (
+            f"Only {attrs['round_trips']} round trips were made between the prior and the "
+            f"posterior, and {attrs['rungs']} rungs call for {needed}. If there are several modes, "
+            "some may be missing or wrongly weighted, in the evidence too. Take more draws, or use "
+            "narrower priors."
+        )
+    if "no_evidence" in attrs:
+        yield f"There is no estimate of the evidence. {attrs['no_evidence']}"
 
 
 def _mixing_problems(

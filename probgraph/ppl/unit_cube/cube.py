@@ -181,7 +181,7 @@ def _reference_map(latent: Latent, model: ModelBase, prior: Distribution | None)
         return _flat_map(latent, model, cube, value, ratio)
 
     block = coordinates_of(latent, model)
-    reference = _wide_around(block)
+    reference = wide_around(block)
     free = from_cube(reference, cube, block.free.shape)
     value, log_det = substitute([block.forward, block.log_det], {block.free: free})
     log_prior = (dist.Flat() if prior is None else prior).log_prob(value)
@@ -196,7 +196,7 @@ def _reference_map(latent: Latent, model: ModelBase, prior: Distribution | None)
     return _flat_map(latent, model, cube, value, ratio, ratios - log_reference)
 
 
-def _wide_around(block: Coordinates) -> dist.Cauchy:
+def wide_around(block: Coordinates) -> dist.Cauchy:
     """A distribution of the free coordinates, with heavy tails and the prior's bulk if known."""
     if not block.typical:
         return dist.Cauchy()

@@ -68,7 +68,7 @@ def layout_of(
     }
     against = {
         "chain_method='threads'": chain_method == "threads",
-        f"sampler={sampler!r}": sampler in ("slice", "numpyro"),
+        f"sampler={sampler!r}": sampler in ("slice", "tempering", "numpyro"),
         "threads=": threads is not None,
     }
     request, obstacle = (next(filter(each.get, each), None) for each in (in_favour, against))

@@ -1,0 +1,1 @@
+"""Non-reversible parallel tempering, from the prior to the posterior."""
