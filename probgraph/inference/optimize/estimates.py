@@ -17,12 +17,14 @@ from probgraph.inference.optimize.search import (
     Curvature,
     LogDensity,
     ModeError,
+    find_highest,
     find_mode,
 )
 from probgraph.inference.options import Names, Start
 from probgraph.inference.results.recording import Recorder, select_variables
 from probgraph.inference.target import find_start, require_continuous
 from probgraph.ppl import Model, checks
+from probgraph.ppl.density import circles
 from probgraph.ppl.density.joint import CENTRING, Density
 from probgraph.ppl.density.starts import explain_failure, propose
 from probgraph.ppl.spec.model_spec import bind, checked_values, gap_latents, variables_of
@@ -122,9 +124,11 @@ def laplace(
     density = _density(model, draws=draws, starts=starts, max_steps=max_steps)
     if (size := density.position.size) > MAX_LAPLACE_SIZE:
         raise ValueError(f"laplace takes at most {MAX_LAPLACE_SIZE} free coordinates, not {size}.")
-    recorder, rng = Recorder(density, var_names, log_likelihood), np.random.default_rng(seed)
-    recorder.require_memory(1, draws)
+    rng = np.random.default_rng(seed)
     try:
+        density, init = cut_opposite_mode(density, init, rng, starts, max_steps)
+        recorder = Recorder(density, var_names, log_likelihood)
+        recorder.require_memory(1, draws)
         objective = LogDensity(density, jacobian=True, gradient=True)
         mode = find_mode(objective, _starts(objective, init, starts, rng), max_steps)
         scale, values, vectors = _curvature_at(objective, mode)
@@ -142,6 +146,28 @@ def laplace(
     else:
         attrs["log_evidence"] = float(objective.log_density(mode) + log_volume - log_mass)
     return recorder.to_arviz(positions, np.ones(0), {}, attrs)
+
+
+def cut_opposite_mode(
+    density: Density,
+    init: Start | None,
+    rng: np.random.Generator,
+    starts: int = 4,
+    max_steps: int = 10_000,
+) -> tuple[Density, Start | None]:
+    """An `unrolled` density, with each angle's wall as far from the mode as can be, and a start.
+
+    That suits a method that needs one coordinate for each angle, such as a normal approximation.
+    """
+    if not density.circles:
+        return density, init
+    objective = LogDensity(density, jacobian=True, gradient=True)
+    mode = find_highest(objective, _starts(objective, init, starts, rng), max_steps)
+    graphs = density.at_position([block.value for block in density.blocks])
+    values = evaluate(graphs, {density.position: mode})
+    centres = {block.latent.name: x for block, x in zip(density.blocks, values)}
+    chart = functools.partial(circles.cut_opposite, centres)
+    return Density(density.model, [CENTRING], chart), centres
 
 
 def _curvature_at(objective: LogDensity, mode: np.ndarray) -> Curvature:
@@ -168,7 +194,7 @@ def _curvature_at(objective: LogDensity, mode: np.ndarray) -> Curvature:
 def _density(model: Model, **counts: int) -> Density:
     for name, value in counts.items():
         options.integer(name, value)
-    density = Density(model, [CENTRING])
+    density = Density(model, [CENTRING], circles.unrolled)
     require_continuous(density)
     return density
 

@@ -118,7 +118,7 @@ class LogDensity:
 def find_mode(objective: LogDensity, starts: Sequence[np.ndarray], max_steps: int) -> np.ndarray:
     """The highest point that is reached from any of `starts`, if it is a mode."""
     with np.errstate(all="ignore"):
-        best = max((_maximize(objective, x, max_steps) for x in starts), key=objective.log_density)
+        best = find_highest(objective, starts, max_steps)
         for _ in range(MAX_ROUNDS):
             position, curvature = _newton(objective, best)
             _refuse_overflow(objective, position)
@@ -129,6 +129,12 @@ def find_mode(objective: LogDensity, starts: Sequence[np.ndarray], max_steps: in
                 return position
             best = _maximize(objective, higher, max_steps)
     raise _unbounded_error(objective, best - position)
+
+
+def find_highest(objective: LogDensity, starts: Sequence[np.ndarray], max_steps: int) -> np.ndarray:
+    """The highest point that is reached from any of `starts`, be it a mode or not."""
+    with np.errstate(all="ignore"):
+        return max((_maximize(objective, x, max_steps) for x in starts), key=objective.log_density)
 
 
 def _maximize(objective: LogDensity, position: np.ndarray, max_steps: int) -> np.ndarray:

@@ -15,6 +15,7 @@ from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.inference.smc.filter_graph import CompiledFilter, FilterGraph
 from probgraph.inference.smc.noise import KEY
 from probgraph.ppl import Model
+from probgraph.ppl.density.circles import CIRCULAR
 from probgraph.ppl.density.joint import CENTRING, Density
 from probgraph.ppl.spec.model_spec import bind, without_variables
 from probgraph.ppl.spec.variables import Variable
@@ -71,7 +72,7 @@ class NoisyTarget:
         self.graph = graph = FilterGraph(model)
         self.density = Density(
             without_variables(model, [x.name for x in (graph.latent, *graph.terms)]),
-            [CENTRING, *disable_rules],
+            [CENTRING, CIRCULAR, *disable_rules],  # the filter may read an angle in any way
         )
         self.size = self.density.position.size
         used = set(free_variables(bind(model, [x.log_prob for x in (graph.latent, *graph.terms)])))

@@ -20,7 +20,8 @@ from probgraph.core.graph.types import FLOAT
 from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
-from probgraph.ppl.density import coordinates, marginalisation
+from probgraph.ppl.density import circles, coordinates, marginalisation
+from probgraph.ppl.density.circles import CIRCULAR, Chart, Circle
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flatten
 from probgraph.ppl.density.rewrites import cheaper, sums
 from probgraph.ppl.density.rewrites.forward import scale_forward_recursion
@@ -38,6 +39,7 @@ _SHARED = Phase("shared work", cheaper.AFTER_GRADIENT)
 # What each rule does that a user can switch off, beside those of the core.
 RULES = {
     CENTRING: "Choose in warm-up how far to centre each latent whose scale is unknown.",
+    CIRCULAR: "Join the two bounds of each latent in which the density is periodic.",
     **sums.RULES,
     **{rule.name: str(rule.apply.__doc__) for rule in cheaper.BEFORE_GRADIENT + _SHARED.rules},
 }
@@ -49,29 +51,41 @@ class Density:
     Attributes:
         blocks: Each continuous latent's coordinates, in the order in which the position has them.
         summed: The discrete latents, in the order in which they were summed out.
+        circles: The circular latents, with their bounds. `chart` gives them their coordinates.
         position: The leaf that stands for u.
-        centring: The leaf for the centring weights, from 0 to 1, one for each of `centred`.
+        centring: The leaf for the centring weights, one for each of `centred`. They run from 0 to
+            1, but for those of an angle, which set the radius of its ring.
         centred: The entries of the position that have a choice of centring.
         parents: The leaves that some block's bounds or prior depend on.
         terms: For each variable that has one, its part of the sum, given the latents' values.
         fired: How often each rule has applied.
     """
 
-    def __init__(self, model: ModelBase, disable_rules: str | Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        model: ModelBase,
+        disable_rules: str | Collection[str] = (),
+        chart: Chart = circles.in_plane,
+    ) -> None:
         self.model, self.fired = model, Counter[str]()
         self.disabled = phases.rule_names(disable_rules, RULES | phases.RULES)
+        self.circles: dict[Latent, Circle] = {}
+        self._chart = chart
         self.terms, self.summed, self.blocks = self.build_parts()
         uses = [x for block in self.blocks for x in (block.forward, *block.typical)]
         self.parents = set(free_variables(uses))
 
         self.position, self._slices = flatten([block.free for block in self.blocks], "position")
-        self._frames = {} if CENTRING in self.disabled else _frames(self.blocks)
+        self._frames = {} if CENTRING in self.disabled else _frames(self.blocks, self.circles)
         weights = {free: placeholder(free.type) for free in self._frames}
         self.centring, pieces = flatten(list(weights.values()), "centring")
         self._slices |= pieces
         sizes = [block.free.size for block in self.blocks]
         self.centred = np.flatnonzero(np.repeat([b.free in weights for b in self.blocks], sizes))
-        self.fired.update([CENTRING] * len(weights))
+        self._recentred = [
+            b.latent for b in self.blocks if b.free in weights and b.latent not in self.circles
+        ]
+        self.fired.update([CENTRING] * len(self._recentred) + [CIRCULAR] * len(self.circles))
 
         self._values: dict[Node, Node] = {}
         self._log_dets: dict[Term, Node] = {}
@@ -103,6 +117,24 @@ class Density:
             for free, (location, scale) in self._frames.items()
         ]
         return phases.optimise(self.at_position([pg.concatenate(side) for side in zip(*pairs)]))
+
+    def best_centring(
+        self, y: np.ndarray, gradient: np.ndarray, c: np.ndarray, *frames: np.ndarray
+    ) -> np.ndarray | None:
+        """A clearly better centring than c, if any, from draws of `centred` and their `frames`."""
+        new, is_plain, start = c.copy(), np.ones(len(c), bool), 0
+        for block in (b for b in self.blocks if b.free in self._frames):
+            if block.latent in self.circles:
+                ring = start + np.arange(block.free.size).reshape(2, -1)
+                new[ring] = circles.best_weights(y[:, ring], gradient[:, ring], c[ring])
+                is_plain[ring] = False
+            start += block.free.size
+        if is_plain.any():
+            found = coordinates.best_centring(
+                *(x[..., is_plain] for x in (y, gradient, c, *frames))
+            )
+            new[is_plain] = c[is_plain] if found is None else found
+        return None if np.array_equal(new, c) else new
 
     def total(self, term: Term | None = None, jacobian: bool = True) -> Node:
         """The density, or one term as it was written, given the blocks' free coordinates."""
@@ -137,8 +169,8 @@ class Density:
         """What is summed out and rewritten, one line for each."""
         self.value_and_grad()
         lines = [f"Summed out: {x.latent.label}, over {len(x.choices)} values" for x in self.summed]
-        centred = [block.latent for block in self.blocks if block.free in self._frames]
-        lines += [f"Centring is chosen for: {x.label}" for x in centred]
+        lines += [f"Centring is chosen for: {x.label}" for x in self._recentred]
+        lines += [f"Circular: {x.label}" for x in self.circles]
         described = RULES | phases.RULES
         fired = [name for name in described if self.fired[name]]
         lines += [f"{name} ({self.fired[name]}): {described[name]}" for name in fired]
@@ -150,6 +182,11 @@ class Density:
         terms = dict(zip(variables, bind(self.model, [x.log_prob for x in variables])))
         terms, summed = marginalisation.sum_out_all(self.model, terms)
         blocks = [coordinates_of(x, self.model) for x in latents if x.node.type.is_inexact]
+        if CIRCULAR not in self.disabled:
+            self.circles = circles.find_circles(self.model, terms.values())
+        for i, block in enumerate(blocks):
+            if block.latent in self.circles:
+                blocks[i] = circles.without_wall(block, self.circles[block.latent], self._chart)
         return terms, summed, blocks
 
     def _sum_of(self, terms: Sequence[Node]) -> Node:
@@ -164,7 +201,9 @@ class Density:
     def _add_block(self, block: Coordinates, c: Node | None) -> None:
         """Record a latent's value and log Jacobian, given its coordinates and earlier values."""
         forward, log_det = block.forward, block.log_det
-        if c is not None:
+        if c is not None and block.latent in self.circles:
+            log_det = circles.ring_log_density(block.free, self.circles[block.latent], c)
+        elif c is not None:
             location, scale = self._frames[block.free]
             deviation, stretch = coordinates.deviation(block.free, c, location, scale)
             forward, log_det = substitute([forward, log_det], {block.free: location + deviation})
@@ -175,13 +214,20 @@ class Density:
         self._values[block.value], self._log_dets[block.latent] = value, log_det
 
 
-def _frames(blocks: Sequence[Coordinates]) -> Mapping[Node, Sequence[Node]]:
-    """The location and scale of those coordinates whose scale depends on continuous latents."""
+def _frames(
+    blocks: Sequence[Coordinates], angles: Collection[Latent]
+) -> Mapping[Node, Sequence[Node]]:
+    """The location and scale of those coordinates that have a choice of centring.
+
+    They are the points on a ring, and those whose scale depends on continuous latents.
+    """
     continuous = {block.value for block in blocks}
     return {
         block.free: block.frame
         for block in blocks
         if block.frame
-        and not block.frame[1].is_constant
-        and continuous >= {*free_variables(block.frame)}
+        and (
+            block.latent in angles
+            or (not block.frame[1].is_constant and continuous >= {*free_variables(block.frame)})
+        )
     }

@@ -29,8 +29,14 @@ def propose(density: Density, given: Values, rng: np.random.Generator, attempt: 
     if summed := [x.latent for x in density.summed if x.value in given]:
         raise ValueError(f"The {summed[0].label} is summed out, so it takes no init.")
     for block in density.blocks:
-        if block.value in given:
-            free = _given_coordinates(block, values)
+        circle = density.circles.get(block.latent)
+        if circle is not None and block.value not in given:
+            ends = evaluate(block.typical, values) if attempt < PLAIN_ATTEMPTS else []
+            low, high = [evaluate([block.forward], {block.free: x})[0] for x in ends] or circle
+            values[block.value] = low + (high - low) * rng.random(block.value.shape)
+            (free,) = evaluate([block.inverse], values)
+        elif block.value in given:
+            free = _given_coordinates(block, values, is_circular=circle is not None)
         else:
             middle, half_width = _search_box(block, values, attempt)
             free = middle + half_width * rng.uniform(-1, 1, block.free.shape)
@@ -40,10 +46,11 @@ def propose(density: Density, given: Values, rng: np.random.Generator, attempt: 
     return np.concatenate(parts)
 
 
-def _given_coordinates(block: Coordinates, values: Values) -> np.ndarray:
+def _given_coordinates(block: Coordinates, values: Values, is_circular: bool) -> np.ndarray:
     (free,) = evaluate([block.inverse], values)
     (back,) = evaluate([block.forward], {**values, block.free: free})
-    if not np.allclose(back, values[block.value], rtol=1e-5) or not np.isfinite(free).all():
+    is_same = is_circular or np.allclose(back, values[block.value], rtol=1e-5)
+    if not is_same or not np.isfinite(free).all():
         support = block.latent.restriction or block.latent.distribution.support
         raise ValueError(
             f"The init for {block.latent.label} is {values[block.value]}, but it must be "

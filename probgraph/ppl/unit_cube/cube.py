@@ -27,7 +27,7 @@ from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.constraints import is_box
 from probgraph.distributions.unit_cube import Cube, from_cube, ordered_from_cube
 from probgraph.ppl import checks
-from probgraph.ppl.density import marginalisation
+from probgraph.ppl.density import circles, marginalisation
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flatten
 from probgraph.ppl.density.joint import Density, Parts
 from probgraph.ppl.spec.model_spec import ModelBase, bind, gap_latents, variables_of
@@ -54,7 +54,11 @@ class CubeLikelihood(Density):
         self._maps: list[CubeMap] = []
         self._priors: dict[Latent, ProperPrior] = {}
         super().__init__(model, disable_rules)
-        self.periodic = [flag for each in self._maps for flag in each.periodic]
+        self.periodic = [
+            flag or each.block.latent in self.circles
+            for each in self._maps
+            for flag in each.periodic
+        ]
         self.owners = [b.latent.name for b in self.blocks for _ in range(b.free.size)]
         for each in self._maps:
             if each.ratios is not None:
@@ -69,6 +73,9 @@ class CubeLikelihood(Density):
                 with checks.about(latent.label):
                     priors[latent] = proper_prior(latent, model)
         terms, summed = _likelihood(model, priors)
+        if circles.CIRCULAR not in self.disabled:
+            written = bind(model, [x.log_prob for x in variables_of(model, Term)])
+            self.circles = circles.find_circles(model, written)
         for latent in variables_of(model, Latent):
             if latent in gaps:  # the observed variable scores them, so their own density is 1
                 self._maps.append(_reference_map(latent, model, None))

@@ -12,6 +12,7 @@ from probgraph.core.graph.node import toposort
 from probgraph.core.graph.traversal import evaluate
 from probgraph.core.primitives.indexing import Index
 from probgraph.inference.target import target_of
+from probgraph.ppl.density.circles import CIRCULAR
 from probgraph.ppl.density.joint import RULES, Density
 from probgraph.ppl.density.rewrites import sufficient
 
@@ -145,7 +146,9 @@ OTHERS = {
 
 @pytest.mark.parametrize(
     "name",
-    sorted(RULES.keys() - {"sufficient_statistics", "group_rows", "choose_centring", FORWARD}),
+    sorted(
+        RULES.keys() - {"sufficient_statistics", "group_rows", "choose_centring", CIRCULAR, FORWARD}
+    ),
 )
 def test_the_remaining_rules_fire_and_keep_the_density(name):
     m = model(OTHERS[name], 200)

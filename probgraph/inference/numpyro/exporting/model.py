@@ -33,7 +33,7 @@ from probgraph.inference.numpyro.exporting.supports import (
 from probgraph.inference.options import require_model
 from probgraph.ppl import Model
 from probgraph.ppl.density import marginalisation
-from probgraph.ppl.density.coordinates import coordinates_of
+from probgraph.ppl.density.coordinates import Coordinates, coordinates_of
 from probgraph.ppl.spec import restricted
 from probgraph.ppl.spec.model_spec import bind, variables_of
 from probgraph.ppl.spec.variables import Deterministic, Factor, Latent, Observed, Term
@@ -55,9 +55,13 @@ def to_numpyro(model: Model, *, sum_out: bool = True) -> Callable[..., None]:
     return _model_function(_Exporter(model, sum_out).steps())
 
 
-def export_for_fitting(model: Model) -> Callable[..., None]:
-    """`to_numpyro`, without the checks on the accuracy of gradients."""
+def export_for_fitting(model: Model, blocks: Sequence[Coordinates] = ()) -> Callable[..., None]:
+    """`to_numpyro`, without the checks on the accuracy of gradients.
+
+    The latents of `blocks` take those coordinates in place of NumPyro's.
+    """
     exporter = _Exporter(model, sum_out=True)
+    exporter.blocks = {block.latent: block for block in blocks}
     marked = {x: UncheckedGradient()(x) for x in exporter.leaves.values() if x.type.is_inexact}
     exporter.terms = dict(zip(exporter.terms, substitute([*exporter.terms.values()], marked)))
     return _model_function(exporter.steps())
@@ -86,6 +90,7 @@ class _Exporter:
         variables = variables_of(model, Term)
         self.terms = dict(zip(variables, self.bind([x.log_prob for x in variables])))
         self.summed: dict[Node, Latent] = {}
+        self.blocks: dict[Latent, Coordinates] = {}
         if sum_out and any(x.distribution.support.is_discrete for x in variables_of(model, Latent)):
             bound = dict(zip(variables, bind(model, [x.log_prob for x in variables])))
             try:
@@ -160,10 +165,10 @@ class _Exporter:
         if x.restriction is not None:
             is_free = isinstance(sets[0], constraints.Interval) and not nodes_of(sets[0])
             sets = [*sets[is_free:], self.bind_within(x.restriction)]
-        is_whole = len(sets) == 1 or x.distribution.support.is_discrete
+        is_whole = (len(sets) == 1 and x not in self.blocks) or x.distribution.support.is_discrete
         if is_whole and (support := builtin_constraint(sets[0])) is not None:
             return support
-        block = coordinates_of(x, self.model)
+        block = self.blocks.get(x) or coordinates_of(x, self.model)
         return transformed_constraint(
             block, pg.all(pg.stack([s.contains(block.value).all() for s in sets]))
         )

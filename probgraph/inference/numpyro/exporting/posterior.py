@@ -21,6 +21,7 @@ from probgraph.inference.results.recording import Recorder
 from probgraph.inference.target import find_start, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
+from probgraph.ppl.density.circles import CIRCULAR
 from probgraph.ppl.density.joint import CENTRING, Density, Parts
 from probgraph.ppl.spec.model_spec import checked_values
 
@@ -30,18 +31,28 @@ Point = dict[str, Any]  # an array for each continuous latent
 class ExportedPosterior:
     """Finds starting points and records results. Use it in double precision.
 
+    Circular latents keep the coordinates that `density` gives them, by default those of samplers.
+
     Attributes:
         potential: Minus the log density of a point of free coordinates.
         recorder: Makes the result, from rows of the latents' values.
         shapes: The shape of each continuous latent's value.
     """
 
-    def __init__(self, model: Model, var_names: Names | None, log_likelihood: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        var_names: Names | None,
+        log_likelihood: bool,
+        density: Density | None = None,
+    ) -> None:
         xla.prepare()
-        self._exported = export_for_fitting(model)
-        self._density = Density(model, [CENTRING])
-        require_continuous(self._density)
-        self.recorder = Recorder(_ConstrainedDensity(model, [CENTRING]), var_names, log_likelihood)
+        self._density = density = density or Density(model, [CENTRING])
+        require_continuous(density)
+        angles = [block for block in density.blocks if block.latent in density.circles]
+        self._exported = export_for_fitting(model, angles)
+        plain = _ConstrainedDensity(model, [CENTRING, CIRCULAR])
+        self.recorder = Recorder(plain, var_names, log_likelihood)
         self.shapes = {block.latent.name: block.value.shape for block in self._density.blocks}
         self.potential = jax.jit(self._bind_model(util.potential_energy))
         self._place = jax.jit(self._param_info)

@@ -21,10 +21,14 @@ from probgraph.imports import importing
 from probgraph.inference import options
 from probgraph.inference.numpyro.exporting.posterior import ExportedPosterior, Point
 from probgraph.inference.optimize import scales
+from probgraph.inference.optimize.estimates import cut_opposite_mode
+from probgraph.inference.optimize.search import ModeError
 from probgraph.inference.options import Names, Start
 from probgraph.inference.progress import progress_bar
 from probgraph.inference.results import diagnostics, inference_data
 from probgraph.ppl import Model
+from probgraph.ppl.density.circles import CIRCULAR, unrolled
+from probgraph.ppl.density.joint import CENTRING, Density
 
 GUIDES = {
     "normal": autoguide.AutoNormal,
@@ -98,9 +102,13 @@ def fit_variational(
     init, seed = options.one_init(init), options.resolve_seed(seed)
     rng = np.random.default_rng(seed)
     with xla.double_precision():
-        posterior = ExportedPosterior(model, var_names, log_likelihood)
+        try:
+            density, init = cut_opposite_mode(Density(model, [CENTRING], unrolled), init, rng)
+        except ModeError:  # a guide needs no mode, and then no place is better for a wall
+            density = Density(model, [CENTRING, CIRCULAR])
+        posterior = ExportedPosterior(model, var_names, log_likelihood, density)
         posterior.recorder.require_memory(1, draws)
-        start = posterior.start(init, rng).z
+        start = posterior.start(init or {}, rng).z
         family = GUIDES[guide] if isinstance(guide, str) else guide
         standard = _standardise(posterior, start, family, rng)
         target = functools.partial(_in_standard_coordinates, posterior, standard)

@@ -117,6 +117,10 @@ class Translator:
 
     def _call(self, equation: Equation, *args: Node) -> list[Node] | None:
         """A call that holds a while loop is some solver, and stays whole."""
+        is_real = all(x.dtype.kind == "f" for x in args)
+        is_own = is_jax_builtin(inner_jaxpr(equation.params["jaxpr"]))
+        if equation.params["name"] == "remainder" and is_real and is_own:
+            return [pg.remainder(*args)]  # its parts would hide that it is periodic
         return None if "while" in _primitives(equation) else self(equation.params["jaxpr"], args)
 
     def _scan(self, equation: Equation, *args: Node) -> list[Node] | None:
