@@ -117,7 +117,7 @@ class Translator:
 
     def _call(self, equation: Equation, *args: Node) -> list[Node] | None:
         """A call that holds a while loop is some solver, and stays whole."""
-        is_real = all(x.dtype.kind == "f" for x in args)
+        is_real = any(x.dtype.kind == "f" for x in args)
         is_own = is_jax_builtin(inner_jaxpr(equation.params["jaxpr"]))
         if equation.params["name"] == "remainder" and is_real and is_own:
             return [pg.remainder(*args)]  # its parts would hide that it is periodic
