@@ -32,6 +32,7 @@ from probgraph.core.rewrites.phases import optimise
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.unit_cube import Cube, from_cube, ordered_from_cube
 from probgraph.ppl import checks
+from probgraph.ppl.density.circles import CIRCULAR
 from probgraph.ppl.density.coordinates import flatten
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.marginalisation import sum_out_all
@@ -80,8 +81,9 @@ class PathDensity(Density):
         ValueError: A prior is improper, or its mass is unknown.
     """
 
-    def __init__(self, model: ModelBase, disable_rules: str | Collection[str] = ()) -> None:
-        super().__init__(model, disable_rules)
+    def __init__(self, model: ModelBase, disable_rules: Collection[str] = ()) -> None:
+        # A draw from the prior must set every coordinate. Such draws reach both sides of a cut.
+        super().__init__(model, [*disable_rules, CIRCULAR])
         self._cube = Cube()
         self._draws: dict[Node, Node] = {}
         self._prior_terms: dict[Term, Node] = {}

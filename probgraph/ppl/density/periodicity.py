@@ -26,7 +26,7 @@ from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.traversal import evaluate, free_variables
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
-from probgraph.core.primitives.identity import Identity, Output, Require, StopGradient
+from probgraph.core.primitives.identity import Identity, Output, Require, StopGradient, results
 from probgraph.core.primitives.indexing import Index
 from probgraph.core.primitives.pointwise import Elementwise, Kind
 from probgraph.core.primitives.reductions import Sum
@@ -175,8 +175,8 @@ class _Tracer:
         """Take a few evenly spread steps. Each stands for those up to the next."""
         limits, consts, carry, xs = loop.split_inputs(shifts)
         (bound, *_), fixed, _, rows = loop.split_inputs([_value(x, known) for x in node.inputs])
-        ys = [np.zeros(y.shape) for y in node.type.parts[loop.n_carry : -1]]  # type: ignore[arg-type]
-        steps = [None] * LOOP_STEPS if bound is None else _spread(int(bound))
+        ys = [np.zeros(y.shape) for y in results(node)[loop.n_carry : -1]]
+        steps: list[Any] = [None] * LOOP_STEPS if bound is None else _spread(int(bound))
         for t in steps[:: -1 if loop.reverse else 1]:
             values = [t, *fixed, *[None] * loop.n_carry, *(x if x is None else x[t] for x in rows)]
             outputs = self._call(loop.body, [0, *consts, *carry, *(x[t] for x in xs)], values)
