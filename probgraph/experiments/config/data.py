@@ -238,8 +238,8 @@ class CsvConfig(DataConfig):
         else:
             table, column = self._table(files)
             series = {"counts": table.counts.squeeze(axis=1).copy()}
-            is_known = table.population is not None and len(table.population) == 1
-            population = int(table.population.iloc[0]) if is_known else None  # type: ignore[union-attr]
+            sizes = [] if table.population is None else table.population.tolist()
+            population = int(sizes[0]) if len(sizes) == 1 else None
             rest |= {"table": table, "every": table.every, "population": population}
             if len(table.counts.columns) == 1:
                 series["counts"].name = column

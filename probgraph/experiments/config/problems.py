@@ -88,7 +88,7 @@ class Observations:
 
         counts = zeros(self.counts, self.every if self.kind == "incidence" else 1)
         deaths = None if self.deaths is None else zeros(self.deaths, self.every)
-        blanked = {"held_out": {}, "table": None, "held_out_table": None}
+        blanked: dict[str, Any] = {"held_out": {}, "table": None, "held_out_table": None}
         return dataclasses.replace(self, counts=counts, deaths=deaths, **blanked)
 
     def facts(self) -> dict[str, str]:
@@ -114,7 +114,7 @@ class Observations:
         if table is not None and table.published is not None:
             falls = table.published.where(table.published < 0)
             facts["Corrections"] = (
-                f"{_count(falls)} negative counts, of {falls.sum(axis=None):,.0f} in all, are "
+                f"{_count(falls)} negative counts, of {falls.sum().sum():,.0f} in all, are "
                 "taken from the counts that they correct, unless a running total started afresh."
             )
         if later := self.held_out:

@@ -9,6 +9,7 @@ import io
 import itertools
 import os
 import re
+import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -132,6 +133,7 @@ def clean_row(number: int, cells: Sequence[str]) -> Row | None:
 def _clean(cell: str) -> str:
     """The cell without stray spaces, invisible marks, or a spreadsheet's text wrappers."""
     text = " ".join(re.sub("[\ufeff\u200b\u200e\u200f\x1a]", "", cell).split())
+    text = unicodedata.normalize("NFC", text)
     wrapped = re.fullmatch(r"""="(.*)"|'(.*?)'?""", text)
     return text if wrapped is None else wrapped[1] or wrapped[2] or ""
 

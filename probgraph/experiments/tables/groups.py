@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date
 
 from probgraph.experiments.tables.dates import is_date, month_named
@@ -110,6 +111,7 @@ def find_names(columns: Sequence[Labels], group: Labels, rows: Collection[int]) 
         is_akin = is_place(column) or words <= {"name", *normalize_name(group.name).split()}
         if column.name != group.name and is_akin and ("name" in words or are_codes):
             pairs = {(group.cells[row], column.cells[row]) for row in rows}
+            pairs = {(plain_label(label), plain_label(name)) for label, name in pairs}
             labels, names = map(set, zip(*pairs))
             if len(pairs) == len(labels) == len(names - {""}) and not any(map(is_number, names)):
                 return column
@@ -154,8 +156,9 @@ def _matching(columns: Sequence[Labels], rows: list[int], text: str) -> dict[str
 
 @functools.lru_cache(2**14)
 def plain_label(cell: str) -> str:
-    """A label without what a spreadsheet or a typist may change: leading zeros and letter case."""
-    return cell.lstrip("0") or "0" if cell.isdecimal() else cell.casefold()
+    """A label without what may differ from row to row: leading zeros, case or a footnote's mark."""
+    text = unicodedata.normalize("NFKC", cell).casefold().strip(".*\u2020\0 ")
+    return text.lstrip("0") or "0" if text.isdecimal() else text
 
 
 def is_place(column: Labels) -> bool:
@@ -220,5 +223,5 @@ def fill_merged_cells(column: Labels, dates: Mapping[int, date]) -> Labels:
     written = {(cell, dates[row]) for row, cell in column.cells.items() if cell}
     if any((cell, following.get(day)) in written for cell, day in written):
         return column
-    labels = itertools.accumulate(column.cells.values(), lambda last, cell: cell or last)
+    labels: Iterable[str] = itertools.accumulate(column.cells.values(), lambda last, x: x or last)
     return column._replace(cells=dict(zip(column.cells, labels)))

@@ -263,8 +263,10 @@ def _refuse_extra_cells(header: Row | None, rows: Sequence[Row]) -> None:
 def _is_note_or_total(row: Row, header: Row | None, when: int, what: int) -> bool:
     """Whether the row is a note, a total or the header again."""
     label = row.at(when)
-    if is_date(label) or label[:1].isdigit():
+    if is_date(label):
         return label[0].isalpha() and is_week(label) and sum(map(bool, row.cells)) == 1  # a heading
+    if label[:1].isdigit():  # a row of totals may add up the weeks' numbers too
+        return label.isdecimal() and bool(_NOTE.match(next(filter(None, row.cells))))
     is_note = bool(_NOTE.match(label or next(filter(None, row.cells))))
     if _FAILED_FORMULA.fullmatch(label) or is_date(label.lstrip("* ")):
         is_note = False

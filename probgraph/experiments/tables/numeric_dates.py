@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 
+import numpy as np
+
 from probgraph.experiments.tables.files import count_dated
 from probgraph.experiments.tables.options import Options
 from probgraph.experiments.tables.rows import Row
@@ -30,6 +32,8 @@ def spell_out_dates(rows: list[Row], options: Options) -> list[Row]:
     if date_column is None and 2 * count_dated(rows[-_SAMPLE:]) > len(rows[-_SAMPLE:]):
         return rows
     for start, header in enumerate(rows[:_MAX_TITLE_ROWS]):
+        if start == 0 and (dated := _serials_across(header)):
+            return [*rows[:start], dated, *rows[start + 1 :]]
         names = [normalize_name(cell) for cell in header.cells]
         years = [n for n, name in enumerate(names) if YEAR_NAME.fullmatch(name)]
         for column, name in enumerate(names):
@@ -51,6 +55,15 @@ def spell_out_dates(rows: list[Row], options: Options) -> list[Row]:
                 if 2 * sum(bool(read(row, column)) for row in sample) > len(sample):
                     return [_with_cell(row, column, read(row, column)) for row in rows]
     return rows
+
+
+def _serials_across(header: Row) -> Row | None:
+    """The header with its dates written out, if it has those of successive days or weeks."""
+    dates = {n: x for n in range(len(header.cells)) if (x := _serial_date(header, n))}
+    steps = np.diff(np.array([*dates.values()], "datetime64[D]")).astype(int)
+    if len(steps) < 2 or set(steps) not in ({1}, {7}):
+        return None
+    return Row(header.number, [dates.get(n, cell) for n, cell in enumerate(header.cells)])
 
 
 def _passes_december(rows: Sequence[Row], column: int) -> bool:

@@ -58,7 +58,8 @@ class Options:
             if (x := getattr(self, name)) not in (None, *choices):
                 raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {x!r}.")
         for name in "every", "suppressed_below":
-            if (x := getattr(self, name)) is not None and not (isinstance(x, Integral) and x > 0):
+            x = getattr(self, name)
+            if x is not None and not (isinstance(x, Integral) and int(x) > 0):
                 raise ValueError(f"{name} must be a positive whole number, not {x!r}.")
 
     def replace(self, **changes: Any) -> Options:
@@ -77,7 +78,7 @@ def ask_at_once(read: Callable[[Options], T], options: Options, path: object) ->
             result = read(options)
         except TableError as error:
             if error.option or not errors:
-                errors.append(error)
+                errors.append(error.with_traceback(None))  # which would keep the table alive
             if error.guess and options != (guessed := options.replace(**error.guess)):
                 options = guessed
                 continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -53,22 +54,20 @@ class Records(NamedTuple):
 
 
 def read_records(grid: Grid, options: Options) -> Records:
-    if (start := _header_of_dates(grid.rows)) is not None:
-        records = _row_per_place(
-            grid.rows[:start], grid.rows[start], grid.rows[start + 1 :], options
-        )
+    rows = spell_out_dates(grid.rows, options)
+    if (start := _header_of_dates(rows)) is None:
+        records = _row_per_date(find_table(rows, options), options)
     else:
-        table = find_table(spell_out_dates(grid.rows, options), options)
-        records = _row_per_date(table, options)
+        records = _row_per_place(rows[:start], rows[start], rows[start + 1 :], options)
     frame = records.frame
     keys = [x for x in ("place", "day", "delay", "reported") if x in frame]
     frame = frame.sort_values(keys, kind="stable", ignore_index=True)
     _refuse_repeats(frame, keys, options.many and len(keys) == 2)
-    rows, cells = frame["row"].tolist(), frame["cell"].tolist()
+    numbers, cells = frame["row"].tolist(), frame["cell"].tolist()
     if UNCALCULATED in cells:
-        refuse_uncalculated(zip(rows, cells))
+        refuse_uncalculated(zip(numbers, cells))
     frame["count"], frame["below"] = read_numbers(
-        rows, cells, options.decimal, grid.usual_decimal, options.suppressed_below
+        numbers, cells, options.decimal, grid.usual_decimal, options.suppressed_below
     )
     if frame["count"].isna().all():
         raise TableError(f"The column {quote(records.name)} has no counts.")
@@ -125,7 +124,7 @@ def _row_per_date(table: Table, options: Options) -> Records:
 
 
 def _labels(group: Labels, rows: list[int]) -> list[str]:
-    """The place of each row, as it is first spelled."""
+    """The place of each row, as it is most often spelled."""
     spellings: dict[str, str] = {}
     cells = [group.cells[row] for row in rows]
     if "" in cells:
@@ -134,7 +133,8 @@ def _labels(group: Labels, rows: list[int]) -> list[str]:
             "place",
             f"{quote(group.name + '!=')} to leave such rows out",
         )
-    labels = {x: spellings.setdefault(groups.plain_label(x), x) for x in dict.fromkeys(cells)}
+    common = Counter(cells).most_common()
+    labels = {x: spellings.setdefault(groups.plain_label(x), x) for x, _ in common}
     return [labels[cell] for cell in cells]
 
 

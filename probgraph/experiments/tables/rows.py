@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -46,7 +46,9 @@ class TableError(ValueError):
         others: What else must be asked.
     """
 
-    def __init__(self, problem: str, *remedies: str, guess: dict[str, object] | None = None):
+    def __init__(
+        self, problem: str, *remedies: str, guess: Mapping[str, object] | None = None
+    ) -> None:
         super().__init__(problem, *remedies)
         self.option = remedies[0] if remedies else None
         self.guess = guess

@@ -175,8 +175,11 @@ def _from_reports(records: Records, options: Options) -> CountTable:
     _grid(frame, every)
     if "delay" in frame:
         frame = frame.assign(reported=frame["day"] + every * frame["delay"])
+    are_added = (options.revisions or _revisions(frame.dropna(subset="count"), options)) == "added"
+    if are_added and "delay" in frame:
+        frame = _settle_holes(frame, options.absent)
     frame = frame.dropna(subset="count")
-    if (options.revisions or _revisions(frame, options)) == "added":
+    if are_added:
         frame = frame.assign(count=frame.groupby(["place", "day"], observed=True)["count"].cumsum())
         if "delay" not in frame:  # a report that added nothing needs no row
             soonest = frame["day"] + (frame["reported"] - frame["day"]).min()
@@ -188,6 +191,26 @@ def _from_reports(records: Records, options: Options) -> CountTable:
     latest = frame.drop_duplicates(["place", "day"], keep="last").sort_values(["place", "day"])
     check_meaning(records._replace(frame=latest), options, is_flow=False)
     return CountTable.from_reports(reports, every=every, absent_is_zero=options.absent == "zero")
+
+
+def _settle_holes(frame: pd.DataFrame, absent: str | None) -> pd.DataFrame:
+    """Leave out the dates of a triangle that lack an early report, unless that means zero."""
+    frame = frame[frame.groupby("delay")["count"].transform("count") > 0]
+    dates = [frame["place"], frame["day"]]
+    last = (
+        frame["delay"].where(frame["count"].notna()).groupby(dates, observed=True).transform("max")
+    )
+    holes = frame["count"].isna() & (frame["delay"] < last)
+    if absent is None and holes.any():
+        raise TableError(
+            f"Row {frame['row'][holes].iloc[0]} has an empty cell before a filled one.",
+            "absent",
+            "'zero' if nothing was added then, or to 'missing' if its count is unknown",
+            guess={"absent": "zero"},
+        )
+    if absent == "zero":
+        return frame.assign(count=frame["count"].mask(holes, 0))
+    return frame[~holes.groupby(dates, observed=True).transform("any")]
 
 
 def _revisions(frame: pd.DataFrame, options: Options) -> str:

@@ -119,6 +119,12 @@ class CountTable:
             )
         totals = cells.fillna(0).cumsum(axis=1).where(cells.notna()).to_numpy()
         dates, places = _dates_of(frame.index), cells.index.get_level_values(1)
+        filled = cells.dropna(axis=1, how="all").notna().to_numpy()
+        if (has_hole := (filled[:, 1:] > filled[:, :-1]).any(axis=1)).any():
+            raise ValueError(
+                f"The triangle has an empty cell before a filled one on {dates[has_hole][0].date()}"
+                ". Write 0 if nothing was added then, or leave out the row if that is unknown."
+            )
         every = _spacing(dates.unique().sort_values(), None)
         reports = (
             {"date": dates, "place": places, "reported": dates + DAY * every * n, "count": counts}
@@ -244,7 +250,7 @@ def apply_corrections(counts: pd.DataFrame) -> pd.DataFrame:
         return counts
     for column in values.T:
         start = 0
-        for row in np.flatnonzero(column < 0):
+        for row in np.flatnonzero(column < 0).tolist():
             withdrawn, column[row] = -column[row], np.nan
             known = start + np.flatnonzero(column[start:row] > 0)
             later = row + np.flatnonzero(column[row:] > 0)

@@ -181,7 +181,7 @@ def test_numbered_weeks(save, header, spelling, weeks, last):
 
 def test_week_53_tells_the_calendar(save):
     for year, last in (2025, "2026-01-10"), (2026, "2027-01-10"):
-        path = save(f"year,week,cases|{year},52,30|{year},53,20|{year + 1},1,25")
+        path = save(f"year,week,cases|{year},52,30|{year},53,20|{year + 1},1,25|Total,106,75")
         assert pg.read_table(path).counts.index[-1] == pd.Timestamp(last)
     with pytest.raises(TableError, match="Row 3: there is no ISO week '2024 week 53'"):
         pg.read_table(save("year,week,cases|2024,52,30|2024,53,20"))
@@ -199,6 +199,7 @@ def test_serial_dates_are_told_from_counts_by_the_header(save):
         pd.Timestamp("2024-01-01"): 45000,
         pd.Timestamp("2024-01-02"): 44000,
     }
+    assert pg.read_counts(save("town,45292,45293,45294|Ely,30,20,25")).index[0] == series.index[0]
     with pytest.raises(TableError, match="Name the column if its dates are numbers"):
         pg.read_counts(path := save("45292,3|45293,4"))
     assert pg.read_counts(path, date_column=1).index[0].date() == datetime.date(2024, 1, 1)
@@ -259,6 +260,20 @@ def test_each_form_of_triangle_gives_the_same_snapshots(save, form):
     table = pg.read_table(save(lines), **options)
     found = [x.iloc[:, 0].tolist() for x in (*table.snapshots.values(), table.counts)]
     assert found == [[10], [14, 0], [15, 7, 30]]
+
+
+def test_a_hole_in_a_triangle_is_asked_about(save):
+    path = save("date,d0,d1|2024-01-06,,4|2024-01-13,20,7|2024-01-20,30,")
+    with pytest.raises(TableError, match=r"Row 2.*Set absent"):
+        pg.read_table(path)
+    assert pg.read_table(path, absent="zero").counts.iloc[:, 0].tolist() == [4, 27, 30]
+    assert pg.read_table(path, absent="missing").counts.iloc[:, 0].tolist() == [27, 30]
+
+
+def test_stray_spellings_of_a_place_are_one_place(save):
+    labels = ["Don\u0303a Ana*", "Doña Ana", "DOÑA ANA", "Doña Ana"]
+    lines = weekly([f"{x},{n}" for x, n in zip(labels, COUNTS["01"])], "date,county,cases")
+    assert_counts(pg.read_table(save(lines), group_column=2).counts, {"Doña Ana": COUNTS["01"]})
 
 
 def test_the_command_asks_once_and_records_every_file(problem, save):

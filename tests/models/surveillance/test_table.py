@@ -47,6 +47,11 @@ def test_a_triangle_shows_at_each_date_only_what_was_known():
     assert short.counts["80+"].tolist() == [51, 52, 53, 50]
 
 
+def test_a_hole_in_a_triangle_is_refused():
+    with pytest.raises(ValueError, match="empty cell before a filled one on 2024-01-13"):
+        CountTable.from_triangle(pd.DataFrame({0: [9, np.nan, 9, 9], 1: 2}, WEEKS))
+
+
 def test_without_snapshots_the_counts_are_cut():
     table = CountTable.of(pd.Series([1, 2, 3, 4], WEEKS))
     assert table.as_of("2024-01-15").counts["count"].tolist() == [1, 2]
