@@ -83,8 +83,8 @@ def _details(section: Section, x: Outlook) -> None:
         recent = x.r_dates >= x.dates[:past][-_recent(x) :][0]
         dates, bands = x.r_dates[recent], np.quantile(x.r_t[:, recent], outlook.LEVELS, axis=0)
         chart = Chart(dates, np.nanmax(bands, initial=1.2))
-        chart.line(dates[[0, -1]], np.ones(2), "threshold")
         _fan(chart, dates, bands)
+        chart.line(dates[[0, -1]], np.ones(2), "threshold")
         section.drawings([Drawing(chart.svg(), "R, with its 50% and 90% ranges", x.about_r())])
 
 

@@ -20,7 +20,7 @@ SURE, LIKELY = 0.9, 0.75  # the chances at which a trend is stated, and stated a
 TRENDS = ("rising", "probably rising", "no clear trend", "probably falling", "falling")
 MAX_DOUBLING = 70  # days: no trend lasts long enough for a slower doubling to mean anything
 ALL_GROUPS = "All groups"
-NEGLIGIBLE = 0.02  # as a share of a count
+NEGLIGIBLE, NOTICEABLE = 0.02, 0.05  # as shares of a count
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ class Outlook:
         if self.nowcast is None or not self.nowcast.size:
             return np.empty((len(LEVELS), 0))
         found, reported = count_quantiles(self.nowcast), self.counts[-self.nowcast.shape[1] :]
-        may_change = abs(found[2] - reported) > NEGLIGIBLE * reported
+        may_change = abs(found[2] - reported) > NOTICEABLE * reported
         return found[:, np.logical_or.accumulate(may_change)]
 
     @cached_property
@@ -100,7 +100,10 @@ class Outlook:
             upper = days[2] if slow > least else f"over {MAX_DOUBLING}"
             text += f" At this pace they {pace} in about {days[0]} days"
             text += f" (likely {days[1]} to {upper})."
-        weekly = self.quantiles[2, :: math.ceil(7 / self.every)]
+        if self.direction * (change := self._latest_change()) < -NOTICEABLE:
+            text += f" That would be a turn: they last {'rose' if change > 0 else 'fell'}"
+            text += f" by {abs(change):.0%} in {words.duration(self._week * self.every)}."
+        weekly = self.quantiles[2, :: self._week]
         if self.direction * (weekly[0] - weekly[-1]) > NEGLIGIBLE * weekly[0]:
             text += " The forecast expects this trend to turn."
         return text
@@ -119,6 +122,18 @@ class Outlook:
         if self.direction * (middle - 1) < 0:
             text += " Counts follow infections with a delay, so they turn later than R does."
         return text
+
+    @property
+    def _week(self) -> int:
+        """The periods that make a week, or just over."""
+        return math.ceil(7 / self.every)
+
+    def _latest_change(self) -> float:
+        """The last week's counts, once complete, over those of the week before, less 1."""
+        whole = len(self.counts) - self.completed.shape[1]
+        counts = np.append(self.counts[:whole], self.completed[2])[-2 * self._week :]
+        before, after = counts[: self._week].sum(), counts[self._week :].sum()
+        return float(after / before - 1) if len(counts) == 2 * self._week and before else math.nan
 
 
 def count_quantiles(draws: np.ndarray) -> np.ndarray:
@@ -146,10 +161,12 @@ def find_total(outlooks: Sequence[Outlook]) -> Outlook | None:
 
 def about_places(outlooks: Sequence[Outlook]) -> str:
     """How many of the places have each trend, or nothing if there are none."""
-    names = {1: "probably rising", -1: "probably falling", 0: "without a clear trend"}
+    names = {1: "are probably rising", -1: "are probably falling", 0: "show no clear trend"}
     tally = Counter(names[x.direction] for x in outlooks)
     parts = [f"{name} in {tally[name]:,}" for name in names.values() if tally[name]]
-    return f"Of {len(outlooks):,} places, counts are {words.join(parts)}." if parts else ""
+    if len(parts) == 1:
+        return f"Counts {next(iter(tally))} in each of the {len(outlooks):,} places."
+    return f"Of {len(outlooks):,} places, counts {words.join(parts)}." if parts else ""
 
 
 def describe_outlook(forecast: Forecast | CountForecast) -> str:

@@ -62,7 +62,9 @@ def _rows_for_each(subject: Subject) -> dict[str, int]:
     sizes = {name: math.prod(x.shape[2:]) for name, x in subject.posterior.items()}
     counts: dict[str, int] = {}
     for name in sorted(sizes, key=lambda x: (sizes[x] > 1, x not in subject.latents)):
-        is_curve = isinstance(subject.model, Epidemic) and "day" in subject.posterior[name].dims
+        dims = subject.posterior[name].dims
+        is_curve = isinstance(subject.model, Epidemic) and "day" in dims
+        is_curve |= "date" in dims and name not in subject.latents and sizes[name] > MAX_ENTRIES
         room = MAX_ROWS - sum(counts.values())
         counts[name] = 0 if is_curve and counts else min(sizes[name], MAX_ENTRIES, room)
     return counts

@@ -35,8 +35,8 @@ _METHODS = {
     "variational": "Variational approximation",
 }
 _WORKING_MODEL = (
-    "The checks of replicates and of the prior: this model is not one of the counts themselves, "
-    "so its past forecasts are the test of it."
+    "The checks of replicates and of the prior: this model scores the counts by a factor, so its "
+    "past forecasts are the test of it."
 )
 
 
@@ -121,8 +121,7 @@ def _check_fit(
             ahead = simulations.short_forecast(subject, model, seeds[0])
         except Exception as error:  # a model may hold any code, and the report is still wanted
             unforeseen.append(f"The forecast: {words.cause(error)}")
-    is_of_counts = any(x.distribution.support.is_discrete for x in outcomes(model))
-    if isinstance(forecast, CountForecast) and not is_of_counts:
+    if isinstance(forecast, CountForecast) and not outcomes(model):
         prior, replicates = simulations.Draws(), simulations.Draws(omissions=[_WORKING_MODEL])
     else:
         prior = simulations.prior(subject, seeds[1])

@@ -18,7 +18,7 @@ from probgraph.experiments.report.verdict import Verdict, judge_forecast
 from probgraph.inference.results.inference_data import to_arviz
 from probgraph.models.surveillance.result import CountForecast
 from probgraph.models.surveillance.table import CountTable
-from tests.experiments.report.pages import normal_mean, result_of
+from tests.experiments.report.pages import result_of
 
 WEEKS = pd.date_range("2024-10-05", periods=20, freq="7D")
 RISING = pd.Series(np.round(100 * 1.2 ** np.arange(20)), WEEKS)
@@ -57,7 +57,9 @@ def test_the_page_opens_with_the_forecast_and_ends_with_the_sampler(report):
     r_t = labelled(np.tile(1.1 + 0.1 * SCORES[:, None, None], (1, 20, 1)), table, WEEKS)
     nowcast = labelled(np.tile([[RISING.iloc[-2]], [4000]], (1000, 1, 1)), table, WEEKS[-2:])
     ahead = with_rate(rate, rate / 4, r_t=r_t, nowcast=nowcast)
-    m, result = normal_mean(np.full(40, 1.0))  # data that no replicate would look like
+    m = pg.Model()
+    m.factor("counts", -(m.latent("x", dist.Flat()) ** 2) / 2)
+    result = result_of(m, {"x": np.random.default_rng(0).normal(size=(4, 600))})
     verdict, page = report(m, result, forecast=ahead, backtest=record_of(1.2), facts={"Fact": 1})
     assert (verdict.beats_baseline, verdict.fits, verdict.grade) == (True, None, "good")
     assert verdict.passed
@@ -104,6 +106,8 @@ def test_a_trend_that_the_forecast_or_r_goes_against_is_explained():
     text = describe_outlook(replace(ahead, r_t=r_t))
     assert "expects this trend to turn" in text
     assert "they turn later than R" in text
+    assert "would be a turn" not in text
+    assert "a turn: they last rose by 20% in 1 week" in describe_outlook(with_rate(-0.05, 0.01))
 
 
 def test_without_a_growth_rate_weekdays_and_late_reports_are_not_taken_for_a_trend():
@@ -179,7 +183,7 @@ def test_a_total_leads_and_places_are_never_added_up(report):
     ahead = growing_by(1.2)(replace(table, names={"13": "Georgia"}, below=below), 4)
     _, page = report(None, None, forecast=ahead, title=text)
     assert "all: Counts are rising" in page.texts
-    assert "Of 4 places, counts are probably rising in 2" in page.text
+    assert "Of 4 places, counts are probably rising in 2 and show no clear trend in 2" in page.text
     assert all(x in page.text for x in ("Georgia", text, "No forecast", "under a limit"))
     assert "script" not in {tag for tag, _ in page.tags}
     assert not any("nan" in str(attrs).lower() for tag, attrs in page.tags if tag == "path")
