@@ -49,6 +49,9 @@ def outlook_section(outlooks: Sequence[Outlook], verdict: Verdict, scenario: str
     section.tiles(_tiles(total))
     section.drawings([_drawing(total, _caption(total))], "large")
     section.legend(_legend(shown))
+    if unseen := len(total.counts) - 1 - total.latest:
+        span = words.duration(unseen * total.every).removeprefix("1 ")
+        section.say(f"Counts for the last {span} are missing, or were left out as incomplete.")
     section.banner(verdict)
     _details(section, total)
     return section
@@ -90,9 +93,8 @@ def _details(section: Section, x: Outlook) -> None:
 
 def _tiles(x: Outlook) -> list[Tile]:
     found = []
-    if (known := np.flatnonzero(~np.isnan(x.counts) | ~np.isnan(x.below))).size:
-        last, note = known[-1], words.day(x.dates[known[-1]])
-        count = words.number(x.counts[last])
+    if (last := x.latest) >= 0:
+        count, note = words.number(x.counts[last]), words.day(x.dates[last])
         if np.isnan(x.counts[last]):
             count = f"under {words.number(x.below[last])}"
         elif x.completed.size and last == len(x.counts) - 1:

@@ -63,6 +63,11 @@ class Outlook:
         may_change = abs(found[2] - reported) > NOTICEABLE * reported
         return found[:, np.logical_or.accumulate(may_change)]
 
+    @property
+    def latest(self) -> int:
+        """The position of the last count, exact or suppressed, or -1 if there is none."""
+        return int(np.flatnonzero(~np.isnan(np.fmin(self.counts, self.below))).max(initial=-1))
+
     @cached_property
     def trend(self) -> str:
         """One of `TRENDS`."""

@@ -194,6 +194,18 @@ def test_a_total_leads_and_places_are_never_added_up(report):
     assert "Latest count" not in page.text
 
 
+@pytest.mark.parametrize(
+    ("limit", "text"), [(5, "Latest countunder 5"), (np.nan, "last week are missing")]
+)
+def test_a_newest_count_that_is_suppressed_or_missing_is_shown_so(report, limit, text):
+    table = CountTable.of(RISING.mask(WEEKS == WEEKS[-1]))
+    below = table.counts * np.nan
+    below.iloc[-1] = limit
+    _, page = report(None, None, forecast=growing_by(1.2)(replace(table, below=below), 4))
+    assert text in page.text
+    assert "too few recent counts to tell a trend" in page.text
+
+
 def test_a_chart_puts_each_count_where_its_axis_says(report):
     _, page = report(None, None, forecast=growing_by(1.2)(RISING, 4))
     (dots,) = (x["d"] for tag, x in page.tags if x.get("class") == "dots count")
