@@ -72,7 +72,7 @@ class Outlook:
     def trend(self) -> str:
         """One of `TRENDS`."""
         up, down = np.mean(self.growth_rate > 0), np.mean(self.growth_rate < 0)
-        if max(up, down) < LIKELY:
+        if self._has_too_few or max(up, down) < LIKELY:
             return "no clear trend"
         return "probably " * bool(max(up, down) < SURE) + ("rising" if up > down else "falling")
 
@@ -87,7 +87,7 @@ class Outlook:
 
     def about_trend(self) -> str:
         """The chance of the trend, its pace, and whether the forecast departs from it."""
-        if np.isnan(self.growth_rate).any():
+        if self._has_too_few:
             return "There are too few recent counts to tell a trend."
         if not self.direction:
             chance = words.chance(self.growth_rate > 0)
@@ -132,6 +132,12 @@ class Outlook:
     def _week(self) -> int:
         """The periods that make a week, or just over."""
         return math.ceil(7 / self.every)
+
+    @property
+    def _has_too_few(self) -> bool:
+        """Whether no trend can be told. A model would give one even to a run of zeros."""
+        is_over = (self.counts[-3 * self._week :] == 0).all() and not self.quantiles[2].any()
+        return bool(is_over or np.isnan(self.growth_rate).any())
 
     def _latest_change(self) -> float:
         """The last week's counts, once complete, over those of the week before, less 1."""

@@ -100,6 +100,11 @@ def test_the_trend_is_stated_as_firmly_as_it_is_known(mean, sd, has, lacks):
     assert lacks not in text
 
 
+def test_a_run_of_zeros_has_no_halving_time():
+    ahead = replace(growing_by(1)(0 * RISING, 4), growth_rate=with_rate(-0.05, 0.01).growth_rate)
+    assert describe_outlook(ahead).endswith("too few recent counts to tell a trend.")
+
+
 def test_a_trend_that_the_forecast_or_r_goes_against_is_explained():
     ahead = with_rate(0.05, 0.01, draws=growing_by(0.8)(RISING, 4).draws)
     r_t = labelled(np.full((1000, 20, 1), 0.9), ahead.table, WEEKS)
@@ -198,7 +203,7 @@ def test_a_total_leads_and_places_are_never_added_up(report):
     ("limit", "text"), [(5, "Latest countunder 5"), (np.nan, "last week are missing")]
 )
 def test_a_newest_count_that_is_suppressed_or_missing_is_shown_so(report, limit, text):
-    table = CountTable.of(RISING.mask(WEEKS == WEEKS[-1]))
+    table = CountTable.of(RISING.mask(WEEKS[-1] == WEEKS))
     below = table.counts * np.nan
     below.iloc[-1] = limit
     _, page = report(None, None, forecast=growing_by(1.2)(replace(table, below=below), 4))
