@@ -114,6 +114,7 @@ def _choose_counts(
     found = [n for n in _count_columns(rows, names) if n not in taken]
     if options.many and given == ALL:
         suppressed = {n for row in rows for n, x in enumerate(row.cells) if is_suppressed(x)}
+        # "ID" is Idaho, unless it numbers the rows.
         idaho = {n for n in names.matching("id") if n > 0 and not _counts_rows(rows, n)}
         if places := sorted({*found, *suppressed, *idaho} - taken):
             return places, False

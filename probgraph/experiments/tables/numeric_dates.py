@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date, timedelta
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from probgraph.experiments.tables.options import Options
 from probgraph.experiments.tables.rows import Row
 from probgraph.experiments.tables.weeks import WEEK_NAME, YEAR_NAME
 from probgraph.models.epidemics.incidence import normalize_name
+
+Reader = Callable[[Row, int], str | None]  # gives a cell's date as text, if it has one
 
 _MAX_TITLE_ROWS = 30
 _SAMPLE = 50
@@ -28,33 +31,34 @@ def spell_out_dates(rows: list[Row], options: Options) -> list[Row]:
 
     Only the header tells these numbers from counts, unless `date_column` is a column's number.
     """
-    date_column = options.date_column
-    if date_column is None and 2 * count_dated(rows[-_SAMPLE:]) > len(rows[-_SAMPLE:]):
+    given, last = options.date_column, rows[-_SAMPLE:]
+    if not rows or (given is None and 2 * count_dated(last) > len(last)):
         return rows
+    if dated := _serials_across(rows[0]):
+        return [dated, *rows[1:]]
     for start, header in enumerate(rows[:_MAX_TITLE_ROWS]):
-        if start == 0 and (dated := _serials_across(header)):
-            return [*rows[:start], dated, *rows[start + 1 :]]
-        names = [normalize_name(cell) for cell in header.cells]
-        years = [n for n, name in enumerate(names) if YEAR_NAME.fullmatch(name)]
-        for column, name in enumerate(names):
-            is_chosen = str(date_column).casefold() in (
-                header.at(column).casefold(),
-                str(column + 1),
-            )
-            if date_column is not None and not is_chosen:
-                continue
-            readers: list[Callable[[Row, int], str | None]] = []
-            if is_chosen or _DATE_NAME.search(name):
-                readers.append(_serial_date)
-            if WEEK_NAME.fullmatch(name) or (
-                is_chosen and (options.weeks or _passes_december(rows, column))
-            ):
-                readers += [_year_week, *(_week_of_year(year) for year in years[:1])]
-            sample = rows[start + 1 : start + _SAMPLE]
-            for read in readers:
-                if 2 * sum(bool(read(row, column)) for row in sample) > len(sample):
-                    return [_with_cell(row, column, read(row, column)) for row in rows]
+        sample = rows[start + 1 : start + _SAMPLE]
+        for column, read in _readings(header, rows, options):
+            if 2 * sum(bool(read(row, column)) for row in sample) > len(sample):
+                return [_with_cell(row, column, read(row, column)) for row in rows]
     return rows
+
+
+def _readings(header: Row, rows: Sequence[Row], options: Options) -> Iterator[tuple[int, Reader]]:
+    """Each column that may hold dates if this row is the header, with a way to read them."""
+    given = options.date_column
+    names = [normalize_name(cell) for cell in header.cells]
+    years = [n for n, name in enumerate(names) if YEAR_NAME.fullmatch(name)]
+    for column, name in enumerate(names):
+        is_chosen = given is not None
+        if is_chosen and normalize_name(str(given)) not in (name, str(column + 1)):
+            continue
+        if is_chosen or _DATE_NAME.search(name):
+            yield column, _serial_date
+        are_weeks = is_chosen and (options.weeks or _passes_december(rows, column))
+        if are_weeks or WEEK_NAME.fullmatch(name):
+            yield column, _year_week
+            yield from ((column, partial(_year_and_week, year)) for year in years)
 
 
 def _serials_across(header: Row) -> Row | None:
@@ -82,12 +86,9 @@ def _year_week(row: Row, column: int) -> str | None:
     return match and f"{match[1]} week {match[2]}"
 
 
-def _week_of_year(year_column: int) -> Callable[[Row, int], str | None]:
-    def read(row: Row, column: int) -> str | None:
-        match = _YEAR_AND_WEEK.fullmatch(f"{row.at(year_column)} {row.at(column)}")
-        return match and f"{match[1]} week {match[2]}"
-
-    return read
+def _year_and_week(year_column: int, row: Row, column: int) -> str | None:
+    match = _YEAR_AND_WEEK.fullmatch(f"{row.at(year_column)} {row.at(column)}")
+    return match and f"{match[1]} week {match[2]}"
 
 
 def _with_cell(row: Row, column: int, cell: str | None) -> Row:
