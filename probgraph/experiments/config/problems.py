@@ -114,8 +114,8 @@ class Observations:
         if table is not None and table.published is not None:
             falls = table.published.where(table.published < 0)
             facts["Corrections"] = (
-                f"{_count(falls)} negative counts, of {falls.sum().sum():,.0f} in all, are "
-                "taken from the counts that they correct, unless a running total started afresh."
+                f"{_count(falls)} of the counts fell below zero, by {-falls.sum().sum():,.0f} in "
+                "all. Those cases are taken from other dates, unless a total started afresh."
             )
         if later := self.held_out:
             facts["Held out"] = f"{sum(map(_count, later.values()))} later counts"
