@@ -100,7 +100,7 @@ class PathDensity(Density):
         beta, other = tensor("beta", ()), tensor("other", self.centring.shape)
         programs = [
             Program([self.position, self.centring, beta], self._tempered(beta), 0),
-            Program([self.position, self.centring, other], [self._recentred(other)], 0),
+            Program([self.position, self.centring, other], [self._in_centring(other)], 0),
             Program([self.uniforms], optimise([self._drawn_position()]), 0),
             Program([self.position, self.centring], [self._is_resolved()], 0),
         ]
@@ -147,7 +147,7 @@ class PathDensity(Density):
         total = beta * joint + (1 - beta) * prior
         return self.finish([total, drop_accuracy_checks(self.gradient(total)), joint - prior])
 
-    def _recentred(self, other: Node) -> Node:
+    def _in_centring(self, other: Node) -> Node:
         """The formula of `coordinates.recentre`."""
         if not self.centring.size:
             return self.position
