@@ -24,9 +24,18 @@ def log_r_covariance(days: np.ndarray) -> np.ndarray:
 
 
 def lagged_sums(x: Node, weights: np.ndarray, periods: int, every: int) -> Node:
-    """Σ weights[s] x[..., t - s], for `periods` days t that are `every` apart and end with x's."""
-    first = (periods - 1) * every + 1
-    return sum(w * x[..., -first - s : -s or None : every] for s, w in enumerate(weights) if w)
+    """Σ weights[s] x[place, t - s], for `periods` days t that are `every` apart and end with x's.
+
+    The days are cut into blocks as long as the weights, so that this is two matrix products.
+    """
+    places, per_block = x.shape[0], -(-len(weights) // every)
+    length, blocks = per_block * every, -(-periods // per_block)
+    x = pg.concatenate([pg.zeros((places, 2 * length)), x], 1)[:, -(blocks + 1) * length :]
+    x = pg.reshape(x, (places, blocks + 1, length))
+    lags = length + every * np.arange(1, per_block + 1) - 1 - np.arange(2 * length)[:, None]
+    band = np.pad(weights, (0, 3 * length))[lags]  # a negative lag reads the padding
+    sums = x[:, :-1] @ band[:length] + x[:, 1:] @ band[length:]
+    return pg.reshape(sums, (places, blocks * per_block))[:, -periods:]
 
 
 def log_infections(

@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 FRESH_DAYS = 10  # without snapshots, only counts younger than this may be incomplete
 PRIOR_INCOMPLETE = 0.3  # the probability that they are, before they are seen
-PRIOR_STALLED = 0.01  # the probability that the newest count's reports were held up
-PRIOR_NEW_REGIME = 0.05  # the probability that the trend has just changed its smoothness
+PRIOR_STALLED = 0.005  # the probability that the newest count's reports were held up
+PRIOR_NEW_REGIME = 0.2  # the probability that the trend has just changed its smoothness
+BENDS = 0.03 * 2.2 ** np.arange(8)  # how far a week may change the weekly growth rate
+NOISES = 0.02 * 2.2 ** np.arange(6)  # of log counts, beyond that of Poisson counts
 CURVES = 4000  # the reporting curves that are tried for each place
 
 
@@ -91,17 +93,19 @@ def _learned_growth(
     if not (table.snapshots and reporting.revisions(table).usable.any()):
         return []
     names, seed = ["remaining", "remaining_scale"], int(rng.integers(2**31))
-    fit = laplace(reporting.reporting_delays(table), draws, seed=seed, starts=1, var_names=names)
+    model = reporting.reporting_delays(table)
+    # Grouping equal rows would make the program's shapes depend on the data.
+    fit = laplace(model, draws, seed=seed, starts=1, var_names=names, disable_rules="group_rows")
     mean, scale = (fit["posterior"][name].to_numpy()[0, :, dates - 1 :: -1] for name in names)
     return [Growth(mean[..., place], scale[..., place]) for place in range(mean.shape[-1])]
 
 
 def _prior_growth(every: int, dates: int, draws: int, rng: np.random.Generator) -> Growth:
     """Growth along reporting curves from the prior."""
-    age = np.arange(0, FRESH_DAYS, every)[dates - 1 :: -1]
-    width, logit = rng.uniform(0.3, 2.0, (draws, 1)), rng.logistic(size=(draws, 1))
-    incomplete = rng.random((draws, 1)) < PRIOR_INCOMPLETE
-    mean = incomplete * np.logaddexp(0, -logit - age / width)  # the newest share is uniform
+    age = np.arange(0, FRESH_DAYS, every)[dates - 1 :: -1, None] + np.arange(every)
+    width, logit = rng.uniform(0.3, 2.0, (draws, 1, 1)), rng.logistic(size=(draws, 1, 1))
+    share = 1 / (1 + np.exp(-logit - age / width))  # so the last day's is uniform
+    mean = (rng.random((draws, 1)) < PRIOR_INCOMPLETE) * -np.log(share.mean(-1))
     return Growth(mean, 0.15 * np.minimum(mean, 1))
 
 
@@ -123,18 +127,19 @@ def _complete(
         reported, expected, sd = z[t - dates], prediction[:, t], factor[:, t, t]
         noise = growth.scale[:, t] ** 2 * nu / rng.chisquare(nu, draws)
         surprise, total = reported + growth.mean[:, t] - expected, sd**2 + noise
-        stretch = (nu + surprise**2 / total) / (nu + 1)
-        regular = 0.375 * (1.25 * stretch) ** -2.5 / np.sqrt(total)  # a Student t density
+        stretch = (2 + surprise**2 / total) / 3  # the trend's errors are Student t, with 2 degrees
+        regular = (3 * stretch) ** -1.5 / np.sqrt(total)
         gain = stretch * sd**2 / (stretch * sd**2 + noise)
         shock = (shared + rng.standard_normal(draws)) / np.sqrt(2)
         value = expected + gain * surprise + np.sqrt(gain * noise) * shock
 
         # A stalled count is none of the complete one, or else a uniform share of it.
-        above = ndtr((expected - reported) / sd)
+        reach = np.minimum(sd, 0.5)  # or an erratic trend would fill in absurd counts
+        above = ndtr((expected - reported) / reach)
         share = 1 if counts[t - dates] == 0 else np.exp(np.minimum(reported - expected, 0))
         stalled = PRIOR_STALLED * 0.5 ** ((dates - 1 - t) * every / 7) * above * share
         chosen = rng.random(draws) * (regular + stalled) < stalled
-        value[chosen] = (expected - sd * ndtri(above * rng.random(draws)))[chosen]
+        value[chosen] = (expected - reach * ndtri(above * rng.random(draws)))[chosen]
 
         log_weights += np.log(regular + stalled)
         prediction = prediction + factor[:, :, t] * ((value - expected) / sd)[:, None]
@@ -161,7 +166,7 @@ def _trend(
     kernels = np.array(
         [
             (fixed + bend**2 * walk) * np.outer(seen, seen) + np.diag(noise**2 + poisson)
-            for bend, noise in itertools.product([0.03, 0.06, 0.12, 0.25], 0.02 * 2 ** np.arange(7))
+            for bend, noise in itertools.product(BENDS, NOISES)
         ]
     )
     factors = np.linalg.cholesky(kernels)

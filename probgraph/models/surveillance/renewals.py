@@ -90,11 +90,7 @@ def forecast_renewal(
     table, (g, d) = CountTable.of(table), _lags(generation_time, delay)
     completed, rng = nowcast(table, seed=0), np.random.default_rng(seed)
     model = _model(_padded(table), g, d, completed)
-    idata = (
-        fit(model)
-        if fit
-        else sample(model, 500, chains=2, seed=seed, target_accept=0.9, progress=False)
-    )
+    idata = _sample(model, seed) if fit is None else fit(model)
     posterior = {
         name: np.concatenate(draws.to_numpy())
         for name, draws in idata["posterior"].data_vars.items()
@@ -117,6 +113,19 @@ def forecast_renewal(
         r_t=xr.DataArray(r_t, {"date": known.to_numpy(), "place": places}, dims),
         model=model,
         idata=idata,
+    )
+
+
+def _sample(model: Model, seed: int | None) -> Any:
+    """NUTS, without the rewrite that would make the program's shapes depend on the data."""
+    return sample(
+        model,
+        500,
+        chains=2,
+        seed=seed,
+        target_accept=0.9,
+        disable_rules="group_rows",
+        progress=False,
     )
 
 

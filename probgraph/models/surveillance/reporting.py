@@ -8,7 +8,6 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph import distributions as dist
-from probgraph.core import Node
 from probgraph.models.surveillance.table import CountTable
 from probgraph.ppl import Model
 
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 DEGREES_OF_FREEDOM = 4
 MIN_SIZE = 0.001  # of a revision, since counts that never change would have a scale of zero
-DRIFT = 0.05
+HALF_LIFE = 70  # days
 MIN_MISSED = 20  # a zero that grew to this much was a missed report, and not a small count
 
 
@@ -42,6 +41,12 @@ class Revisions(NamedTuple):
         missed = (self.first == 0) & (self.latest >= MIN_MISSED)
         return (self.first >= 0) & (self.latest >= 0) & ~missed & (self.days > 0)[:, None, None]
 
+    @property
+    def weights(self) -> np.ndarray:
+        """The say that each count has, which halves with each `HALF_LIFE` before the newest."""
+        newest = self.days[self.usable.any((1, 2))].min()
+        return self.usable * 0.5 ** (np.maximum(self.days - newest, 0) / HALF_LIFE)[:, None, None]
+
 
 def max_age(every: int) -> int:
     """The number of periods after which a count is taken to be complete."""
@@ -52,7 +57,7 @@ def revisions(table: CountTable) -> Revisions:
     """The table's recent snapshots, padded so that the shapes depend only on the places."""
     import pandas as pd
 
-    today, ages, kept = table.counts.index[-1], max_age(table.every), 56 if table.every == 1 else 26
+    today, ages, kept = table.counts.index[-1], max_age(table.every), 42 if table.every == 1 else 16
     ends = [*sorted(end for end in table.snapshots if end < today)[-kept:], today]
     around = 7 if table.every == 1 else 3
 
@@ -78,13 +83,14 @@ def reporting_delays(table: CountTable) -> Model:
     A count y that is a periods old in publication k, for place p, ends as N, with
 
         log((N + ½) / (y + ½)) ~ StudentT(4, m, s)
-        m = exp(drift[k] + lag[p] + weekday[k, a]) Σ_{j ≥ a} step[j]
-        s² = exp(2 volatility[p]) (1 + small / level) Σ_{j ≥ a} spread[j]² + |exp(m) - 1| / level
+        m = typical[a] (common[a] + lag[p] + drift[k] + weekday[k, a])
+        s² = (spread[a]² + 0.2²) local[a, p]² + small typical[a] / level
 
-    This is a chain ladder on the log scale. A step may be negative, for corrections. `drift` is a
-    random walk, for delays that change, and `weekday` is that of the publication, for daily counts.
-    The last term is the Poisson noise of the late reports. Each count in a snapshot is compared
-    with today's, less what today's has still to gain, so snapshots may have any gaps.
+    This is a chain ladder on the log scale, and m may be negative, for corrections. `typical` and
+    `local` are the mean sizes of the revisions, which set the units, and `level` is the mean count.
+    `weekday` is that of the publication, for daily counts. Delays change, so `drift` is a random
+    walk, and a publication's weight in the likelihood halves every ten weeks. Each count in a
+    snapshot is compared with today's, less what that has still to gain, so any gaps are allowed.
 
     `remaining` and `remaining_scale`, of shape (age, place), are m and s for today's counts.
     """
@@ -101,25 +107,28 @@ def reporting_delays(table: CountTable) -> Model:
 
     after, before = (np.where(seen.usable, x, 0) + 0.5 for x in (seen.latest, seen.first))
     revision = np.log(after / before)
-    typical = m.data("typical", _typical_sizes(revision, seen), dims="age")
+    pooled, by_place = _typical_sizes(revision, seen)
+    typical, local = (
+        m.data("typical", pooled, dims="age"),
+        m.data("local", by_place, dims=cells[1:]),
+    )
 
     common = m.latent("common", dist.Normal(0, 3), dims="age")
-    lag = m.latent("lag", dist.Normal(0, 0.3), dims="place")
-    weeks = m.data("weeks", np.minimum(-np.diff(seen.days) / 7, 8), dims="interval")
-    drift = _sums_from(pg.sqrt(weeks) * m.latent("drift", dist.Normal(0, DRIFT), dims="interval"))
-    common += drift[:, None]
+    lag = m.latent("lag", dist.StudentT(4, 0, 0.5), dims="place")
+    weeks = np.minimum(-np.diff(seen.days) / 7, 8)
+    since = np.triu(np.tile(np.sqrt(weeks), (len(seen.days), 1)))
+    shocks = m.latent("shocks", dist.Normal(0, 0.1), shape=len(weeks))
+    common += (m.data("since", since) @ shocks)[:, None]
     if table.every == 1:
         weekday = m.latent("weekday", dist.Normal(0, 0.3), shape=(7, 1))
         weekday += m.latent("weekday_by_age", dist.Normal(0, 0.3), shape=(7, len(age)))
         common += weekday[m.data("days_ago", seen.days % 7, dims="publication")]
     remaining = typical[:, None] * (common[:, :, None] + lag)
 
-    spread = typical * m.latent("spread", dist.LogNormal(-0.7, 0.7), dims="age")
-    volatility = m.latent("volatility", dist.LogNormal(0, 0.5), dims="place")
+    spread = m.latent("spread", dist.LogNormal(-0.7, 0.7), dims="age")
     small = m.latent("small", dist.LogNormal(0, 1.5))
     level = m.data("level", seen.level, dims=cells)
-    variance = (spread[:, None] * volatility) ** 2 + small * typical[:, None] / level
-    scale = pg.sqrt(variance + (0.1 * typical[:, None]) ** 2)
+    scale = pg.sqrt((spread[:, None] ** 2 + 0.2**2) * local**2 + small * typical[:, None] / level)
     today = m.deterministic("remaining", remaining[-1], dims=cells[1:])
     m.deterministic("remaining_scale", scale[-1], dims=cells[1:])
 
@@ -127,21 +136,16 @@ def reporting_delays(table: CountTable) -> Model:
     now = m.data("age_now", age_now, dims=cells[:2])
     mean = remaining - pg.concatenate([today, pg.zeros((1, table.counts.shape[1]))])[now]
     share = pg.sqrt(1 - (pg.concatenate([typical, [0.0]])[now] / typical) ** 2)[:, :, None]
-    usable = m.data("usable", seen.usable, dims=cells)
-    law = dist.StudentT(
-        DEGREES_OF_FREEDOM, pg.where(usable, mean, 0), pg.where(usable, share * scale, 1)
-    )
-    m.observe("revision", law, revision, dims=cells)
+    law = dist.StudentT(DEGREES_OF_FREEDOM, mean, share * scale)
+    terms = law.log_prob(m.data("revision", revision, dims=cells))
+    m.factor("revisions", pg.sum(m.data("weight", seen.weights, dims=cells) * terms))
     return m
 
 
-def _typical_sizes(revision: np.ndarray, seen: Revisions) -> np.ndarray:
-    """The mean size of a revision at each age, made to fall with age. It sets the priors' units."""
-    weights = seen.usable * np.sqrt(seen.level)
-    sizes = np.sum(weights * abs(revision), (0, 2)) / np.maximum(weights.sum((0, 2)), 1e-9)
-    return np.maximum.accumulate(sizes[::-1])[::-1] + MIN_SIZE * np.linspace(2, 1, len(sizes))
-
-
-def _sums_from(x: Node) -> Node:
-    """The sum of x[j] over j ≥ i, for each i up to and including len(x)."""
-    return (pg.arange(x.shape[0] + 1)[:, None] <= pg.arange(x.shape[0])) @ x
+def _typical_sizes(revision: np.ndarray, seen: Revisions) -> tuple[np.ndarray, np.ndarray]:
+    """The mean size of a revision by age, and by (age, place) with three shares of the first."""
+    weights, sizes = seen.weights * np.sqrt(seen.level), np.minimum(abs(revision), 3)
+    pooled = np.sum(weights * sizes, (0, 2)) / np.maximum(weights.sum((0, 2)), 1e-9)
+    pooled = np.maximum.accumulate(pooled[::-1])[::-1] + MIN_SIZE * np.linspace(2, 1, len(pooled))
+    local = (np.sum(seen.weights * sizes, 0) + 3 * pooled[:, None]) / (seen.weights.sum(0) + 3)
+    return pooled, local
