@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ def find_map(
     Raises:
         ModeError: The search did not converge, or there is no single finite mode.
     """
-    density = _density(model, starts=starts, max_steps=max_steps)
+    density = _density(model, (), starts=starts, max_steps=max_steps)
     kept: Sequence[Any] = [block.latent for block in density.blocks]
     if var_names is not None:
         kept = select_variables(variables_of(model, Latent, Deterministic), var_names)
@@ -94,6 +94,7 @@ def laplace(
     max_steps: int = 10_000,
     var_names: Names | None = None,
     log_likelihood: bool = False,
+    disable_rules: str | Collection[str] = (),
 ) -> Any:
     """Independent draws from a normal approximation to the posterior, in free coordinates.
 
@@ -111,6 +112,7 @@ def laplace(
         max_steps: The most iterations of each search.
         var_names: The latents and deterministics to keep. The default is all of them.
         log_likelihood: Whether to keep each observation's log density.
+        disable_rules: The names of rewrites to switch off, or "all". See `Model.explain`.
 
     Returns:
         One chain, in the form that `sample` returns, with `attrs["log_evidence"]`. Priors that
@@ -121,7 +123,7 @@ def laplace(
         ModeError: No mode was found, or the Hessian there is not negative definite.
     """
     seed = options.resolve_seed(seed)
-    density = _density(model, draws=draws, starts=starts, max_steps=max_steps)
+    density = _density(model, disable_rules, draws=draws, starts=starts, max_steps=max_steps)
     if (size := density.position.size) > MAX_LAPLACE_SIZE:
         raise ValueError(f"laplace takes at most {MAX_LAPLACE_SIZE} free coordinates, not {size}.")
     rng = np.random.default_rng(seed)
@@ -167,7 +169,7 @@ def cut_opposite_mode(
     values = evaluate(graphs, {density.position: mode})
     centres = {block.latent.name: x for block, x in zip(density.blocks, values)}
     chart = functools.partial(circles.cut_opposite, centres)
-    return Density(density.model, [CENTRING], chart), centres
+    return Density(density.model, density.disabled, chart), centres
 
 
 def _curvature_at(objective: LogDensity, mode: np.ndarray) -> Curvature:
@@ -191,10 +193,10 @@ def _curvature_at(objective: LogDensity, mode: np.ndarray) -> Curvature:
     )
 
 
-def _density(model: Model, **counts: int) -> Density:
+def _density(model: Model, disable_rules: str | Collection[str], **counts: int) -> Density:
     for name, value in counts.items():
         options.integer(name, value)
-    density = Density(model, [CENTRING], circles.unrolled)
+    density = Density(model, [CENTRING, *options.sort_names(disable_rules)], circles.unrolled)
     require_continuous(density)
     return density
 
