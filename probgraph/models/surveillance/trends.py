@@ -12,11 +12,10 @@ from probgraph.models.surveillance.table import CountTable
 # Times are in weeks, and noise is in the logarithm of the rate.
 DAMPING = 0.85  # the share of the growth rate that is left after a week
 LEVEL_NOISE = 0.05
-REPORTING_NOISE = 0.06  # of a week's count, beyond the Poisson's
+REPORTING_NOISE = 0.06  # the least, for a week's count, beyond the Poisson's
 FLOOR = 0.25  # cases a week that are added to every count, so that a run of zeros has a level
 OUTLIER = 3.0  # standard deviations, beyond which a count has less weight
 WEEKDAY_WEEKS = 12  # the recent weeks that give the weekday effects
-WEEKDAY_CASES = 50  # the weight, on each weekday, of all places' effects beside a place's own
 
 
 class Trend(NamedTuple):
@@ -49,23 +48,35 @@ def upper_limits(table: CountTable) -> np.ndarray:
 def weekday_effects(table: CountTable, steps: int) -> np.ndarray:
     """(date + step, place): the ratio of each weekday's counts to those of the week around it.
 
-    A place's own ratios are shrunk towards those of all places, and those towards 1 by as much as
+    A place's own ratios are shrunk towards those of all places, and those towards 1, as far as
     chance could explain them. A weekday on which nothing is ever reported gets nearly 0.
     """
     dates, places = table.counts.shape
     if table.every != 1:
         return np.ones((dates + steps, places))
-    upper = upper_limits(table)
-    counts = table.counts.where(table.counts.notna(), upper / 2).iloc[-7 * WEEKDAY_WEEKS :]
-    around = counts.rolling(7, center=True, min_periods=4).mean().where(counts.notna())
-    weekdays = np.arange(dates - len(counts), dates)[:, None] % 7 == np.arange(7)
-    seen, expected = (weekdays.T @ x.fillna(0).to_numpy() for x in (counts[around.notna()], around))
-    total = expected.sum(1, keepdims=True)
-    excess = seen.sum(1, keepdims=True) - total
-    chi_square = np.sum(excess**2 / (total + 1))
-    shared = 1 + excess / (total + 1e-3) * (1 - 6 / max(chi_square, 6))
-    effects = (seen + WEEKDAY_CASES * shared) / (expected + WEEKDAY_CASES)
-    return (effects / effects.mean(0))[np.arange(dates + steps) % 7]
+    counts = table.counts.where(table.counts.notna(), upper_limits(table) / 2)
+    around = counts.rolling(7, center=True).mean().iloc[-7 * WEEKDAY_WEEKS :]
+    seen, expected = (x.fillna(0).to_numpy() for x in (counts[around.notna()], around))
+    seen, weekday = seen[-len(expected) :], np.arange(dates + steps) % 7
+    days = weekday[dates - len(seen) : dates]
+    shared = _shrunk_ratios(seen.sum(1, keepdims=True), expected.sum(1, keepdims=True), days, 1.0)
+    effects = _shrunk_ratios(seen, expected, days, shared)
+    return np.asarray(effects / effects.mean(0))[weekday]
+
+
+def _shrunk_ratios(
+    seen: np.ndarray, expected: np.ndarray, weekday: np.ndarray, prior: np.ndarray | float
+) -> np.ndarray:
+    """(weekday, place): seen over expected, shrunk to `prior` by the rule of James and Stein."""
+    by_weekday = weekday == np.arange(7)[:, None]
+    total = by_weekday @ expected
+    ratios = np.where(total > 0, by_weekday @ seen / np.where(total > 0, total, 1), prior)
+    # The variance of a count over its mean. One made-up residual of 30% serves the shortest series.
+    squares = np.sum((seen - ratios[weekday] * expected) ** 2 / (expected + 1e-9), axis=0)
+    freedom = (expected > 0).sum(0) - (total > 0).sum(0)
+    dispersion = np.maximum((squares + 0.3**2 * expected.max(0)) / (freedom + 1), 1)
+    chi_square = np.sum(total * (ratios - prior) ** 2, axis=0) / dispersion
+    return np.asarray(ratios + (prior - ratios) * 6 / np.maximum(chi_square, 6))
 
 
 def filter_trend(table: CountTable, weekday: np.ndarray, growth_noise: float) -> Trend:
@@ -73,7 +84,7 @@ def filter_trend(table: CountTable, weekday: np.ndarray, growth_noise: float) ->
 
         growth[t] = DAMPING growth[t - 1] + Normal(0, growth_noise)
         level[t] = level[t - 1] + growth[t] + Normal(0, LEVEL_NOISE)
-        count[t] ~ Poisson(weekday[t] exp(level[t] + Normal(0, REPORTING_NOISE)))
+        count[t] ~ Poisson(weekday[t] exp(level[t] + Normal(0, the place's reporting noise)))
 
     Each count updates a gamma distribution of the rate, and the states follow linearly, as in the
     dynamic generalized linear model of West, Harrison and Migon (1985). A suppressed count is
@@ -81,6 +92,7 @@ def filter_trend(table: CountTable, weekday: np.ndarray, growth_noise: float) ->
     """
     counts, upper = table.counts.to_numpy(float), upper_limits(table)
     dt = period_in_weeks(table)
+    reporting = np.fmax(_excess_variance(counts, weekday), REPORTING_NOISE**2 / dt)
     kept = DAMPING**dt
     transition = np.array([[1, kept * dt], [0, kept]])
     noise = dt * (growth_noise**2 * np.outer([dt, 1], [dt, 1]) + np.diag([LEVEL_NOISE**2, 0]))
@@ -103,8 +115,8 @@ def filter_trend(table: CountTable, weekday: np.ndarray, growth_noise: float) ->
 
         expected = rate * exposure
         surprise = np.log((count + 1) / (expected + 1))
-        spread = covariance[:, 0, 0] + REPORTING_NOISE**2 / dt
-        spread *= np.maximum(abs(surprise) / np.sqrt(spread + 1 / (expected + 1)) / OUTLIER, 1)
+        spread = covariance[:, 0, 0] + reporting
+        spread *= np.fmax(abs(surprise) / np.sqrt(spread + 1 / (expected + 1)) / OUTLIER, 1)
         shift = np.log((1 + spread * count) / (1 + spread * expected))
         learned = spread * count / (1 + spread * count)  # the share of the variance removed
         gain = covariance[:, 0] / spread[:, None]
@@ -113,6 +125,17 @@ def filter_trend(table: CountTable, weekday: np.ndarray, growth_noise: float) ->
         covariance = covariance - removed * gain[:, None] * gain[..., None]
         states[:, t] = *mean.T, np.where(is_first, np.nan, surprise)
     return Trend(*states)
+
+
+def _excess_variance(counts: np.ndarray, weekday: np.ndarray) -> np.ndarray:
+    """Each place's variance of a log count beyond the Poisson's, from its third differences."""
+    with importing:
+        import pandas as pd
+
+    weekday = np.where(weekday > 0.2, weekday, np.nan)[: len(counts)]
+    bends = pd.DataFrame(np.log(counts / weekday + 0.5)).diff().diff().diff()
+    variance = (bends**2).median() / 20 / 0.455  # the median of a squared standard normal
+    return np.asarray(variance - pd.DataFrame(1 / (counts + 0.5)).median())
 
 
 def _truncated_mean(rate: np.ndarray, limit: np.ndarray) -> np.ndarray:
