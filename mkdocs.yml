@@ -58,6 +58,7 @@ nav:
       - inference/numpyro.md
   - Experiments:
       - experiments.md
+      - experiments/forecasts.md
       - experiments/tables.md
       - experiments/report.md
   - Scaling:

@@ -3,7 +3,7 @@ defaults:
   - experiment_schema
   - data: boarding_school
   - inference: nuts
-  - model: seir
+  - model: ${default_model:${task},${data}} # seir, but pooled to forecast or backtest data=csv
   - task: fit
   - hosts: single
   - _self_
@@ -11,6 +11,7 @@ defaults:
 seed: 0
 checkpoint: true
 report: true # whether each fit writes report.html
+drop_incomplete: true # whether newest counts that look incomplete are left out of a fit
 resume: null # on the command line, the folder of a run or a sweep to go on with
 
 hydra:
@@ -44,14 +45,15 @@ hydra:
         encoding: utf-8
   help:
     header: |
-      Fit, compare, forecast, simulate, calibrate or train, and write the results into a run folder.
+      Fit, compare, forecast, backtest, simulate, calibrate or train, and write a run folder.
 
         probgraph                                  SEIR on the 1978 boarding-school outbreak
         probgraph model=sir inference.draws=2000   another model, more draws
         probgraph data=csv data.path=cases.csv data.population=763 data.kind=incidence
         probgraph model=custom model.path=mine.py  your own model
         probgraph task=compare task.models=[sir,seir]
-        probgraph task=forecast data.held_out=4 task.days=10
+        probgraph task=forecast data=csv data.path=cases.csv data.kind=incidence task.days=28
+        probgraph task=backtest data=csv data.path=cases.csv data.kind=incidence
         probgraph task=train                       learn to balance a pole on a cart
         probgraph --multirun model=sir,seir        one run for each, and a table of them
         probgraph resume=outputs/<date>/<time>     go on with a run, or extend it

@@ -129,7 +129,7 @@ class Holdout:
             assert isinstance(base, Marginalisable)
             return base.log_prob_observed(value, kept)
         if has_gaps:  # score only ordinary numbers
-            value = pg.where(gaps, outcome.value[~gaps.any(axes)][0], value)
+            value = pg.where(gaps, as_data(outcome.value[~gaps.any(axes)][0]), value)
         log_prob = base.log_prob(value)
         if is_split:  # p(others) = p(all) / p(one | others)
             each = log_prob_given_rest(base, value, np.ones(gaps.shape, bool))

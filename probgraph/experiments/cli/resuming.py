@@ -5,11 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from probgraph.core.runtime import processes
 from probgraph.experiments.cli import hosts, sweeps
 from probgraph.experiments.config import hydra_versions
 from probgraph.experiments.config.arguments import Arguments, literal_override
 from probgraph.experiments.config.errors import ConfigError
+from probgraph.experiments.config.forecasters import default_model
 from probgraph.experiments.tasks import runs
 
 _PRIMARY = "resumed_run"
@@ -73,8 +76,18 @@ def _sweep(folder: Path, arguments: Arguments) -> tuple[Arguments, Path]:
     if not directory.is_dir():
         raise ConfigError("resume", f"the sweep needs {directory}. Resume its jobs one by one.")
     overrides = [
+        *_former_default(folder, first),
         *first.overrides,
         *arguments.overrides,
         literal_override("hydra.sweep.dir", folder),
     ]
     return Arguments(overrides, [*first.flags, *arguments.flags]), directory
+
+
+def _former_default(folder: Path, arguments: Arguments) -> list[str]:
+    """The override that keeps SEIR for a stored sweep whose forecasts had it by default."""
+    for path in [] if "model" in arguments.settings() else folder.rglob(".hydra/hydra.yaml"):
+        chosen = OmegaConf.load(path).hydra.runtime.choices
+        if chosen.model == "seir" != default_model(chosen.task, chosen.data):
+            return ["model=seir"]
+    return []

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import probgraph as pg
+from probgraph.experiments.config import notes
 from probgraph.experiments.config.errors import ConfigError, suggestion, unknown_key
 from probgraph.experiments.config.problems import Observations, Problem
 
@@ -50,7 +51,15 @@ class CustomConfig:
         facts = {"Model file": path.name}
         facts |= {f"Argument {name}": str(value) for name, value in self.args.items()}
         files = {"model.path": path, **files, **(data.files if data else {})}
-        return Problem(model=model, name=path.stem, data=data, files=files, facts=facts)
+        found = [*notes.about_incomplete(data)] if data else []
+        if data and data.table and data.table.below is not None:
+            found.append(
+                "Suppressed counts are NaN in data.counts. Unless the model reads their bounds "
+                "from data.table.below, it leaves out the smallest counts and is biased upwards."
+            )
+        return Problem(
+            model=model, name=path.stem, data=data, files=files, facts=facts, notes=found
+        )
 
     def _call(
         self, names: dict[str, Any], path: Path, data: Observations | None

@@ -29,6 +29,7 @@ from probgraph.experiments.config.problems import Observations, Problem, one_day
 from probgraph.models.epidemics.model import RATES
 from probgraph.models.epidemics.outbreaks import SEIR_STEPS, SIR_STEPS
 
+ASK_POPULATION = "Set data.population to the number of people who were at risk."
 # A prior for either of a pair fixes that of the other.
 _EQUIVALENTS = RATES | {rate: name for name, rate in RATES.items()}
 _OWN_KEYS = ("initial_infectious", "reporting")  # parameters that are not under `priors`
@@ -90,8 +91,9 @@ class EpidemicConfig:
     def build(self, data: Observations | None) -> Problem:
         if data is None:
             raise ConfigError("data", f"model={self.choice} needs counts, such as data=csv.")
+        data.require_one_series(f"model={self.choice}")
         if data.population is None:
-            raise ValueError("Set data.population to the number of people who were at risk.")
+            raise ValueError(ASK_POPULATION)
         texts, defaults = self._prior_texts(data)
         options = {
             "population": data.population,

@@ -161,6 +161,12 @@ def _explain_key(error: OmegaConfBaseException) -> str:
     key = str(error.full_key)
     if isinstance(error, ConfigAttributeError | ConfigKeyError) and error.parent_node is not None:
         leaves = flatten_config(OmegaConf.to_container(error.parent_node._get_root()))
+        if key.startswith("model.") and "model.use_inference" in leaves:  # a forecaster's keys
+            own = ", ".join(leaf for leaf in leaves if leaf.startswith("model."))
+            return (
+                f"There is no key '{key}': this model has {own}. For a key of the SEIR model, add "
+                "model=seir, and for one of the renewal model, model=renewal."
+            )
         keys = [*leaves, *(leaf.partition(".")[0] for leaf in leaves)]
         return unknown_key(key, keys)
     return str(ConfigError(key, str(error).splitlines()[0]))

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import probgraph as pg
 from probgraph.experiments.config.errors import ConfigError, blame_arguments
-from probgraph.experiments.config.nodes import keys_of
+from probgraph.experiments.config.nodes import builtin_values, keys_of
 
 
 @dataclass
@@ -24,6 +24,27 @@ class InferenceConfig:
         sampler, options = getattr(pg, self.function), dataclasses.asdict(self)
         with blame_arguments(keys_of(group, self)):
             return sampler(model, seed=seed, checkpoint=checkpoint, **options)
+
+    def posterior(self, model: pg.Model, seed: int, checkpoint: Path | None = None) -> Any:
+        """Sample for ArviZ, with no pointwise terms. Ctrl-C ends the task."""
+        off = {key: False for key in ("log_likelihood", "progress") if hasattr(self, key)}
+        result = dataclasses.replace(self, **off).run(model, seed, checkpoint)
+        is_nested = self.choice == "nested"
+        if result.stopped == "interrupted" if is_nested else result.attrs.get("interrupted"):
+            raise KeyboardInterrupt
+        return result.to_arviz() if is_nested else result
+
+    def shortened(self) -> InferenceConfig:
+        """The same with few and short chains, which do for the quantiles of a past forecast."""
+        own = dataclasses.asdict(self)
+        is_grouped = own.get("sampler") == "chees" or own.get("superchains") or own.get("devices")
+        most = {"draws": 150} | ({} if is_grouped else {"chains": 2})
+        return dataclasses.replace(self, **{k: min(own[k], most[k]) for k in most.keys() & own})
+
+    def is_default(self) -> bool:
+        default = builtin_values("inference/nuts")
+        own = dataclasses.asdict(self) | {"progress": default["progress"]}
+        return own.items() <= default.items()
 
 
 @dataclass

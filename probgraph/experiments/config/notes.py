@@ -40,6 +40,7 @@ def about_counts(data: Observations, is_rigid: bool) -> Iterator[str]:
         listed = ", ".join(f"data.{key}={value}" for key, value in data.inherited.items())
         yield f"These values are the default data's, so check that they suit your counts: {listed}."
     yield from _about_dates(data)
+    yield from about_incomplete(data)
     steps = np.diff(counts)
     if is_long and -steps[steps < 0].sum() < _CORRECTIONS * steps[steps > 0].sum():
         meaning = "the new cases alone" if is_incidence else "those infectious at the time"
@@ -55,12 +56,27 @@ def about_counts(data: Observations, is_rigid: bool) -> Iterator[str]:
         )
     has_turned = is_long and counts.iloc[-3:].mean() < counts.rolling(3).mean().max() / 2
     if is_rigid and has_turned and share < _SMALL[data.kind]:
+        size = "total" if is_incidence else "peak"
         yield (
-            f"The outbreak declines although its {'total' if is_incidence else 'peak'} is only "
-            f"{100 * share:.2g}% of the population. In this model only immunity can end it, so R0 "
-            "will come out near 1. If most cases go uncounted, set "
+            f"The counts have more than halved, although their {size} is only "
+            f"{100 * share:.2g}% of the population. In this model only immunity can end an "
+            "outbreak, so it cannot follow that fall. If most cases go uncounted, set "
             '"model.reporting=Beta(1, 9)" or the like. If transmission fell, set '
             "model.transmission=walk."
+        )
+
+
+def about_incomplete(data: Observations) -> Iterator[str]:
+    """A note on the counts that are in the table, but were left out of those to fit."""
+    if data.table is None:
+        return
+    reported = data.table.counts.reindex(data.counts.index).notna().to_numpy()
+    left_out = (reported & data.counts.isna().to_numpy().reshape(reported.shape)).any(axis=1)
+    if left_out.any():
+        yield (
+            f"The counts of {', '.join(map(day_label, data.counts.index[left_out]))} look "
+            "incomplete, as when reports are late, and are not fitted. If they are final, set "
+            "drop_incomplete=false."
         )
 
 
@@ -90,8 +106,8 @@ def about_peak(posterior: Mapping[str, Any]) -> Iterator[str]:
     is_kept = {"peak_day", "r_t"} <= posterior.keys()
     if is_kept and posterior["peak_day"].median() == posterior["r_t"].sizes["day"]:
         yield (
-            "The outbreak is still growing on the last fitted day, and peak, peak_day and "
-            "final_size go no further than that. A long forecast gives those of the whole outbreak."
+            "The model's own curve is highest on the last fitted day, and peak, peak_day and "
+            "final_size go no further than that. A long forecast gives those of its whole curve."
         )
 
 

@@ -5,15 +5,18 @@ Each type's `choice` names the built-in file that has a value for every one of i
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from probgraph import models
 from probgraph.experiments.config import (
     candidates,
     epidemics,
+    forecasters,
     hydra_versions,
     inference,
     nodes,
@@ -29,6 +32,7 @@ GROUPS: dict[str, tuple[Any, ...]] = {
         tasks.FitConfig,
         tasks.CompareConfig,
         tasks.ForecastConfig,
+        tasks.BacktestConfig,
         tasks.SimulateConfig,
         tasks.CalibrateConfig,
         tasks.TrainConfig,
@@ -37,6 +41,8 @@ GROUPS: dict[str, tuple[Any, ...]] = {
         epidemics.SirConfig,
         epidemics.SeirConfig,
         epidemics.SeirdConfig,
+        forecasters.PooledConfig,
+        forecasters.RenewalConfig,
         CustomConfig,
         tasks.CartpoleConfig,
         tasks.CharactersConfig,
@@ -50,6 +56,7 @@ _OPTIONAL = "data", "inference"
 _INFERENCE: dict[type, tuple[Any, ...]] = {
     tasks.FitConfig: GROUPS["inference"],
     tasks.ForecastConfig: GROUPS["inference"],
+    tasks.BacktestConfig: GROUPS["inference"],
     tasks.CompareConfig: (inference.NutsConfig,),
     tasks.CalibrateConfig: (inference.NutsConfig, inference.ParticlesConfig),
 }
@@ -67,6 +74,7 @@ class Experiment:
     seed: int
     checkpoint: bool
     report: bool
+    drop_incomplete: bool
     resume: str | None
 
     def __post_init__(self) -> None:
@@ -76,7 +84,9 @@ class Experiment:
             raise ConfigError("model", f"this one needs task={'fit' if trains else 'train'}.")
         if trains and self.data is not None:
             raise ConfigError("data", f"{task} takes none.")
-        is_local = isinstance(self.task, tasks.SimulateConfig | tasks.CalibrateConfig)
+        if isinstance(self.model, forecasters.ForecasterConfig):
+            self._check_forecaster()
+        is_local = self.task.choice in ("simulate", "calibrate", "backtest")
         if is_local and not isinstance(self.hosts, inference.SingleConfig):
             raise ConfigError("hosts", f"{task} runs in one process.")
         usable = _INFERENCE.get(type(self.task), ())
@@ -86,8 +96,39 @@ class Experiment:
         if isinstance(self.model, epidemics.EpidemicConfig) and self.inference is not None:
             self.model.check_inference(type(self.inference))
 
+    def _check_forecaster(self) -> None:
+        model = f"model={self.model.choice}"
+        if self.task.choice not in ("forecast", "backtest"):
+            raise ConfigError("model", f"{model} needs task=forecast or task=backtest.")
+        if getattr(self.task, "scenario", 1) != 1:
+            raise ConfigError("task.scenario", f"{model} takes none. Add model=seir.")
+        if not isinstance(self.hosts, inference.SingleConfig):
+            raise ConfigError("hosts", f"{model} runs in one process.")
+
+    def _missing(self) -> list[str]:
+        """Requests for what the model needs, which join those about the data in one message."""
+        if isinstance(self.model, epidemics.EpidemicConfig) and self.data.population is None:
+            return [epidemics.ASK_POPULATION]
+        if isinstance(self.model, forecasters.RenewalConfig) and self.model.generation_time is None:
+            return [forecasters.ASK_GENERATION_TIME]
+        return []
+
     def observations(self) -> Observations | None:
-        return None if self.data is None else cast(Observations, self.data.load())
+        if self.data is None:
+            return None
+        data: Observations = self.data.load(self._missing())
+        is_fitted = self.task.choice not in ("simulate", "calibrate")
+        has_nowcast = isinstance(self.model, forecasters.ForecasterConfig)
+        return self.without_incomplete(data) if is_fitted and not has_nowcast else data
+
+    def without_incomplete(self, data: Observations) -> Observations:
+        """The data for a model that takes its counts as final. Their `table` stays as it is."""
+        if not (self.drop_incomplete and data.kind == "incidence" and data.table):
+            return data
+        flags = models.incomplete_counts(data.table).reindex(data.counts.index, fill_value=False)
+        counts = data.counts.mask(flags.to_numpy().reshape(data.counts.shape))
+        counts.attrs = data.counts.attrs
+        return dataclasses.replace(data, counts=counts)
 
     def problem(self, data: Observations | None = None) -> Problem:
         """The model of these data, or else of the config's."""
@@ -106,6 +147,7 @@ def register() -> None:
         name = schema.__name__.removesuffix("Config").lower()
         hydra_versions.store(f"{name}_schema", nodes.typed_node(schema))
     hydra_versions.store("shared_settings", nodes.open_mapping())
+    OmegaConf.register_new_resolver("default_model", forecasters.default_model, replace=True)
 
 
 def load(config: DictConfig) -> Experiment:

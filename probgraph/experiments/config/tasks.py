@@ -33,16 +33,35 @@ class ForecastConfig(FitConfig):
 
     days: int
     scenario: Any
+    backtests: int
+    target: str | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_days(self.days)
+        check_at_least("task.backtests", self.backtests, 0)
         factors = self.scenario.values() if isinstance(self.scenario, dict) else [self.scenario]
         if not all(type(x) in (int, float) and 0 <= x < math.inf for x in factors):
             raise ConfigError(
                 "task.scenario",
                 f"must be a factor of 0 or more, or such factors by date, not {self.scenario}.",
             )
+
+
+@dataclass
+class BacktestConfig:
+    """Forecast from past dates, and score those forecasts beside a flat baseline."""
+
+    choice: ClassVar[str] = "backtest"
+
+    days: int
+    dates: Any
+
+    def __post_init__(self) -> None:
+        _check_days(self.days)
+        is_list = isinstance(self.dates, list) and all(isinstance(x, str) for x in self.dates)
+        if not (is_list or type(self.dates) is int):
+            raise ConfigError("task.dates", "must be a number, or dates such as [2025-01-04].")
 
 
 @dataclass

@@ -110,13 +110,18 @@ class ModelFit:
             plots.save(result.plot_corner(names[:_MAX_IN_CORNER]), self.output("corner.png"))
 
     @leader_only
-    def write_plots_and_report(self, ahead: models.Forecast | None = None, **facts: str) -> None:
+    def write_plots_and_report(
+        self,
+        ahead: models.Forecast | models.CountForecast | None = None,
+        backtest: models.Backtest | None = None,
+        **facts: str,
+    ) -> None:
         """Write `fit.png` and `report.html`. Held-out days are shown even with no forecast."""
         from probgraph.experiments.report.simulations import replicate_counts
         from probgraph.experiments.tasks import plots
 
         experiment, problem, model = self.experiment, self.problem, self.problem.model
-        if isinstance(model, Epidemic):
+        if isinstance(model, Epidemic) and not isinstance(ahead, models.CountForecast):
             if ahead is None and (days := problem.held_out_days()):
                 ahead = models.forecast(model, self.idata, days, seed=experiment.seed)
             shown = ahead or replicate_counts(model, self.idata, experiment.seed)
@@ -136,7 +141,10 @@ class ModelFit:
         facts |= {f"Note {k}": note for k, note in enumerate(problem.notes, 1)}
         options: dict[str, Any] = {"title": problem.title, "facts": facts, "seed": experiment.seed}
         path = self.output("report.html")
-        print(f"{write_report(model, self.result, path, forecast=ahead, **options)}\n", flush=True)
+        verdict = write_report(
+            model, self.result, path, forecast=ahead, backtest=backtest, **options
+        )
+        print(f"{verdict}\n", flush=True)
 
     def output(self, name: str) -> Path:
         return self.run.output(f"{self.within}/{name}")

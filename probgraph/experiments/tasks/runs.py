@@ -40,13 +40,14 @@ T = TypeVar("T")
 Stats = dict[str, Any]  # what a task found, as plain values by name
 
 # The keys in which the processes of a run may differ.
-_PER_HOST = ("resume", "*.progress", "*.threads", "*.path", "*.directory")
+_PER_HOST = ("resume", "*.progress", "*.threads", "*.path", "*.directory", "data.snapshots")
 # The keys that a run can go on under new values of. A file may move, since its hash is checked.
 _FREE = (
     *_PER_HOST, "report", "data.title", "data.label", "inference.draws", "inference.log_likelihood",
     "*.devices", "inference.split", "inference.chain_method",
     "*.target_error", "*.target_ess", "*.max_calls", "*.max_seconds",
     "task.interval", "task.days", "task.scenario*", "task.methods", "task.draws",
+    "task.backtests", "task.target", "task.dates",
     "task.simulations", "task.level", "task.steps", "task.evaluate_every", "task.checkpoint_every",
     "model.goal", "model.patience",
 )  # fmt: skip
@@ -231,7 +232,10 @@ def leader_only(function: Callable[P, T]) -> Callable[P, T | None]:
 def migrate(folder: Path, config: DictConfig) -> None:
     """Let a run that is older than the checks on data go on with the data that it began with."""
     saved = _existing_run(folder, config.resume) if processes.is_leader() else None
-    old = processes.broadcast(saved and saved[1].get("data"))
+    whole = processes.broadcast(saved and saved[1])
+    if whole and "drop_incomplete" not in whole and "drop_incomplete" in config:
+        config.drop_incomplete = False
+    old = whole and whole.get("data")
     if not old or "cumulative" in old or not isinstance(config.get("data"), DictConfig):
         return
     for key, value in _FORMER_DATA_DEFAULTS.items():

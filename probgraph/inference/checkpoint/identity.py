@@ -148,7 +148,7 @@ def require_same_run(model: Model, settings: Mapping[str, Any]) -> None:
     """Raise `HostsError` in every process unless all are about to compute the same thing."""
     processes.require_same(**to_json(settings))
     terms: Sequence[Term] = variables_of(model, Term)
-    graphs = {term.label: _graph_digest([term.log_prob]) for term in terms}
+    graphs = {term.label: graph_digest([term.log_prob]) for term in terms}
     own = describe(model), graphs
     (variables, graphs), *others = processes.all_gather(own, "their models")
     for index, (other_variables, other_graphs) in enumerate(others, 1):
@@ -164,12 +164,12 @@ def require_same_run(model: Model, settings: Mapping[str, Any]) -> None:
             )
 
 
-def _graph_digest(outputs: Sequence[Node]) -> str:
+def graph_digest(outputs: Sequence[Node]) -> str:
     """A digest of a graph, which holds within one release. A user's function is not read."""
     place = {node: i for i, node in enumerate(toposort(outputs))}
     steps = [
         (
-            [_graph_digest(body.outputs) for body in node.op.bodies] or fingerprint(node.op),
+            [graph_digest(body.outputs) for body in node.op.bodies] or fingerprint(node.op),
             type(node.op).__name__,
             [place[x] for x in node.inputs],
         )

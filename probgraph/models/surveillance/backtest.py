@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from probgraph.imports import importing
+from probgraph.models.surveillance.nowcasts import incomplete_counts
 from probgraph.models.surveillance.result import CountForecast
 from probgraph.models.surveillance.table import CountTable
 
@@ -133,7 +134,8 @@ def backtest(
         steps: The periods that each forecast covers.
         dates: The last count's date in each fit. A number takes up to that many recent dates, half
             a forecast apart, and only those of snapshots if there are any.
-        truth: (date, place): the counts to score against, if they are not the table's.
+        truth: (date, place): the counts to score against. The default is the table's, but for
+            any that look incomplete.
         seed: Of each forecast.
     """
     with importing:
@@ -148,7 +150,7 @@ def backtest(
             f"The series is too short for a backtest, which needs {MIN_HISTORY} counts to fit and "
             "later ones to score."
         )
-    truth = table.counts if truth is None else truth
+    truth = table.counts.mask(incomplete_counts(table)) if truth is None else truth
     parts = []
     for origin in origins:
         known = table.as_of(origin)

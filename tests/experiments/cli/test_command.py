@@ -54,7 +54,9 @@ def test_the_traceback_can_be_asked_for(command, monkeypatch):
 
 
 def test_help_lists_the_choices(succeeds):
-    assert "task: calibrate, compare, fit, forecast, simulate, train" in succeeds("--help")
+    assert "task: backtest, calibrate, compare, fit, forecast, simulate, train" in succeeds(
+        "--help"
+    )
 
 
 @pytest.mark.quick_for("fit")

@@ -43,22 +43,28 @@ def files(tmp_path):
     """Those that the commands name. The manual itself shows the model and the configs."""
     for name, start, step, counts in [
         ("cases.csv", "2024-03-01", "D", [1, 3, 6, 18, 41, 88, 130, 142, 110, 64, 33, 14]),
-        ("weekly.csv", "1995-04-10", "7D", [2, 5, 11, 24, 48, 41, 23, 9]),
+        ("weekly.csv", "1995-04-10", "7D", [2, 5, 11, 24, 48, 41, 23, 9, 5]),
     ]:
         dates = pd.date_range(start, periods=len(counts), freq=step)
         pd.DataFrame({"date": dates, "cases": counts}).to_csv(tmp_path / name, index=False)
+    weekly = pd.read_csv(tmp_path / "weekly.csv").rename(columns={"cases": "value"})
+    places = pd.DataFrame({"location": ["01", "02"], "population": [5_000_000, 700_000]})
+    places.to_csv(tmp_path / "locations.csv", index=False)
+    weekly.merge(places["location"], "cross").to_csv(tmp_path / "admissions.csv", index=False)
     shutil.copy(ROOT / "LICENSE", tmp_path / "book.txt")
-    for block in blocks(ROOT / "docs" / "experiments.md"):
+    pages = ROOT / "docs" / "experiments.md", ROOT / "docs" / "experiments" / "forecasts.md"
+    for block in (block for page in pages for block in blocks(page)):
         if block.language == "yaml":
             path = tmp_path / re.match(r"# (\S+),", block.code)[1]
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(block.code)
-        elif "def model(" in block.code:
-            (tmp_path / "mine.py").write_text(block.code)
+        elif re.search(r"def \w+\(data", block.code):
+            with open(tmp_path / "mine.py", "a") as file:
+                file.write(f"{block.code}\n")
 
 
 @pytest.mark.slow(optimised=False)
-@pytest.mark.long_for("name:walk")
+@pytest.mark.long_for("name:walk", "admissions.csv", "model=renewal", "=growth")
 @pytest.mark.usefixtures("files", "shared_executables")
 @pytest.mark.parametrize("line", sorted(FOUND - ON_A_CLUSTER))
 def test_a_command_runs(line, succeeds):
