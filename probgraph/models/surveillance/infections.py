@@ -20,7 +20,7 @@ def log_r_covariance(days: np.ndarray) -> np.ndarray:
     """
     apart = abs(days - days[:, None])
     smooth = MOMENTUM**2 * (1 + apart / MOMENTUM) * np.exp(-apart / MOMENTUM)
-    return 20**2 + MEMORY / 2 * np.exp(-apart / MEMORY) + smooth / 2
+    return 20**2 + MEMORY / 2 * np.exp(-apart / MEMORY) + smooth / 10
 
 
 def lagged_sums(x: Node, weights: np.ndarray, periods: int, every: int) -> Node:
@@ -49,7 +49,8 @@ def log_infections(
 ) -> Node:
     """Declare log infections, of shape (place, day), from well before the first count to the last.
 
-    They are a quadratic spline, whose slope at the knots is log R over the mean generation time.
+    They are a quadratic spline. Its prior is that of log R, carried over by the renewal equation's
+    first-order solution, log I[t] ≈ level + log R[t] / 2 + Σ_{s ≤ t} log R[s] / mean generation.
 
     Counts fix the curve's broad shape and say nothing of its detail, so neither a centred nor a
     non-centred form samples well. But log counts are nearly linear in the coefficients. So these
@@ -76,8 +77,10 @@ def log_infections(
         for k in range(3):
             design[periods - 1 - np.arange(periods), piece + k] += weight * spline[k, day]
     mean_generation = generation_time @ np.arange(len(generation_time))
-    slopes = np.linalg.cholesky(log_r_covariance(spacing * np.arange(pieces + 1.0)))
-    root = np.cumsum(np.pad(slopes, ((1, 0), (0, 0))), 0) * spacing / mean_generation
+    log_r = np.linalg.cholesky(log_r_covariance(spacing * np.arange(pieces + 1.0)))
+    root = np.cumsum(np.pad(log_r, ((1, 0), (0, 0))), 0) * spacing / mean_generation
+    ends = np.pad(log_r, ((1, 1), (0, 0)), "edge")
+    root += (ends[1:] + ends[:-1]) / 4
 
     parts = zip(*(_principal_axes(y, design, root) for y in counts))
     names = ("axes", "information", "evidence", "typical_count")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FRESH_DAYS = 10  # without snapshots, only counts younger than this may be incomplete
 PRIOR_INCOMPLETE = 0.3  # the probability that they are, before they are seen
 PRIOR_STALLED = 0.005  # the probability that the newest count's reports were held up
-PRIOR_NEW_REGIME = 0.2  # the probability that the trend has just changed its smoothness
+PRIOR_TURNING = 0.25  # the probability that the trend now bends five times as fast as it did
 BENDS = 0.03 * 2.2 ** np.arange(8)  # how far a week may change the weekly growth rate
 NOISES = 0.02 * 2.2 ** np.arange(6)  # of log counts, beyond that of Poisson counts
 CURVES = 4000  # the reporting curves that are tried for each place
@@ -103,8 +103,10 @@ def _learned_growth(
 def _prior_growth(every: int, dates: int, draws: int, rng: np.random.Generator) -> Growth:
     """Growth along reporting curves from the prior."""
     age = np.arange(0, FRESH_DAYS, every)[dates - 1 :: -1, None] + np.arange(every)
-    width, logit = rng.uniform(0.3, 2.0, (draws, 1, 1)), rng.logistic(size=(draws, 1, 1))
-    share = 1 / (1 + np.exp(-logit - age / width))  # so the last day's is uniform
+    size = (draws, 1, 1)
+    width, newest = rng.uniform(0.3, 2.0, size), rng.uniform(0.05, 1, size)
+    early = rng.integers(every, size=size) * (rng.random(size) < 0.5)  # a period may be unfinished
+    share = 1 / (1 + (1 / newest - 1) * np.exp(np.minimum((early - age) / width, 50)))
     mean = (rng.random((draws, 1)) < PRIOR_INCOMPLETE) * -np.log(share.mean(-1))
     return Growth(mean, 0.15 * np.minimum(mean, 1))
 
@@ -125,7 +127,7 @@ def _complete(
 
     for t in np.flatnonzero(np.isfinite(z[-dates:])):
         reported, expected, sd = z[t - dates], prediction[:, t], factor[:, t, t]
-        noise = growth.scale[:, t] ** 2 * nu / rng.chisquare(nu, draws)
+        noise = growth.scale[:, t] ** 2 * nu / np.maximum(rng.chisquare(nu, draws), 0.3)
         surprise, total = reported + growth.mean[:, t] - expected, sd**2 + noise
         stretch = (2 + surprise**2 / total) / 3  # the trend's errors are Student t, with 2 degrees
         regular = (3 * stretch) ** -1.5 / np.sqrt(total)
@@ -133,13 +135,14 @@ def _complete(
         shock = (shared + rng.standard_normal(draws)) / np.sqrt(2)
         value = expected + gain * surprise + np.sqrt(gain * noise) * shock
 
-        # A stalled count is none of the complete one, or else a uniform share of it.
-        reach = np.minimum(sd, 0.5)  # or an erratic trend would fill in absurd counts
-        above = ndtr((expected - reported) / reach)
-        share = 1 if counts[t - dates] == 0 else np.exp(np.minimum(reported - expected, 0))
+        # A stalled count is none of the complete one, or else a uniform share of it. The limits
+        # keep an erratic trend from filling in counts far above any that were seen.
+        centre, reach = np.minimum(expected, np.nanmax(guess) + 1), np.minimum(sd, 0.5)
+        above = ndtr((centre - reported) / reach)
+        share = 1 if counts[t - dates] == 0 else np.exp(np.minimum(reported - centre, 0))
         stalled = PRIOR_STALLED * 0.5 ** ((dates - 1 - t) * every / 7) * above * share
         chosen = rng.random(draws) * (regular + stalled) < stalled
-        value[chosen] = (expected - reach * ndtri(above * rng.random(draws)))[chosen]
+        value[chosen] = (centre - reach * ndtri(above * rng.random(draws)))[chosen]
 
         log_weights += np.log(regular + stalled)
         prediction = prediction + factor[:, :, t] * ((value - expected) / sd)[:, None]
@@ -173,9 +176,9 @@ def _trend(
     shocks = np.linalg.solve(factors, np.where(seen, z, 0)[None, :, None])[..., 0]
     log_densities = -(shocks**2) / 2 - np.log(np.diagonal(factors, axis1=1, axis2=2))
     posterior = _normalise(log_densities[:, settled].sum(1))
-    chosen = rng.choice(
-        len(kernels), draws, p=(1 - PRIOR_NEW_REGIME) * posterior + PRIOR_NEW_REGIME / len(kernels)
-    )
+    bend, noise = np.divmod(rng.choice(len(kernels), draws, p=posterior), len(NOISES))
+    bend = np.minimum(bend + 2 * (rng.random(draws) < PRIOR_TURNING), len(BENDS) - 1)
+    chosen = bend * len(NOISES) + noise
     means = np.einsum("gij,gj->gi", factors[:, -dates:, :-dates], shocks[:, :-dates])
     return means[chosen], factors[chosen, -dates:, -dates:]
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 DAMPING = 0.97  # what a day of the forecast keeps of log R, since no epidemic grows for ever
-VOLATILITY = dist.LogNormal(np.log(0.025), 0.5)
+VOLATILITY = dist.LogNormal(np.log(0.04), 0.4)
 
 
 def renewal(
@@ -225,7 +225,7 @@ def _project(
     population = np.inf if table.population is None else table.population.to_numpy(float)
     susceptible = np.ones_like(log_r)
     for t in range(start, start + days):
-        log_r = DAMPING * log_r + 1.5 * posterior["volatility"] * rng.standard_normal(log_r.shape)
+        log_r = DAMPING * log_r + 1.2 * posterior["volatility"] * rng.standard_normal(log_r.shape)
         new = susceptible * np.exp(log_r) * (infections[..., t - len(g) + 1 : t + 1] @ g[::-1])
         infections[..., t] = np.minimum(new, np.maximum(susceptible, 1e-300) * population)
         susceptible = np.maximum(susceptible - infections[..., t] / population, 0)

@@ -120,13 +120,12 @@ def reporting_delays(table: CountTable) -> Model:
     shocks = m.latent("shocks", dist.Normal(0, 0.1), shape=len(weeks))
     common += (m.data("since", since) @ shocks)[:, None]
     if table.every == 1:
-        weekday = m.latent("weekday", dist.Normal(0, 0.3), shape=(7, 1))
-        weekday += m.latent("weekday_by_age", dist.Normal(0, 0.3), shape=(7, len(age)))
-        common += weekday[m.data("days_ago", seen.days % 7, dims="publication")]
+        weekday = m.latent("weekday", dist.ZeroSumNormal(0.5, 7), shape=(5, 7))[np.minimum(age, 4)]
+        common += m.data("days_ago", np.eye(7)[seen.days % 7]) @ weekday.T
     remaining = typical[:, None] * (common[:, :, None] + lag)
 
     spread = m.latent("spread", dist.LogNormal(-0.7, 0.7), dims="age")
-    small = m.latent("small", dist.LogNormal(0, 1.5))
+    small = 0.5 + m.latent("small", dist.LogNormal(0, 1.5))
     level = m.data("level", seen.level, dims=cells)
     scale = pg.sqrt((spread[:, None] ** 2 + 0.2**2) * local**2 + small * typical[:, None] / level)
     today = m.deterministic("remaining", remaining[-1], dims=cells[1:])
@@ -135,7 +134,7 @@ def reporting_delays(table: CountTable) -> Model:
     age_now = np.minimum(age + np.maximum(seen.days // table.every, 1)[:, None], len(age))
     now = m.data("age_now", age_now, dims=cells[:2])
     mean = remaining - pg.concatenate([today, pg.zeros((1, table.counts.shape[1]))])[now]
-    share = pg.sqrt(1 - (pg.concatenate([typical, [0.0]])[now] / typical) ** 2)[:, :, None]
+    share = pg.sqrt(1 - 0.9 * (pg.concatenate([typical, [0.0]])[now] / typical) ** 2)[:, :, None]
     law = dist.StudentT(DEGREES_OF_FREEDOM, mean, share * scale)
     terms = law.log_prob(m.data("revision", revision, dims=cells))
     m.factor("revisions", pg.sum(m.data("weight", seen.weights, dims=cells) * terms))
