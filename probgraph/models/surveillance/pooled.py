@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from probgraph.ppl import Model
 POWER = 0.15  # of the Box-Cox transform. Its upper tail is lighter than a logarithm's.
 CORRELATION = 0.3  # between the errors of two places on one date
 MAX_ROWS = 2048  # more add little, since the places on one date say much the same
+ROWS_PER_PLACE = 256  # of weekly counts, so five years
 LOGISTIC_SCALE = np.sqrt(3) / np.pi  # for a variance of 1
 NOISES = ("counting", "change", "volatility")
 
@@ -99,12 +101,15 @@ def forecast_counts(
     if unseen := list(table.counts.columns[np.isnan(features.level[-1])]):
         warnings.warn(f"These places have no counts, and so no forecast: {unseen}.", stacklevel=2)
 
-    model, fit_seed = _regression(central, features, steps), int(rng.integers(2**31))
-    idata = (
-        fit(model)
-        if fit
-        else laplace(model, draws, seed=fit_seed, init=_prior_centres(table, leads))
+    model = _regression(central, features, steps)
+    approximate = partial(
+        laplace,
+        draws=draws,
+        seed=int(rng.integers(2**31)),
+        init=_prior_centres(table, leads),
+        disable_rules="group_rows",  # which would make the program's shapes depend on the data
     )
+    idata = (fit or approximate)(model)
     posterior = [np.concatenate(idata["posterior"][x].to_numpy()) for x in ("coefficient", "noise")]
     chosen = np.resize(rng.permutation(len(posterior[0])), draws)
     counts, growth = _draw(table, features, steps, *(x[chosen] for x in posterior), shortfall, rng)
@@ -177,8 +182,9 @@ def _regression(table: CountTable, features: Features, steps: int) -> Model:
     mean = coefficient @ x
     variance = noise[:, :1] ** 2 / expected + noise[:, 1:2] ** 2 + noise[:, 2:] ** 2 * s2
     scale = LOGISTIC_SCALE * pg.sqrt(variance)
-    log_mass = (  # of sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))
-        pg.log(-pg.expm1(pg.maximum((lower - upper) / scale, -40)))
+    width = pg.minimum((upper - lower) / scale, 40)  # beyond which exp(-width) is lost beside 1
+    log_mass = (  # of sigmoid(b) - sigmoid(a) = (1 - exp(a - b)) sigmoid(b) sigmoid(-a)
+        pg.log(-pg.expm1(-width))
         - pg.softplus((mean - upper) / scale)
         - pg.softplus((lower - mean) / scale)
     )
@@ -193,7 +199,7 @@ def _training_rows(table: CountTable, features: Features, leads: np.ndarray) -> 
     more, and otherwise padded with rows of no weight.
     """
     dates, places = table.counts.shape
-    size = min(MAX_ROWS, 512 * places * leads[leads * period_in_weeks(table) <= 1].size ** 2)
+    size = min(MAX_ROWS, round(ROWS_PER_PLACE * places / period_in_weeks(table)))
     cells = np.flatnonzero(features.weeks_unseen == 0)
     sample = np.resize(np.random.default_rng(0).permutation(cells), size)
     origin, place = np.divmod(sample, places)
@@ -252,9 +258,9 @@ def _draw(
         from scipy.special import log_ndtr
 
     leads, period = _leads(table, steps), period_in_weeks(table)
-    level, x, s2, unseen = (array[-1] for array in features[:4])
-    level, week = level * shortfall, round(1 / period)
-    unseen_variance = (PRIOR_CHANGE * _accumulated(unseen, CHANGE_WEEKS)) ** 2
+    level, week = features.level[-1] * shortfall, round(1 / period)
+    x, s2 = features.predictors[-1], features.volatility[-1]
+    unseen_variance = (PRIOR_CHANGE * _accumulated(features.weeks_unseen[-1], CHANGE_WEEKS)) ** 2
     counts, slope, path = [], np.zeros(level.shape), np.zeros(level.shape)
     for step in range(1, max(steps, week) + 1):
         blend = np.array([np.interp(step, leads, unit) for unit in np.eye(len(leads))])
