@@ -1,4 +1,4 @@
-"""The time and memory of one forecast for all of FluSight's locations, by the command, from cold."""
+"""The time and memory of the command that forecasts all of FluSight's locations, from cold."""
 
 from __future__ import annotations
 
