@@ -38,6 +38,7 @@ nav:
       - models.md
       - models/prediction.md
       - models/checking.md
+      - models/forecasts.md
       - models/epidemics.md
       - models/stochastic-epidemics.md
       - models/state-space.md
@@ -70,6 +71,7 @@ nav:
       - benchmarks/nuts.md
       - benchmarks/nested.md
       - benchmarks/epidemics.md
+      - benchmarks/forecasts.md
       - benchmarks/graph.md
       - benchmarks/scaling.md
       - benchmarks/gpu.md
