@@ -68,8 +68,13 @@ def maximize(
 
 
 def _bfgs_update(inverse: np.ndarray, moved: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """The update of each inverse Hessian, which is skipped unless the curvature is positive."""
+    """The update of each inverse Hessian, which is skipped unless the curvature is positive.
+
+    One that was too small along the move is first scaled up (Oren and Luenberger 1974).
+    """
     curve = np.sum(moved * change, 1)
+    expected = np.einsum("ni,nij,nj->n", change, inverse, change)
+    inverse = inverse * np.clip(curve / np.maximum(expected, 1e-18), 1, 100)[:, None, None]
     scaled = (moved / np.where(curve > 1e-18, curve, np.inf)[:, None])[:, :, None]
     projection = np.eye(moved.shape[1]) - scaled * change[:, None]
     return projection @ inverse @ projection.transpose(0, 2, 1) + scaled * moved[:, None]

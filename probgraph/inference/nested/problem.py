@@ -97,6 +97,7 @@ class Heuristics(NamedTuple):
         maximizations: How many searches for a maximum start from each run.
         ascents: How many start at once in the search for modes, from each kind of point.
         probes: The draws of the prior that are searched for other basins, for each live point.
+        jumps_at_once: How many of a point's jumps between modes are tried in one call.
         importance_draws: The fewest and the most, unless a target asks for more.
         importance_error: The error that importance sampling aims for within those.
     """
@@ -116,6 +117,7 @@ class Heuristics(NamedTuple):
     maximizations: int
     ascents: int
     probes: int
+    jumps_at_once: int
     importance_draws: tuple[int, int]
     importance_error: float
 
@@ -144,6 +146,7 @@ def choose_heuristics(problem: CubeProblem) -> Heuristics:
             maximizations=1,
             ascents=4,
             probes=max(size * min(size, 10) // 2, 2),
+            jumps_at_once=1,
             importance_draws=(2**11, 2**14),
             importance_error=0.02,
         )
@@ -163,6 +166,7 @@ def choose_heuristics(problem: CubeProblem) -> Heuristics:
         maximizations=2,
         ascents=16,
         probes=8 * size,
+        jumps_at_once=8,
         importance_draws=(2**14, 2**17),
         importance_error=0.01,
     )

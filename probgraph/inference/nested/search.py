@@ -29,7 +29,7 @@ MIN_VALLEY_DEPTH = 0.01  # in log likelihood
 PROBED_SIDES = (1.0, 1.0, 0.8, 0.6)
 _WAYPOINTS = np.array([0.0, 0.02, 0.25, 0.5, 0.75])  # fractions of the path to a peak
 _SPREAD = 0.02  # in logit coordinates; a long first step would leave the basin
-_MIN_GAIN, _BLOCK = 1e-6, 4096
+_MIN_GAIN, _BLOCK = 1e-4, 4096
 
 
 def find_peaks(
@@ -119,9 +119,10 @@ def _ascend(
     probes: np.ndarray,
     likelihood: BudgetedLikelihood,
 ) -> list[Peak]:
-    """Maximize in rounds, while that finds new peaks, from the probes that no peak explains.
+    """Maximize in rounds from the probes that no peak explains.
 
-    Where there are several peaks, more draws of the prior are tried too.
+    Where there are several peaks, more draws of the prior are tried too. It ends when a round finds
+    no peak of a new height, since a ridge or a symmetry could give new positions without end.
     """
     new, count = peaks, heuristics.ascents
     for _ in range(MAX_ROUNDS):
@@ -129,10 +130,13 @@ def _ascend(
             probes = probes[_is_behind_valley(probes[:, :-2], peak, heuristics, likelihood)]
         chosen, probes = np.split(_most_promising(probes, len(probes)), [count])
         drawn, draws = np.split(draws, [count if len(peaks) > 1 else 0])
-        if not (new and len(starts := np.concatenate([chosen[:, :-1], drawn]))):
+        if not len(starts := np.concatenate([chosen[:, :-1], drawn])):
             break
-        known, peaks = len(peaks), _add_peaks(heuristics, peaks, starts, likelihood)
-        new = peaks[known:]
+        heights = np.array([peak.log_likelihood for peak in peaks])
+        peaks = _add_peaks(heuristics, peaks, starts, likelihood)
+        new = peaks[len(heights) :]
+        if all(np.abs(peak.log_likelihood - heights).min() < MIN_VALLEY_DEPTH for peak in new):
+            break
     return peaks
 
 

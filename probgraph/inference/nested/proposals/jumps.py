@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from probgraph.inference.nested.evidence import log_sum_exp
 from probgraph.inference.nested.geometry import Ellipsoid, fit_ellipsoid, wrap
 from probgraph.inference.nested.maximize import Peak
 from probgraph.inference.nested.problem import Heuristics
@@ -28,7 +29,7 @@ NEGLIGIBLE = -12.0  # the log of a mode's mass over the heaviest one's
 JUMPS = 2.0  # the accepted jumps to aim for, for each new point
 # The depths below a peak at which contours are fitted, in units of `bulk_depth`.
 INNER_DEPTHS, OUTER_DEPTHS = (1 / 4, 1 / 64), (3, 9, 36, 216)
-_MAX_FIT_ROUNDS, _FIRST_REACH = 10, 1e-3
+_MAX_FIT_ROUNDS, _FEW_DIMENSIONS, _FIRST_REACH = 10, 4, 1e-3
 
 
 class Contour(NamedTuple):
@@ -96,31 +97,53 @@ def jump(
     rng: Generator,
     likelihood: BudgetedLikelihood,
 ) -> None:
-    """Move `rows`, each a position and its log likelihood above `level`, among the modes."""
+    """Move `rows`, each a position and its log likelihood above `level`, among the modes.
+
+    Jumps keep |y|, so a point's proposals do not depend on which were accepted. They are made side
+    by side, and the first that is accepted is as good as the last.
+    """
     contours = [mode.at(level) for mode in modes if mode.peak.log_likelihood > level]
     if len(contours) < 2:
         return
     shapes, periodic = [x.shape for x in contours], heuristics.periodic
-    centres, axes, _, log_dets = map(np.array, zip(*shapes))
-    shares = np.exp(log_dets - log_dets.max())
-    shares /= shares.sum()
-    acceptance = np.mean([x.acceptance for x in contours])
+    log_dets = np.array([x.log_det for x in shapes])
+    shares = np.exp(log_dets - log_sum_exp(log_dets))
+    acceptance = sum(x.acceptance for x in contours) / len(contours)
     tries = math.ceil(JUMPS / max(acceptance, JUMPS / heuristics.moves))
     distances = _distances(shapes, rows[:, :-1], periodic)
-    sources, lengths = distances.argmin(0), np.sqrt(distances.min(0))
-    for targets in rng.choice(len(shapes), (tries, len(rows)), p=shares):
-        if not len(i := np.flatnonzero(targets != sources)):
-            continue
-        turned = _turn(lengths[i], heuristics.size, rng)
-        offsets = (turned[:, None] @ axes[targets[i]])[:, 0]
-        ends = wrap(centres[targets[i]] + offsets, periodic, 0.5)
-        is_valid = _distances(shapes, ends, periodic).argmin(0) == targets[i]
-        if any(periodic):  # from over half a turn away, the jump could not be reversed
-            is_valid &= (np.abs(offsets[:, periodic]) < 0.5).all(1)
-        i, ends = i[is_valid], ends[is_valid]
-        values = likelihood.evaluate_all(ends)
-        taken, moved = i[values > level], np.column_stack([ends, values])[values > level]
-        rows[taken], sources[taken] = moved, targets[taken]
+    targets = np.searchsorted(np.cumsum(shares)[:-1], rng.random((tries, len(rows))))
+    waiting = np.flatnonzero((targets != distances.argmin(0)).any(0))
+    for done in range(0, tries, heuristics.jumps_at_once):
+        if not len(waiting):
+            break
+        picked = targets[done : done + heuristics.jumps_at_once, waiting]
+        lengths = np.sqrt(distances[:, waiting].min(0))
+        ends, is_valid = _propose(shapes, picked, lengths, heuristics, rng)
+        values = np.full(picked.shape, -np.inf)
+        values[is_valid] = likelihood.evaluate_all(ends[is_valid])
+        has_jumped = (values > level).any(0)
+        first = (values > level).argmax(0)[has_jumped], has_jumped
+        rows[waiting[has_jumped]] = np.column_stack([ends[first], values[first]])
+        waiting = waiting[~has_jumped]
+
+
+def _propose(
+    shapes: Sequence[Ellipsoid],
+    targets: np.ndarray,
+    lengths: np.ndarray,
+    heuristics: Heuristics,
+    rng: Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Points with these lengths of y in the target modes, and whether each belongs to its own."""
+    size, periodic = heuristics.size, heuristics.periodic
+    offsets = _turn(np.broadcast_to(lengths, targets.shape), size, rng)
+    for number, shape in enumerate(shapes):
+        offsets[targets == number] @= shape.axes
+    ends = wrap(np.array([x.centre for x in shapes])[targets] + offsets, periodic, 0.5)
+    is_valid = _distances(shapes, ends.reshape(-1, size), periodic).argmin(0) == targets.ravel()
+    if any(periodic):  # from over half a turn away, the jump could not be reversed
+        is_valid &= (np.abs(offsets[..., periodic]) < 0.5).all(-1).ravel()
+    return ends, is_valid.reshape(targets.shape)
 
 
 def fit_modes(
@@ -218,7 +241,8 @@ def _fit_contour(
         rows = walked if is_own is None else np.where(is_own(walked[:, :-1])[:, None], walked, rows)
         earlier.append(peak.position + wrap(rows[:, :-1] - peak.position, periodic))
         before, shape = shape, fit_ellipsoid(points := np.concatenate(earlier[-2:]))
-        if len(earlier) > 1 and abs(shape.log_det - before.log_det) < 0.3 + size / 20:
+        has_enough = len(earlier) > 1 or size <= _FEW_DIMENSIONS
+        if has_enough and abs(shape.log_det - before.log_det) < 0.3 + size / 20:
             break
     turned = _turn(np.sqrt(shape.distances(points)), size, rng)
     values = likelihood.evaluate_all(wrap(shape.centre + turned @ shape.axes, periodic, 0.5))
@@ -236,5 +260,5 @@ def _distances(
 
 def _turn(lengths: np.ndarray, size: int, rng: Generator) -> np.ndarray:
     """Vectors of these lengths, in uniform directions."""
-    y = rng.standard_normal((len(lengths), size))
-    return y * (lengths / np.sqrt(np.einsum("ij,ij->i", y, y)))[:, None]
+    y = rng.standard_normal((*lengths.shape, size))
+    return y * (lengths / np.sqrt(np.einsum("...j,...j", y, y)))[..., None]
