@@ -17,6 +17,7 @@ from probgraph.inference.nested.proposals.pool import BudgetedLikelihood
 MIN_GAIN = 1e-9  # a smaller gain ends the search; it is tiny, since a spike may be at the top
 _STEP_LENGTHS = np.array([8.0, 2.5, 1.0, 0.4, 0.1, 0.01, 1e-3, 1e-5])
 _MAX_LOGIT = 30.0
+_FAR = 1e15  # beyond this the gradient is that of the log of |log L|, which tames steep tails
 
 
 class Peak(NamedTuple):
@@ -51,8 +52,9 @@ def maximize(
         steps = 1e-3 * np.minimum(widths, spread) + 1e-14 * (1 + np.abs(z))
         offsets = steps[:, None] * np.eye(size)
         rises = log_likelihoods(z[:, None] + np.stack([offsets, -offsets])) - best[active, None]
-        rises[np.abs(rises) > 1e20] = 0.0  # ignore a jump to a likelihood of zero
-        gradient = (rises[0] - rises[1]) / (2 * steps)
+        depths = np.abs(best[active, None])
+        rises[np.abs(rises) > 1e20 + depths] = 0.0  # ignore a jump to a likelihood of zero
+        gradient = (rises[0] - rises[1]) / (2 * steps * np.maximum(depths / _FAR, 1.0))
         inverse = _bfgs_update(inverse, moves[active], gradients[active] - gradient)
         ahead = np.einsum("nij,nj->ni", inverse, gradient)
         ahead /= np.maximum(1.0, np.abs(ahead / spread).max(1, keepdims=True) / 4)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -65,12 +66,21 @@ def find_peaks(
 def _maximize_component(
     positions: np.ndarray, number: int, likelihood: BudgetedLikelihood
 ) -> np.ndarray:
-    """A row for the peak of one component of a mixture, unless the likelihood is zero there."""
+    """A row for the peak of one component of a mixture, unless the likelihood is zero there.
+
+    The ascent may be very long. So while it gains, it starts again away from the faces of the cube,
+    where the gradient in logit coordinates vanishes.
+    """
     likelihood.select_component(number)
-    values = likelihood.evaluate_all(positions)
-    peak = Peak(values.max(), positions[values.argmax()])
-    if peak.log_likelihood > LOG_ZERO:
-        (peak,) = maximize([peak], np.full(len(peak.position), _SPREAD), likelihood, _MIN_GAIN)
+    peak = Peak(-math.inf, positions[likelihood.evaluate_all(positions).argmax()])
+    for _ in range(MAX_ROUNDS):
+        start = np.clip(peak.position, _SPREAD, 1 - _SPREAD)
+        if (value := float(likelihood.evaluate_all(start))) == -math.inf:
+            break
+        (end,) = maximize([Peak(value, start)], np.full(len(start), _SPREAD), likelihood, _MIN_GAIN)
+        if end.log_likelihood < peak.log_likelihood + MIN_VALLEY_DEPTH:
+            break
+        peak = end
     likelihood.select_component(0)
     rows = np.array([[*peak.position, likelihood.evaluate_all(peak.position)]])
     return rows[rows[:, -1] > LOG_ZERO]
