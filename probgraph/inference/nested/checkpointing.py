@@ -15,10 +15,10 @@ from probgraph.inference.checkpoint.schema import Many, Nullable, Record
 from probgraph.inference.nested.evidence import Points
 from probgraph.inference.nested.geometry import Ellipsoid
 from probgraph.inference.nested.importance.estimate import ImportanceEstimate
+from probgraph.inference.nested.jumps import Contour, Mode
 from probgraph.inference.nested.maximize import Peak
 from probgraph.inference.nested.problem import NestedSettings
 from probgraph.inference.nested.proposals.ellipsoids import Region
-from probgraph.inference.nested.proposals.jumps import Contour, Mode
 from probgraph.inference.nested.proposals.kernel import CallCounts
 from probgraph.inference.nested.proposals.pool import LikelihoodCache, LikelihoodPool, PackedCache
 from probgraph.inference.nested.proposals.slicing import SliceProposal
@@ -156,7 +156,9 @@ _IMPORTANCE = Record(
     missed_mass="lost",
 )
 _PEAK = Record(Peak, log_likelihood="log_likelihood", position="position")
-_CONTOUR = Record(Contour, depth="depth", shape=("shape", _ELLIPSOID), acceptance="acceptance")
+_CONTOUR = Record(
+    Contour, depth="depth", shape=("shape", _ELLIPSOID), overlap="overlap", log_volume="log_volume"
+)
 _MODE = Record(Mode, maximum=("peak", _PEAK), contours=("contours", Many(_CONTOUR)))
 _STATE = Record(
     NestedState,

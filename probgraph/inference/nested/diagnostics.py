@@ -19,9 +19,9 @@ from probgraph.inference.nested.importance.estimate import (
     MAX_Z_SCORE,
     ImportanceEstimate,
 )
+from probgraph.inference.nested.jumps import Mode
 from probgraph.inference.nested.maximize import Peak
 from probgraph.inference.nested.problem import Heuristics
-from probgraph.inference.nested.proposals.jumps import Mode
 from probgraph.inference.nested.runs import NestedRun
 from probgraph.ppl.unit_cube.cube import CubeLikelihood
 
@@ -31,6 +31,7 @@ _BLOCK = 128
 _FEW_FLOATS, _EDGE_MASS = 16, 0.01
 _UNLIKELY_RANKS = 1e-4
 _MAX_STAND_IN = -1e9
+_MIN_HELD = 0.03  # the bulk holds about half of a mode, whose measured mass is rough
 _REASONS = {
     "max_calls": "it reached max_calls",
     "max_seconds": "it reached max_seconds",
@@ -200,16 +201,22 @@ def peak_warnings(peak: Peak, runs: Sequence[NestedRun], heuristics: Heuristics)
         )
 
 
-def mode_warnings(modes: Sequence[Mode], points: Points, heuristics: Heuristics) -> Iterator[str]:
-    """Warn of modes that the search found, but that no jump reached."""
-    rows = points.position, points.log_likelihood, heuristics.periodic
-    lost = evidence.log_sum_exp(
-        np.array([x.log_mass for x in modes if not x.contains(*rows).any()])
-    )
-    share = math.exp(lost - np.logaddexp(lost, evidence.integrate(points).log_evidence))
-    if share > MAX_MISSED_MASS:
+def mode_warnings(
+    modes: Sequence[Mode], runs: Sequence[NestedRun], heuristics: Heuristics
+) -> Iterator[str]:
+    """Warn of modes whose bulk has far less weight than the search measured."""
+    if not modes:
+        return
+    points = evidence.join([part for run in runs for part in (*run.dead, run.live)])
+    found, lost = evidence.integrate(points), -math.inf
+    rows = points.position, points.log_likelihood
+    for mode in modes:
+        held = evidence.log_sum_exp(found.log_weight[mode.contains(*rows, heuristics.periodic)])
+        if found.log_evidence + held < mode.log_mass + math.log(_MIN_HELD):
+            lost = np.logaddexp(lost, mode.log_mass)
+    if (share := math.exp(lost - np.logaddexp(lost, found.log_evidence))) > MAX_MISSED_MASS / 2:
         yield (
-            f"The live points never reached a mode that holds roughly {share:.0%} of the "
+            f"The live points barely reached a mode that holds roughly {share:.0%} of the "
             "posterior, so the evidence and the samples lack it. Use more live points, or "
             "narrower priors."
         )

@@ -14,10 +14,10 @@ import numpy as np
 
 from probgraph.inference.nested import evidence
 from probgraph.inference.nested.evidence import ABOVE_ZERO, Points, join, live_counts
+from probgraph.inference.nested.jumps import Mode, jump
 from probgraph.inference.nested.problem import Heuristics
 from probgraph.inference.nested.proposals import ellipsoids
 from probgraph.inference.nested.proposals.ellipsoids import Region, min_points
-from probgraph.inference.nested.proposals.jumps import Mode, jump
 from probgraph.inference.nested.proposals.pool import BudgetedLikelihood
 from probgraph.inference.nested.proposals.slicing import SliceProposal
 

@@ -13,6 +13,7 @@ import numpy as np
 from probgraph.inference.hardware import mesh_for, serial_blas
 from probgraph.inference.nested import diagnostics, evidence
 from probgraph.inference.nested.checkpointing import Checkpointer, NestedState
+from probgraph.inference.nested.contours import fit_modes
 from probgraph.inference.nested.diagnostics import NestedOutcome
 from probgraph.inference.nested.evidence import Points, join
 from probgraph.inference.nested.geometry import LOGIT, PROBIT
@@ -23,7 +24,6 @@ from probgraph.inference.nested.importance.estimate import (
 )
 from probgraph.inference.nested.maximize import Peak, maximize
 from probgraph.inference.nested.problem import CubeProblem, NestedSettings, choose_heuristics
-from probgraph.inference.nested.proposals.jumps import fit_modes
 from probgraph.inference.nested.proposals.kernel import WalkKernel
 from probgraph.inference.nested.proposals.pool import BudgetedLikelihood, LikelihoodPool
 from probgraph.inference.nested.proposals.vectorized import VectorizedWalkKernel
@@ -155,7 +155,7 @@ class NestedSampler:
             if best <= state.peak.log_likelihood + 1:
                 state.diagnostics["peak"] = [
                     *diagnostics.peak_warnings(state.peak, state.runs, self.heuristics),
-                    *diagnostics.mode_warnings(state.modes, self._points(), self.heuristics),
+                    *diagnostics.mode_warnings(state.modes, state.runs, self.heuristics),
                 ]
                 return
             self.pool.set_stage("Maximizing")
@@ -173,7 +173,9 @@ class NestedSampler:
         probes = 0 if is_flat else heuristics.probes * state.live_points
         peaks = find_peaks(draws, probes, heuristics, pool, state.rng)
         # The live points climb to a single peak unaided, unless it stands on a plateau.
-        if len(peaks) > 1 or (is_flat and peaks and peaks[0][0] > draws.log_likelihood[-1]):
+        if len(peaks) > 1 or (
+            is_flat and peaks and peaks[0].log_likelihood > draws.log_likelihood[-1]
+        ):
             floor = np.quantile(draws.log_likelihood, 0.99, method="lower")
             state.modes = fit_modes(peaks, floor, heuristics, pool, state.rng)
 

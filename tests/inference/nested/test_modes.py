@@ -11,10 +11,10 @@ from scipy import stats
 import probgraph as pg
 from benchmarks.modes.family import mixture
 from probgraph import distributions as dist
-from probgraph.inference.nested import evidence, geometry, runs, sampler
+from probgraph.inference.nested import evidence, geometry, jumps, runs, sampler
 from probgraph.inference.nested.maximize import Peak
 from probgraph.inference.nested.problem import CubeProblem, NestedSettings, choose_heuristics
-from probgraph.inference.nested.proposals import jumps, pool
+from probgraph.inference.nested.proposals import pool
 from tests.inference.checkpoint.cases import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::probgraph.SamplingWarning")
@@ -73,6 +73,27 @@ def test_a_narrow_mode_is_found_and_weighed(spelling, size, scale, importance):
 
 
 @pytest.mark.slow(optimised=False)
+def test_a_skewed_mode_is_reached_from_far_down_its_steep_side():
+    def log_gamma(x, scale):  # at most draws of the prior, the narrow one is below -1e25
+        y = (x - 3) / scale
+        return pg.sum(y - pg.exp(y) - np.log(scale))
+
+    m = pg.Model()
+    x = m.latent("x", dist.Uniform(-10, 10), shape=6)
+    m.factor("fit", pg.logaddexp(log_gamma(x, 0.7), log_gamma(-x, 0.02)))
+    assert_both_are_weighed(pg.nested_sample(m, live_points=400, seed=1, progress=False), 6)
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_peak_on_a_plateau_that_no_draw_reaches_is_warned_of():
+    m = pg.Model()
+    x = m.latent("x", dist.Uniform(0, 1), shape=3)
+    m.factor("fit", pg.logaddexp(0.0, log_normal(pg, x, 0.3, 1e-4)))
+    with pytest.warns(pg.SamplingWarning, match="barely reached a mode that holds roughly [45]"):
+        pg.nested_sample(m, live_points=200, seed=1, progress=False)
+
+
+@pytest.mark.slow(optimised=False)
 def test_a_summed_latent_shows_its_components():
     m = pg.Model()
     x, is_narrow = m.latent("x", dist.Normal(0, 3), shape=4), m.latent("z", dist.Bernoulli(0.5))
@@ -89,6 +110,7 @@ def test_a_summed_latent_shows_its_components():
 SMALL = {"live_points": 200, "importance": False, "seed": 1, "progress": False}
 
 
+@pytest.mark.slow(optimised=False)
 def test_added_live_points_jump_too():
     result = pg.nested_sample(wide_and_narrow("graph", 3, 0.02), target_ess=2500, **SMALL)
     assert result.ess >= 2500
@@ -153,7 +175,7 @@ def test_several_narrow_modes_get_their_masses(masses, centres, scales, expected
 def test_a_mode_that_no_jump_reaches_is_warned_of(monkeypatch):
     monkeypatch.setattr(runs, "jump", lambda *_: None)
     outcome = run_normals([1, 1, 1e-9], [0.3, 0.8, 0.3], [0.05, 0.001, 0.05], importance=False)
-    assert "never reached a mode that holds roughly" in "".join(outcome.diagnostics)
+    assert "barely reached a mode that holds roughly" in "".join(outcome.diagnostics)
 
 
 @pytest.mark.slow(optimised=False)
@@ -187,7 +209,9 @@ def test_jumps_keep_and_reach_the_uniform_distribution_with_wrong_ellipsoids(fir
     rng, boxes, count = np.random.default_rng(2), TwoBoxes(), 4000
     covariances = [[0.06, 0.01], [0.01, 0.004]], [[0.01, 0], [0, 0.006]]
     modes = [
-        jumps.Mode(Peak(1.0, x), (jumps.Contour(2.0, geometry.from_covariance(x, np.array(c)), 0),))
+        jumps.Mode(
+            Peak(1.0, x), (jumps.Contour(2.0, geometry.from_covariance(x, np.array(c)), 0, 0),)
+        )
         for x, c in zip(boxes.CENTRES + 0.02, covariances)
     ]
     heuristics = choose_heuristics(CubeProblem(2, None, periodic=(True, False)))
