@@ -126,6 +126,13 @@ def _count(values: pd.Series | pd.DataFrame) -> int:
     return int(np.sum(values.count()))
 
 
+def hash_values(arrays: list[np.ndarray]) -> str | None:
+    """SHA-256 of observed values in order, less the gaps, as little-endian doubles."""
+    values = [np.asarray(x, "<f8").ravel() for x in arrays]
+    present = b"".join(x[~np.isnan(x)].tobytes() for x in values)
+    return hashlib.sha256(present).hexdigest() if values else None
+
+
 def one_day(series: pd.Series) -> Any:
     """One day, in the units of the index."""
     return np.timedelta64(1, "D") if series.index.dtype.kind == "M" else 1
@@ -163,10 +170,7 @@ class Problem:
         return isinstance(self.model, Epidemic)
 
     def data_hash(self) -> str | None:
-        """SHA-256 of the observed values in order, less the gaps, as little-endian doubles."""
-        values = [np.asarray(x.value, "<f8").ravel() for x in variables_of(self.model, Observed)]
-        present = b"".join(x[~np.isnan(x)].tobytes() for x in values)
-        return hashlib.sha256(present).hexdigest() if values else None
+        return hash_values([x.value for x in variables_of(self.model, Observed)])
 
     def held_out(self) -> dict[Any, pd.Series]:
         """The later counts by the key of their series. The first series is that of the cases."""

@@ -12,13 +12,12 @@ import pandas as pd
 from probgraph import models
 from probgraph.experiments.config.errors import blame_arguments
 from probgraph.experiments.config.forecasters import ForecasterConfig
-from probgraph.experiments.config.problems import Observations
+from probgraph.experiments.config.problems import Observations, hash_values
 from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.report import judge_skill
 from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks.refits import ModelForecaster
 from probgraph.experiments.tasks.runs import Run, Stats
-from probgraph.inference.checkpoint.identity import digest
 from probgraph.models import Backtest, CountTable
 from probgraph.models.surveillance.backtest import Forecaster, choose_origins
 
@@ -50,7 +49,7 @@ def begin_forecaster(experiment: Experiment, run: Run) -> tuple[Observations, Co
     data = experiment.observations()
     table = experiment.model.table_of(data)
     assert data is not None
-    run.begin(data.files, digest(table.counts.to_numpy()))
+    run.begin(data.files, hash_values([table.counts.to_numpy()]))
     facts = data.facts()
     print(f"{experiment.model.name}: {data.title}\n{facts['Span']}; {facts['Kind of counts']}")
     if not experiment.model.use_inference and not experiment.inference.is_default():

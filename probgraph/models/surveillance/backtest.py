@@ -154,8 +154,8 @@ def backtest(
     parts = []
     for origin in origins:
         known = table.as_of(origin)
-        forecasts = (each(known, steps, seed=seed) for each in (forecaster, flat_baseline))
-        parts.append(_score(origin, *forecasts, truth=truth))
+        forecast, flat = (each(known, steps, seed=seed) for each in (forecaster, flat_baseline))
+        parts.append(_score(origin, forecast, flat, truth))
     scores = pd.concat(parts, ignore_index=True)
     if scores.empty:
         raise ValueError("dates leave nothing to score: no count was observed after any of them.")
