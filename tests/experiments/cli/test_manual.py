@@ -64,9 +64,9 @@ def files(tmp_path):
 
 
 @pytest.mark.slow(optimised=False)
-@pytest.mark.long_for("name:walk", "admissions.csv", "model=renewal", "=growth")
+@pytest.mark.long_for("name:walk", "admissions.csv", "model=renewal", "growth", "task=backtest")
 @pytest.mark.usefixtures("files", "shared_executables")
-@pytest.mark.parametrize("line", sorted(FOUND - ON_A_CLUSTER))
+@pytest.mark.parametrize("line", sorted(FOUND - ON_A_CLUSTER), ids=str)
 def test_a_command_runs(line, succeeds):
     words = normalize_name(line)
     if "resume=fit" in words:

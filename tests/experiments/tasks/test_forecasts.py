@@ -169,7 +169,7 @@ def test_an_own_models_backtest_sees_no_later_count(succeeds, own, prior):
 
 
 @pytest.mark.slow(optimised=False)
-@pytest.mark.long_for("sir", "pooled")
+@pytest.mark.long_for("sir", "custom")
 @pytest.mark.parametrize("model", ["pooled", "custom", "sir"])
 def test_a_backtest_compiles_for_its_first_date_alone(
     succeeds, own, cases, compiled, monkeypatch, model
