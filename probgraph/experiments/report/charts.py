@@ -62,12 +62,15 @@ class Chart:
             across = float(self._across(date))
             side = "start" if across < 0.06 else "end" if across > 0.94 else "middle"
             where = f'x="{across:.1%}" y="100%" dy="16" text-anchor="{side}"'
-            is_long = int(np.ptp(self.dates.astype(int))) > 300
-            labels.append(f"<text {where}>{words.day(date, year=is_long)}</text>")
+            labels.append(f"<text {where}>{words.day(date, year=self._spans_a_year)}</text>")
         return (
             f'<svg viewBox="0 0 {SCALE} {SCALE}" preserveAspectRatio="none">'
             f'<path class="rules" d="{rules}"/>{"".join(self._shapes)}</svg>{"".join(labels)}'
         )
+
+    @property
+    def _spans_a_year(self) -> bool:
+        return int(np.ptp(self.dates.astype(int))) > 300
 
     def _short(self, value: float) -> str:
         """A label of the vertical axis. All have the same unit."""
@@ -79,8 +82,9 @@ class Chart:
     def _ticks(self) -> np.ndarray:
         """Evenly spaced dates up to the last, few enough for a phone."""
         if self.small:
-            return self.dates[[0, -1]]
-        stride = max(math.ceil((len(self.dates) - 1) / 3.9), 1)
+            return self.dates[[-1] if self._spans_a_year else [0, -1]]
+        gaps = 2.4 if self._spans_a_year else 3.5
+        stride = max(math.ceil((len(self.dates) - 1) / gaps), 1)
         return self.dates[:: -(stride if stride < 7 else 7 * math.ceil(stride / 7))]
 
     def _across(self, dates: np.ndarray) -> np.ndarray:

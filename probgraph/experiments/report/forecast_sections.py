@@ -130,10 +130,11 @@ def record_section(backtest: Backtest | None, outlooks: Sequence[Outlook]) -> Se
     ]
     tally = f" The model did better {words.join(wins)}." * bool(wins)
     section.say(f"{found.about_error} {found.about_coverage}{tally}", "lead")
-    section.drawings([_record_drawing(backtest, leading(outlooks) if outlooks else [])], "large")
+    every = int(((scores["date"] - scores["origin"]).dt.days // scores["horizon"]).iloc[0])
+    drawing = _record_drawing(backtest, leading(outlooks) if outlooks else [], every)
+    section.drawings([drawing], "large")
     section.legend({"count": "What happened", "past": "Past forecasts, with their 90% ranges"})
 
-    every = ((scores["date"] - scores["origin"]).dt.days // scores["horizon"]).iloc[0]
     table = backtest.summary("horizon")
     table = table.iloc[_thinned(len(table), every)]
     named = [(words.duration(k * every), row) for k, row in table.iterrows()]
@@ -147,7 +148,7 @@ def record_section(backtest: Backtest | None, outlooks: Sequence[Outlook]) -> Se
         ]
         for name, row in named
     )
-    header = ["Ahead", "Error", "Baseline's", "Ratio", "In 50%", "In 90%"]
+    header = ["Ahead", "Error", "Baseline", "Ratio", "In 50%", "In 90%"]
     section.table(header, rows, [row["relative_wis"] > 1 for _, row in named])
     section.say(
         f"The error is the mean weighted interval score (WIS) of {len(scores):,} forecast counts: "
@@ -160,13 +161,13 @@ def record_section(backtest: Backtest | None, outlooks: Sequence[Outlook]) -> Se
     return section
 
 
-def _record_drawing(backtest: Backtest, shown: Sequence[Outlook]) -> Drawing:
+def _record_drawing(backtest: Backtest, shown: Sequence[Outlook], every: int) -> Drawing:
     """One place's past forecasts, and what happened."""
     scores, names = backtest.scores, {x.place: x.name for x in shown}
     totals = scores.groupby("place")["observed"].sum()
     place = next((x for x in names if x in totals), totals.idxmax())
     own = scores[scores["place"] == place].sort_values("date")
-    truth = own.groupby("date")["observed"].first()
+    truth = own.groupby("date")["observed"].first().asfreq(f"{every}D")
     dates = truth.index.to_numpy("datetime64[D]")
     chart = Chart(dates, _top(truth.to_numpy(), own["median"].to_numpy(), own["q95"].to_numpy()))
     for _, one in own.groupby("origin"):

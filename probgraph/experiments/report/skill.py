@@ -66,7 +66,7 @@ class Skill(NamedTuple):
     def about_coverage(self) -> str:
         return (
             f"Their 90% ranges held {self.coverage:.0%} of the counts that followed"
-            f"{', so they were too narrow' * self.is_overconfident}."
+            f"{', which is too few' * self.is_overconfident}."
         )
 
 

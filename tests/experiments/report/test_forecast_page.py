@@ -222,6 +222,13 @@ def test_a_chart_puts_each_count_where_its_axis_says(report):
     np.testing.assert_allclose(across, np.arange(16) * 1000 / 19, atol=0.5)
 
 
+def test_the_record_draws_no_line_over_dates_that_were_not_scored(report):
+    record = models.backtest(growing_by(1.2), RISING, 2, dates=WEEKS[[7, 16]])
+    _, page = report(None, None, forecast=growing_by(1.2)(RISING, 2), backtest=record)
+    *_, line = (x["d"] for _, x in page.tags if x.get("class") == "line count")
+    assert line.count("M") == 2
+
+
 @pytest.mark.slow(optimised=False)
 def test_hundreds_of_places_make_a_small_page(report, tmp_path):
     counts = np.random.default_rng(0).poisson(30, (20, 400))
