@@ -118,14 +118,10 @@ def judge(
         if rest := len(found[MAX_FINDINGS:]):
             findings.append(f"The same holds for {words.pluralize(rest, f'more {kind} variable')}.")
 
-    if (masses := subject.mode_masses).size and np.isfinite(masses).all():
-        shares = words.join(f"{words.rounded(100 * x, 2)}%" for x in masses)
-        findings.append(
-            f"The posterior has {len(masses)} separate modes, with {shares} of its mass. That is "
-            "no fault, but a mean or a median may fall between them."
-        )
-
     divergent = _divergences(subject) if len(troubles) == 1 else None
+    if not troubles or (divergent and divergent.are_few):
+        findings += _about_modes(subject)
+
     advice = []
     if divergent and divergent.are_few:
         advice.append(_FEW)
@@ -286,6 +282,23 @@ def _sampler_problems(subject: Subject) -> tuple[list[str], list[str]]:
     if not found and not subject.parameters:
         return [], ["The check of convergence: nothing varies among the draws."]
     return found, []
+
+
+def _about_modes(subject: Subject) -> list[str]:
+    """What jumps or tempering found."""
+    attrs, found = subject.attrs, []
+    if (masses := subject.mode_masses).size and np.isfinite(masses).all():
+        shares = words.join(f"{words.rounded(100 * x, 2)}%" for x in masses)
+        found.append(
+            f"The posterior has {len(masses)} separate modes, with {shares} of its mass. That is "
+            "no fault, but a mean or a median may fall between them."
+        )
+    if {"round_trips", "log_evidence"} <= attrs.keys():
+        found.append(
+            f"Tempering made {words.pluralize(attrs['round_trips'], 'round trip')}, and gives a "
+            f"log evidence of {attrs['log_evidence']:.3f} ± {attrs['log_evidence_error']:.3f}."
+        )
+    return found
 
 
 def _single_chain_note(subject: Subject) -> list[str]:

@@ -108,7 +108,7 @@ def test_modes_that_mix_are_shown_and_are_no_fault(report, sampler):
     stats = {"energy": rng.normal(100 * mode)}  # whose BFMI is about 4 * 0.07
     attrs = {"rungs": 9, "round_trips": 1234, "swap_rates": np.linspace(0.4, 0.6, 8)}
     attrs |= {"log_evidence": -3.2, "log_evidence_error": 0.05}
-    expected = ["1,234 round trips", "was 40%", "-3.200 ± 0.050"]
+    expected = ["1,234 round trips", "was 40%", "evidence of -3.200 ± 0.050"]
     if sampler == "nuts":
         stats["mode"], attrs = mode, {"mode_masses": np.array([0.52, 0.48]), "jump_rate": 0.07}
         expected = ["with 52% and 48% of its mass", "7.0% of the draws", "148.0%10.0"]
