@@ -82,7 +82,8 @@ def log_infections(
     ends = np.pad(log_r, ((1, 1), (0, 0)), "edge")
     root += (ends[1:] + ends[:-1]) / 4
 
-    parts = zip(*(_principal_axes(y, design, root) for y in counts))
+    lead_in = len(generation_time) // spacing + 1
+    parts = zip(*(_principal_axes(y, design, root, lead_in) for y in counts))
     names = ("axes", "information", "evidence", "typical_count")
     axes, information, evidence, typical = (m.data(n, np.array(x)) for n, x in zip(names, parts))
     level = m.latent("level", dist.Normal(0, 2), dims="place") + pg.log(typical / reporting.sum())
@@ -99,9 +100,11 @@ def log_infections(
 
 
 def _principal_axes(
-    counts: np.ndarray, design: np.ndarray, root: np.ndarray
+    counts: np.ndarray, design: np.ndarray, root: np.ndarray, lead_in: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     """Rotate `root`, a square root of the coefficients' prior covariance, for one place's counts.
+
+    The curve is held level until `lead_in` knots before the first count, where it could overflow.
 
     Returns:
         The new root, centred; the counts' precision along each of its columns, and that times
@@ -109,6 +112,8 @@ def _principal_axes(
     """
     size = np.nan_to_num(counts) + 0.5
     weights = np.isfinite(counts) / (TYPICAL_NOISE**2 + 1 / size)
+    start = np.argmax(design[np.argmax(weights > 0)] > 0) - lead_in
+    root = root[np.maximum(np.arange(len(root)), start)]
     root = root - weights @ design @ root / weights.sum()
     typical = np.exp(np.average(np.log(size), weights=weights))
     effects = design @ root

@@ -102,7 +102,7 @@ def _learned_growth(
 
 def _prior_growth(every: int, dates: int, draws: int, rng: np.random.Generator) -> Growth:
     """Growth along reporting curves from the prior."""
-    age = np.arange(0, FRESH_DAYS, every)[dates - 1 :: -1, None] + np.arange(every)
+    age = np.arange(0, _fresh_days(dates, every), every)[::-1, None] + np.arange(every)
     size = (draws, 1, 1)
     width, newest = rng.uniform(0.3, 2.0, size), rng.uniform(0.05, 1, size)
     early = rng.integers(every, size=size) * (rng.random(size) < 0.5)  # a period may be unfinished
@@ -160,7 +160,7 @@ def _trend(
     import pandas as pd
 
     day, seen = np.arange(len(z)) * every, np.isfinite(z)
-    settled = seen & (day[-1] - day >= FRESH_DAYS)
+    settled = seen & (day[-1] - day >= _fresh_days(len(z), every))
     level = pd.Series(np.exp(z)).rolling(7 if every == 1 else 2, min_periods=1).mean()
     poisson = 1 / level.ffill().fillna(1.0).to_numpy()
     early, late = np.minimum.outer(day, day) / 7, np.maximum.outer(day, day) / 7
@@ -181,6 +181,11 @@ def _trend(
     chosen = bend * len(NOISES) + noise
     means = np.einsum("gij,gj->gi", factors[:, -dates:, :-dates], shocks[:, :-dates])
     return means[chosen], factors[chosen, -dates:, -dates:]
+
+
+def _fresh_days(dates: int, every: int) -> float:
+    """The age below which a count is in doubt. Most of a short series must serve as its trend."""
+    return min(FRESH_DAYS, dates * every / 3)
 
 
 def _normalise(log_weights: np.ndarray) -> np.ndarray:

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+MIN_VOLATILITY = 0.025  # a calm past does not rule out a change this week
 DAMPING = 0.97  # what a day of the forecast keeps of log R, since no epidemic grows for ever
-VOLATILITY = dist.LogNormal(np.log(0.04), 0.4)
 
 
 def renewal(
@@ -155,7 +155,8 @@ def _model(table: CountTable, g: np.ndarray, d: np.ndarray, completed: xr.DataAr
 
     coords = {"date": dates, "place": list(table.counts.columns), "day_of_week": WEEKDAYS}
     m = Model(coords=coords)
-    volatility = m.latent("volatility", VOLATILITY, dims="place")
+    excess = m.latent("excess_volatility", dist.LogNormal(np.log(0.015), 1.2), dims="place")
+    volatility = m.deterministic("volatility", MIN_VOLATILITY + excess, dims="place")
     noise = m.latent("noise", dist.LogNormal(np.log(0.1), 0.8), dims="place")
     reporting = np.convolve(d, np.ones(every))
     infections = pg.exp(log_infections(m, rough.T, every, reporting, g, volatility, noise))
@@ -171,7 +172,7 @@ def _model(table: CountTable, g: np.ndarray, d: np.ndarray, completed: xr.DataAr
         expected *= pg.exp(weekday).T[m.data("weekday_of", dates.weekday.to_numpy(), dims="date")]
     m.deterministic("expected", expected, dims=cells)
 
-    error = m.latent("nowcast_error", dist.Normal(0, 1), dims="place")
+    error = m.latent("nowcast_error", dist.Uniform(-np.sqrt(3), np.sqrt(3)), dims="place")
     mean = expected * pg.exp(error * m.data("nowcast_loading", loading, dims=cells))
     concentration = 1 / (noise**2 + m.data("nowcast_variance", spread, dims=cells))
     seen = m.data("seen", np.isfinite(counts), dims=cells)
@@ -192,20 +193,23 @@ def _completed_counts(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The counts with the newest completed, and the error in their logs, each by (date, place).
 
-    The error is split into a loading on one normal factor for each place, since its dates err
-    together, and the variance that is left.
+    The error is split into a loading on one bounded factor for each place, since its dates err
+    together, and the variance that is left. The draws are first cut to their central 80%, since a
+    variance would turn a small chance of a large error into a likely one.
     """
     counts = table.counts.where(table.counts >= 0).to_numpy(float, copy=True)
     if (fractions := counts[counts % 1 > 0]).size:
         raise ValueError(f"The renewal model needs whole counts, and not rates: {fractions[0]:g}.")
     loading, spread, recent = np.zeros_like(counts), np.zeros_like(counts), draws.shape[1]
     logs = np.log(np.where(draws >= 0, draws, 0) + 0.5)
+    logs = np.clip(logs, *np.quantile(logs, [0.1, 0.9], 0))
     centre = np.round(np.exp(logs.mean(0)) - 0.5)
     counts[-recent:] = np.where(np.isnan(counts[-recent:]), np.nan, np.maximum(centre, 0))
-    errors = (logs - logs.mean(0)).transpose(2, 0, 1)
+    errors = (logs - logs.mean(0)).transpose(2, 0, 1) / 0.82  # the sd of a normal that is so cut
     variances, axes = np.linalg.eigh(errors.swapaxes(1, 2) @ errors / len(logs))
-    loading[-recent:] = (axes[..., -1] * np.sqrt(abs(variances[:, -1:]))).T
-    spread[-recent:] = np.maximum(logs.var(0) - loading[-recent:] ** 2, 0)
+    # Neither is exactly zero, which would be simplified to another program.
+    loading[-recent:] = (axes[..., -1] * np.sqrt(abs(variances[:, -1:]) + 1e-12)).T
+    spread[-recent:] = np.maximum(errors.var(1).T - loading[-recent:] ** 2, 1e-12)
     return counts, loading, spread
 
 
