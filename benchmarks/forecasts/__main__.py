@@ -1,6 +1,6 @@
 """The tables of docs/benchmarks/forecasts.md.
 
-FLUSIGHT=folder RESPINOW=folder python -m benchmarks.forecasts [--parts ...]
+FLUSIGHT=folder RESPINOW=folder python -m benchmarks.forecasts [--parts ...] [--every 3]
 """
 
 from __future__ import annotations
@@ -32,8 +32,9 @@ def folder_of(variable: str) -> Path:
     return Path(os.environ[variable])
 
 
-def flusight_rows(folder: Path, parts: list[str]) -> Iterator[list[str]]:
+def flusight_rows(folder: Path, parts: list[str], every: int) -> Iterator[list[str]]:
     history, tasks = flusight.read_history(folder), flusight.read_tasks(folder)
+    tasks = tasks[tasks["origin"].isin(sorted(tasks["origin"].unique())[::every])]
     for part in parts:
         if part in ALL_LOCATIONS:
             label, view = ALL_LOCATIONS[part]
@@ -50,11 +51,14 @@ def flusight_rows(folder: Path, parts: list[str]) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parts = parser.parse_args().parts
+    parser.add_argument("--every", type=int, default=1, help="score one forecast date in so many")
+    options = parser.parse_args()
+    parts = options.parts
     respinow = folder_of("RESPINOW") if "nowcast" in parts else None
     if backtests := [part for part in parts if part in ALL_LOCATIONS | ONE_STATE]:
         header = ["2023/24, 2024/25", "Relative WIS", "50% coverage", "90% coverage"]
-        print(table(header, flusight_rows(folder_of("FLUSIGHT"), backtests)), end="\n\n")
+        rows = flusight_rows(folder_of("FLUSIGHT"), backtests, options.every)
+        print(table(header, rows), end="\n\n")
     if respinow:
         header = ["Nowcast", "Mean WIS", "50% coverage", "95% coverage"]
         print(table(header, nowcasts.rows(respinow)), end="\n\n")

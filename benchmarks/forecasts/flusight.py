@@ -68,7 +68,8 @@ def scores(history: CountTable, tasks: pd.DataFrame, view: View) -> pd.DataFrame
         return forecast_counts(view(table), steps, seed=seed)
 
     tasks = tasks[tasks["place"].isin(history.counts.columns)]
-    result = backtest(forecaster, history, STEPS, dates=list(tasks["origin"].unique()))
+    origins = list(tasks["origin"].unique())
+    result = backtest(forecaster, history, STEPS, dates=origins, truth=history.counts)
     scored = tasks.merge(result.scores, on=["origin", "place", "horizon"])
     if not result.uses_snapshots or len(scored) < len(tasks):
         raise ValueError("Every task needs a published file to fit and a final count to score.")

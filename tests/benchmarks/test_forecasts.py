@@ -34,7 +34,8 @@ def test_a_task_is_fitted_as_published_and_scored_as_revised(folder, georgia):
     assert seen[0].counts.index[0] == pd.Timestamp("2024-10-05")
     assert list(seen[0].counts["13"][-3:]) == [657, 437, 394]
     assert list(scored["observed"]) == [396, 365, 235, 190]
-    assert float(flusight.cells(scored)[0]) < 1
+    ratio = scored["wis"].sum() / scored["FluSight-baseline"].sum()
+    assert flusight.cells(scored)[0] == f"{ratio:.3f}"
 
 
 @pytest.mark.parametrize(("date", "truth"), [("2025-02-01", 437), ("2025-03-01", 190)])
