@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,3 +35,11 @@ class CountForecast:
     r_t: xr.DataArray | None = None
     model: Model | None = None
     idata: Any = None
+
+    @property
+    def doubling_time(self) -> xr.DataArray | None:
+        """(draw, place): log(2) / `growth_rate`, in days. A negative one is a halving time.
+
+        It passes through infinity as growth turns to decline, so take quantiles of the rate.
+        """
+        return None if self.growth_rate is None else math.log(2) / self.growth_rate

@@ -55,9 +55,10 @@ def weekday_effects(table: CountTable, steps: int) -> np.ndarray:
     if table.every != 1:
         return np.ones((dates + steps, places))
     counts = table.counts.where(table.counts.notna(), upper_limits(table) / 2)
-    around = counts.rolling(7, center=True).mean().iloc[-7 * WEEKDAY_WEEKS :]
+    counts = counts.iloc[-7 * WEEKDAY_WEEKS :]
+    around = counts.rolling(7, center=True).mean()
     seen, expected = (x.fillna(0).to_numpy() for x in (counts[around.notna()], around))
-    seen, weekday = seen[-len(expected) :], np.arange(dates + steps) % 7
+    weekday = np.arange(dates + steps) % 7
     days = weekday[dates - len(seen) : dates]
     shared = _shrunk_ratios(seen.sum(1, keepdims=True), expected.sum(1, keepdims=True), days, 1.0)
     effects = _shrunk_ratios(seen, expected, days, shared)

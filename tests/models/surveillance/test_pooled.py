@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from scipy import stats
 
 import probgraph as pg
@@ -88,6 +89,12 @@ def test_likelihood_is_the_weighted_logistic_mass_of_each_interval():
     other = prior | {"noise": prior["noise"] * [2, 0.5, 3]}
     change = model.log_density(other) - model.log_density(prior)
     assert change == pytest.approx(by_hand(**other) - by_hand(**prior), rel=1e-9)
+
+
+def test_doubling_time_is_negative_for_halving():
+    rates = xr.DataArray(np.log([[2, 0.5]]) / 7, dims=("draw", "place"))
+    forecast = models.CountForecast(table_of([1, 2]), xr.DataArray(), growth_rate=rates)
+    np.testing.assert_allclose(forecast.doubling_time, [[7, -7]])
 
 
 def test_bad_input_is_refused():
