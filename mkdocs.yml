@@ -39,6 +39,7 @@ nav:
       - models/prediction.md
       - models/checking.md
       - models/forecasts.md
+      - models/renewal.md
       - models/epidemics.md
       - models/stochastic-epidemics.md
       - models/state-space.md

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from probgraph.models import CountTable, nowcast
+from probgraph.models import CountTable, nowcast, weighted_interval_score
 
 LEVELS = np.array([0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975])
 PUBLISHED = ["KIT-epinowcast", "KIT-simple_nowcast", "RIVM-GAM"]
@@ -29,7 +29,7 @@ def scores(folder: Path) -> pd.DataFrame:
         quantiles = nowcast(table.as_of(today), seed=0).quantile(LEVELS, "draw", skipna=False)
         for row, date, place in asked[["target_end_date", "age_group"]].itertuples():
             q, y = quantiles.sel(date=date, place=place).to_numpy(), table.counts.at[date, place]
-            tasks.loc[row, "wis"] = np.mean(2 * ((y < q) - LEVELS) * (q - y))
+            tasks.loc[row, "wis"] = weighted_interval_score(q, y, LEVELS)
             tasks.loc[row, "covered_50"] = float(q[2] <= y <= q[-3])
             tasks.loc[row, "covered_95"] = float(q[0] <= y <= q[-1])
     return tasks

@@ -45,7 +45,8 @@ def renewal(
     Args:
         table: The counts: a `CountTable`, or a Series or DataFrame by date.
         generation_time: g, the days from one infection to the next. It is required, as
-            `{"mean": 5, "sd": 2}` for a gamma, a distribution, or the probabilities from day 1.
+            `{"mean": 5, "sd": 2}` for a gamma, a distribution, or probabilities: a list from day
+            1, or a mapping by day.
         delay: d, the days from infection to the date under which a case is counted, in the same
             forms but from day 0. Without it R is by that date, and lags transmission.
 
@@ -151,7 +152,8 @@ def _model(table: CountTable, g: np.ndarray, d: np.ndarray, completed: xr.DataAr
     below = np.full(counts.shape, np.nan) if table.below is None else table.below.to_numpy(float)
     rough = np.where(np.isnan(counts), (below - 1) / 2, counts)
     if (empty := np.isnan(rough).all(0)).any():
-        raise ValueError(f"The place {table.counts.columns[empty][0]!r} has no counts to fit.")
+        place = table.counts.columns[empty][0]
+        raise ValueError(f"The place {place!r} has no counts to fit. Select the others.")
 
     coords = {"date": dates, "place": list(table.counts.columns), "day_of_week": WEEKDAYS}
     m = Model(coords=coords)

@@ -43,7 +43,7 @@ class Revisions(NamedTuple):
 
     @property
     def weights(self) -> np.ndarray:
-        """The say that each count has, which halves with each `HALF_LIFE` before the newest."""
+        """Each count's weight in the likelihood, which halves with each `HALF_LIFE` of age."""
         newest = self.days[self.usable.any((1, 2))].min()
         return self.usable * 0.5 ** (np.maximum(self.days - newest, 0) / HALF_LIFE)[:, None, None]
 
@@ -108,10 +108,8 @@ def reporting_delays(table: CountTable) -> Model:
     after, before = (np.where(seen.usable, x, 0) + 0.5 for x in (seen.latest, seen.first))
     revision = np.log(after / before)
     pooled, by_place = _typical_sizes(revision, seen)
-    typical, local = (
-        m.data("typical", pooled, dims="age"),
-        m.data("local", by_place, dims=cells[1:]),
-    )
+    typical = m.data("typical", pooled, dims="age")
+    local = m.data("local", by_place, dims=cells[1:])
 
     common = m.latent("common", dist.Normal(0, 3), dims="age")
     lag = m.latent("lag", dist.StudentT(4, 0, 0.5), dims="place")
@@ -119,18 +117,19 @@ def reporting_delays(table: CountTable) -> Model:
     since = np.triu(np.tile(np.sqrt(weeks), (len(seen.days), 1)))
     shocks = m.latent("shocks", dist.Normal(0, 0.1), shape=len(weeks))
     common += (m.data("since", since) @ shocks)[:, None]
-    if table.every == 1:
+    if table.every == 1:  # the first four ages have their own weekday effects, and the rest share
         weekday = m.latent("weekday", dist.ZeroSumNormal(0.5, 7), shape=(5, 7))[np.minimum(age, 4)]
         common += m.data("days_ago", np.eye(7)[seen.days % 7]) @ weekday.T
     remaining = typical[:, None] * (common[:, :, None] + lag)
 
     spread = m.latent("spread", dist.LogNormal(-0.7, 0.7), dims="age")
-    small = 0.5 + m.latent("small", dist.LogNormal(0, 1.5))
+    small = 0.5 + m.latent("small", dist.LogNormal(0, 1.5))  # late reports are at least Poisson
     level = m.data("level", seen.level, dims=cells)
     scale = pg.sqrt((spread[:, None] ** 2 + 0.2**2) * local**2 + small * typical[:, None] / level)
     today = m.deterministic("remaining", remaining[-1], dims=cells[1:])
     m.deterministic("remaining_scale", scale[-1], dims=cells[1:])
 
+    # A snapshot's count has since made its remaining growth, less what today's still has ahead.
     age_now = np.minimum(age + np.maximum(seen.days // table.every, 1)[:, None], len(age))
     now = m.data("age_now", age_now, dims=cells[:2])
     mean = remaining - pg.concatenate([today, pg.zeros((1, table.counts.shape[1]))])[now]
@@ -142,7 +141,7 @@ def reporting_delays(table: CountTable) -> Model:
 
 
 def _typical_sizes(revision: np.ndarray, seen: Revisions) -> tuple[np.ndarray, np.ndarray]:
-    """The mean size of a revision by age, and by (age, place) with three shares of the first."""
+    """The mean size of a revision by age, and by (age, place), which is shrunk towards that."""
     weights, sizes = seen.weights * np.sqrt(seen.level), np.minimum(abs(revision), 3)
     pooled = np.sum(weights * sizes, (0, 2)) / np.maximum(weights.sum((0, 2)), 1e-9)
     pooled = np.maximum.accumulate(pooled[::-1])[::-1] + MIN_SIZE * np.linspace(2, 1, len(pooled))

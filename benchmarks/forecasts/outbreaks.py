@@ -1,10 +1,16 @@
-"""Outbreaks with a known R(t), simulated case by case in NumPy and not from any model's prior."""
+"""Outbreaks with a known R(t), and how often the renewal model's intervals cover it.
+
+    python -m benchmarks.forecasts.outbreaks
+
+The simulation is plain NumPy, and its paths of R are not draws from the model's prior.
+"""
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from probgraph.models import CountTable
+from benchmarks.markdown import table as markdown_table
+from probgraph.models import CountTable, forecast_renewal
 
 GENERATION = np.diff(stats.gamma(4, scale=1.1).cdf([0, *np.arange(1.5, 14), np.inf]))  # from day 1
 DELAY = np.diff(stats.gamma(4, scale=1.25).cdf([0, *np.arange(0.5, 14), np.inf]))  # from day 0
@@ -51,3 +57,32 @@ def outbreak(shape, rng, *, days=98, every=1, delay=DELAY, snapshots=True):
     shares = stats.nbinom(2, 2 / (2 + mean_lag)).pmf(np.arange(15))
     table = CountTable.from_triangle(triangle(cases, shares / shares.sum(), rng))
     return table if snapshots else CountTable.of(table.counts), r[every - 1 :: every]
+
+
+def coverage(outbreaks, *, every, snapshots, seed=1):
+    """For each outbreak, the share of dates on which the 90% interval holds the true R."""
+    rng, rows = np.random.default_rng(seed), []
+    for shape in np.resize(SHAPES, outbreaks):
+        days = 98 if every == 1 else 140
+        table, r = outbreak(shape, rng, days=days, every=every, snapshots=snapshots)
+        result = forecast_renewal(table, 1, generation_time=GENERATION, delay=DELAY, seed=0)
+        low, high = result.r_t.quantile([0.05, 0.95], "draw").to_numpy()[..., 0]
+        inside = (low < r) & (r < high)
+        divergences = result.idata["sample_stats"]["diverging"].sum().item()
+        rows.append([shape, inside.mean(), inside[-7 // every :].mean(), divergences])
+    return pd.DataFrame(rows, columns=["shape", "overall", "last_week", "divergences"])
+
+
+def rows(outbreaks=40):
+    for every, snapshots in [(1, True), (1, False), (7, True)]:
+        found = coverage(outbreaks, every=every, snapshots=snapshots)
+        shares = [found.overall.mean(), found.last_week.mean()]
+        shares += list(found.groupby("shape").overall.mean()[list(SHAPES)])
+        counts = "Daily" if every == 1 else "Weekly"
+        name = f"{counts}, {'a triangle' if snapshots else 'one snapshot'}"
+        yield [name, *(f"{x:.2f}" for x in shares), str(found.divergences.sum())]
+
+
+if __name__ == "__main__":
+    header = ["Counts", "All dates", "Last week", *map(str.title, SHAPES), "Divergences"]
+    print(markdown_table(header, rows()))
